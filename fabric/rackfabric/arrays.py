@@ -1,0 +1,70 @@
+"""Array types, and the few array idioms that several layers share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.signedinteger[Any]]
+Bools = NDArray[np.bool_]
+
+
+def sum_by(index: Ints, values: Floats, length: int) -> Floats:
+    """Return the sum of `values` for each index below `length`."""
+    return np.bincount(index, weights=values, minlength=length).astype(np.float64, copy=False)
+
+
+def offsets(counts: Ints) -> Ints:
+    """Return where each of the runs of these lengths starts, and last where they all end."""
+    return np.concatenate(([0], np.cumsum(counts, dtype=np.int64)))
+
+
+def expand(counts: Ints) -> tuple[Ints, Ints]:
+    """Return, for each item of runs of these lengths, its run and its place in the run."""
+    run = np.repeat(np.arange(len(counts)), counts)
+    return run, np.arange(len(run)) - offsets(counts)[run]
+
+
+def distinct(keys: Ints) -> tuple[Ints, Ints]:
+    """Return the sorted distinct values of non-negative `keys`, and each key's place among them."""
+    bound = int(keys.max(initial=0)) + 1
+    if bound > 8 * len(keys):
+        return np.unique(keys, return_inverse=True)
+    # Marking a table is several times faster than the sort in np.unique.
+    seen = np.zeros(bound, dtype=np.bool_)
+    seen[keys] = True
+    return np.flatnonzero(seen), (np.cumsum(seen) - 1)[keys]
+
+
+def distinct_pairs(first: Ints, second: Ints) -> tuple[Ints, Ints, Ints]:
+    """Return the distinct pairs as two arrays, and each given pair's place among them."""
+    width = int(second.max(initial=0)) + 1
+    keys, place = distinct(first.astype(np.int64) * width + second)
+    return keys // width, keys % width, place
+
+
+def distinct_rows(table: NDArray[Any]) -> tuple[Ints, Ints]:
+    """Return the first row of each kind of identical rows, and each row's kind."""
+    rows = np.ascontiguousarray(table)
+    # Neighbours are mostly alike, so only the first of each run needs sorting.
+    starts_run = np.ones(len(rows), dtype=np.bool_)
+    starts_run[1:] = (rows[1:] != rows[:-1]).any(axis=1)
+    heads = np.flatnonzero(starts_run)
+    whole = rows[heads].view(np.dtype((np.void, rows.dtype.itemsize * rows.shape[1]))).ravel()
+    _, first, kind = np.unique(whole, return_index=True, return_inverse=True)
+    return heads[first], kind[np.cumsum(starts_run) - 1]
+
+
+def ratio(part: Floats, whole: Floats) -> Floats:
+    """Return `part / whole`, with 0 wherever `whole` is 0."""
+    out = np.zeros(np.broadcast_shapes(part.shape, whole.shape))
+    np.divide(part, whole, out=out, where=whole > 0)
+    return out
+
+
+def slices(length: int, step: int) -> Iterator[slice]:
+    """Cut `range(length)` into slices, so that work on it takes bounded memory."""
+    step = max(step, 1)
+    return (slice(start, start + step) for start in range(0, length, step))
