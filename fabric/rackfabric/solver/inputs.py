@@ -1,0 +1,86 @@
+"""Checks on what a caller hands to the solver."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.sparse import coo_array, csc_array, issparse
+
+from rackfabric.errors import InputError, NoAnswerError
+
+Floats = NDArray[np.float64]
+
+
+def checked_usage(usage: Any) -> csc_array:
+    """Return a copy of `usage` by columns, with duplicate entries summed and zeros dropped."""
+    if not issparse(usage):
+        usage = _numbers("usage", usage)
+    if usage.ndim != 2:
+        raise InputError(f"usage has shape {usage.shape}. Give a matrix of resources x flows.")
+    if usage.dtype.kind not in "biuf":
+        raise InputError(f"usage holds {usage.dtype} values. Give real numbers.")
+    # Entries are checked before duplicates are summed, which could hide a negative one.
+    by_columns = issparse(usage) and usage.format == "csc"
+    entries = usage if by_columns else coo_array(usage)
+    shares = entries.data.astype(np.float64)
+    if not (np.isfinite(shares) & (shares >= 0)).all():
+        listed = coo_array(entries)
+        at = np.flatnonzero(~(np.isfinite(listed.data) & (listed.data >= 0)))[0]
+        raise InputError(
+            f"usage[{listed.row[at]}, {listed.col[at]}] is {listed.data[at]}. "
+            "Give a finite number, 0 or more."
+        )
+    if by_columns:
+        columns = csc_array((shares, entries.indices.copy(), entries.indptr.copy()), shape=entries.shape)
+    else:
+        columns = csc_array((shares, (entries.row, entries.col)), shape=entries.shape)
+    columns.sum_duplicates()
+    columns.eliminate_zeros()
+    return columns
+
+
+def checked_vector(name: str, values: ArrayLike, length: int, each: str, *, finite: bool = True) -> Floats:
+    """Return `values` as `length` floats, none negative or NaN."""
+    vector = _numbers(name, values)
+    if vector.shape != (length,):
+        raise InputError(
+            f"{name} has shape {vector.shape}, but usage has {length} {each}s. Give one number for each."
+        )
+    good = (vector >= 0) & (np.isfinite(vector) | (not finite))
+    if not good.all():
+        at = int(np.argmin(good))
+        raise InputError(f"{name}[{at}] is {vector[at]}. Give a {'finite ' * finite}number, 0 or more.")
+    return vector
+
+
+def checked_tolerance(tolerance: float) -> float:
+    value = _numbers("tolerance", tolerance)
+    if value.shape != () or not 0 <= value < 1:
+        raise InputError(f"tolerance is {tolerance!r}. Give one number from 0 (exact) to below 1, like 0.01.")
+    return float(value)
+
+
+def refuse_stalled_flows(usage: csc_array, capacity: Floats, size: Floats) -> None:
+    """Raise if a flow with bytes to move crosses a resource that has no capacity."""
+    if capacity.all():
+        return
+    stalled = np.flatnonzero((usage.T @ (capacity == 0) > 0) & (size > 0))
+    if stalled.size:
+        flow = stalled[0]
+        crossed = usage.indices[usage.indptr[flow] : usage.indptr[flow + 1]]
+        others = f" (nor can {stalled.size - 1} more)" if stalled.size > 1 else ""
+        raise NoAnswerError(
+            f"flow {flow} can never finish{others}: it crosses resource "
+            f"{crossed[capacity[crossed] == 0][0]}, whose capacity is 0. Route it another way or leave it out."
+        )
+
+
+def _numbers(name: str, values: ArrayLike) -> Floats:
+    try:
+        given = np.asarray(values)
+        # Python integers past 64 bits, fractions and decimals arrive as objects.
+        if given.dtype.kind in "biufO" and values is not None:
+            return given.astype(np.float64)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"{name} is not made of real numbers. Give plain numbers, in bytes and seconds.")
