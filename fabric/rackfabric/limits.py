@@ -1,0 +1,15 @@
+"""The largest input that rackfabric takes. Past a limit it refuses at once, without taking the memory."""
+
+MAX_FILE_BYTES = 64 * 2**20  # Tables and logs: a file is held in memory a few times over while it is read.
+MAX_TOML_BYTES = 2**20  # The standard library reads about 1 MB of TOML a second.
+MAX_JSON_BYTES = 16 * 2**20  # Parsed JSON takes up to 30 times the memory of its text.
+MAX_GRAPHML_BYTES = 32 * 2**20  # About 300,000 cables; networkx needs about 0.5 kB for each.
+MAX_NESTING = 32  # Real files nest 5 deep; far deeper ones would overflow the parsers' stack.
+MAX_TABLE_ROWS = 2_000_000  # Every pair of 1,400 ranks, one to a row.
+MAX_TABLE_CELLS = 10_000_000  # A square matrix of 3,000 ranks; a cell takes about 60 bytes while it is read.
+MAX_LOG_LINES = 1_000_000  # Room for the debug output of a thousand ranks around the results.
+MAX_SIZE_BYTES = 1e18  # An exabyte is more than the memory of any cluster.
+MAX_QUANTITY = 1e30  # Any other quantity, in its base unit: products of a few must stay finite.
+MIN_QUANTITY = 1e-30  # The least above zero, so that quotients stay finite too.
+MAX_SIZES = 1_000  # Sizes in one sweep; doubling from a byte to an exabyte takes 60.
+MAX_LISTED_NUMBERS = 2_000_000  # Numbers in a list such as "0-71", when nothing else bounds them.

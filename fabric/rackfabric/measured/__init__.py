@@ -1,0 +1,1 @@
+"""Measurements of real clusters: reading them, and holding the model against them."""
