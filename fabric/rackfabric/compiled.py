@@ -1,12 +1,24 @@
 """The decorator for inner loops. Importing this module imports numba, so do it only when one is needed."""
 
 import os
+import stat
+import tempfile
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
 from typing import TypeVar, cast
 
 import numba
+from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., object])
+
+
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+# Without numba's memory runtime, handing an array to a function costs no reference counting.
+_NO_ALLOCATION = {**_OPTIONS, "_nrt": False}
 
 
 def compiled(function: Function) -> Function:
@@ -18,39 +30,43 @@ def compiled(function: Function) -> Function:
     folder; with none of them writable, each process compiles for itself. numba notices edits only
     to the file that defines a function, so keep compiled functions that call each other in one file.
     """
-    return _with_cache(function) or _with_private_cache(function) or _jit(function, cache=False)
+    return _cached(function, _OPTIONS)
 
 
-def _jit(function: Function, *, cache: bool) -> Function:
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(cache=cache, **options)(function))
+def compiled_with(*modules: ModuleType) -> Callable[[Function], Function]:
+    """Like `compiled`, for a loop that allocates nothing and is built from the `inlined` steps of `modules`."""
+
+    def decorate(function: Function) -> Function:
+        # The cache file is named after the function, so an edit to any of the modules misses the cache.
+        sources = b"".join(Path(str(module.__file__)).read_bytes() for module in modules)
+        function.__qualname__ += f"_{zlib.crc32(sources):08x}"
+        return _cached(function, _NO_ALLOCATION)
+
+    return decorate
 
 
-def _with_cache(function: Function) -> Function | None:
-    try:
-        return _jit(function, cache=True)
-    except RuntimeError:  # numba's way to say that it found no writable folder
-        return None
+def inlined(function: Function) -> Function:
+    """Make `function` a step of a `compiled_with` loop. It must allocate nothing."""
+    return cast(Function, register_jitable(forceinline=True, **_NO_ALLOCATION)(function))
 
 
-def _with_private_cache(function: Function) -> Function | None:
+def _cached(function: Function, options: dict[str, object]) -> Function:
+    with suppress(RuntimeError):  # numba's way to say that it found no writable folder
+        return cast(Function, numba.njit(cache=True, **options)(function))
     folder = _private_folder()
-    if folder is None:
-        return None
-    # numba reads this setting while decorating; other libraries' functions must not inherit it.
-    configured, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder
-    try:
-        return _with_cache(function)
-    finally:
-        numba.config.CACHE_DIR = configured
+    if folder is not None:
+        # numba reads this setting while decorating; other libraries' functions must not inherit it.
+        configured, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder
+        try:
+            with suppress(RuntimeError):
+                return cast(Function, numba.njit(cache=True, **options)(function))
+        finally:
+            numba.config.CACHE_DIR = configured
+    return cast(Function, numba.njit(**options)(function))
 
 
 def _private_folder() -> str | None:
     """Return a temporary folder that only this user can write: a cache holds code that will be run."""
-    import stat
-    import tempfile
-    from pathlib import Path
-
     if not hasattr(os, "getuid"):
         return None
     try:

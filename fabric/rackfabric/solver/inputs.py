@@ -3,12 +3,15 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy.sparse import coo_array, csc_array, issparse
 
+from rackfabric.arrays import Bools, Floats
 from rackfabric.errors import InputError, NoAnswerError
 
-Floats = NDArray[np.float64]
+# Within these, no rate, load or time that the solver forms can overflow or vanish.
+SMALLEST, LARGEST = 1e-80, 1e80
+ALLOWED = f"0, or a number from {SMALLEST:g} to {LARGEST:g}"
 
 
 def checked_usage(usage: Any) -> csc_array:
@@ -23,13 +26,10 @@ def checked_usage(usage: Any) -> csc_array:
     by_columns = issparse(usage) and usage.format == "csc"
     entries = usage if by_columns else coo_array(usage)
     shares = entries.data.astype(np.float64)
-    if not (np.isfinite(shares) & (shares >= 0)).all():
+    if not _allowed(shares).all():
         listed = coo_array(entries)
-        at = np.flatnonzero(~(np.isfinite(listed.data) & (listed.data >= 0)))[0]
-        raise InputError(
-            f"usage[{listed.row[at]}, {listed.col[at]}] is {listed.data[at]}. "
-            "Give a finite number, 0 or more."
-        )
+        at = np.argmin(_allowed(listed.data.astype(np.float64)))
+        raise InputError(f"usage[{listed.row[at]}, {listed.col[at]}] is {listed.data[at]}. Give {ALLOWED}.")
     if by_columns:
         columns = csc_array((shares, entries.indices.copy(), entries.indptr.copy()), shape=entries.shape)
     else:
@@ -46,10 +46,10 @@ def checked_vector(name: str, values: ArrayLike, length: int, each: str, *, fini
         raise InputError(
             f"{name} has shape {vector.shape}, but usage has {length} {each}s. Give one number for each."
         )
-    good = (vector >= 0) & (np.isfinite(vector) | (not finite))
+    good = _allowed(vector) if finite else _allowed(vector) | (vector == np.inf)
     if not good.all():
         at = int(np.argmin(good))
-        raise InputError(f"{name}[{at}] is {vector[at]}. Give a {'finite ' * finite}number, 0 or more.")
+        raise InputError(f"{name}[{at}] is {vector[at]}. Give {ALLOWED}{'' if finite else ', or inf'}.")
     return vector
 
 
@@ -69,10 +69,15 @@ def refuse_stalled_flows(usage: csc_array, capacity: Floats, size: Floats) -> No
         flow = stalled[0]
         crossed = usage.indices[usage.indptr[flow] : usage.indptr[flow + 1]]
         others = f" (nor can {stalled.size - 1} more)" if stalled.size > 1 else ""
+        resource = crossed[capacity[crossed] == 0][0]
         raise NoAnswerError(
-            f"flow {flow} can never finish{others}: it crosses resource "
-            f"{crossed[capacity[crossed] == 0][0]}, whose capacity is 0. Route it another way or leave it out."
+            f"flow {flow} can never finish{others}: it crosses resource {resource}, whose capacity is 0. "
+            "Route it another way or leave it out."
         )
+
+
+def _allowed(values: Floats) -> Bools:
+    return ((values >= SMALLEST) & (values <= LARGEST)) | (values == 0)
 
 
 def _numbers(name: str, values: ArrayLike) -> Floats:

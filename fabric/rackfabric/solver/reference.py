@@ -1,14 +1,20 @@
-"""The solver in plain NumPy: water-filling from scratch at every event. Read this one first."""
+"""The solver in plain NumPy: water-filling from scratch at every event. Read this one first.
 
+`usage[resource, flow]` is how much of the resource one byte of the flow takes, so rates obey
+`usage @ rates <= capacity`. All rates rise together, and a flow's stops when one of its resources fills.
+Nothing here checks its input.
+"""
+
+from collections.abc import Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import csc_array
 
-Floats = NDArray[np.float64]
+from rackfabric.arrays import Bools, Floats, Ints
 
-# Levels or times this close, relatively, are a tie that rounding has split.
+# Rates or times this close, relatively, are a tie that rounding has split.
 TIE = 1e-13
 
 
@@ -20,49 +26,67 @@ class Progress(NamedTuple):
     """Bytes left; exactly 0 for a flow that has finished."""
 
 
+class OutOfRounds(Exception):
+    """`advance` needs more rounds of water-filling than it was allowed."""
+
+
 def max_min_rates(usage: csc_array, capacity: Floats) -> Floats:
-    """Return each flow's max-min fair rate, in the unit of `capacity`."""
-    usage = csc_array(usage, dtype=np.float64)
-    rates = np.full(usage.shape[1], np.inf)
-    rising = np.ones(usage.shape[1])
-    spare = np.array(capacity, dtype=np.float64)
-    while True:
-        demand = usage @ rising
-        level = np.divide(spare, demand, out=np.full(len(spare), np.inf), where=demand > 0)
-        lowest = level.min(initial=np.inf)
-        if lowest == np.inf:
-            return rates
-        stopped = (usage.T @ (level <= lowest * (1 + TIE)) > 0) & (rising > 0)
-        rates[stopped] = lowest
-        rising[stopped] = 0
-        spare = np.maximum(spare - lowest * (usage @ stopped), lowest * (usage @ rising))
-
-
-def advance(
-    usage: csc_array, capacity: Floats, size: Floats, start: Floats, group: NDArray[np.int64], until_s: float
-) -> Progress:
-    remaining = np.array(size, dtype=np.float64)
-    finish = np.full(len(size), np.inf)
-    members = np.bincount(group)
-    now = 0.0
-    while True:
-        finish[(remaining == 0) & (start <= now) & (finish == np.inf)] = now
-        done = np.bincount(group[finish < np.inf], minlength=len(members))
-        if now >= until_s or ((done == members) & (members > 0)).any():
-            return Progress(now, finish, remaining)
-        active = np.flatnonzero((start <= now) & (remaining > 0))
-        rates = max_min_rates(usage[:, active], capacity)
-        with np.errstate(divide="ignore"):
-            ends = now + remaining[active] / rates
-        then = min(ends.min(initial=np.inf), start[start > now].min(initial=np.inf), until_s)
-        if then == np.inf:
-            return Progress(np.inf, finish, remaining)
-        going = ends > then * (1 + TIE)
-        remaining[active[going]] -= rates[going] * (then - now)
-        remaining[active[~going]] = 0
-        now = float(then)
+    """Return each flow's max-min fair rate, in the unit of `capacity`; inf for one that nothing limits."""
+    return _fill(usage, capacity, np.ones(usage.shape[1], np.bool_), repeat(True))
 
 
 def finish_times(usage: csc_array, capacity: Floats, size: Floats, start: Floats | None = None) -> Floats:
+    """Return when each flow finishes; inf for one that never can."""
     start = np.zeros(len(size)) if start is None else start
-    return advance(csc_array(usage), capacity, size, start, np.zeros(len(size), np.int64), np.inf).finish_s
+    return advance(usage, capacity, size, start, np.zeros(len(size), np.int64), np.inf).finish_s
+
+
+def advance(
+    usage: csc_array,
+    capacity: Floats,
+    size: Floats,
+    start: Floats,
+    group: Ints,
+    until_s: float,
+    rounds: int | None = None,
+) -> Progress:
+    """Run until all flows of any one group have finished, or until `until_s`, in at most so many `rounds`."""
+    allowance = repeat(True) if rounds is None else repeat(True, rounds)
+    remaining = np.array(size, dtype=np.float64)
+    finish = np.full(len(size), np.inf)
+    unlimited = usage.T @ np.isfinite(capacity) == 0
+    members = np.bincount(group)
+    now = 0.0
+    while True:
+        ended = (start <= now) & (finish == np.inf) & ((remaining == 0) | unlimited)
+        finish[ended], remaining[ended] = now, 0
+        finished = np.bincount(group[finish < np.inf], minlength=len(members))
+        if now >= until_s or ((finished == members) & (members > 0)).any():
+            return Progress(now, finish, remaining)
+        rates = _fill(usage, capacity, (start <= now) & (remaining > 0), allowance)
+        ends = now + np.divide(remaining, rates, out=np.full(len(rates), np.inf), where=rates > 0)
+        then = float(min(ends.min(initial=np.inf), start[start > now].min(initial=np.inf), until_s))
+        if then == np.inf:
+            return Progress(np.inf, finish, remaining)
+        remaining = np.where(ends > then * (1 + TIE), remaining - rates * (then - now), 0.0)
+        now = then
+
+
+def _fill(usage: csc_array, capacity: Floats, running: Bools, allowance: Iterator[bool]) -> Floats:
+    """Return the rates of the `running` flows. Each round fills the resources that fill next."""
+    by_flow = usage.T
+    rates = np.zeros(len(running))
+    rising = running.copy()
+    level = 0.0
+    while True:
+        if not next(allowance, False):
+            raise OutOfRounds
+        demand = usage @ rising
+        spare = capacity - usage @ rates if level else capacity
+        fills_at = np.divide(spare, demand, out=np.full(len(demand), np.inf), where=demand > 0)
+        level = max(level, fills_at.min(initial=np.inf))
+        stopped = rising if level == np.inf else rising & (by_flow @ (fills_at <= level * (1 + TIE)) > 0)
+        rates[stopped] = level
+        rising = rising & ~stopped
+        if not rising.any():
+            return rates

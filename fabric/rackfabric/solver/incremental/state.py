@@ -1,0 +1,170 @@
+"""Everything that the compiled loop remembers, allocated here so that the loop can pause at any point.
+
+A *link* is a resource. Each running flow has one *owner*: the link that limits it. The flows of one
+owner all run at its *level*, so they share one byte clock and one row of summed usage.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csc_array
+
+from rackfabric.arrays import Floats, Ints, expand, offsets
+
+Records = NDArray[Any]
+# Unsigned, so that numba leaves out its test for a negative index.
+Indices = NDArray[np.uint32]
+
+
+def _record(floats: str, integers: str, integer: str = "u4") -> np.dtype[Any]:
+    fields = [(name, "f8") for name in floats.split()] + [(name, integer) for name in integers.split()]
+    return np.dtype((np.record, np.dtype(fields, align=True)))
+
+
+# The fields that a change of level touches on every link downstream, kept small for the cache.
+#   load    bytes/s taken by flows that other links own
+#   top     no such flow has run faster since the link was last scanned
+#   alarm   the link needs another look once `load` passes this
+#   level   the rate of the flows that it owns; with none, its place in the queue
+GAUGE = _record("load top alarm level", "")
+#   total           summed usage of all flows, running or not
+#   served, since   the byte clock: each owned flow had been given `served` bytes at time `since`
+#   first           where its parts of `crossing` and `heap` begin; `crossed` and `owned` are their lengths
+#   row             where its row begins; `width` cells are in use, of `room`
+#   unscanned       looks since `load` was last summed afresh
+#   looks           how many it has had at the time `looked_at`
+LINK = _record("capacity total served since looked_at", "first crossed owned row width room unscanned looks")
+# Summed usage of one link by the flows of one owner, as `high + low`. `place` is its place in the row.
+SUM = _record("high low", "flows place")
+CELL = _record("share", "link summed")
+CROSSING = _record("share", "flow")
+# A heap node: a flow under the clock reading at which it ends, or a link under its level.
+NODE = _record("key", "index")
+FASTER = _record("share level", "flow")
+#   stale_until   completions up to this time need no new rates
+#   starting      flows that have started at this instant; `started` and `finished` count all
+#   queued        the length of `queue`; `cells` is how many of those are handed out
+#   free          the first free sum
+#   work          steps since the last pause
+#   shift         a block of `due` holds 2**shift links
+CURSOR = _record(
+    "now until tolerance stale_until",
+    "starting started finished queued cells free work shift looks scans moves events",
+    integer="i8",
+)
+
+
+class State(NamedTuple):
+    cursor: Records
+    # The problem: usage by columns, and the flows in order of their start.
+    column: Indices
+    link: Indices
+    share: Floats
+    start: Floats
+    order: Indices
+    group: Indices
+    # For each flow, or group of flows.
+    remaining: Floats
+    """The size, until the flow has finished."""
+    finish: Floats
+    owner: Indices
+    place: Indices
+    """Where in `heap` the flow is."""
+    unfinished: Ints
+    # For each link.
+    gauges: Records
+    links: Records
+    queue: Records
+    lookup: Indices
+    """A link's place in the row that was last opened."""
+    due: Floats
+    """When the next flow that it owns ends."""
+    block_due: Floats
+    """The least `due` in each block of links; negative if that has to be found again."""
+    # For each entry of usage.
+    sum_of: Indices
+    sums: Records
+    """The first are each link's usage by its own flows. Free ones are chained through `place`."""
+    cells: Records
+    crossing: Records
+    heap: Records
+    faster: Records
+    """Scratch for a scan."""
+
+
+def initial_state(
+    usage: csc_array,
+    capacity: Floats,
+    size: Floats,
+    start: Floats,
+    group: Ints,
+    until_s: float,
+    tolerance: float,
+) -> State:
+    """Return the state before any flow starts. Every link is used, and has finite capacity above 0."""
+    links, flows = usage.shape
+    crossed = np.bincount(usage.indices, minlength=links)
+    total = usage @ np.ones(flows)
+    shift = max(3, links.bit_length() // 2)
+    blocks = (links >> shift) + 1
+
+    cursor = np.zeros(1, CURSOR)
+    cursor["until"], cursor["tolerance"], cursor["shift"], cursor["free"] = until_s, tolerance, shift, links
+    # Two more gauges stand for the owners of flows that have no rate yet, and of finished ones.
+    gauges = np.zeros(links + 2, GAUGE)
+    gauges["level"] = np.concatenate((capacity / total, [np.inf, 0]))
+    records = np.zeros(links, LINK)
+    records["capacity"], records["total"], records["first"] = capacity, total, offsets(crossed)[:-1]
+    return State(
+        cursor=cursor,
+        column=usage.indptr.astype(np.uint32),
+        link=usage.indices.astype(np.uint32),
+        share=np.require(usage.data, np.float64, "CW"),
+        start=np.array(start, np.float64),
+        order=np.argsort(start, kind="stable").astype(np.uint32),
+        group=group.astype(np.uint32),
+        remaining=np.array(size, np.float64),
+        finish=np.full(flows, np.inf),
+        owner=np.full(flows, links, np.uint32),
+        place=np.zeros(flows, np.uint32),
+        unfinished=np.bincount(group).astype(np.int64),
+        gauges=gauges,
+        links=records,
+        queue=np.empty(links + 1, NODE),
+        lookup=np.zeros(links, np.uint32),
+        due=np.full(blocks << shift, np.inf),
+        block_due=np.full(blocks, np.inf),
+        sum_of=np.empty(usage.nnz, np.uint32),
+        sums=np.zeros(links + usage.nnz + 1, SUM),
+        cells=np.empty(4 * usage.nnz + 2 * spare_cells(links), CELL),
+        crossing=np.empty(usage.nnz, CROSSING),
+        heap=np.empty(usage.nnz, NODE),
+        faster=np.empty(crossed.max(initial=0) + 1, FASTER),
+    )
+
+
+def spare_cells(links: int) -> int:
+    """Return the most cells that one step can ask for: a row that doubles its way up to every link."""
+    return 4 * links + 64
+
+
+def with_packed_rows(s: State) -> State:
+    """Return `s` with the cells that rows have outgrown taken back, and room to grow."""
+    width = s.links["width"].astype(np.int64)
+    owner, place = expand(width)
+    cells = np.empty(4 * len(owner) + 2 * spare_cells(len(width)), CELL)
+    cells[: len(owner)] = s.cells[s.links["row"][owner] + place]
+    s.links["row"], s.links["room"], s.cursor["cells"] = offsets(width)[:-1], width, len(owner)
+    return s._replace(cells=cells)
+
+
+def bytes_left(s: State) -> Floats:
+    """Return what each flow has yet to move."""
+    left = s.remaining.copy()
+    running = np.flatnonzero(s.owner < len(s.links))
+    owner = s.links[s.owner[running]]
+    level = s.gauges["level"][s.owner[running]]
+    ends_at = s.heap["key"][owner["first"] + s.place[running]]
+    left[running] = np.maximum(ends_at - owner["served"] - level * (s.cursor["now"] - owner["since"]), 0)
+    return left
