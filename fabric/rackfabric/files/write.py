@@ -17,7 +17,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
-    """Yield a path with the same suffix to write to, which takes the place of `path` if the block ends well."""
+    """Yield a path with the same suffix to write to. It replaces `path` if the block ends well."""
     if "\0" in str(path):
         raise InputError(f"{str(path)!r} cannot be the name of a file.")
     try:

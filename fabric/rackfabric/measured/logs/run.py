@@ -1,0 +1,76 @@
+"""One run of a benchmark as its log tells it, before anything is inferred."""
+
+import re
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+COLLECTIVES = (
+    "all-reduce",
+    "all-gather",
+    "reduce-scatter",
+    "all-to-all",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+    "send-recv",
+)
+_BY_LETTERS = {name.replace("-", ""): name for name in COLLECTIVES}
+NUMBER = re.compile(r"-?[0-9]{1,19}(?:\.[0-9]{0,20})?(?:e[-+]?[0-9]{1,2})?", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One size's out-of-place result. Bandwidths stay as printed, in GB/s, to keep their precision."""
+
+    line: int
+    size_bytes: int
+    time_s: float
+    algbw: Decimal
+    busbw: Decimal
+    data_type: str = ""
+    count: int | None = None
+    redop: str = ""
+    root: int | None = None
+    wrong: float | None = None  # None where the result was not checked.
+    wrong_in_place: float | None = None
+    has_in_place: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """One line of the list of ranks."""
+
+    host: str
+    number: int
+    bus: str = ""
+    name: str = ""
+    group: int = 0
+
+
+@dataclass(slots=True)
+class Run:
+    """What a log says about one run."""
+
+    line: int
+    test: str | None = None  # The program's own name for itself.
+    mentioned: set[str] = field(default_factory=set)  # Programs that the lines before the run name.
+    devices: dict[int, Device] = field(default_factory=dict)
+    # What else the log says about the ranks, the likeliest first, and the nodes. Either may be wrong.
+    rank_claims: list[int] = field(default_factory=list)
+    node_claim: int | None = None
+    columns: list[str] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    wrong_results: bool = False
+    stopped_at_line: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def collective_of(test: str) -> str | None:
+    """Return the collective that a test such as all_reduce_perf or AllReduce runs, if it is a known one."""
+    return _BY_LETTERS.get(re.sub(r"_perf.*|[-_ ]", "", test.lower()))
+
+
+def wrong_count(text: str) -> float | None:
+    """Return the number in a cell of the #wrong column, or None for N/A."""
+    return float(text) if NUMBER.fullmatch(text) else None
