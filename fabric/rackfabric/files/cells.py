@@ -22,8 +22,10 @@ from rackfabric.units import quoted
 _SEPARATORS = "\t;|, "  # In order of preference: commas and spaces also turn up inside cells.
 _HEAD_LINES = 200
 _END = "\x01"
-# A comment, but not a spreadsheet's #N/A or #REF!; or a rule, as under a Markdown header.
-_NOT_DATA = re.compile(r'^[ \t]*+(?:"?#(?!N/A|[A-Z/0]+[!?]).*|[|:+ ]*+[-=]{3}[-=|:+ \t]*+)$', re.MULTILINE)
+# A comment, but not a spreadsheet's #N/A or #REF!; or Markdown's fence or rule.
+_NOT_DATA = re.compile(
+    r'^[ \t]*+(?:"?#(?!N/A|[A-Z/0]+[!?]).*|```\w*|[|:+ ]*+[-=]{3}[-=|:+ \t]*+)$', re.MULTILINE
+)
 _EITHER = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}(?![\d.,eE])") for mark in ".,"}
 _PROVES_DECIMAL = {
     mark: re.compile(
@@ -94,7 +96,7 @@ def split_grid(text: str, path: str | Path, separator: str, start: int = 0) -> G
         body = re.sub(" {2,}", " ", body)
     if body.count(separator) + body.count("\n") > limits.MAX_TABLE_CELLS:
         raise InputError(f"{path}: the table has more cells than the limit of {limits.MAX_TABLE_CELLS:,}.")
-    if any(mark in body for mark in ("#", "---", "===")):
+    if any(mark in body for mark in ("#", "```", "---", "===")):
         body = _NOT_DATA.sub("", body)
     reader = csv.reader(io.StringIO(f"{body}\n{_END}"), delimiter=separator, skipinitialspace=True)
     cells: list[str] = []

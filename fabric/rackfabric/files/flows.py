@@ -7,7 +7,7 @@ import numpy as np
 from rackfabric.arrays import Floats, Ints
 from rackfabric.errors import InputError
 from rackfabric.files.matrix import out_of_range, parse_matrix
-from rackfabric.files.table import Table, find_header, parse_table
+from rackfabric.files.table import Header, Table, find_header, parse_table
 from rackfabric.files.text import read_text
 
 _COLUMNS = {
@@ -25,8 +25,7 @@ def read_flows(path: str | Path, ranks: int) -> tuple[Ints, Ints, Floats]:
     """
     text = read_text(path)
     header = find_header(text, path, _COLUMNS)
-    # One name alone may be the corner of a matrix, and two between spaces may be its title.
-    if header is not None and len(header.places) >= (3 if header.separator == " " else 2):
+    if header is not None and _heads_a_list(header):
         table = parse_table(text, path, header, _COLUMNS)
         src, dst, size_bytes = _ranks(table, "src", ranks), _ranks(table, "dst", ranks), table.sizes("bytes")
     else:
@@ -34,6 +33,16 @@ def read_flows(path: str | Path, ranks: int) -> tuple[Ints, Ints, Floats]:
     if not size_bytes.any():
         raise InputError(f"{path}: there are no flows, since every size is zero.")
     return src, dst, size_bytes
+
+
+def _heads_a_list(header: Header) -> bool:
+    """Tell a header from the corner of a matrix, and from a title such as "Bytes from row to column"."""
+    places = header.places
+    if header.separator == " ":
+        return (
+            places.keys() >= {"src", "dst"} and abs(places["src"] - places["dst"]) == 1 and "bytes" in places
+        )
+    return len(places) > 1
 
 
 def _ranks(table: Table, name: str, ranks: int) -> Ints:

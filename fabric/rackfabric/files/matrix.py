@@ -110,7 +110,8 @@ def _has_labels(block: NDArray[Any], grid: cells.Grid, rows: Ints, ranks: int) -
     across, down = list(block[0]), list(block[:, 0])
     if height == width + 1 and _are_labels(across):
         return 1, 0
-    if width == height + 1 and _are_labels(down):
+    # Two rows of three numbers are more likely two flows that lack their header.
+    if width == height + 1 and _are_labels(down) and not (width == 3 and _is_amount(down[0])):
         return 0, 1
     if height != width:
         raise InputError(

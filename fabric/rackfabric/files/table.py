@@ -178,9 +178,11 @@ def _check_widths(grid: cells.Grid, header: Header) -> None:
     named = max(place for place, cell in enumerate(header.cells) if cell) + 1
     row, extra = expand(np.maximum(np.diff(grid.starts) - named, 0))
     found = grid.cells[grid.starts[row] + named + extra]
+    commented = -1
     for at in np.flatnonzero(found != ""):
+        commented = row[at] if found[at].startswith("#") else commented
         unnamed_note = named + extra[at] < len(header.cells) and not found[at][0].isdigit()
-        if not unnamed_note and not found[at].startswith("#"):
+        if not unnamed_note and row[at] != commented:
             raise InputError(
                 f"{grid.where(row[at])}: the row has more cells than the header. If a number or a name holds "
                 f"{quoted(grid.separator)}, which separates the cells, put it in quotes or write it without."
