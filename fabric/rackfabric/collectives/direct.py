@@ -1,0 +1,42 @@
+"""Every piece goes straight to the rank that needs it."""
+
+import numpy as np
+
+from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps
+from rackfabric.traffic import AllPairs, Pairs
+
+
+def at_once(pattern: AllPairs | Pairs, peers: Steps) -> Phase:
+    """Return the phase of one step in which a rank addresses up to so many `peers`."""
+    step = Steps(across=1) if peers.across else Steps(inside=1)
+    return Phase((Leg(pattern),), step, Steps(peers.inside - step.inside, peers.across - step.across))
+
+
+def _to_everyone(layout: Layout, pattern: AllPairs | Pairs) -> Phase:
+    return at_once(pattern, Steps(max(layout.sizes) - 1, layout.ranks - min(layout.sizes)))
+
+
+def _exchange(layout: Layout) -> Phase:
+    return _to_everyone(layout, AllPairs.of(0, np.arange(layout.ranks), 1 / layout.ranks, 1.0))
+
+
+def one_exchange(layout: Layout) -> list[Schedule]:
+    """All-to-all, all-gather and barrier: one piece between every pair."""
+    return [Schedule((_exchange(layout),))]
+
+
+def all_reduce(layout: Layout) -> list[Schedule]:
+    """A reduce-scatter, then an all-gather."""
+    return [Schedule((_exchange(layout),) * 2)]
+
+
+def _from_root(layout: Layout, amount: float) -> Phase:
+    return _to_everyone(layout, Pairs.of(0, np.arange(layout.ranks), amount))
+
+
+def scatter(layout: Layout) -> list[Schedule]:
+    return [Schedule((_from_root(layout, 1 / layout.ranks),))]
+
+
+def broadcast(layout: Layout) -> list[Schedule]:
+    return [Schedule((_from_root(layout, 1.0),))]

@@ -1,0 +1,126 @@
+"""Rack, then rail: ranks of a domain divide the data, and each takes its share across on its own rail.
+
+The stages are pipelined, so both networks work at once. With in-switch reduction the rack's switches do
+the stages inside it.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rackfabric.arrays import Floats, Ints
+from rackfabric.collectives import trees
+from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps, pipeline
+from rackfabric.traffic import AllPairs, Pairs, ThroughSwitch
+
+_NOTHING = Phase((), Steps())
+
+
+def _in_racks(layout: Layout, times: int = 1, skip_first: bool = False) -> Phase:
+    """Every rank sends its domain's other ranks 1/size each."""
+    rank = np.flatnonzero((layout.size[layout.domain] > 1) & (layout.domain >= skip_first))
+    if not len(rank):
+        return _NOTHING
+    pattern = AllPairs.of(layout.domain[rank], rank, 1 / layout.size[layout.domain[rank]], 1.0)
+    return Phase((Leg(pattern, times),), Steps(inside=times), Steps(inside=times * (max(layout.sizes) - 2)))
+
+
+def _in_switches(layout: Layout, reduce: bool, spread: bool) -> Phase:
+    """To reduce, a rank sends everything and gets its share back; to spread, the other way round."""
+    rank = np.flatnonzero(layout.size[layout.domain] > 1)
+    if not len(rank):
+        return _NOTHING
+    share = 1 / layout.size[layout.domain[rank]]
+    pattern = ThroughSwitch.of(layout.domain[rank], rank, reduce + spread * share, reduce * share + spread)
+    return Phase((Leg(pattern),), Steps(inside=reduce + spread))
+
+
+def _rails(layout: Layout) -> tuple[Ints, Floats, Ints]:
+    """Return each rail's number and share of the data as columns, and rails x domains of its ranks."""
+    share, place = layout.rails
+    return np.arange(len(share))[:, None], share[:, None], layout.first + place
+
+
+def _on_rails(layout: Layout, sends: Floats, receives: Floats | float, times: int = 1) -> Phase:
+    rail, share, ranks = _rails(layout)
+    pattern = AllPairs.of(rail, ranks, share * sends, receives)
+    return Phase((Leg(pattern, times),), Steps(across=times), Steps(across=times * (layout.domains - 2)))
+
+
+def _round_rails(layout: Layout, owned: Floats, laps: int = 1) -> Phase:
+    """A ring on each rail. A hop carries everything but what its receiver `owned` from the start."""
+    _, share, ranks = _rails(layout)
+    hops = Pairs.of(np.roll(ranks, 1, axis=1), ranks, share * (1 - owned)).merged()
+    return Phase((Leg(hops, laps),), Steps(across=laps * (layout.domains - 1)))
+
+
+def _joined(stages: Callable[[Phase], tuple[Phase, ...]], on_rails: dict[str, Phase]) -> list[Schedule]:
+    return [Schedule((pipeline(*stages(phase)),), f"{name} on rails") for name, phase in on_rails.items()]
+
+
+def _all_reduce_on_rails(layout: Layout) -> dict[str, Phase]:
+    equal = np.full(layout.domains, 1 / layout.domains)
+    return {
+        "ring": _round_rails(layout, equal, laps=2),
+        "tree": trees.all_reduce_among_tops(layout),
+        "direct": _on_rails(layout, equal, 1.0, times=2),
+    }
+
+
+def _all_gather_on_rails(layout: Layout) -> dict[str, Phase]:
+    owned = layout.size / layout.ranks
+    return {"ring": _round_rails(layout, owned), "direct": _on_rails(layout, owned, 1.0)}
+
+
+def _around_rails(
+    layout: Layout, inside: Phase, on_rails: Callable[[Layout], dict[str, Phase]]
+) -> list[Schedule]:
+    if layout.domains == 1:
+        return [Schedule((pipeline(inside),))]
+    return _joined(lambda across: (across, inside), on_rails(layout))
+
+
+def all_reduce(layout: Layout) -> list[Schedule]:
+    """Reduce-scatter in the rack, all-reduce on each rail, all-gather in the rack."""
+    return _around_rails(layout, _in_racks(layout, times=2), _all_reduce_on_rails)
+
+
+def all_gather(layout: Layout) -> list[Schedule]:
+    return _around_rails(layout, _in_racks(layout), _all_gather_on_rails)
+
+
+def all_reduce_in_switch(layout: Layout) -> list[Schedule]:
+    return _around_rails(layout, _in_switches(layout, reduce=True, spread=True), _all_reduce_on_rails)
+
+
+def all_gather_in_switch(layout: Layout) -> list[Schedule]:
+    return _around_rails(layout, _in_switches(layout, reduce=False, spread=True), _all_gather_on_rails)
+
+
+def all_to_all(layout: Layout) -> list[Schedule]:
+    """Each piece moves to the sender's neighbour on the receiver's rail, which sends them on together."""
+    size = layout.size.astype(np.float64)
+    across = _on_rails(layout, size / layout.ranks, size) if layout.domains > 1 else _NOTHING
+    return [Schedule((pipeline(_in_racks(layout), across),))]
+
+
+def broadcast(layout: Layout) -> list[Schedule]:
+    """Scatter in the root's rack, broadcast on each rail, all-gather in every rack."""
+    size = layout.sizes[0]
+    scatter = Pairs.of(0, np.arange(size), 1 / size)
+    rank = np.arange(size)
+    at_home = AllPairs.of(0, rank, 1 / size, (rank > 0).astype(np.float64))
+    home = (
+        Phase((Leg(scatter), Leg(at_home)), Steps(inside=1), Steps(inside=size - 2)) if size > 1 else _NOTHING
+    )
+    if layout.domains == 1:
+        return [Schedule((pipeline(home, Phase((), Steps(inside=1), Steps(inside=size - 2))),))]
+    _, share, ranks = _rails(layout)
+    hops = layout.domains - 1
+    on_rails = {
+        "chain": Phase(
+            (Leg(Pairs.of(ranks[:, :-1], ranks[:, 1:], share).merged(), depth=hops),), Steps(across=hops)
+        ),
+        "tree": trees.broadcast_among_tops(layout),
+    }
+    return _joined(lambda across: (home, across, _in_racks(layout, skip_first=True)), on_rails)

@@ -1,0 +1,143 @@
+"""The compact form of a collective that the engine runs. Amounts are fractions of the collective's size."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import zip_longest
+
+import numpy as np
+
+from rackfabric.arrays import Floats, Ints, expand, offsets
+from rackfabric.traffic import Pattern
+
+
+@dataclass(frozen=True, eq=False)
+class Leg:
+    """Traffic that is sent `times` over. A chunk passes `depth` of its hops in turn, if it is pipelined."""
+
+    pattern: Pattern
+    times: float = 1.0
+    depth: float = 1.0
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A count on the critical path, within domains and between them."""
+
+    inside: float = 0
+    across: float = 0
+
+    def __add__(self, other: "Steps") -> "Steps":
+        return Steps(self.inside + other.inside, self.across + other.across)
+
+    def __or__(self, other: "Steps") -> "Steps":
+        return Steps(max(self.inside, other.inside), max(self.across, other.across))
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """Traffic that moves at once. The next phase starts when all of it has arrived.
+
+    `steps` are the hops that follow one another, each paying a latency. `messages` are the further peers
+    that a rank addresses within those steps. A `pipelined` phase moves as one column under any sharing.
+    """
+
+    legs: tuple[Leg, ...]
+    steps: Steps
+    messages: Steps = Steps()
+    pipelined: bool = False
+
+    def reversed(self) -> "Phase":
+        return replace(self, legs=tuple(replace(x, pattern=x.pattern.reversed()) for x in self.legs[::-1]))
+
+    def placed(self, groups: Ints) -> "Phase":
+        return replace(self, legs=tuple(replace(x, pattern=x.pattern.placed(groups)) for x in self.legs))
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """Phases in order. `variant` tells apart the forms that one algorithm can take."""
+
+    phases: tuple[Phase, ...]
+    variant: str = ""
+
+    def reversed(self) -> "Schedule":
+        """Return the schedule run backwards, which turns spreading data into reducing it."""
+        return Schedule(tuple(phase.reversed() for phase in self.phases[::-1]), self.variant)
+
+    def placed(self, groups: Ints) -> "Schedule":
+        """Return a copy of the schedule for each row of GPUs, all moving in step."""
+        placed = {phase: phase.placed(groups) for phase in set(self.phases)}
+        return Schedule(tuple(placed[phase] for phase in self.phases), self.variant)
+
+
+def pipeline(*stages: Phase) -> Phase:
+    """Return one phase in which chunks stream through all the stages."""
+    return Phase(
+        tuple(leg for stage in stages for leg in stage.legs),
+        sum((stage.steps for stage in stages), Steps()),
+        sum((stage.messages for stage in stages), Steps()),
+        pipelined=True,
+    )
+
+
+def in_step(schedules: list[Schedule]) -> Schedule:
+    """Return the schedules of several groups as one, phase beside phase."""
+    if len(schedules) == 1:
+        return schedules[0]
+    phases = []
+    for beside in zip_longest(*(schedule.phases for schedule in schedules)):
+        merged = Phase((), Steps())
+        for phase in filter(None, beside):
+            merged = Phase(
+                merged.legs + phase.legs,
+                merged.steps | phase.steps,
+                merged.messages | phase.messages,
+                merged.pipelined or phase.pipelined,
+            )
+        phases.append(merged)
+    return Schedule(tuple(phases), max(schedule.variant for schedule in schedules))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which ranks are close. Ranks are numbered domain after domain, and rank 0 is the root.
+
+    In a `mesh` a pair has only its own link, so a rank must talk to all its neighbours to use them all.
+    """
+
+    sizes: tuple[int, ...]
+    mesh: bool = False
+
+    @cached_property
+    def ranks(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def domains(self) -> int:
+        return len(self.sizes)
+
+    @cached_property
+    def size(self) -> Ints:
+        return np.array(self.sizes)
+
+    @cached_property
+    def first(self) -> Ints:
+        return offsets(self.size)[:-1]
+
+    @cached_property
+    def domain(self) -> Ints:
+        return expand(self.size)[0]
+
+    @cached_property
+    def rails(self) -> tuple[Floats, Ints]:
+        """Each rail's share of the data, and rails x domains of the place in each domain that serves it.
+
+        With equal domains, rail i is every domain's rank i. With unequal ones the data is cut wherever
+        any domain changes rank, so that the ranks of a domain still carry equal shares.
+        """
+        cuts = np.unique(np.concatenate([np.arange(size + 1) / size for size in set(self.sizes)]))
+        return np.diff(cuts), ((cuts[:-1] + cuts[1:])[:, None] / 2 * self.size).astype(np.int64)
+
+    def one_step(self, pattern: Pattern) -> Steps:
+        """Return the step that a pattern takes: across domains if any of its traffic crosses."""
+        return Steps(across=1) if pattern.crossing(self.domain)[0].any() else Steps(inside=1)

@@ -1,0 +1,107 @@
+"""Double binary trees: two trees carry half the data each, and a leaf of one is inside the other.
+
+Across domains the pair of trees joins one rank of each, once for every rail, and each of those ranks
+is the root of a binary tree in its own domain.
+"""
+
+import numpy as np
+
+from rackfabric.arrays import Floats, Ints
+from rackfabric.collectives.rings import turned
+from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps
+from rackfabric.traffic import Pairs
+
+
+def binary_tree(nodes: int) -> Ints:
+    """Return each node's parent in the tree whose root is 0 and whose leaves are odd. A root has itself."""
+    node = np.arange(nodes)
+    bit = node & -node
+    above = (node ^ bit) | (bit << 1)
+    return np.where(above < nodes, above, node ^ bit)
+
+
+def double_tree(nodes: int) -> tuple[Ints, Ints]:
+    """Return the parents in two trees. The second is the first mirrored, or for an odd count shifted."""
+    first = binary_tree(nodes)
+    if nodes % 2 == 0:
+        return first, nodes - 1 - first[::-1]
+    return first, (np.roll(first, 1) + 1) % nodes
+
+
+def height(nodes: int) -> int:
+    return (nodes - 1).bit_length()
+
+
+def _tops(layout: Layout) -> tuple[Ints, Floats]:
+    """Return rails x nodes of the ranks that the double trees join, and each rail's share of the data."""
+    if layout.domains == 1:
+        return np.arange(layout.ranks)[None, :], np.ones((1, 1))
+    share, place = layout.rails
+    return layout.first + place, share[:, None]
+
+
+def _tops_down(layout: Layout) -> Pairs:
+    """Return the hops from parent to child in the double trees."""
+    tops, share = _tops(layout)
+    return Pairs.joined([Pairs.of(tops[:, parent], tops, share / 2) for parent in double_tree(tops.shape[1])])
+
+
+def _racks_down(layout: Layout) -> Pairs:
+    """Return the hops from parent to child inside the domains, for all rails together."""
+    return Pairs.joined(
+        [
+            turned(binary_tree(size)[1:], np.arange(1, size), size, layout.first[layout.size == size])
+            for size in set(layout.sizes)
+        ]
+    )
+
+
+def _tops_height(layout: Layout) -> Steps:
+    return Steps(across=height(layout.domains)) if layout.domains > 1 else Steps(inside=height(layout.ranks))
+
+
+def _streaming(hops: Pairs, steps: Steps) -> Phase:
+    return Phase((Leg(hops.merged(), depth=steps.inside + steps.across),), steps, pipelined=True)
+
+
+def _up_and_down(down: Pairs, steps: Steps) -> Phase:
+    return _streaming(Pairs.joined([down.reversed(), down]), steps + steps)
+
+
+def all_reduce_among_tops(layout: Layout) -> Phase:
+    """Reduce up the double trees and broadcast back down."""
+    return _up_and_down(_tops_down(layout), _tops_height(layout))
+
+
+def _from_first_tops(layout: Layout) -> tuple[Pairs, Steps]:
+    """Each rail's first rank has the data: it feeds the second tree's root, and needs nothing back."""
+    tops, share = _tops(layout)
+    second = double_tree(tops.shape[1])[1]
+    feed = Pairs.of(tops[:, :1], tops[:, second == np.arange(len(second))], share / 2)
+    hop = Steps(across=1) if layout.domains > 1 else Steps(inside=1)
+    return Pairs.joined([feed, _not_to(_tops_down(layout), tops[:, 0])]), _tops_height(layout) + hop
+
+
+def _not_to(hops: Pairs, ranks: Ints | int) -> Pairs:
+    return Pairs.of(hops.source, hops.target, hops.amount * ~np.isin(hops.target, ranks))
+
+
+def broadcast_among_tops(layout: Layout) -> Phase:
+    return _streaming(*_from_first_tops(layout))
+
+
+def all_reduce(layout: Layout) -> list[Schedule]:
+    if layout.domains == 1:
+        return [Schedule((all_reduce_among_tops(layout),))]
+    down = Pairs.joined([_tops_down(layout), _racks_down(layout)])
+    return [Schedule((_up_and_down(down, _tops_height(layout) + Steps(inside=height(max(layout.sizes)))),))]
+
+
+def broadcast(layout: Layout) -> list[Schedule]:
+    """Across domains the root first hands each rail's share to its neighbour on that rail."""
+    if layout.domains == 1:
+        return [Schedule((broadcast_among_tops(layout),))]
+    across, steps = _from_first_tops(layout)
+    size = layout.sizes[0]
+    hops = Pairs.joined([Pairs.of(0, np.arange(size), 1 / size), across, _not_to(_racks_down(layout), 0)])
+    return [Schedule((_streaming(hops, steps + Steps(inside=(size > 1) + height(max(layout.sizes)))),))]

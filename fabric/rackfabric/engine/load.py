@@ -1,0 +1,162 @@
+"""A phase after routing: what it puts on each resource, and how long that takes alone.
+
+Everything is for one byte of the collective's size, since time is linear in size when all flows start
+together. So one routing and one solve serve a whole sweep.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from rackfabric.arrays import Floats, Ints
+from rackfabric.collectives.schedule import Phase
+from rackfabric.routing.loads import all_listed, flow_loads, summed_loads
+from rackfabric.routing.resources import NETWORK_OF_TIER, NETWORKS, RESOURCE_TIERS
+from rackfabric.routing.router import Router
+from rackfabric.traffic import Pairs, ThroughSwitch
+
+if TYPE_CHECKING:
+    from scipy.sparse import csc_array
+
+
+class Efficiency(NamedTuple):
+    """The share of each network's raw rate that carries payload."""
+
+    scale_up: float = 1.0
+    scale_out: float = 1.0
+    hbm: float = 1.0
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    """The busiest part, and how many others are just as busy."""
+
+    tier: str
+    part: str
+    ties: int
+
+    def __str__(self) -> str:
+        return f"{self.tier}: {self.part}" + (f" and {self.ties:,} more" if self.ties else "")
+
+
+class Load:
+    """One phase on one state of the fabric. Raises CutError if it cannot be routed."""
+
+    def __init__(self, router: Router, phase: Phase) -> None:
+        self.router, self.phase = router, phase
+        self.wire_latency_s = np.zeros(2)  # of the longest hop inside a domain, and across
+        self.relayed = self.estimated = False
+        total = np.zeros(router.resources.count)
+        in_turn = []
+        for leg in phase.legs:
+            ledger = summed_loads(router, leg.pattern)
+            ledger.total *= leg.times
+            total += ledger.total
+            self.wire_latency_s = np.maximum(self.wire_latency_s, ledger.latency_s[:, 0])
+            self.relayed |= ledger.relayed
+            self.estimated |= ledger.estimated
+            in_turn.append(self._busiest_s(ledger.total) * leg.depth)
+        self.rows: Ints = np.flatnonzero(total)
+        self.per_byte = total[self.rows]
+        self.network = NETWORK_OF_TIER.astype(np.int8)[router.resources.tier[self.rows]]
+        self._busy_s = self._busiest_s(total)
+        self._in_turn_s = np.array(in_turn).reshape(-1, len(NETWORKS))
+        self._finish_s: dict[tuple[Efficiency, float], Floats] = {}
+        self._bottlenecks: dict[Efficiency, Bottleneck] = {}
+
+    def _busiest_s(self, total: Floats) -> Floats:
+        """Return how long the busiest resource of each network works at its raw rate."""
+        resources = self.router.resources
+        rows = np.flatnonzero(total)
+        busiest_s = np.zeros(len(NETWORKS))
+        np.maximum.at(
+            busiest_s, NETWORK_OF_TIER[resources.tier[rows]], total[rows] / resources.capacity[rows]
+        )
+        return busiest_s
+
+    def paced_s(self, efficiency: Efficiency) -> float:
+        """Return the seconds for each byte when everything moves in step."""
+        return float((self._busy_s / efficiency).max())
+
+    def unpipelined_s(self, efficiency: Efficiency) -> float:
+        """Return the seconds for each byte if each hop waited for all of the hop before."""
+        return float((self._in_turn_s / efficiency).max(axis=1, initial=0).sum())
+
+    def wire_bytes(self, efficiency: Efficiency) -> Floats:
+        """Return the raw bytes that one byte puts on each of `rows`."""
+        return self.per_byte / np.array(efficiency)[self.network]
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        """Every flow, for fair sharing."""
+        return Pairs.joined(
+            [
+                all_listed(leg.pattern).scaled(leg.times)
+                for leg in self.phase.legs
+                if not isinstance(leg.pattern, ThroughSwitch)
+            ]
+        )
+
+    @cached_property
+    def flow_usage(self) -> "csc_array[np.float64]":
+        """`rows` x flows: the payload bytes that one byte of each flow puts on each resource."""
+        from scipy.sparse import csc_array
+
+        whole = flow_loads(self.router, self.pairs.source, self.pairs.target).columns()
+        # A share too small to show in the summed loads has no row, and no effect.
+        place = np.full(whole.shape[0], -1, np.int32)
+        place[self.rows] = np.arange(len(self.rows))
+        row = place[whole.indices]
+        usage = csc_array(
+            (whole.data * (row >= 0), np.maximum(row, 0), whole.indptr), (len(self.rows), self.pairs.count)
+        )
+        usage.eliminate_zeros()
+        return usage
+
+    def wire_usage(self, efficiency: Efficiency) -> "csc_array[np.float64]":
+        usage = self.flow_usage.copy()
+        usage.data /= np.array(efficiency)[self.network[usage.indices]]
+        return usage
+
+    def fair_finish_s(self, efficiency: Efficiency, tolerance: float) -> Floats:
+        """Return when each flow ends under max-min sharing, for each byte."""
+        from rackfabric.solver.events import advance
+
+        if (efficiency, tolerance) not in self._finish_s:
+            zeros = np.zeros(self.pairs.count)
+            usage, capacity = self.wire_usage(efficiency), self.router.resources.capacity[self.rows]
+            done = advance(
+                usage, capacity, self.pairs.amount, zeros, zeros.astype(np.int64), np.inf, tolerance
+            )
+            self._finish_s[efficiency, tolerance] = done.finish_s
+        return self._finish_s[efficiency, tolerance]
+
+    def utilization(self, efficiency: Efficiency) -> Floats:
+        """Return the seconds that one byte keeps each of `rows` busy."""
+        return self.wire_bytes(efficiency) / self.router.resources.capacity[self.rows]
+
+    def bottleneck(self, efficiency: Efficiency) -> Bottleneck:
+        if efficiency not in self._bottlenecks:
+            self._bottlenecks[efficiency] = busiest(self.router, self.rows, self.utilization(efficiency))
+        return self._bottlenecks[efficiency]
+
+    @cached_property
+    def flows_per_byte(self) -> float:
+        """The weight that lets this phase, as one column, compete like its flows at its bottleneck."""
+        row = int(np.argmax(self.utilization(Efficiency())))
+        flows = sum(
+            summed_loads(self.router, leg.pattern.counted()).total[self.rows[row]] for leg in self.phase.legs
+        )
+        return float(flows / self.per_byte[row])
+
+
+def busiest(router: Router, rows: Ints, busy_s: Floats) -> Bottleneck:
+    """Name the busiest of some resources. Among equals, a damaged one is the likely cause."""
+    resources = router.resources
+    tied = rows[busy_s >= busy_s.max() * (1 - 1e-9)]
+    first = int(tied[np.argmax(resources.is_damaged(tied))] if router.cluster.faults else tied[0])
+    tier = resources.tier[first]
+    ties = resources.part_count(tied[resources.tier[tied] == tier]) - 1
+    return Bottleneck(RESOURCE_TIERS[tier], resources.name(first), ties)

@@ -1,0 +1,59 @@
+"""How one collective or exchange will run, and how long it takes with the fabric to itself."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from rackfabric.engine.load import Bottleneck, Load
+from rackfabric.engine.timing import Mode
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """One phase: a wait for its latency, then its transfer, as a flow for each pair if `fair`."""
+
+    load: Load
+    fair: bool
+    latency_s: float
+    transfer_s: float
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The chosen algorithm and its times. `size_bytes` and the times include every repeat."""
+
+    algorithm: str
+    variant: str
+    mode: Mode
+    sharing: str
+    size_bytes: float
+    launch_s: float
+    stretches: tuple[Stretch, ...]
+
+    @cached_property
+    def latency_s(self) -> float:
+        return sum((stretch.latency_s for stretch in self.stretches), 0.0)
+
+    @cached_property
+    def transfer_s(self) -> float:
+        return sum((stretch.transfer_s for stretch in self.stretches), 0.0)
+
+    @property
+    def time_s(self) -> float:
+        return self.launch_s + self.latency_s + self.transfer_s
+
+    @property
+    def bottleneck(self) -> Bottleneck | None:
+        """The busiest part in the longest transfer; None if no data moves."""
+        if not self.transfer_s:
+            return None
+        longest = max(self.stretches, key=lambda stretch: stretch.transfer_s)
+        return longest.load.bottleneck(self.mode.efficiency)
+
+    @property
+    def relayed(self) -> bool:
+        return any(stretch.load.relayed for stretch in self.stretches)
+
+    @property
+    def estimated(self) -> bool:
+        """Whether ECMP's collisions were drawn statistically instead of hashed."""
+        return any(stretch.load.estimated for stretch in self.stretches)

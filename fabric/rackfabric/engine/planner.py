@@ -1,0 +1,245 @@
+"""Choose the fastest algorithm and protocol for a piece of work, routing each distinct phase once."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+
+from rackfabric import limits
+from rackfabric.arrays import Ints
+from rackfabric.collectives import catalog
+from rackfabric.collectives.schedule import Phase, Schedule
+from rackfabric.engine import timing
+from rackfabric.engine.bounds import Cuts
+from rackfabric.engine.load import Load
+from rackfabric.engine.plan import Plan, Stretch
+from rackfabric.errors import InputError, NoAnswerError, choose
+from rackfabric.routing.loads import flow_loads
+from rackfabric.routing.router import CutError, Router
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.wiring import Mesh
+from rackfabric.traffic import AllPairs, Pairs, ThroughSwitch
+from rackfabric.units import format_numbers
+from rackfabric.workloads.tasks import Collective, Exchange
+
+SHARINGS = ("auto", "fair", "paced")
+# `auto` is fair up to here: about a second's solve when sizes are uneven. Two racks all-to-all fit.
+_AUTO_FAIR_FLOWS = 25_000
+_AUTO_FAIR_ENTRIES = 2_000_000
+_SURELY_FEW_FLOWS = 300
+_BYTES_FOR_AN_ENTRY = 60
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    algorithm: str
+    schedule: Schedule
+    mode: timing.Mode
+    floor_s: float
+
+
+class Planner:
+    """Plans work on one state of a cluster, and remembers what it has routed."""
+
+    def __init__(self, cluster: Cluster, sharing: str = "auto", tolerance: float = 0.0) -> None:
+        if isinstance(tolerance, bool) or not 0 <= tolerance < 1:
+            raise InputError(
+                f"tolerance is {tolerance!r}. Give a fraction from 0 (exact) to below 1, such as 0.01."
+            )
+        self.cluster, self.tolerance = cluster, tolerance
+        self.sharing = choose("sharing", sharing, SHARINGS)
+        self._schedules: dict[Hashable, list[Schedule]] = {}
+        self._loads: dict[Phase, Load | CutError] = {}
+        self._floors_s: dict[Phase, float] = {}
+        self._entries: dict[Phase, float] = {}
+
+    def under(self, state: Cluster) -> "Planner":
+        """Return a planner for the same wiring with other faults."""
+        planner = Planner(state, self.sharing, self.tolerance)
+        planner._schedules = self._schedules
+        return planner
+
+    @cached_property
+    def router(self) -> Router:
+        return Router(self.cluster)
+
+    @cached_property
+    def cuts(self) -> Cuts:
+        return Cuts(self.cluster)
+
+    @property
+    def in_switch(self) -> bool:
+        settings = self.cluster.settings
+        return settings.scale_up.in_switch_reduction and settings.routing.scale_up != "hashed"
+
+    def load(self, phase: Phase) -> Load:
+        """Return a phase as routed here, or raise CutError."""
+        if phase not in self._loads:
+            try:
+                self._loads[phase] = Load(self.router, phase)
+            except CutError as error:
+                self._loads[phase] = error
+        found = self._loads[phase]
+        if isinstance(found, CutError):
+            raise found
+        return found
+
+    def plan(self, work: Collective | Exchange, gpus: Ints) -> Plan:
+        """Return the fastest way to do `work` when rank r is on `gpus[r]`."""
+        self.check_alive(gpus, ranks_in(work))
+        size_bytes = (
+            work.scale_bytes if isinstance(work, Exchange) else work.size_bytes * (work.name != "barrier")
+        )
+        best: Plan | None = None
+        cuts: list[CutError] = []
+        for candidate in sorted(
+            self._candidates(work, gpus, size_bytes), key=lambda c: float(f"{c.floor_s:.9e}")
+        ):
+            to_beat_s = best.time_s * (1 - 1e-9) if best else np.inf
+            if candidate.floor_s * work.repeat >= to_beat_s:
+                break
+            try:
+                best = self._timed(candidate, work, size_bytes, to_beat_s) or best
+            except CutError as error:
+                cuts.append(error)
+        if best is None:
+            raise self.explained(cuts[0], gpus)
+        return best
+
+    def _candidates(self, work: Collective | Exchange, gpus: Ints, size_bytes: float) -> list[_Candidate]:
+        if isinstance(work, Exchange):
+            name, forms = "traffic", {"direct": self._exchange(work.pattern, gpus)}
+        else:
+            name, groups = work.name, gpus[work.groups]
+            algorithms = catalog.algorithms_for(name, work.algorithm, in_switch=self.in_switch)
+            forms = {algorithm: self._collective(name, algorithm, groups) for algorithm in algorithms}
+        return [
+            _Candidate(algorithm, schedule, mode, self._floor_s(schedule, mode, size_bytes))
+            for algorithm, schedules in forms.items()
+            for mode in timing.modes(self.cluster, name, algorithm)
+            for schedule in schedules
+        ]
+
+    def _collective(self, name: str, algorithm: str, groups: Ints) -> list[Schedule]:
+        key = (name, algorithm, groups.shape, groups.tobytes())
+        if key not in self._schedules:
+            mesh = isinstance(self.cluster.wiring.scale_up, Mesh)
+            self._schedules[key] = catalog.schedules(name, algorithm, groups, self.cluster.domain, mesh=mesh)
+        return self._schedules[key]
+
+    def _exchange(self, pattern: Pairs | AllPairs, gpus: Ints) -> list[Schedule]:
+        key = (pattern, gpus.tobytes())
+        if key not in self._schedules:
+            phase = catalog.exchange(pattern.placed(gpus[None, :]), self.cluster.domain)
+            self._schedules[key] = [Schedule((phase,) if pattern.count else ())]
+        return self._schedules[key]
+
+    def _floor_s(self, schedule: Schedule, mode: timing.Mode, size_bytes: float) -> float:
+        """Return a time that the schedule cannot beat, so that hopeless ones are never routed."""
+        floor_s = mode.launch_s
+        best_efficiency = max(mode.efficiency.scale_up, mode.efficiency.scale_out)
+        for phase in schedule.phases:
+            if phase not in self._floors_s:
+                self._floors_s[phase] = self.cuts.phase_floor_s(phase)
+            floor_s += (
+                timing.software_latency_s(mode, phase) + size_bytes * self._floors_s[phase] / best_efficiency
+            )
+        return floor_s
+
+    def _timed(
+        self, candidate: _Candidate, work: Collective | Exchange, size_bytes: float, to_beat_s: float
+    ) -> Plan | None:
+        """Return the candidate's plan if it is faster than `to_beat_s`."""
+        mode, phases, total_bytes = candidate.mode, candidate.schedule.phases, size_bytes * work.repeat
+        sharing = self._sharing_for(phases, work.lockstep or not size_bytes)
+        loads = [self.load(phase) for phase in phases]
+        latencies_s = [work.repeat * timing.latency_s(mode, load, size_bytes) for load in loads]
+        launch_s = work.repeat * mode.launch_s
+        paced_s = [total_bytes * load.paced_s(mode.efficiency) for load in loads]
+        if launch_s + sum(latencies_s) + sum(paced_s) >= to_beat_s:  # fair is never the faster
+            return None
+        stretches = []
+        for load, latency_s, transfer_s in zip(loads, latencies_s, paced_s, strict=True):
+            fair = sharing == "fair" and not load.phase.pipelined and transfer_s > 0
+            if fair:
+                transfer_s = total_bytes * float(load.fair_finish_s(mode.efficiency, self.tolerance).max())
+            stretches.append(Stretch(load, fair, latency_s, transfer_s))
+        variant = candidate.schedule.variant
+        plan = Plan(candidate.algorithm, variant, mode, sharing, total_bytes, launch_s, tuple(stretches))
+        return plan if plan.time_s < to_beat_s else None
+
+    def _sharing_for(self, phases: tuple[Phase, ...], lockstep: bool) -> str:
+        if self.sharing == "paced" or (self.sharing == "auto" and lockstep):
+            return "paced"
+        by_flow = [phase for phase in phases if not phase.pipelined]
+        flows = max((_flow_count(phase) for phase in by_flow), default=0)
+        if self.sharing == "auto":
+            small = (
+                0 < flows <= _AUTO_FAIR_FLOWS and max(map(self._fair_entries, by_flow)) <= _AUTO_FAIR_ENTRIES
+            )
+            return "fair" if small else "paced"
+        entries = max(map(self._fair_entries, by_flow), default=0)
+        if entries > limits.MAX_FAIR_ENTRIES:
+            needed_gb, most_gb = (n * _BYTES_FOR_AN_ENTRY / 1e9 for n in (entries, limits.MAX_FAIR_ENTRIES))
+            raise InputError(
+                f"fair sharing would take {flows:,} flows and about {needed_gb:,.1f} GB of memory; "
+                f"the limit is {most_gb:g} GB. "
+                "Use --sharing paced (or auto), whose cost follows the links, or fewer ranks."
+            )
+        return "fair"
+
+    def _fair_entries(self, phase: Phase) -> float:
+        """Estimate the size of a phase's columns by routing a sample of its flows."""
+        if phase not in self._entries:
+            entries = 0.0
+            for pattern in (leg.pattern for leg in phase.legs):
+                if pattern.count <= _SURELY_FEW_FLOWS or isinstance(pattern, ThroughSwitch):
+                    continue
+                for pairs in islice((part for part in pattern.listed() if part.count), 1):
+                    sample = np.linspace(0, pairs.count - 1, 37).astype(np.int64)
+                    columns = flow_loads(self.router, pairs.source[sample], pairs.target[sample]).columns()
+                    entries += pattern.count * columns.nnz / len(sample)
+            self._entries[phase] = entries
+        return self._entries[phase]
+
+    def check_alive(self, gpus: Ints, ranks: Ints) -> None:
+        """Raise NoAnswerError if any of these ranks is on a dead GPU."""
+        dead = np.unique(ranks[self.cluster.gpu_health[gpus[ranks]] == 0])
+        if len(dead):
+            names = ", ".join(self.cluster.wiring.node_name(int(gpu)) for gpu in gpus[dead[:4]])
+            raise NoAnswerError(
+                f"rank{'s' * (len(dead) > 1)} {_shortened(dead)} cannot run: {names}{', ...' * (len(dead) > 4)} "
+                f"{'are' if len(dead) > 1 else 'is'} dead. Place the ranks on working GPUs."
+            )
+
+    def explained(self, cut: CutError, gpus: Ints) -> NoAnswerError:
+        """Return the error for a cut fabric, in the job's own ranks."""
+
+        def named(gpu: int) -> str:
+            rank = np.flatnonzero(gpus == gpu)
+            return f"{f'rank {rank[0]}' if len(rank) else 'the relay'} ({self.cluster.wiring.node_name(gpu)})"
+
+        others = f", and at least {len(cut.source) - 1:,} more pairs are cut" if len(cut.source) > 1 else ""
+        advice = cut.advice or "Repair a part between them, or place the ranks elsewhere."
+        return NoAnswerError(
+            f"the fabric is cut: {named(int(cut.source[0]))} cannot reach {named(int(cut.target[0]))}{others}. {advice}"
+        )
+
+
+def ranks_in(work: Collective | Exchange) -> Ints:
+    """Return the ranks that take part, perhaps more than once."""
+    if isinstance(work, Collective):
+        return work.groups.ravel()
+    pattern = work.pattern
+    return np.append(pattern.source, pattern.target) if isinstance(pattern, Pairs) else pattern.member
+
+
+def _flow_count(phase: Phase) -> int:
+    return sum(leg.pattern.count for leg in phase.legs)
+
+
+def _shortened(numbers: Ints) -> str:
+    text = format_numbers(numbers.tolist())
+    return text if len(text) <= 60 else f"{text[:60].rpartition(',')[0]},... ({len(numbers):,} in all)"

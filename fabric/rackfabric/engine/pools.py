@@ -1,0 +1,151 @@
+"""Transfers under way. Those that share resources form a pool, and only a pool that changes is solved."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from math import inf
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rackfabric.arrays import Floats, offsets
+from rackfabric.engine.contention import Contention
+from rackfabric.engine.load import Efficiency, Load
+from rackfabric.engine.timeline import Moved
+
+if TYPE_CHECKING:
+    from rackfabric.solver.events import Progress
+
+_DONE = 1e-12  # of its size: what rounding may leave of a transfer that has ended
+_SAMPLES = 16  # parts in which a stretch of fair sharing is recorded for plots over time
+
+
+@dataclass(eq=False)
+class Stream:
+    """One phase in transfer. `left` is in bytes: of each flow if fair, else of the collective's size."""
+
+    load: Load
+    efficiency: Efficiency
+    size_bytes: float
+    left: Floats | float
+    starts_s: Floats | None = None  # of each flow, if some ranks are late
+    finish_s: Floats | None = None  # of each flow, if fair
+    untouched: bool = True
+    column: int = 0
+
+    @property
+    def done(self) -> bool:
+        return (
+            not self.left.any() if isinstance(self.left, np.ndarray) else self.left <= _DONE * self.size_bytes
+        )
+
+
+@dataclass(eq=False)
+class Pool:
+    """Streams that share resources, as they stood at `since_s`. The first of them ends at `next_s`."""
+
+    streams: list[Stream]
+    contention: Contention
+    since_s: float
+    tolerance: float
+    next_s: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.streams.sort(key=lambda stream: stream.column)
+        self._by_flow = any(stream.finish_s is not None for stream in self.streams)
+        if self._by_flow:
+            self._outcome = self._alone() or self._advance(self._left(), self.since_s, inf)
+            self._lasts_s = self._outcome.elapsed_s
+        else:
+            self._rates = self.contention.rates(tuple(stream.column for stream in self.streams))
+            rated = zip(self.streams, self._rates, strict=True)
+            self._lasts_s = min(float(stream.left) / rate if rate else inf for stream, rate in rated)
+        self.next_s = self.since_s + self._lasts_s
+
+    def settle(self, now_s: float, record: list[Moved], detailed: bool) -> None:
+        """Move the streams on to `now_s`, and record what they sent. The pool is then spent."""
+        # At the pool's own event the exact duration counts: late in a run the clock is too coarse for it.
+        elapsed_s = self._lasts_s if now_s >= self.next_s else now_s - self.since_s
+        if elapsed_s <= 0 and now_s < self.next_s:
+            return
+        if self._by_flow:
+            self._settle_flows(now_s, elapsed_s, record, detailed)
+            return
+        for stream, rate in zip(self.streams, self._rates, strict=True):
+            sent = min(rate * elapsed_s, float(stream.left))
+            stream.left, stream.untouched = stream.left - sent, False
+            record.append(Moved(self.since_s, now_s, stream.load, sent))
+
+    def _alone(self) -> "Progress | None":
+        """A stream with the fabric to itself from its start was solved when it was planned."""
+        from rackfabric.solver.events import Progress
+
+        stream = self.streams[0]
+        as_planned = stream.untouched and self.contention.capacity is stream.load.router.resources.capacity
+        if len(self.streams) > 1 or not as_planned or stream.starts_s is not None:
+            return None
+        finish_s = stream.load.fair_finish_s(stream.efficiency, self.tolerance) * stream.size_bytes
+        return Progress(float(finish_s.max()), finish_s, np.zeros(len(finish_s)))
+
+    def _weight(self, stream: Stream) -> float:
+        return 1.0 if stream.finish_s is not None else stream.load.flows_per_byte
+
+    def _left(self) -> Floats:
+        return np.concatenate([np.atleast_1d(stream.left) / self._weight(stream) for stream in self.streams])
+
+    def _advance(self, left: Floats, from_s: float, for_s: float) -> "Progress":
+        from scipy.sparse import csc_array, hstack
+
+        from rackfabric.solver.events import advance
+
+        rows = np.unique(np.concatenate([stream.load.rows for stream in self.streams]))
+        blocks, starts_s = [], []
+        for stream in self.streams:
+            if stream.finish_s is None:
+                own = csc_array(stream.load.wire_bytes(stream.efficiency)[:, None] * self._weight(stream))
+            else:
+                own = stream.load.wire_usage(stream.efficiency)
+            place = np.searchsorted(rows, stream.load.rows)[own.indices]
+            blocks.append(csc_array((own.data, place, own.indptr), shape=(len(rows), own.shape[1])))
+            starts_s.append(np.zeros(own.shape[1]) if stream.starts_s is None else stream.starts_s - from_s)
+        group = np.repeat(np.arange(len(blocks)), [block.shape[1] for block in blocks])
+        start_s = np.maximum(np.concatenate(starts_s), 0)
+        usage = csc_array(hstack(blocks, format="csc"))
+        return advance(usage, self.contention.capacity[rows], left, start_s, group, for_s, self.tolerance)
+
+    def _settle_flows(self, now_s: float, elapsed_s: float, record: list[Moved], detailed: bool) -> None:
+        before = self._left()
+        outcome = self._outcome if now_s >= self.next_s else self._advance(before, self.since_s, elapsed_s)
+        steady = bool((outcome.finish_s >= elapsed_s * (1 - 1e-9)).all())
+        steady &= all(stream.starts_s is None for stream in self.streams)
+        times_s = np.linspace(self.since_s, now_s, 2 if steady or not detailed else _SAMPLES + 1).tolist()
+        states = [before]
+        for from_s, to_s in pairwise(times_s[:-1]):
+            states.append(self._advance(states[-1], from_s, to_s - from_s).remaining)
+        states.append(outcome.remaining)
+
+        first = offsets(np.array([np.size(stream.left) for stream in self.streams]))
+        for stream, own in zip(self.streams, map(slice, first, first[1:]), strict=True):
+            stream.untouched = False
+            lefts: list[Floats] | list[float] = [state[own] for state in states]
+            if stream.finish_s is None:
+                lefts = [float(state[own][0]) * self._weight(stream) for state in states]
+            else:
+                stream.finish_s = np.minimum(stream.finish_s, self.since_s + outcome.finish_s[own])
+            for k, (from_s, to_s) in enumerate(pairwise(times_s)):
+                record.append(Moved(from_s, to_s, stream.load, lefts[k] - lefts[k + 1]))
+            stream.left = lefts[-1]
+
+
+def pooled(streams: list[Stream], contention: Contention) -> list[list[Stream]]:
+    """Split streams into sets that share no resource with one another."""
+    sets = []
+    rest = list(streams)
+    while rest:
+        joined = [rest.pop()]
+        for stream in joined:  # grows while it is walked
+            apart = []
+            for other in rest:
+                (joined if contention.meet(stream.column, other.column) else apart).append(other)
+            rest = apart
+        sets.append(joined)
+    return sets

@@ -1,0 +1,77 @@
+"""What a simulation leaves behind: when each task ran, and what moved when."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rackfabric.arrays import Floats
+from rackfabric.engine.load import Load
+from rackfabric.engine.plan import Plan
+from rackfabric.traffic import Pairs
+from rackfabric.workloads.tasks import Job, Task
+
+
+class Moved(NamedTuple):
+    """Bytes sent at a steady rate: of each flow, or for one column of the collective's size."""
+
+    start_s: float
+    end_s: float
+    load: Load
+    size_bytes: Floats | float
+
+
+class Passage(NamedTuple):
+    """One phase's time in transfer, with each flow's own end if sharing was fair."""
+
+    load: Load
+    start_s: float
+    end_s: float
+    finish_s: Floats | None
+
+
+@dataclass(slots=True, eq=False)
+class TaskRun:
+    task: Task
+    start_s: float = 0.0
+    end_s: float = float("inf")
+    plan: Plan | None = None  # None for compute
+    passages: list[Passage] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class JobRun:
+    job: Job
+    tasks: list[TaskRun]
+
+    @property
+    def start_s(self) -> float:
+        return self.job.start_s
+
+    @property
+    def end_s(self) -> float:
+        return max((run.end_s for run in self.tasks), default=self.start_s)
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    jobs: list[JobRun]
+    moved: list[Moved]
+
+    @property
+    def end_s(self) -> float:
+        return max(run.end_s for run in self.jobs)
+
+
+def gpu_finish_s(run: TaskRun, gpus: int) -> Floats:
+    """Return when each GPU last sent or received in a task, or 0 if it never did."""
+    finish_s = np.zeros(gpus)
+    for passage in run.passages:
+        if passage.finish_s is not None:
+            for end in (passage.load.pairs.source, passage.load.pairs.target):
+                np.maximum.at(finish_s, end, passage.finish_s)
+            continue
+        for pattern in (leg.pattern for leg in passage.load.phase.legs):
+            for end in (pattern.source, pattern.target) if isinstance(pattern, Pairs) else (pattern.member,):
+                finish_s[end] = passage.end_s
+    return finish_s

@@ -1,0 +1,212 @@
+"""Sum the scale-out loads of all pairs of one large group without listing the pairs.
+
+GPUs on the same leaves with the same surviving links are of one kind. Traffic between kinds is the
+product of what they send and receive, less the pairs that share a domain and so stay on scale-up.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rackfabric import limits, progress
+from rackfabric.arrays import (
+    Bools,
+    Floats,
+    Ints,
+    distinct,
+    distinct_pairs,
+    expand,
+    offsets,
+    ratio,
+    slices,
+    sum_by,
+)
+from rackfabric.errors import InputError
+from rackfabric.routing.ledger import Ledger, Transfers
+from rackfabric.routing.router import Router
+from rackfabric.routing.stage import StageFabric
+from rackfabric.traffic import PAIRS_AT_ONCE, AllPairs, Pairs
+
+_ROUNDING = 1e-12  # a difference this much smaller than its terms is what subtraction left over
+
+
+@dataclass(frozen=True)
+class _Members:
+    gpu: Ints
+    domain: Ints
+    sends: Floats
+    receives: Floats
+    kind: Ints
+    example: Ints  # one GPU of each kind
+
+
+def route_group_across(router: Router, nics: StageFabric, group: AllPairs, ledger: Ledger) -> None:
+    """Add the loads of those pairs of one group that lie in different domains."""
+    gpu, sends, receives, extra_s = _with_relays_for_the_deaf(router, group, ledger)
+    kind = distinct_pairs(nics.kind[gpu], router.cluster.wiring.rail[gpu])[2]
+    example = gpu[np.unique(kind, return_index=True)[1]]
+    if len(example) > limits.MAX_GPU_KINDS:
+        raise InputError(
+            f"this exchange joins {len(example):,} differently wired or damaged kinds of GPU, over the limit "
+            f"of {limits.MAX_GPU_KINDS:,}. Use fewer ranks, fewer failed NICs or larger switches."
+        )
+    members = _Members(gpu, router.domain[gpu], sends, receives, kind, example)
+    cut = _route_direct(router, nics, members, extra_s, ledger)
+    stranded = np.unique(members.domain[cut.any(axis=1)[kind]])
+    for done, domain in enumerate(stranded.tolist()):
+        progress.report("relaying", done, len(stranded))
+        _route_relayed(router, nics, members, cut, domain, extra_s, ledger)
+
+
+def _with_relays_for_the_deaf(
+    router: Router, group: AllPairs, ledger: Ledger
+) -> tuple[Ints, Floats, Floats, float]:
+    """Let the other GPUs of its domain receive for each member that has no NIC left."""
+    domain = router.domain[group.member]
+    from_others = group.sends.sum() - sum_by(domain, group.sends, 0)[domain]
+    deaf = (router.nic_weight[group.member] == 0) & (group.receives * from_others > 0)
+    deaf &= from_others > _ROUNDING * group.sends.sum()
+    if not deaf.any():
+        return group.member, group.sends, group.receives, 0.0
+    target = group.member[deaf]
+    senders = group.member[group.sends > 0]
+    other = senders[np.argmax(router.domain[senders] != router.domain[senders[0]])]
+    source = np.where(domain[deaf] == router.domain[senders[0]], other, senders[0])
+    router.check_relaying(source, target)
+    incoming = Transfers(source, target, (group.receives * from_others)[deaf], np.flatnonzero(deaf))
+    pieces, via = router.hand_over(incoming, ledger)
+    gpu, place = distinct(np.concatenate((group.member, via)))
+    receives = np.concatenate((group.receives * ~deaf, pieces.amount / from_others[pieces.flow]))
+    sends = sum_by(place[: len(domain)], group.sends, len(gpu))
+    return gpu, sends, sum_by(place, receives, len(gpu)), router.relay_latency_s
+
+
+def _lane_width(router: Router, nics: StageFabric, example: Ints, lane: int) -> Floats:
+    """Return kinds x kinds of the weight that one plane can carry."""
+    rail = router.cluster.wiring.rail[example]
+    leaves, leaf = distinct(nics.stage.upper[example, lane])
+    leaf_rail = np.empty(len(leaves), np.int64)
+    leaf_rail[leaf] = rail
+    onward = np.zeros((len(leaves), len(leaves)))
+    if nics.above is not None:
+        first, second = np.nonzero(leaf_rail[:, None] == leaf_rail)
+        onward[first, second] = nics.above.width(leaves[first], leaves[second])
+    np.fill_diagonal(onward, np.inf)
+    width = onward[leaf][:, leaf]
+    np.minimum(width, nics.up[example, lane][:, None], out=width)
+    np.minimum(width, nics.down[example, lane], out=width)
+    return width * (rail[:, None] == rail) if rail.any() else width
+
+
+def _route_direct(
+    router: Router, nics: StageFabric, members: _Members, extra_s: float, ledger: Ledger
+) -> Bools:
+    """Load the links with the pairs that have a path. Return kinds x kinds of those that lack one."""
+    kinds = len(members.example)
+    domain, kind, cell = distinct_pairs(members.domain, members.kind)
+    cell_sends, cell_receives = (sum_by(cell, x, len(kind)) for x in (members.sends, members.receives))
+    sends, receives = (sum_by(kind, x, kinds) for x in (cell_sends, cell_receives))
+    # Every pair of cells in one domain: the pairs that the product counts and that must come off.
+    cells_in = np.bincount(domain)
+    i, nth = expand(cells_in[domain])
+    j = offsets(cells_in)[domain[i]] + nth
+    at_home = kind[i] * kinds + kind[j]
+    traffic = _less(np.outer(sends, receives), sum_by(at_home, cell_sends[i] * cell_receives[j], kinds**2))
+
+    total = np.zeros((kinds, kinds))
+    for lane in range(nics.lanes):
+        progress.report("routing", lane, 3 * nics.lanes)
+        total += _lane_width(router, nics, members.example, lane)
+    up, down = np.empty((2, len(kind), nics.lanes))
+    for lane in range(nics.lanes):
+        progress.report("routing", nics.lanes + 2 * lane, 3 * nics.lanes)
+        share = ratio(_lane_width(router, nics, members.example, lane), total)
+        home_share = share.ravel()[at_home]
+        up[:, lane] = _less((share @ receives)[kind], sum_by(i, home_share * cell_receives[j], len(kind)))
+        down[:, lane] = _less((sends @ share)[kind], sum_by(j, home_share * cell_sends[i], len(kind)))
+        share *= traffic
+        leaves, leaf = distinct(nics.stage.upper[members.example, lane])
+        between = sum_by((leaf[:, None] * len(leaves) + leaf).ravel(), share.ravel(), len(leaves) ** 2)
+        used = np.flatnonzero(between)
+        _between_leaves(
+            nics, leaves[used // len(leaves)], leaves[used % len(leaves)], between[used], extra_s, ledger
+        )
+    nics.load_members(
+        members.gpu, up[cell] * members.sends[:, None], down[cell] * members.receives[:, None], ledger
+    )
+    return (total == 0) & (traffic > 0)
+
+
+def _less(whole: Floats, part: Floats) -> Floats:
+    rest = whole - part.reshape(whole.shape)
+    rest[rest <= _ROUNDING * whole] = 0
+    return rest
+
+
+def _between_leaves(
+    nics: StageFabric, enters: Ints, leaves: Ints, amount: Floats, extra_s: float, ledger: Ledger
+) -> None:
+    if not len(amount):
+        return
+    onward = Transfers.of(Pairs.of(enters, leaves, amount))
+    latency_s = np.zeros(1)
+    if nics.above is not None and len(onward):
+        latency_s = nics.above.latency_s(onward.source, onward.target)
+        nics.above.spread(onward, ledger)
+    ledger.took(onward.flow, latency_s + 2 * nics.stage.latency_s + extra_s, scale_out=True)
+
+
+def _route_relayed(
+    router: Router,
+    nics: StageFabric,
+    members: _Members,
+    cut: Bools,
+    domain: int,
+    extra_s: float,
+    ledger: Ledger,
+) -> None:
+    """Send what one domain's members cannot deliver through those of its GPUs that can."""
+    home = members.domain == domain
+    senders = members.gpu[home]
+    abroad = sum_by(members.kind, members.receives * ~home, len(members.example))
+    stranded = cut[members.kind[home]] * members.sends[home][:, None] * (abroad > 0)
+    wanted = np.flatnonzero(stranded.any(axis=0))
+    if not len(wanted):
+        return
+    stranded, example = stranded[:, wanted], members.example[wanted]
+    an_addressee = members.gpu[~home & (members.kind == wanted[0])][:1]
+    router.check_relaying(senders[stranded[:, 0] > 0][:1], an_addressee)
+    ledger.relayed = True
+
+    relays = router.relays[domain][router.relays[domain] >= 0]
+    rail = router.cluster.wiring.rail
+    relay, column = np.nonzero(rail[relays][:, None] == rail[example])
+    widths = nics.lane_widths(relays[relay], example[column])
+    reach = sum_by(column, widths.sum(axis=1), len(wanted))
+    share = ratio(widths, reach[column][:, None])
+
+    by_relay = np.zeros((len(wanted), len(relays)))
+    by_relay[column, relay] = share.sum(axis=1)
+    first_leg = (stranded * abroad[wanted]) @ by_relay
+    router.route_inside(Transfers.of(Pairs.of(senders[:, None], relays, first_leg)), ledger)
+
+    each_receives = share * stranded.sum(axis=0)[column][:, None]
+    flow = each_receives * abroad[wanted[column]][:, None]
+    nics.load_members(relays[relay], flow, np.zeros(1), ledger)
+    by_kind = np.zeros((len(members.example), nics.lanes))
+    np.add.at(by_kind, wanted[column], each_receives)
+    addressed = np.flatnonzero(~home & by_kind.any(axis=1)[members.kind])
+    down = by_kind[members.kind[addressed]] * members.receives[addressed][:, None]
+    nics.load_members(members.gpu[addressed], np.zeros(1), down, ledger)
+    enters, leaves, used = nics.stage.upper[relays[relay]], nics.stage.upper[example[column]], flow > 0
+    _between_leaves(nics, enters[used], leaves[used], flow[used], extra_s + router.relay_latency_s, ledger)
+
+    # The few targets that no GPU here reaches need a relay at their own end too, pair by pair.
+    lost = np.flatnonzero(~home & np.isin(members.kind, wanted[reach == 0]))
+    for part in slices(len(lost), PAIRS_AT_ONCE // len(senders) // router.relays.shape[1]):
+        amounts = (
+            stranded[:, np.searchsorted(wanted, members.kind[lost[part]])] * members.receives[lost[part]]
+        )
+        router.route_across(
+            Transfers.of(Pairs.of(senders[:, None], members.gpu[lost[part]], amounts)), ledger
+        )

@@ -1,0 +1,50 @@
+"""What every kind of network offers a router, and the simplest kind: the full mesh."""
+
+from typing import Protocol
+
+from rackfabric.arrays import Floats, Ints
+from rackfabric.routing.ledger import Hashes, Ledger, Transfers, drawn
+from rackfabric.routing.resources import Resources
+from rackfabric.topology.wiring import Mesh
+
+
+class Fabric(Protocol):
+    """Ways between nodes. Only pairs with a width above 0 may be spread or pinned."""
+
+    def width(self, source: Ints, target: Ints) -> Floats:
+        """Return the weight that the fabric can carry between each pair; 0 if it is cut."""
+
+    def latency_s(self, source: Ints, target: Ints) -> Floats:
+        """Return the delay on each pair's longest way."""
+
+    def spread(self, transfers: Transfers, ledger: Ledger) -> None:
+        """Stripe each transfer over all its shortest paths, by weight."""
+
+    def pin(self, transfers: Transfers, hashes: Hashes, ledger: Ledger) -> None:
+        """Put each transfer on one path, which its hash chooses."""
+
+
+class MeshFabric:
+    """A pair of GPUs has its own link and no other, since GPUs of a mesh do not forward."""
+
+    def __init__(self, mesh: Mesh, resources: Resources) -> None:
+        self._mesh = mesh
+        self._resources = resources
+
+    def _bundle(self, source: Ints, target: Ints) -> Ints:
+        return (
+            self._mesh.first_bundle + source * self._mesh.slots + self._resources.wiring.gpus.numbers[target]
+        )
+
+    def width(self, source: Ints, target: Ints) -> Floats:
+        return self._resources.weight[self._bundle(source, target)]
+
+    def latency_s(self, source: Ints, target: Ints) -> Floats:
+        return self._resources.wiring.bundles.latency_s[self._bundle(source, target)]
+
+    def spread(self, transfers: Transfers, ledger: Ledger) -> None:
+        ledger.add(self._bundle(transfers.source, transfers.target), transfers.amount, transfers.flow)
+
+    def pin(self, transfers: Transfers, hashes: Hashes, ledger: Ledger) -> None:
+        link = self._resources.pick_link(self._bundle(transfers.source, transfers.target), drawn(hashes))
+        ledger.add(link, transfers.amount, transfers.flow)

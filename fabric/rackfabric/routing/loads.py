@@ -1,0 +1,141 @@
+"""Route whole traffic patterns: as one sum of loads, or as a column for each pair."""
+
+import numpy as np
+
+from rackfabric import limits, progress
+from rackfabric.arrays import Floats, Ints, distinct_pairs, offsets, ratio, sum_by
+from rackfabric.routing.across import route_group_across
+from rackfabric.routing.ledger import Ledger, Transfers
+from rackfabric.routing.router import CutError, Router
+from rackfabric.routing.stage import StageFabric
+from rackfabric.topology.wiring import NIC
+from rackfabric.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
+
+# Below this many pairs in a group, listing them is quicker than sorting its GPUs into kinds.
+FEW_PAIRS = 6_000
+
+
+def summed_loads(router: Router, pattern: Pattern) -> Ledger:
+    """Return the bytes that a pattern among GPUs puts on each resource."""
+    ledger = Ledger(router.resources.count)
+    if not pattern.count:
+        return ledger
+    if isinstance(pattern, ThroughSwitch):
+        _through_switches(router, pattern, ledger)
+    elif isinstance(pattern, AllPairs):
+        _all_pairs_across(router, pattern, ledger)
+        _all_pairs_inside(router, pattern, ledger)
+    else:
+        for pairs in pattern.listed():
+            router.route(Transfers.of(pairs), ledger)
+    if router.cluster.settings.gpu.hbm_rate:
+        # A byte is read from HBM once to be sent, and written once on arrival.
+        sent, received = pattern.crossing(np.arange(router.cluster.gpus))
+        ledger.add_run(router.resources.first_hbm, sent + received)
+    return ledger
+
+
+def flow_loads(router: Router, source: Ints, target: Ints) -> Ledger:
+    """Return, for each pair of GPUs, how much of each resource one byte uses."""
+    flow, ones = np.arange(len(source)), np.ones(len(source))
+    ledger = Ledger(router.resources.count, len(source))
+    router.route(Transfers(source, target, ones, flow), ledger)
+    if router.cluster.settings.gpu.hbm_rate:
+        ledger.add(router.resources.first_hbm + np.stack((source, target)), ones, flow)
+    return ledger
+
+
+def _cells(router: Router, pattern: AllPairs) -> AllPairs:
+    """Return the part of a pattern that stays inside domains."""
+    cell = distinct_pairs(pattern.group, router.domain[pattern.member])[2]
+    order = np.argsort(cell, kind="stable")
+    return AllPairs(cell[order], pattern.member[order], pattern.sends[order], pattern.receives[order])
+
+
+def _all_pairs_inside(router: Router, pattern: AllPairs, ledger: Ledger) -> None:
+    cells, fabric = _cells(router, pattern), router.scale_up
+    if isinstance(fabric, StageFabric) and router.policy.scale_up != "hashed":
+        # Where all members have the same links, every pair splits alike and only totals matter.
+        first = cells.member[offsets(np.bincount(cells.group))[cells.group]]
+        weight = fabric.up[cells.member]
+        unlike = (fabric.kind[cells.member] != fabric.kind[first]) | ~weight.any(axis=1)
+        alike = np.bincount(cells.group, weights=unlike)[cells.group] == 0
+        share = ratio(weight, weight.sum(axis=1, keepdims=True)) * alike[:, None]
+        sent = cells.sends * (sum_by(cells.group, cells.receives, 0)[cells.group] - cells.receives)
+        received = cells.receives * (sum_by(cells.group, cells.sends, 0)[cells.group] - cells.sends)
+        fabric.load_members(cells.member, share * sent[:, None], share * received[:, None], ledger)
+        if sent[alike].any():
+            ledger.took(cells.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
+        cells = cells.only(np.flatnonzero(~alike))
+    for pairs in cells.listed():
+        router.route_inside(Transfers.of(pairs), ledger)
+
+
+def _all_pairs_across(router: Router, pattern: AllPairs, ledger: Ledger) -> None:
+    across = pattern.count - _cells(router, pattern).count
+    if not across:
+        return
+    nics, out = router.scale_out, router.cluster.settings.scale_out
+    sizes = np.bincount(pattern.group)
+    hashed = router.policy.scale_out == "ecmp"
+    paths = router.policy.connections * (out.nics_per_gpu * out.ports_per_nic if out else 0)
+    ledger.estimated = hashed and across * paths > limits.MAX_HASHED_PATHS
+    listed = not ledger.estimated and (hashed or sizes.max() ** 2 < FEW_PAIRS)
+    if nics is None or listed:
+        done = 0
+        for pairs in pattern.listed():
+            progress.report("routing", done, pattern.count)
+            apart = router.domain[pairs.source] != router.domain[pairs.target]
+            router.route_across(Transfers.of(pairs)[apart], ledger)
+            done += pairs.count
+        return
+    first = offsets(sizes)
+    for group in range(len(sizes)):
+        route_group_across(router, nics, pattern.only(slice(first[group], first[group + 1])), ledger)
+    if ledger.estimated:
+        _scatter_as_hashing_would(router, _typical_bytes(pattern) / paths, ledger)
+
+
+def _typical_bytes(pattern: AllPairs) -> float:
+    """Return the size of the transfer that an average byte belongs to."""
+
+    def moment(power: int) -> Floats:
+        return sum_by(pattern.group, pattern.sends**power, 0) * sum_by(
+            pattern.group, pattern.receives**power, 0
+        )
+
+    return float(moment(2).sum() / moment(1).sum())
+
+
+def _scatter_as_hashing_would(router: Router, path_bytes: float, ledger: Ledger) -> None:
+    """Replace the even load of each link between switches by a seeded draw of its number of paths.
+
+    Paths choose links independently, so that number is close to Poisson around the even load.
+    """
+    resources, wiring = router.resources, router.cluster.wiring
+    links = np.flatnonzero(wiring.link_tier > NIC)
+    even = ledger.total[wiring.links.bundle[links]] * resources.link_share[links]
+    draws = np.random.default_rng(router.cluster.seed).poisson(even / path_bytes)
+    ledger.total[wiring.links.bundle[links]] = 0
+    ledger.total[resources.first_link + links] += draws * path_bytes
+
+
+def _through_switches(router: Router, pattern: ThroughSwitch, ledger: Ledger) -> None:
+    fabric = router.scale_up
+    assert isinstance(fabric, StageFabric), "only switched racks offer in-switch reduction"
+    share = fabric.common_shares(pattern.group, pattern.member)
+    stuck = ~share.any(axis=1)
+    if stuck.any():
+        members = pattern.member[pattern.group == pattern.group[stuck][0]]
+        raise CutError(
+            members[:1], members[-1:], "In-switch reduction needs a switch that every rank reaches."
+        )
+    fabric.load_members(
+        pattern.member, share * pattern.sends[:, None], share * pattern.receives[:, None], ledger
+    )
+    ledger.took(pattern.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
+
+
+def all_listed(pattern: Pairs | AllPairs) -> Pairs:
+    """Return every transfer of a pattern at once."""
+    return Pairs.joined(list(pattern.listed()))

@@ -1,0 +1,245 @@
+"""Route listed transfers: choose the network, apply its policy, and relay where there is no direct path."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from rackfabric.arrays import Bools, Floats, Ints, distinct_pairs, expand, offsets, slices
+from rackfabric.errors import NoAnswerError
+from rackfabric.routing.fabric import Fabric, MeshFabric
+from rackfabric.routing.ledger import Hashes, Ledger, Transfers, mixed
+from rackfabric.routing.resources import Resources
+from rackfabric.routing.stage import StageFabric
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.wiring import SCALE_UP, Mesh, Stage, Web
+
+_ENTRIES_AT_ONCE = 1 << 22
+
+
+class CutError(NoAnswerError):
+    """Some GPUs have no way to others."""
+
+    def __init__(self, source: Ints, target: Ints, advice: str = "") -> None:
+        super().__init__(f"GPU {source[0]} cannot reach GPU {target[0]}.")
+        self.source, self.target, self.advice = source, target, advice
+
+
+class Router:
+    """The routes of a cluster in one state of repair."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.policy = cluster.settings.routing
+        self.domain = cluster.domain
+        self.resources = Resources(cluster)
+        self.scale_up = self._fabric(cluster.wiring.scale_up)
+
+    def _fabric(self, shape: Stage | Mesh | Web) -> Fabric:
+        if isinstance(shape, Stage):
+            return self._stage(shape)
+        if isinstance(shape, Mesh):
+            return MeshFabric(shape, self.resources)
+        from rackfabric.routing.web import WebFabric  # imports numba
+
+        return WebFabric(shape, self.resources)
+
+    def _stage(self, stage: Stage) -> StageFabric:
+        return StageFabric(stage, self.resources, self._fabric(stage.above) if stage.above else None)
+
+    @cached_property
+    def scale_out(self) -> StageFabric | None:
+        stage = self.cluster.wiring.scale_out
+        return self._stage(stage) if stage else None
+
+    @cached_property
+    def nic_weight(self) -> Floats:
+        """The summed weight of each GPU's working NICs."""
+        return self.scale_out.down.sum(axis=1) if self.scale_out else np.zeros(self.cluster.gpus)
+
+    @cached_property
+    def relays(self) -> Ints:
+        """Domains x places: the GPUs that are on their scale-up network and so can relay, then -1."""
+        bundles = self.cluster.wiring.bundles
+        on_network = np.unique(bundles.source[(bundles.tier == SCALE_UP) & (self.resources.weight > 0)])
+        gpus = on_network[on_network < self.cluster.gpus]
+        gpus = gpus[np.argsort(self.domain[gpus], kind="stable")]
+        counts = np.bincount(self.domain[gpus], minlength=int(self.domain.max()) + 1)
+        table = np.full((len(counts), max(int(counts.max()), 1)), -1)
+        table[expand(counts)] = gpus
+        return table
+
+    @cached_property
+    def relay_latency_s(self) -> float:
+        return self.cluster.settings.scale_up.latency
+
+    def route(self, transfers: Transfers, ledger: Ledger) -> None:
+        """Load the links with transfers between GPUs, or raise CutError."""
+        inside = self.domain[transfers.source] == self.domain[transfers.target]
+        self.route_inside(transfers[inside], ledger)
+        self.route_across(transfers[~inside], ledger)
+
+    def out_width(self, source: Ints, target: Ints) -> Floats:
+        """Return the weight that scale-out can carry between each pair without a relay."""
+        width = np.zeros(len(source))
+        if self.scale_out is not None:
+            meet = self.cluster.wiring.rail[source] == self.cluster.wiring.rail[target]
+            width[meet] = self.scale_out.width(source[meet], target[meet])
+        return width
+
+    def _hashes(self, transfers: Transfers) -> Hashes:
+        seeded = mixed(np.full(len(transfers), self.cluster.seed, np.uint64), 0)
+        return mixed(mixed(seeded, transfers.source), transfers.target)
+
+    def _send_up(self, transfers: Transfers, ledger: Ledger, extra_s: float = 0.0) -> None:
+        if not len(transfers):
+            return
+        latency_s = self.scale_up.latency_s(transfers.source, transfers.target)
+        ledger.took(transfers.flow, latency_s + extra_s, scale_out=False)
+        if self.policy.scale_up == "hashed":
+            self.scale_up.pin(transfers, self._hashes(transfers), ledger)
+        else:
+            self.scale_up.spread(transfers, ledger)
+
+    def _send_out(self, transfers: Transfers, ledger: Ledger, extra_s: float = 0.0) -> None:
+        out = self.cluster.settings.scale_out
+        if not len(transfers) or self.scale_out is None or out is None:
+            return
+        latency_s = self.scale_out.latency_s(transfers.source, transfers.target)
+        ledger.took(transfers.flow, latency_s + extra_s, scale_out=True)
+        if self.policy.scale_out == "ecmp" and not ledger.estimated:
+            paths = self.policy.connections * out.ports_per_plane
+            self.scale_out.spread_then_pin(transfers, self._hashes(transfers), paths, ledger)
+        else:
+            self.scale_out.spread(transfers, ledger)
+
+    def route_inside(self, transfers: Transfers, ledger: Ledger, extra_s: float = 0.0) -> None:
+        """Route within domains: over scale-up, else over scale-out, else through a third GPU."""
+        if not len(transfers):
+            return
+        direct = self.scale_up.width(transfers.source, transfers.target) > 0
+        self._send_up(transfers[direct], ledger, extra_s)
+        if direct.all():
+            return
+        rest = transfers[~direct]
+        ledger.relayed = True
+        outside = self.out_width(rest.source, rest.target) > 0
+        self._send_out(rest[outside], ledger, extra_s)
+        if outside.all():
+            return
+        rest = rest[~outside]
+        self.check_relaying(rest.source, rest.target)
+
+        def one_leg(source: Ints, target: Ints) -> Floats:
+            up = self.scale_up.width(source, target)
+            return np.where(up > 0, up, self.out_width(source, target))
+
+        def both_legs(via: Ints, source: Ints, target: Ints) -> Floats:
+            return np.minimum(one_leg(source, via), one_leg(via, target)) * (
+                (via != source) & (via != target)
+            )
+
+        pieces, via, stuck = self._over_relays(rest, rest.source, rest.target, rest.source, both_legs)
+        _raise_if_any(rest[stuck])
+        self.route_inside(pieces.between(pieces.source, via), ledger)
+        self.route_inside(pieces.between(via, pieces.target), ledger, extra_s + self.relay_latency_s)
+
+    def route_across(self, transfers: Transfers, ledger: Ledger) -> None:
+        """Route between domains. A GPU with no NIC left receives through the others of its domain."""
+        if not len(transfers):
+            return
+        deaf = self.nic_weight[transfers.target] == 0
+        self._reach_or_readdress(transfers[~deaf], ledger, 0.0)
+        if deaf.any():
+            rest = transfers[deaf]
+            self.check_relaying(rest.source, rest.target)
+            pieces, via = self.hand_over(rest, ledger)
+            self._reach_or_readdress(pieces.between(pieces.source, via), ledger, self.relay_latency_s)
+
+    def hand_over(self, transfers: Transfers, ledger: Ledger) -> tuple[Transfers, Ints]:
+        """Route the last leg to targets without NICs; return the pieces, and the GPU that takes each in."""
+        nobody = np.zeros(len(transfers), np.int64)
+        pieces, via, stuck = self._over_relays(
+            transfers, nobody, transfers.target, transfers.target, lambda via, _s, _t: self.nic_weight[via]
+        )
+        _raise_if_any(transfers[stuck])
+        self._last_leg(pieces, via, ledger)
+        return pieces, via
+
+    def _last_leg(self, pieces: Transfers, via: Ints, ledger: Ledger) -> None:
+        ledger.relayed = True
+        self.route_inside(pieces.between(via, pieces.target), ledger)
+
+    def _reach_or_readdress(self, transfers: Transfers, ledger: Ledger, extra_s: float) -> None:
+        """What no GPU of the sender's domain can deliver goes to those beside the target that one can."""
+        rest = self._reach(transfers, ledger, extra_s)
+        if not len(rest):
+            return
+
+        def reached(via: Ints, domain: Ints, _target: Ints) -> Floats:
+            domain, via, place = distinct_pairs(domain, via)
+            senders = self.relays[domain]
+            widths = self.out_width(senders.ravel(), np.repeat(via, senders.shape[1])).reshape(senders.shape)
+            return (widths * (senders >= 0)).max(axis=1)[place]  # type: ignore[no-any-return]
+
+        pieces, via, stuck = self._over_relays(
+            rest, self.domain[rest.source], rest.target, rest.target, reached
+        )
+        _raise_if_any(rest[stuck])
+        self._last_leg(pieces, via, ledger)
+        _raise_if_any(self._reach(pieces.between(pieces.source, via), ledger, extra_s + self.relay_latency_s))
+
+    def _reach(self, transfers: Transfers, ledger: Ledger, extra_s: float) -> Transfers:
+        """Send directly, or through the GPUs of the sender's domain that can. Return what is left."""
+        direct = self.out_width(transfers.source, transfers.target) > 0
+        self._send_out(transfers[direct], ledger, extra_s)
+        rest = transfers[~direct]
+        if not len(rest):
+            return rest
+        self.check_relaying(rest.source, rest.target)
+        ledger.relayed = True
+        pieces, via, stuck = self._over_relays(
+            rest, self.domain[rest.source], rest.target, rest.source, lambda via, _, t: self.out_width(via, t)
+        )
+        self.route_inside(pieces.between(pieces.source, via), ledger)
+        self._send_out(pieces.between(via, pieces.target), ledger, extra_s + self.relay_latency_s)
+        return rest[stuck]
+
+    def _over_relays(
+        self,
+        transfers: Transfers,
+        first: Ints,
+        second: Ints,
+        beside: Ints,
+        weigh: Callable[[Ints, Ints, Ints], Floats],
+    ) -> tuple[Transfers, Ints, Bools]:
+        """Split transfers over the relays in the domain of `beside`, by `weigh(relay, first, second)`.
+
+        Return the pieces, the relay of each, and which transfers have none.
+        """
+        first, second, case = distinct_pairs(first, second)
+        domain = np.empty(len(first), np.int64)
+        domain[case] = self.domain[beside]
+        found = []
+        for part in slices(len(first), _ENTRIES_AT_ONCE // self.relays.shape[1]):
+            row, column = np.nonzero(self.relays[domain[part]] >= 0)
+            row += part.start
+            via = self.relays[domain[row], column]
+            weight = weigh(via, first[row], second[row])
+            found.append((row[weight > 0], via[weight > 0], weight[weight > 0]))
+        row, via, weight = (np.concatenate(part) for part in zip(*found, strict=True))
+        counts = np.bincount(row, minlength=len(first))
+        index, nth = expand(counts[case])
+        choice = offsets(counts)[case[index]] + nth
+        share = weight / np.bincount(row, weights=weight, minlength=len(first))[row]
+        return transfers.split(index, share[choice]), via[choice], counts[case] == 0
+
+    def check_relaying(self, source: Ints, target: Ints) -> None:
+        """Raise CutError for these pairs, which need a relay, if relaying is off."""
+        if self.policy.relay == "never":
+            raise CutError(source, target, "Set routing.relay=needed to relay through other GPUs.")
+
+
+def _raise_if_any(transfers: Transfers) -> None:
+    if len(transfers):
+        raise CutError(transfers.source, transfers.target)

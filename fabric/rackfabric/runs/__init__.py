@@ -1,0 +1,1 @@
+"""The questions that users ask, answered as data: a benchmark, a scenario, a description."""

@@ -1,0 +1,1 @@
+"""GPUs, NICs, switches, links, parts and faults. Nothing here knows about traffic."""

@@ -1,0 +1,182 @@
+"""A cluster: its settings, its wiring, and what is broken in it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import inf
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rackfabric.arrays import Floats, Ints, distinct_pairs
+from rackfabric.errors import InputError
+from rackfabric.files.where import located
+from rackfabric.topology.imported import wire_graph
+from rackfabric.topology.parts import Parts, find_parts
+from rackfabric.topology.presets import Topology, is_wiring, read_topology
+from rackfabric.topology.racks import wire_racks
+from rackfabric.topology.settings import Settings
+from rackfabric.topology.wiring import Wiring
+from rackfabric.units import parse_numbers, parse_share
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """Some parts run at `factor` of their rate, 0 being dead, from `at_s` until `repair_s`."""
+
+    name: str
+    parts: Parts
+    factor: float = 0.0
+    at_s: float = 0.0
+    repair_s: float = inf
+    reroute_delay_s: float = 0.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cluster:
+    """What `load_cluster` returns. `name`, `gpus`, `racks` and `graph` are public; the rest is not."""
+
+    topology: Topology
+    settings: Settings
+    wiring: Wiring
+    vpods: Mapping[str, Ints] = field(default_factory=dict)
+    faults: tuple[Fault, ...] = ()
+    ideal: bool = False
+    seed: int = 0
+
+    def __repr__(self) -> str:
+        return f"<Cluster {self.name}: {self.racks} racks, {self.gpus} GPUs>"
+
+    @property
+    def name(self) -> str:
+        return self.settings.name
+
+    @property
+    def gpus(self) -> int:
+        return len(self.wiring.gpus)
+
+    @property
+    def racks(self) -> int:
+        return int(self.wiring.gpus.owners[-1]) + 1
+
+    @cached_property
+    def graph(self) -> "nx.MultiDiGraph[str]":
+        """The working parts as a networkx graph, with an edge for each direction of each cable."""
+        from rackfabric.topology.export import to_networkx
+
+        return to_networkx(self.wiring, self.link_health)
+
+    @cached_property
+    def domain(self) -> Ints:
+        """Each GPU's scale-up domain: its rack, or its vPod's part of that rack."""
+        vpod = np.zeros(self.gpus, np.int64)
+        for number, gpus in enumerate(self.vpods.values(), start=1):
+            vpod[gpus] = number
+        return distinct_pairs(self.wiring.gpus.owners, vpod)[2]
+
+    @cached_property
+    def link_health(self) -> Floats:
+        """The share of its rate that each link has left."""
+        health = np.ones(len(self.wiring.links.bundle))
+        for fault in self.faults:
+            health[fault.parts.links] *= fault.factor
+        return health
+
+    @cached_property
+    def gpu_health(self) -> Floats:
+        health = np.ones(self.gpus)
+        for fault in self.faults:
+            health[fault.parts.gpus] *= fault.factor
+        return health
+
+    def find_parts(self, name: str) -> Parts:
+        return find_parts(self.wiring, self.settings, name, self.seed)
+
+    def with_faults(self, faults: Iterable[Fault]) -> "Cluster":
+        """Return this cluster with these faults too, all of them in force."""
+        return replace(self, faults=(*self.faults, *faults))
+
+    def damaged(
+        self, fail: Iterable[str] = (), degrade: Mapping[str, float | str] | None = None
+    ) -> "Cluster":
+        """Return this cluster with parts, given by name, dead or slowed as well."""
+        faults = []
+        for name in [fail] if isinstance(fail, str) else fail:
+            with located("fail"):
+                faults.append(Fault(name, self.find_parts(name)))
+        for name, share in (degrade or {}).items():
+            with located(f"degrade {name}"):
+                faults.append(Fault(name, self.find_parts(name), parse_share(share)))
+        return self.with_faults(faults)
+
+    def spread_ranks(self, ranks: int | None = None) -> Ints:
+        """Return the GPUs of `ranks` ranks spread evenly over the racks, first GPUs first."""
+        if ranks is None:
+            return np.arange(self.gpus)
+        if isinstance(ranks, bool) or not isinstance(ranks, int | np.integer) or ranks < 1:
+            raise InputError(f"ranks is {ranks!r}. Give a whole number from 1 to {self.gpus:,}.")
+        if ranks > self.gpus:
+            more = f", or {-(-ranks * self.racks // self.gpus):,} racks" if self.wiring.scale_out else ""
+            raise InputError(
+                f"{ranks:,} ranks do not fit the {self.gpus:,} GPUs of {self.racks:,} {self.name} "
+                f"rack{'s' * (self.racks > 1)}. Use {self.gpus:,} ranks or fewer{more}."
+            )
+        return np.sort(np.argsort(self.wiring.gpus.numbers, kind="stable")[:ranks])
+
+
+def load_cluster(
+    topology: "str | Path | nx.Graph[Any] | Topology" = "helios",
+    racks: int | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    fail: Iterable[str] = (),
+    degrade: Mapping[str, float | str] | None = None,
+    ideal: bool = False,
+    seed: int = 0,
+) -> Cluster:
+    """Build a cluster from a preset's name, a TOML or GraphML file, or a networkx graph.
+
+    `settings` changes any figure, as in `{"scale_out.nics_per_gpu": 2}`. `fail` names dead parts, and
+    `degrade` maps slow parts to the share of their rate that is left. `ideal` drops every latency and
+    launch cost and sets every efficiency to 1. `seed` drives hashing and randomly chosen parts.
+
+    >>> load_cluster("helios", racks=2).gpus
+    144
+    """
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
+        raise InputError(f"seed is {seed!r}. Give a whole number from 0 to 2^63 - 1.")
+    changes = dict(settings or {}) | ({} if racks is None else {"racks": racks})
+    chosen = read_topology(topology).overridden(changes)
+    checked = chosen.settings()
+    with located(chosen.origin):
+        wiring = _wire(chosen, checked)
+        vpods = _vpods(checked, len(wiring.gpus))
+    return Cluster(chosen, checked, wiring, vpods, ideal=ideal, seed=int(seed)).damaged(fail, degrade)
+
+
+def _wire(topology: Topology, settings: Settings) -> Wiring:
+    if topology.graph is None:
+        return wire_racks(settings)
+    for key in topology.figures:
+        if is_wiring(key) or (key == "racks" and settings.racks != 1):
+            raise InputError(f"{key} has no meaning for an imported graph, which is one domain. Remove it.")
+    return wire_graph(topology.graph)
+
+
+def _vpods(settings: Settings, gpus: int) -> dict[str, Ints]:
+    vpods: dict[str, Ints] = {}
+    taken = np.zeros(gpus, np.bool_)
+    for name, numbers in settings.vpods.items():
+        with located(f"vpods.{name}"):
+            members = np.unique(
+                parse_numbers(numbers if isinstance(numbers, list) else str(numbers), below=gpus)
+            )
+            if taken[members].any():
+                raise InputError(f"GPU {members[taken[members]][0]} is in another vPod too. Give it to one.")
+        taken[members] = True
+        vpods[name] = members
+    return vpods

@@ -1,0 +1,85 @@
+"""Size and wire a dragonfly: groups of fully meshed switches, every group cabled to every other."""
+
+from dataclasses import dataclass, replace
+from math import ceil, floor
+
+import numpy as np
+
+from rackfabric import limits
+from rackfabric.arrays import Ints, distinct_pairs
+from rackfabric.topology.clos import DoesNotFitError, add_leaves, sized, switch_hop_s
+from rackfabric.topology.settings import ScaleOut
+from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, Bundles, Loom, Stage, Web
+
+
+@dataclass(frozen=True)
+class _Groups:
+    count: int
+    switches: int  # in each group
+    local_cables: int  # between two switches of a group
+    global_cables: int  # between two groups
+
+
+def add_dragonfly(loom: Loom, out: ScaleOut, racks: int, slots: int) -> Stage:
+    """Add every plane's switches and cables, and return the stage that the GPUs plug into."""
+    groups = sized(lambda o, r: _size(o, r * slots), out, racks)
+    switches, gpus, planes = groups.count * groups.switches, loom.nodes[0], out.plane_count
+    nics = add_leaves(loom, out, (gpus.owners * slots + gpus.numbers) * switches // (racks * slots), switches)
+    if switches == 1:
+        return nics
+    source, target, bundle = distinct_pairs(*_links(groups))
+    local = source // groups.switches == target // groups.switches
+    web = Web(loom.nodes[-1].first, switches, loom.bundle_count, len(source), planes)
+    first = web.first_node + switches * np.arange(planes)[:, None]
+    latency_s = np.where(local, switch_hop_s(out, out.spine_cable), switch_hop_s(out, out.core_cable))
+    loom.add_graph(
+        Bundles(
+            source=(first + source).ravel(),
+            target=(first + target).ravel(),
+            tier=np.tile(np.where(local, GROUP_LOCAL, GROUP_GLOBAL), planes),
+            latency_s=np.tile(latency_s, planes),
+            link_count=np.tile(np.bincount(bundle), planes),
+        ),
+        np.full(planes * len(bundle), out.nic_rate / out.ports_per_nic),
+    )
+    return replace(nics, above=web)
+
+
+def _size(out: ScaleOut, gpus: int) -> _Groups:
+    """Balance each switch as Kim et al. do: for a NIC port, two local ports and one global."""
+    if out.tiers:
+        raise DoesNotFitError("a dragonfly has groups (scale_out.pods), not tiers")
+    nic_ports = floor(out.radix / (1 + 2 / out.leaf_ratio + 1 / out.spine_ratio) + 1e-9)
+    local_ports, global_ports = floor(2 * nic_ports / out.leaf_ratio), floor(nic_ports / out.spine_ratio)
+    if nic_ports < out.ports_per_plane or not local_ports or not global_ports:
+        raise DoesNotFitError("a switch has no room for a GPU, a local link and a global link")
+    switches = ceil(gpus / (nic_ports // out.ports_per_plane))
+    count = out.pods or ceil(switches / (local_ports + 1))
+    each = ceil(switches / count)
+    if switches > limits.MAX_IMPORTED_NODES:
+        raise DoesNotFitError(
+            f"a plane takes {switches:,} switches, over the limit of {limits.MAX_IMPORTED_NODES:,}"
+        )
+    if count > gpus:
+        raise DoesNotFitError(f"{count:,} groups would leave one without a GPU")
+    if each - 1 > local_ports:
+        raise DoesNotFitError(f"a group of {each:,} switches cannot be meshed with {local_ports} local ports")
+    if count - 1 > each * global_ports:
+        raise DoesNotFitError(
+            f"{count:,} groups cannot be joined with {each * global_ports:,} global ports each"
+        )
+    return _Groups(count, each, local_ports // max(each - 1, 1), each * global_ports // max(count - 1, 1))
+
+
+def _links(groups: _Groups) -> tuple[Ints, Ints]:
+    """Return the two ends of every directed link in one plane."""
+    count, each = groups.count, groups.switches
+    group, a, step, _ = np.indices((count, each, each - 1, groups.local_cables))
+    local = group * each + a, group * each + (a + step + 1) % each
+
+    # A group deals its global cables to its switches in turn, those to one other group together.
+    group, step, nth = np.indices((count, count - 1, groups.global_cables))
+    other, step_back = (group + step + 1) % count, count - 2 - step
+    source = group * each + (step * groups.global_cables + nth) % each
+    target = other * each + (step_back * groups.global_cables + nth) % each
+    return np.append(local[0], source), np.append(local[1], target)

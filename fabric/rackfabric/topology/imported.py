@@ -1,0 +1,95 @@
+"""Turn any networkx graph of GPUs and switches into wiring."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rackfabric import limits
+from rackfabric.arrays import Floats, Ints, distinct_pairs
+from rackfabric.errors import InputError, choose
+from rackfabric.files.where import located
+from rackfabric.topology.wiring import SCALE_UP, Bundles, Loom, Web, Wiring
+from rackfabric.units import parse_rate, parse_time
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+@dataclass(frozen=True)
+class ImportedGraph:
+    """Named nodes, GPUs first and in their given order, and directed links between them."""
+
+    names: tuple[str, ...]
+    gpus: int
+    source: Ints
+    target: Ints
+    rate_bytes_per_s: Floats
+    latency_s: Floats
+
+
+def import_graph(graph: "nx.Graph[Any]") -> ImportedGraph:
+    """Check a graph: nodes have a `kind`, edges a `bandwidth` and perhaps a `latency`."""
+    if not hasattr(graph, "is_directed"):
+        raise InputError(
+            f"a topology is a preset's name, a file or a networkx graph, not {type(graph).__name__}."
+        )
+    if len(graph) > limits.MAX_IMPORTED_NODES:
+        raise InputError(
+            f"the graph has {len(graph):,} nodes, over the limit of {limits.MAX_IMPORTED_NODES:,}. "
+            "Describe a larger cluster with a preset and scale_out settings."
+        )
+    by_kind: dict[str, list[Any]] = {"gpu": [], "switch": []}
+    for node, data in graph.nodes(data=True):
+        with located(f"node {node!r}"):
+            kind = _attribute(data, "kind", 'Set it to "gpu" or "switch".')
+            by_kind[choose("kind", str(kind), by_kind)].append(node)
+    if not by_kind["gpu"]:
+        raise InputError('the graph has no GPU. Set kind to "gpu" on at least one node.')
+    number = {node: i for i, node in enumerate(by_kind["gpu"] + by_kind["switch"])}
+    names = tuple("_".join(map(str, node)) if isinstance(node, tuple) else str(node) for node in number)
+    if len(set(names)) < len(names):
+        raise InputError("two nodes have the same name when written as text. Rename one.")
+
+    rate, time = cache(parse_rate), cache(parse_time)
+    links = []
+    for a, b, data in graph.edges(data=True):
+        with located(f"edge from {a!r} to {b!r}"):
+            if a == b:
+                raise InputError("a link cannot join a node to itself. Remove it.")
+            bandwidth = _attribute(data, "bandwidth", 'Give one with its unit, such as "400 Gb/s".')
+            latency = _attribute({"latency": 0} | {str(k).lower(): v for k, v in data.items()}, "latency", "")
+            figures = rate(str(bandwidth)), time(str(latency))
+        links.append((number[a], number[b], *figures))
+        if not graph.is_directed():
+            links.append((number[b], number[a], *figures))
+    if not links:
+        raise InputError("the graph has no edges. Join its GPUs with edges that have a bandwidth.")
+    table = np.array(links)
+    source, target = table[:, 0].astype(np.int64), table[:, 1].astype(np.int64)
+    return ImportedGraph(names, len(by_kind["gpu"]), source, target, table[:, 2], table[:, 3])
+
+
+def _attribute(data: Mapping[Any, Any], name: str, advice: str) -> Any:
+    for key, value in data.items():
+        if str(key).strip().lower() == name:
+            return value
+    raise InputError(f"it has no {name}. {advice}")
+
+
+def wire_graph(graph: ImportedGraph) -> Wiring:
+    """Wire a graph as one scale-up domain in which every node forwards."""
+    loom = Loom()
+    loom.add_nodes("gpu", "rack", np.array([graph.gpus]))
+    loom.add_nodes("switch", "rack", np.array([len(graph.names) - graph.gpus]))
+    source, target, bundle = distinct_pairs(graph.source, graph.target)
+    latency_s = np.zeros(len(source))
+    np.maximum.at(latency_s, bundle, graph.latency_s)
+    loom.add_graph(
+        Bundles(source, target, np.full(len(source), SCALE_UP), latency_s, np.bincount(bundle)),
+        graph.rate_bytes_per_s[np.argsort(bundle, kind="stable")],
+    )
+    web = Web(first_node=0, nodes=len(graph.names), first_bundle=0, bundles=len(source))
+    return Wiring(*loom.finish(), web, None, np.zeros(graph.gpus, np.int64), given_names=graph.names)

@@ -1,0 +1,192 @@
+"""Find the parts that a name stands for: `rack0/gpu5`, `rack*/gpu[0-3]/nic1`, `scale-out-links@0.5%`."""
+
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
+
+import numpy as np
+
+from rackfabric.arrays import Bools, Ints, distinct_pairs
+from rackfabric.errors import InputError, unknown
+from rackfabric.topology.settings import Settings
+from rackfabric.topology.wiring import NIC, SCALE_UP, Nodes, Wiring
+from rackfabric.units import parse_share
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Some parts of one kind. Part i is made of the nodes, or else the cables, `member[part == i]`."""
+
+    wiring: Wiring
+    part: Ints
+    member: Ints
+    of_nodes: bool
+    name: Callable[[int], str]  # of the part that holds this member
+
+    def __len__(self) -> int:
+        return int(self.part.max(initial=-1)) + 1
+
+    def only(self, keep: Bools) -> "Parts":
+        """Return the parts for which `keep` is true."""
+        kept = keep[self.part]
+        part = (np.cumsum(keep) - 1)[self.part[kept]]
+        return Parts(self.wiring, part, self.member[kept], self.of_nodes, self.name)
+
+    def names(self) -> list[str]:
+        return [
+            self.name(member) for member in self.member[np.unique(self.part, return_index=True)[1]].tolist()
+        ]
+
+    @cached_property
+    def links(self) -> Ints:
+        """Every link that stops working with these parts."""
+        bundles, links = self.wiring.bundles, self.wiring.links
+        if not self.of_nodes:
+            return np.union1d(self.member, links.reverse[self.member])
+        chosen = np.zeros(self.wiring.node_count, np.bool_)
+        chosen[self.member] = True
+        return np.flatnonzero((chosen[bundles.source] | chosen[bundles.target])[links.bundle])
+
+    @property
+    def gpus(self) -> Ints:
+        return self.member[self.member < len(self.wiring.gpus)] if self.of_nodes else self.member[:0]
+
+
+def find_parts(wiring: Wiring, settings: Settings, text: str, seed: int = 0) -> Parts:
+    """Return the parts named by `text`: a name or pattern, then perhaps `@` and a share or a count."""
+    pattern, at, amount = text.strip().rpartition("@")
+    if not at or text.strip() in wiring.given_names:
+        return _matching(wiring, settings, text.strip())
+    parts = _matching(wiring, settings, pattern.strip())
+    whole = re.fullmatch(r"\s*\d{1,12}\s*", amount)
+    count = int(amount) if whole else round(parse_share(amount) * len(parts))
+    if count > len(parts) or (count == 0 and not whole and parse_share(amount) > 0):
+        raise InputError(
+            f"{text!r} asks for {count:,} of {len(parts):,} parts. Give a share or a count from 1 to {len(parts):,}."
+        )
+    # Seeded by the pattern alone, so that a larger share holds all the parts of a smaller one.
+    order = np.random.default_rng([seed, zlib.crc32(pattern.strip().lower().encode())]).permutation(
+        len(parts)
+    )
+    return parts.only(order < count)
+
+
+def _matching(wiring: Wiring, settings: Settings, pattern: str) -> Parts:
+    plain = pattern.lower().replace("_", "-").replace("\\", "/")
+    if plain in ("scale-up-links", "scale-out-links"):
+        links = _cables(wiring, (wiring.link_tier == SCALE_UP) == (plain == "scale-up-links"))
+        if not len(links):
+            raise InputError(f"this cluster has no {plain}.")
+        return _each_cable(wiring, links)
+    if wiring.given_names:
+        return _matching_in_graph(wiring, pattern)
+    segments = [re.fullmatch(r"\s*([a-z-]*)\s*(.*?)\s*", segment, re.S) for segment in plain.split("/")]
+    words = tuple({"node": "rack"}.get(s[1], s[1]) for s in segments if s)
+    kinds = _kinds(wiring, settings)
+    if words not in kinds:
+        raise unknown("part", pattern, ["/".join(f"{w}0" for w in kind) for kind in kinds] + _LINK_SETS)
+    members, numbers = kinds[words]()
+    keep = np.ones(len(members), np.bool_)
+    for word, segment, number in zip(words, filter(None, segments), numbers, strict=True):
+        highest = int(number[keep].max())
+        keep &= _numbers_like(segment[2], int(number.max()))[number]
+        if not keep.any():
+            raise InputError(f"no part is named {pattern!r}: {word} numbers run from 0 to {highest} there.")
+    members, numbers = members[keep], [number[keep] for number in numbers]
+    part = np.zeros(len(members), np.int64)
+    for number in numbers:
+        part = distinct_pairs(part, number)[2]
+
+    def name(member: int) -> str:
+        i = np.searchsorted(members, member)
+        return "/".join(f"{word}{number[i]}" for word, number in zip(words, numbers, strict=True))
+
+    return Parts(wiring, part, members, words[-1] not in ("link", "nic", "port"), name)
+
+
+_LINK_SETS = ["scale-up-links", "scale-out-links"]
+_Members = tuple[Ints, list[Ints]]  # nodes or links in ascending order, and each one's numbers in its name
+
+
+def _numbers_like(pattern: str, highest: int) -> Bools:
+    """Tell which numbers match `5`, `*`, `[0-15]`, `[0,2,4]` or a shell pattern."""
+    numbers = np.arange(highest + 1)
+    if re.fullmatch(r"\[?\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*\]?", pattern):
+        ranges = [[int(end) for end in item.split("-")] for item in pattern.strip("[]").split(",")]
+        return np.logical_or.reduce([(numbers >= r[0]) & (numbers <= r[-1]) for r in ranges])  # type: ignore[no-any-return]
+    return np.array([fnmatchcase(str(number), pattern) for number in range(highest + 1)])
+
+
+def _kinds(wiring: Wiring, settings: Settings) -> dict[tuple[str, ...], Callable[[], _Members]]:
+    """List the kinds of part by the words in their names. Members are found on demand: there are millions."""
+
+    def nodes(role: Nodes, per_part: int = 1) -> _Members:
+        return role.first + np.arange(len(role)), [role.owners, role.numbers // per_part]
+
+    def owners(word: str) -> _Members:
+        roles = [role for role in wiring.nodes if role.owner == word]
+        return np.concatenate([nodes(r)[0] for r in roles]), [np.concatenate([r.owners for r in roles])]
+
+    def links(role: Nodes, nic_words: int = 0) -> _Members:
+        i = wiring.bundles.source[wiring.links.bundle] - role.first
+        named_here = (i >= 0) & (i < len(role)) & (wiring.links.port >= 0)
+        link = np.flatnonzero(named_here & ((wiring.link_tier == NIC) == bool(nic_words)))
+        port = wiring.links.port[link]
+        own = list(np.divmod(port, wiring.ports_per_nic))[:nic_words] if nic_words else [port]
+        return link, [role.owners[i[link]], role.numbers[i[link]], *own]
+
+    kinds: dict[tuple[str, ...], Callable[[], _Members]] = {}
+    first_links = np.unique(wiring.bundles.source[wiring.links.bundle[wiring.links.port == 0]])
+    for role in wiring.nodes:
+        kinds[role.owner,] = partial(owners, role.owner)
+        kinds[role.owner, role.role] = partial(nodes, role)
+        if role.first in first_links and not (role.role == "gpu" and _lone_gpus(wiring)):
+            kinds[role.owner, role.role, "link"] = partial(links, role)
+    if settings.rack and settings.rack.gpus_per_tray:
+        kinds["rack", "tray"] = partial(nodes, wiring.gpus, settings.rack.gpus_per_tray)
+    if (switches := wiring.role("switch")) and settings.scale_up.switches_per_tray:
+        kinds["rack", "switch-tray"] = partial(nodes, switches, settings.scale_up.switches_per_tray)
+    if wiring.scale_out:
+        kinds["rack", "gpu", "nic"] = partial(links, wiring.gpus, 1)
+        kinds["rack", "gpu", "nic", "port"] = partial(links, wiring.gpus, 2)
+    return kinds
+
+
+def _lone_gpus(wiring: Wiring) -> bool:
+    return not (wiring.link_tier[:1] == SCALE_UP).any()
+
+
+def _cables(wiring: Wiring, wanted: Bools) -> Ints:
+    """Return one link of each cable among the `wanted` links."""
+    link = np.flatnonzero(wanted)
+    return np.unique(np.minimum(link, wiring.links.reverse[link]))
+
+
+def _each_cable(wiring: Wiring, links: Ints) -> Parts:
+    return Parts(wiring, np.arange(len(links)), links, False, wiring.link_name)
+
+
+def _matching_in_graph(wiring: Wiring, pattern: str) -> Parts:
+    """An imported graph's parts are its nodes, by their own names, and its cables, as `a->b`."""
+    names = wiring.given_names
+
+    def nodes_like(text: str) -> Bools:
+        exact = text in names
+        found = np.array([name == text if exact else fnmatchcase(name, text) for name in names])
+        if not found.any():
+            raise unknown("node", text, names)
+        return found
+
+    if "->" not in pattern or pattern in names:
+        nodes = np.flatnonzero(nodes_like(pattern))
+        return Parts(wiring, np.arange(len(nodes)), nodes, True, wiring.node_name)
+    source, target = (nodes_like(end.strip()) for end in pattern.split("->", 1))
+    links = _cables(
+        wiring, (source[wiring.bundles.source] & target[wiring.bundles.target])[wiring.links.bundle]
+    )
+    if not len(links):
+        raise InputError(f"no link runs {pattern!r}. Name two nodes that an edge joins.")
+    return _each_cable(wiring, links)

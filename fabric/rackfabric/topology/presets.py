@@ -1,0 +1,157 @@
+"""Read a topology: a preset, a user's file that may extend one, or a graph."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rackfabric import limits
+from rackfabric.errors import InputError
+from rackfabric.files import shipped
+from rackfabric.files.schema import Model, one_of, validate
+from rackfabric.files.toml import read_toml
+from rackfabric.files.where import located
+from rackfabric.topology.imported import ImportedGraph, import_graph
+from rackfabric.topology.settings import Settings
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+_LABELS = ("name", "description", "caveat")
+
+
+class Figure(Model):
+    """One setting as it was written, with how far it can be trusted and the range it may lie in."""
+
+    value: Any
+    status: Annotated[str, one_of("status", "published", "derived", "fitted", "assumed", "user")] = "user"
+    source: str = ""
+    range: tuple[Any, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A topology with every file read, so that it can travel to another machine."""
+
+    origin: str
+    figures: Mapping[str, Figure]
+    sources: Mapping[str, str] = field(default_factory=dict)
+    graph: ImportedGraph | None = None
+
+    def overridden(self, settings: Mapping[str, Any]) -> "Topology":
+        """Return this topology with some settings changed; keys are dotted or nested."""
+        with located("settings"):
+            return replace(self, figures={**self.figures, **dict(flatten(settings))})
+
+    def values(self) -> dict[str, Any]:
+        """Return the figures' values as nested tables."""
+        nested: dict[str, Any] = {}
+        for key, figure in self.figures.items():
+            *path, last = key.split(".")
+            table = nested
+            for name in path:
+                table = table.setdefault(name, {})
+                if not isinstance(table, dict):
+                    raise InputError(f"{key}: {name} is one value and has no keys under it.")
+            if isinstance(table.get(last), dict):
+                raise InputError(
+                    f"{key} is a table. Set a key in it, such as {key}.{next(iter(table[last]))}."
+                )
+            table[last] = figure.value
+        return nested
+
+    def settings(self) -> Settings:
+        return validate(Settings, self.values(), self.origin)
+
+
+def setting_key(key: str) -> str:
+    """Return a dotted key in its one spelling. The name of a vPod is the user's, and stays as it is."""
+    head, dot, rest = key.strip().partition(".")
+    head = head.strip().lower().replace("-", "_").replace(" ", "_")
+    if head == "vpods" or not dot:
+        return ("racks" if head == "nodes" else head) + dot + rest
+    return f"{head}.{setting_key(rest)}"
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Figure]]:
+    """Yield the figures of nested tables under their dotted keys."""
+    for name, value in table.items():
+        if str(name).count(".") > 4:
+            raise InputError(f"{str(name)[:60]!r} is nested too deeply to be a setting.")
+        key = setting_key(f"{prefix}{name}")
+        if not isinstance(value, Mapping):
+            yield key, Figure(value=value)
+        elif any(str(inner).lower() in ("value", "status") for inner in value):
+            yield key, validate(Figure, dict(value), key)
+        else:
+            yield from flatten(value, f"{key}.")
+
+
+def read_topology(topology: "str | Path | nx.Graph[Any] | Topology", base: Path | None = None) -> Topology:
+    """Read a preset's name, a TOML or GraphML file (relative to `base`), or a networkx graph."""
+    if isinstance(topology, Topology):
+        return topology
+    if isinstance(topology, str | Path):
+        return _read_file(shipped.find("topologies", str(topology), base), ())
+    return Topology("graph", {"name": Figure(value="graph")}, graph=import_graph(topology))
+
+
+def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
+    is_shipped = path.parent == shipped.folder("topologies")
+    origin = path.stem if is_shipped else str(path)
+    name = {"name": Figure(value=path.stem)}
+    if path.suffix.lower() in (".graphml", ".xml"):
+        return Topology(origin, name, graph=_read_graph(path))
+    if path.resolve() in extended_by or len(extended_by) > limits.MAX_EXTENDS:
+        chain = " extends ".join(p.name for p in (*extended_by, path))
+        why = (
+            "extends itself" if path.resolve() in extended_by else f"is over {limits.MAX_EXTENDS} files deep"
+        )
+        raise InputError(f"the topology {why}: {chain}. Extend a shipped preset or another file.")
+
+    table = read_toml(path)
+    special = {key.lower(): table.pop(key) for key in list(table) if key.lower() in _SPECIAL}
+    head = validate(_Head, special, origin)
+    with located(origin):
+        parent = Topology(origin, {})
+        if head.extends is not None:
+            above = shipped.find("topologies", head.extends, path.parent)
+            parent = _read_file(above, (*extended_by, path.resolve()))
+        own: dict[str, Figure] = {}
+        for key, figure in flatten(table):
+            if own.setdefault(key, figure) is not figure:
+                raise InputError(f"{key} is given twice, in two spellings. Keep one.")
+        graph = _read_graph(shipped.resolve(head.graph, path.parent)) if head.graph else parent.graph
+    inherited = {key: figure for key, figure in parent.figures.items() if key != "description"}
+    if head.graph:
+        # A graph replaces the parent's wiring and keeps its GPU and library.
+        inherited = {key: figure for key, figure in inherited.items() if not is_wiring(key)}
+    return Topology(origin, inherited | name | own, {**parent.sources, **head.sources}, graph)
+
+
+def is_wiring(key: str) -> bool:
+    """Tell whether a setting describes generated wiring, which an imported graph does not have."""
+    generated = key.startswith(("rack.", "scale_up.", "scale_out.", "vpods."))
+    return (generated and key != "scale_up.efficiency") or key in ("routing.scale_out", "routing.connections")
+
+
+def is_label(key: str) -> bool:
+    """Tell whether a setting is only text about the cluster."""
+    return key in _LABELS or key == "gpu.name"
+
+
+class _Head(Model):
+    extends: str | None = None
+    graph: str | None = None
+    sources: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
+
+
+_SPECIAL = ("extends", "graph", "sources")
+
+
+def _read_graph(path: Path) -> ImportedGraph:
+    from rackfabric.files.graphml import read_graphml
+
+    graph = read_graphml(path)
+    with located(str(path)):
+        return import_graph(graph)

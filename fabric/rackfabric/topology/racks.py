@@ -1,0 +1,86 @@
+"""Wire a cluster from its settings: the racks, their scale-up network, then the network between them."""
+
+import numpy as np
+
+from rackfabric.arrays import Ints
+from rackfabric.errors import InputError
+from rackfabric.topology.clos import add_clos
+from rackfabric.topology.dragonfly import add_dragonfly
+from rackfabric.topology.settings import Rack, ScaleUp, Settings
+from rackfabric.topology.wiring import SCALE_UP, Bundles, Loom, Mesh, Stage, Wiring, check_link_count
+
+
+def wire_racks(settings: Settings) -> Wiring:
+    rack, up, out = settings.rack, settings.scale_up, settings.scale_out
+    if rack is None or up.link_rate is None:
+        raise InputError(
+            "rack.gpus and scale_up.link_rate are required. Give them, or start from a preset: "
+            'extends = "helios".'
+        )
+    racks = settings.racks or len(rack.populated or (1,))
+    if out is None and racks > 1:
+        raise InputError(f"there is no scale-out network to join {racks} racks. Set scale_out.nic_rate.")
+    gpus = _gpus_in_each(rack, racks)
+    ports = rack.gpus - 1 if up.design == "mesh" else int(_links_to_each_switch(up).sum())
+    out_ports = out.nics_per_gpu * out.ports_per_nic if out else 0
+    check_link_count(2 * int(gpus.sum()) * (ports + 2 * out_ports))
+
+    loom = Loom()
+    loom.add_nodes("gpu", "rack", gpus)
+    add_scale_up = _add_mesh if up.design == "mesh" else _add_switches
+    scale_up = add_scale_up(loom, up, up.link_rate, gpus, rack.gpus)
+    rail = np.zeros(len(loom.nodes[0]), np.int64)
+    if out is None:
+        return Wiring(*loom.finish(), scale_up, None, rail)
+    scale_out = (add_dragonfly if out.design == "dragonfly" else add_clos)(loom, out, racks, rack.gpus)
+    if out.design == "rail-only":
+        rail = loom.nodes[0].numbers
+    return Wiring(*loom.finish(), scale_up, scale_out, rail, out.ports_per_nic)
+
+
+def _gpus_in_each(rack: Rack, racks: int) -> Ints:
+    if rack.populated is None:
+        return np.full(racks, rack.gpus)
+    if len(rack.populated) != racks or max(rack.populated) > rack.gpus:
+        raise InputError(
+            f"rack.populated must give one count of at most {rack.gpus} GPUs for each of the {racks} racks; "
+            f"it gives {len(rack.populated)}, up to {max(rack.populated, default=0)}."
+        )
+    return np.array(rack.populated)
+
+
+def _links_to_each_switch(up: ScaleUp) -> Ints:
+    if up.switches is None or not up.links_per_switch or len(up.links_per_switch) not in (1, up.switches):
+        raise InputError(
+            "a switched rack needs scale_up.switches, and scale_up.links_per_switch as one number "
+            "or as one for each switch."
+        )
+    return np.broadcast_to(up.links_per_switch, up.switches)
+
+
+def _add_switches(loom: Loom, up: ScaleUp, rate_bytes_per_s: float, gpus: Ints, slots: int) -> Stage:
+    cables = _links_to_each_switch(up)
+    first = loom.add_nodes("switch", "rack", np.full(len(gpus), len(cables)))
+    upper = first + loom.nodes[0].owners[:, None] * len(cables) + np.arange(len(cables))
+    return loom.add_stage(SCALE_UP, 0, upper.astype(np.int32), cables, rate_bytes_per_s, up.latency / 2)
+
+
+def _add_mesh(loom: Loom, up: ScaleUp, rate_bytes_per_s: float, gpus: Ints, slots: int) -> Mesh:
+    if up.in_switch_reduction:
+        raise InputError("a full mesh has no switch to reduce in. Set scale_up.in_switch_reduction to false.")
+    nodes = loom.nodes[0]
+    gpu, slot = np.arange(len(nodes))[:, None], nodes.numbers[:, None]
+    cabled = (np.arange(slots) != slot) & (np.arange(slots) < gpus[nodes.owners][:, None])
+    peer = np.where(cabled, gpu - slot + np.arange(slots), gpu)
+    mesh = Mesh(loom.bundle_count, slots)
+    loom.add_graph(
+        Bundles(
+            source=np.repeat(gpu, slots),
+            target=peer.ravel(),
+            tier=np.full(peer.size, SCALE_UP),
+            latency_s=np.full(peer.size, up.latency),
+            link_count=cabled.ravel().astype(np.int64),
+        ),
+        np.full(int(cabled.sum()), rate_bytes_per_s),
+    )
+    return mesh

@@ -1,0 +1,170 @@
+"""Every setting of a cluster, as a preset file or `--set` gives it. Values are in bytes and seconds."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from rackfabric import limits
+from rackfabric.errors import InputError
+from rackfabric.files.schema import Length, Model, Rate, Share, Time, one_of
+from rackfabric.topology.gpu import Gpu
+from rackfabric.topology.library import Library
+from rackfabric.units import parse_rate, parse_ratio
+
+Count = Annotated[int, Field(ge=1, le=limits.MAX_PORTS)]
+Efficiency = Annotated[Share, Field(gt=0)]
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return value.split(",")
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _ratios(value: Any) -> tuple[float, ...]:
+    several = not isinstance(value, str) or value.count(":") > 1
+    ratios = tuple(parse_ratio(item) for item in (_listed(value) if several else [value]))
+    if not 1 <= len(ratios) <= 2:
+        raise InputError('give one ratio for the leaves, or two for leaves and spines: "1:1,4:1".')
+    if min(ratios) < 1:
+        raise InputError("write the ratio as downlinks:uplinks, the larger first, such as 4:1.")
+    return ratios
+
+
+def _breakout(value: Any) -> Any:
+    """Read `4x200` as 4 ports."""
+    spelled = re.fullmatch(r"\s*(\d{1,4})\s*[xX]\s*\d{1,5}\s*[gG]?\s*", str(value))
+    return int(spelled[1]) if spelled else value
+
+
+class Rack(Model):
+    """One scale-up domain: a rack, or a server."""
+
+    gpus: Count
+    gpus_per_tray: Count | None = None
+    populated: Annotated[tuple[Count, ...], BeforeValidator(_listed)] | None = None
+
+
+class ScaleUp(Model):
+    """The network inside a rack."""
+
+    design: Annotated[str, one_of("scale-up design", "switched", "mesh")] = "switched"
+    link_rate: Rate | None = None
+    switches: Count | None = None
+    switches_per_tray: Count | None = None
+    links_per_switch: Annotated[tuple[Count, ...], BeforeValidator(_listed)] | None = None
+    latency: Time = 0.0
+    efficiency: Efficiency = 1.0
+    in_switch_reduction: bool = False
+
+
+class ScaleOut(Model):
+    """The network between racks."""
+
+    design: Annotated[
+        str, one_of("scale-out design", "rail-optimized", "fat-tree", "rail-only", "dragonfly")
+    ] = "rail-optimized"
+    nics_per_gpu: Annotated[int, Field(ge=1, le=16)] = 1
+    max_nics_per_gpu: Count | None = None
+    nic_rate: Rate
+    breakout: Annotated[int, BeforeValidator(_breakout), Field(ge=1, le=8)] | None = None
+    planes: Annotated[int, Field(ge=1, le=128)] | None = None
+    switch_ports: Annotated[int, Field(ge=2, le=limits.MAX_PORTS)] = 64
+    tiers: Annotated[int, Field(ge=1, le=3)] | None = None
+    pods: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
+    oversubscription: Annotated[tuple[float, ...], BeforeValidator(_ratios)] = (1.0,)
+    efficiency: Efficiency = 1.0
+    nic_latency: Time = 0.0
+    switch_latency: Time = 0.0
+    cable_latency_per_metre: Time = 4.9e-9
+    nic_cable: Length = 0.0
+    spine_cable: Length = 0.0
+    core_cable: Length = 0.0
+
+    @property
+    def ports_per_nic(self) -> int:
+        """The breakout: as set, or the least that reaches every plane."""
+        return self.breakout or -(-(self.planes or 1) // self.nics_per_gpu)
+
+    @property
+    def plane_count(self) -> int:
+        return self.planes or self.nics_per_gpu * self.ports_per_nic
+
+    @property
+    def ports_per_plane(self) -> int:
+        """How many of one GPU's ports go into each plane."""
+        return self.nics_per_gpu * self.ports_per_nic // self.plane_count
+
+    @property
+    def radix(self) -> int:
+        """A switch's ports at the rate of one NIC port: switches break out as the NICs do."""
+        return self.switch_ports * self.ports_per_nic
+
+    @property
+    def leaf_ratio(self) -> float:
+        return self.oversubscription[0]
+
+    @property
+    def spine_ratio(self) -> float:
+        return (*self.oversubscription, 1.0)[1]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ports_add_up_to_the_nic(cls, data: Any) -> Any:
+        spelled = isinstance(data, dict) and re.match(r"\s*(\d+)\s*[xX]\s*(\d+)", str(data.get("breakout")))
+        if spelled and "nic_rate" in data:
+            gigabits = parse_rate(data["nic_rate"]) * 8 / 1e9
+            if abs(float(spelled[1]) * float(spelled[2]) - gigabits) > 1e-6:
+                raise InputError(
+                    f"breakout {data['breakout']} does not add up to the NIC's {gigabits:g} Gb/s. "
+                    f"Write a split such as 2x{gigabits / 2:g}, or only the number of ports."
+                )
+        return data
+
+    @model_validator(mode="after")
+    def _can_be_cabled(self) -> Self:
+        if self.max_nics_per_gpu and self.nics_per_gpu > self.max_nics_per_gpu:
+            raise InputError(
+                f"nics_per_gpu is {self.nics_per_gpu}, but this GPU takes 1 to {self.max_nics_per_gpu}. "
+                "Use fewer, or raise scale_out.max_nics_per_gpu to study other hardware."
+            )
+        ports = self.nics_per_gpu * self.ports_per_nic
+        if ports % self.plane_count or self.ports_per_nic > 8:
+            fits = sorted({p for b in (1, 2, 4, 8) for p in (b, b * self.nics_per_gpu)})
+            if self.breakout:
+                fits = [p for p in range(1, ports + 1) if ports % p == 0]
+            raise InputError(
+                f"{self.nics_per_gpu} NICs with a breakout of {min(self.ports_per_nic, 8)} cannot be spread "
+                f"evenly over {self.plane_count} planes. Change scale_out.breakout, or set planes to "
+                f"one of {', '.join(str(p) for p in fits if self.breakout or p % self.nics_per_gpu == 0)}."
+            )
+        return self
+
+
+class Routing(Model):
+    """How transfers are spread over links."""
+
+    scale_up: Annotated[str, one_of("scale-up routing", "topology-aware", "even", "hashed")] = (
+        "topology-aware"
+    )
+    scale_out: Annotated[str, one_of("scale-out routing", "spray", "even", "ecmp")] = "spray"
+    connections: Annotated[int, Field(ge=1, le=256)] = 1
+    relay: Annotated[str, one_of("relay policy", "needed", "never")] = "needed"
+    reroute_delay: Time = 0.0
+
+
+class Settings(Model):
+    """A whole cluster. With an imported graph, `rack` and `scale_out` are absent."""
+
+    name: str
+    description: str = ""
+    caveat: str = ""
+    racks: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
+    vpods: dict[str, str | int | list[int]] = Field(default_factory=dict)
+    gpu: Gpu = Field(default_factory=Gpu)
+    rack: Rack | None = None
+    scale_up: ScaleUp = Field(default_factory=ScaleUp)
+    scale_out: ScaleOut | None = None
+    routing: Routing = Field(default_factory=Routing)
+    library: Library = Field(default_factory=Library)

@@ -1,0 +1,249 @@
+"""A cluster as arrays: nodes, bundles of parallel links, links, and the regular shapes that they form.
+
+Nodes are numbered GPUs first. Links are directed; those of one bundle join the same two nodes and are
+numbered together. Routing uses the shapes (`Stage`, `Mesh`, `Web`) to avoid searching the graph.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from rackfabric import limits
+from rackfabric.arrays import Floats, Ints, distinct_pairs, expand, offsets
+from rackfabric.errors import InputError
+
+TIERS = ("scale-up", "nic", "leaf-spine", "spine-core", "group-local", "group-global")
+SCALE_UP, NIC, LEAF_SPINE, SPINE_CORE, GROUP_LOCAL, GROUP_GLOBAL = range(len(TIERS))
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Consecutive nodes of one role. Node i is named `{owner}{owners[i]}/{role}{numbers[i]}`."""
+
+    role: str
+    first: int
+    owner: str
+    owners: Ints
+    numbers: Ints
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One level of a Clos: lower node `first_lower + i` is cabled in lane j to `upper[i, j]`.
+
+    Its bundles are the upward ones in that order, then the downward ones. `above` joins the upper nodes.
+    """
+
+    first_lower: int
+    upper: Ints
+    first_bundle: int
+    latency_s: float
+    above: "Stage | Web | None" = None
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Full meshes: the bundle from a GPU to slot j of its server is `first_bundle + gpu * slots + j`."""
+
+    first_bundle: int
+    slots: int
+
+
+@dataclass(frozen=True)
+class Web:
+    """Identical copies of any graph whose nodes all forward. A copy's bundles are sorted by source."""
+
+    first_node: int
+    nodes: int
+    first_bundle: int
+    bundles: int
+    copies: int = 1
+
+
+@dataclass(frozen=True)
+class Bundles:
+    source: Ints
+    target: Ints
+    tier: Ints
+    latency_s: Floats
+    link_count: Ints
+
+
+@dataclass(frozen=True)
+class Links:
+    """`reverse` is the other direction of the cable, or the link itself if there is none.
+
+    `port` is the link's number at its source, or -1 if the cable is named from its other end.
+    """
+
+    bundle: Ints
+    rate_bytes_per_s: Floats
+    reverse: Ints
+    port: Ints
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Everything that is cabled. GPUs meet over scale-out only if their `rail` is the same."""
+
+    nodes: tuple[Nodes, ...]
+    bundles: Bundles
+    links: Links
+    scale_up: Stage | Mesh | Web
+    scale_out: Stage | None
+    rail: Ints
+    ports_per_nic: int = 1
+    given_names: tuple[str, ...] = ()
+
+    @property
+    def gpus(self) -> Nodes:
+        return self.nodes[0]
+
+    @property
+    def node_count(self) -> int:
+        return sum(map(len, self.nodes))
+
+    @cached_property
+    def link_tier(self) -> Ints:
+        return self.bundles.tier[self.links.bundle]
+
+    def role(self, name: str) -> Nodes | None:
+        return next((nodes for nodes in self.nodes if nodes.role == name), None)
+
+    def nodes_holding(self, node: int) -> Nodes:
+        return self.nodes[bisect_right([nodes.first for nodes in self.nodes], node) - 1]
+
+    def node_name(self, node: int) -> str:
+        if self.given_names:
+            return self.given_names[node]
+        nodes = self.nodes_holding(node)
+        i = node - nodes.first
+        return f"{nodes.owner}{nodes.owners[i]}/{nodes.role}{nodes.numbers[i]}"
+
+    @cached_property
+    def node_names(self) -> list[str]:
+        return [self.node_name(node) for node in range(self.node_count)]
+
+    def link_name(self, link: int) -> str:
+        """Return the name by which `--fail` knows a link's cable."""
+        if self.links.port[link] < 0:
+            link = int(self.links.reverse[link])
+        bundle, port = self.links.bundle[link], int(self.links.port[link])
+        source = self.node_name(int(self.bundles.source[bundle]))
+        if self.given_names:
+            return f"{source}->{self.node_name(int(self.bundles.target[bundle]))}"
+        return source + self.port_name(int(self.bundles.tier[bundle]), port)
+
+    def port_name(self, tier: int, port: int) -> str:
+        if tier != NIC:
+            return f"/link{port}"
+        nic, lane = divmod(port, self.ports_per_nic)
+        return f"/nic{nic}" if self.ports_per_nic == 1 else f"/nic{nic}/port{lane}"
+
+
+@dataclass
+class Loom:
+    """Collects nodes and cables, a whole tier at a time."""
+
+    nodes: list[Nodes] = field(default_factory=list)
+    _bundles: list[Bundles] = field(default_factory=list)
+    _links: list[Links] = field(default_factory=list)
+    bundle_count: int = 0
+    link_count: int = 0
+
+    def add_nodes(self, role: str, owner: str, counts: Ints) -> int:
+        """Add `counts[k]` nodes to each owner k, and return the first one's number."""
+        first = sum(map(len, self.nodes))
+        self.nodes.append(Nodes(role, first, owner, *expand(counts)))
+        return first
+
+    def add_stage(
+        self,
+        tier: int,
+        first_lower: int,
+        upper: Ints,
+        cables: Ints,
+        rate_bytes_per_s: float,
+        latency_s: float,
+    ) -> Stage:
+        """Join lower node `first_lower + i` to `upper[i, j]` with `cables[i, j]` duplex cables."""
+        check_link_count(self.link_count + 2 * int(np.broadcast_to(cables, upper.shape).sum()))
+        stage = Stage(first_lower, upper, self.bundle_count, latency_s)
+        rows, lanes = upper.shape
+        cables = np.broadcast_to(cables, upper.shape)
+        if tier == NIC:
+            # Consecutive ports go to consecutive planes, so that one NIC reaches as many as it can.
+            lane, nth = expand(cables[0])
+            port = np.tile((nth * lanes + lane).astype(np.int32), rows)
+        else:
+            port = expand(cables.sum(axis=1))[1]
+        lower = np.repeat(np.arange(first_lower, first_lower + rows, dtype=np.int32), lanes)
+        up = np.arange(len(port), dtype=np.int32)
+        self.add(
+            Bundles(
+                source=np.concatenate((lower, upper.ravel())),
+                target=np.concatenate((upper.ravel(), lower)),
+                tier=np.full(2 * upper.size, tier, np.int8),
+                latency_s=np.full(2 * upper.size, latency_s),
+                link_count=np.tile(cables.ravel(), 2),
+            ),
+            np.full(2 * len(up), rate_bytes_per_s),
+            reverse=np.concatenate((up + len(up), up)),
+            port=np.concatenate((port, np.full(len(up), -1, np.int32))),
+        )
+        return stage
+
+    def add_graph(self, bundles: Bundles, rate_bytes_per_s: Floats) -> None:
+        """Add bundles sorted by source. A link's reverse is the one as far into the opposite bundle."""
+        bundle, nth = expand(bundles.link_count)
+        source, target = bundles.source[bundle], bundles.target[bundle]
+        pair = distinct_pairs(np.minimum(source, target), np.maximum(source, target))[2]
+        cable = distinct_pairs(pair, nth)[2]
+        link = np.arange(len(bundle))
+        both = np.bincount(cable, weights=link).astype(np.int64)[cable]
+        reverse = np.where(np.bincount(cable)[cable] == 2, both - link, link)
+        self.add(bundles, rate_bytes_per_s, reverse, port=link - np.searchsorted(source, source))
+
+    def add(self, bundles: Bundles, rate_bytes_per_s: Floats, reverse: Ints, port: Ints) -> None:
+        count = len(bundles.source)
+        numbers = np.arange(self.bundle_count, self.bundle_count + count, dtype=np.int32)
+        bundle = np.repeat(numbers, bundles.link_count)
+        self._bundles.append(bundles)
+        self._links.append(Links(bundle, rate_bytes_per_s, reverse + self.link_count, port))
+        self.bundle_count += count
+        self.link_count += len(bundle)
+
+    def finish(self) -> tuple[tuple[Nodes, ...], Bundles, Links]:
+        b, k = self._bundles, self._links
+        bundles = Bundles(
+            np.concatenate([x.source for x in b], dtype=np.int32),
+            np.concatenate([x.target for x in b], dtype=np.int32),
+            np.concatenate([x.tier for x in b], dtype=np.int8),
+            np.concatenate([x.latency_s for x in b]),
+            np.concatenate([x.link_count for x in b], dtype=np.int32),
+        )
+        links = Links(
+            np.concatenate([x.bundle for x in k], dtype=np.int32),
+            np.concatenate([x.rate_bytes_per_s for x in k]),
+            np.concatenate([x.reverse for x in k], dtype=np.int32),
+            np.concatenate([x.port for x in k], dtype=np.int32),
+        )
+        return tuple(self.nodes), bundles, links
+
+
+def check_link_count(links: int) -> None:
+    if links > limits.MAX_LINKS:
+        raise InputError(
+            f"this cluster has at least {links:,} links, over the limit of {limits.MAX_LINKS:,}. "
+            "Use fewer racks, links or NIC ports."
+        )
+
+
+def evenly(total: int, parts: int) -> Ints:
+    """Return `parts` whole numbers that add up to `total` and differ by at most 1."""
+    return np.diff(offsets(np.full(parts, total)) // parts)

@@ -1,0 +1,174 @@
+"""Who sends how much to whom: the language between collectives, which write it, and routing, which reads it.
+
+Endpoints are ranks until a pattern is `placed`, and GPU numbers after.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from rackfabric.arrays import Floats, Ints, distinct_pairs, expand, offsets, slices, sum_by
+
+PAIRS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Listed transfers: `source[i]` sends `amount[i]` to `target[i]`."""
+
+    source: Ints
+    target: Ints
+    amount: Floats
+
+    @classmethod
+    def of(cls, source: Ints | int, target: Ints | int, amount: Floats | float) -> Self:
+        """Broadcast the arguments together, and drop what never enters the network."""
+        s, t, a = (x.ravel() for x in np.broadcast_arrays(source, target, np.asarray(amount, np.float64)))
+        moves = (s != t) & (a > 0)
+        return cls(s[moves], t[moves], a[moves])
+
+    @classmethod
+    def joined(cls, parts: list["Pairs"]) -> Self:
+        """Return the transfers of all `parts`, one after another."""
+        none = np.zeros(0, np.int64)
+        return cls(
+            np.concatenate([none, *(p.source for p in parts)]),
+            np.concatenate([none, *(p.target for p in parts)]),
+            np.concatenate([np.zeros(0), *(p.amount for p in parts)]),
+        )
+
+    @property
+    def count(self) -> int:
+        return len(self.amount)
+
+    def merged(self) -> "Pairs":
+        """Return one transfer for each pair."""
+        source, target, place = distinct_pairs(self.source, self.target)
+        return Pairs(source, target, sum_by(place, self.amount, len(source)))
+
+    def reversed(self) -> "Pairs":
+        return Pairs(self.target, self.source, self.amount)
+
+    def scaled(self, factor: float) -> "Pairs":
+        return replace(self, amount=self.amount * factor)
+
+    def counted(self) -> "Pairs":
+        """Return the same pairs with one unit each."""
+        return replace(self, amount=np.ones(self.count))
+
+    def placed(self, groups: Ints) -> "Pairs":
+        """Return a copy for each row of `groups`, which gives every rank's new number."""
+        return Pairs(
+            groups[:, self.source].ravel(), groups[:, self.target].ravel(), np.tile(self.amount, len(groups))
+        )
+
+    def listed(self) -> Iterator["Pairs"]:
+        """Yield the transfers in parts of bounded size."""
+        for part in slices(self.count, PAIRS_AT_ONCE):
+            yield Pairs(self.source[part], self.target[part], self.amount[part])
+
+    def crossing(self, side: Ints) -> tuple[Floats, Floats]:
+        """Return what leaves and what enters each side, where `side` labels every endpoint."""
+        sides = int(side.max()) + 1
+        leaves, enters = side[self.source], side[self.target]
+        amount = self.amount * (leaves != enters)
+        return sum_by(leaves, amount, sides), sum_by(enters, amount, sides)
+
+
+@dataclass(frozen=True, eq=False)
+class _Grouped:
+    """Members in groups. `group` counts up from 0, and an endpoint is in a group at most once."""
+
+    group: Ints
+    member: Ints
+    sends: Floats
+    receives: Floats
+
+    @classmethod
+    def of(cls, group: Ints | int, member: Ints, sends: Floats | float, receives: Floats | float) -> Self:
+        """Broadcast the arguments together."""
+        g, m, s, r = (x.ravel() for x in np.broadcast_arrays(group, member, sends, receives))
+        return cls(g, m, s.astype(np.float64), r.astype(np.float64))
+
+    def reversed(self) -> Self:
+        return replace(self, sends=self.receives, receives=self.sends)
+
+    def counted(self) -> Self:
+        """Return the same pairs with one unit each."""
+        return replace(self, sends=np.sign(self.sends), receives=np.sign(self.receives))
+
+    def placed(self, groups: Ints) -> Self:
+        """Return a copy for each row of `groups`, which gives every rank's new number."""
+        copies, each = len(groups), int(self.group.max(initial=0)) + 1
+        return type(self)(
+            (np.arange(copies)[:, None] * each + self.group).ravel(),
+            groups[:, self.member].ravel(),
+            np.tile(self.sends, copies),
+            np.tile(self.receives, copies),
+        )
+
+    def only(self, index: Ints | slice) -> Self:
+        """Return the pattern among some of the members, given in ascending order."""
+        return type(self)(self.group[index], self.member[index], self.sends[index], self.receives[index])
+
+
+class AllPairs(_Grouped):
+    """Within each group, member i sends `sends[i] * receives[j]` to every other member j.
+
+    This is how all-to-all on 100,800 GPUs is written down without its 10^10 pairs.
+    """
+
+    @property
+    def count(self) -> int:
+        sizes = np.bincount(self.group)
+        return int((sizes * (sizes - 1)).sum())
+
+    def scaled(self, factor: float) -> "AllPairs":
+        return replace(self, sends=self.sends * factor)
+
+    def listed(self) -> Iterator[Pairs]:
+        """Yield the transfers in parts of bounded size."""
+        sizes = np.bincount(self.group)
+        first = offsets(sizes)
+        for part in slices(len(self.member), PAIRS_AT_ONCE // int(sizes.max(initial=1))):
+            run, place = expand(sizes[self.group[part]])
+            i = run + part.start
+            j = first[self.group[i]] + place
+            yield Pairs.of(self.member[i], self.member[j], self.sends[i] * self.receives[j])
+
+    def crossing(self, side: Ints) -> tuple[Floats, Floats]:
+        """Return what leaves and what enters each side, where `side` labels every endpoint."""
+        group, where, cell = distinct_pairs(self.group, side[self.member])
+        sends, receives = (sum_by(cell, x, len(group)) for x in (self.sends, self.receives))
+        all_sends, all_receives = (sum_by(group, x, 0)[group] for x in (sends, receives))
+        sides = int(side.max()) + 1
+        return (
+            sum_by(where, sends * (all_receives - receives), sides),
+            sum_by(where, receives * (all_sends - sends), sides),
+        )
+
+
+class ThroughSwitch(_Grouped):
+    """Each member sends `sends` to its switches and gets `receives` back; they reduce and multicast."""
+
+    @property
+    def count(self) -> int:
+        return len(self.member)
+
+    def scaled(self, factor: float) -> "ThroughSwitch":
+        return replace(self, sends=self.sends * factor, receives=self.receives * factor)
+
+    def crossing(self, side: Ints) -> tuple[Floats, Floats]:
+        """Return what leaves and what enters each side; nothing does if it holds the whole group."""
+        group, _, _ = distinct_pairs(self.group, side[self.member])
+        split = np.bincount(group)[self.group] > 1
+        sides = int(side.max()) + 1
+        return (
+            sum_by(side[self.member], self.sends * split, sides),
+            sum_by(side[self.member], self.receives * split, sides),
+        )
+
+
+Pattern = Pairs | AllPairs | ThroughSwitch

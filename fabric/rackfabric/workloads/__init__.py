@@ -1,0 +1,1 @@
+"""Models, layouts and traffic generators, as compute and collectives with dependencies."""
