@@ -34,7 +34,7 @@ def compiled(function: Function) -> Function:
 
 
 def compiled_with(*modules: ModuleType) -> Callable[[Function], Function]:
-    """Like `compiled`, for a loop that allocates nothing and is built from the `inlined` steps of `modules`."""
+    """Like `compiled`, for a loop that allocates nothing and calls the `inlined` steps of `modules`."""
 
     def decorate(function: Function) -> Function:
         # The cache file is named after the function, so an edit to any of the modules misses the cache.

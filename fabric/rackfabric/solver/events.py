@@ -15,7 +15,7 @@ __all__ = ["Progress", "advance", "finish_times"]
 
 # Loading compiled code takes about a second, so NumPy gets the first try: a few rounds of water-filling
 # on any problem, and more on a small one. A round costs its entries, plus this many for calling NumPy.
-FEW_ROUNDS = 12
+FEW_ROUNDS = 15
 ROUND_OVERHEAD_ENTRIES = 2_000
 TRIAL_ENTRIES = 600_000
 

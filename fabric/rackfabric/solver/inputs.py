@@ -22,18 +22,13 @@ def checked_usage(usage: Any) -> csc_array:
         raise InputError(f"usage has shape {usage.shape}. Give a matrix of resources x flows.")
     if usage.dtype.kind not in "biuf":
         raise InputError(f"usage holds {usage.dtype} values. Give real numbers.")
-    # Entries are checked before duplicates are summed, which could hide a negative one.
-    by_columns = issparse(usage) and usage.format == "csc"
-    entries = usage if by_columns else coo_array(usage)
-    shares = entries.data.astype(np.float64)
-    if not _allowed(shares).all():
+    entries = _entries(usage)
+    # Checked before duplicates are summed, which could hide a negative one.
+    if not _allowed(entries.data).all():
         listed = coo_array(entries)
-        at = np.argmin(_allowed(listed.data.astype(np.float64)))
+        at = np.argmin(_allowed(listed.data))
         raise InputError(f"usage[{listed.row[at]}, {listed.col[at]}] is {listed.data[at]}. Give {ALLOWED}.")
-    if by_columns:
-        columns = csc_array((shares, entries.indices.copy(), entries.indptr.copy()), shape=entries.shape)
-    else:
-        columns = csc_array((shares, (entries.row, entries.col)), shape=entries.shape)
+    columns = csc_array(entries)
     columns.sum_duplicates()
     columns.eliminate_zeros()
     return columns
@@ -76,8 +71,22 @@ def refuse_stalled_flows(usage: csc_array, capacity: Floats, size: Floats) -> No
         )
 
 
+def _entries(usage: Any) -> csc_array | coo_array:
+    """Return a copy in floats, with every entry as it was given."""
+    try:
+        entries = coo_array(usage) if isinstance(usage, np.ndarray) else usage.copy()
+        if hasattr(entries, "check_format"):
+            entries.check_format()  # SciPy accepts an index past the shape, and would write there.
+        entries = csc_array(entries) if entries.format == "csc" else coo_array(entries)
+    except ValueError as error:
+        raise InputError(f"usage is not a valid sparse array: {error}.") from None
+    entries.data = entries.data.astype(np.float64, copy=False)
+    return entries
+
+
 def _allowed(values: Floats) -> Bools:
-    return ((values >= SMALLEST) & (values <= LARGEST)) | (values == 0)
+    allowed: Bools = ((values >= SMALLEST) & (values <= LARGEST)) | (values == 0)
+    return allowed
 
 
 def _numbers(name: str, values: ArrayLike) -> Floats:

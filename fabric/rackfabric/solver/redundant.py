@@ -44,7 +44,7 @@ def _lookalikes(usage: csc_array, capacity: Floats, rows: Ints, entries: Ints) -
 
 
 def _never_fuller(usage: csc_array, capacity: Floats, looser: Ints, tighter: Ints) -> Bools:
-    """Return which `looser` rows are, entry by entry, no fuller than their `tighter`: the proof of a likeness."""
+    """Return which `looser` rows are proved, entry by entry, to be no fuller than their `tighter`."""
     by_row = usage.tocsr()
     loose, tight = by_row[looser], by_row[tighter]
     scale = np.repeat(capacity[looser] / capacity[tighter] * (1 + TIE), np.diff(loose.indptr))

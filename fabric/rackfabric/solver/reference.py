@@ -5,8 +5,6 @@
 Nothing here checks its input.
 """
 
-from collections.abc import Iterator
-from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +30,7 @@ class OutOfRounds(Exception):
 
 def max_min_rates(usage: csc_array, capacity: Floats) -> Floats:
     """Return each flow's max-min fair rate, in the unit of `capacity`; inf for one that nothing limits."""
-    return _fill(usage, capacity, np.ones(usage.shape[1], np.bool_), repeat(True))
+    return _fill(usage, capacity, np.ones(usage.shape[1], np.bool_), np.inf)[0]
 
 
 def finish_times(usage: csc_array, capacity: Floats, size: Floats, start: Floats | None = None) -> Floats:
@@ -48,10 +46,9 @@ def advance(
     start: Floats,
     group: Ints,
     until_s: float,
-    rounds: int | None = None,
+    rounds: float = np.inf,
 ) -> Progress:
     """Run until all flows of any one group have finished, or until `until_s`, in at most so many `rounds`."""
-    allowance = repeat(True) if rounds is None else repeat(True, rounds)
     remaining = np.array(size, dtype=np.float64)
     finish = np.full(len(size), np.inf)
     unlimited = usage.T @ np.isfinite(capacity) == 0
@@ -63,7 +60,9 @@ def advance(
         finished = np.bincount(group[finish < np.inf], minlength=len(members))
         if now >= until_s or ((finished == members) & (members > 0)).any():
             return Progress(now, finish, remaining)
-        rates = _fill(usage, capacity, (start <= now) & (remaining > 0), allowance)
+        # Flows on n levels mostly end at n times, which takes n * n / 2 rounds: give that up early.
+        rates, used = _fill(usage, capacity, (start <= now) & (remaining > 0), (2 * rounds) ** 0.5)
+        rounds = max(rounds - used, 0)
         ends = now + np.divide(remaining, rates, out=np.full(len(rates), np.inf), where=rates > 0)
         then = float(min(ends.min(initial=np.inf), start[start > now].min(initial=np.inf), until_s))
         if then == np.inf:
@@ -72,21 +71,21 @@ def advance(
         now = then
 
 
-def _fill(usage: csc_array, capacity: Floats, running: Bools, allowance: Iterator[bool]) -> Floats:
-    """Return the rates of the `running` flows. Each round fills the resources that fill next."""
+def _fill(usage: csc_array, capacity: Floats, running: Bools, most_rounds: float) -> tuple[Floats, int]:
+    """Return the rates of the `running` flows, and the rounds taken. Each round fills one more level."""
     by_flow = usage.T
     rates = np.zeros(len(running))
-    rising = running.copy()
-    level = 0.0
-    while True:
-        if not next(allowance, False):
-            raise OutOfRounds
+    rising, spare = running, np.asarray(capacity, dtype=np.float64)
+    level, rounds = 0.0, 0
+    while (rounds := rounds + 1) <= most_rounds:
         demand = usage @ rising
-        spare = capacity - usage @ rates if level else capacity
-        fills_at = np.divide(spare, demand, out=np.full(len(demand), np.inf), where=demand > 0)
-        level = max(level, fills_at.min(initial=np.inf))
-        stopped = rising if level == np.inf else rising & (by_flow @ (fills_at <= level * (1 + TIE)) > 0)
-        rates[stopped] = level
-        rising = rising & ~stopped
-        if not rising.any():
-            return rates
+        headroom = np.divide(spare, demand, out=np.full(len(demand), np.inf), where=demand > 0)
+        rise = headroom.min(initial=np.inf)
+        level += rise
+        rates[rising] = level
+        if rise < np.inf:
+            rising = rising & (by_flow @ (headroom <= rise + TIE * level) == 0)
+        if rise == np.inf or not rising.any():
+            return rates, rounds
+        spare = spare - rise * demand
+    raise OutOfRounds

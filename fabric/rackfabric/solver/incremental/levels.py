@@ -4,12 +4,14 @@ When no link wants another look, every link is within its capacity and every own
 no flow faster than its own. That is the definition of max-min fairness, which has only one solution.
 """
 
+from typing import Any
+
 import numpy as np
 
 from rackfabric.compiled import inlined
 from rackfabric.solver.incremental.queues import enqueue
 from rackfabric.solver.incremental.rows import read_clock
-from rackfabric.solver.incremental.state import State
+from rackfabric.solver.incremental.state import Indices, Records, State, signed, unsigned
 from rackfabric.solver.reference import TIE
 
 # Loads are kept up to date by differences. They are summed afresh after this many looks (and one
@@ -20,7 +22,7 @@ OVERSHOOT = 64.0
 
 @inlined
 def look(s: State, link: int) -> int:
-    """Move `link` to the level that fills it. Return how many flows, first in `s.faster`, it must take over."""
+    """Move `link` to the level that fills it. Return how many flows of `s.faster` it must take over."""
     gauge, record, now = s.gauges[link], s.links[link], s.cursor[0].now
     record.looks = record.looks + 1 if record.looked_at == now else 1
     record.looked_at = now
@@ -39,53 +41,74 @@ def look(s: State, link: int) -> int:
     faster = 0
     record.unscanned += 1
     if not sound or record.unscanned > LOOKS_PER_SCAN + record.crossed:
-        level, faster = scan(s, link, own, tie)
+        # Flows that slow down can only raise an owner's level. Another link is seldom far over its capacity.
+        guess = level if record.owned else 0.9 * level
+        guess = guess * (1 - 1e-9) if guess > 0 and gauge.top < np.inf else 0.0
+        while True:
+            level, faster = scan(s, link, own, guess, tie)
+            if guess == 0 or gauge.top <= level * (1 + tie):
+                break
+            guess = 0.0
     if faster or (level > 0 and abs(level - gauge.level) > 0.01 * tie * level):
         set_level(s, link, level)
     return faster
 
 
 @inlined
-def scan(s: State, link: int, own: float, tie: float) -> tuple[float, int]:
-    """Return the level that fills `link`, and how many flows, now first in `s.faster`, must slow down to it."""
+def scan(s: State, link: int, own: float, guess: float, tie: float) -> tuple[float, int]:
+    """Return the level that fills `link`, and how many flows, now first in `s.faster`, must slow down to it.
+
+    Flows no faster than `guess` are taken to keep their rate. That holds if the link's `top` ends up
+    no higher than the level, as it always does for a guess of 0.
+    """
     gauge, record = s.gauges[link], s.links[link]
     s.cursor[0].work += record.crossed
-    s.cursor[0].scans += 1
-    record.unscanned = 0
-    finished = len(s.links) + 1
-    kept, faster, rising = np.uint32(record.first), np.uint32(0), own
+    # At level 0, the link's own flows add nothing to its load, just as finished flows do not.
+    own_level, gauge.level = gauge.level, 0.0
+    load, top, rising, faster, finished = 0.0, 0.0, own, unsigned(0), 0
     for at in range(record.first, record.first + record.crossed):
-        share, flow = s.crossing[at].share, s.crossing[at].flow
-        owner = s.owner[flow]
-        s.crossing[kept].share, s.crossing[kept].flow = share, flow
-        kept = np.uint32(kept + (owner != finished))
-        other = s.faster[faster]
-        other.share, other.level, other.flow = share, s.gauges[owner].level, flow
-        foreign = (owner != finished) & (owner != link)
-        faster = np.uint32(faster + foreign)
-        rising += share * foreign
-    record.crossed = kept - record.first
+        crossing = s.crossing[at]
+        owner = s.owner[crossing.flow]
+        rate = s.gauges[owner].level
+        finished += owner > len(s.links)
+        if rate > guess:
+            other = s.faster[faster]
+            other.share, other.level, other.flow = crossing.share, rate, crossing.flow
+            faster, rising = unsigned(faster + 1), rising + crossing.share
+        else:
+            load, top = load + crossing.share * rate, max(top, rate)
+    gauge.level = own_level
+    if 8 * finished > record.crossed:
+        forget_finished(s.crossing, s.owner, record, len(s.links))
 
-    # Share the link equally, let the flows that are slower than that keep their rate, and share again.
-    load, top, level = 0.0, 0.0, 0.0
+    # Share the rest equally, let the flows that are slower than that keep their rate, and share again.
+    level = 0.0
     while rising > 0:
         level = max(level, (record.capacity - load) / rising)
-        limit = level * (1 + tie)
-        before, faster, rising = faster, np.uint32(0), own
+        before, faster, rising = faster, unsigned(0), own
         for at in range(before):
             other = s.faster[at]
-            if other.level > limit:
-                rising += other.share
-                s.faster[faster].share, s.faster[faster].level = other.share, other.level
-                s.faster[faster].flow = other.flow
-                faster = np.uint32(faster + 1)
+            if other.level > level * (1 + tie):
+                kept = s.faster[faster]
+                kept.share, kept.level, kept.flow = other.share, other.level, other.flow
+                faster, rising = unsigned(faster + 1), rising + other.share
             else:
-                load += other.share * other.level
-                top = max(top, other.level)
+                load, top = load + other.share * other.level, max(top, other.level)
         if faster == before:
             break
-    gauge.load, gauge.top = load, top
-    return (level if rising > 0 else top), np.int64(faster)
+    gauge.load, gauge.top, record.unscanned = load, top, 0
+    if rising == 0:
+        level = top if load <= record.capacity or guess == 0 else 0.0
+    return level, signed(faster)
+
+
+@inlined
+def forget_finished(crossing: Records, owner: Indices, record: Any, links: int) -> None:
+    kept = unsigned(record.first)
+    for at in range(record.first, record.first + record.crossed):
+        crossing[kept].share, crossing[kept].flow = crossing[at].share, crossing[at].flow
+        kept = unsigned(kept + (owner[crossing[at].flow] <= links))
+    record.crossed = kept - record.first
 
 
 @inlined
@@ -96,7 +119,7 @@ def set_level(s: State, link: int, level: float) -> None:
     s.gauges[link].level = level
     cursor.work += record.width
     for at in range(record.row, record.row + record.width):
-        cell = s.cells[np.uint32(at)]
+        cell = s.cells[unsigned(at)]
         gauge = s.gauges[cell.link]
         gauge.load += cell.share * change
         gauge.top = max(gauge.top, level)

@@ -8,7 +8,7 @@ from rackfabric.solver.incremental import levels, queues, rows, state
 from rackfabric.solver.incremental.levels import look
 from rackfabric.solver.incremental.queues import dequeue, enqueue, first_due, schedule
 from rackfabric.solver.incremental.rows import leave, take_over
-from rackfabric.solver.incremental.state import State
+from rackfabric.solver.incremental.state import State, signed, unsigned
 from rackfabric.solver.reference import TIE
 
 # A flow that starts almost alone joins its slowest owner at once, which saves a scan of all its links.
@@ -45,7 +45,7 @@ def start_flow(s: State, flow: int) -> int:
         crossing.share, crossing.flow = s.share[entry], flow
         record.crossed += 1
         if record.owned and s.gauges[link].level < level and cursor.starting <= FEW_STARTS:
-            owner, level = np.int64(link), s.gauges[link].level
+            owner, level = signed(link), s.gauges[link].level
     for entry in range(first, last):
         link = s.link[entry]
         if owner < 0:
@@ -66,7 +66,7 @@ def end_flows_due(s: State) -> None:
                     flow = s.heap[s.links[link].first].index
                     leave(s, flow)
                     end_flow(s, flow)
-                    schedule(s, np.uint32(link))
+                    schedule(s, unsigned(link))
 
 
 @inlined
@@ -74,15 +74,14 @@ def next_event(s: State, start: float) -> None:
     """Move the clock to the next start or end, unless the rates must be put right first."""
     cursor = s.cursor[0]
     cursor.work += 2 * len(s.block_due)
-    then = min(min(first_due(s.due, s.block_due, cursor.shift), start), cursor.until)
+    then = min(first_due(s.due, s.block_due, cursor.shift), start)
     if cursor.queued and then > cursor.stale_until:
         cursor.stale_until = -1.0
         return
     if not cursor.queued:
         cursor.stale_until = then * (1 + cursor.tolerance)
-    cursor.now, cursor.starting = max(cursor.now, then), 0
-    cursor.events += 1
-    if then < np.inf:
+    cursor.now, cursor.starting = max(cursor.now, min(then, cursor.until)), 0
+    if cursor.now < np.inf:
         end_flows_due(s)
 
 
@@ -97,12 +96,11 @@ def run(s: State, work: int, last_cell: int) -> bool:
         starts = start <= cursor.now
         if starts:
             owner = start_flow(s, s.order[cursor.started])
-            link, count = np.uint32(owner), int(owner >= 0)
+            link, count = unsigned(max(owner, 0)), int(owner >= 0)
         elif cursor.now >= cursor.until:
             return True
         elif cursor.queued and cursor.stale_until <= cursor.now:
-            cursor.looks += 1
-            link = np.uint32(dequeue(s.cursor, s.queue))
+            link = unsigned(dequeue(s.cursor, s.queue))
             count = look(s, link)
         else:
             next_event(s, start)

@@ -4,7 +4,7 @@ import numpy as np
 
 from rackfabric.arrays import Floats
 from rackfabric.compiled import inlined
-from rackfabric.solver.incremental.state import Indices, Records, State
+from rackfabric.solver.incremental.state import Indices, Records, State, unsigned
 
 
 @inlined
@@ -13,26 +13,26 @@ def enqueue(cursor: Records, gauges: Records, queue: Records, link: int) -> None
     gauges[link].alarm = np.inf
     key = gauges[link].level
     cursor[0].queued += 1
-    at = np.uint32(cursor[0].queued)
+    at = unsigned(cursor[0].queued)
     while at > 1 and queue[at >> 1].key > key:
         queue[at].key, queue[at].index = queue[at >> 1].key, queue[at >> 1].index
-        at = np.uint32(at >> 1)
+        at = unsigned(at >> 1)
     queue[at].key, queue[at].index = key, link
 
 
 @inlined
 def dequeue(cursor: Records, queue: Records) -> int:
     link: int = queue[1].index
-    last = np.uint32(cursor[0].queued)
+    last = unsigned(cursor[0].queued)
     cursor[0].queued -= 1
     key = queue[last].key
-    at, child = np.uint32(1), np.uint32(2)
+    at, child = unsigned(1), unsigned(2)
     while child < last:
-        child = np.uint32(child + (queue[child + 1].key < queue[child].key))
+        child = unsigned(child + (queue[child + 1].key < queue[child].key))
         if queue[child].key >= key:
             break
         queue[at].key, queue[at].index = queue[child].key, queue[child].index
-        at, child = child, np.uint32(2 * child)
+        at, child = child, unsigned(2 * child)
     queue[at].key, queue[at].index = key, queue[last].index
     return link
 
@@ -74,7 +74,7 @@ def first_due(due: Floats, block_due: Floats, shift: int) -> float:
         if block_due[block] < 0:
             least = np.inf
             for link in range(block << shift, block + 1 << shift):
-                least = min(least, due[np.uint32(link)])
+                least = min(least, due[unsigned(link)])
             block_due[block] = least
         first = min(first, block_due[block])
     return first

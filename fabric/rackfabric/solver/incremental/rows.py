@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
 from rackfabric.compiled import inlined
 from rackfabric.solver.incremental.queues import enqueue, sift
-from rackfabric.solver.incremental.state import Records, State
+from rackfabric.solver.incremental.state import Records, State, signed
 
 # A byte clock this far ahead of a joining flow's bytes would round them away, so it is set back.
 CLOCK_LEAD = 4096.0
@@ -14,7 +12,7 @@ CLOCK_LEAD = 4096.0
 
 @inlined
 def add(sums: Records, index: int, share: float, flows: int) -> float:
-    """Add to a sum and return it. The rounding error is kept, so that a huge share can leave without trace."""
+    """Add to a sum and return it. Its rounding error is kept, so that a huge share leaves no trace."""
     total = sums[index]
     total.flows += flows
     if total.flows == 0:
@@ -48,12 +46,12 @@ def leave(s: State, flow: int) -> float:
                 s.sums[index].place, cursor.free = cursor.free, index
         if gauge.load > gauge.alarm:
             enqueue(s.cursor, s.gauges, s.queue, link)
-    base, at = np.int64(record.first), np.int64(s.place[flow])
+    base, at = signed(record.first), signed(s.place[flow])
     left: float = s.heap[base + at].key - record.served - level * (cursor.now - record.since)
     record.owned -= 1
     last = s.heap[base + record.owned]
     if at < record.owned:
-        sift(s.heap, s.place, base, np.int64(record.owned), at, last.key, last.index)
+        sift(s.heap, s.place, base, signed(record.owned), at, last.key, last.index)
     return max(left, 0.0)
 
 
@@ -75,7 +73,6 @@ def take_over(s: State, owner: int, count: int) -> None:
         flow = s.faster[at].flow
         join(s, flow, owner, s.remaining[flow] if s.owner[flow] == len(s.links) else leave(s, flow))
     s.gauges[owner].load = load
-    s.cursor[0].moves += count
 
 
 @inlined
@@ -101,7 +98,7 @@ def join(s: State, flow: int, owner: int, left: float) -> None:
         if gauge.load > gauge.alarm:
             enqueue(s.cursor, s.gauges, s.queue, link)
     cursor.work += 8 * (s.column[flow + 1] - s.column[flow])
-    base, owned = np.int64(record.first), np.int64(record.owned)
+    base, owned = signed(record.first), signed(record.owned)
     if record.served > CLOCK_LEAD * left:
         for at in range(base, base + owned):
             s.heap[at].key -= record.served

@@ -4,7 +4,8 @@ A *link* is a resource. Each running flow has one *owner*: the link that limits 
 owner all run at its *level*, so they share one byte clock and one row of summed usage.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from rackfabric.arrays import Floats, Ints, expand, offsets
 Records = NDArray[Any]
 # Unsigned, so that numba leaves out its test for a negative index.
 Indices = NDArray[np.uint32]
+unsigned = cast(Callable[[Any], int], np.uint32)
+signed = cast(Callable[[Any], int], np.int64)
 
 
 def _record(floats: str, integers: str, integer: str = "u4") -> np.dtype[Any]:
@@ -50,7 +53,7 @@ FASTER = _record("share level", "flow")
 #   shift         a block of `due` holds 2**shift links
 CURSOR = _record(
     "now until tolerance stale_until",
-    "starting started finished queued cells free work shift looks scans moves events",
+    "starting started finished queued cells free work shift",
     integer="i8",
 )
 
@@ -120,7 +123,7 @@ def initial_state(
         cursor=cursor,
         column=usage.indptr.astype(np.uint32),
         link=usage.indices.astype(np.uint32),
-        share=np.require(usage.data, np.float64, "CW"),
+        share=np.require(usage.data, np.float64, ["C", "W"]),
         start=np.array(start, np.float64),
         order=np.argsort(start, kind="stable").astype(np.uint32),
         group=group.astype(np.uint32),
