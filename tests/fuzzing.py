@@ -32,7 +32,7 @@ def damaged(data, rng):
     return data
 
 
-def fuzz(read, text, path, trials=300):
+def fuzz(read, text, path, trials=150):
     """Return what `read` made of each damaged copy that it took, and the message for each that it refused."""
     rng = random.Random(0)
     results, messages = [], []

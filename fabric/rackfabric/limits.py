@@ -1,8 +1,8 @@
 """The largest input that rackfabric takes. Past a limit it refuses at once, without taking the memory."""
 
 MAX_FILE_BYTES = 64 * 2**20  # Tables and logs: a file is held in memory a few times over while it is read.
-MAX_TOML_BYTES = 2**20  # The standard library reads about 1 MB of TOML a second.
-MAX_JSON_BYTES = 16 * 2**20  # Parsed JSON takes up to 30 times the memory of its text.
+MAX_TOML_BYTES = 2**20  # About 15,000 steps; the standard library takes seconds over a megabyte of TOML.
+MAX_JSON_BYTES = 8 * 2**20  # Parsed JSON takes up to 30 times the memory of its text.
 MAX_GRAPHML_BYTES = 32 * 2**20  # About 300,000 cables; networkx needs about 0.5 kB for each.
 MAX_GRAPHML_DEFAULTS = 32  # Keys with a default value, each of which is copied to every node or edge.
 MAX_NESTING = 32  # Real files nest 5 deep; far deeper ones would overflow the parsers' stack.
@@ -24,3 +24,4 @@ MAX_GPU_KINDS = 12_000  # Differently wired or damaged GPUs in one all-to-all; a
 MAX_HASHED_PATHS = 12_000_000  # ECMP paths hashed one by one; more are estimated statistically.
 MAX_FAIR_ENTRIES = 50_000_000  # Flows times the links that each crosses, at about 60 bytes an entry.
 MAX_TASKS = 1_000_000  # Steps of all jobs, repeats counted; each takes about 30 us and 500 bytes.
+MAX_MEASUREMENTS = 100_000  # Measured times to predict at once; each takes about 0.3 ms.

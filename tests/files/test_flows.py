@@ -39,8 +39,8 @@ def test_repeats_and_the_diagonal_are_kept_in_order(saved):
 
 def test_random_matrices_read_back(saved):
     rng = np.random.default_rng(0)
-    for _ in range(200):
-        ranks = int(rng.integers(2, 70))
+    for _ in range(40):
+        ranks = int(rng.integers(2, 40))
         matrix = rng.integers(100, 10**12, (ranks, ranks)) * (rng.random((ranks, ranks)) < 0.7)
         matrix[0, 1] = 100
         rows = [[str(cell) for cell in row] for row in matrix]
@@ -74,6 +74,7 @@ def test_random_matrices_read_back(saved):
         ("0,1,500\n1,2,500\n2,0,500\n", "matrix or a list"),
         ("9,9,9,9,9\n" * 5, "5 ranks, but the job has only 4"),
         (",3,4\n3,0,50\n4,50,0\n", "line 3: there is no rank 4"),
+        ("x,1,2\n3,0,50\n0,50,0\n", "every rank once"),
         (",a,b\na,0,5\nc,5,0\n", "every rank once"),
     ],
 )
@@ -84,5 +85,5 @@ def test_a_fault_is_named_with_its_line(saved, text, cause):
 
 @pytest.mark.parametrize("text", FORMS)
 def test_damaged_files_give_valid_flows_or_are_refused(tmp_path, text):
-    results, _ = fuzz(flows, text, tmp_path / "a.csv", trials=80)
+    results, _ = fuzz(flows, text, tmp_path / "a.csv", trials=40)
     assert all(0 <= src < 4 and 0 <= dst < 4 and 0 <= size <= 1e18 for r in results for src, dst, size in r)

@@ -59,6 +59,12 @@ def test_a_setting_is_a_toml_value_or_else_text(text, value):
     assert type(parse_value(text)) is type(value)
 
 
+def test_brackets_in_strings_and_comments_are_not_nesting(saved):
+    deep = "[" * 40
+    text = f"a = '{deep}' # {deep}\nb = \"\\\"{deep}\"\nc = '''\n'{deep}'''\nd = {'[' * 31}{']' * 31}\n"
+    assert list(read_toml(saved(text)).values())[:3] == [deep, f'"{deep}', f"'{deep}"]
+
+
 def test_what_is_written_reads_back(saved):
     assert read_toml(saved(dumps({**DATA, "x": np.float64(1.5), "none": None}))) == {**DATA, "x": 1.5}
 

@@ -92,8 +92,8 @@ def check_size(text: str, path: str | Path) -> None:
 def split_grid(text: str, path: str | Path, separator: str, start: int = 0) -> Grid:
     """Return the cells of the text from `start` on, without empty rows and comments."""
     body = text[start:]
-    if separator == " ":
-        body = re.sub(" {2,}", " ", body)
+    while separator == " " and "  " in body:
+        body = body.replace("  ", " ")
     if body.count(separator) + body.count("\n") > limits.MAX_TABLE_CELLS:
         raise InputError(f"{path}: the table has more cells than the limit of {limits.MAX_TABLE_CELLS:,}.")
     if any(mark in body for mark in ("#", "```", "---", "===")):
@@ -120,13 +120,13 @@ def split_grid(text: str, path: str | Path, separator: str, start: int = 0) -> G
 def read_numbers(
     cells: Sequence[str], parse: Callable[[str], float], grid: Grid, where: Callable[[int], str]
 ) -> Floats:
-    """Return `parse` of each cell, for a `parse` that takes bare numbers within one range as they are."""
+    """Return `parse` of each cell, where `parse` is `parse_number` or `parse_size`."""
     joined = "\n".join(cells)
     mark = _decimal_mark(joined) or _needed_decimal_mark(joined, grid)
     doubtful = "." in joined and (mark == "," or (grid.separator == ";" and not mark))
     if not doubtful:
         with suppress(ValueError):
-            # Bare numbers are the usual case, and 20 times faster this way.
+            # Bare numbers are the usual case, and far faster this way.
             bare = joined.replace(",", ".").split("\n") if mark == "," else cells
             values = np.array(bare, dtype=np.float64)
             sizes = np.abs(values[values != 0])
@@ -134,7 +134,13 @@ def read_numbers(
                 parse(repr(float(extreme)))
             if len(values) == len(cells):
                 return values + 0.0
-    return read_each(cells, lambda cell: parse(_settled(cell, mark, grid.separator)), where)
+
+    def parse_cell(cell: str) -> float:
+        if len(cell) < 16 and cell.isascii() and cell.isdigit():
+            return float(cell)  # So that one odd cell does not slow a million plain ones.
+        return parse(_settled(cell, mark, grid.separator))
+
+    return read_each(cells, parse_cell, where)
 
 
 def read_each(cells: Sequence[str], parse: Callable[[str], float], where: Callable[[int], str]) -> Floats:

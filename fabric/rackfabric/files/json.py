@@ -6,7 +6,7 @@ from typing import Any
 
 from rackfabric import limits
 from rackfabric.errors import InputError
-from rackfabric.files.nesting import check_nesting, too_deep
+from rackfabric.files.nesting import check_brackets, too_deep
 from rackfabric.files.text import read_text
 from rackfabric.files.where import at_line, located
 
@@ -21,16 +21,15 @@ def parse_json(text: str, path: str | Path) -> Any:
     with located(path):
         if not text.strip():
             raise InputError("the file is empty.")
+        check_brackets(text)
         try:
-            data = json.loads(text, strict=False)
+            return json.loads(text, strict=False)
         except json.JSONDecodeError as error:
             raise InputError(f"{at_line(path, error.lineno)}: not valid JSON: {_problem(error)}") from None
         except RecursionError:
             raise too_deep() from None
         except ValueError:
             raise InputError("a number has thousands of digits. Shorten it.") from None
-        check_nesting(data)
-    return data
 
 
 def _problem(error: json.JSONDecodeError) -> str:

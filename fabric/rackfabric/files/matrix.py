@@ -39,7 +39,7 @@ def parse_matrix(text: str, path: str | Path, ranks: int) -> tuple[Ints, Ints, F
     def where(at: int) -> str:
         return f"{grid.where(rows[top + row[at]])}: to rank {receivers[column[at]]}"
 
-    size_bytes = cells.read_numbers(list(body[row, column]), parse_size, grid, where)
+    size_bytes = cells.read_numbers(body[row, column].tolist(), parse_size, grid, where)
     sent = size_bytes > 0
     return senders[row[sent]], receivers[column[sent]], size_bytes[sent]
 
@@ -55,8 +55,10 @@ def _holds_amounts(row: list[str]) -> bool:
 
 
 def _separator(text: str) -> str:
+    lines = [line[:200] for line, _ in cells.head(text) if line[0] != "#"][:30]
+
     def clean_rows(separator: str) -> int:
-        rows = (cells.split_line(line[:200], separator) for line, _ in cells.head(text) if line[0] != "#")
+        rows = (cells.split_line(line, separator) for line in lines)
         return sum(
             _holds_amounts(row) and all(cell in ("", "-") or _is_amount(cell) for cell in row[1:])
             for row in rows
@@ -158,12 +160,12 @@ def _label_ranks(
     if senders is None or receivers is None:
         place = {label.casefold(): rank for rank, label in enumerate(down)}
         senders, receivers = list(range(len(down))), [place.get(label.casefold(), -1) for label in across]
-    if len(set(senders)) < len(senders) or len(set(receivers)) < len(receivers) or min(receivers) < 0:
+    if len(set(senders)) < len(senders) or sorted(senders) != sorted(receivers):
         raise InputError(
             f"{grid.where(rows[0])}: the rows and the columns must each name every rank once. {_FORMS}"
         )
     if max(senders) >= ranks:
-        raise out_of_range(grid.where(rows[top + int(np.argmax(senders))]), max(senders), ranks)
-    if max(receivers) >= ranks:
-        raise out_of_range(grid.where(rows[0]), max(receivers), ranks)
+        raise out_of_range(
+            grid.where(rows[top + int(np.argmax(senders)) if left else 0]), max(senders), ranks
+        )
     return np.array(senders), np.array(receivers)

@@ -55,7 +55,8 @@ class Table:
         """Return a column's cells, without the spaces around them."""
         if name not in self:
             return [""] * len(self)
-        return list(self.grid.column(self.header.places[name])[self.rows])
+        texts: list[str] = self.grid.column(self.header.places[name])[self.rows].tolist()
+        return texts
 
     def numbers(self, name: str, empty: float | None = None) -> Floats:
         """Return a column of finite numbers. An empty cell is `empty`, or an error if that is None."""
@@ -108,7 +109,8 @@ def find_header(text: str, path: str | Path, columns: Columns) -> Header | None:
     names = {fold_name(alias): name for name, aliases in columns.items() for alias in (*aliases, name)}
     found: list[tuple[tuple[int, ...], Header]] = []
     for line, end in cells.head(text):
-        if any(alias in fold_name(line[:2000]) for alias in names):
+        letters = fold_name(line[:2000])
+        if any(alias in letters for alias in names):
             for separator in cells.separators(text):
                 header = _header(cells.split_line(line[:2000], separator), separator, end, names)
                 # A comment may list the columns in prose, so a real row and a real separator come first.

@@ -28,10 +28,13 @@ _CONTROLS = bytes([*range(1, 7), *range(14, 26), *range(28, 32)])
 _SAMPLE_BYTES = 4096
 
 
-def read_text(path: str | Path, max_bytes: int = limits.MAX_FILE_BYTES) -> str:
-    """Return the text of a file or a pipe, with no byte order mark and with every line ending a newline."""
+def read_text(path: str | Path, max_bytes: int = limits.MAX_FILE_BYTES, *, drop_zeros: bool = False) -> str:
+    """Return the text of a file or a pipe, with no byte order mark and with every line ending a newline.
+
+    Zero bytes mark a file as binary, unless `drop_zeros` is set: writers that share a log leave runs of them.
+    """
     with located(path):
-        text = _decode(_read_bytes(Path(path), max_bytes))
+        text = _decode(_read_bytes(Path(path), max_bytes), drop_zeros)
     # Marks also turn up inside files that were joined, and old Windows tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").removesuffix("\x1a")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
@@ -60,12 +63,13 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
     return data
 
 
-def _decode(data: bytes) -> str:
+def _decode(data: bytes, drop_zeros: bool) -> str:
     for magic, kind in _PACKED.items():
         if data.startswith(magic):
             raise InputError(f"this is not a text file but {kind}.")
     wide = _wide_encoding(data)
     text = data.decode(wide, errors="replace") if wide else _decode_narrow(data)
+    text = text.replace("\0", "") if drop_zeros else text
     sample = text[:_SAMPLE_BYTES].encode()
     if "\0" in text or len(sample.translate(None, _CONTROLS)) < 0.98 * len(sample):
         raise InputError("this is not a text file: it holds binary data. Save it as UTF-8 text.")
@@ -79,7 +83,7 @@ def _wide_encoding(data: bytes) -> str | None:
     # Mostly ASCII text in UTF-16 has a zero in every other byte.
     sample = data[:_SAMPLE_BYTES]
     even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) / 4:
+    if abs(even - odd) > len(sample) / 4:
         return "utf-16-le" if odd > even else "utf-16-be"
     return None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from rackfabric import limits
 from rackfabric.errors import InputError
-from rackfabric.files.nesting import check_nesting, too_deep
+from rackfabric.files.nesting import check_brackets, check_nesting, too_deep
 from rackfabric.files.text import read_text
 from rackfabric.files.where import at_line, located
 from rackfabric.units import quoted
@@ -66,6 +66,7 @@ def parse_value(text: str) -> Any:
 def _loads(text: str) -> dict[str, Any]:
     if _LONG_KEY.search(text):
         raise too_deep()
+    check_brackets(text)
     try:
         data = tomllib.loads(text)
     except RecursionError:

@@ -92,6 +92,7 @@ def prefixed(prefix):
         lambda text: text.replace("  -1", "  -1NCCL version 2.27.3+cuda12.9\n"),
         lambda text: text.replace("  -1", "  -1Mon Jan  5 10:00:00 2026[1,0]<stdout>:"),
         lambda text: text.replace("  0\n", "  0  RING  SIMPLE  32  2026-01-05 10:00:00\n"),
+        lambda text: "\0" * 5000 + text.replace("sum", "\0sum"),
         lambda text: text.replace("40000", "4.0e+04"),
         lambda text: "\n".join(line for line in text.split("\n") if line not in HEADER),
         lambda text: text[: text.index("80000")],
@@ -151,14 +152,9 @@ def test_the_flag_for_nodes_wins_with_a_note(read):
     assert (sweep.nodes, sweep.notes) == (1, ("Read as 1 nodes, as asked, though the log shows 2.",))
 
 
-@pytest.mark.parametrize(
-    ("dropped", "nodes"), [(range(2, 30), None), (range(9, 32), 4), (range(3, 32), None)]
-)
+@pytest.mark.parametrize(("dropped", "nodes"), [(range(2, 30), 4), (range(9, 32), 4), (range(3, 32), None)])
 def test_a_shortened_list_of_ranks_gives_nodes_only_where_it_proves_them(read, dropped, nodes):
-    text = re.sub(rf"#  Rank +({'|'.join(map(str, dropped))}) .*", "...", log(ranks=32))
-    (sweep,) = read(
-        text.replace("device  6", "device  0").replace("device  7", "device  0") if dropped[0] == 2 else text
-    )
+    (sweep,) = read(re.sub(rf"#  Rank +({'|'.join(map(str, dropped))}) .*", "...", log(ranks=32)))
     assert (sweep.ranks, sweep.nodes) == (32, nodes)
 
 
@@ -236,6 +232,10 @@ LINES = log().splitlines()
 def test_a_log_that_cannot_be_used_says_why(read, text, cause):
     with pytest.raises(InputError, match=cause):
         read(text)
+
+
+def test_a_renamed_program_is_told_by_its_columns(read):
+    assert read(log().replace("all_reduce_perf", "bench"))[0].collective == "all-reduce"
 
 
 def test_a_log_past_the_limit_is_refused(read):

@@ -59,7 +59,7 @@ def path(tmp_path):
         "Results\n" + CSV.replace(",", ";").replace(".", ",").upper(),
         CSV.replace(",2,4,2,1,", ",2,2,1,2,"),
         CSV + '0,"AllReduce",2,4,2,1,100000000,"float","sum",0,40',
-        JSON_LINES,
+        JSON_LINES.replace("AllReduce", "allreduce", 1),
         JSON_LINES + '{"name": "AllReduce", "si',
         json.dumps(RECORDS, indent=2),
     ],

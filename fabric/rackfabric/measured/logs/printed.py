@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 
+from rackfabric import limits, progress
 from rackfabric.errors import InputError
 from rackfabric.files.where import at_line
 from rackfabric.measured.logs.run import NUMBER, Device, Row, Run, collective_of, wrong_count
@@ -37,6 +38,8 @@ _EVENT = re.compile(
 )
 _PROGRAM = re.compile(r"\b([a-z_]{1,30}_perf)(?:_mpi)?(?![\w.-])")
 _COMMUNICATOR = re.compile(r"\bnranks ([0-9]{1,7})\b(?: nNodes ([0-9]{1,7}))?", re.IGNORECASE)
+# Most lines of a long log are debug messages. One with none of these can be passed over at once.
+_BESIDE_DEBUG = re.compile(r"#|Rank|ranks|float|double|half|int[0-9\s]|char|f8|fp8|f16")
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 
@@ -57,8 +60,16 @@ def parse_printed(text: str, path: str | Path) -> list[Run]:
     text = _COLOUR.sub("", text)
     if text.count("\\n") > text.count("\n"):  # The log was kept as a string inside another log.
         text = text.replace("\\n", " \n")
+    lines = text.count("\n")
+    if lines > limits.MAX_LOG_LINES:
+        raise InputError(
+            f"{path}: the log has more lines than the limit of {limits.MAX_LOG_LINES:,}. "
+            "Remove its debug lines, as with grep -v 'NCCL INFO'."
+        )
     for number, line in enumerate(text.split("\n"), start=1):
         reader.read(number, line)
+        if not number % 50_000:
+            progress.report("Reading a log", number, lines)
     reader.drop_started_row()
     return reader.runs
 
@@ -92,6 +103,9 @@ class _Reader:
         return self.runs[-1]
 
     def read(self, number: int, line: str) -> None:
+        only_debug = "NCCL INFO" in line and not self._started and not _BESIDE_DEBUG.search(line)
+        if only_debug or not line.strip():
+            return
         self._line = number
         line = " ".join(line.replace("|", " ").split())
         if "<std" in line:
@@ -106,10 +120,10 @@ class _Reader:
             self._continue_row(self._started, line)
         if device := _DEVICE.search(line):
             self._device(device)
-        elif "NCCL INFO" in line:
-            self._communicator(line)
         elif event := _EVENT.search(line):
             self._event(event)
+        elif "NCCL INFO" in line:
+            self._communicator(line)
         elif "_perf" in line:
             self._mentioned.update(filter(None, map(collective_of, _PROGRAM.findall(line))))
 
@@ -132,9 +146,9 @@ class _Reader:
         kind = event.lastgroup
         if kind == "starting":
             self._begin("starting", "banner", "header", "row")
-            self._run.test = event["test"]
+            self._run.test = _test_name(event["test"])
         elif kind == "concluded":
-            self._run.test = self._run.test or event["ended"]
+            self._run.test = self._run.test or _test_name(event["ended"])
             self._seen.add("footer")
         elif kind == "banner":
             self._begin("banner", "header", "row")
@@ -214,6 +228,11 @@ class _Reader:
         self._started = None
 
 
+def _test_name(program: str) -> str | None:
+    """Return the program's name, unless it was renamed to something that tells nothing."""
+    return program if "_perf" in program.lower() or collective_of(program) else None
+
+
 def _before_debug(text: str, *, keep_field: bool = True) -> str:
     """Return a line up to the debug message that broke into it, whose host name may touch the last field."""
     debug = _DEBUG.search(text)
@@ -270,7 +289,7 @@ def _row(started: _Started, columns: list[str], unit_s: float) -> Row | None:
 def _starts_with_root(fields: list[str], columns: list[str]) -> bool:
     if not fields or not re.fullmatch("-?[0-9]{1,7}", fields[0]):
         return False
-    if columns:
-        return "root" in columns
+    if columns and "root" not in columns:
+        return fields[0] == "-1"
     # A long time is a whole number too, but only two decimals follow it.
     return int(fields[0]) <= 0 or len(fields) < 4 or "." not in fields[1] or "." in fields[3]

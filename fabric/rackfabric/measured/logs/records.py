@@ -192,7 +192,7 @@ def _record_runs(records: list[tuple[int, _Record]], path: str | Path, notes: li
     for (line, record), is_in_place in zip(records, in_place, strict=True):
         with located(at_line(path, line)):
             row = _row(line, record, record)
-            test = _text(record, "name") or _text(record, "collective")
+            test = (_text(record, "name") or _text(record, "collective")).lower()
             counts = [_optional(record, key) for key in ("ranks", "gpusperrank", "nodes")]
         if (test, counts) != last:
             runs.append(_record_run(line, test, *counts))

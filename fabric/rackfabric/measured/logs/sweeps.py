@@ -76,12 +76,7 @@ def read_log(
 
 
 def _read_runs(path: str | Path) -> list[Run]:
-    text = read_text(path)
-    if text.count("\n") > limits.MAX_LOG_LINES:
-        raise InputError(
-            f"{path}: the log has more lines than the limit of {limits.MAX_LOG_LINES:,}. "
-            "Remove its debug lines, as with grep -v 'NCCL INFO'."
-        )
+    text = read_text(path, drop_zeros=True)
     if records.is_json(text):
         return records.parse_json_log(text, path)
     runs = records.parse_csv_log(text, path)
