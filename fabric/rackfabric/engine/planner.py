@@ -31,6 +31,8 @@ _AUTO_FAIR_ENTRIES = 2_000_000
 _SURELY_FEW_FLOWS = 300
 _BYTES_FOR_AN_ENTRY = 60
 
+_Forms = list[tuple[timing.Form, Schedule]]
+
 
 @dataclass(frozen=True)
 class _Candidate:
@@ -50,7 +52,7 @@ class Planner:
             )
         self.cluster, self.tolerance = cluster, tolerance
         self.sharing = choose("sharing", sharing, SHARINGS)
-        self._schedules: dict[Hashable, list[Schedule]] = {}
+        self._schedules: dict[Hashable, _Forms] = {}
         self._loads: dict[Phase, Load | CutError] = {}
         self._floors_s: dict[Phase, float] = {}
         self._entries: dict[Phase, float] = {}
@@ -109,31 +111,39 @@ class Planner:
         return best
 
     def _candidates(self, work: Collective | Exchange, gpus: Ints, size_bytes: float) -> list[_Candidate]:
-        if isinstance(work, Exchange):
-            name, forms = "traffic", {"direct": self._exchange(work.pattern, gpus)}
-        else:
-            name, groups = work.name, gpus[work.groups]
-            algorithms = catalog.algorithms_for(name, work.algorithm, in_switch=self.in_switch)
-            forms = {algorithm: self._collective(name, algorithm, groups) for algorithm in algorithms}
         return [
-            _Candidate(algorithm, schedule, mode, self._floor_s(schedule, mode, size_bytes))
-            for algorithm, schedules in forms.items()
-            for mode in timing.modes(self.cluster, name, algorithm)
-            for schedule in schedules
+            _Candidate(form.algorithm, schedule, mode, self._floor_s(schedule, mode, size_bytes))
+            for form, schedule in self.forms(work, gpus)
+            for mode in timing.modes(self.cluster, form)
         ]
 
-    def _collective(self, name: str, algorithm: str, groups: Ints) -> list[Schedule]:
+    def forms(self, work: Collective | Exchange, gpus: Ints) -> _Forms:
+        """Return the schedules to choose from: the library's own, unless it lacks the algorithm named."""
+        if isinstance(work, Exchange):
+            return self._exchange(work.pattern, gpus)
+        groups = gpus[work.groups]
+        algorithms = catalog.algorithms_for(work.name, work.algorithm, in_switch=self.in_switch)
+        forms = [form for name in algorithms for form in self._collective(work.name, name, groups)]
+        return [pair for pair in forms if timing.is_offered(self.cluster, pair[0])] or forms
+
+    def _collective(self, name: str, algorithm: str, groups: Ints) -> _Forms:
         key = (name, algorithm, groups.shape, groups.tobytes())
         if key not in self._schedules:
-            mesh = isinstance(self.cluster.wiring.scale_up, Mesh)
-            self._schedules[key] = catalog.schedules(name, algorithm, groups, self.cluster.domain, mesh=mesh)
+            domain, mesh = self.cluster.domain, isinstance(self.cluster.wiring.scale_up, Mesh)
+            row = np.arange(len(groups))[:, None]
+            near = int(np.unique(row * len(domain) + domain[groups], return_counts=True)[1].max())
+            self._schedules[key] = [
+                (timing.Form(name, algorithm, schedule.variant, groups.shape[1], near), schedule)
+                for schedule in catalog.schedules(name, algorithm, groups, domain, mesh=mesh)
+            ]
         return self._schedules[key]
 
-    def _exchange(self, pattern: Pairs | AllPairs, gpus: Ints) -> list[Schedule]:
+    def _exchange(self, pattern: Pairs | AllPairs, gpus: Ints) -> _Forms:
         key = (pattern, gpus.tobytes())
         if key not in self._schedules:
             phase = catalog.exchange(pattern.placed(gpus[None, :]), self.cluster.domain)
-            self._schedules[key] = [Schedule((phase,) if pattern.count else ())]
+            schedule = Schedule((phase,) if pattern.count else ())
+            self._schedules[key] = [(timing.Form("traffic", "direct"), schedule)]
         return self._schedules[key]
 
     def _floor_s(self, schedule: Schedule, mode: timing.Mode, size_bytes: float) -> float:
