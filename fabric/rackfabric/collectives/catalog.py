@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rackfabric.arrays import Ints, distinct_pairs, distinct_rows
+from rackfabric.arrays import Ints, distinct_pairs, distinct_rows, sum_by
 from rackfabric.collectives import direct, halving, hierarchical, rings, trees
 from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps, in_step
 from rackfabric.errors import InputError, choose
@@ -113,9 +113,10 @@ def exchange(pattern: Pairs | AllPairs, domain: Ints) -> Phase:
         apart = domain[pairs.source] != domain[pairs.target]
         near, far = (int(np.bincount(pairs.source[which]).max(initial=0)) for which in (~apart, apart))
     else:
-        group, _, cell = distinct_pairs(pattern.group, domain[pattern.member])
-        in_cell = np.bincount(cell)
-        near, far = int(in_cell.max()) - 1, int((np.bincount(pattern.group)[group] - in_cell).max())
+        cell = distinct_pairs(pattern.group, domain[pattern.member])[2]
+        sends, listens = pattern.sends > 0, np.sign(pattern.receives)
+        in_cell, in_group = (sum_by(label, listens, 0)[label] for label in (cell, pattern.group))
+        near, far = (int(peers[sends].max(initial=0)) for peers in (in_cell - listens, in_group - in_cell))
     return direct.at_once(pattern, Steps(near, far))
 
 

@@ -9,15 +9,14 @@ from rackfabric.traffic import AllPairs, Pairs
 def at_once(pattern: AllPairs | Pairs, peers: Steps) -> Phase:
     """Return the phase of one step in which a rank addresses up to so many `peers`."""
     step = Steps(across=1) if peers.across else Steps(inside=1)
-    return Phase((Leg(pattern),), step, Steps(peers.inside - step.inside, peers.across - step.across))
-
-
-def _to_everyone(layout: Layout, pattern: AllPairs | Pairs) -> Phase:
-    return at_once(pattern, Steps(max(layout.sizes) - 1, layout.ranks - min(layout.sizes)))
+    return Phase(
+        (Leg(pattern),), step, Steps(peers.inside - step.inside, peers.across - step.across) | Steps()
+    )
 
 
 def _exchange(layout: Layout) -> Phase:
-    return _to_everyone(layout, AllPairs.of(0, np.arange(layout.ranks), 1 / layout.ranks, 1.0))
+    peers = Steps(max(layout.sizes) - 1, layout.ranks - min(layout.sizes))
+    return at_once(AllPairs.of(0, np.arange(layout.ranks), 1 / layout.ranks, 1.0), peers)
 
 
 def one_exchange(layout: Layout) -> list[Schedule]:
@@ -31,7 +30,8 @@ def all_reduce(layout: Layout) -> list[Schedule]:
 
 
 def _from_root(layout: Layout, amount: float) -> Phase:
-    return _to_everyone(layout, Pairs.of(0, np.arange(layout.ranks), amount))
+    peers = Steps(layout.sizes[0] - 1, layout.ranks - layout.sizes[0])
+    return at_once(Pairs.of(0, np.arange(layout.ranks), amount), peers)
 
 
 def scatter(layout: Layout) -> list[Schedule]:

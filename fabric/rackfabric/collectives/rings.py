@@ -13,27 +13,25 @@ def ring_paths(layout: Layout) -> Iterator[tuple[float, list[Ints], Ints]]:
     """Yield each family of rings: its share of the data, its path through each domain, and its turns.
 
     A path starts at place 0. The ring of a rail that serves place p of domain k walks
-    `(path[k] + turn[k] + p) % size`. The turns line a domain's first rank up with the last one of the
-    domain before, so that a ring changes domain without changing rail wherever that can be done.
+    `(path[k] + turn[k] + p) % size`. Between equal domains the turns line a domain's first rank up with
+    the last one of the domain before, so that a ring changes domain without changing rail.
     """
-    senses = (1, -1) if layout.mesh and any(size % 2 for size in layout.sizes) else (1,)
+    zigzag = layout.mesh and not layout.equal
+    senses = (1, -1) if zigzag and any(size % 2 for size in layout.sizes) else (1,)
     kinds = np.arange(layout.domains) % 2  # there and back: the ends of two paths cancel out
-    if layout.domains % 2 and layout.domains > 1 and not layout.mesh:
+    if layout.domains % 2 and layout.domains > 1 and not zigzag:
         kinds[-2:] = 0, 2  # with an odd number of domains, the last takes back what two others moved
+    keys = list(zip(layout.sizes, kinds.tolist(), strict=True))
     for sense in senses:
-        known = {
-            key: _path(*key, layout.mesh) * sense
-            for key in set(zip(layout.sizes, kinds.tolist(), strict=True))
-        }
-        paths = [known[key] for key in zip(layout.sizes, kinds.tolist(), strict=True)]
+        known = {key: _path(*key, zigzag) * sense for key in set(keys)}
+        paths = [known[key] for key in keys]
         ends = np.array([path[-1] for path in paths])
-        turn = np.cumsum(ends) - ends if len(set(layout.sizes)) == 1 else np.zeros(layout.domains, np.int64)
-        yield 1 / len(senses), paths, turn
+        yield 1 / len(senses), paths, (np.cumsum(ends) - ends) * layout.equal
 
 
-def _path(size: int, kind: int, mesh: bool) -> Ints:
+def _path(size: int, kind: int, zigzag: bool) -> Ints:
     place = np.arange(size)
-    if mesh:
+    if zigzag:
         # 0, 1, -1, 2, -2, ...: its steps have every length, so its turns cover every pair (Walecki).
         place = (place + 1) // 2 * np.where(place % 2, 1, -1)
     elif kind == 2 and size > 2:
@@ -42,22 +40,36 @@ def _path(size: int, kind: int, mesh: bool) -> Ints:
 
 
 def ring_hops(layout: Layout) -> Pairs:
-    """Return the share of the data that passes each hop when every ring is walked once."""
+    """Return the share of the data that passes each hop when every ring is walked once.
+
+    On equal meshes the rings run under every renumbering of the places, the same in all domains. That
+    keeps them on rail, and spreads them over all the links of a mesh alike.
+    """
     share, place = layout.rails
     hops = []
     for weight, paths, turn in ring_paths(layout):
-        if layout.domains == 1 and not layout.mesh:
-            return Pairs.of(paths[0], np.roll(paths[0], -1), 1.0)
-        alike: dict[int, list[int]] = {}
-        for domain, path in enumerate(paths):
-            alike.setdefault(id(path), []).append(domain)
-        for domains in alike.values():
-            path = paths[domains[0]]
-            hops.append(turned(path[:-1], path[1:], len(path), layout.first[domains], weight))
-        ends = np.array([path[-1] for path in paths])
-        enters, leaves = (layout.first + (place + turn + offset) % layout.size for offset in (0, ends))
-        hops.append(Pairs.of(leaves, np.roll(enters, -1, axis=1), share[:, None] * weight))
+        hops += _inside_domains(layout, paths, weight)
+        ends: Ints = np.array([path[-1] for path in paths])
+        enters = layout.first + (place + turn) % layout.size
+        leaves = layout.first + (place + turn + ends) % layout.size
+        if layout.domains > 1:
+            hops.append(Pairs.of(leaves, np.roll(enters, -1, axis=1), share[:, None] * weight))
     return Pairs.joined(hops).merged()
+
+
+def _inside_domains(layout: Layout, paths: list[Ints], weight: float) -> list[Pairs]:
+    closed = layout.domains == 1
+    if layout.mesh and layout.equal:
+        size = layout.sizes[0]
+        others = np.arange(1, size)
+        return [turned(others * 0, others, size, layout.first, size / (size - 1) if closed else 1.0)]
+    if closed:
+        return [Pairs.of(paths[0], np.roll(paths[0], -1), 1.0)]
+    alike: dict[int, list[int]] = {}
+    for domain, path in enumerate(paths):
+        alike.setdefault(id(path), []).append(domain)
+    walked = [(paths[domains[0]], layout.first[domains]) for domains in alike.values()]
+    return [turned(path[:-1], path[1:], len(path), first, weight) for path, first in walked]
 
 
 def turned(source: Ints, target: Ints, size: int, first: Ints, weight: float = 1.0) -> Pairs:
@@ -68,14 +80,16 @@ def turned(source: Ints, target: Ints, size: int, first: Ints, weight: float = 1
     return Pairs.of(start + place, start + (place + stride) % size, count * weight / size)
 
 
-def _lap(layout: Layout) -> Steps:
-    """The n - 1 hops that take a chunk from its owner to the last rank of its ring."""
-    return Steps(layout.ranks - layout.domains, layout.domains - 1)
+def _longest_way(layout: Layout, laps: int) -> Steps:
+    """A chunk makes n - 1 hops a lap. The slowest is the one whose skipped hops lie inside a domain."""
+    skipped_across = max(laps - (max(layout.sizes) - 1), 0)
+    across = laps * layout.domains - skipped_across if layout.domains > 1 else 0
+    return Steps(laps * (layout.ranks - 1) - across, across)
 
 
 def _laps(layout: Layout, laps: int) -> list[Schedule]:
     amount = laps * (layout.ranks - 1) / layout.ranks
-    steps = sum([_lap(layout)] * laps, Steps())
+    steps = _longest_way(layout, laps)
     return [Schedule((Phase((Leg(ring_hops(layout), amount),), steps, pipelined=True),))]
 
 
@@ -91,4 +105,7 @@ def broadcast(layout: Layout) -> list[Schedule]:
     """Each ring is cut open before the root and becomes a chain."""
     hops = ring_hops(layout)
     chain = Pairs.of(hops.source, hops.target, hops.amount * (hops.target != 0))
-    return [Schedule((Phase((Leg(chain, depth=layout.ranks - 1),), _lap(layout), pipelined=True),))]
+    # Most chains come back into the root's domain, for the ranks that their ring passes before the root.
+    across = layout.domains - (layout.domains == 1 or layout.sizes[0] == 1)
+    steps = Steps(layout.ranks - 1 - across, across)
+    return [Schedule((Phase((Leg(chain, depth=layout.ranks - 1),), steps, pipelined=True),))]

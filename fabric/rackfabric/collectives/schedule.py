@@ -117,6 +117,10 @@ class Layout:
         return len(self.sizes)
 
     @cached_property
+    def equal(self) -> bool:
+        return len(set(self.sizes)) == 1
+
+    @cached_property
     def size(self) -> Ints:
         return np.array(self.sizes)
 

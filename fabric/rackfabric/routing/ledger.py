@@ -92,7 +92,7 @@ class Ledger:
 
 def mixed(hashes: Hashes, salt: Ints | int) -> Hashes:
     """Return new hashes that depend on `salt` too, by the finalizer of SplitMix64."""
-    x = (hashes ^ np.asarray(salt).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
+    x: Hashes = (hashes ^ np.asarray(salt).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))

@@ -23,8 +23,7 @@ def summed_loads(router: Router, pattern: Pattern) -> Ledger:
     if isinstance(pattern, ThroughSwitch):
         _through_switches(router, pattern, ledger)
     elif isinstance(pattern, AllPairs):
-        _all_pairs_across(router, pattern, ledger)
-        _all_pairs_inside(router, pattern, ledger)
+        _all_pairs(router, pattern, ledger)
     else:
         for pairs in pattern.listed():
             router.route(Transfers.of(pairs), ledger)
@@ -45,15 +44,29 @@ def flow_loads(router: Router, source: Ints, target: Ints) -> Ledger:
     return ledger
 
 
-def _cells(router: Router, pattern: AllPairs) -> AllPairs:
+def _all_pairs(router: Router, pattern: AllPairs, ledger: Ledger) -> None:
+    cells, out = _cells(pattern, router.domain), router.cluster.settings.scale_out
+    across = pattern.count - cells.count
+    paths = router.policy.connections * (out.nics_per_gpu * out.ports_per_nic if out else 0)
+    ledger.estimated = router.policy.scale_out == "ecmp" and across * paths > limits.MAX_HASHED_PATHS
+    if across:
+        _all_pairs_across(router, pattern, ledger)
+    if across and router.domain is not router.cluster.domain:
+        ledger.relayed |= cells.count < _cells(pattern, router.cluster.domain).count
+    _all_pairs_inside(router, cells, ledger)
+    if ledger.estimated and ledger.total.any():
+        _scatter_as_hashing_would(router, _typical_bytes(pattern) / paths, ledger)
+
+
+def _cells(pattern: AllPairs, domain: Ints) -> AllPairs:
     """Return the part of a pattern that stays inside domains."""
-    cell = distinct_pairs(pattern.group, router.domain[pattern.member])[2]
+    cell = distinct_pairs(pattern.group, domain[pattern.member])[2]
     order = np.argsort(cell, kind="stable")
     return AllPairs(cell[order], pattern.member[order], pattern.sends[order], pattern.receives[order])
 
 
-def _all_pairs_inside(router: Router, pattern: AllPairs, ledger: Ledger) -> None:
-    cells, fabric = _cells(router, pattern), router.scale_up
+def _all_pairs_inside(router: Router, cells: AllPairs, ledger: Ledger) -> None:
+    fabric = router.scale_up
     if isinstance(fabric, StageFabric) and router.policy.scale_up != "hashed":
         # Where all members have the same links, every pair splits alike and only totals matter.
         first = cells.member[offsets(np.bincount(cells.group))[cells.group]]
@@ -72,14 +85,8 @@ def _all_pairs_inside(router: Router, pattern: AllPairs, ledger: Ledger) -> None
 
 
 def _all_pairs_across(router: Router, pattern: AllPairs, ledger: Ledger) -> None:
-    across = pattern.count - _cells(router, pattern).count
-    if not across:
-        return
-    nics, out = router.scale_out, router.cluster.settings.scale_out
-    sizes = np.bincount(pattern.group)
+    nics, sizes = router.scale_out, np.bincount(pattern.group)
     hashed = router.policy.scale_out == "ecmp"
-    paths = router.policy.connections * (out.nics_per_gpu * out.ports_per_nic if out else 0)
-    ledger.estimated = hashed and across * paths > limits.MAX_HASHED_PATHS
     listed = not ledger.estimated and (hashed or sizes.max() ** 2 < FEW_PAIRS)
     if nics is None or listed:
         done = 0
@@ -90,10 +97,8 @@ def _all_pairs_across(router: Router, pattern: AllPairs, ledger: Ledger) -> None
             done += pairs.count
         return
     first = offsets(sizes)
-    for group in range(len(sizes)):
+    for group in np.flatnonzero(sizes > 1).tolist():
         route_group_across(router, nics, pattern.only(slice(first[group], first[group + 1])), ledger)
-    if ledger.estimated:
-        _scatter_as_hashing_would(router, _typical_bytes(pattern) / paths, ledger)
 
 
 def _typical_bytes(pattern: AllPairs) -> float:

@@ -8,13 +8,15 @@ import numpy as np
 from rackfabric.arrays import Bools, Floats, Ints, distinct_pairs, expand, offsets, slices
 from rackfabric.errors import NoAnswerError
 from rackfabric.routing.fabric import Fabric, MeshFabric
+from rackfabric.routing.islands import hops_apart, islands
 from rackfabric.routing.ledger import Hashes, Ledger, Transfers, mixed
 from rackfabric.routing.resources import Resources
 from rackfabric.routing.stage import StageFabric
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.wiring import SCALE_UP, Mesh, Stage, Web
+from rackfabric.topology.wiring import Mesh, Stage, Web
 
 _ENTRIES_AT_ONCE = 1 << 22
+_Weigh = Callable[[Ints, Ints, Ints], Floats]
 
 
 class CutError(NoAnswerError):
@@ -26,13 +28,16 @@ class CutError(NoAnswerError):
 
 
 class Router:
-    """The routes of a cluster in one state of repair."""
+    """The routes of a cluster in one state of repair.
+
+    Its `domain` is what still works of the cluster's: each island of a broken domain counts as one.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.policy = cluster.settings.routing
-        self.domain = cluster.domain
         self.resources = Resources(cluster)
+        self.domain = islands(cluster, self.resources.weight)
         self.scale_up = self._fabric(cluster.wiring.scale_up)
 
     def _fabric(self, shape: Stage | Mesh | Web) -> Fabric:
@@ -59,13 +64,9 @@ class Router:
 
     @cached_property
     def relays(self) -> Ints:
-        """Domains x places: the GPUs that are on their scale-up network and so can relay, then -1."""
-        bundles = self.cluster.wiring.bundles
-        on_network = np.unique(bundles.source[(bundles.tier == SCALE_UP) & (self.resources.weight > 0)])
-        gpus = on_network[on_network < self.cluster.gpus]
-        gpus = gpus[np.argsort(self.domain[gpus], kind="stable")]
-        counts = np.bincount(self.domain[gpus], minlength=int(self.domain.max()) + 1)
-        table = np.full((len(counts), max(int(counts.max()), 1)), -1)
+        """Domains x places: the GPUs that can relay for each other, then -1."""
+        gpus, counts = np.argsort(self.domain, kind="stable"), np.bincount(self.domain)
+        table = np.full((len(counts), int(counts.max())), -1)
         table[expand(counts)] = gpus
         return table
 
@@ -114,7 +115,7 @@ class Router:
             self.scale_out.spread(transfers, ledger)
 
     def route_inside(self, transfers: Transfers, ledger: Ledger, extra_s: float = 0.0) -> None:
-        """Route within domains: over scale-up, else over scale-out, else through a third GPU."""
+        """Route within domains: over scale-up, else over scale-out, else through other GPUs."""
         if not len(transfers):
             return
         direct = self.scale_up.width(transfers.source, transfers.target) > 0
@@ -122,6 +123,8 @@ class Router:
         if direct.all():
             return
         rest = transfers[~direct]
+        if isinstance(self.cluster.wiring.scale_up, Web):  # every node forwards already
+            raise CutError(rest.source, rest.target)
         ledger.relayed = True
         outside = self.out_width(rest.source, rest.target) > 0
         self._send_out(rest[outside], ledger, extra_s)
@@ -129,32 +132,44 @@ class Router:
             return
         rest = rest[~outside]
         self.check_relaying(rest.source, rest.target)
+        stuck = self._pass_on(rest, self._both_legs, ledger, extra_s)
+        if len(stuck):
+            self._pass_on(stuck, self._leg_towards, ledger, extra_s)
 
-        def one_leg(source: Ints, target: Ints) -> Floats:
-            up = self.scale_up.width(source, target)
-            return np.where(up > 0, up, self.out_width(source, target))
+    def _both_legs(self, via: Ints, source: Ints, target: Ints) -> Floats:
+        return np.minimum(self.scale_up.width(source, via), self.scale_up.width(via, target))
 
-        def both_legs(via: Ints, source: Ints, target: Ints) -> Floats:
-            return np.minimum(one_leg(source, via), one_leg(via, target)) * (
-                (via != source) & (via != target)
-            )
+    def _leg_towards(self, via: Ints, source: Ints, target: Ints) -> Floats:
+        before, after = (hops_apart(self.scale_up, self.domain, gpu, target) for gpu in (source, via))
+        return np.where(after < before, self.scale_up.width(source, via), 0.0)
 
-        pieces, via, stuck = self._over_relays(rest, rest.source, rest.target, rest.source, both_legs)
-        _raise_if_any(rest[stuck])
+    def _pass_on(self, transfers: Transfers, weigh: _Weigh, ledger: Ledger, extra_s: float) -> Transfers:
+        """Route within a domain by way of the GPUs that `weigh` favours. Return what has none."""
+        source = transfers.source
+        pieces, via, stuck = self._over_relays(transfers, source, transfers.target, source, weigh)
         self.route_inside(pieces.between(pieces.source, via), ledger)
         self.route_inside(pieces.between(via, pieces.target), ledger, extra_s + self.relay_latency_s)
+        return transfers[stuck]
 
     def route_across(self, transfers: Transfers, ledger: Ledger) -> None:
         """Route between domains. A GPU with no NIC left receives through the others of its domain."""
         if not len(transfers):
             return
+        rack = self.cluster.domain
+        ledger.relayed |= bool((rack[transfers.source] == rack[transfers.target]).any())
         deaf = self.nic_weight[transfers.target] == 0
         self._reach_or_readdress(transfers[~deaf], ledger, 0.0)
         if deaf.any():
             rest = transfers[deaf]
             self.check_relaying(rest.source, rest.target)
             pieces, via = self.hand_over(rest, ledger)
-            self._reach_or_readdress(pieces.between(pieces.source, via), ledger, self.relay_latency_s)
+            try:
+                self._reach_or_readdress(pieces.between(pieces.source, via), ledger, self.relay_latency_s)
+            except CutError as cut:  # name the GPUs that the user knows, not their relays
+                lost = (rest.source == cut.source[0]) & (
+                    self.domain[rest.target] == self.domain[cut.target[0]]
+                )
+                raise CutError(rest.source[lost], rest.target[lost]) from None
 
     def hand_over(self, transfers: Transfers, ledger: Ledger) -> tuple[Transfers, Ints]:
         """Route the last leg to targets without NICs; return the pieces, and the GPU that takes each in."""
@@ -180,7 +195,8 @@ class Router:
             domain, via, place = distinct_pairs(domain, via)
             senders = self.relays[domain]
             widths = self.out_width(senders.ravel(), np.repeat(via, senders.shape[1])).reshape(senders.shape)
-            return (widths * (senders >= 0)).max(axis=1)[place]  # type: ignore[no-any-return]
+            widest: Floats = (widths * (senders >= 0)).max(axis=1)
+            return widest[place]
 
         pieces, via, stuck = self._over_relays(
             rest, self.domain[rest.source], rest.target, rest.target, reached
@@ -211,7 +227,7 @@ class Router:
         first: Ints,
         second: Ints,
         beside: Ints,
-        weigh: Callable[[Ints, Ints, Ints], Floats],
+        weigh: _Weigh,
     ) -> tuple[Transfers, Ints, Bools]:
         """Split transfers over the relays in the domain of `beside`, by `weigh(relay, first, second)`.
 

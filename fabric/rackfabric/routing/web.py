@@ -69,7 +69,8 @@ class WebFabric:
             progress.report("finding paths", done, len(new))
             self._measures[:, node] = self._survey(node)[2:]
             self._measured[node] = True
-        return self._measures[which, target, source % self._web.nodes]
+        measures: Floats = self._measures[which]
+        return measures[target, source % self._web.nodes]
 
     def width(self, source: Ints, target: Ints) -> Floats:
         return self._measure(0, source, target)
@@ -104,7 +105,7 @@ class WebFabric:
             while len(index):
                 salted = mixed(salted, node)
                 bundle = web_loops.choose(survey.share, self._first_out, node, drawn(salted))
-                link = self._resources.pick_link(first + bundle, drawn(mixed(salted, 0)))
+                link = self._resources.pick_link(first + bundle, drawn(mixed(salted, self._web.nodes)))
                 ledger.add(link, transfers.amount[index], transfers.flow[index])
                 under_way = self._target[bundle] != survey.order[0]
                 index, salted, node = index[under_way], salted[under_way], self._target[bundle[under_way]]

@@ -69,6 +69,14 @@ def add_clos(loom: Loom, out: ScaleOut, racks: int, slots: int) -> Stage:
     return replace(nics, above=uplinks)
 
 
+def clos_cables(out: ScaleOut, racks: int, slots: int) -> int:
+    """Return how many cables join the switches of one plane, at most, or say why it cannot be wired."""
+    rails = slots if out.design == "rail-only" else 1
+    plane = sized(lambda o, r: _size(o, r, slots // rails), out, racks)
+    to_spines = (int(plane.leaf_in_pod.max()) + 1) * int(plane.spine_cables.sum())
+    return rails * plane.pods * (to_spines + sum(int(cables.sum()) for cables in plane.core_cables))
+
+
 def add_leaves(loom: Loom, out: ScaleOut, leaf_of_gpu: Ints, leaves: int | None = None) -> Stage:
     """Add the switches that NICs plug into, the same in every plane."""
     leaves = leaves or int(leaf_of_gpu.max()) + 1

@@ -14,7 +14,7 @@ from rackfabric.errors import InputError
 from rackfabric.files.where import located
 from rackfabric.topology.imported import wire_graph
 from rackfabric.topology.parts import Parts, find_parts
-from rackfabric.topology.presets import Topology, is_wiring, read_topology
+from rackfabric.topology.presets import Topology, read_topology
 from rackfabric.topology.racks import wire_racks
 from rackfabric.topology.settings import Settings
 from rackfabric.topology.wiring import Wiring
@@ -153,18 +153,9 @@ def load_cluster(
     chosen = read_topology(topology).overridden(changes)
     checked = chosen.settings()
     with located(chosen.origin):
-        wiring = _wire(chosen, checked)
+        wiring = wire_racks(checked) if chosen.graph is None else wire_graph(chosen.graph)
         vpods = _vpods(checked, len(wiring.gpus))
     return Cluster(chosen, checked, wiring, vpods, ideal=ideal, seed=int(seed)).damaged(fail, degrade)
-
-
-def _wire(topology: Topology, settings: Settings) -> Wiring:
-    if topology.graph is None:
-        return wire_racks(settings)
-    for key in topology.figures:
-        if is_wiring(key) or (key == "racks" and settings.racks != 1):
-            raise InputError(f"{key} has no meaning for an imported graph, which is one domain. Remove it.")
-    return wire_graph(topology.graph)
 
 
 def _vpods(settings: Settings, gpus: int) -> dict[str, Ints]:

@@ -1,7 +1,7 @@
 """Size and wire a dragonfly: groups of fully meshed switches, every group cabled to every other."""
 
 from dataclasses import dataclass, replace
-from math import ceil, floor
+from math import ceil, comb, floor
 
 import numpy as np
 
@@ -45,6 +45,13 @@ def add_dragonfly(loom: Loom, out: ScaleOut, racks: int, slots: int) -> Stage:
     return replace(nics, above=web)
 
 
+def dragonfly_cables(out: ScaleOut, racks: int, slots: int) -> int:
+    """Return how many cables join the switches of one plane, or say why it cannot be wired."""
+    groups = sized(lambda o, r: _size(o, r * slots), out, racks)
+    local = groups.count * comb(groups.switches, 2) * groups.local_cables
+    return local + comb(groups.count, 2) * groups.global_cables
+
+
 def _size(out: ScaleOut, gpus: int) -> _Groups:
     """Balance each switch as Kim et al. do: for a NIC port, two local ports and one global."""
     if out.tiers:
@@ -56,9 +63,9 @@ def _size(out: ScaleOut, gpus: int) -> _Groups:
     switches = ceil(gpus / (nic_ports // out.ports_per_plane))
     count = out.pods or ceil(switches / (local_ports + 1))
     each = ceil(switches / count)
-    if switches > limits.MAX_IMPORTED_NODES:
+    if count * each > limits.MAX_IMPORTED_NODES:
         raise DoesNotFitError(
-            f"a plane takes {switches:,} switches, over the limit of {limits.MAX_IMPORTED_NODES:,}"
+            f"a plane takes {count * each:,} switches, over the limit of {limits.MAX_IMPORTED_NODES:,}"
         )
     if count > gpus:
         raise DoesNotFitError(f"{count:,} groups would leave one without a GPU")

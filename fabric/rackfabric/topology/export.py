@@ -15,7 +15,8 @@ def to_networkx(wiring: Wiring, link_health: Floats) -> "nx.MultiDiGraph[str]":
     if len(working) > limits.MAX_EXPORTED_LINKS:
         raise InputError(
             f"a graph of {len(working):,} links would take about {len(working) * 600 / 1e9:.0f} GB, and the "
-            f"limit is {limits.MAX_EXPORTED_LINKS:,} links. Simulating needs no graph; to look at one, use fewer racks."
+            f"limit is {limits.MAX_EXPORTED_LINKS:,} links. Simulating needs no graph; to look at one, "
+            "use fewer racks."
         )
     graph: nx.MultiDiGraph[str] = nx.MultiDiGraph()
     names = wiring.node_names

@@ -65,7 +65,8 @@ def find_parts(wiring: Wiring, settings: Settings, text: str, seed: int = 0) -> 
     count = int(amount) if whole else round(parse_share(amount) * len(parts))
     if count > len(parts) or (count == 0 and not whole and parse_share(amount) > 0):
         raise InputError(
-            f"{text!r} asks for {count:,} of {len(parts):,} parts. Give a share or a count from 1 to {len(parts):,}."
+            f"{text!r} asks for {count:,} of {len(parts):,} parts. "
+            f"Give a share or a count that comes to 1 to {len(parts):,} of them."
         )
     # Seeded by the pattern alone, so that a larger share holds all the parts of a smaller one.
     order = np.random.default_rng([seed, zlib.crc32(pattern.strip().lower().encode())]).permutation(
@@ -113,10 +114,12 @@ _Members = tuple[Ints, list[Ints]]  # nodes or links in ascending order, and eac
 
 def _numbers_like(pattern: str, highest: int) -> Bools:
     """Tell which numbers match `5`, `*`, `[0-15]`, `[0,2,4]` or a shell pattern."""
-    numbers = np.arange(highest + 1)
     if re.fullmatch(r"\[?\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*\]?", pattern):
         ranges = [[int(end) for end in item.split("-")] for item in pattern.strip("[]").split(",")]
-        return np.logical_or.reduce([(numbers >= r[0]) & (numbers <= r[-1]) for r in ranges])  # type: ignore[no-any-return]
+        matches = np.zeros(highest + 1, np.bool_)
+        for ends in ranges:
+            matches[ends[0] : ends[-1] + 1] = True
+        return matches
     return np.array([fnmatchcase(str(number), pattern) for number in range(highest + 1)])
 
 

@@ -11,6 +11,7 @@ from rackfabric.files import shipped
 from rackfabric.files.schema import Model, one_of, validate
 from rackfabric.files.toml import read_toml
 from rackfabric.files.where import located
+from rackfabric.topology.applies import check_all_apply, is_wiring, outdated_by
 from rackfabric.topology.imported import ImportedGraph, import_graph
 from rackfabric.topology.settings import Settings
 
@@ -41,7 +42,7 @@ class Topology:
     def overridden(self, settings: Mapping[str, Any]) -> "Topology":
         """Return this topology with some settings changed; keys are dotted or nested."""
         with located("settings"):
-            return replace(self, figures={**self.figures, **dict(flatten(settings))})
+            return replace(self, figures=_layered(self.figures, dict(flatten(settings))))
 
     def values(self) -> dict[str, Any]:
         """Return the figures' values as nested tables."""
@@ -61,7 +62,10 @@ class Topology:
         return nested
 
     def settings(self) -> Settings:
-        return validate(Settings, self.values(), self.origin)
+        checked = validate(Settings, self.values(), self.origin)
+        with located(self.origin):
+            check_all_apply(checked, self.figures, imported=self.graph is not None)
+        return checked
 
 
 def setting_key(key: str) -> str:
@@ -126,13 +130,13 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
     if head.graph:
         # A graph replaces the parent's wiring and keeps its GPU and library.
         inherited = {key: figure for key, figure in inherited.items() if not is_wiring(key)}
-    return Topology(origin, inherited | name | own, {**parent.sources, **head.sources}, graph)
+    return Topology(origin, _layered(inherited, name | own), {**parent.sources, **head.sources}, graph)
 
 
-def is_wiring(key: str) -> bool:
-    """Tell whether a setting describes generated wiring, which an imported graph does not have."""
-    generated = key.startswith(("rack.", "scale_up.", "scale_out.", "vpods."))
-    return (generated and key != "scale_up.efficiency") or key in ("routing.scale_out", "routing.connections")
+def _layered(earlier: Mapping[str, Figure], later: Mapping[str, Figure]) -> dict[str, Figure]:
+    """Lay figures over others. Choosing another design drops the earlier figures that it has no use for."""
+    dropped = {key for choice, figure in later.items() for key in outdated_by(choice, figure.value)}
+    return {**{key: figure for key, figure in earlier.items() if key not in dropped}, **later}
 
 
 def is_label(key: str) -> bool:

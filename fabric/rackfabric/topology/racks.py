@@ -4,8 +4,8 @@ import numpy as np
 
 from rackfabric.arrays import Ints
 from rackfabric.errors import InputError
-from rackfabric.topology.clos import add_clos
-from rackfabric.topology.dragonfly import add_dragonfly
+from rackfabric.topology.clos import add_clos, clos_cables
+from rackfabric.topology.dragonfly import add_dragonfly, dragonfly_cables
 from rackfabric.topology.settings import Rack, ScaleUp, Settings
 from rackfabric.topology.wiring import SCALE_UP, Bundles, Loom, Mesh, Stage, Wiring, check_link_count
 
@@ -22,8 +22,14 @@ def wire_racks(settings: Settings) -> Wiring:
         raise InputError(f"there is no scale-out network to join {racks} racks. Set scale_out.nic_rate.")
     gpus = _gpus_in_each(rack, racks)
     ports = rack.gpus - 1 if up.design == "mesh" else int(_links_to_each_switch(up).sum())
-    out_ports = out.nics_per_gpu * out.ports_per_nic if out else 0
-    check_link_count(2 * int(gpus.sum()) * (ports + 2 * out_ports))
+    # Everything is sized before anything is built, so that a refusal takes no memory.
+    cables = int(gpus.sum()) * ports // (2 if up.design == "mesh" else 1)
+    if out is not None:
+        cables += int(gpus.sum()) * out.nics_per_gpu * out.ports_per_nic
+        check_link_count(2 * cables)
+        count = dragonfly_cables if out.design == "dragonfly" else clos_cables
+        cables += out.plane_count * count(out, racks, rack.gpus)
+    check_link_count(2 * cables)
 
     loom = Loom()
     loom.add_nodes("gpu", "rack", gpus)

@@ -43,7 +43,12 @@ class Rack(Model):
 
     gpus: Count
     gpus_per_tray: Count | None = None
-    populated: Annotated[tuple[Count, ...], BeforeValidator(_listed)] | None = None
+    populated: (
+        Annotated[
+            tuple[Count, ...], BeforeValidator(_listed), Field(min_length=1, max_length=limits.MAX_RACKS)
+        ]
+        | None
+    ) = None
 
 
 class ScaleUp(Model):

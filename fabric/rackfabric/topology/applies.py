@@ -1,0 +1,50 @@
+"""Which settings mean something under which choices, so that none is silently ignored."""
+
+from collections.abc import Collection
+from operator import attrgetter
+
+from rackfabric.errors import InputError
+from rackfabric.files.schema import fold_key
+from rackfabric.topology.settings import Settings
+
+# A choice, the values of it that have no use for some settings, and those settings.
+_UNUSED = (
+    (
+        "scale_up.design",
+        ("mesh",),
+        ("scale_up.switches", "scale_up.switches_per_tray", "scale_up.links_per_switch"),
+    ),
+    ("routing.scale_out", ("spray", "even"), ("routing.connections",)),
+)
+_BETWEEN_DOMAINS = ("routing.scale_out", "routing.connections")
+
+
+def outdated_by(choice: str, value: object) -> list[str]:
+    """Return the settings that mean nothing once the setting `choice` has this value."""
+    return [
+        key for name, values, keys in _UNUSED if name == choice and fold_key(value) in values for key in keys
+    ]
+
+
+def is_wiring(key: str) -> bool:
+    """Tell whether a setting describes generated wiring, which an imported graph does not have."""
+    generated = key.startswith(("rack.", "scale_up.", "scale_out.", "vpods."))
+    return (generated and key != "scale_up.efficiency") or key in (*_BETWEEN_DOMAINS, "routing.relay")
+
+
+def check_all_apply(settings: Settings, given: Collection[str], *, imported: bool) -> None:
+    """Raise InputError if one of the `given` keys would change nothing."""
+    for key in given:
+        if imported and (is_wiring(key) or (key == "racks" and settings.racks != 1)):
+            raise InputError(f"{key} has no meaning for an imported graph, which is one domain. Remove it.")
+        if key in _BETWEEN_DOMAINS and settings.scale_out is None:
+            raise InputError(
+                f"{key} has no meaning without a scale-out network. Remove it, or set scale_out.nic_rate."
+            )
+    for choice, _, _ in _UNUSED:
+        value = attrgetter(choice)(settings)
+        for key in outdated_by(choice, value):
+            if attrgetter(key)(settings) != attrgetter(key)(Settings(name="defaults")):
+                raise InputError(
+                    f"{key} has no meaning when {choice} is {value}. Remove it, or change {choice}."
+                )
