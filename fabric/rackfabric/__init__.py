@@ -1,0 +1,56 @@
+"""Simulate GPU cluster networks: how fast collectives run, what limits them, and what to buy.
+
+The names in `__all__` are the public interface, and stay in every release. Everything else may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rackfabric.errors import InputError, NoAnswerError, RackfabricError
+from rackfabric.version import __version__
+
+if TYPE_CHECKING:
+    from rackfabric import solver
+    from rackfabric.runs.bench import bench
+    from rackfabric.runs.catalog import init, list_shipped
+    from rackfabric.runs.describe import describe
+    from rackfabric.runs.scenario.run import run
+    from rackfabric.topology.cluster import Cluster, load_cluster
+
+__all__ = [
+    "Cluster",
+    "InputError",
+    "NoAnswerError",
+    "RackfabricError",
+    "__version__",
+    "bench",
+    "describe",
+    "init",
+    "list_shipped",
+    "load_cluster",
+    "run",
+    "solver",
+]
+
+# Each name is imported on first use: NumPy alone would double the time that `rackfabric --help` takes.
+_HOMES = {
+    "Cluster": "topology.cluster",
+    "bench": "runs.bench",
+    "describe": "runs.describe",
+    "init": "runs.catalog",
+    "list_shipped": "runs.catalog",
+    "load_cluster": "topology.cluster",
+    "run": "runs.scenario.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "solver":
+        return import_module("rackfabric.solver")
+    if name in _HOMES:
+        return getattr(import_module(f"rackfabric.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'rackfabric' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -25,3 +25,6 @@ MAX_HASHED_PATHS = 12_000_000  # ECMP paths hashed one by one; more are estimate
 MAX_FAIR_ENTRIES = 50_000_000  # Flows times the links that each crosses, at about 60 bytes an entry.
 MAX_TASKS = 1_000_000  # Steps of all jobs, repeats counted; each takes about 30 us and 500 bytes.
 MAX_MEASUREMENTS = 100_000  # Measured times to predict at once; each takes about 0.3 ms.
+MAX_JOBS = 1_000  # Jobs, or benchmarks, in a scenario; each job is also run alone for its slowdown.
+MAX_TIMED_FAULTS = 1_000  # Each fault and repair routes everything under way again.
+MAX_WRITTEN_LINKS = 1_000_000  # Rows of links.csv, as many as a spreadsheet opens; past it, the busiest.

@@ -60,18 +60,19 @@ class Timeline:
 
     @property
     def end_s(self) -> float:
-        return max(run.end_s for run in self.jobs)
+        return max((run.end_s for run in self.jobs), default=0.0)
 
 
-def gpu_finish_s(run: TaskRun, gpus: int) -> Floats:
-    """Return when each GPU last sent or received in a task, or 0 if it never did."""
-    finish_s = np.zeros(gpus)
-    for passage in run.passages:
+def gpu_finish_s(job: JobRun, gpus: int) -> Floats:
+    """Return when each GPU last computed, sent or received for a job; the job's start if it never did."""
+    finish_s = np.full(gpus, max((run.end_s for run in job.tasks if not run.passages), default=job.start_s))
+    latest = sorted((passage for run in job.tasks for passage in run.passages), key=lambda p: p.end_s)
+    for passage in {passage.load: passage for passage in latest}.values():
         if passage.finish_s is not None:
             for end in (passage.load.pairs.source, passage.load.pairs.target):
                 np.maximum.at(finish_s, end, passage.finish_s)
             continue
         for pattern in (leg.pattern for leg in passage.load.phase.legs):
             for end in (pattern.source, pattern.target) if isinstance(pattern, Pairs) else (pattern.member,):
-                finish_s[end] = passage.end_s
+                finish_s[end] = np.maximum(finish_s[end], passage.end_s)
     return finish_s

@@ -7,6 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,18 @@ def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:
         writer.writerow(map(_cell, columns))
         writer.writerows([_cell(row.get(column)) for column in columns] for row in listed)
     return out.getvalue()
+
+
+def write_columns(path: str | Path, columns: Mapping[str, list[Any]]) -> None:
+    """Write a long CSV file, column by column. Each column is all text or all numbers."""
+    cells = [map(cache(_cell), c) if c and isinstance(c[0], str) else c for c in columns.values()]
+    with (
+        replacing(path) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows(zip(*cells, strict=True))
 
 
 def _cell(value: Any) -> Any:

@@ -7,16 +7,19 @@ import numpy as np
 
 from rackfabric import limits, progress
 from rackfabric.arrays import Ints
-from rackfabric.collectives.catalog import COLLECTIVES, bus_factor
+from rackfabric.collectives.catalog import ALGORITHMS, COLLECTIVES, algorithms_for, bus_factor
 from rackfabric.engine.plan import Plan
 from rackfabric.engine.planner import Planner
+from rackfabric.engine.simulation import simulate
+from rackfabric.engine.timeline import Timeline
 from rackfabric.errors import InputError, choose
 from rackfabric.files.where import located
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import parse_size, parse_sizes
-from rackfabric.workloads.tasks import Collective
+from rackfabric.workloads.tasks import Collective, Job, Task
 
 Sizes = str | float | Iterable[str | float]
+NO_BOTTLENECK = "none: no data crosses the network"
 
 
 @dataclass(frozen=True)
@@ -73,11 +76,64 @@ def bench(
     return sweep_sizes(planner, collective, read_sizes(sizes), algorithm, cluster.spread_ranks(ranks))
 
 
+@dataclass(frozen=True)
+class Curve:
+    """One line on a plot: a sweep, and what it was run with."""
+
+    label: str
+    planner: Planner
+    gpus: Ints
+    algorithm: str
+    results: list[BenchResult]
+
+
+def curves(
+    planner: Planner,
+    collective: str,
+    sizes_bytes: list[float],
+    algorithms: list[str],
+    ranks: int | None,
+    label: str,
+) -> list[Curve]:
+    """Return a sweep for each algorithm. `all` stands for each one that applies."""
+    collective = choose("collective", collective, COLLECTIVES)
+    gpus = planner.cluster.spread_ranks(ranks)
+    names: list[str] = []
+    for name in algorithms:
+        chosen = choose("algorithm", name, (*ALGORITHMS, "all"))
+        names += (
+            algorithms_for(collective, "auto", in_switch=planner.in_switch) if chosen == "all" else [chosen]
+        )
+    return [
+        Curve(
+            f"{label}, {name}" if len(names) > 1 else label,
+            planner,
+            gpus,
+            name,
+            sweep_sizes(planner, collective, sizes_bytes, name, gpus),
+        )
+        for name in dict.fromkeys(names)
+    ]
+
+
+def largest_run(curve: Curve) -> Timeline:
+    """Run a curve's largest size as a job, to see what it does to each link and rank."""
+    result = max(curve.results, key=lambda result: result.size_bytes)
+    everyone = np.arange(len(curve.gpus))[None, :]
+    work = Collective(result.collective, everyone, float(result.size_bytes), result.algorithm)
+    return simulate(
+        curve.planner, [Job(curve.label, curve.gpus, [Task(result.collective, work)])], detailed=True
+    )
+
+
 def read_sizes(sizes: Sizes) -> list[float]:
     with located("size"):
         if isinstance(sizes, str):
             return parse_sizes(sizes)
-        listed = [parse_size(size) for size in (sizes if isinstance(sizes, Iterable) else [sizes])]
+        listed = [
+            parse_size(size)
+            for size in (sizes if isinstance(sizes, Iterable) and not isinstance(sizes, dict) else [sizes])
+        ]
         if not 1 <= len(listed) <= limits.MAX_SIZES:
             raise InputError(f"give 1 to {limits.MAX_SIZES:,} sizes, not {len(listed):,}.")
         return listed
@@ -120,7 +176,7 @@ def _result(topology: str, collective: str, ranks: int, plan: Plan, bound_s_per_
         latency_s=plan.latency_s,
         transfer_s=plan.transfer_s,
         limited_by=max(parts, key=parts.__getitem__) if plan.time_s else "nothing",
-        bottleneck=str(plan.bottleneck or "none: no data crosses the network"),
+        bottleneck=str(plan.bottleneck or NO_BOTTLENECK),
         bound_s=plan.size_bytes * bound_s_per_byte,
         fraction_of_bound=plan.size_bytes * bound_s_per_byte * per_second,
         sharing=plan.sharing,

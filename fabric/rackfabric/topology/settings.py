@@ -159,6 +159,13 @@ class Routing(Model):
     reroute_delay: Time = 0.0
 
 
+class Advertised(Model):
+    """The maker's two-way figures for one rack. They are shown beside the model's own, and never used."""
+
+    scale_up: Rate | None = None
+    scale_out: Rate | None = None
+
+
 class Settings(Model):
     """A whole cluster. With an imported graph, `rack` and `scale_out` are absent."""
 
@@ -173,3 +180,4 @@ class Settings(Model):
     scale_out: ScaleOut | None = None
     routing: Routing = Field(default_factory=Routing)
     library: Library = Field(default_factory=Library)
+    advertised: Advertised = Field(default_factory=Advertised)

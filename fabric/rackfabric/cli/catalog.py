@@ -1,0 +1,54 @@
+"""`rackfabric list` and `rackfabric init`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rackfabric.cli import options
+from rackfabric.cli.output import Output, emit, say
+
+
+def list_shipped(format: options.Format = "table") -> None:
+    """List the shipped topologies, scenarios and models, and the algorithms.
+
+    \b
+    Example:
+      rackfabric list --format json
+    """
+    output = Output(format)
+
+    from rackfabric.present.catalog import catalog_answer
+    from rackfabric.runs.catalog import list_shipped
+
+    emit(catalog_answer(list_shipped()), output)
+
+
+def init(
+    name: Annotated[
+        str | None,
+        Argument(
+            help="A shipped scenario or topology to copy.  [default: starter]",
+            autocompletion=lambda: options.shipped_scenarios() + options.shipped_topologies(),
+        ),
+    ] = None,
+    file: Annotated[Path | None, Argument(help="Where to write it.  [default: NAME.toml]")] = None,
+    output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="The same as FILE.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace a file that is already there.")] = False,
+) -> None:
+    """Write a commented copy of a shipped scenario or topology, to edit.
+
+    \b
+    Examples:
+      rackfabric init
+      rackfabric init helios my-rack.toml
+    """
+    from rackfabric.errors import InputError
+    from rackfabric.runs.catalog import init
+
+    if file and output:
+        raise InputError("give FILE or --output, not both.")
+    if name and name.lower().endswith(".toml") and not (file or output):
+        name, file = None, Path(name)  # `init mine.toml` asks for the starter under that name
+    for path in init(name or "starter", file or output, force=force):
+        say(f"Wrote {path}")

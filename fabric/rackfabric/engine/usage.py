@@ -1,0 +1,92 @@
+"""What a timeline put on the links: in all, tier by tier, and over time."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from rackfabric.arrays import Floats, ratio, sum_by
+from rackfabric.engine.load import Bottleneck, Load, busiest
+from rackfabric.engine.timeline import Moved, Passage, Timeline
+from rackfabric.routing.router import Router
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.wiring import TIERS
+
+_LINK_SAMPLES = 40_000_000  # links x moments in a plot over time: about a second's work
+
+
+def _during(moved: Iterable[Moved], start_s: float, end_s: float) -> dict[Router, Floats]:
+    """Return the payload bytes on each resource between two times, for each set of routes."""
+    columns: dict[Load, float] = defaultdict(float)
+    flows: dict[Load, Floats] = {}
+    for first_s, last_s, load, size_bytes in moved:
+        if last_s < start_s or first_s > end_s:
+            continue
+        inside = (
+            (min(last_s, end_s) - max(first_s, start_s)) / (last_s - first_s) if last_s > first_s else 1.0
+        )
+        if isinstance(size_bytes, np.ndarray):
+            flows[load] = flows.get(load, 0.0) + size_bytes * inside
+        else:
+            columns[load] += size_bytes * inside
+    totals: dict[Router, Floats] = {}
+    for load in columns | flows:
+        if load.router not in totals:
+            totals[load.router] = np.zeros(load.router.resources.count)
+        totals[load.router][load.rows] += load.per_byte * columns[load]
+        if load in flows:
+            totals[load.router][load.rows] += load.flow_usage @ flows[load]
+    return totals
+
+
+def link_bytes(
+    cluster: Cluster, moved: Iterable[Moved], start_s: float = 0.0, end_s: float = np.inf
+) -> Floats:
+    """Return the payload bytes that each link carried."""
+    total = np.zeros(len(cluster.link_health))
+    for router, resource_bytes in _during(moved, start_s, end_s).items():
+        total += router.resources.link_bytes(resource_bytes)
+    return total
+
+
+def utilization(cluster: Cluster, carried_bytes: Floats, time_s: float) -> Floats:
+    """Return the payload on each link as a share of what its raw rate, less any standing fault, allows."""
+    return ratio(carried_bytes, cluster.wiring.links.rate_bytes_per_s * cluster.link_health * time_s)
+
+
+def shared_bottleneck(timeline: Timeline, passage: Passage) -> Bottleneck:
+    """Name the busiest of the resources that one phase used, counting everything that ran beside it."""
+    load = passage.load
+    total = sum(
+        _during(timeline.moved, passage.start_s, passage.end_s).values(),
+        np.zeros(load.router.resources.count),
+    )
+    return busiest(load.router, load.rows, total[load.rows] / load.router.resources.capacity[load.rows])
+
+
+@dataclass(frozen=True)
+class OverTime:
+    """The utilization of each tier that carried anything, between each two of `edges_s`."""
+
+    edges_s: Floats
+    mean: dict[str, Floats]
+    peak: dict[str, Floats]
+
+
+def over_time(cluster: Cluster, timeline: Timeline) -> OverTime:
+    tier, working = cluster.wiring.link_tier, cluster.link_health > 0
+    bins = int(np.clip(_LINK_SAMPLES // max(len(tier), 1), 8, 240))
+    edges_s = np.linspace(0, timeline.end_s, bins + 1)
+    spans_s = np.array([move[:2] for move in timeline.moved]).reshape(-1, 2)
+    mean, peak = np.zeros((2, bins, len(TIERS)))
+    links_in_tier = sum_by(tier, working.astype(np.float64), len(TIERS))
+    for k in range(bins):
+        start_s, end_s = edges_s[k : k + 2].tolist()
+        within = np.flatnonzero((spans_s[:, 0] < end_s) & (spans_s[:, 1] > start_s))
+        carried = link_bytes(cluster, (timeline.moved[i] for i in within.tolist()), start_s, end_s)
+        used = utilization(cluster, carried, end_s - start_s)
+        mean[k] = ratio(sum_by(tier, used, len(TIERS)), links_in_tier)
+        np.maximum.at(peak[k], tier, used)
+    busy = np.flatnonzero(peak.any(axis=0)).tolist()
+    return OverTime(edges_s, {TIERS[t]: mean[:, t] for t in busy}, {TIERS[t]: peak[:, t] for t in busy})

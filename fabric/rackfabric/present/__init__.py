@@ -1,0 +1,1 @@
+"""Results as tables, plots, files and a report."""

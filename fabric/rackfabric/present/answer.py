@@ -1,0 +1,83 @@
+"""One command's answer, in every form that it can be shown or stored in."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rackfabric.topology.cluster import Cluster
+from rackfabric.version import __version__
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Table:
+    """Text for people to read. Columns whose cells start with a digit are set flush right."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def is_numeric(self, column: int) -> bool:
+        cells = [row[column] for row in self.rows if row[column] not in ("", "-")]
+        return bool(cells) and all(cell.lstrip("+-$")[:1].isdigit() and len(cell) < 24 for cell in cells)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`data` is the JSON object and `rows` the CSV. The first of `figures` is what --plot draws.
+
+    `files` are further files for --out, by name. `clusters` are those simulated, the main one first:
+    their caveats go wherever the answer does, and their figures into the report and inputs.json, beside
+    `inputs`. `warnings` are about this run alone.
+    """
+
+    title: str
+    finding: str
+    data: Mapping[str, Any]
+    rows: Sequence[Mapping[str, Any]]
+    tables: Sequence[Table]
+    figures: Mapping[str, Callable[[], "Figure"]] = field(default_factory=dict)
+    files: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)
+    clusters: Sequence[Cluster] = ()
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
+
+    @property
+    def caveats(self) -> list[str]:
+        return list(dict.fromkeys(caveat for cluster in self.clusters for caveat in _caveats(cluster)))
+
+    def json(self) -> dict[str, Any]:
+        return {**stamp(), **self.data, "notes": [*self.warnings, *self.caveats]}
+
+
+def stamp() -> dict[str, Any]:
+    """Return the keys that every stored JSON object starts with."""
+    return {"schema_version": SCHEMA_VERSION, "rackfabric_version": __version__}
+
+
+def _caveats(cluster: Cluster) -> Iterable[str]:
+    if cluster.ideal:
+        yield "Ideal: no latency or launch cost, and every efficiency is 1."
+    if cluster.settings.caveat:
+        yield cluster.settings.caveat
+    if (
+        cluster.topology.graph
+        and not cluster.ideal
+        and not any(key.startswith("library.") for key in cluster.topology.figures)
+    ):
+        yield "An imported graph has no library costs unless they are set: only its links' latencies count."
+
+
+def printable(text: object) -> str:
+    """Return users' text with control characters spelled out, so that it cannot drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def counted(number: int, noun: str) -> str:
+    """Return "1 rack" or "1,400 racks"."""
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"

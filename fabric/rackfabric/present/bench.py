@@ -1,0 +1,139 @@
+"""Size sweeps as an answer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.describe import cluster_figures
+from rackfabric.present.traces import Details
+from rackfabric.runs.bench import BenchResult, Curve, largest_run
+from rackfabric.topology.cluster import Cluster
+from rackfabric.units import format_rate, format_size, format_time
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def where(cluster: Cluster) -> str:
+    return cluster.name if cluster.topology.graph else f"{counted(cluster.racks, 'rack')} of {cluster.name}"
+
+
+def bench_answer(curves: Sequence[Curve], title: str | None = None) -> Answer:
+    first = curves[0]
+    clusters = list(dict.fromkeys(curve.planner.cluster for curve in curves))
+    title = title or f"{first.results[0].collective} on {' and '.join(map(where, clusters))}"
+    largest = _largest(first)
+    details = Details(
+        clusters[0],
+        partial(largest_run, first),
+        f"{largest.collective} of {format_size(largest.size_bytes)} on {where(clusters[0])}",
+    )
+    rows = [{"label": curve.label, **asdict(result)} for curve in curves for result in curve.results]
+    one_size_each = len(curves) > 1 and all(len(curve.results) == 1 for curve in curves)
+    return Answer(
+        title=title,
+        finding=" ".join(_finding(curve, named=len(curves) > 1) for curve in curves[:4])
+        if len(curves) <= 4
+        else _fastest(curves),
+        data={"results": rows},
+        rows=rows,
+        tables=[_side_by_side(curves)] if one_size_each else [_table(curve) for curve in curves],
+        figures={
+            **{name: partial(_figure, name, curves, title) for name in _sweep_figures(curves)},
+            "links": details.links_figure,
+            "flows": details.flows_figure,
+            **cluster_figures(clusters[0]),
+        },
+        files=details.files(),
+        clusters=clusters,
+        inputs={"sharing": first.planner.sharing, "tolerance": first.planner.tolerance},
+        warnings=transfer_warnings(
+            [result for curve in curves for result in curve.results], first.planner.tolerance
+        ),
+    )
+
+
+def transfer_warnings(transfers: Sequence[Any], tolerance: float) -> list[str]:
+    """Return what a reader must know about results or plans, which have `relayed` and `estimated`."""
+    said = {
+        "Some pairs have no direct path, and their traffic is relayed or takes the other network.": any(
+            t.relayed for t in transfers
+        ),
+        "ECMP collisions are estimated statistically at this size, not hashed path by path.": any(
+            t.estimated for t in transfers
+        ),
+        f"Fair sharing is approximate, with tolerance {tolerance:g}.": tolerance > 0,
+    }
+    return [text for text, applies in said.items() if applies]
+
+
+def _largest(curve: Curve) -> BenchResult:
+    return max(curve.results, key=lambda result: result.size_bytes)
+
+
+def _sweep_figures(curves: Sequence[Curve]) -> list[str]:
+    if any(sum(result.size_bytes > 0 for result in curve.results) < 2 for curve in curves):
+        return ["breakdown"]
+    return ["sweep", "bandwidth", "latency", "algorithms", "breakdown"]
+
+
+def _figure(name: str, curves: Sequence[Curve], title: str) -> "Figure":
+    from rackfabric.present.plots import sweeps
+
+    draw: Callable[[Sequence[Curve], str], Figure] = getattr(sweeps, name)
+    return draw(curves, title)
+
+
+def _finding(curve: Curve, named: bool) -> str:
+    result = _largest(curve)
+    what = f"{format_size(result.size_bytes)} {result.collective}" if result.size_bytes else result.collective
+    text = f"{curve.label + ': ' if named and curve.label != result.collective else ''}{what} takes {format_time(result.time_s)} with {result.algorithm}"
+    if not result.transfer_s:
+        return f"{text}; no data crosses the network."
+    limit = result.bottleneck if result.limited_by == "bandwidth" else result.limited_by
+    return (
+        f"{text} ({format_rate(result.busbw_bytes_per_s)} busbw), which is {result.fraction_of_bound:.0%} "
+        f"of the bandwidth bound; the limit is {limit}."
+    )
+
+
+def _fastest(curves: Sequence[Curve]) -> str:
+    best = max(curves, key=lambda curve: _largest(curve).busbw_bytes_per_s)
+    return f"The highest bus bandwidth is that of {_finding(best, named=True)}"
+
+
+_COLUMNS = [
+    *("size", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "of bound", "launch (us)", "latency (us)"),
+    *("transfer (us)", "algorithm", "sharing", "bottleneck"),
+]
+
+
+def _cells(result: BenchResult) -> list[str]:
+    return [
+        format_size(result.size_bytes),
+        f"{result.time_s * 1e6:.2f}",
+        *(
+            f"{rate / 1e9:.2f}" if rate >= 1e8 or not rate else f"{rate / 1e9:.2g}"
+            for rate in (result.algbw_bytes_per_s, result.busbw_bytes_per_s)
+        ),
+        f"{result.fraction_of_bound:.1%}",
+        *(f"{time_s * 1e6:.1f}" for time_s in (result.launch_s, result.latency_s, result.transfer_s)),
+        result.algorithm,
+        result.sharing,
+        result.bottleneck if result.limited_by == "bandwidth" else result.limited_by,
+    ]
+
+
+def _table(curve: Curve) -> Table:
+    return Table(
+        f"{curve.label}, {counted(len(curve.gpus), 'rank')}",
+        _COLUMNS,
+        [_cells(result) for result in curve.results],
+    )
+
+
+def _side_by_side(curves: Sequence[Curve]) -> Table:
+    rows = [[curve.label, f"{len(curve.gpus):,}", *_cells(curve.results[0])] for curve in curves]
+    return Table("", ["case", "ranks", *_COLUMNS], rows)

@@ -1,0 +1,131 @@
+"""A cluster's description as an answer."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rackfabric import limits
+from rackfabric.files.write import replacing
+from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.assumptions import figure_rows, figures_table
+from rackfabric.runs.describe import Description
+from rackfabric.topology.cluster import Cluster
+from rackfabric.units import format_rate, format_size, format_time
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def cluster_figures(cluster: Cluster) -> dict[str, Callable[[], "Figure"]]:
+    def drawing() -> "Figure":
+        from rackfabric.present.plots.drawing import draw_cluster
+
+        return draw_cluster(cluster)
+
+    def pairs() -> "Figure":
+        from rackfabric.present.plots.links import pair_maps
+
+        return pair_maps(cluster)
+
+    return {"cluster": drawing} | ({"pairs": pairs} if cluster.gpus > 1 else {})
+
+
+def write_graphml(cluster: Cluster, path: Path) -> None:
+    import networkx as nx
+
+    graph = cluster.graph
+    with replacing(path) as partial_file:
+        nx.write_graphml_xml(graph, partial_file, named_key_ids=True, edge_id_from_attribute="id")
+
+
+def describe_answer(cluster: Cluster, found: Description) -> Answer:
+    data = asdict(found)
+    sources = Table(
+        "Sources", ["key", "source"], [list(source) for source in cluster.topology.sources.items()]
+    )
+    tables = [
+        _rates(cluster, found),
+        _parts(cluster, found),
+        _faults(cluster),
+        figures_table(cluster, "Where each figure comes from"),
+        sources,
+    ]
+    small = len(cluster.link_health) <= limits.MAX_WRITTEN_LINKS // 5
+    return Answer(
+        title=f"{cluster.settings.description or cluster.name}: {counted(found.gpus, 'GPU')} in {counted(found.racks, 'rack')}",
+        finding="",
+        data=data | {"figures": figure_rows(cluster), "sources": dict(cluster.topology.sources)},
+        rows=[{key: value for key, value in data.items() if not isinstance(value, dict | list)}],
+        tables=[table for table in tables if table.rows],
+        figures=cluster_figures(cluster),
+        files={"cluster.graphml": partial(write_graphml, cluster)} if small else {},
+        clusters=[cluster],
+    )
+
+
+def _rates(cluster: Cluster, found: Description) -> Table:
+    def two_way(rate: float, advertised: float | None) -> str:
+        quoted = f" (the maker quotes {format_rate(advertised)} a rack)" if advertised else ""
+        return f"{format_rate(2 * rate)} two-way{quoted}"
+
+    settings, rows = cluster.settings, []
+    networks = [("scale-up", found.scale_up_bytes_per_s, settings.advertised.scale_up)]
+    if settings.scale_out:
+        networks.append(("scale-out", found.scale_out_bytes_per_s, settings.advertised.scale_out))
+    for name, rate, advertised in networks:
+        rows.append(
+            [f"{name}, one way", format_rate(rate), format_rate(rate / found.gpus), two_way(rate, advertised)]
+        )
+    if found.bisection_bytes_per_s is not None:
+        rows.append(
+            [
+                "bisection, one way",
+                format_rate(found.bisection_bytes_per_s),
+                "",
+                "first half to second, as routed",
+            ]
+        )
+    if found.hbm_bytes:
+        rows.append(
+            [
+                "HBM",
+                format_size(float(f"{found.hbm_bytes:.3g}")),
+                format_size(settings.gpu.hbm_capacity or 0),
+                "",
+            ]
+        )
+    for name, latency_s in (
+        ("in a rack", found.scale_up_latency_s),
+        ("across racks", found.scale_out_latency_s),
+    ):
+        if latency_s is not None:
+            rows.append(
+                [f"latency {name}", format_time(latency_s), "", "wires, NICs and switches; no software"]
+            )
+    return Table("Raw rates", ["", "all GPUs", "each GPU", ""], rows)
+
+
+def _parts(cluster: Cluster, found: Description) -> Table:
+    rows = [["GPUs", f"{found.gpus:,}"]]
+    rows += [[f"{role} switches", f"{count:,}"] for role, count in found.switches.items()]
+    rows += [[f"{tier} cables", f"{count:,}"] for tier, count in found.cables.items()]
+    out = cluster.settings.scale_out
+    design = (
+        f": {out.design}, {counted(found.scale_out_planes, 'plane')}, {counted(found.scale_out_tiers, 'tier')}"
+        if out
+        else ""
+    )
+    return Table(f"Parts{design}", ["part", "count"], rows)
+
+
+def _faults(cluster: Cluster) -> Table:
+    rows = []
+    for fault in cluster.faults:
+        count = len(fault.parts)
+        names = ", ".join(fault.parts.only(np.arange(count) < 4).names())
+        rows.append([fault.name, f"{fault.factor:.0%}", f"{count:,}", names + ", ..." * (count > 4)])
+    return Table("Faults", ["asked for", "rate left", "parts", "which"], rows)

@@ -1,0 +1,129 @@
+"""The look that all figures share. Draw inside `rendered`, which applies it."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterable
+from textwrap import fill, shorten
+from typing import Any
+
+import matplotlib as mpl
+from cycler import cycler
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from rackfabric.present.answer import printable
+from rackfabric.units import format_size, format_time
+
+# Okabe and Ito's palette, which holds up under colour blindness. Lines differ by marker too.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#B5A800")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X")
+GREY = "#6B7580"
+_STYLE: dict[Any, Any] = {
+    "axes.prop_cycle": cycler(color=COLOURS),
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10.5,
+    "axes.titlelocation": "left",
+    "grid.color": "#E3E6EA",
+    "font.size": 9.5,
+    "legend.frameon": False,
+    "legend.fontsize": 8.5,
+    "lines.markersize": 4,
+    "image.cmap": "viridis",
+    "savefig.dpi": 110,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "rackfabric",  # with no dates either, equal input gives equal bytes
+    "text.parse_math": False,  # users' text stays text
+    "text.usetex": False,
+}
+_NO_DATE: dict[str, dict[str, None]] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+def rendered(draw: Callable[[], Figure], file_format: str, caveats: Iterable[str] = ()) -> bytes:
+    """Draw a figure in the shared style, put the caveats under it, and return it as a file."""
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
+        figure = draw()
+        if note := printable(" ".join(caveats)):
+            figure.supxlabel(
+                fill(note, int(figure.get_figwidth() * 17)), x=0.01, ha="left", size=7.5, color=GREY
+            )
+        file = io.BytesIO()
+        figure.savefig(file, format=file_format, metadata=_NO_DATE[file_format])
+    return file.getvalue()
+
+
+def new_figure(
+    title: str, columns: int = 1, rows: int = 1, size: tuple[float, float] | None = None
+) -> tuple[Figure, list[Axes]]:
+    """Return a titled figure, which needs no display, and its panels row by row. `size` is in inches."""
+    figure = Figure(figsize=size or (3 + 4.2 * columns, 1.4 + 3.1 * rows), layout="constrained")
+    figure.suptitle(
+        fill(printable(title)[:300], int(figure.get_figwidth() * 10)),
+        x=0.01,
+        ha="left",
+        weight="bold",
+        size=11.5,
+    )
+    return figure, list(figure.subplots(rows, columns, squeeze=False).ravel())
+
+
+def label(text: object, width: int = 48) -> str:
+    """Return users' text fit for a plot. matplotlib would hide a legend entry that starts with `_`."""
+    plain = printable(text)
+    if len(plain) > width:
+        plain = (
+            shorten(plain, width, placeholder="...") if " " in plain[:width] else f"{plain[: width - 3]}..."
+        )
+    return f" {plain}" if plain.startswith("_") else plain
+
+
+def line_style(number: int) -> dict[str, Any]:
+    """Return the colour and marker of the numbered line."""
+    return {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
+
+
+def legend_line(text: str, **style: Any) -> Line2D:
+    return Line2D([], [], label=label(text), **style)
+
+
+def size_axis(axes: Axes) -> None:
+    """Make the x axis one of message sizes."""
+    axes.set_xscale("log", base=2)
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(
+        LogLocator(base=32 if high / low > 4096 else 4 if high / low > 32 else 2, numticks=12)
+    )
+    _tick_with(axes.xaxis, format_size)
+    axes.set_xlabel("size (bytes)")
+
+
+def log_time_axis(axes: Axes, name: str = "time") -> None:
+    """Make the y axis a logarithmic one of seconds."""
+    axes.set_yscale("log")
+    low, high = axes.get_ylim()
+    steps = (
+        (1,)
+        if high / low > 100
+        else (1, 2, 5)
+        if high / low > 4
+        else (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9)
+    )
+    axes.yaxis.set_major_locator(LogLocator(subs=steps))
+    _tick_with(axes.yaxis, format_time)
+    axes.set_ylabel(name)
+
+
+def time_unit(longest_s: float) -> tuple[str, float]:
+    """Return the unit that suits a linear axis of times, and how many of it make a second."""
+    return ("s", 1.0) if longest_s >= 2 else ("ms", 1e3) if longest_s >= 2e-3 else ("us", 1e6)
+
+
+def _tick_with(axis: Axis, written: Callable[[float], str]) -> None:
+    axis.set_major_formatter(FuncFormatter(lambda value, _: written(value)))
+    axis.set_minor_formatter(NullFormatter())

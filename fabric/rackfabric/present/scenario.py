@@ -1,0 +1,154 @@
+"""A scenario's run as an answer."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from rackfabric.engine.timeline import Timeline
+from rackfabric.errors import choose
+from rackfabric.files.where import located
+from rackfabric.present.answer import Answer, Table
+from rackfabric.present.bench import bench_answer, transfer_warnings, where
+from rackfabric.present.describe import cluster_figures
+from rackfabric.present.traces import Details
+from rackfabric.runs.bench import Curve
+from rackfabric.runs.scenario.results import JobResult
+from rackfabric.runs.scenario.run import Prepared
+from rackfabric.units import format_rate, format_size, format_time
+
+_MOST_STEPS_SHOWN = 60
+
+
+def scenario_answer(
+    prepared: Prepared, jobs: Sequence[JobResult], timeline: Timeline, curves: Sequence[Curve]
+) -> Answer:
+    table = prepared.table
+    title = table.title or f"{prepared.scenario.name} on {where(prepared.cluster)}"
+    answer = _jobs_answer(prepared, jobs, timeline, title) if jobs else bench_answer(curves, title)
+    if jobs and curves:
+        benches = bench_answer(curves, title)
+        answer = replace(
+            answer,
+            finding=f"{answer.finding} {benches.finding}",
+            data={**answer.data, **benches.data},
+            rows=[*answer.rows, *benches.rows],
+            tables=[*answer.tables, *benches.tables],
+            figures={**answer.figures, **benches.figures, **answer.figures},
+            clusters=list(dict.fromkeys([*answer.clusters, *benches.clusters])),
+            warnings=list(dict.fromkeys([*answer.warnings, *benches.warnings])),
+        )
+    answer = replace(answer, data={"jobs": [], **answer.data}, inputs={"scenario": prepared.scenario.table})
+    with located(prepared.scenario.origin):
+        return as_authored(answer, table.finding, table.plots)
+
+
+def as_authored(answer: Answer, finding: str, plots: Sequence[str]) -> Answer:
+    """Put a file's own `finding` before the computed one, and its `plots` first."""
+    with located("plots"):
+        first = [choose("plot", name, answer.figures) for name in plots]
+    figures = {name: answer.figures[name] for name in [*first, *answer.figures]}
+    return replace(answer, finding=f"{finding} {answer.finding}".strip(), figures=figures)
+
+
+def _jobs_answer(prepared: Prepared, jobs: Sequence[JobResult], timeline: Timeline, title: str) -> Answer:
+    details = Details(prepared.cluster, lambda: timeline, title)
+    plans = {run.plan for job in timeline.jobs for run in job.tasks if run.plan}
+    warnings = transfer_warnings(list(plans), prepared.planner.tolerance)
+    if any(job.slowdown > 1 + 1e-9 for job in jobs) and any(plan.sharing == "paced" for plan in plans):
+        warnings.append("A paced transfer competes with others as one weighted flow, which is approximate.")
+    warnings += [f"Job {job.name!r} does not fit in HBM." for job in jobs if job.figures.get("fits") is False]
+    return Answer(
+        title=title,
+        finding=_finding(jobs),
+        data={"jobs": [asdict(job) for job in jobs]},
+        rows=[_row(job) for job in jobs],
+        tables=[
+            table for table in (_jobs_table(jobs), _steps_table(jobs), _figures_table(jobs)) if table.rows
+        ],
+        figures={
+            "timeline": details.timeline_figure,
+            "links": details.links_figure,
+            "flows": details.flows_figure,
+            **cluster_figures(prepared.cluster),
+        },
+        files=details.files(),
+        clusters=[prepared.cluster],
+        warnings=warnings,
+    )
+
+
+def _row(job: JobResult) -> dict[str, Any]:
+    own = {key: value for key, value in vars(job).items() if key not in ("steps", "figures")}
+    return own | {key: value for key, value in job.figures.items() if key not in own}
+
+
+def _finding(jobs: Sequence[JobResult]) -> str:
+    last, worst = max(jobs, key=lambda job: job.end_s), max(jobs, key=lambda job: job.slowdown)
+    text = f"{last.name} ends {'last, ' * (len(jobs) > 1)}at {format_time(last.end_s)}; its bottleneck is {last.bottleneck}."
+    if worst.slowdown > 1.0005:
+        return f"{text} {worst.name} suffers most from the others: {worst.slowdown:.2f} times its time alone."
+    return text + " No job slows another." * (len(jobs) > 1)
+
+
+def _jobs_table(jobs: Sequence[JobResult]) -> Table:
+    rows = [
+        [
+            job.name,
+            f"{job.ranks:,}",
+            *map(format_time, (job.start_s, job.end_s, job.time_s)),
+            f"{job.slowdown:.3f}",
+            job.bottleneck,
+        ]
+        for job in jobs
+    ]
+    return Table("Jobs", ["job", "ranks", "start", "end", "time", "slowdown", "bottleneck"], rows)
+
+
+def _steps_table(jobs: Sequence[JobResult]) -> Table:
+    each = max(_MOST_STEPS_SHOWN // len(jobs), 1)
+    rows = [
+        [
+            job.name,
+            step.name,
+            format_time(step.start_s),
+            format_time(step.time_s),
+            format_time(step.delay_s) if step.delay_s else "",
+            format_size(step.size_bytes) if step.size_bytes else "",
+            format_rate(step.busbw_bytes_per_s) if step.busbw_bytes_per_s else "",
+            *(text or "" for text in (step.algorithm, step.sharing, step.bottleneck)),
+        ]
+        for job in jobs
+        for step in job.steps[:each]
+    ]
+    cut = (
+        f" (the first {each} of a job; JSON has them all)"
+        if any(len(job.steps) > each for job in jobs)
+        else ""
+    )
+    columns = [
+        "job",
+        "step",
+        "start",
+        "time",
+        "of it delay",
+        "size",
+        "busbw",
+        "algorithm",
+        "sharing",
+        "bottleneck",
+    ]
+    return Table(f"Steps{cut}", columns, rows)
+
+
+def _figures_table(jobs: Sequence[JobResult]) -> Table:
+    def written(value: float | str | bool) -> str:
+        return (
+            str(value).lower()
+            if isinstance(value, bool)
+            else value
+            if isinstance(value, str)
+            else f"{value:,.6g}"
+        )
+
+    rows = [[job.name, key, written(value)] for job in jobs for key, value in job.figures.items()]
+    return Table("Figures", ["job", "figure", "value"], rows)

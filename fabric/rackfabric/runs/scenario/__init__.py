@@ -1,0 +1,1 @@
+"""Scenarios: a cluster, faults, jobs and benchmarks in one file."""

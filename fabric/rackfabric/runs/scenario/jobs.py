@@ -1,0 +1,151 @@
+"""Turn a scenario's `[[job]]` into tasks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rackfabric import limits
+from rackfabric.arrays import Ints
+from rackfabric.engine.timeline import JobRun
+from rackfabric.errors import InputError, unknown
+from rackfabric.files import shipped
+from rackfabric.files.where import located
+from rackfabric.runs.scenario.placement import listed_once
+from rackfabric.runs.scenario.source import Shelf
+from rackfabric.runs.scenario.tables import JobTable, Numbers, StepTable, StridedGroups
+from rackfabric.topology.cluster import Cluster
+from rackfabric.traffic import AllPairs, Pairs
+from rackfabric.units import parse_numbers
+from rackfabric.workloads import generators
+from rackfabric.workloads.tasks import Collective, Compute, Exchange, Job, Task, Work
+
+Figures = Mapping[str, float | str | bool]
+
+
+@dataclass(frozen=True)
+class BuiltJob:
+    """A job, and for a kind that has figures of its own, such as tokens a second, how to get them."""
+
+    job: Job
+    figures: Callable[[JobRun], Figures] | None = None
+
+
+def build_job(name: str, table: JobTable, cluster: Cluster, gpus: Ints, shelf: Shelf) -> BuiltJob:
+    # The LLM kinds of job branch off here: BuiltJob(*table.train.build(name, cluster, gpus, shape)), with
+    # shape = shelf.get(("model", table.train.model), lambda base: read_model(table.train.model, base)).
+    built = BuiltJob(Job(name, gpus, _tasks(table, len(gpus), cluster.seed, shelf)))
+    with located("late"):
+        late_s = _late_s(table.late, len(gpus))
+    tasks = _repeated(built.job.tasks, table.repeat)
+    if late_s:
+        tasks = [
+            task if task.after else replace(task, late_s=_later(late_s, task.late_s or {})) for task in tasks
+        ]
+    return replace(built, job=Job(name, gpus, tasks, table.start))
+
+
+def _late_s(late: Mapping[str, float], ranks: int) -> dict[int, float]:
+    return {
+        rank: delay_s for numbers, delay_s in late.items() for rank in parse_numbers(numbers, below=ranks)
+    }
+
+
+def _later(first: Mapping[int, float], second: Mapping[int, float]) -> dict[int, float]:
+    return {rank: first.get(rank, 0.0) + second.get(rank, 0.0) for rank in {*first, *second}}
+
+
+def _check_task_count(count: int) -> None:
+    if count > limits.MAX_TASKS:
+        raise InputError(
+            f"the repeats make {count:,} steps, over the limit of {limits.MAX_TASKS:,}. Repeat less."
+        )
+
+
+def _repeated(tasks: list[Task], times: int) -> list[Task]:
+    """Return the tasks `times` over, each round waiting for all of the one before."""
+    _check_task_count(len(tasks) * times)
+    last = sorted(set(range(len(tasks))).difference(*(task.after for task in tasks)))
+    rounds = list(tasks)
+    for first in range(len(tasks), len(tasks) * times, len(tasks)):
+        previous = tuple(first - len(tasks) + number for number in last)
+        rounds += [replace(task, after=tuple(first + n for n in task.after) or previous) for task in tasks]
+    return rounds
+
+
+def _tasks(table: JobTable, ranks: int, seed: int, shelf: Shelf) -> list[Task]:
+    steps = table.steps or []
+    ends = np.cumsum([step.repeat for step in steps]).tolist()
+    _check_task_count(ends[-1] * table.repeat)
+    last_of: dict[str, int] = {}
+    for step, end in zip(steps, ends, strict=True):
+        if step.name is not None and last_of.setdefault(step.name, end - 1) != end - 1:
+            raise InputError(f"two steps are named {step.name!r}. Rename one.")
+    groups = {}
+    for name, given in table.groups.items():
+        with located(f"groups.{name}"):
+            groups[name] = _groups(given, ranks)
+
+    tasks: list[Task] = []
+    for number, step in enumerate(steps):
+        with located(f"steps[{number}]"):
+            for before in step.after or []:
+                if before not in last_of:
+                    raise unknown("step", before, last_of)
+            work = _work(step, _ranks_of(step, groups, ranks), seed, shelf)
+            late_s = _late_s(step.late, ranks) or None
+        in_order = (len(tasks) - 1,) if tasks else ()
+        after = in_order if step.after is None else tuple(sorted({last_of[name] for name in step.after}))
+        for _ in range(step.repeat):
+            tasks.append(Task(step.name or step.kind, work, after, late_s))
+            after = (len(tasks) - 1,)
+    return tasks
+
+
+def _groups(given: StridedGroups | Numbers | list[Numbers], ranks: int) -> Ints:
+    """Return groups x members of ranks."""
+    if isinstance(given, StridedGroups):
+        if ranks % (given.size * given.stride):
+            raise InputError(
+                f"size x stride is {given.size * given.stride:,}, which does not divide {ranks:,} ranks."
+            )
+        return np.arange(ranks).reshape(-1, given.size, given.stride).swapaxes(1, 2).reshape(-1, given.size)
+    several = [] if isinstance(given, str) else [group for group in given if not isinstance(group, int)]
+    rows = [listed_once(group, ranks) for group in several or [given]]  # type: ignore[arg-type]
+    if len({len(row) for row in rows}) > 1:
+        raise InputError("groups under one name must be equally large. Give the others names of their own.")
+    return np.array(rows)
+
+
+def _ranks_of(step: StepTable, groups: Mapping[str, Ints], ranks: int) -> Ints:
+    if step.group is None:
+        return (np.arange(ranks) if step.ranks is None else listed_once(step.ranks, ranks))[None, :]
+    if step.group not in groups:
+        raise unknown("group", step.group, groups)
+    return groups[step.group]
+
+
+def _work(step: StepTable, groups: Ints, seed: int, shelf: Shelf) -> Work:
+    if step.compute is not None:
+        return Compute(step.compute)
+    if step.collective is not None:
+        return Collective(step.collective, groups, step.size or 0.0, step.algorithm)
+    return Exchange(_pattern(step, groups.shape[1], seed, shelf).placed(groups))
+
+
+def _pattern(step: StepTable, ranks: int, seed: int, shelf: Shelf) -> Pairs | AllPairs:
+    # One stream for every step, so that a combine meets the experts where its dispatch left them.
+    rng = np.random.default_rng(seed)
+    if (file := step.traffic) is not None:
+        from rackfabric.files.flows import read_flows
+
+        return Pairs.of(
+            *shelf.get(("flows", file, ranks), lambda base: read_flows(shipped.resolve(file, base), ranks))
+        )
+    if step.pattern == "incast":
+        return generators.incast(ranks, step.size or 0.0, step.target)
+    if step.pattern == "permutation":
+        return generators.permutation(ranks, step.size or 0.0, rng)
+    odds = generators.expert_odds(step.experts, step.top_k, step.skew)
+    dispatch = generators.moe_dispatch(ranks, step.tokens * step.hidden * step.bytes_per_value, odds, rng)
+    return dispatch if step.pattern == "moe-dispatch" else dispatch.reversed()

@@ -1,0 +1,198 @@
+"""What a scenario file may say."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from rackfabric import limits
+from rackfabric.collectives.catalog import ALGORITHMS, COLLECTIVES
+from rackfabric.engine.planner import SHARINGS
+from rackfabric.errors import InputError
+from rackfabric.files.schema import Model, Share, Size, Time, one_of
+from rackfabric.runs.bench import read_sizes
+
+
+def _one_or_many(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Names = Annotated[list[str], BeforeValidator(_one_or_many)]
+Numbers = str | list[int]
+Positive = Annotated[int, Field(ge=1, le=10**9)]
+Repeat = Annotated[int, Field(ge=1, le=limits.MAX_TASKS)]
+CollectiveName = Annotated[str, one_of("collective", *COLLECTIVES)]
+AlgorithmName = Annotated[str, one_of("algorithm", *ALGORITHMS)]
+
+
+def exactly_one(table: Model, *keys: str) -> str:
+    """Return which of `keys` the table gives."""
+    given = [key for key in keys if getattr(table, key) is not None]
+    if len(given) != 1:
+        found = f"it has {' and '.join(given)}" if given else "it has none"
+        raise InputError(f"give exactly one of {', '.join(keys)}; {found}.")
+    return given[0]
+
+
+class ClusterTable(Model):
+    """The keys of `[cluster]` that are not settings of the topology."""
+
+    topology: Any = "helios"
+    ideal: bool = False
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    sharing: Annotated[str, one_of("sharing", *SHARINGS)] = "auto"
+    tolerance: Annotated[Share, Field(lt=1)] = 0.0
+    fail: Names = Field(default_factory=list)
+    degrade: dict[str, Share] = Field(default_factory=dict)
+
+
+class FaultTable(Model):
+    """A part that dies, or slows `to` a share of its rate, at a set time."""
+
+    fail: str | None = None
+    degrade: str | None = None
+    to: Share | None = None
+    at: Time = 0.0
+    repair: Time | None = None
+    reroute_delay: Time | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if (exactly_one(self, "fail", "degrade") == "degrade") != (self.to is not None):
+            raise InputError("`degrade` needs `to`, the share of the rate that is left; `fail` takes none.")
+        if self.repair is not None and self.repair <= self.at:
+            raise InputError("`repair` is a time on the same clock as `at`, and must come after it.")
+        return self
+
+
+class StridedGroups(Model):
+    """All ranks in groups of `size`, whose members are `stride` apart."""
+
+    size: Positive
+    stride: Positive = 1
+
+
+_MOE_KEYS = {"tokens", "hidden", "experts", "top_k", "skew", "bytes_per_value"}
+# For each kind of step: the keys that it needs, and those that it may have.
+_STEP_KEYS: dict[str, tuple[set[str], set[str]]] = {
+    "compute": (set(), set()),
+    "barrier": (set(), {"algorithm", "ranks", "group"}),
+    "collective": ({"size"}, {"algorithm", "ranks", "group"}),
+    "traffic": (set(), {"ranks", "group"}),
+    "incast": ({"size"}, {"target", "ranks", "group"}),
+    "permutation": ({"size"}, {"ranks", "group"}),
+    "moe-dispatch": ({"tokens", "hidden", "experts", "top_k"}, _MOE_KEYS | {"ranks", "group"}),
+    "moe-combine": ({"tokens", "hidden", "experts", "top_k"}, _MOE_KEYS | {"ranks", "group"}),
+}
+
+
+class StepTable(Model):
+    name: str | None = None
+    after: Names | None = None
+    repeat: Repeat = 1
+    late: dict[str, Time] = Field(default_factory=dict)
+    compute: Time | None = None
+    collective: CollectiveName | None = None
+    traffic: str | None = None
+    pattern: (
+        Annotated[str, one_of("pattern", "moe-dispatch", "moe-combine", "incast", "permutation")] | None
+    ) = None
+    size: Size | None = None
+    algorithm: AlgorithmName = "auto"
+    ranks: Numbers | None = None
+    group: str | None = None
+    target: Annotated[int, Field(ge=0)] = 0
+    tokens: Positive = 1
+    hidden: Positive = 1
+    experts: Annotated[int, Field(ge=1, le=1_000_000)] = 1
+    top_k: Positive = 1
+    skew: Annotated[float, Field(ge=0, le=10)] = 0.0
+    bytes_per_value: Annotated[float, Field(gt=0, le=16)] = 2.0
+
+    @property
+    def kind(self) -> str:
+        return self.collective or self.pattern or ("traffic" if self.traffic is not None else "compute")
+
+    @model_validator(mode="after")
+    def _has_the_keys_of_its_kind(self) -> Self:
+        key = exactly_one(self, "collective", "compute", "traffic", "pattern")
+        needed, allowed = _STEP_KEYS.get(self.kind, _STEP_KEYS["collective"])
+        if self.kind == "barrier" and not self.size:
+            allowed = allowed | {"size"}
+        for missing in sorted(needed - self.model_fields_set):
+            raise InputError(f"a step of {self.kind} needs `{missing}`. Add it.")
+        for extra in sorted(
+            self.model_fields_set - needed - allowed - {key, "name", "after", "repeat", "late"}
+        ):
+            raise InputError(f"`{extra}` has no meaning in a step of {self.kind}. Remove it.")
+        if self.ranks is not None and self.group is not None:
+            raise InputError("give `ranks` or `group`, not both.")
+        return self
+
+
+class JobTable(Model):
+    name: str | None = None
+    ranks: int | Numbers | None = None  # a count to be placed, or GPU numbers
+    placement: Annotated[str, one_of("placement", "packed", "scattered", "random", "listed")] | None = None
+    vpod: str | None = None
+    start: Time = 0.0
+    repeat: Repeat = 1
+    late: dict[str, Time] = Field(default_factory=dict)
+    groups: dict[str, StridedGroups | Numbers | list[Numbers]] = Field(default_factory=dict)
+    steps: Annotated[list[StepTable], Field(min_length=1)] | None = None
+    # The LLM kinds of job, `train` and `serve`, go here, in `exactly_one` below, and in jobs.build_job.
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        exactly_one(self, "steps")
+        if self.placement and (self.placement == "listed") != isinstance(self.ranks, str | list):
+            raise InputError(
+                'a listed job gives its GPUs, as ranks = "0-71"; a packed, scattered or random one gives '
+                "their count, as ranks = 72."
+            )
+        return self
+
+
+class BenchTable(Model):
+    """A size sweep, as the `bench` command runs it, on the scenario's cluster or a variation of it."""
+
+    collective: CollectiveName
+    size: Annotated[list[float], BeforeValidator(read_sizes)] | None = None
+    sizes: Annotated[list[float], BeforeValidator(read_sizes)] | None = None
+    algorithm: Annotated[list[str], BeforeValidator(_one_or_many), Field(min_length=1)] = ["auto"]  # noqa: RUF012
+    ranks: int | None = None
+    label: str | None = None
+    cluster: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _has_sizes(self) -> Self:
+        if self.collective != "barrier":
+            exactly_one(self, "size", "sizes")
+        return self
+
+
+class ScenarioTable(Model):
+    title: str = ""
+    finding: str = ""
+    plots: Names = Field(default_factory=list)
+    cluster: dict[str, Any] = Field(default_factory=dict)
+    fault: Annotated[
+        list[FaultTable], BeforeValidator(_one_or_many), Field(max_length=limits.MAX_TIMED_FAULTS)
+    ] = Field(default_factory=list)
+    job: Annotated[list[JobTable], BeforeValidator(_one_or_many), Field(max_length=limits.MAX_JOBS)] = Field(
+        default_factory=list
+    )
+    bench: Annotated[list[BenchTable], BeforeValidator(_one_or_many), Field(max_length=limits.MAX_JOBS)] = (
+        Field(default_factory=list)
+    )
+
+    @model_validator(mode="after")
+    def _has_something_to_run(self) -> Self:
+        if not self.job and not self.bench:
+            raise InputError(
+                "there is nothing to run. Add a [[job]] or a [[bench]]; `rackfabric init` writes an example."
+            )
+        if self.fault and not self.job:
+            raise InputError(
+                "a [[fault]] acts on jobs, and there is none. For a [[bench]], use `fail` in [cluster]."
+            )
+        return self
