@@ -57,7 +57,8 @@ def random_case(kind, seed, most_links=8, most_flows=16):
         usage *= rng.uniform(0.01, 1, usage.shape)
         start = rng.uniform(0, 5, flows)
     elif kind == "weights":
-        weight = 10.0 ** rng.integers(-2, 3, flows)
+        decades = rng.choice([1, 3, 9])
+        weight = 10.0 ** rng.integers(-decades, decades + 1, flows)
         usage, size = usage * weight, size / weight
     elif kind == "bytes to terabytes":
         capacity = 10 ** rng.uniform(0, 13, links)

@@ -56,6 +56,12 @@ def test_a_huge_weight_leaves_no_trace_when_it_ends(advance):
     assert finish_s == close([1, 1.4, 1.7])
 
 
+def test_a_huge_weight_that_starts_late_leaves_other_links_their_share(advance):
+    # From 1 s to 2 s flow 2 holds all of link 0 and so 1 B/s of link 1, where flow 1 gets 9 B/s, not 10.
+    finish_s = advance([[1, 0, 3e17], [0, 1, 3e17]], [1, 10], [5, 14.5, 1 / 3e17], [0, 0, 1]).finish_s
+    assert finish_s == close([6, 1.5, 2])
+
+
 def test_a_tiny_flow_keeps_its_bytes_beside_a_long_one(advance):
     # At 1 s flow 0 has moved 1e12 B. Flow 1's 1e-6 B use 1e18 each, which holds the link for 1 s.
     assert advance([[1, 1e18]], [1e12], [3e12, 1e-6], [0, 1]).finish_s == close([4, 2])

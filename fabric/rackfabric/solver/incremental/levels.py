@@ -15,7 +15,7 @@ from rackfabric.solver.incremental.state import Indices, Records, State, signed,
 from rackfabric.solver.reference import TIE
 
 # Loads are kept up to date by differences. They are summed afresh after this many looks (and one
-# for each flow), and when they may have been this many times the capacity, so rounding never builds up.
+# for each flow), and when they have been this many times the capacity, so rounding never builds up.
 LOOKS_PER_SCAN = 64
 OVERSHOOT = 64.0
 
@@ -35,12 +35,11 @@ def look(s: State, link: int) -> int:
         sound = gauge.top <= level * (1 + tie)
     else:
         level = gauge.top
-        sound = (
-            gauge.load <= record.capacity * (1 + tie) and level * record.total <= OVERSHOOT * record.capacity
-        )
+        sound = gauge.load <= record.capacity * (1 + tie) and level < np.inf
     faster = 0
     record.unscanned += 1
-    if not sound or record.unscanned > LOOKS_PER_SCAN + record.crossed:
+    rounded = record.unscanned > LOOKS_PER_SCAN + record.crossed or gauge.peak > OVERSHOOT * record.capacity
+    if rounded or not sound:
         # Flows that slow down can only raise an owner's level. Another link is seldom far over its capacity.
         guess = level if record.owned else 0.9 * level
         guess = guess * (1 - 1e-9) if guess > 0 and gauge.top < np.inf else 0.0
@@ -96,7 +95,7 @@ def scan(s: State, link: int, own: float, guess: float, tie: float) -> tuple[flo
                 load, top = load + other.share * other.level, max(top, other.level)
         if faster == before:
             break
-    gauge.load, gauge.top, record.unscanned = load, top, 0
+    gauge.load, gauge.peak, gauge.top, record.unscanned = load, load, top, 0
     if rising == 0:
         level = top if load <= record.capacity or guess == 0 else 0.0
     return level, signed(faster)
@@ -122,6 +121,6 @@ def set_level(s: State, link: int, level: float) -> None:
         cell = s.cells[unsigned(at)]
         gauge = s.gauges[cell.link]
         gauge.load += cell.share * change
-        gauge.top = max(gauge.top, level)
+        gauge.peak, gauge.top = max(gauge.peak, gauge.load), max(gauge.top, level)
         if gauge.load > gauge.alarm:
             enqueue(s.cursor, s.gauges, s.queue, cell.link)

@@ -94,7 +94,7 @@ def join(s: State, flow: int, owner: int, left: float) -> None:
         cell.share = add(s.sums, cell.summed, s.share[entry], 1)
         gauge = s.gauges[link]
         gauge.load += s.share[entry] * level
-        gauge.top = max(gauge.top, level)
+        gauge.peak, gauge.top = max(gauge.peak, gauge.load), max(gauge.top, level)
         if gauge.load > gauge.alarm:
             enqueue(s.cursor, s.gauges, s.queue, link)
     cursor.work += 8 * (s.column[flow + 1] - s.column[flow])

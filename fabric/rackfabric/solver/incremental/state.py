@@ -27,17 +27,17 @@ def _record(floats: str, integers: str, integer: str = "u4") -> np.dtype[Any]:
 
 # The fields that a change of level touches on every link downstream, kept small for the cache.
 #   load    bytes/s taken by flows that other links own
-#   top     no such flow has run faster since the link was last scanned
+#   peak    the most that `load` has been since the link was last scanned
+#   top     no such flow has run faster since then
 #   alarm   the link needs another look once `load` passes this
 #   level   the rate of the flows that it owns; with none, its place in the queue
-GAUGE = _record("load top alarm level", "")
-#   total           summed usage of all flows, running or not
+GAUGE = _record("load peak top alarm level", "")
 #   served, since   the byte clock: each owned flow had been given `served` bytes at time `since`
 #   first           where its parts of `crossing` and `heap` begin; `crossed` and `owned` are their lengths
 #   row             where its row begins; `width` cells are in use, of `room`
 #   unscanned       looks since `load` was last summed afresh
 #   looks           how many it has had at the time `looked_at`
-LINK = _record("capacity total served since looked_at", "first crossed owned row width room unscanned looks")
+LINK = _record("capacity served since looked_at", "first crossed owned row width room unscanned looks")
 # Summed usage of one link by the flows of one owner, as `high + low`. `place` is its place in the row.
 SUM = _record("high low", "flows place")
 CELL = _record("share", "link summed")
@@ -47,7 +47,7 @@ NODE = _record("key", "index")
 FASTER = _record("share level", "flow")
 #   stale_until   completions up to this time need no new rates
 #   starting      flows that have started at this instant; `started` and `finished` count all
-#   queued        the length of `queue`; `cells` is how many of those are handed out
+#   queued        the length of `queue`; `cells` counts the cells handed out
 #   free          the first free sum
 #   work          steps since the last pause
 #   shift         a block of `due` holds 2**shift links
@@ -118,7 +118,7 @@ def initial_state(
     gauges = np.zeros(links + 2, GAUGE)
     gauges["level"] = np.concatenate((capacity / total, [np.inf, 0]))
     records = np.zeros(links, LINK)
-    records["capacity"], records["total"], records["first"] = capacity, total, offsets(crossed)[:-1]
+    records["capacity"], records["first"] = capacity, offsets(crossed)[:-1]
     return State(
         cursor=cursor,
         column=usage.indptr.astype(np.uint32),
