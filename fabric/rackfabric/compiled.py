@@ -8,10 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 from numba.extending import register_jitable
+
+from rackfabric import progress
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -19,6 +22,8 @@ Function = TypeVar("Function", bound=Callable[..., object])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 # Without numba's memory runtime, handing an array to a function costs no reference counting.
 _NO_ALLOCATION = {**_OPTIONS, "_nrt": False}
+# Each `inlined` step, and whether this process has compiled it.
+_steps: dict[object, bool] = {}
 
 
 def compiled(function: Function) -> Function:
@@ -47,7 +52,24 @@ def compiled_with(*modules: ModuleType) -> Callable[[Function], Function]:
 
 def inlined(function: Function) -> Function:
     """Make `function` a step of a `compiled_with` loop. It must allocate nothing."""
+    _steps[function] = False
     return cast(Function, register_jitable(forceinline=True, **_NO_ALLOCATION)(function))
+
+
+class _CompileProgress(event.Listener):  # type: ignore[misc]
+    """Breaks the silence of a first run, which compiles for several seconds."""
+
+    def on_start(self, compiling: Any) -> None:
+        function = compiling.data["dispatcher"].py_func
+        if function in _steps:
+            progress.report("Compiling, on first use only", sum(_steps.values()), len(_steps))
+            _steps[function] = True
+
+    def on_end(self, compiling: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileProgress())
 
 
 def _cached(function: Function, options: dict[str, object]) -> Function:

@@ -8,6 +8,8 @@ import tempfile
 import numba
 import pytest
 
+from rackfabric import progress
+
 STEP = "from rackfabric.compiled import inlined\n@inlined\ndef step(x):\n    return x + {}\n"
 LOOP = """
 import step
@@ -73,3 +75,11 @@ def test_an_edit_to_a_step_in_another_file_is_compiled_again(load, tmp_path):
     assert load().stepped(1) == 2
     (tmp_path / "install/step.py").write_text(STEP.format(10))
     assert load().stepped(1) == 11
+
+
+def test_compiling_is_reported_and_loading_is_not(load):
+    for expected in (["Compiling, on first use only"], []):
+        seen = []
+        with progress.watched_by(lambda activity, done, total, seen=seen: seen.append(activity)):
+            load().stepped(1)
+        assert seen == expected

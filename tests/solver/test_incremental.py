@@ -67,7 +67,7 @@ def test_pausing_reports_progress_and_changes_no_bit(monkeypatch):
 
 def test_an_interrupt_ends_the_solve_at_the_next_pause():
     def interrupt(activity, finished, total):
-        if finished:
+        if activity == "Solving flows" and finished:
             assert finished < total
             raise KeyboardInterrupt
 

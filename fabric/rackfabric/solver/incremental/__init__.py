@@ -38,8 +38,6 @@ def advance(
     usage, capacity = without_redundant_rows(usage, capacity)
     state = initial_state(usage, capacity, size, start, group, until_s, tolerance)
     spare = spare_cells(len(capacity))
-    if not getattr(run, "signatures", True):  # A plain function, with NUMBA_DISABLE_JIT=1, has none.
-        progress.report("Loading the solver (its first use ever compiles it)", 0, len(size))
     while not run(state, WORK_PER_CALL, len(state.cells) - spare):
         progress.report("Solving flows", int(state.cursor[0].finished), len(size))
         if state.cursor[0].cells > len(state.cells) - spare:

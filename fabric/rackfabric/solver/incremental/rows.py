@@ -14,7 +14,7 @@ CLOCK_LEAD = 4096.0
 def add(sums: Records, index: int, share: float, flows: int) -> float:
     """Add to a sum and return it. Its rounding error is kept, so that a huge share leaves no trace."""
     total = sums[index]
-    total.flows += flows
+    total.flows = signed(total.flows) + flows
     if total.flows == 0:
         total.high = total.low = 0.0
         return 0.0
