@@ -1,0 +1,214 @@
+"""A drawing of one rack and of the network between racks, taken from the real wiring."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from rackfabric.arrays import Bools, Ints, sum_by
+from rackfabric.present.answer import counted
+from rackfabric.present.plots import style
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.wiring import NIC, SCALE_UP
+from rackfabric.units import format_rate
+
+Places = Mapping[int, tuple[float, float]]
+_FILLS = {
+    "gpu": "#BFE0F5",
+    "rack": "#BFE0F5",
+    "switch": "#F7DDA0",
+    "leaf": "#B5E3D4",
+    "spine": "#EBC9DC",
+    "core": "#F5C6A0",
+}
+_DAMAGED = style.COLOURS[3]
+_MOST_IN_A_ROW = 10
+_MOST_GRAPH_NODES = 300
+
+
+def draw_cluster(cluster: Cluster) -> Figure:
+    title = f"{cluster.name}: {counted(cluster.gpus, 'GPU')}" + (
+        "" if cluster.topology.graph else f" in {counted(cluster.racks, 'rack')}"
+    )
+    two = cluster.wiring.scale_out is not None
+    figure, panels = style.new_figure(title, columns=1 + two, size=(12.5 if two else 8, 7))
+    for axes in panels:
+        axes.set_axis_off()
+    damaged = _damaged_nodes(cluster)
+    if cluster.wiring.role("switch") and not cluster.topology.graph:
+        _switched_rack(panels[0], cluster, damaged)
+    else:
+        _graph(panels[0], cluster, damaged)
+    if two:
+        _plane(panels[1], cluster, damaged)
+    if cluster.faults:
+        figure.legend(
+            handles=[Rectangle((0, 0), 1, 1, fill=False, ec=_DAMAGED, lw=2, label="has a dead or slow link")],
+            loc="outside upper right",
+        )
+    return figure
+
+
+def _damaged_nodes(cluster: Cluster) -> Bools:
+    """Mark a failed node, or else the end after which a failed cable is named."""
+    wiring = cluster.wiring
+    damaged = np.zeros(wiring.node_count, np.bool_)
+    for parts in (fault.parts for fault in cluster.faults):
+        damaged[
+            parts.member if parts.of_nodes else wiring.bundles.source[wiring.links.bundle[parts.member]]
+        ] = True
+    return damaged
+
+
+def _box(
+    axes: Axes, place: tuple[float, float], size: tuple[float, float], text: str, role: str, damaged: bool
+) -> None:
+    corner = (place[0] - size[0] / 2, place[1] - size[1] / 2)
+    edge = {"edgecolor": _DAMAGED, "linewidth": 2} if damaged else {"edgecolor": style.GREY, "linewidth": 0.6}
+    axes.add_patch(Rectangle(corner, *size, facecolor=_FILLS[role], zorder=2, **edge))  # type: ignore[arg-type]
+    axes.text(*place, text, ha="center", va="center", size=7.5, zorder=3)
+
+
+def _cables(
+    axes: Axes, source: Ints, target: Ints, places: Places, colour: str = style.GREY, alpha: float = 0.45
+) -> None:
+    shown = np.isin(source, list(places)) & np.isin(target, list(places))
+    pairs = sorted(set(zip(source[shown].tolist(), target[shown].tolist(), strict=True)))
+    axes.add_collection(
+        LineCollection(
+            [(places[a], places[b]) for a, b in pairs], colors=colour, linewidths=0.7, alpha=alpha, zorder=1
+        )
+    )
+
+
+def _switched_rack(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
+    wiring, settings = cluster.wiring, cluster.settings
+    gpus = np.flatnonzero(wiring.gpus.owners == 0)[:144]
+    all_switches = wiring.nodes[1]
+    switches = all_switches.first + np.flatnonzero(all_switches.owners == 0)[:72]
+    across = min((settings.rack and settings.rack.gpus_per_tray) or 1 + len(gpus) // 19, 8)
+    beside = min(settings.scale_up.switches_per_tray or 1 + len(switches) // 19, 4)
+    trays, switch_trays = -(-len(gpus) // across), -(-len(switches) // beside)
+    height = max(trays, switch_trays, 8)
+    places: dict[int, tuple[float, float]] = {}
+    ports: dict[int, tuple[float, float]] = {}
+    for k, gpu in enumerate(gpus.tolist()):
+        places[gpu] = (k % across, -(k // across) - (height - trays) / 2)
+        ports[gpu] = (across - 0.55, places[gpu][1])
+        _box(axes, places[gpu], (0.9, 0.8), f"gpu{k}", "gpu", damaged[gpu])
+    left = across + 2.6
+    for k, switch in enumerate(switches.tolist()):
+        y = -(k // beside + 0.5) * height / switch_trays + 0.5
+        ports[switch] = (left - 0.6, y + 0.3 * ((k % beside) - (beside - 1) / 2) / beside)
+        _box(axes, (left + 1.25 * (k % beside), y), (1.2, 0.8), f"switch{k}", "switch", damaged[switch])
+    bundles = wiring.bundles
+    up = (bundles.tier == SCALE_UP) & (bundles.source < cluster.gpus)
+    _cables(axes, bundles.source[up], bundles.target[up], ports, alpha=0.18)
+    own = up & (bundles.source == 0)
+    _cables(axes, bundles.source[own], bundles.target[own], ports, style.COLOURS[0], alpha=1)
+    counts = sorted(set(bundles.link_count[own].tolist()))
+    rate = settings.scale_up.link_rate or 0.0
+    axes.set(xlim=(-0.6, left + 1.25 * beside - 0.5), ylim=(-height + 0.3, 0.7))
+    axes.set_title(
+        f"Scale-up, rack 0{': a row is a tray' * (across > 1)}\n"
+        f"Each GPU has {' or '.join(map(str, counts))} x {rate * 8 / 1e9:g} Gb/s to each of {counted(len(switches), 'switch')}: "
+        f"{format_rate(rate * int(bundles.link_count[own].sum()))}"
+    )
+
+
+def _graph(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
+    import networkx as nx
+
+    wiring, bundles = cluster.wiring, cluster.wiring.bundles
+    cabled = (bundles.tier == SCALE_UP) & (bundles.link_count > 0)
+    graph: nx.Graph[int] = nx.Graph()
+    graph.add_node(0)
+    graph.add_edges_from(zip(bundles.source[cabled].tolist(), bundles.target[cabled].tolist(), strict=True))
+    near = graph.subgraph(list(nx.single_source_shortest_path_length(graph, 0))[:_MOST_GRAPH_NODES])
+    layout = (
+        nx.kamada_kawai_layout(near)
+        if cluster.topology.graph and len(near) > 2
+        else nx.circular_layout(sorted(near))
+    )
+    places = {node: (float(x), float(y)) for node, (x, y) in layout.items()}
+    _cables(axes, bundles.source[cabled], bundles.target[cabled], places, alpha=0.7)
+    for node, place in places.items():
+        name = wiring.node_name(node) if wiring.given_names else f"gpu{node}"
+        role, edge = "gpu" if node < cluster.gpus else "switch", _DAMAGED if damaged[node] else style.GREY
+        frame = {
+            "boxstyle": "round" if role == "gpu" else "square",
+            "fc": _FILLS[role],
+            "ec": edge,
+            "lw": 0.6 + 1.4 * damaged[node],
+        }
+        axes.text(
+            *place,
+            style.label(name, 14) if len(places) <= 80 else " ",
+            ha="center",
+            va="center",
+            size=7.5,
+            bbox=frame,
+        )
+    axes.set(xlim=(-1.15, 1.15), ylim=(-1.15, 1.15))
+    if not cluster.topology.graph:
+        axes.set_title(
+            f"Scale-up, rack 0: a full mesh\nEach pair has one link of {format_rate(cluster.settings.scale_up.link_rate or 0)}"
+        )
+    else:
+        shown = f"; the {len(near)} nodes nearest GPU 0 are shown" if len(near) < wiring.node_count else ""
+        axes.set_title(f"GPUs are round and blue, switches square and yellow{shown}")
+
+
+def _plane(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
+    wiring, out = cluster.wiring, cluster.settings.scale_out
+    assert out is not None
+    # A rack is drawn as one box, which takes the number of its first GPU.
+    first_gpu = np.flatnonzero(wiring.gpus.numbers == 0)
+    box_of = np.concatenate((first_gpu[wiring.gpus.owners], np.arange(cluster.gpus, wiring.node_count)))
+    hurt = sum_by(box_of, damaged.astype(np.float64), wiring.node_count) > 0
+    rows = [("rack", first_gpu)] + [
+        (n.role, n.first + np.flatnonzero(n.owners == 0)) for n in wiring.nodes if n.owner == "plane"
+    ]
+    places: dict[int, tuple[float, float]] = {}
+    for y, (role, nodes) in enumerate(rows):
+        numbers: list[int | None] = list(range(len(nodes)))
+        if len(nodes) > _MOST_IN_A_ROW:
+            numbers = [*numbers[: _MOST_IN_A_ROW - 3], None, *numbers[-2:]]
+        for k, number in enumerate(numbers):
+            place = ((k + 0.5) * _MOST_IN_A_ROW / len(numbers), float(y))
+            if number is None:
+                axes.text(*place, ". . .", ha="center", va="center")
+                continue
+            places[int(nodes[number])] = place
+            _box(axes, place, (0.88, 0.075 * len(rows)), f"{role}\n{number}", role, hurt[nodes[number]])
+        axes.text(-0.15, y, f"{len(nodes):,}", ha="right", va="center", weight="bold")
+    bundles = wiring.bundles
+    cabled = (bundles.tier >= NIC) & (bundles.link_count > 0) & (bundles.source < bundles.target)
+    source, target = box_of[bundles.source[cabled]], box_of[bundles.target[cabled]]
+    _cables(axes, source, target, places)
+    if out.design == "dragonfly":
+        _arcs(axes, source, target, {node: place for node, place in places.items() if node >= cluster.gpus})
+    axes.set(
+        xlim=(-0.9, _MOST_IN_A_ROW + 0.1),
+        ylim=(-0.35, len(rows) - (0.1 if out.design == "dragonfly" else 0.65)),
+    )
+    ratios = ", ".join(f"{ratio:g}:1" for ratio in out.oversubscription)
+    axes.set_title(
+        f"Scale-out, plane 0 of {out.plane_count}: {out.design}, {ratios}\n"
+        f"Each GPU has {out.nics_per_gpu} x {out.nic_rate * 8 / 1e9:g} Gb/s; switches have {out.switch_ports} ports"
+    )
+
+
+def _arcs(axes: Axes, source: Ints, target: Ints, places: Places) -> None:
+    """Draw the cables between switches of one row."""
+    shown = np.isin(source, list(places)) & np.isin(target, list(places))
+    angle = np.linspace(0, np.pi, 30)
+    for a, b in zip(source[shown].tolist(), target[shown].tolist(), strict=True):
+        (left, y), (right, _) = places[a], places[b]
+        x = (left + right) / 2 + (right - left) / 2 * np.cos(angle)
+        axes.plot(
+            x, y + (right - left) / 12 * np.sin(angle), color=style.GREY, linewidth=0.7, alpha=0.5, zorder=1
+        )

@@ -1,0 +1,179 @@
+"""Figures of size sweeps."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from rackfabric.arrays import Floats
+from rackfabric.collectives.catalog import algorithms_for
+from rackfabric.errors import RackfabricError
+from rackfabric.present.plots import style
+from rackfabric.runs.bench import BenchResult, Curve, sweep_sizes
+from rackfabric.units import format_rate, format_size, format_time
+
+
+def sweep(curves: Sequence[Curve], title: str) -> Figure:
+    figure, (left, right) = style.new_figure(title, columns=2)
+    _bandwidth(left, curves)
+    _latency(right, curves)
+    _legend(figure, left)
+    return figure
+
+
+def bandwidth(curves: Sequence[Curve], title: str) -> Figure:
+    figure, (axes,) = style.new_figure(title, size=(9, 4.8))
+    _bandwidth(axes, curves)
+    _legend(figure, axes)
+    return figure
+
+
+def latency(curves: Sequence[Curve], title: str) -> Figure:
+    figure, (axes,) = style.new_figure(title, size=(9, 4.8))
+    _latency(axes, curves)
+    _legend(figure, axes)
+    return figure
+
+
+def _legend(figure: Figure, axes: Axes) -> None:
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
+
+
+def _sized(curve: Curve) -> list[BenchResult]:
+    return sorted(
+        (result for result in curve.results if result.size_bytes), key=lambda result: result.size_bytes
+    )
+
+
+def _bandwidth(axes: Axes, curves: Sequence[Curve]) -> None:
+    ceilings = set()
+    for number, curve in enumerate(curves):
+        results, look = _sized(curve), style.line_style(number)
+        rates = [result.busbw_bytes_per_s / 1e9 for result in results]
+        axes.plot([result.size_bytes for result in results], rates, label=style.label(curve.label), **look)
+        if (
+            results[-1].fraction_of_bound
+            and (ceiling := round(rates[-1] / results[-1].fraction_of_bound, 1)) not in ceilings
+        ):
+            axes.axhline(ceiling, color=look["color"], linestyle="--", linewidth=1)
+            ceilings.add(ceiling)
+    axes.plot([], [], color=style.GREY, linestyle="--", linewidth=1, label="hardware ceiling")
+    style.size_axis(axes)
+    axes.set_ylim(0, max([*ceilings, axes.get_ylim()[1] / 1.05]) * 1.05)
+    axes.set(title="Bus bandwidth", ylabel="busbw (GB/s)")
+
+
+def _latency(axes: Axes, curves: Sequence[Curve]) -> None:
+    for number, curve in enumerate(curves):
+        _times(axes, _sized(curve), curve.label, number)
+    _time_axes(axes)
+    axes.set_title("Latency")
+
+
+def _times(axes: Axes, results: Sequence[BenchResult], name: str, number: int) -> None:
+    sizes, times_s = [result.size_bytes for result in results], [result.time_s for result in results]
+    axes.plot(sizes, times_s, label=style.label(name), **style.line_style(number))
+
+
+def _time_axes(axes: Axes) -> None:
+    style.size_axis(axes)
+    if axes.dataLim.y1 > 0:
+        style.log_time_axis(axes, "time to complete")
+    else:
+        axes.set_ylabel("time to complete (s)")
+
+
+def algorithms(curves: Sequence[Curve], title: str) -> Figure:
+    """Draw every algorithm of the first two cases, and mark where the fastest changes."""
+    cases = list(
+        {(curve.planner, curve.results[0].collective, len(curve.gpus)): curve for curve in curves}.values()
+    )[:2]
+    figure, panels = style.new_figure(title, columns=len(cases), size=(3.5 + 4.5 * len(cases), 5))
+    order = algorithms_for("all-reduce", "auto", in_switch=True)
+    for axes, curve in zip(panels, cases, strict=True):
+        sizes, collective = (
+            [float(result.size_bytes) for result in _sized(curve)],
+            curve.results[0].collective,
+        )
+        times_s = {}
+        for name in algorithms_for(collective, "auto", in_switch=curve.planner.in_switch):
+            with suppress(RackfabricError):  # an algorithm that cannot run here has no line
+                results = sweep_sizes(curve.planner, collective, sizes, name, curve.gpus)
+                _times(axes, results, name, order.index(name))
+                times_s[name] = np.array([result.time_s for result in results])
+        _time_axes(axes)
+        _mark_crossovers(axes, sizes, times_s, order)
+        axes.legend(loc="upper left", bbox_to_anchor=(0, 0.93))
+        axes.set_title(
+            style.label(f"{collective}, {len(curve.gpus):,} ranks of {curve.planner.cluster.name}", 60)
+        )
+    return figure
+
+
+def _mark_crossovers(axes: Axes, sizes: list[float], times_s: dict[str, Floats], order: list[str]) -> None:
+    fastest = [min(times_s, key=lambda name: float(f"{times_s[name][k]:.9e}")) for k in range(len(sizes))]
+    edges, winners = [sizes[0]], [fastest[0]]
+    for k, (before, after) in enumerate(pairwise(fastest)):
+        if before != after:
+            # Time is close to linear in size, so the lead changes hands where the gap's line meets zero.
+            gap = times_s[after][k : k + 2] - times_s[before][k : k + 2]
+            edges.append(float(np.interp(0, -gap, sizes[k : k + 2])))
+            winners.append(after)
+    for number, (name, (start, end)) in enumerate(zip(winners, pairwise([*edges, sizes[-1]]), strict=True)):
+        axes.axvspan(start, end, ymin=0.96, color=style.COLOURS[order.index(name)], linewidth=0)
+        if number:
+            axes.axvline(start, color=style.GREY, linestyle=":", linewidth=1)
+            text = f"{name} from {format_size(float(f'{start:.2g}'))}"
+            axes.text(
+                start,
+                0.94,
+                text,
+                transform=axes.get_xaxis_transform(),
+                rotation=90,
+                ha="right",
+                va="top",
+                size=8,
+            )
+    axes.set_xlabel("size (bytes); the top band is the fastest algorithm")
+
+
+def breakdown(curves: Sequence[Curve], title: str) -> Figure:
+    """Draw each case's largest size as a bar of launch, latency and transfer."""
+    results = [max(curve.results, key=lambda result: result.size_bytes) for curve in curves]
+    figure, (axes,) = style.new_figure(title, size=(9.5, 2.2 + 0.36 * len(curves)))
+    longest_s = max(result.time_s for result in results)
+    unit, scale = style.time_unit(longest_s)
+    rows, left = np.arange(len(results)), np.zeros(len(results))
+    for part, colour in (
+        ("launch", style.GREY),
+        ("latency", style.COLOURS[1]),
+        ("transfer", style.COLOURS[0]),
+    ):
+        widths = np.array([getattr(result, f"{part}_s") * scale for result in results])
+        axes.barh(rows, widths, 0.62, left, color=colour, label=part)
+        left += widths
+    axes.plot(
+        [result.bound_s * scale for result in results],
+        rows,
+        "k|",
+        markersize=17,
+        markeredgewidth=1.5,
+        label="bandwidth bound",
+    )
+    for row, result in zip(rows.tolist(), results, strict=True):
+        text = f"  {format_time(result.time_s)}, {format_rate(result.busbw_bytes_per_s)} busbw"
+        axes.text(result.time_s * scale, row, text, va="center", size=8.5)
+    sizes = {result.size_bytes for result in results}
+    names = [
+        curve.label if len(sizes) == 1 else f"{curve.label}, {format_size(r.size_bytes)}"
+        for curve, r in zip(curves, results, strict=True)
+    ]
+    axes.set_yticks(rows, [style.label(name) for name in names])
+    axes.set(xlim=(0, longest_s * scale * 1.5 or 1), ylim=(len(rows) - 0.4, -0.6))
+    axes.set_xlabel(f"time ({unit})" + (f" for {format_size(min(sizes))}" if len(sizes) == 1 else ""))
+    axes.grid(axis="y", visible=False)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2)
+    return figure
