@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from rackfabric.runs.catalog import init, list_shipped
     from rackfabric.runs.describe import describe
     from rackfabric.runs.scenario.run import run
+    from rackfabric.runs.serve import serve
+    from rackfabric.runs.train import train
+    from rackfabric.runs.train_search import search_layouts
     from rackfabric.topology.cluster import Cluster, load_cluster
 
 __all__ = [
@@ -29,7 +32,10 @@ __all__ = [
     "list_shipped",
     "load_cluster",
     "run",
+    "search_layouts",
+    "serve",
     "solver",
+    "train",
 ]
 
 # Each name is imported on first use: NumPy alone would double the time that `rackfabric --help` takes.
@@ -41,6 +47,9 @@ _HOMES = {
     "list_shipped": "runs.catalog",
     "load_cluster": "topology.cluster",
     "run": "runs.scenario.run",
+    "search_layouts": "runs.train_search",
+    "serve": "runs.serve",
+    "train": "runs.train",
 }
 
 

@@ -1,7 +1,7 @@
 """Choose the fastest algorithm and protocol for a piece of work, routing each distinct phase once."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
@@ -10,7 +10,7 @@ import numpy as np
 from rackfabric import limits
 from rackfabric.arrays import Ints
 from rackfabric.collectives import catalog
-from rackfabric.collectives.schedule import Phase, Schedule
+from rackfabric.collectives.schedule import Phase, Schedule, Steps
 from rackfabric.engine import timing
 from rackfabric.engine.bounds import Cuts
 from rackfabric.engine.load import Load
@@ -22,6 +22,7 @@ from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import Mesh
 from rackfabric.traffic import AllPairs, Pairs, ThroughSwitch
 from rackfabric.units import format_numbers
+from rackfabric.workloads.posted import PostedExchange
 from rackfabric.workloads.tasks import Collective, Exchange
 
 SHARINGS = ("auto", "fair", "paced")
@@ -120,7 +121,7 @@ class Planner:
     def forms(self, work: Collective | Exchange, gpus: Ints) -> _Forms:
         """Return the schedules to choose from: the library's own, unless it lacks the algorithm named."""
         if isinstance(work, Exchange):
-            return self._exchange(work.pattern, gpus)
+            return self._exchange(work.pattern, gpus, isinstance(work, PostedExchange))
         groups = gpus[work.groups]
         algorithms = catalog.algorithms_for(work.name, work.algorithm, in_switch=self.in_switch)
         forms = [form for name in algorithms for form in self._collective(work.name, name, groups)]
@@ -138,10 +139,11 @@ class Planner:
             ]
         return self._schedules[key]
 
-    def _exchange(self, pattern: Pairs | AllPairs, gpus: Ints) -> _Forms:
-        key = (pattern, gpus.tobytes())
+    def _exchange(self, pattern: Pairs | AllPairs, gpus: Ints, posted: bool) -> _Forms:
+        key = (pattern, posted, gpus.tobytes())
         if key not in self._schedules:
             phase = catalog.exchange(pattern.placed(gpus[None, :]), self.cluster.domain)
+            phase = replace(phase, messages=Steps()) if posted else phase
             schedule = Schedule((phase,) if pattern.count else ())
             self._schedules[key] = [(timing.Form("traffic", "direct"), schedule)]
         return self._schedules[key]

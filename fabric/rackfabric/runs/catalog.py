@@ -9,10 +9,11 @@ from rackfabric.files import shipped
 from rackfabric.files.toml import read_toml
 from rackfabric.files.write import write_bytes
 from rackfabric.runs.scenario.source import STUDY_TABLES
+from rackfabric.workloads.models import model_names, read_model
 
 
 def list_shipped() -> dict[str, dict[str, str]]:
-    """Return the names of the topologies, scenarios, studies and collectives, each with a line about it."""
+    """Return the names of the topologies, scenarios, studies, models and collectives, with a line on each."""
     topologies = {name: read_toml(shipped.find("topologies", name)) for name in shipped.names("topologies")}
     scenarios = {name: read_toml(shipped.find("scenarios", name)) for name in shipped.names("scenarios")}
     studies = {name for name, table in scenarios.items() if any(key in table for key in STUDY_TABLES)}
@@ -22,6 +23,9 @@ def list_shipped() -> dict[str, dict[str, str]]:
             name: table.get("title", "") for name, table in scenarios.items() if name not in studies
         },
         "studies": {name: table.get("title", "") for name, table in scenarios.items() if name in studies},
+        "models": {
+            name: f"{read_model(name).parameters / 1e9:,.1f} billion parameters" for name in model_names()
+        },
         "collectives": {name: ", ".join(algorithms) for name, algorithms in BUILDERS.items()},
     }
 

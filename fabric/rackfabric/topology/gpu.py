@@ -1,10 +1,20 @@
-"""The `[gpu]` table of a preset: memory and arithmetic."""
+"""The `[gpu]` table of a preset: memory, arithmetic, and who moves the data."""
 
-from rackfabric.files.schema import Flops, Model, Rate, Size
+from typing import Annotated
+
+from pydantic import Field
+
+from rackfabric.files.schema import Flops, Model, Rate, Share, Size, Time, one_of
+
+_Efficiency = Annotated[Share, Field(gt=0)]
 
 
 class Gpu(Model):
-    """One GPU. An imported graph may leave everything out."""
+    """One GPU. An imported graph may leave everything out.
+
+    The efficiencies are shares of the peak rates; `workloads/roofline.py` turns them into times.
+    While a collective runs on compute units, compute beside it loses `collective_share` of its speed.
+    """
 
     name: str = "GPU"
     hbm_capacity: Size | None = None
@@ -12,3 +22,11 @@ class Gpu(Model):
     bf16_flops: Flops | None = None
     fp8_flops: Flops | None = None
     fp4_flops: Flops | None = None
+    matmul_efficiency: _Efficiency = 0.7
+    narrow_matmul_efficiency: _Efficiency = 0.6
+    attention_efficiency: _Efficiency = 0.45
+    hbm_efficiency: _Efficiency = 0.8
+    kernel_launch: Time = 4e-6
+    fused_attention: bool = True
+    data_mover: Annotated[str, one_of("data mover", "dma", "compute-units")] = "compute-units"
+    collective_share: Annotated[Share, Field(lt=1)] = 0.15

@@ -18,6 +18,7 @@ from rackfabric.topology.cluster import Cluster
 from rackfabric.traffic import AllPairs, Pairs
 from rackfabric.units import parse_numbers
 from rackfabric.workloads import generators
+from rackfabric.workloads.models import read_model
 from rackfabric.workloads.tasks import Collective, Compute, Exchange, Job, Task, Work
 
 Figures = Mapping[str, float | str | bool]
@@ -32,9 +33,12 @@ class BuiltJob:
 
 
 def build_job(name: str, table: JobTable, cluster: Cluster, gpus: Ints, shelf: Shelf) -> BuiltJob:
-    # The LLM kinds of job branch off here: BuiltJob(*table.train.build(name, cluster, gpus, shape)), with
-    # shape = shelf.get(("model", table.train.model), lambda base: read_model(table.train.model, base)).
-    built = BuiltJob(Job(name, gpus, _tasks(table, len(gpus), cluster.seed, shelf)))
+    if (llm := table.train or table.serve) is not None:
+        with located("train" if table.train else "serve"):
+            shape = shelf.get(("model", llm.model), lambda base: read_model(llm.model, base))
+            built = BuiltJob(*llm.build(name, cluster, gpus, shape))
+    else:
+        built = BuiltJob(Job(name, gpus, _tasks(table, len(gpus), cluster.seed, shelf)))
     with located("late"):
         late_s = _late_s(table.late, len(gpus))
     tasks = _repeated(built.job.tasks, table.repeat)

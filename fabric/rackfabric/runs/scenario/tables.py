@@ -10,6 +10,7 @@ from rackfabric.engine.planner import SHARINGS
 from rackfabric.errors import InputError
 from rackfabric.files.schema import Model, Share, Size, Time, one_of
 from rackfabric.runs.bench import read_sizes
+from rackfabric.runs.llm_jobs import ServeTable, TrainTable
 
 
 def _one_or_many(value: Any) -> Any:
@@ -139,11 +140,13 @@ class JobTable(Model):
     late: dict[str, Time] = Field(default_factory=dict)
     groups: dict[str, StridedGroups | Numbers | list[Numbers]] = Field(default_factory=dict)
     steps: Annotated[list[StepTable], Field(min_length=1)] | None = None
-    # The LLM kinds of job, `train` and `serve`, go here, in `exactly_one` below, and in jobs.build_job.
+    train: TrainTable | None = None
+    serve: ServeTable | None = None
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
-        exactly_one(self, "steps")
+        if exactly_one(self, "steps", "train", "serve") != "steps" and self.groups:
+            raise InputError("`groups` are for steps; a model's layout makes its own. Remove them.")
         if self.placement and (self.placement == "listed") != isinstance(self.ranks, str | list):
             raise InputError(
                 'a listed job gives its GPUs, as ranks = "0-71"; a packed, scattered or random one gives '

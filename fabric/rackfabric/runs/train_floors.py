@@ -1,0 +1,93 @@
+"""Times that a training layout cannot beat. They only order and prune a search; none is ever reported."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from rackfabric.arrays import Ints
+from rackfabric.engine.planner import Planner
+from rackfabric.workloads.layers import Layers
+from rackfabric.workloads.layout import Layout
+from rackfabric.workloads.memory import Held, held_chunks
+from rackfabric.workloads.passes import Pass
+from rackfabric.workloads.roofline import Roofline
+from rackfabric.workloads.shape import ModelShape
+from rackfabric.workloads.tasks import Compute
+from rackfabric.workloads.training import Stage, chunk_compute, layers_of
+
+
+class Floors:
+    """Three floors, each dearer to find and closer than the one before."""
+
+    def __init__(self, planner: Planner, shape: ModelShape, precision: str) -> None:
+        self._planner, self._shape = planner, shape
+        self.roofline = Roofline(planner.cluster.settings.gpu, precision, planner.cluster.ideal)
+        self._layers: dict[tuple[float, ...], Layers] = {}
+        self._compute_s: dict[tuple[Layers, str, Held], float] = {}
+
+    def _layers_of(self, layout: Layout) -> Layers:
+        key = (layout.tokens, layout.tp, layout.ep)
+        if key not in self._layers:
+            self._layers[key] = layers_of(self._shape, layout, self.roofline)
+        return self._layers[key]
+
+    def _chunk_s(self, layout: Layout, held: Held) -> float:
+        key = (self._layers_of(layout), layout.recompute, held)
+        if key not in self._compute_s:
+            compute = chunk_compute(key[0], layout, held)
+            self._compute_s[key] = compute.forward_s + compute.backward_s
+        return self._compute_s[key]
+
+    def of_compute_s(self, layout: Layout, interleave: int) -> float:
+        """Return the compute of equal stages, and the wait of the last for chunks as small as can be."""
+        [whole] = held_chunks(self._shape, replace(layout, pp=1, interleave=1))
+        layers_s = self._chunk_s(layout, whole._replace(first=False, last=False))
+        smallest = self._shape.layers // (layout.pp * interleave) / self._shape.layers
+        # Some stage has at least the mean share, and a stage that waits less must then have more.
+        wait_s = layers_s * smallest * (layout.pp - 1) / 2
+        return self._chunk_s(layout, whole) * layout.micro_batches / layout.pp + wait_s
+
+    def of_chunks_s(self, layout: Layout) -> float:
+        """Return the compute of the real chunks."""
+        held = held_chunks(self._shape, layout)
+        each_s = {part: self._chunk_s(layout, part) for part in set(held)}
+        return _pipelined_s([each_s[part] for part in held], layout)
+
+    def of_transfers_s(self, layout: Layout) -> float:
+        """Add the transfers, each timed alone on the first stage, which stands for all."""
+        cluster, held = self._planner.cluster, held_chunks(self._shape, layout)
+        gpus = cluster.spread_ranks(layout.gpus)
+        stage = Stage(self._layers_of(layout), layout, 0, cluster.domain[gpus])
+        passes_s = {
+            part: [self._alone_s(beats, gpus) for beats in stage.passes(part)] for part in dict.fromkeys(held)
+        }
+        (forward_s, backward_s), first = passes_s[held[0]], stage.chunk(held[0])
+        gather_s, reduce_s = (
+            [self._alone_s(beats, gpus) for beats in way] for way in (first.gather, first.reduce)
+        )
+        # The first chunk's first forward pass comes before all else, and its last backward pass after.
+        ends_s = (
+            gather_s[0] + max(gather_s[1] - forward_s, 0) + reduce_s[0] + max(reduce_s[1] - backward_s, 0)
+        )
+        step_s = _pipelined_s([sum(passes_s[part]) for part in held], layout) + ends_s
+        every_pass_s = sum(reduce_s) * (layout.zero >= 2) + 2 * sum(gather_s) * (layout.zero == 3)
+        update_s = self._alone_s(stage.update(held[:: layout.pp]), gpus)
+        return max(step_s, every_pass_s * layout.micro_batches) + update_s
+
+    def _alone_s(self, beats: Pass, gpus: Ints) -> float:
+        return sum(
+            max(
+                work.time_s if isinstance(work, Compute) else self._planner.plan(work, gpus).time_s
+                for _, _, work in beat
+            )
+            for beat in beats
+        )
+
+
+def _pipelined_s(chunks_s: Sequence[float], layout: Layout) -> float:
+    """A stage does all its passes, after the first has come through those before and before the last goes back."""
+    waits_s = accumulate(chunks_s[: layout.pp - 1], initial=0.0)
+    return max(
+        wait_s + layout.micro_batches * sum(chunks_s[stage :: layout.pp])
+        for stage, wait_s in enumerate(waits_s)
+    )

@@ -1,0 +1,95 @@
+"""How long a kernel takes: the slower of its arithmetic and its memory traffic, plus its launch."""
+
+from dataclasses import dataclass
+
+from rackfabric.errors import InputError, choose
+from rackfabric.topology.gpu import Gpu
+
+BYTES_OF = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5}
+BF16_BYTES = BYTES_OF["bf16"]
+
+
+def read_precision(precision: str, what: str = "precision") -> str:
+    """Return one of `BYTES_OF`. FP16 has BF16's size and rate."""
+    return choose(what, str(precision), [*BYTES_OF, "fp16"]).replace("fp16", "bf16")
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """The time of some kernels, by whether arithmetic or HBM bounds each."""
+
+    compute_s: float = 0.0
+    hbm_s: float = 0.0
+
+    @property
+    def time_s(self) -> float:
+        return self.compute_s + self.hbm_s
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.compute_s + other.compute_s, self.hbm_s + other.hbm_s)
+
+    def __rmul__(self, times: float) -> "Cost":
+        return Cost(times * self.compute_s, times * self.hbm_s)
+
+
+class Roofline:
+    """One GPU's kernels, with weight matrices in `precision`. `ideal` runs them at the peak rates."""
+
+    def __init__(self, gpu: Gpu, precision: str, ideal: bool = False) -> None:
+        self.precision = precision
+        self.hbm_bytes = _needed(gpu, "hbm_capacity", "432GB")
+        self.peak_flops = _needed(gpu, f"{precision}_flops", "5PFLOP/s")
+        self.fused_attention = gpu.fused_attention
+        self.collective_share = gpu.collective_share if gpu.data_mover == "compute-units" else 0.0
+        if ideal:
+            efficiencies = {key: 1.0 for key in Gpu.model_fields if key.endswith("_efficiency")}
+            gpu = gpu.model_copy(update={**efficiencies, "kernel_launch": 0.0})
+        wide_flops = _needed(gpu, "bf16_flops", "5PFLOP/s")
+        self._wide_flops = wide_flops * gpu.matmul_efficiency
+        self._narrow_flops = self.peak_flops * gpu.narrow_matmul_efficiency
+        self._attention_flops = wide_flops * gpu.attention_efficiency
+        self._bytes_per_s = _needed(gpu, "hbm_rate", "8TB/s") * gpu.hbm_efficiency
+        self._launch_s = gpu.kernel_launch
+
+    def _kernel(self, arithmetic_s: float, moved_bytes: float) -> Cost:
+        memory_s = moved_bytes / self._bytes_per_s
+        if arithmetic_s >= memory_s:
+            return Cost(compute_s=arithmetic_s + self._launch_s)
+        return Cost(hbm_s=memory_s + self._launch_s)
+
+    def stream(self, moved_bytes: float, kernels: int = 1) -> Cost:
+        """Return the cost of kernels that only read and write memory."""
+        return Cost(hbm_s=moved_bytes / self._bytes_per_s + kernels * self._launch_s)
+
+    def matmul(
+        self, rows: float, inner: float, columns: float, copies: float = 1, wide: bool = False
+    ) -> Cost:
+        """Return the cost of `copies` products of rows x inner by inner x columns, in one kernel.
+
+        `wide` keeps it in BF16. The result is written after the arithmetic and not beside it, which is
+        why a product with a short inner dimension falls further below the peak.
+        """
+        narrow = self.precision != "bf16" and not wide
+        flops, each_bytes = (
+            (self._narrow_flops, BYTES_OF[self.precision]) if narrow else (self._wide_flops, BF16_BYTES)
+        )
+        written_s = copies * rows * columns * BF16_BYTES / self._bytes_per_s
+        read_bytes = copies * (rows + columns) * inner * each_bytes
+        return self._kernel(
+            2 * copies * rows * inner * columns / flops + written_s,
+            read_bytes + written_s * self._bytes_per_s,
+        )
+
+    def attention(self, flops: float, moved_bytes: float) -> Cost:
+        """Return the cost of a fused attention kernel, which is always in BF16."""
+        return self._kernel(flops / self._attention_flops, moved_bytes)
+
+
+def _needed(gpu: Gpu, key: str, example: str) -> float:
+    value: float | None = getattr(gpu, key)
+    if not value:
+        other = "Use another precision, or add" if key.startswith("fp") else "Add"
+        raise InputError(
+            f"the topology gives no gpu.{key} for its {gpu.name}. {other} it, as in --set gpu.{key}={example}."
+        )
+    return value
