@@ -49,9 +49,8 @@ def ring_hops(layout: Layout) -> Pairs:
     hops = []
     for weight, paths, turn in ring_paths(layout):
         hops += _inside_domains(layout, paths, weight)
-        ends: Ints = np.array([path[-1] for path in paths])
-        enters = layout.first + (place + turn) % layout.size
-        leaves = layout.first + (place + turn + ends) % layout.size
+        ends = np.array([path[-1] for path in paths])
+        enters, leaves = (layout.rank_at(place + turn + offset) for offset in (0, ends))
         if layout.domains > 1:
             hops.append(Pairs.of(leaves, np.roll(enters, -1, axis=1), share[:, None] * weight))
     return Pairs.joined(hops).merged()

@@ -142,6 +142,10 @@ class Layout:
         cuts = np.unique(np.concatenate([np.arange(size + 1) / size for size in set(self.sizes)]))
         return np.diff(cuts), ((cuts[:-1] + cuts[1:])[:, None] / 2 * self.size).astype(np.int64)
 
+    def rank_at(self, place: Ints) -> Ints:
+        """Return the rank at a place of each domain; places wrap around."""
+        return self.first + place % self.size
+
     def one_step(self, pattern: Pattern) -> Steps:
         """Return the step that a pattern takes: across domains if any of its traffic crosses."""
         return Steps(across=1) if pattern.crossing(self.domain)[0].any() else Steps(inside=1)

@@ -3,12 +3,12 @@
 import numpy as np
 
 from rackfabric import limits, progress
-from rackfabric.arrays import Floats, Ints, distinct_pairs, offsets, ratio, sum_by
-from rackfabric.routing.across import route_group_across
+from rackfabric.arrays import Ints, distinct_pairs, offsets, ratio, sum_by
+from rackfabric.routing.across import route_groups_across
+from rackfabric.routing.collisions import scatter_as_hashing_would
 from rackfabric.routing.ledger import Ledger, Transfers
 from rackfabric.routing.router import CutError, Router
 from rackfabric.routing.stage import StageFabric
-from rackfabric.topology.wiring import NIC
 from rackfabric.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
 
 # Below this many pairs in a group, listing them is quicker than sorting its GPUs into kinds.
@@ -54,8 +54,8 @@ def _all_pairs(router: Router, pattern: AllPairs, ledger: Ledger) -> None:
     if across and router.domain is not router.cluster.domain:
         ledger.relayed |= cells.count < _cells(pattern, router.cluster.domain).count
     _all_pairs_inside(router, cells, ledger)
-    if ledger.estimated and ledger.total.any():
-        _scatter_as_hashing_would(router, _typical_bytes(pattern) / paths, ledger)
+    if ledger.estimated:
+        scatter_as_hashing_would(router, pattern, paths, ledger)
 
 
 def _cells(pattern: AllPairs, domain: Ints) -> AllPairs:
@@ -96,33 +96,7 @@ def _all_pairs_across(router: Router, pattern: AllPairs, ledger: Ledger) -> None
             router.route_across(Transfers.of(pairs)[apart], ledger)
             done += pairs.count
         return
-    first = offsets(sizes)
-    for group in np.flatnonzero(sizes > 1).tolist():
-        route_group_across(router, nics, pattern.only(slice(first[group], first[group + 1])), ledger)
-
-
-def _typical_bytes(pattern: AllPairs) -> float:
-    """Return the size of the transfer that an average byte belongs to."""
-
-    def moment(power: int) -> Floats:
-        return sum_by(pattern.group, pattern.sends**power, 0) * sum_by(
-            pattern.group, pattern.receives**power, 0
-        )
-
-    return float(moment(2).sum() / moment(1).sum())
-
-
-def _scatter_as_hashing_would(router: Router, path_bytes: float, ledger: Ledger) -> None:
-    """Replace the even load of each link between switches by a seeded draw of its number of paths.
-
-    Paths choose links independently, so that number is close to Poisson around the even load.
-    """
-    resources, wiring = router.resources, router.cluster.wiring
-    links = np.flatnonzero(wiring.link_tier > NIC)
-    even = ledger.total[wiring.links.bundle[links]] * resources.link_share[links]
-    draws = np.random.default_rng(router.cluster.seed).poisson(even / path_bytes)
-    ledger.total[wiring.links.bundle[links]] = 0
-    ledger.total[resources.first_link + links] += draws * path_bytes
+    route_groups_across(router, nics, pattern, ledger)
 
 
 def _through_switches(router: Router, pattern: ThroughSwitch, ledger: Ledger) -> None:

@@ -1,6 +1,6 @@
 """Which settings mean something under which choices, so that none is silently ignored."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from operator import attrgetter
 
 from rackfabric.errors import InputError
@@ -32,11 +32,16 @@ def is_wiring(key: str) -> bool:
     return (generated and key != "scale_up.efficiency") or key in (*_BETWEEN_DOMAINS, "routing.relay")
 
 
-def check_all_apply(settings: Settings, given: Collection[str], *, imported: bool) -> None:
+def check_none_is_wiring(given: Mapping[str, object]) -> None:
+    """Raise InputError if an imported graph is given a setting of generated wiring."""
+    for key, value in given.items():
+        if is_wiring(key) or (key == "racks" and str(value).strip() != "1"):
+            raise InputError(f"{key} has no meaning for an imported graph, which is one domain. Remove it.")
+
+
+def check_all_apply(settings: Settings, given: Collection[str]) -> None:
     """Raise InputError if one of the `given` keys would change nothing."""
     for key in given:
-        if imported and (is_wiring(key) or (key == "racks" and settings.racks != 1)):
-            raise InputError(f"{key} has no meaning for an imported graph, which is one domain. Remove it.")
         if key in _BETWEEN_DOMAINS and settings.scale_out is None:
             raise InputError(
                 f"{key} has no meaning without a scale-out network. Remove it, or set scale_out.nic_rate."

@@ -131,19 +131,32 @@ def sized(size: Callable[[ScaleOut, int], _T], out: ScaleOut, racks: int) -> _T:
     try:
         return size(out, racks)
     except DoesNotFitError as error:
-        ways = []
-        if (out.tiers or out.pods) and fits(racks, tiers=None, pods=None):
-            ways.append("leaving scale_out.tiers and scale_out.pods unset")
-        fewest = out.pods or 1
-        most = fewest - 1 + bisect_left(range(fewest, racks), True, key=lambda n: not fits(n))
-        if most >= fewest and fits(most):
-            ways.append(f"up to {most:,} racks")
-        larger = (2**k for k in range(2, 13) if 2**k > out.switch_ports)
-        ways += [f"scale_out.switch_ports={n}" for n in larger if fits(racks, switch_ports=n)][:1]
+        ways = "; or ".join(_what_would_fit(fits, out, racks)) or "only another design or oversubscription"
         raise InputError(
-            f"the {out.design} design cannot be wired for {racks:,} racks on {out.switch_ports}-port "
-            f"switches: {error}. What would fit: {'; or '.join(ways) or 'another scale_out.design'}."
+            f"the {out.design} design cannot be wired for {_racks(racks)} on {out.switch_ports}-port "
+            f"switches: {error}. What would fit: {ways}."
         ) from None
+
+
+def _what_would_fit(fits: Callable[..., bool], out: ScaleOut, racks: int) -> list[str]:
+    unset = "leaving scale_out.tiers and scale_out.pods unset"
+    ways = [unset] if fits(racks, tiers=None, pods=None) else []
+    fewest = out.pods or 1
+    most = fewest - 1 + bisect_left(range(fewest, racks), True, key=lambda n: not fits(n))
+    if most == fewest:
+        ways.append(_racks(most))
+    elif most > fewest:
+        ways.append(f"{fewest if fewest > 1 else 'up'} to {_racks(most)}")
+    larger = [2**k for k in range(2, 13) if 2**k > out.switch_ports]
+    ports = next((n for n in larger if fits(racks, switch_ports=n)), None)
+    if ports or ways:
+        return ways + [f"scale_out.switch_ports={ports}"] * bool(ports)
+    ports = next((n for n in larger if fits(racks, switch_ports=n, tiers=None, pods=None)), None)
+    return [f"{unset}, with scale_out.switch_ports={ports}"] if ports else []
+
+
+def _racks(count: int) -> str:
+    return f"{count:,} racks" if count > 1 else "one rack"
 
 
 def _size(out: ScaleOut, racks: int, slots: int) -> _Plane:
@@ -176,7 +189,7 @@ def _three_tiers(out: ScaleOut, racks: int, slots: int) -> _Plane:
     leaves = _leaves_needed(out, racks_in_pod, slots)
     if leaves > downlinks:
         raise DoesNotFitError(
-            f"a pod of {racks_in_pod:,} racks needs {leaves:,} leaves, and a spine has {downlinks} downlinks"
+            f"a pod of {_racks(racks_in_pod)} needs {leaves:,} leaves, and a spine has {downlinks} downlinks"
         )
     if pods > out.radix:
         raise DoesNotFitError(f"it takes {pods:,} pods, and a core switch has {out.radix} ports")

@@ -9,11 +9,11 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from rackfabric.arrays import Bools, Ints, distinct_pairs
+from rackfabric.arrays import Bools, Ints, distinct, distinct_pairs
 from rackfabric.errors import InputError, unknown
 from rackfabric.topology.settings import Settings
 from rackfabric.topology.wiring import NIC, SCALE_UP, Nodes, Wiring
-from rackfabric.units import parse_share
+from rackfabric.units import parse_share, quoted
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Parts:
 
 def find_parts(wiring: Wiring, settings: Settings, text: str, seed: int = 0) -> Parts:
     """Return the parts named by `text`: a name or pattern, then perhaps `@` and a share or a count."""
+    if not isinstance(text, str):
+        raise InputError(f"{quoted(text)} is not the name of a part. Write it as text, such as 'rack0/gpu5'.")
     pattern, at, amount = text.strip().rpartition("@")
     if not at or text.strip() in wiring.given_names:
         return _matching(wiring, settings, text.strip())
@@ -119,7 +121,8 @@ def _numbers_like(pattern: str, highest: int) -> Bools:
         matches = np.zeros(highest + 1, np.bool_)
         for ends in ranges:
             matches[ends[0] : ends[-1] + 1] = True
-        return matches
+        # A number that does not exist is a mistake, even beside some that do.
+        return matches & all(ends[0] <= ends[-1] <= highest for ends in ranges)
     return np.array([fnmatchcase(str(number), pattern) for number in range(highest + 1)])
 
 
@@ -165,7 +168,7 @@ def _lone_gpus(wiring: Wiring) -> bool:
 def _cables(wiring: Wiring, wanted: Bools) -> Ints:
     """Return one link of each cable among the `wanted` links."""
     link = np.flatnonzero(wanted)
-    return np.unique(np.minimum(link, wiring.links.reverse[link]))
+    return distinct(np.minimum(link, wiring.links.reverse[link]))[0]
 
 
 def _each_cable(wiring: Wiring, links: Ints) -> Parts:

@@ -11,7 +11,7 @@ from rackfabric.files import shipped
 from rackfabric.files.schema import Model, one_of, validate
 from rackfabric.files.toml import read_toml
 from rackfabric.files.where import located
-from rackfabric.topology.applies import check_all_apply, is_wiring, outdated_by
+from rackfabric.topology.applies import check_all_apply, check_none_is_wiring, is_wiring, outdated_by
 from rackfabric.topology.imported import ImportedGraph, import_graph
 from rackfabric.topology.settings import Settings
 
@@ -62,9 +62,12 @@ class Topology:
         return nested
 
     def settings(self) -> Settings:
+        if self.graph is not None:
+            with located(self.origin):
+                check_none_is_wiring({key: figure.value for key, figure in self.figures.items()})
         checked = validate(Settings, self.values(), self.origin)
         with located(self.origin):
-            check_all_apply(checked, self.figures, imported=self.graph is not None)
+            check_all_apply(checked, self.figures)
         return checked
 
 
