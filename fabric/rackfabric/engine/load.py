@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints
+from rackfabric.arrays import Floats, Ints, ratio
 from rackfabric.collectives.schedule import Phase
 from rackfabric.routing.loads import all_listed, flow_loads, summed_loads
-from rackfabric.routing.resources import NETWORK_OF_TIER, NETWORKS, RESOURCE_TIERS
+from rackfabric.routing.resources import NETWORKS, RESOURCE_TIERS
 from rackfabric.routing.router import Router
 from rackfabric.traffic import Pairs, ThroughSwitch
 
@@ -60,7 +60,7 @@ class Load:
             in_turn.append(self._busiest_s(ledger.total) * leg.depth)
         self.rows: Ints = np.flatnonzero(total)
         self.per_byte = total[self.rows]
-        self.network = NETWORK_OF_TIER.astype(np.int8)[router.resources.tier[self.rows]]
+        self.network = router.resources.network[self.rows]
         self._busy_s = self._busiest_s(total)
         self._in_turn_s = np.array(in_turn).reshape(-1, len(NETWORKS))
         self._finish_s: dict[tuple[Efficiency, float], Floats] = {}
@@ -69,12 +69,8 @@ class Load:
     def _busiest_s(self, total: Floats) -> Floats:
         """Return how long the busiest resource of each network works at its raw rate."""
         resources = self.router.resources
-        rows = np.flatnonzero(total)
-        busiest_s = np.zeros(len(NETWORKS))
-        np.maximum.at(
-            busiest_s, NETWORK_OF_TIER[resources.tier[rows]], total[rows] / resources.capacity[rows]
-        )
-        return busiest_s
+        busy_s = ratio(total, resources.capacity)
+        return np.array([busy_s.max(where=resources.network == k, initial=0.0) for k in range(len(NETWORKS))])
 
     def paced_s(self, efficiency: Efficiency) -> float:
         """Return the seconds for each byte when everything moves in step."""

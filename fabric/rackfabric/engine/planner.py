@@ -30,6 +30,7 @@ SHARINGS = ("auto", "fair", "paced")
 _AUTO_FAIR_FLOWS = 25_000
 _AUTO_FAIR_ENTRIES = 2_000_000
 _SURELY_FEW_FLOWS = 300
+_FEWEST_ENTRIES_A_FLOW = 4
 _BYTES_FOR_AN_ENTRY = 60
 
 _Forms = list[tuple[timing.Form, Schedule]]
@@ -97,9 +98,11 @@ class Planner:
         )
         best: Plan | None = None
         cuts: list[CutError] = []
-        for candidate in sorted(
-            self._candidates(work, gpus, size_bytes), key=lambda c: float(f"{c.floor_s:.9e}")
-        ):
+        candidates = self._candidates(work, gpus, size_bytes)
+        if self.sharing == "fair" and size_bytes:
+            # Whoever asks for a flow for each pair is told at once, not handed a pipeline instead.
+            self._sharing_for(candidates[0].schedule.phases, lockstep=False)
+        for candidate in sorted(candidates, key=lambda c: float(f"{c.floor_s:.9e}")):
             to_beat_s = best.time_s * (1 - 1e-9) if best else np.inf
             if candidate.floor_s * work.repeat >= to_beat_s:
                 break
@@ -192,11 +195,13 @@ class Planner:
                 0 < flows <= _AUTO_FAIR_FLOWS and max(map(self._fair_entries, by_flow)) <= _AUTO_FAIR_ENTRIES
             )
             return "fair" if small else "paced"
-        entries = max(map(self._fair_entries, by_flow), default=0)
+        entries: float = flows * _FEWEST_ENTRIES_A_FLOW
+        if entries <= limits.MAX_FAIR_ENTRIES:
+            entries = max(map(self._fair_entries, by_flow), default=0)
         if entries > limits.MAX_FAIR_ENTRIES:
             needed_gb, most_gb = (n * _BYTES_FOR_AN_ENTRY / 1e9 for n in (entries, limits.MAX_FAIR_ENTRIES))
             raise InputError(
-                f"fair sharing would take {flows:,} flows and about {needed_gb:,.1f} GB of memory; "
+                f"fair sharing would take {flows:,} flows and about {needed_gb:,.1f} GB of memory or more; "
                 f"the limit is {most_gb:g} GB. "
                 "Use --sharing paced (or auto), whose cost follows the links, or fewer ranks."
             )

@@ -22,6 +22,7 @@ from rackfabric.arrays import (
     sum_by,
 )
 from rackfabric.errors import InputError
+from rackfabric.routing.backlog import Backlog
 from rackfabric.routing.ledger import Ledger, Transfers
 from rackfabric.routing.router import Router
 from rackfabric.routing.stage import StageFabric
@@ -40,8 +41,17 @@ class _Members:
     example: Ints  # one GPU of each kind
 
 
-def route_group_across(router: Router, nics: StageFabric, group: AllPairs, ledger: Ledger) -> None:
-    """Add the loads of those pairs of one group that lie in different domains."""
+def route_groups_across(router: Router, nics: StageFabric, pattern: AllPairs, ledger: Ledger) -> None:
+    """Add the loads of those pairs of each group that lie in different domains."""
+    backlog, sizes = Backlog(nics, ledger), np.bincount(pattern.group)
+    first = offsets(sizes)
+    for group in np.flatnonzero(sizes > 1).tolist():
+        _route_group(router, pattern.only(slice(first[group], first[group + 1])), backlog)
+    backlog.flush()
+
+
+def _route_group(router: Router, group: AllPairs, backlog: Backlog) -> None:
+    nics, ledger = backlog.nics, backlog.ledger
     gpu, sends, receives, extra_s = _with_relays_for_the_deaf(router, group, ledger)
     kind = distinct_pairs(nics.kind[gpu], router.cluster.wiring.rail[gpu])[2]
     example = gpu[np.unique(kind, return_index=True)[1]]
@@ -51,11 +61,11 @@ def route_group_across(router: Router, nics: StageFabric, group: AllPairs, ledge
             f"of {limits.MAX_GPU_KINDS:,}. Use fewer ranks, fewer failed NICs or larger switches."
         )
     members = _Members(gpu, router.domain[gpu], sends, receives, kind, example)
-    cut = _route_direct(router, nics, members, extra_s, ledger)
+    cut = _route_direct(router, members, extra_s, backlog)
     stranded = np.unique(members.domain[cut.any(axis=1)[kind]])
     for done, domain in enumerate(stranded.tolist()):
         progress.report("relaying", done, len(stranded))
-        _route_relayed(router, nics, members, cut, domain, extra_s, ledger)
+        _route_relayed(router, members, cut, domain, extra_s, backlog)
 
 
 def _with_relays_for_the_deaf(
@@ -89,8 +99,13 @@ def _lane_width(router: Router, nics: StageFabric, example: Ints, lane: int) -> 
     leaf_rail[leaf] = rail
     onward = np.zeros((len(leaves), len(leaves)))
     if nics.above is not None:
-        first, second = np.nonzero(leaf_rail[:, None] == leaf_rail)
-        onward[first, second] = nics.above.width(leaves[first], leaves[second])
+        # Leaves of one kind have the same widths, so one of each is asked about.
+        above = nics.above
+        kind = above.kind_of(leaves) if isinstance(above, StageFabric) else np.arange(len(leaves))
+        _, one, kind = np.unique(kind, return_index=True, return_inverse=True)
+        first, second = np.nonzero(leaf_rail[one][:, None] == leaf_rail[one])
+        onward[first, second] = above.width(leaves[one[first]], leaves[one[second]])
+        onward = onward[kind][:, kind]
     np.fill_diagonal(onward, np.inf)
     width = onward[leaf][:, leaf]
     np.minimum(width, nics.up[example, lane][:, None], out=width)
@@ -98,11 +113,9 @@ def _lane_width(router: Router, nics: StageFabric, example: Ints, lane: int) -> 
     return width * (rail[:, None] == rail) if rail.any() else width
 
 
-def _route_direct(
-    router: Router, nics: StageFabric, members: _Members, extra_s: float, ledger: Ledger
-) -> Bools:
+def _route_direct(router: Router, members: _Members, extra_s: float, backlog: Backlog) -> Bools:
     """Load the links with the pairs that have a path. Return kinds x kinds of those that lack one."""
-    kinds = len(members.example)
+    nics, ledger, kinds = backlog.nics, backlog.ledger, len(members.example)
     domain, kind, cell = distinct_pairs(members.domain, members.kind)
     cell_sends, cell_receives = (sum_by(cell, x, len(kind)) for x in (members.sends, members.receives))
     sends, receives = (sum_by(kind, x, kinds) for x in (cell_sends, cell_receives))
@@ -128,9 +141,7 @@ def _route_direct(
         leaves, leaf = distinct(nics.stage.upper[members.example, lane])
         between = sum_by((leaf[:, None] * len(leaves) + leaf).ravel(), share.ravel(), len(leaves) ** 2)
         used = np.flatnonzero(between)
-        _between_leaves(
-            nics, leaves[used // len(leaves)], leaves[used % len(leaves)], between[used], extra_s, ledger
-        )
+        backlog.add(leaves[used // len(leaves)], leaves[used % len(leaves)], between[used], extra_s)
     nics.load_members(
         members.gpu, up[cell] * members.sends[:, None], down[cell] * members.receives[:, None], ledger
     )
@@ -143,30 +154,11 @@ def _less(whole: Floats, part: Floats) -> Floats:
     return rest
 
 
-def _between_leaves(
-    nics: StageFabric, enters: Ints, leaves: Ints, amount: Floats, extra_s: float, ledger: Ledger
-) -> None:
-    if not len(amount):
-        return
-    onward = Transfers.of(Pairs.of(enters, leaves, amount))
-    latency_s = np.zeros(1)
-    if nics.above is not None and len(onward):
-        latency_s = nics.above.latency_s(onward.source, onward.target)
-        nics.above.spread(onward, ledger)
-    ledger.took(onward.flow, latency_s + 2 * nics.stage.latency_s + extra_s, scale_out=True)
-
-
 def _route_relayed(
-    router: Router,
-    nics: StageFabric,
-    members: _Members,
-    cut: Bools,
-    domain: int,
-    extra_s: float,
-    ledger: Ledger,
+    router: Router, members: _Members, cut: Bools, domain: int, extra_s: float, backlog: Backlog
 ) -> None:
     """Send what one domain's members cannot deliver through those of its GPUs that can."""
-    home = members.domain == domain
+    nics, ledger, home = backlog.nics, backlog.ledger, members.domain == domain
     senders = members.gpu[home]
     abroad = sum_by(members.kind, members.receives * ~home, len(members.example))
     stranded = cut[members.kind[home]] * members.sends[home][:, None] * (abroad > 0)
@@ -199,7 +191,7 @@ def _route_relayed(
     down = by_kind[members.kind[addressed]] * members.receives[addressed][:, None]
     nics.load_members(members.gpu[addressed], np.zeros(1), down, ledger)
     enters, leaves, used = nics.stage.upper[relays[relay]], nics.stage.upper[example[column]], flow > 0
-    _between_leaves(nics, enters[used], leaves[used], flow[used], extra_s + router.relay_latency_s, ledger)
+    backlog.add(enters[used], leaves[used], flow[used], extra_s + router.relay_latency_s)
 
     # The few targets that no GPU here reaches need a relay at their own end too, pair by pair.
     lost = np.flatnonzero(~home & np.isin(members.kind, wanted[reach == 0]))

@@ -15,7 +15,7 @@ from rackfabric.topology.wiring import SCALE_UP, TIERS
 RESOURCE_TIERS = (*TIERS, "hbm")
 HBM = len(TIERS)
 NETWORKS = ("scale-up", "scale-out", "hbm")
-NETWORK_OF_TIER = np.array([0, *[1] * (len(TIERS) - 1), 2])
+_NETWORK_OF_TIER = np.array([0, *[1] * (len(TIERS) - 1), 2], np.int8)
 
 
 class Resources:
@@ -43,6 +43,11 @@ class Resources:
     def tier(self) -> Ints:
         parts = [self.wiring.bundles.tier, np.full(self.cluster.gpus, HBM, np.int8)]
         return np.concatenate(parts + [self.wiring.link_tier] * self.has_links)
+
+    @cached_property
+    def network(self) -> Ints:
+        """Each resource's place in NETWORKS."""
+        return _NETWORK_OF_TIER[self.tier]
 
     @cached_property
     def capacity(self) -> Floats:
@@ -73,7 +78,9 @@ class Resources:
             return f"{self.wiring.node_name(resource - self.first_hbm)} HBM"
         first, last = np.searchsorted(self.wiring.links.bundle, np.array([resource, resource + 1], np.int32))
         rate = self.wiring.links.rate_bytes_per_s[first:last] * self.cluster.link_health[first:last]
-        return self.wiring.link_name(int(first + np.argmax(ratio(self.link_share[first:last], rate))))
+        busy = ratio(self.link_share[first:last], rate)
+        # Striped by capacity, all are equally busy, and the slowest is the cause.
+        return self.wiring.link_name(int(first + np.argmin(np.where(busy >= busy.max() * (1 - 1e-9), rate, np.inf))))
 
     def part_count(self, resources: Ints) -> int:
         """Return how many working links, or HBM stacks, these resources hold."""

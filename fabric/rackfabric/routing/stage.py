@@ -53,11 +53,11 @@ class StageFabric:
             )
         return widths
 
-    def _kinds(self, source: Ints, target: Ints) -> tuple[Ints, Ints]:
-        return self.kind[source - self.stage.first_lower], self.kind[target - self.stage.first_lower]
+    def kind_of(self, nodes: Ints) -> Ints:
+        return self.kind[nodes - self.stage.first_lower]
 
     def width(self, source: Ints, target: Ints) -> Floats:
-        first, second = self._kinds(source, target)
+        first, second = self.kind_of(source), self.kind_of(target)
         kinds = len(self._example)
         if kinds > _MOST_REMEMBERED_KINDS:
             first, second, place = distinct_pairs(first, second)
@@ -86,7 +86,7 @@ class StageFabric:
 
     def _shares(self, transfers: Transfers) -> tuple[Floats, Ints, Ints, Ints]:
         """Return the lane shares and upper ends of each distinct pair of kinds, and each transfer's row."""
-        first, second, place = distinct_pairs(*self._kinds(transfers.source, transfers.target))
+        first, second, place = distinct_pairs(self.kind_of(transfers.source), self.kind_of(transfers.target))
         shares = self._kind_widths(first, second)
         shares /= shares.sum(axis=1, keepdims=True)
         return shares, self.stage.upper[self._example[first]], self.stage.upper[self._example[second]], place
@@ -94,10 +94,15 @@ class StageFabric:
     def _load_ends(self, transfers: Transfers, shares: Floats, place: Ints, ledger: Ledger) -> None:
         for first, end in ((self.first_up, transfers.source), (self.first_down, transfers.target)):
             row = end - self.stage.first_lower
-            if ledger.summed and len(row) * self.lanes > _ENTRIES_AT_ONCE:
+            if (
+                ledger.summed
+                and len(row) >= len(self.up)
+                and max(len(row) * self.lanes / 32, self.up.size) > 2**15
+            ):
                 from scipy.sparse import coo_array
 
-                # A sparse product never writes out transfers x lanes, and is about ten times faster.
+                # A sparse product never writes out transfers x lanes, and is about ten times faster. Small
+                # clusters do without, since importing SciPy would take longer than all their routing.
                 sent = coo_array((transfers.amount, (row, place)), shape=(len(self.up), len(shares)))
                 ledger.add_run(first, sent @ shares)
             else:

@@ -87,13 +87,12 @@ def _time_axes(axes: Axes) -> None:
 
 
 def algorithms(curves: Sequence[Curve], title: str) -> Figure:
-    """Draw every algorithm of the first two cases, and mark where the fastest changes."""
-    cases = list(
-        {(curve.planner, curve.results[0].collective, len(curve.gpus)): curve for curve in curves}.values()
-    )[:2]
-    figure, panels = style.new_figure(title, columns=len(cases), size=(3.5 + 4.5 * len(cases), 5))
+    """Draw every algorithm of the first few cases, and mark where the fastest changes."""
+    cases = list({(c.planner, c.results[0].collective, len(c.gpus)): c for c in curves}.values())
+    rows, columns = 1 + (len(cases) >= 4), min(len(cases), 2)
+    figure, panels = style.new_figure(title, columns, rows, size=(3.5 + 4.5 * columns, 1.2 + 3.8 * rows))
     order = algorithms_for("all-reduce", "auto", in_switch=True)
-    for axes, curve in zip(panels, cases, strict=True):
+    for axes, curve in zip(panels, cases, strict=False):
         sizes, collective = (
             [float(result.size_bytes) for result in _sized(curve)],
             curve.results[0].collective,
@@ -104,6 +103,7 @@ def algorithms(curves: Sequence[Curve], title: str) -> Figure:
                 results = sweep_sizes(curve.planner, collective, sizes, name, curve.gpus)
                 _times(axes, results, name, order.index(name))
                 times_s[name] = np.array([result.time_s for result in results])
+        axes.set_ymargin(0.09)
         _time_axes(axes)
         _mark_crossovers(axes, sizes, times_s, order)
         axes.legend(loc="upper left", bbox_to_anchor=(0, 0.93))
