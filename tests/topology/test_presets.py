@@ -94,6 +94,8 @@ def test_another_design_drops_the_inherited_settings_that_it_has_no_use_for(writ
     assert mesh.graph.number_of_edges() == 4 * 3
     ecmp = helios().overridden({"routing.scale_out": "ecmp", "routing.connections": 4})
     assert load_cluster(ecmp, settings={"routing.scale_out": "spray"}).settings.routing.connections == 1
+    side_by_side = {"routing.scale_out": "spray", "routing.connections": 4}
+    assert "routing.connections" not in load_cluster(helios(), settings=side_by_side).topology.figures
 
 
 @pytest.mark.parametrize("nics", [1, 2, 3])

@@ -139,7 +139,9 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
 def _layered(earlier: Mapping[str, Figure], later: Mapping[str, Figure]) -> dict[str, Figure]:
     """Lay figures over others. Choosing another design drops the earlier figures that it has no use for."""
     dropped = {key for choice, figure in later.items() for key in outdated_by(choice, figure.value)}
-    return {**{key: figure for key, figure in earlier.items() if key not in dropped}, **later}
+    # A study that compares policies gives each of them the same `routing.connections`, knowingly.
+    kept = {key for key in later if not key.startswith("routing.")}
+    return {key: figure for key, figure in {**earlier, **later}.items() if key in kept or key not in dropped}
 
 
 def is_label(key: str) -> bool:
