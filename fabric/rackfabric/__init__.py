@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rackfabric.runs.serve import serve
     from rackfabric.runs.train import train
     from rackfabric.runs.train_search import search_layouts
+    from rackfabric.studies.sweep import sweep
     from rackfabric.topology.cluster import Cluster, load_cluster
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "search_layouts",
     "serve",
     "solver",
+    "sweep",
     "train",
 ]
 
@@ -47,6 +49,7 @@ _HOMES = {
     "list_shipped": "runs.catalog",
     "load_cluster": "topology.cluster",
     "run": "runs.scenario.run",
+    "sweep": "studies.sweep",
     "search_layouts": "runs.train_search",
     "serve": "runs.serve",
     "train": "runs.train",

@@ -33,3 +33,5 @@ MAX_MODEL_WIDTH = 2**24  # Any other dimension of a model: products of two stay 
 MAX_EXPERTS = 16_384  # Routed experts of a layer.
 MAX_TOKENS = 2**26  # Tokens of a sequence, or sequences of a batch.
 MAX_CALIBRATED_SWEEPS = 200  # Sweeps in one calibration; each adds about half a second.
+MAX_CASES = 100_000  # Designs or trials of one study; each holds about 3 kB until the study ends.
+MAX_WORKERS = 1_024  # Local processes of a study.

@@ -316,3 +316,8 @@ def format_rate(bytes_per_s: float) -> str:
 def format_time(time_s: float) -> str:
     """Return a time such as "4.8 ms"."""
     return _scaled(time_s, _TIME_UNITS) if time_s else "0 s"
+
+
+def format_power(power_w: float) -> str:
+    """Return a power such as "1.2 MW"."""
+    return _scaled(power_w, [("W", 1.0), ("kW", 1e3), ("MW", 1e6), ("GW", 1e9)])

@@ -6,6 +6,7 @@ from typer import Argument
 
 from rackfabric.cli import options
 from rackfabric.cli.output import Output, emit
+from rackfabric.cli.studies import run_study
 
 if TYPE_CHECKING:
     from rackfabric.present.answer import Answer
@@ -33,7 +34,7 @@ def run(
     plot_kind: options.PlotKind = None,
     out: options.Out = None,
 ) -> None:
-    """Run a scenario: jobs, faults and benchmarks. Options override its [cluster].
+    """Run a scenario (jobs, faults, benchmarks) or a study. Options override its [cluster].
 
     \b
     Examples:
@@ -42,7 +43,11 @@ def run(
     """
     output = Output(format, plot, out, plot_kind)
     flags = options.ClusterFlags(topology, racks, settings, fail, degrade, ideal, seed, sharing, tolerance)
-    emit(answer_to(open_scenario(scenario, flags), detailed=output.writes_files), output)
+    opened = open_scenario(scenario, flags)
+    if opened.study:
+        run_study(opened, output)
+    else:
+        emit(answer_to(opened, detailed=output.writes_files), output)
 
 
 def open_scenario(name: str, flags: options.ClusterFlags) -> "Scenario":
@@ -57,6 +62,10 @@ def open_scenario(name: str, flags: options.ClusterFlags) -> "Scenario":
         scenario = replace(
             scenario, table={k: v for k, v in scenario.table.items() if k not in ("finding", "title")}
         )
+    if scenario.study:
+        from rackfabric.studies.grid import overridden
+
+        return overridden(scenario, changes)
     return scenario.with_cluster(changes)
 
 
@@ -64,5 +73,12 @@ def answer_to(scenario: "Scenario", detailed: bool) -> "Answer":
     from rackfabric.present.scenario import scenario_answer
     from rackfabric.runs.scenario.run import prepare, run_benches, run_jobs
 
+    if scenario.study:
+        from rackfabric.present.studies.answers import study_answer
+        from rackfabric.studies.runner import Execution, running
+        from rackfabric.studies.study import Study
+
+        with running(Execution()) as runner:
+            return study_answer(Study.of(scenario), runner)[0]
     prepared = prepare(scenario)
     return scenario_answer(prepared, *run_jobs(prepared, detailed), run_benches(prepared))

@@ -74,7 +74,7 @@ class StridedGroups(Model):
 
 _MOE_KEYS = {"tokens", "hidden", "experts", "top_k", "skew", "bytes_per_value"}
 # For each kind of step: the keys that it needs, and those that it may have.
-_STEP_KEYS: dict[str, tuple[set[str], set[str]]] = {
+STEP_KEYS: dict[str, tuple[set[str], set[str]]] = {
     "compute": (set(), set()),
     "barrier": (set(), {"algorithm", "ranks", "group"}),
     "collective": ({"size"}, {"algorithm", "ranks", "group"}),
@@ -116,7 +116,7 @@ class StepTable(Model):
     @model_validator(mode="after")
     def _has_the_keys_of_its_kind(self) -> Self:
         key = exactly_one(self, "collective", "compute", "traffic", "pattern")
-        needed, allowed = _STEP_KEYS.get(self.kind, _STEP_KEYS["collective"])
+        needed, allowed = STEP_KEYS.get(self.kind, STEP_KEYS["collective"])
         if self.kind == "barrier" and not self.size:
             allowed = allowed | {"size"}
         for missing in sorted(needed - self.model_fields_set):

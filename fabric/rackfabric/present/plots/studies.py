@@ -1,0 +1,208 @@
+"""Figures of sweeps: lines over a numeric axis, or else bars."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import ceil
+from textwrap import fill
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from rackfabric import units
+from rackfabric.arrays import Floats
+from rackfabric.errors import InputError
+from rackfabric.present.plots import style
+from rackfabric.present.studies.shared import cell, choice_name, named, short_name
+from rackfabric.studies.grid import Axis
+from rackfabric.studies.study import Row, Study
+
+_MOST_PANELS = 6
+_MOST_SERIES = 16
+_MOST_TICKS = 12
+_HATCHES = ("", "//", "..", "xx")
+_PARSERS = (units.parse_ratio, units.parse_number, units.parse_size, units.parse_time, units.parse_rate)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What runs along x, what parts panels, and what parts series. Seeds are averaged."""
+
+    x: Axis | None
+    positions: Floats | None
+    panels: Axis | None
+    series: list[Axis]
+
+
+def sweep_figure(study: Study, rows: Sequence[Row], kind: str, title: str) -> Figure:
+    layout = _lay_out(study.axes)
+    panels = [choice.shown for choice in layout.panels.choices] if layout.panels else [None]
+    across = min(len(panels), 2 if len(panels) == 4 else 3)
+    down = ceil(len(panels) / across)
+    figure, grid = style.new_figure(title, across, down, size=(6 + 2.7 * across, 1.7 + 3.1 * down))
+    name, value = _quantity(study, rows, kind, layout)
+    hidden = 0
+    for axes, shown in zip(grid, panels, strict=False):
+        own = [row for row in rows if layout.panels is None or row[layout.panels.name] == shown]
+        series = _series(own, layout, value)
+        if kind == "slowdown":
+            series = {key: _over_the_fastest(values) for key, values in series.items()}
+        if kind in ("cost", "power"):
+            series = _merged_if_equal(series)
+        hidden = max(hidden, len(series) - _MOST_SERIES)
+        (_bars if layout.positions is None else _lines)(axes, dict([*series.items()][:_MOST_SERIES]), layout)
+        if axes is not grid[0]:
+            axes.sharey(grid[0])
+        if layout.panels:
+            axes.set_title(style.label(choice_name(layout.panels, shown)))
+    for axes in grid[len(panels) :]:
+        axes.remove()
+    _scale_y(grid[: len(panels)], [value(row) for row in rows], kind, layout)
+    seeds = any(_is_seed(axis) and axis is not layout.x for axis in study.axes)
+    for axes in grid[::across]:
+        axes.set_ylabel(name + "\nmean and range over seeds" * seeds)
+    handles, labels = grid[0].get_legend_handles_labels()
+    if len(handles) > 1:
+        figure.legend(
+            handles, labels, loc="outside right center", title=f"{hidden} more not drawn" * (hidden > 0)
+        )
+    return figure
+
+
+def _is_seed(axis: Axis) -> bool:
+    return [key.cluster for key in axis.keys] == ["seed"]
+
+
+def _lay_out(axes: Sequence[Axis]) -> _Layout:
+    varied = [axis for axis in axes if len(axis.choices) > 1] or list(axes)
+    varied = [axis for axis in varied if not _is_seed(axis)] or varied
+    numeric = [axis for axis in varied if _positions(axis) is not None and len(axis.choices) > 2]
+    x = max(numeric, key=lambda axis: len(axis.choices)) if numeric else next(iter(varied), None)
+    rest = [axis for axis in varied if axis is not x]
+    panels = rest.pop() if len(rest) > 1 and len(rest[-1].choices) <= _MOST_PANELS else None
+    return _Layout(x, _positions(x) if x and numeric else None, panels, rest)
+
+
+def _positions(axis: Axis) -> Floats | None:
+    for parse in _PARSERS:
+        with suppress(InputError):
+            return np.array([parse(choice.shown) for choice in axis.choices])
+    return None
+
+
+def _quantity(
+    study: Study, rows: Sequence[Row], kind: str, layout: _Layout
+) -> tuple[str, Callable[[Row], float]]:
+    unit, per_second = style.time_unit(max(row["time_s"] or 0 for row in rows))
+    note = ", illustrative" * study.prices.illustrative
+    key, name, scale = {
+        "time": ("time_s", f"time ({unit})", per_second),
+        "slowdown": ("time_s", f"time over the fastest {short_name(layout.x) if layout.x else ''} (%)", 1),
+        "busbw": ("busbw_bytes_per_s", "bus bandwidth (GB/s)", 1e-9),
+        "tokens": ("tokens_per_s", "tokens/s (thousands)", 1e-3),
+        "tokens-per-gpu": ("tokens_per_s_per_gpu", "tokens/s for each GPU", 1),
+        "cost": ("cost", f"network cost for each GPU ({study.prices.currency}{note})", 1),
+        "power": ("power_w", f"network power for each GPU (W{note})", 1),
+    }[kind]
+
+    def value(row: Row) -> float:
+        shared_by = row["gpus"] if kind in ("cost", "power") else 1
+        return float("nan") if row.get(key) is None else float(row[key] * scale / shared_by)
+
+    return style.label(name, 70), value
+
+
+def _series(rows: Sequence[Row], layout: _Layout, value: Callable[[Row], float]) -> dict[str, Floats]:
+    """Return each series as its mean, least and greatest over seeds, by place along x; NaN is no result."""
+    places = {repr(choice.shown): n for n, choice in enumerate(layout.x.choices)} if layout.x else {}
+    found: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in range(len(places) or 1)])
+    for row in rows:
+        name = named(row, layout.series) if layout.series else ""
+        values = found[name][places[repr(row[layout.x.name])] if layout.x else 0]
+        values += [value(row)] * (not np.isnan(value(row)))
+    return {
+        name: np.array([(np.mean(v), min(v), max(v)) if v else [np.nan] * 3 for v in values]).T
+        for name, values in found.items()
+    }
+
+
+def _over_the_fastest(values: Floats) -> Floats:
+    fastest = np.min(values[0], initial=np.inf, where=values[0] > 0)
+    return np.asarray(100 * (values / fastest - 1)) if np.isfinite(fastest) else values
+
+
+def _merged_if_equal(series: dict[str, Floats]) -> dict[str, Floats]:
+    """A network costs the same whatever runs on it."""
+    first = next(iter(series.values()))
+    return {"": first} if all(np.array_equal(first, v, equal_nan=True) for v in series.values()) else series
+
+
+def _lines(axes: Axes, series: dict[str, Floats], layout: _Layout) -> None:
+    assert layout.x and layout.positions is not None
+    order = np.argsort(layout.positions)
+    x = layout.positions[order]
+    for number, (name, values) in enumerate(series.items()):
+        mean, least, most = values[:, order]
+        look = style.line_style(number)
+        axes.plot(x, mean, label=style.label(name), linestyle=("-", "--")[number // 8], **look)
+        axes.fill_between(x, least, most, color=look["color"], alpha=0.15, linewidth=0)
+    if x[0] > 0 and x[-1] / x[0] >= 8:
+        axes.set_xscale("log")
+    along = np.log(x) if axes.get_xscale() == "log" else x
+    ticks = [0]
+    for n in range(1, len(x)):
+        ticks += [n] * bool(along[n] - along[ticks[-1]] >= (along[-1] - along[0]) / (_MOST_TICKS + 4))
+    labels = [style.label(cell(layout.x.choices[order[n]].shown), 14) for n in ticks]
+    axes.set_xticks(x[ticks], labels, rotation=45 * (sum(map(len, labels)) > 40))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel(style.label(short_name(layout.x)))
+
+
+def _bars(axes: Axes, series: dict[str, Floats], layout: _Layout) -> None:
+    """Draw a group for each series and in it a bar for each choice; or with one series, just its bars."""
+    choices = [choice_name(layout.x, choice.shown) for choice in layout.x.choices] if layout.x else [""]
+    values = np.array(list(series.values()))  # series x (mean, least, greatest) x choices
+    groups = list(series)
+    if len(series) == 1 or len(choices) > _MOST_SERIES:
+        values, groups, choices = values.T, choices, groups
+    width = 0.8 / len(choices)
+    for number, choice in enumerate(choices):
+        mean, least, most = values[:, :, number].T
+        x = np.arange(len(groups)) + (number + 0.5) * width - 0.4
+        spread = np.abs([mean - least, most - mean])
+        bars = axes.bar(
+            x,
+            mean,
+            width,
+            yerr=spread if np.nansum(spread) else None,
+            label=style.label(choice),
+            color=style.line_style(number)["color"],
+            hatch=_HATCHES[number % len(_HATCHES)],
+            edgecolor="white",
+        )
+        if values[:, 0].size <= 24:
+            axes.bar_label(bars, [f"{v:,.0f}" if v >= 1000 else f"{v:.3g}" for v in mean], size=8, padding=2)
+        for place in x[np.isnan(mean)]:
+            axes.text(
+                place, 0.02, "no result", transform=axes.get_xaxis_transform(), rotation=90, ha="center"
+            )
+    every = ceil(len(groups) / 40)
+    crowded = len(groups) > 6
+    labels = [style.label(group, 30) if crowded else fill(style.label(group), 16) for group in groups]
+    axes.set_xticks(range(0, len(groups), every), labels[::every], rotation=90 * crowded)
+    axes.set_xlim(-0.6, len(groups) - 0.4)
+    axes.grid(axis="x", visible=False)
+
+
+def _scale_y(panels: Sequence[Axes], values: Sequence[float], kind: str, layout: _Layout) -> None:
+    known = [value for value in values if not np.isnan(value)]
+    wide = kind != "slowdown" and min(known) > 0 and max(known) > 100 * min(known)
+    if wide:
+        panels[0].set_yscale("log")
+    panels[0].margins(y=0.08)
+    panels[0].autoscale(axis="y")
+    if not wide and (kind != "slowdown" or layout.positions is None):
+        panels[0].set_ylim(bottom=0)

@@ -1,0 +1,1 @@
+"""Sweeps, plans and failure trials as answers."""

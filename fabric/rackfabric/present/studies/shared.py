@@ -1,0 +1,118 @@
+"""What the answers of all studies have in common."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rackfabric.present.answer import Answer, Table
+from rackfabric.runs.prices import Prices
+from rackfabric.studies.grid import Axis, Point
+from rackfabric.studies.study import Row, Study
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.presets import Figure as Setting
+from rackfabric.units import format_power, format_rate, format_time
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MOST_ROWS_SHOWN = 200
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    heading: str
+    written: Callable[[Any], str] = str
+
+
+def figure_columns(prices: Prices) -> dict[str, Column]:
+    """Return how to show each figure that studies compare."""
+    columns = [
+        Column("time_s", "time", format_time),
+        Column("busbw_bytes_per_s", "busbw", format_rate),
+        Column("tokens_per_s", "tokens/s", "{:,.0f}".format),
+        Column("cost", "network cost", prices.money),
+        Column("power_w", "network power", format_power),
+        Column("total_cost", "total cost", prices.money),
+        Column("total_power_w", "total power", format_power),
+    ]
+    return {column.key: column for column in columns}
+
+
+def cell(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def axis_columns(axes: Iterable[Axis]) -> list[Column]:
+    return [Column(axis.name, short_name(axis), cell) for axis in axes]
+
+
+def short_name(axis: Axis) -> str:
+    return axis.name.removeprefix("cluster.").removeprefix("scale_out.")
+
+
+def named(row: Row, axes: Iterable[Axis]) -> str:
+    """Return a design in words, such as "nics_per_gpu 2, oversubscription 4:1"."""
+    return ", ".join(choice_name(axis, row[axis.name]) for axis in axes) or "the design as written"
+
+
+def choice_name(axis: Axis, shown: object) -> str:
+    speaks_for_itself = isinstance(shown, str) and shown[:1].isalpha() and shown not in ("none", "auto")
+    return cell(shown) if speaks_for_itself else f"{short_name(axis)} {cell(shown)}"
+
+
+def table_of(title: str, columns: Sequence[Column], rows: Sequence[Row]) -> Table:
+    """Return the rows as a table, without the columns that are empty in all of them."""
+    shown = rows[:MOST_ROWS_SHOWN]
+    kept = [column for column in columns if any(row.get(column.key) is not None for row in shown)]
+    cells = [["-" if row.get(c.key) is None else c.written(row[c.key]) for c in kept] for row in shown]
+    cut = f" (the first {len(shown)} of {len(rows):,}; JSON and CSV have all)" * (len(rows) > len(shown))
+    return Table(title + cut, [column.heading for column in kept], cells)
+
+
+def drawn_by(module: str, function: str, *arguments: Any) -> Callable[[], "Figure"]:
+    """Return a figure to be drawn later, if at all: matplotlib is slow to import."""
+    return lambda: getattr(import_module(f"rackfabric.present.plots.{module}"), function)(*arguments)
+
+
+def price_notes(prices: Prices) -> list[str]:
+    advice = "Prices and watts are illustrative. `rackfabric init prices` writes a file for your own quotes."
+    return [advice] * prices.illustrative
+
+
+def clusters_of(study: Study, points: Iterable[Point], marked: bool = True) -> list[Cluster]:
+    """Return a cluster for each topology among points that can be built, with varied settings so marked."""
+
+    def system(point: Point) -> tuple[int, ...]:
+        pairs = (pair for choice in point.values() for pair in choice.sets.values())
+        return tuple(
+            hash(value) if isinstance(value, str | bool) else id(value)
+            for key, value in pairs
+            if key.cluster in ("topology", "ideal")
+        )
+
+    first: dict[tuple[int, ...], Point] = {}
+    for point in points:
+        first.setdefault(system(point), point)
+    return [_marked(study.cluster(p), study.axes if marked else ()) for p in first.values()]
+
+
+def _marked(cluster: Cluster, axes: Iterable[Axis]) -> Cluster:
+    figures = dict(cluster.topology.figures)
+    for key in (key.cluster for axis in axes for key in axis.keys):
+        if key in figures:
+            figures[key] = Setting(value="varied", source="see the tables")
+    return replace(cluster, topology=replace(cluster.topology, figures=figures))
+
+
+def with_inputs(answer: Answer, study: Study, priced: bool = True) -> Answer:
+    inputs: Mapping[str, Any] = {"scenario": {**study.scenario.table, **study.scenario.study}}
+    if not priced:
+        return replace(answer, inputs=inputs)
+    return replace(
+        answer,
+        inputs={**inputs, "prices": study.prices.model_dump()},
+        data={**answer.data, "currency": study.prices.currency},
+        warnings=[*answer.warnings, *price_notes(study.prices)],
+    )

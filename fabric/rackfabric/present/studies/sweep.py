@@ -1,0 +1,110 @@
+"""A sweep as an answer."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from rackfabric.present.answer import Answer, counted
+from rackfabric.present.studies.shared import (
+    Column,
+    axis_columns,
+    clusters_of,
+    drawn_by,
+    figure_columns,
+    named,
+    table_of,
+    with_inputs,
+)
+from rackfabric.studies.cases import OK
+from rackfabric.studies.grid import grid
+from rackfabric.studies.study import Row, Study
+from rackfabric.units import format_time
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_JOBS_SHOWN = 4
+
+
+def sweep_answer(study: Study, rows: Sequence[Row]) -> Answer:
+    title = study.heading.title or f"{study.scenario.name}: a sweep of {counted(len(rows), 'case')}"
+    ran = [row for row in rows if row["status"] == OK]
+    missed = [row for row in rows if row["status"] != OK]
+    priced = len({row["cost"] for row in ran} - {None}) > 1
+    reasons = [*axis_columns(study.axes), Column("status", "status"), Column("reason", "reason")]
+    tables = [table_of("Results", _columns(study, ran, priced), ran), table_of("No result", reasons, missed)]
+    points = [point for point, row in zip(grid(study.axes), rows, strict=True) if row["status"] == OK]
+    answer = Answer(
+        title=title,
+        finding=_finding(study, ran, missed),
+        data={"varied": [axis.name for axis in study.axes], "rows": rows},
+        rows=rows,
+        tables=[table for table in tables if table.rows],
+        figures=_figures(study, rows, title) if ran else {},
+        clusters=clusters_of(study, points),
+        warnings=_warnings(study, ran),
+    )
+    return with_inputs(answer, study)
+
+
+def _columns(study: Study, ran: Sequence[Row], priced: bool) -> list[Column]:
+    known = figure_columns(study.prices)
+    columns = [*axis_columns(study.axes), known["time_s"]]
+    jobs = [key.removesuffix(".time_s") for key in (ran[0] if ran else ()) if key.endswith(".time_s")]
+    for job in jobs[:_MOST_JOBS_SHOWN]:
+        columns.append(Column(f"{job}.time_s", f"{job} time", format_time))
+    columns += [known["busbw_bytes_per_s"], known["tokens_per_s"]]
+    if len({row["gpus"] for row in ran}) > 1:
+        columns.append(Column("tokens_per_s_per_gpu", "a GPU", "{:,.0f}".format))
+    if any(row.get("fits") is False for row in ran):
+        columns.append(Column("fits", "fits HBM", lambda fits: "yes" if fits else "no"))
+    if len({row["scale_out_tiers"] for row in ran}) > 1:
+        columns.append(Column("scale_out_tiers", "tiers"))
+    return [*columns, *[known["cost"], known["power_w"]] * priced, Column("bottleneck", "bottleneck")]
+
+
+def _finding(study: Study, ran: Sequence[Row], missed: Sequence[Row]) -> str:
+    if not ran:
+        return "No case has a result."
+    rest = f" {counted(len(missed), 'case')} of {len(ran) + len(missed):,} had no result." * bool(missed)
+    fastest, slowest = (pick(ran, key=lambda row: row["time_s"]) for pick in (min, max))
+    if slowest["time_s"] <= fastest["time_s"] * (1 + 1e-9):
+        return f"{'Every' if len(ran) > 1 else 'The'} run takes {format_time(fastest['time_s'])}.{rest}"
+    return (
+        f"Times run from {format_time(fastest['time_s'])} ({named(fastest, study.axes)}) "
+        f"to {format_time(slowest['time_s'])} ({named(slowest, study.axes)}).{rest}"
+    )
+
+
+def _warnings(study: Study, ran: Sequence[Row]) -> list[str]:
+    warnings = []
+    overfull = sum(any(v is False and k.rpartition(".")[2] == "fits" for k, v in row.items()) for row in ran)
+    if overfull:
+        warnings.append(
+            f"In {counted(overfull, 'case')} a model does not fit HBM, and is timed as if it did."
+        )
+    if any("sizes" in bench for bench in study.at(grid(study.axes)[0]).table.get("bench", ())):
+        warnings.append("A bench counts at its largest size. Put `size` in [vary] for a row at each size.")
+    return warnings
+
+
+def _figures(study: Study, rows: Sequence[Row], title: str) -> dict[str, Callable[[], "Figure"]]:
+    def has(key: str) -> bool:
+        return any(row.get(key) for row in rows)
+
+    def differs(key: str) -> bool:
+        return len({row[key] for row in rows} - {None}) > 1
+
+    wanted = {
+        "time": True,
+        "slowdown": bool(study.axes) and has("time_s"),
+        "busbw": has("busbw_bytes_per_s"),
+        "tokens": has("tokens_per_s"),
+        "tokens-per-gpu": has("tokens_per_s_per_gpu") and differs("gpus"),
+        "cost": differs("cost"),
+        "power": differs("power_w"),
+    }
+    return {
+        name: drawn_by("studies", "sweep_figure", study, rows, name, title)
+        for name, is_wanted in wanted.items()
+        if is_wanted
+    }

@@ -1,0 +1,111 @@
+"""The prices file: what each part costs and draws."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from rackfabric import limits
+from rackfabric.errors import InputError
+from rackfabric.files import shipped
+from rackfabric.files.schema import Length, Model, Power, Rate, validate
+from rackfabric.files.toml import read_toml
+from rackfabric.units import parse_number, quoted
+
+SHIPPED_PRICES = Path(__file__).with_name("data") / "prices.toml"
+_MULTIPLES = {"k": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "billion": 1e9}
+
+
+def parse_amount(value: object) -> float:
+    """Return a sum of money or a count, written as 2500000, "$2.5M" or "2.5 million"."""
+    written, multiple = value, 1.0
+    if isinstance(value, str):
+        text = value.strip().strip("$€£¥").strip()
+        suffix = next((s for s in _MULTIPLES if text.lower().endswith(s)), "")
+        written, multiple = text[: len(text) - len(suffix)], _MULTIPLES.get(suffix, 1.0)
+    amount = parse_number(written) * multiple
+    if amount < 0:
+        raise InputError(f"{quoted(value)} is negative. Give 0 or more.")
+    return amount
+
+
+Amount = Annotated[float, BeforeValidator(parse_amount)]
+
+
+class Priced(Model):
+    price: Amount
+    range: tuple[Amount, Amount] | None = None
+    source: str = ""
+
+    @model_validator(mode="after")
+    def _lies_in_its_range(self) -> Self:
+        if self.range and not self.range[0] <= self.price <= self.range[1]:
+            raise InputError("the price lies outside `range`, which is [low, high]. Widen or remove it.")
+        return self
+
+
+class Powered(Priced):
+    power: Power
+
+
+class Rated(Powered):
+    """A NIC or an optic."""
+
+    rate: Rate
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.rate
+
+
+class Switch(Rated):
+    ports: Annotated[int, Field(ge=1, le=limits.MAX_PORTS)]
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.ports * self.rate
+
+
+class Fibre(Priced):
+    per_metre: Amount = 0.0
+
+
+class Copper(Priced):
+    reach: Length
+
+
+def _one_for_each_speed(entries: list[Rated]) -> list[Rated]:
+    if len({(entry.rate, entry.bytes_per_s) for entry in entries}) < len(entries):
+        raise InputError("two entries are for the same part. Keep one.")
+    return entries
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+_ENTRIES = BeforeValidator(_listed), Field(min_length=1), AfterValidator(_one_for_each_speed)
+
+
+class Prices(Model):
+    illustrative: bool = False
+    currency: Annotated[str, Field(max_length=12)] = "USD"
+    gpu: Powered
+    systems: dict[str, Powered] = Field(default_factory=dict)
+    switch: Annotated[list[Switch], *_ENTRIES]
+    nic: Annotated[list[Rated], *_ENTRIES]
+    optic: Annotated[list[Rated], *_ENTRIES]
+    fibre: Fibre
+    copper: Copper | None = None
+
+    def money(self, amount: float) -> str:
+        """Return a sum such as "$12.44M" or "950 EUR"."""
+        scale, suffix = (1e9, "B") if amount >= 999.95e6 else (1e6, "M") if amount >= 999_999.5 else (1, "")
+        number = f"{amount / scale:.4g}{suffix}" if suffix else f"{amount:,.{0 if amount >= 10 else 2}f}"
+        return f"${number}" if self.currency.upper() in ("USD", "$") else f"{number} {self.currency}"
+
+
+def read_prices(file: str | Path | None = None, base: Path | None = None) -> Prices:
+    """Read a prices file, relative to the folder `base`; by default the shipped, illustrative one."""
+    path = SHIPPED_PRICES if file is None else shipped.resolve(file, base)
+    return validate(Prices, read_toml(path), str(path))

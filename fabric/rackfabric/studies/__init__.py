@@ -1,0 +1,1 @@
+"""Many runs of a scenario, as data: sweeps, plans and failure trials."""

@@ -1,0 +1,91 @@
+"""Finished cases on disk: a header line, then a line of JSON for each, appended as it finishes."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rackfabric.errors import InputError
+from rackfabric.files.write import write_text
+from rackfabric.studies.cases import Outcome, fingerprint
+
+FORMAT_VERSION = 1
+_KIND = "rackfabric cases"
+
+
+def cache_file(name: str) -> Path | None:
+    """Return where a study that was given no folder keeps its cases, or None if nowhere can be written."""
+    try:
+        cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
+        folder = Path(cache) / "rackfabric" / "studies"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return None
+    return folder / f"{name}.jsonl" if os.access(folder, os.W_OK) else None
+
+
+class Checkpoint:
+    """A case's key holds its inputs and the version, so a stale one is never asked for."""
+
+    def __init__(self, path: Path, fresh: bool = False) -> None:
+        self.path = path
+        found = self._read()
+        self.outcomes = {} if fresh else found
+        self.rewrite()  # Drops a torn last line, to which the next would otherwise be joined.
+
+    def save(self, key: str, outcome: Outcome) -> None:
+        self.outcomes[key] = outcome
+        with self._explained(), self.path.open("a", encoding="ascii", newline="") as file:
+            file.write(_line(key, outcome))
+
+    def rewrite(self) -> None:
+        """Write the cases in a fixed order, so that equal studies leave equal bytes."""
+        header = json.dumps({"kind": _KIND, "format_version": FORMAT_VERSION}) + "\n"
+        write_text(
+            self.path, header + "".join(_line(key, self.outcomes[key]) for key in sorted(self.outcomes))
+        )
+
+    def _read(self) -> dict[str, Outcome]:
+        outcomes: dict[str, Outcome] = {}
+        with self._explained():
+            if not self.path.is_file():
+                return outcomes
+            with self.path.open("rb") as file:
+                if first := file.readline(1000):
+                    self._check_header(first)
+                for line in file:
+                    with suppress(ValueError, KeyError, TypeError, RecursionError):
+                        record = json.loads(line)
+                        if record["check"] == _check(record["case"], record["outcome"]):
+                            outcomes[record["case"]] = record["outcome"]
+        return outcomes
+
+    def _check_header(self, line: bytes) -> None:
+        try:
+            header = json.loads(line)
+            version = header["format_version"] if header["kind"] == _KIND else None
+        except (ValueError, KeyError, TypeError, RecursionError):
+            version = None
+        if not isinstance(version, int):
+            raise InputError(f"{self.path}: this is not a study's saved cases. Move it, or write elsewhere.")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{self.path}: format_version is {version}, which is newer than this rackfabric reads "
+                f"({FORMAT_VERSION}). Upgrade rackfabric, or delete the file."
+            )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot keep finished cases here: {error.strerror}.") from None
+
+
+def _check(key: str, outcome: Outcome) -> str:
+    return fingerprint(json.dumps([key, outcome]))[:8]
+
+
+def _line(key: str, outcome: Outcome) -> str:
+    return json.dumps({"case": key, "check": _check(key, outcome), "outcome": outcome}) + "\n"

@@ -1,0 +1,171 @@
+"""A study's `[vary]` table: its axes, and the scenario at each point of the grid."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, product
+from math import prod
+from typing import Any
+
+from rackfabric import limits
+from rackfabric.errors import InputError
+from rackfabric.files.schema import fold_key
+from rackfabric.files.where import located
+from rackfabric.runs.scenario.source import Scenario, merged
+from rackfabric.studies.keys import Key, cluster_key, find_key, placed, tidied
+from rackfabric.topology.applies import outdated_by
+from rackfabric.units import format_size, parse_numbers, parse_sizes, quoted
+
+_EXAMPLE = '"scale_out.nics_per_gpu" = [1, 2, 3]'
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """One value of an axis: how rows show it, and what it sets, by the name that the user wrote."""
+
+    shown: Any
+    sets: Mapping[str, tuple[Key, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """A varied key, or a name for keys that vary together."""
+
+    name: str
+    choices: Sequence[Choice]
+
+    @property
+    def keys(self) -> list[Key]:
+        return list(dict.fromkeys(key for choice in self.choices for key, _ in choice.sets.values()))
+
+
+Point = Mapping[Axis, Choice]
+
+
+def read_axes(scenario: Scenario) -> list[Axis]:
+    vary, table = scenario.study.get("vary", {}), tidied(scenario.table)
+    with located(scenario.origin), located("vary"):
+        if not isinstance(vary, Mapping):
+            raise InputError(f"this must be a table, written [vary], with lines such as {_EXAMPLE}.")
+        axes = [_axis(name, values, table) for name, values in _dotted(vary)]
+        for first, second in combinations(axes, 2):
+            if any(a.overlaps(b) for a in first.keys for b in second.keys):
+                raise InputError(f"{first.name} and {second.name} vary the same thing. Keep one.")
+        check_case_count(prod(len(axis.choices) for axis in axes))
+    return axes
+
+
+def check_case_count(cases: int) -> None:
+    if cases > limits.MAX_CASES:
+        raise InputError(
+            f"this makes {cases:,} cases, over the limit of {limits.MAX_CASES:,}. Split the study, or trim it."
+        )
+
+
+def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads an unquoted dotted key as nested tables."""
+    for name, value in table.items():
+        if isinstance(value, Mapping) and value and fold_key(name) not in ("degrade", "late", "groups"):
+            yield from _dotted(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _axis(name: str, values: Any, table: Mapping[str, Any]) -> Axis:
+    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str | Mapping) else None
+    are_tables = listed and all(isinstance(value, Mapping) for value in listed)
+    if listed and are_tables and fold_key(name.rpartition(".")[2]) not in ("degrade", "late", "groups"):
+        with located(name):
+            choices = [_linked(value, table) for value in listed]
+    else:
+        key = find_key(name, table)
+        with located(name):
+            listed = _spelled_out(key, values) if listed is None else listed
+            plain = [value.item() if hasattr(value, "item") else value for value in listed]
+            choices = [Choice(_shown(value, n), {name: (key, value)}) for n, value in enumerate(plain)]
+    seen = set()
+    for choice in choices:
+        if repr(choice.shown) in seen:
+            raise InputError(f"{name}: {quoted(choice.shown)} is listed twice. List each value once.")
+        seen.add(repr(choice.shown))
+    if not choices:
+        raise InputError(f"{name}: the list is empty. Give it a value or more.")
+    return Axis(name, choices)
+
+
+def _spelled_out(key: Key, value: Any) -> list[Any]:
+    """Return the values of a range such as "1MiB:1GiB" or "16-64:16"."""
+    if isinstance(value, str) and key.word == "size":
+        return [format_size(size) if _is_short(size) else round(size) for size in parse_sizes(value)]
+    if isinstance(value, str) and key.word in ("racks", "seed"):
+        return parse_numbers(value, below=limits.MAX_CASES)
+    raise InputError(f"give a list of values in [brackets], not {quoted(value)}.")
+
+
+def _is_short(size_bytes: float) -> bool:
+    return parse_sizes(format_size(size_bytes)) == [size_bytes]
+
+
+def _shown(value: Any, number: int) -> Any:
+    """Return a value as one cell of a table."""
+    if isinstance(value, float) and not abs(value) < float("inf"):
+        raise InputError(f"{value} is not a finite number.")
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return ", ".join(str(_shown(item, number)) for item in value) or "none"
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}={_shown(item, number)}" for key, item in value.items()) or "none"
+    return f"graph {number}" if hasattr(value, "edges") else str(value)
+
+
+def _linked(given: Mapping[str, Any], table: Mapping[str, Any]) -> Choice:
+    values = dict(_dotted(given))
+    labels = [values.pop(name) for name in list(values) if fold_key(name) == "label"]
+    sets = {name: (find_key(name, table), value) for name, value in values.items()}
+    return Choice(_shown(labels[0] if labels else values, 0), sets)
+
+
+def grid(axes: Sequence[Axis]) -> list[Point]:
+    """Return every combination, the last axis changing fastest."""
+    return [dict(zip(axes, choices, strict=True)) for choices in product(*(axis.choices for axis in axes))]
+
+
+def columns(point: Point) -> dict[str, Any]:
+    """Return a point's varied keys by name."""
+    own = {axis.name: choice.shown for axis, choice in point.items()}
+    linked = {name: _shown(value, 0) for choice in point.values() for name, (_, value) in choice.sets.items()}
+    return own | {name: value for name, value in linked.items() if name not in own}
+
+
+def scenario_at(scenario: Scenario, point: Point) -> Scenario:
+    """Return the plain scenario at one point."""
+    table, changes = tidied(scenario.table), {}
+    for key, value in (pair for choice in point.values() for pair in choice.sets.values()):
+        if key.cluster:
+            changes[key.cluster] = value
+        for place in key.places:
+            table = placed(table, place, value)
+            if place[0] == "bench" and place[-1] in ("size", "sizes"):
+                table["bench"][place[1]].pop("sizes" if place[-1] == "size" else "size", None)
+    # Spraying has no connections to count, so it is one case however many a study tries for ECMP.
+    unused = {key for choice, value in changes.items() for key in outdated_by(choice, value)}
+    cluster = merged(table.get("cluster", {}), changes)
+    table["cluster"] = {key: value for key, value in cluster.items() if key not in unused}
+    return replace(scenario, table=table, study={})
+
+
+def overridden(scenario: Scenario, changes: Mapping[str, Any]) -> Scenario:
+    """Return a scenario with keys of `[cluster]` changed. A varied key is held at its new value."""
+    changed = scenario.with_cluster(changes)
+    held = {key: value for key, value in merged({}, changes).items() if key not in ("fail", "degrade")}
+    if not held or not isinstance(vary := scenario.study.get("vary"), Mapping):
+        return changed
+    for axis in read_axes(scenario):
+        for key in axis.keys:
+            if key.cluster in held and key.cluster != cluster_key(axis.name):
+                raise InputError(
+                    f"{scenario.origin}: {key.cluster} varies with {axis.name}, so an option cannot set it. "
+                    "Leave the option out, or edit the study."
+                )
+    vary = {name: [held[key]] if (key := cluster_key(name)) in held else v for name, v in _dotted(vary)}
+    return replace(changed, study={**scenario.study, "vary": vary})

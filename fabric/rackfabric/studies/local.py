@@ -1,0 +1,117 @@
+"""Run cases on this machine's cores.
+
+The workers are plain subprocesses. Those of `multiprocessing` would import the user's script again, and
+outlive a parent that is killed.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from threading import Event, Lock, Thread
+from typing import IO, cast
+
+from rackfabric.errors import InputError
+from rackfabric.studies.cases import Case, Outcome
+
+_START = "import sys; sys.path[:] = sys.argv[1:]; from rackfabric.studies.worker import serve; serve()"
+_ALONE_S = 1.0  # A worker takes about this long to start, so a shorter study is better off without.
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class LocalPool:
+    """With no count of `workers`, this process works until the first of one for each core is ready."""
+
+    def __init__(self, workers: int | None) -> None:
+        self._most = workers or usable_cores()
+        self._helps = workers is None or workers == 1
+        self._waiting: SimpleQueue[Case | None] = SimpleQueue()
+        self._done: SimpleQueue[tuple[Case | None, Outcome | BaseException]] = SimpleQueue()
+        self._threads: list[Thread] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._lock, self._closed, self._ready = Lock(), Event(), Event()
+
+    def run(self, cases: Sequence[Case]) -> Iterator[tuple[Case, Outcome]]:
+        """Yield the cases with their outcomes, as they finish."""
+        for waiting in cases:
+            self._waiting.put(waiting)
+        wanted = min(self._most, len(cases) - self._helps) if self._most > 1 else 0
+        while len(self._threads) < wanted:
+            self._threads.append(Thread(target=self._feed, daemon=True))
+            self._threads[-1].start()
+        for _ in cases:
+            case, outcome = self._next()
+            if isinstance(outcome, BaseException):
+                raise outcome
+            yield cast(Case, case), outcome
+
+    def _next(self) -> tuple[Case | None, Outcome | BaseException]:
+        while True:
+            if self._helps and not self._ready.is_set() and self._done.empty():
+                with suppress(Empty):
+                    if case := self._waiting.get_nowait():
+                        return case, case.run()
+            with suppress(Empty):
+                return self._done.get(timeout=0.5)  # Windows does not interrupt an endless wait.
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+        for process in self._processes:
+            process.kill()
+        for _ in self._threads:
+            self._waiting.put(None)
+        for thread in self._threads:
+            thread.join()
+        for process in self._processes:
+            with suppress(OSError), process:
+                pass  # Leaving the block closes its pipes and waits for it.
+
+    def _feed(self) -> None:
+        if self._helps and self._closed.wait(_ALONE_S):
+            return
+        try:
+            pipes = self._start()
+            while case := self._waiting.get():
+                try:
+                    answer = _ask(pipes, case)
+                except (EOFError, OSError, pickle.UnpicklingError):
+                    pipes = self._start()  # The worker was killed. Its case gets one more try.
+                    answer = _ask(pipes, case)
+                self._done.put((case, answer))
+        except (EOFError, OSError, pickle.UnpicklingError):
+            advice = "It may have run out of memory. Run the study again with --workers 1, or fewer racks."
+            self._done.put((None, InputError(f"a worker died, or could not start. {advice}")))
+        except Exception as error:
+            self._done.put((None, error))
+
+    def _start(self) -> tuple[IO[bytes], IO[bytes]]:
+        with self._lock:
+            if self._closed.is_set():
+                raise EOFError
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, *map(os.path.abspath, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                # Ctrl-C then reaches this process alone, which ends the workers.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+            self._processes.append(process)
+        pipes = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
+        pickle.load(pipes[1])
+        self._ready.set()
+        return pipes
+
+
+def _ask(pipes: tuple[IO[bytes], IO[bytes]], case: Case) -> Outcome | BaseException:
+    pipes[0].write(pickle.dumps(case))
+    pipes[0].flush()
+    return cast(Outcome | BaseException, pickle.load(pipes[1]))

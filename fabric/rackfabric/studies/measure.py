@@ -1,0 +1,78 @@
+"""Run one design and keep the figures that studies compare."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from rackfabric.errors import InputError, NoAnswerError
+from rackfabric.runs.bench import Curve
+from rackfabric.runs.materials import count_parts
+from rackfabric.runs.scenario.results import JobResult
+from rackfabric.runs.scenario.run import prepare, run_benches, run_jobs
+from rackfabric.runs.scenario.source import Scenario, build_cluster
+from rackfabric.studies.cases import Outcome, Packed, failed
+
+
+def measure(packed: Packed) -> Outcome:
+    """Return `time_s`, the design's `parts`, and the figures of each job and bench in `workloads`."""
+    scenario = packed.opened()
+    try:
+        return _figures(scenario)
+    except (InputError, NoAnswerError) as error:
+        # A design that is cut, or too small for its job, still has a price.
+        parts = count_parts(build_cluster(scenario.checked().cluster, scenario.shelf))
+        return {**failed(error), "parts": parts and asdict(parts)}
+
+
+def _figures(scenario: Scenario) -> Outcome:
+    prepared = prepare(scenario)
+    jobs = run_jobs(prepared)[0] if prepared.jobs else []
+    workloads = {job.name: _job(job) for job in jobs}
+    for curve in run_benches(prepared):
+        workloads[curve.label + " bench" * (curve.label in workloads)] = _bench(curve)
+    ends_s = {job.name: job.end_s for job in jobs} or {name: w["time_s"] for name, w in workloads.items()}
+    last = max(ends_s, key=ends_s.__getitem__)
+    parts = count_parts(prepared.cluster)
+    return {
+        "time_s": ends_s[last],
+        "bottleneck": workloads[last]["bottleneck"],
+        "gpus": prepared.cluster.gpus,
+        "parts": parts and asdict(parts),
+        "workloads": workloads,
+    }
+
+
+def _job(job: JobResult) -> dict[str, Any]:
+    figures: dict[str, Any] = {"time_s": job.time_s, "slowdown": job.slowdown, "bottleneck": job.bottleneck}
+    steps = [step for step in job.steps if step.busbw_bytes_per_s]
+    if steps:
+        bus_bytes = sum((step.busbw_bytes_per_s or 0) * step.time_s for step in steps)
+        figures["busbw_bytes_per_s"] = bus_bytes / sum(step.time_s for step in steps)
+    for key in ("algorithm", "sharing"):
+        if used := dict.fromkeys(filter(None, (getattr(step, key) for step in job.steps))):
+            figures[f"{key}_used"] = ", ".join(used)
+    return figures | {key: value for key, value in job.figures.items() if key not in figures}
+
+
+def _bench(curve: Curve) -> dict[str, Any]:
+    result = max(curve.results, key=lambda result: result.size_bytes)
+    return {
+        "time_s": result.time_s,
+        "bottleneck": result.bottleneck,
+        "busbw_bytes_per_s": result.busbw_bytes_per_s,
+        "size_bytes": result.size_bytes,
+        "algorithm_used": result.algorithm,
+        "sharing_used": result.sharing,
+    }
+
+
+def each_alone(scenario: Scenario) -> list[Scenario]:
+    """Return a scenario for each job of a tidied one, and one for its benches."""
+    table = {key: value for key, value in scenario.table.items() if key not in ("job", "bench")}
+    jobs = [
+        {"name": f"job{number}", **job} if isinstance(job, dict) else job
+        for number, job in enumerate(scenario.table.get("job", ()))
+    ]
+    tables = [table | {"job": [job]} for job in jobs]
+    if benches := scenario.table.get("bench"):
+        tables.append({key: value for key, value in table.items() if key != "fault"} | {"bench": benches})
+    return [replace(scenario, table=table) for table in tables] or [scenario]

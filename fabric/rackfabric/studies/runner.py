@@ -1,0 +1,69 @@
+"""Run a study's cases: each distinct one once, wherever there are cores, saving each as it finishes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from rackfabric import limits, progress
+from rackfabric.errors import InputError
+from rackfabric.studies.cases import Case, Outcome
+from rackfabric.studies.checkpoint import Checkpoint
+from rackfabric.studies.local import LocalPool
+from rackfabric.studies.remote import DaskPool
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Where cases run and are kept. None of this changes a result."""
+
+    workers: int | None = None
+    scheduler: str | None = None
+    checkpoint: str | Path | None = None
+    fresh: bool = False
+
+    def __post_init__(self) -> None:
+        count = self.workers
+        if count is not None and (type(count) is not int or not 1 <= count <= limits.MAX_WORKERS):
+            raise InputError(f"workers is {count!r}. Give a whole number from 1 to {limits.MAX_WORKERS:,}.")
+        if count is not None and self.scheduler is not None:
+            raise InputError("give --workers for this machine or --scheduler for Dask, not both.")
+        if self.scheduler is not None and not self.scheduler.strip():
+            raise InputError("--scheduler needs an address, such as tcp://127.0.0.1:8786.")
+
+
+class Runner:
+    """`computed` counts the cases run here, and `reused` those found in the checkpoint."""
+
+    def __init__(self, pool: LocalPool | DaskPool, checkpoint: Checkpoint | None) -> None:
+        self._pool, self._checkpoint = pool, checkpoint
+        self._outcomes: dict[str, Outcome] = {}
+        self.computed = self.reused = 0
+
+    def run(self, cases: Sequence[Case], activity: str) -> list[Outcome]:
+        """Return the outcomes in the order of the cases."""
+        new = {case.key: case for case in cases if case.key not in self._outcomes}
+        saved = self._checkpoint.outcomes if self._checkpoint else {}
+        todo = [case for key, case in new.items() if key not in saved]
+        self._outcomes |= {key: saved[key] for key in new if key in saved}
+        self.reused += len(new) - len(todo)
+        for done, (case, outcome) in enumerate(self._pool.run(todo), len(new) - len(todo) + 1):
+            self._outcomes[case.key] = outcome
+            if self._checkpoint:
+                self._checkpoint.save(case.key, outcome)
+            self.computed += 1
+            progress.report(f"{activity}, {done:,} of {len(new):,}", done, len(new))
+        return [self._outcomes[case.key] for case in cases]
+
+
+@contextmanager
+def running(execution: Execution) -> Iterator[Runner]:
+    """Yield a runner, and end its workers however the block ends."""
+    path, address = execution.checkpoint, execution.scheduler
+    with ExitStack() as stack:
+        pool = LocalPool(execution.workers) if address is None else DaskPool(address)
+        stack.enter_context(closing(pool))
+        checkpoint = None if path is None else Checkpoint(Path(path), execution.fresh)
+        yield Runner(pool, checkpoint)
+        if checkpoint:
+            checkpoint.rewrite()

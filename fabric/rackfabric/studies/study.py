@@ -1,0 +1,100 @@
+"""A study, read and checked: what every kind of study starts from."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from rackfabric.errors import InputError
+from rackfabric.files.schema import Model, validate
+from rackfabric.files.where import located
+from rackfabric.runs.materials import Bill, Inventory, bill_for
+from rackfabric.runs.prices import Prices, read_prices
+from rackfabric.runs.scenario.source import Scenario, build_cluster, read_scenario
+from rackfabric.runs.scenario.tables import Names
+from rackfabric.studies.cases import UNBUILT, Outcome, Packed, Packer
+from rackfabric.studies.grid import Axis, Point, overridden, read_axes, scenario_at
+from rackfabric.topology.cluster import Cluster
+
+Source = str | Path | Mapping[str, Any]
+Row = dict[str, Any]
+
+
+class Heading(Model):
+    """The keys at the top of a study that no case sees."""
+
+    title: str = ""
+    finding: str = ""
+    plots: Names = Field(default_factory=list)
+    prices: str | None = None
+
+
+@dataclass(frozen=True)
+class Study:
+    scenario: Scenario
+    heading: Heading
+    axes: Sequence[Axis]
+    prices: Prices
+    packer: Packer
+
+    @classmethod
+    def of(cls, scenario: Scenario, prices: str | Path | None = None) -> "Study":
+        given = {key: value for key, value in scenario.table.items() if key in Heading.model_fields}
+        heading = validate(Heading, given, scenario.origin)
+        axes = read_axes(scenario)
+        with located(scenario.origin):
+            _check_topologies(scenario, axes)
+        named = (heading.prices, scenario.shelf.base) if prices is None else (prices, None)
+        return cls(scenario, heading, axes, read_prices(*named), Packer(scenario.shelf))
+
+    @classmethod
+    def read(cls, source: Source, cluster: Mapping[str, Any] | None, prices: str | Path | None) -> "Study":
+        return cls.of(overridden(read_scenario(source), cluster or {}), prices)
+
+    def at(self, point: Point, changes: Mapping[str, Any] | None = None) -> Scenario:
+        with located(self.scenario.origin):
+            scenario = scenario_at(self.scenario, point)
+        return scenario.with_cluster(changes) if changes else scenario
+
+    def packed(self, point: Point) -> Packed:
+        return self.packer.pack(self.at(point))
+
+    def cluster(self, point: Point) -> Cluster:
+        return build_cluster(self.at(point).table["cluster"], self.scenario.shelf)
+
+    def bill(self, outcome: Outcome) -> Bill | None:
+        return bill_for(Inventory(**outcome["parts"]), self.prices) if outcome.get("parts") else None
+
+    def check_some_built(self, outcomes: Iterable[Outcome]) -> None:
+        """Refuse a study whose cases are all refused for one reason: the fault is then the file's own."""
+        reasons = {outcome["reason"] if outcome["status"] == UNBUILT else None for outcome in outcomes}
+        if len(reasons) == 1 and None not in reasons:
+            raise InputError(f"{self.scenario.origin}: {reasons.pop()}")
+
+
+def _check_topologies(scenario: Scenario, axes: Sequence[Axis]) -> None:
+    """A topology that cannot be read is a slip of the pen, and not a design that cannot be built."""
+    for axis in axes:
+        for key, value in (pair for choice in axis.choices for pair in choice.sets.values()):
+            if key.cluster == "topology":
+                with located("vary"), located(axis.name):
+                    scenario.shelf.topology(value)
+
+
+def design_columns(outcome: Outcome, bill: Bill | None) -> Row:
+    """Return a design's size, cost and power. They are None where it has no bill."""
+    parts = outcome.get("parts") or {}
+    return {
+        "gpus": outcome.get("gpus", parts.get("gpus")),
+        "scale_out_switches": sum(parts["switches"].values()) if parts else None,
+        "scale_out_tiers": parts.get("tiers"),
+        **{key: bill and getattr(bill, key) for key in ("cost", "power_w", "total_cost", "total_power_w")},
+    }
+
+
+def aligned(rows: Sequence[Row], first: Iterable[str] = ()) -> list[Row]:
+    """Return the rows with the same keys in the same order, None standing for what one lacks."""
+    keys = dict.fromkeys([*first, *(key for row in sorted(rows, key=len, reverse=True) for key in row)])
+    return [{key: row.get(key) for key in keys} for row in rows]
