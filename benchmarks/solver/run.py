@@ -18,6 +18,7 @@ from simgrid_peer import PYTHON, simgrid_finish_times, simgrid_version
 from workloads import WORKLOADS, Workload
 
 from rackfabric.solver import finish_times
+from rackfabric.solver.reference import max_min_rates
 
 AGREEMENT = 1e-9
 TARGET_RATIO = {"A": 20, "B": 150, "C": 40}
@@ -61,7 +62,7 @@ def against_simgrid(names: str, version: str | None, limit_s: int | None) -> lis
             limit = limit_s or SIMGRID_LIMIT_S[name]
             peer = simgrid_finish_times(*workload, limit)
             if peer is None:
-                cells = [f"over {limit}", f"over {limit / ours_s:.0f}", "not checked"]
+                cells = [f"over {limit}", f"over {limit / ours_s:.0f}", "-"]
             else:
                 ratio, difference = peer[1] / ours_s, np.abs(ours / peer[0] - 1).max()
                 cells = [f"{peer[1]:.1f}", f"{ratio:.0f}", f"{difference:.0e}"]
@@ -69,6 +70,13 @@ def against_simgrid(names: str, version: str | None, limit_s: int | None) -> lis
                     faults.append(f"{name} differs from SimGrid by {difference:.1e}.")
                 if ratio < TARGET_RATIO.get(name, 0):
                     faults.append(f"{name} is {ratio:.0f} times faster; the target is {TARGET_RATIO[name]}.")
+        if cells[2] == "-" and np.ptp(workload.size) == 0:
+            # With equal sizes the fastest flows end first, which speeds up no other: rates never change.
+            rates = max_min_rates(workload.usage, workload.capacity)
+            difference = np.abs(ours * rates / workload.size - 1).max()
+            cells[2] = f"{difference:.0e} (from NumPy)"
+            if not difference <= AGREEMENT:
+                faults.append(f"{name} differs from the NumPy reference by {difference:.1e}.")
         print_row(f"{name}: {title}", f"{len(ours):,}", f"{ours_s:.3f}", *cells)
     return faults
 
