@@ -49,6 +49,6 @@ def init(
     if file and output:
         raise InputError("give FILE or --output, not both.")
     if name and name.lower().endswith(".toml") and not (file or output):
-        name, file = None, Path(name)  # `init mine.toml` asks for the starter under that name
+        file, name = Path(name), None  # `init mine.toml` asks for the starter under that name
     for path in init(name or "starter", file or output, force=force):
         say(f"Wrote {path}")

@@ -65,7 +65,9 @@ class Cuts:
         ]
         if collective == "all-reduce":
             # Whatever the order, k parties send 2(k - 1) buffers in all, unless a switch adds for them.
-            floors.append(ratio(2.0 * (domains - 1), sum_by(cell_group, gateway[0], 0)[cell_group]))
+            floors.append(
+                ratio(2 * (domains.astype(np.float64) - 1), sum_by(cell_group, gateway[0], 0)[cell_group])
+            )
             if not in_switch:
                 floors.append(ratio(np.array(2.0 * (ranks - 1)), sum_by(group, own[0], 0)))
         return max(float(floor.max()) for floor in floors)

@@ -6,7 +6,7 @@ same mix of all known columns are merged once, and the rates of each combination
 
 import numpy as np
 
-from rackfabric.arrays import Floats
+from rackfabric.arrays import Floats, ratio
 from rackfabric.engine.load import Efficiency, Load
 from rackfabric.routing.ledger import mixed
 
@@ -30,9 +30,7 @@ class Contention:
         """Return the seconds that one byte keeps each of its rows busy; inf on a dead one."""
         load, efficiency = column
         capacity = self.capacity[load.rows]
-        return np.divide(
-            load.wire_bytes(efficiency), capacity, out=np.full(len(capacity), np.inf), where=capacity > 0
-        )
+        return np.where(capacity > 0, ratio(load.wire_bytes(efficiency), capacity), np.inf)
 
     def _merge(self) -> None:
         from scipy.sparse import csc_array
@@ -88,4 +86,4 @@ class Contention:
         usage.data *= np.repeat(weight, np.diff(usage.indptr))
         rates = np.zeros(len(numbers))
         rates[moving] = weight * max_min_rates(usage, np.ones(usage.shape[0]))
-        return rates.tolist()  # type: ignore[no-any-return]
+        return rates.tolist()

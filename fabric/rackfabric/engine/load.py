@@ -82,7 +82,7 @@ class Load:
 
     def wire_bytes(self, efficiency: Efficiency) -> Floats:
         """Return the raw bytes that one byte puts on each of `rows`."""
-        return self.per_byte / np.array(efficiency)[self.network]
+        return self.per_byte / np.array(efficiency, np.float64).take(self.network)
 
     @cached_property
     def pairs(self) -> Pairs:

@@ -143,7 +143,7 @@ def pooled(streams: list[Stream], contention: Contention) -> list[list[Stream]]:
     while rest:
         joined = [rest.pop()]
         for stream in joined:  # grows while it is walked
-            apart = []
+            apart: list[Stream] = []
             for other in rest:
                 (joined if contention.meet(stream.column, other.column) else apart).append(other)
             rest = apart

@@ -36,7 +36,7 @@ def _during(moved: Iterable[Moved], start_s: float, end_s: float) -> dict[Router
             totals[load.router] = np.zeros(load.router.resources.count)
         totals[load.router][load.rows] += load.per_byte * columns[load]
         if load in flows:
-            totals[load.router][load.rows] += load.flow_usage @ flows[load]
+            totals[load.router][load.rows] += np.asarray(load.flow_usage @ flows[load])
     return totals
 
 

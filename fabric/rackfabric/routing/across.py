@@ -62,7 +62,7 @@ def _route_group(router: Router, group: AllPairs, backlog: Backlog) -> None:
         )
     members = _Members(gpu, router.domain[gpu], sends, receives, kind, example)
     cut = _route_direct(router, members, extra_s, backlog)
-    stranded = np.unique(members.domain[cut.any(axis=1)[kind]])
+    stranded = np.unique(members.domain[np.take(cut.any(axis=1), kind)])
     for done, domain in enumerate(stranded.tolist()):
         progress.report("relaying", done, len(stranded))
         _route_relayed(router, members, cut, domain, extra_s, backlog)
@@ -145,7 +145,8 @@ def _route_direct(router: Router, members: _Members, extra_s: float, backlog: Ba
     nics.load_members(
         members.gpu, up[cell] * members.sends[:, None], down[cell] * members.receives[:, None], ledger
     )
-    return (total == 0) & (traffic > 0)
+    cut: Bools = (total == 0) & (traffic > 0)
+    return cut
 
 
 def _less(whole: Floats, part: Floats) -> Floats:
@@ -187,7 +188,7 @@ def _route_relayed(
     nics.load_members(relays[relay], flow, np.zeros(1), ledger)
     by_kind = np.zeros((len(members.example), nics.lanes))
     np.add.at(by_kind, wanted[column], each_receives)
-    addressed = np.flatnonzero(~home & by_kind.any(axis=1)[members.kind])
+    addressed = np.flatnonzero(~home & np.take(by_kind.any(axis=1), members.kind))
     down = by_kind[members.kind[addressed]] * members.receives[addressed][:, None]
     nics.load_members(members.gpu[addressed], np.zeros(1), down, ledger)
     enters, leaves, used = nics.stage.upper[relays[relay]], nics.stage.upper[example[column]], flow > 0

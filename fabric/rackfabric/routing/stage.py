@@ -61,7 +61,7 @@ class StageFabric:
         kinds = len(self._example)
         if kinds > _MOST_REMEMBERED_KINDS:
             first, second, place = distinct_pairs(first, second)
-            return self._kind_widths(first, second).sum(axis=1)[place]  # type: ignore[no-any-return]
+            return np.asarray(self._kind_widths(first, second).sum(axis=1))[place]
         if self._widths is None:
             self._widths = np.full(kinds * kinds, np.nan)
         pair = first * kinds + second
@@ -71,7 +71,7 @@ class StageFabric:
             for part in slices(len(first), _PAIRS_AT_ONCE):
                 widths = self._kind_widths(first[part], second[part]).sum(axis=1)
                 self._widths[first[part] * kinds + second[part]] = widths
-        return self._widths[pair]
+        return self._widths.take(pair)
 
     def latency_s(self, source: Ints, target: Ints) -> Floats:
         latency_s = np.full(len(source), 2 * self.stage.latency_s)
@@ -82,7 +82,8 @@ class StageFabric:
         enters, leaves = (self.stage.upper[end - self.stage.first_lower, lanes] for end in (source, target))
         onward_s, apart = np.zeros(enters.shape), enters != leaves
         onward_s[apart] = self.above.latency_s(enters[apart], leaves[apart])
-        return latency_s + onward_s.max(axis=1)  # type: ignore[no-any-return]
+        latency_s += onward_s.max(axis=1)
+        return latency_s
 
     def _shares(self, transfers: Transfers) -> tuple[Floats, Ints, Ints, Ints]:
         """Return the lane shares and upper ends of each distinct pair of kinds, and each transfer's row."""
@@ -104,7 +105,7 @@ class StageFabric:
                 # A sparse product never writes out transfers x lanes, and is about ten times faster. Small
                 # clusters do without, since importing SciPy would take longer than all their routing.
                 sent = coo_array((transfers.amount, (row, place)), shape=(len(self.up), len(shares)))
-                ledger.add_run(first, sent @ shares)
+                ledger.add_run(first, np.asarray(sent @ shares))
             else:
                 bundles = first + row[:, None] * self.lanes + np.arange(self.lanes)
                 ledger.add(bundles, shares[place] * transfers.amount[:, None], transfers.flow[:, None])

@@ -93,7 +93,9 @@ def _bisection(router: Router) -> float | None:
     if first.all() or not first.any():
         return None
     try:
-        loads = summed_loads(router, AllPairs.of(0, gpus, first * 1.0, ~first * 1.0)).total
+        loads = summed_loads(
+            router, AllPairs.of(0, gpus, first.astype(np.float64), (~first).astype(np.float64))
+        ).total
     except CutError:
         return None
     used = np.flatnonzero(loads)

@@ -32,7 +32,8 @@ def expert_odds(experts: int, top_k: int, skew: float) -> Floats:
     # With the first j experts certain, the others share top_k - j picks. Take the least j that works.
     tails = np.cumsum(popularity[::-1])[::-1][:top_k]
     scales = (top_k - np.arange(top_k)) / tails
-    return np.minimum(popularity * scales[np.argmax(scales * popularity[:top_k] <= 1)], 1.0)  # type: ignore[no-any-return]
+    odds: Floats = np.minimum(popularity * scales[np.argmax(scales * popularity[:top_k] <= 1)], 1.0)
+    return odds
 
 
 def moe_dispatch(ranks: int, sent_bytes: float, odds: Floats, rng: np.random.Generator) -> AllPairs:

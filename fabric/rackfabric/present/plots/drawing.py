@@ -67,8 +67,10 @@ def _box(
     axes: Axes, place: tuple[float, float], size: tuple[float, float], text: str, role: str, damaged: bool
 ) -> None:
     corner = (place[0] - size[0] / 2, place[1] - size[1] / 2)
-    edge = {"edgecolor": _DAMAGED, "linewidth": 2} if damaged else {"edgecolor": style.GREY, "linewidth": 0.6}
-    axes.add_patch(Rectangle(corner, *size, facecolor=_FILLS[role], zorder=2, **edge))  # type: ignore[arg-type]
+    edge, width = (_DAMAGED, 2.0) if damaged else (style.GREY, 0.6)
+    axes.add_patch(
+        Rectangle(corner, *size, facecolor=_FILLS[role], edgecolor=edge, linewidth=width, zorder=2)
+    )
     axes.text(*place, text, ha="center", va="center", size=7.5, zorder=3)
 
 
@@ -128,12 +130,12 @@ def _graph(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
     graph.add_node(0)
     graph.add_edges_from(zip(bundles.source[cabled].tolist(), bundles.target[cabled].tolist(), strict=True))
     near = graph.subgraph(list(nx.single_source_shortest_path_length(graph, 0))[:_MOST_GRAPH_NODES])
-    layout = (
-        nx.kamada_kawai_layout(near)
-        if cluster.topology.graph and len(near) > 2
-        else nx.circular_layout(sorted(near))
+    turn = np.linspace(0, 2 * np.pi, len(near), endpoint=False)
+    places = dict(
+        zip(sorted(near), zip(np.sin(turn).tolist(), np.cos(turn).tolist(), strict=True), strict=True)
     )
-    places = {node: (float(x), float(y)) for node, (x, y) in layout.items()}
+    if cluster.topology.graph and len(near) > 2:
+        places = {node: (float(x), float(y)) for node, (x, y) in nx.kamada_kawai_layout(near).items()}
     _cables(axes, bundles.source[cabled], bundles.target[cabled], places, alpha=0.7)
     for node, place in places.items():
         name = wiring.node_name(node) if wiring.given_names else f"gpu{node}"

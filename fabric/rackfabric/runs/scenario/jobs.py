@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -114,8 +115,8 @@ def _groups(given: StridedGroups | Numbers | list[Numbers], ranks: int) -> Ints:
                 f"size x stride is {given.size * given.stride:,}, which does not divide {ranks:,} ranks."
             )
         return np.arange(ranks).reshape(-1, given.size, given.stride).swapaxes(1, 2).reshape(-1, given.size)
-    several = [] if isinstance(given, str) else [group for group in given if not isinstance(group, int)]
-    rows = [listed_once(group, ranks) for group in several or [given]]  # type: ignore[arg-type]
+    one = isinstance(given, str) or all(isinstance(item, int) for item in given)
+    rows = [listed_once(group, ranks) for group in cast(list[Numbers], [given] if one else given)]
     if len({len(row) for row in rows}) > 1:
         raise InputError("groups under one name must be equally large. Give the others names of their own.")
     return np.array(rows)

@@ -83,7 +83,7 @@ def _split(cluster: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     own = {
         fold_key(key): value for key, value in cluster.items() if fold_key(key) in ClusterTable.model_fields
     }
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in cluster.items():
         if fold_key(key) not in own:
             # `set` mirrors --set, for those who look for it.

@@ -1,0 +1,50 @@
+"""How far `paced` sharing is from `fair`, for a job alone and beside another.
+
+    .venv/bin/python benchmarks/paced_error.py
+
+Each trial places two jobs at random on two Helios racks behind 4:1 top-of-rack leaves.
+"""
+
+import numpy as np
+
+import rackfabric
+
+TRIALS = 40
+CLUSTER = {"racks": 2, "ideal": True, "scale_out": {"design": "fat-tree", "oversubscription": "4:1"}}
+
+
+def random_step(rng: np.random.Generator) -> dict:
+    size = float(rng.uniform(0.5e9, 2e9))
+    moe = {"pattern": "moe-dispatch", "tokens": int(size / 1e5), "hidden": 7168, "experts": 256, "top_k": 8}
+    steps = [
+        {"collective": "all-to-all", "size": size, "algorithm": "direct"},
+        {"collective": "all-reduce", "size": size * 8, "algorithm": "ring"},
+        {"pattern": "permutation", "size": size},
+        moe | {"skew": float(rng.uniform(0, 1))},
+    ]
+    return steps[rng.integers(len(steps))]
+
+
+def main() -> None:
+    errors = {"alone": [], "beside another job": []}
+    for seed in range(TRIALS):
+        rng = np.random.default_rng(seed)
+        jobs = [
+            {"ranks": int(rng.integers(16, 65)), "placement": "random", "steps": [random_step(rng)]}
+            for _ in "ab"
+        ]
+        fair, paced = (
+            rackfabric.run({"job": jobs}, cluster=CLUSTER | {"sharing": sharing, "seed": seed}).jobs
+            for sharing in ("fair", "paced")
+        )
+        for exact, rough in zip(fair, paced, strict=True):
+            errors["alone"].append(rough.time_s / rough.slowdown / (exact.time_s / exact.slowdown) - 1)
+            errors["beside another job"].append(rough.time_s / exact.time_s - 1)
+    print("| A job's time, paced against fair | Median error | 90th percentile | Range |\n|---|---|---|---|")
+    for case, values in errors.items():
+        median, high = np.quantile(np.abs(values), [0.5, 0.9])
+        print(f"| {case} | {median:.1%} | {high:.1%} | {min(values):+.1%} to {max(values):+.1%} |")
+
+
+if __name__ == "__main__":
+    main()
