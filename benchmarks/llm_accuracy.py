@@ -73,12 +73,17 @@ def h100_runs():
         layout = {"tp": tp, "pp": pp, "global_batch": batch, "interleave": 4 if pp > 1 else 1}
         model = gpt(layers, hidden, hidden // 128, sequence, vocabulary)
         yield Run(
-            f"GPT {name}", "h100", gpus, model, layout, flops / (gpus * teraflops * 1e12), name == "119B"
+            f"GPT {name}", "h100", gpus, model, layout, flops / (gpus * teraflops * 1e12), name == "32B"
         )
     flops = 2048 * 8192 * read_model("llama-3.1-405b").training_flops(8192)
     layout = {"tp": 8, "pp": 16, "seq_len": 8192, "global_batch": 2048, "interleave": 8}
-    pods = {"scale_out.tiers": 3, "scale_out.pods": 3, "scale_out.oversubscription": "1:1,7:1"}
-    yield Run("Llama 3 405B", "h100", 8192, "llama-3.1-405b", layout, flops / (8192 * 430e12), settings=pods)
+    pods = {
+        "scale_out.switch_ports": 128,
+        "scale_out.tiers": 3,
+        "scale_out.pods": 3,
+        "scale_out.oversubscription": "1:1,7:1",
+    }
+    yield Run("Llama 3 405B", "h100", 8192, "llama-3.1-405b", layout, flops / (8192 * 430e12), True, pods)
 
 
 RUNS = [*a100_runs(), *h100_runs()]
@@ -99,16 +104,18 @@ def deepep_us(ranks):
 
 
 def fit():
+    """Find each GPU's efficiency at which the errors of its fitted rows add up to nothing."""
     from scipy.optimize import brentq
 
-    for run in (run for run in RUNS if run.fitted):
+    for topology in ("a100", "h100"):
+        runs = [run for run in RUNS if run.fitted and run.topology == topology]
 
-        def error_s(efficiency, run=run):
-            return run.predicted_s({"gpu.matmul_efficiency": efficiency}) - run.measured_s
+        def error(efficiency, runs=runs):
+            return sum(
+                run.predicted_s({"gpu.matmul_efficiency": efficiency}) / run.measured_s - 1 for run in runs
+            )
 
-        print(
-            f"{run.topology}: matmul_efficiency = {brentq(error_s, 0.4, 1.0, xtol=1e-3):.2f}, from {run.name}"
-        )
+        print(f"{topology}: matmul_efficiency = {brentq(error, 0.4, 1.0, xtol=2e-3):.3f}")
 
 
 def report():
@@ -123,12 +130,10 @@ def report():
             f"| {error:+.1%} | {'yes' if run.fitted else 'no'} |"
         )
     held_out = [error for error, fitted in errors if not fitted]
-    print(
-        f"\nAll: mean {fmean(e for e, _ in errors):.1%}. Not fitted: mean {fmean(held_out):.1%}, worst {max(held_out):.1%}.\n"
-    )
-    print(
-        "| Ranks | Dispatch (us) | Predicted | Error | Combine (us) | Predicted | Error |\n|---|---|---|---|---|---|---|"
-    )
+    print(f"\nAll: mean {fmean(e for e, _ in errors):.1%}, worst {max(errors)[0]:.1%}.", end=" ")
+    print(f"Not fitted: mean {fmean(held_out):.1%}, worst {max(held_out):.1%}.\n")
+    print("| Ranks | Dispatch (us) | Predicted | Error | Combine (us) | Predicted | Error |")
+    print("|---|---|---|---|---|---|---|")
     for ranks, measured_us in DEEPEP_US.items():
         cells = (
             f"{m} | {p:.0f} | {p / m - 1:+.0%}" for m, p in zip(measured_us, deepep_us(ranks), strict=True)

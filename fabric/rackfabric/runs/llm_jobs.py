@@ -12,6 +12,7 @@ from rackfabric.files.schema import Model
 from rackfabric.runs.serve import Deployment, ServeResult
 from rackfabric.runs.serve_options import ServeOptions
 from rackfabric.runs.train import TrainingStep, TrainResult
+from rackfabric.runs.train_breakdown import blend, break_down
 from rackfabric.runs.train_options import TrainOptions
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.shape import ModelShape
@@ -41,7 +42,12 @@ class TrainTable(Model):
     def build(self, name: str, cluster: Cluster, gpus: Ints, shape: ModelShape) -> Built:
         step = TrainingStep.settled(cluster, gpus, shape, TrainOptions(**self.model_dump(exclude={"model"})))
         script = step.script(name)
-        return script.job, lambda run: figures_of(step.result(script, _rounds(run, len(script.job.tasks))))
+
+        def figures(run: JobRun) -> Figures:
+            each = [break_down(script, one) for one in _rounds(run, len(script.job.tasks))]
+            return figures_of(step.result(blend(each, [1 / len(each)] * len(each))))
+
+        return script.job, figures
 
 
 class ServeTable(Model):

@@ -26,10 +26,11 @@ _LARGEST_ON_CURVE = 1 << 14
 
 @dataclass(frozen=True)
 class DecodePoint:
-    """Decoding at one batch size. `time_per_token_s` is `compute_s + hbm_s + network_s`.
+    """Decoding at one batch size. `time_per_token_s` is `compute_s + hbm_s + network_s + launch_s`.
 
-    Those are the kernels that arithmetic bounds, the kernels that HBM bounds, and what transfers add;
-    `limited_by` names the largest. `tokens_per_s_per_gpu` counts the decode GPUs in use.
+    Those are the kernels that arithmetic bounds, the kernels that HBM bounds, what transfers add, and the
+    kernels' fixed costs. `limited_by` names the largest of the first three. `tokens_per_s_per_gpu` counts
+    the decode GPUs in use.
     """
 
     batch: int
@@ -40,6 +41,7 @@ class DecodePoint:
     compute_s: float
     hbm_s: float
     network_s: float
+    launch_s: float
     limited_by: str
     fits: bool
 
@@ -202,6 +204,7 @@ class Deployment:
             compute_s=cost.compute_s,
             hbm_s=cost.hbm_s,
             network_s=network_s,
+            launch_s=cost.launch_s,
             limited_by=max(parts_s, key=parts_s.__getitem__),
             fits=batch <= self._max_batch,
         )
@@ -250,8 +253,8 @@ class Deployment:
             )
         if shape.experts and (spare := -shape.experts.count % layout.ep):
             warnings.append(
-                f"{shape.experts.count} experts do not divide by ep {layout.ep}: the {spare} spare places hold "
-                "copies of experts, which are taken to even out the load."
+                f"{shape.experts.count} experts do not divide by ep {layout.ep}: the {spare} spare places "
+                "hold copies of experts, which are taken to even out the load."
             )
         if 0 < shape.positions < layout.context:
             warnings.append(

@@ -1,15 +1,12 @@
 """Time one training step of a language model."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from statistics import fmean
 
 from rackfabric.arrays import Ints
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import simulate
-from rackfabric.engine.timeline import JobRun
-from rackfabric.runs.train_breakdown import mean_breakdown
+from rackfabric.runs.train_breakdown import Breakdown, blend, break_down
 from rackfabric.runs.train_options import TrainOptions, settle_layout
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_size
@@ -17,11 +14,13 @@ from rackfabric.workloads.layout import Layout
 from rackfabric.workloads.memory import Memory, peak_memory
 from rackfabric.workloads.models import ModelSource, read_model
 from rackfabric.workloads.passes import Script, slowest
-from rackfabric.workloads.pipeline import write_step
+from rackfabric.workloads.pipeline import Pipeline, count_tasks, write_step
 from rackfabric.workloads.roofline import Roofline
 from rackfabric.workloads.shape import ModelShape
 from rackfabric.workloads.tasks import Job
 from rackfabric.workloads.training import training_pipeline
+
+_MOST_TASKS_UNFOLDED = 5_000  # under half a second
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,9 @@ def train(
     9
     """
     options = TrainOptions(
-        tp, pp, cp, ep, seq_len, global_batch, micro_batch, interleave, recompute, zero, precision, sequence_parallel
+        tp=tp, pp=pp, cp=cp, ep=ep, seq_len=seq_len, global_batch=global_batch, micro_batch=micro_batch,
+        interleave=interleave, recompute=recompute, zero=zero, precision=precision,
+        sequence_parallel=sequence_parallel,
     )  # fmt: skip
     step = TrainingStep.settled(cluster, cluster.spread_ranks(ranks), read_model(model), options)
     return replace(step, offered_gpus=cluster.gpus).alone(Planner(cluster, sharing))
@@ -131,22 +132,35 @@ class TrainingStep:
     def roofline(self) -> Roofline:
         return Roofline(self.cluster.settings.gpu, self.layout.precision, self.cluster.ideal)
 
-    def script(self, name: str) -> Script:
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return training_pipeline(self.shape, self.layout, self.roofline, self.cluster.domain[self.gpus])
+
+    def script(self, name: str, micro_batches: int | None = None) -> Script:
         speeds = slowest(list(self.cluster.gpu_health[self.gpus].reshape(self.layout.pp, -1)))
         script = Script(Job(name, self.gpus), self.roofline.collective_share, speeds)
-        domain = self.cluster.domain[self.gpus]
-        write_step(script, training_pipeline(self.shape, self.layout, self.roofline, domain))
+        write_step(script, replace(self.pipeline, micro_batches=micro_batches or self.layout.micro_batches))
         return script
 
-    def alone(self, planner: Planner) -> TrainResult:
-        """Simulate the step with the cluster to itself."""
-        script = self.script("train")
-        return self.result(script, simulate(planner, [script.job]).jobs)
+    def simulated(self, planner: Planner, micro_batches: int | None = None) -> Breakdown:
+        script = self.script("train", micro_batches)
+        return break_down(script, simulate(planner, [script.job]).jobs[0])
 
-    def result(self, script: Script, rounds: Sequence[JobRun]) -> TrainResult:
-        """Return the figures of the mean of the step's runs."""
-        shape, layout, roofline = self.shape, self.layout, self.roofline
-        step_s, parts = fmean(run.end_s - run.start_s for run in rounds), mean_breakdown(script, rounds)
+    def alone(self, planner: Planner) -> TrainResult:
+        """Simulate the step with the cluster to itself.
+
+        Once the pipeline is full, every round of micro-batches takes as long as the one before. So a long
+        step is simulated with two rounds and with three, and the difference is repeated.
+        """
+        stages = self.layout.pp
+        rounds, rest = divmod(self.layout.micro_batches, stages)
+        if rounds < 6 or count_tasks(self.pipeline) < _MOST_TASKS_UNFOLDED:
+            return self.result(self.simulated(planner))
+        two, three = (self.simulated(planner, n * stages + rest) for n in (2, 3))
+        return self.result(blend([two, three], [3 - rounds, rounds - 2]))
+
+    def result(self, parts: Breakdown) -> TrainResult:
+        shape, layout, roofline, step_s = self.shape, self.layout, self.roofline, parts.step_s
         memory = peak_memory(shape, layout, roofline.fused_attention)
         tokens = layout.global_batch * layout.seq_len
         flops = tokens * shape.training_flops(layout.seq_len)

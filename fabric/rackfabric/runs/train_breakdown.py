@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 
@@ -28,19 +27,23 @@ class Breakdown:
     exposed_s: dict[str, float]
     bubble_s: float
 
-
-def mean_breakdown(script: Script, rounds: Sequence[JobRun]) -> Breakdown:
-    """Return where the time went in the mean of some runs of a script."""
-    each = [_break_down(script, run) for run in rounds]
-    return Breakdown(
-        compute_s=fmean(one.compute_s for one in each),
-        interference_s=fmean(one.interference_s for one in each),
-        exposed_s={kind: fmean(one.exposed_s[kind] for one in each) for kind in KINDS},
-        bubble_s=fmean(one.bubble_s for one in each),
-    )
+    @property
+    def step_s(self) -> float:
+        return self.compute_s + self.interference_s + sum(self.exposed_s.values()) + self.bubble_s
 
 
-def _break_down(script: Script, run: JobRun) -> Breakdown:
+def blend(breakdowns: Sequence[Breakdown], weights: Sequence[float]) -> Breakdown:
+    """Return a weighted sum. A negative weight extrapolates, and no part is let fall below nothing."""
+    rows = [[b.compute_s, b.interference_s, b.bubble_s, *(b.exposed_s[k] for k in KINDS)] for b in breakdowns]
+    sums_s = np.array(weights, np.float64) @ np.array(rows)
+    kept_s = np.where(sums_s > 1e-9 * sums_s[0], sums_s, 0.0)
+    if kept_s[1:].any():
+        kept_s[1:] *= max(sums_s[1:].sum(), 0.0) / kept_s[1:].sum()
+    compute_s, interference_s, bubble_s, *exposed_s = kept_s.tolist()
+    return Breakdown(compute_s, interference_s, dict(zip(KINDS, exposed_s, strict=True)), bubble_s)
+
+
+def break_down(script: Script, run: JobRun) -> Breakdown:
     runs, lines = run.tasks, _main_lines(script, run)
     stages = {stage for stage, _ in lines}
     nominal_s = sum(r.task.work.time_s for r in runs if isinstance(r.task.work, Compute)) / len(stages)
@@ -100,6 +103,6 @@ def _main_lines(script: Script, run: JobRun) -> dict[tuple[int | None, str], tup
     for key, listed in spans.items():
         # The legs of one exchange run together, and count once.
         times_s = np.maximum.accumulate(np.array(listed).ravel())
-        working = np.arange(len(times_s)) % 2
+        working = np.arange(len(times_s), dtype=np.float64) % 2
         lines[key] = times_s, np.cumsum(np.diff(times_s, prepend=0.0) * working)
     return lines

@@ -85,7 +85,7 @@ class Floors:
 
 
 def _pipelined_s(chunks_s: Sequence[float], layout: Layout) -> float:
-    """A stage does all its passes, after the first has come through those before and before the last goes back."""
+    """A stage works between the first pass's way to it and the last pass's way back."""
     waits_s = accumulate(chunks_s[: layout.pp - 1], initial=0.0)
     return max(
         wait_s + layout.micro_batches * sum(chunks_s[stage :: layout.pp])

@@ -94,7 +94,7 @@ def settle_layout(cluster: Cluster, gpus: Ints, shape: ModelShape, options: Trai
 
 
 def _plain_cuts(shape: ModelShape, layout: Layout, domain: int) -> Iterator[Layout]:
-    """Yield the layouts that divide, least cut first: experts within a domain before tensors, and stages last."""
+    """Yield the layouts that divide, least cut first: experts in a domain, then tensors, then stages."""
     tps = [tp for tp in tensor_sizes(shape) if domain % tp == 0 and tp <= _USUAL_TP]
     eps = divisors(shape.experts.count) if shape.experts else [1]
     pps = [pp for pp in divisors(layout.gpus) if pp <= shape.layers]

@@ -79,7 +79,9 @@ def search_layouts(
     by default a micro-batch for each GPU, and one that leaves GPUs idle gets nothing from them.
     """
     options = TrainOptions(
-        tp, pp, cp, ep, seq_len, global_batch, micro_batch, interleave, recompute, zero, precision, sequence_parallel
+        tp=tp, pp=pp, cp=cp, ep=ep, seq_len=seq_len, global_batch=global_batch, micro_batch=micro_batch,
+        interleave=interleave, recompute=recompute, zero=zero, precision=precision,
+        sequence_parallel=sequence_parallel,
     )  # fmt: skip
     return rank_layouts(Planner(cluster, sharing), read_model(model), options, ranks, top)
 
@@ -100,8 +102,9 @@ def rank_layouts(
     exhaustive = search.run(top)
     if not search.best:
         raise NoAnswerError(
-            f"no layout of {shape.name} with these options fits the {format_size(search.floors.roofline.hbm_bytes)} "
-            f"of HBM on {base.gpus:,} GPUs. Add racks, shorten the sequences, or hold fewer options."
+            f"no layout of {shape.name} with these options fits {base.gpus:,} GPUs with "
+            f"{format_size(search.floors.roofline.hbm_bytes)} of HBM each. "
+            "Add racks, shorten the sequences, or hold fewer options."
         )
     return SearchResult(search.ranking()[:top], considered, search.simulated, exhaustive)
 
@@ -167,7 +170,7 @@ class _Search:
                     yield layout
 
     def _variants(self, cut: Layout) -> Iterator[Layout]:
-        """Yield each interleave with the least recomputation and sharding that fit, in each trade of the two."""
+        """Yield each interleave with the least sharding that fits, then with recomputation for less."""
         given, roofline = self._options, self.floors.roofline
         # Fused attention keeps no scores, so recomputing them saves nothing.
         recomputes = [how for how in RECOMPUTES if how != "selective" or not roofline.fused_attention]

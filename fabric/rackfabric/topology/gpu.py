@@ -13,7 +13,9 @@ class Gpu(Model):
     """One GPU. An imported graph may leave everything out.
 
     The efficiencies are shares of the peak rates; `workloads/roofline.py` turns them into times.
-    While a collective runs on compute units, compute beside it loses `collective_share` of its speed.
+    `tensor_overlap` is the share of sequence parallelism's blocking transfers that the software pipelines
+    with the products beside them. While a collective runs on compute units, compute beside it loses
+    `collective_share` of its speed; DMA engines take none.
     """
 
     name: str = "GPU"
@@ -22,11 +24,13 @@ class Gpu(Model):
     bf16_flops: Flops | None = None
     fp8_flops: Flops | None = None
     fp4_flops: Flops | None = None
-    matmul_efficiency: _Efficiency = 0.7
-    narrow_matmul_efficiency: _Efficiency = 0.6
-    attention_efficiency: _Efficiency = 0.45
+    matmul_efficiency: _Efficiency = 0.58
+    narrow_matmul_efficiency: _Efficiency = 0.5
+    attention_efficiency: _Efficiency = 0.35
     hbm_efficiency: _Efficiency = 0.8
+    elementwise_efficiency: _Efficiency = 0.65
     kernel_launch: Time = 4e-6
     fused_attention: bool = True
+    tensor_overlap: Share = 0.9
     data_mover: Annotated[str, one_of("data mover", "dma", "compute-units")] = "compute-units"
-    collective_share: Annotated[Share, Field(lt=1)] = 0.15
+    collective_share: Annotated[Share, Field(lt=1)] = 0.12

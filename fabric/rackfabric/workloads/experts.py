@@ -82,7 +82,7 @@ class Routes:
 
 
 def direct_routes(experts: Experts, groups: Ints) -> Routes:
-    """Send a copy straight to each expert, as decoding does to save a hop. `groups` has a row of ranks each."""
+    """Send a copy straight to each expert, as decoding does to save a hop. A row of `groups` is a group."""
     rows, ep = groups.shape
     pattern = AllPairs.of(np.arange(rows)[:, None], groups, experts.per_token / ep, 1.0)
     return Routes((pattern,), (pattern,))

@@ -1,4 +1,4 @@
-"""The families of Hugging Face config.json that are understood. The file is data: `auto_map` is never read."""
+"""The known families of Hugging Face config.json. The file is data: `auto_map` is never read."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace

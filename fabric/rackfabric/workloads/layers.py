@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from operator import add
 
 from rackfabric.workloads.experts import busiest_share
 from rackfabric.workloads.roofline import BF16_BYTES, BYTES_OF, Cost, Roofline
@@ -13,25 +14,27 @@ _SCORE_BYTES_FORWARD, _SCORE_BYTES_BACKWARD = 13, 19
 _LOGIT_BYTES_FORWARD, _LOGIT_BYTES_BACKWARD = 26, 14
 
 
+_FREE = Cost()
+
+
 @dataclass(frozen=True)
 class Kernels:
-    """Some kernels' cost in each direction.
+    """Some kernels' cost in each direction, and the parts that tensor-parallel transfers can run beside.
 
-    `hiding` is the part of `backward` that tensor parallelism's transfers can run beside: the gradients of
-    the matrices that open a block.
+    Those are the blocks' matrix products, and of them the backward ones of the matrices that open a block.
     """
 
-    forward: Cost = Cost()
-    backward: Cost = Cost()
-    hiding: Cost = Cost()
+    forward: Cost = _FREE
+    backward: Cost = _FREE
+    forward_products_s: float = 0.0
+    backward_products_s: float = 0.0
+    opening_products_s: float = 0.0
 
     def __add__(self, other: "Kernels") -> "Kernels":
-        return Kernels(
-            self.forward + other.forward, self.backward + other.backward, self.hiding + other.hiding
-        )
+        return Kernels(*map(add, vars(self).values(), vars(other).values()))
 
     def __rmul__(self, times: float) -> "Kernels":
-        return Kernels(times * self.forward, times * self.backward, times * self.hiding)
+        return Kernels(*(times * value for value in vars(self).values()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +67,10 @@ class Layers:
 
     def _block(self, matrices: list[Matrix], rows: float, copies: float = 1) -> Kernels:
         products = [self._product(m, self.own_tokens if m.whole else rows, copies) for m in matrices]
-        opening = sum(products[:-1], Kernels())
-        return Kernels(opening.forward, opening.backward, opening.backward) + products[-1]
+        block = sum(products, Kernels())
+        forward_s, backward_s = block.forward.time_s, block.backward.time_s
+        opening_s = backward_s - products[-1].backward.time_s
+        return Kernels(block.forward, block.backward, forward_s, backward_s, opening_s)
 
     def _streamed(self, values: float, kernels: int) -> Kernels:
         """Element-wise kernels move about twice as much backward: the gradient and the saved input."""
@@ -125,8 +130,8 @@ class Layers:
         if not roofline.fused_attention:
             scores = queries * sequence
             return Kernels(
-                roofline.attention(2 * scores * width, scores * _SCORE_BYTES_FORWARD),
-                roofline.attention(4 * scores * width, scores * _SCORE_BYTES_BACKWARD),
+                roofline.unfused_attention(2 * scores * width, scores * _SCORE_BYTES_FORWARD),
+                roofline.unfused_attention(4 * scores * width, scores * _SCORE_BYTES_BACKWARD),
             )
         span = shape.span(sequence)
         flops = 2 * queries * width * span * (1 - span / sequence / 2)  # masked blocks are skipped
@@ -143,7 +148,7 @@ class Layers:
         if shape.latent:  # the heads work on the latent vector itself, so that it is never expanded
             width = 2 * shape.latent.kv_rank + shape.latent.rope_width
         flops = 2 * cached * shape.heads / self.tp * width
-        return self.roofline.attention(flops, cached * shape.cached_values(self.tp) * value_bytes)
+        return self.roofline.cached_attention(flops, cached * shape.cached_values(self.tp) * value_bytes)
 
     def embedding(self) -> Kernels:
         return self._streamed(2 * self.tokens * self.shape.hidden, 1)

@@ -53,12 +53,12 @@ class Layout:
         return np.arange(self.gpus).reshape(self.pp, self.dp // self.ep, self.ep, self.cp, self.tp)
 
     def ranks_of(self, stage: int) -> Ints:
-        return self._ranks[stage].ravel()
+        return np.ravel(self._ranks[stage : stage + 1])
 
     def groups(self, stage: int, kind: str) -> Ints:
         """Return a row of ranks for each of a stage's groups of this kind."""
         axes = _AXES[kind]
-        ranks = np.moveaxis(self._ranks[stage], axes, range(-len(axes), 0))
+        ranks: Ints = np.moveaxis(self._ranks[stage], axes, range(-len(axes), 0))
         return ranks.reshape(-1, int(np.prod(ranks.shape[-len(axes) :])))
 
 
@@ -67,7 +67,7 @@ _AXES = {"tensor": (3,), "context": (2,), "expert": (1,), "data": (0, 1, 2), "ex
 
 
 def split_layers(layers: int, chunks: int) -> list[range]:
-    """Return each chunk's layers. Where they do not divide, the ends, which hold the embeddings, get fewer."""
+    """Return each chunk's layers. If they do not divide, the ends, which hold the embeddings, get fewer."""
     sizes = [-(-layers // chunks)] * chunks
     for chunk in [chunks - 1, 0, *range(chunks - 2, 0, -1)][: sum(sizes) - layers]:
         sizes[chunk] -= 1

@@ -98,8 +98,8 @@ def write_step(script: Script, pipeline: Pipeline) -> None:
     """Append one step's tasks to a job. Each stage is one processor."""
     if (tasks := count_tasks(pipeline)) > limits.MAX_TASKS:
         raise InputError(
-            f"a step of {pipeline.micro_batches:,} micro-batches has {tasks:,} passes and transfers, over the "
-            f"limit of {limits.MAX_TASKS:,}. Use a smaller global batch or interleave, or a larger micro-batch."
+            f"a step of {pipeline.micro_batches:,} micro-batches has {tasks:,} passes and transfers, over "
+            f"the limit of {limits.MAX_TASKS:,}. Use a smaller global batch, pp or interleave."
         )
     interleave = len(pipeline.chunks) // pipeline.stages
     stages = [

@@ -16,20 +16,23 @@ def read_precision(precision: str, what: str = "precision") -> str:
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """The time of some kernels, by whether arithmetic or HBM bounds each."""
+    """The time of some kernels: of those that arithmetic bounds, of those that HBM bounds, and launches."""
 
     compute_s: float = 0.0
     hbm_s: float = 0.0
+    launch_s: float = 0.0
 
     @property
     def time_s(self) -> float:
-        return self.compute_s + self.hbm_s
+        return self.compute_s + self.hbm_s + self.launch_s
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.compute_s + other.compute_s, self.hbm_s + other.hbm_s)
+        return Cost(
+            self.compute_s + other.compute_s, self.hbm_s + other.hbm_s, self.launch_s + other.launch_s
+        )
 
     def __rmul__(self, times: float) -> "Cost":
-        return Cost(times * self.compute_s, times * self.hbm_s)
+        return Cost(times * self.compute_s, times * self.hbm_s, times * self.launch_s)
 
 
 class Roofline:
@@ -40,6 +43,7 @@ class Roofline:
         self.hbm_bytes = _needed(gpu, "hbm_capacity", "432GB")
         self.peak_flops = _needed(gpu, f"{precision}_flops", "5PFLOP/s")
         self.fused_attention = gpu.fused_attention
+        self.tensor_overlap = gpu.tensor_overlap
         self.collective_share = gpu.collective_share if gpu.data_mover == "compute-units" else 0.0
         if ideal:
             efficiencies = {key: 1.0 for key in Gpu.model_fields if key.endswith("_efficiency")}
@@ -49,17 +53,18 @@ class Roofline:
         self._narrow_flops = self.peak_flops * gpu.narrow_matmul_efficiency
         self._attention_flops = wide_flops * gpu.attention_efficiency
         self._bytes_per_s = _needed(gpu, "hbm_rate", "8TB/s") * gpu.hbm_efficiency
+        self._streamed_bytes_per_s = _needed(gpu, "hbm_rate", "8TB/s") * gpu.elementwise_efficiency
         self._launch_s = gpu.kernel_launch
 
     def _kernel(self, arithmetic_s: float, moved_bytes: float) -> Cost:
         memory_s = moved_bytes / self._bytes_per_s
         if arithmetic_s >= memory_s:
-            return Cost(compute_s=arithmetic_s + self._launch_s)
-        return Cost(hbm_s=memory_s + self._launch_s)
+            return Cost(compute_s=arithmetic_s, launch_s=self._launch_s)
+        return Cost(hbm_s=memory_s, launch_s=self._launch_s)
 
     def stream(self, moved_bytes: float, kernels: int = 1) -> Cost:
         """Return the cost of kernels that only read and write memory."""
-        return Cost(hbm_s=moved_bytes / self._bytes_per_s + kernels * self._launch_s)
+        return Cost(hbm_s=moved_bytes / self._streamed_bytes_per_s, launch_s=kernels * self._launch_s)
 
     def matmul(
         self, rows: float, inner: float, columns: float, copies: float = 1, wide: bool = False
@@ -84,12 +89,26 @@ class Roofline:
         """Return the cost of a fused attention kernel, which is always in BF16."""
         return self._kernel(flops / self._attention_flops, moved_bytes)
 
+    def cached_attention(self, flops: float, moved_bytes: float) -> Cost:
+        """Return the cost of attention over a cache, which has no mask and runs as a matrix product does."""
+        return self._kernel(flops / self._wide_flops, moved_bytes)
+
+    def unfused_attention(self, flops: float, moved_bytes: float) -> Cost:
+        """Return the cost of attention as four kernels that pass the scores through memory."""
+        streamed = self.stream(moved_bytes, 4)
+        return max(
+            streamed,
+            Cost(flops / self._wide_flops, launch_s=4 * self._launch_s),
+            key=lambda cost: cost.time_s,
+        )
+
 
 def _needed(gpu: Gpu, key: str, example: str) -> float:
     value: float | None = getattr(gpu, key)
     if not value:
         other = "Use another precision, or add" if key.startswith("fp") else "Add"
         raise InputError(
-            f"the topology gives no gpu.{key} for its {gpu.name}. {other} it, as in --set gpu.{key}={example}."
+            f"the topology gives no gpu.{key} for its {gpu.name}. "
+            f"{other} it, as in --set gpu.{key}={example}."
         )
     return value

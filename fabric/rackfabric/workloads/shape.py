@@ -148,7 +148,7 @@ class ModelShape:
         return min(tokens, self.window or tokens)
 
     def training_flops(self, sequence: int) -> float:
-        """Return a token's model FLOPs: 6 for each weight that it multiplies, and attention without its mask."""
+        """Return a token's model FLOPs: 6 for each weight that it multiplies, and unmasked attention."""
         looked_up = (self.positions + self.vocabulary * (not self.tied)) * self.hidden
         scores = self.layers * self.heads * (self.key_width + self.value_width) * self.span(sequence)
         return 6.0 * (self.active_parameters - looked_up + scores)

@@ -5,6 +5,7 @@ Replicas are folded: a stage is one line of work, and each of its collectives ru
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 
 import numpy as np
 
@@ -23,17 +24,22 @@ from rackfabric.workloads.tasks import Collective, Exchange
 KINDS = ("tensor", "context", "expert", "pipeline", "data")
 # Adam reads and writes 12 bytes of state, writes the weight, and reads the gradient twice and clears it.
 _UPDATE_BYTES = 32
+_BUCKET_BYTES_FOR_A_RANK = 32e6  # a ring's step then takes far longer than its latency
 
 
 @dataclass(frozen=True)
 class ChunkCompute:
-    """A chunk's compute for one micro-batch. Backward includes what is recomputed."""
+    """A chunk's compute for one micro-batch. Backward includes what is recomputed.
+
+    Context-parallel transfers run beside its attention, and tensor-parallel ones beside its `hiding` part.
+    """
 
     forward_s: float
     backward_s: float
     forward_attention_s: float
     backward_attention_s: float
-    hiding_s: float
+    forward_hiding_s: float
+    backward_hiding_s: float
 
 
 def chunk_compute(layers: Layers, layout: Layout, held: Held) -> ChunkCompute:
@@ -49,7 +55,12 @@ def chunk_compute(layers: Layers, layout: Layout, held: Held) -> ChunkCompute:
         forward_attention_s=attention.forward.time_s,
         backward_attention_s=attention.backward.time_s
         + attention.forward.time_s * (layout.recompute != "none"),
-        hiding_s=body.hiding.time_s,
+        forward_hiding_s=body.forward_products_s,
+        backward_hiding_s=(
+            body.backward_products_s + body.forward_products_s * (layout.recompute == "full")
+            if layers.roofline.tensor_overlap and layout.sequence_parallel
+            else body.opening_products_s
+        ),
     )
 
 
@@ -112,12 +123,18 @@ class Stage:
         return in_turn(computing("optimizer", self._layers.roofline.stream(owned * _UPDATE_BYTES).time_s))
 
     def _forward(self, held: Held, compute: ChunkCompute) -> Pass:
-        context = self._context(held.layers)
-        beside_s = compute.forward_attention_s * bool(context)
+        """A block gathers its input and sums its output, in part beside its products if pipelined."""
+        ahead = self._layers.roofline.tensor_overlap * self._layout.sequence_parallel
+        context, hidden = self._context(held.layers), self._tensor(held, 2 * ahead)
+        attention_s, hiding_s = (
+            compute.forward_attention_s * bool(context),
+            compute.forward_hiding_s * bool(hidden),
+        )
         return in_turn(
-            computing("forward", compute.forward_s - beside_s),
-            computing("forward attention", beside_s) + context,
-            self._tensor(held, halves=2, ends=held.first + held.last),
+            computing("forward", compute.forward_s - attention_s - hiding_s),
+            computing("forward attention", attention_s) + context,
+            computing("forward beside tensor-parallel traffic", hiding_s) + hidden,
+            self._tensor(held, 2 * (1 - ahead), ends=held.first + held.last),
             *self._experts(held.sparse),
         )
 
@@ -125,32 +142,35 @@ class Stage:
         """As in Megatron-LM, a block's input gradient is summed while its weights' gradients are computed.
 
         With sequence parallelism that is a reduce-scatter, and the saved input is gathered beside it too;
-        the all-gather of the output's gradient stays in the way.
+        the all-gather of the output's gradient is in the way, as the forward pass's transfers are.
         """
         layout, again = self._layout, self._layout.recompute == "full"
-        context, hidden = self._context(held.layers * (2 + again)), self._tensor(held, halves=2)
-        attention_s, hiding_s = compute.backward_attention_s * bool(context), compute.hiding_s * bool(hidden)
+        ahead = self._layers.roofline.tensor_overlap * self._layout.sequence_parallel
+        in_the_way = 2 * again + layout.sequence_parallel
+        context, hidden = self._context(held.layers * (2 + again)), self._tensor(held, 2 + ahead * in_the_way)
+        attention_s = compute.backward_attention_s * bool(context)
+        hiding_s = compute.backward_hiding_s * bool(hidden)
         ends = held.first + held.last if layout.sequence_parallel else held.last
         return in_turn(
-            self._tensor(held, halves=2 * again + layout.sequence_parallel, ends=ends),
+            self._tensor(held, (1 - ahead) * in_the_way, ends=ends),
             computing("backward", compute.backward_s - attention_s - hiding_s),
             computing("backward attention", attention_s) + context,
             computing("backward beside tensor-parallel traffic", hiding_s) + hidden,
             *self._experts(held.sparse * (1 + again)),
         )
 
-    def _tensor(self, held: Held, halves: int, ends: int = 0) -> Beat:
+    def _tensor(self, held: Held, halves: float, ends: int = 0) -> Beat:
         """Return `halves` halves of an all-reduce for each block, and one collective for each of `ends`.
 
         Sequence parallelism runs the halves apart. A reduce-scatter is an all-gather backwards over the same
         duplex links, so both are timed as one repeated all-gather.
         """
         layout = self._layout
-        each = halves if layout.sequence_parallel else halves // 2
-        copies = extra_tensor_copies(self._shape.experts, layout.ep)
-        repeat = 2 * held.layers * each + ends
-        mean_copies = 1 + held.sparse * copies * each / max(repeat, 1)
-        size_bytes = mean_copies * layout.tokens * self._shape.hidden * BF16_BYTES
+        each = halves if layout.sequence_parallel else halves / 2
+        blocks = 2 * held.layers * each + ends
+        copies = blocks + held.sparse * each * extra_tensor_copies(self._shape.experts, layout.ep)
+        repeat = ceil(blocks)
+        size_bytes = copies / max(repeat, 1) * layout.tokens * self._shape.hidden * BF16_BYTES
         name = "all-gather" if layout.sequence_parallel else "all-reduce"
         return collective("tensor", name, layout.groups(self.number, "tensor"), size_bytes, repeat)
 
@@ -186,20 +206,17 @@ class Stage:
         return sends
 
     def _buckets(self, name: str, held: Held) -> Buckets:
-        count = max(held.layers + held.first + held.last, 1)
-
-        def buckets(repeat: int) -> Pass:
-            return in_turn(
-                *(
-                    collective(
-                        "data",
-                        name,
-                        self._layout.groups(self.number, kind),
-                        size * BF16_BYTES / count,
-                        repeat,
-                    )
-                    for kind, size in (("data", held.common), ("expert data", held.expert))
-                )
+        """One layer goes alone, as nothing hides it. The rest go in buckets that fill the links."""
+        layout, count = self._layout, max(held.layers + held.first + held.last, 1)
+        one, rest = [], []
+        for kind, parameters in (("data", held.common), ("expert data", held.expert)):
+            groups, layer_bytes = layout.groups(self.number, kind), parameters * BF16_BYTES / count
+            rest_bytes = layer_bytes * (count - 1)
+            # From ZeRO 2 on, there is no room to save up several layers.
+            full = (
+                ceil(rest_bytes / (groups.shape[1] * _BUCKET_BYTES_FOR_A_RANK)) if layout.zero < 2 else count
             )
-
-        return Buckets(buckets(1), buckets(count - 1))
+            repeat = min(full, count - 1)
+            one.append(collective("data", name, groups, layer_bytes))
+            rest.append(collective("data", name, groups, rest_bytes / max(repeat, 1), repeat))
+        return Buckets(in_turn(*one), in_turn(*rest))

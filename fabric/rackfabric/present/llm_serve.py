@@ -1,0 +1,92 @@
+"""A model's inference as an answer."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.bench import where
+from rackfabric.present.llm import compute_note, drawn, gigabytes
+from rackfabric.runs.llm_jobs import figures_of
+from rackfabric.runs.serve import DecodePoint, ServeResult
+from rackfabric.topology.cluster import Cluster
+from rackfabric.units import format_size, format_time
+
+_LIMITS = {"compute": "compute", "hbm": "HBM", "network": "the network"}
+
+
+def serve_answer(cluster: Cluster, result: ServeResult, given: Mapping[str, Any]) -> Answer:
+    title = f"Serving {result.model} on {where(cluster)}"
+    cuts = f"TP {result.tp}" + f", EP {result.ep}" * (result.ep > 1)
+    columns = [
+        "batch",
+        "time per token",
+        "tokens/s a user",
+        "tokens/s a GPU",
+        "compute",
+        "HBM",
+        "network",
+        "launches",
+    ]
+    first, later = format_time(result.time_to_first_token_s), format_time(result.time_per_token_s)
+    launches_lead = result.launch_s > max(result.compute_s, result.hbm_s, result.network_s)
+    return Answer(
+        title=title,
+        finding=(
+            f"With {cuts} and a batch of {result.batch:,}, the first token takes {first} and each later one "
+            f"{later}: {result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU. Of compute, HBM and the network, "
+            f"{_LIMITS[result.limited_by]} limits it{', though kernel launches take longer' * launches_lead}."
+            f"{' It does not fit in HBM.' * (not result.fits)}"
+        ),
+        data={key: value for key, value in asdict(result).items() if key != "warnings"},
+        rows=[figures_of(result)],
+        tables=[
+            _summary(result),
+            Table(
+                "Decoding, by sequences a replica", [*columns, "limited by"], list(map(_cells, result.curve))
+            ),
+        ],
+        figures={"throughput": drawn("throughput", result, f"{title}: {cuts}, context {result.context:,}")},
+        clusters=[cluster],
+        inputs={"model": result.model, **given},
+        warnings=[*result.warnings, *compute_note(cluster)],
+    )
+
+
+def _summary(result: ServeResult) -> Table:
+    if result.prefill_gpus:
+        gpus = f"{result.prefill_gpus:,} prefill, {result.decode_gpus:,} decode"
+        transfer = f"{format_size(result.kv_transfer_bytes)} a prompt, in {format_time(result.kv_transfer_s)}"
+    else:
+        gpus, transfer = f"{result.decode_gpus:,} prefill and decode in turn", "none without --prefill-racks"
+    rows = [
+        ["parameters", f"{result.parameters:,} in {result.precision.upper()}"],
+        ["GPUs", f"{gpus}, {result.idle_gpus:,} idle; {counted(result.replicas, 'replica')}"],
+        [
+            "prefill",
+            f"{result.context:,} tokens in {format_time(result.prefill_s)}, "
+            f"{result.prefill_tokens_per_s_per_gpu:,.0f} tokens/s a GPU",
+        ],
+        ["cache transfer", transfer],
+        ["decode", f"{result.tokens_per_s:,.0f} tokens/s in all"],
+        ["weights a GPU", f"{gigabytes(result.weight_bytes_per_gpu)} of {gigabytes(result.hbm_bytes)}"],
+        [
+            "KV cache a GPU",
+            f"{gigabytes(result.kv_cache_bytes_per_gpu)}; the largest batch that fits is {result.max_batch:,}",
+        ],
+    ]
+    return Table("", ["figure", "value"], rows)
+
+
+def _cells(point: DecodePoint) -> list[str]:
+    return [
+        f"{point.batch:,}",
+        format_time(point.time_per_token_s),
+        f"{point.tokens_per_s_per_user:,.1f}",
+        f"{point.tokens_per_s_per_gpu:,.0f}",
+        *(
+            f"{part_s / point.time_per_token_s:.0%}"
+            for part_s in (point.compute_s, point.hbm_s, point.network_s, point.launch_s)
+        ),
+        _LIMITS[point.limited_by] + " (does not fit)" * (not point.fits),
+    ]
