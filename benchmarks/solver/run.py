@@ -14,8 +14,8 @@ import sys
 import time
 
 import numpy as np
+from exchanges import WORKLOADS, Workload
 from simgrid_peer import PYTHON, simgrid_finish_times, simgrid_version
-from workloads import WORKLOADS, Workload
 
 from rackfabric.solver import finish_times
 from rackfabric.solver.reference import max_min_rates
