@@ -35,3 +35,4 @@ MAX_TOKENS = 2**26  # Tokens of a sequence, or sequences of a batch.
 MAX_CALIBRATED_SWEEPS = 200  # Sweeps in one calibration; each adds about half a second.
 MAX_CASES = 100_000  # Designs or trials of one study; each holds about 3 kB until the study ends.
 MAX_WORKERS = 1_024  # Local processes of a study.
+MAX_DRAWN_FAILURES = 10_000_000  # Dead parts over all trials of a design, at about 40 bytes each.

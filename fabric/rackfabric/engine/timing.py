@@ -1,6 +1,6 @@
 """What the collective library adds to the wires: launch cost, step latencies and lost bandwidth."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import log2
 from typing import NamedTuple, TypeVar
 
@@ -43,6 +43,7 @@ class Mode:
     launch_s: float = 0.0
     step_s: tuple[float, float] = (0.0, 0.0)  # inside a domain, and across
     message_s: tuple[float, float] = (0.0, 0.0)
+    chunk_s: float = 0.0  # to hand on each further chunk of a pipeline
     ramp_s: float = 0.0
     counts_wires: bool = True
 
@@ -72,23 +73,27 @@ def modes(cluster: Cluster, form: Form) -> list[Mode]:
         library.launch,
         _steps_s(library, form, library.scale_up_step, library.scale_out_step),
         (library.scale_up_message, library.scale_out_message),
+        library.scale_up_step,
         library.ramp,
     )
     share = library.low_latency_efficiency
     if share is None or form.algorithm == "in-switch":
         return [bulk]
     steps_s = _steps_s(library, form, library.low_latency_scale_up_step, library.low_latency_scale_out_step)
-    slower = Efficiency(up * share, out * share)
-    return [bulk, replace(bulk, protocol="low-latency", efficiency=slower, step_s=steps_s, ramp_s=0.0)]
+    if form.algorithm == "tree":
+        share *= share  # NCCL reckons with half for a ring, and about a quarter for a tree.
+    slower, chunk_s = Efficiency(up * share, out * share), library.low_latency_scale_up_step
+    return [bulk, Mode("low-latency", slower, library.launch, steps_s, bulk.message_s, chunk_s)]
 
 
 def _efficiencies(cluster: Cluster, form: Form) -> tuple[float, float]:
     settings, library = cluster.settings, cluster.settings.library
     up, out = settings.scale_up.efficiency, settings.scale_out.efficiency if settings.scale_out else 1.0
+    if form.algorithm in ("ring", "hierarchical", "in-switch") and form.crosses and form.near > 1:
+        up, out = up * library.two_network_efficiency, out * library.two_network_efficiency
     if form.algorithm == "in-switch":
         doublings = max(log2(form.near / _SERVER_GPUS), 0.0)
-        up *= library.in_switch_efficiency * library.in_switch_scaling**doublings
-        return up, out * (library.tree_efficiency if form.variant == "tree on rails" else 1.0)
+        return up * library.in_switch_efficiency * library.in_switch_scaling**doublings, out
     if form.algorithm == "tree":
         return up * library.tree_efficiency, out * library.tree_efficiency
     if form.ranks > 1 and form.collective in (*_IN_PIECES, "all-reduce"):
@@ -96,7 +101,10 @@ def _efficiencies(cluster: Cluster, form: Form) -> tuple[float, float]:
         sent = (form.ranks - 1) * (1 if form.collective in _IN_PIECES else 2)
         up *= sent / (sent + library.own_piece_cost)
     if form.collective in ("all-to-all", "gather", "scatter", "traffic"):
-        return up * library.exchange_efficiency, out * library.exchange_efficiency
+        # Inside a domain the loss grows with the peers: none for a pair, and as stated for a server.
+        peers = _SERVER_GPUS if form.collective == "traffic" else max(form.near, 2)
+        up *= library.exchange_efficiency ** (log2(peers / 2) / log2(_SERVER_GPUS / 2))
+        out *= library.exchange_efficiency
     return up, out
 
 
@@ -132,7 +140,7 @@ def latency_s(mode: Mode, load: Load, size_bytes: _Amount) -> _Amount:
     # Larger chunks cost fewer handshakes but leave the links idle for longer at both ends. At the best
     # chunk size that loss grows as the root of the transfer's time.
     total_s: _Amount = fixed_s + (size_bytes * (paced_s * mode.ramp_s)) ** 0.5
-    chunk_s = mode.step_s[1] + across_s if steps.across else mode.step_s[0] + inside_s
+    chunk_s = mode.chunk_s + inside_s  # Several chunks are in flight, so the network's latency is paid once.
     if not load.phase.pipelined or not chunk_s:
         return total_s
     unhidden_s = size_bytes * max(load.unpipelined_s(mode.efficiency) - paced_s, 0.0)
@@ -142,7 +150,7 @@ def latency_s(mode: Mode, load: Load, size_bytes: _Amount) -> _Amount:
 def _fill_s(unhidden_s: _Amount, chunk_s: float) -> _Amount:
     """Return the time to fill a pipeline that is cut into the best number of chunks.
 
-    k chunks leave 1/k of the stages' extra time exposed, and each chunk after the first costs a step.
+    k chunks leave 1/k of the stages' extra time exposed, and each chunk after the first has a cost.
     The best k is sqrt(unhidden_s / chunk_s), or 1 if that is less.
     """
     lesser_s = unhidden_s * (unhidden_s < chunk_s) + chunk_s * (unhidden_s >= chunk_s)

@@ -15,33 +15,34 @@ HOPPER = ("h100", "h200", "h800")
 BLACKWELL = ("b200", "gb200-nvl72", "gb300-nvl72")
 INSTINCT = ("mi300x", "mi355x")
 
-NETWORK_STEPS = ("library.scale_out_step", "library.low_latency_scale_out_step", "library.network_ring_step")
+_NETWORK_STEPS = ("library.scale_out_step", "library.low_latency_scale_out_step")
 
 
 @dataclass(frozen=True)
 class Vendor:
     """Presets that run one library, and so are fitted together."""
 
-    systems: tuple[str, ...]
+    families: tuple[tuple[str, ...], ...]
     unknowns: tuple[Unknown, ...]
+
+    @property
+    def systems(self) -> tuple[str, ...]:
+        return sum(self.families, ())
 
 
 def _of_a_library(scope: tuple[str, ...]) -> list[Unknown]:
     """Few sweeps cross a network, so all of a vendor's presets share what happens there."""
     return [
-        Unknown("scale_out.efficiency", scope, 0.95, 0.02),
-        Unknown("library.scale_out_step", scope, 12 * _US, 0.25),
-        Unknown("library.low_latency_scale_out_step", scope, 5 * _US, 0.25),
-        Unknown("library.network_ring_step", scope, 0.7 * _US, 0.4),
-        Unknown("library.scale_out_message", scope, 1 * _US, 0.5),
+        Unknown("library.scale_out_step", scope, 12 * _US, 0.12),
+        Unknown("library.low_latency_scale_out_step", scope, 5 * _US, 0.12),
         Unknown("library.scale_up_message", scope, 0.2 * _US, 0.7),
-        Unknown("library.tree_efficiency", scope, 0.85, 0.08),
+        Unknown("library.two_network_efficiency", scope, 0.96, 0.04),
     ]
 
 
 def _of_a_family(scope: tuple[str, ...], launch_s: float) -> list[Unknown]:
     return [
-        Unknown("library.launch", scope, launch_s, 0.3),
+        Unknown("library.launch", scope, launch_s, 0.2),
         Unknown("library.scale_up_step", scope, 2.5 * _US, 0.4),
         Unknown("library.low_latency_scale_up_step", scope, 0.3 * _US, 0.7),
         Unknown("library.low_latency_efficiency", scope, 0.4, 0.3),
@@ -54,7 +55,7 @@ def _of_a_family(scope: tuple[str, ...], launch_s: float) -> list[Unknown]:
 _NVIDIA = AMPERE + HOPPER + BLACKWELL
 VENDORS = (
     Vendor(
-        _NVIDIA,
+        (AMPERE, HOPPER, BLACKWELL),
         (
             *_of_a_library(_NVIDIA),
             *(u for family in (AMPERE, HOPPER, BLACKWELL) for u in _of_a_family(family, 10 * _US)),
@@ -68,7 +69,7 @@ VENDORS = (
         ),
     ),
     Vendor(
-        INSTINCT,
+        (INSTINCT,),
         (
             *_of_a_library(INSTINCT),
             *_of_a_family(INSTINCT, 15 * _US),
@@ -85,7 +86,6 @@ BORROWERS = {
         "mi355x",
         (
             "scale_up.efficiency",
-            "scale_out.efficiency",
             "library.launch",
             "library.ramp",
             "library.own_piece_cost",
@@ -103,5 +103,5 @@ def habits_of(publisher: str) -> list[Unknown]:
     """
     return [
         Unknown("harness", (publisher,), 1.0, 0.5, scales=("library.launch",)),
-        Unknown("network", (publisher,), 1.0, 0.5, scales=NETWORK_STEPS),
+        Unknown("network", (publisher,), 1.0, 0.5, scales=_NETWORK_STEPS),
     ]

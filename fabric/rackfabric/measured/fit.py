@@ -13,7 +13,7 @@ from rackfabric.measured.score import band_numbers
 from rackfabric.topology.settings import Settings
 
 # How far one published sweep lies from another of the same set-up, for large, medium and small sizes.
-_SCATTER = np.array([0.03, 0.12, 0.25])
+_SCATTER = np.array([0.02, 0.12, 0.25])
 _STEP = 1e-4
 _MOST_EVALUATIONS = 60
 
@@ -22,7 +22,7 @@ _MOST_EVALUATIONS = 60
 class Unknown:
     """A figure, expected within a factor of e^`spread` of `prior`, for the sweeps with a tag in `scope`.
 
-    If it `scales`, it is instead a factor on other unknowns, such as one harness's on the launch cost.
+    If it `scales`, it is instead a factor on earlier unknowns, such as one harness's on the launch cost.
     """
 
     key: str
@@ -42,9 +42,10 @@ class Unknown:
     def applies_to(self, tags: Collection[str]) -> bool:
         return any(tag in self.scope for tag in tags)
 
-    def written(self, value: float) -> float | str:
+    def written(self, value: float, digits: int = 3) -> float | str:
         """Return a value as a preset holds it."""
-        return float(f"{value:.3g}") if self.is_share else f"{float(f'{value * 1e6:.3g}'):g} us"
+        rounded = float(f"{value if self.is_share else value * 1e6:.{digits}g}")
+        return rounded if self.is_share else f"{rounded:g} us"
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,8 +87,7 @@ def figures_of(tags: Collection[str], unknowns: Sequence[Unknown], values: Float
     figures: dict[str, float] = {}
     for unknown, value in zip(unknowns, values.tolist(), strict=True):
         if unknown.applies_to(tags):
-            for key in unknown.scales or (unknown.key,):
-                figures[key] = figures.get(key, 1.0) * value
+            figures |= {key: figures[key] * value for key in unknown.scales} or {unknown.key: value}
     return figures
 
 
@@ -122,25 +122,28 @@ class _Problem:
         return np.vstack([*blocks, np.diag(1 / self.spread)])
 
 
-def fit(unknowns: Sequence[Unknown], evidence: Sequence[Evidence], starts: int = 1) -> Floats:
+def fit(
+    unknowns: Sequence[Unknown], evidence: Sequence[Evidence], starts: int = 1, first: Floats | None = None
+) -> Floats:
     """Return the most likely value of each unknown. One that no sweep tells stays at its prior.
 
     The time is the least of several algorithms' and protocols', so there are local minima. The first of
-    `starts` searches begins at the priors, and the others at seeded points around them.
+    `starts` searches begins at `first` or else the priors, and the others at seeded points around that.
     """
     from scipy.optimize import least_squares
 
     problem = _Problem(unknowns, evidence)
     random = np.random.default_rng(0)
     reach = np.array([0.15 if unknown.is_share else 0.8 for unknown in unknowns])
+    centre = problem.prior if first is None else np.log(first)
     found = []
     for start in range(starts):
         progress.report("fits", start, starts)
-        first = problem.prior + random.normal(size=len(unknowns)) * reach * (start > 0)
+        guess = centre + random.normal(size=len(unknowns)) * reach * (start > 0)
         found.append(
             least_squares(
                 problem.residuals,
-                np.clip(first, problem.lowest + 1e-3, problem.highest - 1e-3),
+                np.clip(guess, problem.lowest + 1e-3, problem.highest - 1e-3),
                 problem.jacobian,
                 (problem.lowest, problem.highest),
                 ftol=1e-5,

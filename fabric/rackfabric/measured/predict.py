@@ -1,22 +1,23 @@
 """Predict a set-up's times with the ordinary engine. Nothing here is given a measured time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
+from typing import Any
 
 import numpy as np
 
-from rackfabric import limits, progress
+from rackfabric import progress
 from rackfabric.arrays import Floats
 from rackfabric.engine import timing
 from rackfabric.engine.load import Load
-from rackfabric.engine.planner import Planner
-from rackfabric.errors import InputError
+from rackfabric.engine.planner import SHARINGS, Planner
+from rackfabric.errors import InputError, choose
 from rackfabric.measured.table import Setup
 from rackfabric.routing.router import CutError
 from rackfabric.runs.bench import BenchResult, sweep_sizes
 from rackfabric.topology.cluster import Cluster, load_cluster
-from rackfabric.topology.presets import Topology
+from rackfabric.topology.presets import Topology, flatten
 from rackfabric.topology.settings import Settings
 from rackfabric.workloads.tasks import Collective
 
@@ -49,31 +50,42 @@ class Curve:
 
 
 class Predictor:
-    """Builds the cluster of each set-up from `topology_of(system)`. `options` go to `load_cluster`."""
+    """Builds each set-up's cluster from `topology_of(system)`. The keywords are those of `load_cluster`."""
 
     def __init__(
         self,
         topology_of: Callable[[str], Topology],
         sharing: str = "auto",
-        build: Callable[[Topology, int], Cluster] = load_cluster,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        fail: Iterable[str] = (),
+        degrade: Mapping[str, float | str] | None = None,
+        ideal: bool = False,
+        seed: int = 0,
     ) -> None:
-        self._topology_of = lru_cache(maxsize=None)(topology_of)
-        self._sharing, self._build = sharing, build
+        self._changed = dict(flatten(settings or {}))
+        if "racks" in self._changed:
+            raise InputError(
+                "settings: racks cannot be set here, as each measurement has its own. Remove it."
+            )
+        self.topology = cache(lambda system: topology_of(system).overridden(settings or {}))
+        self._sharing = choose("sharing", sharing, SHARINGS)
+        parts = [fail] if isinstance(fail, str) else list(fail)
+        self._load = partial(load_cluster, fail=parts, degrade=degrade, ideal=ideal, seed=seed)
         self._planner = lru_cache(maxsize=_KEPT_PLANNERS)(self._new_planner)
 
     def planner(self, setup: Setup) -> Planner:
         return self._planner(setup.system, setup.domains, setup.scale_out_gbps_per_gpu)
 
     def _new_planner(self, system: str, domains: int, gbps_per_gpu: float | None) -> Planner:
-        if domains > limits.MAX_RACKS:
-            raise InputError(f"{domains:,} domains; the limit is {limits.MAX_RACKS:,}.")
-        topology = self._topology_of(system)
-        if gbps_per_gpu and (scale_out := topology.settings().scale_out):
-            rate = {"scale_out.nic_rate": f"{gbps_per_gpu / scale_out.nics_per_gpu!r} Gb/s"}
+        topology = self.topology(system)
+        scale_out = topology.settings().scale_out
+        if gbps_per_gpu and scale_out and "scale_out.nic_rate" not in self._changed:
+            rate: dict[str, Any] = {"scale_out.nic_rate": f"{gbps_per_gpu / scale_out.nics_per_gpu!r} Gb/s"}
             if scale_out.breakout:  # "4x200" would no longer add up to the NIC's rate
-                rate["scale_out.breakout"] = str(scale_out.breakout)
+                rate["scale_out.breakout"] = scale_out.breakout
             topology = topology.overridden(rate)
-        return Planner(self._build(topology, domains), self._sharing)
+        return Planner(self._load(topology, domains), self._sharing)
 
     def results(self, setup: Setup, size_bytes: Floats) -> list[BenchResult]:
         """Return what `bench` gives for each size."""
@@ -84,7 +96,7 @@ class Predictor:
         return results * len(size_bytes) if setup.collective == "barrier" else results
 
     def times_s(self, setup: Setup, size_bytes: Floats) -> Floats:
-        return np.array([result.time_s for result in self.results(setup, size_bytes)])
+        return times_of(self.results(setup, size_bytes))
 
     def curve(self, setup: Setup) -> Curve:
         planner = self.planner(setup)
@@ -98,3 +110,12 @@ class Predictor:
             except CutError:
                 continue
         return Curve(planner.cluster, forms)
+
+
+def times_of(results: Iterable[BenchResult]) -> Floats:
+    return np.array([result.time_s for result in results])
+
+
+def whole(size_bytes: float) -> float:
+    """Return a size that JSON and CSV will write without a decimal point, if it needs none."""
+    return int(size_bytes) if size_bytes.is_integer() else size_bytes

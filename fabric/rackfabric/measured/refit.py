@@ -20,7 +20,7 @@ from rackfabric.topology.presets import read_topology
 Figures = dict[str, dict[str, float | str]]
 """For each preset, its fitted figures as they are written."""
 
-_PUBLISHER_WEIGHT = 8.0  # of one publisher's sweeps of one system, in each band, against one prior
+_PUBLISHER_WEIGHT = 8.0  # of one publisher's sweeps of one family, in each band, against one prior
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ def fit_vendor(vendor: Vendor, without: str | None = None) -> Figures:
     """Return the figures that best explain a vendor's published sweeps, perhaps without one publisher's."""
     publisher = publishers()
     sweeps = [s for s in _sweeps_of(vendor) if publisher[s.name] != without]
-    counts = Counter(publisher[sweep.name] for sweep in sweeps)
+    family = {system: members for members in vendor.families for system in members}
+    counts = Counter((publisher[sweep.name], family[sweep.setup.system]) for sweep in sweeps)
     predictor = Predictor(read_topology)
     evidence = [
         Evidence(
@@ -44,11 +45,11 @@ def fit_vendor(vendor: Vendor, without: str | None = None) -> Figures:
             predictor.curve(sweep.setup),
             sweep.size_bytes,
             sweep.time_s,
-            _PUBLISHER_WEIGHT / counts[publisher[sweep.name]],
+            _PUBLISHER_WEIGHT / counts[publisher[sweep.name], family[sweep.setup.system]],
         )
         for sweep in sweeps
     ]
-    habits = [habit for name in counts for habit in habits_of(name)]
+    habits = [habit for name in sorted({name for name, _ in counts}) for habit in habits_of(name)]
     with progress.watched_by(None):
         values = fit([*vendor.unknowns, *habits], evidence).tolist()
     return {

@@ -29,6 +29,7 @@ class Library(Model):
     low_latency_scale_out_step: Time = 0.0
 
     network_ring_step: Time = 0.0
+    two_network_efficiency: _Efficiency = 1.0
     scale_up_message: Time = 0.0
     scale_out_message: Time = 0.0
 
