@@ -176,7 +176,8 @@ def test_users_text_stays_text(cli):
         ("bench all-reduce --fail rack0/gpu5", 3, "rank 5"),
         ("bench all-to-all --racks 2 --fail plane*", 3, "cannot reach rank"),
         (
-            "bench all-to-all --racks 2 --algorithm direct --set scale_out.design=rail-only --set routing.relay=never",
+            "bench all-to-all --racks 2 --algorithm direct "
+            "--set scale_out.design=rail-only --set routing.relay=never",
             3,
             "routing.relay=needed",
         ),

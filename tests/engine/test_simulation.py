@@ -96,7 +96,7 @@ def test_a_step_may_wait_for_one_listed_after_it_and_for_all_its_repeats():
 
 
 def test_overlapping_process_groups_contend():
-    # Alone, rings of 8 take 2 x 7/8 x 1 ms and rings of 9 take 2 x 8/9 x 1 ms; together they share every link.
+    # Alone, rings of 8 take 2 x 7/8 x 1 ms and rings of 9 take 2 x 8/9 x 1 ms; they share every link.
     groups = {"tp": {"size": 8}, "dp": {"size": 9, "stride": 8}}
     steps = [RING | {"size": "1.8 GB", "group": group, "after": []} for group in groups]
     [job] = run([{"groups": groups, "steps": steps}])

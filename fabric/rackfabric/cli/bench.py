@@ -33,7 +33,7 @@ def bench(
         Option(
             "--algorithm",
             metavar="NAME",
-            help=f"One of {', '.join(_ALGORITHMS.split())}. auto takes the fastest. Repeatable.  [default: auto]",
+            help=f"One of {', '.join(_ALGORITHMS.split())}. Repeatable.  [default: auto, the fastest]",
             autocompletion=lambda: _ALGORITHMS.split(),
         ),
     ] = None,

@@ -62,7 +62,7 @@ Fail = Annotated[
     Option(
         "--fail",
         metavar="NAME",
-        help="A dead part: rack0/gpu5/link7, 'rack*/switch3', or a random share as scale-out-links@0.5%. Repeatable.",
+        help="A dead part: rack0/gpu5/link7, 'rack*/switch3', or at random scale-out-links@0.5%. Repeatable.",
     ),
 ]
 Degrade = Annotated[
@@ -81,7 +81,7 @@ Sharing = Annotated[
     Option(
         "--sharing",
         metavar="auto|fair|paced",
-        help="fair: a max-min flow for each pair. paced: all pairs in step. auto picks by size.  [default: auto]",
+        help="fair: a max-min flow for each pair. paced: all pairs in step.  [default: auto, by size]",
         autocompletion=lambda: ["auto", "fair", "paced"],
     ),
 ]

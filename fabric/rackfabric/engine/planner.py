@@ -227,8 +227,9 @@ class Planner:
         if len(dead):
             names = ", ".join(self.cluster.wiring.node_name(int(gpu)) for gpu in gpus[dead[:4]])
             raise NoAnswerError(
-                f"rank{'s' * (len(dead) > 1)} {_shortened(dead)} cannot run: {names}{', ...' * (len(dead) > 4)} "
-                f"{'are' if len(dead) > 1 else 'is'} dead. Place the ranks on working GPUs."
+                f"rank{'s' * (len(dead) > 1)} {_shortened(dead)} cannot run: {names}"
+                f"{', ...' * (len(dead) > 4)} {'are' if len(dead) > 1 else 'is'} dead. "
+                "Place the ranks on working GPUs."
             )
 
     def explained(self, cut: CutError, gpus: Ints) -> NoAnswerError:
@@ -240,9 +241,8 @@ class Planner:
 
         others = f", and at least {len(cut.source) - 1:,} more pairs are cut" if len(cut.source) > 1 else ""
         advice = cut.advice or "Repair a part between them, or place the ranks elsewhere."
-        return NoAnswerError(
-            f"the fabric is cut: {named(int(cut.source[0]))} cannot reach {named(int(cut.target[0]))}{others}. {advice}"
-        )
+        source, target = named(int(cut.source[0])), named(int(cut.target[0]))
+        return NoAnswerError(f"the fabric is cut: {source} cannot reach {target}{others}. {advice}")
 
 
 def ranks_in(work: Collective | Exchange) -> Ints:

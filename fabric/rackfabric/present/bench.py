@@ -6,18 +6,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rackfabric.present.answer import Answer, Table, counted
-from rackfabric.present.describe import cluster_figures
+from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.traces import Details
 from rackfabric.runs.bench import BenchResult, Curve, largest_run
-from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_rate, format_size, format_time
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-def where(cluster: Cluster) -> str:
-    return cluster.name if cluster.topology.graph else f"{counted(cluster.racks, 'rack')} of {cluster.name}"
 
 
 def bench_answer(curves: Sequence[Curve], title: str | None = None) -> Answer:
@@ -89,7 +84,8 @@ def _figure(name: str, curves: Sequence[Curve], title: str) -> "Figure":
 def _finding(curve: Curve, named: bool) -> str:
     result = _largest(curve)
     what = f"{format_size(result.size_bytes)} {result.collective}" if result.size_bytes else result.collective
-    text = f"{curve.label + ': ' if named and curve.label != result.collective else ''}{what} takes {format_time(result.time_s)} with {result.algorithm}"
+    name = f"{curve.label}: " if named and curve.label != result.collective else ""
+    text = f"{name}{what} takes {format_time(result.time_s)} with {result.algorithm}"
     if not result.transfer_s:
         return f"{text}; no data crosses the network."
     limit = result.bottleneck if result.limited_by == "bandwidth" else result.limited_by

@@ -12,12 +12,17 @@ from rackfabric import limits
 from rackfabric.files.write import replacing
 from rackfabric.present.answer import Answer, Table, counted
 from rackfabric.present.assumptions import figure_rows, figures_table
+from rackfabric.present.materials import bill_table, price_notes
 from rackfabric.runs.describe import Description
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_rate, format_size, format_time
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+def where(cluster: Cluster) -> str:
+    return cluster.name if cluster.topology.graph else f"{counted(cluster.racks, 'rack')} of {cluster.name}"
 
 
 def cluster_figures(cluster: Cluster) -> dict[str, Callable[[], "Figure"]]:
@@ -43,20 +48,22 @@ def write_graphml(cluster: Cluster, path: Path) -> None:
 
 
 def describe_answer(cluster: Cluster, found: Description) -> Answer:
-    data = asdict(found)
+    totals = ("cost", "power_w", "total_cost", "total_power_w")
+    data = asdict(found) | {key: found.materials and getattr(found.materials, key) for key in totals}
     sources = Table(
         "Sources", ["key", "source"], [list(source) for source in cluster.topology.sources.items()]
     )
     tables = [
         _rates(cluster, found),
         _parts(cluster, found),
+        *([bill_table(found.materials)] if found.materials else []),
         _faults(cluster),
         figures_table(cluster, "Where each figure comes from"),
         sources,
     ]
     small = len(cluster.link_health) <= limits.MAX_WRITTEN_LINKS // 5
     return Answer(
-        title=f"{cluster.settings.description or cluster.name}: {counted(found.gpus, 'GPU')} in {counted(found.racks, 'rack')}",
+        title=f"{counted(found.gpus, 'GPU')} in {where(cluster)}. {cluster.settings.description}".strip(),
         finding="",
         data=data | {"figures": figure_rows(cluster), "sources": dict(cluster.topology.sources)},
         rows=[{key: value for key, value in data.items() if not isinstance(value, dict | list)}],
@@ -64,6 +71,7 @@ def describe_answer(cluster: Cluster, found: Description) -> Answer:
         figures=cluster_figures(cluster),
         files={"cluster.graphml": partial(write_graphml, cluster)} if small else {},
         clusters=[cluster],
+        warnings=price_notes(bool(found.materials and found.materials.illustrative)),
     )
 
 
@@ -115,7 +123,8 @@ def _parts(cluster: Cluster, found: Description) -> Table:
     rows += [[f"{tier} cables", f"{count:,}"] for tier, count in found.cables.items()]
     out = cluster.settings.scale_out
     design = (
-        f": {out.design}, {counted(found.scale_out_planes, 'plane')}, {counted(found.scale_out_tiers, 'tier')}"
+        f": {out.design}, {counted(found.scale_out_planes, 'plane')}, "
+        f"{counted(found.scale_out_tiers, 'tier')}"
         if out
         else ""
     )

@@ -8,8 +8,8 @@ from rackfabric.engine.timeline import Timeline
 from rackfabric.errors import choose
 from rackfabric.files.where import located
 from rackfabric.present.answer import Answer, Table
-from rackfabric.present.bench import bench_answer, transfer_warnings, where
-from rackfabric.present.describe import cluster_figures
+from rackfabric.present.bench import bench_answer, transfer_warnings
+from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.traces import Details
 from rackfabric.runs.bench import Curve
 from rackfabric.runs.scenario.results import JobResult
@@ -84,7 +84,8 @@ def _row(job: JobResult) -> dict[str, Any]:
 
 def _finding(jobs: Sequence[JobResult]) -> str:
     last, worst = max(jobs, key=lambda job: job.end_s), max(jobs, key=lambda job: job.slowdown)
-    text = f"{last.name} ends {'last, ' * (len(jobs) > 1)}at {format_time(last.end_s)}; its bottleneck is {last.bottleneck}."
+    text = f"{last.name} ends {'last, ' * (len(jobs) > 1)}at {format_time(last.end_s)}"
+    text += f"; its bottleneck is {last.bottleneck}."
     if worst.slowdown > 1.0005:
         return f"{text} {worst.name} suffers most from the others: {worst.slowdown:.2f} times its time alone."
     return text + " No job slows another." * (len(jobs) > 1)

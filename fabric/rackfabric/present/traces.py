@@ -95,7 +95,7 @@ class Details:
         write_columns(path, columns)
 
     def _write_trace(self, path: Path) -> None:
-        """Write the Trace Event format: a process for each job, and counters for the tiers. Times are in us."""
+        """Write the Trace Event format, in us: a process for each job, and counters for the tiers."""
         events: list[dict[str, Any]] = [_process(1, "link utilization")]
         for process, job in enumerate(self._timeline.jobs, start=2):
             events.append(_process(process, job.job.name))

@@ -1,4 +1,4 @@
-"""Uneven traffic from a few numbers: mixture-of-experts routing, incast and permutation. Amounts are bytes."""
+"""Uneven traffic from a few numbers: expert routing, incast and permutation. Amounts are bytes."""
 
 import numpy as np
 

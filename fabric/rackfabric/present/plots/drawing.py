@@ -116,7 +116,8 @@ def _switched_rack(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
     axes.set(xlim=(-0.6, left + 1.25 * beside - 0.5), ylim=(-height + 0.3, 0.7))
     axes.set_title(
         f"Scale-up, rack 0{': a row is a tray' * (across > 1)}\n"
-        f"Each GPU has {' or '.join(map(str, counts))} x {rate * 8 / 1e9:g} Gb/s to each of {counted(len(switches), 'switch')}: "
+        f"Each GPU has {' or '.join(map(str, counts))} x {rate * 8 / 1e9:g} Gb/s "
+        f"to each of {counted(len(switches), 'switch')}: "
         f"{format_rate(rate * int(bundles.link_count[own].sum()))}"
     )
 
@@ -157,7 +158,8 @@ def _graph(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
     axes.set(xlim=(-1.15, 1.15), ylim=(-1.15, 1.15))
     if not cluster.topology.graph:
         axes.set_title(
-            f"Scale-up, rack 0: a full mesh\nEach pair has one link of {format_rate(cluster.settings.scale_up.link_rate or 0)}"
+            "Scale-up, rack 0: a full mesh\n"
+            f"Each pair has one link of {format_rate(cluster.settings.scale_up.link_rate or 0)}"
         )
     else:
         shown = f"; the {len(near)} nodes nearest GPU 0 are shown" if len(near) < wiring.node_count else ""
@@ -200,7 +202,8 @@ def _plane(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
     ratios = ", ".join(f"{ratio:g}:1" for ratio in out.oversubscription)
     axes.set_title(
         f"Scale-out, plane 0 of {out.plane_count}: {out.design}, {ratios}\n"
-        f"Each GPU has {out.nics_per_gpu} x {out.nic_rate * 8 / 1e9:g} Gb/s; switches have {out.switch_ports} ports"
+        f"Each GPU has {out.nics_per_gpu} x {out.nic_rate * 8 / 1e9:g} Gb/s; "
+        f"switches have {out.switch_ports} ports"
     )
 
 
