@@ -11,6 +11,9 @@ from rackfabric.version import __version__
 
 if TYPE_CHECKING:
     from rackfabric import solver
+    from rackfabric.measured.calibrate import calibrate
+    from rackfabric.measured.compare import compare
+    from rackfabric.measured.validate import validate
     from rackfabric.runs.bench import bench
     from rackfabric.runs.catalog import init, list_shipped
     from rackfabric.runs.describe import describe
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
     from rackfabric.runs.serve import serve
     from rackfabric.runs.train import train
     from rackfabric.runs.train_search import search_layouts
+    from rackfabric.studies.failures.resilience import resilience
+    from rackfabric.studies.planning.plan import plan
     from rackfabric.studies.sweep import sweep
     from rackfabric.topology.cluster import Cluster, load_cluster
 
@@ -28,31 +33,41 @@ __all__ = [
     "RackfabricError",
     "__version__",
     "bench",
+    "calibrate",
+    "compare",
     "describe",
     "init",
     "list_shipped",
     "load_cluster",
+    "plan",
+    "resilience",
     "run",
     "search_layouts",
     "serve",
     "solver",
     "sweep",
     "train",
+    "validate",
 ]
 
 # Each name is imported on first use: NumPy alone would double the time that `rackfabric --help` takes.
 _HOMES = {
     "Cluster": "topology.cluster",
     "bench": "runs.bench",
+    "calibrate": "measured.calibrate",
+    "compare": "measured.compare",
     "describe": "runs.describe",
     "init": "runs.catalog",
     "list_shipped": "runs.catalog",
     "load_cluster": "topology.cluster",
+    "plan": "studies.planning.plan",
+    "resilience": "studies.failures.resilience",
     "run": "runs.scenario.run",
-    "sweep": "studies.sweep",
     "search_layouts": "runs.train_search",
     "serve": "runs.serve",
+    "sweep": "studies.sweep",
     "train": "runs.train",
+    "validate": "measured.validate",
 }
 
 

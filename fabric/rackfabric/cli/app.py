@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from rackfabric import progress
-from rackfabric.cli import bench, catalog, describe, llm, run, studies
+from rackfabric.cli import bench, catalog, describe, llm, measured, run, studies
 from rackfabric.cli.output import say
 from rackfabric.cli.status import Status
 from rackfabric.errors import InputError, NoAnswerError
@@ -24,8 +24,14 @@ app.command("bench")(bench.bench)
 app.command("run")(run.run)
 app.command("describe")(describe.describe)
 app.command("sweep")(studies.sweep)
+app.command("plan")(studies.plan)
+app.command("resilience")(studies.resilience)
 app.command("train")(llm.train)
 app.command("serve")(llm.serve)
+app.command("validate")(measured.validate)
+app.command("compare")(measured.compare)
+app.command("calibrate")(measured.calibrate)
+app.command("fit")(measured.fit)
 app.command("list")(catalog.list_shipped)
 app.command("init")(catalog.init)
 

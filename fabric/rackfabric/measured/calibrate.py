@@ -129,7 +129,7 @@ def _unknowns(settings: Settings, held: Mapping[str, Any]) -> list[Unknown]:
         unknown = Unknown(key, _OURS, value, 1.0)
         if not value:
             unknown = replace(unknown, prior=unknown.bounds[0] * (1 if unknown.is_share else 30), spread=3.0)
-        elif key.endswith(("efficiency", "scaling")):
+        elif unknown.is_share:
             # A slow cluster is put down to its links before its library.
             unknown = replace(unknown, spread=0.5 if key in _LINKS or "low_latency" in key else 0.1)
         unknowns += [unknown] * (key not in held)

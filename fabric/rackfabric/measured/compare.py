@@ -115,7 +115,8 @@ def compare(
 
 
 def compare_placed(placed: list[Placed], predictor: Predictor) -> Comparison:
-    sweeps, clusters = [], {}
+    clusters: dict[str, Cluster] = {}
+    sweeps = []
     for done, one in enumerate(placed):
         progress.report("sweeps", done, len(placed))
         with located(one.sweep.source):

@@ -79,7 +79,8 @@ def validate(
         seed=seed,
     )
     points: dict[int, ValidatedPoint] = {}
-    sweeps, clusters = [], {}
+    clusters: dict[str, Cluster] = {}
+    sweeps = []
     every = read_series(path)
     for done, series in enumerate(every):
         progress.report("sweeps", done, len(every))
