@@ -28,7 +28,7 @@ def init(
     name: Annotated[
         str | None,
         Argument(
-            help="A shipped scenario or topology to copy.  [default: starter]",
+            help="A shipped scenario or topology to copy, or `prices`.  [default: starter]",
             autocompletion=lambda: options.shipped_scenarios() + options.shipped_topologies(),
         ),
     ] = None,

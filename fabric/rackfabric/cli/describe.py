@@ -7,6 +7,7 @@ from typer import Option
 
 from rackfabric.cli import options
 from rackfabric.cli.output import Output, emit, say
+from rackfabric.cli.studies import Prices
 
 
 def describe(
@@ -17,6 +18,7 @@ def describe(
     degrade: options.Degrade = None,
     ideal: options.Ideal = False,
     seed: options.Seed = None,
+    prices: Prices = None,
     graphml: Annotated[
         Path | None, Option("--graphml", metavar="FILE", help="Write the cluster as GraphML.")
     ] = None,
@@ -40,4 +42,4 @@ def describe(
     if graphml:
         write_graphml(cluster, graphml)
         say(f"Wrote {graphml}")
-    emit(describe_answer(cluster, describe(cluster)), output)
+    emit(describe_answer(cluster, describe(cluster, prices)), output)

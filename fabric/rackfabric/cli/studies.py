@@ -1,6 +1,6 @@
 """`rackfabric sweep`, `plan` and `resilience`, which take the same options."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from rackfabric.cli import options
 from rackfabric.cli.output import Output, emit, say
-from rackfabric.errors import NoAnswerError
+from rackfabric.errors import InputError, NoAnswerError
 
 if TYPE_CHECKING:
     from rackfabric.runs.scenario.source import Scenario
@@ -59,11 +59,13 @@ def _command(kind: str, about: str, *examples: str) -> Callable[..., None]:
         from rackfabric.cli.run import open_scenario
         from rackfabric.studies.runner import Execution
 
+        if prices and kind == "resilience":
+            raise InputError("resilience prices nothing. Leave out --prices.")
         execution = Execution(workers, scheduler, fresh=fresh)
         flags = options.ClusterFlags(
             topology, racks, settings, fail, degrade, ideal, seed, sharing, tolerance
         )
-        run_study(open_scenario(study, flags), output, [kind], execution, prices)
+        run_study(open_scenario(study, flags), output, kind, execution, prices)
 
     command.__doc__ = f"{about}\n\n{_RESUMES}\n\n\b\nExamples:\n" + "\n".join(f"  {e}" for e in examples)
     return command
@@ -92,11 +94,11 @@ resilience = _command(
 def run_study(
     scenario: "Scenario",
     output: Output,
-    kinds: Sequence[str] = (),
+    kind: str | None = None,
     execution: "Execution | None" = None,
     prices: Path | None = None,
 ) -> None:
-    """Answer a study and emit the answer. With no `kinds`, do what its tables ask."""
+    """Answer a study and emit the answer. With no `kind`, do what its tables ask."""
     from dataclasses import replace
 
     from rackfabric.present.studies.answers import study_answer
@@ -106,10 +108,12 @@ def run_study(
     from rackfabric.studies.study import Study
 
     study = Study.of(scenario, prices)
-    name = fingerprint((kinds, str(scenario.shelf.base.resolve()), scenario.name))
+    if prices:  # The author's finding was at other prices.
+        study = replace(study, heading=study.heading.model_copy(update={"finding": ""}))
+    name = fingerprint((kind, str(scenario.shelf.base.resolve()), scenario.name))
     saved = output.out / "cases.jsonl" if output.out else cache_file(name)
     with running(replace(execution or Execution(), checkpoint=saved)) as runner:
-        answer, shortfall = study_answer(study, runner, kinds)
+        answer, shortfall = study_answer(study, runner, kind)
     if runner.reused:
         say(f"Reused {runner.reused:,} finished cases from {saved}, and ran {runner.computed:,}.")
     emit(answer, output if answer.figures or not shortfall else replace(output, plot=None, plot_kind=None))

@@ -8,6 +8,7 @@ from rackfabric.errors import InputError, choose
 from rackfabric.files import shipped
 from rackfabric.files.toml import read_toml
 from rackfabric.files.write import write_bytes
+from rackfabric.runs.prices import SHIPPED_PRICES
 from rackfabric.runs.scenario.source import STUDY_TABLES
 from rackfabric.workloads.models import model_names, read_model
 
@@ -31,11 +32,12 @@ def list_shipped() -> dict[str, dict[str, str]]:
 
 
 def init(name: str = "starter", path: str | Path | None = None, *, force: bool = False) -> list[Path]:
-    """Copy a shipped scenario or topology to `path`, and the data files that it names beside it.
+    """Copy a shipped scenario or topology, or "prices", to `path`, and the data files it names beside it.
 
     Return the files written. A file that is already there is replaced only with `force`.
     """
     files = {path.stem: path for kind in ("topologies", "scenarios") for path in _files(kind)}
+    files["prices"] = SHIPPED_PRICES
     source = files[choose("scenario or topology", name, sorted(files))]
     target = Path(path or source.name)
     target = target / source.name if target.is_dir() else target

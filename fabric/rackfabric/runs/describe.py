@@ -1,14 +1,18 @@
 """What a cluster is made of, and what its links add up to."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from rackfabric.arrays import Floats, Ints
 from rackfabric.engine.bounds import Cuts
+from rackfabric.errors import InputError
 from rackfabric.routing.ledger import Ledger, Transfers
 from rackfabric.routing.loads import flow_loads, summed_loads
 from rackfabric.routing.router import CutError, Router
+from rackfabric.runs.materials import Bill, bill_for, count_parts
+from rackfabric.runs.prices import read_prices
 from rackfabric.topology.clos import tier_count
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import SCALE_UP, TIERS
@@ -22,6 +26,7 @@ class Description:
     `bisection_bytes_per_s` is what the first half of the GPUs can send to the second, every pair alike,
     as routed; with several racks the halves are whole racks. The latencies are the wires' alone, from
     GPU 0 to the last of its rack and to the last of all. These three are None where there is no such path.
+    `materials` is the bill, with cost and power; an imported graph has none.
     """
 
     topology: str
@@ -39,16 +44,21 @@ class Description:
     bisection_bytes_per_s: float | None
     scale_up_latency_s: float | None
     scale_out_latency_s: float | None
+    materials: Bill | None
 
 
-def describe(cluster: Cluster) -> Description:
-    """Return a cluster's parts, rates and latencies.
+def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
+    """Return a cluster's parts, rates, latencies, and its cost at a file of `prices` or illustrative ones.
 
     >>> from rackfabric import load_cluster
     >>> describe(load_cluster("helios")).scale_up_bytes_per_s
     129600000000000.0
     """
     wiring, out, hbm = cluster.wiring, cluster.settings.scale_out, cluster.settings.gpu.hbm_capacity
+    parts = count_parts(cluster)
+    if parts is None and prices is not None:
+        raise InputError("an imported graph has no bill of materials. Leave out the prices.")
+    materials = bill_for(parts, read_prices(prices)) if parts else None
     cuts, router = Cuts(cluster), Router(cluster)
     switches = {nodes.role: len(nodes) for nodes in wiring.nodes[1:]}
     one_way = wiring.links.reverse >= np.arange(len(wiring.link_tier))
@@ -70,6 +80,7 @@ def describe(cluster: Cluster) -> Description:
         bisection_bytes_per_s=_bisection(router),
         scale_up_latency_s=_latency_s(router, last_in_rack),
         scale_out_latency_s=_latency_s(router, cluster.gpus - 1) if cluster.racks > 1 else None,
+        materials=materials,
     )
 
 

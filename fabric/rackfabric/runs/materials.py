@@ -33,7 +33,10 @@ class Inventory:
 
 @dataclass(frozen=True)
 class Item:
-    """One line of the bill. `cost` and `power_w` are for all `count` parts."""
+    """One line of the bill. `cost` and `power_w` are for all `count` parts.
+
+    It is `scaled` if the prices have no entry of its speed, and the nearest was scaled by speed.
+    """
 
     part: str
     kind: str
@@ -43,6 +46,7 @@ class Item:
     power_w: float
     price_range: tuple[float, float] | None
     spare_ports: int | None
+    scaled: bool
     source: str
 
 
@@ -138,7 +142,6 @@ def _item(
     extra: float = 0.0,
 ) -> Item:
     price = entry.price * scale + extra
-    scaled = f"{scale:.3g} times the nearest entry, by speed" if scale != 1 else ""
     return Item(
         part=part,
         kind=kind,
@@ -148,5 +151,6 @@ def _item(
         power_w=count * power_w * scale,
         price_range=(entry.range[0] * scale + extra, entry.range[1] * scale + extra) if entry.range else None,
         spare_ports=spare_ports,
-        source="; ".join(filter(None, (scaled, entry.source))),
+        scaled=scale != 1,
+        source=entry.source,
     )

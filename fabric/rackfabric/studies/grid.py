@@ -57,7 +57,7 @@ def read_axes(scenario: Scenario) -> list[Axis]:
 def check_case_count(cases: int) -> None:
     if cases > limits.MAX_CASES:
         raise InputError(
-            f"this makes {cases:,} cases, over the limit of {limits.MAX_CASES:,}. Split the study, or trim it."
+            f"this makes {cases:,} cases, over the limit of {limits.MAX_CASES:,}. Split the study."
         )
 
 
@@ -167,5 +167,5 @@ def overridden(scenario: Scenario, changes: Mapping[str, Any]) -> Scenario:
                     f"{scenario.origin}: {key.cluster} varies with {axis.name}, so an option cannot set it. "
                     "Leave the option out, or edit the study."
                 )
-    vary = {name: [held[key]] if (key := cluster_key(name)) in held else v for name, v in _dotted(vary)}
+    vary = {name: [held[own]] if (own := cluster_key(name)) in held else v for name, v in _dotted(vary)}
     return replace(changed, study={**scenario.study, "vary": vary})

@@ -69,7 +69,8 @@ def find_key(name: str, table: Mapping[str, Any]) -> Key:
     takers = outer + [holder for holder in takers if "steps" in holder.place and holder.place[:2] not in jobs]
     if takers:
         return Key(places=tuple((*holder.place, word) for holder in takers))
-    if not path and any(word in m.model_fields for m in (StepTable, *_inner_models(JobTable).values())):
+    models: list[type[Model]] = [StepTable, *_inner_models(JobTable).values()]
+    if not path and any(word in model.model_fields for model in models):
         raise InputError(f"no job, step or bench here takes `{word}`. Remove it, or add one that does.")
     own = [f"{holder.paths[1]}.{key}" if path else key for holder in holders for key in sorted(holder.keys)]
     raise unknown("key", name, dict.fromkeys(["racks", "topology", "seed", *_cluster_keys(), *own]))

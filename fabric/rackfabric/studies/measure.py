@@ -14,7 +14,10 @@ from rackfabric.studies.cases import Outcome, Packed, failed
 
 def measure(packed: Packed) -> Outcome:
     """Return `time_s`, the design's `parts`, and the figures of each job and bench in `workloads`."""
-    scenario = packed.opened()
+    return figures_of(packed.opened())
+
+
+def figures_of(scenario: Scenario) -> Outcome:
     try:
         return _figures(scenario)
     except (InputError, NoAnswerError) as error:

@@ -107,7 +107,7 @@ class DaskPool:
             if not isinstance(error, ImportError) and "deserialization" not in str(error):
                 raise
             raise InputError(
-                f"Dask cannot load a case. Install rackfabric {__version__} for the scheduler and every worker."
+                f"Dask cannot load a case. Install rackfabric {__version__} on every machine."
             ) from error
 
     def _lost(self) -> InputError:

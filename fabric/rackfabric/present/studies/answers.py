@@ -1,22 +1,79 @@
 """Answer a study in the way that a command, or the study's own tables, ask."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
 from rackfabric.files.where import located
 from rackfabric.present.answer import Answer
 from rackfabric.present.scenario import as_authored
+from rackfabric.present.studies.plan import nearest_in_words, plan_answer
+from rackfabric.present.studies.resilience import resilience_answer
 from rackfabric.present.studies.sweep import sweep_answer
 from rackfabric.studies.cases import OK
+from rackfabric.studies.failures.resilience import failure_table, try_failures
+from rackfabric.studies.grid import Point, grid
+from rackfabric.studies.planning.plan import choose_design, open_space
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study
 from rackfabric.studies.sweep import sweep_rows
 
+_Answered = tuple[Answer, str | None]
 
-def study_answer(study: Study, runner: Runner, kinds: Sequence[str] = ()) -> tuple[Answer, str | None]:
-    """Return the answer, and why it falls short of one if it does."""
-    rows = sweep_rows(study, runner)
-    answer = sweep_answer(study, rows)
-    if not any(row["status"] == OK for row in rows):
-        return answer, f"no case has a result. The first: {rows[0]['reason']}"
+
+def study_answer(study: Study, runner: Runner, kind: str | None = None) -> _Answered:
+    """Return the answer to `sweep`, `plan` or `resilience`, and why it falls short of one if it does."""
+    tables = study.scenario.study
+    own_kind = next((name for name in ("plan", "resilience") if name in tables), "sweep")
+    # The author's title, finding and plots are about the question that the file itself asks.
+    heading = study.heading
+    if kind not in (None, own_kind):
+        study = replace(study, heading=heading.model_copy(update={"title": ""}))
+    if (kind or own_kind) == "plan":
+        answer, shortfall = _plan(study, runner, then_failures=kind is None and "resilience" in tables)
+    elif (kind or own_kind) == "resilience":
+        answer, shortfall = _resilience(study, runner, grid(study.axes))
+    else:
+        answer, shortfall = _sweep(study, runner)
+    if shortfall or kind not in (None, own_kind):
+        return answer, shortfall
+    plots = [name for name in heading.plots if name in answer.figures or name.lower() not in _PLOTS]
     with located(study.scenario.origin):
-        return as_authored(answer, study.heading.finding, study.heading.plots), None
+        return as_authored(answer, heading.finding, plots), None
+
+
+# Which of these there are depends on the results, so one that is asked for and absent is no error.
+_PLOTS = ("slowdown", "busbw", "tokens", "tokens-per-gpu", "cost", "power", "sensitivity", "failures")
+
+
+def _sweep(study: Study, runner: Runner) -> _Answered:
+    rows = sweep_rows(study, runner)
+    ran = any(row["status"] == OK for row in rows)
+    return sweep_answer(study, rows), None if ran else f"no case has a result. The first: {rows[0]['reason']}"
+
+
+def _resilience(study: Study, runner: Runner, points: list[Point]) -> _Answered:
+    result = try_failures(study, runner, points)
+    shortfall = f"no design runs even with nothing down. The first: {result.rows[0]['reason']}"
+    return resilience_answer(study, points, result), None if result.trials else shortfall
+
+
+def _plan(study: Study, runner: Runner, then_failures: bool) -> _Answered:
+    space = open_space(study, runner)
+    if then_failures:
+        failure_table(study)  # A slip in it is refused before the long work.
+    result, standing = choose_design(space)
+    answer = plan_answer(space, result, standing)
+    if result.chosen is None:
+        return answer, f"no design meets the targets. {nearest_in_words(space, result)}"
+    if then_failures:
+        points = [space.point(result.chosen["number"], across) for across in range(len(space.across))]
+        failures = _resilience(study, runner, points)[0]
+        answer = replace(
+            answer,
+            finding=f"{answer.finding} With random failures: {failures.finding}",
+            data={**answer.data, "resilience": failures.data},
+            tables=[*answer.tables, *failures.tables],
+            figures={**answer.figures, **failures.figures},
+            files=failures.files,
+            warnings=[*answer.warnings, *failures.warnings],
+        )
+    return answer, None

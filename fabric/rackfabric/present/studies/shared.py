@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rackfabric.present.answer import Answer, Table
+from rackfabric.present.materials import price_notes
 from rackfabric.runs.prices import Prices
 from rackfabric.studies.grid import Axis, Point
 from rackfabric.studies.study import Row, Study
@@ -76,11 +77,6 @@ def drawn_by(module: str, function: str, *arguments: Any) -> Callable[[], "Figur
     return lambda: getattr(import_module(f"rackfabric.present.plots.{module}"), function)(*arguments)
 
 
-def price_notes(prices: Prices) -> list[str]:
-    advice = "Prices and watts are illustrative. `rackfabric init prices` writes a file for your own quotes."
-    return [advice] * prices.illustrative
-
-
 def clusters_of(study: Study, points: Iterable[Point], marked: bool = True) -> list[Cluster]:
     """Return a cluster for each topology among points that can be built, with varied settings so marked."""
 
@@ -114,5 +110,5 @@ def with_inputs(answer: Answer, study: Study, priced: bool = True) -> Answer:
         answer,
         inputs={**inputs, "prices": study.prices.model_dump()},
         data={**answer.data, "currency": study.prices.currency},
-        warnings=[*answer.warnings, *price_notes(study.prices)],
+        warnings=[*answer.warnings, *price_notes(study.prices.illustrative)],
     )

@@ -1,0 +1,36 @@
+"""A bill of materials as a table."""
+
+from functools import partial
+
+from rackfabric.present.answer import Table
+from rackfabric.runs.materials import Bill, Item
+from rackfabric.runs.prices import format_money
+from rackfabric.units import format_power
+
+
+def bill_table(bill: Bill, title: str = "Bill of materials") -> Table:
+    money = partial(format_money, currency=bill.currency)
+
+    def line(item: Item) -> list[str]:
+        spare = "" if item.spare_ports is None else f"{item.spare_ports:,}"
+        power = format_power(item.power_w) if item.power_w else ""
+        each = money(item.unit_price) + " (scaled)" * item.scaled
+        return [item.part, f"{item.count:,}", spare, each, money(item.cost), power]
+
+    def total(name: str, cost: float, power_w: float) -> list[str]:
+        return [name, "", "", "", money(cost), format_power(power_w)]
+
+    *network, racks = bill.items
+    rows = [
+        *map(line, network),
+        total("the scale-out network", bill.cost, bill.power_w),
+        line(racks),
+        total("the whole cluster", bill.total_cost, bill.total_power_w),
+    ]
+    columns = ["part", "count", "spare ports", "each", "cost", "power"]
+    return Table(title + " (illustrative prices and watts)" * bill.illustrative, columns, rows)
+
+
+def price_notes(illustrative: bool) -> list[str]:
+    advice = "Prices and watts are illustrative. `rackfabric init prices` writes a file for your own quotes."
+    return [advice] * illustrative

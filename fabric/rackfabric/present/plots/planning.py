@@ -1,0 +1,128 @@
+"""Figures of a plan: cost against performance, and what each uncertain figure does."""
+
+from collections.abc import Callable, Sequence
+from textwrap import fill
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+from rackfabric.present.plots import style
+from rackfabric.present.studies.plan import cost_key, matters, winner_at
+from rackfabric.present.studies.shared import cell, named
+from rackfabric.studies.planning.plan import PlanResult
+from rackfabric.studies.planning.space import Space
+from rackfabric.studies.study import Row
+
+_MOST_NAMED = 12
+_MOST_BARS = 14
+_BLUE, _ORANGE, _, _RED = style.COLOURS[:4]
+
+
+def pareto(space: Space, result: PlanResult, title: str) -> Figure:
+    figure, (axes,) = style.new_figure(title, size=(10.5, 5.2))
+    cost, prices = cost_key(result.designs), space.study.prices
+    name, value, target = _performance(space, result)
+    able = [row for row in result.designs if row["slowdown"] is not None and row[cost] is not None]
+
+    def points(rows: Sequence[Row]) -> tuple[list[float], list[float]]:
+        return [row[cost] for row in rows], [value(row) for row in rows]
+
+    axes.step(*points(result.pareto), where="post", color=style.GREY, linewidth=1, label="Pareto front")
+    for meets, text, colour, marker in (
+        (True, "meets the targets", _BLUE, "o"),
+        (False, "misses one", style.GREY, "x"),
+    ):
+        if rows := [row for row in able if row["meets"] == meets]:
+            axes.scatter(*points(rows), s=26, label=text, zorder=3, color=colour, marker=marker)
+    if (subject := result.chosen or result.nearest) in able and subject:
+        text = "the choice" if result.chosen else "the nearest"
+        axes.scatter(*points([subject]), s=190, facecolor="none", edgecolor=_RED, linewidth=2, label=text)
+    if target is not None:
+        axes.axhline(target, color=_RED, linestyle="--", linewidth=1, label="target")
+    if (budget := space.table.caps().get(cost)) is not None:
+        axes.axvline(budget, color=_ORANGE, linestyle=":", label="budget")
+    front = result.pareto[:: -(-len(result.pareto) // _MOST_NAMED)]
+    _letter(
+        axes,
+        space,
+        sorted(
+            {r["number"]: r for r in [*front, subject] if r in able and r}.values(), key=lambda r: r[cost]
+        ),
+        points,
+    )
+    axes.xaxis.set_major_formatter(
+        FuncFormatter(lambda amount, _: style.label(prices.money(amount)) if amount >= 0 else "")
+    )
+    axes.set_xlabel(
+        ("network cost" if cost == "cost" else "cost with the GPUs") + ", illustrative" * prices.illustrative
+    )
+    axes.set_ylabel(name + "\nin the worst condition" * (len(space.conditions) > 1))
+    axes.margins(0.07)
+    figure.legend(loc="outside right center")
+    return figure
+
+
+def _letter(
+    axes: Axes,
+    space: Space,
+    rows: Sequence[Row],
+    points: Callable[[Sequence[Row]], tuple[list[float], list[float]]],
+) -> None:
+    """Mark designs with letters that the legend spells out: their names would overlap on the plot."""
+    for number, (row, x, y) in enumerate(zip(rows, *points(rows), strict=True)):
+        letter = chr(ord("A") + number)
+        offset = (0, 9) if number % 2 else (0, -15)
+        axes.annotate(letter, (x, y), xytext=offset, textcoords="offset points", ha="center", weight="bold")
+        axes.plot([], [], " ", label=fill(f"{letter}: {style.label(named(row, space.choices), 100)}", 52))
+
+
+def _performance(space: Space, result: PlanResult) -> tuple[str, Callable[[Row], float], float | None]:
+    """Return the y axis: a lone workload's own figure, or else the slowdown that the front is drawn on."""
+    first, table = result.pareto[0], space.table
+    if len(space.across) == 1 and not any(key.endswith(".time_s") for key in first):
+        wanted = table.speeds_for(next(iter(table.job), ""))
+        unit, per_second = style.time_unit(max(row["time_s"] or 0 for row in result.designs))
+        for key, name, scale in (
+            ("tokens_per_s", "tokens/s (thousands)", 1e-3),
+            ("time_s", f"time ({unit})", per_second),
+            ("busbw_bytes_per_s", "bus bandwidth (GB/s)", 1e-9),
+        ):
+            if key in wanted:
+                return name, lambda row: row[key] * scale, wanted[key] * scale  # noqa: B023
+    within = None if table.job else table.within_for("")
+    target = None if within is None else 100 * within
+    return "time over the fastest design (%)", lambda row: 100 * (row["slowdown"] - 1), target
+
+
+def tornado(space: Space, result: PlanResult, title: str) -> Figure:
+    def flips(effect: Row) -> bool:
+        return any(winner_at(space, result, effect, end) for end in ("low", "high"))
+
+    shown = [effect for effect in result.sensitivity if matters(space, result, effect)] or result.sensitivity
+    shown = shown[:_MOST_BARS]
+    figure, (axes,) = style.new_figure(title, size=(9.5, 2.2 + 0.32 * len(shown)))
+    for end, shift, colour, hatch in (("low", -0.19, _BLUE, ""), ("high", 0.19, _ORANGE, "//")):
+        changes = [100 * (effect[f"change_at_{end}"] or 0) for effect in shown]
+        places = [number + shift for number in range(len(shown))]
+        bars = axes.barh(
+            places, changes, 0.38, label=f"at its {end} end", edgecolor="white", color=colour, hatch=hatch
+        )
+        axes.bar_label(
+            bars,
+            [style.label(cell(e[end]), 12) * (e["affects"] == "time") for e in shown],
+            size=7.5,
+            padding=3,
+        )
+    names = [f"{style.label(e['figure'])} ({e['affects']}){' *' * flips(e)}" for e in shown]
+    axes.set_yticks(range(len(shown)), names)
+    axes.invert_yaxis()
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.margins(x=0.12)
+    axes.grid(axis="y", visible=False)
+    whose = "chosen" if result.chosen else "nearest"
+    axes.set_xlabel(
+        f"change in the {whose} design's time or cost (%)" + "; * changes the choice" * any(map(flips, shown))
+    )
+    figure.legend(loc="outside right center")
+    return figure

@@ -1,0 +1,156 @@
+"""Failure trials as an answer."""
+
+from collections.abc import Sequence
+from itertools import groupby, islice
+from pathlib import Path
+
+from rackfabric.files.write import csv_text, write_text
+from rackfabric.present.answer import Answer, counted
+from rackfabric.present.studies.shared import (
+    Column,
+    axis_columns,
+    clusters_of,
+    drawn_by,
+    named,
+    table_of,
+    with_inputs,
+)
+from rackfabric.studies.cases import OK
+from rackfabric.studies.failures.resilience import ResilienceResult, failure_table
+from rackfabric.studies.grid import Point
+from rackfabric.studies.study import Row, Study
+from rackfabric.units import format_time
+
+_SINGLES_SHOWN = 30
+
+
+def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceResult) -> Answer:
+    title = study.heading.title or f"{study.scenario.name}: what failures cost"
+    ran = [row for row in result.rows if row["status"] == OK]
+    keys = axis_columns(study.axes)
+    estimates = [Column(f"slowdown_p{p}", f"p{p}") for p in (50, 95, 99)] + [
+        Column("cannot_run", "cannot run")
+    ]
+    summary = [
+        Column("time_s", "time, whole", format_time),
+        *estimates,
+        Column("mean_speed", "mean speed", _share),
+    ]
+    singles = [
+        Column("part", "part"),
+        Column("alike", "parts like it", "{:,}".format),
+        Column("effect", "slowdown"),
+    ]
+    rates = [
+        Column("name", "parts"),
+        Column("count", "count", "{:,}".format),
+        Column(
+            "mtbf_s",
+            "MTBF",
+            lambda mtbf_s: f"{mtbf_s / 3600:,.6g} h" if mtbf_s < 3.6e8 else f"{mtbf_s / 3600:,.0f} h",
+        ),
+        Column("repair_s", "repair", format_time),
+        Column("mean_down", "down, on average", "{:.3g}".format),
+        Column("source", "source of the rate"),
+    ]
+    first = [row for row in result.rates if named(row, study.axes) == named(ran[0], study.axes)]
+    tables = [
+        table_of(
+            "Slowdown at a random moment, with 95% confidence intervals",
+            keys + summary,
+            [row | {column.key: _with_interval(row, column.key) for column in estimates} for row in ran],
+        ),
+        table_of("The worst single failures", keys + singles, _worst_singles(study, result, len(ran))),
+        table_of("Failure rates" + (f": {named(ran[0], study.axes)}" if len(ran) > 1 else ""), rates, first),
+        table_of(
+            "No result", [*keys, Column("reason", "reason")], [r for r in result.rows if r["status"] != OK]
+        ),
+    ]
+
+    def write_trials(path: Path) -> None:
+        write_text(path, csv_text(result.trials))
+
+    figures = {"failures": drawn_by("failures", "failure_figure", study, result, title)}
+    answer = Answer(
+        title=title,
+        finding=_finding(study, result, ran),
+        data={"rows": result.rows, "singles": result.singles, "rates": result.rates},
+        rows=result.rows,
+        tables=[table for table in tables if table.rows],
+        figures=figures if ran else {},
+        files={"trials.csv": write_trials},
+        clusters=clusters_of(
+            study, (p for p, r in zip(points, result.rows, strict=True) if r["status"] == OK)
+        ),
+        warnings=_notes(study),
+    )
+    return with_inputs(answer, study, priced=False)
+
+
+def _share(share: float) -> str:
+    return f"{100 * share:.{4 if share > 0.9 else 3}g}%"
+
+
+def _with_interval(row: Row, key: str) -> str | None:
+    written = _share if key == "cannot_run" else "{:.3f}".format
+    value, low, high = (
+        "?" if row[key + end] is None else written(row[key + end]) for end in ("", "_low", "_high")
+    )
+    return None if row[key] is None else f"{value} ({low} to {high})"
+
+
+def distinct_singles(singles: Sequence[Row]) -> list[Row]:
+    """Return one design's single failures, with those of one kind and effect as one."""
+    joined: dict[tuple[str, float | None], Row] = {}
+    for row in singles:
+        key = row["kind"], row["slowdown"] and round(row["slowdown"], 4)
+        joined[key] = joined[key] | {"alike": joined[key]["alike"] + row["alike"]} if key in joined else row
+    return list(joined.values())
+
+
+def _worst_singles(study: Study, result: ResilienceResult, designs: int) -> list[Row]:
+    each = min(max(_SINGLES_SHOWN // max(designs, 1), 1), 12)
+    return [
+        row | {"effect": "cannot run" if row["slowdown"] is None else f"{row['slowdown']:.3f}"}
+        for _, rows in groupby(result.singles, lambda row: named(row, study.axes))
+        for row in islice(distinct_singles(list(rows)), each)
+    ]
+
+
+def _finding(study: Study, result: ResilienceResult, ran: Sequence[Row]) -> str:
+    if not ran:
+        return "No design runs even with nothing down."
+    row = max(ran, key=lambda row: (row["cannot_run"], row["slowdown_p99"] or 0, -row["mean_speed"]))
+    design = named(row, study.axes)
+    text = f"In the design that suffers most ({design}), the work" if len(ran) > 1 else "The work"
+    if row["slowdown_p50"] is not None:
+        text += " takes {:.3f} times as long at the median, {:.3f} at p95 and {:.3f} at p99. It".format(
+            *(row[f"slowdown_p{p}"] for p in (50, 95, 99))
+        )
+    stopped, trials = round(row["cannot_run"] * row["trials"]), counted(row["trials"], "trial")
+    text += (
+        f" cannot run in {stopped:,} of {trials}."
+        if stopped
+        else f" runs in all {trials}, so the chance that it cannot is under {_share(row['cannot_run_high'])}."
+    )
+    for worst in islice((single for single in result.singles if named(single, study.axes) == design), 1):
+        effect = (
+            "stops it" if worst["slowdown"] is None else f"makes it {worst['slowdown']:.3f} times as long"
+        )
+        text += f" The worst single failure, {worst['part']}, {effect}."
+    return text
+
+
+def _notes(study: Study) -> list[str]:
+    table = failure_table(study)
+    notes = ["Parts fail independently, and the slowdowns are those of the trials that can run."]
+    if not table.part:
+        notes.append(
+            "The failure rates are defaults, measured on other hardware. They cover the network and not the "
+            "GPUs. Give your own in [[resilience.part]]."
+        )
+    if "repair" not in table.model_fields_set and any(
+        rate.repair_s == table.repair for rate in table.rates()
+    ):
+        notes.append("A repair is assumed to take 24 h. Set `repair` in [resilience].")
+    return notes

@@ -1,0 +1,1 @@
+"""What random failures, and the worst single ones, cost."""

@@ -1,0 +1,137 @@
+"""What a worker does: look a design over once, then run it with one set of parts down after another."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rackfabric.arrays import Floats, Ints, sum_by
+from rackfabric.engine.simulation import simulate
+from rackfabric.engine.timeline import Moved
+from rackfabric.engine.usage import link_bytes
+from rackfabric.errors import InputError, NoAnswerError
+from rackfabric.runs.bench import largest_run
+from rackfabric.runs.scenario.jobs import build_job
+from rackfabric.runs.scenario.placement import place_jobs
+from rackfabric.runs.scenario.run import Prepared, prepare, run_benches
+from rackfabric.studies.cases import Outcome, Packed, failed
+from rackfabric.studies.failures.rates import Down
+from rackfabric.topology.cluster import Fault
+from rackfabric.topology.parts import Parts
+
+ALL_TRIED_UP_TO = 16
+_LOADS_TRIED = 6
+_MOST_NAMED = 8
+_kept = threading.local()  # A Dask worker has several threads, and a planner serves one.
+
+
+@dataclass
+class _Design:
+    fingerprint: str
+    prepared: Prepared
+    _parts: dict[str, Parts] = field(default_factory=dict)
+
+    def parts(self, pattern: str) -> Parts:
+        if pattern not in self._parts:
+            self._parts[pattern] = self.prepared.cluster.find_parts(pattern)
+        return self._parts[pattern]
+
+
+def _design(packed: Packed) -> _Design:
+    """Return the design built, with the schedules of its earlier trials: they follow one another."""
+    kept: _Design | None = getattr(_kept, "design", None)
+    if kept is None or kept.fingerprint != packed.fingerprint:
+        kept = _kept.design = _Design(packed.fingerprint, prepare(packed.opened()))
+    return kept
+
+
+def forget_design() -> None:
+    _kept.design = None
+
+
+def survey(packed: Packed, rated: Sequence[str], singles: Sequence[str]) -> Outcome:
+    """Return the times with nothing down, the number of parts of each pattern, and singles worth trying."""
+    design = _design(packed)
+    prepared = design.prepared
+    if any(bench.cluster for bench in prepared.table.bench):
+        raise InputError("a bench with its own `cluster` would escape the failures. Put that key in [vary].")
+    times_s, moved = _run(prepared, traced=True)
+    counts, absent = {}, {}
+    for pattern in (*rated, *singles):
+        try:
+            counts[pattern] = len(design.parts(pattern))
+        except InputError as error:
+            absent[pattern] = str(error)
+    carried_bytes = link_bytes(prepared.cluster, moved)
+    tried = {p: _worth_trying(design.parts(p), carried_bytes) for p in singles if counts.get(p)}
+    seed = prepared.cluster.seed
+    return {"times_s": times_s, "counts": counts, "absent": absent, "singles": tried, "seed": seed}
+
+
+def trial(packed: Packed, down: Down) -> Outcome:
+    """Return each workload's time with these parts dead throughout, and the first few of their names."""
+    design, faults, names = _design(packed), [], []
+    for pattern, numbers in down:
+        parts = design.parts(pattern)
+        dead = parts.only(np.bincount(numbers, minlength=len(parts)) > 0)
+        faults.append(Fault(pattern, dead))
+        names += dead.only(np.arange(len(numbers)) < _MOST_NAMED).names()
+    try:
+        return {"times_s": _run(_damaged(design.prepared, faults))[0], "names": names[:_MOST_NAMED]}
+    except NoAnswerError as error:
+        return {**failed(error), "names": names[:_MOST_NAMED]}
+
+
+def _damaged(prepared: Prepared, faults: Sequence[Fault]) -> Prepared:
+    cluster, jobs = prepared.cluster.with_faults(faults), prepared.jobs
+    if any(len(fault.parts.gpus) for fault in faults):
+        # A job that asked for a count of GPUs is started on working ones, if there are enough.
+        try:
+            jobs = [
+                built
+                if np.array_equal(gpus, built.job.gpus)
+                else build_job(built.job.name, table, cluster, gpus, prepared.scenario.shelf)
+                for built, table, gpus in zip(
+                    jobs, prepared.table.job, place_jobs(cluster, prepared.table.job), strict=True
+                )
+            ]
+        except InputError as error:
+            raise NoAnswerError(str(error)) from None
+    return replace(prepared, planner=prepared.planner.under(cluster), jobs=jobs)
+
+
+def _run(prepared: Prepared, traced: bool = False) -> tuple[list[float], list[Moved]]:
+    timeline = simulate(prepared.planner, [built.job for built in prepared.jobs], prepared.faults)
+    times_s, moved = [run.end_s - run.start_s for run in timeline.jobs], list(timeline.moved)
+    for curve in run_benches(prepared):
+        times_s.append(max(curve.results, key=lambda result: result.size_bytes).time_s)
+        moved += largest_run(curve).moved if traced else []
+    return times_s, moved
+
+
+def _worth_trying(parts: Parts, carried_bytes: Floats) -> list[tuple[int, int]]:
+    """Return parts to fail alone, each with how many it stands for.
+
+    Few parts are all tried. Of many, one is tried for each load that they carry, the heaviest loads first.
+    """
+    if len(parts) <= ALL_TRIED_UP_TO:
+        return [(number, 1) for number in range(len(parts))]
+    load_bytes, tier = _loads(parts, carried_bytes)
+    share = np.round(load_bytes / (load_bytes.max() or 1), 6)
+    kinds, first, alike = np.unique(
+        np.column_stack((tier, -share)), axis=0, return_index=True, return_counts=True
+    )
+    kept = np.arange(len(kinds)) - np.searchsorted(kinds[:, 0], kinds[:, 0]) < _LOADS_TRIED
+    return list(zip(first[kept].tolist(), alike[kept].tolist(), strict=True))
+
+
+def _loads(parts: Parts, carried_bytes: Floats) -> tuple[Floats, Ints]:
+    """Return the bytes that each part carries, and for a cable its tier."""
+    wiring, tier = parts.wiring, np.zeros(len(parts), np.int64)
+    both_ways = carried_bytes + carried_bytes[wiring.links.reverse]
+    if parts.of_nodes:
+        by_member = sum_by(wiring.bundles.source[wiring.links.bundle], both_ways, wiring.node_count)
+    else:
+        by_member, tier[parts.part] = both_ways, wiring.link_tier[parts.member]
+    return sum_by(parts.part, by_member[parts.member], len(parts)), tier

@@ -1,0 +1,1 @@
+"""From workloads and targets to the cheapest design that meets them."""

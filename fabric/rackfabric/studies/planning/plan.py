@@ -1,0 +1,214 @@
+"""Choose the cheapest design that meets a study's targets, and test the choice."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from rackfabric.errors import InputError, unknown
+from rackfabric.files.schema import validate
+from rackfabric.files.where import located
+from rackfabric.studies.cases import Outcome
+from rackfabric.studies.grid import columns
+from rackfabric.studies.planning.sensitivity import Effect, contenders_in, figure_effects, price_effects
+from rackfabric.studies.planning.space import Condition, Outcomes, Space, Standing
+from rackfabric.studies.planning.targets import Check, PlanTable
+from rackfabric.studies.runner import Execution, Runner, running
+from rackfabric.studies.study import Row, Source, Study, aligned, design_columns
+from rackfabric.units import format_power, format_rate, format_time
+
+_RUNNERS_UP = 5
+
+
+@dataclass(frozen=True)
+class PlanResult:
+    """Designs are flat rows: their `number`, the choices, cost, power and their worst figures.
+
+    `chosen` is the cheapest that `meets` every target. If none does it is None, and `nearest` says what it
+    is `stopped_by`. `sensitivity` has a row for each uncertain figure and kind of price, the largest effect
+    first; `survives` tells whether `chosen` wins at both ends of them all.
+    """
+
+    chosen: Row | None
+    nearest: Row | None
+    runners_up: list[Row]
+    pareto: list[Row]
+    designs: list[Row]
+    sensitivity: list[Row]
+    survives: bool | None
+    warnings: list[str]
+
+
+def plan(
+    study: Source,
+    *,
+    cluster: Mapping[str, Any] | None = None,
+    prices: str | Path | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    checkpoint: str | Path | None = None,
+) -> PlanResult:
+    """Return the cheapest of the designs in `[vary]` that meets `[plan]`. The options are `sweep`'s.
+
+    >>> job = {"steps": [{"collective": "send-recv", "ranks": "0,72", "size": "1 GB"}]}
+    >>> study = {"job": [job], "vary": {"scale_out.nics_per_gpu": [1, 2, 3]}, "plan": {"time": "5 ms"}}
+    >>> plan(study, cluster={"racks": 2, "ideal": True}).chosen["scale_out.nics_per_gpu"]
+    2
+    """
+    opened = Study.read(study, cluster, prices)
+    with running(Execution(workers, scheduler, checkpoint)) as runner:
+        return choose_design(open_space(opened, runner))[0]
+
+
+def open_space(study: Study, runner: Runner) -> Space:
+    with located(study.scenario.origin):
+        table = validate(PlanTable, study.scenario.study.get("plan", {}), "plan")
+        with located("plan"):
+            return Space(study, table, runner)
+
+
+def choose_design(space: Space) -> tuple[PlanResult, Standing]:
+    outcomes = _run_all(space)
+    bills = [space.study.bill(own[Condition(0)]) for own in outcomes.values()]
+    with located(space.study.scenario.origin):
+        if not any(bills) and any("workloads" in own[Condition(0)] for own in outcomes.values()):
+            raise InputError("an imported graph has no bill of materials, so none is cheapest. Use sweep.")
+        warnings = _absent_parts(space, outcomes)
+    standing = Standing.of(space, outcomes, bills)
+    meeting, front = standing.meeting, standing.front
+    subject = meeting[0] if meeting else standing.nearest
+    effects: list[Effect] = []
+    if space.table.contenders and standing.verdicts[subject].excess < inf:
+        contenders = contenders_in(standing, space.table.contenders)
+        effects += figure_effects(space, outcomes, standing, subject, contenders)
+        effects += price_effects(space, outcomes, standing, subject)
+        able = sum(standing.verdicts[design].excess < inf for design in standing.affordable)
+        if able > len(contenders):
+            warnings.append(
+                f"With each figure moved, the choice was made again among the {len(contenders)} likeliest "
+                f"of {able:,} designs. Raise `contenders` in [plan] to try more."
+            )
+    rows = aligned([_row(space, d, own, standing, d in front) for d, own in outcomes.items()])
+    return PlanResult(
+        chosen=rows[subject] if meeting else None,
+        nearest=None if meeting else rows[subject],
+        runners_up=[rows[design] for design in meeting[1 : 1 + _RUNNERS_UP]],
+        pareto=[rows[design] for design in front],
+        designs=rows,
+        sensitivity=[_effect_row(effect) for effect in sorted(effects, key=lambda effect: -effect.size)],
+        survives=all(e.winners == (subject, subject) for e in effects) if meeting and effects else None,
+        warnings=warnings,
+    ), standing
+
+
+def _run_all(space: Space) -> dict[int, dict[Condition, Outcome]]:
+    """Run the designs whole first, so that a target for no workload is refused before the failures run."""
+    outcomes: dict[int, dict[Condition, Outcome]] = {design: {} for design in range(len(space.designs))}
+    for damaged in (False, True):
+        cases = [(d, c) for d in outcomes for c in space.conditions if bool(c.failure) == damaged]
+        found = space.run([(d, c, {}) for d, c in cases], "named failures" if damaged else "designs")
+        for (design, condition), outcome in zip(cases, found, strict=True):
+            outcomes[design][condition] = outcome
+        if not damaged:
+            space.study.check_some_built(found)
+            with located(space.study.scenario.origin), located("plan"):
+                _check_targets_apply(space.table, found)
+    return outcomes
+
+
+def _check_targets_apply(table: PlanTable, outcomes: list[Outcome]) -> None:
+    figures: dict[str, set[str]] = {}
+    for outcome in outcomes:
+        for name, own in outcome.get("workloads", {}).items():
+            figures.setdefault(name, set()).update(own)
+    if not figures:
+        return
+    for name in table.job.keys() - figures.keys():
+        raise unknown("job", name, figures)
+    wanted = [("any workload", table, set().union(*figures.values()))]
+    for whose, targets, has in wanted + [(f"job {n!r}", own, figures[n]) for n, own in table.job.items()]:
+        for key in sorted(targets.speeds().keys() - has):
+            needs = "a train or serve job" if key == "tokens_per_s" else "a collective step or a bench"
+            raise InputError(f"{key} is not a figure of {whose}: it takes {needs}. Use `time` or `within`.")
+
+
+def _absent_parts(space: Space, outcomes: Mapping[int, Outcomes]) -> list[str]:
+    warnings = []
+    for name in dict.fromkeys(name for failure in space.table.survive for name in failure):
+        reasons = {
+            design: outcome["absent"].get(name)
+            for design, own in outcomes.items()
+            for condition, outcome in own.items()
+            if name in condition.failure and "absent" in outcome
+        }
+        lacking = [reason for reason in reasons.values() if reason]
+        if lacking and len(lacking) == len(reasons):
+            raise InputError(f"plan: survive: {lacking[0]}")
+        if lacking:
+            warnings.append(f"{name} is no part of {len(lacking):,} of the designs, so they cannot lose it.")
+    return warnings
+
+
+def _row(space: Space, design: int, outcomes: Outcomes, standing: Standing, on_front: bool) -> Row:
+    verdict = standing.verdicts[design]
+    ran = [outcome["workloads"] for outcome in outcomes.values() if "workloads" in outcome]
+    names = list(dict.fromkeys(name for workloads in ran for name in workloads))
+    worst: Row = {}
+    for name in [None, *names * (len(names) > 1)] if len(ran) == len(outcomes) else []:
+        figures = [own for workloads in ran for n, own in workloads.items() if name in (None, n)]
+        for key, pick in (("time_s", max), ("busbw_bytes_per_s", min), ("tokens_per_s", min)):
+            if values := [own[key] for own in figures if key in own]:
+                worst[key if name is None else f"{name}.{key}"] = pick(values)
+    own = {
+        "meets": not verdict.misses,
+        "pareto": on_front,
+        **design_columns(outcomes[Condition(0)], standing.bills[design]),
+        "slowdown": verdict.slowdown if verdict.slowdown < inf else None,
+        **worst,
+        "stopped_by": "; ".join(dict.fromkeys(_worded(space, c) for c in _worst_of_each(verdict.misses)))
+        or None,
+    }
+    choices = columns(space.designs[design])
+    return {"number": design, **choices, **own}
+
+
+def _worst_of_each(misses: list[Check]) -> list[Check]:
+    worst: dict[tuple[str, str], Check] = {}
+    for check in misses:
+        worst.setdefault((check.figure, check.workload), check)
+    return list(worst.values())
+
+
+def _worded(space: Space, check: Check) -> str:
+    money, got, wanted = space.study.prices.money, check.got, check.wanted
+    said = {
+        "": f"cannot run: {check.detail.rstrip('.')}",
+        "time_s": f"takes {format_time(got)}, against {format_time(wanted)}",
+        "busbw_bytes_per_s": f"gets {format_rate(got)}, against {format_rate(wanted)}",
+        "tokens_per_s": f"gets {got:,.0f} tokens/s, against {wanted:,.0f}",
+        "slowdown": f"is {got - 1:.1%} slower than on the fastest design, against {100 * (wanted - 1):.4g}%",
+        "cost": f"the network costs {money(got)}, against {money(wanted)}",
+        "total_cost": f"the cluster costs {money(got)}, against {money(wanted)}",
+        "power_w": f"the network draws {format_power(got)}, against {format_power(wanted)}",
+        "total_power_w": f"the cluster draws {format_power(got)}, against {format_power(wanted)}",
+    }[check.figure]
+    bottleneck = f" (bottleneck {check.detail})" if check.figure and check.detail else ""
+    start = f"{check.condition}, " * bool(check.condition) + f"{check.workload} " * bool(check.workload)
+    return start + said + bottleneck
+
+
+def _effect_row(effect: Effect) -> Row:
+    return {
+        "figure": effect.figure,
+        "affects": effect.affects,
+        **{
+            f"{prefix}{end}": values[number]
+            for prefix, values in (
+                ("", effect.ends),
+                ("change_at_", effect.changes),
+                ("choice_at_", effect.winners),
+            )
+            for number, end in enumerate(("low", "high"))
+        },
+    }

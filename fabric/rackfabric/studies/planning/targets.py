@@ -1,0 +1,104 @@
+"""A study's `[plan]` table, and how far a design's figures are from what it asks."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import inf
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from rackfabric.files.schema import Model, Power, Rate, Share, Time
+from rackfabric.runs.prices import Amount
+from rackfabric.runs.scenario.tables import Names
+
+DEFAULT_WITHIN = 0.05
+_ROUNDING = 1e-9  # so that a design does not miss by a float's last digit a target that it meets by hand
+_SPEEDS = {"time": "time_s", "busbw": "busbw_bytes_per_s", "tokens_per_s": "tokens_per_s"}
+_CAPS = {"budget": "cost", "power": "power_w", "total_budget": "total_cost", "total_power": "total_power_w"}
+_Money = Annotated[Amount, Field(gt=0)]
+_Watts = Annotated[Power, Field(gt=0)]
+
+
+class Targets(Model):
+    """`within` is how much slower than on the fastest affordable design a workload may be."""
+
+    time: Annotated[Time, Field(gt=0)] | None = None
+    busbw: Rate | None = None
+    tokens_per_s: Annotated[Amount, Field(gt=0)] | None = None
+    within: Share | None = None
+
+    def speeds(self) -> dict[str, float]:
+        """Return the targets that are given, by the figure that each is for."""
+        return {key: value for name, key in _SPEEDS.items() if (value := getattr(self, name)) is not None}
+
+    @property
+    def is_empty(self) -> bool:
+        return self.within is None and not self.speeds()
+
+
+class PlanTable(Targets):
+    budget: _Money | None = None
+    power: _Watts | None = None
+    total_budget: _Money | None = None
+    total_power: _Watts | None = None
+    job: dict[str, Targets] = Field(default_factory=dict)
+    survive: Annotated[
+        list[Annotated[Names, Field(min_length=1)]],
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ] = Field(default_factory=list)
+    alone: bool = False
+    across: Names | None = None
+    contenders: Annotated[int, Field(ge=0, le=10_000)] = 12
+
+    def caps(self) -> dict[str, float]:
+        return {key: value for name, key in _CAPS.items() if (value := getattr(self, name)) is not None}
+
+    @property
+    def has_no_speed_target(self) -> bool:
+        return self.is_empty and all(own.is_empty for own in self.job.values())
+
+    def within_for(self, workload: str) -> float | None:
+        own = self.job.get(workload, self).within
+        return DEFAULT_WITHIN if self.has_no_speed_target else self.within if own is None else own
+
+    def speeds_for(self, workload: str) -> dict[str, float]:
+        return self.speeds() | self.job.get(workload, self).speeds()
+
+
+@dataclass(frozen=True)
+class Check:
+    """One target held against one design. `excess` is the share by which it is missed; negative if met.
+
+    A design that cannot run has an infinite excess, and only the `detail` of why.
+    """
+
+    excess: float
+    figure: str = ""
+    got: float = 0.0
+    wanted: float = 0.0
+    workload: str = ""
+    condition: str = ""
+    detail: str = ""
+
+    @property
+    def is_missed(self) -> bool:
+        return self.excess > _ROUNDING
+
+
+def pace(figures: Mapping[str, Any]) -> float:
+    """Return the time that a workload takes for its work. A larger cluster may take a larger batch."""
+    return 1 / float(figures["tokens_per_s"]) if figures.get("tokens_per_s") else float(figures["time_s"])
+
+
+def speed_checks(
+    table: PlanTable, workload: str, figures: Mapping[str, Any], slowdown: float, condition: str
+) -> Iterator[Check]:
+    """Hold a workload to each target for a figure that it has."""
+    if figures.get("fits") is False:
+        yield Check(inf, workload=workload, condition=condition, detail="the model does not fit HBM")
+    about = workload, condition, figures["bottleneck"]
+    for key, wanted in table.speeds_for(workload).items():
+        if (got := figures.get(key)) is not None:
+            yield Check((got / wanted if key == "time_s" else wanted / got) - 1, key, got, wanted, *about)
+    if (within := table.within_for(workload)) is not None:
+        yield Check(slowdown / (1 + within) - 1, "slowdown", slowdown, 1 + within, *about)
