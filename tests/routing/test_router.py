@@ -83,7 +83,7 @@ def test_summed_loads_are_the_sum_of_the_columns_and_are_cut_alike(seed, monkeyp
             assert np.abs(summed.total - expected).max() < 1e-9
             assert summed.relayed == columns.relayed
             # Where pairs are not listed, the longest way can be out by one relay's hop.
-            slack_s = router.relay_latency_s * columns.relayed * (form is pattern and not few)
+            slack_s = router.relay_latency_s * columns.relayed * (form is pattern)
             longer_s = summed.latency_s[:, 0] - columns.latency_s.max(axis=1)
             assert np.abs(longer_s).max() < slack_s + 1e-15
 

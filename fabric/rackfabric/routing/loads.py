@@ -86,17 +86,18 @@ def _all_pairs_inside(router: Router, cells: AllPairs, ledger: Ledger) -> None:
 
 def _all_pairs_across(router: Router, pattern: AllPairs, ledger: Ledger) -> None:
     nics, sizes = router.scale_out, np.bincount(pattern.group)
-    hashed = router.policy.scale_out == "ecmp"
-    listed = not ledger.estimated and (hashed or sizes.max() ** 2 < FEW_PAIRS)
-    if nics is None or listed:
-        done = 0
-        for pairs in pattern.listed():
-            progress.report("routing", done, pattern.count)
-            apart = router.domain[pairs.source] != router.domain[pairs.target]
-            router.route_across(Transfers.of(pairs)[apart], ledger)
-            done += pairs.count
-        return
-    route_groups_across(router, nics, pattern, ledger)
+    # A listed pair between GPUs without NICs is cut into relays x relays pieces, so those are summed too.
+    relayed = np.bincount(pattern.group, weights=router.nic_weight[pattern.member] == 0) > 0
+    by_kind = ((sizes**2 >= FEW_PAIRS) | relayed) & (router.policy.scale_out != "ecmp") | ledger.estimated
+    by_kind &= nics is not None
+    listed, done = pattern.only(np.flatnonzero(~by_kind[pattern.group])), 0
+    for pairs in listed.listed():
+        progress.report("routing", done, listed.count)
+        apart = router.domain[pairs.source] != router.domain[pairs.target]
+        router.route_across(Transfers.of(pairs)[apart], ledger)
+        done += pairs.count
+    if nics is not None and by_kind.any():
+        route_groups_across(router, nics, pattern.only(np.flatnonzero(by_kind[pattern.group])), ledger)
 
 
 def _through_switches(router: Router, pattern: ThroughSwitch, ledger: Ledger) -> None:
