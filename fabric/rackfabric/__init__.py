@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rackfabric.measured.calibrate import calibrate
     from rackfabric.measured.compare import compare
     from rackfabric.measured.validate import validate
+    from rackfabric.present.whole import write_report
     from rackfabric.runs.bench import bench
     from rackfabric.runs.catalog import init, list_shipped
     from rackfabric.runs.describe import describe
@@ -48,6 +49,7 @@ __all__ = [
     "sweep",
     "train",
     "validate",
+    "write_report",
 ]
 
 # Each name is imported on first use: NumPy alone would double the time that `rackfabric --help` takes.
@@ -68,6 +70,7 @@ _HOMES = {
     "sweep": "studies.sweep",
     "train": "runs.train",
     "validate": "measured.validate",
+    "write_report": "present.whole",
 }
 
 

@@ -241,5 +241,12 @@ def test_slow_libraries_load_only_when_used(words, unwanted):
     assert not imported & set(unwanted.split())
 
 
+def test_python_writes_what_out_writes(tmp_path):
+    job = {"ranks": 2, "steps": [{"collective": "send-recv", "size": "1.8 GB"}]}
+    report = rackfabric.write_report({"job": [job]}, tmp_path, cluster={"ideal": True, "rack.gpus": 4})
+    assert "ends at 1 ms" in report.read_text()
+    assert float(rows_of(tmp_path / "ranks.csv")[1]["finish_s"]) == approx(1e-3)
+
+
 def test_every_public_name_loads():
     assert all(getattr(rackfabric, name) is not None for name in rackfabric.__all__)

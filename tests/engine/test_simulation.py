@@ -142,10 +142,57 @@ def test_flows_under_way_move_when_a_switch_tray_fails(sharing, algorithm, fault
 
 def test_stripes_follow_a_slow_link_until_they_are_rerouted():
     # 0.45 GB in the first 0.25 ms, 0.45 GB at half rate until 0.75 ms, the rest over 35.5 links.
-    fault = {"degrade": "rack0/gpu0/link0", "to": 0.5, "at": "0.25 ms", "reroute_delay": "0.5 ms"}
+    fault = {"degrade": "rack0/gpu0/link0=0.5", "at": "0.25 ms", "reroute_delay": "0.5 ms"}
     [job] = run([{"ranks": "0-1", "steps": [SEND | {"size": "1.8 GB"}]}], [fault])
     assert job.end_s == approx(0.75e-3 + 0.9e9 / (35.5 * 50e9))
     assert "rack0/gpu0/link0" in job.bottleneck
+
+
+def test_a_part_that_was_slow_for_most_of_a_step_is_named_though_it_is_repaired():
+    fault = {"degrade": {"rack0/gpu40": 0.1}, "at": "9 ms", "repair": "38 ms"}
+    [job] = run([{"steps": [RING | {"repeat": 2}]}], [fault])
+    assert job.end_s == approx(2 * RING_S + 0.9 * 29e-3)
+    assert ["gpu40" in step.bottleneck for step in job.steps] == [False, True]
+
+
+@pytest.mark.parametrize("sharing", SHARINGS)
+def test_a_ring_that_needs_less_than_its_share_of_the_nics_is_not_slowed(sharing):
+    # The rings put 1/72 of their traffic, 25 GB/s, on the 300 GB/s of NICs that the other job fills.
+    other = {"ranks": [0, 72], "steps": [{"collective": "send-recv", "size": "300 GB"}]}
+    assert run([{"steps": [RING]}, other], racks=2, sharing=sharing)[0].slowdown == approx(1)
+
+
+def test_under_fair_sharing_groups_do_not_wait_for_one_another():
+    step = RING | {"size": "1.8 GB", "group": "pairs", "late": {"0": "10 ms"}}
+    [job] = run([{"groups": {"pairs": ["0-1", "2-3"]}, "steps": [step, {"compute": "1 ms"}]}], sharing="fair")
+    assert [step.end_s for step in job.steps] == approx([11e-3, 1e-3, 12e-3])
+
+
+@pytest.mark.parametrize(("late", "end_s"), [("20 ms", 21e-3), ("0.5 ms", 2e-3)])
+def test_a_rank_late_for_its_job_holds_up_the_first_step_that_needs_it(late, end_s):
+    steps = [RING | {"size": "1.8 GB", "ranks": ranks} for ranks in ("0-1", "2-3")]
+    assert run([{"late": {"3": late}, "steps": steps}])[0].end_s == approx(end_s)
+
+
+def test_a_barrier_does_not_cross_a_dead_fabric_that_routes_have_not_noticed():
+    job, fault = (
+        {"start": "2 ms", "steps": [{"collective": "barrier"}]},
+        {"fail": "plane*", "at": "1 ms", "reroute_delay": "10 ms"},
+    )
+    assert run([job], [fault | {"repair": "5 ms"}], racks=2)[0].end_s == approx(5e-3)
+    with pytest.raises(rackfabric.NoAnswerError, match="cannot reach"):
+        run([job], [fault], racks=2)
+
+
+@pytest.mark.parametrize("sharing", SHARINGS)
+def test_a_cut_exchange_of_many_flows_names_ranks(sharing):
+    with pytest.raises(rackfabric.NoAnswerError, match=r"rank \d+ .* cannot reach rank"):
+        run(
+            [{"steps": [{"collective": "all-to-all", "size": "1 GB"}]}],
+            racks=2,
+            fail="plane*",
+            sharing=sharing,
+        )
 
 
 @pytest.mark.parametrize("sharing", SHARINGS)

@@ -106,6 +106,12 @@ def test_generated_traffic(step, time_s):
     )
 
 
+def test_a_ratio_does_not_split_rails_that_fit_one_switch():
+    # 16 rails of 8 racks share a switch: 5 in each of 3 planes.
+    settings = {"scale_out.design": "rail-only", "scale_out.oversubscription": "2:1"}
+    assert rackfabric.describe(rackfabric.load_cluster(racks=8, settings=settings)).scale_out_switches == 15
+
+
 def test_a_bench_varies_the_cluster_and_keeps_its_faults():
     benches = [
         {"collective": "send-recv", "size": "1.5 GB", "label": "one"},
@@ -145,7 +151,17 @@ def test_a_bench_varies_the_cluster_and_keeps_its_faults():
         ({"job": [{"steps": [{"compute": "1 ms", "after": "x"}]}]}, "unknown step 'x'"),
         ({"job": [{"steps": [{"traffic": "absent.csv"}]}]}, "absent.csv"),
         ({"job": [WAIT], "fault": [{"fail": "rack0", "at": "2 ms", "repair": "1 ms"}]}, "after it"),
-        ({"job": [WAIT], "fault": [{"degrade": "rack0"}]}, "needs `to`"),
+        ({"job": [WAIT], "fault": [{"degrade": "rack0"}]}, "share of its rate"),
+        ({"job": [WAIT], "fault": [{"part": "rack0"}]}, 'fail = "NAME"'),
+        ({"job": [WAIT], "seed": 1}, r"under \[cluster\]"),
+        ({"job": [WAIT], "cluster": {"nics_per_gpu": 2}}, "Did you mean scale_out.nics_per_gpu"),
+        ({"job": [{"steps": [{"compute": "1 ms", "needs": "x"}]}]}, "after = "),
+        ({"job": [{"steps": [{"collective": "all-to-all-v"}]}]}, "traffic = "),
+        (
+            {"job": [{"steps": [{"collective": "barrier", "ranks": "0-1", "late": {"3": "1 ms"}}]}]},
+            "no part in",
+        ),
+        ({"bench": {"collective": "barrier"}, "cluster": {"vpods": {"a": "0-35"}}}, "isolated"),
         ({"job": [WAIT], "fault": [{"fail": "rack3"}]}, r"fault\[0\]"),
     ],
 )

@@ -61,7 +61,9 @@ def test_random_designs_keep_to_their_ports_ratios_and_tiers(design):
             ("leaf", NIC, LEAF_SPINE, ratios[0]),
             ("spine", LEAF_SPINE, SPINE_CORE, ratios[1]),
         ):
-            assert design == "dragonfly" or ratio == 1 or used[:, up].any(), "a ratio was ignored"
+            on_one_switch = design == "rail-only" and cluster.racks * out.ports_per_plane <= out.radix
+            exempt = design == "dragonfly" or (on_one_switch and role == "leaf")
+            assert exempt or ratio == 1 or used[:, up].any(), "a ratio was ignored"
             if used[:, up].any():
                 own = used[wiring.role(role).first :][: len(wiring.role(role))]
                 # Never worse than asked, and at the fullest switch no better than whole cables force.

@@ -77,5 +77,7 @@ def main() -> None:
         _fail(str(error), 3)
     except MemoryError:
         _fail("this run needs more memory than is free. Use fewer racks, or --sharing paced.", 2)
+    except OSError as error:  # files report their own troubles, so this is standard output
+        _fail(f"cannot write the output: {error.strerror or error}.", 2)
     except KeyboardInterrupt:
         sys.exit(130)

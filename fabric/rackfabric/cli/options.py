@@ -136,11 +136,22 @@ class ClusterFlags:
     def _settings(self) -> dict[str, Any]:
         from rackfabric.files.toml import parse_value
 
-        pairs = _assignments("--set", self.settings, "scale_out.nics_per_gpu=2", str.partition)
-        return {key: parse_value(value) for key, value in pairs.items()}
+        settings = {}
+        for text in self.settings or []:
+            key, equals, value = text.partition("=")
+            if not (equals and key.strip() and value.strip()):
+                raise InputError(
+                    f"--set {text[:80]!r} needs a key, = and a value, as in scale_out.nics_per_gpu=2."
+                )
+            settings[key.strip()] = parse_value(value)
+        return settings
 
     def _degrade(self) -> dict[str, str]:
-        return _assignments("--degrade", self.degrade, "rack0/gpu5/nic1=0.5", str.rpartition)
+        from rackfabric.files.where import located
+        from rackfabric.topology.cluster import shares_by_name
+
+        with located("--degrade"):
+            return dict(shares_by_name(self.degrade or []))
 
     def cluster(self) -> "Cluster":
         from rackfabric.topology.cluster import load_cluster
@@ -176,13 +187,3 @@ class ClusterFlags:
                 path.stem if path.parent == shipped.folder("topologies") else str(path.resolve())
             )
         return self._settings() | {key: value for key, value in given.items() if value is not None}
-
-
-def _assignments(flag: str, texts: list[str] | None, example: str, split: Any) -> dict[str, str]:
-    pairs = {}
-    for text in texts or []:
-        key, equals, value = split(text, "=")
-        if not (equals and key.strip() and value.strip()):
-            raise InputError(f"{flag} {text[:80]!r} needs a name, = and a value, such as {flag} {example}.")
-        pairs[key.strip()] = value.strip()
-    return pairs

@@ -6,7 +6,7 @@ same mix of all known columns are merged once, and the rates of each combination
 
 import numpy as np
 
-from rackfabric.arrays import Floats, ratio
+from rackfabric.arrays import Floats, ratio, sum_by
 from rackfabric.engine.load import Efficiency, Load
 from rackfabric.routing.ledger import mixed
 
@@ -44,7 +44,7 @@ class Contention:
             level = np.rint(busy_s[-1] / busy_s[-1].max() * 2.0**40).astype(np.uint64)
             mix[column[0].rows] += mixed(mixed(level, 0), number)
         place = np.full(len(mix), -1)
-        kept = np.unique(mix, return_index=True)[1]
+        kept = self._kept = np.unique(mix, return_index=True)[1]
         place[kept] = np.arange(len(kept))
         rows = [place[load.rows] for load, _ in self._number]
         self._usage = csc_array(
@@ -72,16 +72,36 @@ class Contention:
             self._rates[numbers] = self._solved(numbers)
         return self._rates[numbers]
 
+    def weights(self, numbers: tuple[int, ...]) -> list[float]:
+        """Return each column's flows for a byte at its bottleneck: its resource that these want most.
+
+        A ring's bottleneck alone is scale-up, where it is one large flow. Beside a neighbour on the NICs it
+        is there, where the same ring is many small ones.
+        """
+        if max(numbers) >= self._merged:
+            self._merge()
+        first, loads = self._usage.indptr, [load for load, _ in self._number]
+        spans = [slice(first[number], first[number + 1]) for number in numbers]
+        rows = [self._usage.indices[span] for span in spans]
+        wants = [self._usage.data[span] / self._usage.data[span].max() for span in spans]
+        wanted = sum_by(np.concatenate(rows), np.concatenate(wants), len(self._kept))
+        weights = []
+        for number, row, own in zip(numbers, rows, wants, strict=True):
+            bottleneck = self._kept[row[np.argmax(wanted[row] + 1e-6 * own)]]
+            weights.append(
+                float(loads[number].flows_per_byte[np.searchsorted(loads[number].rows, bottleneck)])
+            )
+        return weights
+
     def _solved(self, numbers: tuple[int, ...]) -> list[float]:
         columns = list(self._number)
         if len(numbers) == 1:
             return [1 / float(self._busy_s(columns[numbers[0]]).max())]
         from rackfabric.solver.reference import max_min_rates
 
-        if max(numbers) >= self._merged:
-            self._merge()
+        weights = self.weights(numbers)
         moving = [k for k, number in enumerate(numbers) if not self._stalled[number]]
-        weight = np.array([columns[numbers[k]][0].flows_per_byte for k in moving])
+        weight = np.array(weights)[moving]
         usage = self._usage[:, np.array([numbers[k] for k in moving], np.int64)]
         usage.data *= np.repeat(weight, np.diff(usage.indptr))
         rates = np.zeros(len(numbers))

@@ -139,13 +139,12 @@ class Load:
         return self._bottlenecks[efficiency]
 
     @cached_property
-    def flows_per_byte(self) -> float:
-        """The weight that lets this phase, as one column, compete like its flows at its bottleneck."""
-        row = int(np.argmax(self.utilization(Efficiency())))
-        flows = sum(
-            summed_loads(self.router, leg.pattern.counted()).total[self.rows[row]] for leg in self.phase.legs
-        )
-        return float(flows / self.per_byte[row])
+    def flows_per_byte(self) -> Floats:
+        """For each of `rows`, the weight that lets this phase's one column compete there like its flows."""
+        flows = np.zeros(len(self.rows))
+        for leg in self.phase.legs:
+            flows += summed_loads(self.router, leg.pattern.counted()).total[self.rows]
+        return np.where(flows > 0, flows, 1.0) / self.per_byte
 
 
 def busiest(router: Router, rows: Ints, busy_s: Floats) -> Bottleneck:

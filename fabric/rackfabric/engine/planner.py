@@ -1,6 +1,7 @@
 """Choose the fastest algorithm and protocol for a piece of work, routing each distinct phase once."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -18,7 +19,7 @@ from rackfabric.engine.plan import Plan, Stretch
 from rackfabric.errors import InputError, NoAnswerError, choose
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
-from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.topology.wiring import Mesh
 from rackfabric.traffic import AllPairs, Pairs, ThroughSwitch
 from rackfabric.units import format_numbers
@@ -52,7 +53,7 @@ class Planner:
             raise InputError(
                 f"tolerance is {tolerance!r}. Give a fraction from 0 (exact) to below 1, such as 0.01."
             )
-        self.cluster, self.tolerance = cluster, tolerance
+        self.cluster, self.tolerance = as_cluster(cluster), tolerance
         self.sharing = choose("sharing", sharing, SHARINGS)
         self._schedules: dict[Hashable, _Forms] = {}
         self._loads: dict[Phase, Load | CutError] = {}
@@ -101,7 +102,8 @@ class Planner:
         candidates = self._candidates(work, gpus, size_bytes)
         if self.sharing == "fair" and size_bytes:
             # Whoever asks for a flow for each pair is told at once, not handed a pipeline instead.
-            self._sharing_for(candidates[0].schedule.phases, lockstep=False)
+            with suppress(CutError):
+                self._sharing_for(candidates[0].schedule.phases, lockstep=False)
         for candidate in sorted(candidates, key=lambda c: float(f"{c.floor_s:.9e}")):
             to_beat_s = best.time_s * (1 - 1e-9) if best else np.inf
             if candidate.floor_s * work.repeat >= to_beat_s:

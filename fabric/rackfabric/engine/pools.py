@@ -53,6 +53,12 @@ class Pool:
         self.streams.sort(key=lambda stream: stream.column)
         self._by_flow = any(stream.finish_s is not None for stream in self.streams)
         if self._by_flow:
+            self._weights = dict.fromkeys(self.streams, 1.0)
+            if any(stream.finish_s is None for stream in self.streams):
+                weights = self.contention.weights(tuple(stream.column for stream in self.streams))
+                self._weights |= {
+                    s: w for s, w in zip(self.streams, weights, strict=True) if s.finish_s is None
+                }
             self._outcome = self._alone() or self._advance(self._left(), self.since_s, inf)
             self._lasts_s = self._outcome.elapsed_s
         else:
@@ -73,7 +79,7 @@ class Pool:
         for stream, rate in zip(self.streams, self._rates, strict=True):
             sent = min(rate * elapsed_s, float(stream.left))
             stream.left, stream.untouched = stream.left - sent, False
-            record.append(Moved(self.since_s, now_s, stream.load, sent))
+            record.append(Moved(self.since_s, now_s, stream.load, sent, self.contention.capacity))
 
     def _alone(self) -> "Progress | None":
         """A stream with the fabric to itself from its start was solved when it was planned."""
@@ -86,11 +92,8 @@ class Pool:
         finish_s = stream.load.fair_finish_s(stream.efficiency, self.tolerance) * stream.size_bytes
         return Progress(float(finish_s.max()), finish_s, np.zeros(len(finish_s)))
 
-    def _weight(self, stream: Stream) -> float:
-        return 1.0 if stream.finish_s is not None else stream.load.flows_per_byte
-
     def _left(self) -> Floats:
-        return np.concatenate([np.atleast_1d(stream.left) / self._weight(stream) for stream in self.streams])
+        return np.concatenate([np.atleast_1d(stream.left) / self._weights[stream] for stream in self.streams])
 
     def _advance(self, left: Floats, from_s: float, for_s: float) -> "Progress":
         from scipy.sparse import csc_array, hstack
@@ -101,7 +104,7 @@ class Pool:
         blocks, starts_s = [], []
         for stream in self.streams:
             if stream.finish_s is None:
-                own = csc_array(stream.load.wire_bytes(stream.efficiency)[:, None] * self._weight(stream))
+                own = csc_array(stream.load.wire_bytes(stream.efficiency)[:, None] * self._weights[stream])
             else:
                 own = stream.load.wire_usage(stream.efficiency)
             place = np.searchsorted(rows, stream.load.rows)[own.indices]
@@ -128,11 +131,13 @@ class Pool:
             stream.untouched = False
             lefts: list[Floats] | list[float] = [state[own] for state in states]
             if stream.finish_s is None:
-                lefts = [float(state[own][0]) * self._weight(stream) for state in states]
+                lefts = [float(state[own][0]) * self._weights[stream] for state in states]
             else:
                 stream.finish_s = np.minimum(stream.finish_s, self.since_s + outcome.finish_s[own])
             for k, (from_s, to_s) in enumerate(pairwise(times_s)):
-                record.append(Moved(from_s, to_s, stream.load, lefts[k] - lefts[k + 1]))
+                record.append(
+                    Moved(from_s, to_s, stream.load, lefts[k] - lefts[k + 1], self.contention.capacity)
+                )
             stream.left = lefts[-1]
 
 

@@ -17,6 +17,7 @@ from rackfabric.engine.pools import Stream
 from rackfabric.engine.timeline import JobRun, Passage, TaskRun, Timeline
 from rackfabric.errors import InputError, NoAnswerError, RackfabricError
 from rackfabric.topology.cluster import Fault
+from rackfabric.units import format_time
 from rackfabric.workloads.tasks import Collective, Compute, Exchange, Job
 
 
@@ -64,6 +65,7 @@ class _Runner:
         self.runs = [TaskRun(task) for task in job.tasks]
         self.unfinished = len(job.tasks)
         self._started = False
+        self._all_joined_s = job.start_s + max((job.late_s or {}).values(), default=0.0)
         self._waits_for = [len(task.after) for task in job.tasks]
         self._followers: list[list[int]] = [[] for _ in job.tasks]
         for number, task in enumerate(job.tasks):
@@ -80,7 +82,9 @@ class _Runner:
             yield
         except RackfabricError as error:
             step = "" if number is None else f", step {self.job.tasks[number].name!r}"
-            raise type(error)(f"job {self.job.name!r}{step}: {error}") from None
+            when = f" at {format_time(self._agenda.now_s)}" if self._agenda.now_s else ""
+            kind = InputError if isinstance(error, InputError) else NoAnswerError
+            raise kind(f"job {self.job.name!r}{step}{when}: {error}") from None
 
     def _plan(self, number: int, work: Collective | Exchange) -> Plan:
         if work not in self._plans:
@@ -139,7 +143,8 @@ class _Runner:
         run, now_s = self.runs[number], self._agenda.now_s
         task, end = run.task, partial(self._end, number)
         if isinstance(task.work, Compute):
-            time_s = task.work.time_s + (max(task.late_s.values()) if task.late_s else 0.0)
+            late_s = self._late_s(number)
+            time_s = task.work.time_s + (0.0 if late_s is None else float(late_s.max()))
             if task.processor is None:
                 self._agenda.at(now_s + time_s, end)
             else:
@@ -147,6 +152,10 @@ class _Runner:
             return
         try:
             run.plan = self._plan(number, task.work)
+            if not run.plan.transfer_s and self._network.actual is not self._network.planner:
+                # With no bytes to stall on a dead link, a barrier must look for itself.
+                with self._named(number):
+                    self._network.actual.plan(task.work, self.job.gpus)
         except NoAnswerError as error:
             self._held[number] = error
             return
@@ -155,15 +164,17 @@ class _Runner:
         self._enter(number, run.plan, 0, now_s + run.plan.launch_s)
 
     def _late_s(self, number: int) -> Floats | None:
-        """Return how late each GPU of the cluster is for this task, or None if none is."""
-        task = self.job.tasks[number]
-        if not task.late_s or isinstance(task.work, Compute):
+        """Return how long after a task's start each GPU is ready for it, or None if all are."""
+        run, job = self.runs[number], self.job
+        if not run.task.late_s and run.start_s >= self._all_joined_s:
             return None
-        late_s = np.zeros(len(self.job.gpus))
-        late_s[list(task.late_s)] = list(task.late_s.values())
-        ranks = ranks_in(task.work)
+        late_s = np.zeros(len(job.gpus))
+        for delays_s, gone_s in ((job.late_s, run.start_s - job.start_s), (run.task.late_s, 0.0)):
+            if delays_s:
+                late_s[list(delays_s)] += np.maximum(np.array(list(delays_s.values())) - gone_s, 0)
+        ranks = slice(None) if isinstance(run.task.work, Compute) else ranks_in(run.task.work)
         by_gpu = np.zeros(self._network.planner.cluster.gpus)
-        by_gpu[self.job.gpus[ranks]] = late_s[ranks]
+        by_gpu[job.gpus[ranks]] = late_s[ranks]
         return by_gpu
 
     def _enter(self, number: int, plan: Plan, phase: int, from_s: float) -> None:

@@ -19,6 +19,7 @@ class Moved(NamedTuple):
     end_s: float
     load: Load
     size_bytes: Floats | float
+    capacity: Floats  # of every resource at the time
 
 
 class Passage(NamedTuple):

@@ -20,7 +20,7 @@ def _during(moved: Iterable[Moved], start_s: float, end_s: float) -> dict[Router
     """Return the payload bytes on each resource between two times, for each set of routes."""
     columns: dict[Load, float] = defaultdict(float)
     flows: dict[Load, Floats] = {}
-    for first_s, last_s, load, size_bytes in moved:
+    for first_s, last_s, load, size_bytes, _ in moved:
         if last_s < start_s or first_s > end_s:
             continue
         inside = (
@@ -56,13 +56,26 @@ def utilization(cluster: Cluster, carried_bytes: Floats, time_s: float) -> Float
 
 
 def shared_bottleneck(timeline: Timeline, passage: Passage) -> Bottleneck:
-    """Name the busiest of the resources that one phase used, counting everything that ran beside it."""
-    load = passage.load
-    total = sum(
-        _during(timeline.moved, passage.start_s, passage.end_s).values(),
-        np.zeros(load.router.resources.count),
-    )
-    return busiest(load.router, load.rows, total[load.rows] / load.router.resources.capacity[load.rows])
+    """Name the busiest of the resources that one phase used, counting everything that ran beside it.
+
+    If parts failed or came back meanwhile, the state in which the phase spent longest counts.
+    """
+    states: dict[int, list[Moved]] = defaultdict(list)
+    for move in timeline.moved:
+        if move.end_s >= passage.start_s and move.start_s <= passage.end_s:
+            states[id(move.capacity)].append(move)
+
+    def own(moves: list[Moved]) -> list[Moved]:
+        return [move for move in moves if move.load.phase is passage.load.phase]
+
+    def spent_s(moves: list[Moved]) -> float:
+        return sum(min(m.end_s, passage.end_s) - max(m.start_s, passage.start_s) for m in own(moves))
+
+    moves = max(filter(own, states.values()), key=spent_s)
+    load = own(moves)[0].load
+    carried = _during(moves, passage.start_s, passage.end_s)[load.router][load.rows]
+    capacity = moves[0].capacity[load.rows]
+    return busiest(load.router, load.rows, np.where(capacity > 0, ratio(carried, capacity), np.inf))
 
 
 @dataclass(frozen=True)

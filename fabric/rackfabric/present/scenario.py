@@ -51,11 +51,15 @@ def as_authored(answer: Answer, finding: str, plots: Sequence[str]) -> Answer:
 
 
 def _jobs_answer(prepared: Prepared, jobs: Sequence[JobResult], timeline: Timeline, title: str) -> Answer:
-    details = Details(prepared.cluster, lambda: timeline, title)
+    details = Details(prepared.cluster, lambda: timeline, title, prepared.faults)
     plans = {run.plan for job in timeline.jobs for run in job.tasks if run.plan}
     warnings = transfer_warnings(list(plans), prepared.planner.tolerance)
-    if any(job.slowdown > 1 + 1e-9 for job in jobs) and any(plan.sharing == "paced" for plan in plans):
-        warnings.append("A paced transfer competes with others as one weighted flow, which is approximate.")
+    if any(job.slowdown > 1 + 1e-9 for job in jobs) and any(
+        stretch.transfer_s and not stretch.fair for plan in plans for stretch in plan.stretches
+    ):
+        warnings.append(
+            "A pipelined or paced transfer competes with others as one weighted flow, which is approximate."
+        )
     warnings += [f"Job {job.name!r} does not fit in HBM." for job in jobs if job.figures.get("fits") is False]
     return Answer(
         title=title,

@@ -12,7 +12,7 @@ from rackfabric.arrays import Floats
 from rackfabric.engine import usage
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline, gpu_finish_s
 from rackfabric.files.write import json_text, write_columns, write_text
-from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.cluster import Cluster, Fault
 from rackfabric.topology.wiring import TIERS
 
 if TYPE_CHECKING:
@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 class Details:
     """Works out each view of a timeline only when it is asked for."""
 
-    def __init__(self, cluster: Cluster, timeline: Callable[[], Timeline], title: str) -> None:
+    def __init__(
+        self, cluster: Cluster, timeline: Callable[[], Timeline], title: str, faults: Sequence[Fault] = ()
+    ) -> None:
+        self._faults = faults
         self._cluster, self._make_timeline, self._title = cluster, timeline, title
 
     @cached_property
@@ -57,7 +60,10 @@ class Details:
         from rackfabric.present.plots.timeline import gantt_and_utilization
 
         return gantt_and_utilization(
-            [(run.job.name, lanes(run)) for run in self._timeline.jobs], self._over_time, self._title
+            [(run.job.name, lanes(run)) for run in self._timeline.jobs],
+            self._over_time,
+            self._faults,
+            self._title,
         )
 
     def flows_figure(self) -> "Figure":

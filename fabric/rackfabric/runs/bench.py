@@ -65,7 +65,8 @@ def bench(
 ) -> list[BenchResult]:
     """Return a result for each size: `"1 GB"`, a range such as `"1KiB:16GiB"`, bytes, or a list.
 
-    `ranks` (default all) are spread evenly over the racks, first GPUs first.
+    `ranks` (default all) are spread evenly over the racks, first GPUs first. With
+    `algorithm="all"`, the results of each algorithm that applies follow one another.
 
     >>> from rackfabric import load_cluster
     >>> [result] = bench(load_cluster(ideal=True), "all-reduce", "7.2 GB", algorithm="ring")
@@ -73,7 +74,8 @@ def bench(
     7.889
     """
     planner = Planner(cluster, sharing, tolerance)
-    return sweep_sizes(planner, collective, read_sizes(sizes), algorithm, cluster.spread_ranks(ranks))
+    found = curves(planner, collective, read_sizes(sizes), [algorithm], ranks, "")
+    return [result for curve in found for result in curve.results]
 
 
 @dataclass(frozen=True)

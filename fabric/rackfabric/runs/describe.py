@@ -14,7 +14,7 @@ from rackfabric.routing.router import CutError, Router
 from rackfabric.runs.materials import Bill, bill_for, count_parts
 from rackfabric.runs.prices import read_prices
 from rackfabric.topology.clos import tier_count
-from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.topology.wiring import SCALE_UP, TIERS
 from rackfabric.traffic import AllPairs, Pairs
 
@@ -54,6 +54,7 @@ def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
     >>> describe(load_cluster("helios")).scale_up_bytes_per_s
     129600000000000.0
     """
+    cluster = as_cluster(cluster)
     wiring, out, hbm = cluster.wiring, cluster.settings.scale_out, cluster.settings.gpu.hbm_capacity
     parts = count_parts(cluster)
     if parts is None and prices is not None:

@@ -165,6 +165,8 @@ def _size(out: ScaleOut, racks: int, slots: int) -> _Plane:
     if out.tiers and out.tiers < needed:
         raise DoesNotFitError(f"the pods and oversubscription asked for need {needed} tiers, not {out.tiers}")
     ports = racks * slots * out.ports_per_plane
+    if out.design == "rail-only" and needed == 2:
+        needed = 1  # A rail that fits one switch has no uplinks to thin out, and is not split to get some.
     if (out.tiers or needed) == 1 and ports <= out.radix:
         return _Plane(np.zeros((racks, slots), np.int64), 1, np.zeros(0, np.int64))
     if out.tiers == 1:

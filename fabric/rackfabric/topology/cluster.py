@@ -14,11 +14,11 @@ from rackfabric.errors import InputError
 from rackfabric.files.where import located
 from rackfabric.topology.imported import wire_graph
 from rackfabric.topology.parts import Parts, find_parts
-from rackfabric.topology.presets import Topology, read_topology
+from rackfabric.topology.presets import Topology, flatten, read_topology
 from rackfabric.topology.racks import wire_racks
 from rackfabric.topology.settings import Settings
 from rackfabric.topology.wiring import Wiring
-from rackfabric.units import parse_numbers, parse_share
+from rackfabric.units import parse_numbers, parse_share, quoted
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -108,15 +108,14 @@ class Cluster:
         for name in [fail] if isinstance(fail, str) else fail:
             with located("fail"):
                 faults.append(Fault(name, self.find_parts(name)))
-        for name, share in (degrade or {}).items():
+        for name, share in shares_by_name(degrade or {}).items():
             with located(f"degrade {name}"):
                 faults.append(Fault(name, self.find_parts(name), parse_share(share)))
         return self.with_faults(faults)
 
     def spread_ranks(self, ranks: int | None = None) -> Ints:
         """Return the GPUs of `ranks` ranks spread evenly over the racks, first GPUs first."""
-        if ranks is None:
-            return np.arange(self.gpus)
+        ranks = self.gpus if ranks is None else ranks
         if isinstance(ranks, bool) or not isinstance(ranks, int | np.integer) or ranks < 1:
             raise InputError(f"ranks is {ranks!r}. Give a whole number from 1 to {self.gpus:,}.")
         if ranks > self.gpus:
@@ -125,7 +124,35 @@ class Cluster:
                 f"{ranks:,} ranks do not fit the {self.gpus:,} GPUs of {self.racks:,} {self.name} "
                 f"rack{'s' * (self.racks > 1)}. Use {self.gpus:,} ranks or fewer{more}."
             )
-        return np.sort(np.argsort(self.wiring.gpus.numbers, kind="stable")[:ranks])
+        gpus = np.sort(np.argsort(self.wiring.gpus.numbers, kind="stable")[:ranks])
+        for name, members in self.vpods.items():
+            if 0 < np.isin(gpus, members).sum() < ranks:
+                raise InputError(
+                    f"these ranks lie both in and outside vPod {name!r}, and vPods are isolated. "
+                    "Use fewer ranks, or a scenario with a job in each vPod."
+                )
+        return gpus
+
+
+def as_cluster(given: object) -> Cluster:
+    if not isinstance(given, Cluster):
+        raise InputError(f"expected a cluster, not {quoted(given)}. Make one with load_cluster.")
+    return given
+
+
+def shares_by_name(degrade: Any) -> Any:
+    """Return slow parts as a table, also if they are written `NAME=0.5`, alone or in a list."""
+    if not isinstance(degrade, str | list | tuple):
+        return degrade
+    shares = {}
+    for text in [degrade] if isinstance(degrade, str) else degrade:
+        name, equals, share = str(text).rpartition("=")
+        if not (equals and name.strip() and share.strip()):
+            raise InputError(
+                f"{quoted(text)} needs the share of its rate that is left, as in rack0/gpu5/nic1=0.5."
+            )
+        shares[name.strip()] = share.strip()
+    return shares
 
 
 def load_cluster(
@@ -149,8 +176,11 @@ def load_cluster(
     """
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
         raise InputError(f"seed is {seed!r}. Give a whole number from 0 to 2^63 - 1.")
-    changes = dict(settings or {}) | ({} if racks is None else {"racks": racks})
-    chosen = read_topology(topology).overridden(changes)
+    chosen = read_topology(topology).overridden(settings or {})
+    if racks is not None:
+        if any(key == "racks" and figure.value != racks for key, figure in flatten(settings or {})):
+            raise InputError("the number of racks is given twice, and differently. Give it once.")
+        chosen = chosen.overridden({"racks": racks})
     checked = chosen.settings()
     with located(chosen.origin):
         wiring = wire_racks(checked) if chosen.graph is None else wire_graph(chosen.graph)
@@ -163,9 +193,7 @@ def _vpods(settings: Settings, gpus: int) -> dict[str, Ints]:
     taken = np.zeros(gpus, np.bool_)
     for name, numbers in settings.vpods.items():
         with located(f"vpods.{name}"):
-            members = np.unique(
-                parse_numbers(numbers if isinstance(numbers, list) else str(numbers), below=gpus)
-            )
+            members = np.unique(parse_numbers(numbers, below=gpus))
             if taken[members].any():
                 raise InputError(f"GPU {members[taken[members]][0]} is in another vPod too. Give it to one.")
         taken[members] = True

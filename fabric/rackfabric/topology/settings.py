@@ -173,7 +173,7 @@ class Settings(Model):
     description: str = ""
     caveat: str = ""
     racks: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
-    vpods: dict[str, str | int | list[int]] = Field(default_factory=dict)
+    vpods: dict[str, str | list[int]] = Field(default_factory=dict)
     gpu: Gpu = Field(default_factory=Gpu)
     rack: Rack | None = None
     scale_up: ScaleUp = Field(default_factory=ScaleUp)
@@ -181,3 +181,21 @@ class Settings(Model):
     routing: Routing = Field(default_factory=Routing)
     library: Library = Field(default_factory=Library)
     advertised: Advertised = Field(default_factory=Advertised)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_are_in_their_tables(cls, data: Any) -> Any:
+        given = data if isinstance(data, dict) else {}
+        tables = {
+            "rack": Rack,
+            "scale_up": ScaleUp,
+            "scale_out": ScaleOut,
+            "routing": Routing,
+            "library": Library,
+        }
+        for key in given.keys() - cls.model_fields.keys():
+            if homes := [f"{name}.{key}" for name, table in tables.items() if key in table.model_fields]:
+                raise InputError(f"unknown key {key!r}. Did you mean {' or '.join(homes)}?")
+        if isinstance(given.get("racks"), list):
+            raise InputError("racks is a count. For uneven racks, write rack.populated = [72, 68].")
+        return data

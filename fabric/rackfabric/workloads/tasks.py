@@ -68,6 +68,7 @@ class Job:
     gpus: Ints
     tasks: list[Task] = field(default_factory=list)
     start_s: float = 0.0
+    late_s: Mapping[int, float] | None = None  # ranks that join so long after the start
 
     def add(self, task: Task) -> int:
         """Append a task and return its number."""

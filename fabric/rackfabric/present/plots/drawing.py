@@ -138,6 +138,12 @@ def _graph(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
     if cluster.topology.graph and len(near) > 2:
         places = {node: (float(x), float(y)) for node, (x, y) in nx.kamada_kawai_layout(near).items()}
     _cables(axes, bundles.source[cabled], bundles.target[cabled], places, alpha=0.7)
+    one_way = wiring.links.bundle[wiring.links.reverse == np.arange(len(wiring.link_tier))]
+    for a, b in zip(bundles.source[one_way].tolist(), bundles.target[one_way].tolist(), strict=True):
+        if a in places and b in places:
+            axes.annotate(
+                "", places[b], places[a], arrowprops={"arrowstyle": "-|>", "color": style.GREY, "shrinkB": 14}
+            )
     for node, place in places.items():
         name = wiring.node_name(node) if wiring.given_names else f"gpu{node}"
         role, edge = "gpu" if node < cluster.gpus else "switch", _DAMAGED if damaged[node] else style.GREY

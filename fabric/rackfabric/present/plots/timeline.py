@@ -13,6 +13,7 @@ from rackfabric.engine.load import Load
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
 from rackfabric.engine.usage import OverTime
 from rackfabric.present.plots import style
+from rackfabric.topology.cluster import Fault
 from rackfabric.topology.wiring import TIERS
 from rackfabric.workloads.tasks import Collective
 
@@ -21,7 +22,9 @@ _MOST_JOBS = 8
 Lanes = Sequence[Sequence[TaskRun]]
 
 
-def gantt_and_utilization(jobs: Sequence[tuple[str, Lanes]], used: OverTime, title: str) -> Figure:
+def gantt_and_utilization(
+    jobs: Sequence[tuple[str, Lanes]], used: OverTime, faults: Sequence[Fault], title: str
+) -> Figure:
     each = max(_MOST_ROWS // len(jobs), 1)
     rows = [(name if k == 0 else "", lane) for name, lanes in jobs for k, lane in enumerate(lanes[:each])][
         :_MOST_ROWS
@@ -56,6 +59,11 @@ def gantt_and_utilization(jobs: Sequence[tuple[str, Lanes]], used: OverTime, tit
     below.set(
         title="Link utilization", xlabel=f"time ({unit})", ylabel="payload (% of raw rate)", ylim=(0, 105)
     )
+    for number, fault in enumerate(fault for fault in faults[:_MOST_JOBS] if fault.at_s < end_s):
+        span = fault.at_s * scale, min(fault.repair_s, end_s) * scale
+        text = f"{style.label(fault.name, 24)} " + (f"at {fault.factor:.0%}" if fault.factor else "dead")
+        look = {"linestyle": ("--", ":", "-.")[number % 3], "color": style.COLOURS[3], "linewidth": 1.5}
+        below.plot(np.repeat(span, 2), [0, 102, 102, 0], label=text, **look)
     if used.peak:
         below.legend(loc="upper left", bbox_to_anchor=(1, 1))
     for axes in (gantt, below):

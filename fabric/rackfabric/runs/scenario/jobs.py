@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import cast
 
 import numpy as np
@@ -33,31 +34,26 @@ class BuiltJob:
     figures: Callable[[JobRun], Figures] | None = None
 
 
-def build_job(name: str, table: JobTable, cluster: Cluster, gpus: Ints, shelf: Shelf) -> BuiltJob:
+def build_job(
+    name: str, table: JobTable, cluster: Cluster, gpus: Ints, shelf: Shelf, sharing: str = "auto"
+) -> BuiltJob:
     if (llm := table.train or table.serve) is not None:
         with located("train" if table.train else "serve"):
             shape = shelf.get(("model", llm.model), lambda base: read_model(llm.model, base))
             built = BuiltJob(*llm.build(name, cluster, gpus, shape))
     else:
-        built = BuiltJob(Job(name, gpus, _tasks(table, len(gpus), cluster.seed, shelf)))
+        built = BuiltJob(
+            Job(name, gpus, _tasks(table, len(gpus), cluster.seed, shelf, apart=sharing == "fair"))
+        )
     with located("late"):
         late_s = _late_s(table.late, len(gpus))
-    tasks = _repeated(built.job.tasks, table.repeat)
-    if late_s:
-        tasks = [
-            task if task.after else replace(task, late_s=_later(late_s, task.late_s or {})) for task in tasks
-        ]
-    return replace(built, job=Job(name, gpus, tasks, table.start))
+    return replace(built, job=Job(name, gpus, _repeated(built.job.tasks, table.repeat), table.start, late_s))
 
 
 def _late_s(late: Mapping[str, float], ranks: int) -> dict[int, float]:
     return {
         rank: delay_s for numbers, delay_s in late.items() for rank in parse_numbers(numbers, below=ranks)
     }
-
-
-def _later(first: Mapping[int, float], second: Mapping[int, float]) -> dict[int, float]:
-    return {rank: first.get(rank, 0.0) + second.get(rank, 0.0) for rank in {*first, *second}}
 
 
 def _check_task_count(count: int) -> None:
@@ -78,32 +74,41 @@ def _repeated(tasks: list[Task], times: int) -> list[Task]:
     return rounds
 
 
-def _tasks(table: JobTable, ranks: int, seed: int, shelf: Shelf) -> list[Task]:
-    steps = table.steps or []
-    ends = np.cumsum([step.repeat for step in steps]).tolist()
-    _check_task_count(ends[-1] * table.repeat)
-    last_of: dict[str, int] = {}
-    for step, end in zip(steps, ends, strict=True):
-        if step.name is not None and last_of.setdefault(step.name, end - 1) != end - 1:
-            raise InputError(f"two steps are named {step.name!r}. Rename one.")
-    groups = {}
+def _tasks(table: JobTable, ranks: int, seed: int, shelf: Shelf, apart: bool) -> list[Task]:
+    """Return a task for each repeat of each step, and if groups are to run `apart`, for each group."""
+    steps, groups = table.steps or [], {}
     for name, given in table.groups.items():
         with located(f"groups.{name}"):
             groups[name] = _groups(given, ranks)
+    widths = [len(groups[step.group]) if apart and step.group in groups else 1 for step in steps]
+    ends = list(accumulate(step.repeat * width for step, width in zip(steps, widths, strict=True)))
+    _check_task_count(ends[-1] * table.repeat)
+    last_of: dict[str, range] = {}
+    for step, width, end in zip(steps, widths, ends, strict=True):
+        if step.name in last_of:
+            raise InputError(f"two steps are named {step.name!r}. Rename one.")
+        if step.name is not None:
+            last_of[step.name] = range(end - width, end)
 
     tasks: list[Task] = []
-    for number, step in enumerate(steps):
+    after: tuple[int, ...] = ()
+    for number, (step, width) in enumerate(zip(steps, widths, strict=True)):
         with located(f"steps[{number}]"):
             for before in step.after or []:
                 if before not in last_of:
                     raise unknown("step", before, last_of)
-            work = _work(step, _ranks_of(step, groups, ranks), seed, shelf)
-            late_s = _late_s(step.late, ranks) or None
-        in_order = (len(tasks) - 1,) if tasks else ()
-        after = in_order if step.after is None else tuple(sorted({last_of[name] for name in step.after}))
+            members = _ranks_of(step, groups, ranks)
+            works = [_work(step, rows, seed, shelf) for rows in np.split(members, width)]
+            late_s = _late_s(step.late, ranks)
+            for rank in np.setdiff1d(list(late_s), members) if late_s else ():
+                raise InputError(
+                    f"rank {rank} is late for a step that it has no part in. Remove it from `late`."
+                )
+        if step.after is not None:
+            after = tuple(sorted({task for name in step.after for task in last_of[name]}))
         for _ in range(step.repeat):
-            tasks.append(Task(step.name or step.kind, work, after, late_s))
-            after = (len(tasks) - 1,)
+            tasks += [Task(step.name or step.kind, work, after, late_s) for work in works]
+            after = tuple(range(len(tasks) - width, len(tasks)))
     return tasks
 
 

@@ -20,8 +20,8 @@ class StepResult:
     """One step. For compute, everything from `algorithm` on is None.
 
     Launch, latency and transfer are the step's times with the fabric to itself, and `delay_s` is what
-    other traffic, late ranks and faults during the step added. For listed or generated traffic the size is
-    all bytes sent, and there is no bus bandwidth or bound.
+    other traffic, late ranks and faults during the step added; a repair can make it negative. For listed
+    or generated traffic the size is all bytes sent, and there is no bus bandwidth or bound.
     """
 
     name: str
@@ -76,7 +76,7 @@ def job_result(
     for task_run in run.tasks:
         if task_run.passages:
             transfers[task_run.task.work].append(task_run)
-    # The repeats of a step share the bottleneck of the slowest: finding one takes a pass over the run.
+    # A step's delayed repeats share the slowest one's bottleneck: finding it takes a pass over the run.
     ranked = sorted(transfers, key=lambda work: -sum(map(_time_s, transfers[work])))
     named = ranked[:1] if built.figures else ranked
     bottlenecks = {work: _bottleneck(timeline, max(transfers[work], key=_time_s)) for work in named}
@@ -101,8 +101,12 @@ def _time_s(run: TaskRun) -> float:
     return run.end_s - run.start_s
 
 
+def _as_planned(run: TaskRun) -> bool:
+    return run.plan is not None and _time_s(run) <= run.plan.time_s * (1 + 1e-6)
+
+
 def _bottleneck(timeline: Timeline, run: TaskRun) -> str:
-    if run.plan and _time_s(run) <= run.plan.time_s * (1 + 1e-6):
+    if run.plan and _as_planned(run):
         return str(run.plan.bottleneck)
     return str(
         shared_bottleneck(timeline, max(run.passages, key=lambda passage: passage.end_s - passage.start_s))
@@ -141,7 +145,9 @@ def _step(
         transfer_s=plan.transfer_s,
         delay_s=delay_s if abs(delay_s) > 1e-12 * run.end_s else 0.0,
         bound_s=bounds_s.get(work),
-        bottleneck=bottlenecks.get(work, NO_BOTTLENECK),
+        bottleneck=str(plan.bottleneck or NO_BOTTLENECK)
+        if _as_planned(run)
+        else bottlenecks.get(work, NO_BOTTLENECK),
     )
 
 

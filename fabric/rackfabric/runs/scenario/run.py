@@ -65,10 +65,10 @@ def prepare(scenario: Scenario) -> Prepared:
             with located(f"job[{number}]"):
                 if names[number] in names[:number]:
                     raise InputError(f"another job is named {names[number]!r} too. Rename one.")
-                jobs.append(build_job(names[number], job, cluster, gpus, scenario.shelf))
+                jobs.append(build_job(names[number], job, cluster, gpus, scenario.shelf, planner.sharing))
         for number, fault in enumerate(table.fault):
             with located(f"fault[{number}]"):
-                faults.append(_fault(fault, cluster))
+                faults += _faults(fault, cluster)
     return Prepared(scenario, table, planner, jobs, faults)
 
 
@@ -77,10 +77,12 @@ def _planner(cluster: Mapping[str, Any], scenario: Scenario) -> Planner:
     return Planner(build_cluster(cluster, scenario.shelf), options.sharing, options.tolerance)
 
 
-def _fault(table: FaultTable, cluster: Cluster) -> Fault:
-    name = table.fail or table.degrade or ""
+def _faults(table: FaultTable, cluster: Cluster) -> list[Fault]:
     delay_s = cluster.settings.routing.reroute_delay if table.reroute_delay is None else table.reroute_delay
-    return Fault(name, cluster.find_parts(name), table.to or 0.0, table.at, table.repair or inf, delay_s)
+    return [
+        Fault(name, cluster.find_parts(name), share, table.at, table.repair or inf, delay_s)
+        for name, share in [*((name, 0.0) for name in table.fail), *table.degrade.items()]
+    ]
 
 
 def run_jobs(prepared: Prepared, detailed: bool = False) -> tuple[list[JobResult], Timeline]:

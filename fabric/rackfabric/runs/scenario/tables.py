@@ -8,9 +8,10 @@ from rackfabric import limits
 from rackfabric.collectives.catalog import ALGORITHMS, COLLECTIVES
 from rackfabric.engine.planner import SHARINGS
 from rackfabric.errors import InputError
-from rackfabric.files.schema import Model, Share, Size, Time, one_of
+from rackfabric.files.schema import Model, Share, Size, Time, fold_key, one_of
 from rackfabric.runs.bench import read_sizes
 from rackfabric.runs.llm_jobs import ServeTable, TrainTable
+from rackfabric.topology.cluster import shares_by_name
 
 
 def _one_or_many(value: Any) -> Any:
@@ -19,10 +20,23 @@ def _one_or_many(value: Any) -> Any:
 
 Names = Annotated[list[str], BeforeValidator(_one_or_many)]
 Numbers = str | list[int]
+Shares = Annotated[dict[str, Share], BeforeValidator(shares_by_name)]
 Positive = Annotated[int, Field(ge=1, le=10**9)]
 Repeat = Annotated[int, Field(ge=1, le=limits.MAX_TASKS)]
 CollectiveName = Annotated[str, one_of("collective", *COLLECTIVES)]
 AlgorithmName = Annotated[str, one_of("algorithm", *ALGORITHMS)]
+
+
+def _answering(guesses: dict[tuple[str, ...], str]) -> Any:
+    """Return a validator that meets keys which people guess with the way to say what they mean."""
+
+    def check(_: type, data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            for advice in (advice for keys, advice in guesses.items() if fold_key(key) in keys):
+                raise InputError(f"unknown key {key!r}: {advice}.")
+        return data
+
+    return model_validator(mode="before")(classmethod(check))
 
 
 def exactly_one(table: Model, *keys: str) -> str:
@@ -43,23 +57,26 @@ class ClusterTable(Model):
     sharing: Annotated[str, one_of("sharing", *SHARINGS)] = "auto"
     tolerance: Annotated[Share, Field(lt=1)] = 0.0
     fail: Names = Field(default_factory=list)
-    degrade: dict[str, Share] = Field(default_factory=dict)
+    degrade: Shares = Field(default_factory=dict)
 
 
 class FaultTable(Model):
-    """A part that dies, or slows `to` a share of its rate, at a set time."""
+    """Parts that die or slow down at a set time."""
 
-    fail: str | None = None
-    degrade: str | None = None
-    to: Share | None = None
+    fail: Annotated[Names, Field(max_length=limits.MAX_TIMED_FAULTS)] = Field(default_factory=list)
+    degrade: Shares = Field(default_factory=dict)
     at: Time = 0.0
     repair: Time | None = None
     reroute_delay: Time | None = None
 
+    _guesses = _answering(
+        {("part", "name", "target", "factor", "to"): 'write fail = "NAME" or degrade = "NAME=0.5"'}
+    )
+
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if (exactly_one(self, "fail", "degrade") == "degrade") != (self.to is not None):
-            raise InputError("`degrade` needs `to`, the share of the rate that is left; `fail` takes none.")
+        if not self.fail and not self.degrade:
+            raise InputError('name a part, as fail = "rack0/switch3" or degrade = "rack0/gpu5/nic1=0.5".')
         if self.repair is not None and self.repair <= self.at:
             raise InputError("`repair` is a time on the same clock as `at`, and must come after it.")
         return self
@@ -109,6 +126,36 @@ class StepTable(Model):
     skew: Annotated[float, Field(ge=0, le=10)] = 0.0
     bytes_per_value: Annotated[float, Field(gt=0, le=16)] = 2.0
 
+    _guesses = _answering(
+        {
+            (
+                "needs",
+                "depends_on",
+                "depends",
+                "deps",
+                "wait_for",
+            ): 'name earlier steps with after = ["NAME"]',
+            ("matrix", "flows", "file", "csv"): 'give a file of flows, or a matrix, as traffic = "FILE.csv"',
+            ("root",): 'the root is the first of the step\'s ranks, as in ranks = "5,0-4"',
+            ("incast", "permutation", "moe"): 'write pattern = "incast", "permutation" or "moe-dispatch"',
+        }
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_its_kind_rightly(cls, data: Any) -> Any:
+        given = data if isinstance(data, dict) else {}
+        if fold_key(given.get("collective")).replace("_", "") == "alltoallv":
+            raise InputError(
+                'for all-to-all-v, give the flows in place of a collective: traffic = "FILE.csv".'
+            )
+        for key in ("traffic", "collective"):
+            if given.get(key) in ("incast", "permutation", "moe-dispatch", "moe-combine"):
+                raise InputError(f'write pattern = "{given[key]}" in place of `{key}`.')
+        if isinstance(given.get("ranks"), int):
+            raise InputError('the ranks of a step are listed, not counted: ranks = "0-3".')
+        return data
+
     @property
     def kind(self) -> str:
         return self.collective or self.pattern or ("traffic" if self.traffic is not None else "compute")
@@ -142,6 +189,10 @@ class JobTable(Model):
     steps: Annotated[list[StepTable], Field(min_length=1)] | None = None
     train: TrainTable | None = None
     serve: ServeTable | None = None
+
+    _guesses = _answering(
+        {("gpus", "size", "count"): 'give a count as ranks = 72, or GPUs as ranks = "0-71"'}
+    )
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -186,6 +237,19 @@ class ScenarioTable(Model):
     )
     bench: Annotated[list[BenchTable], BeforeValidator(_one_or_many), Field(max_length=limits.MAX_JOBS)] = (
         Field(default_factory=list)
+    )
+
+    _guesses = _answering(
+        {
+            (
+                "routing",
+                "scale_up",
+                "scale_out",
+                "library",
+            ): "it goes under [cluster], as in [cluster.routing]",
+            ("seed", "ideal", "sharing", "racks", "topology", "fail"): "it goes under [cluster]",
+            ("vpod", "vpods"): 'under [cluster], write vpods = { NAME = "0-35" }',
+        }
     )
 
     @model_validator(mode="after")

@@ -1,0 +1,43 @@
+"""From a scenario or a study to its whole answer: what `rackfabric run` does."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rackfabric.errors import NoAnswerError
+from rackfabric.present.answer import Answer
+from rackfabric.present.folder import write_folder
+from rackfabric.present.scenario import scenario_answer
+from rackfabric.runs.scenario.run import prepare, run_benches, run_jobs
+from rackfabric.runs.scenario.source import Scenario, read_scenario
+
+
+def answer_to(scenario: Scenario, detailed: bool) -> tuple[Answer, str | None]:
+    """Return the answer, and for a study that has none to give, why it falls short."""
+    if not scenario.study:
+        prepared = prepare(scenario)
+        return scenario_answer(prepared, *run_jobs(prepared, detailed), run_benches(prepared)), None
+    from rackfabric.present.studies.answers import study_answer
+    from rackfabric.studies.runner import Execution, running
+    from rackfabric.studies.study import Study
+
+    with running(Execution()) as runner:
+        return study_answer(Study.of(scenario), runner)
+
+
+def write_report(
+    scenario: str | Path | Mapping[str, Any], folder: str | Path, *, cluster: Mapping[str, Any] | None = None
+) -> Path:
+    """Run a scenario or a study, write all that `--out` writes into `folder`, and return its report.html.
+
+    The other arguments are those of `run`. If no design meets a plan, the report shows the nearest, and
+    NoAnswerError is raised once it is written.
+    """
+    source = read_scenario(scenario).reconsidered(cluster or {})
+    answer, shortfall = answer_to(source, detailed=True)
+    given = "scenario" if isinstance(scenario, Mapping) else repr(str(scenario))
+    changes = f", cluster={dict(cluster)!r}" if cluster else ""
+    write_folder(answer, Path(folder), f"rackfabric.write_report({given}, 'results'{changes})")
+    if shortfall:
+        raise NoAnswerError(shortfall)
+    return Path(folder) / "report.html"

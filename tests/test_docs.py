@@ -1,0 +1,103 @@
+"""The manual's commands and examples run, and give what it says."""
+
+import doctest
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import rackfabric
+from rackfabric.files import shipped
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", ROOT / "plots" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def blocks(text, language):
+    return [match[2] for match in BLOCK.finditer(text) if match[1] == language]
+
+
+def sections(page):
+    return [
+        pytest.param(text, id=text.split("\n")[0])
+        for text in (ROOT / page).read_text().split("\n## ")
+        if "```sh" in text
+    ]
+
+
+@pytest.mark.parametrize("text", sections("README.md") + sections("docs/tutorial.md"))
+def test_commands_run_and_print_what_follows_them(cli, text):
+    printed, ran = "", 0
+    for language, body in BLOCK.findall(text):
+        if language == "toml":
+            Path(re.search(r"Save this as `(.+?)`", text)[1]).write_text(body)
+        for line in body.splitlines() if language == "sh" else []:
+            words = shlex.split(line.replace("python3 do.py", "rackfabric"), comments=True)
+            if words[1] != "test":
+                done = cli(*words[1:])
+                assert done.status == 0, done.err
+                assert all(
+                    Path(words[k + 1]).exists() for k, word in enumerate(words) if word in ("--out", "--plot")
+                )
+                printed, ran = done.out, ran + 1
+        for line in body.splitlines() if language == "text" else []:
+            assert line in printed
+    assert ran
+
+
+@pytest.mark.parametrize(
+    "code", blocks((ROOT / "docs/python.md").read_text(), "python"), ids=lambda _: "example"
+)
+def test_python_examples_hold(code):
+    assert "assert " in code
+    exec(code, {})
+
+
+def test_the_references_example_files_load(tmp_path):
+    scenario, topology = (tmp_path / "scenario.toml"), (tmp_path / "topology.toml")
+    for path, text in zip(
+        (scenario, topology), blocks((ROOT / "docs/files.md").read_text(), "toml"), strict=True
+    ):
+        path.write_text(text)
+    assert [job.ranks for job in rackfabric.run(scenario).jobs] == [72, 36]
+    assert rackfabric.describe(rackfabric.load_cluster(topology)).scale_out_planes == 8
+
+
+def test_docstring_examples_hold():
+    homes = {
+        getattr(rackfabric, name).__module__
+        for name in rackfabric.__all__
+        if callable(getattr(rackfabric, name))
+    }
+    results = [
+        doctest.testmod(sys.modules[home]) for home in {*homes, rackfabric.solver.finish_times.__module__}
+    ]
+    assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
+
+
+def test_every_public_name_is_in_the_manual():
+    text = (ROOT / "docs/python.md").read_text()
+    assert [name for name in rackfabric.__all__ if f"`{name}" not in text] == ["__version__"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+
+
+def test_the_gallery_is_that_of_the_shipped_scenarios():
+    remake = runpy.run_path(str(ROOT / "plots/remake.py"))
+    wanted = {file for name in shipped.names("scenarios") for file in remake["file_names"](name)}
+    assert {path.name for path in (ROOT / "plots").glob("*.png")} == wanted
+    assert (ROOT / "plots/README.md").read_text() == remake["index"]()
