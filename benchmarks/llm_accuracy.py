@@ -119,6 +119,7 @@ def fit():
 
 
 def report():
+    """Print the tables, and return whether the training runs are within 10% on average and 15% at worst."""
     print("| Run | GPUs | Measured (s) | Predicted (s) | Error | Fitted |\n|---|---|---|---|---|---|")
     errors = []
     for run in RUNS:
@@ -139,6 +140,7 @@ def report():
             f"{m} | {p:.0f} | {p / m - 1:+.0%}" for m, p in zip(measured_us, deepep_us(ranks), strict=True)
         )
         print(f"| {ranks} | {' | '.join(cells)} |")
+    return fmean(e for e, _ in errors) <= 0.10 and max(errors)[0] <= 0.15
 
 
 if __name__ == "__main__":
@@ -146,4 +148,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--fit", action="store_true")
-    fit() if parser.parse_args().fit else report()
+    if parser.parse_args().fit:
+        fit()
+    elif not report():
+        raise SystemExit("The training runs miss their target.")

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rackfabric.present.answer import Answer, Table, counted
-from rackfabric.present.bench import where
+from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note, drawn, gigabytes
 from rackfabric.runs.llm_jobs import figures_of
 from rackfabric.runs.serve import DecodePoint, ServeResult
@@ -72,7 +72,7 @@ def _summary(result: ServeResult) -> Table:
         ["weights a GPU", f"{gigabytes(result.weight_bytes_per_gpu)} of {gigabytes(result.hbm_bytes)}"],
         [
             "KV cache a GPU",
-            f"{gigabytes(result.kv_cache_bytes_per_gpu)}; the largest batch that fits is {result.max_batch:,}",
+            f"{gigabytes(result.kv_cache_bytes_per_gpu)}; the largest batch is {result.max_batch:,}",
         ],
     ]
     return Table("", ["figure", "value"], rows)

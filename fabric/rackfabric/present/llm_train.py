@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rackfabric.present.answer import Answer, Table, counted
-from rackfabric.present.bench import where
+from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note, drawn, gigabytes
 from rackfabric.runs.llm_jobs import figures_of
 from rackfabric.runs.train import TrainResult
@@ -75,7 +75,7 @@ def train_answer(cluster: Cluster, result: TrainResult, given: Mapping[str, Any]
             _summary(result),
             Table("Where the time goes", ["part", "time", "of the step"], time_rows),
             Table(
-                f"The fullest GPU's {gigabytes(result.hbm_bytes)} of HBM",
+                f"The fullest GPU, of {gigabytes(result.hbm_bytes)}",
                 ["use", "size", "of HBM"],
                 memory_rows,
             ),
@@ -106,7 +106,10 @@ def _summary(result: TrainResult) -> Table:
 def search_answer(cluster: Cluster, found: SearchResult, given: Mapping[str, Any]) -> Answer:
     best = found.layouts[0]
     title = f"The fastest layouts for {best.model} on {where(cluster)}"
-    unsettled = "The search stopped at its limit: a layout that it did not simulate may belong in the list."
+    unsettled = (
+        f"The search met its limit of work: from rank {found.certain + 1} on, a layout that it did not "
+        "simulate may belong in the list. Hold some options to narrow it."
+    )
     bars = {
         f"{_cuts(r)}{f', {r.idle_gpus:,} idle' * (r.idle_gpus > 0)}": step_parts_s(r) for r in found.layouts
     }
@@ -114,8 +117,9 @@ def search_answer(cluster: Cluster, found: SearchResult, given: Mapping[str, Any
     return Answer(
         title=title,
         finding=(
-            f"The best is {_cuts(best)}, with {counted(best.idle_gpus, 'GPU')} idle: {best.tokens_per_s:,.0f} "
-            f"tokens/s, or {best.mfu_with_idle:.1%} MFU of all GPUs. Run it with {_options(best)}."
+            f"The best is {_cuts(best)}, with {counted(best.idle_gpus, 'GPU')} idle: "
+            f"{best.tokens_per_s:,.0f} tokens/s, or {best.mfu_with_idle:.1%} MFU of all GPUs. "
+            f"Run it with {_options(best)}."
         ),
         data={**_data(best), **vars(found), "layouts": [_data(result) for result in found.layouts]},
         rows=[{"rank": rank, **figures_of(result)} for rank, result in enumerate(found.layouts, 1)],
@@ -130,7 +134,11 @@ def search_answer(cluster: Cluster, found: SearchResult, given: Mapping[str, Any
         figures={"layouts": drawn("steps", bars, title)},
         clusters=[cluster],
         inputs={"model": best.model, **given},
-        warnings=[*best.warnings, *[unsettled] * (not found.exhaustive), *compute_note(cluster)],
+        warnings=[
+            *best.warnings,
+            *[unsettled] * (found.certain < len(found.layouts)),
+            *compute_note(cluster),
+        ],
     )
 
 

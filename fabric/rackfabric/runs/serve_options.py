@@ -60,7 +60,7 @@ def split_racks(domain: Ints, prefill_racks: int) -> Pools:
 
 
 def whole_groups(ranks: Ints, domain: Ints, group: int) -> Ints:
-    """Return the ranks that are used: whole groups in each domain if they fit one, or else spread out."""
+    """Return the ranks in use: whole groups in each domain if they fit one, or else spread out."""
     sizes = np.unique(domain[ranks], return_counts=True)[1]
     rack, place = expand(sizes)
     if group <= sizes.max():

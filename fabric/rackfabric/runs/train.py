@@ -21,6 +21,7 @@ from rackfabric.workloads.tasks import Job
 from rackfabric.workloads.training import training_pipeline
 
 _MOST_TASKS_UNFOLDED = 5_000  # under half a second
+_FOLDED_ROUNDS = 2 + 3
 
 
 @dataclass(frozen=True)
@@ -152,12 +153,22 @@ class TrainingStep:
         Once the pipeline is full, every round of micro-batches takes as long as the one before. So a long
         step is simulated with two rounds and with three, and the difference is repeated.
         """
-        stages = self.layout.pp
-        rounds, rest = divmod(self.layout.micro_batches, stages)
-        if rounds < 6 or count_tasks(self.pipeline) < _MOST_TASKS_UNFOLDED:
+        if not self._is_folded:
             return self.result(self.simulated(planner))
-        two, three = (self.simulated(planner, n * stages + rest) for n in (2, 3))
+        rounds = self.layout.micro_batches / self.layout.pp
+        two, three = (self.simulated(planner, n * self.layout.pp) for n in (2, 3))
         return self.result(blend([two, three], [3 - rounds, rounds - 2]))
+
+    @property
+    def _is_folded(self) -> bool:
+        long = self.layout.micro_batches > _FOLDED_ROUNDS * self.layout.pp
+        return long and count_tasks(self.pipeline) > _MOST_TASKS_UNFOLDED
+
+    @property
+    def tasks_alone(self) -> int:
+        """About how many tasks `alone` simulates."""
+        folded = replace(self.pipeline, micro_batches=_FOLDED_ROUNDS * self.layout.pp)
+        return count_tasks(folded if self._is_folded else self.pipeline)
 
     def result(self, parts: Breakdown) -> TrainResult:
         shape, layout, roofline, step_s = self.shape, self.layout, self.roofline, parts.step_s

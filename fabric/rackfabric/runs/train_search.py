@@ -1,10 +1,11 @@
 """Rank the training layouts that fit, by simulating those that could be among the fastest.
 
 Layouts wait in one queue under a time that they cannot beat. Whichever is first has that floor raised by a
-closer and dearer look: at its compute, at its chunks, then at its transfers. Only one that is still first
-after all three is simulated.
+closer and dearer look: at its chunks, the transfers within a pass, then its gradients. Only one that is still
+first after all of them is simulated.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from heapq import heappop, heappush
@@ -33,24 +34,25 @@ from rackfabric.workloads.models import ModelSource, read_model
 from rackfabric.workloads.shape import ModelShape
 
 _MICRO_BATCHES, _INTERLEAVES = (1, 2, 4), (1, 2, 3, 4, 6, 8)
-_MOST_STAGES, _FEWEST_CONTEXT_TOKENS = 64, 2048
+_MOST_STAGES, _FEWEST_CONTEXT_TOKENS = 32, 2048  # stages x stages x interleave is held to 32 x 32 too
 # Work is bounded by counts and not by the clock, so that the same input gives the same ranking.
-_SIMULATIONS_FOR_A_ROW, _ROUTED_FOR_A_ROW = 5, 150
-_CUT, _VARIANT, _ROUTED = range(3)
+_CUT, _CHUNKS, _PASSES, _STEP = range(4)
+_LOOKS_FOR_A_ROW = {_CUT: 400, _CHUNKS: 150, _PASSES: 30, _STEP: 6}
+_TASKS_FOR_A_ROW = 12_000
 
 
 @dataclass(frozen=True)
 class SearchResult:
     """The fastest `layouts`, best first, each with its own tp, pp, cp and ep and its best other settings.
 
-    `considered` cuts divide the model and the batch, and `simulated` layouts were run. If not `exhaustive`,
-    the search stopped at its limit while some that it had not run could still have made the list.
+    `considered` cuts divide the model and the batch, and `simulated` layouts were run. No layout that was
+    not run could beat the first `certain` of the list, which is all of it unless the search met its limit.
     """
 
     layouts: list[TrainResult]
     considered: int
     simulated: int
-    exhaustive: bool
+    certain: int
 
 
 def search_layouts(
@@ -99,14 +101,16 @@ def rank_layouts(
             f"no layout with these options divides {base.gpus:,} GPUs or fewer and a global batch of "
             f"{base.global_batch:,}. Hold fewer options, or change the batch."
         )
-    exhaustive = search.run(top)
+    untried_s = search.run(top)
     if not search.best:
         raise NoAnswerError(
             f"no layout of {shape.name} with these options fits {base.gpus:,} GPUs with "
             f"{format_size(search.floors.roofline.hbm_bytes)} of HBM each. "
             "Add racks, shorten the sequences, or hold fewer options."
         )
-    return SearchResult(search.ranking()[:top], considered, search.simulated, exhaustive)
+    layouts = search.ranking()[:top]
+    certain = sum(result.step_time_s <= untried_s for result in layouts)
+    return SearchResult(layouts, considered, search.looks[_STEP], certain)
 
 
 def _cut_of(layout: Layout) -> tuple[int, ...]:
@@ -118,9 +122,10 @@ class _Search:
         self._planner, self._shape, self._options, self._base = planner, shape, options, base
         self.floors = Floors(planner, shape, base.precision)
         self.best: dict[tuple[int, ...], TrainResult] = {}
-        self.simulated = self._routed = 0
+        self.looks: Counter[int] = Counter()
         self._queue: list[tuple[float, int, int, Layout]] = []
         self._order = count()
+        self._tasks = 0
 
     def _wait(self, floor_s: float, look: int, layout: Layout) -> None:
         heappush(self._queue, (floor_s, next(self._order), look, layout))
@@ -135,7 +140,7 @@ class _Search:
         for layout in self._cuts():
             cuts.add(_cut_of(layout))
             if least_state_bytes(self._shape, layout.gpus) <= self.floors.roofline.hbm_bytes:
-                self._wait(self.floors.of_compute_s(layout, deepest), _CUT, layout)
+                self._wait(self.floors.of_model_s(replace(layout, interleave=deepest)), _CUT, layout)
         return len(cuts)
 
     def _cuts(self) -> Iterator[Layout]:
@@ -175,7 +180,8 @@ class _Search:
         # Fused attention keeps no scores, so recomputing them saves nothing.
         recomputes = [how for how in RECOMPUTES if how != "selective" or not roofline.fused_attention]
         for interleave in [cut.interleave] if given.interleave else _INTERLEAVES:
-            if not divides(self._shape, replace(cut, interleave=interleave)):
+            too_long = not given.interleave and interleave > max(_MOST_STAGES**2 // cut.pp**2, 1)
+            if too_long or not divides(self._shape, replace(cut, interleave=interleave)):
                 break
             zeros = [1, 2, 3] if given.zero is None else [cut.zero]
             for recompute in [cut.recompute] if given.recompute else recomputes:
@@ -186,36 +192,41 @@ class _Search:
                         zeros = zeros[:place]
                         break
 
-    def run(self, top: int) -> bool:
-        """Work the queue off, and tell whether the ranking was settled within the limits."""
-        to_beat_s, exhaustive = np.inf, True
+    def run(self, top: int) -> float:
+        """Work the queue off, and return the lowest floor of the layouts that a limit left untried."""
+        to_beat_s = untried_s = np.inf
         while self._queue and self._queue[0][0] < to_beat_s:
             floor_s, _, look, layout = heappop(self._queue)
             rival = self.best.get(_cut_of(layout))
             if rival and floor_s >= rival.step_time_s:
                 continue
-            spent = self.simulated >= _SIMULATIONS_FOR_A_ROW * max(top, 10)
-            if spent and len(self.best) >= top:
-                return False
-            if look == _CUT:
-                for variant in self._variants(layout):
-                    self._wait(self.floors.of_chunks_s(variant), _VARIANT, variant)
-            elif look == _VARIANT and self._routed < _ROUTED_FOR_A_ROW * max(top, 10):
-                self._routed += 1
-                self._wait(self.floors.of_transfers_s(layout), _ROUTED, layout)
-            elif look == _ROUTED and not (spent and rival):
-                self._simulate(layout, rival)
-                progress.report("layouts", min(len(self.best), top), top)
-                to_beat_s = self.ranking()[top - 1].step_time_s if len(self.best) >= top else np.inf
-            else:
-                exhaustive = False
-        return exhaustive
+            # Past a limit, the search only fills the list.
+            if self._is_spent(look, max(top, 10)) and (rival or len(self.best) >= top):
+                untried_s = min(untried_s, floor_s)
+                continue
+            self.looks[look] += 1
+            progress.report("layouts", min(len(self.best), top), top)
+            with progress.watched_by(None):
+                self._look_closer(look, layout)
+            if look == _STEP and len(self.best) >= top:
+                to_beat_s = self.ranking()[top - 1].step_time_s
+        return untried_s
 
-    def _simulate(self, layout: Layout, rival: TrainResult | None) -> None:
-        cluster = self._planner.cluster
-        step = TrainingStep(cluster, cluster.spread_ranks(layout.gpus), self._shape, layout, cluster.gpus)
-        with progress.watched_by(None):
+    def _is_spent(self, look: int, rows: int) -> bool:
+        return self.looks[look] >= _LOOKS_FOR_A_ROW[look] * rows or self._tasks >= _TASKS_FOR_A_ROW * rows
+
+    def _look_closer(self, look: int, layout: Layout) -> None:
+        if look == _CUT:
+            for variant in self._variants(layout):
+                self._wait(self.floors.of_chunks_s(variant), _CHUNKS, variant)
+        elif look == _CHUNKS:
+            self._wait(self.floors.of_passes_s(layout), _PASSES, layout)
+        elif look == _PASSES:
+            self._wait(self.floors.of_step_s(layout), _STEP, layout)
+        else:
+            cluster, cut = self._planner.cluster, _cut_of(layout)
+            step = TrainingStep(cluster, cluster.spread_ranks(layout.gpus), self._shape, layout, cluster.gpus)
             result = step.alone(self._planner)
-        self.simulated += 1
-        if not rival or result.step_time_s < rival.step_time_s:
-            self.best[_cut_of(layout)] = result
+            self._tasks += step.tasks_alone
+            if cut not in self.best or result.step_time_s < self.best[cut].step_time_s:
+                self.best[cut] = result

@@ -18,7 +18,7 @@ class _Config:
     def __init__(self, table: Mapping[str, Any]) -> None:
         self.values: dict[str, Any] = {}
         for key, value in table.items():
-            if value is not None and self.values.setdefault(fold_key(key), value) != value:
+            if value is not None and self.values.setdefault(fold_key(key), value) not in [value]:
                 raise InputError(f"{fold_key(key)[:60]!r} is given twice, in two spellings. Keep one.")
 
     def count(

@@ -102,20 +102,19 @@ class Stage:
 
     def chunk(self, held: Held) -> Chunk:
         if held not in self._chunks:
-            zero = self._layout.zero
-            self._chunks[held] = Chunk(
-                *self.passes(held),
-                send_on=self._sends[1],
-                send_back=self._sends[-1],
-                gather=self._buckets("all-gather", held) if zero else Buckets(),
-                reduce=self._buckets("reduce-scatter" if zero else "all-reduce", held),
-            )
+            self._chunks[held] = Chunk(*self.passes(held), self._sends[1], self._sends[-1], *self.syncs(held))
         return self._chunks[held]
 
     def passes(self, held: Held) -> tuple[Pass, Pass]:
         """Return a chunk's forward and backward pass."""
         compute = chunk_compute(self._layers, self._layout, held)
         return self._forward(held, compute), self._backward(held, compute)
+
+    def syncs(self, held: Held) -> tuple[Buckets, Buckets]:
+        """Return how a chunk's weights are gathered, and its gradients reduced."""
+        if not self._layout.zero:
+            return Buckets(), self._buckets("all-reduce", held)
+        return self._buckets("all-gather", held), self._buckets("reduce-scatter", held)
 
     def update(self, held: tuple[Held, ...]) -> Pass:
         layout = self._layout
