@@ -22,7 +22,7 @@ def file_names(name: str) -> dict[str, str | None]:
 
 
 def index() -> str:
-    page = "# Gallery\n\n`python3 do.py gallery` makes this page and its pictures from [scenarios/](../scenarios).\n"
+    page = "# Gallery\n\n`python3 do.py gallery` makes all of this from [scenarios/](../scenarios).\n"
     for name in shipped.names("scenarios"):
         table = read_scenario(name).table
         page += f"\n## {table['title']}\n\n" + (f"{table['finding']}\n\n" if "finding" in table else "")

@@ -53,6 +53,6 @@ def run(
 
 def open_scenario(name: str, flags: options.ClusterFlags) -> "Scenario":
     """Read a scenario or study and apply the options to it."""
-    from rackfabric.runs.scenario.source import read_scenario
+    from rackfabric.present.whole import opened
 
-    return read_scenario(name).reconsidered(flags.changes())
+    return opened(name, flags.changes())

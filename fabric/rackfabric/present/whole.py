@@ -1,6 +1,7 @@
 """From a scenario or a study to its whole answer: what `rackfabric run` does."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,21 @@ from rackfabric.present.folder import write_folder
 from rackfabric.present.scenario import scenario_answer
 from rackfabric.runs.scenario.run import prepare, run_benches, run_jobs
 from rackfabric.runs.scenario.source import Scenario, read_scenario
+
+
+def opened(scenario: str | Path | Mapping[str, Any], changes: Mapping[str, Any]) -> Scenario:
+    """Read a scenario or study, and change keys of its `[cluster]`."""
+    source = read_scenario(scenario)
+    if changes:
+        # The author's finding was about the cluster as written, and may no longer hold.
+        source = replace(
+            source, table={k: v for k, v in source.table.items() if k not in ("finding", "title")}
+        )
+    if source.study:
+        from rackfabric.studies.grid import overridden
+
+        return overridden(source, changes)
+    return source.with_cluster(changes)
 
 
 def answer_to(scenario: Scenario, detailed: bool) -> tuple[Answer, str | None]:
@@ -33,7 +49,7 @@ def write_report(
     The other arguments are those of `run`. If no design meets a plan, the report shows the nearest, and
     NoAnswerError is raised once it is written.
     """
-    source = read_scenario(scenario).reconsidered(cluster or {})
+    source = opened(scenario, cluster or {})
     answer, shortfall = answer_to(source, detailed=True)
     given = "scenario" if isinstance(scenario, Mapping) else repr(str(scenario))
     changes = f", cluster={dict(cluster)!r}" if cluster else ""

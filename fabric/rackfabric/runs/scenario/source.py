@@ -60,13 +60,6 @@ class Scenario:
                 self, table={**self.table, "cluster": merged(self.table.get("cluster", {}), changes)}
             )
 
-    def reconsidered(self, changes: Mapping[str, Any]) -> "Scenario":
-        """As `with_cluster`, but any change drops the title and finding, which may no longer hold."""
-        kept = {
-            key: value for key, value in self.table.items() if not changes or key not in ("title", "finding")
-        }
-        return replace(self, table=kept).with_cluster(changes)
-
 
 def read_scenario(scenario: str | Path | Mapping[str, Any]) -> Scenario:
     """Read a shipped scenario's name, a TOML file, or the same tables as a dict."""

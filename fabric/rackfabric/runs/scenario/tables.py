@@ -30,13 +30,13 @@ AlgorithmName = Annotated[str, one_of("algorithm", *ALGORITHMS)]
 def _answering(guesses: dict[tuple[str, ...], str]) -> Any:
     """Return a validator that meets keys which people guess with the way to say what they mean."""
 
-    def check(_: type, data: Any) -> Any:
+    def check(data: Any) -> Any:
         for key in data if isinstance(data, dict) else ():
             for advice in (advice for keys, advice in guesses.items() if fold_key(key) in keys):
                 raise InputError(f"unknown key {key!r}: {advice}.")
         return data
 
-    return model_validator(mode="before")(classmethod(check))
+    return model_validator(mode="before")(check)
 
 
 def exactly_one(table: Model, *keys: str) -> str:
