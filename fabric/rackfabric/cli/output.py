@@ -3,11 +3,13 @@
 import shlex
 import sys
 from dataclasses import dataclass
+from io import TextIOWrapper
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rackfabric.cli import status
 from rackfabric.errors import InputError, choose
+from rackfabric.printable import printable
 
 if TYPE_CHECKING:
     from rackfabric.present.answer import Answer
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
 def say(message: str) -> None:
     """Print a line on standard error. It may quote users' text, so control characters are spelled out."""
     status.clear()
-    print("".join(c if c.isprintable() else repr(c)[1:-1] for c in message), file=sys.stderr)
+    print(printable(message), file=sys.stderr)
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ def emit(answer: "Answer", output: Output) -> None:
 
         print_answer(answer)
     else:
+        if isinstance(sys.stdout, TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # data, whatever the locale
         sys.stdout.write(json_text(answer.json()) if output.format == "json" else csv_text(answer.rows))
     sys.stdout.flush()
     for note in (*answer.warnings, *(answer.caveats if output.format != "table" else ())):

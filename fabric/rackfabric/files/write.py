@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rackfabric.errors import InputError
+from rackfabric.printable import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -104,6 +105,5 @@ def _cell(value: Any) -> Any:
     if value is None or isinstance(value, int | float):
         return value
     text = json.dumps(value, default=_builtin) if isinstance(value, list | tuple | Mapping) else str(value)
-    if not text.isprintable():
-        text = "".join(c if c.isprintable() or c in "\n\t\u00a0" else repr(c)[1:-1] for c in text)
+    text = printable(text, keep="\n\t")
     return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -33,7 +33,7 @@ class Answer:
 
     `files` are further files for --out, by name. `clusters` are those simulated, the main one first:
     their caveats go wherever the answer does, and their figures into the report and inputs.json, beside
-    `inputs`. `warnings` are about this run alone.
+    `inputs`. `warnings` are about this run alone. `assumed` are more assumptions, for the report.
     """
 
     title: str
@@ -46,6 +46,7 @@ class Answer:
     clusters: Sequence[Cluster] = ()
     inputs: Mapping[str, Any] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    assumed: Sequence[Table] = ()
 
     @property
     def caveats(self) -> list[str]:
@@ -63,6 +64,9 @@ def stamp() -> dict[str, Any]:
 def _caveats(cluster: Cluster) -> Iterable[str]:
     if cluster.ideal:
         yield "Ideal: no latency or launch cost, and every efficiency is 1."
+    out = cluster.settings.scale_out
+    if out and out.leaf_ratio > 1 and out.design == "rail-only" and not cluster.wiring.role("spine"):
+        yield "Oversubscription has no effect on a rail-only design whose rails each fit one switch."
     if cluster.settings.caveat:
         yield cluster.settings.caveat
     if (
@@ -71,11 +75,6 @@ def _caveats(cluster: Cluster) -> Iterable[str]:
         and not any(key.startswith("library.") for key in cluster.topology.figures)
     ):
         yield "An imported graph has no library costs unless they are set: only its links' latencies count."
-
-
-def printable(text: object) -> str:
-    """Return users' text with control characters spelled out, so that it cannot drive a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 def counted(number: int, noun: str) -> str:

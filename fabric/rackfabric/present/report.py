@@ -4,44 +4,59 @@ from base64 import b64encode
 from collections.abc import Iterable, Mapping
 from html import escape
 
-from rackfabric.present.answer import Answer, Table, printable
+from rackfabric.files.toml import dumps
+from rackfabric.present.answer import Answer, Table
 from rackfabric.present.assumptions import figures_table
+from rackfabric.printable import printable
+from rackfabric.topology.cluster import Cluster
 from rackfabric.version import __version__
 
 _MOST_ROWS = 500
+_MOST_INPUT_LINES = 400
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #1d2329; max-width: 68rem; margin: 2rem auto; padding: 0 1rem; }
-h1 { font-size: 1.6rem; margin-bottom: .5rem; } h2 { font-size: 1.25rem; margin-top: 2.2rem; } h3 { font-size: 1rem; }
+body { font: 16px/1.5 system-ui, sans-serif; color: #1d2329; background: #fff; }
+body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
+h1 { font-size: 1.6rem; line-height: 1.25; margin-bottom: .5rem; }
+h2 { font-size: 1.25rem; margin-top: 2.2rem; border-bottom: 1px solid #d9dee3; }
+h3 { font-size: 1rem; margin: 1.5rem 0 .3rem; }
 .finding { font-size: 1.15rem; border-left: 4px solid #0072b2; background: #eef6fb; padding: .8rem 1rem; }
-.note, footer { color: #59636e; font-size: .9rem; }
-img { max-width: 100%; display: block; margin: 1rem 0; }
+.notes, .note, footer, figcaption { color: #59636e; font-size: .9rem; }
+nav a { margin-right: 1.2rem; color: #005a8c; }
+figure { margin: 1.2rem 0; } img { max-width: 100%; display: block; }
 .scroll { overflow-x: auto; }
 table { border-collapse: collapse; font-size: .85rem; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid #d9dee3; vertical-align: top; }
+th { background: #f3f5f7; vertical-align: bottom; }
 .number { text-align: right; } td.number { white-space: nowrap; }
 pre { background: #f3f5f7; padding: .8rem; white-space: pre-wrap; overflow-wrap: anywhere; }
+@media print {
+  body { font-size: 11px; margin: 0; } table { font-size: 9px; } nav { display: none; }
+  figure, tr { break-inside: avoid; } h2, h3 { break-after: avoid; } .scroll { overflow: visible; }
+}
 """
 
 
 def report_html(answer: Answer, pictures: Mapping[str, bytes], command: str) -> str:
     """Return the page. `pictures` are PNG files by name."""
+    sections = {
+        "Plots": [_figure(name, png) for name, png in pictures.items()],
+        "Tables": [_table(table) for table in answer.tables],
+        "Assumptions": list(_assumptions(answer)),
+        "To reproduce": list(_reproduction(answer, command)),
+    }
+    anchors = {name: name.lower().replace(" ", "-") for name, body in sections.items() if body}
+    notes = "".join(f"<li>{_text(note)}</li>" for note in (*answer.warnings, *answer.caveats))
     parts = [
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">",
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         f"<title>{_text(answer.title)}</title>\n<style>{_STYLE}</style>\n</head>\n<body>",
         f"<h1>{_text(answer.title)}</h1>",
         f'<p class="finding">{_text(answer.finding)}</p>' if answer.finding else "",
-        *(f'<p class="note">{_text(note)}</p>' for note in (*answer.warnings, *answer.caveats)),
-        "<h2>Plots</h2>" if pictures else "",
-        *(
-            f'<img alt="{_text(name)}" src="data:image/png;base64,{b64encode(png).decode()}">'
-            for name, png in pictures.items()
-        ),
-        "<h2>Tables</h2>",
-        *map(_table, answer.tables),
-        *_assumptions(answer),
-        f"<h2>To reproduce</h2>\n<pre>{_text(command)}</pre>",
+        f'<ul class="notes">{notes}</ul>' if notes else "",
+        "<nav>" + " ".join(f'<a href="#{anchor}">{name}</a>' for name, anchor in anchors.items()) + "</nav>",
+        *("\n".join([f'<h2 id="{anchor}">{name}</h2>', *sections[name]]) for name, anchor in anchors.items()),
         f"<footer>Made with rackfabric {__version__}.</footer>\n</body>\n</html>\n",
     ]
     return "\n".join(filter(None, parts))
@@ -51,17 +66,20 @@ def _text(text: str) -> str:
     return escape(printable(text))
 
 
+def _figure(name: str, png: bytes) -> str:
+    image = f'<img alt="The {_text(name)} plot" src="data:image/png;base64,{b64encode(png).decode()}">'
+    return f"<figure>{image}<figcaption>{_text(name)}.png</figcaption></figure>"
+
+
 def _table(table: Table) -> str:
     kinds = [' class="number"' * table.is_numeric(number) for number in range(len(table.columns))]
 
     def line(tag: str, cells: Iterable[str]) -> str:
-        return (
-            "<tr>"
-            + "".join(f"<{tag}{kind}>{_text(cell)}</{tag}>" for kind, cell in zip(kinds, cells, strict=True))
-            + "</tr>"
-        )
+        pairs = zip(kinds, cells, strict=True)
+        return "<tr>" + "".join(f"<{tag}{kind}>{_text(cell)}</{tag}>" for kind, cell in pairs) + "</tr>"
 
-    lines = "\n".join([line("th", table.columns), *(line("td", row) for row in table.rows[:_MOST_ROWS])])
+    body = "\n".join(line("td", row) for row in table.rows[:_MOST_ROWS])
+    lines = f"<thead>{line('th', table.columns)}</thead>\n<tbody>\n{body}\n</tbody>"
     title = f"<h3>{_text(table.title)}</h3>\n" if table.title else ""
     more = len(table.rows) - _MOST_ROWS
     rest = f'\n<p class="note">{more:,} more rows are in the files beside this page.</p>' if more > 0 else ""
@@ -69,12 +87,29 @@ def _table(table: Table) -> str:
 
 
 def _assumptions(answer: Answer) -> Iterable[str]:
-    yield "<h2>Assumptions</h2>"
     yield (
         "<p>This is a flow model. It sizes bandwidth well and is somewhat optimistic: it has no packets, "
-        "queues or congestion control. The figures below are not published ones.</p>"
+        "queues or congestion control. The figures below are those that no maker has published.</p>"
     )
-    for cluster in {cluster.name: cluster for cluster in reversed(answer.clusters)}.values():
-        table = figures_table(cluster, cluster.name, leave_out=["published"])
+    first_of_each: dict[str, Cluster] = {}
+    for cluster in answer.clusters:
+        first_of_each.setdefault(cluster.name, cluster)
+    for name, cluster in first_of_each.items():
+        table = figures_table(cluster, name, leave_out=["published"])
         if table.rows:
             yield _table(table)
+            cited = " ".join(row[-1] for row in table.rows)
+            sources = [f"{key}: {text}" for key, text in cluster.topology.sources.items() if key in cited]
+            yield from (f'<p class="note">{_text(source)}</p>' for source in sources)
+    yield from map(_table, answer.assumed)
+
+
+def _reproduction(answer: Answer, command: str) -> Iterable[str]:
+    yield f"<pre>{_text(command)}</pre>"
+    if scenario := answer.inputs.get("scenario"):
+        lines = dumps(scenario).splitlines()
+        if len(lines) <= _MOST_INPUT_LINES:
+            yield "<p>The scenario, with the options applied:</p>"
+            yield "<pre>" + "\n".join(map(_text, lines)) + "</pre>"
+        else:
+            yield "<p>The scenario is in inputs.json, beside this page.</p>"

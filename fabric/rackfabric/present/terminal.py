@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from rackfabric.present.answer import Answer, Table, printable
+from rackfabric.present.answer import Answer, Table
+from rackfabric.printable import printable
 
 _PROSE_WIDTH = 110
 

@@ -186,7 +186,7 @@ class Settings(Model):
     @classmethod
     def _keys_are_in_their_tables(cls, data: Any) -> Any:
         given = data if isinstance(data, dict) else {}
-        tables = {
+        tables: dict[str, type[Model]] = {
             "rack": Rack,
             "scale_up": ScaleUp,
             "scale_out": ScaleOut,

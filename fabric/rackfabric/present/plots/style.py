@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from rackfabric.present.answer import printable
+from rackfabric.printable import printable
 from rackfabric.units import format_size, format_time
 
 # Okabe and Ito's palette, which holds up under colour blindness. Lines differ by marker too.

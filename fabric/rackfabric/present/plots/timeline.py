@@ -62,8 +62,8 @@ def gantt_and_utilization(
     for number, fault in enumerate(fault for fault in faults[:_MOST_JOBS] if fault.at_s < end_s):
         span = fault.at_s * scale, min(fault.repair_s, end_s) * scale
         text = f"{style.label(fault.name, 24)} " + (f"at {fault.factor:.0%}" if fault.factor else "dead")
-        look = {"linestyle": ("--", ":", "-.")[number % 3], "color": style.COLOURS[3], "linewidth": 1.5}
-        below.plot(np.repeat(span, 2), [0, 102, 102, 0], label=text, **look)
+        dashes = ("--", ":", "-.")[number % 3]
+        below.plot(np.repeat(span, 2), [0, 102, 102, 0], dashes, color=style.COLOURS[3], label=text)
     if used.peak:
         below.legend(loc="upper left", bbox_to_anchor=(1, 1))
     for axes in (gantt, below):
