@@ -113,7 +113,11 @@ def run_study(
     name = fingerprint((kind, str(scenario.shelf.base.resolve()), scenario.name))
     saved = output.out / "cases.jsonl" if output.out else cache_file(name)
     with running(replace(execution or Execution(), checkpoint=saved)) as runner:
-        answer, shortfall = study_answer(study, runner, kind)
+        try:
+            answer, shortfall = study_answer(study, runner, kind)
+        except KeyboardInterrupt:
+            say("Stopped." + " Finished cases are saved: run the study again to go on." * bool(saved))
+            raise
     if runner.reused:
         say(f"Reused {runner.reused:,} finished cases from {saved}, and ran {runner.computed:,}.")
     emit(answer, output if answer.figures or not shortfall else replace(output, plot=None, plot_kind=None))

@@ -4,7 +4,7 @@ from functools import partial
 
 from rackfabric.present.answer import Table
 from rackfabric.runs.materials import Bill, Item
-from rackfabric.runs.prices import format_money
+from rackfabric.runs.prices import Powered, Priced, Prices, Rated, format_money
 from rackfabric.units import format_power
 
 
@@ -29,6 +29,34 @@ def bill_table(bill: Bill, title: str = "Bill of materials") -> Table:
     ]
     columns = ["part", "count", "spare ports", "each", "cost", "power"]
     return Table(title + " (illustrative prices and watts)" * bill.illustrative, columns, rows)
+
+
+def prices_table(prices: Prices) -> Table:
+    def speed(entry: Rated) -> str:
+        return f"{entry.rate * 8 / 1e9:g}G"
+
+    entries: dict[str, Priced | None] = {
+        "GPU, with its share of a rack": prices.gpu,
+        **{f"GPU of {name}": entry for name, entry in prices.systems.items()},
+        **{f"switch, {entry.ports} x {speed(entry)}": entry for entry in prices.switch},
+        **{f"NIC, {speed(entry)}": entry for entry in prices.nic},
+        **{f"optic, {speed(entry)}": entry for entry in prices.optic},
+        f"fibre, and {prices.money(prices.fibre.per_metre)} a metre": prices.fibre,
+        "copper cable": prices.copper,
+    }
+    rows = [
+        [
+            name,
+            prices.money(entry.price),
+            " to ".join(map(prices.money, entry.range or ())),
+            format_power(entry.power) if isinstance(entry, Powered) else "",
+            entry.source,
+        ]
+        for name, entry in entries.items()
+        if entry
+    ]
+    title = "Prices and watts" + ", all illustrative" * prices.illustrative
+    return Table(title, ["part", "price", "range", "power", "source"], rows)
 
 
 def price_notes(illustrative: bool) -> list[str]:

@@ -105,7 +105,7 @@ class Prices(Model):
 def format_money(amount: float, currency: str) -> str:
     """Return a sum such as "$12.44M" or "950 EUR"."""
     scale, suffix = (1e9, "B") if amount >= 999.95e6 else (1e6, "M") if amount >= 999_999.5 else (1, "")
-    number = f"{amount / scale:.4g}{suffix}" if suffix else f"{amount:,.{0 if amount >= 10 else 2}f}"
+    number = f"{amount / scale:.4g}{suffix}" if suffix else f"{amount:,.{2 if 0 < amount < 10 else 0}f}"
     return f"${number}" if currency.upper() in ("USD", "$") else f"{number} {currency}"
 
 

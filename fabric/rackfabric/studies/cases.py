@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar
@@ -50,7 +50,7 @@ class Case:
 
     @cached_property
     def key(self) -> str:
-        return fingerprint((__version__, self.work.__name__, self.packed.fingerprint, self.arguments))
+        return fingerprint((code_version(), self.work.__name__, self.packed.fingerprint, self.arguments))
 
     def run(self) -> Outcome:
         try:
@@ -59,6 +59,13 @@ class Case:
         except (InputError, NoAnswerError) as error:
             found = failed(error)
         return dict(json.loads(json_text(found)))
+
+
+@cache
+def code_version() -> str:
+    """Return the version with a digest of the source, which in a checkout changes without it."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return f"{__version__}+{sha256(b''.join(file.read_bytes() for file in files)).hexdigest()[:16]}"
 
 
 def failed(error: InputError | NoAnswerError) -> Outcome:
@@ -110,8 +117,8 @@ def _read_files(scenario: Scenario, table: ScenarioTable) -> None:
     for cluster in (table.cluster, *({**table.cluster, **bench.cluster} for bench in table.bench)):
         shelf.topology(cluster_options(cluster).topology)
     for job in table.job:
-        for llm in filter(None, (getattr(job, "train", None), getattr(job, "serve", None))):
-            shelf.get(("model", llm.model), lambda base, name=llm.model: read_model(name, base))  # type: ignore[misc]
+        if llm := job.train or job.serve:
+            shelf.get(("model", llm.model), partial(read_model, llm.model))
     if any(step.traffic is not None for job in table.job for step in job.steps or ()):
         prepare(scenario)  # How a traffic file reads depends on the ranks that its job is given.
 

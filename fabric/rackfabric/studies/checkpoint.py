@@ -36,8 +36,12 @@ class Checkpoint:
 
     def save(self, key: str, outcome: Outcome) -> None:
         self.outcomes[key] = outcome
-        with self._explained(), self.path.open("a", encoding="ascii", newline="") as file:
-            file.write(_line(key, outcome))
+        with self._explained():
+            try:
+                with open(self.path, "ab", opener=lambda p, flags: os.open(p, flags & ~os.O_CREAT)) as file:
+                    file.write(_line(key, outcome).encode())
+            except FileNotFoundError:  # Another run of the same study has ended, and removed it.
+                self.rewrite()
 
     def rewrite(self) -> None:
         """Write the cases in a fixed order, so that equal studies leave equal bytes."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import date, time
 from itertools import combinations, product
 from math import prod
 from typing import Any
@@ -115,6 +116,8 @@ def _shown(value: Any, number: int) -> Any:
         return ", ".join(str(_shown(item, number)) for item in value) or "none"
     if isinstance(value, Mapping):
         return ", ".join(f"{key}={_shown(item, number)}" for key, item in value.items()) or "none"
+    if isinstance(value, date | time):
+        raise InputError(f"TOML reads {value} as a date or a time of day. Put it in quotes.")
     return f"graph {number}" if hasattr(value, "edges") else str(value)
 
 
@@ -122,7 +125,8 @@ def _linked(given: Mapping[str, Any], table: Mapping[str, Any]) -> Choice:
     values = dict(_dotted(given))
     labels = [values.pop(name) for name in list(values) if fold_key(name) == "label"]
     sets = {name: (find_key(name, table), value) for name, value in values.items()}
-    return Choice(_shown(labels[0] if labels else values, 0), sets)
+    unlabelled = _shown(values, 0)
+    return Choice(_shown(labels[0], 0) if labels else unlabelled, sets)
 
 
 def grid(axes: Sequence[Axis]) -> list[Point]:
@@ -133,7 +137,12 @@ def grid(axes: Sequence[Axis]) -> list[Point]:
 def columns(point: Point) -> dict[str, Any]:
     """Return a point's varied keys by name."""
     own = {axis.name: choice.shown for axis, choice in point.items()}
-    linked = {name: _shown(value, 0) for choice in point.values() for name, (_, value) in choice.sets.items()}
+    linked = {
+        name: _shown(value, 0)
+        for choice in point.values()
+        for name, (key, value) in choice.sets.items()
+        if key.word != "steps"
+    }
     return own | {name: value for name, value in linked.items() if name not in own}
 
 

@@ -50,8 +50,12 @@ def tidied(table: Mapping[str, Any]) -> dict[str, Any]:
 def placed(table: Any, place: Place, value: Any) -> Any:
     """Return a copy of nested tables with one value set. All that is unchanged is shared."""
     changed = copy(table)
-    changed[place[0]] = placed(table[place[0]], place[1:], value) if place[1:] else value
+    changed[place[0]] = placed(_inner(table, place[0]), place[1:], value) if place[1:] else value
     return changed
+
+
+def _inner(table: Any, key: str | int) -> Any:
+    return table.get(key, {}) if isinstance(table, Mapping) else table[key]
 
 
 def find_key(name: str, table: Mapping[str, Any]) -> Key:
@@ -73,6 +77,7 @@ def find_key(name: str, table: Mapping[str, Any]) -> Key:
     if not path and any(word in model.model_fields for model in models):
         raise InputError(f"no job, step or bench here takes `{word}`. Remove it, or add one that does.")
     own = [f"{holder.paths[1]}.{key}" if path else key for holder in holders for key in sorted(holder.keys)]
+    own += [f"{start}.{word}" for holder in holders if word in holder.keys for start in holder.paths if start]
     raise unknown("key", name, dict.fromkeys(["racks", "topology", "seed", *_cluster_keys(), *own]))
 
 
@@ -97,6 +102,12 @@ def _holders(table: Mapping[str, Any]) -> Iterator[_Holder]:
             if isinstance(job.get(kind), Mapping):
                 inner = *(f"{path}.{kind}" for path in paths), *paths, kind
                 yield _Holder(("job", number, kind), frozenset(model.model_fields), ("", *inner))
+            elif not job.keys() & {
+                "steps",
+                *_inner_models(JobTable),
+            }:  # The study says what kind of job it is.
+                inner = *(f"{path}.{kind}" for path in paths), kind
+                yield _Holder(("job", number, kind), frozenset(model.model_fields), inner)
         for index, step in _tables(job, "steps"):
             own = _paths("steps", index, step.get("name"))
             ends = [*own, *_paths("step", index, step.get("name")), str(step.get("name", index)).casefold()]

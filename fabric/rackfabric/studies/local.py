@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Event, Lock, Thread
 from typing import IO, cast
@@ -19,10 +20,15 @@ from rackfabric.studies.cases import Case, Outcome
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from rackfabric.studies.worker import serve; serve()"
 _ALONE_S = 1.0  # A worker takes about this long to start, so a shorter study is better off without.
+_DIED = EOFError, OSError, pickle.UnpicklingError
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # A container sees all of its host's cores, and may use few.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores, -(-quota // period))
+    return cores
 
 
 class LocalPool:
@@ -77,15 +83,16 @@ class LocalPool:
         if self._helps and self._closed.wait(_ALONE_S):
             return
         try:
-            pipes = self._start()
+            pipes = None
+            with suppress(*_DIED):
+                pipes = self._start()
             while case := self._waiting.get():
                 try:
-                    answer = _ask(pipes, case)
-                except (EOFError, OSError, pickle.UnpicklingError):
-                    pipes = self._start()  # The worker was killed. Its case gets one more try.
-                    answer = _ask(pipes, case)
+                    answer = _ask(pipes := pipes or self._start(), case)
+                except _DIED:  # The case gets one more try, on a new worker.
+                    answer = _ask(pipes := self._start(), case)
                 self._done.put((case, answer))
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except _DIED:
             advice = "It may have run out of memory. Run the study again with --workers 1, or fewer racks."
             self._done.put((None, InputError(f"a worker died, or could not start. {advice}")))
         except Exception as error:

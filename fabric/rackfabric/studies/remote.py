@@ -96,7 +96,7 @@ class DaskPool:
         from distributed import KilledWorker
 
         try:
-            return dict(future.result())
+            return dict(future.result(WITHOUT_WORKERS_S))  # Its worker may have died since.
         except KilledWorker:
             raise InputError(
                 f"one case killed several Dask workers. Give them more memory. {_RESUME}"

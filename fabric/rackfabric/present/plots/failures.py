@@ -52,7 +52,7 @@ def _exceedance(axes: Axes, trials: list[Row], design: str, number: int) -> None
     axes.set_ylim(floor * 1.2, 130)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.yaxis.set_minor_formatter(FuncFormatter(lambda *_: ""))
-    axes.set_xlabel("time over that with nothing down (%)")
+    axes.set_xlabel("extra time over that with nothing down (%)")
     axes.set_ylabel("share of moments that are worse (%)")
     axes.set_title("At a random moment")
 
@@ -78,5 +78,5 @@ def _singles(axes: Axes, designs: list[list[Row]]) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.grid(axis="y", visible=False)
-    axes.set_xlabel("time over that with nothing down (%)")
+    axes.set_xlabel("extra time over that with nothing down (%)")
     axes.set_title("The worst single failure of each kind")

@@ -5,7 +5,7 @@ from textwrap import fill
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from rackfabric.present.plots import style
 from rackfabric.present.studies.plan import cost_key, matters, winner_at
@@ -20,10 +20,10 @@ _BLUE, _ORANGE, _, _RED = style.COLOURS[:4]
 
 
 def pareto(space: Space, result: PlanResult, title: str) -> Figure:
-    figure, (axes,) = style.new_figure(title, size=(10.5, 5.2))
+    figure, (axes,) = style.new_figure(title, size=(11.5, 5.2))
     cost, prices = cost_key(result.designs), space.study.prices
     name, value, target = _performance(space, result)
-    able = [row for row in result.designs if row["slowdown"] is not None and row[cost] is not None]
+    able = [row for row in result.designs if row["of_target"] is not None and row[cost] is not None]
 
     def points(rows: Sequence[Row]) -> tuple[list[float], list[float]]:
         return [row[cost] for row in rows], [value(row) for row in rows]
@@ -38,8 +38,7 @@ def pareto(space: Space, result: PlanResult, title: str) -> Figure:
     if (subject := result.chosen or result.nearest) in able and subject:
         text = "the choice" if result.chosen else "the nearest"
         axes.scatter(*points([subject]), s=190, facecolor="none", edgecolor=_RED, linewidth=2, label=text)
-    if target is not None:
-        axes.axhline(target, color=_RED, linestyle="--", linewidth=1, label="target")
+    axes.axhline(target, color=_RED, linestyle="--", linewidth=1, label="target")
     if (budget := space.table.caps().get(cost)) is not None:
         axes.axvline(budget, color=_ORANGE, linestyle=":", label="budget")
     front = result.pareto[:: -(-len(result.pareto) // _MOST_NAMED)]
@@ -58,6 +57,14 @@ def pareto(space: Space, result: PlanResult, title: str) -> Figure:
         ("network cost" if cost == "cost" else "cost with the GPUs") + ", illustrative" * prices.illustrative
     )
     axes.set_ylabel(name + "\nin the worst condition" * (len(space.conditions) > 1))
+    heights = [target, *points(able)[1]]
+    if max(heights) > 5 * min(heights) > 0:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(
+            LogLocator(subs=(1, 2, 5) if max(heights) < 300 * min(heights) else (1,))
+        )
+        axes.yaxis.set_major_formatter("{x:,.6g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
     axes.margins(0.07)
     figure.legend(loc="outside right center")
     return figure
@@ -74,11 +81,11 @@ def _letter(
         letter = chr(ord("A") + number)
         offset = (0, 9) if number % 2 else (0, -15)
         axes.annotate(letter, (x, y), xytext=offset, textcoords="offset points", ha="center", weight="bold")
-        axes.plot([], [], " ", label=fill(f"{letter}: {style.label(named(row, space.choices), 100)}", 52))
+        axes.plot([], [], " ", label=fill(f"{letter}: {style.label(named(row, space.choices), 100)}", 58))
 
 
-def _performance(space: Space, result: PlanResult) -> tuple[str, Callable[[Row], float], float | None]:
-    """Return the y axis: a lone workload's own figure, or else the slowdown that the front is drawn on."""
+def _performance(space: Space, result: PlanResult) -> tuple[str, Callable[[Row], float], float]:
+    """Return the y axis: a lone workload's own figure, or else the share that the front is drawn on."""
     first, table = result.pareto[0], space.table
     if len(space.across) == 1 and not any(key.endswith(".time_s") for key in first):
         wanted = table.speeds_for(next(iter(table.job), ""))
@@ -88,11 +95,9 @@ def _performance(space: Space, result: PlanResult) -> tuple[str, Callable[[Row],
             ("time_s", f"time ({unit})", per_second),
             ("busbw_bytes_per_s", "bus bandwidth (GB/s)", 1e-9),
         ):
-            if key in wanted:
+            if list(wanted) == [key] and table.within_for(next(iter(table.job), "")) is None:
                 return name, lambda row: row[key] * scale, wanted[key] * scale  # noqa: B023
-    within = None if table.job else table.within_for("")
-    target = None if within is None else 100 * within
-    return "time over the fastest design (%)", lambda row: 100 * (row["slowdown"] - 1), target
+    return "the longest time, of what its target allows (%)", lambda row: 100 * row["of_target"], 100.0
 
 
 def tornado(space: Space, result: PlanResult, title: str) -> Figure:

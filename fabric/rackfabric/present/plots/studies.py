@@ -43,7 +43,7 @@ def sweep_figure(study: Study, rows: Sequence[Row], kind: str, title: str) -> Fi
     across = min(len(panels), 2 if len(panels) == 4 else 3)
     down = ceil(len(panels) / across)
     figure, grid = style.new_figure(title, across, down, size=(6 + 2.7 * across, 1.7 + 3.1 * down))
-    name, value = _quantity(study, rows, kind, layout)
+    name, value = _quantity(study, rows, kind)
     hidden = 0
     for axes, shown in zip(grid, panels, strict=False):
         own = [row for row in rows if layout.panels is None or row[layout.panels.name] == shown]
@@ -93,14 +93,12 @@ def _positions(axis: Axis) -> Floats | None:
     return None
 
 
-def _quantity(
-    study: Study, rows: Sequence[Row], kind: str, layout: _Layout
-) -> tuple[str, Callable[[Row], float]]:
+def _quantity(study: Study, rows: Sequence[Row], kind: str) -> tuple[str, Callable[[Row], float]]:
     unit, per_second = style.time_unit(max(row["time_s"] or 0 for row in rows))
     note = ", illustrative" * study.prices.illustrative
     key, name, scale = {
         "time": ("time_s", f"time ({unit})", per_second),
-        "slowdown": ("time_s", f"time over the fastest {short_name(layout.x) if layout.x else ''} (%)", 1),
+        "slowdown": ("time_s", "extra time over the fastest of its series (%)", 1),
         "busbw": ("busbw_bytes_per_s", "bus bandwidth (GB/s)", 1e-9),
         "tokens": ("tokens_per_s", "tokens/s (thousands)", 1e-3),
         "tokens-per-gpu": ("tokens_per_s_per_gpu", "tokens/s for each GPU", 1),
@@ -191,7 +189,9 @@ def _bars(axes: Axes, series: dict[str, Floats], layout: _Layout) -> None:
             )
     every = ceil(len(groups) / 40)
     crowded = len(groups) > 6
-    labels = [style.label(group, 30) if crowded else fill(style.label(group), 16) for group in groups]
+    labels = [
+        style.label(group, 30) if crowded else fill(style.label(group), 72 // len(groups)) for group in groups
+    ]
     axes.set_xticks(range(0, len(groups), every), labels[::every], rotation=90 * crowded)
     axes.set_xlim(-0.6, len(groups) - 0.4)
     axes.grid(axis="x", visible=False)

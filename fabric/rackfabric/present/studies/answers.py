@@ -11,7 +11,7 @@ from rackfabric.present.studies.sweep import sweep_answer
 from rackfabric.studies.cases import OK
 from rackfabric.studies.failures.resilience import failure_table, try_failures
 from rackfabric.studies.grid import Point, grid
-from rackfabric.studies.planning.plan import choose_design, open_space
+from rackfabric.studies.planning.plan import choose_design, open_space, plan_table
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study
 from rackfabric.studies.sweep import sweep_rows
@@ -22,6 +22,9 @@ _Answered = tuple[Answer, str | None]
 def study_answer(study: Study, runner: Runner, kind: str | None = None) -> _Answered:
     """Return the answer to `sweep`, `plan` or `resilience`, and why it falls short of one if it does."""
     tables = study.scenario.study
+    # A slip in any table is refused before the long work, whichever is asked about.
+    failure_table(study)
+    plan_table(study)
     own_kind = next((name for name in ("plan", "resilience") if name in tables), "sweep")
     # The author's title, finding and plots are about the question that the file itself asks.
     heading = study.heading
@@ -58,8 +61,6 @@ def _resilience(study: Study, runner: Runner, points: list[Point]) -> _Answered:
 
 def _plan(study: Study, runner: Runner, then_failures: bool) -> _Answered:
     space = open_space(study, runner)
-    if then_failures:
-        failure_table(study)  # A slip in it is refused before the long work.
     result, standing = choose_design(space)
     answer = plan_answer(space, result, standing)
     if result.chosen is None:

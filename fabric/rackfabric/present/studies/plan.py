@@ -95,7 +95,7 @@ def _design_columns(space: Space, designs: Sequence[Row]) -> list[Column]:
         speeds = [
             Column(f"{j}.{k}", f"{worst}{j} {known[k].heading}", known[k].written) for j, k in best.items()
         ]
-    slower = Column("slowdown", "over fastest", lambda slowdown: f"{slowdown - 1:+.1%}")
+    slower = Column("of_target", "of time allowed", "{:.1%}".format)
     return [*axis_columns(space.choices), *(known[key] for key in money), *speeds, slower]
 
 

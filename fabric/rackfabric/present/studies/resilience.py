@@ -102,7 +102,7 @@ def _with_interval(row: Row, key: str) -> str | None:
 def distinct_singles(singles: Sequence[Row]) -> list[Row]:
     """Return one design's single failures, with those of one kind and effect as one."""
     joined: dict[tuple[str, float | None], Row] = {}
-    for row in singles:
+    for row in {row["part"]: row for row in singles}.values():  # A NIC and its cable go by one name.
         key = row["kind"], row["slowdown"] and round(row["slowdown"], 4)
         joined[key] = joined[key] | {"alike": joined[key]["alike"] + row["alike"]} if key in joined else row
     return list(joined.values())

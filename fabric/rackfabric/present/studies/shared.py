@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rackfabric.present.answer import Answer, Table
-from rackfabric.present.materials import price_notes
+from rackfabric.present.materials import price_notes, prices_table
 from rackfabric.runs.prices import Prices
 from rackfabric.studies.grid import Axis, Point
 from rackfabric.studies.study import Row, Study
@@ -111,4 +111,5 @@ def with_inputs(answer: Answer, study: Study, priced: bool = True) -> Answer:
         inputs={**inputs, "prices": study.prices.model_dump()},
         data={**answer.data, "currency": study.prices.currency},
         warnings=[*answer.warnings, *price_notes(study.prices.illustrative)],
+        assumed=[prices_table(study.prices)],
     )

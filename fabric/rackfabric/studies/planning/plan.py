@@ -61,11 +61,15 @@ def plan(
         return choose_design(open_space(opened, runner))[0]
 
 
-def open_space(study: Study, runner: Runner) -> Space:
+def plan_table(study: Study) -> PlanTable:
     with located(study.scenario.origin):
-        table = validate(PlanTable, study.scenario.study.get("plan", {}), "plan")
-        with located("plan"):
-            return Space(study, table, runner)
+        return validate(PlanTable, study.scenario.study.get("plan", {}), "plan")
+
+
+def open_space(study: Study, runner: Runner) -> Space:
+    table = plan_table(study)
+    with located(study.scenario.origin), located("plan"):
+        return Space(study, table, runner)
 
 
 def choose_design(space: Space) -> tuple[PlanResult, Standing]:
@@ -164,6 +168,7 @@ def _row(space: Space, design: int, outcomes: Outcomes, standing: Standing, on_f
         "meets": not verdict.misses,
         "pareto": on_front,
         **design_columns(outcomes[Condition(0)], standing.bills[design]),
+        "of_target": verdict.of_target if verdict.of_target < inf else None,
         "slowdown": verdict.slowdown if verdict.slowdown < inf else None,
         **worst,
         "stopped_by": "; ".join(dict.fromkeys(_worded(space, c) for c in _worst_of_each(verdict.misses)))

@@ -39,10 +39,14 @@ Request = tuple[int, Condition, Mapping[str, Any]]  # a design, a condition, and
 
 @dataclass(frozen=True)
 class Verdict:
-    """`slowdown` is against the fastest affordable design, in the worst condition and workload."""
+    """`slowdown` is against the fastest affordable design, and `of_target` against the speed targets.
+
+    Each is that of the worst workload and condition, and infinite for a design that cannot run.
+    """
 
     checks: list[Check]
     slowdown: float
+    of_target: float
     worst: Condition
 
     @property
@@ -135,10 +139,11 @@ class Space:
                 worst_slowdown = max(worst_slowdown, inf if figures.get("fits") is False else slowdown)
                 checks += speed_checks(self.table, name, figures, slowdown, words)
         worst = max(by_condition, key=lambda c: max((k.excess for k in by_condition[c]), default=-inf))
-        everything = [check for checks in by_condition.values() for check in checks] + self.cap_checks(bill)
+        speeds = [check for checks in by_condition.values() for check in checks]
         if bill is None and worst_slowdown < inf:
-            everything.append(Check(inf, detail="an imported graph has no bill of materials, and so no cost"))
-        return Verdict(everything, worst_slowdown, worst)
+            speeds.append(Check(inf, detail="an imported graph has no bill of materials, and so no cost"))
+        of_target = 1 + max((check.excess for check in speeds), default=-1.0)
+        return Verdict(speeds + self.cap_checks(bill), worst_slowdown, of_target, worst)
 
 
 def _joined(outcomes: Sequence[Outcome]) -> Outcome:
@@ -178,7 +183,7 @@ class Standing:
         within_caps = {d for d in costs if not any(check.is_missed for check in space.cap_checks(bills[d]))}
         fastest = {**fastest_of(outcomes, costs), **fastest_of(outcomes, within_caps)}
         verdicts = [space.verdict(outcomes[design], bill, fastest) for design, bill in enumerate(bills)]
-        order = sorted(costs, key=lambda design: (costs[design], round(verdicts[design].slowdown, 9)))
+        order = sorted(costs, key=lambda design: (costs[design], round(verdicts[design].of_target, 9)))
         return cls(bills, fastest, verdicts, order, [design for design in order if design in within_caps])
 
     @property
@@ -192,10 +197,10 @@ class Standing:
 
     @property
     def front(self) -> list[int]:
-        """The designs that nothing as cheap outruns."""
+        """The designs that nothing as cheap outruns, where speed is measured against the targets."""
         front, least = [], inf
         for design in self.order:
-            if (slowdown := self.verdicts[design].slowdown) < least * (1 - 1e-9):
+            if (of_target := self.verdicts[design].of_target) < least * (1 - 1e-9):
                 front.append(design)
-                least = slowdown
+                least = of_target
         return front

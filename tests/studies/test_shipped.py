@@ -1,0 +1,78 @@
+"""Each shipped study shows what its `finding` says, at the points of its grid that the finding names."""
+
+import pytest
+from pytest import approx
+
+from rackfabric import plan, resilience, sweep
+from rackfabric.files import shipped
+from rackfabric.files.toml import read_toml
+from rackfabric.runs.materials import bill_for, count_parts
+from rackfabric.studies.grid import grid
+from rackfabric.studies.study import Study
+
+NICS, RATIO, DESIGN = (f"scale_out.{key}" for key in ("nics_per_gpu", "oversubscription", "design"))
+
+
+def narrowed(name, places):
+    """Return a shipped study with some axes cut down to the values at these places."""
+    study = read_toml(shipped.find("scenarios", name))
+    for key, kept in places.items():
+        study["vary"][key] = [study["vary"][key][place] for place in kept]
+    return study
+
+
+def times_s(name, places):
+    rows = sweep(narrowed(name, places), workers=1)
+    assert all(row.get("fits") is not False for row in rows)
+    return [row["time_s"] for row in rows]
+
+
+@pytest.mark.parametrize(("workload", "least", "most"), [(0, 0.99, 1.02), (1, 0.99, 1.02), (2, 1.5, 3)])
+def test_one_nic_is_enough_until_experts_span_racks(workload, least, most):
+    one_s, three_s = times_s("nics-per-gpu", {NICS: [0, 2], "workload": [workload]})
+    assert least < one_s / three_s < most
+
+
+@pytest.mark.parametrize(("workload", "borne", "too_much"), [(0, 5, []), (1, 4, []), (2, 1, [4])])
+def test_the_oversubscription_that_each_job_bears_on_a_fat_tree(workload, borne, too_much):
+    places = {RATIO: [0, borne, *too_much], "workload": [workload], DESIGN: [1]}
+    whole_s, borne_s, *rest = times_s("oversubscription", places)
+    assert borne_s < 1.05 * whole_s and all(time_s > 1.5 * whole_s for time_s in rest)
+
+
+def test_rail_only_halves_the_cost_and_only_uneven_traffic_pays():
+    rows = sweep(narrowed("rail-only", {"workload": [1, 2, 4]}), workers=1)
+    training, even, uneven = (b["time_s"] / a["time_s"] for a, b in zip(rows[:3], rows[3:], strict=True))
+    assert (training, even) == approx((1, 1), abs=0.02) and uneven > 3
+    assert rows[3]["cost"] / rows[0]["cost"] == approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize(("switches", "radix"), [(0, 64), (1, 128), (2, 256)])
+def test_two_tiers_end_at_half_the_square_of_the_radix(switches, radix):
+    racks = radix**2 // 2 // 72  # 28, 113 and 455
+    table = narrowed("third-tier", {"switches": [switches]})
+    assert {racks, racks + 1} <= set(table["vary"]["racks"])
+    study = Study.read(table | {"vary": table["vary"] | {"racks": [racks, racks + 1]}}, None, None)
+    two, three = (count_parts(study.cluster(point)) for point in grid(study.axes))
+    each = [bill_for(parts, study.prices).cost / parts.gpus for parts in (two, three)]
+    assert (two.tiers, three.tiers) == (2, 3) and each[1] > 1.5 * each[0]
+
+
+def test_helios_leads_by_about_its_peak_rate_and_by_more_across_racks():
+    helios, helios_moe, rubin, rubin_moe, mi355x, mi355x_moe = times_s(
+        "helios-vs-rivals", {"workload": [0, 2]}
+    )
+    assert rubin / helios == approx(5.03 / 4, abs=0.1) and mi355x / helios > 2
+    assert rubin_moe / helios_moe > rubin / helios and mi355x_moe / helios_moe > mi355x / helios
+
+
+def test_one_dead_nic_is_the_worst_single_failure():
+    study = narrowed("failures", {}) | {"resilience": {"trials": 1, "singles": ["rack0/gpu0/nic0"]}}
+    relayed, of_two, of_three = (row["slowdown"] for row in resilience(study, workers=1).singles)
+    assert relayed < 1.1 and 1.8 < of_two <= 2 and 1.4 < of_three <= 1.5
+
+
+def test_the_cheapest_network_has_two_nics_at_two_to_one():
+    study = narrowed("cheapest-network", {DESIGN: [0], NICS: [0, 1], RATIO: [0, 1, 2]})
+    chosen = plan(study | {"plan": study["plan"] | {"contenders": 0}}, workers=1).chosen
+    assert (chosen[NICS], chosen[RATIO]) == (2, "2:1")
