@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rackfabric import limits
+from rackfabric.arrays import Floats
 from rackfabric.errors import InputError
 from rackfabric.files import shipped
 from rackfabric.files.toml import FORMAT_VERSION, dumps, read_toml
@@ -24,9 +25,12 @@ from rackfabric.topology.presets import flatten, read_topology
 from rackfabric.topology.settings import Settings
 
 _OURS = ("ours",)
-_LINKS = ("scale_up.efficiency", "scale_out.efficiency")
+_NETWORK = "scale_out.efficiency"
+# A slow cluster is put down to its links before its library.
+_SHARE_SPREADS = {"scale_up.efficiency": 0.5, _NETWORK: 1.0, "library.low_latency_efficiency": 0.5}
 _WEIGHT, _MOST_WEIGHT = 8.0, 1e5
-_ROUNDS = 4
+_MOST_ROUNDS = 8
+_CLOSE_ENOUGH = 0.003  # Runs of one benchmark differ by more than this.
 _NO_EFFECT = 1e-3  # A change that moves no predicted time by more than this is not written.
 
 
@@ -118,21 +122,24 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
         raise InputError(f"{output}: this is one of the inputs. Write the result to another file.")
 
 
-def _unknowns(settings: Settings, held: Mapping[str, Any]) -> list[Unknown]:
+def _unknowns(settings: Settings, held: Mapping[str, Any], all_cross: bool) -> list[Unknown]:
     """Every efficiency and cost, expected near its present value. One that is 0 may become anything."""
     now = {f"library.{name}": value for name, value in settings.library if isinstance(value, float)}
     now["scale_up.efficiency"] = settings.scale_up.efficiency
     if settings.scale_out:
-        now["scale_out.efficiency"] = settings.scale_out.efficiency
+        now[_NETWORK] = settings.scale_out.efficiency
     unknowns = []
     for key, value in now.items():
         unknown = Unknown(key, _OURS, value, 1.0)
         if not value:
             unknown = replace(unknown, prior=unknown.bounds[0] * (1 if unknown.is_share else 30), spread=3.0)
         elif unknown.is_share:
-            # A slow cluster is put down to its links before its library.
-            unknown = replace(unknown, spread=0.5 if key in _LINKS or "low_latency" in key else 0.1)
-        unknowns += [unknown] * (key not in held)
+            unknown = replace(unknown, spread=_SHARE_SPREADS.get(key, 0.1))
+        if all_cross and value and not ("scale_out" in key or "network" in key):
+            # Servers are alike and networks are not, so with no log of one domain, suspect the network.
+            unknown = replace(unknown, spread=unknown.spread / 3)
+        if key not in held:
+            unknowns.append(unknown)
     return unknowns
 
 
@@ -144,7 +151,7 @@ def _fitted(placed: list[Placed], predictor: Predictor, held: Mapping[str, Any])
             curve = predictor.curve(one.setup)
         evidence.append(Evidence(_OURS, curve, one.sweep.size_bytes[moves], one.sweep.time_s[moves], 1.0))
     settings = evidence[0].curve.cluster.settings
-    unknowns = _unknowns(settings, held)
+    unknowns = _unknowns(settings, held, all(one.setup.domains > 1 for one in placed))
     figures = _telling(_search(unknowns, evidence), evidence) if unknowns else {}
 
     def present(key: str) -> float:
@@ -161,32 +168,47 @@ def _fitted(placed: list[Placed], predictor: Predictor, held: Mapping[str, Any])
 def _search(unknowns: list[Unknown], evidence: list[Evidence]) -> dict[str, float]:
     """Fit in rounds. The better the model turns out to follow the logs, the less the priors hold it."""
     bands = sum(len(np.unique(band_numbers(sweep.size_bytes))) for sweep in evidence)
-    starts = int(np.clip(24 // len(evidence), 1, 6))
-    weight, values = _WEIGHT, None
-    for _ in range(_ROUNDS):
-        values = fit(unknowns, [replace(sweep, weight=weight) for sweep in evidence], starts, values)
+    measured_s = np.concatenate([sweep.time_s for sweep in evidence])
+    several = min(20 // len(evidence), 5)
+    guesses = _slower(unknowns, _NETWORK, (1, 3, 9))
+    weight, more = _WEIGHT, 0
+    for _ in range(_MOST_ROUNDS):
+        values = fit(unknowns, [replace(sweep, weight=weight) for sweep in evidence], guesses, more)
+        guesses = [values]
         figures = figures_of(_OURS, unknowns, values)
+        if np.abs(_times_s(figures, evidence) / measured_s - 1).max() < _CLOSE_ENOUGH:
+            break
         misfit = sum(float((sweep.residuals(figures) ** 2).sum()) for sweep in evidence) / bands
         earned = _WEIGHT / max(misfit, _WEIGHT / _MOST_WEIGHT)
-        if earned < 2 * weight:
+        if earned >= 2 * weight:
+            weight, more = earned, 0
+        elif more < several:  # No more progress from here, so look further afield.
+            more = several
+            guesses += _slower(unknowns, "scale_up.efficiency", (1, 1.3, 1.7)) + _slower(
+                unknowns, _NETWORK, (1.5,)
+            )
+        else:
             break
-        weight = earned
     return figures
+
+
+def _slower(unknowns: list[Unknown], key: str, factors: Iterable[float]) -> list[Floats]:
+    """Return the priors with one efficiency lowered. Links that limit nothing give a search no slope."""
+    return [np.array([u.prior / (factor if u.key == key else 1) for u in unknowns]) for factor in factors]
+
+
+def _times_s(figures: Mapping[str, float], evidence: list[Evidence]) -> Floats:
+    return np.concatenate(
+        [e.curve.times_s(with_figures(e.curve.cluster.settings, figures), e.size_bytes) for e in evidence]
+    )
 
 
 def _telling(figures: dict[str, float], evidence: list[Evidence]) -> dict[str, float]:
     """Return the figures without those that the logs say nothing about."""
-
-    def times_s(chosen: Mapping[str, float]) -> Any:
-        changed = (with_figures(sweep.curve.cluster.settings, chosen) for sweep in evidence)
-        return np.concatenate(
-            [e.curve.times_s(s, e.size_bytes) for e, s in zip(evidence, changed, strict=True)]
-        )
-
-    fitted_s = times_s(figures)
+    fitted_s = _times_s(figures, evidence)
     for key in list(figures):
         fewer = {other: value for other, value in figures.items() if other != key}
-        if np.abs(times_s(fewer) / fitted_s - 1).max() < _NO_EFFECT:
+        if np.abs(_times_s(fewer, evidence) / fitted_s - 1).max() < _NO_EFFECT:
             figures = fewer
     return figures
 

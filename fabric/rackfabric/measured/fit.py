@@ -1,7 +1,7 @@
 """Fit figures of some presets to measured times: robust least squares on log time, held by priors."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -109,9 +109,12 @@ class _Problem:
         )
 
     def jacobian(self, logs: Floats) -> Floats:
-        """Differentiate each sweep only by the figures that apply to it."""
+        """Differentiate each sweep only by the figures that apply to it, and in the forms that win."""
         blocks = []
-        for sweep in self.evidence:
+        for whole in self.evidence:
+            figures = figures_of(whole.tags, self.unknowns, np.exp(logs))
+            settings = with_figures(whole.curve.cluster.settings, figures)
+            sweep = replace(whole, curve=whole.curve.of_winners(settings, whole.size_bytes))
             here = self._of(sweep, logs)
             block = np.zeros((len(here), len(logs)))
             for column, unknown in enumerate(self.unknowns):
@@ -123,27 +126,26 @@ class _Problem:
 
 
 def fit(
-    unknowns: Sequence[Unknown], evidence: Sequence[Evidence], starts: int = 1, first: Floats | None = None
+    unknowns: Sequence[Unknown], evidence: Sequence[Evidence], guesses: Sequence[Floats] = (), more: int = 0
 ) -> Floats:
     """Return the most likely value of each unknown. One that no sweep tells stays at its prior.
 
-    The time is the least of several algorithms' and protocols', so there are local minima. The first of
-    `starts` searches begins at `first` or else the priors, and the others at seeded points around that.
+    The time is the least of several algorithms' and protocols', so there are local minima. A search starts
+    at each of `guesses`, or else at the priors, and at `more` seeded points around the first.
     """
     from scipy.optimize import least_squares
 
     problem = _Problem(unknowns, evidence)
-    random = np.random.default_rng(0)
     reach = np.array([0.15 if unknown.is_share else 0.8 for unknown in unknowns])
-    centre = problem.prior if first is None else np.log(first)
+    starts = [np.log(guess) for guess in guesses] or [problem.prior]
+    starts += list(starts[0] + np.random.default_rng(0).normal(size=(more, len(unknowns))) * reach)
     found = []
-    for start in range(starts):
-        progress.report("fits", start, starts)
-        guess = centre + random.normal(size=len(unknowns)) * reach * (start > 0)
+    for done, start in enumerate(starts):
+        progress.report("fits", done, len(starts))
         found.append(
             least_squares(
                 problem.residuals,
-                np.clip(guess, problem.lowest + 1e-3, problem.highest - 1e-3),
+                np.clip(start, problem.lowest + 1e-3, problem.highest - 1e-3),
                 problem.jacobian,
                 (problem.lowest, problem.highest),
                 ftol=1e-5,

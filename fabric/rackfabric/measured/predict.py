@@ -36,17 +36,27 @@ class Curve:
     forms: list[tuple[timing.Form, list[Load]]]
 
     def times_s(self, settings: Settings, size_bytes: Floats) -> Floats:
+        best_s: Floats = self._each_s(settings, size_bytes).min(axis=0)
+        return best_s
+
+    def of_winners(self, settings: Settings, size_bytes: Floats) -> "Curve":
+        """Return the curve with only the forms that are the fastest at one of these sizes."""
+        winners = np.unique(self._each_s(settings, size_bytes).argmin(axis=0))
+        return Curve(self.cluster, [self.forms[number] for number in winners])
+
+    def _each_s(self, settings: Settings, size_bytes: Floats) -> Floats:
+        """Return forms x sizes of the time in the best protocol."""
         cluster = replace(self.cluster, settings=settings)
-        best_s = np.full(len(size_bytes), np.inf)
-        for form, loads in self.forms:
+        times_s = np.full((len(self.forms), len(size_bytes)), np.inf)
+        for best_s, (form, loads) in zip(times_s, self.forms, strict=True):
             moved_bytes = size_bytes * (form.collective != "barrier")
             for mode in timing.modes(cluster, form):
                 time_s = mode.launch_s + sum(
                     timing.latency_s(mode, load, moved_bytes) + moved_bytes * load.paced_s(mode.efficiency)
                     for load in loads
                 )
-                best_s = np.minimum(best_s, time_s)
-        return best_s
+                np.minimum(best_s, time_s, out=best_s)
+        return times_s
 
 
 class Predictor:
