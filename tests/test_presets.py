@@ -83,7 +83,7 @@ def test_helios_follows_amds_four_gpu_all_to_all(link_mb):
     assert result.time_s == pytest.approx(35e-6 + link_mb * 1e6 / 1592e9, rel=0.1)
 
 
-# From Stas Bekman's Machine Learning Engineering, which is not among the fitted sweeps.
+# From Stas Bekman's Machine Learning Engineering, which informs the priors but is no fitted sweep.
 @pytest.mark.parametrize(
     ("name", "collective", "size", "racks", "ranks", "busbw"),
     [
@@ -95,7 +95,7 @@ def test_helios_follows_amds_four_gpu_all_to_all(link_mb):
         ("mi300x", "all-reduce", "4 GiB", 1, 2, 47.7),
     ],
 )
-def test_plateaus_match_a_publisher_outside_the_fit(name, collective, size, racks, ranks, busbw):
+def test_plateaus_match_published_ones(name, collective, size, racks, ranks, busbw):
     assert one(name, collective, size, racks, ranks).busbw_bytes_per_s == pytest.approx(busbw * 1e9, rel=0.08)
 
 
