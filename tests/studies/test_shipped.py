@@ -1,5 +1,9 @@
 """Each shipped study shows what its `finding` says, at the points of its grid that the finding names."""
 
+import re
+import tomllib
+from pathlib import Path
+
 import pytest
 from pytest import approx
 
@@ -76,3 +80,17 @@ def test_the_cheapest_network_has_two_nics_at_two_to_one():
     study = narrowed("cheapest-network", {DESIGN: [0], NICS: [0, 1], RATIO: [0, 1, 2]})
     chosen = plan(study | {"plan": study["plan"] | {"contenders": 0}}, workers=1).chosen
     assert (chosen[NICS], chosen[RATIO]) == (2, "2:1")
+
+
+def test_the_manuals_examples_make_one_study_that_runs():
+    text = (Path(__file__).parents[2] / "docs" / "studies.md").read_text(encoding="utf-8")
+    study = tomllib.loads("\n".join(re.findall(r"```toml\n(.*?)```", text, re.DOTALL)))
+    study["plan"]["contenders"], study["resilience"] = 0, study["resilience"] | {"trials": 2, "singles": []}
+    small = {"racks": 2, "rack.gpus": 4}
+    assert (
+        len(sweep(study, cluster=small, workers=1))
+        == len(resilience(study, cluster=small, workers=1).rows)
+        == 12
+    )
+    assert len(plan(study, cluster=small, workers=1).designs) == 6
+    exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[0], {})

@@ -128,6 +128,7 @@ def test_spraying_is_run_once_however_many_connections_ecmp_tries(exchange, ran)
         ({"tp": [1, 2]}, "no job, step or bench here takes `tp`"),
         ({"build": [{"rackz": 2}]}, "build: unknown key 'rackz'"),
         ({"topology": ["helios", "heliso"]}, "Did you mean 'helios'"),
+        ({"gpus": [{"racks": 2}]}, "the results have a column of this name"),
         ({"racks": 2}, "give a list"),
         ({"racks": []}, "the list is empty"),
         ({"racks": [2, 2]}, "listed twice"),
@@ -182,3 +183,14 @@ def test_an_option_cannot_set_a_key_that_varies_with_others(cli, written, exchan
 def test_a_sweep_with_no_result_shows_why_and_exits_3(cli, written, exchange):
     outcome = cli("sweep", written(exchange), "--fail", "plane*", "--plot", "p.png")
     assert outcome.status == 3 and outcome.out.count("the fabric is cut") == 3
+
+
+def test_an_unknown_plot_is_refused_before_any_case_runs(cli, written, exchange, ran):
+    outcome = cli("sweep", written(exchange | {"plots": ["slowdwn"]}))
+    assert outcome.status == 2 and "Did you mean 'slowdown'" in outcome.err and not ran
+
+
+def test_a_plain_scenario_is_one_row_without_the_plots_that_it_lists_for_run(cli, written, exchange):
+    del exchange["vary"]
+    [row] = cli("sweep", written(exchange | {"plots": ["links"]}), "--format", "json").json["rows"]
+    assert row["time_s"] == approx(0.01)

@@ -1,5 +1,6 @@
 """A study's `[vary]` table: its axes, and the scenario at each point of the grid."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, time
@@ -17,6 +18,11 @@ from rackfabric.topology.applies import outdated_by
 from rackfabric.units import format_size, parse_numbers, parse_sizes, quoted
 
 _EXAMPLE = '"scale_out.nics_per_gpu" = [1, 2, 3]'
+_RESULT_COLUMNS = (
+    r".*_[sw]|slowdown.*|cannot_run.*|.*cost|scale_out_.*|status|reason|gpus|bottleneck|fits|number|meets"
+    r"|pareto|of_target|stopped_by|trials?|mean_.*|part|kind|alike|name|count|down|source|effect"
+)
+_TABLE_VALUED = ("degrade", "late", "groups")
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +71,7 @@ def check_case_count(cases: int) -> None:
 def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """TOML reads an unquoted dotted key as nested tables."""
     for name, value in table.items():
-        if isinstance(value, Mapping) and value and fold_key(name) not in ("degrade", "late", "groups"):
+        if isinstance(value, Mapping) and value and fold_key(name) not in _TABLE_VALUED:
             yield from _dotted(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
@@ -74,8 +80,10 @@ def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 def _axis(name: str, values: Any, table: Mapping[str, Any]) -> Axis:
     listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str | Mapping) else None
     are_tables = listed and all(isinstance(value, Mapping) for value in listed)
-    if listed and are_tables and fold_key(name.rpartition(".")[2]) not in ("degrade", "late", "groups"):
+    if listed and are_tables and fold_key(name.rpartition(".")[2]) not in _TABLE_VALUED:
         with located(name):
+            if re.fullmatch(_RESULT_COLUMNS, name):
+                raise InputError("the results have a column of this name. Call it something else.")
             choices = [_linked(value, table) for value in listed]
     else:
         key = find_key(name, table)
@@ -123,7 +131,7 @@ def _shown(value: Any, number: int) -> Any:
 
 def _linked(given: Mapping[str, Any], table: Mapping[str, Any]) -> Choice:
     values = dict(_dotted(given))
-    labels = [values.pop(name) for name in list(values) if fold_key(name) == "label"]
+    labels = [values.pop(name) for name in list(values) if fold_key(name) in ("label", "name")]
     sets = {name: (find_key(name, table), value) for name, value in values.items()}
     unlabelled = _shown(values, 0)
     return Choice(_shown(labels[0], 0) if labels else unlabelled, sets)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
+from rackfabric import progress
 from rackfabric.errors import InputError
 from rackfabric.files.schema import Model, validate
 from rackfabric.files.where import located
@@ -58,8 +59,12 @@ class Study:
             scenario = scenario_at(self.scenario, point)
         return scenario.with_cluster(changes) if changes else scenario
 
-    def packed(self, point: Point) -> Packed:
-        return self.packer.pack(self.at(point))
+    def packed(self, points: Sequence[Point]) -> list[Packed]:
+        packs = []
+        for done, point in enumerate(points):
+            progress.report("checking cases", done, len(points))
+            packs.append(self.packer.pack(self.at(point)))
+        return packs
 
     def cluster(self, point: Point) -> Cluster:
         return build_cluster(self.at(point).table["cluster"], self.scenario.shelf)

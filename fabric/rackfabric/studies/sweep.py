@@ -41,7 +41,7 @@ def sweep(
 
 def sweep_rows(study: Study, runner: Runner) -> list[Row]:
     points = grid(study.axes)
-    outcomes = runner.run([Case(measure, study.packed(point)) for point in points], "cases")
+    outcomes = runner.run([Case(measure, packed) for packed in study.packed(points)], "cases")
     study.check_some_built(outcomes)
     rows = [_row(study, point, outcome) for point, outcome in zip(points, outcomes, strict=True)]
     return aligned(rows, first=[name for point in points for name in columns(point)])

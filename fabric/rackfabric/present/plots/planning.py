@@ -105,7 +105,7 @@ def tornado(space: Space, result: PlanResult, title: str) -> Figure:
         return any(winner_at(space, result, effect, end) for end in ("low", "high"))
 
     shown = [effect for effect in result.sensitivity if matters(space, result, effect)] or result.sensitivity
-    shown = shown[:_MOST_BARS]
+    shown = [effect for number, effect in enumerate(shown) if number < _MOST_BARS or flips(effect)]
     figure, (axes,) = style.new_figure(title, size=(9.5, 2.2 + 0.32 * len(shown)))
     for end, shift, colour, hatch in (("low", -0.19, _BLUE, ""), ("high", 0.19, _ORANGE, "//")):
         changes = [100 * (effect[f"change_at_{end}"] or 0) for effect in shown]

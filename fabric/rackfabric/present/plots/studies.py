@@ -10,7 +10,7 @@ from textwrap import fill
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import NullFormatter, NullLocator
 
 from rackfabric import units
 from rackfabric.arrays import Floats
@@ -23,6 +23,7 @@ from rackfabric.studies.study import Row, Study
 _MOST_PANELS = 6
 _MOST_SERIES = 16
 _MOST_TICKS = 12
+_DASHES = ("-", "--", "-.")
 _HATCHES = ("", "//", "..", "xx")
 _PARSERS = (units.parse_ratio, units.parse_number, units.parse_size, units.parse_time, units.parse_rate)
 
@@ -98,7 +99,7 @@ def _quantity(study: Study, rows: Sequence[Row], kind: str) -> tuple[str, Callab
     note = ", illustrative" * study.prices.illustrative
     key, name, scale = {
         "time": ("time_s", f"time ({unit})", per_second),
-        "slowdown": ("time_s", "extra time over the fastest of its series (%)", 1),
+        "slowdown": ("time_s", "time, as a multiple of the fastest in its series", 1),
         "busbw": ("busbw_bytes_per_s", "bus bandwidth (GB/s)", 1e-9),
         "tokens": ("tokens_per_s", "tokens/s (thousands)", 1e-3),
         "tokens-per-gpu": ("tokens_per_s_per_gpu", "tokens/s for each GPU", 1),
@@ -129,7 +130,7 @@ def _series(rows: Sequence[Row], layout: _Layout, value: Callable[[Row], float])
 
 def _over_the_fastest(values: Floats) -> Floats:
     fastest = np.min(values[0], initial=np.inf, where=values[0] > 0)
-    return np.asarray(100 * (values / fastest - 1)) if np.isfinite(fastest) else values
+    return np.asarray(values / fastest) if np.isfinite(fastest) else values
 
 
 def _merged_if_equal(series: dict[str, Floats]) -> dict[str, Floats]:
@@ -144,8 +145,9 @@ def _lines(axes: Axes, series: dict[str, Floats], layout: _Layout) -> None:
     x = layout.positions[order]
     for number, (name, values) in enumerate(series.items()):
         mean, least, most = values[:, order]
-        look = style.line_style(number)
-        axes.plot(x, mean, label=style.label(name), linestyle=("-", "--")[number // 8], **look)
+        # Hollow markers of falling size, so that series which coincide can all be seen.
+        look = style.line_style(number) | {"markerfacecolor": "none", "markersize": max(9 - 2 * number, 4)}
+        axes.plot(x, mean, label=style.label(name), linestyle=_DASHES[number % 3], **look)
         axes.fill_between(x, least, most, color=look["color"], alpha=0.15, linewidth=0)
     if x[0] > 0 and x[-1] / x[0] >= 8:
         axes.set_xscale("log")
@@ -154,7 +156,7 @@ def _lines(axes: Axes, series: dict[str, Floats], layout: _Layout) -> None:
     for n in range(1, len(x)):
         ticks += [n] * bool(along[n] - along[ticks[-1]] >= (along[-1] - along[0]) / (_MOST_TICKS + 4))
     labels = [style.label(cell(layout.x.choices[order[n]].shown), 14) for n in ticks]
-    axes.set_xticks(x[ticks], labels, rotation=45 * (sum(map(len, labels)) > 40))
+    axes.set_xticks(x[ticks], labels, rotation=45 * (sum(map(len, labels)) > (26 if layout.panels else 48)))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel(style.label(short_name(layout.x)))
 
@@ -202,6 +204,8 @@ def _scale_y(panels: Sequence[Axes], values: Sequence[float], kind: str, layout:
     wide = kind != "slowdown" and min(known) > 0 and max(known) > 100 * min(known)
     if wide:
         panels[0].set_yscale("log")
+        panels[0].yaxis.set_major_formatter("{x:,.10g}")
+        panels[0].yaxis.set_minor_formatter(NullFormatter())
     panels[0].margins(y=0.08)
     panels[0].autoscale(axis="y")
     if not wide and (kind != "slowdown" or layout.positions is None):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rackfabric.errors import choose
 from rackfabric.files.where import located
 from rackfabric.present.answer import Answer
 from rackfabric.present.scenario import as_authored
@@ -13,38 +14,42 @@ from rackfabric.studies.failures.resilience import failure_table, try_failures
 from rackfabric.studies.grid import Point, grid
 from rackfabric.studies.planning.plan import choose_design, open_space, plan_table
 from rackfabric.studies.runner import Runner
-from rackfabric.studies.study import Study
+from rackfabric.studies.study import Heading, Study
 from rackfabric.studies.sweep import sweep_rows
 
 _Answered = tuple[Answer, str | None]
+_PLOTS = {
+    "sweep": ("time", "slowdown", "busbw", "tokens", "tokens-per-gpu", "cost", "power"),
+    "plan": ("pareto", "sensitivity", "failures"),
+    "resilience": ("failures",),
+}
 
 
 def study_answer(study: Study, runner: Runner, kind: str | None = None) -> _Answered:
     """Return the answer to `sweep`, `plan` or `resilience`, and why it falls short of one if it does."""
     tables = study.scenario.study
+    own_kind = next((name for name in ("plan", "resilience") if name in tables), "sweep")
+    if not tables or kind not in (None, own_kind):
+        # The author's title, finding and plots are about the question that the file itself asks.
+        study = replace(study, heading=Heading())
     # A slip in any table is refused before the long work, whichever is asked about.
     failure_table(study)
     plan_table(study)
-    own_kind = next((name for name in ("plan", "resilience") if name in tables), "sweep")
-    # The author's title, finding and plots are about the question that the file itself asks.
-    heading = study.heading
-    if kind not in (None, own_kind):
-        study = replace(study, heading=heading.model_copy(update={"title": ""}))
+    with located(study.scenario.origin), located("plots"):
+        plots = [choose("plot", name, _PLOTS[own_kind]) for name in study.heading.plots]
+
     if (kind or own_kind) == "plan":
         answer, shortfall = _plan(study, runner, then_failures=kind is None and "resilience" in tables)
     elif (kind or own_kind) == "resilience":
         answer, shortfall = _resilience(study, runner, grid(study.axes))
     else:
         answer, shortfall = _sweep(study, runner)
-    if shortfall or kind not in (None, own_kind):
+    if shortfall:
         return answer, shortfall
-    plots = [name for name in heading.plots if name in answer.figures or name.lower() not in _PLOTS]
-    with located(study.scenario.origin):
-        return as_authored(answer, heading.finding, plots), None
-
-
-# Which of these there are depends on the results, so one that is asked for and absent is no error.
-_PLOTS = ("slowdown", "busbw", "tokens", "tokens-per-gpu", "cost", "power", "sensitivity", "failures")
+    # Which plots there are depends on the results: one design has no costs to compare.
+    return as_authored(
+        answer, study.heading.finding, [name for name in plots if name in answer.figures]
+    ), None
 
 
 def _sweep(study: Study, runner: Runner) -> _Answered:

@@ -63,7 +63,7 @@ def try_failures(study: Study, runner: Runner, points: Sequence[Point]) -> Resil
     table = failure_table(study)
     with located(study.scenario.origin), located("resilience"):
         check_case_count(len(points) * table.trials)
-    packs = [study.packed(point) for point in points]
+    packs = study.packed(points)
     patterns = tuple(rate.name for rate in table.rates()), tuple(table.single_patterns())
     result = ResilienceResult([], [], [], [])
     try:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
+from rackfabric import progress
 from rackfabric.errors import InputError, choose
 from rackfabric.runs.materials import Bill
 from rackfabric.runs.scenario.source import build_cluster
@@ -101,7 +102,10 @@ class Space:
         return {**self.designs[design], **self.across[across]}
 
     def run(self, requests: Sequence[Request], activity: str) -> list[Outcome]:
-        groups = [self._cases(*request) for request in requests]
+        groups = []
+        for done, request in enumerate(requests):
+            progress.report("checking cases", done, len(requests))
+            groups.append(self._cases(*request))
         outcomes = iter(self.runner.run([case for group in groups for case in group], activity))
         return [_joined([next(outcomes) for _ in group]) for group in groups]
 
