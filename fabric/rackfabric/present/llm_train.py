@@ -63,8 +63,8 @@ def train_answer(cluster: Cluster, result: TrainResult, given: Mapping[str, Any]
     return Answer(
         title=title,
         finding=(
-            f"A step takes {format_time(result.step_time_s)} with {_cuts(result)}: {result.tokens_per_s:,.0f} "
-            f"tokens/s at {result.mfu:.1%} MFU. Exposed communication is "
+            f"A step takes {format_time(result.step_time_s)} with {_cuts(result)}: "
+            f"{result.tokens_per_s:,.0f} tokens/s at {result.mfu:.1%} MFU. Exposed communication is "
             f"{result.exposed_communication_s / result.step_time_s:.1%} of it, and the bubble "
             f"{result.bubble_fraction:.1%}.{' It does not fit in HBM.' * (not result.fits)} "
             f"MFU counts {result.mfu_convention}."

@@ -52,7 +52,7 @@ def split_racks(domain: Ints, prefill_racks: int) -> Pools:
         return Pools(ranks, ranks)
     if prefill_racks >= len(racks):
         raise InputError(
-            f"prefill_racks is {prefill_racks:,}, which leaves none of the job's {len(racks):,} for decoding. "
+            f"prefill_racks is {prefill_racks:,}, which leaves none of the {len(racks):,} for decoding. "
             f"Use {prefill_racks + 1:,} racks or more, or fewer for prefill."
         )
     first = domain[ranks] < racks[prefill_racks]

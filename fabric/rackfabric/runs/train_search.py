@@ -33,12 +33,14 @@ from rackfabric.workloads.memory import least_state_bytes, peak_memory
 from rackfabric.workloads.models import ModelSource, read_model
 from rackfabric.workloads.shape import ModelShape
 
-_MICRO_BATCHES, _INTERLEAVES = (1, 2, 4), (1, 2, 3, 4, 6, 8)
-_MOST_STAGES, _FEWEST_CONTEXT_TOKENS = 32, 2048  # stages x stages x interleave is held to 32 x 32 too
+_MICRO_BATCHES, _INTERLEAVES = (1, 2, 4), (1, 2, 3, 4, 5, 6, 7, 8)
+_MOST_STAGES, _FEWEST_CONTEXT_TOKENS = 32, 2048
+_MOST_PASSES_A_ROUND = 576  # stages x chunks, which a simulation's cost follows
 # Work is bounded by counts and not by the clock, so that the same input gives the same ranking.
 _CUT, _CHUNKS, _PASSES, _STEP = range(4)
 _LOOKS_FOR_A_ROW = {_CUT: 400, _CHUNKS: 150, _PASSES: 30, _STEP: 6}
 _TASKS_FOR_A_ROW = 12_000
+_GPUS_ROUTED_FREE = 2048  # routing each further GPU costs about as much as simulating a task
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,12 @@ def _cut_of(layout: Layout) -> tuple[int, ...]:
     return layout.tp, layout.pp, layout.cp, layout.ep
 
 
+def _worth_trying(interleave: int, stages: int, layers: int) -> bool:
+    if interleave in (5, 7) and layers % (stages * interleave):
+        return False  # too like their neighbours, unless they make equal chunks
+    return interleave == 1 or stages * stages * interleave <= _MOST_PASSES_A_ROUND
+
+
 class _Search:
     def __init__(self, planner: Planner, shape: ModelShape, options: TrainOptions, base: Layout) -> None:
         self._planner, self._shape, self._options, self._base = planner, shape, options, base
@@ -180,9 +188,10 @@ class _Search:
         # Fused attention keeps no scores, so recomputing them saves nothing.
         recomputes = [how for how in RECOMPUTES if how != "selective" or not roofline.fused_attention]
         for interleave in [cut.interleave] if given.interleave else _INTERLEAVES:
-            too_long = not given.interleave and interleave > max(_MOST_STAGES**2 // cut.pp**2, 1)
-            if too_long or not divides(self._shape, replace(cut, interleave=interleave)):
+            if not divides(self._shape, replace(cut, interleave=interleave)):
                 break
+            if not given.interleave and not _worth_trying(interleave, cut.pp, self._shape.layers):
+                continue
             zeros = [1, 2, 3] if given.zero is None else [cut.zero]
             for recompute in [cut.recompute] if given.recompute else recomputes:
                 for place, zero in enumerate(zeros):
@@ -205,6 +214,7 @@ class _Search:
                 untried_s = min(untried_s, floor_s)
                 continue
             self.looks[look] += 1
+            self._tasks += max(layout.gpus - _GPUS_ROUTED_FREE, 0) * (look >= _PASSES)
             progress.report("layouts", min(len(self.best), top), top)
             with progress.watched_by(None):
                 self._look_closer(look, layout)
