@@ -10,7 +10,7 @@ from rackfabric.runs.prices import SHIPPED_PRICES, parse_amount, read_prices
 PRICES = """
 currency = "EUR"
 gpu = { price = 10_000, power = "1 kW" }
-systems.h100 = { price = 7, power = "2 W" }
+systems.H100 = { price = 7, power = "2 W" }
 switch = [{ ports = 8, rate = "800 Gb/s", price = 1000, power = "100 W" }]
 nic = [{ rate = "800 Gb/s", price = 100, power = "10 W" }]
 optic = [{ rate = "800 Gb/s", price = 10, power = "1 W" }]

@@ -9,6 +9,7 @@ from math import ceil, log
 
 import numpy as np
 
+from rackfabric.files.schema import fold_key
 from rackfabric.runs.prices import Priced, Prices, Rated
 from rackfabric.topology.clos import tier_count
 from rackfabric.topology.cluster import Cluster
@@ -95,7 +96,8 @@ def count_parts(cluster: Cluster) -> Inventory | None:
 
 def bill_for(parts: Inventory, prices: Prices) -> Bill:
     network = list(_network(parts, prices))
-    gpu = prices.systems.get(parts.topology, prices.gpu)
+    systems = {fold_key(name): entry for name, entry in prices.systems.items()}
+    gpu = systems.get(fold_key(parts.topology), prices.gpu)
     racks = _item("GPUs, with their racks and scale-up network", "gpu", parts.gpus, gpu, gpu.power)
     cost, power_w = sum(item.cost for item in network), sum(item.power_w for item in network)
     totals = cost + racks.cost, power_w + racks.power_w

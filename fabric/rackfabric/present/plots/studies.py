@@ -146,7 +146,8 @@ def _lines(axes: Axes, series: dict[str, Floats], layout: _Layout) -> None:
     for number, (name, values) in enumerate(series.items()):
         mean, least, most = values[:, order]
         # Hollow markers of falling size, so that series which coincide can all be seen.
-        look = style.line_style(number) | {"markerfacecolor": "none", "markersize": max(9 - 2 * number, 4)}
+        look = style.line_style(number)
+        look.update(markerfacecolor="none", markersize=max(9 - 2 * number, 4))
         axes.plot(x, mean, label=style.label(name), linestyle=_DASHES[number % 3], **look)
         axes.fill_between(x, least, most, color=look["color"], alpha=0.15, linewidth=0)
     if x[0] > 0 and x[-1] / x[0] >= 8:
