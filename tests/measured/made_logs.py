@@ -18,7 +18,7 @@ def write_log(path, collective, ranks, nodes, times_s, sizes=SIZES, gpu="NVIDIA 
         )
     lines.append("# size count type redop root time algbw busbw #wrong time algbw busbw #wrong")
     lines.append("# (B) (elements) (us) (GB/s) (GB/s) (us) (GB/s) (GB/s)")
-    pieces = ranks if collective in ("all-gather", "reduce-scatter", "all-to-all") else 1
+    pieces = ranks if collective in ("all-gather", "reduce-scatter", "all-to-all", "gather", "scatter") else 1
     for size, time_s in zip(sizes, times_s, strict=True):
         algbw = size / time_s / 1e9
         half = f"{time_s * 1e6:.2f} {algbw:.2f} {algbw * bus_factor(collective, ranks):.2f} 0"

@@ -8,6 +8,8 @@ import pytest
 import rackfabric
 from measured.made_logs import SIZES, simulated_s, write_log
 from rackfabric.errors import InputError
+from rackfabric.measured.logs.run import COLLECTIVES
+from rackfabric.measured.table import read_series
 
 SAMPLES = Path(__file__).resolve().parents[3] / "shared" / "samples" / "logs"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample logs are not beside the checkout")
@@ -38,9 +40,71 @@ def test_slow_nics_fail_the_large_sizes_and_are_told_from_slow_scale_up(cli):
     assert cli("compare", *logs, "--set", "scale_out.nic_rate=200Gb/s", "--format", "json").json["passed"]
 
 
-def test_a_log_that_beats_the_wires_is_called_another_cluster(tmp_path):
-    [sweep] = rackfabric.compare(h100_log(tmp_path / "a.log", 1), "a100").sweeps
-    assert "faster than the links of a100" in sweep.notes[-1]
+def words(text):
+    return " ".join(text.split())
+
+
+def test_a_log_that_beats_the_wires_is_another_cluster_and_does_not_pass(cli):
+    log = h100_log(Path("a.log"), 1)  # about 360 GB/s, where an A100 has 300
+    assert not cli("compare", log, "-t", "a100", "--format", "json").json["passed"]
+    outcome = cli("compare", log, "-t", "a100")
+    assert "There is no verdict" in words(outcome.out)
+    assert "the log's GPU is that of h100" in words(outcome.err)
+    assert "Do not use the result" in words(cli("calibrate", log, "-t", "a100", "-o", "m.toml").out)
+
+
+def test_a_verdict_on_the_default_preset_says_so(cli):
+    log = write_log(Path("a.log"), "all-reduce", 4, 1, [1.0], [2**30], gpu="Tesla V100")
+    assert "so helios is assumed" in words(cli("compare", log).out)
+    assert "so helios is assumed" not in words(cli("compare", log, "-t", "helios").out)
+
+
+def test_a_row_of_no_bytes_in_no_time_is_shown_and_not_judged(cli):
+    log = h100_log(Path("a.log"), 1)
+    empty = "0 0 float none -1 0.00 -nan -nan 0 0.00 -nan -nan 0\n"
+    log.write_text(log.read_text().replace("\n1024 ", f"\n{empty}1024 "))
+    answer = cli("compare", log, "--format", "json").json
+    assert answer["passed"]
+    assert [answer["points"][0][key] for key in ("size_bytes", "measured_s", "error")] == [0, 0, None]
+    for command in ("compare", "calibrate"):
+        assert cli(command, log, "--out", command).status == 0
+
+
+@pytest.mark.parametrize(
+    ("topology", "ranks", "hosts", "flags", "domains", "said"),
+    [
+        ("gb200-nvl72", 128, 32, {"nodes": 32}, 2, "trays of 2 racks"),
+        ("gb200-nvl72", 128, 32, {"nodes": 2}, 2, "taken as 2 racks"),
+        ("gb200-nvl72", 16, 4, {"racks": 4}, 4, "give --nodes 4 instead"),
+        ("gb200-nvl72", 16, 4, {"racks": 8}, 8, "the number of hosts is 4"),
+        ("h100", 16, 4, {"racks": 2}, 2, "the number of hosts is 4"),
+    ],
+)
+def test_nodes_and_racks_say_how_they_were_read(tmp_path, topology, ranks, hosts, flags, domains, said):
+    log = write_log(tmp_path / "a.log", "all-reduce", ranks, hosts, [1.0], [2**30])
+    [sweep] = rackfabric.compare(log, topology, **flags).sweeps
+    assert sweep.racks == domains
+    assert any(said in note for note in sweep.notes)
+
+
+def test_the_collectives_called_untested_across_domains_are_those_with_no_published_sweep(tmp_path):
+    tested = {series.setup.collective for series in read_series() if series.setup.domains > 1}
+    for collective in COLLECTIVES:
+        log = write_log(tmp_path / "a.log", collective, 4, 2, [1.0], [2**30])
+        [sweep] = rackfabric.compare(log).sweeps
+        assert any("fitted to no" in note for note in sweep.notes) == (collective not in tested)
+
+
+def test_a_calibration_says_what_its_logs_lack_and_what_it_still_misses(cli):
+    sizes = [2**28, 2**30, 2**32]
+    times_s = np.array(simulated_s("h100", "all-gather", 1, 8, sizes=sizes))
+    logs = [
+        write_log(Path(f"{n}.log"), "all-gather", 8, 1, times_s * k, sizes) for n, k in enumerate((1, 1, 2))
+    ]
+    notes = words(cli("calibrate", *logs).err)
+    assert "no small sizes" in notes
+    assert "no large sizes" not in notes
+    assert notes.count("still misses") == 1
 
 
 @pytest.mark.parametrize(
@@ -122,3 +186,8 @@ def test_a_json_logs_environment_is_never_shown_or_stored(cli):
     assert outcome.status == 0
     assert "hunter2" not in outcome.out + outcome.err
     assert not any(b"hunter2" in path.read_bytes() for path in Path("out").iterdir())
+
+
+def test_a_calibration_is_not_written_under_a_name_that_would_be_read_as_a_graph(tmp_path):
+    with pytest.raises(InputError, match="End its name in"):
+        rackfabric.calibrate(h100_log(tmp_path / "a.log", 1), output=tmp_path / "mine.graphml")

@@ -141,3 +141,15 @@ def test_the_command_gives_json_a_table_and_a_plot(cli):
     assert "Over 3 sweeps" in shown.out
     assert "predicted time" in Path("p.svg").read_text()
     assert cli("validate", "t.csv", "--set", "racks=2").status == 2
+
+
+def test_rows_of_size_zero_are_predicted_and_not_scored_except_for_a_barrier(cli):
+    header = "sweep_id,system,domains,ranks,collective,bytes,time_us\n"
+    empty = "a,h100,1,8,all-gather,0,0.2\na,h100,1,8,all-gather,0,0\n"
+    # An ideal all-gather moves 7/8 of 450 kB at 450 GB/s in 0.875 us, and an ideal barrier takes no time.
+    Path("t.csv").write_text(header + empty + "a,h100,1,8,all-gather,450000,1.75\nb,h100,1,8,barrier,0,9\n")
+    answer = cli("validate", "t.csv", "--ideal", "--format", "json", "--plot", "p.svg").json
+    assert [point["error"] for point in answer["points"]] == [None, None, pytest.approx(-0.5), -1]
+    assert [sweep["errors"]["small"] for sweep in answer["sweeps"]] == pytest.approx([0.5, 1])
+    Path("t.csv").write_text(header + empty)
+    assert "every size is zero" in cli("validate", "t.csv").err

@@ -20,11 +20,12 @@ from rackfabric.measured.compare import Comparison, compare_placed
 from rackfabric.measured.fit import Evidence, Unknown, figures_of, fit, with_figures
 from rackfabric.measured.placing import Logs, Placed, paths_of, place, read_logs
 from rackfabric.measured.predict import Predictor
-from rackfabric.measured.score import band_numbers
+from rackfabric.measured.score import band_numbers, is_scored
 from rackfabric.topology.presets import flatten, read_topology
 from rackfabric.topology.settings import Settings
 
 _OURS = ("ours",)
+_GRAPH_SUFFIXES = (".graphml", ".xml")
 _NETWORK = "scale_out.efficiency"
 # A slow cluster is put down to its links before its library.
 _SHARE_SPREADS = {"scale_up.efficiency": 0.5, _NETWORK: 1.0, "library.low_latency_efficiency": 0.5}
@@ -109,7 +110,7 @@ def _one_system(placed: list[Placed]) -> str:
 def _files_of(system: str) -> list[Path]:
     """Return a topology's file, and those that it extends."""
     files = [shipped.find("topologies", system)]
-    while files[-1].suffix.lower() not in (".graphml", ".xml"):
+    while files[-1].suffix.lower() not in _GRAPH_SUFFIXES:
         parents = [name for key, name in read_toml(files[-1]).items() if key.lower() == "extends"]
         if not parents:
             break
@@ -118,6 +119,10 @@ def _files_of(system: str) -> list[Path]:
 
 
 def _check_output(output: Path, inputs: list[Path]) -> None:
+    if output.suffix.lower() in _GRAPH_SUFFIXES:
+        raise InputError(
+            f"{output}: the result is TOML, and would be read as GraphML. End its name in .toml."
+        )
     if any(os.path.realpath(output) == os.path.realpath(path) for path in inputs):
         raise InputError(f"{output}: this is one of the inputs. Write the result to another file.")
 
@@ -146,7 +151,7 @@ def _unknowns(settings: Settings, held: Mapping[str, Any], all_cross: bool) -> l
 def _fitted(placed: list[Placed], predictor: Predictor, held: Mapping[str, Any]) -> list[Change]:
     evidence = []
     for one in placed:
-        moves = one.sweep.size_bytes > 0  # The libraries return at once from a size of zero.
+        moves = is_scored(one.setup.collective, one.sweep.size_bytes)
         with located(one.sweep.source):
             curve = predictor.curve(one.setup)
         evidence.append(Evidence(_OURS, curve, one.sweep.size_bytes[moves], one.sweep.time_s[moves], 1.0))

@@ -12,7 +12,7 @@ from rackfabric.collectives.catalog import bus_factor
 from rackfabric.files.where import located
 from rackfabric.measured.placing import Logs, Placed, place, read_logs
 from rackfabric.measured.predict import Predictor, times_of, whole
-from rackfabric.measured.score import BANDS, Score, band_errors, band_numbers, scores
+from rackfabric.measured.score import BANDS, Score, band_errors, band_numbers, is_scored, scores
 from rackfabric.runs.bench import BenchResult
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import read_topology
@@ -20,11 +20,15 @@ from rackfabric.topology.presets import read_topology
 # How much longer than predicted a sound cluster may take. Nine published sweeps in ten are within these.
 ALLOWANCE = {"large": 0.15, "medium": 0.5, "small": 1.5}
 _ROUNDING = 0.98  # of a log's printed times, and of sizes cut to whole elements
+_UNTESTED_ACROSS_DOMAINS = ("send-recv", "broadcast", "reduce", "gather", "scatter")
 
 
 @dataclass(frozen=True)
 class ComparedPoint:
-    """One row of a log. `error` is predicted / measured - 1, and `limit` is what bounds the prediction."""
+    """One row of a log. `limit` is what bounds the prediction.
+
+    `error` is predicted / measured - 1, or None at a size of zero.
+    """
 
     source: str
     collective: str
@@ -32,7 +36,7 @@ class ComparedPoint:
     size_bytes: float
     measured_s: float
     predicted_s: float
-    error: float
+    error: float | None
     measured_busbw_bytes_per_s: float
     predicted_busbw_bytes_per_s: float
     algorithm: str
@@ -52,7 +56,10 @@ class Verdict:
 
 @dataclass(frozen=True)
 class ComparedSweep:
-    """One run over many sizes. Rows of size zero are among its points, and count in nothing else."""
+    """One run over many sizes. Rows of size zero are among its points, and count in nothing else.
+
+    One that `beats_the_links` was not run on this topology, which is there `by_default` if nothing chose it.
+    """
 
     source: str
     topology: str
@@ -62,12 +69,14 @@ class ComparedSweep:
     points: list[ComparedPoint]
     verdicts: list[Verdict]
     errors: dict[str, float]
+    beats_the_links: bool
+    by_default: bool
     notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The cluster has `passed` if no band of any sweep falls short."""
+    """The cluster has `passed` if no band of any sweep falls short, and no sweep beats the links."""
 
     sweeps: list[ComparedSweep]
     _clusters: list[Cluster]
@@ -82,7 +91,7 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
-        return not any(verdict.falls_short for sweep in self.sweeps for verdict in sweep.verdicts)
+        return not any(s.beats_the_links or any(v.falls_short for v in s.verdicts) for s in self.sweeps)
 
 
 def compare(
@@ -130,7 +139,7 @@ def _compared(placed: Placed, results: list[BenchResult]) -> ComparedSweep:
     sweep, setup = placed.sweep, placed.setup
     measured_s, predicted_s = sweep.time_s, times_of(results)
     points = [_point(sweep.source, r, time_s) for r, time_s in zip(results, measured_s.tolist(), strict=True)]
-    moves = sweep.size_bytes > 0
+    moves = is_scored(setup.collective, sweep.size_bytes)
     verdicts = []
     for number, band in enumerate(BANDS):
         rows = np.flatnonzero(moves & (band_numbers(sweep.size_bytes) == number))
@@ -138,18 +147,20 @@ def _compared(placed: Placed, results: list[BenchResult]) -> ComparedSweep:
             ratio = float(np.median(measured_s[rows] / predicted_s[rows]))
             verdicts.append(Verdict(band, ratio, ratio > 1 + ALLOWANCE[band], points[rows[-1]].limit))
     notes = placed.notes
-    if any(point.measured_s < _ROUNDING * r.bound_s for point, r in zip(points, results, strict=True)):
+    if setup.domains > 1 and setup.collective in _UNTESTED_ACROSS_DOMAINS:
         notes += (
-            f"The log is faster than the links of {results[0].topology} allow, so that is not the cluster "
-            "that was measured. Check -t, --nodes and scale_out.nic_rate.",
+            f"The presets were fitted to no {setup.collective} across domains, so a sound cluster may differ "
+            "from this prediction by a factor of 2 or more.",
         )
+    beats = bool((measured_s < _ROUNDING * np.array([result.bound_s for result in results])).any())
     errors = band_errors(sweep.size_bytes[moves], measured_s[moves], predicted_s[moves])
     what = (results[0].topology, setup.collective, setup.ranks, setup.domains)
-    return ComparedSweep(sweep.source, *what, points, verdicts, errors, notes)
+    return ComparedSweep(sweep.source, *what, points, verdicts, errors, beats, placed.by_default, notes)
 
 
 def _point(source: str, result: BenchResult, measured_s: float) -> ComparedPoint:
     size_bytes = float(result.size_bytes)
+    algbw_bytes_per_s = size_bytes / measured_s if size_bytes else 0.0
     allowance = ALLOWANCE[BANDS[int(band_numbers(np.array([size_bytes]))[0])]]
     return ComparedPoint(
         source=source,
@@ -158,8 +169,8 @@ def _point(source: str, result: BenchResult, measured_s: float) -> ComparedPoint
         size_bytes=whole(size_bytes),
         measured_s=measured_s,
         predicted_s=result.time_s,
-        error=result.time_s / measured_s - 1,
-        measured_busbw_bytes_per_s=size_bytes / measured_s * bus_factor(result.collective, result.ranks),
+        error=result.time_s / measured_s - 1 if size_bytes else None,
+        measured_busbw_bytes_per_s=algbw_bytes_per_s * bus_factor(result.collective, result.ranks),
         predicted_busbw_bytes_per_s=result.busbw_bytes_per_s,
         algorithm=result.algorithm,
         limit=result.bottleneck if result.limited_by == "bandwidth" else result.limited_by,

@@ -33,11 +33,15 @@ _WITHOUT_NVSWITCH = {"PCIE", "NVL"}
 
 @dataclass(frozen=True)
 class Placed:
-    """A log's sweep, the set-up that predicts it, and what was taken for granted on the way."""
+    """A log's sweep, the set-up that predicts it, and what was taken for granted on the way.
+
+    It is `by_default` if neither the user nor the log chose the preset.
+    """
 
     sweep: Sweep
     setup: Setup
     notes: tuple[str, ...]
+    by_default: bool
 
 
 def paths_of(logs: Logs) -> list[Path]:
@@ -67,25 +71,34 @@ def place(
     placed = []
     for sweep in sweeps:
         notes = list(sweep.notes)
-        chosen = _system(sweep, notes) if system is None else system
+        named = _preset_of(sweep.gpu_name)
+        chosen = system if system is not None else named or _DEFAULT
+        notes += _system_notes(sweep, named, system)
         rack = topology_of(chosen).settings().rack
         with located(sweep.source):
-            domains = racks or _domains(sweep, rack, notes)
+            domains = _given_domains(sweep, rack, racks, notes) if racks else _domains(sweep, rack, notes)
             if domains > sweep.ranks:
                 raise InputError(f"--racks is {domains}, more than the log's {sweep.ranks} ranks. Check it.")
-        placed.append(Placed(sweep, Setup(chosen, domains, sweep.ranks, sweep.collective), tuple(notes)))
+        setup = Setup(chosen, domains, sweep.ranks, sweep.collective)
+        placed.append(Placed(sweep, setup, tuple(notes), by_default=system is None and named is None))
     return placed
 
 
-def _system(sweep: Sweep, notes: list[str]) -> str:
-    words = set(re.findall("[A-Z0-9]+", (sweep.gpu_name or "").upper()))
-    for gpu, preset in _PRESET_OF_GPU.items():
-        if gpu in words and not words & _WITHOUT_NVSWITCH:
-            notes.append(f"The preset is {preset}, from the GPU's name in the log; -t chooses another.")
-            return preset
+def _preset_of(gpu_name: str | None) -> str | None:
+    words = set(re.findall("[A-Z0-9]+", (gpu_name or "").upper()))
+    if words & _WITHOUT_NVSWITCH:
+        return None
+    return next((preset for gpu, preset in _PRESET_OF_GPU.items() if gpu in words), None)
+
+
+def _system_notes(sweep: Sweep, named: str | None, given: str | None) -> list[str]:
+    if given is not None:
+        differs = named not in (None, given) and given in _PRESET_OF_GPU.values()
+        return [f"-t is {given}, but the log's GPU is that of {named}."] if differs else []
+    if named:
+        return [f"The preset is {named}, from the GPU's name in the log; -t chooses another."]
     why = f"No preset is known for {sweep.gpu_name!r}" if sweep.gpu_name else "The log does not name its GPU"
-    notes.append(f"{why}, so the default, {_DEFAULT}, is used. If that is not your system, give -t.")
-    return _DEFAULT
+    return [f"{why}, so the default, {_DEFAULT}, is used. If that is not your system, give -t."]
 
 
 def _domains(sweep: Sweep, rack: Rack | None, notes: list[str]) -> int:
@@ -96,12 +109,31 @@ def _domains(sweep: Sweep, rack: Rack | None, notes: list[str]) -> int:
         raise InputError(
             f"the log does not tell how many nodes its {sweep.ranks} ranks ran on. Give --nodes."
         )
-    if rack.gpus_per_tray is None or sweep.ranks > sweep.nodes * rack.gpus_per_tray:
+    if rack.gpus_per_tray is None or sweep.nodes == 1:
+        return sweep.nodes
+    if sweep.ranks > sweep.nodes * rack.gpus_per_tray:
+        notes.append(
+            f"Its {sweep.nodes} nodes are taken as {sweep.nodes} racks, since {sweep.ranks} ranks do not fit "
+            f"{sweep.nodes} trays of {rack.gpus_per_tray} GPUs; give --racks if they lie in fewer."
+        )
         return sweep.nodes
     racks = -(-sweep.nodes // max(rack.gpus // rack.gpus_per_tray, 1))
-    if sweep.nodes > 1:
+    notes.append(
+        f"Its {sweep.nodes} nodes are taken as trays of {racks} rack{'s' * (racks > 1)}; "
+        "give --racks if they lie in more."
+    )
+    return racks
+
+
+def _given_domains(sweep: Sweep, rack: Rack | None, racks: int, notes: list[str]) -> int:
+    """Return `racks`, with a note where the hosts suggest that something else was meant."""
+    if rack is None or sweep.nodes is None:
+        return racks
+    if racks > sweep.nodes or (rack.gpus_per_tray is None and racks < sweep.nodes):
+        notes.append(f"Read as --racks {racks}, as asked, though the number of hosts is {sweep.nodes}.")
+    elif racks == sweep.nodes > 1 and sweep.ranks <= racks * (rack.gpus_per_tray or 0):
         notes.append(
-            f"Its {sweep.nodes} nodes are taken as trays of {racks} rack{'s' * (racks > 1)}; "
-            "give --racks if they lie in more."
+            f"--racks {racks} puts each host in a rack of its own. If they are trays that share racks, "
+            f"give --nodes {racks} instead."
         )
     return racks

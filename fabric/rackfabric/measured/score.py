@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rackfabric.arrays import Floats, Ints
+from rackfabric.arrays import Bools, Floats, Ints
 
 BANDS = ("large", "medium", "small")
 BAND_SIZES = {"large": "64 MiB and up", "medium": "1 to 64 MiB", "small": "below 1 MiB"}
@@ -26,15 +27,15 @@ def band_numbers(size_bytes: Floats) -> Ints:
     return (size_bytes < 64 * 2**20).astype(np.int64) + (size_bytes < 2**20)
 
 
-def band_means(size_bytes: Floats, values: Floats) -> dict[str, float]:
-    """Return the mean of `values` in each band that has a size."""
-    band = band_numbers(size_bytes)
-    return {BANDS[number]: float(values[band == number].mean()) for number in np.unique(band)}
+def is_scored(collective: str | NDArray[np.str_], size_bytes: Floats) -> Bools:
+    """Tell which rows count. The libraries return at once from a size of zero; a barrier has no other."""
+    return (size_bytes > 0) | (collective == "barrier")
 
 
 def band_errors(size_bytes: Floats, measured_s: Floats, predicted_s: Floats) -> dict[str, float]:
     """Return one sweep's mean of |predicted / measured - 1| in each band."""
-    return band_means(size_bytes, np.abs(predicted_s / measured_s - 1))
+    band, errors = band_numbers(size_bytes), np.abs(predicted_s / measured_s - 1)
+    return {BANDS[number]: float(errors[band == number].mean()) for number in np.unique(band)}
 
 
 def scores(errors: Iterable[dict[str, float]]) -> list[Score]:

@@ -11,6 +11,7 @@ from rackfabric.collectives.catalog import COLLECTIVES
 from rackfabric.errors import InputError, choose
 from rackfabric.files.table import Table, read_table
 from rackfabric.files.where import located
+from rackfabric.measured.score import is_scored
 
 PUBLISHED = Path(__file__).parent / "data" / "sweeps.csv"
 _SOURCES = PUBLISHED.with_name("sources.csv")
@@ -61,14 +62,18 @@ def read_series(path: str | Path = PUBLISHED) -> list[Series]:
     names, systems = table.text("sweep_id"), table.text("system")
     _require(table, "sweep_id", np.array(names) != "", "name the sweep")
     _require(table, "system", np.array(systems) != "", "name a preset or a topology file")
-    _require(table, "time_us", time_us > 0, "give a time above zero")
+    collectives = _collectives(table)
+    scored = is_scored(np.array(collectives), size_bytes)
+    _require(table, "time_us", (time_us > 0) | (~scored & (time_us == 0)), "give a time above zero")
     _require(table, "domains", domains >= 1, "give 1 or more")
     _require(table, "ranks", ranks >= np.maximum(domains, 2), "give 2 or more, and one for each domain")
     unstated = np.array(table.text(_NIC_RATE)) == ""
     _require(table, _NIC_RATE, (gbps > 0) | unstated | (domains == 1), "give a rate above zero, or nothing")
+    if not scored.any():
+        raise InputError(f"{path}: every size is zero, so there is nothing to score. Add larger sizes.")
 
     gathered: dict[tuple[str, Setup], list[int]] = {}
-    for row, collective in enumerate(_collectives(table)):
+    for row, collective in enumerate(collectives):
         rate = float(gbps[row]) if domains[row] > 1 and gbps[row] else None
         setup = Setup(systems[row], int(domains[row]), int(ranks[row]), collective, rate)
         gathered.setdefault((names[row], setup), []).append(row)

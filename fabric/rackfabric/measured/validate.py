@@ -8,7 +8,7 @@ from typing import Any
 from rackfabric import progress
 from rackfabric.files.where import located
 from rackfabric.measured.predict import Predictor, times_of, whole
-from rackfabric.measured.score import Score, band_errors, scores
+from rackfabric.measured.score import Score, band_errors, is_scored, scores
 from rackfabric.measured.table import PUBLISHED, read_series
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import read_topology
@@ -16,7 +16,7 @@ from rackfabric.topology.presets import read_topology
 
 @dataclass(frozen=True)
 class ValidatedPoint:
-    """One row of the table. `error` is predicted / measured - 1."""
+    """One row of the table. `error` is predicted / measured - 1, or None at a size of zero."""
 
     sweep_id: str
     system: str
@@ -26,7 +26,7 @@ class ValidatedPoint:
     size_bytes: float
     measured_s: float
     predicted_s: float
-    error: float
+    error: float | None
     algorithm: str
 
 
@@ -90,11 +90,12 @@ def validate(
         cluster = predictor.planner(setup).cluster
         clusters.setdefault(cluster.name, cluster)
         what = (series.name, cluster.name, setup.collective, setup.domains, setup.ranks)
+        scored = is_scored(setup.collective, series.size_bytes)
         rows = zip(series.rows.tolist(), series.size_bytes.tolist(), series.time_s.tolist(), strict=True)
-        for (row, size_bytes, time_s), result in zip(rows, results, strict=True):
-            times = (time_s, result.time_s, result.time_s / time_s - 1)
+        for (row, size_bytes, time_s), result, counts in zip(rows, results, scored, strict=True):
+            times = (time_s, result.time_s, result.time_s / time_s - 1 if counts else None)
             points[row] = ValidatedPoint(*what, whole(size_bytes), *times, result.algorithm)
-        errors = band_errors(series.size_bytes, series.time_s, times_of(results))
+        errors = band_errors(series.size_bytes[scored], series.time_s[scored], times_of(results)[scored])
         sweeps.append(SweepError(series.name, cluster.name, errors))
     return Validation(
         [points[row] for row in sorted(points)],

@@ -97,7 +97,27 @@ def _suspect(verdict: Verdict) -> str:
     return _CAUSES.get(verdict.limit, verdict.limit)
 
 
+def _other_cluster(comparison: Comparison) -> str | None:
+    """Return why the logs cannot be of the cluster that they were set against, if they cannot."""
+    sweep = next((sweep for sweep in comparison.sweeps if sweep.beats_the_links), None)
+    if sweep is None:
+        return None
+    return (
+        f"The log of {_named(sweep)} ({sweep.source}) is faster than those links allow, so that is not the "
+        "cluster that was measured. Check -t, --nodes, --racks and scale_out.nic_rate."
+    )
+
+
+def _default_preset(comparison: Comparison) -> str:
+    sweep = next((sweep for sweep in comparison.sweeps if sweep.by_default), None)
+    if sweep is None:
+        return ""
+    return f"A log names no known GPU, so {sweep.topology} is assumed: give -t if that is not your system. "
+
+
 def _verdict(comparison: Comparison) -> str:
+    if mismatch := _other_cluster(comparison):
+        return f"There is no verdict. {mismatch}"
     short = [(v, sweep) for sweep in comparison.sweeps for v in sweep.verdicts if v.falls_short]
     if not short:
         allowed = ", ".join(f"{ALLOWANCE[s.band]:.0%} at {s.band}" for s in comparison.scores)
@@ -137,7 +157,7 @@ def _points_table(sweep: ComparedSweep) -> Table:
         [
             format_size(point.size_bytes),
             *(f"{time_s * 1e6:.1f}" for time_s in (point.measured_s, point.predicted_s)),
-            f"{point.error:+.1%}",
+            "-" if point.error is None else f"{point.error:+.1%}",
             f"{point.measured_busbw_bytes_per_s / 1e9:.2f}",
             f"{point.predicted_busbw_bytes_per_s / 1e9:.2f}",
             point.algorithm,
@@ -164,7 +184,10 @@ def _notes(comparison: Comparison) -> list[str]:
     sweeps = comparison.sweeps
     everywhere = set.intersection(*(set(sweep.notes) for sweep in sweeps))
     named = (note if note in everywhere else f"{s.source}: {note}" for s in sweeps for note in s.notes)
-    return list(dict.fromkeys(named))
+    too_fast = (
+        f"{s.source}: faster than the links of {s.topology} allow." for s in sweeps if s.beats_the_links
+    )
+    return list(dict.fromkeys([*named, *too_fast]))
 
 
 def _summary(sweep: ComparedSweep) -> dict[str, Any]:
@@ -176,7 +199,7 @@ def comparison_answer(comparison: Comparison) -> Answer:
     title, rows = "Measured against predicted", _plain(comparison.points)
     return Answer(
         title=title,
-        finding=_verdict(comparison),
+        finding=_default_preset(comparison) + _verdict(comparison),
         data={
             "passed": comparison.passed,
             "scores": _plain(comparison.scores),
@@ -203,10 +226,12 @@ def calibration_answer(calibration: Calibration, output: Path | None) -> Answer:
         for old, new in zip(before.scores, after.scores, strict=True)
     )
     stages = {"before": before, "after": after}
+    advice = f"Use the result with -t {output}." if output else "Add -o mine.toml to keep the result."
+    if mismatch := _other_cluster(after):
+        advice = f"Do not use the result. {mismatch}"
     return Answer(
         title=title,
-        finding=f"The median error goes from {moved} sizes. "
-        + (f"Use the result with -t {output}." if output else "Add -o mine.toml to keep the result."),
+        finding=f"{_default_preset(after)}The median error goes from {moved} sizes. {advice}",
         data={
             "changes": _plain(calibration.changes),
             **{f"scores_{stage}": _plain(found.scores) for stage, found in stages.items()},
@@ -237,6 +262,16 @@ def _doubts(calibration: Calibration) -> Iterable[str]:
                 f"{change.setting} fell to {change.after}. That suggests a fault or slower hardware: "
                 "check the link rates, and give the right ones with --set."
             )
+    for sweep in calibration.after.sweeps:
+        if not sweep.beats_the_links and sweep.errors.get("large", 0.0) > ALLOWANCE["large"]:
+            yield (
+                f"The fit still misses {_named(sweep)} by {sweep.errors['large']:.0%} at large sizes: "
+                "no figures explain it together with the rest."
+            )
+    bands = {score.band for score in calibration.after.scores}
+    for band, figures in (("small", "launch and step costs"), ("large", "efficiencies")):
+        if band not in bands:
+            yield f"The logs have no {band} sizes ({BAND_SIZES[band]}), so the fitted {figures} are loose."
     if len(calibration.after.sweeps) < 3:
         yield "A few sweeps cannot tell the figures apart. Add other collectives and node counts."
 

@@ -10,6 +10,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
 from rackfabric.measured.compare import ComparedSweep, Comparison
 from rackfabric.measured.validate import Validation
+from rackfabric.present.answer import counted
 from rackfabric.present.plots import style
 from rackfabric.units import format_time
 
@@ -19,9 +20,10 @@ _MOST_SYSTEMS, _MOST_SWEEPS = 12, 6
 def accuracy(validation: Validation, title: str) -> Figure:
     """Predicted against measured time, and the error at each size."""
     figure, (times, errors) = style.new_figure(title, columns=2, size=(11.4, 5.0))
-    systems = np.array([point.system for point in validation.points])
+    points = [point for point in validation.points if point.error is not None]
+    systems = np.array([point.system for point in points])
     size_bytes, measured_s, predicted_s = np.array(
-        [(point.size_bytes, point.measured_s, point.predicted_s) for point in validation.points]
+        [(point.size_bytes, point.measured_s, point.predicted_s) for point in points]
     ).T
     names = list(validation.scores_by_system)
     groups = (
@@ -85,7 +87,12 @@ def _sweep(rates: Axes, times: Axes, predictions: Mapping[str, ComparedSweep]) -
             times.plot(
                 size_bytes, [p.measured_s for p in own], marker, color=colour, markersize=4 + 2 * short
             )
-    rates.set_title(style.label(f"{sweep.collective}, {sweep.ranks} ranks of {sweep.topology}", 60))
+    domains = counted(sweep.racks, "domain")
+    rates.set_title(
+        style.label(f"{sweep.collective}, {sweep.ranks} ranks in {domains} of {sweep.topology}", 70)
+    )
+    rates.update_datalim([(size_bytes[0], 0)])  # so that the margin above the top point is of the whole axis
+    rates.autoscale_view()
     rates.set(ylabel="bus bandwidth (GB/s)", ylim=(0, None))
     rates.legend(loc="best")
     style.size_axis(rates)
