@@ -72,8 +72,8 @@ def test_two_processes_give_the_rows_of_one_even_if_a_worker_is_killed(study, ra
     alone, before = sweep(study, workers=1), set(psutil.Process().children())
     killed = []
 
-    def kill_a_worker(_, done, total):
-        if done == 4:
+    def kill_a_worker(activity, *_):
+        if activity.startswith("cases, 4 "):
             killed.append((set(psutil.Process().children()) - before).pop())
             killed[0].kill()
 
@@ -227,11 +227,11 @@ def test_dask_gives_the_same_rows_without_the_users_files_and_with_a_worker_kill
         with distributed.Client(address, set_as_default=False) as client:
             client.wait_for_workers(2, timeout=120)
 
-        def meddle(_, done, total):
-            if done == 1:
+        def meddle(activity, *_):
+            if activity.startswith("cases, 1 "):
                 for name in ("own.toml", "flows.csv"):
                     study.with_name(name).unlink()
-            if done == 5:
+            if activity.startswith("cases, 5 "):
                 workers[0].kill()
 
         ran.clear()

@@ -59,7 +59,9 @@ def named(row: Row, axes: Iterable[Axis]) -> str:
 
 
 def choice_name(axis: Axis, shown: object) -> str:
-    speaks_for_itself = isinstance(shown, str) and shown[:1].isalpha() and shown not in ("none", "auto")
+    is_label = axis.name not in axis.choices[0].sets
+    is_word = isinstance(shown, str) and shown[:1].isalpha() and shown not in ("none", "auto")
+    speaks_for_itself = is_word or (is_label and isinstance(shown, str))
     return cell(shown) if speaks_for_itself else f"{short_name(axis)} {cell(shown)}"
 
 
