@@ -111,10 +111,10 @@ class Load:
         usage.eliminate_zeros()
         return usage
 
-    def wire_usage(self, efficiency: Efficiency) -> "csc_array[np.float64]":
-        usage = self.flow_usage.copy()
-        usage.data /= np.array(efficiency)[self.network[usage.indices]]
-        return usage
+    def wire_entries(self, efficiency: Efficiency) -> Floats:
+        """Return the entries of `flow_usage` in raw bytes."""
+        usage = self.flow_usage
+        return usage.data / np.array(efficiency, np.float64).take(self.network).take(usage.indices)
 
     def fair_finish_s(self, efficiency: Efficiency, tolerance: float) -> Floats:
         """Return when each flow ends under max-min sharing, for each byte."""
@@ -122,7 +122,8 @@ class Load:
 
         if (efficiency, tolerance) not in self._finish_s:
             zeros = np.zeros(self.pairs.count)
-            usage, capacity = self.wire_usage(efficiency), self.router.resources.capacity[self.rows]
+            usage, capacity = self.flow_usage.copy(), self.router.resources.capacity[self.rows]
+            usage.data = self.wire_entries(efficiency)
             done = advance(
                 usage, capacity, self.pairs.amount, zeros, zeros.astype(np.int64), np.inf, tolerance
             )

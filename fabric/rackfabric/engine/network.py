@@ -22,6 +22,7 @@ class Network:
         self._agenda, self._faults, self._detailed = agenda, faults, detailed
         self._planners: dict[tuple[Fault, ...], Planner] = {(): planner}
         self._pools: list[Pool] = []
+        self._entering: list[Stream] = []
         self._when_done: dict[Stream, Action] = {}
         self._follow_faults()
 
@@ -73,15 +74,21 @@ class Network:
         return True
 
     def send(self, stream: Stream, when_done: Action) -> None:
+        """Start a stream now. Those that start at one moment are let in together, for one solve."""
         self._when_done[stream] = when_done
-        if self._routed(stream):
-            meet = self.contention.meet
-            met = [
-                pool
-                for pool in self._pools
-                if any(meet(stream.column, other.column) for other in pool.streams)
-            ]
-            self._fill([*self._drain(met), stream])
+        if not self._entering:
+            self._agenda.at(self._agenda.now_s, self._let_in)
+        self._entering.append(stream)
+
+    def _let_in(self) -> None:
+        streams, self._entering = list(filter(self._routed, self._entering)), []
+        meet = self.contention.meet
+        met = [
+            pool
+            for pool in self._pools
+            if any(meet(stream.column, other.column) for stream in streams for other in pool.streams)
+        ]
+        self._fill([*self._drain(met), *streams])
 
     def _drain(self, pools: list[Pool]) -> list[Stream]:
         """Bring pools up to now, dissolve them, and return their streams."""

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -59,6 +60,7 @@ class Planner:
         self._loads: dict[Phase, Load | CutError] = {}
         self._floors_s: dict[Phase, float] = {}
         self._entries: dict[Phase, float] = {}
+        self._plans: WeakKeyDictionary[Collective | Exchange, dict[bytes, Plan]] = WeakKeyDictionary()
 
     def under(self, state: Cluster) -> "Planner":
         """Return a planner for the same wiring with other faults."""
@@ -93,6 +95,12 @@ class Planner:
 
     def plan(self, work: Collective | Exchange, gpus: Ints) -> Plan:
         """Return the fastest way to do `work` when rank r is on `gpus[r]`."""
+        plans = self._plans.setdefault(work, {})
+        if (key := gpus.tobytes()) not in plans:
+            plans[key] = self._fastest(work, gpus)
+        return plans[key]
+
+    def _fastest(self, work: Collective | Exchange, gpus: Ints) -> Plan:
         self.check_alive(gpus, ranks_in(work))
         size_bytes = (
             work.scale_bytes if isinstance(work, Exchange) else work.size_bytes * (work.name != "barrier")

@@ -1,18 +1,21 @@
 """Transfers under way. Those that share resources form a pool, and only a pool that changes is solved."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from math import inf
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rackfabric.arrays import Floats, offsets
+from rackfabric.arrays import Floats, Ints, distinct, expand, offsets
 from rackfabric.engine.contention import Contention
 from rackfabric.engine.load import Efficiency, Load
 from rackfabric.engine.timeline import Moved
 
 if TYPE_CHECKING:
+    from scipy.sparse import csc_array
+
     from rackfabric.solver.events import Progress
 
 _DONE = 1e-12  # of its size: what rounding may leave of a transfer that has ended
@@ -95,25 +98,38 @@ class Pool:
     def _left(self) -> Floats:
         return np.concatenate([np.atleast_1d(stream.left) / self._weights[stream] for stream in self.streams])
 
-    def _advance(self, left: Floats, from_s: float, for_s: float) -> "Progress":
-        from scipy.sparse import csc_array, hstack
+    @cached_property
+    def _problem(self) -> tuple["csc_array[np.float64]", Floats, Ints]:
+        """The streams' columns side by side, their resources' capacities, and the stream of each column."""
+        from scipy.sparse import csc_array
 
+        rows, place = distinct(np.concatenate([stream.load.rows for stream in self.streams]))
+        first_row = offsets(np.array([len(stream.load.rows) for stream in self.streams]))
+        data, indices, lengths = [], [], []
+        for stream, own in zip(self.streams, np.split(place, first_row[1:-1]), strict=True):
+            if stream.finish_s is None:
+                data.append(stream.load.wire_bytes(stream.efficiency) * self._weights[stream])
+                indices.append(own)
+                lengths.append(np.array([len(own)]))
+            else:
+                usage = stream.load.flow_usage
+                data.append(stream.load.wire_entries(stream.efficiency))
+                indices.append(own[usage.indices])
+                lengths.append(np.diff(usage.indptr))
+        group = expand(np.array([len(length) for length in lengths]))[0]
+        entries = np.concatenate(data), np.concatenate(indices), offsets(np.concatenate(lengths))
+        return csc_array(entries, shape=(len(rows), len(group))), self.contention.capacity[rows], group
+
+    def _advance(self, left: Floats, from_s: float, for_s: float) -> "Progress":
         from rackfabric.solver.events import advance
 
-        rows = np.unique(np.concatenate([stream.load.rows for stream in self.streams]))
-        blocks, starts_s = [], []
-        for stream in self.streams:
-            if stream.finish_s is None:
-                own = csc_array(stream.load.wire_bytes(stream.efficiency)[:, None] * self._weights[stream])
-            else:
-                own = stream.load.wire_usage(stream.efficiency)
-            place = np.searchsorted(rows, stream.load.rows)[own.indices]
-            blocks.append(csc_array((own.data, place, own.indptr), shape=(len(rows), own.shape[1])))
-            starts_s.append(np.zeros(own.shape[1]) if stream.starts_s is None else stream.starts_s - from_s)
-        group = np.repeat(np.arange(len(blocks)), [block.shape[1] for block in blocks])
-        start_s = np.maximum(np.concatenate(starts_s), 0)
-        usage = csc_array(hstack(blocks, format="csc"))
-        return advance(usage, self.contention.capacity[rows], left, start_s, group, for_s, self.tolerance)
+        usage, capacity, group = self._problem
+        starts_s = [
+            np.zeros(np.size(s.left)) if s.starts_s is None else s.starts_s - from_s for s in self.streams
+        ]
+        return advance(
+            usage, capacity, left, np.maximum(np.concatenate(starts_s), 0), group, for_s, self.tolerance
+        )
 
     def _settle_flows(self, now_s: float, elapsed_s: float, record: list[Moved], detailed: bool) -> None:
         before = self._left()
