@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def bench_answer(curves: Sequence[Curve], title: str | None = None) -> Answer:
     first = curves[0]
     clusters = list(dict.fromkeys(curve.planner.cluster for curve in curves))
-    title = title or f"{first.results[0].collective} on {' and '.join(map(where, clusters))}"
+    others = "".join(f", {cluster.name}" for cluster in clusters[1:])
+    title = title or f"{first.results[0].collective} on {where(clusters[0])}{others}"
     largest = _largest(first)
     details = Details(
         clusters[0],
