@@ -127,15 +127,10 @@ def _mark_crossovers(axes: Axes, sizes: list[float], times_s: dict[str, Floats],
         if number:
             axes.axvline(start, color=style.GREY, linestyle=":", linewidth=1)
             text = f"{name} from {format_size(float(f'{start:.2g}'))}"
+            # The curves are low on the left and high on the right, and the text keeps clear of them.
+            y, side = (0.94, "top") if start**3 < sizes[0] * sizes[-1] ** 2 else (0.02, "bottom")
             axes.text(
-                start,
-                0.94,
-                text,
-                transform=axes.get_xaxis_transform(),
-                rotation=90,
-                ha="right",
-                va="top",
-                size=8,
+                start, y, text, transform=axes.get_xaxis_transform(), rotation=90, ha="right", va=side, size=8
             )
     axes.set_xlabel("size (bytes); the top band is the fastest algorithm")
 
