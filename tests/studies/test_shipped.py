@@ -63,7 +63,7 @@ def test_two_tiers_end_at_half_the_square_of_the_radix(switches, radix):
 
 
 def test_helios_leads_by_about_its_peak_rate_and_by_more_across_racks():
-    helios, helios_moe, rubin, rubin_moe, mi355x, mi355x_moe = times_s(
+    helios, helios_moe, mi355x, mi355x_moe, rubin, rubin_moe = times_s(
         "helios-vs-rivals", {"workload": [0, 2]}
     )
     assert rubin / helios == approx(5.03 / 4, abs=0.1) and mi355x / helios > 2
