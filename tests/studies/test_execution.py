@@ -1,6 +1,7 @@
 """The rows are the same wherever the cases run, and however a study is stopped."""
 
 import json
+import logging
 import os
 import signal
 import socket
@@ -251,6 +252,20 @@ def test_a_scheduler_that_is_not_there_is_one_message(exchange, monkeypatch, dis
     with socket.socket() as held, pytest.raises(InputError, match="no Dask scheduler answers"):
         held.bind(("127.0.0.1", 0))  # ours, and not listening
         sweep(exchange, scheduler=f"tcp://127.0.0.1:{held.getsockname()[1]}")
+
+
+def test_dask_logs_no_traceback_of_its_own_while_a_study_runs(exchange, monkeypatch, distributed):
+    log, heard = logging.getLogger("distributed.client"), []
+
+    def connect(*_, **__):
+        heard.append(log.isEnabledFor(logging.ERROR))
+        raise OSError("refused")
+
+    monkeypatch.setattr(log, "level", logging.WARNING)
+    monkeypatch.setattr(distributed, "Client", connect)
+    with pytest.raises(InputError, match="no Dask scheduler"):
+        sweep(exchange, scheduler="tcp://127.0.0.1:1")
+    assert heard == [False] and log.level == logging.WARNING
 
 
 def test_without_dask_the_message_says_what_to_install(exchange, monkeypatch):

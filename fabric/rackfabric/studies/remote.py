@@ -34,14 +34,16 @@ class DaskPool:
         except ImportError:
             raise InputError("--scheduler needs Dask. Run: pip install 'rackfabric[dask]'") from None
         self._address = address
-        self._log = logging.getLogger("distributed")
-        self._level = self._log.level
-        self._log.setLevel(logging.CRITICAL)  # It logs a traceback for each error that is explained here.
+        # It logs a traceback for each error that is explained here, and its client has a level of its own.
+        logs = map(logging.getLogger, ("distributed", "distributed.client"))
+        self._levels = {log: log.level for log in logs}
+        for log in self._levels:
+            log.setLevel(logging.CRITICAL)
         connect: Any = distributed.Client
         try:
             self._client = connect(address, timeout=CONNECT_S, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
-            self._log.setLevel(self._level)
+            self._restore_logs()
             raise InputError(
                 f"no Dask scheduler answers at {address!r}: {error}. Start one with `dask scheduler`, and "
                 "give the address that it prints, such as tcp://127.0.0.1:8786."
@@ -115,4 +117,8 @@ class DaskPool:
 
     def close(self) -> None:
         self._client.close()
-        self._log.setLevel(self._level)
+        self._restore_logs()
+
+    def _restore_logs(self) -> None:
+        for log, level in self._levels.items():
+            log.setLevel(level)
