@@ -85,6 +85,14 @@ def test_a_study_with_only_vary_takes_the_default_rates(cli, written, exchange):
     assert any("defaults" in note for note in found["notes"])
 
 
+@pytest.mark.parametrize("trials", [367, 368])
+def test_a_p99_with_no_upper_bound_is_said_to_have_none(cli, written, exchange, trials):
+    # 0.99 ** 368 is the first power under 2.5%.
+    study = exchange | {"vary": {}, "resilience": {"trials": trials, "singles": []}}
+    notes = cli("resilience", written(study), "--format", "json", "--workers", "1").json["notes"]
+    assert any("Too few trials" in note for note in notes) == (trials < 368)
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [

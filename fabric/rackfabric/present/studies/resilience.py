@@ -82,7 +82,7 @@ def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceR
         clusters=clusters_of(
             study, (p for p, r in zip(points, result.rows, strict=True) if r["status"] == OK)
         ),
-        warnings=_notes(study),
+        warnings=_notes(study, ran),
     )
     return with_inputs(answer, study, priced=False)
 
@@ -141,9 +141,14 @@ def _finding(study: Study, result: ResilienceResult, ran: Sequence[Row]) -> str:
     return text
 
 
-def _notes(study: Study) -> list[str]:
+def _notes(study: Study, ran: Sequence[Row]) -> list[str]:
     table = failure_table(study)
     notes = ["Parts fail independently, and the slowdowns are those of the trials that can run."]
+    if any(row["slowdown_p99"] is not None and row["slowdown_p99_high"] is None for row in ran):
+        notes.append(
+            "Too few trials ran to bound p99, which may be far worse: that takes 368. Raise `trials` in "
+            "[resilience]."
+        )
     if not table.part:
         notes.append(
             "The failure rates are defaults, measured on other hardware. They cover the network and not the "
