@@ -110,3 +110,12 @@ def test_the_users_copy_of_the_prices_reaches_describe_and_a_study(cli, tmp_path
         'prices = "prices.toml"\n[[job]]\nsteps = [{ compute = "1 ms" }]\n[vary]\nseed = [0]'
     )
     assert cli("sweep", "s.toml", "--format", "json").json["rows"][0]["cost"] == own["cost"]
+
+
+def test_a_price_in_another_currency_is_refused(tmp_path):
+    text = SHIPPED_PRICES.read_text(encoding="utf-8").replace("price = 73_000", 'price = "€73k"')
+    (tmp_path / "mine.toml").write_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match="'€73k' is not in USD"):
+        read_prices(tmp_path / "mine.toml")
+    (tmp_path / "mine.toml").write_text(text.replace('"USD"', '"EUR"'), encoding="utf-8")
+    assert read_prices(tmp_path / "mine.toml").gpu.price == 73_000

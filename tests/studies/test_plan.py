@@ -158,6 +158,37 @@ def test_dearer_parts_can_break_the_budget(uncertain):
 def test_a_design_cannot_lose_a_part_that_it_lacks_and_the_plan_says_so(exchange):
     result = planned(exchange, time="30 ms", survive=["plane2"])
     assert result.chosen[NICS] == 1 and "plane2 is no part of 2 of the designs" in result.warnings[0]
+    assert "The choice is one of them" in result.warnings[0]
+    assert "The choice" not in planned(exchange, time="29 ms", survive=["plane1"]).warnings[0]
+
+
+def test_a_misspelt_choice_is_not_dropped_in_silence(exchange):
+    exchange["vary"]["scale_out.design"] = ["rail-onyl", "fat-tree"]
+    (warning,) = planned(exchange, time="30 ms").warnings
+    assert "3 of the 6 designs cannot be built" in warning and "rail-onyl" in warning
+
+
+def test_a_misspelt_condition_is_bad_input_and_not_a_missed_target(exchange):
+    exchange["vary"]["size"] = ["3 GB", "3 GX"]
+    with pytest.raises(InputError, match="'3 GX' has an unknown unit"):
+        planned(exchange, time="30 ms")
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [({"scale_out": {"nics_per_gpu": 3}}, "would not vary"), ({"racks": 1}, "not run on the design")],
+)
+def test_a_bench_is_not_timed_on_one_design_and_priced_on_another(exchange, own, message):
+    exchange["bench"] = [{"collective": "all-to-all", "size": "1 GB", "cluster": own}]
+    with pytest.raises(InputError, match=message):
+        planned(exchange)
+
+
+def test_the_smallest_job_does_not_win(exchange):
+    # Ranks 0 and 1 share a rack; 0 and 4 need two NICs to swap 3 GB in 15 ms.
+    exchange["job"] = [{"steps": [{"collective": "send-recv", "size": "3 GB"}]}]
+    exchange["vary"]["ranks"] = ["0,1", "0,4"]
+    assert planned(exchange, time="15 ms").chosen[NICS] == 2
 
 
 @pytest.mark.parametrize(
@@ -166,6 +197,7 @@ def test_a_design_cannot_lose_a_part_that_it_lacks_and_the_plan_says_so(exchange
         ({"tme": "1 ms"}, "Did you mean 'time'"),
         ({"time": 5}, "has no unit"),
         ({"budget": "-3"}, "negative"),
+        ({"budget": "€3M"}, "budget: '€3M' is not in USD"),
         ({"survive": ["plain0"]}, "survive: unknown part 'plain0'"),
         ({"job": {"swop": {"time": "1 s"}}}, "Did you mean 'swap'"),
         ({"tokens_per_s": 5}, "it takes a train or serve job"),

@@ -144,6 +144,13 @@ def test_a_slip_in_vary_is_one_error_and_no_rows(exchange, vary, message):
         sweep(exchange | {"vary": vary}, workers=1)
 
 
+def test_a_slip_in_a_job_is_refused_before_the_grid_is_packed(exchange, monkeypatch):
+    monkeypatch.delattr("rackfabric.studies.cases.Packer.pack")
+    exchange["job"][0]["steps"][0]["size"] = "3 GX"
+    with pytest.raises(InputError, match="unknown unit"):
+        sweep(exchange | {"vary": {"seed": "1-20000", "repeat": [1, 2]}})
+
+
 def test_a_slip_in_the_scenario_is_one_error_and_no_rows(exchange):
     exchange["job"][0]["steps"][0]["size"] = "3 furlongs"
     with pytest.raises(InputError, match=r"job\[0\].steps\[0\].size"):

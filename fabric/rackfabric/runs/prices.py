@@ -1,5 +1,6 @@
 """The prices file: what each part costs and draws."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -8,12 +9,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from rackfabric import limits
 from rackfabric.errors import InputError
 from rackfabric.files import shipped
-from rackfabric.files.schema import Length, Model, Power, Rate, validate
+from rackfabric.files.schema import Length, Model, Power, Rate, fold_key, validate
 from rackfabric.files.toml import read_toml
+from rackfabric.files.where import located
 from rackfabric.units import parse_number, quoted
 
 SHIPPED_PRICES = Path(__file__).with_name("data") / "prices.toml"
 _MULTIPLES = {"k": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "billion": 1e9}
+_SIGNS = {"USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "CNY": "¥"}
+_SUMS = ("price", "per_metre", "budget", "total_budget")
 
 
 def parse_amount(value: object) -> float:
@@ -27,6 +31,25 @@ def parse_amount(value: object) -> float:
     if amount < 0:
         raise InputError(f"{quoted(value)} is negative. Give 0 or more.")
     return amount
+
+
+def check_currency(given: object, currency: str) -> None:
+    """Refuse a sum, anywhere in a checked table, whose sign is that of another currency."""
+    if isinstance(given, Mapping):
+        for key, value in given.items():
+            if fold_key(key) in _SUMS or not isinstance(value, str):
+                with located(key):
+                    check_currency(value, currency)
+    elif isinstance(given, list | tuple):
+        for item in given:
+            check_currency(item, currency)
+    elif isinstance(given, str):
+        own = _SIGNS.get(currency.upper(), currency)
+        if own in _SIGNS.values() and set(given) & (set(_SIGNS.values()) - {own}):
+            raise InputError(
+                f"{quoted(given)} is not in {currency}, as the prices are. Convert it, or set `currency` at "
+                "the top of the prices file."
+            )
 
 
 Amount = Annotated[float, BeforeValidator(parse_amount)]
@@ -112,4 +135,8 @@ def format_money(amount: float, currency: str) -> str:
 def read_prices(file: str | Path | None = None, base: Path | None = None) -> Prices:
     """Read a prices file, relative to the folder `base`; by default the shipped, illustrative one."""
     path = SHIPPED_PRICES if file is None else shipped.resolve(file, base)
-    return validate(Prices, read_toml(path), str(path))
+    given = read_toml(path)
+    prices = validate(Prices, given, str(path))
+    with located(str(path)):
+        check_currency(given, prices.currency)
+    return prices

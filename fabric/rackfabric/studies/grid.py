@@ -57,8 +57,17 @@ def read_axes(scenario: Scenario) -> list[Axis]:
         for first, second in combinations(axes, 2):
             if any(a.overlaps(b) for a in first.keys for b in second.keys):
                 raise InputError(f"{first.name} and {second.name} vary the same thing. Keep one.")
+        for key in bench_cluster_keys(table):
+            if any(own.cluster == key for axis in axes for own in axis.keys):
+                raise InputError(f"a bench sets {key} in its own `cluster`, so it would not vary. Keep one.")
         check_case_count(prod(len(axis.choices) for axis in axes))
     return axes
+
+
+def bench_cluster_keys(table: Mapping[str, Any]) -> list[str]:
+    """Return the keys that a scenario's benches set in a `cluster` of their own."""
+    own = [bench.get("cluster") for bench in tidied(table).get("bench", ()) if isinstance(bench, Mapping)]
+    return [key for cluster in own if isinstance(cluster, Mapping) for key in merged({}, cluster)]
 
 
 def check_case_count(cases: int) -> None:

@@ -1,7 +1,7 @@
 """A study, read and checked: what every kind of study starts from."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from rackfabric.runs.prices import Prices, read_prices
 from rackfabric.runs.scenario.source import Scenario, build_cluster, read_scenario
 from rackfabric.runs.scenario.tables import Names
 from rackfabric.studies.cases import UNBUILT, Outcome, Packed, Packer
-from rackfabric.studies.grid import Axis, Point, overridden, read_axes, scenario_at
+from rackfabric.studies.grid import Axis, Point, grid, overridden, read_axes, scenario_at
 from rackfabric.topology.cluster import Cluster
 
 Source = str | Path | Mapping[str, Any]
@@ -48,7 +48,24 @@ class Study:
         with located(scenario.origin):
             _check_topologies(scenario, axes)
         named = (heading.prices, scenario.shelf.base) if prices is None else (prices, None)
-        return cls(scenario, heading, axes, read_prices(*named), Packer(scenario.shelf))
+        study = cls(scenario, heading, axes, read_prices(*named), Packer(scenario.shelf))
+        study._check_some_reads()
+        return study
+
+    def _check_some_reads(self) -> None:
+        """Refuse a slip in the jobs at once: no setting of the cluster, however many are tried, mends it."""
+        reasons = set()
+        for point in grid([axis for axis in self.axes if any(key.places for key in axis.keys)]):
+            scenario = self.at(point)
+            table = {key: value for key, value in scenario.table.items() if key not in Heading.model_fields}
+            try:
+                replace(scenario, table=table).checked()
+                return
+            except InputError as error:
+                reasons.add(str(error))
+            if len(reasons) > 1:
+                return
+        raise InputError(reasons.pop())
 
     @classmethod
     def read(cls, source: Source, cluster: Mapping[str, Any] | None, prices: str | Path | None) -> "Study":

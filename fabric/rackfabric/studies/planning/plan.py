@@ -9,13 +9,15 @@ from typing import Any
 from rackfabric.errors import InputError, unknown
 from rackfabric.files.schema import validate
 from rackfabric.files.where import located
-from rackfabric.studies.cases import Outcome
-from rackfabric.studies.grid import columns
+from rackfabric.runs.prices import check_currency
+from rackfabric.studies.cases import UNBUILT, Outcome
+from rackfabric.studies.grid import bench_cluster_keys, columns
 from rackfabric.studies.planning.sensitivity import Effect, contenders_in, figure_effects, price_effects
 from rackfabric.studies.planning.space import Condition, Outcomes, Space, Standing
 from rackfabric.studies.planning.targets import Check, PlanTable
 from rackfabric.studies.runner import Execution, Runner, running
 from rackfabric.studies.study import Row, Source, Study, aligned, design_columns
+from rackfabric.topology.applies import is_wiring
 from rackfabric.units import format_power, format_rate, format_time
 
 _RUNNERS_UP = 5
@@ -62,13 +64,23 @@ def plan(
 
 
 def plan_table(study: Study) -> PlanTable:
+    given = study.scenario.study.get("plan", {})
     with located(study.scenario.origin):
-        return validate(PlanTable, study.scenario.study.get("plan", {}), "plan")
+        table = validate(PlanTable, given, "plan")
+        with located("plan"):
+            check_currency(given, study.prices.currency)
+    return table
 
 
 def open_space(study: Study, runner: Runner) -> Space:
     table = plan_table(study)
     with located(study.scenario.origin), located("plan"):
+        for key in bench_cluster_keys(study.scenario.table):
+            if key in ("topology", "racks", "fail") or (is_wiring(key) and not key.startswith("routing.")):
+                raise InputError(
+                    f"a bench sets {key} in its own `cluster`, so it would not run on the design that is "
+                    "judged. Put that key in [cluster] or [vary]."
+                )
         return Space(study, table, runner)
 
 
@@ -78,9 +90,9 @@ def choose_design(space: Space) -> tuple[PlanResult, Standing]:
     with located(space.study.scenario.origin):
         if not any(bills) and any("workloads" in own[Condition(0)] for own in outcomes.values()):
             raise InputError("an imported graph has no bill of materials, so none is cheapest. Use sweep.")
-        warnings = _absent_parts(space, outcomes)
-    standing = Standing.of(space, outcomes, bills)
-    meeting, front = standing.meeting, standing.front
+        standing = Standing.of(space, outcomes, bills)
+        meeting, front = standing.meeting, standing.front
+        warnings = _absent_parts(space, outcomes, meeting[0] if meeting else None) + _unbuilt(space, outcomes)
     subject = meeting[0] if meeting else standing.nearest
     effects: list[Effect] = []
     if space.table.contenders and standing.verdicts[subject].excess < inf:
@@ -115,7 +127,8 @@ def _run_all(space: Space) -> dict[int, dict[Condition, Outcome]]:
         for (design, condition), outcome in zip(cases, found, strict=True):
             outcomes[design][condition] = outcome
         if not damaged:
-            space.study.check_some_built(found)
+            for across in range(len(space.across)):
+                space.study.check_some_built(own[Condition(across)] for own in outcomes.values())
             with located(space.study.scenario.origin), located("plan"):
                 _check_targets_apply(space.table, found)
     return outcomes
@@ -137,7 +150,25 @@ def _check_targets_apply(table: PlanTable, outcomes: list[Outcome]) -> None:
             raise InputError(f"{key} is not a figure of {whose}: it takes {needs}. Use `time` or `within`.")
 
 
-def _absent_parts(space: Space, outcomes: Mapping[int, Outcomes]) -> list[str]:
+def _unbuilt(space: Space, outcomes: Mapping[int, Outcomes]) -> list[str]:
+    """A misspelt choice cannot be built either, and might have been the cheapest."""
+    reasons = [
+        (design, outcome["reason"])
+        for design, own in outcomes.items()
+        for outcome in own.values()
+        if outcome["status"] == UNBUILT
+    ]
+    if not reasons:
+        return []
+    design, reason = reasons[0]
+    first = ", ".join(f"{axis.name} {choice.shown}" for axis, choice in space.designs[design].items())
+    return [
+        f"{len(dict(reasons)):,} of the {len(outcomes):,} designs cannot be built, and so cannot be chosen. "
+        f"The first is {first or 'the design as written'}: {reason}"
+    ]
+
+
+def _absent_parts(space: Space, outcomes: Mapping[int, Outcomes], chosen: int | None) -> list[str]:
     warnings = []
     for name in dict.fromkeys(name for failure in space.table.survive for name in failure):
         reasons = {
@@ -150,7 +181,10 @@ def _absent_parts(space: Space, outcomes: Mapping[int, Outcomes]) -> list[str]:
         if lacking and len(lacking) == len(reasons):
             raise InputError(f"plan: survive: {lacking[0]}")
         if lacking:
-            warnings.append(f"{name} is no part of {len(lacking):,} of the designs, so they cannot lose it.")
+            note = f"{name} is no part of {len(lacking):,} of the designs, so they cannot lose it."
+            if chosen is not None and reasons.get(chosen):
+                note += " The choice is one of them: name a part that it has, to put it to that test."
+            warnings.append(note)
     return warnings
 
 

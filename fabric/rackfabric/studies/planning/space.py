@@ -21,6 +21,7 @@ _CIRCUMSTANCES = {
     *("seed", "fail", "degrade", "ideal", "sharing", "tolerance", "at", "to", "repair"),
     *("size", "sizes", "collective", "pattern", "traffic", "compute", "steps", "repeat", "late", "start"),
     *("model", "tokens", "hidden", "experts", "top_k", "skew", "seq_len", "context"),
+    *("ranks", "global_batch", "bytes_per_value", "reroute_delay"),
 }
 
 
