@@ -4,6 +4,7 @@ import pytest
 from pytest import approx
 
 import rackfabric
+from rackfabric import limits
 from rackfabric.runs.scenario.run import prepare, run_jobs
 from rackfabric.runs.scenario.source import read_scenario
 
@@ -163,8 +164,40 @@ def test_a_bench_varies_the_cluster_and_keeps_its_faults():
         ),
         ({"bench": {"collective": "barrier"}, "cluster": {"vpods": {"a": "0-35"}}}, "isolated"),
         ({"job": [WAIT], "fault": [{"fail": "rack3"}]}, r"fault\[0\]"),
+        ({"job": [WAIT], "cluster": {"racks": 2, "Nodes": 4}}, "racks is given twice"),
+        ({"job": [WAIT], "cluster": {"seed": 2, "Seed": 4}}, "seed is given twice"),
+        ({"job": [WAIT | {"late": {"0-3": "1 ms", "3": "2 ms"}}]}, "late: rank 3 is given two delays"),
+        ({"job": [WAIT | {"start": "1e30 s"}]}, r"job\[0\].start"),
     ],
 )
 def test_bad_scenarios_say_where_and_what(scenario, message):
     with pytest.raises(rackfabric.InputError, match=message):
         rackfabric.run(scenario)
+
+
+PAIRS = {"groups": {"g": {"size": 2}}, "steps": [{"collective": "barrier", "group": "g"}]}
+
+
+@pytest.mark.parametrize(
+    ("limit", "count", "scenario"),
+    [
+        ("MAX_TASKS", 3 * 4, {"job": [WAIT | {"repeat": 4}] * 3}),
+        ("MAX_TASKS", 2 * 36, {"job": [PAIRS] * 2, "cluster": {"sharing": "fair"}}),
+        ("MAX_DEPENDENCIES", 2 * 36 * 36, {"job": PAIRS | {"repeat": 3}, "cluster": {"sharing": "fair"}}),
+        ("MAX_NAMED_RANKS", 72 + 10, {"job": [PAIRS, WAIT | {"late": {"0-9": "1 ms"}}]}),
+        ("MAX_NAMED_RANKS", 2 * 8, {"job": WAIT | {"groups": {"g": ["0-7", "0-7"]}}}),
+        (
+            "MAX_STEP_FLOWS",
+            2 * 36,
+            {"job": PAIRS | {"steps": [{"pattern": "permutation", "size": 1, "group": "g"}]}},
+        ),
+        ("MAX_TIMED_FAULTS", 4, {"job": WAIT, "fault": [{"fail": "plane0", "degrade": "plane1=0.5"}] * 2}),
+        ("MAX_FAULT_NAMES", 2, {"job": WAIT, "cluster": {"fail": "plane0", "degrade": "plane1=0.5"}}),
+    ],
+)
+def test_limits_hold_for_the_whole_scenario_before_it_runs(monkeypatch, limit, count, scenario):
+    monkeypatch.setattr(limits, limit, count)
+    prepare(read_scenario(scenario))
+    monkeypatch.setattr(limits, limit, count - 1)
+    with pytest.raises(rackfabric.InputError, match=f"limit of {count - 1:,}"):
+        prepare(read_scenario(scenario))

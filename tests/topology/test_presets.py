@@ -46,7 +46,9 @@ def test_files_that_extend_in_a_circle_or_too_deep_are_refused(write):
     write("c.toml", 'extends = "b.toml"')
     with pytest.raises(InputError, match=r"b\.toml extends c\.toml extends b\.toml"):
         load_cluster(write("b.toml", 'extends = "c.toml"'))
-    chain = [write(f"{i}.toml", f'extends = "{i + 1}.toml"') for i in range(limits.MAX_EXTENDS + 2)]
+    chain = [write(f"{i}.toml", f'extends = "{i + 1}.toml"') for i in range(limits.MAX_EXTENDS)]
+    write(f"{limits.MAX_EXTENDS}.toml", 'rack.gpus = 2\nscale_up = { design = "mesh", link_rate = "1 GB/s" }')
+    assert load_cluster(chain[1]).gpus == 2
     with pytest.raises(InputError, match="files deep"):
         load_cluster(chain[0])
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rackfabric import limits
 from rackfabric.arrays import Floats, Ints, distinct_pairs
 from rackfabric.errors import InputError
 from rackfabric.files.where import located
@@ -104,12 +105,18 @@ class Cluster:
         self, fail: Iterable[str] = (), degrade: Mapping[str, float | str] | None = None
     ) -> "Cluster":
         """Return this cluster with parts, given by name, dead or slowed as well."""
+        dead, slow = [fail] if isinstance(fail, str) else list(fail), shares_by_name(degrade or {})
+        if len(dead) + len(slow) > limits.MAX_FAULT_NAMES:
+            raise InputError(
+                f"fail and degrade have {len(dead) + len(slow):,} names, over the limit of "
+                f"{limits.MAX_FAULT_NAMES:,}. Name many parts at once, as in 'rack*/switch3'."
+            )
         faults = []
-        for name in [fail] if isinstance(fail, str) else fail:
+        for name in dead:
             with located("fail"):
                 faults.append(Fault(name, self.find_parts(name)))
-        for name, share in shares_by_name(degrade or {}).items():
-            with located(f"degrade {name}"):
+        for name, share in slow.items():
+            with located(f"degrade {name!s:.60}"):
                 faults.append(Fault(name, self.find_parts(name), parse_share(share)))
         return self.with_faults(faults)
 

@@ -67,7 +67,7 @@ def find_parts(wiring: Wiring, settings: Settings, text: str, seed: int = 0) -> 
     count = int(amount) if whole else round(parse_share(amount) * len(parts))
     if count > len(parts) or (count == 0 and not whole and parse_share(amount) > 0):
         raise InputError(
-            f"{text!r} asks for {count:,} of {len(parts):,} parts. "
+            f"{quoted(text)} asks for {count:,} of {len(parts):,} parts. "
             f"Give a share or a count that comes to 1 to {len(parts):,} of them."
         )
     # Seeded by the pattern alone, so that a larger share holds all the parts of a smaller one.
@@ -97,7 +97,9 @@ def _matching(wiring: Wiring, settings: Settings, pattern: str) -> Parts:
         highest = int(number[keep].max())
         keep &= _numbers_like(segment[2], int(number.max()))[number]
         if not keep.any():
-            raise InputError(f"no part is named {pattern!r}: {word} numbers run from 0 to {highest} there.")
+            raise InputError(
+                f"no part is named {quoted(pattern)}: {word} numbers run from 0 to {highest} there."
+            )
     members, numbers = members[keep], [number[keep] for number in numbers]
     part = np.zeros(len(members), np.int64)
     for number in numbers:
@@ -194,5 +196,5 @@ def _matching_in_graph(wiring: Wiring, pattern: str) -> Parts:
         wiring, (source[wiring.bundles.source] & target[wiring.bundles.target])[wiring.links.bundle]
     )
     if not len(links):
-        raise InputError(f"no link runs {pattern!r}. Name two nodes that an edge joins.")
+        raise InputError(f"no link runs {quoted(pattern)}. Name two nodes that an edge joins.")
     return _each_cable(wiring, links)

@@ -1,9 +1,9 @@
 """Read a topology: a preset, a user's file that may extend one, or a graph."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from rackfabric import limits
 from rackfabric.errors import InputError
@@ -18,6 +18,7 @@ from rackfabric.topology.settings import Settings
 if TYPE_CHECKING:
     import networkx as nx
 
+_T = TypeVar("_T")
 _LABELS = ("name", "description", "caveat")
 
 
@@ -94,6 +95,16 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, F
             yield from flatten(value, f"{key}.")
 
 
+def each_once(pairs: Iterable[tuple[str, _T]]) -> dict[str, _T]:
+    """Return keys and values as a table, unless two spellings have come to the same key."""
+    table: dict[str, _T] = {}
+    for key, value in pairs:
+        if key in table:
+            raise InputError(f"{key} is given twice, in two spellings. Keep one.")
+        table[key] = value
+    return table
+
+
 def read_topology(topology: "str | Path | nx.Graph[Any] | Topology", base: Path | None = None) -> Topology:
     """Read a preset's name, a TOML or GraphML file (relative to `base`), or a networkx graph."""
     if isinstance(topology, Topology):
@@ -109,7 +120,7 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
     name = {"name": Figure(value=path.stem)}
     if path.suffix.lower() in (".graphml", ".xml"):
         return Topology(origin, name, graph=_read_graph(path))
-    if path.resolve() in extended_by or len(extended_by) > limits.MAX_EXTENDS:
+    if path.resolve() in extended_by or len(extended_by) >= limits.MAX_EXTENDS:
         chain = " extends ".join(p.name for p in (*extended_by, path))
         why = (
             "extends itself" if path.resolve() in extended_by else f"is over {limits.MAX_EXTENDS} files deep"
@@ -124,10 +135,7 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
         if head.extends is not None:
             above = shipped.find("topologies", head.extends, path.parent)
             parent = _read_file(above, (*extended_by, path.resolve()))
-        own: dict[str, Figure] = {}
-        for key, figure in flatten(table):
-            if own.setdefault(key, figure) is not figure:
-                raise InputError(f"{key} is given twice, in two spellings. Keep one.")
+        own = each_once(flatten(table))
         graph = _read_graph(shipped.resolve(head.graph, path.parent)) if head.graph else parent.graph
     inherited = {key: figure for key, figure in parent.figures.items() if key != "description"}
     if head.graph:

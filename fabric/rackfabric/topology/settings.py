@@ -193,7 +193,7 @@ class Settings(Model):
             "routing": Routing,
             "library": Library,
         }
-        for key in given.keys() - cls.model_fields.keys():
+        for key in (key for key in given if key not in cls.model_fields):
             if homes := [f"{name}.{key}" for name, table in tables.items() if key in table.model_fields]:
                 raise InputError(f"unknown key {key!r}. Did you mean {' or '.join(homes)}?")
         if isinstance(given.get("racks"), list):

@@ -13,9 +13,9 @@ from rackfabric.engine.timeline import JobRun
 from rackfabric.errors import InputError, unknown
 from rackfabric.files import shipped
 from rackfabric.files.where import located
-from rackfabric.runs.scenario.placement import listed_once
 from rackfabric.runs.scenario.source import Shelf
 from rackfabric.runs.scenario.tables import JobTable, Numbers, StepTable, StridedGroups
+from rackfabric.runs.scenario.tally import Tally
 from rackfabric.topology.cluster import Cluster
 from rackfabric.traffic import AllPairs, Pairs
 from rackfabric.units import parse_numbers
@@ -35,38 +35,46 @@ class BuiltJob:
 
 
 def build_job(
-    name: str, table: JobTable, cluster: Cluster, gpus: Ints, shelf: Shelf, sharing: str = "auto"
+    name: str,
+    table: JobTable,
+    cluster: Cluster,
+    gpus: Ints,
+    shelf: Shelf,
+    sharing: str = "auto",
+    tally: Tally | None = None,
 ) -> BuiltJob:
+    """Return the job on these GPUs. `tally` holds what the jobs before it have asked for."""
+    tally = tally or Tally()
     if (llm := table.train or table.serve) is not None:
         with located("train" if table.train else "serve"):
             shape = shelf.get(("model", llm.model), lambda base: read_model(llm.model, base))
             built = BuiltJob(*llm.build(name, cluster, gpus, shape))
+        tally.add(steps=len(built.job.tasks) * table.repeat)
     else:
-        built = BuiltJob(
-            Job(name, gpus, _tasks(table, len(gpus), cluster.seed, shelf, apart=sharing == "fair"))
-        )
+        tasks = _tasks(table, len(gpus), cluster.seed, shelf, tally, apart=sharing == "fair")
+        built = BuiltJob(Job(name, gpus, tasks))
+    late_s = _late_s(table.late, len(gpus), tally)
+    rounds = _repeated(built.job.tasks, table.repeat, tally)
+    return replace(built, job=Job(name, gpus, rounds, table.start, late_s))
+
+
+def _late_s(late: Mapping[str, float], ranks: int, tally: Tally) -> dict[int, float]:
+    late_s: dict[int, float] = {}
     with located("late"):
-        late_s = _late_s(table.late, len(gpus))
-    return replace(built, job=Job(name, gpus, _repeated(built.job.tasks, table.repeat), table.start, late_s))
+        for numbers, delay_s in late.items():
+            listed = parse_numbers(numbers, below=ranks)
+            tally.add(ranks=len(listed))
+            for rank in late_s.keys() & listed if late_s else ():
+                raise InputError(f"rank {rank} is given two delays. Keep one.")
+            late_s |= dict.fromkeys(listed, delay_s)
+    return late_s
 
 
-def _late_s(late: Mapping[str, float], ranks: int) -> dict[int, float]:
-    return {
-        rank: delay_s for numbers, delay_s in late.items() for rank in parse_numbers(numbers, below=ranks)
-    }
-
-
-def _check_task_count(count: int) -> None:
-    if count > limits.MAX_TASKS:
-        raise InputError(
-            f"the repeats make {count:,} steps, over the limit of {limits.MAX_TASKS:,}. Repeat less."
-        )
-
-
-def _repeated(tasks: list[Task], times: int) -> list[Task]:
+def _repeated(tasks: list[Task], times: int, tally: Tally) -> list[Task]:
     """Return the tasks `times` over, each round waiting for all of the one before."""
-    _check_task_count(len(tasks) * times)
+    tally.add(dependencies=sum(len(task.after) for task in tasks) * times)
     last = sorted(set(range(len(tasks))).difference(*(task.after for task in tasks)))
+    tally.add(dependencies=sum(not task.after for task in tasks) * len(last) * (times - 1))
     rounds = list(tasks)
     for first in range(len(tasks), len(tasks) * times, len(tasks)):
         previous = tuple(first - len(tasks) + number for number in last)
@@ -74,15 +82,15 @@ def _repeated(tasks: list[Task], times: int) -> list[Task]:
     return rounds
 
 
-def _tasks(table: JobTable, ranks: int, seed: int, shelf: Shelf, apart: bool) -> list[Task]:
+def _tasks(table: JobTable, ranks: int, seed: int, shelf: Shelf, tally: Tally, apart: bool) -> list[Task]:
     """Return a task for each repeat of each step, and if groups are to run `apart`, for each group."""
     steps, groups = table.steps or [], {}
     for name, given in table.groups.items():
         with located(f"groups.{name}"):
-            groups[name] = _groups(given, ranks)
+            groups[name] = _groups(given, ranks, tally)
     widths = [len(groups[step.group]) if apart and step.group in groups else 1 for step in steps]
     ends = list(accumulate(step.repeat * width for step, width in zip(steps, widths, strict=True)))
-    _check_task_count(ends[-1] * table.repeat)
+    tally.add(steps=ends[-1] * table.repeat)
     last_of: dict[str, range] = {}
     for step, width, end in zip(steps, widths, ends, strict=True):
         if step.name in last_of:
@@ -92,15 +100,17 @@ def _tasks(table: JobTable, ranks: int, seed: int, shelf: Shelf, apart: bool) ->
 
     tasks: list[Task] = []
     after: tuple[int, ...] = ()
+    everyone = np.arange(ranks)[None, :]
     for number, (step, width) in enumerate(zip(steps, widths, strict=True)):
         with located(f"steps[{number}]"):
             for before in step.after or []:
                 if before not in last_of:
                     raise unknown("step", before, last_of)
-            members = _ranks_of(step, groups, ranks)
-            works = [_work(step, rows, seed, shelf) for rows in np.split(members, width)]
-            late_s = _late_s(step.late, ranks)
-            for rank in np.setdiff1d(list(late_s), members) if late_s else ():
+            members = _ranks_of(step, groups, everyone, tally)
+            works = _works(step, members, width, seed, shelf)
+            late_s = _late_s(step.late, ranks, tally)
+            late = np.fromiter(late_s, np.int64)
+            for rank in late[~np.isin(late, members)] if late_s else ():
                 raise InputError(
                     f"rank {rank} is late for a step that it has no part in. Remove it from `late`."
                 )
@@ -112,35 +122,50 @@ def _tasks(table: JobTable, ranks: int, seed: int, shelf: Shelf, apart: bool) ->
     return tasks
 
 
-def _groups(given: StridedGroups | Numbers | list[Numbers], ranks: int) -> Ints:
+def _groups(given: StridedGroups | Numbers | list[Numbers], ranks: int, tally: Tally) -> Ints:
     """Return groups x members of ranks."""
     if isinstance(given, StridedGroups):
         if ranks % (given.size * given.stride):
             raise InputError(
                 f"size x stride is {given.size * given.stride:,}, which does not divide {ranks:,} ranks."
             )
+        tally.add(ranks=ranks)
         return np.arange(ranks).reshape(-1, given.size, given.stride).swapaxes(1, 2).reshape(-1, given.size)
     one = isinstance(given, str) or all(isinstance(item, int) for item in given)
-    rows = [listed_once(group, ranks) for group in cast(list[Numbers], [given] if one else given)]
+    rows = [_listed(group, ranks, tally) for group in cast(list[Numbers], [given] if one else given)]
     if len({len(row) for row in rows}) > 1:
         raise InputError("groups under one name must be equally large. Give the others names of their own.")
     return np.array(rows)
 
 
-def _ranks_of(step: StepTable, groups: Mapping[str, Ints], ranks: int) -> Ints:
+def _listed(numbers: Numbers, ranks: int, tally: Tally) -> Ints:
+    listed = parse_numbers(numbers, below=ranks)
+    tally.add(ranks=len(listed))
+    return np.array(listed, np.int64)
+
+
+def _ranks_of(step: StepTable, groups: Mapping[str, Ints], everyone: Ints, tally: Tally) -> Ints:
     if step.group is None:
-        return (np.arange(ranks) if step.ranks is None else listed_once(step.ranks, ranks))[None, :]
+        return everyone if step.ranks is None else _listed(step.ranks, everyone.size, tally)[None, :]
     if step.group not in groups:
         raise unknown("group", step.group, groups)
     return groups[step.group]
 
 
-def _work(step: StepTable, groups: Ints, seed: int, shelf: Shelf) -> Work:
+def _works(step: StepTable, groups: Ints, width: int, seed: int, shelf: Shelf) -> list[Work]:
+    """Return the step's work, with its groups split among `width` tasks."""
     if step.compute is not None:
-        return Compute(step.compute)
+        return [Compute(step.compute)]
+    parts = np.split(groups, width)
     if step.collective is not None:
-        return Collective(step.collective, groups, step.size or 0.0, step.algorithm)
-    return Exchange(_pattern(step, groups.shape[1], seed, shelf).placed(groups))
+        return [Collective(step.collective, rows, step.size or 0.0, step.algorithm) for rows in parts]
+    pattern = _pattern(step, groups.shape[1], seed, shelf)
+    if isinstance(pattern, Pairs) and pattern.count * len(groups) > limits.MAX_STEP_FLOWS:
+        raise InputError(
+            f"{pattern.count:,} flows in each of {len(groups):,} groups are over the limit of "
+            f"{limits.MAX_STEP_FLOWS:,} for a step. Use fewer flows or groups."
+        )
+    return [Exchange(pattern.placed(rows)) for rows in parts]
 
 
 def _pattern(step: StepTable, ranks: int, seed: int, shelf: Shelf) -> Pairs | AllPairs:

@@ -7,20 +7,9 @@ import numpy as np
 from rackfabric.arrays import Bools, Ints, expand
 from rackfabric.errors import InputError, unknown
 from rackfabric.files.where import located
-from rackfabric.runs.scenario.tables import JobTable, Numbers
+from rackfabric.runs.scenario.tables import JobTable
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import parse_numbers
-
-
-def listed_once(numbers: Numbers, below: int) -> Ints:
-    """Return listed numbers, in their order."""
-    listed = np.array(parse_numbers(numbers, below=below), np.int64)
-    values, counts = np.unique(listed, return_counts=True)
-    if not len(listed):
-        raise InputError("the list is empty. Name at least one.")
-    if counts.max() > 1:
-        raise InputError(f"{values[counts > 1][0]} is listed twice. List each once.")
-    return listed
 
 
 def place_jobs(cluster: Cluster, jobs: Sequence[JobTable]) -> list[Ints]:
@@ -50,7 +39,7 @@ def _place(cluster: Cluster, job: JobTable, free: Bools, rng: np.random.Generato
     if job.ranks is None:
         gpus = np.arange(cluster.gpus) if job.vpod is None else np.flatnonzero(allowed)
     else:
-        gpus = listed_once(job.ranks, cluster.gpus)
+        gpus = np.array(parse_numbers(job.ranks, below=cluster.gpus), np.int64)
     strays = gpus[~allowed[gpus] if job.vpod is not None else vpod_of[gpus] != vpod_of[gpus[0]]]
     if len(strays):
         home = job.vpod if job.vpod is not None else names[vpod_of[gpus[0]]]

@@ -17,6 +17,7 @@ from rackfabric.runs.scenario.placement import place_jobs
 from rackfabric.runs.scenario.results import JobResult, RunResult, job_result
 from rackfabric.runs.scenario.source import Scenario, build_cluster, cluster_options, merged, read_scenario
 from rackfabric.runs.scenario.tables import FaultTable, ScenarioTable
+from rackfabric.runs.scenario.tally import Tally
 from rackfabric.topology.cluster import Cluster, Fault
 
 
@@ -60,12 +61,14 @@ def prepare(scenario: Scenario) -> Prepared:
         planner = _planner(table.cluster, scenario)
         cluster = planner.cluster
         names = [job.name if job.name is not None else f"job{number}" for number, job in enumerate(table.job)]
-        jobs, faults = [], []
+        jobs, faults, tally = [], [], Tally()
         for number, (job, gpus) in enumerate(zip(table.job, place_jobs(cluster, table.job), strict=True)):
             with located(f"job[{number}]"):
                 if names[number] in names[:number]:
                     raise InputError(f"another job is named {names[number]!r} too. Rename one.")
-                jobs.append(build_job(names[number], job, cluster, gpus, scenario.shelf, planner.sharing))
+                jobs.append(
+                    build_job(names[number], job, cluster, gpus, scenario.shelf, planner.sharing, tally)
+                )
         for number, fault in enumerate(table.fault):
             with located(f"fault[{number}]"):
                 faults += _faults(fault, cluster)

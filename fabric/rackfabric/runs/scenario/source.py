@@ -12,7 +12,7 @@ from rackfabric.files.toml import read_toml
 from rackfabric.files.where import located
 from rackfabric.runs.scenario.tables import ClusterTable, ScenarioTable
 from rackfabric.topology.cluster import Cluster, load_cluster
-from rackfabric.topology.presets import Topology, flatten, read_topology
+from rackfabric.topology.presets import Topology, each_once, flatten, read_topology
 
 _T = TypeVar("_T")
 STUDY_TABLES = ("vary", "plan", "resilience")
@@ -80,16 +80,15 @@ def _split(cluster: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the keys of a cluster table that say how to run, and its settings under dotted keys."""
     if not isinstance(cluster, Mapping):
         raise InputError("cluster must be a table, written [cluster].")
-    own = {
-        fold_key(key): value for key, value in cluster.items() if fold_key(key) in ClusterTable.model_fields
-    }
-    settings: dict[str, Any] = {}
+    own, settings = [], []
     for key, value in cluster.items():
-        if fold_key(key) not in own:
+        if fold_key(key) in ClusterTable.model_fields:
+            own.append((fold_key(key), value))
+        else:
             # `set` mirrors --set, for those who look for it.
             given = value if fold_key(key) == "set" and isinstance(value, Mapping) else {key: value}
-            settings |= {name: figure.value for name, figure in flatten(given)}
-    return own, settings
+            settings += [(name, figure.value) for name, figure in flatten(given)]
+    return each_once(own), each_once(settings)
 
 
 def merged(cluster: Any, changes: Mapping[str, Any]) -> dict[str, Any]:

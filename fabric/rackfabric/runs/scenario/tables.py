@@ -11,6 +11,7 @@ from rackfabric.errors import InputError
 from rackfabric.files.schema import Model, Share, Size, Time, fold_key, one_of
 from rackfabric.runs.bench import read_sizes
 from rackfabric.runs.llm_jobs import ServeTable, TrainTable
+from rackfabric.runs.scenario.tally import Tally
 from rackfabric.topology.cluster import shares_by_name
 
 
@@ -63,7 +64,7 @@ class ClusterTable(Model):
 class FaultTable(Model):
     """Parts that die or slow down at a set time."""
 
-    fail: Annotated[Names, Field(max_length=limits.MAX_TIMED_FAULTS)] = Field(default_factory=list)
+    fail: Names = Field(default_factory=list)
     degrade: Shares = Field(default_factory=dict)
     at: Time = 0.0
     repair: Time | None = None
@@ -182,7 +183,7 @@ class JobTable(Model):
     ranks: int | Numbers | None = None  # a count to be placed, or GPU numbers
     placement: Annotated[str, one_of("placement", "packed", "scattered", "random", "listed")] | None = None
     vpod: str | None = None
-    start: Time = 0.0
+    start: Annotated[Time, Field(le=limits.MAX_START_S)] = 0.0
     repeat: Repeat = 1
     late: dict[str, Time] = Field(default_factory=dict)
     groups: dict[str, StridedGroups | Numbers | list[Numbers]] = Field(default_factory=dict)
@@ -261,5 +262,17 @@ class ScenarioTable(Model):
         if self.fault and not self.job:
             raise InputError(
                 "a [[fault]] acts on jobs, and there is none. For a [[bench]], use `fail` in [cluster]."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _is_within_the_limits(self) -> Self:
+        """Refuse what can be counted before any job is built."""
+        Tally().add(steps=sum(job.repeat * step.repeat for job in self.job for step in job.steps or ()))
+        names = sum(len(fault.fail) + len(fault.degrade) for fault in self.fault)
+        if names > limits.MAX_TIMED_FAULTS:
+            raise InputError(
+                f"the faults have {names:,} names, over the limit of {limits.MAX_TIMED_FAULTS:,}. "
+                'Name many parts at once with a pattern, such as "rack[0-15]/switch3".'
             )
         return self
