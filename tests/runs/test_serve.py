@@ -1,6 +1,6 @@
 import pytest
 
-from rackfabric import InputError, load_cluster, run, serve
+from rackfabric import InputError, NoAnswerError, load_cluster, run, serve
 
 LLAMA, LLAMA_PARAMETERS = "llama-3.1-70b", 70_553_706_496
 LLAMA_TOKEN_BYTES = 80 * 2 * 8 * 128 * 2  # layers x keys and values x heads x width x BF16
@@ -115,3 +115,41 @@ def test_a_scenario_job_gives_the_commands_figures():
     [found] = run({"job": [job], "cluster": {"racks": 2}}).jobs
     assert found.figures["tokens_per_s"] == pytest.approx(expected.tokens_per_s)
     assert found.time_s / 2 == pytest.approx(expected.time_to_first_token_s + 5 * expected.time_per_token_s)
+
+
+@pytest.mark.parametrize(
+    ("model", "tp", "batch"),
+    [
+        ("deepseek-v3", 1, 43),  # (432 - 29.2) GB / 9.21 GB, and TP would only copy a latent cache
+        ("llama-3.1-405b", 8, 39),  # (432 - 101.5) GB / 8.46 GB, and there are 8 key/value heads
+    ],
+)
+def test_a_long_context_lowers_the_default_batch_rather_than_copy_the_cache(ideal, model, tp, batch):
+    result = serve(ideal, model, context=131072)
+    assert (result.tp, result.batch, result.fits) == (tp, batch, True)
+
+
+def test_a_dead_gpu_stops_serving_only_if_it_is_in_use():
+    whole = serve(load_cluster("helios", 2), "deepseek-v3", ep=64, prefill_racks=1)
+    spare = serve(load_cluster("helios", 2, fail=["rack0/gpu70"]), "deepseek-v3", ep=64, prefill_racks=1)
+    assert spare.idle_gpus == 16
+    assert spare.tokens_per_s == pytest.approx(whole.tokens_per_s)
+    assert spare.kv_transfer_s == pytest.approx(whole.kv_transfer_s)
+    with pytest.raises(NoAnswerError, match="rack0/gpu5 is dead"):
+        serve(load_cluster(fail=["rack0/gpu5"]), "deepseek-v3", ep=64)
+
+
+def test_a_slow_gpu_costs_only_its_own_replicas_throughput():
+    whole, slow = (serve(load_cluster(degrade=parts), LLAMA, tp=1) for parts in ({}, {"rack0/gpu3": 0.5}))
+    assert slow.tokens_per_s == pytest.approx(whole.tokens_per_s * 71.5 / 72)
+    assert slow.time_per_token_s == pytest.approx(2 * whole.time_per_token_s)
+
+
+def test_what_has_no_effect_is_warned_of(ideal):
+    def served(method):
+        config = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 64, "vocab_size": 100}
+        return serve(ideal, config | {"quantization_config": {"quant_method": method}})
+
+    assert "not modelled" in served("awq").warnings[0]
+    assert (served("fbgemm_fp8").precision, served("fbgemm_fp8").warnings) == ("fp8", ())
+    assert "changes nothing" in serve(ideal, LLAMA, tp=1, overlap=True).warnings[0]

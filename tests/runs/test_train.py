@@ -244,3 +244,9 @@ def test_a_scenario_job_gives_the_commands_figures_and_feels_its_neighbour(rack)
     shared = run({"job": [job, noise], "cluster": {"sharing": "paced"}}).jobs[0]
     assert shared.slowdown > 1.05
     assert shared.figures["tokens_per_s"] == pytest.approx(expected.tokens_per_s / shared.slowdown)
+
+
+def test_a_tensor_parallel_group_across_racks_is_warned_of():
+    cluster = load_cluster("helios", 2)
+    assert "spans racks" in train(cluster, GPT, tp=16).warnings[0]  # 72 is four and a half groups
+    assert not train(cluster, GPT, tp=16, ranks=128).warnings

@@ -115,3 +115,10 @@ def test_a_folder_and_a_windows_file_are_read(tmp_path):
 def test_a_bad_model_is_refused_with_its_cause(model, message):
     with pytest.raises(InputError, match=message):
         read_model(model)
+
+
+def test_a_folder_with_a_config_comes_before_the_shipped_model_of_its_name(tmp_path):
+    (tmp_path / "DeepSeek-V3").mkdir()
+    assert read_model("DeepSeek-V3", tmp_path).layers == 61
+    (tmp_path / "DeepSeek-V3" / "config.json").write_text(json.dumps(LLAMA))
+    assert read_model("DeepSeek-V3", tmp_path).layers == 2

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
+import numpy as np
+
 from rackfabric.arrays import Ints
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import simulate
@@ -131,15 +133,17 @@ class Deployment:
     gpus: Ints
     prefill: Servers
     decode: Servers
+    offered_gpus: int
 
     @classmethod
     def settled(cls, cluster: Cluster, gpus: Ints, shape: ModelShape, options: ServeOptions) -> "Deployment":
         layout, pools = settle_serving(cluster, cluster.domain[gpus], shape, options)
         roofline = Roofline(cluster.settings.gpu, layout.precision, cluster.ideal)
-        decode = Servers(shape, layout, roofline, pools.decode, cluster.domain[gpus])
-        return cls(
-            cluster, gpus, replace(decode, ranks=pools.prefill) if options.prefill_racks else decode, decode
-        )
+        # A dead GPU that the layout leaves idle is no part of the job, and so does not stop it.
+        kept = np.union1d(np.concatenate(pools), np.flatnonzero(cluster.gpu_health[gpus]))
+        decode = Servers(shape, layout, roofline, kept.searchsorted(pools.decode), cluster.domain[gpus[kept]])
+        prefill = replace(decode, ranks=kept.searchsorted(pools.prefill)) if options.prefill_racks else decode
+        return cls(cluster, gpus[kept], prefill, decode, len(gpus))
 
     @property
     def layout(self) -> ServeLayout:
@@ -187,14 +191,19 @@ class Deployment:
             self._play(script, self.decode.decode(batch), batch, (), _DECODE)
             curve.append(self._point(batch, simulate(planner, [script.job]).end_s))
         return replace(
-            result, curve=tuple(curve), idle_gpus=result.idle_gpus + self.cluster.gpus - len(self.gpus)
+            result, curve=tuple(curve), idle_gpus=result.idle_gpus + self.cluster.gpus - self.offered_gpus
         )
 
     def _point(self, batch: int, step_s: float) -> DecodePoint:
         cost = 1 / self._speeds.get(_DECODE, 1.0) * self.decode.decode_cost(batch)
         network_s = step_s - cost.time_s if step_s > cost.time_s * (1 + 1e-9) else 0.0
         parts_s = {"compute": cost.compute_s, "hbm": cost.hbm_s, "network": network_s}
-        tokens_per_s = batch * len(self.decode.replicas) / step_s
+        # Groups do not wait for each other, so a slow GPU holds back only its own.
+        health = (
+            self.cluster.gpu_health[self.gpus[self.decode.ranks]].reshape(-1, self.layout.group).min(axis=1)
+        )
+        saved_s = cost.time_s * (1 - health.min() / health) * (not self.decode.overlaps(batch))
+        tokens_per_s = batch * self.layout.ep * float(np.sum(1 / (step_s - saved_s)))
         return DecodePoint(
             batch=batch,
             time_per_token_s=step_s,
@@ -227,7 +236,7 @@ class Deployment:
             active_parameters=shape.active_parameters,
             decode_gpus=len(self.decode.ranks),
             prefill_gpus=len(self.prefill.ranks) * apart,
-            idle_gpus=len(self.gpus) - len(self.decode.ranks) - len(self.prefill.ranks) * apart,
+            idle_gpus=self.offered_gpus - len(self.decode.ranks) - len(self.prefill.ranks) * apart,
             replicas=len(self.decode.replicas),
             data_mover=self.cluster.settings.gpu.data_mover,
             time_to_first_token_s=first_s,
@@ -255,6 +264,15 @@ class Deployment:
             warnings.append(
                 f"{shape.experts.count} experts do not divide by ep {layout.ep}: the {spare} spare places "
                 "hold copies of experts, which are taken to even out the load."
+            )
+        if layout.overlap and layout.group == 1:
+            warnings.append(
+                "Overlap changes nothing here: with tp and ep of 1 there are no transfers to hide."
+            )
+        if shape.unknown_quantization:
+            warnings.append(
+                "The config's quantization_config is not modelled: the weights are timed as "
+                f"{layout.precision.upper()}, which the precision option sets."
             )
         if 0 < shape.positions < layout.context:
             warnings.append(

@@ -11,10 +11,11 @@ from rackfabric.errors import InputError
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.layout import check_count, check_has_experts, check_tensor_parallel, tensor_sizes
 from rackfabric.workloads.roofline import Roofline, read_precision
-from rackfabric.workloads.serving import ServeLayout, most_sequences, weight_bytes
+from rackfabric.workloads.serving import ServeLayout, most_sequences, sequence_cache_bytes, weight_bytes
 from rackfabric.workloads.shape import ModelShape
 
 DEFAULT_BATCH, DEFAULT_CONTEXT = 64, 4096
+_ABOUT_AS_MANY = 0.9
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,25 @@ def settle_serving(
     cuts = list(_cuts(shape, layout, options, min(map(len, pools)), int(np.bincount(domain).max()))) or [
         layout
     ]
-    fitting = (cut for cut in cuts if most_sequences(shape, cut, hbm_bytes) >= cut.batch)
-    roomiest = max(cuts, key=lambda cut: (most_sequences(shape, cut, hbm_bytes), -weight_bytes(shape, cut)))
-    layout = next(fitting, roomiest)
+    layout = _least_cut(shape, cuts, hbm_bytes, options.batch is not None)
     if options.batch is None:
         layout = replace(layout, batch=max(min(layout.batch, most_sequences(shape, layout, hbm_bytes)), 1))
     return layout, Pools(*(whole_groups(ranks, domain, layout.group) for ranks in pools))
+
+
+def _least_cut(shape: ModelShape, cuts: list[ServeLayout], hbm_bytes: float, held_batch: bool) -> ServeLayout:
+    """Return the first cut that fits its batch, or else the first with about the most sequences a GPU.
+
+    Past that one, more GPUs only copy the cache, which is not worth it to reach a batch nobody asked for.
+    """
+    room = {cut: most_sequences(shape, cut, hbm_bytes) for cut in cuts}
+    most = max(room[cut] / cut.tp for cut in cuts)
+    if not most:
+        return min(cuts, key=lambda cut: weight_bytes(shape, cut) + sequence_cache_bytes(shape, cut))
+    densest = next(cut for cut in cuts if room[cut] / cut.tp >= _ABOUT_AS_MANY * most)
+    return next(
+        (cut for cut in cuts if room[cut] >= cut.batch and (held_batch or cut.tp <= densest.tp)), densest
+    )
 
 
 def _check(shape: ModelShape, layout: ServeLayout) -> None:

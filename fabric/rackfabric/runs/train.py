@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from rackfabric.arrays import Ints
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import simulate
@@ -215,6 +217,11 @@ class TrainingStep:
                 f"This layout does not fit: it needs {memory.total / 1e9:,.1f} GB on a GPU with "
                 f"{format_size(self.roofline.hbm_bytes)} of HBM, and is timed as if it did. "
                 "Cut the model further, recompute, or raise the ZeRO stage."
+            )
+        if np.ptp(self.cluster.domain[self.gpus].reshape(-1, self.layout.tp), axis=1).any():
+            warnings.append(
+                f"A tensor-parallel group of {self.layout.tp} GPUs spans racks, so its stage waits for the "
+                "scale-out network in every layer. Use a tp that divides each rack's ranks."
             )
         if 0 < self.shape.positions < self.layout.seq_len:
             warnings.append(

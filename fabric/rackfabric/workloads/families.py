@@ -204,9 +204,9 @@ def shape_of(table: object, name: str) -> ModelShape:
     if shape.experts and not shape.experts.layers:
         shape = replace(shape, experts=None)
     quantization = config.values.get("quantization_config")
-    if isinstance(quantization, Mapping) and quantization.get("quant_method") == "fp8":
-        shape = replace(shape, stored_precision="fp8")
-    return shape
+    if isinstance(quantization, Mapping) and quantization.get("quant_method") in ("fp8", "fbgemm_fp8"):
+        return replace(shape, stored_precision="fp8")
+    return replace(shape, unknown_quantization=bool(quantization))
 
 
 def _family(config: _Config) -> str:

@@ -40,6 +40,8 @@ def read_model(model: ModelSource, base: Path | None = None) -> ModelShape:
 
 def _find(model: str | Path, base: Path | None) -> Path:
     text, path = str(model).strip(), resolve(model, base)
+    if text and os.path.isfile(path / "config.json"):  # noqa: PTH113
+        return path / "config.json"  # a downloaded folder often has a shipped model's name
     try:
         return _SHIPPED / f"{choose('model', text, model_names())}.json"
     except InputError as error:

@@ -63,6 +63,7 @@ class ModelShape:
     latent: Latent | None = None
     experts: Experts | None = None
     stored_precision: str = "bf16"
+    unknown_quantization: bool = False
 
     def is_sparse(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
