@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,17 @@ def test_bench_gives_the_same_time_in_each_format(cli):
 def test_a_helios_time_never_comes_without_its_caveat(cli, format):
     done = cli(*RING, "--format", format)
     assert "No Helios rack measurement is public" in done.out + done.err
+
+
+@pytest.mark.parametrize("width", [80, 110, 200])
+def test_a_narrow_terminal_breaks_no_number_and_says_what_it_leaves_out(cli, monkeypatch, width):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", str(width))
+    monkeypatch.setenv("TERM", "xterm")
+    text = re.sub(r"\x1b\[[\d;]*m", "", cli(*RING).out)
+    assert max(map(len, text.splitlines())) <= width
+    assert all(word in text.partition("takes")[0] for word in ("7888.89", "1800.00", "rack0/gpu0/link0"))
+    assert ("A wider terminal" in text) == (width < 120)
 
 
 def test_describe_shows_the_makers_figures_beside_its_own(cli):

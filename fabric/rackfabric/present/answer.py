@@ -16,11 +16,15 @@ SCHEMA_VERSION = 1
 
 @dataclass(frozen=True)
 class Table:
-    """Text for people to read. Columns whose cells start with a digit are set flush right."""
+    """Text for people to read. Columns whose cells start with a digit are set flush right.
+
+    The `spare` columns are left out where a terminal is too narrow for all.
+    """
 
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
+    spare: Sequence[str] = ()
 
     def is_numeric(self, column: int) -> bool:
         cells = [row[column] for row in self.rows if row[column] not in ("", "-")]

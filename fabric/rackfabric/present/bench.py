@@ -105,6 +105,7 @@ _COLUMNS = [
     *("size", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "of bound", "launch (us)", "latency (us)"),
     *("transfer (us)", "algorithm", "sharing", "bottleneck"),
 ]
+_SPARE = ["launch (us)", "latency (us)", "transfer (us)", "sharing"]
 
 
 def _cells(result: BenchResult) -> list[str]:
@@ -119,7 +120,9 @@ def _cells(result: BenchResult) -> list[str]:
         *(f"{time_s * 1e6:.1f}" for time_s in (result.launch_s, result.latency_s, result.transfer_s)),
         result.algorithm,
         result.sharing,
-        result.bottleneck if result.limited_by == "bandwidth" else result.limited_by,
+        result.bottleneck.replace(" and ", " +").removesuffix(" more")
+        if result.limited_by == "bandwidth"
+        else result.limited_by,
     ]
 
 
@@ -128,9 +131,10 @@ def _table(curve: Curve) -> Table:
         f"{curve.label}, {counted(len(curve.gpus), 'rank')}",
         _COLUMNS,
         [_cells(result) for result in curve.results],
+        _SPARE,
     )
 
 
 def _side_by_side(curves: Sequence[Curve]) -> Table:
     rows = [[curve.label, f"{len(curve.gpus):,}", *_cells(curve.results[0])] for curve in curves]
-    return Table("", ["case", "ranks", *_COLUMNS], rows)
+    return Table("", ["case", "ranks", *_COLUMNS], rows, _SPARE)

@@ -142,18 +142,14 @@ def _steps_table(jobs: Sequence[JobResult]) -> Table:
         "sharing",
         "bottleneck",
     ]
-    return Table(f"Steps{cut}", columns, rows)
+    return Table(f"Steps{cut}", columns, rows, spare=["sharing", "bottleneck"])
 
 
 def _figures_table(jobs: Sequence[JobResult]) -> Table:
     def written(value: float | str | bool) -> str:
-        return (
-            str(value).lower()
-            if isinstance(value, bool)
-            else value
-            if isinstance(value, str)
-            else f"{value:,.6g}"
-        )
+        if isinstance(value, bool | str):
+            return str(value).lower() if isinstance(value, bool) else value
+        return f"{value:,.0f}" if abs(value) >= 1e5 else f"{value:,.6g}"
 
     rows = [[job.name, key, written(value)] for job in jobs for key, value in job.figures.items()]
     return Table("Figures", ["job", "figure", "value"], rows)
