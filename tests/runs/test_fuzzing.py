@@ -14,6 +14,8 @@ from fuzzing import damaged
 from rackfabric import limits
 from rackfabric.cli.options import ClusterFlags
 from rackfabric.files.toml import dumps
+from rackfabric.files.write import json_text
+from rackfabric.present.assumptions import resolved
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -154,6 +156,7 @@ def damaged_tables(text, rng):
 
 def timed(cluster, rng):
     collective = rng.choice(["all-reduce", "all-to-all", "broadcast"])
+    json_text(resolved(cluster))
     return [rackfabric.describe(cluster), *rackfabric.bench(cluster, collective)]
 
 

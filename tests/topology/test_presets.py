@@ -114,3 +114,11 @@ def test_the_plane_counts_that_an_error_offers_can_be_built(nics, breakout):
 def test_ranks_are_spread_evenly_over_uneven_racks():
     cluster = load_cluster(helios(), settings={"rack.populated": "4,1,3"})
     assert cluster.spread_ranks(5).tolist() == [0, 1, 4, 5, 6]
+
+
+@pytest.mark.parametrize("end", ["nan", "inf", "1979-05-27", "[nan]", "{ a = 1 }"])
+def test_a_range_holds_only_what_a_setting_could_be(tmp_path, end):
+    path = tmp_path / "mine.toml"
+    path.write_text(f'extends = "h100"\nscale_up.efficiency = {{ value = 0.9, range = [0.8, {end}] }}')
+    with pytest.raises(InputError, match=r"mine.toml: scale_up.efficiency: range\[1\]: .* is not a number"):
+        load_cluster(path)

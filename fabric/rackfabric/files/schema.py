@@ -21,7 +21,6 @@ Time = Annotated[float, BeforeValidator(units.parse_time)]
 Length = Annotated[float, BeforeValidator(units.parse_length)]
 Flops = Annotated[float, BeforeValidator(units.parse_flops)]
 Power = Annotated[float, BeforeValidator(units.parse_power)]
-Ratio = Annotated[float, BeforeValidator(units.parse_ratio)]
 Share = Annotated[float, BeforeValidator(units.parse_share)]
 
 _M = TypeVar("_M", bound=pydantic.BaseModel)

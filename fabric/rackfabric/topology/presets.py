@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
+from pydantic import BeforeValidator
+
 from rackfabric import limits
 from rackfabric.errors import InputError
 from rackfabric.files import shipped
@@ -14,6 +16,7 @@ from rackfabric.files.where import located
 from rackfabric.topology.applies import check_all_apply, check_none_is_wiring, is_wiring, outdated_by
 from rackfabric.topology.imported import ImportedGraph, import_graph
 from rackfabric.topology.settings import Settings
+from rackfabric.units import parse_number
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -22,13 +25,24 @@ _T = TypeVar("_T")
 _LABELS = ("name", "description", "caveat")
 
 
+def _end_of_range(given: Any) -> Any:
+    """Refuse what TOML can say but no setting can be, nor a result's JSON hold: nan, a date, a table."""
+    for item in given if isinstance(given, list | tuple) else [given]:
+        if not isinstance(item, str | bool):
+            parse_number(item)
+    return given
+
+
+_End = Annotated[Any, BeforeValidator(_end_of_range)]
+
+
 class Figure(Model):
     """One setting as it was written, with how far it can be trusted and the range it may lie in."""
 
     value: Any
     status: Annotated[str, one_of("status", "published", "derived", "fitted", "assumed", "user")] = "user"
     source: str = ""
-    range: tuple[Any, Any] | None = None
+    range: tuple[_End, _End] | None = None
 
 
 @dataclass(frozen=True)
