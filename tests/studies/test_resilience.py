@@ -123,3 +123,18 @@ def test_quantiles_of_100_are_the_textbooks_order_statistics():
 @pytest.mark.parametrize("hits", [0, 7, 50])
 def test_the_chance_has_scipys_exact_interval(hits):
     assert chance(hits, 50)[1:] == approx(tuple(binomtest(hits, 50).proportion_ci()))
+
+
+def test_a_job_placed_again_keeps_its_fair_sharing():
+    # Apart, ranks 2 and 3 run both rings at once, and the job takes 1 + 3 + 10 ms. Were they to wait in
+    # step with the late pair, it would take 3 + 10, and losing a GPU would seem to speed it up.
+    ring = {"collective": "all-reduce", "size": "1.8 GB", "algorithm": "ring"}
+    steps = [
+        ring | {"group": "pairs", "late": {"0": "6 ms"}},
+        ring | {"ranks": "2-3", "size": "5.4 GB", "after": []},
+        {"compute": "10 ms"},
+    ]
+    job = {"ranks": 4, "groups": {"pairs": {"size": 2}}, "steps": steps}
+    study = {"job": [job], "resilience": {"trials": 1, "singles": ["rack0/gpu0"]}}
+    [single] = resilience(study, cluster={"ideal": True, "sharing": "fair"}, workers=1).singles
+    assert single["slowdown"] == approx(1)

@@ -91,7 +91,9 @@ def _damaged(prepared: Prepared, faults: Sequence[Fault]) -> Prepared:
             jobs = [
                 built
                 if np.array_equal(gpus, built.job.gpus)
-                else build_job(built.job.name, table, cluster, gpus, prepared.scenario.shelf)
+                else build_job(
+                    built.job.name, table, cluster, gpus, prepared.scenario.shelf, prepared.planner.sharing
+                )
                 for built, table, gpus in zip(
                     jobs, prepared.table.job, place_jobs(cluster, prepared.table.job), strict=True
                 )
