@@ -80,7 +80,8 @@ class Resources:
         rate = self.wiring.links.rate_bytes_per_s[first:last] * self.cluster.link_health[first:last]
         busy = ratio(self.link_share[first:last], rate)
         # Striped by capacity, all are equally busy, and the slowest is the cause.
-        return self.wiring.link_name(int(first + np.argmin(np.where(busy >= busy.max() * (1 - 1e-9), rate, np.inf))))
+        slowest = np.argmin(np.where(busy >= busy.max() * (1 - 1e-9), rate, np.inf))
+        return self.wiring.link_name(int(first + slowest))
 
     def part_count(self, resources: Ints) -> int:
         """Return how many working links, or HBM stacks, these resources hold."""
