@@ -6,7 +6,8 @@ from rackfabric.errors import InputError
 
 PIECES = [
     *(bytes([byte]) for byte in b"\n\n\r\t ,;|\"'#=[]{}<>&/\\:.-0019e\0\x01\x1b\xff"),
-    *b"nan inf -1 1e999 1e-999 true null [] {} N/A 1,000 1.000 \xef\xbb\xbf \xc2\xb2 \xd9\xa3 \\ud800".split(),
+    *b"nan inf -1 1e999 1e-999 true null [] {} N/A 1,000 1.000".split(),
+    *b"\xef\xbb\xbf \xc2\xb2 \xd9\xa3 \\ud800".split(),
     b"9" * 25,
     b"9" * 5000,
 ]
