@@ -46,6 +46,10 @@ class Phase:
     messages: Steps = Steps()
     pipelined: bool = False
 
+    @cached_property
+    def flows(self) -> int:
+        return sum(leg.pattern.count for leg in self.legs)
+
     def reversed(self) -> "Phase":
         return replace(self, legs=tuple(replace(x, pattern=x.pattern.reversed()) for x in self.legs[::-1]))
 

@@ -24,7 +24,6 @@ from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.topology.wiring import Mesh
 from rackfabric.traffic import AllPairs, Pairs, ThroughSwitch
 from rackfabric.units import format_numbers
-from rackfabric.workloads.posted import PostedExchange
 from rackfabric.workloads.tasks import Collective, Exchange
 
 SHARINGS = ("auto", "fair", "paced")
@@ -134,7 +133,7 @@ class Planner:
     def forms(self, work: Collective | Exchange, gpus: Ints) -> _Forms:
         """Return the schedules to choose from: the library's own, unless it lacks the algorithm named."""
         if isinstance(work, Exchange):
-            return self._exchange(work.pattern, gpus, isinstance(work, PostedExchange))
+            return self._exchange(work.pattern, gpus, work.posted)
         groups = gpus[work.groups]
         algorithms = catalog.algorithms_for(work.name, work.algorithm, in_switch=self.in_switch)
         forms = [form for name in algorithms for form in self._collective(work.name, name, groups)]
@@ -199,7 +198,7 @@ class Planner:
         if self.sharing == "paced" or (self.sharing == "auto" and lockstep):
             return "paced"
         by_flow = [phase for phase in phases if not phase.pipelined]
-        flows = max((_flow_count(phase) for phase in by_flow), default=0)
+        flows = max((phase.flows for phase in by_flow), default=0)
         if self.sharing == "auto":
             small = (
                 0 < flows <= _AUTO_FAIR_FLOWS and max(map(self._fair_entries, by_flow)) <= _AUTO_FAIR_ENTRIES
@@ -261,10 +260,6 @@ def ranks_in(work: Collective | Exchange) -> Ints:
         return work.groups.ravel()
     pattern = work.pattern
     return np.append(pattern.source, pattern.target) if isinstance(pattern, Pairs) else pattern.member
-
-
-def _flow_count(phase: Phase) -> int:
-    return sum(leg.pattern.count for leg in phase.legs)
 
 
 def _shortened(numbers: Ints) -> str:

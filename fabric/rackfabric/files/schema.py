@@ -44,6 +44,11 @@ def one_of(what: str, *choices: str) -> BeforeValidator:
     )
 
 
+def one_or_many(value: Any) -> Any:
+    """Let a key that takes a list be given a single item."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def fold_key(key: object) -> str:
     """Return a key in small letters, with `_` between its words."""
     return re.sub(r"[-\s_]+", "_", str(key).strip().lower())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +59,11 @@ class Answer:
 
     def json(self) -> dict[str, Any]:
         return {**stamp(), **self.data, "notes": [*self.warnings, *self.caveats]}
+
+
+def drawn_by(module: str, function: str, *arguments: object) -> Callable[[], "Figure"]:
+    """Return a figure of `plots` that is drawn, and matplotlib imported, only when it is asked for."""
+    return lambda: getattr(import_module(f"rackfabric.present.plots.{module}"), function)(*arguments)
 
 
 def stamp() -> dict[str, Any]:

@@ -1,18 +1,15 @@
 """Size sweeps as an answer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.traces import Details
 from rackfabric.runs.bench import BenchResult, Curve, largest_run
 from rackfabric.units import format_rate, format_size, format_time
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def bench_answer(curves: Sequence[Curve], title: str | None = None) -> Answer:
@@ -37,7 +34,7 @@ def bench_answer(curves: Sequence[Curve], title: str | None = None) -> Answer:
         rows=rows,
         tables=[_side_by_side(curves)] if one_size_each else [_table(curve) for curve in curves],
         figures={
-            **{name: partial(_figure, name, curves, title) for name in _sweep_figures(curves)},
+            **{name: drawn_by("sweeps", name, curves, title) for name in _sweep_figures(curves)},
             "links": details.links_figure,
             "flows": details.flows_figure,
             **cluster_figures(clusters[0]),
@@ -73,13 +70,6 @@ def _sweep_figures(curves: Sequence[Curve]) -> list[str]:
     if any(sum(result.size_bytes > 0 for result in curve.results) < 2 for curve in curves):
         return ["breakdown"]
     return ["sweep", "bandwidth", "latency", "algorithms", "breakdown"]
-
-
-def _figure(name: str, curves: Sequence[Curve], title: str) -> "Figure":
-    from rackfabric.present.plots import sweeps
-
-    draw: Callable[[Sequence[Curve], str], Figure] = getattr(sweeps, name)
-    return draw(curves, title)
 
 
 def _finding(curve: Curve, named: bool) -> str:

@@ -1,12 +1,6 @@
 """What the answers about training and serving have in common."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
 from rackfabric.topology.cluster import Cluster
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def compute_note(cluster: Cluster) -> list[str]:
@@ -23,15 +17,3 @@ def compute_note(cluster: Cluster) -> list[str]:
 
 def gigabytes(size_bytes: float) -> str:
     return f"{size_bytes / 1e9:,.1f} GB"
-
-
-def drawn(name: str, *arguments: object) -> Callable[[], "Figure"]:
-    """Return a figure of `plots.llm` that is drawn, and matplotlib imported, only when it is asked for."""
-
-    def draw() -> "Figure":
-        from rackfabric.present.plots import llm
-
-        figure: Figure = getattr(llm, name)(*arguments)
-        return figure
-
-    return draw

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.describe import where
-from rackfabric.present.llm import compute_note, drawn, gigabytes
+from rackfabric.present.llm import compute_note, gigabytes
 from rackfabric.runs.llm_jobs import figures_of
 from rackfabric.runs.serve import DecodePoint, ServeResult
 from rackfabric.topology.cluster import Cluster
@@ -46,7 +46,11 @@ def serve_answer(cluster: Cluster, result: ServeResult, given: Mapping[str, Any]
                 "Decoding, by sequences a replica", [*columns, "limited by"], list(map(_cells, result.curve))
             ),
         ],
-        figures={"throughput": drawn("throughput", result, f"{title}: {cuts}, context {result.context:,}")},
+        figures={
+            "throughput": drawn_by(
+                "llm", "throughput", result, f"{title}: {cuts}, context {result.context:,}"
+            )
+        },
         clusters=[cluster],
         inputs={"model": result.model, **given},
         warnings=[*result.warnings, *compute_note(cluster)],

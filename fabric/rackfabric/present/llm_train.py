@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.describe import where
-from rackfabric.present.llm import compute_note, drawn, gigabytes
+from rackfabric.present.llm import compute_note, gigabytes
 from rackfabric.runs.llm_jobs import figures_of
 from rackfabric.runs.train import TrainResult
 from rackfabric.runs.train_search import SearchResult
@@ -80,7 +80,7 @@ def train_answer(cluster: Cluster, result: TrainResult, given: Mapping[str, Any]
                 memory_rows,
             ),
         ],
-        figures={"step": drawn("step", parts_s, result, f"{title}: {_cuts(result)}")},
+        figures={"step": drawn_by("llm", "step", parts_s, result, f"{title}: {_cuts(result)}")},
         clusters=[cluster],
         inputs={"model": result.model, **given},
         warnings=[*result.warnings, *compute_note(cluster)],
@@ -131,7 +131,7 @@ def search_answer(cluster: Cluster, found: SearchResult, given: Mapping[str, Any
                 [_ranked(rank, result) for rank, result in enumerate(found.layouts, 1)],
             )
         ],
-        figures={"layouts": drawn("steps", bars, title)},
+        figures={"layouts": drawn_by("llm", "steps", bars, title)},
         clusters=[cluster],
         inputs={"model": best.model, **given},
         warnings=[

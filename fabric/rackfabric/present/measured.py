@@ -2,21 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rackfabric.measured.calibrate import Calibration
 from rackfabric.measured.compare import ALLOWANCE, ComparedSweep, Comparison, Verdict
 from rackfabric.measured.refit import Figures, HeldOut
 from rackfabric.measured.score import BAND_SIZES, BANDS, Score, scores
 from rackfabric.measured.validate import Validation
-from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.topology.presets import read_topology
 from rackfabric.units import format_size
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _SCORE_COLUMNS = [f"{band}: {what}" for band in BANDS for what in ("median", "p90")]
 _SCORE_TITLE = "Error by size: " + "; ".join(f"{band} is {sizes}" for band, sizes in BAND_SIZES.items())
@@ -26,13 +22,6 @@ _CREDIT = (
 )
 _WORST_SHOWN = 8
 _CAUSES = {"launch": "the launch cost (host and harness)", "latency": "the latency of each step"}
-
-
-def _figure(name: str, *data: Any) -> "Figure":
-    from rackfabric.present.plots import measured
-
-    figure: Figure = getattr(measured, name)(*data)
-    return figure
 
 
 def _score_cells(found: Sequence[Score]) -> list[str]:
@@ -83,7 +72,7 @@ def validation_answer(validation: Validation, table: Path | None) -> Answer:
                 ],
             ),
         ],
-        figures={"accuracy": partial(_figure, "accuracy", validation, title)},
+        figures={"accuracy": drawn_by("measured", "accuracy", validation, title)},
         clusters=validation._clusters,
         warnings=[] if table else [_CREDIT],
     )
@@ -208,7 +197,7 @@ def comparison_answer(comparison: Comparison) -> Answer:
         },
         rows=rows,
         tables=[*map(_points_table, comparison.sweeps), _verdicts_table(comparison)],
-        figures={"logs": partial(_figure, "logs", {"predicted": comparison}, title)},
+        figures={"logs": drawn_by("measured", "logs", {"predicted": comparison}, title)},
         clusters=comparison._clusters,
         warnings=_notes(comparison),
     )
@@ -248,7 +237,7 @@ def calibration_answer(calibration: Calibration, output: Path | None) -> Answer:
                 [[c.setting, str(c.before), str(c.after)] for c in calibration.changes],
             ),
         ],
-        figures={"logs": partial(_figure, "logs", stages, title)},
+        figures={"logs": drawn_by("measured", "logs", stages, title)},
         clusters=after._clusters,
         warnings=[*_notes(after), *_doubts(calibration)],
     )

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rackfabric import limits
 from rackfabric.errors import InputError
 from rackfabric.files import shipped
-from rackfabric.files.schema import Length, Model, Power, Rate, fold_key, validate
+from rackfabric.files.schema import Length, Model, Power, Rate, fold_key, one_or_many, validate
 from rackfabric.files.toml import read_toml
 from rackfabric.files.where import located
 from rackfabric.units import parse_number, quoted
@@ -103,11 +103,7 @@ def _one_for_each_speed(entries: list[Rated]) -> list[Rated]:
     return entries
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
-_ENTRIES = BeforeValidator(_listed), Field(min_length=1), AfterValidator(_one_for_each_speed)
+_ENTRIES = BeforeValidator(one_or_many), Field(min_length=1), AfterValidator(_one_for_each_speed)
 
 
 class Prices(Model):

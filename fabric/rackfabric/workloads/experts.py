@@ -13,9 +13,9 @@ import numpy as np
 from rackfabric.arrays import Ints, expand, offsets, sum_by
 from rackfabric.traffic import AllPairs, Pairs
 from rackfabric.workloads.passes import Beat, moving
-from rackfabric.workloads.posted import PostedExchange
 from rackfabric.workloads.roofline import BF16_BYTES
 from rackfabric.workloads.shape import Experts
+from rackfabric.workloads.tasks import Exchange
 
 _SCALE_BYTES = 4 / 128  # a narrow token carries an FP32 scale for every 128 values
 
@@ -75,7 +75,9 @@ class Routes:
         def beat(name: str, legs: tuple[Pairs | AllPairs, ...], sent_as: str) -> Beat:
             size_bytes = tokens * token_bytes(hidden, sent_as)
             return moving(
-                "expert", name, (PostedExchange(leg, size_bytes, repeat, lockstep=True) for leg in legs)
+                "expert",
+                name,
+                (Exchange(leg, size_bytes, repeat, lockstep=True, posted=True) for leg in legs),
             )
 
         return [beat("expert dispatch", self.out, precision), beat("expert combine", self.back, "bf16")]

@@ -33,12 +33,17 @@ class Collective:
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
-    """Transfers that start together, `repeat` times back to back. Each is its amount x `scale_bytes`."""
+    """Transfers that start together, `repeat` times back to back. Each is its amount x `scale_bytes`.
+
+    A `posted` exchange's kernel addresses all peers at once, as expert-parallel libraries do, and so does
+    not pay the collective library's cost for each further peer.
+    """
 
     pattern: Pairs | AllPairs
     scale_bytes: float = 1.0
     repeat: int = 1
     lockstep: bool = False
+    posted: bool = False
 
 
 Work = Compute | Collective | Exchange

@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from rackfabric.arrays import Floats
-from rackfabric.engine.load import Load
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
 from rackfabric.engine.usage import OverTime
 from rackfabric.present.plots import style
@@ -110,16 +109,13 @@ def _gantt(axes: Axes, rows: Sequence[tuple[str, Sequence[TaskRun]]], scale: flo
 def _flow_times_s(job: JobRun) -> tuple[Floats, Floats]:
     """Return the completion times of a job's flows, and how many flows took each."""
     times_s, counts = [np.zeros(0)], [np.zeros(0)]
-    flows: dict[Load, int] = {}
     for passage in (passage for run in job.tasks for passage in run.passages):
         if passage.finish_s is not None:
             times_s.append(passage.finish_s - passage.start_s)
             counts.append(np.ones(len(passage.finish_s)))
             continue
-        if passage.load not in flows:
-            flows[passage.load] = sum(leg.pattern.count for leg in passage.load.phase.legs)
         times_s.append(np.array([passage.end_s - passage.start_s]))
-        counts.append(np.array([flows[passage.load]]))
+        counts.append(np.array([passage.load.phase.flows]))
     return np.concatenate(times_s), np.concatenate(counts)
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.materials import bill_table
 from rackfabric.present.studies.shared import (
     Column,
     axis_columns,
     cell,
     clusters_of,
-    drawn_by,
     figure_columns,
     named,
     table_of,

@@ -5,12 +5,11 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from rackfabric.files.write import csv_text, write_text
-from rackfabric.present.answer import Answer, counted
+from rackfabric.present.answer import Answer, counted, drawn_by
 from rackfabric.present.studies.shared import (
     Column,
     axis_columns,
     clusters_of,
-    drawn_by,
     named,
     table_of,
     with_inputs,

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rackfabric.present.answer import Answer, Table
 from rackfabric.present.materials import price_notes, prices_table
@@ -13,9 +12,6 @@ from rackfabric.studies.study import Row, Study
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import Figure as Setting
 from rackfabric.units import format_power, format_rate, format_time
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MOST_ROWS_SHOWN = 200
 
@@ -72,11 +68,6 @@ def table_of(title: str, columns: Sequence[Column], rows: Sequence[Row]) -> Tabl
     cells = [["-" if row.get(c.key) is None else c.written(row[c.key]) for c in kept] for row in shown]
     cut = f" (the first {len(shown)} of {len(rows):,}; JSON and CSV have all)" * (len(rows) > len(shown))
     return Table(title + cut, [column.heading for column in kept], cells)
-
-
-def drawn_by(module: str, function: str, *arguments: Any) -> Callable[[], "Figure"]:
-    """Return a figure to be drawn later, if at all: matplotlib is slow to import."""
-    return lambda: getattr(import_module(f"rackfabric.present.plots.{module}"), function)(*arguments)
 
 
 def clusters_of(study: Study, points: Iterable[Point], marked: bool = True) -> list[Cluster]:

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from rackfabric.present.answer import Answer, counted
+from rackfabric.present.answer import Answer, counted, drawn_by
 from rackfabric.present.studies.shared import (
     Column,
     axis_columns,
     clusters_of,
-    drawn_by,
     figure_columns,
     named,
     table_of,

@@ -8,18 +8,13 @@ from rackfabric import limits
 from rackfabric.collectives.catalog import ALGORITHMS, COLLECTIVES
 from rackfabric.engine.planner import SHARINGS
 from rackfabric.errors import InputError
-from rackfabric.files.schema import Model, Share, Size, Time, fold_key, one_of
+from rackfabric.files.schema import Model, Share, Size, Time, fold_key, one_of, one_or_many
 from rackfabric.runs.bench import read_sizes
 from rackfabric.runs.llm_jobs import ServeTable, TrainTable
 from rackfabric.runs.scenario.tally import Tally
 from rackfabric.topology.cluster import shares_by_name
 
-
-def _one_or_many(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-Names = Annotated[list[str], BeforeValidator(_one_or_many)]
+Names = Annotated[list[str], BeforeValidator(one_or_many)]
 Numbers = str | list[int]
 Shares = Annotated[dict[str, Share], BeforeValidator(shares_by_name)]
 Positive = Annotated[int, Field(ge=1, le=10**9)]
@@ -213,7 +208,7 @@ class BenchTable(Model):
     collective: CollectiveName
     size: Annotated[list[float], BeforeValidator(read_sizes)] | None = None
     sizes: Annotated[list[float], BeforeValidator(read_sizes)] | None = None
-    algorithm: Annotated[list[str], BeforeValidator(_one_or_many), Field(min_length=1)] = ["auto"]  # noqa: RUF012
+    algorithm: Annotated[list[str], BeforeValidator(one_or_many), Field(min_length=1)] = ["auto"]  # noqa: RUF012
     ranks: int | None = None
     label: str | None = None
     cluster: dict[str, Any] = Field(default_factory=dict)
@@ -231,12 +226,12 @@ class ScenarioTable(Model):
     plots: Names = Field(default_factory=list)
     cluster: dict[str, Any] = Field(default_factory=dict)
     fault: Annotated[
-        list[FaultTable], BeforeValidator(_one_or_many), Field(max_length=limits.MAX_TIMED_FAULTS)
+        list[FaultTable], BeforeValidator(one_or_many), Field(max_length=limits.MAX_TIMED_FAULTS)
     ] = Field(default_factory=list)
-    job: Annotated[list[JobTable], BeforeValidator(_one_or_many), Field(max_length=limits.MAX_JOBS)] = Field(
+    job: Annotated[list[JobTable], BeforeValidator(one_or_many), Field(max_length=limits.MAX_JOBS)] = Field(
         default_factory=list
     )
-    bench: Annotated[list[BenchTable], BeforeValidator(_one_or_many), Field(max_length=limits.MAX_JOBS)] = (
+    bench: Annotated[list[BenchTable], BeforeValidator(one_or_many), Field(max_length=limits.MAX_JOBS)] = (
         Field(default_factory=list)
     )
 

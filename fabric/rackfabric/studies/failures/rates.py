@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from rackfabric import limits
 from rackfabric.errors import InputError
-from rackfabric.files.schema import Model, Share, Time
+from rackfabric.files.schema import Model, Share, Time, one_or_many
 from rackfabric.runs.scenario.tables import Names, exactly_one
 
 _HOUR_S = 3600.0
@@ -57,9 +57,7 @@ class Rate:
 class ResilienceTable(Model):
     trials: Annotated[int, Field(ge=1, le=limits.MAX_CASES)] = 1000
     repair: Time = 24 * _HOUR_S
-    part: Annotated[
-        list[PartTable], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-    ] = Field(default_factory=list)
+    part: Annotated[list[PartTable], BeforeValidator(one_or_many)] = Field(default_factory=list)
     singles: Names | None = None
 
     @model_validator(mode="after")
