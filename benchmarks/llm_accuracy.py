@@ -13,10 +13,10 @@ import numpy as np
 import rackfabric
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import simulate
-from rackfabric.workloads import experts
-from rackfabric.workloads.models import read_model
-from rackfabric.workloads.passes import Script
-from rackfabric.workloads.tasks import Job
+from rackfabric.jobs.tasks import Job
+from rackfabric.llm import experts
+from rackfabric.llm.models import read_model
+from rackfabric.llm.passes import Script
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from rackfabric.files import shipped
 from rackfabric.files.write import write_bytes, write_text
 from rackfabric.present.folder import picture
 from rackfabric.present.whole import answer_to
-from rackfabric.runs.scenario.source import read_scenario
+from rackfabric.scenario.source import read_scenario
 
 GALLERY = Path(__file__).resolve().parent
 

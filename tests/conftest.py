@@ -31,3 +31,15 @@ def cli(monkeypatch, capsys, tmp_path):
         return Outcome(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Return a function that saves text or bytes, under a path with a space and an accent."""
+
+    def save(content):
+        path = tmp_path / "caf\u00e9 file"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save

@@ -4,7 +4,7 @@ import networkx as nx
 import pytest
 
 from rackfabric.errors import InputError, NoAnswerError
-from rackfabric.runs.bench import bench
+from rackfabric.questions.bench import bench
 from rackfabric.topology.clos import tier_count
 from rackfabric.topology.cluster import load_cluster
 

@@ -3,8 +3,8 @@
 import pytest
 
 import rackfabric
+from rackfabric.calibration.families import BORROWERS, VENDORS
 from rackfabric.files import shipped
-from rackfabric.measured.families import BORROWERS, VENDORS
 from rackfabric.topology.presets import is_label, read_topology
 
 # GPUs in a domain, scale-up GB/s and scale-out Gb/s for each GPU, HBM GB, and BF16 TFLOP/s.

@@ -11,17 +11,17 @@ from rackfabric.version import __version__
 
 if TYPE_CHECKING:
     from rackfabric import solver
-    from rackfabric.measured.calibrate import calibrate
-    from rackfabric.measured.compare import compare
-    from rackfabric.measured.validate import validate
+    from rackfabric.calibration.calibrate import calibrate
+    from rackfabric.calibration.compare import compare
+    from rackfabric.calibration.validate import validate
+    from rackfabric.llm.serving.deployment import serve
+    from rackfabric.llm.training.search import search_layouts
+    from rackfabric.llm.training.step import train
     from rackfabric.present.whole import write_report
-    from rackfabric.runs.bench import bench
-    from rackfabric.runs.catalog import init, list_shipped
-    from rackfabric.runs.describe import describe
-    from rackfabric.runs.scenario.run import run
-    from rackfabric.runs.serve import serve
-    from rackfabric.runs.train import train
-    from rackfabric.runs.train_search import search_layouts
+    from rackfabric.questions.bench import bench
+    from rackfabric.questions.catalog import init, list_shipped
+    from rackfabric.questions.describe import describe
+    from rackfabric.questions.run import run
     from rackfabric.studies.failures.resilience import resilience
     from rackfabric.studies.planning.plan import plan
     from rackfabric.studies.sweep import sweep
@@ -55,21 +55,21 @@ __all__ = [
 # Each name is imported on first use: NumPy alone would double the time that `rackfabric --help` takes.
 _HOMES = {
     "Cluster": "topology.cluster",
-    "bench": "runs.bench",
-    "calibrate": "measured.calibrate",
-    "compare": "measured.compare",
-    "describe": "runs.describe",
-    "init": "runs.catalog",
-    "list_shipped": "runs.catalog",
+    "bench": "questions.bench",
+    "calibrate": "calibration.calibrate",
+    "compare": "calibration.compare",
+    "describe": "questions.describe",
+    "init": "questions.catalog",
+    "list_shipped": "questions.catalog",
     "load_cluster": "topology.cluster",
     "plan": "studies.planning.plan",
     "resilience": "studies.failures.resilience",
-    "run": "runs.scenario.run",
-    "search_layouts": "runs.train_search",
-    "serve": "runs.serve",
+    "run": "questions.run",
+    "search_layouts": "llm.training.search",
+    "serve": "llm.serving.deployment",
     "sweep": "studies.sweep",
-    "train": "runs.train",
-    "validate": "measured.validate",
+    "train": "llm.training.step",
+    "validate": "calibration.validate",
     "write_report": "present.whole",
 }
 

@@ -11,10 +11,10 @@ from rackfabric.engine import usage
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import simulate
 from rackfabric.engine.timeline import gpu_finish_s
-from rackfabric.runs.scenario.run import prepare, run_jobs
-from rackfabric.runs.scenario.source import read_scenario
+from rackfabric.jobs.tasks import Collective, Compute, Exchange, Job, Task
+from rackfabric.questions.run import prepare, run_jobs
+from rackfabric.scenario.source import read_scenario
 from rackfabric.traffic import Pairs
-from rackfabric.workloads.tasks import Collective, Compute, Exchange, Job, Task
 
 SHARINGS = ["fair", "paced"]
 SEND = {"collective": "broadcast", "size": "1 GB", "algorithm": "direct"}

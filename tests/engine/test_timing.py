@@ -7,7 +7,7 @@ import rackfabric
 from rackfabric.collectives.catalog import BUILDERS
 from rackfabric.engine import timing
 from rackfabric.engine.planner import Planner
-from rackfabric.workloads.tasks import Collective
+from rackfabric.jobs.tasks import Collective
 
 US = 1e-6
 PLAIN = """

@@ -8,7 +8,7 @@ import pytest
 from rackfabric.collectives.catalog import COLLECTIVES, algorithms_for
 from rackfabric.engine.planner import Planner
 from rackfabric.errors import NoAnswerError
-from rackfabric.runs.bench import sweep_sizes
+from rackfabric.questions.bench import sweep_sizes
 from random_clusters import random_cluster
 from routing.ways import possible
 

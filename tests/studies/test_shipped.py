@@ -8,9 +8,9 @@ import pytest
 from pytest import approx
 
 from rackfabric import plan, resilience, sweep
+from rackfabric.cost.materials import bill_for, count_parts
 from rackfabric.files import shipped
 from rackfabric.files.toml import read_toml
-from rackfabric.runs.materials import bill_for, count_parts
 from rackfabric.studies.grid import grid
 from rackfabric.studies.study import Study
 

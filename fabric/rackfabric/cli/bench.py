@@ -63,8 +63,9 @@ def bench(
     if size is not None and sizes is not None:
         raise InputError("give --size or --sizes, not both.")
 
+    from rackfabric.files.schema import read_sizes
     from rackfabric.present.bench import bench_answer
-    from rackfabric.runs.bench import curves, read_sizes
+    from rackfabric.questions.bench import curves
 
     given = sizes if size is None else size
     sizes_bytes = read_sizes("1KiB:16GiB" if given is None else given)

@@ -19,7 +19,7 @@ def list_shipped(format: options.Format = "table") -> None:
     output = Output(format)
 
     from rackfabric.present.catalog import catalog_answer
-    from rackfabric.runs.catalog import list_shipped
+    from rackfabric.questions.catalog import list_shipped
 
     emit(catalog_answer(list_shipped()), output)
 
@@ -44,7 +44,7 @@ def init(
       rackfabric init helios my-rack.toml
     """
     from rackfabric.errors import InputError
-    from rackfabric.runs.catalog import init
+    from rackfabric.questions.catalog import init
 
     if file and output:
         raise InputError("give FILE or --output, not both.")

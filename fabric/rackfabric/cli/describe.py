@@ -36,7 +36,7 @@ def describe(
     output = Output(format, plot, out, plot_kind)
 
     from rackfabric.present.describe import describe_answer, write_graphml
-    from rackfabric.runs.describe import describe
+    from rackfabric.questions.describe import describe
 
     cluster = options.ClusterFlags(topology, racks, settings, fail, degrade, ideal, seed).cluster()
     if graphml:

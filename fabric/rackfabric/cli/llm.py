@@ -10,7 +10,7 @@ from rackfabric.errors import InputError
 
 
 def _shipped_models() -> list[str]:
-    from rackfabric.workloads.models import model_names
+    from rackfabric.llm.models import model_names
 
     return model_names()
 
@@ -97,11 +97,11 @@ def train(
     if top is not None and not search:
         raise InputError("--top says how many layouts a search lists. Add --search.")
 
+    from rackfabric.llm.models import read_model
+    from rackfabric.llm.training.defaults import TrainOptions
+    from rackfabric.llm.training.search import search_layouts
+    from rackfabric.llm.training.step import train as time_step
     from rackfabric.present.llm_train import search_answer, train_answer
-    from rackfabric.runs.train import train as time_step
-    from rackfabric.runs.train_options import TrainOptions
-    from rackfabric.runs.train_search import search_layouts
-    from rackfabric.workloads.models import read_model
 
     layout = TrainOptions(
         tp,
@@ -174,10 +174,10 @@ def serve(
     """
     output = Output(format, plot, out, plot_kind)
 
+    from rackfabric.llm.models import read_model
+    from rackfabric.llm.serving.deployment import serve as time_serving
+    from rackfabric.llm.serving.layout import ServeOptions
     from rackfabric.present.llm_serve import serve_answer
-    from rackfabric.runs.serve import serve as time_serving
-    from rackfabric.runs.serve_options import ServeOptions
-    from rackfabric.workloads.models import read_model
 
     layout = ServeOptions(tp, ep, batch, context, precision, cache_precision, prefill_racks, overlap)
     given: dict[str, Any] = {**vars(layout), "ranks": ranks, "sharing": sharing or "auto"}

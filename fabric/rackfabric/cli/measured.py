@@ -80,8 +80,8 @@ def validate(
     """
     output = Output(format, plot, out)
 
-    from rackfabric.measured.validate import validate as predict_all
-    from rackfabric.present.measured import validation_answer
+    from rackfabric.calibration.validate import validate as predict_all
+    from rackfabric.present.calibration import validation_answer
 
     keywords = _cluster_keywords(settings, fail, degrade, sharing, seed)
     emit(validation_answer(predict_all(table, topology=topology, ideal=ideal, **keywords), table), output)
@@ -113,8 +113,8 @@ def compare(
     """
     output = Output(format, plot, out)
 
-    from rackfabric.measured.compare import compare as compare_logs
-    from rackfabric.present.measured import comparison_answer
+    from rackfabric.calibration.compare import compare as compare_logs
+    from rackfabric.present.calibration import comparison_answer
 
     keywords = _cluster_keywords(settings, fail, degrade, sharing, seed)
     keywords |= {"collective": collective, "ranks": ranks, "nodes": nodes, "racks": racks}
@@ -149,8 +149,8 @@ def calibrate(
     """
     output = Output(format, plot, out)
 
-    from rackfabric.measured.calibrate import calibrate as fit_logs
-    from rackfabric.present.measured import calibration_answer
+    from rackfabric.calibration.calibrate import calibrate as fit_logs
+    from rackfabric.present.calibration import calibration_answer
 
     keywords = _cluster_keywords(settings, fail, degrade, sharing, seed)
     keywords |= {"collective": collective, "ranks": ranks, "nodes": nodes, "racks": racks}
@@ -177,8 +177,8 @@ def fit(
     if held_out and write:
         raise InputError("--held-out only scores the fit. Give it or --write, not both.")
 
-    from rackfabric.measured.refit import fit_presets, hold_out, write_presets
-    from rackfabric.present.measured import fit_answer, held_out_answer
+    from rackfabric.calibration.refit import fit_presets, hold_out, write_presets
+    from rackfabric.present.calibration import fit_answer, held_out_answer
 
     if held_out:
         emit(held_out_answer(hold_out()), output)

@@ -9,7 +9,7 @@ from rackfabric.cli.output import Output, emit
 from rackfabric.cli.studies import run_study
 
 if TYPE_CHECKING:
-    from rackfabric.runs.scenario.source import Scenario
+    from rackfabric.scenario.source import Scenario
 
 
 def run(

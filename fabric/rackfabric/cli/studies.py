@@ -11,7 +11,7 @@ from rackfabric.cli.output import Output, emit, say
 from rackfabric.errors import InputError, NoAnswerError
 
 if TYPE_CHECKING:
-    from rackfabric.runs.scenario.source import Scenario
+    from rackfabric.scenario.source import Scenario
     from rackfabric.studies.runner import Execution
 
 Prices = Annotated[
@@ -110,7 +110,7 @@ def run_study(
     study = Study.of(scenario, prices)
     if prices:  # The author's finding was at other prices.
         study = replace(study, heading=study.heading.model_copy(update={"finding": ""}))
-    name = fingerprint((kind, str(scenario.shelf.base.resolve()), scenario.name))
+    name = fingerprint((kind, str(scenario.files.base.resolve()), scenario.name))
     saved = output.out / "cases.jsonl" if output.out else cache_file(name)
     with running(replace(execution or Execution(), checkpoint=saved)) as runner:
         try:

@@ -10,7 +10,7 @@ from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP, Mesh
 
 
-class Cuts:
+class BandwidthBounds:
     """The capacity into and out of every GPU. Arrays are [out, in] x GPUs."""
 
     def __init__(self, cluster: Cluster) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rackfabric.arrays import Floats, ratio, sum_by
 from rackfabric.engine.load import Efficiency, Load
-from rackfabric.routing.ledger import mixed
+from rackfabric.routing.recorder import mixed
 
 Column = tuple[Load, Efficiency]
 

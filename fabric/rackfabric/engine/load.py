@@ -51,13 +51,13 @@ class Load:
         total = np.zeros(router.resources.count)
         in_turn = []
         for leg in phase.legs:
-            ledger = summed_loads(router, leg.pattern)
-            ledger.total *= leg.times
-            total += ledger.total
-            self.wire_latency_s = np.maximum(self.wire_latency_s, ledger.latency_s[:, 0])
-            self.relayed |= ledger.relayed
-            self.estimated |= ledger.estimated
-            in_turn.append(self._busiest_s(ledger.total) * leg.depth)
+            recorder = summed_loads(router, leg.pattern)
+            recorder.total *= leg.times
+            total += recorder.total
+            self.wire_latency_s = np.maximum(self.wire_latency_s, recorder.latency_s[:, 0])
+            self.relayed |= recorder.relayed
+            self.estimated |= recorder.estimated
+            in_turn.append(self._busiest_s(recorder.total) * leg.depth)
         self.rows: Ints = np.flatnonzero(total)
         self.per_byte = total[self.rows]
         self.network = router.resources.network[self.rows]

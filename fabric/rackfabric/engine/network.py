@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from math import inf
 
-from rackfabric.engine.agenda import Action, Agenda
 from rackfabric.engine.contention import Contention
+from rackfabric.engine.events import Action, EventQueue
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.pools import Pool, Stream, pooled
-from rackfabric.engine.timeline import Moved
+from rackfabric.engine.timeline import Sent
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Fault
 
@@ -16,10 +16,10 @@ from rackfabric.topology.cluster import Fault
 class Network:
     """Carries streams. `planner` holds the routes in use, which lag each fault by its reroute delay."""
 
-    def __init__(self, agenda: Agenda, planner: Planner, faults: Sequence[Fault], detailed: bool) -> None:
-        self.moved: list[Moved] = []
+    def __init__(self, events: EventQueue, planner: Planner, faults: Sequence[Fault], detailed: bool) -> None:
+        self.moved: list[Sent] = []
         self.blocked: dict[Stream, CutError] = {}  # streams that the present routes cannot carry
-        self._agenda, self._faults, self._detailed = agenda, faults, detailed
+        self._events, self._faults, self._detailed = events, faults, detailed
         self._planners: dict[tuple[Fault, ...], Planner] = {(): planner}
         self._pools: list[Pool] = []
         self._entering: list[Stream] = []
@@ -43,7 +43,7 @@ class Network:
         return self._planners[faults]
 
     def _follow_faults(self) -> None:
-        now_s = self._agenda.now_s
+        now_s = self._events.now_s
         real = tuple(f for f in self._faults if f.at_s <= now_s < f.repair_s)
         # A part that was broken from the start has been routed around all along.
         known = tuple(
@@ -77,7 +77,7 @@ class Network:
         """Start a stream now. Those that start at one moment are let in together, for one solve."""
         self._when_done[stream] = when_done
         if not self._entering:
-            self._agenda.at(self._agenda.now_s, self._let_in)
+            self._events.at(self._events.now_s, self._let_in)
         self._entering.append(stream)
 
     def _let_in(self) -> None:
@@ -93,22 +93,22 @@ class Network:
     def _drain(self, pools: list[Pool]) -> list[Stream]:
         """Bring pools up to now, dissolve them, and return their streams."""
         for pool in pools:
-            pool.settle(self._agenda.now_s, self.moved, self._detailed)
+            pool.settle(self._events.now_s, self.moved, self._detailed)
             self._pools.remove(pool)
         return [stream for pool in pools for stream in pool.streams]
 
     def _fill(self, streams: list[Stream]) -> None:
         """Let the finished streams go, and pool the rest."""
-        now_s, going = self._agenda.now_s, []
+        now_s, going = self._events.now_s, []
         for stream in streams:
             if stream.done:
-                self._agenda.at(now_s, self._when_done.pop(stream))
+                self._events.at(now_s, self._when_done.pop(stream))
             else:
                 going.append(stream)
         for together in pooled(going, self.contention):
             pool = Pool(together, self.contention, now_s, self.planner.tolerance)
             self._pools.append(pool)
-            self._agenda.at(pool.next_s, partial(self._arrive, pool))
+            self._events.at(pool.next_s, partial(self._arrive, pool))
 
     def _arrive(self, pool: Pool) -> None:
         if pool in self._pools:

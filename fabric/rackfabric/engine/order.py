@@ -3,7 +3,7 @@
 from graphlib import CycleError, TopologicalSorter
 
 from rackfabric.errors import NoAnswerError
-from rackfabric.workloads.tasks import Job
+from rackfabric.jobs.tasks import Job
 
 
 def check_no_cycle(job: Job) -> None:

@@ -8,7 +8,7 @@ from rackfabric.engine.timing import Mode
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class PlannedPhase:
     """One phase: a wait for its latency, then its transfer, as a flow for each pair if `fair`."""
 
     load: Load
@@ -27,15 +27,15 @@ class Plan:
     sharing: str
     size_bytes: float
     launch_s: float
-    stretches: tuple[Stretch, ...]
+    phases: tuple[PlannedPhase, ...]
 
     @cached_property
     def latency_s(self) -> float:
-        return sum((stretch.latency_s for stretch in self.stretches), 0.0)
+        return sum((phase_plan.latency_s for phase_plan in self.phases), 0.0)
 
     @cached_property
     def transfer_s(self) -> float:
-        return sum((stretch.transfer_s for stretch in self.stretches), 0.0)
+        return sum((phase_plan.transfer_s for phase_plan in self.phases), 0.0)
 
     @property
     def time_s(self) -> float:
@@ -46,14 +46,14 @@ class Plan:
         """The busiest part in the longest transfer; None if no data moves."""
         if not self.transfer_s:
             return None
-        longest = max(self.stretches, key=lambda stretch: stretch.transfer_s)
+        longest = max(self.phases, key=lambda phase_plan: phase_plan.transfer_s)
         return longest.load.bottleneck(self.mode.efficiency)
 
     @property
     def relayed(self) -> bool:
-        return any(stretch.load.relayed for stretch in self.stretches)
+        return any(phase_plan.load.relayed for phase_plan in self.phases)
 
     @property
     def estimated(self) -> bool:
         """Whether ECMP's collisions were drawn statistically instead of hashed."""
-        return any(stretch.load.estimated for stretch in self.stretches)
+        return any(phase_plan.load.estimated for phase_plan in self.phases)

@@ -14,17 +14,17 @@ from rackfabric.arrays import Ints
 from rackfabric.collectives import catalog
 from rackfabric.collectives.schedule import Phase, Schedule, Steps
 from rackfabric.engine import timing
-from rackfabric.engine.bounds import Cuts
+from rackfabric.engine.bounds import BandwidthBounds
 from rackfabric.engine.load import Load
-from rackfabric.engine.plan import Plan, Stretch
+from rackfabric.engine.plan import Plan, PlannedPhase
 from rackfabric.errors import InputError, NoAnswerError, choose
+from rackfabric.jobs.tasks import Collective, Exchange
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.topology.wiring import Mesh
 from rackfabric.traffic import AllPairs, Pairs, ThroughSwitch
 from rackfabric.units import format_numbers
-from rackfabric.workloads.tasks import Collective, Exchange
 
 SHARINGS = ("auto", "fair", "paced")
 # `auto` is fair up to here: about a second's solve when sizes are uneven. Two racks all-to-all fit.
@@ -72,8 +72,8 @@ class Planner:
         return Router(self.cluster)
 
     @cached_property
-    def cuts(self) -> Cuts:
-        return Cuts(self.cluster)
+    def cuts(self) -> BandwidthBounds:
+        return BandwidthBounds(self.cluster)
 
     @property
     def in_switch(self) -> bool:
@@ -184,14 +184,14 @@ class Planner:
         paced_s = [total_bytes * load.paced_s(mode.efficiency) for load in loads]
         if launch_s + sum(latencies_s) + sum(paced_s) >= to_beat_s:  # fair is never the faster
             return None
-        stretches = []
+        planned = []
         for load, latency_s, transfer_s in zip(loads, latencies_s, paced_s, strict=True):
             fair = sharing == "fair" and not load.phase.pipelined and transfer_s > 0
             if fair:
                 transfer_s = total_bytes * float(load.fair_finish_s(mode.efficiency, self.tolerance).max())
-            stretches.append(Stretch(load, fair, latency_s, transfer_s))
+            planned.append(PlannedPhase(load, fair, latency_s, transfer_s))
         variant = candidate.schedule.variant
-        plan = Plan(candidate.algorithm, variant, mode, sharing, total_bytes, launch_s, tuple(stretches))
+        plan = Plan(candidate.algorithm, variant, mode, sharing, total_bytes, launch_s, tuple(planned))
         return plan if plan.time_s < to_beat_s else None
 
     def _sharing_for(self, phases: tuple[Phase, ...], lockstep: bool) -> str:

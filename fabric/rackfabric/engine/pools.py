@@ -11,7 +11,7 @@ import numpy as np
 from rackfabric.arrays import Floats, Ints, distinct, expand, offsets
 from rackfabric.engine.contention import Contention
 from rackfabric.engine.load import Efficiency, Load
-from rackfabric.engine.timeline import Moved
+from rackfabric.engine.timeline import Sent
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
@@ -70,7 +70,7 @@ class Pool:
             self._lasts_s = min(float(stream.left) / rate if rate else inf for stream, rate in rated)
         self.next_s = self.since_s + self._lasts_s
 
-    def settle(self, now_s: float, record: list[Moved], detailed: bool) -> None:
+    def settle(self, now_s: float, record: list[Sent], detailed: bool) -> None:
         """Move the streams on to `now_s`, and record what they sent. The pool is then spent."""
         # At the pool's own event the exact duration counts: late in a run the clock is too coarse for it.
         elapsed_s = self._lasts_s if now_s >= self.next_s else now_s - self.since_s
@@ -82,7 +82,7 @@ class Pool:
         for stream, rate in zip(self.streams, self._rates, strict=True):
             sent = min(rate * elapsed_s, float(stream.left))
             stream.left, stream.untouched = stream.left - sent, False
-            record.append(Moved(self.since_s, now_s, stream.load, sent, self.contention.capacity))
+            record.append(Sent(self.since_s, now_s, stream.load, sent, self.contention.capacity))
 
     def _alone(self) -> "Progress | None":
         """A stream with the fabric to itself from its start was solved when it was planned."""
@@ -131,7 +131,7 @@ class Pool:
             usage, capacity, left, np.maximum(np.concatenate(starts_s), 0), group, for_s, self.tolerance
         )
 
-    def _settle_flows(self, now_s: float, elapsed_s: float, record: list[Moved], detailed: bool) -> None:
+    def _settle_flows(self, now_s: float, elapsed_s: float, record: list[Sent], detailed: bool) -> None:
         before = self._left()
         outcome = self._outcome if now_s >= self.next_s else self._advance(before, self.since_s, elapsed_s)
         steady = bool((outcome.finish_s >= elapsed_s * (1 - 1e-9)).all())
@@ -152,7 +152,7 @@ class Pool:
                 stream.finish_s = np.minimum(stream.finish_s, self.since_s + outcome.finish_s[own])
             for k, (from_s, to_s) in enumerate(pairwise(times_s)):
                 record.append(
-                    Moved(from_s, to_s, stream.load, lefts[k] - lefts[k + 1], self.contention.capacity)
+                    Sent(from_s, to_s, stream.load, lefts[k] - lefts[k + 1], self.contention.capacity)
                 )
             stream.left = lefts[-1]
 

@@ -8,17 +8,17 @@ import numpy as np
 
 from rackfabric import limits, progress
 from rackfabric.arrays import Floats
-from rackfabric.engine.agenda import Action, Agenda, Processor
+from rackfabric.engine.events import Action, EventQueue, Processor
 from rackfabric.engine.network import Network
 from rackfabric.engine.order import check_no_cycle
 from rackfabric.engine.plan import Plan
 from rackfabric.engine.planner import Planner, ranks_in
 from rackfabric.engine.pools import Stream
-from rackfabric.engine.timeline import JobRun, Passage, TaskRun, Timeline
+from rackfabric.engine.timeline import JobRun, PhaseRun, TaskRun, Timeline
 from rackfabric.errors import InputError, NoAnswerError, RackfabricError
+from rackfabric.jobs.tasks import Collective, Compute, Exchange, Job
 from rackfabric.topology.cluster import Fault
 from rackfabric.units import format_time
-from rackfabric.workloads.tasks import Collective, Compute, Exchange, Job
 
 
 def simulate(
@@ -33,9 +33,9 @@ def simulate(
         raise InputError(f"the jobs have {tasks:,} steps, over the limit of {limits.MAX_TASKS:,}. Use fewer.")
     for job in jobs:
         check_no_cycle(job)
-    agenda = Agenda()
-    network = Network(agenda, planner, faults, detailed)
-    runners = [_Runner(job, agenda, network) for job in jobs]
+    events = EventQueue()
+    network = Network(events, planner, faults, detailed)
+    runners = [_Runner(job, events, network) for job in jobs]
 
     def change() -> None:
         network.change()
@@ -43,12 +43,12 @@ def simulate(
             runner.after_change()
 
     for time_s in network.change_times_s():
-        agenda.at(time_s, change)
+        events.at(time_s, change)
     for runner in runners:
         runner.plan_ahead(may_wait=bool(faults))
-        agenda.at(runner.job.start_s, runner.start)
+        events.at(runner.job.start_s, runner.start)
     actions = 0
-    while any(runner.unfinished for runner in runners) and agenda.run_next():
+    while any(runner.unfinished for runner in runners) and events.run_next():
         actions += 1
         if actions % 1024 == 0:
             progress.report("simulating", tasks - sum(runner.unfinished for runner in runners), tasks)
@@ -60,8 +60,8 @@ def simulate(
 class _Runner:
     """Starts each task of one job when those before it have ended, and sees it through its phases."""
 
-    def __init__(self, job: Job, agenda: Agenda, network: Network) -> None:
-        self.job, self._agenda, self._network = job, agenda, network
+    def __init__(self, job: Job, events: EventQueue, network: Network) -> None:
+        self.job, self._events, self._network = job, events, network
         self.runs = [TaskRun(task) for task in job.tasks]
         self.unfinished = len(job.tasks)
         self._started = False
@@ -82,7 +82,7 @@ class _Runner:
             yield
         except RackfabricError as error:
             step = "" if number is None else f", step {self.job.tasks[number].name!r}"
-            when = f" at {format_time(self._agenda.now_s)}" if self._agenda.now_s else ""
+            when = f" at {format_time(self._events.now_s)}" if self._events.now_s else ""
             kind = InputError if isinstance(error, InputError) else NoAnswerError
             raise kind(f"job {self.job.name!r}{step}{when}: {error}") from None
 
@@ -90,9 +90,9 @@ class _Runner:
         if work not in self._plans:
             with self._named(number):
                 plan = self._plans[work] = self._network.planner.plan(work, self.job.gpus)
-            for stretch in plan.stretches:
-                if stretch.transfer_s:
-                    self._network.contention.number((stretch.load, plan.mode.efficiency))
+            for phase_plan in plan.phases:
+                if phase_plan.transfer_s:
+                    self._network.contention.number((phase_plan.load, plan.mode.efficiency))
         return self._plans[work]
 
     def plan_ahead(self, may_wait: bool) -> None:
@@ -132,21 +132,21 @@ class _Runner:
 
     def _processor(self, number: int) -> Processor:
         if number not in self._processors:
-            self._processors[number] = Processor(self._agenda)
+            self._processors[number] = Processor(self._events)
         return self._processors[number]
 
     def _begin(self, number: int) -> None:
-        self.runs[number].start_s = self._agenda.now_s
+        self.runs[number].start_s = self._events.now_s
         self._launch(number)
 
     def _launch(self, number: int) -> None:
-        run, now_s = self.runs[number], self._agenda.now_s
+        run, now_s = self.runs[number], self._events.now_s
         task, end = run.task, partial(self._end, number)
         if isinstance(task.work, Compute):
             late_s = self._late_s(number)
             time_s = task.work.time_s + (0.0 if late_s is None else float(late_s.max()))
             if task.processor is None:
-                self._agenda.at(now_s + time_s, end)
+                self._events.at(now_s + time_s, end)
             else:
                 self._processor(task.processor).compute(time_s, end)
             return
@@ -180,35 +180,35 @@ class _Runner:
     def _enter(self, number: int, plan: Plan, phase: int, from_s: float) -> None:
         """Wait out a phase's latency, then send it. Only the first fair phase starts without late ranks."""
         late_s = self._late_s(number)
-        stretch = plan.stretches[phase] if phase < len(plan.stretches) else None
-        staggered = late_s is not None and phase == 0 and stretch is not None and stretch.fair
+        phase_plan = plan.phases[phase] if phase < len(plan.phases) else None
+        staggered = late_s is not None and phase == 0 and phase_plan is not None and phase_plan.fair
         if late_s is not None and not staggered:
             from_s = max(from_s, self.runs[number].start_s + plan.launch_s + float(late_s.max()))
-        if stretch is None:
-            self._agenda.at(from_s, partial(self._end, number))
+        if phase_plan is None:
+            self._events.at(from_s, partial(self._end, number))
             return
-        from_s += stretch.latency_s
-        if not stretch.transfer_s:
-            self._agenda.at(from_s, partial(self._enter, number, plan, phase + 1, from_s))
+        from_s += phase_plan.latency_s
+        if not phase_plan.transfer_s:
+            self._events.at(from_s, partial(self._enter, number, plan, phase + 1, from_s))
             return
-        stream = Stream(stretch.load, plan.mode.efficiency, plan.size_bytes, plan.size_bytes)
-        if stretch.fair:
-            pairs = stretch.load.pairs
+        stream = Stream(phase_plan.load, plan.mode.efficiency, plan.size_bytes, plan.size_bytes)
+        if phase_plan.fair:
+            pairs = phase_plan.load.pairs
             stream.left, stream.finish_s = pairs.amount * plan.size_bytes, np.full(pairs.count, np.inf)
             if late_s is not None and staggered:
                 stream.starts_s = from_s + np.maximum(late_s[pairs.source], late_s[pairs.target])
         self._streams[stream] = number
         arrived: Action = partial(self._arrived, stream, plan, phase, from_s)
-        self._agenda.at(from_s, partial(self._network.send, stream, arrived))
+        self._events.at(from_s, partial(self._network.send, stream, arrived))
 
     def _arrived(self, stream: Stream, plan: Plan, phase: int, sent_s: float) -> None:
-        number, now_s = self._streams.pop(stream), self._agenda.now_s
-        self.runs[number].passages.append(Passage(stream.load, sent_s, now_s, stream.finish_s))
+        number, now_s = self._streams.pop(stream), self._events.now_s
+        self.runs[number].phases.append(PhaseRun(stream.load, sent_s, now_s, stream.finish_s))
         self._enter(number, plan, phase + 1, now_s)
 
     def _end(self, number: int) -> None:
         run = self.runs[number]
-        run.end_s = self._agenda.now_s
+        run.end_s = self._events.now_s
         self.unfinished -= 1
         if run.task.takes and run.task.processor is not None and run.plan is not None:
             self._processor(run.task.processor).give_back(run.task.takes)

@@ -8,11 +8,11 @@ import numpy as np
 from rackfabric.arrays import Floats
 from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan
+from rackfabric.jobs.tasks import Job, Task
 from rackfabric.traffic import Pairs
-from rackfabric.workloads.tasks import Job, Task
 
 
-class Moved(NamedTuple):
+class Sent(NamedTuple):
     """Bytes sent at a steady rate: of each flow, or for one column of the collective's size."""
 
     start_s: float
@@ -22,7 +22,7 @@ class Moved(NamedTuple):
     capacity: Floats  # of every resource at the time
 
 
-class Passage(NamedTuple):
+class PhaseRun(NamedTuple):
     """One phase's time in transfer, with each flow's own end if sharing was fair."""
 
     load: Load
@@ -37,7 +37,7 @@ class TaskRun:
     start_s: float = 0.0
     end_s: float = float("inf")
     plan: Plan | None = None  # None for compute
-    passages: list[Passage] = field(default_factory=list)
+    phases: list[PhaseRun] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class JobRun:
 @dataclass(frozen=True, eq=False)
 class Timeline:
     jobs: list[JobRun]
-    moved: list[Moved]
+    moved: list[Sent]
 
     @property
     def end_s(self) -> float:
@@ -66,14 +66,14 @@ class Timeline:
 
 def gpu_finish_s(job: JobRun, gpus: int) -> Floats:
     """Return when each GPU last computed, sent or received for a job; the job's start if it never did."""
-    finish_s = np.full(gpus, max((run.end_s for run in job.tasks if not run.passages), default=job.start_s))
-    latest = sorted((passage for run in job.tasks for passage in run.passages), key=lambda p: p.end_s)
-    for passage in {passage.load: passage for passage in latest}.values():
-        if passage.finish_s is not None:
-            for end in (passage.load.pairs.source, passage.load.pairs.target):
-                np.maximum.at(finish_s, end, passage.finish_s)
+    finish_s = np.full(gpus, max((run.end_s for run in job.tasks if not run.phases), default=job.start_s))
+    latest = sorted((phase_run for run in job.tasks for phase_run in run.phases), key=lambda p: p.end_s)
+    for phase_run in {phase_run.load: phase_run for phase_run in latest}.values():
+        if phase_run.finish_s is not None:
+            for end in (phase_run.load.pairs.source, phase_run.load.pairs.target):
+                np.maximum.at(finish_s, end, phase_run.finish_s)
             continue
-        for pattern in (leg.pattern for leg in passage.load.phase.legs):
+        for pattern in (leg.pattern for leg in phase_run.load.phase.legs):
             for end in (pattern.source, pattern.target) if isinstance(pattern, Pairs) else (pattern.member,):
-                finish_s[end] = np.maximum(finish_s[end], passage.end_s)
+                finish_s[end] = np.maximum(finish_s[end], phase_run.end_s)
     return finish_s

@@ -8,7 +8,7 @@ import numpy as np
 
 from rackfabric.arrays import Floats, ratio, sum_by
 from rackfabric.engine.load import Bottleneck, Load, busiest
-from rackfabric.engine.timeline import Moved, Passage, Timeline
+from rackfabric.engine.timeline import PhaseRun, Sent, Timeline
 from rackfabric.routing.router import Router
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import TIERS
@@ -16,7 +16,7 @@ from rackfabric.topology.wiring import TIERS
 _LINK_SAMPLES = 40_000_000  # links x moments in a plot over time: about a second's work
 
 
-def _during(moved: Iterable[Moved], start_s: float, end_s: float) -> dict[Router, Floats]:
+def _during(moved: Iterable[Sent], start_s: float, end_s: float) -> dict[Router, Floats]:
     """Return the payload bytes on each resource between two times, for each set of routes."""
     columns: dict[Load, float] = defaultdict(float)
     flows: dict[Load, Floats] = {}
@@ -41,7 +41,7 @@ def _during(moved: Iterable[Moved], start_s: float, end_s: float) -> dict[Router
 
 
 def link_bytes(
-    cluster: Cluster, moved: Iterable[Moved], start_s: float = 0.0, end_s: float = np.inf
+    cluster: Cluster, moved: Iterable[Sent], start_s: float = 0.0, end_s: float = np.inf
 ) -> Floats:
     """Return the payload bytes that each link carried."""
     total = np.zeros(len(cluster.link_health))
@@ -55,25 +55,25 @@ def utilization(cluster: Cluster, carried_bytes: Floats, time_s: float) -> Float
     return ratio(carried_bytes, cluster.wiring.links.rate_bytes_per_s * cluster.link_health * time_s)
 
 
-def shared_bottleneck(timeline: Timeline, passage: Passage) -> Bottleneck:
+def shared_bottleneck(timeline: Timeline, phase_run: PhaseRun) -> Bottleneck:
     """Name the busiest of the resources that one phase used, counting everything that ran beside it.
 
     If parts failed or came back meanwhile, the state in which the phase spent longest counts.
     """
-    states: dict[int, list[Moved]] = defaultdict(list)
+    states: dict[int, list[Sent]] = defaultdict(list)
     for move in timeline.moved:
-        if move.end_s >= passage.start_s and move.start_s <= passage.end_s:
+        if move.end_s >= phase_run.start_s and move.start_s <= phase_run.end_s:
             states[id(move.capacity)].append(move)
 
-    def own(moves: list[Moved]) -> list[Moved]:
-        return [move for move in moves if move.load.phase is passage.load.phase]
+    def own(moves: list[Sent]) -> list[Sent]:
+        return [move for move in moves if move.load.phase is phase_run.load.phase]
 
-    def spent_s(moves: list[Moved]) -> float:
-        return sum(min(m.end_s, passage.end_s) - max(m.start_s, passage.start_s) for m in own(moves))
+    def spent_s(moves: list[Sent]) -> float:
+        return sum(min(m.end_s, phase_run.end_s) - max(m.start_s, phase_run.start_s) for m in own(moves))
 
     moves = max(filter(own, states.values()), key=spent_s)
     load = own(moves)[0].load
-    carried = _during(moves, passage.start_s, passage.end_s)[load.router][load.rows]
+    carried = _during(moves, phase_run.start_s, phase_run.end_s)[load.router][load.rows]
     capacity = moves[0].capacity[load.rows]
     return busiest(load.router, load.rows, np.where(capacity > 0, ratio(carried, capacity), np.inf))
 

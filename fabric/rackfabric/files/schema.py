@@ -1,15 +1,16 @@
 """The base of every input file's schema, its field types, and pydantic's errors in plain words."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
 import pydantic
 from pydantic import BeforeValidator
 
-from rackfabric import units
+from rackfabric import limits, units
 from rackfabric.errors import InputError, choose, unknown
+from rackfabric.files.where import located
 from rackfabric.units import quoted
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ Length = Annotated[float, BeforeValidator(units.parse_length)]
 Flops = Annotated[float, BeforeValidator(units.parse_flops)]
 Power = Annotated[float, BeforeValidator(units.parse_power)]
 Share = Annotated[float, BeforeValidator(units.parse_share)]
+Sizes = str | float | Iterable[str | float]
 
 _M = TypeVar("_M", bound=pydantic.BaseModel)
 _EXPECTED = {
@@ -42,6 +44,20 @@ def one_of(what: str, *choices: str) -> BeforeValidator:
     return BeforeValidator(
         lambda given: choose(what, given if isinstance(given, str) else quoted(given), choices)
     )
+
+
+def read_sizes(sizes: Sizes) -> list[float]:
+    """Return sizes in bytes, from one size, a range such as "1KiB:16GiB", or a list."""
+    with located("size"):
+        if isinstance(sizes, str):
+            return units.parse_sizes(sizes)
+        listed = [
+            units.parse_size(size)
+            for size in (sizes if isinstance(sizes, Iterable) and not isinstance(sizes, dict) else [sizes])
+        ]
+        if not 1 <= len(listed) <= limits.MAX_SIZES:
+            raise InputError(f"give 1 to {limits.MAX_SIZES:,} sizes, not {len(listed):,}.")
+        return listed
 
 
 def one_or_many(value: Any) -> Any:

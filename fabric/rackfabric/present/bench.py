@@ -8,7 +8,7 @@ from typing import Any
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.traces import Details
-from rackfabric.runs.bench import BenchResult, Curve, largest_run
+from rackfabric.questions.bench import BenchResult, Curve, largest_run
 from rackfabric.units import format_rate, format_size, format_time
 
 

@@ -13,7 +13,7 @@ from rackfabric.files.write import replacing
 from rackfabric.present.answer import Answer, Table, counted
 from rackfabric.present.assumptions import figure_rows, figures_table
 from rackfabric.present.materials import bill_table, price_notes
-from rackfabric.runs.describe import Description
+from rackfabric.questions.describe import Description
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_rate, format_size, format_time
 

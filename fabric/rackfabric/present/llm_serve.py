@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from rackfabric.llm.serving.deployment import DecodePoint, ServeResult
+from rackfabric.llm.tables import figures_of
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note, gigabytes
-from rackfabric.runs.llm_jobs import figures_of
-from rackfabric.runs.serve import DecodePoint, ServeResult
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_size, format_time
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from rackfabric.llm.tables import figures_of
+from rackfabric.llm.training.search import SearchResult
+from rackfabric.llm.training.step import TrainResult
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note, gigabytes
-from rackfabric.runs.llm_jobs import figures_of
-from rackfabric.runs.train import TrainResult
-from rackfabric.runs.train_search import SearchResult
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_time
 

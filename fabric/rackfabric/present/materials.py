@@ -2,9 +2,9 @@
 
 from functools import partial
 
+from rackfabric.cost.materials import Bill, Item
+from rackfabric.cost.prices import Powered, Priced, Prices, Rated, format_money
 from rackfabric.present.answer import Table
-from rackfabric.runs.materials import Bill, Item
-from rackfabric.runs.prices import Powered, Priced, Prices, Rated, format_money
 from rackfabric.units import format_power
 
 

@@ -11,9 +11,9 @@ from rackfabric.present.answer import Answer, Table
 from rackfabric.present.bench import bench_answer, transfer_warnings
 from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.traces import Details
-from rackfabric.runs.bench import Curve
-from rackfabric.runs.scenario.results import JobResult
-from rackfabric.runs.scenario.run import Prepared
+from rackfabric.questions.bench import Curve
+from rackfabric.questions.job_results import JobResult
+from rackfabric.questions.run import Prepared
 from rackfabric.units import format_rate, format_size, format_time
 
 _MOST_STEPS_SHOWN = 60
@@ -55,7 +55,7 @@ def _jobs_answer(prepared: Prepared, jobs: Sequence[JobResult], timeline: Timeli
     plans = {run.plan for job in timeline.jobs for run in job.tasks if run.plan}
     warnings = transfer_warnings(list(plans), prepared.planner.tolerance)
     if any(job.slowdown > 1 + 1e-9 for job in jobs) and any(
-        stretch.transfer_s and not stretch.fair for plan in plans for stretch in plan.stretches
+        phase_plan.transfer_s and not phase_plan.fair for plan in plans for phase_plan in plan.phases
     ):
         warnings.append(
             "A pipelined or paced transfer competes with others as one weighted flow, which is approximate."

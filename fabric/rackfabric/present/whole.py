@@ -9,8 +9,8 @@ from rackfabric.errors import NoAnswerError
 from rackfabric.present.answer import Answer
 from rackfabric.present.folder import write_folder
 from rackfabric.present.scenario import scenario_answer
-from rackfabric.runs.scenario.run import prepare, run_benches, run_jobs
-from rackfabric.runs.scenario.source import Scenario, read_scenario
+from rackfabric.questions.run import prepare, run_benches, run_jobs
+from rackfabric.scenario.source import Scenario, read_scenario
 
 
 def opened(scenario: str | Path | Mapping[str, Any], changes: Mapping[str, Any]) -> Scenario:

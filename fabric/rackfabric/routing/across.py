@@ -22,10 +22,10 @@ from rackfabric.arrays import (
     sum_by,
 )
 from rackfabric.errors import InputError
-from rackfabric.routing.backlog import Backlog
-from rackfabric.routing.ledger import Ledger, Transfers
+from rackfabric.routing.clos import ClosFabric
+from rackfabric.routing.recorder import LoadRecorder, Transfers
 from rackfabric.routing.router import Router
-from rackfabric.routing.stage import StageFabric
+from rackfabric.routing.spine_batch import SpineBatch
 from rackfabric.traffic import PAIRS_AT_ONCE, AllPairs, Pairs
 
 _ROUNDING = 1e-12  # a difference this much smaller than its terms is what subtraction left over
@@ -41,18 +41,18 @@ class _Members:
     example: Ints  # one GPU of each kind
 
 
-def route_groups_across(router: Router, nics: StageFabric, pattern: AllPairs, ledger: Ledger) -> None:
+def route_groups_across(router: Router, nics: ClosFabric, pattern: AllPairs, recorder: LoadRecorder) -> None:
     """Add the loads of those pairs of each group that lie in different domains."""
-    backlog, sizes = Backlog(nics, ledger), np.bincount(pattern.group)
+    batch, sizes = SpineBatch(nics, recorder), np.bincount(pattern.group)
     first = offsets(sizes)
     for group in np.flatnonzero(sizes > 1).tolist():
-        _route_group(router, pattern.only(slice(first[group], first[group + 1])), backlog)
-    backlog.flush()
+        _route_group(router, pattern.only(slice(first[group], first[group + 1])), batch)
+    batch.flush()
 
 
-def _route_group(router: Router, group: AllPairs, backlog: Backlog) -> None:
-    nics, ledger = backlog.nics, backlog.ledger
-    gpu, sends, receives, extra_s = _with_relays_for_the_deaf(router, group, ledger)
+def _route_group(router: Router, group: AllPairs, batch: SpineBatch) -> None:
+    nics, recorder = batch.nics, batch.recorder
+    gpu, sends, receives, extra_s = _relay_to_gpus_without_nics(router, group, recorder)
     kind = distinct_pairs(nics.kind[gpu], router.cluster.wiring.rail[gpu])[2]
     example = gpu[np.unique(kind, return_index=True)[1]]
     if len(example) > limits.MAX_GPU_KINDS:
@@ -61,37 +61,37 @@ def _route_group(router: Router, group: AllPairs, backlog: Backlog) -> None:
             f"of {limits.MAX_GPU_KINDS:,}. Use fewer ranks, fewer failed NICs or larger switches."
         )
     members = _Members(gpu, router.domain[gpu], sends, receives, kind, example)
-    cut = _route_direct(router, members, extra_s, backlog)
+    cut = _route_direct(router, members, extra_s, batch)
     stranded = np.unique(members.domain[np.take(cut.any(axis=1), kind)])
     for done, domain in enumerate(stranded.tolist()):
         progress.report("relaying", done, len(stranded))
-        _route_relayed(router, members, cut, domain, extra_s, backlog)
+        _route_relayed(router, members, cut, domain, extra_s, batch)
 
 
-def _with_relays_for_the_deaf(
-    router: Router, group: AllPairs, ledger: Ledger
+def _relay_to_gpus_without_nics(
+    router: Router, group: AllPairs, recorder: LoadRecorder
 ) -> tuple[Ints, Floats, Floats, float]:
     """Let the other GPUs of its domain receive for each member that has no NIC left."""
     domain = router.domain[group.member]
     from_others = group.sends.sum() - sum_by(domain, group.sends, 0)[domain]
-    deaf = (router.nic_weight[group.member] == 0) & (group.receives * from_others > 0)
-    deaf &= from_others > _ROUNDING * group.sends.sum()
-    if not deaf.any():
+    no_nic = (router.nic_weight[group.member] == 0) & (group.receives * from_others > 0)
+    no_nic &= from_others > _ROUNDING * group.sends.sum()
+    if not no_nic.any():
         return group.member, group.sends, group.receives, 0.0
-    target = group.member[deaf]
+    target = group.member[no_nic]
     senders = group.member[group.sends > 0]
     other = senders[np.argmax(router.domain[senders] != router.domain[senders[0]])]
-    source = np.where(domain[deaf] == router.domain[senders[0]], other, senders[0])
+    source = np.where(domain[no_nic] == router.domain[senders[0]], other, senders[0])
     router.check_relaying(source, target)
-    incoming = Transfers(source, target, (group.receives * from_others)[deaf], np.flatnonzero(deaf))
-    pieces, via = router.hand_over(incoming, ledger)
+    incoming = Transfers(source, target, (group.receives * from_others)[no_nic], np.flatnonzero(no_nic))
+    pieces, via = router.hand_over(incoming, recorder)
     gpu, place = distinct(np.concatenate((group.member, via)))
-    receives = np.concatenate((group.receives * ~deaf, pieces.amount / from_others[pieces.flow]))
+    receives = np.concatenate((group.receives * ~no_nic, pieces.amount / from_others[pieces.flow]))
     sends = sum_by(place[: len(domain)], group.sends, len(gpu))
     return gpu, sends, sum_by(place, receives, len(gpu)), router.relay_latency_s
 
 
-def _lane_width(router: Router, nics: StageFabric, example: Ints, lane: int) -> Floats:
+def _lane_width(router: Router, nics: ClosFabric, example: Ints, lane: int) -> Floats:
     """Return kinds x kinds of the weight that one plane can carry."""
     rail = router.cluster.wiring.rail[example]
     leaves, leaf = distinct(nics.stage.upper[example, lane])
@@ -101,7 +101,7 @@ def _lane_width(router: Router, nics: StageFabric, example: Ints, lane: int) -> 
     if nics.above is not None:
         # Leaves of one kind have the same widths, so one of each is asked about.
         above = nics.above
-        kind = above.kind_of(leaves) if isinstance(above, StageFabric) else np.arange(len(leaves))
+        kind = above.kind_of(leaves) if isinstance(above, ClosFabric) else np.arange(len(leaves))
         _, one, kind = np.unique(kind, return_index=True, return_inverse=True)
         first, second = np.nonzero(leaf_rail[one][:, None] == leaf_rail[one])
         onward[first, second] = above.width(leaves[one[first]], leaves[one[second]])
@@ -113,9 +113,9 @@ def _lane_width(router: Router, nics: StageFabric, example: Ints, lane: int) -> 
     return width * (rail[:, None] == rail) if rail.any() else width
 
 
-def _route_direct(router: Router, members: _Members, extra_s: float, backlog: Backlog) -> Bools:
+def _route_direct(router: Router, members: _Members, extra_s: float, batch: SpineBatch) -> Bools:
     """Load the links with the pairs that have a path. Return kinds x kinds of those that lack one."""
-    nics, ledger, kinds = backlog.nics, backlog.ledger, len(members.example)
+    nics, recorder, kinds = batch.nics, batch.recorder, len(members.example)
     domain, kind, cell = distinct_pairs(members.domain, members.kind)
     cell_sends, cell_receives = (sum_by(cell, x, len(kind)) for x in (members.sends, members.receives))
     sends, receives = (sum_by(kind, x, kinds) for x in (cell_sends, cell_receives))
@@ -141,9 +141,9 @@ def _route_direct(router: Router, members: _Members, extra_s: float, backlog: Ba
         leaves, leaf = distinct(nics.stage.upper[members.example, lane])
         between = sum_by((leaf[:, None] * len(leaves) + leaf).ravel(), share.ravel(), len(leaves) ** 2)
         used = np.flatnonzero(between)
-        backlog.add(leaves[used // len(leaves)], leaves[used % len(leaves)], between[used], extra_s)
+        batch.add(leaves[used // len(leaves)], leaves[used % len(leaves)], between[used], extra_s)
     nics.load_members(
-        members.gpu, up[cell] * members.sends[:, None], down[cell] * members.receives[:, None], ledger
+        members.gpu, up[cell] * members.sends[:, None], down[cell] * members.receives[:, None], recorder
     )
     cut: Bools = (total == 0) & (traffic > 0)
     return cut
@@ -156,10 +156,10 @@ def _less(whole: Floats, part: Floats) -> Floats:
 
 
 def _route_relayed(
-    router: Router, members: _Members, cut: Bools, domain: int, extra_s: float, backlog: Backlog
+    router: Router, members: _Members, cut: Bools, domain: int, extra_s: float, batch: SpineBatch
 ) -> None:
     """Send what one domain's members cannot deliver through those of its GPUs that can."""
-    nics, ledger, home = backlog.nics, backlog.ledger, members.domain == domain
+    nics, recorder, home = batch.nics, batch.recorder, members.domain == domain
     senders = members.gpu[home]
     abroad = sum_by(members.kind, members.receives * ~home, len(members.example))
     stranded = cut[members.kind[home]] * members.sends[home][:, None] * (abroad > 0)
@@ -169,7 +169,7 @@ def _route_relayed(
     stranded, example = stranded[:, wanted], members.example[wanted]
     an_addressee = members.gpu[~home & (members.kind == wanted[0])][:1]
     router.check_relaying(senders[stranded[:, 0] > 0][:1], an_addressee)
-    ledger.relayed = True
+    recorder.relayed = True
 
     relays = router.relays[domain][router.relays[domain] >= 0]
     rail = router.cluster.wiring.rail
@@ -181,18 +181,18 @@ def _route_relayed(
     by_relay = np.zeros((len(wanted), len(relays)))
     by_relay[column, relay] = share.sum(axis=1)
     first_leg = (stranded * abroad[wanted]) @ by_relay
-    router.route_inside(Transfers.of(Pairs.of(senders[:, None], relays, first_leg)), ledger)
+    router.route_inside(Transfers.of(Pairs.of(senders[:, None], relays, first_leg)), recorder)
 
     each_receives = share * stranded.sum(axis=0)[column][:, None]
     flow = each_receives * abroad[wanted[column]][:, None]
-    nics.load_members(relays[relay], flow, np.zeros(1), ledger)
+    nics.load_members(relays[relay], flow, np.zeros(1), recorder)
     by_kind = np.zeros((len(members.example), nics.lanes))
     np.add.at(by_kind, wanted[column], each_receives)
     addressed = np.flatnonzero(~home & np.take(by_kind.any(axis=1), members.kind))
     down = by_kind[members.kind[addressed]] * members.receives[addressed][:, None]
-    nics.load_members(members.gpu[addressed], np.zeros(1), down, ledger)
+    nics.load_members(members.gpu[addressed], np.zeros(1), down, recorder)
     enters, leaves, used = nics.stage.upper[relays[relay]], nics.stage.upper[example[column]], flow > 0
-    backlog.add(enters[used], leaves[used], flow[used], extra_s + router.relay_latency_s)
+    batch.add(enters[used], leaves[used], flow[used], extra_s + router.relay_latency_s)
 
     # The few targets that no GPU here reaches need a relay at their own end too, pair by pair.
     lost = np.flatnonzero(~home & np.isin(members.kind, wanted[reach == 0]))
@@ -201,5 +201,5 @@ def _route_relayed(
             stranded[:, np.searchsorted(wanted, members.kind[lost[part]])] * members.receives[lost[part]]
         )
         router.route_across(
-            Transfers.of(Pairs.of(senders[:, None], members.gpu[lost[part]], amounts)), ledger
+            Transfers.of(Pairs.of(senders[:, None], members.gpu[lost[part]], amounts)), recorder
         )

@@ -7,7 +7,7 @@ less, as a binomial does, where a path has few links to choose from.
 import numpy as np
 
 from rackfabric.arrays import Floats, offsets, ratio, sum_by
-from rackfabric.routing.ledger import Ledger, Transfers
+from rackfabric.routing.recorder import LoadRecorder, Transfers
 from rackfabric.routing.router import Router
 from rackfabric.topology.wiring import NIC, TIERS
 from rackfabric.traffic import AllPairs
@@ -15,19 +15,19 @@ from rackfabric.traffic import AllPairs
 _SAMPLED_PAIRS = 256
 
 
-def scatter_as_hashing_would(router: Router, pattern: AllPairs, paths: int, ledger: Ledger) -> None:
+def scatter_as_hashing_would(router: Router, pattern: AllPairs, paths: int, recorder: LoadRecorder) -> None:
     """Replace the even load of each link between switches by a seeded draw. A pair has so many `paths`."""
     resources, wiring = router.resources, router.cluster.wiring
     links = np.flatnonzero(wiring.link_tier > NIC)
-    even = ledger.total[wiring.links.bundle[links]] * resources.link_share[links]
+    even = recorder.total[wiring.links.bundle[links]] * resources.link_share[links]
     if not even.any():
         return
     random = np.random.default_rng(router.cluster.seed)
     path_bytes = _typical_bytes(pattern) / paths
     scatter = random.poisson(even / path_bytes) * path_bytes - even
     freedom = np.sqrt(1 - _odds_of_a_link(router, _sample(pattern, random)))
-    ledger.total[wiring.links.bundle[links]] = 0
-    ledger.total[resources.first_link + links] += even + scatter * freedom[wiring.link_tier[links]]
+    recorder.total[wiring.links.bundle[links]] = 0
+    recorder.total[resources.first_link + links] += even + scatter * freedom[wiring.link_tier[links]]
 
 
 def _typical_bytes(pattern: AllPairs) -> float:
@@ -55,10 +55,10 @@ def _sample(pattern: AllPairs, random: np.random.Generator) -> Transfers:
 def _odds_of_a_link(router: Router, sample: Transfers) -> Floats:
     """Return, for each tier, the odds that a path had of taking the link that it took."""
     resources, out = router.resources, router.cluster.settings.scale_out
-    ledger = Ledger(resources.count, _SAMPLED_PAIRS)
-    ledger.estimated = True  # so that it is sprayed: a link's share is then its odds
-    router.route_across(sample[router.domain[sample.source] != router.domain[sample.target]], ledger)
-    columns = ledger.columns()
+    recorder = LoadRecorder(resources.count, _SAMPLED_PAIRS)
+    recorder.estimated = True  # so that it is sprayed: a link's share is then its odds
+    router.route_across(sample[router.domain[sample.source] != router.domain[sample.target]], recorder)
+    columns = recorder.columns()
     striped = columns.indices < resources.first_hbm
     bundle, share = columns.indices[striped], columns.data[striped]
     odds = share * (out.plane_count if out else 1) / resources.working_links[bundle]

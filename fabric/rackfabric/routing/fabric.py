@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from rackfabric.arrays import Floats, Ints
-from rackfabric.routing.ledger import Hashes, Ledger, Transfers, drawn
+from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, drawn
 from rackfabric.routing.resources import Resources
 from rackfabric.topology.wiring import Mesh
 
@@ -17,10 +17,10 @@ class Fabric(Protocol):
     def latency_s(self, source: Ints, target: Ints) -> Floats:
         """Return the delay on each pair's longest way."""
 
-    def spread(self, transfers: Transfers, ledger: Ledger) -> None:
+    def spread(self, transfers: Transfers, recorder: LoadRecorder) -> None:
         """Stripe each transfer over all its shortest paths, by weight."""
 
-    def pin(self, transfers: Transfers, hashes: Hashes, ledger: Ledger) -> None:
+    def pin(self, transfers: Transfers, hashes: Hashes, recorder: LoadRecorder) -> None:
         """Put each transfer on one path, which its hash chooses."""
 
 
@@ -42,9 +42,9 @@ class MeshFabric:
     def latency_s(self, source: Ints, target: Ints) -> Floats:
         return self._resources.wiring.bundles.latency_s[self._bundle(source, target)]
 
-    def spread(self, transfers: Transfers, ledger: Ledger) -> None:
-        ledger.add(self._bundle(transfers.source, transfers.target), transfers.amount, transfers.flow)
+    def spread(self, transfers: Transfers, recorder: LoadRecorder) -> None:
+        recorder.add(self._bundle(transfers.source, transfers.target), transfers.amount, transfers.flow)
 
-    def pin(self, transfers: Transfers, hashes: Hashes, ledger: Ledger) -> None:
+    def pin(self, transfers: Transfers, hashes: Hashes, recorder: LoadRecorder) -> None:
         link = self._resources.pick_link(self._bundle(transfers.source, transfers.target), drawn(hashes))
-        ledger.add(link, transfers.amount, transfers.flow)
+        recorder.add(link, transfers.amount, transfers.flow)

@@ -5,7 +5,7 @@ import numpy as np
 from rackfabric.arrays import Floats, Ints, distinct_pairs
 from rackfabric.routing.fabric import Fabric
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.wiring import SCALE_UP, Web
+from rackfabric.topology.wiring import SCALE_UP, Graph
 
 
 def islands(cluster: Cluster, weight: Floats) -> Ints:
@@ -14,7 +14,7 @@ def islands(cluster: Cluster, weight: Floats) -> Ints:
     `weight` is 0 for a dead bundle. An imported graph has no other network, and stays one island.
     """
     bundles, domain = cluster.wiring.bundles, cluster.domain
-    if not cluster.faults or isinstance(cluster.wiring.scale_up, Web):
+    if not cluster.faults or isinstance(cluster.wiring.scale_up, Graph):
         return domain
     own = np.flatnonzero((bundles.tier == SCALE_UP) & (bundles.source < cluster.gpus))
     own = own[bundles.link_count[own] > 0]

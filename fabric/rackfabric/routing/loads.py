@@ -5,57 +5,57 @@ import numpy as np
 from rackfabric import limits, progress
 from rackfabric.arrays import Ints, distinct_pairs, offsets, ratio, sum_by
 from rackfabric.routing.across import route_groups_across
+from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.collisions import scatter_as_hashing_would
-from rackfabric.routing.ledger import Ledger, Transfers
+from rackfabric.routing.recorder import LoadRecorder, Transfers
 from rackfabric.routing.router import CutError, Router
-from rackfabric.routing.stage import StageFabric
 from rackfabric.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
 
 # Below this many pairs in a group, listing them is quicker than sorting its GPUs into kinds.
 FEW_PAIRS = 6_000
 
 
-def summed_loads(router: Router, pattern: Pattern) -> Ledger:
+def summed_loads(router: Router, pattern: Pattern) -> LoadRecorder:
     """Return the bytes that a pattern among GPUs puts on each resource."""
-    ledger = Ledger(router.resources.count)
+    recorder = LoadRecorder(router.resources.count)
     if not pattern.count:
-        return ledger
+        return recorder
     if isinstance(pattern, ThroughSwitch):
-        _through_switches(router, pattern, ledger)
+        _through_switches(router, pattern, recorder)
     elif isinstance(pattern, AllPairs):
-        _all_pairs(router, pattern, ledger)
+        _all_pairs(router, pattern, recorder)
     else:
         for pairs in pattern.listed():
-            router.route(Transfers.of(pairs), ledger)
+            router.route(Transfers.of(pairs), recorder)
     if router.cluster.settings.gpu.hbm_rate:
         # A byte is read from HBM once to be sent, and written once on arrival.
         sent, received = pattern.crossing(np.arange(router.cluster.gpus))
-        ledger.add_run(router.resources.first_hbm, sent + received)
-    return ledger
+        recorder.add_run(router.resources.first_hbm, sent + received)
+    return recorder
 
 
-def flow_loads(router: Router, source: Ints, target: Ints) -> Ledger:
+def flow_loads(router: Router, source: Ints, target: Ints) -> LoadRecorder:
     """Return, for each pair of GPUs, how much of each resource one byte uses."""
     flow, ones = np.arange(len(source)), np.ones(len(source))
-    ledger = Ledger(router.resources.count, len(source))
-    router.route(Transfers(source, target, ones, flow), ledger)
+    recorder = LoadRecorder(router.resources.count, len(source))
+    router.route(Transfers(source, target, ones, flow), recorder)
     if router.cluster.settings.gpu.hbm_rate:
-        ledger.add(router.resources.first_hbm + np.stack((source, target)), ones, flow)
-    return ledger
+        recorder.add(router.resources.first_hbm + np.stack((source, target)), ones, flow)
+    return recorder
 
 
-def _all_pairs(router: Router, pattern: AllPairs, ledger: Ledger) -> None:
+def _all_pairs(router: Router, pattern: AllPairs, recorder: LoadRecorder) -> None:
     cells, out = _cells(pattern, router.domain), router.cluster.settings.scale_out
     across = pattern.count - cells.count
     paths = router.policy.connections * (out.nics_per_gpu * out.ports_per_nic if out else 0)
-    ledger.estimated = router.policy.scale_out == "ecmp" and across * paths > limits.MAX_HASHED_PATHS
+    recorder.estimated = router.policy.scale_out == "ecmp" and across * paths > limits.MAX_HASHED_PATHS
     if across:
-        _all_pairs_across(router, pattern, ledger)
+        _all_pairs_across(router, pattern, recorder)
     if across and router.domain is not router.cluster.domain:
-        ledger.relayed |= cells.count < _cells(pattern, router.cluster.domain).count
-    _all_pairs_inside(router, cells, ledger)
-    if ledger.estimated:
-        scatter_as_hashing_would(router, pattern, paths, ledger)
+        recorder.relayed |= cells.count < _cells(pattern, router.cluster.domain).count
+    _all_pairs_inside(router, cells, recorder)
+    if recorder.estimated:
+        scatter_as_hashing_would(router, pattern, paths, recorder)
 
 
 def _cells(pattern: AllPairs, domain: Ints) -> AllPairs:
@@ -65,9 +65,9 @@ def _cells(pattern: AllPairs, domain: Ints) -> AllPairs:
     return AllPairs(cell[order], pattern.member[order], pattern.sends[order], pattern.receives[order])
 
 
-def _all_pairs_inside(router: Router, cells: AllPairs, ledger: Ledger) -> None:
+def _all_pairs_inside(router: Router, cells: AllPairs, recorder: LoadRecorder) -> None:
     fabric = router.scale_up
-    if isinstance(fabric, StageFabric) and router.policy.scale_up != "hashed":
+    if isinstance(fabric, ClosFabric) and router.policy.scale_up != "hashed":
         # Where all members have the same links, every pair splits alike and only totals matter.
         first = cells.member[offsets(np.bincount(cells.group))[cells.group]]
         weight = fabric.up[cells.member]
@@ -76,33 +76,33 @@ def _all_pairs_inside(router: Router, cells: AllPairs, ledger: Ledger) -> None:
         share = ratio(weight, weight.sum(axis=1, keepdims=True)) * alike[:, None]
         sent = cells.sends * (sum_by(cells.group, cells.receives, 0)[cells.group] - cells.receives)
         received = cells.receives * (sum_by(cells.group, cells.sends, 0)[cells.group] - cells.sends)
-        fabric.load_members(cells.member, share * sent[:, None], share * received[:, None], ledger)
+        fabric.load_members(cells.member, share * sent[:, None], share * received[:, None], recorder)
         if sent[alike].any():
-            ledger.took(cells.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
+            recorder.took(cells.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
         cells = cells.only(np.flatnonzero(~alike))
     for pairs in cells.listed():
-        router.route_inside(Transfers.of(pairs), ledger)
+        router.route_inside(Transfers.of(pairs), recorder)
 
 
-def _all_pairs_across(router: Router, pattern: AllPairs, ledger: Ledger) -> None:
+def _all_pairs_across(router: Router, pattern: AllPairs, recorder: LoadRecorder) -> None:
     nics, sizes = router.scale_out, np.bincount(pattern.group)
     # A listed pair between GPUs without NICs is cut into relays x relays pieces, so those are summed too.
     relayed = np.bincount(pattern.group, weights=router.nic_weight[pattern.member] == 0) > 0
-    by_kind = ((sizes**2 >= FEW_PAIRS) | relayed) & (router.policy.scale_out != "ecmp") | ledger.estimated
+    by_kind = ((sizes**2 >= FEW_PAIRS) | relayed) & (router.policy.scale_out != "ecmp") | recorder.estimated
     by_kind &= nics is not None
     listed, done = pattern.only(np.flatnonzero(~by_kind[pattern.group])), 0
     for pairs in listed.listed():
         progress.report("routing", done, listed.count)
         apart = router.domain[pairs.source] != router.domain[pairs.target]
-        router.route_across(Transfers.of(pairs)[apart], ledger)
+        router.route_across(Transfers.of(pairs)[apart], recorder)
         done += pairs.count
     if nics is not None and by_kind.any():
-        route_groups_across(router, nics, pattern.only(np.flatnonzero(by_kind[pattern.group])), ledger)
+        route_groups_across(router, nics, pattern.only(np.flatnonzero(by_kind[pattern.group])), recorder)
 
 
-def _through_switches(router: Router, pattern: ThroughSwitch, ledger: Ledger) -> None:
+def _through_switches(router: Router, pattern: ThroughSwitch, recorder: LoadRecorder) -> None:
     fabric = router.scale_up
-    assert isinstance(fabric, StageFabric), "only switched racks offer in-switch reduction"
+    assert isinstance(fabric, ClosFabric), "only switched racks offer in-switch reduction"
     share = fabric.common_shares(pattern.group, pattern.member)
     stuck = ~share.any(axis=1)
     if stuck.any():
@@ -111,9 +111,9 @@ def _through_switches(router: Router, pattern: ThroughSwitch, ledger: Ledger) ->
             members[:1], members[-1:], "In-switch reduction needs a switch that every rank reaches."
         )
     fabric.load_members(
-        pattern.member, share * pattern.sends[:, None], share * pattern.receives[:, None], ledger
+        pattern.member, share * pattern.sends[:, None], share * pattern.receives[:, None], recorder
     )
-    ledger.took(pattern.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
+    recorder.took(pattern.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
 
 
 def all_listed(pattern: Pairs | AllPairs) -> Pairs:

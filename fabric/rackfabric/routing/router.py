@@ -7,13 +7,13 @@ import numpy as np
 
 from rackfabric.arrays import Bools, Floats, Ints, distinct_pairs, expand, offsets, slices
 from rackfabric.errors import NoAnswerError
+from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.fabric import Fabric, MeshFabric
 from rackfabric.routing.islands import hops_apart, islands
-from rackfabric.routing.ledger import Hashes, Ledger, Transfers, mixed
+from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, mixed
 from rackfabric.routing.resources import Resources
-from rackfabric.routing.stage import StageFabric
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.wiring import Mesh, Stage, Web
+from rackfabric.topology.wiring import Graph, Mesh, Stage
 
 _ENTRIES_AT_ONCE = 1 << 22
 _Weigh = Callable[[Ints, Ints, Ints], Floats]
@@ -40,20 +40,20 @@ class Router:
         self.domain = islands(cluster, self.resources.weight)
         self.scale_up = self._fabric(cluster.wiring.scale_up)
 
-    def _fabric(self, shape: Stage | Mesh | Web) -> Fabric:
+    def _fabric(self, shape: Stage | Mesh | Graph) -> Fabric:
         if isinstance(shape, Stage):
             return self._stage(shape)
         if isinstance(shape, Mesh):
             return MeshFabric(shape, self.resources)
-        from rackfabric.routing.web import WebFabric  # imports numba
+        from rackfabric.routing.graph import GraphFabric  # imports numba
 
-        return WebFabric(shape, self.resources)
+        return GraphFabric(shape, self.resources)
 
-    def _stage(self, stage: Stage) -> StageFabric:
-        return StageFabric(stage, self.resources, self._fabric(stage.above) if stage.above else None)
+    def _stage(self, stage: Stage) -> ClosFabric:
+        return ClosFabric(stage, self.resources, self._fabric(stage.above) if stage.above else None)
 
     @cached_property
-    def scale_out(self) -> StageFabric | None:
+    def scale_out(self) -> ClosFabric | None:
         stage = self.cluster.wiring.scale_out
         return self._stage(stage) if stage else None
 
@@ -74,11 +74,11 @@ class Router:
     def relay_latency_s(self) -> float:
         return self.cluster.settings.scale_up.latency
 
-    def route(self, transfers: Transfers, ledger: Ledger) -> None:
+    def route(self, transfers: Transfers, recorder: LoadRecorder) -> None:
         """Load the links with transfers between GPUs, or raise CutError."""
         inside = self.domain[transfers.source] == self.domain[transfers.target]
-        self.route_inside(transfers[inside], ledger)
-        self.route_across(transfers[~inside], ledger)
+        self.route_inside(transfers[inside], recorder)
+        self.route_across(transfers[~inside], recorder)
 
     def out_width(self, source: Ints, target: Ints) -> Floats:
         """Return the weight that scale-out can carry between each pair without a relay."""
@@ -92,49 +92,49 @@ class Router:
         seeded = mixed(np.full(len(transfers), self.cluster.seed, np.uint64), 0)
         return mixed(mixed(seeded, transfers.source), transfers.target)
 
-    def _send_up(self, transfers: Transfers, ledger: Ledger, extra_s: float = 0.0) -> None:
+    def _send_up(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float = 0.0) -> None:
         if not len(transfers):
             return
         latency_s = self.scale_up.latency_s(transfers.source, transfers.target)
-        ledger.took(transfers.flow, latency_s + extra_s, scale_out=False)
+        recorder.took(transfers.flow, latency_s + extra_s, scale_out=False)
         if self.policy.scale_up == "hashed":
-            self.scale_up.pin(transfers, self._hashes(transfers), ledger)
+            self.scale_up.pin(transfers, self._hashes(transfers), recorder)
         else:
-            self.scale_up.spread(transfers, ledger)
+            self.scale_up.spread(transfers, recorder)
 
-    def _send_out(self, transfers: Transfers, ledger: Ledger, extra_s: float = 0.0) -> None:
+    def _send_out(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float = 0.0) -> None:
         out = self.cluster.settings.scale_out
         if not len(transfers) or self.scale_out is None or out is None:
             return
         latency_s = self.scale_out.latency_s(transfers.source, transfers.target)
-        ledger.took(transfers.flow, latency_s + extra_s, scale_out=True)
-        if self.policy.scale_out == "ecmp" and not ledger.estimated:
+        recorder.took(transfers.flow, latency_s + extra_s, scale_out=True)
+        if self.policy.scale_out == "ecmp" and not recorder.estimated:
             paths = self.policy.connections * out.ports_per_plane
-            self.scale_out.spread_then_pin(transfers, self._hashes(transfers), paths, ledger)
+            self.scale_out.spread_then_pin(transfers, self._hashes(transfers), paths, recorder)
         else:
-            self.scale_out.spread(transfers, ledger)
+            self.scale_out.spread(transfers, recorder)
 
-    def route_inside(self, transfers: Transfers, ledger: Ledger, extra_s: float = 0.0) -> None:
+    def route_inside(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float = 0.0) -> None:
         """Route within domains: over scale-up, else over scale-out, else through other GPUs."""
         if not len(transfers):
             return
         direct = self.scale_up.width(transfers.source, transfers.target) > 0
-        self._send_up(transfers[direct], ledger, extra_s)
+        self._send_up(transfers[direct], recorder, extra_s)
         if direct.all():
             return
         rest = transfers[~direct]
-        if isinstance(self.cluster.wiring.scale_up, Web):  # every node forwards already
+        if isinstance(self.cluster.wiring.scale_up, Graph):  # every node forwards already
             raise CutError(rest.source, rest.target)
-        ledger.relayed = True
+        recorder.relayed = True
         outside = self.out_width(rest.source, rest.target) > 0
-        self._send_out(rest[outside], ledger, extra_s)
+        self._send_out(rest[outside], recorder, extra_s)
         if outside.all():
             return
         rest = rest[~outside]
         self.check_relaying(rest.source, rest.target)
-        stuck = self._pass_on(rest, self._both_legs, ledger, extra_s)
+        stuck = self._pass_on(rest, self._both_legs, recorder, extra_s)
         if len(stuck):
-            self._pass_on(stuck, self._leg_towards, ledger, extra_s)
+            self._pass_on(stuck, self._leg_towards, recorder, extra_s)
 
     def _both_legs(self, via: Ints, source: Ints, target: Ints) -> Floats:
         return np.minimum(self.scale_up.width(source, via), self.scale_up.width(via, target))
@@ -143,51 +143,53 @@ class Router:
         before, after = (hops_apart(self.scale_up, self.domain, gpu, target) for gpu in (source, via))
         return np.where(after < before, self.scale_up.width(source, via), 0.0)
 
-    def _pass_on(self, transfers: Transfers, weigh: _Weigh, ledger: Ledger, extra_s: float) -> Transfers:
+    def _pass_on(
+        self, transfers: Transfers, weigh: _Weigh, recorder: LoadRecorder, extra_s: float
+    ) -> Transfers:
         """Route within a domain by way of the GPUs that `weigh` favours. Return what has none."""
         source = transfers.source
         pieces, via, stuck = self._over_relays(transfers, source, transfers.target, source, weigh)
-        self.route_inside(pieces.between(pieces.source, via), ledger)
-        self.route_inside(pieces.between(via, pieces.target), ledger, extra_s + self.relay_latency_s)
+        self.route_inside(pieces.between(pieces.source, via), recorder)
+        self.route_inside(pieces.between(via, pieces.target), recorder, extra_s + self.relay_latency_s)
         return transfers[stuck]
 
-    def route_across(self, transfers: Transfers, ledger: Ledger) -> None:
+    def route_across(self, transfers: Transfers, recorder: LoadRecorder) -> None:
         """Route between domains. A GPU with no NIC left receives through the others of its domain."""
         if not len(transfers):
             return
         rack = self.cluster.domain
-        ledger.relayed |= bool((rack[transfers.source] == rack[transfers.target]).any())
-        deaf = self.nic_weight[transfers.target] == 0
-        self._reach_or_readdress(transfers[~deaf], ledger, 0.0)
-        if deaf.any():
-            rest = transfers[deaf]
+        recorder.relayed |= bool((rack[transfers.source] == rack[transfers.target]).any())
+        no_nic = self.nic_weight[transfers.target] == 0
+        self._reach_or_readdress(transfers[~no_nic], recorder, 0.0)
+        if no_nic.any():
+            rest = transfers[no_nic]
             self.check_relaying(rest.source, rest.target)
-            pieces, via = self.hand_over(rest, ledger)
+            pieces, via = self.hand_over(rest, recorder)
             try:
-                self._reach_or_readdress(pieces.between(pieces.source, via), ledger, self.relay_latency_s)
+                self._reach_or_readdress(pieces.between(pieces.source, via), recorder, self.relay_latency_s)
             except CutError as cut:  # name the GPUs that the user knows, not their relays
                 lost = (rest.source == cut.source[0]) & (
                     self.domain[rest.target] == self.domain[cut.target[0]]
                 )
                 raise CutError(rest.source[lost], rest.target[lost]) from None
 
-    def hand_over(self, transfers: Transfers, ledger: Ledger) -> tuple[Transfers, Ints]:
+    def hand_over(self, transfers: Transfers, recorder: LoadRecorder) -> tuple[Transfers, Ints]:
         """Route the last leg to targets without NICs; return the pieces, and the GPU that takes each in."""
         nobody = np.zeros(len(transfers), np.int64)
         pieces, via, stuck = self._over_relays(
             transfers, nobody, transfers.target, transfers.target, lambda via, _s, _t: self.nic_weight[via]
         )
         _raise_if_any(transfers[stuck])
-        self._last_leg(pieces, via, ledger)
+        self._last_leg(pieces, via, recorder)
         return pieces, via
 
-    def _last_leg(self, pieces: Transfers, via: Ints, ledger: Ledger) -> None:
-        ledger.relayed = True
-        self.route_inside(pieces.between(via, pieces.target), ledger)
+    def _last_leg(self, pieces: Transfers, via: Ints, recorder: LoadRecorder) -> None:
+        recorder.relayed = True
+        self.route_inside(pieces.between(via, pieces.target), recorder)
 
-    def _reach_or_readdress(self, transfers: Transfers, ledger: Ledger, extra_s: float) -> None:
+    def _reach_or_readdress(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float) -> None:
         """What no GPU of the sender's domain can deliver goes to those beside the target that one can."""
-        rest = self._reach(transfers, ledger, extra_s)
+        rest = self._reach(transfers, recorder, extra_s)
         if not len(rest):
             return
 
@@ -202,23 +204,25 @@ class Router:
             rest, self.domain[rest.source], rest.target, rest.target, reached
         )
         _raise_if_any(rest[stuck])
-        self._last_leg(pieces, via, ledger)
-        _raise_if_any(self._reach(pieces.between(pieces.source, via), ledger, extra_s + self.relay_latency_s))
+        self._last_leg(pieces, via, recorder)
+        _raise_if_any(
+            self._reach(pieces.between(pieces.source, via), recorder, extra_s + self.relay_latency_s)
+        )
 
-    def _reach(self, transfers: Transfers, ledger: Ledger, extra_s: float) -> Transfers:
+    def _reach(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float) -> Transfers:
         """Send directly, or through the GPUs of the sender's domain that can. Return what is left."""
         direct = self.out_width(transfers.source, transfers.target) > 0
-        self._send_out(transfers[direct], ledger, extra_s)
+        self._send_out(transfers[direct], recorder, extra_s)
         rest = transfers[~direct]
         if not len(rest):
             return rest
         self.check_relaying(rest.source, rest.target)
-        ledger.relayed = True
+        recorder.relayed = True
         pieces, via, stuck = self._over_relays(
             rest, self.domain[rest.source], rest.target, rest.source, lambda via, _, t: self.out_width(via, t)
         )
-        self.route_inside(pieces.between(pieces.source, via), ledger)
-        self._send_out(pieces.between(via, pieces.target), ledger, extra_s + self.relay_latency_s)
+        self.route_inside(pieces.between(pieces.source, via), recorder)
+        self._send_out(pieces.between(via, pieces.target), recorder, extra_s + self.relay_latency_s)
         return rest[stuck]
 
     def _over_relays(

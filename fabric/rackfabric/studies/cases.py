@@ -14,12 +14,12 @@ from pydantic import BaseModel
 from rackfabric import progress
 from rackfabric.errors import InputError, NoAnswerError
 from rackfabric.files.write import json_text
-from rackfabric.runs.scenario.run import prepare
-from rackfabric.runs.scenario.source import Scenario, Shelf, cluster_options
-from rackfabric.runs.scenario.tables import ScenarioTable
+from rackfabric.llm.models import read_model
+from rackfabric.questions.run import prepare
+from rackfabric.scenario.source import FileCache, Scenario, cluster_options
+from rackfabric.scenario.tables import ScenarioTable
 from rackfabric.topology.presets import read_topology
 from rackfabric.version import __version__
-from rackfabric.workloads.models import read_model
 
 _T = TypeVar("_T")
 Outcome = dict[str, Any]  # plain JSON, whether it comes from this process, a worker or a checkpoint
@@ -73,10 +73,10 @@ def failed(error: InputError | NoAnswerError) -> Outcome:
 
 
 @dataclass
-class _CaseShelf(Shelf):
+class _CaseFiles(FileCache):
     """Holds the files of one case. Once it has no `library` to draw on, it reads no file at all."""
 
-    library: Shelf | None = None
+    library: FileCache | None = None
 
     def get(self, key: Hashable, read: Callable[[Path], _T]) -> _T:
         if self.library is not None:
@@ -90,35 +90,35 @@ class _CaseShelf(Shelf):
 class Packer:
     """Packs the cases of a study, reading and hashing each file once."""
 
-    library: Shelf
+    library: FileCache
     _fingerprints: dict[Hashable, str] = field(default_factory=dict)
 
     def pack(self, scenario: Scenario) -> Packed:
-        shelf = _CaseShelf(Path(), library=self.library)
+        files = _CaseFiles(Path(), library=self.library)
         table = {key: value for key, value in scenario.table.items() if key not in _NOT_SIMULATED}
         if hasattr(graph := table.get("cluster", {}).get("topology"), "edges"):
             table["cluster"] = {**table["cluster"], "topology": read_topology(graph)}
-        plain = Scenario("", table, {}, shelf)
+        plain = Scenario("", table, {}, files)
         try:
             _read_files(plain, plain.checked())
         except InputError as error:
-            return Packed(Scenario("", {}, {}, Shelf(Path())), fingerprint(str(error)), str(error))
-        shelf.library = None
-        for key in shelf.read.keys() - self._fingerprints.keys():
-            self._fingerprints[key] = fingerprint(shelf.read[key])
-        return Packed(plain, fingerprint((table, sorted(self._fingerprints[key] for key in shelf.read))))
+            return Packed(Scenario("", {}, {}, FileCache(Path())), fingerprint(str(error)), str(error))
+        files.library = None
+        for key in files.read.keys() - self._fingerprints.keys():
+            self._fingerprints[key] = fingerprint(files.read[key])
+        return Packed(plain, fingerprint((table, sorted(self._fingerprints[key] for key in files.read))))
 
 
 _NOT_SIMULATED = ("title", "finding", "plots", "prices")
 
 
 def _read_files(scenario: Scenario, table: ScenarioTable) -> None:
-    shelf = scenario.shelf
+    files = scenario.files
     for cluster in (table.cluster, *({**table.cluster, **bench.cluster} for bench in table.bench)):
-        shelf.topology(cluster_options(cluster).topology)
+        files.topology(cluster_options(cluster).topology)
     for job in table.job:
         if llm := job.train or job.serve:
-            shelf.get(("model", llm.model), partial(read_model, llm.model))
+            files.get(("model", llm.model), partial(read_model, llm.model))
     if any(step.traffic is not None for job in table.job for step in job.steps or ()):
         prepare(scenario)  # How a traffic file reads depends on the ranks that its job is given.
 

@@ -12,7 +12,7 @@ from rackfabric import limits
 from rackfabric.errors import InputError
 from rackfabric.files.schema import fold_key
 from rackfabric.files.where import located
-from rackfabric.runs.scenario.source import Scenario, merged
+from rackfabric.scenario.source import Scenario, merged
 from rackfabric.studies.keys import Key, cluster_key, find_key, placed, tidied
 from rackfabric.topology.applies import outdated_by
 from rackfabric.units import format_size, parse_numbers, parse_sizes, quoted

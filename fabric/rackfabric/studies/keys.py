@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from rackfabric.errors import InputError, unknown
 from rackfabric.files.schema import Model, fold_key
-from rackfabric.runs.scenario.tables import STEP_KEYS, BenchTable, ClusterTable, JobTable, StepTable
+from rackfabric.scenario.tables import STEP_KEYS, BenchTable, ClusterTable, JobTable, StepTable
 from rackfabric.topology.presets import setting_key
 from rackfabric.topology.settings import Settings
 

@@ -3,12 +3,12 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+from rackfabric.cost.materials import count_parts
 from rackfabric.errors import InputError, NoAnswerError
-from rackfabric.runs.bench import Curve
-from rackfabric.runs.materials import count_parts
-from rackfabric.runs.scenario.results import JobResult
-from rackfabric.runs.scenario.run import prepare, run_benches, run_jobs
-from rackfabric.runs.scenario.source import Scenario, build_cluster
+from rackfabric.questions.bench import Curve
+from rackfabric.questions.job_results import JobResult
+from rackfabric.questions.run import prepare, run_benches, run_jobs
+from rackfabric.scenario.source import Scenario, build_cluster
 from rackfabric.studies.cases import Outcome, Packed, failed
 
 
@@ -22,7 +22,7 @@ def figures_of(scenario: Scenario) -> Outcome:
         return _figures(scenario)
     except (InputError, NoAnswerError) as error:
         # A design that is cut, or too small for its job, still has a price.
-        parts = count_parts(build_cluster(scenario.checked().cluster, scenario.shelf))
+        parts = count_parts(build_cluster(scenario.checked().cluster, scenario.files))
         return {**failed(error), "parts": parts and asdict(parts)}
 
 

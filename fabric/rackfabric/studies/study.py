@@ -8,13 +8,13 @@ from typing import Any
 from pydantic import Field
 
 from rackfabric import progress
+from rackfabric.cost.materials import Bill, Inventory, bill_for
+from rackfabric.cost.prices import Prices, read_prices
 from rackfabric.errors import InputError
 from rackfabric.files.schema import Model, validate
 from rackfabric.files.where import located
-from rackfabric.runs.materials import Bill, Inventory, bill_for
-from rackfabric.runs.prices import Prices, read_prices
-from rackfabric.runs.scenario.source import Scenario, build_cluster, read_scenario
-from rackfabric.runs.scenario.tables import Names
+from rackfabric.scenario.source import Scenario, build_cluster, read_scenario
+from rackfabric.scenario.tables import Names
 from rackfabric.studies.cases import UNBUILT, Outcome, Packed, Packer
 from rackfabric.studies.grid import Axis, Point, grid, overridden, read_axes, scenario_at
 from rackfabric.topology.cluster import Cluster
@@ -47,8 +47,8 @@ class Study:
         axes = read_axes(scenario)
         with located(scenario.origin):
             _check_topologies(scenario, axes)
-        named = (heading.prices, scenario.shelf.base) if prices is None else (prices, None)
-        study = cls(scenario, heading, axes, read_prices(*named), Packer(scenario.shelf))
+        named = (heading.prices, scenario.files.base) if prices is None else (prices, None)
+        study = cls(scenario, heading, axes, read_prices(*named), Packer(scenario.files))
         study._check_some_reads()
         return study
 
@@ -84,7 +84,7 @@ class Study:
         return packs
 
     def cluster(self, point: Point) -> Cluster:
-        return build_cluster(self.at(point).table["cluster"], self.scenario.shelf)
+        return build_cluster(self.at(point).table["cluster"], self.scenario.files)
 
     def bill(self, outcome: Outcome) -> Bill | None:
         return bill_for(Inventory(**outcome["parts"]), self.prices) if outcome.get("parts") else None
@@ -102,7 +102,7 @@ def _check_topologies(scenario: Scenario, axes: Sequence[Axis]) -> None:
         for key, value in (pair for choice in axis.choices for pair in choice.sets.values()):
             if key.cluster == "topology":
                 with located("vary"), located(axis.name):
-                    scenario.shelf.topology(value)
+                    scenario.files.topology(value)
 
 
 def design_columns(outcome: Outcome, bill: Bill | None) -> Row:

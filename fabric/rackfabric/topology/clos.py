@@ -15,7 +15,7 @@ import numpy as np
 from rackfabric.arrays import Ints, distinct, expand, offsets
 from rackfabric.errors import InputError
 from rackfabric.topology.settings import ScaleOut
-from rackfabric.topology.wiring import LEAF_SPINE, NIC, SPINE_CORE, Loom, Stage, Web, evenly
+from rackfabric.topology.wiring import LEAF_SPINE, NIC, SPINE_CORE, Graph, Stage, WiringBuilder, evenly
 
 _T = TypeVar("_T")
 _SLACK = 1e-9  # so that a ratio such as 7:3 does not lose a port to rounding
@@ -35,28 +35,28 @@ class _Plane:
     core_cables: tuple[Ints, ...] = ()  # from each spine of a pod to each of its cores
 
 
-def add_clos(loom: Loom, out: ScaleOut, racks: int, slots: int) -> Stage:
+def add_clos(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int) -> Stage:
     """Add every plane's switches and cables, and return the stage that the GPUs plug into."""
     rails = slots if out.design == "rail-only" else 1
     plane = sized(lambda o, r: _size(o, r, slots // rails), out, racks)
-    gpus = loom.nodes[0]
+    gpus = builder.nodes[0]
     rail, slot = np.divmod(gpus.numbers, slots // rails)
     if not len(plane.spine_cables):
         # Small rails share a switch, each in a partition of its own.
-        return add_leaves(loom, out, rail // (out.radix // (racks * slots // rails * out.ports_per_plane)))
+        return add_leaves(builder, out, rail // (out.radix // (racks * slots // rails * out.ports_per_plane)))
 
     pod_of_rack, rack_in_pod = expand(evenly(racks, plane.pods))
     leaves_in_pod = int(plane.leaf_in_pod.max()) + 1
     pod = rail * plane.pods + pod_of_rack[gpus.owners]
     used, leaf = distinct(pod * leaves_in_pod + plane.leaf_in_pod[rack_in_pod[gpus.owners], slot])
-    nics = add_leaves(loom, out, leaf)
+    nics = add_leaves(builder, out, leaf)
 
     planes, spines = out.plane_count, len(plane.spine_cables)
     pods = rails * plane.pods
     pod_of_leaf = (np.arange(planes)[:, None] * pods + used // leaves_in_pod).ravel()
-    first_leaf = loom.nodes[-1].first
-    first_spine = loom.add_nodes("spine", "plane", np.full(planes, pods * spines))
-    uplinks = loom.add_stage(
+    first_leaf = builder.nodes[-1].first
+    first_spine = builder.add_nodes("spine", "plane", np.full(planes, pods * spines))
+    uplinks = builder.add_stage(
         LEAF_SPINE,
         first_leaf,
         first_spine + pod_of_leaf[:, None] * spines + np.arange(spines),
@@ -65,7 +65,7 @@ def add_clos(loom: Loom, out: ScaleOut, racks: int, slots: int) -> Stage:
         switch_hop_s(out, out.spine_cable),
     )
     if plane.core_cables:
-        uplinks = replace(uplinks, above=_add_cores(loom, out, plane, rails))
+        uplinks = replace(uplinks, above=_add_cores(builder, out, plane, rails))
     return replace(nics, above=uplinks)
 
 
@@ -77,11 +77,11 @@ def clos_cables(out: ScaleOut, racks: int, slots: int) -> int:
     return rails * plane.pods * (to_spines + sum(int(cables.sum()) for cables in plane.core_cables))
 
 
-def add_leaves(loom: Loom, out: ScaleOut, leaf_of_gpu: Ints, leaves: int | None = None) -> Stage:
+def add_leaves(builder: WiringBuilder, out: ScaleOut, leaf_of_gpu: Ints, leaves: int | None = None) -> Stage:
     """Add the switches that NICs plug into, the same in every plane."""
     leaves = leaves or int(leaf_of_gpu.max()) + 1
-    first = loom.add_nodes("leaf", "plane", np.full(out.plane_count, leaves))
-    return loom.add_stage(
+    first = builder.add_nodes("leaf", "plane", np.full(out.plane_count, leaves))
+    return builder.add_stage(
         NIC,
         0,
         first + np.arange(out.plane_count) * leaves + leaf_of_gpu[:, None],
@@ -91,15 +91,15 @@ def add_leaves(loom: Loom, out: ScaleOut, leaf_of_gpu: Ints, leaves: int | None 
     )
 
 
-def _add_cores(loom: Loom, out: ScaleOut, plane: _Plane, rails: int) -> Stage:
-    spines = loom.nodes[-1]
+def _add_cores(builder: WiringBuilder, out: ScaleOut, plane: _Plane, rails: int) -> Stage:
+    spines = builder.nodes[-1]
     counts = np.array([len(cables) for cables in plane.core_cables])
     cores, lane = int(counts.sum()), np.arange(counts.max())
     cables = np.array([np.pad(c, (0, len(lane) - len(c))) for c in plane.core_cables])
     core = offsets(counts)[:-1, None] + np.minimum(lane, counts[:, None] - 1)
-    first = loom.add_nodes("core", "plane", np.full(out.plane_count, rails * cores))
+    first = builder.add_nodes("core", "plane", np.full(out.plane_count, rails * cores))
     pod, position = np.divmod(np.arange(len(spines)), len(counts))
-    return loom.add_stage(
+    return builder.add_stage(
         SPINE_CORE,
         spines.first,
         first + (pod // plane.pods)[:, None] * cores + core[position],
@@ -113,7 +113,7 @@ def switch_hop_s(out: ScaleOut, cable_m: float) -> float:
     return out.switch_latency + cable_m * out.cable_latency_per_metre
 
 
-def tier_count(stage: Stage | Web | None) -> int:
+def tier_count(stage: Stage | Graph | None) -> int:
     """Return how many tiers of switches stand above the GPUs. A dragonfly has one."""
     return 1 + tier_count(stage.above) if isinstance(stage, Stage) else 0
 

@@ -9,7 +9,7 @@ from rackfabric import limits
 from rackfabric.arrays import Ints, distinct_pairs
 from rackfabric.topology.clos import DoesNotFitError, add_leaves, sized, switch_hop_s
 from rackfabric.topology.settings import ScaleOut
-from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, Bundles, Loom, Stage, Web
+from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, Bundles, Graph, Stage, WiringBuilder
 
 
 @dataclass(frozen=True)
@@ -20,19 +20,21 @@ class _Groups:
     global_cables: int  # between two groups
 
 
-def add_dragonfly(loom: Loom, out: ScaleOut, racks: int, slots: int) -> Stage:
+def add_dragonfly(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int) -> Stage:
     """Add every plane's switches and cables, and return the stage that the GPUs plug into."""
     groups = sized(lambda o, r: _size(o, r * slots), out, racks)
-    switches, gpus, planes = groups.count * groups.switches, loom.nodes[0], out.plane_count
-    nics = add_leaves(loom, out, (gpus.owners * slots + gpus.numbers) * switches // (racks * slots), switches)
+    switches, gpus, planes = groups.count * groups.switches, builder.nodes[0], out.plane_count
+    nics = add_leaves(
+        builder, out, (gpus.owners * slots + gpus.numbers) * switches // (racks * slots), switches
+    )
     if switches == 1:
         return nics
     source, target, bundle = distinct_pairs(*_links(groups))
     local = source // groups.switches == target // groups.switches
-    web = Web(loom.nodes[-1].first, switches, loom.bundle_count, len(source), planes)
-    first = web.first_node + switches * np.arange(planes)[:, None]
+    graph = Graph(builder.nodes[-1].first, switches, builder.bundle_count, len(source), planes)
+    first = graph.first_node + switches * np.arange(planes)[:, None]
     latency_s = np.where(local, switch_hop_s(out, out.spine_cable), switch_hop_s(out, out.core_cable))
-    loom.add_graph(
+    builder.add_graph(
         Bundles(
             source=(first + source).ravel(),
             target=(first + target).ravel(),
@@ -42,7 +44,7 @@ def add_dragonfly(loom: Loom, out: ScaleOut, racks: int, slots: int) -> Stage:
         ),
         np.full(planes * len(bundle), out.nic_rate / out.ports_per_nic),
     )
-    return replace(nics, above=web)
+    return replace(nics, above=graph)
 
 
 def dragonfly_cables(out: ScaleOut, racks: int, slots: int) -> int:

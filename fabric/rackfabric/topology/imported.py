@@ -11,7 +11,7 @@ from rackfabric import limits
 from rackfabric.arrays import Floats, Ints, distinct_pairs
 from rackfabric.errors import InputError, choose
 from rackfabric.files.where import located
-from rackfabric.topology.wiring import SCALE_UP, Bundles, Loom, Web, Wiring
+from rackfabric.topology.wiring import SCALE_UP, Bundles, Graph, Wiring, WiringBuilder
 from rackfabric.units import parse_rate, parse_time
 
 if TYPE_CHECKING:
@@ -81,15 +81,15 @@ def _attribute(data: Mapping[Any, Any], name: str, advice: str) -> Any:
 
 def wire_graph(graph: ImportedGraph) -> Wiring:
     """Wire a graph as one scale-up domain in which every node forwards."""
-    loom = Loom()
-    loom.add_nodes("gpu", "rack", np.array([graph.gpus]))
-    loom.add_nodes("switch", "rack", np.array([len(graph.names) - graph.gpus]))
+    builder = WiringBuilder()
+    builder.add_nodes("gpu", "rack", np.array([graph.gpus]))
+    builder.add_nodes("switch", "rack", np.array([len(graph.names) - graph.gpus]))
     source, target, bundle = distinct_pairs(graph.source, graph.target)
     latency_s = np.zeros(len(source))
     np.maximum.at(latency_s, bundle, graph.latency_s)
-    loom.add_graph(
+    builder.add_graph(
         Bundles(source, target, np.full(len(source), SCALE_UP), latency_s, np.bincount(bundle)),
         graph.rate_bytes_per_s[np.argsort(bundle, kind="stable")],
     )
-    web = Web(first_node=0, nodes=len(graph.names), first_bundle=0, bundles=len(source))
-    return Wiring(*loom.finish(), web, None, np.zeros(graph.gpus, np.int64), given_names=graph.names)
+    shape = Graph(first_node=0, nodes=len(graph.names), first_bundle=0, bundles=len(source))
+    return Wiring(*builder.finish(), shape, None, np.zeros(graph.gpus, np.int64), given_names=graph.names)

@@ -181,7 +181,7 @@ _SPECIAL = ("extends", "graph", "sources")
 
 
 def _read_graph(path: Path) -> ImportedGraph:
-    from rackfabric.files.graphml import read_graphml
+    from rackfabric.formats.graphml import read_graphml
 
     graph = read_graphml(path)
     with located(str(path)):

@@ -7,7 +7,7 @@ from rackfabric.errors import InputError
 from rackfabric.topology.clos import add_clos, clos_cables
 from rackfabric.topology.dragonfly import add_dragonfly, dragonfly_cables
 from rackfabric.topology.settings import Rack, ScaleUp, Settings
-from rackfabric.topology.wiring import SCALE_UP, Bundles, Loom, Mesh, Stage, Wiring, check_link_count
+from rackfabric.topology.wiring import SCALE_UP, Bundles, Mesh, Stage, Wiring, WiringBuilder, check_link_count
 
 
 def wire_racks(settings: Settings) -> Wiring:
@@ -31,17 +31,17 @@ def wire_racks(settings: Settings) -> Wiring:
         cables += out.plane_count * count(out, racks, rack.gpus)
     check_link_count(2 * cables)
 
-    loom = Loom()
-    loom.add_nodes("gpu", "rack", gpus)
+    builder = WiringBuilder()
+    builder.add_nodes("gpu", "rack", gpus)
     add_scale_up = _add_mesh if up.design == "mesh" else _add_switches
-    scale_up = add_scale_up(loom, up, up.link_rate, gpus, rack.gpus)
-    rail = np.zeros(len(loom.nodes[0]), np.int64)
+    scale_up = add_scale_up(builder, up, up.link_rate, gpus, rack.gpus)
+    rail = np.zeros(len(builder.nodes[0]), np.int64)
     if out is None:
-        return Wiring(*loom.finish(), scale_up, None, rail)
-    scale_out = (add_dragonfly if out.design == "dragonfly" else add_clos)(loom, out, racks, rack.gpus)
+        return Wiring(*builder.finish(), scale_up, None, rail)
+    scale_out = (add_dragonfly if out.design == "dragonfly" else add_clos)(builder, out, racks, rack.gpus)
     if out.design == "rail-only":
-        rail = loom.nodes[0].numbers
-    return Wiring(*loom.finish(), scale_up, scale_out, rail, out.ports_per_nic)
+        rail = builder.nodes[0].numbers
+    return Wiring(*builder.finish(), scale_up, scale_out, rail, out.ports_per_nic)
 
 
 def _gpus_in_each(rack: Rack, racks: int) -> Ints:
@@ -64,22 +64,24 @@ def _links_to_each_switch(up: ScaleUp) -> Ints:
     return np.broadcast_to(up.links_per_switch, up.switches)
 
 
-def _add_switches(loom: Loom, up: ScaleUp, rate_bytes_per_s: float, gpus: Ints, slots: int) -> Stage:
+def _add_switches(
+    builder: WiringBuilder, up: ScaleUp, rate_bytes_per_s: float, gpus: Ints, slots: int
+) -> Stage:
     cables = _links_to_each_switch(up)
-    first = loom.add_nodes("switch", "rack", np.full(len(gpus), len(cables)))
-    upper = first + loom.nodes[0].owners[:, None] * len(cables) + np.arange(len(cables))
-    return loom.add_stage(SCALE_UP, 0, upper.astype(np.int32), cables, rate_bytes_per_s, up.latency / 2)
+    first = builder.add_nodes("switch", "rack", np.full(len(gpus), len(cables)))
+    upper = first + builder.nodes[0].owners[:, None] * len(cables) + np.arange(len(cables))
+    return builder.add_stage(SCALE_UP, 0, upper.astype(np.int32), cables, rate_bytes_per_s, up.latency / 2)
 
 
-def _add_mesh(loom: Loom, up: ScaleUp, rate_bytes_per_s: float, gpus: Ints, slots: int) -> Mesh:
+def _add_mesh(builder: WiringBuilder, up: ScaleUp, rate_bytes_per_s: float, gpus: Ints, slots: int) -> Mesh:
     if up.in_switch_reduction:
         raise InputError("a full mesh has no switch to reduce in. Set scale_up.in_switch_reduction to false.")
-    nodes = loom.nodes[0]
+    nodes = builder.nodes[0]
     gpu, slot = np.arange(len(nodes))[:, None], nodes.numbers[:, None]
     cabled = (np.arange(slots) != slot) & (np.arange(slots) < gpus[nodes.owners][:, None])
     peer = np.where(cabled, gpu - slot + np.arange(slots), gpu)
-    mesh = Mesh(loom.bundle_count, slots)
-    loom.add_graph(
+    mesh = Mesh(builder.bundle_count, slots)
+    builder.add_graph(
         Bundles(
             source=np.repeat(gpu, slots),
             target=peer.ravel(),

@@ -1,7 +1,7 @@
 """A cluster as arrays: nodes, bundles of parallel links, links, and the regular shapes that they form.
 
 Nodes are numbered GPUs first. Links are directed; those of one bundle join the same two nodes and are
-numbered together. Routing uses the shapes (`Stage`, `Mesh`, `Web`) to avoid searching the graph.
+numbered together. Routing uses the shapes (`Stage`, `Mesh`, `Graph`) to avoid searching the graph.
 """
 
 from bisect import bisect_right
@@ -43,7 +43,7 @@ class Stage:
     upper: Ints
     first_bundle: int
     latency_s: float
-    above: "Stage | Web | None" = None
+    above: "Stage | Graph | None" = None
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Mesh:
 
 
 @dataclass(frozen=True)
-class Web:
+class Graph:
     """Identical copies of any graph whose nodes all forward. A copy's bundles are sorted by source."""
 
     first_node: int
@@ -94,7 +94,7 @@ class Wiring:
     nodes: tuple[Nodes, ...]
     bundles: Bundles
     links: Links
-    scale_up: Stage | Mesh | Web
+    scale_up: Stage | Mesh | Graph
     scale_out: Stage | None
     rail: Ints
     ports_per_nic: int = 1
@@ -147,7 +147,7 @@ class Wiring:
 
 
 @dataclass
-class Loom:
+class WiringBuilder:
     """Collects nodes and cables, a whole tier at a time."""
 
     nodes: list[Nodes] = field(default_factory=list)

@@ -6,6 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from rackfabric.llm.serving.deployment import ServeResult
+from rackfabric.llm.training.step import TrainResult
 from rackfabric.present.plots.style import (
     COLOURS,
     GREY,
@@ -15,8 +17,6 @@ from rackfabric.present.plots.style import (
     new_figure,
     time_unit,
 )
-from rackfabric.runs.serve import ServeResult
-from rackfabric.runs.train import TrainResult
 from rackfabric.units import format_time
 
 _PALE = "#B9C0C8"  # for time in which nothing works

@@ -12,7 +12,7 @@ from rackfabric.arrays import Floats
 from rackfabric.collectives.catalog import algorithms_for
 from rackfabric.errors import RackfabricError
 from rackfabric.present.plots import style
-from rackfabric.runs.bench import BenchResult, Curve, sweep_sizes
+from rackfabric.questions.bench import BenchResult, Curve, sweep_sizes
 from rackfabric.units import format_rate, format_size, format_time
 
 

@@ -11,10 +11,10 @@ from matplotlib.patches import Patch
 from rackfabric.arrays import Floats
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
 from rackfabric.engine.usage import OverTime
+from rackfabric.jobs.tasks import Collective
 from rackfabric.present.plots import style
 from rackfabric.topology.cluster import Fault
 from rackfabric.topology.wiring import TIERS
-from rackfabric.workloads.tasks import Collective
 
 _MOST_ROWS = 32
 _MOST_JOBS = 8
@@ -109,13 +109,13 @@ def _gantt(axes: Axes, rows: Sequence[tuple[str, Sequence[TaskRun]]], scale: flo
 def _flow_times_s(job: JobRun) -> tuple[Floats, Floats]:
     """Return the completion times of a job's flows, and how many flows took each."""
     times_s, counts = [np.zeros(0)], [np.zeros(0)]
-    for passage in (passage for run in job.tasks for passage in run.passages):
-        if passage.finish_s is not None:
-            times_s.append(passage.finish_s - passage.start_s)
-            counts.append(np.ones(len(passage.finish_s)))
+    for phase_run in (phase_run for run in job.tasks for phase_run in run.phases):
+        if phase_run.finish_s is not None:
+            times_s.append(phase_run.finish_s - phase_run.start_s)
+            counts.append(np.ones(len(phase_run.finish_s)))
             continue
-        times_s.append(np.array([passage.end_s - passage.start_s]))
-        counts.append(np.array([passage.load.phase.flows]))
+        times_s.append(np.array([phase_run.end_s - phase_run.start_s]))
+        counts.append(np.array([phase_run.load.phase.flows]))
     return np.concatenate(times_s), np.concatenate(counts)
 
 

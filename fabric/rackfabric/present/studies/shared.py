@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rackfabric.cost.prices import Prices
 from rackfabric.present.answer import Answer, Table
 from rackfabric.present.materials import price_notes, prices_table
-from rackfabric.runs.prices import Prices
 from rackfabric.studies.grid import Axis, Point
 from rackfabric.studies.study import Row, Study
 from rackfabric.topology.cluster import Cluster

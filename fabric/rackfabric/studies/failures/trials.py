@@ -8,13 +8,13 @@ import numpy as np
 
 from rackfabric.arrays import Floats, Ints, sum_by
 from rackfabric.engine.simulation import simulate
-from rackfabric.engine.timeline import Moved
+from rackfabric.engine.timeline import Sent
 from rackfabric.engine.usage import link_bytes
 from rackfabric.errors import InputError, NoAnswerError
-from rackfabric.runs.bench import largest_run
-from rackfabric.runs.scenario.jobs import build_job
-from rackfabric.runs.scenario.placement import place_jobs
-from rackfabric.runs.scenario.run import Prepared, prepare, run_benches
+from rackfabric.questions.bench import largest_run
+from rackfabric.questions.run import Prepared, prepare, run_benches
+from rackfabric.scenario.jobs import build_job
+from rackfabric.scenario.placement import place_jobs
 from rackfabric.studies.cases import Outcome, Packed, failed
 from rackfabric.studies.failures.rates import Down
 from rackfabric.topology.cluster import Fault
@@ -92,7 +92,7 @@ def _damaged(prepared: Prepared, faults: Sequence[Fault]) -> Prepared:
                 built
                 if np.array_equal(gpus, built.job.gpus)
                 else build_job(
-                    built.job.name, table, cluster, gpus, prepared.scenario.shelf, prepared.planner.sharing
+                    built.job.name, table, cluster, gpus, prepared.scenario.files, prepared.planner.sharing
                 )
                 for built, table, gpus in zip(
                     jobs, prepared.table.job, place_jobs(cluster, prepared.table.job), strict=True
@@ -103,7 +103,7 @@ def _damaged(prepared: Prepared, faults: Sequence[Fault]) -> Prepared:
     return replace(prepared, planner=prepared.planner.under(cluster), jobs=jobs)
 
 
-def _run(prepared: Prepared, traced: bool = False) -> tuple[list[float], list[Moved]]:
+def _run(prepared: Prepared, traced: bool = False) -> tuple[list[float], list[Sent]]:
     timeline = simulate(prepared.planner, [built.job for built in prepared.jobs], prepared.faults)
     times_s, moved = [run.end_s - run.start_s for run in timeline.jobs], list(timeline.moved)
     for curve in run_benches(prepared):

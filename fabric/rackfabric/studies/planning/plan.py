@@ -6,10 +6,10 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+from rackfabric.cost.prices import check_currency
 from rackfabric.errors import InputError, unknown
 from rackfabric.files.schema import validate
 from rackfabric.files.where import located
-from rackfabric.runs.prices import check_currency
 from rackfabric.studies.cases import UNBUILT, Outcome
 from rackfabric.studies.grid import bench_cluster_keys, columns
 from rackfabric.studies.planning.sensitivity import Effect, contenders_in, figure_effects, price_effects

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any
 
+from rackfabric.cost.materials import Bill
 from rackfabric.errors import InputError
-from rackfabric.runs.materials import Bill
-from rackfabric.runs.scenario.source import cluster_options
+from rackfabric.scenario.source import cluster_options
 from rackfabric.studies.cases import Outcome
 from rackfabric.studies.planning.space import Condition, Outcomes, Space, Standing, Verdict, fastest_of
 from rackfabric.studies.planning.targets import pace
@@ -135,7 +135,7 @@ def _ranges(space: Space, design: int) -> list[_Range]:
     computes = any("steps" not in job for job in scenario.table.get("job", ()))
     return [
         (key, *ends)
-        for key, figure in scenario.shelf.topology(options.topology).figures.items()
+        for key, figure in scenario.files.topology(options.topology).figures.items()
         if key not in cluster and (computes or not key.startswith("gpu.") or "hbm" in key)
         if (ends := figure.range or (None if options.ideal else _default_range(key, figure)))
     ]

@@ -6,9 +6,9 @@ from math import inf
 from typing import Any, NamedTuple
 
 from rackfabric import progress
+from rackfabric.cost.materials import Bill
 from rackfabric.errors import InputError, choose
-from rackfabric.runs.materials import Bill
-from rackfabric.runs.scenario.source import build_cluster
+from rackfabric.scenario.source import build_cluster
 from rackfabric.studies.cases import OK, Case, Outcome, Packed
 from rackfabric.studies.grid import Axis, Point, check_case_count, grid
 from rackfabric.studies.measure import each_alone, figures_of, measure
@@ -63,7 +63,7 @@ class Verdict:
 def measure_after(packed: Packed, failure: Sequence[str]) -> Outcome:
     """Measure a design with parts dead. It cannot lose those that it lacks, which are listed as `absent`."""
     scenario, absent = packed.opened(), {}
-    cluster = build_cluster(scenario.table["cluster"], scenario.shelf)
+    cluster = build_cluster(scenario.table["cluster"], scenario.files)
     for name in failure:
         try:
             cluster.find_parts(name)

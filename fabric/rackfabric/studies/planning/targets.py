@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from rackfabric.cost.prices import Amount
 from rackfabric.files.schema import Model, Power, Rate, Share, Time
-from rackfabric.runs.prices import Amount
-from rackfabric.runs.scenario.tables import Names
+from rackfabric.scenario.tables import Names
 
 DEFAULT_WITHIN = 0.05
 _ROUNDING = 1e-9  # so that a design does not miss by a float's last digit a target that it meets by hand

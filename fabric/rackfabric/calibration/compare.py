@@ -1,0 +1,178 @@
+"""Set a cluster's own benchmark logs beside the prediction: an acceptance test."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rackfabric import progress
+from rackfabric.calibration.placing import Logs, Placed, place, read_logs
+from rackfabric.calibration.predict import Predictor, times_of, whole
+from rackfabric.calibration.score import BANDS, Score, band_errors, band_numbers, is_scored, scores
+from rackfabric.collectives.catalog import bus_factor
+from rackfabric.files.where import located
+from rackfabric.questions.bench import BenchResult
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.presets import read_topology
+
+# How much longer than predicted a sound cluster may take. Nine published sweeps in ten are within these.
+ALLOWANCE = {"large": 0.15, "medium": 0.5, "small": 1.5}
+_ROUNDING = 0.98  # of a log's printed times, and of sizes cut to whole elements
+_UNTESTED_ACROSS_DOMAINS = ("send-recv", "broadcast", "reduce", "gather", "scatter")
+
+
+@dataclass(frozen=True)
+class ComparedPoint:
+    """One row of a log. `limit` is what bounds the prediction.
+
+    `error` is predicted / measured - 1, or None at a size of zero.
+    """
+
+    source: str
+    collective: str
+    ranks: int
+    size_bytes: float
+    measured_s: float
+    predicted_s: float
+    error: float | None
+    measured_busbw_bytes_per_s: float
+    predicted_busbw_bytes_per_s: float
+    algorithm: str
+    limit: str
+    falls_short: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One band of one sweep. `time_ratio` is its median of measured / predicted time."""
+
+    band: str
+    time_ratio: float
+    falls_short: bool
+    limit: str
+
+
+@dataclass(frozen=True)
+class ComparedSweep:
+    """One run over many sizes. Rows of size zero are among its points, and count in nothing else.
+
+    One that `beats_the_links` was not run on this topology, which is there `by_default` if nothing chose it.
+    """
+
+    source: str
+    topology: str
+    collective: str
+    ranks: int
+    racks: int
+    points: list[ComparedPoint]
+    verdicts: list[Verdict]
+    errors: dict[str, float]
+    beats_the_links: bool
+    by_default: bool
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The cluster has `passed` if no band of any sweep falls short, and no sweep beats the links."""
+
+    sweeps: list[ComparedSweep]
+    _clusters: list[Cluster]
+
+    @property
+    def points(self) -> list[ComparedPoint]:
+        return [point for sweep in self.sweeps for point in sweep.points]
+
+    @property
+    def scores(self) -> list[Score]:
+        return scores(sweep.errors for sweep in self.sweeps)
+
+    @property
+    def passed(self) -> bool:
+        return not any(s.beats_the_links or any(v.falls_short for v in s.verdicts) for s in self.sweeps)
+
+
+def compare(
+    logs: Logs,
+    topology: str | Path | None = None,
+    *,
+    collective: str | None = None,
+    ranks: int | None = None,
+    nodes: int | None = None,
+    racks: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    fail: Iterable[str] = (),
+    degrade: Mapping[str, float | str] | None = None,
+    ideal: bool = False,
+    sharing: str = "auto",
+    seed: int = 0,
+) -> Comparison:
+    """Predict each row of some nccl-tests or rccl-tests logs, and say where the cluster falls short.
+
+    Without `topology`, each log takes the preset of the GPU that it names. `collective`, `ranks` and
+    `nodes` (hosts) supply what a log does not tell, and `racks` is the number of scale-up domains where
+    that does not follow from the hosts. The other keywords are those of `load_cluster` and `bench`.
+    """
+    predictor = Predictor(
+        read_topology, sharing, settings=settings, fail=fail, degrade=degrade, ideal=ideal, seed=seed
+    )
+    sweeps = read_logs(logs, collective, ranks, nodes)
+    system = None if topology is None else str(topology)
+    return compare_placed(place(sweeps, system, racks, predictor.topology), predictor)
+
+
+def compare_placed(placed: list[Placed], predictor: Predictor) -> Comparison:
+    clusters: dict[str, Cluster] = {}
+    sweeps = []
+    for done, one in enumerate(placed):
+        progress.report("sweeps", done, len(placed))
+        with located(one.sweep.source):
+            results = predictor.results(one.setup, one.sweep.size_bytes)
+        clusters.setdefault(one.setup.system, predictor.planner(one.setup).cluster)
+        sweeps.append(_compared(one, results))
+    return Comparison(sweeps, list(clusters.values()))
+
+
+def _compared(placed: Placed, results: list[BenchResult]) -> ComparedSweep:
+    sweep, setup = placed.sweep, placed.setup
+    measured_s, predicted_s = sweep.time_s, times_of(results)
+    points = [_point(sweep.source, r, time_s) for r, time_s in zip(results, measured_s.tolist(), strict=True)]
+    moves = is_scored(setup.collective, sweep.size_bytes)
+    verdicts = []
+    for number, band in enumerate(BANDS):
+        rows = np.flatnonzero(moves & (band_numbers(sweep.size_bytes) == number))
+        if len(rows):
+            ratio = float(np.median(measured_s[rows] / predicted_s[rows]))
+            verdicts.append(Verdict(band, ratio, ratio > 1 + ALLOWANCE[band], points[rows[-1]].limit))
+    notes = placed.notes
+    if setup.domains > 1 and setup.collective in _UNTESTED_ACROSS_DOMAINS:
+        notes += (
+            f"The presets were fitted to no {setup.collective} across domains, so a sound cluster may differ "
+            "from this prediction by a factor of 2 or more.",
+        )
+    beats = bool((measured_s < _ROUNDING * np.array([result.bound_s for result in results])).any())
+    errors = band_errors(sweep.size_bytes[moves], measured_s[moves], predicted_s[moves])
+    what = (results[0].topology, setup.collective, setup.ranks, setup.domains)
+    return ComparedSweep(sweep.source, *what, points, verdicts, errors, beats, placed.by_default, notes)
+
+
+def _point(source: str, result: BenchResult, measured_s: float) -> ComparedPoint:
+    size_bytes = float(result.size_bytes)
+    algbw_bytes_per_s = size_bytes / measured_s if size_bytes else 0.0
+    allowance = ALLOWANCE[BANDS[int(band_numbers(np.array([size_bytes]))[0])]]
+    return ComparedPoint(
+        source=source,
+        collective=result.collective,
+        ranks=result.ranks,
+        size_bytes=whole(size_bytes),
+        measured_s=measured_s,
+        predicted_s=result.time_s,
+        error=result.time_s / measured_s - 1 if size_bytes else None,
+        measured_busbw_bytes_per_s=algbw_bytes_per_s * bus_factor(result.collective, result.ranks),
+        predicted_busbw_bytes_per_s=result.busbw_bytes_per_s,
+        algorithm=result.algorithm,
+        limit=result.bottleneck if result.limited_by == "bandwidth" else result.limited_by,
+        falls_short=size_bytes > 0 and measured_s > (1 + allowance) * result.time_s,
+    )

@@ -1,0 +1,139 @@
+"""From logs to set-ups: which preset a log was taken on, and how its hosts lie in scale-up domains."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rackfabric import limits
+from rackfabric.calibration.table import Setup
+from rackfabric.errors import InputError
+from rackfabric.files.where import located
+from rackfabric.formats.logs import Sweep, read_log
+from rackfabric.topology.presets import Topology
+from rackfabric.topology.settings import Rack
+
+Logs = str | Path | Iterable[str | Path]
+
+_DEFAULT = "helios"
+_PRESET_OF_GPU = {
+    "MI455X": "helios",
+    "MI355X": "mi355x",
+    "MI300X": "mi300x",
+    "GB300": "gb300-nvl72",
+    "GB200": "gb200-nvl72",
+    "B200": "b200",
+    "H200": "h200",
+    "H100": "h100",
+    "H800": "h800",
+    "A100": "a100",
+}
+_WITHOUT_NVSWITCH = {"PCIE", "NVL"}
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A log's sweep, the set-up that predicts it, and what was taken for granted on the way.
+
+    It is `by_default` if neither the user nor the log chose the preset.
+    """
+
+    sweep: Sweep
+    setup: Setup
+    notes: tuple[str, ...]
+    by_default: bool
+
+
+def paths_of(logs: Logs) -> list[Path]:
+    return [Path(log) for log in ([logs] if isinstance(logs, str | Path) else logs)]
+
+
+def read_logs(logs: Logs, collective: str | None, ranks: int | None, nodes: int | None) -> list[Sweep]:
+    sweeps: list[Sweep] = []
+    rows = 0
+    for path in paths_of(logs):
+        found = read_log(path, collective=collective, ranks=ranks, nodes=nodes)
+        sweeps += found
+        rows += sum(len(sweep.time_s) for sweep in found)
+        if rows > limits.MAX_MEASUREMENTS:
+            raise InputError(f"{path}: the logs have over {limits.MAX_MEASUREMENTS:,} rows. Give fewer.")
+    if not sweeps:
+        raise InputError("give at least one log of nccl-tests or rccl-tests.")
+    return sweeps
+
+
+def place(
+    sweeps: list[Sweep], system: str | None, racks: int | None, topology_of: Callable[[str], Topology]
+) -> list[Placed]:
+    """Give each sweep its set-up: on `system`, or else on the preset of the GPU that its log names."""
+    if racks is not None and racks < 1:
+        raise InputError(f"--racks must be 1 or more, not {racks}.")
+    placed = []
+    for sweep in sweeps:
+        notes = list(sweep.notes)
+        named = _preset_of(sweep.gpu_name)
+        chosen = system if system is not None else named or _DEFAULT
+        notes += _system_notes(sweep, named, system)
+        rack = topology_of(chosen).settings().rack
+        with located(sweep.source):
+            domains = _given_domains(sweep, rack, racks, notes) if racks else _domains(sweep, rack, notes)
+            if domains > sweep.ranks:
+                raise InputError(f"--racks is {domains}, more than the log's {sweep.ranks} ranks. Check it.")
+        setup = Setup(chosen, domains, sweep.ranks, sweep.collective)
+        placed.append(Placed(sweep, setup, tuple(notes), by_default=system is None and named is None))
+    return placed
+
+
+def _preset_of(gpu_name: str | None) -> str | None:
+    words = set(re.findall("[A-Z0-9]+", (gpu_name or "").upper()))
+    if words & _WITHOUT_NVSWITCH:
+        return None
+    return next((preset for gpu, preset in _PRESET_OF_GPU.items() if gpu in words), None)
+
+
+def _system_notes(sweep: Sweep, named: str | None, given: str | None) -> list[str]:
+    if given is not None:
+        differs = named not in (None, given) and given in _PRESET_OF_GPU.values()
+        return [f"-t is {given}, but the log's GPU is that of {named}."] if differs else []
+    if named:
+        return [f"The preset is {named}, from the GPU's name in the log; -t chooses another."]
+    why = f"No preset is known for {sweep.gpu_name!r}" if sweep.gpu_name else "The log does not name its GPU"
+    return [f"{why}, so the default, {_DEFAULT}, is used. If that is not your system, give -t."]
+
+
+def _domains(sweep: Sweep, rack: Rack | None, notes: list[str]) -> int:
+    """A host is a server, and so a domain, unless it is a tray of a larger rack."""
+    if rack is None:
+        return 1
+    if sweep.nodes is None:
+        raise InputError(
+            f"the log does not tell how many nodes its {sweep.ranks} ranks ran on. Give --nodes."
+        )
+    if rack.gpus_per_tray is None or sweep.nodes == 1:
+        return sweep.nodes
+    if sweep.ranks > sweep.nodes * rack.gpus_per_tray:
+        notes.append(
+            f"Its {sweep.nodes} nodes are taken as {sweep.nodes} racks, since {sweep.ranks} ranks do not fit "
+            f"{sweep.nodes} trays of {rack.gpus_per_tray} GPUs; give --racks if they lie in fewer."
+        )
+        return sweep.nodes
+    racks = -(-sweep.nodes // max(rack.gpus // rack.gpus_per_tray, 1))
+    notes.append(
+        f"Its {sweep.nodes} nodes are taken as trays of {racks} rack{'s' * (racks > 1)}; "
+        "give --racks if they lie in more."
+    )
+    return racks
+
+
+def _given_domains(sweep: Sweep, rack: Rack | None, racks: int, notes: list[str]) -> int:
+    """Return `racks`, with a note where the hosts suggest that something else was meant."""
+    if rack is None or sweep.nodes is None:
+        return racks
+    if racks > sweep.nodes or (rack.gpus_per_tray is None and racks < sweep.nodes):
+        notes.append(f"Read as --racks {racks}, as asked, though the number of hosts is {sweep.nodes}.")
+    elif racks == sweep.nodes > 1 and sweep.ranks <= racks * (rack.gpus_per_tray or 0):
+        notes.append(
+            f"--racks {racks} puts each host in a rack of its own. If they are trays that share racks, "
+            f"give --nodes {racks} instead."
+        )
+    return racks

@@ -1,0 +1,105 @@
+"""Tables of measured collective times: a user's, or the published ones that come with rackfabric."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rackfabric import limits
+from rackfabric.arrays import Bools, Floats, Ints
+from rackfabric.calibration.score import is_scored
+from rackfabric.collectives.catalog import COLLECTIVES
+from rackfabric.errors import InputError, choose
+from rackfabric.files.table import Table, read_table
+from rackfabric.files.where import located
+
+PUBLISHED = Path(__file__).parent / "data" / "sweeps.csv"
+_SOURCES = PUBLISHED.with_name("sources.csv")
+_NIC_RATE = "scale_out_gbps_per_gpu"
+_COLUMNS = {
+    "sweep_id": ("sweep",),
+    "system": ("topology", "preset"),
+    "domains": ("racks", "nodes"),
+    "ranks": (),
+    _NIC_RATE: (),
+    "collective": (),
+    "bytes": ("size", "size_bytes"),
+    "time_us": ("time_µs",),
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What was run, and on what: all that a prediction may know, besides the sizes."""
+
+    system: str
+    domains: int
+    ranks: int
+    collective: str
+    scale_out_gbps_per_gpu: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """One set-up's measured times. `rows` are their places in the table, and `where` is the first's line."""
+
+    name: str
+    setup: Setup
+    size_bytes: Floats
+    time_s: Floats
+    rows: Ints
+    where: str
+
+
+def read_series(path: str | Path = PUBLISHED) -> list[Series]:
+    """Return a table's rows, gathered by their sweep and set-up, in the order in which those first appear."""
+    table = read_table(path, _COLUMNS, optional=(_NIC_RATE,))
+    if len(table) > limits.MAX_MEASUREMENTS:
+        raise InputError(f"{path}: {len(table):,} rows; the limit is {limits.MAX_MEASUREMENTS:,}. Split it.")
+    size_bytes, time_us = table.sizes("bytes"), table.numbers("time_us")
+    domains, ranks = table.integers("domains"), table.integers("ranks")
+    gbps = table.numbers(_NIC_RATE, empty=0.0)
+    names, systems = table.text("sweep_id"), table.text("system")
+    _require(table, "sweep_id", np.array(names) != "", "name the sweep")
+    _require(table, "system", np.array(systems) != "", "name a preset or a topology file")
+    collectives = _collectives(table)
+    scored = is_scored(np.array(collectives), size_bytes)
+    _require(table, "time_us", (time_us > 0) | (~scored & (time_us == 0)), "give a time above zero")
+    _require(table, "domains", domains >= 1, "give 1 or more")
+    _require(table, "ranks", ranks >= np.maximum(domains, 2), "give 2 or more, and one for each domain")
+    unstated = np.array(table.text(_NIC_RATE)) == ""
+    _require(table, _NIC_RATE, (gbps > 0) | unstated | (domains == 1), "give a rate above zero, or nothing")
+    if not scored.any():
+        raise InputError(f"{path}: every size is zero, so there is nothing to score. Add larger sizes.")
+
+    gathered: dict[tuple[str, Setup], list[int]] = {}
+    for row, collective in enumerate(collectives):
+        rate = float(gbps[row]) if domains[row] > 1 and gbps[row] else None
+        setup = Setup(systems[row], int(domains[row]), int(ranks[row]), collective, rate)
+        gathered.setdefault((names[row], setup), []).append(row)
+    return [
+        Series(name, setup, size_bytes[rows], time_us[rows] / 1e6, np.array(rows), table.where(rows[0]))
+        for (name, setup), rows in gathered.items()
+    ]
+
+
+def publishers() -> dict[str, str]:
+    """Return who published each sweep of the shipped table."""
+    table = read_table(_SOURCES, {"sweep_id": (), "publisher": ()})
+    return dict(zip(table.text("sweep_id"), table.text("publisher"), strict=True))
+
+
+def _collectives(table: Table) -> list[str]:
+    cells = table.text("collective")
+    known: dict[str, str] = {}
+    for row, cell in enumerate(cells):
+        if cell not in known:
+            with located(table.where(row)):
+                known[cell] = choose("collective", cell.lower().removesuffix("_perf"), COLLECTIVES)
+    return [known[cell] for cell in cells]
+
+
+def _require(table: Table, column: str, sound: Bools, advice: str) -> None:
+    if not sound.all():
+        row = int(np.argmin(sound))
+        raise InputError(f"{table.where(row, column)}: {advice}, not {table.text(column)[row][:40]!r}.")

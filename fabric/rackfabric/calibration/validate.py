@@ -1,0 +1,106 @@
+"""Predict every row of a table of measurements, and score the predictions."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rackfabric import progress
+from rackfabric.calibration.predict import Predictor, times_of, whole
+from rackfabric.calibration.score import Score, band_errors, is_scored, scores
+from rackfabric.calibration.table import PUBLISHED, read_series
+from rackfabric.files.where import located
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.presets import read_topology
+
+
+@dataclass(frozen=True)
+class ValidatedPoint:
+    """One row of the table. `error` is predicted / measured - 1, or None at a size of zero."""
+
+    sweep_id: str
+    system: str
+    collective: str
+    domains: int
+    ranks: int
+    size_bytes: float
+    measured_s: float
+    predicted_s: float
+    error: float | None
+    algorithm: str
+
+
+@dataclass(frozen=True)
+class SweepError:
+    """A sweep's mean of |predicted / measured - 1| in each band of sizes that it has."""
+
+    sweep_id: str
+    system: str
+    errors: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Validation:
+    """`points` are in the table's order. `scores` are over all sweeps, for large, medium and small sizes."""
+
+    points: list[ValidatedPoint]
+    sweeps: list[SweepError]
+    scores: list[Score]
+    scores_by_system: dict[str, list[Score]]
+    _clusters: list[Cluster]
+
+
+def validate(
+    table: str | Path | None = None,
+    *,
+    topology: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    fail: Iterable[str] = (),
+    degrade: Mapping[str, float | str] | None = None,
+    ideal: bool = False,
+    sharing: str = "auto",
+    seed: int = 0,
+) -> Validation:
+    """Predict a CSV table of measured times, or by default the published ones that come with rackfabric.
+
+    Its columns are `sweep_id`, `system`, `domains`, `ranks`, `collective`, `bytes`, `time_us` and perhaps
+    `scale_out_gbps_per_gpu`. `topology` stands in for every row's `system`. The other keywords are those
+    of `load_cluster` and `bench`.
+    """
+    path = PUBLISHED if table is None else Path(table)
+    chosen = None if topology is None else read_topology(topology)
+    predictor = Predictor(
+        lambda system: chosen or read_topology(system, path.parent),
+        sharing,
+        settings=settings,
+        fail=fail,
+        degrade=degrade,
+        ideal=ideal,
+        seed=seed,
+    )
+    points: dict[int, ValidatedPoint] = {}
+    clusters: dict[str, Cluster] = {}
+    sweeps = []
+    every = read_series(path)
+    for done, series in enumerate(every):
+        progress.report("sweeps", done, len(every))
+        setup = series.setup
+        with located(series.where):
+            results = predictor.results(setup, series.size_bytes)
+        cluster = predictor.planner(setup).cluster
+        clusters.setdefault(cluster.name, cluster)
+        what = (series.name, cluster.name, setup.collective, setup.domains, setup.ranks)
+        scored = is_scored(setup.collective, series.size_bytes)
+        rows = zip(series.rows.tolist(), series.size_bytes.tolist(), series.time_s.tolist(), strict=True)
+        for (row, size_bytes, time_s), result, counts in zip(rows, results, scored, strict=True):
+            times = (time_s, result.time_s, result.time_s / time_s - 1 if counts else None)
+            points[row] = ValidatedPoint(*what, whole(size_bytes), *times, result.algorithm)
+        errors = band_errors(series.size_bytes[scored], series.time_s[scored], times_of(results)[scored])
+        sweeps.append(SweepError(series.name, cluster.name, errors))
+    return Validation(
+        [points[row] for row in sorted(points)],
+        sweeps,
+        scores(sweep.errors for sweep in sweeps),
+        {name: scores(sweep.errors for sweep in sweeps if sweep.system == name) for name in sorted(clusters)},
+        list(clusters.values()),
+    )

@@ -1,0 +1,1 @@
+"""Prices, the bill of materials, and power."""

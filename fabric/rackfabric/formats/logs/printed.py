@@ -1,0 +1,295 @@
+"""The table that nccl-tests and rccl-tests print, amid whatever launchers and libraries print around it."""
+
+import re
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from pathlib import Path
+
+from rackfabric import limits, progress
+from rackfabric.errors import InputError
+from rackfabric.files.where import at_line
+from rackfabric.formats.logs.run import NUMBER, Device, Row, Run, collective_of, wrong_count
+
+_COLOUR = re.compile(r"(?:\x1b|\\e|\\033|\\u001b|\^\[|\u241b)\[[0-9;?]{0,30}[A-Za-z]")
+# mpirun tags each write, and a row is written in three parts.
+_TAG = re.compile(r"(?:\w{3} \w{3} \d\d? [\d:]{8} \d{4})?(?:\[[\w,.:@-]{1,80}\]){0,3} ?<std(?:out|err)>:?")
+_TYPE = r"u?int\d{0,2}|u?char|half|b?float\d{0,2}|double|bf16|b?fp?(?:4|8|16|32|64)\w{0,8}|float8\w{1,8}"
+_ROW = re.compile(rf"(?<![\w.])([0-9]{{1,19}}) ([0-9]{{1,19}}) ({_TYPE})(?![a-z0-9_])", re.IGNORECASE)
+_FIELD = re.compile(r"-1|0|N/A|none|sum|prod|max|min|avg|mulsum")
+_DEBUG = re.compile(
+    r"(?<!\S)(\S{0,300}?)(?::\d{1,9}:\d{1,9} \[\d|\[\d{4}-\d\d-\d\d |\[\d{10}\.|[NR]CCL version)"
+)
+_DEVICE = re.compile(
+    r"\bRank ?([0-9]{1,7}) (?:Group ?([0-9]{1,7}) )?(?:Pid ?\d+ )?on (\S+) "
+    r"device ?([0-9]{1,4}) ?(?:\[(\S{0,30})\])?(.*)",
+    re.IGNORECASE,
+)
+_EVENT = re.compile(
+    r"(?P<starting>Collective test starting: ?(?P<test>\w{1,40}))"
+    r"|(?P<concluded>Collective test concluded: ?(?P<ended>\w{1,40}))"
+    r"|(?P<banner>\bnThreads?:? \d+ nGpus)"
+    r"|(?P<header>\b(?:size count|bytes N) type\b.*)"
+    r"|(?P<units>\(elements\).{0,20}?\((?P<unit>[mun]?s)\))"
+    r"|(?P<bounds>Out of bounds values ?: ?(?P<wrong>\d+))"
+    r"|(?P<average>Avg bus bandwidth)"
+    r"|(?P<failure>\bTest (?:\w+ )?(?:failure|timeout)|Segmentation fault|CANCELLED AT)"
+    r"|(?P<places>\b(?:out.of|in).place\b)",
+    re.IGNORECASE,
+)
+_PROGRAM = re.compile(r"\b([a-z_]{1,30}_perf)(?:_mpi)?(?![\w.-])")
+_COMMUNICATOR = re.compile(r"\bnranks ([0-9]{1,7})\b(?: nNodes ([0-9]{1,7}))?", re.IGNORECASE)
+# Most lines of a long log are debug messages. One with none of these can be passed over at once.
+_BESIDE_DEBUG = re.compile(r"#|Rank|ranks|float|double|half|int[0-9\s]|char|f8|fp8|f16")
+_SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+
+
+@dataclass(frozen=True, slots=True)
+class _Started:
+    """A row whose first columns have been printed, and whose results may follow some lines later."""
+
+    line: int
+    size_bytes: int
+    count: int
+    data_type: str
+    fields: list[str]
+
+
+def parse_printed(text: str, path: str | Path) -> list[Run]:
+    """Return the runs in a printed log, in order."""
+    reader = _Reader(path)
+    text = _COLOUR.sub("", text)
+    if text.count("\\n") > text.count("\n"):  # The log was kept as a string inside another log.
+        text = text.replace("\\n", " \n")
+    lines = text.count("\n")
+    if lines > limits.MAX_LOG_LINES:
+        raise InputError(
+            f"{path}: the log has more lines than the limit of {limits.MAX_LOG_LINES:,}. "
+            "Remove its debug lines, as with grep -v 'NCCL INFO'."
+        )
+    for number, line in enumerate(text.split("\n"), start=1):
+        reader.read(number, line)
+        if not number % 50_000:
+            progress.report("Reading a log", number, lines)
+    reader.drop_started_row()
+    return reader.runs
+
+
+def interleaved(where: str) -> InputError:
+    """Return the error for two runs that wrote to one log at once."""
+    return InputError(
+        f"{where}: the rows of two or more runs are interleaved, and cannot be told apart. The launcher "
+        "probably started separate jobs instead of one: build the tests with MPI=1, "
+        "or give each run its own log."
+    )
+
+
+class _Reader:
+    """Goes through a log line by line. Every pattern is searched for, so any prefix on a line is harmless."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.runs = [Run(1)]
+        self._path = path
+        self._line = 0
+        self._seen: set[str] = set()  # The kinds of line that the current run has had.
+        self._mentioned: set[str] = set()
+        self._started: _Started | None = None
+        self._unit_s = _SECONDS["us"]
+        self._in_place_only = False
+        self._headers_owed = 0  # Earlier runs that began, and printed neither a header nor a failure.
+        self._table_left_open = False
+
+    @property
+    def _run(self) -> Run:
+        return self.runs[-1]
+
+    def read(self, number: int, line: str) -> None:
+        only_debug = "NCCL INFO" in line and not self._started and not _BESIDE_DEBUG.search(line)
+        if only_debug or not line.strip():
+            return
+        self._line = number
+        line = " ".join(line.replace("|", " ").split())
+        if "<std" in line:
+            line = " ".join(_TAG.sub(" ", line).split())
+        starts = list(_ROW.finditer(line))
+        for start, following in zip(starts, [*starts[1:], None], strict=False):
+            self._start_row(start, line[start.end() : following and following.start()])
+        if starts:
+            return
+        line = line[:1000]
+        if self._started:
+            self._continue_row(self._started, line)
+        if device := _DEVICE.search(line):
+            self._device(device)
+        elif event := _EVENT.search(line):
+            self._event(event)
+        elif "NCCL INFO" in line:
+            self._communicator(line)
+        elif "_perf" in line:
+            self._mentioned.update(filter(None, map(collective_of, _PROGRAM.findall(line))))
+
+    def _begin(self, kind: str, *later_kinds: str) -> None:
+        """Note a kind of line, which begins a new run if this run has had it or one that comes later."""
+        if self._seen & {kind, *later_kinds, "footer"}:
+            self.drop_started_row()
+            before, ended = self._run, "footer" in self._seen or self._run.stopped_at_line is not None
+            if kind in ("header", "row") and not ended and self._headers_owed:
+                raise interleaved(at_line(self._path, self._line))
+            self._headers_owed = int(not ended and not before.columns and not before.rows)
+            self._table_left_open = kind != "header" and not ended and bool(before.columns)
+            self.runs.append(Run(self._line))
+            self._seen = set()
+        self._seen.add(kind)
+        if self._mentioned and not self._run.rows:
+            self._run.mentioned, self._mentioned = self._mentioned, set()
+
+    def _event(self, event: re.Match[str]) -> None:
+        kind = event.lastgroup
+        if kind == "starting":
+            self._begin("starting", "banner", "header", "row")
+            self._run.test = _test_name(event["test"])
+        elif kind == "concluded":
+            self._run.test = self._run.test or _test_name(event["ended"])
+            self._seen.add("footer")
+        elif kind == "banner":
+            self._begin("banner", "header", "row")
+        elif kind == "header":
+            self._begin("header", "row")
+            self._run.columns = event["header"].lower().split()
+            self._unit_s = _SECONDS["ms" if self._run.columns[0] == "bytes" else "us"]  # As in 2017.
+        elif kind == "units":
+            self._unit_s = _SECONDS[event["unit"].lower()]
+        elif kind == "places":
+            self._in_place_only = event.string.lower().count("place") == 1 and event[0].lower()[0] == "i"
+        elif kind == "failure":
+            self._run.stopped_at_line = self._run.stopped_at_line or self._line
+        else:
+            self._footer(event)
+
+    def _footer(self, event: re.Match[str]) -> None:
+        if event["average"] and "average" in self._seen and len(self.runs) > 1 and self._overlapped():
+            raise interleaved(at_line(self._path, self._line))
+        self._seen.update(("footer", "average") if event["average"] else ("footer",))
+        if (event["wrong"] or "").strip("0"):
+            self._run.wrong_results = True
+
+    def _overlapped(self) -> bool:
+        return bool(self._headers_owed or self._table_left_open)
+
+    def _device(self, match: re.Match[str]) -> None:
+        rank = int(match[1])
+        if rank in self._run.devices or self._seen & {"row", "footer"}:
+            self._begin("device", "row")
+        self._seen.add("device")
+        name = _before_debug(match[6], keep_field=False).strip()
+        name = "".join(c for c in name[:60] if c.isprintable())
+        self._run.devices[rank] = Device(match[3], int(match[4]), match[5] or "", name, int(match[2] or 0))
+
+    def _communicator(self, line: str) -> None:
+        match = None if self._run.rows else _COMMUNICATOR.search(line)
+        if match:
+            self._run.rank_claims = [int(match[1])]
+            self._run.node_claim = int(match[2]) if match[2] else self._run.node_claim
+
+    def _start_row(self, start: re.Match[str], rest: str) -> None:
+        self.drop_started_row()
+        if "footer" in self._seen:
+            self._begin("row")
+        if self._table_left_open and "header" not in self._seen:
+            raise interleaved(at_line(self._path, self._line))
+        if self._in_place_only and not self._run.rows:
+            self._run.notes.append("The log has only in-place times, so those are used.")
+        if not self._run.rows and self._mentioned:
+            self._run.mentioned, self._mentioned = self._mentioned, set()
+        self._seen.add("row")
+        self._started = _Started(self._line, int(start[1]), int(start[2]), start[3].lower(), _fields(rest))
+        self._finish_row(self._started)
+
+    def _continue_row(self, started: _Started, line: str) -> None:
+        results: list[str] = []
+        for field in reversed(_fields(line)):
+            if not (NUMBER.fullmatch(field) or field == "N/A"):
+                break
+            results.insert(0, field)
+        if len(results) >= 4:
+            self._finish_row(
+                replace(started, fields=started.fields + results[-8 if len(results) >= 8 else -4 :])
+            )
+
+    def _finish_row(self, started: _Started) -> None:
+        row = _row(started, self._run.columns, self._unit_s)
+        if row:
+            self._run.rows.append(row)
+            self._started = None
+
+    def drop_started_row(self) -> None:
+        """Give up on a row whose results never came."""
+        if self._started:
+            self._run.notes.append(f"The row at line {self._started.line} is incomplete, and is left out.")
+        self._started = None
+
+
+def _test_name(program: str) -> str | None:
+    """Return the program's name, unless it was renamed to something that tells nothing."""
+    return program if "_perf" in program.lower() or collective_of(program) else None
+
+
+def _before_debug(text: str, *, keep_field: bool = True) -> str:
+    """Return a line up to the debug message that broke into it, whose host name may touch the last field."""
+    debug = _DEBUG.search(text)
+    if not debug:
+        return text
+    field = _FIELD.match(debug[1]) if keep_field else None
+    return text[: debug.start()] + (field[0] if field else "")
+
+
+def _fields(text: str) -> list[str]:
+    # A field with a colon is a launcher's label or a time stamp.
+    return [field.replace(",", ".") for field in _before_debug(text[:1000]).split() if ":" not in field]
+
+
+def _row(started: _Started, columns: list[str], unit_s: float) -> Row | None:
+    """Return the row of `[redop] [root] time algbw busbw wrong ...`, or None if it is not all there."""
+    fields, redop, root = started.fields, "", None
+    if fields and fields[0].isalpha():
+        redop, fields = fields[0].lower(), fields[1:]
+    if _starts_with_root(fields, columns):
+        root, fields = int(fields[0]), fields[1:]
+    if len(fields) < 3 or not NUMBER.fullmatch(fields[0]):
+        return None
+    if not started.size_bytes:  # Zero bytes in no time are printed as nan GB/s.
+        fields = [fields[0], "0.00", "0.00", *fields[3:]]
+    cut_short = len(fields) == 3 and not re.search(r"\.\d\d", fields[2])
+    if cut_short or not (NUMBER.fullmatch(fields[1]) and NUMBER.fullmatch(fields[2])):
+        return None
+    checks = [wrong_count(field) for field in fields[3:8:4]]
+    if columns and not {"#wrong", "wrong"} & set(columns):
+        # The old column is the largest rounding error, and the footer says whether it is too large.
+        checks = (
+            [None if check is None else 0.0 for check in checks] if {"error", "res"} & set(columns) else []
+        )
+    elif not columns and len(fields) in (6, 7):
+        checks = []
+    wrong, wrong_in_place = [*checks, None, None][:2]
+    return Row(
+        line=started.line,
+        size_bytes=started.size_bytes,
+        time_s=float(Decimal(fields[0]) * Decimal(str(unit_s))),
+        algbw=Decimal(fields[1]),
+        busbw=Decimal(fields[2]),
+        data_type=started.data_type,
+        count=started.count,
+        redop=redop,
+        root=root,
+        wrong=wrong,
+        wrong_in_place=wrong_in_place,
+        has_in_place=len(checks) == 2 and (wrong_in_place is not None or fields[7] == "N/A"),
+    )
+
+
+def _starts_with_root(fields: list[str], columns: list[str]) -> bool:
+    if not fields or not re.fullmatch("-?[0-9]{1,7}", fields[0]):
+        return False
+    if columns and "root" not in columns:
+        return fields[0] == "-1"
+    # A long time is a whole number too, but only two decimals follow it.
+    return int(fields[0]) <= 0 or len(fields) < 4 or "." not in fields[1] or "." in fields[3]

@@ -1,0 +1,157 @@
+"""From a log file to its sweeps: which rows belong together, and which runs cannot be used."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from rackfabric import limits
+from rackfabric.arrays import Floats
+from rackfabric.errors import InputError, choose
+from rackfabric.files.text import read_text
+from rackfabric.files.where import at_line
+from rackfabric.formats.logs import columns, identify, printed, records
+from rackfabric.formats.logs.run import COLLECTIVES, Row, Run
+
+_MOST_NOTES = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """One collective's measured out-of-place times over rising sizes, which may start with zeros.
+
+    `nodes` counts hosts, and is None where neither the log nor the caller tells it. `notes` says what was
+    inferred or left out, and is meant to be shown.
+    """
+
+    collective: str
+    ranks: int
+    nodes: int | None
+    gpu_name: str | None
+    size_bytes: Floats
+    time_s: Floats
+    source: str
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Flags:
+    collective: str | None
+    ranks: int | None
+    nodes: int | None
+
+
+def read_log(
+    path: str | Path, *, collective: str | None = None, ranks: int | None = None, nodes: int | None = None
+) -> list[Sweep]:
+    """Return the sweeps in a log, in order. The keywords supply what the log does not tell.
+
+    A run that failed, is of another test or contradicts `collective` or `ranks` is left out with a note on
+    the first sweep. If that leaves no sweep, it is an error.
+    """
+    for flag, value, least in (("--ranks", ranks, 2), ("--nodes", nodes, 1)):
+        if value is not None and value < least:
+            raise InputError(f"{flag} must be {least} or more, not {value}.")
+    flags = _Flags(collective and choose("collective", collective, COLLECTIVES), ranks, nodes)
+    sweeps: list[Sweep] = []
+    refused: list[InputError] = []
+    for run in _read_runs(path):
+        for rows in _split(run.rows, path) or [[]]:
+            try:
+                sweeps += _sweep(run, rows, path, flags)
+            except identify.UntoldError as error:
+                raise InputError(f"{at_line(path, rows[0].line)}: {error}") from None
+            except InputError as error:
+                refused.append(InputError(f"{at_line(path, rows[0].line if rows else run.line)}: {error}"))
+    if refused and not sweeps:
+        raise refused[0]
+    if not sweeps:
+        raise InputError(
+            f"{path}: there are no rows of results. Give the output of an nccl-tests or rccl-tests program, "
+            "with its columns size, count, type, time, algbw and busbw, or its CSV or JSON."
+        )
+    left_out = _few([f"Left out: {error}" for error in refused])
+    return [replace(sweeps[0], notes=(*sweeps[0].notes, *left_out)), *sweeps[1:]]
+
+
+def _read_runs(path: str | Path) -> list[Run]:
+    text = read_text(path, drop_zeros=True)
+    if records.is_json(text):
+        return records.parse_json_log(text, path)
+    runs = records.parse_csv_log(text, path)
+    return printed.parse_printed(text, path) if runs is None else runs
+
+
+def _split(rows: list[Row], path: str | Path) -> list[list[Row]]:
+    """Cut a run's rows wherever the sizes start again, or the type, the operation or the root changes."""
+
+    def kind(row: Row) -> tuple[object, ...]:
+        return row.data_type, row.redop, row.root
+
+    parts = [rows[:1]] if rows else []
+    for before, row in pairwise(rows):
+        if row.size_bytes < before.size_bytes or kind(row) != kind(before):
+            parts.append([])
+        parts[-1].append(row)
+    # Repeats of a sweep start from one size. Runs that race each other keep falling back to a later one.
+    for first, second, third in zip(parts, parts[1:], parts[2:], strict=False):
+        rising = first[0].size_bytes < second[0].size_bytes < third[0].size_bytes
+        if rising and kind(first[0]) == kind(second[0]) == kind(third[0]):
+            raise printed.interleaved(at_line(path, second[0].line))
+    return parts
+
+
+def _sweep(run: Run, rows: list[Row], path: str | Path, flags: _Flags) -> list[Sweep]:
+    """Return the sweep of these rows, or nothing for a stretch of the log that holds no run."""
+    _check_success(run, rows)
+    if not rows:
+        return []
+    notes = list(run.notes)
+    if run.stopped_at_line:
+        notes.append(f"The run failed at line {run.stopped_at_line}; the rows before that are used.")
+    sound = _sound_rows(run, rows, notes)
+    evidence = columns.gather_evidence(sound, run.columns)
+    notes = _few(notes)
+    collective = identify.settle_collective(run, evidence, flags.collective, flags.ranks, notes)
+    ranks = identify.settle_ranks(run, columns.possible_ranks(collective, evidence), flags.ranks, notes)
+    nodes = identify.settle_nodes(run, ranks, flags.nodes, notes)
+    size_bytes = np.array([row.size_bytes for row in sound], dtype=np.float64)
+    time_s = np.array([row.time_s for row in sound])
+    size_bytes.flags.writeable = time_s.flags.writeable = False
+    name, source = identify.gpu_name(run), at_line(path, rows[0].line)
+    return [Sweep(collective, ranks, nodes, name, size_bytes, time_s, source, tuple(notes))]
+
+
+def _check_success(run: Run, rows: list[Row]) -> None:
+    if run.wrong_results or any(max(row.wrong or 0, row.wrong_in_place or 0) >= 1 for row in rows):
+        raise InputError(
+            "the run FAILED its own check: it computed wrong values (#wrong, or out of bounds), so its times "
+            "mean nothing. Fix the cause and run it again."
+        )
+    if not rows and run.stopped_at_line:
+        raise InputError(
+            f"the run failed at line {run.stopped_at_line}, before it gave a result. Run it again."
+        )
+    if not rows and (run.test or run.devices or run.columns):
+        raise InputError("the run has no complete row of results. Did it hang, or was the log cut short?")
+
+
+def _sound_rows(run: Run, rows: list[Row], notes: list[str]) -> list[Row]:
+    if "cputime" in run.columns:
+        raise InputError("the log gives the CPU's time, not the collective's. Run the test without -C 1.")
+    sound = [row for row in rows if columns.adds_up(row) and row.size_bytes <= limits.MAX_SIZE_BYTES]
+    damaged = sorted(set(rows) - set(sound), key=lambda row: row.line)
+    if not any(row.size_bytes for row in rows):
+        raise InputError("every size is zero. Run the test with larger sizes, as with -b 1M -e 8G -f 2.")
+    if len(damaged) >= sum(row.size_bytes > 0 for row in sound):
+        raise InputError("algbw is not the size over the time. Are the columns in bytes, us and GB/s?")
+    notes += [
+        f"The row at line {row.line} is left out: its algbw is not its size over its time." for row in damaged
+    ]
+    return sound
+
+
+def _few(notes: list[str]) -> list[str]:
+    more = len(notes) - _MOST_NOTES
+    return [*notes[:_MOST_NOTES], f"There are {more} more such notes."] if more > 0 else notes

@@ -1,0 +1,1 @@
+"""Language models: shapes, layouts and memory, built into jobs."""

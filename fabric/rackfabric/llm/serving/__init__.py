@@ -1,0 +1,1 @@
+"""Inference: prefill, the transfer of its cache, and decoding."""

@@ -1,0 +1,1 @@
+"""A training step, and the search for its best layout."""

@@ -1,5 +1,0 @@
-"""The output of nccl-tests and rccl-tests, printed or as CSV or JSON, read into sweeps."""
-
-from rackfabric.measured.logs.sweeps import Sweep, read_log
-
-__all__ = ["Sweep", "read_log"]

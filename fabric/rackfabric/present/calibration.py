@@ -1,0 +1,302 @@
+"""Predictions against measurements as answers: a validation, a comparison, a calibration and the fit."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rackfabric.calibration.calibrate import Calibration
+from rackfabric.calibration.compare import ALLOWANCE, ComparedSweep, Comparison, Verdict
+from rackfabric.calibration.refit import Figures, HeldOut
+from rackfabric.calibration.score import BAND_SIZES, BANDS, Score, scores
+from rackfabric.calibration.validate import Validation
+from rackfabric.present.answer import Answer, Table, counted, drawn_by
+from rackfabric.topology.presets import read_topology
+from rackfabric.units import format_size
+
+_SCORE_COLUMNS = [f"{band}: {what}" for band in BANDS for what in ("median", "p90")]
+_SCORE_TITLE = "Error by size: " + "; ".join(f"{band} is {sizes}" for band, sizes in BAND_SIZES.items())
+_CREDIT = (
+    "These are published sweeps, each credited in rackfabric/calibration/data/sources.csv. The presets were "
+    "fitted to them: `rackfabric fit --held-out` gives the error on publishers left out of the fit."
+)
+_WORST_SHOWN = 8
+_CAUSES = {"launch": "the launch cost (host and harness)", "latency": "the latency of each step"}
+
+
+def _score_cells(found: Sequence[Score]) -> list[str]:
+    by_band = {score.band: [f"{score.median_error:.1%}", f"{score.p90_error:.1%}"] for score in found}
+    return [cell for band in BANDS for cell in by_band.get(band, ["-", "-"])]
+
+
+def _medians(found: Sequence[Score]) -> str:
+    return ", ".join(f"{score.median_error:.1%} for {score.band}" for score in found) + " sizes"
+
+
+def _plain(items: Iterable[Any]) -> list[dict[str, Any]]:
+    return [dict(vars(item)) for item in items]
+
+
+def validation_answer(validation: Validation, table: Path | None) -> Answer:
+    sweeps = validation.sweeps
+    title = f"Predictions against {table.name if table else 'published measurements'}"
+    by_system = [
+        [name, str(sum(sweep.system == name for sweep in sweeps)), *_score_cells(found)]
+        for name, found in validation.scores_by_system.items()
+    ]
+    band = validation.scores[0].band
+    worst = sorted((s for s in sweeps if band in s.errors), key=lambda s: -s.errors[band])[:_WORST_SHOWN]
+    rows = _plain(validation.points)
+    return Answer(
+        title=title,
+        finding=f"Over {counted(len(sweeps), 'sweep')}, the median error is {_medians(validation.scores)}.",
+        data={
+            "scores": _plain(validation.scores),
+            "scores_by_system": {name: _plain(found) for name, found in validation.scores_by_system.items()},
+            "sweeps": _plain(sweeps),
+            "points": rows,
+        },
+        rows=rows,
+        tables=[
+            Table(
+                _SCORE_TITLE,
+                ["system", "sweeps", *_SCORE_COLUMNS],
+                [*by_system, ["all", str(len(sweeps)), *_score_cells(validation.scores)]],
+            ),
+            Table(
+                f"The worst sweeps at {band} sizes: mean error",
+                ["sweep", *BANDS],
+                [
+                    [s.sweep_id, *(f"{s.errors[b]:.1%}" if b in s.errors else "-" for b in BANDS)]
+                    for s in worst
+                ],
+            ),
+        ],
+        figures={"accuracy": drawn_by("calibration", "accuracy", validation, title)},
+        clusters=validation._clusters,
+        warnings=[] if table else [_CREDIT],
+    )
+
+
+def _named(sweep: ComparedSweep) -> str:
+    return f"{sweep.collective}, {sweep.ranks} ranks in {counted(sweep.racks, 'domain')} of {sweep.topology}"
+
+
+def _suspect(verdict: Verdict) -> str:
+    return _CAUSES.get(verdict.limit, verdict.limit)
+
+
+def _other_cluster(comparison: Comparison) -> str | None:
+    """Return why the logs cannot be of the cluster that they were set against, if they cannot."""
+    sweep = next((sweep for sweep in comparison.sweeps if sweep.beats_the_links), None)
+    if sweep is None:
+        return None
+    return (
+        f"The log of {_named(sweep)} ({sweep.source}) is faster than those links allow, so that is not the "
+        "cluster that was measured. Check -t, --nodes, --racks and scale_out.nic_rate."
+    )
+
+
+def _default_preset(comparison: Comparison) -> str:
+    sweep = next((sweep for sweep in comparison.sweeps if sweep.by_default), None)
+    if sweep is None:
+        return ""
+    return f"A log names no known GPU, so {sweep.topology} is assumed: give -t if that is not your system. "
+
+
+def _verdict(comparison: Comparison) -> str:
+    if mismatch := _other_cluster(comparison):
+        return f"There is no verdict. {mismatch}"
+    short = [(v, sweep) for sweep in comparison.sweeps for v in sweep.verdicts if v.falls_short]
+    if not short:
+        allowed = ", ".join(f"{ALLOWANCE[s.band]:.0%} at {s.band}" for s in comparison.scores)
+        return f"The cluster keeps up with the prediction: no band is slower by more than {allowed} sizes."
+    verdict, sweep = min(short, key=lambda pair: (BANDS.index(pair[0].band), -pair[0].time_ratio))
+    failed = len({id(sweep) for _, sweep in short})
+    return (
+        f"The cluster falls short in {failed} of {counted(len(comparison.sweeps), 'sweep')}. "
+        f"At {verdict.band} sizes, {_named(sweep)} takes {verdict.time_ratio:.2f} times as long as "
+        f"predicted. {_advice(verdict, sweep, comparison)}"
+    )
+
+
+def _advice(verdict: Verdict, sweep: ComparedSweep, comparison: Comparison) -> str:
+    """Say where to look. The busiest link of a sound cluster need not be the slow one of this cluster."""
+    if verdict.limit in _CAUSES:
+        return f"Look first at {_suspect(verdict)}."
+    alone = [v for s in comparison.sweeps if s.racks == 1 for v in s.verdicts if v.band == verdict.band]
+    if sweep.racks == 1 or any(v.falls_short for v in alone):
+        return "Look first at the scale-up links: a run within one domain is slow."
+    between = "the NICs and the network between domains (is scale_out.nic_rate yours?)"
+    if alone:
+        return f"Runs within one domain keep up, so look at {between}."
+    return f"Look first at {between}; a log from one domain would rule out the scale-up links."
+
+
+def _points_table(sweep: ComparedSweep) -> Table:
+    columns = [
+        "size",
+        "measured (us)",
+        "predicted (us)",
+        "error",
+        "measured busbw (GB/s)",
+        "predicted (GB/s)",
+    ]
+    rows = [
+        [
+            format_size(point.size_bytes),
+            *(f"{time_s * 1e6:.1f}" for time_s in (point.measured_s, point.predicted_s)),
+            "-" if point.error is None else f"{point.error:+.1%}",
+            f"{point.measured_busbw_bytes_per_s / 1e9:.2f}",
+            f"{point.predicted_busbw_bytes_per_s / 1e9:.2f}",
+            point.algorithm,
+            "slow" * point.falls_short,
+        ]
+        for point in sweep.points
+    ]
+    return Table(f"{_named(sweep)} ({sweep.source})", [*columns, "algorithm", ""], rows)
+
+
+def _verdicts_table(comparison: Comparison) -> Table:
+    rows = [
+        [_named(s), v.band, f"{v.time_ratio:.2f}", "FALLS SHORT" if v.falls_short else "ok", _suspect(v)]
+        for s in comparison.sweeps
+        for v in s.verdicts
+    ]
+    return Table(
+        "Verdict", ["sweep", "sizes", "measured / predicted time", "verdict", "predicted limit"], rows
+    )
+
+
+def _notes(comparison: Comparison) -> list[str]:
+    """Return each note once, naming its log if it is not true of every sweep."""
+    sweeps = comparison.sweeps
+    everywhere = set.intersection(*(set(sweep.notes) for sweep in sweeps))
+    named = (note if note in everywhere else f"{s.source}: {note}" for s in sweeps for note in s.notes)
+    too_fast = (
+        f"{s.source}: faster than the links of {s.topology} allow." for s in sweeps if s.beats_the_links
+    )
+    return list(dict.fromkeys([*named, *too_fast]))
+
+
+def _summary(sweep: ComparedSweep) -> dict[str, Any]:
+    kept = {key: value for key, value in vars(sweep).items() if key not in ("points", "notes")}
+    return kept | {"verdicts": _plain(sweep.verdicts)}
+
+
+def comparison_answer(comparison: Comparison) -> Answer:
+    title, rows = "Measured against predicted", _plain(comparison.points)
+    return Answer(
+        title=title,
+        finding=_default_preset(comparison) + _verdict(comparison),
+        data={
+            "passed": comparison.passed,
+            "scores": _plain(comparison.scores),
+            "sweeps": list(map(_summary, comparison.sweeps)),
+            "points": rows,
+        },
+        rows=rows,
+        tables=[*map(_points_table, comparison.sweeps), _verdicts_table(comparison)],
+        figures={"logs": drawn_by("calibration", "logs", {"predicted": comparison}, title)},
+        clusters=comparison._clusters,
+        warnings=_notes(comparison),
+    )
+
+
+def calibration_answer(calibration: Calibration, output: Path | None) -> Answer:
+    before, after = calibration.before, calibration.after
+    title = f"Calibration of {before.sweeps[0].topology}"
+    rows = [
+        {**vars(new), "predicted_before_s": old.predicted_s}
+        for old, new in zip(before.points, after.points, strict=True)
+    ]
+    moved = ", ".join(
+        f"{old.median_error:.1%} to {new.median_error:.1%} for {new.band}"
+        for old, new in zip(before.scores, after.scores, strict=True)
+    )
+    stages = {"before": before, "after": after}
+    advice = f"Use the result with -t {output}." if output else "Add -o mine.toml to keep the result."
+    if mismatch := _other_cluster(after):
+        advice = f"Do not use the result. {mismatch}"
+    return Answer(
+        title=title,
+        finding=f"{_default_preset(after)}The median error goes from {moved} sizes. {advice}",
+        data={
+            "changes": _plain(calibration.changes),
+            **{f"scores_{stage}": _plain(found.scores) for stage, found in stages.items()},
+            "points": rows,
+        },
+        rows=rows,
+        tables=[
+            Table(
+                _SCORE_TITLE, ["", *_SCORE_COLUMNS], [[k, *_score_cells(v.scores)] for k, v in stages.items()]
+            ),
+            Table(
+                "Figures that the logs moved",
+                ["setting", "before", "after"],
+                [[c.setting, str(c.before), str(c.after)] for c in calibration.changes],
+            ),
+        ],
+        figures={"logs": drawn_by("calibration", "logs", stages, title)},
+        clusters=after._clusters,
+        warnings=[*_notes(after), *_doubts(calibration)],
+    )
+
+
+def _doubts(calibration: Calibration) -> Iterable[str]:
+    for change in calibration.changes:
+        is_link = change.setting in ("scale_up.efficiency", "scale_out.efficiency")
+        if is_link and float(change.after) < 0.7 * float(change.before):
+            yield (
+                f"{change.setting} fell to {change.after}. That suggests a fault or slower hardware: "
+                "check the link rates, and give the right ones with --set."
+            )
+    for sweep in calibration.after.sweeps:
+        if not sweep.beats_the_links and sweep.errors.get("large", 0.0) > ALLOWANCE["large"]:
+            yield (
+                f"The fit still misses {_named(sweep)} by {sweep.errors['large']:.0%} at large sizes: "
+                "no figures explain it together with the rest."
+            )
+    bands = {score.band for score in calibration.after.scores}
+    for band, figures in (("small", "launch and step costs"), ("large", "efficiencies")):
+        if band not in bands:
+            yield f"The logs have no {band} sizes ({BAND_SIZES[band]}), so the fitted {figures} are loose."
+    if len(calibration.after.sweeps) < 3:
+        yield "A few sweeps cannot tell the figures apart. Add other collectives and node counts."
+
+
+def fit_answer(figures: Figures) -> Answer:
+    presets = {name: read_topology(name).figures for name in figures}
+    rows = [
+        {"preset": name, "setting": key, "shipped": presets[name][key].value, "fitted": value}
+        for name, own in figures.items()
+        for key, value in own.items()
+    ]
+    differing = sum(row["shipped"] != row["fitted"] for row in rows)
+    shown = ("a100", "h100", "b200", "mi300x", "mi355x")
+    keys = dict.fromkeys(key for own in figures.values() for key in own)
+    return Answer(
+        title="The presets, fitted to the published sweeps",
+        finding=f"{differing} of {len(rows)} figures differ from those that are shipped.",
+        data={"figures": rows},
+        rows=rows,
+        tables=[
+            Table("", ["setting", *shown], [[k, *(str(figures[s].get(k, "-")) for s in shown)] for k in keys])
+        ],
+    )
+
+
+def held_out_answer(held_out: Sequence[HeldOut]) -> Answer:
+    overall = scores(sweep.errors for sweep in held_out)
+    publishers = sorted({sweep.publisher for sweep in held_out}, key=str.lower)
+    groups = {name: [s for s in held_out if s.publisher == name] for name in publishers} | {"all": held_out}
+    rows = [
+        [name, str(len(own)), *_score_cells(scores(s.errors for s in own))] for name, own in groups.items()
+    ]
+    return Answer(
+        title="Each publisher, predicted by a fit that left it out",
+        finding=f"The median error is {_medians(overall)}.",
+        data={"scores": _plain(overall), "sweeps": list(map(asdict, held_out))},
+        rows=[{"sweep_id": s.sweep_id, "publisher": s.publisher, **s.errors} for s in held_out],
+        tables=[Table(_SCORE_TITLE, ["publisher", "sweeps", *_SCORE_COLUMNS], rows)],
+    )

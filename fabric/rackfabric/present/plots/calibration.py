@@ -1,0 +1,100 @@
+"""Predictions beside measurements."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
+
+from rackfabric.calibration.compare import ComparedSweep, Comparison
+from rackfabric.calibration.validate import Validation
+from rackfabric.present.answer import counted
+from rackfabric.present.plots import style
+from rackfabric.units import format_time
+
+_MOST_SYSTEMS, _MOST_SWEEPS = 12, 6
+
+
+def accuracy(validation: Validation, title: str) -> Figure:
+    """Predicted against measured time, and the error at each size."""
+    figure, (times, errors) = style.new_figure(title, columns=2, size=(11.4, 5.0))
+    points = [point for point in validation.points if point.error is not None]
+    systems = np.array([point.system for point in points])
+    size_bytes, measured_s, predicted_s = np.array(
+        [(point.size_bytes, point.measured_s, point.predicted_s) for point in points]
+    ).T
+    names = list(validation.scores_by_system)
+    groups = (
+        {name: systems == name for name in names} if len(names) <= _MOST_SYSTEMS else {"all": systems != ""}
+    )
+    for number, (name, own) in enumerate(groups.items()):
+        look = {
+            **style.line_style(number),
+            "linestyle": "",
+            "markersize": 3,
+            "alpha": 0.6,
+            "markeredgewidth": 0,
+        }
+        times.plot(measured_s[own], predicted_s[own], label=style.label(name), **look)
+        sized = own & (size_bytes > 0)
+        errors.plot(size_bytes[sized], np.minimum(predicted_s[sized] / measured_s[sized] - 1, 1.5), **look)
+    both_s = np.append(measured_s, predicted_s[predicted_s > 0])
+    ends_s = np.array([both_s.min() / 1.5, both_s.max() * 1.5])
+    times.plot(ends_s, ends_s, color=style.GREY, linewidth=0.8, label="exact")
+    times.set(xscale="log", xlim=ends_s, ylim=ends_s, xlabel="measured time")
+    times.xaxis.set_major_formatter(FuncFormatter(lambda value, _: format_time(value)))
+    times.xaxis.set_minor_formatter(NullFormatter())
+    style.log_time_axis(times, "predicted time")
+    times.legend(markerscale=2, ncols=2, loc="upper left")
+    errors.axhline(0, color=style.GREY, linewidth=0.8)
+    if size_bytes.any():
+        style.size_axis(errors)
+    errors.yaxis.set_major_formatter(PercentFormatter(1))
+    errors.set_ylabel("predicted / measured - 1 (cut off at 150%)")
+    return figure
+
+
+def logs(predictions: Mapping[str, Comparison], title: str) -> Figure:
+    """Each sweep's bus bandwidth and time: measured, and as each of `predictions` has it."""
+    count = len(next(iter(predictions.values())).sweeps)
+    shown = min(count, _MOST_SWEEPS)
+    more = f" (the first {shown} of {count} sweeps)" if count > shown else ""
+    figure, panels = style.new_figure(title + more, columns=2, rows=shown, size=(11.4, 1.2 + 2.9 * shown))
+    for number in range(shown):
+        sweeps = {name: comparison.sweeps[number] for name, comparison in predictions.items()}
+        _sweep(panels[2 * number], panels[2 * number + 1], sweeps)
+    return figure
+
+
+def _sweep(rates: Axes, times: Axes, predictions: Mapping[str, ComparedSweep]) -> None:
+    for number, (name, sweep) in enumerate(predictions.items()):
+        points = [point for point in sweep.points if point.size_bytes]
+        size_bytes = [point.size_bytes for point in points]
+        dashes = "-" if number == len(predictions) - 1 else "--"
+        look: dict[str, Any] = {"color": style.COLOURS[number], "linestyle": dashes}
+        rates.plot(size_bytes, [p.predicted_busbw_bytes_per_s / 1e9 for p in points], label=name, **look)
+        times.plot(size_bytes, [p.predicted_s for p in points], **look)
+    for short, name, colour, marker in (
+        (False, "measured", "black", "o"),
+        (True, "measured, slow", style.COLOURS[3], "X"),
+    ):
+        if own := [point for point in points if point.falls_short == short]:
+            size_bytes = [point.size_bytes for point in own]
+            busbw = [point.measured_busbw_bytes_per_s / 1e9 for point in own]
+            rates.plot(size_bytes, busbw, marker, color=colour, label=name, markersize=4 + 2 * short)
+            times.plot(
+                size_bytes, [p.measured_s for p in own], marker, color=colour, markersize=4 + 2 * short
+            )
+    domains = counted(sweep.racks, "domain")
+    rates.set_title(
+        style.label(f"{sweep.collective}, {sweep.ranks} ranks in {domains} of {sweep.topology}", 70)
+    )
+    rates.update_datalim([(size_bytes[0], 0)])  # so that the margin above the top point is of the whole axis
+    rates.autoscale_view()
+    rates.set(ylabel="bus bandwidth (GB/s)", ylim=(0, None))
+    rates.legend(loc="best")
+    style.size_axis(rates)
+    style.size_axis(times)
+    style.log_time_axis(times)

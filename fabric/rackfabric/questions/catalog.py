@@ -1,0 +1,58 @@
+"""What comes with rackfabric, and copies of it to edit."""
+
+import re
+from pathlib import Path
+
+from rackfabric.collectives.catalog import BUILDERS
+from rackfabric.cost.prices import SHIPPED_PRICES
+from rackfabric.errors import InputError, choose
+from rackfabric.files import shipped
+from rackfabric.files.toml import read_toml
+from rackfabric.files.write import write_bytes
+from rackfabric.llm.models import model_names, read_model
+from rackfabric.scenario.source import STUDY_TABLES
+
+
+def list_shipped() -> dict[str, dict[str, str]]:
+    """Return the names of the topologies, scenarios, studies, models and collectives, with a line on each."""
+    topologies = {name: read_toml(shipped.find("topologies", name)) for name in shipped.names("topologies")}
+    scenarios = {name: read_toml(shipped.find("scenarios", name)) for name in shipped.names("scenarios")}
+    studies = {name for name, table in scenarios.items() if any(key in table for key in STUDY_TABLES)}
+    return {
+        "topologies": {name: table.get("description", "") for name, table in topologies.items()},
+        "scenarios": {
+            name: table.get("title", "") for name, table in scenarios.items() if name not in studies
+        },
+        "studies": {name: table.get("title", "") for name, table in scenarios.items() if name in studies},
+        "models": {
+            name: f"{read_model(name).parameters / 1e9:,.1f} billion parameters" for name in model_names()
+        },
+        "collectives": {name: ", ".join(algorithms) for name, algorithms in BUILDERS.items()},
+    }
+
+
+def init(name: str = "starter", path: str | Path | None = None, *, force: bool = False) -> list[Path]:
+    """Copy a shipped scenario or topology, or "prices", to `path`, and the data files it names beside it.
+
+    Return the files written. A file that is already there is replaced only with `force`.
+    """
+    files = {path.stem: path for kind in ("topologies", "scenarios") for path in _files(kind)}
+    files["prices"] = SHIPPED_PRICES
+    source = files[choose("scenario or topology", name, sorted(files))]
+    target = Path(path or source.name)
+    target = target / source.name if target.is_dir() else target
+    copies = {target: source}
+    for data in re.findall(
+        r'^[^#\n]*?"([\w-]+\.(?:csv|graphml))"', source.read_text(encoding="utf-8"), re.MULTILINE
+    ):
+        copies[target.with_name(data)] = source.with_name(data)
+    for copy in copies:
+        if copy.exists() and not force:
+            raise InputError(f"{copy} is already there. Name another file, or pass --force to replace it.")
+    for copy, original in copies.items():
+        write_bytes(copy, original.read_bytes())
+    return list(copies)
+
+
+def _files(kind: shipped.Kind) -> list[Path]:
+    return [shipped.find(kind, name) for name in shipped.names(kind)]

@@ -1,0 +1,138 @@
+"""What a cluster is made of, and what its links add up to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rackfabric.arrays import Floats, Ints
+from rackfabric.cost.materials import Bill, bill_for, count_parts
+from rackfabric.cost.prices import read_prices
+from rackfabric.engine.bounds import BandwidthBounds
+from rackfabric.errors import InputError
+from rackfabric.routing.loads import flow_loads, summed_loads
+from rackfabric.routing.recorder import LoadRecorder, Transfers
+from rackfabric.routing.router import CutError, Router
+from rackfabric.topology.clos import tier_count
+from rackfabric.topology.cluster import Cluster, as_cluster
+from rackfabric.topology.wiring import SCALE_UP, TIERS
+from rackfabric.traffic import AllPairs, Pairs
+
+
+@dataclass(frozen=True)
+class Description:
+    """Rates are raw, for one direction, summed over all GPUs, and less any fault.
+
+    `bisection_bytes_per_s` is what the first half of the GPUs can send to the second, every pair alike,
+    as routed; with several racks the halves are whole racks. The latencies are the wires' alone, from
+    GPU 0 to the last of its rack and to the last of all. These three are None where there is no such path.
+    `materials` is the bill, with cost and power; an imported graph has none.
+    """
+
+    topology: str
+    racks: int
+    gpus: int
+    hbm_bytes: float | None
+    scale_up_bytes_per_s: float
+    scale_out_bytes_per_s: float
+    scale_up_switches: int
+    scale_out_switches: int
+    scale_out_tiers: int
+    scale_out_planes: int
+    switches: dict[str, int]
+    cables: dict[str, int]
+    bisection_bytes_per_s: float | None
+    scale_up_latency_s: float | None
+    scale_out_latency_s: float | None
+    materials: Bill | None
+
+
+def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
+    """Return a cluster's parts, rates, latencies, and its cost at a file of `prices` or illustrative ones.
+
+    >>> from rackfabric import load_cluster
+    >>> describe(load_cluster("helios")).scale_up_bytes_per_s
+    129600000000000.0
+    """
+    cluster = as_cluster(cluster)
+    wiring, out, hbm = cluster.wiring, cluster.settings.scale_out, cluster.settings.gpu.hbm_capacity
+    parts = count_parts(cluster)
+    if parts is None and prices is not None:
+        raise InputError("an imported graph has no bill of materials. Leave out the prices.")
+    materials = bill_for(parts, read_prices(prices)) if parts else None
+    cuts, router = BandwidthBounds(cluster), Router(cluster)
+    switches = {nodes.role: len(nodes) for nodes in wiring.nodes[1:]}
+    one_way = wiring.links.reverse >= np.arange(len(wiring.link_tier))
+    cables = np.bincount(wiring.link_tier[one_way], minlength=len(TIERS))
+    last_in_rack = int(np.flatnonzero(wiring.gpus.owners == 0)[-1])
+    return Description(
+        topology=cluster.name,
+        racks=cluster.racks,
+        gpus=cluster.gpus,
+        hbm_bytes=hbm * int(np.count_nonzero(cluster.gpu_health)) if hbm else None,
+        scale_up_bytes_per_s=float(cuts.scale_up[0].sum()),
+        scale_out_bytes_per_s=float(cuts.nics[0].sum()),
+        scale_up_switches=switches.get("switch", 0),
+        scale_out_switches=sum(switches.values()) - switches.get("switch", 0),
+        scale_out_tiers=tier_count(wiring.scale_out),
+        scale_out_planes=out.plane_count if out else 0,
+        switches={TIERS[SCALE_UP] if role == "switch" else role: n for role, n in switches.items() if n},
+        cables={tier: int(count) for tier, count in zip(TIERS, cables, strict=True) if count},
+        bisection_bytes_per_s=_bisection(router),
+        scale_up_latency_s=_latency_s(router, last_in_rack),
+        scale_out_latency_s=_latency_s(router, cluster.gpus - 1) if cluster.racks > 1 else None,
+        materials=materials,
+    )
+
+
+def _latency_s(router: Router, target: int) -> float | None:
+    recorder = LoadRecorder(router.resources.count)
+    try:
+        router.route(Transfers.of(Pairs.of(0, target, 1.0)), recorder)
+    except CutError:
+        return None
+    return float(recorder.latency_s.max()) if target else None
+
+
+def _bisection(router: Router) -> float | None:
+    cluster = router.cluster
+    gpus = np.flatnonzero(cluster.gpu_health)
+    first = (
+        cluster.wiring.gpus.owners[gpus] < cluster.racks // 2
+        if cluster.racks > 1
+        else gpus < cluster.gpus // 2
+    )
+    if first.all() or not first.any():
+        return None
+    try:
+        loads = summed_loads(
+            router, AllPairs.of(0, gpus, first.astype(np.float64), (~first).astype(np.float64))
+        ).total
+    except CutError:
+        return None
+    used = np.flatnonzero(loads)
+    return float(first.sum() * (~first).sum() / (loads[used] / router.resources.capacity[used]).max())
+
+
+def pair_map(cluster: Cluster, gpus: Ints) -> tuple[Floats, Floats]:
+    """Return senders x receivers of wire latency, and of the raw rate of one transfer alone; NaN if cut."""
+    router = Router(cluster)
+    latency_s, rate = np.full((2, len(gpus), len(gpus)), np.nan)
+
+    def fill(row: int, columns: Ints) -> None:
+        try:
+            recorder = flow_loads(router, np.full(len(columns), gpus[row]), gpus[columns])
+        except CutError:
+            for half in np.array_split(columns, 2) if len(columns) > 1 else []:
+                fill(row, half)
+            return
+        usage = recorder.columns()
+        latency_s[row, columns] = recorder.latency_s.max(axis=0)
+        rate[row, columns] = 1 / np.maximum.reduceat(
+            usage.data / router.resources.capacity[usage.indices], usage.indptr[:-1]
+        )
+
+    alive = np.flatnonzero(cluster.gpu_health[gpus])
+    for row in alive.tolist() if len(alive) > 1 else []:
+        fill(row, alive[alive != row])
+    return latency_s, rate

@@ -1,0 +1,176 @@
+"""Routing through one level of a Clos, and so, level by level, through all of it.
+
+A transfer is split over the level's lanes (switches of a rack, planes, spines or cores). A lane's weight
+is the least of the link up, the link down, and what the levels above can carry between their ends. On a
+Clos that is the maximum flow. Nodes with the same surviving links are of one kind and are worked out once.
+"""
+
+import numpy as np
+
+from rackfabric.arrays import Floats, Ints, distinct_pairs, distinct_rows, ratio, slices, sum_by
+from rackfabric.routing.fabric import Fabric
+from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, drawn, mixed
+from rackfabric.routing.resources import Resources
+from rackfabric.topology.wiring import Stage
+from rackfabric.traffic import Pairs
+
+_PAIRS_AT_ONCE = 1 << 18
+_ENTRIES_AT_ONCE = 1 << 21
+_MOST_REMEMBERED_KINDS = 6_000  # their table of widths takes 288 MB
+
+
+class ClosFabric:
+    """A `Fabric` between the lower nodes of a stage."""
+
+    def __init__(self, stage: Stage, resources: Resources, above: Fabric | None) -> None:
+        self.stage, self.above, self._resources = stage, above, resources
+        self.first_up = stage.first_bundle
+        self.first_down = stage.first_bundle + stage.upper.size
+        self.lanes = stage.upper.shape[1]
+        self.up, self.down = (
+            resources.weight[first : first + stage.upper.size].reshape(stage.upper.shape)
+            for first in (self.first_up, self.first_down)
+        )
+        # Cables fail whole, so the links down tell no more than the links up.
+        self._example, self.kind = distinct_rows(np.column_stack((self.up, stage.upper[:, 0])))
+        self._widths: Floats | None = None
+
+    def lane_widths(self, source: Ints, target: Ints, lanes: slice = slice(None)) -> Floats:
+        """Return pairs x lanes of weights; `source` and `target` count from the first lower node."""
+        widths = np.minimum(self.up[source, lanes], self.down[target, lanes])
+        enters, leaves = self.stage.upper[source, lanes], self.stage.upper[target, lanes]
+        apart = enters != leaves
+        if apart.any():
+            onward = self.above.width(enters[apart], leaves[apart]) if self.above else 0.0
+            widths[apart] = np.minimum(widths[apart], onward)
+        return widths
+
+    def _kind_widths(self, source_kind: Ints, target_kind: Ints) -> Floats:
+        widths = np.empty((len(source_kind), self.lanes))
+        for part in slices(len(widths), _ENTRIES_AT_ONCE // self.lanes):
+            widths[part] = self.lane_widths(
+                self._example[source_kind[part]], self._example[target_kind[part]]
+            )
+        return widths
+
+    def kind_of(self, nodes: Ints) -> Ints:
+        return self.kind[nodes - self.stage.first_lower]
+
+    def width(self, source: Ints, target: Ints) -> Floats:
+        first, second = self.kind_of(source), self.kind_of(target)
+        kinds = len(self._example)
+        if kinds > _MOST_REMEMBERED_KINDS:
+            first, second, place = distinct_pairs(first, second)
+            return np.asarray(self._kind_widths(first, second).sum(axis=1))[place]
+        if self._widths is None:
+            self._widths = np.full(kinds * kinds, np.nan)
+        pair = first * kinds + second
+        new = np.isnan(self._widths[pair])
+        if new.any():
+            first, second, _ = distinct_pairs(first[new], second[new])
+            for part in slices(len(first), _PAIRS_AT_ONCE):
+                widths = self._kind_widths(first[part], second[part]).sum(axis=1)
+                self._widths[first[part] * kinds + second[part]] = widths
+        return self._widths.take(pair)
+
+    def latency_s(self, source: Ints, target: Ints) -> Floats:
+        latency_s = np.full(len(source), 2 * self.stage.latency_s)
+        if self.above is None:
+            return latency_s
+        # The lanes of a Clos are equally long; those of a damaged dragonfly need not be.
+        lanes = slice(1) if isinstance(self.above, ClosFabric) else slice(None)
+        enters, leaves = (self.stage.upper[end - self.stage.first_lower, lanes] for end in (source, target))
+        onward_s, apart = np.zeros(enters.shape), enters != leaves
+        onward_s[apart] = self.above.latency_s(enters[apart], leaves[apart])
+        latency_s += onward_s.max(axis=1)
+        return latency_s
+
+    def _shares(self, transfers: Transfers) -> tuple[Floats, Ints, Ints, Ints]:
+        """Return the lane shares and upper ends of each distinct pair of kinds, and each transfer's row."""
+        first, second, place = distinct_pairs(self.kind_of(transfers.source), self.kind_of(transfers.target))
+        shares = self._kind_widths(first, second)
+        shares /= shares.sum(axis=1, keepdims=True)
+        return shares, self.stage.upper[self._example[first]], self.stage.upper[self._example[second]], place
+
+    def _load_ends(self, transfers: Transfers, shares: Floats, place: Ints, recorder: LoadRecorder) -> None:
+        for first, end in ((self.first_up, transfers.source), (self.first_down, transfers.target)):
+            row = end - self.stage.first_lower
+            if (
+                recorder.summed
+                and len(row) >= len(self.up)
+                and max(len(row) * self.lanes / 32, self.up.size) > 2**15
+            ):
+                from scipy.sparse import coo_array
+
+                # A sparse product never writes out transfers x lanes, and is about ten times faster. Small
+                # clusters do without, since importing SciPy would take longer than all their routing.
+                sent = coo_array((transfers.amount, (row, place)), shape=(len(self.up), len(shares)))
+                recorder.add_run(first, np.asarray(sent @ shares))
+            else:
+                bundles = first + row[:, None] * self.lanes + np.arange(self.lanes)
+                recorder.add(bundles, shares[place] * transfers.amount[:, None], transfers.flow[:, None])
+
+    def spread(self, transfers: Transfers, recorder: LoadRecorder) -> None:
+        for part in slices(len(transfers), _PAIRS_AT_ONCE):
+            some = transfers[part]
+            shares, enters, leaves, place = self._shares(some)
+            self._load_ends(some, shares, place, recorder)
+            if self.above is None:
+                continue
+            if recorder.summed:
+                amounts = shares * sum_by(place, some.amount, len(shares))[:, None]
+                self.above.spread(Transfers.of(Pairs.of(enters, leaves, amounts)), recorder)
+            else:
+                self.above.spread(self._onward(some, shares, enters, leaves, place)[0], recorder)
+
+    def _onward(
+        self, transfers: Transfers, shares: Floats, enters: Ints, leaves: Ints, place: Ints
+    ) -> tuple[Transfers, Ints, Ints]:
+        """Return the pieces that go on above, with the transfer and the lane of each."""
+        index, lane = np.nonzero(((shares > 0) & (enters != leaves))[place])
+        at = place[index], lane
+        return transfers.split(index, shares[at]).between(enters[at], leaves[at]), index, lane
+
+    def spread_then_pin(
+        self, transfers: Transfers, hashes: Hashes, paths: int, recorder: LoadRecorder
+    ) -> None:
+        """Stripe over this level's lanes, and cut each stripe into `paths` pinned ones above it."""
+        for part in slices(len(transfers), _PAIRS_AT_ONCE):
+            shares, enters, leaves, place = self._shares(transfers[part])
+            self._load_ends(transfers[part], shares, place, recorder)
+            if self.above is not None:
+                onward, index, lane = self._onward(transfers[part], shares, enters, leaves, place)
+                onward = Transfers(onward.source, onward.target, onward.amount / paths, onward.flow)
+                for path in range(paths):
+                    self.above.pin(onward, mixed(hashes[part][index], lane * paths + path), recorder)
+
+    def pin(self, transfers: Transfers, hashes: Hashes, recorder: LoadRecorder) -> None:
+        for part in slices(len(transfers), _PAIRS_AT_ONCE):
+            some, salted = transfers[part], mixed(hashes[part], self.first_up)
+            shares, enters, leaves, place = self._shares(some)
+            steps = np.cumsum(shares, axis=1)
+            steps = steps / steps[:, -1:] + np.arange(len(steps))[:, None]
+            lane = np.searchsorted(steps.ravel(), place + drawn(salted), side="right") - place * self.lanes
+            for salt, (first, end) in enumerate(
+                ((self.first_up, some.source), (self.first_down, some.target))
+            ):
+                bundle = first + (end - self.stage.first_lower) * self.lanes + lane
+                recorder.add(
+                    self._resources.pick_link(bundle, drawn(mixed(salted, salt))), some.amount, some.flow
+                )
+            if self.above is not None:
+                source, target = enters[place, lane], leaves[place, lane]
+                self.above.pin(some.between(source, target), salted[source != target], recorder)
+
+    def load_members(self, gpus: Ints, up: Floats, down: Floats, recorder: LoadRecorder) -> None:
+        """Add summed loads, members x lanes, to the links of some lower nodes."""
+        bundles = gpus[:, None] * self.lanes + np.arange(self.lanes)
+        recorder.add(self.first_up + bundles, up, np.zeros(1, np.int8))
+        recorder.add(self.first_down + bundles, down, np.zeros(1, np.int8))
+
+    def common_shares(self, group: Ints, gpus: Ints) -> Floats:
+        """Return each member's lane shares when a whole group must use the lanes alike; 0 if none works."""
+        weights = np.full((int(group.max()) + 1, self.lanes), np.inf)
+        np.minimum.at(weights, group, self.up[gpus])
+        weights = weights[group]
+        return ratio(weights, weights.sum(axis=1, keepdims=True))

@@ -1,0 +1,103 @@
+"""Transfers on their way through a router, and the ledger in which their loads are written."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rackfabric.arrays import Bools, Floats, Ints
+from rackfabric.traffic import Pairs
+
+if TYPE_CHECKING:
+    from scipy.sparse import csc_array
+
+Hashes = NDArray[np.uint64]
+
+
+@dataclass(frozen=True)
+class Transfers:
+    """Amounts between nodes. `flow` tells which flow each is a part of."""
+
+    source: Ints
+    target: Ints
+    amount: Floats
+    flow: Ints
+
+    @classmethod
+    def of(cls, pairs: Pairs) -> Self:
+        """Return transfers whose loads are only to be summed."""
+        return cls(pairs.source, pairs.target, pairs.amount, np.zeros(pairs.count, np.int8))
+
+    def __len__(self) -> int:
+        return len(self.amount)
+
+    def __getitem__(self, index: Ints | Bools | slice) -> "Transfers":
+        if isinstance(index, np.ndarray) and index.dtype == np.bool_ and index.all():
+            return self
+        return Transfers(self.source[index], self.target[index], self.amount[index], self.flow[index])
+
+    def between(self, source: Ints, target: Ints) -> "Transfers":
+        """Return the same amounts between other nodes, less those that are already there."""
+        return replace(self, source=source, target=target)[source != target]
+
+    def split(self, index: Ints, share: Floats) -> "Transfers":
+        """Return a piece of transfer `index[k]` for each `share[k]`."""
+        return Transfers(self.source[index], self.target[index], self.amount[index] * share, self.flow[index])
+
+
+class LoadRecorder:
+    """Collects the load on each resource: summed, or with `flows` given, one column for each flow."""
+
+    def __init__(self, resources: int, flows: int | None = None) -> None:
+        self.summed = flows is None
+        self.total = np.zeros(resources if flows is None else 0)
+        # The longest way of each flow that stays on scale-up, and of each that does not.
+        self.latency_s = np.zeros((2, flows or 1))
+        self.relayed = False
+        self.estimated = False
+        self._shape = (resources, flows or 0)
+        self._entries: list[tuple[Ints, Ints, Floats]] = []
+
+    def add(self, resource: Ints, amount: Floats, flow: Ints) -> None:
+        """Add loads; the three arrays are broadcast together."""
+        resource, amount, flow = np.broadcast_arrays(resource, amount, flow)
+        if self.summed:
+            np.add.at(self.total, resource.ravel(), amount.ravel())
+        else:
+            used = amount > 0
+            self._entries.append((resource[used].astype(np.int32), flow[used].astype(np.int32), amount[used]))
+
+    def add_run(self, first: int, amounts: Floats) -> None:
+        """Add summed loads to consecutive resources."""
+        self.total[first : first + amounts.size] += amounts.ravel()
+
+    def took(self, flow: Ints, latency_s: Floats, *, scale_out: bool) -> None:
+        row = self.latency_s[int(scale_out)]
+        if self.summed:
+            row[0] = latency_s.max(initial=row[0])
+        else:
+            np.maximum.at(row, flow, latency_s)
+
+    def columns(self) -> "csc_array[np.float64]":
+        """Return the resources x flows array."""
+        from scipy.sparse import csc_array
+
+        if not self._entries:
+            return csc_array(self._shape, dtype=np.float64)
+        resource, flow, amount = (np.concatenate(part) for part in zip(*self._entries, strict=True))
+        self._entries.clear()
+        return csc_array((amount, (resource, flow)), shape=self._shape)
+
+
+def mixed(hashes: Hashes, salt: Ints | int) -> Hashes:
+    """Return new hashes that depend on `salt` too, by the finalizer of SplitMix64."""
+    x: Hashes = (hashes ^ np.asarray(salt).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def drawn(hashes: Hashes) -> Floats:
+    """Return a number in [0, 1) for each hash, of 32 bits so that adding a row number is exact."""
+    return (hashes >> np.uint64(32)) / 2.0**32

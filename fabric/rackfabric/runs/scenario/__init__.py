@@ -1,1 +1,0 @@
-"""Scenarios: a cluster, faults, jobs and benchmarks in one file."""

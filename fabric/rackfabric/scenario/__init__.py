@@ -1,0 +1,1 @@
+"""Scenario files: a cluster, faults, jobs and benchmarks, built into jobs."""

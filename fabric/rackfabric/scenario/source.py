@@ -1,0 +1,117 @@
+"""A scenario as it was written, with the files that it names, ready to be varied or sent elsewhere."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from rackfabric.errors import InputError
+from rackfabric.files import shipped
+from rackfabric.files.schema import fold_key, validate
+from rackfabric.files.toml import read_toml
+from rackfabric.files.where import located
+from rackfabric.scenario.tables import ClusterTable, ScenarioTable
+from rackfabric.topology.cluster import Cluster, load_cluster
+from rackfabric.topology.presets import Topology, each_once, flatten, read_topology
+
+_T = TypeVar("_T")
+STUDY_TABLES = ("vary", "plan", "resilience")
+
+
+@dataclass
+class FileCache:
+    """Reads each file once. Pickled after use, it serves a machine that has none of them."""
+
+    base: Path
+    read: dict[Hashable, object] = field(default_factory=dict)
+
+    def get(self, key: Hashable, read: Callable[[Path], _T]) -> _T:
+        """Return what `read(folder of the scenario)` returns, the first time that `key` is asked for."""
+        if key not in self.read:
+            self.read[key] = read(self.base)
+        return cast(_T, self.read[key])
+
+    def topology(self, given: Any) -> Topology:
+        if not isinstance(given, str | Path):
+            return read_topology(given)
+        return self.get(("topology", str(given)), lambda base: read_topology(given, base))
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """`table` is the file less its `study` tables. Both have their top-level keys in small letters."""
+
+    origin: str
+    table: Mapping[str, Any]
+    study: Mapping[str, Any]
+    files: FileCache
+
+    @property
+    def name(self) -> str:
+        return Path(self.origin).stem
+
+    def checked(self) -> ScenarioTable:
+        return validate(ScenarioTable, dict(self.table), self.origin)
+
+    def with_cluster(self, changes: Mapping[str, Any]) -> "Scenario":
+        """Return the scenario with keys of `[cluster]` changed. Faults add to those already there."""
+        with located(self.origin):
+            return replace(
+                self, table={**self.table, "cluster": merged(self.table.get("cluster", {}), changes)}
+            )
+
+
+def read_scenario(scenario: str | Path | Mapping[str, Any]) -> Scenario:
+    """Read a shipped scenario's name, a TOML file, or the same tables as a dict."""
+    if isinstance(scenario, Mapping):
+        origin, base, given = "scenario", Path(), dict(scenario)
+    else:
+        path = shipped.find("scenarios", scenario)
+        origin = path.stem if path.parent == shipped.folder("scenarios") else str(path)
+        base, given = path.parent, read_toml(path)
+    table = {fold_key(key): value for key, value in given.items()}
+    if len(table) < len(given):
+        raise InputError(f"{origin}: a table is given twice, in two spellings. Keep one.")
+    study = {key: table.pop(key) for key in STUDY_TABLES if key in table}
+    return Scenario(origin, table, study, FileCache(base))
+
+
+def _split(cluster: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the keys of a cluster table that say how to run, and its settings under dotted keys."""
+    if not isinstance(cluster, Mapping):
+        raise InputError("cluster must be a table, written [cluster].")
+    own, settings = [], []
+    for key, value in cluster.items():
+        if fold_key(key) in ClusterTable.model_fields:
+            own.append((fold_key(key), value))
+        else:
+            # `set` mirrors --set, for those who look for it.
+            given = value if fold_key(key) == "set" and isinstance(value, Mapping) else {key: value}
+            settings += [(name, figure.value) for name, figure in flatten(given)]
+    return each_once(own), each_once(settings)
+
+
+def merged(cluster: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a cluster table with changes made, and their faults added to its own."""
+    (own, settings), (new, new_settings) = _split(cluster), _split(changes)
+    before, after = (validate(ClusterTable, keys, "cluster") for keys in (own, new))
+    faults = {"fail": before.fail + after.fail, "degrade": before.degrade | after.degrade}
+    return own | new | {key: value for key, value in faults.items() if value} | settings | new_settings
+
+
+def cluster_options(cluster: Mapping[str, Any]) -> ClusterTable:
+    return validate(ClusterTable, _split(cluster)[0], "cluster")
+
+
+def build_cluster(cluster: Mapping[str, Any], files: FileCache) -> Cluster:
+    """Return the cluster that a `[cluster]` table describes."""
+    options = cluster_options(cluster)
+    with located("cluster"):
+        return load_cluster(
+            files.topology(options.topology),
+            settings=_split(cluster)[1],
+            fail=options.fail,
+            degrade=options.degrade,
+            ideal=options.ideal,
+            seed=options.seed,
+        )

@@ -1,1 +1,0 @@
-"""Models, layouts and traffic generators, as compute and collectives with dependencies."""

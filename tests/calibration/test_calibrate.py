@@ -1,0 +1,80 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rackfabric
+from calibration.made_logs import SIZES, simulated_s, write_log
+from rackfabric.errors import InputError
+
+SLOWER = {"library.launch": "27 us", "scale_up.efficiency": 0.66, "scale_out.efficiency": 0.7}
+
+
+@pytest.mark.parametrize(
+    ("topology", "settings", "runs"),
+    [
+        ("h100", SLOWER | {"library.scale_out_step": "25 us"}, [("all-reduce", 1, 8), ("all-gather", 2, 16)]),
+        ("mi355x", SLOWER | {"library.scale_out_message": "3 us"}, [("all-to-all", 2, 16)]),
+        ("helios", {"library.launch": "80 us", "library.ramp": "5 us"}, [("all-to-all", 1, 4)]),
+    ],
+)
+def test_times_from_known_figures_are_recovered_within_two_percent(tmp_path, topology, settings, runs):
+    truths_s = [simulated_s(topology, *run, settings) for run in runs]
+    logs = [
+        write_log(tmp_path / f"{collective}.log", collective, ranks, nodes, truth_s)
+        for (collective, nodes, ranks), truth_s in zip(runs, truths_s, strict=True)
+    ]
+    calibration = rackfabric.calibrate(logs, topology, output=tmp_path / "mine.toml")
+    assert max(abs(point.error) for point in calibration.before.points) > 0.2
+    for run, truth_s in zip(runs, truths_s, strict=True):
+        assert simulated_s(tmp_path / "mine.toml", *run) == pytest.approx(truth_s, rel=0.02)
+
+
+def test_noise_and_a_warm_up_row_do_not_bend_the_fit(tmp_path):
+    truth_s = np.array(simulated_s("mi300x", "all-gather", 1, 8, SLOWER))
+    noisy_s = truth_s * np.random.default_rng(1).lognormal(0, 0.02, len(SIZES))
+    noisy_s[0] *= 8
+    calibration = rackfabric.calibrate(write_log(tmp_path / "a.log", "all-gather", 8, 1, noisy_s), "mi300x")
+    assert [point.predicted_s for point in calibration.after.points] == pytest.approx(truth_s, rel=0.06)
+    assert not any("scale_out" in key or "in_switch" in key for key in calibration.settings)
+
+
+@pytest.fixture
+def log(tmp_path):
+    times_s = simulated_s("h100", "send-recv", 1, 2, SLOWER)
+    return write_log(tmp_path / 'a "log".txt', "send-recv", 2, 1, times_s)
+
+
+def test_the_file_extends_the_users_own_and_keeps_what_was_set(cli, log):
+    Path("site.toml").write_text('extends = "h100"\nscale_out.nic_rate = "200 Gb/s"\n')
+    words = ("calibrate", log, "-t", "site.toml", "--set", "library.launch=27us", "-o", "new/mine.toml")
+    answer = cli(*words, "--format", "json").json
+    assert "library.launch" not in [change["setting"] for change in answer["changes"]]
+    assert answer["scores_after"][0]["median_error"] < 0.01 < answer["scores_before"][0]["median_error"]
+    cluster = rackfabric.load_cluster("new/mine.toml")
+    assert (cluster.settings.library.launch, cluster.settings.scale_out.nic_rate) == (27e-6, 25e9)
+    assert cluster.topology.figures["scale_up.efficiency"].status == "fitted"
+
+
+def test_an_input_is_never_overwritten(tmp_path, log):
+    (tmp_path / "base.toml").write_text('extends = "h100"\n')
+    (tmp_path / "site.toml").write_text('extends = "base.toml"\n')
+    for output in (log, tmp_path / "site.toml", tmp_path / "base.toml"):
+        with pytest.raises(InputError, match="one of the inputs"):
+            rackfabric.calibrate(log, tmp_path / "site.toml", output=output)
+
+
+def test_logs_of_different_systems_are_refused(tmp_path, log):
+    other = write_log(tmp_path / "b.log", "all-reduce", 8, 1, np.ones(len(SIZES)), gpu="NVIDIA B200")
+    with pytest.raises(InputError, match=r"different presets \(h100, b200\)"):
+        rackfabric.calibrate([log, other])
+
+
+def test_slow_nics_are_not_put_down_to_the_scale_up_links(tmp_path):
+    # On two A100 servers the prediction is limited by NVLink, and the measurement by its NICs.
+    times_s = simulated_s("a100", "all-reduce", 2, 16, {"scale_out.nic_rate": "25 Gb/s"})
+    log = write_log(tmp_path / "a.log", "all-reduce", 16, 2, times_s)
+    fitted = rackfabric.calibrate(log, "a100").settings
+    assert fitted["scale_out.efficiency"] == pytest.approx(0.98 / 8, rel=0.1)
+    alone_s = simulated_s("a100", "all-reduce", 1, 8)[-1]
+    assert simulated_s("a100", "all-reduce", 1, 8, fitted)[-1] == pytest.approx(alone_s, rel=0.05)

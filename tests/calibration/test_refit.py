@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from rackfabric.calibration import refit
+from rackfabric.calibration.families import VENDORS, habits_of
+from rackfabric.calibration.fit import figures_of, with_figures
+from rackfabric.calibration.predict import Predictor
+from rackfabric.calibration.table import Setup, publishers
+from rackfabric.collectives.catalog import COLLECTIVES
+from rackfabric.files import shipped
+from rackfabric.topology.presets import read_topology
+from rackfabric.units import parse_time
+
+AMD = VENDORS[1]
+
+
+@pytest.mark.parametrize(
+    ("system", "domains", "ranks"), [("h100", 3, 24), ("mi355x", 1, 6), ("helios", 2, 10)]
+)
+def test_the_fit_prices_a_set_up_just_as_the_engine_does(system, domains, ranks):
+    sizes = np.logspace(0, 10, 11)
+    changed = Predictor(read_topology, "paced", settings={"library.ramp": "3 us", "scale_up.efficiency": 0.5})
+    predictor = Predictor(read_topology)
+    for collective in COLLECTIVES:
+        setup = Setup(system, domains, ranks, collective)
+        curve = predictor.curve(setup)
+        settings = with_figures(curve.cluster.settings, {"library.ramp": 3e-6, "scale_up.efficiency": 0.5})
+        assert curve.times_s(settings, sizes) == pytest.approx(changed.times_s(setup, sizes))
+
+
+def test_a_publishers_habits_scale_the_presets_figures():
+    for vendor in VENDORS:
+        unknowns = [*vendor.unknowns, *habits_of("them")]
+        values = np.array([3.0 if unknown.scales else 2.0 for unknown in unknowns])
+        theirs, others = (figures_of((vendor.systems[0], who), unknowns, values) for who in ("them", "us"))
+        assert (theirs["library.launch"], theirs["library.ramp"], others["library.launch"]) == (6, 2, 2)
+
+
+def test_the_fit_gives_the_shipped_amd_figures():
+    def number(value):
+        return parse_time(value) if isinstance(value, str) else value
+
+    for name, figures in refit.fit_vendor(AMD).items():
+        present = read_topology(name).figures
+        for key, value in figures.items():
+            assert number(value) == pytest.approx(number(present[key].value), rel=0.02), key
+
+
+def test_a_held_out_publisher_is_no_part_of_its_own_fit(monkeypatch):
+    seen = []
+
+    def spy(unknowns, evidence):
+        seen.append({sweep.tags[1] for sweep in evidence})
+        return np.array([unknown.prior for unknown in unknowns])
+
+    monkeypatch.setattr(refit, "fit", spy)
+    held_out = refit.hold_out([AMD])
+    left_out = list(dict.fromkeys(sweep.publisher for sweep in held_out))
+    assert seen == [set(left_out) - {name} for name in left_out]
+    assert sorted(s.sweep_id for s in held_out) == sorted(
+        name for name in publishers() if name.startswith("mi3")
+    )
+
+
+def test_writing_changes_the_value_and_nothing_else(tmp_path):
+    refit.write_presets({"h100": {"scale_up.efficiency": 0.5, "library.launch": "99 us"}}, tmp_path)
+    old, new = (
+        path.read_text().splitlines() for path in (shipped.find("topologies", "h100"), tmp_path / "h100.toml")
+    )
+    assert [b.split(",")[0] for a, b in zip(old, new, strict=True) if a != b] == [
+        "efficiency = { value = 0.5",
+        'launch = { value = "99 us"',
+    ]
