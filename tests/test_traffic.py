@@ -47,7 +47,8 @@ def test_a_pattern_behaves_as_its_matrix(kind, seed, monkeypatch):
 
     side = rng.permutation(ENDPOINTS) % 3
     crosses = matrix * (side[:, None] != side)
-    leaves, enters = pattern.crossing(side)
+    sides, *moved = pattern.crossing(side)
+    leaves, enters = (np.bincount(sides, amounts, side.max() + 1) for amounts in moved)
     assert leaves == pytest.approx([crosses[side == k].sum() for k in range(3)])
     assert enters == pytest.approx([crosses[:, side == k].sum() for k in range(3)])
 
@@ -61,5 +62,5 @@ def test_merging_leaves_one_transfer_for_each_pair():
 
 def test_what_a_switch_reduces_leaves_each_gpu_but_not_its_rack():
     pattern = ThroughSwitch.of(np.array([0, 0, 1, 1]), np.arange(4), 1.0, 0.5)
-    assert np.array(pattern.crossing(np.arange(4))).tolist() == [[1] * 4, [0.5] * 4]
-    assert not np.any(pattern.crossing(np.array([0, 0, 1, 1])))
+    assert np.array(pattern.crossing()[1:]).tolist() == [[1] * 4, [0.5] * 4]
+    assert not np.any(pattern.crossing(np.array([0, 0, 1, 1]))[1:])

@@ -16,6 +16,12 @@ def sum_by(index: Ints, values: Floats, length: int) -> Floats:
     return np.bincount(index, weights=values, minlength=length).astype(np.float64, copy=False)
 
 
+def sum_by_key(keys: Ints, values: Floats) -> tuple[Ints, Floats]:
+    """Return the distinct keys, and the sum of `values` for each. The cost follows the number of values."""
+    kept, place = distinct(keys)
+    return kept, sum_by(place, values, len(kept))
+
+
 def offsets(counts: Ints) -> Ints:
     """Return where each of the runs of these lengths starts, and last where they all end."""
     return np.concatenate(([0], np.cumsum(counts, dtype=np.int64)))

@@ -5,13 +5,26 @@ Endpoints are ranks until a pattern is `placed`, and GPU numbers after.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct_pairs, expand, offsets, slices, sum_by
+from rackfabric.arrays import Floats, Ints, distinct, distinct_pairs, expand, offsets, slices, sum_by
 
 PAIRS_AT_ONCE = 1 << 20
+
+
+class Crossing(NamedTuple):
+    """What leaves and what enters each of the `sides` that a pattern touches, such as GPUs or racks."""
+
+    sides: Ints
+    leaves: Floats
+    enters: Floats
+
+
+def _sides(endpoints: Ints, side_of: Ints | None) -> tuple[Ints, Ints]:
+    """Return the distinct sides of some endpoints, and each endpoint's place among them."""
+    return distinct(endpoints if side_of is None else side_of[endpoints])
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,12 +82,17 @@ class Pairs:
         for part in slices(self.count, PAIRS_AT_ONCE):
             yield Pairs(self.source[part], self.target[part], self.amount[part])
 
-    def crossing(self, side: Ints) -> tuple[Floats, Floats]:
-        """Return what leaves and what enters each side, where `side` labels every endpoint."""
-        sides = int(side.max()) + 1
-        leaves, enters = side[self.source], side[self.target]
+    @property
+    def endpoints(self) -> Ints:
+        """Every sender and receiver, perhaps more than once."""
+        return np.concatenate((self.source, self.target))
+
+    def crossing(self, side_of: Ints | None = None) -> Crossing:
+        """Return what passes between sides. `side_of` gives each endpoint's; by default each is its own."""
+        sides, place = _sides(self.endpoints, side_of)
+        leaves, enters = place[: self.count], place[self.count :]
         amount = self.amount * (leaves != enters)
-        return sum_by(leaves, amount, sides), sum_by(enters, amount, sides)
+        return Crossing(sides, sum_by(leaves, amount, len(sides)), sum_by(enters, amount, len(sides)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +109,10 @@ class _Grouped:
         """Broadcast the arguments together."""
         g, m, s, r = (x.ravel() for x in np.broadcast_arrays(group, member, sends, receives))
         return cls(g, m, s.astype(np.float64), r.astype(np.float64))
+
+    @property
+    def endpoints(self) -> Ints:
+        return self.member
 
     def reversed(self) -> Self:
         return replace(self, sends=self.receives, receives=self.sends)
@@ -138,16 +160,14 @@ class AllPairs(_Grouped):
             j = first[self.group[i]] + place
             yield Pairs.of(self.member[i], self.member[j], self.sends[i] * self.receives[j])
 
-    def crossing(self, side: Ints) -> tuple[Floats, Floats]:
-        """Return what leaves and what enters each side, where `side` labels every endpoint."""
-        group, where, cell = distinct_pairs(self.group, side[self.member])
+    def crossing(self, side_of: Ints | None = None) -> Crossing:
+        """Return what passes between sides. `side_of` gives each endpoint's; by default each is its own."""
+        sides, place = _sides(self.member, side_of)
+        group, where, cell = distinct_pairs(self.group, place)
         sends, receives = (sum_by(cell, x, len(group)) for x in (self.sends, self.receives))
         all_sends, all_receives = (sum_by(group, x, 0)[group] for x in (sends, receives))
-        sides = int(side.max()) + 1
-        return (
-            sum_by(where, sends * (all_receives - receives), sides),
-            sum_by(where, receives * (all_sends - sends), sides),
-        )
+        leaves, enters = sends * (all_receives - receives), receives * (all_sends - sends)
+        return Crossing(sides, sum_by(where, leaves, 0), sum_by(where, enters, 0))
 
 
 class ThroughSwitch(_Grouped):
@@ -160,15 +180,11 @@ class ThroughSwitch(_Grouped):
     def scaled(self, factor: float) -> "ThroughSwitch":
         return replace(self, sends=self.sends * factor, receives=self.receives * factor)
 
-    def crossing(self, side: Ints) -> tuple[Floats, Floats]:
-        """Return what leaves and what enters each side; nothing does if it holds the whole group."""
-        group, _, _ = distinct_pairs(self.group, side[self.member])
-        split = np.bincount(group)[self.group] > 1
-        sides = int(side.max()) + 1
-        return (
-            sum_by(side[self.member], self.sends * split, sides),
-            sum_by(side[self.member], self.receives * split, sides),
-        )
+    def crossing(self, side_of: Ints | None = None) -> Crossing:
+        """Return what passes between sides. Nothing leaves a side that holds the whole group."""
+        sides, place = _sides(self.member, side_of)
+        split = np.bincount(distinct_pairs(self.group, place)[0])[self.group] > 1
+        return Crossing(sides, sum_by(place, self.sends * split, 0), sum_by(place, self.receives * split, 0))
 
 
 Pattern = Pairs | AllPairs | ThroughSwitch

@@ -29,7 +29,7 @@ def test_the_busiest_gpu_agrees_with_drawn_tokens():
 
 def test_decoding_sends_a_copy_for_every_remote_expert():
     [leg] = direct_routes(FREE, np.arange(8).reshape(2, 4)).out
-    assert leg.crossing(np.arange(8))[0] == pytest.approx([2 * 3 / 4] * 8)
+    assert leg.crossing().leaves == pytest.approx([2 * 3 / 4] * 8)
 
 
 def test_training_sends_one_copy_to_the_other_domain():
@@ -37,12 +37,10 @@ def test_training_sends_one_copy_to_the_other_domain():
     across, inside = forwarded_routes(FREE, np.arange(4)[None, :], np.array([0, 0, 1, 1])).out
     assert sorted(zip(across.source, across.target, strict=True)) == [(0, 2), (1, 3), (2, 0), (3, 1)]
     assert across.amount == pytest.approx([22 / 28] * 4)
-    assert inside.crossing(np.arange(4))[0] == pytest.approx(
-        [2 * 13 / 28] * 4
-    )  # its own tokens and its twin's
+    assert inside.crossing().leaves == pytest.approx([2 * 13 / 28] * 4)  # its own tokens and its twin's
 
 
 def test_uneven_domains_each_get_every_other_ranks_tokens():
     domain = np.array([0, 0, 0, 1])
     across, _ = forwarded_routes(FREE, np.arange(4)[None, :], domain).out
-    assert across.crossing(domain)[1] == pytest.approx([1 * 27 / 28, 3 * 13 / 28])
+    assert across.crossing(domain).enters == pytest.approx([1 * 27 / 28, 3 * 13 / 28])

@@ -16,7 +16,7 @@ from routing.ways import possible
 @pytest.mark.parametrize("seed", range(10))
 def test_paced_is_never_slower_than_fair_nor_faster_than_the_bound(seed):
     cluster, rng = replace(random_cluster(seed), ideal=True), np.random.default_rng(seed)
-    alive = rng.permutation(np.flatnonzero(cluster.gpu_health))
+    alive = rng.permutation(np.flatnonzero(cluster.compute_health.whole()))
     gpus = alive[: rng.integers(2, 14)]
     planners = Planner(cluster, "paced"), Planner(cluster, "fair")
     for collective in rng.choice(COLLECTIVES[:-1], 3, replace=False).tolist():

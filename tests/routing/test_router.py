@@ -43,7 +43,7 @@ def test_a_pair_is_routed_over_working_links_exactly_if_it_has_a_way(seed):
     if len(source):
         on_links = link_bytes(router, source, target)
         assert on_links.min() >= 0
-        assert not on_links[cluster.link_health == 0].any()
+        assert not on_links[cluster.link_health.whole() == 0].any()
         nodes = np.eye(cluster.wiring.node_count)
         assert (
             np.abs(net_outflow(cluster.wiring, on_links) - nodes[:, source] + nodes[:, target]).max() < 1e-9
@@ -91,7 +91,7 @@ def test_summed_loads_are_the_sum_of_the_columns_and_are_cut_alike(seed, monkeyp
 def _rate(router, source, target):
     """Return the bytes a second at which one transfer alone fills its tightest link."""
     used = link_bytes(router, np.array([source]), np.array([target]))[:, 0]
-    rates = router.cluster.wiring.links.rate_bytes_per_s * router.cluster.link_health
+    rates = router.cluster.wiring.links.rate_bytes_per_s * router.cluster.link_health.whole()
     return (rates[used > 0] / used[used > 0]).min()
 
 

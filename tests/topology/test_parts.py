@@ -20,7 +20,7 @@ def lost(name):
     """Return how many links each node loses."""
     cluster = two_racks()
     wiring = cluster.wiring
-    dead = wiring.links.bundle[cluster.damaged([name]).link_health == 0]
+    dead = wiring.links.bundle[cluster.damaged([name]).link_health.whole() == 0]
     return Counter(map(wiring.node_name, wiring.bundles.source[dead].tolist()))
 
 
@@ -69,7 +69,7 @@ def test_a_random_share_is_seeded_and_holds_every_smaller_share():
 
 
 def test_slowing_a_part_twice_multiplies():
-    health = two_racks().damaged(degrade={"rack0/gpu0": 0.5, "rack0/gpu0/link0": "50%"}).link_health
+    health = two_racks().damaged(degrade={"rack0/gpu0": 0.5, "rack0/gpu0/link0": "50%"}).link_health.whole()
     assert Counter(health[health < 1].tolist()) == {0.5: 76, 0.25: 2}
 
 

@@ -122,5 +122,5 @@ def exchange(pattern: Pairs | AllPairs, domain: Ints) -> Phase:
 
 def _by_domain(groups: Ints, domain: Ints) -> Ints:
     """Bring each row's GPUs of one domain together, keeping their order and the root first."""
-    after_root = (domain[groups] - domain[groups[:, :1]]) % (int(domain.max()) + 1)
+    after_root = (domain[groups] - domain[groups[:, :1]]) % len(domain)
     return np.take_along_axis(groups, np.argsort(after_root, axis=1, kind="stable"), axis=1)

@@ -152,4 +152,4 @@ class Layout:
 
     def one_step(self, pattern: Pattern) -> Steps:
         """Return the step that a pattern takes: across domains if any of its traffic crosses."""
-        return Steps(across=1) if pattern.crossing(self.domain)[0].any() else Steps(inside=1)
+        return Steps(across=1) if pattern.crossing(self.domain).leaves.any() else Steps(inside=1)

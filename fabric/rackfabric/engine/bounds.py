@@ -1,44 +1,53 @@
 """Times that no schedule can beat, from the raw rates of the links around each GPU and each domain."""
 
-from functools import cached_property
-
 import numpy as np
 
-from rackfabric.arrays import Bools, Floats, Ints, distinct_pairs, ratio, sum_by
+from rackfabric.arrays import Bools, Floats, Ints, distinct, distinct_pairs, ratio, sum_by
 from rackfabric.collectives.schedule import Phase
+from rackfabric.patched import Patched
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP, Mesh
 
+_ROUNDING = 1e-12  # a rate this much smaller than the healthy one is what subtraction left of nothing
+
 
 class BandwidthBounds:
-    """The capacity into and out of every GPU. Arrays are [out, in] x GPUs."""
+    """The raw rates out of and into each GPU and each domain, as rows of [out, in], and what they allow."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        wiring = cluster.wiring
-        rates = wiring.links.rate_bytes_per_s * cluster.link_health
-        self._bundle_rate = sum_by(wiring.links.bundle, rates, len(wiring.bundles.source))
-        self.scale_up, self.nics = (self._at_gpus(wiring.bundles.tier == tier) for tier in (SCALE_UP, NIC))
+        self.scale_up, self.nics = self._rates(SCALE_UP, by_domain=False), self._rates(NIC, by_domain=False)
+        self._at_domains = self._rates(NIC, by_domain=True)
 
-    def _at_gpus(self, counted: Bools) -> Floats:
-        bundles, gpus = self._cluster.wiring.bundles, self._cluster.gpus
-        ends = (bundles.source[counted], bundles.target[counted])
-        return np.array([sum_by(end, self._bundle_rate[counted], gpus)[:gpus] for end in ends])
+    def _rates(self, tier: int, by_domain: bool) -> Patched:
+        cluster, wiring, health = self._cluster, self._cluster.wiring, self._cluster.link_health
 
-    @cached_property
-    def _at_domains(self) -> Floats:
-        return np.array([sum_by(self._cluster.domain, rate, 0) for rate in self.nics])
+        def summed(links: Ints, share: Floats | float) -> Floats:
+            """Return what a `share` of the rate of these links comes to at each GPU or domain."""
+            bundle, rate = wiring.links.bundle[links], wiring.links.rate_bytes_per_s[links] * share
+            ends = wiring.bundles.source[bundle], wiring.bundles.target[bundle]
+            rates = [sum_by(end[end < cluster.gpus], rate[end < cluster.gpus], cluster.gpus) for end in ends]
+            return np.column_stack([sum_by(cluster.domain, r, 0) for r in rates] if by_domain else rates)
 
-    def phase_floor_s(self, phase: Phase) -> float:
+        healthy = wiring.shared(
+            ("rates", tier, by_domain), lambda: summed(np.flatnonzero(wiring.link_tier == tier), 1.0)
+        )
+        damaged = health.rows[wiring.link_tier[health.rows] == tier]
+        if not len(damaged):
+            return Patched(healthy)
+        lost = summed(damaged, 1 - health[damaged])
+        rows = np.flatnonzero(lost.any(axis=1))
+        left = healthy[rows] - lost[rows]
+        return Patched(healthy, rows, np.where(left > _ROUNDING * healthy[rows], left, 0.0))
+
+    def phase_bound_s(self, phase: Phase) -> float:
         """Return the seconds for each byte that this phase takes at least, however it is routed."""
-        floor_s = 0.0
-        gpu = np.arange(self._cluster.gpus)
-        for side, rates in ((gpu, self.scale_up + self.nics), (self._cluster.domain, self._at_domains)):
-            moved = np.zeros(rates.shape)
-            for leg in phase.legs:
-                moved += leg.times * np.array(leg.pattern.crossing(side))
-            floor_s = max(floor_s, float(ratio(moved, rates).max()))
-        return floor_s
+        gpus, gpu_bytes = _crossing(phase, None)
+        domains, domain_bytes = _crossing(phase, self._cluster.domain)
+        return max(
+            float(ratio(gpu_bytes, self.scale_up[gpus] + self.nics[gpus]).max(initial=0)),
+            float(ratio(domain_bytes, self._at_domains[domains]).max(initial=0)),
+        )
 
     def bound_s(self, collective: str, groups: Ints, *, relayed: bool, in_switch: bool) -> float:
         """Return the seconds for each byte that any algorithm needs on these groups of GPUs.
@@ -51,34 +60,46 @@ class BandwidthBounds:
         gpu, group = groups.ravel(), np.arange(groups.size) // ranks
         cell_group, domain, cell = distinct_pairs(group, cluster.domain[gpu])
         near, domains = np.bincount(cell), np.bincount(cell_group)[cell_group]
-        nics = self.nics[:, gpu] * (relayed or domains[cell] > 1)
-        own = nics + (self.scale_up if relayed else self._scale_up_among(gpu))[:, gpu] * (
-            relayed or near[cell] > 1
-        )
-        gateway = self._at_domains[:, domain] if relayed else np.array([sum_by(cell, n, 0) for n in nics])
+        nics = self.nics[gpu].T * (relayed or domains[cell] > 1)
+        scale_up = self.scale_up[gpu].T if relayed else self._scale_up_among(gpu) * (near[cell] > 1)
+        own = nics + scale_up
+        gateway = self._at_domains[domain].T if relayed else np.array([sum_by(cell, n, 0) for n in nics])
 
         is_root = np.arange(groups.size) % ranks == 0
         alone = np.full(groups.size, 1 / ranks)
-        floors = [
+        bounds = [
             ratio(_must_cross(collective, alone, is_root, ranks), own),
             ratio(_must_cross(collective, near / ranks, np.bincount(cell, is_root) > 0, ranks), gateway),
         ]
         if collective == "all-reduce":
             # Whatever the order, k parties send 2(k - 1) buffers in all, unless a switch adds for them.
-            floors.append(
+            bounds.append(
                 ratio(2 * (domains.astype(np.float64) - 1), sum_by(cell_group, gateway[0], 0)[cell_group])
             )
             if not in_switch:
-                floors.append(ratio(np.array(2.0 * (ranks - 1)), sum_by(group, own[0], 0)))
-        return max(float(floor.max()) for floor in floors)
+                bounds.append(ratio(np.array(2.0 * (ranks - 1)), sum_by(group, own[0], 0)))
+        return max(float(bound.max()) for bound in bounds)
 
     def _scale_up_among(self, gpus: Ints) -> Floats:
+        """Return [out, in] x GPUs of the scale-up rate. In a mesh, only links among these GPUs count."""
         wiring = self._cluster.wiring
         if not isinstance(wiring.scale_up, Mesh):
-            return self.scale_up
-        member = np.zeros(wiring.node_count, np.bool_)
-        member[gpus] = True
-        return self._at_gpus(member[wiring.bundles.source] & member[wiring.bundles.target])
+            return self.scale_up[gpus].T
+        bundles = wiring.scale_up_bundles(gpus)
+        links, place = wiring.links_of(bundles.ravel())
+        rate = wiring.links.rate_bytes_per_s[links] * self._cluster.link_health[links]
+        rate *= np.isin(wiring.bundles.target[bundles.ravel()], gpus)[place]
+        return np.tile(sum_by(place // bundles.shape[1], rate, len(gpus)), (2, 1))
+
+
+def _crossing(phase: Phase, side_of: Ints | None) -> tuple[Ints, Floats]:
+    """Return the sides that a phase touches, and rows of [out, in] of what it moves across each."""
+    if not phase.legs:
+        return np.zeros(0, np.int64), np.zeros((0, 2))
+    crossings = [leg.pattern.scaled(leg.times).crossing(side_of) for leg in phase.legs]
+    touched, leaves, enters = (np.concatenate(column) for column in zip(*crossings, strict=True))
+    sides, place = distinct(touched)
+    return sides, np.column_stack((sum_by(place, leaves, 0), sum_by(place, enters, 0)))
 
 
 def _must_cross(collective: str, inside: Floats, has_root: Bools, ranks: int) -> Floats:

@@ -8,7 +8,8 @@ import numpy as np
 
 from rackfabric.arrays import Floats, ratio, sum_by
 from rackfabric.engine.load import Efficiency, Load
-from rackfabric.routing.recorder import mixed
+from rackfabric.patched import Patched
+from rackfabric.routing.recorder import rehash
 
 Column = tuple[Load, Efficiency]
 
@@ -16,7 +17,7 @@ Column = tuple[Load, Efficiency]
 class Contention:
     """Columns on one set of resource capacities."""
 
-    def __init__(self, capacity: Floats) -> None:
+    def __init__(self, capacity: Patched) -> None:
         self.capacity = capacity
         self._number: dict[Column, int] = {}
         self._merged = 0  # how many of the known columns the tables below cover
@@ -42,7 +43,7 @@ class Contention:
             self._stalled.append(bool(np.isinf(busy).any()))
             busy_s.append(np.ones(len(busy)) if self._stalled[-1] else busy)
             level = np.rint(busy_s[-1] / busy_s[-1].max() * 2.0**40).astype(np.uint64)
-            mix[column[0].rows] += mixed(mixed(level, 0), number)
+            mix[column[0].rows] += rehash(rehash(level, 0), number)
         place = np.full(len(mix), -1)
         kept = self._kept = np.unique(mix, return_index=True)[1]
         place[kept] = np.arange(len(kept))

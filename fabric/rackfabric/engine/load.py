@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, ratio
+from rackfabric.arrays import Bools, Floats, Ints, ratio
 from rackfabric.collectives.schedule import Phase
 from rackfabric.routing.loads import all_listed, flow_loads, summed_loads
-from rackfabric.routing.resources import NETWORKS, RESOURCE_TIERS
+from rackfabric.routing.recorder import LoadRecorder
+from rackfabric.routing.resources import NETWORK_OF_TIER, NETWORKS, RESOURCE_TIERS
 from rackfabric.routing.router import Router
 from rackfabric.traffic import Pairs, ThroughSwitch
 
@@ -48,29 +49,28 @@ class Load:
         self.router, self.phase = router, phase
         self.wire_latency_s = np.zeros(2)  # of the longest hop inside a domain, and across
         self.relayed = self.estimated = False
-        total = np.zeros(router.resources.count)
+        total = LoadRecorder(router.resources.count)
         in_turn = []
         for leg in phase.legs:
             recorder = summed_loads(router, leg.pattern)
-            recorder.total *= leg.times
-            total += recorder.total
+            rows, amounts = recorder.loads()
+            total.add(rows, amounts * leg.times)
             self.wire_latency_s = np.maximum(self.wire_latency_s, recorder.latency_s[:, 0])
             self.relayed |= recorder.relayed
             self.estimated |= recorder.estimated
-            in_turn.append(self._busiest_s(recorder.total) * leg.depth)
-        self.rows: Ints = np.flatnonzero(total)
-        self.per_byte = total[self.rows]
-        self.network = router.resources.network[self.rows]
-        self._busy_s = self._busiest_s(total)
+            in_turn.append(self._busiest_s(rows, amounts * leg.times) * leg.depth)
+        self.rows, self.per_byte = total.loads()
+        self.network = NETWORK_OF_TIER[router.resources.tier[self.rows]]
+        self._busy_s = self._busiest_s(self.rows, self.per_byte)
         self._in_turn_s = np.array(in_turn).reshape(-1, len(NETWORKS))
         self._finish_s: dict[tuple[Efficiency, float], Floats] = {}
         self._bottlenecks: dict[Efficiency, Bottleneck] = {}
 
-    def _busiest_s(self, total: Floats) -> Floats:
+    def _busiest_s(self, rows: Ints, amounts: Floats) -> Floats:
         """Return how long the busiest resource of each network works at its raw rate."""
         resources = self.router.resources
-        busy_s = ratio(total, resources.capacity)
-        return np.array([busy_s.max(where=resources.network == k, initial=0.0) for k in range(len(NETWORKS))])
+        busy_s, network = ratio(amounts, resources.capacity[rows]), NETWORK_OF_TIER[resources.tier[rows]]
+        return np.array([busy_s.max(where=network == k, initial=0.0) for k in range(len(NETWORKS))])
 
     def paced_s(self, efficiency: Efficiency) -> float:
         """Return the seconds for each byte when everything moves in step."""
@@ -102,14 +102,15 @@ class Load:
 
         whole = flow_loads(self.router, self.pairs.source, self.pairs.target).columns()
         # A share too small to show in the summed loads has no row, and no effect.
-        place = np.full(whole.shape[0], -1, np.int32)
-        place[self.rows] = np.arange(len(self.rows))
-        row = place[whole.indices]
-        usage = csc_array(
-            (whole.data * (row >= 0), np.maximum(row, 0), whole.indptr), (len(self.rows), self.pairs.count)
-        )
+        row, known = self.places_of(whole.indices)
+        usage = csc_array((whole.data * known, row, whole.indptr), (len(self.rows), self.pairs.count))
         usage.eliminate_zeros()
         return usage
+
+    def places_of(self, resources: Ints) -> tuple[Ints, Bools]:
+        """Return where some resources stand in `rows`, and which of them are there at all."""
+        place = np.minimum(self.rows.searchsorted(resources), len(self.rows) - 1)
+        return place, self.rows[place] == resources
 
     def wire_entries(self, efficiency: Efficiency) -> Floats:
         """Return the entries of `flow_usage` in raw bytes."""
@@ -132,7 +133,7 @@ class Load:
 
     def utilization(self, efficiency: Efficiency) -> Floats:
         """Return the seconds that one byte keeps each of `rows` busy."""
-        return self.wire_bytes(efficiency) / self.router.resources.capacity[self.rows]
+        return ratio(self.wire_bytes(efficiency), self.router.resources.capacity[self.rows])
 
     def bottleneck(self, efficiency: Efficiency) -> Bottleneck:
         if efficiency not in self._bottlenecks:
@@ -144,7 +145,9 @@ class Load:
         """For each of `rows`, the weight that lets this phase's one column compete there like its flows."""
         flows = np.zeros(len(self.rows))
         for leg in self.phase.legs:
-            flows += summed_loads(self.router, leg.pattern.counted()).total[self.rows]
+            rows, counts = summed_loads(self.router, leg.pattern.counted()).loads()
+            place, known = self.places_of(rows)
+            flows[place[known]] += counts[known]
         return np.where(flows > 0, flows, 1.0) / self.per_byte
 
 

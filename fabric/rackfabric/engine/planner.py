@@ -72,7 +72,7 @@ class Planner:
         return Router(self.cluster)
 
     @cached_property
-    def cuts(self) -> BandwidthBounds:
+    def bounds(self) -> BandwidthBounds:
         return BandwidthBounds(self.cluster)
 
     @property
@@ -166,7 +166,7 @@ class Planner:
         best_efficiency = max(mode.efficiency.scale_up, mode.efficiency.scale_out)
         for phase in schedule.phases:
             if phase not in self._floors_s:
-                self._floors_s[phase] = self.cuts.phase_floor_s(phase)
+                self._floors_s[phase] = self.bounds.phase_bound_s(phase)
             floor_s += (
                 timing.software_latency_s(mode, phase) + size_bytes * self._floors_s[phase] / best_efficiency
             )
@@ -232,7 +232,7 @@ class Planner:
 
     def check_alive(self, gpus: Ints, ranks: Ints) -> None:
         """Raise NoAnswerError if any of these ranks is on a dead GPU."""
-        dead = np.unique(ranks[self.cluster.gpu_health[gpus[ranks]] == 0])
+        dead = np.unique(ranks[self.cluster.compute_health[gpus[ranks]] == 0])
         if len(dead):
             names = ", ".join(self.cluster.wiring.node_name(int(gpu)) for gpu in gpus[dead[:4]])
             raise NoAnswerError(

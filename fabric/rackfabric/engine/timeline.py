@@ -9,6 +9,7 @@ from rackfabric.arrays import Floats
 from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan
 from rackfabric.jobs.tasks import Job, Task
+from rackfabric.patched import Patched
 from rackfabric.traffic import Pairs
 
 
@@ -19,7 +20,7 @@ class Sent(NamedTuple):
     end_s: float
     load: Load
     size_bytes: Floats | float
-    capacity: Floats  # of every resource at the time
+    capacity: Patched  # of every resource at the time
 
 
 class PhaseRun(NamedTuple):

@@ -52,7 +52,7 @@ def link_bytes(
 
 def utilization(cluster: Cluster, carried_bytes: Floats, time_s: float) -> Floats:
     """Return the payload on each link as a share of what its raw rate, less any standing fault, allows."""
-    return ratio(carried_bytes, cluster.wiring.links.rate_bytes_per_s * cluster.link_health * time_s)
+    return ratio(carried_bytes, cluster.wiring.links.rate_bytes_per_s * cluster.link_health.whole() * time_s)
 
 
 def shared_bottleneck(timeline: Timeline, phase_run: PhaseRun) -> Bottleneck:
@@ -88,7 +88,7 @@ class OverTime:
 
 
 def over_time(cluster: Cluster, timeline: Timeline) -> OverTime:
-    tier, working = cluster.wiring.link_tier, cluster.link_health > 0
+    tier, working = cluster.wiring.link_tier, cluster.link_health.whole() > 0
     bins = int(np.clip(_LINK_SAMPLES // max(len(tier), 1), 8, 240))
     edges_s = np.linspace(0, timeline.end_s, bins + 1)
     spans_s = np.array([move[:2] for move in timeline.moved]).reshape(-1, 2)

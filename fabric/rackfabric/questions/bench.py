@@ -137,7 +137,7 @@ def sweep_sizes(
         progress.report("sizes", done, len(sizes_bytes))
         plan = planner.plan(Collective(collective, everyone, size_bytes, algorithm), gpus)
         if plan.relayed not in bounds_s:
-            bounds_s[plan.relayed] = planner.cuts.bound_s(
+            bounds_s[plan.relayed] = planner.bounds.bound_s(
                 collective, gpus[everyone], relayed=plan.relayed, in_switch=planner.in_switch
             )
         results.append(_result(planner.cluster.name, collective, len(gpus), plan, bounds_s[plan.relayed]))

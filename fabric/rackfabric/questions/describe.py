@@ -60,7 +60,7 @@ def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
     if parts is None and prices is not None:
         raise InputError("an imported graph has no bill of materials. Leave out the prices.")
     materials = bill_for(parts, read_prices(prices)) if parts else None
-    cuts, router = BandwidthBounds(cluster), Router(cluster)
+    bounds, router = BandwidthBounds(cluster), Router(cluster)
     switches = {nodes.role: len(nodes) for nodes in wiring.nodes[1:]}
     one_way = wiring.links.reverse >= np.arange(len(wiring.link_tier))
     cables = np.bincount(wiring.link_tier[one_way], minlength=len(TIERS))
@@ -69,9 +69,9 @@ def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
         topology=cluster.name,
         racks=cluster.racks,
         gpus=cluster.gpus,
-        hbm_bytes=hbm * int(np.count_nonzero(cluster.gpu_health)) if hbm else None,
-        scale_up_bytes_per_s=float(cuts.scale_up[0].sum()),
-        scale_out_bytes_per_s=float(cuts.nics[0].sum()),
+        hbm_bytes=hbm * int(np.count_nonzero(cluster.compute_health.whole())) if hbm else None,
+        scale_up_bytes_per_s=float(bounds.scale_up.whole()[:, 0].sum()),
+        scale_out_bytes_per_s=float(bounds.nics.whole()[:, 0].sum()),
         scale_up_switches=switches.get("switch", 0),
         scale_out_switches=sum(switches.values()) - switches.get("switch", 0),
         scale_out_tiers=tier_count(wiring.scale_out),
@@ -96,7 +96,7 @@ def _latency_s(router: Router, target: int) -> float | None:
 
 def _bisection(router: Router) -> float | None:
     cluster = router.cluster
-    gpus = np.flatnonzero(cluster.gpu_health)
+    gpus = np.flatnonzero(cluster.compute_health.whole())
     first = (
         cluster.wiring.gpus.owners[gpus] < cluster.racks // 2
         if cluster.racks > 1
@@ -105,13 +105,11 @@ def _bisection(router: Router) -> float | None:
     if first.all() or not first.any():
         return None
     try:
-        loads = summed_loads(
-            router, AllPairs.of(0, gpus, first.astype(np.float64), (~first).astype(np.float64))
-        ).total
+        halves = AllPairs.of(0, gpus, first.astype(np.float64), (~first).astype(np.float64))
+        rows, loads = summed_loads(router, halves).loads()
     except CutError:
         return None
-    used = np.flatnonzero(loads)
-    return float(first.sum() * (~first).sum() / (loads[used] / router.resources.capacity[used]).max())
+    return float(first.sum() * (~first).sum() / (loads / router.resources.capacity[rows]).max())
 
 
 def pair_map(cluster: Cluster, gpus: Ints) -> tuple[Floats, Floats]:
@@ -132,7 +130,7 @@ def pair_map(cluster: Cluster, gpus: Ints) -> tuple[Floats, Floats]:
             usage.data / router.resources.capacity[usage.indices], usage.indptr[:-1]
         )
 
-    alive = np.flatnonzero(cluster.gpu_health[gpus])
+    alive = np.flatnonzero(cluster.compute_health[gpus])
     for row in alive.tolist() if len(alive) > 1 else []:
         fill(row, alive[alive != row])
     return latency_s, rate

@@ -3,8 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from rackfabric.collectives.catalog import bus_factor
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
@@ -125,7 +123,7 @@ def _step(
     algbw = size_bytes / time_s if time_s else 0.0
     if isinstance(work, Collective) and work not in bounds_s:
         groups = job.job.gpus[work.groups]
-        bounds_s[work] = size_bytes * planner.cuts.bound_s(
+        bounds_s[work] = size_bytes * planner.bounds.bound_s(
             work.name, groups, relayed=plan.relayed, in_switch=planner.in_switch
         )
     delay_s = time_s - plan.time_s
@@ -155,9 +153,5 @@ def _step(
 
 def _bytes_sent(work: Exchange) -> float:
     pattern = work.pattern
-    sent = (
-        pattern.amount
-        if isinstance(pattern, Pairs)
-        else pattern.crossing(np.arange(pattern.member.max() + 1))[0]
-    )
+    sent = pattern.amount if isinstance(pattern, Pairs) else pattern.crossing().leaves
     return float(sent.sum()) * work.scale_bytes * work.repeat

@@ -80,11 +80,12 @@ def _relay_to_gpus_without_nics(
         return group.member, group.sends, group.receives, 0.0
     target = group.member[no_nic]
     senders = group.member[group.sends > 0]
-    other = senders[np.argmax(router.domain[senders] != router.domain[senders[0]])]
-    source = np.where(domain[no_nic] == router.domain[senders[0]], other, senders[0])
+    sender_domain = router.domain[senders]
+    other = senders[np.argmax(sender_domain != sender_domain[0])]
+    source = np.where(domain[no_nic] == sender_domain[0], other, senders[0])
     router.check_relaying(source, target)
     incoming = Transfers(source, target, (group.receives * from_others)[no_nic], np.flatnonzero(no_nic))
-    pieces, via = router.hand_over(incoming, recorder)
+    pieces, via = router.relay_at_receiver(incoming, recorder)
     gpu, place = distinct(np.concatenate((group.member, via)))
     receives = np.concatenate((group.receives * ~no_nic, pieces.amount / from_others[pieces.flow]))
     sends = sum_by(place[: len(domain)], group.sends, len(gpu))
@@ -108,8 +109,8 @@ def _lane_width(router: Router, nics: ClosFabric, example: Ints, lane: int) -> F
         onward = onward[kind][:, kind]
     np.fill_diagonal(onward, np.inf)
     width = onward[leaf][:, leaf]
-    np.minimum(width, nics.up[example, lane][:, None], out=width)
-    np.minimum(width, nics.down[example, lane], out=width)
+    np.minimum(width, nics.up[example][:, lane, None], out=width)
+    np.minimum(width, nics.down[example][:, lane], out=width)
     return width * (rail[:, None] == rail) if rail.any() else width
 
 
@@ -123,8 +124,10 @@ def _route_direct(router: Router, members: _Members, extra_s: float, batch: Spin
     cells_in = np.bincount(domain)
     i, nth = expand(cells_in[domain])
     j = offsets(cells_in)[domain[i]] + nth
-    at_home = kind[i] * kinds + kind[j]
-    traffic = _less(np.outer(sends, receives), sum_by(at_home, cell_sends[i] * cell_receives[j], kinds**2))
+    same_domain = kind[i] * kinds + kind[j]
+    traffic = _difference(
+        np.outer(sends, receives), sum_by(same_domain, cell_sends[i] * cell_receives[j], kinds**2)
+    )
 
     total = np.zeros((kinds, kinds))
     for lane in range(nics.lanes):
@@ -134,9 +137,13 @@ def _route_direct(router: Router, members: _Members, extra_s: float, batch: Spin
     for lane in range(nics.lanes):
         progress.report("routing", nics.lanes + 2 * lane, 3 * nics.lanes)
         share = ratio(_lane_width(router, nics, members.example, lane), total)
-        home_share = share.ravel()[at_home]
-        up[:, lane] = _less((share @ receives)[kind], sum_by(i, home_share * cell_receives[j], len(kind)))
-        down[:, lane] = _less((sends @ share)[kind], sum_by(j, home_share * cell_sends[i], len(kind)))
+        same_domain_share = share.ravel()[same_domain]
+        up[:, lane] = _difference(
+            (share @ receives)[kind], sum_by(i, same_domain_share * cell_receives[j], len(kind))
+        )
+        down[:, lane] = _difference(
+            (sends @ share)[kind], sum_by(j, same_domain_share * cell_sends[i], len(kind))
+        )
         share *= traffic
         leaves, leaf = distinct(nics.stage.upper[members.example, lane])
         between = sum_by((leaf[:, None] * len(leaves) + leaf).ravel(), share.ravel(), len(leaves) ** 2)
@@ -149,7 +156,8 @@ def _route_direct(router: Router, members: _Members, extra_s: float, batch: Spin
     return cut
 
 
-def _less(whole: Floats, part: Floats) -> Floats:
+def _difference(whole: Floats, part: Floats) -> Floats:
+    """Return `whole - part`, with exactly 0 where only rounding error is left."""
     rest = whole - part.reshape(whole.shape)
     rest[rest <= _ROUNDING * whole] = 0
     return rest
@@ -161,14 +169,14 @@ def _route_relayed(
     """Send what one domain's members cannot deliver through those of its GPUs that can."""
     nics, recorder, home = batch.nics, batch.recorder, members.domain == domain
     senders = members.gpu[home]
-    abroad = sum_by(members.kind, members.receives * ~home, len(members.example))
-    stranded = cut[members.kind[home]] * members.sends[home][:, None] * (abroad > 0)
+    elsewhere = sum_by(members.kind, members.receives * ~home, len(members.example))
+    stranded = cut[members.kind[home]] * members.sends[home][:, None] * (elsewhere > 0)
     wanted = np.flatnonzero(stranded.any(axis=0))
     if not len(wanted):
         return
     stranded, example = stranded[:, wanted], members.example[wanted]
-    an_addressee = members.gpu[~home & (members.kind == wanted[0])][:1]
-    router.check_relaying(senders[stranded[:, 0] > 0][:1], an_addressee)
+    a_receiver = members.gpu[~home & (members.kind == wanted[0])][:1]
+    router.check_relaying(senders[stranded[:, 0] > 0][:1], a_receiver)
     recorder.relayed = True
 
     relays = router.relays[domain][router.relays[domain] >= 0]
@@ -180,11 +188,11 @@ def _route_relayed(
 
     by_relay = np.zeros((len(wanted), len(relays)))
     by_relay[column, relay] = share.sum(axis=1)
-    first_leg = (stranded * abroad[wanted]) @ by_relay
+    first_leg = (stranded * elsewhere[wanted]) @ by_relay
     router.route_inside(Transfers.of(Pairs.of(senders[:, None], relays, first_leg)), recorder)
 
     each_receives = share * stranded.sum(axis=0)[column][:, None]
-    flow = each_receives * abroad[wanted[column]][:, None]
+    flow = each_receives * elsewhere[wanted[column]][:, None]
     nics.load_members(relays[relay], flow, np.zeros(1), recorder)
     by_kind = np.zeros((len(members.example), nics.lanes))
     np.add.at(by_kind, wanted[column], each_receives)

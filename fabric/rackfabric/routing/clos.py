@@ -7,9 +7,10 @@ Clos that is the maximum flow. Nodes with the same surviving links are of one ki
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct_pairs, distinct_rows, ratio, slices, sum_by
+from rackfabric.arrays import Floats, Ints, distinct, distinct_pairs, distinct_rows, ratio, slices, sum_by
+from rackfabric.patched import Patched
 from rackfabric.routing.fabric import Fabric
-from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, drawn, mixed
+from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, rehash, uniform
 from rackfabric.routing.resources import Resources
 from rackfabric.topology.wiring import Stage
 from rackfabric.traffic import Pairs
@@ -17,6 +18,7 @@ from rackfabric.traffic import Pairs
 _PAIRS_AT_ONCE = 1 << 18
 _ENTRIES_AT_ONCE = 1 << 21
 _MOST_REMEMBERED_KINDS = 6_000  # their table of widths takes 288 MB
+_TABLE_ENTRIES_FOR_A_PAIR = 256  # a table of widths any larger is not worth making for a question
 
 
 class ClosFabric:
@@ -27,18 +29,42 @@ class ClosFabric:
         self.first_up = stage.first_bundle
         self.first_down = stage.first_bundle + stage.upper.size
         self.lanes = stage.upper.shape[1]
-        self.up, self.down = (
-            resources.weight[first : first + stage.upper.size].reshape(stage.upper.shape)
-            for first in (self.first_up, self.first_down)
-        )
-        # Cables fail whole, so the links down tell no more than the links up.
-        self._example, self.kind = distinct_rows(np.column_stack((self.up, stage.upper[:, 0])))
+        self.up, self.down = self._lane_weights(self.first_up), self._lane_weights(self.first_down)
+        self._example, self.kind = self._kinds()
         self._widths: Floats | None = None
 
-    def lane_widths(self, source: Ints, target: Ints, lanes: slice = slice(None)) -> Floats:
+    def _lane_weights(self, first_bundle: int) -> Patched:
+        """Return nodes x lanes of the weights of one direction's bundles."""
+        weight, upper = self._resources.weight, self.stage.upper
+        healthy = weight.base[first_bundle : first_bundle + upper.size].reshape(upper.shape)
+        changed = weight.rows - first_bundle
+        nodes = distinct(changed[(changed >= 0) & (changed < upper.size)] // self.lanes)[0]
+        return Patched(healthy, nodes, weight[self._bundles(first_bundle, nodes)])
+
+    def _bundles(self, first_bundle: int, nodes: Ints) -> Ints:
+        bundles: Ints = first_bundle + nodes[:, None] * self.lanes + np.arange(self.lanes)
+        return bundles
+
+    def _kinds(self) -> tuple[Ints, Patched]:
+        """Return one node of each kind, and every node's kind. Damaged nodes get kinds of their own."""
+        # Cables fail whole, so the links down tell no more than the links up.
+        up, first_above, cluster = self.up, self.stage.upper[:, 0], self._resources.cluster
+        example, healthy = cluster.wiring.shared(
+            ("kinds", self.first_up, cluster.settings.routing),
+            lambda: distinct_rows(np.column_stack((up.base, first_above))),
+        )
+        if not len(up.rows):
+            return example, Patched(healthy)
+        new_examples, new_kind = distinct_rows(np.column_stack((up.values, first_above[up.rows])))
+        kind = Patched(healthy, up.rows, len(example) + new_kind)
+        example = np.zeros(len(example) + len(new_examples), np.int32)
+        example[kind.whole()] = np.arange(len(kind))
+        return example, kind
+
+    def lane_widths(self, source: Ints, target: Ints) -> Floats:
         """Return pairs x lanes of weights; `source` and `target` count from the first lower node."""
-        widths = np.minimum(self.up[source, lanes], self.down[target, lanes])
-        enters, leaves = self.stage.upper[source, lanes], self.stage.upper[target, lanes]
+        widths: Floats = np.minimum(self.up[source], self.down[target])
+        enters, leaves = self.stage.upper[source], self.stage.upper[target]
         apart = enters != leaves
         if apart.any():
             onward = self.above.width(enters[apart], leaves[apart]) if self.above else 0.0
@@ -59,7 +85,8 @@ class ClosFabric:
     def width(self, source: Ints, target: Ints) -> Floats:
         first, second = self.kind_of(source), self.kind_of(target)
         kinds = len(self._example)
-        if kinds > _MOST_REMEMBERED_KINDS:
+        few_pairs = self._widths is None and len(source) * _TABLE_ENTRIES_FOR_A_PAIR < kinds * kinds
+        if few_pairs or kinds > _MOST_REMEMBERED_KINDS:
             first, second, place = distinct_pairs(first, second)
             return np.asarray(self._kind_widths(first, second).sum(axis=1))[place]
         if self._widths is None:
@@ -98,16 +125,16 @@ class ClosFabric:
             if (
                 recorder.summed
                 and len(row) >= len(self.up)
-                and max(len(row) * self.lanes / 32, self.up.size) > 2**15
+                and max(len(row) * self.lanes / 32, self.stage.upper.size) > 2**15
             ):
                 from scipy.sparse import coo_array
 
                 # A sparse product never writes out transfers x lanes, and is about ten times faster. Small
                 # clusters do without, since importing SciPy would take longer than all their routing.
                 sent = coo_array((transfers.amount, (row, place)), shape=(len(self.up), len(shares)))
-                recorder.add_run(first, np.asarray(sent @ shares))
+                recorder.total[first : first + self.stage.upper.size] += np.asarray(sent @ shares).ravel()
             else:
-                bundles = first + row[:, None] * self.lanes + np.arange(self.lanes)
+                bundles = self._bundles(first, row)
                 recorder.add(bundles, shares[place] * transfers.amount[:, None], transfers.flow[:, None])
 
     def spread(self, transfers: Transfers, recorder: LoadRecorder) -> None:
@@ -142,21 +169,21 @@ class ClosFabric:
                 onward, index, lane = self._onward(transfers[part], shares, enters, leaves, place)
                 onward = Transfers(onward.source, onward.target, onward.amount / paths, onward.flow)
                 for path in range(paths):
-                    self.above.pin(onward, mixed(hashes[part][index], lane * paths + path), recorder)
+                    self.above.pin(onward, rehash(hashes[part][index], lane * paths + path), recorder)
 
     def pin(self, transfers: Transfers, hashes: Hashes, recorder: LoadRecorder) -> None:
         for part in slices(len(transfers), _PAIRS_AT_ONCE):
-            some, salted = transfers[part], mixed(hashes[part], self.first_up)
+            some, salted = transfers[part], rehash(hashes[part], self.first_up)
             shares, enters, leaves, place = self._shares(some)
             steps = np.cumsum(shares, axis=1)
             steps = steps / steps[:, -1:] + np.arange(len(steps))[:, None]
-            lane = np.searchsorted(steps.ravel(), place + drawn(salted), side="right") - place * self.lanes
+            lane = np.searchsorted(steps.ravel(), place + uniform(salted), side="right") - place * self.lanes
             for salt, (first, end) in enumerate(
                 ((self.first_up, some.source), (self.first_down, some.target))
             ):
                 bundle = first + (end - self.stage.first_lower) * self.lanes + lane
                 recorder.add(
-                    self._resources.pick_link(bundle, drawn(mixed(salted, salt))), some.amount, some.flow
+                    self._resources.pick_link(bundle, uniform(rehash(salted, salt))), some.amount, some.flow
                 )
             if self.above is not None:
                 source, target = enters[place, lane], leaves[place, lane]
@@ -164,9 +191,8 @@ class ClosFabric:
 
     def load_members(self, gpus: Ints, up: Floats, down: Floats, recorder: LoadRecorder) -> None:
         """Add summed loads, members x lanes, to the links of some lower nodes."""
-        bundles = gpus[:, None] * self.lanes + np.arange(self.lanes)
-        recorder.add(self.first_up + bundles, up, np.zeros(1, np.int8))
-        recorder.add(self.first_down + bundles, down, np.zeros(1, np.int8))
+        recorder.add(self._bundles(self.first_up, gpus), up)
+        recorder.add(self._bundles(self.first_down, gpus), down)
 
     def common_shares(self, group: Ints, gpus: Ints) -> Floats:
         """Return each member's lane shares when a whole group must use the lanes alike; 0 if none works."""

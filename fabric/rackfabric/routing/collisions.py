@@ -15,11 +15,11 @@ from rackfabric.traffic import AllPairs
 _SAMPLED_PAIRS = 256
 
 
-def scatter_as_hashing_would(router: Router, pattern: AllPairs, paths: int, recorder: LoadRecorder) -> None:
+def estimate_collisions(router: Router, pattern: AllPairs, paths: int, recorder: LoadRecorder) -> None:
     """Replace the even load of each link between switches by a seeded draw. A pair has so many `paths`."""
     resources, wiring = router.resources, router.cluster.wiring
     links = np.flatnonzero(wiring.link_tier > NIC)
-    even = recorder.total[wiring.links.bundle[links]] * resources.link_share[links]
+    even = recorder.total[wiring.links.bundle[links]] * resources.link_share(links)
     if not even.any():
         return
     random = np.random.default_rng(router.cluster.seed)

@@ -3,13 +3,17 @@
 from typing import Protocol
 
 from rackfabric.arrays import Floats, Ints
-from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, drawn
+from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, uniform
 from rackfabric.routing.resources import Resources
 from rackfabric.topology.wiring import Mesh
 
 
 class Fabric(Protocol):
-    """Ways between nodes. Only pairs with a width above 0 may be spread or pinned."""
+    """The paths between the nodes of one network.
+
+    A pair's width is the routing weight that its paths can carry together. Only pairs with a width above
+    0 may be spread or pinned.
+    """
 
     def width(self, source: Ints, target: Ints) -> Floats:
         """Return the weight that the fabric can carry between each pair; 0 if it is cut."""
@@ -46,5 +50,5 @@ class MeshFabric:
         recorder.add(self._bundle(transfers.source, transfers.target), transfers.amount, transfers.flow)
 
     def pin(self, transfers: Transfers, hashes: Hashes, recorder: LoadRecorder) -> None:
-        link = self._resources.pick_link(self._bundle(transfers.source, transfers.target), drawn(hashes))
+        link = self._resources.pick_link(self._bundle(transfers.source, transfers.target), uniform(hashes))
         recorder.add(link, transfers.amount, transfers.flow)

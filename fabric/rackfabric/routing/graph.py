@@ -9,14 +9,14 @@ import numpy as np
 from rackfabric import progress
 from rackfabric.arrays import Floats, Ints, offsets
 from rackfabric.routing import graph_loops
-from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, drawn, mixed
+from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, rehash, uniform
 from rackfabric.routing.resources import Resources
 from rackfabric.topology.wiring import Graph
 
-_SURVEY_MEMORY_BYTES = 256e6
+_PATHS_MEMORY_BYTES = 256e6
 
 
-class _Survey(NamedTuple):
+class _ShortestPaths(NamedTuple):
     order: Ints  # nodes that reach the destination, nearest first
     share: Floats  # of what a node forwards, for each of its bundles
     width: Floats
@@ -24,7 +24,7 @@ class _Survey(NamedTuple):
 
 
 class GraphFabric:
-    """A `Fabric` between any two nodes of one copy of a web."""
+    """A `Fabric` between any two nodes of one copy of a graph."""
 
     def __init__(self, graph: Graph, resources: Resources) -> None:
         self._graph, self._resources = graph, resources
@@ -40,17 +40,18 @@ class GraphFabric:
         # Rows are filled on demand, and a page of zeros that is never written takes no memory.
         self._measures = np.zeros((2, graph.copies * graph.nodes, graph.nodes))
         self._measured = np.zeros(graph.copies * graph.nodes, np.bool_)
-        self._survey = lru_cache(int(_SURVEY_MEMORY_BYTES / (8 * graph.bundles + 24 * graph.nodes)))(
-            self._surveyed
+        self._paths_to = lru_cache(int(_PATHS_MEMORY_BYTES / (8 * graph.bundles + 24 * graph.nodes)))(
+            self._find_paths_to
         )
 
     def _first_bundle(self, target: int) -> int:
         return self._graph.first_bundle + target // self._graph.nodes * self._graph.bundles
 
-    def _surveyed(self, target: int) -> _Survey:
-        weight = self._resources.weight[self._first_bundle(target) :][: self._graph.bundles]
-        return _Survey(
-            *graph_loops.survey(
+    def _find_paths_to(self, target: int) -> _ShortestPaths:
+        first = self._first_bundle(target)
+        weight = self._resources.weight[first : first + self._graph.bundles]
+        return _ShortestPaths(
+            *graph_loops.shortest_paths(
                 target % self._graph.nodes,
                 self._first_out,
                 self._first_in,
@@ -67,7 +68,7 @@ class GraphFabric:
         new = np.unique(target[~self._measured[target]])
         for done, node in enumerate(new.tolist()):
             progress.report("finding paths", done, len(new))
-            self._measures[:, node] = self._survey(node)[2:]
+            self._measures[:, node] = self._paths_to(node)[2:]
             self._measured[node] = True
         measures: Floats = self._measures[which]
         return measures[target, source % self._graph.nodes]
@@ -78,8 +79,8 @@ class GraphFabric:
     def latency_s(self, source: Ints, target: Ints) -> Floats:
         return self._measure(1, source, target)
 
-    def _by_target(self, transfers: Transfers) -> Iterator[tuple[_Survey, int, Ints, Ints]]:
-        """Yield each destination's survey, its copy's first bundle, its transfers and their sources."""
+    def _by_target(self, transfers: Transfers) -> Iterator[tuple[_ShortestPaths, int, Ints, Ints]]:
+        """For each destination, yield its paths, its copy's first bundle, its transfers and sources."""
         order = np.argsort(transfers.target, kind="stable")
         targets, first = np.unique(transfers.target[order] - self._graph.first_node, return_index=True)
         source = (transfers.source.astype(np.int64) - self._graph.first_node) % self._graph.nodes
@@ -87,25 +88,25 @@ class GraphFabric:
             zip(targets.tolist(), np.split(order, first[1:]), strict=False)
         ):
             progress.report("routing", done, len(targets))
-            yield self._survey(target), self._first_bundle(target), index, source[index]
+            yield self._paths_to(target), self._first_bundle(target), index, source[index]
 
     def spread(self, transfers: Transfers, recorder: LoadRecorder) -> None:
-        for survey, first, index, source in self._by_target(transfers):
+        for paths, first, index, source in self._by_target(transfers):
             amount = transfers.amount[index]
             # Summed loads need one pass from all sources at once; columns need one for each.
             runs = np.array([0, len(index)]) if recorder.summed else np.arange(len(index) + 1)
             run, bundle, load = graph_loops.push(
-                survey.order, survey.share, self._first_out, self._target, source, amount, runs
+                paths.order, paths.share, self._first_out, self._target, source, amount, runs
             )
             recorder.add(first + bundle, load, transfers.flow[index[run]])
 
     def pin(self, transfers: Transfers, hashes: Hashes, recorder: LoadRecorder) -> None:
-        for survey, first, index, node in self._by_target(transfers):
+        for paths, first, index, node in self._by_target(transfers):
             salted = hashes[index]
             while len(index):
-                salted = mixed(salted, node)
-                bundle = graph_loops.choose(survey.share, self._first_out, node, drawn(salted))
-                link = self._resources.pick_link(first + bundle, drawn(mixed(salted, self._graph.nodes)))
+                salted = rehash(salted, node)
+                bundle = graph_loops.choose(paths.share, self._first_out, node, uniform(salted))
+                link = self._resources.pick_link(first + bundle, uniform(rehash(salted, self._graph.nodes)))
                 recorder.add(link, transfers.amount[index], transfers.flow[index])
-                under_way = self._target[bundle] != survey.order[0]
+                under_way = self._target[bundle] != paths.order[0]
                 index, salted, node = index[under_way], salted[under_way], self._target[bundle[under_way]]

@@ -7,7 +7,7 @@ from rackfabric.compiled import compiled
 
 
 @compiled
-def survey(
+def shortest_paths(
     goal: int,
     first_out: Ints,
     first_in: Ints,

@@ -4,9 +4,10 @@ import numpy as np
 
 from rackfabric import limits, progress
 from rackfabric.arrays import Ints, distinct_pairs, offsets, ratio, sum_by
+from rackfabric.patched import Patched
 from rackfabric.routing.across import route_groups_across
 from rackfabric.routing.clos import ClosFabric
-from rackfabric.routing.collisions import scatter_as_hashing_would
+from rackfabric.routing.collisions import estimate_collisions
 from rackfabric.routing.recorder import LoadRecorder, Transfers
 from rackfabric.routing.router import CutError, Router
 from rackfabric.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
@@ -29,8 +30,8 @@ def summed_loads(router: Router, pattern: Pattern) -> LoadRecorder:
             router.route(Transfers.of(pairs), recorder)
     if router.cluster.settings.gpu.hbm_rate:
         # A byte is read from HBM once to be sent, and written once on arrival.
-        sent, received = pattern.crossing(np.arange(router.cluster.gpus))
-        recorder.add_run(router.resources.first_hbm, sent + received)
+        gpus, sent, received = pattern.crossing()
+        recorder.add(router.resources.first_hbm + gpus, sent + received)
     return recorder
 
 
@@ -51,14 +52,14 @@ def _all_pairs(router: Router, pattern: AllPairs, recorder: LoadRecorder) -> Non
     recorder.estimated = router.policy.scale_out == "ecmp" and across * paths > limits.MAX_HASHED_PATHS
     if across:
         _all_pairs_across(router, pattern, recorder)
-    if across and router.domain is not router.cluster.domain:
+    if across and len(router.domain.rows):
         recorder.relayed |= cells.count < _cells(pattern, router.cluster.domain).count
     _all_pairs_inside(router, cells, recorder)
     if recorder.estimated:
-        scatter_as_hashing_would(router, pattern, paths, recorder)
+        estimate_collisions(router, pattern, paths, recorder)
 
 
-def _cells(pattern: AllPairs, domain: Ints) -> AllPairs:
+def _cells(pattern: AllPairs, domain: Ints | Patched) -> AllPairs:
     """Return the part of a pattern that stays inside domains."""
     cell = distinct_pairs(pattern.group, domain[pattern.member])[2]
     order = np.argsort(cell, kind="stable")
@@ -78,7 +79,7 @@ def _all_pairs_inside(router: Router, cells: AllPairs, recorder: LoadRecorder) -
         received = cells.receives * (sum_by(cells.group, cells.sends, 0)[cells.group] - cells.sends)
         fabric.load_members(cells.member, share * sent[:, None], share * received[:, None], recorder)
         if sent[alike].any():
-            recorder.took(cells.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
+            recorder.add_latency(cells.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
         cells = cells.only(np.flatnonzero(~alike))
     for pairs in cells.listed():
         router.route_inside(Transfers.of(pairs), recorder)
@@ -113,7 +114,7 @@ def _through_switches(router: Router, pattern: ThroughSwitch, recorder: LoadReco
     fabric.load_members(
         pattern.member, share * pattern.sends[:, None], share * pattern.receives[:, None], recorder
     )
-    recorder.took(pattern.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
+    recorder.add_latency(pattern.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
 
 
 def all_listed(pattern: Pairs | AllPairs) -> Pairs:

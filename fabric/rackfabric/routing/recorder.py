@@ -1,4 +1,4 @@
-"""Transfers on their way through a router, and the ledger in which their loads are written."""
+"""Transfers on their way through a router, and the recorder of the loads that they put on resources."""
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rackfabric.arrays import Bools, Floats, Ints
+from rackfabric.arrays import Bools, Floats, Ints, sum_by_key
 from rackfabric.traffic import Pairs
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
 Hashes = NDArray[np.uint64]
+# Loads are listed until there is one for this many resources. From then on an array of all is quicker.
+_LISTED_BELOW_ONE_IN = 16
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ class LoadRecorder:
 
     def __init__(self, resources: int, flows: int | None = None) -> None:
         self.summed = flows is None
-        self.total = np.zeros(resources if flows is None else 0)
+        self._total: Floats | None = None
+        self._listed = 0
         # The longest way of each flow that stays on scale-up, and of each that does not.
         self.latency_s = np.zeros((2, flows or 1))
         self.relayed = False
@@ -59,20 +62,35 @@ class LoadRecorder:
         self._shape = (resources, flows or 0)
         self._entries: list[tuple[Ints, Ints, Floats]] = []
 
-    def add(self, resource: Ints, amount: Floats, flow: Ints) -> None:
+    def add(self, resource: Ints, amount: Floats, flow: Ints | int = 0) -> None:
         """Add loads; the three arrays are broadcast together."""
         resource, amount, flow = np.broadcast_arrays(resource, amount, flow)
-        if self.summed:
+        self._listed += amount.size
+        if self.summed and (self._total is not None or self._listed * _LISTED_BELOW_ONE_IN > self._shape[0]):
             np.add.at(self.total, resource.ravel(), amount.ravel())
         else:
             used = amount > 0
             self._entries.append((resource[used].astype(np.int32), flow[used].astype(np.int32), amount[used]))
 
-    def add_run(self, first: int, amounts: Floats) -> None:
-        """Add summed loads to consecutive resources."""
-        self.total[first : first + amounts.size] += amounts.ravel()
+    @property
+    def total(self) -> Floats:
+        """The summed load on every resource of the cluster, which may be written to."""
+        if self._total is None:
+            rows, amounts = self.loads()
+            self._total = np.zeros(self._shape[0])
+            self._total[rows] = amounts
+        return self._total
 
-    def took(self, flow: Ints, latency_s: Floats, *, scale_out: bool) -> None:
+    def loads(self) -> tuple[Ints, Floats]:
+        """Return the resources that carry something, in ascending order, and the summed load on each."""
+        if self._total is not None:
+            rows = np.flatnonzero(self._total)
+            return rows, self._total[rows]
+        resources = np.concatenate([np.zeros(0, np.int64), *(entry[0] for entry in self._entries)])
+        return sum_by_key(resources, np.concatenate([np.zeros(0), *(entry[2] for entry in self._entries)]))
+
+    def add_latency(self, flow: Ints, latency_s: Floats, *, scale_out: bool) -> None:
+        """Note the latency of a path that each flow takes. The longest is kept."""
         row = self.latency_s[int(scale_out)]
         if self.summed:
             row[0] = latency_s.max(initial=row[0])
@@ -90,7 +108,7 @@ class LoadRecorder:
         return csc_array((amount, (resource, flow)), shape=self._shape)
 
 
-def mixed(hashes: Hashes, salt: Ints | int) -> Hashes:
+def rehash(hashes: Hashes, salt: Ints | int) -> Hashes:
     """Return new hashes that depend on `salt` too, by the finalizer of SplitMix64."""
     x: Hashes = (hashes ^ np.asarray(salt).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -98,6 +116,6 @@ def mixed(hashes: Hashes, salt: Ints | int) -> Hashes:
     return x ^ (x >> np.uint64(31))
 
 
-def drawn(hashes: Hashes) -> Floats:
+def uniform(hashes: Hashes) -> Floats:
     """Return a number in [0, 1) for each hash, of 32 bits so that adding a row number is exact."""
     return (hashes >> np.uint64(32)) / 2.0**32

@@ -1,74 +1,107 @@
-"""What flows compete for, and how it maps back to links.
+"""What flows and kernels compete for, and how it maps back to links.
 
-A resource is a bundle of parallel links, a GPU's HBM or, only where a policy pins flows, a single link.
-Striped traffic loads the links of a bundle in fixed shares, so the bundle can stand for its tightest link.
+A resource is a bundle of parallel links, a GPU's HBM, a GPU's time for kernels or, only where a policy
+pins flows, a single link. Striped traffic loads the links of a bundle in fixed shares, so the bundle can
+stand for its tightest link.
 """
 
+from dataclasses import replace
 from functools import cached_property
+from importlib import import_module
+from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Bools, Floats, Ints, offsets, ratio, sum_by
+from rackfabric.arrays import Bools, Floats, Ints, distinct, ratio, sum_by
+from rackfabric.patched import Patched
 from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.settings import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
 from rackfabric.topology.wiring import SCALE_UP, TIERS
 
-RESOURCE_TIERS = (*TIERS, "hbm")
-HBM = len(TIERS)
+RESOURCE_TIERS = (*TIERS, "hbm", "compute")
+HBM, COMPUTE = len(TIERS), len(TIERS) + 1
 NETWORKS = ("scale-up", "scale-out", "hbm")
-_NETWORK_OF_TIER = np.array([0, *[1] * (len(TIERS) - 1), 2], np.int8)
+NETWORK_OF_TIER = np.array([0, *[1] * (len(TIERS) - 1), 2], np.int8)
+
+
+class _Healthy(NamedTuple):
+    weight: Floats  # of each bundle
+    capacity: Floats  # of each resource
+    tier: Ints
 
 
 class Resources:
-    """The resources of a cluster in one state of repair: bundles, then HBM, then perhaps links."""
+    """The resources of a cluster under one set of faults: bundles, HBM, compute, then perhaps links.
+
+    The healthy cluster's tables are built once. A set of faults adds only the rows that it changes.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.wiring = wiring = cluster.wiring
         routing = cluster.settings.routing
         self.first_hbm = len(wiring.bundles.source)
-        self.first_link = self.first_hbm + cluster.gpus
+        self.first_compute = self.first_hbm + cluster.gpus
+        self.first_link = self.first_compute + cluster.gpus
         self.has_links = routing.scale_up == "hashed" or routing.scale_out == "ecmp"
         self.count = self.first_link + self.has_links * len(wiring.links.bundle)
+        self.hbm_bytes_per_s = cluster.settings.gpu.hbm_rate or 0.0
 
-        # Policies that are blind to a slow link weigh every working link the same.
-        by_capacity = np.where(
-            wiring.link_tier == SCALE_UP, routing.scale_up == "topology-aware", routing.scale_out == "spray"
-        )
-        health = cluster.link_health
-        link_weight = np.where(by_capacity, wiring.links.rate_bytes_per_s * health, health > 0)
-        self.weight = sum_by(wiring.links.bundle, link_weight, self.first_hbm)
-        self.link_share = ratio(link_weight, self.weight[wiring.links.bundle])
+        self._healthy = wiring.shared(("resources", routing, self.hbm_bytes_per_s), self._healthy_tables)
+        self.tier = self._healthy.tier
+        self._damaged = _damaged_bundles(cluster)
+        links, place = wiring.links_of(self._damaged)
+        weights = sum_by(place, _link_weights(cluster, links), len(self._damaged))
+        self.weight = Patched(self._healthy.weight, self._damaged, weights)
+
+    def _healthy_tables(self) -> _Healthy:
+        links, gpus = self.wiring.links, self.cluster.gpus
+        link_weight = _link_weights(replace(self.cluster, faults=()), slice(None))
+        weight = sum_by(links.bundle, link_weight, self.first_hbm)
+        share = ratio(link_weight, weight[links.bundle])
+        capacity = [
+            _bundle_capacity(links.bundle, self.first_hbm, links.rate_bytes_per_s, share),
+            # A GPU's time is counted in the unit of its HBM, so that kernels and flows share on one scale.
+            np.full(2 * gpus, self.hbm_bytes_per_s),
+        ]
+        tier = [self.wiring.bundles.tier, np.repeat(np.array([HBM, COMPUTE], np.int8), gpus)]
+        if self.has_links:
+            capacity.append(links.rate_bytes_per_s)
+            tier.append(self.wiring.link_tier)
+        return _Healthy(weight, np.concatenate(capacity), np.concatenate(tier))
+
+    def link_share(self, links: Ints | slice) -> Floats:
+        """Return each link's share of the traffic that is striped over its bundle."""
+        return ratio(_link_weights(self.cluster, links), self.weight[self.wiring.links.bundle[links]])
 
     @cached_property
-    def tier(self) -> Ints:
-        parts = [self.wiring.bundles.tier, np.full(self.cluster.gpus, HBM, np.int8)]
-        return np.concatenate(parts + [self.wiring.link_tier] * self.has_links)
-
-    @cached_property
-    def network(self) -> Ints:
-        """Each resource's place in NETWORKS."""
-        return _NETWORK_OF_TIER[self.tier]
-
-    @cached_property
-    def capacity(self) -> Floats:
+    def capacity(self) -> Patched:
         """Raw bytes a second of each resource."""
         return self.capacity_in(self.cluster)
 
-    def capacity_in(self, state: Cluster) -> Floats:
+    def capacity_in(self, state: Cluster) -> Patched:
         """Return the capacities when the parts are as in `state` but the routes are still these."""
-        rate = self.wiring.links.rate_bytes_per_s * state.link_health
-        carries = np.full(len(rate), np.inf)
-        np.divide(rate, self.link_share, out=carries, where=self.link_share > 0)
-        bundle = np.full(self.first_hbm, np.inf)
-        np.minimum.at(bundle, self.wiring.links.bundle, carries)
-        bundle[self.weight == 0] = 0
-        hbm = (self.cluster.settings.gpu.hbm_rate or 0.0) * state.gpu_health
-        return np.concatenate([bundle, hbm] + [rate] * self.has_links)
+        bundles = np.union1d(self._damaged, _damaged_bundles(state))
+        links, place = self.wiring.links_of(bundles)
+        rate = self.wiring.links.rate_bytes_per_s[links] * state.link_health[links]
+        rows = [bundles, self.first_hbm + state.hbm_health.rows]
+        values = [
+            _bundle_capacity(place, len(bundles), rate, self.link_share(links)),
+            self.hbm_bytes_per_s * state.hbm_health.values,
+        ]
+        if self.has_links:
+            rows.append(self.first_link + links)
+            values.append(rate)
+        return Patched(self._healthy.capacity, np.concatenate(rows), np.concatenate(values))
 
     def link_bytes(self, resource_bytes: Floats) -> Floats:
         """Expand the bytes on each resource to the bytes on each link."""
-        striped = resource_bytes[self.wiring.links.bundle] * self.link_share
+        striped = resource_bytes[self.wiring.links.bundle] * self._every_link_share
         return striped + resource_bytes[self.first_link :] if self.has_links else striped
+
+    @cached_property
+    def _every_link_share(self) -> Floats:
+        return self.link_share(slice(None))
 
     def name(self, resource: int) -> str:
         """Return the name of a resource's tightest part."""
@@ -76,12 +109,12 @@ class Resources:
             return self.wiring.link_name(resource - self.first_link)
         if resource >= self.first_hbm:
             return f"{self.wiring.node_name(resource - self.first_hbm)} HBM"
-        first, last = np.searchsorted(self.wiring.links.bundle, np.array([resource, resource + 1], np.int32))
-        rate = self.wiring.links.rate_bytes_per_s[first:last] * self.cluster.link_health[first:last]
-        busy = ratio(self.link_share[first:last], rate)
+        links = self.wiring.links_of(np.array([resource]))[0]
+        rate = self.wiring.links.rate_bytes_per_s[links] * self.cluster.link_health[links]
+        busy = ratio(self.link_share(links), rate)
         # Striped by capacity, all are equally busy, and the slowest is the cause.
         slowest = np.argmin(np.where(busy >= busy.max() * (1 - 1e-9), rate, np.inf))
-        return self.wiring.link_name(int(first + slowest))
+        return self.wiring.link_name(int(links[slowest]))
 
     def part_count(self, resources: Ints) -> int:
         """Return how many working links, or HBM stacks, these resources hold."""
@@ -90,19 +123,53 @@ class Resources:
 
     def is_damaged(self, resources: Ints) -> Bools:
         """Tell which resources hold a part that is slow or dead."""
-        hurt = self.cluster.link_health < 1
-        in_bundle = np.bincount(self.wiring.links.bundle[hurt], minlength=self.first_hbm) > 0
-        return np.concatenate([in_bundle, self.cluster.gpu_health < 1] + [hurt] * self.has_links)[resources]
+        hbm, links = self.cluster.hbm_health.rows, self.cluster.link_health.rows
+        return np.isin(
+            resources, np.concatenate((self._damaged, self.first_hbm + hbm, self.first_link + links))
+        )
 
     @cached_property
-    def working_links(self) -> Ints:
-        return np.bincount(self.wiring.links.bundle[self.link_share > 0], minlength=self.first_hbm)
+    def working_links(self) -> Patched:
+        """The number of links that carry traffic in each bundle."""
+        links, place = self.wiring.links_of(self._damaged)
+        working = np.bincount(place[self.link_share(links) > 0], minlength=len(self._damaged))
+        return Patched(self.wiring.bundles.link_count, self._damaged, working)
 
     @cached_property
-    def _working(self) -> tuple[Ints, Ints]:
-        return offsets(self.working_links), np.flatnonzero(self.link_share > 0)
+    def _working_first(self) -> Patched:
+        """All links in order, except that within a bundle the working ones come first."""
+        links, place = self.wiring.links_of(self._damaged)
+        in_order = self.wiring.shared("links", lambda: np.arange(len(self.wiring.links.bundle)))
+        return Patched(in_order, links, links[np.lexsort((self.link_share(links) == 0, place))])
 
     def pick_link(self, bundle: Ints, draw: Floats) -> Ints:
         """Return the resource of one working link in each bundle, chosen by a draw from [0, 1)."""
-        first, links = self._working
-        return self.first_link + links[first[bundle] + (draw * self.working_links[bundle]).astype(np.int64)]
+        nth = (draw * self.working_links[bundle]).astype(np.int64)
+        link: Ints = self._working_first[self.wiring.first_link[bundle] + nth]
+        return self.first_link + link
+
+
+def _damaged_bundles(cluster: Cluster) -> Ints:
+    return distinct(cluster.wiring.links.bundle[cluster.link_health.rows])[0]
+
+
+def _link_weights(cluster: Cluster, links: Ints | slice) -> Floats:
+    """Return the weight that the routing policy of its network gives each link."""
+    routing, wiring = cluster.settings.routing, cluster.wiring
+    rate, health = wiring.links.rate_bytes_per_s[links], cluster.link_health[links]
+    up, out = (
+        import_module(f"rackfabric.routing.policies.{file}").link_weights(rate, health)
+        for file in (SCALE_UP_POLICIES[routing.scale_up], SCALE_OUT_POLICIES[routing.scale_out])
+    )
+    weights: Floats = np.where(wiring.link_tier[links] == SCALE_UP, up, out)
+    return weights
+
+
+def _bundle_capacity(bundle: Ints, bundles: int, rate_bytes_per_s: Floats, share: Floats) -> Floats:
+    """Return the rate at which each bundle's first link fills. The arguments have an entry for each link."""
+    fills_at = np.full(len(bundle), np.inf)
+    np.divide(rate_bytes_per_s, share, out=fills_at, where=share > 0)
+    capacity = np.full(bundles, np.inf)
+    np.minimum.at(capacity, bundle, fills_at)
+    capacity[capacity == np.inf] = 0
+    return capacity

@@ -7,10 +7,11 @@ import numpy as np
 
 from rackfabric.arrays import Bools, Floats, Ints, distinct_pairs, expand, offsets, slices
 from rackfabric.errors import NoAnswerError
+from rackfabric.patched import Patched
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.fabric import Fabric, MeshFabric
 from rackfabric.routing.islands import hops_apart, islands
-from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, mixed
+from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, rehash
 from rackfabric.routing.resources import Resources
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import Graph, Mesh, Stage
@@ -28,9 +29,9 @@ class CutError(NoAnswerError):
 
 
 class Router:
-    """The routes of a cluster in one state of repair.
+    """The routes of a cluster under one set of faults.
 
-    Its `domain` is what still works of the cluster's: each island of a broken domain counts as one.
+    `domain` is each GPU's scale-up domain, where each island of a broken domain counts as a domain.
     """
 
     def __init__(self, cluster: Cluster) -> None:
@@ -58,17 +59,26 @@ class Router:
         return self._stage(stage) if stage else None
 
     @cached_property
-    def nic_weight(self) -> Floats:
+    def nic_weight(self) -> Patched:
         """The summed weight of each GPU's working NICs."""
-        return self.scale_out.down.sum(axis=1) if self.scale_out else np.zeros(self.cluster.gpus)
+        if self.scale_out is None:
+            return Patched(np.broadcast_to(0.0, self.cluster.gpus))
+        down = self.scale_out.down
+        healthy = self.cluster.wiring.shared(("NIC weight", self.policy), lambda: down.base.sum(axis=1))
+        return Patched(healthy, down.rows, down.values.sum(axis=1))
 
     @cached_property
     def relays(self) -> Ints:
         """Domains x places: the GPUs that can relay for each other, then -1."""
-        gpus, counts = np.argsort(self.domain, kind="stable"), np.bincount(self.domain)
-        table = np.full((len(counts), int(counts.max())), -1)
-        table[expand(counts)] = gpus
-        return table
+
+        def by_domain() -> Ints:
+            domain = self.domain.whole()
+            counts = np.bincount(domain)
+            table = np.full((len(counts), int(counts.max())), -1)
+            table[expand(counts)] = np.argsort(domain, kind="stable")
+            return table
+
+        return by_domain() if len(self.domain.rows) else self.cluster.wiring.shared("relays", by_domain)
 
     @cached_property
     def relay_latency_s(self) -> float:
@@ -89,14 +99,14 @@ class Router:
         return width
 
     def _hashes(self, transfers: Transfers) -> Hashes:
-        seeded = mixed(np.full(len(transfers), self.cluster.seed, np.uint64), 0)
-        return mixed(mixed(seeded, transfers.source), transfers.target)
+        seeded = rehash(np.full(len(transfers), self.cluster.seed, np.uint64), 0)
+        return rehash(rehash(seeded, transfers.source), transfers.target)
 
     def _send_up(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float = 0.0) -> None:
         if not len(transfers):
             return
         latency_s = self.scale_up.latency_s(transfers.source, transfers.target)
-        recorder.took(transfers.flow, latency_s + extra_s, scale_out=False)
+        recorder.add_latency(transfers.flow, latency_s + extra_s, scale_out=False)
         if self.policy.scale_up == "hashed":
             self.scale_up.pin(transfers, self._hashes(transfers), recorder)
         else:
@@ -107,7 +117,7 @@ class Router:
         if not len(transfers) or self.scale_out is None or out is None:
             return
         latency_s = self.scale_out.latency_s(transfers.source, transfers.target)
-        recorder.took(transfers.flow, latency_s + extra_s, scale_out=True)
+        recorder.add_latency(transfers.flow, latency_s + extra_s, scale_out=True)
         if self.policy.scale_out == "ecmp" and not recorder.estimated:
             paths = self.policy.connections * out.ports_per_plane
             self.scale_out.spread_then_pin(transfers, self._hashes(transfers), paths, recorder)
@@ -132,9 +142,9 @@ class Router:
             return
         rest = rest[~outside]
         self.check_relaying(rest.source, rest.target)
-        stuck = self._pass_on(rest, self._both_legs, recorder, extra_s)
+        stuck = self._relay_inside(rest, self._both_legs, recorder, extra_s)
         if len(stuck):
-            self._pass_on(stuck, self._leg_towards, recorder, extra_s)
+            self._relay_inside(stuck, self._leg_towards, recorder, extra_s)
 
     def _both_legs(self, via: Ints, source: Ints, target: Ints) -> Floats:
         return np.minimum(self.scale_up.width(source, via), self.scale_up.width(via, target))
@@ -143,12 +153,12 @@ class Router:
         before, after = (hops_apart(self.scale_up, self.domain, gpu, target) for gpu in (source, via))
         return np.where(after < before, self.scale_up.width(source, via), 0.0)
 
-    def _pass_on(
+    def _relay_inside(
         self, transfers: Transfers, weigh: _Weigh, recorder: LoadRecorder, extra_s: float
     ) -> Transfers:
         """Route within a domain by way of the GPUs that `weigh` favours. Return what has none."""
         source = transfers.source
-        pieces, via, stuck = self._over_relays(transfers, source, transfers.target, source, weigh)
+        pieces, via, stuck = self._split_over_relays(transfers, source, transfers.target, source, weigh)
         self.route_inside(pieces.between(pieces.source, via), recorder)
         self.route_inside(pieces.between(via, pieces.target), recorder, extra_s + self.relay_latency_s)
         return transfers[stuck]
@@ -160,23 +170,23 @@ class Router:
         rack = self.cluster.domain
         recorder.relayed |= bool((rack[transfers.source] == rack[transfers.target]).any())
         no_nic = self.nic_weight[transfers.target] == 0
-        self._reach_or_readdress(transfers[~no_nic], recorder, 0.0)
+        self._relay_at_either_end(transfers[~no_nic], recorder, 0.0)
         if no_nic.any():
             rest = transfers[no_nic]
             self.check_relaying(rest.source, rest.target)
-            pieces, via = self.hand_over(rest, recorder)
+            pieces, via = self.relay_at_receiver(rest, recorder)
             try:
-                self._reach_or_readdress(pieces.between(pieces.source, via), recorder, self.relay_latency_s)
+                self._relay_at_either_end(pieces.between(pieces.source, via), recorder, self.relay_latency_s)
             except CutError as cut:  # name the GPUs that the user knows, not their relays
                 lost = (rest.source == cut.source[0]) & (
-                    self.domain[rest.target] == self.domain[cut.target[0]]
+                    self.domain[rest.target] == self.domain[cut.target[:1]]
                 )
                 raise CutError(rest.source[lost], rest.target[lost]) from None
 
-    def hand_over(self, transfers: Transfers, recorder: LoadRecorder) -> tuple[Transfers, Ints]:
+    def relay_at_receiver(self, transfers: Transfers, recorder: LoadRecorder) -> tuple[Transfers, Ints]:
         """Route the last leg to targets without NICs; return the pieces, and the GPU that takes each in."""
         nobody = np.zeros(len(transfers), np.int64)
-        pieces, via, stuck = self._over_relays(
+        pieces, via, stuck = self._split_over_relays(
             transfers, nobody, transfers.target, transfers.target, lambda via, _s, _t: self.nic_weight[via]
         )
         _raise_if_any(transfers[stuck])
@@ -187,9 +197,9 @@ class Router:
         recorder.relayed = True
         self.route_inside(pieces.between(via, pieces.target), recorder)
 
-    def _reach_or_readdress(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float) -> None:
-        """What no GPU of the sender's domain can deliver goes to those beside the target that one can."""
-        rest = self._reach(transfers, recorder, extra_s)
+    def _relay_at_either_end(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float) -> None:
+        """Send directly or relay at the sender's end. If neither works, relay at the receiver's end too."""
+        rest = self._relay_at_sender(transfers, recorder, extra_s)
         if not len(rest):
             return
 
@@ -200,16 +210,18 @@ class Router:
             widest: Floats = (widths * (senders >= 0)).max(axis=1)
             return widest[place]
 
-        pieces, via, stuck = self._over_relays(
+        pieces, via, stuck = self._split_over_relays(
             rest, self.domain[rest.source], rest.target, rest.target, reached
         )
         _raise_if_any(rest[stuck])
         self._last_leg(pieces, via, recorder)
         _raise_if_any(
-            self._reach(pieces.between(pieces.source, via), recorder, extra_s + self.relay_latency_s)
+            self._relay_at_sender(
+                pieces.between(pieces.source, via), recorder, extra_s + self.relay_latency_s
+            )
         )
 
-    def _reach(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float) -> Transfers:
+    def _relay_at_sender(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float) -> Transfers:
         """Send directly, or through the GPUs of the sender's domain that can. Return what is left."""
         direct = self.out_width(transfers.source, transfers.target) > 0
         self._send_out(transfers[direct], recorder, extra_s)
@@ -218,14 +230,14 @@ class Router:
             return rest
         self.check_relaying(rest.source, rest.target)
         recorder.relayed = True
-        pieces, via, stuck = self._over_relays(
+        pieces, via, stuck = self._split_over_relays(
             rest, self.domain[rest.source], rest.target, rest.source, lambda via, _, t: self.out_width(via, t)
         )
         self.route_inside(pieces.between(pieces.source, via), recorder)
         self._send_out(pieces.between(via, pieces.target), recorder, extra_s + self.relay_latency_s)
         return rest[stuck]
 
-    def _over_relays(
+    def _split_over_relays(
         self,
         transfers: Transfers,
         first: Ints,

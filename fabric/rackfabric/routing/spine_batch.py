@@ -30,7 +30,7 @@ class SpineBatch:
             if self.nics.above is not None and len(onward):
                 latency_s = self.nics.above.latency_s(onward.source, onward.target)
                 self.nics.above.spread(onward, self.recorder)
-            self.recorder.took(
+            self.recorder.add_latency(
                 onward.flow, latency_s + 2 * self.nics.stage.latency_s + extra_s, scale_out=True
             )
         self._waiting, self._count = {}, 0

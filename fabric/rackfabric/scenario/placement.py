@@ -14,7 +14,7 @@ from rackfabric.units import parse_numbers
 
 def place_jobs(cluster: Cluster, jobs: Sequence[JobTable]) -> list[Ints]:
     """Return each job's GPUs. Listed jobs may share GPUs; a counted job gets working ones that are free."""
-    free = cluster.gpu_health > 0
+    free = cluster.compute_health.whole() > 0
     placed: dict[int, Ints] = {}
     for number in sorted(range(len(jobs)), key=lambda n: isinstance(jobs[n].ranks, int)):
         with located(f"job[{number}].ranks"):

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rackfabric import limits
-from rackfabric.arrays import Floats, Ints, distinct_pairs
+from rackfabric.arrays import Ints, distinct, distinct_pairs
 from rackfabric.errors import InputError
 from rackfabric.files.where import located
+from rackfabric.patched import Patched
 from rackfabric.topology.imported import wire_graph
 from rackfabric.topology.parts import Parts, find_parts
 from rackfabric.topology.presets import Topology, flatten, read_topology
@@ -69,30 +70,34 @@ class Cluster:
         """The working parts as a networkx graph, with an edge for each direction of each cable."""
         from rackfabric.topology.export import to_networkx
 
-        return to_networkx(self.wiring, self.link_health)
+        return to_networkx(self.wiring, self.link_health.whole())
 
     @cached_property
     def domain(self) -> Ints:
         """Each GPU's scale-up domain: its rack, or its vPod's part of that rack."""
-        vpod = np.zeros(self.gpus, np.int64)
-        for number, gpus in enumerate(self.vpods.values(), start=1):
-            vpod[gpus] = number
-        return distinct_pairs(self.wiring.gpus.owners, vpod)[2]
+
+        def numbered() -> Ints:
+            vpod = np.zeros(self.gpus, np.int64)
+            for number, gpus in enumerate(self.vpods.values(), start=1):
+                vpod[gpus] = number
+            return distinct_pairs(self.wiring.gpus.owners, vpod)[2]
+
+        return self.wiring.shared("domain", numbered)
 
     @cached_property
-    def link_health(self) -> Floats:
+    def link_health(self) -> Patched:
         """The share of its rate that each link has left."""
-        health = np.ones(len(self.wiring.links.bundle))
-        for fault in self.faults:
-            health[fault.parts.links] *= fault.factor
-        return health
+        return _health(len(self.wiring.links.bundle), [(f.parts.links, f.factor) for f in self.faults])
 
     @cached_property
-    def gpu_health(self) -> Floats:
-        health = np.ones(self.gpus)
-        for fault in self.faults:
-            health[fault.parts.gpus] *= fault.factor
-        return health
+    def hbm_health(self) -> Patched:
+        """The share of its HBM rate that each GPU has left."""
+        return _health(self.gpus, [(f.parts.gpus, f.factor) for f in self.faults if not f.parts.compute_only])
+
+    @cached_property
+    def compute_health(self) -> Patched:
+        """The share of its arithmetic that each GPU has left. A GPU with none is dead."""
+        return _health(self.gpus, [(f.parts.gpus, f.factor) for f in self.faults])
 
     def find_parts(self, name: str) -> Parts:
         return find_parts(self.wiring, self.settings, name, self.seed)
@@ -131,7 +136,8 @@ class Cluster:
                 f"{ranks:,} ranks do not fit the {self.gpus:,} GPUs of {self.racks:,} {self.name} "
                 f"rack{'s' * (self.racks > 1)}. Use {self.gpus:,} ranks or fewer{more}."
             )
-        gpus = np.sort(np.argsort(self.wiring.gpus.numbers, kind="stable")[:ranks])
+        order = self.wiring.shared("spread", lambda: np.argsort(self.wiring.gpus.numbers, kind="stable"))
+        gpus = np.sort(order[:ranks])
         for name, members in self.vpods.items():
             if 0 < np.isin(gpus, members).sum() < ranks:
                 raise InputError(
@@ -139,6 +145,17 @@ class Cluster:
                     "Use fewer ranks, or a scenario with a job in each vPod."
                 )
         return gpus
+
+
+def _health(count: int, slowed: list[tuple[Ints, float]]) -> Patched:
+    """Return the share of its rate left to each of `count` things, given which each fault slows and how."""
+    healthy = np.broadcast_to(1.0, count)
+    if not slowed:
+        return Patched(healthy)
+    rows, place = distinct(np.concatenate([things for things, _ in slowed]))
+    health = np.ones(len(rows))
+    np.multiply.at(health, place, np.concatenate([np.full(len(things), left) for things, left in slowed]))
+    return Patched(healthy, rows, health)
 
 
 def as_cluster(given: object) -> Cluster:

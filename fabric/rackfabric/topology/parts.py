@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 
@@ -25,6 +25,7 @@ class Parts:
     member: Ints
     of_nodes: bool
     name: Callable[[int], str]  # of the part that holds this member
+    compute_only: bool = False  # the parts are these GPUs' arithmetic, and not their links or HBM
 
     def __len__(self) -> int:
         return int(self.part.max(initial=-1)) + 1
@@ -33,7 +34,7 @@ class Parts:
         """Return the parts for which `keep` is true."""
         kept = keep[self.part]
         part = (np.cumsum(keep) - 1)[self.part[kept]]
-        return Parts(self.wiring, part, self.member[kept], self.of_nodes, self.name)
+        return replace(self, part=part, member=self.member[kept])
 
     def names(self) -> list[str]:
         return [
@@ -44,6 +45,8 @@ class Parts:
     def links(self) -> Ints:
         """Every link that stops working with these parts."""
         bundles, links = self.wiring.bundles, self.wiring.links
+        if self.compute_only:
+            return self.member[:0]
         if not self.of_nodes:
             return np.union1d(self.member, links.reverse[self.member])
         chosen = np.zeros(self.wiring.node_count, np.bool_)
@@ -84,13 +87,15 @@ def _matching(wiring: Wiring, settings: Settings, pattern: str) -> Parts:
         if not len(links):
             raise InputError(f"this cluster has no {plain}.")
         return _each_cable(wiring, links)
+    if plain.endswith(_COMPUTE) and pattern not in wiring.given_names:
+        return _compute_of(_matching(wiring, settings, pattern[: -len(_COMPUTE)]), pattern)
     if wiring.given_names:
         return _matching_in_graph(wiring, pattern)
     segments = [re.fullmatch(r"\s*([a-z-]*)\s*(.*?)\s*", segment, re.S) for segment in plain.split("/")]
     words = tuple({"node": "rack"}.get(s[1], s[1]) for s in segments if s)
     kinds = _kinds(wiring, settings)
     if words not in kinds:
-        raise unknown("part", pattern, ["/".join(f"{w}0" for w in kind) for kind in kinds] + _LINK_SETS)
+        raise unknown("part", pattern, ["/".join(f"{w}0" for w in kind) for kind in kinds] + _OTHER_NAMES)
     members, numbers = kinds[words]()
     keep = np.ones(len(members), np.bool_)
     for word, segment, number in zip(words, filter(None, segments), numbers, strict=True):
@@ -112,7 +117,19 @@ def _matching(wiring: Wiring, settings: Settings, pattern: str) -> Parts:
     return Parts(wiring, part, members, words[-1] not in ("link", "nic", "port"), name)
 
 
-_LINK_SETS = ["scale-up-links", "scale-out-links"]
+def _compute_of(owners: Parts, pattern: str) -> Parts:
+    """Return the arithmetic of the GPUs in some parts, as in `rack0/gpu3/compute` or `rack0/compute`."""
+    gpus = owners.gpus
+    if not len(gpus):
+        raise InputError(
+            f"no part is named {quoted(pattern)}: only a GPU has compute, as rack0/gpu3/compute."
+        )
+    wiring = owners.wiring
+    return Parts(wiring, np.arange(len(gpus)), gpus, True, lambda gpu: wiring.node_name(gpu) + _COMPUTE, True)
+
+
+_COMPUTE = "/compute"
+_OTHER_NAMES = ["rack0/gpu0/compute", "scale-up-links", "scale-out-links"]
 _Members = tuple[Ints, list[Ints]]  # nodes or links in ascending order, and each one's numbers in its name
 
 

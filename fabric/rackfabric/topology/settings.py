@@ -147,13 +147,16 @@ class ScaleOut(Model):
         return self
 
 
+# Each routing policy, and the file of `routing/policies/` that weighs links for it.
+SCALE_UP_POLICIES = {"topology-aware": "by_capacity", "even": "even", "hashed": "even"}
+SCALE_OUT_POLICIES = {"spray": "by_capacity", "even": "even", "ecmp": "even"}
+
+
 class Routing(Model):
     """How transfers are spread over links."""
 
-    scale_up: Annotated[str, one_of("scale-up routing", "topology-aware", "even", "hashed")] = (
-        "topology-aware"
-    )
-    scale_out: Annotated[str, one_of("scale-out routing", "spray", "even", "ecmp")] = "spray"
+    scale_up: Annotated[str, one_of("scale-up routing", *SCALE_UP_POLICIES)] = "topology-aware"
+    scale_out: Annotated[str, one_of("scale-out routing", *SCALE_OUT_POLICIES)] = "spray"
     connections: Annotated[int, Field(ge=1, le=256)] = 1
     relay: Annotated[str, one_of("relay policy", "needed", "never")] = "needed"
     reroute_delay: Time = 0.0

@@ -5,8 +5,10 @@ numbered together. Routing uses the shapes (`Stage`, `Mesh`, `Graph`) to avoid s
 """
 
 from bisect import bisect_right
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from rackfabric import limits
 from rackfabric.arrays import Floats, Ints, distinct_pairs, expand, offsets
 from rackfabric.errors import InputError
 
+_T = TypeVar("_T")
 TIERS = ("scale-up", "nic", "leaf-spine", "spine-core", "group-local", "group-global")
 SCALE_UP, NIC, LEAF_SPINE, SPINE_CORE, GROUP_LOCAL, GROUP_GLOBAL = range(len(TIERS))
 
@@ -99,6 +102,13 @@ class Wiring:
     rail: Ints
     ports_per_nic: int = 1
     given_names: tuple[str, ...] = ()
+    _shared: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def shared(self, key: Hashable, build: Callable[[], _T]) -> _T:
+        """Return a table of the healthy cluster. It is built once, and every fault state uses it."""
+        if key not in self._shared:
+            self._shared[key] = build()
+        return cast(_T, self._shared[key])
 
     @property
     def gpus(self) -> Nodes:
@@ -111,6 +121,23 @@ class Wiring:
     @cached_property
     def link_tier(self) -> Ints:
         return self.bundles.tier[self.links.bundle]
+
+    @cached_property
+    def first_link(self) -> Ints:
+        """Each bundle's first link."""
+        return offsets(self.bundles.link_count).astype(np.int32)
+
+    def links_of(self, bundles: Ints) -> tuple[Ints, Ints]:
+        """Return the links of some bundles, and for each link its bundle's place in `bundles`."""
+        place, nth = expand(self.bundles.link_count[bundles])
+        return self.first_link[bundles][place] + nth, place
+
+    def scale_up_bundles(self, gpus: Ints) -> Ints:
+        """Return GPUs x lanes of the bundles that leave some GPUs for their rack's switches or mesh."""
+        shape = self.scale_up
+        assert not isinstance(shape, Graph), "an imported graph's GPUs have no lanes"
+        lanes = shape.slots if isinstance(shape, Mesh) else shape.upper.shape[1]
+        return shape.first_bundle + gpus[:, None] * lanes + np.arange(lanes)
 
     def role(self, name: str) -> Nodes | None:
         return next((nodes for nodes in self.nodes if nodes.role == name), None)

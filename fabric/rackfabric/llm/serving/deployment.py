@@ -140,7 +140,7 @@ class Deployment:
         layout, pools = settle_serving(cluster, cluster.domain[gpus], shape, options)
         roofline = Roofline(cluster.settings.gpu, layout.precision, cluster.ideal)
         # A dead GPU that the layout leaves idle is no part of the job, and so does not stop it.
-        kept = np.union1d(np.concatenate(pools), np.flatnonzero(cluster.gpu_health[gpus]))
+        kept = np.union1d(np.concatenate(pools), np.flatnonzero(cluster.compute_health[gpus]))
         decode = Servers(shape, layout, roofline, kept.searchsorted(pools.decode), cluster.domain[gpus[kept]])
         prefill = replace(decode, ranks=kept.searchsorted(pools.prefill)) if options.prefill_racks else decode
         return cls(cluster, gpus[kept], prefill, decode, len(gpus))
@@ -152,7 +152,7 @@ class Deployment:
     @cached_property
     def _speeds(self) -> dict[int, float]:
         return slowest(
-            [self.cluster.gpu_health[self.gpus[pool.ranks]] for pool in (self.prefill, self.decode)]
+            [self.cluster.compute_health[self.gpus[pool.ranks]] for pool in (self.prefill, self.decode)]
         )
 
     @cached_property
@@ -200,7 +200,9 @@ class Deployment:
         parts_s = {"compute": cost.compute_s, "hbm": cost.hbm_s, "network": network_s}
         # Groups do not wait for each other, so a slow GPU holds back only its own.
         health = (
-            self.cluster.gpu_health[self.gpus[self.decode.ranks]].reshape(-1, self.layout.group).min(axis=1)
+            self.cluster.compute_health[self.gpus[self.decode.ranks]]
+            .reshape(-1, self.layout.group)
+            .min(axis=1)
         )
         saved_s = cost.time_s * (1 - health.min() / health) * (not self.decode.overlaps(batch))
         tokens_per_s = batch * self.layout.ep * float(np.sum(1 / (step_s - saved_s)))

@@ -140,7 +140,7 @@ class TrainingStep:
         return training_pipeline(self.shape, self.layout, self.roofline, self.cluster.domain[self.gpus])
 
     def script(self, name: str, micro_batches: int | None = None) -> Script:
-        speeds = slowest(list(self.cluster.gpu_health[self.gpus].reshape(self.layout.pp, -1)))
+        speeds = slowest(list(self.cluster.compute_health[self.gpus].reshape(self.layout.pp, -1)))
         script = Script(Job(name, self.gpus), self.roofline.collective_share, speeds)
         write_step(script, replace(self.pipeline, micro_batches=micro_batches or self.layout.micro_batches))
         return script

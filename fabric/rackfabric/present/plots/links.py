@@ -15,7 +15,7 @@ _SAMPLE = (8, 12)  # racks, and GPUs of each, that stand for a larger cluster
 
 def tier_utilization(cluster: Cluster, utilization: Floats, title: str) -> Figure:
     figure, (bars, spread) = style.new_figure(f"Link utilization: {title}", columns=2, size=(11, 4.2))
-    working = cluster.link_health > 0
+    working = cluster.link_health.whole() > 0
     tiers = {
         name: utilization[working & (cluster.wiring.link_tier == tier)] * 100
         for tier, name in enumerate(TIERS)

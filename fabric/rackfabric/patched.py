@@ -1,0 +1,48 @@
+"""An array stored as its differences from a shared one, so that a fault state holds only what changed."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rackfabric.arrays import Ints
+
+# Once more than one row in this many differs, a whole copy is kept too: it is quicker to index.
+_COPIED_ABOVE_ONE_IN = 256
+
+
+class Patched:
+    """The array `base` with `values` in place of its `rows`, which ascend. Only rows are indexed."""
+
+    def __init__(
+        self, base: NDArray[Any], rows: Ints | None = None, values: NDArray[Any] | None = None
+    ) -> None:
+        if rows is None or values is None:
+            rows, values = np.zeros(0, np.int64), base[:0]
+        differs = (values != base[rows]).any(axis=tuple(range(1, base.ndim)))
+        self.base, self.rows, self.values = base, rows[differs], values[differs]
+        self._whole = None if len(self.rows) else base
+        if len(self.rows) * _COPIED_ABOVE_ONE_IN > len(base):
+            self._whole = self.whole()
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def __getitem__(self, at: Ints | slice) -> NDArray[Any]:
+        if self._whole is not None:
+            return self._whole[at]
+        if isinstance(at, slice):
+            at = np.arange(*at.indices(len(self.base)))
+        found = self.base[at]
+        place = np.minimum(self.rows.searchsorted(at), len(self.rows) - 1)
+        patched = self.rows[place] == at
+        found[patched] = self.values[place[patched]]
+        return found
+
+    def whole(self) -> NDArray[Any]:
+        """Return the plain array. Do not write to it: it may be the shared one."""
+        if self._whole is not None:
+            return self._whole
+        whole = self.base.copy()
+        whole[self.rows] = self.values
+        return whole
