@@ -1,4 +1,4 @@
-"""Where each figure of a cluster comes from."""
+"""List a cluster's settings, each with its source and its status: published, assumed and so on."""
 
 from collections.abc import Collection
 from typing import Any
@@ -23,7 +23,7 @@ def figure_rows(cluster: Cluster) -> list[dict[str, Any]]:
 
 
 def figures_table(cluster: Cluster, title: str, leave_out: Collection[str] = ()) -> Table:
-    """Return the cluster's figures, but for those whose status is in `leave_out`."""
+    """Return a table of the cluster's settings, except those whose status is in `leave_out`."""
 
     def written(value: Any) -> str:
         if isinstance(value, list | tuple):
@@ -39,7 +39,7 @@ def figures_table(cluster: Cluster, title: str, leave_out: Collection[str] = ())
 
 
 def resolved(cluster: Cluster) -> dict[str, Any]:
-    """Return everything that makes up a cluster, with defaults filled in and in bytes and seconds."""
+    """Return a cluster's entry in inputs.json: all its settings, defaults too, in bytes and seconds."""
     return {
         "settings": cluster.settings.model_dump(),
         "figures": figure_rows(cluster),

@@ -1,4 +1,4 @@
-"""The list of what is shipped, as an answer."""
+"""What `rackfabric list` shows: the shipped topologies, scenarios, studies, models and collectives."""
 
 from collections.abc import Mapping
 

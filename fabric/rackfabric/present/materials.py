@@ -1,4 +1,4 @@
-"""A bill of materials as a table."""
+"""Tables of a cluster's bill of materials, and of the prices behind it."""
 
 from functools import partial
 
@@ -14,7 +14,9 @@ def bill_table(bill: Bill, title: str = "Bill of materials") -> Table:
     def line(item: Item) -> list[str]:
         spare = "" if item.spare_ports is None else f"{item.spare_ports:,}"
         power = format_power(item.power_w) if item.power_w else ""
-        each = money(item.unit_price) + " (scaled)" * item.scaled
+        each = money(item.unit_price)
+        if item.scaled:
+            each += " (scaled)"
         return [item.part, f"{item.count:,}", spare, each, money(item.cost), power]
 
     def total(name: str, cost: float, power_w: float) -> list[str]:
@@ -28,7 +30,9 @@ def bill_table(bill: Bill, title: str = "Bill of materials") -> Table:
         total("the whole cluster", bill.total_cost, bill.total_power_w),
     ]
     columns = ["part", "count", "spare ports", "each", "cost", "power"]
-    return Table(title + " (illustrative prices and watts)" * bill.illustrative, columns, rows)
+    if bill.illustrative:
+        title += " (illustrative prices and watts)"
+    return Table(title, columns, rows)
 
 
 def prices_table(prices: Prices) -> Table:
@@ -55,10 +59,10 @@ def prices_table(prices: Prices) -> Table:
         for name, entry in entries.items()
         if entry
     ]
-    title = "Prices and watts" + ", all illustrative" * prices.illustrative
+    title = "Prices and watts, all illustrative" if prices.illustrative else "Prices and watts"
     return Table(title, ["part", "price", "range", "power", "source"], rows)
 
 
 def price_notes(illustrative: bool) -> list[str]:
     advice = "Prices and watts are illustrative. `rackfabric init prices` writes a file for your own quotes."
-    return [advice] * illustrative
+    return [advice] if illustrative else []

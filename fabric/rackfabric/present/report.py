@@ -72,11 +72,15 @@ def _figure(name: str, png: bytes) -> str:
 
 
 def _table(table: Table) -> str:
-    kinds = [' class="number"' * table.is_numeric(number) for number in range(len(table.columns))]
+    classes = [' class="number"' if table.is_numeric(number) else "" for number in range(len(table.columns))]
 
     def line(tag: str, cells: Iterable[str]) -> str:
-        pairs = zip(kinds, cells, strict=True)
-        return "<tr>" + "".join(f"<{tag}{kind}>{_text(cell)}</{tag}>" for kind, cell in pairs) + "</tr>"
+        pairs = zip(classes, cells, strict=True)
+        return (
+            "<tr>"
+            + "".join(f"<{tag}{css_class}>{_text(cell)}</{tag}>" for css_class, cell in pairs)
+            + "</tr>"
+        )
 
     body = "\n".join(line("td", row) for row in table.rows[:_MOST_ROWS])
     lines = f"<thead>{line('th', table.columns)}</thead>\n<tbody>\n{body}\n</tbody>"
@@ -87,14 +91,15 @@ def _table(table: Table) -> str:
 
 
 def _assumptions(answer: Answer) -> Iterable[str]:
+    """Yield the HTML that lists each topology's unpublished figures, and the sources that they cite."""
     yield (
         "<p>This is a flow model. It sizes bandwidth well and is somewhat optimistic: it has no packets, "
         "queues or congestion control. The figures below are those that no maker has published.</p>"
     )
-    first_of_each: dict[str, Cluster] = {}
+    cluster_by_name: dict[str, Cluster] = {}
     for cluster in answer.clusters:
-        first_of_each.setdefault(cluster.name, cluster)
-    for name, cluster in first_of_each.items():
+        cluster_by_name.setdefault(cluster.name, cluster)
+    for name, cluster in cluster_by_name.items():
         table = figures_table(cluster, name, leave_out=["published"])
         if table.rows:
             yield _table(table)
@@ -105,6 +110,7 @@ def _assumptions(answer: Answer) -> Iterable[str]:
 
 
 def _reproduction(answer: Answer, command: str) -> Iterable[str]:
+    """Yield the HTML that shows the command, and the scenario if it is short enough."""
     yield f"<pre>{_text(command)}</pre>"
     if scenario := answer.inputs.get("scenario"):
         lines = dumps(scenario).splitlines()

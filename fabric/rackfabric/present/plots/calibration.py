@@ -1,4 +1,4 @@
-"""Predictions beside measurements."""
+"""Figures that compare predictions with measurements."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,7 @@ _MOST_SYSTEMS, _MOST_SWEEPS = 12, 6
 
 
 def accuracy(validation: Validation, title: str) -> Figure:
-    """Predicted against measured time, and the error at each size."""
+    """Draw predicted against measured time, and the error at each size."""
     figure, (times, errors) = style.new_figure(title, columns=2, size=(11.4, 5.0))
     points = [point for point in validation.points if point.error is not None]
     systems = np.array([point.system for point in points])
@@ -29,7 +29,7 @@ def accuracy(validation: Validation, title: str) -> Figure:
     groups = (
         {name: systems == name for name in names} if len(names) <= _MOST_SYSTEMS else {"all": systems != ""}
     )
-    for number, (name, own) in enumerate(groups.items()):
+    for number, (name, selected) in enumerate(groups.items()):
         look = {
             **style.line_style(number),
             "linestyle": "",
@@ -37,13 +37,13 @@ def accuracy(validation: Validation, title: str) -> Figure:
             "alpha": 0.6,
             "markeredgewidth": 0,
         }
-        times.plot(measured_s[own], predicted_s[own], label=style.label(name), **look)
-        sized = own & (size_bytes > 0)
+        times.plot(measured_s[selected], predicted_s[selected], label=style.label(name), **look)
+        sized = selected & (size_bytes > 0)
         errors.plot(size_bytes[sized], np.minimum(predicted_s[sized] / measured_s[sized] - 1, 1.5), **look)
     both_s = np.append(measured_s, predicted_s[predicted_s > 0])
-    ends_s = np.array([both_s.min() / 1.5, both_s.max() * 1.5])
-    times.plot(ends_s, ends_s, color=style.GREY, linewidth=0.8, label="exact")
-    times.set(xscale="log", xlim=ends_s, ylim=ends_s, xlabel="measured time")
+    limits_s = np.array([both_s.min() / 1.5, both_s.max() * 1.5])
+    times.plot(limits_s, limits_s, color=style.GREY, linewidth=0.8, label="exact")
+    times.set(xscale="log", xlim=limits_s, ylim=limits_s, xlabel="measured time")
     times.xaxis.set_major_formatter(FuncFormatter(lambda value, _: format_time(value)))
     times.xaxis.set_minor_formatter(NullFormatter())
     style.log_time_axis(times, "predicted time")
@@ -57,7 +57,7 @@ def accuracy(validation: Validation, title: str) -> Figure:
 
 
 def logs(predictions: Mapping[str, Comparison], title: str) -> Figure:
-    """Each sweep's bus bandwidth and time: measured, and as each of `predictions` has it."""
+    """Draw each sweep's bus bandwidth and time: points for the log, and a line for each prediction."""
     count = len(next(iter(predictions.values())).sweeps)
     shown = min(count, _MOST_SWEEPS)
     more = f" (the first {shown} of {count} sweeps)" if count > shown else ""
@@ -76,22 +76,24 @@ def _sweep(rates: Axes, times: Axes, predictions: Mapping[str, ComparedSweep]) -
         look: dict[str, Any] = {"color": style.COLOURS[number], "linestyle": dashes}
         rates.plot(size_bytes, [p.predicted_busbw_bytes_per_s / 1e9 for p in points], label=name, **look)
         times.plot(size_bytes, [p.predicted_s for p in points], **look)
-    for short, name, colour, marker in (
-        (False, "measured", "black", "o"),
-        (True, "measured, slow", style.COLOURS[3], "X"),
+    # The last prediction decides which measurements are marked as slow.
+    for slow, name, colour, marker, marker_size in (
+        (False, "measured", "black", "o", 4),
+        (True, "measured, slow", style.COLOURS[3], "X", 6),
     ):
-        if own := [point for point in points if point.falls_short == short]:
-            size_bytes = [point.size_bytes for point in own]
-            busbw = [point.measured_busbw_bytes_per_s / 1e9 for point in own]
-            rates.plot(size_bytes, busbw, marker, color=colour, label=name, markersize=4 + 2 * short)
+        if selected := [point for point in points if point.falls_short == slow]:
+            size_bytes = [point.size_bytes for point in selected]
+            busbw = [point.measured_busbw_bytes_per_s / 1e9 for point in selected]
+            rates.plot(size_bytes, busbw, marker, color=colour, label=name, markersize=marker_size)
             times.plot(
-                size_bytes, [p.measured_s for p in own], marker, color=colour, markersize=4 + 2 * short
+                size_bytes, [p.measured_s for p in selected], marker, color=colour, markersize=marker_size
             )
     domains = counted(sweep.racks, "domain")
     rates.set_title(
         style.label(f"{sweep.collective}, {sweep.ranks} ranks in {domains} of {sweep.topology}", 70)
     )
-    rates.update_datalim([(size_bytes[0], 0)])  # so that the margin above the top point is of the whole axis
+    # Count zero as data, so that the margin above the highest point is a share of the whole axis.
+    rates.update_datalim([(size_bytes[0], 0)])
     rates.autoscale_view()
     rates.set(ylabel="bus bandwidth (GB/s)", ylim=(0, None))
     rates.legend(loc="best")

@@ -1,4 +1,4 @@
-"""A drawing of one rack and of the network between racks, taken from the real wiring."""
+"""A drawing of one rack and of the network between racks, made from the cluster's own wiring."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP
 from rackfabric.units import format_rate
 
-Places = Mapping[int, tuple[float, float]]
+Places = Mapping[int, tuple[float, float]]  # where each node is drawn, by its number
 _FILLS = {
     "gpu": "#BFE0F5",
     "rack": "#BFE0F5",
@@ -30,11 +30,13 @@ _MOST_GRAPH_NODES = 300
 
 
 def draw_cluster(cluster: Cluster) -> Figure:
-    title = f"{cluster.name}: {counted(cluster.gpus, 'GPU')}" + (
-        "" if cluster.topology.graph else f" in {counted(cluster.racks, 'rack')}"
-    )
-    two = cluster.wiring.scale_out is not None
-    figure, panels = style.new_figure(title, columns=1 + two, size=(12.5 if two else 8, 7))
+    """Draw the first rack and, if there is a scale-out network, its first plane."""
+    title = f"{cluster.name}: {counted(cluster.gpus, 'GPU')}"
+    if not cluster.topology.graph:
+        title += f" in {counted(cluster.racks, 'rack')}"
+    has_scale_out = cluster.wiring.scale_out is not None
+    columns, width = (2, 12.5) if has_scale_out else (1, 8)
+    figure, panels = style.new_figure(title, columns, size=(width, 7))
     for axes in panels:
         axes.set_axis_off()
     damaged = _damaged_nodes(cluster)
@@ -42,7 +44,7 @@ def draw_cluster(cluster: Cluster) -> Figure:
         _switched_rack(panels[0], cluster, damaged)
     else:
         _graph(panels[0], cluster, damaged)
-    if two:
+    if has_scale_out:
         _plane(panels[1], cluster, damaged)
     if cluster.faults:
         figure.legend(
@@ -53,13 +55,15 @@ def draw_cluster(cluster: Cluster) -> Figure:
 
 
 def _damaged_nodes(cluster: Cluster) -> Bools:
-    """Mark a failed node, or else the end after which a failed cable is named."""
+    """Return which nodes to outline as damaged.
+
+    A fault in a cable marks the node in the cable's name: `rack0/gpu5/link7` marks `rack0/gpu5`.
+    """
     wiring = cluster.wiring
     damaged = np.zeros(wiring.node_count, np.bool_)
     for parts in (fault.parts for fault in cluster.faults):
-        damaged[
-            parts.member if parts.of_nodes else wiring.bundles.source[wiring.links.bundle[parts.member]]
-        ] = True
+        nodes = parts.member if parts.of_nodes else wiring.bundles.source[wiring.links.bundle[parts.member]]
+        damaged[nodes] = True
     return damaged
 
 
@@ -77,6 +81,7 @@ def _box(
 def _cables(
     axes: Axes, source: Ints, target: Ints, places: Places, colour: str = style.GREY, alpha: float = 0.45
 ) -> None:
+    """Draw one line between each pair of connected nodes, if both are in `places`."""
     shown = np.isin(source, list(places)) & np.isin(target, list(places))
     pairs = sorted(set(zip(source[shown].tolist(), target[shown].tolist(), strict=True)))
     axes.add_collection(
@@ -87,42 +92,55 @@ def _cables(
 
 
 def _switched_rack(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
+    """Draw the first rack's GPUs on the left and its switches on the right, with GPU 0's cables in blue."""
     wiring, settings = cluster.wiring, cluster.settings
     gpus = np.flatnonzero(wiring.gpus.owners == 0)[:144]
     all_switches = wiring.nodes[1]
     switches = all_switches.first + np.flatnonzero(all_switches.owners == 0)[:72]
-    across = min((settings.rack and settings.rack.gpus_per_tray) or 1 + len(gpus) // 19, 8)
-    beside = min(settings.scale_up.switches_per_tray or 1 + len(switches) // 19, 4)
-    trays, switch_trays = -(-len(gpus) // across), -(-len(switches) // beside)
+    gpus_per_row = min((settings.rack and settings.rack.gpus_per_tray) or 1 + len(gpus) // 19, 8)
+    switches_per_row = min(settings.scale_up.switches_per_tray or 1 + len(switches) // 19, 4)
+    trays, switch_trays = -(-len(gpus) // gpus_per_row), -(-len(switches) // switches_per_row)
     height = max(trays, switch_trays, 8)
     places: dict[int, tuple[float, float]] = {}
     ports: dict[int, tuple[float, float]] = {}
     for k, gpu in enumerate(gpus.tolist()):
-        places[gpu] = (k % across, -(k // across) - (height - trays) / 2)
-        ports[gpu] = (across - 0.55, places[gpu][1])
+        places[gpu] = (k % gpus_per_row, -(k // gpus_per_row) - (height - trays) / 2)
+        ports[gpu] = (gpus_per_row - 0.55, places[gpu][1])
         _box(axes, places[gpu], (0.9, 0.8), f"gpu{k}", "gpu", damaged[gpu])
-    left = across + 2.6
+    left = gpus_per_row + 2.6
     for k, switch in enumerate(switches.tolist()):
-        y = -(k // beside + 0.5) * height / switch_trays + 0.5
-        ports[switch] = (left - 0.6, y + 0.3 * ((k % beside) - (beside - 1) / 2) / beside)
-        _box(axes, (left + 1.25 * (k % beside), y), (1.2, 0.8), f"switch{k}", "switch", damaged[switch])
+        y = -(k // switches_per_row + 0.5) * height / switch_trays + 0.5
+        ports[switch] = (
+            left - 0.6,
+            y + 0.3 * ((k % switches_per_row) - (switches_per_row - 1) / 2) / switches_per_row,
+        )
+        _box(
+            axes,
+            (left + 1.25 * (k % switches_per_row), y),
+            (1.2, 0.8),
+            f"switch{k}",
+            "switch",
+            damaged[switch],
+        )
     bundles = wiring.bundles
     up = (bundles.tier == SCALE_UP) & (bundles.source < cluster.gpus)
     _cables(axes, bundles.source[up], bundles.target[up], ports, alpha=0.18)
-    own = up & (bundles.source == 0)
-    _cables(axes, bundles.source[own], bundles.target[own], ports, style.COLOURS[0], alpha=1)
-    counts = sorted(set(bundles.link_count[own].tolist()))
+    from_gpu0 = up & (bundles.source == 0)
+    _cables(axes, bundles.source[from_gpu0], bundles.target[from_gpu0], ports, style.COLOURS[0], alpha=1)
+    counts = sorted(set(bundles.link_count[from_gpu0].tolist()))
     rate = settings.scale_up.link_rate or 0.0
-    axes.set(xlim=(-0.6, left + 1.25 * beside - 0.5), ylim=(-height + 0.3, 0.7))
+    axes.set(xlim=(-0.6, left + 1.25 * switches_per_row - 0.5), ylim=(-height + 0.3, 0.7))
+    heading = "Scale-up, rack 0: a row is a tray" if gpus_per_row > 1 else "Scale-up, rack 0"
     axes.set_title(
-        f"Scale-up, rack 0{': a row is a tray' * (across > 1)}\n"
+        f"{heading}\n"
         f"Each GPU has {' or '.join(map(str, counts))} x {rate * 8 / 1e9:g} Gb/s "
         f"to each of {counted(len(switches), 'switch')}: "
-        f"{format_rate(rate * int(bundles.link_count[own].sum()))}"
+        f"{format_rate(rate * int(bundles.link_count[from_gpu0].sum()))}"
     )
 
 
 def _graph(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
+    """Draw a full mesh as a circle, or an imported graph with connected nodes near each other."""
     import networkx as nx
 
     wiring, bundles = cluster.wiring, cluster.wiring.bundles
@@ -131,9 +149,9 @@ def _graph(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
     graph.add_node(0)
     graph.add_edges_from(zip(bundles.source[cabled].tolist(), bundles.target[cabled].tolist(), strict=True))
     near = graph.subgraph(list(nx.single_source_shortest_path_length(graph, 0))[:_MOST_GRAPH_NODES])
-    turn = np.linspace(0, 2 * np.pi, len(near), endpoint=False)
+    angles = np.linspace(0, 2 * np.pi, len(near), endpoint=False)
     places = dict(
-        zip(sorted(near), zip(np.sin(turn).tolist(), np.cos(turn).tolist(), strict=True), strict=True)
+        zip(sorted(near), zip(np.sin(angles).tolist(), np.cos(angles).tolist(), strict=True), strict=True)
     )
     if cluster.topology.graph and len(near) > 2:
         places = {node: (float(x), float(y)) for node, (x, y) in nx.kamada_kawai_layout(near).items()}
@@ -151,7 +169,7 @@ def _graph(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
             "boxstyle": "round" if role == "gpu" else "square",
             "fc": _FILLS[role],
             "ec": edge,
-            "lw": 0.6 + 1.4 * damaged[node],
+            "lw": 2.0 if damaged[node] else 0.6,
         }
         axes.text(
             *place,
@@ -173,12 +191,13 @@ def _graph(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
 
 
 def _plane(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
+    """Draw the first scale-out plane: a row of racks, and above it a row for each tier of switches."""
     wiring, out = cluster.wiring, cluster.settings.scale_out
     assert out is not None
-    # A rack is drawn as one box, which takes the number of its first GPU.
+    # A whole rack is drawn as one box, which is identified by the node number of its first GPU.
     first_gpu = np.flatnonzero(wiring.gpus.numbers == 0)
     box_of = np.concatenate((first_gpu[wiring.gpus.owners], np.arange(cluster.gpus, wiring.node_count)))
-    hurt = sum_by(box_of, damaged.astype(np.float64), wiring.node_count) > 0
+    box_damaged = sum_by(box_of, damaged.astype(np.float64), wiring.node_count) > 0
     rows = [("rack", first_gpu)] + [
         (n.role, n.first + np.flatnonzero(n.owners == 0)) for n in wiring.nodes if n.owner == "plane"
     ]
@@ -193,7 +212,9 @@ def _plane(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
                 axes.text(*place, ". . .", ha="center", va="center")
                 continue
             places[int(nodes[number])] = place
-            _box(axes, place, (0.88, 0.075 * len(rows)), f"{role}\n{number}", role, hurt[nodes[number]])
+            _box(
+                axes, place, (0.88, 0.075 * len(rows)), f"{role}\n{number}", role, box_damaged[nodes[number]]
+            )
         axes.text(-0.15, y, f"{len(nodes):,}", ha="right", va="center", weight="bold")
     bundles = wiring.bundles
     cabled = (bundles.tier >= NIC) & (bundles.link_count > 0) & (bundles.source < bundles.target)
@@ -214,7 +235,7 @@ def _plane(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
 
 
 def _arcs(axes: Axes, source: Ints, target: Ints, places: Places) -> None:
-    """Draw the cables between switches of one row."""
+    """Draw the cables between switches in the same row as arcs, since straight lines would overlap."""
     shown = np.isin(source, list(places)) & np.isin(target, list(places))
     angle = np.linspace(0, np.pi, 30)
     for a, b in zip(source[shown].tolist(), target[shown].tolist(), strict=True):

@@ -1,4 +1,4 @@
-"""The figure of failure trials: how often each slowdown is passed, and the worst single failures."""
+"""The figure of failure trials: how often each slowdown is exceeded, and the worst single failures."""
 
 from collections import defaultdict
 
@@ -20,14 +20,15 @@ _DASHES = ("-", "--", "-.", ":")
 def failure_figure(study: Study, result: ResilienceResult, title: str) -> Figure:
     trials, singles = _by_design(study, result.trials), _by_design(study, result.singles)
     designs = list(trials)[:_MOST_DESIGNS]
-    figure, panels = style.new_figure(title, 1 + bool(singles), size=(12 if singles else 8.5, 5))
+    columns, width = (2, 12) if singles else (1, 8.5)
+    figure, panels = style.new_figure(title, columns, size=(width, 5))
     for number, design in enumerate(designs):
         _exceedance(panels[0], trials[design], design, number)
     if singles:
-        _singles(panels[1], [singles.get(design, []) for design in designs])
+        _single_failures(panels[1], [singles.get(design, []) for design in designs])
     if len(trials) > 1:
-        more = len(trials) - len(designs)
-        panels[0].legend(title=f"{more} more not drawn" * bool(more), frameon=True, framealpha=0.85)
+        hidden = len(trials) - len(designs)
+        panels[0].legend(title=f"{hidden} more not drawn" if hidden else "", frameon=True, framealpha=0.85)
     return figure
 
 
@@ -39,10 +40,13 @@ def _by_design(study: Study, rows: list[Row]) -> dict[str, list[Row]]:
 
 
 def _exceedance(axes: Axes, trials: list[Row], design: str, number: int) -> None:
-    """A trial that cannot run is slower than any, so its share is where the curve ends."""
+    """Draw, for each slowdown, the percentage of trials that are slower than it.
+
+    A trial that cannot run counts as infinitely slow, so the curve ends at the percentage of such trials.
+    """
     slower = 100 * (np.sort([row["slowdown"] for row in trials if row["slowdown"] is not None]) - 1)
     x = np.append(np.min(slower, initial=0), slower)
-    floor = 50 / len(trials)
+    floor = 50 / len(trials)  # half a trial stands for none, which a log axis cannot show
     share = np.maximum(100 * (1 - np.arange(len(x)) / len(trials)), floor)
     look = {"color": style.line_style(number)["color"], "linestyle": _DASHES[number % len(_DASHES)]}
     axes.step(x, share, where="post", label=style.label(design, 60), **look)
@@ -57,22 +61,22 @@ def _exceedance(axes: Axes, trials: list[Row], design: str, number: int) -> None
     axes.set_title("At a random moment")
 
 
-def _singles(axes: Axes, designs: list[list[Row]]) -> None:
+def _single_failures(axes: Axes, designs: list[list[Row]]) -> None:
+    """Draw a bar for each design's worst failure of each kind of part."""
+    # The rows come worst first, so reading them backwards leaves the worst of each kind.
+    # A slowdown of None means that the work cannot run.
     worst = [{row["kind"]: row["slowdown"] for row in reversed(rows)} for rows in designs]
     kinds = sorted(
-        dict.fromkeys(kind for own in worst for kind in own),
-        key=lambda kind: -max(own.get(kind, 1) or np.inf for own in worst),
+        dict.fromkeys(kind for slowdowns in worst for kind in slowdowns),
+        key=lambda kind: -max(slowdowns.get(kind, 1) or np.inf for slowdowns in worst),
     )[:_MOST_KINDS]
     height = 0.8 / len(designs)
-    for number, own in enumerate(worst):
+    for number, slowdowns in enumerate(worst):
         places = np.arange(len(kinds)) + (number + 0.5) * height - 0.4
-        slower = [100 * ((own.get(kind) or 1) - 1) for kind in kinds]
+        slower = [100 * ((slowdowns.get(kind) or 1) - 1) for kind in kinds]
         look = {"color": style.line_style(number)["color"], "hatch": ("", "//", "..", "xx")[number % 4]}
         bars = axes.barh(places, slower, height, edgecolor="white", **look)
-        texts = [
-            "" if k not in own else f"{s:.1f}" if own[k] else "cannot run"
-            for k, s in zip(kinds, slower, strict=True)
-        ]
+        texts = [_bar_text(slowdowns, kind) for kind in kinds]
         axes.bar_label(bars, texts, size=7.5 if len(designs) < 4 else 6, padding=2)
     axes.set_yticks(range(len(kinds)), [style.label(kind, 30) for kind in kinds])
     axes.invert_yaxis()
@@ -80,3 +84,10 @@ def _singles(axes: Axes, designs: list[list[Row]]) -> None:
     axes.grid(axis="y", visible=False)
     axes.set_xlabel("extra time over that with nothing down (%)")
     axes.set_title("The worst single failure of each kind")
+
+
+def _bar_text(slowdowns: dict[str, float | None], kind: str) -> str:
+    if kind not in slowdowns:
+        return ""
+    slowdown = slowdowns[kind]
+    return "cannot run" if slowdown is None else f"{100 * (slowdown - 1):.1f}"

@@ -19,7 +19,7 @@ from rackfabric.present.plots.style import (
 )
 from rackfabric.units import format_time
 
-_PALE = "#B9C0C8"  # for time in which nothing works
+_PALE = "#B9C0C8"  # for idle time: the pipeline bubble, and kernel launches
 _PART_COLOURS = (COLOURS[0], COLOURS[5], _PALE, *COLOURS[1:5], COLOURS[7])
 _LIMITS = {"hbm": "HBM", "compute": "compute", "network": "network"}
 
@@ -52,7 +52,7 @@ def step(parts_s: Mapping[str, float], result: TrainResult, title: str) -> Figur
 
 
 def steps(cases: Mapping[str, Mapping[str, float]], title: str) -> Figure:
-    """Draw several steps, each as a bar of its parts."""
+    """Draw each layout's training step as one bar, divided into the parts of its time."""
     figure, [axes] = new_figure(title, size=(10, 2.2 + 0.32 * len(cases)))
     parts_s = np.array([list(parts.values()) for parts in cases.values()])
     unit, scale = time_unit(parts_s.sum(axis=1).max())
@@ -73,20 +73,20 @@ def steps(cases: Mapping[str, Mapping[str, float]], title: str) -> Figure:
 
 def throughput(result: ServeResult, title: str) -> Figure:
     """Draw throughput against latency as the batch grows, and what each token's time is made of."""
-    figure, (trade, shares) = new_figure(title, columns=2)
+    figure, (tradeoff, shares) = new_figure(title, columns=2)
     curve = result.curve
     unit, scale = time_unit(max(point.time_per_token_s for point in curve))
     x, y = np.array([(point.time_per_token_s * scale, point.tokens_per_s_per_gpu) for point in curve]).T
-    trade.plot(x, y, color=GREY, linewidth=1)
+    tradeoff.plot(x, y, color=GREY, linewidth=1)
     last_y = -np.inf
     for point, at in zip(curve, zip(x.tolist(), y.tolist(), strict=True), strict=True):
         style = line_style(list(_LIMITS).index(point.limited_by))
-        trade.plot(*at, **style, markersize=7, fillstyle="full" if point.fits else "none")
+        tradeoff.plot(*at, **style, markersize=7, fillstyle="full" if point.fits else "none")
         if abs(at[1] - last_y) > 0.05 * y.max():  # labels any closer would touch
-            trade.annotate(f"{point.batch:,}", at, (-7, 3), textcoords="offset points", ha="right", size=8)
+            tradeoff.annotate(f"{point.batch:,}", at, (-7, 3), textcoords="offset points", ha="right", size=8)
             last_y = at[1]
     limits = {point.limited_by for point in curve}
-    trade.legend(
+    tradeoff.legend(
         handles=[
             legend_line(f"limited by {name}", linestyle="", markersize=7, **line_style(number))
             for number, (key, name) in enumerate(_LIMITS.items())
@@ -94,13 +94,14 @@ def throughput(result: ServeResult, title: str) -> Figure:
         ],
         loc="lower right",
     )
-    trade.set(
+    tradeoff.set(
         xlabel=f"time per token ({unit})",
         ylabel="tokens/s a GPU",
         xlim=(0, x.max() * 1.08),
         ylim=(0, y.max() * 1.1),
     )
-    trade.set_title("Throughput against latency, by batch" + "; hollow does not fit" * (not result.fits))
+    heading = "Throughput against latency, by batch"
+    tradeoff.set_title(heading if result.fits else f"{heading}; hollow does not fit")
 
     below = np.zeros(len(curve))
     for colour, (key, name) in zip(
@@ -111,7 +112,7 @@ def throughput(result: ServeResult, title: str) -> Figure:
         below += share
     shares.set(xlabel="batch (sequences a replica)", ylabel="share of a token's time (%)", ylim=(0, 100))
     shares.set_title("What a token waits for")
-    shares.tick_params(axis="x", labelrotation=60 * (len(curve) > 9))
+    shares.tick_params(axis="x", labelrotation=60 if len(curve) > 9 else 0)
     shares.grid(False)
     shares.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return figure

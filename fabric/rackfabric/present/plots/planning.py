@@ -1,4 +1,4 @@
-"""Figures of a plan: cost against performance, and what each uncertain figure does."""
+"""Figures of a plan: cost against performance, and how each uncertain input changes the result."""
 
 from collections.abc import Callable, Sequence
 from textwrap import fill
@@ -20,10 +20,11 @@ _BLUE, _ORANGE, _, _RED = style.COLOURS[:4]
 
 
 def pareto(space: Space, result: PlanResult, title: str) -> Figure:
+    """Draw every design at its cost and performance, with the Pareto front, the target and the choice."""
     figure, (axes,) = style.new_figure(title, size=(11.5, 5.2))
     cost, prices = cost_key(result.designs), space.study.prices
-    name, value, target = _performance(space, result)
-    able = [row for row in result.designs if row["of_target"] is not None and row[cost] is not None]
+    name, value, target = _performance_axis(space, result)
+    plotted = [row for row in result.designs if row["of_target"] is not None and row[cost] is not None]
 
     def points(rows: Sequence[Row]) -> tuple[list[float], list[float]]:
         return [row[cost] for row in rows], [value(row) for row in rows]
@@ -33,31 +34,24 @@ def pareto(space: Space, result: PlanResult, title: str) -> Figure:
         (True, "meets the targets", _BLUE, "o"),
         (False, "misses one", style.GREY, "x"),
     ):
-        if rows := [row for row in able if row["meets"] == meets]:
+        if rows := [row for row in plotted if row["meets"] == meets]:
             axes.scatter(*points(rows), s=26, label=text, zorder=3, color=colour, marker=marker)
-    if (subject := result.chosen or result.nearest) in able and subject:
+    if (highlighted := result.chosen or result.nearest) in plotted and highlighted:
         text = "the choice" if result.chosen else "the nearest"
-        axes.scatter(*points([subject]), s=190, facecolor="none", edgecolor=_RED, linewidth=2, label=text)
+        axes.scatter(*points([highlighted]), s=190, facecolor="none", edgecolor=_RED, linewidth=2, label=text)
     axes.axhline(target, color=_RED, linestyle="--", linewidth=1, label="target")
     if (budget := space.table.caps().get(cost)) is not None:
         axes.axvline(budget, color=_ORANGE, linestyle=":", label="budget")
     front = result.pareto[:: -(-len(result.pareto) // _MOST_NAMED)]
-    _letter(
-        axes,
-        space,
-        sorted(
-            {r["number"]: r for r in [*front, subject] if r in able and r}.values(), key=lambda r: r[cost]
-        ),
-        points,
-    )
+    lettered = {row["number"]: row for row in [*front, highlighted] if row and row in plotted}
+    _mark_with_letters(axes, space, sorted(lettered.values(), key=lambda row: row[cost]), points)
     axes.xaxis.set_major_formatter(
         FuncFormatter(lambda amount, _: style.label(prices.money(amount)) if amount >= 0 else "")
     )
-    axes.set_xlabel(
-        ("network cost" if cost == "cost" else "cost with the GPUs") + ", illustrative" * prices.illustrative
-    )
-    axes.set_ylabel(name + "\nin the worst condition" * (len(space.conditions) > 1))
-    heights = [target, *points(able)[1]]
+    cost_name = "network cost" if cost == "cost" else "cost with the GPUs"
+    axes.set_xlabel(f"{cost_name}, illustrative" if prices.illustrative else cost_name)
+    axes.set_ylabel(f"{name}\nin the worst condition" if len(space.conditions) > 1 else name)
+    heights = [target, *points(plotted)[1]]
     if max(heights) > 5 * min(heights) > 0:
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(
@@ -70,13 +64,13 @@ def pareto(space: Space, result: PlanResult, title: str) -> Figure:
     return figure
 
 
-def _letter(
+def _mark_with_letters(
     axes: Axes,
     space: Space,
     rows: Sequence[Row],
     points: Callable[[Sequence[Row]], tuple[list[float], list[float]]],
 ) -> None:
-    """Mark designs with letters that the legend spells out: their names would overlap on the plot."""
+    """Mark each design with a letter, and name it in the legend. Full names would overlap on the plot."""
     for number, (row, x, y) in enumerate(zip(rows, *points(rows), strict=True)):
         letter = chr(ord("A") + number)
         offset = (0, 9) if number % 2 else (0, -15)
@@ -84,8 +78,12 @@ def _letter(
         axes.plot([], [], " ", label=fill(f"{letter}: {style.label(named(row, space.choices), 100)}", 58))
 
 
-def _performance(space: Space, result: PlanResult) -> tuple[str, Callable[[Row], float], float]:
-    """Return the y axis: a lone workload's own figure, or else the share that the front is drawn on."""
+def _performance_axis(space: Space, result: PlanResult) -> tuple[str, Callable[[Row], float], float]:
+    """Return the y axis's label, a function that gives a design's y value, and the target's y value.
+
+    With one workload and one target, the axis is in the target's own unit, such as ms. Otherwise it is the
+    time that a design takes, as a percentage of the time that its targets allow.
+    """
     first, table = result.pareto[0], space.table
     if len(space.across) == 1 and not any(key.endswith(".time_s") for key in first):
         wanted = table.speeds_for(next(iter(table.job), ""))
@@ -97,15 +95,17 @@ def _performance(space: Space, result: PlanResult) -> tuple[str, Callable[[Row],
         ):
             if list(wanted) == [key] and table.within_for(next(iter(table.job), "")) is None:
                 return name, lambda row: row[key] * scale, wanted[key] * scale  # noqa: B023
-    return "the longest time, of what its target allows (%)", lambda row: 100 * row["of_target"], 100.0
+    return "longest time, as a share of the time allowed (%)", lambda row: 100 * row["of_target"], 100.0
 
 
 def tornado(space: Space, result: PlanResult, title: str) -> Figure:
-    def flips(effect: Row) -> bool:
+    """Draw how the design's time or cost changes at the low and the high end of each uncertain input."""
+
+    def changes_choice(effect: Row) -> bool:
         return any(winner_at(space, result, effect, end) for end in ("low", "high"))
 
     shown = [effect for effect in result.sensitivity if matters(space, result, effect)] or result.sensitivity
-    shown = [effect for number, effect in enumerate(shown) if number < _MOST_BARS or flips(effect)]
+    shown = [effect for number, effect in enumerate(shown) if number < _MOST_BARS or changes_choice(effect)]
     figure, (axes,) = style.new_figure(title, size=(9.5, 2.2 + 0.32 * len(shown)))
     for end, shift, colour, hatch in (("low", -0.19, _BLUE, ""), ("high", 0.19, _ORANGE, "//")):
         changes = [100 * (effect[f"change_at_{end}"] or 0) for effect in shown]
@@ -113,21 +113,19 @@ def tornado(space: Space, result: PlanResult, title: str) -> Figure:
         bars = axes.barh(
             places, changes, 0.38, label=f"at its {end} end", edgecolor="white", color=colour, hatch=hatch
         )
-        axes.bar_label(
-            bars,
-            [style.label(cell(e[end]), 12) * (e["affects"] == "time") for e in shown],
-            size=7.5,
-            padding=3,
-        )
-    names = [f"{style.label(e['figure'])} ({e['affects']}){' *' * flips(e)}" for e in shown]
+        # A kind of price covers several parts, so it has no single value to write beside its bar.
+        values = [style.label(cell(e[end]), 12) if e["affects"] == "time" else "" for e in shown]
+        axes.bar_label(bars, values, size=7.5, padding=3)
+    names = [f"{style.label(e['figure'])} ({e['affects']}){' *' if changes_choice(e) else ''}" for e in shown]
     axes.set_yticks(range(len(shown)), names)
     axes.invert_yaxis()
     axes.axvline(0, color="black", linewidth=0.8)
     axes.margins(x=0.12)
     axes.grid(axis="y", visible=False)
     whose = "chosen" if result.chosen else "nearest"
-    axes.set_xlabel(
-        f"change in the {whose} design's time or cost (%)" + "; * changes the choice" * any(map(flips, shown))
-    )
+    x_label = f"change in the {whose} design's time or cost (%)"
+    if any(map(changes_choice, shown)):
+        x_label += "; * changes the choice"
+    axes.set_xlabel(x_label)
     figure.legend(loc="outside right center")
     return figure

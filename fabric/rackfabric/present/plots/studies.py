@@ -1,4 +1,4 @@
-"""Figures of sweeps: lines over a numeric axis, or else bars."""
+"""Figures of sweeps: lines if a varied key has three or more numeric values, and bars otherwise."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -30,31 +30,35 @@ _PARSERS = (units.parse_ratio, units.parse_number, units.parse_size, units.parse
 
 @dataclass(frozen=True)
 class _Layout:
-    """What runs along x, what parts panels, and what parts series. Seeds are averaged."""
+    """How the figure shows each varied key. Seeds are averaged, unless nothing else varies."""
 
-    x: Axis | None
-    positions: Floats | None
-    panels: Axis | None
-    series: list[Axis]
+    x: Axis | None  # the key on the x axis
+    positions: Floats | None  # its values as numbers; None means that bars are drawn
+    panels: Axis | None  # the key that gets a panel for each value
+    series: list[Axis]  # the other keys: each combination of their values is one line or group of bars
 
 
 def sweep_figure(study: Study, rows: Sequence[Row], kind: str, title: str) -> Figure:
+    """Draw one quantity of every case. `kind` is the plot's name, such as "time" or "cost"."""
     layout = _lay_out(study.axes)
     panels = [choice.shown for choice in layout.panels.choices] if layout.panels else [None]
-    across = min(len(panels), 2 if len(panels) == 4 else 3)
-    down = ceil(len(panels) / across)
-    figure, grid = style.new_figure(title, across, down, size=(6 + 2.7 * across, 1.7 + 3.1 * down))
+    columns = min(len(panels), 2 if len(panels) == 4 else 3)
+    panel_rows = ceil(len(panels) / columns)
+    figure, grid = style.new_figure(
+        title, columns, panel_rows, size=(6 + 2.7 * columns, 1.7 + 3.1 * panel_rows)
+    )
     name, value = _quantity(study, rows, kind)
     hidden = 0
     for axes, shown in zip(grid, panels, strict=False):
-        own = [row for row in rows if layout.panels is None or row[layout.panels.name] == shown]
-        series = _series(own, layout, value)
+        in_panel = [row for row in rows if layout.panels is None or row[layout.panels.name] == shown]
+        series = _series(in_panel, layout, value)
         if kind == "slowdown":
-            series = {key: _over_the_fastest(values) for key, values in series.items()}
+            series = {key: _relative_to_fastest(values) for key, values in series.items()}
         if kind in ("cost", "power"):
             series = _merged_if_equal(series)
         hidden = max(hidden, len(series) - _MOST_SERIES)
-        (_bars if layout.positions is None else _lines)(axes, dict([*series.items()][:_MOST_SERIES]), layout)
+        draw = _bars if layout.positions is None else _lines
+        draw(axes, dict([*series.items()][:_MOST_SERIES]), layout)
         if axes is not grid[0]:
             axes.sharey(grid[0])
         if layout.panels:
@@ -62,14 +66,14 @@ def sweep_figure(study: Study, rows: Sequence[Row], kind: str, title: str) -> Fi
     for axes in grid[len(panels) :]:
         axes.remove()
     _scale_y(grid[: len(panels)], [value(row) for row in rows], kind, layout)
-    seeds = any(_is_seed(axis) and axis is not layout.x for axis in study.axes)
-    for axes in grid[::across]:
-        axes.set_ylabel(name + "\nmean and range over seeds" * seeds)
+    if any(_is_seed(axis) and axis is not layout.x for axis in study.axes):
+        name += "\nmean and range over seeds"
+    for axes in grid[::columns]:
+        axes.set_ylabel(name)
     handles, labels = grid[0].get_legend_handles_labels()
     if len(handles) > 1:
-        figure.legend(
-            handles, labels, loc="outside right center", title=f"{hidden} more not drawn" * (hidden > 0)
-        )
+        note = f"{hidden} more not drawn" if hidden else ""
+        figure.legend(handles, labels, loc="outside right center", title=note)
     return figure
 
 
@@ -78,6 +82,7 @@ def _is_seed(axis: Axis) -> bool:
 
 
 def _lay_out(axes: Sequence[Axis]) -> _Layout:
+    """Put the numeric key with the most values on the x axis, or the first key if none is numeric."""
     varied = [axis for axis in axes if len(axis.choices) > 1] or list(axes)
     varied = [axis for axis in varied if not _is_seed(axis)] or varied
     numeric = [axis for axis in varied if _positions(axis) is not None and len(axis.choices) > 2]
@@ -88,6 +93,7 @@ def _lay_out(axes: Sequence[Axis]) -> _Layout:
 
 
 def _positions(axis: Axis) -> Floats | None:
+    """Return a key's values as numbers, or None if they are not all quantities of one kind."""
     for parse in _PARSERS:
         with suppress(InputError):
             return np.array([parse(choice.shown) for choice in axis.choices])
@@ -95,8 +101,9 @@ def _positions(axis: Axis) -> Floats | None:
 
 
 def _quantity(study: Study, rows: Sequence[Row], kind: str) -> tuple[str, Callable[[Row], float]]:
+    """Return the y axis's label, and a function that gives a row's y value, or NaN if it has none."""
     unit, per_second = style.time_unit(max(row["time_s"] or 0 for row in rows))
-    note = ", illustrative" * study.prices.illustrative
+    note = ", illustrative" if study.prices.illustrative else ""
     key, name, scale = {
         "time": ("time_s", f"time ({unit})", per_second),
         "slowdown": ("time_s", "time, as a multiple of the fastest in its series", 1),
@@ -115,26 +122,31 @@ def _quantity(study: Study, rows: Sequence[Row], kind: str) -> tuple[str, Callab
 
 
 def _series(rows: Sequence[Row], layout: _Layout, value: Callable[[Row], float]) -> dict[str, Floats]:
-    """Return each series as its mean, least and greatest over seeds, by place along x; NaN is no result."""
+    """Return an array for each series, with a column for each x value.
+
+    Its three rows are the mean, the minimum and the maximum over the seeds. NaN means no result.
+    """
     places = {repr(choice.shown): n for n, choice in enumerate(layout.x.choices)} if layout.x else {}
     found: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in range(len(places) or 1)])
     for row in rows:
         name = named(row, layout.series) if layout.series else ""
         values = found[name][places[repr(row[layout.x.name])] if layout.x else 0]
-        values += [value(row)] * (not np.isnan(value(row)))
+        if not np.isnan(value(row)):
+            values.append(value(row))
     return {
         name: np.array([(np.mean(v), min(v), max(v)) if v else [np.nan] * 3 for v in values]).T
         for name, values in found.items()
     }
 
 
-def _over_the_fastest(values: Floats) -> Floats:
+def _relative_to_fastest(values: Floats) -> Floats:
+    """Divide a series of times by its shortest mean time."""
     fastest = np.min(values[0], initial=np.inf, where=values[0] > 0)
     return np.asarray(values / fastest) if np.isfinite(fastest) else values
 
 
 def _merged_if_equal(series: dict[str, Floats]) -> dict[str, Floats]:
-    """A network costs the same whatever runs on it."""
+    """Return one unnamed series if all are equal, as costs are when the series differ only in workload."""
     first = next(iter(series.values()))
     return {"": first} if all(np.array_equal(first, v, equal_nan=True) for v in series.values()) else series
 
@@ -145,7 +157,7 @@ def _lines(axes: Axes, series: dict[str, Floats], layout: _Layout) -> None:
     x = layout.positions[order]
     for number, (name, values) in enumerate(series.items()):
         mean, least, most = values[:, order]
-        # Hollow markers of falling size, so that series which coincide can all be seen.
+        # Each series has smaller hollow markers than the last, so that overlapping series stay visible.
         look = style.line_style(number)
         look.update(markerfacecolor="none", markersize=max(9 - 2 * number, 4))
         axes.plot(x, mean, label=style.label(name), linestyle=_DASHES[number % 3], **look)
@@ -153,17 +165,23 @@ def _lines(axes: Axes, series: dict[str, Floats], layout: _Layout) -> None:
     if x[0] > 0 and x[-1] / x[0] >= 8:
         axes.set_xscale("log")
     along = np.log(x) if axes.get_xscale() == "log" else x
+    least_gap = (along[-1] - along[0]) / (_MOST_TICKS + 4)
     ticks = [0]
     for n in range(1, len(x)):
-        ticks += [n] * bool(along[n] - along[ticks[-1]] >= (along[-1] - along[0]) / (_MOST_TICKS + 4))
+        if along[n] - along[ticks[-1]] >= least_gap:
+            ticks.append(n)
     labels = [style.label(cell(layout.x.choices[order[n]].shown), 14) for n in ticks]
-    axes.set_xticks(x[ticks], labels, rotation=45 * (sum(map(len, labels)) > (26 if layout.panels else 48)))
+    crowded = sum(map(len, labels)) > (26 if layout.panels else 48)
+    axes.set_xticks(x[ticks], labels, rotation=45 if crowded else 0)
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel(style.label(short_name(layout.x)))
 
 
 def _bars(axes: Axes, series: dict[str, Floats], layout: _Layout) -> None:
-    """Draw a group for each series and in it a bar for each choice; or with one series, just its bars."""
+    """Draw a group of bars for each series, with one bar for each x value.
+
+    With only one series, or too many x values to colour, each x value is a group instead.
+    """
     choices = [choice_name(layout.x, choice.shown) for choice in layout.x.choices] if layout.x else [""]
     values = np.array(list(series.values()))  # series x (mean, least, greatest) x choices
     groups = list(series)
@@ -195,12 +213,13 @@ def _bars(axes: Axes, series: dict[str, Floats], layout: _Layout) -> None:
     labels = [
         style.label(group, 30) if crowded else fill(style.label(group), 72 // len(groups)) for group in groups
     ]
-    axes.set_xticks(range(0, len(groups), every), labels[::every], rotation=90 * crowded)
+    axes.set_xticks(range(0, len(groups), every), labels[::every], rotation=90 if crowded else 0)
     axes.set_xlim(-0.6, len(groups) - 0.4)
     axes.grid(axis="x", visible=False)
 
 
 def _scale_y(panels: Sequence[Axes], values: Sequence[float], kind: str, layout: _Layout) -> None:
+    """Use a log scale for values that span over 100 times. Otherwise start at 0, except slowdown lines."""
     known = [value for value in values if not np.isnan(value)]
     wide = kind != "slowdown" and min(known) > 0 and max(known) > 100 * min(known)
     if wide:
