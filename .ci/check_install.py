@@ -1,41 +1,76 @@
 """Install as a stranger would, from a fresh wheel and from a git URL, and use the result elsewhere.
 
-The environment also holds Fabric, the SSH library, which shares a name with this project's source root.
+Each dependency is held at the lower bound that pyproject.toml gives it, while theirs are the newest; the
+test suite covers the newest of all. The environment also holds Fabric, the SSH library, which shares a
+name with this project's source root.
 """
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 FABRIC_WORKS = (
     "import fabric, rackfabric; assert fabric.Connection and 'site-packages' in rackfabric.__file__"
 )
+STUDY = """
+cluster = { racks = 2 }
+job = [{ steps = [{ collective = "all-to-all", size = "1 GB" }] }]
+vary = { "scale_out.nics_per_gpu" = [1, 2] }
+"""
 
 
-def main(scratch: Path) -> None:
-    venv.create(scratch / "env", with_pip=True)
-    tools = scratch / "env" / ("Scripts" if os.name == "nt" else "bin")
+class Environment:
+    """A new virtual environment, whose tools run in `folder`, away from the checkout."""
 
-    def run(tool: str, *words: object) -> str:
-        done = subprocess.run([tools / tool, *map(str, words)], cwd=scratch, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(f"{tool} {' '.join(map(str, words))} failed:\n{done.stdout}{done.stderr}")
-        return done.stdout
+    def __init__(self, folder: Path) -> None:
+        venv.create(folder / "env", with_pip=True)
+        self.folder = folder
+        self._tools = folder / "env" / ("Scripts" if os.name == "nt" else "bin")
+        # The first could import the checkout, and the second would compile each library for each command.
+        unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+        self._variables = {name: value for name, value in os.environ.items() if name not in unwanted}
 
-    def use(folder: str) -> None:
-        run("python", "-c", FABRIC_WORKS)
-        result = json.loads(run("rackfabric", "run", "starter", "--format", "json", "--out", folder))
-        assert result["jobs"][0]["end_s"] > 0
-        assert (scratch / folder / "timeline.png").read_bytes().startswith(b"\x89PNG")
+    def run(self, tool: str, *words: object, status: int = 0, **variables: str) -> str:
+        """Return a tool's output, or its complaint where `status` says that it should fail."""
+        done = subprocess.run(
+            [self._tools / tool, *map(str, words)],
+            cwd=self.folder,
+            env=self._variables | variables,
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode != status:
+            command = " ".join(map(str, (tool, *words)))
+            sys.exit(f"{command} exited with {done.returncode}, not {status}:\n{done.stdout}{done.stderr}")
+        return done.stderr if status else done.stdout
 
-    run("pip", "wheel", "--no-deps", "--wheel-dir", scratch, ROOT)
-    [wheel] = scratch.glob("rackfabric-*.whl")
+    def rackfabric(self, command: str, status: int = 0, **variables: str) -> str:
+        return self.run("rackfabric", *command.split(), status=status, **variables)
+
+
+def lowest_versions() -> list[str]:
+    """Return each requirement of a user's installation, pinned to its lower bound."""
+    if PROJECT["requires-python"] != f">={sys.version_info.major}.{sys.version_info.minor}":
+        print("Lower bounds are not checked: old releases have wheels only for the oldest supported Python.")
+        return []
+    requirements = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["dask"]
+    for requirement in requirements:
+        assert ">=" in requirement, f"{requirement} has no lower bound in pyproject.toml"
+    return [requirement.replace(">=", "==") for requirement in requirements]
+
+
+def build_wheel(env: Environment) -> Path:
+    env.run("pip", "wheel", "--no-deps", "--wheel-dir", env.folder, ROOT)
+    [wheel] = env.folder.glob("rackfabric-*.whl")
     packed = set(zipfile.ZipFile(wheel).namelist())
     assert {name.split("/")[0].split("-")[0] for name in packed} == {"rackfabric"}
     sources = {ROOT / "fabric": "fabric/rackfabric", ROOT: "topologies scenarios"}
@@ -43,15 +78,88 @@ def main(scratch: Path) -> None:
         for path in (path for folder in folders.split() for path in (ROOT / folder).rglob("*.*")):
             name = "rackfabric/" + path.relative_to(base).as_posix().removeprefix("rackfabric/")
             assert name in packed or "__pycache__" in name, f"{name} is missing from the wheel"
+    return wheel
 
-    run("pip", "install", "--no-compile", "fabric", wheel)
-    use("from wheel")
-    run("pip", "uninstall", "--yes", "rackfabric")
-    run("python", "-c", "from fabric import Connection")
+
+def run_a_scenario(env: Environment, out: str) -> None:
+    env.run("python", "-c", FABRIC_WORKS)
+    result = json.loads(env.run("rackfabric", "run", "starter", "--format", "json", "--out", out))
+    assert result["jobs"][0]["end_s"] > 0
+    assert (env.folder / out / "timeline.png").read_bytes().startswith(b"\x89PNG")
+
+
+def use_every_dependency(env: Environment) -> None:
+    """Do what `run_a_scenario`, which needs NumPy, SciPy and matplotlib, leaves out."""
+    # typer
+    assert "bench" in env.rackfabric("--help")
+    assert "--racks" in env.rackfabric("bench --help")
+    assert "Missing argument" in env.rackfabric("bench", status=2)
+    assert "No such option" in env.rackfabric("bench all-reduce --rakcs 2", status=2)
+    typed = {"COMP_WORDS": "rackfabric bench -t hel", "COMP_CWORD": "3"}
+    assert env.rackfabric("", _RACKFABRIC_COMPLETE="complete_bash", **typed).split() == ["helios"]
+
+    # pydantic
+    assert "nics_per_gpu" in env.rackfabric("describe --set scale_out.nics_per_gpu=many", status=2)
+
+    # rich
+    assert "all-reduce" in env.rackfabric("bench all-reduce --size 1GB")
+    assert "tokens" in env.rackfabric("train llama-3.1-70b").lower()
+
+    # networkx writes and reads the graph, and numba compiles the search that routes it.
+    env.rackfabric("describe -t h100 --racks 2 --graphml cluster.graphml")
+    env.rackfabric("bench all-to-all --size 1GB -t cluster.graphml", NUMBA_CACHE_DIR="compiled")
+    assert any((env.folder / "compiled").rglob("*.nbi")), "numba compiled nothing"
+
+    # SciPy fits the figures, and tomli-w writes them.
+    env.rackfabric(f"calibrate {write_log(env)} -o fitted.toml")
+    env.rackfabric("describe -t fitted.toml")
+
+    # Worker processes, and then Dask, through the test that sets up a scheduler on loopback.
+    (env.folder / "study.toml").write_text(STUDY)
+    rows = json.loads(env.rackfabric("sweep study.toml --workers 2 --format json --out study"))["rows"]
+    assert [row["status"] for row in rows] == ["ok", "ok"]
+    tests = env.run("pytest", ROOT / "tests" / "studies", "-k", "test_dask", "-p", "no:cacheprovider")
+    assert "skipped" not in tests, tests
+
+
+def write_log(env: Environment) -> str:
+    """Write a short log of nccl-tests, and return its name."""
+    lines = ["# Collective test starting: sendrecv_perf", "# Using devices"]
+    lines += [f"#  Rank {k} Group 0 Pid {k + 7} on host device {k} [0x1{k}] NVIDIA H100" for k in range(2)]
+    lines.append("# size count type redop root time algbw busbw #wrong")
+    for size in (2**10, 2**20, 2**26, 2**28, 2**30):
+        time_us = 30 + size / 2e5
+        rate = size / time_us / 1e3
+        lines.append(f"{size} {size // 4} float none -1 {time_us:.2f} {rate:.2f} {rate:.2f} 0")
+    (env.folder / "sendrecv.log").write_text("\n".join(lines) + "\n")
+    return "sendrecv.log"
+
+
+def run_the_manuals_examples(env: Environment) -> None:
+    page = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
+    examples = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    assert examples, "docs/python.md has no examples"
+    for number, code in enumerate(examples, start=1):
+        script = env.folder / f"example_{number}_of_python_md.py"
+        script.write_text(code, encoding="utf-8")
+        env.run("python", script)
+
+
+def main(scratch: Path) -> None:
+    env = Environment(scratch)
+    wheel = build_wheel(env)
+    pins = lowest_versions()
+    env.run("pip", "install", "--no-compile", "fabric", f"{wheel}[test]", *pins)
+    run_a_scenario(env, "from wheel")
+    use_every_dependency(env)
+    run_the_manuals_examples(env)
+
+    env.run("pip", "uninstall", "--yes", "rackfabric")
+    env.run("python", "-c", "from fabric import Connection")
     if (ROOT / ".git").exists():
-        run("pip", "install", f"git+{ROOT.as_uri()}")
-        use("from git")
-    print(f"{wheel.name} installs and runs beside Fabric")
+        env.run("pip", "install", f"git+{ROOT.as_uri()}")
+        run_a_scenario(env, "from git")
+    print(f"{wheel.name} installs and runs beside Fabric, with {', '.join(pins) or 'the newest releases'}")
 
 
 if __name__ == "__main__":
