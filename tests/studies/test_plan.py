@@ -53,12 +53,12 @@ def test_plan_picks_what_brute_force_picks(tmp_path):
         ranked = sorted(np.flatnonzero(meets), key=lambda n: (cost[n], round(time_s[n], 12)))
         assert [row["meets"] for row in result.designs] == meets.tolist()
         assert [row["number"] for row in filter(None, [result.chosen, *result.runners_up])] == ranked[:6]
-        front = {
+        pareto_front = {
             (c, round(t, 12))
             for c, t in zip(cost, time_s, strict=True)
             if t < np.inf and not any((cost <= c) & (time_s < t - 1e-12) | (cost < c) & (time_s <= t + 1e-12))
         }
-        assert [(row["cost"], round(row["time_s"], 12)) for row in result.pareto] == sorted(front)
+        assert [(row["cost"], round(row["time_s"], 12)) for row in result.pareto] == sorted(pareto_front)
         picks.add(ranked[0] if ranked else None)
     assert len(picks) >= 4 and None in picks
 

@@ -6,7 +6,7 @@ from pytest import approx
 from scipy.stats import binom, binomtest
 
 from rackfabric import InputError, resilience, run
-from rackfabric.studies.failures.estimates import chance, quantile
+from rackfabric.studies.failures.estimates import proportion, quantile
 
 GATHER = {"steps": [{"collective": "all-gather", "size": "1 GB"}]}
 FOUR_SWITCHES = {"ideal": True, "rack.gpus": 4, "scale_up.switches": 4}
@@ -122,7 +122,7 @@ def test_quantiles_of_100_are_the_textbooks_order_statistics():
 
 @pytest.mark.parametrize("hits", [0, 7, 50])
 def test_the_chance_has_scipys_exact_interval(hits):
-    assert chance(hits, 50)[1:] == approx(tuple(binomtest(hits, 50).proportion_ci()))
+    assert proportion(hits, 50)[1:] == approx(tuple(binomtest(hits, 50).proportion_ci()))
 
 
 def test_a_job_placed_again_keeps_its_fair_sharing():

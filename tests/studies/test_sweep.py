@@ -145,7 +145,7 @@ def test_a_slip_in_vary_is_one_error_and_no_rows(exchange, vary, message):
 
 
 def test_a_slip_in_a_job_is_refused_before_the_grid_is_packed(exchange, monkeypatch):
-    monkeypatch.delattr("rackfabric.studies.cases.Packer.pack")
+    monkeypatch.delattr("rackfabric.studies.cases.SnapshotBuilder.build")
     exchange["job"][0]["steps"][0]["size"] = "3 GX"
     with pytest.raises(InputError, match="unknown unit"):
         sweep(exchange | {"vary": {"seed": "1-20000", "repeat": [1, 2]}})

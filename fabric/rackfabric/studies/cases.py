@@ -1,4 +1,4 @@
-"""A case: one piece of a study's work, which carries all its inputs and is known by their fingerprint."""
+"""A case is one unit of work in a study. It carries all its inputs, and a hash of them identifies it."""
 
 import json
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -23,18 +23,21 @@ from rackfabric.version import __version__
 
 _T = TypeVar("_T")
 Outcome = dict[str, Any]  # plain JSON, whether it comes from this process, a worker or a checkpoint
-OK, UNBUILT, NO_ANSWER = "ok", "cannot be built", "no answer"
+OK, CANNOT_BUILD, NO_ANSWER = "ok", "cannot be built", "no answer"
 
 
 @dataclass(frozen=True)
-class Packed:
-    """A plain scenario with the contents of its files, or else the error that reading them gave."""
+class ScenarioSnapshot:
+    """A scenario together with the contents of the files it names, so that it can run on any machine.
+
+    If the scenario or one of its files could not be read, `error` holds the message instead.
+    """
 
     scenario: Scenario
     fingerprint: str
     error: str | None = None
 
-    def opened(self) -> Scenario:
+    def scenario_or_raise(self) -> Scenario:
         if self.error is not None:
             raise InputError(self.error)
         return self.scenario
@@ -42,20 +45,20 @@ class Packed:
 
 @dataclass(frozen=True)
 class Case:
-    """`work(packed, *arguments)`. The work is a module's own function, so that it pickles by name."""
+    """The call `work(snapshot, *arguments)`. `work` must be a module-level function, so that it pickles."""
 
     work: Callable[..., Outcome]
-    packed: Packed
+    snapshot: ScenarioSnapshot
     arguments: tuple[Any, ...] = ()
 
     @cached_property
     def key(self) -> str:
-        return fingerprint((code_version(), self.work.__name__, self.packed.fingerprint, self.arguments))
+        return fingerprint((code_version(), self.work.__name__, self.snapshot.fingerprint, self.arguments))
 
     def run(self) -> Outcome:
         try:
             with progress.watched_by(None):
-                found = {"status": OK, **self.work(self.packed, *self.arguments)}
+                found = {"status": OK, **self.work(self.snapshot, *self.arguments)}
         except (InputError, NoAnswerError) as error:
             found = failed(error)
         return dict(json.loads(json_text(found)))
@@ -63,38 +66,38 @@ class Case:
 
 @cache
 def code_version() -> str:
-    """Return the version with a digest of the source, which in a checkout changes without it."""
+    """Return the version plus a hash of the source code, which can change while the version stays."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return f"{__version__}+{sha256(b''.join(file.read_bytes() for file in files)).hexdigest()[:16]}"
 
 
 def failed(error: InputError | NoAnswerError) -> Outcome:
-    return {"status": UNBUILT if isinstance(error, InputError) else NO_ANSWER, "reason": str(error)}
+    return {"status": CANNOT_BUILD if isinstance(error, InputError) else NO_ANSWER, "reason": str(error)}
 
 
 @dataclass
 class _CaseFiles(FileCache):
-    """Holds the files of one case. Once it has no `library` to draw on, it reads no file at all."""
+    """The files of one case, copied from `shared_files`. Once that is None, no new file can be read."""
 
-    library: FileCache | None = None
+    shared_files: FileCache | None = None
 
     def get(self, key: Hashable, read: Callable[[Path], _T]) -> _T:
-        if self.library is not None:
-            self.read[key] = self.library.get(key, read)
+        if self.shared_files is not None:
+            self.read[key] = self.shared_files.get(key, read)
         if key not in self.read:
             raise RuntimeError(f"{key} was not packed with its case")
         return super().get(key, read)
 
 
 @dataclass
-class Packer:
-    """Packs the cases of a study, reading and hashing each file once."""
+class SnapshotBuilder:
+    """Makes the snapshots for all cases of a study, reading and hashing each file only once."""
 
-    library: FileCache
+    shared_files: FileCache
     _fingerprints: dict[Hashable, str] = field(default_factory=dict)
 
-    def pack(self, scenario: Scenario) -> Packed:
-        files = _CaseFiles(Path(), library=self.library)
+    def build(self, scenario: Scenario) -> ScenarioSnapshot:
+        files = _CaseFiles(Path(), shared_files=self.shared_files)
         table = {key: value for key, value in scenario.table.items() if key not in _NOT_SIMULATED}
         if hasattr(graph := table.get("cluster", {}).get("topology"), "edges"):
             table["cluster"] = {**table["cluster"], "topology": read_topology(graph)}
@@ -102,17 +105,22 @@ class Packer:
         try:
             _read_files(plain, plain.checked())
         except InputError as error:
-            return Packed(Scenario("", {}, {}, FileCache(Path())), fingerprint(str(error)), str(error))
-        files.library = None
+            return ScenarioSnapshot(
+                Scenario("", {}, {}, FileCache(Path())), fingerprint(str(error)), str(error)
+            )
+        files.shared_files = None
         for key in files.read.keys() - self._fingerprints.keys():
             self._fingerprints[key] = fingerprint(files.read[key])
-        return Packed(plain, fingerprint((table, sorted(self._fingerprints[key] for key in files.read))))
+        return ScenarioSnapshot(
+            plain, fingerprint((table, sorted(self._fingerprints[key] for key in files.read)))
+        )
 
 
 _NOT_SIMULATED = ("title", "finding", "plots", "prices")
 
 
 def _read_files(scenario: Scenario, table: ScenarioTable) -> None:
+    """Load every file that the scenario names into its file cache."""
     files = scenario.files
     for cluster in (table.cluster, *({**table.cluster, **bench.cluster} for bench in table.bench)):
         files.topology(cluster_options(cluster).topology)
@@ -120,7 +128,7 @@ def _read_files(scenario: Scenario, table: ScenarioTable) -> None:
         if llm := job.train or job.serve:
             files.get(("model", llm.model), partial(read_model, llm.model))
     if any(step.traffic is not None for job in table.job for step in job.steps or ()):
-        prepare(scenario)  # How a traffic file reads depends on the ranks that its job is given.
+        prepare(scenario)  # A traffic file can be read only once its job has been given its ranks.
 
 
 def fingerprint(value: Any) -> str:

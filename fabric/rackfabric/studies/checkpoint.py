@@ -15,7 +15,7 @@ _KIND = "rackfabric cases"
 
 
 def cache_file(name: str) -> Path | None:
-    """Return where a study that was given no folder keeps its cases, or None if nowhere can be written."""
+    """Return the default checkpoint file, in the user's cache, or None if that cannot be written."""
     try:
         cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
         folder = Path(cache) / "rackfabric" / "studies"
@@ -26,21 +26,21 @@ def cache_file(name: str) -> Path | None:
 
 
 class Checkpoint:
-    """A case's key holds its inputs and the version, so a stale one is never asked for."""
+    """Finished cases by key. A key hashes the inputs and code version, so stale cases never match."""
 
     def __init__(self, path: Path, fresh: bool = False) -> None:
         self.path = path
         found = self._read()
         self.outcomes = {} if fresh else found
-        self.rewrite()  # Drops a torn last line, to which the next would otherwise be joined.
+        self.rewrite()  # This drops a half-written last line, which would corrupt the next one appended.
 
     def save(self, key: str, outcome: Outcome) -> None:
         self.outcomes[key] = outcome
-        with self._explained():
+        with self._os_errors_as_input_errors():
             try:
                 with open(self.path, "ab", opener=lambda p, flags: os.open(p, flags & ~os.O_CREAT)) as file:
                     file.write(_line(key, outcome).encode())
-            except FileNotFoundError:  # Another run of the same study has ended, and removed it.
+            except FileNotFoundError:  # Another run of the same study finished and deleted the file.
                 self.rewrite()
 
     def rewrite(self) -> None:
@@ -52,7 +52,7 @@ class Checkpoint:
 
     def _read(self) -> dict[str, Outcome]:
         outcomes: dict[str, Outcome] = {}
-        with self._explained():
+        with self._os_errors_as_input_errors():
             if not self.path.is_file():
                 return outcomes
             with self.path.open("rb") as file:
@@ -61,7 +61,7 @@ class Checkpoint:
                 for line in file:
                     with suppress(ValueError, KeyError, TypeError, RecursionError):
                         record = json.loads(line)
-                        if record["check"] == _check(record["case"], record["outcome"]):
+                        if record["check"] == _checksum(record["case"], record["outcome"]):
                             outcomes[record["case"]] = record["outcome"]
         return outcomes
 
@@ -80,16 +80,16 @@ class Checkpoint:
             )
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _os_errors_as_input_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise InputError(f"{self.path}: cannot keep finished cases here: {error.strerror}.") from None
 
 
-def _check(key: str, outcome: Outcome) -> str:
+def _checksum(key: str, outcome: Outcome) -> str:
     return fingerprint(json.dumps([key, outcome]))[:8]
 
 
 def _line(key: str, outcome: Outcome) -> str:
-    return json.dumps({"case": key, "check": _check(key, outcome), "outcome": outcome}) + "\n"
+    return json.dumps({"case": key, "check": _checksum(key, outcome), "outcome": outcome}) + "\n"

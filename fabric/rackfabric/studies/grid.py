@@ -13,7 +13,7 @@ from rackfabric.errors import InputError
 from rackfabric.files.schema import fold_key
 from rackfabric.files.where import located
 from rackfabric.scenario.source import Scenario, merged
-from rackfabric.studies.keys import Key, cluster_key, find_key, placed, tidied
+from rackfabric.studies.keys import Key, cluster_key, find_key, normalize_scenario, with_value_at
 from rackfabric.topology.applies import outdated_by
 from rackfabric.units import format_size, parse_numbers, parse_sizes, quoted
 
@@ -27,7 +27,11 @@ _TABLE_VALUED = ("degrade", "late", "groups")
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """One value of an axis: how rows show it, and what it sets, by the name that the user wrote."""
+    """One value of an axis.
+
+    `shown` is how it appears in result rows. `sets` maps each name that the user wrote to the key which that
+    name means and the value to give it.
+    """
 
     shown: Any
     sets: Mapping[str, tuple[Key, Any]]
@@ -35,7 +39,7 @@ class Choice:
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """A varied key, or a name for keys that vary together."""
+    """One dimension of the grid: a single varied key, or a named group of keys that vary together."""
 
     name: str
     choices: Sequence[Choice]
@@ -49,11 +53,11 @@ Point = Mapping[Axis, Choice]
 
 
 def read_axes(scenario: Scenario) -> list[Axis]:
-    vary, table = scenario.study.get("vary", {}), tidied(scenario.table)
+    vary, table = scenario.study.get("vary", {}), normalize_scenario(scenario.table)
     with located(scenario.origin), located("vary"):
         if not isinstance(vary, Mapping):
             raise InputError(f"this must be a table, written [vary], with lines such as {_EXAMPLE}.")
-        axes = [_axis(name, values, table) for name, values in _dotted(vary)]
+        axes = [_axis(name, values, table) for name, values in _flatten_keys(vary)]
         for first, second in combinations(axes, 2):
             if any(a.overlaps(b) for a in first.keys for b in second.keys):
                 raise InputError(f"{first.name} and {second.name} vary the same thing. Keep one.")
@@ -66,7 +70,11 @@ def read_axes(scenario: Scenario) -> list[Axis]:
 
 def bench_cluster_keys(table: Mapping[str, Any]) -> list[str]:
     """Return the keys that a scenario's benches set in a `cluster` of their own."""
-    own = [bench.get("cluster") for bench in tidied(table).get("bench", ()) if isinstance(bench, Mapping)]
+    own = [
+        bench.get("cluster")
+        for bench in normalize_scenario(table).get("bench", ())
+        if isinstance(bench, Mapping)
+    ]
     return [key for cluster in own if isinstance(cluster, Mapping) for key in merged({}, cluster)]
 
 
@@ -77,11 +85,11 @@ def check_case_count(cases: int) -> None:
         )
 
 
-def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """TOML reads an unquoted dotted key as nested tables."""
+def _flatten_keys(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield (dotted name, value) pairs. This undoes TOML's reading of a dotted key as nested tables."""
     for name, value in table.items():
         if isinstance(value, Mapping) and value and fold_key(name) not in _TABLE_VALUED:
-            yield from _dotted(value, f"{prefix}{name}.")
+            yield from _flatten_keys(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 
@@ -93,13 +101,13 @@ def _axis(name: str, values: Any, table: Mapping[str, Any]) -> Axis:
         with located(name):
             if re.fullmatch(_RESULT_COLUMNS, name):
                 raise InputError("the results have a column of this name. Call it something else.")
-            choices = [_linked(value, table) for value in listed]
+            choices = [_linked_choice(value, table) for value in listed]
     else:
         key = find_key(name, table)
         with located(name):
-            listed = _spelled_out(key, values) if listed is None else listed
+            listed = _expand_range(key, values) if listed is None else listed
             plain = [value.item() if hasattr(value, "item") else value for value in listed]
-            choices = [Choice(_shown(value, n), {name: (key, value)}) for n, value in enumerate(plain)]
+            choices = [Choice(_as_cell(value, n), {name: (key, value)}) for n, value in enumerate(plain)]
     seen = set()
     for choice in choices:
         if repr(choice.shown) in seen:
@@ -110,40 +118,42 @@ def _axis(name: str, values: Any, table: Mapping[str, Any]) -> Axis:
     return Axis(name, choices)
 
 
-def _spelled_out(key: Key, value: Any) -> list[Any]:
+def _expand_range(key: Key, value: Any) -> list[Any]:
     """Return the values of a range such as "1MiB:1GiB" or "16-64:16"."""
     if isinstance(value, str) and key.word == "size":
-        return [format_size(size) if _is_short(size) else round(size) for size in parse_sizes(value)]
+        return [format_size(size) if _formats_exactly(size) else round(size) for size in parse_sizes(value)]
     if isinstance(value, str) and key.word in ("racks", "seed"):
         return parse_numbers(value, below=limits.MAX_CASES)
     raise InputError(f"give a list of values in [brackets], not {quoted(value)}.")
 
 
-def _is_short(size_bytes: float) -> bool:
+def _formats_exactly(size_bytes: float) -> bool:
+    """Return whether `format_size` writes this size without rounding it."""
     return parse_sizes(format_size(size_bytes)) == [size_bytes]
 
 
-def _shown(value: Any, number: int) -> Any:
+def _as_cell(value: Any, number: int) -> Any:
     """Return a value as one cell of a table."""
     if isinstance(value, float) and not abs(value) < float("inf"):
         raise InputError(f"{value} is not a finite number.")
     if isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):
-        return ", ".join(str(_shown(item, number)) for item in value) or "none"
+        return ", ".join(str(_as_cell(item, number)) for item in value) or "none"
     if isinstance(value, Mapping):
-        return ", ".join(f"{key}={_shown(item, number)}" for key, item in value.items()) or "none"
+        return ", ".join(f"{key}={_as_cell(item, number)}" for key, item in value.items()) or "none"
     if isinstance(value, date | time):
         raise InputError(f"TOML reads {value} as a date or a time of day. Put it in quotes.")
     return f"graph {number}" if hasattr(value, "edges") else str(value)
 
 
-def _linked(given: Mapping[str, Any], table: Mapping[str, Any]) -> Choice:
-    values = dict(_dotted(given))
+def _linked_choice(given: Mapping[str, Any], table: Mapping[str, Any]) -> Choice:
+    """Return the choice for one table of keys that vary together."""
+    values = dict(_flatten_keys(given))
     labels = [values.pop(name) for name in list(values) if fold_key(name) in ("label", "name")]
     sets = {name: (find_key(name, table), value) for name, value in values.items()}
-    unlabelled = _shown(values, 0)
-    return Choice(_shown(labels[0], 0) if labels else unlabelled, sets)
+    unlabelled = _as_cell(values, 0)
+    return Choice(_as_cell(labels[0], 0) if labels else unlabelled, sets)
 
 
 def grid(axes: Sequence[Axis]) -> list[Point]:
@@ -152,10 +162,10 @@ def grid(axes: Sequence[Axis]) -> list[Point]:
 
 
 def columns(point: Point) -> dict[str, Any]:
-    """Return a point's varied keys by name."""
+    """Return the columns that identify a point in a result row: its value of each axis and varied key."""
     own = {axis.name: choice.shown for axis, choice in point.items()}
     linked = {
-        name: _shown(value, 0)
+        name: _as_cell(value, 0)
         for choice in point.values()
         for name, (key, value) in choice.sets.items()
         if key.word != "steps"
@@ -164,16 +174,17 @@ def columns(point: Point) -> dict[str, Any]:
 
 
 def scenario_at(scenario: Scenario, point: Point) -> Scenario:
-    """Return the plain scenario at one point."""
-    table, changes = tidied(scenario.table), {}
+    """Return the ordinary scenario, with no study tables, that one point of the grid stands for."""
+    table, changes = normalize_scenario(scenario.table), {}
     for key, value in (pair for choice in point.values() for pair in choice.sets.values()):
         if key.cluster:
             changes[key.cluster] = value
         for place in key.places:
-            table = placed(table, place, value)
+            table = with_value_at(table, place, value)
             if place[0] == "bench" and place[-1] in ("size", "sizes"):
                 table["bench"][place[1]].pop("sizes" if place[-1] == "size" else "size", None)
-    # Spraying has no connections to count, so it is one case however many a study tries for ECMP.
+    # Drop settings that a choice makes irrelevant, so that equivalent points become one case. For example,
+    # the number of connections matters to ECMP but not to spraying.
     unused = {key for choice, value in changes.items() for key in outdated_by(choice, value)}
     cluster = merged(table.get("cluster", {}), changes)
     table["cluster"] = {key: value for key, value in cluster.items() if key not in unused}
@@ -181,7 +192,7 @@ def scenario_at(scenario: Scenario, point: Point) -> Scenario:
 
 
 def overridden(scenario: Scenario, changes: Mapping[str, Any]) -> Scenario:
-    """Return a scenario with keys of `[cluster]` changed. A varied key is held at its new value."""
+    """Return a scenario with keys of `[cluster]` changed. If such a key was varied, it no longer varies."""
     changed = scenario.with_cluster(changes)
     held = {key: value for key, value in merged({}, changes).items() if key not in ("fail", "degrade")}
     if not held or not isinstance(vary := scenario.study.get("vary"), Mapping):
@@ -193,5 +204,5 @@ def overridden(scenario: Scenario, changes: Mapping[str, Any]) -> Scenario:
                     f"{scenario.origin}: {key.cluster} varies with {axis.name}, so an option cannot set it. "
                     "Leave the option out, or edit the study."
                 )
-    vary = {name: [held[own]] if (own := cluster_key(name)) in held else v for name, v in _dotted(vary)}
+    vary = {name: [held[own]] if (own := cluster_key(name)) in held else v for name, v in _flatten_keys(vary)}
     return replace(changed, study={**scenario.study, "vary": vary})

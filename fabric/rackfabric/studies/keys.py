@@ -1,4 +1,4 @@
-"""Where in a scenario a varied key goes."""
+"""Work out which value in a scenario a name in `[vary]` refers to."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,44 +13,45 @@ from rackfabric.scenario.tables import STEP_KEYS, BenchTable, ClusterTable, JobT
 from rackfabric.topology.presets import setting_key
 from rackfabric.topology.settings import Settings
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 _KINDS = ("collective", "compute", "traffic", "pattern")
 
 
 @dataclass(frozen=True)
 class Key:
-    """A key of `[cluster]`, or else the `places` in the scenario that all take the value."""
+    """What a varied name sets: either one key of `[cluster]`, or the values at all the paths in `places`."""
 
     cluster: str | None = None
-    places: tuple[Place, ...] = ()
+    places: tuple[KeyPath, ...] = ()
 
     @property
     def word(self) -> str:
+        """The key's own name, without the job, step or bench that holds it."""
         return self.cluster or str(self.places[0][-1])
 
     def overlaps(self, other: "Key") -> bool:
         return self.cluster == other.cluster if self.cluster else bool(set(self.places) & set(other.places))
 
 
-def tidied(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a scenario whose jobs, steps and benches are lists of tables with keys in one spelling."""
+def normalize_scenario(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy in which keys have their standard spelling, and jobs, steps and benches are lists."""
 
-    def tidy(given: Any, lists: tuple[str, ...]) -> Any:
+    def normalize(given: Any, lists: tuple[str, ...]) -> Any:
         if not isinstance(given, Mapping) or len(set(map(fold_key, given))) < len(given):
-            return given  # The schema says what is wrong with it.
+            return given  # Schema validation reports this mistake later.
         own = {fold_key(key): value for key, value in given.items()}
         for key in own.keys() & lists:
             items = own[key] if isinstance(own[key], list | tuple) else [own[key]]
-            own[key] = [tidy(item, ("steps",)) for item in items]
-        return own | {kind: tidy(own[kind], ()) for kind in own.keys() & _inner_models(JobTable).keys()}
+            own[key] = [normalize(item, ("steps",)) for item in items]
+        return own | {kind: normalize(own[kind], ()) for kind in own.keys() & _inner_models(JobTable).keys()}
 
-    return dict(tidy(table, ("job", "bench", "fault")))
+    return dict(normalize(table, ("job", "bench", "fault")))
 
 
-def placed(table: Any, place: Place, value: Any) -> Any:
-    """Return a copy of nested tables with one value set. All that is unchanged is shared."""
+def with_value_at(table: Any, place: KeyPath, value: Any) -> Any:
+    """Return a copy of nested tables with one value set. Unchanged parts are shared with the original."""
     changed = copy(table)
-    changed[place[0]] = placed(_inner(table, place[0]), place[1:], value) if place[1:] else value
+    changed[place[0]] = with_value_at(_inner(table, place[0]), place[1:], value) if place[1:] else value
     return changed
 
 
@@ -59,25 +60,31 @@ def _inner(table: Any, key: str | int) -> Any:
 
 
 def find_key(name: str, table: Mapping[str, Any]) -> Key:
-    """Return where `name` goes in a tidied scenario."""
+    """Return what `name` refers to in a scenario that has been through `normalize_scenario`."""
     setting = cluster_key(name)
     if setting in _cluster_keys() or setting.startswith("vpods."):
         return Key(cluster=setting)
-    holders = list(_holders(table))
+    sections = list(_sections(table))
     word = fold_key(name.rpartition(".")[2])
     path = re.sub(r"\[(\d+)\]", r".\1", name.rpartition(".")[0].strip()).casefold()
-    takers = [holder for holder in holders if word in holder.keys and path in holder.paths]
+    matches = [section for section in sections if word in section.keys and path in section.paths]
     # `ranks` and `repeat` are keys of a job and of its steps. Unless a step is named, the job is meant.
-    outer = [holder for holder in takers if "steps" not in holder.place]
-    jobs = {holder.place for holder in outer}
-    takers = outer + [holder for holder in takers if "steps" in holder.place and holder.place[:2] not in jobs]
-    if takers:
-        return Key(places=tuple((*holder.place, word) for holder in takers))
+    outer = [section for section in matches if "steps" not in section.place]
+    jobs = {section.place for section in outer}
+    matches = outer + [
+        section for section in matches if "steps" in section.place and section.place[:2] not in jobs
+    ]
+    if matches:
+        return Key(places=tuple((*section.place, word) for section in matches))
     models: list[type[Model]] = [StepTable, *_inner_models(JobTable).values()]
     if not path and any(word in model.model_fields for model in models):
         raise InputError(f"no job, step or bench here takes `{word}`. Remove it, or add one that does.")
-    own = [f"{holder.paths[1]}.{key}" if path else key for holder in holders for key in sorted(holder.keys)]
-    own += [f"{start}.{word}" for holder in holders if word in holder.keys for start in holder.paths if start]
+    own = [
+        f"{section.paths[1]}.{key}" if path else key for section in sections for key in sorted(section.keys)
+    ]
+    own += [
+        f"{start}.{word}" for section in sections if word in section.keys for start in section.paths if start
+    ]
     raise unknown("key", name, dict.fromkeys(["racks", "topology", "seed", *_cluster_keys(), *own]))
 
 
@@ -86,39 +93,40 @@ def cluster_key(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Holder:
-    """A table that keys can go in, and the prefixes by which it can be named; the second is the clearest."""
+class _Section:
+    """A job, step, bench or fault table whose `keys` can be varied.
 
-    place: Place
+    `paths` are the prefixes by which a user may name it. Error messages suggest `paths[1]`, the clearest.
+    """
+
+    place: KeyPath
     keys: frozenset[str]
     paths: tuple[str, ...]
 
 
-def _holders(table: Mapping[str, Any]) -> Iterator[_Holder]:
+def _sections(table: Mapping[str, Any]) -> Iterator[_Section]:
     for number, job in _tables(table, "job"):
         paths = _paths("job", number, job.get("name", f"job{number}"))
-        yield _Holder(("job", number), frozenset(JobTable.model_fields), ("", *paths))
+        yield _Section(("job", number), frozenset(JobTable.model_fields), ("", *paths))
         for kind, model in _inner_models(JobTable).items():
             if isinstance(job.get(kind), Mapping):
                 inner = *(f"{path}.{kind}" for path in paths), *paths, kind
-                yield _Holder(("job", number, kind), frozenset(model.model_fields), ("", *inner))
-            elif not job.keys() & {
-                "steps",
-                *_inner_models(JobTable),
-            }:  # The study says what kind of job it is.
+                yield _Section(("job", number, kind), frozenset(model.model_fields), ("", *inner))
+            elif not job.keys() & {"steps", *_inner_models(JobTable)}:
+                # The job has no kind of its own, so the varied keys may give it one.
                 inner = *(f"{path}.{kind}" for path in paths), kind
-                yield _Holder(("job", number, kind), frozenset(model.model_fields), inner)
+                yield _Section(("job", number, kind), frozenset(model.model_fields), inner)
         for index, step in _tables(job, "steps"):
             own = _paths("steps", index, step.get("name"))
             ends = [*own, *_paths("step", index, step.get("name")), str(step.get("name", index)).casefold()]
             inner = *(f"{path}.{end}" for path in paths for end in ends), *paths, *own
-            yield _Holder(("job", number, "steps", index), _step_keys(step), ("", *inner))
+            yield _Section(("job", number, "steps", index), _step_keys(step), ("", *inner))
     for number, bench in _tables(table, "bench"):
         keys = frozenset(BenchTable.model_fields) - {"cluster"}
-        yield _Holder(("bench", number), keys, ("", *_paths("bench", number, bench.get("label"))))
+        yield _Section(("bench", number), keys, ("", *_paths("bench", number, bench.get("label"))))
     for number, fault in _tables(table, "fault"):
         keys = frozenset({"at", "repair", "reroute_delay"} | (fault.keys() & {"fail", "degrade", "to"}))
-        yield _Holder(("fault", number), keys, ("", *_paths("fault", number, None)))
+        yield _Section(("fault", number), keys, ("", *_paths("fault", number, None)))
 
 
 def _tables(table: Mapping[str, Any], key: str) -> list[tuple[int, Mapping[str, Any]]]:
@@ -126,7 +134,8 @@ def _tables(table: Mapping[str, Any], key: str) -> list[tuple[int, Mapping[str, 
 
 
 def _paths(word: str, number: int, name: object) -> list[str]:
-    return [f"{word}.{name}".casefold()] * (name is not None) + [f"{word}.{number}", word]
+    paths = [f"{word}.{number}", word]
+    return paths if name is None else [f"{word}.{name}".casefold(), *paths]
 
 
 def _step_keys(step: Mapping[str, Any]) -> frozenset[str]:

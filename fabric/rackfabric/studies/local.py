@@ -1,7 +1,7 @@
 """Run cases on this machine's cores.
 
-The workers are plain subprocesses. Those of `multiprocessing` would import the user's script again, and
-outlive a parent that is killed.
+The workers are plain subprocesses, because `multiprocessing` workers would import the user's script again and
+would keep running if the parent were killed.
 """
 
 import os
@@ -19,8 +19,8 @@ from rackfabric.errors import InputError
 from rackfabric.studies.cases import Case, Outcome
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from rackfabric.studies.worker import serve; serve()"
-_ALONE_S = 1.0  # A worker takes about this long to start, so a shorter study is better off without.
-_DIED = EOFError, OSError, pickle.UnpicklingError
+_START_DELAY_S = 1.0  # A worker takes about this long to start, so shorter studies start none.
+_WORKER_DIED = EOFError, OSError, pickle.UnpicklingError
 
 
 def usable_cores() -> int:
@@ -32,11 +32,15 @@ def usable_cores() -> int:
 
 
 class LocalPool:
-    """With no count of `workers`, this process works until the first of one for each core is ready."""
+    """A pool of worker processes.
+
+    If `workers` is None, there is one for each core, and this process runs cases itself until the first
+    worker is ready. If it is 1, this process runs them all.
+    """
 
     def __init__(self, workers: int | None) -> None:
-        self._most = workers or usable_cores()
-        self._helps = workers is None or workers == 1
+        self._max_workers = workers or usable_cores()
+        self._runs_cases_too = workers is None or workers == 1
         self._waiting: SimpleQueue[Case | None] = SimpleQueue()
         self._done: SimpleQueue[tuple[Case | None, Outcome | BaseException]] = SimpleQueue()
         self._threads: list[Thread] = []
@@ -47,7 +51,8 @@ class LocalPool:
         """Yield the cases with their outcomes, as they finish."""
         for waiting in cases:
             self._waiting.put(waiting)
-        wanted = min(self._most, len(cases) - self._helps) if self._most > 1 else 0
+        for_workers = len(cases) - 1 if self._runs_cases_too else len(cases)
+        wanted = min(self._max_workers, for_workers) if self._max_workers > 1 else 0
         while len(self._threads) < wanted:
             self._threads.append(Thread(target=self._feed, daemon=True))
             self._threads[-1].start()
@@ -59,12 +64,12 @@ class LocalPool:
 
     def _next(self) -> tuple[Case | None, Outcome | BaseException]:
         while True:
-            if self._helps and not self._ready.is_set() and self._done.empty():
+            if self._runs_cases_too and not self._ready.is_set() and self._done.empty():
                 with suppress(Empty):
                     if case := self._waiting.get_nowait():
                         return case, case.run()
             with suppress(Empty):
-                return self._done.get(timeout=0.5)  # Windows does not interrupt an endless wait.
+                return self._done.get(timeout=0.5)  # On Windows, Ctrl-C cannot interrupt an untimed wait.
 
     def close(self) -> None:
         with self._lock:
@@ -80,19 +85,20 @@ class LocalPool:
                 pass  # Leaving the block closes its pipes and waits for it.
 
     def _feed(self) -> None:
-        if self._helps and self._closed.wait(_ALONE_S):
+        """Start one worker and send it cases until the pool closes. Each worker has a thread running this."""
+        if self._runs_cases_too and self._closed.wait(_START_DELAY_S):
             return
         try:
             pipes = None
-            with suppress(*_DIED):
+            with suppress(*_WORKER_DIED):
                 pipes = self._start()
             while case := self._waiting.get():
                 try:
                     answer = _ask(pipes := pipes or self._start(), case)
-                except _DIED:  # The case gets one more try, on a new worker.
+                except _WORKER_DIED:  # The case gets one more try, on a new worker.
                     answer = _ask(pipes := self._start(), case)
                 self._done.put((case, answer))
-        except _DIED:
+        except _WORKER_DIED:
             advice = "It may have run out of memory. Run the study again with --workers 1, or fewer racks."
             self._done.put((None, InputError(f"a worker died, or could not start. {advice}")))
         except Exception as error:

@@ -9,19 +9,19 @@ from rackfabric.questions.bench import Curve
 from rackfabric.questions.job_results import JobResult
 from rackfabric.questions.run import prepare, run_benches, run_jobs
 from rackfabric.scenario.source import Scenario, build_cluster
-from rackfabric.studies.cases import Outcome, Packed, failed
+from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
 
 
-def measure(packed: Packed) -> Outcome:
+def measure(snapshot: ScenarioSnapshot) -> Outcome:
     """Return `time_s`, the design's `parts`, and the figures of each job and bench in `workloads`."""
-    return figures_of(packed.opened())
+    return figures_of(snapshot.scenario_or_raise())
 
 
 def figures_of(scenario: Scenario) -> Outcome:
     try:
         return _figures(scenario)
     except (InputError, NoAnswerError) as error:
-        # A design that is cut, or too small for its job, still has a price.
+        # A design that is disconnected, or too small for its job, still has a price.
         parts = count_parts(build_cluster(scenario.checked().cluster, scenario.files))
         return {**failed(error), "parts": parts and asdict(parts)}
 
@@ -31,7 +31,8 @@ def _figures(scenario: Scenario) -> Outcome:
     jobs = run_jobs(prepared)[0] if prepared.jobs else []
     workloads = {job.name: _job(job) for job in jobs}
     for curve in run_benches(prepared):
-        workloads[curve.label + " bench" * (curve.label in workloads)] = _bench(curve)
+        name = f"{curve.label} bench" if curve.label in workloads else curve.label
+        workloads[name] = _bench(curve)
     ends_s = {job.name: job.end_s for job in jobs} or {name: w["time_s"] for name, w in workloads.items()}
     last = max(ends_s, key=ends_s.__getitem__)
     parts = count_parts(prepared.cluster)
@@ -68,8 +69,8 @@ def _bench(curve: Curve) -> dict[str, Any]:
     }
 
 
-def each_alone(scenario: Scenario) -> list[Scenario]:
-    """Return a scenario for each job of a tidied one, and one for its benches."""
+def split_by_workload(scenario: Scenario) -> list[Scenario]:
+    """Split a normalized scenario into one scenario for each job, plus one for all its benches."""
     table = {key: value for key, value in scenario.table.items() if key not in ("job", "bench")}
     jobs = [
         {"name": f"job{number}", **job} if isinstance(job, dict) else job

@@ -1,4 +1,4 @@
-"""Run cases on a Dask cluster. Each travels with its inputs, so a worker needs rackfabric and no more."""
+"""Run cases on a Dask cluster. A case carries its input files, so workers need only rackfabric installed."""
 
 import logging
 import pickle
@@ -16,12 +16,12 @@ from rackfabric.version import __version__
 
 CONNECT_S = 10.0
 WITHOUT_WORKERS_S = 120.0
-_CASES_FOR_A_THREAD = 8  # Enough to keep it busy, and few enough that the scheduler holds little.
+_CASES_PER_THREAD = 8  # This keeps a thread busy without filling the scheduler's memory.
 _RESUME = "Finished cases are saved: run the study again to go on."
 
 
 def run_pickled(version: str, case: bytes) -> Outcome:
-    """Run on a worker. The case stays pickled until it is known that the versions agree."""
+    """Run a case on a worker, unpickling it only after checking that the rackfabric versions agree."""
     if version != __version__:
         raise InputError(f"a Dask worker has rackfabric {__version__}, not {version}. Install the same.")
     return dict(pickle.loads(case).run())
@@ -34,7 +34,8 @@ class DaskPool:
         except ImportError:
             raise InputError("--scheduler needs Dask. Run: pip install 'rackfabric[dask]'") from None
         self._address = address
-        # It logs a traceback for each error that is explained here, and its client has a level of its own.
+        # Silence Dask, which logs a traceback for each error that this class already explains. The
+        # client's logger has its own level, so it must be set too.
         logs = map(logging.getLogger, ("distributed", "distributed.client"))
         self._levels = {log: log.level for log in logs}
         for log in self._levels:
@@ -67,7 +68,7 @@ class DaskPool:
                         f"the Dask scheduler has had no worker for {WITHOUT_WORKERS_S:g} s. Start one with "
                         f"`dask worker {self._address}`. {_RESUME}"
                     )
-                for case in islice(waiting, max(threads * _CASES_FOR_A_THREAD - len(running), 0)):
+                for case in islice(waiting, max(threads * _CASES_PER_THREAD - len(running), 0)):
                     future = self._submit(case)
                     running[future.key] = case, future
                     future.add_done_callback(done.put)

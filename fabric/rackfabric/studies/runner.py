@@ -1,4 +1,4 @@
-"""Run a study's cases: each distinct one once, wherever there are cores, saving each as it finishes."""
+"""Run a study's cases, locally or on Dask. Identical cases run once, and each is saved as it finishes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -15,7 +15,7 @@ from rackfabric.studies.remote import DaskPool
 
 @dataclass(frozen=True)
 class Execution:
-    """Where cases run and are kept. None of this changes a result."""
+    """Where cases run and where they are saved. None of these options changes a result."""
 
     workers: int | None = None
     scheduler: str | None = None

@@ -1,4 +1,4 @@
-"""A study, read and checked: what every kind of study starts from."""
+"""Read and check a study file. Sweeps, plans and failure trials all start here."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from rackfabric.files.schema import Model, validate
 from rackfabric.files.where import located
 from rackfabric.scenario.source import Scenario, build_cluster, read_scenario
 from rackfabric.scenario.tables import Names
-from rackfabric.studies.cases import UNBUILT, Outcome, Packed, Packer
+from rackfabric.studies.cases import CANNOT_BUILD, Outcome, ScenarioSnapshot, SnapshotBuilder
 from rackfabric.studies.grid import Axis, Point, grid, overridden, read_axes, scenario_at
 from rackfabric.topology.cluster import Cluster
 
@@ -24,7 +24,7 @@ Row = dict[str, Any]
 
 
 class Heading(Model):
-    """The keys at the top of a study that no case sees."""
+    """A study's top-level keys that affect only how results are priced and presented."""
 
     title: str = ""
     finding: str = ""
@@ -38,7 +38,7 @@ class Study:
     heading: Heading
     axes: Sequence[Axis]
     prices: Prices
-    packer: Packer
+    snapshot_builder: SnapshotBuilder
 
     @classmethod
     def of(cls, scenario: Scenario, prices: str | Path | None = None) -> "Study":
@@ -48,12 +48,16 @@ class Study:
         with located(scenario.origin):
             _check_topologies(scenario, axes)
         named = (heading.prices, scenario.files.base) if prices is None else (prices, None)
-        study = cls(scenario, heading, axes, read_prices(*named), Packer(scenario.files))
-        study._check_some_reads()
+        study = cls(scenario, heading, axes, read_prices(*named), SnapshotBuilder(scenario.files))
+        study._check_some_point_is_valid()
         return study
 
-    def _check_some_reads(self) -> None:
-        """Refuse a slip in the jobs at once: no setting of the cluster, however many are tried, mends it."""
+    def _check_some_point_is_valid(self) -> None:
+        """Raise early if the scenario is invalid in the same way at every point.
+
+        Only the axes that vary jobs, benches or faults are tried, since no cluster setting can fix such an
+        error.
+        """
         reasons = set()
         for point in grid([axis for axis in self.axes if any(key.places for key in axis.keys)]):
             scenario = self.at(point)
@@ -76,12 +80,12 @@ class Study:
             scenario = scenario_at(self.scenario, point)
         return scenario.with_cluster(changes) if changes else scenario
 
-    def packed(self, points: Sequence[Point]) -> list[Packed]:
-        packs = []
+    def snapshots(self, points: Sequence[Point]) -> list[ScenarioSnapshot]:
+        snapshots = []
         for done, point in enumerate(points):
             progress.report("checking cases", done, len(points))
-            packs.append(self.packer.pack(self.at(point)))
-        return packs
+            snapshots.append(self.snapshot_builder.build(self.at(point)))
+        return snapshots
 
     def cluster(self, point: Point) -> Cluster:
         return build_cluster(self.at(point).table["cluster"], self.scenario.files)
@@ -90,14 +94,14 @@ class Study:
         return bill_for(Inventory(**outcome["parts"]), self.prices) if outcome.get("parts") else None
 
     def check_some_built(self, outcomes: Iterable[Outcome]) -> None:
-        """Refuse a study whose cases are all refused for one reason: the fault is then the file's own."""
-        reasons = {outcome["reason"] if outcome["status"] == UNBUILT else None for outcome in outcomes}
+        """Raise if every case failed to build for the same reason, which means that the file is wrong."""
+        reasons = {outcome["reason"] if outcome["status"] == CANNOT_BUILD else None for outcome in outcomes}
         if len(reasons) == 1 and None not in reasons:
             raise InputError(f"{self.scenario.origin}: {reasons.pop()}")
 
 
 def _check_topologies(scenario: Scenario, axes: Sequence[Axis]) -> None:
-    """A topology that cannot be read is a slip of the pen, and not a design that cannot be built."""
+    """Raise if a varied topology cannot be read. That is a typo, not a design that cannot be built."""
     for axis in axes:
         for key, value in (pair for choice in axis.choices for pair in choice.sets.values()):
             if key.cluster == "topology":
@@ -116,7 +120,7 @@ def design_columns(outcome: Outcome, bill: Bill | None) -> Row:
     }
 
 
-def aligned(rows: Sequence[Row], first: Iterable[str] = ()) -> list[Row]:
-    """Return the rows with the same keys in the same order, None standing for what one lacks."""
+def with_same_columns(rows: Sequence[Row], first: Iterable[str] = ()) -> list[Row]:
+    """Return the rows with the same keys in the same order, filling missing values with None."""
     keys = dict.fromkeys([*first, *(key for row in sorted(rows, key=len, reverse=True) for key in row)])
     return [{key: row.get(key) for key in keys} for row in rows]

@@ -10,7 +10,7 @@ from rackfabric.studies.cases import Case, Outcome
 from rackfabric.studies.grid import Point, columns, grid
 from rackfabric.studies.measure import measure
 from rackfabric.studies.runner import Execution, Runner, running
-from rackfabric.studies.study import Row, Source, Study, aligned, design_columns
+from rackfabric.studies.study import Row, Source, Study, design_columns, with_same_columns
 from rackfabric.units import parse_size
 
 
@@ -41,10 +41,10 @@ def sweep(
 
 def sweep_rows(study: Study, runner: Runner) -> list[Row]:
     points = grid(study.axes)
-    outcomes = runner.run([Case(measure, packed) for packed in study.packed(points)], "cases")
+    outcomes = runner.run([Case(measure, snapshot) for snapshot in study.snapshots(points)], "cases")
     study.check_some_built(outcomes)
     rows = [_row(study, point, outcome) for point, outcome in zip(points, outcomes, strict=True)]
-    return aligned(rows, first=[name for point in points for name in columns(point)])
+    return with_same_columns(rows, first=[name for point in points for name in columns(point)])
 
 
 def _row(study: Study, point: Point, outcome: Outcome) -> Row:

@@ -16,7 +16,7 @@ def serve() -> None:
     cases: SimpleQueue[Case] = SimpleQueue()
 
     def listen() -> None:
-        # However the study ends, SIGKILL included, the pipe closes. That ends this process in mid-case.
+        # The pipe closes whenever the parent exits, even by SIGKILL. Exit then, even in the middle of a case.
         try:
             while True:
                 cases.put(pickle.load(sys.stdin.buffer))

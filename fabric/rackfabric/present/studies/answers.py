@@ -1,4 +1,4 @@
-"""Answer a study in the way that a command, or the study's own tables, ask."""
+"""Run a study and turn its result into an `Answer`."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from rackfabric.present.studies.sweep import sweep_answer
 from rackfabric.studies.cases import OK
 from rackfabric.studies.failures.resilience import failure_table, try_failures
 from rackfabric.studies.grid import Point, grid
-from rackfabric.studies.planning.plan import choose_design, open_space, plan_table
+from rackfabric.studies.planning.plan import build_design_space, choose_design, plan_table
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Heading, Study
 from rackfabric.studies.sweep import sweep_rows
@@ -26,13 +26,16 @@ _PLOTS = {
 
 
 def study_answer(study: Study, runner: Runner, kind: str | None = None) -> _Answered:
-    """Return the answer to `sweep`, `plan` or `resilience`, and why it falls short of one if it does."""
+    """Run a study as a `sweep`, `plan` or `resilience`. By default its own tables decide which.
+
+    Return the answer and, if the study found no usable result, the reason.
+    """
     tables = study.scenario.study
     own_kind = next((name for name in ("plan", "resilience") if name in tables), "sweep")
     if not tables or kind not in (None, own_kind):
         # The author's title, finding and plots are about the question that the file itself asks.
         study = replace(study, heading=Heading())
-    # A slip in any table is refused before the long work, whichever is asked about.
+    # Validate both tables before the long run starts, even one that this kind of study does not use.
     failure_table(study)
     plan_table(study)
     with located(study.scenario.origin), located("plots"):
@@ -47,9 +50,8 @@ def study_answer(study: Study, runner: Runner, kind: str | None = None) -> _Answ
     if shortfall:
         return answer, shortfall
     # Which plots there are depends on the results: one design has no costs to compare.
-    return as_authored(
-        answer, study.heading.finding, [name for name in plots if name in answer.figures]
-    ), None
+    available = [name for name in plots if name in answer.figures]
+    return as_authored(answer, study.heading.finding, available), None
 
 
 def _sweep(study: Study, runner: Runner) -> _Answered:
@@ -65,9 +67,9 @@ def _resilience(study: Study, runner: Runner, points: list[Point]) -> _Answered:
 
 
 def _plan(study: Study, runner: Runner, then_failures: bool) -> _Answered:
-    space = open_space(study, runner)
-    result, standing = choose_design(space)
-    answer = plan_answer(space, result, standing)
+    space = build_design_space(study, runner)
+    result, ranking = choose_design(space)
+    answer = plan_answer(space, result, ranking)
     if result.chosen is None:
         return answer, f"no design meets the targets. {nearest_in_words(space, result)}"
     if then_failures:

@@ -16,7 +16,7 @@ from rackfabric.present.studies.shared import (
     with_inputs,
 )
 from rackfabric.studies.planning.plan import PlanResult
-from rackfabric.studies.planning.space import Space, Standing
+from rackfabric.studies.planning.space import Ranking, Space
 from rackfabric.studies.planning.targets import DEFAULT_WITHIN, Targets
 from rackfabric.studies.study import Row
 from rackfabric.units import format_power
@@ -25,21 +25,20 @@ _LEAST_CHANGE_SHOWN = 0.0005
 _MOST_MISSES_SHOWN = 5
 
 
-def plan_answer(space: Space, result: PlanResult, standing: Standing) -> Answer:
+def plan_answer(space: Space, result: PlanResult, ranking: Ranking) -> Answer:
     study, subject = space.study, result.chosen or result.nearest or {}
     title = (
         study.heading.title
         or f"{study.scenario.name}: the cheapest of {counted(len(result.designs), 'design')}"
     )
-    bill, columns = standing.bills[subject["number"]], _design_columns(space, result.designs)
-    cheaper = standing.order[: standing.order.index(subject["number"])] if result.chosen else standing.order
-    missed = sorted(cheaper or (), key=lambda design: standing.verdicts[design].excess)[:_MOST_MISSES_SHOWN]
+    bill, columns = ranking.bills[subject["number"]], _design_columns(space, result.designs)
+    cheaper = ranking.order[: ranking.order.index(subject["number"])] if result.chosen else ranking.order
+    missed = sorted(cheaper or (), key=lambda design: ranking.verdicts[design].excess)[:_MOST_MISSES_SHOWN]
     why = [*axis_columns(space.choices), columns[len(space.choices)], Column("stopped_by", "stopped by")]
+    best = [subject, *result.runners_up] if result.chosen else []
     tables = [
         _targets_table(space),
-        table_of(
-            "The choice, then the runners-up", columns, [subject, *result.runners_up] * bool(result.chosen)
-        ),
+        table_of("The choice, then the runners-up", columns, best),
         table_of(
             "Cheaper designs that come nearest" if result.chosen else "The nearest designs",
             why,
@@ -56,7 +55,7 @@ def plan_answer(space: Space, result: PlanResult, standing: Standing) -> Answer:
     figures = {"pareto": drawn_by("planning", "pareto", space, result, title)} if result.pareto else {}
     if result.sensitivity:
         figures["sensitivity"] = drawn_by("planning", "tornado", space, result, title)
-    built = [subject["number"]] * bool(bill) + list(standing.order)
+    built = [subject["number"], *ranking.order] if bill else ranking.order
     answer = Answer(
         title=title,
         finding=_finding(space, result),
@@ -85,7 +84,7 @@ def _design_columns(space: Space, designs: Sequence[Row]) -> list[Column]:
         ("total_cost", "cost", "total_power_w") if cost_key(designs) == "total_cost" else ("cost", "power_w")
     )
     jobs = [key.removesuffix(".time_s") for key in designs[0] if key.endswith(".time_s")]
-    worst = "worst " * (len(space.conditions) > 1)
+    worst = "worst " if len(space.conditions) > 1 else ""
     speeds = [
         Column(key, worst + known[key].heading, known[key].written) for key in known if key.endswith("_s")
     ]
@@ -107,12 +106,12 @@ def _targets_table(space: Space) -> Table:
             for key, value in targets.speeds().items()
         ]
         within = DEFAULT_WITHIN if targets is table and table.has_no_speed_target else targets.within
-        fastest = "the fastest design" + " within the limits" * bool(table.caps())
-        return lines + (
-            [f"at most {100 * within:.4g}% slower than on {fastest}"] if within is not None else []
-        )
+        if within is not None:
+            fastest = "the fastest design within the limits" if table.caps() else "the fastest design"
+            lines.append(f"at most {100 * within:.4g}% slower than on {fastest}")
+        return lines
 
-    rows = [["each workload" + ", alone" * table.alone, line] for line in asked(table)]
+    rows = [["each workload, alone" if table.alone else "each workload", line] for line in asked(table)]
     rows += [[name, line] for name, own in table.job.items() for line in asked(own)]
     rows += [[known[key].heading, f"at most {known[key].written(cap)}"] for key, cap in table.caps().items()]
     rows += [["still met after losing", " and ".join(failure)] for failure in table.survive]
@@ -154,8 +153,9 @@ def _sensitivity_table(space: Space, result: PlanResult) -> Table:
         for effect in result.sensitivity
         if matters(space, result, effect)
     ]
-    rest = len(result.sensitivity) - len(rows)
-    title = "Each uncertain figure over its range" + f" ({rest} more change under 0.05%)" * bool(rest)
+    title = "Each uncertain figure over its range"
+    if rest := len(result.sensitivity) - len(rows):
+        title += f" ({rest} more change under 0.05%)"
     return Table(title, ["figure", "range", "changes", "at low", "at high", "choice"], rows)
 
 
@@ -166,11 +166,15 @@ def _finding(space: Space, result: PlanResult) -> str:
         for e in result.sensitivity
         if any(winner_at(space, result, e, x) for x in ("low", "high"))
     ]
-    listed = ", ".join(flips[:3]) + f" and {len(flips) - 3} more" * (len(flips) > 3)
+    listed = ", ".join(flips[:3])
+    if len(flips) > 3:
+        listed += f" and {len(flips) - 3} more"
     if (chosen := result.chosen) is None:
-        hope = f" One would, at an end of the range of {listed}." * bool(flips)
+        hope = f" One would, at an end of the range of {listed}." if flips else ""
         return f"No design meets the targets. {nearest_in_words(space, result)}{hope}"
-    whole = f" ({money(chosen['total_cost'])} with its GPUs)" * (cost_key(result.designs) == "total_cost")
+    whole = (
+        f" ({money(chosen['total_cost'])} with its GPUs)" if cost_key(result.designs) == "total_cost" else ""
+    )
     text = (
         f"The cheapest design that meets the targets is {named(chosen, space.choices)}: its network costs "
         f"{money(chosen['cost'])}{whole} and draws {format_power(chosen['power_w'])}. "

@@ -27,9 +27,8 @@ def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceR
     title = study.heading.title or f"{study.scenario.name}: what failures cost"
     ran = [row for row in result.rows if row["status"] == OK]
     keys = axis_columns(study.axes)
-    estimates = [Column(f"slowdown_p{p}", f"p{p}") for p in (50, 95, 99)] + [
-        Column("cannot_run", "cannot run")
-    ]
+    estimates = [Column(f"slowdown_p{p}", f"p{p}") for p in (50, 95, 99)]
+    estimates.append(Column("cannot_run", "cannot run"))
     summary = [
         Column("time_s", "time, whole", format_time),
         *estimates,
@@ -99,7 +98,7 @@ def _with_interval(row: Row, key: str) -> str | None:
 
 
 def distinct_singles(singles: Sequence[Row]) -> list[Row]:
-    """Return one design's single failures, with those of one kind and effect as one."""
+    """Return one design's single failures, merging those of the same kind and the same slowdown."""
     joined: dict[tuple[str, float | None], Row] = {}
     for row in {row["part"]: row for row in singles}.values():  # A NIC and its cable go by one name.
         key = row["kind"], row["slowdown"] and round(row["slowdown"], 4)
@@ -132,7 +131,7 @@ def _finding(study: Study, result: ResilienceResult, ran: Sequence[Row]) -> str:
         if stopped
         else f" runs in all {trials}, so the chance that it cannot is under {_share(row['cannot_run_high'])}."
     )
-    for worst in islice((single for single in result.singles if named(single, study.axes) == design), 1):
+    if worst := next((single for single in result.singles if named(single, study.axes) == design), None):
         effect = (
             "stops it" if worst["slowdown"] is None else f"makes it {worst['slowdown']:.3f} times as long"
         )

@@ -66,12 +66,16 @@ def table_of(title: str, columns: Sequence[Column], rows: Sequence[Row]) -> Tabl
     shown = rows[:MOST_ROWS_SHOWN]
     kept = [column for column in columns if any(row.get(column.key) is not None for row in shown)]
     cells = [["-" if row.get(c.key) is None else c.written(row[c.key]) for c in kept] for row in shown]
-    cut = f" (the first {len(shown)} of {len(rows):,}; JSON and CSV have all)" * (len(rows) > len(shown))
-    return Table(title + cut, [column.heading for column in kept], cells)
+    if len(rows) > len(shown):
+        title += f" (the first {len(shown)} of {len(rows):,}; JSON and CSV have all)"
+    return Table(title, [column.heading for column in kept], cells)
 
 
 def clusters_of(study: Study, points: Iterable[Point], marked: bool = True) -> list[Cluster]:
-    """Return a cluster for each topology among points that can be built, with varied settings so marked."""
+    """Return one cluster for each topology among `points`, which must all be buildable.
+
+    If `marked`, the settings that the study varies show "varied" in place of a value.
+    """
 
     def system(point: Point) -> tuple[int, ...]:
         pairs = (pair for choice in point.values() for pair in choice.sets.values())

@@ -58,13 +58,15 @@ def _columns(study: Study, ran: Sequence[Row], priced: bool) -> list[Column]:
         columns.append(Column("fits", "fits HBM", lambda fits: "yes" if fits else "no"))
     if len({row["scale_out_tiers"] for row in ran}) > 1:
         columns.append(Column("scale_out_tiers", "tiers"))
-    return [*columns, *[known["cost"], known["power_w"]] * priced, Column("bottleneck", "bottleneck")]
+    if priced:
+        columns += [known["cost"], known["power_w"]]
+    return [*columns, Column("bottleneck", "bottleneck")]
 
 
 def _finding(study: Study, ran: Sequence[Row], missed: Sequence[Row]) -> str:
     if not ran:
         return "No case has a result."
-    rest = f" {counted(len(missed), 'case')} of {len(ran) + len(missed):,} had no result." * bool(missed)
+    rest = f" {counted(len(missed), 'case')} of {len(ran) + len(missed):,} had no result." if missed else ""
     fastest, slowest = (pick(ran, key=lambda row: row["time_s"]) for pick in (min, max))
     if slowest["time_s"] <= fastest["time_s"] * (1 + 1e-9):
         return f"{'Every' if len(ran) > 1 else 'The'} run takes {format_time(fastest['time_s'])}.{rest}"

@@ -12,9 +12,10 @@ Estimate = tuple[float | None, float | None, float | None]  # the value, and its
 
 
 def quantile(values: Sequence[float], share: float) -> Estimate:
-    """Return the least value that `share` of them do not exceed. Too few trials leave an end unknown.
+    """Return the smallest value that `share` of the values do not exceed, with its confidence interval.
 
-    The count of values below the true quantile is binomial, which says between which two it lies.
+    The number of values below the true quantile follows a binomial distribution, which tells which two sorted
+    values bound it. An end of the interval is None if there are too few trials to find it.
     """
     ordered, count = sorted(values), len(values)
     if not count:
@@ -28,8 +29,8 @@ def quantile(values: Sequence[float], share: float) -> Estimate:
     )
 
 
-def chance(hits: int, trials: int) -> Estimate:
-    """Return a share of trials, with Clopper and Pearson's exact interval."""
+def proportion(hits: int, trials: int) -> Estimate:
+    """Return `hits / trials` with its exact (Clopper-Pearson) confidence interval."""
     low = float(betaincinv(hits, trials - hits + 1, _TAIL)) if hits else 0.0
     high = float(betaincinv(hits + 1, trials - hits, 1 - _TAIL)) if hits < trials else 1.0
     return hits / trials, low, high

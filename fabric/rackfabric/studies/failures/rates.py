@@ -27,11 +27,11 @@ _DEFAULT_MTBF_S = {
 }
 _DEFAULT_SINGLES = ("rack*/switch-tray*",)
 
-Down = tuple[tuple[str, tuple[int, ...]], ...]  # for each pattern, which of its parts
+FailedParts = tuple[tuple[str, tuple[int, ...]], ...]  # (name pattern, indices of its failed parts) pairs
 
 
 class PartTable(Model):
-    """Parts by a name or pattern, and either how often each fails or the share of the time it is `down`."""
+    """The parts that match `name`, with either their `mtbf` or the fraction of time that each is `down`."""
 
     name: str
     mtbf: Annotated[Time, Field(gt=0)] | None = None
@@ -46,7 +46,7 @@ class PartTable(Model):
 
 
 @dataclass(frozen=True)
-class Rate:
+class FailureRate:
     name: str
     down: float
     mtbf_s: float | None
@@ -66,27 +66,35 @@ class ResilienceTable(Model):
             raise InputError("two [[resilience.part]] tables have the same name. Keep one.")
         return self
 
-    def rates(self) -> list[Rate]:
-        def rate(name: str, mtbf_s: float, repair_s: float, source: str) -> Rate:
-            return Rate(name, repair_s / (mtbf_s + repair_s), mtbf_s, repair_s, source)
+    def rates(self) -> list[FailureRate]:
+        def rate(name: str, mtbf_s: float, repair_s: float, source: str) -> FailureRate:
+            return FailureRate(name, repair_s / (mtbf_s + repair_s), mtbf_s, repair_s, source)
 
         return [
-            Rate(part.name, part.down or 0.0, None, None, "the study")
+            FailureRate(part.name, part.down or 0.0, None, None, "the study")
             if part.mtbf is None
             else rate(part.name, part.mtbf, self.repair if part.repair is None else part.repair, "the study")
             for part in self.part
         ] or [rate(name, mtbf_s, self.repair, source) for name, (mtbf_s, source) in _DEFAULT_MTBF_S.items()]
 
     def single_patterns(self) -> list[str]:
-        rated = [rate.name for rate in self.rates()] + [*_DEFAULT_SINGLES] * (not self.part)
+        """Return the name patterns whose parts are to be failed one at a time."""
+        rated = [rate.name for rate in self.rates()]
+        if not self.part:
+            rated += _DEFAULT_SINGLES
         return list(dict.fromkeys(rated if self.singles is None else self.singles))
 
     def users_patterns(self) -> list[str]:
         return [*(part.name for part in self.part), *(self.singles or ())]
 
 
-def draw_trials(rates: Sequence[Rate], counts: Mapping[str, int], trials: int, seed: int) -> list[Down]:
-    """Return what is down at `trials` independent moments. More trials only add to those of fewer."""
+def draw_trials(
+    rates: Sequence[FailureRate], counts: Mapping[str, int], trials: int, seed: int
+) -> list[FailedParts]:
+    """Return the parts that are down at each of `trials` independent random moments.
+
+    Raising `trials` adds new draws and leaves the earlier ones unchanged.
+    """
     present = [rate for rate in rates if rate.name in counts]
     expected = trials * sum(rate.down * counts[rate.name] for rate in present)
     if expected > limits.MAX_DRAWN_FAILURES:
@@ -96,7 +104,7 @@ def draw_trials(rates: Sequence[Rate], counts: Mapping[str, int], trials: int, s
         )
     streams = [np.random.default_rng([seed, zlib.crc32(ascii(rate.name).encode())]) for rate in present]
 
-    def one(rate: Rate, rng: np.random.Generator) -> tuple[str, tuple[int, ...]]:
+    def one(rate: FailureRate, rng: np.random.Generator) -> tuple[str, tuple[int, ...]]:
         count = counts[rate.name]
         down = rng.binomial(count, rate.down)
         return rate.name, tuple(sorted(rng.choice(count, down, replace=False).tolist())) if down else ()

@@ -1,4 +1,4 @@
-"""Run each design at random moments of its life, and with single parts dead."""
+"""Measure how much each design slows down under random failures, and when single parts fail."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from typing import Any
 from rackfabric.errors import InputError
 from rackfabric.files.schema import validate
 from rackfabric.files.where import located
-from rackfabric.studies.cases import OK, UNBUILT, Case, Outcome, Packed
-from rackfabric.studies.failures.estimates import Estimate, chance, quantile
-from rackfabric.studies.failures.rates import Down, ResilienceTable, draw_trials
-from rackfabric.studies.failures.trials import forget_design, survey, trial
+from rackfabric.studies.cases import CANNOT_BUILD, OK, Case, Outcome, ScenarioSnapshot
+from rackfabric.studies.failures.estimates import Estimate, proportion, quantile
+from rackfabric.studies.failures.rates import FailedParts, ResilienceTable, draw_trials
+from rackfabric.studies.failures.trials import clear_design_cache, run_baseline, trial
 from rackfabric.studies.grid import Point, check_case_count, columns, grid
 from rackfabric.studies.runner import Execution, Runner, running
-from rackfabric.studies.study import Row, Source, Study, aligned
+from rackfabric.studies.study import Row, Source, Study, with_same_columns
 
 
 @dataclass(frozen=True)
@@ -63,45 +63,47 @@ def try_failures(study: Study, runner: Runner, points: Sequence[Point]) -> Resil
     table = failure_table(study)
     with located(study.scenario.origin), located("resilience"):
         check_case_count(len(points) * table.trials)
-    packs = study.packed(points)
+    snapshots = study.snapshots(points)
     patterns = tuple(rate.name for rate in table.rates()), tuple(table.single_patterns())
     result = ResilienceResult([], [], [], [])
     try:
-        surveys = runner.run([Case(survey, packed, patterns) for packed in packs], "designs")
-        study.check_some_built(surveys)
+        baselines = runner.run([Case(run_baseline, snapshot, patterns) for snapshot in snapshots], "designs")
+        study.check_some_built(baselines)
         with located(study.scenario.origin), located("resilience"):
-            _check_parts_exist(table, [found for found in surveys if found["status"] == OK])
-        for number, (point, packed, found) in enumerate(zip(points, packs, surveys, strict=True), start=1):
+            _check_parts_exist(table, [found for found in baselines if found["status"] == OK])
+        for number, (point, snapshot, found) in enumerate(
+            zip(points, snapshots, baselines, strict=True), start=1
+        ):
             activity = f"design {number} of {len(points)}, trials" if len(points) > 1 else "trials"
             with located(study.scenario.origin):
-                own = _try_one(table, runner, packed, found, activity)
+                own = _try_design(table, runner, snapshot, found, activity)
             for name, rows in vars(own).items():
                 getattr(result, name).extend(columns(point) | row | columns(point) for row in rows)
     finally:
-        forget_design()
+        clear_design_cache()
     first = [name for point in points for name in columns(point)]
-    return ResilienceResult(*(aligned(rows, first) for rows in vars(result).values()))
+    return ResilienceResult(*(with_same_columns(rows, first) for rows in vars(result).values()))
 
 
-def _check_parts_exist(table: ResilienceTable, surveys: Sequence[Outcome]) -> None:
+def _check_parts_exist(table: ResilienceTable, baselines: Sequence[Outcome]) -> None:
     for pattern in table.users_patterns():
-        if surveys and all(pattern in found["absent"] for found in surveys):
-            raise InputError(surveys[0]["absent"][pattern])
+        if baselines and all(pattern in found["absent"] for found in baselines):
+            raise InputError(baselines[0]["absent"][pattern])
 
 
-def _try_one(
-    table: ResilienceTable, runner: Runner, packed: Packed, whole: Outcome, activity: str
+def _try_design(
+    table: ResilienceTable, runner: Runner, snapshot: ScenarioSnapshot, baseline: Outcome, activity: str
 ) -> ResilienceResult:
-    if whole["status"] != OK:
-        return ResilienceResult([{"status": whole["status"], "reason": whole["reason"]}], [], [], [])
-    draws = draw_trials(table.rates(), whole["counts"], table.trials, whole["seed"])
-    singles = [(pattern, *single) for pattern, tried in whole["singles"].items() for single in tried]
-    alone: list[Down] = [((pattern, (number,)),) for pattern, number, _ in singles]
-    outcomes = runner.run([Case(trial, packed, (down,)) for down in draws + alone], activity)
+    if baseline["status"] != OK:
+        return ResilienceResult([{"status": baseline["status"], "reason": baseline["reason"]}], [], [], [])
+    draws = draw_trials(table.rates(), baseline["counts"], table.trials, baseline["seed"])
+    singles = [(pattern, *single) for pattern, tried in baseline["singles"].items() for single in tried]
+    alone: list[FailedParts] = [((pattern, (number,)),) for pattern, number, _ in singles]
+    outcomes = runner.run([Case(trial, snapshot, (down,)) for down in draws + alone], activity)
     for outcome in outcomes:
-        if outcome["status"] == UNBUILT:  # a limit of the simulator's, which is no failure of the design's
+        if outcome["status"] == CANNOT_BUILD:  # The simulator hit a limit, which is not the design's fault.
             raise InputError(outcome["reason"])
-    effects = [{"slowdown": _slowdown(whole, found), "reason": found.get("reason")} for found in outcomes]
+    effects = [{"slowdown": _slowdown(baseline, found), "reason": found.get("reason")} for found in outcomes]
     trials = [
         {"trial": n, "parts_down": sum(len(p) for _, p in down), "which": " ".join(outcomes[n]["names"])}
         | effects[n]
@@ -115,27 +117,27 @@ def _try_one(
     rates = [
         {**vars(rate), "count": count, "mean_down": count * rate.down}
         for rate in table.rates()
-        if (count := whole["counts"].get(rate.name)) is not None
+        if (count := baseline["counts"].get(rate.name)) is not None
     ]
-    return ResilienceResult([_summary(whole, trials)], ranked, trials, rates)
+    return ResilienceResult([_summary(baseline, trials)], ranked, trials, rates)
 
 
-def _slowdown(whole: Outcome, damaged: Outcome) -> float | None:
+def _slowdown(baseline: Outcome, damaged: Outcome) -> float | None:
     """Return the slowdown of the workload that suffers most, or None if one cannot run."""
     if damaged["status"] != OK:
         return None
-    pairs = zip(whole["times_s"], damaged["times_s"], strict=True)
+    pairs = zip(baseline["times_s"], damaged["times_s"], strict=True)
     return float(max((after_s / before_s for before_s, after_s in pairs if before_s), default=1.0))
 
 
-def _summary(whole: Outcome, trials: Sequence[Row]) -> Row:
+def _summary(baseline: Outcome, trials: Sequence[Row]) -> Row:
     slowdowns = [row["slowdown"] for row in trials if row["slowdown"] is not None]
     estimates: dict[str, Estimate] = {f"slowdown_p{p}": quantile(slowdowns, p / 100) for p in (50, 95, 99)}
-    estimates["cannot_run"] = chance(len(trials) - len(slowdowns), len(trials))
+    estimates["cannot_run"] = proportion(len(trials) - len(slowdowns), len(trials))
     return {
         "status": OK,
         "reason": None,
-        "time_s": max(whole["times_s"]),
+        "time_s": max(baseline["times_s"]),
         "trials": len(trials),
         **{
             name + end: value

@@ -1,4 +1,4 @@
-"""What a worker does: look a design over once, then run it with one set of parts down after another."""
+"""The cases of a resilience study: a baseline run of each design, then a run for each set of failed parts."""
 
 import threading
 from collections.abc import Sequence
@@ -15,15 +15,15 @@ from rackfabric.questions.bench import largest_run
 from rackfabric.questions.run import Prepared, prepare, run_benches
 from rackfabric.scenario.jobs import build_job
 from rackfabric.scenario.placement import place_jobs
-from rackfabric.studies.cases import Outcome, Packed, failed
-from rackfabric.studies.failures.rates import Down
+from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
+from rackfabric.studies.failures.rates import FailedParts
 from rackfabric.topology.cluster import Fault
 from rackfabric.topology.parts import Parts
 
 ALL_TRIED_UP_TO = 16
 _LOADS_TRIED = 6
 _MOST_NAMED = 8
-_kept = threading.local()  # A Dask worker has several threads, and a planner serves one.
+_cache = threading.local()  # Dask workers have several threads, which cannot share a planner.
 
 
 @dataclass
@@ -38,21 +38,24 @@ class _Design:
         return self._parts[pattern]
 
 
-def _design(packed: Packed) -> _Design:
-    """Return the design built, with the schedules of its earlier trials: they follow one another."""
-    kept: _Design | None = getattr(_kept, "design", None)
-    if kept is None or kept.fingerprint != packed.fingerprint:
-        kept = _kept.design = _Design(packed.fingerprint, prepare(packed.opened()))
+def _design(snapshot: ScenarioSnapshot) -> _Design:
+    """Return the built design. The last one is cached, so that consecutive trials reuse its schedules."""
+    kept: _Design | None = getattr(_cache, "design", None)
+    if kept is None or kept.fingerprint != snapshot.fingerprint:
+        kept = _cache.design = _Design(snapshot.fingerprint, prepare(snapshot.scenario_or_raise()))
     return kept
 
 
-def forget_design() -> None:
-    _kept.design = None
+def clear_design_cache() -> None:
+    _cache.design = None
 
 
-def survey(packed: Packed, rated: Sequence[str], singles: Sequence[str]) -> Outcome:
-    """Return the times with nothing down, the number of parts of each pattern, and singles worth trying."""
-    design = _design(packed)
+def run_baseline(snapshot: ScenarioSnapshot, rated: Sequence[str], singles: Sequence[str]) -> Outcome:
+    """Run a design with nothing failed.
+
+    Return its times, how many parts match each pattern, and which parts are worth failing one at a time.
+    """
+    design = _design(snapshot)
     prepared = design.prepared
     if any(bench.cluster for bench in prepared.table.bench):
         raise InputError("a bench with its own `cluster` would escape the failures. Put that key in [vary].")
@@ -64,14 +67,14 @@ def survey(packed: Packed, rated: Sequence[str], singles: Sequence[str]) -> Outc
         except InputError as error:
             absent[pattern] = str(error)
     carried_bytes = link_bytes(prepared.cluster, moved)
-    tried = {p: _worth_trying(design.parts(p), carried_bytes) for p in singles if counts.get(p)}
+    tried = {p: _representative_parts(design.parts(p), carried_bytes) for p in singles if counts.get(p)}
     seed = prepared.cluster.seed
     return {"times_s": times_s, "counts": counts, "absent": absent, "singles": tried, "seed": seed}
 
 
-def trial(packed: Packed, down: Down) -> Outcome:
-    """Return each workload's time with these parts dead throughout, and the first few of their names."""
-    design, faults, names = _design(packed), [], []
+def trial(snapshot: ScenarioSnapshot, down: FailedParts) -> Outcome:
+    """Return each workload's time with these parts down for the whole run, and the first few parts' names."""
+    design, faults, names = _design(snapshot), [], []
     for pattern, numbers in down:
         parts = design.parts(pattern)
         dead = parts.only(np.bincount(numbers, minlength=len(parts)) > 0)
@@ -108,14 +111,16 @@ def _run(prepared: Prepared, traced: bool = False) -> tuple[list[float], list[Se
     times_s, moved = [run.end_s - run.start_s for run in timeline.jobs], list(timeline.moved)
     for curve in run_benches(prepared):
         times_s.append(max(curve.results, key=lambda result: result.size_bytes).time_s)
-        moved += largest_run(curve).moved if traced else []
+        if traced:
+            moved += largest_run(curve).moved
     return times_s, moved
 
 
-def _worth_trying(parts: Parts, carried_bytes: Floats) -> list[tuple[int, int]]:
-    """Return parts to fail alone, each with how many it stands for.
+def _representative_parts(parts: Parts, carried_bytes: Floats) -> list[tuple[int, int]]:
+    """Choose the parts to fail one at a time. Return (index, number of parts it represents) pairs.
 
-    Few parts are all tried. Of many, one is tried for each load that they carry, the heaviest loads first.
+    If there are few parts, all are chosen. Otherwise they are grouped by tier and by the bytes they carry,
+    and one part is chosen from each of the most heavily loaded groups in each tier.
     """
     if len(parts) <= ALL_TRIED_UP_TO:
         return [(number, 1) for number in range(len(parts))]

@@ -10,13 +10,13 @@ from rackfabric.cost.prices import check_currency
 from rackfabric.errors import InputError, unknown
 from rackfabric.files.schema import validate
 from rackfabric.files.where import located
-from rackfabric.studies.cases import UNBUILT, Outcome
+from rackfabric.studies.cases import CANNOT_BUILD, Outcome
 from rackfabric.studies.grid import bench_cluster_keys, columns
 from rackfabric.studies.planning.sensitivity import Effect, contenders_in, figure_effects, price_effects
-from rackfabric.studies.planning.space import Condition, Outcomes, Space, Standing
+from rackfabric.studies.planning.space import Condition, Outcomes, Ranking, Space
 from rackfabric.studies.planning.targets import Check, PlanTable
 from rackfabric.studies.runner import Execution, Runner, running
-from rackfabric.studies.study import Row, Source, Study, aligned, design_columns
+from rackfabric.studies.study import Row, Source, Study, design_columns, with_same_columns
 from rackfabric.topology.applies import is_wiring
 from rackfabric.units import format_power, format_rate, format_time
 
@@ -60,7 +60,7 @@ def plan(
     """
     opened = Study.read(study, cluster, prices)
     with running(Execution(workers, scheduler, checkpoint)) as runner:
-        return choose_design(open_space(opened, runner))[0]
+        return choose_design(build_design_space(opened, runner))[0]
 
 
 def plan_table(study: Study) -> PlanTable:
@@ -72,7 +72,7 @@ def plan_table(study: Study) -> PlanTable:
     return table
 
 
-def open_space(study: Study, runner: Runner) -> Space:
+def build_design_space(study: Study, runner: Runner) -> Space:
     table = plan_table(study)
     with located(study.scenario.origin), located("plan"):
         for key in bench_cluster_keys(study.scenario.table):
@@ -84,42 +84,47 @@ def open_space(study: Study, runner: Runner) -> Space:
         return Space(study, table, runner)
 
 
-def choose_design(space: Space) -> tuple[PlanResult, Standing]:
+def choose_design(space: Space) -> tuple[PlanResult, Ranking]:
     outcomes = _run_all(space)
     bills = [space.study.bill(own[Condition(0)]) for own in outcomes.values()]
     with located(space.study.scenario.origin):
         if not any(bills) and any("workloads" in own[Condition(0)] for own in outcomes.values()):
             raise InputError("an imported graph has no bill of materials, so none is cheapest. Use sweep.")
-        standing = Standing.of(space, outcomes, bills)
-        meeting, front = standing.meeting, standing.front
-        warnings = _absent_parts(space, outcomes, meeting[0] if meeting else None) + _unbuilt(space, outcomes)
-    subject = meeting[0] if meeting else standing.nearest
+        ranking = Ranking.of(space, outcomes, bills)
+        feasible, pareto_front = ranking.feasible, ranking.pareto_front
+        warnings = _absent_part_warnings(
+            space, outcomes, feasible[0] if feasible else None
+        ) + _cannot_build_warnings(space, outcomes)
+    subject = feasible[0] if feasible else ranking.nearest
     effects: list[Effect] = []
-    if space.table.contenders and standing.verdicts[subject].excess < inf:
-        contenders = contenders_in(standing, space.table.contenders)
-        effects += figure_effects(space, outcomes, standing, subject, contenders)
-        effects += price_effects(space, outcomes, standing, subject)
-        able = sum(standing.verdicts[design].excess < inf for design in standing.affordable)
+    if space.table.contenders and ranking.verdicts[subject].excess < inf:
+        contenders = contenders_in(ranking, space.table.contenders)
+        effects += figure_effects(space, outcomes, ranking, subject, contenders)
+        effects += price_effects(space, outcomes, ranking, subject)
+        able = sum(ranking.verdicts[design].excess < inf for design in ranking.affordable)
         if able > len(contenders):
             warnings.append(
                 f"With each figure moved, the choice was made again among the {len(contenders)} likeliest "
                 f"of {able:,} designs. Raise `contenders` in [plan] to try more."
             )
-    rows = aligned([_row(space, d, own, standing, d in front) for d, own in outcomes.items()])
+    rows = with_same_columns([_row(space, d, own, ranking, d in pareto_front) for d, own in outcomes.items()])
     return PlanResult(
-        chosen=rows[subject] if meeting else None,
-        nearest=None if meeting else rows[subject],
-        runners_up=[rows[design] for design in meeting[1 : 1 + _RUNNERS_UP]],
-        pareto=[rows[design] for design in front],
+        chosen=rows[subject] if feasible else None,
+        nearest=None if feasible else rows[subject],
+        runners_up=[rows[design] for design in feasible[1 : 1 + _RUNNERS_UP]],
+        pareto=[rows[design] for design in pareto_front],
         designs=rows,
         sensitivity=[_effect_row(effect) for effect in sorted(effects, key=lambda effect: -effect.size)],
-        survives=all(e.winners == (subject, subject) for e in effects) if meeting and effects else None,
+        survives=all(e.winners == (subject, subject) for e in effects) if feasible and effects else None,
         warnings=warnings,
-    ), standing
+    ), ranking
 
 
 def _run_all(space: Space) -> dict[int, dict[Condition, Outcome]]:
-    """Run the designs whole first, so that a target for no workload is refused before the failures run."""
+    """Run every design under every condition.
+
+    Runs without failures go first, so that a target which applies to no workload is reported early.
+    """
     outcomes: dict[int, dict[Condition, Outcome]] = {design: {} for design in range(len(space.designs))}
     for damaged in (False, True):
         cases = [(d, c) for d in outcomes for c in space.conditions if bool(c.failure) == damaged]
@@ -141,22 +146,23 @@ def _check_targets_apply(table: PlanTable, outcomes: list[Outcome]) -> None:
             figures.setdefault(name, set()).update(own)
     if not figures:
         return
-    for name in table.job.keys() - figures.keys():
-        raise unknown("job", name, figures)
+    if unknown_jobs := table.job.keys() - figures.keys():
+        raise unknown("job", unknown_jobs.pop(), figures)
     wanted = [("any workload", table, set().union(*figures.values()))]
     for whose, targets, has in wanted + [(f"job {n!r}", own, figures[n]) for n, own in table.job.items()]:
-        for key in sorted(targets.speeds().keys() - has):
+        if missing := targets.speeds().keys() - has:
+            key = min(missing)
             needs = "a train or serve job" if key == "tokens_per_s" else "a collective step or a bench"
             raise InputError(f"{key} is not a figure of {whose}: it takes {needs}. Use `time` or `within`.")
 
 
-def _unbuilt(space: Space, outcomes: Mapping[int, Outcomes]) -> list[str]:
-    """A misspelt choice cannot be built either, and might have been the cheapest."""
+def _cannot_build_warnings(space: Space, outcomes: Mapping[int, Outcomes]) -> list[str]:
+    """Warn about designs that cannot be built. One may just be misspelt, and might have been the cheapest."""
     reasons = [
         (design, outcome["reason"])
         for design, own in outcomes.items()
         for outcome in own.values()
-        if outcome["status"] == UNBUILT
+        if outcome["status"] == CANNOT_BUILD
     ]
     if not reasons:
         return []
@@ -168,7 +174,8 @@ def _unbuilt(space: Space, outcomes: Mapping[int, Outcomes]) -> list[str]:
     ]
 
 
-def _absent_parts(space: Space, outcomes: Mapping[int, Outcomes], chosen: int | None) -> list[str]:
+def _absent_part_warnings(space: Space, outcomes: Mapping[int, Outcomes], chosen: int | None) -> list[str]:
+    """Warn about parts in `survive` that some designs lack. Raise if no design has such a part."""
     warnings = []
     for name in dict.fromkeys(name for failure in space.table.survive for name in failure):
         reasons = {
@@ -188,12 +195,13 @@ def _absent_parts(space: Space, outcomes: Mapping[int, Outcomes], chosen: int | 
     return warnings
 
 
-def _row(space: Space, design: int, outcomes: Outcomes, standing: Standing, on_front: bool) -> Row:
-    verdict = standing.verdicts[design]
+def _row(space: Space, design: int, outcomes: Outcomes, ranking: Ranking, on_front: bool) -> Row:
+    verdict = ranking.verdicts[design]
     ran = [outcome["workloads"] for outcome in outcomes.values() if "workloads" in outcome]
     names = list(dict.fromkeys(name for workloads in ran for name in workloads))
     worst: Row = {}
-    for name in [None, *names * (len(names) > 1)] if len(ran) == len(outcomes) else []:
+    scopes = [None, *names] if len(names) > 1 else [None]  # None stands for all workloads together.
+    for name in scopes if len(ran) == len(outcomes) else []:
         figures = [own for workloads in ran for n, own in workloads.items() if name in (None, n)]
         for key, pick in (("time_s", max), ("busbw_bytes_per_s", min), ("tokens_per_s", min)):
             if values := [own[key] for own in figures if key in own]:
@@ -201,11 +209,13 @@ def _row(space: Space, design: int, outcomes: Outcomes, standing: Standing, on_f
     own = {
         "meets": not verdict.misses,
         "pareto": on_front,
-        **design_columns(outcomes[Condition(0)], standing.bills[design]),
+        **design_columns(outcomes[Condition(0)], ranking.bills[design]),
         "of_target": verdict.of_target if verdict.of_target < inf else None,
         "slowdown": verdict.slowdown if verdict.slowdown < inf else None,
         **worst,
-        "stopped_by": "; ".join(dict.fromkeys(_worded(space, c) for c in _worst_of_each(verdict.misses)))
+        "stopped_by": "; ".join(
+            dict.fromkeys(_describe_miss(space, c) for c in _worst_of_each(verdict.misses))
+        )
         or None,
     }
     choices = columns(space.designs[design])
@@ -219,7 +229,7 @@ def _worst_of_each(misses: list[Check]) -> list[Check]:
     return list(worst.values())
 
 
-def _worded(space: Space, check: Check) -> str:
+def _describe_miss(space: Space, check: Check) -> str:
     money, got, wanted = space.study.prices.money, check.got, check.wanted
     said = {
         "": f"cannot run: {check.detail.rstrip('.')}",
@@ -233,21 +243,19 @@ def _worded(space: Space, check: Check) -> str:
         "total_power_w": f"the cluster draws {format_power(got)}, against {format_power(wanted)}",
     }[check.figure]
     bottleneck = f" (bottleneck {check.detail})" if check.figure and check.detail else ""
-    start = f"{check.condition}, " * bool(check.condition) + f"{check.workload} " * bool(check.workload)
-    return start + said + bottleneck
+    condition = f"{check.condition}, " if check.condition else ""
+    workload = f"{check.workload} " if check.workload else ""
+    return condition + workload + said + bottleneck
 
 
 def _effect_row(effect: Effect) -> Row:
     return {
         "figure": effect.figure,
         "affects": effect.affects,
-        **{
-            f"{prefix}{end}": values[number]
-            for prefix, values in (
-                ("", effect.ends),
-                ("change_at_", effect.changes),
-                ("choice_at_", effect.winners),
-            )
-            for number, end in enumerate(("low", "high"))
-        },
+        "low": effect.ends[0],
+        "high": effect.ends[1],
+        "change_at_low": effect.changes[0],
+        "change_at_high": effect.changes[1],
+        "choice_at_low": effect.winners[0],
+        "choice_at_high": effect.winners[1],
     }

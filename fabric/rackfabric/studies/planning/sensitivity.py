@@ -1,4 +1,4 @@
-"""Move each uncertain figure and price to the ends of its range, one at a time, and choose again."""
+"""Sensitivity analysis: set each uncertain figure or price to each end of its range, and choose again."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,8 +10,8 @@ from rackfabric.cost.materials import Bill
 from rackfabric.errors import InputError
 from rackfabric.scenario.source import cluster_options
 from rackfabric.studies.cases import Outcome
-from rackfabric.studies.planning.space import Condition, Outcomes, Space, Standing, Verdict, fastest_of
-from rackfabric.studies.planning.targets import pace
+from rackfabric.studies.planning.space import Condition, Outcomes, Ranking, Space, Verdict, fastest_of
+from rackfabric.studies.planning.targets import time_per_work
 from rackfabric.topology.presets import Figure
 from rackfabric.units import format_time, parse_share, parse_time
 
@@ -22,9 +22,10 @@ _Range = tuple[str, Any, Any]  # a setting and its two ends
 
 @dataclass(frozen=True)
 class Effect:
-    """What a figure at each end of its range does to a design's `affects`, and which design then wins.
+    """What happens when one figure is set to the low and to the high end of its range.
 
-    A change is a share of the time or cost; None is a design that no longer runs, or that no design wins.
+    `affects` is "time" or "cost", and `changes` are the relative changes in it, or None where the design no
+    longer runs. `winners` are the designs chosen at each end, or None where no design meets the targets.
     """
 
     figure: str
@@ -38,23 +39,28 @@ class Effect:
         return max(inf if change is None else abs(change) for change in self.changes)
 
 
-def contenders_in(standing: Standing, most: int) -> list[int]:
-    """Return the designs that a moved figure is likeliest to make the choice, cheapest first."""
-    excess = {d: standing.verdicts[d].excess for d in standing.affordable}
-    able = [design for design in standing.affordable if excess[design] < inf]
-    if len(able) <= most:
-        return able
-    meeting = standing.meeting
-    cheaper = able[: able.index(meeting[0])] if meeting else able
-    safest = [min(meeting, key=excess.__getitem__)] if meeting else []
-    likely = [*meeting[:1], *safest, *meeting[1:_DEARER_CONTENDERS], *sorted(cheaper, key=excess.__getitem__)]
+def contenders_in(ranking: Ranking, most: int) -> list[int]:
+    """Return up to `most` designs that are the likeliest to win when a figure changes, cheapest first."""
+    excess = {d: ranking.verdicts[d].excess for d in ranking.affordable}
+    runnable = [design for design in ranking.affordable if excess[design] < inf]
+    if len(runnable) <= most:
+        return runnable
+    feasible = ranking.feasible
+    cheaper = runnable[: runnable.index(feasible[0])] if feasible else runnable
+    safest = [min(feasible, key=excess.__getitem__)] if feasible else []
+    likely = [
+        *feasible[:1],
+        *safest,
+        *feasible[1:_DEARER_CONTENDERS],
+        *sorted(cheaper, key=excess.__getitem__),
+    ]
     kept = list(dict.fromkeys(likely))[:most]
-    return [design for design in able if design in kept]
+    return [design for design in runnable if design in kept]
 
 
 @dataclass
-class _Move:
-    """One setting at one end of its range, and the cases run so far with it there."""
+class _Variation:
+    """One setting moved to one end of its range, and the outcomes of the cases run with it so far."""
 
     changes: Mapping[int, Mapping[str, Any]]  # for each design; empty for one without that figure
     outcomes: dict[int, dict[Condition, Outcome]] = field(default_factory=dict)
@@ -63,53 +69,65 @@ class _Move:
 def figure_effects(
     space: Space,
     outcomes: Mapping[int, Outcomes],
-    standing: Standing,
+    ranking: Ranking,
     subject: int,
     contenders: Sequence[int],
 ) -> list[Effect]:
-    """Return the effects on the design `subject`. Only the cases that decide a winner are run."""
-    is_relative = any(space.table.within_for(name) is not None for _, name in standing.fastest)
-    yardsticks = sorted({(d, Condition(n)) for (n, _), (_, d) in standing.fastest.items() if is_relative})
-    ranges = {d: _ranges(space, d) for d in [subject, *contenders, *(d for d, _ in yardsticks)]}
+    """Return the effect of each uncertain figure on the design `subject`, and on which design wins.
+
+    Other designs are run only as far as is needed to find the winner.
+    """
+    is_relative = any(space.table.within_for(name) is not None for _, name in ranking.fastest)
+    # A `within` target is relative to the fastest designs, so those must be run again too.
+    reference_cases = sorted({(d, Condition(n)) for (n, _), (_, d) in ranking.fastest.items() if is_relative})
+    ranges = {d: _ranges(space, d) for d in [subject, *contenders, *(d for d, _ in reference_cases)]}
     distinct = {repr(found): found for own in ranges.values() for found in own}
-    moves = [
-        _Move({design: {found[0]: end} if found in own else {} for design, own in ranges.items()})
+    variations = [
+        _Variation({design: {found[0]: end} if found in own else {} for design, own in ranges.items()})
         for found in distinct.values()
         for end in found[1:]
     ]
 
-    def verdict(move: _Move, design: int) -> Verdict | None:
-        if design not in move.outcomes:
+    def verdict(variation: _Variation, design: int) -> Verdict | None:
+        if design not in variation.outcomes:
             return None
-        moved = {d: {c: move.outcomes[d][c] for e, c in yardsticks if e == d} for d, _ in yardsticks}
-        return space.verdict(move.outcomes[design], standing.bills[design], fastest_of(moved, moved))
+        moved = {
+            d: {c: variation.outcomes[d][c] for e, c in reference_cases if e == d} for d, _ in reference_cases
+        }
+        return space.verdict(variation.outcomes[design], ranking.bills[design], fastest_of(moved, moved))
 
-    def undecided(move: _Move) -> Iterator[tuple[int, Condition]]:
+    def undecided(variation: _Variation) -> Iterator[tuple[int, Condition]]:
         for design in contenders:
-            so_far, before = verdict(move, design), standing.verdicts[design]
+            so_far, before = verdict(variation, design), ranking.verdicts[design]
             if so_far is None and before.misses:
-                yield design, before.worst  # Most likely it misses there again, and needs no more.
+                yield design, before.worst  # It probably misses here again, which rules it out.
             elif so_far is None or not so_far.misses:
-                yield from ((design, c) for c in space.conditions if c not in move.outcomes.get(design, {}))
+                yield from (
+                    (design, c) for c in space.conditions if c not in variation.outcomes.get(design, {})
+                )
                 return
 
-    first = [*yardsticks, *((subject, condition) for condition in space.conditions)]
-    needed = [(move, *case) for move in moves for case in first]
+    first = [*reference_cases, *((subject, condition) for condition in space.conditions)]
+    needed = [(variation, *case) for variation in variations for case in first]
     while needed:
-        found = space.run([(d, c, move.changes[d]) for move, d, c in needed], "moving assumed figures")
-        for (move, design, condition), outcome in zip(needed, found, strict=True):
-            move.outcomes.setdefault(design, {})[condition] = outcome
-        needed = [(move, *case) for move in moves for case in undecided(move)]
+        found = space.run(
+            [(d, c, variation.changes[d]) for variation, d, c in needed], "moving assumed figures"
+        )
+        for (variation, design, condition), outcome in zip(needed, found, strict=True):
+            variation.outcomes.setdefault(design, {})[condition] = outcome
+        needed = [(variation, *case) for variation in variations for case in undecided(variation)]
 
-    def winner(move: _Move) -> int | None:
-        return next((d for d in contenders if (own := verdict(move, d)) and not own.misses), None)
+    def winner(variation: _Variation) -> int | None:
+        return next((d for d in contenders if (own := verdict(variation, d)) and not own.misses), None)
 
-    def change(move: _Move) -> float | None:
-        return _change(outcomes[subject], move.outcomes[subject])
+    def change(variation: _Variation) -> float | None:
+        return _change(outcomes[subject], variation.outcomes[subject])
 
     return [
         Effect(key, "time", (low, high), (change(down), change(up)), (winner(down), winner(up)))
-        for (key, low, high), down, up in zip(distinct.values(), moves[::2], moves[1::2], strict=True)
+        for (key, low, high), down, up in zip(
+            distinct.values(), variations[::2], variations[1::2], strict=True
+        )
     ]
 
 
@@ -120,9 +138,8 @@ def _change(before: Outcomes, after: Outcomes) -> float | None:
         for name, figures in outcome.get("workloads", {}).items():
             if name not in after[condition].get("workloads", {}):
                 return None
-            changes += (
-                [pace(after[condition]["workloads"][name]) / pace(figures) - 1] if pace(figures) else []
-            )
+            if time_before := time_per_work(figures):
+                changes.append(time_per_work(after[condition]["workloads"][name]) / time_before - 1)
     largest: float = max(changes, key=abs)
     return round(largest, 12) + 0.0
 
@@ -153,16 +170,16 @@ def _default_range(key: str, figure: Figure) -> tuple[Any, Any] | None:
 
 
 def price_effects(
-    space: Space, outcomes: Mapping[int, Outcomes], standing: Standing, subject: int
+    space: Space, outcomes: Mapping[int, Outcomes], ranking: Ranking, subject: int
 ) -> Iterator[Effect]:
-    """Prices change no time, so every design is judged again and none is run."""
-    items = [item for bill in standing.bills if bill for item in bill.items if item.price_range]
-    before = standing.bills[subject]
+    """Yield the effect of each kind of price. Prices do not affect times, so nothing is simulated again."""
+    items = [item for bill in ranking.bills if bill for item in bill.items if item.price_range]
+    before = ranking.bills[subject]
     for kind in dict.fromkeys(item.kind for item in items) if before else ():
-        ends = [[bill and _repriced(bill, kind, end) for bill in standing.bills] for end in (0, 1)]
+        ends = [[bill and _repriced(bill, kind, end) for bill in ranking.bills] for end in (0, 1)]
         cost = "total_cost" if kind == "gpu" else "cost"
         low, high = (getattr(b[subject], cost) / (getattr(before, cost) or inf) - 1 for b in ends)
-        down, up = (next(iter(Standing.of(space, outcomes, bills).meeting), None) for bills in ends)
+        down, up = (next(iter(Ranking.of(space, outcomes, bills).feasible), None) for bills in ends)
         changes = (low, high) if getattr(before, cost) else (0.0, 0.0)
         yield Effect(_PRICES.get(kind, "GPU prices"), "cost", ("low", "high"), changes, (down, up))
 
@@ -170,4 +187,5 @@ def price_effects(
 def _repriced(bill: Bill, kind: str, end: int) -> Bill:
     moved = (item for item in bill.items if item.kind == kind)
     more = sum(item.count * (item.price_range[end] - item.unit_price) for item in moved if item.price_range)
-    return replace(bill, cost=bill.cost + more * (kind != "gpu"), total_cost=bill.total_cost + more)
+    network_cost = bill.cost if kind == "gpu" else bill.cost + more
+    return replace(bill, cost=network_cost, total_cost=bill.total_cost + more)

@@ -1,4 +1,4 @@
-"""The designs that a plan may choose, the conditions that each must meet, and the verdict on each."""
+"""A plan's design space: the candidate designs, the conditions they run under, and how they are ranked."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,15 +9,16 @@ from rackfabric import progress
 from rackfabric.cost.materials import Bill
 from rackfabric.errors import InputError, choose
 from rackfabric.scenario.source import build_cluster
-from rackfabric.studies.cases import OK, Case, Outcome, Packed
+from rackfabric.studies.cases import OK, Case, Outcome, ScenarioSnapshot
 from rackfabric.studies.grid import Axis, Point, check_case_count, grid
-from rackfabric.studies.measure import each_alone, figures_of, measure
-from rackfabric.studies.planning.targets import Check, PlanTable, pace, speed_checks
+from rackfabric.studies.measure import figures_of, measure, split_by_workload
+from rackfabric.studies.planning.targets import Check, PlanTable, speed_checks, time_per_work
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study
 
-# What a buyer does not choose. Taken as choices, these would be won by the smallest job or a lucky seed.
-_CIRCUMSTANCES = {
+# Keys that a buyer does not choose. A design must meet its targets at every value of these. If they were
+# treated as design choices, the smallest job or the luckiest seed would always win.
+_CONDITION_KEYS = {
     *("seed", "fail", "degrade", "ideal", "sharing", "tolerance", "at", "to", "repair"),
     *("size", "sizes", "collective", "pattern", "traffic", "compute", "steps", "repeat", "late", "start"),
     *("model", "tokens", "hidden", "experts", "top_k", "skew", "seq_len", "context"),
@@ -26,24 +27,28 @@ _CIRCUMSTANCES = {
 
 
 class Condition(NamedTuple):
-    """The numbered combination of the axes that are not choices, after some parts have failed."""
+    """One situation in which a design must meet its targets.
+
+    `across` is an index into `Space.across`, and `failure` names the parts that have failed.
+    """
 
     across: int
     failure: tuple[str, ...] = ()
 
 
 Outcomes = Mapping[Condition, Outcome]
-Fastest = Mapping[
-    tuple[int, str], tuple[float, int]
-]  # for (across, workload): the least pace, and its design
+# Maps (across, workload) to the lowest `time_per_work` and the design that achieves it.
+Fastest = Mapping[tuple[int, str], tuple[float, int]]
 Request = tuple[int, Condition, Mapping[str, Any]]  # a design, a condition, and settings to change
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`slowdown` is against the fastest affordable design, and `of_target` against the speed targets.
+    """How one design does against the targets.
 
-    Each is that of the worst workload and condition, and infinite for a design that cannot run.
+    `slowdown` is relative to the fastest affordable design. `of_target` is the time taken as a fraction of
+    the time that the speed targets allow. Both are for the worst workload and condition, and are infinite if
+    the design cannot run.
     """
 
     checks: list[Check]
@@ -60,9 +65,9 @@ class Verdict:
         return sorted((check for check in self.checks if check.is_missed), key=lambda check: -check.excess)
 
 
-def measure_after(packed: Packed, failure: Sequence[str]) -> Outcome:
-    """Measure a design with parts dead. It cannot lose those that it lacks, which are listed as `absent`."""
-    scenario, absent = packed.opened(), {}
+def measure_after(snapshot: ScenarioSnapshot, failure: Sequence[str]) -> Outcome:
+    """Measure a design with the named parts failed. Names that it has no part for are listed in `absent`."""
+    scenario, absent = snapshot.scenario_or_raise(), {}
     cluster = build_cluster(scenario.table["cluster"], scenario.files)
     for name in failure:
         try:
@@ -75,6 +80,13 @@ def measure_after(packed: Packed, failure: Sequence[str]) -> Outcome:
 
 @dataclass
 class Space:
+    """A study's grid, split into what the buyer chooses and what the buyer must cope with.
+
+    `choices` are the axes that the buyer chooses, and `designs` are their combinations. `across` holds the
+    combinations of the other axes. `conditions` pairs each of those with no failure and with each failure to
+    survive.
+    """
+
     study: Study
     table: PlanTable
     runner: Runner
@@ -86,9 +98,9 @@ class Space:
     def __post_init__(self) -> None:
         axes, names = self.study.axes, self.table.across
         if names is None:
-            fixed = [axis for axis in axes if any(key.word in _CIRCUMSTANCES for key in axis.keys)]
+            fixed = [axis for axis in axes if any(key.word in _CONDITION_KEYS for key in axis.keys)]
             fixed = [
-                axis for axis in fixed if all(key.word in _CIRCUMSTANCES or key.places for key in axis.keys)
+                axis for axis in fixed if all(key.word in _CONDITION_KEYS or key.places for key in axis.keys)
             ]
         else:
             names = [choose("varied key", name, [axis.name for axis in axes]) for name in names]
@@ -112,15 +124,17 @@ class Space:
 
     def _cases(self, design: int, condition: Condition, changes: Mapping[str, Any]) -> list[Case]:
         scenario = self.study.at(self.point(design, condition.across), changes)
-        packs = map(self.study.packer.pack, each_alone(scenario) if self.table.alone else [scenario])
+        snapshots = map(
+            self.study.snapshot_builder.build, split_by_workload(scenario) if self.table.alone else [scenario]
+        )
         failure = condition.failure
-        return [Case(measure_after, p, (failure,)) if failure else Case(measure, p) for p in packs]
+        return [Case(measure_after, p, (failure,)) if failure else Case(measure, p) for p in snapshots]
 
     def described(self, condition: Condition) -> str:
         words = [f"with {axis.name} {choice.shown}" for axis, choice in self.across[condition.across].items()]
-        return ", ".join(
-            words + [f"after losing {' and '.join(condition.failure)}"] * bool(condition.failure)
-        )
+        if condition.failure:
+            words.append(f"after losing {' and '.join(condition.failure)}")
+        return ", ".join(words)
 
     def cap_checks(self, bill: Bill | None) -> list[Check]:
         if bill is None:
@@ -140,7 +154,7 @@ class Space:
                 worst_slowdown = inf
             for name, figures in outcome.get("workloads", {}).items():
                 least = fastest.get((condition.across, name), (0.0,))[0]
-                slowdown = pace(figures) / least if least else 1.0
+                slowdown = time_per_work(figures) / least if least else 1.0
                 worst_slowdown = max(worst_slowdown, inf if figures.get("fits") is False else slowdown)
                 checks += speed_checks(self.table, name, figures, slowdown, words)
         worst = max(by_condition, key=lambda c: max((k.excess for k in by_condition[c]), default=-inf))
@@ -152,7 +166,7 @@ class Space:
 
 
 def _joined(outcomes: Sequence[Outcome]) -> Outcome:
-    """Return the outcomes of workloads that ran apart as one."""
+    """Merge the outcomes of workloads that ran separately into one outcome."""
     for outcome in outcomes:
         if outcome["status"] != OK:
             return outcome
@@ -161,20 +175,24 @@ def _joined(outcomes: Sequence[Outcome]) -> Outcome:
 
 
 def fastest_of(outcomes: Mapping[int, Outcomes], designs: Iterable[int]) -> Fastest:
-    """Find the least pace of each workload among some designs, with nothing failed."""
+    """Find which of `designs` runs each workload fastest when nothing has failed."""
     fastest: dict[tuple[int, str], tuple[float, int]] = {}
     for design in designs:
         for (across, failure), outcome in outcomes[design].items():
-            for name, figures in () if failure else outcome.get("workloads", {}).items():
-                if figures.get("fits") is not False:
-                    own = pace(figures), design
+            for name, figures in outcome.get("workloads", {}).items():
+                if not failure and figures.get("fits") is not False:
+                    own = time_per_work(figures), design
                     fastest[across, name] = min(fastest.get((across, name), own), own)
     return fastest
 
 
 @dataclass(frozen=True)
-class Standing:
-    """Every design judged at one set of prices. `order` is by cost, then speed, of those with a bill."""
+class Ranking:
+    """The verdicts on all designs at one set of prices.
+
+    `order` lists the designs that have a bill, cheapest first, with ties going to the faster. `affordable`
+    lists those of them that are within the cost and power limits.
+    """
 
     bills: Sequence[Bill | None]
     fastest: Fastest
@@ -183,7 +201,7 @@ class Standing:
     affordable: Sequence[int]
 
     @classmethod
-    def of(cls, space: Space, outcomes: Mapping[int, Outcomes], bills: Sequence[Bill | None]) -> "Standing":
+    def of(cls, space: Space, outcomes: Mapping[int, Outcomes], bills: Sequence[Bill | None]) -> "Ranking":
         costs = {design: float(f"{bill.total_cost:.12g}") for design, bill in enumerate(bills) if bill}
         within_caps = {d for d in costs if not any(check.is_missed for check in space.cap_checks(bills[d]))}
         fastest = {**fastest_of(outcomes, costs), **fastest_of(outcomes, within_caps)}
@@ -192,20 +210,21 @@ class Standing:
         return cls(bills, fastest, verdicts, order, [design for design in order if design in within_caps])
 
     @property
-    def meeting(self) -> list[int]:
+    def feasible(self) -> list[int]:
+        """The designs that meet every target, cheapest first."""
         return [design for design in self.order if not self.verdicts[design].misses]
 
     @property
     def nearest(self) -> int:
-        """The design whose worst miss is the least, and of those the cheapest."""
+        """The design that comes closest to meeting its targets. Ties go to the cheapest."""
         return min(self.order or [0], key=lambda design: round(self.verdicts[design].excess, 9))
 
     @property
-    def front(self) -> list[int]:
-        """The designs that nothing as cheap outruns, where speed is measured against the targets."""
-        front, least = [], inf
+    def pareto_front(self) -> list[int]:
+        """The Pareto front: designs for which no other is both as cheap and faster, going by `of_target`."""
+        pareto_front, least = [], inf
         for design in self.order:
             if (of_target := self.verdicts[design].of_target) < least * (1 - 1e-9):
-                front.append(design)
+                pareto_front.append(design)
                 least = of_target
-        return front
+        return pareto_front

@@ -12,7 +12,7 @@ from rackfabric.files.schema import Model, Power, Rate, Share, Time
 from rackfabric.scenario.tables import Names
 
 DEFAULT_WITHIN = 0.05
-_ROUNDING = 1e-9  # so that a design does not miss by a float's last digit a target that it meets by hand
+_ROUNDING = 1e-9  # A design that meets a target exactly must not miss it through floating-point error.
 _SPEEDS = {"time": "time_s", "busbw": "busbw_bytes_per_s", "tokens_per_s": "tokens_per_s"}
 _CAPS = {"budget": "cost", "power": "power_w", "total_budget": "total_cost", "total_power": "total_power_w"}
 _Money = Annotated[Amount, Field(gt=0)]
@@ -20,7 +20,7 @@ _Watts = Annotated[Power, Field(gt=0)]
 
 
 class Targets(Model):
-    """`within` is how much slower than on the fastest affordable design a workload may be."""
+    """Speed targets. `within` is how much slower a workload may be than on the fastest affordable design."""
 
     time: Annotated[Time, Field(gt=0)] | None = None
     busbw: Rate | None = None
@@ -28,7 +28,7 @@ class Targets(Model):
     within: Share | None = None
 
     def speeds(self) -> dict[str, float]:
-        """Return the targets that are given, by the figure that each is for."""
+        """Return the targets that are set, keyed by the name of the result that each applies to."""
         return {key: value for name, key in _SPEEDS.items() if (value := getattr(self, name)) is not None}
 
     @property
@@ -67,9 +67,10 @@ class PlanTable(Targets):
 
 @dataclass(frozen=True)
 class Check:
-    """One target held against one design. `excess` is the share by which it is missed; negative if met.
+    """The result of comparing one design with one target.
 
-    A design that cannot run has an infinite excess, and only the `detail` of why.
+    `excess` is the fraction by which the target is missed, and is negative if it is met. If the design cannot
+    run, `excess` is infinite and `detail` gives the reason.
     """
 
     excess: float
@@ -85,15 +86,18 @@ class Check:
         return self.excess > _ROUNDING
 
 
-def pace(figures: Mapping[str, Any]) -> float:
-    """Return the time that a workload takes for its work. A larger cluster may take a larger batch."""
+def time_per_work(figures: Mapping[str, Any]) -> float:
+    """Return seconds per token if the workload has tokens, and otherwise its total time.
+
+    Step times alone cannot be compared, because a larger cluster may run a larger batch.
+    """
     return 1 / float(figures["tokens_per_s"]) if figures.get("tokens_per_s") else float(figures["time_s"])
 
 
 def speed_checks(
     table: PlanTable, workload: str, figures: Mapping[str, Any], slowdown: float, condition: str
 ) -> Iterator[Check]:
-    """Hold a workload to each target for a figure that it has."""
+    """Compare a workload's results with each target that applies to them."""
     if figures.get("fits") is False:
         yield Check(inf, workload=workload, condition=condition, detail="the model does not fit HBM")
     about = workload, condition, figures["bottleneck"]
