@@ -3,7 +3,7 @@
 import pytest
 
 import rackfabric
-from rackfabric.calibration.families import BORROWERS, VENDORS
+from rackfabric.calibration.families import COPIED_FIGURES, VENDORS
 from rackfabric.files import shipped
 from rackfabric.topology.presets import is_label, read_topology
 
@@ -46,11 +46,11 @@ def test_every_figure_says_where_it_comes_from(name):
         assert is_label(key) or (figure.status != "user" and figure.source), key
 
 
-@pytest.mark.parametrize("name", BORROWERS)
+@pytest.mark.parametrize("name", COPIED_FIGURES)
 def test_unmeasured_hardware_borrows_its_library_and_says_so(name):
-    lender, own = BORROWERS[name]
+    lender, own = COPIED_FIGURES[name]
     figures, lent = read_topology(name).figures, read_topology(lender).figures
-    borrowed = {u.key for vendor in VENDORS for u in vendor.unknowns if lender in u.scope} - set(own)
+    borrowed = {p.key for vendor in VENDORS for p in vendor.parameters if lender in p.scope} - set(own)
     assert borrowed
     for key in borrowed:
         assert (figures[key].value, figures[key].status) == (lent[key].value, "assumed"), key
@@ -62,7 +62,7 @@ def test_the_figures_marked_fitted_are_those_of_the_fit_and_they_are_few():
         for name in vendor.systems:
             figures = read_topology(name).figures
             marked = {k for k, f in figures.items() if f.status == "fitted" and not k.startswith("gpu.")}
-            assert marked == {unknown.key for unknown in vendor.unknowns if name in unknown.scope}
+            assert marked == {parameter.key for parameter in vendor.parameters if name in parameter.scope}
             assert len(marked) <= 15
 
 

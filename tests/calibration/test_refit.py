@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rackfabric.calibration import refit
-from rackfabric.calibration.families import VENDORS, habits_of
+from rackfabric.calibration.families import VENDORS, publisher_factors
 from rackfabric.calibration.fit import figures_of, with_figures
 from rackfabric.calibration.predict import Predictor
 from rackfabric.calibration.table import Setup, publishers
@@ -23,16 +23,16 @@ def test_the_fit_prices_a_set_up_just_as_the_engine_does(system, domains, ranks)
     predictor = Predictor(read_topology)
     for collective in COLLECTIVES:
         setup = Setup(system, domains, ranks, collective)
-        curve = predictor.curve(setup)
-        settings = with_figures(curve.cluster.settings, {"library.ramp": 3e-6, "scale_up.efficiency": 0.5})
-        assert curve.times_s(settings, sizes) == pytest.approx(changed.times_s(setup, sizes))
+        routed = predictor.routed(setup)
+        settings = with_figures(routed.cluster.settings, {"library.ramp": 3e-6, "scale_up.efficiency": 0.5})
+        assert routed.times_s(settings, sizes) == pytest.approx(changed.times_s(setup, sizes))
 
 
 def test_a_publishers_habits_scale_the_presets_figures():
     for vendor in VENDORS:
-        unknowns = [*vendor.unknowns, *habits_of("them")]
-        values = np.array([3.0 if unknown.scales else 2.0 for unknown in unknowns])
-        theirs, others = (figures_of((vendor.systems[0], who), unknowns, values) for who in ("them", "us"))
+        parameters = [*vendor.parameters, *publisher_factors("them")]
+        values = np.array([3.0 if parameter.scales else 2.0 for parameter in parameters])
+        theirs, others = (figures_of((vendor.systems[0], who), parameters, values) for who in ("them", "us"))
         assert (theirs["library.launch"], theirs["library.ramp"], others["library.launch"]) == (6, 2, 2)
 
 
@@ -49,9 +49,9 @@ def test_the_fit_gives_the_shipped_amd_figures():
 def test_a_held_out_publisher_is_no_part_of_its_own_fit(monkeypatch):
     seen = []
 
-    def spy(unknowns, evidence):
-        seen.append({sweep.tags[1] for sweep in evidence})
-        return np.array([unknown.prior for unknown in unknowns])
+    def spy(parameters, observations):
+        seen.append({sweep.tags[1] for sweep in observations})
+        return np.array([parameter.prior for parameter in parameters])
 
     monkeypatch.setattr(refit, "fit", spy)
     held_out = refit.hold_out([AMD])

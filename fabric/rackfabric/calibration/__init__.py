@@ -1,1 +1,1 @@
-"""Measurements of real clusters: reading them, and holding the model against them."""
+"""Compare the model's predictions with measurements of real clusters, and fit the model to them."""

@@ -11,9 +11,9 @@ import numpy as np
 
 from rackfabric import limits
 from rackfabric.arrays import Floats
-from rackfabric.calibration.compare import Comparison, compare_placed
-from rackfabric.calibration.fit import Evidence, Unknown, figures_of, fit, with_figures
-from rackfabric.calibration.placing import Logs, Placed, paths_of, place, read_logs
+from rackfabric.calibration.compare import Comparison, compare_matched
+from rackfabric.calibration.fit import Observation, Parameter, figures_of, fit, with_figures
+from rackfabric.calibration.matching import Logs, MatchedSweep, match_setups, paths_of, read_logs
 from rackfabric.calibration.predict import Predictor
 from rackfabric.calibration.score import band_numbers, is_scored
 from rackfabric.errors import InputError
@@ -24,10 +24,10 @@ from rackfabric.files.write import write_text
 from rackfabric.topology.presets import flatten, read_topology
 from rackfabric.topology.settings import Settings
 
-_OURS = ("ours",)
+_OURS = ("ours",)  # Every sweep has this one tag, so every parameter applies to them all.
 _GRAPH_SUFFIXES = (".graphml", ".xml")
 _NETWORK = "scale_out.efficiency"
-# A slow cluster is put down to its links before its library.
+# These efficiencies get wider priors than the rest, so the fit blames a slow cluster on its links first.
 _SHARE_SPREADS = {"scale_up.efficiency": 0.5, _NETWORK: 1.0, "library.low_latency_efficiency": 0.5}
 _WEIGHT, _MOST_WEIGHT = 8.0, 1e5
 _MOST_ROUNDS = 8
@@ -37,7 +37,7 @@ _NO_EFFECT = 1e-3  # A change that moves no predicted time by more than this is 
 
 @dataclass(frozen=True)
 class Change:
-    """One figure, as a preset writes it."""
+    """One setting that the fit changed, with its values written as in a topology file."""
 
     setting: str
     before: float | str
@@ -83,23 +83,23 @@ def calibrate(
     predictor_with = partial(Predictor, read_topology, sharing, fail=faults, degrade=degrade, seed=seed)
     predictor = predictor_with(settings=held)
     sweeps = read_logs(paths, collective, ranks, nodes)
-    placed = place(sweeps, None if topology is None else str(topology), racks, predictor.topology)
-    system = _one_system(placed)
+    matched = match_setups(sweeps, None if topology is None else str(topology), racks, predictor.topology)
+    system = _one_system(matched)
     if output is not None:
         _check_output(Path(output), [*paths, *_files_of(system)])
-    before = compare_placed(placed, predictor)
-    changes = _fitted(placed, predictor, held)
-    after = compare_placed(placed, predictor_with(settings=held | {c.setting: c.after for c in changes}))
+    before = compare_matched(matched, predictor)
+    changes = _fit_changes(matched, predictor, held)
+    after = compare_matched(matched, predictor_with(settings=held | {c.setting: c.after for c in changes}))
     if output is not None:
         has_caveat = bool(predictor.topology(system).settings().caveat)
         write_text(output, _preset_text(_parent(system, Path(output)), held, changes, paths, has_caveat))
     return Calibration(changes, before, after)
 
 
-def _one_system(placed: list[Placed]) -> str:
-    if len(placed) > limits.MAX_CALIBRATED_SWEEPS:
-        raise InputError(f"{len(placed):,} sweeps; the limit is {limits.MAX_CALIBRATED_SWEEPS}. Give fewer.")
-    systems = list(dict.fromkeys(one.setup.system for one in placed))
+def _one_system(matched: list[MatchedSweep]) -> str:
+    if len(matched) > limits.MAX_CALIBRATED_SWEEPS:
+        raise InputError(f"{len(matched):,} sweeps; the limit is {limits.MAX_CALIBRATED_SWEEPS}. Give fewer.")
+    systems = list(dict.fromkeys(one.setup.system for one in matched))
     if len(systems) > 1:
         raise InputError(
             f"the logs point to different presets ({', '.join(systems)}). Give one cluster's logs, or -t."
@@ -127,93 +127,108 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
         raise InputError(f"{output}: this is one of the inputs. Write the result to another file.")
 
 
-def _unknowns(settings: Settings, held: Mapping[str, Any], all_cross: bool) -> list[Unknown]:
-    """Every efficiency and cost, expected near its present value. One that is 0 may become anything."""
+def _parameters(settings: Settings, held: Mapping[str, Any], all_cross: bool) -> list[Parameter]:
+    """Return a parameter for each efficiency and library cost that the user has not fixed in `held`.
+
+    Each prior is centred on the present value. A value of 0 gets a very wide prior instead. `all_cross` says
+    that every sweep spans several scale-up domains.
+    """
     now = {f"library.{name}": value for name, value in settings.library if isinstance(value, float)}
     now["scale_up.efficiency"] = settings.scale_up.efficiency
     if settings.scale_out:
         now[_NETWORK] = settings.scale_out.efficiency
-    unknowns = []
+    parameters = []
     for key, value in now.items():
-        unknown = Unknown(key, _OURS, value, 1.0)
+        parameter = Parameter(key, _OURS, value, 1.0)
         if not value:
-            unknown = replace(unknown, prior=unknown.bounds[0] * (1 if unknown.is_share else 30), spread=3.0)
-        elif unknown.is_share:
-            unknown = replace(unknown, spread=_SHARE_SPREADS.get(key, 0.1))
+            parameter = replace(
+                parameter, prior=parameter.bounds[0] * (1 if parameter.is_share else 30), spread=3.0
+            )
+        elif parameter.is_share:
+            parameter = replace(parameter, spread=_SHARE_SPREADS.get(key, 0.1))
         if all_cross and value and not ("scale_out" in key or "network" in key):
-            # Servers are alike and networks are not, so with no log of one domain, suspect the network.
-            unknown = replace(unknown, spread=unknown.spread / 3)
+            # No log isolates a single domain. Servers differ less between sites than networks do, so
+            # narrow the priors of everything except the network.
+            parameter = replace(parameter, spread=parameter.spread / 3)
         if key not in held:
-            unknowns.append(unknown)
-    return unknowns
+            parameters.append(parameter)
+    return parameters
 
 
-def _fitted(placed: list[Placed], predictor: Predictor, held: Mapping[str, Any]) -> list[Change]:
-    evidence = []
-    for one in placed:
-        moves = is_scored(one.setup.collective, one.sweep.size_bytes)
+def _fit_changes(matched: list[MatchedSweep], predictor: Predictor, held: Mapping[str, Any]) -> list[Change]:
+    observations = []
+    for one in matched:
+        scored = is_scored(one.setup.collective, one.sweep.size_bytes)
         with located(one.sweep.source):
-            curve = predictor.curve(one.setup)
-        evidence.append(Evidence(_OURS, curve, one.sweep.size_bytes[moves], one.sweep.time_s[moves], 1.0))
-    settings = evidence[0].curve.cluster.settings
-    unknowns = _unknowns(settings, held, all(one.setup.domains > 1 for one in placed))
-    figures = _telling(_search(unknowns, evidence), evidence) if unknowns else {}
+            routed = predictor.routed(one.setup)
+        observations.append(
+            Observation(_OURS, routed, one.sweep.size_bytes[scored], one.sweep.time_s[scored], 1.0)
+        )
+    settings = observations[0].routed.cluster.settings
+    parameters = _parameters(settings, held, all(one.setup.domains > 1 for one in matched))
+    figures = _drop_ineffective(_search(parameters, observations), observations) if parameters else {}
 
     def present(key: str) -> float:
         table, _, name = key.partition(".")
         return float(getattr(getattr(settings, table), name))
 
     return [
-        Change(u.key, u.written(present(u.key), 4), u.written(figures[u.key], 4))
-        for u in unknowns
-        if u.key in figures
+        Change(p.key, p.written(present(p.key), 4), p.written(figures[p.key], 4))
+        for p in parameters
+        if p.key in figures
     ]
 
 
-def _search(unknowns: list[Unknown], evidence: list[Evidence]) -> dict[str, float]:
-    """Fit in rounds. The better the model turns out to follow the logs, the less the priors hold it."""
-    bands = sum(len(np.unique(band_numbers(sweep.size_bytes))) for sweep in evidence)
-    measured_s = np.concatenate([sweep.time_s for sweep in evidence])
-    several = min(20 // len(evidence), 5)
-    guesses = _slower(unknowns, _NETWORK, (1, 3, 9))
-    weight, more = _WEIGHT, 0
+def _search(parameters: list[Parameter], observations: list[Observation]) -> dict[str, float]:
+    """Fit in rounds. The closer one round fits the logs, the more the next trusts them over the priors."""
+    bands = sum(len(np.unique(band_numbers(sweep.size_bytes))) for sweep in observations)
+    measured_s = np.concatenate([sweep.time_s for sweep in observations])
+    max_restarts = min(20 // len(observations), 5)
+    guesses = _slower_guesses(parameters, _NETWORK, (1, 3, 9))
+    weight, restarts = _WEIGHT, 0
     for _ in range(_MOST_ROUNDS):
-        values = fit(unknowns, [replace(sweep, weight=weight) for sweep in evidence], guesses, more)
+        values = fit(parameters, [replace(sweep, weight=weight) for sweep in observations], guesses, restarts)
         guesses = [values]
-        figures = figures_of(_OURS, unknowns, values)
-        if np.abs(_times_s(figures, evidence) / measured_s - 1).max() < _CLOSE_ENOUGH:
+        figures = figures_of(_OURS, parameters, values)
+        if np.abs(_times_s(figures, observations) / measured_s - 1).max() < _CLOSE_ENOUGH:
             break
-        misfit = sum(float((sweep.residuals(figures) ** 2).sum()) for sweep in evidence) / bands
-        earned = _WEIGHT / max(misfit, _WEIGHT / _MOST_WEIGHT)
-        if earned >= 2 * weight:
-            weight, more = earned, 0
-        elif more < several:  # No more progress from here, so look further afield.
-            more = several
-            guesses += _slower(unknowns, "scale_up.efficiency", (1, 1.3, 1.7)) + _slower(
-                unknowns, _NETWORK, (1.5,)
-            )
+        misfit = sum(float((sweep.residuals(figures) ** 2).sum()) for sweep in observations) / bands
+        new_weight = _WEIGHT / max(misfit, _WEIGHT / _MOST_WEIGHT)
+        if new_weight >= 2 * weight:
+            weight, restarts = new_weight, 0
+        elif restarts < max_restarts:  # The fit has stopped improving, so try more starting points.
+            restarts = max_restarts
+            guesses += _slower_guesses(parameters, "scale_up.efficiency", (1, 1.3, 1.7))
+            guesses += _slower_guesses(parameters, _NETWORK, (1.5,))
         else:
             break
     return figures
 
 
-def _slower(unknowns: list[Unknown], key: str, factors: Iterable[float]) -> list[Floats]:
-    """Return the priors with one efficiency lowered. Links that limit nothing give a search no slope."""
-    return [np.array([u.prior / (factor if u.key == key else 1) for u in unknowns]) for factor in factors]
+def _slower_guesses(parameters: list[Parameter], key: str, factors: Iterable[float]) -> list[Floats]:
+    """Return starting points: the priors, with the efficiency `key` divided by each of `factors`.
+
+    The efficiency of a link that is not the bottleneck has zero gradient, so a search that starts at the
+    priors may never lower it.
+    """
+    return [np.array([p.prior / (factor if p.key == key else 1) for p in parameters]) for factor in factors]
 
 
-def _times_s(figures: Mapping[str, float], evidence: list[Evidence]) -> Floats:
+def _times_s(figures: Mapping[str, float], observations: list[Observation]) -> Floats:
     return np.concatenate(
-        [e.curve.times_s(with_figures(e.curve.cluster.settings, figures), e.size_bytes) for e in evidence]
+        [
+            o.routed.times_s(with_figures(o.routed.cluster.settings, figures), o.size_bytes)
+            for o in observations
+        ]
     )
 
 
-def _telling(figures: dict[str, float], evidence: list[Evidence]) -> dict[str, float]:
-    """Return the figures without those that the logs say nothing about."""
-    fitted_s = _times_s(figures, evidence)
+def _drop_ineffective(figures: dict[str, float], observations: list[Observation]) -> dict[str, float]:
+    """Return the fitted figures, leaving out those that make no difference to the predicted times."""
+    fitted_s = _times_s(figures, observations)
     for key in list(figures):
         fewer = {other: value for other, value in figures.items() if other != key}
-        if np.abs(_times_s(fewer, evidence) / fitted_s - 1).max() < _NO_EFFECT:
+        if np.abs(_times_s(fewer, observations) / fitted_s - 1).max() < _NO_EFFECT:
             figures = fewer
     return figures
 

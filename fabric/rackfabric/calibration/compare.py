@@ -1,4 +1,4 @@
-"""Set a cluster's own benchmark logs beside the prediction: an acceptance test."""
+"""Compare a cluster's own benchmark logs with the prediction, as an acceptance test."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rackfabric import progress
-from rackfabric.calibration.placing import Logs, Placed, place, read_logs
-from rackfabric.calibration.predict import Predictor, times_of, whole
+from rackfabric.calibration.matching import Logs, MatchedSweep, match_setups, read_logs
+from rackfabric.calibration.predict import Predictor, int_if_whole, times_of
 from rackfabric.calibration.score import BANDS, Score, band_errors, band_numbers, is_scored, scores
 from rackfabric.collectives.catalog import bus_factor
 from rackfabric.files.where import located
@@ -17,9 +17,9 @@ from rackfabric.questions.bench import BenchResult
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import read_topology
 
-# How much longer than predicted a sound cluster may take. Nine published sweeps in ten are within these.
+# How much longer than predicted a healthy cluster may take. 90% of published sweeps are within these.
 ALLOWANCE = {"large": 0.15, "medium": 0.5, "small": 1.5}
-_ROUNDING = 0.98  # of a log's printed times, and of sizes cut to whole elements
+_ROUNDING = 0.98  # This allows for logs rounding their times, and cutting sizes to whole elements.
 _UNTESTED_ACROSS_DOMAINS = ("send-recv", "broadcast", "reduce", "gather", "scatter")
 
 
@@ -56,9 +56,10 @@ class Verdict:
 
 @dataclass(frozen=True)
 class ComparedSweep:
-    """One run over many sizes. Rows of size zero are among its points, and count in nothing else.
+    """One run over many sizes. Rows of size zero appear in `points`, but not in `verdicts` or `errors`.
 
-    One that `beats_the_links` was not run on this topology, which is there `by_default` if nothing chose it.
+    `beats_the_links` means that the log is faster than the topology's links allow, so it must come from other
+    hardware. `by_default` means that neither the user nor the log chose the topology.
     """
 
     source: str
@@ -76,7 +77,7 @@ class ComparedSweep:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The cluster has `passed` if no band of any sweep falls short, and no sweep beats the links."""
+    """The cluster has `passed` if no band of any sweep is too slow, or faster than the links allow."""
 
     sweeps: list[ComparedSweep]
     _clusters: list[Cluster]
@@ -120,14 +121,14 @@ def compare(
     )
     sweeps = read_logs(logs, collective, ranks, nodes)
     system = None if topology is None else str(topology)
-    return compare_placed(place(sweeps, system, racks, predictor.topology), predictor)
+    return compare_matched(match_setups(sweeps, system, racks, predictor.topology), predictor)
 
 
-def compare_placed(placed: list[Placed], predictor: Predictor) -> Comparison:
+def compare_matched(matched: list[MatchedSweep], predictor: Predictor) -> Comparison:
     clusters: dict[str, Cluster] = {}
     sweeps = []
-    for done, one in enumerate(placed):
-        progress.report("sweeps", done, len(placed))
+    for done, one in enumerate(matched):
+        progress.report("sweeps", done, len(matched))
         with located(one.sweep.source):
             results = predictor.results(one.setup, one.sweep.size_bytes)
         clusters.setdefault(one.setup.system, predictor.planner(one.setup).cluster)
@@ -135,27 +136,27 @@ def compare_placed(placed: list[Placed], predictor: Predictor) -> Comparison:
     return Comparison(sweeps, list(clusters.values()))
 
 
-def _compared(placed: Placed, results: list[BenchResult]) -> ComparedSweep:
-    sweep, setup = placed.sweep, placed.setup
+def _compared(matched: MatchedSweep, results: list[BenchResult]) -> ComparedSweep:
+    sweep, setup = matched.sweep, matched.setup
     measured_s, predicted_s = sweep.time_s, times_of(results)
     points = [_point(sweep.source, r, time_s) for r, time_s in zip(results, measured_s.tolist(), strict=True)]
-    moves = is_scored(setup.collective, sweep.size_bytes)
+    scored = is_scored(setup.collective, sweep.size_bytes)
     verdicts = []
     for number, band in enumerate(BANDS):
-        rows = np.flatnonzero(moves & (band_numbers(sweep.size_bytes) == number))
+        rows = np.flatnonzero(scored & (band_numbers(sweep.size_bytes) == number))
         if len(rows):
             ratio = float(np.median(measured_s[rows] / predicted_s[rows]))
             verdicts.append(Verdict(band, ratio, ratio > 1 + ALLOWANCE[band], points[rows[-1]].limit))
-    notes = placed.notes
+    notes = matched.notes
     if setup.domains > 1 and setup.collective in _UNTESTED_ACROSS_DOMAINS:
         notes += (
             f"The presets were fitted to no {setup.collective} across domains, so a sound cluster may differ "
             "from this prediction by a factor of 2 or more.",
         )
     beats = bool((measured_s < _ROUNDING * np.array([result.bound_s for result in results])).any())
-    errors = band_errors(sweep.size_bytes[moves], measured_s[moves], predicted_s[moves])
+    errors = band_errors(sweep.size_bytes[scored], measured_s[scored], predicted_s[scored])
     what = (results[0].topology, setup.collective, setup.ranks, setup.domains)
-    return ComparedSweep(sweep.source, *what, points, verdicts, errors, beats, placed.by_default, notes)
+    return ComparedSweep(sweep.source, *what, points, verdicts, errors, beats, matched.by_default, notes)
 
 
 def _point(source: str, result: BenchResult, measured_s: float) -> ComparedPoint:
@@ -166,7 +167,7 @@ def _point(source: str, result: BenchResult, measured_s: float) -> ComparedPoint
         source=source,
         collective=result.collective,
         ranks=result.ranks,
-        size_bytes=whole(size_bytes),
+        size_bytes=int_if_whole(size_bytes),
         measured_s=measured_s,
         predicted_s=result.time_s,
         error=result.time_s / measured_s - 1 if size_bytes else None,

@@ -1,13 +1,13 @@
-"""Which figures of the shipped presets are fitted, which presets share each, and what is expected of it.
+"""The parameters fitted for the shipped presets: which presets share each one, and its prior.
 
-Expected times are those with which NCCL 2.30 ranks its algorithms (src/graph/tuning.cc), less the wire.
-Expected efficiencies are its usable link rates and the plateaus in Stas Bekman's Machine Learning
-Engineering. A spread of 0.5 means "likely within a factor of 1.6".
+The priors for times are those that NCCL 2.30 uses to rank its algorithms (src/graph/tuning.cc), minus the
+time on the wire. The priors for efficiencies come from NCCL's usable link rates and from the plateaus in Stas
+Bekman's Machine Learning Engineering. A spread of 0.5 means "likely within a factor of 1.6".
 """
 
 from dataclasses import dataclass
 
-from rackfabric.calibration.fit import Unknown
+from rackfabric.calibration.fit import Parameter
 
 _US = 1e-6
 AMPERE = ("a100",)
@@ -23,32 +23,32 @@ class Vendor:
     """Presets that run one library, and so are fitted together."""
 
     families: tuple[tuple[str, ...], ...]
-    unknowns: tuple[Unknown, ...]
+    parameters: tuple[Parameter, ...]
 
     @property
     def systems(self) -> tuple[str, ...]:
         return sum(self.families, ())
 
 
-def _of_a_library(scope: tuple[str, ...]) -> list[Unknown]:
-    """Few sweeps cross a network, so all of a vendor's presets share what happens there."""
+def _vendor_parameters(scope: tuple[str, ...]) -> list[Parameter]:
+    """Return the parameters that all of a vendor's presets share, because few sweeps cross a network."""
     return [
-        Unknown("library.scale_out_step", scope, 12 * _US, 0.12),
-        Unknown("library.low_latency_scale_out_step", scope, 5 * _US, 0.12),
-        Unknown("library.scale_up_message", scope, 0.2 * _US, 0.7),
-        Unknown("library.two_network_efficiency", scope, 0.96, 0.04),
+        Parameter("library.scale_out_step", scope, 12 * _US, 0.12),
+        Parameter("library.low_latency_scale_out_step", scope, 5 * _US, 0.12),
+        Parameter("library.scale_up_message", scope, 0.2 * _US, 0.7),
+        Parameter("library.two_network_efficiency", scope, 0.96, 0.04),
     ]
 
 
-def _of_a_family(scope: tuple[str, ...], launch_s: float) -> list[Unknown]:
+def _family_parameters(scope: tuple[str, ...], launch_s: float) -> list[Parameter]:
     return [
-        Unknown("library.launch", scope, launch_s, 0.2),
-        Unknown("library.scale_up_step", scope, 2.5 * _US, 0.4),
-        Unknown("library.low_latency_scale_up_step", scope, 0.3 * _US, 0.7),
-        Unknown("library.low_latency_efficiency", scope, 0.4, 0.3),
-        Unknown("library.ramp", scope, 4 * _US, 1.0),
-        Unknown("library.own_piece_cost", scope, 0.2, 0.7),
-        Unknown("library.exchange_efficiency", scope, 0.95, 0.04),
+        Parameter("library.launch", scope, launch_s, 0.2),
+        Parameter("library.scale_up_step", scope, 2.5 * _US, 0.4),
+        Parameter("library.low_latency_scale_up_step", scope, 0.3 * _US, 0.7),
+        Parameter("library.low_latency_efficiency", scope, 0.4, 0.3),
+        Parameter("library.ramp", scope, 4 * _US, 1.0),
+        Parameter("library.own_piece_cost", scope, 0.2, 0.7),
+        Parameter("library.exchange_efficiency", scope, 0.95, 0.04),
     ]
 
 
@@ -57,30 +57,31 @@ VENDORS = (
     Vendor(
         (AMPERE, HOPPER, BLACKWELL),
         (
-            *_of_a_library(_NVIDIA),
-            *(u for family in (AMPERE, HOPPER, BLACKWELL) for u in _of_a_family(family, 10 * _US)),
-            Unknown("scale_up.efficiency", AMPERE, 0.8, 0.04),
-            Unknown("scale_up.efficiency", HOPPER, 0.82, 0.04),
-            Unknown("scale_up.efficiency", BLACKWELL, 0.78, 0.04),
-            Unknown("library.in_switch_efficiency", HOPPER, 0.85, 0.06),
-            Unknown("library.in_switch_efficiency", BLACKWELL, 0.77, 0.06),
-            Unknown("library.in_switch_step", HOPPER + BLACKWELL, 12 * _US, 0.25),
-            Unknown("library.in_switch_scaling", BLACKWELL, 0.97, 0.04),
+            *_vendor_parameters(_NVIDIA),
+            *(p for family in (AMPERE, HOPPER, BLACKWELL) for p in _family_parameters(family, 10 * _US)),
+            Parameter("scale_up.efficiency", AMPERE, 0.8, 0.04),
+            Parameter("scale_up.efficiency", HOPPER, 0.82, 0.04),
+            Parameter("scale_up.efficiency", BLACKWELL, 0.78, 0.04),
+            Parameter("library.in_switch_efficiency", HOPPER, 0.85, 0.06),
+            Parameter("library.in_switch_efficiency", BLACKWELL, 0.77, 0.06),
+            Parameter("library.in_switch_step", HOPPER + BLACKWELL, 12 * _US, 0.25),
+            Parameter("library.in_switch_scaling", BLACKWELL, 0.97, 0.04),
         ),
     ),
     Vendor(
         (INSTINCT,),
         (
-            *_of_a_library(INSTINCT),
-            *_of_a_family(INSTINCT, 15 * _US),
-            Unknown("scale_up.efficiency", ("mi300x",), 0.73, 0.04),
-            Unknown("scale_up.efficiency", ("mi355x",), 0.73, 0.04),
+            *_vendor_parameters(INSTINCT),
+            *_family_parameters(INSTINCT, 15 * _US),
+            Parameter("scale_up.efficiency", ("mi300x",), 0.73, 0.04),
+            Parameter("scale_up.efficiency", ("mi355x",), 0.73, 0.04),
         ),
     ),
 )
 
-# Presets of hardware that nobody has measured: the relative that lends its figures, and those not lent.
-BORROWERS = {
+# Presets of hardware that nobody has measured copy their fitted figures from a similar preset. Each entry
+# gives that preset, and the figures that are not copied.
+COPIED_FIGURES = {
     "vera-rubin-nvl72": ("b200", ()),
     "helios": (
         "mi355x",
@@ -95,13 +96,13 @@ BORROWERS = {
 }
 
 
-def habits_of(publisher: str) -> list[Unknown]:
-    """Return what sets one publisher apart: its harness's launch cost, and its network's latency.
+def publisher_factors(publisher: str) -> list[Parameter]:
+    """Return one publisher's own factors on the launch cost (its harness) and on network latency.
 
-    They are fitted and then dropped, so that a preset gets the middle of the publishers and not the
-    habits of the one that published most.
+    They are fitted and then discarded. This way a preset reflects a typical publisher, rather than the one
+    who published the most sweeps.
     """
     return [
-        Unknown("harness", (publisher,), 1.0, 0.5, scales=("library.launch",)),
-        Unknown("network", (publisher,), 1.0, 0.5, scales=_NETWORK_STEPS),
+        Parameter("harness", (publisher,), 1.0, 0.5, scales=("library.launch",)),
+        Parameter("network", (publisher,), 1.0, 0.5, scales=_NETWORK_STEPS),
     ]

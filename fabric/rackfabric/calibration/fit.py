@@ -1,4 +1,4 @@
-"""Fit figures of some presets to measured times: robust least squares on log time, held by priors."""
+"""Fit preset figures to measured times, by robust least squares on log time with a prior on each figure."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,21 +8,22 @@ import numpy as np
 
 from rackfabric import progress
 from rackfabric.arrays import Floats
-from rackfabric.calibration.predict import Curve
+from rackfabric.calibration.predict import RoutedSetup
 from rackfabric.calibration.score import band_numbers
 from rackfabric.topology.settings import Settings
 
-# How far one published sweep lies from another of the same set-up, for large, medium and small sizes.
+# The typical relative difference between two published sweeps of one set-up: large, medium, small sizes.
 _SCATTER = np.array([0.02, 0.12, 0.25])
 _STEP = 1e-4
 _MOST_EVALUATIONS = 60
 
 
 @dataclass(frozen=True)
-class Unknown:
-    """A figure, expected within a factor of e^`spread` of `prior`, for the sweeps with a tag in `scope`.
+class Parameter:
+    """A figure to fit. It is expected to lie within a factor of e^`spread` of `prior`.
 
-    If it `scales`, it is instead a factor on earlier unknowns, such as one harness's on the launch cost.
+    It applies to the sweeps that have a tag in `scope`. If `scales` names earlier parameters, this one is
+    instead a factor that multiplies them, such as one publisher's factor on the launch cost.
     """
 
     key: str
@@ -43,17 +44,17 @@ class Unknown:
         return any(tag in self.scope for tag in tags)
 
     def written(self, value: float, digits: int = 3) -> float | str:
-        """Return a value as a preset holds it."""
+        """Return a value in the form that a preset file uses."""
         rounded = float(f"{value if self.is_share else value * 1e6:.{digits}g}")
         return rounded if self.is_share else f"{rounded:g} us"
 
 
 @dataclass(frozen=True, eq=False)
-class Evidence:
-    """One sweep, of which each band of sizes counts `weight` times as much as a prior."""
+class Observation:
+    """One measured sweep to fit to. Each of its bands of sizes counts `weight` times as much as a prior."""
 
     tags: tuple[str, ...]
-    curve: Curve
+    routed: RoutedSetup
     size_bytes: Floats
     time_s: Floats
     weight: float
@@ -64,8 +65,13 @@ class Evidence:
         return _SCATTER[band], self.weight / np.bincount(band)[band]
 
     def residuals(self, figures: Mapping[str, float]) -> Floats:
-        """Return numbers whose squares grow like the error's square, and past the scatter like the error."""
-        predicted_s = self.curve.times_s(with_figures(self.curve.cluster.settings, figures), self.size_bytes)
+        """Return pseudo-Huber residuals, which limit the influence of outliers.
+
+        Their squares grow quadratically with errors smaller than the usual scatter, and linearly beyond.
+        """
+        predicted_s = self.routed.times_s(
+            with_figures(self.routed.cluster.settings, figures), self.size_bytes
+        )
         scatter, weight = self._scales
         error = np.log(predicted_s / self.time_s) / scatter
         residuals: Floats = error * np.sqrt(2 * weight / (1 + np.hypot(1, error)))
@@ -82,63 +88,72 @@ def with_figures(settings: Settings, figures: Mapping[str, float]) -> Settings:
     return settings.model_copy(update=changed)
 
 
-def figures_of(tags: Collection[str], unknowns: Sequence[Unknown], values: Floats) -> dict[str, float]:
+def figures_of(tags: Collection[str], parameters: Sequence[Parameter], values: Floats) -> dict[str, float]:
     """Return the figures that hold for a sweep with these tags."""
     figures: dict[str, float] = {}
-    for unknown, value in zip(unknowns, values.tolist(), strict=True):
-        if unknown.applies_to(tags):
-            figures |= {key: figures[key] * value for key in unknown.scales} or {unknown.key: value}
+    for parameter, value in zip(parameters, values.tolist(), strict=True):
+        if parameter.applies_to(tags):
+            figures |= {key: figures[key] * value for key in parameter.scales} or {parameter.key: value}
     return figures
 
 
 class _Problem:
-    """The residuals, as a function of the logarithms of the unknowns."""
+    """The least-squares problem: residuals as a function of the logarithms of the parameters."""
 
-    def __init__(self, unknowns: Sequence[Unknown], evidence: Sequence[Evidence]) -> None:
-        self.unknowns, self.evidence = unknowns, evidence
-        self.prior = np.log([unknown.prior for unknown in unknowns])
-        self.spread = np.array([unknown.spread for unknown in unknowns])
-        self.lowest, self.highest = np.log([unknown.bounds for unknown in unknowns]).T
+    def __init__(self, parameters: Sequence[Parameter], observations: Sequence[Observation]) -> None:
+        self.parameters, self.observations = parameters, observations
+        self.prior = np.log([parameter.prior for parameter in parameters])
+        self.spread = np.array([parameter.spread for parameter in parameters])
+        self.lowest, self.highest = np.log([parameter.bounds for parameter in parameters]).T
 
-    def _of(self, sweep: Evidence, logs: Floats) -> Floats:
-        return sweep.residuals(figures_of(sweep.tags, self.unknowns, np.exp(logs)))
+    def _sweep_residuals(self, sweep: Observation, logs: Floats) -> Floats:
+        return sweep.residuals(figures_of(sweep.tags, self.parameters, np.exp(logs)))
 
     def residuals(self, logs: Floats) -> Floats:
         return np.concatenate(
-            [*(self._of(e, logs) for e in self.evidence), (logs - self.prior) / self.spread]
+            [*(self._sweep_residuals(o, logs) for o in self.observations), (logs - self.prior) / self.spread]
         )
 
     def jacobian(self, logs: Floats) -> Floats:
-        """Differentiate each sweep only by the figures that apply to it, and in the forms that win."""
+        """Return the Jacobian by finite differences.
+
+        To save time, each sweep uses only the parameters that apply to it and only its fastest forms.
+        """
         blocks = []
-        for whole in self.evidence:
-            figures = figures_of(whole.tags, self.unknowns, np.exp(logs))
-            settings = with_figures(whole.curve.cluster.settings, figures)
-            sweep = replace(whole, curve=whole.curve.of_winners(settings, whole.size_bytes))
-            here = self._of(sweep, logs)
+        for original in self.observations:
+            figures = figures_of(original.tags, self.parameters, np.exp(logs))
+            settings = with_figures(original.routed.cluster.settings, figures)
+            sweep = replace(
+                original, routed=original.routed.with_fastest_forms(settings, original.size_bytes)
+            )
+            here = self._sweep_residuals(sweep, logs)
             block = np.zeros((len(here), len(logs)))
-            for column, unknown in enumerate(self.unknowns):
-                if unknown.applies_to(sweep.tags):
+            for column, parameter in enumerate(self.parameters):
+                if parameter.applies_to(sweep.tags):
                     lower = logs - _STEP * (np.arange(len(logs)) == column)
-                    block[:, column] = (here - self._of(sweep, lower)) / _STEP
+                    block[:, column] = (here - self._sweep_residuals(sweep, lower)) / _STEP
             blocks.append(block)
         return np.vstack([*blocks, np.diag(1 / self.spread)])
 
 
 def fit(
-    unknowns: Sequence[Unknown], evidence: Sequence[Evidence], guesses: Sequence[Floats] = (), more: int = 0
+    parameters: Sequence[Parameter],
+    observations: Sequence[Observation],
+    guesses: Sequence[Floats] = (),
+    restarts: int = 0,
 ) -> Floats:
-    """Return the most likely value of each unknown. One that no sweep tells stays at its prior.
+    """Return the most likely value of each parameter. One that affects no sweep stays at its prior.
 
-    The time is the least of several algorithms' and protocols', so there are local minima. A search starts
-    at each of `guesses`, or else at the priors, and at `more` seeded points around the first.
+    A predicted time is the minimum over several algorithms and protocols, so the problem has local minima.
+    The search therefore starts from each of `guesses` (by default, the priors), and also from `restarts`
+    seeded random points around the first.
     """
     from scipy.optimize import least_squares
 
-    problem = _Problem(unknowns, evidence)
-    reach = np.array([0.15 if unknown.is_share else 0.8 for unknown in unknowns])
+    problem = _Problem(parameters, observations)
+    step_scale = np.array([0.15 if parameter.is_share else 0.8 for parameter in parameters])
     starts = [np.log(guess) for guess in guesses] or [problem.prior]
-    starts += list(starts[0] + np.random.default_rng(0).normal(size=(more, len(unknowns))) * reach)
+    starts += list(starts[0] + np.random.default_rng(0).normal(size=(restarts, len(parameters))) * step_scale)
     found = []
     for done, start in enumerate(starts):
         progress.report("fits", done, len(starts))
@@ -149,7 +164,7 @@ def fit(
                 problem.jacobian,
                 (problem.lowest, problem.highest),
                 ftol=1e-5,
-                x_scale=reach,
+                x_scale=step_scale,
                 max_nfev=_MOST_EVALUATIONS,
             )
         )

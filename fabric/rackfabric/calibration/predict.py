@@ -1,4 +1,4 @@
-"""Predict a set-up's times with the ordinary engine. Nothing here is given a measured time."""
+"""Predict a set-up's times with the ordinary engine. This module never sees the measured times."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -25,11 +25,11 @@ _KEPT_PLANNERS = 4  # A table's sweeps of one cluster mostly follow one another.
 
 
 @dataclass(frozen=True, eq=False)
-class Curve:
-    """A set-up routed once, so that a fit can price it again and again with other figures.
+class RoutedSetup:
+    """A set-up that is routed once, so that a fit can time it repeatedly with different settings.
 
-    Routes do not depend on efficiencies or library costs, so this is the planner's own answer under paced
-    sharing, for all sizes at once.
+    Routes do not depend on efficiencies or library costs. So `times_s` gives the same answer as the planner
+    does under paced sharing, but for all sizes at once.
     """
 
     cluster: Cluster
@@ -39,17 +39,17 @@ class Curve:
         best_s: Floats = self._each_s(settings, size_bytes).min(axis=0)
         return best_s
 
-    def of_winners(self, settings: Settings, size_bytes: Floats) -> "Curve":
-        """Return the curve with only the forms that are the fastest at one of these sizes."""
+    def with_fastest_forms(self, settings: Settings, size_bytes: Floats) -> "RoutedSetup":
+        """Return a copy with only the forms that are the fastest for at least one of these sizes."""
         winners = np.unique(self._each_s(settings, size_bytes).argmin(axis=0))
-        return Curve(self.cluster, [self.forms[number] for number in winners])
+        return RoutedSetup(self.cluster, [self.forms[number] for number in winners])
 
     def _each_s(self, settings: Settings, size_bytes: Floats) -> Floats:
-        """Return forms x sizes of the time in the best protocol."""
+        """Return a forms x sizes array of times, each with its fastest protocol."""
         cluster = replace(self.cluster, settings=settings)
         times_s = np.full((len(self.forms), len(size_bytes)), np.inf)
         for best_s, (form, loads) in zip(times_s, self.forms, strict=True):
-            moved_bytes = size_bytes * (form.collective != "barrier")
+            moved_bytes = np.zeros_like(size_bytes) if form.collective == "barrier" else size_bytes
             for mode in timing.modes(cluster, form):
                 time_s = mode.launch_s + sum(
                     timing.latency_s(mode, load, moved_bytes) + moved_bytes * load.paced_s(mode.efficiency)
@@ -108,24 +108,24 @@ class Predictor:
     def times_s(self, setup: Setup, size_bytes: Floats) -> Floats:
         return times_of(self.results(setup, size_bytes))
 
-    def curve(self, setup: Setup) -> Curve:
+    def routed(self, setup: Setup) -> RoutedSetup:
         planner = self.planner(setup)
         gpus = planner.cluster.spread_ranks(setup.ranks)
         work = Collective(setup.collective, np.arange(setup.ranks)[None, :], 1.0)
-        planner.plan(work, gpus)  # names the cause if no form can run
+        planner.plan(work, gpus)  # If no form can run, this raises an error that says why.
         forms = []
         for form, schedule in planner.forms(work, gpus):
             try:
                 forms.append((form, [planner.load(phase) for phase in schedule.phases]))
             except CutError:
                 continue
-        return Curve(planner.cluster, forms)
+        return RoutedSetup(planner.cluster, forms)
 
 
 def times_of(results: Iterable[BenchResult]) -> Floats:
     return np.array([result.time_s for result in results])
 
 
-def whole(size_bytes: float) -> float:
+def int_if_whole(size_bytes: float) -> float:
     """Return a size that JSON and CSV will write without a decimal point, if it needs none."""
     return int(size_bytes) if size_bytes.is_integer() else size_bytes

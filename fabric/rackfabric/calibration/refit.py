@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rackfabric import progress
-from rackfabric.calibration.families import BORROWERS, VENDORS, Vendor, habits_of
-from rackfabric.calibration.fit import Evidence, fit
+from rackfabric.calibration.families import COPIED_FIGURES, VENDORS, Vendor, publisher_factors
+from rackfabric.calibration.fit import Observation, fit
 from rackfabric.calibration.predict import Predictor
 from rackfabric.calibration.score import band_errors
 from rackfabric.calibration.table import Series, publishers, read_series
@@ -20,7 +20,8 @@ from rackfabric.topology.presets import read_topology
 Figures = dict[str, dict[str, float | str]]
 """For each preset, its fitted figures as they are written."""
 
-_PUBLISHER_WEIGHT = 8.0  # of one publisher's sweeps of one family, in each band, against one prior
+# In each band, all of one publisher's sweeps of one GPU family together weigh this many times a prior.
+_PUBLISHER_WEIGHT = 8.0
 
 
 @dataclass(frozen=True)
@@ -33,28 +34,28 @@ class HeldOut:
 
 
 def fit_vendor(vendor: Vendor, without: str | None = None) -> Figures:
-    """Return the figures that best explain a vendor's published sweeps, perhaps without one publisher's."""
+    """Fit a vendor's presets to the published sweeps, leaving out those of the publisher `without`."""
     publisher = publishers()
     sweeps = [s for s in _sweeps_of(vendor) if publisher[s.name] != without]
     family = {system: members for members in vendor.families for system in members}
     counts = Counter((publisher[sweep.name], family[sweep.setup.system]) for sweep in sweeps)
     predictor = Predictor(read_topology)
-    evidence = [
-        Evidence(
+    observations = [
+        Observation(
             (sweep.setup.system, publisher[sweep.name]),
-            predictor.curve(sweep.setup),
+            predictor.routed(sweep.setup),
             sweep.size_bytes,
             sweep.time_s,
             _PUBLISHER_WEIGHT / counts[publisher[sweep.name], family[sweep.setup.system]],
         )
         for sweep in sweeps
     ]
-    habits = [habit for name in sorted({name for name, _ in counts}) for habit in habits_of(name)]
+    factors = [factor for name in sorted({name for name, _ in counts}) for factor in publisher_factors(name)]
     with progress.watched_by(None):
-        values = fit([*vendor.unknowns, *habits], evidence).tolist()
+        values = fit([*vendor.parameters, *factors], observations).tolist()
     return {
         system: {
-            u.key: u.written(v) for u, v in zip(vendor.unknowns, values, strict=False) if system in u.scope
+            p.key: p.written(v) for p, v in zip(vendor.parameters, values, strict=False) if system in p.scope
         }
         for system in vendor.systems
     }
@@ -66,7 +67,7 @@ def fit_presets() -> Figures:
     for done, vendor in enumerate(VENDORS):
         progress.report("fits", done, len(VENDORS))
         figures |= fit_vendor(vendor)
-    for borrower, (lender, own) in BORROWERS.items():
+    for borrower, (lender, own) in COPIED_FIGURES.items():
         figures[borrower] = {key: value for key, value in figures[lender].items() if key not in own}
     return figures
 
@@ -93,7 +94,7 @@ def _sweeps_of(vendor: Vendor) -> list[Series]:
 
 
 def write_presets(figures: Figures, folder: Path) -> None:
-    """Write the shipped presets into `folder` with these figures, and their comments as they are."""
+    """Write the shipped presets into `folder` with these figures, keeping their comments."""
     for name, own in figures.items():
         text = read_text(shipped.find("topologies", name))
         write_text(folder / f"{name}.toml", _with_values(text, own))

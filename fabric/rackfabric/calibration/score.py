@@ -1,4 +1,4 @@
-"""The score: each sweep's mean error in each band of sizes, then the median and 90th percentile of those."""
+"""Score predictions in each band of sizes: the median and 90th percentile of the sweeps' mean errors."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -28,7 +28,11 @@ def band_numbers(size_bytes: Floats) -> Ints:
 
 
 def is_scored(collective: str | NDArray[np.str_], size_bytes: Floats) -> Bools:
-    """Tell which rows count. The libraries return at once from a size of zero; a barrier has no other."""
+    """Return which rows count towards the score.
+
+    Rows of size zero do not, because the libraries return from them at once. Barriers are the exception,
+    since their size is always zero.
+    """
     return (size_bytes > 0) | (collective == "barrier")
 
 

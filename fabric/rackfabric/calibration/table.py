@@ -30,7 +30,7 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Setup:
-    """What was run, and on what: all that a prediction may know, besides the sizes."""
+    """Which collective was run, and on what. A prediction depends only on this and the sizes."""
 
     system: str
     domains: int
@@ -41,7 +41,7 @@ class Setup:
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """One set-up's measured times. `rows` are their places in the table, and `where` is the first's line."""
+    """One set-up's measured times. `rows` are their indices in the table, and `where` locates the first."""
 
     name: str
     setup: Setup
@@ -99,7 +99,7 @@ def _collectives(table: Table) -> list[str]:
     return [known[cell] for cell in cells]
 
 
-def _require(table: Table, column: str, sound: Bools, advice: str) -> None:
-    if not sound.all():
-        row = int(np.argmin(sound))
+def _require(table: Table, column: str, is_valid: Bools, advice: str) -> None:
+    if not is_valid.all():
+        row = int(np.argmin(is_valid))
         raise InputError(f"{table.where(row, column)}: {advice}, not {table.text(column)[row][:40]!r}.")

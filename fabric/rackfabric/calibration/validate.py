@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rackfabric import progress
-from rackfabric.calibration.predict import Predictor, times_of, whole
+from rackfabric.calibration.predict import Predictor, int_if_whole, times_of
 from rackfabric.calibration.score import Score, band_errors, is_scored, scores
 from rackfabric.calibration.table import PUBLISHED, read_series
 from rackfabric.files.where import located
@@ -94,7 +94,7 @@ def validate(
         rows = zip(series.rows.tolist(), series.size_bytes.tolist(), series.time_s.tolist(), strict=True)
         for (row, size_bytes, time_s), result, counts in zip(rows, results, scored, strict=True):
             times = (time_s, result.time_s, result.time_s / time_s - 1 if counts else None)
-            points[row] = ValidatedPoint(*what, whole(size_bytes), *times, result.algorithm)
+            points[row] = ValidatedPoint(*what, int_if_whole(size_bytes), *times, result.algorithm)
         errors = band_errors(series.size_bytes[scored], series.time_s[scored], times_of(results)[scored])
         sweeps.append(SweepError(series.name, cluster.name, errors))
     return Validation(

@@ -1,4 +1,4 @@
-"""Predictions against measurements as answers: a validation, a comparison, a calibration and the fit."""
+"""Turn the results of `validate`, `compare`, `calibrate` and `fit` into answers."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -33,7 +33,7 @@ def _medians(found: Sequence[Score]) -> str:
     return ", ".join(f"{score.median_error:.1%} for {score.band}" for score in found) + " sizes"
 
 
-def _plain(items: Iterable[Any]) -> list[dict[str, Any]]:
+def _as_dicts(items: Iterable[Any]) -> list[dict[str, Any]]:
     return [dict(vars(item)) for item in items]
 
 
@@ -46,14 +46,16 @@ def validation_answer(validation: Validation, table: Path | None) -> Answer:
     ]
     band = validation.scores[0].band
     worst = sorted((s for s in sweeps if band in s.errors), key=lambda s: -s.errors[band])[:_WORST_SHOWN]
-    rows = _plain(validation.points)
+    rows = _as_dicts(validation.points)
     return Answer(
         title=title,
         finding=f"Over {counted(len(sweeps), 'sweep')}, the median error is {_medians(validation.scores)}.",
         data={
-            "scores": _plain(validation.scores),
-            "scores_by_system": {name: _plain(found) for name, found in validation.scores_by_system.items()},
-            "sweeps": _plain(sweeps),
+            "scores": _as_dicts(validation.scores),
+            "scores_by_system": {
+                name: _as_dicts(found) for name, found in validation.scores_by_system.items()
+            },
+            "sweeps": _as_dicts(sweeps),
             "points": rows,
         },
         rows=rows,
@@ -86,8 +88,8 @@ def _suspect(verdict: Verdict) -> str:
     return _CAUSES.get(verdict.limit, verdict.limit)
 
 
-def _other_cluster(comparison: Comparison) -> str | None:
-    """Return why the logs cannot be of the cluster that they were set against, if they cannot."""
+def _wrong_cluster_message(comparison: Comparison) -> str | None:
+    """Return a message if a log is too fast to come from the cluster it was compared with, or else None."""
     sweep = next((sweep for sweep in comparison.sweeps if sweep.beats_the_links), None)
     if sweep is None:
         return None
@@ -105,7 +107,7 @@ def _default_preset(comparison: Comparison) -> str:
 
 
 def _verdict(comparison: Comparison) -> str:
-    if mismatch := _other_cluster(comparison):
+    if mismatch := _wrong_cluster_message(comparison):
         return f"There is no verdict. {mismatch}"
     short = [(v, sweep) for sweep in comparison.sweeps for v in sweep.verdicts if v.falls_short]
     if not short:
@@ -121,7 +123,7 @@ def _verdict(comparison: Comparison) -> str:
 
 
 def _advice(verdict: Verdict, sweep: ComparedSweep, comparison: Comparison) -> str:
-    """Say where to look. The busiest link of a sound cluster need not be the slow one of this cluster."""
+    """Suggest where to look for the slowness, which need not be at the predicted bottleneck."""
     if verdict.limit in _CAUSES:
         return f"Look first at {_suspect(verdict)}."
     alone = [v for s in comparison.sweeps if s.racks == 1 for v in s.verdicts if v.band == verdict.band]
@@ -150,7 +152,7 @@ def _points_table(sweep: ComparedSweep) -> Table:
             f"{point.measured_busbw_bytes_per_s / 1e9:.2f}",
             f"{point.predicted_busbw_bytes_per_s / 1e9:.2f}",
             point.algorithm,
-            "slow" * point.falls_short,
+            "slow" if point.falls_short else "",
         ]
         for point in sweep.points
     ]
@@ -181,17 +183,17 @@ def _notes(comparison: Comparison) -> list[str]:
 
 def _summary(sweep: ComparedSweep) -> dict[str, Any]:
     kept = {key: value for key, value in vars(sweep).items() if key not in ("points", "notes")}
-    return kept | {"verdicts": _plain(sweep.verdicts)}
+    return kept | {"verdicts": _as_dicts(sweep.verdicts)}
 
 
 def comparison_answer(comparison: Comparison) -> Answer:
-    title, rows = "Measured against predicted", _plain(comparison.points)
+    title, rows = "Measured against predicted", _as_dicts(comparison.points)
     return Answer(
         title=title,
         finding=_default_preset(comparison) + _verdict(comparison),
         data={
             "passed": comparison.passed,
-            "scores": _plain(comparison.scores),
+            "scores": _as_dicts(comparison.scores),
             "sweeps": list(map(_summary, comparison.sweeps)),
             "points": rows,
         },
@@ -216,14 +218,14 @@ def calibration_answer(calibration: Calibration, output: Path | None) -> Answer:
     )
     stages = {"before": before, "after": after}
     advice = f"Use the result with -t {output}." if output else "Add -o mine.toml to keep the result."
-    if mismatch := _other_cluster(after):
+    if mismatch := _wrong_cluster_message(after):
         advice = f"Do not use the result. {mismatch}"
     return Answer(
         title=title,
         finding=f"{_default_preset(after)}The median error goes from {moved} sizes. {advice}",
         data={
-            "changes": _plain(calibration.changes),
-            **{f"scores_{stage}": _plain(found.scores) for stage, found in stages.items()},
+            "changes": _as_dicts(calibration.changes),
+            **{f"scores_{stage}": _as_dicts(found.scores) for stage, found in stages.items()},
             "points": rows,
         },
         rows=rows,
@@ -239,11 +241,11 @@ def calibration_answer(calibration: Calibration, output: Path | None) -> Answer:
         ],
         figures={"logs": drawn_by("calibration", "logs", stages, title)},
         clusters=after._clusters,
-        warnings=[*_notes(after), *_doubts(calibration)],
+        warnings=[*_notes(after), *_fit_warnings(calibration)],
     )
 
 
-def _doubts(calibration: Calibration) -> Iterable[str]:
+def _fit_warnings(calibration: Calibration) -> Iterable[str]:
     for change in calibration.changes:
         is_link = change.setting in ("scale_up.efficiency", "scale_out.efficiency")
         if is_link and float(change.after) < 0.7 * float(change.before):
@@ -296,7 +298,7 @@ def held_out_answer(held_out: Sequence[HeldOut]) -> Answer:
     return Answer(
         title="Each publisher, predicted by a fit that left it out",
         finding=f"The median error is {_medians(overall)}.",
-        data={"scores": _plain(overall), "sweeps": list(map(asdict, held_out))},
+        data={"scores": _as_dicts(overall), "sweeps": list(map(asdict, held_out))},
         rows=[{"sweep_id": s.sweep_id, "publisher": s.publisher, **s.errors} for s in held_out],
         tables=[Table(_SCORE_TITLE, ["publisher", "sweeps", *_SCORE_COLUMNS], rows)],
     )

@@ -1,4 +1,4 @@
-"""From logs to set-ups: which preset a log was taken on, and how its hosts lie in scale-up domains."""
+"""Match each log to a set-up: the preset it was measured on, and how many scale-up domains it spans."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -32,10 +32,10 @@ _WITHOUT_NVSWITCH = {"PCIE", "NVL"}
 
 
 @dataclass(frozen=True)
-class Placed:
-    """A log's sweep, the set-up that predicts it, and what was taken for granted on the way.
+class MatchedSweep:
+    """A log's sweep with the set-up used to predict it. `notes` list the assumptions made in matching them.
 
-    It is `by_default` if neither the user nor the log chose the preset.
+    `by_default` means that neither the user nor the log chose the preset.
     """
 
     sweep: Sweep
@@ -62,13 +62,13 @@ def read_logs(logs: Logs, collective: str | None, ranks: int | None, nodes: int 
     return sweeps
 
 
-def place(
+def match_setups(
     sweeps: list[Sweep], system: str | None, racks: int | None, topology_of: Callable[[str], Topology]
-) -> list[Placed]:
+) -> list[MatchedSweep]:
     """Give each sweep its set-up: on `system`, or else on the preset of the GPU that its log names."""
     if racks is not None and racks < 1:
         raise InputError(f"--racks must be 1 or more, not {racks}.")
-    placed = []
+    matched = []
     for sweep in sweeps:
         notes = list(sweep.notes)
         named = _preset_of(sweep.gpu_name)
@@ -80,8 +80,8 @@ def place(
             if domains > sweep.ranks:
                 raise InputError(f"--racks is {domains}, more than the log's {sweep.ranks} ranks. Check it.")
         setup = Setup(chosen, domains, sweep.ranks, sweep.collective)
-        placed.append(Placed(sweep, setup, tuple(notes), by_default=system is None and named is None))
-    return placed
+        matched.append(MatchedSweep(sweep, setup, tuple(notes), by_default=system is None and named is None))
+    return matched
 
 
 def _preset_of(gpu_name: str | None) -> str | None:
@@ -102,7 +102,7 @@ def _system_notes(sweep: Sweep, named: str | None, given: str | None) -> list[st
 
 
 def _domains(sweep: Sweep, rack: Rack | None, notes: list[str]) -> int:
-    """A host is a server, and so a domain, unless it is a tray of a larger rack."""
+    """Infer the number of scale-up domains. Each host is one, unless hosts are trays of a larger rack."""
     if rack is None:
         return 1
     if sweep.nodes is None:
@@ -119,7 +119,7 @@ def _domains(sweep: Sweep, rack: Rack | None, notes: list[str]) -> int:
         return sweep.nodes
     racks = -(-sweep.nodes // max(rack.gpus // rack.gpus_per_tray, 1))
     notes.append(
-        f"Its {sweep.nodes} nodes are taken as trays of {racks} rack{'s' * (racks > 1)}; "
+        f"Its {sweep.nodes} nodes are taken as trays of {racks} {'racks' if racks > 1 else 'rack'}; "
         "give --racks if they lie in more."
     )
     return racks
