@@ -14,7 +14,7 @@ from rackfabric.files.schema import fold_key
 from rackfabric.files.where import located
 from rackfabric.scenario.source import Scenario, merged
 from rackfabric.studies.keys import Key, cluster_key, find_key, normalize_scenario, with_value_at
-from rackfabric.topology.applies import outdated_by
+from rackfabric.topology.applies import settings_unused_with
 from rackfabric.units import format_size, parse_numbers, parse_sizes, quoted
 
 _EXAMPLE = '"scale_out.nics_per_gpu" = [1, 2, 3]'
@@ -46,7 +46,7 @@ class Axis:
 
     @property
     def keys(self) -> list[Key]:
-        return list(dict.fromkeys(key for choice in self.choices for key, _ in choice.sets.values()))
+        return list(dict.fromkeys(key for key, _ in assignments(self.choices)))
 
 
 Point = Mapping[Axis, Choice]
@@ -70,11 +70,8 @@ def read_axes(scenario: Scenario) -> list[Axis]:
 
 def bench_cluster_keys(table: Mapping[str, Any]) -> list[str]:
     """Return the keys that a scenario's benches set in a `cluster` of their own."""
-    own = [
-        bench.get("cluster")
-        for bench in normalize_scenario(table).get("bench", ())
-        if isinstance(bench, Mapping)
-    ]
+    benches = normalize_scenario(table).get("bench", ())
+    own = [bench.get("cluster") for bench in benches if isinstance(bench, Mapping)]
     return [key for cluster in own if isinstance(cluster, Mapping) for key in merged({}, cluster)]
 
 
@@ -156,6 +153,11 @@ def _linked_choice(given: Mapping[str, Any], table: Mapping[str, Any]) -> Choice
     return Choice(_as_cell(labels[0], 0) if labels else unlabelled, sets)
 
 
+def assignments(choices: Iterable[Choice]) -> list[tuple[Key, Any]]:
+    """Return every key that these choices set, each with its value."""
+    return [pair for choice in choices for pair in choice.sets.values()]
+
+
 def grid(axes: Sequence[Axis]) -> list[Point]:
     """Return every combination, the last axis changing fastest."""
     return [dict(zip(axes, choices, strict=True)) for choices in product(*(axis.choices for axis in axes))]
@@ -176,7 +178,7 @@ def columns(point: Point) -> dict[str, Any]:
 def scenario_at(scenario: Scenario, point: Point) -> Scenario:
     """Return the ordinary scenario, with no study tables, that one point of the grid stands for."""
     table, changes = normalize_scenario(scenario.table), {}
-    for key, value in (pair for choice in point.values() for pair in choice.sets.values()):
+    for key, value in assignments(point.values()):
         if key.cluster:
             changes[key.cluster] = value
         for place in key.places:
@@ -185,7 +187,7 @@ def scenario_at(scenario: Scenario, point: Point) -> Scenario:
                 table["bench"][place[1]].pop("sizes" if place[-1] == "size" else "size", None)
     # Drop settings that a choice makes irrelevant, so that equivalent points become one case. For example,
     # the number of connections matters to ECMP but not to spraying.
-    unused = {key for choice, value in changes.items() for key in outdated_by(choice, value)}
+    unused = {key for choice, value in changes.items() for key in settings_unused_with(choice, value)}
     cluster = merged(table.get("cluster", {}), changes)
     table["cluster"] = {key: value for key, value in cluster.items() if key not in unused}
     return replace(scenario, table=table, study={})

@@ -1,4 +1,4 @@
-"""Which settings mean something under which choices, so that none is silently ignored."""
+"""Find settings that have no effect given the other settings, so that none is silently ignored."""
 
 from collections.abc import Collection, Mapping
 from operator import attrgetter
@@ -7,7 +7,7 @@ from rackfabric.errors import InputError
 from rackfabric.files.schema import fold_key
 from rackfabric.topology.settings import Settings
 
-# A choice, the values of it that have no use for some settings, and those settings.
+# Each entry is (setting, values, others): when the setting has one of the values, the others have no effect.
 _UNUSED = (
     (
         "scale_up.design",
@@ -19,8 +19,8 @@ _UNUSED = (
 _BETWEEN_DOMAINS = ("routing.scale_out", "routing.connections")
 
 
-def outdated_by(choice: str, value: object) -> list[str]:
-    """Return the settings that mean nothing once the setting `choice` has this value."""
+def settings_unused_with(choice: str, value: object) -> list[str]:
+    """Return the settings that have no effect when the setting `choice` has this value."""
     return [
         key for name, values, keys in _UNUSED if name == choice and fold_key(value) in values for key in keys
     ]
@@ -48,7 +48,7 @@ def check_all_apply(settings: Settings, given: Collection[str]) -> None:
             )
     for choice, _, _ in _UNUSED:
         value = attrgetter(choice)(settings)
-        for key in outdated_by(choice, value):
+        for key in settings_unused_with(choice, value):
             if attrgetter(key)(settings) != attrgetter(key)(Settings(name="defaults")):
                 raise InputError(
                     f"{key} has no meaning when {choice} is {value}. Remove it, or change {choice}."

@@ -1,7 +1,8 @@
 """Size and wire the leaf-spine designs: rail-optimized, fat-tree and rail-only.
 
-Every leaf gets the same number of cables to a given spine, and every pod to a given core. That can take
-a switch more than dividing ports would, but it is what makes a 1:1 fabric non-blocking for any traffic.
+Every leaf gets the same number of cables to a given spine, and every pod to a given core. This can need one
+more switch than simply dividing the port counts would, but it makes a 1:1 fabric non-blocking for any
+traffic.
 """
 
 from bisect import bisect_left
@@ -38,7 +39,7 @@ class _Plane:
 def add_clos(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int) -> Stage:
     """Add every plane's switches and cables, and return the stage that the GPUs plug into."""
     rails = slots if out.design == "rail-only" else 1
-    plane = sized(lambda o, r: _size(o, r, slots // rails), out, racks)
+    plane = size_or_explain(lambda o, r: _size(o, r, slots // rails), out, racks)
     gpus = builder.nodes[0]
     rail, slot = np.divmod(gpus.numbers, slots // rails)
     if not len(plane.spine_cables):
@@ -70,9 +71,9 @@ def add_clos(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int) -> S
 
 
 def clos_cables(out: ScaleOut, racks: int, slots: int) -> int:
-    """Return how many cables join the switches of one plane, at most, or say why it cannot be wired."""
+    """Return an upper bound on the cables between one plane's switches. Raise if it cannot be wired."""
     rails = slots if out.design == "rail-only" else 1
-    plane = sized(lambda o, r: _size(o, r, slots // rails), out, racks)
+    plane = size_or_explain(lambda o, r: _size(o, r, slots // rails), out, racks)
     to_spines = (int(plane.leaf_in_pod.max()) + 1) * int(plane.spine_cables.sum())
     return rails * plane.pods * (to_spines + sum(int(cables.sum()) for cables in plane.core_cables))
 
@@ -118,7 +119,7 @@ def tier_count(stage: Stage | Graph | None) -> int:
     return 1 + tier_count(stage.above) if isinstance(stage, Stage) else 0
 
 
-def sized(size: Callable[[ScaleOut, int], _T], out: ScaleOut, racks: int) -> _T:
+def size_or_explain(size: Callable[[ScaleOut, int], _T], out: ScaleOut, racks: int) -> _T:
     """Return `size(out, racks)`, or raise an error that says what would fit instead."""
 
     def fits(racks: int, **changes: int | None) -> bool:
@@ -150,7 +151,7 @@ def _what_would_fit(fits: Callable[..., bool], out: ScaleOut, racks: int) -> lis
     larger = [2**k for k in range(2, 13) if 2**k > out.switch_ports]
     ports = next((n for n in larger if fits(racks, switch_ports=n)), None)
     if ports or ways:
-        return ways + [f"scale_out.switch_ports={ports}"] * bool(ports)
+        return [*ways, f"scale_out.switch_ports={ports}"] if ports else ways
     ports = next((n for n in larger if fits(racks, switch_ports=n, tiers=None, pods=None)), None)
     return [f"{unset}, with scale_out.switch_ports={ports}"] if ports else []
 
@@ -160,13 +161,16 @@ def _racks(count: int) -> str:
 
 
 def _size(out: ScaleOut, racks: int, slots: int) -> _Plane:
-    """Choose the fewest tiers that hold the GPUs. Asking for pods or a ratio builds the tier it needs."""
+    """Choose the fewest tiers that hold the GPUs.
+
+    Asking for pods or for oversubscription adds the tier that it needs, even if the GPUs would fit without.
+    """
     needed = 3 if (out.pods or 1) > 1 or out.spine_ratio > 1 else 2 if out.leaf_ratio > 1 else 1
     if out.tiers and out.tiers < needed:
         raise DoesNotFitError(f"the pods and oversubscription asked for need {needed} tiers, not {out.tiers}")
     ports = racks * slots * out.ports_per_plane
     if out.design == "rail-only" and needed == 2:
-        needed = 1  # A rail that fits one switch has no uplinks to thin out, and is not split to get some.
+        needed = 1  # A rail that fits one switch has no uplinks to oversubscribe, so it stays at one tier.
     if (out.tiers or needed) == 1 and ports <= out.radix:
         return _Plane(np.zeros((racks, slots), np.int64), 1, np.zeros(0, np.int64))
     if out.tiers == 1:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rackfabric import limits
 from rackfabric.arrays import Ints, distinct_pairs
-from rackfabric.topology.clos import DoesNotFitError, add_leaves, sized, switch_hop_s
+from rackfabric.topology.clos import DoesNotFitError, add_leaves, size_or_explain, switch_hop_s
 from rackfabric.topology.settings import ScaleOut
 from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, Bundles, Graph, Stage, WiringBuilder
 
@@ -22,11 +22,10 @@ class _Groups:
 
 def add_dragonfly(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int) -> Stage:
     """Add every plane's switches and cables, and return the stage that the GPUs plug into."""
-    groups = sized(lambda o, r: _size(o, r * slots), out, racks)
+    groups = size_or_explain(lambda o, r: _size(o, r * slots), out, racks)
     switches, gpus, planes = groups.count * groups.switches, builder.nodes[0], out.plane_count
-    nics = add_leaves(
-        builder, out, (gpus.owners * slots + gpus.numbers) * switches // (racks * slots), switches
-    )
+    switch_of_gpu = (gpus.owners * slots + gpus.numbers) * switches // (racks * slots)
+    nics = add_leaves(builder, out, switch_of_gpu, switches)
     if switches == 1:
         return nics
     source, target, bundle = distinct_pairs(*_links(groups))
@@ -49,13 +48,13 @@ def add_dragonfly(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int)
 
 def dragonfly_cables(out: ScaleOut, racks: int, slots: int) -> int:
     """Return how many cables join the switches of one plane, or say why it cannot be wired."""
-    groups = sized(lambda o, r: _size(o, r * slots), out, racks)
+    groups = size_or_explain(lambda o, r: _size(o, r * slots), out, racks)
     local = groups.count * comb(groups.switches, 2) * groups.local_cables
     return local + comb(groups.count, 2) * groups.global_cables
 
 
 def _size(out: ScaleOut, gpus: int) -> _Groups:
-    """Balance each switch as Kim et al. do: for a NIC port, two local ports and one global."""
+    """Split each switch's ports as Kim et al. do: two local ports and one global port for each NIC port."""
     if out.tiers:
         raise DoesNotFitError("a dragonfly has groups (scale_out.pods), not tiers")
     nic_ports = floor(out.radix / (1 + 2 / out.leaf_ratio + 1 / out.spine_ratio) + 1e-9)
@@ -86,7 +85,7 @@ def _links(groups: _Groups) -> tuple[Ints, Ints]:
     group, a, step, _ = np.indices((count, each, each - 1, groups.local_cables))
     local = group * each + a, group * each + (a + step + 1) % each
 
-    # A group deals its global cables to its switches in turn, those to one other group together.
+    # A group's global cables go to its switches round-robin, in order of the group at the other end.
     group, step, nth = np.indices((count, count - 1, groups.global_cables))
     other, step_back = (group + step + 1) % count, count - 2 - step
     source = group * each + (step * groups.global_cables + nth) % each

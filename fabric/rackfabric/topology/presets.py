@@ -13,7 +13,7 @@ from rackfabric.files import shipped
 from rackfabric.files.schema import Model, one_of, validate
 from rackfabric.files.toml import read_toml
 from rackfabric.files.where import located
-from rackfabric.topology.applies import check_all_apply, check_none_is_wiring, is_wiring, outdated_by
+from rackfabric.topology.applies import check_all_apply, check_none_is_wiring, is_wiring, settings_unused_with
 from rackfabric.topology.imported import ImportedGraph, import_graph
 from rackfabric.topology.settings import Settings
 from rackfabric.units import parse_number
@@ -22,11 +22,12 @@ if TYPE_CHECKING:
     import networkx as nx
 
 _T = TypeVar("_T")
-_LABELS = ("name", "description", "caveat")
+GRAPH_SUFFIXES = (".graphml", ".xml")
+_LABELS = ("name", "description", "caveat", "gpu.name")
 
 
 def _end_of_range(given: Any) -> Any:
-    """Refuse what TOML can say but no setting can be, nor a result's JSON hold: nan, a date, a table."""
+    """Reject NaN, dates and tables as ends of a range. TOML allows them, but settings and JSON do not."""
     for item in given if isinstance(given, list | tuple) else [given]:
         if not isinstance(item, str | bool):
             parse_number(item)
@@ -132,13 +133,12 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
     is_shipped = path.parent == shipped.folder("topologies")
     origin = path.stem if is_shipped else str(path)
     name = {"name": Figure(value=path.stem)}
-    if path.suffix.lower() in (".graphml", ".xml"):
+    if path.suffix.lower() in GRAPH_SUFFIXES:
         return Topology(origin, name, graph=_read_graph(path))
     if path.resolve() in extended_by or len(extended_by) >= limits.MAX_EXTENDS:
         chain = " extends ".join(p.name for p in (*extended_by, path))
-        why = (
-            "extends itself" if path.resolve() in extended_by else f"is over {limits.MAX_EXTENDS} files deep"
-        )
+        is_cycle = path.resolve() in extended_by
+        why = "extends itself" if is_cycle else f"is over {limits.MAX_EXTENDS} files deep"
         raise InputError(f"the topology {why}: {chain}. Extend a shipped preset or another file.")
 
     table = read_toml(path)
@@ -159,16 +159,17 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
 
 
 def _layered(earlier: Mapping[str, Figure], later: Mapping[str, Figure]) -> dict[str, Figure]:
-    """Lay figures over others. Choosing another design drops the earlier figures that it has no use for."""
-    dropped = {key for choice, figure in later.items() for key in outdated_by(choice, figure.value)}
-    # A study that compares policies gives each of them the same `routing.connections`, knowingly.
+    """Override `earlier` figures with `later` ones, dropping any that a later choice makes irrelevant."""
+    dropped = {key for choice, figure in later.items() for key in settings_unused_with(choice, figure.value)}
+    # Unused keys in `later` are kept, to be reported as errors. Routing keys are the exception, because a
+    # study that compares policies deliberately gives them all the same `routing.connections`.
     kept = {key for key in later if not key.startswith("routing.")}
     return {key: figure for key, figure in {**earlier, **later}.items() if key in kept or key not in dropped}
 
 
 def is_label(key: str) -> bool:
     """Tell whether a setting is only text about the cluster."""
-    return key in _LABELS or key == "gpu.name"
+    return key in _LABELS
 
 
 class _Head(Model):

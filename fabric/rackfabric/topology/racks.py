@@ -22,7 +22,7 @@ def wire_racks(settings: Settings) -> Wiring:
         raise InputError(f"there is no scale-out network to join {racks} racks. Set scale_out.nic_rate.")
     gpus = _gpus_in_each(rack, racks)
     ports = rack.gpus - 1 if up.design == "mesh" else int(_links_to_each_switch(up).sum())
-    # Everything is sized before anything is built, so that a refusal takes no memory.
+    # Count the cables first, so that a cluster that is too large is refused before it uses any memory.
     cables = int(gpus.sum()) * ports // (2 if up.design == "mesh" else 1)
     if out is not None:
         cables += int(gpus.sum()) * out.nics_per_gpu * out.ports_per_nic
