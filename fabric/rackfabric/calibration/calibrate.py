@@ -12,7 +12,7 @@ import numpy as np
 from rackfabric import limits
 from rackfabric.arrays import Floats
 from rackfabric.calibration.compare import Comparison, compare_matched
-from rackfabric.calibration.fit import Observation, Parameter, figures_of, fit, with_figures
+from rackfabric.calibration.fit import Observation, Parameter, figures_of, fit
 from rackfabric.calibration.matching import Logs, MatchedSweep, match_setups, paths_of, read_logs
 from rackfabric.calibration.predict import Predictor
 from rackfabric.calibration.score import band_numbers, is_scored
@@ -21,11 +21,10 @@ from rackfabric.files import shipped
 from rackfabric.files.toml import FORMAT_VERSION, dumps, read_toml
 from rackfabric.files.where import located
 from rackfabric.files.write import write_text
-from rackfabric.topology.presets import flatten, read_topology
+from rackfabric.topology.presets import GRAPH_SUFFIXES, flatten, read_topology
 from rackfabric.topology.settings import Settings
 
 _OURS = ("ours",)  # Every sweep has this one tag, so every parameter applies to them all.
-_GRAPH_SUFFIXES = (".graphml", ".xml")
 _NETWORK = "scale_out.efficiency"
 # These efficiencies get wider priors than the rest, so the fit blames a slow cluster on its links first.
 _SHARE_SPREADS = {"scale_up.efficiency": 0.5, _NETWORK: 1.0, "library.low_latency_efficiency": 0.5}
@@ -110,7 +109,7 @@ def _one_system(matched: list[MatchedSweep]) -> str:
 def _files_of(system: str) -> list[Path]:
     """Return a topology's file, and those that it extends."""
     files = [shipped.find("topologies", system)]
-    while files[-1].suffix.lower() not in _GRAPH_SUFFIXES:
+    while files[-1].suffix.lower() not in GRAPH_SUFFIXES:
         parents = [name for key, name in read_toml(files[-1]).items() if key.lower() == "extends"]
         if not parents:
             break
@@ -119,7 +118,7 @@ def _files_of(system: str) -> list[Path]:
 
 
 def _check_output(output: Path, inputs: list[Path]) -> None:
-    if output.suffix.lower() in _GRAPH_SUFFIXES:
+    if output.suffix.lower() in GRAPH_SUFFIXES:
         raise InputError(
             f"{output}: the result is TOML, and would be read as GraphML. End its name in .toml."
         )
@@ -141,9 +140,8 @@ def _parameters(settings: Settings, held: Mapping[str, Any], all_cross: bool) ->
     for key, value in now.items():
         parameter = Parameter(key, _OURS, value, 1.0)
         if not value:
-            parameter = replace(
-                parameter, prior=parameter.bounds[0] * (1 if parameter.is_share else 30), spread=3.0
-            )
+            prior = parameter.bounds[0] * (1 if parameter.is_share else 30)
+            parameter = replace(parameter, prior=prior, spread=3.0)
         elif parameter.is_share:
             parameter = replace(parameter, spread=_SHARE_SPREADS.get(key, 0.1))
         if all_cross and value and not ("scale_out" in key or "network" in key):
@@ -161,9 +159,8 @@ def _fit_changes(matched: list[MatchedSweep], predictor: Predictor, held: Mappin
         scored = is_scored(one.setup.collective, one.sweep.size_bytes)
         with located(one.sweep.source):
             routed = predictor.routed(one.setup)
-        observations.append(
-            Observation(_OURS, routed, one.sweep.size_bytes[scored], one.sweep.time_s[scored], 1.0)
-        )
+        size_bytes, time_s = one.sweep.size_bytes[scored], one.sweep.time_s[scored]
+        observations.append(Observation(_OURS, routed, size_bytes, time_s, weight=1.0))
     settings = observations[0].routed.cluster.settings
     parameters = _parameters(settings, held, all(one.setup.domains > 1 for one in matched))
     figures = _drop_ineffective(_search(parameters, observations), observations) if parameters else {}
@@ -215,12 +212,7 @@ def _slower_guesses(parameters: list[Parameter], key: str, factors: Iterable[flo
 
 
 def _times_s(figures: Mapping[str, float], observations: list[Observation]) -> Floats:
-    return np.concatenate(
-        [
-            o.routed.times_s(with_figures(o.routed.cluster.settings, figures), o.size_bytes)
-            for o in observations
-        ]
-    )
+    return np.concatenate([sweep.predicted_s(figures) for sweep in observations])
 
 
 def _drop_ineffective(figures: dict[str, float], observations: list[Observation]) -> dict[str, float]:

@@ -64,16 +64,16 @@ class Observation:
         band = band_numbers(self.size_bytes)
         return _SCATTER[band], self.weight / np.bincount(band)[band]
 
+    def predicted_s(self, figures: Mapping[str, float]) -> Floats:
+        return self.routed.times_s(with_figures(self.routed.cluster.settings, figures), self.size_bytes)
+
     def residuals(self, figures: Mapping[str, float]) -> Floats:
         """Return pseudo-Huber residuals, which limit the influence of outliers.
 
         Their squares grow quadratically with errors smaller than the usual scatter, and linearly beyond.
         """
-        predicted_s = self.routed.times_s(
-            with_figures(self.routed.cluster.settings, figures), self.size_bytes
-        )
         scatter, weight = self._scales
-        error = np.log(predicted_s / self.time_s) / scatter
+        error = np.log(self.predicted_s(figures) / self.time_s) / scatter
         residuals: Floats = error * np.sqrt(2 * weight / (1 + np.hypot(1, error)))
         return residuals
 
@@ -110,9 +110,8 @@ class _Problem:
         return sweep.residuals(figures_of(sweep.tags, self.parameters, np.exp(logs)))
 
     def residuals(self, logs: Floats) -> Floats:
-        return np.concatenate(
-            [*(self._sweep_residuals(o, logs) for o in self.observations), (logs - self.prior) / self.spread]
-        )
+        of_sweeps = [self._sweep_residuals(sweep, logs) for sweep in self.observations]
+        return np.concatenate([*of_sweeps, (logs - self.prior) / self.spread])
 
     def jacobian(self, logs: Floats) -> Floats:
         """Return the Jacobian by finite differences.
@@ -123,9 +122,8 @@ class _Problem:
         for original in self.observations:
             figures = figures_of(original.tags, self.parameters, np.exp(logs))
             settings = with_figures(original.routed.cluster.settings, figures)
-            sweep = replace(
-                original, routed=original.routed.with_fastest_forms(settings, original.size_bytes)
-            )
+            fastest = original.routed.with_fastest_forms(settings, original.size_bytes)
+            sweep = replace(original, routed=fastest)
             here = self._sweep_residuals(sweep, logs)
             block = np.zeros((len(here), len(logs)))
             for column, parameter in enumerate(self.parameters):

@@ -83,9 +83,8 @@ def hold_out(vendors: Iterable[Vendor] = VENDORS) -> list[HeldOut]:
         predictor = Predictor(fitted.__getitem__)
         for sweep in (s for s in _sweeps_of(vendor) if publisher[s.name] == name):
             predicted_s = predictor.times_s(sweep.setup, sweep.size_bytes)
-            held_out.append(
-                HeldOut(sweep.name, name, band_errors(sweep.size_bytes, sweep.time_s, predicted_s))
-            )
+            errors = band_errors(sweep.size_bytes, sweep.time_s, predicted_s)
+            held_out.append(HeldOut(sweep.name, name, errors))
     return held_out
 
 

@@ -33,7 +33,7 @@ def _medians(found: Sequence[Score]) -> str:
     return ", ".join(f"{score.median_error:.1%} for {score.band}" for score in found) + " sizes"
 
 
-def _as_dicts(items: Iterable[Any]) -> list[dict[str, Any]]:
+def _dicts(items: Iterable[Any]) -> list[dict[str, Any]]:
     return [dict(vars(item)) for item in items]
 
 
@@ -46,16 +46,14 @@ def validation_answer(validation: Validation, table: Path | None) -> Answer:
     ]
     band = validation.scores[0].band
     worst = sorted((s for s in sweeps if band in s.errors), key=lambda s: -s.errors[band])[:_WORST_SHOWN]
-    rows = _as_dicts(validation.points)
+    rows = _dicts(validation.points)
     return Answer(
         title=title,
         finding=f"Over {counted(len(sweeps), 'sweep')}, the median error is {_medians(validation.scores)}.",
         data={
-            "scores": _as_dicts(validation.scores),
-            "scores_by_system": {
-                name: _as_dicts(found) for name, found in validation.scores_by_system.items()
-            },
-            "sweeps": _as_dicts(sweeps),
+            "scores": _dicts(validation.scores),
+            "scores_by_system": {name: _dicts(found) for name, found in validation.scores_by_system.items()},
+            "sweeps": _dicts(sweeps),
             "points": rows,
         },
         rows=rows,
@@ -136,14 +134,8 @@ def _advice(verdict: Verdict, sweep: ComparedSweep, comparison: Comparison) -> s
 
 
 def _points_table(sweep: ComparedSweep) -> Table:
-    columns = [
-        "size",
-        "measured (us)",
-        "predicted (us)",
-        "error",
-        "measured busbw (GB/s)",
-        "predicted (GB/s)",
-    ]
+    times = ["measured (us)", "predicted (us)", "error"]
+    columns = ["size", *times, "measured busbw (GB/s)", "predicted (GB/s)", "algorithm", ""]
     rows = [
         [
             format_size(point.size_bytes),
@@ -156,7 +148,7 @@ def _points_table(sweep: ComparedSweep) -> Table:
         ]
         for point in sweep.points
     ]
-    return Table(f"{_named(sweep)} ({sweep.source})", [*columns, "algorithm", ""], rows)
+    return Table(f"{_named(sweep)} ({sweep.source})", columns, rows)
 
 
 def _verdicts_table(comparison: Comparison) -> Table:
@@ -183,17 +175,17 @@ def _notes(comparison: Comparison) -> list[str]:
 
 def _summary(sweep: ComparedSweep) -> dict[str, Any]:
     kept = {key: value for key, value in vars(sweep).items() if key not in ("points", "notes")}
-    return kept | {"verdicts": _as_dicts(sweep.verdicts)}
+    return kept | {"verdicts": _dicts(sweep.verdicts)}
 
 
 def comparison_answer(comparison: Comparison) -> Answer:
-    title, rows = "Measured against predicted", _as_dicts(comparison.points)
+    title, rows = "Measured against predicted", _dicts(comparison.points)
     return Answer(
         title=title,
         finding=_default_preset(comparison) + _verdict(comparison),
         data={
             "passed": comparison.passed,
-            "scores": _as_dicts(comparison.scores),
+            "scores": _dicts(comparison.scores),
             "sweeps": list(map(_summary, comparison.sweeps)),
             "points": rows,
         },
@@ -224,8 +216,8 @@ def calibration_answer(calibration: Calibration, output: Path | None) -> Answer:
         title=title,
         finding=f"{_default_preset(after)}The median error goes from {moved} sizes. {advice}",
         data={
-            "changes": _as_dicts(calibration.changes),
-            **{f"scores_{stage}": _as_dicts(found.scores) for stage, found in stages.items()},
+            "changes": _dicts(calibration.changes),
+            **{f"scores_{stage}": _dicts(found.scores) for stage, found in stages.items()},
             "points": rows,
         },
         rows=rows,
@@ -298,7 +290,7 @@ def held_out_answer(held_out: Sequence[HeldOut]) -> Answer:
     return Answer(
         title="Each publisher, predicted by a fit that left it out",
         finding=f"The median error is {_medians(overall)}.",
-        data={"scores": _as_dicts(overall), "sweeps": list(map(asdict, held_out))},
+        data={"scores": _dicts(overall), "sweeps": list(map(asdict, held_out))},
         rows=[{"sweep_id": s.sweep_id, "publisher": s.publisher, **s.errors} for s in held_out],
         tables=[Table(_SCORE_TITLE, ["publisher", "sweeps", *_SCORE_COLUMNS], rows)],
     )

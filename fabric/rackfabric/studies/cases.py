@@ -105,15 +105,13 @@ class SnapshotBuilder:
         try:
             _read_files(plain, plain.checked())
         except InputError as error:
-            return ScenarioSnapshot(
-                Scenario("", {}, {}, FileCache(Path())), fingerprint(str(error)), str(error)
-            )
+            empty = Scenario("", {}, {}, FileCache(Path()))
+            return ScenarioSnapshot(empty, fingerprint(str(error)), str(error))
         files.shared_files = None
         for key in files.read.keys() - self._fingerprints.keys():
             self._fingerprints[key] = fingerprint(files.read[key])
-        return ScenarioSnapshot(
-            plain, fingerprint((table, sorted(self._fingerprints[key] for key in files.read)))
-        )
+        file_hashes = sorted(self._fingerprints[key] for key in files.read)
+        return ScenarioSnapshot(plain, fingerprint((table, file_hashes)))
 
 
 _NOT_SIMULATED = ("title", "finding", "plots", "prices")

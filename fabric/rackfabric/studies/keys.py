@@ -71,20 +71,14 @@ def find_key(name: str, table: Mapping[str, Any]) -> Key:
     # `ranks` and `repeat` are keys of a job and of its steps. Unless a step is named, the job is meant.
     outer = [section for section in matches if "steps" not in section.place]
     jobs = {section.place for section in outer}
-    matches = outer + [
-        section for section in matches if "steps" in section.place and section.place[:2] not in jobs
-    ]
-    if matches:
-        return Key(places=tuple((*section.place, word) for section in matches))
+    steps = [section for section in matches if "steps" in section.place and section.place[:2] not in jobs]
+    if outer or steps:
+        return Key(places=tuple((*section.place, word) for section in outer + steps))
     models: list[type[Model]] = [StepTable, *_inner_models(JobTable).values()]
     if not path and any(word in model.model_fields for model in models):
         raise InputError(f"no job, step or bench here takes `{word}`. Remove it, or add one that does.")
-    own = [
-        f"{section.paths[1]}.{key}" if path else key for section in sections for key in sorted(section.keys)
-    ]
-    own += [
-        f"{start}.{word}" for section in sections if word in section.keys for start in section.paths if start
-    ]
+    own = [f"{s.paths[1]}.{key}" if path else key for s in sections for key in sorted(s.keys)]
+    own += [f"{start}.{word}" for s in sections if word in s.keys for start in s.paths if start]
     raise unknown("key", name, dict.fromkeys(["racks", "topology", "seed", *_cluster_keys(), *own]))
 
 

@@ -16,7 +16,7 @@ from rackfabric.files.where import located
 from rackfabric.scenario.source import Scenario, build_cluster, read_scenario
 from rackfabric.scenario.tables import Names
 from rackfabric.studies.cases import CANNOT_BUILD, Outcome, ScenarioSnapshot, SnapshotBuilder
-from rackfabric.studies.grid import Axis, Point, grid, overridden, read_axes, scenario_at
+from rackfabric.studies.grid import Axis, Point, assignments, grid, overridden, read_axes, scenario_at
 from rackfabric.topology.cluster import Cluster
 
 Source = str | Path | Mapping[str, Any]
@@ -103,7 +103,7 @@ class Study:
 def _check_topologies(scenario: Scenario, axes: Sequence[Axis]) -> None:
     """Raise if a varied topology cannot be read. That is a typo, not a design that cannot be built."""
     for axis in axes:
-        for key, value in (pair for choice in axis.choices for pair in choice.sets.values()):
+        for key, value in assignments(axis.choices):
             if key.cluster == "topology":
                 with located("vary"), located(axis.name):
                     scenario.files.topology(value)

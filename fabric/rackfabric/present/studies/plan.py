@@ -23,14 +23,13 @@ from rackfabric.units import format_power
 
 _LEAST_CHANGE_SHOWN = 0.0005
 _MOST_MISSES_SHOWN = 5
+_ENDS = ("low", "high")
 
 
 def plan_answer(space: Space, result: PlanResult, ranking: Ranking) -> Answer:
     study, subject = space.study, result.chosen or result.nearest or {}
-    title = (
-        study.heading.title
-        or f"{study.scenario.name}: the cheapest of {counted(len(result.designs), 'design')}"
-    )
+    default_title = f"{study.scenario.name}: the cheapest of {counted(len(result.designs), 'design')}"
+    title = study.heading.title or default_title
     bill, columns = ranking.bills[subject["number"]], _design_columns(space, result.designs)
     cheaper = ranking.order[: ranking.order.index(subject["number"])] if result.chosen else ranking.order
     missed = sorted(cheaper or (), key=lambda design: ranking.verdicts[design].excess)[:_MOST_MISSES_SHOWN]
@@ -80,9 +79,8 @@ def cost_key(designs: Sequence[Row]) -> str:
 
 def _design_columns(space: Space, designs: Sequence[Row]) -> list[Column]:
     known = figure_columns(space.study.prices)
-    money = (
-        ("total_cost", "cost", "total_power_w") if cost_key(designs) == "total_cost" else ("cost", "power_w")
-    )
+    gpus_differ = cost_key(designs) == "total_cost"
+    money = ("total_cost", "cost", "total_power_w") if gpus_differ else ("cost", "power_w")
     jobs = [key.removesuffix(".time_s") for key in designs[0] if key.endswith(".time_s")]
     worst = "worst " if len(space.conditions) > 1 else ""
     speeds = [
@@ -135,19 +133,18 @@ def matters(space: Space, result: PlanResult, effect: Row) -> bool:
         winner_at(space, result, effect, end)
         or effect[f"change_at_{end}"] is None
         or abs(effect[f"change_at_{end}"]) >= _LEAST_CHANGE_SHOWN
-        for end in ("low", "high")
+        for end in _ENDS
     )
 
 
 def _sensitivity_table(space: Space, result: PlanResult) -> Table:
-    ends = ("low", "high")
     rows = [
         [
             effect["figure"],
             f"{cell(effect['low'])} to {cell(effect['high'])}",
             effect["affects"],
-            *("cannot run" if (c := effect[f"change_at_{end}"]) is None else f"{c:+.1%}" for end in ends),
-            "; ".join(f"at {end}: {w}" for end in ends if (w := winner_at(space, result, effect, end)))
+            *("cannot run" if (c := effect[f"change_at_{end}"]) is None else f"{c:+.1%}" for end in _ENDS),
+            "; ".join(f"at {end}: {w}" for end in _ENDS if (w := winner_at(space, result, effect, end)))
             or "same",
         ]
         for effect in result.sensitivity
@@ -161,11 +158,7 @@ def _sensitivity_table(space: Space, result: PlanResult) -> Table:
 
 def _finding(space: Space, result: PlanResult) -> str:
     money, count = space.study.prices.money, len(result.designs)
-    flips = [
-        e["figure"]
-        for e in result.sensitivity
-        if any(winner_at(space, result, e, x) for x in ("low", "high"))
-    ]
+    flips = [e["figure"] for e in result.sensitivity if any(winner_at(space, result, e, x) for x in _ENDS)]
     listed = ", ".join(flips[:3])
     if len(flips) > 3:
         listed += f" and {len(flips) - 3} more"
@@ -183,9 +176,8 @@ def _finding(space: Space, result: PlanResult) -> str:
     if result.survives is None:
         return text
     if result.survives:
-        return (
-            f"{text} The choice survives each of {len(result.sensitivity)} uncertain figures over its range."
-        )
+        figures = len(result.sensitivity)
+        return f"{text} The choice survives each of {figures} uncertain figures over its range."
     return f"{text} The choice does not survive the range of {listed}."
 
 

@@ -6,14 +6,7 @@ from pathlib import Path
 
 from rackfabric.files.write import csv_text, write_text
 from rackfabric.present.answer import Answer, counted, drawn_by
-from rackfabric.present.studies.shared import (
-    Column,
-    axis_columns,
-    clusters_of,
-    named,
-    table_of,
-    with_inputs,
-)
+from rackfabric.present.studies.shared import Column, axis_columns, clusters_of, named, table_of, with_inputs
 from rackfabric.studies.cases import OK
 from rackfabric.studies.failures.resilience import ResilienceResult, failure_table
 from rackfabric.studies.grid import Point
@@ -26,6 +19,7 @@ _SINGLES_SHOWN = 30
 def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceResult) -> Answer:
     title = study.heading.title or f"{study.scenario.name}: what failures cost"
     ran = [row for row in result.rows if row["status"] == OK]
+    missed = [row for row in result.rows if row["status"] != OK]
     keys = axis_columns(study.axes)
     estimates = [Column(f"slowdown_p{p}", f"p{p}") for p in (50, 95, 99)]
     estimates.append(Column("cannot_run", "cannot run"))
@@ -42,11 +36,7 @@ def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceR
     rates = [
         Column("name", "parts"),
         Column("count", "count", "{:,}".format),
-        Column(
-            "mtbf_s",
-            "MTBF",
-            lambda mtbf_s: f"{mtbf_s / 3600:,.6g} h" if mtbf_s < 3.6e8 else f"{mtbf_s / 3600:,.0f} h",
-        ),
+        Column("mtbf_s", "MTBF", _hours),
         Column("repair_s", "repair", format_time),
         Column("mean_down", "down, on average", "{:.3g}".format),
         Column("source", "source of the rate"),
@@ -60,9 +50,7 @@ def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceR
         ),
         table_of("The worst single failures", keys + singles, _worst_singles(study, result, len(ran))),
         table_of("Failure rates" + (f": {named(ran[0], study.axes)}" if len(ran) > 1 else ""), rates, first),
-        table_of(
-            "No result", [*keys, Column("reason", "reason")], [r for r in result.rows if r["status"] != OK]
-        ),
+        table_of("No result", [*keys, Column("reason", "reason")], missed),
     ]
 
     def write_trials(path: Path) -> None:
@@ -83,6 +71,10 @@ def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceR
         warnings=_notes(study, ran),
     )
     return with_inputs(answer, study, priced=False)
+
+
+def _hours(time_s: float) -> str:
+    return f"{time_s / 3600:,.6g} h" if time_s < 3.6e8 else f"{time_s / 3600:,.0f} h"
 
 
 def _share(share: float) -> str:
@@ -132,9 +124,8 @@ def _finding(study: Study, result: ResilienceResult, ran: Sequence[Row]) -> str:
         else f" runs in all {trials}, so the chance that it cannot is under {_share(row['cannot_run_high'])}."
     )
     if worst := next((single for single in result.singles if named(single, study.axes) == design), None):
-        effect = (
-            "stops it" if worst["slowdown"] is None else f"makes it {worst['slowdown']:.3f} times as long"
-        )
+        slowdown = worst["slowdown"]
+        effect = "stops it" if slowdown is None else f"makes it {slowdown:.3f} times as long"
         text += f" The worst single failure, {worst['part']}, {effect}."
     return text
 
@@ -152,8 +143,7 @@ def _notes(study: Study, ran: Sequence[Row]) -> list[str]:
             "The failure rates are defaults, measured on other hardware. They cover the network and not the "
             "GPUs. Give your own in [[resilience.part]]."
         )
-    if "repair" not in table.model_fields_set and any(
-        rate.repair_s == table.repair for rate in table.rates()
-    ):
+    uses_default_repair = any(rate.repair_s == table.repair for rate in table.rates())
+    if "repair" not in table.model_fields_set and uses_default_repair:
         notes.append("A repair is assumed to take 24 h. Set `repair` in [resilience].")
     return notes

@@ -7,7 +7,7 @@ from typing import Any
 from rackfabric.cost.prices import Prices
 from rackfabric.present.answer import Answer, Table
 from rackfabric.present.materials import price_notes, prices_table
-from rackfabric.studies.grid import Axis, Point
+from rackfabric.studies.grid import Axis, Point, assignments
 from rackfabric.studies.study import Row, Study
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import Figure as Setting
@@ -78,10 +78,9 @@ def clusters_of(study: Study, points: Iterable[Point], marked: bool = True) -> l
     """
 
     def system(point: Point) -> tuple[int, ...]:
-        pairs = (pair for choice in point.values() for pair in choice.sets.values())
         return tuple(
             hash(value) if isinstance(value, str | bool) else id(value)
-            for key, value in pairs
+            for key, value in assignments(point.values())
             if key.cluster in ("topology", "ideal")
         )
 

@@ -71,9 +71,8 @@ def try_failures(study: Study, runner: Runner, points: Sequence[Point]) -> Resil
         study.check_some_built(baselines)
         with located(study.scenario.origin), located("resilience"):
             _check_parts_exist(table, [found for found in baselines if found["status"] == OK])
-        for number, (point, snapshot, found) in enumerate(
-            zip(points, snapshots, baselines, strict=True), start=1
-        ):
+        designs = zip(points, snapshots, baselines, strict=True)
+        for number, (point, snapshot, found) in enumerate(designs, start=1):
             activity = f"design {number} of {len(points)}, trials" if len(points) > 1 else "trials"
             with located(study.scenario.origin):
                 own = _try_design(table, runner, snapshot, found, activity)

@@ -92,9 +92,8 @@ def choose_design(space: Space) -> tuple[PlanResult, Ranking]:
             raise InputError("an imported graph has no bill of materials, so none is cheapest. Use sweep.")
         ranking = Ranking.of(space, outcomes, bills)
         feasible, pareto_front = ranking.feasible, ranking.pareto_front
-        warnings = _absent_part_warnings(
-            space, outcomes, feasible[0] if feasible else None
-        ) + _cannot_build_warnings(space, outcomes)
+        warnings = _absent_part_warnings(space, outcomes, feasible[0] if feasible else None)
+        warnings += _cannot_build_warnings(space, outcomes)
     subject = feasible[0] if feasible else ranking.nearest
     effects: list[Effect] = []
     if space.table.contenders and ranking.verdicts[subject].excess < inf:

@@ -15,7 +15,7 @@ from rackfabric.studies.planning.targets import time_per_work
 from rackfabric.topology.presets import Figure
 from rackfabric.units import format_time, parse_share, parse_time
 
-_DEARER_CONTENDERS = 3
+_CHEAPEST_FEASIBLE = 3
 _PRICES = {"switch": "switch prices", "optic": "optic prices", "nic": "NIC prices", "cable": "cable prices"}
 _Range = tuple[str, Any, Any]  # a setting and its two ends
 
@@ -48,18 +48,14 @@ def contenders_in(ranking: Ranking, most: int) -> list[int]:
     feasible = ranking.feasible
     cheaper = runnable[: runnable.index(feasible[0])] if feasible else runnable
     safest = [min(feasible, key=excess.__getitem__)] if feasible else []
-    likely = [
-        *feasible[:1],
-        *safest,
-        *feasible[1:_DEARER_CONTENDERS],
-        *sorted(cheaper, key=excess.__getitem__),
-    ]
+    near_misses = sorted(cheaper, key=excess.__getitem__)
+    likely = [*feasible[:1], *safest, *feasible[1:_CHEAPEST_FEASIBLE], *near_misses]
     kept = list(dict.fromkeys(likely))[:most]
     return [design for design in runnable if design in kept]
 
 
 @dataclass
-class _Variation:
+class _Variant:
     """One setting moved to one end of its range, and the outcomes of the cases run with it so far."""
 
     changes: Mapping[int, Mapping[str, Any]]  # for each design; empty for one without that figure
@@ -67,11 +63,7 @@ class _Variation:
 
 
 def figure_effects(
-    space: Space,
-    outcomes: Mapping[int, Outcomes],
-    ranking: Ranking,
-    subject: int,
-    contenders: Sequence[int],
+    space: Space, outcomes: Mapping[int, Outcomes], ranking: Ranking, subject: int, contenders: Sequence[int]
 ) -> list[Effect]:
     """Return the effect of each uncertain figure on the design `subject`, and on which design wins.
 
@@ -79,55 +71,49 @@ def figure_effects(
     """
     is_relative = any(space.table.within_for(name) is not None for _, name in ranking.fastest)
     # A `within` target is relative to the fastest designs, so those must be run again too.
-    reference_cases = sorted({(d, Condition(n)) for (n, _), (_, d) in ranking.fastest.items() if is_relative})
-    ranges = {d: _ranges(space, d) for d in [subject, *contenders, *(d for d, _ in reference_cases)]}
+    baselines = sorted({(d, Condition(n)) for (n, _), (_, d) in ranking.fastest.items() if is_relative})
+    ranges = {d: _ranges(space, d) for d in [subject, *contenders, *(d for d, _ in baselines)]}
     distinct = {repr(found): found for own in ranges.values() for found in own}
-    variations = [
-        _Variation({design: {found[0]: end} if found in own else {} for design, own in ranges.items()})
+    variants = [
+        _Variant({design: {found[0]: end} if found in own else {} for design, own in ranges.items()})
         for found in distinct.values()
         for end in found[1:]
     ]
 
-    def verdict(variation: _Variation, design: int) -> Verdict | None:
-        if design not in variation.outcomes:
+    def verdict(variant: _Variant, design: int) -> Verdict | None:
+        if design not in variant.outcomes:
             return None
-        moved = {
-            d: {c: variation.outcomes[d][c] for e, c in reference_cases if e == d} for d, _ in reference_cases
-        }
-        return space.verdict(variation.outcomes[design], ranking.bills[design], fastest_of(moved, moved))
+        moved = {d: {c: variant.outcomes[d][c] for e, c in baselines if e == d} for d, _ in baselines}
+        return space.verdict(variant.outcomes[design], ranking.bills[design], fastest_of(moved, moved))
 
-    def undecided(variation: _Variation) -> Iterator[tuple[int, Condition]]:
+    def undecided(variant: _Variant) -> Iterator[tuple[int, Condition]]:
         for design in contenders:
-            so_far, before = verdict(variation, design), ranking.verdicts[design]
+            so_far, before = verdict(variant, design), ranking.verdicts[design]
             if so_far is None and before.misses:
                 yield design, before.worst  # It probably misses here again, which rules it out.
             elif so_far is None or not so_far.misses:
                 yield from (
-                    (design, c) for c in space.conditions if c not in variation.outcomes.get(design, {})
+                    (design, c) for c in space.conditions if c not in variant.outcomes.get(design, {})
                 )
                 return
 
-    first = [*reference_cases, *((subject, condition) for condition in space.conditions)]
-    needed = [(variation, *case) for variation in variations for case in first]
+    first = [*baselines, *((subject, condition) for condition in space.conditions)]
+    needed = [(variant, *case) for variant in variants for case in first]
     while needed:
-        found = space.run(
-            [(d, c, variation.changes[d]) for variation, d, c in needed], "moving assumed figures"
-        )
-        for (variation, design, condition), outcome in zip(needed, found, strict=True):
-            variation.outcomes.setdefault(design, {})[condition] = outcome
-        needed = [(variation, *case) for variation in variations for case in undecided(variation)]
+        found = space.run([(d, c, variant.changes[d]) for variant, d, c in needed], "moving assumed figures")
+        for (variant, design, condition), outcome in zip(needed, found, strict=True):
+            variant.outcomes.setdefault(design, {})[condition] = outcome
+        needed = [(variant, *case) for variant in variants for case in undecided(variant)]
 
-    def winner(variation: _Variation) -> int | None:
-        return next((d for d in contenders if (own := verdict(variation, d)) and not own.misses), None)
+    def winner(variant: _Variant) -> int | None:
+        return next((d for d in contenders if (own := verdict(variant, d)) and not own.misses), None)
 
-    def change(variation: _Variation) -> float | None:
-        return _change(outcomes[subject], variation.outcomes[subject])
+    def change(variant: _Variant) -> float | None:
+        return _change(outcomes[subject], variant.outcomes[subject])
 
     return [
         Effect(key, "time", (low, high), (change(down), change(up)), (winner(down), winner(up)))
-        for (key, low, high), down, up in zip(
-            distinct.values(), variations[::2], variations[1::2], strict=True
-        )
+        for (key, low, high), down, up in zip(distinct.values(), variants[::2], variants[1::2], strict=True)
     ]
 
 
