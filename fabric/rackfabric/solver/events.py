@@ -1,4 +1,4 @@
-"""The solver's two entrances: `finish_times` for anyone, and `advance` for the engine."""
+"""The solver's two entry points: the public `finish_times`, and `advance`, which the engine calls."""
 
 from contextlib import suppress
 from typing import Any
@@ -13,8 +13,9 @@ from rackfabric.solver.reference import OutOfRounds, Progress
 
 __all__ = ["Progress", "advance", "finish_times"]
 
-# Loading compiled code takes about a second, so NumPy gets the first try: a few rounds of water-filling
-# on any problem, and more on a small one. A round costs its entries, plus this many for calling NumPy.
+# Loading compiled code takes about a second, so the NumPy solver is tried first. It may use FEW_ROUNDS rounds
+# of water-filling, or more if they fit in a budget of TRIAL_ENTRIES. A round is charged the number of entries
+# in the matrix, plus ROUND_OVERHEAD_ENTRIES for the cost of calling NumPy.
 FEW_ROUNDS = 15
 ROUND_OVERHEAD_ENTRIES = 2_000
 TRIAL_ENTRIES = 600_000
@@ -25,19 +26,35 @@ def finish_times(
 ) -> Floats:
     """Return the time, in seconds, at which each flow finishes under max-min fair sharing.
 
-    `usage` is a SciPy sparse array of resources x flows: how much of each resource one byte of each
-    flow takes. `capacity` is in bytes a second (inf for no limit), `size` in bytes, and `start` in
-    seconds (default 0). The rates of all running flows rise together under `usage @ rates <= capacity`,
-    each until one of its resources is full, and are found again whenever a flow starts or ends.
+    The rates of all running flows rise together, subject to `usage @ rates <= capacity`. A flow's rate stops
+    rising when one of its resources is full. The rates are recomputed whenever a flow starts or ends.
 
-    To give a flow weight w, multiply its column by w and divide its size by w. A flow that has no
-    bytes, or uses no limited resource, ends at its start.
+    To give a flow weight w, multiply its column by w and divide its size by w. A flow that has no bytes, or
+    uses no limited resource, ends at its start.
 
-    With `tolerance` above 0, flows that end within that fraction of the elapsed time share one update
-    of the rates. That is faster, but it is not a bound on the error.
+    Parameters
+    ----------
+    usage : SciPy sparse array, shape (resources, flows)
+        How much of each resource one byte of each flow takes. A dense matrix is also accepted.
+    capacity : array_like, shape (resources,)
+        Each resource's capacity in bytes per second, or inf for no limit.
+    size : array_like, shape (flows,)
+        Each flow's size in bytes.
+    start : array_like, shape (flows,), optional
+        Each flow's start time in seconds. By default all flows start at 0.
+    tolerance : float, default 0
+        If above 0, flows that end within this fraction of the elapsed time share one update of the rates.
+        That is faster, but `tolerance` is not a bound on the error. It must be below 1.
 
-    Raises InputError for malformed input, and NoAnswerError if a flow crosses a resource of capacity 0.
+    Raises
+    ------
+    InputError
+        If the input is malformed.
+    NoAnswerError
+        If a flow crosses a resource of capacity 0.
 
+    Examples
+    --------
     >>> finish_times(csc_array([[1, 1, 0], [1, 0, 1]]), capacity=[10, 4], size=[10, 40, 6])
     array([4., 5., 3.])
     """
@@ -62,10 +79,11 @@ def advance(
 ) -> Progress:
     """Run until all flows of any one `group` have finished, or until `until_s`, whichever is first.
 
-    The input is trusted, and times count from now. A flow that crosses a resource of capacity 0 stalls;
-    if no group can finish and `until_s` is inf, so is the elapsed time.
+    The input is not checked, and times count from now. A flow that crosses a resource of capacity 0 stalls.
+    If no group can finish and `until_s` is inf, the elapsed time returned is inf.
     """
-    # The choice rests on the input alone, never on what is loaded, so that equal calls give equal bits.
+    # Which solver runs depends only on the input, never on whether compiled code is already loaded, so the
+    # same call always gives bit-identical results.
     rounds = max(FEW_ROUNDS, TRIAL_ENTRIES // (usage.nnz + ROUND_OVERHEAD_ENTRIES))
     with suppress(OutOfRounds):
         return reference.advance(usage, capacity, size, start, group, until_s, rounds)

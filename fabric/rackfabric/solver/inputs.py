@@ -9,7 +9,7 @@ from scipy.sparse import coo_array, csc_array, issparse
 from rackfabric.arrays import Bools, Floats
 from rackfabric.errors import InputError, NoAnswerError
 
-# Within these, no rate, load or time that the solver forms can overflow or vanish.
+# With inputs in this range, no rate, load or time that the solver computes can overflow or underflow.
 SMALLEST, LARGEST = 1e-80, 1e80
 ALLOWED = f"0, or a number from {SMALLEST:g} to {LARGEST:g}"
 

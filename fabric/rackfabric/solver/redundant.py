@@ -1,4 +1,4 @@
-"""Resources that can never be the limit, and so need not be solved for."""
+"""Drop resources that can never be the bottleneck, to make the problem smaller."""
 
 import numpy as np
 from scipy.sparse import csc_array
@@ -22,7 +22,7 @@ def without_redundant_rows(usage: csc_array, capacity: Floats) -> tuple[csc_arra
         usage.eliminate_zeros()
     entries = np.bincount(usage.indices, minlength=len(capacity))
     limits = (entries > 0) & (capacity > 0) & (capacity < np.inf)
-    looser, tighter = _lookalikes(usage, capacity, np.flatnonzero(limits), entries)
+    looser, tighter = _proportional_rows(usage, capacity, np.flatnonzero(limits), entries)
     if entries[looser].sum() >= WORTH_DROPPING * usage.nnz > 0:
         limits[looser[_never_fuller(usage, capacity, looser, tighter)]] = False
     if limits.all():
@@ -30,8 +30,8 @@ def without_redundant_rows(usage: csc_array, capacity: Floats) -> tuple[csc_arra
     return usage[np.flatnonzero(limits)], capacity[limits]
 
 
-def _lookalikes(usage: csc_array, capacity: Floats, rows: Ints, entries: Ints) -> tuple[Ints, Ints]:
-    """Return rows that seem proportional to a tighter row with as many entries, and those tighter rows."""
+def _proportional_rows(usage: csc_array, capacity: Floats, rows: Ints, entries: Ints) -> tuple[Ints, Ints]:
+    """Find rows that seem proportional to another row that fills sooner. Return both rows of each pair."""
     # Proportional rows have the same ratio between their products with any two vectors.
     probes = np.random.default_rng(0).uniform(1, 2, (2, usage.shape[1]))
     first, second = (usage @ probes[0])[rows], (usage @ probes[1])[rows]
@@ -44,7 +44,7 @@ def _lookalikes(usage: csc_array, capacity: Floats, rows: Ints, entries: Ints) -
 
 
 def _never_fuller(usage: csc_array, capacity: Floats, looser: Ints, tighter: Ints) -> Bools:
-    """Return which `looser` rows are proved, entry by entry, to be no fuller than their `tighter`."""
+    """Check entry by entry that each `looser` row can never be fuller than its `tighter` row."""
     by_row = usage.tocsr()
     loose, tight = by_row[looser], by_row[tighter]
     scale = np.repeat(capacity[looser] / capacity[tighter] * (1 + TIE), np.diff(loose.indptr))

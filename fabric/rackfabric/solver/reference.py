@@ -12,7 +12,7 @@ from scipy.sparse import csc_array
 
 from rackfabric.arrays import Bools, Floats, Ints
 
-# Rates or times this close, relatively, are a tie that rounding has split.
+# Rates or times with a relative difference below this count as equal: the difference is rounding error.
 TIE = 1e-13
 
 
@@ -60,7 +60,8 @@ def advance(
         finished = np.bincount(group[finish < np.inf], minlength=len(members))
         if now >= until_s or ((finished == members) & (members > 0)).any():
             return Progress(now, finish, remaining)
-        # Flows on n levels mostly end at n times, which takes n * n / 2 rounds: give that up early.
+        # Flows with n distinct rates usually end at n different times, which takes about n * n / 2 rounds
+        # in all. Limiting this fill to sqrt(2 * rounds) gives up early on such a problem.
         rates, used = _fill(usage, capacity, (start <= now) & (remaining > 0), (2 * rounds) ** 0.5)
         rounds = max(rounds - used, 0)
         ends = now + np.divide(remaining, rates, out=np.full(len(rates), np.inf), where=rates > 0)

@@ -12,7 +12,7 @@ from rackfabric.solver.reference import Progress
 
 # About 0.05 s. Python sees Ctrl-C, and progress is reported, only between calls of compiled code.
 WORK_PER_CALL = 5_000_000
-# Positions are 32 bits wide, and the largest table has up to 12 for each entry.
+# Indices are 32 bits wide, and the largest array has up to 12 elements for each entry of `usage`.
 MOST_ENTRIES = 300_000_000
 
 

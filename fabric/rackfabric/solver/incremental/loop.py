@@ -5,13 +5,14 @@ import numpy as np
 from rackfabric.compiled import compiled_with, inlined
 from rackfabric.solver import reference
 from rackfabric.solver.incremental import levels, queues, rows, state
-from rackfabric.solver.incremental.levels import look
+from rackfabric.solver.incremental.levels import update_link
 from rackfabric.solver.incremental.queues import dequeue, enqueue, first_due, schedule
 from rackfabric.solver.incremental.rows import leave, take_over
 from rackfabric.solver.incremental.state import State, signed, unsigned
 from rackfabric.solver.reference import TIE
 
-# A flow that starts almost alone joins its slowest owner at once, which saves a scan of all its links.
+# Up to this many flows that start at one instant go straight to the slowest owner among their links. That
+# saves scanning all those links.
 FEW_STARTS = 8
 
 
@@ -49,8 +50,8 @@ def start_flow(s: State, flow: int) -> int:
     for entry in range(first, last):
         link = s.link[entry]
         if owner < 0:
-            s.gauges[link].top = np.inf  # The first link to be looked at will find it too fast.
-        if (owner < 0 or link == owner) and s.gauges[link].alarm < np.inf:
+            s.gauges[link].max_rate = np.inf  # The first link updated will then take the flow over.
+        if (owner < 0 or link == owner) and s.gauges[link].threshold < np.inf:
             enqueue(s.cursor, s.gauges, s.queue, link)
     s.faster[0].flow = flow
     return owner
@@ -71,7 +72,7 @@ def end_flows_due(s: State) -> None:
 
 @inlined
 def next_event(s: State, start: float) -> None:
-    """Move the clock to the next start or end, unless the rates must be put right first."""
+    """Move the clock to the next start or end of a flow, unless the rates must be updated first."""
     cursor = s.cursor[0]
     cursor.work += 2 * len(s.block_due)
     then = min(first_due(s.due, s.block_due, cursor.shift), start)
@@ -87,7 +88,10 @@ def next_event(s: State, start: float) -> None:
 
 @compiled_with(levels, queues, reference, rows, state)
 def run(s: State, work: int, last_cell: int) -> bool:
-    """Return True at the end, or False to pause: after about `work` steps, or once `last_cell` is passed."""
+    """Run the event loop. Return True if it has finished, or False if it has paused.
+
+    It pauses after about `work` steps, or once more than `last_cell` cells are in use.
+    """
     cursor = s.cursor[0]
     cursor.work = 0
     while cursor.work < work and cursor.cells <= last_cell and cursor.now < np.inf:
@@ -101,14 +105,14 @@ def run(s: State, work: int, last_cell: int) -> bool:
             return True
         elif cursor.queued and cursor.stale_until <= cursor.now:
             link = unsigned(dequeue(s.cursor, s.queue))
-            count = look(s, link)
+            count = update_link(s, link)
         else:
             next_event(s, start)
             continue
         if count:
             take_over(s, link, count)
         if not starts:
-            # An owner's level moves with any change of load; another link matters only when it overflows.
-            s.gauges[link].alarm = -np.inf if s.links[link].owned else s.links[link].capacity * (1 + TIE)
+            # An owner needs an update after any change of load. Other links need one only if overloaded.
+            s.gauges[link].threshold = -np.inf if s.links[link].owned else s.links[link].capacity * (1 + TIE)
             schedule(s, link)
     return bool(cursor.now == np.inf)

@@ -1,4 +1,4 @@
-"""What comes next: the link to look at, the flow of a link that ends first, and the link where one does."""
+"""Priority queues: which link to update next, which of a link's flows ends first, and on which link."""
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from rackfabric.solver.incremental.state import Indices, Records, State, unsigne
 
 @inlined
 def enqueue(cursor: Records, gauges: Records, queue: Records, link: int) -> None:
-    """Ask for another look at `link`. Lower levels go first, as higher ones depend on them."""
-    gauges[link].alarm = np.inf
+    """Queue `link` for an update. Lower levels go first, because higher ones depend on them."""
+    gauges[link].threshold = np.inf
     key = gauges[link].level
     cursor[0].queued += 1
     at = unsigned(cursor[0].queued)
@@ -68,7 +68,10 @@ def schedule(s: State, link: int) -> None:
 
 @inlined
 def first_due(due: Floats, block_due: Floats, shift: int) -> float:
-    """Return when the next flow ends. A heap would cost more: most levels change between two calls."""
+    """Return when the next flow ends, by scanning blocks of links.
+
+    A heap would be slower, because most levels change between two calls.
+    """
     first = np.inf
     for block in range(len(block_due)):
         if block_due[block] < 0:

@@ -6,13 +6,16 @@ from rackfabric.compiled import inlined
 from rackfabric.solver.incremental.queues import enqueue, sift
 from rackfabric.solver.incremental.state import Records, State, signed
 
-# A byte clock this far ahead of a joining flow's bytes would round them away, so it is set back.
+# A byte clock is reset to 0 if it is this many times a joining flow's size, which rounding would blur.
 CLOCK_LEAD = 4096.0
 
 
 @inlined
 def add(sums: Records, index: int, share: float, flows: int) -> float:
-    """Add to a sum and return it. Its rounding error is kept, so that a huge share leaves no trace."""
+    """Add `share` to a sum and return the sum.
+
+    This is compensated summation, so adding a huge share and later removing it leaves no rounding error.
+    """
     total = sums[index]
     total.flows = signed(total.flows) + flows
     if total.flows == 0:
@@ -44,7 +47,7 @@ def leave(s: State, flow: int) -> float:
                 copy_cell(s.cells, record.row + record.width, cell)
                 s.sums[s.cells[cell].summed].place = place
                 s.sums[index].place, cursor.free = cursor.free, index
-        if gauge.load > gauge.alarm:
+        if gauge.load > gauge.threshold:
             enqueue(s.cursor, s.gauges, s.queue, link)
     base, at = signed(record.first), signed(s.place[flow])
     left: float = s.heap[base + at].key - record.served - level * (cursor.now - record.since)
@@ -94,8 +97,8 @@ def join(s: State, flow: int, owner: int, left: float) -> None:
         cell.share = add(s.sums, cell.summed, s.share[entry], 1)
         gauge = s.gauges[link]
         gauge.load += s.share[entry] * level
-        gauge.peak, gauge.top = max(gauge.peak, gauge.load), max(gauge.top, level)
-        if gauge.load > gauge.alarm:
+        gauge.peak, gauge.max_rate = max(gauge.peak, gauge.load), max(gauge.max_rate, level)
+        if gauge.load > gauge.threshold:
             enqueue(s.cursor, s.gauges, s.queue, link)
     cursor.work += 8 * (s.column[flow + 1] - s.column[flow])
     base, owned = signed(record.first), signed(record.owned)
@@ -118,7 +121,7 @@ def append_cell(s: State, owner: int, link: int) -> None:
         record.row = cursor.cells
         cursor.cells += record.room
     index = cursor.free
-    # A sum that was never used has place 0, and is followed by more of its kind.
+    # A sum that has never been used has place 0, and all the sums after it are unused too.
     cursor.free = s.sums[index].place or index + 1
     s.sums[index].place = s.lookup[link] = record.width
     cell = s.cells[record.row + record.width]

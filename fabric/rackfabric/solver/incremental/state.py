@@ -1,7 +1,9 @@
-"""Everything that the compiled loop remembers, allocated here so that the loop can pause at any point.
+"""All the state of the compiled loop. It is allocated here, so that the loop can pause at any point.
 
-A *link* is a resource. Each running flow has one *owner*: the link that limits it. The flows of one
-owner all run at its *level*, so they share one byte clock and one row of summed usage.
+A *link* is a resource. Each running flow has one *owner*, which is its bottleneck link. All flows of one
+owner run at the same rate, the owner's *level* (as in water-filling). So they can share one *byte clock*,
+which counts the bytes that each has been sent, and one *row*, which sums their usage of every other link. A
+*cell* is one entry of a row.
 """
 
 from collections.abc import Callable
@@ -26,23 +28,23 @@ def _record(floats: str, integers: str, integer: str = "u4") -> np.dtype[Any]:
 
 
 # The fields that a change of level touches on every link downstream, kept small for the cache.
-#   load    bytes/s taken by flows that other links own
-#   peak    the most that `load` has been since the link was last scanned
-#   top     no such flow has run faster since then
-#   alarm   the link needs another look once `load` passes this
-#   level   the rate of the flows that it owns; with none, its place in the queue
-GAUGE = _record("load peak top alarm level", "")
+#   load       bytes/s taken by flows that other links own
+#   peak       the most that `load` has been since the link was last scanned
+#   max_rate   no such flow has run faster since then
+#   threshold  the link needs an update once `load` passes this
+#   level      the rate of the flows that it owns; with none, its place in the queue
+GAUGE = _record("load peak max_rate threshold level", "")
 #   served, since   the byte clock: each owned flow had been given `served` bytes at time `since`
 #   first           where its parts of `crossing` and `heap` begin; `crossed` and `owned` are their lengths
 #   row             where its row begins; `width` cells are in use, of `room`
-#   unscanned       looks since `load` was last summed afresh
-#   looks           how many it has had at the time `looked_at`
-LINK = _record("capacity served since looked_at", "first crossed owned row width room unscanned looks")
+#   unscanned       updates since `load` was last summed afresh
+#   updates         how many updates it has had at the instant `updated_at`
+LINK = _record("capacity served since updated_at", "first crossed owned row width room unscanned updates")
 # Summed usage of one link by the flows of one owner, as `high + low`. `place` is its place in the row.
 SUM = _record("high low", "flows place")
 CELL = _record("share", "link summed")
 CROSSING = _record("share", "flow")
-# A heap node: a flow under the clock reading at which it ends, or a link under its level.
+# A heap node: a flow keyed by the byte clock reading at which it ends, or a link keyed by its level.
 NODE = _record("key", "index")
 FASTER = _record("share level", "flow")
 #   stale_until   completions up to this time need no new rates
@@ -153,7 +155,7 @@ def spare_cells(links: int) -> int:
 
 
 def with_packed_rows(s: State) -> State:
-    """Return `s` with the cells that rows have outgrown taken back, and room to grow."""
+    """Return `s` with its rows compacted, which frees outgrown cells and leaves room to grow."""
     width = s.links["width"].astype(np.int64)
     owner, place = expand(width)
     cells = np.empty(4 * len(owner) + 2 * spare_cells(len(width)), CELL)
