@@ -1,4 +1,8 @@
-"""GraphML files. networkx's own reader expands entities, invents undeclared nodes and names no lines."""
+"""Read GraphML files.
+
+networkx's own reader is not used, because it expands XML entities, creates nodes that were never declared,
+and gives no line numbers in its errors.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -159,9 +163,8 @@ class _Document:
                 raise InputError("the file holds a second graph. Keep one to a file.")
             self._has_graph, element.attributes = True, self.attributes
         if "edgedefault" in given:
-            element.directed = (
-                choose("edgedefault", given["edgedefault"], ["directed", "undirected"]) == "directed"
-            )
+            default = choose("edgedefault", given["edgedefault"], ["directed", "undirected"])
+            element.directed = default == "directed"
 
     def _start_node(self, element: _Element, given: dict[str, str]) -> None:
         name = _needed(given, "id", "node")
@@ -212,7 +215,7 @@ def _inline(given: dict[str, str]) -> _Attributes:
 
 
 def _typed(text: str, kind: str) -> Any:
-    """Return a value as its key's type. One that is not, such as "400 Gb/s" for a double, stays text."""
+    """Convert text to its key's type. Text that does not convert, like "400 Gb/s" for a double, is kept."""
     with suppress(ValueError, KeyError):
         if kind in ("int", "long", "integer"):
             return int(text)

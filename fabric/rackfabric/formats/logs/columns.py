@@ -1,4 +1,4 @@
-"""What the columns of a benchmark's table tell about its collective and its number of ranks."""
+"""Infer a benchmark's collective and number of ranks from the numbers in its table."""
 
 import math
 import re
@@ -14,10 +14,10 @@ _TYPE_BYTES = {"char": 1, "uchar": 1, "half": 2, "int": 4, "uint": 4, "float": 4
 
 
 @dataclass(frozen=True, slots=True)
-class Evidence:
-    """What the rows of one sweep show."""
+class Clues:
+    """The clues in one sweep's rows to its collective and its number of ranks."""
 
-    pieces: int | None  # The size over the bytes that the count stands for: 1, or the number of ranks.
+    pieces: int | None  # size / (count * bytes per element), which is either 1 or the number of ranks.
     factor: tuple[float, float]  # The least and the most that busbw / algbw can be, given their rounding.
     reduces: bool
     rooted: bool
@@ -25,13 +25,13 @@ class Evidence:
     old_columns: Sequence[str]  # The header, in versions where each collective had its own.
 
 
-def gather_evidence(rows: Sequence[Row], columns: Sequence[str]) -> Evidence:
-    """Return what `rows`, of which one at least is above zero bytes, show under the header `columns`."""
+def gather_clues(rows: Sequence[Row], columns: Sequence[str]) -> Clues:
+    """Return the clues in `rows` and their header, `columns`. At least one row must have a size above 0."""
     largest = max(rows, key=lambda row: row.size_bytes)
     counted_bytes = (largest.count or 0) * _type_bytes(largest.data_type)
     whole = counted_bytes and largest.size_bytes % counted_bytes == 0
     checked = [row for row in rows if row.wrong is not None and row.has_in_place]
-    return Evidence(
+    return Clues(
         pieces=largest.size_bytes // counted_bytes if whole else None,
         factor=_factor(rows),
         reduces=largest.redop not in ("", "none"),
@@ -41,39 +41,39 @@ def gather_evidence(rows: Sequence[Row], columns: Sequence[str]) -> Evidence:
     )
 
 
-def possible_ranks(collective: str, evidence: Evidence) -> range:
+def possible_ranks(collective: str, clues: Clues) -> range:
     """Return the numbers of ranks on which the collective would print these counts and bandwidths."""
-    least, most = evidence.factor
+    least, most = clues.factor
     if collective in _IN_PIECES:
-        if evidence.pieces is None:
+        if clues.pieces is None:
             return _ranks_with_share(least, most)
         # Old versions print the bus bandwidth of a gather in both columns, so the factor proves nothing.
-        return range(evidence.pieces, evidence.pieces + 1) if evidence.pieces > 1 or least <= 0 else range(0)
-    if evidence.pieces not in (None, 1):
+        return range(clues.pieces, clues.pieces + 1) if clues.pieces > 1 or least <= 0 else range(0)
+    if clues.pieces not in (None, 1):
         return range(0)
     if collective == "all-reduce":
         return _ranks_with_share(least / 2, most / 2)
     return ANY_RANKS if least <= 1 <= most else range(0)
 
 
-def looks_like(collective: str, evidence: Evidence) -> bool:
+def looks_like(collective: str, clues: Clues) -> bool:
     """Tell whether the redop, root and check columns are those that the collective's test prints."""
     # Neither of these two can work in place, so their tests leave that half unchecked.
     unchecked = collective in ("all-to-all", "send-recv")
-    if evidence.old_columns and collective in ("all-gather", "all-to-all"):
-        if ("redop" in evidence.old_columns) != (collective == "all-to-all"):
+    if clues.old_columns and collective in ("all-gather", "all-to-all"):
+        if ("redop" in clues.old_columns) != (collective == "all-to-all"):
             return False
-    elif evidence.checks_in_place == unchecked and not evidence.old_columns:
+    elif clues.checks_in_place == unchecked and not clues.old_columns:
         return False
-    if evidence.rooted != (collective in ("broadcast", "reduce", "gather", "scatter")):
+    if clues.rooted != (collective in ("broadcast", "reduce", "gather", "scatter")):
         return False
     if collective == "send-recv":  # Its test prints "sum", except in the old versions.
-        return not (evidence.old_columns and evidence.reduces)
-    return evidence.reduces == (collective in ("all-reduce", "reduce-scatter", "reduce"))
+        return not (clues.old_columns and clues.reduces)
+    return clues.reduces == (collective in ("all-reduce", "reduce-scatter", "reduce"))
 
 
-def adds_up(row: Row) -> bool:
-    """Tell whether a row's algbw follows from its size and time, as it does unless the row is damaged."""
+def is_consistent(row: Row) -> bool:
+    """Return whether a row's algbw equals its size over its time. If not, the row is corrupt."""
     if row.size_bytes <= 0 or row.time_s <= 0:
         return row.size_bytes == 0 and row.time_s >= 0
     expected = row.size_bytes / row.time_s / 1e9
@@ -91,11 +91,13 @@ def _type_bytes(data_type: str) -> int:
 
 
 def _bounds(printed: Decimal) -> tuple[float, float]:
+    """Return the range of values that round to the printed number."""
     half_step = 0.5 * 10.0 ** int(printed.as_tuple().exponent) + 1e-9 * abs(float(printed))
     return float(printed) - half_step, float(printed) + half_step
 
 
 def _factor(rows: Sequence[Row]) -> tuple[float, float]:
+    """Return the range of busbw / algbw that is consistent with all the rows."""
     spans = []
     for row in rows:
         (algbw_least, algbw_most), (busbw_least, busbw_most) = _bounds(row.algbw), _bounds(row.busbw)

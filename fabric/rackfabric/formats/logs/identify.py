@@ -1,21 +1,19 @@
-"""Settling a sweep's collective, ranks and nodes from what its log says, its columns and the user's flags."""
+"""Determine a sweep's collective, ranks and nodes from its log's text, its columns and the user's flags."""
 
 from collections import Counter
 from collections.abc import Iterable
 
 from rackfabric.errors import InputError
-from rackfabric.formats.logs.columns import ANY_RANKS, Evidence, looks_like, possible_ranks
+from rackfabric.formats.logs.columns import ANY_RANKS, Clues, looks_like, possible_ranks
 from rackfabric.formats.logs.run import COLLECTIVES, Device, Run, collective_of
 from rackfabric.units import quoted
 
 
-class UntoldError(InputError):
-    """The log does not tell something that a flag can."""
+class MissingFlagError(InputError):
+    """The log lacks a fact that the user must supply with a flag."""
 
 
-def settle_collective(
-    run: Run, evidence: Evidence, flag: str | None, ranks: int | None, notes: list[str]
-) -> str:
+def infer_collective(run: Run, clues: Clues, flag: str | None, ranks: int | None, notes: list[str]) -> str:
     """Return the collective: the one the log names, or else the flag's, or else the only one that fits."""
     if run.test:
         named = collective_of(run.test)
@@ -26,13 +24,14 @@ def settle_collective(
         if flag not in (None, named):
             raise InputError(f"--collective is {flag}, but the log says {named}. Leave the flag out.")
         return named
-    possible = [name for name in COLLECTIVES if _several(possible_ranks(name, evidence))]
-    likely = [name for name in possible if looks_like(name, evidence)]
+    possible = [name for name in COLLECTIVES if _allows_several(possible_ranks(name, clues))]
+    likely = [name for name in possible if looks_like(name, clues)]
     # Only on two ranks does all-reduce print the same bandwidths as send-recv.
-    told = _listed_ranks(run) or ranks
-    likely = [name for name in likely if told in possible_ranks(name, evidence)] or likely if told else likely
+    stated = _listed_ranks(run) or ranks
+    if stated:
+        likely = [name for name in likely if stated in possible_ranks(name, clues)] or likely
     if flag:
-        if flag not in possible or (likely and flag not in likely and evidence.reduces != _reduces(flag)):
+        if flag not in possible or (likely and flag not in likely and clues.reduces != _reduces(flag)):
             fit = f"those of {_either(likely or possible)}" if possible else "not its"
             raise InputError(f"--collective is {flag}, but the columns are {fit}. Check the flag.")
         if likely and flag not in likely:
@@ -47,55 +46,57 @@ def settle_collective(
     if _listed_ranks(run) == 1 and not possible:
         raise _one_rank()
     fit = f"fit {_either(likely or possible)}" if possible else "fit none"
-    raise UntoldError(f"the log does not name its collective, and its columns {fit}. Give --collective.")
+    raise MissingFlagError(f"the log does not name its collective, and its columns {fit}. Give --collective.")
 
 
-def settle_ranks(run: Run, possible: range, flag: int | None, notes: list[str]) -> int:
+def infer_ranks(run: Run, possible: range, flag: int | None, notes: list[str]) -> int:
     """Return the number of ranks, which must be among the `possible` ones if the columns allow any."""
     possible = possible or ANY_RANKS
     listed = _listed_ranks(run)
-    told = next((n for n in (listed, *run.rank_claims) if n and n in possible), None)
-    if told is None and len(possible) == 1:
-        told = possible[0]
+    stated = next((n for n in (listed, *run.rank_claims) if n and n in possible), None)
+    if stated is None and len(possible) == 1:
+        stated = possible[0]
         but = f", though its list of ranks shows {listed}" if listed else ""
-        notes.append(f"The log's columns tell that there were {told} ranks{but}.")
-    if told == 1:
+        notes.append(f"The log's columns tell that there were {stated} ranks{but}.")
+    if stated == 1:
         raise _one_rank()
-    if flag is not None and flag != told:
-        # A list of ranks may have lost its end, and only the columns would show it.
-        only_listed = told == listed and len(possible) > 1 and flag > (listed or 0)
-        if flag not in possible or not (told is None or only_listed):
-            shown = told or f"{possible[0]} to {possible[-1]}"
+    if flag is not None and flag != stated:
+        # The list of ranks may be truncated, so a larger --ranks is accepted if the columns allow it.
+        only_listed = stated == listed and len(possible) > 1 and flag > (listed or 0)
+        if flag not in possible or not (stated is None or only_listed):
+            shown = stated or f"{possible[0]} to {possible[-1]}"
             raise InputError(f"--ranks is {flag}, but the log shows {shown} ranks. Check the flag.")
-        if told:
-            notes.append(f"Read as {flag} ranks, as asked, though the log lists {told}.")
+        if stated:
+            notes.append(f"Read as {flag} ranks, as asked, though the log lists {stated}.")
         return flag
-    if told is None:
+    if stated is None:
         bounded = possible[-1] < ANY_RANKS[-1]
         span = f" (its columns allow {possible[0]} to {possible[-1]})" if bounded else ""
-        raise UntoldError(f"the log does not tell its number of ranks{span}. Give --ranks.")
-    return told
+        raise MissingFlagError(f"the log does not tell its number of ranks{span}. Give --ranks.")
+    return stated
 
 
-def settle_nodes(run: Run, ranks: int, flag: int | None, notes: list[str]) -> int | None:
+def infer_nodes(run: Run, ranks: int, flag: int | None, notes: list[str]) -> int | None:
     """Return the number of hosts: the flag's, or else the log's, or None if neither tells."""
     devices = _first_group(run)
     groups = len({device.group for device in run.devices.values()})
     if groups > 1:
         notes.append(f"The run was split into {groups} groups that ran at once; this is one of them.")
-    told = run.node_claim if run.node_claim and 0 < run.node_claim <= ranks else None
+    stated = run.node_claim if run.node_claim and 0 < run.node_claim <= ranks else None
     if len(devices) == ranks:
         # The same GPU twice means that containers on different hosts share a name.
         distinct = len(set(devices.values())) == ranks and all(device.host for device in devices.values())
-        told = len({device.host for device in devices.values()}) if distinct else told
-    elif told is None and groups == 1 and (told := _nodes_from_part(devices, ranks)) and flag is None:
-        notes.append(f"The list of ranks is shortened; the part shown implies {told} nodes.")
+        stated = len({device.host for device in devices.values()}) if distinct else stated
+    elif stated is None and groups == 1:
+        stated = _nodes_from_some_ranks(devices, ranks)
+        if stated and flag is None:
+            notes.append(f"The list of ranks is shortened; the part shown implies {stated} nodes.")
     if flag is None:
-        return told
+        return stated
     if flag > ranks:
         raise InputError(f"--nodes is {flag}, which is more than the log's {ranks} ranks. Check the flag.")
-    if told not in (None, flag):
-        notes.append(f"Read as {flag} nodes, as asked, though the log shows {told}.")
+    if stated not in (None, flag):
+        notes.append(f"Read as {flag} nodes, as asked, though the log shows {stated}.")
     return flag
 
 
@@ -117,8 +118,11 @@ def _listed_ranks(run: Run) -> int | None:
     return max(group) + 1 if group else None
 
 
-def _nodes_from_part(devices: dict[int, Device], ranks: int) -> int | None:
-    """Return the number of nodes if only one even layout in blocks agrees with the ranks that are listed."""
+def _nodes_from_some_ranks(devices: dict[int, Device], ranks: int) -> int | None:
+    """Infer the number of nodes from an incomplete list of ranks.
+
+    Return None unless exactly one layout, with equal blocks of consecutive ranks on each node, matches it.
+    """
     numbered = len({device.number for device in devices.values()}) > 1
     hosts = len({device.host for device in devices.values()})
 
@@ -131,7 +135,7 @@ def _nodes_from_part(devices: dict[int, Device], ranks: int) -> int | None:
     return ranks // layouts[0] if len(layouts) == 1 and max(devices) < ranks else None
 
 
-def _several(ranks: range) -> bool:
+def _allows_several(ranks: range) -> bool:
     return bool(ranks) and ranks[-1] > 1
 
 

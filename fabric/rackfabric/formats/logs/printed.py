@@ -1,4 +1,4 @@
-"""The table that nccl-tests and rccl-tests print, amid whatever launchers and libraries print around it."""
+"""Parse the table that nccl-tests and rccl-tests print, ignoring the output of launchers and libraries."""
 
 import re
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from pathlib import Path
 from rackfabric import limits, progress
 from rackfabric.errors import InputError
 from rackfabric.files.where import at_line
-from rackfabric.formats.logs.run import NUMBER, Device, Row, Run, collective_of, wrong_count
+from rackfabric.formats.logs.run import NUMBER, ONLY_IN_PLACE, Device, Row, Run, collective_of, wrong_count
 
 _COLOUR = re.compile(r"(?:\x1b|\\e|\\033|\\u001b|\^\[|\u241b)\[[0-9;?]{0,30}[A-Za-z]")
 # mpirun tags each write, and a row is written in three parts.
@@ -44,7 +44,7 @@ _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 
 @dataclass(frozen=True, slots=True)
-class _Started:
+class _PartialRow:
     """A row whose first columns have been printed, and whose results may follow some lines later."""
 
     line: int
@@ -84,7 +84,7 @@ def interleaved(where: str) -> InputError:
 
 
 class _Reader:
-    """Goes through a log line by line. Every pattern is searched for, so any prefix on a line is harmless."""
+    """Reads a log line by line. Patterns may match anywhere in a line, so prefixes on lines do no harm."""
 
     def __init__(self, path: str | Path) -> None:
         self.runs = [Run(1)]
@@ -92,10 +92,10 @@ class _Reader:
         self._line = 0
         self._seen: set[str] = set()  # The kinds of line that the current run has had.
         self._mentioned: set[str] = set()
-        self._started: _Started | None = None
+        self._started: _PartialRow | None = None
         self._unit_s = _SECONDS["us"]
         self._in_place_only = False
-        self._headers_owed = 0  # Earlier runs that began, and printed neither a header nor a failure.
+        self._headers_pending = 0  # Earlier runs that began, and printed neither a header nor a failure.
         self._table_left_open = False
 
     @property
@@ -128,13 +128,13 @@ class _Reader:
             self._mentioned.update(filter(None, map(collective_of, _PROGRAM.findall(line))))
 
     def _begin(self, kind: str, *later_kinds: str) -> None:
-        """Note a kind of line, which begins a new run if this run has had it or one that comes later."""
+        """Record a line of this `kind`. Start a new run if this one already has that or a later kind."""
         if self._seen & {kind, *later_kinds, "footer"}:
             self.drop_started_row()
             before, ended = self._run, "footer" in self._seen or self._run.stopped_at_line is not None
-            if kind in ("header", "row") and not ended and self._headers_owed:
+            if kind in ("header", "row") and not ended and self._headers_pending:
                 raise interleaved(at_line(self._path, self._line))
-            self._headers_owed = int(not ended and not before.columns and not before.rows)
+            self._headers_pending = int(not ended and not before.columns and not before.rows)
             self._table_left_open = kind != "header" and not ended and bool(before.columns)
             self.runs.append(Run(self._line))
             self._seen = set()
@@ -173,7 +173,7 @@ class _Reader:
             self._run.wrong_results = True
 
     def _overlapped(self) -> bool:
-        return bool(self._headers_owed or self._table_left_open)
+        return bool(self._headers_pending or self._table_left_open)
 
     def _device(self, match: re.Match[str]) -> None:
         rank = int(match[1])
@@ -197,25 +197,24 @@ class _Reader:
         if self._table_left_open and "header" not in self._seen:
             raise interleaved(at_line(self._path, self._line))
         if self._in_place_only and not self._run.rows:
-            self._run.notes.append("The log has only in-place times, so those are used.")
+            self._run.notes.append(ONLY_IN_PLACE)
         if not self._run.rows and self._mentioned:
             self._run.mentioned, self._mentioned = self._mentioned, set()
         self._seen.add("row")
-        self._started = _Started(self._line, int(start[1]), int(start[2]), start[3].lower(), _fields(rest))
+        self._started = _PartialRow(self._line, int(start[1]), int(start[2]), start[3].lower(), _fields(rest))
         self._finish_row(self._started)
 
-    def _continue_row(self, started: _Started, line: str) -> None:
+    def _continue_row(self, started: _PartialRow, line: str) -> None:
         results: list[str] = []
         for field in reversed(_fields(line)):
             if not (NUMBER.fullmatch(field) or field == "N/A"):
                 break
             results.insert(0, field)
         if len(results) >= 4:
-            self._finish_row(
-                replace(started, fields=started.fields + results[-8 if len(results) >= 8 else -4 :])
-            )
+            results = results[-8:] if len(results) >= 8 else results[-4:]
+            self._finish_row(replace(started, fields=started.fields + results))
 
-    def _finish_row(self, started: _Started) -> None:
+    def _finish_row(self, started: _PartialRow) -> None:
         row = _row(started, self._run.columns, self._unit_s)
         if row:
             self._run.rows.append(row)
@@ -229,12 +228,15 @@ class _Reader:
 
 
 def _test_name(program: str) -> str | None:
-    """Return the program's name, unless it was renamed to something that tells nothing."""
+    """Return the program's name, or None if it was renamed so that it no longer identifies a test."""
     return program if "_perf" in program.lower() or collective_of(program) else None
 
 
 def _before_debug(text: str, *, keep_field: bool = True) -> str:
-    """Return a line up to the debug message that broke into it, whose host name may touch the last field."""
+    """Return the part of a line before any debug message that interrupts it.
+
+    The message starts with a host name, which may be joined to the row's last field with no space between.
+    """
     debug = _DEBUG.search(text)
     if not debug:
         return text
@@ -247,7 +249,7 @@ def _fields(text: str) -> list[str]:
     return [field.replace(",", ".") for field in _before_debug(text[:1000]).split() if ":" not in field]
 
 
-def _row(started: _Started, columns: list[str], unit_s: float) -> Row | None:
+def _row(started: _PartialRow, columns: list[str], unit_s: float) -> Row | None:
     """Return the row of `[redop] [root] time algbw busbw wrong ...`, or None if it is not all there."""
     fields, redop, root = started.fields, "", None
     if fields and fields[0].isalpha():
@@ -264,9 +266,8 @@ def _row(started: _Started, columns: list[str], unit_s: float) -> Row | None:
     checks = [wrong_count(field) for field in fields[3:8:4]]
     if columns and not {"#wrong", "wrong"} & set(columns):
         # The old column is the largest rounding error, and the footer says whether it is too large.
-        checks = (
-            [None if check is None else 0.0 for check in checks] if {"error", "res"} & set(columns) else []
-        )
+        has_old_column = {"error", "res"} & set(columns)
+        checks = [None if check is None else 0.0 for check in checks] if has_old_column else []
     elif not columns and len(fields) in (6, 7):
         checks = []
     wrong, wrong_in_place = [*checks, None, None][:2]
@@ -291,5 +292,6 @@ def _starts_with_root(fields: list[str], columns: list[str]) -> bool:
         return False
     if columns and "root" not in columns:
         return fields[0] == "-1"
-    # A long time is a whole number too, but only two decimals follow it.
+    # A long time also prints as a whole number. But a time is followed by only two fields with decimals
+    # (algbw and busbw), whereas a root is followed by three.
     return int(fields[0]) <= 0 or len(fields) < 4 or "." not in fields[1] or "." in fields[3]

@@ -1,7 +1,7 @@
-"""The JSON of nccl-tests, and the JSON and CSV of rccl-tests.
+"""Parse the JSON of nccl-tests, and the JSON and CSV of rccl-tests.
 
-A JSON log holds the environment and the arguments of its process. Only named fields are taken from it, and
-no message quotes it.
+A JSON log includes its process's environment and arguments, which may be private. So only known fields are
+read from it, and no error message quotes it.
 """
 
 import json
@@ -19,7 +19,7 @@ from rackfabric.files.json import parse_json
 from rackfabric.files.table import find_header, fold_name
 from rackfabric.files.where import at_line, located
 from rackfabric.formats.logs.printed import parse_printed
-from rackfabric.formats.logs.run import NUMBER, Device, Row, Run, wrong_count
+from rackfabric.formats.logs.run import NUMBER, ONLY_IN_PLACE, Device, Row, Run, wrong_count
 from rackfabric.units import format_size
 
 _Record = Mapping[str, Any]
@@ -178,7 +178,7 @@ def _document_run(document: _Record, line: int) -> Run:
         wrong = wrong_count(_text(in_place, "nwrong"))
         run.rows.append(replace(row, wrong_in_place=wrong, has_in_place=bool(in_place and out_of_place)))
         if not out_of_place:
-            run.notes = ["The log has only in-place times, so those are used."]
+            run.notes = [ONLY_IN_PLACE]
     run.wrong_results = bool(wrong_count(_text(_folded(document.get("outofbounds")), "count")))
     return run
 
@@ -201,7 +201,7 @@ def _record_runs(records: list[tuple[int, _Record]], path: str | Path, notes: li
         if only_in_place or not is_in_place:
             runs[-1].rows.append(row)
     if runs:
-        runs[-1].notes += notes + ["The log has only in-place times, so those are used."] * only_in_place
+        runs[-1].notes += [*notes, ONLY_IN_PLACE] if only_in_place else notes
     return runs
 
 

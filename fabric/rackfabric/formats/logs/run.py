@@ -1,4 +1,4 @@
-"""One run of a benchmark as its log tells it, before anything is inferred."""
+"""One run of a benchmark as its log states it, before anything is inferred."""
 
 import re
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ COLLECTIVES = (
     "scatter",
     "send-recv",
 )
+ONLY_IN_PLACE = "The log has only in-place times, so those are used."
 _BY_LETTERS = {name.replace("-", ""): name for name in COLLECTIVES}
 NUMBER = re.compile(r"-?[0-9]{1,19}(?:\.[0-9]{0,20})?(?:e[-+]?[0-9]{1,2})?", re.IGNORECASE)
 
@@ -56,7 +57,7 @@ class Run:
     test: str | None = None  # The program's own name for itself.
     mentioned: set[str] = field(default_factory=set)  # Programs that the lines before the run name.
     devices: dict[int, Device] = field(default_factory=dict)
-    # What else the log says about the ranks, the likeliest first, and the nodes. Either may be wrong.
+    # Other counts of ranks (likeliest first) and of nodes that the log states. They may be wrong.
     rank_claims: list[int] = field(default_factory=list)
     node_claim: int | None = None
     columns: list[str] = field(default_factory=list)

@@ -60,7 +60,7 @@ def read_log(
         for rows in _split(run.rows, path) or [[]]:
             try:
                 sweeps += _sweep(run, rows, path, flags)
-            except identify.UntoldError as error:
+            except identify.MissingFlagError as error:
                 raise InputError(f"{at_line(path, rows[0].line)}: {error}") from None
             except InputError as error:
                 refused.append(InputError(f"{at_line(path, rows[0].line if rows else run.line)}: {error}"))
@@ -71,7 +71,7 @@ def read_log(
             f"{path}: there are no rows of results. Give the output of an nccl-tests or rccl-tests program, "
             "with its columns size, count, type, time, algbw and busbw, or its CSV or JSON."
         )
-    left_out = _few([f"Left out: {error}" for error in refused])
+    left_out = _truncate_notes([f"Left out: {error}" for error in refused])
     return [replace(sweeps[0], notes=(*sweeps[0].notes, *left_out)), *sweeps[1:]]
 
 
@@ -94,7 +94,8 @@ def _split(rows: list[Row], path: str | Path) -> list[list[Row]]:
         if row.size_bytes < before.size_bytes or kind(row) != kind(before):
             parts.append([])
         parts[-1].append(row)
-    # Repeats of a sweep start from one size. Runs that race each other keep falling back to a later one.
+    # Repeats of a sweep all start from the same size. If each part starts from a larger size than the one
+    # before, concurrent runs were writing to the same log.
     for first, second, third in zip(parts, parts[1:], parts[2:], strict=False):
         rising = first[0].size_bytes < second[0].size_bytes < third[0].size_bytes
         if rising and kind(first[0]) == kind(second[0]) == kind(third[0]):
@@ -110,14 +111,14 @@ def _sweep(run: Run, rows: list[Row], path: str | Path, flags: _Flags) -> list[S
     notes = list(run.notes)
     if run.stopped_at_line:
         notes.append(f"The run failed at line {run.stopped_at_line}; the rows before that are used.")
-    sound = _sound_rows(run, rows, notes)
-    evidence = columns.gather_evidence(sound, run.columns)
-    notes = _few(notes)
-    collective = identify.settle_collective(run, evidence, flags.collective, flags.ranks, notes)
-    ranks = identify.settle_ranks(run, columns.possible_ranks(collective, evidence), flags.ranks, notes)
-    nodes = identify.settle_nodes(run, ranks, flags.nodes, notes)
-    size_bytes = np.array([row.size_bytes for row in sound], dtype=np.float64)
-    time_s = np.array([row.time_s for row in sound])
+    valid = _valid_rows(run, rows, notes)
+    clues = columns.gather_clues(valid, run.columns)
+    notes = _truncate_notes(notes)
+    collective = identify.infer_collective(run, clues, flags.collective, flags.ranks, notes)
+    ranks = identify.infer_ranks(run, columns.possible_ranks(collective, clues), flags.ranks, notes)
+    nodes = identify.infer_nodes(run, ranks, flags.nodes, notes)
+    size_bytes = np.array([row.size_bytes for row in valid], dtype=np.float64)
+    time_s = np.array([row.time_s for row in valid])
     size_bytes.flags.writeable = time_s.flags.writeable = False
     name, source = identify.gpu_name(run), at_line(path, rows[0].line)
     return [Sweep(collective, ranks, nodes, name, size_bytes, time_s, source, tuple(notes))]
@@ -137,21 +138,22 @@ def _check_success(run: Run, rows: list[Row]) -> None:
         raise InputError("the run has no complete row of results. Did it hang, or was the log cut short?")
 
 
-def _sound_rows(run: Run, rows: list[Row], notes: list[str]) -> list[Row]:
+def _valid_rows(run: Run, rows: list[Row], notes: list[str]) -> list[Row]:
     if "cputime" in run.columns:
         raise InputError("the log gives the CPU's time, not the collective's. Run the test without -C 1.")
-    sound = [row for row in rows if columns.adds_up(row) and row.size_bytes <= limits.MAX_SIZE_BYTES]
-    damaged = sorted(set(rows) - set(sound), key=lambda row: row.line)
+    valid = [row for row in rows if columns.is_consistent(row) and row.size_bytes <= limits.MAX_SIZE_BYTES]
+    damaged = sorted(set(rows) - set(valid), key=lambda row: row.line)
     if not any(row.size_bytes for row in rows):
         raise InputError("every size is zero. Run the test with larger sizes, as with -b 1M -e 8G -f 2.")
-    if len(damaged) >= sum(row.size_bytes > 0 for row in sound):
+    if len(damaged) >= sum(row.size_bytes > 0 for row in valid):
         raise InputError("algbw is not the size over the time. Are the columns in bytes, us and GB/s?")
     notes += [
         f"The row at line {row.line} is left out: its algbw is not its size over its time." for row in damaged
     ]
-    return sound
+    return valid
 
 
-def _few(notes: list[str]) -> list[str]:
+def _truncate_notes(notes: list[str]) -> list[str]:
+    """Return at most `_MOST_NOTES` notes, followed by a count of the rest."""
     more = len(notes) - _MOST_NOTES
     return [*notes[:_MOST_NOTES], f"There are {more} more such notes."] if more > 0 else notes
