@@ -3,7 +3,6 @@ import pytest
 from rackfabric import limits
 from rackfabric.errors import InputError
 from rackfabric.files.table import read_table
-from rackfabric.units import parse_rate
 
 COLUMNS = {"part_name": ("part", "item"), "time_us": (), "bytes": ("size",)}
 
@@ -34,11 +33,6 @@ def test_three_decimals_read_where_another_cell_shows_the_decimal_mark(saved):
     assert read(saved("part;time_us\na;1,250\nb;7,5\n"))[1] == [1.25, 7.5]
     assert read(saved("part;time_us\na;1.250\nb;7.5\n"))[1] == [1.25, 7.5]
     assert read(saved("part;time_us;bytes\na;1,250;0,5\n"))[1] == [1.25]
-
-
-def test_a_column_may_be_read_by_any_parser(saved):
-    table = read_table(saved("rate\n8 Gb/s\n"), {"rate": ()})
-    assert table.parsed("rate", parse_rate).tolist() == [1e9]
 
 
 @pytest.mark.parametrize(

@@ -22,11 +22,12 @@ from rackfabric.units import quoted
 _SEPARATORS = "\t;|, "  # In order of preference: commas and spaces also turn up inside cells.
 _HEAD_LINES = 200
 _END = "\x01"
-# A comment, but not a spreadsheet's #N/A or #REF!; or Markdown's fence or rule.
+# Lines to skip: comments (but not a spreadsheet's #N/A or #REF!), and Markdown fences and rules.
 _NOT_DATA = re.compile(
     r'^[ \t]*+(?:"?#(?!N/A|[A-Z/0]+[!?]).*|```\w*|[|:+ ]*+[-=]{3}[-=|:+ \t]*+)$', re.MULTILINE
 )
-_EITHER = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}(?![\d.,eE])") for mark in ".,"}
+# Numbers such as 1,250, in which the mark could be a decimal mark or a thousands separator.
+_AMBIGUOUS = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}(?![\d.,eE])") for mark in ".,"}
 _PROVES_DECIMAL = {
     mark: re.compile(
         rf"^[-+]?(?:\d++[{mark}](?:\d\d?|\d{{4,}}+|\d++[eE][-+]?\d++)|(?:0|\d{{4,}}+)[{mark}]\d++"
@@ -101,7 +102,7 @@ def split_grid(text: str, path: str | Path, separator: str, start: int = 0) -> G
     reader = csv.reader(io.StringIO(f"{body}\n{_END}"), delimiter=separator, skipinitialspace=True)
     cells: list[str] = []
     widths, lines, done = [], [], 0
-    with suppress(csv.Error):  # An open quote that outgrows a cell, which is reported below.
+    with suppress(csv.Error):  # An unclosed quote overflows the cell size limit. It is reported below.
         for row in reader:
             if "".join(row).strip():
                 cells += row
@@ -122,7 +123,7 @@ def read_numbers(
 ) -> Floats:
     """Return `parse` of each cell, where `parse` is `parse_number` or `parse_size`."""
     joined = "\n".join(cells)
-    mark = _decimal_mark(joined) or _needed_decimal_mark(joined, grid)
+    mark = _decimal_mark(joined) or _table_decimal_mark(joined, grid)
     doubtful = "." in joined and (mark == "," or (grid.separator == ";" and not mark))
     if not doubtful:
         with suppress(ValueError):
@@ -135,20 +136,14 @@ def read_numbers(
             if len(values) == len(cells):
                 return values + 0.0
 
-    def parse_cell(cell: str) -> float:
-        if len(cell) < 16 and cell.isascii() and cell.isdigit():
-            return float(cell)  # So that one odd cell does not slow a million plain ones.
-        return parse(_settled(cell, mark, grid.separator))
-
-    return read_each(cells, parse_cell, where)
-
-
-def read_each(cells: Sequence[str], parse: Callable[[str], float], where: Callable[[int], str]) -> Floats:
-    """Return `parse` of each cell, calling it once for each distinct text."""
+    # Otherwise parse each distinct cell once.
     known = dict.fromkeys(cells, 0.0)
     for done, cell in enumerate(known, start=1):
         try:
-            known[cell] = parse(cell)
+            if len(cell) < 16 and cell.isascii() and cell.isdigit():
+                known[cell] = float(cell)  # This keeps one odd cell from slowing a million plain ones.
+            else:
+                known[cell] = parse(_disambiguate(cell, mark, grid.separator))
         except InputError as error:
             with located(where(cells.index(cell))):
                 raise error if cell else InputError("the cell is empty. Fill it in.") from None
@@ -158,24 +153,24 @@ def read_each(cells: Sequence[str], parse: Callable[[str], float], where: Callab
 
 
 def _decimal_mark(joined: str) -> str | None:
-    """Return the decimal mark that some of the cells prove and none contradicts."""
+    """Return "." or "," if some cells can only be read with that decimal mark, and none needs the other."""
     if "," not in joined and "." not in joined:
         return "."
     proven = [mark for mark, proof in _PROVES_DECIMAL.items() if proof.search(joined)]
     return proven[0] if len(proven) == 1 else None
 
 
-def _needed_decimal_mark(joined: str, grid: Grid) -> str | None:
-    """Ask the rest of the table, where a column such as 1,250 and 2,500 cannot tell by itself."""
+def _table_decimal_mark(joined: str, grid: Grid) -> str | None:
+    """Find the decimal mark from the whole table, for an ambiguous column such as 1,250 and 2,500."""
     if "," not in joined and grid.separator != ";":
         return None
     return _decimal_mark("\n".join(grid.cells[:100_000]) + "\n,")
 
 
-def _settled(cell: str, mark: str | None, separator: str) -> str:
+def _disambiguate(cell: str, mark: str | None, separator: str) -> str:
     """Return the cell with a 1,000 or 1.000 rewritten to what it means in this table."""
-    for sign, either in _EITHER.items():
-        if either.match(cell):
+    for sign, ambiguous in _AMBIGUOUS.items():
+        if ambiguous.match(cell):
             if mark:
                 return cell.replace(sign, "" if sign != mark else ".", 1)
             if sign == "." and separator == ";":

@@ -25,7 +25,7 @@ def read_flows(path: str | Path, ranks: int) -> tuple[Ints, Ints, Floats]:
     """
     text = read_text(path)
     header = find_header(text, path, _COLUMNS)
-    if header is not None and _heads_a_list(header):
+    if header is not None and _is_flow_list_header(header):
         table = parse_table(text, path, header, _COLUMNS)
         src, dst, size_bytes = _ranks(table, "src", ranks), _ranks(table, "dst", ranks), table.sizes("bytes")
     else:
@@ -35,13 +35,15 @@ def read_flows(path: str | Path, ranks: int) -> tuple[Ints, Ints, Floats]:
     return src, dst, size_bytes
 
 
-def _heads_a_list(header: Header) -> bool:
-    """Tell a header from the corner of a matrix, and from a title such as "Bytes from row to column"."""
+def _is_flow_list_header(header: Header) -> bool:
+    """Return whether this line is the header of a list of flows.
+
+    It might instead be the corner of a matrix, or a title such as "Bytes from row to column".
+    """
     places = header.places
     if header.separator == " ":
-        return (
-            places.keys() >= {"src", "dst"} and abs(places["src"] - places["dst"]) == 1 and "bytes" in places
-        )
+        has_all = places.keys() >= {"src", "dst", "bytes"}
+        return has_all and abs(places["src"] - places["dst"]) == 1
     return len(places) > 1
 
 

@@ -49,7 +49,7 @@ def _is_amount(cell: str) -> bool:
 
 
 def _holds_amounts(row: list[str]) -> bool:
-    """Tell a row of the matrix, which may have a label and a slip or two, from a title."""
+    """Return whether a row is data rather than a title. A data row may have a label and a few bad cells."""
     filled = [cell for cell in row if cell not in ("", "-")]
     return len(row) > 1 and 0 < len(filled) <= 2 * sum(map(_is_amount, filled))
 
@@ -68,7 +68,7 @@ def _separator(text: str) -> str:
 
 
 def _block(grid: cells.Grid) -> tuple[Ints, NDArray[Any]]:
-    """Return the rows from the labels or the first amounts on, and their cells without empty columns."""
+    """Find the matrix in the grid. Return its row indices and cells, with labels but no empty columns."""
     widths = np.diff(grid.starts)
     starts = (row for row in range(min(len(grid), 200)) if _holds_amounts(grid.row(row)[:200]))
     first = next((row for row in starts if 2 * widths[row] > widths[-1]), None)
@@ -101,9 +101,8 @@ def _block(grid: cells.Grid) -> tuple[Ints, NDArray[Any]]:
 
 
 def _is_label_row(row: list[str], below: list[str], rows_below: int) -> bool:
-    return (
-        sum(map(bool, row)) in (rows_below, rows_below + 1) and len(row) >= len(below) - 1 and rows_below > 1
-    )
+    labels = sum(map(bool, row))
+    return labels in (rows_below, rows_below + 1) and len(row) >= len(below) - 1 and rows_below > 1
 
 
 def _has_labels(block: NDArray[Any], grid: cells.Grid, rows: Ints, ranks: int) -> tuple[int, int]:
@@ -165,7 +164,6 @@ def _label_ranks(
             f"{grid.where(rows[0])}: the rows and the columns must each name every rank once. {_FORMS}"
         )
     if max(senders) >= ranks:
-        raise out_of_range(
-            grid.where(rows[top + int(np.argmax(senders)) if left else 0]), max(senders), ranks
-        )
+        row = top + int(np.argmax(senders)) if left else 0
+        raise out_of_range(grid.where(rows[row]), max(senders), ranks)
     return np.array(senders), np.array(receivers)

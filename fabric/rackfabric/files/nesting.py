@@ -31,7 +31,7 @@ def check_brackets(text: str) -> None:
 
 
 def check_nesting(data: Any) -> None:
-    """Refuse parsed data past the limit, so that code which walks it may recurse."""
+    """Raise if parsed data is nested past the limit, so that later code can safely recurse over it."""
     level = [data] if isinstance(data, dict | list) else []
     for _ in range(limits.MAX_NESTING):
         children = (item.values() if isinstance(item, dict) else item for item in level)

@@ -30,7 +30,7 @@ class Header:
     cells: list[str]
     places: dict[str, int]
     size_units: dict[str, str]
-    doubled: dict[str, list[str]]  # Columns that two cells name equally well.
+    ambiguous: dict[str, list[str]]  # Columns that two cells name equally well.
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,6 @@ class Table:
         with_unit = [cell + unit if cell[-1:].isdigit() else cell for cell in self.text(name)]
         return self._read(name, parse_size, empty, with_unit)
 
-    def parsed(self, name: str, parse: Callable[[str], float]) -> Floats:
-        """Return `parse` of each cell of a column, such as `units.parse_rate`."""
-        return cells.read_each(self.text(name), parse, partial(self.where, name=name))
-
     def _read(
         self, name: str, parse: Callable[[str], float], empty: float | None, texts: list[str] | None = None
     ) -> Floats:
@@ -128,11 +124,12 @@ def parse_table(
     if header is None:
         problem = "no header names the columns" if text.strip() else "the file is empty"
         raise InputError(f"{path}: {problem}. It needs the columns {', '.join(needed)}.")
-    with located(_where(text, path, header)):
+    with located(at_line(path, text.count("\n", 0, header.end) + 1)):
         missing = [name for name in needed if name not in header.places]
         if missing:
             raise InputError(f"the header lacks {', '.join(missing)}. It needs {', '.join(needed)}.")
-        for name, both in header.doubled.items():
+        if header.ambiguous:
+            name, both = next(iter(header.ambiguous.items()))
             raise InputError(f"{' and '.join(map(quoted, both[:2]))} may both be '{name}'. Rename one.")
     grid = cells.split_grid(text, path, header.separator, header.end)
     repeated = np.ones(len(grid), dtype=np.bool_)  # Files that were joined repeat their header.
@@ -149,10 +146,6 @@ def fold_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def _where(text: str, path: str | Path, header: Header) -> str:
-    return at_line(path, text.count("\n", 0, header.end) + 1)
-
-
 def _header(row: list[str], separator: str, end: int, names: Mapping[str, str]) -> Header:
     row = row[1:] if separator == " " and row[:1] == ["#"] else row
     matches: dict[str, list[tuple[bool, int, str]]] = {}
@@ -161,9 +154,8 @@ def _header(row: list[str], separator: str, end: int, names: Mapping[str, str]) 
         spelled = fold_name(with_unit[1] if with_unit else cell)
         if spelled in names:
             is_alias = spelled != fold_name(names[spelled])
-            matches.setdefault(names[spelled], []).append(
-                (is_alias, place, with_unit[2] if with_unit else "b")
-            )
+            unit = with_unit[2] if with_unit else "b"
+            matches.setdefault(names[spelled], []).append((is_alias, place, unit))
     header = Header(separator, end, row, {}, {}, {})
     for name, rivals in matches.items():
         is_alias, header.places[name], unit = min(rivals)
@@ -171,12 +163,15 @@ def _header(row: list[str], separator: str, end: int, names: Mapping[str, str]) 
             # Headers are often all in small letters, and no table counts sizes in bits.
             header.size_units[name] = unit.upper() if unit.islower() else unit
         if len(equals := [row[place] for alias, place, _ in rivals if alias == is_alias]) > 1:
-            header.doubled[name] = equals
+            header.ambiguous[name] = equals
     return header
 
 
 def _check_widths(grid: cells.Grid, header: Header) -> None:
-    """Refuse cells to the right of the header: a comma in an unquoted number would shift a row unseen."""
+    """Raise if a row has more cells than the header, as when an unquoted number contains a comma.
+
+    Otherwise the later cells of that row would silently be read as the wrong columns.
+    """
     named = max(place for place, cell in enumerate(header.cells) if cell) + 1
     row, extra = expand(np.maximum(np.diff(grid.starts) - named, 0))
     found = grid.cells[grid.starts[row] + named + extra]

@@ -10,13 +10,13 @@ from rackfabric.files.where import located
 from rackfabric.units import format_size
 
 # UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_PACKED = {
+_BINARY_FORMATS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV",
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
@@ -29,13 +29,14 @@ _SAMPLE_BYTES = 4096
 
 
 def read_text(path: str | Path, max_bytes: int = limits.MAX_FILE_BYTES, *, drop_zeros: bool = False) -> str:
-    """Return the text of a file or a pipe, with no byte order mark and with every line ending a newline.
+    """Return the text of a file or a pipe, without byte order marks and with Unix line endings.
 
-    Zero bytes mark a file as binary, unless `drop_zeros` is set: writers that share a log leave runs of them.
+    A file with NUL bytes is refused as binary, unless `drop_zeros` is set. That option is for logs, where
+    several processes writing at once can leave runs of NULs.
     """
     with located(path):
         text = _decode(_read_bytes(Path(path), max_bytes), drop_zeros)
-    # Marks also turn up inside files that were joined, and old Windows tools end a file with Ctrl-Z.
+    # Byte order marks also occur inside concatenated files, and old Windows tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").removesuffix("\x1a")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
@@ -64,7 +65,7 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
 
 
 def _decode(data: bytes, drop_zeros: bool) -> str:
-    for magic, kind in _PACKED.items():
+    for magic, kind in _BINARY_FORMATS.items():
         if data.startswith(magic):
             raise InputError(f"this is not a text file but {kind}.")
     wide = _wide_encoding(data)
@@ -77,7 +78,7 @@ def _decode(data: bytes, drop_zeros: bool) -> str:
 
 
 def _wide_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
             return encoding
     # Mostly ASCII text in UTF-16 has a zero in every other byte.

@@ -1,4 +1,4 @@
-"""Saying where in the input an error lies."""
+"""Add the location in the input to error messages."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from rackfabric.errors import InputError
 
 @contextmanager
 def located(where: object) -> Iterator[None]:
-    """Put `where: ` before the message of any InputError raised in the block, unless it starts so."""
+    """Prefix `where: ` to the message of any InputError raised in the block, unless it is already there."""
     try:
         yield
     except InputError as error:

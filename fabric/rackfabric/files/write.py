@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and results as JSON and CSV text."""
+"""Write files atomically, and format results as JSON and CSV."""
 
 import csv
 import io
@@ -19,7 +19,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
-    """Yield a path with the same suffix to write to. It replaces `path` if the block ends well."""
+    """Yield a temporary path with the same suffix, which replaces `path` if the block does not raise."""
     if "\0" in str(path):
         raise InputError(f"{str(path)!r} cannot be the name of a file.")
     try:
@@ -75,7 +75,7 @@ def _builtin(value: Any) -> Any:
 
 
 def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:
-    """Return the rows as CSV, under a header of all their keys. A spreadsheet runs none of its cells."""
+    """Return the rows as CSV, under a header of all their keys. Text that looks like a formula is escaped."""
     listed = list(rows)
     columns = list(dict.fromkeys(key for row in listed for key in row))
     out = io.StringIO()
