@@ -57,7 +57,7 @@ def inlined(function: Function) -> Function:
 
 
 class _CompileProgress(event.Listener):  # type: ignore[misc]
-    """Breaks the silence of a first run, which compiles for several seconds."""
+    """Reports progress during a first run, which spends several seconds compiling."""
 
     def on_start(self, compiling: Any) -> None:
         function = compiling.data["dispatcher"].py_func

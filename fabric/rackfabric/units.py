@@ -1,4 +1,4 @@
-"""Quantities as people write them, and back. Inside rackfabric there are only bytes, seconds and metres."""
+"""Parse and format quantities with units. Inside rackfabric there are only bytes, seconds and metres."""
 
 import math
 import re
@@ -56,7 +56,7 @@ def quoted(value: object) -> str:
     return repr(text) if isinstance(value, str) else text
 
 
-def _digits(written: str, whole: object) -> Decimal | None:
+def _parse_decimal(written: str, whole: object) -> Decimal | None:
     """Return the number written with a decimal point or comma, and perhaps in groups of thousands."""
     body, _, exponent = written.lower().lstrip("+-").partition("e")
     grouped = None if _PLAIN.fullmatch(body) else _GROUPED.fullmatch(body)
@@ -79,7 +79,7 @@ def _split(value: object, what: str, example: str, *, signed: bool = False) -> t
     if isinstance(value, str) and len(value.strip()) <= _LONGEST_QUANTITY:
         match = _QUANTITY.fullmatch(" ".join(value.replace("\u2212", "-").replace("\u2019", "'").split()))
         if match:
-            number, unit = _digits(match[1], value), match[2].replace(" ", "")
+            number, unit = _parse_decimal(match[1], value), match[2].replace(" ", "")
     elif isinstance(value, Integral) and not isinstance(value, bool):
         number = Decimal(max(-(10**99), min(int(value), 10**99)))
     elif isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value):
@@ -91,7 +91,7 @@ def _split(value: object, what: str, example: str, *, signed: bool = False) -> t
     return number, unit
 
 
-def _within(amount: Decimal, value: object, what: str, most: float = limits.MAX_QUANTITY) -> float:
+def _in_range(amount: Decimal, value: object, what: str, most: float = limits.MAX_QUANTITY) -> float:
     result = float(amount) + 0.0  # Adding zero turns -0.0 into 0.0.
     if abs(result) > most:
         raise InputError(f"{quoted(value)} is too large for a {what}: the limit is {most:g} in base units.")
@@ -100,14 +100,14 @@ def _within(amount: Decimal, value: object, what: str, most: float = limits.MAX_
     return result
 
 
-def _measure(value: object, what: str, units: _Units, example: str) -> float:
+def _parse_with_unit(value: object, what: str, units: _Units, example: str) -> float:
     number, unit = _split(value, what, example)
     if not unit and not number:
         return 0.0
     if unit.casefold() not in units:
         problem = "has an unknown unit" if unit else "has no unit"
         raise InputError(f"the {what} {quoted(value)} {problem}. Write it like {example}.")
-    return _within(number * units[unit.casefold()], value, what)
+    return _in_range(number * units[unit.casefold()], value, what)
 
 
 def parse_number(value: object) -> float:
@@ -115,7 +115,7 @@ def parse_number(value: object) -> float:
     number, unit = _split(value, "number", "7.2", signed=True)
     if unit:
         raise InputError(f"{quoted(value)} is not a number. Write it like 7.2, with no unit.")
-    return _within(number, value, "number")
+    return _in_range(number, value, "number")
 
 
 def parse_size(value: object) -> float:
@@ -134,7 +134,7 @@ def parse_size(value: object) -> float:
     if prefix == "e" and not noun:  # More likely a number cut short in its exponent than exbibytes.
         raise InputError(f"{quoted(value)} is not a size. Write it like {example}.")
     factor = _PREFIXES[prefix] if noun or len(prefix) != 1 else _BINARY[prefix + "i"]
-    return _within(number * factor, value, "size", limits.MAX_SIZE_BYTES)
+    return _in_range(number * factor, value, "size", limits.MAX_SIZE_BYTES)
 
 
 def parse_rate(value: object) -> float:
@@ -146,7 +146,7 @@ def parse_rate(value: object) -> float:
         problem = "has an unknown unit" if unit else "has no unit"
         raise InputError(f"the rate {quoted(value)} {problem}. Write it like {example}.")
     prefix, noun, per = match.groups()
-    # Text in a single letter case has lost the difference between b and B. Only "gbps" is bits by custom.
+    # A unit in all capitals or all lower case may not mean its b or B. By convention, "gbps" is bits.
     caseless = len(noun) == 1 and (unit.isupper() or (unit.islower() and per != "ps"))
     if not noun or not per or caseless:
         stem = f"{number:f} {prefix.capitalize()}"
@@ -157,22 +157,22 @@ def parse_rate(value: object) -> float:
     if not number:
         raise InputError(f"a rate must be above zero, but this one is {quoted(value)}.")
     bits = noun == "b" or noun.lower().startswith("bit")
-    return _within(number * _PREFIXES[prefix.lower()] / (8 if bits else 1), value, "rate")
+    return _in_range(number * _PREFIXES[prefix.lower()] / (8 if bits else 1), value, "rate")
 
 
 def parse_time(value: object) -> float:
     """Return seconds. Only zero needs no unit, and a year is 365 days."""
-    return _measure(value, "time", _TIMES, "'5 ms' (ns, us, ms, s, min, h, d or y)")
+    return _parse_with_unit(value, "time", _TIMES, "'5 ms' (ns, us, ms, s, min, h, d or y)")
 
 
 def parse_length(value: object) -> float:
     """Return metres."""
-    return _measure(value, "length", _LENGTHS, "'30 m' (mm, cm, m, km or ft)")
+    return _parse_with_unit(value, "length", _LENGTHS, "'30 m' (mm, cm, m, km or ft)")
 
 
 def parse_flops(value: object) -> float:
     """Return floating-point operations a second, above zero."""
-    flops = _measure(value, "compute rate", _FLOPS, "'5.03 PFLOP/s' or '312 TFLOP/s'")
+    flops = _parse_with_unit(value, "compute rate", _FLOPS, "'5.03 PFLOP/s' or '312 TFLOP/s'")
     if not flops:
         raise InputError(f"a compute rate must be above zero, but this one is {quoted(value)}.")
     return flops
@@ -182,7 +182,7 @@ def parse_power(value: object) -> float:
     """Return watts."""
     if isinstance(value, str) and value.rstrip().endswith("mW"):
         raise InputError(f"{quoted(value)} is ambiguous: milliwatts or megawatts? Write it in W or MW.")
-    return _measure(value, "power", _POWERS, "'15 W' (W, kW, MW or GW)")
+    return _parse_with_unit(value, "power", _POWERS, "'15 W' (W, kW, MW or GW)")
 
 
 def parse_ratio(value: object) -> float:
@@ -191,7 +191,7 @@ def parse_ratio(value: object) -> float:
     (top, top_unit), (bottom, bottom_unit) = (_split(side, "ratio", "'4:1' or 4") for side in sides)
     if top_unit or bottom_unit or not top or not bottom:
         raise InputError(f"{quoted(value)} is not a ratio of numbers above zero. Write it like '4:1' or 4.")
-    return _within(top / bottom, value, "ratio")
+    return _in_range(top / bottom, value, "ratio")
 
 
 def parse_share(value: object) -> float:
@@ -200,7 +200,7 @@ def parse_share(value: object) -> float:
     share = number / 100 if unit == "%" else number
     if unit not in ("", "%") or share > 1:
         raise InputError(f"{quoted(value)} is not a share from 0 to 1. Write it like '0.5%' or 0.005.")
-    return _within(share, value, "share")
+    return _in_range(share, value, "share")
 
 
 def parse_sizes(value: object) -> list[float]:

@@ -1,6 +1,6 @@
-"""The bill of materials: the parts that a wiring holds, then what they cost and draw.
+"""The bill of materials: count the parts of a cluster, then work out their cost and power.
 
-Counting and pricing are apart, so that a study can be priced anew without running a case again.
+Counting is separate from pricing, so that a study can be repriced without running any case again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,10 @@ from rackfabric.topology.wiring import TIERS
 
 @dataclass(frozen=True)
 class Inventory:
-    """What is bought, working or not. Ports and cables are whole: a NIC split in four still has one."""
+    """The parts to buy, including any that have failed.
+
+    Ports and cables are physical ones: a NIC broken out into four lanes still has one port and one cable.
+    """
 
     topology: str
     gpus: int
@@ -122,7 +125,7 @@ def _network(parts: Inventory, prices: Prices) -> Iterator[Item]:
     optics = 0
     for tier, count in parts.cables.items():
         length_m = parts.cable_m[tier]
-        # A length of 0 is one that the topology does not give, and is not taken as within copper's reach.
+        # A length of 0 means that the topology gives none. Such a cable is priced as fibre.
         if prices.copper and 0 < length_m <= prices.copper.reach:
             yield _item(f"{tier} copper cables, {length_m:g} m", "cable", count, prices.copper)
         else:

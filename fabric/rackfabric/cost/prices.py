@@ -16,8 +16,8 @@ from rackfabric.units import parse_number, quoted
 
 SHIPPED_PRICES = Path(__file__).with_name("data") / "prices.toml"
 _MULTIPLES = {"k": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "billion": 1e9}
-_SIGNS = {"USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "CNY": "¥"}
-_SUMS = ("price", "per_metre", "budget", "total_budget")
+_SYMBOLS = {"USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "CNY": "¥"}
+_MONEY_KEYS = ("price", "per_metre", "budget", "total_budget")
 
 
 def parse_amount(value: object) -> float:
@@ -34,18 +34,18 @@ def parse_amount(value: object) -> float:
 
 
 def check_currency(given: object, currency: str) -> None:
-    """Refuse a sum, anywhere in a checked table, whose sign is that of another currency."""
+    """Raise if an amount of money anywhere in `given` has the symbol of a different currency."""
     if isinstance(given, Mapping):
         for key, value in given.items():
-            if fold_key(key) in _SUMS or not isinstance(value, str):
+            if fold_key(key) in _MONEY_KEYS or not isinstance(value, str):
                 with located(key):
                     check_currency(value, currency)
     elif isinstance(given, list | tuple):
         for item in given:
             check_currency(item, currency)
     elif isinstance(given, str):
-        own = _SIGNS.get(currency.upper(), currency)
-        if own in _SIGNS.values() and set(given) & (set(_SIGNS.values()) - {own}):
+        own = _SYMBOLS.get(currency.upper(), currency)
+        if own in _SYMBOLS.values() and set(given) & (set(_SYMBOLS.values()) - {own}):
             raise InputError(
                 f"{quoted(given)} is not in {currency}, as the prices are. Convert it, or set `currency` at "
                 "the top of the prices file."

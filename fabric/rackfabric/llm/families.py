@@ -1,4 +1,4 @@
-"""The known families of Hugging Face config.json. The file is data: `auto_map` is never read."""
+"""Read a Hugging Face config.json of a known model family. No code is run: `auto_map` is ignored."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -49,7 +49,7 @@ class _Config:
         return each
 
 
-def _rotary(config: _Config, name: str) -> ModelShape:
+def _llama_like(config: _Config, name: str) -> ModelShape:
     """Return what Llama and its descendants have in common."""
     heads = config.count("num_attention_heads")
     if "num_key_value_heads" in config.values:
@@ -68,13 +68,13 @@ def _rotary(config: _Config, name: str) -> ModelShape:
         tied=config.flag("tie_word_embeddings"),
     )
     biases = sum(matrix.outputs for matrix in shape.attention_matrices())
-    return replace(shape, attention_extras=round(biases) * config.flag("attention_bias"))
+    return replace(shape, attention_extras=round(biases) if config.flag("attention_bias") else 0)
 
 
 def _llama(config: _Config, name: str) -> ModelShape:
-    shape = _rotary(config, name)
+    shape = _llama_like(config, name)
     biases = 2 * shape.feed_forward + shape.hidden
-    return replace(shape, feed_forward_extras=biases * config.flag("mlp_bias"))
+    return replace(shape, feed_forward_extras=biases if config.flag("mlp_bias") else 0)
 
 
 def _experts(config: _Config, count_key: str, width_key: str, layers: set[int]) -> Experts:
@@ -84,7 +84,7 @@ def _experts(config: _Config, count_key: str, width_key: str, layers: set[int]) 
 
 
 def _mixtral(config: _Config, name: str) -> ModelShape:
-    shape = _rotary(config, name)
+    shape = _llama_like(config, name)
     experts = _experts(config, "num_local_experts", "intermediate_size", set(range(shape.layers)))
     return replace(shape, experts=experts, window=config.count("sliding_window", 0) or None)
 
@@ -100,18 +100,18 @@ def _qwen_experts(config: _Config, layers: int) -> Experts:
 
 
 def _qwen2_moe(config: _Config, name: str) -> ModelShape:
-    shape = _rotary(config, name)
+    shape = _llama_like(config, name)
     experts = replace(
         _qwen_experts(config, shape.layers),
         shared_width=config.count("shared_expert_intermediate_size", least=0),
         extra_parameters=shape.hidden,
     )
-    biases = round(shape.attention_matrices()[0].outputs) * config.flag("qkv_bias", True)
+    biases = round(shape.attention_matrices()[0].outputs) if config.flag("qkv_bias", True) else 0
     return replace(shape, experts=experts, attention_extras=biases)
 
 
 def _qwen3_moe(config: _Config, name: str) -> ModelShape:
-    shape = _rotary(config, name)
+    shape = _llama_like(config, name)
     extras = shape.attention_extras + 2 * shape.key_width  # norms on queries and keys
     return replace(shape, experts=_qwen_experts(config, shape.layers), attention_extras=extras)
 
@@ -138,10 +138,8 @@ def _deepseek_experts(config: _Config, layers: int) -> Experts:
 
 
 def _deepseek_v3(config: _Config, name: str) -> ModelShape:
-    layers, heads = (
-        config.count("num_hidden_layers", most=limits.MAX_MODEL_LAYERS),
-        config.count("num_attention_heads"),
-    )
+    layers = config.count("num_hidden_layers", most=limits.MAX_MODEL_LAYERS)
+    heads = config.count("num_attention_heads")
     latent = Latent(
         config.count("q_lora_rank", 0), config.count("kv_lora_rank"), config.count("qk_rope_head_dim")
     )
@@ -218,7 +216,7 @@ def _family(config: _Config) -> str:
     try:
         return choose("model_type", family, _FAMILIES)
     except InputError:
-        # No "did you mean": relabelling a model as a near-namesake would give wrong counts.
+        # No "did you mean": relabelling a model as a similarly named family would give wrong counts.
         raise InputError(
             f"model_type {family[:40]!r} is not a family whose layers rackfabric knows. Use one of: {known}."
         ) from None

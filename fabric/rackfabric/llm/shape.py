@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Matrix(NamedTuple):
-    """One GPU's part of a weight matrix. Tensor parallelism leaves it `whole` if it is too narrow to cut."""
+    """One GPU's shard of a weight matrix. It is `whole` if too narrow for tensor parallelism to split."""
 
     inputs: float
     outputs: float
@@ -18,7 +18,10 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class Latent:
-    """DeepSeek's attention, which caches one short vector a token. `query_rank` 0 means no compression."""
+    """DeepSeek's multi-head latent attention (MLA), which caches one short vector per token.
+
+    A `query_rank` of 0 means that queries are not compressed.
+    """
 
     query_rank: int
     kv_rank: int
@@ -91,11 +94,12 @@ class ModelShape:
         ]
 
     def feed_forward_matrices(self, width: int, tp: int = 1) -> list[Matrix]:
-        """Return the way up and the way down of a feed-forward block or an expert."""
-        return [Matrix(self.hidden, (1 + self.gated) * width / tp), Matrix(width / tp, self.hidden)]
+        """Return the up and down projections of a feed-forward block or an expert."""
+        up_width = 2 * width if self.gated else width
+        return [Matrix(self.hidden, up_width / tp), Matrix(width / tp, self.hidden)]
 
     def cached_values(self, tp: int = 1) -> float:
-        """Return the numbers that one of `tp` GPUs caches for a token in a layer."""
+        """Return how many KV cache values one of `tp` GPUs holds per token and layer."""
         if self.latent is not None:
             return self.latent.kv_rank + self.latent.rope_width  # every head needs all of it
         return self.kv_heads_on(tp) * (self.key_width + self.value_width)
@@ -108,24 +112,21 @@ class ModelShape:
         """Return one GPU's part of a layer, routed experts aside."""
         common = _size(self.attention_matrices(tp)) + self.attention_extras + 2 * self._norm_parameters
         if not (sparse and self.experts):
-            return (
-                common + _size(self.feed_forward_matrices(self.feed_forward, tp)) + self.feed_forward_extras
-            )
+            dense = _size(self.feed_forward_matrices(self.feed_forward, tp))
+            return common + dense + self.feed_forward_extras
         router = self.hidden * self.experts.count + self.experts.extra_parameters
         return common + router + _size(self.feed_forward_matrices(self.experts.shared_width, tp))
 
     def end_parameters(self, first: bool, last: bool, tp: int = 1) -> float:
-        """Return what a GPU holds before the first layer, after the last, or both."""
-        tables = first + last - (first and last and self.tied)
-        return (
-            tables * self.vocabulary * self.hidden / tp
-            + first * self.positions * self.hidden
-            + last * self._norm_parameters
-        )
+        """Return a GPU's parameters outside the layers: embeddings if `first`, output head if `last`."""
+        tables = 1 if first and last and self.tied else first + last
+        positions = self.positions * self.hidden if first else 0
+        final_norm = self._norm_parameters if last else 0
+        return tables * self.vocabulary * self.hidden / tp + positions + final_norm
 
     @property
     def _norm_parameters(self) -> int:
-        return self.hidden * (1 + self.biased_norms)
+        return 2 * self.hidden if self.biased_norms else self.hidden
 
     def _parameters_with(self, experts: int) -> int:
         sparse = len(self.experts.layers) if self.experts else 0
@@ -149,8 +150,8 @@ class ModelShape:
         return min(tokens, self.window or tokens)
 
     def training_flops(self, sequence: int) -> float:
-        """Return a token's model FLOPs: 6 for each weight that it multiplies, and unmasked attention."""
-        looked_up = (self.positions + self.vocabulary * (not self.tied)) * self.hidden
+        """Return the model FLOPs per token: 6 per weight multiplied, plus attention without a causal mask."""
+        looked_up = (self.positions + (0 if self.tied else self.vocabulary)) * self.hidden
         scores = self.layers * self.heads * (self.key_width + self.value_width) * self.span(sequence)
         return 6.0 * (self.active_parameters - looked_up + scores)
 
