@@ -12,11 +12,11 @@ import numpy as np
 
 import rackfabric
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.simulation import simulate
-from rackfabric.jobs.tasks import Job
+from rackfabric.engine.simulation import run_jobs
+from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.llm import experts
 from rackfabric.llm.models import read_model
-from rackfabric.llm.passes import Script
+from rackfabric.llm.passes import TaskWriter
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,11 @@ def deepep_us(ranks):
     """Return one layer's dispatch and combine as `serve` runs them."""
     shape, gpus = read_model("deepseek-v3"), np.arange(ranks)
     routes = experts.direct_routes(shape.experts, gpus[None, :])
-    script = Script(Job("deepep", gpus))
-    script.play(
-        routes.beats(128 * experts.busiest_share(shape.experts, ranks, 128), shape.hidden, "fp8"), (), 0
-    )
-    [run] = simulate(Planner(rackfabric.load_cluster("h800", ranks // 8)), [script.job]).jobs
-    return [(task.end_s - task.start_s) * 1e6 for task in run.tasks]
+    writer, tokens = TaskWriter([gpus]), 128 * experts.busiest_share(shape.experts, ranks, 128)
+    writer.add(routes.operations(tokens, shape.hidden, "fp8"), (), 0)
+    planner = Planner(rackfabric.load_cluster("h800", ranks // 8))
+    [run] = run_jobs(planner, [PlacedJob("deepep", gpus, writer.tasks)]).jobs
+    return [task.time_s * 1e6 for task in run.tasks]
 
 
 def fit():

@@ -9,7 +9,7 @@ from pathlib import Path
 from rackfabric.files import shipped
 from rackfabric.files.write import write_bytes, write_text
 from rackfabric.present.folder import picture
-from rackfabric.present.whole import answer_to
+from rackfabric.present.run import answer_to
 from rackfabric.scenario.source import read_scenario
 
 GALLERY = Path(__file__).resolve().parent

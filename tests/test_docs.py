@@ -1,6 +1,7 @@
 """The manual's commands and examples run, and give what it says."""
 
 import doctest
+import inspect
 import re
 import runpy
 import shlex
@@ -11,6 +12,7 @@ import pytest
 
 import rackfabric
 from rackfabric.files import shipped
+from rackfabric.results import Showable
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "plots" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -67,16 +69,26 @@ def test_the_references_example_files_load(tmp_path):
     assert rackfabric.describe(rackfabric.load_cluster(topology)).scale_out_planes == 8
 
 
-def test_docstring_examples_hold():
-    homes = {
-        getattr(rackfabric, name).__module__
-        for name in rackfabric.__all__
-        if callable(getattr(rackfabric, name))
-    }
-    results = [
-        doctest.testmod(sys.modules[home]) for home in {*homes, rackfabric.solver.finish_times.__module__}
-    ]
-    assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
+def public_callables():
+    """Return every public function, class and method by name."""
+    found = {name: getattr(rackfabric, name) for name in rackfabric.__all__}
+    found |= {f"Job.{name}": method for name, method in vars(rackfabric.Job).items() if name[0] != "_"}
+    found |= {"finish_times": rackfabric.solver.finish_times, "plot": Showable.plot}
+    return {name: value for name, value in found.items() if callable(value) and not name.endswith("Error")}
+
+
+@pytest.mark.parametrize("name", public_callables())
+def test_each_public_function_lists_its_parameters_and_has_an_example_that_holds(name, tmp_path, monkeypatch):
+    value = public_callables()[name]
+    text = inspect.getdoc(value)
+    parameters = set() if name == "Cluster" else inspect.signature(value).parameters.keys() - {"self"}
+    assert {word for word in parameters if not re.search(rf"^\**{word}( :.*)?\n    \S", text, re.M)} == set()
+
+    monkeypatch.chdir(tmp_path)
+    names = vars(sys.modules[value.__module__])
+    example = doctest.DocTestParser().get_doctest(text, dict(names), name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted > 0 == failed
 
 
 def test_every_public_name_is_in_the_manual():

@@ -14,14 +14,16 @@ if TYPE_CHECKING:
     from rackfabric.calibration.calibrate import calibrate
     from rackfabric.calibration.compare import compare
     from rackfabric.calibration.validate import validate
-    from rackfabric.llm.serving.deployment import serve
-    from rackfabric.llm.training.search import search_layouts
-    from rackfabric.llm.training.step import train
-    from rackfabric.present.whole import write_report
+    from rackfabric.jobs.job import Job
+    from rackfabric.llm.serving.deployment import Serving
+    from rackfabric.llm.training.step import Training
+    from rackfabric.present.run import write_report
     from rackfabric.questions.bench import bench
     from rackfabric.questions.catalog import init, list_shipped
     from rackfabric.questions.describe import describe
+    from rackfabric.questions.llm import search_layouts, serve, train
     from rackfabric.questions.run import run
+    from rackfabric.questions.simulate import simulate
     from rackfabric.studies.failures.resilience import resilience
     from rackfabric.studies.planning.plan import plan
     from rackfabric.studies.sweep import sweep
@@ -30,8 +32,11 @@ if TYPE_CHECKING:
 __all__ = [
     "Cluster",
     "InputError",
+    "Job",
     "NoAnswerError",
     "RackfabricError",
+    "Serving",
+    "Training",
     "__version__",
     "bench",
     "calibrate",
@@ -45,6 +50,7 @@ __all__ = [
     "run",
     "search_layouts",
     "serve",
+    "simulate",
     "solver",
     "sweep",
     "train",
@@ -55,6 +61,9 @@ __all__ = [
 # Each name is imported on first use: NumPy alone would double the time that `rackfabric --help` takes.
 _HOMES = {
     "Cluster": "topology.cluster",
+    "Job": "jobs.job",
+    "Serving": "llm.serving.deployment",
+    "Training": "llm.training.step",
     "bench": "questions.bench",
     "calibrate": "calibration.calibrate",
     "compare": "calibration.compare",
@@ -65,12 +74,13 @@ _HOMES = {
     "plan": "studies.planning.plan",
     "resilience": "studies.failures.resilience",
     "run": "questions.run",
-    "search_layouts": "llm.training.search",
-    "serve": "llm.serving.deployment",
+    "search_layouts": "questions.llm",
+    "serve": "questions.llm",
+    "simulate": "questions.simulate",
     "sweep": "studies.sweep",
-    "train": "llm.training.step",
+    "train": "questions.llm",
     "validate": "calibration.validate",
-    "write_report": "present.whole",
+    "write_report": "present.run",
 }
 
 

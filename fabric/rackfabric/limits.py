@@ -32,6 +32,7 @@ MAX_FAULT_NAMES = 10_000  # Names of dead and slow parts; each takes a pass over
 MAX_NAMED_RANKS = 5_000_000  # Ranks in all `groups`, `late` and steps' `ranks`; up to 100 bytes each.
 MAX_DEPENDENCIES = 20_000_000  # Pairs of a step and one that it waits for, at about 50 bytes each.
 MAX_STEP_FLOWS = 10_000_000  # Flows of a file times the groups that run it: as many as the largest matrix.
+MAX_PHASES = 20_000  # Phases of a user's own algorithm; each takes about a millisecond to route.
 MAX_WRITTEN_LINKS = 1_000_000  # Rows of links.csv, as many as a spreadsheet opens; past it, the busiest.
 MAX_MODEL_LAYERS = 4_096  # Thirty times the deepest published model.
 MAX_MODEL_WIDTH = 2**24  # Any other dimension of a model: products of two stay exact as floats.

@@ -6,7 +6,7 @@ from rackfabric.calibration.families import VENDORS, publisher_factors
 from rackfabric.calibration.fit import figures_of, with_figures
 from rackfabric.calibration.predict import Predictor
 from rackfabric.calibration.table import Setup, publishers
-from rackfabric.collectives.catalog import COLLECTIVES
+from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.files import shipped
 from rackfabric.topology.presets import read_topology
 from rackfabric.units import parse_time
@@ -19,7 +19,9 @@ AMD = VENDORS[1]
 )
 def test_the_fit_prices_a_set_up_just_as_the_engine_does(system, domains, ranks):
     sizes = np.logspace(0, 10, 11)
-    changed = Predictor(read_topology, "paced", settings={"library.ramp": "3 us", "scale_up.efficiency": 0.5})
+    changed = Predictor(
+        read_topology, sharing="paced", settings={"library.ramp": "3 us", "scale_up.efficiency": 0.5}
+    )
     predictor = Predictor(read_topology)
     for collective in COLLECTIVES:
         setup = Setup(system, domains, ranks, collective)

@@ -3,7 +3,8 @@ import pytest
 from pytest import approx
 
 from rackfabric import InputError, bench, load_cluster
-from rackfabric.collectives.catalog import BUILDERS, COLLECTIVES
+from rackfabric.collectives.catalog import BUILDERS
+from rackfabric.collectives.names import COLLECTIVES
 
 SIZES = [1e3, 1e6, 1e8, 1e10]
 CLUSTERS = {

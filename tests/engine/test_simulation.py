@@ -9,10 +9,10 @@ from scipy.sparse import csc_array
 import rackfabric
 from rackfabric.engine import usage
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.simulation import simulate
+from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import gpu_finish_s
-from rackfabric.jobs.tasks import Collective, Compute, Exchange, Job, Task
-from rackfabric.questions.run import prepare, run_jobs
+from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob, Task
+from rackfabric.questions.run import prepare, run_scenario_jobs
 from rackfabric.scenario.source import read_scenario
 from rackfabric.traffic import Pairs
 
@@ -115,7 +115,7 @@ def test_fair_flows_do_not_wait_for_a_late_rank_that_they_do_not_touch():
         "cluster": {"topology": line("100 GB/s", "100 GB/s"), "ideal": True, "sharing": "fair"},
         "job": [{"steps": [SEND | {"late": {"2": "4 ms"}}]}],
     }
-    _, timeline = run_jobs(prepare(read_scenario(scenario)))
+    _, timeline = run_scenario_jobs(prepare(read_scenario(scenario)))
     assert gpu_finish_s(timeline.jobs[0], 3) == approx([20e-3, 16e-3, 20e-3])
 
 
@@ -231,16 +231,6 @@ def test_a_dependency_cycle_names_its_steps():
     assert any(f"'{x}' waits for '{y}'" in str(error.value) for x, y in ["ac", "cb", "ba"])
 
 
-def test_a_transfer_on_compute_units_slows_the_compute_beside_it():
-    # The 10 ms transfer takes a quarter of the processor, so 7.5 of 20 ms are done when it ends.
-    planner = Planner(rackfabric.load_cluster(line("100 GB/s"), ideal=True))
-    tasks = [
-        Task("c", Compute(20e-3), processor=0),
-        Task("t", Exchange(Pairs.of(0, 1, 1e9)), processor=0, takes=0.25),
-    ]
-    assert simulate(planner, [Job("j", np.arange(2), tasks)]).end_s == approx(22.5e-3)
-
-
 def test_a_short_transfer_late_in_a_long_run_still_ends():
     [job] = run([{"start": "1000 d", "steps": [RING | {"size": "8 B"}, SEND | {"size": "8 B"}]}])
     assert job.end_s == approx(8.64e7)
@@ -257,7 +247,7 @@ def random_jobs(rng, gpus):
                 name, np.arange(len(ranks))[None, :], float(rng.uniform(1e8, 1e9)), "direct" if k else "auto"
             )
             tasks.append(Task(name, work, tuple(np.flatnonzero(rng.random(k) < 0.5).tolist())))
-        jobs.append(Job(f"j{number}", ranks, tasks, float(rng.uniform(0, 2e-3))))
+        jobs.append(PlacedJob(f"j{number}", ranks, tasks, float(rng.uniform(0, 2e-3))))
     return jobs
 
 
@@ -269,11 +259,11 @@ def test_sharing_conserves_bytes_and_overfills_no_link(seed):
         "helios", 3, settings=settings, fail=["scale-up-links@5"], ideal=True, seed=seed
     )
     jobs, planner = random_jobs(rng, cluster.gpus), Planner(cluster, SHARINGS[seed % 2])
-    together = simulate(planner, jobs, detailed=True)
-    alone = [simulate(planner, [job]) for job in jobs]
-    carried = usage.link_bytes(cluster, together.moved)
+    together = run_jobs(planner, jobs, detailed=True)
+    alone = [run_jobs(planner, [job]) for job in jobs]
+    carried = usage.link_bytes(cluster, together.sent)
     assert carried == approx(
-        sum(usage.link_bytes(cluster, timeline.moved) for timeline in alone), rel=1e-9, abs=1e-3
+        sum(usage.link_bytes(cluster, timeline.sent) for timeline in alone), rel=1e-9, abs=1e-3
     )
     assert carried.sum() > 0
     assert max(peak.max() for peak in usage.over_time(cluster, together).peak.values()) <= 1 + 1e-9
@@ -289,10 +279,10 @@ def test_many_jobs_of_one_flow_agree_with_the_public_solver(seed):
     expected = rackfabric.solver.finish_times(csc_array(crosses * 1.0), rates, sizes, starts)
     cluster = rackfabric.load_cluster(line(*(f"{rate} B/s" for rate in rates)), ideal=True)
     jobs = [
-        Job("j", pair, [Task("t", Exchange(Pairs.of(0, 1, size)))], start)
+        PlacedJob("j", pair, [Task("t", Exchange(Pairs.of(0, 1, size)))], start)
         for pair, size, start in zip(ends, sizes, starts, strict=True)
     ]
     for sharing in SHARINGS:
-        assert [job.end_s for job in simulate(Planner(cluster, sharing), jobs).jobs] == approx(
+        assert [job.end_s for job in run_jobs(Planner(cluster, sharing), jobs).jobs] == approx(
             expected, rel=1e-9
         )

@@ -6,9 +6,9 @@ import pytest
 
 from rackfabric import load_cluster
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.simulation import simulate
-from rackfabric.jobs.tasks import Exchange, Job
-from rackfabric.llm.passes import Script, computing, in_turn, moving
+from rackfabric.engine.simulation import run_jobs
+from rackfabric.jobs.tasks import Exchange, KernelTime, PlacedJob
+from rackfabric.llm.passes import TaskWriter, computing, in_turn, moving
 from rackfabric.llm.training.breakdown import break_down
 from rackfabric.llm.training.layout import split_layers
 from rackfabric.llm.training.pipeline import Buckets, Chunk, Pipeline, stage_order, write_step
@@ -22,7 +22,7 @@ def send(kind, source, target, gigabytes):
 
 
 def chunk(forward_ms=10, backward_ms=20, **transfers):
-    passes = (in_turn(computing("pass", ms / 1e3)) for ms in (forward_ms, backward_ms))
+    passes = (in_turn(computing("pass", KernelTime(ms / 1e3))) for ms in (forward_ms, backward_ms))
     return Chunk(*passes, **transfers)
 
 
@@ -32,10 +32,11 @@ def timed(pipeline, rate="100 GB/s", collective_share=0.0):
     graph.add_nodes_from(range(gpus), kind="gpu")
     graph.add_node("switch", kind="switch")
     graph.add_edges_from(((gpu, "switch") for gpu in range(gpus)), bandwidth=rate)
-    script = Script(Job("step", np.arange(gpus)), collective_share)
-    write_step(script, pipeline)
-    [run] = simulate(Planner(load_cluster(graph, ideal=True)), [script.job]).jobs
-    parts = break_down(script, run)
+    writer = TaskWriter(np.arange(pipeline.stages)[:, None])
+    write_step(writer, pipeline)
+    cluster = load_cluster(graph, ideal=True, settings={"gpu.collective_share": collective_share})
+    [run] = run_jobs(Planner(cluster), [PlacedJob("step", np.arange(gpus), writer.tasks)]).jobs
+    parts = break_down(writer.tasks, run)
     assert parts.step_s == pytest.approx(run.end_s)
     return parts
 
@@ -102,9 +103,9 @@ def test_a_collective_on_compute_units_slows_the_pass_beside_it():
 
 def test_every_schedule_runs_each_pass_once_without_deadlock():
     for stages, interleave, micro_batches in product((2, 3, 5), (1, 2, 4), range(1, 18)):
-        script = Script(Job("step", np.arange(stages)))
-        write_step(script, Pipeline([chunk()] * (stages * interleave), stages, micro_batches))
-        assert len(script.job.tasks) == 2 * stages * interleave * micro_batches
+        writer = TaskWriter(np.arange(stages)[:, None])
+        write_step(writer, Pipeline([chunk()] * (stages * interleave), stages, micro_batches))
+        assert len(writer.tasks) == 2 * stages * interleave * micro_batches
         assert len(set(stage_order(0, stages, interleave, micro_batches))) == 2 * interleave * micro_batches
 
 

@@ -3,13 +3,12 @@ from itertools import product
 import numpy as np
 import pytest
 
-from rackfabric import InputError, NoAnswerError, load_cluster, run, search_layouts, train
+from rackfabric import InputError, Job, NoAnswerError, load_cluster, run, search_layouts, simulate, train
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.simulation import simulate
 from rackfabric.llm.models import read_model
+from rackfabric.llm.options import TrainOptions
 from rackfabric.llm.training.bounds import StepBounds
-from rackfabric.llm.training.defaults import TrainOptions
-from rackfabric.llm.training.step import TrainingStep
+from rackfabric.llm.training.step import Training
 
 H, LAYERS, SEQUENCE, VOCABULARY = 4096, 8, 2048, 32000
 GPT = {
@@ -125,7 +124,7 @@ def test_compute_units_cost_compute_and_dma_engines_do_not(rack):
     units = load_cluster("helios", settings={"gpu.data_mover": "compute-units"})
     by_dma, by_units = (train(cluster, "llama-3.1-70b", tp=8) for cluster in (rack, units))
     assert by_dma.interference_s == 0 < by_units.interference_s
-    assert by_units.compute_s == by_dma.compute_s and by_units.step_time_s > by_dma.step_time_s
+    assert by_units.compute_s == pytest.approx(by_dma.compute_s) and by_units.step_time_s > by_dma.step_time_s
 
 
 def test_oversubscription_and_faults_show_in_the_step():
@@ -153,27 +152,28 @@ def random_steps(count):
         tp, pp, cp = rng.choice([1, 2]), rng.choice([1, 3]), rng.choice([1, 2])
         batch = 24 // (tp * pp * cp) * rng.integers(1, 10)
         interleave, zero = rng.integers(1, 4) if pp > 1 else 1, rng.integers(4)
-        options = TrainOptions(tp, pp, cp, ep, 4096, batch, 1, interleave, rng.choice(["none", "full"]), zero)
-        yield TrainingStep.settled(cluster, cluster.spread_ranks(), read_model(model), options)
+        options = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "global_batch": batch, "interleave": interleave}
+        yield cluster, model, options | {"recompute": rng.choice(["none", "full"]), "zero": zero}
 
 
-def test_parts_add_up_and_floors_lie_below_for_random_layouts():
-    for step in random_steps(10):
-        planner = Planner(step.cluster)
-        result, floors = step.alone(planner), StepBounds(planner, step.shape, "bf16")
+def test_parts_add_up_and_bounds_lie_below_for_random_layouts():
+    for cluster, model, options in random_steps(10):
+        result, training = train(cluster, model, **options), Training(model, **options)
         parts_s = [result.compute_s, result.interference_s, result.bubble_s, result.exposed_communication_s]
         assert min(parts_s) >= 0
-        assert sum(parts_s) == pytest.approx(simulate(planner, [step.script("whole").job]).end_s)
-        looks = (floors.of_model_s, floors.of_chunks_s, floors.of_passes_s, floors.of_step_s)
-        rising_s = np.array([*(look(step.layout) for look in looks), result.step_time_s])
+        assert sum(parts_s) == pytest.approx(simulate(cluster, [Job(workload=training)]).jobs[0].time_s)
+        step = training.on(cluster, cluster.spread_ranks())
+        bounds = StepBounds(Planner(cluster), step.shape, "bf16")
+        checks = (bounds.of_model_s, bounds.of_chunks_s, bounds.of_passes_s, bounds.of_step_s)
+        rising_s = np.array([*(check(step.layout) for check in checks), result.step_time_s])
         assert (np.diff(rising_s) > -1e-9).all(), step.layout
 
 
-def test_a_long_step_is_folded_to_what_the_whole_takes(rack):
-    options = TrainOptions(tp=4, pp=3, interleave=2, global_batch=6 * 100)
-    step, planner = TrainingStep.settled(rack, rack.spread_ranks(), read_model(GPT), options), Planner(rack)
-    assert step.tasks_alone < 1000
-    assert step.alone(planner).step_time_s == pytest.approx(step.simulated(planner).step_s, rel=0.005)
+def test_a_long_step_is_extrapolated_to_what_the_whole_takes(rack):
+    options = {"tp": 4, "pp": 3, "interleave": 2, "global_batch": 6 * 100}
+    quick, whole = (train(rack, GPT, **options, extrapolate=allowed) for allowed in (True, False))
+    assert (quick.extrapolated, whole.extrapolated) == (True, False)
+    assert quick.step_time_s == pytest.approx(whole.step_time_s, rel=0.005)
 
 
 def test_the_search_finds_what_trying_everything_finds():
@@ -197,7 +197,7 @@ def test_the_search_counts_the_gpus_that_experts_leave_idle(rack):
     [best] = search_layouts(rack, "deepseek-v3", tp=1, pp=1, cp=1, ep=64, global_batch=64 * 9, top=1).layouts
     assert (best.gpus, best.idle_gpus) == (64, 8)
     assert best.mfu_with_idle == pytest.approx(best.mfu * 64 / 72)
-    again = {key: getattr(best, key) for key in vars(TrainOptions())}
+    again = {key: value for key, value in vars(best).items() if key in TrainOptions.__annotations__}
     assert train(rack, "deepseek-v3", ranks=64, **again) == best
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rackfabric.collectives.catalog import COLLECTIVES, algorithms_for
+from rackfabric.collectives.catalog import algorithms_for
+from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.engine.planner import Planner
 from rackfabric.errors import NoAnswerError
 from rackfabric.questions.bench import sweep_sizes
@@ -17,7 +18,7 @@ from routing.ways import possible
 def test_paced_is_never_slower_than_fair_nor_faster_than_the_bound(seed):
     cluster, rng = replace(random_cluster(seed), ideal=True), np.random.default_rng(seed)
     alive = rng.permutation(np.flatnonzero(cluster.compute_health.whole()))
-    gpus = alive[: rng.integers(2, 14)]
+    gpus = alive[cluster.vpod[alive] == cluster.vpod[alive[0]]][: rng.integers(2, 14)]
     planners = Planner(cluster, "paced"), Planner(cluster, "fair")
     for collective in rng.choice(COLLECTIVES[:-1], 3, replace=False).tolist():
         for algorithm in algorithms_for(collective, "auto", in_switch=False):

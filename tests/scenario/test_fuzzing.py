@@ -12,7 +12,7 @@ import pytest
 import rackfabric
 from fuzzing import damaged
 from rackfabric import limits
-from rackfabric.cli.options import ClusterFlags
+from rackfabric.cli.flags import read_settings
 from rackfabric.files.toml import dumps
 from rackfabric.files.write import json_text
 from rackfabric.present.assumptions import resolved
@@ -172,14 +172,17 @@ def topology(rng):
 def part_name(rng):
     name = rng.choice(PARTS)
     fail, degrade = rng.choice([([damaged_text(name, rng)], []), ([], [damaged_text(f"{name}=0.5", rng)])])
-    return timed(ClusterFlags("small.toml", fail=fail, degrade=degrade).cluster(), rng)
+    return timed(rackfabric.load_cluster("small.toml", fail=fail, degrade=degrade), rng)
 
 
 def setting(rng):
     key, figure = rng.choice(list(rackfabric.load_cluster("small.toml").topology.figures.items()))
     text = f"{key}={json.dumps(rng.choice([figure.value, rng.choice(ODD)]))}"
     return timed(
-        ClusterFlags("small.toml", settings=[rng.choice([text, damaged_text(text, rng)])]).cluster(), rng
+        rackfabric.load_cluster(
+            "small.toml", settings=read_settings([rng.choice([text, damaged_text(text, rng)])])
+        ),
+        rng,
     )
 
 

@@ -5,7 +5,7 @@ from pytest import approx
 
 import rackfabric
 from rackfabric import limits
-from rackfabric.questions.run import prepare, run_jobs
+from rackfabric.questions.run import prepare, run_scenario_jobs
 from rackfabric.scenario.source import read_scenario
 
 WAIT = {"steps": [{"compute": "1 ms"}]}
@@ -36,9 +36,7 @@ def smallest(tmp_path):
 
 
 def placed(jobs, **cluster):
-    return [
-        built.job.gpus.tolist() for built in prepare(read_scenario({"job": jobs, "cluster": cluster})).jobs
-    ]
+    return [job.gpus.tolist() for job in prepare(read_scenario({"job": jobs, "cluster": cluster})).placed]
 
 
 def test_steps_run_in_order_and_paths_are_relative_to_the_file(smallest):
@@ -51,7 +49,7 @@ def test_a_prepared_scenario_needs_its_files_no_more(smallest):
     scenario = read_scenario(smallest).with_cluster({"ideal": True})
     prepare(scenario)
     (smallest.parent / "flows.csv").unlink()
-    [job], _ = run_jobs(prepare(pickle.loads(pickle.dumps(scenario))))
+    [job], _ = run_scenario_jobs(prepare(pickle.loads(pickle.dumps(scenario))))
     assert job.steps[2].time_s == approx(1e-3)
 
 

@@ -194,7 +194,7 @@ def call(function, *args, **keywords):
 
 def record_results(interface):
     cluster = call(rackfabric.load_cluster, "topology.toml", 2)
-    interface.offers["Cluster"] |= public_names(cluster)
+    interface.offers["Cluster"] |= public_names(cluster) & {"name", "gpus", "racks", "graph"}  # as documented
     record_value(interface, "Cluster.graph.nodes", [data for _, data in cluster.graph.nodes(data=True)])
     record_value(interface, "Cluster.graph.edges", [data for *_, data in cluster.graph.edges(data=True)])
     results = {

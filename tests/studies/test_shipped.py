@@ -11,6 +11,7 @@ from rackfabric import plan, resilience, sweep
 from rackfabric.cost.materials import bill_for, count_parts
 from rackfabric.files import shipped
 from rackfabric.files.toml import read_toml
+from rackfabric.scenario.source import read_scenario
 from rackfabric.studies.grid import grid
 from rackfabric.studies.study import Study
 
@@ -56,7 +57,7 @@ def test_two_tiers_end_at_half_the_square_of_the_radix(switches, radix):
     racks = radix**2 // 2 // 72  # 28, 113 and 455
     table = narrowed("third-tier", {"switches": [switches]})
     assert {racks, racks + 1} <= set(table["vary"]["racks"])
-    study = Study.read(table | {"vary": table["vary"] | {"racks": [racks, racks + 1]}}, None, None)
+    study = Study.of(read_scenario(table | {"vary": table["vary"] | {"racks": [racks, racks + 1]}}))
     two, three = (count_parts(study.cluster(point)) for point in grid(study.axes))
     each = [bill_for(parts, study.prices).cost / parts.gpus for parts in (two, three)]
     assert (two.tiers, three.tiers) == (2, 3) and each[1] > 1.5 * each[0]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -14,13 +14,16 @@ from rackfabric.arrays import Floats
 from rackfabric.calibration.compare import Comparison, compare_matched
 from rackfabric.calibration.fit import Observation, Parameter, figures_of, fit
 from rackfabric.calibration.matching import Logs, MatchedSweep, match_setups, paths_of, read_logs
-from rackfabric.calibration.predict import Predictor
+from rackfabric.calibration.predict import PredictOptions, Predictor
 from rackfabric.calibration.score import band_numbers, is_scored
 from rackfabric.errors import InputError
 from rackfabric.files import shipped
 from rackfabric.files.toml import FORMAT_VERSION, dumps, read_toml
 from rackfabric.files.where import located
 from rackfabric.files.write import write_text
+from rackfabric.options.common import ClusterChanges, LogOptions, SharingOptions
+from rackfabric.options.declare import pick, takes_options
+from rackfabric.results import Result, Row, with_source
 from rackfabric.topology.presets import GRAPH_SUFFIXES, flatten, read_topology
 from rackfabric.topology.settings import Settings
 
@@ -44,7 +47,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Calibration:
+class Calibration(Result):
     """The figures that the logs moved, and the logs against the preset `before` and `after`."""
 
     changes: list[Change]
@@ -52,37 +55,61 @@ class Calibration:
     after: Comparison
 
     @property
+    def rows(self) -> list[Row]:
+        pairs = zip(self.before.points, self.after.points, strict=True)
+        return [{**vars(new), "predicted_before_s": old.predicted_s} for old, new in pairs]
+
+    @property
     def settings(self) -> dict[str, float | str]:
         """The new figures, for `load_cluster(..., settings=...)`."""
         return {change.setting: change.after for change in self.changes}
 
 
+class _CalibrateArguments(LogOptions, ClusterChanges, SharingOptions):
+    pass
+
+
+@takes_options
 def calibrate(
     logs: Logs,
     topology: str | Path | None = None,
     *,
     output: str | Path | None = None,
-    collective: str | None = None,
-    ranks: int | None = None,
-    nodes: int | None = None,
-    racks: int | None = None,
-    settings: Mapping[str, Any] | None = None,
-    fail: Iterable[str] = (),
-    degrade: Mapping[str, float | str] | None = None,
-    sharing: str = "auto",
-    seed: int = 0,
+    **options: Unpack[_CalibrateArguments],
 ) -> Calibration:
-    """Fit a preset to nccl-tests or rccl-tests logs, and write a topology file that extends it to `output`.
+    """Fit a preset to a cluster's own benchmark logs.
 
     Figures in `settings` are held as given, and go into the file too. `fail` and `degrade` say what was
-    broken while the logs were taken, and do not. The other keywords are those of `compare`.
+    broken while the logs were taken, and do not.
+
+    Parameters
+    ----------
+    logs
+        One file or several, with the output of nccl-tests or rccl-tests: text, CSV or JSON.
+    topology
+        A preset's name or a file. By default each log takes the preset of the GPU that it names.
+    output
+        Where to write a topology file that extends the preset with the fitted figures.
+    **options
+        Those of `compare`, but for `ideal`.
+
+    Examples
+    --------
+    >>> header = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong"
+    >>> row = "1800000000 450000000 float sum -1 2000 900 900 0 2000 900 900 0"
+    >>> _ = Path("slow.log").write_text(f"{header}\\n{row}\\n")
+    >>> fitted = calibrate("slow.log", "helios", collective="send-recv", ranks=2, nodes=1)
+    >>> round(fitted.settings["scale_up.efficiency"], 1)
+    0.5
     """
-    paths, held = paths_of(logs), {key: figure.value for key, figure in flatten(settings or {})}
-    faults = [fail] if isinstance(fail, str) else list(fail)
-    predictor_with = partial(Predictor, read_topology, sharing, fail=faults, degrade=degrade, seed=seed)
+    paths, held = paths_of(logs), {key: figure.value for key, figure in flatten(options["settings"] or {})}
+    if not isinstance(options["fail"], str):
+        options["fail"] = list(options["fail"])  # It is used twice, and may be an iterator.
+    predictor_with = partial(Predictor, read_topology, **pick(PredictOptions, options))
     predictor = predictor_with(settings=held)
-    sweeps = read_logs(paths, collective, ranks, nodes)
-    matched = match_setups(sweeps, None if topology is None else str(topology), racks, predictor.topology)
+    sweeps = read_logs(paths, options["collective"], options["ranks"], options["nodes"])
+    named = None if topology is None else str(topology)
+    matched = match_setups(sweeps, named, options["racks"], predictor.topology)
     system = _one_system(matched)
     if output is not None:
         _check_output(Path(output), [*paths, *_files_of(system)])
@@ -92,7 +119,7 @@ def calibrate(
     if output is not None:
         has_caveat = bool(predictor.topology(system).settings().caveat)
         write_text(output, _preset_text(_parent(system, Path(output)), held, changes, paths, has_caveat))
-    return Calibration(changes, before, after)
+    return with_source(Calibration(changes, before, after), output)
 
 
 def _one_system(matched: list[MatchedSweep]) -> str:

@@ -1,19 +1,21 @@
 """Compare a cluster's own benchmark logs with the prediction, as an acceptance test."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
 from rackfabric import progress
 from rackfabric.calibration.matching import Logs, MatchedSweep, match_setups, read_logs
-from rackfabric.calibration.predict import Predictor, int_if_whole, times_of
+from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, times_of
 from rackfabric.calibration.score import BANDS, Score, band_errors, band_numbers, is_scored, scores
 from rackfabric.collectives.catalog import bus_factor
 from rackfabric.files.where import located
+from rackfabric.options.common import LogOptions
+from rackfabric.options.declare import pick, takes_options
 from rackfabric.questions.bench import BenchResult
+from rackfabric.results import Result, Row
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import read_topology
 
@@ -76,7 +78,7 @@ class ComparedSweep:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Result):
     """The cluster has `passed` if no band of any sweep is too slow, or faster than the links allow."""
 
     sweeps: list[ComparedSweep]
@@ -87,6 +89,10 @@ class Comparison:
         return [point for sweep in self.sweeps for point in sweep.points]
 
     @property
+    def rows(self) -> list[Row]:
+        return [dict(vars(point)) for point in self.points]
+
+    @property
     def scores(self) -> list[Score]:
         return scores(sweep.errors for sweep in self.sweeps)
 
@@ -95,33 +101,37 @@ class Comparison:
         return not any(s.beats_the_links or any(v.falls_short for v in s.verdicts) for s in self.sweeps)
 
 
-def compare(
-    logs: Logs,
-    topology: str | Path | None = None,
-    *,
-    collective: str | None = None,
-    ranks: int | None = None,
-    nodes: int | None = None,
-    racks: int | None = None,
-    settings: Mapping[str, Any] | None = None,
-    fail: Iterable[str] = (),
-    degrade: Mapping[str, float | str] | None = None,
-    ideal: bool = False,
-    sharing: str = "auto",
-    seed: int = 0,
-) -> Comparison:
-    """Predict each row of some nccl-tests or rccl-tests logs, and say where the cluster falls short.
+class _CompareArguments(LogOptions, PredictOptions):
+    pass
 
-    Without `topology`, each log takes the preset of the GPU that it names. `collective`, `ranks` and
-    `nodes` (hosts) supply what a log does not tell, and `racks` is the number of scale-up domains where
-    that does not follow from the hosts. The other keywords are those of `load_cluster` and `bench`.
+
+@takes_options
+def compare(
+    logs: Logs, topology: str | Path | None = None, **options: Unpack[_CompareArguments]
+) -> Comparison:
+    """Predict each row of some benchmark logs, and say where the cluster falls short.
+
+    Parameters
+    ----------
+    logs
+        One file or several, with the output of nccl-tests or rccl-tests: text, CSV or JSON.
+    topology
+        A preset's name or a file. By default each log takes the preset of the GPU that it names.
+    **options
+        What a log does not tell, those of `load_cluster`, and `sharing`.
+
+    Examples
+    --------
+    >>> header = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong"
+    >>> row = "1800000000 450000000 float sum -1 2000 900 900 0 2000 900 900 0"
+    >>> _ = Path("slow.log").write_text(f"{header}\\n{row}\\n")
+    >>> compare("slow.log", "helios", collective="send-recv", ranks=2, nodes=1).passed
+    False
     """
-    predictor = Predictor(
-        read_topology, sharing, settings=settings, fail=fail, degrade=degrade, ideal=ideal, seed=seed
-    )
-    sweeps = read_logs(logs, collective, ranks, nodes)
+    predictor = Predictor(read_topology, **pick(PredictOptions, options))
+    sweeps = read_logs(logs, options["collective"], options["ranks"], options["nodes"])
     system = None if topology is None else str(topology)
-    return compare_matched(match_setups(sweeps, system, racks, predictor.topology), predictor)
+    return compare_matched(match_setups(sweeps, system, options["racks"], predictor.topology), predictor)
 
 
 def compare_matched(matched: list[MatchedSweep], predictor: Predictor) -> Comparison:

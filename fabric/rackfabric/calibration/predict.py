@@ -1,9 +1,9 @@
 """Predict a set-up's times with the ordinary engine. This module never sees the measured times."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -12,9 +12,11 @@ from rackfabric.arrays import Floats
 from rackfabric.calibration.table import Setup
 from rackfabric.engine import timing
 from rackfabric.engine.load import Load
-from rackfabric.engine.planner import SHARINGS, Planner
+from rackfabric.engine.planner import Planner
 from rackfabric.errors import InputError, choose
 from rackfabric.jobs.tasks import Collective
+from rackfabric.options.common import SHARINGS, ClusterOptions, SharingOptions
+from rackfabric.options.declare import pick
 from rackfabric.questions.bench import BenchResult, sweep_sizes
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Cluster, load_cluster
@@ -59,29 +61,27 @@ class RoutedSetup:
         return times_s
 
 
-class Predictor:
-    """Builds each set-up's cluster from `topology_of(system)`. The keywords are those of `load_cluster`."""
+class PredictOptions(ClusterOptions, SharingOptions):
+    """How the clusters of measurements are built and run."""
 
-    def __init__(
-        self,
-        topology_of: Callable[[str], Topology],
-        sharing: str = "auto",
-        *,
-        settings: Mapping[str, Any] | None = None,
-        fail: Iterable[str] = (),
-        degrade: Mapping[str, float | str] | None = None,
-        ideal: bool = False,
-        seed: int = 0,
-    ) -> None:
+
+class Predictor:
+    """Builds each set-up's cluster from `topology_of(system)`."""
+
+    def __init__(self, topology_of: Callable[[str], Topology], **given: Unpack[PredictOptions]) -> None:
+        options = pick(PredictOptions, given)
+        settings, fail = options["settings"], options["fail"]
         self._changed = dict(flatten(settings or {}))
         if "racks" in self._changed:
             raise InputError(
                 "settings: racks cannot be set here, as each measurement has its own. Remove it."
             )
         self.topology = cache(lambda system: topology_of(system).overridden(settings or {}))
-        self._sharing = choose("sharing", sharing, SHARINGS)
+        self._sharing = choose("sharing", options["sharing"], SHARINGS)
         parts = [fail] if isinstance(fail, str) else list(fail)
-        self._load = partial(load_cluster, fail=parts, degrade=degrade, ideal=ideal, seed=seed)
+        self._load = partial(
+            load_cluster, fail=parts, degrade=options["degrade"], ideal=options["ideal"], seed=options["seed"]
+        )
         self._planner = lru_cache(maxsize=_KEPT_PLANNERS)(self._new_planner)
 
     def planner(self, setup: Setup) -> Planner:

@@ -8,7 +8,7 @@ import numpy as np
 from rackfabric import limits
 from rackfabric.arrays import Bools, Floats, Ints
 from rackfabric.calibration.score import is_scored
-from rackfabric.collectives.catalog import COLLECTIVES
+from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.errors import InputError, choose
 from rackfabric.files.table import Table, read_table
 from rackfabric.files.where import located

@@ -1,15 +1,16 @@
 """Predict every row of a table of measurements, and score the predictions."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from rackfabric import progress
-from rackfabric.calibration.predict import Predictor, int_if_whole, times_of
+from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, times_of
 from rackfabric.calibration.score import Score, band_errors, is_scored, scores
 from rackfabric.calibration.table import PUBLISHED, read_series
 from rackfabric.files.where import located
+from rackfabric.options.declare import takes_options
+from rackfabric.results import Result, Row, with_source
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import read_topology
 
@@ -40,7 +41,7 @@ class SweepError:
 
 
 @dataclass(frozen=True)
-class Validation:
+class Validation(Result):
     """`points` are in the table's order. `scores` are over all sweeps, for large, medium and small sizes."""
 
     points: list[ValidatedPoint]
@@ -49,35 +50,37 @@ class Validation:
     scores_by_system: dict[str, list[Score]]
     _clusters: list[Cluster]
 
+    @property
+    def rows(self) -> list[Row]:
+        return [dict(vars(point)) for point in self.points]
 
+
+@takes_options
 def validate(
-    table: str | Path | None = None,
-    *,
-    topology: str | Path | None = None,
-    settings: Mapping[str, Any] | None = None,
-    fail: Iterable[str] = (),
-    degrade: Mapping[str, float | str] | None = None,
-    ideal: bool = False,
-    sharing: str = "auto",
-    seed: int = 0,
+    table: str | Path | None = None, *, topology: str | Path | None = None, **options: Unpack[PredictOptions]
 ) -> Validation:
-    """Predict a CSV table of measured times, or by default the published ones that come with rackfabric.
+    """Predict every row of a table of measured times, and score the predictions.
 
-    Its columns are `sweep_id`, `system`, `domains`, `ranks`, `collective`, `bytes`, `time_us` and perhaps
-    `scale_out_gbps_per_gpu`. `topology` stands in for every row's `system`. The other keywords are those
-    of `load_cluster` and `bench`.
+    Parameters
+    ----------
+    table
+        A CSV file with the columns `sweep_id`, `system`, `domains`, `ranks`, `collective`, `bytes`, `time_us`
+        and perhaps `scale_out_gbps_per_gpu`. By default the published sweeps that come with rackfabric.
+    topology
+        A preset's name or a file, to use in place of every row's `system`.
+    **options
+        Those of `load_cluster`, and `sharing`.
+
+    Examples
+    --------
+    >>> header = "sweep_id,system,domains,ranks,collective,bytes,time_us"
+    >>> _ = Path("times.csv").write_text(header + "\\nmine,helios,1,2,send-recv,1800000000,2000")
+    >>> round(validate("times.csv", ideal=True).points[0].error, 9)
+    -0.5
     """
     path = PUBLISHED if table is None else Path(table)
     chosen = None if topology is None else read_topology(topology)
-    predictor = Predictor(
-        lambda system: chosen or read_topology(system, path.parent),
-        sharing,
-        settings=settings,
-        fail=fail,
-        degrade=degrade,
-        ideal=ideal,
-        seed=seed,
-    )
+    predictor = Predictor(lambda system: chosen or read_topology(system, path.parent), **options)
     points: dict[int, ValidatedPoint] = {}
     clusters: dict[str, Cluster] = {}
     sweeps = []
@@ -97,10 +100,11 @@ def validate(
             points[row] = ValidatedPoint(*what, int_if_whole(size_bytes), *times, result.algorithm)
         errors = band_errors(series.size_bytes[scored], series.time_s[scored], times_of(results)[scored])
         sweeps.append(SweepError(series.name, cluster.name, errors))
-    return Validation(
+    validation = Validation(
         [points[row] for row in sorted(points)],
         sweeps,
         scores(sweep.errors for sweep in sweeps),
         {name: scores(sweep.errors for sweep in sweeps if sweep.system == name) for name in sorted(clusters)},
         list(clusters.values()),
     )
+    return with_source(validation, None if table is None else path)

@@ -7,7 +7,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from rackfabric import progress
-from rackfabric.cli import bench, catalog, describe, llm, measured, run, studies
+from rackfabric.cli import bench, calibration, catalog, describe, llm, run
+from rackfabric.cli.flags import with_flags
 from rackfabric.cli.output import say
 from rackfabric.cli.status import Status
 from rackfabric.errors import InputError, NoAnswerError
@@ -20,19 +21,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command("bench")(bench.bench)
-app.command("run")(run.run)
-app.command("describe")(describe.describe)
-app.command("sweep")(studies.sweep)
-app.command("plan")(studies.plan)
-app.command("resilience")(studies.resilience)
-app.command("train")(llm.train)
-app.command("serve")(llm.serve)
-app.command("validate")(measured.validate)
-app.command("compare")(measured.compare)
-app.command("calibrate")(measured.calibrate)
-app.command("fit")(measured.fit)
-app.command("list")(catalog.list_shipped)
+for command in (
+    *(bench.bench, run.run, describe.describe, run.sweep, run.plan, run.resilience, llm.train, llm.serve),
+    *(calibration.validate, calibration.compare, calibration.calibrate, calibration.fit),
+):
+    app.command(command.__name__)(with_flags(command))
+app.command("list")(with_flags(catalog.list_shipped))
 app.command("init")(catalog.init)
 
 

@@ -5,19 +5,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rackfabric.cli import options
-from rackfabric.cli.output import Output, emit, say
+from rackfabric.cli.flags import shipped_scenarios, shipped_topologies
+from rackfabric.cli.output import FormatFlags, emit, say
 
 
-def list_shipped(format: options.Format = "table") -> None:
+def list_shipped(output: FormatFlags) -> None:
     """List the shipped topologies, scenarios and models, and the algorithms.
 
     \b
     Example:
       rackfabric list --format json
     """
-    output = Output(format)
-
     from rackfabric.present.catalog import catalog_answer
     from rackfabric.questions.catalog import list_shipped
 
@@ -29,7 +27,7 @@ def init(
         str | None,
         Argument(
             help="A shipped scenario or topology to copy, or `prices`.  [default: starter]",
-            autocompletion=lambda: options.shipped_scenarios() + options.shipped_topologies(),
+            autocompletion=lambda: shipped_scenarios() + shipped_topologies(),
         ),
     ] = None,
     file: Annotated[Path | None, Argument(help="Where to write it.  [default: NAME.toml]")] = None,

@@ -5,27 +5,20 @@ from typing import Annotated
 
 from typer import Option
 
-from rackfabric.cli import options
-from rackfabric.cli.output import Output, emit, say
-from rackfabric.cli.studies import Prices
+from rackfabric.cli.flags import ClusterFlags, Topology, cluster_of
+from rackfabric.cli.output import OutputFlags, emit, say
+from rackfabric.options.common import PriceOptions
 
 
 def describe(
-    topology: options.Topology = None,
-    racks: options.Racks = None,
-    settings: options.Settings = None,
-    fail: options.Fail = None,
-    degrade: options.Degrade = None,
-    ideal: options.Ideal = False,
-    seed: options.Seed = None,
-    prices: Prices = None,
+    topology: Topology = None,
+    *,
+    cluster: ClusterFlags,
+    priced: PriceOptions,
     graphml: Annotated[
         Path | None, Option("--graphml", metavar="FILE", help="Write the cluster as GraphML.")
     ] = None,
-    format: options.Format = "table",
-    plot: options.Plot = None,
-    plot_kind: options.PlotKind = None,
-    out: options.Out = None,
+    output: OutputFlags,
 ) -> None:
     """Show a cluster: rates, latency, parts, cost, and the source of each figure.
 
@@ -33,13 +26,11 @@ def describe(
     Example:
       rackfabric describe --racks 16 --set scale_out.nics_per_gpu=2 --plot cluster.png
     """
-    output = Output(format, plot, out, plot_kind)
-
     from rackfabric.present.describe import describe_answer, write_graphml
     from rackfabric.questions.describe import describe
 
-    cluster = options.ClusterFlags(topology, racks, settings, fail, degrade, ideal, seed).cluster()
+    built = cluster_of(topology, cluster)
     if graphml:
-        write_graphml(cluster, graphml)
+        write_graphml(built, graphml)
         say(f"Wrote {graphml}")
-    emit(describe_answer(cluster, describe(cluster, prices)), output)
+    emit(describe_answer(describe(built, **priced)), output)

@@ -2,13 +2,14 @@
 
 import shlex
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
 from io import TextIOWrapper
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 from rackfabric.cli import status
-from rackfabric.errors import InputError, choose
+from rackfabric.errors import InputError
+from rackfabric.options.declare import Option, checked, pick
 from rackfabric.printable import printable
 
 if TYPE_CHECKING:
@@ -21,55 +22,60 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-@dataclass(frozen=True)
-class Output:
-    """The output options. Make this before any long work: it checks them at once."""
-
-    format: str = "table"
-    plot: Path | None = None
-    out: Path | None = None
-    plot_kind: str | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "format", choose("format", self.format, ("table", "json", "csv")))
-        if self.plot and self.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise InputError(f"--plot {self.plot}: end the name in .png, .svg or .pdf.")
-        if self.plot_kind and not self.plot:
-            raise InputError("--plot-kind chooses what --plot draws. Add --plot FILE.")
-        if self.out and self.out.exists() and not self.out.is_dir():
-            raise InputError(f"--out {self.out}: this is a file. Name a folder.")
-
-    @property
-    def writes_files(self) -> bool:
-        return bool(self.plot or self.out)
+class FormatFlags(TypedDict, total=False):
+    format: Annotated[
+        str, Option("What goes to standard output.", default="table", choices=("table", "json", "csv"))
+    ]
 
 
-def emit(answer: "Answer", output: Output) -> None:
+class OutputFlags(FormatFlags, total=False):
+    plot: Annotated[Path | None, Option("Draw the main plot: .png, .svg or .pdf.", metavar="FILE")]
+    plot_kind: Annotated[
+        str | None, Option("Which plot --plot draws: any that --out writes, by its name.", metavar="NAME")
+    ]
+    out: Annotated[Path | None, Option("Write results, inputs, plots and report.html here.", metavar="DIR")]
+
+
+def checked_output(given: Mapping[str, Any]) -> OutputFlags:
+    output = checked(OutputFlags, given)
+    plot, out = output["plot"], output["out"]
+    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--plot {plot}: end the name in .png, .svg or .pdf.")
+    if output["plot_kind"] and not plot:
+        raise InputError("--plot-kind chooses what --plot draws. Add --plot FILE.")
+    if out and out.exists() and not out.is_dir():
+        raise InputError(f"--out {out}: this is a file. Name a folder.")
+    return output
+
+
+def emit(answer: "Answer", flags: FormatFlags) -> None:
     from rackfabric.files.write import csv_text, json_text, write_bytes
 
-    if output.plot_kind:
-        choose("plot", output.plot_kind, answer.figures)
+    output = pick(OutputFlags, flags)
+    plot, out = output["plot"], output["out"]
+    if output["plot_kind"]:
+        answer.figure(output["plot_kind"])
     status.clear()
-    if output.format == "table":
+    if output["format"] == "table":
         from rackfabric.present.terminal import print_answer
 
         print_answer(answer)
     else:
         if isinstance(sys.stdout, TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # data, whatever the locale
-        sys.stdout.write(json_text(answer.json()) if output.format == "json" else csv_text(answer.rows))
+        sys.stdout.write(json_text(answer.json()) if output["format"] == "json" else csv_text(answer.rows))
     sys.stdout.flush()
-    for note in (*answer.warnings, *(answer.caveats if output.format != "table" else ())):
+    for note in (*answer.warnings, *(answer.caveats if output["format"] != "table" else ())):
         say(f"Note: {note}")
-    if output.writes_files:
+    if plot or out:
         from rackfabric.present.folder import picture, write_folder
 
-        if output.plot:
-            write_bytes(output.plot, picture(answer, output.plot_kind, output.plot.suffix[1:].lower()))
-            say(f"Wrote {output.plot}")
-        if output.out:
-            write_folder(answer, output.out, _command())
-            say(f"Wrote {output.out / 'report.html'}, with the data and plots beside it")
+        if plot:
+            write_bytes(plot, picture(answer, output["plot_kind"], plot.suffix[1:].lower()))
+            say(f"Wrote {plot}")
+        if out:
+            write_folder(answer, out, _command())
+            say(f"Wrote {out / 'report.html'}, with the data and plots beside it")
 
 
 def _command() -> str:

@@ -1,37 +1,32 @@
-"""`rackfabric run`."""
+"""`rackfabric run`, and `sweep`, `plan` and `resilience`, which also take a scenario's file."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
-from rackfabric.cli import options
-from rackfabric.cli.output import Output, emit
-from rackfabric.cli.studies import run_study
+from rackfabric.cli.flags import ScenarioFlags, Topology, scenario_changes, shipped_scenarios
+from rackfabric.cli.output import OutputFlags, emit, say
+from rackfabric.errors import InputError, NoAnswerError
+from rackfabric.options.common import PriceOptions, WorkerOptions
 
 if TYPE_CHECKING:
     from rackfabric.scenario.source import Scenario
+    from rackfabric.studies.runner import Execution
+
+_RESUMES = "A study that is stopped goes on from its finished cases when it is run again."
 
 
 def run(
     scenario: Annotated[
-        str,
-        Argument(
-            help="A scenario file, or the name of a shipped one.", autocompletion=options.shipped_scenarios
-        ),
+        str, Argument(help="A scenario file, or the name of a shipped one.", autocompletion=shipped_scenarios)
     ],
-    topology: options.Topology = None,
-    racks: options.Racks = None,
-    settings: options.Settings = None,
-    fail: options.Fail = None,
-    degrade: options.Degrade = None,
-    ideal: options.Ideal = False,
-    sharing: options.Sharing = None,
-    tolerance: options.Tolerance = None,
-    seed: options.Seed = None,
-    format: options.Format = "table",
-    plot: options.Plot = None,
-    plot_kind: options.PlotKind = None,
-    out: options.Out = None,
+    topology: Topology = None,
+    *,
+    cluster: ScenarioFlags,
+    output: OutputFlags,
 ) -> None:
     """Run a scenario (jobs, faults, benchmarks) or a study. Options override its [cluster].
 
@@ -40,19 +35,95 @@ def run(
       rackfabric run helios-collectives --out results
       rackfabric run mine.toml --racks 4 --fail rack0/switch-tray1 --format json
     """
-    output = Output(format, plot, out, plot_kind)
-    flags = options.ClusterFlags(topology, racks, settings, fail, degrade, ideal, seed, sharing, tolerance)
-    opened = open_scenario(scenario, flags)
+    from rackfabric.present.run import answer_to, open_scenario
+
+    opened = open_scenario(scenario, scenario_changes(topology, cluster))
     if opened.study:
-        run_study(opened, output)
+        _run_study(opened, output)
     else:
-        from rackfabric.present.whole import answer_to
-
-        emit(answer_to(opened, detailed=output.writes_files)[0], output)
+        emit(answer_to(opened, detailed=bool(output["plot"] or output["out"]))[0], output)
 
 
-def open_scenario(name: str, flags: options.ClusterFlags) -> "Scenario":
-    """Read a scenario or study and apply the options to it."""
-    from rackfabric.present.whole import opened
+def _study_command(kind: str, about: str, *examples: str) -> Callable[..., None]:
+    def command(
+        study: Annotated[
+            str,
+            Argument(help="A study file, or the name of a shipped one.", autocompletion=shipped_scenarios),
+        ],
+        topology: Topology = None,
+        *,
+        cluster: ScenarioFlags,
+        priced: PriceOptions,
+        execution: WorkerOptions,
+        fresh: Annotated[
+            bool, Option("--fresh", help="Run every case again, whatever an earlier run saved.")
+        ] = False,
+        output: OutputFlags,
+    ) -> None:
+        from rackfabric.present.run import open_scenario
+        from rackfabric.studies.runner import Execution
 
-    return opened(name, flags.changes())
+        if priced and kind == "resilience":
+            raise InputError("resilience prices nothing. Leave out --prices.")
+        where = Execution(**execution, fresh=fresh)
+        _run_study(open_scenario(study, scenario_changes(topology, cluster)), output, kind, where, **priced)
+
+    command.__name__ = kind
+    command.__doc__ = f"{about}\n\n{_RESUMES}\n\n\b\nExamples:\n" + "\n".join(f"  {e}" for e in examples)
+    return command
+
+
+sweep = _study_command(
+    "sweep",
+    "Run a study at every combination in its [vary] table.",
+    "rackfabric sweep oversubscription --out results",
+    "rackfabric sweep mine.toml --racks 64 --format csv",
+)
+plan = _study_command(
+    "plan",
+    "Find the cheapest design that meets a study's targets.",
+    "rackfabric plan cheapest-network --out results",
+    "rackfabric plan mine.toml --prices quotes.toml",
+)
+resilience = _study_command(
+    "resilience",
+    "Find what random failures, and the worst single ones, cost.",
+    "rackfabric resilience failures --out results",
+    "rackfabric resilience starter --racks 4 --seed 1",
+)
+
+
+def _run_study(
+    scenario: "Scenario",
+    output: OutputFlags,
+    kind: str | None = None,
+    execution: "Execution | None" = None,
+    prices: str | Path | None = None,
+) -> None:
+    """Answer a study and emit the answer. With no `kind`, do what its tables ask."""
+    from rackfabric.present.studies.answers import study_answer
+    from rackfabric.studies.cases import fingerprint
+    from rackfabric.studies.checkpoint import cache_file
+    from rackfabric.studies.runner import Execution, running
+    from rackfabric.studies.study import Study
+
+    study = Study.of(scenario, prices)
+    if prices:  # The author's finding was at other prices.
+        study = replace(study, heading=study.heading.model_copy(update={"finding": ""}))
+    name = fingerprint((kind, str(scenario.files.base.resolve()), scenario.name))
+    saved = output["out"] / "cases.jsonl" if output["out"] else cache_file(name)
+    with running(replace(execution or Execution(), checkpoint=saved)) as runner:
+        try:
+            answer, shortfall = study_answer(study, runner, kind)
+        except KeyboardInterrupt:
+            say("Stopped. Finished cases are saved: run the study again to go on." if saved else "Stopped.")
+            raise
+    if runner.reused:
+        say(f"Reused {runner.reused:,} finished cases from {saved}, and ran {runner.computed:,}.")
+    if shortfall and not answer.figures:
+        output["plot"] = output["plot_kind"] = None
+    emit(answer, output)
+    if saved and not output["out"]:
+        saved.unlink(missing_ok=True)
+    if shortfall:
+        raise NoAnswerError(shortfall)

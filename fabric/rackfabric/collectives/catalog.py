@@ -1,66 +1,43 @@
 """The ten collectives, the algorithms that do each, and their schedules for groups of GPUs."""
 
 from collections.abc import Callable
+from pkgutil import resolve_name
 
 import numpy as np
 
 from rackfabric.arrays import Ints, distinct_pairs, distinct_rows, sum_by
-from rackfabric.collectives import direct, halving, hierarchical, rings, trees
-from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps, in_step
+from rackfabric.collectives import direct
+from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
+from rackfabric.collectives.schedule import Layout, Phase, Schedule, Steps, in_step
 from rackfabric.errors import InputError, choose
 from rackfabric.traffic import AllPairs, Pairs
 
 Builder = Callable[[Layout], list[Schedule]]
 
 
-def _backwards(builders: dict[str, Builder]) -> dict[str, Builder]:
-    def reverse(build: Builder) -> Builder:
+# Run backwards, a collective that spreads data is one that collects it.
+MIRRORED = {"reduce-scatter": "all-gather", "reduce": "broadcast", "gather": "scatter"}
+
+
+def _builders_of(collective: str) -> dict[str, Builder]:
+    """Return the builder of each algorithm that does a collective."""
+
+    def backwards(build: Builder) -> Builder:
         return lambda layout: [schedule.reversed() for schedule in build(layout)]
 
-    return {name: reverse(build) for name, build in builders.items()}
+    builders = {}
+    for algorithm, home in ALGORITHMS.items():
+        own = resolve_name(f"rackfabric.collectives.{home}")
+        if collective in own:
+            builders[algorithm] = own[collective]
+        elif MIRRORED.get(collective) in own:
+            builders[algorithm] = backwards(own[MIRRORED[collective]])
+        elif collective == "barrier" and "all-reduce" in own:  # an all-reduce of nothing
+            builders[algorithm] = own["all-reduce"]
+    return builders
 
 
-def _to_the_next(layout: Layout) -> list[Schedule]:
-    rank = np.arange(layout.ranks)
-    step = Steps(across=1) if layout.domains > 1 else Steps(inside=1)
-    return [Schedule((Phase((Leg(Pairs.of(rank, np.roll(rank, -1), 1.0)),), step),))]
-
-
-_ALL_REDUCE: dict[str, Builder] = {
-    "ring": rings.all_reduce,
-    "tree": trees.all_reduce,
-    "halving-doubling": halving.all_reduce,
-    "direct": direct.all_reduce,
-    "hierarchical": hierarchical.all_reduce,
-    "in-switch": hierarchical.all_reduce_in_switch,
-}
-_ALL_GATHER: dict[str, Builder] = {
-    "ring": rings.all_gather,
-    "halving-doubling": halving.all_gather,
-    "direct": direct.one_exchange,
-    "hierarchical": hierarchical.all_gather,
-    "in-switch": hierarchical.all_gather_in_switch,
-}
-_BROADCAST: dict[str, Builder] = {
-    "ring": rings.broadcast,
-    "tree": trees.broadcast,
-    "direct": direct.broadcast,
-    "hierarchical": hierarchical.broadcast,
-}
-BUILDERS: dict[str, dict[str, Builder]] = {
-    "all-reduce": _ALL_REDUCE,
-    "all-gather": _ALL_GATHER,
-    "reduce-scatter": _backwards(_ALL_GATHER),
-    "all-to-all": {"direct": direct.one_exchange, "hierarchical": hierarchical.all_to_all},
-    "broadcast": _BROADCAST,
-    "reduce": _backwards(_BROADCAST),
-    "gather": _backwards({"direct": direct.scatter}),
-    "scatter": {"direct": direct.scatter},
-    "send-recv": {"direct": _to_the_next},
-    "barrier": _ALL_REDUCE | {"direct": direct.one_exchange},  # an all-reduce of nothing
-}
-COLLECTIVES = tuple(BUILDERS)
-ALGORITHMS = ("auto", *_ALL_REDUCE)
+BUILDERS = {collective: _builders_of(collective) for collective in COLLECTIVES}
 
 
 def bus_factor(collective: str, ranks: int) -> float:
@@ -72,7 +49,7 @@ def bus_factor(collective: str, ranks: int) -> float:
 
 def algorithms_for(collective: str, algorithm: str, *, in_switch: bool) -> list[str]:
     """Return the algorithms to try: the one named, or for `auto` all that the hardware allows."""
-    algorithm = choose("algorithm", algorithm, ALGORITHMS)
+    algorithm = choose("algorithm", algorithm, ("auto", *ALGORITHMS))
     allowed = [name for name in BUILDERS[collective] if in_switch or name != "in-switch"]
     if algorithm == "auto":
         return allowed

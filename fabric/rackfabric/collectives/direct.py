@@ -40,3 +40,20 @@ def scatter(layout: Layout) -> list[Schedule]:
 
 def broadcast(layout: Layout) -> list[Schedule]:
     return [Schedule((_from_root(layout, 1.0),))]
+
+
+def send_to_the_next(layout: Layout) -> list[Schedule]:
+    rank = np.arange(layout.ranks)
+    step = Steps(across=1) if layout.domains > 1 else Steps(inside=1)
+    return [Schedule((Phase((Leg(Pairs.of(rank, np.roll(rank, -1), 1.0)),), step),))]
+
+
+BUILDERS = {
+    "all-reduce": all_reduce,
+    "all-gather": one_exchange,
+    "all-to-all": one_exchange,
+    "broadcast": broadcast,
+    "scatter": scatter,
+    "send-recv": send_to_the_next,
+    "barrier": one_exchange,
+}

@@ -45,3 +45,6 @@ def all_reduce(layout: Layout) -> list[Schedule]:
     # Each exchange is its own reverse, so halving runs the very same phases backwards.
     phases = _phase(layout, idle, idle - 1, 1.0) + doubling[::-1] + doubling
     return [Schedule((*phases, *_phase(layout, idle - 1, idle, 1.0)))]
+
+
+BUILDERS = {"all-reduce": all_reduce, "all-gather": all_gather}

@@ -124,3 +124,12 @@ def broadcast(layout: Layout) -> list[Schedule]:
         "tree": trees.broadcast_among_tops(layout),
     }
     return _joined(lambda across: (home, across, _in_racks(layout, skip_first=True)), on_rails)
+
+
+BUILDERS = {
+    "all-reduce": all_reduce,
+    "all-gather": all_gather,
+    "all-to-all": all_to_all,
+    "broadcast": broadcast,
+}
+IN_SWITCH_BUILDERS = {"all-reduce": all_reduce_in_switch, "all-gather": all_gather_in_switch}

@@ -108,3 +108,6 @@ def broadcast(layout: Layout) -> list[Schedule]:
     across = layout.domains - (layout.domains == 1 or layout.sizes[0] == 1)
     steps = Steps(layout.ranks - 1 - across, across)
     return [Schedule((Phase((Leg(chain, depth=layout.ranks - 1),), steps, pipelined=True),))]
+
+
+BUILDERS = {"all-reduce": all_reduce, "all-gather": all_gather, "broadcast": broadcast}

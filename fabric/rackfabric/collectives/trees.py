@@ -105,3 +105,6 @@ def broadcast(layout: Layout) -> list[Schedule]:
     size = layout.sizes[0]
     hops = Pairs.joined([Pairs.of(0, np.arange(size), 1 / size), across, _not_to(_racks_down(layout), 0)])
     return [Schedule((_streaming(hops, steps + Steps(inside=(size > 1) + height(max(layout.sizes)))),))]
+
+
+BUILDERS = {"all-reduce": all_reduce, "broadcast": broadcast}

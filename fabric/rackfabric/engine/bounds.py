@@ -3,6 +3,7 @@
 import numpy as np
 
 from rackfabric.arrays import Bools, Floats, Ints, distinct, distinct_pairs, ratio, sum_by
+from rackfabric.collectives.catalog import MIRRORED
 from rackfabric.collectives.schedule import Phase
 from rackfabric.patched import Patched
 from rackfabric.topology.cluster import Cluster
@@ -106,7 +107,6 @@ def _must_cross(collective: str, inside: Floats, has_root: Bools, ranks: int) ->
     """Return [out, in] x sets of what must leave and enter sets that hold `inside` of the ranks."""
     outside, nothing = 1 - inside, np.zeros(len(inside))
     everything = (outside > 0).astype(np.float64)
-    mirrored = {"reduce-scatter": "all-gather", "reduce": "broadcast", "gather": "scatter"}
     moved = {
         "all-reduce": (everything, everything),
         "send-recv": (everything, everything),
@@ -114,5 +114,5 @@ def _must_cross(collective: str, inside: Floats, has_root: Bools, ranks: int) ->
         "all-to-all": (inside * outside * ranks,) * 2,
         "broadcast": (everything * has_root, np.where(has_root, nothing, everything)),
         "scatter": (outside * has_root, np.where(has_root, nothing, inside)),
-    }[mirrored.get(collective, collective)]
-    return np.array(moved[::-1] if collective in mirrored else moved)
+    }[MIRRORED.get(collective, collective)]
+    return np.array(moved[::-1] if collective in MIRRORED else moved)

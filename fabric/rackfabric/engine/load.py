@@ -23,11 +23,12 @@ if TYPE_CHECKING:
 
 
 class Efficiency(NamedTuple):
-    """The share of each network's raw rate that carries payload."""
+    """The share of each kind of resource's raw rate that does useful work."""
 
     scale_up: float = 1.0
     scale_out: float = 1.0
     hbm: float = 1.0
+    compute: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,28 @@ class Bottleneck:
         return f"{self.tier}: {self.part}" + (f" and {self.ties:,} more" if self.ties else "")
 
 
-class Load:
-    """One phase on one state of the fabric. Raises CutError if it cannot be routed."""
+class Usage:
+    """One column of the solver: one unit of some work puts `per_unit` on each of the resources `rows`."""
+
+    def __init__(self, router: Router, rows: Ints, per_unit: Floats) -> None:
+        self.router, self.rows, self.per_unit = router, rows, per_unit
+        self.network = NETWORK_OF_TIER[router.resources.tier[rows]]
+
+    def raw_amounts(self, efficiency: Efficiency) -> Floats:
+        """Return what one unit takes of the raw rate of each of `rows`."""
+        return self.per_unit / np.array(efficiency, np.float64).take(self.network)
+
+    @cached_property
+    def flows_per_unit(self) -> Floats:
+        """For each of `rows`, the weight that lets this one column compete there as its flows would."""
+        return self._flows() / self.per_unit
+
+    def _flows(self) -> Floats:
+        return np.ones(len(self.rows))
+
+
+class Load(Usage):
+    """One phase under one set of faults; its unit is a byte. Raises CutError if it cannot be routed."""
 
     def __init__(self, router: Router, phase: Phase) -> None:
         self.router, self.phase = router, phase
@@ -59,9 +80,8 @@ class Load:
             self.relayed |= recorder.relayed
             self.estimated |= recorder.estimated
             in_turn.append(self._busiest_s(rows, amounts * leg.times) * leg.depth)
-        self.rows, self.per_byte = total.loads()
-        self.network = NETWORK_OF_TIER[router.resources.tier[self.rows]]
-        self._busy_s = self._busiest_s(self.rows, self.per_byte)
+        super().__init__(router, *total.loads())
+        self._busy_s = self._busiest_s(self.rows, self.per_unit)
         self._in_turn_s = np.array(in_turn).reshape(-1, len(NETWORKS))
         self._finish_s: dict[tuple[Efficiency, float], Floats] = {}
         self._bottlenecks: dict[Efficiency, Bottleneck] = {}
@@ -79,10 +99,6 @@ class Load:
     def unpipelined_s(self, efficiency: Efficiency) -> float:
         """Return the seconds for each byte if each hop waited for all of the hop before."""
         return float((self._in_turn_s / efficiency).max(axis=1, initial=0).sum())
-
-    def wire_bytes(self, efficiency: Efficiency) -> Floats:
-        """Return the raw bytes that one byte puts on each of `rows`."""
-        return self.per_byte / np.array(efficiency, np.float64).take(self.network)
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -112,7 +128,7 @@ class Load:
         place = np.minimum(self.rows.searchsorted(resources), len(self.rows) - 1)
         return place, self.rows[place] == resources
 
-    def wire_entries(self, efficiency: Efficiency) -> Floats:
+    def raw_flow_usage(self, efficiency: Efficiency) -> Floats:
         """Return the entries of `flow_usage` in raw bytes."""
         usage = self.flow_usage
         return usage.data / np.array(efficiency, np.float64).take(self.network).take(usage.indices)
@@ -124,7 +140,7 @@ class Load:
         if (efficiency, tolerance) not in self._finish_s:
             zeros = np.zeros(self.pairs.count)
             usage, capacity = self.flow_usage.copy(), self.router.resources.capacity[self.rows]
-            usage.data = self.wire_entries(efficiency)
+            usage.data = self.raw_flow_usage(efficiency)
             done = advance(
                 usage, capacity, self.pairs.amount, zeros, zeros.astype(np.int64), np.inf, tolerance
             )
@@ -133,22 +149,20 @@ class Load:
 
     def utilization(self, efficiency: Efficiency) -> Floats:
         """Return the seconds that one byte keeps each of `rows` busy."""
-        return ratio(self.wire_bytes(efficiency), self.router.resources.capacity[self.rows])
+        return ratio(self.raw_amounts(efficiency), self.router.resources.capacity[self.rows])
 
     def bottleneck(self, efficiency: Efficiency) -> Bottleneck:
         if efficiency not in self._bottlenecks:
             self._bottlenecks[efficiency] = busiest(self.router, self.rows, self.utilization(efficiency))
         return self._bottlenecks[efficiency]
 
-    @cached_property
-    def flows_per_byte(self) -> Floats:
-        """For each of `rows`, the weight that lets this phase's one column compete there like its flows."""
+    def _flows(self) -> Floats:
         flows = np.zeros(len(self.rows))
         for leg in self.phase.legs:
             rows, counts = summed_loads(self.router, leg.pattern.counted()).loads()
             place, known = self.places_of(rows)
             flows[place[known]] += counts[known]
-        return np.where(flows > 0, flows, 1.0) / self.per_byte
+        return np.where(flows > 0, flows, 1.0)
 
 
 def busiest(router: Router, rows: Ints, busy_s: Floats) -> Bottleneck:

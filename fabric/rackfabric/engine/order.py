@@ -3,12 +3,12 @@
 from graphlib import CycleError, TopologicalSorter
 
 from rackfabric.errors import NoAnswerError
-from rackfabric.jobs.tasks import Job
+from rackfabric.jobs.tasks import PlacedJob
 
 
-def check_no_cycle(job: Job) -> None:
-    """Raise NoAnswerError, naming the steps, if some wait for one another."""
-    if all(before < number for number, task in enumerate(job.tasks) for before in task.after):
+def check_no_cycle(job: PlacedJob, first: int = 0) -> None:
+    """Raise NoAnswerError, naming the steps, if any from number `first` on wait for one another."""
+    if all(before < number for number, task in enumerate(job.tasks[first:], first) for before in task.after):
         return
     try:
         TopologicalSorter({number: task.after for number, task in enumerate(job.tasks)}).prepare()

@@ -12,21 +12,22 @@ import numpy as np
 from rackfabric import limits
 from rackfabric.arrays import Ints
 from rackfabric.collectives import catalog
+from rackfabric.collectives.matrices import Algorithm, algorithm_name, schedule_of
 from rackfabric.collectives.schedule import Phase, Schedule, Steps
 from rackfabric.engine import timing
 from rackfabric.engine.bounds import BandwidthBounds
 from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan, PlannedPhase
 from rackfabric.errors import InputError, NoAnswerError, choose
-from rackfabric.jobs.tasks import Collective, Exchange
+from rackfabric.jobs.tasks import Exchange, Transfer
+from rackfabric.options.common import SHARINGS
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.topology.wiring import Mesh
-from rackfabric.traffic import AllPairs, Pairs, ThroughSwitch
+from rackfabric.traffic import ThroughSwitch
 from rackfabric.units import format_numbers
 
-SHARINGS = ("auto", "fair", "paced")
 # `auto` is fair up to here: about a second's solve when sizes are uneven. Two racks all-to-all fit.
 _AUTO_FAIR_FLOWS = 25_000
 _AUTO_FAIR_ENTRIES = 2_000_000
@@ -42,7 +43,7 @@ class _Candidate:
     algorithm: str
     schedule: Schedule
     mode: timing.Mode
-    floor_s: float
+    bound_s: float
 
 
 class Planner:
@@ -57,9 +58,9 @@ class Planner:
         self.sharing = choose("sharing", sharing, SHARINGS)
         self._schedules: dict[Hashable, _Forms] = {}
         self._loads: dict[Phase, Load | CutError] = {}
-        self._floors_s: dict[Phase, float] = {}
+        self._bounds_s: dict[Phase, float] = {}
         self._entries: dict[Phase, float] = {}
-        self._plans: WeakKeyDictionary[Collective | Exchange, dict[bytes, Plan]] = WeakKeyDictionary()
+        self._plans: WeakKeyDictionary[Transfer, dict[bytes, Plan]] = WeakKeyDictionary()
 
     def under(self, state: Cluster) -> "Planner":
         """Return a planner for the same wiring with other faults."""
@@ -92,15 +93,15 @@ class Planner:
             raise found
         return found
 
-    def plan(self, work: Collective | Exchange, gpus: Ints) -> Plan:
+    def plan(self, work: Transfer, gpus: Ints) -> Plan:
         """Return the fastest way to do `work` when rank r is on `gpus[r]`."""
         plans = self._plans.setdefault(work, {})
-        if (key := gpus.tobytes()) not in plans:
+        if (key := gpus[work.ranks].tobytes()) not in plans:
             plans[key] = self._fastest(work, gpus)
         return plans[key]
 
-    def _fastest(self, work: Collective | Exchange, gpus: Ints) -> Plan:
-        self.check_alive(gpus, ranks_in(work))
+    def _fastest(self, work: Transfer, gpus: Ints) -> Plan:
+        self.check_alive(gpus, work.ranks)
         size_bytes = (
             work.scale_bytes if isinstance(work, Exchange) else work.size_bytes * (work.name != "barrier")
         )
@@ -108,72 +109,85 @@ class Planner:
         cuts: list[CutError] = []
         candidates = self._candidates(work, gpus, size_bytes)
         if self.sharing == "fair" and size_bytes:
-            # Whoever asks for a flow for each pair is told at once, not handed a pipeline instead.
+            # If fair sharing is too large, refuse at once rather than fall back on a pipelined algorithm.
             with suppress(CutError):
                 self._sharing_for(candidates[0].schedule.phases, lockstep=False)
-        for candidate in sorted(candidates, key=lambda c: float(f"{c.floor_s:.9e}")):
+        for candidate in sorted(candidates, key=lambda c: float(f"{c.bound_s:.9e}")):
             to_beat_s = best.time_s * (1 - 1e-9) if best else np.inf
-            if candidate.floor_s * work.repeat >= to_beat_s:
+            if candidate.bound_s * work.repeat >= to_beat_s:
                 break
             try:
                 best = self._timed(candidate, work, size_bytes, to_beat_s) or best
             except CutError as error:
                 cuts.append(error)
         if best is None:
-            raise self.explained(cuts[0], gpus)
+            raise self.cut_error(cuts[0], gpus)
         return best
 
-    def _candidates(self, work: Collective | Exchange, gpus: Ints, size_bytes: float) -> list[_Candidate]:
+    def _candidates(self, work: Transfer, gpus: Ints, size_bytes: float) -> list[_Candidate]:
         return [
-            _Candidate(form.algorithm, schedule, mode, self._floor_s(schedule, mode, size_bytes))
+            _Candidate(
+                form.label or form.algorithm, schedule, mode, self._bound_s(schedule, mode, size_bytes)
+            )
             for form, schedule in self.forms(work, gpus)
             for mode in timing.modes(self.cluster, form)
         ]
 
-    def forms(self, work: Collective | Exchange, gpus: Ints) -> _Forms:
+    def forms(self, work: Transfer, gpus: Ints) -> _Forms:
         """Return the schedules to choose from: the library's own, unless it lacks the algorithm named."""
         if isinstance(work, Exchange):
-            return self._exchange(work.pattern, gpus, work.posted)
+            return self._exchange(work, gpus)
         groups = gpus[work.groups]
+        if not isinstance(work.algorithm, str):
+            return self._collective(work.name, work.algorithm, groups)
         algorithms = catalog.algorithms_for(work.name, work.algorithm, in_switch=self.in_switch)
         forms = [form for name in algorithms for form in self._collective(work.name, name, groups)]
         return [pair for pair in forms if timing.is_offered(self.cluster, pair[0])] or forms
 
-    def _collective(self, name: str, algorithm: str, groups: Ints) -> _Forms:
-        key = (name, algorithm, groups.shape, groups.tobytes())
+    def _collective(self, name: str, algorithm: str | Algorithm, groups: Ints) -> _Forms:
+        key = (
+            name,
+            algorithm if isinstance(algorithm, Hashable) else object(),
+            groups.shape,
+            groups.tobytes(),
+        )
         if key not in self._schedules:
             domain, mesh = self.cluster.domain, isinstance(self.cluster.wiring.scale_up, Mesh)
-            row = np.arange(len(groups))[:, None]
+            row, ranks = np.arange(len(groups))[:, None], groups.shape[1]
             near = int(np.unique(row * len(domain) + domain[groups], return_counts=True)[1].max())
-            self._schedules[key] = [
-                (timing.Form(name, algorithm, schedule.variant, groups.shape[1], near), schedule)
-                for schedule in catalog.schedules(name, algorithm, groups, domain, mesh=mesh)
-            ]
+            if isinstance(algorithm, str):
+                self._schedules[key] = [
+                    (timing.Form(name, algorithm, schedule.variant, ranks, near), schedule)
+                    for schedule in catalog.schedules(name, algorithm, groups, domain, mesh=mesh)
+                ]
+            else:  # The library runs each phase of a user's algorithm as it does a direct exchange.
+                form = timing.Form(name, "direct", "", ranks, near, algorithm_name(algorithm))
+                self._schedules[key] = [(form, schedule_of(algorithm, groups, domain))]
         return self._schedules[key]
 
-    def _exchange(self, pattern: Pairs | AllPairs, gpus: Ints, posted: bool) -> _Forms:
-        key = (pattern, posted, gpus.tobytes())
+    def _exchange(self, work: Exchange, gpus: Ints) -> _Forms:
+        key = (work.pattern, work.posted, gpus[work.ranks].tobytes())
         if key not in self._schedules:
-            phase = catalog.exchange(pattern.placed(gpus[None, :]), self.cluster.domain)
-            phase = replace(phase, messages=Steps()) if posted else phase
-            schedule = Schedule((phase,) if pattern.count else ())
+            phase = catalog.exchange(work.pattern.placed(gpus[None, :]), self.cluster.domain)
+            phase = replace(phase, messages=Steps()) if work.posted else phase
+            schedule = Schedule((phase,) if work.pattern.count else ())
             self._schedules[key] = [(timing.Form("traffic", "direct"), schedule)]
         return self._schedules[key]
 
-    def _floor_s(self, schedule: Schedule, mode: timing.Mode, size_bytes: float) -> float:
+    def _bound_s(self, schedule: Schedule, mode: timing.Mode, size_bytes: float) -> float:
         """Return a time that the schedule cannot beat, so that hopeless ones are never routed."""
-        floor_s = mode.launch_s
+        bound_s = mode.launch_s
         best_efficiency = max(mode.efficiency.scale_up, mode.efficiency.scale_out)
         for phase in schedule.phases:
-            if phase not in self._floors_s:
-                self._floors_s[phase] = self.bounds.phase_bound_s(phase)
-            floor_s += (
-                timing.software_latency_s(mode, phase) + size_bytes * self._floors_s[phase] / best_efficiency
+            if phase not in self._bounds_s:
+                self._bounds_s[phase] = self.bounds.phase_bound_s(phase)
+            bound_s += (
+                timing.software_latency_s(mode, phase) + size_bytes * self._bounds_s[phase] / best_efficiency
             )
-        return floor_s
+        return bound_s
 
     def _timed(
-        self, candidate: _Candidate, work: Collective | Exchange, size_bytes: float, to_beat_s: float
+        self, candidate: _Candidate, work: Transfer, size_bytes: float, to_beat_s: float
     ) -> Plan | None:
         """Return the candidate's plan if it is faster than `to_beat_s`."""
         mode, phases, total_bytes = candidate.mode, candidate.schedule.phases, size_bytes * work.repeat
@@ -232,6 +246,8 @@ class Planner:
 
     def check_alive(self, gpus: Ints, ranks: Ints) -> None:
         """Raise NoAnswerError if any of these ranks is on a dead GPU."""
+        if self.cluster.compute_health.values.all():
+            return
         dead = np.unique(ranks[self.cluster.compute_health[gpus[ranks]] == 0])
         if len(dead):
             names = ", ".join(self.cluster.wiring.node_name(int(gpu)) for gpu in gpus[dead[:4]])
@@ -241,7 +257,7 @@ class Planner:
                 "Place the ranks on working GPUs."
             )
 
-    def explained(self, cut: CutError, gpus: Ints) -> NoAnswerError:
+    def cut_error(self, cut: CutError, gpus: Ints) -> NoAnswerError:
         """Return the error for a cut fabric, in the job's own ranks."""
 
         def named(gpu: int) -> str:
@@ -252,14 +268,6 @@ class Planner:
         advice = cut.advice or "Repair a part between them, or place the ranks elsewhere."
         source, target = named(int(cut.source[0])), named(int(cut.target[0]))
         return NoAnswerError(f"the fabric is cut: {source} cannot reach {target}{others}. {advice}")
-
-
-def ranks_in(work: Collective | Exchange) -> Ints:
-    """Return the ranks that take part, perhaps more than once."""
-    if isinstance(work, Collective):
-        return work.groups.ravel()
-    pattern = work.pattern
-    return np.append(pattern.source, pattern.target) if isinstance(pattern, Pairs) else pattern.member
 
 
 def _shortened(numbers: Ints) -> str:

@@ -1,4 +1,4 @@
-"""Transfers under way. Those that share resources form a pool, and only a pool that changes is solved."""
+"""Work under way. Streams that share resources form a pool, and only a pool that changes is solved again."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +10,7 @@ import numpy as np
 
 from rackfabric.arrays import Floats, Ints, distinct, expand, offsets
 from rackfabric.engine.contention import Contention
-from rackfabric.engine.load import Efficiency, Load
+from rackfabric.engine.load import Efficiency, Load, Usage
 from rackfabric.engine.timeline import Sent
 
 if TYPE_CHECKING:
@@ -19,16 +19,19 @@ if TYPE_CHECKING:
     from rackfabric.solver.events import Progress
 
 _DONE = 1e-12  # of its size: what rounding may leave of a transfer that has ended
-_SAMPLES = 16  # parts in which a stretch of fair sharing is recorded for plots over time
+_SAMPLES = 16  # parts in which an interval of fair sharing is recorded for plots over time
 
 
 @dataclass(eq=False)
 class Stream:
-    """One phase in transfer. `left` is in bytes: of each flow if fair, else of the collective's size."""
+    """A phase of a transfer, or some kernels, under way.
 
-    load: Load
+    `size` and `left` are in the units of its load. Under fair sharing, `left` is the bytes of each flow.
+    """
+
+    load: Usage
     efficiency: Efficiency
-    size_bytes: float
+    size: float
     left: Floats | float
     starts_s: Floats | None = None  # of each flow, if some ranks are late
     finish_s: Floats | None = None  # of each flow, if fair
@@ -36,10 +39,13 @@ class Stream:
     column: int = 0
 
     @property
+    def phase_load(self) -> Load:
+        assert isinstance(self.load, Load), "kernels have no flows"
+        return self.load
+
+    @property
     def done(self) -> bool:
-        return (
-            not self.left.any() if isinstance(self.left, np.ndarray) else self.left <= _DONE * self.size_bytes
-        )
+        return not self.left.any() if isinstance(self.left, np.ndarray) else self.left <= _DONE * self.size
 
 
 @dataclass(eq=False)
@@ -62,7 +68,7 @@ class Pool:
                 self._weights |= {
                     s: w for s, w in zip(self.streams, weights, strict=True) if s.finish_s is None
                 }
-            self._outcome = self._alone() or self._advance(self._left(), self.since_s, inf)
+            self._outcome = self._alone() or self._solve(self._left(), self.since_s, inf)
             self._lasts_s = self._outcome.elapsed_s
         else:
             self._rates = self.contention.rates(tuple(stream.column for stream in self.streams))
@@ -70,19 +76,25 @@ class Pool:
             self._lasts_s = min(float(stream.left) / rate if rate else inf for stream, rate in rated)
         self.next_s = self.since_s + self._lasts_s
 
-    def settle(self, now_s: float, record: list[Sent], detailed: bool) -> None:
-        """Move the streams on to `now_s`, and record what they sent. The pool is then spent."""
+    def advance_to(self, now_s: float, record: list[Sent], detailed: bool) -> None:
+        """Advance the streams to `now_s`. Build a new pool afterwards: the rates are out of date."""
         # At the pool's own event the exact duration counts: late in a run the clock is too coarse for it.
         elapsed_s = self._lasts_s if now_s >= self.next_s else now_s - self.since_s
         if elapsed_s <= 0 and now_s < self.next_s:
             return
         if self._by_flow:
-            self._settle_flows(now_s, elapsed_s, record, detailed)
+            self._advance_flows(now_s, elapsed_s, record, detailed)
             return
         for stream, rate in zip(self.streams, self._rates, strict=True):
             sent = min(rate * elapsed_s, float(stream.left))
             stream.left, stream.untouched = stream.left - sent, False
-            record.append(Sent(self.since_s, now_s, stream.load, sent, self.contention.capacity))
+            self._record(record, stream, self.since_s, now_s, sent)
+
+    def _record(
+        self, record: list[Sent], stream: Stream, from_s: float, to_s: float, sent: Floats | float
+    ) -> None:
+        if isinstance(stream.load, Load):
+            record.append(Sent(from_s, to_s, stream.load, sent, self.contention.capacity))
 
     def _alone(self) -> "Progress | None":
         """A stream with the fabric to itself from its start was solved when it was planned."""
@@ -92,7 +104,7 @@ class Pool:
         as_planned = stream.untouched and self.contention.capacity is stream.load.router.resources.capacity
         if len(self.streams) > 1 or not as_planned or stream.starts_s is not None:
             return None
-        finish_s = stream.load.fair_finish_s(stream.efficiency, self.tolerance) * stream.size_bytes
+        finish_s = stream.phase_load.fair_finish_s(stream.efficiency, self.tolerance) * stream.size
         return Progress(float(finish_s.max()), finish_s, np.zeros(len(finish_s)))
 
     def _left(self) -> Floats:
@@ -108,19 +120,19 @@ class Pool:
         data, indices, lengths = [], [], []
         for stream, own in zip(self.streams, np.split(place, first_row[1:-1]), strict=True):
             if stream.finish_s is None:
-                data.append(stream.load.wire_bytes(stream.efficiency) * self._weights[stream])
+                data.append(stream.load.raw_amounts(stream.efficiency) * self._weights[stream])
                 indices.append(own)
                 lengths.append(np.array([len(own)]))
             else:
-                usage = stream.load.flow_usage
-                data.append(stream.load.wire_entries(stream.efficiency))
+                usage = stream.phase_load.flow_usage
+                data.append(stream.phase_load.raw_flow_usage(stream.efficiency))
                 indices.append(own[usage.indices])
                 lengths.append(np.diff(usage.indptr))
         group = expand(np.array([len(length) for length in lengths]))[0]
         entries = np.concatenate(data), np.concatenate(indices), offsets(np.concatenate(lengths))
         return csc_array(entries, shape=(len(rows), len(group))), self.contention.capacity[rows], group
 
-    def _advance(self, left: Floats, from_s: float, for_s: float) -> "Progress":
+    def _solve(self, left: Floats, from_s: float, for_s: float) -> "Progress":
         from rackfabric.solver.events import advance
 
         usage, capacity, group = self._problem
@@ -131,15 +143,15 @@ class Pool:
             usage, capacity, left, np.maximum(np.concatenate(starts_s), 0), group, for_s, self.tolerance
         )
 
-    def _settle_flows(self, now_s: float, elapsed_s: float, record: list[Sent], detailed: bool) -> None:
+    def _advance_flows(self, now_s: float, elapsed_s: float, record: list[Sent], detailed: bool) -> None:
         before = self._left()
-        outcome = self._outcome if now_s >= self.next_s else self._advance(before, self.since_s, elapsed_s)
+        outcome = self._outcome if now_s >= self.next_s else self._solve(before, self.since_s, elapsed_s)
         steady = bool((outcome.finish_s >= elapsed_s * (1 - 1e-9)).all())
         steady &= all(stream.starts_s is None for stream in self.streams)
         times_s = np.linspace(self.since_s, now_s, 2 if steady or not detailed else _SAMPLES + 1).tolist()
         states = [before]
         for from_s, to_s in pairwise(times_s[:-1]):
-            states.append(self._advance(states[-1], from_s, to_s - from_s).remaining)
+            states.append(self._solve(states[-1], from_s, to_s - from_s).remaining)
         states.append(outcome.remaining)
 
         first = offsets(np.array([np.size(stream.left) for stream in self.streams]))
@@ -151,22 +163,22 @@ class Pool:
             else:
                 stream.finish_s = np.minimum(stream.finish_s, self.since_s + outcome.finish_s[own])
             for k, (from_s, to_s) in enumerate(pairwise(times_s)):
-                record.append(
-                    Sent(from_s, to_s, stream.load, lefts[k] - lefts[k + 1], self.contention.capacity)
-                )
+                self._record(record, stream, from_s, to_s, lefts[k] - lefts[k + 1])
             stream.left = lefts[-1]
 
 
 def pooled(streams: list[Stream], contention: Contention) -> list[list[Stream]]:
     """Split streams into sets that share no resource with one another."""
-    sets = []
-    rest = list(streams)
-    while rest:
-        joined = [rest.pop()]
+    if len(streams) < 2:
+        return [streams] if streams else []
+    by_column: dict[int, list[Stream]] = {}
+    for stream in streams:
+        by_column.setdefault(stream.column, []).append(stream)
+    neighbours, sets = contention.neighbours(by_column.keys(), by_column.keys()), []
+    while by_column:
+        joined = by_column.popitem()[1]
         for stream in joined:  # grows while it is walked
-            apart: list[Stream] = []
-            for other in rest:
-                (joined if contention.meet(stream.column, other.column) else apart).append(other)
-            rest = apart
+            for column in sorted(neighbours.pop(stream.column, ())):
+                joined += by_column.pop(column, ())
         sets.append(joined)
     return sets

@@ -1,16 +1,17 @@
 """What a simulation leaves behind: when each task ran, and what moved when."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rackfabric.arrays import Floats
 from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan
-from rackfabric.jobs.tasks import Job, Task
+from rackfabric.jobs.tasks import KernelTime, PlacedJob, Task
 from rackfabric.patched import Patched
-from rackfabric.traffic import Pairs
+from rackfabric.topology.cluster import Fault
 
 
 class Sent(NamedTuple):
@@ -37,32 +38,63 @@ class TaskRun:
     task: Task
     start_s: float = 0.0
     end_s: float = float("inf")
-    plan: Plan | None = None  # None for compute
+    plan: Plan | None = None  # of a transfer
     phases: list[PhaseRun] = field(default_factory=list)
+    kernels: KernelTime | None = None  # of kernels: their time alone on the slowest of their GPUs
+    lost_s: float = 0.0  # of kernels: what transfers on compute units added
+
+    @property
+    def time_s(self) -> float:
+        return self.end_s - self.start_s
 
 
 @dataclass(frozen=True, eq=False)
 class JobRun:
-    job: Job
+    job: PlacedJob
     tasks: list[TaskRun]
+    shorter: "JobRun | None" = None  # the run of the job's `extrapolation`
 
     @property
     def start_s(self) -> float:
         return self.job.start_s
 
     @property
-    def end_s(self) -> float:
+    def last_task_end_s(self) -> float:
         return max((run.end_s for run in self.tasks), default=self.start_s)
+
+    @property
+    def end_s(self) -> float:
+        end_s, extrapolation = self.last_task_end_s, self.job.extrapolation
+        if self.shorter and extrapolation:
+            return end_s + extrapolation.times * (end_s - self.shorter.end_s)
+        return end_s
+
+    @property
+    def time_s(self) -> float:
+        return self.end_s - self.start_s
+
+    def summary(self) -> Any:
+        """Return the workload's own result, such as a training step's figures; None for a job of steps."""
+        return self.job.summarize and self.job.summarize(self)
+
+    def rounds(self, tasks: int) -> list["JobRun"]:
+        """Cut a repeated job's run into rounds of so many tasks. Each starts when the one before ends."""
+        rounds: list[JobRun] = []
+        for first in range(0, len(self.tasks), tasks):
+            job = replace(self.job, start_s=rounds[-1].end_s) if rounds else self.job
+            rounds.append(JobRun(job, self.tasks[first : first + tasks]))
+        return rounds
 
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
     jobs: list[JobRun]
-    moved: list[Sent]
+    sent: list[Sent]
+    faults: Sequence[Fault] = ()
 
     @property
     def end_s(self) -> float:
-        return max((run.end_s for run in self.jobs), default=0.0)
+        return max((run.last_task_end_s for run in self.jobs), default=0.0)
 
 
 def gpu_finish_s(job: JobRun, gpus: int) -> Floats:
@@ -74,7 +106,6 @@ def gpu_finish_s(job: JobRun, gpus: int) -> Floats:
             for end in (phase_run.load.pairs.source, phase_run.load.pairs.target):
                 np.maximum.at(finish_s, end, phase_run.finish_s)
             continue
-        for pattern in (leg.pattern for leg in phase_run.load.phase.legs):
-            for end in (pattern.source, pattern.target) if isinstance(pattern, Pairs) else (pattern.member,):
-                finish_s[end] = np.maximum(finish_s[end], phase_run.end_s)
+        for ends in (leg.pattern.endpoints for leg in phase_run.load.phase.legs):
+            finish_s[ends] = np.maximum(finish_s[ends], phase_run.end_s)
     return finish_s

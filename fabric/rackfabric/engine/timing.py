@@ -28,6 +28,7 @@ class Form(NamedTuple):
     variant: str = ""
     ranks: int = 1
     near: int = 1
+    label: str = ""  # the name of a user's own algorithm
 
     @property
     def crosses(self) -> bool:

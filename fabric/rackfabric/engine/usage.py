@@ -16,11 +16,11 @@ from rackfabric.topology.wiring import TIERS
 _LINK_SAMPLES = 40_000_000  # links x moments in a plot over time: about a second's work
 
 
-def _during(moved: Iterable[Sent], start_s: float, end_s: float) -> dict[Router, Floats]:
-    """Return the payload bytes on each resource between two times, for each set of routes."""
+def _during(sent: Iterable[Sent], start_s: float, end_s: float) -> dict[Load, Floats]:
+    """Return the payload bytes that each load put on its rows between two times."""
     columns: dict[Load, float] = defaultdict(float)
     flows: dict[Load, Floats] = {}
-    for first_s, last_s, load, size_bytes, _ in moved:
+    for first_s, last_s, load, size_bytes, _ in sent:
         if last_s < start_s or first_s > end_s:
             continue
         inside = (
@@ -30,22 +30,22 @@ def _during(moved: Iterable[Sent], start_s: float, end_s: float) -> dict[Router,
             flows[load] = flows.get(load, 0.0) + size_bytes * inside
         else:
             columns[load] += size_bytes * inside
-    totals: dict[Router, Floats] = {}
-    for load in columns | flows:
-        if load.router not in totals:
-            totals[load.router] = np.zeros(load.router.resources.count)
-        totals[load.router][load.rows] += load.per_byte * columns[load]
-        if load in flows:
-            totals[load.router][load.rows] += np.asarray(load.flow_usage @ flows[load])
-    return totals
+    carried = {load: load.per_unit * size_bytes for load, size_bytes in columns.items()}
+    for load, flow_bytes in flows.items():
+        carried[load] = carried.get(load, 0.0) + np.asarray(load.flow_usage @ flow_bytes)
+    return carried
 
 
-def link_bytes(
-    cluster: Cluster, moved: Iterable[Sent], start_s: float = 0.0, end_s: float = np.inf
-) -> Floats:
+def link_bytes(cluster: Cluster, sent: Iterable[Sent], start_s: float = 0.0, end_s: float = np.inf) -> Floats:
     """Return the payload bytes that each link carried."""
+    by_routes: dict[Router, list[tuple[Load, Floats]]] = defaultdict(list)
+    for load, carried in _during(sent, start_s, end_s).items():
+        by_routes[load.router].append((load, carried))
     total = np.zeros(len(cluster.link_health))
-    for router, resource_bytes in _during(moved, start_s, end_s).items():
+    for router, loads in by_routes.items():
+        resource_bytes = np.zeros(router.resources.count)
+        for load, carried in loads:
+            resource_bytes[load.rows] += carried
         total += router.resources.link_bytes(resource_bytes)
     return total
 
@@ -61,7 +61,7 @@ def shared_bottleneck(timeline: Timeline, phase_run: PhaseRun) -> Bottleneck:
     If parts failed or came back meanwhile, the state in which the phase spent longest counts.
     """
     states: dict[int, list[Sent]] = defaultdict(list)
-    for move in timeline.moved:
+    for move in timeline.sent:
         if move.end_s >= phase_run.start_s and move.start_s <= phase_run.end_s:
             states[id(move.capacity)].append(move)
 
@@ -73,7 +73,10 @@ def shared_bottleneck(timeline: Timeline, phase_run: PhaseRun) -> Bottleneck:
 
     moves = max(filter(own, states.values()), key=spent_s)
     load = own(moves)[0].load
-    carried = _during(moves, phase_run.start_s, phase_run.end_s)[load.router][load.rows]
+    carried = np.zeros(len(load.rows))
+    for other, other_bytes in _during(moves, phase_run.start_s, phase_run.end_s).items():
+        place, shared = load.places_of(other.rows)
+        carried[place[shared]] += other_bytes[shared]
     capacity = moves[0].capacity[load.rows]
     return busiest(load.router, load.rows, np.where(capacity > 0, ratio(carried, capacity), np.inf))
 
@@ -91,13 +94,13 @@ def over_time(cluster: Cluster, timeline: Timeline) -> OverTime:
     tier, working = cluster.wiring.link_tier, cluster.link_health.whole() > 0
     bins = int(np.clip(_LINK_SAMPLES // max(len(tier), 1), 8, 240))
     edges_s = np.linspace(0, timeline.end_s, bins + 1)
-    spans_s = np.array([move[:2] for move in timeline.moved]).reshape(-1, 2)
+    spans_s = np.array([move[:2] for move in timeline.sent]).reshape(-1, 2)
     mean, peak = np.zeros((2, bins, len(TIERS)))
     links_in_tier = sum_by(tier, working.astype(np.float64), len(TIERS))
     for k in range(bins):
         start_s, end_s = edges_s[k : k + 2].tolist()
         within = np.flatnonzero((spans_s[:, 0] < end_s) & (spans_s[:, 1] > start_s))
-        carried = link_bytes(cluster, (timeline.moved[i] for i in within.tolist()), start_s, end_s)
+        carried = link_bytes(cluster, (timeline.sent[i] for i in within.tolist()), start_s, end_s)
         used = utilization(cluster, carried, end_s - start_s)
         mean[k] = ratio(sum_by(tier, used, len(TIERS)), links_in_tier)
         np.maximum.at(peak[k], tier, used)

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator
 from rackfabric import limits, units
 from rackfabric.errors import InputError, choose, unknown
 from rackfabric.files.where import located
+from rackfabric.options.declare import declared_in
 from rackfabric.units import quoted
 
 if TYPE_CHECKING:
@@ -65,6 +66,9 @@ def one_or_many(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+Names = Annotated[list[str], BeforeValidator(one_or_many)]
+
+
 def fold_key(key: object) -> str:
     """Return a key in small letters, with `_` between its words."""
     return re.sub(r"[-\s_]+", "_", str(key).strip().lower())
@@ -102,6 +106,34 @@ class Model(pydantic.BaseModel):
             if key in fields and _bool_became_number(given, getattr(model, fields[key])):
                 raise _BadKeyError(key, "expected a number, not true or false.")
         return model
+
+
+def table_of(definition: type, base: type[_M]) -> type[_M]:
+    """Return the table that takes the keys of `base`, and a key for each option of a definition."""
+    keys: dict[str, Any] = {name: (kind, o.default) for name, (kind, o) in declared_in(definition).items()}
+    return pydantic.create_model(f"{definition.__name__}Table", __base__=base, **keys)
+
+
+def advice_for(guesses: dict[tuple[str, ...], str]) -> Any:
+    """Return a validator that answers keys which people guess with the way to say what they mean."""
+
+    def check(data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            for keys, advice in guesses.items():
+                if fold_key(key) in keys:
+                    raise InputError(f"unknown key {key!r}: {advice}.")
+        return data
+
+    return pydantic.model_validator(mode="before")(check)
+
+
+def exactly_one(table: Model, *keys: str) -> str:
+    """Return which of `keys` the table gives."""
+    given = [key for key in keys if getattr(table, key) is not None]
+    if len(given) != 1:
+        found = f"it has {' and '.join(given)}" if given else "it has none"
+        raise InputError(f"give exactly one of {', '.join(keys)}; {found}.")
+    return given[0]
 
 
 @cache

@@ -1,34 +1,89 @@
-"""What the engine runs: jobs, made of tasks that wait for one another. Ranks count within a job."""
+"""What the engine runs: placed jobs, made of tasks that wait for one another. Ranks count within a job."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from rackfabric.arrays import Ints
+from rackfabric.arrays import Ints, distinct
+from rackfabric.collectives.matrices import Algorithm
 from rackfabric.traffic import AllPairs, Pairs
 
 
 @dataclass(frozen=True, eq=False)
-class Compute:
-    """Work that uses no link."""
+class Delay:
+    """A wait of all the job's ranks. It uses no resource, so nothing slows it."""
 
     time_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class KernelTime:
+    """How long some kernels take, one after another, on a healthy GPU that does nothing else."""
+
+    compute_s: float = 0.0  # the kernels that arithmetic bounds
+    hbm_s: float = 0.0  # the kernels that HBM bounds
+    launch_s: float = 0.0  # the fixed costs of all of them
+    hidden_compute_s: float = 0.0  # the arithmetic within `hbm_s`, which shows only on a slow GPU
+    hbm_bytes: float = 0.0  # read and written by all of them
+
+    @property
+    def time_s(self) -> float:
+        return self.compute_s + self.hbm_s + self.launch_s
+
+    def __add__(self, other: "KernelTime") -> "KernelTime":
+        return KernelTime(
+            self.compute_s + other.compute_s,
+            self.hbm_s + other.hbm_s,
+            self.launch_s + other.launch_s,
+            self.hidden_compute_s + other.hidden_compute_s,
+            self.hbm_bytes + other.hbm_bytes,
+        )
+
+    def __rmul__(self, times: float) -> "KernelTime":
+        return KernelTime(
+            times * self.compute_s,
+            times * self.hbm_s,
+            times * self.launch_s,
+            times * self.hidden_compute_s,
+            times * self.hbm_bytes,
+        )
+
+    def __sub__(self, other: "KernelTime") -> "KernelTime":
+        return self + -1 * other
+
+
+@dataclass(frozen=True, eq=False)
+class Kernels:
+    """Kernels that each of `ranks` runs on its GPU. The ranks work in step, at the pace of the slowest."""
+
+    time: KernelTime
+    ranks: Ints
 
 
 @dataclass(frozen=True, eq=False)
 class Collective:
     """One collective that every row of `groups` runs at once, in step, `repeat` times back to back.
 
-    Tasks that share one of these objects, or its `groups`, share the work of routing it. That is how
-    replicas fold: a training step names each distinct collective once, on all its groups.
-    `lockstep` asks for paced sharing unless the user chose otherwise.
+    Tasks that share one of these objects, or its `groups`, share the work of routing it. So a training
+    step names each distinct collective once, on all its groups. `lockstep` asks for paced sharing unless
+    the user chose otherwise.
     """
 
     name: str
     groups: Ints
     size_bytes: float
-    algorithm: str = "auto"
+    algorithm: str | Algorithm = "auto"
     repeat: int = 1
     lockstep: bool = False
+
+    @property
+    def ranks(self) -> Ints:
+        return self.groups.ravel()
+
+    @property
+    def senders(self) -> Ints:
+        return self.ranks
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,37 +100,47 @@ class Exchange:
     lockstep: bool = False
     posted: bool = False
 
+    @cached_property
+    def ranks(self) -> Ints:
+        return distinct(self.pattern.endpoints)[0]
 
-Work = Compute | Collective | Exchange
+    @property
+    def senders(self) -> Ints:
+        return self.pattern.source if isinstance(self.pattern, Pairs) else self.pattern.member
+
+
+Transfer = Collective | Exchange
+Work = Delay | Kernels | Transfer
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Task:
-    """Work that starts when the tasks numbered in `after` have ended.
-
-    `late_s` holds some ranks back by so long from that moment. While a transfer runs it `takes` a share
-    of its `processor` from the compute tasks that name the same one.
-    """
+    """Work that starts when the tasks numbered in `after` have ended. `late_s` holds some ranks back."""
 
     name: str
     work: Work
     after: tuple[int, ...] = ()
     late_s: Mapping[int, float] | None = None
-    processor: int | None = None
-    takes: float = 0.0
+
+
+class Extrapolation(NamedTuple):
+    """A job too long to run whole takes its own time, plus `times` what it takes more than `shorter`."""
+
+    shorter: "PlacedJob"
+    times: float
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
-    """Tasks on some GPUs. `gpus[rank]` is a rank's GPU number in the cluster."""
+class PlacedJob:
+    """A job as the engine takes it. `gpus[rank]` is a rank's GPU number in the cluster."""
 
     name: str
     gpus: Ints
-    tasks: list[Task] = field(default_factory=list)
+    tasks: list[Task]
     start_s: float = 0.0
     late_s: Mapping[int, float] | None = None  # ranks that join so long after the start
-
-    def add(self, task: Task) -> int:
-        """Append a task and return its number."""
-        self.tasks.append(task)
-        return len(self.tasks) - 1
+    working_ranks: Ints | None = None  # if some are idle: the job outlives those
+    # Each is called once, with the time, when the numbered task ends. It may append to `tasks`.
+    on_end: dict[int, Callable[[float], None]] = field(default_factory=dict)
+    summarize: Callable[[Any], Any] | None = None  # from the engine's run to a workload's own result
+    extrapolation: Extrapolation | None = None

@@ -1,4 +1,4 @@
-"""Running totals of what a scenario's jobs ask for, so that many modest ones cannot add up past a limit."""
+"""Running totals of what the jobs of a run ask for, so that many modest ones cannot add up past a limit."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,8 @@ class Totals:
         self.ranks += ranks
         if self.steps > limits.MAX_TASKS:
             raise InputError(
-                f"the repeats make {self.steps:,} steps, over the limit of {limits.MAX_TASKS:,}. Repeat less."
+                f"the jobs and their repeats make {self.steps:,} steps, over the limit of "
+                f"{limits.MAX_TASKS:,}. Repeat less."
             )
         if self.dependencies > limits.MAX_DEPENDENCIES:
             raise InputError(

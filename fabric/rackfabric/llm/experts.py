@@ -12,7 +12,7 @@ import numpy as np
 
 from rackfabric.arrays import Ints, expand, offsets, sum_by
 from rackfabric.jobs.tasks import Exchange
-from rackfabric.llm.passes import Beat, moving
+from rackfabric.llm.passes import Together, moving
 from rackfabric.llm.roofline import BF16_BYTES
 from rackfabric.llm.shape import Experts
 from rackfabric.traffic import AllPairs, Pairs
@@ -69,10 +69,10 @@ class Routes:
     out: tuple[Pairs | AllPairs, ...]
     back: tuple[Pairs | AllPairs, ...]
 
-    def beats(self, tokens: float, hidden: int, precision: str, repeat: int = 1) -> list[Beat]:
+    def operations(self, tokens: float, hidden: int, precision: str, repeat: int = 1) -> list[Together]:
         """Return the dispatch and the combine of so many tokens from each rank."""
 
-        def beat(name: str, legs: tuple[Pairs | AllPairs, ...], sent_as: str) -> Beat:
+        def exchange(name: str, legs: tuple[Pairs | AllPairs, ...], sent_as: str) -> Together:
             size_bytes = tokens * token_bytes(hidden, sent_as)
             return moving(
                 "expert",
@@ -80,7 +80,10 @@ class Routes:
                 (Exchange(leg, size_bytes, repeat, lockstep=True, posted=True) for leg in legs),
             )
 
-        return [beat("expert dispatch", self.out, precision), beat("expert combine", self.back, "bf16")]
+        return [
+            exchange("expert dispatch", self.out, precision),
+            exchange("expert combine", self.back, "bf16"),
+        ]
 
 
 def direct_routes(experts: Experts, groups: Ints) -> Routes:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from operator import add
 
+from rackfabric.jobs.tasks import KernelTime
 from rackfabric.llm.experts import busiest_share
-from rackfabric.llm.roofline import BF16_BYTES, BYTES_OF, Cost, Roofline
+from rackfabric.llm.roofline import BF16_BYTES, BYTES_OF, Roofline
 from rackfabric.llm.shape import Experts, Matrix, ModelShape
 
 # Bytes moved for each attention score that is kept in memory: by two products, softmax and dropout.
@@ -14,27 +15,28 @@ _SCORE_BYTES_FORWARD, _SCORE_BYTES_BACKWARD = 13, 19
 _LOGIT_BYTES_FORWARD, _LOGIT_BYTES_BACKWARD = 26, 14
 
 
-_FREE = Cost()
+NO_TIME = KernelTime()
 
 
 @dataclass(frozen=True)
-class Kernels:
-    """Some kernels' cost in each direction, and the parts that tensor-parallel transfers can run beside.
+class LayerTime:
+    """The time of some layers' kernels in each direction.
 
-    Those are the blocks' matrix products, and of them the backward ones of the matrices that open a block.
+    The `products` are the parts that tensor-parallel transfers can run beside: all matrix products, and
+    as `opening_products` the backward ones of each block's matrices but the last.
     """
 
-    forward: Cost = _FREE
-    backward: Cost = _FREE
-    forward_products_s: float = 0.0
-    backward_products_s: float = 0.0
-    opening_products_s: float = 0.0
+    forward: KernelTime = NO_TIME
+    backward: KernelTime = NO_TIME
+    forward_products: KernelTime = NO_TIME
+    backward_products: KernelTime = NO_TIME
+    opening_products: KernelTime = NO_TIME
 
-    def __add__(self, other: "Kernels") -> "Kernels":
-        return Kernels(*map(add, vars(self).values(), vars(other).values()))
+    def __add__(self, other: "LayerTime") -> "LayerTime":
+        return LayerTime(*map(add, vars(self).values(), vars(other).values()))
 
-    def __rmul__(self, times: float) -> "Kernels":
-        return Kernels(*(times * value for value in vars(self).values()))
+    def __rmul__(self, times: float) -> "LayerTime":
+        return LayerTime(*(times * value for value in vars(self).values()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,38 +55,37 @@ class Layers:
         """The tokens that this GPU handles between blocks."""
         return self.tokens / self.tp if self.sequence_parallel else self.tokens
 
-    def _product(self, matrix: Matrix, rows: float, copies: float = 1, wide: bool = False) -> Kernels:
+    def _product(self, matrix: Matrix, rows: float, copies: float = 1, wide: bool = False) -> LayerTime:
         matmul, (inputs, outputs, _) = self.roofline.matmul, matrix
         backward = matmul(rows, outputs, inputs, copies, wide) + matmul(inputs, rows, outputs, copies, wide)
-        product = Kernels(matmul(rows, inputs, outputs, copies, wide), backward)
+        product = LayerTime(matmul(rows, inputs, outputs, copies, wide), backward)
         if wide or self.roofline.precision == "bf16":
             return product
         cast_bytes = copies * rows * (BF16_BYTES + BYTES_OF[self.roofline.precision])
         stream = self.roofline.stream
-        return product + Kernels(
+        return product + LayerTime(
             stream(cast_bytes * inputs, kernels=0), stream(cast_bytes * outputs, kernels=0)
         )
 
-    def _block(self, matrices: list[Matrix], rows: float, copies: float = 1) -> Kernels:
+    def _block(self, matrices: list[Matrix], rows: float, copies: float = 1) -> LayerTime:
         products = [self._product(m, self.own_tokens if m.whole else rows, copies) for m in matrices]
-        block = sum(products, Kernels())
-        forward_s, backward_s = block.forward.time_s, block.backward.time_s
-        opening_s = backward_s - products[-1].backward.time_s
-        return Kernels(block.forward, block.backward, forward_s, backward_s, opening_s)
+        block = sum(products, LayerTime())
+        opening = block.backward - products[-1].backward
+        return LayerTime(block.forward, block.backward, block.forward, block.backward, opening)
 
-    def _streamed(self, values: float, kernels: int) -> Kernels:
+    def _streamed(self, values: float, kernels: int) -> LayerTime:
         """Element-wise kernels move about twice as much backward: the gradient and the saved input."""
         stream = self.roofline.stream
-        return Kernels(stream(BF16_BYTES * values, kernels), stream(2 * BF16_BYTES * values, kernels))
+        return LayerTime(stream(BF16_BYTES * values, kernels), stream(2 * BF16_BYTES * values, kernels))
 
-    def _feed_forward(self, width: int, rows: float, copies: float = 1) -> Kernels:
+    def _feed_forward(self, width: int, rows: float, copies: float = 1) -> LayerTime:
         up, down = self.shape.feed_forward_matrices(width, self.tp)
         return self._block([up, down], rows, copies) + self._streamed(
             copies * rows * (up.outputs + down.inputs), 1
         )
 
     @cached_property
-    def _around_attention(self) -> Kernels:
+    def _around_attention(self) -> LayerTime:
         """The projections, the rotary embedding, and a layer's two norms and two residual sums."""
         shape = self.shape
         between = self._streamed(self.own_tokens * shape.hidden * (10 + shape.dropout), 4)
@@ -95,7 +96,7 @@ class Layers:
         heads = shape.heads / self.tp + shape.kv_heads_on(self.tp)
         return kernels + self._streamed(2 * self.tokens * heads * turned, 1)
 
-    def _mixture(self, experts: Experts) -> Kernels:
+    def _mixture(self, experts: Experts) -> LayerTime:
         """Every GPU waits for the busiest, and an expert that no token picks is not read."""
         hidden, held = self.shape.hidden, -(-experts.count // self.ep)
         rows = self.tokens * experts.per_token * busiest_share(experts, self.ep, self.tokens)
@@ -112,24 +113,26 @@ class Layers:
         )
 
     @cached_property
-    def _dense_layer(self) -> Kernels:
+    def _dense_layer(self) -> LayerTime:
         return self._around_attention + self._feed_forward(self.shape.feed_forward, self.tokens)
 
     @cached_property
-    def _sparse_layer(self) -> Kernels:
-        return self._around_attention + self._mixture(self.shape.experts) if self.shape.experts else Kernels()
+    def _sparse_layer(self) -> LayerTime:
+        return (
+            self._around_attention + self._mixture(self.shape.experts) if self.shape.experts else LayerTime()
+        )
 
-    def body(self, layers: int, sparse: int) -> Kernels:
+    def body(self, layers: int, sparse: int) -> LayerTime:
         """Return `layers` layers, `sparse` of them with experts, without the attention between tokens."""
         return (layers - sparse) * self._dense_layer + sparse * self._sparse_layer
 
-    def attention(self, sequence: int) -> Kernels:
+    def attention(self, sequence: int) -> LayerTime:
         """Return one layer's attention among tokens that belong to sequences of this length."""
         shape, roofline = self.shape, self.roofline
         queries, width = self.tokens * shape.heads / self.tp, shape.key_width + shape.value_width
         if not roofline.fused_attention:
             scores = queries * sequence
-            return Kernels(
+            return LayerTime(
                 roofline.unfused_attention(2 * scores * width, scores * _SCORE_BYTES_FORWARD),
                 roofline.unfused_attention(4 * scores * width, scores * _SCORE_BYTES_BACKWARD),
             )
@@ -137,11 +140,11 @@ class Layers:
         flops = 2 * queries * width * span * (1 - span / sequence / 2)  # masked blocks are skipped
         moved_bytes = (queries + self.tokens * shape.kv_heads_on(self.tp)) * width * BF16_BYTES
         # Backward has four products, and works the scores out again with a fifth.
-        return Kernels(
+        return LayerTime(
             roofline.attention(flops, moved_bytes), roofline.attention(2.5 * flops, 2 * moved_bytes)
         )
 
-    def cached_attention(self, context: int, value_bytes: float) -> Cost:
+    def cached_attention(self, context: int, value_bytes: float) -> KernelTime:
         """Return one layer's attention when each token is the next of its own cached sequence."""
         shape, cached = self.shape, self.tokens * self.shape.span(context)
         width = shape.key_width + shape.value_width
@@ -150,12 +153,12 @@ class Layers:
         flops = 2 * cached * shape.heads / self.tp * width
         return self.roofline.cached_attention(flops, cached * shape.cached_values(self.tp) * value_bytes)
 
-    def embedding(self) -> Kernels:
+    def embedding(self) -> LayerTime:
         return self._streamed(2 * self.tokens * self.shape.hidden, 1)
 
-    def logits(self, tokens: float) -> Kernels:
+    def logits(self, tokens: float) -> LayerTime:
         return self._product(Matrix(self.shape.hidden, self.shape.vocabulary / self.tp), tokens, wide=True)
 
-    def loss(self) -> Kernels:
+    def loss(self) -> LayerTime:
         logits, stream = self.tokens * self.shape.vocabulary / self.tp, self.roofline.stream
-        return Kernels(stream(logits * _LOGIT_BYTES_FORWARD, 5), stream(logits * _LOGIT_BYTES_BACKWARD, 2))
+        return LayerTime(stream(logits * _LOGIT_BYTES_FORWARD, 5), stream(logits * _LOGIT_BYTES_BACKWARD, 2))

@@ -1,81 +1,74 @@
-"""A pass through some layers as compute and transfers, and how it is written into a job."""
+"""A pass through some layers as kernels and transfers, and how it is written as tasks."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
-from rackfabric.arrays import Floats, Ints
-from rackfabric.jobs.tasks import Collective, Compute, Exchange, Job, Task, Work
+from rackfabric.arrays import Ints
+from rackfabric.jobs.tasks import Collective, Kernels, KernelTime, Task, Transfer
 
 COMPUTE = "compute"
-After = tuple[int, ...]
+After = tuple[int, ...]  # the numbers of the tasks that something waits for
 
 
-class Part(NamedTuple):
-    """Some work, and its `kind`: compute, or the parallelism that it serves."""
+class Operation(NamedTuple):
+    """Some kernels or a transfer. `kind` is compute, or the parallelism that a transfer serves."""
 
     kind: str
     name: str
-    work: Work
+    work: KernelTime | Transfer
 
 
-Beat = tuple[Part, ...]  # parts that start together; the next beat waits for them all
-Pass = tuple[Beat, ...]
+Together = tuple[Operation, ...]  # operations that start together; what follows waits for them all
+Pass = tuple[Together, ...]
 
 
-def computing(name: str, time_s: float) -> Beat:
-    return (Part(COMPUTE, name, Compute(time_s)),) if time_s > 0 else ()
+def computing(name: str, time: KernelTime) -> Together:
+    return (Operation(COMPUTE, name, time),) if time.time_s > 0 else ()
 
 
-def moving(kind: str, name: str, works: Iterable[Collective | Exchange]) -> Beat:
-    return tuple(Part(kind, name, work) for work in works)
+def moving(kind: str, name: str, transfers: Iterable[Transfer]) -> Together:
+    return tuple(Operation(kind, name, transfer) for transfer in transfers)
 
 
-def collective(kind: str, name: str, groups: Ints, size_bytes: float, repeat: int = 1) -> Beat:
+def collective(kind: str, name: str, groups: Ints, size_bytes: float, repeat: int = 1) -> Together:
     """Return a collective on all its groups, or nothing where there is nothing to move."""
     if groups.shape[1] == 1 or not size_bytes or not repeat:
         return ()
     work = Collective(name, groups, size_bytes, repeat=repeat, lockstep=True)
-    return (Part(kind, f"{kind}-parallel {name}", work),)
+    return (Operation(kind, f"{kind}-parallel {name}", work),)
 
 
-def in_turn(*beats: Beat) -> Pass:
-    return tuple(beat for beat in beats if beat)
+def in_turn(*parts: Together) -> Pass:
+    return tuple(together for together in parts if together)
 
 
-def slowest(healths: Sequence[Floats]) -> dict[int, float]:
-    """Return the speeds of processors whose GPUs have these healths: GPUs in step wait for the slowest."""
-    # A dead GPU is for the engine to report.
-    return {number: float(health.min()) for number, health in enumerate(healths) if 0 < health.min() < 1}
+@dataclass(frozen=True, slots=True, eq=False)
+class ModelTask(Task):
+    """A task with its operation's `kind`, its `lane`, and whether it is `overlapped` with kernels."""
+
+    kind: str = COMPUTE
+    lane: int = 0
+    overlapped: bool = False
 
 
-@dataclass(frozen=True)
-class Script:
-    """A job as it is written, with each task's kind and whether compute may go on beside it.
+class TaskWriter:
+    """Collects a model's tasks. A lane is some ranks that work in step, such as a pipeline stage's."""
 
-    `speeds` gives the processors that are slowed, with the share of their speed that is left.
-    """
+    def __init__(self, lanes: Sequence[Ints]) -> None:
+        self.tasks: list[ModelTask] = []
+        # Equal kernels are one object, so that the engine works out their load once.
+        self._kernels = cache(lambda time, lane: Kernels(time, lanes[lane]))
 
-    job: Job
-    collective_share: float = 0.0
-    speeds: Mapping[int, float] = field(default_factory=dict)
-    kinds: list[str] = field(default_factory=list)
-    beside: list[bool] = field(default_factory=list)
-
-    def add(self, part: Part, after: After, processor: int, beside: bool = False) -> int:
-        """Append a task on the GPUs that `processor` stands for, and return its number."""
-        beside = beside and part.kind != COMPUTE
-        self.kinds.append(part.kind)
-        self.beside.append(beside)
-        takes = self.collective_share if beside else 0.0
-        work = part.work
-        if processor in self.speeds and isinstance(work, Compute):
-            work = Compute(work.time_s / self.speeds[processor])
-        return self.job.add(Task(part.name, work, after, processor=processor, takes=takes))
-
-    def play(self, beats: Pass, after: After, processor: int, beside: bool = False) -> After:
+    def add(self, operations: Pass, after: After, lane: int, in_background: bool = False) -> After:
         """Append a pass, and return the tasks with which it ends."""
-        for beat in beats:
-            overlapped = beside or beat[0].kind == COMPUTE
-            after = tuple([self.add(part, after, processor, overlapped) for part in beat])
+        for together in operations:
+            overlapped, first = in_background or together[0].kind == COMPUTE, len(self.tasks)
+            for kind, name, work in together:
+                if isinstance(work, KernelTime):
+                    self.tasks.append(ModelTask(name, self._kernels(work, lane), after, lane=lane))
+                else:
+                    self.tasks.append(ModelTask(name, work, after, None, kind, lane, overlapped))
+            after = tuple(range(first, len(self.tasks)))
         return after

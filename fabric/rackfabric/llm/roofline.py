@@ -1,38 +1,18 @@
 """How long a kernel takes: the slower of its arithmetic and its memory traffic, plus its launch."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
-from rackfabric.errors import InputError, choose
+from rackfabric.errors import InputError
+from rackfabric.jobs.tasks import KernelTime
 from rackfabric.topology.gpu import Gpu
 
 BYTES_OF = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5}
 BF16_BYTES = BYTES_OF["bf16"]
 
 
-def read_precision(precision: str, what: str = "precision") -> str:
+def as_timed(precision: str) -> str:
     """Return one of `BYTES_OF`. FP16 has BF16's size and rate."""
-    return choose(what, str(precision), [*BYTES_OF, "fp16"]).replace("fp16", "bf16")
-
-
-@dataclass(frozen=True, slots=True)
-class Cost:
-    """The time of some kernels: of those that arithmetic bounds, of those that HBM bounds, and launches."""
-
-    compute_s: float = 0.0
-    hbm_s: float = 0.0
-    launch_s: float = 0.0
-
-    @property
-    def time_s(self) -> float:
-        return self.compute_s + self.hbm_s + self.launch_s
-
-    def __add__(self, other: "Cost") -> "Cost":
-        return Cost(
-            self.compute_s + other.compute_s, self.hbm_s + other.hbm_s, self.launch_s + other.launch_s
-        )
-
-    def __rmul__(self, times: float) -> "Cost":
-        return Cost(times * self.compute_s, times * self.hbm_s, times * self.launch_s)
+    return "bf16" if precision == "fp16" else precision
 
 
 class Roofline:
@@ -44,7 +24,6 @@ class Roofline:
         self.peak_flops = _needed(gpu, f"{precision}_flops", "5PFLOP/s")
         self.fused_attention = gpu.fused_attention
         self.tensor_overlap = gpu.tensor_overlap
-        self.collective_share = gpu.collective_share if gpu.data_mover == "compute-units" else 0.0
         if ideal:
             efficiencies = {key: 1.0 for key in Gpu.model_fields if key.endswith("_efficiency")}
             gpu = gpu.model_copy(update={**efficiencies, "kernel_launch": 0.0})
@@ -56,20 +35,23 @@ class Roofline:
         self._streamed_bytes_per_s = _needed(gpu, "hbm_rate", "8TB/s") * gpu.elementwise_efficiency
         self._launch_s = gpu.kernel_launch
 
-    def _kernel(self, arithmetic_s: float, moved_bytes: float) -> Cost:
+    def _kernel(self, arithmetic_s: float, moved_bytes: float) -> KernelTime:
         memory_s = moved_bytes / self._bytes_per_s
         if arithmetic_s >= memory_s:
-            return Cost(compute_s=arithmetic_s, launch_s=self._launch_s)
-        return Cost(hbm_s=memory_s, launch_s=self._launch_s)
+            return KernelTime(compute_s=arithmetic_s, launch_s=self._launch_s, hbm_bytes=moved_bytes)
+        return KernelTime(
+            hbm_s=memory_s, launch_s=self._launch_s, hidden_compute_s=arithmetic_s, hbm_bytes=moved_bytes
+        )
 
-    def stream(self, moved_bytes: float, kernels: int = 1) -> Cost:
-        """Return the cost of kernels that only read and write memory."""
-        return Cost(hbm_s=moved_bytes / self._streamed_bytes_per_s, launch_s=kernels * self._launch_s)
+    def stream(self, moved_bytes: float, kernels: int = 1) -> KernelTime:
+        """Return the time of kernels that only read and write memory."""
+        memory_s = moved_bytes / self._streamed_bytes_per_s
+        return KernelTime(hbm_s=memory_s, launch_s=kernels * self._launch_s, hbm_bytes=moved_bytes)
 
     def matmul(
         self, rows: float, inner: float, columns: float, copies: float = 1, wide: bool = False
-    ) -> Cost:
-        """Return the cost of `copies` products of rows x inner by inner x columns, in one kernel.
+    ) -> KernelTime:
+        """Return the time of `copies` products of rows x inner by inner x columns, in one kernel.
 
         `wide` keeps it in BF16. The result is written after the arithmetic and not beside it, which is
         why a product with a short inner dimension falls further below the peak.
@@ -85,22 +67,20 @@ class Roofline:
             read_bytes + written_s * self._bytes_per_s,
         )
 
-    def attention(self, flops: float, moved_bytes: float) -> Cost:
-        """Return the cost of a fused attention kernel, which is always in BF16."""
+    def attention(self, flops: float, moved_bytes: float) -> KernelTime:
+        """Return the time of a fused attention kernel, which is always in BF16."""
         return self._kernel(flops / self._attention_flops, moved_bytes)
 
-    def cached_attention(self, flops: float, moved_bytes: float) -> Cost:
-        """Return the cost of attention over a cache, which has no mask and runs as a matrix product does."""
+    def cached_attention(self, flops: float, moved_bytes: float) -> KernelTime:
+        """Return the time of attention over a cache, which has no mask and runs as a matrix product does."""
         return self._kernel(flops / self._wide_flops, moved_bytes)
 
-    def unfused_attention(self, flops: float, moved_bytes: float) -> Cost:
-        """Return the cost of attention as four kernels that pass the scores through memory."""
-        streamed = self.stream(moved_bytes, 4)
-        return max(
-            streamed,
-            Cost(flops / self._wide_flops, launch_s=4 * self._launch_s),
-            key=lambda cost: cost.time_s,
-        )
+    def unfused_attention(self, flops: float, moved_bytes: float) -> KernelTime:
+        """Return the time of attention as four kernels that pass the scores through memory."""
+        streamed, arithmetic_s = self.stream(moved_bytes, 4), flops / self._wide_flops
+        if arithmetic_s > streamed.hbm_s:
+            return replace(streamed, compute_s=arithmetic_s, hbm_s=0.0)
+        return replace(streamed, hidden_compute_s=arithmetic_s)
 
 
 def _needed(gpu: Gpu, key: str, example: str) -> float:

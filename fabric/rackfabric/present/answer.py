@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rackfabric.errors import InputError, choose
 from rackfabric.topology.cluster import Cluster
 from rackfabric.version import __version__
 
@@ -57,6 +58,12 @@ class Answer:
     def caveats(self) -> list[str]:
         return list(dict.fromkeys(caveat for cluster in self.clusters for caveat in _caveats(cluster)))
 
+    def figure(self, name: str | None) -> Callable[[], "Figure"]:
+        """Return what draws one of the figures, by default the first."""
+        if not self.figures:
+            raise InputError("there is nothing to plot in this result.")
+        return self.figures[choose("plot", name, self.figures) if name else next(iter(self.figures))]
+
     def json(self) -> dict[str, Any]:
         return {**stamp(), **self.data, "notes": [*self.warnings, *self.caveats]}
 
@@ -89,4 +96,6 @@ def _caveats(cluster: Cluster) -> Iterable[str]:
 
 def counted(number: int, noun: str) -> str:
     """Return "1 rack" or "1,400 racks"."""
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}{'es' if noun.endswith('ch') else 's'}"

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import Any
 
+from rackfabric.collectives.matrices import algorithm_name
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.traces import Details
 from rackfabric.questions.bench import BenchResult, Curve, largest_run
+from rackfabric.questions.notes import transfer_notes, unused_compute_notes
 from rackfabric.units import format_rate, format_size, format_time
 
 
@@ -42,24 +43,20 @@ def bench_answer(curves: Sequence[Curve], title: str | None = None) -> Answer:
         files=details.files(),
         clusters=clusters,
         inputs={"sharing": first.planner.sharing, "tolerance": first.planner.tolerance},
-        warnings=transfer_warnings(
-            [result for curve in curves for result in curve.results], first.planner.tolerance
-        ),
+        warnings=_notes(curves),
     )
 
 
-def transfer_warnings(transfers: Sequence[Any], tolerance: float) -> list[str]:
-    """Return what a reader must know about results or plans, which have `relayed` and `estimated`."""
-    said = {
-        "Some pairs have no direct path, and their traffic is relayed or takes the other network.": any(
-            t.relayed for t in transfers
-        ),
-        "ECMP collisions are estimated statistically at this size, not hashed path by path.": any(
-            t.estimated for t in transfers
-        ),
-        f"Fair sharing is approximate, with tolerance {tolerance:g}.": tolerance > 0,
-    }
-    return [text for text, applies in said.items() if applies]
+def _notes(curves: Sequence[Curve]) -> list[str]:
+    results = [result for curve in curves for result in curve.results]
+    notes = transfer_notes(results, curves[0].planner.tolerance)
+    notes += unused_compute_notes(fault for curve in curves for fault in curve.planner.cluster.faults)
+    notes += [
+        f"{algorithm_name(curve.algorithm)} beats the bandwidth bound, so it sends too little to be correct."
+        for curve in curves
+        if callable(curve.algorithm) and _largest(curve).fraction_of_bound > 1 + 1e-9
+    ]
+    return notes
 
 
 def _largest(curve: Curve) -> BenchResult:

@@ -11,6 +11,7 @@ from rackfabric.calibration.refit import Figures, HeldOut
 from rackfabric.calibration.score import BAND_SIZES, BANDS, Score, scores
 from rackfabric.calibration.validate import Validation
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
+from rackfabric.results import source_of
 from rackfabric.topology.presets import read_topology
 from rackfabric.units import format_size
 
@@ -37,7 +38,8 @@ def _dicts(items: Iterable[Any]) -> list[dict[str, Any]]:
     return [dict(vars(item)) for item in items]
 
 
-def validation_answer(validation: Validation, table: Path | None) -> Answer:
+def validation_answer(validation: Validation) -> Answer:
+    table: Path | None = source_of(validation)
     sweeps = validation.sweeps
     title = f"Predictions against {table.name if table else 'published measurements'}"
     by_system = [
@@ -46,7 +48,7 @@ def validation_answer(validation: Validation, table: Path | None) -> Answer:
     ]
     band = validation.scores[0].band
     worst = sorted((s for s in sweeps if band in s.errors), key=lambda s: -s.errors[band])[:_WORST_SHOWN]
-    rows = _dicts(validation.points)
+    rows = validation.rows
     return Answer(
         title=title,
         finding=f"Over {counted(len(sweeps), 'sweep')}, the median error is {_medians(validation.scores)}.",
@@ -179,7 +181,7 @@ def _summary(sweep: ComparedSweep) -> dict[str, Any]:
 
 
 def comparison_answer(comparison: Comparison) -> Answer:
-    title, rows = "Measured against predicted", _dicts(comparison.points)
+    title, rows = "Measured against predicted", comparison.rows
     return Answer(
         title=title,
         finding=_default_preset(comparison) + _verdict(comparison),
@@ -197,13 +199,10 @@ def comparison_answer(comparison: Comparison) -> Answer:
     )
 
 
-def calibration_answer(calibration: Calibration, output: Path | None) -> Answer:
-    before, after = calibration.before, calibration.after
+def calibration_answer(calibration: Calibration) -> Answer:
+    before, after, output = calibration.before, calibration.after, source_of(calibration)
     title = f"Calibration of {before.sweeps[0].topology}"
-    rows = [
-        {**vars(new), "predicted_before_s": old.predicted_s}
-        for old, new in zip(before.points, after.points, strict=True)
-    ]
+    rows = calibration.rows
     moved = ", ".join(
         f"{old.median_error:.1%} to {new.median_error:.1%} for {new.band}"
         for old, new in zip(before.scores, after.scores, strict=True)

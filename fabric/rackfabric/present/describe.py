@@ -10,10 +10,11 @@ import numpy as np
 
 from rackfabric import limits
 from rackfabric.files.write import replacing
-from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.assumptions import figure_rows, figures_table
 from rackfabric.present.materials import bill_table, price_notes
 from rackfabric.questions.describe import Description
+from rackfabric.results import source_of
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_rate, format_size, format_time
 
@@ -26,17 +27,10 @@ def where(cluster: Cluster) -> str:
 
 
 def cluster_figures(cluster: Cluster) -> dict[str, Callable[[], "Figure"]]:
-    def drawing() -> "Figure":
-        from rackfabric.present.plots.drawing import draw_cluster
-
-        return draw_cluster(cluster)
-
-    def pairs() -> "Figure":
-        from rackfabric.present.plots.links import pair_maps
-
-        return pair_maps(cluster)
-
-    return {"cluster": drawing} | ({"pairs": pairs} if cluster.gpus > 1 else {})
+    figures = {"cluster": drawn_by("drawing", "draw_cluster", cluster)}
+    if cluster.gpus > 1:
+        figures["pairs"] = drawn_by("links", "pair_maps", cluster)
+    return figures
 
 
 def write_graphml(cluster: Cluster, path: Path) -> None:
@@ -47,9 +41,9 @@ def write_graphml(cluster: Cluster, path: Path) -> None:
         nx.write_graphml_xml(graph, partial_file, named_key_ids=True, edge_id_from_attribute="id")
 
 
-def describe_answer(cluster: Cluster, found: Description) -> Answer:
-    totals = ("cost", "power_w", "total_cost", "total_power_w")
-    data = asdict(found) | {key: found.materials and getattr(found.materials, key) for key in totals}
+def describe_answer(found: Description) -> Answer:
+    cluster: Cluster = source_of(found).cluster()
+    data = asdict(found) | found.rows[0]
     sources = Table(
         "Sources", ["key", "source"], [list(source) for source in cluster.topology.sources.items()]
     )
@@ -66,7 +60,7 @@ def describe_answer(cluster: Cluster, found: Description) -> Answer:
         title=f"{counted(found.gpus, 'GPU')} in {where(cluster)}. {cluster.settings.description}".strip(),
         finding="",
         data=data | {"figures": figure_rows(cluster), "sources": dict(cluster.topology.sources)},
-        rows=[{key: value for key, value in data.items() if not isinstance(value, dict | list)}],
+        rows=found.rows,
         tables=[table for table in tables if table.rows],
         figures=cluster_figures(cluster),
         files={"cluster.graphml": partial(write_graphml, cluster)} if small else {},
@@ -136,5 +130,7 @@ def _faults(cluster: Cluster) -> Table:
     for fault in cluster.faults:
         count = len(fault.parts)
         names = ", ".join(fault.parts.only(np.arange(count) < 4).names())
-        rows.append([fault.name, f"{fault.factor:.0%}", f"{count:,}", names + ", ..." * (count > 4)])
+        rows.append(
+            [fault.name, f"{fault.factor:.0%}", f"{count:,}", f"{names}, ..." if count > 4 else names]
+        )
     return Table("Faults", ["asked for", "rate left", "parts", "which"], rows)

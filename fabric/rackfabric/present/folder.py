@@ -1,9 +1,11 @@
 """Write an answer to disk: one plot, or everything into a folder."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rackfabric import progress
-from rackfabric.errors import InputError, choose
 from rackfabric.files.write import csv_text, json_text, write_bytes, write_text
 from rackfabric.present.answer import Answer, stamp
 from rackfabric.present.assumptions import resolved
@@ -14,13 +16,11 @@ def picture(answer: Answer, name: str | None, file_format: str) -> bytes:
     """Return one of the answer's figures, by default its first, as a PNG, SVG or PDF file."""
     from rackfabric.present.plots.style import rendered
 
-    if not answer.figures:
-        raise InputError("there is nothing to plot in this result. Leave out --plot.")
-    chosen = choose("plot", name, answer.figures) if name else next(iter(answer.figures))
-    return rendered(answer.figures[chosen], file_format, answer.caveats)
+    return rendered(answer.figure(name), file_format, answer.caveats)
 
 
 def write_folder(answer: Answer, folder: Path, command: str) -> None:
+    answer = replace(answer, inputs=_as_text_where_needed(answer.inputs))
     inputs = {
         **stamp(),
         "command": command,
@@ -39,3 +39,16 @@ def write_folder(answer: Answer, folder: Path, command: str) -> None:
         pictures[name] = picture(answer, name, "png")
         write_bytes(folder / f"{name}.png", pictures[name])
     write_text(folder / "report.html", report_html(answer, pictures, command))
+
+
+def _as_text_where_needed(given: Any) -> Any:
+    """Return a run's inputs with what only Python can give, such as a matrix or a graph, named in words."""
+    if isinstance(given, Mapping):
+        return {str(key): _as_text_where_needed(value) for key, value in given.items()}
+    if isinstance(given, list | tuple | range):
+        return list(map(_as_text_where_needed, given))
+    if isinstance(given, str | int | float | None):
+        return given
+    if hasattr(given, "tolist") and given.ndim < 2:
+        return given.tolist()
+    return str(given) if isinstance(given, Path) else f"({type(given).__name__} given from Python)"

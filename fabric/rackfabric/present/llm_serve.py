@@ -1,23 +1,25 @@
 """A model's inference as an answer."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
 
-from rackfabric.llm.serving.deployment import DecodePoint, ServeResult
-from rackfabric.llm.tables import figures_of
+from rackfabric.llm.serving.result import DecodePoint, ServeResult
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note, gigabytes
-from rackfabric.topology.cluster import Cluster
+from rackfabric.present.traces import Details
+from rackfabric.questions.simulate import RunSource
+from rackfabric.results import source_of
 from rackfabric.units import format_size, format_time
 
 _LIMITS = {"compute": "compute", "hbm": "HBM", "network": "the network"}
 
 
-def serve_answer(cluster: Cluster, result: ServeResult, given: Mapping[str, Any]) -> Answer:
+def serve_answer(result: ServeResult) -> Answer:
+    source: RunSource = source_of(result)
+    cluster = source.recipe.cluster()
     title = f"Serving {result.model} on {where(cluster)}"
-    cuts = f"TP {result.tp}" + f", EP {result.ep}" * (result.ep > 1)
+    details = Details(cluster, source.timeline, title)
+    cuts = f"TP {result.tp}, EP {result.ep}" if result.ep > 1 else f"TP {result.tp}"
     columns = [
         "batch",
         "time per token",
@@ -30,16 +32,17 @@ def serve_answer(cluster: Cluster, result: ServeResult, given: Mapping[str, Any]
     ]
     first, later = format_time(result.time_to_first_token_s), format_time(result.time_per_token_s)
     launches_lead = result.launch_s > max(result.compute_s, result.hbm_s, result.network_s)
+    aside = ", though kernel launches take longer" if launches_lead else ""
     return Answer(
         title=title,
         finding=(
             f"With {cuts} and a batch of {result.batch:,}, the first token takes {first} and each later one "
             f"{later}: {result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU. Of compute, HBM and the network, "
-            f"{_LIMITS[result.limited_by]} limits it{', though kernel launches take longer' * launches_lead}."
-            f"{' It does not fit in HBM.' * (not result.fits)}"
+            f"{_LIMITS[result.limited_by]} limits it{aside}."
+            f"{'' if result.fits else ' It does not fit in HBM.'}"
         ),
         data={key: value for key, value in asdict(result).items() if key != "warnings"},
-        rows=[figures_of(result)],
+        rows=result.rows,
         tables=[
             _summary(result),
             Table(
@@ -49,10 +52,12 @@ def serve_answer(cluster: Cluster, result: ServeResult, given: Mapping[str, Any]
         figures={
             "throughput": drawn_by(
                 "llm", "throughput", result, f"{title}: {cuts}, context {result.context:,}"
-            )
+            ),
+            **details.figures(),
         },
+        files=details.files(),
         clusters=[cluster],
-        inputs={"model": result.model, **given},
+        inputs={"model": result.model},
         warnings=[*result.warnings, *compute_note(cluster)],
     )
 
@@ -92,5 +97,5 @@ def _cells(point: DecodePoint) -> list[str]:
             f"{part_s / point.time_per_token_s:.0%}"
             for part_s in (point.compute_s, point.hbm_s, point.network_s, point.launch_s)
         ),
-        _LIMITS[point.limited_by] + " (does not fit)" * (not point.fits),
+        _LIMITS[point.limited_by] + ("" if point.fits else " (does not fit)"),
     ]

@@ -1,16 +1,19 @@
 """A training step, and a ranking of layouts, as answers."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from rackfabric.llm.tables import figures_of
+from rackfabric.llm.options import TrainOptions
+from rackfabric.llm.training.result import TrainResult
 from rackfabric.llm.training.search import SearchResult
-from rackfabric.llm.training.step import TrainResult
+from rackfabric.options.declare import declared_in, flags_of
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note, gigabytes
-from rackfabric.topology.cluster import Cluster
+from rackfabric.present.traces import Details
+from rackfabric.questions.notes import extrapolation_note
+from rackfabric.questions.simulate import RunSource
+from rackfabric.results import source_of
 from rackfabric.units import format_time
 
 
@@ -27,36 +30,31 @@ def step_parts_s(result: TrainResult) -> dict[str, float]:
 def _cuts(result: TrainResult) -> str:
     sizes = {"TP": result.tp, "PP": result.pp, "CP": result.cp, "DP": result.dp}
     text = " x ".join(f"{name} {size:,}" for name, size in sizes.items() if size > 1 or name == "DP")
-    return text + f", EP {result.ep}" * (result.ep > 1)
+    return f"{text}, EP {result.ep}" if result.ep > 1 else text
 
 
 def _options(result: TrainResult) -> str:
     """Return the options with which `train` repeats a result."""
-    names = [
-        "tp",
-        "pp",
-        "cp",
-        "ep",
-        "seq_len",
-        "global_batch",
-        "micro_batch",
-        "interleave",
-        "recompute",
-        "zero",
-    ]
-    words = [f"--{name.replace('_', '-')} {getattr(result, name)}" for name in names]
-    words += [f"--ranks {result.gpus}"] * (result.idle_gpus > 0)
-    words += [f"--precision {result.precision}"] * (result.precision != "bf16")
-    return " ".join(words + ["--no-sequence-parallel"] * (not result.sequence_parallel))
+    words = []
+    for name, (_, option) in declared_in(TrainOptions).items():
+        value, [flag] = getattr(result, name, option.default), flags_of(name, option)
+        if value != option.default:
+            words.append(flag.replace("--", "--no-") if value is False else f"{flag} {value}")
+    if result.idle_gpus:
+        words.append(f"--ranks {result.gpus}")
+    return " ".join(words)
 
 
 def _data(result: TrainResult) -> dict[str, Any]:
     return {key: value for key, value in asdict(result).items() if key != "warnings"}
 
 
-def train_answer(cluster: Cluster, result: TrainResult, given: Mapping[str, Any]) -> Answer:
+def train_answer(result: TrainResult) -> Answer:
+    source: RunSource = source_of(result)
+    cluster = source.recipe.cluster()
     title = f"Training {result.model} on {where(cluster)}"
-    parts_s = step_parts_s(result)
+    parts_s, details = step_parts_s(result), Details(cluster, source.timeline, title)
+    notes = [extrapolation_note(result.model)] if result.extrapolated else []
     time_rows = [[name, format_time(s), f"{s / result.step_time_s:.1%}"] for name, s in parts_s.items() if s]
     memory = {**result.memory_by_use_bytes, "total": result.memory_bytes_per_gpu}
     memory_rows = [[use, gigabytes(size), f"{size / result.hbm_bytes:.0%}"] for use, size in memory.items()]
@@ -66,11 +64,11 @@ def train_answer(cluster: Cluster, result: TrainResult, given: Mapping[str, Any]
             f"A step takes {format_time(result.step_time_s)} with {_cuts(result)}: "
             f"{result.tokens_per_s:,.0f} tokens/s at {result.mfu:.1%} MFU. Exposed communication is "
             f"{result.exposed_communication_s / result.step_time_s:.1%} of it, and the bubble "
-            f"{result.bubble_fraction:.1%}.{' It does not fit in HBM.' * (not result.fits)} "
+            f"{result.bubble_fraction:.1%}.{'' if result.fits else ' It does not fit in HBM.'} "
             f"MFU counts {result.mfu_convention}."
         ),
         data=_data(result),
-        rows=[figures_of(result)],
+        rows=result.rows,
         tables=[
             _summary(result),
             Table("Where the time goes", ["part", "time", "of the step"], time_rows),
@@ -80,15 +78,19 @@ def train_answer(cluster: Cluster, result: TrainResult, given: Mapping[str, Any]
                 memory_rows,
             ),
         ],
-        figures={"step": drawn_by("llm", "step", parts_s, result, f"{title}: {_cuts(result)}")},
+        figures={
+            "step": drawn_by("llm", "step", parts_s, result, f"{title}: {_cuts(result)}"),
+            **details.figures(),
+        },
+        files=details.files(),
         clusters=[cluster],
-        inputs={"model": result.model, **given},
-        warnings=[*result.warnings, *compute_note(cluster)],
+        inputs={"model": result.model},
+        warnings=[*result.warnings, *notes, *compute_note(cluster)],
     )
 
 
 def _summary(result: TrainResult) -> Table:
-    active = f", {result.active_parameters:,} active" * (result.active_parameters != result.parameters)
+    active = "" if result.active_parameters == result.parameters else f", {result.active_parameters:,} active"
     rows = [
         ["parameters", f"{result.parameters:,}{active}"],
         ["GPUs", f"{result.gpus:,} in use, {result.idle_gpus:,} idle"],
@@ -103,15 +105,16 @@ def _summary(result: TrainResult) -> Table:
     return Table("", ["figure", "value"], rows)
 
 
-def search_answer(cluster: Cluster, found: SearchResult, given: Mapping[str, Any]) -> Answer:
-    best = found.layouts[0]
+def search_answer(found: SearchResult) -> Answer:
+    best, cluster = found.layouts[0], source_of(found).cluster()
     title = f"The fastest layouts for {best.model} on {where(cluster)}"
     unsettled = (
         f"The search met its limit of work: from rank {found.certain + 1} on, a layout that it did not "
         "simulate may belong in the list. Hold some options to narrow it."
     )
     bars = {
-        f"{_cuts(r)}{f', {r.idle_gpus:,} idle' * (r.idle_gpus > 0)}": step_parts_s(r) for r in found.layouts
+        f"{_cuts(r)}, {r.idle_gpus:,} idle" if r.idle_gpus else _cuts(r): step_parts_s(r)
+        for r in found.layouts
     }
     columns = ["rank", "TP", "PP", "CP", "EP", "DP", "micro", "chunks", "recompute", "ZeRO", "idle"]
     return Answer(
@@ -122,7 +125,7 @@ def search_answer(cluster: Cluster, found: SearchResult, given: Mapping[str, Any
             f"Run it with {_options(best)}."
         ),
         data={**_data(best), **vars(found), "layouts": [_data(result) for result in found.layouts]},
-        rows=[{"rank": rank, **figures_of(result)} for rank, result in enumerate(found.layouts, 1)],
+        rows=found.rows,
         tables=[
             Table(
                 f"{counted(found.considered, 'cut')} considered, {found.simulated:,} simulated; "
@@ -133,10 +136,10 @@ def search_answer(cluster: Cluster, found: SearchResult, given: Mapping[str, Any
         ],
         figures={"layouts": drawn_by("llm", "steps", bars, title)},
         clusters=[cluster],
-        inputs={"model": best.model, **given},
+        inputs={"model": best.model},
         warnings=[
             *best.warnings,
-            *[unsettled] * (found.certain < len(found.layouts)),
+            *([unsettled] if found.certain < len(found.layouts) else []),
             *compute_note(cluster),
         ],
     )

@@ -11,7 +11,7 @@ from rackfabric.printable import printable
 from rackfabric.topology.cluster import Cluster
 from rackfabric.version import __version__
 
-_MOST_ROWS = 500
+_MOST_ROWS, _MOST_NOTEBOOK_ROWS = 500, 60
 _MOST_INPUT_LINES = 400
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -62,6 +62,14 @@ def report_html(answer: Answer, pictures: Mapping[str, bytes], command: str) -> 
     return "\n".join(filter(None, parts))
 
 
+def notebook_html(answer: Answer) -> str:
+    """Return the title, the finding, the tables and the notes as a piece of a page."""
+    finding = [f"<p>{_text(answer.finding)}</p>"] if answer.finding else []
+    notes = [f"<p><small>{_text(note)}</small></p>" for note in (*answer.warnings, *answer.caveats)]
+    tables = [_table(table, _MOST_NOTEBOOK_ROWS, "in `rows`") for table in answer.tables]
+    return "\n".join([f"<h3>{_text(answer.title)}</h3>", *finding, *tables, *notes])
+
+
 def _text(text: str) -> str:
     return escape(printable(text))
 
@@ -71,7 +79,9 @@ def _figure(name: str, png: bytes) -> str:
     return f"<figure>{image}<figcaption>{_text(name)}.png</figcaption></figure>"
 
 
-def _table(table: Table) -> str:
+def _table(
+    table: Table, most_rows: int = _MOST_ROWS, others_are: str = "in the files beside this page"
+) -> str:
     classes = [' class="number"' if table.is_numeric(number) else "" for number in range(len(table.columns))]
 
     def line(tag: str, cells: Iterable[str]) -> str:
@@ -82,11 +92,11 @@ def _table(table: Table) -> str:
             + "</tr>"
         )
 
-    body = "\n".join(line("td", row) for row in table.rows[:_MOST_ROWS])
+    body = "\n".join(line("td", row) for row in table.rows[:most_rows])
     lines = f"<thead>{line('th', table.columns)}</thead>\n<tbody>\n{body}\n</tbody>"
     title = f"<h3>{_text(table.title)}</h3>\n" if table.title else ""
-    more = len(table.rows) - _MOST_ROWS
-    rest = f'\n<p class="note">{more:,} more rows are in the files beside this page.</p>' if more > 0 else ""
+    more = len(table.rows) - most_rows
+    rest = f'\n<p class="note">{more:,} more rows are {others_are}.</p>' if more > 0 else ""
     return f'{title}<div class="scroll"><table>\n{lines}\n</table></div>{rest}'
 
 

@@ -2,43 +2,45 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
 
-from rackfabric.engine.timeline import Timeline
 from rackfabric.errors import choose
 from rackfabric.files.where import located
-from rackfabric.present.answer import Answer, Table
-from rackfabric.present.bench import bench_answer, transfer_warnings
+from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.bench import bench_answer
 from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.traces import Details
 from rackfabric.questions.bench import Curve
-from rackfabric.questions.job_results import JobResult
-from rackfabric.questions.run import Prepared
+from rackfabric.questions.job_results import JobResult, RunResult
+from rackfabric.questions.simulate import RunSource
+from rackfabric.results import source_of
+from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_rate, format_size, format_time
 
 _MOST_STEPS_SHOWN = 60
 
 
-def scenario_answer(
-    prepared: Prepared, jobs: Sequence[JobResult], timeline: Timeline, curves: Sequence[Curve]
-) -> Answer:
-    table = prepared.table
-    title = table.title or f"{prepared.scenario.name} on {where(prepared.cluster)}"
-    answer = _jobs_answer(prepared, jobs, timeline, title) if jobs else bench_answer(curves, title)
+def run_answer(result: RunResult, curves: Sequence[Curve]) -> Answer:
+    """Return the answer to a scenario, or to jobs that were simulated without one."""
+    source: RunSource = source_of(result)
+    scenario, cluster, jobs = source.scenario, source.recipe.cluster(), result.jobs
+    if scenario is None:
+        return _jobs_answer(result, cluster, f"{counted(len(jobs), 'job')} on {where(cluster)}")
+    table = scenario.checked()
+    title = table.title or f"{scenario.name} on {where(cluster)}"
+    answer = _jobs_answer(result, cluster, title) if jobs else bench_answer(curves, title)
     if jobs and curves:
         benches = bench_answer(curves, title)
         answer = replace(
             answer,
             finding=f"{answer.finding} {benches.finding}",
             data={**answer.data, **benches.data},
-            rows=[*answer.rows, *benches.rows],
             tables=[*answer.tables, *benches.tables],
             figures={**answer.figures, **benches.figures, **answer.figures},
             clusters=list(dict.fromkeys([*answer.clusters, *benches.clusters])),
             warnings=list(dict.fromkeys([*answer.warnings, *benches.warnings])),
         )
-    answer = replace(answer, data={"jobs": [], **answer.data}, inputs={"scenario": prepared.scenario.table})
-    with located(prepared.scenario.origin):
+    answer = replace(answer, data={"jobs": [], **answer.data}, inputs={"scenario": scenario.table})
+    with located(scenario.origin):
         return as_authored(answer, table.finding, table.plots)
 
 
@@ -50,49 +52,31 @@ def as_authored(answer: Answer, finding: str, plots: Sequence[str]) -> Answer:
     return replace(answer, finding=f"{finding} {answer.finding}".strip(), figures=figures)
 
 
-def _jobs_answer(prepared: Prepared, jobs: Sequence[JobResult], timeline: Timeline, title: str) -> Answer:
-    details = Details(prepared.cluster, lambda: timeline, title, prepared.faults)
-    plans = {run.plan for job in timeline.jobs for run in job.tasks if run.plan}
-    warnings = transfer_warnings(list(plans), prepared.planner.tolerance)
-    if any(job.slowdown > 1 + 1e-9 for job in jobs) and any(
-        phase_plan.transfer_s and not phase_plan.fair for plan in plans for phase_plan in plan.phases
-    ):
-        warnings.append(
-            "A pipelined or paced transfer competes with others as one weighted flow, which is approximate."
-        )
-    warnings += [f"Job {job.name!r} does not fit in HBM." for job in jobs if job.figures.get("fits") is False]
+def _jobs_answer(result: RunResult, cluster: Cluster, title: str) -> Answer:
+    source: RunSource = source_of(result)
+    jobs, details = result.jobs, Details(cluster, source.timeline, title)
     return Answer(
         title=title,
         finding=_finding(jobs),
         data={"jobs": [asdict(job) for job in jobs]},
-        rows=[_row(job) for job in jobs],
+        rows=result.rows,
         tables=[
             table for table in (_jobs_table(jobs), _steps_table(jobs), _figures_table(jobs)) if table.rows
         ],
-        figures={
-            "timeline": details.timeline_figure,
-            "links": details.links_figure,
-            "flows": details.flows_figure,
-            **cluster_figures(prepared.cluster),
-        },
+        figures=details.figures() | cluster_figures(cluster),
         files=details.files(),
-        clusters=[prepared.cluster],
-        warnings=warnings,
+        clusters=[cluster],
+        warnings=source.notes,
     )
-
-
-def _row(job: JobResult) -> dict[str, Any]:
-    own = {key: value for key, value in vars(job).items() if key not in ("steps", "figures")}
-    return own | {key: value for key, value in job.figures.items() if key not in own}
 
 
 def _finding(jobs: Sequence[JobResult]) -> str:
     last, worst = max(jobs, key=lambda job: job.end_s), max(jobs, key=lambda job: job.slowdown)
-    text = f"{last.name} ends {'last, ' * (len(jobs) > 1)}at {format_time(last.end_s)}"
-    text += f"; its bottleneck is {last.bottleneck}."
+    ends = "ends last, at" if len(jobs) > 1 else "ends at"
+    text = f"{last.name} {ends} {format_time(last.end_s)}; its bottleneck is {last.bottleneck}."
     if worst.slowdown > 1.0005:
         return f"{text} {worst.name} suffers most from the others: {worst.slowdown:.2f} times its time alone."
-    return text + " No job slows another." * (len(jobs) > 1)
+    return f"{text} No job slows another." if len(jobs) > 1 else text
 
 
 def _jobs_table(jobs: Sequence[JobResult]) -> Table:

@@ -12,7 +12,7 @@ from rackfabric.arrays import Floats
 from rackfabric.engine import usage
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline, gpu_finish_s
 from rackfabric.files.write import json_text, write_columns, write_text
-from rackfabric.topology.cluster import Cluster, Fault
+from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import TIERS
 
 if TYPE_CHECKING:
@@ -22,10 +22,7 @@ if TYPE_CHECKING:
 class Details:
     """Works out each view of a timeline only when it is asked for."""
 
-    def __init__(
-        self, cluster: Cluster, timeline: Callable[[], Timeline], title: str, faults: Sequence[Fault] = ()
-    ) -> None:
-        self._faults = faults
+    def __init__(self, cluster: Cluster, timeline: Callable[[], Timeline], title: str) -> None:
         self._cluster, self._make_timeline, self._title = cluster, timeline, title
 
     @cached_property
@@ -34,7 +31,7 @@ class Details:
 
     @cached_property
     def _link_bytes(self) -> Floats:
-        return usage.link_bytes(self._cluster, self._timeline.moved)
+        return usage.link_bytes(self._cluster, self._timeline.sent)
 
     @cached_property
     def _utilization(self) -> Floats:
@@ -51,6 +48,9 @@ class Details:
             "trace.json": self._write_trace,
         }
 
+    def figures(self) -> dict[str, Callable[[], "Figure"]]:
+        return {"timeline": self.timeline_figure, "links": self.links_figure, "flows": self.flows_figure}
+
     def links_figure(self) -> "Figure":
         from rackfabric.present.plots.links import tier_utilization
 
@@ -62,7 +62,7 @@ class Details:
         return gantt_and_utilization(
             [(run.job.name, lanes(run)) for run in self._timeline.jobs],
             self._over_time,
-            self._faults,
+            self._timeline.faults,
             self._title,
         )
 

@@ -1,26 +1,31 @@
 """Time one collective over some sizes, as rccl-tests does."""
 
-from dataclasses import dataclass
-
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Unpack
 
 from rackfabric import progress
 from rackfabric.arrays import Ints
-from rackfabric.collectives.catalog import ALGORITHMS, COLLECTIVES, algorithms_for, bus_factor
-from rackfabric.engine.plan import Plan
+from rackfabric.collectives.catalog import algorithms_for, bus_factor
+from rackfabric.collectives.matrices import Algorithm, algorithm_name
+from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.simulation import simulate
-from rackfabric.engine.timeline import Timeline
+from rackfabric.engine.simulation import run_alone, run_jobs
+from rackfabric.engine.timeline import TaskRun, Timeline
 from rackfabric.errors import choose
 from rackfabric.files.schema import Sizes, read_sizes
-from rackfabric.jobs.tasks import Collective, Job, Task
-from rackfabric.topology.cluster import Cluster
+from rackfabric.jobs.job import Job
+from rackfabric.jobs.placed import place_jobs
+from rackfabric.options.common import BenchOptions
+from rackfabric.options.declare import takes_options
+from rackfabric.results import Result, ResultList, Row, with_source
+from rackfabric.topology.cluster import Cluster, ClusterRecipe
 
 NO_BOTTLENECK = "none: no data crosses the network"
 
 
 @dataclass(frozen=True)
-class BenchResult:
+class BenchResult(Result):
     """One collective at one size. Size, algbw and busbw mean what they mean in nccl-tests.
 
     `time_s` is `launch_s + latency_s + transfer_s`, and `limited_by` names the largest of them.
@@ -49,30 +54,55 @@ class BenchResult:
     relayed: bool
     estimated: bool
 
+    @property
+    def rows(self) -> list[Row]:
+        return [asdict(self)]
 
+
+class BenchResults(ResultList[BenchResult]):
+    """A list with a result for each size."""
+
+    @property
+    def rows(self) -> list[Row]:
+        return list(map(asdict, self))
+
+
+@takes_options
 def bench(
     cluster: Cluster,
     collective: str,
     sizes: Sizes = "1 GB",
     *,
-    algorithm: str = "auto",
-    ranks: int | None = None,
-    sharing: str = "auto",
-    tolerance: float = 0.0,
-) -> list[BenchResult]:
-    """Return a result for each size: `"1 GB"`, a range such as `"1KiB:16GiB"`, bytes, or a list.
+    algorithm: str | Algorithm = "auto",
+    **options: Unpack[BenchOptions],
+) -> BenchResults:
+    """Time one collective, and return a list with a result for each size.
 
-    `ranks` (default all) are spread evenly over the racks, first GPUs first. With
-    `algorithm="all"`, the results of each algorithm that applies follow one another.
+    Parameters
+    ----------
+    cluster
+        A cluster from `load_cluster`.
+    collective
+        Its name, such as "all-reduce".
+    sizes
+        One size, as "1 GB" or in bytes; a doubling range, as "1KiB:16GiB"; or a list.
+    algorithm
+        A name such as "ring"; "auto" for the fastest; or "all" for the results of each, one after another.
+        Or your own function. It takes a group, with a count of `ranks` and each rank's rack in `domain`,
+        and returns a matrix for each phase: what each rank (row) sends to each, in shares of the size.
+    **options
+        `ranks`, `sharing` and `tolerance`.
 
+    Examples
+    --------
     >>> from rackfabric import load_cluster
     >>> [result] = bench(load_cluster(ideal=True), "all-reduce", "7.2 GB", algorithm="ring")
     >>> round(result.time_s * 1e3, 3)
     7.889
     """
-    planner = Planner(cluster, sharing, tolerance)
-    found = curves(planner, collective, read_sizes(sizes), [algorithm], ranks, "")
-    return [result for curve in found for result in curve.results]
+    planner = Planner(cluster, options["sharing"], options["tolerance"])
+    found = curves(planner, collective, read_sizes(sizes), [algorithm], options["ranks"], cluster.name)
+    return BenchResults(result for curve in found for result in curve.results)
 
 
 @dataclass(frozen=True)
@@ -82,70 +112,81 @@ class Curve:
     label: str
     planner: Planner
     gpus: Ints
-    algorithm: str
+    algorithm: str | Algorithm
     results: list[BenchResult]
+
+
+@dataclass(frozen=True, eq=False)
+class CurveSource:
+    """What the results of one curve remember of it, so that they can be plotted."""
+
+    label: str
+    recipe: ClusterRecipe
+    sharing: str
+    tolerance: float
+    algorithm: str | Algorithm
 
 
 def curves(
     planner: Planner,
     collective: str,
     sizes_bytes: list[float],
-    algorithms: list[str],
+    algorithms: Sequence[str | Algorithm],
     ranks: int | None,
     label: str,
 ) -> list[Curve]:
     """Return a sweep for each algorithm. `all` stands for each one that applies."""
     collective = choose("collective", collective, COLLECTIVES)
-    gpus = planner.cluster.spread_ranks(ranks)
-    names: list[str] = []
-    for name in algorithms:
-        chosen = choose("algorithm", name, (*ALGORITHMS, "all"))
-        names += (
-            algorithms_for(collective, "auto", in_switch=planner.in_switch) if chosen == "all" else [chosen]
-        )
-    return [
-        Curve(
-            f"{label}, {name}" if len(names) > 1 else label,
-            planner,
-            gpus,
-            name,
-            sweep_sizes(planner, collective, sizes_bytes, name, gpus),
-        )
-        for name in dict.fromkeys(names)
-    ]
+    gpus, recipe = planner.cluster.spread_ranks(ranks), ClusterRecipe(planner.cluster)
+    chosen: list[str | Algorithm] = []
+    for given in algorithms:
+        one = given if callable(given) else choose("algorithm", str(given), ("auto", *ALGORITHMS, "all"))
+        every = algorithms_for(collective, "auto", in_switch=planner.in_switch) if one == "all" else [one]
+        chosen += [algorithm for algorithm in every if algorithm not in chosen]
+    found = []
+    for algorithm in chosen:
+        name = f"{label}, {algorithm_name(algorithm)}" if len(chosen) > 1 else label
+        source = CurveSource(name, recipe, planner.sharing, planner.tolerance, algorithm)
+        results = sweep_sizes(planner, collective, sizes_bytes, algorithm, gpus)
+        found.append(Curve(name, planner, gpus, algorithm, [with_source(r, source) for r in results]))
+    return found
 
 
 def largest_run(curve: Curve) -> Timeline:
-    """Run a curve's largest size as a job, to see what it does to each link and rank."""
+    """Run a curve's largest size in detail, to see what it does to each link and rank."""
     result = max(curve.results, key=lambda result: result.size_bytes)
-    everyone = np.arange(len(curve.gpus))[None, :]
-    work = Collective(result.collective, everyone, float(result.size_bytes), result.algorithm)
-    return simulate(
-        curve.planner, [Job(curve.label, curve.gpus, [Task(result.collective, work)])], detailed=True
-    )
+    job = Job(curve.label, curve.gpus)
+    job.collective(result.collective, result.size_bytes, algorithm=curve.algorithm)
+    return run_alone(curve.planner, job, detailed=True)
 
 
 def sweep_sizes(
-    planner: Planner, collective: str, sizes_bytes: list[float], algorithm: str, gpus: Ints
+    planner: Planner, collective: str, sizes_bytes: list[float], algorithm: str | Algorithm, gpus: Ints
 ) -> list[BenchResult]:
     """Return a result for each size on these GPUs. A planner that is used again routes nothing twice."""
-    collective = choose("collective", collective, COLLECTIVES)
-    everyone = np.arange(len(gpus))[None, :]
+    job = Job("", gpus)
+    for size_bytes in [0.0] if collective == "barrier" else sizes_bytes:
+        job.collective(collective, size_bytes, algorithm=algorithm, after=[])
+    [placed] = place_jobs(planner.cluster, [job])
     results = []
     bounds_s: dict[bool, float] = {}
-    for done, size_bytes in enumerate([0.0] if collective == "barrier" else sizes_bytes):
-        progress.report("sizes", done, len(sizes_bytes))
-        plan = planner.plan(Collective(collective, everyone, size_bytes, algorithm), gpus)
-        if plan.relayed not in bounds_s:
-            bounds_s[plan.relayed] = planner.bounds.bound_s(
-                collective, gpus[everyone], relayed=plan.relayed, in_switch=planner.in_switch
+    for done, task in enumerate(placed.tasks):
+        progress.report("sizes", done, len(placed.tasks))
+        # Each size runs on a clock of its own, so that its time does not depend on the other sizes.
+        [run] = run_jobs(planner, [replace(placed, tasks=[task])]).jobs[0].tasks
+        assert run.plan
+        if (relayed := run.plan.relayed) not in bounds_s:
+            bounds_s[relayed] = planner.bounds.bound_s(
+                collective, gpus[None, :], relayed=relayed, in_switch=planner.in_switch
             )
-        results.append(_result(planner.cluster.name, collective, len(gpus), plan, bounds_s[plan.relayed]))
+        results.append(_result(planner.cluster.name, collective, len(gpus), run, bounds_s[relayed]))
     return results
 
 
-def _result(topology: str, collective: str, ranks: int, plan: Plan, bound_s_per_byte: float) -> BenchResult:
-    per_second = 1 / plan.time_s if plan.time_s else 0.0
+def _result(topology: str, collective: str, ranks: int, run: TaskRun, bound_s_per_byte: float) -> BenchResult:
+    plan = run.plan
+    assert plan
+    per_second = 1 / run.time_s if run.time_s else 0.0
     parts = {"bandwidth": plan.transfer_s, "latency": plan.latency_s, "launch": plan.launch_s}
     return BenchResult(
         topology=topology,
@@ -155,13 +196,13 @@ def _result(topology: str, collective: str, ranks: int, plan: Plan, bound_s_per_
         protocol=plan.mode.protocol,
         ranks=ranks,
         size_bytes=int(plan.size_bytes) if plan.size_bytes.is_integer() else plan.size_bytes,
-        time_s=plan.time_s,
+        time_s=run.time_s,
         algbw_bytes_per_s=plan.size_bytes * per_second,
         busbw_bytes_per_s=plan.size_bytes * per_second * bus_factor(collective, ranks),
         launch_s=plan.launch_s,
         latency_s=plan.latency_s,
         transfer_s=plan.transfer_s,
-        limited_by=max(parts, key=parts.__getitem__) if plan.time_s else "nothing",
+        limited_by=max(parts, key=parts.__getitem__) if run.time_s else "nothing",
         bottleneck=str(plan.bottleneck or NO_BOTTLENECK),
         bound_s=plan.size_bytes * bound_s_per_byte,
         fraction_of_bound=plan.size_bytes * bound_s_per_byte * per_second,

@@ -14,7 +14,13 @@ from rackfabric.scenario.source import STUDY_TABLES
 
 
 def list_shipped() -> dict[str, dict[str, str]]:
-    """Return the names of the topologies, scenarios, studies, models and collectives, with a line on each."""
+    """Return the names of the topologies, scenarios, studies, models and collectives, with a line on each.
+
+    Examples
+    --------
+    >>> list_shipped()["collectives"]["all-to-all"]
+    'direct, hierarchical'
+    """
     topologies = {name: read_toml(shipped.find("topologies", name)) for name in shipped.names("topologies")}
     scenarios = {name: read_toml(shipped.find("scenarios", name)) for name in shipped.names("scenarios")}
     studies = {name for name, table in scenarios.items() if any(key in table for key in STUDY_TABLES)}
@@ -32,9 +38,21 @@ def list_shipped() -> dict[str, dict[str, str]]:
 
 
 def init(name: str = "starter", path: str | Path | None = None, *, force: bool = False) -> list[Path]:
-    """Copy a shipped scenario or topology, or "prices", to `path`, and the data files it names beside it.
+    """Copy a shipped file to edit, with the data files that it names, and return the files written.
 
-    Return the files written. A file that is already there is replaced only with `force`.
+    Parameters
+    ----------
+    name
+        A shipped scenario or topology, or "prices".
+    path
+        The file or folder to write to. By default NAME.toml.
+    force
+        Replace a file that is already there.
+
+    Examples
+    --------
+    >>> [path.name for path in init("torus")]
+    ['torus.toml', 'torus-4x4.graphml']
     """
     files = {path.stem: path for kind in ("topologies", "scenarios") for path in _files(kind)}
     files["prices"] = SHIPPED_PRICES

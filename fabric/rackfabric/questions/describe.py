@@ -10,17 +10,18 @@ from rackfabric.cost.materials import Bill, bill_for, count_parts
 from rackfabric.cost.prices import read_prices
 from rackfabric.engine.bounds import BandwidthBounds
 from rackfabric.errors import InputError
+from rackfabric.results import Result, Row, with_source
 from rackfabric.routing.loads import flow_loads, summed_loads
 from rackfabric.routing.recorder import LoadRecorder, Transfers
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.clos import tier_count
-from rackfabric.topology.cluster import Cluster, as_cluster
+from rackfabric.topology.cluster import Cluster, ClusterRecipe, as_cluster
 from rackfabric.topology.wiring import SCALE_UP, TIERS
 from rackfabric.traffic import AllPairs, Pairs
 
 
 @dataclass(frozen=True)
-class Description:
+class Description(Result):
     """Rates are raw, for one direction, summed over all GPUs, and less any fault.
 
     `bisection_bytes_per_s` is what the first half of the GPUs can send to the second, every pair alike,
@@ -46,10 +47,26 @@ class Description:
     scale_out_latency_s: float | None
     materials: Bill | None
 
+    @property
+    def rows(self) -> list[Row]:
+        """One row of the single figures, with the bill's totals."""
+        row = {key: value for key, value in vars(self).items() if not isinstance(value, dict | Bill)}
+        totals = ("cost", "power_w", "total_cost", "total_power_w")
+        return [row | {key: self.materials and getattr(self.materials, key) for key in totals}]
+
 
 def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
-    """Return a cluster's parts, rates, latencies, and its cost at a file of `prices` or illustrative ones.
+    """Return a cluster's parts, rates, latencies, cost and power.
 
+    Parameters
+    ----------
+    cluster
+        A cluster from `load_cluster`.
+    prices
+        A file of your prices and watts. By default the shipped, illustrative ones.
+
+    Examples
+    --------
     >>> from rackfabric import load_cluster
     >>> describe(load_cluster("helios")).scale_up_bytes_per_s
     129600000000000.0
@@ -65,7 +82,7 @@ def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
     one_way = wiring.links.reverse >= np.arange(len(wiring.link_tier))
     cables = np.bincount(wiring.link_tier[one_way], minlength=len(TIERS))
     last_in_rack = int(np.flatnonzero(wiring.gpus.owners == 0)[-1])
-    return Description(
+    found = Description(
         topology=cluster.name,
         racks=cluster.racks,
         gpus=cluster.gpus,
@@ -83,6 +100,7 @@ def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
         scale_out_latency_s=_latency_s(router, cluster.gpus - 1) if cluster.racks > 1 else None,
         materials=materials,
     )
+    return with_source(found, ClusterRecipe(cluster))
 
 
 def _latency_s(router: Router, target: int) -> float | None:

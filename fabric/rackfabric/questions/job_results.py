@@ -1,7 +1,8 @@
 """What a run of jobs reports."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 
 from rackfabric.collectives.catalog import bus_factor
 from rackfabric.engine.planner import Planner
@@ -9,8 +10,7 @@ from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
 from rackfabric.engine.usage import shared_bottleneck
 from rackfabric.jobs.tasks import Collective, Exchange, Work
 from rackfabric.questions.bench import NO_BOTTLENECK, BenchResult
-from rackfabric.scenario.jobs import BuiltJob, Figures
-from rackfabric.traffic import Pairs
+from rackfabric.results import Result, Row, flat_row
 
 
 @dataclass(frozen=True)
@@ -55,52 +55,55 @@ class JobResult:
     slowdown: float
     bottleneck: str
     steps: list[StepResult] = field(default_factory=list)
-    figures: Figures = field(default_factory=dict)
+    figures: Mapping[str, float | str | bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class RunResult:
-    """A scenario's jobs, and its benchmarks by label."""
+class RunResult(Result):
+    """The jobs of a run, and a scenario's benchmarks by label."""
 
     jobs: list[JobResult]
     benches: dict[str, list[BenchResult]]
 
+    @property
+    def rows(self) -> list[Row]:
+        """A row for each job, with a model's figures, and one for each size of each benchmark."""
+        rows = []
+        for job in self.jobs:
+            own = {key: value for key, value in vars(job).items() if key not in ("steps", "figures")}
+            rows.append(own | {key: value for key, value in job.figures.items() if key not in own})
+        return rows + [{"label": label, **asdict(r)} for label, sweep in self.benches.items() for r in sweep]
 
-def job_result(
-    planner: Planner, timeline: Timeline, built: BuiltJob, run: JobRun, alone_s: float
-) -> JobResult:
+
+def job_result(planner: Planner, timeline: Timeline, run: JobRun, alone_s: float) -> JobResult:
     """Summarize one job of a timeline; `alone_s` is how long it takes without the others."""
+    summary = run.summary()
     transfers: dict[Work, list[TaskRun]] = defaultdict(list)
     for task_run in run.tasks:
         if task_run.phases:
             transfers[task_run.task.work].append(task_run)
     # A step's delayed repeats share the slowest one's bottleneck: finding it takes a pass over the run.
-    ranked = sorted(transfers, key=lambda work: -sum(map(_time_s, transfers[work])))
-    named = ranked[:1] if built.figures else ranked
-    bottlenecks = {work: _bottleneck(timeline, max(transfers[work], key=_time_s)) for work in named}
+    ranked = sorted(transfers, key=lambda work: -sum(task.time_s for task in transfers[work]))
+    named = ranked[:1] if summary else ranked
+    bottlenecks = {
+        work: _bottleneck(timeline, max(transfers[work], key=lambda task: task.time_s)) for work in named
+    }
     bounds_s: dict[Work, float] = {}
-    time_s = run.end_s - run.start_s
     return JobResult(
         name=run.job.name,
         ranks=len(run.job.gpus),
         start_s=run.start_s,
         end_s=run.end_s,
-        time_s=time_s,
-        slowdown=time_s / alone_s if alone_s else 1.0,
+        time_s=run.time_s,
+        slowdown=run.time_s / alone_s if alone_s else 1.0,
         bottleneck=next(iter(bottlenecks.values()), NO_BOTTLENECK),
-        steps=[]
-        if built.figures
-        else [_step(planner, run, task, bottlenecks, bounds_s) for task in run.tasks],
-        figures=built.figures(run) if built.figures else {},
+        steps=[] if summary else [_step(planner, run, task, bottlenecks, bounds_s) for task in run.tasks],
+        figures=flat_row(summary) if summary else {},
     )
 
 
-def _time_s(run: TaskRun) -> float:
-    return run.end_s - run.start_s
-
-
 def _as_planned(run: TaskRun) -> bool:
-    return run.plan is not None and _time_s(run) <= run.plan.time_s * (1 + 1e-6)
+    return run.plan is not None and run.time_s <= run.plan.time_s * (1 + 1e-6)
 
 
 def _bottleneck(timeline: Timeline, run: TaskRun) -> str:
@@ -116,7 +119,7 @@ def _bottleneck(timeline: Timeline, run: TaskRun) -> str:
 def _step(
     planner: Planner, job: JobRun, run: TaskRun, bottlenecks: dict[Work, str], bounds_s: dict[Work, float]
 ) -> StepResult:
-    work, plan, time_s = run.task.work, run.plan, _time_s(run)
+    work, plan, time_s = run.task.work, run.plan, run.time_s
     if plan is None:
         return StepResult(run.task.name, "compute", run.start_s, run.end_s, time_s)
     size_bytes = _bytes_sent(work) if isinstance(work, Exchange) else plan.size_bytes
@@ -152,6 +155,4 @@ def _step(
 
 
 def _bytes_sent(work: Exchange) -> float:
-    pattern = work.pattern
-    sent = pattern.amount if isinstance(pattern, Pairs) else pattern.crossing().leaves
-    return float(sent.sum()) * work.scale_bytes * work.repeat
+    return float(work.pattern.crossing().leaves.sum()) * work.scale_bytes * work.repeat

@@ -1,24 +1,34 @@
-"""Run a scenario: its jobs together, each job alone, and its benchmarks."""
+"""Run a scenario: its jobs, and its benchmarks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import inf
-from pathlib import Path
 from typing import Any
 
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.simulation import simulate
+from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Timeline
 from rackfabric.errors import InputError
 from rackfabric.files.where import located
-from rackfabric.jobs.totals import Totals
-from rackfabric.questions.bench import Curve, curves
-from rackfabric.questions.job_results import JobResult, RunResult, job_result
-from rackfabric.scenario.jobs import BuiltJob, build_job
-from rackfabric.scenario.placement import place_jobs
-from rackfabric.scenario.source import Scenario, build_cluster, cluster_options, merged, read_scenario
-from rackfabric.scenario.tables import FaultTable, ScenarioTable
-from rackfabric.topology.cluster import Cluster, Fault
+from rackfabric.jobs.job import Job
+from rackfabric.jobs.placed import place_jobs
+from rackfabric.jobs.tasks import PlacedJob
+from rackfabric.questions.bench import BenchResults, Curve, curves
+from rackfabric.questions.job_results import JobResult, RunResult
+from rackfabric.questions.notes import run_notes
+from rackfabric.questions.simulate import RunSource, job_results
+from rackfabric.results import with_source
+from rackfabric.scenario.jobs import build_faults, build_job
+from rackfabric.scenario.source import (
+    ClusterChoice,
+    Scenario,
+    ScenarioSource,
+    build_cluster,
+    cluster_options,
+    merged,
+    read_scenario,
+)
+from rackfabric.scenario.tables import ScenarioTable
+from rackfabric.topology.cluster import Cluster, ClusterRecipe, Fault
 
 
 @dataclass(frozen=True)
@@ -28,7 +38,8 @@ class Prepared:
     scenario: Scenario
     table: ScenarioTable
     planner: Planner
-    jobs: list[BuiltJob]
+    jobs: list[Job]
+    placed: list[PlacedJob]
     faults: list[Fault]
 
     @property
@@ -36,68 +47,67 @@ class Prepared:
         return self.planner.cluster
 
 
-def run(scenario: str | Path | Mapping[str, Any], *, cluster: Mapping[str, Any] | None = None) -> RunResult:
-    """Run a shipped scenario's name, a TOML file, or the same tables as a dict.
+def run(scenario: ScenarioSource, *, cluster: ClusterChoice | None = None) -> RunResult:
+    """Run a scenario's jobs and benchmarks.
 
-    `cluster` changes keys of the scenario's `[cluster]`, such as `{"racks": 4, "ideal": True}`.
-    Its `topology` may be a networkx graph.
+    Parameters
+    ----------
+    scenario
+        A shipped scenario's name, a TOML file, or the same tables as a dict.
+    cluster
+        A `Cluster` to run it on, or changes to keys of its `[cluster]`, as `{"racks": 4, "ideal": True}`.
 
+    Examples
+    --------
     >>> job = {"ranks": "0-1", "steps": [{"collective": "send-recv", "size": "1.8 GB"}]}
     >>> round(run({"job": [job]}, cluster={"ideal": True}).jobs[0].end_s, 9)
     0.001
     """
-    source = read_scenario(scenario).with_cluster(cluster or {})
-    for table in source.study:
+    source = read_scenario(scenario).with_cluster(cluster)
+    if source.study:
         raise InputError(
-            f"{source.origin}: this is a study, with a [{table}] table. Use sweep, plan or resilience."
+            f"{source.origin}: this is a study, with a [{next(iter(source.study))}] table. "
+            "Use sweep, plan or resilience."
         )
-    prepared = prepare(source)
-    return RunResult(run_jobs(prepared)[0], {curve.label: curve.results for curve in run_benches(prepared)})
+    return run_prepared(prepare(source, cluster if isinstance(cluster, Cluster) else None))[0]
 
 
-def prepare(scenario: Scenario) -> Prepared:
+def run_prepared(prepared: Prepared, keep_timeline: bool = False) -> tuple[RunResult, list[Curve]]:
+    """Run a scenario. Unless it is to `keep_timeline`, which takes memory, its plots run the jobs again."""
+    scenario, cluster = prepared.scenario, prepared.cluster
+    jobs, timeline = run_scenario_jobs(prepared, detailed=keep_timeline)
+    found, recipe = run_benches(prepared), ClusterRecipe(cluster)
+
+    def again() -> Timeline:
+        anew = prepare(scenario, recipe.cluster())
+        return run_jobs(anew.planner, anew.placed, anew.faults, detailed=True)
+
+    notes = run_notes(jobs, timeline, cluster.faults, prepared.planner.tolerance) if jobs else []
+    source = RunSource(recipe, (lambda: timeline) if keep_timeline else again, notes, scenario)
+    return with_source(RunResult(jobs, {c.label: BenchResults(c.results) for c in found}), source), found
+
+
+def prepare(scenario: Scenario, cluster: Cluster | None = None) -> Prepared:
+    """Check and build a scenario. `cluster` is that of its `[cluster]`, if it has been built already."""
     table = scenario.checked()
     with located(scenario.origin):
-        planner = _planner(table.cluster, scenario)
-        cluster = planner.cluster
-        names = [job.name if job.name is not None else f"job{number}" for number, job in enumerate(table.job)]
-        jobs, faults, totals = [], [], Totals()
-        for number, (job, gpus) in enumerate(zip(table.job, place_jobs(cluster, table.job), strict=True)):
+        planner, jobs = _planner(table.cluster, scenario, cluster), []
+        for number, job in enumerate(table.job):
             with located(f"job[{number}]"):
-                if names[number] in names[:number]:
-                    raise InputError(f"another job is named {names[number]!r} too. Rename one.")
-                jobs.append(
-                    build_job(names[number], job, cluster, gpus, scenario.files, planner.sharing, totals)
-                )
-        for number, fault in enumerate(table.fault):
-            with located(f"fault[{number}]"):
-                faults += _faults(fault, cluster)
-    return Prepared(scenario, table, planner, jobs, faults)
+                jobs.append(build_job(job, scenario.files))
+        faults = build_faults(table.fault, planner.cluster)
+        placed = place_jobs(planner.cluster, jobs, faults, planner.sharing)
+    return Prepared(scenario, table, planner, jobs, placed, faults)
 
 
-def _planner(cluster: Mapping[str, Any], scenario: Scenario) -> Planner:
-    options = cluster_options(cluster)
-    return Planner(build_cluster(cluster, scenario.files), options.sharing, options.tolerance)
+def _planner(table: Mapping[str, Any], scenario: Scenario, cluster: Cluster | None = None) -> Planner:
+    options = cluster_options(table)
+    return Planner(cluster or build_cluster(table, scenario.files), options.sharing, options.tolerance)
 
 
-def _faults(table: FaultTable, cluster: Cluster) -> list[Fault]:
-    delay_s = cluster.settings.routing.reroute_delay if table.reroute_delay is None else table.reroute_delay
-    return [
-        Fault(name, cluster.find_parts(name), share, table.at, table.repair or inf, delay_s)
-        for name, share in [*((name, 0.0) for name in table.fail), *table.degrade.items()]
-    ]
-
-
-def run_jobs(prepared: Prepared, detailed: bool = False) -> tuple[list[JobResult], Timeline]:
-    """Run the jobs together, and each alone for its slowdown."""
-    planner, jobs = prepared.planner, [built.job for built in prepared.jobs]
+def run_scenario_jobs(prepared: Prepared, detailed: bool = False) -> tuple[list[JobResult], Timeline]:
     with located(prepared.scenario.origin):
-        timeline = simulate(planner, jobs, prepared.faults, detailed)
-    results = []
-    for built, together in zip(prepared.jobs, timeline.jobs, strict=True):
-        alone = simulate(planner, [built.job], prepared.faults).jobs[0] if len(jobs) > 1 else together
-        results.append(job_result(planner, timeline, built, together, alone.end_s - alone.start_s))
-    return results, timeline
+        return job_results(prepared.planner, prepared.placed, prepared.faults, detailed)
 
 
 def run_benches(prepared: Prepared) -> list[Curve]:

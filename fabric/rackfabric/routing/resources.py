@@ -20,8 +20,8 @@ from rackfabric.topology.wiring import SCALE_UP, TIERS
 
 RESOURCE_TIERS = (*TIERS, "hbm", "compute")
 HBM, COMPUTE = len(TIERS), len(TIERS) + 1
-NETWORKS = ("scale-up", "scale-out", "hbm")
-NETWORK_OF_TIER = np.array([0, *[1] * (len(TIERS) - 1), 2], np.int8)
+NETWORKS = ("scale-up", "scale-out", "hbm", "compute")
+NETWORK_OF_TIER = np.array([0, *[1] * (len(TIERS) - 1), 2, 3], np.int8)
 
 
 class _Healthy(NamedTuple):
@@ -45,7 +45,7 @@ class Resources:
         self.first_link = self.first_compute + cluster.gpus
         self.has_links = routing.scale_up == "hashed" or routing.scale_out == "ecmp"
         self.count = self.first_link + self.has_links * len(wiring.links.bundle)
-        self.hbm_bytes_per_s = cluster.settings.gpu.hbm_rate or 0.0
+        self.hbm_bytes_per_s = cluster.settings.gpu.hbm_rate or 1.0  # with no rate, nothing loads HBM
 
         self._healthy = wiring.shared(("resources", routing, self.hbm_bytes_per_s), self._healthy_tables)
         self.tier = self._healthy.tier
@@ -96,12 +96,17 @@ class Resources:
 
     def link_bytes(self, resource_bytes: Floats) -> Floats:
         """Expand the bytes on each resource to the bytes on each link."""
-        striped = resource_bytes[self.wiring.links.bundle] * self._every_link_share
+        striped: Floats = resource_bytes[self.wiring.links.bundle] * self._every_link_share.whole()
         return striped + resource_bytes[self.first_link :] if self.has_links else striped
 
     @cached_property
-    def _every_link_share(self) -> Floats:
-        return self.link_share(slice(None))
+    def _every_link_share(self) -> Patched:
+        healthy = self.wiring.shared(
+            ("link shares", self.cluster.settings.routing),
+            lambda: Resources(replace(self.cluster, faults=())).link_share(slice(None)),
+        )
+        links = self.wiring.links_of(self._damaged)[0]
+        return Patched(healthy, links, self.link_share(links))
 
     def name(self, resource: int) -> str:
         """Return the name of a resource's tightest part."""

@@ -1,40 +1,26 @@
 """A scenario as it was written, with the files that it names, ready to be varied or sent elsewhere."""
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from rackfabric.errors import InputError
 from rackfabric.files import shipped
+from rackfabric.files.cache import FileCache
 from rackfabric.files.schema import fold_key, validate
 from rackfabric.files.toml import read_toml
 from rackfabric.files.where import located
+from rackfabric.options.common import EngineOptions
+from rackfabric.options.declare import declared_in
 from rackfabric.scenario.tables import ClusterTable, ScenarioTable
-from rackfabric.topology.cluster import Cluster, load_cluster
+from rackfabric.topology.cluster import Cluster, ClusterRecipe, load_cluster
 from rackfabric.topology.presets import Topology, each_once, flatten, read_topology
+from rackfabric.units import quoted
 
-_T = TypeVar("_T")
+ScenarioSource = str | Path | Mapping[str, Any]
+ClusterChoice = Mapping[str, Any] | Cluster
 STUDY_TABLES = ("vary", "plan", "resilience")
-
-
-@dataclass
-class FileCache:
-    """Reads each file once. Pickled after use, it serves a machine that has none of them."""
-
-    base: Path
-    read: dict[Hashable, object] = field(default_factory=dict)
-
-    def get(self, key: Hashable, read: Callable[[Path], _T]) -> _T:
-        """Return what `read(folder of the scenario)` returns, the first time that `key` is asked for."""
-        if key not in self.read:
-            self.read[key] = read(self.base)
-        return cast(_T, self.read[key])
-
-    def topology(self, given: Any) -> Topology:
-        if not isinstance(given, str | Path):
-            return read_topology(given)
-        return self.get(("topology", str(given)), lambda base: read_topology(given, base))
 
 
 @dataclass(frozen=True)
@@ -53,15 +39,24 @@ class Scenario:
     def checked(self) -> ScenarioTable:
         return validate(ScenarioTable, dict(self.table), self.origin)
 
-    def with_cluster(self, changes: Mapping[str, Any]) -> "Scenario":
-        """Return the scenario with keys of `[cluster]` changed. Faults add to those already there."""
+    def with_cluster(self, changes: ClusterChoice | None) -> "Scenario":
+        """Return the scenario with keys of `[cluster]` changed. Faults add to those already there.
+
+        A `Cluster` takes the place of all that describes the hardware, the faults included.
+        """
         with located(self.origin):
-            return replace(
-                self, table={**self.table, "cluster": merged(self.table.get("cluster", {}), changes)}
-            )
+            cluster = self.table.get("cluster", {})
+            if isinstance(changes, Cluster):
+                cluster = {
+                    key: v for key, v in _split(cluster)[0].items() if key in declared_in(EngineOptions)
+                }
+                changes = ClusterRecipe(changes).arguments
+            elif not isinstance(changes, Mapping | None):
+                raise InputError(f"cluster must be a Cluster or a dict of changes, not {quoted(changes)}.")
+            return replace(self, table={**self.table, "cluster": merged(cluster, changes or {})})
 
 
-def read_scenario(scenario: str | Path | Mapping[str, Any]) -> Scenario:
+def read_scenario(scenario: ScenarioSource) -> Scenario:
     """Read a shipped scenario's name, a TOML file, or the same tables as a dict."""
     if isinstance(scenario, Mapping):
         origin, base, given = "scenario", Path(), dict(scenario)
@@ -72,6 +67,8 @@ def read_scenario(scenario: str | Path | Mapping[str, Any]) -> Scenario:
     table = {fold_key(key): value for key, value in given.items()}
     if len(table) < len(given):
         raise InputError(f"{origin}: a table is given twice, in two spellings. Keep one.")
+    if isinstance(table.get("cluster"), Cluster):
+        table["cluster"] = ClusterRecipe(table["cluster"]).arguments
     study = {key: table.pop(key) for key in STUDY_TABLES if key in table}
     return Scenario(origin, table, study, FileCache(base))
 
@@ -103,12 +100,18 @@ def cluster_options(cluster: Mapping[str, Any]) -> ClusterTable:
     return validate(ClusterTable, _split(cluster)[0], "cluster")
 
 
+def cached_topology(given: Any, files: FileCache) -> Topology:
+    if not isinstance(given, str | Path):
+        return read_topology(given)
+    return files.get(("topology", str(given)), lambda base: read_topology(given, base))
+
+
 def build_cluster(cluster: Mapping[str, Any], files: FileCache) -> Cluster:
     """Return the cluster that a `[cluster]` table describes."""
     options = cluster_options(cluster)
     with located("cluster"):
         return load_cluster(
-            files.topology(options.topology),
+            cached_topology(options.topology, files),
             settings=_split(cluster)[1],
             fail=options.fail,
             degrade=options.degrade,

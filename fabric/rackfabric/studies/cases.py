@@ -13,10 +13,11 @@ from pydantic import BaseModel
 
 from rackfabric import progress
 from rackfabric.errors import InputError, NoAnswerError
+from rackfabric.files.cache import FileCache
 from rackfabric.files.write import json_text
 from rackfabric.llm.models import read_model
 from rackfabric.questions.run import prepare
-from rackfabric.scenario.source import FileCache, Scenario, cluster_options
+from rackfabric.scenario.source import Scenario, cached_topology, cluster_options
 from rackfabric.scenario.tables import ScenarioTable
 from rackfabric.topology.presets import read_topology
 from rackfabric.version import __version__
@@ -121,11 +122,11 @@ def _read_files(scenario: Scenario, table: ScenarioTable) -> None:
     """Load every file that the scenario names into its file cache."""
     files = scenario.files
     for cluster in (table.cluster, *({**table.cluster, **bench.cluster} for bench in table.bench)):
-        files.topology(cluster_options(cluster).topology)
+        cached_topology(cluster_options(cluster).topology, files)
     for job in table.job:
         if llm := job.train or job.serve:
             files.get(("model", llm.model), partial(read_model, llm.model))
-    if any(step.traffic is not None for job in table.job for step in job.steps or ()):
+    if any(isinstance(step.traffic, str) for job in table.job for step in job.steps or ()):
         prepare(scenario)  # A traffic file can be read only once its job has been given its ranks.
 
 
@@ -142,6 +143,15 @@ def _pieces(value: Any) -> Iterator[bytes]:
         value = dict(value)
     elif is_dataclass(value):
         value = {own.name: getattr(value, own.name) for own in fields(value)}
+    elif hasattr(value, "tocoo"):
+        value = [value.shape, *(getattr(value.tocoo(), part) for part in ("row", "col", "data"))]
+    elif hasattr(value, "__array__") and np.ndim(value):
+        value = np.asarray(value)
+    elif callable(value):
+        raise InputError(
+            "a study cannot hold a function, since its cases are saved and run in other processes. "
+            "Call `run` or `bench` for each case."
+        )
     if isinstance(value, np.ndarray):
         yield f"array {value.dtype} {value.shape}".encode()
         yield value.tobytes()

@@ -12,9 +12,10 @@ from rackfabric import limits
 from rackfabric.errors import InputError
 from rackfabric.files.schema import fold_key
 from rackfabric.files.where import located
-from rackfabric.scenario.source import Scenario, merged
+from rackfabric.scenario.source import ClusterChoice, Scenario, merged
 from rackfabric.studies.keys import Key, cluster_key, find_key, normalize_scenario, with_value_at
 from rackfabric.topology.applies import settings_unused_with
+from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_size, parse_numbers, parse_sizes, quoted
 
 _EXAMPLE = '"scale_out.nics_per_gpu" = [1, 2, 3]'
@@ -193,10 +194,17 @@ def scenario_at(scenario: Scenario, point: Point) -> Scenario:
     return replace(scenario, table=table, study={})
 
 
-def overridden(scenario: Scenario, changes: Mapping[str, Any]) -> Scenario:
-    """Return a scenario with keys of `[cluster]` changed. If such a key was varied, it no longer varies."""
+def overridden(scenario: Scenario, changes: ClusterChoice | None) -> Scenario:
+    """Return a scenario with keys of `[cluster]` changed. If such a key was varied, it no longer varies.
+
+    A `Cluster` is only the starting point, whose settings the study still varies.
+    """
     changed = scenario.with_cluster(changes)
-    held = {key: value for key, value in merged({}, changes).items() if key not in ("fail", "degrade")}
+    if isinstance(changes, Cluster):
+        if any(key.cluster == "topology" for axis in read_axes(scenario) for key in axis.keys):
+            raise InputError(f"{scenario.origin}: this study varies the topology, so it takes no Cluster.")
+        return changed
+    held = {key: value for key, value in merged({}, changes or {}).items() if key not in ("fail", "degrade")}
     if not held or not isinstance(vary := scenario.study.get("vary"), Mapping):
         return changed
     for axis in read_axes(scenario):

@@ -9,7 +9,8 @@ from typing import Any, get_args
 
 from rackfabric.errors import InputError, unknown
 from rackfabric.files.schema import Model, fold_key
-from rackfabric.scenario.tables import STEP_KEYS, BenchTable, ClusterTable, JobTable, StepTable
+from rackfabric.jobs.tables import STEP_KEYS, StepTable
+from rackfabric.scenario.tables import BenchTable, ClusterTable, JobTable
 from rackfabric.topology.presets import setting_key
 from rackfabric.topology.settings import Settings
 

@@ -7,7 +7,7 @@ from rackfabric.cost.materials import count_parts
 from rackfabric.errors import InputError, NoAnswerError
 from rackfabric.questions.bench import Curve
 from rackfabric.questions.job_results import JobResult
-from rackfabric.questions.run import prepare, run_benches, run_jobs
+from rackfabric.questions.run import prepare, run_benches, run_scenario_jobs
 from rackfabric.scenario.source import Scenario, build_cluster
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
 
@@ -28,7 +28,7 @@ def figures_of(scenario: Scenario) -> Outcome:
 
 def _figures(scenario: Scenario) -> Outcome:
     prepared = prepare(scenario)
-    jobs = run_jobs(prepared)[0] if prepared.jobs else []
+    jobs = run_scenario_jobs(prepared)[0] if prepared.jobs else []
     workloads = {job.name: _job(job) for job in jobs}
     for curve in run_benches(prepared):
         name = f"{curve.label} bench" if curve.label in workloads else curve.label

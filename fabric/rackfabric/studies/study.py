@@ -1,6 +1,7 @@
 """Read and check a study file. Sweeps, plans and failure trials all start here."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,16 @@ from rackfabric import progress
 from rackfabric.cost.materials import Bill, Inventory, bill_for
 from rackfabric.cost.prices import Prices, read_prices
 from rackfabric.errors import InputError
-from rackfabric.files.schema import Model, validate
+from rackfabric.files.schema import Model, Names, validate
 from rackfabric.files.where import located
-from rackfabric.scenario.source import Scenario, build_cluster, read_scenario
-from rackfabric.scenario.tables import Names
+from rackfabric.options.common import PricedStudyOptions
+from rackfabric.options.declare import pick
+from rackfabric.results import Row
+from rackfabric.scenario.source import Scenario, ScenarioSource, build_cluster, cached_topology, read_scenario
 from rackfabric.studies.cases import CANNOT_BUILD, Outcome, ScenarioSnapshot, SnapshotBuilder
 from rackfabric.studies.grid import Axis, Point, assignments, grid, overridden, read_axes, scenario_at
+from rackfabric.studies.runner import Execution, Runner, running
 from rackfabric.topology.cluster import Cluster
-
-Source = str | Path | Mapping[str, Any]
-Row = dict[str, Any]
 
 
 class Heading(Model):
@@ -71,10 +72,6 @@ class Study:
                 return
         raise InputError(reasons.pop())
 
-    @classmethod
-    def read(cls, source: Source, cluster: Mapping[str, Any] | None, prices: str | Path | None) -> "Study":
-        return cls.of(overridden(read_scenario(source), cluster or {}), prices)
-
     def at(self, point: Point, changes: Mapping[str, Any] | None = None) -> Scenario:
         with located(self.scenario.origin):
             scenario = scenario_at(self.scenario, point)
@@ -100,13 +97,22 @@ class Study:
             raise InputError(f"{self.scenario.origin}: {reasons.pop()}")
 
 
+@contextmanager
+def open_study(source: ScenarioSource, given: Mapping[str, Any]) -> Iterator[tuple[Study, Runner]]:
+    """Read a study with the options of its Python function, and start the workers that run it."""
+    options = pick(PricedStudyOptions, given)
+    study = Study.of(overridden(read_scenario(source), options["cluster"]), options["prices"])
+    with running(Execution(options["workers"], options["scheduler"], options["checkpoint"])) as runner:
+        yield study, runner
+
+
 def _check_topologies(scenario: Scenario, axes: Sequence[Axis]) -> None:
     """Raise if a varied topology cannot be read. That is a typo, not a design that cannot be built."""
     for axis in axes:
         for key, value in assignments(axis.choices):
             if key.cluster == "topology":
                 with located("vary"), located(axis.name):
-                    scenario.files.topology(value)
+                    cached_topology(value, scenario.files)
 
 
 def design_columns(outcome: Outcome, bill: Bill | None) -> Row:

@@ -1,42 +1,51 @@
 """Run a scenario at every point of a grid."""
 
-from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from rackfabric.errors import InputError
+from rackfabric.options.common import PricedStudyOptions
+from rackfabric.options.declare import takes_options
+from rackfabric.results import ResultList, Row, with_source
+from rackfabric.scenario.source import ScenarioSource
 from rackfabric.studies.cases import Case, Outcome
 from rackfabric.studies.grid import Point, columns, grid
 from rackfabric.studies.measure import measure
-from rackfabric.studies.runner import Execution, Runner, running
-from rackfabric.studies.study import Row, Source, Study, design_columns, with_same_columns
+from rackfabric.studies.runner import Runner
+from rackfabric.studies.study import Study, design_columns, open_study, with_same_columns
 from rackfabric.units import parse_size
 
 
-def sweep(
-    study: Source,
-    *,
-    cluster: Mapping[str, Any] | None = None,
-    prices: str | Path | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    checkpoint: str | Path | None = None,
-) -> list[Row]:
+class SweepRows(ResultList[Row]):
+    """A list with a row for each case."""
+
+    @property
+    def rows(self) -> list[Row]:
+        return list(self)
+
+
+@takes_options
+def sweep(study: ScenarioSource, **options: Unpack[PricedStudyOptions]) -> SweepRows:
     """Return a flat row for each combination in a study's `[vary]`, with `time_s`, cost and power.
 
-    A study is a shipped name, a TOML file or the same tables as a dict, and `cluster` changes keys of its
-    `[cluster]`. Cases run on all cores, on so many `workers`, or on the Dask `scheduler`. Each is saved in
-    the file `checkpoint`, and not run again. A row with no time has a `status` and a `reason`.
+    A row with no time has a `status` and a `reason`.
 
+    Parameters
+    ----------
+    study
+        A shipped study's name, a TOML file, or the same tables as a dict.
+    **options
+        `cluster`, `workers`, `scheduler`, `checkpoint` and `prices`.
+
+    Examples
+    --------
     >>> job = {"steps": [{"collective": "send-recv", "ranks": "0-1"}]}
     >>> rows = sweep({"job": [job], "vary": {"size": ["1.8 GB", "9 GB"]}}, cluster={"ideal": True})
     >>> [(row["size"], round(row["time_s"], 9)) for row in rows]
     [('1.8 GB', 0.001), ('9 GB', 0.005)]
     """
-    opened = Study.read(study, cluster, prices)
-    with running(Execution(workers, scheduler, checkpoint)) as runner:
-        return sweep_rows(opened, runner)
+    with open_study(study, options) as (opened, runner):
+        return with_source(SweepRows(sweep_rows(opened, runner)), opened)
 
 
 def sweep_rows(study: Study, runner: Runner) -> list[Row]:

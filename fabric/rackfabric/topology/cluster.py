@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
+from weakref import ref
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from rackfabric import limits
 from rackfabric.arrays import Ints, distinct, distinct_pairs
 from rackfabric.errors import InputError
 from rackfabric.files.where import located
+from rackfabric.options.common import ClusterOptions
+from rackfabric.options.declare import takes_options
 from rackfabric.patched import Patched
 from rackfabric.topology.imported import wire_graph
 from rackfabric.topology.parts import Parts, find_parts
@@ -37,10 +40,21 @@ class Fault:
     repair_s: float = inf
     reroute_delay_s: float = 0.0
 
+    @property
+    def is_permanent(self) -> bool:
+        """Whether it holds from the start of a run to its end."""
+        return self.at_s == 0 and self.repair_s == inf
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cluster:
-    """What `load_cluster` returns. `name`, `gpus`, `racks` and `graph` are public; the rest is not."""
+    """What `load_cluster` returns. `name`, `gpus`, `racks` and `graph` are public; the rest is not.
+
+    Examples
+    --------
+    >>> load_cluster("h100", racks=4)
+    <Cluster h100: 4 racks, 32 GPUs>
+    """
 
     topology: Topology
     settings: Settings
@@ -73,16 +87,21 @@ class Cluster:
         return to_networkx(self.wiring, self.link_health.whole())
 
     @cached_property
-    def domain(self) -> Ints:
-        """Each GPU's scale-up domain: its rack, or its vPod's part of that rack."""
+    def vpod(self) -> Ints:
+        """Each GPU's vPod, counting from 1; 0 for a GPU in none."""
 
         def numbered() -> Ints:
             vpod = np.zeros(self.gpus, np.int64)
             for number, gpus in enumerate(self.vpods.values(), start=1):
                 vpod[gpus] = number
-            return distinct_pairs(self.wiring.gpus.owners, vpod)[2]
+            return vpod
 
-        return self.wiring.shared("domain", numbered)
+        return self.wiring.shared("vpod", numbered)
+
+    @cached_property
+    def domain(self) -> Ints:
+        """Each GPU's scale-up domain: its rack, or its vPod's part of that rack."""
+        return self.wiring.shared("domain", lambda: distinct_pairs(self.wiring.gpus.owners, self.vpod)[2])
 
     @cached_property
     def link_health(self) -> Patched:
@@ -179,25 +198,46 @@ def shares_by_name(degrade: Any) -> Any:
     return shares
 
 
+class ClusterRecipe:
+    """What it takes to build a cluster again. A result keeps this, and not the cluster's large arrays."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._original = ref(cluster)
+        self.arguments: dict[str, Any] = {
+            "topology": cluster.topology,
+            "fail": [fault.name for fault in cluster.faults if not fault.factor],
+            "degrade": {fault.name: fault.factor for fault in cluster.faults if fault.factor},
+            "ideal": cluster.ideal,
+            "seed": cluster.seed,
+        }
+
+    def cluster(self) -> Cluster:
+        return self._original() or load_cluster(**self.arguments)
+
+
+@takes_options
 def load_cluster(
     topology: "str | Path | nx.Graph[Any] | Topology" = "helios",
     racks: int | None = None,
-    *,
-    settings: Mapping[str, Any] | None = None,
-    fail: Iterable[str] = (),
-    degrade: Mapping[str, float | str] | None = None,
-    ideal: bool = False,
-    seed: int = 0,
+    **options: Unpack[ClusterOptions],
 ) -> Cluster:
-    """Build a cluster from a preset's name, a TOML or GraphML file, or a networkx graph.
+    """Build a cluster.
 
-    `settings` changes any figure, as in `{"scale_out.nics_per_gpu": 2}`. `fail` names dead parts, and
-    `degrade` maps slow parts to the share of their rate that is left. `ideal` drops every latency and
-    launch cost and sets every efficiency to 1. `seed` drives hashing and randomly chosen parts.
+    Parameters
+    ----------
+    topology
+        A preset's name, a TOML or GraphML file, or a networkx graph.
+    racks
+        The number of scale-up domains: racks, or servers. By default the topology's own, or 1.
+    **options
+        `settings`, `fail`, `degrade`, `seed` and `ideal`.
 
-    >>> load_cluster("helios", racks=2).gpus
+    Examples
+    --------
+    >>> load_cluster("helios", racks=2, settings={"scale_out.nics_per_gpu": 2}).gpus
     144
     """
+    settings, seed = options["settings"], options["seed"]
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
         raise InputError(f"seed is {seed!r}. Give a whole number from 0 to 2^63 - 1.")
     chosen = read_topology(topology).overridden(settings or {})
@@ -209,7 +249,8 @@ def load_cluster(
     with located(chosen.origin):
         wiring = wire_racks(checked) if chosen.graph is None else wire_graph(chosen.graph)
         vpods = _vpods(checked, len(wiring.gpus))
-    return Cluster(chosen, checked, wiring, vpods, ideal=ideal, seed=int(seed)).damaged(fail, degrade)
+    healthy = Cluster(chosen, checked, wiring, vpods, ideal=options["ideal"], seed=int(seed))
+    return healthy.damaged(options["fail"], options["degrade"])
 
 
 def _vpods(settings: Settings, gpus: int) -> dict[str, Ints]:

@@ -34,3 +34,8 @@ class Gpu(Model):
     tensor_overlap: Share = 0.9
     data_mover: Annotated[str, one_of("data mover", "dma", "compute-units")] = "compute-units"
     collective_share: Annotated[Share, Field(lt=1)] = 0.12
+
+    @property
+    def lost_to_collectives(self) -> float:
+        """The share of their speed that kernels lose while a transfer runs beside them."""
+        return self.collective_share if self.data_mover == "compute-units" else 0.0

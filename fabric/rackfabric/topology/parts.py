@@ -57,6 +57,13 @@ class Parts:
     def gpus(self) -> Ints:
         return self.member[self.member < len(self.wiring.gpus)] if self.of_nodes else self.member[:0]
 
+    @cached_property
+    def gpus_touched(self) -> Ints:
+        """The GPUs that are among these parts, or at an end of one of their links."""
+        bundles, bundle = self.wiring.bundles, self.wiring.links.bundle[self.links]
+        nodes = distinct(np.concatenate((self.gpus, bundles.source[bundle], bundles.target[bundle])))[0]
+        return nodes[nodes < len(self.wiring.gpus)]
+
 
 def find_parts(wiring: Wiring, settings: Settings, text: str, seed: int = 0) -> Parts:
     """Return the parts named by `text`: a name or pattern, then perhaps `@` and a share or a count."""

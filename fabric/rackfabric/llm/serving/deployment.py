@@ -1,251 +1,194 @@
-"""Time a language model's inference: a prompt's prefill, its cache's transfer, and decoding."""
+"""A language model's inference as the workload of a job: a prefill, its cache's transfer, and decoding."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
+from typing import ClassVar, Unpack
 
 import numpy as np
 
-from rackfabric.arrays import Ints
-from rackfabric.engine.planner import Planner
-from rackfabric.engine.simulation import simulate
-from rackfabric.engine.timeline import JobRun
-from rackfabric.jobs.tasks import Job
+from rackfabric.arrays import Ints, distinct_pairs
+from rackfabric.engine.timeline import JobRun, TaskRun
+from rackfabric.jobs.job import Site
+from rackfabric.jobs.tasks import KernelTime, PlacedJob
 from rackfabric.llm.models import ModelSource, read_model
-from rackfabric.llm.passes import After, Pass, Script, slowest
+from rackfabric.llm.options import ServeJobOptions
+from rackfabric.llm.passes import After, ModelTask, Pass, TaskWriter
 from rackfabric.llm.roofline import Roofline
 from rackfabric.llm.serving import servers
-from rackfabric.llm.serving.layout import ServeOptions, settle_serving
+from rackfabric.llm.serving.layout import choose_layout
+from rackfabric.llm.serving.result import DecodePoint, ServeResult
 from rackfabric.llm.serving.servers import ServeLayout, Servers
-from rackfabric.llm.shape import ModelShape
+from rackfabric.options.declare import checked, takes_options
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_size
 
-_PREFILL, _DECODE = 0, 1  # processors
+_PREFILL, _CACHE_TRANSFER, _FIRST_DECODE = range(3)  # lanes
 _LARGEST_ON_CURVE = 1 << 14
 
 
-@dataclass(frozen=True)
-class DecodePoint:
-    """Decoding at one batch size. `time_per_token_s` is `compute_s + hbm_s + network_s + launch_s`.
+@takes_options
+class Serving:
+    """One prefill, its cache's transfer and some decode steps, as the `workload` of a `Job`.
 
-    Those are the kernels that arithmetic bounds, the kernels that HBM bounds, what transfers add, and the
-    kernels' fixed costs. `limited_by` names the largest of the first three. `tokens_per_s_per_gpu` counts
-    the decode GPUs in use.
-    """
+    Parameters
+    ----------
+    model
+        A shipped name, the path of a Hugging Face config.json, or a dict of a config's keys.
+    **options
+        The layout, as for `serve`, and `tokens`.
 
-    batch: int
-    time_per_token_s: float
-    tokens_per_s: float
-    tokens_per_s_per_gpu: float
-    tokens_per_s_per_user: float
-    compute_s: float
-    hbm_s: float
-    network_s: float
-    launch_s: float
-    limited_by: str
-    fits: bool
-
-
-@dataclass(frozen=True)
-class ServeResult(DecodePoint):
-    """A deployment at its own batch size, and as `curve` at sizes up to the largest that fits.
-
-    `time_to_first_token_s` is `prefill_s + kv_transfer_s`, with no queue. Memory is a decode GPU's.
-    """
-
-    model: str
-    topology: str
-    parameters: int
-    active_parameters: int
-    decode_gpus: int
-    prefill_gpus: int
-    idle_gpus: int
-    replicas: int
-    tp: int
-    ep: int
-    context: int
-    precision: str
-    cache_precision: str
-    overlap: bool
-    data_mover: str
-    time_to_first_token_s: float
-    prefill_s: float
-    prefill_tokens_per_s_per_gpu: float
-    kv_transfer_s: float
-    kv_transfer_bytes: float
-    weight_bytes_per_gpu: float
-    kv_cache_bytes_per_gpu: float
-    memory_bytes_per_gpu: float
-    hbm_bytes: float
-    max_batch: int
-    warnings: tuple[str, ...]
-    curve: tuple[DecodePoint, ...] = ()
-
-
-def serve(
-    cluster: Cluster,
-    model: ModelSource,
-    *,
-    tp: int | None = None,
-    ep: int | None = None,
-    batch: int | None = None,
-    context: int | None = None,
-    precision: str | None = None,
-    cache_precision: str = "bf16",
-    prefill_racks: int = 0,
-    overlap: bool = False,
-    ranks: int | None = None,
-    sharing: str = "auto",
-) -> ServeResult:
-    """Simulate serving `model`: a shipped name, a config.json, or a config's keys.
-
-    A replica of `tp` GPUs decodes `batch` sequences (64, or as many as fit) of `context` tokens (4,096),
-    and `ep` replicas share the experts. Left out, `tp` and `ep` are the least that fit with the experts
-    over a whole rack. The first `prefill_racks` racks only prefill, and send each cache on. `overlap` runs
-    one half of the batch's transfers beside the other half's compute.
-
-    >>> from rackfabric import load_cluster
-    >>> serve(load_cluster("helios"), "deepseek-v3", ep=64).idle_gpus
+    Examples
+    --------
+    >>> from rackfabric import Job, load_cluster, simulate
+    >>> job = Job("chat", workload=Serving("deepseek-v3", ep=64, tokens=4))
+    >>> simulate(load_cluster(), [job]).jobs[0].figures["idle_gpus"]
     8
     """
-    options = ServeOptions(tp, ep, batch, context, precision, cache_precision, prefill_racks, overlap)
-    deployment = Deployment.settled(cluster, cluster.spread_ranks(ranks), read_model(model), options)
-    return deployment.alone(Planner(cluster, sharing))
 
+    kind: ClassVar[str] = "serve"
 
-@dataclass(frozen=True)
-class Request:
-    """A job that prefills, hands over and decodes `tokens` tokens, with the tasks that end the first two."""
+    def __init__(self, model: ModelSource, **options: Unpack[ServeJobOptions]) -> None:
+        self._options, self._shape = checked(ServeJobOptions, options), read_model(model)
 
-    job: Job
-    prefilled: After
-    handed_over: After
-    tokens: int
+    def on(self, cluster: Cluster, gpus: Ints) -> "Deployment":
+        layout, pools = choose_layout(cluster, cluster.domain[gpus], self._shape, self._options)
+        roofline = Roofline(cluster.settings.gpu, layout.precision, cluster.ideal)
+        decode = Servers(self._shape, layout, roofline, pools.decode, cluster.domain[gpus])
+        prefill = replace(decode, ranks=pools.prefill) if self._options["prefill_racks"] else decode
+        return Deployment(cluster, prefill, decode, len(gpus), self._options["tokens"])
+
+    def placed_on(self, site: Site) -> PlacedJob:
+        return self.on(site.cluster, site.gpus).placed_on(site)
 
 
 @dataclass(frozen=True, eq=False)
 class Deployment:
-    """A model in a checked layout, rank r on `gpus[r]`. Without prefill racks, the two pools are one."""
+    """A model in a checked layout, which decodes `tokens` tokens. Without prefill racks, the pools are one.
 
+    With `curve_batch` it only decodes, at that batch, and its result is a `DecodePoint`.
+    """
+
+    kind: ClassVar[str] = "serve"
     cluster: Cluster
-    gpus: Ints
     prefill: Servers
     decode: Servers
     offered_gpus: int
-
-    @classmethod
-    def settled(cls, cluster: Cluster, gpus: Ints, shape: ModelShape, options: ServeOptions) -> "Deployment":
-        layout, pools = settle_serving(cluster, cluster.domain[gpus], shape, options)
-        roofline = Roofline(cluster.settings.gpu, layout.precision, cluster.ideal)
-        # A dead GPU that the layout leaves idle is no part of the job, and so does not stop it.
-        kept = np.union1d(np.concatenate(pools), np.flatnonzero(cluster.compute_health[gpus]))
-        decode = Servers(shape, layout, roofline, kept.searchsorted(pools.decode), cluster.domain[gpus[kept]])
-        prefill = replace(decode, ranks=kept.searchsorted(pools.prefill)) if options.prefill_racks else decode
-        return cls(cluster, gpus[kept], prefill, decode, len(gpus))
+    tokens: int
+    curve_batch: int | None = None
 
     @property
     def layout(self) -> ServeLayout:
         return self.decode.layout
 
     @cached_property
-    def _speeds(self) -> dict[int, float]:
-        return slowest(
-            [self.cluster.compute_health[self.gpus[pool.ranks]] for pool in (self.prefill, self.decode)]
-        )
-
-    @cached_property
     def _max_batch(self) -> int:
         return servers.most_sequences(self.decode.shape, self.layout, self.decode.roofline.hbm_bytes)
 
-    def _script(self, name: str) -> Script:
-        return Script(Job(name, self.gpus), self.decode.roofline.collective_share, self._speeds)
-
-    def _play(self, script: Script, beats: Pass, tokens: int, after: After, processor: int) -> After:
-        if not self.decode.overlaps(tokens):
-            return script.play(beats, after, processor)
-        return script.play(beats[:1], after, processor) + script.play(
-            beats[1:], after, processor, beside=True
-        )
-
-    def request(self, name: str, tokens: int = 1) -> Request:
-        script, layout = self._script(name), self.layout
-        prefilled = handed_over = self._play(script, self.prefill.prefill(), layout.context, (), _PREFILL)
-        if self.prefill is not self.decode:
-            handed_over = script.play(servers.cache_transfer(self.prefill, self.decode), prefilled, _PREFILL)
-        step, after = self.decode.decode(layout.batch), handed_over
-        for _ in range(tokens):
-            after = self._play(script, step, layout.batch, after, _DECODE)
-        return Request(script.job, prefilled, handed_over, tokens)
-
-    def alone(self, planner: Planner) -> ServeResult:
-        """Simulate a request and the curve with the cluster to itself."""
-        request = self.request("serve")
-        result = self.result(request, simulate(planner, [request.job]).jobs)
+    def curve(self) -> list["Deployment"]:
+        """Return the decoding at each doubling of the batch that fits, and at the layout's own batch."""
         most = min(self._max_batch, _LARGEST_ON_CURVE)
         doublings = (1 << n for n in range(most.bit_length()))
-        curve = []
-        for batch in sorted({*doublings, most or 1, self.layout.batch}):
-            script = self._script("serve")
-            self._play(script, self.decode.decode(batch), batch, (), _DECODE)
-            curve.append(self._point(batch, simulate(planner, [script.job]).end_s))
-        return replace(
-            result, curve=tuple(curve), idle_gpus=result.idle_gpus + self.cluster.gpus - self.offered_gpus
-        )
+        return [replace(self, curve_batch=b) for b in sorted({*doublings, most or 1, self.layout.batch})]
 
-    def _point(self, batch: int, step_s: float) -> DecodePoint:
-        cost = 1 / self._speeds.get(_DECODE, 1.0) * self.decode.decode_cost(batch)
-        network_s = step_s - cost.time_s if step_s > cost.time_s * (1 + 1e-9) else 0.0
-        parts_s = {"compute": cost.compute_s, "hbm": cost.hbm_s, "network": network_s}
-        # Groups do not wait for each other, so a slow GPU holds back only its own.
-        health = (
-            self.cluster.compute_health[self.gpus[self.decode.ranks]]
-            .reshape(-1, self.layout.group)
-            .min(axis=1)
-        )
-        saved_s = cost.time_s * (1 - health.min() / health) * (not self.decode.overlaps(batch))
-        tokens_per_s = batch * self.layout.ep * float(np.sum(1 / (step_s - saved_s)))
+    def placed_on(self, site: Site) -> PlacedJob:
+        layout, decoders = self.layout, self._decoders(site)
+        writer = TaskWriter([self.prefill.ranks, self.prefill.ranks, *(own.ranks for own in decoders)])
+        ready: After = ()
+        if self.curve_batch is None:
+            ready = self._add(writer, self.prefill.prefill(), layout.context, (), _PREFILL)
+            if self.prefill is not self.decode:
+                ready = writer.add(servers.cache_transfer(self.prefill, self.decode), ready, _CACHE_TRANSFER)
+        batch = self.curve_batch or layout.batch
+        for lane, own in enumerate(decoders, _FIRST_DECODE):
+            step, after = own.decode(batch), ready
+            for _ in range(self.tokens):
+                after = self._add(writer, step, batch, after, lane)
+        working = np.union1d(self.prefill.ranks, self.decode.ranks)
+        summarize = partial(self._summary, writer.tasks, decoders)
+        return PlacedJob("", site.gpus, [*writer.tasks], working_ranks=working, summarize=summarize)
+
+    def _decoders(self, site: Site) -> list[Servers]:
+        """Split the decoding groups, which do not wait for each other, by what may slow them.
+
+        Groups that the same faults and the same other jobs touch are simulated once, together.
+        """
+        groups = self.decode.ranks.reshape(-1, self.layout.group)
+        touched = [fault.parts.gpus_touched for fault in (*site.cluster.faults, *site.faults)]
+        kind = np.zeros(len(groups), np.int64)
+        for gpus in (*touched, *site.other_jobs_gpus):
+            is_touched = np.isin(site.gpus[groups], gpus).any(axis=1)
+            kind = distinct_pairs(kind, np.asarray(is_touched, np.int64))[2]
+        if not kind.any():
+            return [self.decode]  # which keeps its routes from one batch to the next
+        return [
+            replace(self.decode, ranks=groups[kind == number].ravel()) for number in range(kind.max() + 1)
+        ]
+
+    def _add(self, writer: TaskWriter, operations: Pass, tokens: int, after: After, lane: int) -> After:
+        """Append a pass, which is its kernels and then its transfers, or with overlap both at once."""
+        if not self.decode.overlaps(tokens):
+            return writer.add(operations, after, lane)
+        return writer.add(operations[:1], after, lane) + writer.add(operations[1:], after, lane, True)
+
+    def _summary(self, tasks: list[ModelTask], decoders: list[Servers], run: JobRun) -> DecodePoint:
+        """Return the figures of the mean of a job's repeats."""
+        rounds = run.rounds(len(tasks))
+        lanes: dict[int, list[int]] = {}
+        for number, task in enumerate(tasks):
+            lanes.setdefault(task.lane, []).append(number)
+
+        def end_s(lane: int) -> float:
+            numbers = lanes.get(lane, ())
+            return fmean(max((r.tasks[n].end_s - r.start_s for n in numbers), default=0.0) for r in rounds)
+
+        prefill_s = end_s(_PREFILL)
+        first_s = max(prefill_s, end_s(_CACHE_TRANSFER))
+        steps_s = [(end_s(_FIRST_DECODE + n) - first_s) / self.tokens for n in range(len(decoders))]
+        slowest = [r.tasks[n] for r in rounds for n in lanes[_FIRST_DECODE + int(np.argmax(steps_s))]]
+        steps_per_s = sum(len(own.replicas) / step_s for own, step_s in zip(decoders, steps_s, strict=True))
+        point = self._point(max(steps_s), steps_per_s, _mean_kernel_time(slowest))
+        return point if self.curve_batch else self._result(point, prefill_s, first_s)
+
+    def _point(self, step_s: float, steps_per_s: float, kernels: KernelTime) -> DecodePoint:
+        batch = self.curve_batch or self.layout.batch
+        network_s = step_s - kernels.time_s if step_s > kernels.time_s * (1 + 1e-9) else 0.0
+        parts_s = {"compute": kernels.compute_s, "hbm": kernels.hbm_s, "network": network_s}
         return DecodePoint(
             batch=batch,
             time_per_token_s=step_s,
-            tokens_per_s=tokens_per_s,
-            tokens_per_s_per_gpu=tokens_per_s / len(self.decode.ranks),
+            tokens_per_s=batch * steps_per_s,
+            tokens_per_s_per_gpu=batch * steps_per_s / len(self.decode.ranks),
             tokens_per_s_per_user=1 / step_s,
-            compute_s=cost.compute_s,
-            hbm_s=cost.hbm_s,
+            compute_s=kernels.compute_s,
+            hbm_s=kernels.hbm_s,
             network_s=network_s,
-            launch_s=cost.launch_s,
+            launch_s=kernels.launch_s,
             limited_by=max(parts_s, key=parts_s.__getitem__),
             fits=batch <= self._max_batch,
         )
 
-    def result(self, request: Request, rounds: Sequence[JobRun]) -> ServeResult:
-        """Return the figures of the mean of a request's runs."""
-        shape, layout, apart = self.decode.shape, self.layout, self.prefill is not self.decode
-        prefill_s, first_s = (
-            fmean(max(run.tasks[number].end_s for number in tasks) - run.start_s for run in rounds)
-            for tasks in (request.prefilled, request.handed_over)
-        )
-        decode_s = fmean(run.end_s - run.start_s for run in rounds) - first_s
+    def _result(self, point: DecodePoint, prefill_s: float, first_s: float) -> ServeResult:
+        shape, layout = self.decode.shape, self.layout
+        prefill_gpus = 0 if self.prefill is self.decode else len(self.prefill.ranks)
         weights, cache = servers.weight_bytes(shape, layout), servers.sequence_cache_bytes(shape, layout)
         return ServeResult(
-            **asdict(self._point(layout.batch, decode_s / request.tokens)),
+            **asdict(point),
             **{key: value for key, value in asdict(layout).items() if key != "batch"},
             model=shape.name,
             topology=self.cluster.name,
             parameters=shape.parameters,
             active_parameters=shape.active_parameters,
             decode_gpus=len(self.decode.ranks),
-            prefill_gpus=len(self.prefill.ranks) * apart,
-            idle_gpus=self.offered_gpus - len(self.decode.ranks) - len(self.prefill.ranks) * apart,
+            prefill_gpus=prefill_gpus,
+            idle_gpus=self.offered_gpus - len(self.decode.ranks) - prefill_gpus,
             replicas=len(self.decode.replicas),
             data_mover=self.cluster.settings.gpu.data_mover,
             time_to_first_token_s=first_s,
             prefill_s=prefill_s,
             prefill_tokens_per_s_per_gpu=layout.context / layout.tp / prefill_s,
             kv_transfer_s=first_s - prefill_s,
-            kv_transfer_bytes=cache * layout.tp * apart,
+            kv_transfer_bytes=cache * layout.tp if prefill_gpus else 0.0,
             weight_bytes_per_gpu=weights,
             kv_cache_bytes_per_gpu=cache * layout.batch,
             memory_bytes_per_gpu=weights + cache * layout.batch,
@@ -282,3 +225,9 @@ class Deployment:
                 f"{shape.positions:,} learned positions."
             )
         return warnings
+
+
+def _mean_kernel_time(runs: list[TaskRun]) -> KernelTime:
+    """Return the mean time of the kernels among some tasks, less what transfers took from them."""
+    each = [(run.time_s - run.lost_s) / run.kernels.time_s * run.kernels for run in runs if run.kernels]
+    return 1 / len(each) * sum(each, KernelTime())

@@ -1,42 +1,21 @@
-"""What a user may leave unsaid about serving, how it is filled in, and which GPUs do what."""
+"""Fill in the options of serving that were left out, and choose which GPUs do what."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from rackfabric.arrays import Ints, expand
 from rackfabric.errors import InputError
-from rackfabric.llm.roofline import Roofline, read_precision
+from rackfabric.llm.options import DEFAULT_BATCH, DEFAULT_CONTEXT, ServeOptions
+from rackfabric.llm.roofline import Roofline, as_timed
 from rackfabric.llm.serving.servers import ServeLayout, most_sequences, sequence_cache_bytes, weight_bytes
 from rackfabric.llm.shape import ModelShape
-from rackfabric.llm.training.layout import check_count, check_has_experts, check_tensor_parallel, tensor_sizes
+from rackfabric.llm.training.layout import check_has_experts, check_tensor_parallel, tensor_sizes
 from rackfabric.topology.cluster import Cluster
 
-DEFAULT_BATCH, DEFAULT_CONTEXT = 64, 4096
 _ABOUT_AS_MANY = 0.9
-
-
-@dataclass(frozen=True)
-class ServeOptions:
-    """The options of `serve`; None is one that was left out."""
-
-    tp: int | None = None
-    ep: int | None = None
-    batch: int | None = None
-    context: int | None = None
-    precision: str | None = None
-    cache_precision: str = "bf16"
-    prefill_racks: int = 0
-    overlap: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("tp", "ep", "batch", "context"):
-            check_count(name, getattr(self, name))
-        check_count("prefill_racks", self.prefill_racks, least=0)
-        if not isinstance(self.overlap, bool):
-            raise InputError("overlap must be true or false.")
 
 
 class Pools(NamedTuple):
@@ -79,36 +58,37 @@ def whole_groups(ranks: Ints, domain: Ints, group: int) -> Ints:
     return ranks[np.sort(np.concatenate(used))]
 
 
-def settle_serving(
+def choose_layout(
     cluster: Cluster, domain: Ints, shape: ModelShape, options: ServeOptions
 ) -> tuple[ServeLayout, Pools]:
     """Return the checked layout and its ranks. `tp` and `ep` that were left out are the least that fit."""
-    gpu, pools = cluster.settings.gpu, split_racks(domain, options.prefill_racks or 0)
+    gpu, pools = cluster.settings.gpu, split_racks(domain, options["prefill_racks"])
     stored = shape.stored_precision if gpu.fp8_flops else "bf16"
     layout = ServeLayout(
-        tp=int(options.tp or 1),
-        ep=int(options.ep or 1),
-        batch=int(options.batch or DEFAULT_BATCH),
-        context=int(options.context or shape.positions or DEFAULT_CONTEXT),
-        precision=read_precision(stored if options.precision is None else options.precision),
-        cache_precision=read_precision(options.cache_precision, "cache precision"),
-        overlap=options.overlap,
+        tp=options["tp"] or 1,
+        ep=options["ep"] or 1,
+        batch=options["batch"] or DEFAULT_BATCH,
+        context=options["context"] or shape.positions or DEFAULT_CONTEXT,
+        precision=as_timed(options["precision"] or stored),
+        cache_precision=as_timed(options["cache_precision"]),
+        overlap=options["overlap"],
     )
     _check(shape, layout)
     hbm_bytes = Roofline(gpu, layout.precision).hbm_bytes
     cuts = list(_cuts(shape, layout, options, min(map(len, pools)), int(np.bincount(domain).max()))) or [
         layout
     ]
-    layout = _least_cut(shape, cuts, hbm_bytes, options.batch is not None)
-    if options.batch is None:
+    layout = _least_cut(shape, cuts, hbm_bytes, options["batch"] is not None)
+    if options["batch"] is None:
         layout = replace(layout, batch=max(min(layout.batch, most_sequences(shape, layout, hbm_bytes)), 1))
     return layout, Pools(*(whole_groups(ranks, domain, layout.group) for ranks in pools))
 
 
 def _least_cut(shape: ModelShape, cuts: list[ServeLayout], hbm_bytes: float, held_batch: bool) -> ServeLayout:
-    """Return the first cut that fits its batch, or else the first with about the most sequences a GPU.
+    """Return the first layout that fits its batch, or else the first with about the most sequences a GPU.
 
-    Past that one, more GPUs only copy the cache, which is not worth it to reach a batch nobody asked for.
+    Beyond that one, more GPUs only hold copies of the cache. That is worth it only for a batch that the
+    user asked for.
     """
     room = {cut: most_sequences(shape, cut, hbm_bytes) for cut in cuts}
     most = max(room[cut] / cut.tp for cut in cuts)
@@ -133,9 +113,9 @@ def _cuts(
     shape: ModelShape, layout: ServeLayout, options: ServeOptions, gpus: int, rack: int
 ) -> Iterator[ServeLayout]:
     """Yield the layouts to try, in order: experts over a rack, then over more racks, then larger replicas."""
-    for tp in [layout.tp] if options.tp else tensor_sizes(shape):
+    for tp in [layout.tp] if options["tp"] else tensor_sizes(shape):
         most = min(shape.experts.count if shape.experts else 1, gpus // tp)
         wider = (min(max(rack // tp, 1) << doublings, most) for doublings in range(most.bit_length()))
-        for ep in [layout.ep] if options.ep else dict.fromkeys(wider):
+        for ep in [layout.ep] if options["ep"] else dict.fromkeys(wider):
             if tp * ep <= gpus:
                 yield replace(layout, tp=tp, ep=ep)

@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from rackfabric.arrays import Ints
-from rackfabric.jobs.tasks import Exchange
+from rackfabric.jobs.tasks import Exchange, KernelTime
 from rackfabric.llm import experts
 from rackfabric.llm.layers import Layers
-from rackfabric.llm.passes import Beat, Pass, collective, computing, in_turn, moving
-from rackfabric.llm.roofline import BF16_BYTES, BYTES_OF, Cost, Roofline
+from rackfabric.llm.passes import Pass, Together, collective, computing, in_turn, moving
+from rackfabric.llm.roofline import BF16_BYTES, BYTES_OF, Roofline
 from rackfabric.llm.shape import ModelShape
 from rackfabric.traffic import Pairs
 
@@ -91,28 +91,28 @@ class Servers:
             self.shape, self.roofline, tokens / self._halves(tokens), self.layout.tp, self.layout.ep
         )
 
-    def _kernels(self, layers: Layers, attention: Cost, outputs: float) -> Cost:
+    def _kernels(self, layers: Layers, attention: KernelTime, outputs: float) -> KernelTime:
         count = self.shape.layers
         body = layers.body(count, self.shape.sparse_among(range(count)))
         return (layers.embedding() + body + layers.logits(outputs)).forward + count * attention
 
-    def decode_cost(self, batch: int) -> Cost:
+    def _decode_time(self, batch: int) -> KernelTime:
         """Return the kernels that give each of a replica's sequences one more token."""
         layers, layout = self._layers(batch), self.layout
         attention = layers.cached_attention(layout.context, BYTES_OF[layout.cache_precision])
         return self._halves(batch) * self._kernels(layers, attention, layers.tokens)
 
     def decode(self, batch: int) -> Pass:
-        return self._pass("decode", batch, self.decode_cost(batch), self._direct_routes)
+        return self._pass("decode", batch, self._decode_time(batch), self._direct_routes)
 
     def prefill(self) -> Pass:
         """Return the pass in which every replica takes in one prompt."""
         tokens, routes = self.layout.context, None
         layers = self._layers(tokens)
-        cost = self._halves(tokens) * self._kernels(layers, layers.attention(tokens).forward, 1)
+        time = self._halves(tokens) * self._kernels(layers, layers.attention(tokens).forward, 1)
         if self.shape.experts and self.layout.ep > 1:
             routes = experts.forwarded_routes(self.shape.experts, self._expert_groups, self.domain)
-        return self._pass("prefill", tokens, cost, routes)
+        return self._pass("prefill", tokens, time, routes)
 
     def transfers(self, tokens: float, routes: experts.Routes | None, times: int = 1) -> Pass:
         """Return all layers' transfers for so many tokens of a replica, `times` over."""
@@ -120,15 +120,17 @@ class Servers:
         sparse, sums = shape.sparse_among(range(shape.layers)), 2 * shape.layers + 1  # and the embedding
         copies = 1 + sparse * experts.extra_tensor_copies(shape.experts, layout.ep) / sums
         size_bytes = copies * tokens * shape.hidden * BF16_BYTES
-        beats: list[Beat] = [collective("tensor", "all-reduce", self.replicas, size_bytes, sums * times)]
+        operations: list[Together] = [
+            collective("tensor", "all-reduce", self.replicas, size_bytes, sums * times)
+        ]
         if routes and shape.experts:
             sent = tokens / layout.tp * experts.busiest_share(shape.experts, layout.ep, tokens)
-            beats += routes.beats(sent, shape.hidden, layout.precision, sparse * times)
-        return in_turn(*beats)
+            operations += routes.operations(sent, shape.hidden, layout.precision, sparse * times)
+        return in_turn(*operations)
 
-    def _pass(self, name: str, tokens: int, cost: Cost, routes: experts.Routes | None) -> Pass:
+    def _pass(self, name: str, tokens: int, time: KernelTime, routes: experts.Routes | None) -> Pass:
         halves = self._halves(tokens)
-        return (computing(name, cost.time_s), *self.transfers(tokens / halves, routes, halves))
+        return (computing(name, time), *self.transfers(tokens / halves, routes, halves))
 
     def overlaps(self, tokens: int) -> bool:
         return self._halves(tokens) > 1

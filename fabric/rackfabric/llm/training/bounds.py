@@ -1,4 +1,4 @@
-"""Times that a training layout cannot beat. They only order and prune a search; none is ever reported."""
+"""Times that a training layout cannot together. They only order and prune a search; none is ever reported."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,25 +6,25 @@ from itertools import accumulate
 
 from rackfabric.arrays import Ints
 from rackfabric.engine.planner import Planner
-from rackfabric.jobs.tasks import Compute
+from rackfabric.jobs.tasks import KernelTime
 from rackfabric.llm.layers import Layers
-from rackfabric.llm.passes import Beat, Pass
+from rackfabric.llm.passes import Pass, Together
 from rackfabric.llm.roofline import Roofline
 from rackfabric.llm.shape import ModelShape
 from rackfabric.llm.training.layout import Layout
-from rackfabric.llm.training.memory import ChunkContents, held_chunks
+from rackfabric.llm.training.memory import ChunkContents, chunk_contents
 from rackfabric.llm.training.stages import Stage, chunk_compute, layers_of
 
 
 class StepBounds:
-    """Four floors, each dearer to find and closer than the one before."""
+    """Four lower bounds on a step's time. Each takes longer to find, and is tighter, than the one before."""
 
     def __init__(self, planner: Planner, shape: ModelShape, precision: str) -> None:
         self._planner, self._shape = planner, shape
         self.roofline = Roofline(planner.cluster.settings.gpu, precision, planner.cluster.ideal)
         self._layers: dict[tuple[float, ...], Layers] = {}
         self._compute_s: dict[tuple[Layers, str, ChunkContents], float] = {}
-        self._corners: dict[tuple[Layers, str, int, bytes], Stage] = {}
+        self._first_stages: dict[tuple[Layers, str, int, bytes], Stage] = {}
         self._passes_s: dict[tuple[Stage, ChunkContents], list[float]] = {}
 
     def _layers_of(self, layout: Layout) -> Layers:
@@ -33,16 +33,16 @@ class StepBounds:
             self._layers[key] = layers_of(self._shape, layout, self.roofline)
         return self._layers[key]
 
-    def _chunk_s(self, layout: Layout, held: ChunkContents) -> float:
-        key = (self._layers_of(layout), layout.recompute, held)
+    def _chunk_s(self, layout: Layout, chunks: ChunkContents) -> float:
+        key = (self._layers_of(layout), layout.recompute, chunks)
         if key not in self._compute_s:
-            compute = chunk_compute(key[0], layout, held)
-            self._compute_s[key] = compute.forward_s + compute.backward_s
+            compute = chunk_compute(key[0], layout, chunks)
+            self._compute_s[key] = compute.forward.time_s + compute.backward.time_s
         return self._compute_s[key]
 
     def of_model_s(self, layout: Layout) -> float:
         """Return the compute of equal stages, and the mean stage's wait for the smallest chunks."""
-        [whole] = held_chunks(self._shape, replace(layout, pp=1, interleave=1))
+        [whole] = chunk_contents(self._shape, replace(layout, pp=1, interleave=1))
         layers_s = self._chunk_s(layout, whole._replace(first=False, last=False))
         smallest = self._shape.layers // (layout.pp * layout.interleave) / self._shape.layers
         wait_s = layers_s * smallest * (layout.pp - 1) / 2
@@ -50,9 +50,9 @@ class StepBounds:
 
     def of_chunks_s(self, layout: Layout) -> float:
         """Return the compute of the real chunks."""
-        held = held_chunks(self._shape, layout)
-        each_s = {part: self._chunk_s(layout, part) for part in set(held)}
-        return _pipelined_s([each_s[part] for part in held], layout)
+        chunks = chunk_contents(self._shape, layout)
+        each_s = {part: self._chunk_s(layout, part) for part in set(chunks)}
+        return _pipelined_s([each_s[part] for part in chunks], layout)
 
     def of_passes_s(self, layout: Layout) -> float:
         """Add the transfers within a pass."""
@@ -60,17 +60,19 @@ class StepBounds:
 
     def of_step_s(self, layout: Layout) -> float:
         """Add the first stage's data-parallel traffic and its optimizer."""
-        cluster, held = self._planner.cluster, held_chunks(self._shape, layout)
+        cluster, chunks = self._planner.cluster, chunk_contents(self._shape, layout)
         gpus = cluster.spread_ranks(layout.gpus)
         stage = Stage(self._layers_of(layout), layout, 0, cluster.domain[gpus])
-        gather_s, reduce_s = ([self._alone_s(beats, gpus) for beats in way] for way in stage.syncs(held[0]))
+        gather_s, reduce_s = (
+            [self._alone_s(operations, gpus) for operations in way] for way in stage.syncs(chunks[0])
+        )
         # The first chunk's first forward pass comes before all else, and its last backward pass after.
         forward_s, backward_s = self._timed_passes_s(layout)[0]
         ends_s = (
             gather_s[0] + max(gather_s[1] - forward_s, 0) + reduce_s[0] + max(reduce_s[1] - backward_s, 0)
         )
         every_pass_s = sum(reduce_s) * (layout.zero >= 2) + 2 * sum(gather_s) * (layout.zero == 3)
-        update_s = self._alone_s(stage.update(held[:: layout.pp]), gpus)
+        update_s = self._alone_s(stage.update(chunks[:: layout.pp]), gpus)
         return max(self.of_passes_s(layout) + ends_s, every_pass_s * layout.micro_batches) + update_s
 
     def _timed_passes_s(self, layout: Layout) -> list[list[float]]:
@@ -78,29 +80,35 @@ class StepBounds:
         cluster, layers = self._planner.cluster, self._layers_of(layout)
         gpus = cluster.spread_ranks(layout.gpus)[: layout.tp * layout.cp * layout.ep]
         key = (layers, layout.recompute, layout.cp, gpus.tobytes())
-        if key not in self._corners:
-            self._corners[key] = Stage(layers, replace(layout, gpus=len(gpus), pp=1), 0, cluster.domain[gpus])
-        stage, held = self._corners[key], held_chunks(self._shape, layout)
-        for part in held:
+        if key not in self._first_stages:
+            self._first_stages[key] = Stage(
+                layers, replace(layout, gpus=len(gpus), pp=1), 0, cluster.domain[gpus]
+            )
+        stage, chunks = self._first_stages[key], chunk_contents(self._shape, layout)
+        for part in chunks:
             if (stage, part) not in self._passes_s:
-                self._passes_s[stage, part] = [self._alone_s(beats, gpus) for beats in stage.passes(part)]
-        return [self._passes_s[stage, part] for part in held]
+                self._passes_s[stage, part] = [
+                    self._alone_s(operations, gpus) for operations in stage.passes(part)
+                ]
+        return [self._passes_s[stage, part] for part in chunks]
 
-    def _alone_s(self, beats: Pass, gpus: Ints) -> float:
-        return sum(self._beat_s(beat, gpus) for beat in beats)
+    def _alone_s(self, operations: Pass, gpus: Ints) -> float:
+        return sum(self._together_s(together, gpus) for together in operations)
 
-    def _beat_s(self, beat: Beat, gpus: Ints) -> float:
+    def _together_s(self, together: Together, gpus: Ints) -> float:
         compute_s = transfer_s = 0.0
-        for _, _, work in beat:
-            if isinstance(work, Compute):
+        for _, _, work in together:
+            if isinstance(work, KernelTime):
                 compute_s = work.time_s
             else:
                 transfer_s = max(transfer_s, self._planner.plan(work, gpus).time_s)
-        return max(transfer_s, compute_s + self.roofline.collective_share * transfer_s)
+        return max(
+            transfer_s, compute_s + self._planner.cluster.settings.gpu.lost_to_collectives * transfer_s
+        )
 
 
 def _pipelined_s(chunks_s: Sequence[float], layout: Layout) -> float:
-    """A stage works between the first pass's way to it and the last pass's way back."""
+    """Bound a step by its busiest stage: its passes, and one trip through the stages before it and back."""
     waits_s = accumulate(chunks_s[: layout.pp - 1], initial=0.0)
     return max(
         wait_s + layout.micro_batches * sum(chunks_s[stage :: layout.pp])

@@ -1,20 +1,20 @@
-"""What a user may leave unsaid about a training layout, and how it is filled in."""
+"""Fill in the options of a training layout that were left out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 from math import gcd
+from typing import Any
 
 import numpy as np
 
 from rackfabric.arrays import Ints
-from rackfabric.errors import InputError, choose
-from rackfabric.llm.roofline import Roofline, read_precision
+from rackfabric.errors import InputError
+from rackfabric.llm.options import DEFAULT_SEQ_LEN, TrainOptions
+from rackfabric.llm.roofline import Roofline, as_timed
 from rackfabric.llm.shape import ModelShape
 from rackfabric.llm.training.layout import (
-    RECOMPUTES,
     Layout,
-    check_count,
     check_layout,
     divisors,
     tensor_sizes,
@@ -22,54 +22,16 @@ from rackfabric.llm.training.layout import (
 from rackfabric.llm.training.memory import peak_memory
 from rackfabric.topology.cluster import Cluster
 
-DEFAULT_SEQ_LEN = 4096
 _USUAL_TP = 8
 
 
-@dataclass(frozen=True)
-class TrainOptions:
-    """The options of `train`; None is one that was left out."""
-
-    tp: int | None = None
-    pp: int | None = None
-    cp: int | None = None
-    ep: int | None = None
-    seq_len: int | None = None
-    global_batch: int | None = None
-    micro_batch: int | None = None
-    interleave: int | None = None
-    recompute: str | None = None
-    zero: int | None = None
-    precision: str = "bf16"
-    sequence_parallel: bool = True
-
-    def __post_init__(self) -> None:
-        for name in ("tp", "pp", "cp", "ep", "seq_len", "global_batch", "micro_batch", "interleave"):
-            check_count(name, getattr(self, name))
-        check_count("zero", self.zero, least=0, most=3)
-        if not isinstance(self.sequence_parallel, bool):
-            raise InputError("sequence_parallel must be true or false.")
-
-    def filled(self, shape: ModelShape, gpus: int) -> Layout:
-        """Return the layout with the plain default for all that was left out. It is not yet checked."""
-        micro_batch = int(self.micro_batch or 1)
-        return Layout(
-            gpus=gpus,
-            tp=int(self.tp or 1),
-            pp=int(self.pp or 1),
-            cp=int(self.cp or 1),
-            ep=int(self.ep or 1),
-            seq_len=int(self.seq_len or shape.positions or DEFAULT_SEQ_LEN),
-            global_batch=int(self.global_batch or gpus * micro_batch),
-            micro_batch=micro_batch,
-            interleave=int(self.interleave or 1),
-            recompute="none"
-            if self.recompute is None
-            else choose("recompute", str(self.recompute), RECOMPUTES),
-            zero=1 if self.zero is None else int(self.zero),
-            precision=read_precision(self.precision),
-            sequence_parallel=self.sequence_parallel,
-        )
+def with_defaults(options: TrainOptions, shape: ModelShape, gpus: int) -> Layout:
+    """Return the layout with the plain default for each option left out. It is not yet checked."""
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    given.setdefault("seq_len", shape.positions or DEFAULT_SEQ_LEN)
+    given.setdefault("global_batch", gpus * given.get("micro_batch", 1))
+    given["precision"] = as_timed(options["precision"])
+    return Layout(gpus, **given)
 
 
 def divides(shape: ModelShape, layout: Layout) -> bool:
@@ -85,10 +47,13 @@ def smallest_domain(cluster: Cluster, gpus: Ints) -> int:
     return gcd(*np.bincount(cluster.domain[gpus]).tolist())
 
 
-def settle_layout(cluster: Cluster, gpus: Ints, shape: ModelShape, options: TrainOptions) -> Layout:
-    """Return the checked layout. With no cut given, it is the least cut that fits, or else the smallest."""
-    layout = options.filled(shape, len(gpus))
-    if not (options.tp or options.pp or options.cp or options.ep):
+def choose_layout(cluster: Cluster, gpus: Ints, shape: ModelShape, options: TrainOptions) -> Layout:
+    """Return the checked layout.
+
+    With no parallelism given, it has the least that fits in HBM, or else needs the least memory.
+    """
+    layout = with_defaults(options, shape, len(gpus))
+    if not (options["tp"] or options["pp"] or options["cp"] or options["ep"]):
         roofline = Roofline(cluster.settings.gpu, layout.precision)
         needs: dict[Layout, float] = {}
         for cut in _plain_cuts(shape, layout, smallest_domain(cluster, gpus)):

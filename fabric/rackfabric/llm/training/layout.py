@@ -6,12 +6,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from rackfabric import limits
 from rackfabric.arrays import Ints
 from rackfabric.errors import InputError
 from rackfabric.llm.shape import ModelShape
-
-RECOMPUTES = ("none", "selective", "full")
 
 
 @dataclass(frozen=True)
@@ -22,18 +19,19 @@ class Layout:
     """
 
     gpus: int
-    tp: int
-    pp: int
-    cp: int
-    ep: int
     seq_len: int
     global_batch: int
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
     micro_batch: int = 1
     interleave: int = 1
     recompute: str = "none"
     zero: int = 1
     precision: str = "bf16"
     sequence_parallel: bool = True
+    extrapolate: bool = True
 
     @property
     def dp(self) -> int:
@@ -72,13 +70,6 @@ def split_layers(layers: int, chunks: int) -> list[range]:
     for chunk in [chunks - 1, 0, *range(chunks - 2, 0, -1)][: sum(sizes) - layers]:
         sizes[chunk] -= 1
     return [range(*edges) for edges in pairwise(accumulate(sizes, initial=0))]
-
-
-def check_count(name: str, value: object, least: int = 1, most: int = limits.MAX_TOKENS) -> None:
-    """Refuse anything but None or a whole number in range."""
-    whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
-    if value is not None and not (whole and least <= value <= most):  # type: ignore[operator]
-        raise InputError(f"{name} is {str(value)[:40]}. Give a whole number from {least} to {most:,}.")
 
 
 def divisors(number: int) -> list[int]:
@@ -123,7 +114,7 @@ def check_layout(shape: ModelShape, layout: Layout) -> None:
         raise InputError(
             f"the global batch of {layout.global_batch:,} does not divide into micro-batches of "
             f"{layout.micro_batch} on {layout.dp:,} data-parallel replicas. "
-            f"Use a multiple of {step}, such as {f'{below} or ' * (below > 0)}{below + step}."
+            f"Use a multiple of {step}, such as {f'{below} or ' if below else ''}{below + step}."
         )
 
 

@@ -56,7 +56,7 @@ def _chunks(shape: ModelShape, chunks: int, tp: int, ep: int) -> tuple[ChunkCont
     return tuple(held)
 
 
-def held_chunks(shape: ModelShape, layout: Layout) -> tuple[ChunkContents, ...]:
+def chunk_contents(shape: ModelShape, layout: Layout) -> tuple[ChunkContents, ...]:
     """Return every chunk, in the model's order."""
     return _chunks(shape, layout.pp * layout.interleave, layout.tp, layout.ep)
 
@@ -79,26 +79,26 @@ def layer_activation_bytes(shape: ModelShape, layout: Layout, sparse: bool, scor
 
 
 def _activation_bytes(shape: ModelShape, layout: Layout, stage: int, fused_attention: bool) -> float:
-    chunks = held_chunks(shape, layout)
+    chunks = chunk_contents(shape, layout)
     scores = not fused_attention and layout.recompute == "none"
     dense, mixed = (layer_activation_bytes(shape, layout, sparse, scores) for sparse in (False, True))
-    in_hand = layer_activation_bytes(shape, layout, shape.experts is not None, not fused_attention)
+    being_worked_on = layer_activation_bytes(shape, layout, shape.experts is not None, not fused_attention)
     if layout.recompute == "full":
         dense = mixed = (
             layout.tokens * shape.hidden * BF16_BYTES / (layout.tp if layout.sequence_parallel else 1)
         )
     else:
-        in_hand -= mixed
+        being_worked_on -= mixed
     logits = layout.tokens * shape.vocabulary / layout.tp * _LOGIT_BYTES
     kept = [(c.layers - c.sparse) * dense + c.sparse * mixed + c.last * logits for c in chunks]
     # The schedule repeats, so its first rounds hold the peak.
-    turns = stage_order(stage, layout.pp, layout.interleave, layout.micro_batches, most_rounds=5)
-    return in_hand + max(accumulate(-kept[t.chunk] if t.backward else kept[t.chunk] for t in turns))
+    passes = stage_order(stage, layout.pp, layout.interleave, layout.micro_batches, most_rounds=5)
+    return being_worked_on + max(accumulate(-kept[t.chunk] if t.backward else kept[t.chunk] for t in passes))
 
 
 def stage_memory(shape: ModelShape, layout: Layout, stage: int, fused_attention: bool) -> Memory:
     """Return the memory of a GPU of one stage. ZeRO shards the optimizer, then gradients, then weights."""
-    chunks = held_chunks(shape, layout)[stage :: layout.pp]
+    chunks = chunk_contents(shape, layout)[stage :: layout.pp]
     whole, shard = sum(c.common + c.expert for c in chunks), sum(c.shard(layout) for c in chunks)
     two_layers = 2 * whole / max(sum(c.layers for c in chunks), 2)  # one in use and one in transfer
     sharded = min(shard + two_layers, whole)
@@ -112,7 +112,7 @@ def stage_memory(shape: ModelShape, layout: Layout, stage: int, fused_attention:
 
 def peak_memory(shape: ModelShape, layout: Layout, fused_attention: bool) -> Memory:
     """Return the memory of the fullest GPU."""
-    chunks = held_chunks(shape, layout)
+    chunks = chunk_contents(shape, layout)
     # Of stages with the same chunks, the first has the most micro-batches under way.
     distinct = {chunks[stage :: layout.pp]: stage for stage in reversed(range(layout.pp))}
     stages = (stage_memory(shape, layout, stage, fused_attention) for stage in distinct.values())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rackfabric import limits
 from rackfabric.errors import InputError
-from rackfabric.llm.passes import After, Pass, Script
+from rackfabric.llm.passes import After, Pass, TaskWriter
 
 
 class PipelinePass(NamedTuple):
@@ -56,7 +56,7 @@ class Pipeline:
 def stage_order(
     stage: int, stages: int, interleave: int, micro_batches: int, most_rounds: int | None = None
 ) -> list[PipelinePass]:
-    """Return a stage's turns: some forward, then one forward and one backward, then the rest backward.
+    """Return a stage's passes: some forward, then one forward and one backward, then the rest backward.
 
     Interleaved micro-batches go round the chunks in groups, as equal as can be and no smaller than the
     number of stages. `most_rounds` leaves out the later groups.
@@ -72,7 +72,7 @@ def stage_order(
     forward = [PipelinePass(False, lap * stages + stage, batch) for lap, batch in visits]
     backward = [PipelinePass(True, (interleave - 1 - lap) * stages + stage, batch) for lap, batch in visits]
     ahead = min(warm_up(stage, stages, interleave, micro_batches), len(visits))
-    steady = [turn for pair in zip(forward[ahead:], backward, strict=False) for turn in pair]
+    steady = [one for pair in zip(forward[ahead:], backward, strict=False) for one in pair]
     return forward[:ahead] + steady + backward[len(visits) - ahead :]
 
 
@@ -90,21 +90,25 @@ def count_tasks(pipeline: Pipeline) -> int:
     passes: list[Pass] = []
     for chunk in pipeline.chunks:
         passes += [chunk.forward, chunk.backward, chunk.send_on, chunk.send_back]
-        passes += [*chunk.reduce] * (pipeline.zero >= 2) + [*chunk.gather] * 2 * (pipeline.zero == 3)
-    return pipeline.micro_batches * sum(len(beat) for beats in passes for beat in beats)
+        if pipeline.zero >= 2:
+            passes += chunk.reduce
+        if pipeline.zero == 3:
+            passes += [*chunk.gather, *chunk.gather]  # for the forward and the backward pass
+    return pipeline.micro_batches * sum(len(together) for operations in passes for together in operations)
 
 
-def write_step(script: Script, pipeline: Pipeline) -> None:
-    """Append one step's tasks to a job. Each stage is one processor."""
+def write_step(writer: TaskWriter, pipeline: Pipeline) -> None:
+    """Append one step's tasks. Each stage is a lane, simulated once for all its replicas."""
     if (tasks := count_tasks(pipeline)) > limits.MAX_TASKS:
         raise InputError(
             f"a step of {pipeline.micro_batches:,} micro-batches has {tasks:,} passes and transfers, over "
-            f"the limit of {limits.MAX_TASKS:,}. Use a smaller global batch, pp or interleave."
+            f"the limit of {limits.MAX_TASKS:,}. A step is extrapolated only if it has the cluster to "
+            "itself and no timed fault. Run it so, or use a smaller global batch, pp or interleave."
         )
     interleave = len(pipeline.chunks) // pipeline.stages
     stages = [
         _Stage(
-            script, pipeline, n, deque(stage_order(n, pipeline.stages, interleave, pipeline.micro_batches))
+            writer, pipeline, n, deque(stage_order(n, pipeline.stages, interleave, pipeline.micro_batches))
         )
         for n in range(pipeline.stages)
     ]
@@ -112,63 +116,70 @@ def write_step(script: Script, pipeline: Pipeline) -> None:
         PipelinePass(False, 0, batch): () for batch in range(pipeline.micro_batches)
     }
     while arrived:
-        ready = [stage for stage in stages if stage.turns and stage.turns[0] in arrived]
+        ready = [stage for stage in stages if stage.passes and stage.passes[0] in arrived]
         assert ready, "1F1B never deadlocks"
         for stage in ready:
-            stage.take_turn(arrived)
-    ends = tuple(task for stage in stages for task in (*stage.busy, *stage.syncing))
-    ends = script.play(pipeline.closing, ends, 0)
+            stage.run_next_pass(arrived)
+    ends = tuple(task for stage in stages for task in (*stage.busy, *stage.data_traffic))
+    ends = writer.add(pipeline.closing, ends, 0)
     for number, update in enumerate(pipeline.updates):
-        script.play(update, ends, number)
+        writer.add(update, ends, number)
 
 
 @dataclass
 class _Stage:
-    """Three queues, each in order: the passes, the sends of each direction, and data-parallel traffic."""
+    """A pipeline stage. Its passes, its sends in each direction and its data-parallel traffic keep order."""
 
-    script: Script
+    writer: TaskWriter
     pipeline: Pipeline
     number: int
-    turns: deque[PipelinePass]
+    passes: deque[PipelinePass]
     busy: After = ()
     last_start: After = ()
-    syncing: After = ()
+    data_traffic: After = ()
     sending: dict[bool, After] = field(default_factory=lambda: {False: (), True: ()})
 
-    def _sync(self, beats: Pass, after: After) -> After:
-        if not beats:
+    def _add_data_traffic(self, operations: Pass, after: After) -> After:
+        if not operations:
             return ()
-        self.syncing = self.script.play(beats, (*after, *self.syncing), self.number, beside=True)
-        return self.syncing
+        self.data_traffic = self.writer.add(
+            operations, (*after, *self.data_traffic), self.number, in_background=True
+        )
+        return self.data_traffic
 
-    def take_turn(self, arrived: dict[PipelinePass, After]) -> None:
-        turn, zero = self.turns.popleft(), self.pipeline.zero
-        chunk = self.pipeline.chunks[turn.chunk]
-        start, late = (*self.busy, *arrived.pop(turn)), tuple[int, ...]()
-        if zero == 3 or (not turn.backward and turn.micro_batch == 0):
+    def run_next_pass(self, arrived: dict[PipelinePass, After]) -> None:
+        next_pass, zero = self.passes.popleft(), self.pipeline.zero
+        chunk = self.pipeline.chunks[next_pass.chunk]
+        start, late = (*self.busy, *arrived.pop(next_pass)), tuple[int, ...]()
+        if zero == 3 or (not next_pass.backward and next_pass.micro_batch == 0):
             # The first layer's weights are fetched ahead; the pass cannot end before the rest are in.
-            start += self._sync(chunk.gather.one, self.last_start if zero == 3 else ())
-            late = self._sync(chunk.gather.rest, self.busy if zero == 3 else ())
-        reduces = turn.backward and (zero >= 2 or turn.micro_batch == self.pipeline.micro_batches - 1)
-        if reduces:
-            if zero >= 2:  # there is room for only so many whole gradients
-                late += self.syncing
-            self._sync(chunk.reduce.rest, start)
-        self.last_start = start
-        self.busy = (
-            self.script.play(chunk.backward if turn.backward else chunk.forward, start, self.number) + late
+            start += self._add_data_traffic(chunk.gather.one, self.last_start if zero == 3 else ())
+            late = self._add_data_traffic(chunk.gather.rest, self.busy if zero == 3 else ())
+        reduces = next_pass.backward and (
+            zero >= 2 or next_pass.micro_batch == self.pipeline.micro_batches - 1
         )
         if reduces:
-            self._sync(chunk.reduce.one, self.busy)
-        self._hand_on(turn, chunk, arrived)
+            if zero >= 2:  # there is room for only so many whole gradients
+                late += self.data_traffic
+            self._add_data_traffic(chunk.reduce.rest, start)
+        self.last_start = start
+        self.busy = (
+            self.writer.add(chunk.backward if next_pass.backward else chunk.forward, start, self.number)
+            + late
+        )
+        if reduces:
+            self._add_data_traffic(chunk.reduce.one, self.busy)
+        self._send_result(next_pass, chunk, arrived)
 
-    def _hand_on(self, turn: PipelinePass, chunk: Chunk, arrived: dict[PipelinePass, After]) -> None:
-        following = turn.chunk + (-1 if turn.backward else 1)
+    def _send_result(self, next_pass: PipelinePass, chunk: Chunk, arrived: dict[PipelinePass, After]) -> None:
+        following = next_pass.chunk + (-1 if next_pass.backward else 1)
         if following == len(self.pipeline.chunks):
-            arrived[turn._replace(backward=True)] = ()
+            arrived[next_pass._replace(backward=True)] = ()
         elif following >= 0:
-            send, sent = chunk.send_back if turn.backward else chunk.send_on, self.busy
+            send, sent = chunk.send_back if next_pass.backward else chunk.send_on, self.busy
             if send:
-                sent = self.script.play(send, sent + self.sending[turn.backward], self.number, beside=True)
-                self.sending[turn.backward] = sent
-            arrived[PipelinePass(turn.backward, following, turn.micro_batch)] = sent
+                sent = self.writer.add(
+                    send, sent + self.sending[next_pass.backward], self.number, in_background=True
+                )
+                self.sending[next_pass.backward] = sent
+            arrived[PipelinePass(next_pass.backward, following, next_pass.micro_batch)] = sent

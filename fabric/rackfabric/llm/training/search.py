@@ -1,8 +1,8 @@
 """Rank the training layouts that fit, by simulating those that could be among the fastest.
 
-Layouts wait in one queue under a time that they cannot beat. Whichever is first has that floor raised by a
-closer and dearer look: at its chunks, the transfers within a pass, then its gradients. Only one that is still
-first after all of them is simulated.
+A cut is a choice of tp, pp, cp and ep. Layouts wait in a queue, ordered by a lower bound on their step time.
+The first is checked with a tighter and slower bound, and queued again: first by its chunks, then by the
+transfers within a pass, then by its gradients. Only one that is still first after all these is simulated.
 """
 
 from collections import Counter
@@ -15,22 +15,23 @@ import numpy as np
 
 from rackfabric import progress
 from rackfabric.engine.planner import Planner
+from rackfabric.engine.simulation import run_alone
 from rackfabric.errors import InputError, NoAnswerError
-from rackfabric.llm.models import ModelSource, read_model
+from rackfabric.jobs.job import Job
+from rackfabric.llm.options import RECOMPUTES, TrainOptions
 from rackfabric.llm.shape import ModelShape
 from rackfabric.llm.training.bounds import StepBounds
-from rackfabric.llm.training.defaults import TrainOptions, divides
+from rackfabric.llm.training.defaults import divides, with_defaults
 from rackfabric.llm.training.layout import (
-    RECOMPUTES,
     Layout,
-    check_count,
     check_model_cuts,
     divisors,
     tensor_sizes,
 )
 from rackfabric.llm.training.memory import least_state_bytes, peak_memory
-from rackfabric.llm.training.step import TrainingStep, TrainResult
-from rackfabric.topology.cluster import Cluster
+from rackfabric.llm.training.result import TrainResult
+from rackfabric.llm.training.step import TrainingStep
+from rackfabric.results import Result, Row, flat_row
 from rackfabric.units import format_size
 
 _MICRO_BATCHES, _INTERLEAVES = (1, 2, 4), (1, 2, 3, 4, 5, 6, 7, 8)
@@ -38,13 +39,13 @@ _MOST_STAGES, _FEWEST_CONTEXT_TOKENS = 32, 2048
 _MOST_PASSES_A_ROUND = 576  # stages x chunks, which a simulation's cost follows
 # Work is bounded by counts and not by the clock, so that the same input gives the same ranking.
 _CUT, _CHUNKS, _PASSES, _STEP = range(4)
-_LOOKS_FOR_A_ROW = {_CUT: 400, _CHUNKS: 150, _PASSES: 30, _STEP: 6}
+_CHECKS_FOR_A_ROW = {_CUT: 400, _CHUNKS: 150, _PASSES: 30, _STEP: 6}
 _TASKS_FOR_A_ROW = 12_000
 _GPUS_ROUTED_FREE = 2048  # routing each further GPU costs about as much as simulating a task
 
 
 @dataclass(frozen=True)
-class SearchResult:
+class SearchResult(Result):
     """The fastest `layouts`, best first, each with its own tp, pp, cp and ep and its best other settings.
 
     `considered` cuts divide the model and the batch, and `simulated` layouts were run. No layout that was
@@ -56,46 +57,16 @@ class SearchResult:
     simulated: int
     certain: int
 
-
-def search_layouts(
-    cluster: Cluster,
-    model: ModelSource,
-    *,
-    tp: int | None = None,
-    pp: int | None = None,
-    cp: int | None = None,
-    ep: int | None = None,
-    seq_len: int | None = None,
-    global_batch: int | None = None,
-    micro_batch: int | None = None,
-    interleave: int | None = None,
-    recompute: str | None = None,
-    zero: int | None = None,
-    precision: str = "bf16",
-    sequence_parallel: bool = True,
-    ranks: int | None = None,
-    sharing: str = "auto",
-    top: int = 10,
-) -> SearchResult:
-    """Return the `top` layouts that fit in HBM, by the tokens a second of the whole cluster.
-
-    The options are those of `train`, and any that is given is held. Every layout takes the same batch,
-    by default a micro-batch for each GPU, and one that leaves GPUs idle gets nothing from them.
-    """
-    options = TrainOptions(
-        tp=tp, pp=pp, cp=cp, ep=ep, seq_len=seq_len, global_batch=global_batch, micro_batch=micro_batch,
-        interleave=interleave, recompute=recompute, zero=zero, precision=precision,
-        sequence_parallel=sequence_parallel,
-    )  # fmt: skip
-    return rank_layouts(Planner(cluster, sharing), read_model(model), options, ranks, top)
+    @property
+    def rows(self) -> list[Row]:
+        return [{"rank": rank, **flat_row(layout)} for rank, layout in enumerate(self.layouts, 1)]
 
 
 def rank_layouts(
     planner: Planner, shape: ModelShape, options: TrainOptions, ranks: int | None, top: int
 ) -> SearchResult:
-    check_count("top", top or 0, most=100)
-    base = options.filled(shape, len(planner.cluster.spread_ranks(ranks)))
-    check_model_cuts(shape, replace(base, pp=options.pp or min(2, shape.layers)))
+    base = with_defaults(options, shape, len(planner.cluster.spread_ranks(ranks)))
+    check_model_cuts(shape, replace(base, pp=options["pp"] or min(2, shape.layers)))
     search = _Search(planner, shape, options, base)
     considered = search.fill()
     if not considered:
@@ -107,12 +78,12 @@ def rank_layouts(
     if not search.best:
         raise NoAnswerError(
             f"no layout of {shape.name} with these options fits {base.gpus:,} GPUs with "
-            f"{format_size(search.floors.roofline.hbm_bytes)} of HBM each. "
+            f"{format_size(search.bounds.roofline.hbm_bytes)} of HBM each. "
             "Add racks, shorten the sequences, or hold fewer options."
         )
     layouts = search.ranking()[:top]
     certain = sum(result.step_time_s <= untried_s for result in layouts)
-    return SearchResult(layouts, considered, search.looks[_STEP], certain)
+    return SearchResult(layouts, considered, search.checks[_STEP], certain)
 
 
 def _cut_of(layout: Layout) -> tuple[int, ...]:
@@ -128,27 +99,28 @@ def _worth_trying(interleave: int, stages: int, layers: int) -> bool:
 class _Search:
     def __init__(self, planner: Planner, shape: ModelShape, options: TrainOptions, base: Layout) -> None:
         self._planner, self._shape, self._options, self._base = planner, shape, options, base
-        self.floors = StepBounds(planner, shape, base.precision)
+        self.bounds = StepBounds(planner, shape, base.precision)
         self.best: dict[tuple[int, ...], TrainResult] = {}
-        self.looks: Counter[int] = Counter()
+        self.checks: Counter[int] = Counter()
         self._queue: list[tuple[float, int, int, Layout]] = []
         self._order = count()
         self._tasks = 0
 
-    def _wait(self, floor_s: float, look: int, layout: Layout) -> None:
-        heappush(self._queue, (floor_s, next(self._order), look, layout))
+    def _enqueue(self, bound_s: float, check: int, layout: Layout) -> None:
+        heappush(self._queue, (bound_s, next(self._order), check, layout))
 
     def ranking(self) -> list[TrainResult]:
-        return sorted(self.best.values(), key=lambda result: result.step_time_s)
+        # Rounded, so that layouts which take equally long keep the order in which they were found.
+        return sorted(self.best.values(), key=lambda result: float(f"{result.step_time_s:.9e}"))
 
     def fill(self) -> int:
         """Queue every cut that divides and whose state could fit, and return how many divide."""
         cuts = set()
-        deepest = self._options.interleave or _INTERLEAVES[-1]
+        deepest = self._options["interleave"] or _INTERLEAVES[-1]
         for layout in self._cuts():
             cuts.add(_cut_of(layout))
-            if least_state_bytes(self._shape, layout.gpus) <= self.floors.roofline.hbm_bytes:
-                self._wait(self.floors.of_model_s(replace(layout, interleave=deepest)), _CUT, layout)
+            if least_state_bytes(self._shape, layout.gpus) <= self.bounds.roofline.hbm_bytes:
+                self._enqueue(self.bounds.of_model_s(replace(layout, interleave=deepest)), _CUT, layout)
         return len(cuts)
 
     def _cuts(self) -> Iterator[Layout]:
@@ -159,11 +131,11 @@ class _Search:
         cps = [cp for cp in divisors(base.seq_len) if cp == 1 or base.seq_len // cp >= _FEWEST_CONTEXT_TOKENS]
         eps = divisors(shape.experts.count) if shape.experts else [1]
         choices = (
-            (given.tp, tps),
-            (given.pp, pps),
-            (given.cp, cps),
-            (given.ep, eps),
-            (given.micro_batch, _MICRO_BATCHES),
+            (given["tp"], tps),
+            (given["pp"], pps),
+            (given["cp"], cps),
+            (given["ep"], eps),
+            (given["micro_batch"], _MICRO_BATCHES),
         )
         dps = divisors(base.global_batch)[::-1]
         for tp, pp, cp, ep, micro in product(*([held] if held else free for held, free in choices)):
@@ -184,16 +156,16 @@ class _Search:
 
     def _variants(self, cut: Layout) -> Iterator[Layout]:
         """Yield each interleave with the least sharding that fits, then with recomputation for less."""
-        given, roofline = self._options, self.floors.roofline
+        given, roofline = self._options, self.bounds.roofline
         # Fused attention keeps no scores, so recomputing them saves nothing.
         recomputes = [how for how in RECOMPUTES if how != "selective" or not roofline.fused_attention]
-        for interleave in [cut.interleave] if given.interleave else _INTERLEAVES:
+        for interleave in [cut.interleave] if given["interleave"] else _INTERLEAVES:
             if not divides(self._shape, replace(cut, interleave=interleave)):
                 break
-            if not given.interleave and not _worth_trying(interleave, cut.pp, self._shape.layers):
+            if not given["interleave"] and not _worth_trying(interleave, cut.pp, self._shape.layers):
                 continue
-            zeros = [1, 2, 3] if given.zero is None else [cut.zero]
-            for recompute in [cut.recompute] if given.recompute else recomputes:
+            zeros = [1, 2, 3] if given["zero"] is None else [cut.zero]
+            for recompute in [cut.recompute] if given["recompute"] else recomputes:
                 for place, zero in enumerate(zeros):
                     layout = replace(cut, interleave=interleave, recompute=recompute, zero=zero)
                     if peak_memory(self._shape, layout, roofline.fused_attention).total <= roofline.hbm_bytes:
@@ -202,41 +174,42 @@ class _Search:
                         break
 
     def run(self, top: int) -> float:
-        """Work the queue off, and return the lowest floor of the layouts that a limit left untried."""
+        """Work through the queue, and return the lowest bound of the layouts that a limit left untried."""
         to_beat_s = untried_s = np.inf
         while self._queue and self._queue[0][0] < to_beat_s:
-            floor_s, _, look, layout = heappop(self._queue)
+            bound_s, _, check, layout = heappop(self._queue)
             rival = self.best.get(_cut_of(layout))
-            if rival and floor_s >= rival.step_time_s:
+            if rival and bound_s >= rival.step_time_s:
                 continue
             # Past a limit, the search only fills the list.
-            if self._is_spent(look, max(top, 10)) and (rival or len(self.best) >= top):
-                untried_s = min(untried_s, floor_s)
+            if self._is_at_limit(check, max(top, 10)) and (rival or len(self.best) >= top):
+                untried_s = min(untried_s, bound_s)
                 continue
-            self.looks[look] += 1
-            self._tasks += max(layout.gpus - _GPUS_ROUTED_FREE, 0) * (look >= _PASSES)
+            self.checks[check] += 1
+            self._tasks += max(layout.gpus - _GPUS_ROUTED_FREE, 0) * (check >= _PASSES)
             progress.report("layouts", min(len(self.best), top), top)
             with progress.watched_by(None):
-                self._look_closer(look, layout)
-            if look == _STEP and len(self.best) >= top:
+                self._check(check, layout)
+            if check == _STEP and len(self.best) >= top:
                 to_beat_s = self.ranking()[top - 1].step_time_s
         return untried_s
 
-    def _is_spent(self, look: int, rows: int) -> bool:
-        return self.looks[look] >= _LOOKS_FOR_A_ROW[look] * rows or self._tasks >= _TASKS_FOR_A_ROW * rows
+    def _is_at_limit(self, check: int, rows: int) -> bool:
+        return self.checks[check] >= _CHECKS_FOR_A_ROW[check] * rows or self._tasks >= _TASKS_FOR_A_ROW * rows
 
-    def _look_closer(self, look: int, layout: Layout) -> None:
-        if look == _CUT:
+    def _check(self, check: int, layout: Layout) -> None:
+        if check == _CUT:
             for variant in self._variants(layout):
-                self._wait(self.floors.of_chunks_s(variant), _CHUNKS, variant)
-        elif look == _CHUNKS:
-            self._wait(self.floors.of_passes_s(layout), _PASSES, layout)
-        elif look == _PASSES:
-            self._wait(self.floors.of_step_s(layout), _STEP, layout)
+                self._enqueue(self.bounds.of_chunks_s(variant), _CHUNKS, variant)
+        elif check == _CHUNKS:
+            self._enqueue(self.bounds.of_passes_s(layout), _PASSES, layout)
+        elif check == _PASSES:
+            self._enqueue(self.bounds.of_step_s(layout), _STEP, layout)
         else:
             cluster, cut = self._planner.cluster, _cut_of(layout)
             step = TrainingStep(cluster, cluster.spread_ranks(layout.gpus), self._shape, layout, cluster.gpus)
-            result = step.alone(self._planner)
-            self._tasks += step.tasks_alone
+            [run] = run_alone(self._planner, Job("train", step.gpus, workload=step)).jobs
+            result: TrainResult = run.summary()
+            self._tasks += len(run.tasks) + (len(run.shorter.tasks) if run.shorter else 0)
             if cut not in self.best or result.step_time_s < self.best[cut].step_time_s:
                 self.best[cut] = result

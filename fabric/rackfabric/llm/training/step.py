@@ -1,135 +1,77 @@
-"""Time one training step of a language model."""
+"""One training step of a language model, as the workload of a job."""
 
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import ClassVar, Unpack
 
 import numpy as np
 
 from rackfabric.arrays import Ints
-from rackfabric.engine.planner import Planner
-from rackfabric.engine.simulation import simulate
-from rackfabric.jobs.tasks import Job
+from rackfabric.engine.timeline import JobRun
+from rackfabric.jobs.job import Site
+from rackfabric.jobs.tasks import Extrapolation, PlacedJob
 from rackfabric.llm.models import ModelSource, read_model
-from rackfabric.llm.passes import Script, slowest
+from rackfabric.llm.options import TrainOptions
+from rackfabric.llm.passes import ModelTask, TaskWriter
 from rackfabric.llm.roofline import Roofline
 from rackfabric.llm.shape import ModelShape
 from rackfabric.llm.training.breakdown import Breakdown, blend, break_down
-from rackfabric.llm.training.defaults import TrainOptions, settle_layout
+from rackfabric.llm.training.defaults import choose_layout
 from rackfabric.llm.training.layout import Layout
 from rackfabric.llm.training.memory import Memory, peak_memory
 from rackfabric.llm.training.pipeline import Pipeline, count_tasks, write_step
+from rackfabric.llm.training.result import TrainResult
 from rackfabric.llm.training.stages import training_pipeline
+from rackfabric.options.declare import checked, takes_options
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_size
 
-_MOST_TASKS_UNFOLDED = 5_000  # under half a second
-_FOLDED_ROUNDS = 2 + 3
+_MOST_TASKS_RUN_WHOLE = 5_000  # about half a second
+_FEWER_ROUNDS, _MORE_ROUNDS = 2, 3  # of as many micro-batches as there are stages
 
 
-@dataclass(frozen=True)
-class TrainResult:
-    """One step. `step_time_s` is `compute_s + interference_s + exposed_communication_s + bubble_s`.
+@takes_options
+class Training:
+    """One training step of a language model, as the `workload` of a `Job`.
 
-    `interference_s` is the compute lost to collectives on compute units. `mfu` and
-    `tokens_per_s_per_gpu` count the `gpus` in the layout; `idle_gpus` are the rest of those on offer, and
-    `mfu_with_idle` counts them too. Memory is that of the fullest GPU.
-    """
+    Parameters
+    ----------
+    model
+        A shipped name, the path of a Hugging Face config.json, or a dict of a config's keys.
+    **options
+        The layout, as for `train`.
 
-    model: str
-    topology: str
-    parameters: int
-    active_parameters: int
-    gpus: int
-    idle_gpus: int
-    tp: int
-    pp: int
-    cp: int
-    ep: int
-    dp: int
-    seq_len: int
-    global_batch: int
-    micro_batch: int
-    micro_batches: int
-    interleave: int
-    recompute: str
-    zero: int
-    precision: str
-    sequence_parallel: bool
-    data_mover: str
-    step_time_s: float
-    tokens_per_s: float
-    tokens_per_s_per_gpu: float
-    model_flops_per_step: float
-    mfu: float
-    mfu_with_idle: float
-    mfu_convention: str
-    compute_s: float
-    interference_s: float
-    bubble_s: float
-    bubble_fraction: float
-    exposed_communication_s: float
-    exposed_by_parallelism_s: dict[str, float]
-    memory_bytes_per_gpu: float
-    memory_by_use_bytes: dict[str, float]
-    hbm_bytes: float
-    fits: bool
-    warnings: tuple[str, ...]
-
-
-def train(
-    cluster: Cluster,
-    model: ModelSource,
-    *,
-    tp: int | None = None,
-    pp: int | None = None,
-    cp: int | None = None,
-    ep: int | None = None,
-    seq_len: int | None = None,
-    global_batch: int | None = None,
-    micro_batch: int | None = None,
-    interleave: int | None = None,
-    recompute: str | None = None,
-    zero: int | None = None,
-    precision: str = "bf16",
-    sequence_parallel: bool = True,
-    ranks: int | None = None,
-    sharing: str = "auto",
-) -> TrainResult:
-    """Simulate one step of `model`: a shipped name, a config.json, or a config's keys.
-
-    If none of `tp`, `pp`, `cp` and `ep` is given, the model is cut just enough to fit; otherwise those
-    left out are 1. The other defaults are sequences of 4,096 tokens, micro-batches of 1, a micro-batch
-    for each GPU in a step, no interleaving, no recomputation and ZeRO stage 1.
-
-    >>> from rackfabric import load_cluster
-    >>> train(load_cluster("helios"), "llama-3.1-70b", tp=4, pp=2).dp
+    Examples
+    --------
+    >>> from rackfabric import Job, load_cluster, simulate
+    >>> job = Job("pretrain", workload=Training("llama-3.1-70b", tp=8))
+    >>> simulate(load_cluster(), [job]).jobs[0].figures["dp"]
     9
     """
-    options = TrainOptions(
-        tp=tp, pp=pp, cp=cp, ep=ep, seq_len=seq_len, global_batch=global_batch, micro_batch=micro_batch,
-        interleave=interleave, recompute=recompute, zero=zero, precision=precision,
-        sequence_parallel=sequence_parallel,
-    )  # fmt: skip
-    step = TrainingStep.settled(cluster, cluster.spread_ranks(ranks), read_model(model), options)
-    return replace(step, offered_gpus=cluster.gpus).alone(Planner(cluster, sharing))
+
+    kind: ClassVar[str] = "train"
+
+    def __init__(self, model: ModelSource, **options: Unpack[TrainOptions]) -> None:
+        self._options, self._shape = checked(TrainOptions, options), read_model(model)
+
+    def on(self, cluster: Cluster, gpus: Ints) -> "TrainingStep":
+        layout = choose_layout(cluster, gpus, self._shape, self._options)
+        return TrainingStep(cluster, gpus, self._shape, layout, len(gpus))
+
+    def placed_on(self, site: Site) -> PlacedJob:
+        return self.on(site.cluster, site.gpus).placed_on(site)
 
 
 @dataclass(frozen=True)
 class TrainingStep:
     """A model in a checked layout, rank r on `gpus[r]`, out of `offered_gpus`."""
 
+    kind: ClassVar[str] = "train"
     cluster: Cluster
     gpus: Ints
     shape: ModelShape
     layout: Layout
     offered_gpus: int
-
-    @classmethod
-    def settled(
-        cls, cluster: Cluster, gpus: Ints, shape: ModelShape, options: TrainOptions
-    ) -> "TrainingStep":
-        layout = settle_layout(cluster, gpus, shape, options)
-        return cls(cluster, gpus, shape, layout, len(gpus))
 
     @cached_property
     def roofline(self) -> Roofline:
@@ -139,40 +81,38 @@ class TrainingStep:
     def pipeline(self) -> Pipeline:
         return training_pipeline(self.shape, self.layout, self.roofline, self.cluster.domain[self.gpus])
 
-    def script(self, name: str, micro_batches: int | None = None) -> Script:
-        speeds = slowest(list(self.cluster.compute_health[self.gpus].reshape(self.layout.pp, -1)))
-        script = Script(Job(name, self.gpus), self.roofline.collective_share, speeds)
-        write_step(script, replace(self.pipeline, micro_batches=micro_batches or self.layout.micro_batches))
-        return script
+    def placed_on(self, site: Site) -> PlacedJob:
+        """Return the step's tasks.
 
-    def simulated(self, planner: Planner, micro_batches: int | None = None) -> Breakdown:
-        script = self.script("train", micro_batches)
-        return break_down(script, simulate(planner, [script.job]).jobs[0])
-
-    def alone(self, planner: Planner) -> TrainResult:
-        """Simulate the step with the cluster to itself.
-
-        Once the pipeline is full, every round of micro-batches takes as long as the one before. So a long
-        step is simulated with two rounds and with three, and the difference is repeated.
+        Once the pipeline is full, every round of micro-batches takes as long as the one before, unless
+        something disturbs it. So a long step runs with two rounds and with three, and the engine repeats
+        the difference.
         """
-        if not self._is_folded:
-            return self.result(self.simulated(planner))
-        rounds = self.layout.micro_batches / self.layout.pp
-        two, three = (self.simulated(planner, n * self.layout.pp) for n in (2, 3))
-        return self.result(blend([two, three], [3 - rounds, rounds - 2]))
+        layout = self.layout
+        rounds = layout.micro_batches / layout.pp
+        is_long = rounds > _FEWER_ROUNDS + _MORE_ROUNDS and count_tasks(self.pipeline) > _MOST_TASKS_RUN_WHOLE
+        if not (is_long and layout.extrapolate and site.is_undisturbed):
+            tasks = self._tasks(layout.micro_batches)
+            return PlacedJob("", self.gpus, [*tasks], summarize=partial(self._summary, tasks, []))
+        fewer, more = (self._tasks(n * layout.pp) for n in (_FEWER_ROUNDS, _MORE_ROUNDS))
+        rest = Extrapolation(PlacedJob("", self.gpus, [*fewer]), rounds - _MORE_ROUNDS)
+        return PlacedJob(
+            "", self.gpus, [*more], summarize=partial(self._summary, more, fewer), extrapolation=rest
+        )
 
-    @property
-    def _is_folded(self) -> bool:
-        long = self.layout.micro_batches > _FOLDED_ROUNDS * self.layout.pp
-        return long and count_tasks(self.pipeline) > _MOST_TASKS_UNFOLDED
+    def _tasks(self, micro_batches: int) -> list[ModelTask]:
+        writer = TaskWriter([self.layout.ranks_of(stage) for stage in range(self.layout.pp)])
+        write_step(writer, replace(self.pipeline, micro_batches=micro_batches))
+        return writer.tasks
 
-    @property
-    def tasks_alone(self) -> int:
-        """About how many tasks `alone` simulates."""
-        folded = replace(self.pipeline, micro_batches=_FOLDED_ROUNDS * self.layout.pp)
-        return count_tasks(folded if self._is_folded else self.pipeline)
+    def _summary(self, tasks: list[ModelTask], shorter_tasks: list[ModelTask], run: JobRun) -> TrainResult:
+        parts = _mean_breakdown(tasks, run)
+        if run.shorter and run.job.extrapolation:
+            times = run.job.extrapolation.times
+            parts = blend([parts, _mean_breakdown(shorter_tasks, run.shorter)], [1 + times, -times])
+        return self._result(parts, extrapolated=run.shorter is not None)
 
-    def result(self, parts: Breakdown) -> TrainResult:
+    def _result(self, parts: Breakdown, extrapolated: bool) -> TrainResult:
         shape, layout, roofline, step_s = self.shape, self.layout, self.roofline, parts.step_s
         memory = peak_memory(shape, layout, roofline.fused_attention)
         tokens = layout.global_batch * layout.seq_len
@@ -183,7 +123,7 @@ class TrainingStep:
             parameters=shape.parameters,
             active_parameters=shape.active_parameters,
             idle_gpus=self.offered_gpus - layout.gpus,
-            **asdict(layout),
+            **{key: value for key, value in asdict(layout).items() if key != "extrapolate"},
             dp=layout.dp,
             micro_batches=layout.micro_batches,
             data_mover=self.cluster.settings.gpu.data_mover,
@@ -208,6 +148,7 @@ class TrainingStep:
             hbm_bytes=roofline.hbm_bytes,
             fits=memory.total <= roofline.hbm_bytes,
             warnings=tuple(self._warnings(memory)),
+            extrapolated=extrapolated,
         )
 
     def _warnings(self, memory: Memory) -> list[str]:
@@ -229,3 +170,9 @@ class TrainingStep:
                 f"{self.shape.positions:,} learned positions."
             )
         return warnings
+
+
+def _mean_breakdown(tasks: list[ModelTask], run: JobRun) -> Breakdown:
+    """Return the mean over a job's repeats of a step."""
+    each = [break_down(tasks, one) for one in run.rounds(len(tasks))]
+    return blend(each, [1 / len(each)] * len(each))

@@ -9,8 +9,9 @@ from matplotlib.ticker import FuncFormatter
 
 from rackfabric.present.plots import style
 from rackfabric.present.studies.shared import named
+from rackfabric.results import Row
 from rackfabric.studies.failures.resilience import ResilienceResult
-from rackfabric.studies.study import Row, Study
+from rackfabric.studies.study import Study
 
 _MOST_DESIGNS = 8
 _MOST_KINDS = 10

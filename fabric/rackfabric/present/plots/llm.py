@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rackfabric.llm.serving.deployment import ServeResult
-from rackfabric.llm.training.step import TrainResult
+from rackfabric.llm.serving.result import ServeResult
+from rackfabric.llm.training.result import TrainResult
 from rackfabric.present.plots.style import (
     COLOURS,
     GREY,

@@ -10,16 +10,16 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from rackfabric.present.plots import style
 from rackfabric.present.studies.plan import cost_key, matters, winner_at
 from rackfabric.present.studies.shared import cell, named
+from rackfabric.results import Row
 from rackfabric.studies.planning.plan import PlanResult
-from rackfabric.studies.planning.space import Space
-from rackfabric.studies.study import Row
+from rackfabric.studies.planning.space import DesignSpace
 
 _MOST_NAMED = 12
 _MOST_BARS = 14
 _BLUE, _ORANGE, _, _RED = style.COLOURS[:4]
 
 
-def pareto(space: Space, result: PlanResult, title: str) -> Figure:
+def pareto(space: DesignSpace, result: PlanResult, title: str) -> Figure:
     """Draw every design at its cost and performance, with the Pareto front, the target and the choice."""
     figure, (axes,) = style.new_figure(title, size=(11.5, 5.2))
     cost, prices = cost_key(result.designs), space.study.prices
@@ -66,7 +66,7 @@ def pareto(space: Space, result: PlanResult, title: str) -> Figure:
 
 def _mark_with_letters(
     axes: Axes,
-    space: Space,
+    space: DesignSpace,
     rows: Sequence[Row],
     points: Callable[[Sequence[Row]], tuple[list[float], list[float]]],
 ) -> None:
@@ -78,7 +78,7 @@ def _mark_with_letters(
         axes.plot([], [], " ", label=fill(f"{letter}: {style.label(named(row, space.choices), 100)}", 58))
 
 
-def _performance_axis(space: Space, result: PlanResult) -> tuple[str, Callable[[Row], float], float]:
+def _performance_axis(space: DesignSpace, result: PlanResult) -> tuple[str, Callable[[Row], float], float]:
     """Return the y axis's label, a function that gives a design's y value, and the target's y value.
 
     With one workload and one target, the axis is in the target's own unit, such as ms. Otherwise it is the
@@ -98,7 +98,7 @@ def _performance_axis(space: Space, result: PlanResult) -> tuple[str, Callable[[
     return "longest time, as a share of the time allowed (%)", lambda row: 100 * row["of_target"], 100.0
 
 
-def tornado(space: Space, result: PlanResult, title: str) -> Figure:
+def tornado(space: DesignSpace, result: PlanResult, title: str) -> Figure:
     """Draw how the design's time or cost changes at the low and the high end of each uncertain input."""
 
     def changes_choice(effect: Row) -> bool:

@@ -17,8 +17,9 @@ from rackfabric.arrays import Floats
 from rackfabric.errors import InputError
 from rackfabric.present.plots import style
 from rackfabric.present.studies.shared import cell, choice_name, named, short_name
+from rackfabric.results import Row
 from rackfabric.studies.grid import Axis
-from rackfabric.studies.study import Row, Study
+from rackfabric.studies.study import Study
 
 _MOST_PANELS = 6
 _MOST_SERIES = 16

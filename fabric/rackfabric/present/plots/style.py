@@ -1,8 +1,9 @@
-"""The look that all figures share. Draw inside `rendered`, which applies it."""
+"""The look that all figures share. Draw inside `rendered` or `styled`, which apply it."""
 
 import io
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from textwrap import fill, shorten
 from typing import Any
 
@@ -44,25 +45,47 @@ _STYLE: dict[Any, Any] = {
 _NO_DATE: dict[str, dict[str, None]] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
-def rendered(draw: Callable[[], Figure], file_format: str, caveats: Iterable[str] = ()) -> bytes:
-    """Draw a figure in the shared style, put the caveats under it, and return it as a file."""
+class _NotebookFigure(Figure):
+    """A notebook shows a plain figure as a picture only after pyplot has been imported."""
+
+    def _repr_png_(self) -> bytes:
+        return rendered(lambda: self, "png")
+
+
+@contextmanager
+def _shared_style() -> Iterator[None]:
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
-        figure = draw()
-        if note := printable(" ".join(caveats)):
-            figure.supxlabel(
-                fill(note, int(figure.get_figwidth() * 17)), x=0.01, ha="left", size=7.5, color=GREY
-            )
-        file = io.BytesIO()
-        figure.savefig(file, format=file_format, metadata=_NO_DATE[file_format])
+        yield
+
+
+def _with_caveats(figure: Figure, caveats: Iterable[str]) -> Figure:
+    if note := printable(" ".join(caveats)):
+        figure.supxlabel(fill(note, int(figure.get_figwidth() * 17)), x=0.01, ha="left", size=7.5, color=GREY)
+    return figure
+
+
+def rendered(draw: Callable[[], Figure], file_format: str, caveats: Iterable[str] = ()) -> bytes:
+    """Draw a figure in the shared style, put the caveats under it, and return it as a file."""
+    file = io.BytesIO()
+    with _shared_style():
+        _with_caveats(draw(), caveats).savefig(file, format=file_format, metadata=_NO_DATE[file_format])
     return file.getvalue()
+
+
+def styled(draw: Callable[[], Figure], caveats: Iterable[str]) -> Figure:
+    """Return a figure as `rendered` draws it, for the user to change or save."""
+    with _shared_style():
+        figure = _with_caveats(draw(), caveats)
+        figure.draw_without_rendering()  # Ticks are made only now, and take the style then in force.
+    return figure
 
 
 def new_figure(
     title: str, columns: int = 1, rows: int = 1, size: tuple[float, float] | None = None
 ) -> tuple[Figure, list[Axes]]:
     """Return a titled figure, which needs no display, and its panels row by row. `size` is in inches."""
-    figure = Figure(figsize=size or (3 + 4.2 * columns, 1.4 + 3.1 * rows), layout="constrained")
+    figure = _NotebookFigure(figsize=size or (3 + 4.2 * columns, 1.4 + 3.1 * rows), layout="constrained")
     figure.suptitle(
         fill(printable(title)[:300], int(figure.get_figwidth() * 10)),
         x=0.01,

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from rackfabric.arrays import Floats
 from rackfabric.collectives.catalog import algorithms_for
+from rackfabric.collectives.names import ALGORITHMS
 from rackfabric.errors import RackfabricError
 from rackfabric.present.plots import style
 from rackfabric.questions.bench import BenchResult, Curve, sweep_sizes
@@ -91,7 +92,7 @@ def algorithms(curves: Sequence[Curve], title: str) -> Figure:
     cases = list({(c.planner, c.results[0].collective, len(c.gpus)): c for c in curves}.values())
     rows, columns = 1 + (len(cases) >= 4), min(len(cases), 2)
     figure, panels = style.new_figure(title, columns, rows, size=(3.5 + 4.5 * columns, 1.2 + 3.8 * rows))
-    order = algorithms_for("all-reduce", "auto", in_switch=True)
+    order = list(ALGORITHMS)
     for axes, curve in zip(panels, cases, strict=False):
         sizes, collective = (
             [float(result.size_bytes) for result in _sized(curve)],
@@ -123,7 +124,7 @@ def _mark_crossovers(axes: Axes, sizes: list[float], times_s: dict[str, Floats],
             edges.append(float(np.interp(0, -gap, sizes[k : k + 2])))
             winners.append(after)
     for number, (name, (start, end)) in enumerate(zip(winners, pairwise([*edges, sizes[-1]]), strict=True)):
-        axes.axvspan(start, end, ymin=0.96, color=style.COLOURS[order.index(name)], linewidth=0)
+        axes.axvspan(start, end, ymin=0.96, color=style.line_style(order.index(name))["color"], linewidth=0)
         if number:
             axes.axvline(start, color=style.GREY, linestyle=":", linewidth=1)
             text = f"{name} from {format_size(float(f'{start:.2g}'))}"

@@ -15,10 +15,10 @@ from rackfabric.present.studies.shared import (
     table_of,
     with_inputs,
 )
+from rackfabric.results import Row
 from rackfabric.studies.planning.plan import PlanResult
-from rackfabric.studies.planning.space import Ranking, Space
+from rackfabric.studies.planning.space import DesignSpace, Ranking
 from rackfabric.studies.planning.targets import DEFAULT_WITHIN, Targets
-from rackfabric.studies.study import Row
 from rackfabric.units import format_power
 
 _LEAST_CHANGE_SHOWN = 0.0005
@@ -26,7 +26,7 @@ _MOST_MISSES_SHOWN = 5
 _ENDS = ("low", "high")
 
 
-def plan_answer(space: Space, result: PlanResult, ranking: Ranking) -> Answer:
+def plan_answer(space: DesignSpace, result: PlanResult, ranking: Ranking) -> Answer:
     study, subject = space.study, result.chosen or result.nearest or {}
     default_title = f"{study.scenario.name}: the cheapest of {counted(len(result.designs), 'design')}"
     title = study.heading.title or default_title
@@ -77,7 +77,7 @@ def cost_key(designs: Sequence[Row]) -> str:
     return "total_cost" if len(racks) > 1 else "cost"
 
 
-def _design_columns(space: Space, designs: Sequence[Row]) -> list[Column]:
+def _design_columns(space: DesignSpace, designs: Sequence[Row]) -> list[Column]:
     known = figure_columns(space.study.prices)
     gpus_differ = cost_key(designs) == "total_cost"
     money = ("total_cost", "cost", "total_power_w") if gpus_differ else ("cost", "power_w")
@@ -95,7 +95,7 @@ def _design_columns(space: Space, designs: Sequence[Row]) -> list[Column]:
     return [*axis_columns(space.choices), *(known[key] for key in money), *speeds, slower]
 
 
-def _targets_table(space: Space) -> Table:
+def _targets_table(space: DesignSpace) -> Table:
     table, known = space.table, figure_columns(space.study.prices)
 
     def asked(targets: Targets) -> list[str]:
@@ -120,7 +120,7 @@ def _targets_table(space: Space) -> Table:
     return Table("Targets", ["for", "target"], rows)
 
 
-def winner_at(space: Space, result: PlanResult, effect: Row, end: str) -> str | None:
+def winner_at(space: DesignSpace, result: PlanResult, effect: Row, end: str) -> str | None:
     """Name the design that wins at one end of a figure's range, unless it is the one that won before."""
     number = effect[f"choice_at_{end}"]
     if number == (result.chosen["number"] if result.chosen else None):
@@ -128,7 +128,7 @@ def winner_at(space: Space, result: PlanResult, effect: Row, end: str) -> str | 
     return "no design" if number is None else named(result.designs[number], space.choices)
 
 
-def matters(space: Space, result: PlanResult, effect: Row) -> bool:
+def matters(space: DesignSpace, result: PlanResult, effect: Row) -> bool:
     return any(
         winner_at(space, result, effect, end)
         or effect[f"change_at_{end}"] is None
@@ -137,7 +137,7 @@ def matters(space: Space, result: PlanResult, effect: Row) -> bool:
     )
 
 
-def _sensitivity_table(space: Space, result: PlanResult) -> Table:
+def _sensitivity_table(space: DesignSpace, result: PlanResult) -> Table:
     rows = [
         [
             effect["figure"],
@@ -156,7 +156,7 @@ def _sensitivity_table(space: Space, result: PlanResult) -> Table:
     return Table(title, ["figure", "range", "changes", "at low", "at high", "choice"], rows)
 
 
-def _finding(space: Space, result: PlanResult) -> str:
+def _finding(space: DesignSpace, result: PlanResult) -> str:
     money, count = space.study.prices.money, len(result.designs)
     flips = [e["figure"] for e in result.sensitivity if any(winner_at(space, result, e, x) for x in _ENDS)]
     listed = ", ".join(flips[:3])
@@ -181,12 +181,12 @@ def _finding(space: Space, result: PlanResult) -> str:
     return f"{text} The choice does not survive the range of {listed}."
 
 
-def nearest_in_words(space: Space, result: PlanResult) -> str:
+def nearest_in_words(space: DesignSpace, result: PlanResult) -> str:
     nearest = result.nearest or {}
     return f"The nearest is {named(nearest, space.choices)}: {nearest['stopped_by']}."
 
 
-def _default_notes(space: Space, result: PlanResult) -> list[str]:
+def _default_notes(space: DesignSpace, result: PlanResult) -> list[str]:
     notes = []
     if space.table.has_no_speed_target:
         notes.append(

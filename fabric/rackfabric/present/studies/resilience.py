@@ -7,10 +7,11 @@ from pathlib import Path
 from rackfabric.files.write import csv_text, write_text
 from rackfabric.present.answer import Answer, counted, drawn_by
 from rackfabric.present.studies.shared import Column, axis_columns, clusters_of, named, table_of, with_inputs
+from rackfabric.results import Row
 from rackfabric.studies.cases import OK
 from rackfabric.studies.failures.resilience import ResilienceResult, failure_table
 from rackfabric.studies.grid import Point
-from rackfabric.studies.study import Row, Study
+from rackfabric.studies.study import Study
 from rackfabric.units import format_time
 
 _SINGLES_SHOWN = 30

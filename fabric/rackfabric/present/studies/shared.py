@@ -7,8 +7,9 @@ from typing import Any
 from rackfabric.cost.prices import Prices
 from rackfabric.present.answer import Answer, Table
 from rackfabric.present.materials import price_notes, prices_table
+from rackfabric.results import Row
 from rackfabric.studies.grid import Axis, Point, assignments
-from rackfabric.studies.study import Row, Study
+from rackfabric.studies.study import Study
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import Figure as Setting
 from rackfabric.units import format_power, format_rate, format_time

@@ -13,9 +13,10 @@ from rackfabric.present.studies.shared import (
     table_of,
     with_inputs,
 )
+from rackfabric.results import Row
 from rackfabric.studies.cases import OK
 from rackfabric.studies.grid import grid
-from rackfabric.studies.study import Row, Study
+from rackfabric.studies.study import Study
 from rackfabric.units import format_time
 
 if TYPE_CHECKING:

@@ -1,25 +1,28 @@
 """Measure how much each design slows down under random failures, and when single parts fail."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import fsum, inf
-from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from rackfabric.errors import InputError
 from rackfabric.files.schema import validate
 from rackfabric.files.where import located
+from rackfabric.options.common import StudyOptions
+from rackfabric.options.declare import takes_options
+from rackfabric.results import Result, Row, with_source
+from rackfabric.scenario.source import ScenarioSource
 from rackfabric.studies.cases import CANNOT_BUILD, OK, Case, Outcome, ScenarioSnapshot
 from rackfabric.studies.failures.estimates import Estimate, proportion, quantile
 from rackfabric.studies.failures.rates import FailedParts, ResilienceTable, draw_trials
 from rackfabric.studies.failures.trials import clear_design_cache, run_baseline, trial
 from rackfabric.studies.grid import Point, check_case_count, columns, grid
-from rackfabric.studies.runner import Execution, Runner, running
-from rackfabric.studies.study import Row, Source, Study, with_same_columns
+from rackfabric.studies.runner import Runner
+from rackfabric.studies.study import Study, open_study, with_same_columns
 
 
 @dataclass(frozen=True)
-class ResilienceResult:
+class ResilienceResult(Result):
     """Flat rows, each starting with its design's varied keys.
 
     `rows` has one for each design: `slowdown_p50`, `_p95` and `_p99` among the trials that can run, and
@@ -33,25 +36,27 @@ class ResilienceResult:
     rates: list[Row]
 
 
-def resilience(
-    study: Source,
-    *,
-    cluster: Mapping[str, Any] | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    checkpoint: str | Path | None = None,
-) -> ResilienceResult:
-    """Return what the failures in `[resilience]` cost each design in `[vary]`. The options are `sweep`'s.
+@takes_options
+def resilience(study: ScenarioSource, **options: Unpack[StudyOptions]) -> ResilienceResult:
+    """Return what the failures in a study's `[resilience]` cost each design in its `[vary]`.
 
+    Parameters
+    ----------
+    study
+        A shipped study's name, a TOML file, or the same tables as a dict.
+    **options
+        `cluster`, `workers`, `scheduler` and `checkpoint`.
+
+    Examples
+    --------
     >>> job = {"steps": [{"collective": "all-gather", "size": "1 GB"}]}
     >>> table = {"trials": 10, "part": [{"name": "rack0/switch-tray*", "down": "10%"}]}
     >>> worst = resilience({"job": [job], "resilience": table}, cluster={"ideal": True}).singles[0]
     >>> worst["part"], round(worst["slowdown"], 9)
     ('rack0/switch-tray0', 1.2)
     """
-    opened = Study.read(study, cluster, None)
-    with running(Execution(workers, scheduler, checkpoint)) as runner:
-        return try_failures(opened, runner, grid(opened.axes))
+    with open_study(study, options) as (opened, runner):
+        return with_source(try_failures(opened, runner, grid(opened.axes)), opened)
 
 
 def failure_table(study: Study) -> ResilienceTable:

@@ -7,14 +7,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from rackfabric.arrays import Floats, Ints, sum_by
-from rackfabric.engine.simulation import simulate
+from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Sent
 from rackfabric.engine.usage import link_bytes
 from rackfabric.errors import InputError, NoAnswerError
+from rackfabric.jobs.placed import place_jobs
 from rackfabric.questions.bench import largest_run
 from rackfabric.questions.run import Prepared, prepare, run_benches
-from rackfabric.scenario.jobs import build_job
-from rackfabric.scenario.placement import place_jobs
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
 from rackfabric.studies.failures.rates import FailedParts
 from rackfabric.topology.cluster import Fault
@@ -87,32 +86,23 @@ def trial(snapshot: ScenarioSnapshot, down: FailedParts) -> Outcome:
 
 
 def _damaged(prepared: Prepared, faults: Sequence[Fault]) -> Prepared:
-    cluster, jobs = prepared.cluster.with_faults(faults), prepared.jobs
+    cluster, placed = prepared.cluster.with_faults(faults), prepared.placed
     if any(len(fault.parts.gpus) for fault in faults):
         # A job that asked for a count of GPUs is started on working ones, if there are enough.
         try:
-            jobs = [
-                built
-                if np.array_equal(gpus, built.job.gpus)
-                else build_job(
-                    built.job.name, table, cluster, gpus, prepared.scenario.files, prepared.planner.sharing
-                )
-                for built, table, gpus in zip(
-                    jobs, prepared.table.job, place_jobs(cluster, prepared.table.job), strict=True
-                )
-            ]
+            placed = place_jobs(cluster, prepared.jobs, prepared.faults, prepared.planner.sharing)
         except InputError as error:
             raise NoAnswerError(str(error)) from None
-    return replace(prepared, planner=prepared.planner.under(cluster), jobs=jobs)
+    return replace(prepared, planner=prepared.planner.under(cluster), placed=placed)
 
 
 def _run(prepared: Prepared, traced: bool = False) -> tuple[list[float], list[Sent]]:
-    timeline = simulate(prepared.planner, [built.job for built in prepared.jobs], prepared.faults)
-    times_s, moved = [run.end_s - run.start_s for run in timeline.jobs], list(timeline.moved)
+    timeline = run_jobs(prepared.planner, prepared.placed, prepared.faults)
+    times_s, moved = [run.time_s for run in timeline.jobs], list(timeline.sent)
     for curve in run_benches(prepared):
         times_s.append(max(curve.results, key=lambda result: result.size_bytes).time_s)
         if traced:
-            moved += largest_run(curve).moved
+            moved += largest_run(curve).sent
     return times_s, moved
 
 

@@ -3,20 +3,23 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import inf
-from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from rackfabric.cost.prices import check_currency
 from rackfabric.errors import InputError, unknown
 from rackfabric.files.schema import validate
 from rackfabric.files.where import located
+from rackfabric.options.common import PricedStudyOptions
+from rackfabric.options.declare import takes_options
+from rackfabric.results import Result, Row, with_source
+from rackfabric.scenario.source import ScenarioSource
 from rackfabric.studies.cases import CANNOT_BUILD, Outcome
 from rackfabric.studies.grid import bench_cluster_keys, columns
 from rackfabric.studies.planning.sensitivity import Effect, contenders_in, figure_effects, price_effects
-from rackfabric.studies.planning.space import Condition, Outcomes, Ranking, Space
+from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes, Ranking
 from rackfabric.studies.planning.targets import Check, PlanTable
-from rackfabric.studies.runner import Execution, Runner, running
-from rackfabric.studies.study import Row, Source, Study, design_columns, with_same_columns
+from rackfabric.studies.runner import Runner
+from rackfabric.studies.study import Study, design_columns, open_study, with_same_columns
 from rackfabric.topology.applies import is_wiring
 from rackfabric.units import format_power, format_rate, format_time
 
@@ -24,7 +27,7 @@ _RUNNERS_UP = 5
 
 
 @dataclass(frozen=True)
-class PlanResult:
+class PlanResult(Result):
     """Designs are flat rows: their `number`, the choices, cost, power and their worst figures.
 
     `chosen` is the cheapest that `meets` every target. If none does it is None, and `nearest` says what it
@@ -41,26 +44,33 @@ class PlanResult:
     survives: bool | None
     warnings: list[str]
 
+    @property
+    def rows(self) -> list[Row]:
+        return self.designs
 
-def plan(
-    study: Source,
-    *,
-    cluster: Mapping[str, Any] | None = None,
-    prices: str | Path | None = None,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    checkpoint: str | Path | None = None,
-) -> PlanResult:
-    """Return the cheapest of the designs in `[vary]` that meets `[plan]`. The options are `sweep`'s.
 
+@takes_options
+def plan(study: ScenarioSource, **options: Unpack[PricedStudyOptions]) -> PlanResult:
+    """Return the cheapest of the designs in a study's `[vary]` that meets its `[plan]`.
+
+    Parameters
+    ----------
+    study
+        A shipped study's name, a TOML file, or the same tables as a dict.
+    **options
+        `cluster`, `workers`, `scheduler`, `checkpoint` and `prices`.
+
+    Examples
+    --------
     >>> job = {"steps": [{"collective": "send-recv", "ranks": "0,72", "size": "1 GB"}]}
     >>> study = {"job": [job], "vary": {"scale_out.nics_per_gpu": [1, 2, 3]}, "plan": {"time": "5 ms"}}
     >>> plan(study, cluster={"racks": 2, "ideal": True}).chosen["scale_out.nics_per_gpu"]
     2
     """
-    opened = Study.read(study, cluster, prices)
-    with running(Execution(workers, scheduler, checkpoint)) as runner:
-        return choose_design(build_design_space(opened, runner))[0]
+    with open_study(study, options) as (opened, runner):
+        space = build_design_space(opened, runner)
+        result, ranking = choose_design(space)
+    return with_source(result, (space, ranking))
 
 
 def plan_table(study: Study) -> PlanTable:
@@ -72,7 +82,7 @@ def plan_table(study: Study) -> PlanTable:
     return table
 
 
-def build_design_space(study: Study, runner: Runner) -> Space:
+def build_design_space(study: Study, runner: Runner) -> DesignSpace:
     table = plan_table(study)
     with located(study.scenario.origin), located("plan"):
         for key in bench_cluster_keys(study.scenario.table):
@@ -81,10 +91,10 @@ def build_design_space(study: Study, runner: Runner) -> Space:
                     f"a bench sets {key} in its own `cluster`, so it would not run on the design that is "
                     "judged. Put that key in [cluster] or [vary]."
                 )
-        return Space(study, table, runner)
+        return DesignSpace(study, table, runner)
 
 
-def choose_design(space: Space) -> tuple[PlanResult, Ranking]:
+def choose_design(space: DesignSpace) -> tuple[PlanResult, Ranking]:
     outcomes = _run_all(space)
     bills = [space.study.bill(own[Condition(0)]) for own in outcomes.values()]
     with located(space.study.scenario.origin):
@@ -119,7 +129,7 @@ def choose_design(space: Space) -> tuple[PlanResult, Ranking]:
     ), ranking
 
 
-def _run_all(space: Space) -> dict[int, dict[Condition, Outcome]]:
+def _run_all(space: DesignSpace) -> dict[int, dict[Condition, Outcome]]:
     """Run every design under every condition.
 
     Runs without failures go first, so that a target which applies to no workload is reported early.
@@ -155,7 +165,7 @@ def _check_targets_apply(table: PlanTable, outcomes: list[Outcome]) -> None:
             raise InputError(f"{key} is not a figure of {whose}: it takes {needs}. Use `time` or `within`.")
 
 
-def _cannot_build_warnings(space: Space, outcomes: Mapping[int, Outcomes]) -> list[str]:
+def _cannot_build_warnings(space: DesignSpace, outcomes: Mapping[int, Outcomes]) -> list[str]:
     """Warn about designs that cannot be built. One may just be misspelt, and might have been the cheapest."""
     reasons = [
         (design, outcome["reason"])
@@ -173,7 +183,9 @@ def _cannot_build_warnings(space: Space, outcomes: Mapping[int, Outcomes]) -> li
     ]
 
 
-def _absent_part_warnings(space: Space, outcomes: Mapping[int, Outcomes], chosen: int | None) -> list[str]:
+def _absent_part_warnings(
+    space: DesignSpace, outcomes: Mapping[int, Outcomes], chosen: int | None
+) -> list[str]:
     """Warn about parts in `survive` that some designs lack. Raise if no design has such a part."""
     warnings = []
     for name in dict.fromkeys(name for failure in space.table.survive for name in failure):
@@ -194,7 +206,7 @@ def _absent_part_warnings(space: Space, outcomes: Mapping[int, Outcomes], chosen
     return warnings
 
 
-def _row(space: Space, design: int, outcomes: Outcomes, ranking: Ranking, on_front: bool) -> Row:
+def _row(space: DesignSpace, design: int, outcomes: Outcomes, ranking: Ranking, on_front: bool) -> Row:
     verdict = ranking.verdicts[design]
     ran = [outcome["workloads"] for outcome in outcomes.values() if "workloads" in outcome]
     names = list(dict.fromkeys(name for workloads in ran for name in workloads))
@@ -228,7 +240,7 @@ def _worst_of_each(misses: list[Check]) -> list[Check]:
     return list(worst.values())
 
 
-def _describe_miss(space: Space, check: Check) -> str:
+def _describe_miss(space: DesignSpace, check: Check) -> str:
     money, got, wanted = space.study.prices.money, check.got, check.wanted
     said = {
         "": f"cannot run: {check.detail.rstrip('.')}",

@@ -8,9 +8,9 @@ from typing import Any
 
 from rackfabric.cost.materials import Bill
 from rackfabric.errors import InputError
-from rackfabric.scenario.source import cluster_options
+from rackfabric.scenario.source import cached_topology, cluster_options
 from rackfabric.studies.cases import Outcome
-from rackfabric.studies.planning.space import Condition, Outcomes, Ranking, Space, Verdict, fastest_of
+from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes, Ranking, Verdict, fastest_of
 from rackfabric.studies.planning.targets import time_per_work
 from rackfabric.topology.presets import Figure
 from rackfabric.units import format_time, parse_share, parse_time
@@ -63,7 +63,11 @@ class _Variant:
 
 
 def figure_effects(
-    space: Space, outcomes: Mapping[int, Outcomes], ranking: Ranking, subject: int, contenders: Sequence[int]
+    space: DesignSpace,
+    outcomes: Mapping[int, Outcomes],
+    ranking: Ranking,
+    subject: int,
+    contenders: Sequence[int],
 ) -> list[Effect]:
     """Return the effect of each uncertain figure on the design `subject`, and on which design wins.
 
@@ -130,7 +134,7 @@ def _change(before: Outcomes, after: Outcomes) -> float | None:
     return round(largest, 12) + 0.0
 
 
-def _ranges(space: Space, design: int) -> list[_Range]:
+def _ranges(space: DesignSpace, design: int) -> list[_Range]:
     """Return the uncertain figures of a design's topology, less those that the study sets itself."""
     scenario = space.study.at(space.point(design))
     cluster = scenario.table["cluster"]
@@ -138,7 +142,7 @@ def _ranges(space: Space, design: int) -> list[_Range]:
     computes = any("steps" not in job for job in scenario.table.get("job", ()))
     return [
         (key, *ends)
-        for key, figure in scenario.files.topology(options.topology).figures.items()
+        for key, figure in cached_topology(options.topology, scenario.files).figures.items()
         if key not in cluster and (computes or not key.startswith("gpu.") or "hbm" in key)
         if (ends := figure.range or (None if options.ideal else _default_range(key, figure)))
     ]
@@ -156,7 +160,7 @@ def _default_range(key: str, figure: Figure) -> tuple[Any, Any] | None:
 
 
 def price_effects(
-    space: Space, outcomes: Mapping[int, Outcomes], ranking: Ranking, subject: int
+    space: DesignSpace, outcomes: Mapping[int, Outcomes], ranking: Ranking, subject: int
 ) -> Iterator[Effect]:
     """Yield the effect of each kind of price. Prices do not affect times, so nothing is simulated again."""
     items = [item for bill in ranking.bills if bill for item in bill.items if item.price_range]

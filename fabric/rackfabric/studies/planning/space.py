@@ -29,7 +29,7 @@ _CONDITION_KEYS = {
 class Condition(NamedTuple):
     """One situation in which a design must meet its targets.
 
-    `across` is an index into `Space.across`, and `failure` names the parts that have failed.
+    `across` is an index into `DesignSpace.across`, and `failure` names the parts that have failed.
     """
 
     across: int
@@ -79,7 +79,7 @@ def measure_after(snapshot: ScenarioSnapshot, failure: Sequence[str]) -> Outcome
 
 
 @dataclass
-class Space:
+class DesignSpace:
     """A study's grid, split into what the buyer chooses and what the buyer must cope with.
 
     `choices` are the axes that the buyer chooses, and `designs` are their combinations. `across` holds the
@@ -201,7 +201,9 @@ class Ranking:
     affordable: Sequence[int]
 
     @classmethod
-    def of(cls, space: Space, outcomes: Mapping[int, Outcomes], bills: Sequence[Bill | None]) -> "Ranking":
+    def of(
+        cls, space: DesignSpace, outcomes: Mapping[int, Outcomes], bills: Sequence[Bill | None]
+    ) -> "Ranking":
         costs = {design: float(f"{bill.total_cost:.12g}") for design, bill in enumerate(bills) if bill}
         within_caps = {d for d in costs if not any(check.is_missed for check in space.cap_checks(bills[d]))}
         fastest = {**fastest_of(outcomes, costs), **fastest_of(outcomes, within_caps)}

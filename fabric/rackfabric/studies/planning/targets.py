@@ -8,8 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from rackfabric.cost.prices import Amount
-from rackfabric.files.schema import Model, Power, Rate, Share, Time
-from rackfabric.scenario.tables import Names
+from rackfabric.files.schema import Model, Names, Power, Rate, Share, Time
 
 DEFAULT_WITHIN = 0.05
 _ROUNDING = 1e-9  # A design that meets a target exactly must not miss it through floating-point error.

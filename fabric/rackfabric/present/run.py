@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from rackfabric.errors import NoAnswerError
 from rackfabric.present.answer import Answer
 from rackfabric.present.folder import write_folder
-from rackfabric.present.scenario import scenario_answer
-from rackfabric.questions.run import prepare, run_benches, run_jobs
-from rackfabric.scenario.source import Scenario, read_scenario
+from rackfabric.present.scenario import run_answer
+from rackfabric.questions.run import prepare, run_prepared
+from rackfabric.scenario.source import ClusterChoice, Scenario, ScenarioSource, read_scenario
 
 
-def opened(scenario: str | Path | Mapping[str, Any], changes: Mapping[str, Any]) -> Scenario:
+def open_scenario(scenario: ScenarioSource, changes: ClusterChoice | None) -> Scenario:
     """Read a scenario or study, and change keys of its `[cluster]`."""
     source = read_scenario(scenario)
     if changes:
@@ -32,7 +31,7 @@ def answer_to(scenario: Scenario, detailed: bool) -> tuple[Answer, str | None]:
     """Return the answer, and for a study that has none to give, why it falls short."""
     if not scenario.study:
         prepared = prepare(scenario)
-        return scenario_answer(prepared, *run_jobs(prepared, detailed), run_benches(prepared)), None
+        return run_answer(*run_prepared(prepared, keep_timeline=detailed)), None
     from rackfabric.present.studies.answers import study_answer
     from rackfabric.studies.runner import Execution, running
     from rackfabric.studies.study import Study
@@ -42,17 +41,31 @@ def answer_to(scenario: Scenario, detailed: bool) -> tuple[Answer, str | None]:
 
 
 def write_report(
-    scenario: str | Path | Mapping[str, Any], folder: str | Path, *, cluster: Mapping[str, Any] | None = None
+    scenario: ScenarioSource, folder: str | Path, *, cluster: ClusterChoice | None = None
 ) -> Path:
-    """Run a scenario or a study, write all that `--out` writes into `folder`, and return its report.html.
+    """Run a scenario or a study, write all that `--out` writes, and return the path of report.html.
 
-    The other arguments are those of `run`. If no design meets a plan, the report shows the nearest, and
-    NoAnswerError is raised once it is written.
+    If no design meets a plan, the report shows the nearest, and NoAnswerError is raised once it is written.
+
+    Parameters
+    ----------
+    scenario
+        A shipped name, a TOML file, or the same tables as a dict.
+    folder
+        The folder to write into.
+    cluster
+        A `Cluster` to run it on, or changes to keys of its `[cluster]`, as `{"racks": 4}`.
+
+    Examples
+    --------
+    >>> job = {"ranks": 2, "steps": [{"collective": "send-recv", "size": "1 GB"}]}
+    >>> write_report({"job": [job]}, "results", cluster={"topology": "h100"}).name
+    'report.html'
     """
-    source = opened(scenario, cluster or {})
+    source = open_scenario(scenario, cluster)
     answer, shortfall = answer_to(source, detailed=True)
     given = "scenario" if isinstance(scenario, Mapping) else repr(str(scenario))
-    changes = f", cluster={dict(cluster)!r}" if cluster else ""
+    changes = f", cluster={cluster!r}" if cluster else ""
     write_folder(answer, Path(folder), f"rackfabric.write_report({given}, 'results'{changes})")
     if shortfall:
         raise NoAnswerError(shortfall)

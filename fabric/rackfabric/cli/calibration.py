@@ -1,0 +1,122 @@
+"""`rackfabric validate`, `compare`, `calibrate` and `fit`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rackfabric.cli.flags import topology_flag
+from rackfabric.cli.output import FormatFlags, OutputFlags, emit, say
+from rackfabric.errors import InputError
+from rackfabric.options.common import ClusterChanges, ClusterOptions, LogOptions, SharingOptions
+
+_Logs = Annotated[
+    list[Path], Argument(metavar="LOG...", help="Output of nccl-tests or rccl-tests: text, CSV or JSON.")
+]
+_LogTopology = Annotated[str | None, topology_flag("that of the GPU in the log, or else helios")]
+
+
+def validate(
+    table: Annotated[
+        Path | None,
+        Argument(
+            metavar="[CSV]",
+            help="Columns: sweep_id, system, domains, ranks, scale_out_gbps_per_gpu, collective, bytes, "
+            "time_us.  [default: the published sweeps that come with rackfabric]",
+        ),
+    ] = None,
+    topology: Annotated[str | None, topology_flag("each row's system")] = None,
+    *,
+    cluster: ClusterOptions,
+    engine: SharingOptions,
+    output: OutputFlags,
+) -> None:
+    """Predict a table of measured times, and show the error.
+
+    \b
+    Example: rackfabric validate --plot accuracy.png
+    """
+    from rackfabric.calibration.validate import validate as predict_all
+    from rackfabric.present.calibration import validation_answer
+
+    emit(validation_answer(predict_all(table, topology=topology, **cluster, **engine)), output)
+
+
+def compare(
+    logs: _Logs,
+    topology: _LogTopology = None,
+    *,
+    told: LogOptions,
+    cluster: ClusterOptions,
+    engine: SharingOptions,
+    output: OutputFlags,
+) -> None:
+    """Show where a cluster's benchmark logs fall short of the prediction.
+
+    The exit status is 0 either way; in JSON, `passed` is the verdict.
+
+    \b
+    Example: rackfabric compare all_reduce.log alltoall.log -t mi355x --plot logs.png
+    """
+    from rackfabric.calibration.compare import compare as compare_logs
+    from rackfabric.present.calibration import comparison_answer
+
+    emit(comparison_answer(compare_logs(logs, topology, **told, **cluster, **engine)), output)
+
+
+def calibrate(
+    logs: _Logs,
+    preset: Annotated[
+        Path | None, Option("-o", "--output", metavar="FILE", help="Write the fitted topology here.")
+    ] = None,
+    topology: _LogTopology = None,
+    *,
+    told: LogOptions,
+    cluster: ClusterChanges,
+    engine: SharingOptions,
+    output: OutputFlags,
+) -> None:
+    """Fit a preset to a cluster's benchmark logs.
+
+    Figures given with --set are held as they are, and written into the file too.
+
+    \b
+    Example: rackfabric calibrate logs/*.log -t h100 -o mine.toml
+    """
+    from rackfabric.calibration.calibrate import calibrate as fit_logs
+    from rackfabric.present.calibration import calibration_answer
+
+    emit(calibration_answer(fit_logs(logs, topology, output=preset, **told, **cluster, **engine)), output)
+    if preset:
+        say(f"Wrote {preset}")
+
+
+def fit(
+    held_out: Annotated[
+        bool, Option("--held-out", help="Score each publisher by a fit that leaves it out. Takes minutes.")
+    ] = False,
+    write: Annotated[
+        Path | None, Option("--write", metavar="DIR", help="Write the presets here, with the fitted figures.")
+    ] = None,
+    *,
+    output: FormatFlags,
+) -> None:
+    """Repeat the fit of the shipped presets to the published sweeps.
+
+    \b
+    Example: rackfabric fit --held-out
+    """
+    if held_out and write:
+        raise InputError("--held-out only scores the fit. Give it or --write, not both.")
+
+    from rackfabric.calibration.refit import fit_presets, hold_out, write_presets
+    from rackfabric.present.calibration import fit_answer, held_out_answer
+
+    if held_out:
+        emit(held_out_answer(hold_out()), output)
+        return
+    figures = fit_presets()
+    emit(fit_answer(figures), output)
+    if write:
+        write_presets(figures, write)
+        say(f"Wrote {len(figures)} presets to {write}")

@@ -1,0 +1,107 @@
+"""A model's kernels on the GPUs: the resources that they use, and what collectives take from them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from rackfabric import limits
+from rackfabric.arrays import Ints
+from rackfabric.engine.load import Efficiency, Usage
+from rackfabric.engine.planner import Planner
+from rackfabric.engine.pools import Stream
+from rackfabric.jobs.tasks import KernelTime
+
+FULL_SPEED = Efficiency()
+
+
+class KernelLoad(Usage):
+    """Kernels on some GPUs under one set of faults. The unit is all of the kernels, on every GPU.
+
+    They take a GPU's time, which they share with other jobs' kernels, and its HBM, which they share with
+    transfers. `slowest` is their time on the slowest of the GPUs.
+    """
+
+    def __init__(self, planner: Planner, time: KernelTime, gpus: Ints) -> None:
+        self.time, self.gpus = time, gpus
+        cluster, resources, links = planner.cluster, planner.router.resources, planner.bounds
+        # A job is stopped when one of its GPUs dies, so the time on a dead one only has to be finite.
+        arithmetic = np.maximum(cluster.compute_health[gpus], limits.MIN_QUANTITY)
+        hbm = np.maximum(cluster.hbm_health[gpus], limits.MIN_QUANTITY)
+        hbm_s = time.hbm_s / hbm
+        compute_s = time.compute_s / arithmetic + np.maximum(time.hidden_compute_s / arithmetic - hbm_s, 0)
+        launch_s = time.launch_s / hbm  # A GPU that is slow as a whole also launches slowly.
+        busy_s = compute_s + hbm_s + launch_s
+        slowest = int(busy_s.argmax())
+        self.slowest = KernelTime(*(float(part_s[slowest]) for part_s in (compute_s, hbm_s, launch_s)))
+
+        # HBM is left out where these kernels and all of a GPU's links together cannot fill it. Then the
+        # kernels share nothing with transfers, and their rates need not be solved together.
+        link_bytes_per_s = (links.scale_up[gpus] + links.nics[gpus]).sum(axis=1)
+        may_fill = time.hbm_bytes / busy_s[slowest] + link_bytes_per_s > resources.hbm_bytes_per_s * hbm
+        on_hbm = gpus[may_fill] if time.hbm_bytes > 0 else gpus[:0]
+        super().__init__(
+            planner.router,
+            np.concatenate((resources.first_hbm + on_hbm, resources.first_compute + gpus)),
+            np.concatenate((np.full(len(on_hbm), time.hbm_bytes), busy_s * resources.hbm_bytes_per_s)),
+        )
+
+
+@dataclass(slots=True)
+class _Running:
+    gpus: int  # the number of its set of GPUs
+    collectives: int  # how many run on compute units of those GPUs
+    since_s: float
+    lost_s: float = 0.0
+
+
+class ComputeUnits:
+    """Kernels lose `share` of their speed while any transfer runs on compute units of one of their GPUs.
+
+    Sets of GPUs are known by a number, so that whether two overlap is worked out only once.
+    """
+
+    def __init__(self, share: float) -> None:
+        self.share = share
+        self.slowed = Efficiency(compute=1 - share)
+        self._numbers: dict[bytes, int] = {}
+        sets: list[Ints] = []
+        self._sets = sets
+        self._overlap = cache(lambda first, second: bool(np.isin(sets[first], sets[second]).any()))
+        self._held: Counter[int] = Counter()
+        self._running: dict[Stream, _Running] = {}
+
+    def number_of(self, gpus: Ints) -> int:
+        gpus = np.unique(gpus)
+        number = self._numbers.setdefault(gpus.tobytes(), len(self._sets))
+        if number == len(self._sets):
+            self._sets.append(gpus)
+        return number
+
+    def start_kernels(self, kernels: Stream, gpus: int, now_s: float) -> Efficiency:
+        """Note that some kernels start, and return the efficiency at which they do."""
+        collectives = sum(count for held, count in self._held.items() if count and self._overlap(held, gpus))
+        self._running[kernels] = _Running(gpus, collectives, now_s)
+        return self.slowed if collectives else FULL_SPEED
+
+    def end_kernels(self, kernels: Stream, now_s: float) -> float:
+        """Note that some kernels have ended, and return the time that they lost."""
+        running = self._running.pop(kernels)
+        return running.lost_s + (self.share * (now_s - running.since_s) if running.collectives else 0.0)
+
+    def change(self, gpus: int, by: int, now_s: float) -> list[tuple[Stream, Efficiency]]:
+        """Note that a transfer starts (`by` 1) or ends (-1). Return the kernels whose efficiency changes."""
+        self._held[gpus] += by
+        changed = []
+        for kernels, running in self._running.items():
+            if not self._overlap(gpus, running.gpus):
+                continue
+            running.collectives += by
+            if by > 0 and running.collectives == 1:
+                running.since_s = now_s
+                changed.append((kernels, self.slowed))
+            elif not running.collectives:
+                running.lost_s += self.share * (now_s - running.since_s)
+                changed.append((kernels, FULL_SPEED))
+        return changed

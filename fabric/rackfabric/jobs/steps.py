@@ -1,0 +1,156 @@
+"""Turn a job's steps into the engine's tasks: before the simulation, and as callbacks add more."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from rackfabric import limits
+from rackfabric.arrays import Ints
+from rackfabric.collectives.matrices import Matrix
+from rackfabric.errors import InputError, unknown
+from rackfabric.files import shipped
+from rackfabric.files.where import located
+from rackfabric.jobs import patterns
+from rackfabric.jobs.groups import delays_by_rank, group_table
+from rackfabric.jobs.job import Job, Step
+from rackfabric.jobs.tables import StepTable
+from rackfabric.jobs.tasks import Collective, Delay, Exchange, Task, Work
+from rackfabric.jobs.totals import Totals
+from rackfabric.traffic import AllPairs, Pairs
+
+
+class StepTasks:
+    """The tasks of one job: one for each repeat of a step and, if groups run `apart`, for each group."""
+
+    def __init__(
+        self, job: Job, ranks: int, seed: int, apart: bool, totals: Totals, all_jobs: Sequence[Job]
+    ) -> None:
+        self.tasks: list[Task] = []
+        self.on_end: dict[int, Callable[[float], None]] = {}
+        self._job, self._ranks, self._seed, self._apart = job, ranks, seed, apart
+        self._totals, self._all_jobs = totals, all_jobs
+        self._last_tasks: dict[Step | str, range] = {}  # those of each step's last repeat
+        self._steps = 0
+        self._groups = {}
+        for name, given in job.settings.groups.items():
+            with located(f"groups.{name}"):
+                self._groups[name] = group_table(given, ranks, totals)
+        self._add(job.steps, not_before=())
+
+    def _add(self, steps: Sequence[Step], not_before: tuple[int, ...]) -> None:
+        """Append the tasks of some steps, all of which wait for the tasks `not_before`."""
+        # Every step is numbered before any is written, as a step may wait for a later one.
+        first, members = len(self.tasks), []
+        for number, step in enumerate(steps, self._steps):
+            with located(f"steps[{number}]"):
+                members.append(self._members(step.table))
+            width = len(members[-1]) if self._apart else 1
+            self._totals.add(steps=step.table.repeat * width * self._job.settings.repeat)
+            first += step.table.repeat * width
+            self._name(step, range(first - width, first))
+
+        before: tuple[int, ...] = ()
+        for step, groups in zip(steps, members, strict=True):
+            with located(f"steps[{self._steps}]"):
+                after = before if step.after is None else self._tasks_of(step.after)
+                before = self._write(step, groups, tuple(sorted({*after, *not_before})))
+            self._steps += 1
+
+    def _name(self, step: Step, last_tasks: range) -> None:
+        name = step.table.name
+        if name in self._last_tasks:
+            raise InputError(f"two steps are named {name!r}. Rename one.")
+        self._last_tasks[step] = last_tasks
+        if name is not None:
+            self._last_tasks[name] = last_tasks
+
+    def _tasks_of(self, steps: Sequence[Step | str]) -> tuple[int, ...]:
+        for step in steps:
+            if step not in self._last_tasks and isinstance(step, str):
+                raise unknown("step", step, [name for name in self._last_tasks if isinstance(name, str)])
+            if step not in self._last_tasks:
+                raise InputError(f"it waits for {step}, which is not of this job. Use this job's own steps.")
+        return tuple(task for step in steps for task in self._last_tasks[step])
+
+    def _write(self, step: Step, groups: Ints, after: tuple[int, ...]) -> tuple[int, ...]:
+        """Append one step's tasks, and return those with which it ends."""
+        table = step.table
+        works = self._works(table, np.split(groups, len(self._last_tasks[step])))
+        late_s = delays_by_rank(table.late, self._ranks, self._totals)
+        if late_s and len(absent := np.setdiff1d(list(late_s), groups)):
+            raise InputError(
+                f"rank {absent[0]} is late for a step that it has no part in. Remove it from `late`."
+            )
+        for _ in range(table.repeat):
+            self._totals.add(dependencies=len(after) * len(works) * self._job.settings.repeat)
+            self.tasks += [Task(table.name or table.kind, work, after, late_s) for work in works]
+            after = tuple(range(len(self.tasks) - len(works), len(self.tasks)))
+        if step.then is not None:
+            if self._job.settings.repeat > 1:
+                raise InputError("`then` does not go with a job's `repeat`. Add the later rounds from it.")
+            self.on_end |= {task: partial(self._ended, step.then, after) for task in after}
+        return after
+
+    def _ended(self, then: Callable[[float], object], last_tasks: tuple[int, ...], now_s: float) -> None:
+        """Call back once a step's last task has ended, and take in the steps that this adds."""
+        if any(task in self.on_end for task in last_tasks):
+            return
+        counts = {job: len(job.steps) for job in self._all_jobs}
+        try:
+            then(now_s)
+            added = {job: job.steps[count:] for job, count in counts.items() if len(job.steps) > count}
+        finally:
+            # The new steps belong to this run alone, so that the job can be simulated again.
+            for job, count in counts.items():
+                del job.steps[count:]
+        if added.keys() - {self._job}:
+            raise InputError("`then` added a step to another job. It may add steps only to its own.")
+        self._add(added.get(self._job, []), not_before=last_tasks)
+
+    @cached_property
+    def _everyone(self) -> Ints:
+        return np.arange(self._ranks)[None, :]
+
+    def _members(self, step: StepTable) -> Ints:
+        """Return groups x members of the ranks that take a step."""
+        if isinstance(step.group, str):
+            if step.group not in self._groups:
+                raise unknown("group", step.group, self._groups)
+            return self._groups[step.group]
+        given = step.ranks if step.group is None else step.group
+        return self._everyone if given is None else group_table(given, self._ranks, self._totals)
+
+    def _works(self, step: StepTable, parts: list[Ints]) -> list[Work]:
+        """Return a step's work for each part of its groups."""
+        if step.compute is not None:
+            return [Delay(step.compute)]
+        if step.collective is not None:
+            return [Collective(step.collective, rows, step.size or 0.0, step.algorithm) for rows in parts]
+        pattern, groups = self._pattern(step, parts[0].shape[1]), sum(map(len, parts))
+        if isinstance(pattern, Pairs) and pattern.count * groups > limits.MAX_STEP_FLOWS:
+            raise InputError(
+                f"{pattern.count:,} flows in each of {groups:,} groups are over the limit of "
+                f"{limits.MAX_STEP_FLOWS:,} for a step. Use fewer flows or groups."
+            )
+        return [Exchange(pattern.placed(rows)) for rows in parts]
+
+    def _pattern(self, step: StepTable, ranks: int) -> Pairs | AllPairs:
+        if isinstance(step.traffic, Matrix):
+            return step.traffic.among(ranks)
+        if (file := step.traffic) is not None:
+            from rackfabric.files.flows import read_flows
+
+            key = ("flows", file, ranks)
+            return Pairs.of(
+                *self._job.files.get(key, lambda base: read_flows(shipped.resolve(file, base), ranks))
+            )
+        # Every step draws the same numbers, so that a combine meets the experts where its dispatch left them.
+        rng = np.random.default_rng(self._seed)
+        if step.pattern == "incast":
+            return patterns.incast(ranks, step.size or 0.0, step.target)
+        if step.pattern == "permutation":
+            return patterns.permutation(ranks, step.size or 0.0, rng)
+        odds = patterns.expert_odds(step.experts, step.top_k, step.skew)
+        dispatch = patterns.moe_dispatch(ranks, step.tokens * step.hidden * step.bytes_per_value, odds, rng)
+        return dispatch if step.pattern == "moe-dispatch" else dispatch.reversed()

@@ -1,0 +1,167 @@
+"""What a job and its steps may say, in a scenario file and in Python alike."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+
+from rackfabric import limits
+from rackfabric.collectives.matrices import Matrix, read_matrix
+from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
+from rackfabric.errors import InputError, choose
+from rackfabric.files.schema import Model, Names, Size, Time, advice_for, exactly_one, fold_key, one_of
+from rackfabric.units import quoted
+
+
+def _plain(given: Any) -> Any:
+    """Return ranks given as a NumPy array or a range as the list that a file would hold."""
+    if isinstance(given, range):
+        return list(given[: limits.MAX_NAMED_RANKS + 1])
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
+def _delays(given: Any) -> Any:
+    """Let Python name a late rank by its number, where a file has only text for keys."""
+    return {str(ranks): delay for ranks, delay in given.items()} if isinstance(given, dict) else given
+
+
+def _algorithm(given: Any) -> Any:
+    if callable(given):
+        return given
+    return choose("algorithm", given if isinstance(given, str) else quoted(given), ("auto", *ALGORITHMS))
+
+
+def _traffic(given: Any) -> Any:
+    if isinstance(given, str | Path):
+        return str(given)
+    if not hasattr(given, "shape") and not isinstance(given, list | tuple):
+        raise InputError(f'expected a file of flows, such as "flows.csv", or a matrix, not {quoted(given)}.')
+    matrix = read_matrix(given)
+    if not matrix.pairs.count:
+        raise InputError("there are no flows, since every size off the matrix's diagonal is zero.")
+    return matrix
+
+
+Numbers = Annotated[str | list[int], BeforeValidator(_plain)]
+Positive = Annotated[int, Field(ge=1, le=10**9)]
+Repeat = Annotated[int, Field(ge=1, le=limits.MAX_TASKS)]
+Delays = Annotated[dict[str, Time], BeforeValidator(_delays)]
+CollectiveName = Annotated[str, one_of("collective", *COLLECTIVES)]
+
+
+class StridedGroups(Model):
+    """All ranks in groups of `size`, whose members are `stride` apart."""
+
+    size: Positive
+    stride: Positive = 1
+
+
+Groups = Annotated[StridedGroups | Numbers | list[Numbers], BeforeValidator(_plain)]
+_MOE_KEYS = {"tokens", "hidden", "experts", "top_k", "skew", "bytes_per_value"}
+_PATTERNS = ("moe-dispatch", "moe-combine", "incast", "permutation")
+# For each kind of step: the keys that it needs, and those that it may have.
+STEP_KEYS: dict[str, tuple[set[str], set[str]]] = {
+    "compute": (set(), set()),
+    "barrier": (set(), {"algorithm", "ranks", "group"}),
+    "collective": ({"size"}, {"algorithm", "ranks", "group"}),
+    "traffic": (set(), {"ranks", "group"}),
+    "incast": ({"size"}, {"target", "ranks", "group"}),
+    "permutation": ({"size"}, {"ranks", "group"}),
+    "moe-dispatch": ({"tokens", "hidden", "experts", "top_k"}, _MOE_KEYS | {"ranks", "group"}),
+    "moe-combine": ({"tokens", "hidden", "experts", "top_k"}, _MOE_KEYS | {"ranks", "group"}),
+}
+
+
+class StepTable(Model):
+    name: str | None = None
+    after: Names | None = None
+    repeat: Repeat = 1
+    late: Delays = Field(default_factory=dict)
+    compute: Time | None = None
+    collective: CollectiveName | None = None
+    traffic: Annotated[str | Matrix, PlainValidator(_traffic)] | None = None
+    pattern: Annotated[str, one_of("pattern", *_PATTERNS)] | None = None
+    size: Size | None = None
+    algorithm: Annotated[str | Callable[..., Any], PlainValidator(_algorithm)] = "auto"
+    ranks: Numbers | None = None
+    group: str | Groups | None = None
+    target: Annotated[int, Field(ge=0)] = 0
+    tokens: Positive = 1
+    hidden: Positive = 1
+    experts: Annotated[int, Field(ge=1, le=1_000_000)] = 1
+    top_k: Positive = 1
+    skew: Annotated[float, Field(ge=0, le=10)] = 0.0
+    bytes_per_value: Annotated[float, Field(gt=0, le=16)] = 2.0
+
+    _guesses = advice_for(
+        {
+            (
+                "needs",
+                "depends_on",
+                "depends",
+                "deps",
+                "wait_for",
+            ): 'name earlier steps with after = ["NAME"]',
+            ("matrix", "flows", "file", "csv"): 'give a file of flows, or a matrix, as traffic = "FILE.csv"',
+            ("root",): 'the root is the first of the step\'s ranks, as in ranks = "5,0-4"',
+            ("incast", "permutation", "moe"): 'write pattern = "incast", "permutation" or "moe-dispatch"',
+        }
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_its_kind_rightly(cls, data: Any) -> Any:
+        given = data if isinstance(data, dict) else {}
+        if fold_key(given.get("collective")).replace("_", "") == "alltoallv":
+            raise InputError(
+                'for all-to-all-v, give the flows in place of a collective: traffic = "FILE.csv".'
+            )
+        for key in ("traffic", "collective"):
+            if isinstance(given.get(key), str) and given[key] in _PATTERNS:
+                raise InputError(f'write pattern = "{given[key]}" in place of `{key}`.')
+        if isinstance(given.get("ranks"), int):
+            raise InputError('the ranks of a step are listed, not counted: ranks = "0-3".')
+        return data
+
+    @property
+    def kind(self) -> str:
+        return self.collective or self.pattern or ("traffic" if self.traffic is not None else "compute")
+
+    @model_validator(mode="after")
+    def _has_the_keys_of_its_kind(self) -> Self:
+        key = exactly_one(self, "collective", "compute", "traffic", "pattern")
+        needed, allowed = STEP_KEYS.get(self.kind, STEP_KEYS["collective"])
+        if self.kind == "barrier" and not self.size:
+            allowed = allowed | {"size"}
+        if missing := needed - self.model_fields_set:
+            raise InputError(f"a step of {self.kind} needs `{min(missing)}`. Add it.")
+        if extra := self.model_fields_set - needed - allowed - {key, "name", "after", "repeat", "late"}:
+            raise InputError(f"`{min(extra)}` has no meaning in a step of {self.kind}. Remove it.")
+        if self.ranks is not None and self.group is not None:
+            raise InputError("give `ranks` or `group`, not both.")
+        return self
+
+
+class JobSettings(Model):
+    """Where and when a job runs."""
+
+    name: str | None = None
+    ranks: Annotated[int | Numbers, BeforeValidator(_plain)] | None = (
+        None  # a count to be placed, or GPU numbers
+    )
+    placement: Annotated[str, one_of("placement", "packed", "scattered", "random", "listed")] | None = None
+    vpod: str | None = None
+    start: Annotated[Time, Field(le=limits.MAX_START_S)] = 0.0
+    repeat: Repeat = 1
+    late: Delays = Field(default_factory=dict)
+    groups: dict[str, Groups] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _placement_suits_the_ranks(self) -> Self:
+        if self.placement and (self.placement == "listed") != isinstance(self.ranks, str | list):
+            raise InputError(
+                'a listed job gives its GPUs, as ranks = "0-71"; a packed, scattered or random one gives '
+                "their count, as ranks = 72."
+            )
+        return self

@@ -1,0 +1,61 @@
+"""What a training step reports."""
+
+from dataclasses import dataclass
+
+from rackfabric.results import Result, Row, flat_row
+
+
+@dataclass(frozen=True)
+class TrainResult(Result):
+    """One step. `step_time_s` is `compute_s + interference_s + exposed_communication_s + bubble_s`.
+
+    `interference_s` is the compute lost to collectives on compute units. `mfu` and
+    `tokens_per_s_per_gpu` count the `gpus` in the layout; `idle_gpus` are the rest of those on offer, and
+    `mfu_with_idle` counts them too. Memory is that of the fullest GPU. A step is `extrapolated` if
+    only its first rounds of micro-batches were simulated.
+    """
+
+    model: str
+    topology: str
+    parameters: int
+    active_parameters: int
+    gpus: int
+    idle_gpus: int
+    tp: int
+    pp: int
+    cp: int
+    ep: int
+    dp: int
+    seq_len: int
+    global_batch: int
+    micro_batch: int
+    micro_batches: int
+    interleave: int
+    recompute: str
+    zero: int
+    precision: str
+    sequence_parallel: bool
+    data_mover: str
+    step_time_s: float
+    tokens_per_s: float
+    tokens_per_s_per_gpu: float
+    model_flops_per_step: float
+    mfu: float
+    mfu_with_idle: float
+    mfu_convention: str
+    compute_s: float
+    interference_s: float
+    bubble_s: float
+    bubble_fraction: float
+    exposed_communication_s: float
+    exposed_by_parallelism_s: dict[str, float]
+    memory_bytes_per_gpu: float
+    memory_by_use_bytes: dict[str, float]
+    hbm_bytes: float
+    fits: bool
+    warnings: tuple[str, ...]
+    extrapolated: bool = False
+
+    @property
+    def rows(self) -> list[Row]:
+        return [flat_row(self)]

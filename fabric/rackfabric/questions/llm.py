@@ -1,0 +1,137 @@
+"""Time a language model with the cluster to itself: a training step, its best layouts, and serving."""
+
+from dataclasses import replace
+from typing import Any, Unpack
+
+from rackfabric.arrays import Ints
+from rackfabric.engine.planner import Planner
+from rackfabric.engine.simulation import run_alone
+from rackfabric.engine.timeline import Timeline
+from rackfabric.jobs.job import Job, Workload
+from rackfabric.llm.models import ModelSource, read_model
+from rackfabric.llm.options import SearchOptions, ServeOptions, TrainOptions
+from rackfabric.llm.serving.deployment import Serving
+from rackfabric.llm.serving.result import ServeResult
+from rackfabric.llm.training.result import TrainResult
+from rackfabric.llm.training.search import SearchResult, rank_layouts
+from rackfabric.llm.training.step import Training
+from rackfabric.options.common import BenchOptions
+from rackfabric.options.declare import checked, pick, takes_options
+from rackfabric.questions.simulate import RunSource
+from rackfabric.results import with_source
+from rackfabric.topology.cluster import Cluster, ClusterRecipe
+
+
+class _TrainArguments(TrainOptions, BenchOptions):
+    pass
+
+
+class _SearchArguments(_TrainArguments, SearchOptions):
+    pass
+
+
+class _ServeArguments(ServeOptions, BenchOptions):
+    pass
+
+
+@takes_options
+def train(cluster: Cluster, model: ModelSource, **options: Unpack[_TrainArguments]) -> TrainResult:
+    """Simulate one training step of a language model.
+
+    If none of `tp`, `pp`, `cp` and `ep` is given, the model is split just enough to fit. Otherwise those
+    left out are 1. Data parallelism is the GPUs / (tp x pp x cp).
+
+    Parameters
+    ----------
+    cluster
+        A cluster from `load_cluster`.
+    model
+        A shipped name, the path of a Hugging Face config.json, or a dict of a config's keys.
+    **options
+        The layout, and `ranks`, `sharing` and `tolerance`.
+
+    Examples
+    --------
+    >>> from rackfabric import load_cluster
+    >>> train(load_cluster("helios"), "llama-3.1-70b", tp=4, pp=2).dp
+    9
+    """
+    planner = Planner(cluster, options["sharing"], options["tolerance"])
+    training, gpus = Training(model, **pick(TrainOptions, options)), cluster.spread_ranks(options["ranks"])
+    step = replace(training.on(cluster, gpus), offered_gpus=cluster.gpus)
+    result: TrainResult = _summary(planner, gpus, step)
+    return with_source(result, _source(planner, gpus, training))
+
+
+@takes_options
+def search_layouts(cluster: Cluster, model: ModelSource, **options: Unpack[_SearchArguments]) -> SearchResult:
+    """Return the training layouts that fit in HBM, ranked by the tokens a second of the whole cluster.
+
+    Any option of the layout that is given is held. Every layout takes the same batch, and one that leaves
+    GPUs idle gets nothing from them.
+
+    Parameters
+    ----------
+    cluster
+        A cluster from `load_cluster`.
+    model
+        A shipped name, the path of a Hugging Face config.json, or a dict of a config's keys.
+    **options
+        Those of `train`, and `top`.
+
+    Examples
+    --------
+    >>> from rackfabric import load_cluster
+    >>> found = search_layouts(load_cluster("helios"), "llama-3.1-70b", pp=1, cp=1, top=2)
+    >>> [layout.fits for layout in found.layouts]
+    [True, True]
+    """
+    planner, shape = Planner(cluster, options["sharing"], options["tolerance"]), read_model(model)
+    held, top = checked(TrainOptions, options), checked(SearchOptions, options)["top"]
+    found = rank_layouts(planner, shape, held, options["ranks"], top)
+    for layout in found.layouts:
+        training = Training(shape, **pick(TrainOptions, {**held, **vars(layout)}))
+        with_source(layout, _source(planner, cluster.spread_ranks(layout.gpus), training))
+    return with_source(found, ClusterRecipe(cluster))
+
+
+@takes_options
+def serve(cluster: Cluster, model: ModelSource, **options: Unpack[_ServeArguments]) -> ServeResult:
+    """Simulate a language model's inference: a prompt's prefill, its cache's transfer, and decoding.
+
+    Parameters
+    ----------
+    cluster
+        A cluster from `load_cluster`.
+    model
+        A shipped name, the path of a Hugging Face config.json, or a dict of a config's keys.
+    **options
+        The layout, and `ranks`, `sharing` and `tolerance`.
+
+    Examples
+    --------
+    >>> from rackfabric import load_cluster
+    >>> serve(load_cluster("helios"), "deepseek-v3", ep=64).idle_gpus
+    8
+    """
+    planner = Planner(cluster, options["sharing"], options["tolerance"])
+    serving = Serving(model, **pick(ServeOptions, options), tokens=1)
+    gpus = cluster.spread_ranks(options["ranks"])
+    deployment = replace(serving.on(cluster, gpus), offered_gpus=cluster.gpus)
+    result: ServeResult = _summary(planner, gpus, deployment)
+    curve = tuple(_summary(planner, gpus, decoding) for decoding in deployment.curve())
+    return with_source(replace(result, curve=curve), _source(planner, gpus, serving))
+
+
+def _summary(planner: Planner, gpus: Ints, workload: Workload) -> Any:
+    return run_alone(planner, Job(workload.kind, gpus, workload=workload)).jobs[0].summary()
+
+
+def _source(planner: Planner, gpus: Ints, workload: Training | Serving) -> RunSource:
+    recipe, sharing, tolerance = ClusterRecipe(planner.cluster), planner.sharing, planner.tolerance
+
+    def timeline() -> Timeline:
+        job = Job(workload.kind, gpus, workload=workload)
+        return run_alone(Planner(recipe.cluster(), sharing, tolerance), job, detailed=True)
+
+    return RunSource(recipe, timeline)
