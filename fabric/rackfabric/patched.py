@@ -9,6 +9,8 @@ from rackfabric.arrays import Ints
 
 # Once more than one row in this many differs, a whole copy is kept too: it is quicker to index.
 _COPIED_ABOVE_ONE_IN = 256
+# To look up more than one row in this many, making a copy is quicker than searching for each.
+_COPIED_FOR_A_LOOK_UP_OF_ONE_IN = 16
 
 
 class Patched:
@@ -33,6 +35,8 @@ class Patched:
             return self._whole[at]
         if isinstance(at, slice):
             at = np.arange(*at.indices(len(self.base)))
+        if at.size * _COPIED_FOR_A_LOOK_UP_OF_ONE_IN > len(self.base):
+            return self.whole()[at]
         found = self.base[at]
         place = np.minimum(self.rows.searchsorted(at), len(self.rows) - 1)
         patched = self.rows[place] == at

@@ -123,7 +123,7 @@ def compare(
     Examples
     --------
     >>> header = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong"
-    >>> row = "1800000000 450000000 float sum -1 2000 900 900 0 2000 900 900 0"
+    >>> row = "1800000000 450000000 float none -1 2000 900 900 0 2000 900 900 0"
     >>> _ = Path("slow.log").write_text(f"{header}\\n{row}\\n")
     >>> compare("slow.log", "helios", collective="send-recv", ranks=2, nodes=1).passed
     False

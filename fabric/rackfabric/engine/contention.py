@@ -5,6 +5,7 @@ mix of columns are merged into one, and the rates of each combination are rememb
 """
 
 from collections.abc import Iterable, Sequence, Set
+from itertools import chain
 
 import numpy as np
 
@@ -30,11 +31,11 @@ class Contention:
 
     def number(self, column: Column) -> int:
         """Return a column's number. Making all of them known early saves merging again."""
-        if column not in self._number:
-            self._number[column] = len(self._columns)
+        number = self._number.setdefault(column, len(self._columns))
+        if number == len(self._columns):
             self._columns.append(column)
             self._cost_of_all += len(column[0].rows) + _MERGE_OVERHEAD_ROWS
-        return self._number[column]
+        return number
 
     def _merged(self, numbers: Iterable[int]) -> "_Merged":
         """Return a table that holds these columns.
@@ -57,7 +58,7 @@ class Contention:
         """Return, for each of `numbers`, those of `others` that have a resource in common with it."""
         if not others or (len(others) == 1 and others == numbers):
             return dict.fromkeys(numbers, others)
-        table = self._merged(n for group in (numbers, others) for n in group)
+        table = self._merged(chain(numbers, others))
         return {number: table.neighbours[number] & others for number in numbers}
 
     def weights(self, numbers: tuple[int, ...]) -> list[float]:

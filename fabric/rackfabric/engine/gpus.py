@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -66,9 +65,8 @@ class ComputeUnits:
         self.share = share
         self.slowed = Efficiency(compute=1 - share)
         self._numbers: dict[bytes, int] = {}
-        sets: list[Ints] = []
-        self._sets = sets
-        self._overlap = cache(lambda first, second: bool(np.isin(sets[first], sets[second]).any()))
+        self._sets: list[Ints] = []
+        self._overlapping: list[set[int]] = []  # for each set, those that have a GPU in common with it
         self._held: Counter[int] = Counter()
         self._running: dict[Stream, _Running] = {}
 
@@ -77,11 +75,16 @@ class ComputeUnits:
         number = self._numbers.setdefault(gpus.tobytes(), len(self._sets))
         if number == len(self._sets):
             self._sets.append(gpus)
+            self._overlapping.append(set())
+            for other, theirs in enumerate(self._sets):
+                if theirs[0] <= gpus[-1] and gpus[0] <= theirs[-1] and np.isin(theirs, gpus).any():
+                    self._overlapping[number].add(other)
+                    self._overlapping[other].add(number)
         return number
 
     def start_kernels(self, kernels: Stream, gpus: int, now_s: float) -> Efficiency:
         """Note that some kernels start, and return the efficiency at which they do."""
-        collectives = sum(count for held, count in self._held.items() if count and self._overlap(held, gpus))
+        collectives = sum(self._held[other] for other in self._overlapping[gpus])
         self._running[kernels] = _Running(gpus, collectives, now_s)
         return self.slowed if collectives else FULL_SPEED
 
@@ -93,9 +96,9 @@ class ComputeUnits:
     def change(self, gpus: int, by: int, now_s: float) -> list[tuple[Stream, Efficiency]]:
         """Note that a transfer starts (`by` 1) or ends (-1). Return the kernels whose efficiency changes."""
         self._held[gpus] += by
-        changed = []
+        changed, overlapping = [], self._overlapping[gpus]
         for kernels, running in self._running.items():
-            if not self._overlap(gpus, running.gpus):
+            if running.gpus not in overlapping:
                 continue
             running.collectives += by
             if by > 0 and running.collectives == 1:

@@ -19,6 +19,8 @@ from rackfabric.jobs.tasks import Delay, Kernels, PlacedJob, Transfer
 from rackfabric.patched import Patched
 from rackfabric.units import format_time
 
+_NOT_A_TRANSFER = Delay | Kernels
+
 
 class JobRunner:
     """Runs one job. `has_kernels` tells whether any job has kernels that its transfers could slow."""
@@ -143,13 +145,15 @@ class JobRunner:
     def _launch(self, number: int) -> None:
         run, now_s = self.runs[number], self._events.now_s
         work = run.task.work
-        if isinstance(work, Delay | Kernels):
+        if isinstance(work, _NOT_A_TRANSFER):
             late_s = self._late_s(number)
             ready_s = now_s if late_s is None else now_s + float(late_s.values.max(initial=0))
             if isinstance(work, Delay):
                 self._events.at(ready_s + work.time_s, partial(self._end, number))
-            else:
+            elif ready_s > now_s:
                 self._events.at(ready_s, partial(self._start_kernels, number, work))
+            else:
+                self._start_kernels(number, work)
             return
         try:
             run.plan = self._plan(number, work)
@@ -184,7 +188,7 @@ class JobRunner:
         return self._gpu_sets[work]
 
     def _use_compute_units(self, work: Transfer, by: int) -> None:
-        if self._units:
+        if self._units and len(work.ranks):
             for kernels, efficiency in self._units.change(self._gpu_set(work), by, self._events.now_s):
                 self._hardware.set_efficiency(kernels, efficiency)
 
@@ -236,7 +240,7 @@ class JobRunner:
         run = self.runs[number]
         run.end_s = self._events.now_s
         self.unfinished -= 1
-        if not isinstance(run.task.work, Delay | Kernels):
+        if not isinstance(run.task.work, _NOT_A_TRANSFER):
             self._use_compute_units(run.task.work, -1)
         for follower in self._followers[number]:
             self._waits_for[follower] -= 1

@@ -1,6 +1,8 @@
 """Run jobs together on one cluster and one clock. Every time that rackfabric reports comes from here."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from rackfabric import progress
@@ -20,6 +22,19 @@ def run_alone(planner: Planner, job: Job, detailed: bool = False) -> Timeline:
     return run_jobs(planner, place_jobs(planner.cluster, [job], sharing=planner.sharing), (), detailed)
 
 
+@contextmanager
+def _cycle_collection_paused() -> Iterator[None]:
+    """A run keeps the many small objects that it makes. Scanning them took a third of a large one's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_cycle_collection_paused()
 def run_jobs(
     planner: Planner, jobs: Sequence[PlacedJob], faults: Sequence[Fault] = (), detailed: bool = False
 ) -> Timeline:

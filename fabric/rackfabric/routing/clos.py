@@ -5,6 +5,8 @@ is the least of the link up, the link down, and what the levels above can carry 
 Clos that is the maximum flow. Nodes with the same surviving links are of one kind and are worked out once.
 """
 
+from functools import partial
+
 import numpy as np
 
 from rackfabric.arrays import Floats, Ints, distinct, distinct_pairs, distinct_rows, ratio, slices, sum_by
@@ -18,7 +20,7 @@ from rackfabric.traffic import Pairs
 _PAIRS_AT_ONCE = 1 << 18
 _ENTRIES_AT_ONCE = 1 << 21
 _MOST_REMEMBERED_KINDS = 6_000  # their table of widths takes 288 MB
-_TABLE_ENTRIES_FOR_A_PAIR = 256  # a table of widths any larger is not worth making for a question
+_TABLE_ENTRIES_FOR_A_PAIR = 16  # a fault state makes no larger table of widths than this for a question
 
 
 class ClosFabric:
@@ -32,6 +34,9 @@ class ClosFabric:
         self.up, self.down = self._lane_weights(self.first_up), self._lane_weights(self.first_down)
         self._example, self.kind = self._kinds()
         self._widths: Floats | None = None
+        self.is_healthy: bool = not len(self.up.rows) and (
+            above is None or (isinstance(above, ClosFabric) and above.is_healthy)
+        )
 
     def _lane_weights(self, first_bundle: int) -> Patched:
         """Return nodes x lanes of the weights of one direction's bundles."""
@@ -86,11 +91,13 @@ class ClosFabric:
         first, second = self.kind_of(source), self.kind_of(target)
         kinds = len(self._example)
         few_pairs = self._widths is None and len(source) * _TABLE_ENTRIES_FOR_A_PAIR < kinds * kinds
-        if few_pairs or kinds > _MOST_REMEMBERED_KINDS:
+        if (few_pairs and not self.is_healthy) or kinds > _MOST_REMEMBERED_KINDS:
             first, second, place = distinct_pairs(first, second)
             return np.asarray(self._kind_widths(first, second).sum(axis=1))[place]
         if self._widths is None:
-            self._widths = np.full(kinds * kinds, np.nan)
+            cluster, unknown = self._resources.cluster, partial(np.full, kinds * kinds, np.nan)
+            key = ("widths", self.first_up, cluster.settings.routing)
+            self._widths = cluster.wiring.shared(key, unknown) if self.is_healthy else unknown()
         pair = first * kinds + second
         new = np.isnan(self._widths[pair])
         if new.any():

@@ -171,7 +171,9 @@ def _kinds(wiring: Wiring, settings: Settings) -> dict[tuple[str, ...], Callable
         return link, [role.owners[i[link]], role.numbers[i[link]], *own]
 
     kinds: dict[tuple[str, ...], Callable[[], _Members]] = {}
-    first_links = np.unique(wiring.bundles.source[wiring.links.bundle[wiring.links.port == 0]])
+    first_links = wiring.shared(
+        "nodes with named links", lambda: wiring.bundles.source[wiring.links.bundle[wiring.links.port == 0]]
+    )
     for role in wiring.nodes:
         kinds[role.owner,] = partial(owners, role.owner)
         kinds[role.owner, role.role] = partial(nodes, role)
