@@ -2,6 +2,7 @@
 
     python3 do.py test [PYTEST ARGUMENTS]   run the tests
     python3 do.py check                     run ruff, mypy and import-linter
+    python3 do.py tables                    rewrite the manual's tables of options
     python3 do.py gallery [NAMES]           remake the pictures in plots/
     python3 do.py ANYTHING ELSE             run `rackfabric ANYTHING ELSE`
 
@@ -54,6 +55,9 @@ def main(arguments: list[str]) -> int:
         set_up("dev")
         checks = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
         return max(subprocess.call([str(TOOLS / tool), *words], cwd=ROOT) for tool, *words in checks)
+    if task == "tables":
+        set_up("test")
+        return subprocess.call([PYTHON, str(ROOT / "tests" / "test_docs.py")])
     set_up("")
     if task == "gallery":
         return subprocess.call([PYTHON, str(ROOT / "plots" / "remake.py"), *rest])

@@ -1,4 +1,7 @@
-"""The manual's commands and examples run, and give what it says."""
+"""The manual's commands and examples run, and give what it says.
+
+Run as a script, which `python3 do.py tables` does, this file rewrites the manual's tables of options.
+"""
 
 import doctest
 import inspect
@@ -11,12 +14,30 @@ from pathlib import Path
 import pytest
 
 import rackfabric
+from rackfabric.cli.flags import ClusterFlags
+from rackfabric.cli.output import OutputFlags
 from rackfabric.files import shipped
+from rackfabric.jobs.job import TransferOptions
+from rackfabric.llm.options import SearchOptions, ServeOptions, TrainOptions
+from rackfabric.options.common import BenchOptions, PricedStudyOptions
+from rackfabric.options.declare import declared_in, flags_of
 from rackfabric.results import Showable
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "plots" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+OPTION_TABLE = re.compile(
+    r"^(<!-- (Flags|Keywords) of ([\w, ]+), written by `python3 do.py tables` -->\n)"
+    r".*?^(<!-- End of the table -->)",
+    re.MULTILINE | re.DOTALL,
+)
+DEFINITIONS = {
+    definition.__name__: definition
+    for definition in (
+        *(ClusterFlags, BenchOptions, OutputFlags, TransferOptions),
+        *(TrainOptions, SearchOptions, ServeOptions, PricedStudyOptions),
+    )
+}
 
 
 def blocks(text, language):
@@ -113,3 +134,56 @@ def test_the_gallery_is_that_of_the_shipped_scenarios():
     wanted = {file for name in shipped.names("scenarios") for file in remake["file_names"](name)}
     assert {path.name for path in (ROOT / "plots").glob("*.png")} == wanted
     assert (ROOT / "plots/README.md").read_text() == remake["index"]()
+
+
+def as_flags(name, kind, option):
+    """Return each way of typing an option on the command line."""
+    flags = flags_of(name, option)
+    if kind is bool:
+        return [flags[0], f"--no-{flags[0][2:]}"] if option.default else flags
+    return [f"{flag} {'|'.join(option.choices) or option.metavar}" for flag in flags]
+
+
+def option_table(form, definitions):
+    lines = ["| Option | Meaning | Default |", "|---|---|---|"]
+    for definition in definitions:
+        for name, (kind, option) in declared_in(DEFINITIONS[definition]).items():
+            spellings = as_flags(name, kind, option) if form == "Flags" else [name]
+            default = "off" if option.default is False else option.default_in_words
+            cells = [", ".join(f"`{one}`" for one in spellings), option.help.removesuffix("."), default]
+            lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+    return "\n".join(lines)
+
+
+def with_current_tables(text):
+    return OPTION_TABLE.sub(
+        lambda old: f"{old[1]}\n{option_table(old[2], old[3].split(', '))}\n\n{old[4]}", text
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_tables_of_options_are_those_of_the_declarations(page):
+    text = page.read_text(encoding="utf-8")
+    assert text == with_current_tables(text), f"{page.name} is out of date. Run: python3 do.py tables"
+
+
+def test_each_definition_has_one_table():
+    tables = [table for page in PAGES for table in OPTION_TABLE.finditer(page.read_text(encoding="utf-8"))]
+    assert sorted(name for table in tables for name in table[3].split(", ")) == sorted(DEFINITIONS)
+
+
+def test_the_files_that_the_manual_names_exist():
+    bases = (ROOT, ROOT / "fabric/rackfabric")
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        made_by_recipes = re.findall(r"Save it as\s+`(.+?)`", text)
+        for name in re.findall(r"(?<![\w./])\.?\w[\w/]*/\w+\.py\b", text):
+            assert name in made_by_recipes or any((base / name).exists() for base in bases), (page.name, name)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        if (current := with_current_tables(text)) != text:
+            page.write_text(current, encoding="utf-8")
+            print(f"Rewrote {page.relative_to(ROOT)}")
