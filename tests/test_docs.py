@@ -9,6 +9,7 @@ import re
 import runpy
 import shlex
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,18 @@ def test_the_references_example_files_load(tmp_path):
         path.write_text(text)
     assert [job.ranks for job in rackfabric.run(scenario).jobs] == [72, 36]
     assert rackfabric.describe(rackfabric.load_cluster(topology)).scale_out_planes == 8
+
+
+def test_the_upgrading_page_gives_todays_numbers():
+    text = (ROOT / "docs/upgrading.md").read_text()
+    [whole] = rackfabric.run(tomllib.loads(blocks(text, "toml")[0])).jobs
+    assert whole.figures["extrapolated"] is False
+
+    job = {"ranks": "0-71", "train": {"model": "llama-3.1-70b", "tp": 8}}
+    slow = {"degrade": "rack0/gpu3=0.5"}
+    cases = [{}, {"cluster": slow}, {"fault": [slow | {"at": "0 s"}]}, {"job": [job, job]}]
+    times_s = [rackfabric.run({"job": [job]} | case).jobs[0].time_s for case in cases]
+    assert re.findall(r"([\d.]+) s \|$", text, re.MULTILINE) == [f"{time_s:.3f}" for time_s in times_s]
 
 
 def public_callables():
