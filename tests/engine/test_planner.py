@@ -5,6 +5,8 @@ from pytest import approx
 from rackfabric import InputError, bench, load_cluster
 from rackfabric.collectives.catalog import BUILDERS
 from rackfabric.collectives.names import COLLECTIVES
+from rackfabric.engine.planner import Planner
+from rackfabric.jobs.tasks import Collective
 
 SIZES = [1e3, 1e6, 1e8, 1e10]
 CLUSTERS = {
@@ -83,3 +85,13 @@ def test_auto_sharing_goes_by_size():
 def test_a_bad_tolerance_is_refused(tolerance):
     with pytest.raises(InputError, match="tolerance"):
         bench(load_cluster(), "all-to-all", 1e9, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "lockstep", "sharing"),
+    [("auto", True, "paced"), ("auto", False, "fair"), ("fair", True, "fair"), ("paced", False, "paced")],
+)
+def test_work_in_lockstep_is_paced_unless_the_user_chose_otherwise(chosen, lockstep, sharing):
+    gpus = np.arange(4)
+    work = Collective("all-to-all", gpus[None, :], 1e9, "direct", lockstep=lockstep)
+    assert Planner(load_cluster(), chosen).plan(work, gpus).sharing == sharing

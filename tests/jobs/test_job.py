@@ -131,6 +131,15 @@ def test_a_generated_incast_fills_its_targets_links():
     assert ends_ms(job) == approx([3])
 
 
+@pytest.mark.parametrize("sharing", ["fair", "paced"])
+@pytest.mark.parametrize("group", [None, {"size": 4, "stride": 2}])
+def test_an_even_dispatch_over_two_racks_sends_half_of_its_tokens_across(group, sharing):
+    # A rank sends 2 copies of 150,000 tokens of 2 kB. Half of the 600 MB leave its rack, at 300 GB/s.
+    job = Job()
+    job.pattern("moe-dispatch", tokens=150_000, hidden=1000, experts=8, top_k=2, group=group)
+    assert simulate(SMALL, job, sharing=sharing).jobs[0].time_s == approx(1e-3)
+
+
 @pytest.mark.parametrize(
     "form",
     [

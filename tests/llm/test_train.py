@@ -201,6 +201,19 @@ def test_the_search_counts_the_gpus_that_experts_leave_idle(rack):
     assert train(rack, "deepseek-v3", ranks=64, **again) == best
 
 
+def test_a_search_with_every_option_held_considers_and_simulates_one_layout(rack):
+    held = {"tp": 2, "pp": 2, "cp": 1, "micro_batch": 1, "interleave": 1, "recompute": "none", "zero": 1}
+    found = search_layouts(rack, GPT, ranks=4, **held)
+    assert (len(found.layouts), found.considered, found.simulated, found.certain) == (1, 1, 1, 1)
+
+
+def test_a_search_interleaves_a_deep_pipeline_only_as_far_as_it_can_afford_to_simulate(rack):
+    # Three chunks would shrink the bubble further, but 16 x 16 x 3 passes a round are over the limit of 576.
+    held = {"tp": 1, "pp": 16, "cp": 1, "micro_batch": 1, "global_batch": 16}
+    [best] = search_layouts(rack, GPT | {"n_layer": 96}, ranks=16, top=1, **held).layouts
+    assert best.interleave == 2
+
+
 def test_a_search_with_nothing_that_fits_has_no_answer():
     with pytest.raises(NoAnswerError, match="no layout"):
         search_layouts(load_cluster("h100"), "llama-3.1-405b")

@@ -22,3 +22,8 @@ def test_unused_dead_and_unlimited_rows_go():
 def test_rows_that_differ_only_in_a_tiny_entry_both_stay():
     for rows in ([[1, 1e-20, 0], [1, 0, 1e-20]], [[1, 1e-30], [1, 1e-20]]):
         assert kept(rows, [1, 2]) == (rows, [1, 2])
+
+
+def test_the_tightest_of_proportional_rows_need_not_carry_the_most():
+    # For each unit of capacity, they carry 3/20 and 1/5 of the mix (1, 2).
+    assert kept([[3, 6], [1, 2]], [20, 5]) == ([[1, 2]], [5])

@@ -197,6 +197,7 @@ def test_the_smallest_job_does_not_win(exchange):
         ({"tme": "1 ms"}, "Did you mean 'time'"),
         ({"time": 5}, "has no unit"),
         ({"budget": "-3"}, "negative"),
+        ({"budget": 0}, "than 0"),
         ({"budget": "€3M"}, "budget: '€3M' is not in USD"),
         ({"survive": ["plain0"]}, "survive: unknown part 'plain0'"),
         ({"job": {"swop": {"time": "1 s"}}}, "Did you mean 'swap'"),

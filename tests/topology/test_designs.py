@@ -9,6 +9,7 @@ import pytest
 
 from rackfabric import limits
 from rackfabric.errors import InputError
+from rackfabric.routing.router import Router
 from rackfabric.topology.clos import clos_cables, tier_count
 from rackfabric.topology.cluster import load_cluster
 from rackfabric.topology.dragonfly import dragonfly_cables
@@ -155,3 +156,8 @@ def test_a_cluster_past_a_limit_is_refused_before_memory_is_taken(racks, setting
         assert tracemalloc.get_traced_memory()[1] < 60e6
     finally:
         tracemalloc.stop()
+
+
+def test_a_racks_switches_have_no_path_to_another_rack():
+    scale_up = Router(load_cluster(racks=2, settings={"rack.gpus": 4})).scale_up
+    assert (scale_up.width(np.array([0, 0]), np.array([3, 4])) > 0).tolist() == [True, False]
