@@ -17,9 +17,14 @@ def sum_by(index: Ints, values: Floats, length: int) -> Floats:
 
 
 def sum_by_key(keys: Ints, values: Floats) -> tuple[Ints, Floats]:
-    """Return the distinct keys, and the sum of `values` for each. The cost follows the number of values."""
-    kept, place = distinct(keys)
-    return kept, sum_by(place, values, len(kept))
+    """Return the keys whose sum of `values` is not 0, and those sums, at a cost that follows `values`."""
+    if keys.max(initial=0) < 8 * len(keys):
+        sums = sum_by(keys, values, 0)
+        kept = np.flatnonzero(sums != 0)
+        return kept, sums[kept]
+    kept, place = np.unique(keys, return_inverse=True)
+    sums = sum_by(place, values, len(kept))
+    return kept[sums != 0], sums[sums != 0]
 
 
 def offsets(counts: Ints) -> Ints:
@@ -41,7 +46,9 @@ def distinct(keys: Ints) -> tuple[Ints, Ints]:
     # Marking a table is several times faster than the sort in np.unique.
     seen = np.zeros(bound, dtype=np.bool_)
     seen[keys] = True
-    return np.flatnonzero(seen), (np.cumsum(seen) - 1)[keys]
+    kept, place = np.flatnonzero(seen), np.empty(bound, np.int64)
+    place[kept] = np.arange(len(kept))
+    return kept, place[keys]
 
 
 def distinct_pairs(first: Ints, second: Ints) -> tuple[Ints, Ints, Ints]:

@@ -10,8 +10,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rackfabric.arrays import Floats, Ints, distinct, distinct_pairs, expand, offsets, slices, sum_by
+from rackfabric.patched import Patched
 
 PAIRS_AT_ONCE = 1 << 20
+Sides = Ints | Patched  # the side of each endpoint, such as its rack
 
 
 class Crossing(NamedTuple):
@@ -22,7 +24,7 @@ class Crossing(NamedTuple):
     enters: Floats
 
 
-def _sides(endpoints: Ints, side_of: Ints | None) -> tuple[Ints, Ints]:
+def _sides(endpoints: Ints, side_of: Sides | None) -> tuple[Ints, Ints]:
     """Return the distinct sides of some endpoints, and each endpoint's place among them."""
     return distinct(endpoints if side_of is None else side_of[endpoints])
 
@@ -61,6 +63,12 @@ class Pairs:
         source, target, place = distinct_pairs(self.source, self.target)
         return Pairs(source, target, sum_by(place, self.amount, len(source)))
 
+    def within(self, side_of: Sides) -> "Pairs":
+        """Return the transfers that stay on one side."""
+        return Pairs.of(
+            self.source, self.target, self.amount * (side_of[self.source] == side_of[self.target])
+        )
+
     def reversed(self) -> "Pairs":
         return Pairs(self.target, self.source, self.amount)
 
@@ -87,7 +95,7 @@ class Pairs:
         """Every sender and receiver, perhaps more than once."""
         return np.concatenate((self.source, self.target))
 
-    def crossing(self, side_of: Ints | None = None) -> Crossing:
+    def crossing(self, side_of: Sides | None = None) -> Crossing:
         """Return what passes between sides. `side_of` gives each endpoint's; by default each is its own."""
         sides, place = _sides(self.endpoints, side_of)
         leaves, enters = place[: self.count], place[self.count :]
@@ -150,6 +158,12 @@ class AllPairs(_Grouped):
     def scaled(self, factor: float) -> "AllPairs":
         return replace(self, sends=self.sends * factor)
 
+    def within(self, side_of: Sides) -> "AllPairs":
+        """Return the transfers that stay on one side."""
+        cell = distinct_pairs(self.group, side_of[self.member])[2]
+        order = np.argsort(cell, kind="stable")
+        return AllPairs(cell[order], self.member[order], self.sends[order], self.receives[order])
+
     def listed(self) -> Iterator[Pairs]:
         """Yield the transfers in parts of bounded size."""
         sizes = np.bincount(self.group)
@@ -160,7 +174,7 @@ class AllPairs(_Grouped):
             j = first[self.group[i]] + place
             yield Pairs.of(self.member[i], self.member[j], self.sends[i] * self.receives[j])
 
-    def crossing(self, side_of: Ints | None = None) -> Crossing:
+    def crossing(self, side_of: Sides | None = None) -> Crossing:
         """Return what passes between sides. `side_of` gives each endpoint's; by default each is its own."""
         sides, place = _sides(self.member, side_of)
         group, where, cell = distinct_pairs(self.group, place)
@@ -180,7 +194,7 @@ class ThroughSwitch(_Grouped):
     def scaled(self, factor: float) -> "ThroughSwitch":
         return replace(self, sends=self.sends * factor, receives=self.receives * factor)
 
-    def crossing(self, side_of: Ints | None = None) -> Crossing:
+    def crossing(self, side_of: Sides | None = None) -> Crossing:
         """Return what passes between sides. Nothing leaves a side that holds the whole group."""
         sides, place = _sides(self.member, side_of)
         split = np.bincount(distinct_pairs(self.group, place)[0])[self.group] > 1

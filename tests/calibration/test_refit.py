@@ -19,10 +19,11 @@ AMD = VENDORS[1]
 )
 def test_the_fit_prices_a_set_up_just_as_the_engine_does(system, domains, ranks):
     sizes = np.logspace(0, 10, 11)
+    plain = {"routing.relay": "needed"}  # Balanced routes would change with the efficiency.
     changed = Predictor(
-        read_topology, sharing="paced", settings={"library.ramp": "3 us", "scale_up.efficiency": 0.5}
+        read_topology, sharing="paced", settings=plain | {"library.ramp": "3 us", "scale_up.efficiency": 0.5}
     )
-    predictor = Predictor(read_topology)
+    predictor = Predictor(read_topology, settings=plain)
     for collective in COLLECTIVES:
         setup = Setup(system, domains, ranks, collective)
         routed = predictor.routed(setup)

@@ -62,8 +62,14 @@ def test_slow_hbm_becomes_the_bottleneck():
 def test_one_dead_nic_among_140_racks_is_named():
     cluster = load_cluster(racks=140, fail=["rack77/gpu5/nic1"], ideal=True)
     [result] = bench(cluster, "all-to-all", 1.4e9, algorithm="direct")
+    assert result.time_s == approx(139 / 140 * 1.4e9 * 72 / (215 * 100e9), rel=0.005)  # the rack's other NICs
+    assert "rack77" in result.bottleneck
+    cluster = load_cluster(
+        racks=140, fail=["rack77/gpu5/nic1"], settings={"routing.relay": "needed"}, ideal=True
+    )
+    [result] = bench(cluster, "all-to-all", 1.4e9, algorithm="direct")
     assert result.time_s == approx(139 / 140 * 1.4e9 / 200e9)
-    assert result.bottleneck.startswith("nic: rack77/gpu5/")
+    assert result.bottleneck.startswith("nic: rack77/gpu5")
 
 
 @pytest.mark.parametrize("racks", [16, 140])

@@ -74,9 +74,10 @@ def test_doubling_every_transfer_to_one_rank_doubles_all_to_all(tmp_path, sharin
     matrix = np.full((144, 144), 10_000_000)
     matrix[:, 5] *= 2
     np.savetxt(tmp_path / "m.csv", matrix, fmt="%d", delimiter=",")
-    [job] = run([{"steps": [{"traffic": str(tmp_path / "m.csv")}]}], racks=2, sharing=sharing)
+    jobs = [{"steps": [{"traffic": str(tmp_path / "m.csv")}]}]
+    [job] = run(jobs, racks=2, sharing=sharing, routing={"relay": "needed"})
     assert job.end_s == approx(4.8e-3)
-    assert job.bottleneck.startswith("nic: rack0/gpu5/")
+    assert job.bottleneck.startswith("nic: rack0/gpu5")
 
 
 def test_compute_overlaps_communication_and_repeats_wait_for_both():

@@ -129,7 +129,7 @@ def test_latency_is_never_below_the_softwares_and_rises_with_size(name):
         for form, schedule in planner.forms(Collective(collective, np.arange(12)[None], 1.0), gpus):
             for mode in timing.modes(planner.cluster, form):
                 for phase in schedule.phases:
-                    latency_s = timing.latency_s(mode, planner.load(phase), sizes)
+                    latency_s = timing.latency_s(mode, planner.routes.plain(phase), sizes)
                     assert latency_s[0] >= timing.software_latency_s(mode, phase) > 0
                     assert (np.diff(latency_s) >= 0).all()
 

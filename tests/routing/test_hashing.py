@@ -26,8 +26,12 @@ def all_to_all(settings, seed=0):
     """Return a cluster, its link loads when every pair sends one byte, and whether they are estimated."""
     cluster = load_cluster(helios(), settings=settings, seed=seed)
     router = Router(cluster)
-    recorder = summed_loads(router, AllPairs.of(0, np.arange(cluster.gpus), 1.0, 1.0))
-    return cluster, router.resources.link_bytes(recorder.total), recorder.estimated
+    routed = summed_loads(router, AllPairs.of(0, np.arange(cluster.gpus), 1.0, 1.0))
+    return (
+        cluster,
+        router.resources.link_bytes(routed.at(np.arange(router.resources.count))),
+        routed.estimated,
+    )
 
 
 def assert_poisson(counts, mean):

@@ -80,11 +80,11 @@ def test_summed_loads_are_the_sum_of_the_columns_and_are_cut_alike(seed, monkeyp
                 assert not way[cut.value.source, cut.value.target].any()
                 continue
             summed = summed_loads(router, form)
-            assert np.abs(summed.total - expected).max() < 1e-9
+            assert np.abs(summed.at(np.arange(len(expected))) - expected).max() < 1e-9
             assert summed.relayed == columns.relayed
             # Where pairs are not listed, the longest way can be out by one relay's hop.
             slack_s = router.relay_latency_s * columns.relayed * (form is pattern)
-            longer_s = summed.latency_s[:, 0] - columns.latency_s.max(axis=1)
+            longer_s = summed.latency_s - columns.latency_s.max(axis=1)
             assert np.abs(longer_s).max() < slack_s + 1e-15
 
 
@@ -152,14 +152,18 @@ def test_a_clos_at_one_to_one_never_blocks_a_permutation(seed):
         np.roll(gpu, cluster.gpus // 2 + 1),
     ):
         apart = cluster.domain != cluster.domain[target]
-        load = router.resources.link_bytes(summed_loads(router, Pairs.of(gpu, target, nics * apart)).total)
+        load = _on_links(router, Pairs.of(gpu, target, nics * apart))
         assert (load / cluster.wiring.links.rate_bytes_per_s).max() == pytest.approx(float(apart.any()))
+
+
+def _on_links(router, pattern):
+    return router.resources.link_bytes(summed_loads(router, pattern).at(np.arange(router.resources.count)))
 
 
 def _loaded(cluster, pattern):
     """Return the bytes from node to node, by name."""
     router, wiring = Router(cluster), cluster.wiring
-    on_links, found = router.resources.link_bytes(summed_loads(router, pattern).total), {}
+    on_links, found = _on_links(router, pattern), {}
     for link in np.flatnonzero(on_links):
         bundle = wiring.links.bundle[link]
         hop = wiring.node_name(wiring.bundles.source[bundle]), wiring.node_name(wiring.bundles.target[bundle])

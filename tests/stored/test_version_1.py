@@ -14,7 +14,7 @@ V1 = Path(__file__).with_name("v1")
 
 def test_scenario_and_topology():
     # From 1 ms: 1 late, 2 computing, 1.5 GB at 100 GB/s, 0.5 GB at 25 GB/s, and 0.3 GB at 100 GB/s.
-    result = rackfabric.run(V1 / "scenario.toml")
+    result = rackfabric.run(V1 / "scenario.toml", cluster={"routing.relay": "needed"})
     assert result.jobs[0].end_s == approx((1 + 1 + 2 + 15 + 20 + 3) * 1e-3)
     assert result.benches["line"][0].time_s == approx(20e-3)
 

@@ -14,7 +14,7 @@ CHOICES = {
     "scale_out.design": ["fat-tree", "rail-optimized"],
     "scale_out.oversubscription": ["1:1", "3:1"],
 }
-SMALL = {"rack.gpus": 8, "scale_out.switch_ports": 16, "racks": 4}
+SMALL = {"rack.gpus": 8, "scale_out.switch_ports": 16, "racks": 4, "routing.relay": "needed"}
 JOB = {"steps": [{"collective": "all-to-all", "size": "1 GB", "algorithm": "direct"}]}
 
 

@@ -161,7 +161,8 @@ STUDY = """
 [cluster]
 racks = 2
 [[job]]
-steps = [{ collective = "send-recv", ranks = "0,72", size = "3 GB" }]
+ranks = "0,72"
+steps = [{ collective = "send-recv", size = "3 GB" }]
 [vary]
 scale_out.nics_per_gpu = [1, 3]
 """

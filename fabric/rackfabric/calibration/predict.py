@@ -30,8 +30,8 @@ _KEPT_PLANNERS = 4  # A table's sweeps of one cluster mostly follow one another.
 class RoutedSetup:
     """A set-up that is routed once, so that a fit can time it repeatedly with different settings.
 
-    Routes do not depend on efficiencies or library costs. So `times_s` gives the same answer as the planner
-    does under paced sharing, but for all sizes at once.
+    Plain routes do not depend on efficiencies or library costs, and balanced ones hardly do. So `times_s`
+    gives the planner's answer under paced sharing, but for all sizes at once.
     """
 
     cluster: Cluster
@@ -112,13 +112,17 @@ class Predictor:
         planner = self.planner(setup)
         gpus = planner.cluster.spread_ranks(setup.ranks)
         work = Collective(setup.collective, np.arange(setup.ranks)[None, :], 1.0)
-        planner.plan(work, gpus)  # If no form can run, this raises an error that says why.
+        routes, relays = planner.routes, planner.relays_of(gpus)
+        planner.plan(work, gpus, relays)  # If no form can run, this raises an error that says why.
         forms = []
         for form, schedule in planner.forms(work, gpus):
             try:
-                forms.append((form, [planner.load(phase) for phase in schedule.phases]))
+                plain = [routes.plain(phase, relays) for phase in schedule.phases]
             except CutError:
                 continue
+            efficiency = timing.modes(planner.cluster, form)[0].efficiency
+            balanced = [routes.for_bandwidth(phase, relays, efficiency) for phase in schedule.phases]
+            forms += [(form, plain)] if balanced == plain else [(form, plain), (form, balanced)]
         return RoutedSetup(planner.cluster, forms)
 
 

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from rackfabric.cli.flags import ClusterFlags, Topology, cluster_of
 from rackfabric.cli.output import OutputFlags, emit
 from rackfabric.errors import InputError
-from rackfabric.llm.options import SearchOptions, ServeOptions, TrainOptions
+from rackfabric.llm.options import PlacementOptions, SearchOptions, ServeOptions, TrainOptions
 from rackfabric.options.common import BenchOptions
 from rackfabric.options.declare import pick
 
@@ -37,6 +37,7 @@ def train(
         bool, Option("--search", help="Rank the layouts that fit. Options that you give are held.")
     ] = False,
     ranking: SearchOptions,
+    placing: PlacementOptions,
     topology: Topology = None,
     cluster: ClusterFlags,
     engine: BenchOptions,
@@ -60,10 +61,10 @@ def train(
 
     built = cluster_of(topology, cluster)
     if search:
-        answer = search_answer(llm.search_layouts(built, model, **layout, **engine, **ranking))
+        answer = search_answer(llm.search_layouts(built, model, **layout, **placing, **engine, **ranking))
     else:
-        answer = train_answer(llm.train(built, model, **layout, **engine))
-    given = {**pick(TrainOptions, layout), **pick(BenchOptions, engine)}
+        answer = train_answer(llm.train(built, model, **layout, **placing, **engine))
+    given = {**pick(TrainOptions, layout), **pick(PlacementOptions, placing), **pick(BenchOptions, engine)}
     emit(replace(answer, inputs={**answer.inputs, **given}), output)
 
 

@@ -1,10 +1,14 @@
 """The links and GPUs over time: streams start and end, parts fail and are repaired, and routes follow."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from math import inf
 
+import numpy as np
+
 from rackfabric.arrays import Ints
+from rackfabric.collectives.schedule import Leg
 from rackfabric.engine.contention import Contention
 from rackfabric.engine.events import Action, EventQueue
 from rackfabric.engine.gpus import ComputeUnits, KernelLoad
@@ -15,6 +19,7 @@ from rackfabric.engine.timeline import Sent
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Fault
+from rackfabric.traffic import Pairs
 
 
 class Hardware:
@@ -83,14 +88,27 @@ class Hardware:
         if isinstance(load, KernelLoad):
             if load.router is not self.actual.router:
                 stream.load = self.kernel_load(load.time, load.gpus)
-        elif load.router is not self.planner.router:
+        elif load.router.resources is not self.planner.router.resources:
             try:
-                stream.load = self.planner.load(stream.phase_load.phase)
+                self._reroute(stream)
             except CutError as error:
                 self.blocked[stream] = error
                 return False
         stream.column = self.contention.number((stream.load, stream.efficiency))
         return True
+
+    def _reroute(self, stream: Stream) -> None:
+        routes, before = self.planner.routes, stream.phase_load
+        load = routes.for_bandwidth(before.phase, stream.relays, stream.efficiency)
+        if isinstance(stream.left, np.ndarray) and not load.has_flows:
+            # What is left of its flows is balanced, and goes on as one.
+            rest = replace(
+                before.phase, legs=(Leg(Pairs.of(before.pairs.source, before.pairs.target, stream.left)),)
+            )
+            load = routes.for_bandwidth(rest, stream.relays, stream.efficiency)
+            stream.size = stream.left = 1.0
+            stream.finish_s = stream.starts_s = None
+        stream.load = load
 
     def start(self, stream: Stream, when_done: Action) -> None:
         """Start a stream now. Those that start at one moment are let in together, for one solve."""

@@ -12,8 +12,7 @@ import numpy as np
 
 from rackfabric.arrays import Bools, Floats, Ints, ratio
 from rackfabric.collectives.schedule import Phase
-from rackfabric.routing.loads import all_listed, flow_loads, summed_loads
-from rackfabric.routing.recorder import LoadRecorder
+from rackfabric.routing.loads import Routed, all_listed, flow_loads, summed_loads
 from rackfabric.routing.resources import NETWORK_OF_TIER, NETWORKS, RESOURCE_TIERS
 from rackfabric.routing.router import Router
 from rackfabric.traffic import Pairs, ThroughSwitch
@@ -64,37 +63,33 @@ class Usage:
 
 
 class Load(Usage):
-    """One phase under one set of faults; its unit is a byte. Raises CutError if it cannot be routed."""
+    """One phase on some routes; its unit is a byte. `router` is for the faults, and relays as the job may.
 
-    def __init__(self, router: Router, phase: Phase) -> None:
-        self.router, self.phase = router, phase
-        self.wire_latency_s = np.zeros(2)  # of the longest hop inside a domain, and across
-        self.relayed = self.estimated = False
-        total = LoadRecorder(router.resources.count)
-        in_turn = []
-        for leg in phase.legs:
-            recorder = summed_loads(router, leg.pattern)
-            rows, amounts = recorder.loads()
-            total.add(rows, amounts * leg.times)
-            self.wire_latency_s = np.maximum(self.wire_latency_s, recorder.latency_s[:, 0])
-            self.relayed |= recorder.relayed
-            self.estimated |= recorder.estimated
-            in_turn.append(self._busiest_s(rows, amounts * leg.times) * leg.depth)
-        super().__init__(router, *total.loads())
-        self._busy_s = self._busiest_s(self.rows, self.per_unit)
-        self._in_turn_s = np.array(in_turn).reshape(-1, len(NETWORKS))
+    `legs_s` is legs x networks: how long each leg alone keeps the busiest resource of each at work.
+    """
+
+    def __init__(self, router: Router, phase: Phase, routed: Routed, legs_s: Floats) -> None:
+        super().__init__(router, routed.rows, routed.amounts)
+        self.phase, self.routed, self.legs_s = phase, routed, legs_s
+        self.wire_latency_s, self.relayed, self.estimated = routed.latency_s, routed.relayed, routed.estimated
+        self.borrowed = False  # whether GPUs outside the job relay
+        self.balanced = False  # whether its routes were changed to suit it
+        self.routing_gap = 0.0  # how much faster the best routes might be, as a share of its time
+        self.network_s = busiest_s(router, routed)
+        self._in_turn_s = (
+            legs_s.reshape(-1, len(NETWORKS)) * np.array([leg.depth for leg in phase.legs])[:, None]
+        )
         self._finish_s: dict[tuple[Efficiency, float], Floats] = {}
         self._bottlenecks: dict[Efficiency, Bottleneck] = {}
 
-    def _busiest_s(self, rows: Ints, amounts: Floats) -> Floats:
-        """Return how long the busiest resource of each network works at its raw rate."""
-        resources = self.router.resources
-        busy_s, network = ratio(amounts, resources.capacity[rows]), NETWORK_OF_TIER[resources.tier[rows]]
-        return np.array([busy_s.max(where=network == k, initial=0.0) for k in range(len(NETWORKS))])
+    @property
+    def has_flows(self) -> bool:
+        """Whether each pair can move at a rate of its own. What a library schedules moves as one."""
+        return not (self.phase.pipelined or self.borrowed or self.balanced)
 
     def paced_s(self, efficiency: Efficiency) -> float:
         """Return the seconds for each byte when everything moves in step."""
-        return float((self._busy_s / efficiency).max())
+        return float((self.network_s / efficiency).max())
 
     def unpipelined_s(self, efficiency: Efficiency) -> float:
         """Return the seconds for each byte if each hop waited for all of the hop before."""
@@ -159,10 +154,16 @@ class Load(Usage):
     def _flows(self) -> Floats:
         flows = np.zeros(len(self.rows))
         for leg in self.phase.legs:
-            rows, counts = summed_loads(self.router, leg.pattern.counted()).loads()
-            place, known = self.places_of(rows)
-            flows[place[known]] += counts[known]
+            flows += summed_loads(self.router, leg.pattern.counted()).at(self.rows)
         return np.where(flows > 0, flows, 1.0)
+
+
+def busiest_s(router: Router, routed: Routed) -> Floats:
+    """Return how long the busiest resource of each network works at its raw rate."""
+    resources = router.resources
+    busy_s = ratio(routed.amounts, resources.capacity[routed.rows])
+    network = NETWORK_OF_TIER[resources.tier[routed.rows]]
+    return np.array([busy_s.max(where=network == k, initial=0.0) for k in range(len(NETWORKS))])
 
 
 def busiest(router: Router, rows: Ints, busy_s: Floats) -> Bottleneck:

@@ -54,6 +54,17 @@ class Plan:
         return any(phase_plan.load.relayed for phase_plan in self.phases)
 
     @property
+    def borrowed(self) -> bool:
+        """Whether GPUs outside the job relay for it."""
+        return any(phase_plan.load.borrowed for phase_plan in self.phases)
+
+    @property
+    def routing_gap(self) -> float:
+        """The share of the time that better routes might save, where the search for them was cut short."""
+        gain_s = sum(phase_plan.load.routing_gap * phase_plan.transfer_s for phase_plan in self.phases)
+        return gain_s / self.time_s if gain_s else 0.0
+
+    @property
     def estimated(self) -> bool:
         """Whether ECMP's collisions were drawn statistically instead of hashed."""
         return any(phase_plan.load.estimated for phase_plan in self.phases)

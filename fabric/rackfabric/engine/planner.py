@@ -16,8 +16,8 @@ from rackfabric.collectives.matrices import Algorithm, algorithm_name, schedule_
 from rackfabric.collectives.schedule import Phase, Schedule, Steps
 from rackfabric.engine import timing
 from rackfabric.engine.bounds import BandwidthBounds
-from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan, PlannedPhase
+from rackfabric.engine.routes import Relays, Routes
 from rackfabric.errors import InputError, NoAnswerError, choose
 from rackfabric.jobs.tasks import Exchange, Transfer
 from rackfabric.options.common import SHARINGS
@@ -34,6 +34,7 @@ _AUTO_FAIR_ENTRIES = 2_000_000
 _SURELY_FEW_FLOWS = 300
 _FEWEST_ENTRIES_A_FLOW = 4
 _BYTES_FOR_AN_ENTRY = 60
+_WORTH_PACING = 1.01
 
 _Forms = list[tuple[timing.Form, Schedule]]
 
@@ -43,7 +44,11 @@ class _Candidate:
     algorithm: str
     schedule: Schedule
     mode: timing.Mode
-    bound_s: float
+    phase_bounds_s: list[float]
+
+    @cached_property
+    def bound_s(self) -> float:
+        return self.mode.launch_s + sum(self.phase_bounds_s)
 
 
 class Planner:
@@ -57,50 +62,45 @@ class Planner:
         self.cluster, self.tolerance = as_cluster(cluster), tolerance
         self.sharing = choose("sharing", sharing, SHARINGS)
         self._schedules: dict[Hashable, _Forms] = {}
-        self._loads: dict[Phase, Load | CutError] = {}
-        self._bounds_s: dict[Phase, float] = {}
+        self._relays: dict[bytes, Relays] = {}
+        self.routes = Routes(self.cluster)
         self._entries: dict[Phase, float] = {}
-        self._plans: WeakKeyDictionary[Transfer, dict[bytes, Plan]] = WeakKeyDictionary()
+        self._plans: WeakKeyDictionary[Transfer, dict[Hashable, Plan]] = WeakKeyDictionary()
 
     def under(self, state: Cluster) -> "Planner":
         """Return a planner for the same wiring with other faults."""
         planner = Planner(state, self.sharing, self.tolerance)
-        planner._schedules = self._schedules
+        planner._schedules, planner._relays = self._schedules, self._relays
         return planner
 
-    @cached_property
+    @property
     def router(self) -> Router:
-        return Router(self.cluster)
+        return self.routes.router
 
-    @cached_property
+    @property
     def bounds(self) -> BandwidthBounds:
-        return BandwidthBounds(self.cluster)
+        return self.routes.bounds
 
     @property
     def in_switch(self) -> bool:
         settings = self.cluster.settings
         return settings.scale_up.in_switch_reduction and settings.routing.scale_up != "hashed"
 
-    def load(self, phase: Phase) -> Load:
-        """Return a phase as routed here, or raise CutError."""
-        if phase not in self._loads:
-            try:
-                self._loads[phase] = Load(self.router, phase)
-            except CutError as error:
-                self._loads[phase] = error
-        found = self._loads[phase]
-        if isinstance(found, CutError):
-            raise found
-        return found
+    def relays_of(self, gpus: Ints) -> Relays | None:
+        """Return the GPUs that relay for a job on `gpus`, or None if any may."""
+        if not self.routes.balances or len(gpus) == self.cluster.gpus:
+            return None
+        ascending = np.sort(gpus)
+        return self._relays.setdefault(ascending.tobytes(), Relays(ascending))
 
-    def plan(self, work: Transfer, gpus: Ints) -> Plan:
-        """Return the fastest way to do `work` when rank r is on `gpus[r]`."""
+    def plan(self, work: Transfer, gpus: Ints, relays: Relays | None = None) -> Plan:
+        """Return the fastest way to do `work` when rank r is on `gpus[r]`. `relays` are the job's."""
         plans = self._plans.setdefault(work, {})
-        if (key := gpus[work.ranks].tobytes()) not in plans:
-            plans[key] = self._fastest(work, gpus)
+        if (key := (gpus[work.ranks].tobytes(), relays)) not in plans:
+            plans[key] = self._fastest(work, gpus, relays)
         return plans[key]
 
-    def _fastest(self, work: Transfer, gpus: Ints) -> Plan:
+    def _fastest(self, work: Transfer, gpus: Ints, relays: Relays | None) -> Plan:
         self.check_alive(gpus, work.ranks)
         size_bytes = (
             work.scale_bytes if isinstance(work, Exchange) else work.size_bytes * (work.name != "barrier")
@@ -117,7 +117,7 @@ class Planner:
             if candidate.bound_s * work.repeat >= to_beat_s:
                 break
             try:
-                best = self._timed(candidate, work, size_bytes, to_beat_s) or best
+                best = self._timed(candidate, work, relays, size_bytes, to_beat_s) or best
             except CutError as error:
                 cuts.append(error)
         if best is None:
@@ -127,7 +127,7 @@ class Planner:
     def _candidates(self, work: Transfer, gpus: Ints, size_bytes: float) -> list[_Candidate]:
         return [
             _Candidate(
-                form.label or form.algorithm, schedule, mode, self._bound_s(schedule, mode, size_bytes)
+                form.label or form.algorithm, schedule, mode, self._phase_bounds_s(schedule, mode, size_bytes)
             )
             for form, schedule in self.forms(work, gpus)
             for mode in timing.modes(self.cluster, form)
@@ -174,39 +174,58 @@ class Planner:
             self._schedules[key] = [(timing.Form("traffic", "direct"), schedule)]
         return self._schedules[key]
 
-    def _bound_s(self, schedule: Schedule, mode: timing.Mode, size_bytes: float) -> float:
-        """Return a time that the schedule cannot beat, so that hopeless ones are never routed."""
-        bound_s = mode.launch_s
-        best_efficiency = max(mode.efficiency.scale_up, mode.efficiency.scale_out)
-        for phase in schedule.phases:
-            if phase not in self._bounds_s:
-                self._bounds_s[phase] = self.bounds.phase_bound_s(phase)
-            bound_s += (
-                timing.software_latency_s(mode, phase) + size_bytes * self._bounds_s[phase] / best_efficiency
-            )
-        return bound_s
+    def _phase_bounds_s(self, schedule: Schedule, mode: timing.Mode, size_bytes: float) -> list[float]:
+        """Return times that the phases cannot beat, so that hopeless schedules are never routed."""
+        raw_bytes = size_bytes / max(mode.efficiency.scale_up, mode.efficiency.scale_out)
+        return [
+            timing.software_latency_s(mode, phase) + raw_bytes * self.routes.bound_s(phase)
+            for phase in schedule.phases
+        ]
 
     def _timed(
-        self, candidate: _Candidate, work: Transfer, size_bytes: float, to_beat_s: float
+        self,
+        candidate: _Candidate,
+        work: Transfer,
+        relays: Relays | None,
+        size_bytes: float,
+        to_beat_s: float,
     ) -> Plan | None:
         """Return the candidate's plan if it is faster than `to_beat_s`."""
-        mode, phases, total_bytes = candidate.mode, candidate.schedule.phases, size_bytes * work.repeat
+        mode, phases, repeat = candidate.mode, candidate.schedule.phases, work.repeat
         sharing = self._sharing_for(phases, work.lockstep or not size_bytes)
-        loads = [self.load(phase) for phase in phases]
-        latencies_s = [work.repeat * timing.latency_s(mode, load, size_bytes) for load in loads]
-        launch_s = work.repeat * mode.launch_s
-        paced_s = [total_bytes * load.paced_s(mode.efficiency) for load in loads]
-        if launch_s + sum(latencies_s) + sum(paced_s) >= to_beat_s:  # fair is never the faster
-            return None
-        planned = []
-        for load, latency_s, transfer_s in zip(loads, latencies_s, paced_s, strict=True):
-            fair = sharing == "fair" and not load.phase.pipelined and transfer_s > 0
-            if fair:
-                transfer_s = total_bytes * float(load.fair_finish_s(mode.efficiency, self.tolerance).max())
-            planned.append(PlannedPhase(load, fair, latency_s, transfer_s))
-        variant = candidate.schedule.variant
-        plan = Plan(candidate.algorithm, variant, mode, sharing, total_bytes, launch_s, tuple(planned))
+        spare_s, planned = to_beat_s / repeat - candidate.bound_s, []
+        for phase, bound_s in zip(phases, candidate.phase_bounds_s, strict=True):
+            load = self.routes.fastest(phase, relays, mode, size_bytes, bound_s + spare_s)
+            latency_s, transfer_s = (
+                timing.latency_s(mode, load, size_bytes),
+                size_bytes * load.paced_s(mode.efficiency),
+            )
+            spare_s -= latency_s + transfer_s - bound_s
+            if spare_s <= 0:  # Fair sharing is never the faster.
+                return None
+            planned.append(PlannedPhase(load, False, repeat * latency_s, repeat * transfer_s))
+        if sharing == "fair":
+            planned = [self._shared_fairly(paced, mode, size_bytes * repeat) for paced in planned]
+            if not any(p.fair for p in planned) and any(
+                p.transfer_s and not p.load.phase.pipelined for p in planned
+            ):
+                sharing = "paced"
+        variant, launch_s = candidate.schedule.variant, repeat * mode.launch_s
+        plan = Plan(
+            candidate.algorithm, variant, mode, sharing, size_bytes * repeat, launch_s, tuple(planned)
+        )
         return plan if plan.time_s < to_beat_s else None
+
+    def _shared_fairly(self, paced: PlannedPhase, mode: timing.Mode, total_bytes: float) -> PlannedPhase:
+        load = paced.load
+        if not (load.has_flows and paced.transfer_s):
+            return paced
+        transfer_s = total_bytes * float(load.fair_finish_s(mode.efficiency, self.tolerance).max())
+        # A library that balances also paces where that gains. Else a fault that made it balance would help.
+        may_pace = self.sharing == "auto" and self.routes.balances and load.phase.steps.across
+        if may_pace and transfer_s > paced.transfer_s * _WORTH_PACING:
+            return paced
+        return replace(paced, fair=True, transfer_s=transfer_s)
 
     def _sharing_for(self, phases: tuple[Phase, ...], lockstep: bool) -> str:
         if self.sharing == "paced" or (self.sharing == "auto" and lockstep):

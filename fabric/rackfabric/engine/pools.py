@@ -11,6 +11,7 @@ import numpy as np
 from rackfabric.arrays import Floats, Ints, distinct, expand, offsets
 from rackfabric.engine.contention import Contention
 from rackfabric.engine.load import Efficiency, Load, Usage
+from rackfabric.engine.routes import Relays
 from rackfabric.engine.timeline import Sent
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Stream:
     efficiency: Efficiency
     size: float
     left: Floats | float
+    relays: Relays | None = None  # of its job
     starts_s: Floats | None = None  # of each flow, if some ranks are late
     finish_s: Floats | None = None  # of each flow, if fair
     untouched: bool = True

@@ -30,6 +30,7 @@ class JobRunner:
         self.runs: list[TaskRun] = []
         self.unfinished = 0
         self._started = False
+        self._relays = hardware.planner.relays_of(job.gpus)
         self._all_joined_s = job.start_s + max((job.late_s or {}).values(), default=0.0)
         self._waits_for: list[int] = []
         self._followers: list[list[int]] = []
@@ -73,7 +74,7 @@ class JobRunner:
     def _plan(self, number: int, work: Transfer) -> Plan:
         if work not in self._plans:
             with self._named(number):
-                plan = self._plans[work] = self._hardware.planner.plan(work, self.job.gpus)
+                plan = self._plans[work] = self._hardware.planner.plan(work, self.job.gpus, self._relays)
             for phase in plan.phases:
                 if phase.transfer_s:
                     self._hardware.contention.number((phase.load, plan.mode.efficiency))
@@ -160,7 +161,7 @@ class JobRunner:
             if not run.plan.transfer_s and self._hardware.actual is not self._hardware.planner:
                 # With no bytes to stall on a dead link, a barrier must check the links itself.
                 with self._named(number):
-                    self._hardware.actual.plan(work, self.job.gpus)
+                    self._hardware.actual.plan(work, self.job.gpus, self._relays)
         except NoAnswerError as error:
             self._held[number] = error
             return
@@ -221,7 +222,7 @@ class JobRunner:
         if not phase.transfer_s:
             self._events.at(from_s, partial(self._enter_phase, number, plan, index + 1, from_s))
             return
-        stream = Stream(phase.load, plan.mode.efficiency, plan.size_bytes, plan.size_bytes)
+        stream = Stream(phase.load, plan.mode.efficiency, plan.size_bytes, plan.size_bytes, self._relays)
         if phase.fair:
             pairs = phase.load.pairs
             stream.left, stream.finish_s = pairs.amount * plan.size_bytes, np.full(pairs.count, np.inf)

@@ -54,6 +54,9 @@ class Workload(Protocol):
     def kind(self) -> str:
         """Its key in a scenario's job, for messages."""
 
+    def group_sizes(self, ranks: int) -> Sequence[int]:
+        """Return the sizes of the groups of consecutive ranks to keep inside a rack, most important first."""
+
     def placed_on(self, site: Site) -> PlacedJob:
         """Return one round of its tasks. The job gives them their name, start and repeats."""
 
@@ -68,7 +71,10 @@ class StepOptions(TypedDict, total=False):
     late: Annotated[Mapping[Any, Duration] | None, Option('Ranks that are late for it, as {"0-3": "1 ms"}.')]
     then: Annotated[
         Callable[[float], object] | None,
-        Option("A function that is called with the time when the step ends. It may add steps to this job."),
+        Option(
+            "A function that is called with the time when the step ends, in every run of the job. It may add "
+            "steps to this job."
+        ),
     ]
 
 
@@ -94,7 +100,8 @@ class Job:
     workload
         A `Training` or a `Serving`, in place of steps.
     placement
-        For a count of ranks: "packed" (the default), "scattered" evenly over the racks, or "random".
+        For a count of ranks: "aligned" to keep groups whole (the default with a workload), "packed" (the
+        default without), "scattered" evenly over the racks, or "random".
     vpod
         The vPod that the job runs in.
     start

@@ -21,7 +21,7 @@ def place_jobs(
     """Return the jobs as the engine takes them, or raise InputError for the first that cannot be placed."""
     if len(jobs) > limits.MAX_JOBS:
         raise InputError(f"{len(jobs):,} jobs are over the limit of {limits.MAX_JOBS:,}. Use fewer.")
-    all_gpus, totals = choose_gpus(cluster, [job.settings for job in jobs]), Totals()
+    all_gpus, totals = choose_gpus(cluster, jobs), Totals()
     placed: dict[str, PlacedJob] = {}
     for number, (job, gpus) in enumerate(zip(jobs, all_gpus, strict=True)):
         name = f"job{number}" if job.settings.name is None else job.settings.name

@@ -11,6 +11,7 @@ from rackfabric.collectives.matrices import Matrix, read_matrix
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
 from rackfabric.errors import InputError, choose
 from rackfabric.files.schema import Model, Names, Size, Time, advice_for, exactly_one, fold_key, one_of
+from rackfabric.options.common import PLACEMENTS
 from rackfabric.units import quoted
 
 
@@ -150,7 +151,7 @@ class JobSettings(Model):
     ranks: Annotated[int | Numbers, BeforeValidator(_plain)] | None = (
         None  # a count to be placed, or GPU numbers
     )
-    placement: Annotated[str, one_of("placement", "packed", "scattered", "random", "listed")] | None = None
+    placement: Annotated[str, one_of("placement", *PLACEMENTS, "listed")] | None = None
     vpod: str | None = None
     start: Annotated[Time, Field(le=limits.MAX_START_S)] = 0.0
     repeat: Repeat = 1
@@ -161,7 +162,7 @@ class JobSettings(Model):
     def _placement_suits_the_ranks(self) -> Self:
         if self.placement and (self.placement == "listed") != isinstance(self.ranks, str | list):
             raise InputError(
-                'a listed job gives its GPUs, as ranks = "0-71"; a packed, scattered or random one gives '
+                'a listed job gives its GPUs, as ranks = "0-71"; any other placement needs '
                 "their count, as ranks = 72."
             )
         return self

@@ -3,6 +3,7 @@
 from typing import Annotated, TypedDict
 
 from rackfabric import limits
+from rackfabric.options.common import PLACEMENTS
 from rackfabric.options.declare import Option
 
 RECOMPUTES = ("none", "selective", "full")
@@ -32,7 +33,11 @@ class TrainOptions(TypedDict, total=False):
     interleave: Annotated[int | None, _count("Chunks of layers on each stage.", "1")]
     recompute: Annotated[
         str | None,
-        Option("What backward works out again; selective is attention.", left_out="none", choices=RECOMPUTES),
+        Option(
+            "What the backward pass computes again, to save memory; selective is only attention.",
+            left_out="none",
+            choices=RECOMPUTES,
+        ),
     ]
     zero: Annotated[
         int | None,
@@ -53,6 +58,17 @@ class TrainOptions(TypedDict, total=False):
     ]
 
 
+class PlacementOptions(TypedDict, total=False):
+    placement: Annotated[
+        str | None,
+        Option(
+            "Which GPUs a number of ranks takes. aligned keeps groups whole, in few racks, and uses spares.",
+            left_out="aligned",
+            choices=PLACEMENTS,
+        ),
+    ]
+
+
 class SearchOptions(TypedDict, total=False):
     top: Annotated[int, Option("The number of layouts that a search lists.", default=10, between=(1, 100))]
 
@@ -61,7 +77,10 @@ class ServeOptions(TypedDict, total=False):
     tp: Annotated[int | None, _count("Tensor parallelism: the GPUs of a replica.", "the fewest that fit")]
     ep: Annotated[
         int | None,
-        _count("Expert parallelism: the replicas that share the experts.", "a rack's, or more if needed"),
+        _count(
+            "Expert parallelism: the replicas that share the experts.",
+            "as many as fill a rack, or more to fit",
+        ),
     ]
     batch: Annotated[
         int | None, _count("Sequences that a replica decodes at once.", f"{DEFAULT_BATCH}, or as many as fit")

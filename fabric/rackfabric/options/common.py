@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypedDict
 from rackfabric.options.declare import Option
 
 SHARINGS = ("auto", "fair", "paced")
+PLACEMENTS = ("aligned", "packed", "scattered", "random")
 
 
 class ClusterChanges(TypedDict, total=False):
@@ -44,7 +45,10 @@ class ClusterOptions(ClusterChanges, total=False):
 class RankOptions(TypedDict, total=False):
     ranks: Annotated[
         int | None,
-        Option("The number of ranks, spread evenly over the racks, first GPUs first.", left_out="all"),
+        Option(
+            "The number of ranks. `train` places them; otherwise they are spread evenly over the racks.",
+            left_out="all",
+        ),
     ]
 
 
@@ -52,7 +56,8 @@ class SharingOptions(TypedDict, total=False):
     sharing: Annotated[
         str,
         Option(
-            "fair gives each pair its own max-min flow; paced moves all pairs in step; auto goes by size.",
+            "fair gives each pair its own max-min flow; paced moves all pairs in step; auto is fair when "
+            "there are few pairs.",
             default="auto",
             choices=SHARINGS,
         ),

@@ -11,7 +11,7 @@ from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note, gigabytes
 from rackfabric.present.traces import Details
-from rackfabric.questions.notes import extrapolation_note
+from rackfabric.questions.notes import extrapolation_note, stranded_notes
 from rackfabric.questions.simulate import RunSource
 from rackfabric.results import source_of
 from rackfabric.units import format_time
@@ -55,6 +55,7 @@ def train_answer(result: TrainResult) -> Answer:
     title = f"Training {result.model} on {where(cluster)}"
     parts_s, details = step_parts_s(result), Details(cluster, source.timeline, title)
     notes = [extrapolation_note(result.model)] if result.extrapolated else []
+    notes += stranded_notes(result.model, result.stranded_gpus)
     time_rows = [[name, format_time(s), f"{s / result.step_time_s:.1%}"] for name, s in parts_s.items() if s]
     memory = {**result.memory_by_use_bytes, "total": result.memory_bytes_per_gpu}
     memory_rows = [[use, gigabytes(size), f"{size / result.hbm_bytes:.0%}"] for use, size in memory.items()]

@@ -31,6 +31,8 @@ class BenchResult(Result):
     `time_s` is `launch_s + latency_s + transfer_s`, and `limited_by` names the largest of them.
     `bottleneck` is the busiest link. `bound_s` is the least that any algorithm could take at the raw
     link rates, and `fraction_of_bound` is `bound_s / time_s`. Where no time passes, bandwidths are 0.
+    `relayed` is true if GPUs carry each other's traffic, and `borrowed` if some of them are not ranks.
+    `routing_gap` is the share of the time that better balanced routes might still save.
     """
 
     topology: str
@@ -53,6 +55,8 @@ class BenchResult(Result):
     sharing: str
     relayed: bool
     estimated: bool
+    borrowed: bool = False
+    routing_gap: float = 0.0
 
     @property
     def rows(self) -> list[Row]:
@@ -209,4 +213,6 @@ def _result(topology: str, collective: str, ranks: int, run: TaskRun, bound_s_pe
         sharing=plan.sharing,
         relayed=plan.relayed,
         estimated=plan.estimated,
+        borrowed=plan.borrowed,
+        routing_gap=plan.routing_gap,
     )

@@ -124,10 +124,12 @@ def _bisection(router: Router) -> float | None:
         return None
     try:
         halves = AllPairs.of(0, gpus, first.astype(np.float64), (~first).astype(np.float64))
-        rows, loads = summed_loads(router, halves).loads()
+        routed = summed_loads(router, halves)
     except CutError:
         return None
-    return float(first.sum() * (~first).sum() / (loads / router.resources.capacity[rows]).max())
+    return float(
+        first.sum() * (~first).sum() / (routed.amounts / router.resources.capacity[routed.rows]).max()
+    )
 
 
 def pair_map(cluster: Cluster, gpus: Ints) -> tuple[Floats, Floats]:

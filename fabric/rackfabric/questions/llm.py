@@ -1,15 +1,18 @@
 """Time a language model with the cluster to itself: a training step, its best layouts, and serving."""
 
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, Unpack
 
 from rackfabric.arrays import Ints
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.engine.timeline import Timeline
+from rackfabric.errors import InputError
 from rackfabric.jobs.job import Job, Workload
+from rackfabric.jobs.placement import gpus_alone
 from rackfabric.llm.models import ModelSource, read_model
-from rackfabric.llm.options import SearchOptions, ServeOptions, TrainOptions
+from rackfabric.llm.options import PlacementOptions, SearchOptions, ServeOptions, TrainOptions
 from rackfabric.llm.serving.deployment import Serving
 from rackfabric.llm.serving.result import ServeResult
 from rackfabric.llm.training.result import TrainResult
@@ -22,7 +25,7 @@ from rackfabric.results import with_source
 from rackfabric.topology.cluster import Cluster, ClusterRecipe
 
 
-class _TrainArguments(TrainOptions, BenchOptions):
+class _TrainArguments(TrainOptions, PlacementOptions, BenchOptions):
     pass
 
 
@@ -48,7 +51,7 @@ def train(cluster: Cluster, model: ModelSource, **options: Unpack[_TrainArgument
     model
         A shipped name, the path of a Hugging Face config.json, or a dict of a config's keys.
     **options
-        The layout, and `ranks`, `sharing` and `tolerance`.
+        The layout, and `ranks`, `placement`, `sharing` and `tolerance`.
 
     Examples
     --------
@@ -57,7 +60,12 @@ def train(cluster: Cluster, model: ModelSource, **options: Unpack[_TrainArgument
     9
     """
     planner = Planner(cluster, options["sharing"], options["tolerance"])
-    training, gpus = Training(model, **pick(TrainOptions, options)), cluster.spread_ranks(options["ranks"])
+    training, ranks = Training(model, **pick(TrainOptions, options)), options["ranks"]
+    placement = checked(PlacementOptions, options)["placement"]
+    if placement and ranks is None:
+        raise InputError("placement says which GPUs a number of ranks takes. Give ranks too.")
+    sizes = training.group_sizes(len(cluster.spread_ranks(ranks)))
+    gpus = gpus_alone(cluster, ranks, placement or "aligned", sizes)
     step = replace(training.on(cluster, gpus), offered_gpus=cluster.gpus)
     result: TrainResult = _summary(planner, gpus, step)
     return with_source(result, _source(planner, gpus, training))
@@ -88,10 +96,16 @@ def search_layouts(cluster: Cluster, model: ModelSource, **options: Unpack[_Sear
     """
     planner, shape = Planner(cluster, options["sharing"], options["tolerance"]), read_model(model)
     held, top = checked(TrainOptions, options), checked(SearchOptions, options)["top"]
-    found = rank_layouts(planner, shape, held, options["ranks"], top)
+    place = cache(
+        partial(gpus_alone, cluster, placement=checked(PlacementOptions, options)["placement"] or "aligned")
+    )
+    found = rank_layouts(
+        planner, shape, held, options["ranks"], top, lambda cut: place(cut.gpus, group_sizes=cut.group_sizes)
+    )
     for layout in found.layouts:
         training = Training(shape, **pick(TrainOptions, {**held, **vars(layout)}))
-        with_source(layout, _source(planner, cluster.spread_ranks(layout.gpus), training))
+        gpus = place(layout.gpus, group_sizes=training.group_sizes(layout.gpus))
+        with_source(layout, _source(planner, gpus, training))
     return with_source(found, ClusterRecipe(cluster))
 
 

@@ -7,13 +7,22 @@ from rackfabric.engine.timeline import Timeline
 from rackfabric.questions.job_results import JobResult
 from rackfabric.topology.cluster import Fault
 
+_NOTABLE_GAP = 0.05
+
 
 def transfer_notes(transfers: Sequence[Any], tolerance: float) -> list[str]:
-    """Return the notes on some results or plans, which have `relayed` and `estimated`."""
+    """Return the notes on some results, plans or loads."""
     notes = []
     if any(transfer.relayed for transfer in transfers):
+        notes.append("Some traffic is relayed through other GPUs, or takes the other network.")
+    if any(transfer.borrowed for transfer in transfers):
         notes.append(
-            "Some pairs have no direct path, and their traffic is relayed or takes the other network."
+            "Some GPUs have no way out of their own, so GPUs outside the job relay for them. "
+            "That uses another tenant's hardware."
+        )
+    if (gap := max((transfer.routing_gap for transfer in transfers), default=0.0)) > _NOTABLE_GAP:
+        notes.append(
+            f"The search for balanced routes was cut short at this size; better ones may save {gap:.0%}."
         )
     if any(transfer.estimated for transfer in transfers):
         notes.append("ECMP collisions are estimated statistically at this size, not hashed path by path.")
@@ -38,11 +47,20 @@ def extrapolation_note(name: str) -> str:
     )
 
 
+def stranded_notes(name: str, stranded: object) -> list[str]:
+    if not stranded:
+        return []
+    return [
+        f"The placement of {name} strands {stranded:,} working GPUs: they are in its racks, and too few in "
+        "each for another whole group."
+    ]
+
+
 def run_notes(
     jobs: Sequence[JobResult], timeline: Timeline, standing_faults: Sequence[Fault], tolerance: float
 ) -> list[str]:
     plans = {run.plan for job in timeline.jobs for run in job.tasks if run.plan}
-    notes = transfer_notes(list(plans), tolerance)
+    notes = transfer_notes([*plans, *{move.load for move in timeline.sent if move.load.borrowed}], tolerance)
     has_paced = any(phase.transfer_s and not phase.fair for plan in plans for phase in plan.phases)
     if has_paced and any(job.slowdown > 1 + 1e-9 for job in jobs):
         notes.append(
@@ -50,6 +68,8 @@ def run_notes(
         )
     notes += [f"Job {job.name!r} does not fit in HBM." for job in jobs if job.figures.get("fits") is False]
     notes += [extrapolation_note(f"job {job.name!r}") for job in jobs if job.figures.get("extrapolated")]
+    for job in jobs:
+        notes += stranded_notes(f"job {job.name!r}", job.figures.get("stranded_gpus"))
     if not any(job.figures for job in jobs):
         notes += unused_compute_notes((*standing_faults, *timeline.faults))
     return notes

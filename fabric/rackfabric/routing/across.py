@@ -179,7 +179,8 @@ def _route_relayed(
     router.check_relaying(senders[stranded[:, 0] > 0][:1], a_receiver)
     recorder.relayed = True
 
-    relays = router.relays[domain][router.relays[domain] >= 0]
+    relays = router.relays_in(np.array([domain]))[0]
+    relays = relays[relays >= 0]
     rail = router.cluster.wiring.rail
     relay, column = np.nonzero(rail[relays][:, None] == rail[example])
     widths = nics.lane_widths(relays[relay], example[column])
@@ -204,7 +205,7 @@ def _route_relayed(
 
     # The few targets that no GPU here reaches need a relay at their own end too, pair by pair.
     lost = np.flatnonzero(~home & np.isin(members.kind, wanted[reach == 0]))
-    for part in slices(len(lost), PAIRS_AT_ONCE // len(senders) // router.relays.shape[1]):
+    for part in slices(len(lost), PAIRS_AT_ONCE // len(senders) // router.members.shape[1]):
         amounts = (
             stranded[:, np.searchsorted(wanted, members.kind[lost[part]])] * members.receives[lost[part]]
         )

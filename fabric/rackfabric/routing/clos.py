@@ -44,9 +44,10 @@ class ClosFabric:
         healthy = weight.base[first_bundle : first_bundle + upper.size].reshape(upper.shape)
         changed = weight.rows - first_bundle
         nodes = distinct(changed[(changed >= 0) & (changed < upper.size)] // self.lanes)[0]
-        return Patched(healthy, nodes, weight[self._bundles(first_bundle, nodes)])
+        return Patched(healthy, nodes, weight[self.bundles(first_bundle, nodes)])
 
-    def _bundles(self, first_bundle: int, nodes: Ints) -> Ints:
+    def bundles(self, first_bundle: int, nodes: Ints) -> Ints:
+        """Return nodes x lanes of one direction's bundles; `nodes` count from the first lower node."""
         bundles: Ints = first_bundle + nodes[:, None] * self.lanes + np.arange(self.lanes)
         return bundles
 
@@ -141,7 +142,7 @@ class ClosFabric:
                 sent = coo_array((transfers.amount, (row, place)), shape=(len(self.up), len(shares)))
                 recorder.total[first : first + self.stage.upper.size] += np.asarray(sent @ shares).ravel()
             else:
-                bundles = self._bundles(first, row)
+                bundles = self.bundles(first, row)
                 recorder.add(bundles, shares[place] * transfers.amount[:, None], transfers.flow[:, None])
 
     def spread(self, transfers: Transfers, recorder: LoadRecorder) -> None:
@@ -153,7 +154,10 @@ class ClosFabric:
                 continue
             if recorder.summed:
                 amounts = shares * sum_by(place, some.amount, len(shares))[:, None]
-                self.above.spread(Transfers.of(Pairs.of(enters, leaves, amounts)), recorder)
+                onward = Transfers.of(Pairs.of(enters, leaves, amounts))
+                if not self.stage.first_lower:
+                    recorder.note_between_leaves(onward)
+                self.above.spread(onward, recorder)
             else:
                 self.above.spread(self._onward(some, shares, enters, leaves, place)[0], recorder)
 
@@ -198,8 +202,8 @@ class ClosFabric:
 
     def load_members(self, gpus: Ints, up: Floats, down: Floats, recorder: LoadRecorder) -> None:
         """Add summed loads, members x lanes, to the links of some lower nodes."""
-        recorder.add(self._bundles(self.first_up, gpus), up)
-        recorder.add(self._bundles(self.first_down, gpus), down)
+        recorder.add(self.bundles(self.first_up, gpus), up)
+        recorder.add(self.bundles(self.first_down, gpus), down)
 
     def common_shares(self, group: Ints, gpus: Ints) -> Floats:
         """Return each member's lane shares when a whole group must use the lanes alike; 0 if none works."""

@@ -32,13 +32,11 @@ class MeshFabric:
     """A pair of GPUs has its own link and no other, since GPUs of a mesh do not forward."""
 
     def __init__(self, mesh: Mesh, resources: Resources) -> None:
-        self._mesh = mesh
+        self.mesh = mesh
         self._resources = resources
 
     def _bundle(self, source: Ints, target: Ints) -> Ints:
-        return (
-            self._mesh.first_bundle + source * self._mesh.slots + self._resources.wiring.gpus.numbers[target]
-        )
+        return self.mesh.first_bundle + source * self.mesh.slots + self._resources.wiring.gpus.numbers[target]
 
     def width(self, source: Ints, target: Ints) -> Floats:
         return self._resources.weight[self._bundle(source, target)]

@@ -27,7 +27,7 @@ class GraphFabric:
     """A `Fabric` between any two nodes of one copy of a graph."""
 
     def __init__(self, graph: Graph, resources: Resources) -> None:
-        self._graph, self._resources = graph, resources
+        self.graph, self._resources = graph, resources
         own = slice(graph.first_bundle, graph.first_bundle + graph.bundles)
         bundles = resources.wiring.bundles
         self._source, self._target = (
@@ -45,14 +45,14 @@ class GraphFabric:
         )
 
     def _first_bundle(self, target: int) -> int:
-        return self._graph.first_bundle + target // self._graph.nodes * self._graph.bundles
+        return self.graph.first_bundle + target // self.graph.nodes * self.graph.bundles
 
     def _find_paths_to(self, target: int) -> _ShortestPaths:
         first = self._first_bundle(target)
-        weight = self._resources.weight[first : first + self._graph.bundles]
+        weight = self._resources.weight[first : first + self.graph.bundles]
         return _ShortestPaths(
             *graph_loops.shortest_paths(
-                target % self._graph.nodes,
+                target % self.graph.nodes,
                 self._first_out,
                 self._first_in,
                 self._incoming,
@@ -64,14 +64,14 @@ class GraphFabric:
         )
 
     def _measure(self, which: int, source: Ints, target: Ints) -> Floats:
-        source, target = source - self._graph.first_node, target - self._graph.first_node
+        source, target = source - self.graph.first_node, target - self.graph.first_node
         new = np.unique(target[~self._measured[target]])
         for done, node in enumerate(new.tolist()):
             progress.report("finding paths", done, len(new))
             self._measures[:, node] = self._paths_to(node)[2:]
             self._measured[node] = True
         measures: Floats = self._measures[which]
-        return measures[target, source % self._graph.nodes]
+        return measures[target, source % self.graph.nodes]
 
     def width(self, source: Ints, target: Ints) -> Floats:
         return self._measure(0, source, target)
@@ -82,8 +82,8 @@ class GraphFabric:
     def _by_target(self, transfers: Transfers) -> Iterator[tuple[_ShortestPaths, int, Ints, Ints]]:
         """For each destination, yield its paths, its copy's first bundle, its transfers and sources."""
         order = np.argsort(transfers.target, kind="stable")
-        targets, first = np.unique(transfers.target[order] - self._graph.first_node, return_index=True)
-        source = (transfers.source.astype(np.int64) - self._graph.first_node) % self._graph.nodes
+        targets, first = np.unique(transfers.target[order] - self.graph.first_node, return_index=True)
+        source = (transfers.source.astype(np.int64) - self.graph.first_node) % self.graph.nodes
         for done, (target, index) in enumerate(
             zip(targets.tolist(), np.split(order, first[1:]), strict=False)
         ):
@@ -106,7 +106,7 @@ class GraphFabric:
             while len(index):
                 salted = rehash(salted, node)
                 bundle = graph_loops.choose(paths.share, self._first_out, node, uniform(salted))
-                link = self._resources.pick_link(first + bundle, uniform(rehash(salted, self._graph.nodes)))
+                link = self._resources.pick_link(first + bundle, uniform(rehash(salted, self.graph.nodes)))
                 recorder.add(link, transfers.amount[index], transfers.flow[index])
                 under_way = self._target[bundle] != paths.order[0]
                 index, salted, node = index[under_way], salted[under_way], self._target[bundle[under_way]]

@@ -1,10 +1,13 @@
 """Route whole traffic patterns: as one sum of loads, or as a column for each pair."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
 import numpy as np
 
 from rackfabric import limits, progress
-from rackfabric.arrays import Ints, distinct_pairs, offsets, ratio, sum_by
-from rackfabric.patched import Patched
+from rackfabric.arrays import Floats, Ints, offsets, ratio, sum_by, sum_by_key
 from rackfabric.routing.across import route_groups_across
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.collisions import estimate_collisions
@@ -16,11 +19,55 @@ from rackfabric.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
 FEW_PAIRS = 6_000
 
 
-def summed_loads(router: Router, pattern: Pattern) -> LoadRecorder:
+@dataclass(frozen=True, eq=False)
+class Routed:
+    """The bytes that some traffic puts on the resources `rows`, and how it got there."""
+
+    rows: Ints
+    amounts: Floats
+    latency_s: Floats  # of the longest way that stays on scale-up, and of the longest that does not
+    relayed: bool = False
+    estimated: bool = False  # ECMP's collisions were drawn, not hashed
+
+    @classmethod
+    def of(cls, recorder: LoadRecorder) -> Self:
+        return cls(*recorder.loads(), recorder.latency_s[:, 0], recorder.relayed, recorder.estimated)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Routed"]) -> "Routed":
+        """Return the loads of all `parts` together."""
+        if len(parts) == 1:
+            return parts[0]
+        rows, amounts = sum_by_key(
+            np.concatenate([np.zeros(0, np.int64), *(part.rows for part in parts)]),
+            np.concatenate([np.zeros(0), *(part.amounts for part in parts)]),
+        )
+        latency_s = np.max([np.zeros(2), *(part.latency_s for part in parts)], axis=0)
+        relayed, estimated = any(part.relayed for part in parts), any(part.estimated for part in parts)
+        return cls(rows, amounts, latency_s, relayed, estimated)
+
+    def scaled(self, factor: float) -> "Routed":
+        return self if factor == 1 else replace(self, amounts=self.amounts * factor)
+
+    def at(self, resources: Ints) -> Floats:
+        """Return the bytes on some resources, which need not be among `rows`."""
+        if not len(self.rows):
+            return np.zeros(resources.shape)
+        place = np.minimum(self.rows.searchsorted(resources), len(self.rows) - 1)
+        return np.where(self.rows[place] == resources, self.amounts[place], 0.0)
+
+
+def summed_loads(router: Router, pattern: Pattern) -> Routed:
     """Return the bytes that a pattern among GPUs puts on each resource."""
     recorder = LoadRecorder(router.resources.count)
+    load_links(router, pattern, recorder)
+    load_hbm(router, pattern, recorder)
+    return Routed.of(recorder)
+
+
+def load_links(router: Router, pattern: Pattern, recorder: LoadRecorder) -> None:
     if not pattern.count:
-        return recorder
+        return
     if isinstance(pattern, ThroughSwitch):
         _through_switches(router, pattern, recorder)
     elif isinstance(pattern, AllPairs):
@@ -28,11 +75,13 @@ def summed_loads(router: Router, pattern: Pattern) -> LoadRecorder:
     else:
         for pairs in pattern.listed():
             router.route(Transfers.of(pairs), recorder)
-    if router.cluster.settings.gpu.hbm_rate:
-        # A byte is read from HBM once to be sent, and written once on arrival.
+
+
+def load_hbm(router: Router, pattern: Pattern, recorder: LoadRecorder) -> None:
+    """A byte is read from HBM once to be sent, and written once on arrival. A relay only passes it on."""
+    if pattern.count and router.cluster.settings.gpu.hbm_rate:
         gpus, sent, received = pattern.crossing()
         recorder.add(router.resources.first_hbm + gpus, sent + received)
-    return recorder
 
 
 def flow_loads(router: Router, source: Ints, target: Ints) -> LoadRecorder:
@@ -46,24 +95,17 @@ def flow_loads(router: Router, source: Ints, target: Ints) -> LoadRecorder:
 
 
 def _all_pairs(router: Router, pattern: AllPairs, recorder: LoadRecorder) -> None:
-    cells, out = _cells(pattern, router.domain), router.cluster.settings.scale_out
+    cells, out = pattern.within(router.domain), router.cluster.settings.scale_out
     across = pattern.count - cells.count
     paths = router.policy.connections * (out.nics_per_gpu * out.ports_per_nic if out else 0)
     recorder.estimated = router.policy.scale_out == "ecmp" and across * paths > limits.MAX_HASHED_PATHS
     if across:
         _all_pairs_across(router, pattern, recorder)
     if across and len(router.domain.rows):
-        recorder.relayed |= cells.count < _cells(pattern, router.cluster.domain).count
+        recorder.relayed |= cells.count < pattern.within(router.cluster.domain).count
     _all_pairs_inside(router, cells, recorder)
     if recorder.estimated:
         estimate_collisions(router, pattern, paths, recorder)
-
-
-def _cells(pattern: AllPairs, domain: Ints | Patched) -> AllPairs:
-    """Return the part of a pattern that stays inside domains."""
-    cell = distinct_pairs(pattern.group, domain[pattern.member])[2]
-    order = np.argsort(cell, kind="stable")
-    return AllPairs(cell[order], pattern.member[order], pattern.sends[order], pattern.receives[order])
 
 
 def _all_pairs_inside(router: Router, cells: AllPairs, recorder: LoadRecorder) -> None:

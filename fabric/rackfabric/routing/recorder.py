@@ -59,6 +59,7 @@ class LoadRecorder:
         self.latency_s = np.zeros((2, flows or 1))
         self.relayed = False
         self.estimated = False
+        self.between_leaves: list[Transfers] | None = None  # if a list, it collects what goes above leaves
         self._shape = (resources, flows or 0)
         self._entries: list[tuple[Ints, Ints, Floats]] = []
 
@@ -84,7 +85,7 @@ class LoadRecorder:
     def loads(self) -> tuple[Ints, Floats]:
         """Return the resources that carry something, in ascending order, and the summed load on each."""
         if self._total is not None:
-            rows = np.flatnonzero(self._total)
+            rows = np.flatnonzero(self._total != 0)
             return rows, self._total[rows]
         resources = np.concatenate([np.zeros(0, np.int64), *(entry[0] for entry in self._entries)])
         return sum_by_key(resources, np.concatenate([np.zeros(0), *(entry[2] for entry in self._entries)]))
@@ -96,6 +97,10 @@ class LoadRecorder:
             row[0] = latency_s.max(initial=row[0])
         else:
             np.maximum.at(row, flow, latency_s)
+
+    def note_between_leaves(self, transfers: Transfers) -> None:
+        if self.between_leaves is not None:
+            self.between_leaves.append(transfers)
 
     def columns(self) -> "csc_array[np.float64]":
         """Return the resources x flows array."""

@@ -1,8 +1,8 @@
 """What flows and kernels compete for, and how it maps back to links.
 
-A resource is a bundle of parallel links, a GPU's HBM, a GPU's time for kernels or, only where a policy
-pins flows, a single link. Striped traffic loads the links of a bundle in fixed shares, so the bundle can
-stand for its tightest link.
+A resource is a bundle of parallel links, a GPU's HBM, a GPU's time for kernels, the rate at which a rack
+lends NICs to a job that has no way out or, only where a policy pins flows, a single link. Striped traffic
+loads the links of a bundle in fixed shares, so the bundle can stand for its tightest link.
 """
 
 from dataclasses import replace
@@ -16,7 +16,7 @@ from rackfabric.arrays import Bools, Floats, Ints, distinct, ratio, sum_by
 from rackfabric.patched import Patched
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.settings import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
-from rackfabric.topology.wiring import SCALE_UP, TIERS
+from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS
 
 RESOURCE_TIERS = (*TIERS, "hbm", "compute")
 HBM, COMPUTE = len(TIERS), len(TIERS) + 1
@@ -31,7 +31,7 @@ class _Healthy(NamedTuple):
 
 
 class Resources:
-    """The resources of a cluster under one set of faults: bundles, HBM, compute, then perhaps links.
+    """The resources of a cluster under one set of faults: bundles, HBM, compute, loans, perhaps links.
 
     The healthy cluster's tables are built once. A set of faults adds only the rows that it changes.
     """
@@ -42,7 +42,8 @@ class Resources:
         routing = cluster.settings.routing
         self.first_hbm = len(wiring.bundles.source)
         self.first_compute = self.first_hbm + cluster.gpus
-        self.first_link = self.first_compute + cluster.gpus
+        self.first_loan = self.first_compute + cluster.gpus  # two for each rack: out, and in
+        self.first_link = self.first_loan + 2 * cluster.racks
         self.has_links = routing.scale_up == "hashed" or routing.scale_out == "ecmp"
         self.count = self.first_link + self.has_links * len(wiring.links.bundle)
         self.hbm_bytes_per_s = cluster.settings.gpu.hbm_rate or 1.0  # with no rate, nothing loads HBM
@@ -65,6 +66,9 @@ class Resources:
             np.full(2 * gpus, self.hbm_bytes_per_s),
         ]
         tier = [self.wiring.bundles.tier, np.repeat(np.array([HBM, COMPUTE], np.int8), gpus)]
+        out, loans = self.cluster.settings.scale_out, self.first_link - self.first_loan
+        capacity.append(np.full(loans, out.nic_rate if out else 0.0))
+        tier.append(np.full(loans, NIC, np.int8))
         if self.has_links:
             capacity.append(links.rate_bytes_per_s)
             tier.append(self.wiring.link_tier)
@@ -112,6 +116,8 @@ class Resources:
         """Return the name of a resource's tightest part."""
         if resource >= self.first_link:
             return self.wiring.link_name(resource - self.first_link)
+        if resource >= self.first_loan:
+            return f"the NICs that rack{(resource - self.first_loan) // 2} lends"
         if resource >= self.first_hbm:
             return f"{self.wiring.node_name(resource - self.first_hbm)} HBM"
         links = self.wiring.links_of(np.array([resource]))[0]

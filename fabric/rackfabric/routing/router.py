@@ -1,6 +1,7 @@
 """Route listed transfers: choose the network, apply its policy, and relay where there is no direct path."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -40,6 +41,14 @@ class Router:
         self.resources = Resources(cluster)
         self.domain = islands(cluster, self.resources.weight)
         self.scale_up = self._fabric(cluster.wiring.scale_up)
+        self.relay_gpus: Ints | None = None  # those that may relay, if not all
+
+    def relaying_through(self, gpus: Ints) -> "Router":
+        """Return a router that relays only through these GPUs."""
+        _ = self.scale_out  # built now, so that the two share it
+        router = copy(self)
+        router.relay_gpus = gpus
+        return router
 
     def _fabric(self, shape: Stage | Mesh | Graph) -> Fabric:
         if isinstance(shape, Stage):
@@ -67,9 +76,14 @@ class Router:
         healthy = self.cluster.wiring.shared(("NIC weight", self.policy), lambda: down.base.sum(axis=1))
         return Patched(healthy, down.rows, down.values.sum(axis=1))
 
+    def relays_in(self, domains: Ints) -> Ints:
+        """Return domains x places of the GPUs that may relay, with -1 in the other places."""
+        gpus = self.members[domains]
+        return gpus if self.relay_gpus is None else np.where(np.isin(gpus, self.relay_gpus), gpus, -1)
+
     @cached_property
-    def relays(self) -> Ints:
-        """Domains x places: the GPUs that can relay for each other, then -1."""
+    def members(self) -> Ints:
+        """Domains x places: the GPUs of each domain, then -1."""
 
         def by_domain() -> Ints:
             domain = self.domain.whole()
@@ -78,7 +92,7 @@ class Router:
             table[expand(counts)] = np.argsort(domain, kind="stable")
             return table
 
-        return by_domain() if len(self.domain.rows) else self.cluster.wiring.shared("relays", by_domain)
+        return by_domain() if len(self.domain.rows) else self.cluster.wiring.shared("members", by_domain)
 
     @cached_property
     def relay_latency_s(self) -> float:
@@ -144,7 +158,7 @@ class Router:
         self.check_relaying(rest.source, rest.target)
         stuck = self._relay_inside(rest, self._both_legs, recorder, extra_s)
         if len(stuck):
-            self._relay_inside(stuck, self._leg_towards, recorder, extra_s)
+            _raise_if_any(self._relay_inside(stuck, self._leg_towards, recorder, extra_s))
 
     def _both_legs(self, via: Ints, source: Ints, target: Ints) -> Floats:
         return np.minimum(self.scale_up.width(source, via), self.scale_up.width(via, target))
@@ -205,7 +219,7 @@ class Router:
 
         def reached(via: Ints, domain: Ints, _target: Ints) -> Floats:
             domain, via, place = distinct_pairs(domain, via)
-            senders = self.relays[domain]
+            senders = self.relays_in(domain)
             widths = self.out_width(senders.ravel(), np.repeat(via, senders.shape[1])).reshape(senders.shape)
             widest: Floats = (widths * (senders >= 0)).max(axis=1)
             return widest[place]
@@ -253,10 +267,11 @@ class Router:
         domain = np.empty(len(first), np.int64)
         domain[case] = self.domain[beside]
         found = []
-        for part in slices(len(first), _ENTRIES_AT_ONCE // self.relays.shape[1]):
-            row, column = np.nonzero(self.relays[domain[part]] >= 0)
+        for part in slices(len(first), _ENTRIES_AT_ONCE // self.members.shape[1]):
+            relays = self.relays_in(domain[part])
+            row, column = np.nonzero(relays >= 0)
+            via = relays[row, column]
             row += part.start
-            via = self.relays[domain[row], column]
             weight = weigh(via, first[row], second[row])
             found.append((row[weight > 0], via[weight > 0], weight[weight > 0]))
         row, via, weight = (np.concatenate(part) for part in zip(*found, strict=True))
@@ -268,7 +283,7 @@ class Router:
 
     def check_relaying(self, source: Ints, target: Ints) -> None:
         """Raise CutError for these pairs, which need a relay, if relaying is off."""
-        if self.policy.relay == "never":
+        if self.cluster.settings.relay == "never":
             raise CutError(source, target, "Set routing.relay=needed to relay through other GPUs.")
 
 

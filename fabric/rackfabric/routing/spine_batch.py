@@ -29,6 +29,7 @@ class SpineBatch:
             onward, latency_s = Transfers.of(Pairs.joined(parts)), np.zeros(1)
             if self.nics.above is not None and len(onward):
                 latency_s = self.nics.above.latency_s(onward.source, onward.target)
+                self.recorder.note_between_leaves(onward)
                 self.nics.above.spread(onward, self.recorder)
             self.recorder.add_latency(
                 onward.flow, latency_s + 2 * self.nics.stage.latency_s + extra_s, scale_out=True

@@ -14,7 +14,7 @@ _UNUSED = (
         ("mesh",),
         ("scale_up.switches", "scale_up.switches_per_tray", "scale_up.links_per_switch"),
     ),
-    ("routing.scale_out", ("spray", "even"), ("routing.connections",)),
+    ("routing.scale_out", ("spray", "adaptive", "even"), ("routing.connections",)),
 )
 _BETWEEN_DOMAINS = ("routing.scale_out", "routing.connections")
 

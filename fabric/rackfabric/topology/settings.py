@@ -149,7 +149,7 @@ class ScaleOut(Model):
 
 # Each routing policy, and the file of `routing/policies/` that weighs links for it.
 SCALE_UP_POLICIES = {"topology-aware": "by_capacity", "even": "even", "hashed": "even"}
-SCALE_OUT_POLICIES = {"spray": "by_capacity", "even": "even", "ecmp": "even"}
+SCALE_OUT_POLICIES = {"spray": "by_capacity", "adaptive": "by_capacity", "even": "even", "ecmp": "even"}
 
 
 class Routing(Model):
@@ -158,7 +158,7 @@ class Routing(Model):
     scale_up: Annotated[str, one_of("scale-up routing", *SCALE_UP_POLICIES)] = "topology-aware"
     scale_out: Annotated[str, one_of("scale-out routing", *SCALE_OUT_POLICIES)] = "spray"
     connections: Annotated[int, Field(ge=1, le=256)] = 1
-    relay: Annotated[str, one_of("relay policy", "needed", "never")] = "needed"
+    relay: Annotated[str, one_of("relay policy", "balanced", "needed", "never")] | None = None
     reroute_delay: Time = 0.0
 
 
@@ -184,6 +184,12 @@ class Settings(Model):
     routing: Routing = Field(default_factory=Routing)
     library: Library = Field(default_factory=Library)
     advertised: Advertised = Field(default_factory=Advertised)
+
+    @property
+    def relay(self) -> str:
+        """The relay policy in force. A library that has every algorithm is taken to balance too."""
+        tuned = self.library.algorithms == "all" and self.rack is not None
+        return self.routing.relay or ("balanced" if tuned else "needed")
 
     @model_validator(mode="before")
     @classmethod

@@ -1,7 +1,9 @@
 """A language model's inference as the workload of a job: a prefill, its cache's transfer, and decoding."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from math import gcd
 from statistics import fmean
 from typing import ClassVar, Unpack
 
@@ -9,6 +11,7 @@ import numpy as np
 
 from rackfabric.arrays import Ints, distinct_pairs
 from rackfabric.engine.timeline import JobRun, TaskRun
+from rackfabric.jobs.aligned import stranded_gpus
 from rackfabric.jobs.job import Site
 from rackfabric.jobs.tasks import KernelTime, PlacedJob
 from rackfabric.llm.models import ModelSource, read_model
@@ -19,6 +22,7 @@ from rackfabric.llm.serving import servers
 from rackfabric.llm.serving.layout import choose_layout
 from rackfabric.llm.serving.result import DecodePoint, ServeResult
 from rackfabric.llm.serving.servers import ServeLayout, Servers
+from rackfabric.llm.training.defaults import USUAL_TP
 from rackfabric.options.declare import checked, takes_options
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_size
@@ -50,6 +54,10 @@ class Serving:
 
     def __init__(self, model: ModelSource, **options: Unpack[ServeJobOptions]) -> None:
         self._options, self._shape = checked(ServeJobOptions, options), read_model(model)
+
+    def group_sizes(self, ranks: int) -> Sequence[int]:
+        tp, ep = self._options["tp"], self._options["ep"]
+        return (tp or 1, (tp or 1) * (ep or 1)) if tp or ep else (gcd(ranks, USUAL_TP),)
 
     def on(self, cluster: Cluster, gpus: Ints) -> "Deployment":
         layout, pools = choose_layout(cluster, cluster.domain[gpus], self._shape, self._options)
@@ -91,6 +99,9 @@ class Deployment:
         doublings = (1 << n for n in range(most.bit_length()))
         return [replace(self, curve_batch=b) for b in sorted({*doublings, most or 1, self.layout.batch})]
 
+    def group_sizes(self, ranks: int) -> Sequence[int]:
+        return self.layout.tp, self.layout.group
+
     def placed_on(self, site: Site) -> PlacedJob:
         layout, decoders = self.layout, self._decoders(site)
         writer = TaskWriter([self.prefill.ranks, self.prefill.ranks, *(own.ranks for own in decoders)])
@@ -105,7 +116,7 @@ class Deployment:
             for _ in range(self.tokens):
                 after = self._add(writer, step, batch, after, lane)
         working = np.union1d(self.prefill.ranks, self.decode.ranks)
-        summarize = partial(self._summary, writer.tasks, decoders)
+        summarize = partial(self._summary, site, writer.tasks, decoders)
         return PlacedJob("", site.gpus, [*writer.tasks], working_ranks=working, summarize=summarize)
 
     def _decoders(self, site: Site) -> list[Servers]:
@@ -131,7 +142,9 @@ class Deployment:
             return writer.add(operations, after, lane)
         return writer.add(operations[:1], after, lane) + writer.add(operations[1:], after, lane, True)
 
-    def _summary(self, tasks: list[ModelTask], decoders: list[Servers], run: JobRun) -> DecodePoint:
+    def _summary(
+        self, site: Site, tasks: list[ModelTask], decoders: list[Servers], run: JobRun
+    ) -> DecodePoint:
         """Return the figures of the mean of a job's repeats."""
         rounds = run.rounds(len(tasks))
         lanes: dict[int, list[int]] = {}
@@ -148,7 +161,10 @@ class Deployment:
         slowest = [r.tasks[n] for r in rounds for n in lanes[_FIRST_DECODE + int(np.argmax(steps_s))]]
         steps_per_s = sum(len(own.replicas) / step_s for own, step_s in zip(decoders, steps_s, strict=True))
         point = self._point(max(steps_s), steps_per_s, _mean_kernel_time(slowest))
-        return point if self.curve_batch else self._result(point, prefill_s, first_s)
+        if self.curve_batch:
+            return point
+        stranded = stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, self.layout.group)
+        return replace(self._result(point, prefill_s, first_s), stranded_gpus=stranded)
 
     def _point(self, step_s: float, steps_per_s: float, kernels: KernelTime) -> DecodePoint:
         batch = self.curve_batch or self.layout.batch

@@ -32,6 +32,7 @@ class ServeResult(DecodePoint, Result):
     """A deployment at its own batch size, and as `curve` at sizes up to the largest that fits.
 
     `time_to_first_token_s` is `prefill_s + kv_transfer_s`, with no queue. Memory is a decode GPU's.
+    `stranded_gpus` are outside the job but in its racks, and too few there for another whole group.
     """
 
     model: str
@@ -61,6 +62,7 @@ class ServeResult(DecodePoint, Result):
     max_batch: int
     warnings: tuple[str, ...]
     curve: tuple[DecodePoint, ...] = ()
+    stranded_gpus: int = 0
 
     @property
     def rows(self) -> list[Row]:

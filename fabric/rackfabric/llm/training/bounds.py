@@ -1,6 +1,6 @@
-"""Times that a training layout cannot together. They only order and prune a search; none is ever reported."""
+"""Times that a training layout cannot beat. They only order and prune a search; none is ever reported."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -15,12 +15,14 @@ from rackfabric.llm.training.layout import Layout
 from rackfabric.llm.training.memory import ChunkContents, chunk_contents
 from rackfabric.llm.training.stages import Stage, chunk_compute, layers_of
 
+Placer = Callable[[Layout], Ints]  # gives the GPUs of a layout, in rank order
+
 
 class StepBounds:
     """Four lower bounds on a step's time. Each takes longer to find, and is tighter, than the one before."""
 
-    def __init__(self, planner: Planner, shape: ModelShape, precision: str) -> None:
-        self._planner, self._shape = planner, shape
+    def __init__(self, planner: Planner, shape: ModelShape, precision: str, place: Placer) -> None:
+        self._planner, self._shape, self._place = planner, shape, place
         self.roofline = Roofline(planner.cluster.settings.gpu, precision, planner.cluster.ideal)
         self._layers: dict[tuple[float, ...], Layers] = {}
         self._compute_s: dict[tuple[Layers, str, ChunkContents], float] = {}
@@ -61,7 +63,7 @@ class StepBounds:
     def of_step_s(self, layout: Layout) -> float:
         """Add the first stage's data-parallel traffic and its optimizer."""
         cluster, chunks = self._planner.cluster, chunk_contents(self._shape, layout)
-        gpus = cluster.spread_ranks(layout.gpus)
+        gpus = self._place(layout)
         stage = Stage(self._layers_of(layout), layout, 0, cluster.domain[gpus])
         gather_s, reduce_s = (
             [self._alone_s(operations, gpus) for operations in way] for way in stage.syncs(chunks[0])
@@ -78,7 +80,7 @@ class StepBounds:
     def _timed_passes_s(self, layout: Layout) -> list[list[float]]:
         """Time each chunk's two passes on the first TP x CP x EP GPUs alone, which many layouts share."""
         cluster, layers = self._planner.cluster, self._layers_of(layout)
-        gpus = cluster.spread_ranks(layout.gpus)[: layout.tp * layout.cp * layout.ep]
+        gpus = self._place(layout)[: layout.tp * layout.cp * layout.ep]
         key = (layers, layout.recompute, layout.cp, gpus.tobytes())
         if key not in self._first_stages:
             self._first_stages[key] = Stage(
@@ -93,6 +95,7 @@ class StepBounds:
         return [self._passes_s[stage, part] for part in chunks]
 
     def _alone_s(self, operations: Pass, gpus: Ints) -> float:
+        """Any GPU may relay here, so that the bound holds whichever the layout has."""
         return sum(self._together_s(together, gpus) for together in operations)
 
     def _together_s(self, together: Together, gpus: Ints) -> float:

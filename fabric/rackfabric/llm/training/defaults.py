@@ -22,7 +22,7 @@ from rackfabric.llm.training.layout import (
 from rackfabric.llm.training.memory import peak_memory
 from rackfabric.topology.cluster import Cluster
 
-_USUAL_TP = 8
+USUAL_TP = 8
 
 
 def with_defaults(options: TrainOptions, shape: ModelShape, gpus: int) -> Layout:
@@ -67,7 +67,7 @@ def choose_layout(cluster: Cluster, gpus: Ints, shape: ModelShape, options: Trai
 
 def _plain_cuts(shape: ModelShape, layout: Layout, domain: int) -> Iterator[Layout]:
     """Yield the layouts that divide, least cut first: experts in a domain, then tensors, then stages."""
-    tps = [tp for tp in tensor_sizes(shape) if domain % tp == 0 and tp <= _USUAL_TP]
+    tps = [tp for tp in tensor_sizes(shape) if domain % tp == 0 and tp <= USUAL_TP]
     eps = divisors(shape.experts.count) if shape.experts else [1]
     pps = [pp for pp in divisors(layout.gpus) if pp <= shape.layers]
     cuts = [(tp, pp, ep) for tp, pp, ep in product(tps, pps, eps) if domain % (tp * ep) == 0]

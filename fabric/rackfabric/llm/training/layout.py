@@ -46,6 +46,11 @@ class Layout:
         """The tokens of a micro-batch that one tensor-parallel group holds."""
         return self.micro_batch * self.seq_len / self.cp
 
+    @property
+    def group_sizes(self) -> tuple[int, ...]:
+        """The runs of consecutive ranks that hold whole tensor, context and expert groups."""
+        return self.tp, self.tp * self.cp, self.tp * self.cp * self.ep
+
     @cached_property
     def _ranks(self) -> Ints:
         return np.arange(self.gpus).reshape(self.pp, self.dp // self.ep, self.ep, self.cp, self.tp)

@@ -12,7 +12,8 @@ class TrainResult(Result):
     `interference_s` is the compute lost to collectives on compute units. `mfu` and
     `tokens_per_s_per_gpu` count the `gpus` in the layout; `idle_gpus` are the rest of those on offer, and
     `mfu_with_idle` counts them too. Memory is that of the fullest GPU. A step is `extrapolated` if
-    only its first rounds of micro-batches were simulated.
+    only its first rounds of micro-batches were simulated. `stranded_gpus` are free and working, in the job's
+    racks, and too few there for another whole group.
     """
 
     model: str
@@ -55,6 +56,7 @@ class TrainResult(Result):
     fits: bool
     warnings: tuple[str, ...]
     extrapolated: bool = False
+    stranded_gpus: int = 0
 
     @property
     def rows(self) -> list[Row]:

@@ -20,7 +20,7 @@ from rackfabric.errors import InputError, NoAnswerError
 from rackfabric.jobs.job import Job
 from rackfabric.llm.options import RECOMPUTES, TrainOptions
 from rackfabric.llm.shape import ModelShape
-from rackfabric.llm.training.bounds import StepBounds
+from rackfabric.llm.training.bounds import Placer, StepBounds
 from rackfabric.llm.training.defaults import divides, with_defaults
 from rackfabric.llm.training.layout import (
     Layout,
@@ -63,11 +63,11 @@ class SearchResult(Result):
 
 
 def rank_layouts(
-    planner: Planner, shape: ModelShape, options: TrainOptions, ranks: int | None, top: int
+    planner: Planner, shape: ModelShape, options: TrainOptions, ranks: int | None, top: int, place: Placer
 ) -> SearchResult:
     base = with_defaults(options, shape, len(planner.cluster.spread_ranks(ranks)))
     check_model_cuts(shape, replace(base, pp=options["pp"] or min(2, shape.layers)))
-    search = _Search(planner, shape, options, base)
+    search = _Search(planner, shape, options, base, place)
     considered = search.fill()
     if not considered:
         raise InputError(
@@ -97,9 +97,12 @@ def _worth_trying(interleave: int, stages: int, layers: int) -> bool:
 
 
 class _Search:
-    def __init__(self, planner: Planner, shape: ModelShape, options: TrainOptions, base: Layout) -> None:
+    def __init__(
+        self, planner: Planner, shape: ModelShape, options: TrainOptions, base: Layout, place: Placer
+    ) -> None:
         self._planner, self._shape, self._options, self._base = planner, shape, options, base
-        self.bounds = StepBounds(planner, shape, base.precision)
+        self._place = place
+        self.bounds = StepBounds(planner, shape, base.precision, place)
         self.best: dict[tuple[int, ...], TrainResult] = {}
         self.checks: Counter[int] = Counter()
         self._queue: list[tuple[float, int, int, Layout]] = []
@@ -125,7 +128,8 @@ class _Search:
 
     def _cuts(self) -> Iterator[Layout]:
         shape, given, base, cluster = self._shape, self._options, self._base, self._planner.cluster
-        rack = int(np.bincount(cluster.domain).max())
+        working = np.bincount(cluster.domain[cluster.compute_health.whole() > 0], minlength=1)
+        rack, most = int(working.max()), min(base.gpus, int(working.sum()))
         tps = [tp for tp in tensor_sizes(shape) if tp <= rack]
         pps = range(1 + (base.interleave > 1), min(shape.layers, _MOST_STAGES) + 1)
         cps = [cp for cp in divisors(base.seq_len) if cp == 1 or base.seq_len // cp >= _FEWEST_CONTEXT_TOKENS]
@@ -143,12 +147,11 @@ class _Search:
             sizes = [
                 dp * replica
                 for dp in dps
-                if dp * replica <= base.gpus and dp % ep == 0 and base.global_batch % (dp * micro) == 0
+                if dp * replica <= most and dp % ep == 0 and base.global_batch % (dp * micro) == 0
             ]
             # The most GPUs, and the most with which no tensor or expert group straddles two racks.
-            aligned = [
-                next((n for n in sizes if n % (unit * cluster.racks) == 0), 0) for unit in (tp, tp * cp * ep)
-            ]
+            room = [int((working // unit).sum()) * unit for unit in (tp, tp * cp * ep)]
+            aligned = [next((n for n in sizes if n <= gpus), 0) for gpus in room]
             for gpus in sorted({*sizes[:1], *aligned} - {0}):
                 layout = replace(base, gpus=gpus, tp=tp, pp=pp, cp=cp, ep=ep, micro_batch=micro)
                 if divides(shape, layout):
@@ -207,7 +210,7 @@ class _Search:
             self._enqueue(self.bounds.of_step_s(layout), _STEP, layout)
         else:
             cluster, cut = self._planner.cluster, _cut_of(layout)
-            step = TrainingStep(cluster, cluster.spread_ranks(layout.gpus), self._shape, layout, cluster.gpus)
+            step = TrainingStep(cluster, self._place(layout), self._shape, layout, cluster.gpus)
             [run] = run_alone(self._planner, Job("train", step.gpus, workload=step)).jobs
             result: TrainResult = run.summary()
             self._tasks += len(run.tasks) + (len(run.shorter.tasks) if run.shorter else 0)

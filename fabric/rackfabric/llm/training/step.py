@@ -1,13 +1,16 @@
 """One training step of a language model, as the workload of a job."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from math import gcd
 from typing import ClassVar, Unpack
 
 import numpy as np
 
 from rackfabric.arrays import Ints
 from rackfabric.engine.timeline import JobRun
+from rackfabric.jobs.aligned import stranded_gpus
 from rackfabric.jobs.job import Site
 from rackfabric.jobs.tasks import Extrapolation, PlacedJob
 from rackfabric.llm.models import ModelSource, read_model
@@ -16,7 +19,7 @@ from rackfabric.llm.passes import ModelTask, TaskWriter
 from rackfabric.llm.roofline import Roofline
 from rackfabric.llm.shape import ModelShape
 from rackfabric.llm.training.breakdown import Breakdown, blend, break_down
-from rackfabric.llm.training.defaults import choose_layout
+from rackfabric.llm.training.defaults import USUAL_TP, choose_layout, with_defaults
 from rackfabric.llm.training.layout import Layout
 from rackfabric.llm.training.memory import Memory, peak_memory
 from rackfabric.llm.training.pipeline import Pipeline, count_tasks, write_step
@@ -54,6 +57,12 @@ class Training:
     def __init__(self, model: ModelSource, **options: Unpack[TrainOptions]) -> None:
         self._options, self._shape = checked(TrainOptions, options), read_model(model)
 
+    def group_sizes(self, ranks: int) -> Sequence[int]:
+        given = self._options
+        if given["tp"] or given["pp"] or given["cp"] or given["ep"]:
+            return with_defaults(given, self._shape, ranks).group_sizes
+        return (gcd(ranks, USUAL_TP),)  # The layout is then chosen to suit the placement.
+
     def on(self, cluster: Cluster, gpus: Ints) -> "TrainingStep":
         layout = choose_layout(cluster, gpus, self._shape, self._options)
         return TrainingStep(cluster, gpus, self._shape, layout, len(gpus))
@@ -81,6 +90,9 @@ class TrainingStep:
     def pipeline(self) -> Pipeline:
         return training_pipeline(self.shape, self.layout, self.roofline, self.cluster.domain[self.gpus])
 
+    def group_sizes(self, ranks: int) -> Sequence[int]:
+        return self.layout.group_sizes
+
     def placed_on(self, site: Site) -> PlacedJob:
         """Return the step's tasks.
 
@@ -93,11 +105,11 @@ class TrainingStep:
         is_long = rounds > _FEWER_ROUNDS + _MORE_ROUNDS and count_tasks(self.pipeline) > _MOST_TASKS_RUN_WHOLE
         if not (is_long and layout.extrapolate and site.is_undisturbed):
             tasks = self._tasks(layout.micro_batches)
-            return PlacedJob("", self.gpus, [*tasks], summarize=partial(self._summary, tasks, []))
+            return PlacedJob("", self.gpus, [*tasks], summarize=partial(self._summary, site, tasks, []))
         fewer, more = (self._tasks(n * layout.pp) for n in (_FEWER_ROUNDS, _MORE_ROUNDS))
         rest = Extrapolation(PlacedJob("", self.gpus, [*fewer]), rounds - _MORE_ROUNDS)
         return PlacedJob(
-            "", self.gpus, [*more], summarize=partial(self._summary, more, fewer), extrapolation=rest
+            "", self.gpus, [*more], summarize=partial(self._summary, site, more, fewer), extrapolation=rest
         )
 
     def _tasks(self, micro_batches: int) -> list[ModelTask]:
@@ -105,14 +117,17 @@ class TrainingStep:
         write_step(writer, replace(self.pipeline, micro_batches=micro_batches))
         return writer.tasks
 
-    def _summary(self, tasks: list[ModelTask], shorter_tasks: list[ModelTask], run: JobRun) -> TrainResult:
+    def _summary(
+        self, site: Site, tasks: list[ModelTask], shorter_tasks: list[ModelTask], run: JobRun
+    ) -> TrainResult:
         parts = _mean_breakdown(tasks, run)
         if run.shorter and run.job.extrapolation:
             times = run.job.extrapolation.times
             parts = blend([parts, _mean_breakdown(shorter_tasks, run.shorter)], [1 + times, -times])
-        return self._result(parts, extrapolated=run.shorter is not None)
+        stranded = stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, self.layout.group_sizes[-1])
+        return replace(self._result(parts), extrapolated=run.shorter is not None, stranded_gpus=stranded)
 
-    def _result(self, parts: Breakdown, extrapolated: bool) -> TrainResult:
+    def _result(self, parts: Breakdown) -> TrainResult:
         shape, layout, roofline, step_s = self.shape, self.layout, self.roofline, parts.step_s
         memory = peak_memory(shape, layout, roofline.fused_attention)
         tokens = layout.global_batch * layout.seq_len
@@ -148,7 +163,6 @@ class TrainingStep:
             hbm_bytes=roofline.hbm_bytes,
             fits=memory.total <= roofline.hbm_bytes,
             warnings=tuple(self._warnings(memory)),
-            extrapolated=extrapolated,
         )
 
     def _warnings(self, memory: Memory) -> list[str]:

@@ -62,7 +62,7 @@ def plan(study: ScenarioSource, **options: Unpack[PricedStudyOptions]) -> PlanRe
 
     Examples
     --------
-    >>> job = {"steps": [{"collective": "send-recv", "ranks": "0,72", "size": "1 GB"}]}
+    >>> job = {"ranks": "0,72", "steps": [{"collective": "send-recv", "size": "1 GB"}]}
     >>> study = {"job": [job], "vary": {"scale_out.nics_per_gpu": [1, 2, 3]}, "plan": {"time": "5 ms"}}
     >>> plan(study, cluster={"racks": 2, "ideal": True}).chosen["scale_out.nics_per_gpu"]
     2

@@ -1,0 +1,249 @@
+"""Route each distinct phase once: on the plain routes, and on balanced ones where those could gain."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rackfabric.arrays import Floats, Ints, ratio
+from rackfabric.collectives.schedule import Phase
+from rackfabric.engine import timing
+from rackfabric.engine.bounds import BandwidthBounds
+from rackfabric.engine.load import Efficiency, Load, busiest_s
+from rackfabric.routing.balance.best import NOTICEABLE, balance
+from rackfabric.routing.balance.demand import Demand
+from rackfabric.routing.borrowing import JobRoutes, route_job
+from rackfabric.routing.loads import Routed, summed_loads
+from rackfabric.routing.router import CutError, Router
+from rackfabric.topology.cluster import Cluster, Fault
+from rackfabric.topology.parts import Parts
+from rackfabric.topology.wiring import NIC, SCALE_UP, Mesh
+from rackfabric.traffic import Pattern
+
+_CLEARLY_SLOWER = 1.05
+_LITTLE_LEFT = 0.25  # of its rate: a NIC that adds less than the cost of balancing may take away
+
+
+@dataclass(frozen=True, eq=False)
+class Relays:
+    """The GPUs of one job, in ascending order. They may carry each other's traffic."""
+
+    gpus: Ints
+
+
+class Routes:
+    """The routes of one state of a cluster. `relays` is None where any GPU may relay."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster, settings = cluster, cluster.settings
+        self.balances = settings.relay == "balanced"
+        self._adapts = self.balances or settings.routing.scale_out == "adaptive"
+        self._plain: dict[tuple[Phase, Relays | None], Load | CutError] = {}
+        self._loans: dict[Load, Routed] = {}
+        self._demands: dict[tuple[Phase, Relays | None, float], Demand] = {}
+        self._balanced: dict[Demand, Load] = {}
+        self._adopted: dict[Load, Load] = {}
+        self._bounds_s: dict[Phase, float] = {}
+
+    @cached_property
+    def router(self) -> Router:
+        return Router(self.cluster)
+
+    @cached_property
+    def bounds(self) -> BandwidthBounds:
+        return BandwidthBounds(self.cluster)
+
+    def bound_s(self, phase: Phase) -> float:
+        """Return the seconds for each byte that a phase takes at least, at the links' raw rates."""
+        if phase not in self._bounds_s:
+            self._bounds_s[phase] = self.bounds.phase_bound_s(phase)
+        return self._bounds_s[phase]
+
+    def plain(self, phase: Phase, relays: Relays | None = None) -> Load:
+        """Return a phase on the routes that ignore load, or raise CutError."""
+        found = self._plain.get((phase, None))
+        if not isinstance(found, Load) or found.relayed:  # Else it is the same for every job.
+            found = self._plain.get((phase, relays))
+        if found is None:
+            try:
+                found = self._route(phase, relays)
+            except CutError as error:
+                found = error
+            self._plain[phase, relays if isinstance(found, CutError) or found.relayed else None] = found
+        if isinstance(found, CutError):
+            raise found
+        return found
+
+    def _route(self, phase: Phase, relays: Relays | None) -> Load:
+        patterns = _patterns(phase)
+        if relays is None:
+            router, each, loans = JobRoutes(
+                self.router, [summed_loads(self.router, p) for p in patterns], None
+            )
+        else:
+            router, each, loans = route_job(self.router, patterns, relays.gpus)
+        legs_s = np.array([busiest_s(router, routed) for routed in each])
+        load = Load(router, phase, Routed.joined([*each, loans] if loans else each), legs_s)
+        if loans:
+            load.borrowed, self._loans[load] = True, loans
+        return load
+
+    def fastest(
+        self, phase: Phase, relays: Relays | None, mode: timing.Mode, size_bytes: float, to_beat_s: float
+    ) -> Load:
+        """Return the routes on which a phase is fastest at one size, where a relay's latency counts too.
+
+        Balancing is skipped if it could not bring the phase below `to_beat_s`.
+        """
+
+        def time_s(load: Load) -> float:
+            return timing.latency_s(mode, load, size_bytes) + size_bytes * load.paced_s(mode.efficiency)
+
+        def choices(routes: Routes) -> list[Load]:
+            return routes._choices(phase, relays, mode, size_bytes, to_beat_s, time_s)
+
+        return min(self._with_and_without_slow_links(choices), key=time_s)
+
+    def for_bandwidth(self, phase: Phase, relays: Relays | None, efficiency: Efficiency) -> Load:
+        """Return the routes on which a phase's bytes move fastest."""
+
+        def choices(routes: Routes) -> list[Load]:
+            plain = routes.plain(phase, relays)
+            return [
+                routes._best(phase, relays, efficiency) if routes._might_gain(plain, efficiency) else plain
+            ]
+
+        return min(self._with_and_without_slow_links(choices), key=lambda load: load.paced_s(efficiency))
+
+    def _choices(
+        self,
+        phase: Phase,
+        relays: Relays | None,
+        mode: timing.Mode,
+        size_bytes: float,
+        to_beat_s: float,
+        time_s: Callable[[Load], float],
+    ) -> list[Load]:
+        """Return the plain routes, the best ones or both, leaving out any that cannot be the faster."""
+        efficiency, software_s = mode.efficiency, timing.software_latency_s(mode, phase)
+        raw_bytes = size_bytes / efficiency.scale_up  # A demand's times are at this efficiency.
+        hop_s = phase.steps.across * self.router.relay_latency_s * mode.counts_wires
+        if self.balances and self.cluster.faults and phase.steps.across and relays is None and size_bytes:
+            # With a slow NIC the plain routes are hopeless, and on a large cluster they take long to find.
+            demand = self._demand(phase, relays, efficiency)
+            least_s, unaided_s = raw_bytes * demand.bound_s, raw_bytes * demand.unaided_s
+            if software_s + least_s < to_beat_s and unaided_s > _CLEARLY_SLOWER * least_s + 2 * hop_s:
+                best = self._best(phase, relays, efficiency)
+                if time_s(best) <= software_s + unaided_s:
+                    return [best]
+        plain = self.plain(phase, relays)
+        if not size_bytes or not self._might_gain(plain, efficiency):
+            return [plain]
+        least_s = raw_bytes * self._demand(phase, relays, efficiency).bound_s
+        relaying_s = hop_s if self.balances and not plain.relayed else 0.0
+        if (
+            least_s + relaying_s >= size_bytes * plain.paced_s(efficiency)
+            or software_s + least_s >= to_beat_s
+        ):
+            return [plain]
+        return [plain, self._best(phase, relays, efficiency)]
+
+    def _with_and_without_slow_links(self, choices: Callable[["Routes"], list[Load]]) -> list[Load]:
+        """A library can leave a slow link unused, so it is never worse than a dead one."""
+        loads = choices(self)
+        if self._without_slow_links is not None:
+            with suppress(CutError):
+                others = [load for load in choices(self._without_slow_links) if not load.borrowed]
+                for load in others:
+                    if load not in self._adopted:
+                        self._adopted[load] = Load(self.router, load.phase, load.routed, load.legs_s)
+                        self._adopted[load].balanced = True
+                loads += [self._adopted[load] for load in others]
+        return loads
+
+    def _might_gain(self, plain: Load, efficiency: Efficiency) -> bool:
+        """Tell at little cost whether other routes could be faster."""
+        if not self._adapts or not len(plain.rows):
+            return False
+        network = int((plain.network_s / efficiency).argmax())
+        if network == 0:
+            return plain.relayed or (self.balances and not self._has_one_way_inside)
+        return network == 1 and plain.network_s[1] > self.bound_s(plain.phase) * (1 + NOTICEABLE)
+
+    def _demand(self, phase: Phase, relays: Relays | None, efficiency: Efficiency) -> Demand:
+        """Routes depend only on the ratio of the networks' efficiencies, which protocols have in common."""
+        key = (phase, relays, round(efficiency.scale_out / efficiency.scale_up, 12))
+        if key not in self._demands:
+            router = self.router
+            if relays is not None:
+                plain = self.plain(phase, relays)
+                router = plain.router if plain.borrowed else router.relaying_through(relays.gpus)
+            self._demands[key] = Demand(router, _patterns(phase), Efficiency(scale_out=key[2]))
+        return self._demands[key]
+
+    def _best(self, phase: Phase, relays: Relays | None, efficiency: Efficiency) -> Load:
+        """Return a phase on the best routes that can be found, which may be the plain ones."""
+        demand = self._demand(phase, relays, efficiency)
+        if demand not in self._balanced:
+            loans = None if relays is None else self._loans.get(self.plain(phase, relays))
+            routed, bound_s = balance(demand, lambda: self.plain(phase, relays).routed, loans)
+            load = self._plain.get((phase, relays)) or self._plain.get((phase, None))
+            if not isinstance(load, Load) or load.routed is not routed:
+                load = Load(demand.router, phase, routed, _legs_s(demand, routed))
+                load.balanced, load.borrowed = True, loans is not None
+            load.routing_gap = max(1 - bound_s / demand.time_s(routed), 0.0)
+            self._balanced[demand] = load
+        return self._balanced[demand]
+
+    @cached_property
+    def _has_one_way_inside(self) -> bool:
+        """Whether every domain is on healthy switches, where traffic inside it has one best way."""
+        wiring = self.cluster.wiring
+        damaged = (wiring.link_tier[self.cluster.link_health.rows] == SCALE_UP).any()
+        return not (isinstance(wiring.scale_up, Mesh) or damaged)
+
+    @cached_property
+    def _without_slow_links(self) -> "Routes | None":
+        if not self.balances or not len(slow := slow_links(self.cluster, self.bounds)):
+            return None
+        parts = Parts(self.cluster.wiring, np.zeros(len(slow), np.int64), slow, False, str)
+        return Routes(self.cluster.with_faults([Fault("slow links", parts)]))
+
+
+def slow_links(cluster: Cluster, bounds: BandwidthBounds) -> Ints:
+    """Return the links that a library may do better without, under the policies that see rates.
+
+    They are NICs with little left, and scale-up that is slower than its GPU's NICs, since a pair that
+    scale-up does not join uses scale-out.
+    """
+    wiring, health, routing = cluster.wiring, cluster.link_health, cluster.settings.routing
+    gpu = wiring.bundles.source[wiring.links.bundle[health.rows]]
+    links, left, gpu = (x[gpu < cluster.gpus] for x in (health.rows, health.values, gpu))
+    is_nic = wiring.link_tier[links] == NIC
+    nics: Ints = links[
+        is_nic & (left > 0) & (left <= _LITTLE_LEFT) & (routing.scale_out in ("spray", "adaptive"))
+    ]
+    if routing.scale_up != "topology-aware":
+        return nics
+    is_mesh = isinstance(wiring.scale_up, Mesh)
+    rate = wiring.links.rate_bytes_per_s[links] * left if is_mesh else bounds.scale_up[gpu][:, 0]
+    is_slow = ~is_nic & (rate > 0) & (rate < bounds.nics[gpu][:, 0])
+    whole_gpus = wiring.links_of(wiring.scale_up_bundles(np.unique(gpu[is_slow])).ravel())[0]
+    return np.append(nics, links[is_slow] if is_mesh else whole_gpus)
+
+
+def _patterns(phase: Phase) -> list[Pattern]:
+    return [leg.pattern if leg.times == 1 else leg.pattern.scaled(leg.times) for leg in phase.legs]
+
+
+def _legs_s(demand: Demand, routed: Routed) -> Floats:
+    """Legs are balanced together. Each has its own traffic on scale-up, and its share of scale-out's time."""
+    network_s = busiest_s(demand.router, routed)
+    if len(demand.given) == 1:
+        return network_s
+    legs_s = np.zeros((len(demand.given), len(network_s)))
+    legs_s[:, :2] = [demand.network_bounds_s(*demand.at_gpus([pattern])) for pattern in demand.given]
+    legs_s[:, 1] *= ratio(network_s[1:2], demand.bounds_s[1:])
+    return legs_s

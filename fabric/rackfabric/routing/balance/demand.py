@@ -1,0 +1,170 @@
+"""What a phase asks of the network, GPU by GPU, and the least time that any routes could take for it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from rackfabric.arrays import Floats, Ints, distinct, distinct_pairs, ratio, sum_by
+from rackfabric.routing.clos import ClosFabric
+from rackfabric.routing.loads import Routed, load_hbm, load_links
+from rackfabric.routing.recorder import LoadRecorder
+from rackfabric.routing.resources import NETWORK_OF_TIER
+from rackfabric.routing.router import Router
+from rackfabric.topology.wiring import Mesh
+from rackfabric.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
+
+_ROUNDING = 1e-12  # a difference this much smaller than its terms is what subtraction left over
+
+
+class NoPathError(Exception):
+    """One way of balancing has no path for some of the traffic. Others may."""
+
+
+class Demand:
+    """The traffic of `patterns` at the GPUs that may carry it. Rates are after each network's `efficiency`.
+
+    `gpus` ascend, and are all that may relay in the domains that the traffic touches. `domain` numbers
+    those domains from 0. `inside` and `across` are [out, in] x `gpus` of the bytes that stay in a GPU's
+    domain and that do not.
+    """
+
+    def __init__(self, router: Router, patterns: Sequence[Pattern], efficiency: Sequence[float]) -> None:
+        self.router, self.efficiency = router, np.array(efficiency, np.float64)
+        self.given = patterns
+        self.patterns = [pattern for pattern in patterns if pattern.count]
+        self.movable = [pattern for pattern in self.patterns if not isinstance(pattern, ThroughSwitch)]
+        ends = np.concatenate([pattern.endpoints for pattern in self.patterns])
+        relays = router.relays_in(distinct(router.domain[ends])[0])
+        self.gpus = np.sort(relays[relays >= 0])
+        self.domain = distinct(router.domain[self.gpus])[1]
+        self.domains = int(self.domain.max()) + 1
+        self.inside, self.across = self.at_gpus(self.patterns)
+
+    def place_of(self, gpus: Ints) -> Ints:
+        return gpus if len(self.gpus) == self.router.cluster.gpus else self.gpus.searchsorted(gpus)
+
+    def at_gpus(self, patterns: Sequence[Pattern]) -> tuple[Floats, Floats]:
+        """Return `inside` and `across` for some patterns."""
+        total, inside = np.zeros((2, 2, len(self.gpus)))
+        for pattern in patterns:
+            local = pattern if isinstance(pattern, ThroughSwitch) else pattern.within(self.router.domain)
+            for sums, part in ((total, pattern), (inside, local)):
+                gpus, sent, received = part.crossing()
+                sums[:, self.place_of(gpus)] += sent, received
+        across = total - inside
+        return inside, np.where(across > _ROUNDING * total, across, 0.0)
+
+    def by_domain(self, values: Floats) -> Floats:
+        """Sum rows of a value for each GPU to rows of one for each domain."""
+        return np.array([sum_by(self.domain, row, self.domains) for row in values])
+
+    def rate(self, resources: Ints) -> Floats:
+        """Return the useful bytes a second of some resources."""
+        table = self.router.resources
+        rates: Floats = table.capacity[resources] * self.efficiency[NETWORK_OF_TIER[table.tier[resources]]]
+        return rates
+
+    def busy_s(self, routed: Routed) -> Floats:
+        return ratio(routed.amounts, self.rate(routed.rows))
+
+    def time_s(self, routed: Routed) -> float:
+        return float(self.busy_s(routed).max(initial=0))
+
+    @cached_property
+    def scale_up_rate(self) -> Floats:
+        wiring = self.router.cluster.wiring
+        bundles = wiring.scale_up_bundles(self.gpus)
+        rates = self.router.resources.capacity[bundles] * self.efficiency[0]
+        if isinstance(wiring.scale_up, Mesh):
+            rates *= np.isin(wiring.bundles.target[bundles], self.gpus)
+        total: Floats = rates.sum(axis=1)
+        return total
+
+    @cached_property
+    def nic_bundles(self) -> Ints:
+        """[out, in] x GPUs x planes."""
+        nics = self.router.scale_out
+        if nics is None:
+            return np.zeros((2, len(self.gpus), 0), np.int64)
+        return np.stack([nics.bundles(first, self.gpus) for first in (nics.first_up, nics.first_down)])
+
+    @cached_property
+    def nic_rate(self) -> Floats:
+        """GPUs x planes. A cable fails or slows in both directions, so one serves for both."""
+        return self.rate(self.nic_bundles[0])
+
+    def network_bounds_s(self, inside: Floats, across: Floats) -> Floats:
+        """Return the least time on scale-up for the traffic inside domains, and on NICs for the rest."""
+        nics = self.by_domain(self.nic_rate.sum(axis=1)[None, :])
+        return np.array([ratio(inside, self.scale_up_rate).max(), ratio(self.by_domain(across), nics).max()])
+
+    @cached_property
+    def bounds_s(self) -> Floats:
+        return self.network_bounds_s(self.inside, self.across)
+
+    @cached_property
+    def bound_s(self) -> float:
+        """The least time by the links around each GPU and each domain, and by HBM."""
+        total = self.inside + self.across
+        bounds_s = [*self.bounds_s, ratio(total, self.scale_up_rate + self.nic_rate.sum(axis=1)).max()]
+        if self.router.cluster.settings.gpu.hbm_rate:
+            bounds_s.append(
+                ratio(total.sum(axis=0), self.rate(self.router.resources.first_hbm + self.gpus)).max()
+            )
+        return float(max(bounds_s))
+
+    @property
+    def unaided_s(self) -> float:
+        """The time that the busiest GPU needs if only its own NICs carry its traffic."""
+        return float(ratio(self.across, self.nic_rate.sum(axis=1)).max())
+
+    def uplink_bound_s(self) -> float:
+        """Return the least time by the uplinks of each set of domains that have switches to themselves."""
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        bound_s, level, cluster = 0.0, self.router.scale_out, self.router.cluster
+        nodes, side, side_of_gpu = self.gpus, self.domain, self.domain
+        while isinstance(level, ClosFabric) and isinstance(level.above, ClosFabric):
+            sides = int(side.max()) + 1
+            nodes, switch = distinct(level.stage.upper[nodes - level.stage.first_lower].ravel())
+            ends = np.repeat(side, level.lanes), sides + switch
+            joins = coo_array((np.ones(len(switch)), ends), shape=(sides + len(nodes),) * 2)
+            count, joined = connected_components(joins, directed=False)
+            if count == 1:
+                break
+            side, side_of_gpu, level = joined[sides:], joined[side_of_gpu], level.above
+            uplinks = self.rate(level.bundles(level.first_up, nodes - level.stage.first_lower)).sum(axis=1)
+            side_of, crossing = np.zeros(cluster.gpus, np.int64), np.zeros((2, count))
+            side_of[self.gpus] = side_of_gpu
+            for pattern in self.movable:
+                touched, leaves, enters = pattern.crossing(side_of)
+                crossing[:, touched] += leaves, enters
+            bound_s = max(bound_s, float(ratio(crossing, sum_by(side, uplinks, count)).max()))
+        return bound_s
+
+    def routed(self, movable: Sequence[Pairs | AllPairs]) -> Routed:
+        """Return the loads that no routes can change, and those of `movable` on the plain routes."""
+        parts = []
+        for pattern in (*(p for p in self.patterns if isinstance(p, ThroughSwitch)), *movable):
+            recorder = LoadRecorder(self.router.resources.count)
+            load_links(self.router, pattern, recorder)
+            parts.append(Routed.of(recorder))
+        return Routed.joined([*parts, self._on_hbm])
+
+    @cached_property
+    def _on_hbm(self) -> Routed:
+        recorder = LoadRecorder(self.router.resources.count)
+        for pattern in self.patterns:
+            load_hbm(self.router, pattern, recorder)
+        return Routed.of(recorder)
+
+    def pairs(self) -> Pairs:
+        """Return the movable traffic between places in `gpus`, one transfer for each pair."""
+        pairs = Pairs.joined([part for pattern in self.movable for part in pattern.listed()]).merged()
+        return Pairs(self.place_of(pairs.source), self.place_of(pairs.target), pairs.amount)
+
+    def cells(self, pattern: AllPairs) -> tuple[Ints, Ints, Ints]:
+        """Return the group and the domain of each part of a group in one domain, and each member's part."""
+        return distinct_pairs(pattern.group, self.domain[self.place_of(pattern.member)])

@@ -1,0 +1,107 @@
+"""Search for the routes whose busiest resource is least busy.
+
+Every resource has a price, and a path's share of its demand falls exponentially with what it costs. Each
+round raises the prices of the resources that are busier than a goal, and lowers the others. Any prices also
+give a time that no routes can beat: what all traffic pays on its cheapest paths, over what the resources
+earn in a second. The search ends when its routes are near that bound.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rackfabric import progress
+from rackfabric.arrays import Floats, Ints, distinct, offsets
+from rackfabric.routing.balance import loops
+from rackfabric.routing.balance.demand import Demand
+from rackfabric.routing.balance.paths import Paths
+from rackfabric.routing.loads import Routed
+from rackfabric.traffic import Pairs
+
+_GAP = 0.005  # between the routes found and the bound, at which the search ends
+_AIM = 0.04  # how far below the best time so far the goal lies
+# On 300 small random clusters a step of 0.4 always settled, in 90 rounds on average, and 0.8 did not.
+_FIRST_STEP, _MOMENTUM = 0.45, 0.95
+_PATIENCE = 60  # rounds with no better routes, after which the step is cut
+_DEAREST_ARC = 60.0  # the product of a path's weights must not underflow
+_ROUNDS_BETWEEN_BOUNDS = 10
+
+
+class Found(NamedTuple):
+    """The loads of the best routes found, without the fixed ones, and a time that none can beat."""
+
+    rows: Ints
+    amounts: Floats
+    bound_s: float
+
+
+def search(
+    demand: Demand,
+    paths: Paths,
+    traffic: Pairs,
+    fixed: Routed,
+    known: Routed | None,
+    rounds: int,
+    floor_s: float,
+) -> Found | None:
+    """Route `traffic` between nodes of `paths` beside `fixed` loads. Return None if some of it has no path.
+
+    The search stops early if it shows that the `known` routes are about the best, or if it gets to `floor_s`.
+    """
+    tail, head, first_weight, uses = paths.arrays()
+    rows, row = distinct(uses.indices)
+    uses = type(uses)((uses.data, row, uses.indptr), shape=(len(rows), paths.arcs))
+    if len(np.unique(traffic.source)) < len(np.unique(traffic.target)):  # The cost follows the targets.
+        order = np.argsort(-head, kind="stable")
+        tail, head, first_weight, uses = head[order], tail[order], first_weight[order], uses[:, order]
+        traffic = traffic.reversed()
+    order = np.argsort(traffic.target, kind="stable")
+    targets, counts = np.unique(traffic.target, return_counts=True)
+    demands = (
+        paths.nodes,
+        targets,
+        offsets(counts),
+        traffic.source[order].astype(np.int64),
+        traffic.amount[order],
+    )
+    rate, taken, cost_of = demand.rate(rows), fixed.at(rows), uses.T
+
+    def bound_at_s(price: Floats) -> float:
+        if not price.any():
+            return 0.0
+        return float(
+            (loops.least_cost(tail, head, np.asarray(cost_of @ price), *demands) + price @ taken)
+            / (price @ rate)
+        )
+
+    bound_s, known_s = bound_at_s(np.ones(len(rows))), np.inf
+    if bound_s == np.inf or not len(rows):
+        return None
+    if known:
+        known_s, busy_s = demand.time_s(known), known.at(rows) / rate
+        bound_s = max(bound_s, bound_at_s(np.where(busy_s >= known_s * (1 - 1e-6), 1.0, 0.0)))
+
+    best_s, best, step, last_gain = np.inf, np.zeros(len(rows)), _FIRST_STEP, 0
+    price, previous, checked = np.zeros((3, len(rows)))
+    for done in range(rounds):
+        progress.report("balancing", done, rounds)
+        ahead = np.maximum(price + _MOMENTUM * (price - previous), 0)
+        weight = first_weight * np.exp(-np.minimum(cost_of @ ahead, _DEAREST_ARC))
+        load = np.asarray(uses @ loops.weighted_flows(tail, head, weight, *demands))
+        busy_s = (load + taken) / rate
+        if (time_s := float(busy_s.max())) < best_s:
+            best_s, best, last_gain = time_s, load, done
+        elif done - last_gain > _PATIENCE:
+            step, last_gain = step * 0.7, done
+        if done % _ROUNDS_BETWEEN_BOUNDS == _ROUNDS_BETWEEN_BOUNDS - 1:
+            # The prices hold what it took to overcome the first weights. Their growth does not.
+            bound_s = max(bound_s, bound_at_s(price), bound_at_s(np.maximum(price - checked, 0)))
+            checked = price
+        if min(best_s, known_s) <= max(bound_s, floor_s) * (1 + _GAP):
+            break
+        least_s = max(bound_s, floor_s)
+        goal_s = max(least_s, min(best_s, known_s) * (1 - _AIM))
+        room = np.maximum(goal_s * rate - taken, 1e-3 * goal_s * rate)
+        excess = np.log(np.clip(load / room, 1 / np.e, np.e))
+        previous, price = price, np.maximum(ahead + step * excess, 0)
+    return Found(rows[best > 0], best[best > 0], bound_s)
