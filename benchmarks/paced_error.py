@@ -9,7 +9,7 @@ import numpy as np
 
 import rackfabric
 
-TRIALS = 40
+TRIALS = 100
 CLUSTER = {"racks": 2, "ideal": True, "scale_out": {"design": "fat-tree", "oversubscription": "4:1"}}
 
 
@@ -25,7 +25,7 @@ def random_step(rng: np.random.Generator) -> dict:
     return steps[rng.integers(len(steps))]
 
 
-def main() -> None:
+def errors_of(relay: str) -> dict[str, list[float]]:
     errors = {"alone": [], "beside another job": []}
     for seed in range(TRIALS):
         rng = np.random.default_rng(seed)
@@ -34,16 +34,24 @@ def main() -> None:
             for _ in "ab"
         ]
         fair, paced = (
-            rackfabric.run({"job": jobs}, cluster=CLUSTER | {"sharing": sharing, "seed": seed}).jobs
+            rackfabric.run(
+                {"job": jobs}, cluster=CLUSTER | {"sharing": sharing, "seed": seed, "routing.relay": relay}
+            ).jobs
             for sharing in ("fair", "paced")
         )
         for exact, rough in zip(fair, paced, strict=True):
             errors["alone"].append(rough.time_s / rough.slowdown / (exact.time_s / exact.slowdown) - 1)
             errors["beside another job"].append(rough.time_s / exact.time_s - 1)
+    return errors
+
+
+def main() -> None:
     print("| A job's time, paced against fair | Median error | 90th percentile | Range |\n|---|---|---|---|")
-    for case, values in errors.items():
-        median, high = np.quantile(np.abs(values), [0.5, 0.9])
-        print(f"| {case} | {median:.1%} | {high:.1%} | {min(values):+.1%} to {max(values):+.1%} |")
+    for relay in ("balanced", "needed"):
+        for case, values in errors_of(relay).items():
+            median, high = np.quantile(np.abs(values), [0.5, 0.9])
+            span = f"{min(values):+.1%} to {max(values):+.1%}"
+            print(f"| {case}, relay `{relay}` | {median:.1%} | {high:.1%} | {span} |")
 
 
 if __name__ == "__main__":

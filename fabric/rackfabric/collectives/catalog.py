@@ -1,6 +1,7 @@
 """The ten collectives, the algorithms that do each, and their schedules for groups of GPUs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pkgutil import resolve_name
 
 import numpy as np
@@ -81,6 +82,19 @@ def schedules(
         forms.append([schedule.placed(groups[kind == number]) for schedule in built])
     # A group within one domain has a single form, which goes beside each form of the others.
     return [in_step([f[min(i, len(f) - 1)] for f in forms]) for i in range(max(map(len, forms)))]
+
+
+def ring_schedule(collective: str, groups: Ints, hops: Sequence[Pairs], variant: str) -> Schedule:
+    """Return the ring algorithm on given rings: `hops[k]` are between the places of row k of `groups`."""
+    alike: dict[bytes, list[int]] = {}
+    for row, own in enumerate(hops):
+        alike.setdefault(own.endpoints.tobytes() + own.amount.tobytes(), []).append(row)
+    build, each = BUILDERS[collective]["ring"], []
+    for rows in alike.values():
+        # A collective that runs backwards reverses its hops, and links may have only one direction.
+        forwards = hops[rows[0]].reversed() if collective in MIRRORED else hops[rows[0]]
+        each.append(build(Layout((groups.shape[1],), ring_hops=forwards))[0].placed(groups[rows]))
+    return replace(in_step(each), variant=variant)
 
 
 def exchange(pattern: Pairs | AllPairs, domain: Ints) -> Phase:

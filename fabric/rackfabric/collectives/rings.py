@@ -45,6 +45,8 @@ def ring_hops(layout: Layout) -> Pairs:
     On equal meshes the rings run under every renumbering of the places, the same in all domains. That
     keeps them on rail, and spreads them over all the links of a mesh alike.
     """
+    if layout.ring_hops is not None:
+        return layout.ring_hops
     share, place = layout.rails
     hops = []
     for weight, paths, turn in ring_paths(layout):

@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 
 from rackfabric.arrays import Floats, Ints, expand, offsets
-from rackfabric.traffic import Pattern
+from rackfabric.traffic import Pairs, Pattern
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,10 +107,12 @@ class Layout:
     """Which ranks are close. Ranks are numbered domain after domain, and rank 0 is the root.
 
     In a `mesh` a pair has only its own link, so a rank must talk to all its neighbours to use them all.
+    `ring_hops` are those of rings that were found in the wiring, each with its share of the data.
     """
 
     sizes: tuple[int, ...]
     mesh: bool = False
+    ring_hops: Pairs | None = None
 
     @cached_property
     def ranks(self) -> int:

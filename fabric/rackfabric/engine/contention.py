@@ -126,11 +126,12 @@ class _Merged:
         rows = [self._busy_s.indices[span] for span in spans]
         wants = [self._busy_s.data[span] / self._busy_s.data[span].max() for span in spans]
         wanted = sum_by(np.concatenate(rows), np.concatenate(wants), len(self._resources))
-        weights = []
+        weights, peers = [], max(self._usages[place].peers for place in places)
         for place, row, own in zip(places, rows, wants, strict=True):
             demand, usage = wanted[row] + 1e-6 * own, self._usages[place]
             bottleneck = self._resources[row[np.argmax(demand >= demand.max() * (1 - 1e-11))]]
-            weights.append(float(usage.flows_per_unit[usage.rows.searchsorted(bottleneck)]))
+            flows = float(usage.flows_per_unit[usage.rows.searchsorted(bottleneck)])
+            weights.append(max(flows, usage.least_weight(peers)))
         return weights
 
     def rates(self, numbers: tuple[int, ...]) -> list[float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from math import inf
 
 import numpy as np
@@ -15,6 +15,7 @@ from rackfabric.engine.gpus import ComputeUnits, KernelLoad
 from rackfabric.engine.load import Efficiency
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.pools import Pool, Stream, pooled
+from rackfabric.engine.size_classes import SizeClasses
 from rackfabric.engine.timeline import Sent
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.routing.router import CutError
@@ -32,6 +33,7 @@ class Hardware:
         self._planners: dict[tuple[Fault, ...], Planner] = {(): planner}
         self.compute_units = ComputeUnits(planner.cluster.settings.gpu.lost_to_collectives)
         self._pool_of: dict[int, Pool] = {}  # by column: streams of one column always share a pool
+        self._size_classes = cache(SizeClasses)
         self._entering: list[Stream] = []
         self._when_done: dict[Stream, Action] = {}
         self._follow_faults()
@@ -100,7 +102,13 @@ class Hardware:
     def _reroute(self, stream: Stream) -> None:
         routes, before = self.planner.routes, stream.phase_load
         load = routes.for_bandwidth(before.phase, stream.relays, stream.efficiency)
-        if isinstance(stream.left, np.ndarray) and not load.has_flows:
+        if isinstance(before, SizeClasses) and isinstance(stream.left, np.ndarray):
+            if load.has_flows and len((classes := self._size_classes(load)).sizes) == len(before.sizes):
+                load = classes
+            else:
+                stream.left = float((before.flow_usage @ stream.left).sum() / before.per_unit.sum())
+                stream.finish_s = None
+        elif isinstance(stream.left, np.ndarray) and not load.has_flows:
             # What is left of its flows is balanced, and goes on as one.
             rest = replace(
                 before.phase, legs=(Leg(Pairs.of(before.pairs.source, before.pairs.target, stream.left)),)
@@ -108,7 +116,7 @@ class Hardware:
             load = routes.for_bandwidth(rest, stream.relays, stream.efficiency)
             stream.size = stream.left = 1.0
             stream.finish_s = stream.starts_s = None
-        stream.load = load
+        stream.load, stream.in_step = load, stream.in_step or not load.has_flows
 
     def start(self, stream: Stream, when_done: Action) -> None:
         """Start a stream now. Those that start at one moment are let in together, for one solve."""
@@ -153,10 +161,19 @@ class Hardware:
             else:
                 going.append(stream)
         for together in pooled(going, self.contention):
+            if len(together) > 1 and len({stream.job for stream in together} - {None}) > 1:
+                self._split_uneven(together)
             pool = Pool(together, self.contention, now_s, self.planner.tolerance)
             for stream in together:
                 self._pool_of[stream.column] = pool
             self._events.at(pool.next_s, partial(self._first_ends, pool, together[0].column))
+
+    def _split_uneven(self, streams: list[Stream]) -> None:
+        for stream in streams:
+            if not stream.in_step and (classes := self._size_classes(stream.phase_load)).is_uneven:
+                stream.load, stream.left = classes, classes.sizes * stream.left
+                stream.finish_s, stream.untouched = np.full(len(classes.sizes), inf), False
+            stream.in_step = True
 
     def _first_ends(self, pool: Pool, column: int) -> None:
         if self._pool_of.get(column) is pool:

@@ -4,7 +4,6 @@ Everything is for one byte of the collective's size, since time is linear in siz
 together. So one routing and one solve serve a whole sweep.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from rackfabric.arrays import Bools, Floats, Ints, ratio
 from rackfabric.collectives.schedule import Phase
+from rackfabric.engine.bottleneck import Bottleneck, busiest
 from rackfabric.routing.loads import Routed, all_listed, flow_loads, summed_loads
 from rackfabric.routing.resources import NETWORK_OF_TIER, NETWORKS, RESOURCE_TIERS
 from rackfabric.routing.router import Router
@@ -19,6 +19,8 @@ from rackfabric.traffic import Pairs, ThroughSwitch
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
+
+_LEAST_UNEVENNESS, _MOST_UNEVENNESS = 0.002, 0.02
 
 
 class Efficiency(NamedTuple):
@@ -28,18 +30,6 @@ class Efficiency(NamedTuple):
     scale_out: float = 1.0
     hbm: float = 1.0
     compute: float = 1.0
-
-
-@dataclass(frozen=True)
-class Bottleneck:
-    """The busiest part, and how many others are just as busy."""
-
-    tier: str
-    part: str
-    ties: int
-
-    def __str__(self) -> str:
-        return f"{self.tier}: {self.part}" + (f" and {self.ties:,} more" if self.ties else "")
 
 
 class Usage:
@@ -60,6 +50,15 @@ class Usage:
 
     def _flows(self) -> Floats:
         return np.ones(len(self.rows))
+
+    @property
+    def peers(self) -> float:
+        """The flows that one of its ranks has at once."""
+        return 1.0
+
+    def least_weight(self, rival_peers: float) -> float:
+        """Return the weight that it has anywhere beside traffic whose ranks have so many `peers`."""
+        return 0.0
 
 
 class Load(Usage):
@@ -146,12 +145,43 @@ class Load(Usage):
         """Return the seconds that one byte keeps each of `rows` busy."""
         return ratio(self.raw_amounts(efficiency), self.router.resources.capacity[self.rows])
 
+    def tier_s(self, efficiency: Efficiency) -> dict[str, float]:
+        """Return the seconds that one byte keeps the busiest resource of each tier at work."""
+        busy_s = np.zeros(len(RESOURCE_TIERS))
+        np.maximum.at(busy_s, self.router.resources.tier[self.rows], self.utilization(efficiency))
+        return {tier: time_s for tier, time_s in zip(RESOURCE_TIERS, busy_s.tolist(), strict=True) if time_s}
+
+    @property
+    def unevenness(self) -> float:
+        """How far apart balancing may leave resources that limit it together."""
+        return min(_LEAST_UNEVENNESS + 2 * self.routing_gap, _MOST_UNEVENNESS) if self.balanced else 0.0
+
     def bottleneck(self, efficiency: Efficiency) -> Bottleneck:
         if efficiency not in self._bottlenecks:
-            self._bottlenecks[efficiency] = busiest(self.router, self.rows, self.utilization(efficiency))
+            self._bottlenecks[efficiency] = busiest(
+                self.router.resources, self.rows, self.utilization(efficiency), self.unevenness
+            )
         return self._bottlenecks[efficiency]
 
+    @property
+    def peers(self) -> float:
+        return 1.0 + self.phase.messages.inside + self.phase.messages.across
+
+    def least_weight(self, rival_peers: float) -> float:
+        """A ring or tree opens a connection on each hop for each of the library's channels.
+
+        A rival with fewer peers than that opens several to each, so the two then weigh the same.
+        """
+        if not self.phase.pipelined or rival_peers <= self.peers:
+            return 0.0
+        connections = min(self.router.cluster.settings.library.channels, rival_peers)
+        return connections / max(leg.times for leg in self.phase.legs) if connections > 1 else 0.0
+
     def _flows(self) -> Floats:
+        if self.balanced:  # Its flows are cut into pieces, which together weigh as much as they would.
+            sent = sum(leg.pattern.crossing().leaves.sum() * leg.times for leg in self.phase.legs)
+            flows_a_byte: float = self.phase.flows / sent
+            return self.per_unit * flows_a_byte
         flows = np.zeros(len(self.rows))
         for leg in self.phase.legs:
             flows += summed_loads(self.router, leg.pattern.counted()).at(self.rows)
@@ -164,13 +194,3 @@ def busiest_s(router: Router, routed: Routed) -> Floats:
     busy_s = ratio(routed.amounts, resources.capacity[routed.rows])
     network = NETWORK_OF_TIER[resources.tier[routed.rows]]
     return np.array([busy_s.max(where=network == k, initial=0.0) for k in range(len(NETWORKS))])
-
-
-def busiest(router: Router, rows: Ints, busy_s: Floats) -> Bottleneck:
-    """Name the busiest of some resources. Among equals, a damaged one is the likely cause."""
-    resources = router.resources
-    tied = rows[busy_s >= busy_s.max() * (1 - 1e-9)]
-    first = int(tied[np.argmax(resources.is_damaged(tied))] if router.cluster.faults else tied[0])
-    tier = resources.tier[first]
-    ties = resources.part_count(tied[resources.tier[tied] == tier]) - 1
-    return Bottleneck(RESOURCE_TIERS[tier], resources.name(first), ties)

@@ -3,18 +3,23 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from rackfabric.engine.load import Bottleneck, Load
+from rackfabric.engine.bottleneck import Bottleneck
+from rackfabric.engine.load import Load
 from rackfabric.engine.timing import Mode
 
 
 @dataclass(frozen=True, eq=False)
 class PlannedPhase:
-    """One phase: a wait for its latency, then its transfer, as a flow for each pair if `fair`."""
+    """One phase: a wait for its latency, then its transfer, as a flow for each pair if `fair`.
+
+    One that is neither fair nor `in_step` is paced only to save work, and may be split beside another job.
+    """
 
     load: Load
     fair: bool
     latency_s: float
     transfer_s: float
+    in_step: bool = True
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,8 +24,8 @@ from rackfabric.options.common import SHARINGS
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, as_cluster
-from rackfabric.topology.wiring import Mesh
-from rackfabric.traffic import ThroughSwitch
+from rackfabric.topology.wiring import Graph, Mesh
+from rackfabric.traffic import Pairs, ThroughSwitch
 from rackfabric.units import format_numbers
 
 # `auto` is fair up to here: about a second's solve when sizes are uneven. Two racks all-to-all fit.
@@ -62,6 +62,7 @@ class Planner:
         self.cluster, self.tolerance = as_cluster(cluster), tolerance
         self.sharing = choose("sharing", sharing, SHARINGS)
         self._schedules: dict[Hashable, _Forms] = {}
+        self._rings: dict[Hashable, tuple[dict[str, list[Pairs]], dict[str, _Forms]]] = {}
         self._relays: dict[bytes, Relays] = {}
         self.routes = Routes(self.cluster)
         self._entries: dict[Phase, float] = {}
@@ -142,6 +143,8 @@ class Planner:
             return self._collective(work.name, work.algorithm, groups)
         algorithms = catalog.algorithms_for(work.name, work.algorithm, in_switch=self.in_switch)
         forms = [form for name in algorithms for form in self._collective(work.name, name, groups)]
+        if "ring" in algorithms and isinstance(self.cluster.wiring.scale_up, Graph) and groups.shape[1] > 2:
+            forms = self._rings_in_the_wiring(work.name, groups) + forms
         return [pair for pair in forms if timing.is_offered(self.cluster, pair[0])] or forms
 
     def _collective(self, name: str, algorithm: str | Algorithm, groups: Ints) -> _Forms:
@@ -164,6 +167,24 @@ class Planner:
                 form = timing.Form(name, "direct", "", ranks, near, algorithm_name(algorithm))
                 self._schedules[key] = [(form, schedule_of(algorithm, groups, domain))]
         return self._schedules[key]
+
+    def _rings_in_the_wiring(self, name: str, groups: Ints) -> _Forms:
+        """Unlike other schedules, these depend on the faults."""
+        from rackfabric.routing.rings.find import ring_families  # imports numba
+
+        key, ranks = (groups.shape, groups.tobytes()), groups.shape[1]
+        if key not in self._rings:
+            self._rings[key] = ring_families(self.router, groups), {}
+        families, forms = self._rings[key]
+        if name not in forms:
+            forms[name] = [
+                (
+                    timing.Form(name, "ring", variant, ranks, ranks),
+                    catalog.ring_schedule(name, groups, hops, variant),
+                )
+                for variant, hops in families.items()
+            ]
+        return forms[name]
 
     def _exchange(self, work: Exchange, gpus: Ints) -> _Forms:
         key = (work.pattern, work.posted, gpus[work.ranks].tobytes())
@@ -203,7 +224,8 @@ class Planner:
             spare_s -= latency_s + transfer_s - bound_s
             if spare_s <= 0:  # Fair sharing is never the faster.
                 return None
-            planned.append(PlannedPhase(load, False, repeat * latency_s, repeat * transfer_s))
+            in_step = work.lockstep or sharing == "fair" or not load.has_flows
+            planned.append(PlannedPhase(load, False, repeat * latency_s, repeat * transfer_s, in_step))
         if sharing == "fair":
             planned = [self._shared_fairly(paced, mode, size_bytes * repeat) for paced in planned]
             if not any(p.fair for p in planned) and any(

@@ -35,6 +35,8 @@ class Stream:
     size: float
     left: Floats | float
     relays: Relays | None = None  # of its job
+    job: object = None
+    in_step: bool = True  # if not, it is split by the size of its flows when it meets another job
     starts_s: Floats | None = None  # of each flow, if some ranks are late
     finish_s: Floats | None = None  # of each flow, if fair
     untouched: bool = True

@@ -63,9 +63,7 @@ class Routes:
 
     def plain(self, phase: Phase, relays: Relays | None = None) -> Load:
         """Return a phase on the routes that ignore load, or raise CutError."""
-        found = self._plain.get((phase, None))
-        if not isinstance(found, Load) or found.relayed:  # Else it is the same for every job.
-            found = self._plain.get((phase, relays))
+        found = self._known(phase, relays)
         if found is None:
             try:
                 found = self._route(phase, relays)
@@ -75,6 +73,11 @@ class Routes:
         if isinstance(found, CutError):
             raise found
         return found
+
+    def _known(self, phase: Phase, relays: Relays | None) -> Load | CutError | None:
+        found = self._plain.get((phase, None))
+        is_for_any_job = isinstance(found, Load) and not found.relayed
+        return found if is_for_any_job else self._plain.get((phase, relays))
 
     def _route(self, phase: Phase, relays: Relays | None) -> Load:
         patterns = _patterns(phase)
@@ -188,8 +191,10 @@ class Routes:
         demand = self._demand(phase, relays, efficiency)
         if demand not in self._balanced:
             loans = None if relays is None else self._loans.get(self.plain(phase, relays))
-            routed, bound_s = balance(demand, lambda: self.plain(phase, relays).routed, loans)
-            load = self._plain.get((phase, relays)) or self._plain.get((phase, None))
+            known = self._known(phase, relays)
+            plain = known.routed if isinstance(known, Load) else lambda: self.plain(phase, relays).routed
+            routed, bound_s = balance(demand, plain, loans)
+            load = self._known(phase, relays)
             if not isinstance(load, Load) or load.routed is not routed:
                 load = Load(demand.router, phase, routed, _legs_s(demand, routed))
                 load.balanced, load.borrowed = True, loans is not None

@@ -13,6 +13,7 @@ from rackfabric.engine.hardware import Hardware
 from rackfabric.engine.order import check_no_cycle
 from rackfabric.engine.plan import Plan
 from rackfabric.engine.pools import Stream
+from rackfabric.engine.size_classes import SizeClasses
 from rackfabric.engine.timeline import PhaseRun, TaskRun
 from rackfabric.errors import InputError, NoAnswerError, RackfabricError
 from rackfabric.jobs.tasks import Delay, Kernels, PlacedJob, Transfer
@@ -28,6 +29,7 @@ class JobRunner:
     def __init__(self, job: PlacedJob, events: EventQueue, hardware: Hardware, has_kernels: bool) -> None:
         self.job, self._events, self._hardware = job, events, hardware
         self.runs: list[TaskRun] = []
+        self.order: list[int] = []  # in which they ended
         self.unfinished = 0
         self._started = False
         self._relays = hardware.planner.relays_of(job.gpus)
@@ -222,7 +224,15 @@ class JobRunner:
         if not phase.transfer_s:
             self._events.at(from_s, partial(self._enter_phase, number, plan, index + 1, from_s))
             return
-        stream = Stream(phase.load, plan.mode.efficiency, plan.size_bytes, plan.size_bytes, self._relays)
+        stream = Stream(
+            phase.load,
+            plan.mode.efficiency,
+            plan.size_bytes,
+            plan.size_bytes,
+            self._relays,
+            self,
+            phase.in_step,
+        )
         if phase.fair:
             pairs = phase.load.pairs
             stream.left, stream.finish_s = pairs.amount * plan.size_bytes, np.full(pairs.count, np.inf)
@@ -234,12 +244,14 @@ class JobRunner:
 
     def _phase_arrived(self, stream: Stream, plan: Plan, index: int, sent_s: float) -> None:
         number, now_s = self._streams.pop(stream), self._events.now_s
-        self.runs[number].phases.append(PhaseRun(stream.phase_load, sent_s, now_s, stream.finish_s))
+        finish_s = None if isinstance(stream.load, SizeClasses) else stream.finish_s
+        self.runs[number].phases.append(PhaseRun(stream.phase_load, sent_s, now_s, finish_s))
         self._enter_phase(number, plan, index + 1, now_s)
 
     def _end(self, number: int) -> None:
         run = self.runs[number]
         run.end_s = self._events.now_s
+        self.order.append(number)
         self.unfinished -= 1
         if not isinstance(run.task.work, _NOT_A_TRANSFER):
             self._use_compute_units(run.task.work, -1)

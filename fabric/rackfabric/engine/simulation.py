@@ -70,7 +70,7 @@ def run_jobs(
     runs = []
     for runner in runners:
         runner.check_finished()
-        runs.append(JobRun(runner.job, runner.runs))
+        runs.append(JobRun(runner.job, runner.runs, runner.order))
         if extrapolation := runner.job.extrapolation:
             runs[-1] = replace(runs[-1], shorter=run_jobs(planner, [extrapolation.shorter], faults).jobs[0])
     return Timeline(runs, hardware.sent, faults)

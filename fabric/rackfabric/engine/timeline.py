@@ -47,11 +47,17 @@ class TaskRun:
     def time_s(self) -> float:
         return self.end_s - self.start_s
 
+    @property
+    def ran_as_planned(self) -> bool:
+        """Whether it is a transfer that took no longer than it would have alone."""
+        return self.plan is not None and self.time_s <= self.plan.time_s * (1 + 1e-6)
+
 
 @dataclass(frozen=True, eq=False)
 class JobRun:
     job: PlacedJob
     tasks: list[TaskRun]
+    order: Sequence[int] = ()  # in which the tasks ended
     shorter: "JobRun | None" = None  # the run of the job's `extrapolation`
 
     @property

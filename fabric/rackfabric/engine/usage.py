@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rackfabric.arrays import Floats, ratio, sum_by
-from rackfabric.engine.load import Bottleneck, Load, busiest
+from rackfabric.engine.bottleneck import Bottleneck, busiest
+from rackfabric.engine.load import Load
 from rackfabric.engine.timeline import PhaseRun, Sent, Timeline
 from rackfabric.routing.router import Router
 from rackfabric.topology.cluster import Cluster
@@ -78,7 +79,12 @@ def shared_bottleneck(timeline: Timeline, phase_run: PhaseRun) -> Bottleneck:
         place, shared = load.places_of(other.rows)
         carried[place[shared]] += other_bytes[shared]
     capacity = moves[0].capacity[load.rows]
-    return busiest(load.router, load.rows, np.where(capacity > 0, ratio(carried, capacity), np.inf))
+    return busiest(
+        load.router.resources,
+        load.rows,
+        np.where(capacity > 0, ratio(carried, capacity), np.inf),
+        load.unevenness,
+    )
 
 
 @dataclass(frozen=True)

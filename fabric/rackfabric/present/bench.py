@@ -107,9 +107,7 @@ def _cells(result: BenchResult) -> list[str]:
         *(f"{time_s * 1e6:.1f}" for time_s in (result.launch_s, result.latency_s, result.transfer_s)),
         result.algorithm,
         result.sharing,
-        result.bottleneck.replace(" and ", " +").removesuffix(" more")
-        if result.limited_by == "bandwidth"
-        else result.limited_by,
+        result.bottleneck if result.limited_by == "bandwidth" else result.limited_by,
     ]
 
 

@@ -17,6 +17,7 @@ from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_rate, format_size, format_time
 
 _MOST_STEPS_SHOWN = 60
+_MOST_JOBS_EXPLAINED = 8
 
 
 def run_answer(result: RunResult, curves: Sequence[Curve]) -> Answer:
@@ -61,7 +62,9 @@ def _jobs_answer(result: RunResult, cluster: Cluster, title: str) -> Answer:
         data={"jobs": [asdict(job) for job in jobs]},
         rows=result.rows,
         tables=[
-            table for table in (_jobs_table(jobs), _steps_table(jobs), _figures_table(jobs)) if table.rows
+            table
+            for table in (_jobs_table(jobs), _blame_table(jobs), _steps_table(jobs), _figures_table(jobs))
+            if table.rows
         ],
         figures=details.figures() | cluster_figures(cluster),
         files=details.files(),
@@ -91,6 +94,24 @@ def _jobs_table(jobs: Sequence[JobResult]) -> Table:
         for job in jobs
     ]
     return Table("Jobs", ["job", "ranks", "start", "end", "time", "slowdown", "bottleneck"], rows)
+
+
+def _blame_table(jobs: Sequence[JobResult]) -> Table:
+    rows = [
+        [
+            job.name,
+            part,
+            format_time(time_s),
+            f"{time_s / job.time_s:.1%}",
+            f"{job.gain_if_doubled_s[part] / job.time_s:.1%}",
+        ]
+        for job in sorted(jobs, key=lambda job: -job.end_s)[:_MOST_JOBS_EXPLAINED]
+        for part, time_s in job.time_split_s.items()
+    ]
+    cut = f" (the last {_MOST_JOBS_EXPLAINED} jobs to end)" if len(jobs) > _MOST_JOBS_EXPLAINED else ""
+    return Table(
+        f"The critical path{cut}", ["job", "part", "time", "of the job", "saved at twice the speed"], rows
+    )
 
 
 def _steps_table(jobs: Sequence[JobResult]) -> Table:

@@ -1,16 +1,21 @@
 """What a run of jobs reports."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import asdict, dataclass, field
 
 from rackfabric.collectives.catalog import bus_factor
+from rackfabric.engine.blame import Blame, blame, critical_path
+from rackfabric.engine.bottleneck import Bottleneck
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
 from rackfabric.engine.usage import shared_bottleneck
 from rackfabric.jobs.tasks import Collective, Exchange, Work
 from rackfabric.questions.bench import NO_BOTTLENECK, BenchResult
 from rackfabric.results import Result, Row, flat_row
+from rackfabric.topology.wiring import TIERS
+
+_MODEL_TRANSFERS_NAMED = 4  # The others are blamed on the tier that would limit them alone.
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,11 @@ class StepResult:
 class JobResult:
     """One job. `slowdown` is its time over its time with no other job, under the same faults.
 
+    `time_split_s` divides the time along the critical path among compute, HBM, each tier of the network and
+    latency. `limited_by` is the largest of "compute", "hbm", "network" and "latency", and `bottleneck` says
+    the same or, for the network, names the links. `gain_if_doubled_s` estimates the time that each part would
+    save at twice its speed.
+
     A job of steps lists them. A training or serving job has its own `figures` instead.
     """
 
@@ -56,6 +66,13 @@ class JobResult:
     bottleneck: str
     steps: list[StepResult] = field(default_factory=list)
     figures: Mapping[str, float | str | bool] = field(default_factory=dict)
+    limited_by: str = ""
+    time_split_s: Mapping[str, float] = field(default_factory=dict)
+    gain_if_doubled_s: Mapping[str, float] = field(default_factory=dict)
+
+    def own_figures(self, taken: Container[str]) -> Row:
+        """Return a model's figures whose names are not `taken`. Serving's `limited_by` is decoding's."""
+        return {key: value for key, value in self.figures.items() if key not in taken or key == "limited_by"}
 
 
 @dataclass(frozen=True)
@@ -70,8 +87,8 @@ class RunResult(Result):
         """A row for each job, with a model's figures, and one for each size of each benchmark."""
         rows = []
         for job in self.jobs:
-            own = {key: value for key, value in vars(job).items() if key not in ("steps", "figures")}
-            rows.append(own | {key: value for key, value in job.figures.items() if key not in own})
+            own = {key: value for key, value in vars(job).items() if isinstance(value, str | int | float)}
+            rows.append(own | job.own_figures(own))
         return rows + [{"label": label, **asdict(r)} for label, sweep in self.benches.items() for r in sweep]
 
 
@@ -82,12 +99,18 @@ def job_result(planner: Planner, timeline: Timeline, run: JobRun, alone_s: float
     for task_run in run.tasks:
         if task_run.phases:
             transfers[task_run.task.work].append(task_run)
+    on_path_s: dict[Work, float] = defaultdict(float)
+    for task_run in (run.tasks[number] for number in critical_path(run)):
+        on_path_s[task_run.task.work] += sum(phase.end_s - phase.start_s for phase in task_run.phases)
     # A step's delayed repeats share the slowest one's bottleneck: finding it takes a pass over the run.
-    ranked = sorted(transfers, key=lambda work: -sum(task.time_s for task in transfers[work]))
-    named = ranked[:1] if summary else ranked
+    ranked = sorted(transfers, key=lambda work: -on_path_s[work])
     bottlenecks = {
-        work: _bottleneck(timeline, max(transfers[work], key=lambda task: task.time_s)) for work in named
+        work: _bottleneck(timeline, max(transfers[work], key=lambda task: task.time_s))
+        for work in (ranked[:_MODEL_TRANSFERS_NAMED] if summary else ranked)
     }
+    blamed = blame(run, {work: bottleneck.tier for work, bottleneck in bottlenecks.items()})
+    slowest_tier = max(TIERS, key=lambda tier: blamed.split_s.get(tier, 0.0))
+    links = min(bottlenecks.values(), key=lambda bottleneck: bottleneck.tier != slowest_tier, default=None)
     bounds_s: dict[Work, float] = {}
     return JobResult(
         name=run.job.name,
@@ -96,28 +119,33 @@ def job_result(planner: Planner, timeline: Timeline, run: JobRun, alone_s: float
         end_s=run.end_s,
         time_s=run.time_s,
         slowdown=run.time_s / alone_s if alone_s else 1.0,
-        bottleneck=next(iter(bottlenecks.values()), NO_BOTTLENECK),
+        bottleneck=_job_bottleneck(blamed, links),
         steps=[] if summary else [_step(planner, run, task, bottlenecks, bounds_s) for task in run.tasks],
         figures=flat_row(summary) if summary else {},
+        limited_by=blamed.limited_by,
+        time_split_s=blamed.split_s,
+        gain_if_doubled_s=blamed.gain_s,
     )
 
 
-def _as_planned(run: TaskRun) -> bool:
-    return run.plan is not None and run.time_s <= run.plan.time_s * (1 + 1e-6)
+def _job_bottleneck(blamed: Blame, links: Bottleneck | None) -> str:
+    if not blamed.split_s:
+        return NO_BOTTLENECK
+    return str(links) if blamed.limited_by == "network" else blamed.limited_by
 
 
-def _bottleneck(timeline: Timeline, run: TaskRun) -> str:
-    if run.plan and _as_planned(run):
-        return str(run.plan.bottleneck)
-    return str(
-        shared_bottleneck(
-            timeline, max(run.phases, key=lambda phase_run: phase_run.end_s - phase_run.start_s)
-        )
-    )
+def _bottleneck(timeline: Timeline, run: TaskRun) -> Bottleneck:
+    if run.ran_as_planned and run.plan and run.plan.bottleneck:
+        return run.plan.bottleneck
+    return shared_bottleneck(timeline, max(run.phases, key=lambda phase: phase.end_s - phase.start_s))
 
 
 def _step(
-    planner: Planner, job: JobRun, run: TaskRun, bottlenecks: dict[Work, str], bounds_s: dict[Work, float]
+    planner: Planner,
+    job: JobRun,
+    run: TaskRun,
+    bottlenecks: dict[Work, Bottleneck],
+    bounds_s: dict[Work, float],
 ) -> StepResult:
     work, plan, time_s = run.task.work, run.plan, run.time_s
     if plan is None:
@@ -148,9 +176,7 @@ def _step(
         transfer_s=plan.transfer_s,
         delay_s=delay_s if abs(delay_s) > 1e-12 * run.end_s else 0.0,
         bound_s=bounds_s.get(work),
-        bottleneck=str(plan.bottleneck or NO_BOTTLENECK)
-        if _as_planned(run)
-        else bottlenecks.get(work, NO_BOTTLENECK),
+        bottleneck=str((plan.bottleneck if run.ran_as_planned else bottlenecks.get(work)) or NO_BOTTLENECK),
     )
 
 

@@ -113,24 +113,17 @@ class Resources:
         return Patched(healthy, links, self.link_share(links))
 
     def name(self, resource: int) -> str:
-        """Return the name of a resource's tightest part."""
+        """Return the name of a link or a loan, or of a bundle's tightest link."""
         if resource >= self.first_link:
             return self.wiring.link_name(resource - self.first_link)
         if resource >= self.first_loan:
             return f"the NICs that rack{(resource - self.first_loan) // 2} lends"
-        if resource >= self.first_hbm:
-            return f"{self.wiring.node_name(resource - self.first_hbm)} HBM"
         links = self.wiring.links_of(np.array([resource]))[0]
         rate = self.wiring.links.rate_bytes_per_s[links] * self.cluster.link_health[links]
         busy = ratio(self.link_share(links), rate)
         # Striped by capacity, all are equally busy, and the slowest is the cause.
         slowest = np.argmin(np.where(busy >= busy.max() * (1 - 1e-9), rate, np.inf))
         return self.wiring.link_name(int(links[slowest]))
-
-    def part_count(self, resources: Ints) -> int:
-        """Return how many working links, or HBM stacks, these resources hold."""
-        bundles = resources[resources < self.first_hbm]
-        return int(self.working_links[bundles].sum()) + len(resources) - len(bundles)
 
     def is_damaged(self, resources: Ints) -> Bools:
         """Tell which resources hold a part that is slow or dead."""

@@ -47,6 +47,7 @@ def _figures(scenario: Scenario) -> Outcome:
 
 def _job(job: JobResult) -> dict[str, Any]:
     figures: dict[str, Any] = {"time_s": job.time_s, "slowdown": job.slowdown, "bottleneck": job.bottleneck}
+    figures["limited_by"] = job.limited_by
     steps = [step for step in job.steps if step.busbw_bytes_per_s]
     if steps:
         bus_bytes = sum((step.busbw_bytes_per_s or 0) * step.time_s for step in steps)
@@ -54,7 +55,7 @@ def _job(job: JobResult) -> dict[str, Any]:
     for key in ("algorithm", "sharing"):
         if used := dict.fromkeys(filter(None, (getattr(step, key) for step in job.steps))):
             figures[f"{key}_used"] = ", ".join(used)
-    return figures | {key: value for key, value in job.figures.items() if key not in figures}
+    return figures | job.own_figures(figures)
 
 
 def _bench(curve: Curve) -> dict[str, Any]:

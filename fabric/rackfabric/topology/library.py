@@ -17,6 +17,8 @@ class Library(Model):
 
     algorithms: Annotated[str, one_of("set of algorithms", "all", "nccl", "rccl")] = "all"
     launch: Time = 0.0
+    # Connections that a ring or tree opens on each hop. NCCL, and RCCL over a network, open up to 64.
+    channels: Annotated[int, Field(ge=1, le=1024)] = 64
 
     # The bulk protocol.
     scale_up_step: Time = 0.0

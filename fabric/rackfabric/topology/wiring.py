@@ -139,6 +139,42 @@ class Wiring:
         lanes = shape.slots if isinstance(shape, Mesh) else shape.upper.shape[1]
         return shape.first_bundle + gpus[:, None] * lanes + np.arange(lanes)
 
+    def owner_of(self, bundles: Ints) -> Ints:
+        """Return the node that each bundle belongs to: its lower end in a Clos, and else its source."""
+        owner: Ints = self.bundles.source[bundles].copy()
+        for stage in self._stages:
+            down = bundles - stage.first_bundle - stage.upper.size
+            is_down = (down >= 0) & (down < stage.upper.size)
+            owner[is_down] = self.bundles.target[bundles[is_down]]
+        return owner
+
+    def first_beside(self, bundles: Ints) -> Ints:
+        """Return the first of the bundles that have the same owner, level and direction as each of these."""
+        return self._sides[self._sides.searchsorted(bundles, side="right") - 1]
+
+    def count_beside(self, first: Ints) -> Ints:
+        """Return how many bundles follow from each that `first_beside` gave."""
+        return self._sides[self._sides.searchsorted(first) + 1] - first
+
+    @cached_property
+    def _stages(self) -> list[Stage]:
+        stages = []
+        for shape in (self.scale_up, self.scale_out):
+            level: Stage | Mesh | Graph | None = shape
+            while isinstance(level, Stage):
+                stages.append(level)
+                level = level.above
+        return stages
+
+    @cached_property
+    def _sides(self) -> Ints:
+        starts = np.append(np.diff(self.bundles.source, prepend=-1) != 0, True)
+        for stage in self._stages:
+            own = starts[stage.first_bundle : stage.first_bundle + 2 * stage.upper.size]
+            own[:] = False
+            own[:: stage.upper.shape[1]] = True
+        return np.flatnonzero(starts)
+
     def role(self, name: str) -> Nodes | None:
         return next((nodes for nodes in self.nodes if nodes.role == name), None)
 
@@ -199,7 +235,6 @@ class WiringBuilder:
         latency_s: float,
     ) -> Stage:
         """Join lower node `first_lower + i` to `upper[i, j]` with `cables[i, j]` duplex cables."""
-        check_link_count(self.link_count + 2 * int(np.broadcast_to(cables, upper.shape).sum()))
         stage = Stage(first_lower, upper, self.bundle_count, latency_s)
         rows, lanes = upper.shape
         cables = np.broadcast_to(cables, upper.shape)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rackfabric.arrays import Floats
-from rackfabric.engine.timeline import JobRun, TaskRun
+from rackfabric.engine.blame import critical_path
+from rackfabric.engine.timeline import JobRun
 from rackfabric.llm.passes import COMPUTE, ModelTask
 from rackfabric.llm.training.stages import KINDS
 
@@ -51,7 +52,7 @@ def break_down(tasks: Sequence[ModelTask], run: JobRun) -> Breakdown:
 
     spent_s = dict.fromkeys((COMPUTE, *KINDS), 0.0)
     waiting_stage = -1
-    for number in _critical_path(tasks, runs):
+    for number in critical_path(run):
         task, left_s = tasks[number], runs[number].time_s
         if not task.overlapped:
             waiting_stage = task.lane
@@ -78,15 +79,6 @@ def break_down(tasks: Sequence[ModelTask], run: JobRun) -> Breakdown:
         exposed_s={kind: clean(spent_s[kind] * scale) for kind in KINDS},
         bubble_s=clean(idle_s - exposed_s * scale),
     )
-
-
-def _critical_path(tasks: Sequence[ModelTask], runs: list[TaskRun]) -> list[int]:
-    """Return the task that ended last, the one that it waited for longest, and so on."""
-    ends_s = [run.end_s for run in runs]
-    path = [max(range(len(runs)), key=ends_s.__getitem__)]
-    while after := tasks[path[-1]].after:
-        path.append(max(after, key=ends_s.__getitem__))
-    return path
 
 
 def _busy_over_time(tasks: Sequence[ModelTask], run: JobRun) -> dict[tuple[int, str], tuple[Floats, Floats]]:

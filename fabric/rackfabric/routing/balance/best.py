@@ -34,19 +34,22 @@ class Balanced(NamedTuple):
     bound_s: float
 
 
-def balance(demand: Demand, plain: Callable[[], Routed], loans: Routed | None = None) -> Balanced:
-    """Return the best routes for a phase. `plain` gives those that ignore load, which may be the best.
+def balance(demand: Demand, plain: Routed | Callable[[], Routed], loans: Routed | None = None) -> Balanced:
+    """Return the best routes for a phase.
 
+    `plain` are those that ignore load, which may be the best; as a function, they are found only if needed.
     `loans` are the loads on lent NICs, which `plain` includes and no routes can change.
     """
     return _Balancer(demand, plain, loans).run()
 
 
 class _Balancer:
-    def __init__(self, demand: Demand, plain: Callable[[], Routed], loans: Routed | None) -> None:
-        self._demand, self._plain, self._loans, self._router = demand, plain, loans, demand.router
-        self._best: Routed | None = None
-        self._best_s, self._bound_s = np.inf, max(demand.bound_s, demand.time_s(loans) if loans else 0.0)
+    def __init__(self, demand: Demand, plain: Routed | Callable[[], Routed], loans: Routed | None) -> None:
+        self._demand, self._loans, self._router = demand, loans, demand.router
+        self._plain = plain if callable(plain) else lambda: plain
+        self._best = None if callable(plain) else plain
+        self._best_s = demand.time_s(self._best) if self._best else np.inf
+        self._bound_s = max(demand.bound_s, demand.time_s(loans) if loans else 0.0)
         self._adaptive = self._router.policy.scale_out == "adaptive"
 
     def run(self) -> Balanced:
@@ -58,19 +61,19 @@ class _Balancer:
         # A pool's scale-up loads are safe only on healthy switches. Elsewhere the exact search goes first.
         searches_first = chooses_paths and self._hops > 1 and self._rounds_between_gpus > 0
         pools = relays and crosses and not searches_first
-        # Each attempt is made only while the best so far is more than its `gap` above the bound.
-        is_large = len(demand.gpus) > _LARGE_GPUS
-        gap = _WORTH_A_SEARCH if is_large else NOTICEABLE
+        is_large, has_plain = len(demand.gpus) > _LARGE_GPUS, self._best is not None
         # With damage in most domains nearly all traffic is pooled anyway, and pooling all is the quicker.
-        all_first = (
-            is_large and np.count_nonzero(demand.nic_rate < demand.nic_rate.max()) > demand.domains / 2
-        )
+        damaged_nics = np.count_nonzero(demand.nic_rate < demand.nic_rate.max(initial=0))
+        all_first = is_large and damaged_nics > demand.domains / 2
+        # Each attempt is made only while the best so far is more than its gap above the bound.
+        small_gap = _WORTH_A_SEARCH if is_large else NOTICEABLE
         attempts = (
-            (pools and follows_load and all_first, gap, self._pool_all),
-            (pools, gap, self._pool_overflow),
-            (True, gap, self._take_plain),
-            (crosses, gap, self._bound_by_uplinks),
-            (pools and follows_load and not all_first, gap, self._pool_all),
+            (crosses and has_plain, small_gap, self._bound_by_uplinks),
+            (pools and follows_load and all_first, small_gap, self._pool_all),
+            (pools, NOTICEABLE if not all_first else small_gap, self._pool_overflow),
+            (crosses and not has_plain, small_gap, self._bound_by_uplinks),
+            (not has_plain, small_gap, self._take_plain),
+            (pools and follows_load and not all_first, small_gap, self._pool_all),
             (chooses_paths, _WORTH_A_SEARCH, self._search_with_relays),
             (self._adaptive and crosses, _WORTH_A_SEARCH, self._search_between_leaves),
         )
@@ -78,7 +81,8 @@ class _Balancer:
             if applies and self._best_s > self._bound_s * (1 + gap):
                 with suppress(NoPathError):
                     attempt()
-        return Balanced(self._best or self._plain(), self._bound_s if follows_load else self._best_s)
+        assert self._best
+        return Balanced(self._best, self._bound_s if follows_load else self._best_s)
 
     def _offer(self, routed: Routed) -> None:
         """Keep the best mixture of these routes and the best so far."""
@@ -88,7 +92,9 @@ class _Balancer:
         self._best_s = self._demand.time_s(self._best)
 
     def _take_plain(self) -> None:
-        self._offer(self._plain())
+        plain = self._plain()
+        self._best = _best_mixture(self._demand, plain, self._best) if self._best else plain
+        self._best_s = self._demand.time_s(self._best)
 
     def _pool_overflow(self) -> None:
         if routed := pool.with_overflow_pooled(self._demand):
@@ -220,7 +226,7 @@ class _Balancer:
 
 
 def _best_mixture(demand: Demand, first: Routed, second: Routed) -> Routed:
-    """Return the split of the traffic between two routings whose busiest resource is least busy."""
+    """Return the mixture of two routings whose busiest resource is least busy. Ties go to `first`."""
     rows: Ints = distinct(np.concatenate((first.rows, second.rows)))[0]
     rate = demand.rate(rows)
     first_s, second_s = first.at(rows) / rate, second.at(rows) / rate
@@ -233,4 +239,4 @@ def _best_mixture(demand: Demand, first: Routed, second: Routed) -> Routed:
         low, high = (low, share) if slope_s[np.argmax(start_s + share * slope_s)] > 0 else (share, high)
     if (start_s + share * slope_s).max() < alone_s * (1 - NOTICEABLE):
         return Routed.joined([first.scaled(1 - share), second.scaled(share)])
-    return second if second_s.max() < first_s.max() else first
+    return second if second_s.max() < first_s.max() * (1 - NOTICEABLE) else first

@@ -1,0 +1,127 @@
+"""What a job's time is owed to, along its critical path, and what faster parts would gain.
+
+A gain replays the job's tasks with new durations. It keeps their algorithms, routes and neighbours, so it is
+an estimate. Change the cluster and run again for the exact time.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rackfabric.engine.plan import Plan
+from rackfabric.engine.timeline import JobRun, TaskRun
+from rackfabric.jobs.tasks import Kernels, Work
+from rackfabric.topology.wiring import TIERS
+
+LIMITS = ("compute", "hbm", "network", "latency")
+Seconds = dict[str, float]
+
+
+class Blame(NamedTuple):
+    """`split_s` adds up to the job's time. `gain_s` is what each part would save at twice its speed."""
+
+    split_s: Seconds
+    gain_s: Seconds
+
+    @property
+    def limited_by(self) -> str:
+        network_s = sum(self.split_s.get(tier, 0.0) for tier in TIERS)
+        return max(LIMITS, key=lambda limit: {**self.split_s, "network": network_s}.get(limit, 0.0))
+
+
+def critical_path(run: JobRun) -> list[int]:
+    """Return the task that ended last, the one that it waited for longest, and so on."""
+    # One round of a repeated job counts its tasks as the job's first round does.
+    ends_s = [task.end_s for task in run.tasks]
+    path = [max(range(len(ends_s)), key=ends_s.__getitem__)]
+    while after := run.job.tasks[path[-1]].after:
+        path.append(max(after, key=ends_s.__getitem__))
+    return path
+
+
+def blame(run: JobRun, crowded_tier: Mapping[Work, str]) -> Blame:
+    """Explain a job. `crowded_tier` is where other traffic held back some of its transfers."""
+    own = _Tasks(run, crowded_tier).blame()
+    if not (run.shorter and run.job.extrapolation):
+        return own
+    times, shorter = run.job.extrapolation.times, _Tasks(run.shorter, crowded_tier).blame()
+    split_s, gain_s = (
+        {part: max(time_s + times * (time_s - fewer.get(part, 0.0)), 0.0) for part, time_s in more.items()}
+        for more, fewer in zip(own, shorter, strict=True)
+    )
+    scale = run.time_s / sum(split_s.values())
+    return Blame({part: time_s * scale for part, time_s in split_s.items()}, gain_s)
+
+
+class _Tasks:
+    def __init__(self, run: JobRun, crowded_tier: Mapping[Work, str]) -> None:
+        self._run, self._crowded_tier = run, crowded_tier
+        self._alone: dict[Plan, list[tuple[str, Seconds]]] = {}
+        self._each = [self._explain(task) for task in run.tasks]
+
+    def blame(self) -> Blame:
+        run, split_s = self._run, defaultdict[str, float](float)
+        for number in critical_path(run):
+            for part, time_s in self._each[number].split_s.items():
+                split_s[part] += time_s
+        # The rest is launches and the latency of steps, and any wait for late ranks or for a repair.
+        total_s = run.last_task_end_s - run.start_s
+        split_s["latency"] += max(total_s - sum(split_s.values()), 0.0)
+        kept_s = {
+            part: split_s[part]
+            for part in ("compute", "hbm", *TIERS, "latency")
+            if split_s[part] > 1e-9 * total_s
+        }
+        parts = [*kept_s, *(["network"] if kept_s.keys() & set(TIERS) else [])]
+        return Blame(kept_s, {part: self._gain_s(part) for part in parts})
+
+    def _gain_s(self, part: str) -> float:
+        """Return how much sooner the job ends if each task saves what it can on `part`."""
+        runs, sooner_s = self._run.tasks, dict[int, float]()
+        for number in self._run.order:
+            after = runs[number].task.after
+            ready_s = max((runs[before].end_s for before in after), default=0.0)
+            now_ready_s = max((runs[before].end_s - sooner_s[before] for before in after), default=0.0)
+            sooner_s[number] = ready_s - now_ready_s + self._each[number].gain_s.get(part, 0.0)
+        return self._run.last_task_end_s - max(task.end_s - sooner_s[n] for n, task in enumerate(runs))
+
+    def _explain(self, run: TaskRun) -> Blame:
+        work = run.task.work
+        if isinstance(work, Kernels) and run.kernels:
+            stretch = run.time_s / run.kernels.time_s
+            compute_s, hbm_s, launch_s = (
+                stretch * s for s in (run.kernels.compute_s, run.kernels.hbm_s, run.kernels.launch_s)
+            )
+            hbm_gain_s = min(hbm_s / 2, max(hbm_s - stretch * work.time.hidden_compute_s, 0.0))
+            return Blame(
+                {"compute": compute_s, "hbm": hbm_s, "latency": launch_s},
+                {"compute": compute_s / 2, "hbm": hbm_gain_s, "latency": launch_s / 2},
+            )
+        if run.plan:
+            return self._transfer(run, run.plan)
+        time_s = getattr(work, "time_s", 0.0)
+        return Blame({"compute": time_s}, {"compute": time_s / 2})
+
+    def _transfer(self, run: TaskRun, plan: Plan) -> Blame:
+        if plan not in self._alone:
+            tiers_s = [phase.load.tier_s(plan.mode.efficiency) for phase in plan.phases if phase.transfer_s]
+            self._alone[plan] = [
+                (_first_busiest(tier_s), {tier: s * plan.size_bytes for tier, s in tier_s.items()})
+                for tier_s in tiers_s
+            ]
+        split_s, gain_s = defaultdict[str, float](float), defaultdict[str, float](float)
+        crowded = None if run.ran_as_planned else self._crowded_tier.get(run.task.work)
+        for phase, (tier, tier_s) in zip(run.phases, self._alone[plan], strict=True):
+            tier, time_s = crowded or tier, phase.end_s - phase.start_s
+            split_s[tier] += time_s
+            # It goes twice as fast, unless another tier then holds it back.
+            gain_s[tier] += max(time_s - max(time_s / 2, *(s * (t != tier) for t, s in tier_s.items())), 0.0)
+            if tier in TIERS:
+                gain_s["network"] += max(time_s - max(time_s / 2, tier_s.get("hbm", 0.0)), 0.0)
+        gain_s["latency"] = (plan.launch_s + plan.latency_s) / 2
+        return Blame(split_s, gain_s)
+
+
+def _first_busiest(tier_s: Seconds) -> str:
+    """Of tiers that are equally busy, the lowest is blamed: the others were sized to match it."""
+    return next(tier for tier, time_s in tier_s.items() if time_s >= max(tier_s.values()) * (1 - 1e-9))

@@ -1,0 +1,106 @@
+"""Name the busiest resources as people would: "every GPU's NICs", or one link if it stands out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rackfabric.arrays import Floats, Ints, distinct, expand, sum_by
+from rackfabric.routing.resources import RESOURCE_TIERS, Resources
+from rackfabric.topology.wiring import NIC, SCALE_UP, Wiring
+
+_LINKS_OF_TIER = ("scale-up links", "NICs", "uplinks", "uplinks", "links", "links")
+_MOST_NAMED = 2
+_NEARLY_ALL = 0.9
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    tier: str
+    parts: str
+
+    def __str__(self) -> str:
+        return f"{self.tier}: {self.parts}"
+
+
+def busiest(resources: Resources, rows: Ints, busy_s: Floats, tolerance: float = 0.0) -> Bottleneck:
+    """Name the busiest of `rows`, with those within `tolerance`. Among tiers, a damaged one is blamed."""
+    hot = rows[busy_s >= busy_s.max() * (1 - tolerance - 1e-9)]
+    first = int(hot[np.argmax(resources.is_damaged(hot))] if resources.cluster.faults else hot[0])
+    tier = int(resources.tier[first])
+    hot, used = hot[resources.tier[hot] == tier], rows[resources.tier[rows] == tier]
+    if first < resources.first_hbm:
+        parts = _bundles(
+            resources, tier, hot[hot < resources.first_hbm], used[used < resources.first_hbm], first
+        )
+    elif first < resources.first_compute:
+        parts = _owned(resources.wiring, hot - resources.first_hbm, len(used), "HBM")
+    else:
+        parts = _some(resources, hot, first)
+    return Bottleneck(RESOURCE_TIERS[tier], parts)
+
+
+def _some(resources: Resources, hot: Ints, first: int) -> str:
+    """Name a few links of many nodes. The two directions of a cable are one."""
+    wiring = resources.wiring
+    links = np.append(
+        wiring.first_link[hot[hot < resources.first_hbm]],
+        hot[hot >= resources.first_link] - resources.first_link,
+    )
+    cables = len(distinct(np.minimum(links, wiring.links.reverse[links]))[0])
+    return resources.name(first) if cables <= 1 else f"{cables:,} links, such as {resources.name(first)}"
+
+
+def _bundles(resources: Resources, tier: int, hot: Ints, used: Ints, first: int) -> str:
+    """Name the widest whole that is busy: every node, some racks, some nodes, or else some links."""
+    wiring = resources.wiring
+    starts, side = distinct(wiring.first_beside(hot))
+    side_of, nth = expand(wiring.count_beside(starts))
+    working = sum_by(side_of, np.sign(resources.weight[starts[side_of] + nth]), len(starts))
+    full = np.bincount(side) >= _NEARLY_ALL * working
+    nodes = distinct(wiring.owner_of(starts[full]))[0]
+    if not len(nodes) or (len(nodes) == 1 and resources.working_links[hot].sum() <= full.sum()):
+        return _some(resources, hot, first)
+    at_work, what = distinct(wiring.owner_of(used))[0], _LINKS_OF_TIER[tier]
+    is_everywhere = len(nodes) >= _NEARLY_ALL * len(at_work)
+    if wiring.given_names:
+        what = "links"
+    elif tier in (SCALE_UP, NIC) and len(nodes) > _MOST_NAMED and not is_everywhere:
+        rack = wiring.gpus.owners
+        busy, working_gpus = (np.bincount(rack[gpus], minlength=rack[-1] + 1) for gpus in (nodes, at_work))
+        if len(racks := np.flatnonzero((busy >= _NEARLY_ALL * working_gpus) & (busy > _MOST_NAMED))):
+            names = [f"rack{number}" for number in racks[: _MOST_NAMED + 1]]
+            return _of(names, len(racks), "racks", what) + _damage(
+                resources, tier, np.flatnonzero(np.isin(rack, racks))
+            )
+    return _owned(wiring, nodes, len(at_work), what) + _damage(
+        resources, tier, at_work if is_everywhere else nodes
+    )
+
+
+def _owned(wiring: Wiring, nodes: Ints, at_work: int, what: str) -> str:
+    role = wiring.nodes_holding(int(nodes[0])).role.replace("gpu", "GPU")
+    if len(nodes) > _MOST_NAMED and len(nodes) >= _NEARLY_ALL * at_work:
+        return f"{'every' if len(nodes) == at_work else 'nearly every'} {role}'s {what}"
+    plural = {"leaf": "leaves", "switch": "switches"}.get(role, f"{role}s")
+    return _of([wiring.node_name(int(node)) for node in nodes[:_MOST_NAMED]], len(nodes), plural, what)
+
+
+def _of(names: list[str], count: int, plural: str, what: str) -> str:
+    if count == 1:
+        return f"{names[0]}'s {what}"
+    return f"the {what} of " + (
+        " and ".join(names) if count <= _MOST_NAMED else f"{count:,} {plural}, such as {names[0]}"
+    )
+
+
+def _damage(resources: Resources, tier: int, nodes: Ints) -> str:
+    """Return the dead and slow links of some nodes, which are the likely cause, to follow their name."""
+    wiring, health = resources.wiring, resources.cluster.link_health
+    links = health.rows[(wiring.link_tier[health.rows] == tier) & (wiring.links.port[health.rows] >= 0)]
+    links = links[np.isin(wiring.owner_of(wiring.links.bundle[links]), nodes)]
+    if not len(links):
+        return ""
+    left = health[links]
+    state = "dead" if not left.any() else "slow" if left.all() else "dead or slow"
+    worst = wiring.link_name(int(links[left.argmin()]))
+    return f" ({worst} is {state})" if len(links) == 1 else f" ({len(links):,} {state}, such as {worst})"
