@@ -54,7 +54,7 @@ def test_a_narrow_terminal_breaks_no_number_and_says_what_it_leaves_out(cli, mon
     monkeypatch.setenv("TERM", "xterm")
     text = re.sub(r"\x1b\[[\d;]*m", "", cli(*RING).out)
     assert max(map(len, text.splitlines())) <= width
-    assert all(word in text.partition("takes")[0] for word in ("7888.89", "1800.00", "rack0/gpu0/link0"))
+    assert all(word in text.partition("takes")[0] for word in ("7888.89", "1800.00", "GPU's"))
     assert ("A wider terminal" in text) == (width < 120)
 
 

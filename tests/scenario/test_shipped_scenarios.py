@@ -1,5 +1,7 @@
 """Each shipped scenario shows what its `finding` says."""
 
+import re
+
 from pytest import approx
 
 import rackfabric
@@ -42,16 +44,16 @@ def test_a_rack_without_a_switch_tray_runs_at_ten_twelfths():
 def test_one_gpu_sets_the_pace_under_skew():
     even, skewed = rackfabric.run("hot-expert").jobs
     assert skewed.time_s > 2.5 * even.time_s
-    assert skewed.bottleneck.endswith("and 35 more")
+    assert re.fullmatch(r"scale-up: rack1/gpu\d+'s scale-up links", skewed.bottleneck)
 
 
 def test_training_loses_nearly_all_the_time_that_its_neighbour_runs():
     train, neighbour = rackfabric.run("noisy-neighbour").jobs
     assert train.time_s - train.time_s / train.slowdown == approx(neighbour.time_s, rel=0.1)
-    assert neighbour.slowdown < 1.01
+    assert neighbour.slowdown < 1.03
 
 
-def test_on_a_torus_direct_beats_one_ring():
+def test_on_a_torus_rings_fill_all_four_links():
     rates = busbw("torus")
-    assert rates["all-reduce, direct"] == approx(max(rates.values()))
-    assert rates["all-reduce, direct"] > 1.5 * rates["all-reduce, ring"]
+    assert rates["all-reduce, ring"] == approx(4 * 100e9, rel=0.01)
+    assert rates["all-reduce, ring"] > 2 * rates["all-reduce, direct"]

@@ -32,24 +32,28 @@ def times_s(name, places):
     return [row["time_s"] for row in rows]
 
 
-@pytest.mark.parametrize(("workload", "least", "most"), [(0, 0.99, 1.02), (1, 0.99, 1.02), (2, 1.5, 3)])
+@pytest.mark.parametrize(("workload", "least", "most"), [(0, 0.99, 1.02), (1, 0.99, 1.02), (2, 1.4, 1.5)])
 def test_one_nic_is_enough_until_experts_span_racks(workload, least, most):
     one_s, three_s = times_s("nics-per-gpu", {NICS: [0, 2], "workload": [workload]})
     assert least < one_s / three_s < most
 
 
-@pytest.mark.parametrize(("workload", "borne", "too_much"), [(0, 5, []), (1, 4, []), (2, 1, [4])])
-def test_the_oversubscription_that_each_job_bears_on_a_fat_tree(workload, borne, too_much):
-    places = {RATIO: [0, borne, *too_much], "workload": [workload], DESIGN: [1]}
-    whole_s, borne_s, *rest = times_s("oversubscription", places)
-    assert borne_s < 1.05 * whole_s and all(time_s > 1.5 * whole_s for time_s in rest)
+@pytest.mark.parametrize(
+    ("design", "workload", "ratio", "slowdown"),
+    [(0, 2, 5, 1), (1, 0, 5, 1), (1, 1, 4, 1), (1, 2, 1, 1.23), (1, 2, 4, 2.4)],
+)
+def test_the_oversubscription_that_each_job_bears(design, workload, ratio, slowdown):
+    whole_s, thin_s = times_s(
+        "oversubscription", {RATIO: [0, ratio], "workload": [workload], DESIGN: [design]}
+    )
+    assert thin_s / whole_s == approx(slowdown, rel=0.04)
 
 
-def test_rail_only_halves_the_cost_and_only_uneven_traffic_pays():
+def test_rail_only_halves_the_cost_and_only_uneven_traffic_without_balancing_pays():
     rows = sweep(narrowed("rail-only", {"workload": [1, 2, 4]}), workers=1)
-    training, even, uneven = (b["time_s"] / a["time_s"] for a, b in zip(rows[:3], rows[3:], strict=True))
-    assert (training, even) == approx((1, 1), abs=0.02) and uneven > 3
-    assert rows[3]["cost"] / rows[0]["cost"] == approx(0.5, abs=0.05)
+    *same, uneven = (b["time_s"] / a["time_s"] for a, b in zip(rows[:6], rows[6:], strict=True))
+    assert same == approx([1] * 5, abs=0.02) and uneven > 3
+    assert rows[6]["cost"] / rows[0]["cost"] == approx(0.5, abs=0.05)
 
 
 @pytest.mark.parametrize(("switches", "radix"), [(0, 64), (1, 128), (2, 256)])
@@ -68,19 +72,22 @@ def test_helios_leads_by_about_its_peak_rate_and_by_more_across_racks():
         "helios-vs-rivals", {"workload": [0, 2]}
     )
     assert rubin / helios == approx(5.03 / 4, abs=0.1) and mi355x / helios > 2
-    assert rubin_moe / helios_moe > rubin / helios and mi355x_moe / helios_moe > mi355x / helios
+    assert rubin_moe / helios_moe == approx(1.25, abs=0.1) and mi355x_moe / helios_moe == approx(5.75, abs=0.25)
 
 
-def test_one_dead_nic_is_the_worst_single_failure():
-    study = narrowed("failures", {}) | {"resilience": {"trials": 1, "singles": ["rack0/gpu0/nic0"]}}
-    relayed, of_two, of_three = (row["slowdown"] for row in resilience(study, workers=1).singles)
-    assert relayed < 1.1 and 1.8 < of_two <= 2 and 1.4 < of_three <= 1.5
+def test_a_dead_nic_costs_its_share_of_the_racks_nics_and_a_leaf_four_times_that():
+    singles = ["rack0/gpu0/nic0", "plane0/leaf0"]  # A leaf has four NICs of each rack.
+    study = narrowed("failures", {}) | {"resilience": {"trials": 1, "singles": singles}}
+    slowdowns = [row["slowdown"] for row in resilience(study, workers=1).singles]
+    assert slowdowns == approx(
+        [nics / (nics - dead) for nics in (72, 144, 216) for dead in (4, 1)], abs=0.002
+    )
 
 
-def test_the_cheapest_network_has_two_nics_at_two_to_one():
-    study = narrowed("cheapest-network", {DESIGN: [0], NICS: [0, 1], RATIO: [0, 1, 2]})
+def test_the_cheapest_network_has_two_nics_and_the_thinnest_spines():
+    study = narrowed("cheapest-network", {DESIGN: [0], NICS: [0, 1], RATIO: [0, 2, 3]})
     chosen = plan(study | {"plan": study["plan"] | {"contenders": 0}}, workers=1).chosen
-    assert (chosen[NICS], chosen[RATIO]) == (2, "2:1")
+    assert (chosen[NICS], chosen[RATIO]) == (2, "7:1")
 
 
 def test_the_manuals_examples_make_one_study_that_runs():

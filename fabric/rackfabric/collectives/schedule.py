@@ -39,12 +39,14 @@ class Phase:
 
     `steps` are the hops that follow one another, each paying a latency. `messages` are the further peers
     that a rank addresses within those steps. A `pipelined` phase moves as one column under any sharing.
+    `beside` is other work's traffic inside domains at the same time, for which balancing must leave room.
     """
 
     legs: tuple[Leg, ...]
     steps: Steps
     messages: Steps = Steps()
     pipelined: bool = False
+    beside: tuple[Pattern, ...] = ()
 
     @cached_property
     def flows(self) -> int:

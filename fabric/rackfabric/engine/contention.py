@@ -130,8 +130,7 @@ class _Merged:
         for place, row, own in zip(places, rows, wants, strict=True):
             demand, usage = wanted[row] + 1e-6 * own, self._usages[place]
             bottleneck = self._resources[row[np.argmax(demand >= demand.max() * (1 - 1e-11))]]
-            flows = float(usage.flows_per_unit[usage.rows.searchsorted(bottleneck)])
-            weights.append(max(flows, usage.least_weight(peers)))
+            weights.append(usage.weight(int(usage.rows.searchsorted(bottleneck)), peers))
         return weights
 
     def rates(self, numbers: tuple[int, ...]) -> list[float]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Bools, Floats, Ints, ratio
+from rackfabric.arrays import Bools, Floats, Ints, distinct, ratio
 from rackfabric.collectives.schedule import Phase
 from rackfabric.engine.bottleneck import Bottleneck, busiest
 from rackfabric.routing.loads import Routed, all_listed, flow_loads, summed_loads
@@ -51,14 +51,14 @@ class Usage:
     def _flows(self) -> Floats:
         return np.ones(len(self.rows))
 
-    @property
+    @cached_property
     def peers(self) -> float:
         """The flows that one of its ranks has at once."""
         return 1.0
 
-    def least_weight(self, rival_peers: float) -> float:
-        """Return the weight that it has anywhere beside traffic whose ranks have so many `peers`."""
-        return 0.0
+    def weight(self, place: int, rival_peers: float) -> float:
+        """Return its weight where its bottleneck is `rows[place]`, beside ranks with so many `peers`."""
+        return float(self.flows_per_unit[place])
 
 
 class Load(Usage):
@@ -163,19 +163,23 @@ class Load(Usage):
             )
         return self._bottlenecks[efficiency]
 
-    @property
+    @cached_property
     def peers(self) -> float:
-        return 1.0 + self.phase.messages.inside + self.phase.messages.across
+        ranks = distinct(np.concatenate([leg.pattern.endpoints for leg in self.phase.legs]))[0]
+        return max(self.phase.flows / len(ranks), 1.0)
 
-    def least_weight(self, rival_peers: float) -> float:
-        """A ring or tree opens a connection on each hop for each of the library's channels.
+    def weight(self, place: int, rival_peers: float) -> float:
+        """Rings, trees and relays open a connection on each hop for each of the library's channels.
 
-        A rival with fewer peers than that opens several to each, so the two then weigh the same.
+        A rival with fewer peers than there are channels opens several to each, so the two weigh the same.
         """
-        if not self.phase.pipelined or rival_peers <= self.peers:
-            return 0.0
+        weight = super().weight(place, rival_peers)
         connections = min(self.router.cluster.settings.library.channels, rival_peers)
-        return connections / max(leg.times for leg in self.phase.legs) if connections > 1 else 0.0
+        if connections <= self.peers:
+            return weight
+        if self.phase.pipelined:
+            return max(weight, connections / max(leg.times for leg in self.phase.legs))
+        return weight * connections / self.peers if self.balanced else weight
 
     def _flows(self) -> Floats:
         if self.balanced:  # Its flows are cut into pieces, which together weigh as much as they would.

@@ -187,10 +187,12 @@ class Planner:
         return forms[name]
 
     def _exchange(self, work: Exchange, gpus: Ints) -> _Forms:
-        key = (work.pattern, work.posted, gpus[work.ranks].tobytes())
+        key = (work.pattern, work.posted, work.beside, gpus[work.ranks].tobytes())
         if key not in self._schedules:
             phase = catalog.exchange(work.pattern.placed(gpus[None, :]), self.cluster.domain)
             phase = replace(phase, messages=Steps()) if work.posted else phase
+            if work.beside is not None:
+                phase = replace(phase, beside=(work.beside.placed(gpus[None, :]),))
             schedule = Schedule((phase,) if work.pattern.count else ())
             self._schedules[key] = [(timing.Form("traffic", "direct"), schedule)]
         return self._schedules[key]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -183,24 +183,27 @@ class Routes:
             if relays is not None:
                 plain = self.plain(phase, relays)
                 router = plain.router if plain.borrowed else router.relaying_through(relays.gpus)
-            self._demands[key] = Demand(router, _patterns(phase), Efficiency(scale_out=key[2]))
+            self._demands[key] = Demand(router, _patterns(phase), Efficiency(scale_out=key[2]), phase.beside)
         return self._demands[key]
 
     def _best(self, phase: Phase, relays: Relays | None, efficiency: Efficiency) -> Load:
         """Return a phase on the best routes that can be found, which may be the plain ones."""
         demand = self._demand(phase, relays, efficiency)
-        if demand not in self._balanced:
-            loans = None if relays is None else self._loans.get(self.plain(phase, relays))
-            known = self._known(phase, relays)
-            plain = known.routed if isinstance(known, Load) else lambda: self.plain(phase, relays).routed
-            routed, bound_s = balance(demand, plain, loans)
-            load = self._known(phase, relays)
-            if not isinstance(load, Load) or load.routed is not routed:
-                load = Load(demand.router, phase, routed, _legs_s(demand, routed))
-                load.balanced, load.borrowed = True, loans is not None
-            load.routing_gap = max(1 - bound_s / demand.time_s(routed), 0.0)
-            self._balanced[demand] = load
-        return self._balanced[demand]
+        if demand in self._balanced:
+            return self._balanced[demand]
+        beside = [summed_loads(demand.router, pattern) for pattern in phase.beside]
+        plain = cache(lambda: Routed.joined([self.plain(phase, relays).routed, *beside]))
+        loans = None if relays is None else self._loans.get(self.plain(phase, relays))
+        routed, bound_s = balance(demand, plain() if self._known(phase, relays) else plain, loans)
+        if self._known(phase, relays) and routed is plain():
+            load = self.plain(phase, relays)
+        else:
+            own = routed.without(Routed.joined(beside)) if beside else routed
+            load = Load(demand.router, phase, own, _legs_s(demand, own))
+            load.balanced, load.borrowed = True, loans is not None
+        load.routing_gap = max(1 - bound_s / demand.time_s(routed), 0.0)
+        self._balanced[demand] = load
+        return load
 
     @cached_property
     def _has_one_way_inside(self) -> bool:

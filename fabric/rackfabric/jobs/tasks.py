@@ -91,7 +91,8 @@ class Exchange:
     """Transfers that start together, `repeat` times back to back. Each is its amount x `scale_bytes`.
 
     A `posted` exchange's kernel addresses all peers at once, as expert-parallel libraries do, and so does
-    not pay the collective library's cost for each further peer.
+    not pay the collective library's cost for each further peer. `beside` is the pattern of an exchange
+    inside domains that starts with it, at the same scale, and for which balancing must leave room.
     """
 
     pattern: Pairs | AllPairs
@@ -99,6 +100,7 @@ class Exchange:
     repeat: int = 1
     lockstep: bool = False
     posted: bool = False
+    beside: Pairs | AllPairs | None = None
 
     @cached_property
     def ranks(self) -> Ints:

@@ -5,6 +5,7 @@ Every expert is taken to be equally likely, as load balancing intends; what is l
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import zip_longest
 from math import comb
 from statistics import NormalDist
 
@@ -64,7 +65,7 @@ def chance_of_visit(experts: Experts, held: int) -> float:
 
 @dataclass(frozen=True)
 class Routes:
-    """Where the copies of one token from every rank go. The legs run at once, as a pipeline does."""
+    """Where the copies of one token from every rank go. The legs, across and then inside, run at once."""
 
     out: tuple[Pairs | AllPairs, ...]
     back: tuple[Pairs | AllPairs, ...]
@@ -74,11 +75,11 @@ class Routes:
 
         def exchange(name: str, legs: tuple[Pairs | AllPairs, ...], sent_as: str) -> Together:
             size_bytes = tokens * token_bytes(hidden, sent_as)
-            return moving(
-                "expert",
-                name,
-                (Exchange(leg, size_bytes, repeat, lockstep=True, posted=True) for leg in legs),
+            exchanges = (
+                Exchange(leg, size_bytes, repeat, lockstep=True, posted=True, beside=inside)
+                for leg, inside in zip_longest(legs, legs[1:])
             )
+            return moving("expert", name, exchanges)
 
         return [
             exchange("expert dispatch", self.out, precision),

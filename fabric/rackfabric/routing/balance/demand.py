@@ -26,14 +26,21 @@ class Demand:
 
     `gpus` ascend, and are all that may relay in the domains that the traffic touches. `domain` numbers
     those domains from 0. `inside` and `across` are [out, in] x `gpus` of the bytes that stay in a GPU's
-    domain and that do not.
+    domain and that do not. They include traffic inside domains that runs `beside`, on routes of its own.
     """
 
-    def __init__(self, router: Router, patterns: Sequence[Pattern], efficiency: Sequence[float]) -> None:
+    def __init__(
+        self,
+        router: Router,
+        patterns: Sequence[Pattern],
+        efficiency: Sequence[float],
+        beside: Sequence[Pattern] = (),
+    ) -> None:
         self.router, self.efficiency = router, np.array(efficiency, np.float64)
         self.given = patterns
-        self.patterns = [pattern for pattern in patterns if pattern.count]
-        self.movable = [pattern for pattern in self.patterns if not isinstance(pattern, ThroughSwitch)]
+        self.movable = [p for p in patterns if p.count and not isinstance(p, ThroughSwitch)]
+        self._fixed = [*(p for p in patterns if p.count and isinstance(p, ThroughSwitch)), *beside]
+        self.patterns = [*self.movable, *self._fixed]
         ends = np.concatenate([pattern.endpoints for pattern in self.patterns])
         relays = router.relays_in(distinct(router.domain[ends])[0])
         self.gpus = np.sort(relays[relays >= 0])
@@ -147,7 +154,7 @@ class Demand:
     def routed(self, movable: Sequence[Pairs | AllPairs]) -> Routed:
         """Return the loads that no routes can change, and those of `movable` on the plain routes."""
         parts = []
-        for pattern in (*(p for p in self.patterns if isinstance(p, ThroughSwitch)), *movable):
+        for pattern in (*self._fixed, *movable):
             recorder = LoadRecorder(self.router.resources.count)
             load_links(self.router, pattern, recorder)
             parts.append(Routed.of(recorder))

@@ -88,7 +88,7 @@ def _with_pool(demand: Demand, keep: Floats, rate: Floats, goal_s: float) -> Rou
     """Return the loads if each GPU keeps the shares `keep` of what it sends and receives across domains."""
     kept = [part for pattern in demand.movable for part in _kept(demand, pattern, keep)]
     plain = demand.routed(kept)
-    inside, across = demand.at_gpus(kept)
+    inside, across = demand.inside, demand.at_gpus(kept)[1]
     handed_over = np.maximum(demand.across - across, 0) * (demand.across - across > 1e-12 * demand.across)
 
     room = np.maximum(goal_s * rate - plain.at(demand.nic_bundles), 0)
@@ -251,7 +251,7 @@ class _Rails:
                 least, best = excess, (out, into, per_unit, carried)
             if excess < _CLOSE_ENOUGH:
                 break
-            weight = np.minimum(weight / np.clip(fullness, 0.5, 10) ** 0.8, self._weight * 10)
+            weight = np.minimum(weight / np.clip(fullness, 0.5, 10) ** 0.8, np.minimum(10 * self._weight, 1))
         out, into, per_unit, carried = best
         recorder.add(demand.nic_bundles.reshape(2, -1), carried)
         self._load_spines(self._between_leaves(out, into, per_unit), recorder)
