@@ -72,7 +72,9 @@ def test_helios_leads_by_about_its_peak_rate_and_by_more_across_racks():
         "helios-vs-rivals", {"workload": [0, 2]}
     )
     assert rubin / helios == approx(5.03 / 4, abs=0.1) and mi355x / helios > 2
-    assert rubin_moe / helios_moe == approx(1.25, abs=0.1) and mi355x_moe / helios_moe == approx(5.75, abs=0.25)
+    assert rubin_moe / helios_moe == approx(1.25, abs=0.1) and mi355x_moe / helios_moe == approx(
+        5.75, abs=0.25
+    )
 
 
 def test_a_dead_nic_costs_its_share_of_the_racks_nics_and_a_leaf_four_times_that():

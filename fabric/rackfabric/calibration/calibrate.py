@@ -184,9 +184,9 @@ def _fit_changes(matched: list[MatchedSweep], predictor: Predictor, held: Mappin
     observations = []
     for one in matched:
         scored = is_scored(one.setup.collective, one.sweep.size_bytes)
-        with located(one.sweep.source):
-            routed = predictor.routed(one.setup)
         size_bytes, time_s = one.sweep.size_bytes[scored], one.sweep.time_s[scored]
+        with located(one.sweep.source):
+            routed = predictor.routed(one.setup, size_bytes)
         observations.append(Observation(_OURS, routed, size_bytes, time_s, weight=1.0))
     settings = observations[0].routed.cluster.settings
     parameters = _parameters(settings, held, all(one.setup.domains > 1 for one in matched))

@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from rackfabric.calibration.fit import Parameter
 
 _US = 1e-6
-AMPERE = ("a100",)
+AMPERE = ("a100", "polaris")
 HOPPER = ("h100", "h200", "h800")
 BLACKWELL = ("b200", "gb200-nvl72", "gb300-nvl72")
 INSTINCT = ("mi300x", "mi355x")
 
-_NETWORK_STEPS = ("library.scale_out_step", "library.low_latency_scale_out_step")
+_NETWORK_STEPS = (
+    *("library.scale_out_step", "library.low_latency_scale_out_step"),
+    *("library.network_ring_step", "library.bulk_network_ring_step"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ def _vendor_parameters(scope: tuple[str, ...]) -> list[Parameter]:
         Parameter("library.scale_out_step", scope, 12 * _US, 0.12),
         Parameter("library.low_latency_scale_out_step", scope, 5 * _US, 0.12),
         Parameter("library.scale_up_message", scope, 0.2 * _US, 0.7),
-        Parameter("library.two_network_efficiency", scope, 0.96, 0.04),
+        Parameter("library.two_network_efficiency", scope, 0.96, 0.06),
     ]
 
 
@@ -52,12 +55,29 @@ def _family_parameters(scope: tuple[str, ...], launch_s: float) -> list[Paramete
     ]
 
 
+def _nccl_network_parameters(scope: tuple[str, ...], spread: float = 1.0) -> list[Parameter]:
+    """Return the costs of NCCL's work between domains, with priors `spread` times as wide as usual."""
+    return [
+        Parameter("library.network_ring_step", scope, 1.5 * _US, 0.7 * spread),
+        Parameter("library.bulk_network_ring_step", scope, 5 * _US, 0.7 * spread),
+        Parameter("library.scale_out_message", scope, 1 * _US, 0.3 * spread),
+        Parameter("library.network_exchange_efficiency", scope, 0.95, 0.04 * spread**2),
+    ]
+
+
 _NVIDIA = AMPERE + HOPPER + BLACKWELL
 VENDORS = (
     Vendor(
         (AMPERE, HOPPER, BLACKWELL),
         (
             *_vendor_parameters(_NVIDIA),
+            *_nccl_network_parameters(_NVIDIA),
+            # Slingshot is driven through libfabric, and this machine's NICs hang off its CPU.
+            *_nccl_network_parameters(("polaris",), spread=3),
+            Parameter("scale_out.efficiency", ("polaris",), 0.9, 0.3),
+            Parameter("library.scale_out_step", ("polaris",), 12 * _US, 0.5),
+            Parameter("library.low_latency_scale_out_step", ("polaris",), 5 * _US, 0.5),
+            Parameter("library.ll128_efficiency", BLACKWELL, 0.6, 0.15),  # 384 GB/s where 640 were expected
             *(p for family in (AMPERE, HOPPER, BLACKWELL) for p in _family_parameters(family, 10 * _US)),
             Parameter("scale_up.efficiency", AMPERE, 0.8, 0.04),
             Parameter("scale_up.efficiency", HOPPER, 0.82, 0.04),
@@ -72,6 +92,7 @@ VENDORS = (
         (INSTINCT,),
         (
             *_vendor_parameters(INSTINCT),
+            Parameter("library.network_exchange_efficiency", INSTINCT, 0.95, 0.04),
             *_family_parameters(INSTINCT, 15 * _US),
             Parameter("scale_up.efficiency", ("mi300x",), 0.73, 0.04),
             Parameter("scale_up.efficiency", ("mi355x",), 0.73, 0.04),
@@ -97,7 +118,7 @@ COPIED_FIGURES = {
 
 
 def publisher_factors(publisher: str) -> list[Parameter]:
-    """Return one publisher's own factors on the launch cost (its harness) and on network latency.
+    """Return one publisher's own factors on the launch cost (its harness), on network latency and rate.
 
     They are fitted and then discarded. This way a preset reflects a typical publisher, rather than the one
     who published the most sweeps.
@@ -105,4 +126,5 @@ def publisher_factors(publisher: str) -> list[Parameter]:
     return [
         Parameter("harness", (publisher,), 1.0, 0.5, scales=("library.launch",)),
         Parameter("network", (publisher,), 1.0, 0.5, scales=_NETWORK_STEPS),
+        Parameter("hosts", (publisher,), 1.0, 0.08, scales=("library.two_network_efficiency",)),
     ]

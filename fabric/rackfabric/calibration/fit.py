@@ -10,7 +10,7 @@ from rackfabric import progress
 from rackfabric.arrays import Floats
 from rackfabric.calibration.predict import RoutedSetup
 from rackfabric.calibration.score import band_numbers
-from rackfabric.topology.settings import Settings
+from rackfabric.topology.settings import with_figures
 
 # The typical relative difference between two published sweeps of one set-up: large, medium, small sizes.
 _SCATTER = np.array([0.02, 0.12, 0.25])
@@ -35,6 +35,11 @@ class Parameter:
     @property
     def is_share(self) -> bool:
         return self.key.endswith(("efficiency", "scaling", "cost"))
+
+    @property
+    def is_of_network(self) -> bool:
+        """Whether only sweeps between domains can tell it."""
+        return any(word in key for key in self.scales or (self.key,) for word in ("scale_out", "network", "ll128"))
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -65,7 +70,7 @@ class Observation:
         return _SCATTER[band], self.weight / np.bincount(band)[band]
 
     def predicted_s(self, figures: Mapping[str, float]) -> Floats:
-        return self.routed.times_s(with_figures(self.routed.cluster.settings, figures), self.size_bytes)
+        return self.routed.times_s(with_figures(self.routed.cluster.settings, figures))
 
     def residuals(self, figures: Mapping[str, float]) -> Floats:
         """Return pseudo-Huber residuals, which limit the influence of outliers.
@@ -78,22 +83,13 @@ class Observation:
         return residuals
 
 
-def with_figures(settings: Settings, figures: Mapping[str, float]) -> Settings:
-    """Return settings with figures such as `library.launch` changed, without checking them again."""
-    tables: dict[str, dict[str, float]] = {}
-    for key, value in figures.items():
-        table, _, name = key.partition(".")
-        tables.setdefault(table, {})[name] = value
-    changed = {table: getattr(settings, table).model_copy(update=new) for table, new in tables.items()}
-    return settings.model_copy(update=changed)
-
-
 def figures_of(tags: Collection[str], parameters: Sequence[Parameter], values: Floats) -> dict[str, float]:
     """Return the figures that hold for a sweep with these tags."""
     figures: dict[str, float] = {}
     for parameter, value in zip(parameters, values.tolist(), strict=True):
         if parameter.applies_to(tags):
-            figures |= {key: figures[key] * value for key in parameter.scales} or {parameter.key: value}
+            scaled = {key: figures[key] * value for key in parameter.scales if key in figures}
+            figures |= scaled if parameter.scales else {parameter.key: value}
     return figures
 
 
@@ -122,7 +118,7 @@ class _Problem:
         for original in self.observations:
             figures = figures_of(original.tags, self.parameters, np.exp(logs))
             settings = with_figures(original.routed.cluster.settings, figures)
-            fastest = original.routed.with_fastest_forms(settings, original.size_bytes)
+            fastest = original.routed.with_fastest_forms(settings)
             sweep = replace(original, routed=fastest)
             here = self._sweep_residuals(sweep, logs)
             block = np.zeros((len(here), len(logs)))

@@ -1,16 +1,18 @@
 """Predict a set-up's times with the ordinary engine. This module never sees the measured times."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from functools import cache, lru_cache, partial
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 from rackfabric import progress
-from rackfabric.arrays import Floats
+from rackfabric.arrays import Bools, Floats
 from rackfabric.calibration.table import Setup
-from rackfabric.engine import timing
+from rackfabric.engine import choice, timing
+from rackfabric.engine.forms import Form
 from rackfabric.engine.load import Load
 from rackfabric.engine.planner import Planner
 from rackfabric.errors import InputError, choose
@@ -20,44 +22,53 @@ from rackfabric.options.declare import pick
 from rackfabric.questions.bench import BenchResult, sweep_sizes
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Cluster, load_cluster
+from rackfabric.topology.library import NCCL_ALGORITHMS, allowed_by
 from rackfabric.topology.presets import Topology, flatten
 from rackfabric.topology.settings import Settings
+from rackfabric.topology.software import SOFTWARE
 
 _KEPT_PLANNERS = 4  # A table's sweeps of one cluster mostly follow one another.
+
+
+class _Routed(NamedTuple):
+    form: Form
+    loads: list[Load]
+    taken: dict[str, Bools]  # for each protocol, the sizes at which the library may take it
 
 
 @dataclass(frozen=True, eq=False)
 class RoutedSetup:
     """A set-up that is routed once, so that a fit can time it repeatedly with different settings.
 
-    Plain routes do not depend on efficiencies or library costs, and balanced ones hardly do. So `times_s`
-    gives the planner's answer under paced sharing, but for all sizes at once.
+    Neither today's routes nor the tuner's choice depend on efficiencies or library costs. So `times_s` gives
+    the planner's answer under paced sharing, but for all sizes at once. `calls` are aggregated into one.
     """
 
     cluster: Cluster
-    forms: list[tuple[timing.Form, list[Load]]]
+    size_bytes: Floats
+    calls: int
+    forms: list[_Routed]
 
-    def times_s(self, settings: Settings, size_bytes: Floats) -> Floats:
-        best_s: Floats = self._each_s(settings, size_bytes).min(axis=0)
+    def times_s(self, settings: Settings) -> Floats:
+        best_s: Floats = self._each_s(settings).min(axis=0) / self.calls
         return best_s
 
-    def with_fastest_forms(self, settings: Settings, size_bytes: Floats) -> "RoutedSetup":
-        """Return a copy with only the forms that are the fastest for at least one of these sizes."""
-        winners = np.unique(self._each_s(settings, size_bytes).argmin(axis=0))
-        return RoutedSetup(self.cluster, [self.forms[number] for number in winners])
+    def with_fastest_forms(self, settings: Settings) -> "RoutedSetup":
+        """Return a copy with only the forms that are the fastest for at least one size."""
+        return replace(self, forms=[self.forms[n] for n in np.unique(self._each_s(settings).argmin(axis=0))])
 
-    def _each_s(self, settings: Settings, size_bytes: Floats) -> Floats:
+    def _each_s(self, settings: Settings) -> Floats:
         """Return a forms x sizes array of times, each with its fastest protocol."""
-        cluster = replace(self.cluster, settings=settings)
+        cluster, size_bytes = replace(self.cluster, settings=settings), self.size_bytes
         times_s = np.full((len(self.forms), len(size_bytes)), np.inf)
-        for best_s, (form, loads) in zip(times_s, self.forms, strict=True):
-            moved_bytes = np.zeros_like(size_bytes) if form.collective == "barrier" else size_bytes
+        for best_s, (form, loads, taken) in zip(times_s, self.forms, strict=True):
             for mode in timing.modes(cluster, form):
-                time_s = mode.launch_s + sum(
-                    timing.latency_s(mode, load, moved_bytes) + moved_bytes * load.paced_s(mode.efficiency)
-                    for load in loads
-                )
-                np.minimum(best_s, time_s, out=best_s)
+                if mode.protocol in taken:
+                    time_s = mode.launch_s + sum(
+                        timing.latency_s(mode, load, size_bytes) + size_bytes * load.paced_s(mode.efficiency)
+                        for load in loads
+                    )
+                    np.minimum(best_s, time_s, out=best_s, where=taken[mode.protocol])
         return times_s
 
 
@@ -76,7 +87,10 @@ class Predictor:
             raise InputError(
                 "settings: racks cannot be set here, as each measurement has its own. Remove it."
             )
-        self.topology = cache(lambda system: topology_of(system).overridden(settings or {}))
+        # Measurements come from the libraries that exist.
+        self.topology = cache(
+            lambda system: _with_software(topology_of(system), options["software"]).overridden(settings or {})
+        )
         self._sharing = choose("sharing", options["sharing"], SHARINGS)
         parts = [fail] if isinstance(fail, str) else list(fail)
         self._load = partial(
@@ -85,45 +99,94 @@ class Predictor:
         self._planner = lru_cache(maxsize=_KEPT_PLANNERS)(self._new_planner)
 
     def planner(self, setup: Setup) -> Planner:
-        return self._planner(setup.system, setup.domains, setup.scale_out_gbps_per_gpu)
+        return self._planner(
+            replace(setup, ranks=0, collective=setup.collective if setup.forced else "", groups=())
+        )
 
-    def _new_planner(self, system: str, domains: int, gbps_per_gpu: float | None) -> Planner:
-        topology = self.topology(system)
-        scale_out = topology.settings().scale_out
-        if gbps_per_gpu and scale_out and "scale_out.nic_rate" not in self._changed:
-            rate: dict[str, Any] = {"scale_out.nic_rate": f"{gbps_per_gpu / scale_out.nics_per_gpu!r} Gb/s"}
-            if scale_out.breakout:  # "4x200" would no longer add up to the NIC's rate
-                rate["scale_out.breakout"] = scale_out.breakout
-            topology = topology.overridden(rate)
-        return Planner(self._load(topology, domains), self._sharing)
+    def _new_planner(self, setup: Setup) -> Planner:
+        topology = self.topology(setup.system)
+        settings, gbps_per_gpu = topology.settings(), setup.scale_out_gbps_per_gpu
+        told = _forced_settings(setup, settings)
+        if gbps_per_gpu and (out := settings.scale_out):
+            told["scale_out.nic_rate"] = (
+                f"{gbps_per_gpu * getattr(out, 'gpus_per_nic', 1) / out.nics_per_gpu!r} Gb/s"
+            )
+            if out.breakout:  # "4x200" would no longer add up to the NIC's rate
+                told["scale_out.breakout"] = out.breakout
+        topology = topology.overridden(
+            {key: value for key, value in told.items() if key not in self._changed}
+        )
+        return Planner(self._load(topology, setup.domains), self._sharing)
 
     def results(self, setup: Setup, size_bytes: Floats) -> list[BenchResult]:
-        """Return what `bench` gives for each size."""
-        planner = self.planner(setup)
-        gpus = planner.cluster.spread_ranks(setup.ranks)
+        """Return what `bench` gives for each size. Aggregated calls run as one, and share its time."""
+        planner, calls = self.planner(setup), setup.aggregated
+        gpus, sizes_bytes = planner.cluster.spread_ranks(setup.ranks), (size_bytes * calls).tolist()
         with progress.watched_by(None):
-            results = sweep_sizes(planner, setup.collective, size_bytes.tolist(), "auto", gpus)
+            results = sweep_sizes(planner, setup.collective, sizes_bytes, "auto", gpus, setup.groups)
+        results = [_one_of(result, calls) for result in results] if calls > 1 else results
         return results * len(size_bytes) if setup.collective == "barrier" else results
 
     def times_s(self, setup: Setup, size_bytes: Floats) -> Floats:
         return times_of(self.results(setup, size_bytes))
 
-    def routed(self, setup: Setup) -> RoutedSetup:
+    def routed(self, setup: Setup, size_bytes: Floats) -> RoutedSetup:
         planner = self.planner(setup)
-        gpus = planner.cluster.spread_ranks(setup.ranks)
-        work = Collective(setup.collective, np.arange(setup.ranks)[None, :], 1.0)
+        cluster, gpus = planner.cluster, planner.cluster.spread_ranks(setup.ranks)
+        work = Collective(setup.collective, np.array(setup.groups or [range(setup.ranks)]), 1.0)
         routes, relays = planner.routes, planner.relays_of(gpus)
         planner.plan(work, gpus, relays)  # If no form can run, this raises an error that says why.
-        forms = []
-        for form, schedule in planner.forms(work, gpus):
-            try:
-                plain = [routes.plain(phase, relays) for phase in schedule.phases]
-            except CutError:
-                continue
-            efficiency = timing.modes(planner.cluster, form)[0].efficiency
-            balanced = [routes.for_bandwidth(phase, relays, efficiency) for phase in schedule.phases]
-            forms += [(form, plain)] if balanced == plain else [(form, plain), (form, balanced)]
-        return RoutedSetup(planner.cluster, forms)
+        size_bytes = size_bytes * setup.aggregated * (setup.collective != "barrier")
+        forms = planner.forms(work, gpus)
+        ways = [(form, mode.protocol) for form, _ in forms for mode in timing.modes(cluster, form)]
+        chosen = [choice.chosen(cluster, ways, size) for size in size_bytes.tolist()]
+        routed = []
+        for form, schedule in forms:
+            taken = {way[1]: np.array([way in own for own in chosen]) for way in ways if way[0] == form}
+            if taken := {protocol: sizes for protocol, sizes in taken.items() if sizes.any()}:
+                efficiency = timing.modes(cluster, form)[0].efficiency
+                with suppress(CutError):
+                    loads = [routes.for_bandwidth(phase, relays, efficiency) for phase in schedule.phases]
+                    routed.append(_Routed(form, loads, taken))
+        return RoutedSetup(cluster, size_bytes, setup.aggregated, routed)
+
+
+def _with_software(topology: Topology, asked: str | None) -> Topology:
+    """Choose the software. A topology that has today's already, or has no library, keeps its own settings."""
+    has_library = "library.algorithms" in topology.figures
+    is_needed = asked or (has_library and topology.settings().software != "today")
+    return topology.overridden({SOFTWARE: asked or "today"}) if is_needed else topology
+
+
+def _forced_settings(setup: Setup, settings: Settings) -> dict[str, Any]:
+    """Return the settings for what a run's environment and options forced on the library."""
+    forced, told = dict(setup.forced), dict[str, Any]()
+    allowed = set(allowed_by(forced.get("NCCL_ALGO", ""), setup.collective, NCCL_ALGORITHMS))
+    barred = {
+        "NCCL_NVLS_ENABLE": ("nvls", "nvlstree"),
+        "NCCL_COLLNET_ENABLE": ("collnetdirect", "collnetchain"),
+    }
+    allowed -= {name for variable, names in barred.items() if forced.get(variable) == "0" for name in names}
+    if "NCCL_ALGO" not in forced and forced.get("NCCL_NVLS_ENABLE", "0") == "0":
+        allowed &= allowed_by(settings.library.nccl_algo, setup.collective, NCCL_ALGORITHMS)
+    if forced.keys() & {"NCCL_ALGO", *barred}:
+        told["library.nccl_algo"] = ",".join(sorted(allowed))
+    if "NCCL_PROTO" in forced:
+        told["library.nccl_proto"] = forced["NCCL_PROTO"]
+    if "NCCL_PXN_DISABLE" in forced:
+        told["library.pxn_from_ranks"] = 2 if forced["NCCL_PXN_DISABLE"] == "0" else 0
+    if setup.aggregated > 1 and settings.library.algorithms == "rccl":  # Its direct kernels take no groups.
+        told |= {f"library.direct_{name}_limit": 0 for name in ("all_reduce", "all_gather", "reduce_scatter")}
+    return told
+
+
+def _one_of(result: BenchResult, calls: int) -> BenchResult:
+    times_s: dict[str, Any] = {
+        key: value / calls
+        for key, value in asdict(result).items()
+        if key.endswith("_s") and "per" not in key and value
+    }
+    return replace(result, size_bytes=result.size_bytes / calls, **times_s)
 
 
 def times_of(results: Iterable[BenchResult]) -> Floats:

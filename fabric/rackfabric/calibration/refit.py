@@ -3,13 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 from rackfabric import progress
+from rackfabric.arrays import Floats
 from rackfabric.calibration.families import COPIED_FIGURES, VENDORS, Vendor, publisher_factors
 from rackfabric.calibration.fit import Observation, fit
-from rackfabric.calibration.predict import Predictor
+from rackfabric.calibration.predict import Predictor, RoutedSetup
 from rackfabric.calibration.score import band_errors
 from rackfabric.calibration.table import Series, publishers, read_series
 from rackfabric.files import shipped
@@ -22,28 +24,36 @@ Figures = dict[str, dict[str, float | str]]
 
 # In each band, all of one publisher's sweeps of one GPU family together weigh this many times a prior.
 _PUBLISHER_WEIGHT = 8.0
+_HELD = 0.003  # the spread of a figure that is known already
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class HeldOut:
-    """One sweep's error in each band, when predicted by a fit without its publisher."""
+    """One sweep, as predicted by a fit without its publisher."""
 
-    sweep_id: str
+    sweep: Series
     publisher: str
-    errors: dict[str, float]
+    predicted_s: Floats
+
+    @property
+    def sweep_id(self) -> str:
+        return self.sweep.name
+
+    @property
+    def errors(self) -> dict[str, float]:
+        return band_errors(self.sweep.size_bytes, self.sweep.time_s, self.predicted_s)
 
 
 def fit_vendor(vendor: Vendor, without: str | None = None) -> Figures:
     """Fit a vendor's presets to the published sweeps, leaving out those of the publisher `without`."""
     publisher = publishers()
-    sweeps = [s for s in _sweeps_of(vendor) if publisher[s.name] != without]
+    sweeps, routed = [s for s in _sweeps_of(vendor) if publisher[s.name] != without], _routed_sweeps(vendor)
     family = {system: members for members in vendor.families for system in members}
     counts = Counter((publisher[sweep.name], family[sweep.setup.system]) for sweep in sweeps)
-    predictor = Predictor(read_topology)
     observations = [
         Observation(
             (sweep.setup.system, publisher[sweep.name]),
-            predictor.routed(sweep.setup),
+            routed[sweep.name],
             sweep.size_bytes,
             sweep.time_s,
             _PUBLISHER_WEIGHT / counts[publisher[sweep.name], family[sweep.setup.system]],
@@ -51,8 +61,13 @@ def fit_vendor(vendor: Vendor, without: str | None = None) -> Figures:
         for sweep in sweeps
     ]
     factors = [factor for name in sorted({name for name, _ in counts}) for factor in publisher_factors(name)]
+    parameters = [*vendor.parameters, *factors]
     with progress.watched_by(None):
-        values = fit([*vendor.parameters, *factors], observations).tolist()
+        # A domain's own figures come from one domain, so that no network's faults can bend them.
+        inside = [p for p in parameters if not p.is_of_network]
+        known = dict(zip(inside, fit(inside, [o for o in observations if o.routed.cluster.racks == 1]).tolist(), strict=True))
+        held = [replace(p, prior=known[p], spread=_HELD) if p in known and not p.scales else p for p in parameters]
+        values = fit(held, observations).tolist()
     return {
         system: {
             p.key: p.written(v) for p, v in zip(vendor.parameters, values, strict=False) if system in p.scope
@@ -82,10 +97,15 @@ def hold_out(vendors: Iterable[Vendor] = VENDORS) -> list[HeldOut]:
         fitted = {s: read_topology(s).overridden(figures) for s, figures in fit_vendor(vendor, name).items()}
         predictor = Predictor(fitted.__getitem__)
         for sweep in (s for s in _sweeps_of(vendor) if publisher[s.name] == name):
-            predicted_s = predictor.times_s(sweep.setup, sweep.size_bytes)
-            errors = band_errors(sweep.size_bytes, sweep.time_s, predicted_s)
-            held_out.append(HeldOut(sweep.name, name, errors))
+            held_out.append(HeldOut(sweep, name, predictor.times_s(sweep.setup, sweep.size_bytes)))
     return held_out
+
+
+@lru_cache(maxsize=1)
+def _routed_sweeps(vendor: Vendor) -> dict[str, RoutedSetup]:
+    """Every fit that leaves out a publisher uses the same routes."""
+    predictor = Predictor(read_topology)
+    return {sweep.name: predictor.routed(sweep.setup, sweep.size_bytes) for sweep in _sweeps_of(vendor)}
 
 
 def _sweeps_of(vendor: Vendor) -> list[Series]:

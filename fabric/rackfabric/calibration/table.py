@@ -1,6 +1,7 @@
 """Tables of measured collective times: a user's, or the published ones that come with rackfabric."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.errors import InputError, choose
 from rackfabric.files.table import Table, read_table
 from rackfabric.files.where import located
+from rackfabric.formats.logs.environment import forced_in
 
 PUBLISHED = Path(__file__).parent / "data" / "sweeps.csv"
 _SOURCES = PUBLISHED.with_name("sources.csv")
@@ -25,6 +27,7 @@ _COLUMNS = {
     "collective": (),
     "bytes": ("size", "size_bytes"),
     "time_us": ("time_µs",),
+    "forced_env": (),
 }
 
 
@@ -37,6 +40,9 @@ class Setup:
     ranks: int
     collective: str
     scale_out_gbps_per_gpu: float | None = None
+    groups: tuple[tuple[int, ...], ...] = ()  # the ranks of each, if several run at once
+    aggregated: int = 1  # calls that are made as one
+    forced: tuple[tuple[str, str], ...] = ()  # NCCL's environment variables, with their values
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +59,7 @@ class Series:
 
 def read_series(path: str | Path = PUBLISHED) -> list[Series]:
     """Return a table's rows, gathered by their sweep and set-up, in the order in which those first appear."""
-    table = read_table(path, _COLUMNS, optional=(_NIC_RATE,))
+    table = read_table(path, _COLUMNS, optional=(_NIC_RATE, "forced_env"))
     if len(table) > limits.MAX_MEASUREMENTS:
         raise InputError(f"{path}: {len(table):,} rows; the limit is {limits.MAX_MEASUREMENTS:,}. Split it.")
     size_bytes, time_us = table.sizes("bytes"), table.numbers("time_us")
@@ -66,16 +72,17 @@ def read_series(path: str | Path = PUBLISHED) -> list[Series]:
     scored = is_scored(np.array(collectives), size_bytes)
     _require(table, "time_us", (time_us > 0) | (~scored & (time_us == 0)), "give a time above zero")
     _require(table, "domains", domains >= 1, "give 1 or more")
-    _require(table, "ranks", ranks >= np.maximum(domains, 2), "give 2 or more, and one for each domain")
+    _require(table, "ranks", ranks >= domains, "give at least one for each domain")
     unstated = np.array(table.text(_NIC_RATE)) == ""
     _require(table, _NIC_RATE, (gbps > 0) | unstated | (domains == 1), "give a rate above zero, or nothing")
     if not scored.any():
         raise InputError(f"{path}: every size is zero, so there is nothing to score. Add larger sizes.")
 
+    forced = list(map(cache(forced_in), table.text("forced_env")))
     gathered: dict[tuple[str, Setup], list[int]] = {}
     for row, collective in enumerate(collectives):
         rate = float(gbps[row]) if domains[row] > 1 and gbps[row] else None
-        setup = Setup(systems[row], int(domains[row]), int(ranks[row]), collective, rate)
+        setup = Setup(systems[row], int(domains[row]), int(ranks[row]), collective, rate, forced=forced[row])
         gathered.setdefault((names[row], setup), []).append(row)
     return [
         Series(name, setup, size_bytes[rows], time_us[rows] / 1e6, np.array(rows), table.where(rows[0]))

@@ -9,6 +9,7 @@ import numpy as np
 from rackfabric.arrays import Ints, distinct_pairs, distinct_rows, sum_by
 from rackfabric.collectives import direct
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
+from rackfabric.collectives.pxn import SENDS, on_rails
 from rackfabric.collectives.schedule import Layout, Phase, Schedule, Steps, in_step
 from rackfabric.errors import InputError, choose
 from rackfabric.traffic import AllPairs, Pairs
@@ -63,11 +64,12 @@ def algorithms_for(collective: str, algorithm: str, *, in_switch: bool) -> list[
 
 
 def schedules(
-    collective: str, algorithm: str, groups: Ints, domain: Ints, *, mesh: bool = False
+    collective: str, algorithm: str, groups: Ints, domain: Ints, *, pxn: bool = False, **traits: bool
 ) -> list[Schedule]:
     """Return each form of an algorithm, run at once by every row of GPUs in `groups`.
 
     `domain` gives every GPU's scale-up domain. Rows that lie alike in their domains are built once.
+    With `pxn`, direct sends stay on the rails. `traits` are those of a `Layout`.
     """
     if groups.shape[1] == 1:
         return [Schedule(())]
@@ -78,7 +80,10 @@ def schedules(
     forms = []
     for number, example in enumerate(examples.tolist()):
         sizes = np.diff(np.flatnonzero(starts_domain[example]), append=groups.shape[1])
-        built = BUILDERS[collective][algorithm](Layout(tuple(sizes.tolist()), mesh))
+        layout = Layout(tuple(sizes.tolist()), ring_hops=None, **traits)
+        built = BUILDERS[collective][algorithm](layout)
+        if pxn and algorithm == "direct" and collective in SENDS:
+            built = [on_rails(layout, schedule) for schedule in built]
         forms.append([schedule.placed(groups[kind == number]) for schedule in built])
     # A group within one domain has a single form, which goes beside each form of the others.
     return [in_step([f[min(i, len(f) - 1)] for f in forms]) for i in range(max(map(len, forms)))]

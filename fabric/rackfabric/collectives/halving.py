@@ -7,7 +7,7 @@ the exchanges out, and get the result from it last.
 import numpy as np
 
 from rackfabric.arrays import Floats, Ints
-from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule
+from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps
 from rackfabric.traffic import Pairs
 
 
@@ -36,7 +36,19 @@ def all_gather(layout: Layout) -> list[Schedule]:
     piece = 1 / layout.ranks
     held = piece * (1.0 + np.isin(active + 1, idle))
     phases = _phase(layout, idle, idle - 1, piece) + _doubling(layout, active, held)
-    return [Schedule((*phases, *_phase(layout, idle - 1, idle, 1 - piece)))]
+    doubling = Schedule((*phases, *_phase(layout, idle - 1, idle, 1 - piece)))
+    return [doubling, _parallel_trees(layout)] if layout.pat else [doubling]
+
+
+def _parallel_trees(layout: Layout) -> Schedule:
+    """NCCL's PAT: each rank roots a binomial tree, and the trees' hops of one length go together.
+
+    A rank forwards a piece over the distance 2^k to reach the ranks whose distance has k as its lowest bit.
+    """
+    ranks, rank = layout.ranks, np.arange(layout.ranks)[:, None]
+    distance, pieces = np.unique(np.arange(1, ranks) & -np.arange(1, ranks), return_counts=True)
+    hops = Pairs.of(rank, (rank + distance) % ranks, pieces / ranks)
+    return Schedule((Phase((Leg(hops),), Steps(across=len(distance)), pipelined=True),), "PAT")
 
 
 def all_reduce(layout: Layout) -> list[Schedule]:

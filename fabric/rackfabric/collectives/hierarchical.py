@@ -5,6 +5,7 @@ the stages inside it.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -60,11 +61,16 @@ def _joined(stages: Callable[[Phase], tuple[Phase, ...]], on_rails: dict[str, Ph
 
 def _all_reduce_on_rails(layout: Layout) -> dict[str, Phase]:
     equal = np.full(layout.domains, 1 / layout.domains)
-    return {
+    forms = {
         "ring": _round_rails(layout, equal, laps=2),
         "tree": trees.all_reduce_among_tops(layout),
         "direct": _on_rails(layout, equal, 1.0, times=2),
     }
+    if layout.reducing_network:
+        # Each NIC sends its rail's share up once and gets the sum back, and each switch passes one copy on.
+        # A single lap of a ring loads the same links, but takes a step for each domain where this takes two.
+        forms["switches"] = replace(_round_rails(layout, np.zeros(layout.domains)), steps=Steps(across=2))
+    return forms
 
 
 def _all_gather_on_rails(layout: Layout) -> dict[str, Phase]:

@@ -115,6 +115,8 @@ class Layout:
     sizes: tuple[int, ...]
     mesh: bool = False
     ring_hops: Pairs | None = None
+    reducing_network: bool = False  # The scale-out switches reduce, as with SHARP.
+    pat: bool = False  # The library has NCCL's parallel aggregated trees.
 
     @cached_property
     def ranks(self) -> int:

@@ -72,7 +72,8 @@ class BandwidthBounds:
             ratio(_must_cross(collective, alone, is_root, ranks), own),
             ratio(_must_cross(collective, near / ranks, np.bincount(cell, is_root) > 0, ranks), gateway),
         ]
-        if collective == "all-reduce":
+        out = cluster.settings.scale_out
+        if collective == "all-reduce" and not (out and out.in_switch_reduction and domains.max() > 1):
             # Whatever the order, k parties send 2(k - 1) buffers in all, unless a switch adds for them.
             bounds.append(
                 ratio(2 * (domains.astype(np.float64) - 1), sum_by(cell_group, gateway[0], 0)[cell_group])

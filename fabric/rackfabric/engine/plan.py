@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rackfabric.engine.bottleneck import Bottleneck
+from rackfabric.engine.forms import Form
 from rackfabric.engine.load import Load
 from rackfabric.engine.timing import Mode
 
@@ -26,13 +27,21 @@ class PlannedPhase:
 class Plan:
     """The chosen algorithm and its times. `size_bytes` and the times include every repeat."""
 
-    algorithm: str
-    variant: str
+    form: Form
     mode: Mode
     sharing: str
+    repeat: int
     size_bytes: float
     launch_s: float
     phases: tuple[PlannedPhase, ...]
+
+    @property
+    def algorithm(self) -> str:
+        return self.form.label or self.form.algorithm
+
+    @property
+    def variant(self) -> str:
+        return self.form.variant
 
     @cached_property
     def latency_s(self) -> float:

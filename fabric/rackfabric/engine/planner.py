@@ -14,8 +14,10 @@ from rackfabric.arrays import Ints
 from rackfabric.collectives import catalog
 from rackfabric.collectives.matrices import Algorithm, algorithm_name, schedule_of
 from rackfabric.collectives.schedule import Phase, Schedule, Steps
-from rackfabric.engine import timing
+from rackfabric.engine import choice, timing
+from rackfabric.engine.band import Band
 from rackfabric.engine.bounds import BandwidthBounds
+from rackfabric.engine.forms import Form
 from rackfabric.engine.plan import Plan, PlannedPhase
 from rackfabric.engine.routes import Relays, Routes
 from rackfabric.errors import InputError, NoAnswerError, choose
@@ -36,12 +38,12 @@ _FEWEST_ENTRIES_A_FLOW = 4
 _BYTES_FOR_AN_ENTRY = 60
 _WORTH_PACING = 1.01
 
-_Forms = list[tuple[timing.Form, Schedule]]
+_Forms = list[tuple[Form, Schedule]]
 
 
 @dataclass(frozen=True)
 class _Candidate:
-    algorithm: str
+    form: Form
     schedule: Schedule
     mode: timing.Mode
     phase_bounds_s: list[float]
@@ -74,6 +76,10 @@ class Planner:
         planner._schedules, planner._relays = self._schedules, self._relays
         return planner
 
+    @cached_property
+    def band(self) -> Band:
+        return Band(self.cluster)
+
     @property
     def router(self) -> Router:
         return self.routes.router
@@ -86,6 +92,11 @@ class Planner:
     def in_switch(self) -> bool:
         settings = self.cluster.settings
         return settings.scale_up.in_switch_reduction and settings.routing.scale_up != "hashed"
+
+    @property
+    def in_network(self) -> bool:
+        out = self.cluster.settings.scale_out
+        return bool(out and out.in_switch_reduction)
 
     def relays_of(self, gpus: Ints) -> Relays | None:
         """Return the GPUs that relay for a job on `gpus`, or None if any may."""
@@ -126,12 +137,19 @@ class Planner:
         return best
 
     def _candidates(self, work: Transfer, gpus: Ints, size_bytes: float) -> list[_Candidate]:
-        return [
-            _Candidate(
-                form.label or form.algorithm, schedule, mode, self._phase_bounds_s(schedule, mode, size_bytes)
-            )
+        ways = [
+            (form, schedule, mode)
             for form, schedule in self.forms(work, gpus)
             for mode in timing.modes(self.cluster, form)
+        ]
+        is_named = isinstance(work, Exchange) or work.algorithm != "auto"
+        taken = choice.chosen(
+            self.cluster, [(form, mode.protocol) for form, _, mode in ways], size_bytes, is_named
+        )
+        return [
+            _Candidate(form, schedule, mode, self._phase_bounds_s(schedule, mode, size_bytes))
+            for form, schedule, mode in ways
+            if (form, mode.protocol) in taken
         ]
 
     def forms(self, work: Transfer, gpus: Ints) -> _Forms:
@@ -145,7 +163,7 @@ class Planner:
         forms = [form for name in algorithms for form in self._collective(work.name, name, groups)]
         if "ring" in algorithms and isinstance(self.cluster.wiring.scale_up, Graph) and groups.shape[1] > 2:
             forms = self._rings_in_the_wiring(work.name, groups) + forms
-        return [pair for pair in forms if timing.is_offered(self.cluster, pair[0])] or forms
+        return [pair for pair in forms if choice.is_offered(self.cluster, pair[0])] or forms
 
     def _collective(self, name: str, algorithm: str | Algorithm, groups: Ints) -> _Forms:
         key = (
@@ -155,18 +173,34 @@ class Planner:
             groups.tobytes(),
         )
         if key not in self._schedules:
-            domain, mesh = self.cluster.domain, isinstance(self.cluster.wiring.scale_up, Mesh)
-            row, ranks = np.arange(len(groups))[:, None], groups.shape[1]
-            near = int(np.unique(row * len(domain) + domain[groups], return_counts=True)[1].max())
+            domain, ranks = self.cluster.domain, groups.shape[1]
+            cells, counts = np.unique(
+                np.arange(len(groups))[:, None] * len(domain) + domain[groups], return_counts=True
+            )
+            form = Form(
+                name, "direct", "", ranks, int(counts.max()), int(np.bincount(cells // len(domain)).max())
+            )
             if isinstance(algorithm, str):
                 self._schedules[key] = [
-                    (timing.Form(name, algorithm, schedule.variant, ranks, near), schedule)
-                    for schedule in catalog.schedules(name, algorithm, groups, domain, mesh=mesh)
+                    (form._replace(algorithm=algorithm, variant=schedule.variant), schedule)
+                    for schedule in catalog.schedules(name, algorithm, groups, domain, **self._traits(form))
                 ]
             else:  # The library runs each phase of a user's algorithm as it does a direct exchange.
-                form = timing.Form(name, "direct", "", ranks, near, algorithm_name(algorithm))
-                self._schedules[key] = [(form, schedule_of(algorithm, groups, domain))]
+                self._schedules[key] = [
+                    (form._replace(label=algorithm_name(algorithm)), schedule_of(algorithm, groups, domain))
+                ]
         return self._schedules[key]
+
+    def _traits(self, form: Form) -> dict[str, bool]:
+        """Return what the hardware and the library add to the algorithms' schedules."""
+        settings, today = self.cluster.settings, choice.is_today(self.cluster)
+        library = settings.library
+        return {
+            "mesh": isinstance(self.cluster.wiring.scale_up, Mesh),
+            "reducing_network": self.in_network,
+            "pat": today and library.algorithms == "nccl" and form.near == 1,
+            "pxn": today and settings.relay == "rails" and 0 < library.pxn_from_ranks <= form.ranks,
+        }
 
     def _rings_in_the_wiring(self, name: str, groups: Ints) -> _Forms:
         """Unlike other schedules, these depend on the faults."""
@@ -179,7 +213,7 @@ class Planner:
         if name not in forms:
             forms[name] = [
                 (
-                    timing.Form(name, "ring", variant, ranks, ranks),
+                    Form(name, "ring", variant, ranks, ranks),
                     catalog.ring_schedule(name, groups, hops, variant),
                 )
                 for variant, hops in families.items()
@@ -194,7 +228,7 @@ class Planner:
             if work.beside is not None:
                 phase = replace(phase, beside=(work.beside.placed(gpus[None, :]),))
             schedule = Schedule((phase,) if work.pattern.count else ())
-            self._schedules[key] = [(timing.Form("traffic", "direct"), schedule)]
+            self._schedules[key] = [(Form("traffic", "direct"), schedule)]
         return self._schedules[key]
 
     def _phase_bounds_s(self, schedule: Schedule, mode: timing.Mode, size_bytes: float) -> list[float]:
@@ -234,9 +268,8 @@ class Planner:
                 p.transfer_s and not p.load.phase.pipelined for p in planned
             ):
                 sharing = "paced"
-        variant, launch_s = candidate.schedule.variant, repeat * mode.launch_s
         plan = Plan(
-            candidate.algorithm, variant, mode, sharing, size_bytes * repeat, launch_s, tuple(planned)
+            candidate.form, mode, sharing, repeat, size_bytes * repeat, repeat * mode.launch_s, tuple(planned)
         )
         return plan if plan.time_s < to_beat_s else None
 

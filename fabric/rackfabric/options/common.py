@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypedDict
 from rackfabric.options.declare import Option
 
 SHARINGS = ("auto", "fair", "paced")
+SOFTWARES = ("today", "tuned")
 PLACEMENTS = ("aligned", "packed", "scattered", "random")
 
 
@@ -17,6 +18,14 @@ class ClusterChanges(TypedDict, total=False):
         Mapping[str, Any] | None,
         Option(
             "Changes to any setting, such as scale_out.nics_per_gpu=2.", flags=("--set",), metavar="KEY=VALUE"
+        ),
+    ]
+    software: Annotated[
+        str | None,
+        Option(
+            "today is what NCCL or RCCL does now; tuned is a library written for the hardware.",
+            left_out="the preset's, or today against measurements",
+            choices=SOFTWARES,
         ),
     ]
     fail: Annotated[

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Unpack
 
+import numpy as np
+
 from rackfabric import progress
 from rackfabric.arrays import Ints
 from rackfabric.collectives.catalog import algorithms_for, bus_factor
@@ -32,7 +34,8 @@ class BenchResult(Result):
     `bottleneck` is the busiest link. `bound_s` is the least that any algorithm could take at the raw
     link rates, and `fraction_of_bound` is `bound_s / time_s`. Where no time passes, bandwidths are 0.
     `relayed` is true if GPUs carry each other's traffic, and `borrowed` if some of them are not ranks.
-    `routing_gap` is the share of the time that better balanced routes might still save.
+    `routing_gap` is the share of the time that better balanced routes might still save. Nine
+    measurements in ten should lie between `time_low_s` and `time_high_s`. `software` is "today" or "tuned".
     """
 
     topology: str
@@ -57,6 +60,9 @@ class BenchResult(Result):
     estimated: bool
     borrowed: bool = False
     routing_gap: float = 0.0
+    software: str = ""
+    time_low_s: float = 0.0
+    time_high_s: float = 0.0
 
     @property
     def rows(self) -> list[Row]:
@@ -165,12 +171,21 @@ def largest_run(curve: Curve) -> Timeline:
 
 
 def sweep_sizes(
-    planner: Planner, collective: str, sizes_bytes: list[float], algorithm: str | Algorithm, gpus: Ints
+    planner: Planner,
+    collective: str,
+    sizes_bytes: list[float],
+    algorithm: str | Algorithm,
+    gpus: Ints,
+    groups: Sequence[Sequence[int]] = (),
 ) -> list[BenchResult]:
-    """Return a result for each size on these GPUs. A planner that is used again routes nothing twice."""
-    job = Job("", gpus)
+    """Return a result for each size on these GPUs. A planner that is used again routes nothing twice.
+
+    With `groups` of ranks, all of them run the collective at once.
+    """
+    job = Job("", gpus, groups={"all": [list(group) for group in groups]} if groups else None)
+    table = gpus[np.array(groups)] if groups else gpus[None, :]
     for size_bytes in [0.0] if collective == "barrier" else sizes_bytes:
-        job.collective(collective, size_bytes, algorithm=algorithm, after=[])
+        job.collective(collective, size_bytes, algorithm=algorithm, after=[], group="all" if groups else None)
     [placed] = place_jobs(planner.cluster, [job])
     results = []
     bounds_s: dict[bool, float] = {}
@@ -181,19 +196,22 @@ def sweep_sizes(
         assert run.plan
         if (relayed := run.plan.relayed) not in bounds_s:
             bounds_s[relayed] = planner.bounds.bound_s(
-                collective, gpus[None, :], relayed=relayed, in_switch=planner.in_switch
+                collective, table, relayed=relayed, in_switch=planner.in_switch
             )
-        results.append(_result(planner.cluster.name, collective, len(gpus), run, bounds_s[relayed]))
+        results.append(_result(planner, collective, table.shape[1], run, bounds_s[relayed]))
     return results
 
 
-def _result(topology: str, collective: str, ranks: int, run: TaskRun, bound_s_per_byte: float) -> BenchResult:
+def _result(
+    planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s_per_byte: float
+) -> BenchResult:
     plan = run.plan
     assert plan
+    (low, high), bound_s = planner.band.factors(plan), plan.size_bytes * bound_s_per_byte
     per_second = 1 / run.time_s if run.time_s else 0.0
     parts = {"bandwidth": plan.transfer_s, "latency": plan.latency_s, "launch": plan.launch_s}
     return BenchResult(
-        topology=topology,
+        topology=planner.cluster.name,
         collective=collective,
         algorithm=plan.algorithm,
         variant=plan.variant,
@@ -208,11 +226,14 @@ def _result(topology: str, collective: str, ranks: int, run: TaskRun, bound_s_pe
         transfer_s=plan.transfer_s,
         limited_by=max(parts, key=parts.__getitem__) if run.time_s else "nothing",
         bottleneck=str(plan.bottleneck or NO_BOTTLENECK),
-        bound_s=plan.size_bytes * bound_s_per_byte,
-        fraction_of_bound=plan.size_bytes * bound_s_per_byte * per_second,
+        bound_s=bound_s,
+        fraction_of_bound=bound_s * per_second,
         sharing=plan.sharing,
         relayed=plan.relayed,
         estimated=plan.estimated,
         borrowed=plan.borrowed,
         routing_gap=plan.routing_gap,
+        software=planner.cluster.settings.software,
+        time_low_s=max(low * run.time_s, min(bound_s, run.time_s)),
+        time_high_s=high * run.time_s,
     )

@@ -179,7 +179,7 @@ def _route_relayed(
     router.check_relaying(senders[stranded[:, 0] > 0][:1], a_receiver)
     recorder.relayed = True
 
-    relays = router.relays_in(np.array([domain]))[0]
+    relays = router.relays_in(np.array([domain]), for_nics=True)[0]
     relays = relays[relays >= 0]
     rail = router.cluster.wiring.rail
     relay, column = np.nonzero(rail[relays][:, None] == rail[example])

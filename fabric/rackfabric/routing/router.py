@@ -76,10 +76,28 @@ class Router:
         healthy = self.cluster.wiring.shared(("NIC weight", self.policy), lambda: down.base.sum(axis=1))
         return Patched(healthy, down.rows, down.values.sum(axis=1))
 
-    def relays_in(self, domains: Ints) -> Ints:
-        """Return domains x places of the GPUs that may relay, with -1 in the other places."""
+    def relays_in(self, domains: Ints, for_nics: bool = False) -> Ints:
+        """Return domains x places of the GPUs that may relay, with -1 in the other places.
+
+        `for_nics` asks for those that lend their NICs, and not for those that pass traffic on in the domain.
+        """
         gpus = self.members[domains]
+        if for_nics and len(self._stand_ins):
+            stands_in = np.isin(gpus, self._stand_ins)
+            gpus = np.where(stands_in | ~stands_in.any(axis=1, keepdims=True), gpus, -1)
         return gpus if self.relay_gpus is None else np.where(np.isin(gpus, self.relay_gpus), gpus, -1)
+
+    @cached_property
+    def _stand_ins(self) -> Ints:
+        """Under `rails`, each GPU with no NIC uses that of the next GPU that has one."""
+        weight, cluster = self.nic_weight, self.cluster
+        without: Ints = weight.rows[(weight.values == 0) & (cluster.compute_health[weight.rows] > 0)]
+        if cluster.settings.relay != "rails" or cluster.wiring.rail.any() or not len(without):
+            return without[:0]
+        gpus = self.members[self.domain[without]]
+        has_nic = (gpus >= 0) & (weight[np.maximum(gpus, 0).ravel()].reshape(gpus.shape) > 0)
+        ahead = np.where(has_nic, (gpus - without[:, None]) % cluster.gpus, cluster.gpus)
+        return np.asarray(gpus[np.arange(len(gpus)), ahead.argmin(axis=1)][has_nic.any(axis=1)])
 
     @cached_property
     def members(self) -> Ints:
@@ -172,7 +190,9 @@ class Router:
     ) -> Transfers:
         """Route within a domain by way of the GPUs that `weigh` favours. Return what has none."""
         source = transfers.source
-        pieces, via, stuck = self._split_over_relays(transfers, source, transfers.target, source, weigh)
+        pieces, via, stuck = self._split_over_relays(
+            transfers, source, transfers.target, source, weigh, for_nics=False
+        )
         self.route_inside(pieces.between(pieces.source, via), recorder)
         self.route_inside(pieces.between(via, pieces.target), recorder, extra_s + self.relay_latency_s)
         return transfers[stuck]
@@ -219,7 +239,7 @@ class Router:
 
         def reached(via: Ints, domain: Ints, _target: Ints) -> Floats:
             domain, via, place = distinct_pairs(domain, via)
-            senders = self.relays_in(domain)
+            senders = self.relays_in(domain, for_nics=True)
             widths = self.out_width(senders.ravel(), np.repeat(via, senders.shape[1])).reshape(senders.shape)
             widest: Floats = (widths * (senders >= 0)).max(axis=1)
             return widest[place]
@@ -258,6 +278,7 @@ class Router:
         second: Ints,
         beside: Ints,
         weigh: _Weigh,
+        for_nics: bool = True,
     ) -> tuple[Transfers, Ints, Bools]:
         """Split transfers over the relays in the domain of `beside`, by `weigh(relay, first, second)`.
 
@@ -268,7 +289,7 @@ class Router:
         domain[case] = self.domain[beside]
         found = []
         for part in slices(len(first), _ENTRIES_AT_ONCE // self.members.shape[1]):
-            relays = self.relays_in(domain[part])
+            relays = self.relays_in(domain[part], for_nics)
             row, column = np.nonzero(relays >= 0)
             via = relays[row, column]
             row += part.start

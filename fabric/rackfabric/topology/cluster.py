@@ -22,6 +22,7 @@ from rackfabric.topology.parts import Parts, find_parts
 from rackfabric.topology.presets import Topology, flatten, read_topology
 from rackfabric.topology.racks import wire_racks
 from rackfabric.topology.settings import Settings
+from rackfabric.topology.software import SOFTWARE
 from rackfabric.topology.wiring import Wiring
 from rackfabric.units import parse_numbers, parse_share, quoted
 
@@ -39,6 +40,7 @@ class Fault:
     at_s: float = 0.0
     repair_s: float = inf
     reroute_delay_s: float = 0.0
+    is_retried: bool = False  # The library only retries: a job that was using these NICs stalls, then stops.
 
     @property
     def is_permanent(self) -> bool:
@@ -124,6 +126,11 @@ class Cluster:
     def with_faults(self, faults: Iterable[Fault]) -> "Cluster":
         """Return this cluster with these faults too, all of them in force."""
         return replace(self, faults=(*self.faults, *faults))
+
+    def with_software(self, software: str) -> "Cluster":
+        """Return the same hardware and faults under other software."""
+        topology = self.topology.overridden({SOFTWARE: software})
+        return replace(self, topology=topology, settings=topology.settings())
 
     def damaged(
         self, fail: Iterable[str] = (), degrade: Mapping[str, float | str] | None = None
@@ -230,7 +237,7 @@ def load_cluster(
     racks
         The number of scale-up domains: racks, or servers. By default the topology's own, or 1.
     **options
-        `settings`, `fail`, `degrade`, `seed` and `ideal`.
+        `settings`, `software`, `fail`, `degrade`, `seed` and `ideal`.
 
     Examples
     --------
@@ -240,7 +247,10 @@ def load_cluster(
     settings, seed = options["settings"], options["seed"]
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
         raise InputError(f"seed is {seed!r}. Give a whole number from 0 to 2^63 - 1.")
-    chosen = read_topology(topology).overridden(settings or {})
+    chosen = read_topology(topology)
+    if options["software"] is not None:
+        chosen = chosen.overridden({SOFTWARE: options["software"]})
+    chosen = chosen.overridden(settings or {})
     if racks is not None:
         if any(key == "racks" and figure.value != racks for key, figure in flatten(settings or {})):
             raise InputError("the number of racks is given twice, and differently. Give it once.")

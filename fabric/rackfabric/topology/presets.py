@@ -16,6 +16,7 @@ from rackfabric.files.where import located
 from rackfabric.topology.applies import check_all_apply, check_none_is_wiring, is_wiring, settings_unused_with
 from rackfabric.topology.imported import ImportedGraph, import_graph
 from rackfabric.topology.settings import Settings
+from rackfabric.topology.software import FOLLOWERS, SOFTWARE, settings_of
 from rackfabric.units import parse_number
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ def setting_key(key: str) -> str:
     head, dot, rest = key.strip().partition(".")
     head = head.strip().lower().replace("-", "_").replace(" ", "_")
     if head == "vpods" or not dot:
-        return ("racks" if head == "nodes" else head) + dot + rest
+        return {"nodes": "racks", "software": SOFTWARE}.get(head, head) + dot + rest
     return f"{head}.{setting_key(rest)}"
 
 
@@ -160,6 +161,16 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
 
 def _layered(earlier: Mapping[str, Figure], later: Mapping[str, Figure]) -> dict[str, Figure]:
     """Override `earlier` figures with `later` ones, dropping any that a later choice makes irrelevant."""
+    if SOFTWARE in later:
+        values = {key: figure.value for key, figure in {**earlier, **later}.items()}
+        set_by_it = settings_of(later[SOFTWARE].value, values)
+        why = f"{SOFTWARE} = {later[SOFTWARE].value}"
+        later = {
+            key: Figure(value=value, status="derived", source=why) for key, value in set_by_it.items()
+        } | dict(later)
+        earlier = {key: figure for key, figure in earlier.items() if key not in FOLLOWERS}
+    elif "library.algorithms" in later:
+        earlier = {key: figure for key, figure in earlier.items() if key != SOFTWARE}
     dropped = {key for choice, figure in later.items() for key in settings_unused_with(choice, figure.value)}
     # Unused keys in `later` are kept, to be reported as errors. Routing keys are the exception, because a
     # study that compares policies deliberately gives them all the same `routing.connections`.

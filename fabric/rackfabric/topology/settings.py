@@ -1,6 +1,7 @@
 """Every setting of a cluster, as a preset file or `--set` gives it. Values are in bytes and seconds."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -86,6 +87,7 @@ class ScaleOut(Model):
     nic_cable: Length = 0.0
     spine_cable: Length = 0.0
     core_cable: Length = 0.0
+    in_switch_reduction: bool = False
 
     @property
     def ports_per_nic(self) -> int:
@@ -158,7 +160,7 @@ class Routing(Model):
     scale_up: Annotated[str, one_of("scale-up routing", *SCALE_UP_POLICIES)] = "topology-aware"
     scale_out: Annotated[str, one_of("scale-out routing", *SCALE_OUT_POLICIES)] = "spray"
     connections: Annotated[int, Field(ge=1, le=256)] = 1
-    relay: Annotated[str, one_of("relay policy", "balanced", "needed", "never")] | None = None
+    relay: Annotated[str, one_of("relay policy", "balanced", "rails", "needed", "never")] | None = None
     reroute_delay: Time = 0.0
 
 
@@ -186,10 +188,14 @@ class Settings(Model):
     advertised: Advertised = Field(default_factory=Advertised)
 
     @property
+    def software(self) -> str:
+        return "tuned" if self.library.algorithms == "all" else "today"
+
+    @property
     def relay(self) -> str:
-        """The relay policy in force. A library that has every algorithm is taken to balance too."""
-        tuned = self.library.algorithms == "all" and self.rack is not None
-        return self.routing.relay or ("balanced" if tuned else "needed")
+        """The relay policy in force. The nodes of an imported graph forward by themselves."""
+        default = "needed" if self.rack is None else "balanced" if self.software == "tuned" else "rails"
+        return self.routing.relay or default
 
     @model_validator(mode="before")
     @classmethod
@@ -208,3 +214,13 @@ class Settings(Model):
         if isinstance(given.get("racks"), list):
             raise InputError("racks is a count. For uneven racks, write rack.populated = [72, 68].")
         return data
+
+
+def with_figures(settings: Settings, figures: Mapping[str, float]) -> Settings:
+    """Return settings with figures such as `library.launch` changed, without checking them again."""
+    tables: dict[str, dict[str, float]] = {}
+    for key, value in figures.items():
+        table, _, name = key.partition(".")
+        tables.setdefault(table, {})[name] = value
+    changed = {table: getattr(settings, table).model_copy(update=new) for table, new in tables.items()}
+    return settings.model_copy(update=changed)

@@ -1,0 +1,117 @@
+"""The error band of a predicted transfer, meant to hold nine measurements in ten.
+
+It starts from the errors on publishers that were left out of the presets' fit, in `band.json`, which
+`rackfabric fit --write` makes. Calibration narrows it. The ranges of assumed figures widen it, each as an
+independent error.
+"""
+
+import json
+from dataclasses import replace
+from functools import cache, cached_property
+from math import exp, hypot, log
+from pathlib import Path
+from typing import NamedTuple
+
+from rackfabric.engine import timing
+from rackfabric.engine.plan import Plan
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.settings import Settings, with_figures
+from rackfabric.units import parse_rate, parse_share, parse_time
+
+BAND_FILE = Path(__file__).with_name("band.json")
+AT_SCALE_RANKS = 96
+_SENDS = ("all-to-all", "send-recv", "gather", "scatter", "traffic")
+# A link's rate acts on a time as its network's efficiency does.
+_RATES = {"scale_up.link_rate": "scale_up", "scale_out.nic_rate": "scale_out"}
+
+
+class Kind(NamedTuple):
+    """Predictions whose errors are alike."""
+
+    scale: str
+    collective: str
+    size: str
+
+    def __str__(self) -> str:
+        return ", ".join(self)
+
+
+def kind_of(collective: str, ranks: int, domains: int, size_bytes: float) -> Kind:
+    return Kind(
+        "one domain" if domains == 1 else "at scale" if ranks >= AT_SCALE_RANKS else "a few domains",
+        "sends" if collective in _SENDS else "rings and trees",
+        "large" if size_bytes >= 64 * 2**20 else "medium" if size_bytes >= 2**20 else "small",
+    )
+
+
+@cache
+def usual_factors() -> dict[str, list[float]]:
+    """Return, for each kind, the least and the most that measured / predicted time usually is."""
+    factors: dict[str, list[float]] = json.loads(BAND_FILE.read_text(encoding="utf-8"))
+    return factors
+
+
+class Band:
+    """Gives the factors by which a plan's time on one cluster may be too long or too short."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._known: dict[Plan, tuple[float, float]] = {}
+
+    def factors(self, plan: Plan) -> tuple[float, float]:
+        """Return the band's ends as multiples of the plan's time. An ideal cluster is exact."""
+        if self._cluster.ideal or not plan.time_s:
+            return 1.0, 1.0
+        if plan not in self._known:
+            self._known[plan] = self._factors(plan)
+        return self._known[plan]
+
+    def _factors(self, plan: Plan) -> tuple[float, float]:
+        form, library = plan.form, self._cluster.settings.library
+        kind = kind_of(form.collective, form.ranks, form.domains, plan.size_bytes / plan.repeat)
+        # Beyond the scale of its logs, a calibration is worth less.
+        share = library.band_share ** (1 if form.ranks <= library.calibrated_ranks else 0.5)
+        below, above = ([share * abs(log(factor))] for factor in usual_factors()[str(kind)])
+        usual_s = _repriced_s(self._cluster, plan)
+        for ends in self._at_ends_of_ranges:
+            changes = [log(_repriced_s(cluster, plan) / usual_s) for cluster in ends]
+            below.append(min(*changes, 0.0))
+            above.append(max(*changes, 0.0))
+        return exp(-hypot(*below)), exp(hypot(*above))
+
+    @cached_property
+    def _at_ends_of_ranges(self) -> list[list[Cluster]]:
+        """For each figure that has a range and bears on transfers, the cluster at its two ends."""
+        cluster, found = self._cluster, []
+        for key, figure in cluster.topology.figures.items():
+            if (
+                figure.range
+                and (ends := [_changed(cluster.settings, key, end) for end in figure.range]) != [None] * 2
+            ):
+                found.append([replace(cluster, settings=settings) for settings in ends if settings])
+        return found
+
+
+def _changed(settings: Settings, key: str, value: object) -> Settings | None:
+    table, _, name = key.partition(".")
+    if key in _RATES:
+        network = getattr(settings, table)
+        return with_figures(
+            settings, {f"{table}.efficiency": network.efficiency * parse_rate(value) / getattr(network, name)}
+        )
+    if name.endswith(("efficiency", "scaling", "cost")) and table in ("library", *_RATES.values()):
+        return with_figures(settings, {key: parse_share(value)})
+    if table == "library" and name.endswith(("launch", "step", "message", "ramp")):
+        return with_figures(settings, {key: parse_time(value)})
+    return None
+
+
+def _repriced_s(cluster: Cluster, plan: Plan) -> float:
+    """Return the time of one call with the plan's own algorithm, protocol and routes."""
+    mode = next(mode for mode in timing.modes(cluster, plan.form) if mode.protocol == plan.mode.protocol)
+    size_bytes, loads = plan.size_bytes / plan.repeat, [phase.load for phase in plan.phases]
+    moving_s = sum(
+        timing.latency_s(mode, load, size_bytes) + size_bytes * load.paced_s(mode.efficiency)
+        for load in loads
+    )
+    return max(mode.launch_s + moving_s, 1e-30)
