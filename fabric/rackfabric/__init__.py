@@ -11,6 +11,7 @@ from rackfabric.version import __version__
 
 if TYPE_CHECKING:
     from rackfabric import solver
+    from rackfabric.calibration.acceptance import acceptance
     from rackfabric.calibration.calibrate import calibrate
     from rackfabric.calibration.compare import compare
     from rackfabric.calibration.validate import validate
@@ -38,6 +39,7 @@ __all__ = [
     "Serving",
     "Training",
     "__version__",
+    "acceptance",
     "bench",
     "calibrate",
     "compare",
@@ -64,6 +66,7 @@ _HOMES = {
     "Job": "jobs.job",
     "Serving": "llm.serving.deployment",
     "Training": "llm.training.step",
+    "acceptance": "calibration.acceptance",
     "bench": "questions.bench",
     "calibrate": "calibration.calibrate",
     "compare": "calibration.compare",

@@ -16,6 +16,7 @@ from rackfabric.calibration.fit import Observation, Parameter, figures_of, fit
 from rackfabric.calibration.matching import Logs, MatchedSweep, match_setups, paths_of, read_logs
 from rackfabric.calibration.predict import PredictOptions, Predictor
 from rackfabric.calibration.score import band_numbers, is_scored
+from rackfabric.engine.band import kind_of, usual_factors
 from rackfabric.errors import InputError
 from rackfabric.files import shipped
 from rackfabric.files.toml import FORMAT_VERSION, dumps, read_toml
@@ -26,14 +27,22 @@ from rackfabric.options.declare import pick, takes_options
 from rackfabric.results import Result, Row, with_source
 from rackfabric.topology.presets import GRAPH_SUFFIXES, flatten, read_topology
 from rackfabric.topology.settings import Settings
+from rackfabric.topology.software import SOFTWARE
 
+_FITTED = ("launch", "step", "ramp", "message", "efficiency", "scaling", "cost")
 _OURS = ("ours",)  # Every sweep has this one tag, so every parameter applies to them all.
 _NETWORK = "scale_out.efficiency"
 # These efficiencies get wider priors than the rest, so the fit blames a slow cluster on its links first.
-_SHARE_SPREADS = {"scale_up.efficiency": 0.5, _NETWORK: 1.0, "library.low_latency_efficiency": 0.5}
+_SHARE_SPREADS = {
+    "scale_up.efficiency": 0.5,
+    _NETWORK: 1.0,
+    "library.low_latency_efficiency": 0.5,
+    "library.network_exchange_efficiency": 0.5,
+}
 _WEIGHT, _MOST_WEIGHT = 8.0, 1e5
 _MOST_ROUNDS = 8
 _CLOSE_ENOUGH = 0.003  # Runs of one benchmark differ by more than this.
+_NARROWEST_BAND = 0.5  # of the usual one. A fit flatters itself, and other collectives were not measured.
 _NO_EFFECT = 1e-3  # A change that moves no predicted time by more than this is not written.
 
 
@@ -115,7 +124,11 @@ def calibrate(
         _check_output(Path(output), [*paths, *_files_of(system)])
     before = compare_matched(matched, predictor)
     changes = _fit_changes(matched, predictor, held)
+    fitted = {change.setting: change.after for change in changes}
+    changes += _narrower_band(matched, predictor_with(settings=held | fitted), held)
     after = compare_matched(matched, predictor_with(settings=held | {c.setting: c.after for c in changes}))
+    if SOFTWARE in predictor.topology(system).figures:  # The figures are those of this software.
+        held = {SOFTWARE: predictor.topology(system).settings().software} | held
     if output is not None:
         has_caveat = bool(predictor.topology(system).settings().caveat)
         write_text(output, _preset_text(_parent(system, Path(output)), held, changes, paths, has_caveat))
@@ -159,7 +172,11 @@ def _parameters(settings: Settings, held: Mapping[str, Any], all_cross: bool) ->
     Each prior is centred on the present value. A value of 0 gets a very wide prior instead. `all_cross` says
     that every sweep spans several scale-up domains.
     """
-    now = {f"library.{name}": value for name, value in settings.library if isinstance(value, float)}
+    now = {
+        f"library.{name}": value
+        for name, value in settings.library
+        if isinstance(value, float) and name.endswith(_FITTED)
+    }
     now["scale_up.efficiency"] = settings.scale_up.efficiency
     if settings.scale_out:
         now[_NETWORK] = settings.scale_out.efficiency
@@ -201,6 +218,27 @@ def _fit_changes(matched: list[MatchedSweep], predictor: Predictor, held: Mappin
         for p in parameters
         if p.key in figures
     ]
+
+
+def _narrower_band(
+    matched: list[MatchedSweep], predictor: Predictor, held: Mapping[str, Any]
+) -> list[Change]:
+    """Return the share of the usual error band that holds nine in ten of the logs' rows, and their scale."""
+    needed = []
+    for one in matched:
+        setup, sweep = one.setup, one.sweep
+        scored = is_scored(setup.collective, sweep.size_bytes)
+        ratios = sweep.time_s[scored] / predictor.times_s(setup, sweep.size_bytes)[scored]
+        for size_bytes, ratio in zip(sweep.size_bytes[scored].tolist(), ratios.tolist(), strict=True):
+            ends = usual_factors()[str(kind_of(setup.collective, sweep.ranks, setup.domains, size_bytes))]
+            needed.append(abs(np.log(ratio)) / max(abs(np.log(ends[ratio > 1])), _NO_EFFECT))
+    library = predictor.topology(matched[0].setup.system).settings().library
+    share = round(float(np.clip(np.quantile(needed, 0.9), _NARROWEST_BAND, 1)), 2)
+    changes = [
+        Change("library.band_share", library.band_share, share),
+        Change("library.calibrated_ranks", library.calibrated_ranks, max(one.sweep.ranks for one in matched)),
+    ]
+    return [change for change in changes if change.setting not in held and change.after != change.before]
 
 
 def _search(parameters: list[Parameter], observations: list[Observation]) -> dict[str, float]:

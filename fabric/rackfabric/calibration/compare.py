@@ -1,6 +1,6 @@
 """Compare a cluster's own benchmark logs with the prediction, as an acceptance test."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
@@ -19,17 +19,16 @@ from rackfabric.results import Result, Row
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import read_topology
 
-# How much longer than predicted a healthy cluster may take. 90% of published sweeps are within these.
-ALLOWANCE = {"large": 0.15, "medium": 0.5, "small": 1.5}
 _ROUNDING = 0.98  # This allows for logs rounding their times, and cutting sizes to whole elements.
-_UNTESTED_ACROSS_DOMAINS = ("send-recv", "broadcast", "reduce", "gather", "scatter")
+_UNTESTED_ACROSS_DOMAINS = ("broadcast", "reduce")
 
 
 @dataclass(frozen=True)
 class ComparedPoint:
     """One row of a log. `limit` is what bounds the prediction.
 
-    `error` is predicted / measured - 1, or None at a size of zero.
+    `error` is predicted / measured - 1, or None at a size of zero. It `falls_short` if it is slower than
+    `high_s`, the slow end of the prediction's error band.
     """
 
     source: str
@@ -44,16 +43,22 @@ class ComparedPoint:
     algorithm: str
     limit: str
     falls_short: bool
+    low_s: float = 0.0
+    high_s: float = 0.0
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """One band of one sweep. `time_ratio` is its median of measured / predicted time."""
+    """One band of one sweep. `time_ratio` is its median of measured / predicted time.
+
+    It `falls_short` if its middle row does. `allowed_ratio` is the median of `high_s` / predicted time.
+    """
 
     band: str
     time_ratio: float
     falls_short: bool
     limit: str
+    allowed_ratio: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,10 @@ class ComparedSweep:
 
 @dataclass(frozen=True)
 class Comparison(Result):
-    """The cluster has `passed` if no band of any sweep is too slow, or faster than the links allow."""
+    """The cluster has `passed` if no band of any sweep is too slow, or faster than the links allow.
+
+    `passed` is None if there is no verdict, because a log's GPU is unknown and no topology was given.
+    """
 
     sweeps: list[ComparedSweep]
     _clusters: list[Cluster]
@@ -97,8 +105,11 @@ class Comparison(Result):
         return scores(sweep.errors for sweep in self.sweeps)
 
     @property
-    def passed(self) -> bool:
-        return not any(s.beats_the_links or any(v.falls_short for v in s.verdicts) for s in self.sweeps)
+    def passed(self) -> bool | None:
+        judged = [sweep for sweep in self.sweeps if not sweep.by_default]
+        if any(s.beats_the_links or any(v.falls_short for v in s.verdicts) for s in judged):
+            return False
+        return True if len(judged) == len(self.sweeps) else None
 
 
 class _CompareArguments(LogOptions, PredictOptions):
@@ -150,29 +161,40 @@ def _compared(matched: MatchedSweep, results: list[BenchResult]) -> ComparedSwee
     sweep, setup = matched.sweep, matched.setup
     measured_s, predicted_s = sweep.time_s, times_of(results)
     points = [_point(sweep.source, r, time_s) for r, time_s in zip(results, measured_s.tolist(), strict=True)]
-    scored = is_scored(setup.collective, sweep.size_bytes)
+    if matched.by_default:
+        points = [replace(point, falls_short=False) for point in points]
+    scored, high_s = is_scored(setup.collective, sweep.size_bytes), np.array([_most_s(r) for r in results])
     verdicts = []
     for number, band in enumerate(BANDS):
         rows = np.flatnonzero(scored & (band_numbers(sweep.size_bytes) == number))
-        if len(rows):
-            ratio = float(np.median(measured_s[rows] / predicted_s[rows]))
-            verdicts.append(Verdict(band, ratio, ratio > 1 + ALLOWANCE[band], points[rows[-1]].limit))
+        if len(rows) and not matched.by_default:
+            ratio, allowed = (
+                float(np.median(times_s[rows] / predicted_s[rows])) for times_s in (measured_s, high_s)
+            )
+            falls_short = bool(np.median(measured_s[rows] / high_s[rows]) > 1)
+            verdicts.append(Verdict(band, ratio, falls_short, points[rows[-1]].limit, allowed))
     notes = matched.notes
     if setup.domains > 1 and setup.collective in _UNTESTED_ACROSS_DOMAINS:
         notes += (
             f"The presets were fitted to no {setup.collective} across domains, so a sound cluster may differ "
             "from this prediction by a factor of 2 or more.",
         )
-    beats = bool((measured_s < _ROUNDING * np.array([result.bound_s for result in results])).any())
+    beats = not matched.by_default and bool(
+        (measured_s < _ROUNDING * np.array([result.bound_s for result in results])).any()
+    )
     errors = band_errors(sweep.size_bytes[scored], measured_s[scored], predicted_s[scored])
-    what = (results[0].topology, setup.collective, setup.ranks, setup.domains)
+    what = (results[0].topology, setup.collective, sweep.ranks, setup.domains)
     return ComparedSweep(sweep.source, *what, points, verdicts, errors, beats, matched.by_default, notes)
+
+
+def _most_s(result: BenchResult) -> float:
+    """Return the slow end of the band. An ideal prediction has none, so only a log's rounding is allowed."""
+    return max(result.time_high_s, result.time_s / _ROUNDING)
 
 
 def _point(source: str, result: BenchResult, measured_s: float) -> ComparedPoint:
     size_bytes = float(result.size_bytes)
     algbw_bytes_per_s = size_bytes / measured_s if size_bytes else 0.0
-    allowance = ALLOWANCE[BANDS[int(band_numbers(np.array([size_bytes]))[0])]]
     return ComparedPoint(
         source=source,
         collective=result.collective,
@@ -185,5 +207,7 @@ def _point(source: str, result: BenchResult, measured_s: float) -> ComparedPoint
         predicted_busbw_bytes_per_s=result.busbw_bytes_per_s,
         algorithm=result.algorithm,
         limit=result.bottleneck if result.limited_by == "bandwidth" else result.limited_by,
-        falls_short=size_bytes > 0 and measured_s > (1 + allowance) * result.time_s,
+        falls_short=size_bytes > 0 and measured_s > _most_s(result),
+        low_s=result.time_low_s,
+        high_s=result.time_high_s,
     )

@@ -100,10 +100,12 @@ VENDORS = (
     ),
 )
 
+_AMPERE_INSIDE = ("scale_up.efficiency", *(p.key for p in _family_parameters(AMPERE, 0.0)))
 # Presets of hardware that nobody has measured copy their fitted figures from a similar preset. Each entry
 # gives that preset, and the figures that are not copied.
 COPIED_FIGURES = {
     "vera-rubin-nvl72": ("b200", ()),
+    "gh200": ("polaris", (*_AMPERE_INSIDE, "scale_out.efficiency", "library.network_exchange_efficiency")),
     "helios": (
         "mi355x",
         (

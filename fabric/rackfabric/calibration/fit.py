@@ -39,7 +39,9 @@ class Parameter:
     @property
     def is_of_network(self) -> bool:
         """Whether only sweeps between domains can tell it."""
-        return any(word in key for key in self.scales or (self.key,) for word in ("scale_out", "network", "ll128"))
+        return any(
+            word in key for key in self.scales or (self.key,) for word in ("scale_out", "network", "ll128")
+        )
 
     @property
     def bounds(self) -> tuple[float, float]:

@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 
 from rackfabric.arrays import Bools, Floats, sum_by
 from rackfabric.calibration.refit import HeldOut
-from rackfabric.engine.band import AT_SCALE_RANKS, Kind, kind_of
+from rackfabric.engine.band import AT_SCALE_RANKS, BAND_FILE, Kind, kind_of
+from rackfabric.files.write import write_text
 
 _ENDS = (0.05, 0.95)
 # A kind of few publishers borrows from the other collectives of its scale and size, as if from so many more.
@@ -70,11 +72,12 @@ def _quantile(values: Floats, weights: Floats, share: float) -> float:
     return float(np.interp(share * weights.sum(), middles, values[order]))
 
 
-def band_factors(held_out: Sequence[HeldOut]) -> dict[str, list[float]]:
-    """Return the contents of `engine/band.json`."""
+def write_band(held_out: Sequence[HeldOut], folder: Path) -> None:
+    """Write the error band into `folder`, as the engine reads it from its own."""
     points = _Points(held_out)
     ends = points.band(np.ones(len(points.sweep), np.bool_))
-    return {str(kind): [round(end, 3) for end in ends[kind]] for kind in sorted(ends)}
+    lines = [f'  "{kind}": [{ends[kind][0]:.3f}, {ends[kind][1]:.3f}]' for kind in sorted(ends)]
+    write_text(folder / BAND_FILE.name, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def judgements(held_out: Sequence[HeldOut]) -> list[Judgement]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rackfabric import limits
@@ -19,10 +19,15 @@ _DEFAULT = "helios"
 _PRESET_OF_GPU = {
     "MI455X": "helios",
     "MI355X": "mi355x",
+    "MI325X": "mi325x",
     "MI300X": "mi300x",
     "GB300": "gb300-nvl72",
     "GB200": "gb200-nvl72",
+    "GH200": "gh200",
+    "B300": "b300",
     "B200": "b200",
+    "L40S": "l40s",
+    "RTX PRO 6000": "rtx-pro-6000",
     "H200": "h200",
     "H100": "h100",
     "H800": "h800",
@@ -75,11 +80,14 @@ def match_setups(
         chosen = system if system is not None else named or _DEFAULT
         notes += _system_notes(sweep, named, system)
         rack = topology_of(chosen).settings().rack
+        whole = replace(sweep, ranks=(ranks := sweep.ranks * max(len(sweep.groups), 1)))
         with located(sweep.source):
-            domains = _given_domains(sweep, rack, racks, notes) if racks else _domains(sweep, rack, notes)
-            if domains > sweep.ranks:
-                raise InputError(f"--racks is {domains}, more than the log's {sweep.ranks} ranks. Check it.")
-        setup = Setup(chosen, domains, sweep.ranks, sweep.collective)
+            domains = _given_domains(whole, rack, racks, notes) if racks else _domains(whole, rack, notes)
+            if domains > ranks:
+                raise InputError(f"--racks is {domains}, more than the log's {ranks} ranks. Check it.")
+        setup = Setup(
+            chosen, domains, ranks, sweep.collective, None, sweep.groups, sweep.aggregated, sweep.forced
+        )
         matched.append(MatchedSweep(sweep, setup, tuple(notes), by_default=system is None and named is None))
     return matched
 
@@ -88,7 +96,7 @@ def _preset_of(gpu_name: str | None) -> str | None:
     words = set(re.findall("[A-Z0-9]+", (gpu_name or "").upper()))
     if words & _WITHOUT_NVSWITCH:
         return None
-    return next((preset for gpu, preset in _PRESET_OF_GPU.items() if gpu in words), None)
+    return next((preset for gpu, preset in _PRESET_OF_GPU.items() if set(gpu.split()) <= words), None)
 
 
 def _system_notes(sweep: Sweep, named: str | None, given: str | None) -> list[str]:
@@ -98,13 +106,20 @@ def _system_notes(sweep: Sweep, named: str | None, given: str | None) -> list[st
     if named:
         return [f"The preset is {named}, from the GPU's name in the log; -t chooses another."]
     why = f"No preset is known for {sweep.gpu_name!r}" if sweep.gpu_name else "The log does not name its GPU"
-    return [f"{why}, so the default, {_DEFAULT}, is used. If that is not your system, give -t."]
+    return [f"{why}, so there is no verdict, and the predictions are only those of {_DEFAULT}. Give -t."]
 
 
 def _domains(sweep: Sweep, rack: Rack | None, notes: list[str]) -> int:
     """Infer the number of scale-up domains. Each host is one, unless hosts are trays of a larger rack."""
     if rack is None:
         return 1
+    if sweep.nodes is None and (sweep.ranks < rack.gpus or sweep.ranks % rack.gpus == 0):
+        domains = -(-sweep.ranks // rack.gpus)
+        notes.append(
+            f"The log does not tell its hosts, so its {sweep.ranks} ranks are taken to fill servers or "
+            f"racks of {rack.gpus} GPUs. Give --nodes if they did not."
+        )
+        return domains
     if sweep.nodes is None:
         raise InputError(
             f"the log does not tell how many nodes its {sweep.ranks} ranks ran on. Give --nodes."

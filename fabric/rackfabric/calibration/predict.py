@@ -108,9 +108,7 @@ class Predictor:
         settings, gbps_per_gpu = topology.settings(), setup.scale_out_gbps_per_gpu
         told = _forced_settings(setup, settings)
         if gbps_per_gpu and (out := settings.scale_out):
-            told["scale_out.nic_rate"] = (
-                f"{gbps_per_gpu * getattr(out, 'gpus_per_nic', 1) / out.nics_per_gpu!r} Gb/s"
-            )
+            told["scale_out.nic_rate"] = f"{gbps_per_gpu * out.gpus_per_nic / out.nics_per_gpu!r} Gb/s"
             if out.breakout:  # "4x200" would no longer add up to the NIC's rate
                 told["scale_out.breakout"] = out.breakout
         topology = topology.overridden(

@@ -65,8 +65,16 @@ def fit_vendor(vendor: Vendor, without: str | None = None) -> Figures:
     with progress.watched_by(None):
         # A domain's own figures come from one domain, so that no network's faults can bend them.
         inside = [p for p in parameters if not p.is_of_network]
-        known = dict(zip(inside, fit(inside, [o for o in observations if o.routed.cluster.racks == 1]).tolist(), strict=True))
-        held = [replace(p, prior=known[p], spread=_HELD) if p in known and not p.scales else p for p in parameters]
+        known = dict(
+            zip(
+                inside,
+                fit(inside, [o for o in observations if o.routed.cluster.racks == 1]).tolist(),
+                strict=True,
+            )
+        )
+        held = [
+            replace(p, prior=known[p], spread=_HELD) if p in known and not p.scales else p for p in parameters
+        ]
         values = fit(held, observations).tolist()
     return {
         system: {

@@ -69,14 +69,16 @@ def read_series(path: str | Path = PUBLISHED) -> list[Series]:
     _require(table, "sweep_id", np.array(names) != "", "name the sweep")
     _require(table, "system", np.array(systems) != "", "name a preset or a topology file")
     collectives = _collectives(table)
-    scored = is_scored(np.array(collectives), size_bytes)
+    scored = is_scored(np.array(collectives), size_bytes) & (ranks != 1)
     _require(table, "time_us", (time_us > 0) | (~scored & (time_us == 0)), "give a time above zero")
     _require(table, "domains", domains >= 1, "give 1 or more")
     _require(table, "ranks", ranks >= domains, "give at least one for each domain")
     unstated = np.array(table.text(_NIC_RATE)) == ""
     _require(table, _NIC_RATE, (gbps > 0) | unstated | (domains == 1), "give a rate above zero, or nothing")
     if not scored.any():
-        raise InputError(f"{path}: every size is zero, so there is nothing to score. Add larger sizes.")
+        raise InputError(
+            f"{path}: every size is zero or on one rank, so there is nothing to score. Add other rows."
+        )
 
     forced = list(map(cache(forced_in), table.text("forced_env")))
     gathered: dict[tuple[str, Setup], list[int]] = {}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Unpack
 
 from rackfabric import progress
@@ -17,7 +18,10 @@ from rackfabric.topology.presets import read_topology
 
 @dataclass(frozen=True)
 class ValidatedPoint:
-    """One row of the table. `error` is predicted / measured - 1, or None at a size of zero."""
+    """One row of the table. `error` is predicted / measured - 1, or None at a size of zero or on one rank.
+
+    Nine measurements in ten should lie between `low_s` and `high_s`.
+    """
 
     sweep_id: str
     system: str
@@ -29,6 +33,8 @@ class ValidatedPoint:
     predicted_s: float
     error: float | None
     algorithm: str
+    low_s: float = 0.0
+    high_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,11 @@ class Validation(Result):
     scores: list[Score]
     scores_by_system: dict[str, list[Score]]
     _clusters: list[Cluster]
+
+    @property
+    def in_band(self) -> float:
+        """The share of the scored points that lie within their error band."""
+        return fmean(p.low_s <= p.measured_s <= p.high_s for p in self.points if p.error is not None)
 
     @property
     def rows(self) -> list[Row]:
@@ -93,11 +104,18 @@ def validate(
         cluster = predictor.planner(setup).cluster
         clusters.setdefault(cluster.name, cluster)
         what = (series.name, cluster.name, setup.collective, setup.domains, setup.ranks)
-        scored = is_scored(setup.collective, series.size_bytes)
+        scored = is_scored(setup.collective, series.size_bytes) & (setup.ranks > 1)
         rows = zip(series.rows.tolist(), series.size_bytes.tolist(), series.time_s.tolist(), strict=True)
         for (row, size_bytes, time_s), result, counts in zip(rows, results, scored, strict=True):
             times = (time_s, result.time_s, result.time_s / time_s - 1 if counts else None)
-            points[row] = ValidatedPoint(*what, int_if_whole(size_bytes), *times, result.algorithm)
+            points[row] = ValidatedPoint(
+                *what,
+                int_if_whole(size_bytes),
+                *times,
+                result.algorithm,
+                result.time_low_s,
+                result.time_high_s,
+            )
         errors = band_errors(series.size_bytes[scored], series.time_s[scored], times_of(results)[scored])
         sweeps.append(SweepError(series.name, cluster.name, errors))
     validation = Validation(

@@ -23,7 +23,13 @@ app = typer.Typer(
 )
 for command in (
     *(bench.bench, run.run, describe.describe, run.sweep, run.plan, run.resilience, llm.train, llm.serve),
-    *(calibration.validate, calibration.compare, calibration.calibrate, calibration.fit),
+    *(
+        calibration.validate,
+        calibration.acceptance,
+        calibration.compare,
+        calibration.calibrate,
+        calibration.fit,
+    ),
 ):
     app.command(command.__name__)(with_flags(command))
 app.command("list")(with_flags(catalog.list_shipped))

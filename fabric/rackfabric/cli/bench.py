@@ -54,18 +54,22 @@ def bench(
     from rackfabric.engine.planner import Planner
     from rackfabric.files.schema import read_sizes
     from rackfabric.present.bench import bench_answer
-    from rackfabric.questions.bench import curves
+    from rackfabric.questions.bench import beside_other_software, curves
 
     given = sizes if size is None else size
     sizes_bytes = read_sizes("1KiB:16GiB" if given is None else given)
     names = list(dict.fromkeys(topology or ["helios"]))
     options = pick(BenchOptions, engine)
-    planners = [
-        Planner(cluster_of(name, cluster), options["sharing"], options["tolerance"]) for name in names
-    ]
+    clusters = [cluster_of(name, cluster) for name in names]
+    if len({one.settings.software for one in clusters}) > 1:
+        clusters = [cluster_of(name, {**cluster, "software": "today"}) for name in names]
+        say(
+            "Note: every system has today's software, so that they compare. --software tuned gives all tuned."
+        )
+    planners = [Planner(one, options["sharing"], options["tolerance"]) for one in clusters]
     labels = [planner.cluster.name for planner in planners]
     found = [
-        curve
+        beside_other_software(curve)
         for planner, label in zip(planners, labels if len(set(labels)) == len(labels) else names, strict=True)
         for curve in curves(planner, collective, sizes_bytes, algorithm or ["auto"], options["ranks"], label)
     ]

@@ -1,19 +1,18 @@
-"""`rackfabric validate`, `compare`, `calibrate` and `fit`."""
+"""`rackfabric validate`, `acceptance`, `compare`, `calibrate` and `fit`."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from rackfabric.cli.flags import topology_flag
+from rackfabric.cli.flags import Racks, Topology, topology_flag
 from rackfabric.cli.output import FormatFlags, OutputFlags, emit, say
-from rackfabric.errors import InputError
 from rackfabric.options.common import ClusterChanges, ClusterOptions, LogOptions, SharingOptions
 
 _Logs = Annotated[
     list[Path], Argument(metavar="LOG...", help="Output of nccl-tests or rccl-tests: text, CSV or JSON.")
 ]
-_LogTopology = Annotated[str | None, topology_flag("that of the GPU in the log, or else helios")]
+_LogTopology = Annotated[str | None, topology_flag("that of the GPU in the log, if it is known")]
 
 
 def validate(
@@ -40,6 +39,20 @@ def validate(
     from rackfabric.present.calibration import validation_answer
 
     emit(validation_answer(predict_all(table, topology=topology, **cluster, **engine)), output)
+
+
+def acceptance(
+    topology: Topology = None, *, size: Racks, cluster: ClusterChanges, output: OutputFlags
+) -> None:
+    """Write the sheet for signing off a delivered cluster: the tests to run, and what each must reach.
+
+    \b
+    Example: rackfabric acceptance -t mi355x --nodes 64 --out sheet
+    """
+    from rackfabric.calibration.acceptance import acceptance as sheet
+    from rackfabric.present.calibration import acceptance_answer
+
+    emit(acceptance_answer(sheet(topology or "helios", **size, **cluster)), output)
 
 
 def compare(
@@ -96,7 +109,10 @@ def fit(
         bool, Option("--held-out", help="Score each publisher by a fit that leaves it out. Takes minutes.")
     ] = False,
     write: Annotated[
-        Path | None, Option("--write", metavar="DIR", help="Write the presets here, with the fitted figures.")
+        Path | None,
+        Option(
+            "--write", metavar="DIR", help="Write the fitted presets here; with --held-out, the error band."
+        ),
     ] = None,
     *,
     output: FormatFlags,
@@ -106,14 +122,16 @@ def fit(
     \b
     Example: rackfabric fit --held-out
     """
-    if held_out and write:
-        raise InputError("--held-out only scores the fit. Give it or --write, not both.")
-
+    from rackfabric.calibration.held_out import write_band
     from rackfabric.calibration.refit import fit_presets, hold_out, write_presets
     from rackfabric.present.calibration import fit_answer, held_out_answer
 
     if held_out:
-        emit(held_out_answer(hold_out()), output)
+        predicted = hold_out()
+        emit(held_out_answer(predicted), output)
+        if write:
+            write_band(predicted, write)
+            say(f"Wrote the error band to {write}")
         return
     figures = fit_presets()
     emit(fit_answer(figures), output)

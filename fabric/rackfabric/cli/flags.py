@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from inspect import Parameter, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args, is_typeddict
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict, get_args, is_typeddict
 
 import typer
 
@@ -35,15 +35,17 @@ def topology_flag(default: str, more: str = "") -> Any:
 Topology = Annotated[str | None, topology_flag("helios")]
 
 
-class ClusterFlags(ClusterOptions, total=False):
-    """The arguments of `load_cluster`, but for the topology."""
-
+class Racks(TypedDict, total=False):
     racks: Annotated[
         int | None,
         Option(
             "The number of scale-up domains: racks, or servers.", left_out="1", flags=("--racks", "--nodes")
         ),
     ]
+
+
+class ClusterFlags(ClusterOptions, Racks):
+    """The arguments of `load_cluster`, but for the topology."""
 
 
 class ScenarioFlags(ClusterFlags, EngineOptions):

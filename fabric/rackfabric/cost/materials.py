@@ -84,7 +84,7 @@ def count_parts(cluster: Cluster) -> Inventory | None:
         topology=cluster.name,
         gpus=cluster.gpus,
         tiers=tier_count(wiring.scale_out),
-        nics=cluster.gpus * out.nics_per_gpu,
+        nics=int(np.count_nonzero(wiring.gpus.numbers % out.gpus_per_nic == 0)) * out.nics_per_gpu,
         port_bytes_per_s=out.nic_rate,
         switch_ports=out.switch_ports,
         switches={nodes.role: len(nodes) for nodes in roles},

@@ -8,12 +8,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from rackfabric.engine.band import Band
 from rackfabric.engine.plan import Plan
 from rackfabric.engine.timeline import JobRun, TaskRun
 from rackfabric.jobs.tasks import Kernels, Work
 from rackfabric.topology.wiring import TIERS
 
 LIMITS = ("compute", "hbm", "network", "latency")
+FAST_END, SLOW_END = "fast end", "slow end"  # of the error band, as gains: the second is negative
 Seconds = dict[str, float]
 
 
@@ -39,23 +41,29 @@ def critical_path(run: JobRun) -> list[int]:
     return path
 
 
-def blame(run: JobRun, crowded_tier: Mapping[Work, str]) -> Blame:
+def blame(run: JobRun, crowded_tier: Mapping[Work, str], band: Band) -> Blame:
     """Explain a job. `crowded_tier` is where other traffic held back some of its transfers."""
-    own = _Tasks(run, crowded_tier).blame()
+    own = _Tasks(run, crowded_tier, band).blame()
     if not (run.shorter and run.job.extrapolation):
         return own
-    times, shorter = run.job.extrapolation.times, _Tasks(run.shorter, crowded_tier).blame()
+    times, shorter = run.job.extrapolation.times, _Tasks(run.shorter, crowded_tier, band).blame()
     split_s, gain_s = (
-        {part: max(time_s + times * (time_s - fewer.get(part, 0.0)), 0.0) for part, time_s in more.items()}
+        {part: _extrapolated_s(time_s, fewer.get(part, 0.0), times) for part, time_s in more.items()}
         for more, fewer in zip(own, shorter, strict=True)
     )
     scale = run.time_s / sum(split_s.values())
     return Blame({part: time_s * scale for part, time_s in split_s.items()}, gain_s)
 
 
+def _extrapolated_s(more_s: float, fewer_s: float, times: float) -> float:
+    """Return what a part comes to over all rounds. It never changes its sign."""
+    whole_s = more_s + times * (more_s - fewer_s)
+    return whole_s if whole_s * more_s > 0 else 0.0
+
+
 class _Tasks:
-    def __init__(self, run: JobRun, crowded_tier: Mapping[Work, str]) -> None:
-        self._run, self._crowded_tier = run, crowded_tier
+    def __init__(self, run: JobRun, crowded_tier: Mapping[Work, str], band: Band) -> None:
+        self._run, self._crowded_tier, self._band = run, crowded_tier, band
         self._alone: dict[Plan, list[tuple[str, Seconds]]] = {}
         self._each = [self._explain(task) for task in run.tasks]
 
@@ -72,7 +80,7 @@ class _Tasks:
             for part in ("compute", "hbm", *TIERS, "latency")
             if split_s[part] > 1e-9 * total_s
         }
-        parts = [*kept_s, *(["network"] if kept_s.keys() & set(TIERS) else [])]
+        parts = [FAST_END, SLOW_END, *kept_s, *(["network"] if kept_s.keys() & set(TIERS) else [])]
         return Blame(kept_s, {part: self._gain_s(part) for part in parts})
 
     def _gain_s(self, part: str) -> float:
@@ -118,6 +126,9 @@ class _Tasks:
             gain_s[tier] += max(time_s - max(time_s / 2, *(s * (t != tier) for t, s in tier_s.items())), 0.0)
             if tier in TIERS:
                 gain_s["network"] += max(time_s - max(time_s / 2, tier_s.get("hbm", 0.0)), 0.0)
+        gain_s[FAST_END], gain_s[SLOW_END] = (
+            (1 - factor) * run.time_s for factor in self._band.factors(plan)
+        )
         gain_s["latency"] = (plan.launch_s + plan.latency_s) / 2
         return Blame(split_s, gain_s)
 

@@ -20,6 +20,11 @@ class BandwidthBounds:
         self.scale_up, self.nics = self._rates(SCALE_UP, by_domain=False), self._rates(NIC, by_domain=False)
         self._at_domains = self._rates(NIC, by_domain=True)
 
+    def nics_of(self, gpus: Ints) -> Floats:
+        """Return the rates of the NICs that some GPUs use. `nics` has a shared one only at its first GPU."""
+        stage = self._cluster.wiring.scale_out
+        return self.nics[stage.cabled(gpus) if stage else gpus]
+
     def _rates(self, tier: int, by_domain: bool) -> Patched:
         cluster, wiring, health = self._cluster, self._cluster.wiring, self._cluster.link_health
 
@@ -46,7 +51,7 @@ class BandwidthBounds:
         gpus, gpu_bytes = _crossing(phase, None)
         domains, domain_bytes = _crossing(phase, self._cluster.domain)
         return max(
-            float(ratio(gpu_bytes, self.scale_up[gpus] + self.nics[gpus]).max(initial=0)),
+            float(ratio(gpu_bytes, self.scale_up[gpus] + self.nics_of(gpus)).max(initial=0)),
             float(ratio(domain_bytes, self._at_domains[domains]).max(initial=0)),
         )
 
@@ -61,10 +66,12 @@ class BandwidthBounds:
         gpu, group = groups.ravel(), np.arange(groups.size) // ranks
         cell_group, domain, cell = distinct_pairs(group, cluster.domain[gpu])
         near, domains = np.bincount(cell), np.bincount(cell_group)[cell_group]
-        nics = self.nics[gpu].T * (relayed or domains[cell] > 1)
+        nics = self.nics_of(gpu).T * (relayed or domains[cell] > 1)
         scale_up = self.scale_up[gpu].T if relayed else self._scale_up_among(gpu) * (near[cell] > 1)
         own = nics + scale_up
-        gateway = self._at_domains[domain].T if relayed else np.array([sum_by(cell, n, 0) for n in nics])
+        gateway = self._at_domains[domain].T
+        if not relayed:
+            gateway = np.minimum(gateway, [sum_by(cell, n, 0) for n in nics])
 
         is_root = np.arange(groups.size) % ranks == 0
         alone = np.full(groups.size, 1 / ranks)

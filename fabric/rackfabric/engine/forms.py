@@ -40,8 +40,4 @@ class Form(NamedTuple):
 def nics_of(cluster: Cluster, form: Form) -> tuple[int, float]:
     """Return how many NICs the ranks of one domain have, and the raw rate of each."""
     out = cluster.settings.scale_out
-    return (
-        (ceil(form.near / getattr(out, "gpus_per_nic", 1)) * out.nics_per_gpu, out.nic_rate)
-        if out
-        else (0, 0.0)
-    )
+    return (ceil(form.near / out.gpus_per_nic) * out.nics_per_gpu, out.nic_rate) if out else (0, 0.0)

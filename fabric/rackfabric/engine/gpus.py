@@ -37,7 +37,7 @@ class KernelLoad(Usage):
 
         # HBM is left out where these kernels and all of a GPU's links together cannot fill it. Then the
         # kernels share nothing with transfers, and their rates need not be solved together.
-        link_bytes_per_s = (links.scale_up[gpus] + links.nics[gpus]).sum(axis=1)
+        link_bytes_per_s = (links.scale_up[gpus] + links.nics_of(gpus)).sum(axis=1)
         may_fill = time.hbm_bytes / busy_s[slowest] + link_bytes_per_s > resources.hbm_bytes_per_s * hbm
         on_hbm = gpus[may_fill] if time.hbm_bytes > 0 else gpus[:0]
         super().__init__(

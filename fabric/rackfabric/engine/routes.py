@@ -237,7 +237,7 @@ def slow_links(cluster: Cluster, bounds: BandwidthBounds) -> Ints:
         return nics
     is_mesh = isinstance(wiring.scale_up, Mesh)
     rate = wiring.links.rate_bytes_per_s[links] * left if is_mesh else bounds.scale_up[gpu][:, 0]
-    is_slow = ~is_nic & (rate > 0) & (rate < bounds.nics[gpu][:, 0])
+    is_slow = ~is_nic & (rate > 0) & (rate < bounds.nics_of(gpu)[:, 0])
     whole_gpus = wiring.links_of(wiring.scale_up_bundles(np.unique(gpu[is_slow])).ravel())[0]
     return np.append(nics, links[is_slow] if is_mesh else whole_gpus)
 

@@ -13,11 +13,13 @@ from rackfabric.engine.hardware import Hardware
 from rackfabric.engine.order import check_no_cycle
 from rackfabric.engine.plan import Plan
 from rackfabric.engine.pools import Stream
+from rackfabric.engine.retries import dead_nic_bundles
 from rackfabric.engine.size_classes import SizeClasses
 from rackfabric.engine.timeline import PhaseRun, TaskRun
 from rackfabric.errors import InputError, NoAnswerError, RackfabricError
 from rackfabric.jobs.tasks import Delay, Kernels, PlacedJob, Transfer
 from rackfabric.patched import Patched
+from rackfabric.topology.cluster import Fault
 from rackfabric.units import format_time
 
 _NOT_A_TRANSFER = Delay | Kernels
@@ -126,6 +128,27 @@ class JobRunner:
             held, self._held = self._held, {}
             for number in held:
                 self._launch(number)
+
+    def stop_if_it_needs(self, fault: Fault) -> None:
+        """Raise NoAnswerError if the job started before some NICs died, and still has transfers on them."""
+        if self.job.start_s >= fault.at_s:
+            return
+        dead = dead_nic_bundles(self._hardware.planner.cluster, fault)
+        left = {
+            run.task.work: number
+            for number, run in reversed(list(enumerate(self.runs)))
+            if run.end_s == np.inf
+        }
+        for work, number in left.items():
+            if isinstance(work, _NOT_A_TRANSFER):
+                continue
+            if any(np.isin(phase.load.rows, dead).any() for phase in self._plan(number, work).phases):
+                with self._named(number):
+                    raise NoAnswerError(
+                        f"{fault.name} died at {format_time(fault.at_s)}. Today's software retries for "
+                        f"{format_time(fault.reroute_delay_s)} and then stops the job. Use --software "
+                        "tuned, or give the fault a reroute_delay, to see it rerouted."
+                    )
 
     def check_finished(self) -> None:
         """Raise the error of a step that still waits for a cut fabric."""

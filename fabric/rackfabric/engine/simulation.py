@@ -4,11 +4,14 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 from rackfabric import progress
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.hardware import Hardware
 from rackfabric.engine.planner import Planner
+from rackfabric.engine.retries import as_met
 from rackfabric.engine.runner import JobRunner
 from rackfabric.engine.timeline import JobRun, Timeline
 from rackfabric.jobs.job import Job
@@ -43,7 +46,8 @@ def run_jobs(
     `detailed` also records how rates change within fair transfers, for plots over time.
     """
     events = EventQueue()
-    hardware = Hardware(events, planner, faults, detailed)
+    met = [as_met(planner.cluster, fault, jobs) if fault.is_retried else fault for fault in faults]
+    hardware = Hardware(events, planner, met, detailed)
     has_kernels = any(isinstance(task.work, Kernels) for job in jobs for task in job.tasks)
     runners = [JobRunner(job, events, hardware, has_kernels) for job in jobs]
 
@@ -52,6 +56,8 @@ def run_jobs(
         for runner in runners:
             runner.after_change()
 
+    for fault, runner in product((fault for fault in met if fault.is_retried), runners):
+        events.at(fault.at_s + fault.reroute_delay_s, partial(runner.stop_if_it_needs, fault))
     for time_s in hardware.change_times_s():
         events.at(time_s, change)
     for runner in runners:

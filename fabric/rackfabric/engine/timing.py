@@ -143,7 +143,9 @@ def _within_channels(cluster: Cluster, form: Form, mode: Mode) -> Mode:
         most_share = channels * library.peer_channel_rate / (own_nics * nic_rate)
     elif form.nccl_name in ("ring", "tree", "nvlstree") and library.tuner != "none" and nics:
         # A tree's NICs carry the size twice, or once between two domains.
-        on_nics = 1.0 if form.nccl_name == "ring" else form.ranks / (form.ranks - 1) / (1 + (form.domains == 2))
+        on_nics = (
+            1.0 if form.nccl_name == "ring" else form.ranks / (form.ranks - 1) / (1 + (form.domains == 2))
+        )
         most_share = nccl.most_bus_bytes_per_s(cluster, form, mode.protocol) * on_nics / (nics * nic_rate)
         if form.nccl_name == "nvlstree":  # Measured ones beat the tuner's cap, so only their heads count.
             most_share = nccl.MOST_CHANNELS / nics

@@ -58,6 +58,11 @@ class Answer:
     def caveats(self) -> list[str]:
         return list(dict.fromkeys(caveat for cluster in self.clusters for caveat in _caveats(cluster)))
 
+    @property
+    def software(self) -> str:
+        """The software of the clusters: "today", "tuned", both, or nothing if none was simulated."""
+        return " and ".join(sorted({cluster.settings.software for cluster in self.clusters}))
+
     def figure(self, name: str | None) -> Callable[[], "Figure"]:
         """Return what draws one of the figures, by default the first."""
         if not self.figures:
@@ -65,7 +70,7 @@ class Answer:
         return self.figures[choose("plot", name, self.figures) if name else next(iter(self.figures))]
 
     def json(self) -> dict[str, Any]:
-        return {**stamp(), **self.data, "notes": [*self.warnings, *self.caveats]}
+        return {**stamp(), "software": self.software, **self.data, "notes": [*self.warnings, *self.caveats]}
 
 
 def drawn_by(module: str, function: str, *arguments: object) -> Callable[[], "Figure"]:

@@ -12,6 +12,9 @@ from rackfabric.questions.bench import BenchResult, Curve, largest_run
 from rackfabric.questions.notes import transfer_notes, unused_compute_notes
 from rackfabric.units import format_rate, format_size, format_time
 
+_SOFTWARE = {"today": "today's software", "tuned": "tuned software"}
+_OTHER = {"today": "tuned", "tuned": "today"}
+
 
 def bench_answer(curves: Sequence[Curve], title: str | None = None) -> Answer:
     first = curves[0]
@@ -80,7 +83,16 @@ def _finding(curve: Curve, named: bool) -> str:
     return (
         f"{text} ({format_rate(result.busbw_bytes_per_s)} busbw), which is {result.fraction_of_bound:.0%} "
         f"of the bandwidth bound; the limit is {limit}."
-    )
+    ) + _likely(result)
+
+
+def _likely(result: BenchResult) -> str:
+    if result.time_high_s <= result.time_low_s:
+        return ""
+    text = f" Expect {format_time(result.time_low_s)} to {format_time(result.time_high_s)} with {_SOFTWARE[result.software]}"
+    if result.other_software_time_s is None:
+        return f"{text}."
+    return f"{text}; {_SOFTWARE[_OTHER[result.software]]} would take {format_time(result.other_software_time_s)}."
 
 
 def _fastest(curves: Sequence[Curve]) -> str:
@@ -92,6 +104,7 @@ _COLUMNS = [
     *("size", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "of bound", "launch (us)", "latency (us)"),
     *("transfer (us)", "algorithm", "sharing", "bottleneck"),
 ]
+_BAND = "likely (us)"
 _SPARE = ["launch (us)", "latency (us)", "transfer (us)", "sharing"]
 
 
@@ -112,14 +125,37 @@ def _cells(result: BenchResult) -> list[str]:
 
 
 def _table(curve: Curve) -> Table:
-    return Table(
+    table = Table(
         f"{curve.label}, {counted(len(curve.gpus), 'rank')}",
         _COLUMNS,
-        [_cells(result) for result in curve.results],
+        [_cells(r) for r in curve.results],
         _SPARE,
     )
+    return _with_band_and_other(table, curve.results)
 
 
 def _side_by_side(curves: Sequence[Curve]) -> Table:
     rows = [[curve.label, f"{len(curve.gpus):,}", *_cells(curve.results[0])] for curve in curves]
-    return Table("", ["case", "ranks", *_COLUMNS], rows, _SPARE)
+    table = Table("", ["case", "ranks", *_COLUMNS], rows, _SPARE)
+    return _with_band_and_other(table, [curve.results[0] for curve in curves])
+
+
+def _with_band_and_other(table: Table, results: Sequence[BenchResult]) -> Table:
+    """Add the error band and the other software's time after the time, where the results have them."""
+    added = {}
+    if any(result.time_high_s > result.time_low_s for result in results):
+        added[_BAND] = [f"{r.time_low_s * 1e6:.0f}-{r.time_high_s * 1e6:.0f}" for r in results]
+    if all(result.other_software_time_s is not None for result in results):
+        added[f"{_OTHER[results[0].software]} (us)"] = [
+            f"{(r.other_software_time_s or 0) * 1e6:.2f}" for r in results
+        ]
+    at = table.columns.index("time (us)") + 1
+    rows = [
+        [*row[:at], *(cells[n] for cells in added.values()), *row[at:]] for n, row in enumerate(table.rows)
+    ]
+    return Table(
+        table.title,
+        [*table.columns[:at], *added, *table.columns[at:]],
+        rows,
+        [*table.spare, "algbw (GB/s)"] if added else table.spare,
+    )

@@ -1,16 +1,18 @@
 """Turn the results of `validate`, `compare`, `calibrate` and `fit` into answers."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from rackfabric.calibration.acceptance import Acceptance
 from rackfabric.calibration.calibrate import Calibration
-from rackfabric.calibration.compare import ALLOWANCE, ComparedSweep, Comparison, Verdict
+from rackfabric.calibration.compare import ComparedSweep, Comparison, Verdict
+from rackfabric.calibration.held_out import judgements
 from rackfabric.calibration.refit import Figures, HeldOut
 from rackfabric.calibration.score import BAND_SIZES, BANDS, Score, scores
 from rackfabric.calibration.validate import Validation
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
+from rackfabric.present.describe import where
 from rackfabric.results import source_of
 from rackfabric.topology.presets import read_topology
 from rackfabric.units import format_size
@@ -22,6 +24,7 @@ _CREDIT = (
     "fitted to them: `rackfabric fit --held-out` gives the error on publishers left out of the fit."
 )
 _WORST_SHOWN = 8
+_POOR_FIT = 0.15
 _CAUSES = {"launch": "the launch cost (host and harness)", "latency": "the latency of each step"}
 
 
@@ -51,8 +54,10 @@ def validation_answer(validation: Validation) -> Answer:
     rows = validation.rows
     return Answer(
         title=title,
-        finding=f"Over {counted(len(sweeps), 'sweep')}, the median error is {_medians(validation.scores)}.",
+        finding=f"Over {counted(len(sweeps), 'sweep')}, the median error is {_medians(validation.scores)}. "
+        f"{validation.in_band:.0%} of the points lie within their error band.",
         data={
+            "in_band": validation.in_band,
             "scores": _dicts(validation.scores),
             "scores_by_system": {name: _dicts(found) for name, found in validation.scores_by_system.items()},
             "sweeps": _dicts(sweeps),
@@ -103,16 +108,22 @@ def _default_preset(comparison: Comparison) -> str:
     sweep = next((sweep for sweep in comparison.sweeps if sweep.by_default), None)
     if sweep is None:
         return ""
-    return f"A log names no known GPU, so {sweep.topology} is assumed: give -t if that is not your system. "
+    return (
+        f"A log names no known GPU, so it gets no verdict, and is only set beside {sweep.topology}. Give -t. "
+    )
 
 
 def _verdict(comparison: Comparison) -> str:
     if mismatch := _wrong_cluster_message(comparison):
-        return f"There is no verdict. {mismatch}"
+        return f"The cluster does not pass. {mismatch}"
     short = [(v, sweep) for sweep in comparison.sweeps for v in sweep.verdicts if v.falls_short]
     if not short:
-        allowed = ", ".join(f"{ALLOWANCE[s.band]:.0%} at {s.band}" for s in comparison.scores)
-        return f"The cluster keeps up with the prediction: no band is slower by more than {allowed} sizes."
+        judged = any(sweep.verdicts for sweep in comparison.sweeps)
+        return (
+            "The cluster keeps up with the prediction: no sizes are slower than its error band."
+            if judged
+            else ""
+        )
     verdict, sweep = min(short, key=lambda pair: (BANDS.index(pair[0].band), -pair[0].time_ratio))
     failed = len({id(sweep) for _, sweep in short})
     return (
@@ -136,12 +147,12 @@ def _advice(verdict: Verdict, sweep: ComparedSweep, comparison: Comparison) -> s
 
 
 def _points_table(sweep: ComparedSweep) -> Table:
-    times = ["measured (us)", "predicted (us)", "error"]
+    times = ["measured (us)", "predicted (us)", "slowest allowed (us)", "error"]
     columns = ["size", *times, "measured busbw (GB/s)", "predicted (GB/s)", "algorithm", ""]
     rows = [
         [
             format_size(point.size_bytes),
-            *(f"{time_s * 1e6:.1f}" for time_s in (point.measured_s, point.predicted_s)),
+            *(f"{time_s * 1e6:.1f}" for time_s in (point.measured_s, point.predicted_s, point.high_s)),
             "-" if point.error is None else f"{point.error:+.1%}",
             f"{point.measured_busbw_bytes_per_s / 1e9:.2f}",
             f"{point.predicted_busbw_bytes_per_s / 1e9:.2f}",
@@ -155,12 +166,21 @@ def _points_table(sweep: ComparedSweep) -> Table:
 
 def _verdicts_table(comparison: Comparison) -> Table:
     rows = [
-        [_named(s), v.band, f"{v.time_ratio:.2f}", "FALLS SHORT" if v.falls_short else "ok", _suspect(v)]
+        [
+            _named(s),
+            v.band,
+            f"{v.time_ratio:.2f}",
+            f"{v.allowed_ratio:.2f}",
+            "FALLS SHORT" if v.falls_short else "ok",
+            _suspect(v),
+        ]
         for s in comparison.sweeps
         for v in s.verdicts
     ]
     return Table(
-        "Verdict", ["sweep", "sizes", "measured / predicted time", "verdict", "predicted limit"], rows
+        "Verdict",
+        ["sweep", "sizes", "measured / predicted time", "allowed", "verdict", "predicted limit"],
+        rows,
     )
 
 
@@ -184,7 +204,7 @@ def comparison_answer(comparison: Comparison) -> Answer:
     title, rows = "Measured against predicted", comparison.rows
     return Answer(
         title=title,
-        finding=_default_preset(comparison) + _verdict(comparison),
+        finding=(_default_preset(comparison) + _verdict(comparison)).strip(),
         data={
             "passed": comparison.passed,
             "scores": _dicts(comparison.scores),
@@ -192,7 +212,11 @@ def comparison_answer(comparison: Comparison) -> Answer:
             "points": rows,
         },
         rows=rows,
-        tables=[*map(_points_table, comparison.sweeps), _verdicts_table(comparison)],
+        tables=[
+            table
+            for table in (*map(_points_table, comparison.sweeps), _verdicts_table(comparison))
+            if table.rows
+        ],
         figures={"logs": drawn_by("calibration", "logs", {"predicted": comparison}, title)},
         clusters=comparison._clusters,
         warnings=_notes(comparison),
@@ -245,7 +269,7 @@ def _fit_warnings(calibration: Calibration) -> Iterable[str]:
                 "check the link rates, and give the right ones with --set."
             )
     for sweep in calibration.after.sweeps:
-        if not sweep.beats_the_links and sweep.errors.get("large", 0.0) > ALLOWANCE["large"]:
+        if not sweep.beats_the_links and sweep.errors.get("large", 0.0) > _POOR_FIT:
             yield (
                 f"The fit still misses {_named(sweep)} by {sweep.errors['large']:.0%} at large sizes: "
                 "no figures explain it together with the rest."
@@ -266,7 +290,7 @@ def fit_answer(figures: Figures) -> Answer:
         for key, value in own.items()
     ]
     differing = sum(row["shipped"] != row["fitted"] for row in rows)
-    shown = ("a100", "h100", "b200", "mi300x", "mi355x")
+    shown = ("a100", "h100", "b200", "polaris", "mi300x", "mi355x")
     keys = dict.fromkeys(key for own in figures.values() for key in own)
     return Answer(
         title="The presets, fitted to the published sweeps",
@@ -286,10 +310,75 @@ def held_out_answer(held_out: Sequence[HeldOut]) -> Answer:
     rows = [
         [name, str(len(own)), *_score_cells(scores(s.errors for s in own))] for name, own in groups.items()
     ]
+    judged = judgements(held_out)
+    weighed = [
+        [
+            j.sweeps,
+            j.sizes,
+            str(j.publishers),
+            f"{j.median_error:.1%}",
+            f"{j.median_bias:+.1%}",
+            f"{j.in_band:.0%}",
+        ]
+        for j in judged
+    ]
+    columns = ["sweeps", "sizes", "publishers", "median error", "median bias", "points in the band"]
     return Answer(
         title="Each publisher, predicted by a fit that left it out",
         finding=f"The median error is {_medians(overall)}.",
-        data={"scores": _dicts(overall), "sweeps": list(map(asdict, held_out))},
+        data={
+            "scores": _dicts(overall),
+            "publishers_weighed_equally": _dicts(judged),
+            "sweeps": [
+                {"sweep_id": s.sweep_id, "publisher": s.publisher, "errors": s.errors} for s in held_out
+            ],
+        },
         rows=[{"sweep_id": s.sweep_id, "publisher": s.publisher, **s.errors} for s in held_out],
-        tables=[Table(_SCORE_TITLE, ["publisher", "sweeps", *_SCORE_COLUMNS], rows)],
+        tables=[
+            Table(_SCORE_TITLE, ["publisher", "sweeps", *_SCORE_COLUMNS], rows),
+            Table("With every publisher weighing the same", columns, weighed),
+        ],
+    )
+
+
+def acceptance_answer(sheet: Acceptance) -> Answer:
+    cluster = source_of(sheet).cluster()
+    scales = list(dict.fromkeys(test.scale for test in sheet.tests))
+    figures = [
+        [
+            t.scale,
+            f"{t.ranks:,}",
+            t.collective,
+            format_size(t.size_bytes),
+            *(f"{rate / 1e9:.1f}" for rate in (t.expected_busbw_bytes_per_s, t.least_busbw_bytes_per_s)),
+        ]
+        for t in sheet.tests
+    ]
+    return Answer(
+        title=f"Acceptance tests for {where(cluster)}",
+        finding=(
+            f"Run {counted(len(sheet.tests), 'test')} at {counted(len(scales), 'scale')}, the smaller ones on every "
+            "part of the cluster in turn. Each must reach its least bus bandwidth, the slow end of the error "
+            "band. `rackfabric compare *.log`, with the same -t and --set, judges the logs by the same figures."
+        ),
+        data={"tests": sheet.rows},
+        rows=sheet.rows,
+        tables=[
+            Table(
+                "Bus bandwidth",
+                ["scale", "ranks", "collective", "size", "expected (GB/s)", "least (GB/s)"],
+                figures,
+            ),
+            Table(
+                "Commands, with the hosts to test in the file `hosts`",
+                ["command"],
+                [[t.command] for t in sheet.tests],
+            ),
+        ],
+        figures={
+            "acceptance": drawn_by(
+                "calibration", "acceptance", sheet, f"Acceptance tests for {where(cluster)}"
+            )
+        },
+        clusters=[cluster],
     )

@@ -14,16 +14,17 @@ from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_alone, run_jobs
 from rackfabric.engine.timeline import TaskRun, Timeline
-from rackfabric.errors import choose
+from rackfabric.errors import RackfabricError, choose
 from rackfabric.files.schema import Sizes, read_sizes
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.options.common import BenchOptions
 from rackfabric.options.declare import takes_options
-from rackfabric.results import Result, ResultList, Row, with_source
+from rackfabric.results import Result, ResultList, Row, source_of, with_source
 from rackfabric.topology.cluster import Cluster, ClusterRecipe
 
 NO_BOTTLENECK = "none: no data crosses the network"
+MOST_RANKS_TIMED_TWICE = 10_000  # Beyond this, timing the other software too would double a long wait.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class BenchResult(Result):
     `relayed` is true if GPUs carry each other's traffic, and `borrowed` if some of them are not ranks.
     `routing_gap` is the share of the time that better balanced routes might still save. Nine
     measurements in ten should lie between `time_low_s` and `time_high_s`. `software` is "today" or "tuned".
+    Only the command gives `other_software_time_s`.
     """
 
     topology: str
@@ -63,6 +65,7 @@ class BenchResult(Result):
     software: str = ""
     time_low_s: float = 0.0
     time_high_s: float = 0.0
+    other_software_time_s: float | None = None
 
     @property
     def rows(self) -> list[Row]:
@@ -160,6 +163,29 @@ def curves(
         results = sweep_sizes(planner, collective, sizes_bytes, algorithm, gpus)
         found.append(Curve(name, planner, gpus, algorithm, [with_source(r, source) for r in results]))
     return found
+
+
+def beside_other_software(curve: Curve) -> Curve:
+    """Return a curve whose results also have their time under the other software, if it has one."""
+    cluster, first = curve.planner.cluster, curve.results[0]
+    if cluster.ideal or cluster.settings.rack is None or len(curve.gpus) > MOST_RANKS_TIMED_TWICE:
+        return curve
+    other = cluster.with_software("tuned" if first.software == "today" else "today")
+    planner, sizes_bytes = (
+        Planner(other, curve.planner.sharing, curve.planner.tolerance),
+        [r.size_bytes for r in curve.results],
+    )
+    try:
+        others = sweep_sizes(planner, first.collective, sizes_bytes, curve.algorithm, curve.gpus)
+    except RackfabricError:  # It cannot run there, which is no fault of the run that was asked for.
+        return curve
+    pairs = zip(curve.results, others, strict=True)
+    return replace(
+        curve,
+        results=[
+            with_source(replace(own, other_software_time_s=o.time_s), source_of(own)) for own, o in pairs
+        ],
+    )
 
 
 def largest_run(curve: Curve) -> Timeline:

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 from dataclasses import asdict, dataclass, field
 
 from rackfabric.collectives.catalog import bus_factor
-from rackfabric.engine.blame import Blame, blame, critical_path
+from rackfabric.engine.blame import FAST_END, SLOW_END, Blame, blame, critical_path
 from rackfabric.engine.bottleneck import Bottleneck
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
@@ -52,7 +52,8 @@ class JobResult:
     `time_split_s` divides the time along the critical path among compute, HBM, each tier of the network and
     latency. `limited_by` is the largest of "compute", "hbm", "network" and "latency", and `bottleneck` says
     the same or, for the network, names the links. `gain_if_doubled_s` estimates the time that each part would
-    save at twice its speed.
+    save at twice its speed. `time_low_s` and `time_high_s` are its time with every transfer at an end of its
+    error band; they leave out any error in a model's kernels.
 
     A job of steps lists them. A training or serving job has its own `figures` instead.
     """
@@ -69,6 +70,9 @@ class JobResult:
     limited_by: str = ""
     time_split_s: Mapping[str, float] = field(default_factory=dict)
     gain_if_doubled_s: Mapping[str, float] = field(default_factory=dict)
+    software: str = ""
+    time_low_s: float = 0.0
+    time_high_s: float = 0.0
 
     def own_figures(self, taken: Container[str]) -> Row:
         """Return a model's figures whose names are not `taken`. Serving's `limited_by` is decoding's."""
@@ -108,7 +112,7 @@ def job_result(planner: Planner, timeline: Timeline, run: JobRun, alone_s: float
         work: _bottleneck(timeline, max(transfers[work], key=lambda task: task.time_s))
         for work in (ranked[:_MODEL_TRANSFERS_NAMED] if summary else ranked)
     }
-    blamed = blame(run, {work: bottleneck.tier for work, bottleneck in bottlenecks.items()})
+    blamed = blame(run, {work: bottleneck.tier for work, bottleneck in bottlenecks.items()}, planner.band)
     slowest_tier = max(TIERS, key=lambda tier: blamed.split_s.get(tier, 0.0))
     links = min(bottlenecks.values(), key=lambda bottleneck: bottleneck.tier != slowest_tier, default=None)
     bounds_s: dict[Work, float] = {}
@@ -124,7 +128,12 @@ def job_result(planner: Planner, timeline: Timeline, run: JobRun, alone_s: float
         figures=flat_row(summary) if summary else {},
         limited_by=blamed.limited_by,
         time_split_s=blamed.split_s,
-        gain_if_doubled_s=blamed.gain_s,
+        gain_if_doubled_s={
+            part: time_s for part, time_s in blamed.gain_s.items() if part not in (FAST_END, SLOW_END)
+        },
+        software=planner.cluster.settings.software,
+        time_low_s=run.time_s - blamed.gain_s[FAST_END],
+        time_high_s=run.time_s - blamed.gain_s[SLOW_END],
     )
 
 

@@ -8,6 +8,7 @@ from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Timeline
 from rackfabric.errors import InputError
+from rackfabric.files.schema import fold_key
 from rackfabric.files.where import located
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
@@ -26,6 +27,7 @@ from rackfabric.scenario.source import (
     cluster_options,
     merged,
     read_scenario,
+    with_benches_alike,
 )
 from rackfabric.scenario.tables import ScenarioTable
 from rackfabric.topology.cluster import Cluster, ClusterRecipe, Fault
@@ -90,6 +92,9 @@ def run_prepared(prepared: Prepared, keep_timeline: bool = False) -> tuple[RunRe
 def prepare(scenario: Scenario, cluster: Cluster | None = None) -> Prepared:
     """Check and build a scenario. `cluster` is that of its `[cluster]`, if it has been built already."""
     table = scenario.checked()
+    if any("topology" in map(fold_key, bench.cluster) for bench in table.bench):
+        scenario, cluster = with_benches_alike(scenario), None
+        table = scenario.checked()
     with located(scenario.origin):
         planner, jobs = _planner(table.cluster, scenario, cluster), []
         for number, job in enumerate(table.job):

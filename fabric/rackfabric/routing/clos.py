@@ -44,11 +44,13 @@ class ClosFabric:
         healthy = weight.base[first_bundle : first_bundle + upper.size].reshape(upper.shape)
         changed = weight.rows - first_bundle
         nodes = distinct(changed[(changed >= 0) & (changed < upper.size)] // self.lanes)[0]
+        if (holder := self.stage.holder) is not None:
+            healthy, nodes = healthy[holder], np.flatnonzero(np.isin(holder, nodes))
         return Patched(healthy, nodes, weight[self.bundles(first_bundle, nodes)])
 
     def bundles(self, first_bundle: int, nodes: Ints) -> Ints:
         """Return nodes x lanes of one direction's bundles; `nodes` count from the first lower node."""
-        bundles: Ints = first_bundle + nodes[:, None] * self.lanes + np.arange(self.lanes)
+        bundles: Ints = first_bundle + self.stage.cabled(nodes)[:, None] * self.lanes + np.arange(self.lanes)
         return bundles
 
     def _kinds(self) -> tuple[Ints, Patched]:
@@ -139,7 +141,9 @@ class ClosFabric:
 
                 # A sparse product never writes out transfers x lanes, and is about ten times faster. Small
                 # clusters do without, since importing SciPy would take longer than all their routing.
-                sent = coo_array((transfers.amount, (row, place)), shape=(len(self.up), len(shares)))
+                sent = coo_array(
+                    (transfers.amount, (self.stage.cabled(row), place)), shape=(len(self.up), len(shares))
+                )
                 recorder.total[first : first + self.stage.upper.size] += np.asarray(sent @ shares).ravel()
             else:
                 bundles = self.bundles(first, row)
@@ -192,7 +196,7 @@ class ClosFabric:
             for salt, (first, end) in enumerate(
                 ((self.first_up, some.source), (self.first_down, some.target))
             ):
-                bundle = first + (end - self.stage.first_lower) * self.lanes + lane
+                bundle = first + self.stage.cabled(end - self.stage.first_lower) * self.lanes + lane
                 recorder.add(
                     self._resources.pick_link(bundle, uniform(rehash(salted, salt))), some.amount, some.flow
                 )

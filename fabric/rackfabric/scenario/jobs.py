@@ -37,8 +37,12 @@ def build_faults(tables: Sequence[FaultTable], cluster: Cluster) -> list[Fault]:
             cluster.settings.routing.reroute_delay if table.reroute_delay is None else table.reroute_delay
         )
         with located(f"fault[{number}]"):
+            # Today's libraries reroute nothing, unless a delay says that this site's does.
+            is_retried = cluster.settings.relay == "rails" and table.reroute_delay is None and not delay_s
             faults += [
-                Fault(name, cluster.find_parts(name), share, table.at, table.repair or inf, delay_s)
+                Fault(
+                    name, cluster.find_parts(name), share, table.at, table.repair or inf, delay_s, is_retried
+                )
                 for name, share in [*((name, 0.0) for name in table.fail), *table.degrade.items()]
             ]
     return faults

@@ -1,6 +1,6 @@
 """A scenario as it was written, with the files that it names, ready to be varied or sent elsewhere."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from rackfabric.options.declare import declared_in
 from rackfabric.scenario.tables import ClusterTable, ScenarioTable
 from rackfabric.topology.cluster import Cluster, ClusterRecipe, load_cluster
 from rackfabric.topology.presets import Topology, each_once, flatten, read_topology
+from rackfabric.topology.software import SOFTWARE
 from rackfabric.units import quoted
 
 ScenarioSource = str | Path | Mapping[str, Any]
@@ -117,4 +118,27 @@ def build_cluster(cluster: Mapping[str, Any], files: FileCache) -> Cluster:
             degrade=options.degrade,
             ideal=options.ideal,
             seed=options.seed,
+        )
+
+
+def with_the_same_software(
+    scenario: Scenario, compared: Sequence[Topology], also_set: Iterable[str | None]
+) -> Scenario:
+    """Give systems that are compared today's software, if theirs differ and the scenario does not choose."""
+    chosen = {*_split(scenario.table.get("cluster", {}))[1], *also_set} & {SOFTWARE, "library.algorithms"}
+    algorithms = (topology.figures.get("library.algorithms") for topology in compared)
+    differ = len({figure is None or figure.value == "all" for figure in algorithms}) > 1
+    return scenario.with_cluster({SOFTWARE: "today"}) if differ and not chosen else scenario
+
+
+def with_benches_alike(scenario: Scenario) -> Scenario:
+    """Apply `with_the_same_software` to the clusters of a scenario's benches."""
+    table = scenario.checked()
+    with located(scenario.origin):
+        clusters = [merged(table.cluster, bench.cluster) for bench in table.bench]
+        compared = [
+            cached_topology(cluster_options(cluster).topology, scenario.files) for cluster in clusters
+        ]
+        return with_the_same_software(
+            scenario, compared, [key for cluster in clusters for key in _split(cluster)[1]]
         )

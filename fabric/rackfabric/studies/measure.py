@@ -47,7 +47,7 @@ def _figures(scenario: Scenario) -> Outcome:
 
 def _job(job: JobResult) -> dict[str, Any]:
     figures: dict[str, Any] = {"time_s": job.time_s, "slowdown": job.slowdown, "bottleneck": job.bottleneck}
-    figures["limited_by"] = job.limited_by
+    figures |= {key: getattr(job, key) for key in ("limited_by", "software", "time_low_s", "time_high_s")}
     steps = [step for step in job.steps if step.busbw_bytes_per_s]
     if steps:
         bus_bytes = sum((step.busbw_bytes_per_s or 0) * step.time_s for step in steps)
@@ -67,6 +67,7 @@ def _bench(curve: Curve) -> dict[str, Any]:
         "size_bytes": result.size_bytes,
         "algorithm_used": result.algorithm,
         "sharing_used": result.sharing,
+        **{key: getattr(result, key) for key in ("software", "time_low_s", "time_high_s")},
     }
 
 

@@ -17,11 +17,19 @@ from rackfabric.files.where import located
 from rackfabric.options.common import PricedStudyOptions
 from rackfabric.options.declare import pick
 from rackfabric.results import Row
-from rackfabric.scenario.source import Scenario, ScenarioSource, build_cluster, cached_topology, read_scenario
+from rackfabric.scenario.source import (
+    Scenario,
+    ScenarioSource,
+    build_cluster,
+    cached_topology,
+    read_scenario,
+    with_the_same_software,
+)
 from rackfabric.studies.cases import CANNOT_BUILD, Outcome, ScenarioSnapshot, SnapshotBuilder
 from rackfabric.studies.grid import Axis, Point, assignments, grid, overridden, read_axes, scenario_at
 from rackfabric.studies.runner import Execution, Runner, running
 from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.presets import Topology
 
 
 class Heading(Model):
@@ -47,7 +55,9 @@ class Study:
         heading = validate(Heading, given, scenario.origin)
         axes = read_axes(scenario)
         with located(scenario.origin):
-            _check_topologies(scenario, axes)
+            topologies = _varied_topologies(scenario, axes)
+        varied = [key.cluster for axis in axes for key, _ in assignments(axis.choices)]
+        scenario = with_the_same_software(scenario, topologies, varied)
         named = (heading.prices, scenario.files.base) if prices is None else (prices, None)
         study = cls(scenario, heading, axes, read_prices(*named), SnapshotBuilder(scenario.files))
         study._check_some_point_is_valid()
@@ -106,13 +116,15 @@ def open_study(source: ScenarioSource, given: Mapping[str, Any]) -> Iterator[tup
         yield study, runner
 
 
-def _check_topologies(scenario: Scenario, axes: Sequence[Axis]) -> None:
+def _varied_topologies(scenario: Scenario, axes: Sequence[Axis]) -> list[Topology]:
     """Raise if a varied topology cannot be read. That is a typo, not a design that cannot be built."""
+    topologies = []
     for axis in axes:
         for key, value in assignments(axis.choices):
             if key.cluster == "topology":
                 with located("vary"), located(axis.name):
-                    cached_topology(value, scenario.files)
+                    topologies.append(cached_topology(value, scenario.files))
+    return topologies
 
 
 def design_columns(outcome: Outcome, bill: Bill | None) -> Row:

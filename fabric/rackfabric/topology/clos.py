@@ -41,7 +41,7 @@ def add_clos(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int) -> S
     rails = slots if out.design == "rail-only" else 1
     plane = size_or_explain(lambda o, r: _size(o, r, slots // rails), out, racks)
     gpus = builder.nodes[0]
-    rail, slot = np.divmod(gpus.numbers, slots // rails)
+    rail, slot = np.divmod(gpus.numbers // out.gpus_per_nic, slots // rails)
     if not len(plane.spine_cables):
         # Small rails share a switch, each in a partition of its own.
         return add_leaves(builder, out, rail // (out.radix // (racks * slots // rails * out.ports_per_plane)))
@@ -82,14 +82,16 @@ def add_leaves(builder: WiringBuilder, out: ScaleOut, leaf_of_gpu: Ints, leaves:
     """Add the switches that NICs plug into, the same in every plane."""
     leaves = leaves or int(leaf_of_gpu.max()) + 1
     first = builder.add_nodes("leaf", "plane", np.full(out.plane_count, leaves))
-    return builder.add_stage(
+    after_holder = builder.nodes[0].numbers % out.gpus_per_nic
+    stage = builder.add_stage(
         NIC,
         0,
         first + np.arange(out.plane_count) * leaves + leaf_of_gpu[:, None],
-        np.array(out.ports_per_plane),
+        np.where(after_holder == 0, out.ports_per_plane, 0)[:, None],
         out.nic_rate / out.ports_per_nic,
         out.nic_latency + out.nic_cable * out.cable_latency_per_metre + out.switch_latency / 2,
     )
+    return replace(stage, holder=np.arange(len(after_holder)) - after_holder) if after_holder.any() else stage
 
 
 def _add_cores(builder: WiringBuilder, out: ScaleOut, plane: _Plane, rails: int) -> Stage:

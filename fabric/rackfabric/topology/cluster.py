@@ -40,7 +40,9 @@ class Fault:
     at_s: float = 0.0
     repair_s: float = inf
     reroute_delay_s: float = 0.0
-    is_retried: bool = False  # The library only retries: a job that was using these NICs stalls, then stops.
+    is_retried: bool = (
+        False  # whether the library only retries on NICs that this kills: see engine/retries.py
+    )
 
     @property
     def is_permanent(self) -> bool:

@@ -24,7 +24,7 @@ def add_dragonfly(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int)
     """Add every plane's switches and cables, and return the stage that the GPUs plug into."""
     groups = size_or_explain(lambda o, r: _size(o, r * slots), out, racks)
     switches, gpus, planes = groups.count * groups.switches, builder.nodes[0], out.plane_count
-    switch_of_gpu = (gpus.owners * slots + gpus.numbers) * switches // (racks * slots)
+    switch_of_gpu = (gpus.owners * slots + gpus.numbers // out.gpus_per_nic) * switches // (racks * slots)
     nics = add_leaves(builder, out, switch_of_gpu, switches)
     if switches == 1:
         return nics

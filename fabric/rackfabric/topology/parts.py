@@ -51,7 +51,13 @@ class Parts:
             return np.union1d(self.member, links.reverse[self.member])
         chosen = np.zeros(self.wiring.node_count, np.bool_)
         chosen[self.member] = True
-        return np.flatnonzero((chosen[bundles.source] | chosen[bundles.target])[links.bundle])
+        hit = chosen[bundles.source] | chosen[bundles.target]
+        if (
+            nics := self.wiring.scale_out
+        ) and nics.holder is not None:  # A shared NIC outlives one of its GPUs.
+            chosen[nics.holder[~chosen[: len(nics.holder)]]] = False
+            hit = np.where(bundles.tier == NIC, chosen[bundles.source] | chosen[bundles.target], hit)
+        return np.flatnonzero(hit[links.bundle])
 
     @property
     def gpus(self) -> Ints:
@@ -62,7 +68,11 @@ class Parts:
         """The GPUs that are among these parts, or at an end of one of their links."""
         bundles, bundle = self.wiring.bundles, self.wiring.links.bundle[self.links]
         nodes = distinct(np.concatenate((self.gpus, bundles.source[bundle], bundles.target[bundle])))[0]
-        return nodes[nodes < len(self.wiring.gpus)]
+        gpus, nics = nodes[nodes < len(self.wiring.gpus)], self.wiring.scale_out
+        if nics and nics.holder is not None:
+            holders = bundles.source[bundle[bundles.tier[bundle] == NIC]]
+            return np.union1d(gpus, np.flatnonzero(np.isin(nics.holder, holders)))
+        return gpus
 
 
 def find_parts(wiring: Wiring, settings: Settings, text: str, seed: int = 0) -> Parts:
@@ -107,7 +117,14 @@ def _matching(wiring: Wiring, settings: Settings, pattern: str) -> Parts:
     keep = np.ones(len(members), np.bool_)
     for word, segment, number in zip(words, filter(None, segments), numbers, strict=True):
         highest = int(number[keep].max())
-        keep &= _numbers_like(segment[2], int(number.max()))[number]
+        if (
+            word == "gpu" and "nic" in words and settings.scale_out
+        ):  # A shared NIC is that of each of its GPUs.
+            sharing = settings.scale_out.gpus_per_nic
+            named = np.flatnonzero(_numbers_like(segment[2], int(number.max()) + sharing - 1))
+            keep &= np.isin(number // sharing, named // sharing)
+        else:
+            keep &= _numbers_like(segment[2], int(number.max()))[number]
         if not keep.any():
             raise InputError(
                 f"no part is named {quoted(pattern)}: {word} numbers run from 0 to {highest} there."

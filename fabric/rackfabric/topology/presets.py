@@ -94,7 +94,7 @@ def setting_key(key: str) -> str:
     head = head.strip().lower().replace("-", "_").replace(" ", "_")
     if head == "vpods" or not dot:
         return {"nodes": "racks", "software": SOFTWARE}.get(head, head) + dot + rest
-    return f"{head}.{setting_key(rest)}"
+    return f"{head}.{setting_key(rest)}".replace(f".{SOFTWARE}", ".software")
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Figure]]:

@@ -40,6 +40,7 @@ class Stage:
     """One level of a Clos: lower node `first_lower + i` is cabled in lane j to `upper[i, j]`.
 
     Its bundles are the upward ones in that order, then the downward ones. `above` joins the upper nodes.
+    Where GPUs share NICs, lower node i uses the cables of node `holder[i]`, and has none of its own.
     """
 
     first_lower: int
@@ -47,6 +48,11 @@ class Stage:
     first_bundle: int
     latency_s: float
     above: "Stage | Graph | None" = None
+    holder: Ints | None = None
+
+    def cabled(self, lower: Ints) -> Ints:
+        """Return the lower nodes whose cables these use."""
+        return lower if self.holder is None else self.holder[lower]
 
 
 @dataclass(frozen=True)
@@ -241,7 +247,7 @@ class WiringBuilder:
         if tier == NIC:
             # Consecutive ports go to consecutive planes, so that one NIC reaches as many as it can.
             lane, nth = expand(cables[0])
-            port = np.tile((nth * lanes + lane).astype(np.int32), rows)
+            port = np.tile((nth * lanes + lane).astype(np.int32), np.count_nonzero(cables[:, 0]))
         else:
             port = expand(cables.sum(axis=1))[1]
         lower = np.repeat(np.arange(first_lower, first_lower + rows, dtype=np.int32), lanes)

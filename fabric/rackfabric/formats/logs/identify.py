@@ -76,12 +76,24 @@ def infer_ranks(run: Run, possible: range, flag: int | None, notes: list[str]) -
     return stated
 
 
+def groups_of(run: Run, ranks: int, notes: list[str]) -> tuple[tuple[int, ...], ...]:
+    """Return the ranks of each group of a split run; none if it was not split, or its list does not tell."""
+    groups: dict[int, list[int]] = {}
+    for rank in sorted(run.devices):
+        groups.setdefault(run.devices[rank].group, []).append(rank)
+    if len(groups) < 2:
+        return ()
+    if any(len(group) != ranks for group in groups.values()) or max(run.devices) >= len(run.devices):
+        notes.append(f"The run was split, but not every group lists {ranks} ranks. One is predicted alone.")
+        return ()
+    notes.append(f"The run was split into {len(groups)} groups that ran at once, and all are predicted so.")
+    return tuple(map(tuple, groups.values()))
+
+
 def infer_nodes(run: Run, ranks: int, flag: int | None, notes: list[str]) -> int | None:
     """Return the number of hosts: the flag's, or else the log's, or None if neither tells."""
-    devices = _first_group(run)
+    devices = run.devices if len(run.devices) == ranks else _first_group(run)
     groups = len({device.group for device in run.devices.values()})
-    if groups > 1:
-        notes.append(f"The run was split into {groups} groups that ran at once; this is one of them.")
     stated = run.node_claim if run.node_claim and 0 < run.node_claim <= ranks else None
     if len(devices) == ranks:
         # The same GPU twice means that containers on different hosts share a name.

@@ -8,11 +8,16 @@ from pathlib import Path
 from rackfabric import limits, progress
 from rackfabric.errors import InputError
 from rackfabric.files.where import at_line
+from rackfabric.formats.logs.environment import forced_in
 from rackfabric.formats.logs.run import NUMBER, ONLY_IN_PLACE, Device, Row, Run, collective_of, wrong_count
 
 _COLOUR = re.compile(r"(?:\x1b|\\e|\\033|\\u001b|\^\[|\u241b)\[[0-9;?]{0,30}[A-Za-z]")
 # mpirun tags each write, and a row is written in three parts.
 _TAG = re.compile(r"(?:\w{3} \w{3} \d\d? [\d:]{8} \d{4})?(?:\[[\w,.:@-]{1,80}\]){0,3} ?<std(?:out|err)>:?")
+# Other launchers put a short label, such as "[0]" or "3:", before each write.
+_LABEL = re.compile(r"\S{0,80}[\]):>]")
+_BRACKETED = re.compile(r"\[[\w,.:@-]{1,80}\]:?")
+_AGGREGATED = re.compile(r"\bagg iters: ?([1-9][0-9]{0,5})\b")
 _TYPE = r"u?int\d{0,2}|u?char|half|b?float\d{0,2}|double|bf16|b?fp?(?:4|8|16|32|64)\w{0,8}|float8\w{1,8}"
 _ROW = re.compile(rf"(?<![\w.])([0-9]{{1,19}}) ([0-9]{{1,19}}) ({_TYPE})(?![a-z0-9_])", re.IGNORECASE)
 _FIELD = re.compile(r"-1|0|N/A|none|sum|prod|max|min|avg|mulsum")
@@ -92,6 +97,8 @@ class _Reader:
         self._line = 0
         self._seen: set[str] = set()  # The kinds of line that the current run has had.
         self._mentioned: set[str] = set()
+        self._forced: dict[str, str] = {}  # For the next run only.
+        self._exported: dict[str, str] = {}
         self._started: _PartialRow | None = None
         self._unit_s = _SECONDS["us"]
         self._in_place_only = False
@@ -103,6 +110,8 @@ class _Reader:
         return self.runs[-1]
 
     def read(self, number: int, line: str) -> None:
+        if "NCCL_" in line and (forced := forced_in(line[:4000])):
+            (self._exported if re.search(r"\bexport\b", line) else self._forced).update(forced)
         only_debug = "NCCL INFO" in line and not self._started and not _BESIDE_DEBUG.search(line)
         if only_debug or not line.strip():
             return
@@ -111,8 +120,11 @@ class _Reader:
         if "<std" in line:
             line = " ".join(_TAG.sub(" ", line).split())
         starts = list(_ROW.finditer(line))
+        label = line[: starts[0].start()].strip() if starts else ""
         for start, following in zip(starts, [*starts[1:], None], strict=False):
-            self._start_row(start, line[start.end() : following and following.start()])
+            rest = line[start.end() : following and following.start()]
+            is_label = _LABEL.fullmatch(label) and not _DEBUG.search(rest)
+            self._start_row(start, rest.replace(f"{label} ", " ") if is_label else rest)
         if starts:
             return
         line = line[:1000]
@@ -152,6 +164,8 @@ class _Reader:
             self._seen.add("footer")
         elif kind == "banner":
             self._begin("banner", "header", "row")
+            if aggregated := _AGGREGATED.search(event.string):
+                self._run.aggregated = int(aggregated[1])
         elif kind == "header":
             self._begin("header", "row")
             self._run.columns = event["header"].lower().split()
@@ -200,6 +214,8 @@ class _Reader:
             self._run.notes.append(ONLY_IN_PLACE)
         if not self._run.rows and self._mentioned:
             self._run.mentioned, self._mentioned = self._mentioned, set()
+        if "row" not in self._seen:
+            self._run.forced, self._forced = self._exported | self._forced, {}
         self._seen.add("row")
         self._started = _PartialRow(self._line, int(start[1]), int(start[2]), start[3].lower(), _fields(rest))
         self._finish_row(self._started)
@@ -211,7 +227,8 @@ class _Reader:
                 break
             results.insert(0, field)
         if len(results) >= 4:
-            results = results[-8:] if len(results) >= 8 else results[-4:]
+            half = _half_width(self._run.columns, results)
+            results = results[-next(n for n in (2 * half, half, 4) if len(results) >= n) :]
             self._finish_row(replace(started, fields=started.fields + results))
 
     def _finish_row(self, started: _PartialRow) -> None:
@@ -246,7 +263,16 @@ def _before_debug(text: str, *, keep_field: bool = True) -> str:
 
 def _fields(text: str) -> list[str]:
     # A field with a colon is a launcher's label or a time stamp.
-    return [field.replace(",", ".") for field in _before_debug(text[:1000]).split() if ":" not in field]
+    fields = _BRACKETED.sub(" ", _before_debug(text[:1000])).split()
+    return [field.replace(",", ".") for field in fields if ":" not in field]
+
+
+def _half_width(columns: list[str], results: list[str]) -> int:
+    """Return how many fields the out-of-place results take. With -I, four more follow each #wrong."""
+    times = [place for place, name in enumerate(columns) if name == "time"]
+    if len(times) == 2:
+        return max(times[1] - times[0], 4)
+    return 8 if "i_min" in columns or len(results) >= 16 else 4
 
 
 def _row(started: _PartialRow, columns: list[str], unit_s: float) -> Row | None:
@@ -263,7 +289,8 @@ def _row(started: _PartialRow, columns: list[str], unit_s: float) -> Row | None:
     cut_short = len(fields) == 3 and not re.search(r"\.\d\d", fields[2])
     if cut_short or not (NUMBER.fullmatch(fields[1]) and NUMBER.fullmatch(fields[2])):
         return None
-    checks = [wrong_count(field) for field in fields[3:8:4]]
+    half = _half_width(columns, fields)
+    checks = [wrong_count(field) for field in fields[3 : 2 * half : half]]
     if columns and not {"#wrong", "wrong"} & set(columns):
         # The old column is the largest rounding error, and the footer says whether it is too large.
         has_old_column = {"error", "res"} & set(columns)
@@ -283,7 +310,7 @@ def _row(started: _PartialRow, columns: list[str], unit_s: float) -> Row | None:
         root=root,
         wrong=wrong,
         wrong_in_place=wrong_in_place,
-        has_in_place=len(checks) == 2 and (wrong_in_place is not None or fields[7] == "N/A"),
+        has_in_place=len(checks) == 2 and (wrong_in_place is not None or fields[3 + half] == "N/A"),
     )
 
 

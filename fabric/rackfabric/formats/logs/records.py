@@ -18,6 +18,7 @@ from rackfabric.files import cells
 from rackfabric.files.json import parse_json
 from rackfabric.files.table import find_header, fold_name
 from rackfabric.files.where import at_line, located
+from rackfabric.formats.logs.environment import forced_in
 from rackfabric.formats.logs.printed import parse_printed
 from rackfabric.formats.logs.run import NUMBER, ONLY_IN_PLACE, Device, Row, Run, wrong_count
 from rackfabric.units import format_size
@@ -27,9 +28,24 @@ _CSV_COLUMNS = {"collective": ("name",), "size": (), "time": (), "algbw": (), "b
 _CSV_NEEDED = {"size", "time", "algbw", "busbw"}
 _JSON_START = re.compile(r'^[ \t]*+(?:\[\s*+)?\{\s*+"', re.MULTILINE)
 _JSON_KEY = re.compile(r'"(?:results|busBw|env|args)"\s*:', re.IGNORECASE)
+_LABELLED_START = re.compile(r'^[ \t]*+([^\s{"][^{"\n]{0,100}?)[ \t]*+\[?\{[ \t]*+(?:"|\r?$)', re.MULTILINE)
+_DEBUG_LINE = re.compile(r"[NR]CCL (?:INFO|WARN|version)")
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
 _PROGRAM = re.compile(r"(?:^|[/\\])([a-z_]{1,30}_perf)[\w.]{0,10}$")
 _GPUS_IN_A_SERVER = 8
+
+
+def without_labels(text: str) -> str:
+    """Return JSON that a launcher has labelled line by line without the labels, and other text as it is."""
+    first = _LABELLED_START.search(text, 0, 20_000)
+    if is_json(text) or not first or not _JSON_KEY.search(text, first.start()):
+        return text
+    # The numbers in a label are a rank or a time, and may change. A library's debug lines are dropped.
+    label = re.compile("[ \t]*" + re.sub(r"\d+", r"\\d+", re.escape(first[1])))
+    lines = ((line, label.match(line)) for line in text.split("\n"))
+    return "\n".join(
+        line[found.end() :] if found and not _DEBUG_LINE.search(line) else "" for line, found in lines
+    )
 
 
 def is_json(text: str) -> bool:
@@ -162,6 +178,9 @@ def _document_run(document: _Record, line: int) -> Run:
     arguments = _listed(document.get("args"))
     program = _PROGRAM.search(arguments[0][-200:]) if arguments and isinstance(arguments[0], str) else None
     run.test = program[1] if program else None
+    with located("config"):
+        run.aggregated = max(_optional(_folded(document.get("config")), "aggregatediterations") or 1, 1)
+    run.forced = dict(forced_in(" ".join(str(line)[:200] for line in _listed(document.get("env")))))
     for index, device in enumerate(map(_folded, _listed(_folded(document.get("config")).get("devices")))):
         with located(f"config.devices[{index}]"):
             run.devices[_whole(device, "rank")] = Device(

@@ -62,6 +62,8 @@ class Run:
     node_claim: int | None = None
     columns: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
+    aggregated: int = 1  # calls that were made as one
+    forced: dict[str, str] = field(default_factory=dict)  # see environment.py
     wrong_results: bool = False
     stopped_at_line: int | None = None
     notes: list[str] = field(default_factory=list)

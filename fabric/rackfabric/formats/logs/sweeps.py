@@ -22,7 +22,8 @@ class Sweep:
     """One collective's measured out-of-place times over rising sizes, which may start with zeros.
 
     `nodes` counts hosts, and is None where neither the log nor the caller tells it. `notes` says what was
-    inferred or left out, and is meant to be shown.
+    inferred or left out, and is meant to be shown. If the run was split, `groups` of `ranks` each all ran at
+    once on those hosts. `aggregated` calls were made as one, and `forced` are NCCL's environment variables.
     """
 
     collective: str
@@ -33,6 +34,9 @@ class Sweep:
     time_s: Floats
     source: str
     notes: tuple[str, ...] = ()
+    groups: tuple[tuple[int, ...], ...] = ()
+    aggregated: int = 1
+    forced: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ def read_log(
 
 
 def _read_runs(path: str | Path) -> list[Run]:
-    text = read_text(path, drop_zeros=True)
+    text = records.without_labels(read_text(path, drop_zeros=True))
     if records.is_json(text):
         return records.parse_json_log(text, path)
     runs = records.parse_csv_log(text, path)
@@ -116,12 +120,32 @@ def _sweep(run: Run, rows: list[Row], path: str | Path, flags: _Flags) -> list[S
     notes = _truncate_notes(notes)
     collective = identify.infer_collective(run, clues, flags.collective, flags.ranks, notes)
     ranks = identify.infer_ranks(run, columns.possible_ranks(collective, clues), flags.ranks, notes)
-    nodes = identify.infer_nodes(run, ranks, flags.nodes, notes)
+    groups = identify.groups_of(run, ranks, notes)
+    nodes = identify.infer_nodes(run, ranks * max(len(groups), 1), flags.nodes, notes)
+    forced = tuple(sorted(run.forced.items()))
+    if forced:
+        notes.append(f"The run had {' '.join(map('='.join, forced))}, and so has the prediction.")
+    if run.aggregated > 1:
+        notes.append(f"The run made {run.aggregated} calls as one, and so does the prediction.")
     size_bytes = np.array([row.size_bytes for row in valid], dtype=np.float64)
     time_s = np.array([row.time_s for row in valid])
     size_bytes.flags.writeable = time_s.flags.writeable = False
     name, source = identify.gpu_name(run), at_line(path, rows[0].line)
-    return [Sweep(collective, ranks, nodes, name, size_bytes, time_s, source, tuple(notes))]
+    return [
+        Sweep(
+            collective,
+            ranks,
+            nodes,
+            name,
+            size_bytes,
+            time_s,
+            source,
+            tuple(notes),
+            groups,
+            run.aggregated,
+            forced,
+        )
+    ]
 
 
 def _check_success(run: Run, rows: list[Row]) -> None:

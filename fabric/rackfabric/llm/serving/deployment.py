@@ -200,6 +200,7 @@ class Deployment:
             idle_gpus=self.offered_gpus - len(self.decode.ranks) - prefill_gpus,
             replicas=len(self.decode.replicas),
             data_mover=self.cluster.settings.gpu.data_mover,
+            software=self.cluster.settings.software,
             time_to_first_token_s=first_s,
             prefill_s=prefill_s,
             prefill_tokens_per_s_per_gpu=layout.context / layout.tp / prefill_s,

@@ -63,6 +63,7 @@ class ServeResult(DecodePoint, Result):
     warnings: tuple[str, ...]
     curve: tuple[DecodePoint, ...] = ()
     stranded_gpus: int = 0
+    software: str = ""
 
     @property
     def rows(self) -> list[Row]:

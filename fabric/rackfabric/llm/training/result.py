@@ -57,6 +57,7 @@ class TrainResult(Result):
     warnings: tuple[str, ...]
     extrapolated: bool = False
     stranded_gpus: int = 0
+    software: str = ""
 
     @property
     def rows(self) -> list[Row]:

@@ -142,6 +142,7 @@ class TrainingStep:
             dp=layout.dp,
             micro_batches=layout.micro_batches,
             data_mover=self.cluster.settings.gpu.data_mover,
+            software=self.cluster.settings.software,
             step_time_s=step_s,
             tokens_per_s=tokens / step_s,
             tokens_per_s_per_gpu=tokens / step_s / layout.gpus,

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
+from rackfabric.calibration.acceptance import Acceptance
 from rackfabric.calibration.compare import ComparedSweep, Comparison
 from rackfabric.calibration.validate import Validation
 from rackfabric.present.answer import counted
@@ -56,6 +57,30 @@ def accuracy(validation: Validation, title: str) -> Figure:
     return figure
 
 
+def acceptance(sheet: Acceptance, title: str) -> Figure:
+    """Draw each test's expected bus bandwidth as a bar, and its least as a mark."""
+    figure, (axes,) = style.new_figure(title, size=(9, 1.6 + 0.3 * len(sheet.tests)))
+    places = np.arange(len(sheet.tests))
+    axes.barh(
+        places,
+        [t.expected_busbw_bytes_per_s / 1e9 for t in sheet.tests],
+        color=style.COLOURS[0],
+        label="expected",
+    )
+    axes.plot(
+        [t.least_busbw_bytes_per_s / 1e9 for t in sheet.tests],
+        places,
+        "D",
+        color=style.COLOURS[1],
+        label="least",
+    )
+    axes.set_yticks(places, [f"{t.scale}, {t.collective}" for t in sheet.tests])
+    axes.set(xlabel="bus bandwidth (GB/s)")
+    axes.invert_yaxis()
+    figure.legend(loc="outside right center")
+    return figure
+
+
 def logs(predictions: Mapping[str, Comparison], title: str) -> Figure:
     """Draw each sweep's bus bandwidth and time: points for the log, and a line for each prediction."""
     count = len(next(iter(predictions.values())).sweeps)
@@ -76,6 +101,10 @@ def _sweep(rates: Axes, times: Axes, predictions: Mapping[str, ComparedSweep]) -
         look: dict[str, Any] = {"color": style.COLOURS[number], "linestyle": dashes}
         rates.plot(size_bytes, [p.predicted_busbw_bytes_per_s / 1e9 for p in points], label=name, **look)
         times.plot(size_bytes, [p.predicted_s for p in points], **look)
+    ends_s = np.array([(p.low_s, p.high_s) for p in points]).T
+    bus_gigabytes = np.array([p.predicted_busbw_bytes_per_s * p.predicted_s / 1e9 for p in points])
+    style.error_band(rates, size_bytes, bus_gigabytes / ends_s, look["color"], "error band")
+    style.error_band(times, size_bytes, ends_s, look["color"])
     # The last prediction decides which measurements are marked as slow.
     for slow, name, colour, marker, marker_size in (
         (False, "measured", "black", "o", 4),

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from rackfabric.arrays import Floats
 from rackfabric.printable import printable
 from rackfabric.units import format_size, format_time
 
@@ -150,3 +151,13 @@ def time_unit(longest_s: float) -> tuple[str, float]:
 def _tick_with(axis: Axis, written: Callable[[float], str]) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: written(value)))
     axis.set_minor_formatter(NullFormatter())
+
+
+def error_band(
+    axes: Axes, size_bytes: Sequence[float], ends: Floats, colour: str, name: str | None = None
+) -> None:
+    """Shade between the two rows of `ends`. It does not stretch the axes: the lines decide their limits."""
+    from matplotlib.patches import Polygon
+
+    outline = np.column_stack((np.append(size_bytes, size_bytes[::-1]), np.append(ends[0], ends[1][::-1])))
+    axes.add_artist(Polygon(outline, facecolor=colour, alpha=0.15, linewidth=0, label=name))

@@ -49,12 +49,22 @@ def _sized(curve: Curve) -> list[BenchResult]:
     )
 
 
+def _band_s(results: Sequence[BenchResult]) -> Floats:
+    """Return the fast and the slow end of each time. One that is 0 has no bandwidth, and is not drawn."""
+    ends_s = np.array([(result.time_low_s, result.time_high_s) for result in results]).T
+    return np.where(ends_s > 0, ends_s, np.nan)
+
+
 def _bandwidth(axes: Axes, curves: Sequence[Curve]) -> None:
     ceilings = set()
     for number, curve in enumerate(curves):
         results, look = _sized(curve), style.line_style(number)
         rates = [result.busbw_bytes_per_s / 1e9 for result in results]
         axes.plot([result.size_bytes for result in results], rates, label=style.label(curve.label), **look)
+        bus_gigabytes = np.array(rates) * [result.time_s for result in results]
+        style.error_band(
+            axes, [r.size_bytes for r in results], bus_gigabytes / _band_s(results), look["color"]
+        )
         if (
             results[-1].fraction_of_bound
             and (ceiling := round(rates[-1] / results[-1].fraction_of_bound, 1)) not in ceilings
@@ -62,6 +72,8 @@ def _bandwidth(axes: Axes, curves: Sequence[Curve]) -> None:
             axes.axhline(ceiling, color=look["color"], linestyle="--", linewidth=1)
             ceilings.add(ceiling)
     axes.plot([], [], color=style.GREY, linestyle="--", linewidth=1, label="hardware ceiling")
+    if any(result.time_high_s > result.time_low_s for result in curves[0].results):
+        axes.fill([], [], color=style.GREY, alpha=0.25, linewidth=0, label="error band (9 in 10)")
     style.size_axis(axes)
     axes.set_ylim(0, max([*ceilings, axes.get_ylim()[1] / 1.05]) * 1.05)
     axes.set(title="Bus bandwidth", ylabel="busbw (GB/s)")
@@ -69,7 +81,10 @@ def _bandwidth(axes: Axes, curves: Sequence[Curve]) -> None:
 
 def _latency(axes: Axes, curves: Sequence[Curve]) -> None:
     for number, curve in enumerate(curves):
-        _times(axes, _sized(curve), curve.label, number)
+        _times(axes, results := _sized(curve), curve.label, number)
+        style.error_band(
+            axes, [r.size_bytes for r in results], _band_s(results), style.line_style(number)["color"]
+        )
     _time_axes(axes)
     axes.set_title("Latency")
 

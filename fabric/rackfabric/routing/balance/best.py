@@ -189,7 +189,7 @@ class _Balancer:
         traffic = Pairs(sent[pooled.row], received[pooled.col], pooled.data)
         fixed = demand.routed([pattern.within(self._router.domain) for pattern in demand.movable])
         across = self._search(paths, traffic, fixed, rounds, exact=True)
-        relaying = pool.to_and_from_relays(demand, demand.across, across.at(demand.nic_bundles).sum(axis=2))
+        relaying = pool.to_and_from_relays(demand, demand.across, demand.on_nics(across).sum(axis=2))
         self._offer(Routed.joined([fixed, across, relaying]))
 
     def _search_between_leaves(self) -> None:

@@ -74,7 +74,7 @@ def _nics(demand: Demand) -> ClosFabric:
 def _known_nic_rate(demand: Demand) -> Floats:
     """Return the NICs' rates as the routing policy weighs them: equal stripes are blind to a slow link."""
     resources, bundles = demand.router.resources, demand.nic_bundles[0]
-    healthy_rate = resources.capacity.base[bundles] * float(demand.efficiency[1])
+    healthy_rate = resources.capacity.base[bundles] * float(demand.efficiency[1]) / demand.nic_users
     rate: Floats = healthy_rate * ratio(resources.weight[bundles], resources.weight.base[bundles])
     return rate
 
@@ -91,7 +91,7 @@ def _with_pool(demand: Demand, keep: Floats, rate: Floats, goal_s: float) -> Rou
     inside, across = demand.inside, demand.at_gpus(kept)[1]
     handed_over = np.maximum(demand.across - across, 0) * (demand.across - across > 1e-12 * demand.across)
 
-    room = np.maximum(goal_s * rate - plain.at(demand.nic_bundles), 0)
+    room = np.maximum(goal_s * rate - demand.on_nics(plain), 0)
     # What a GPU relays outwards first comes in over its scale-up links, and the other way round.
     scale_up_room = np.maximum(goal_s * demand.scale_up_rate - inside - handed_over, 0)[::-1]
     room *= np.minimum(ratio(scale_up_room + handed_over, room.sum(axis=2)), 1.0)[:, :, None]
