@@ -23,14 +23,24 @@ def arcs_of(cluster, gpus):
         if all(graph.nodes[end]["kind"] == "switch" or end in gpus for end in (a, b)):
             rate[a, b] += data["bytes_per_s"]
             tiers[a, b] = data["tier"]
-    rails = {gpu.split("/")[1] for gpu in gpus} if rail_only and "spine" not in str(list(graph)) else {""}
+    at_leaves = {end for (end, _), tier in tiers.items() if tier == "nic" and end.startswith("rack")}
+    rails = (
+        {end.split("/")[1] for end in at_leaves} if rail_only and "spine" not in str(list(graph)) else {""}
+    )
     arcs = []
     for (a, b), tier in tiers.items():
         if tier == "scale-up":
             arcs += [((a, side), (b, side), (a, b)) for side in ("sending", "receiving")]
+        elif tier == "pcie":  # between a GPU and a NIC that it shares
+            side = "sending" if a in gpus else "receiving"
+            arcs.append(((a, side), (b, side), (a, b)))
         elif tier == "nic":
-            rail = "" if rails == {""} else (a if a in gpus else b).split("/")[1]
-            ends = ((a, "sending"), (b, "up" + rail)) if a in gpus else ((a, "down" + rail), (b, "receiving"))
+            rail = "" if rails == {""} else (a if a in at_leaves else b).split("/")[1]
+            ends = (
+                ((a, "sending"), (b, "up" + rail))
+                if a in at_leaves
+                else ((a, "down" + rail), (b, "receiving"))
+            )
             arcs.append((*ends, (a, b)))
         else:
             way = "up" if LEVEL[graph.nodes[a]["role"]] <= LEVEL[graph.nodes[b]["role"]] else "down"

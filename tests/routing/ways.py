@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_LEVEL = {"gpu": 0, "leaf": 1, "spine": 2, "core": 3}
+_LEVEL = {"gpu": 0, "nic": 0.5, "leaf": 1, "spine": 2, "core": 3}
 
 
 def _closure(joined):
@@ -24,12 +24,13 @@ def possible(cluster):
             upward[number[a], number[b]] = True
     if cluster.settings.rack is None:
         return _closure(inside)[:gpus, :gpus]
-    up = inside[:gpus, :gpus] | inside[:gpus, gpus:] @ inside[gpus:, :gpus]
+    up = inside[:gpus, :gpus] | inside[:gpus, gpus:] @ _closure(inside[gpus:, gpus:]) @ inside[gpus:, :gpus]
     up &= cluster.domain[:, None] == cluster.domain
     above = _closure(upward)[:gpus, gpus:]
     out = above @ above.T
     if cluster.settings.scale_out.design == "rail-only":
-        slot = np.array([name.partition("/")[2] for name in list(graph)[:gpus]])
+        slot = np.array([int(name.partition("/gpu")[2]) for name in list(graph)[:gpus]])
+        slot //= cluster.settings.scale_out.gpus_per_nic
         out &= slot[:, None] == slot
     if cluster.settings.routing.relay == "never":
         return up | out

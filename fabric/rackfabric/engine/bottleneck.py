@@ -82,7 +82,10 @@ def _owned(wiring: Wiring, nodes: Ints, at_work: int, what: str) -> str:
     if len(nodes) > _MOST_NAMED and len(nodes) >= _NEARLY_ALL * at_work:
         return f"{'every' if len(nodes) == at_work else 'nearly every'} {role}'s {what}"
     plural = {"leaf": "leaves", "switch": "switches"}.get(role, f"{role}s")
-    return _of([wiring.node_name(int(node)) for node in nodes[:_MOST_NAMED]], len(nodes), plural, what)
+    name_of = wiring.node_name
+    if what == _LINKS_OF_TIER[NIC] and wiring.gpus_per_nic > 1:
+        name_of, plural = wiring.nic_users_name, "sets of GPUs"
+    return _of([name_of(int(node)) for node in nodes[:_MOST_NAMED]], len(nodes), plural, what)
 
 
 def _of(names: list[str], count: int, plural: str, what: str) -> str:

@@ -22,8 +22,7 @@ class BandwidthBounds:
 
     def nics_of(self, gpus: Ints) -> Floats:
         """Return the rates of the NICs that some GPUs use. `nics` has a shared one only at its first GPU."""
-        stage = self._cluster.wiring.scale_out
-        return self.nics[stage.cabled(gpus) if stage else gpus]
+        return self.nics[self._cluster.wiring.nic_holder(gpus)]
 
     def _rates(self, tier: int, by_domain: bool) -> Patched:
         cluster, wiring, health = self._cluster, self._cluster.wiring, self._cluster.link_health
@@ -33,6 +32,10 @@ class BandwidthBounds:
             bundle, rate = wiring.links.bundle[links], wiring.links.rate_bytes_per_s[links] * share
             ends = wiring.bundles.source[bundle], wiring.bundles.target[bundle]
             rates = [sum_by(end[end < cluster.gpus], rate[end < cluster.gpus], cluster.gpus) for end in ends]
+            if by_domain and wiring.gpus_per_nic > 1:  # Two vPods may share a NIC, and each can fill it.
+                gpus = np.arange(cluster.gpus)
+                sharers = wiring.nic_sharers(gpus, cluster.domain)
+                rates = [r[wiring.nic_holder(gpus)] / sharers for r in rates]
             return np.column_stack([sum_by(cluster.domain, r, 0) for r in rates] if by_domain else rates)
 
         healthy = wiring.shared(
@@ -69,9 +72,8 @@ class BandwidthBounds:
         nics = self.nics_of(gpu).T * (relayed or domains[cell] > 1)
         scale_up = self.scale_up[gpu].T if relayed else self._scale_up_among(gpu) * (near[cell] > 1)
         own = nics + scale_up
-        gateway = self._at_domains[domain].T
-        if not relayed:
-            gateway = np.minimum(gateway, [sum_by(cell, n, 0) for n in nics])
+        nics = nics / cluster.wiring.nic_sharers(gpu, cell)  # so that sums count a shared NIC once
+        gateway = self._at_domains[domain].T if relayed else np.array([sum_by(cell, n, 0) for n in nics])
 
         is_root = np.arange(groups.size) % ranks == 0
         alone = np.full(groups.size, 1 / ranks)
@@ -86,7 +88,7 @@ class BandwidthBounds:
                 ratio(2 * (domains.astype(np.float64) - 1), sum_by(cell_group, gateway[0], 0)[cell_group])
             )
             if not in_switch:
-                bounds.append(ratio(np.array(2.0 * (ranks - 1)), sum_by(group, own[0], 0)))
+                bounds.append(ratio(np.array(2.0 * (ranks - 1)), sum_by(group, nics[0] + scale_up[0], 0)))
         return max(float(bound.max()) for bound in bounds)
 
     def _scale_up_among(self, gpus: Ints) -> Floats:

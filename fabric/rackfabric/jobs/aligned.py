@@ -56,7 +56,8 @@ def _health(cluster: Cluster) -> Floats:
     gpu = wiring.bundles.source[wiring.links.bundle[links.rows]]
     for tier, weight in ((SCALE_UP, 1e-3), (NIC, 1e-6)):
         own = (gpu < cluster.gpus) & (wiring.link_tier[links.rows] == tier)
-        score *= (1 - weight) ** sum_by(gpu[own], 1 - links.values[own], cluster.gpus)
+        lost = sum_by(gpu[own], 1 - links.values[own], cluster.gpus)
+        score *= (1 - weight) ** (lost[wiring.nic_holder(np.arange(cluster.gpus))] if tier == NIC else lost)
     return score
 
 

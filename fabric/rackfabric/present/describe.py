@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rackfabric import limits
+from rackfabric.cost.materials import count_parts
 from rackfabric.files.write import replacing
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.assumptions import figure_rows, figures_table
@@ -116,6 +117,8 @@ def _parts(cluster: Cluster, found: Description) -> Table:
     rows += [[f"{role} switches", f"{count:,}"] for role, count in found.switches.items()]
     rows += [[f"{tier} cables", f"{count:,}"] for tier, count in found.cables.items()]
     out = cluster.settings.scale_out
+    if out and out.gpus_per_nic > 1 and (parts := count_parts(cluster)):
+        rows.insert(1, [f"NICs, each shared by {out.gpus_per_nic} GPUs", f"{parts.nics:,}"])
     design = (
         f": {out.design}, {counted(found.scale_out_planes, 'plane')}, "
         f"{counted(found.scale_out_tiers, 'tier')}"

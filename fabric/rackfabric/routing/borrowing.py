@@ -59,8 +59,9 @@ def _loans(router: Router, patterns: Sequence[Pattern], job_gpus: Ints, lenders:
     resources, nics, out = router.resources, router.scale_out, router.cluster.settings.scale_out
     recorder = LoadRecorder(resources.count)
     if nics is not None and out is not None:
-        gpus = np.unique(nics.stage.cabled(job_gpus[np.isin(router.domain[job_gpus], lenders)]))
+        gpus = job_gpus[np.isin(router.domain[job_gpus], lenders)]
         rates = resources.capacity[nics.bundles(nics.first_up, gpus)].sum(axis=1)
+        rates /= router.cluster.wiring.nic_sharers(gpus, router.domain[gpus])
         nics_left = np.maximum(
             sum_by(lenders.searchsorted(router.domain[gpus]), rates, len(lenders)) / out.nic_rate, 1
         )

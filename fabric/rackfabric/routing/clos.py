@@ -31,6 +31,8 @@ class ClosFabric:
         self.first_up = stage.first_bundle
         self.first_down = stage.first_bundle + stage.upper.size
         self.lanes = stage.upper.shape[1]
+        self._joins_nics = stage is resources.wiring.scale_out
+        self._is_shared = self._joins_nics and resources.wiring.gpus_per_nic > 1
         self.up, self.down = self._lane_weights(self.first_up), self._lane_weights(self.first_down)
         self._example, self.kind = self._kinds()
         self._widths: Floats | None = None
@@ -44,13 +46,22 @@ class ClosFabric:
         healthy = weight.base[first_bundle : first_bundle + upper.size].reshape(upper.shape)
         changed = weight.rows - first_bundle
         nodes = distinct(changed[(changed >= 0) & (changed < upper.size)] // self.lanes)[0]
-        if (holder := self.stage.holder) is not None:
-            healthy, nodes = healthy[holder], np.flatnonzero(np.isin(holder, nodes))
+        if self._is_shared:
+            wiring, key = self._resources.wiring, (first_bundle, self._resources.cluster.settings.routing)
+            healthy = wiring.shared(
+                ("weights of shared NICs", *key),
+                lambda: weight.base[self.bundles(first_bundle, np.arange(len(upper)))],
+            )
+            nodes = wiring.nic_users(nodes)[0]
         return Patched(healthy, nodes, weight[self.bundles(first_bundle, nodes)])
+
+    def _cabled(self, nodes: Ints) -> Ints:
+        """Return the nodes whose bundles these use: their own, unless they are GPUs that share NICs."""
+        return self._resources.wiring.nic_holder(nodes) if self._is_shared else nodes
 
     def bundles(self, first_bundle: int, nodes: Ints) -> Ints:
         """Return nodes x lanes of one direction's bundles; `nodes` count from the first lower node."""
-        bundles: Ints = first_bundle + self.stage.cabled(nodes)[:, None] * self.lanes + np.arange(self.lanes)
+        bundles: Ints = first_bundle + self._cabled(nodes)[:, None] * self.lanes + np.arange(self.lanes)
         return bundles
 
     def _kinds(self) -> tuple[Ints, Patched]:
@@ -131,7 +142,7 @@ class ClosFabric:
 
     def _load_ends(self, transfers: Transfers, shares: Floats, place: Ints, recorder: LoadRecorder) -> None:
         for first, end in ((self.first_up, transfers.source), (self.first_down, transfers.target)):
-            row = end - self.stage.first_lower
+            row = self._cabled(end - self.stage.first_lower)
             if (
                 recorder.summed
                 and len(row) >= len(self.up)
@@ -141,9 +152,7 @@ class ClosFabric:
 
                 # A sparse product never writes out transfers x lanes, and is about ten times faster. Small
                 # clusters do without, since importing SciPy would take longer than all their routing.
-                sent = coo_array(
-                    (transfers.amount, (self.stage.cabled(row), place)), shape=(len(self.up), len(shares))
-                )
+                sent = coo_array((transfers.amount, (row, place)), shape=(len(self.up), len(shares)))
                 recorder.total[first : first + self.stage.upper.size] += np.asarray(sent @ shares).ravel()
             else:
                 bundles = self.bundles(first, row)
@@ -159,7 +168,7 @@ class ClosFabric:
             if recorder.summed:
                 amounts = shares * sum_by(place, some.amount, len(shares))[:, None]
                 onward = Transfers.of(Pairs.of(enters, leaves, amounts))
-                if not self.stage.first_lower:
+                if self._joins_nics:
                     recorder.note_between_leaves(onward)
                 self.above.spread(onward, recorder)
             else:
@@ -196,7 +205,7 @@ class ClosFabric:
             for salt, (first, end) in enumerate(
                 ((self.first_up, some.source), (self.first_down, some.target))
             ):
-                bundle = first + self.stage.cabled(end - self.stage.first_lower) * self.lanes + lane
+                bundle = first + self._cabled(end - self.stage.first_lower) * self.lanes + lane
                 recorder.add(
                     self._resources.pick_link(bundle, uniform(rehash(salted, salt))), some.amount, some.flow
                 )

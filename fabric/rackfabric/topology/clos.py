@@ -3,6 +3,8 @@
 Every leaf gets the same number of cables to a given spine, and every pod to a given core. This can need one
 more switch than simply dividing the port counts would, but it makes a 1:1 fabric non-blocking for any
 traffic.
+
+A rack has one slot for each GPU or, where GPUs share NICs, for each set of GPUs that do.
 """
 
 from bisect import bisect_left
@@ -79,19 +81,21 @@ def clos_cables(out: ScaleOut, racks: int, slots: int) -> int:
 
 
 def add_leaves(builder: WiringBuilder, out: ScaleOut, leaf_of_gpu: Ints, leaves: int | None = None) -> Stage:
-    """Add the switches that NICs plug into, the same in every plane."""
+    """Add the switches that NICs plug into, the same in every plane.
+
+    Of the GPUs that share NICs, only the first gets the cables.
+    """
+    is_cabled = builder.nodes[0].numbers % out.gpus_per_nic == 0
     leaves = leaves or int(leaf_of_gpu.max()) + 1
     first = builder.add_nodes("leaf", "plane", np.full(out.plane_count, leaves))
-    after_holder = builder.nodes[0].numbers % out.gpus_per_nic
-    stage = builder.add_stage(
+    return builder.add_stage(
         NIC,
         0,
         first + np.arange(out.plane_count) * leaves + leaf_of_gpu[:, None],
-        np.where(after_holder == 0, out.ports_per_plane, 0)[:, None],
+        out.ports_per_plane * is_cabled[:, None],
         out.nic_rate / out.ports_per_nic,
         out.nic_latency + out.nic_cable * out.cable_latency_per_metre + out.switch_latency / 2,
     )
-    return replace(stage, holder=np.arange(len(after_holder)) - after_holder) if after_holder.any() else stage
 
 
 def _add_cores(builder: WiringBuilder, out: ScaleOut, plane: _Plane, rails: int) -> Stage:

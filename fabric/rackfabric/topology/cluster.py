@@ -88,7 +88,7 @@ class Cluster:
         """The working parts as a networkx graph, with an edge for each direction of each cable."""
         from rackfabric.topology.export import to_networkx
 
-        return to_networkx(self.wiring, self.link_health.whole())
+        return to_networkx(self.wiring, self.link_health.whole(), self.hbm_health.whole() > 0)
 
     @cached_property
     def vpod(self) -> Ints:

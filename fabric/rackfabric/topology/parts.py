@@ -51,13 +51,11 @@ class Parts:
             return np.union1d(self.member, links.reverse[self.member])
         chosen = np.zeros(self.wiring.node_count, np.bool_)
         chosen[self.member] = True
-        hit = chosen[bundles.source] | chosen[bundles.target]
-        if (
-            nics := self.wiring.scale_out
-        ) and nics.holder is not None:  # A shared NIC outlives one of its GPUs.
-            chosen[nics.holder[~chosen[: len(nics.holder)]]] = False
-            hit = np.where(bundles.tier == NIC, chosen[bundles.source] | chosen[bundles.target], hit)
-        return np.flatnonzero(hit[links.bundle])
+        stops = chosen[bundles.source] | chosen[bundles.target]
+        if self.wiring.gpus_per_nic > 1:  # A shared NIC goes only with the last of its GPUs.
+            chosen[self.wiring.nic_holder(np.flatnonzero(~chosen[: len(self.wiring.gpus)]))] = False
+            stops &= (bundles.tier != NIC) | chosen[bundles.source] | chosen[bundles.target]
+        return np.flatnonzero(stops[links.bundle])
 
     @property
     def gpus(self) -> Ints:
@@ -67,12 +65,10 @@ class Parts:
     def gpus_touched(self) -> Ints:
         """The GPUs that are among these parts, or at an end of one of their links."""
         bundles, bundle = self.wiring.bundles, self.wiring.links.bundle[self.links]
-        nodes = distinct(np.concatenate((self.gpus, bundles.source[bundle], bundles.target[bundle])))[0]
-        gpus, nics = nodes[nodes < len(self.wiring.gpus)], self.wiring.scale_out
-        if nics and nics.holder is not None:
-            holders = bundles.source[bundle[bundles.tier[bundle] == NIC]]
-            return np.union1d(gpus, np.flatnonzero(np.isin(nics.holder, holders)))
-        return gpus
+        ends = bundles.source[bundle]
+        users = self.wiring.nic_users(ends[(bundles.tier[bundle] == NIC) & (ends < len(self.wiring.gpus))])[0]
+        nodes = distinct(np.concatenate((self.gpus, users, ends, bundles.target[bundle])))[0]
+        return nodes[nodes < len(self.wiring.gpus)]
 
 
 def find_parts(wiring: Wiring, settings: Settings, text: str, seed: int = 0) -> Parts:
@@ -117,26 +113,26 @@ def _matching(wiring: Wiring, settings: Settings, pattern: str) -> Parts:
     keep = np.ones(len(members), np.bool_)
     for word, segment, number in zip(words, filter(None, segments), numbers, strict=True):
         highest = int(number[keep].max())
-        if (
-            word == "gpu" and "nic" in words and settings.scale_out
-        ):  # A shared NIC is that of each of its GPUs.
-            sharing = settings.scale_out.gpus_per_nic
-            named = np.flatnonzero(_numbers_like(segment[2], int(number.max()) + sharing - 1))
-            keep &= np.isin(number // sharing, named // sharing)
-        else:
-            keep &= _numbers_like(segment[2], int(number.max()))[number]
+        keep &= _numbers_like(segment[2], int(number.max()))[number]
         if not keep.any():
             raise InputError(
                 f"no part is named {quoted(pattern)}: {word} numbers run from 0 to {highest} there."
             )
     members, numbers = members[keep], [number[keep] for number in numbers]
+    is_shared = "nic" in words and wiring.gpus_per_nic > 1
+    if is_shared:  # A NIC is one part, however many of its GPUs the pattern names.
+        members, first = np.unique(members, return_index=True)
+        numbers = [number[first] for number in numbers]
     part = np.zeros(len(members), np.int64)
     for number in numbers:
         part = distinct_pairs(part, number)[2]
 
     def name(member: int) -> str:
         i = np.searchsorted(members, member)
-        return "/".join(f"{word}{number[i]}" for word, number in zip(words, numbers, strict=True))
+        named = [f"{word}{number[i]}" for word, number in zip(words, numbers, strict=True)]
+        if is_shared:
+            named[:2] = [wiring.nic_users_name(int(wiring.bundles.source[wiring.links.bundle[member]]))]
+        return "/".join(named)
 
     return Parts(wiring, part, members, words[-1] not in ("link", "nic", "port"), name)
 
@@ -183,9 +179,13 @@ def _kinds(wiring: Wiring, settings: Settings) -> dict[tuple[str, ...], Callable
         i = wiring.bundles.source[wiring.links.bundle] - role.first
         named_here = (i >= 0) & (i < len(role)) & (wiring.links.port >= 0)
         link = np.flatnonzero(named_here & ((wiring.link_tier == NIC) == bool(nic_words)))
+        node = i[link]
+        if nic_words and wiring.gpus_per_nic > 1:  # A shared NIC has a name under each of its GPUs.
+            node, place = wiring.nic_users(node)
+            link = link[place]
         port = wiring.links.port[link]
         own = list(np.divmod(port, wiring.ports_per_nic))[:nic_words] if nic_words else [port]
-        return link, [role.owners[i[link]], role.numbers[i[link]], *own]
+        return link, [role.owners[node], role.numbers[node], *own]
 
     kinds: dict[tuple[str, ...], Callable[[], _Members]] = {}
     first_links = wiring.shared(

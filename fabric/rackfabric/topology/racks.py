@@ -24,16 +24,12 @@ def wire_racks(settings: Settings) -> Wiring:
     ports = rack.gpus - 1 if up.design == "mesh" else int(_links_to_each_switch(up).sum())
     # Count the cables first, so that a cluster that is too large is refused before it uses any memory.
     cables = int(gpus.sum()) * ports // (2 if up.design == "mesh" else 1)
-    sharing = out.gpus_per_nic if out else 1
-    if rack.gpus % sharing:
-        raise InputError(
-            f"scale_out.gpus_per_nic is {sharing}, and does not divide a rack's {rack.gpus} GPUs. Change it."
-        )
     if out is not None:
-        cables += int((-(-gpus // sharing)).sum()) * out.nics_per_gpu * out.ports_per_nic
+        _check_divides("scale_out.gpus_per_nic", out.gpus_per_nic, rack.gpus)
+        cables += int((-(-gpus // out.gpus_per_nic)).sum()) * out.nics_per_gpu * out.ports_per_nic
         check_link_count(2 * cables)
         count = dragonfly_cables if out.design == "dragonfly" else clos_cables
-        cables += out.plane_count * count(out, racks, rack.gpus // sharing)
+        cables += out.plane_count * count(out, racks, rack.gpus // out.gpus_per_nic)
     check_link_count(2 * cables)
 
     builder = WiringBuilder()
@@ -43,12 +39,19 @@ def wire_racks(settings: Settings) -> Wiring:
     rail = np.zeros(len(builder.nodes[0]), np.int64)
     if out is None:
         return Wiring(*builder.finish(), scale_up, None, rail)
-    scale_out = (add_dragonfly if out.design == "dragonfly" else add_clos)(
-        builder, out, racks, rack.gpus // sharing
-    )
+    add_scale_out = add_dragonfly if out.design == "dragonfly" else add_clos
+    scale_out = add_scale_out(builder, out, racks, rack.gpus // out.gpus_per_nic)
     if out.design == "rail-only":
-        rail = builder.nodes[0].numbers // sharing
-    return Wiring(*builder.finish(), scale_up, scale_out, rail, out.ports_per_nic)
+        rail = builder.nodes[0].numbers // out.gpus_per_nic
+    return Wiring(*builder.finish(), scale_up, scale_out, rail, out.ports_per_nic, out.gpus_per_nic)
+
+
+def _check_divides(key: str, count: int, gpus: int) -> None:
+    if gpus % count:
+        fits = ", ".join(str(n) for n in range(1, gpus + 1) if gpus % n == 0)
+        raise InputError(
+            f"{key} is {count}, which does not divide the {gpus} GPUs of rack.gpus. Set it to one of {fits}."
+        )
 
 
 def _gpus_in_each(rack: Rack, racks: int) -> Ints:

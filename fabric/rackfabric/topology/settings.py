@@ -72,7 +72,7 @@ class ScaleOut(Model):
         str, one_of("scale-out design", "rail-optimized", "fat-tree", "rail-only", "dragonfly")
     ] = "rail-optimized"
     nics_per_gpu: Annotated[int, Field(ge=1, le=16)] = 1
-    gpus_per_nic: Count = 1  # So many neighbours share their NICs.
+    gpus_per_nic: Count = 1  # so many neighbouring GPUs share their `nics_per_gpu` NICs
     max_nics_per_gpu: Count | None = None
     nic_rate: Rate
     breakout: Annotated[int, BeforeValidator(_breakout), Field(ge=1, le=8)] | None = None

@@ -40,7 +40,6 @@ class Stage:
     """One level of a Clos: lower node `first_lower + i` is cabled in lane j to `upper[i, j]`.
 
     Its bundles are the upward ones in that order, then the downward ones. `above` joins the upper nodes.
-    Where GPUs share NICs, lower node i uses the cables of node `holder[i]`, and has none of its own.
     """
 
     first_lower: int
@@ -48,11 +47,6 @@ class Stage:
     first_bundle: int
     latency_s: float
     above: "Stage | Graph | None" = None
-    holder: Ints | None = None
-
-    def cabled(self, lower: Ints) -> Ints:
-        """Return the lower nodes whose cables these use."""
-        return lower if self.holder is None else self.holder[lower]
 
 
 @dataclass(frozen=True)
@@ -98,7 +92,11 @@ class Links:
 
 @dataclass(frozen=True)
 class Wiring:
-    """Everything that is cabled. GPUs meet over scale-out only if their `rail` is the same."""
+    """Everything that is cabled. GPUs meet over scale-out only if their `rail` is the same.
+
+    Where `gpus_per_nic` GPUs share NICs, the first of them is their holder. Every GPU has a row in
+    `scale_out`, but only a holder's bundles have links, and the others use those.
+    """
 
     nodes: tuple[Nodes, ...]
     bundles: Bundles
@@ -107,6 +105,7 @@ class Wiring:
     scale_out: Stage | None
     rail: Ints
     ports_per_nic: int = 1
+    gpus_per_nic: int = 1
     given_names: tuple[str, ...] = ()
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
@@ -137,6 +136,32 @@ class Wiring:
         """Return the links of some bundles, and for each link its bundle's place in `bundles`."""
         place, nth = expand(self.bundles.link_count[bundles])
         return self.first_link[bundles][place] + nth, place
+
+    def nic_holder(self, gpus: Ints) -> Ints:
+        """Return the GPU to which the NICs of each of these are cabled."""
+        return gpus if self.gpus_per_nic == 1 else gpus - self.gpus.numbers[gpus] % self.gpus_per_nic
+
+    def nic_users(self, holders: Ints) -> tuple[Ints, Ints]:
+        """Return the GPUs that use the NICs of some holders, and for each its holder's place in `holders`."""
+        owners = self.gpus.owners
+        left_in_rack = owners.searchsorted(owners[holders], side="right") - holders
+        place, nth = expand(np.minimum(left_in_rack, self.gpus_per_nic))
+        return holders[place] + nth, place
+
+    def nic_sharers(self, gpus: Ints, side: Ints) -> Ints:
+        """Return, for each of `gpus`, how many of those on the same `side` use its NICs, itself included."""
+        if self.gpus_per_nic == 1:
+            return np.ones(len(gpus), np.int64)
+        together = distinct_pairs(side, self.nic_holder(gpus))[2]
+        return np.bincount(together)[together]
+
+    def nic_users_name(self, holder: int) -> str:
+        """Return `rack0/gpu2`, or `rack0/gpu[2-3]` if those two share their NICs."""
+        if self.gpus_per_nic == 1:
+            return self.node_name(holder)
+        first, last = self.gpus.numbers[self.nic_users(np.array([holder]))[0][[0, -1]]]
+        shared = f"rack{self.gpus.owners[holder]}/gpu[{first}-{last}]"
+        return shared if last > first else self.node_name(holder)
 
     def scale_up_bundles(self, gpus: Ints) -> Ints:
         """Return GPUs x lanes of the bundles that leave some GPUs for their rack's switches or mesh."""
@@ -203,7 +228,8 @@ class Wiring:
         if self.links.port[link] < 0:
             link = int(self.links.reverse[link])
         bundle, port = self.links.bundle[link], int(self.links.port[link])
-        source = self.node_name(int(self.bundles.source[bundle]))
+        name_of = self.nic_users_name if self.bundles.tier[bundle] == NIC else self.node_name
+        source = name_of(int(self.bundles.source[bundle]))
         if self.given_names:
             return f"{source}->{self.node_name(int(self.bundles.target[bundle]))}"
         return source + self.port_name(int(self.bundles.tier[bundle]), port)

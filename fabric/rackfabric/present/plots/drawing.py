@@ -64,6 +64,10 @@ def _damaged_nodes(cluster: Cluster) -> Bools:
     for parts in (fault.parts for fault in cluster.faults):
         nodes = parts.member if parts.of_nodes else wiring.bundles.source[wiring.links.bundle[parts.member]]
         damaged[nodes] = True
+        if not parts.of_nodes:  # A shared NIC marks all its GPUs.
+            damaged[
+                wiring.nic_users(nodes[(wiring.link_tier[parts.member] == NIC) & (nodes < cluster.gpus)])[0]
+            ] = True
     return damaged
 
 
@@ -227,9 +231,10 @@ def _plane(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
         ylim=(-0.35, len(rows) - (0.1 if out.design == "dragonfly" else 0.65)),
     )
     ratios = ", ".join(f"{ratio:g}:1" for ratio in out.oversubscription)
+    users = "Each GPU has" if out.gpus_per_nic == 1 else f"Every {out.gpus_per_nic} GPUs share"
     axes.set_title(
         f"Scale-out, plane 0 of {out.plane_count}: {out.design}, {ratios}\n"
-        f"Each GPU has {out.nics_per_gpu} x {out.nic_rate * 8 / 1e9:g} Gb/s; "
+        f"{users} {out.nics_per_gpu} x {out.nic_rate * 8 / 1e9:g} Gb/s; "
         f"switches have {out.switch_ports} ports"
     )
 

@@ -63,7 +63,7 @@ class _Balancer:
         pools = relays and crosses and not searches_first
         is_large, has_plain = len(demand.gpus) > _LARGE_GPUS, self._best is not None
         # With damage in most domains nearly all traffic is pooled anyway, and pooling all is the quicker.
-        damaged_nics = np.count_nonzero(demand.nic_rate < demand.nic_rate.max(initial=0))
+        damaged_nics = np.count_nonzero(demand.whole_nic_rate < demand.whole_nic_rate.max(initial=0))
         all_first = is_large and damaged_nics > demand.domains / 2
         # Each attempt is made only while the best so far is more than its gap above the bound.
         small_gap = _WORTH_A_SEARCH if is_large else NOTICEABLE
@@ -189,7 +189,8 @@ class _Balancer:
         traffic = Pairs(sent[pooled.row], received[pooled.col], pooled.data)
         fixed = demand.routed([pattern.within(self._router.domain) for pattern in demand.movable])
         across = self._search(paths, traffic, fixed, rounds, exact=True)
-        relaying = pool.to_and_from_relays(demand, demand.across, demand.on_nics(across).sum(axis=2))
+        carried = demand.own_part(across.at(demand.nic_bundles)).sum(axis=2)
+        relaying = pool.to_and_from_relays(demand, demand.across, carried)
         self._offer(Routed.joined([fixed, across, relaying]))
 
     def _search_between_leaves(self) -> None:

@@ -97,20 +97,31 @@ class Demand:
         return np.stack([nics.bundles(first, self.gpus) for first in (nics.first_up, nics.first_down)])
 
     @cached_property
-    def nic_rate(self) -> Floats:
-        """GPUs x planes of each GPU's share. A cable fails in both directions, so one serves for both."""
-        return self.rate(self.nic_bundles[0]) / self.nic_users
+    def whole_nic_rate(self) -> Floats:
+        """GPUs x planes. A cable fails or slows in both directions, so one serves for both."""
+        return self.rate(self.nic_bundles[0])
 
     @cached_property
-    def nic_users(self) -> Floats:
-        """GPUs x 1 of how many of them use that GPU's NICs."""
-        stage = self.router.cluster.wiring.scale_out
-        holder = distinct(stage.cabled(self.gpus) if stage else self.gpus)[1]
-        return np.bincount(holder)[holder, None].astype(np.float64)
+    def nic_rate(self) -> Floats:
+        """GPUs x planes of each GPU's part of its NICs, so that a domain's sum counts a shared NIC once."""
+        return self.own_part(self.whole_nic_rate)
 
-    def on_nics(self, routed: Routed) -> Floats:
-        """Return [out, in] x GPUs x planes of each GPU's share of the bytes on its NICs."""
-        return routed.at(self.nic_bundles) / self.nic_users
+    @cached_property
+    def _sharers(self) -> Ints:
+        return self.router.cluster.wiring.nic_sharers(self.gpus, self.domain)
+
+    def own_part(self, of_nics: Floats) -> Floats:
+        """Divide figures of NICs, ending in GPUs x planes, equally among the GPUs that share each NIC."""
+        return of_nics if self.router.cluster.wiring.gpus_per_nic == 1 else of_nics / self._sharers[:, None]
+
+    @cached_property
+    def across_nics(self) -> Floats:
+        """`across`, evened out among the GPUs that share NICs. It is what each asks of its `nic_rate`."""
+        wiring = self.router.cluster.wiring
+        if wiring.gpus_per_nic == 1:
+            return self.across
+        together = distinct_pairs(self.domain, wiring.nic_holder(self.gpus))[2]
+        return np.array([sum_by(together, row, 0)[together] / self._sharers for row in self.across])
 
     def network_bounds_s(self, inside: Floats, across: Floats) -> Floats:
         """Return the least time on scale-up for the traffic inside domains, and on NICs for the rest."""
@@ -125,10 +136,7 @@ class Demand:
     def bound_s(self) -> float:
         """The least time by the links around each GPU and each domain, and by HBM."""
         total = self.inside + self.across
-        bounds_s = [
-            *self.bounds_s,
-            ratio(total, self.scale_up_rate + (self.nic_rate * self.nic_users).sum(axis=1)).max(),
-        ]
+        bounds_s = [*self.bounds_s, ratio(total, self.scale_up_rate + self.whole_nic_rate.sum(axis=1)).max()]
         if self.router.cluster.settings.gpu.hbm_rate:
             bounds_s.append(
                 ratio(total.sum(axis=0), self.rate(self.router.resources.first_hbm + self.gpus)).max()
@@ -138,7 +146,7 @@ class Demand:
     @property
     def unaided_s(self) -> float:
         """The time that the busiest GPU needs if only its own NICs carry its traffic."""
-        return float(ratio(self.across, (self.nic_rate * self.nic_users).sum(axis=1)).max())
+        return float(ratio(self.across_nics, self.nic_rate.sum(axis=1)).max())
 
     def uplink_bound_s(self) -> float:
         """Return the least time by the uplinks of each set of domains that have switches to themselves."""

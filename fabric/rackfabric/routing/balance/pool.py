@@ -42,14 +42,15 @@ _MOST_ROUNDS, _WORK_FOR_ALL_ROUNDS = 60, 2e9
 
 def with_overflow_pooled(demand: Demand) -> Routed | None:
     """Pool as little as will do. Return None if no GPU has more than its NICs can carry."""
-    rate, goal_s = _known_nic_rate(demand), demand.bound_s
+    whole_rate = _known_nic_rate(demand)
+    rate, goal_s = demand.own_part(whole_rate), demand.bound_s
     if not np.allclose(rate, demand.nic_rate):  # The policy does not know the true bound.
         goal_s = max(_sharing_s(demand, rate), demand.bounds_s[0])
-    keep = np.minimum(ratio(goal_s * rate.sum(axis=1) * (1 + 1e-9), demand.across), 1.0)
+    keep = np.minimum(ratio(goal_s * rate.sum(axis=1) * (1 + 1e-9), demand.across_nics), 1.0)
     keep[demand.across == 0] = 1.0
     # Plain routes suit only the planes that both ends have. So a GPU with a damaged NIC pools all that its
     # scale-up has room for, and the pool fills its other NICs.
-    damaged = (rate < rate.max() * (1 - 1e-9)).any(axis=1)
+    damaged = (whole_rate < whole_rate.max() * (1 - 1e-9)).any(axis=1)
     room = np.maximum(goal_s * demand.scale_up_rate - demand.inside, 0)
     keep = np.where(damaged, np.minimum(keep, np.maximum(1 - ratio(room, demand.across), 0)), keep)
     if (keep == 1).all():
@@ -74,7 +75,7 @@ def _nics(demand: Demand) -> ClosFabric:
 def _known_nic_rate(demand: Demand) -> Floats:
     """Return the NICs' rates as the routing policy weighs them: equal stripes are blind to a slow link."""
     resources, bundles = demand.router.resources, demand.nic_bundles[0]
-    healthy_rate = resources.capacity.base[bundles] * float(demand.efficiency[1]) / demand.nic_users
+    healthy_rate = resources.capacity.base[bundles] * float(demand.efficiency[1])
     rate: Floats = healthy_rate * ratio(resources.weight[bundles], resources.weight.base[bundles])
     return rate
 
@@ -91,7 +92,7 @@ def _with_pool(demand: Demand, keep: Floats, rate: Floats, goal_s: float) -> Rou
     inside, across = demand.inside, demand.at_gpus(kept)[1]
     handed_over = np.maximum(demand.across - across, 0) * (demand.across - across > 1e-12 * demand.across)
 
-    room = np.maximum(goal_s * rate - demand.on_nics(plain), 0)
+    room = np.maximum(goal_s * rate - demand.own_part(plain.at(demand.nic_bundles)), 0)
     # What a GPU relays outwards first comes in over its scale-up links, and the other way round.
     scale_up_room = np.maximum(goal_s * demand.scale_up_rate - inside - handed_over, 0)[::-1]
     room *= np.minimum(ratio(scale_up_room + handed_over, room.sum(axis=2)), 1.0)[:, :, None]
