@@ -4,10 +4,11 @@ import pytest
 
 import rackfabric
 from rackfabric.calibration.families import COPIED_FIGURES, VENDORS
+from rackfabric.cost.materials import count_parts
 from rackfabric.files import shipped
 from rackfabric.topology.presets import is_label, read_topology
 
-# GPUs in a domain, scale-up GB/s and scale-out Gb/s for each GPU, HBM GB, and BF16 TFLOP/s.
+# GPUs in a domain, scale-up GB/s and scale-out Gb/s for one GPU, HBM GB, and BF16 TFLOP/s.
 SYSTEMS = {
     "helios": (72, 1800, 2400, 432, 5030),
     "mi355x": (8, 535.5, 400, 288, 2500),
@@ -20,6 +21,13 @@ SYSTEMS = {
     "h100": (8, 450, 400, 80, 989),
     "h800": (8, 200, 400, 80, 989),
     "a100": (8, 300, 200, 80, 312),
+    "polaris": (4, 300, 200, 40, 312),
+    "gh200": (4, 450, 200, 96, 989),
+    "b300": (8, 900, 800, 288, 2250),
+    "mi325x": (8, 448, 400, 256, 1300),
+    # With all pairs sending, a PCIe switch's link to the host carries 12 pairs, and a GPU sends to 7.
+    "rtx-pro-6000": (8, 46 * 7 / 12, 400, 96, 504),
+    "l40s": (8, 23 * 7 / 12, 200, 48, 362),
 }
 
 
@@ -44,6 +52,22 @@ def test_a_preset_has_its_vendors_rates(name):
 def test_every_figure_says_where_it_comes_from(name):
     for key, figure in read_topology(name).figures.items():
         assert is_label(key) or (figure.status != "user" and figure.source), key
+
+
+@pytest.mark.parametrize("name", ["gh200", "b300", "mi325x", "l40s", "rtx-pro-6000"])
+def test_a_preset_without_sweeps_says_so_and_has_its_own_price(name):
+    cluster = rackfabric.load_cluster(name, 2)
+    efficiency = cluster.topology.figures["scale_up.efficiency"]
+    assert "sweep was fitted" in cluster.settings.caveat
+    assert efficiency.status == "assumed" and efficiency.range
+    gpus = rackfabric.describe(cluster).materials.items[-1]
+    assert gpus.power_w and gpus.price_range
+
+
+@pytest.mark.parametrize(("name", "most", "nics"), [("polaris", 560, 2), ("gh200", 2688, 4)])
+def test_a_real_machine_builds_at_any_size(name, most, nics):
+    for nodes in (*range(1, most, most // 40), most):
+        assert count_parts(rackfabric.load_cluster(name, nodes)).nics == nodes * nics
 
 
 @pytest.mark.parametrize("name", COPIED_FIGURES)

@@ -1,5 +1,6 @@
 """Name the busiest resources as people would: "every GPU's NICs", or one link if it stands out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,10 +62,14 @@ def _bundles(resources: Resources, tier: int, hot: Ints, used: Ints, first: int)
     if not len(nodes) or (len(nodes) == 1 and resources.working_links[hot].sum() <= full.sum()):
         return _some(resources, hot, first)
     at_work, what = distinct(wiring.owner_of(used))[0], _LINKS_OF_TIER[tier]
+    role = wiring.nodes_holding(int(nodes[0]))
+    if tier == SCALE_UP and wiring.role("host"):  # Both GPUs and PCIe switches have links of this tier.
+        nodes, at_work = (x[(x >= role.first) & (x < role.first + len(role))] for x in (nodes, at_work))
+        what = "PCIe links" if role is wiring.gpus else "links to the host"
     is_everywhere = len(nodes) >= _NEARLY_ALL * len(at_work)
     if wiring.given_names:
         what = "links"
-    elif tier in (SCALE_UP, NIC) and len(nodes) > _MOST_NAMED and not is_everywhere:
+    elif role is wiring.gpus and len(nodes) > _MOST_NAMED and not is_everywhere:
         rack = wiring.gpus.owners
         busy, working_gpus = (np.bincount(rack[gpus], minlength=rack[-1] + 1) for gpus in (nodes, at_work))
         if len(racks := np.flatnonzero((busy >= _NEARLY_ALL * working_gpus) & (busy > _MOST_NAMED))):
@@ -82,7 +87,7 @@ def _owned(wiring: Wiring, nodes: Ints, at_work: int, what: str) -> str:
     if len(nodes) > _MOST_NAMED and len(nodes) >= _NEARLY_ALL * at_work:
         return f"{'every' if len(nodes) == at_work else 'nearly every'} {role}'s {what}"
     plural = {"leaf": "leaves", "switch": "switches"}.get(role, f"{role}s")
-    name_of = wiring.node_name
+    name_of: Callable[[int], str] = wiring.node_name
     if what == _LINKS_OF_TIER[NIC] and wiring.gpus_per_nic > 1:
         name_of, plural = wiring.nic_users_name, "sets of GPUs"
     return _of([name_of(int(node)) for node in nodes[:_MOST_NAMED]], len(nodes), plural, what)

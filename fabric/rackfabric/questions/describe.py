@@ -78,7 +78,7 @@ def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
         raise InputError("an imported graph has no bill of materials. Leave out the prices.")
     materials = bill_for(parts, read_prices(prices)) if parts else None
     bounds, router = BandwidthBounds(cluster), Router(cluster)
-    switches = {nodes.role: len(nodes) for nodes in wiring.nodes[1:]}
+    switches = {nodes.role: len(nodes) for nodes in wiring.nodes[1:] if nodes.role != "host"}
     one_way = wiring.links.reverse >= np.arange(len(wiring.link_tier))
     cables = np.bincount(wiring.link_tier[one_way], minlength=len(TIERS))
     last_in_rack = int(np.flatnonzero(wiring.gpus.owners == 0)[-1])
@@ -90,7 +90,7 @@ def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
         scale_up_bytes_per_s=float(bounds.scale_up.whole()[:, 0].sum()),
         scale_out_bytes_per_s=float(bounds.nics.whole()[:, 0].sum()),
         scale_up_switches=switches.get("switch", 0),
-        scale_out_switches=sum(switches.values()) - switches.get("switch", 0),
+        scale_out_switches=sum(len(nodes) for nodes in wiring.nodes if nodes.owner == "plane"),
         scale_out_tiers=tier_count(wiring.scale_out),
         scale_out_planes=out.plane_count if out else 0,
         switches={TIERS[SCALE_UP] if role == "switch" else role: n for role, n in switches.items() if n},

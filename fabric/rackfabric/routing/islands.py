@@ -6,7 +6,7 @@ from rackfabric.arrays import Floats, Ints, distinct_pairs
 from rackfabric.patched import Patched
 from rackfabric.routing.fabric import Fabric
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.wiring import SCALE_UP, Graph
+from rackfabric.topology.wiring import SCALE_UP, Graph, Stage
 
 
 def islands(cluster: Cluster, weight: Patched) -> Patched:
@@ -22,11 +22,22 @@ def islands(cluster: Cluster, weight: Patched) -> Patched:
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    gpus = np.flatnonzero(np.isin(domain, domain[dead_ends[dead_ends < cluster.gpus]]))
+    broken = np.isin(domain, domain[dead_ends[dead_ends < cluster.gpus]])
+    to_host = wiring.scale_up.above if isinstance(wiring.scale_up, Stage) else None
+    if isinstance(to_host, Stage):  # A dead link from a PCIe switch to its host ends at no GPU.
+        switches, switch = wiring.nodes[1], dead_ends - to_host.first_lower
+        broken |= np.isin(
+            wiring.gpus.owners, switches.owners[switch[(switch >= 0) & (switch < len(switches))]]
+        )
+    gpus = np.flatnonzero(broken)
     bundles = wiring.scale_up_bundles(gpus)
     row, lane = np.nonzero(weight[bundles] > 0)
     # vPods share their rack's switches and cables but never relay for each other: each gets its own copy.
-    ends = np.append(gpus, wiring.bundles.target[bundles[row, lane]])
+    reached = wiring.bundles.target[bundles[row, lane]]
+    if isinstance(to_host, Stage):
+        switch = reached - to_host.first_lower
+        reached = np.where(weight[to_host.first_bundle + switch] > 0, to_host.upper[switch, 0], reached)
+    ends = np.append(gpus, reached)
     node = distinct_pairs(np.append(domain[gpus], domain[gpus[row]]), ends)[2]
     nodes = int(node.max()) + 1
     joins = coo_array((np.ones(len(row)), (node[row], node[len(gpus) :])), shape=(nodes, nodes))

@@ -9,11 +9,9 @@ from rackfabric.topology.settings import Settings
 
 # Each entry is (setting, values, others): when the setting has one of the values, the others have no effect.
 _UNUSED = (
-    (
-        "scale_up.design",
-        ("mesh",),
-        ("scale_up.switches", "scale_up.switches_per_tray", "scale_up.links_per_switch"),
-    ),
+    ("scale_up.design", ("mesh",), ("scale_up.switches",)),
+    ("scale_up.design", ("mesh", "pcie"), ("scale_up.switches_per_tray", "scale_up.links_per_switch")),
+    ("scale_up.design", ("mesh", "switched"), ("scale_up.host_rate",)),
     ("routing.scale_out", ("spray", "adaptive", "even"), ("routing.connections",)),
 )
 _BETWEEN_DOMAINS = ("routing.scale_out", "routing.connections")

@@ -1,5 +1,7 @@
 """Wire a cluster from its settings: the racks, their scale-up network, then the network between them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from rackfabric.arrays import Ints
@@ -21,9 +23,8 @@ def wire_racks(settings: Settings) -> Wiring:
     if out is None and racks > 1:
         raise InputError(f"there is no scale-out network to join {racks} racks. Set scale_out.nic_rate.")
     gpus = _gpus_in_each(rack, racks)
-    ports = rack.gpus - 1 if up.design == "mesh" else int(_links_to_each_switch(up).sum())
     # Count the cables first, so that a cluster that is too large is refused before it uses any memory.
-    cables = int(gpus.sum()) * ports // (2 if up.design == "mesh" else 1)
+    cables = _scale_up_cables(up, gpus, rack.gpus)
     if out is not None:
         _check_divides("scale_out.gpus_per_nic", out.gpus_per_nic, rack.gpus)
         cables += int((-(-gpus // out.gpus_per_nic)).sum()) * out.nics_per_gpu * out.ports_per_nic
@@ -34,7 +35,7 @@ def wire_racks(settings: Settings) -> Wiring:
 
     builder = WiringBuilder()
     builder.add_nodes("gpu", "rack", gpus)
-    add_scale_up = _add_mesh if up.design == "mesh" else _add_switches
+    add_scale_up = _add_mesh if up.design == "mesh" else _add_pcie if up.design == "pcie" else _add_switches
     scale_up = add_scale_up(builder, up, up.link_rate, gpus, rack.gpus)
     rail = np.zeros(len(builder.nodes[0]), np.int64)
     if out is None:
@@ -65,6 +66,15 @@ def _gpus_in_each(rack: Rack, racks: int) -> Ints:
     return np.array(rack.populated)
 
 
+def _scale_up_cables(up: ScaleUp, gpus: Ints, slots: int) -> int:
+    """Return an upper bound on the cables inside all racks."""
+    if up.design == "pcie":
+        return int(gpus.sum()) + len(gpus) * min(up.switches or 1, slots)
+    if up.design == "mesh":
+        return int(gpus.sum()) * (slots - 1) // 2
+    return int(gpus.sum()) * int(_links_to_each_switch(up).sum())
+
+
 def _links_to_each_switch(up: ScaleUp) -> Ints:
     if up.switches is None or not up.links_per_switch or len(up.links_per_switch) not in (1, up.switches):
         raise InputError(
@@ -81,6 +91,29 @@ def _add_switches(
     first = builder.add_nodes("switch", "rack", np.full(len(gpus), len(cables)))
     upper = first + builder.nodes[0].owners[:, None] * len(cables) + np.arange(len(cables))
     return builder.add_stage(SCALE_UP, 0, upper.astype(np.int32), cables, rate_bytes_per_s, up.latency / 2)
+
+
+def _add_pcie(builder: WiringBuilder, up: ScaleUp, rate_bytes_per_s: float, gpus: Ints, slots: int) -> Stage:
+    """Link each GPU to the switch that it shares with its neighbours, and each switch to the host."""
+    switches, nodes, one = up.switches or 1, builder.nodes[0], np.array(1)
+    if up.in_switch_reduction:
+        raise InputError("PCIe switches cannot reduce. Set scale_up.in_switch_reduction to false.")
+    if switches == 1 and up.host_rate:
+        raise InputError(
+            "scale_up.host_rate has no meaning with one PCIe switch, since nothing crosses the host. "
+            'Set scale_up.switches to 2 or more, or use design = "switched" with one link to one switch.'
+        )
+    _check_divides("scale_up.switches", switches, slots)
+    first = builder.add_nodes("switch", "rack", np.full(len(gpus), switches))
+    switch = first + nodes.owners * switches + nodes.numbers // (slots // switches)
+    stage = builder.add_stage(SCALE_UP, 0, switch[:, None], one, rate_bytes_per_s, up.latency / 2)
+    if switches == 1:
+        return stage
+    host = builder.add_nodes("host", "rack", np.ones(len(gpus), np.int64)) + builder.nodes[1].owners
+    rate_bytes_per_s = up.host_rate or rate_bytes_per_s
+    return replace(
+        stage, above=builder.add_stage(SCALE_UP, first, host[:, None], one, rate_bytes_per_s, up.latency / 2)
+    )
 
 
 def _add_mesh(builder: WiringBuilder, up: ScaleUp, rate_bytes_per_s: float, gpus: Ints, slots: int) -> Mesh:

@@ -55,11 +55,12 @@ class Rack(Model):
 class ScaleUp(Model):
     """The network inside a rack."""
 
-    design: Annotated[str, one_of("scale-up design", "switched", "mesh")] = "switched"
+    design: Annotated[str, one_of("scale-up design", "switched", "mesh", "pcie")] = "switched"
     link_rate: Rate | None = None
     switches: Count | None = None
     switches_per_tray: Count | None = None
     links_per_switch: Annotated[tuple[Count, ...], BeforeValidator(_listed)] | None = None
+    host_rate: Rate | None = None  # from each PCIe switch to the host; by default the `link_rate`
     latency: Time = 0.0
     efficiency: Efficiency = 1.0
     in_switch_reduction: bool = False

@@ -20,6 +20,7 @@ _FILLS = {
     "gpu": "#BFE0F5",
     "rack": "#BFE0F5",
     "switch": "#F7DDA0",
+    "host": "#F5C6A0",
     "leaf": "#B5E3D4",
     "spine": "#EBC9DC",
     "core": "#F5C6A0",
@@ -40,7 +41,9 @@ def draw_cluster(cluster: Cluster) -> Figure:
     for axes in panels:
         axes.set_axis_off()
     damaged = _damaged_nodes(cluster)
-    if cluster.wiring.role("switch") and not cluster.topology.graph:
+    if cluster.settings.scale_up.design == "pcie":
+        _pcie_server(panels[0], cluster, damaged)
+    elif cluster.wiring.role("switch") and not cluster.topology.graph:
         _switched_rack(panels[0], cluster, damaged)
     else:
         _graph(panels[0], cluster, damaged)
@@ -140,6 +143,26 @@ def _switched_rack(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
         f"Each GPU has {' or '.join(map(str, counts))} x {rate * 8 / 1e9:g} Gb/s "
         f"to each of {counted(len(switches), 'switch')}: "
         f"{format_rate(rate * int(bundles.link_count[from_gpu0].sum()))}"
+    )
+
+
+def _pcie_server(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
+    """Draw the first server as a tree: a row of GPUs, their PCIe switches above, and the host on top."""
+    wiring, up = cluster.wiring, cluster.settings.scale_up
+    rows = [nodes for nodes in wiring.nodes if nodes.owner == "rack"]
+    places: dict[int, tuple[float, float]] = {}
+    for y, nodes in enumerate(rows):
+        own = (nodes.first + np.flatnonzero(nodes.owners == 0)[:_MOST_GRAPH_NODES]).tolist()
+        for k, node in enumerate(own):
+            places[node] = ((k + 0.5) / len(own), float(y))
+            size = (min(0.88 / len(own), 0.14), 0.2)
+            _box(axes, places[node], size, f"{nodes.role}\n{k}" * (len(own) <= 16), nodes.role, damaged[node])
+    inside = wiring.bundles.tier == SCALE_UP
+    _cables(axes, wiring.bundles.source[inside], wiring.bundles.target[inside], places)
+    axes.set(xlim=(0, 1), ylim=(-0.35, len(rows) - 0.65))
+    to_host = f", and each switch {format_rate(up.host_rate or up.link_rate or 0)} to the host"
+    axes.set_title(
+        f"Scale-up, rack 0: PCIe\nEach GPU has {format_rate(up.link_rate or 0)}{to_host * (len(rows) > 2)}"
     )
 
 
