@@ -80,15 +80,22 @@ def match_setups(
         chosen = system if system is not None else named or _DEFAULT
         notes += _system_notes(sweep, named, system)
         rack = topology_of(chosen).settings().rack
-        whole = replace(sweep, ranks=(ranks := sweep.ranks * max(len(sweep.groups), 1)))
+        by_default = system is None and named is None
+        ranks = sweep.ranks * max(len(sweep.groups), 1)
+        whole = replace(sweep, ranks=ranks)
         with located(sweep.source):
-            domains = _given_domains(whole, rack, racks, notes) if racks else _domains(whole, rack, notes)
+            if racks:
+                domains = _given_domains(whole, rack, racks, notes)
+            elif by_default and rack and sweep.nodes is None:  # Without a verdict, the hosts can wait for -t.
+                domains = -(-ranks // rack.gpus)
+            else:
+                domains = _domains(whole, rack, notes)
             if domains > ranks:
                 raise InputError(f"--racks is {domains}, more than the log's {ranks} ranks. Check it.")
         setup = Setup(
             chosen, domains, ranks, sweep.collective, None, sweep.groups, sweep.aggregated, sweep.forced
         )
-        matched.append(MatchedSweep(sweep, setup, tuple(notes), by_default=system is None and named is None))
+        matched.append(MatchedSweep(sweep, setup, tuple(notes), by_default))
     return matched
 
 

@@ -1,13 +1,99 @@
 """The environment variables that force NCCL's or RCCL's choices, as commands and debug lines show them."""
 
 import re
+from collections.abc import Iterable
 
-_FORCED = re.compile(
-    r"(?<![A-Z_])(NCCL_(?:ALGO|PROTO|NVLS_ENABLE|COLLNET_ENABLE|PXN_DISABLE))"
-    r"(?:=| set by environment to )[\"']?([\w^,:;]*\w)"
-)
+from rackfabric.formats.logs.run import Run
+
+_NAME = r"(?<!\w)(NCCL_(?:ALGO|PROTO|NVLS_ENABLE|COLLNET_ENABLE|PXN_DISABLE))\b"
+# A value is a list such as "^LL,LL128" or "ring;allreduce:tree". It ends before the next NAME= or command.
+_WORD = r"\^?\w{1,30}+(?!=)"
+_LIST = rf"{_WORD}(?:(?:[,:]|;(?=\w{{1,30}}:)){_WORD}){{0,40}}"
+_VALUE = rf"""(?:["']([\w^,:; ]{{0,200}})["']|({_LIST})|(?=[\s;]|$))"""
+_ASSIGNED = re.compile(rf"{_NAME}(?:=| = ){_VALUE}")
+_BY_HYDRA = re.compile(rf"(-g?env +{_NAME}) +")  # Its mpiexec takes "-genv NAME value".
+_REPORTED = re.compile(rf"{_NAME} set by environment to ({_LIST})")
+_ADVICE = re.compile(r"[NR]CCL (?:INFO|WARN)|\(NCCL_\w+=\w+\)")
+_COMMENT = re.compile(r"(?<!\S)#.*")
+_ROOT_PROMPT = re.compile(r"^\s*# (?=.*_perf)")
+_STATEMENT_END = re.compile(r"&&|;(?!\w{1,30}:)")
+_SHELL_WORD = re.compile(r"(?<!\S)(export|unset|declare -x)\s")
+_LONGEST_LINE = 20_000
 
 
 def forced_in(text: str) -> tuple[tuple[str, str], ...]:
     """Return the variables that some text sets, in order of their names. The last value of each counts."""
-    return tuple(sorted(dict(_FORCED.findall(text)).items()))
+    return in_order(_assigned(text))
+
+
+def forced_by(entries: Iterable[object]) -> dict[str, str]:
+    """Return the variables among a process's NAME=value entries. Mentions in other values do not count."""
+    found = (_ASSIGNED.match(entry.replace(" ", "")) for entry in entries if isinstance(entry, str))
+    return {match[1]: _value(match) for match in found if match}
+
+
+def in_order(forced: dict[str, str]) -> tuple[tuple[str, str], ...]:
+    """Return the variables in order of their names, without those that were set to nothing."""
+    return tuple(sorted((name, value) for name, value in forced.items() if value))
+
+
+class Environment:
+    """Follows a log's lines, and holds what they force until a run takes it.
+
+    An export lasts until it is changed. A command's variables, and the library's reports, are for one run.
+    """
+
+    def __init__(self) -> None:
+        self._exported: dict[str, str] = {}
+        self._commanded: dict[str, str] = {}
+        self._reported: dict[str, str] = {}
+
+    @property
+    def has_command(self) -> bool:
+        """Whether a command has set variables for a run that has not begun."""
+        return bool(self._commanded)
+
+    def read(self, line: str) -> None:
+        if "NCCL_" not in line:
+            return
+        line = line[:_LONGEST_LINE]
+        self._reported.update(_REPORTED.findall(line))
+        if _ADVICE.search(line):  # The library's messages suggest settings that the run did not have.
+            return
+        for statement in _STATEMENT_END.split(_COMMENT.sub("", _ROOT_PROMPT.sub("", line))):
+            word = _SHELL_WORD.search(statement)
+            if not word:
+                self._commanded |= _assigned(_BY_HYDRA.sub(r"\1=", statement))
+                continue
+            unset = dict.fromkeys(re.findall(_NAME, statement), "")
+            changed = unset if word[1] == "unset" else _assigned(statement)
+            self._exported |= changed
+            self._commanded = {name: value for name, value in self._commanded.items() if name not in changed}
+
+    def give_all(self, run: Run) -> None:
+        """Give what is held to a run that has no rows yet."""
+        run.forced = self._exported | run.forced | self._commanded
+        self._commanded = {}
+        self.give_reported(run)
+
+    def give_reported(self, run: Run) -> None:
+        """Give a run what the library has reported, which it may do at any time while it runs."""
+        run.forced |= self._reported
+        self._reported = {}
+
+
+def give_to_following(runs: list[Run], lines: Iterable[tuple[int, str]]) -> None:
+    """Give each run what the numbered lines before it force, unless it states its own environment."""
+    environment, waiting = Environment(), sorted(lines, reverse=True)
+    for run in sorted(runs, key=lambda run: run.line):
+        while waiting and waiting[-1][0] < run.line:
+            environment.read(waiting.pop()[1])
+        environment.give_all(Run(run.line) if run.states_environment else run)
+
+
+def _assigned(text: str) -> dict[str, str]:
+    return {match[1]: _value(match) for match in _ASSIGNED.finditer(text)}
+
+
+def _value(match: re.Match[str]) -> str:
+    return (match[2] or match[3] or "").replace(" ", "")

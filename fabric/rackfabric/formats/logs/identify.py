@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain
 
 from rackfabric.errors import InputError
 from rackfabric.formats.logs.columns import ANY_RANKS, Clues, looks_like, possible_ranks
@@ -43,7 +44,7 @@ def infer_collective(run: Run, clues: Clues, flag: str | None, ranks: int | None
     if len(run.mentioned) == 1 and run.mentioned <= set(likely):
         notes.append(f"The collective, {min(run.mentioned)}, is taken from the command that the log shows.")
         return min(run.mentioned)
-    if _listed_ranks(run) == 1 and not possible:
+    if not possible and (_listed_ranks(run) == 1 or clues.factor[0] <= 0):  # One rank's busbw is zero.
         raise _one_rank()
     fit = f"fit {_either(likely or possible)}" if possible else "fit none"
     raise MissingFlagError(f"the log does not name its collective, and its columns {fit}. Give --collective.")
@@ -76,15 +77,35 @@ def infer_ranks(run: Run, possible: range, flag: int | None, notes: list[str]) -
     return stated
 
 
+def check_groups(run: Run) -> None:
+    """Refuse a split run whose groups differ in size, since its one table is a mean over all of them."""
+    sizes = Counter(device.group for device in run.devices.values()).values()
+    if len(set(sizes)) > 1 and not _has_gaps(run):
+        raise InputError(
+            f"the run was split into groups of {min(sizes)} to {max(sizes)} ranks, and its times are a mean "
+            "over them all. Choose an NCCL_TESTS_SPLIT that gives equal groups, or, if the list of ranks was "
+            "cut short, give the whole log."
+        )
+
+
 def groups_of(run: Run, ranks: int, notes: list[str]) -> tuple[tuple[int, ...], ...]:
-    """Return the ranks of each group of a split run; none if it was not split, or its list does not tell."""
-    groups: dict[int, list[int]] = {}
+    """Return the ranks of each group of a split run; none if it was not split, or its list does not tell.
+
+    Ranks are numbered host by host, as a prediction places them, even if the launcher dealt them in turn.
+    """
+    hosts: dict[str, list[Device]] = {}
     for rank in sorted(run.devices):
-        groups.setdefault(run.devices[rank].group, []).append(rank)
+        hosts.setdefault(run.devices[rank].host, []).append(run.devices[rank])
+    groups: dict[int, list[int]] = {}
+    for place, device in enumerate(chain.from_iterable(hosts.values())):
+        groups.setdefault(device.group, []).append(place)
     if len(groups) < 2:
         return ()
-    if any(len(group) != ranks for group in groups.values()) or max(run.devices) >= len(run.devices):
-        notes.append(f"The run was split, but not every group lists {ranks} ranks. One is predicted alone.")
+    if any(len(group) != ranks for group in groups.values()) or _has_gaps(run):
+        notes.append(
+            "The run was split, but its list of ranks is shortened, so one group is predicted alone. "
+            "Give the whole log to predict them all at once."
+        )
         return ()
     notes.append(f"The run was split into {len(groups)} groups that ran at once, and all are predicted so.")
     return tuple(map(tuple, groups.values()))
@@ -116,6 +137,10 @@ def gpu_name(run: Run) -> str | None:
     """Return the name that most of the listed GPUs have."""
     names = Counter(device.name for device in run.devices.values() if device.name)
     return names.most_common(1)[0][0] if names else None
+
+
+def _has_gaps(run: Run) -> bool:
+    return set(run.devices) != set(range(len(run.devices)))
 
 
 def _first_group(run: Run) -> dict[int, Device]:

@@ -8,15 +8,10 @@ from pathlib import Path
 from rackfabric import limits, progress
 from rackfabric.errors import InputError
 from rackfabric.files.where import at_line
-from rackfabric.formats.logs.environment import forced_in
+from rackfabric.formats.logs.environment import Environment
+from rackfabric.formats.logs.labels import without_label, without_tags
 from rackfabric.formats.logs.run import NUMBER, ONLY_IN_PLACE, Device, Row, Run, collective_of, wrong_count
 
-_COLOUR = re.compile(r"(?:\x1b|\\e|\\033|\\u001b|\^\[|\u241b)\[[0-9;?]{0,30}[A-Za-z]")
-# mpirun tags each write, and a row is written in three parts.
-_TAG = re.compile(r"(?:\w{3} \w{3} \d\d? [\d:]{8} \d{4})?(?:\[[\w,.:@-]{1,80}\]){0,3} ?<std(?:out|err)>:?")
-# Other launchers put a short label, such as "[0]" or "3:", before each write.
-_LABEL = re.compile(r"\S{0,80}[\]):>]")
-_BRACKETED = re.compile(r"\[[\w,.:@-]{1,80}\]:?")
 _AGGREGATED = re.compile(r"\bagg iters: ?([1-9][0-9]{0,5})\b")
 _TYPE = r"u?int\d{0,2}|u?char|half|b?float\d{0,2}|double|bf16|b?fp?(?:4|8|16|32|64)\w{0,8}|float8\w{1,8}"
 _ROW = re.compile(rf"(?<![\w.])([0-9]{{1,19}}) ([0-9]{{1,19}}) ({_TYPE})(?![a-z0-9_])", re.IGNORECASE)
@@ -56,13 +51,13 @@ class _PartialRow:
     size_bytes: int
     count: int
     data_type: str
+    label: str  # what came before it on its line
     fields: list[str]
 
 
 def parse_printed(text: str, path: str | Path) -> list[Run]:
     """Return the runs in a printed log, in order."""
     reader = _Reader(path)
-    text = _COLOUR.sub("", text)
     if text.count("\\n") > text.count("\n"):  # The log was kept as a string inside another log.
         text = text.replace("\\n", " \n")
     lines = text.count("\n")
@@ -97,8 +92,7 @@ class _Reader:
         self._line = 0
         self._seen: set[str] = set()  # The kinds of line that the current run has had.
         self._mentioned: set[str] = set()
-        self._forced: dict[str, str] = {}  # For the next run only.
-        self._exported: dict[str, str] = {}
+        self._environment = Environment()
         self._started: _PartialRow | None = None
         self._unit_s = _SECONDS["us"]
         self._in_place_only = False
@@ -110,21 +104,16 @@ class _Reader:
         return self.runs[-1]
 
     def read(self, number: int, line: str) -> None:
-        if "NCCL_" in line and (forced := forced_in(line[:4000])):
-            (self._exported if re.search(r"\bexport\b", line) else self._forced).update(forced)
+        self._environment.read(line)
         only_debug = "NCCL INFO" in line and not self._started and not _BESIDE_DEBUG.search(line)
         if only_debug or not line.strip():
             return
         self._line = number
-        line = " ".join(line.replace("|", " ").split())
-        if "<std" in line:
-            line = " ".join(_TAG.sub(" ", line).split())
+        line = without_tags(" ".join(line.replace("|", " ").split()))
         starts = list(_ROW.finditer(line))
         label = line[: starts[0].start()].strip() if starts else ""
         for start, following in zip(starts, [*starts[1:], None], strict=False):
-            rest = line[start.end() : following and following.start()]
-            is_label = _LABEL.fullmatch(label) and not _DEBUG.search(rest)
-            self._start_row(start, rest.replace(f"{label} ", " ") if is_label else rest)
+            self._start_row(start, line[start.end() : following and following.start()], label)
         if starts:
             return
         line = line[:1000]
@@ -148,9 +137,12 @@ class _Reader:
                 raise interleaved(at_line(self._path, self._line))
             self._headers_pending = int(not ended and not before.columns and not before.rows)
             self._table_left_open = kind != "header" and not ended and bool(before.columns)
+            if "footer" not in self._seen and not before.rows:
+                self._environment.give_reported(before)
             self.runs.append(Run(self._line))
             self._seen = set()
         self._seen.add(kind)
+        self._environment.give_all(self._run)
         if self._mentioned and not self._run.rows:
             self._run.mentioned, self._mentioned = self._mentioned, set()
 
@@ -182,6 +174,7 @@ class _Reader:
     def _footer(self, event: re.Match[str]) -> None:
         if event["average"] and "average" in self._seen and len(self.runs) > 1 and self._overlapped():
             raise interleaved(at_line(self._path, self._line))
+        self._environment.give_reported(self._run)
         self._seen.update(("footer", "average") if event["average"] else ("footer",))
         if (event["wrong"] or "").strip("0"):
             self._run.wrong_results = True
@@ -204,8 +197,11 @@ class _Reader:
             self._run.rank_claims = [int(match[1])]
             self._run.node_claim = int(match[2]) if match[2] else self._run.node_claim
 
-    def _start_row(self, start: re.Match[str], rest: str) -> None:
+    def _start_row(self, start: re.Match[str], rest: str, label: str) -> None:
         self.drop_started_row()
+        starts_again = bool(self._run.rows) and int(start[1]) <= self._run.rows[-1].size_bytes
+        if starts_again and self._environment.has_command:
+            self._seen.add("footer")  # An excerpt may have only commands and rows.
         if "footer" in self._seen:
             self._begin("row")
         if self._table_left_open and "header" not in self._seen:
@@ -215,14 +211,16 @@ class _Reader:
         if not self._run.rows and self._mentioned:
             self._run.mentioned, self._mentioned = self._mentioned, set()
         if "row" not in self._seen:
-            self._run.forced, self._forced = self._exported | self._forced, {}
+            self._environment.give_all(self._run)
+        self._environment.give_reported(self._run)
         self._seen.add("row")
-        self._started = _PartialRow(self._line, int(start[1]), int(start[2]), start[3].lower(), _fields(rest))
+        fields = _fields(rest, label)
+        self._started = _PartialRow(self._line, int(start[1]), int(start[2]), start[3].lower(), label, fields)
         self._finish_row(self._started)
 
     def _continue_row(self, started: _PartialRow, line: str) -> None:
         results: list[str] = []
-        for field in reversed(_fields(line)):
+        for field in reversed(_fields(line, started.label)):
             if not (NUMBER.fullmatch(field) or field == "N/A"):
                 break
             results.insert(0, field)
@@ -261,9 +259,9 @@ def _before_debug(text: str, *, keep_field: bool = True) -> str:
     return text[: debug.start()] + (field[0] if field else "")
 
 
-def _fields(text: str) -> list[str]:
+def _fields(text: str, label: str) -> list[str]:
     # A field with a colon is a launcher's label or a time stamp.
-    fields = _BRACKETED.sub(" ", _before_debug(text[:1000])).split()
+    fields = without_label(_before_debug(text[:1000]), label).split()
     return [field.replace(",", ".") for field in fields if ":" not in field]
 
 
@@ -272,7 +270,9 @@ def _half_width(columns: list[str], results: list[str]) -> int:
     times = [place for place, name in enumerate(columns) if name == "time"]
     if len(times) == 2:
         return max(times[1] - times[0], 4)
-    return 8 if "i_min" in columns or len(results) >= 16 else 4
+    # With no header, the eighth field tells: i_cv% has decimals, and a count of wrong values has none.
+    has_spread = len(results) >= 8 and re.fullmatch(r"\d+\.\d*", results[7]) and "." not in results[3]
+    return 8 if "i_min" in columns or len(results) >= 16 or (has_spread and not columns) else 4
 
 
 def _row(started: _PartialRow, columns: list[str], unit_s: float) -> Row | None:
@@ -295,7 +295,7 @@ def _row(started: _PartialRow, columns: list[str], unit_s: float) -> Row | None:
         # The old column is the largest rounding error, and the footer says whether it is too large.
         has_old_column = {"error", "res"} & set(columns)
         checks = [None if check is None else 0.0 for check in checks] if has_old_column else []
-    elif not columns and len(fields) in (6, 7):
+    elif not columns and (len(fields) in (6, 7) or (len(fields) == 8 and _is_cut_spread(fields))):
         checks = []
     wrong, wrong_in_place = [*checks, None, None][:2]
     return Row(
@@ -311,6 +311,19 @@ def _row(started: _PartialRow, columns: list[str], unit_s: float) -> Row | None:
         wrong=wrong,
         wrong_in_place=wrong_in_place,
         has_in_place=len(checks) == 2 and (wrong_in_place is not None or fields[3 + half] == "N/A"),
+    )
+
+
+def _is_cut_spread(fields: list[str]) -> bool:
+    """Tell whether the fifth to seventh fields are i_min, i_max and i_p99, of a row cut off in i_cv%."""
+    if not all(map(NUMBER.fullmatch, fields[4:7])):
+        return False
+    time, algbw, least, most, p99 = (float(fields[place]) for place in (0, 1, 4, 5, 6))
+    # In-place results would have the same product of time and algbw.
+    return (
+        least <= p99 <= most
+        and least <= time <= most
+        and abs(least * most - time * algbw) > time * algbw / 10
     )
 
 

@@ -18,7 +18,7 @@ from rackfabric.files import cells
 from rackfabric.files.json import parse_json
 from rackfabric.files.table import find_header, fold_name
 from rackfabric.files.where import at_line, located
-from rackfabric.formats.logs.environment import forced_in
+from rackfabric.formats.logs.environment import forced_by
 from rackfabric.formats.logs.printed import parse_printed
 from rackfabric.formats.logs.run import NUMBER, ONLY_IN_PLACE, Device, Row, Run, wrong_count
 from rackfabric.units import format_size
@@ -27,31 +27,9 @@ _Record = Mapping[str, Any]
 _CSV_COLUMNS = {"collective": ("name",), "size": (), "time": (), "algbw": (), "busbw": (), "inplace": ()}
 _CSV_NEEDED = {"size", "time", "algbw", "busbw"}
 _JSON_START = re.compile(r'^[ \t]*+(?:\[\s*+)?\{\s*+"', re.MULTILINE)
-_JSON_KEY = re.compile(r'"(?:results|busBw|env|args)"\s*:', re.IGNORECASE)
-_LABELLED_START = re.compile(r'^[ \t]*+([^\s{"][^{"\n]{0,100}?)[ \t]*+\[?\{[ \t]*+(?:"|\r?$)', re.MULTILINE)
-_DEBUG_LINE = re.compile(r"[NR]CCL (?:INFO|WARN|version)")
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
 _PROGRAM = re.compile(r"(?:^|[/\\])([a-z_]{1,30}_perf)[\w.]{0,10}$")
 _GPUS_IN_A_SERVER = 8
-
-
-def without_labels(text: str) -> str:
-    """Return JSON that a launcher has labelled line by line without the labels, and other text as it is."""
-    first = _LABELLED_START.search(text, 0, 20_000)
-    if is_json(text) or not first or not _JSON_KEY.search(text, first.start()):
-        return text
-    # The numbers in a label are a rank or a time, and may change. A library's debug lines are dropped.
-    label = re.compile("[ \t]*" + re.sub(r"\d+", r"\\d+", re.escape(first[1])))
-    lines = ((line, label.match(line)) for line in text.split("\n"))
-    return "\n".join(
-        line[found.end() :] if found and not _DEBUG_LINE.search(line) else "" for line, found in lines
-    )
-
-
-def is_json(text: str) -> bool:
-    """Tell whether the text is a log in JSON."""
-    start = _JSON_START.search(text, 0, 2000)
-    return bool(start and _JSON_KEY.search(text, start.start()))
 
 
 def parse_json_log(text: str, path: str | Path) -> list[Run]:
@@ -111,6 +89,12 @@ def _json_values(text: str, path: str | Path, notes: list[str]) -> Iterator[tupl
     place, counted, line, found = start.start() if start else 0, 0, 1, False
     while (gap := _BETWEEN_VALUES.match(text, place)) and gap.end() < len(text):
         line, counted = line + text.count("\n", counted, gap.end()), gap.end()
+        if found and text[counted] != "{":  # The job's other output, or a record that lost its start.
+            following = _JSON_START.search(text, counted)
+            place = following.start() if following else len(text)
+            if '":' in text[counted:place]:
+                notes.append(f"The row at line {line} is incomplete, and is left out.")
+            continue
         try:
             value, place = decoder.raw_decode(text, gap.end())
         except (json.JSONDecodeError, RecursionError):
@@ -180,7 +164,8 @@ def _document_run(document: _Record, line: int) -> Run:
     run.test = program[1] if program else None
     with located("config"):
         run.aggregated = max(_optional(_folded(document.get("config")), "aggregatediterations") or 1, 1)
-    run.forced = dict(forced_in(" ".join(str(line)[:200] for line in _listed(document.get("env")))))
+    environment = _listed(document.get("env"))
+    run.forced, run.states_environment = forced_by(environment), bool(environment)
     for index, device in enumerate(map(_folded, _listed(_folded(document.get("config")).get("devices")))):
         with located(f"config.devices[{index}]"):
             run.devices[_whole(device, "rank")] = Device(

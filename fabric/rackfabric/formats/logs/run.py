@@ -64,6 +64,7 @@ class Run:
     rows: list[Row] = field(default_factory=list)
     aggregated: int = 1  # calls that were made as one
     forced: dict[str, str] = field(default_factory=dict)  # see environment.py
+    states_environment: bool = False  # It lists every variable, so the lines around it add none.
     wrong_results: bool = False
     stopped_at_line: int | None = None
     notes: list[str] = field(default_factory=list)

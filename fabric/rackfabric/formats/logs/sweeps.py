@@ -11,7 +11,7 @@ from rackfabric.arrays import Floats
 from rackfabric.errors import InputError, choose
 from rackfabric.files.text import read_text
 from rackfabric.files.where import at_line
-from rackfabric.formats.logs import columns, identify, printed, records
+from rackfabric.formats.logs import columns, embedded, environment, identify, labels, printed, records
 from rackfabric.formats.logs.run import COLLECTIVES, Row, Run
 
 _MOST_NOTES = 10
@@ -23,7 +23,8 @@ class Sweep:
 
     `nodes` counts hosts, and is None where neither the log nor the caller tells it. `notes` says what was
     inferred or left out, and is meant to be shown. If the run was split, `groups` of `ranks` each all ran at
-    once on those hosts. `aggregated` calls were made as one, and `forced` are NCCL's environment variables.
+    once on those hosts, with the ranks numbered host by host. `aggregated` calls were made as one, and
+    `forced` are NCCL's environment variables.
     """
 
     collective: str
@@ -80,11 +81,17 @@ def read_log(
 
 
 def _read_runs(path: str | Path) -> list[Run]:
-    text = records.without_labels(read_text(path, drop_zeros=True))
-    if records.is_json(text):
-        return records.parse_json_log(text, path)
-    runs = records.parse_csv_log(text, path)
-    return printed.parse_printed(text, path) if runs is None else runs
+    text = labels.without_colours(read_text(path, drop_zeros=True))
+    runs: list[Run] | None
+    if found := embedded.find_json(text):
+        runs = records.parse_json_log(found.text, path)
+    else:
+        found = embedded.find_csv(text)
+        runs = records.parse_csv_log(found.text, path)
+    if runs is None:
+        return printed.parse_printed(text, path)
+    environment.give_to_following(runs, found.mentions)
+    return runs
 
 
 def _split(rows: list[Row], path: str | Path) -> list[list[Row]]:
@@ -118,11 +125,12 @@ def _sweep(run: Run, rows: list[Row], path: str | Path, flags: _Flags) -> list[S
     valid = _valid_rows(run, rows, notes)
     clues = columns.gather_clues(valid, run.columns)
     notes = _truncate_notes(notes)
+    identify.check_groups(run)
     collective = identify.infer_collective(run, clues, flags.collective, flags.ranks, notes)
     ranks = identify.infer_ranks(run, columns.possible_ranks(collective, clues), flags.ranks, notes)
     groups = identify.groups_of(run, ranks, notes)
     nodes = identify.infer_nodes(run, ranks * max(len(groups), 1), flags.nodes, notes)
-    forced = tuple(sorted(run.forced.items()))
+    forced = environment.in_order(run.forced)
     if forced:
         notes.append(f"The run had {' '.join(map('='.join, forced))}, and so has the prediction.")
     if run.aggregated > 1:
