@@ -113,7 +113,7 @@ def test_a_calibration_says_what_its_logs_lack_and_what_it_still_misses(cli):
         ("NVIDIA A100-SXM4-80GB", "a100", "from the GPU's name"),
         ("AMD Instinct MI355X", "mi355x", "from the GPU's name"),
         ("NVIDIA GB200", "gb200-nvl72", "from the GPU's name"),
-        ("NVIDIA GH200 120GB", "helios", "No preset is known"),
+        ("NVIDIA GH200 120GB", "gh200", "from the GPU's name"),
         ("NVIDIA H100 PCIe", "helios", "No preset is known"),
         ("", "helios", "does not name its GPU"),
     ],
@@ -140,11 +140,10 @@ def test_hosts_are_servers_or_trays_of_a_rack(tmp_path, topology, ranks, nodes, 
     assert rackfabric.compare(log, topology, racks=racks).sweeps[0].racks == domains
 
 
-def test_a_log_that_does_not_tell_its_nodes_is_asked_for_them(tmp_path):
+def test_a_log_that_does_not_tell_its_nodes_is_taken_to_fill_them(tmp_path):
     log = h100_log(tmp_path / "a.log", 2)
     log.write_text("\n".join(line for line in log.read_text().splitlines() if "Rank" not in line))
-    with pytest.raises(InputError, match=r"a\.log, line \d+: .*Give --nodes"):
-        rackfabric.compare(log, "h100")
+    assert rackfabric.compare(log, "h100").sweeps[0].racks == 2
     assert rackfabric.compare(log, "h100", nodes=2).passed
 
 

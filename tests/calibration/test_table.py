@@ -19,6 +19,7 @@ def test_a_row_on_one_rank_is_read(tmp_path, time_us):
     [
         "NCCL_ALGO=Ring NCCL_NVLS_ENABLE=0",
         "NCCL_NVLS_ENABLE=0;NCCL_ALGO=Ring",
+        "\x1b[1mNCCL_ALGO=Ring NCCL_NVLS_ENABLE=0\x1b[0m",
         "NCCL_ALGO=Ring,NCCL_NVLS_ENABLE=0",
         "NCCL_ALGO = Ring, NCCL_NVLS_ENABLE = 0",
         "SHARP off (NCCL_NVLS_ENABLE=0), NCCL_MIN_NCHANNELS=32 and NCCL_ALGO=Ring.",

@@ -120,9 +120,10 @@ def labelled(label, text):
         DOCUMENT.replace(' "results"', DEBUG + ' "results"'),
         f"Starting\n{DOCUMENT}\nDone\nExit status 0\n",
         JSON_LINES.replace("\n", "\n[1767607200.5] [host0:7] UCX WARN no such device\n"),
+        DOCUMENT.replace("\n", "\n  \n" + DEBUG, 1),
         CSV,
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_launchers_labels_and_other_output_are_passed_over(path, label, text):
     path.write_text(labelled(label, text))

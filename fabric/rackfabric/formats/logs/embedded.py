@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rackfabric.formats.logs.labels import unlabelled_lines
 
-_JSON_START = re.compile(r'^([^{"\n]{0,200}?)\[?\{[ \t]*+(?:"|\r?\n[^{"\n]{0,200}+")', re.MULTILINE)
+_JSON_START = re.compile(r'^([^{"\n]{0,200}?)\[?\{[ \t]*+(?:"|\r?\n[^{"]{0,2000}+")', re.MULTILINE)
 _JSON_KEY = re.compile(r'"(?:results|busBw|env|args)"\s*:', re.IGNORECASE)
 _CSV_START = re.compile(r"^([^\n]{0,200}?[ \t\]>:])numCycle, ?collective,", re.MULTILINE)
 _PRINTED_HEADER = re.compile(r"size[ \t|]++count[ \t|]++type\b")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from rackfabric.formats.logs.labels import without_colours
 from rackfabric.formats.logs.run import Run
 
 _NAME = r"(?<!\w)(NCCL_(?:ALGO|PROTO|NVLS_ENABLE|COLLNET_ENABLE|PXN_DISABLE))\b"
@@ -23,7 +24,7 @@ _LONGEST_LINE = 20_000
 
 def forced_in(text: str) -> tuple[tuple[str, str], ...]:
     """Return the variables that some text sets, in order of their names. The last value of each counts."""
-    return in_order(_assigned(text))
+    return in_order(_assigned(without_colours(text)))
 
 
 def forced_by(entries: Iterable[object]) -> dict[str, str]:
