@@ -87,10 +87,8 @@ def acceptance(
             [result] = predictor.results(
                 Setup(str(topology), domains, ranks, collective), np.array([float(size_bytes)])
             )
-            command = (
-                f"mpirun -np {ranks} -N {min(each, ranks)} --hostfile hosts {program} -b {_SIZE_GIB}G -e {_SIZE_GIB}G -g 1 "
-                f"> {collective}-{ranks}.log"
-            )
+            launch = f"mpirun -np {ranks} -N {min(each, ranks)} --hostfile hosts"
+            command = f"{launch} {program} -b {_SIZE_GIB}G -e {_SIZE_GIB}G -g 1 > {collective}-{ranks}.log"
             expected = result.busbw_bytes_per_s
             least = expected * result.time_s / result.time_high_s
             tests.append(

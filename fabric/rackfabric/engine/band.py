@@ -1,8 +1,8 @@
 """The error band of a predicted transfer, meant to hold nine measurements in ten.
 
 It starts from the errors on publishers that were left out of the presets' fit, in `band.json`, which
-`rackfabric fit --held-out --write` makes. Calibration narrows it. The ranges of assumed figures widen it, each as an
-independent error.
+`rackfabric fit --held-out --write` makes. Calibration narrows it. The ranges of assumed figures widen it,
+each as an independent error.
 """
 
 import json

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SCHEMA_VERSION = 1
+SOFTWARE_NAMES = {"today": "today's software", "tuned": "tuned software"}
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,12 @@ class Answer:
     def software(self) -> str:
         """The software of the clusters: "today", "tuned", both, or nothing if none was simulated."""
         return " and ".join(sorted({cluster.settings.software for cluster in self.clusters}))
+
+    @property
+    def footnotes(self) -> list[str]:
+        """What a reader needs beside the numbers: which software they are for, and the caveats."""
+        names = [name for software, name in SOFTWARE_NAMES.items() if software in self.software]
+        return [f"Predicted for {' and for '.join(names)}."] * bool(names) + self.caveats
 
     def figure(self, name: str | None) -> Callable[[], "Figure"]:
         """Return what draws one of the figures, by default the first."""

@@ -5,14 +5,13 @@ from dataclasses import asdict
 from functools import partial
 
 from rackfabric.collectives.matrices import algorithm_name
-from rackfabric.present.answer import Answer, Table, counted, drawn_by
+from rackfabric.present.answer import SOFTWARE_NAMES, Answer, Table, counted, drawn_by
 from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.traces import Details
 from rackfabric.questions.bench import BenchResult, Curve, largest_run
 from rackfabric.questions.notes import transfer_notes, unused_compute_notes
 from rackfabric.units import format_rate, format_size, format_time
 
-_SOFTWARE = {"today": "today's software", "tuned": "tuned software"}
 _OTHER = {"today": "tuned", "tuned": "today"}
 
 
@@ -89,10 +88,11 @@ def _finding(curve: Curve, named: bool) -> str:
 def _likely(result: BenchResult) -> str:
     if result.time_high_s <= result.time_low_s:
         return ""
-    text = f" Expect {format_time(result.time_low_s)} to {format_time(result.time_high_s)} with {_SOFTWARE[result.software]}"
+    text = f" Expect {format_time(result.time_low_s)} to {format_time(result.time_high_s)}"
     if result.other_software_time_s is None:
         return f"{text}."
-    return f"{text}; {_SOFTWARE[_OTHER[result.software]]} would take {format_time(result.other_software_time_s)}."
+    other = SOFTWARE_NAMES[_OTHER[result.software]]
+    return f"{text}. With {other} it would take {format_time(result.other_software_time_s)}."
 
 
 def _fastest(curves: Sequence[Curve]) -> str:

@@ -357,9 +357,10 @@ def acceptance_answer(sheet: Acceptance) -> Answer:
     return Answer(
         title=f"Acceptance tests for {where(cluster)}",
         finding=(
-            f"Run {counted(len(sheet.tests), 'test')} at {counted(len(scales), 'scale')}, the smaller ones on every "
-            "part of the cluster in turn. Each must reach its least bus bandwidth, the slow end of the error "
-            "band. `rackfabric compare *.log`, with the same -t and --set, judges the logs by the same figures."
+            f"Run {counted(len(sheet.tests), 'test')} at {counted(len(scales), 'scale')}, the smaller ones "
+            "on every part of the cluster in turn. Each must reach its least bus bandwidth, the slow end "
+            "of the error band. `rackfabric compare *.log`, with the same -t and --set, judges the logs by "
+            "the same figures."
         ),
         data={"tests": sheet.rows},
         rows=sheet.rows,

@@ -46,7 +46,7 @@ def report_html(answer: Answer, pictures: Mapping[str, bytes], command: str) -> 
         "To reproduce": list(_reproduction(answer, command)),
     }
     anchors = {name: name.lower().replace(" ", "-") for name, body in sections.items() if body}
-    notes = "".join(f"<li>{_text(note)}</li>" for note in (*answer.warnings, *answer.caveats))
+    notes = "".join(f"<li>{_text(note)}</li>" for note in (*answer.warnings, *answer.footnotes))
     parts = [
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -65,7 +65,7 @@ def report_html(answer: Answer, pictures: Mapping[str, bytes], command: str) -> 
 def notebook_html(answer: Answer) -> str:
     """Return the title, the finding, the tables and the notes as a piece of a page."""
     finding = [f"<p>{_text(answer.finding)}</p>"] if answer.finding else []
-    notes = [f"<p><small>{_text(note)}</small></p>" for note in (*answer.warnings, *answer.caveats)]
+    notes = [f"<p><small>{_text(note)}</small></p>" for note in (*answer.warnings, *answer.footnotes)]
     tables = [_table(table, _MOST_NOTEBOOK_ROWS, "in `rows`") for table in answer.tables]
     return "\n".join([f"<h3>{_text(answer.title)}</h3>", *finding, *tables, *notes])
 

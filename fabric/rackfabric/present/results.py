@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from rackfabric.calibration.acceptance import Acceptance
 from rackfabric.calibration.calibrate import Calibration
 from rackfabric.calibration.compare import Comparison
 from rackfabric.calibration.validate import Validation
@@ -14,7 +15,12 @@ from rackfabric.llm.training.result import TrainResult
 from rackfabric.llm.training.search import SearchResult
 from rackfabric.present.answer import Answer
 from rackfabric.present.bench import bench_answer
-from rackfabric.present.calibration import calibration_answer, comparison_answer, validation_answer
+from rackfabric.present.calibration import (
+    acceptance_answer,
+    calibration_answer,
+    comparison_answer,
+    validation_answer,
+)
 from rackfabric.present.describe import describe_answer
 from rackfabric.present.llm_serve import serve_answer
 from rackfabric.present.llm_train import search_answer, train_answer
@@ -68,6 +74,8 @@ def _answer_of(result: Showable) -> Answer | None:
             return bench_answer(_curves([result]))
         case RunResult():
             return run_answer(result, _curves(one for sweep in result.benches.values() for one in sweep))
+        case Acceptance():
+            return acceptance_answer(result)
         case Description():
             return describe_answer(result)
         case TrainResult():

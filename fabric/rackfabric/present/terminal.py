@@ -38,7 +38,7 @@ def print_answer(answer: Answer) -> None:
         console.print(shown)
         if left_out:
             prose(f"A wider terminal, or --format json, adds: {', '.join(left_out)}.", "dim")
-    for text, style in [(answer.finding, ""), (" ".join(answer.caveats), "dim")]:
+    for text, style in [(answer.finding, ""), (" ".join(answer.footnotes), "dim")]:
         if text:
             console.print()
             prose(text, style)
