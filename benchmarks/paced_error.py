@@ -2,14 +2,15 @@
 
     .venv/bin/python benchmarks/paced_error.py
 
-Each trial places two jobs at random on two Helios racks behind 4:1 top-of-rack leaves.
+Each trial places two jobs at random on two Helios racks behind 4:1 top-of-rack leaves. In every
+other trial the jobs share GPUs.
 """
 
 import numpy as np
 
 import rackfabric
 
-TRIALS = 100
+TRIALS = 200
 CLUSTER = {"racks": 2, "ideal": True, "scale_out": {"design": "fat-tree", "oversubscription": "4:1"}}
 
 
@@ -20,6 +21,8 @@ def random_step(rng: np.random.Generator) -> dict:
         {"collective": "all-to-all", "size": size, "algorithm": "direct"},
         {"collective": "all-reduce", "size": size * 8, "algorithm": "ring"},
         {"pattern": "permutation", "size": size},
+        {"pattern": "incast", "size": size / 10},
+        {"collective": "gather", "size": size * 4},
         moe | {"skew": float(rng.uniform(0, 1))},
     ]
     return steps[rng.integers(len(steps))]
@@ -33,6 +36,9 @@ def errors_of(relay: str) -> dict[str, list[float]]:
             {"ranks": int(rng.integers(16, 65)), "placement": "random", "steps": [random_step(rng)]}
             for _ in "ab"
         ]
+        for job in jobs if seed % 2 else ():
+            job["ranks"] = sorted(rng.choice(144, job["ranks"], replace=False).tolist())
+            del job["placement"]
         fair, paced = (
             rackfabric.run(
                 {"job": jobs}, cluster=CLUSTER | {"sharing": sharing, "seed": seed, "routing.relay": relay}

@@ -1,7 +1,7 @@
 """What a job's time is owed to, along its critical path, and what faster parts would gain.
 
-A gain replays the job's tasks with new durations. It keeps their algorithms, routes and neighbours, so it is
-an estimate. Change the cluster and run again for the exact time.
+A gain replays the job's tasks with new durations. It keeps their algorithms and neighbours, so it is an
+estimate. Change the cluster and run again for the exact time.
 """
 
 from collections import defaultdict
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rackfabric.engine.band import Band
-from rackfabric.engine.plan import Plan
+from rackfabric.engine.plan import Plan, PlannedPhase
 from rackfabric.engine.timeline import JobRun, TaskRun
 from rackfabric.jobs.tasks import Kernels, Work
 from rackfabric.topology.wiring import TIERS
@@ -64,7 +64,7 @@ def _extrapolated_s(more_s: float, fewer_s: float, times: float) -> float:
 class _Tasks:
     def __init__(self, run: JobRun, crowded_tier: Mapping[Work, str], band: Band) -> None:
         self._run, self._crowded_tier, self._band = run, crowded_tier, band
-        self._alone: dict[Plan, list[tuple[str, Seconds]]] = {}
+        self._alone: dict[Plan, list[tuple[PlannedPhase, str, Seconds]]] = {}
         self._each = [self._explain(task) for task in run.tasks]
 
     def blame(self) -> Blame:
@@ -80,8 +80,9 @@ class _Tasks:
             for part in ("compute", "hbm", *TIERS, "latency")
             if split_s[part] > 1e-9 * total_s
         }
-        parts = [FAST_END, SLOW_END, *kept_s, *(["network"] if kept_s.keys() & set(TIERS) else [])]
-        return Blame(kept_s, {part: self._gain_s(part) for part in parts})
+        helping = [tier for tier in TIERS if any(task.gain_s.get(tier) for task in self._each)]
+        parts = [FAST_END, SLOW_END, *kept_s, *([*helping, "network"] if kept_s.keys() & set(TIERS) else [])]
+        return Blame(kept_s, {part: self._gain_s(part) for part in dict.fromkeys(parts)})
 
     def _gain_s(self, part: str) -> float:
         """Return how much sooner the job ends if each task saves what it can on `part`."""
@@ -111,19 +112,18 @@ class _Tasks:
         return Blame({"compute": time_s}, {"compute": time_s / 2})
 
     def _transfer(self, run: TaskRun, plan: Plan) -> Blame:
-        if plan not in self._alone:
-            tiers_s = [phase.load.tier_s(plan.mode.efficiency) for phase in plan.phases if phase.transfer_s]
-            self._alone[plan] = [
-                (_first_busiest(tier_s), {tier: s * plan.size_bytes for tier, s in tier_s.items()})
-                for tier_s in tiers_s
-            ]
         split_s, gain_s = defaultdict[str, float](float), defaultdict[str, float](float)
         crowded = None if run.ran_as_planned else self._crowded_tier.get(run.task.work)
-        for phase, (tier, tier_s) in zip(run.phases, self._alone[plan], strict=True):
+        for phase, (planned, tier, tier_s) in zip(run.phases, self._phases_alone(plan), strict=True):
             tier, time_s = crowded or tier, phase.end_s - phase.start_s
+            # Until the last rank has joined, the time beyond the transfer's own is a wait.
+            time_s = min(time_s, max(time_s - phase.late_s, planned.transfer_s))
             split_s[tier] += time_s
-            # It goes twice as fast, unless another tier then holds it back.
-            gain_s[tier] += max(time_s - max(time_s / 2, *(s * (t != tier) for t, s in tier_s.items())), 0.0)
+            moving = {} if crowded else planned.load.left_if_doubled
+            for faster, left in {tier: 0.5, **moving}.items():
+                # It goes faster, unless a tier that keeps its traffic then holds it back.
+                held_s = [s for t, s in tier_s.items() if t != faster and not {t, faster} <= moving.keys()]
+                gain_s[faster] += max(time_s - max([left * time_s, *held_s]), 0.0)
             if tier in TIERS:
                 gain_s["network"] += max(time_s - max(time_s / 2, tier_s.get("hbm", 0.0)), 0.0)
         gain_s[FAST_END], gain_s[SLOW_END] = (
@@ -132,7 +132,12 @@ class _Tasks:
         gain_s["latency"] = (plan.launch_s + plan.latency_s) / 2
         return Blame(split_s, gain_s)
 
-
-def _first_busiest(tier_s: Seconds) -> str:
-    """Of tiers that are equally busy, the lowest is blamed: the others were sized to match it."""
-    return next(tier for tier, time_s in tier_s.items() if time_s >= max(tier_s.values()) * (1 - 1e-9))
+    def _phases_alone(self, plan: Plan) -> list[tuple[PlannedPhase, str, Seconds]]:
+        """Return each phase that sends, its busiest tier, and how long it keeps each tier at work."""
+        if plan not in self._alone:
+            self._alone[plan] = []
+            for phase in (phase for phase in plan.phases if phase.transfer_s):
+                load, efficiency = phase.load, plan.mode.efficiency
+                tier_s = {tier: s * plan.size_bytes for tier, s in load.tier_s(efficiency).items()}
+                self._alone[plan].append((phase, load.busiest_tier(efficiency), tier_s))
+        return self._alone[plan]

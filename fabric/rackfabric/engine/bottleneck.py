@@ -23,10 +23,18 @@ class Bottleneck:
         return f"{self.tier}: {self.parts}"
 
 
-def busiest(resources: Resources, rows: Ints, busy_s: Floats, tolerance: float = 0.0) -> Bottleneck:
-    """Name the busiest of `rows`, with those within `tolerance`. Among tiers, a damaged one is blamed."""
+def hottest(resources: Resources, rows: Ints, busy_s: Floats, tolerance: float) -> tuple[Ints, int]:
+    """Return the rows within `tolerance` of the busiest, and the one to blame.
+
+    That is a damaged one, or else one of the lowest tier: the others were sized to match it.
+    """
     hot = rows[busy_s >= busy_s.max() * (1 - tolerance - 1e-9)]
-    first = int(hot[np.argmax(resources.is_damaged(hot))] if resources.cluster.faults else hot[0])
+    return hot, int(hot[np.argmax(resources.is_damaged(hot))] if resources.cluster.faults else hot[0])
+
+
+def busiest(resources: Resources, rows: Ints, busy_s: Floats, tolerance: float = 0.0) -> Bottleneck:
+    """Name the busiest of `rows`, with those within `tolerance`."""
+    hot, first = hottest(resources, rows, busy_s, tolerance)
     tier = int(resources.tier[first])
     hot, used = hot[resources.tier[hot] == tier], rows[resources.tier[rows] == tier]
     if first < resources.first_hbm:

@@ -12,7 +12,7 @@ from rackfabric.collectives.schedule import Leg
 from rackfabric.engine.contention import Contention
 from rackfabric.engine.events import Action, EventQueue
 from rackfabric.engine.gpus import ComputeUnits, KernelLoad
-from rackfabric.engine.load import Efficiency
+from rackfabric.engine.load import Efficiency, Load
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.pools import Pool, Stream, pooled
 from rackfabric.engine.size_classes import SizeClasses
@@ -21,6 +21,8 @@ from rackfabric.jobs.tasks import KernelTime
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Fault
 from rackfabric.traffic import Pairs
+
+_FEW_PEERS = 2  # of a rank. Such traffic has no more flows than links, so it is split into all of them.
 
 
 class Hardware:
@@ -108,6 +110,8 @@ class Hardware:
             else:
                 stream.left = float((before.flow_usage @ stream.left).sum() / before.per_unit.sum())
                 stream.finish_s = None
+        elif stream.starts_s is not None and stream.finish_s is not None and not load.has_flows:
+            load = self._with_late_ranks(stream, load)
         elif isinstance(stream.left, np.ndarray) and not load.has_flows:
             # What is left of its flows is balanced, and goes on as one.
             rest = replace(
@@ -115,8 +119,21 @@ class Hardware:
             )
             load = routes.for_bandwidth(rest, stream.relays, stream.efficiency)
             stream.size = stream.left = 1.0
-            stream.finish_s = stream.starts_s = None
+            stream.finish_s = None
         stream.load, stream.in_step = load, stream.in_step or not load.has_flows
+
+    def _with_late_ranks(self, stream: Stream, balanced: Load) -> Load:
+        """Keep the flows apart on plain routes, or go on in step from the last to start, as is the sooner."""
+        assert stream.starts_s is not None and isinstance(stream.left, np.ndarray)
+        now_s, plain = self._events.now_s, self.planner.routes.plain(balanced.phase, stream.relays)
+        waits_s = np.maximum(stream.starts_s - now_s, 0)
+        left = float((stream.left / stream.phase_load.pairs.amount).max())
+        if plain.has_flows and not plain.relayed:  # as in `for_late_ranks`
+            ends_s = plain.flows_end_s(stream.efficiency, self.planner.tolerance, stream.left, waits_s)
+            if ends_s[stream.left > 0].max() <= waits_s.max() + left * balanced.paced_s(stream.efficiency):
+                return plain
+        stream.left, stream.finish_s, stream.starts_s = left, None, stream.starts_s.max(keepdims=True)
+        return balanced
 
     def start(self, stream: Stream, when_done: Action) -> None:
         """Start a stream now. Those that start at one moment are let in together, for one solve."""
@@ -170,10 +187,17 @@ class Hardware:
 
     def _split_uneven(self, streams: list[Stream]) -> None:
         for stream in streams:
-            if not stream.in_step and (classes := self._size_classes(stream.phase_load)).is_uneven:
-                stream.load, stream.left = classes, classes.sizes * stream.left
-                stream.finish_s, stream.untouched = np.full(len(classes.sizes), inf), False
-            stream.in_step = True
+            if stream.in_step:
+                continue
+            stream.in_step, load = True, stream.phase_load
+            if load.peers <= _FEW_PEERS:
+                sizes = load.pairs.amount
+            elif (classes := self._size_classes(load)).is_uneven:
+                stream.load, sizes = classes, classes.sizes
+            else:
+                continue
+            stream.left, stream.finish_s = sizes * stream.left, np.full(len(sizes), inf)
+            stream.untouched = False
 
     def _first_ends(self, pool: Pool, column: int) -> None:
         if self._pool_of.get(column) is pool:

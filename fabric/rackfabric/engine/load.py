@@ -11,7 +11,7 @@ import numpy as np
 
 from rackfabric.arrays import Bools, Floats, Ints, distinct, ratio
 from rackfabric.collectives.schedule import Phase
-from rackfabric.engine.bottleneck import Bottleneck, busiest
+from rackfabric.engine.bottleneck import Bottleneck, busiest, hottest
 from rackfabric.routing.loads import Routed, all_listed, flow_loads, summed_loads
 from rackfabric.routing.resources import NETWORK_OF_TIER, NETWORKS, RESOURCE_TIERS
 from rackfabric.routing.router import Router
@@ -74,6 +74,8 @@ class Load(Usage):
         self.borrowed = False  # whether GPUs outside the job relay
         self.balanced = False  # whether its routes were changed to suit it
         self.routing_gap = 0.0  # how much faster the best routes might be, as a share of its time
+        # Relays move traffic to a tier that gets faster. This is the share of its time that would be left.
+        self.left_if_doubled: dict[str, float] = {}
         self.network_s = busiest_s(router, routed)
         self._in_turn_s = (
             legs_s.reshape(-1, len(NETWORKS)) * np.array([leg.depth for leg in phase.legs])[:, None]
@@ -129,17 +131,23 @@ class Load(Usage):
 
     def fair_finish_s(self, efficiency: Efficiency, tolerance: float) -> Floats:
         """Return when each flow ends under max-min sharing, for each byte."""
+        if (efficiency, tolerance) not in self._finish_s:
+            at_once = np.zeros(self.pairs.count)
+            self._finish_s[efficiency, tolerance] = self.flows_end_s(
+                efficiency, tolerance, self.pairs.amount, at_once
+            )
+        return self._finish_s[efficiency, tolerance]
+
+    def flows_end_s(
+        self, efficiency: Efficiency, tolerance: float, sizes: Floats, starts_s: Floats
+    ) -> Floats:
+        """Return when each flow ends under max-min sharing, given its size and its start."""
         from rackfabric.solver.events import advance
 
-        if (efficiency, tolerance) not in self._finish_s:
-            zeros = np.zeros(self.pairs.count)
-            usage, capacity = self.flow_usage.copy(), self.router.resources.capacity[self.rows]
-            usage.data = self.raw_flow_usage(efficiency)
-            done = advance(
-                usage, capacity, self.pairs.amount, zeros, zeros.astype(np.int64), np.inf, tolerance
-            )
-            self._finish_s[efficiency, tolerance] = done.finish_s
-        return self._finish_s[efficiency, tolerance]
+        usage, capacity = self.flow_usage.copy(), self.router.resources.capacity[self.rows]
+        usage.data = self.raw_flow_usage(efficiency)
+        one_group = np.zeros(len(sizes), np.int64)
+        return advance(usage, capacity, sizes, starts_s, one_group, np.inf, tolerance).finish_s
 
     def utilization(self, efficiency: Efficiency) -> Floats:
         """Return the seconds that one byte keeps each of `rows` busy."""
@@ -155,6 +163,12 @@ class Load(Usage):
     def unevenness(self) -> float:
         """How far apart balancing may leave resources that limit it together."""
         return min(_LEAST_UNEVENNESS + 2 * self.routing_gap, _MOST_UNEVENNESS) if self.balanced else 0.0
+
+    def busiest_tier(self, efficiency: Efficiency) -> str:
+        """Return the tier of the bottleneck, without the work of naming it."""
+        resources = self.router.resources
+        blamed = hottest(resources, self.rows, self.utilization(efficiency), self.unevenness)[1]
+        return RESOURCE_TIERS[int(resources.tier[blamed])]
 
     def bottleneck(self, efficiency: Efficiency) -> Bottleneck:
         if efficiency not in self._bottlenecks:

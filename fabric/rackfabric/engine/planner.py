@@ -123,7 +123,7 @@ class Planner:
         if self.sharing == "fair" and size_bytes:
             # If fair sharing is too large, refuse at once rather than fall back on a pipelined algorithm.
             with suppress(CutError):
-                self._sharing_for(candidates[0].schedule.phases, lockstep=False)
+                self.sharing_for(candidates[0].schedule.phases, lockstep=False)
         for candidate in sorted(candidates, key=lambda c: float(f"{c.bound_s:.9e}")):
             to_beat_s = best.time_s * (1 - 1e-9) if best else np.inf
             if candidate.bound_s * work.repeat >= to_beat_s:
@@ -249,7 +249,7 @@ class Planner:
     ) -> Plan | None:
         """Return the candidate's plan if it is faster than `to_beat_s`."""
         mode, phases, repeat = candidate.mode, candidate.schedule.phases, work.repeat
-        sharing = self._sharing_for(phases, work.lockstep or not size_bytes)
+        sharing = self.sharing_for(phases, work.lockstep or not size_bytes)
         spare_s, planned = to_beat_s / repeat - candidate.bound_s, []
         for phase, bound_s in zip(phases, candidate.phase_bounds_s, strict=True):
             load = self.routes.fastest(phase, relays, mode, size_bytes, bound_s + spare_s)
@@ -284,7 +284,7 @@ class Planner:
             return paced
         return replace(paced, fair=True, transfer_s=transfer_s)
 
-    def _sharing_for(self, phases: tuple[Phase, ...], lockstep: bool) -> str:
+    def sharing_for(self, phases: tuple[Phase, ...], lockstep: bool) -> str:
         if self.sharing == "paced" or (self.sharing == "auto" and lockstep):
             return "paced"
         by_flow = [phase for phase in phases if not phase.pipelined]

@@ -64,7 +64,7 @@ class Pool:
 
     def __post_init__(self) -> None:
         self.streams.sort(key=lambda stream: stream.column)
-        self._by_flow = any(stream.finish_s is not None for stream in self.streams)
+        self._by_flow = any(s.finish_s is not None or s.starts_s is not None for s in self.streams)
         if self._by_flow:
             self._weights = dict.fromkeys(self.streams, 1.0)
             if any(stream.finish_s is None for stream in self.streams):

@@ -19,7 +19,7 @@ from rackfabric.routing.loads import Routed, summed_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, Fault
 from rackfabric.topology.parts import Parts
-from rackfabric.topology.wiring import NIC, SCALE_UP, Mesh
+from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS, Mesh
 from rackfabric.traffic import Pattern
 
 _CLEARLY_SLOWER = 1.05
@@ -163,6 +163,7 @@ class Routes:
                     if load not in self._adopted:
                         self._adopted[load] = Load(self.router, load.phase, load.routed, load.legs_s)
                         self._adopted[load].balanced = True
+                        self._adopted[load].left_if_doubled = load.left_if_doubled
                 loads += [self._adopted[load] for load in others]
         return loads
 
@@ -201,6 +202,11 @@ class Routes:
             own = routed.without(Routed.joined(beside)) if beside else routed
             load = Load(demand.router, phase, own, _legs_s(demand, own))
             load.balanced, load.borrowed = True, loans is not None
+            if self.balances and not load.borrowed:
+                load.left_if_doubled = {
+                    TIERS[SCALE_UP]: demand.bound_if_faster_s(2, 1) / demand.bound_s,
+                    TIERS[NIC]: demand.bound_if_faster_s(1, 2) / demand.bound_s,
+                }
         load.routing_gap = max(1 - bound_s / demand.time_s(routed), 0.0)
         self._balanced[demand] = load
         return load

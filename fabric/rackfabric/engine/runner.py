@@ -10,6 +10,7 @@ from rackfabric import progress
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.gpus import FULL_SPEED, KernelLoad
 from rackfabric.engine.hardware import Hardware
+from rackfabric.engine.late import for_late_ranks, starts_s
 from rackfabric.engine.order import check_no_cycle
 from rackfabric.engine.plan import Plan
 from rackfabric.engine.pools import Stream
@@ -190,6 +191,8 @@ class JobRunner:
         except NoAnswerError as error:
             self._held[number] = error
             return
+        if (late_s := self._late_s(number)) is not None and not work.lockstep:
+            run.plan = for_late_ranks(self._hardware.planner, run.plan, self._relays, late_s)
         self._use_compute_units(work, 1)
         self._enter_phase(number, run.plan, 0, now_s + run.plan.launch_s)
 
@@ -256,19 +259,21 @@ class JobRunner:
             self,
             phase.in_step,
         )
+        joined_s = 0.0
         if phase.fair:
             pairs = phase.load.pairs
             stream.left, stream.finish_s = pairs.amount * plan.size_bytes, np.full(pairs.count, np.inf)
             if late_s is not None and staggered:
-                stream.starts_s = from_s + np.maximum(late_s[pairs.source], late_s[pairs.target])
+                stream.starts_s = from_s + starts_s(pairs, late_s)
+                joined_s = float(stream.starts_s.max()) - from_s
         self._streams[stream] = number
-        arrived = partial(self._phase_arrived, stream, plan, index, from_s)
+        arrived = partial(self._phase_arrived, stream, plan, index, from_s, joined_s)
         self._events.at(from_s, partial(self._hardware.start, stream, arrived))
 
-    def _phase_arrived(self, stream: Stream, plan: Plan, index: int, sent_s: float) -> None:
+    def _phase_arrived(self, stream: Stream, plan: Plan, index: int, sent_s: float, late_s: float) -> None:
         number, now_s = self._streams.pop(stream), self._events.now_s
         finish_s = None if isinstance(stream.load, SizeClasses) else stream.finish_s
-        self.runs[number].phases.append(PhaseRun(stream.phase_load, sent_s, now_s, finish_s))
+        self.runs[number].phases.append(PhaseRun(stream.phase_load, sent_s, now_s, finish_s, late_s))
         self._enter_phase(number, plan, index + 1, now_s)
 
     def _end(self, number: int) -> None:

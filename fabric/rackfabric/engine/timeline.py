@@ -31,6 +31,7 @@ class PhaseRun(NamedTuple):
     start_s: float
     end_s: float
     finish_s: Floats | None
+    late_s: float = 0.0  # how long after its start the last rank joined
 
 
 @dataclass(slots=True, eq=False)

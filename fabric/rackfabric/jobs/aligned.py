@@ -9,6 +9,8 @@ from rackfabric.arrays import Floats, Ints, distinct, expand, offsets, sum_by
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP, Stage
 
+_LEAST_FILL = 2 / 3  # of a domain. Equal parts of a large group are not worth leaving more of it empty.
+
 
 def aligned_gpus(cluster: Cluster, free: Ints, count: int, group_sizes: Sequence[int]) -> Ints:
     """Return `count` of the `free` GPUs, in rank order.
@@ -22,7 +24,12 @@ def aligned_gpus(cluster: Cluster, free: Ints, count: int, group_sizes: Sequence
     sound = free[health[free] == health.max()]
     block, largest = 1, int(np.bincount(cluster.domain[free]).max())
     for size in group_sizes:
-        block = next(b for b in _multiples_within(block, size, largest) if _holds(cluster, free, b, count))
+        parts = [
+            part
+            for part in _multiples_within(block, size, largest)
+            if part in (block, size) or largest // part * part >= _LEAST_FILL * (largest // block * block)
+        ]
+        block = next(part for part in parts if _holds(cluster, free, part, count))
     usable = sound if _holds(cluster, sound, block, count) else free
     room = np.bincount(cluster.domain[usable], minlength=int(cluster.domain.max()) + 1) // block
     blocks = -(-count // block)

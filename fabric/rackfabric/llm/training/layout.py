@@ -48,8 +48,8 @@ class Layout:
 
     @property
     def group_sizes(self) -> tuple[int, ...]:
-        """The runs of consecutive ranks that hold whole tensor, context and expert groups."""
-        return self.tp, self.tp * self.cp, self.tp * self.cp * self.ep
+        """The runs of consecutive ranks that hold whole tensor, context and expert groups, and stages."""
+        return self.tp, self.tp * self.cp, self.tp * self.cp * self.ep, self.gpus // self.pp
 
     @cached_property
     def _ranks(self) -> Ints:

@@ -124,7 +124,7 @@ class TrainingStep:
         if run.shorter and run.job.extrapolation:
             times = run.job.extrapolation.times
             parts = blend([parts, _mean_breakdown(shorter_tasks, run.shorter)], [1 + times, -times])
-        stranded = stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, self.layout.group_sizes[-1])
+        stranded = stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, self.layout.group_sizes[2])
         return replace(self._result(parts), extrapolated=run.shorter is not None, stranded_gpus=stranded)
 
     def _result(self, parts: Breakdown) -> TrainResult:

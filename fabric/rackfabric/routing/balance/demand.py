@@ -135,8 +135,13 @@ class Demand:
     @cached_property
     def bound_s(self) -> float:
         """The least time by the links around each GPU and each domain, and by HBM."""
+        return self.bound_if_faster_s(1.0, 1.0)
+
+    def bound_if_faster_s(self, scale_up: float, nics: float) -> float:
+        """Return that bound if scale-up and the NICs were so many times as fast."""
         total = self.inside + self.across
-        bounds_s = [*self.bounds_s, ratio(total, self.scale_up_rate + self.whole_nic_rate.sum(axis=1)).max()]
+        rate = scale_up * self.scale_up_rate + nics * self.whole_nic_rate.sum(axis=1)
+        bounds_s = [*self.bounds_s / (scale_up, nics), ratio(total, rate).max()]
         if self.router.cluster.settings.gpu.hbm_rate:
             bounds_s.append(
                 ratio(total.sum(axis=0), self.rate(self.router.resources.first_hbm + self.gpus)).max()

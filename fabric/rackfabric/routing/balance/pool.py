@@ -37,6 +37,7 @@ _ENTRIES_AT_ONCE = 1 << 21
 _OFF_RAIL = 0.02  # the first weight of a NIC that stands in for a missing one, whose traffic crosses spines
 _LEAST_ROOM = 1e-4  # of a NIC's rate, so that a pool can be routed even where no NIC has room
 _CLOSE_ENOUGH = 5e-4
+_BEYOND_THE_GOAL, _NEARLY_ENOUGH = (0.0, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32), 0.95
 _MOST_ROUNDS, _WORK_FOR_ALL_ROUNDS = 60, 2e9
 
 
@@ -92,11 +93,21 @@ def _with_pool(demand: Demand, keep: Floats, rate: Floats, goal_s: float) -> Rou
     inside, across = demand.inside, demand.at_gpus(kept)[1]
     handed_over = np.maximum(demand.across - across, 0) * (demand.across - across > 1e-12 * demand.across)
 
-    room = np.maximum(goal_s * rate - demand.own_part(plain.at(demand.nic_bundles)), 0)
-    # What a GPU relays outwards first comes in over its scale-up links, and the other way round.
-    scale_up_room = np.maximum(goal_s * demand.scale_up_rate - inside - handed_over, 0)[::-1]
-    room *= np.minimum(ratio(scale_up_room + handed_over, room.sum(axis=2)), 1.0)[:, :, None]
-    room = np.maximum(room, _LEAST_ROOM * goal_s * rate)
+    on_nics, pooled = demand.own_part(plain.at(demand.nic_bundles)), demand.by_domain(handed_over)
+
+    def room_within(time_s: float) -> Floats:
+        room = np.maximum(time_s * rate - on_nics, 0)
+        # What a GPU relays outwards first comes in over its scale-up links, and the other way round.
+        scale_up_room = np.maximum(time_s * demand.scale_up_rate - inside - handed_over, 0)[::-1]
+        room *= np.minimum(ratio(scale_up_room + handed_over, room.sum(axis=2)), 1.0)[:, :, None]
+        at_least: Floats = np.maximum(room, _LEAST_ROOM * time_s * rate)
+        return at_least
+
+    # Where scale-up is full by the goal, the few GPUs with any room would get the whole pool.
+    for share in _BEYOND_THE_GOAL:
+        room = room_within(goal_s * (1 + share))
+        if (demand.by_domain(room.sum(axis=2)) >= _NEARLY_ENOUGH * pooled).all():
+            break
 
     recorder = LoadRecorder(demand.router.resources.count)
     carried = _Rails(demand, between_domains(demand, keep), room).load(recorder)

@@ -19,6 +19,7 @@ from rackfabric.routing.loads import Routed
 from rackfabric.traffic import Pairs
 
 _GAP = 0.005  # between the routes found and the bound, at which the search ends
+_LARGE_GAP, _LARGE_WORK = 0.02, 4e6  # the same for a search of so many arcs x targets, whose rounds are slow
 _AIM = 0.04  # how far below the best time so far the goal lies
 # On 300 small random clusters a step of 0.4 always settled, in 90 rounds on average, and 0.8 did not.
 _FIRST_STEP, _MOMENTUM = 0.45, 0.95
@@ -81,6 +82,7 @@ def search(
         known_s, busy_s = demand.time_s(known), known.at(rows) / rate
         bound_s = max(bound_s, bound_at_s(np.where(busy_s >= known_s * (1 - 1e-6), 1.0, 0.0)))
 
+    gap = _LARGE_GAP if paths.arcs * len(targets) > _LARGE_WORK else _GAP
     best_s, best, step, last_gain = np.inf, np.zeros(len(rows)), _FIRST_STEP, 0
     price, previous, checked = np.zeros((3, len(rows)))
     for done in range(rounds):
@@ -97,7 +99,7 @@ def search(
             # The prices hold what it took to overcome the first weights. Their growth does not.
             bound_s = max(bound_s, bound_at_s(price), bound_at_s(np.maximum(price - checked, 0)))
             checked = price
-        if min(best_s, known_s) <= max(bound_s, floor_s) * (1 + _GAP):
+        if min(best_s, known_s) <= max(bound_s, floor_s) * (1 + gap):
             break
         least_s = max(bound_s, floor_s)
         goal_s = max(least_s, min(best_s, known_s) * (1 - _AIM))

@@ -1,0 +1,39 @@
+"""Ranks that join a transfer late. As flows, the others go ahead; a phase that moves in step waits."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rackfabric.arrays import Floats
+from rackfabric.engine import timing
+from rackfabric.engine.plan import Plan, PlannedPhase
+from rackfabric.engine.planner import Planner
+from rackfabric.engine.routes import Relays
+from rackfabric.patched import Patched
+from rackfabric.traffic import Pairs
+
+
+def starts_s(pairs: Pairs, late_s: Patched) -> Floats:
+    """Return how late each flow starts: it needs both of its ends."""
+    later_s: Floats = np.maximum(late_s[pairs.source], late_s[pairs.target])
+    return later_s
+
+
+def for_late_ranks(planner: Planner, plan: Plan, relays: Relays | None, late_s: Patched) -> Plan:
+    """Return the plan with its first phase as flows on the plain routes, if it then ends sooner."""
+    if not plan.phases or (first := plan.phases[0]).fair or not first.transfer_s:
+        return plan
+    phase, mode = first.load.phase, plan.mode
+    if phase.pipelined or planner.sharing_for((phase,), lockstep=False) != "fair":
+        return plan
+    # Relays would spread a late rank's traffic over other NICs, so that losing its own would be a gain.
+    if not (load := planner.routes.plain(phase, relays)).has_flows or load.relayed:
+        return plan
+    sizes, begins_s = load.pairs.amount * plan.size_bytes, starts_s(load.pairs, late_s)
+    latency_s = plan.repeat * timing.latency_s(mode, load, plan.size_bytes / plan.repeat)
+    as_flows_s = latency_s + load.flows_end_s(mode.efficiency, planner.tolerance, sizes, begins_s).max()
+    if as_flows_s >= late_s.values.max(initial=0) + first.latency_s + first.transfer_s:
+        return plan
+    transfer_s = plan.size_bytes * float(load.fair_finish_s(mode.efficiency, planner.tolerance).max())
+    as_flows = PlannedPhase(load, True, latency_s, transfer_s)
+    return replace(plan, sharing="fair", phases=(as_flows, *plan.phases[1:]))
