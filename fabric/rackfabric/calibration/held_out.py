@@ -6,17 +6,17 @@ One publisher has 64 sweeps and another 1, so every publisher weighs the same, a
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from rackfabric.arrays import Bools, Floats, sum_by
 from rackfabric.calibration.refit import HeldOut
-from rackfabric.engine.band import AT_SCALE_RANKS, BAND_FILE, Kind, kind_of
+from rackfabric.calibration.score import BANDS, band_numbers
+from rackfabric.engine.band import AT_SCALE_RANKS, BAND_FILE, KINDS, Kind, kind_of
 from rackfabric.files.write import write_text
 
-_ENDS = (0.05, 0.95)
+_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 # A kind of few publishers borrows from the other collectives of its scale and size, as if from so many more.
 _BORROWED_PUBLISHERS = 1.0
 
@@ -41,6 +41,7 @@ class _Points:
         self.sweep = np.repeat(np.arange(len(held_out)), counts)
         self.publisher = np.array([one.publisher for one in held_out])[self.sweep]
         self.ranks = np.array([one.sweep.setup.ranks for one in held_out])[self.sweep]
+        self.sizes = np.array(BANDS)[np.concatenate([band_numbers(one.sweep.size_bytes) for one in held_out])]
         self.log_ratio = np.concatenate([np.log(one.sweep.time_s / one.predicted_s) for one in held_out])
         setups = ((one.sweep.setup, size) for one in held_out for size in one.sweep.size_bytes.tolist())
         self.kind = np.array([kind_of(s.collective, s.ranks, s.domains, size) for s, size in setups])
@@ -55,13 +56,16 @@ class _Points:
     def band(self, among: Bools) -> dict[Kind, tuple[float, float]]:
         """Return each kind's ends of measured / predicted time, from the points `among`."""
         ends = {}
-        for kind in map(Kind._make, product(*(dict.fromkeys(column) for column in self.kind.T.tolist()))):
+        for kind in KINDS:
             same = self.kind == np.array(kind)
             near = self.weights(among & same[:, 0] & same[:, 2])
             if not near.any():
                 near = self.weights(among & same[:, 2])
             weights = self.weights(among & same.all(axis=1)) + near * _BORROWED_PUBLISHERS / near.sum()
-            low, high = (_quantile(self.log_ratio, weights, end) for end in _ENDS)
+            low, first, middle, third, high = (_quantile(self.log_ratio, weights, q) for q in _QUANTILES)
+            # A few publishers spread less than all would, so each end moves out by its quartile's error.
+            low -= (middle - first) / np.sqrt(near.sum())
+            high += (third - middle) / np.sqrt(near.sum())
             ends[kind] = float(np.exp(min(low, 0))), float(np.exp(max(high, 0)))
         return ends
 
@@ -94,8 +98,8 @@ def judgements(held_out: Sequence[HeldOut]) -> list[Judgement]:
         ("all", points.ranks > 0),
         (f"from {AT_SCALE_RANKS} ranks", points.ranks >= AT_SCALE_RANKS),
     ):
-        for sizes in ("large", "medium", "small"):
-            if (among := at & (points.kind[:, 2] == sizes)).any():
+        for sizes in BANDS:
+            if (among := at & (points.sizes == sizes)).any():
                 weights = points.weights(among)
                 of_sweep = sum_by(points.sweep, weights, 0)
                 error, bias = (

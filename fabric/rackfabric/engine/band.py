@@ -20,6 +20,8 @@ from rackfabric.units import parse_rate, parse_share, parse_time
 
 BAND_FILE = Path(__file__).with_name("band.json")
 AT_SCALE_RANKS = 96
+# Between domains latency still counts at 1 GiB, so there the very large sizes are a kind of their own.
+_SIZES = (("very large", 2 * 2**30), ("large", 64 * 2**20), ("medium", 2**20), ("small", 0))
 _SENDS = ("all-to-all", "send-recv", "gather", "scatter", "traffic")
 # A link's rate acts on a time as its network's efficiency does.
 _RATES = {"scale_up.link_rate": "scale_up", "scale_out.nic_rate": "scale_out"}
@@ -40,8 +42,16 @@ def kind_of(collective: str, ranks: int, domains: int, size_bytes: float) -> Kin
     return Kind(
         "one domain" if domains == 1 else "at scale" if ranks >= AT_SCALE_RANKS else "a few domains",
         "sends" if collective in _SENDS else "rings and trees",
-        "large" if size_bytes >= 64 * 2**20 else "medium" if size_bytes >= 2**20 else "small",
+        next(name for name, least_bytes in _SIZES[domains == 1 :] if size_bytes >= least_bytes),
     )
+
+
+KINDS = {
+    kind_of(collective, ranks, domains, size_bytes)
+    for collective in ("all-reduce", "all-to-all")
+    for ranks, domains in ((2, 1), (2, 2), (AT_SCALE_RANKS, 2))
+    for _, size_bytes in _SIZES
+}
 
 
 @cache
