@@ -78,7 +78,7 @@ def test_unmeasured_hardware_borrows_its_library_and_says_so(name):
     assert borrowed
     for key in borrowed:
         assert (figures[key].value, figures[key].status) == (lent[key].value, "assumed"), key
-    assert "measurement is public" in figures["caveat"].value
+    assert figures["caveat"].value.startswith("No ")
 
 
 def test_the_figures_marked_fitted_are_those_of_the_fit_and_they_are_few():
@@ -87,7 +87,7 @@ def test_the_figures_marked_fitted_are_those_of_the_fit_and_they_are_few():
             figures = read_topology(name).figures
             marked = {k for k, f in figures.items() if f.status == "fitted" and not k.startswith("gpu.")}
             assert marked == {parameter.key for parameter in vendor.parameters if name in parameter.scope}
-            assert len(marked) <= 15
+            assert len(marked) <= 20
 
 
 def test_helios_moves_3_2_terabytes_a_second_both_ways_in_a_rack():

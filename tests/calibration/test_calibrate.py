@@ -72,7 +72,7 @@ def test_logs_of_different_systems_are_refused(tmp_path, log):
 
 def test_slow_nics_are_not_put_down_to_the_scale_up_links(tmp_path):
     # On two A100 servers the prediction is limited by NVLink, and the measurement by its NICs.
-    times_s = simulated_s("a100", "all-reduce", 2, 16, {"scale_out.nic_rate": "25 Gb/s"})
+    times_s = simulated_s("a100", "all-reduce", 2, 16, {"scale_out.efficiency": 0.98 / 8})
     log = write_log(tmp_path / "a.log", "all-reduce", 16, 2, times_s)
     fitted = rackfabric.calibrate(log, "a100").settings
     assert fitted["scale_out.efficiency"] == pytest.approx(0.98 / 8, rel=0.1)

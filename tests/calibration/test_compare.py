@@ -48,15 +48,17 @@ def test_a_log_that_beats_the_wires_is_another_cluster_and_does_not_pass(cli):
     log = h100_log(Path("a.log"), 1)  # about 360 GB/s, where an A100 has 300
     assert not cli("compare", log, "-t", "a100", "--format", "json").json["passed"]
     outcome = cli("compare", log, "-t", "a100")
-    assert "There is no verdict" in words(outcome.out)
+    assert "not the cluster that was measured" in words(outcome.out)
     assert "the log's GPU is that of h100" in words(outcome.err)
     assert "Do not use the result" in words(cli("calibrate", log, "-t", "a100", "-o", "m.toml").out)
 
 
-def test_a_verdict_on_the_default_preset_says_so(cli):
+def test_an_unknown_gpu_gets_its_rows_and_no_verdict(cli):
     log = write_log(Path("a.log"), "all-reduce", 4, 1, [1.0], [2**30], gpu="Tesla V100")
-    assert "so helios is assumed" in words(cli("compare", log).out)
-    assert "so helios is assumed" not in words(cli("compare", log, "-t", "helios").out)
+    assert "no verdict" in words(cli("compare", log).out)
+    answer = cli("compare", log, "--format", "json").json
+    assert answer["passed"] is None and len(answer["points"]) == 1
+    assert cli("compare", log, "-t", "helios", "--format", "json").json["passed"] is False
 
 
 def test_a_row_of_no_bytes_in_no_time_is_shown_and_not_judged(cli):

@@ -19,16 +19,15 @@ AMD = VENDORS[1]
 )
 def test_the_fit_prices_a_set_up_just_as_the_engine_does(system, domains, ranks):
     sizes = np.logspace(0, 10, 11)
-    plain = {"routing.relay": "needed"}  # Balanced routes would change with the efficiency.
     changed = Predictor(
-        read_topology, sharing="paced", settings=plain | {"library.ramp": "3 us", "scale_up.efficiency": 0.5}
+        read_topology, sharing="paced", settings={"library.ramp": "3 us", "scale_up.efficiency": 0.5}
     )
-    predictor = Predictor(read_topology, settings=plain)
+    predictor = Predictor(read_topology)
     for collective in COLLECTIVES:
         setup = Setup(system, domains, ranks, collective)
-        routed = predictor.routed(setup)
+        routed = predictor.routed(setup, sizes)
         settings = with_figures(routed.cluster.settings, {"library.ramp": 3e-6, "scale_up.efficiency": 0.5})
-        assert routed.times_s(settings, sizes) == pytest.approx(changed.times_s(setup, sizes))
+        assert routed.times_s(settings) == pytest.approx(changed.times_s(setup, sizes))
 
 
 def test_a_publishers_habits_scale_the_presets_figures():
@@ -59,7 +58,9 @@ def test_a_held_out_publisher_is_no_part_of_its_own_fit(monkeypatch):
     monkeypatch.setattr(refit, "fit", spy)
     held_out = refit.hold_out([AMD])
     left_out = list(dict.fromkeys(sweep.publisher for sweep in held_out))
-    assert seen == [set(left_out) - {name} for name in left_out]
+    # Each fit has two stages: one domain, and then all sweeps.
+    assert seen[1::2] == [set(left_out) - {name} for name in left_out]
+    assert all(first <= second for first, second in zip(seen[::2], seen[1::2], strict=True))
     assert sorted(s.sweep_id for s in held_out) == sorted(
         name for name in publishers() if name.startswith("mi3")
     )

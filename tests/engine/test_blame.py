@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
+import rackfabric
 from rackfabric import Job, Serving, Training, bench, load_cluster, simulate
 
 NEEDED = {"routing.relay": "needed"}
@@ -134,3 +135,12 @@ def test_paced_is_near_fair_for_uneven_jobs_side_by_side():
         fair, paced = (simulate(cluster, jobs, sharing=sharing).jobs for sharing in ("fair", "paced"))
         errors += [abs(rough.time_s / exact.time_s - 1) for exact, rough in zip(fair, paced, strict=True)]
     assert np.quantile(errors, 0.9) < 0.05 and max(errors) < 0.15
+
+
+def test_relays_move_to_the_tier_that_is_doubled():
+    # 143 GB reach one GPU over its 1,800 GB/s of scale-up and its 300 of NICs.
+    step = {"pattern": "incast", "size": "1 GB"}
+    [job] = rackfabric.run({"cluster": {"racks": 2, "ideal": True}, "job": [{"steps": [step]}]}).jobs
+    assert job.bottleneck.split(":")[0] in job.time_split_s
+    for tier, rate in (("scale-up", 3900), ("nic", 2400)):
+        assert job.time_s - job.gain_if_doubled_s[tier] == pytest.approx(143 / rate, rel=0.01)

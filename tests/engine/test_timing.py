@@ -91,7 +91,7 @@ def test_nccls_tree_is_a_chain_inside_a_server(timed):
         ("h100", 4, "all-to-all", {"direct"}),
         ("h100", 4, "broadcast", {"ring"}),
         ("a100", 1, "all-reduce", {"ring"}),
-        ("gb200-nvl72", 2, "all-reduce", {"ring", "tree"}),
+        ("gb200-nvl72", 2, "all-reduce", {"ring", "tree", "in-switch"}),
         ("mi300x", 1, "all-gather", {"ring", "direct"}),
     ],
 )
@@ -122,16 +122,17 @@ def test_with_every_algorithm_allowed_auto_is_the_fastest(name, ideal):
 
 
 @pytest.mark.parametrize("name", ["helios", "h100", "mi355x"])
-def test_latency_is_never_below_the_softwares_and_rises_with_size(name):
+def test_latency_is_never_below_the_softwares_and_the_time_rises_with_size(name):
     planner = Planner(rackfabric.load_cluster(name, 3))
     gpus, sizes = planner.cluster.spread_ranks(12), np.append(0, np.logspace(0, 11, 23))
     for collective in BUILDERS:
         for form, schedule in planner.forms(Collective(collective, np.arange(12)[None], 1.0), gpus):
             for mode in timing.modes(planner.cluster, form):
                 for phase in schedule.phases:
-                    latency_s = timing.latency_s(mode, planner.routes.plain(phase), sizes)
-                    assert latency_s[0] >= timing.software_latency_s(mode, phase) > 0
-                    assert (np.diff(latency_s) >= 0).all()
+                    load = planner.routes.plain(phase)
+                    latency_s = timing.latency_s(mode, load, sizes)
+                    assert latency_s.min() >= timing.software_latency_s(mode, phase) * (1 - 1e-9) > 0
+                    assert (np.diff(latency_s + sizes * load.paced_s(mode.efficiency)) > 0).all()
 
 
 def test_ideal_costs_nothing():

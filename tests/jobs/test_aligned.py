@@ -6,6 +6,7 @@ from pytest import approx
 
 import rackfabric
 from rackfabric import InputError, Job, Training, load_cluster, search_layouts, train
+from rackfabric.jobs.aligned import aligned_gpus
 from rackfabric.jobs.placement import choose_gpus
 
 
@@ -100,3 +101,10 @@ def test_scattered_spreads_train_over_every_rack_and_needs_ranks():
     assert not aligned.warnings and any("spans racks" in warning for warning in scattered.warnings)
     with pytest.raises(InputError, match="Give ranks too"):
         train(cluster, "llama-3.1-70b", placement="packed")
+
+
+def test_a_stage_stays_whole_but_a_large_one_does_not_leave_racks_half_empty():
+    cluster = load_cluster("helios", 10)
+    free = np.arange(cluster.gpus)
+    assert np.bincount(aligned_gpus(cluster, free, 192, (1, 1, 16, 48)) // 72).tolist() == [48] * 4
+    assert len(np.unique(aligned_gpus(cluster, free, 400, (8, 8, 8, 400)) // 72)) == 6

@@ -92,7 +92,7 @@ def test_a_models_table_has_exactly_the_declared_keys_and_defaults(table, defini
 
 def test_the_cluster_table_has_the_declared_keys_and_defaults():
     declared = defaults(common.ClusterOptions, common.EngineOptions)
-    del declared["settings"]  # In a file, they stand beside the other keys.
+    del declared["settings"], declared["software"]  # In a file, these are settings, beside the other keys.
     assert ClusterTable().model_dump() == declared | {"topology": "helios", "fail": [], "degrade": {}}
 
 

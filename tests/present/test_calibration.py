@@ -81,7 +81,7 @@ def test_calibrate_shows_the_prediction_before_and_after_the_fit(results):
     write_log(Path("a.log"), "send-recv", 2, 1, measured_s, sizes, gpu="MI455X")
     found = results("calibrate a.log -t helios")
     rates, times = found.figures["logs"].axes
-    assert texts(rates.get_legend()) == ["before", "after", "measured"]
+    assert texts(rates.get_legend()) == ["before", "after", "error band", "measured"]
     for number, (name, times_s) in enumerate({"before": before_s, "after": measured_s}.items()):
         assert line(rates, name)[1] == approx(sizes / times_s / 1e9, rel=0.01)
         assert times.lines[number].get_ydata() == approx(times_s, rel=0.01)

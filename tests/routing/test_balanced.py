@@ -107,8 +107,8 @@ def test_even_traffic_on_a_healthy_fabric_keeps_its_routes(collective, racks):
 
 def test_balanced_is_the_default_only_with_a_library_that_has_every_algorithm():
     assert load_cluster("helios").settings.relay == "balanced"
-    assert load_cluster("helios", settings={"library.algorithms": "rccl"}).settings.relay == "needed"
-    assert load_cluster("h100").settings.relay == "needed"
+    assert load_cluster("helios", settings={"library.algorithms": "rccl"}).settings.relay == "rails"
+    assert load_cluster("h100").settings.relay == "rails"
 
 
 def test_a_small_transfer_is_not_relayed_where_that_only_adds_latency():
@@ -307,3 +307,10 @@ def test_more_nics_more_spines_and_less_oversubscription_are_never_slower(racks,
         clusters = (load_cluster(helios(), racks, settings=base | more) for more in better_and_better)
         times_s = np.array([timed(cluster, work).time_s for cluster in clusters])
         assert (times_s[1:] <= 1.02 * times_s[:-1]).all(), better_and_better
+
+
+@pytest.mark.parametrize(("racks", "policy"), [(64, "spray"), (2, "ecmp"), (2, "even")])
+def test_a_pool_is_spread_even_where_scale_up_is_full(racks, policy):
+    # Each GPU sends 1.8 GB over scale-up, in 1 ms, and relays about 1/72 more.
+    cluster = load_cluster("helios", racks, ideal=True, settings={"routing.scale_out": policy})
+    assert rackfabric.bench(cluster, "send-recv", "1.8 GB")[0].time_s == pytest.approx(1e-3, rel=0.05)

@@ -45,3 +45,11 @@ def test_results_keep_their_keys(cli):
 
     stored = json.loads((V1 / "results.json").read_text())
     assert keys(stored) <= keys(cli("run", V1 / "scenario.toml", "--format", "json").json)
+
+
+def test_a_preset_that_the_first_release_calibrated_gives_its_times_in_one_domain():
+    cluster = rackfabric.load_cluster(V1 / "calibrated.toml")
+    stored = json.loads((V1 / "calibrated-times.json").read_text())
+    for collective, times_s in stored.items():
+        results = rackfabric.bench(cluster, collective, "64MiB,256MiB,8GiB")
+        assert [result.time_s for result in results] == approx(times_s, rel=0.03), collective

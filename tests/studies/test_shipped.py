@@ -68,13 +68,13 @@ def test_two_tiers_end_at_half_the_square_of_the_radix(switches, radix):
 
 
 def test_helios_leads_by_about_its_peak_rate_and_by_more_across_racks():
-    helios, helios_moe, mi355x, mi355x_moe, rubin, rubin_moe = times_s(
-        "helios-vs-rivals", {"workload": [0, 2]}
-    )
-    assert rubin / helios == approx(5.03 / 4, abs=0.1) and mi355x / helios > 2
-    assert rubin_moe / helios_moe == approx(1.25, abs=0.1) and mi355x_moe / helios_moe == approx(
-        5.75, abs=0.25
-    )
+    for software, lead in ((0, 4), (1, 5.5)):  # today, and tuned
+        helios, helios_moe, mi355x, mi355x_moe, rubin, rubin_moe = times_s(
+            "helios-vs-rivals", {"workload": [0, 2], "library.software": [software]}
+        )
+        assert rubin / helios == approx(5.03 / 4, abs=0.1) and mi355x / helios > 2
+        assert rubin_moe / helios_moe == approx(1.25, abs=0.1)
+        assert mi355x_moe / helios_moe == approx(lead, abs=0.4)
 
 
 def test_a_dead_nic_costs_its_share_of_the_racks_nics_and_a_leaf_four_times_that():

@@ -16,7 +16,7 @@ from rackfabric.calibration.fit import Observation, Parameter, figures_of, fit
 from rackfabric.calibration.matching import Logs, MatchedSweep, match_setups, paths_of, read_logs
 from rackfabric.calibration.predict import PredictOptions, Predictor
 from rackfabric.calibration.score import band_numbers, is_scored
-from rackfabric.engine.band import kind_of, usual_factors
+from rackfabric.engine.band import ends_of, usual_factors
 from rackfabric.errors import InputError
 from rackfabric.files import shipped
 from rackfabric.files.toml import FORMAT_VERSION, dumps, read_toml
@@ -230,13 +230,13 @@ def _narrower_band(
         scored = is_scored(setup.collective, sweep.size_bytes)
         ratios = sweep.time_s[scored] / predictor.times_s(setup, sweep.size_bytes)[scored]
         for size_bytes, ratio in zip(sweep.size_bytes[scored].tolist(), ratios.tolist(), strict=True):
-            ends = usual_factors()[str(kind_of(setup.collective, sweep.ranks, setup.domains, size_bytes))]
+            ends = ends_of(usual_factors(), setup.collective, sweep.ranks, setup.domains, size_bytes)
             needed.append(abs(np.log(ratio)) / max(abs(np.log(ends[ratio > 1])), _NO_EFFECT))
     library = predictor.topology(matched[0].setup.system).settings().library
     share = round(float(np.clip(np.quantile(needed, 0.9), _NARROWEST_BAND, 1)), 2)
     changes = [
         Change("library.band_share", library.band_share, share),
-        Change("library.calibrated_ranks", library.calibrated_ranks, max(one.sweep.ranks for one in matched)),
+        Change("library.calibrated_ranks", library.calibrated_ranks, max(one.setup.ranks for one in matched)),
     ]
     return [change for change in changes if change.setting not in held and change.after != change.before]
 

@@ -80,6 +80,7 @@ class ComparedSweep:
     beats_the_links: bool
     by_default: bool
     notes: tuple[str, ...]
+    groups: int = 1  # of `ranks` each, that ran at once
 
 
 @dataclass(frozen=True)
@@ -184,7 +185,17 @@ def _compared(matched: MatchedSweep, results: list[BenchResult]) -> ComparedSwee
     )
     errors = band_errors(sweep.size_bytes[scored], measured_s[scored], predicted_s[scored])
     what = (results[0].topology, setup.collective, sweep.ranks, setup.domains)
-    return ComparedSweep(sweep.source, *what, points, verdicts, errors, beats, matched.by_default, notes)
+    return ComparedSweep(
+        sweep.source,
+        *what,
+        points,
+        verdicts,
+        errors,
+        beats,
+        matched.by_default,
+        notes,
+        len(setup.groups) or 1,
+    )
 
 
 def _most_s(result: BenchResult) -> float:

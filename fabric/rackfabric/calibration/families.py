@@ -101,11 +101,15 @@ VENDORS = (
 )
 
 _AMPERE_INSIDE = ("scale_up.efficiency", *(p.key for p in _family_parameters(AMPERE, 0.0)))
+_NOT_FROM_POLARIS = (
+    *("scale_out.efficiency", "library.network_exchange_efficiency"),  # Its NICs are behind its CPU.
+    *("library.scale_up_message", "library.two_network_efficiency"),  # All NVIDIA presets share these.
+)
 # Presets of hardware that nobody has measured copy their fitted figures from a similar preset. Each entry
 # gives that preset, and the figures that are not copied.
 COPIED_FIGURES = {
     "vera-rubin-nvl72": ("b200", ()),
-    "gh200": ("polaris", (*_AMPERE_INSIDE, "scale_out.efficiency", "library.network_exchange_efficiency")),
+    "gh200": ("polaris", (*_AMPERE_INSIDE, *_NOT_FROM_POLARIS)),
     "helios": (
         "mi355x",
         (

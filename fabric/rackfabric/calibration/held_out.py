@@ -13,7 +13,7 @@ import numpy as np
 from rackfabric.arrays import Bools, Floats, sum_by
 from rackfabric.calibration.refit import HeldOut
 from rackfabric.calibration.score import BANDS, band_numbers
-from rackfabric.engine.band import AT_SCALE_RANKS, BAND_FILE, KINDS, Kind, kind_of
+from rackfabric.engine.band import AT_SCALE_RANKS, BAND_FILE, KINDS, ends_of, kind_of
 from rackfabric.files.write import write_text
 
 _QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
@@ -44,7 +44,8 @@ class _Points:
         self.sizes = np.array(BANDS)[np.concatenate([band_numbers(one.sweep.size_bytes) for one in held_out])]
         self.log_ratio = np.concatenate([np.log(one.sweep.time_s / one.predicted_s) for one in held_out])
         setups = ((one.sweep.setup, size) for one in held_out for size in one.sweep.size_bytes.tolist())
-        self.kind = np.array([kind_of(s.collective, s.ranks, s.domains, size) for s, size in setups])
+        self.calls = [(s.collective, s.ranks, s.domains, size) for s, size in setups]
+        self.kind = np.array([kind_of(*call) for call in self.calls])
 
     def weights(self, among: Bools) -> Floats:
         """Return a weight for each point: 0 outside `among`, and adding up to 1 for each publisher in it."""
@@ -53,20 +54,20 @@ class _Points:
         each = points * np.array([sweeps[name] for name in self.publisher.tolist()])
         return np.where(among, 1 / np.maximum(each, 1), 0.0)
 
-    def band(self, among: Bools) -> dict[Kind, tuple[float, float]]:
+    def band(self, among: Bools) -> dict[str, tuple[float, float]]:
         """Return each kind's ends of measured / predicted time, from the points `among`."""
         ends = {}
         for kind in KINDS:
             same = self.kind == np.array(kind)
             near = self.weights(among & same[:, 0] & same[:, 2])
-            if not near.any():
-                near = self.weights(among & same[:, 2])
+            for wider in (same[:, 2], among):
+                near = near if near.any() else self.weights(among & wider)
             weights = self.weights(among & same.all(axis=1)) + near * _BORROWED_PUBLISHERS / near.sum()
             low, first, middle, third, high = (_quantile(self.log_ratio, weights, q) for q in _QUANTILES)
             # A few publishers spread less than all would, so each end moves out by its quartile's error.
             low -= (middle - first) / np.sqrt(near.sum())
             high += (third - middle) / np.sqrt(near.sum())
-            ends[kind] = float(np.exp(min(low, 0))), float(np.exp(max(high, 0)))
+            ends[str(kind)] = float(np.exp(min(low, 0))), float(np.exp(max(high, 0)))
         return ends
 
 
@@ -91,7 +92,7 @@ def judgements(held_out: Sequence[HeldOut]) -> list[Judgement]:
     for name in np.unique(points.publisher).tolist():
         own = points.publisher == name
         ends = points.band(~own)
-        low, high = np.array([ends[Kind(*kind)] for kind in points.kind[own].tolist()]).T
+        low, high = np.array([ends_of(ends, *points.calls[n]) for n in np.flatnonzero(own)]).T
         in_band[own] = (low <= ratio[own]) & (ratio[own] <= high)
     found = []
     for sweeps, at in (

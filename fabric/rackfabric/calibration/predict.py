@@ -16,6 +16,7 @@ from rackfabric.engine.forms import Form
 from rackfabric.engine.load import Load
 from rackfabric.engine.planner import Planner
 from rackfabric.errors import InputError, choose
+from rackfabric.files.where import located
 from rackfabric.jobs.tasks import Collective
 from rackfabric.options.common import SHARINGS, ClusterOptions, SharingOptions
 from rackfabric.options.declare import pick
@@ -159,7 +160,8 @@ def _with_software(topology: Topology, asked: str | None) -> Topology:
 def _forced_settings(setup: Setup, settings: Settings) -> dict[str, Any]:
     """Return the settings for what a run's environment and options forced on the library."""
     forced, told = dict(setup.forced), dict[str, Any]()
-    allowed = set(allowed_by(forced.get("NCCL_ALGO", ""), setup.collective, NCCL_ALGORITHMS))
+    with located("NCCL_ALGO"):
+        allowed = set(allowed_by(forced.get("NCCL_ALGO", ""), setup.collective, NCCL_ALGORITHMS))
     barred = {
         "NCCL_NVLS_ENABLE": ("nvls", "nvlstree"),
         "NCCL_COLLNET_ENABLE": ("collnetdirect", "collnetchain"),

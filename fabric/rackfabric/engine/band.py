@@ -6,6 +6,7 @@ each as an independent error.
 """
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from math import exp, hypot, log
@@ -22,6 +23,7 @@ BAND_FILE = Path(__file__).with_name("band.json")
 AT_SCALE_RANKS = 96
 # Between domains latency still counts at 1 GiB, so there the very large sizes are a kind of their own.
 _SIZES = (("very large", 2 * 2**30), ("large", 64 * 2**20), ("medium", 2**20), ("small", 0))
+_NARROWING_BYTES = (2**29, 2**32)
 _SENDS = ("all-to-all", "send-recv", "gather", "scatter", "traffic")
 # A link's rate acts on a time as its network's efficiency does.
 _RATES = {"scale_up.link_rate": "scale_up", "scale_out.nic_rate": "scale_out"}
@@ -61,6 +63,19 @@ def usual_factors() -> dict[str, list[float]]:
     return factors
 
 
+def ends_of(
+    factors: Mapping[str, Sequence[float]], collective: str, ranks: int, domains: int, size_bytes: float
+) -> tuple[float, float]:
+    """Return the two `factors` of one prediction. They narrow gradually to those of very large sizes."""
+    kind, (first_bytes, last_bytes) = kind_of(collective, ranks, domains, size_bytes), _NARROWING_BYTES
+    low, high = factors[str(kind)]
+    if domains == 1 or not first_bytes < size_bytes < last_bytes:
+        return low, high
+    share = log(size_bytes / first_bytes) / log(last_bytes / first_bytes)
+    wide, narrow = (factors[str(kind._replace(size=size))] for size in ("large", "very large"))
+    return wide[0] * (narrow[0] / wide[0]) ** share, wide[1] * (narrow[1] / wide[1]) ** share
+
+
 class Band:
     """Gives the factors by which a plan's time on one cluster may be too long or too short."""
 
@@ -78,10 +93,12 @@ class Band:
 
     def _factors(self, plan: Plan) -> tuple[float, float]:
         form, library = plan.form, self._cluster.settings.library
-        kind = kind_of(form.collective, form.ranks, form.domains, plan.size_bytes / plan.repeat)
+        usual = ends_of(
+            usual_factors(), form.collective, form.ranks, form.domains, plan.size_bytes / plan.repeat
+        )
         # Beyond the scale of its logs, a calibration is worth less.
         share = library.band_share ** (1 if form.ranks <= library.calibrated_ranks else 0.5)
-        below, above = ([share * abs(log(factor))] for factor in usual_factors()[str(kind)])
+        below, above = ([share * abs(log(factor))] for factor in usual)
         usual_s = _repriced_s(self._cluster, plan)
         for ends in self._at_ends_of_ranges:
             changes = [log(_repriced_s(cluster, plan) / usual_s) for cluster in ends]

@@ -12,6 +12,7 @@ from rackfabric.collectives.schedule import Leg
 from rackfabric.engine.contention import Contention
 from rackfabric.engine.events import Action, EventQueue
 from rackfabric.engine.gpus import ComputeUnits, KernelLoad
+from rackfabric.engine.late import may_go_ahead
 from rackfabric.engine.load import Efficiency, Load
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.pools import Pool, Stream, pooled
@@ -110,7 +111,11 @@ class Hardware:
             else:
                 stream.left = float((before.flow_usage @ stream.left).sum() / before.per_unit.sum())
                 stream.finish_s = None
-        elif stream.starts_s is not None and stream.finish_s is not None and not load.has_flows:
+        elif (
+            stream.starts_s is not None
+            and stream.finish_s is not None
+            and not may_go_ahead(self.planner, load)
+        ):
             load = self._with_late_ranks(stream, load)
         elif isinstance(stream.left, np.ndarray) and not load.has_flows:
             # What is left of its flows is balanced, and goes on as one.
@@ -128,7 +133,7 @@ class Hardware:
         now_s, plain = self._events.now_s, self.planner.routes.plain(balanced.phase, stream.relays)
         waits_s = np.maximum(stream.starts_s - now_s, 0)
         left = float((stream.left / stream.phase_load.pairs.amount).max())
-        if plain.has_flows and not plain.relayed:  # as in `for_late_ranks`
+        if may_go_ahead(self.planner, plain):
             ends_s = plain.flows_end_s(stream.efficiency, self.planner.tolerance, stream.left, waits_s)
             if ends_s[stream.left > 0].max() <= waits_s.max() + left * balanced.paced_s(stream.efficiency):
                 return plain

@@ -6,6 +6,7 @@ import numpy as np
 
 from rackfabric.arrays import Floats
 from rackfabric.engine import timing
+from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan, PlannedPhase
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.routes import Relays
@@ -19,15 +20,26 @@ def starts_s(pairs: Pairs, late_s: Patched) -> Floats:
     return later_s
 
 
+def may_go_ahead(planner: Planner, load: Load) -> bool:
+    """Tell whether a load's other flows need not wait for a late rank.
+
+    A balancing library schedules what it relays around a fault. Else the late rank's traffic would have all
+    the rack's NICs to itself, and losing its own would be a gain.
+    """
+    return load.has_flows and not (load.relayed and planner.routes.balances and planner.cluster.faults)
+
+
 def for_late_ranks(planner: Planner, plan: Plan, relays: Relays | None, late_s: Patched) -> Plan:
     """Return the plan with its first phase as flows on the plain routes, if it then ends sooner."""
-    if not plan.phases or (first := plan.phases[0]).fair or not first.transfer_s:
+    if not plan.phases or not (first := plan.phases[0]).transfer_s:
         return plan
+    if first.fair:
+        in_step = replace(plan, phases=(replace(first, fair=False), *plan.phases[1:]))
+        return plan if may_go_ahead(planner, first.load) else in_step
     phase, mode = first.load.phase, plan.mode
     if phase.pipelined or planner.sharing_for((phase,), lockstep=False) != "fair":
         return plan
-    # Relays would spread a late rank's traffic over other NICs, so that losing its own would be a gain.
-    if not (load := planner.routes.plain(phase, relays)).has_flows or load.relayed:
+    if not may_go_ahead(planner, load := planner.routes.plain(phase, relays)):
         return plan
     sizes, begins_s = load.pairs.amount * plan.size_bytes, starts_s(load.pairs, late_s)
     latency_s = plan.repeat * timing.latency_s(mode, load, plan.size_bytes / plan.repeat)

@@ -68,7 +68,7 @@ def modes(cluster: Cluster, form: Form) -> list[Mode]:
                 quick_s[0],
             )
         )
-        if library.ll128_efficiency and is_today(cluster) and form.algorithm in ("ring", "tree"):
+        if library.ll128_efficiency and _as_today(cluster, form) and form.algorithm in ("ring", "tree"):
             inside_s, across_s = (
                 q + part * (b - q) for q, b, part in zip(quick_s, steps_s, _LL128_BETWEEN, strict=True)
             )
@@ -88,6 +88,11 @@ def modes(cluster: Cluster, form: Form) -> list[Mode]:
         if is_today(cluster) and form.crosses
         else found
     )
+
+
+def _as_today(cluster: Cluster, form: Form) -> bool:
+    """Tuned software has forms that beat today's rings, but for a chain from or to a root, which it keeps."""
+    return is_today(cluster) or (form.crosses and form.collective in ("broadcast", "reduce"))
 
 
 def _efficiencies(cluster: Cluster, form: Form) -> tuple[float, float]:
@@ -110,7 +115,8 @@ def _efficiencies(cluster: Cluster, form: Form) -> tuple[float, float]:
         # Inside a domain the loss grows with the peers: none for a pair, and as stated for a server.
         peers = _SERVER_GPUS if form.collective == "traffic" else max(form.near, 2)
         up *= library.exchange_efficiency ** (log2(peers / 2) / log2(_SERVER_GPUS / 2))
-        out *= (library.network_exchange_efficiency if today else None) or library.exchange_efficiency
+        on_network = library.network_exchange_efficiency or library.exchange_efficiency
+        out *= on_network if today else max(on_network, library.exchange_efficiency)
     return up, out
 
 
@@ -119,7 +125,7 @@ def _with_steps(cluster: Cluster, form: Form, mode: Mode) -> Mode:
     library, (inside_s, across_s) = cluster.settings.library, mode.step_s
     if form.algorithm == "in-switch":
         inside_s = library.in_switch_step
-    elif form.algorithm == "ring" and form.crosses and is_today(cluster):
+    elif form.algorithm == "ring" and form.crosses and _as_today(cluster, form):
         quick_s, bulk_s = library.network_ring_step, library.bulk_network_ring_step
         part = {LOW_LATENCY: 0.0, LL128: _LL128_BETWEEN[1], BULK: 1.0}[mode.protocol]
         return replace(mode, gap_s=quick_s + part * max(bulk_s - quick_s, 0.0))

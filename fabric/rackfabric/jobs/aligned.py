@@ -27,7 +27,7 @@ def aligned_gpus(cluster: Cluster, free: Ints, count: int, group_sizes: Sequence
         parts = [
             part
             for part in _multiples_within(block, size, largest)
-            if part in (block, size) or largest // part * part >= _LEAST_FILL * (largest // block * block)
+            if part == block or size <= largest or part >= _LEAST_FILL * largest
         ]
         block = next(part for part in parts if _holds(cluster, free, part, count))
     usable = sound if _holds(cluster, sound, block, count) else free

@@ -23,6 +23,10 @@ _CREDIT = (
     "These are published sweeps, each credited in rackfabric/calibration/data/sources.csv. The presets were "
     "fitted to them: `rackfabric fit --held-out` gives the error on publishers left out of the fit."
 )
+_WIDE_BAND = (
+    " Where the least is under half of the expected, published runs differ that much. There, also hold the "
+    "parts of the cluster against one another, or calibrate on one that you trust."
+)
 _WORST_SHOWN = 8
 _POOR_FIT = 0.15
 _CAUSES = {"launch": "the launch cost (host and harness)", "latency": "the latency of each step"}
@@ -51,10 +55,10 @@ def validation_answer(validation: Validation) -> Answer:
     ]
     band = validation.scores[0].band
     worst = sorted((s for s in sweeps if band in s.errors), key=lambda s: -s.errors[band])[:_WORST_SHOWN]
-    rows = validation.rows
+    rows, scored = validation.rows, sum(bool(sweep.errors) for sweep in sweeps)
     return Answer(
         title=title,
-        finding=f"Over {counted(len(sweeps), 'sweep')}, the median error is {_medians(validation.scores)}. "
+        finding=f"Over {counted(scored, 'sweep')}, the median error is {_medians(validation.scores)}. "
         f"{validation.in_band:.0%} of the points lie within their error band.",
         data={
             "in_band": validation.in_band,
@@ -86,7 +90,8 @@ def validation_answer(validation: Validation) -> Answer:
 
 
 def _named(sweep: ComparedSweep) -> str:
-    return f"{sweep.collective}, {sweep.ranks} ranks in {counted(sweep.racks, 'domain')} of {sweep.topology}"
+    ranks = f"{sweep.groups} groups of " * (sweep.groups > 1) + f"{sweep.ranks} ranks"
+    return f"{sweep.collective}, {ranks} in {counted(sweep.racks, 'domain')} of {sweep.topology}"
 
 
 def _suspect(verdict: Verdict) -> str:
@@ -361,6 +366,8 @@ def acceptance_answer(sheet: Acceptance) -> Answer:
             "on every part of the cluster in turn. Each must reach its least bus bandwidth, the slow end "
             "of the error band. `rackfabric compare *.log`, with the same -t and --set, judges the logs by "
             "the same figures."
+            + _WIDE_BAND
+            * any(2 * t.least_busbw_bytes_per_s < t.expected_busbw_bytes_per_s for t in sheet.tests)
         ),
         data={"tests": sheet.rows},
         rows=sheet.rows,

@@ -40,9 +40,7 @@ class Fault:
     at_s: float = 0.0
     repair_s: float = inf
     reroute_delay_s: float = 0.0
-    is_retried: bool = (
-        False  # whether the library only retries on NICs that this kills: see engine/retries.py
-    )
+    is_retried: bool = False  # whether the library only retries on the NICs that this kills
 
     @property
     def is_permanent(self) -> bool:

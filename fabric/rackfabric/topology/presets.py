@@ -13,6 +13,7 @@ from rackfabric.files import shipped
 from rackfabric.files.schema import Model, one_of, validate
 from rackfabric.files.toml import read_toml
 from rackfabric.files.where import located
+from rackfabric.topology import first_release
 from rackfabric.topology.applies import check_all_apply, check_none_is_wiring, is_wiring, settings_unused_with
 from rackfabric.topology.imported import ImportedGraph, import_graph
 from rackfabric.topology.settings import Settings
@@ -153,6 +154,10 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
         own = each_once(flatten(table))
         graph = _read_graph(shipped.resolve(head.graph, path.parent)) if head.graph else parent.graph
     inherited = {key: figure for key, figure in parent.figures.items() if key != "description"}
+    if beneath := first_release.figures_beneath(parent.origin, {key: f.value for key, f in own.items()}):
+        inherited = {key: f for key, f in inherited.items() if key not in first_release.LATER_MECHANISMS}
+        for key, value in beneath.items():
+            inherited[key] = inherited[key].model_copy(update={"value": value, "source": "the first release"})
     if head.graph:
         # A graph replaces the parent's wiring and keeps its GPU and library.
         inherited = {key: figure for key, figure in inherited.items() if not is_wiring(key)}
