@@ -1,7 +1,7 @@
 """Predict the published training runs and DeepEP's transfers, and print the tables of docs/accuracy.md.
 
 python benchmarks/llm_accuracy.py          # the tables
-python benchmarks/llm_accuracy.py --fit    # gpu.matmul_efficiency again, from the rows marked fitted
+python benchmarks/llm_accuracy.py --fit    # the A100's gpu.matmul_efficiency again; llm_fit.py has the H100's
 """
 
 import argparse
@@ -73,7 +73,7 @@ def h100_runs():
         layout = {"tp": tp, "pp": pp, "global_batch": batch, "interleave": 4 if pp > 1 else 1}
         model = gpt(layers, hidden, hidden // 128, sequence, vocabulary)
         yield Run(
-            f"GPT {name}", "h100", gpus, model, layout, flops / (gpus * teraflops * 1e12), name == "32B"
+            f"GPT {name}", "h100", gpus, model, layout, flops / (gpus * teraflops * 1e12), True
         )
     flops = 2048 * 8192 * read_model("llama-3.1-405b").training_flops(8192)
     layout = {"tp": 8, "pp": 16, "seq_len": 8192, "global_batch": 2048, "interleave": 8}
@@ -106,7 +106,7 @@ def fit():
     """Find each GPU's efficiency at which the errors of its fitted rows add up to nothing."""
     from scipy.optimize import brentq
 
-    for topology in ("a100", "h100"):
+    for topology in ("a100",):
         runs = [run for run in RUNS if run.fitted and run.topology == topology]
 
         def error(efficiency, runs=runs):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rackfabric.calibration.compare import compare
     from rackfabric.calibration.validate import validate
     from rackfabric.jobs.job import Job
-    from rackfabric.llm.serving.deployment import Serving
+    from rackfabric.llm.serving.workload import Serving
     from rackfabric.llm.training.step import Training
     from rackfabric.present.run import write_report
     from rackfabric.questions.bench import bench
@@ -64,7 +64,7 @@ __all__ = [
 _HOMES = {
     "Cluster": "topology.cluster",
     "Job": "jobs.job",
-    "Serving": "llm.serving.deployment",
+    "Serving": "llm.serving.workload",
     "Training": "llm.training.step",
     "acceptance": "calibration.acceptance",
     "bench": "questions.bench",

@@ -97,9 +97,9 @@ def test_a_folder_and_a_windows_file_are_read(tmp_path):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (LLAMA | {"model_type": "gemma2"}, "'gemma2' is not a family"),
+        (LLAMA | {"model_type": "olmo"}, "'olmo' is not a family"),
         (GPT2 | {"model_type": "gptj"}, "'gptj' is not a family"),
-        ({"text_config": LLAMA}, "'model_type' is missing"),
+        ({"text_config": LLAMA | {"model_type": None}}, "'model_type' is missing"),
         (LLAMA | {"hidden_size": None}, "'hidden_size' is missing"),
         (LLAMA | {"hidden_size": "8"}, "hidden_size must be a whole number"),
         (LLAMA | {"hidden_size": True}, "hidden_size must be a whole number"),

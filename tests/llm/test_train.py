@@ -77,7 +77,7 @@ def test_pipeline_traffic_is_the_activations_each_way(wires):
 
 
 def test_expert_traffic_is_dispatch_and_combine_in_both_passes(wires):
-    result = train(wires, "mixtral-8x7b", ep=8, ranks=8, seq_len=2**16)
+    result = train(wires, "mixtral-8x7b", ep=8, ranks=8, seq_len=2**16, recompute="none")
     even_s = 4 * 32 * 2**16 * 2 * 7 / 8 * 4096 * 2 / SCALE_UP
     gradients_s = 2 * 7 / 8 * 2 * (result.parameters - 32 * 8 * 3 * 4096 * 14336) / SCALE_UP
     assert even_s < result.step_time_s - gradients_s < 1.005 * even_s  # chance loads one GPU more
@@ -98,7 +98,7 @@ def test_activations_are_those_of_korthikanti_et_al():
     scores = 5 * 32 * SEQUENCE / H
 
     def first_stage(**options):
-        result = train(server, GPT | {"vocab_size": 8}, tp=2, pp=4, global_batch=16, **options)
+        result = train(server, GPT | {"vocab_size": 8}, tp=2, pp=4, global_batch=16, interleave=1, **options)
         return result.memory_by_use_bytes["activations"] / values
 
     # The first of four stages holds four micro-batches of a quarter of the layers.
@@ -163,7 +163,7 @@ def test_parts_add_up_and_bounds_lie_below_for_random_layouts():
         assert min(parts_s) >= 0
         assert sum(parts_s) == pytest.approx(simulate(cluster, [Job(workload=training)]).jobs[0].time_s)
         step = training.on(cluster, cluster.spread_ranks())
-        bounds = StepBounds(Planner(cluster), step.shape, "bf16", lambda _, gpus=step.gpus: gpus)
+        bounds = StepBounds(Planner(cluster), step.shape, step.layout, lambda _, gpus=step.gpus: gpus)
         checks = (bounds.of_model_s, bounds.of_chunks_s, bounds.of_passes_s, bounds.of_step_s)
         rising_s = np.array([*(check(step.layout) for check in checks), result.step_time_s])
         assert (np.diff(rising_s) > -1e-9).all(), step.layout
@@ -197,8 +197,7 @@ def test_the_search_counts_the_gpus_that_experts_leave_idle(rack):
     [best] = search_layouts(rack, "deepseek-v3", tp=1, pp=1, cp=1, ep=64, global_batch=64 * 9, top=1).layouts
     assert (best.gpus, best.idle_gpus) == (64, 8)
     assert best.mfu_with_idle == pytest.approx(best.mfu * 64 / 72)
-    again = {key: value for key, value in vars(best).items() if key in TrainOptions.__annotations__}
-    assert train(rack, "deepseek-v3", ranks=64, **again) == best
+    assert train(rack, "deepseek-v3", ranks=64, **best.options) == best
 
 
 def test_a_search_with_every_option_held_considers_and_simulates_one_layout(rack):
@@ -226,7 +225,7 @@ def test_a_search_with_nothing_that_fits_has_no_answer():
         ("llama-3.1-70b", {"tp": 16}, "does not divide 72 GPUs.*--ranks 64"),
         ("llama-3.1-70b", {"ep": 2}, "no experts"),
         ("deepseek-v3", {"ep": 72}, "256 experts"),
-        ("deepseek-v3", {"ep": 16}, "72 data-parallel replicas.*--ranks 64"),
+        ("deepseek-v3", {"ep": 16}, "stage's 72 GPUs.*--ranks 64"),
         ("llama-3.1-70b", {"tp": 8, "global_batch": 100}, "99 or 108"),
         ("llama-3.1-70b", {"pp": 9, "interleave": 10}, "80 layers"),
         ("llama-3.1-70b", {"tp": 8, "interleave": 2}, "pp is 1"),

@@ -98,11 +98,15 @@ def test_the_cluster_table_has_the_declared_keys_and_defaults():
 
 # Each differs from its default.
 TRAIN = {"tp": 2, "pp": 2, "cp": 2, "ep": 2, "seq_len": 512, "global_batch": 16, "micro_batch": 2}
-TRAIN |= {"interleave": 2, "recompute": "full", "zero": 0, "precision": "fp8"}
+TRAIN |= {"interleave": 2, "recompute": "partial", "zero": 2, "precision": "fp8"}
 TRAIN |= {"sequence_parallel": False, "extrapolate": False}
+TRAIN |= {"expert_tp": 1, "recompute_modules": "norms", "recompute_layers": 1, "offload_layers": 1, "fsdp": 1}
+TRAIN |= {"reshard": "never", "gradient_precision": "fp32", "overlap_experts": True, "expert_skew": 0.5}
+TRAIN |= {"framework": "maxtext"}
 SERVE = {"tp": 2, "ep": 2, "batch": 6, "context": 512, "precision": "fp4", "cache_precision": "fp8"}
-SERVE |= {"prefill_racks": 1, "overlap": True}
-HARDWARE = {"racks": 2, "rack.gpus": 8, "routing.relay": "needed"}
+SERVE |= {"prefill_racks": 0, "prefill_gpus": 8, "prefill_tp": 1, "prefill_ep": 1, "overlap": True, "expert_tp": 1}
+SERVE |= {"pp": 2, "draft_tokens": 1, "acceptance": 0.5, "expert_skew": 0.2, "graphs": False, "engine": "vllm"}
+HARDWARE = {"racks": 2, "rack.gpus": 8, "routing.relay": "needed", "gpu.host_rate": "50GB/s"}
 
 
 def as_flags(options):

@@ -1,5 +1,7 @@
 """The sheet for signing off a delivered cluster: the tests to run, and what each must reach."""
 
+import shlex
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Unpack
@@ -88,6 +90,7 @@ def acceptance(
                 Setup(str(topology), domains, ranks, collective), np.array([float(size_bytes)])
             )
             launch = f"mpirun -np {ranks} -N {min(each, ranks)} --hostfile hosts"
+            launch += _environment(whole, given["settings"])
             command = f"{launch} {program} -b {_SIZE_GIB}G -e {_SIZE_GIB}G -g 1 > {collective}-{ranks}.log"
             expected = result.busbw_bytes_per_s
             least = expected * result.time_s / result.time_high_s
@@ -100,6 +103,16 @@ def acceptance(
         raise InputError("one GPU has no network to test. Give more racks.")
     software = predictor.topology(str(topology)).settings().software
     return with_source(Acceptance(tests), ClusterRecipe(whole.with_software(software)))
+
+
+def _environment(cluster: Cluster, changed: Mapping[str, object] | None) -> str:
+    """Return the variables with which the library runs as the prediction does."""
+    library, out = cluster.settings.library, cluster.settings.scale_out
+    variables = {"NCCL_COLLNET_ENABLE": "1"} if out and out.in_switch_reduction else {}
+    for name in ("nccl_algo", "nccl_proto"):
+        if f"library.{name}" in (changed or {}):
+            variables[name.upper()] = getattr(library, name)
+    return "".join(f" -x {name}={shlex.quote(value)}" for name, value in variables.items())
 
 
 def _scales(cluster: Cluster) -> dict[int, str]:

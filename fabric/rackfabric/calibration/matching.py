@@ -95,6 +95,16 @@ def match_setups(
         setup = Setup(
             chosen, domains, ranks, sweep.collective, None, sweep.groups, sweep.aggregated, sweep.forced
         )
+        forced = dict(sweep.forced)
+        asked = forced.get("NCCL_COLLNET_ENABLE") == "1" or forced.get("NCCL_ALGO", "").lower().startswith(
+            "collnet"
+        )
+        if asked and domains > 1:
+            setup = replace(setup, in_network=True)
+            notes.append(
+                "The run asked for CollNet, so the network's switches are taken to reduce (SHARP). If they "
+                "cannot, add --set scale_out.in_switch_reduction=false."
+            )
         matched.append(MatchedSweep(sweep, setup, tuple(notes), by_default))
     return matched
 

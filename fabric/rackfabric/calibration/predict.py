@@ -90,7 +90,7 @@ class Predictor:
             )
         # Measurements come from the libraries that exist.
         self.topology = cache(
-            lambda system: _with_software(topology_of(system), options["software"]).overridden(settings or {})
+            lambda system: with_software(topology_of(system), options["software"]).overridden(settings or {})
         )
         self._sharing = choose("sharing", options["sharing"], SHARINGS)
         parts = [fail] if isinstance(fail, str) else list(fail)
@@ -100,9 +100,7 @@ class Predictor:
         self._planner = lru_cache(maxsize=_KEPT_PLANNERS)(self._new_planner)
 
     def planner(self, setup: Setup) -> Planner:
-        return self._planner(
-            replace(setup, ranks=0, collective=setup.collective if setup.forced else "", groups=())
-        )
+        return self._planner(setup if setup.forced else replace(setup, ranks=0, collective="", groups=()))
 
     def _new_planner(self, setup: Setup) -> Planner:
         topology = self.topology(setup.system)
@@ -112,10 +110,29 @@ class Predictor:
             told["scale_out.nic_rate"] = f"{gbps_per_gpu * out.gpus_per_nic / out.nics_per_gpu!r} Gb/s"
             if out.breakout:  # "4x200" would no longer add up to the NIC's rate
                 told["scale_out.breakout"] = out.breakout
-        topology = topology.overridden(
-            {key: value for key, value in told.items() if key not in self._changed}
-        )
-        return Planner(self._load(topology, setup.domains), self._sharing)
+        if setup.in_network and settings.scale_out:
+            told["scale_out.in_switch_reduction"] = True
+
+        def planner_with(told: dict[str, Any]) -> Planner:
+            changes = {key: value for key, value in told.items() if key not in self._changed}
+            return Planner(self._load(topology.overridden(changes), setup.domains), self._sharing)
+
+        planner = planner_with(told)
+        if "library.nccl_algo" in told:
+            try:
+                sweep_sizes(
+                    planner,
+                    setup.collective,
+                    [2.0**20],
+                    "auto",
+                    planner.cluster.spread_ranks(setup.ranks),
+                    setup.groups,
+                )
+            except (
+                InputError
+            ):  # The run did happen, so its NCCL fell back on a ring, as those before 2.24 do.
+                return planner_with(told | {"library.nccl_algo": "ring"})
+        return planner
 
     def results(self, setup: Setup, size_bytes: Floats) -> list[BenchResult]:
         """Return what `bench` gives for each size. Aggregated calls run as one, and share its time."""
@@ -150,7 +167,7 @@ class Predictor:
         return RoutedSetup(cluster, size_bytes, setup.aggregated, routed)
 
 
-def _with_software(topology: Topology, asked: str | None) -> Topology:
+def with_software(topology: Topology, asked: str | None) -> Topology:
     """Choose the software. A topology that has today's already, or has no library, keeps its own settings."""
     has_library = "library.algorithms" in topology.figures
     is_needed = asked or (has_library and topology.settings().software != "today")

@@ -43,6 +43,7 @@ class Setup:
     groups: tuple[tuple[int, ...], ...] = ()  # the ranks of each, if several run at once
     aggregated: int = 1  # calls that are made as one
     forced: tuple[tuple[str, str], ...] = ()  # NCCL's environment variables, with their values
+    in_network: bool = False  # whether the run had the network's switches reduce
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,14 @@
 """Predict every row of a table of measurements, and score the predictions."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Unpack
 
 from rackfabric import progress
+from rackfabric.calibration.model_runs import ModelValidation, validate_runs
+from rackfabric.calibration.model_tables import kind_of_table
 from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, times_of
 from rackfabric.calibration.score import Score, band_errors, is_scored, scores
 from rackfabric.calibration.table import PUBLISHED, read_series
@@ -69,14 +72,15 @@ class Validation(Result):
 @takes_options
 def validate(
     table: str | Path | None = None, *, topology: str | Path | None = None, **options: Unpack[PredictOptions]
-) -> Validation:
+) -> Validation | ModelValidation:
     """Predict every row of a table of measured times, and score the predictions.
 
     Parameters
     ----------
     table
         A CSV file with the columns `sweep_id`, `system`, `domains`, `ranks`, `collective`, `bytes`, `time_us`
-        and perhaps `scale_out_gbps_per_gpu`. By default the published sweeps that come with rackfabric.
+        and perhaps `scale_out_gbps_per_gpu`. By default the published sweeps that come with rackfabric. Or a
+        table of training or serving runs, which is told by its columns: see docs/calibration.md.
     topology
         A preset's name or a file, to use in place of every row's `system`.
     **options
@@ -91,7 +95,10 @@ def validate(
     """
     path = PUBLISHED if table is None else Path(table)
     chosen = None if topology is None else read_topology(topology)
-    predictor = Predictor(lambda system: chosen or read_topology(system, path.parent), **options)
+    topology_of = cache(lambda system: chosen or read_topology(system, path.parent))
+    predictor = Predictor(topology_of, **options)
+    if kind := kind_of_table(path):
+        return with_source(validate_runs(path, kind, topology_of, options), path)
     points: dict[int, ValidatedPoint] = {}
     clusters: dict[str, Cluster] = {}
     sweeps = []

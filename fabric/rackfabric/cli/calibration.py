@@ -21,7 +21,8 @@ def validate(
         Argument(
             metavar="[CSV]",
             help="Columns: sweep_id, system, domains, ranks, scale_out_gbps_per_gpu, collective, bytes, "
-            "time_us.  [default: the published sweeps that come with rackfabric]",
+            "time_us. Or a table of training or serving runs.  [default: the published sweeps that "
+            "come with rackfabric]",
         ),
     ] = None,
     topology: Annotated[str | None, topology_flag("each row's system")] = None,
@@ -36,9 +37,11 @@ def validate(
     Example: rackfabric validate --plot accuracy.png
     """
     from rackfabric.calibration.validate import validate as predict_all
-    from rackfabric.present.calibration import validation_answer
+    from rackfabric.present.results import answer_of
 
-    emit(validation_answer(predict_all(table, topology=topology, **cluster, **engine)), output)
+    answer = answer_of(predict_all(table, topology=topology, **cluster, **engine))
+    assert answer
+    emit(answer, output)
 
 
 def acceptance(

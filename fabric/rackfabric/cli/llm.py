@@ -8,7 +8,7 @@ from typer import Argument, Option
 from rackfabric.cli.flags import ClusterFlags, Topology, cluster_of
 from rackfabric.cli.output import OutputFlags, emit
 from rackfabric.errors import InputError
-from rackfabric.llm.options import PlacementOptions, SearchOptions, ServeOptions, TrainOptions
+from rackfabric.llm.options import LoadOptions, PlacementOptions, SearchOptions, ServeOptions, TrainOptions
 from rackfabric.options.common import BenchOptions
 from rackfabric.options.declare import pick
 
@@ -23,7 +23,7 @@ _Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A Hugging Face config.json, or a shipped name such as llama-3.1-405b: see `rackfabric list`.",
+        help="A Hugging Face config.json, a shape file, or a shipped name such as llama-3.1-405b.",
         autocompletion=_shipped_models,
     ),
 ]
@@ -72,6 +72,7 @@ def serve(
     model: _Model,
     *,
     layout: ServeOptions,
+    load: LoadOptions,
     topology: Topology = None,
     cluster: ClusterFlags,
     engine: BenchOptions,
@@ -83,10 +84,15 @@ def serve(
     Examples:
       rackfabric serve deepseek-v3 --plot throughput.png
       rackfabric serve llama-3.1-405b --racks 2 --prefill-racks 1 --tp 8 --batch 128 --context 32768
+      rackfabric serve llama-3.1-70b --arrival-rate 200 --context 2048 --output-tokens 256
+      rackfabric serve deepseek-v3 --max-time-per-token 20ms --max-time-to-first-token 2s
     """
+    from rackfabric.llm.serving.result import ServeResult
+    from rackfabric.present.llm_requests import requests_answer
     from rackfabric.present.llm_serve import serve_answer
     from rackfabric.questions import llm
 
-    answer = serve_answer(llm.serve(cluster_of(topology, cluster), model, **layout, **engine))
-    given = {**pick(ServeOptions, layout), **pick(BenchOptions, engine)}
+    result = llm.serve(cluster_of(topology, cluster), model, **layout, **load, **engine)
+    answer = serve_answer(result) if isinstance(result, ServeResult) else requests_answer(result)
+    given = {**pick(ServeOptions, layout), **load, **pick(BenchOptions, engine)}
     emit(replace(answer, inputs={**answer.inputs, **given}), output)

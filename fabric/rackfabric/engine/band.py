@@ -135,7 +135,8 @@ def _changed(settings: Settings, key: str, value: object) -> Settings | None:
 
 def _repriced_s(cluster: Cluster, plan: Plan) -> float:
     """Return the time of one call with the plan's own algorithm, protocol and routes."""
-    mode = next(mode for mode in timing.modes(cluster, plan.form) if mode.protocol == plan.mode.protocol)
+    modes = timing.modes(cluster, plan.form, plan.in_graph)
+    mode = next(mode for mode in modes if mode.protocol == plan.mode.protocol)
     size_bytes, loads = plan.size_bytes / plan.repeat, [phase.load for phase in plan.phases]
     moving_s = sum(
         timing.latency_s(mode, load, size_bytes) + size_bytes * load.paced_s(mode.efficiency)

@@ -34,6 +34,7 @@ class Plan:
     size_bytes: float
     launch_s: float
     phases: tuple[PlannedPhase, ...]
+    in_graph: bool = False
 
     @property
     def algorithm(self) -> str:

@@ -140,7 +140,7 @@ class Planner:
         ways = [
             (form, schedule, mode)
             for form, schedule in self.forms(work, gpus)
-            for mode in timing.modes(self.cluster, form)
+            for mode in timing.modes(self.cluster, form, work.in_graph)
         ]
         is_named = isinstance(work, Exchange) or work.algorithm != "auto"
         taken = choice.chosen(
@@ -269,7 +269,14 @@ class Planner:
             ):
                 sharing = "paced"
         plan = Plan(
-            candidate.form, mode, sharing, repeat, size_bytes * repeat, repeat * mode.launch_s, tuple(planned)
+            candidate.form,
+            mode,
+            sharing,
+            repeat,
+            size_bytes * repeat,
+            repeat * mode.launch_s,
+            tuple(planned),
+            work.in_graph,
         )
         return plan if plan.time_s < to_beat_s else None
 

@@ -44,15 +44,16 @@ class Mode:
     in_flight_bytes: float = inf  # the most of the size that its channels move in one round trip
 
 
-def modes(cluster: Cluster, form: Form) -> list[Mode]:
+def modes(cluster: Cluster, form: Form, in_graph: bool = False) -> list[Mode]:
     """Return the protocols in which a form can run."""
     if cluster.ideal:
         return [Mode("ideal", counts_wires=False)]
     library = cluster.settings.library
+    launch_s = min(library.launch, cluster.settings.gpu.graph_launch) if in_graph else library.launch
     up, out = _efficiencies(cluster, form)
     messages_s = library.scale_up_message, library.scale_out_message
     steps_s = library.scale_up_step, library.scale_out_step
-    found = [Mode(BULK, Efficiency(up, out), library.launch, steps_s, messages_s, steps_s[0], library.ramp)]
+    found = [Mode(BULK, Efficiency(up, out), launch_s, steps_s, messages_s, steps_s[0], library.ramp)]
     share = library.low_latency_efficiency
     if share is not None and form.algorithm != "in-switch" and form.variant not in ("PAT", IN_NETWORK):
         quick_s = library.low_latency_scale_up_step, library.low_latency_scale_out_step
@@ -62,7 +63,7 @@ def modes(cluster: Cluster, form: Form) -> list[Mode]:
             Mode(
                 LOW_LATENCY,
                 Efficiency(up * share, out * share),
-                library.launch,
+                launch_s,
                 quick_s,
                 messages_s,
                 quick_s[0],

@@ -40,6 +40,7 @@ class Site:
     gpus: Ints
     other_jobs_gpus: Sequence[Ints] = ()
     faults: Sequence[Fault] = ()
+    sharing: str = "auto"
 
     @property
     def is_undisturbed(self) -> bool:

@@ -25,7 +25,7 @@ def place_jobs(
     placed: dict[str, PlacedJob] = {}
     for number, (job, gpus) in enumerate(zip(jobs, all_gpus, strict=True)):
         name = f"job{number}" if job.settings.name is None else job.settings.name
-        site = Site(cluster, gpus, all_gpus[:number] + all_gpus[number + 1 :], faults)
+        site = Site(cluster, gpus, all_gpus[:number] + all_gpus[number + 1 :], faults, sharing)
         with located(f"job[{number}]"):
             if name in placed:
                 raise InputError(f"another job is named {name!r} too. Rename one.")

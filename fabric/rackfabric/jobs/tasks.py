@@ -67,7 +67,7 @@ class Collective:
 
     Tasks that share one of these objects, or its `groups`, share the work of routing it. So a training
     step names each distinct collective once, on all its groups. `lockstep` asks for paced sharing unless
-    the user chose otherwise.
+    the user chose otherwise. A transfer `in_graph` was recorded beforehand, so the host does not launch it.
     """
 
     name: str
@@ -76,6 +76,7 @@ class Collective:
     algorithm: str | Algorithm = "auto"
     repeat: int = 1
     lockstep: bool = False
+    in_graph: bool = False
 
     @property
     def ranks(self) -> Ints:
@@ -101,6 +102,7 @@ class Exchange:
     lockstep: bool = False
     posted: bool = False
     beside: Pairs | AllPairs | None = None
+    in_graph: bool = False
 
     @cached_property
     def ranks(self) -> Ints:

@@ -1,7 +1,4 @@
-"""The traffic of a mixture of experts: tokens go to their experts (dispatch) and come back (combine).
-
-Every expert is taken to be equally likely, as load balancing intends; what is left is chance.
-"""
+"""The traffic of a mixture of experts: tokens go to their experts (dispatch) and come back (combine)."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -26,12 +23,16 @@ def token_bytes(hidden: int, precision: str) -> float:
     return hidden * (BF16_BYTES if precision == "bf16" else 1 + _SCALE_BYTES)
 
 
-def busiest_share(experts: Experts, ep: int, tokens: float) -> float:
-    """Return the expected load of the busiest of `ep` GPUs over the mean, when each sends `tokens` tokens."""
+def busiest_share(experts: Experts, ep: int, tokens: float, skew: float = 0.0) -> float:
+    """Return the expected load of the busiest of `ep` GPUs over the mean, when each sends `tokens` tokens.
+
+    `skew` is the standard deviation of the experts' popularity, over its mean.
+    """
     if ep == 1:
         return 1.0
     picks = tokens * experts.per_token
-    spread = ((1 - experts.per_token / experts.count) * (1 - 1 / ep) / picks) ** 0.5
+    by_chance = (1 - experts.per_token / experts.count) / picks
+    spread = ((by_chance + skew**2 * ep / experts.count) * (1 - 1 / ep)) ** 0.5
     largest: float = NormalDist().inv_cdf((ep - 0.375) / (ep + 0.25))  # Blom's estimate, in deviations
     return float(min(1 + largest * spread, ep))
 

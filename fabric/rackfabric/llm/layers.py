@@ -1,19 +1,22 @@
 """The kernels of a transformer's layers on one GPU, and what they cost."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from math import log
 from operator import add
 
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.llm.experts import busiest_share
+from rackfabric.llm.options import MODULES
 from rackfabric.llm.roofline import BF16_BYTES, BYTES_OF, Roofline
-from rackfabric.llm.shape import Experts, Matrix, ModelShape
+from rackfabric.llm.shape import Blocks, Experts, Matrix, ModelShape
 
 # Bytes moved for each attention score that is kept in memory: by two products, softmax and dropout.
 _SCORE_BYTES_FORWARD, _SCORE_BYTES_BACKWARD = 13, 19
 # Bytes moved for each logit by a cross-entropy in FP32: convert, shift, exponentiate, sum, divide.
 _LOGIT_BYTES_FORWARD, _LOGIT_BYTES_BACKWARD = 26, 14
-
+STATE_BYTES = 4  # A recurrent state is kept in FP32.
+NORMS, ACTIVATIONS, PROJECTIONS, FEED_FORWARD = MODULES
 
 NO_TIME = KernelTime()
 
@@ -41,7 +44,11 @@ class LayerTime:
 
 @dataclass(frozen=True, eq=False)
 class Layers:
-    """The work of one GPU when its `tp` GPUs take `tokens` tokens through a model together."""
+    """The work of one GPU when its `tp` GPUs take `tokens` tokens through a model together.
+
+    The experts lie in `ep` parts, and each is cut over `expert_tp` GPUs, by default as the rest is.
+    `others_share` is the tokens that the mean sender to those experts has, over these.
+    """
 
     shape: ModelShape
     roofline: Roofline
@@ -49,26 +56,47 @@ class Layers:
     tp: int = 1
     ep: int = 1
     sequence_parallel: bool = False
+    expert_tp: int = 0
+    skew: float = 0.0
+    others_share: float = 1.0
+    wide_but_experts: bool = False
+    routing_s: float = 0.0  # for which a block of experts waits for the host, in each pass
 
     @property
     def own_tokens(self) -> float:
         """The tokens that this GPU handles between blocks."""
         return self.tokens / self.tp if self.sequence_parallel else self.tokens
 
-    def _product(self, matrix: Matrix, rows: float, copies: float = 1, wide: bool = False) -> LayerTime:
-        matmul, (inputs, outputs, _) = self.roofline.matmul, matrix
-        backward = matmul(rows, outputs, inputs, copies, wide) + matmul(inputs, rows, outputs, copies, wide)
-        product = LayerTime(matmul(rows, inputs, outputs, copies, wide), backward)
-        if wide or self.roofline.precision == "bf16":
+    @property
+    def busiest_share(self) -> float:
+        """The tokens that the busiest experts' GPU gets, over the mean."""
+        experts = self.shape.experts
+        return busiest_share(experts, self.ep, self._tokens_for_experts, self.skew) if experts else 1.0
+
+    @property
+    def _tokens_for_experts(self) -> float:
+        return self.tokens * self.others_share * (self.expert_tp or self.tp) / self.tp
+
+    def _product(self, matrix: Matrix, rows: float, experts: float = 0, wide: bool = False) -> LayerTime:
+        """Return the product with one matrix, or with those of so many `experts`."""
+        (inputs, outputs, _), copies = matrix, experts or 1
+        wide = wide or (self.wide_but_experts and not experts)
+        matmul = partial(self.roofline.matmul, copies=copies, wide=wide)
+        product = LayerTime(
+            matmul(rows, inputs, outputs), matmul(rows, outputs, inputs) + matmul(inputs, rows, outputs)
+        )
+        precision = self.roofline.precision
+        if wide or precision == "bf16":
             return product
-        cast_bytes = copies * rows * (BF16_BYTES + BYTES_OF[self.roofline.precision])
+        # MXFP8 scales blocks along one direction, so it writes a second copy for the other.
+        cast_bytes = copies * rows * (BF16_BYTES + BYTES_OF[precision] * (1 + (precision == "mxfp8")))
         stream = self.roofline.stream
         return product + LayerTime(
             stream(cast_bytes * inputs, kernels=0), stream(cast_bytes * outputs, kernels=0)
         )
 
-    def _block(self, matrices: list[Matrix], rows: float, copies: float = 1) -> LayerTime:
-        products = [self._product(m, self.own_tokens if m.whole else rows, copies) for m in matrices]
+    def _block(self, matrices: list[Matrix], rows: float, experts: float = 0) -> LayerTime:
+        products = [self._product(m, self.own_tokens if m.whole else rows, experts) for m in matrices]
         block = sum(products, LayerTime())
         opening = block.backward - products[-1].backward
         return LayerTime(block.forward, block.backward, block.forward, block.backward, opening)
@@ -78,80 +106,122 @@ class Layers:
         stream = self.roofline.stream
         return LayerTime(stream(BF16_BYTES * values, kernels), stream(2 * BF16_BYTES * values, kernels))
 
-    def _feed_forward(self, width: int, rows: float, copies: float = 1) -> LayerTime:
-        up, down = self.shape.feed_forward_matrices(width, self.tp)
-        return self._block([up, down], rows, copies) + self._streamed(
-            copies * rows * (up.outputs + down.inputs), 1
-        )
+    def _feed_forward(self, width: int, rows: float, experts: float = 0) -> tuple[LayerTime, LayerTime]:
+        """Return the products, and the activation function between them."""
+        up, down = self.shape.feed_forward_matrices(width, (experts and self.expert_tp) or self.tp)
+        values = (experts or 1) * rows * (up.outputs + down.inputs)
+        return self._block([up, down], rows, experts), self._streamed(values, 1)
+
+    @cached_property
+    def _norm_and_sum(self) -> LayerTime:
+        return self._streamed(self.own_tokens * self.shape.hidden * (5 + self.shape.dropout / 2), 2)
 
     @cached_property
     def _around_attention(self) -> LayerTime:
-        """The projections, the rotary embedding, and a layer's two norms and two residual sums."""
+        """The projections and the rotary embedding."""
         shape = self.shape
-        between = self._streamed(self.own_tokens * shape.hidden * (10 + shape.dropout), 4)
-        kernels = self._block(shape.attention_matrices(self.tp), self.tokens) + between
+        kernels = self._block(shape.attention_matrices(self.tp), self.tokens)
         if shape.positions:
             return kernels
         turned = shape.latent.rope_width if shape.latent else shape.key_width
         heads = shape.heads / self.tp + shape.kv_heads_on(self.tp)
         return kernels + self._streamed(2 * self.tokens * heads * turned, 1)
 
-    def _mixture(self, experts: Experts) -> LayerTime:
+    @cached_property
+    def _around_state(self) -> LayerTime:
+        """The projections, the short convolution and the gated norm."""
+        if not (matrices := self.shape.state_matrices(self.tp)):
+            return LayerTime()
+        return self._block(matrices, self.tokens) + self._streamed(2 * self.tokens * matrices[0].outputs, 2)
+
+    @cached_property
+    def _dense(self) -> tuple[LayerTime, LayerTime]:
+        return self._feed_forward(self.shape.feed_forward, self.tokens)
+
+    @cached_property
+    def _sparse(self) -> tuple[LayerTime, LayerTime]:
+        return self._mixture(self.shape.experts) if self.shape.experts else (LayerTime(), LayerTime())
+
+    def _mixture(self, experts: Experts) -> tuple[LayerTime, LayerTime]:
         """Every GPU waits for the busiest, and an expert that no token picks is not read."""
         hidden, held = self.shape.hidden, -(-experts.count // self.ep)
-        rows = self.tokens * experts.per_token * busiest_share(experts, self.ep, self.tokens)
-        picked = max(held * (1 - (1 - 1 / held) ** rows), 1)
-        kernels = (
-            self._product(Matrix(hidden, experts.count), self.own_tokens, wide=True)
-            + self._streamed(2 * (rows + self.tokens) * hidden / self.tp, 3)  # choose, sort and sum
-            + self._feed_forward(experts.width, rows / picked, picked)
-        )
-        return (
-            kernels + self._feed_forward(experts.shared_width, self.tokens)
-            if experts.shared_width
-            else kernels
-        )
+        rows = self._tokens_for_experts * experts.per_token * self.busiest_share
+        missed = (1 - 1 / held) ** rows
+        if self.skew and held > 1:  # Popularity is taken to follow a gamma distribution.
+            missed = (1 - log(1 - 1 / held) * rows * self.skew**2) ** -(self.skew**-2)
+        picked = max(held * (1 - missed), min(rows, 1))
+        products, activation = self._feed_forward(experts.width, rows / picked, picked)
+        products += self._product(Matrix(hidden, experts.count), self.own_tokens, wide=True)
+        sorted_values = rows / (self.expert_tp or self.tp) + self.tokens / self.tp
+        products += self._streamed(2 * sorted_values * hidden, 3)  # choose, sort and sum
+        products += LayerTime(KernelTime(launch_s=self.routing_s), KernelTime(launch_s=self.routing_s))
+        if not experts.shared_width:
+            return products, activation
+        shared = self._feed_forward(experts.shared_width, self.tokens)
+        return products + shared[0], activation + shared[1]
 
-    @cached_property
-    def _dense_layer(self) -> LayerTime:
-        return self._around_attention + self._feed_forward(self.shape.feed_forward, self.tokens)
+    def module(self, name: str, blocks: Blocks) -> LayerTime:
+        """Return the kernels of one of `MODULES` in some blocks, without the attention between tokens."""
+        if name == NORMS:
+            return sum(blocks) * self._norm_and_sum
+        if name == PROJECTIONS:
+            return blocks.attending * self._around_attention + blocks.state * self._around_state
+        part = int(name == ACTIVATIONS)
+        return blocks.dense * self._dense[part] + blocks.sparse * self._sparse[part]
 
-    @cached_property
-    def _sparse_layer(self) -> LayerTime:
-        return (
-            self._around_attention + self._mixture(self.shape.experts) if self.shape.experts else LayerTime()
-        )
+    def body(self, blocks: Blocks) -> LayerTime:
+        """Return some blocks, without the attention between tokens."""
+        return sum((self.module(name, blocks) for name in MODULES), LayerTime())
 
-    def body(self, layers: int, sparse: int) -> LayerTime:
-        """Return `layers` layers, `sparse` of them with experts, without the attention between tokens."""
-        return (layers - sparse) * self._dense_layer + sparse * self._sparse_layer
-
-    def attention(self, sequence: int) -> LayerTime:
-        """Return one layer's attention among tokens that belong to sequences of this length."""
-        shape, roofline = self.shape, self.roofline
+    def attention(self, sequence: float, blocks: Blocks, done: float = 0.0) -> LayerTime:
+        """Return the mixing of tokens that end sequences of this length, whose first `done` are cached."""
+        shape, roofline, times = self.shape, self.roofline, LayerTime()
         queries, width = self.tokens * shape.heads / self.tp, shape.key_width + shape.value_width
-        if not roofline.fused_attention:
-            scores = queries * sequence
-            return LayerTime(
-                roofline.unfused_attention(2 * scores * width, scores * _SCORE_BYTES_FORWARD),
-                roofline.unfused_attention(4 * scores * width, scores * _SCORE_BYTES_BACKWARD),
-            )
-        span = shape.span(sequence)
-        flops = 2 * queries * width * span * (1 - span / sequence / 2)  # masked blocks are skipped
         moved_bytes = (queries + self.tokens * shape.kv_heads_on(self.tp)) * width * BF16_BYTES
-        # Backward has four products, and works the scores out again with a fifth.
-        return LayerTime(
-            roofline.attention(flops, moved_bytes), roofline.attention(2.5 * flops, 2 * moved_bytes)
-        )
+        for count, span in zip(blocks, shape.spans(sequence), strict=False):
+            if count and not roofline.fused_attention:
+                scores = queries * sequence
+                times += count * LayerTime(
+                    roofline.unfused_attention(2 * scores * width, scores * _SCORE_BYTES_FORWARD),
+                    roofline.unfused_attention(4 * scores * width, scores * _SCORE_BYTES_BACKWARD),
+                )
+            elif count:  # Masked blocks are skipped.
+                mean_span = span - max(span - done, 0) ** 2 / (2 * (sequence - done))
+                flops = 2 * queries * width * mean_span + self._indexing_flops((sequence + done) / 2)
+                times += count * self._fused(flops, moved_bytes)
+        if shape.state and blocks.state:  # Each token updates the state and reads it, in chunks.
+            values = self.tokens * shape.state.value_heads * shape.state.value_width / self.tp
+            times += blocks.state * self._fused(8 * values * shape.state.key_width, 4 * values * BF16_BYTES)
+        return times
 
-    def cached_attention(self, context: int, value_bytes: float) -> KernelTime:
-        """Return one layer's attention when each token is the next of its own cached sequence."""
-        shape, cached = self.shape, self.tokens * self.shape.span(context)
-        width = shape.key_width + shape.value_width
+    def _fused(self, flops: float, moved_bytes: float) -> LayerTime:
+        """Backward has four products, and works the scores out again with a fifth."""
+        attention = self.roofline.attention
+        return LayerTime(attention(flops, moved_bytes), attention(2.5 * flops, 2 * moved_bytes))
+
+    def _indexing_flops(self, context: float) -> float:
+        index = self.shape.indexer
+        return 2 * self.tokens * index.heads * index.width * context / self.tp if index else 0.0
+
+    def cached_attention(self, context: float, value_bytes: float, queries: int = 1) -> KernelTime:
+        """Return all layers' mixing when each token, with `queries` - 1 drafts, extends a cached sequence."""
+        shape, blocks, time = self.shape, self.shape.blocks, NO_TIME
+        width, index_width = shape.key_width + shape.value_width, shape.indexer.width if shape.indexer else 0
         if shape.latent:  # the heads work on the latent vector itself, so that it is never expanded
             width = 2 * shape.latent.kv_rank + shape.latent.rope_width
-        flops = 2 * cached * shape.heads / self.tp * width
-        return self.roofline.cached_attention(flops, cached * shape.cached_values(self.tp) * value_bytes)
+        for count, span in zip(blocks, shape.spans(context), strict=False):
+            if count:
+                flops = 2 * self.tokens * span * shape.heads / self.tp * width + self._indexing_flops(context)
+                values = span * (shape.cached_values(self.tp) - index_width) + context * index_width
+                time += count * self.roofline.cached_attention(
+                    queries * flops, self.tokens * values * value_bytes
+                )
+        if shape.state:
+            values = self.tokens * shape.state.values / self.tp
+            time += blocks.state * self.roofline.cached_attention(
+                8 * queries * values, 2 * values * STATE_BYTES
+            )
+        return time
 
     def embedding(self) -> LayerTime:
         return self._streamed(2 * self.tokens * self.shape.hidden, 1)

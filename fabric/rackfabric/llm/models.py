@@ -11,6 +11,7 @@ from rackfabric.files.shipped import resolve
 from rackfabric.files.where import located
 from rackfabric.llm.families import shape_of
 from rackfabric.llm.shape import ModelShape
+from rackfabric.llm.shape_file import read_shape_file
 
 ModelSource = str | Path | Mapping[str, Any] | ModelShape
 _SHIPPED = Path(__file__).parent / "shapes"
@@ -22,7 +23,7 @@ def model_names() -> list[str]:
 
 
 def read_model(model: ModelSource, base: Path | None = None) -> ModelShape:
-    """Read a shipped name, a config.json or its folder (relative to `base`), or a config's keys.
+    """Read a shipped name, a config.json, its folder or a shape file (in `base`), or a config's keys.
 
     >>> read_model("llama-3.1-70b").parameters
     70553706496
@@ -33,6 +34,8 @@ def read_model(model: ModelSource, base: Path | None = None) -> ModelShape:
         with located("model"):
             return shape_of(model, "model")
     path = _find(model, base)
+    if path.suffix.lower() == ".toml":
+        return read_shape_file(path)
     name = path.name.removesuffix(".json").removesuffix(".config")
     with located(path):
         return shape_of(read_json(path), path.resolve().parent.name if name == "config" else name)
@@ -47,7 +50,7 @@ def _find(model: str | Path, base: Path | None) -> Path:
     except InputError as error:
         if text and os.path.exists(path):  # noqa: PTH110 (pathlib's raises for a name that is too long)
             return path / "config.json" if path.is_dir() else path
-        if "/" in text or "\\" in text or text.lower().endswith(".json"):
+        if "/" in text or "\\" in text or text.lower().endswith((".json", ".toml")):
             raise InputError(
                 f"{path}: no such file. Give the path of a config.json; nothing is downloaded."
             ) from None

@@ -72,3 +72,9 @@ class TaskWriter:
                     self.tasks.append(ModelTask(name, work, after, None, kind, lane, overlapped))
             after = tuple(range(first, len(self.tasks)))
         return after
+
+    def add_step(self, operations: Pass, after: After, lane: int, overlapped: bool) -> After:
+        """Append kernels and then their transfers, or both at once if they are `overlapped`."""
+        if not overlapped:
+            return self.add(operations, after, lane)
+        return self.add(operations[:1], after, lane) + self.add(operations[1:], after, lane, True)

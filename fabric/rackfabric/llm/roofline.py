@@ -6,7 +6,7 @@ from rackfabric.errors import InputError
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.topology.gpu import Gpu
 
-BYTES_OF = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5}
+BYTES_OF = {"bf16": 2.0, "fp8": 1.0, "mxfp8": 1.0, "fp4": 0.5}
 BF16_BYTES = BYTES_OF["bf16"]
 
 
@@ -16,40 +16,48 @@ def as_timed(precision: str) -> str:
 
 
 class Roofline:
-    """One GPU's kernels, with weight matrices in `precision`. `ideal` runs them at the peak rates."""
+    """One GPU's kernels, with weight matrices in `precision`.
 
-    def __init__(self, gpu: Gpu, precision: str, ideal: bool = False) -> None:
-        self.precision = precision
+    `ideal` runs them at the peak rates. `slowness` is a framework's factor on the time of all of them.
+    """
+
+    def __init__(self, gpu: Gpu, precision: str, ideal: bool = False, slowness: float = 1.0) -> None:
+        self.precision, self.gpu, self.ideal, self.slowness = precision, gpu, ideal, slowness
         self.hbm_bytes = _needed(gpu, "hbm_capacity", "432GB")
-        self.peak_flops = _needed(gpu, f"{precision}_flops", "5PFLOP/s")
+        self.peak_flops = _needed(gpu, f"{precision.removeprefix('mx')}_flops", "5PFLOP/s")
         self.fused_attention = gpu.fused_attention
         self.tensor_overlap = gpu.tensor_overlap
         if ideal:
             efficiencies = {key: 1.0 for key in Gpu.model_fields if key.endswith("_efficiency")}
-            gpu = gpu.model_copy(update={**efficiencies, "kernel_launch": 0.0})
-        wide_flops = _needed(gpu, "bf16_flops", "5PFLOP/s")
-        self._wide_flops = wide_flops * gpu.matmul_efficiency
-        self._narrow_flops = self.peak_flops * gpu.narrow_matmul_efficiency
-        self._attention_flops = wide_flops * gpu.attention_efficiency
-        self._bytes_per_s = _needed(gpu, "hbm_rate", "8TB/s") * gpu.hbm_efficiency
-        self._streamed_bytes_per_s = _needed(gpu, "hbm_rate", "8TB/s") * gpu.elementwise_efficiency
-        self._launch_s = gpu.kernel_launch
+            gpu, slowness = gpu.model_copy(update={**efficiencies, "kernel_launch": 0.0}), 1.0
+        wide_flops, hbm_rate = _needed(gpu, "bf16_flops", "5PFLOP/s"), _needed(gpu, "hbm_rate", "8TB/s")
+        self._wide_flops = wide_flops * gpu.matmul_efficiency / slowness
+        self._narrow_flops = self.peak_flops * gpu.narrow_matmul_efficiency / slowness
+        self._attention_flops = wide_flops * gpu.attention_efficiency / slowness
+        self._bytes_per_s = hbm_rate * gpu.hbm_efficiency / slowness
+        self._streamed_bytes_per_s = hbm_rate * gpu.elementwise_efficiency / slowness
+        self.launch_s = gpu.kernel_launch * slowness
 
     def _kernel(self, arithmetic_s: float, moved_bytes: float) -> KernelTime:
         memory_s = moved_bytes / self._bytes_per_s
         if arithmetic_s >= memory_s:
-            return KernelTime(compute_s=arithmetic_s, launch_s=self._launch_s, hbm_bytes=moved_bytes)
+            return KernelTime(compute_s=arithmetic_s, launch_s=self.launch_s, hbm_bytes=moved_bytes)
         return KernelTime(
-            hbm_s=memory_s, launch_s=self._launch_s, hidden_compute_s=arithmetic_s, hbm_bytes=moved_bytes
+            hbm_s=memory_s, launch_s=self.launch_s, hidden_compute_s=arithmetic_s, hbm_bytes=moved_bytes
         )
 
     def stream(self, moved_bytes: float, kernels: int = 1) -> KernelTime:
         """Return the time of kernels that only read and write memory."""
         memory_s = moved_bytes / self._streamed_bytes_per_s
-        return KernelTime(hbm_s=memory_s, launch_s=kernels * self._launch_s, hbm_bytes=moved_bytes)
+        return KernelTime(hbm_s=memory_s, launch_s=kernels * self.launch_s, hbm_bytes=moved_bytes)
 
     def matmul(
-        self, rows: float, inner: float, columns: float, copies: float = 1, wide: bool = False
+        self,
+        rows: float,
+        inner: float,
+        columns: float,
+        copies: float = 1,
+        wide: bool = False,
     ) -> KernelTime:
         """Return the time of `copies` products of rows x inner by inner x columns, in one kernel.
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, wraps
 from inspect import Parameter, cleandoc, signature
-from numbers import Integral
+from numbers import Integral, Real
 from textwrap import fill, indent
 from typing import Any, TypeVar, cast, get_args, get_type_hints
 
@@ -27,7 +27,7 @@ class Option:
     default: Any = None
     left_out: str = ""  # what leaving it out comes to, where `default` does not say
     choices: tuple[str, ...] = ()
-    between: tuple[int, int] | None = None  # the least and the most of a whole number
+    between: tuple[int, int] | None = None  # the least and the most of a number
     flags: tuple[str, ...] = ()  # if not just its name
     metavar: str = "N"
 
@@ -73,6 +73,10 @@ def checked(definition: type[_Definition], given: Mapping[str, Any]) -> _Definit
             options[name] = option.default
         elif option.choices:
             options[name] = choose(name.replace("_", " "), str(value), option.choices)
+        elif option.between and float in (kind, *get_args(kind)):
+            least, most = option.between
+            if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
+                raise InputError(f"{name} is {str(value)[:40]}. Give a number from {least} to {most:,}.")
         elif option.between:
             options[name] = whole_number(name, value, *option.between)
     return cast(_Definition, options)

@@ -96,6 +96,19 @@ def _caveats(cluster: Cluster) -> Iterable[str]:
     out = cluster.settings.scale_out
     if out and out.leaf_ratio > 1 and out.design == "rail-only" and not cluster.wiring.role("spine"):
         yield "Oversubscription has no effect on a rail-only design whose rails each fit one switch."
+    library, figures = cluster.settings.library, cluster.topology.figures
+    if library.software not in (None, cluster.settings.software):
+        yield (
+            f"library.algorithms = {library.algorithms} overrides the algorithms of "
+            f"{SOFTWARE_NAMES[str(library.software)]}."
+        )
+    forced = [
+        key
+        for key in ("library.nccl_algo", "library.nccl_proto")
+        if key in figures and figures[key].status == "user"
+    ]
+    if forced and cluster.settings.software == "tuned":
+        yield "A forced NCCL algorithm or protocol has no effect on tuned software. Use --software today."
     if cluster.settings.caveat:
         yield cluster.settings.caveat
     if (

@@ -58,6 +58,19 @@ def _notes(curves: Sequence[Curve]) -> list[str]:
         for curve in curves
         if callable(curve.algorithm) and _largest(curve).fraction_of_bound > 1 + 1e-9
     ]
+    clusters = (curve.planner.cluster for curve in curves if curve.results[0].collective == "send-recv")
+    if any(
+        c.settings.software == "today"
+        and c.settings.library.peer_channel_rate
+        and c.racks > 1
+        and not c.ideal
+        for c in clusters
+    ):
+        notes.append(
+            "Today's libraries give a peer fewer channels as ranks multiply. That, and not the NICs' "
+            "own rate, "
+            "may be the limit here: see library.peer_channel_rate."
+        )
     return notes
 
 

@@ -238,6 +238,8 @@ def calibration_answer(calibration: Calibration) -> Answer:
     )
     stages = {"before": before, "after": after}
     advice = f"Use the result with -t {output}." if output else "Add -o mine.toml to keep the result."
+    if "library.band_share" not in calibration.settings:
+        advice += " The error band is no narrower, since the logs still need all of it."
     if mismatch := _wrong_cluster_message(after):
         advice = f"Do not use the result. {mismatch}"
     return Answer(

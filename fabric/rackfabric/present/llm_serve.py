@@ -78,6 +78,10 @@ def _summary(result: ServeResult) -> Table:
         ],
         ["cache transfer", transfer],
         ["decode", f"{result.tokens_per_s:,.0f} tokens/s in all"],
+        [
+            "likely time per token",
+            f"{format_time(result.time_per_token_low_s)} to {format_time(result.time_per_token_high_s)}",
+        ],
         ["weights a GPU", f"{gigabytes(result.weight_bytes_per_gpu)} of {gigabytes(result.hbm_bytes)}"],
         [
             "KV cache a GPU",

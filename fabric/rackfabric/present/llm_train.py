@@ -30,16 +30,24 @@ def step_parts_s(result: TrainResult) -> dict[str, float]:
 def _cuts(result: TrainResult) -> str:
     sizes = {"TP": result.tp, "PP": result.pp, "CP": result.cp, "DP": result.dp}
     text = " x ".join(f"{name} {size:,}" for name, size in sizes.items() if size > 1 or name == "DP")
-    return f"{text}, EP {result.ep}" if result.ep > 1 else text
+    folded = f", expert TP {result.expert_tp}" * (result.expert_tp not in (0, result.tp))
+    return text + f", EP {result.ep}" * (result.ep > 1) + folded
 
 
 def _options(result: TrainResult) -> str:
     """Return the options with which `train` repeats a result."""
     words = []
-    for name, (_, option) in declared_in(TrainOptions).items():
-        value, [flag] = getattr(result, name, option.default), flags_of(name, option)
+    for name, value in result.options.items():
+        option = declared_in(TrainOptions)[name][1]
+        [flag] = flags_of(name, option)
         if value != option.default:
-            words.append(flag.replace("--", "--no-") if value is False else f"{flag} {value}")
+            words.append(
+                flag
+                if value is True
+                else flag.replace("--", "--no-")
+                if value is False
+                else f"{flag} {value}"
+            )
     if result.idle_gpus:
         words.append(f"--ranks {result.gpus}")
     return " ".join(words)
@@ -90,15 +98,27 @@ def train_answer(result: TrainResult) -> Answer:
     )
 
 
+def _savings(result: TrainResult) -> str:
+    again = [result.recompute_modules.replace(",", ", ")] * bool(result.recompute_modules)
+    again += [f"{counted(result.recompute_layers, 'whole layer')} a stage"] * bool(result.recompute_layers)
+    offloaded = f"; offload {counted(result.offload_layers, 'layer')} a stage" * bool(result.offload_layers)
+    return f"recompute {' and '.join(again) or result.recompute}{offloaded}"
+
+
 def _summary(result: TrainResult) -> Table:
     active = "" if result.active_parameters == result.parameters else f", {result.active_parameters:,} active"
     rows = [
         ["parameters", f"{result.parameters:,}{active}"],
         ["GPUs", f"{result.gpus:,} in use, {result.idle_gpus:,} idle"],
         ["layout", f"{_cuts(result)}; interleave {result.interleave}, ZeRO {result.zero}"],
-        ["precision", f"{result.precision.upper()}; recompute {result.recompute}"],
+        ["precision", result.precision.upper()],
+        ["memory saved by", _savings(result)],
         ["a step", f"{result.global_batch:,} sequences of {result.seq_len:,} tokens"],
         ["a replica", f"{counted(result.micro_batches, 'micro-batch')} of {result.micro_batch}"],
+        [
+            "likely step time",
+            f"{format_time(result.step_time_low_s)} to {format_time(result.step_time_high_s)}",
+        ],
         ["tokens/s a GPU", f"{result.tokens_per_s_per_gpu:,.0f}"],
         ["MFU", f"{result.mfu:.1%}"],
         ["data moved by", result.data_mover],

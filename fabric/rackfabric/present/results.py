@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 from rackfabric.calibration.acceptance import Acceptance
 from rackfabric.calibration.calibrate import Calibration
 from rackfabric.calibration.compare import Comparison
+from rackfabric.calibration.model_runs import ModelValidation
 from rackfabric.calibration.validate import Validation
 from rackfabric.engine.planner import Planner
 from rackfabric.errors import InputError
+from rackfabric.llm.serving.requests import RequestsResult
 from rackfabric.llm.serving.result import ServeResult
 from rackfabric.llm.training.result import TrainResult
 from rackfabric.llm.training.search import SearchResult
@@ -22,8 +24,10 @@ from rackfabric.present.calibration import (
     validation_answer,
 )
 from rackfabric.present.describe import describe_answer
+from rackfabric.present.llm_requests import requests_answer
 from rackfabric.present.llm_serve import serve_answer
 from rackfabric.present.llm_train import search_answer, train_answer
+from rackfabric.present.model_runs import model_validation_answer
 from rackfabric.present.report import notebook_html
 from rackfabric.present.scenario import run_answer
 from rackfabric.present.studies.plan import plan_answer
@@ -45,18 +49,18 @@ if TYPE_CHECKING:
 def figure_of(result: Showable, kind: str | None) -> "Figure":
     from rackfabric.present.plots.style import styled
 
-    answer = _answer_of(result)
+    answer = answer_of(result)
     if answer is None:
         raise InputError("this is a copy of a result, which keeps only the numbers. Plot the original.")
     return styled(answer.figure(kind), answer.caveats)
 
 
 def html_of(result: Showable) -> str | None:
-    answer = _answer_of(result)
+    answer = answer_of(result)
     return notebook_html(answer) if answer else None
 
 
-def _answer_of(result: Showable) -> Answer | None:
+def answer_of(result: Showable) -> Answer | None:
     """Return a result's answer, or None if it is a copy that has lost the source which that needs."""
     source = source_of(result)
     match result:
@@ -64,6 +68,8 @@ def _answer_of(result: Showable) -> Answer | None:
             return bench_answer(_curves(result))
         case Validation():
             return validation_answer(result)
+        case ModelValidation():
+            return model_validation_answer(result)
         case Comparison():
             return comparison_answer(result)
         case Calibration():
@@ -84,6 +90,8 @@ def _answer_of(result: Showable) -> Answer | None:
             return search_answer(result)
         case ServeResult():
             return serve_answer(result)
+        case RequestsResult():
+            return requests_answer(result)
         case SweepRows():
             return sweep_answer(source, result)
         case PlanResult():

@@ -77,6 +77,8 @@ def _finding(jobs: Sequence[JobResult]) -> str:
     last, worst = max(jobs, key=lambda job: job.end_s), max(jobs, key=lambda job: job.slowdown)
     ends = "ends last, at" if len(jobs) > 1 else "ends at"
     text = f"{last.name} {ends} {format_time(last.end_s)}; its bottleneck is {last.bottleneck}."
+    if last.time_high_s > last.time_low_s and not last.figures:
+        text += f" Expect it to take {format_time(last.time_low_s)} to {format_time(last.time_high_s)}."
     if worst.slowdown > 1.0005:
         return f"{text} {worst.name} suffers most from the others: {worst.slowdown:.2f} times its time alone."
     return f"{text} No job slows another." if len(jobs) > 1 else text

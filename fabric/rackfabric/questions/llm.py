@@ -9,12 +9,13 @@ from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.engine.timeline import Timeline
 from rackfabric.errors import InputError
-from rackfabric.jobs.job import Job, Workload
+from rackfabric.jobs.job import Job, Site, Workload
 from rackfabric.jobs.placement import gpus_alone
 from rackfabric.llm.models import ModelSource, read_model
-from rackfabric.llm.options import PlacementOptions, SearchOptions, ServeOptions, TrainOptions
-from rackfabric.llm.serving.deployment import Serving
+from rackfabric.llm.options import LoadOptions, PlacementOptions, SearchOptions, ServeOptions, TrainOptions
+from rackfabric.llm.serving.requests import RequestsResult
 from rackfabric.llm.serving.result import ServeResult
+from rackfabric.llm.serving.workload import Serving
 from rackfabric.llm.training.result import TrainResult
 from rackfabric.llm.training.search import SearchResult, rank_layouts
 from rackfabric.llm.training.step import Training
@@ -33,7 +34,7 @@ class _SearchArguments(_TrainArguments, SearchOptions):
     pass
 
 
-class _ServeArguments(ServeOptions, BenchOptions):
+class _ServeArguments(ServeOptions, LoadOptions, BenchOptions):
     pass
 
 
@@ -103,15 +104,20 @@ def search_layouts(cluster: Cluster, model: ModelSource, **options: Unpack[_Sear
         planner, shape, held, options["ranks"], top, lambda cut: place(cut.gpus, group_sizes=cut.group_sizes)
     )
     for layout in found.layouts:
-        training = Training(shape, **pick(TrainOptions, {**held, **vars(layout)}))
+        training = Training(shape, **pick(TrainOptions, {**held, **layout.options}))
         gpus = place(layout.gpus, group_sizes=training.group_sizes(layout.gpus))
         with_source(layout, _source(planner, gpus, training))
     return with_source(found, ClusterRecipe(cluster))
 
 
 @takes_options
-def serve(cluster: Cluster, model: ModelSource, **options: Unpack[_ServeArguments]) -> ServeResult:
+def serve(
+    cluster: Cluster, model: ModelSource, **options: Unpack[_ServeArguments]
+) -> ServeResult | RequestsResult:
     """Simulate a language model's inference: a prompt's prefill, its cache's transfer, and decoding.
+
+    By default that is at a fixed batch. With `concurrency`, `arrival_rate` or `trace` it serves requests, and
+    with `max_time_per_token` or `max_time_to_first_token` it finds the layout that serves the most of them.
 
     Parameters
     ----------
@@ -120,17 +126,25 @@ def serve(cluster: Cluster, model: ModelSource, **options: Unpack[_ServeArgument
     model
         A shipped name, the path of a Hugging Face config.json, or a dict of a config's keys.
     **options
-        The layout, and `ranks`, `sharing` and `tolerance`.
+        The layout, the load, and `ranks`, `sharing` and `tolerance`.
 
     Examples
     --------
     >>> from rackfabric import load_cluster
+    >>> round(serve(load_cluster("helios"), "llama-3.1-70b", concurrency=100).concurrency)
+    100
     >>> serve(load_cluster("helios"), "deepseek-v3", ep=64).idle_gpus
     8
     """
     planner = Planner(cluster, options["sharing"], options["tolerance"])
-    serving = Serving(model, **pick(ServeOptions, options), tokens=1)
+    serving = Serving(model, **pick(ServeOptions, options), **pick(LoadOptions, options), tokens=1)
     gpus = cluster.spread_ranks(options["ranks"])
+    if serving.load:
+        served, typical = serving.serve_requests(
+            Site(cluster, gpus, sharing=planner.sharing), with_curve=True
+        )
+        idle_gpus = served.idle_gpus + cluster.gpus - len(gpus)
+        return with_source(replace(served, idle_gpus=idle_gpus), _source(planner, gpus, typical))
     deployment = replace(serving.on(cluster, gpus), offered_gpus=cluster.gpus)
     result: ServeResult = _summary(planner, gpus, deployment)
     curve = tuple(_summary(planner, gpus, decoding) for decoding in deployment.curve())
@@ -141,7 +155,7 @@ def _summary(planner: Planner, gpus: Ints, workload: Workload) -> Any:
     return run_alone(planner, Job(workload.kind, gpus, workload=workload)).jobs[0].summary()
 
 
-def _source(planner: Planner, gpus: Ints, workload: Training | Serving) -> RunSource:
+def _source(planner: Planner, gpus: Ints, workload: Workload) -> RunSource:
     recipe, sharing, tolerance = ClusterRecipe(planner.cluster), planner.sharing, planner.tolerance
 
     def timeline() -> Timeline:

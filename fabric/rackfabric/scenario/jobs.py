@@ -6,9 +6,10 @@ from math import inf
 
 from rackfabric.files.cache import FileCache
 from rackfabric.files.where import located
+from rackfabric.formats.requests import read_trace
 from rackfabric.jobs.job import Job, Step, Workload
 from rackfabric.llm.models import read_model
-from rackfabric.llm.serving.deployment import Serving
+from rackfabric.llm.serving.workload import Serving
 from rackfabric.llm.training.step import Training
 from rackfabric.scenario.tables import FaultTable, JobTable
 from rackfabric.topology.cluster import Cluster, Fault
@@ -27,7 +28,10 @@ def _workload(table: JobTable, files: FileCache) -> Workload | None:
         return None
     with located("train" if table.train else "serve"):
         shape = files.get(("model", given.model), partial(read_model, given.model))
-        return (Training if table.train else Serving)(shape, **given.model_dump(exclude={"model"}))
+        options = given.model_dump(exclude={"model"})
+        if trace := options.get("trace"):
+            options["trace"] = files.get(("trace", trace), partial(read_trace, trace))
+        return (Training if table.train else Serving)(shape, **options)
 
 
 def build_faults(tables: Sequence[FaultTable], cluster: Cluster) -> list[Fault]:

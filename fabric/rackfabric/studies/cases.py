@@ -15,6 +15,7 @@ from rackfabric import progress
 from rackfabric.errors import InputError, NoAnswerError
 from rackfabric.files.cache import FileCache
 from rackfabric.files.write import json_text
+from rackfabric.formats.requests import read_trace
 from rackfabric.llm.models import read_model
 from rackfabric.questions.run import prepare
 from rackfabric.scenario.source import Scenario, cached_topology, cluster_options
@@ -126,6 +127,8 @@ def _read_files(scenario: Scenario, table: ScenarioTable) -> None:
     for job in table.job:
         if llm := job.train or job.serve:
             files.get(("model", llm.model), partial(read_model, llm.model))
+            if trace := getattr(llm, "trace", None):
+                files.get(("trace", trace), partial(read_trace, trace))
     if any(isinstance(step.traffic, str) for job in table.job for step in job.steps or ()):
         prepare(scenario)  # A traffic file can be read only once its job has been given its ranks.
 

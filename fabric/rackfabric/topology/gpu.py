@@ -29,7 +29,10 @@ class Gpu(Model):
     attention_efficiency: _Efficiency = 0.35
     hbm_efficiency: _Efficiency = 0.8
     elementwise_efficiency: _Efficiency = 0.65
+    serving_hbm_efficiency: _Efficiency = 0.8
     kernel_launch: Time = 4e-6
+    graph_launch: Time = 4e-6  # of a kernel or a collective inside a recorded graph
+    host_rate: Rate | None = None  # to the host's memory, in one direction
     fused_attention: bool = True
     tensor_overlap: Share = 0.9
     data_mover: Annotated[str, one_of("data mover", "dma", "compute-units")] = "compute-units"

@@ -1,73 +1,28 @@
-"""A language model's inference as the workload of a job: a prefill, its cache's transfer, and decoding."""
+"""Inference at a fixed batch: a prefill, its cache's transfer, and some decode steps."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from math import gcd
 from statistics import fmean
-from typing import ClassVar, Unpack
+from typing import ClassVar
 
 import numpy as np
 
-from rackfabric.arrays import Ints, distinct_pairs
 from rackfabric.engine.timeline import JobRun, TaskRun
 from rackfabric.jobs.aligned import stranded_gpus
 from rackfabric.jobs.job import Site
 from rackfabric.jobs.tasks import KernelTime, PlacedJob
-from rackfabric.llm.models import ModelSource, read_model
-from rackfabric.llm.options import ServeJobOptions
-from rackfabric.llm.passes import After, ModelTask, Pass, TaskWriter
-from rackfabric.llm.roofline import Roofline
+from rackfabric.llm.band import band_factors
+from rackfabric.llm.passes import After, ModelTask, TaskWriter
 from rackfabric.llm.serving import servers
-from rackfabric.llm.serving.layout import choose_layout
+from rackfabric.llm.serving.layout import alike_sets
 from rackfabric.llm.serving.result import DecodePoint, ServeResult
 from rackfabric.llm.serving.servers import ServeLayout, Servers
-from rackfabric.llm.training.defaults import USUAL_TP
-from rackfabric.options.declare import checked, takes_options
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_size
 
 _PREFILL, _CACHE_TRANSFER, _FIRST_DECODE = range(3)  # lanes
 _LARGEST_ON_CURVE = 1 << 14
-
-
-@takes_options
-class Serving:
-    """One prefill, its cache's transfer and some decode steps, as the `workload` of a `Job`.
-
-    Parameters
-    ----------
-    model
-        A shipped name, the path of a Hugging Face config.json, or a dict of a config's keys.
-    **options
-        The layout, as for `serve`, and `tokens`.
-
-    Examples
-    --------
-    >>> from rackfabric import Job, load_cluster, simulate
-    >>> job = Job("chat", workload=Serving("deepseek-v3", ep=64, tokens=4))
-    >>> simulate(load_cluster(), [job]).jobs[0].figures["idle_gpus"]
-    8
-    """
-
-    kind: ClassVar[str] = "serve"
-
-    def __init__(self, model: ModelSource, **options: Unpack[ServeJobOptions]) -> None:
-        self._options, self._shape = checked(ServeJobOptions, options), read_model(model)
-
-    def group_sizes(self, ranks: int) -> Sequence[int]:
-        tp, ep = self._options["tp"], self._options["ep"]
-        return (tp or 1, (tp or 1) * (ep or 1)) if tp or ep else (gcd(ranks, USUAL_TP),)
-
-    def on(self, cluster: Cluster, gpus: Ints) -> "Deployment":
-        layout, pools = choose_layout(cluster, cluster.domain[gpus], self._shape, self._options)
-        roofline = Roofline(cluster.settings.gpu, layout.precision, cluster.ideal)
-        decode = Servers(self._shape, layout, roofline, pools.decode, cluster.domain[gpus])
-        prefill = replace(decode, ranks=pools.prefill) if self._options["prefill_racks"] else decode
-        return Deployment(cluster, prefill, decode, len(gpus), self._options["tokens"])
-
-    def placed_on(self, site: Site) -> PlacedJob:
-        return self.on(site.cluster, site.gpus).placed_on(site)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,44 +58,26 @@ class Deployment:
         return self.layout.tp, self.layout.group
 
     def placed_on(self, site: Site) -> PlacedJob:
-        layout, decoders = self.layout, self._decoders(site)
+        layout, decoders = self.layout, alike_sets(self.decode, site)
         writer = TaskWriter([self.prefill.ranks, self.prefill.ranks, *(own.ranks for own in decoders)])
         ready: After = ()
         if self.curve_batch is None:
-            ready = self._add(writer, self.prefill.prefill(), layout.context, (), _PREFILL)
+            ready = writer.add_step(
+                self.prefill.prefill(), (), _PREFILL, self.prefill.overlaps(layout.context)
+            )
             if self.prefill is not self.decode:
-                ready = writer.add(servers.cache_transfer(self.prefill, self.decode), ready, _CACHE_TRANSFER)
+                size_bytes = servers.sequence_cache_bytes(self.decode.shape, layout)
+                ready = writer.add(
+                    servers.cache_transfer(self.prefill, self.decode, size_bytes), ready, _CACHE_TRANSFER
+                )
         batch = self.curve_batch or layout.batch
         for lane, own in enumerate(decoders, _FIRST_DECODE):
             step, after = own.decode(batch), ready
             for _ in range(self.tokens):
-                after = self._add(writer, step, batch, after, lane)
+                after = writer.add_step(step, after, lane, own.overlaps(batch * (1 + layout.draft_tokens)))
         working = np.union1d(self.prefill.ranks, self.decode.ranks)
         summarize = partial(self._summary, site, writer.tasks, decoders)
         return PlacedJob("", site.gpus, [*writer.tasks], working_ranks=working, summarize=summarize)
-
-    def _decoders(self, site: Site) -> list[Servers]:
-        """Split the decoding groups, which do not wait for each other, by what may slow them.
-
-        Groups that the same faults and the same other jobs touch are simulated once, together.
-        """
-        groups = self.decode.ranks.reshape(-1, self.layout.group)
-        touched = [fault.parts.gpus_touched for fault in (*site.cluster.faults, *site.faults)]
-        kind = np.zeros(len(groups), np.int64)
-        for gpus in (*touched, *site.other_jobs_gpus):
-            is_touched = np.isin(site.gpus[groups], gpus).any(axis=1)
-            kind = distinct_pairs(kind, np.asarray(is_touched, np.int64))[2]
-        if not kind.any():
-            return [self.decode]  # which keeps its routes from one batch to the next
-        return [
-            replace(self.decode, ranks=groups[kind == number].ravel()) for number in range(kind.max() + 1)
-        ]
-
-    def _add(self, writer: TaskWriter, operations: Pass, tokens: int, after: After, lane: int) -> After:
-        """Append a pass, which is its kernels and then its transfers, or with overlap both at once."""
-        if not self.decode.overlaps(tokens):
-            return writer.add(operations, after, lane)
-        return writer.add(operations[:1], after, lane) + writer.add(operations[1:], after, lane, True)
 
     def _summary(
         self, site: Site, tasks: list[ModelTask], decoders: list[Servers], run: JobRun
@@ -160,7 +97,8 @@ class Deployment:
         steps_s = [(end_s(_FIRST_DECODE + n) - first_s) / self.tokens for n in range(len(decoders))]
         slowest = [r.tasks[n] for r in rounds for n in lanes[_FIRST_DECODE + int(np.argmax(steps_s))]]
         steps_per_s = sum(len(own.replicas) / step_s for own, step_s in zip(decoders, steps_s, strict=True))
-        point = self._point(max(steps_s), steps_per_s, _mean_kernel_time(slowest))
+        each = self.layout.tokens_a_step
+        point = self._point(max(steps_s) / each, steps_per_s * each, 1 / each * _mean_kernel_time(slowest))
         if self.curve_batch:
             return point
         stranded = stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, self.layout.group)
@@ -188,7 +126,18 @@ class Deployment:
         shape, layout = self.decode.shape, self.layout
         prefill_gpus = 0 if self.prefill is self.decode else len(self.prefill.ranks)
         weights, cache = servers.weight_bytes(shape, layout), servers.sequence_cache_bytes(shape, layout)
+        token_s = point.time_per_token_s
+        low, high = token_band(
+            self.cluster, self.decode, layout.batch, layout.context, token_s, "time per token"
+        )
+        first_low, first_high = first_token_band(self.cluster, self.prefill, layout.context)
         return ServeResult(
+            time_per_token_low_s=low * token_s,
+            time_per_token_high_s=high * token_s,
+            time_to_first_token_low_s=first_low * first_s,
+            time_to_first_token_high_s=first_high * first_s,
+            prefill_tp=self.prefill.layout.tp,
+            prefill_ep=self.prefill.layout.ep,
             **asdict(point),
             **{key: value for key, value in asdict(layout).items() if key != "batch"},
             model=shape.name,
@@ -203,7 +152,7 @@ class Deployment:
             software=self.cluster.settings.software,
             time_to_first_token_s=first_s,
             prefill_s=prefill_s,
-            prefill_tokens_per_s_per_gpu=layout.context / layout.tp / prefill_s,
+            prefill_tokens_per_s_per_gpu=layout.context / self.prefill.layout.tp / prefill_s,
             kv_transfer_s=first_s - prefill_s,
             kv_transfer_bytes=cache * layout.tp if prefill_gpus else 0.0,
             weight_bytes_per_gpu=weights,
@@ -215,16 +164,26 @@ class Deployment:
         )
 
     def _warnings(self, memory_bytes: float) -> list[str]:
-        shape, layout, warnings = self.decode.shape, self.layout, []
+        layout, warnings = self.layout, []
         if layout.batch > self._max_batch:
             advice = f"A batch of {self._max_batch:,} fits." if self._max_batch else "Use more GPUs for it."
             warnings.append(
                 f"This layout does not fit: it needs {memory_bytes / 1e9:,.1f} GB on a GPU with "
                 f"{format_size(self.decode.roofline.hbm_bytes)} of HBM, and is timed as if it did. {advice}"
             )
-        if shape.experts and (spare := -shape.experts.count % layout.ep):
+        return warnings + self.cautions()
+
+    def cautions(self) -> list[str]:
+        """Return the warnings that hold at any batch."""
+        shape, layout, warnings = self.decode.shape, self.layout, []
+        if layout.precision == "fp4" and not self.cluster.settings.gpu.fp4_flops:
             warnings.append(
-                f"{shape.experts.count} experts do not divide by ep {layout.ep}: the {spare} spare places "
+                "This GPU has no FP4 arithmetic: the weights are read as FP4, and multiplied in BF16."
+            )
+        if shape.experts and (spare := -shape.experts.count % layout.expert_parts):
+            warnings.append(
+                f"{shape.experts.count} experts do not divide by ep {layout.expert_parts}: the {spare} "
+                "spare places "
                 "hold copies of experts, which are taken to even out the load."
             )
         if layout.overlap and layout.group == 1:
@@ -242,6 +201,21 @@ class Deployment:
                 f"{shape.positions:,} learned positions."
             )
         return warnings
+
+
+def token_band(
+    cluster: Cluster, decode: Servers, batch: float, context: float, token_s: float, kind: str
+) -> tuple[float, float]:
+    """Return the band's factors for a figure of decoding, where a token takes `token_s` in all."""
+    kernels_s = decode.decode_time(batch, context).time_s / decode.layout.tokens_a_step
+    waiting = min(max(1 - kernels_s / token_s, 0.0), 0.99)
+    return band_factors(cluster, kind, lambda gpu: decode.on(gpu).decode_time(batch, context).time_s, waiting)
+
+
+def first_token_band(cluster: Cluster, prefill: Servers, tokens: float) -> tuple[float, float]:
+    return band_factors(
+        cluster, "time to first token", lambda gpu: prefill.on(gpu).prefill_time(tokens).time_s, 0.0
+    )
 
 
 def _mean_kernel_time(runs: list[TaskRun]) -> KernelTime:

@@ -1,16 +1,27 @@
 """Fill in the options of serving that were left out, and choose which GPUs do what."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Ints, expand
+from rackfabric.llm.fitted import fitted
+from rackfabric.arrays import Ints, distinct_pairs, expand
 from rackfabric.errors import InputError
-from rackfabric.llm.options import DEFAULT_BATCH, DEFAULT_CONTEXT, ServeOptions
-from rackfabric.llm.roofline import Roofline, as_timed
-from rackfabric.llm.serving.servers import ServeLayout, most_sequences, sequence_cache_bytes, weight_bytes
+from rackfabric.files.where import located
+from rackfabric.jobs.job import Site
+from rackfabric.llm.options import DEFAULT_ACCEPTANCE, DEFAULT_BATCH, DEFAULT_CONTEXT, ServeOptions
+from rackfabric.llm.roofline import as_timed
+from rackfabric.llm.serving.servers import (
+    ServeLayout,
+    Servers,
+    most_sequences,
+    sequence_cache_bytes,
+    serving_roofline,
+    weight_bytes,
+)
 from rackfabric.llm.shape import ModelShape
 from rackfabric.llm.training.layout import check_has_experts, check_tensor_parallel, tensor_sizes
 from rackfabric.topology.cluster import Cluster
@@ -25,18 +36,29 @@ class Pools(NamedTuple):
     decode: Ints
 
 
-def split_racks(domain: Ints, prefill_racks: int) -> Pools:
-    """Give the first racks to prefill. `domain` is each rank's scale-up domain."""
+def split_pools(domain: Ints, options: ServeOptions) -> Pools:
+    """Give the first racks, or GPUs, to prefill. `domain` is each rank's scale-up domain."""
     racks, ranks = np.unique(domain), np.argsort(domain, kind="stable")
-    if not prefill_racks:
+    prefill_racks, gpus = options["prefill_racks"], options["prefill_gpus"]
+    if prefill_racks and gpus:
+        raise InputError("prefill_racks and prefill_gpus both give the prefill pool. Keep one.")
+    if not (prefill_racks or gpus):
+        if options["prefill_tp"] or options["prefill_ep"]:
+            raise InputError(
+                "prefill_tp and prefill_ep are for a pool. Give prefill_racks or prefill_gpus too."
+            )
         return Pools(ranks, ranks)
     if prefill_racks >= len(racks):
         raise InputError(
             f"prefill_racks is {prefill_racks:,}, which leaves none of the {len(racks):,} for decoding. "
             f"Use {prefill_racks + 1:,} racks or more, or fewer for prefill."
         )
-    first = domain[ranks] < racks[prefill_racks]
-    return Pools(ranks[first], ranks[~first])
+    gpus = gpus or int(np.count_nonzero(domain < racks[prefill_racks]))
+    if gpus >= len(ranks):
+        raise InputError(
+            f"prefill_gpus is {gpus:,}, which leaves none of the {len(ranks):,} for decoding. Lower it."
+        )
+    return Pools(ranks[:gpus], ranks[gpus:])
 
 
 def whole_groups(ranks: Ints, domain: Ints, group: int) -> Ints:
@@ -47,7 +69,7 @@ def whole_groups(ranks: Ints, domain: Ints, group: int) -> Ints:
         return ranks[place < (sizes // group * group)[rack]]
     if group > len(ranks):
         raise InputError(
-            f"tp x ep is {group:,} GPUs, and only {len(ranks):,} are there. Lower it, or add racks."
+            f"tp x ep x pp is {group:,} GPUs, and only {len(ranks):,} are there. Lower it, or add racks."
         )
     # As many whole racks as a group needs, so that one group's traffic stays off another's NICs.
     span = -(-group // int(sizes.max()))
@@ -58,30 +80,78 @@ def whole_groups(ranks: Ints, domain: Ints, group: int) -> Ints:
     return ranks[np.sort(np.concatenate(used))]
 
 
-def choose_layout(
-    cluster: Cluster, domain: Ints, shape: ModelShape, options: ServeOptions
-) -> tuple[ServeLayout, Pools]:
-    """Return the checked layout and its ranks. `tp` and `ep` that were left out are the least that fit."""
-    gpu, pools = cluster.settings.gpu, split_racks(domain, options["prefill_racks"])
-    stored = shape.stored_precision if gpu.fp8_flops else "bf16"
+def given_layout(cluster: Cluster, shape: ModelShape, options: ServeOptions) -> ServeLayout:
+    """Return the checked layout with the plain default for each option left out."""
+    has_it = shape.stored_precision != "fp8" or cluster.settings.gpu.fp8_flops
+    if options["acceptance"] is not None and not options["draft_tokens"]:
+        raise InputError("acceptance is that of speculative decoding. Give draft_tokens too.")
+    acceptance = DEFAULT_ACCEPTANCE if options["acceptance"] is None else options["acceptance"]
+    usual_skew = fitted()["serving"]["expert_skew"] if shape.experts and not cluster.ideal else 0.0
     layout = ServeLayout(
         tp=options["tp"] or 1,
         ep=options["ep"] or 1,
         batch=options["batch"] or DEFAULT_BATCH,
         context=options["context"] or shape.positions or DEFAULT_CONTEXT,
-        precision=as_timed(options["precision"] or stored),
+        precision=as_timed(options["precision"] or (shape.stored_precision if has_it else "bf16")),
         cache_precision=as_timed(options["cache_precision"]),
         overlap=options["overlap"],
+        expert_tp=options["expert_tp"] or 0,
+        pp=options["pp"] or 1,
+        draft_tokens=options["draft_tokens"],
+        acceptance=acceptance if options["draft_tokens"] else 0.0,
+        expert_skew=usual_skew if options["expert_skew"] is None else options["expert_skew"],
+        graphs=options["graphs"],
+        engine=options["engine"] or "",
     )
     _check(shape, layout)
-    hbm_bytes = Roofline(gpu, layout.precision).hbm_bytes
-    cuts = list(_cuts(shape, layout, options, min(map(len, pools)), int(np.bincount(domain).max()))) or [
-        layout
-    ]
-    layout = _least_cut(shape, cuts, hbm_bytes, options["batch"] is not None)
+    return layout
+
+
+def choose_servers(
+    cluster: Cluster, domain: Ints, shape: ModelShape, options: ServeOptions
+) -> tuple[Servers, Servers]:
+    """Return the prefill and the decode pool, which may be one. The default cut is the least that fits."""
+    pools, layout = split_pools(domain, options), given_layout(cluster, shape, options)
+    roofline = serving_roofline(cluster.settings.gpu, layout, cluster.ideal)
+    has_own = options["prefill_tp"] or options["prefill_ep"]
+    gpus = len(pools.decode) if has_own else min(map(len, pools))
+    cuts = list(_cuts(shape, layout, options, gpus // layout.pp, int(np.bincount(domain).max()))) or [layout]
+    layout = _least_cut(shape, cuts, roofline.hbm_bytes, options["batch"] is not None)
+    if layout.expert_tp and layout.tp % layout.expert_tp:
+        raise InputError(
+            f"expert_tp is {layout.expert_tp}, which does not divide tp, {layout.tp}. Change one."
+        )
     if options["batch"] is None:
-        layout = replace(layout, batch=max(min(layout.batch, most_sequences(shape, layout, hbm_bytes)), 1))
-    return layout, Pools(*(whole_groups(ranks, domain, layout.group) for ranks in pools))
+        layout = replace(
+            layout, batch=max(min(layout.batch, most_sequences(shape, layout, roofline.hbm_bytes)), 1)
+        )
+
+    def servers(own: ServeLayout, ranks: Ints) -> Servers:
+        _check(shape, own)
+        return Servers(shape, own, roofline, whole_groups(ranks, domain, own.group * own.pp), domain)
+
+    decode = servers(layout, pools.decode)
+    if pools.prefill is pools.decode:
+        return decode, decode
+    with located("the prefill pool") if has_own else nullcontext():
+        tp, ep = options["prefill_tp"] or layout.tp, options["prefill_ep"] or layout.ep
+        return servers(replace(layout, tp=tp, ep=ep, draft_tokens=0), pools.prefill), decode
+
+
+def alike_sets(servers: Servers, site: Site) -> list[Servers]:
+    """Split groups, which do not wait for each other, by what may slow them.
+
+    Groups that the same faults and the same other jobs touch are simulated once, together.
+    """
+    groups = servers.ranks.reshape(-1, servers.layout.group * servers.layout.pp)
+    touched = [fault.parts.gpus_touched for fault in (*site.cluster.faults, *site.faults)]
+    kind = np.zeros(len(groups), np.int64)
+    for gpus in (*touched, *site.other_jobs_gpus):
+        is_touched = np.isin(site.gpus[groups], gpus).any(axis=1)
+        kind = distinct_pairs(kind, np.asarray(is_touched, np.int64))[2]
+    if not kind.any():
+        return [servers]  # which keeps its routes from one batch to the next
+    return [replace(servers, ranks=groups[kind == number].ravel()) for number in range(kind.max() + 1)]
 
 
 def _least_cut(shape: ModelShape, cuts: list[ServeLayout], hbm_bytes: float, held_batch: bool) -> ServeLayout:
@@ -102,10 +172,16 @@ def _least_cut(shape: ModelShape, cuts: list[ServeLayout], hbm_bytes: float, hel
 
 def _check(shape: ModelShape, layout: ServeLayout) -> None:
     check_tensor_parallel(shape, layout.tp)
-    check_has_experts(shape, layout.ep)
-    if shape.experts and layout.ep > shape.experts.count:
+    check_has_experts(shape, layout.ep, expert_tp=layout.expert_tp, expert_skew=layout.expert_skew)
+    if shape.experts and layout.expert_parts > shape.experts.count:
+        parts = "ep" if layout.expert_parts == layout.ep else "ep x tp / expert_tp"
         raise InputError(
-            f"ep is {layout.ep:,}, more than the {shape.experts.count} experts of {shape.name}. Lower it."
+            f"{parts} is {layout.expert_parts:,}, more than the {shape.experts.count} experts of "
+            f"{shape.name}. Lower it."
+        )
+    if layout.pp > shape.layers:
+        raise InputError(
+            f"pp is {layout.pp:,}, more than the {shape.layers} layers of {shape.name}. Lower it."
         )
 
 
@@ -114,7 +190,10 @@ def _cuts(
 ) -> Iterator[ServeLayout]:
     """Yield the layouts to try, in order: experts over a rack, then over more racks, then larger replicas."""
     for tp in [layout.tp] if options["tp"] else tensor_sizes(shape):
-        most = min(shape.experts.count if shape.experts else 1, gpus // tp)
+        if tp % (layout.expert_tp or 1):
+            continue
+        parts = tp // (layout.expert_tp or tp)
+        most = min(shape.experts.count // parts if shape.experts else 1, gpus // tp)
         wider = (min(max(rack // tp, 1) << doublings, most) for doublings in range(most.bit_length()))
         for ep in [layout.ep] if options["ep"] else dict.fromkeys(wider):
             if tp * ep <= gpus:

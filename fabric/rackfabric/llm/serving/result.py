@@ -32,7 +32,8 @@ class ServeResult(DecodePoint, Result):
     """A deployment at its own batch size, and as `curve` at sizes up to the largest that fits.
 
     `time_to_first_token_s` is `prefill_s + kv_transfer_s`, with no queue. Memory is a decode GPU's.
-    `stranded_gpus` are outside the job but in its racks, and too few there for another whole group.
+    `stranded_gpus` are outside the job but in its racks, and too few there for another whole group. The
+    `_low_s` and `_high_s` figures are the ends of the error bands.
     """
 
     model: str
@@ -64,6 +65,19 @@ class ServeResult(DecodePoint, Result):
     curve: tuple[DecodePoint, ...] = ()
     stranded_gpus: int = 0
     software: str = ""
+    expert_tp: int = 0
+    pp: int = 1
+    prefill_tp: int = 0
+    prefill_ep: int = 0
+    draft_tokens: int = 0
+    acceptance: float = 0.0
+    expert_skew: float = 0.0
+    graphs: bool = True
+    engine: str = ""
+    time_per_token_low_s: float = 0.0
+    time_per_token_high_s: float = 0.0
+    time_to_first_token_low_s: float = 0.0
+    time_to_first_token_high_s: float = 0.0
 
     @property
     def rows(self) -> list[Row]:

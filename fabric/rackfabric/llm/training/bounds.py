@@ -1,6 +1,6 @@
 """Times that a training layout cannot beat. They only order and prune a search; none is ever reported."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -9,11 +9,11 @@ from rackfabric.engine.planner import Planner
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.llm.layers import Layers
 from rackfabric.llm.passes import Pass, Together
-from rackfabric.llm.roofline import Roofline
 from rackfabric.llm.shape import ModelShape
+from rackfabric.llm.training.defaults import roofline_of
 from rackfabric.llm.training.layout import Layout
 from rackfabric.llm.training.memory import ChunkContents, chunk_contents
-from rackfabric.llm.training.stages import Stage, chunk_compute, layers_of
+from rackfabric.llm.training.stages import Stage, chunk_compute, layers_of, whole_model
 
 Placer = Callable[[Layout], Ints]  # gives the GPUs of a layout, in rank order
 
@@ -21,22 +21,26 @@ Placer = Callable[[Layout], Ints]  # gives the GPUs of a layout, in rank order
 class StepBounds:
     """Four lower bounds on a step's time. Each takes longer to find, and is tighter, than the one before."""
 
-    def __init__(self, planner: Planner, shape: ModelShape, precision: str, place: Placer) -> None:
+    def __init__(self, planner: Planner, shape: ModelShape, base: Layout, place: Placer) -> None:
         self._planner, self._shape, self._place = planner, shape, place
-        self.roofline = Roofline(planner.cluster.settings.gpu, precision, planner.cluster.ideal)
+        self.roofline = roofline_of(planner.cluster, shape, base)
         self._layers: dict[tuple[float, ...], Layers] = {}
-        self._compute_s: dict[tuple[Layers, str, ChunkContents], float] = {}
-        self._first_stages: dict[tuple[Layers, str, int, bytes], Stage] = {}
+        self._compute_s: dict[tuple[Layers, Hashable, ChunkContents], float] = {}
+        self._first_stages: dict[tuple[Layers, Hashable, int, bytes], Stage] = {}
         self._passes_s: dict[tuple[Stage, ChunkContents], list[float]] = {}
 
     def _layers_of(self, layout: Layout) -> Layers:
-        key = (layout.tokens, layout.tp, layout.ep)
+        key = (layout.tokens, layout.tp, layout.ep, layout.etp)
         if key not in self._layers:
             self._layers[key] = layers_of(self._shape, layout, self.roofline)
         return self._layers[key]
 
+    def _savings(self, layout: Layout) -> Hashable:
+        offloaded = layout.share_of_stage(layout.offload_layers, self._shape)
+        return layout.recompute, layout.recompute_modules, layout.recomputed_share(self._shape), offloaded
+
     def _chunk_s(self, layout: Layout, chunks: ChunkContents) -> float:
-        key = (self._layers_of(layout), layout.recompute, chunks)
+        key = (self._layers_of(layout), self._savings(layout), chunks)
         if key not in self._compute_s:
             compute = chunk_compute(key[0], layout, chunks)
             self._compute_s[key] = compute.forward.time_s + compute.backward.time_s
@@ -44,7 +48,7 @@ class StepBounds:
 
     def of_model_s(self, layout: Layout) -> float:
         """Return the compute of equal stages, and the mean stage's wait for the smallest chunks."""
-        [whole] = chunk_contents(self._shape, replace(layout, pp=1, interleave=1))
+        whole = whole_model(self._shape, layout)
         layers_s = self._chunk_s(layout, whole._replace(first=False, last=False))
         smallest = self._shape.layers // (layout.pp * layout.interleave) / self._shape.layers
         wait_s = layers_s * smallest * (layout.pp - 1) / 2
@@ -73,19 +77,18 @@ class StepBounds:
         ends_s = (
             gather_s[0] + max(gather_s[1] - forward_s, 0) + reduce_s[0] + max(reduce_s[1] - backward_s, 0)
         )
-        every_pass_s = sum(reduce_s) * (layout.zero >= 2) + 2 * sum(gather_s) * (layout.zero == 3)
+        every_pass_s = sum(reduce_s) * (layout.zero >= 2) + 2 * sum(gather_s) * layout.gathers_every_pass
         update_s = self._alone_s(stage.update(chunks[:: layout.pp]), gpus)
         return max(self.of_passes_s(layout) + ends_s, every_pass_s * layout.micro_batches) + update_s
 
     def _timed_passes_s(self, layout: Layout) -> list[list[float]]:
-        """Time each chunk's two passes on the first TP x CP x EP GPUs alone, which many layouts share."""
+        """Time each chunk's two passes on the first whole groups alone, which many layouts share."""
         cluster, layers = self._planner.cluster, self._layers_of(layout)
-        gpus = self._place(layout)[: layout.tp * layout.cp * layout.ep]
-        key = (layers, layout.recompute, layout.cp, gpus.tobytes())
+        gpus = self._place(layout)[: layout.block]
+        key = (layers, self._savings(layout), layout.cp, gpus.tobytes())
         if key not in self._first_stages:
-            self._first_stages[key] = Stage(
-                layers, replace(layout, gpus=len(gpus), pp=1), 0, cluster.domain[gpus]
-            )
+            one_replica = replace(layout, gpus=len(gpus) * layout.pp, fsdp=0)
+            self._first_stages[key] = Stage(layers, one_replica, 0, cluster.domain[gpus])
         stage, chunks = self._first_stages[key], chunk_contents(self._shape, layout)
         for part in chunks:
             if (stage, part) not in self._passes_s:

@@ -9,20 +9,24 @@ from typing import Any
 import numpy as np
 
 from rackfabric.arrays import Ints
-from rackfabric.errors import InputError
-from rackfabric.llm.options import DEFAULT_SEQ_LEN, TrainOptions
+from rackfabric.errors import InputError, choose
+from rackfabric.llm.fitted import slowness_of
+from rackfabric.llm.options import DEFAULT_SEQ_LEN, MODULES, TrainOptions
 from rackfabric.llm.roofline import Roofline, as_timed
 from rackfabric.llm.shape import ModelShape
 from rackfabric.llm.training.layout import (
     Layout,
     check_layout,
     divisors,
+    megatron_objection,
     tensor_sizes,
 )
 from rackfabric.llm.training.memory import peak_memory
+from rackfabric.llm.training.recompute import least_that_fits
 from rackfabric.topology.cluster import Cluster
 
 USUAL_TP = 8
+_MOST_CHUNKS, _MOST_PASSES_A_ROUND = 8, 2048
 
 
 def with_defaults(options: TrainOptions, shape: ModelShape, gpus: int) -> Layout:
@@ -30,8 +34,32 @@ def with_defaults(options: TrainOptions, shape: ModelShape, gpus: int) -> Layout
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     given.setdefault("seq_len", shape.positions or DEFAULT_SEQ_LEN)
     given.setdefault("global_batch", gpus * given.get("micro_batch", 1))
+    given.setdefault("zero", 3 if "fsdp" in given else 1)
     given["precision"] = as_timed(options["precision"])
+    if modules := given.get("recompute_modules"):
+        chosen = {choose("module", name.strip(), MODULES) for name in str(modules).split(",")}
+        given["recompute_modules"] = ",".join(name for name in MODULES if name in chosen)
+    if is_chosen_by_hand(options):
+        if given.setdefault("recompute", "partial") != "partial":
+            raise InputError(
+                "recompute_modules and recompute_layers are kinds of partial. Leave recompute out."
+            )
+    elif given.get("recompute") in ("auto", "partial"):
+        del given["recompute"]
     return Layout(gpus, **given)
+
+
+def is_chosen_by_hand(options: TrainOptions) -> bool:
+    return bool(options["recompute_modules"] or options["recompute_layers"])
+
+
+def roofline_of(cluster: Cluster, shape: ModelShape, layout: Layout) -> Roofline:
+    return Roofline(
+        cluster.settings.gpu,
+        layout.precision,
+        cluster.ideal,
+        slowness_of(layout.framework, shape.experts is not None),
+    )
 
 
 def divides(shape: ModelShape, layout: Layout) -> bool:
@@ -53,15 +81,36 @@ def choose_layout(cluster: Cluster, gpus: Ints, shape: ModelShape, options: Trai
     With no parallelism given, it has the least that fits in HBM, or else needs the least memory.
     """
     layout = with_defaults(options, shape, len(gpus))
+    roofline = roofline_of(cluster, shape, layout)
     if not (options["tp"] or options["pp"] or options["cp"] or options["ep"]):
-        roofline = Roofline(cluster.settings.gpu, layout.precision)
         needs: dict[Layout, float] = {}
         for cut in _plain_cuts(shape, layout, smallest_domain(cluster, gpus)):
             needs[cut] = peak_memory(shape, cut, roofline.fused_attention).total
             if needs[cut] <= roofline.hbm_bytes:
-                return cut
+                break
         layout = min(needs, key=needs.__getitem__, default=layout)
     check_layout(shape, layout)
+    choices = [layout] if options["interleave"] else [_interleaved(shape, layout), layout]
+    if options["recompute"] in (None, "auto", "partial") and not is_chosen_by_hand(options):
+        choices = [
+            least_that_fits(shape, one, roofline, options["recompute"] == "partial") for one in choices
+        ]
+    # Interleaving keeps more activations, and is given up where only that makes the layout fit.
+    fitting = (
+        one
+        for one in choices
+        if peak_memory(shape, one, roofline.fused_attention).total <= roofline.hbm_bytes
+    )
+    return next(fitting, choices[0])
+
+
+def _interleaved(shape: ModelShape, layout: Layout) -> Layout:
+    """Return the layout with the most chunks that Megatron-LM runs, and that leave no stage the larger."""
+    stage_layers = -(-shape.layers // layout.pp)
+    for chunks in range(min(_MOST_CHUNKS, _MOST_PASSES_A_ROUND // layout.pp**2), 1, -1):
+        candidate = replace(layout, interleave=chunks)
+        if stage_layers % chunks == 0 and divides(shape, candidate) and not megatron_objection(candidate):
+            return candidate
     return layout
 
 

@@ -1,8 +1,8 @@
 """How a training job is cut over GPUs, and the checks that the cuts divide."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate, pairwise
+from math import gcd, lcm
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from rackfabric.llm.shape import ModelShape
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered with tensor parallelism fastest, then context, expert, data and pipeline.
+    """A stage's ranks are divided twice, as in Megatron-LM, fastest first.
 
-    Data parallelism is what the others leave of `gpus`, and expert parallelism is carved out of it.
+    For attention that is tensor x context x data, and for experts expert-tensor x expert x expert-data.
+    An `expert_tp` or `fsdp` of 0 stands for `tp` and for all replicas.
     """
 
     gpus: int
@@ -32,6 +33,16 @@ class Layout:
     precision: str = "bf16"
     sequence_parallel: bool = True
     extrapolate: bool = True
+    expert_tp: int = 0
+    recompute_modules: str = ""
+    recompute_layers: int = 0
+    offload_layers: int = 0
+    fsdp: int = 0
+    reshard: str = "auto"
+    gradient_precision: str = "bf16"
+    overlap_experts: bool = False
+    expert_skew: float = 0.0
+    framework: str = ""
 
     @property
     def dp(self) -> int:
@@ -47,26 +58,61 @@ class Layout:
         return self.micro_batch * self.seq_len / self.cp
 
     @property
+    def etp(self) -> int:
+        return self.expert_tp or self.tp
+
+    @property
+    def block(self) -> int:
+        """The fewest consecutive ranks that hold whole tensor, context and expert groups."""
+        return lcm(self.tp * self.cp, self.etp * self.ep)
+
+    @property
     def group_sizes(self) -> tuple[int, ...]:
         """The runs of consecutive ranks that hold whole tensor, context and expert groups, and stages."""
-        return self.tp, self.tp * self.cp, self.tp * self.cp * self.ep, self.gpus // self.pp
+        return self.tp, self.tp * self.cp, self.block, self.gpus // self.pp
 
-    @cached_property
-    def _ranks(self) -> Ints:
-        return np.arange(self.gpus).reshape(self.pp, self.dp // self.ep, self.ep, self.cp, self.tp)
+    @property
+    def modules(self) -> list[str]:
+        return self.recompute_modules.split(",") if self.recompute_modules else []
+
+    @property
+    def gathers_every_pass(self) -> bool:
+        return self.zero == 3 and (self.reshard == "always" or (self.reshard == "auto" and self.pp == 1))
+
+    def share_of_stage(self, layers: int, shape: ModelShape) -> float:
+        return min(layers / -(-shape.layers // self.pp), 1.0)
+
+    def recomputed_share(self, shape: ModelShape) -> float:
+        """Return the share of the layers whose whole forward pass is done again."""
+        return 1.0 if self.recompute == "full" else self.share_of_stage(self.recompute_layers, shape)
+
+    def shards(self, of_experts: bool) -> int:
+        """Return over how many of the GPUs that hold the same weights their state is sharded."""
+        run = (self.fsdp or self.dp) * self.cp * self.tp  # Context-parallel ranks hold the same weights too.
+        if not of_experts:
+            return run // self.tp
+        group = self.etp * self.ep
+        return gcd(self.gpus // self.pp // group, max(run // group, 1))
 
     def ranks_of(self, stage: int) -> Ints:
-        return np.ravel(self._ranks[stage : stage + 1])
+        size = self.gpus // self.pp
+        return np.arange(stage * size, (stage + 1) * size)
 
     def groups(self, stage: int, kind: str) -> Ints:
         """Return a row of ranks for each of a stage's groups of this kind."""
-        axes = _AXES[kind]
-        ranks: Ints = np.moveaxis(self._ranks[stage], axes, range(-len(axes), 0))
-        return ranks.reshape(-1, int(np.prod(ranks.shape[-len(axes) :])))
-
-
-# Context-parallel ranks hold the same weights, so gradients are summed over them too.
-_AXES = {"tensor": (3,), "context": (2,), "expert": (1,), "data": (0, 1, 2), "expert data": (0, 2)}
+        experts, shards, expert_shards = self.etp * self.ep, self.shards(False), self.shards(True)
+        stage_size = self.gpus // self.pp
+        size, stride = {
+            "tensor": (self.tp, 1),
+            "context": (self.cp, self.tp),
+            "expert tensor": (self.etp, 1),
+            "expert": (self.ep, self.etp),
+            "shards": (shards, self.tp),
+            "copies": (stage_size // (shards * self.tp), shards * self.tp),
+            "expert shards": (expert_shards, experts),
+            "expert copies": (stage_size // (expert_shards * experts), expert_shards * experts),
+        }[kind]
+        return self.ranks_of(stage).reshape(-1, size, stride).swapaxes(1, 2).reshape(-1, size)
 
 
 def split_layers(layers: int, chunks: int) -> list[range]:
@@ -95,9 +141,13 @@ def check_tensor_parallel(shape: ModelShape, tp: int) -> None:
         )
 
 
-def check_has_experts(shape: ModelShape, ep: int) -> None:
-    if ep > 1 and shape.experts is None:
-        raise InputError(f"ep is {ep}, but {shape.name} has no experts. Leave ep out.")
+def check_has_experts(shape: ModelShape, ep: int, **more: float) -> None:
+    """Refuse `ep` above 1, and `more` options of experts above 0, for a model without any."""
+    for name, value in {"ep": ep if ep > 1 else 0, **more}.items():
+        if value and shape.experts is None:
+            raise InputError(
+                f"{name} is {str(value).lower()}, but {shape.name} has no experts. Leave {name} out."
+            )
 
 
 def check_layout(shape: ModelShape, layout: Layout) -> None:
@@ -109,10 +159,18 @@ def check_layout(shape: ModelShape, layout: Layout) -> None:
             f"tp x pp x cp is {layout.tp} x {layout.pp} x {layout.cp} = {replica:,}, which does not divide "
             f"{layout.gpus:,} GPUs. {_fewer_ranks(layout)}"
         )
-    if layout.dp % layout.ep:
+    if (layout.gpus // layout.pp) % (layout.etp * layout.ep):
         raise InputError(
-            f"ep is {layout.ep}, which does not divide the {layout.dp:,} data-parallel replicas "
-            f"({layout.gpus:,} GPUs / {replica:,}) that it is carved out of. {_fewer_ranks(layout)}"
+            f"expert_tp x ep is {layout.etp} x {layout.ep}, which does not divide a stage's "
+            f"{layout.gpus // layout.pp:,} GPUs. {_fewer_ranks(layout)}"
+            + " With --expert-tp 1, experts fold over the tensor groups."
+            * (layout.etp > 1)
+        )
+    if layout.fsdp and (layout.dp % layout.fsdp or not layout.zero):
+        raise InputError(
+            f"fsdp is {layout.fsdp:,}. It must divide the {layout.dp:,} data-parallel replicas, and "
+            "zero must "
+            "be 1 or more."
         )
     if layout.global_batch % (step := layout.dp * layout.micro_batch):
         below = layout.global_batch // step * step
@@ -125,7 +183,13 @@ def check_layout(shape: ModelShape, layout: Layout) -> None:
 
 def check_model_cuts(shape: ModelShape, layout: Layout) -> None:
     check_tensor_parallel(shape, layout.tp)
-    check_has_experts(shape, layout.ep)
+    check_has_experts(
+        shape,
+        layout.ep,
+        expert_tp=layout.expert_tp,
+        expert_skew=layout.expert_skew,
+        overlap_experts=layout.overlap_experts,
+    )
     if shape.experts and shape.experts.count % layout.ep:
         raise InputError(
             f"ep is {layout.ep}, which does not divide the {shape.experts.count} experts of {shape.name}. "
@@ -147,8 +211,15 @@ def check_model_cuts(shape: ModelShape, layout: Layout) -> None:
         )
 
 
+def megatron_objection(layout: Layout) -> str | None:
+    """Return why Megatron-LM's interleaved schedule would refuse a layout, if it would."""
+    if layout.interleave > 1 and layout.micro_batches % layout.pp:
+        return f"its {layout.micro_batches:,} micro-batches are not a multiple of its {layout.pp} stages"
+    return None
+
+
 def _fewer_ranks(layout: Layout) -> str:
-    unit = layout.tp * layout.pp * layout.cp * layout.ep
+    unit = layout.block * layout.pp
     if unit > layout.gpus:
         return f"This layout needs a multiple of {unit:,} GPUs: add racks, or lower it."
     return (

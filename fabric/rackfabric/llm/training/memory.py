@@ -1,12 +1,14 @@
 """What a training layout keeps in one GPU's memory."""
 
+from collections.abc import Collection
 from dataclasses import astuple, dataclass
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from rackfabric.llm.roofline import BF16_BYTES
-from rackfabric.llm.shape import ModelShape
+from rackfabric.llm.layers import ACTIVATIONS, FEED_FORWARD, NORMS, PROJECTIONS
+from rackfabric.llm.roofline import BF16_BYTES, BYTES_OF
+from rackfabric.llm.shape import Blocks, ModelShape
 from rackfabric.llm.training.layout import Layout, split_layers
 from rackfabric.llm.training.pipeline import stage_order
 
@@ -30,70 +32,94 @@ class Memory:
 
 
 class ChunkContents(NamedTuple):
-    """A chunk on one GPU: its layers, how many have experts, and its parameters before any ZeRO sharding."""
+    """A chunk on one GPU: its layers, their blocks, and its parameters before any ZeRO sharding."""
 
     layers: int
-    sparse: int
+    blocks: Blocks
     first: bool
     last: bool
     common: float
     expert: float
 
     def shard(self, layout: Layout) -> float:
-        """Return the parameters that this GPU owns when state is sharded over the GPUs that hold a copy."""
-        return (self.common + self.expert * layout.ep) / (layout.dp * layout.cp)
+        """Return the parameters that this GPU owns when state is sharded."""
+        return self.common / layout.shards(False) + self.expert / layout.shards(True)
 
 
 @cache
-def _chunks(shape: ModelShape, chunks: int, tp: int, ep: int) -> tuple[ChunkContents, ...]:
-    dense, mixed = shape.layer_parameters(False, tp), shape.layer_parameters(True, tp)
-    experts = shape.experts.count // ep * shape.expert_parameters(tp) if shape.experts else 0.0
+def _chunks(shape: ModelShape, chunks: int, tp: int, ep: int, etp: int) -> tuple[ChunkContents, ...]:
+    experts = shape.experts.count // ep * shape.expert_parameters(etp) if shape.experts else 0.0
     held = []
     for number, layers in enumerate(split_layers(shape.layers, chunks)):
-        sparse, first, last = shape.sparse_among(layers), number == 0, number == chunks - 1
-        common = (len(layers) - sparse) * dense + sparse * mixed + shape.end_parameters(first, last, tp)
-        held.append(ChunkContents(len(layers), sparse, first, last, common, sparse * experts))
+        blocks, first, last = shape.blocks_among(layers), number == 0, number == chunks - 1
+        common = shape.block_parameters(blocks, tp) + shape.end_parameters(first, last, tp)
+        held.append(ChunkContents(len(layers), blocks, first, last, common, blocks.sparse * experts))
     return tuple(held)
 
 
 def chunk_contents(shape: ModelShape, layout: Layout) -> tuple[ChunkContents, ...]:
     """Return every chunk, in the model's order."""
-    return _chunks(shape, layout.pp * layout.interleave, layout.tp, layout.ep)
+    return _chunks(shape, layout.pp * layout.interleave, layout.tp, layout.ep, layout.etp)
 
 
-def layer_activation_bytes(shape: ModelShape, layout: Layout, sparse: bool, scores: bool) -> float:
-    """Return what a layer keeps of a micro-batch for its backward pass, with its `scores` or without.
+def gradient_bytes(layout: Layout) -> float:
+    return 4.0 if layout.gradient_precision == "fp32" else BF16_BYTES
 
-    For GPT-2's layer this is the 34 + 5 x heads x sequence / hidden bytes for each hidden value of
-    Korthikanti et al., arXiv 2205.05198.
+
+def block_activation_bytes(
+    shape: ModelShape, layout: Layout, scores: bool, without: Collection[str] = ()
+) -> list[float]:
+    """Return what a block of each kind keeps of a micro-batch, `without` the modules that are recomputed.
+
+    For GPT-2's layer, with its `scores`, this is the 34 + 5 x heads x sequence / hidden bytes for each hidden
+    value of Korthikanti et al., arXiv 2205.05198. A product's input is kept in the product's precision.
     """
-    tp, heads = layout.tp, shape.heads / layout.tp
-    between = shape.hidden * (4 + shape.dropout) / (tp if layout.sequence_parallel else 1)
-    attention = (heads + shape.kv_heads_on(tp)) * (shape.key_width + shape.value_width)
-    width, routed = shape.feed_forward, 0
-    if sparse and shape.experts:
-        width = shape.experts.per_token * shape.experts.width + shape.experts.shared_width
-        routed = 2 * shape.experts.per_token * shape.hidden
-    values = between + attention + ((2 + shape.gated) * width + routed) / tp
-    return layout.tokens * (BF16_BYTES * values + scores * _SCORE_BYTES * heads * layout.seq_len)
+    tp, heads, narrow = (
+        layout.tp,
+        shape.heads / layout.tp,
+        min(BF16_BYTES, max(BYTES_OF[layout.precision], 1)),
+    )
+    entry = shape.hidden * (BF16_BYTES + narrow * (NORMS not in without) + shape.dropout)
+    entry /= tp if layout.sequence_parallel else 1
+    projected = heads * shape.key_width + shape.kv_heads_on(tp) * (shape.key_width + shape.value_width)
+    attention = BF16_BYTES * (projected * (PROJECTIONS not in without) + heads * shape.value_width)
+    attention += scores * _SCORE_BYTES * heads * layout.seq_len
+    state = sum(BF16_BYTES * m.outputs * (PROJECTIONS not in without) for m in shape.state_matrices(tp)[:1])
+    inner = (BF16_BYTES * (1 + shape.gated) + narrow * (ACTIVATIONS not in without)) / tp
+    dense, sparse = inner * shape.feed_forward, 0.0
+    if experts := shape.experts:
+        sparse = inner * (experts.per_token * experts.width + experts.shared_width)
+        sparse += narrow * experts.per_token * shape.hidden / tp  # the tokens as the experts get them
+    fed = FEED_FORWARD not in without
+    return [layout.tokens * (entry + own) for own in (attention, attention, state, dense * fed, sparse * fed)]
+
+
+def kept_bytes(shape: ModelShape, layout: Layout, fused_attention: bool) -> list[float]:
+    """Return what a block of each kind keeps in a layer that is neither recomputed whole nor offloaded."""
+    return block_activation_bytes(
+        shape, layout, not fused_attention and layout.recompute == "none", layout.modules
+    )
 
 
 def _activation_bytes(shape: ModelShape, layout: Layout, stage: int, fused_attention: bool) -> float:
-    chunks = chunk_contents(shape, layout)
-    scores = not fused_attention and layout.recompute == "none"
-    dense, mixed = (layer_activation_bytes(shape, layout, sparse, scores) for sparse in (False, True))
-    being_worked_on = layer_activation_bytes(shape, layout, shape.experts is not None, not fused_attention)
-    if layout.recompute == "full":
-        dense = mixed = (
-            layout.tokens * shape.hidden * BF16_BYTES / (layout.tp if layout.sequence_parallel else 1)
-        )
-    else:
-        being_worked_on -= mixed
+    again = layout.recomputed_share(shape)
+    whole = max(1 - again - layout.share_of_stage(layout.offload_layers, shape), 0)
+    each = kept_bytes(shape, layout, fused_attention)
+    an_input = layout.tokens * shape.hidden * BF16_BYTES / (layout.tp if layout.sequence_parallel else 1)
+    a_layer = Blocks(full=1, sparse=1) if shape.experts else Blocks(full=1, dense=1)
+    being_worked_on = a_layer.times(block_activation_bytes(shape, layout, not fused_attention))
+    being_worked_on -= a_layer.times(each) if whole == 1 else 0.0
     logits = layout.tokens * shape.vocabulary / layout.tp * _LOGIT_BYTES
-    kept = [(c.layers - c.sparse) * dense + c.sparse * mixed + c.last * logits for c in chunks]
+    chunks = chunk_contents(shape, layout)
+    kept = {
+        c: whole * c.blocks.times(each) + again * c.layers * an_input + c.last * logits for c in set(chunks)
+    }
+    sizes = [kept[chunk] for chunk in chunks]
     # The schedule repeats, so its first rounds hold the peak.
     passes = stage_order(stage, layout.pp, layout.interleave, layout.micro_batches, most_rounds=5)
-    return being_worked_on + max(accumulate(-kept[t.chunk] if t.backward else kept[t.chunk] for t in passes))
+    return being_worked_on + max(
+        accumulate(-sizes[t.chunk] if t.backward else sizes[t.chunk] for t in passes)
+    )
 
 
 def stage_memory(shape: ModelShape, layout: Layout, stage: int, fused_attention: bool) -> Memory:
@@ -103,8 +129,8 @@ def stage_memory(shape: ModelShape, layout: Layout, stage: int, fused_attention:
     two_layers = 2 * whole / max(sum(c.layers for c in chunks), 2)  # one in use and one in transfer
     sharded = min(shard + two_layers, whole)
     return Memory(
-        weights=BF16_BYTES * (sharded if layout.zero >= 3 else whole),
-        gradients=BF16_BYTES * (sharded if layout.zero >= 2 else whole),
+        weights=BF16_BYTES * (sharded if layout.gathers_every_pass else whole),
+        gradients=gradient_bytes(layout) * (sharded if layout.zero >= 2 else whole),
         optimizer=_OPTIMIZER_BYTES * (shard if layout.zero >= 1 else whole),
         activations=_activation_bytes(shape, layout, stage, fused_attention),
     )

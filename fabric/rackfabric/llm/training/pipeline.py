@@ -36,6 +36,7 @@ class Chunk:
     send_back: Pass = ()
     gather: Buckets = Buckets()  # noqa: RUF009 - an immutable tuple
     reduce: Buckets = Buckets()  # noqa: RUF009
+    between_copies: Pass = ()  # once a step, after its last reduction
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,8 @@ class _Stage:
         )
         if reduces:
             self._add_data_traffic(chunk.reduce.one, self.busy)
+            if next_pass.micro_batch == self.pipeline.micro_batches - 1:
+                self._add_data_traffic(chunk.between_copies, self.busy)
         self._send_result(next_pass, chunk, arrived)
 
     def _send_result(self, next_pass: PipelinePass, chunk: Chunk, arrived: dict[PipelinePass, After]) -> None:

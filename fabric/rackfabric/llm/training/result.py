@@ -1,7 +1,10 @@
 """What a training step reports."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from rackfabric.llm.options import TrainOptions
+from rackfabric.options.declare import declared_in
 from rackfabric.results import Result, Row, flat_row
 
 
@@ -13,7 +16,8 @@ class TrainResult(Result):
     `tokens_per_s_per_gpu` count the `gpus` in the layout; `idle_gpus` are the rest of those on offer, and
     `mfu_with_idle` counts them too. Memory is that of the fullest GPU. A step is `extrapolated` if
     only its first rounds of micro-batches were simulated. `stranded_gpus` are free and working, in the job's
-    racks, and too few there for another whole group.
+    racks, and too few there for another whole group. Nine measured steps in ten should lie between
+    `step_time_low_s` and `step_time_high_s`. An option that was left out and does not apply is 0 or empty.
     """
 
     model: str
@@ -58,6 +62,27 @@ class TrainResult(Result):
     extrapolated: bool = False
     stranded_gpus: int = 0
     software: str = ""
+    step_time_low_s: float = 0.0
+    step_time_high_s: float = 0.0
+    expert_tp: int = 0
+    recompute_modules: str = ""
+    recompute_layers: int = 0
+    offload_layers: int = 0
+    fsdp: int = 0
+    reshard: str = "auto"
+    gradient_precision: str = "bf16"
+    overlap_experts: bool = False
+    expert_skew: float = 0.0
+    framework: str = ""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options with which `train` repeats this step."""
+        return {
+            name: getattr(self, name)
+            for name in declared_in(TrainOptions)
+            if getattr(self, name, None) not in (None, 0, "") or name in ("zero", "sequence_parallel")
+        }
 
     @property
     def rows(self) -> list[Row]:

@@ -18,10 +18,10 @@ from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.errors import InputError, NoAnswerError
 from rackfabric.jobs.job import Job
-from rackfabric.llm.options import RECOMPUTES, TrainOptions
+from rackfabric.llm.options import TrainOptions
 from rackfabric.llm.shape import ModelShape
 from rackfabric.llm.training.bounds import Placer, StepBounds
-from rackfabric.llm.training.defaults import divides, with_defaults
+from rackfabric.llm.training.defaults import divides, is_chosen_by_hand, with_defaults
 from rackfabric.llm.training.layout import (
     Layout,
     check_model_cuts,
@@ -29,6 +29,7 @@ from rackfabric.llm.training.layout import (
     tensor_sizes,
 )
 from rackfabric.llm.training.memory import least_state_bytes, peak_memory
+from rackfabric.llm.training.recompute import least_that_fits
 from rackfabric.llm.training.result import TrainResult
 from rackfabric.llm.training.step import TrainingStep
 from rackfabric.results import Result, Row, flat_row
@@ -102,7 +103,7 @@ class _Search:
     ) -> None:
         self._planner, self._shape, self._options, self._base = planner, shape, options, base
         self._place = place
-        self.bounds = StepBounds(planner, shape, base.precision, place)
+        self.bounds = StepBounds(planner, shape, base, place)
         self.best: dict[tuple[int, ...], TrainResult] = {}
         self.checks: Counter[int] = Counter()
         self._queue: list[tuple[float, int, int, Layout]] = []
@@ -143,37 +144,41 @@ class _Search:
         )
         dps = divisors(base.global_batch)[::-1]
         for tp, pp, cp, ep, micro in product(*([held] if held else free for held, free in choices)):
-            replica = tp * pp * cp
-            sizes = [
-                dp * replica
-                for dp in dps
-                if dp * replica <= most and dp % ep == 0 and base.global_batch % (dp * micro) == 0
-            ]
-            # The most GPUs, and the most with which no tensor or expert group straddles two racks.
-            room = [int((working // unit).sum()) * unit for unit in (tp, tp * cp * ep)]
-            aligned = [next((n for n in sizes if n <= gpus), 0) for gpus in room]
-            for gpus in sorted({*sizes[:1], *aligned} - {0}):
-                layout = replace(base, gpus=gpus, tp=tp, pp=pp, cp=cp, ep=ep, micro_batch=micro)
-                if divides(shape, layout):
-                    yield layout
+            plain = replace(base, tp=tp, pp=pp, cp=cp, ep=ep, micro_batch=micro)
+            whole_experts = (
+                [replace(plain, expert_tp=1)] if tp > 1 and ep > 1 and not given["expert_tp"] else []
+            )
+            for cut in (plain, *whole_experts):
+                sizes = [
+                    gpus
+                    for dp in dps
+                    if (gpus := dp * tp * pp * cp) <= most
+                    and gpus % (pp * cut.block) == 0
+                    and base.global_batch % (dp * micro) == 0
+                ]
+                # The most GPUs, and the most with which no tensor or expert group straddles two racks.
+                room = [int((working // unit).sum()) * unit for unit in (tp, cut.block)]
+                aligned = [next((n for n in sizes if n <= gpus), 0) for gpus in room]
+                for gpus in sorted({*sizes[:1], *aligned} - {0}):
+                    if divides(shape, layout := replace(cut, gpus=gpus)):
+                        yield layout
 
     def _variants(self, cut: Layout) -> Iterator[Layout]:
-        """Yield each interleave with the least sharding that fits, then with recomputation for less."""
+        """Yield each interleave with the least recomputation that fits, then with more sharding for less."""
         given, roofline = self._options, self.bounds.roofline
-        # Fused attention keeps no scores, so recomputing them saves nothing.
-        recomputes = [how for how in RECOMPUTES if how != "selective" or not roofline.fused_attention]
+        is_free = given["recompute"] in (None, "auto", "partial") and not is_chosen_by_hand(given)
         for interleave in [cut.interleave] if given["interleave"] else _INTERLEAVES:
             if not divides(self._shape, replace(cut, interleave=interleave)):
                 break
             if not given["interleave"] and not _worth_trying(interleave, cut.pp, self._shape.layers):
                 continue
-            zeros = [1, 2, 3] if given["zero"] is None else [cut.zero]
-            for recompute in [cut.recompute] if given["recompute"] else recomputes:
-                for place, zero in enumerate(zeros):
-                    layout = replace(cut, interleave=interleave, recompute=recompute, zero=zero)
-                    if peak_memory(self._shape, layout, roofline.fused_attention).total <= roofline.hbm_bytes:
-                        yield layout
-                        zeros = zeros[:place]
+            for zero in [cut.zero] if given["zero"] is not None or given["fsdp"] else [1, 2, 3]:
+                layout = replace(cut, interleave=interleave, zero=zero)
+                if is_free:
+                    layout = least_that_fits(self._shape, layout, roofline, given["recompute"] == "partial")
+                if peak_memory(self._shape, layout, roofline.fused_attention).total <= roofline.hbm_bytes:
+                    yield layout
+                    if not is_free or layout.recompute == "none":
                         break
 
     def run(self, top: int) -> float:

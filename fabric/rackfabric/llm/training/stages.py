@@ -3,21 +3,23 @@
 Each pipeline stage is simulated once, for all its replicas: each of its collectives runs on all its groups.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
 import numpy as np
 
+from rackfabric.llm.fitted import fitted
 from rackfabric.arrays import Ints
+from rackfabric.errors import InputError
 from rackfabric.jobs.tasks import Collective, Exchange, KernelTime
-from rackfabric.llm.experts import Routes, busiest_share, extra_tensor_copies, forwarded_routes
-from rackfabric.llm.layers import NO_TIME, Layers, LayerTime
+from rackfabric.llm.experts import Routes, extra_tensor_copies, forwarded_routes
+from rackfabric.llm.layers import FEED_FORWARD, NO_TIME, Layers, LayerTime
 from rackfabric.llm.passes import Operation, Pass, Together, collective, computing, in_turn, moving
-from rackfabric.llm.roofline import BF16_BYTES, Roofline
+from rackfabric.llm.roofline import BF16_BYTES, BYTES_OF, Roofline
 from rackfabric.llm.shape import ModelShape
 from rackfabric.llm.training.layout import Layout
-from rackfabric.llm.training.memory import ChunkContents, chunk_contents
+from rackfabric.llm.training.memory import ChunkContents, chunk_contents, gradient_bytes, kept_bytes
 from rackfabric.llm.training.pipeline import Buckets, Chunk, Pipeline
 from rackfabric.traffic import Pairs
 
@@ -43,19 +45,26 @@ class ChunkCompute:
 
 
 def chunk_compute(layers: Layers, layout: Layout, contents: ChunkContents) -> ChunkCompute:
-    attention = contents.layers * layers.attention(layout.seq_len)
-    body = layers.body(contents.layers, contents.sparse) + attention
+    attention = layers.attention(layout.seq_len, contents.blocks)
+    body = layers.body(contents.blocks) + attention
     ends = layers.embedding() if contents.first else LayerTime()
     if contents.last:
         ends += layers.logits(layers.tokens) + layers.loss()
-    again = {"none": LayerTime(), "selective": attention, "full": body}[layout.recompute]
+    share = layout.recomputed_share(layers.shape)
+    # Attention that keeps its scores is always recomputed, if anything is.
+    scores_again = layout.recompute == "selective" or (
+        layout.recompute != "none" and not layers.roofline.fused_attention
+    )
+    modules = sum((layers.module(name, contents.blocks) for name in layout.modules), scores_again * attention)
+    again = share * body + (1 - share) * modules
+    forward, backward = (body + ends).forward, (body + ends).backward + again.forward
+    copying_s = _offloading_s(layers, layout, contents)
     pipelined = layers.roofline.tensor_overlap and layout.sequence_parallel
     return ChunkCompute(
-        forward=(body + ends).forward,
-        backward=(body + ends).backward + again.forward,
+        forward=forward + KernelTime(hbm_s=max(copying_s - forward.time_s, 0.0)),
+        backward=backward + KernelTime(hbm_s=max(copying_s - backward.time_s, 0.0)),
         forward_attention=attention.forward,
-        backward_attention=attention.backward
-        + (NO_TIME if layout.recompute == "none" else attention.forward),
+        backward_attention=attention.backward + max(share, scores_again) * attention.forward,
         forward_hiding=body.forward_products,
         backward_hiding=body.backward_products + again.forward_products
         if pipelined
@@ -63,8 +72,28 @@ def chunk_compute(layers: Layers, layout: Layout, contents: ChunkContents) -> Ch
     )
 
 
+def _offloading_s(layers: Layers, layout: Layout, contents: ChunkContents) -> float:
+    """Return how long a chunk's offloaded activations take to the host, or back, beside its kernels."""
+    if not layout.offload_layers:
+        return 0.0
+    shape, gpu = layers.shape, layers.roofline.gpu
+    if not gpu.host_rate:
+        raise InputError(
+            "offload_layers needs the rate to the host. Add it, as in --set gpu.host_rate=50GB/s."
+        )
+    size_bytes = contents.blocks.times(kept_bytes(shape, layout, gpu.fused_attention))
+    return layout.share_of_stage(layout.offload_layers, shape) * size_bytes / gpu.host_rate
+
+
+def whole_model(shape: ModelShape, layout: Layout) -> ChunkContents:
+    return chunk_contents(shape, replace(layout, pp=1, interleave=1))[0]
+
+
 def layers_of(shape: ModelShape, layout: Layout, roofline: Roofline) -> Layers:
-    return Layers(shape, roofline, layout.tokens, layout.tp, layout.ep, layout.sequence_parallel)
+    cuts = layout.tp, layout.ep, layout.sequence_parallel, layout.etp
+    # Each expert's number of tokens goes to the host, which then launches its products.
+    routing_s = 0.0 if roofline.ideal else fitted()["training"]["routing_s"] * roofline.slowness
+    return Layers(shape, roofline, layout.tokens, *cuts, layout.expert_skew, routing_s=routing_s)
 
 
 def training_pipeline(shape: ModelShape, layout: Layout, roofline: Roofline, domain: Ints) -> Pipeline:
@@ -75,7 +104,7 @@ def training_pipeline(shape: ModelShape, layout: Layout, roofline: Roofline, dom
         chunks=[stages[number % layout.pp].chunk(part) for number, part in enumerate(contents)],
         stages=layout.pp,
         micro_batches=layout.micro_batches,
-        zero=layout.zero,
+        zero=2 if layout.zero == 3 and not layout.gathers_every_pass else layout.zero,
         closing=_tied_embeddings(shape, layout),
         updates=[stage.update(contents[stage.number :: layout.pp]) for stage in stages],
     )
@@ -91,6 +120,18 @@ def _tied_embeddings(shape: ModelShape, layout: Layout) -> Pass:
     return ((Operation("pipeline", "tied embedding all-reduce", work),),)
 
 
+def _beside(operations: Pass, traffic: Pass) -> Pass:
+    """Return a pass with each part of `traffic` beside an equal slice of its longest kernels."""
+    kernels = [(n, t[0].work) for n, t in enumerate(operations) if isinstance(t[0].work, KernelTime)]
+    if not traffic or not kernels:
+        return (*operations, *traffic)
+    at, time = max(kernels, key=lambda pair: pair[1].time_s)
+    first, *beside = operations[at]
+    slices = [(first._replace(work=1 / len(traffic) * time), *part) for part in traffic]
+    slices[0] += tuple(beside)
+    return (*operations[:at], *slices, *operations[at + 1 :])
+
+
 class Stage:
     """Builds the chunks of one pipeline stage. Equal chunks are one object, and so are planned once."""
 
@@ -102,7 +143,11 @@ class Stage:
     def chunk(self, contents: ChunkContents) -> Chunk:
         if contents not in self._chunks:
             self._chunks[contents] = Chunk(
-                *self.passes(contents), self._sends[1], self._sends[-1], *self.syncs(contents)
+                *self.passes(contents),
+                self._sends[1],
+                self._sends[-1],
+                *self.syncs(contents),
+                self._between_copies(contents),
             )
         return self._chunks[contents]
 
@@ -113,9 +158,25 @@ class Stage:
 
     def syncs(self, contents: ChunkContents) -> tuple[Buckets, Buckets]:
         """Return how a chunk's weights are gathered, and its gradients reduced."""
-        if not self._layout.zero:
-            return Buckets(), self._buckets("all-reduce", contents)
-        return self._buckets("all-gather", contents), self._buckets("reduce-scatter", contents)
+        layout, reduced_bytes = self._layout, gradient_bytes(self._layout)
+        if not layout.zero:
+            return Buckets(), self._buckets("all-reduce", contents, reduced_bytes)
+        # With one scale for a whole matrix, weights are cast before they are gathered.
+        gathered_bytes = BYTES_OF["fp8"] if layout.precision == "fp8" else BF16_BYTES
+        return self._buckets("all-gather", contents, gathered_bytes), self._buckets(
+            "reduce-scatter", contents, reduced_bytes
+        )
+
+    def _between_copies(self, contents: ChunkContents) -> Pass:
+        """Where several sets of replicas each hold all the shards, they add up their shards' gradients."""
+        layout, sums = self._layout, []
+        for kind, parameters, of_experts in (
+            ("copies", contents.common, False),
+            ("expert copies", contents.expert, True),
+        ):
+            size_bytes = parameters / layout.shards(of_experts) * gradient_bytes(layout)
+            sums.append(collective("data", "all-reduce", layout.groups(self.number, kind), size_bytes))
+        return in_turn(*sums)
 
     def update(self, contents: tuple[ChunkContents, ...]) -> Pass:
         layout = self._layout
@@ -125,15 +186,15 @@ class Stage:
     def _forward(self, contents: ChunkContents, compute: ChunkCompute) -> Pass:
         """A block gathers its input and sums its output. Part of that may run beside its products."""
         ahead = self._layers.roofline.tensor_overlap * self._layout.sequence_parallel
-        context, hidden = self._context(contents.layers), self._tensor(contents, 2 * ahead)
+        context, hidden = self._context(contents.blocks.attending), self._tensor(contents, 2 * ahead)
         attention = compute.forward_attention if context else NO_TIME
         hiding = compute.forward_hiding if hidden else NO_TIME
-        return in_turn(
+        return self._with_experts(
+            contents.blocks.sparse,
             computing("forward", compute.forward - attention - hiding),
             computing("forward attention", attention) + context,
             computing("forward beside tensor-parallel traffic", hiding) + hidden,
             self._tensor(contents, 2 * (1 - ahead), ends=contents.first + contents.last),
-            *self._experts(contents.sparse),
         )
 
     def _backward(self, contents: ChunkContents, compute: ChunkCompute) -> Pass:
@@ -142,22 +203,22 @@ class Stage:
         With sequence parallelism that is a reduce-scatter, and the saved input is gathered beside it too;
         the all-gather of the output's gradient is in the way, as the forward pass's transfers are.
         """
-        layout, again = self._layout, self._layout.recompute == "full"
+        layout, again = self._layout, self._layout.recomputed_share(self._shape)
         ahead = self._layers.roofline.tensor_overlap * self._layout.sequence_parallel
         blocking = 2 * again + layout.sequence_parallel
         context, hidden = (
-            self._context(contents.layers * (2 + again)),
+            self._context(round(contents.blocks.attending * (2 + again))),
             self._tensor(contents, 2 + ahead * blocking),
         )
         attention = compute.backward_attention if context else NO_TIME
         hiding = compute.backward_hiding if hidden else NO_TIME
         ends = contents.first + contents.last if layout.sequence_parallel else contents.last
-        return in_turn(
+        return self._with_experts(
+            round(contents.blocks.sparse * (2 if FEED_FORWARD in layout.modules else 1 + again)),
             self._tensor(contents, (1 - ahead) * blocking, ends=ends),
             computing("backward", compute.backward - attention - hiding),
             computing("backward attention", attention) + context,
             computing("backward beside tensor-parallel traffic", hiding) + hidden,
-            *self._experts(contents.sparse * (1 + again)),
         )
 
     def _tensor(self, contents: ChunkContents, halves: float, ends: int = 0) -> Together:
@@ -168,8 +229,12 @@ class Stage:
         """
         layout = self._layout
         each = halves if layout.sequence_parallel else halves / 2
-        blocks = 2 * contents.layers * each + ends
-        copies = blocks + contents.sparse * each * extra_tensor_copies(self._shape.experts, layout.ep)
+        experts, sparse = self._shape.experts, contents.blocks.sparse
+        if experts and layout.etp != layout.tp:  # Only a shared expert is then cut as the other blocks are.
+            copies = blocks = (sum(contents.blocks) - sparse * (not experts.shared_width)) * each + ends
+        else:
+            blocks = sum(contents.blocks) * each + ends
+            copies = blocks + sparse * each * extra_tensor_copies(experts, layout.ep)
         repeat = ceil(blocks)
         size_bytes = copies / max(repeat, 1) * layout.tokens * self._shape.hidden * BF16_BYTES
         name = "all-gather" if layout.sequence_parallel else "all-reduce"
@@ -186,12 +251,20 @@ class Stage:
         assert self._shape.experts
         return forwarded_routes(self._shape.experts, self._layout.groups(self.number, "expert"), self._domain)
 
-    def _experts(self, repeat: int) -> list[Together]:
-        layout, shape = self._layout, self._shape
-        if not (repeat and layout.ep > 1 and shape.experts):
-            return []
-        tokens = layout.tokens / layout.tp * busiest_share(shape.experts, layout.ep, layout.tokens)
-        return self._routes.operations(tokens, shape.hidden, layout.precision, repeat)
+    def _with_experts(self, repeat: int, *parts: Together) -> Pass:
+        """Return a pass with the traffic of so many blocks of experts: after its parts, or beside them."""
+        layout, shape, traffic = self._layout, self._shape, []
+        if repeat and shape.experts:
+            tokens = layout.tokens / layout.tp * self._layers.busiest_share
+            if layout.ep > 1:
+                traffic += self._routes.operations(tokens, shape.hidden, layout.precision, repeat)
+            if layout.etp != layout.tp:  # An expert's GPUs gather its tokens, and sum its results.
+                size_bytes = tokens * layout.etp * shape.experts.per_token * shape.hidden * BF16_BYTES
+                groups = layout.groups(self.number, "expert tensor")
+                traffic.append(collective("expert", "all-gather", groups, size_bytes, 2 * repeat))
+        if layout.overlap_experts:
+            return _beside(in_turn(*parts), in_turn(*traffic))
+        return in_turn(*parts, *traffic)
 
     @cached_property
     def _sends(self) -> dict[int, Pass]:
@@ -206,12 +279,12 @@ class Stage:
             sends[way] = in_turn(moving("pipeline", name, [Exchange(pairs, size_bytes, lockstep=True)]))
         return sends
 
-    def _buckets(self, name: str, contents: ChunkContents) -> Buckets:
+    def _buckets(self, name: str, contents: ChunkContents, each_bytes: float) -> Buckets:
         """No compute hides one layer's collective. The rest go in buckets that fill the links."""
         layout, count = self._layout, max(contents.layers + contents.first + contents.last, 1)
         one, rest = [], []
-        for kind, parameters in (("data", contents.common), ("expert data", contents.expert)):
-            groups, layer_bytes = layout.groups(self.number, kind), parameters * BF16_BYTES / count
+        for kind, parameters in (("shards", contents.common), ("expert shards", contents.expert)):
+            groups, layer_bytes = layout.groups(self.number, kind), parameters * each_bytes / count
             rest_bytes = layer_bytes * (count - 1)
             # From ZeRO 2 on, there is no room to save up several layers.
             full = (

@@ -13,20 +13,22 @@ from rackfabric.engine.timeline import JobRun
 from rackfabric.jobs.aligned import stranded_gpus
 from rackfabric.jobs.job import Site
 from rackfabric.jobs.tasks import Extrapolation, PlacedJob
+from rackfabric.llm.band import band_factors
 from rackfabric.llm.models import ModelSource, read_model
 from rackfabric.llm.options import TrainOptions
 from rackfabric.llm.passes import ModelTask, TaskWriter
 from rackfabric.llm.roofline import Roofline
 from rackfabric.llm.shape import ModelShape
 from rackfabric.llm.training.breakdown import Breakdown, blend, break_down
-from rackfabric.llm.training.defaults import USUAL_TP, choose_layout, with_defaults
-from rackfabric.llm.training.layout import Layout
+from rackfabric.llm.training.defaults import USUAL_TP, choose_layout, roofline_of, with_defaults
+from rackfabric.llm.training.layout import Layout, megatron_objection
 from rackfabric.llm.training.memory import Memory, peak_memory
 from rackfabric.llm.training.pipeline import Pipeline, count_tasks, write_step
 from rackfabric.llm.training.result import TrainResult
-from rackfabric.llm.training.stages import training_pipeline
+from rackfabric.llm.training.stages import chunk_compute, layers_of, training_pipeline, whole_model
 from rackfabric.options.declare import checked, takes_options
 from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.gpu import Gpu
 from rackfabric.units import format_size
 
 _MOST_TASKS_RUN_WHOLE = 5_000  # about half a second
@@ -84,7 +86,7 @@ class TrainingStep:
 
     @cached_property
     def roofline(self) -> Roofline:
-        return Roofline(self.cluster.settings.gpu, self.layout.precision, self.cluster.ideal)
+        return roofline_of(self.cluster, self.shape, self.layout)
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -124,7 +126,7 @@ class TrainingStep:
         if run.shorter and run.job.extrapolation:
             times = run.job.extrapolation.times
             parts = blend([parts, _mean_breakdown(shorter_tasks, run.shorter)], [1 + times, -times])
-        stranded = stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, self.layout.group_sizes[2])
+        stranded = stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, self.layout.block)
         return replace(self._result(parts), extrapolated=run.shorter is not None, stranded_gpus=stranded)
 
     def _result(self, parts: Breakdown) -> TrainResult:
@@ -132,7 +134,13 @@ class TrainingStep:
         memory = peak_memory(shape, layout, roofline.fused_attention)
         tokens = layout.global_batch * layout.seq_len
         flops = tokens * shape.training_flops(layout.seq_len)
+        waiting = min(sum(parts.exposed_s.values()) / step_s, 0.99)
+        low, high = band_factors(
+            self.cluster, "expert step" if shape.experts else "dense step", self._kernels_s, waiting
+        )
         return TrainResult(
+            step_time_low_s=low * step_s,
+            step_time_high_s=high * step_s,
             model=shape.name,
             topology=self.cluster.name,
             parameters=shape.parameters,
@@ -166,19 +174,26 @@ class TrainingStep:
             warnings=tuple(self._warnings(memory)),
         )
 
+    def _kernels_s(self, gpu: Gpu) -> float:
+        layers = layers_of(self.shape, self.layout, Roofline(gpu, self.layout.precision))
+        compute = chunk_compute(layers, self.layout, whole_model(self.shape, self.layout))
+        return compute.forward.time_s + compute.backward.time_s
+
     def _warnings(self, memory: Memory) -> list[str]:
         warnings = []
         if memory.total > self.roofline.hbm_bytes:
             warnings.append(
                 f"This layout does not fit: it needs {memory.total / 1e9:,.1f} GB on a GPU with "
                 f"{format_size(self.roofline.hbm_bytes)} of HBM, and is timed as if it did. "
-                "Cut the model further, recompute, or raise the ZeRO stage."
+                "Cut the model further, recompute or offload, or raise the ZeRO stage."
             )
         if np.ptp(self.cluster.domain[self.gpus].reshape(-1, self.layout.tp), axis=1).any():
             warnings.append(
                 f"A tensor-parallel group of {self.layout.tp} GPUs spans racks, so its stage waits for the "
                 "scale-out network in every layer. Use a tp that divides each rack's ranks."
             )
+        if objection := megatron_objection(self.layout):
+            warnings.append(f"Megatron-LM would not interleave this layout by default: {objection}.")
         if 0 < self.shape.positions < self.layout.seq_len:
             warnings.append(
                 f"Sequences of {self.layout.seq_len:,} tokens are longer than the model's "

@@ -5,7 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from rackfabric.calibration.model_runs import ModelValidation
+from rackfabric.llm.serving.requests import PERCENTILES, RequestsResult
 from rackfabric.llm.serving.result import ServeResult
 from rackfabric.llm.training.result import TrainResult
 from rackfabric.present.plots.style import (
@@ -73,20 +76,20 @@ def steps(cases: Mapping[str, Mapping[str, float]], title: str) -> Figure:
 
 def throughput(result: ServeResult, title: str) -> Figure:
     """Draw throughput against latency as the batch grows, and what each token's time is made of."""
-    figure, (tradeoff, shares) = new_figure(title, columns=2)
+    figure, (rates, shares) = new_figure(title, columns=2)
     curve = result.curve
     unit, scale = time_unit(max(point.time_per_token_s for point in curve))
     x, y = np.array([(point.time_per_token_s * scale, point.tokens_per_s_per_gpu) for point in curve]).T
-    tradeoff.plot(x, y, color=GREY, linewidth=1)
+    rates.plot(x, y, color=GREY, linewidth=1)
     last_y = -np.inf
     for point, at in zip(curve, zip(x.tolist(), y.tolist(), strict=True), strict=True):
         style = line_style(list(_LIMITS).index(point.limited_by))
-        tradeoff.plot(*at, **style, markersize=7, fillstyle="full" if point.fits else "none")
+        rates.plot(*at, **style, markersize=7, fillstyle="full" if point.fits else "none")
         if abs(at[1] - last_y) > 0.05 * y.max():  # labels any closer would touch
-            tradeoff.annotate(f"{point.batch:,}", at, (-7, 3), textcoords="offset points", ha="right", size=8)
+            rates.annotate(f"{point.batch:,}", at, (-7, 3), textcoords="offset points", ha="right", size=8)
             last_y = at[1]
     limits = {point.limited_by for point in curve}
-    tradeoff.legend(
+    rates.legend(
         handles=[
             legend_line(f"limited by {name}", linestyle="", markersize=7, **line_style(number))
             for number, (key, name) in enumerate(_LIMITS.items())
@@ -94,14 +97,14 @@ def throughput(result: ServeResult, title: str) -> Figure:
         ],
         loc="lower right",
     )
-    tradeoff.set(
+    rates.set(
         xlabel=f"time per token ({unit})",
         ylabel="tokens/s a GPU",
         xlim=(0, x.max() * 1.08),
         ylim=(0, y.max() * 1.1),
     )
     heading = "Throughput against latency, by batch"
-    tradeoff.set_title(heading if result.fits else f"{heading}; hollow does not fit")
+    rates.set_title(heading if result.fits else f"{heading}; hollow does not fit")
 
     below = np.zeros(len(curve))
     for colour, (key, name) in zip(
@@ -115,4 +118,75 @@ def throughput(result: ServeResult, title: str) -> Figure:
     shares.tick_params(axis="x", labelrotation=60 if len(curve) > 9 else 0)
     shares.grid(False)
     shares.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def latencies(result: RequestsResult, title: str) -> Figure:
+    """Draw the share of the requests that are within each latency."""
+    figure, panels = new_figure(title, columns=2)
+    shown = {
+        "time to the first token": (result.first_token_percentiles_s, "time_to_first_token"),
+        "time for each later token": (result.per_token_percentiles_s, "time_per_token"),
+    }
+    for axes, (name, (times_s, key)) in zip(panels, shown.items(), strict=True):
+        mean_s, low_s, high_s = (getattr(result, f"{key}{word}_s") for word in ("", "_low", "_high"))
+        unit, scale = time_unit(max(times_s))
+        axes.plot(np.array(times_s) * scale, PERCENTILES, color=COLOURS[0], label="requests")
+        axes.axvline(mean_s * scale, color=GREY, linestyle="--", label="mean")
+        axes.axvspan(
+            low_s * scale, high_s * scale, color=GREY, alpha=0.12, linewidth=0, label="the mean's error band"
+        )
+        axes.set(xlabel=f"{name} ({unit})", ylabel="requests within it (%)", xlim=(0, None), ylim=(0, 102))
+    panels[0].legend(loc="lower right")
+    return figure
+
+
+def tradeoff(result: RequestsResult, title: str) -> Figure:
+    """Draw what each GPU serves against what each user gets, with the best layout at each point."""
+    figure, [axes] = new_figure(title, size=(10.5, 4.8))
+    x, y = np.array([point[:2] for point in result.curve]).T
+    axes.plot(x, y, color=GREY, linewidth=1)
+    for number, layout in enumerate(dict.fromkeys(point.layout for point in result.curve)):
+        own = np.array([point.layout == layout for point in result.curve])
+        axes.plot(x[own], y[own], linestyle="", markersize=7, label=layout, **line_style(number))
+    gpus = result.prefill_gpus + result.decode_gpus + result.idle_gpus
+    chosen = result.tokens_per_s_per_user, result.tokens_per_s / gpus
+    axes.plot(
+        *chosen, "o", markersize=14, fillstyle="none", color="black", label="the best within the limits"
+    )
+    axes.set(xlabel="tokens/s for each user", ylabel="tokens/s for each GPU", xlim=(0, None), ylim=(0, None))
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
+    return figure
+
+
+def accuracy(validation: ModelValidation, names: Mapping[str, str], title: str) -> Figure:
+    """Draw predicted over measured for each figure, by system."""
+    found = dict.fromkeys(point.figure for point in validation.points)
+    figures = ([figure for figure in names if figure in found] or list(found))[:3]
+    figure, panels = new_figure(title, columns=len(figures), size=(3 + 3.4 * len(figures), 4.6))
+    systems = sorted({point.system for point in validation.points})
+    for axes, key in zip(panels, figures, strict=True):
+        for number, system in enumerate(systems):
+            own = [
+                (p.measured, 1 + p.error) for p in validation.points if (p.figure, p.system) == (key, system)
+            ]
+            axes.plot(
+                *np.reshape(own, (-1, 2)).T,
+                linestyle="",
+                markersize=5,
+                alpha=0.8,
+                label=label(system),
+                **line_style(number),
+            )
+        axes.axhline(1, color=GREY, linewidth=0.8)
+        unit = {"_s": " (s)", "es": " (bytes)", "pu": " a GPU"}[key[-2:]]
+        axes.set(xscale="log", yscale="log", xlabel=f"measured {names.get(key, key)}{unit}")
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(low, 0.45), max(high, 2.2))
+        axes.yaxis.set_major_locator(LogLocator(base=2))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+            axis.set_minor_formatter(NullFormatter())
+    panels[0].set_ylabel("predicted / measured")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
     return figure

@@ -41,6 +41,8 @@ class _Layout:
 
 def sweep_figure(study: Study, rows: Sequence[Row], kind: str, title: str) -> Figure:
     """Draw one quantity of every case. `kind` is the plot's name, such as "time" or "cost"."""
+    if kind == "tradeoff":
+        return _tradeoff(study, rows, title)
     layout = _lay_out(study.axes)
     panels = [choice.shown for choice in layout.panels.choices] if layout.panels else [None]
     columns = min(len(panels), 2 if len(panels) == 4 else 3)
@@ -75,6 +77,36 @@ def sweep_figure(study: Study, rows: Sequence[Row], kind: str, title: str) -> Fi
     if len(handles) > 1:
         note = f"{hidden} more not drawn" if hidden else ""
         figure.legend(handles, labels, loc="outside right center", title=note)
+    return figure
+
+
+def _tradeoff(study: Study, rows: Sequence[Row], title: str) -> Figure:
+    """Draw what each GPU serves against what each user gets. A line runs along the key that sets the load."""
+    ran = [row for row in rows if row.get("tokens_per_s_per_user")]
+    loads = ("concurrency", "arrival_rate", "max_time_per_token")
+    others = [axis for axis in study.axes if not axis.name.endswith(loads)]
+    split = others.pop() if len(others) > 1 and len(others[-1].choices) <= 3 else None
+    shown = [choice.shown for choice in split.choices] if split else [None]
+    figure, panels = style.new_figure(title, len(shown), size=(6 + 2.7 * len(shown), 4.8))
+    for axes, choice in zip(panels, shown, strict=True):
+        lines = defaultdict(list)
+        for row in (row for row in ran if not split or row[split.name] == choice):
+            lines[named(row, others)].append(
+                (row["tokens_per_s_per_user"], row["tokens_per_s"] / row["gpus"])
+            )
+        names = list(dict.fromkeys(named(row, others) for row in ran))[:_MOST_SERIES]
+        for number, name in enumerate(names):
+            points = np.reshape(sorted(lines[name]), (-1, 2)).T
+            axes.plot(
+                *points,
+                label=style.label(name, 50),
+                linestyle=_DASHES[number % 3],
+                **style.line_style(number),
+            )
+        axes.set(xlabel="tokens/s for each user", xlim=(0, None), ylim=(0, None))
+        axes.set_title(style.label(choice_name(split, choice)) if split else "")
+    panels[0].set_ylabel("tokens/s for each GPU")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
     return figure
 
 

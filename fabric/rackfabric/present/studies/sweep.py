@@ -55,6 +55,16 @@ def _columns(study: Study, ran: Sequence[Row], priced: bool) -> list[Column]:
     columns += [known["busbw_bytes_per_s"], known["tokens_per_s"]]
     if len({row["gpus"] for row in ran}) > 1:
         columns.append(Column("tokens_per_s_per_gpu", "a GPU", "{:,.0f}".format))
+    if any(row.get("time_to_first_token_p99_s") for row in ran):  # A load's job time is only a sample step's.
+        columns.remove(known["time_s"])
+        columns += [
+            Column("time_to_first_token_s", "first token", format_time),
+            Column("time_per_token_s", "each later", format_time),
+            *(
+                Column(key, key.replace("_gpus", " GPUs"))
+                for key in ("prefill_gpus", "decode_gpus", "tp", "ep")
+            ),
+        ]
     if any(row.get("fits") is False for row in ran):
         columns.append(Column("fits", "fits HBM", lambda fits: "yes" if fits else "no"))
     if len({row["scale_out_tiers"] for row in ran}) > 1:
@@ -68,6 +78,12 @@ def _finding(study: Study, ran: Sequence[Row], missed: Sequence[Row]) -> str:
     if not ran:
         return "No case has a result."
     rest = f" {counted(len(missed), 'case')} of {len(ran) + len(missed):,} had no result." if missed else ""
+    if all(row.get("time_to_first_token_p99_s") for row in ran):
+        least, most = (pick(ran, key=lambda row: row["tokens_per_s"]) for pick in (min, max))
+        return (
+            f"Throughput runs from {least['tokens_per_s']:,.0f} tokens/s ({named(least, study.axes)}) to "
+            f"{most['tokens_per_s']:,.0f} ({named(most, study.axes)}).{rest}"
+        )
     fastest, slowest = (pick(ran, key=lambda row: row["time_s"]) for pick in (min, max))
     if slowest["time_s"] <= fastest["time_s"] * (1 + 1e-9):
         return f"{'Every' if len(ran) > 1 else 'The'} run takes {format_time(fastest['time_s'])}.{rest}"
@@ -94,7 +110,7 @@ def _figures(study: Study, rows: Sequence[Row], title: str) -> dict[str, Callabl
         return any(row.get(key) for row in rows)
 
     def differs(key: str) -> bool:
-        return len({row[key] for row in rows} - {None}) > 1
+        return len({row.get(key) for row in rows} - {None}) > 1
 
     wanted = {
         "time": True,
@@ -102,6 +118,7 @@ def _figures(study: Study, rows: Sequence[Row], title: str) -> dict[str, Callabl
         "busbw": has("busbw_bytes_per_s"),
         "tokens": has("tokens_per_s"),
         "tokens-per-gpu": has("tokens_per_s_per_gpu") and differs("gpus"),
+        "tradeoff": has("time_to_first_token_p99_s") and differs("tokens_per_s_per_user"),
         "cost": differs("cost"),
         "power": differs("power_w"),
     }
