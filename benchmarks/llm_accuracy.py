@@ -72,9 +72,7 @@ def h100_runs():
         flops *= 1 + sequence / (6 * hidden) + vocabulary / (12 * layers * hidden)
         layout = {"tp": tp, "pp": pp, "global_batch": batch, "interleave": 4 if pp > 1 else 1}
         model = gpt(layers, hidden, hidden // 128, sequence, vocabulary)
-        yield Run(
-            f"GPT {name}", "h100", gpus, model, layout, flops / (gpus * teraflops * 1e12), True
-        )
+        yield Run(f"GPT {name}", "h100", gpus, model, layout, flops / (gpus * teraflops * 1e12), True)
     flops = 2048 * 8192 * read_model("llama-3.1-405b").training_flops(8192)
     layout = {"tp": 8, "pp": 16, "seq_len": 8192, "global_batch": 2048, "interleave": 8}
     pods = {

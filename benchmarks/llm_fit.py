@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from llm_accuracy import h100_runs
 from scipy.optimize import least_squares
 
-from llm_accuracy import h100_runs
-from rackfabric.llm.models import read_model
 from rackfabric.calibration.model_runs import cluster_for, points_of
 from rackfabric.calibration.model_tables import SERVING, TRAINING, Run, read_runs
 from rackfabric.calibration.predict import PredictOptions
 from rackfabric.calibration.refit import write_presets
-from rackfabric.llm.fitted import FITTED_FILE, fitted
+from rackfabric.llm.fitted import FITTED_FILE, UNNAMED, fitted
+from rackfabric.llm.models import read_model
 from rackfabric.llm.options import ENGINES, FRAMEWORKS
 from rackfabric.options.declare import pick
 from rackfabric.topology.presets import read_topology
@@ -31,7 +31,16 @@ HERE = Path(__file__).resolve().parent
 RUNS = [run for kind in (TRAINING, SERVING) for run in read_runs(HERE / "measured" / f"{kind}.csv", kind)]
 # These name no framework that has a factor, and so tell what a typical one is.
 RUNS += [
-    Run(run.name, "", run.topology, run.gpus, read_model(run.model), run.options, run.settings, {"step_time_s": run.measured_s})
+    Run(
+        run.name,
+        "",
+        run.topology,
+        run.gpus,
+        read_model(run.model),
+        run.options,
+        run.settings,
+        {"step_time_s": run.measured_s},
+    )
     for run in h100_runs()
 ]
 FOLDS, STEPS, NUDGE = 10, 3, 0.15
@@ -67,7 +76,7 @@ class Figure(NamedTuple):
 
     def applies_to(self, run):
         software, experts = (
-            run.options.get("framework") or run.options.get("engine"),
+            run.options.get("engine") if run.load else run.options.get("framework") or UNNAMED,
             run.shape.experts and not run.load,
         )
         if self.table == "request":
@@ -96,8 +105,12 @@ FIGURES = [
     *(Figure("gpu", "serving_hbm_efficiency", 0.72, 0.15, systems, True) for systems in FAMILIES),
     *(Figure("gpu", "graph_launch", 4e-6, 0.4, systems, True) for systems in FAMILIES),
     *(Figure("slowness", name, 1.0, 0.2) for name in (*FRAMEWORKS, *ENGINES) if name != "primus"),
-    *(Figure("slowness with experts", name, 1.0, 0.2) for name in ("megatron", "megatron-26.06", "maxtext", "primus")),
+    *(
+        Figure("slowness with experts", name, 1.0, 0.2)
+        for name in ("megatron", "megatron-26.06", "maxtext", "primus")
+    ),
     Figure("slowness with experts", "typical", 1.1, 0.3),
+    Figure("slowness", UNNAMED, 1.0, 0.1),
     *(Figure("request", name, 1.0, 0.7) for name in ENGINES),
     Figure("training", "routing_s", 4e-4, 0.7),
     Figure("serving", "expert_skew", 0.6, 0.5, only_serving=True),
@@ -172,9 +185,6 @@ def main(pool, write):
     fold = np.array([setups.index((run.shape.name, run.system)) % FOLDS for run in RUNS])
     fits = [fit(*(x[fold[owner] != n] for x in (slopes, errors, scatter)), logs) for n in range(FOLDS)]
     held_out = predict([fits[n] for n in fold])
-    import pickle
-
-    pickle.dump((slopes, errors, scatter, logs, owner, fold, each, held_out), open("/tmp/J.pk", "wb"))
     print(
         "| Figure | Runs | Left out: median (90th percentile) | Bias | Fitted: median "
         "|\n|---|---|---|---|---|"

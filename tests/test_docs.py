@@ -19,7 +19,7 @@ from rackfabric.cli.flags import ClusterFlags
 from rackfabric.cli.output import OutputFlags
 from rackfabric.files import shipped
 from rackfabric.jobs.job import TransferOptions
-from rackfabric.llm.options import PlacementOptions, SearchOptions, ServeOptions, TrainOptions
+from rackfabric.llm.options import LoadOptions, PlacementOptions, SearchOptions, ServeOptions, TrainOptions
 from rackfabric.options.common import BenchOptions, PricedStudyOptions
 from rackfabric.options.declare import declared_in, flags_of
 from rackfabric.results import Showable
@@ -36,7 +36,7 @@ DEFINITIONS = {
     definition.__name__: definition
     for definition in (
         *(ClusterFlags, BenchOptions, OutputFlags, TransferOptions),
-        *(TrainOptions, PlacementOptions, SearchOptions, ServeOptions, PricedStudyOptions),
+        *(TrainOptions, PlacementOptions, SearchOptions, ServeOptions, LoadOptions, PricedStudyOptions),
     )
 }
 

@@ -6,7 +6,6 @@ import pytest
 from rackfabric import InputError, Job, NoAnswerError, load_cluster, run, search_layouts, simulate, train
 from rackfabric.engine.planner import Planner
 from rackfabric.llm.models import read_model
-from rackfabric.llm.options import TrainOptions
 from rackfabric.llm.training.bounds import StepBounds
 from rackfabric.llm.training.step import Training
 

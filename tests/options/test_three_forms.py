@@ -104,8 +104,22 @@ TRAIN |= {"expert_tp": 1, "recompute_modules": "norms", "recompute_layers": 1, "
 TRAIN |= {"reshard": "never", "gradient_precision": "fp32", "overlap_experts": True, "expert_skew": 0.5}
 TRAIN |= {"framework": "maxtext"}
 SERVE = {"tp": 2, "ep": 2, "batch": 6, "context": 512, "precision": "fp4", "cache_precision": "fp8"}
-SERVE |= {"prefill_racks": 0, "prefill_gpus": 8, "prefill_tp": 1, "prefill_ep": 1, "overlap": True, "expert_tp": 1}
-SERVE |= {"pp": 2, "draft_tokens": 1, "acceptance": 0.5, "expert_skew": 0.2, "graphs": False, "engine": "vllm"}
+SERVE |= {
+    "prefill_racks": 0,
+    "prefill_gpus": 8,
+    "prefill_tp": 1,
+    "prefill_ep": 1,
+    "overlap": True,
+    "expert_tp": 1,
+}
+SERVE |= {
+    "pp": 2,
+    "draft_tokens": 1,
+    "acceptance": 0.5,
+    "expert_skew": 0.2,
+    "graphs": False,
+    "engine": "vllm",
+}
 HARDWARE = {"racks": 2, "rack.gpus": 8, "routing.relay": "needed", "gpu.host_rate": "50GB/s"}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rackfabric.engine import nccl
 from rackfabric.engine.forms import BULK, IN_NETWORK, LL128, LOW_LATENCY, REDUCING_EVERYWHERE, Form
 from rackfabric.errors import InputError
+from rackfabric.jobs.tasks import Collective
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.library import NCCL_ALGORITHMS, NCCL_PROTOCOLS, allowed_by
 from rackfabric.topology.wiring import Mesh
@@ -17,6 +18,7 @@ _MOST_RANKS_A_DOMAIN_IN_NETWORK = 8  # unless the domain's own switches reduce t
 # RCCL's hierarchical all-gather: from so many domains, up to so many bytes.
 _HIERARCHICAL_LIMITS = ((32, 128 * 2**20), (16, 64 * 2**20), (8, 32 * 2**20))
 _MOST_DOMAINS_GATHERED_BY_SENDS = 16
+_LARGEST_CUSTOM_ALL_REDUCE_BYTES = 8 * 2**20  # vLLM's and SGLang's default
 
 Way = tuple[Form, str]  # a form, and a protocol
 
@@ -43,6 +45,12 @@ def is_offered(cluster: Cluster, form: Form) -> bool:
         too_many = form.collective in _IN_PIECES and form.ranks > _MOST_RANKS_GATHERED_IN_SWITCH
         return form.algorithm == "direct" if is_rccl else form.algorithm == "in-switch" and not too_many
     return form.algorithm == "direct" and form.collective not in _FROM_OR_TO_A_ROOT
+
+
+def engine_has_its_own(work: Collective) -> bool:
+    """Tell whether an inference engine may do this with its own direct kernel, inside one domain."""
+    is_small = work.size_bytes <= _LARGEST_CUSTOM_ALL_REDUCE_BYTES
+    return work.in_graph and is_small and (work.name, work.algorithm) == ("all-reduce", "auto")
 
 
 def chosen(cluster: Cluster, ways: Sequence[Way], size_bytes: float, is_named: bool = False) -> list[Way]:

@@ -21,7 +21,7 @@ from rackfabric.engine.forms import Form
 from rackfabric.engine.plan import Plan, PlannedPhase
 from rackfabric.engine.routes import Relays, Routes
 from rackfabric.errors import InputError, NoAnswerError, choose
-from rackfabric.jobs.tasks import Exchange, Transfer
+from rackfabric.jobs.tasks import Collective, Exchange, Transfer
 from rackfabric.options.common import SHARINGS
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
@@ -120,6 +120,9 @@ class Planner:
         best: Plan | None = None
         cuts: list[CutError] = []
         candidates = self._candidates(work, gpus, size_bytes)
+        if isinstance(work, Collective) and choice.engine_has_its_own(work):
+            own = self._candidates(replace(work, algorithm="direct"), gpus, size_bytes)
+            candidates += [candidate for candidate in own if not candidate.form.crosses]
         if self.sharing == "fair" and size_bytes:
             # If fair sharing is too large, refuse at once rather than fall back on a pipelined algorithm.
             with suppress(CutError):

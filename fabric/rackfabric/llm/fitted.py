@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 FITTED_FILE = Path(__file__).with_name("fitted.json")
+UNNAMED = "unnamed"  # a training framework that has no factor of its own
 
 
 @cache

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric.llm.fitted import fitted
 from rackfabric.arrays import Ints, distinct_pairs, expand
 from rackfabric.errors import InputError
 from rackfabric.files.where import located
 from rackfabric.jobs.job import Site
+from rackfabric.llm.fitted import fitted
 from rackfabric.llm.options import DEFAULT_ACCEPTANCE, DEFAULT_BATCH, DEFAULT_CONTEXT, ServeOptions
 from rackfabric.llm.roofline import as_timed
 from rackfabric.llm.serving.servers import (

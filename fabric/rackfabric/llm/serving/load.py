@@ -40,7 +40,9 @@ class Load:
         return min(self.max_first_token_s, self.max_per_token_s) < inf
 
     def cost_s(self, ideal: bool, engine: str) -> float:
-        usual_s: float = 0.0 if ideal else fitted()["serving"]["request_s"] * fitted()["request"].get(engine, 1)
+        usual_s: float = (
+            0.0 if ideal else fitted()["serving"]["request_s"] * fitted()["request"].get(engine, 1)
+        )
         return usual_s if self.request_cost_s is None else self.request_cost_s
 
     @property

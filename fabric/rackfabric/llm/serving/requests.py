@@ -150,7 +150,12 @@ class Service:
         )
         prefilling = None if self.prefill is decode else self._pool(self.prefill_steps, load)
         scheduler = Scheduler(
-            decoding, prefilling, requests, sizes, load.cost_s(cluster.ideal, decode.layout.engine), load.concurrency
+            decoding,
+            prefilling,
+            requests,
+            sizes,
+            load.cost_s(cluster.ideal, decode.layout.engine),
+            load.concurrency,
         )
         return self._result(
             load, requests, scheduler.run(load.count, load.warm_up and bool(load.concurrency)), fits

@@ -134,7 +134,13 @@ class StepTimes:
         return cache_transfer(*self._pools, size_bytes, min(sending, len(self._pools[0].replicas)))
 
     def _write_steps(
-        self, writer: TaskWriter, tokens: float, kernels: KernelTime, prefills: bool, steps: int, after: After = ()
+        self,
+        writer: TaskWriter,
+        tokens: float,
+        kernels: KernelTime,
+        prefills: bool,
+        steps: int,
+        after: After = (),
     ) -> list[After]:
         ends = []
         for lane, own in enumerate(self.sets):

@@ -10,7 +10,7 @@ import numpy as np
 
 from rackfabric.arrays import Ints
 from rackfabric.errors import InputError, choose
-from rackfabric.llm.fitted import slowness_of
+from rackfabric.llm.fitted import UNNAMED, slowness_of
 from rackfabric.llm.options import DEFAULT_SEQ_LEN, MODULES, TrainOptions
 from rackfabric.llm.roofline import Roofline, as_timed
 from rackfabric.llm.shape import ModelShape
@@ -58,7 +58,7 @@ def roofline_of(cluster: Cluster, shape: ModelShape, layout: Layout) -> Roofline
         cluster.settings.gpu,
         layout.precision,
         cluster.ideal,
-        slowness_of(layout.framework, shape.experts is not None),
+        slowness_of(layout.framework or UNNAMED, shape.experts is not None),
     )
 
 

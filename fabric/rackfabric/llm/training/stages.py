@@ -9,11 +9,11 @@ from math import ceil
 
 import numpy as np
 
-from rackfabric.llm.fitted import fitted
 from rackfabric.arrays import Ints
 from rackfabric.errors import InputError
 from rackfabric.jobs.tasks import Collective, Exchange, KernelTime
 from rackfabric.llm.experts import Routes, extra_tensor_copies, forwarded_routes
+from rackfabric.llm.fitted import fitted
 from rackfabric.llm.layers import FEED_FORWARD, NO_TIME, Layers, LayerTime
 from rackfabric.llm.passes import Operation, Pass, Together, collective, computing, in_turn, moving
 from rackfabric.llm.roofline import BF16_BYTES, BYTES_OF, Roofline
