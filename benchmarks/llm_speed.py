@@ -41,14 +41,14 @@ CASES = [
 
 
 def main():
-    print("| Case | CPU time (s) | Target (s) |\n|---|---|---|")
+    print("| Case | CPU time (s) |\n|---|---|")
     missed = False
     for name, target_s, run in CASES:
         start_s = time.process_time()
         run()
         took_s = time.process_time() - start_s
         missed |= took_s > target_s
-        print(f"| {name} | {took_s:.1f} | {target_s} |", flush=True)
+        print(f"| {name} | {took_s:.1f} |", flush=True)
     return int(missed)
 
 

@@ -96,7 +96,7 @@ def test_the_upgrading_page_gives_todays_numbers():
     [whole] = rackfabric.run(tomllib.loads(blocks(text, "toml")[0])).jobs
     assert whole.figures["extrapolated"] is False
 
-    job = {"ranks": "0-71", "train": {"model": "llama-3.1-70b", "tp": 8}}
+    job = {"ranks": "0-71", "train": {"model": "llama-3.1-70b", "tp": 8, "framework": "primus"}}
     slow = {"degrade": "rack0/gpu3=0.5"}
     cases = [{}, {"cluster": slow}, {"fault": [slow | {"at": "0 s"}]}, {"job": [job, job]}]
     times_s = [rackfabric.run({"job": [job]} | case).jobs[0].time_s for case in cases]

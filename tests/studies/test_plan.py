@@ -99,7 +99,7 @@ def test_jobs_share_the_fabric_unless_they_are_to_run_alone(exchange):
 
 
 def test_tokens_a_second_choose_the_racks_and_a_layout_that_overflows_hbm_is_out():
-    job = {"train": {"model": "llama-3.1-70b", "global_batch": 16}}
+    job = {"train": {"model": "llama-3.1-70b", "global_batch": 16, "recompute": "none"}}
     study = {"cluster": {"rack.gpus": 8}, "job": [job], "vary": {"racks": [1, 2], "tp": [1, 8]}}
     one_rack = run({"job": [{"train": job["train"] | {"tp": 8}}]}, cluster={"rack.gpus": 8}).jobs[0]
     result = planned(study, tokens_per_s=1.5 * one_rack.figures["tokens_per_s"])

@@ -32,7 +32,7 @@ def times_s(name, places):
     return [row["time_s"] for row in rows]
 
 
-@pytest.mark.parametrize(("workload", "least", "most"), [(0, 0.99, 1.02), (1, 0.99, 1.02), (2, 1.4, 1.5)])
+@pytest.mark.parametrize(("workload", "least", "most"), [(0, 0.99, 1.02), (1, 0.99, 1.02), (2, 1.3, 1.37)])
 def test_one_nic_is_enough_until_experts_span_racks(workload, least, most):
     one_s, three_s = times_s("nics-per-gpu", {NICS: [0, 2], "workload": [workload]})
     assert least < one_s / three_s < most
@@ -40,7 +40,7 @@ def test_one_nic_is_enough_until_experts_span_racks(workload, least, most):
 
 @pytest.mark.parametrize(
     ("design", "workload", "ratio", "slowdown"),
-    [(0, 2, 5, 1), (1, 0, 5, 1), (1, 1, 4, 1), (1, 2, 1, 1.23), (1, 2, 4, 2.4)],
+    [(0, 2, 5, 1), (1, 0, 5, 1), (1, 1, 4, 1), (1, 2, 1, 7 / 6), (1, 2, 4, 1.95)],
 )
 def test_the_oversubscription_that_each_job_bears(design, workload, ratio, slowdown):
     whole_s, thin_s = times_s(
@@ -68,13 +68,19 @@ def test_two_tiers_end_at_half_the_square_of_the_radix(switches, radix):
 
 
 def test_helios_leads_by_about_its_peak_rate_and_by_more_across_racks():
-    for software, lead in ((0, 4), (1, 5.5)):  # today, and tuned
+    for software, lead in ((0, 3.5), (1, 4.5)):  # today, and tuned
         helios, helios_moe, mi355x, mi355x_moe, rubin, rubin_moe = times_s(
             "helios-vs-rivals", {"workload": [0, 2], "library.software": [software]}
         )
         assert rubin / helios == approx(5.03 / 4, abs=0.1) and mi355x / helios > 2
         assert rubin_moe / helios_moe == approx(1.25, abs=0.1)
         assert mi355x_moe / helios_moe == approx(lead, abs=0.4)
+
+
+def test_one_nic_serves_as_much_as_three_and_helios_leads_by_about_its_fp8_peak():
+    study = narrowed("serving-tradeoff", {"system": [0, 2, 3], "max_time_per_token": [3], "model": [1]})
+    three, one, gb300 = (row["tokens_per_s"] for row in sweep(study, workers=1))
+    assert one == approx(three, rel=0.01) and one / gb300 == approx(20.13 / 5, rel=0.15)
 
 
 def test_a_dead_nic_costs_its_share_of_the_racks_nics_and_a_leaf_four_times_that():

@@ -120,17 +120,10 @@ class Predictor:
         planner = planner_with(told)
         if "library.nccl_algo" in told:
             try:
-                sweep_sizes(
-                    planner,
-                    setup.collective,
-                    [2.0**20],
-                    "auto",
-                    planner.cluster.spread_ranks(setup.ranks),
-                    setup.groups,
-                )
-            except (
-                InputError
-            ):  # The run did happen, so its NCCL fell back on a ring, as those before 2.24 do.
+                gpus = planner.cluster.spread_ranks(setup.ranks)
+                sweep_sizes(planner, setup.collective, [2.0**20], "auto", gpus, setup.groups)
+            except InputError:
+                # The run did happen, so its NCCL fell back on a ring, as those before 2.24 do.
                 return planner_with(told | {"library.nccl_algo": "ring"})
         return planner
 

@@ -19,7 +19,7 @@ from rackfabric.studies.sweep import sweep_rows
 
 _Answered = tuple[Answer, str | None]
 _PLOTS = {
-    "sweep": ("time", "slowdown", "busbw", "tokens", "tokens-per-gpu", "cost", "power"),
+    "sweep": ("time", "slowdown", "busbw", "tokens", "tokens-per-gpu", "tradeoff", "cost", "power"),
     "plan": ("pareto", "sensitivity", "failures"),
     "resilience": ("failures",),
 }
