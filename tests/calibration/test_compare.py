@@ -192,3 +192,25 @@ def test_a_json_logs_environment_is_never_shown_or_stored(cli):
 def test_a_calibration_is_not_written_under_a_name_that_would_be_read_as_a_graph(tmp_path):
     with pytest.raises(InputError, match="End its name in"):
         rackfabric.calibrate(h100_log(tmp_path / "a.log", 1), output=tmp_path / "mine.graphml")
+
+
+def forced(path, variables):
+    path.write_text(f"export {variables}\n" + path.read_text())
+    return rackfabric.compare(path)
+
+
+def test_a_run_that_asked_for_collnet_is_predicted_with_reducing_switches(tmp_path):
+    log = h100_log(tmp_path / "a.log", 4, {"scale_out.in_switch_reduction": True}, "all-reduce")
+    assert max(abs(point.error) for point in rackfabric.compare(log).points) > 0.1
+    assert max(abs(point.error) for point in forced(log, "NCCL_COLLNET_ENABLE=1").points) < 1e-3
+
+
+def test_a_run_with_a_forced_algorithm_that_its_collective_lacks_is_a_ring(tmp_path):
+    log = h100_log(tmp_path / "a.log", 2, {"library.nccl_algo": "ring"})
+    assert max(abs(point.error) for point in forced(log, "NCCL_ALGO=Tree").points) < 1e-3
+
+
+def test_the_acceptance_sheet_runs_the_library_as_it_was_predicted():
+    settings = {"scale_out.in_switch_reduction": True, "library.nccl_proto": "simple"}
+    for test in rackfabric.acceptance("h100", racks=2, settings=settings).tests:
+        assert "-x NCCL_COLLNET_ENABLE=1 -x NCCL_PROTO=simple" in test.command

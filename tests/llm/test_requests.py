@@ -220,3 +220,37 @@ def test_the_command_shows_both_latencies_and_draws_them(cli):
     assert answer["time_per_token_low_s"] < answer["time_per_token_s"] < answer["time_per_token_high_s"]
     assert "99th percentile" in cli(*command, "--out", "r").out
     assert Path("r/report.html").is_file()
+
+
+def test_long_answers_are_served_until_the_run_has_settled():
+    result = serve(load_cluster(), "llama-3.1-70b", arrival_rate=10, context=512, output_tokens=8000)
+    assert result.tokens_per_s == approx(10 * 8000, rel=0.05) and not result.warnings
+    cut_short = serve(
+        load_cluster(), "llama-3.1-70b", arrival_rate=10, context=512, output_tokens=8000, requests=900
+    )
+    assert "has not settled" in cut_short.warnings[0]
+
+
+def test_no_concurrency_gets_more_than_the_prefill_pool_can_give():
+    cluster, layout = load_cluster("h100", 2), {"tp": 4, "prefill_gpus": 8}
+    rates = [serve(cluster, "llama-3.1-70b", concurrency=n, **layout).tokens_per_s for n in (128, 366, 1000)]
+    assert rates == approx([rates[0]] * 3, rel=0.025)
+
+
+def test_a_search_finds_the_light_load_that_meets_a_tight_limit():
+    limits = {"max_time_per_token": "50 ms", "max_time_to_first_token": "300 ms"}
+    assert serve(load_cluster("h100", 2), "llama-3.1-70b", **limits).time_to_first_token_s <= 0.3
+    with pytest.raises(InputError, match="Leave requests out"):
+        serve(load_cluster("h100", 2), "llama-3.1-70b", requests=20, **limits)
+
+
+def test_a_large_cluster_serves_as_copies_of_a_part():
+    job = {"serve": {"model": "llama-3.1-70b", "tp": 8, "context": 32768, "max_time_per_token": "8 ms"}}
+    part, whole = (rackfabric.run({"job": [job]}, cluster={"racks": n}).jobs[0].figures for n in (4, 10))
+    assert whole["tokens_per_s"] == approx(2.5 * part["tokens_per_s"], rel=0.02)
+    assert whole["decode_gpus"] + whole["prefill_gpus"] + whole["idle_gpus"] == 720
+
+
+def test_requests_that_wait_for_room_in_the_cache_are_noted():
+    result = serve(load_cluster("h100"), "llama-3.1-70b", tp=2, concurrency=64, context=16000)
+    assert result.fullest_cache_share < 0.99 and "cache fills up" in " ".join(result.warnings)

@@ -104,7 +104,8 @@ def test_offloading_waits_for_a_slow_host():
 
 def test_overlap_hides_the_expert_exchange_and_skew_slows_the_step():
     plain, overlapped, skewed = (
-        step(QWEN, ep=64, **more) for more in ({}, {"overlap_experts": True}, {"expert_skew": 0.3})
+        step(QWEN, ep=64, global_batch=128, **more)
+        for more in ({}, {"overlap_experts": True}, {"expert_skew": 0.3})
     )
     assert plain.exposed_by_parallelism_s["expert"] > 0 == overlapped.exposed_by_parallelism_s["expert"]
     # The busiest of 64 GPUs is 2.3 deviations up, and two experts on each divide the deviation by sqrt(2).
@@ -122,3 +123,16 @@ def test_llama_405b_fits_and_is_near_its_published_step_with_the_defaults():
     assert result.fits and result.interleave == 8
     assert result.step_time_s == approx(12.5, rel=0.15)
     assert result.step_time_low_s < 12.5 < result.step_time_high_s
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recompute_layers": 500}, "a stage has 94 layers"),
+        ({"offload_layers": 95}, "a stage has 94 layers"),
+        ({"overlap_experts": True}, "needs another micro-batch"),
+    ],
+)
+def test_options_with_nothing_to_act_on_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        train(load_cluster(), "qwen3-235b-a22b", ep=8, **options)

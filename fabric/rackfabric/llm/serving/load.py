@@ -88,6 +88,8 @@ def load_of(options: ServeJobOptions) -> Load | None:
         own := [n for n in ("context", "output_tokens", "length_spread") if options.get(n)]
     ):
         raise InputError(f"a trace gives each request's lengths. Leave {own[0]} out.")
+    if options["requests"] and kinds[0] in _LIMITS:
+        raise InputError("a search serves as many requests as each layout needs. Leave requests out.")
     if rate is not None and rate < 1e-3:
         raise InputError(f"arrival_rate is {rate:g}. Give at least 0.001 requests a second.")
     if options["requests"] and options["requests"] < (

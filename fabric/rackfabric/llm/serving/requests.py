@@ -22,6 +22,8 @@ from rackfabric.results import Result, Row, flat_row
 
 _CACHE_SHARE = 0.9  # of the HBM that the weights leave. Activations and buffers take the rest.
 _WARM_UP_SHARE = 1 / 3
+_SETTLED, _LONGER, _MOST_TO_SETTLE = 0.02, 3, 60_000
+_MANY_REPLICAS = 8
 PERCENTILES = tuple(range(101))
 
 
@@ -92,6 +94,17 @@ class RequestsResult(Result):
     def rows(self) -> list[Row]:
         return [flat_row(self)]
 
+    def copied(self, times: float) -> "RequestsResult":
+        """Return the figures of so many such services side by side."""
+        counts = ("decode_gpus", "prefill_gpus", "idle_gpus")
+        rates = ("concurrency", "requests_per_s", "tokens_per_s", "tokens_per_s_low", "tokens_per_s_high")
+        return replace(
+            self,
+            **{key: round(getattr(self, key) * times) for key in counts},
+            **{key: getattr(self, key) * times for key in rates},
+            curve=tuple(point._replace(concurrency=point.concurrency * times) for point in self.curve),
+        )
+
     @property
     def layout(self) -> str:
         """The layout in a few words."""
@@ -136,6 +149,15 @@ class Service:
         return Deployment(self._site.cluster, prefill, decode, len(self._site.gpus), 1)
 
     def serve(self, load: Load) -> RequestsResult:
+        """Serve a load. Unless it gives the number of requests, serve more of them until the run settles."""
+        requests, served, fits = self._run(load)
+        may_grow = not load.requests
+        while may_grow and _is_unsettled(load, served) and load.count * _LONGER <= _MOST_TO_SETTLE:
+            load = replace(load, requests=load.count * _LONGER)
+            requests, served, fits = self._run(load)
+        return self._result(load, requests, served, fits)
+
+    def _run(self, load: Load) -> tuple[Requests, Served, bool]:
         cluster, decode = self._site.cluster, self.decode
         requests = load.drawn(decode.layout.context, cluster.seed)
         sizes = (
@@ -157,9 +179,16 @@ class Service:
             load.cost_s(cluster.ideal, decode.layout.engine),
             load.concurrency,
         )
-        return self._result(
-            load, requests, scheduler.run(load.count, load.warm_up and bool(load.concurrency)), fits
-        )
+        return requests, scheduler.run(load.count, load.warm_up and bool(load.concurrency)), fits
+
+    def _advice(self, load: Load) -> list[str]:
+        replicas = self.decode.layout.ep
+        if self.prefill is not self.decode or replicas <= _MANY_REPLICAS or load.has_limits:
+            return []
+        return [
+            f"Each prompt holds back all {replicas} replicas that share the experts. A smaller ep, or a pool "
+            "for prefill, may serve far more: --max-time-per-token searches for the best."
+        ]
 
     def _cache_bytes(self, tokens: Ints) -> Floats:
         lengths, place = np.unique(tokens, return_inverse=True)
@@ -235,7 +264,7 @@ class Service:
             fits=fits,
             first_token_percentiles_s=tuple(np.percentile(waits_s, PERCENTILES).tolist()),
             per_token_percentiles_s=tuple(np.percentile(per_token_s, PERCENTILES).tolist()),
-            warnings=(*_warnings(load, served, fits), *self.at_batch(batch).cautions()),
+            warnings=(*_warnings(load, served, fits), *self._advice(load), *self.at_batch(batch).cautions()),
         )
 
 
@@ -263,6 +292,15 @@ def _window(load: Load, served: Served) -> tuple[Bools, float, float]:
     return (counted, from_s, to_s) if counted.any() else (served.end_s < inf, 0.0, float(ends_s[-1]))
 
 
+def _is_unsettled(load: Load, served: Served) -> bool:
+    """Tell whether requests still pile up somewhere. Once settled, as many arrive, start and end."""
+    if load.trace or not load.warm_up or _is_overloaded(load, served):
+        return False
+    _, from_s, to_s = _window(load, served)
+    counts = [np.count_nonzero((from_s < times_s) & (times_s <= to_s)) for times_s in served[:3]]
+    return bool(not from_s or min(counts) < (1 - _SETTLED) * max(counts))
+
+
 def _is_overloaded(load: Load, served: Served) -> bool:
     """Tell whether the wait for the first token still grows by a twentieth of the time that passes."""
     fifth = len(served.arrival_s) // 5
@@ -281,16 +319,16 @@ def _warnings(load: Load, served: Served, fits: bool) -> list[str]:
     warnings = []
     if not fits:
         warnings.append(
-            "This layout does not fit: the weights and the longest request's cache are over a GPU's "
-            "HBM. It is "
-            "timed as if they did. Use more GPUs for a replica, or a narrower precision."
+            "This layout does not fit: the weights and the longest request's cache are over a GPU's HBM. "
+            "It is timed as if they did. Use more GPUs for a replica, or a narrower precision."
         )
+    if _is_unsettled(load, served):
+        warnings.append("The run has not settled, so its figures still drift. Serve more `requests`.")
     if _is_overloaded(load, served):
         warnings.append(
-            "Requests arrive faster than they are served, so the queue grows, and the time to the "
-            "first token "
-            "with it. Add GPUs, or lower the load."
+            "Requests arrive faster than they are served, so the queue grows, and the time to the first "
+            "token with it. Add GPUs, or lower the load."
         )
-    elif served.fullest_cache > 0.99:
+    elif served.waited_for_cache:
         warnings.append("The KV cache fills up, so requests wait for room in it.")
     return warnings

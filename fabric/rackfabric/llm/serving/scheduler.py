@@ -62,6 +62,7 @@ class Served(NamedTuple):
     end_s: Floats
     mean_batch: float  # of a replica, over the steps in which it decodes
     fullest_cache: float  # as a share of the room for it
+    waited_for_cache: bool = False
 
 
 @dataclass(eq=False)
@@ -118,7 +119,7 @@ class Scheduler:
         self._first_s, self._end_s, self._prefilled = [inf] * count, [inf] * count, [0] * count
         self._arrived = self._ended = self._sending = 0
         self._decode_steps = self._sequence_steps = 0
-        self._fullest = 0.0
+        self._fullest, self._waited_for_cache = 0.0, False
 
     def run(self, until_ended: int, starts_warm: bool = False) -> Served:
         """Serve until so many requests have ended. If it `starts_warm`, the first ones are prefilled."""
@@ -135,9 +136,8 @@ class Scheduler:
                 reported += 1024
         self._arrival_s[self._arrived :] = [inf] * (len(self._inputs) - self._arrived)
         batch = self._sequence_steps / max(self._decode_steps, 1) / self._decoders[0].pool.replicas
-        return Served(
-            np.array(self._arrival_s), np.array(self._first_s), np.array(self._end_s), batch, self._fullest
-        )
+        arrival_s, first_s, end_s = map(np.array, (self._arrival_s, self._first_s, self._end_s))
+        return Served(arrival_s, first_s, end_s, batch, self._fullest, self._waited_for_cache)
 
     def _next_arrival(self) -> None:
         if (request := self._arrived) < len(self._inputs):
@@ -169,6 +169,7 @@ class Scheduler:
         """Admit a request if its whole cache fits, so that none is ever evicted."""
         pool, held_bytes = server.pool, server.held_bytes + self._whole_bytes[request]
         if server.admitted and (server.admitted >= pool.most_sequences or held_bytes > pool.cache_bytes):
+            self._waited_for_cache |= held_bytes > pool.cache_bytes
             return False
         server.admitted, server.held_bytes = server.admitted + 1, held_bytes
         self._fullest = max(self._fullest, held_bytes / pool.cache_bytes)

@@ -5,6 +5,7 @@ figure that is reported comes from serving requests.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rackfabric import progress
+from rackfabric.arrays import Ints
 from rackfabric.engine.planner import Planner
 from rackfabric.errors import NoAnswerError
 from rackfabric.jobs.job import Site
@@ -29,6 +31,7 @@ _MOST_TP, _MOST_TP_BESIDE_EP, _LARGEST_BATCH = 16, 2, 1024
 _PREFILL_BUSY = 0.85  # A pool that is busier than this has a long queue.
 _SIMULATED, _TRIES, _CLOSE = 3, 5, 0.03
 _CURVE_POINTS, _MOST_SPLITS = 7, 96
+_COPIED_GPUS = 288  # A search takes time in proportion to its GPUs, and few layouts span more.
 
 
 class _Group:
@@ -77,6 +80,15 @@ def best_service(
     site: Site, shape: ModelShape, options: ServeOptions, load: Load, with_curve: bool
 ) -> tuple[Service, RequestsResult]:
     """Return the best service that was simulated, and its figures. Options that are given are held."""
+    if (part := _part_to_copy(site, options)) is not None:
+        with suppress(NoAnswerError):
+            service, result = best_service(replace(site, gpus=part), shape, options, load, with_curve)
+            note = (
+                f"The search ran on {len(part):,} GPUs, and the rest serve as copies of them. Traffic of "
+                "different copies is taken not to meet."
+            )
+            result = replace(result, warnings=(*result.warnings, note))
+            return service, result.copied(len(site.gpus) / len(part))
     search = _Search(site, shape, options, load)
     found = search.best()
     if found is None:
@@ -86,6 +98,19 @@ def best_service(
     if with_curve:
         return found[0], replace(found[1], curve=search.curve())
     return found
+
+
+def _part_to_copy(site: Site, options: ServeOptions) -> Ints | None:
+    """Return the first few domains of a large and healthy site, if the options leave the pools open."""
+    domain = site.cluster.domain[site.gpus]
+    domains, sizes = np.unique(domain, return_counts=True)
+    kept = domains[: max(_COPIED_GPUS // int(sizes[0]), 2)]
+    groups = ((options["tp"], options["ep"]), (options["prefill_tp"], options["prefill_ep"]))
+    held_gpus = sum((tp or 1) * (ep or 1) for tp, ep in groups) * (options["pp"] or 1)
+    is_open = not (options["prefill_racks"] or options["prefill_gpus"]) and held_gpus <= _COPIED_GPUS // 2
+    if len(domains) < 2 * len(kept) or np.ptp(sizes) or site.cluster.faults or not is_open:
+        return None
+    return site.gpus[np.isin(domain, kept)]
 
 
 class _Search:
@@ -218,7 +243,7 @@ class _Search:
                 break
             progress.report("layouts", min(done, _SIMULATED), _SIMULATED + 1)
             service, concurrency, within, beyond = self._service(candidate), candidate.concurrency, 0, inf
-            for _ in range(_TRIES):
+            for tried in range(2 * _TRIES):
                 result = self._serve(service, concurrency)
                 used = max(
                     result.time_per_token_s / load.max_per_token_s,
@@ -229,8 +254,11 @@ class _Search:
                 within, beyond = (concurrency, beyond) if used <= 1 else (within, concurrency)
                 if 1 - _CLOSE <= used <= 1 or beyond - within <= max(_CLOSE * within, 1):
                     break
+                if tried + 1 >= _TRIES and best:
+                    break
                 # Latency grows more slowly than the load, until a queue forms. Then the gap is halved.
                 guess = concurrency * float(np.clip(used**-1.5, 0.6, 1.3)) * (1 - _CLOSE / 2)
+                guess = min(guess, concurrency / 2) if tried > 1 and not within else guess
                 guess = (within + beyond) / 2 if within and beyond < inf else guess
                 concurrency = int(np.clip(round(guess), within + 1, beyond - 1))
         return best
@@ -263,6 +291,5 @@ class _Search:
         first_s = min(group.prompt_s(False) for group in self._prefillers) + self._cost_s
         return (
             f"A lone request takes at least {format_time(first_s)} to its first token, and "
-            f"{format_time(token_s)} for "
-            "each later one. Raise the limits, or hold fewer options."
+            f"{format_time(token_s)} for each later one. Raise the limits, or hold fewer options."
         )

@@ -169,8 +169,7 @@ def check_layout(shape: ModelShape, layout: Layout) -> None:
     if layout.fsdp and (layout.dp % layout.fsdp or not layout.zero):
         raise InputError(
             f"fsdp is {layout.fsdp:,}. It must divide the {layout.dp:,} data-parallel replicas, and "
-            "zero must "
-            "be 1 or more."
+            "zero must be 1 or more."
         )
     if layout.global_batch % (step := layout.dp * layout.micro_batch):
         below = layout.global_batch // step * step
@@ -178,6 +177,19 @@ def check_layout(shape: ModelShape, layout: Layout) -> None:
             f"the global batch of {layout.global_batch:,} does not divide into micro-batches of "
             f"{layout.micro_batch} on {layout.dp:,} data-parallel replicas. "
             f"Use a multiple of {step}, such as {f'{below} or ' if below else ''}{below + step}."
+        )
+    _check_options_apply(shape, layout)
+
+
+def _check_options_apply(shape: ModelShape, layout: Layout) -> None:
+    stage_layers = -(-shape.layers // layout.pp)
+    for name in ("recompute_layers", "offload_layers"):
+        if (layers := getattr(layout, name)) > stage_layers:
+            raise InputError(f"{name} is {layers:,}, and a stage has {stage_layers} layers. Lower it.")
+    if layout.overlap_experts and layout.micro_batches == 1:
+        raise InputError(
+            "overlap_experts needs another micro-batch to compute, and each replica has only one. Raise "
+            "global_batch, or leave overlap_experts out."
         )
 
 

@@ -192,6 +192,8 @@ class TrainingStep:
                 f"A tensor-parallel group of {self.layout.tp} GPUs spans racks, so its stage waits for the "
                 "scale-out network in every layer. Use a tp that divides each rack's ranks."
             )
+        if self.layout.reshard != "auto" and self.layout.zero != 3:
+            warnings.append("reshard has no effect, since only ZeRO 3 gathers weights.")
         if objection := megatron_objection(self.layout):
             warnings.append(f"Megatron-LM would not interleave this layout by default: {objection}.")
         if 0 < self.shape.positions < self.layout.seq_len:
