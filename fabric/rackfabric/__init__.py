@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rackfabric.calibration.validate import validate
     from rackfabric.jobs.job import Job
     from rackfabric.llm.serving.workload import Serving
-    from rackfabric.llm.training.step import Training
+    from rackfabric.llm.training.workload import Training
     from rackfabric.present.run import write_report
     from rackfabric.questions.bench import bench
     from rackfabric.questions.catalog import init, list_shipped
@@ -65,7 +65,7 @@ _HOMES = {
     "Cluster": "topology.cluster",
     "Job": "jobs.job",
     "Serving": "llm.serving.workload",
-    "Training": "llm.training.step",
+    "Training": "llm.training.workload",
     "acceptance": "calibration.acceptance",
     "bench": "questions.bench",
     "calibrate": "calibration.calibrate",

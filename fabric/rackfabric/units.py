@@ -27,6 +27,7 @@ _TIMES = _spellings(
     ("min mins minute minutes", 60),
     ("h hr hrs hour hours", 3600),
     ("d day days", 86_400),
+    ("wk week weeks", 7 * 86_400),
     ("y yr year years", 365 * 86_400),
 )
 _LENGTHS = _spellings(

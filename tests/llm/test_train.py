@@ -7,7 +7,7 @@ from rackfabric import InputError, Job, NoAnswerError, load_cluster, run, search
 from rackfabric.engine.planner import Planner
 from rackfabric.llm.models import read_model
 from rackfabric.llm.training.bounds import StepBounds
-from rackfabric.llm.training.step import Training
+from rackfabric.llm.training.workload import Training
 
 H, LAYERS, SEQUENCE, VOCABULARY = 4096, 8, 2048, 32000
 GPT = {

@@ -166,7 +166,7 @@ def test_a_plan_shows_what_each_uncertain_figure_does_to_the_choice(results):
         "time",
         "+11.7%",
         "-2.1%",
-        "at low: nics_per_gpu 3",
+        "at low: nics_per_gpu 3 (from 0.885)",
     ]
 
 

@@ -144,7 +144,7 @@ def test_a_choice_that_survives_and_effects_largest_first(uncertain):
     result = planned(uncertain, within="60%", contenders=9)
     assert (result.chosen[NICS], result.survives) == (2, True)
     sizes = [max(abs(e["change_at_low"]), abs(e["change_at_high"])) for e in result.sensitivity]
-    assert len(sizes) == 4 and sizes == sorted(sizes, reverse=True)
+    assert len(sizes) == 5 and sizes == sorted(sizes, reverse=True)
 
 
 def test_dearer_parts_can_break_the_budget(uncertain):

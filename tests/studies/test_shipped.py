@@ -32,28 +32,36 @@ def times_s(name, places):
     return [row["time_s"] for row in rows]
 
 
-@pytest.mark.parametrize(("workload", "least", "most"), [(0, 0.99, 1.02), (1, 0.99, 1.02), (2, 1.3, 1.37)])
-def test_one_nic_is_enough_until_experts_span_racks(workload, least, most):
-    one_s, three_s = times_s("nics-per-gpu", {NICS: [0, 2], "workload": [workload]})
-    assert least < one_s / three_s < most
+def with_layout(name, places, **layout):
+    """Hold the layout that the study's search finds, so that the test need not search."""
+    study = narrowed(name, places)
+    study["job"][0]["train"] |= layout
+    return [row["time_s"] for row in sweep(study, workers=1)]
 
 
-@pytest.mark.parametrize(
-    ("design", "workload", "ratio", "slowdown"),
-    [(0, 2, 5, 1), (1, 0, 5, 1), (1, 1, 4, 1), (1, 2, 1, 7 / 6), (1, 2, 4, 1.95)],
-)
-def test_the_oversubscription_that_each_job_bears(design, workload, ratio, slowdown):
-    whole_s, thin_s = times_s(
-        "oversubscription", {RATIO: [0, ratio], "workload": [workload], DESIGN: [design]}
-    )
-    assert thin_s / whole_s == approx(slowdown, rel=0.04)
+def test_one_nic_is_enough_until_experts_must_span_racks():
+    one_s, three_s = times_s("nics-per-gpu", {NICS: [0, 2], "workload": [0]})
+    assert one_s == approx(three_s, rel=0.01)
+    one_s, two_s, three_s = with_layout("nics-per-gpu", {"workload": [2]}, tp=1, pp=1, cp=1)
+    assert (one_s / three_s, two_s / three_s) == approx((1.4, 1.1), abs=0.03)
+
+
+def test_the_oversubscription_that_each_job_bears():
+    tree = {RATIO: [0, 1, 3], DESIGN: [1]}
+    whole_s, _, thin_s = with_layout("oversubscription", tree | {"workload": [1]}, tp=1, pp=1, cp=1, ep=2)
+    assert thin_s == approx(whole_s, rel=0.01)
+    whole_s, halved_s, thin_s = with_layout("oversubscription", tree | {"workload": [2]}, tp=1, pp=1, cp=1)
+    assert halved_s / whole_s == approx(1.2, abs=0.03) and thin_s / whole_s > 2
+    rails = {RATIO: [0, 4], DESIGN: [0], "workload": [2]}
+    whole_s, thin_s = with_layout("oversubscription", rails, tp=1, pp=1, cp=1)
+    assert thin_s / whole_s < 1.03
 
 
 def test_rail_only_halves_the_cost_and_only_uneven_traffic_without_balancing_pays():
-    rows = sweep(narrowed("rail-only", {"workload": [1, 2, 4]}), workers=1)
-    *same, uneven = (b["time_s"] / a["time_s"] for a, b in zip(rows[:6], rows[6:], strict=True))
-    assert same == approx([1] * 5, abs=0.02) and uneven > 3
-    assert rows[6]["cost"] / rows[0]["cost"] == approx(0.5, abs=0.05)
+    rows = sweep(narrowed("rail-only", {"workload": [2, 4]}), workers=1)
+    *same, uneven = (b["time_s"] / a["time_s"] for a, b in zip(rows[:4], rows[4:], strict=True))
+    assert same == approx([1] * 3, abs=0.02) and uneven > 3
+    assert rows[4]["cost"] / rows[0]["cost"] == approx(0.5, abs=0.05)
 
 
 @pytest.mark.parametrize(("switches", "radix"), [(0, 64), (1, 128), (2, 256)])
@@ -67,14 +75,43 @@ def test_two_tiers_end_at_half_the_square_of_the_radix(switches, radix):
     assert (two.tiers, three.tiers) == (2, 3) and each[1] > 1.5 * each[0]
 
 
-def test_helios_leads_by_about_its_peak_rate_and_by_more_across_racks():
-    for software, lead in ((0, 3.5), (1, 4.5)):  # today, and tuned
-        helios, helios_moe, mi355x, mi355x_moe, rubin, rubin_moe = times_s(
-            "helios-vs-rivals", {"workload": [0, 2], "library.software": [software]}
-        )
-        assert rubin / helios == approx(5.03 / 4, abs=0.1) and mi355x / helios > 2
-        assert rubin_moe / helios_moe == approx(1.25, abs=0.1)
-        assert mi355x_moe / helios_moe == approx(lead, abs=0.4)
+def test_helios_leads_by_about_its_peak_rate():
+    helios, mi355x, rubin = with_layout(
+        "helios-vs-rivals", {"workload": [0], "library.software": [1]}, pp=1, cp=1
+    )
+    assert rubin / helios == approx(5.03 / 4, abs=0.1) and mi355x / helios > 2
+
+
+def test_thin_rails_give_cheaper_tokens_than_a_thin_tree_of_the_same_price():
+    study = narrowed("network-worth", {NICS: [0]})
+    study["job"][0]["train"] |= {"tp": 1, "pp": 1, "cp": 1, "ep": 4}
+    whole, thin, tree = plan(study, workers=1).designs
+    assert thin["score"] < whole["score"] < tree["score"] / 2 and tree["cost"] == approx(
+        thin["cost"], rel=0.1
+    )
+
+
+def test_distance_between_halls_shows_in_the_price_and_not_in_the_time():
+    study = narrowed("two-halls", {"halls.distance": [0, 2], "halls.oversubscription": [0, 2]})
+    study["job"][0]["train"] |= {"tp": 2, "pp": 1, "cp": 1}
+    near, _, far, far_and_thin = sweep(study, workers=1)
+    assert far_and_thin["time_s"] == approx(near["time_s"], rel=0.005) and far["cost"] > 4 * near["cost"]
+
+
+def test_the_final_spine_moves_no_cable_and_costs_half_at_once():
+    study = narrowed("growth", {"scale_out.striping": [1]})
+    rows = plan(study | {"plan": study["plan"] | {"contenders": 0}}, workers=1).at_each
+    assert sum(row["cables_moved"] for row in rows[:3]) == approx(6000, rel=0.05)
+    assert not any(row["cables_moved"] for row in rows[3:]) and not any(row["stranded"] for row in rows)
+    assert rows[3]["cost"] / rows[5]["cost"] == approx(0.5, abs=0.03)
+
+
+def test_a_few_spare_racks_beat_spare_gpus_in_every_rack():
+    study = narrowed("spares", {"use": [0, 2, 3]})
+    none, racks, gpus = resilience(
+        study | {"resilience": study["resilience"] | {"trials": 1}}, workers=1
+    ).rows
+    assert none["waiting_share"] > 0.5 and racks["cost_per_million_tokens"] < gpus["cost_per_million_tokens"]
 
 
 def test_one_nic_serves_as_much_as_three_and_helios_leads_by_about_its_fp8_peak():

@@ -53,8 +53,10 @@ def test_random_designs_keep_to_their_ports_ratios_and_tiers(design):
         assert out.tiers in (None, tier_count(wiring.scale_out))
 
         if rack.populated is None:
-            cables = (dragonfly_cables if design == "dragonfly" else clos_cables)(
-                out, cluster.racks, rack.gpus
+            size = cluster.racks, rack.gpus
+            is_clos = design != "dragonfly"
+            cables = (
+                clos_cables(out, cluster.settings.halls, *size) if is_clos else dragonfly_cables(out, *size)
             )
             assert 1 <= (2 * cables * out.plane_count + 1) / (used[:, LEAF_SPINE:].sum() + 1) < 2
         ratios = (*out.oversubscription, 1)

@@ -13,10 +13,14 @@ from rackfabric.errors import InputError, NoAnswerError
 from rackfabric.options.common import PriceOptions, WorkerOptions
 
 if TYPE_CHECKING:
+    from rackfabric.cost.prices import PriceSource
     from rackfabric.scenario.source import Scenario
     from rackfabric.studies.runner import Execution
 
 _RESUMES = "A study that is stopped goes on from its finished cases when it is run again."
+_Fresh = Annotated[
+    bool, Option("--fresh", help="Run a study's every case again, whatever an earlier run saved.")
+]
 
 
 def run(
@@ -26,6 +30,9 @@ def run(
     topology: Topology = None,
     *,
     cluster: ScenarioFlags,
+    priced: PriceOptions,
+    execution: WorkerOptions,
+    fresh: _Fresh = False,
     output: OutputFlags,
 ) -> None:
     """Run a scenario (jobs, faults, benchmarks) or a study. Options override its [cluster].
@@ -39,9 +46,17 @@ def run(
 
     opened = open_scenario(scenario, scenario_changes(topology, cluster))
     if opened.study:
-        _run_study(opened, output)
-    else:
-        emit(answer_to(opened, detailed=bool(output["plot"] or output["out"]))[0], output)
+        from rackfabric.studies.runner import Execution
+
+        _run_study(opened, output, None, Execution(**execution, fresh=fresh), **priced)
+        return
+    if execution or fresh:
+        raise InputError(
+            f"--{next(iter(execution), 'fresh')} is for a study, and this scenario is one run. Leave it out."
+        )
+    if priced:
+        opened = replace(opened, table={**opened.table, "prices": str(Path(str(priced["prices"])).resolve())})
+    emit(answer_to(opened, detailed=bool(output["plot"] or output["out"]))[0], output)
 
 
 def _study_command(kind: str, about: str, *examples: str) -> Callable[..., None]:
@@ -55,16 +70,12 @@ def _study_command(kind: str, about: str, *examples: str) -> Callable[..., None]
         cluster: ScenarioFlags,
         priced: PriceOptions,
         execution: WorkerOptions,
-        fresh: Annotated[
-            bool, Option("--fresh", help="Run every case again, whatever an earlier run saved.")
-        ] = False,
+        fresh: _Fresh = False,
         output: OutputFlags,
     ) -> None:
         from rackfabric.present.run import open_scenario
         from rackfabric.studies.runner import Execution
 
-        if priced and kind == "resilience":
-            raise InputError("resilience prices nothing. Leave out --prices.")
         where = Execution(**execution, fresh=fresh)
         _run_study(open_scenario(study, scenario_changes(topology, cluster)), output, kind, where, **priced)
 
@@ -98,16 +109,19 @@ def _run_study(
     output: OutputFlags,
     kind: str | None = None,
     execution: "Execution | None" = None,
-    prices: str | Path | None = None,
+    prices: "PriceSource | None" = None,
 ) -> None:
     """Answer a study and emit the answer. With no `kind`, do what its tables ask."""
-    from rackfabric.present.studies.answers import study_answer
+    from rackfabric.present.studies.answers import own_kind, study_answer
     from rackfabric.studies.cases import fingerprint
     from rackfabric.studies.checkpoint import cache_file
+    from rackfabric.studies.failures.resilience import check_is_priced
     from rackfabric.studies.runner import Execution, running
     from rackfabric.studies.study import Study
 
     study = Study.of(scenario, prices)
+    if prices and (kind or own_kind(study)) == "resilience":
+        check_is_priced(study)
     if prices:  # The author's finding was at other prices.
         study = replace(study, heading=study.heading.model_copy(update={"finding": ""}))
     name = fingerprint((kind, str(scenario.files.base.resolve()), scenario.name))

@@ -64,11 +64,18 @@ def algorithms_for(collective: str, algorithm: str, *, in_switch: bool) -> list[
 
 
 def schedules(
-    collective: str, algorithm: str, groups: Ints, domain: Ints, *, pxn: bool = False, **traits: bool
+    collective: str,
+    algorithm: str,
+    groups: Ints,
+    domain: Ints,
+    *,
+    hall: Ints | None = None,
+    pxn: bool = False,
+    **traits: bool,
 ) -> list[Schedule]:
     """Return each form of an algorithm, run at once by every row of GPUs in `groups`.
 
-    `domain` gives every GPU's scale-up domain. Rows that lie alike in their domains are built once.
+    `domain` gives every GPU's scale-up domain, and `hall` its hall. Rows that lie alike are built once.
     With `pxn`, direct sends stay on the rails. `traits` are those of a `Layout`.
     """
     if groups.shape[1] == 1:
@@ -76,11 +83,14 @@ def schedules(
     if collective != "send-recv":  # "the next rank" is the user's order, however the ranks lie
         groups = _by_domain(groups, domain)
     starts_domain = np.diff(domain[groups], axis=1, prepend=-1) != 0
-    examples, kind = distinct_rows(starts_domain)
+    starts_hall = starts_domain * False if hall is None else np.diff(hall[groups], axis=1, prepend=-1) != 0
+    examples, kind = distinct_rows(starts_domain + 2 * starts_hall)
     forms = []
     for number, example in enumerate(examples.tolist()):
         sizes = np.diff(np.flatnonzero(starts_domain[example]), append=groups.shape[1])
-        layout = Layout(tuple(sizes.tolist()), ring_hops=None, **traits)
+        halls = np.diff(np.flatnonzero(starts_hall[example][starts_domain[example]]), append=len(sizes))
+        own_halls = tuple(halls.tolist()) if len(halls) > 1 else ()
+        layout = Layout(tuple(sizes.tolist()), ring_hops=None, halls=own_halls, **traits)
         built = BUILDERS[collective][algorithm](layout)
         if pxn and algorithm == "direct" and collective in SENDS:
             built = [on_rails(layout, schedule) for schedule in built]

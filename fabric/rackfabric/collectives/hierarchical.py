@@ -52,7 +52,33 @@ def _round_rails(layout: Layout, owned: Floats, laps: int = 1) -> Phase:
     """A ring on each rail. A hop carries everything but what its receiver `owned` from the start."""
     _, share, ranks = _rails(layout)
     hops = Pairs.of(np.roll(ranks, 1, axis=1), ranks, share * (1 - owned)).merged()
-    return Phase((Leg(hops, laps),), Steps(across=laps * (layout.domains - 1)))
+    return Phase((Leg(hops, laps),), layout.across(laps * (layout.domains - 1), laps * len(layout.halls)))
+
+
+def _by_halls(layout: Layout, times: int) -> dict[str, Phase]:
+    """Each rail divides its share within a hall, so that every byte crosses between two halls only once."""
+    if len(set(layout.halls)) != 1 or layout.halls[0] == 1 or not layout.equal:
+        return {}
+    halls, each = len(layout.halls), layout.halls[0]
+    ranks = _rails(layout)[2].reshape(-1, halls, each)
+
+    def exchange(groups: Ints, amount: float) -> Leg:
+        rows = groups.reshape(-1, groups.shape[2])
+        return Leg(AllPairs.of(np.arange(len(rows))[:, None], rows, amount, 1.0), times)
+
+    share = 1 / layout.sizes[0] / each
+    between = exchange(ranks.swapaxes(1, 2), share / halls)
+    ring = Leg(Pairs.of(np.roll(ranks, 1, axis=2), ranks, share * (each - 1)), times)
+    return {
+        "ring by halls": Phase(
+            (ring, between), layout.across(times * each, times), Steps(across=times * (halls - 2))
+        ),
+        "direct by halls": Phase(
+            (exchange(ranks, share), between),
+            layout.across(2 * times, times),
+            Steps(across=times * (each + halls - 4)),
+        ),
+    }
 
 
 def _joined(stages: Callable[[Phase], tuple[Phase, ...]], on_rails: dict[str, Phase]) -> list[Schedule]:
@@ -65,6 +91,7 @@ def _all_reduce_on_rails(layout: Layout) -> dict[str, Phase]:
         "ring": _round_rails(layout, equal, laps=2),
         "tree": trees.all_reduce_among_tops(layout),
         "direct": _on_rails(layout, equal, 1.0, times=2),
+        **_by_halls(layout, times=2),
     }
     if layout.reducing_network:
         # Each NIC sends its rail's share up once and gets the sum back, and each switch passes one copy on.
@@ -75,7 +102,11 @@ def _all_reduce_on_rails(layout: Layout) -> dict[str, Phase]:
 
 def _all_gather_on_rails(layout: Layout) -> dict[str, Phase]:
     owned = layout.size / layout.ranks
-    return {"ring": _round_rails(layout, owned), "direct": _on_rails(layout, owned, 1.0)}
+    return {
+        "ring": _round_rails(layout, owned),
+        "direct": _on_rails(layout, owned, 1.0),
+        **_by_halls(layout, times=1),
+    }
 
 
 def _around_rails(
@@ -125,7 +156,8 @@ def broadcast(layout: Layout) -> list[Schedule]:
     hops = layout.domains - 1
     on_rails = {
         "chain": Phase(
-            (Leg(Pairs.of(ranks[:, :-1], ranks[:, 1:], share).merged(), depth=hops),), Steps(across=hops)
+            (Leg(Pairs.of(ranks[:, :-1], ranks[:, 1:], share).merged(), depth=hops),),
+            layout.across(hops, len(layout.halls) - 1),
         ),
         "tree": trees.broadcast_among_tops(layout),
     }

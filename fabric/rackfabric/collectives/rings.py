@@ -85,7 +85,7 @@ def _longest_way(layout: Layout, laps: int) -> Steps:
     """A chunk makes n - 1 hops a lap. The slowest is the one whose skipped hops lie inside a domain."""
     skipped_across = max(laps - (max(layout.sizes) - 1), 0)
     across = laps * layout.domains - skipped_across if layout.domains > 1 else 0
-    return Steps(laps * (layout.ranks - 1) - across, across)
+    return Steps(laps * (layout.ranks - 1) - across) + layout.across(across, laps * len(layout.halls))
 
 
 def _laps(layout: Layout, laps: int) -> list[Schedule]:
@@ -108,7 +108,7 @@ def broadcast(layout: Layout) -> list[Schedule]:
     chain = Pairs.of(hops.source, hops.target, hops.amount * (hops.target != 0))
     # Most chains come back into the root's domain, for the ranks that their ring passes before the root.
     across = layout.domains - (layout.domains == 1 or layout.sizes[0] == 1)
-    steps = Steps(layout.ranks - 1 - across, across)
+    steps = Steps(layout.ranks - 1 - across) + layout.across(across, len(layout.halls))
     return [Schedule((Phase((Leg(chain, depth=layout.ranks - 1),), steps, pipelined=True),))]
 
 

@@ -21,16 +21,19 @@ class Leg:
 
 @dataclass(frozen=True)
 class Steps:
-    """A count on the critical path, within domains and between them."""
+    """A count on the critical path, within domains and between them. Some `across` stay `in_hall`."""
 
     inside: float = 0
     across: float = 0
+    in_hall: float = 0
 
     def __add__(self, other: "Steps") -> "Steps":
-        return Steps(self.inside + other.inside, self.across + other.across)
+        return Steps(self.inside + other.inside, self.across + other.across, self.in_hall + other.in_hall)
 
     def __or__(self, other: "Steps") -> "Steps":
-        return Steps(max(self.inside, other.inside), max(self.across, other.across))
+        across = max(self.across, other.across)
+        between_halls = max(self.across - self.in_hall, other.across - other.in_hall)
+        return Steps(max(self.inside, other.inside), across, across - between_halls)
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +120,7 @@ class Layout:
     ring_hops: Pairs | None = None
     reducing_network: bool = False  # The scale-out switches reduce, as with SHARP.
     pat: bool = False  # The library has NCCL's parallel aggregated trees.
+    halls: tuple[int, ...] = ()  # the domains in each hall, if there are several
 
     @cached_property
     def ranks(self) -> int:
@@ -151,6 +155,10 @@ class Layout:
         """
         cuts = np.unique(np.concatenate([np.arange(size + 1) / size for size in set(self.sizes)]))
         return np.diff(cuts), ((cuts[:-1] + cuts[1:])[:, None] / 2 * self.size).astype(np.int64)
+
+    def across(self, steps: float, between_halls: float) -> Steps:
+        """Return steps between domains, of which at most so many pass from one hall to another."""
+        return Steps(across=steps, in_hall=max(steps - between_halls, 0) if self.halls else 0)
 
     def rank_at(self, place: Ints) -> Ints:
         """Return the rank at a place of each domain; places wrap around."""

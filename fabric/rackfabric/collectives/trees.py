@@ -57,7 +57,10 @@ def _racks_down(layout: Layout) -> Pairs:
 
 
 def _tops_height(layout: Layout) -> Steps:
-    return Steps(across=height(layout.domains)) if layout.domains > 1 else Steps(inside=height(layout.ranks))
+    if layout.domains == 1:
+        return Steps(inside=height(layout.ranks))
+    # The tree is in the order of the domains, so only its upper levels, and the root's hop, leave a hall.
+    return layout.across(height(layout.domains), height(len(layout.halls)) + 1)
 
 
 def _streaming(hops: Pairs, steps: Steps) -> Phase:

@@ -3,17 +3,23 @@
 Counting is separate from pricing, so that a study can be repriced without running any case again.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import ceil, log
+from math import inf, log
 
 import numpy as np
 
+from rackfabric.arrays import distinct_pairs
 from rackfabric.cost.prices import Priced, Prices, Rated
+from rackfabric.errors import InputError
 from rackfabric.files.schema import fold_key
 from rackfabric.topology.clos import tier_count
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.wiring import TIERS
+from rackfabric.topology.floor import cable_lengths_m
+from rackfabric.topology.wiring import NIC, TIERS
+
+COPPER, ACTIVE_COPPER, FIBRE = "copper cable", "active copper cable", "fibre"
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class Inventory:
     switches: dict[str, int]
     spare_ports: dict[str, int]
     cables: dict[str, int]
-    cable_m: dict[str, float]
+    lengths: list[tuple[str, float, int]]  # a tier, a length in metres, and its cables of that length
 
 
 @dataclass(frozen=True)
@@ -73,13 +79,14 @@ def count_parts(cluster: Cluster) -> Inventory | None:
     if cluster.topology.graph is not None:
         return None
     if out is None:
-        return Inventory(cluster.name, cluster.gpus, 0, 0, 0.0, 0, {}, {}, {}, {})
+        return Inventory(cluster.name, cluster.gpus, 0, 0, 0.0, 0, {}, {}, {}, [])
     bundles, lanes = wiring.bundles, out.ports_per_nic
     ports_used = np.ceil(np.bincount(bundles.source, bundles.link_count, wiring.node_count) / lanes)
     roles = [nodes for nodes in wiring.nodes if nodes.owner == "plane"]
-    links = np.bincount(bundles.tier, bundles.link_count, len(TIERS))
-    cables = {tier: ceil(n / 2 / lanes) for tier, n in zip(TIERS[1:], links[1:], strict=True) if n}
-    lengths_m = out.nic_cable, out.spine_cable, out.core_cable, out.spine_cable, out.core_cable
+    cabled = (bundles.tier >= NIC) & (bundles.link_count > 0)
+    lengths_m, length = np.unique(cable_lengths_m(cluster)[cabled], return_inverse=True)
+    tiers, length, sort = distinct_pairs(bundles.tier[cabled], length)
+    counts = np.ceil(np.bincount(sort, bundles.link_count[cabled]) / 2 / lanes).astype(np.int64)
     return Inventory(
         topology=cluster.name,
         gpus=cluster.gpus,
@@ -92,8 +99,10 @@ def count_parts(cluster: Cluster) -> Inventory | None:
             nodes.role: int((out.switch_ports - ports_used[nodes.first : nodes.first + len(nodes)]).sum())
             for nodes in roles
         },
-        cables=cables,
-        cable_m={tier: m for tier, m in zip(TIERS[1:], lengths_m, strict=True) if tier in cables},
+        cables={TIERS[tier]: int(counts[tiers == tier].sum()) for tier in np.unique(tiers)},
+        lengths=[
+            (TIERS[t], float(lengths_m[m]), int(n)) for t, m, n in zip(tiers, length, counts, strict=True)
+        ],
     )
 
 
@@ -122,18 +131,46 @@ def _network(parts: Inventory, prices: Prices) -> Iterator[Item]:
         name = f"{role} switches, {parts.switch_ports} x {speed}"
         yield rated(name, "switch", count, prices.switch, parts.switch_ports, parts.spare_ports[role])
     yield rated(f"NICs, {speed}", "nic", parts.nics, prices.nic)
-    optics = 0
-    for tier, count in parts.cables.items():
-        length_m = parts.cable_m[tier]
-        # A length of 0 means that the topology gives none. Such a cable is priced as fibre.
-        if prices.copper and 0 < length_m <= prices.copper.reach:
-            yield _item(f"{tier} copper cables, {length_m:g} m", "cable", count, prices.copper)
-        else:
-            name = f"{tier} fibres, {length_m:g} m" if length_m else f"{tier} fibres"
-            yield _item(name, "cable", count, prices.fibre, extra=prices.fibre.per_metre * length_m)
-            optics += 2 * count
-    if optics:
-        yield rated(f"optics, {speed}", "optic", optics, prices.optic)
+    alike: dict[tuple[str, str], dict[float, int]] = defaultdict(dict)
+    optics: Counter[float] = Counter()
+    for tier, length_m, count in parts.lengths:
+        kind = cable_kind(length_m, prices)
+        alike[tier, kind][length_m] = count
+        if kind == FIBRE:
+            optics[optic_reach_m(length_m, prices)] += 2 * count
+    for (tier, kind), counts in alike.items():
+        yield _cables(f"{tier} {kind}s", kind, counts, prices)
+    for reach_m, count in sorted(optics.items()):
+        entries = [entry for entry in prices.optic if (entry.reach or inf) == reach_m]
+        yield rated(f"optics, {speed} {entries[0].name}".strip(), "optic", count, entries)
+
+
+def cable_kind(length_m: float, prices: Prices) -> str:
+    """Return the simplest kind that reaches. A length of 0 means that the topology gives none."""
+    for kind, entry in ((COPPER, prices.copper), (ACTIVE_COPPER, prices.active_copper)):
+        if entry and 0 < length_m <= entry.reach:
+            return kind
+    return FIBRE
+
+
+def optic_reach_m(length_m: float, prices: Prices) -> float:
+    """Return the shortest reach of an optic that drives this much fibre."""
+    reaches_m = [entry.reach or inf for entry in prices.optic]
+    if length_m > max(reaches_m):
+        raise InputError(
+            f"no optic in the prices reaches {length_m / 1000:g} km. Add an [[optic]] with that `reach`."
+        )
+    return min(reach_m for reach_m in reaches_m if reach_m >= length_m)
+
+
+def _cables(name: str, kind: str, counts: dict[float, int], prices: Prices) -> Item:
+    count, shortest_m, longest_m = sum(counts.values()), min(counts), max(counts)
+    if longest_m:
+        name += f", {shortest_m:g} m" if shortest_m == longest_m else f", {shortest_m:g} to {longest_m:g} m"
+    if copper := {COPPER: prices.copper, ACTIVE_COPPER: prices.active_copper}.get(kind):
+        return _item(name, "cable", count, copper, copper.power)
+    mean_m = sum(length_m * n for length_m, n in counts.items()) / count
+    return _item(name, "cable", count, prices.fibre, extra=prices.fibre.per_metre * mean_m)
 
 
 def _item(

@@ -2,22 +2,32 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rackfabric import limits
 from rackfabric.errors import InputError
 from rackfabric.files import shipped
-from rackfabric.files.schema import Length, Model, Power, Rate, fold_key, one_or_many, validate
+from rackfabric.files.schema import Length, Model, Power, Rate, Time, fold_key, one_or_many, validate
 from rackfabric.files.toml import read_toml
 from rackfabric.files.where import located
 from rackfabric.units import parse_number, quoted
 
 SHIPPED_PRICES = Path(__file__).with_name("data") / "prices.toml"
-_MULTIPLES = {"k": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "billion": 1e9}
+PriceSource = str | Path | Mapping[str, Any]
+_MULTIPLES = {
+    "k": 1e3,
+    "m": 1e6,
+    "million": 1e6,
+    "b": 1e9,
+    "bn": 1e9,
+    "billion": 1e9,
+    "t": 1e12,
+    "trillion": 1e12,
+}
 _SYMBOLS = {"USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "CNY": "¥"}
-_MONEY_KEYS = ("price", "per_metre", "budget", "total_budget")
+_MONEY_KEYS = ("price", "per_metre", "budget", "total_budget", "electricity_per_kwh", "cable_move")
 
 
 def parse_amount(value: object) -> float:
@@ -89,16 +99,35 @@ class Switch(Rated):
         return self.ports * self.rate
 
 
+class Optic(Rated):
+    """One end of a fibre. With no `reach`, it is taken to drive any length."""
+
+    name: str = ""
+    reach: Length | None = None
+
+
 class Fibre(Priced):
     per_metre: Amount = 0.0
 
 
 class Copper(Priced):
     reach: Length
+    power: Power = 0.0  # of the whole cable, if it is active
+
+
+class Ownership(Model):
+    """What it costs to run a cluster. `pue` is the site's power over that of the equipment."""
+
+    life: Annotated[Time, Field(gt=0)] = 5 * 365 * 86_400.0
+    electricity_per_kwh: Amount = 0.08
+    pue: Annotated[float, Field(ge=1, le=10)] = 1.3
+    cable_move: Amount = 30.0
 
 
 def _one_for_each_speed(entries: list[Rated]) -> list[Rated]:
-    if len({(entry.rate, entry.bytes_per_s) for entry in entries}) < len(entries):
+    if len({(entry.rate, entry.bytes_per_s, getattr(entry, "reach", None)) for entry in entries}) < len(
+        entries
+    ):
         raise InputError("two entries are for the same part. Keep one.")
     return entries
 
@@ -113,9 +142,11 @@ class Prices(Model):
     systems: dict[str, Powered] = Field(default_factory=dict)
     switch: Annotated[list[Switch], *_ENTRIES]
     nic: Annotated[list[Rated], *_ENTRIES]
-    optic: Annotated[list[Rated], *_ENTRIES]
+    optic: Annotated[list[Optic], *_ENTRIES]
     fibre: Fibre
     copper: Copper | None = None
+    active_copper: Copper | None = None
+    ownership: Ownership = Field(default_factory=Ownership)
 
     def money(self, amount: float) -> str:
         return format_money(amount, self.currency)
@@ -124,15 +155,42 @@ class Prices(Model):
 def format_money(amount: float, currency: str) -> str:
     """Return a sum such as "$12.44M" or "950 EUR"."""
     scale, suffix = (1e9, "B") if amount >= 999.95e6 else (1e6, "M") if amount >= 999_999.5 else (1, "")
-    number = f"{amount / scale:.4g}{suffix}" if suffix else f"{amount:,.{2 if 0 < amount < 10 else 0}f}"
+    number = (
+        f"{amount / scale:.4g}{suffix}"
+        if suffix
+        else f"{amount:,.{3 if 0 < amount < 1 else 2 if 0 < amount < 10 else 0}f}"
+    )
     return f"${number}" if currency.upper() in ("USD", "$") else f"{number} {currency}"
 
 
-def read_prices(file: str | Path | None = None, base: Path | None = None) -> Prices:
-    """Read a prices file, relative to the folder `base`; by default the shipped, illustrative one."""
-    path = SHIPPED_PRICES if file is None else shipped.resolve(file, base)
-    given = read_toml(path)
-    prices = validate(Prices, given, str(path))
-    with located(str(path)):
+def read_prices(source: PriceSource | None = None, base: Path | None = None) -> Prices:
+    """Read a prices file, relative to the folder `base`; by default the shipped, illustrative one.
+
+    The same tables may come as a dict. One that lacks some takes those from the shipped file.
+    """
+    if isinstance(source, Mapping):
+        origin, given = "prices", _completed({fold_key(key): value for key, value in source.items()})
+    elif isinstance(source, str | Path | None):
+        path = SHIPPED_PRICES if source is None else shipped.resolve(source, base)
+        origin, given = str(path), read_toml(path)
+    else:
+        raise InputError(f"prices must be a file's name, or its tables, not {quoted(source)}.")
+    prices = validate(Prices, given, origin)
+    with located(origin):
         check_currency(given, prices.currency)
     return prices
+
+
+def _completed(given: dict[str, Any]) -> dict[str, Any]:
+    given.pop("format_version", None)
+    lacking = [
+        name for name, field in Prices.model_fields.items() if field.is_required() and name not in given
+    ]
+    if not lacking:
+        return given
+    if str(given.get("currency", "USD")).upper() != "USD":
+        raise InputError(f"prices: the shipped ones are in USD, so give {', '.join(lacking)} too.")
+    # A price for `gpu` is meant for whatever system is simulated.
+    return {
+        key: v for key, v in read_toml(SHIPPED_PRICES).items() if key != "systems" or "gpu" not in given
+    } | given

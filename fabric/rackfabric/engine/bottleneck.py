@@ -9,7 +9,7 @@ from rackfabric.arrays import Floats, Ints, distinct, expand, sum_by
 from rackfabric.routing.resources import RESOURCE_TIERS, Resources
 from rackfabric.topology.wiring import NIC, SCALE_UP, Wiring
 
-_LINKS_OF_TIER = ("scale-up links", "NICs", "uplinks", "uplinks", "links", "links")
+_LINKS_OF_TIER = ("scale-up links", "NICs", "uplinks", "uplinks", "links", "links", "fibres")
 _MOST_NAMED = 2
 _NEARLY_ALL = 0.9
 

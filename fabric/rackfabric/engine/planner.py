@@ -184,9 +184,12 @@ class Planner:
                 name, "direct", "", ranks, int(counts.max()), int(np.bincount(cells // len(domain)).max())
             )
             if isinstance(algorithm, str):
+                hall = self.cluster.hall if self.cluster.settings.halls.count > 1 else None
                 self._schedules[key] = [
                     (form._replace(algorithm=algorithm, variant=schedule.variant), schedule)
-                    for schedule in catalog.schedules(name, algorithm, groups, domain, **self._traits(form))
+                    for schedule in catalog.schedules(
+                        name, algorithm, groups, domain, hall=hall, **self._traits(form)
+                    )
                 ]
             else:  # The library runs each phase of a user's algorithm as it does a direct exchange.
                 self._schedules[key] = [

@@ -11,6 +11,7 @@ from rackfabric.engine import nccl
 from rackfabric.engine.choice import is_today
 from rackfabric.engine.forms import BULK, IN_NETWORK, LL128, LOW_LATENCY, Form, nics_of
 from rackfabric.engine.load import Efficiency, Load
+from rackfabric.topology.clos import between_halls_s
 from rackfabric.topology.cluster import Cluster
 
 _Amount = TypeVar("_Amount", float, Floats)
@@ -42,6 +43,7 @@ class Mode:
     chunks_bytes: float = 0.0  # one chunk on every channel, if chunks have a fixed size
     depth: float = 0.0  # the hops that such a chunk takes in turn
     in_flight_bytes: float = inf  # the most of the size that its channels move in one round trip
+    between_halls_s: float = 0.0  # the part of the longest way's latency that a step inside a hall is spared
 
 
 def modes(cluster: Cluster, form: Form, in_graph: bool = False) -> list[Mode]:
@@ -84,6 +86,9 @@ def modes(cluster: Cluster, form: Form, in_graph: bool = False) -> list[Mode]:
                 )
             )
     found = [_with_steps(cluster, form, mode) for mode in found]
+    if cluster.settings.scale_out and cluster.settings.halls.count > 1:
+        spared_s = between_halls_s(cluster.settings.scale_out, cluster.settings.halls)
+        found = [replace(mode, between_halls_s=spared_s) for mode in found]
     return (
         [_within_channels(cluster, form, mode) for mode in found]
         if is_today(cluster) and form.crosses
@@ -183,6 +188,8 @@ def latency_s(mode: Mode, load: Load, size_bytes: _Amount) -> _Amount:
     if not steps.across:
         inside_s = max(inside_s, across_s)  # a hop that fell back to scale-out
     fixed_s = software_latency_s(mode, load.phase) + steps.inside * inside_s + steps.across * across_s
+    if steps.in_hall and across_s > mode.between_halls_s:
+        fixed_s -= steps.in_hall * mode.between_halls_s
     paced_s = load.paced_s(mode.efficiency)
     # Larger chunks cost fewer handshakes but leave the links idle for longer at both ends. At the best
     # chunk size that loss grows as the root of the transfer's time.

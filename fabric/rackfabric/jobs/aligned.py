@@ -20,6 +20,14 @@ def aligned_gpus(cluster: Cluster, free: Ints, count: int, group_sizes: Sequence
     """
     if count == len(free):
         return free
+    if len(shares := _shares_of_halls(cluster, free, count, group_sizes)):
+        hall = cluster.hall[free]
+        return np.concatenate(
+            [
+                aligned_gpus(cluster, free[hall == n], int(shares[n]), group_sizes)
+                for n in np.flatnonzero(shares)
+            ]
+        )
     health = _health(cluster)
     sound = free[health[free] == health.max()]
     block, largest = 1, int(np.bincount(cluster.domain[free]).max())
@@ -35,6 +43,20 @@ def aligned_gpus(cluster: Cluster, free: Ints, count: int, group_sizes: Sequence
     blocks = -(-count // block)
     taken = _evenly(room * _fewest_domains(cluster, room, blocks), blocks) * block
     return _within_domains(cluster, free, taken, health)[:count]
+
+
+def _shares_of_halls(cluster: Cluster, free: Ints, count: int, group_sizes: Sequence[int]) -> Ints:
+    """Return the ranks for each hall, so that the largest groups stay whole; none if one hall holds them."""
+    room = np.bincount(cluster.hall[free]) if cluster.settings.halls.count > 1 else np.array([len(free)])
+    for size in sorted(group_sizes, reverse=True) if count > room.max() else ():
+        if count % size == 0 and (room // size).sum() * size >= count:
+            largest_first = np.argsort(-room, kind="stable")
+            needed = int(np.searchsorted(np.cumsum(room[largest_first] // size), count // size)) + 1
+            return (
+                _evenly(room // size * np.isin(np.arange(len(room)), largest_first[:needed]), count // size)
+                * size
+            )
+    return room[:0]
 
 
 def stranded_gpus(cluster: Cluster, gpus: Ints, others: Sequence[Ints], group_size: int) -> int:

@@ -30,7 +30,7 @@ def place_jobs(
             if name in placed:
                 raise InputError(f"another job is named {name!r} too. Rename one.")
             one_round = _one_round(job, site, sharing, totals, jobs)
-            late_s = delays_by_rank(job.settings.late, len(gpus), totals)
+            late_s = delays_by_rank(job.settings.late, len(one_round.gpus), totals)
             placed[name] = _all_rounds(one_round, name, job, late_s, totals)
     return list(placed.values())
 

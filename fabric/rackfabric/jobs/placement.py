@@ -25,7 +25,7 @@ def choose_gpus(cluster: Cluster, jobs: Sequence[Job]) -> list[Ints]:
             if isinstance(job.ranks, int):
                 free = np.flatnonzero((cluster.vpod == vpod) & (cluster.compute_health.whole() > 0) & ~taken)
                 placement = job.placement or ("aligned" if jobs[number].workload else "packed")
-                sizes = _group_sizes(jobs[number], job.ranks)
+                sizes = group_sizes_of(jobs[number], job.ranks)
                 chosen[number] = _counted(cluster, job.ranks, placement, free, sizes, number)
             else:
                 chosen[number] = _listed(cluster, job, vpod)
@@ -43,7 +43,7 @@ def gpus_alone(cluster: Cluster, count: int | None, placement: str, group_sizes:
     return _counted(cluster, count, placement, working, group_sizes, 0) if count <= len(working) else spread
 
 
-def _group_sizes(job: Job, ranks: int) -> Sequence[int]:
+def group_sizes_of(job: Job, ranks: int) -> Sequence[int]:
     """Return the sizes of a job's groups of consecutive ranks, the most important first."""
     if job.workload:
         return job.workload.group_sizes(ranks)

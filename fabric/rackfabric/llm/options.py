@@ -116,6 +116,12 @@ class TrainOptions(TypedDict, total=False):
     ]
 
 
+class TrainJobOptions(TrainOptions, total=False):
+    search: Annotated[
+        bool, Option("Take the best layout on the job's GPUs, holding the options given.", default=False)
+    ]
+
+
 class PlacementOptions(TypedDict, total=False):
     placement: Annotated[
         str | None,

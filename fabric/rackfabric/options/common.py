@@ -113,7 +113,7 @@ class StudyOptions(WorkerOptions, total=False):
 
 class PriceOptions(TypedDict, total=False):
     prices: Annotated[
-        str | Path | None,
+        str | Path | Mapping[str, Any] | None,
         Option("A file of your prices and watts; `rackfabric init prices` writes one.", metavar="FILE"),
     ]
 

@@ -96,6 +96,9 @@ def _caveats(cluster: Cluster) -> Iterable[str]:
     out = cluster.settings.scale_out
     if out and out.leaf_ratio > 1 and out.design == "rail-only" and not cluster.wiring.role("spine"):
         yield "Oversubscription has no effect on a rail-only design whose rails each fit one switch."
+    thinnest = out.leaf_ratio * out.spine_ratio if out else 1.0
+    if (cluster.settings.halls.oversubscription or thinnest) < thinnest:
+        yield f"A hall's own tiers are {thinnest:g}:1, so the fibre between halls is sized for that."
     library, figures = cluster.settings.library, cluster.topology.figures
     if library.software not in (None, cluster.settings.software):
         yield (

@@ -13,6 +13,7 @@ from rackfabric.cost.materials import count_parts
 from rackfabric.files.write import replacing
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.assumptions import figure_rows, figures_table
+from rackfabric.present.cables import cable_files
 from rackfabric.present.materials import bill_table, price_notes
 from rackfabric.questions.describe import Description
 from rackfabric.results import source_of
@@ -43,7 +44,8 @@ def write_graphml(cluster: Cluster, path: Path) -> None:
 
 
 def describe_answer(found: Description) -> Answer:
-    cluster: Cluster = source_of(found).cluster()
+    recipe, prices = source_of(found)
+    cluster: Cluster = recipe.cluster()
     data = asdict(found) | found.rows[0]
     sources = Table(
         "Sources", ["key", "source"], [list(source) for source in cluster.topology.sources.items()]
@@ -64,7 +66,8 @@ def describe_answer(found: Description) -> Answer:
         rows=found.rows,
         tables=[table for table in tables if table.rows],
         figures=cluster_figures(cluster),
-        files={"cluster.graphml": partial(write_graphml, cluster)} if small else {},
+        files=({"cluster.graphml": partial(write_graphml, cluster)} if small else {})
+        | cable_files("cables.csv", cluster, prices),
         clusters=[cluster],
         warnings=price_notes(bool(found.materials and found.materials.illustrative)),
     )

@@ -5,7 +5,7 @@ from functools import partial
 from rackfabric.cost.materials import Bill, Item
 from rackfabric.cost.prices import Powered, Priced, Prices, Rated, format_money
 from rackfabric.present.answer import Table
-from rackfabric.units import format_power
+from rackfabric.units import format_power, format_time
 
 
 def bill_table(bill: Bill, title: str = "Bill of materials") -> Table:
@@ -44,9 +44,14 @@ def prices_table(prices: Prices) -> Table:
         **{f"GPU of {name}": entry for name, entry in prices.systems.items()},
         **{f"switch, {entry.ports} x {speed(entry)}": entry for entry in prices.switch},
         **{f"NIC, {speed(entry)}": entry for entry in prices.nic},
-        **{f"optic, {speed(entry)}": entry for entry in prices.optic},
+        **{
+            f"optic, {speed(entry)} {entry.name}".strip()
+            + (f", to {entry.reach:g} m" if entry.reach else ""): entry
+            for entry in prices.optic
+        },
         f"fibre, and {prices.money(prices.fibre.per_metre)} a metre": prices.fibre,
         "copper cable": prices.copper,
+        "active copper cable": prices.active_copper,
     }
     rows = [
         [
@@ -59,6 +64,9 @@ def prices_table(prices: Prices) -> Table:
         for name, entry in entries.items()
         if entry
     ]
+    own = prices.ownership
+    running = f"a life of {format_time(own.life)}, and a PUE of {own.pue:g}"
+    rows.append(["a kWh of electricity", prices.money(own.electricity_per_kwh), "", "", running])
     title = "Prices and watts, all illustrative" if prices.illustrative else "Prices and watts"
     return Table(title, ["part", "price", "range", "power", "source"], rows)
 

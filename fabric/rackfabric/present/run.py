@@ -9,7 +9,7 @@ from rackfabric.present.answer import Answer
 from rackfabric.present.folder import write_folder
 from rackfabric.present.scenario import run_answer
 from rackfabric.questions.run import prepare, run_prepared
-from rackfabric.scenario.source import ClusterChoice, Scenario, ScenarioSource, read_scenario
+from rackfabric.scenario.source import ClusterChoice, Scenario, ScenarioSource, merged, read_scenario
 
 
 def open_scenario(scenario: ScenarioSource, changes: ClusterChoice | None) -> Scenario:
@@ -17,14 +17,22 @@ def open_scenario(scenario: ScenarioSource, changes: ClusterChoice | None) -> Sc
     source = read_scenario(scenario)
     if changes:
         # The author's finding was about the cluster as written, and may no longer hold.
-        source = replace(
-            source, table={k: v for k, v in source.table.items() if k not in ("finding", "title")}
-        )
+        table = {key: value for key, value in source.table.items() if key != "finding"}
+        if isinstance(table.get("title"), str) and table["title"]:
+            table["title"] += f" (changed: {_in_words(changes)})"
+        source = replace(source, table=table)
     if source.study:
         from rackfabric.studies.grid import overridden
 
         return overridden(source, changes)
     return source.with_cluster(changes)
+
+
+def _in_words(changes: ClusterChoice) -> str:
+    if not isinstance(changes, Mapping):
+        return "another cluster"
+    plain = (str, int, float)
+    return ", ".join(f"{key}={v}" if isinstance(v, plain) else key for key, v in merged({}, changes).items())
 
 
 def answer_to(scenario: Scenario, detailed: bool) -> tuple[Answer, str | None]:

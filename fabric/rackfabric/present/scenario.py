@@ -8,9 +8,11 @@ from rackfabric.files.where import located
 from rackfabric.present.answer import Answer, Table, counted
 from rackfabric.present.bench import bench_answer
 from rackfabric.present.describe import cluster_figures, where
+from rackfabric.present.materials import bill_table, price_notes
 from rackfabric.present.traces import Details
 from rackfabric.questions.bench import Curve
 from rackfabric.questions.job_results import JobResult, RunResult
+from rackfabric.questions.run import scenario_bill
 from rackfabric.questions.simulate import RunSource
 from rackfabric.results import source_of
 from rackfabric.topology.cluster import Cluster
@@ -41,6 +43,13 @@ def run_answer(result: RunResult, curves: Sequence[Curve]) -> Answer:
             warnings=list(dict.fromkeys([*answer.warnings, *benches.warnings])),
         )
     answer = replace(answer, data={"jobs": [], **answer.data}, inputs={"scenario": scenario.table})
+    if priced := scenario_bill(scenario, cluster):
+        answer = replace(
+            answer,
+            data={**answer.data, "materials": asdict(priced[0])},
+            tables=[*answer.tables, bill_table(priced[0])],
+            warnings=[*answer.warnings, *price_notes(priced[0].illustrative)],
+        )
     with located(scenario.origin):
         return as_authored(answer, table.finding, table.plots)
 

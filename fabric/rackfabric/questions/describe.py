@@ -1,13 +1,12 @@
 """What a cluster is made of, and what its links add up to."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from rackfabric.arrays import Floats, Ints
 from rackfabric.cost.materials import Bill, bill_for, count_parts
-from rackfabric.cost.prices import read_prices
+from rackfabric.cost.prices import PriceSource, read_prices
 from rackfabric.engine.bounds import BandwidthBounds
 from rackfabric.errors import InputError
 from rackfabric.results import Result, Row, with_source
@@ -55,7 +54,7 @@ class Description(Result):
         return [row | {key: self.materials and getattr(self.materials, key) for key in totals}]
 
 
-def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
+def describe(cluster: Cluster, prices: PriceSource | None = None) -> Description:
     """Return a cluster's parts, rates, latencies, cost and power.
 
     Parameters
@@ -63,7 +62,7 @@ def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
     cluster
         A cluster from `load_cluster`.
     prices
-        A file of your prices and watts. By default the shipped, illustrative ones.
+        A file of your prices and watts, or its tables as a dict. By default the shipped, illustrative ones.
 
     Examples
     --------
@@ -76,7 +75,8 @@ def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
     parts = count_parts(cluster)
     if parts is None and prices is not None:
         raise InputError("an imported graph has no bill of materials. Leave out the prices.")
-    materials = bill_for(parts, read_prices(prices)) if parts else None
+    priced = read_prices(prices)
+    materials = bill_for(parts, priced) if parts else None
     bounds, router = BandwidthBounds(cluster), Router(cluster)
     switches = {nodes.role: len(nodes) for nodes in wiring.nodes[1:] if nodes.role != "host"}
     one_way = wiring.links.reverse >= np.arange(len(wiring.link_tier))
@@ -100,7 +100,7 @@ def describe(cluster: Cluster, prices: str | Path | None = None) -> Description:
         scale_out_latency_s=_latency_s(router, cluster.gpus - 1) if cluster.racks > 1 else None,
         materials=materials,
     )
-    return with_source(found, ClusterRecipe(cluster))
+    return with_source(found, (ClusterRecipe(cluster), priced))
 
 
 def _latency_s(router: Router, target: int) -> float | None:

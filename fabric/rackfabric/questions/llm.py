@@ -18,7 +18,7 @@ from rackfabric.llm.serving.result import ServeResult
 from rackfabric.llm.serving.workload import Serving
 from rackfabric.llm.training.result import TrainResult
 from rackfabric.llm.training.search import SearchResult, rank_layouts
-from rackfabric.llm.training.step import Training
+from rackfabric.llm.training.workload import Training
 from rackfabric.options.common import BenchOptions
 from rackfabric.options.declare import checked, pick, takes_options
 from rackfabric.questions.simulate import RunSource

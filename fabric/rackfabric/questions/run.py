@@ -1,9 +1,12 @@
 """Run a scenario: its jobs, and its benchmarks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from rackfabric.cost.materials import Bill, bill_for, count_parts
+from rackfabric.cost.ownership import token_figures
+from rackfabric.cost.prices import Prices, read_prices
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Timeline
@@ -78,6 +81,7 @@ def run_prepared(prepared: Prepared, keep_timeline: bool = False) -> tuple[RunRe
     """Run a scenario. Unless it is to `keep_timeline`, which takes memory, its plots run the jobs again."""
     scenario, cluster = prepared.scenario, prepared.cluster
     jobs, timeline = run_scenario_jobs(prepared, detailed=keep_timeline)
+    jobs = _with_cost_of_tokens(prepared, jobs)
     found, recipe = run_benches(prepared), ClusterRecipe(cluster)
 
     def again() -> Timeline:
@@ -87,6 +91,27 @@ def run_prepared(prepared: Prepared, keep_timeline: bool = False) -> tuple[RunRe
     notes = run_notes(jobs, timeline, cluster.faults, prepared.planner.tolerance) if jobs else []
     source = RunSource(recipe, (lambda: timeline) if keep_timeline else again, notes, scenario)
     return with_source(RunResult(jobs, {c.label: BenchResults(c.results) for c in found}), source), found
+
+
+def scenario_bill(scenario: Scenario, cluster: Cluster) -> tuple[Bill, Prices] | None:
+    """Return the cluster's bill, if the scenario names its prices."""
+    if (given := scenario.table.get("prices")) is None:
+        return None
+    with located(scenario.origin):
+        prices, parts = read_prices(given, scenario.files.base), count_parts(cluster)
+        if parts is None:
+            raise InputError("an imported graph has no bill of materials. Leave out the prices.")
+        return bill_for(parts, prices), prices
+
+
+def _with_cost_of_tokens(prepared: Prepared, jobs: list[JobResult]) -> list[JobResult]:
+    if (priced := scenario_bill(prepared.scenario, prepared.cluster)) is None:
+        return jobs
+    ranks = sum(job.ranks for job in jobs)
+    return [
+        replace(job, figures={**job.figures, **token_figures(*priced, job.figures, job.ranks / ranks, None)})
+        for job in jobs
+    ]
 
 
 def prepare(scenario: Scenario, cluster: Cluster | None = None) -> Prepared:

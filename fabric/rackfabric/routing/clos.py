@@ -107,7 +107,7 @@ class ClosFabric:
         few_pairs = self._widths is None and len(source) * _TABLE_ENTRIES_FOR_A_PAIR < kinds * kinds
         if (few_pairs and not self.is_healthy) or kinds > _MOST_REMEMBERED_KINDS:
             first, second, place = distinct_pairs(first, second)
-            return np.asarray(self._kind_widths(first, second).sum(axis=1))[place]
+            return np.asarray(self._kind_widths(first, second).sum(axis=1) / self.stage.shared_by)[place]
         if self._widths is None:
             cluster, unknown = self._resources.cluster, partial(np.full, kinds * kinds, np.nan)
             key = ("widths", self.first_up, cluster.settings.routing)
@@ -118,7 +118,7 @@ class ClosFabric:
             first, second, _ = distinct_pairs(first[new], second[new])
             for part in slices(len(first), _PAIRS_AT_ONCE):
                 widths = self._kind_widths(first[part], second[part]).sum(axis=1)
-                self._widths[first[part] * kinds + second[part]] = widths
+                self._widths[first[part] * kinds + second[part]] = widths / self.stage.shared_by
         return self._widths.take(pair)
 
     def latency_s(self, source: Ints, target: Ints) -> Floats:

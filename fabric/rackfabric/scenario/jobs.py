@@ -10,7 +10,7 @@ from rackfabric.formats.requests import read_trace
 from rackfabric.jobs.job import Job, Step, Workload
 from rackfabric.llm.models import read_model
 from rackfabric.llm.serving.workload import Serving
-from rackfabric.llm.training.step import Training
+from rackfabric.llm.training.workload import Training
 from rackfabric.scenario.tables import FaultTable, JobTable
 from rackfabric.topology.cluster import Cluster, Fault
 

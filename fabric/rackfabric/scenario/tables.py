@@ -20,7 +20,7 @@ from rackfabric.files.schema import (
 )
 from rackfabric.jobs.tables import CollectiveName, JobSettings, StepTable
 from rackfabric.jobs.totals import Totals
-from rackfabric.llm.options import ServeJobOptions, TrainOptions
+from rackfabric.llm.options import ServeJobOptions, TrainJobOptions
 from rackfabric.options.common import SHARINGS
 from rackfabric.topology.cluster import shares_by_name
 
@@ -85,7 +85,7 @@ if TYPE_CHECKING:
     TrainTable = ModelTable
     ServeTable = ModelTable
 else:
-    TrainTable, ServeTable = table_of(TrainOptions, ModelTable), table_of(ServeJobOptions, ModelTable)
+    TrainTable, ServeTable = table_of(TrainJobOptions, ModelTable), table_of(ServeJobOptions, ModelTable)
 
 
 class JobTable(JobSettings):
@@ -125,6 +125,7 @@ class ScenarioTable(FaultTables):
     title: str = ""
     finding: str = ""
     plots: Names = Field(default_factory=list)
+    prices: Any = None
     cluster: dict[str, Any] = Field(default_factory=dict)
     job: Annotated[list[JobTable], BeforeValidator(one_or_many), Field(max_length=limits.MAX_JOBS)] = Field(
         default_factory=list

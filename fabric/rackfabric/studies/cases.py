@@ -116,7 +116,7 @@ class SnapshotBuilder:
         return ScenarioSnapshot(plain, fingerprint((table, file_hashes)))
 
 
-_NOT_SIMULATED = ("title", "finding", "plots", "prices")
+_NOT_SIMULATED = ("title", "finding", "plots", "prices", "training_tokens")
 
 
 def _read_files(scenario: Scenario, table: ScenarioTable) -> None:

@@ -21,7 +21,7 @@ from rackfabric.units import format_size, parse_numbers, parse_sizes, quoted
 _EXAMPLE = '"scale_out.nics_per_gpu" = [1, 2, 3]'
 _RESULT_COLUMNS = (
     r".*_[sw]|slowdown.*|cannot_run.*|.*cost|scale_out_.*|status|reason|gpus|bottleneck|fits|number|meets"
-    r"|pareto|of_target|stopped_by|trials?|mean_.*|part|kind|alike|name|count|down|source|effect"
+    r"|pareto|of_target|stopped_by|trials?|mean_.*|part|kind|alike|name|count|down|source|effect|goodput.*|interruptions|spend"
 )
 _TABLE_VALUED = ("degrade", "late", "groups")
 
@@ -81,6 +81,17 @@ def check_case_count(cases: int) -> None:
         raise InputError(
             f"this makes {cases:,} cases, over the limit of {limits.MAX_CASES:,}. Split the study."
         )
+
+
+def cluster_axis(name: str, choices: Mapping[Any, Mapping[str, Any]]) -> Axis:
+    """Return an axis that a study adds itself, from the keys of `[cluster]` that each choice sets."""
+    return Axis(
+        name,
+        [
+            Choice(shown, {key: (Key(cluster=key), value) for key, value in sets.items()})
+            for shown, sets in choices.items()
+        ],
+    )
 
 
 def _flatten_keys(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -13,7 +13,10 @@ from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
 
 
 def measure(snapshot: ScenarioSnapshot) -> Outcome:
-    """Return `time_s`, the design's `parts`, and the figures of each job and bench in `workloads`."""
+    """Return `time_s`, the design's `parts`, and the figures of each job and bench in `workloads`.
+
+    Jobs bear the cluster's cost in `shares` that follow their ranks.
+    """
     return figures_of(snapshot.scenario_or_raise())
 
 
@@ -42,6 +45,7 @@ def _figures(scenario: Scenario) -> Outcome:
         "gpus": prepared.cluster.gpus,
         "parts": parts and asdict(parts),
         "workloads": workloads,
+        "shares": {job.name: job.ranks / sum(other.ranks for other in jobs) for job in jobs},
     }
 
 

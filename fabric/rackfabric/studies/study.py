@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from rackfabric import progress
 from rackfabric.cost.materials import Bill, Inventory, bill_for
-from rackfabric.cost.prices import Prices, read_prices
+from rackfabric.cost.ownership import ownership_cost, token_figures
+from rackfabric.cost.prices import Amount, Prices, PriceSource, read_prices
 from rackfabric.errors import InputError
 from rackfabric.files.schema import Model, Names, validate
 from rackfabric.files.where import located
@@ -38,7 +38,8 @@ class Heading(Model):
     title: str = ""
     finding: str = ""
     plots: Names = Field(default_factory=list)
-    prices: str | None = None
+    prices: Any = None
+    training_tokens: Annotated[Amount, Field(gt=0)] | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Study:
     snapshot_builder: SnapshotBuilder
 
     @classmethod
-    def of(cls, scenario: Scenario, prices: str | Path | None = None) -> "Study":
+    def of(cls, scenario: Scenario, prices: PriceSource | None = None) -> "Study":
         given = {key: value for key, value in scenario.table.items() if key in Heading.model_fields}
         heading = validate(Heading, given, scenario.origin)
         axes = read_axes(scenario)
@@ -60,6 +61,10 @@ class Study:
         scenario = with_the_same_software(scenario, topologies, varied)
         named = (heading.prices, scenario.files.base) if prices is None else (prices, None)
         study = cls(scenario, heading, axes, read_prices(*named), SnapshotBuilder(scenario.files))
+        if heading.training_tokens and not any(
+            "train" in job for job in study.at(grid(axes)[0]).table.get("job", ())
+        ):
+            raise InputError(f"{scenario.origin}: training_tokens is for a train job, and there is none.")
         study._check_some_point_is_valid()
         return study
 
@@ -100,6 +105,14 @@ class Study:
     def bill(self, outcome: Outcome) -> Bill | None:
         return bill_for(Inventory(**outcome["parts"]), self.prices) if outcome.get("parts") else None
 
+    def priced_workloads(self, outcome: Outcome, bill: Bill | None) -> dict[str, Row]:
+        """Return each workload's figures, with what a model's tokens cost."""
+        tokens, shares = self.heading.training_tokens, outcome.get("shares", {})
+        return {
+            name: own | token_figures(bill, self.prices, own, shares.get(name, 1.0), tokens)
+            for name, own in outcome.get("workloads", {}).items()
+        }
+
     def check_some_built(self, outcomes: Iterable[Outcome]) -> None:
         """Raise if every case failed to build for the same reason, which means that the file is wrong."""
         reasons = {outcome["reason"] if outcome["status"] == CANNOT_BUILD else None for outcome in outcomes}
@@ -127,7 +140,7 @@ def _varied_topologies(scenario: Scenario, axes: Sequence[Axis]) -> list[Topolog
     return topologies
 
 
-def design_columns(outcome: Outcome, bill: Bill | None) -> Row:
+def design_columns(outcome: Outcome, bill: Bill | None, prices: Prices) -> Row:
     """Return a design's size, cost and power. They are None where it has no bill."""
     parts = outcome.get("parts") or {}
     return {
@@ -135,6 +148,7 @@ def design_columns(outcome: Outcome, bill: Bill | None) -> Row:
         "scale_out_switches": sum(parts["switches"].values()) if parts else None,
         "scale_out_tiers": parts.get("tiers"),
         **{key: bill and getattr(bill, key) for key in ("cost", "power_w", "total_cost", "total_power_w")},
+        "ownership_cost": bill and ownership_cost(bill, prices),
     }
 
 

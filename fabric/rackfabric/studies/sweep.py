@@ -57,7 +57,7 @@ def sweep_rows(study: Study, runner: Runner) -> list[Row]:
 
 
 def _row(study: Study, point: Point, outcome: Outcome) -> Row:
-    row = columns(point)
+    row, bill = columns(point), study.bill(outcome)
     for name in [name for name in row if name.lower().rpartition(".")[2] == "size"]:
         with suppress(InputError):
             row[f"{name}_bytes"] = parse_size(row[name])
@@ -65,10 +65,10 @@ def _row(study: Study, point: Point, outcome: Outcome) -> Row:
         "time_s": outcome.get("time_s"),
         "status": outcome["status"],
         "reason": outcome.get("reason"),
-        **design_columns(outcome, study.bill(outcome)),
+        **design_columns(outcome, bill, study.prices),
         "bottleneck": outcome.get("bottleneck"),
     }
-    workloads = outcome.get("workloads", {})
+    workloads = study.priced_workloads(outcome, bill)
     for name, own in workloads.items():
         for key, value in own.items():
             if len(workloads) > 1 or key != "slowdown":

@@ -13,6 +13,7 @@ _UNUSED = (
     ("scale_up.design", ("mesh", "pcie"), ("scale_up.switches_per_tray", "scale_up.links_per_switch")),
     ("scale_up.design", ("mesh", "switched"), ("scale_up.host_rate",)),
     ("routing.scale_out", ("spray", "adaptive", "even"), ("routing.connections",)),
+    ("halls.count", ("1",), ("halls.distance", "halls.oversubscription")),
 )
 _BETWEEN_DOMAINS = ("routing.scale_out", "routing.connections")
 
@@ -20,13 +21,16 @@ _BETWEEN_DOMAINS = ("routing.scale_out", "routing.connections")
 def settings_unused_with(choice: str, value: object) -> list[str]:
     """Return the settings that have no effect when the setting `choice` has this value."""
     return [
-        key for name, values, keys in _UNUSED if name == choice and fold_key(value) in values for key in keys
+        key
+        for name, values, keys in _UNUSED
+        if name == choice and fold_key(str(value)) in values
+        for key in keys
     ]
 
 
 def is_wiring(key: str) -> bool:
     """Tell whether a setting describes generated wiring, which an imported graph does not have."""
-    generated = key.startswith(("rack.", "scale_up.", "scale_out.", "vpods."))
+    generated = key.startswith(("rack.", "scale_up.", "scale_out.", "halls.", "vpods."))
     return (generated and key != "scale_up.efficiency") or key in (*_BETWEEN_DOMAINS, "routing.relay")
 
 
@@ -39,8 +43,13 @@ def check_none_is_wiring(given: Mapping[str, object]) -> None:
 
 def check_all_apply(settings: Settings, given: Collection[str]) -> None:
     """Raise InputError if one of the `given` keys would change nothing."""
+    out = settings.scale_out
+    if out and out.design == "dragonfly" and out.striping == "packed":
+        raise InputError("scale_out.striping is that of spines, and a dragonfly has none. Remove it.")
     for key in given:
-        if key in _BETWEEN_DOMAINS and settings.scale_out is None:
+        if key in ("halls.rack_pitch", "halls.row_pitch") and not settings.halls.racks_per_row:
+            raise InputError(f"{key} is part of a floor plan. Set halls.racks_per_row too.")
+        if (key in _BETWEEN_DOMAINS or key.startswith("halls.")) and settings.scale_out is None:
             raise InputError(
                 f"{key} has no meaning without a scale-out network. Remove it, or set scale_out.nic_rate."
             )

@@ -106,6 +106,12 @@ class Cluster:
         return self.wiring.shared("domain", lambda: distinct_pairs(self.wiring.gpus.owners, self.vpod)[2])
 
     @cached_property
+    def hall(self) -> Ints:
+        """Each GPU's hall."""
+        racks_in_a_hall = self.racks // self.settings.halls.count
+        return self.wiring.shared("hall", lambda: self.wiring.gpus.owners // racks_in_a_hall)
+
+    @cached_property
     def link_health(self) -> Patched:
         """The share of its rate that each link has left."""
         return _health(len(self.wiring.links.bundle), [(f.parts.links, f.factor) for f in self.faults])

@@ -8,12 +8,12 @@ from rackfabric.arrays import Ints
 from rackfabric.errors import InputError
 from rackfabric.topology.clos import add_clos, clos_cables
 from rackfabric.topology.dragonfly import add_dragonfly, dragonfly_cables
-from rackfabric.topology.settings import Rack, ScaleUp, Settings
+from rackfabric.topology.settings import Halls, Rack, ScaleOut, ScaleUp, Settings
 from rackfabric.topology.wiring import SCALE_UP, Bundles, Mesh, Stage, Wiring, WiringBuilder, check_link_count
 
 
 def wire_racks(settings: Settings) -> Wiring:
-    rack, up, out = settings.rack, settings.scale_up, settings.scale_out
+    rack, up, out, halls = settings.rack, settings.scale_up, settings.scale_out, settings.halls
     if rack is None or up.link_rate is None:
         raise InputError(
             "rack.gpus and scale_up.link_rate are required. Give them, or start from a preset: "
@@ -29,8 +29,11 @@ def wire_racks(settings: Settings) -> Wiring:
         _check_divides("scale_out.gpus_per_nic", out.gpus_per_nic, rack.gpus)
         cables += int((-(-gpus // out.gpus_per_nic)).sum()) * out.nics_per_gpu * out.ports_per_nic
         check_link_count(2 * cables)
-        count = dragonfly_cables if out.design == "dragonfly" else clos_cables
-        cables += out.plane_count * count(out, racks, rack.gpus // out.gpus_per_nic)
+        _check_layout_applies(out, halls, racks)
+        slots = rack.gpus // out.gpus_per_nic
+        is_clos = out.design != "dragonfly"
+        in_a_plane = clos_cables(out, halls, racks, slots) if is_clos else dragonfly_cables(out, racks, slots)
+        cables += out.plane_count * in_a_plane
     check_link_count(2 * cables)
 
     builder = WiringBuilder()
@@ -40,11 +43,26 @@ def wire_racks(settings: Settings) -> Wiring:
     rail = np.zeros(len(builder.nodes[0]), np.int64)
     if out is None:
         return Wiring(*builder.finish(), scale_up, None, rail)
-    add_scale_out = add_dragonfly if out.design == "dragonfly" else add_clos
-    scale_out = add_scale_out(builder, out, racks, rack.gpus // out.gpus_per_nic)
+    scale_out = (
+        add_clos(builder, out, halls, racks, slots) if is_clos else add_dragonfly(builder, out, racks, slots)
+    )
     if out.design == "rail-only":
         rail = builder.nodes[0].numbers // out.gpus_per_nic
     return Wiring(*builder.finish(), scale_up, scale_out, rail, out.ports_per_nic, out.gpus_per_nic)
+
+
+def _check_layout_applies(out: ScaleOut, halls: Halls, racks: int) -> None:
+    if halls.count > 1 and out.design in ("rail-only", "dragonfly"):
+        raise InputError(f"halls are joined at their spines, so a {out.design} design has only one hall.")
+    if out.built_for_racks and (out.built_for_racks < racks or out.design == "dragonfly"):
+        raise InputError(
+            f"scale_out.built_for_racks is for a leaf-spine design, and must be at least its {racks:,} racks."
+        )
+    for count in (racks, out.built_for_racks or racks):
+        if count % halls.count:
+            raise InputError(
+                f"{count:,} racks do not make {halls.count} equal halls. Use a multiple of {halls.count}."
+            )
 
 
 def _check_divides(key: str, count: int, gpus: int) -> None:

@@ -33,6 +33,12 @@ def _ratios(value: Any) -> tuple[float, ...]:
     return ratios
 
 
+def _hall_ratio(value: Any) -> float:
+    if len(ratios := _ratios(value)) > 1:
+        raise InputError("give one ratio, such as 8:1.")
+    return ratios[0]
+
+
 def _breakout(value: Any) -> Any:
     """Read `4x200` as 4 ports."""
     spelled = re.fullmatch(r"\s*(\d{1,4})\s*[xX]\s*\d{1,5}\s*[gG]?\s*", str(value))
@@ -82,6 +88,8 @@ class ScaleOut(Model):
     tiers: Annotated[int, Field(ge=1, le=3)] | None = None
     pods: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
     oversubscription: Annotated[tuple[float, ...], BeforeValidator(_ratios)] = (1.0,)
+    striping: Annotated[str, one_of("striping", "even", "packed")] = "even"
+    built_for_racks: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
     efficiency: Efficiency = 1.0
     nic_latency: Time = 0.0
     switch_latency: Time = 0.0
@@ -151,6 +159,22 @@ class ScaleOut(Model):
         return self
 
 
+class Halls(Model):
+    """Equal halls, and the floor of each. Without `racks_per_row`, each tier's cables have one length."""
+
+    count: Annotated[int, Field(ge=1, le=limits.MAX_HALLS)] = 1
+    distance: Length = 500.0  # of the fibre between any two
+    oversubscription: Annotated[float, BeforeValidator(_hall_ratio)] | None = None
+    racks_per_row: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
+    rack_pitch: Length = 1.2
+    row_pitch: Length = 3.0
+
+    @property
+    def ratio(self) -> float:
+        """A hall's NIC rate over its rate out of the hall, unless its own tiers are thinner still."""
+        return self.oversubscription or 1.0
+
+
 # Each routing policy, and the file of `routing/policies/` that weighs links for it.
 SCALE_UP_POLICIES = {"topology-aware": "by_capacity", "even": "even", "hashed": "even"}
 SCALE_OUT_POLICIES = {"spray": "by_capacity", "adaptive": "by_capacity", "even": "even", "ecmp": "even"}
@@ -185,6 +209,7 @@ class Settings(Model):
     rack: Rack | None = None
     scale_up: ScaleUp = Field(default_factory=ScaleUp)
     scale_out: ScaleOut | None = None
+    halls: Halls = Field(default_factory=Halls)
     routing: Routing = Field(default_factory=Routing)
     library: Library = Field(default_factory=Library)
     advertised: Advertised = Field(default_factory=Advertised)
@@ -207,6 +232,7 @@ class Settings(Model):
             "rack": Rack,
             "scale_up": ScaleUp,
             "scale_out": ScaleOut,
+            "halls": Halls,
             "routing": Routing,
             "library": Library,
         }

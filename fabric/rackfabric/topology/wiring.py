@@ -17,8 +17,8 @@ from rackfabric.arrays import Floats, Ints, distinct_pairs, expand, offsets
 from rackfabric.errors import InputError
 
 _T = TypeVar("_T")
-TIERS = ("scale-up", "nic", "leaf-spine", "spine-core", "group-local", "group-global")
-SCALE_UP, NIC, LEAF_SPINE, SPINE_CORE, GROUP_LOCAL, GROUP_GLOBAL = range(len(TIERS))
+TIERS = ("scale-up", "nic", "leaf-spine", "spine-core", "group-local", "group-global", "between-halls")
+SCALE_UP, NIC, LEAF_SPINE, SPINE_CORE, GROUP_LOCAL, GROUP_GLOBAL, BETWEEN_HALLS = range(len(TIERS))
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,16 @@ class Stage:
     """One level of a Clos: lower node `first_lower + i` is cabled in lane j to `upper[i, j]`.
 
     Its bundles are the upward ones in that order, then the downward ones. `above` joins the upper nodes.
+    So many leaves share the cables of a stage that is `shared_by` them, and each counts on only its part.
     """
 
+    tier: int
     first_lower: int
     upper: Ints
     first_bundle: int
     latency_s: float
     above: "Stage | Graph | None" = None
+    shared_by: int = 1
 
 
 @dataclass(frozen=True)
@@ -267,7 +270,7 @@ class WiringBuilder:
         latency_s: float,
     ) -> Stage:
         """Join lower node `first_lower + i` to `upper[i, j]` with `cables[i, j]` duplex cables."""
-        stage = Stage(first_lower, upper, self.bundle_count, latency_s)
+        stage = Stage(tier, first_lower, upper, self.bundle_count, latency_s)
         rows, lanes = upper.shape
         cables = np.broadcast_to(cables, upper.shape)
         if tier == NIC:

@@ -27,6 +27,7 @@ class StepBounds:
         self._layers: dict[tuple[float, ...], Layers] = {}
         self._compute_s: dict[tuple[Layers, Hashable, ChunkContents], float] = {}
         self._first_stages: dict[tuple[Layers, Hashable, int, bytes], Stage] = {}
+        self._send_s: dict[Hashable, float] = {}
         self._passes_s: dict[tuple[Stage, ChunkContents], list[float]] = {}
 
     def _layers_of(self, layout: Layout) -> Layers:
@@ -61,8 +62,19 @@ class StepBounds:
         return _pipelined_s([each_s[part] for part in chunks], layout)
 
     def of_passes_s(self, layout: Layout) -> float:
-        """Add the transfers within a pass."""
-        return _pipelined_s([sum(both_s) for both_s in self._timed_passes_s(layout)], layout)
+        """Add the transfers within a pass, and the sends of the middle stage, which may cross halls."""
+        passes_s = _pipelined_s([sum(both_s) for both_s in self._timed_passes_s(layout)], layout)
+        return max(passes_s, self._middle_send_s(layout) * layout.micro_batches * layout.interleave)
+
+    def _middle_send_s(self, layout: Layout) -> float:
+        key = (layout.tokens, layout.gpus, layout.group_sizes)
+        if layout.pp > 1 and key not in self._send_s:
+            gpus = self._place(layout)
+            stage = Stage(
+                self._layers_of(layout), layout, layout.pp // 2 - 1, self._planner.cluster.domain[gpus]
+            )
+            self._send_s[key] = self._alone_s(stage.sends[1], gpus)
+        return self._send_s.get(key, 0.0)
 
     def of_step_s(self, layout: Layout) -> float:
         """Add the first stage's data-parallel traffic and its optimizer."""

@@ -14,6 +14,7 @@ from itertools import count, product
 import numpy as np
 
 from rackfabric import progress
+from rackfabric.arrays import Ints
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.errors import InputError, NoAnswerError
@@ -42,6 +43,7 @@ _MOST_PASSES_A_ROUND = 576  # stages x chunks, which a simulation's cost follows
 _CUT, _CHUNKS, _PASSES, _STEP = range(4)
 _CHECKS_FOR_A_ROW = {_CUT: 400, _CHUNKS: 150, _PASSES: 30, _STEP: 6}
 _TASKS_FOR_A_ROW = 12_000
+_SHORT_EFFORT = 2  # in rows
 _GPUS_ROUTED_FREE = 2048  # routing each further GPU costs about as much as simulating a task
 
 
@@ -66,25 +68,26 @@ class SearchResult(Result):
 def rank_layouts(
     planner: Planner, shape: ModelShape, options: TrainOptions, ranks: int | None, top: int, place: Placer
 ) -> SearchResult:
-    base = with_defaults(options, shape, len(planner.cluster.spread_ranks(ranks)))
-    check_model_cuts(shape, replace(base, pp=options["pp"] or min(2, shape.layers)))
-    search = _Search(planner, shape, options, base, place)
+    cluster = planner.cluster
+    search = _Search(
+        planner, shape, options, np.arange(cluster.gpus), len(cluster.spread_ranks(ranks)), place
+    )
     considered = search.fill()
-    if not considered:
-        raise InputError(
-            f"no layout with these options divides {base.gpus:,} GPUs or fewer and a global batch of "
-            f"{base.global_batch:,}. Hold fewer options, or change the batch."
-        )
-    untried_s = search.run(top)
-    if not search.best:
-        raise NoAnswerError(
-            f"no layout of {shape.name} with these options fits {base.gpus:,} GPUs with "
-            f"{format_size(search.bounds.roofline.hbm_bytes)} of HBM each. "
-            "Add racks, shorten the sequences, or hold fewer options."
-        )
+    untried_s = search.run(top, effort=max(top, 10))
     layouts = search.ranking()[:top]
     certain = sum(result.step_time_s <= untried_s for result in layouts)
     return SearchResult(layouts, considered, search.checks[_STEP], certain)
+
+
+def best_layout(
+    planner: Planner, shape: ModelShape, options: TrainOptions, offered: Ints, place: Placer
+) -> Layout:
+    """Return the fastest layout that a short search finds. A study makes one for each of its designs."""
+    search = _Search(planner, shape, options, offered, len(offered), place)
+    search.fill()
+    if only := search.only_layout():
+        return only
+    return search.run_short()
 
 
 def _cut_of(layout: Layout) -> tuple[int, ...]:
@@ -98,13 +101,26 @@ def _worth_trying(interleave: int, stages: int, layers: int) -> bool:
 
 
 class _Search:
+    """A search among layouts of at `most` so many of the `offered` GPUs."""
+
     def __init__(
-        self, planner: Planner, shape: ModelShape, options: TrainOptions, base: Layout, place: Placer
+        self,
+        planner: Planner,
+        shape: ModelShape,
+        options: TrainOptions,
+        offered: Ints,
+        most: int,
+        place: Placer,
     ) -> None:
+        cluster = planner.cluster
+        base = with_defaults(options, shape, most)
+        check_model_cuts(shape, replace(base, pp=options["pp"] or min(2, shape.layers)))
+        self._working = offered[cluster.compute_health[offered] > 0]
         self._planner, self._shape, self._options, self._base = planner, shape, options, base
         self._place = place
         self.bounds = StepBounds(planner, shape, base, place)
         self.best: dict[tuple[int, ...], TrainResult] = {}
+        self._layouts: dict[int, Layout] = {}  # by the id of their results in `best`
         self.checks: Counter[int] = Counter()
         self._queue: list[tuple[float, int, int, Layout]] = []
         self._order = count()
@@ -114,6 +130,12 @@ class _Search:
         heappush(self._queue, (bound_s, next(self._order), check, layout))
 
     def ranking(self) -> list[TrainResult]:
+        if not self.best:
+            raise NoAnswerError(
+                f"no layout of {self._shape.name} with these options fits {self._base.gpus:,} GPUs with "
+                f"{format_size(self.bounds.roofline.hbm_bytes)} of HBM each. "
+                "Add racks, shorten the sequences, or hold fewer options."
+            )
         # Rounded, so that layouts which take equally long keep the order in which they were found.
         return sorted(self.best.values(), key=lambda result: float(f"{result.step_time_s:.9e}"))
 
@@ -125,11 +147,24 @@ class _Search:
             cuts.add(_cut_of(layout))
             if least_state_bytes(self._shape, layout.gpus) <= self.bounds.roofline.hbm_bytes:
                 self._enqueue(self.bounds.of_model_s(replace(layout, interleave=deepest)), _CUT, layout)
+        if not cuts:
+            raise InputError(
+                f"no layout with these options divides {self._base.gpus:,} GPUs or fewer and a global "
+                "batch of "
+                f"{self._base.global_batch:,}. Hold fewer options, or change the batch."
+            )
         return len(cuts)
+
+    def only_layout(self) -> Layout | None:
+        """Return the layout, if the options that are held leave just one, which needs no simulation."""
+        variants = list(self._variants(self._queue[0][3])) if len(self._queue) == 1 else []
+        return variants[0] if len(variants) == 1 else None
 
     def _cuts(self) -> Iterator[Layout]:
         shape, given, base, cluster = self._shape, self._options, self._base, self._planner.cluster
-        working = np.bincount(cluster.domain[cluster.compute_health.whole() > 0], minlength=1)
+        working, in_halls = (
+            np.bincount(of[self._working], minlength=1) for of in (cluster.domain, cluster.hall)
+        )
         rack, most = int(working.max()), min(base.gpus, int(working.sum()))
         tps = [tp for tp in tensor_sizes(shape) if tp <= rack]
         pps = range(1 + (base.interleave > 1), min(shape.layers, _MOST_STAGES) + 1)
@@ -156,8 +191,9 @@ class _Search:
                     and gpus % (pp * cut.block) == 0
                     and base.global_batch % (dp * micro) == 0
                 ]
-                # The most GPUs, and the most with which no tensor or expert group straddles two racks.
+                # The most GPUs, and the most with which no tensor or expert group straddles racks or halls.
                 room = [int((working // unit).sum()) * unit for unit in (tp, cut.block)]
+                room.append(int((in_halls // cut.block).sum()) * cut.block)
                 aligned = [next((n for n in sizes if n <= gpus), 0) for gpus in room]
                 for gpus in sorted({*sizes[:1], *aligned} - {0}):
                     if divides(shape, layout := replace(cut, gpus=gpus)):
@@ -181,16 +217,28 @@ class _Search:
                     if not is_free or layout.recompute == "none":
                         break
 
-    def run(self, top: int) -> float:
+    def run_short(self) -> Layout:
+        """Spend the effort twice: without a pipeline, then with one. Pipelines alone would use it up."""
+        queued = sorted(self._queue)
+        for has_pipeline in (False, True):
+            self._queue = [entry for entry in queued if (entry[3].pp > 1) == has_pipeline]
+            self.checks, self._tasks = Counter(), 0
+            self.run(1, _SHORT_EFFORT)
+        return self._layouts[id(self.ranking()[0])]
+
+    def run(self, top: int, effort: int) -> float:
         """Work through the queue, and return the lowest bound of the layouts that a limit left untried."""
-        to_beat_s = untried_s = np.inf
+        to_beat_s, untried_s = (
+            min((result.step_time_s for result in self.best.values()), default=np.inf),
+            np.inf,
+        )
         while self._queue and self._queue[0][0] < to_beat_s:
             bound_s, _, check, layout = heappop(self._queue)
             rival = self.best.get(_cut_of(layout))
             if rival and bound_s >= rival.step_time_s:
                 continue
             # Past a limit, the search only fills the list.
-            if self._is_at_limit(check, max(top, 10)) and (rival or len(self.best) >= top):
+            if self._is_at_limit(check, effort) and (rival or len(self.best) >= top):
                 untried_s = min(untried_s, bound_s)
                 continue
             self.checks[check] += 1
@@ -220,4 +268,4 @@ class _Search:
             result: TrainResult = run.summary()
             self._tasks += len(run.tasks) + (len(run.shorter.tasks) if run.shorter else 0)
             if cut not in self.best or result.step_time_s < self.best[cut].step_time_s:
-                self.best[cut] = result
+                self.best[cut], self._layouts[id(result)] = result, layout

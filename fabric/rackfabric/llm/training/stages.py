@@ -144,8 +144,8 @@ class Stage:
         if contents not in self._chunks:
             self._chunks[contents] = Chunk(
                 *self.passes(contents),
-                self._sends[1],
-                self._sends[-1],
+                self.sends[1],
+                self.sends[-1],
                 *self.syncs(contents),
                 self._between_copies(contents),
             )
@@ -267,7 +267,7 @@ class Stage:
         return in_turn(*parts, *traffic)
 
     @cached_property
-    def _sends(self) -> dict[int, Pass]:
+    def sends(self) -> dict[int, Pass]:
         """Each GPU of a tensor-parallel group sends its part of the activations to its twin."""
         layout = self._layout
         size_bytes = layout.tokens * self._shape.hidden * BF16_BYTES / layout.tp

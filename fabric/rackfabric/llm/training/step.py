@@ -1,10 +1,9 @@
-"""One training step of a language model, as the workload of a job."""
+"""One training step of a language model in a given layout: its tasks, and its result."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from math import gcd
-from typing import ClassVar, Unpack
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,63 +13,22 @@ from rackfabric.jobs.aligned import stranded_gpus
 from rackfabric.jobs.job import Site
 from rackfabric.jobs.tasks import Extrapolation, PlacedJob
 from rackfabric.llm.band import band_factors
-from rackfabric.llm.models import ModelSource, read_model
-from rackfabric.llm.options import TrainOptions
 from rackfabric.llm.passes import ModelTask, TaskWriter
 from rackfabric.llm.roofline import Roofline
 from rackfabric.llm.shape import ModelShape
 from rackfabric.llm.training.breakdown import Breakdown, blend, break_down
-from rackfabric.llm.training.defaults import USUAL_TP, choose_layout, roofline_of, with_defaults
+from rackfabric.llm.training.defaults import roofline_of
 from rackfabric.llm.training.layout import Layout, megatron_objection
 from rackfabric.llm.training.memory import Memory, peak_memory
 from rackfabric.llm.training.pipeline import Pipeline, count_tasks, write_step
 from rackfabric.llm.training.result import TrainResult
 from rackfabric.llm.training.stages import chunk_compute, layers_of, training_pipeline, whole_model
-from rackfabric.options.declare import checked, takes_options
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.gpu import Gpu
 from rackfabric.units import format_size
 
 _MOST_TASKS_RUN_WHOLE = 5_000  # about half a second
 _FEWER_ROUNDS, _MORE_ROUNDS = 2, 3  # of as many micro-batches as there are stages
-
-
-@takes_options
-class Training:
-    """One training step of a language model, as the `workload` of a `Job`.
-
-    Parameters
-    ----------
-    model
-        A shipped name, the path of a Hugging Face config.json, or a dict of a config's keys.
-    **options
-        The layout, as for `train`.
-
-    Examples
-    --------
-    >>> from rackfabric import Job, load_cluster, simulate
-    >>> job = Job("pretrain", workload=Training("llama-3.1-70b", tp=8))
-    >>> simulate(load_cluster(), [job]).jobs[0].figures["dp"]
-    9
-    """
-
-    kind: ClassVar[str] = "train"
-
-    def __init__(self, model: ModelSource, **options: Unpack[TrainOptions]) -> None:
-        self._options, self._shape = checked(TrainOptions, options), read_model(model)
-
-    def group_sizes(self, ranks: int) -> Sequence[int]:
-        given = self._options
-        if given["tp"] or given["pp"] or given["cp"] or given["ep"]:
-            return with_defaults(given, self._shape, ranks).group_sizes
-        return (gcd(ranks, USUAL_TP),)  # The layout is then chosen to suit the placement.
-
-    def on(self, cluster: Cluster, gpus: Ints) -> "TrainingStep":
-        layout = choose_layout(cluster, gpus, self._shape, self._options)
-        return TrainingStep(cluster, gpus, self._shape, layout, len(gpus))
-
-    def placed_on(self, site: Site) -> PlacedJob:
-        return self.on(site.cluster, site.gpus).placed_on(site)
 
 
 @dataclass(frozen=True)
@@ -191,6 +149,11 @@ class TrainingStep:
             warnings.append(
                 f"A tensor-parallel group of {self.layout.tp} GPUs spans racks, so its stage waits for the "
                 "scale-out network in every layer. Use a tp that divides each rack's ranks."
+            )
+        if np.ptp(self.cluster.hall[self.gpus].reshape(-1, self.layout.block), axis=1).any():
+            warnings.append(
+                f"A group of {self.layout.block:,} GPUs that exchanges in every layer spans halls. Give the "
+                "job a number of ranks that leaves whole groups in each hall, or search for a layout."
             )
         if self.layout.reshard != "auto" and self.layout.zero != 3:
             warnings.append("reshard has no effect, since only ZeRO 3 gathers weights.")

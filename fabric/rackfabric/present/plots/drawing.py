@@ -24,6 +24,7 @@ _FILLS = {
     "leaf": "#B5E3D4",
     "spine": "#EBC9DC",
     "core": "#F5C6A0",
+    "border": "#D9D2A6",
 }
 _DAMAGED = style.COLOURS[3]
 _MOST_IN_A_ROW = 10

@@ -1,6 +1,8 @@
 """The figure of failure trials: how often each slowdown is exceeded, and the worst single failures."""
 
 from collections import defaultdict
+from itertools import groupby
+from textwrap import fill
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from rackfabric.present.plots import style
+from rackfabric.present.studies.goodput import USES, best_design
 from rackfabric.present.studies.shared import named
 from rackfabric.results import Row
 from rackfabric.studies.failures.resilience import ResilienceResult
@@ -30,6 +33,42 @@ def failure_figure(study: Study, result: ResilienceResult, title: str) -> Figure
     if len(trials) > 1:
         hidden = len(trials) - len(designs)
         panels[0].legend(title=f"{hidden} more not drawn" if hidden else "", frameon=True, framealpha=0.85)
+    return figure
+
+
+def goodput_figure(study: Study, result: ResilienceResult, title: str) -> Figure:
+    """Draw where each design's time goes, its goodput by checkpoint interval, and the best one's spares."""
+    rows = [row for row in result.rows if row.get("goodput") is not None][:_MOST_DESIGNS]
+    figure, (uses, intervals, spares) = style.new_figure(title, 3, size=(14, 4.8))
+    names, left = [named(row, study.axes) for row in rows], np.zeros(len(rows))
+    for number, (key, words) in enumerate(USES.items()):
+        shares = np.array([100 * row[key] for row in rows])
+        uses.barh(range(len(rows)), shares, 0.6, left=left, label=words, color=style.COLOURS[number])
+        left += shares
+    uses.set_yticks(range(len(rows)), [fill(style.label(name, 60), 22) for name in names])
+    uses.set(xlabel="share of the run (%)", title="Where the time goes", ylim=(len(rows) + 0.2, -0.5))
+    uses.grid(axis="y", visible=False)
+    uses.legend(ncols=3, loc="lower left")
+
+    curves = _by_design(study, result.intervals)
+    for number, name in enumerate(names):
+        points = np.array([(row["checkpoint_interval_s"] / 60, 100 * row["goodput"]) for row in curves[name]])
+        intervals.semilogx(*points.T, label=style.label(name, 40), **style.line_style(number))
+    intervals.xaxis.set_major_formatter("{x:g}")
+    intervals.set(
+        xlabel="work between checkpoints (min)", ylabel="goodput (%)", title="How often to checkpoint"
+    )
+    if len(rows) > 1:
+        intervals.legend()
+
+    best = named(best_design(rows), study.axes)
+    options = _by_design(study, result.spares)[best]
+    for number, (gpus, group) in enumerate(groupby(options, lambda row: row["spare_gpus_a_rack"])):
+        points = np.array([(row["spare_racks"], 100 * row["useful_share_of_gpus"]) for row in group])
+        spares.plot(*points.T, label=f"{gpus} spare GPUs a rack", **style.line_style(number))
+    spares.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    spares.set(xlabel="spare racks", ylabel="useful share of all GPUs bought (%)", title="Which spares pay")
+    spares.legend(title=style.label(best, 40) * (len(rows) > 1))
     return figure
 
 

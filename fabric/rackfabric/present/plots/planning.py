@@ -8,15 +8,75 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from rackfabric.present.plots import style
-from rackfabric.present.studies.plan import cost_key, matters, winner_at
-from rackfabric.present.studies.shared import cell, named
+from rackfabric.present.studies.phases import ways_to_grow
+from rackfabric.present.studies.plan import cost_key, input_name, matters, winner_at
+from rackfabric.present.studies.shared import cell, figure_columns, named
 from rackfabric.results import Row
 from rackfabric.studies.planning.plan import PlanResult
 from rackfabric.studies.planning.space import DesignSpace
+from rackfabric.studies.planning.targets import RANKINGS
 
 _MOST_NAMED = 12
 _MOST_BARS = 14
 _BLUE, _ORANGE, _, _RED = style.COLOURS[:4]
+
+
+def ranking(space: DesignSpace, result: PlanResult, title: str) -> Figure:
+    """Draw the designs as bars of the figure that they are ranked by, the best on top."""
+    key = space.table.ranked_by
+    column = figure_columns(space.study.prices)[key]
+    scored = [row for row in result.designs if row["score"] is not None]
+    rows = sorted(scored, key=lambda row: (not row["meets"], RANKINGS[key] * row["score"]))[: 2 * _MOST_NAMED]
+    figure, (axes,) = style.new_figure(title, size=(10.5, 1.8 + 0.34 * len(rows)))
+    colours = [_RED if row is result.chosen else _BLUE if row["meets"] else style.GREY for row in rows]
+    bars = axes.barh(range(len(rows)), [row["score"] for row in rows], 0.7, color=colours)
+    notes = [
+        ", the choice" if row is result.chosen else "" if row["meets"] else ", misses a target"
+        for row in rows
+    ]
+    texts = [style.label(column.written(row["score"]) + note) for row, note in zip(rows, notes, strict=True)]
+    axes.bar_label(bars, texts, size=8, padding=3)
+    axes.set_yticks(range(len(rows)), [style.label(named(row, space.choices), 70) for row in rows])
+    axes.invert_yaxis()
+    axes.margins(x=0.28, y=0.02)
+    axes.grid(axis="y", visible=False)
+    words = key.replace("_per_s", " a second").replace("_", " ")
+    axes.set_xlabel(f"{words} ({'less' if RANKINGS[key] > 0 else 'more'} is better)")
+    return figure
+
+
+def phases(space: DesignSpace, result: PlanResult, title: str) -> Figure:
+    """Draw what each way to grow has spent on the network, and the cables that it moves, phase by phase."""
+    rows, racks = ways_to_grow(space, result, result.chosen or result.nearest or {}), space.table.phases
+    ways = {
+        way: [row for row in rows if row["growth"] == way][: len(racks)]
+        for way in {r["growth"]: 0 for r in rows}
+    }
+    figure, panels = style.new_figure(title, 2, size=(11, 4.4))
+    money = space.study.prices.money
+    quantities = (
+        ("cost", "spent on the network so far", money),
+        ("cables_moved", "cables moved", "{:,.0f}".format),
+    )
+    for axes, (key, name, written) in zip(panels, quantities, strict=True):
+        for number, (way, own) in enumerate(ways.items()):
+            places = [phase + (number + 0.5) * 0.8 / len(ways) - 0.4 for phase in range(len(racks))]
+            bars = axes.bar(
+                places,
+                [row[key] or 0 for row in own],
+                0.8 / len(ways),
+                label=way,
+                edgecolor="white",
+                hatch="//" * number,
+            )
+            axes.bar_label(
+                bars, ["-" if row[key] is None else style.label(written(row[key])) for row in own], size=8
+            )
+        axes.set_xticks(range(len(racks)), [f"{count:,} racks" for count in racks])
+        axes.set(title=name, yticks=[])
+        axes.grid(visible=False)
+    panels[0].legend()
+    return figure
 
 
 def pareto(space: DesignSpace, result: PlanResult, title: str) -> Figure:
@@ -98,7 +158,7 @@ def _performance_axis(space: DesignSpace, result: PlanResult) -> tuple[str, Call
     return "longest time, as a share of the time allowed (%)", lambda row: 100 * row["of_target"], 100.0
 
 
-def tornado(space: DesignSpace, result: PlanResult, title: str) -> Figure:
+def sensitivity(space: DesignSpace, result: PlanResult, title: str) -> Figure:
     """Draw how the design's time or cost changes at the low and the high end of each uncertain input."""
 
     def changes_choice(effect: Row) -> bool:
@@ -115,14 +175,22 @@ def tornado(space: DesignSpace, result: PlanResult, title: str) -> Figure:
         )
         # A kind of price covers several parts, so it has no single value to write beside its bar.
         values = [style.label(cell(e[end]), 12) if e["affects"] == "time" else "" for e in shown]
+        values = [
+            "cannot run" if e[f"change_at_{end}"] is None else v for e, v in zip(shown, values, strict=True)
+        ]
         axes.bar_label(bars, values, size=7.5, padding=3)
-    names = [f"{style.label(e['figure'])} ({e['affects']}){' *' if changes_choice(e) else ''}" for e in shown]
+    names = [
+        f"{style.label(input_name(result, e), 64)} ({e['affects']}){' *' if changes_choice(e) else ''}"
+        for e in shown
+    ]
     axes.set_yticks(range(len(shown)), names)
     axes.invert_yaxis()
     axes.axvline(0, color="black", linewidth=0.8)
     axes.margins(x=0.12)
     axes.grid(axis="y", visible=False)
     whose = "chosen" if result.chosen else "nearest"
+    if len({effect["system"] for effect in shown} - {""}) > 1:
+        whose = "system's best"
     x_label = f"change in the {whose} design's time or cost (%)"
     if any(map(changes_choice, shown)):
         x_label += "; * changes the choice"

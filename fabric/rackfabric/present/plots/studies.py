@@ -143,6 +143,12 @@ def _quantity(study: Study, rows: Sequence[Row], kind: str) -> tuple[str, Callab
         "busbw": ("busbw_bytes_per_s", "bus bandwidth (GB/s)", 1e-9),
         "tokens": ("tokens_per_s", "tokens/s (thousands)", 1e-3),
         "tokens-per-gpu": ("tokens_per_s_per_gpu", "tokens/s for each GPU", 1),
+        "cost-of-tokens": (
+            "cost_per_million_tokens",
+            f"cost of a million tokens ({study.prices.currency}{note})",
+            1,
+        ),
+        "tokens-a-joule": ("tokens_per_joule", f"tokens a joule{note}", 1),
         "cost": ("cost", f"network cost for each GPU ({study.prices.currency}{note})", 1),
         "power": ("power_w", f"network power for each GPU (W{note})", 1),
     }[kind]

@@ -19,10 +19,26 @@ from rackfabric.studies.sweep import sweep_rows
 
 _Answered = tuple[Answer, str | None]
 _PLOTS = {
-    "sweep": ("time", "slowdown", "busbw", "tokens", "tokens-per-gpu", "tradeoff", "cost", "power"),
-    "plan": ("pareto", "sensitivity", "failures"),
-    "resilience": ("failures",),
+    "sweep": (
+        "time",
+        "slowdown",
+        "busbw",
+        "tokens",
+        "tokens-per-gpu",
+        "tradeoff",
+        "cost-of-tokens",
+        "tokens-a-joule",
+        "cost",
+        "power",
+    ),
+    "plan": ("ranking", "pareto", "phases", "sensitivity", "goodput", "failures"),
+    "resilience": ("goodput", "failures"),
 }
+
+
+def own_kind(study: Study) -> str:
+    """Return the question that a study's own tables ask."""
+    return next((name for name in ("plan", "resilience") if name in study.scenario.study), "sweep")
 
 
 def study_answer(study: Study, runner: Runner, kind: str | None = None) -> _Answered:
@@ -31,19 +47,19 @@ def study_answer(study: Study, runner: Runner, kind: str | None = None) -> _Answ
     Return the answer and, if the study found no usable result, the reason.
     """
     tables = study.scenario.study
-    own_kind = next((name for name in ("plan", "resilience") if name in tables), "sweep")
-    if not tables or kind not in (None, own_kind):
+    own = own_kind(study)
+    if not tables or kind not in (None, own):
         # The author's title, finding and plots are about the question that the file itself asks.
-        study = replace(study, heading=Heading())
+        study = replace(study, heading=Heading(training_tokens=study.heading.training_tokens))
     # Validate both tables before the long run starts, even one that this kind of study does not use.
     failure_table(study)
     plan_table(study)
     with located(study.scenario.origin), located("plots"):
-        plots = [choose("plot", name, _PLOTS[own_kind]) for name in study.heading.plots]
+        plots = [choose("plot", name, _PLOTS[own]) for name in study.heading.plots]
 
-    if (kind or own_kind) == "plan":
+    if (kind or own) == "plan":
         answer, shortfall = _plan(study, runner, then_failures=kind is None and "resilience" in tables)
-    elif (kind or own_kind) == "resilience":
+    elif (kind or own) == "resilience":
         answer, shortfall = _resilience(study, runner, grid(study.axes))
     else:
         answer, shortfall = _sweep(study, runner)
@@ -81,7 +97,7 @@ def _plan(study: Study, runner: Runner, then_failures: bool) -> _Answered:
             data={**answer.data, "resilience": failures.data},
             tables=[*answer.tables, *failures.tables],
             figures={**answer.figures, **failures.figures},
-            files=failures.files,
+            files={**answer.files, **failures.files},
             warnings=[*answer.warnings, *failures.warnings],
         )
     return answer, None

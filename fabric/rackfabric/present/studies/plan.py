@@ -1,10 +1,10 @@
 """A plan as an answer."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
-from rackfabric.present.materials import bill_table
+from rackfabric.present.studies.phases import bill_tables, files_at_each, tables_at_each
 from rackfabric.present.studies.shared import (
     Column,
     axis_columns,
@@ -16,55 +16,83 @@ from rackfabric.present.studies.shared import (
     with_inputs,
 )
 from rackfabric.results import Row
+from rackfabric.scenario.source import merged
 from rackfabric.studies.planning.plan import PlanResult
-from rackfabric.studies.planning.space import DesignSpace, Ranking
+from rackfabric.studies.planning.ranking import Ranking, dearest
+from rackfabric.studies.planning.sensitivity import DRAWS
+from rackfabric.studies.planning.space import DesignSpace
 from rackfabric.studies.planning.targets import DEFAULT_WITHIN, Targets
 from rackfabric.units import format_power
 
 _LEAST_CHANGE_SHOWN = 0.0005
 _MOST_MISSES_SHOWN = 5
 _ENDS = ("low", "high")
+_SCORES = {
+    "ownership_cost": "{} to own",
+    "cost_per_million_tokens": "{} for a million tokens",
+    "training_cost": "{} for the training run",
+    "training_days": "{} days for the training run",
+    "tokens_per_joule": "{} tokens a joule",
+    "tokens_per_s": "{} tokens a second",
+}
 
 
 def plan_answer(space: DesignSpace, result: PlanResult, ranking: Ranking) -> Answer:
-    study, subject = space.study, result.chosen or result.nearest or {}
-    default_title = f"{study.scenario.name}: the cheapest of {counted(len(result.designs), 'design')}"
-    title = study.heading.title or default_title
-    bill, columns = ranking.bills[subject["number"]], _design_columns(space, result.designs)
-    cheaper = ranking.order[: ranking.order.index(subject["number"])] if result.chosen else ranking.order
-    missed = sorted(cheaper or (), key=lambda design: ranking.verdicts[design].excess)[:_MOST_MISSES_SHOWN]
+    study, subject, table = space.study, result.chosen or result.nearest or {}, space.table
+    best_word = "cheapest" if table.ranked_by == "total_cost" else "best"
+    title = (
+        study.heading.title
+        or f"{study.scenario.name}: the {best_word} of {counted(len(result.designs), 'design')}"
+    )
+    number, columns = subject["number"], _design_columns(space, result.designs)
+    ahead = ranking.order[: ranking.order.index(number)] if result.chosen else ranking.order
+    missed = sorted(ahead or (), key=lambda design: ranking.verdicts[design].excess)[:_MOST_MISSES_SHOWN]
     why = [*axis_columns(space.choices), columns[len(space.choices)], Column("stopped_by", "stopped by")]
     best = [subject, *result.runners_up] if result.chosen else []
+    bills, bill = ranking.bills[number], dearest(ranking.bills[number])
     tables = [
         _targets_table(space),
         table_of("The choice, then the runners-up", columns, best),
+        *tables_at_each(space, result, subject),
         table_of(
-            "Cheaper designs that come nearest" if result.chosen else "The nearest designs",
+            "Better designs that miss a target"
+            if result.chosen and table.ranks_by_tokens
+            else "Cheaper designs that come nearest"
+            if result.chosen
+            else "The nearest designs",
             why,
             [result.designs[design] for design in missed],
         ),
         table_of(
             "Pareto front: nothing as cheap is faster",
             [*columns, Column("meets", "meets", lambda meets: "yes" if meets else "no")],
-            result.pareto,
+            [] if table.ranks_by_tokens else result.pareto,
         ),
+        _wins_table(space, result),
         _sensitivity_table(space, result),
-        *([bill_table(bill, f"Bill of materials: {named(subject, space.choices)}")] if bill else []),
+        *bill_tables(space, subject, bills),
     ]
-    figures = {"pareto": drawn_by("planning", "pareto", space, result, title)} if result.pareto else {}
-    if result.sensitivity:
-        figures["sensitivity"] = drawn_by("planning", "tornado", space, result, title)
-    built = [subject["number"], *ranking.order] if bill else ranking.order
+    wanted = {
+        "ranking": table.ranks_by_tokens and any(row["score"] for row in result.designs),
+        "pareto": result.pareto,
+        "phases": len(table.phases) > 1 and bill,
+        "sensitivity": result.sensitivity,
+    }
+    built = [number, *ranking.order] if bill else ranking.order
+    built = [design for design in built if ranking.bills[design][0]]
     answer = Answer(
         title=title,
         finding=_finding(space, result),
         data={
             **{key: value for key, value in vars(result).items() if key != "warnings"},
+            "ranked_by": table.ranked_by,
             "materials": bill and asdict(bill),
+            "materials_at_each": [own and asdict(own) for own in bills],
         },
         rows=result.designs,
         tables=[table for table in tables if table.rows],
-        figures=figures,
+        figures={name: drawn_by("planning", name, space, result, title) for name in wanted if wanted[name]},
+        files=files_at_each(space, result, number, bills),
         clusters=clusters_of(study, map(space.point, built), marked=False),
         warnings=result.warnings + _default_notes(space, result),
     )
@@ -82,6 +110,15 @@ def _design_columns(space: DesignSpace, designs: Sequence[Row]) -> list[Column]:
     gpus_differ = cost_key(designs) == "total_cost"
     money = ("total_cost", "cost", "total_power_w") if gpus_differ else ("cost", "power_w")
     jobs = [key.removesuffix(".time_s") for key in designs[0] if key.endswith(".time_s")]
+    is_discounted = len(space.table.phases) > 1 and not space.table.ranks_by_tokens
+    if space.table.ranked_by != "total_cost" or is_discounted:
+        score = replace(known[space.table.ranked_by], key="score")
+        score = replace(score, heading=score.heading + ", discounted" * is_discounted)
+        return [
+            *axis_columns(space.choices),
+            score,
+            *(known[key] for key in ("total_cost", "cost", "total_power_w")),
+        ]
     worst = "worst " if len(space.conditions) > 1 else ""
     speeds = [
         Column(key, worst + known[key].heading, known[key].written) for key in known if key.endswith("_s")
@@ -103,7 +140,7 @@ def _targets_table(space: DesignSpace) -> Table:
             f"{known[key].heading} {'at most' if key == 'time_s' else 'at least'} {known[key].written(value)}"
             for key, value in targets.speeds().items()
         ]
-        within = DEFAULT_WITHIN if targets is table and table.has_no_speed_target else targets.within
+        within = DEFAULT_WITHIN if targets is table and table.has_default_target else targets.within
         if within is not None:
             fastest = "the fastest design within the limits" if table.caps() else "the fastest design"
             lines.append(f"at most {100 * within:.4g}% slower than on {fastest}")
@@ -137,15 +174,33 @@ def matters(space: DesignSpace, result: PlanResult, effect: Row) -> bool:
     )
 
 
+def input_name(result: PlanResult, effect: Row) -> str:
+    """Name an uncertain input, with its system if there are several."""
+    has_several = len({row["system"] for row in result.sensitivity} - {""}) > 1
+    return (
+        f"{effect['figure']} of {effect['system']}"
+        if has_several and effect["system"]
+        else str(effect["figure"])
+    )
+
+
 def _sensitivity_table(space: DesignSpace, result: PlanResult) -> Table:
+    def choice(effect: Row) -> str:
+        flips = (
+            (cell(effect[f"flips_at_{end}"]), winner_at(space, result, effect, end), end) for end in _ENDS
+        )
+        return (
+            "; ".join(f"at {end}: {winner} (from {value})" for value, winner, end in flips if winner)
+            or "same"
+        )
+
     rows = [
         [
-            effect["figure"],
+            input_name(result, effect),
             f"{cell(effect['low'])} to {cell(effect['high'])}",
             effect["affects"],
             *("cannot run" if (c := effect[f"change_at_{end}"]) is None else f"{c:+.1%}" for end in _ENDS),
-            "; ".join(f"at {end}: {w}" for end in _ENDS if (w := winner_at(space, result, effect, end)))
-            or "same",
+            choice(effect),
         ]
         for effect in result.sensitivity
         if matters(space, result, effect)
@@ -156,9 +211,27 @@ def _sensitivity_table(space: DesignSpace, result: PlanResult) -> Table:
     return Table(title, ["figure", "range", "changes", "at low", "at high", "choice"], rows)
 
 
+def _wins_table(space: DesignSpace, result: PlanResult) -> Table:
+    rows = [
+        [
+            "no design" if row["number"] is None else named(result.designs[row["number"]], space.choices),
+            f"{row['share']:.0%}",
+        ]
+        for row in result.wins
+        if row["share"] >= 0.005
+    ]
+    return Table(
+        f"Who wins when all the uncertain figures are drawn together, {DRAWS} times", ["design", "wins"], rows
+    )
+
+
 def _finding(space: DesignSpace, result: PlanResult) -> str:
-    money, count = space.study.prices.money, len(result.designs)
-    flips = [e["figure"] for e in result.sensitivity if any(winner_at(space, result, e, x) for x in _ENDS)]
+    money, count, table = space.study.prices.money, len(result.designs), space.table
+    flips = [
+        input_name(result, e)
+        for e in result.sensitivity
+        if any(winner_at(space, result, e, x) for x in _ENDS)
+    ]
     listed = ", ".join(flips[:3])
     if len(flips) > 3:
         listed += f" and {len(flips) - 3} more"
@@ -168,17 +241,23 @@ def _finding(space: DesignSpace, result: PlanResult) -> str:
     whole = (
         f" ({money(chosen['total_cost'])} with its GPUs)" if cost_key(result.designs) == "total_cost" else ""
     )
+    score = figure_columns(space.study.prices)[table.ranked_by].written(chosen["score"])
+    best = "The cheapest design that meets the targets"
+    if table.ranked_by != "total_cost":
+        best = f"The best design, at {_SCORES[table.ranked_by].format(score)},"
     text = (
-        f"The cheapest design that meets the targets is {named(chosen, space.choices)}: its network costs "
+        f"{best} is {named(chosen, space.choices)}: its network costs "
         f"{money(chosen['cost'])}{whole} and draws {format_power(chosen['power_w'])}. "
         f"Of {counted(count, 'design')}, {sum(row['meets'] for row in result.designs):,} would do."
     )
     if result.survives is None:
         return text
+    share = sum(row["share"] for row in result.wins if row["number"] == chosen["number"])
+    often = f"With all drawn together, it wins {share:.0%} of the time."
     if result.survives:
         figures = len(result.sensitivity)
-        return f"{text} The choice survives each of {figures} uncertain figures over its range."
-    return f"{text} The choice does not survive the range of {listed}."
+        return f"{text} The choice survives each of {figures} uncertain figures over its range. {often}"
+    return f"{text} The choice does not survive the range of {listed}. {often.replace('all', 'all figures')}"
 
 
 def nearest_in_words(space: DesignSpace, result: PlanResult) -> str:
@@ -188,11 +267,17 @@ def nearest_in_words(space: DesignSpace, result: PlanResult) -> str:
 
 def _default_notes(space: DesignSpace, result: PlanResult) -> list[str]:
     notes = []
-    if space.table.has_no_speed_target:
+    if space.table.has_default_target:
         notes.append(
             f"No speed target is given, so it is to be within {DEFAULT_WITHIN:.0%} of the fastest design. "
             "Give `time`, `busbw`, `tokens_per_s` or `within` in [plan]."
         )
+    table = space.table
+    racks = merged({}, space.study.scenario.table.get("cluster", {})).get("racks")
+    if racks and (table.racks or (table.phases and racks not in table.phases)):
+        notes.append(f"The plan sets the racks itself, so the cluster's {racks} are not used.")
+    if len(table.phases) > 1 and not table.ranks_by_tokens and "discount" not in table.model_fields_set:
+        notes.append("Money spent a phase later is assumed to be worth 10% less. Set `discount` in [plan].")
     if len(result.designs) == 1:
         notes.append("There is one design to choose from. List the choices in [vary].")
     return notes

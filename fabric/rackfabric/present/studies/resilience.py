@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rackfabric.files.write import csv_text, write_text
 from rackfabric.present.answer import Answer, counted, drawn_by
+from rackfabric.present.studies.goodput import goodput_finding, goodput_notes, goodput_tables
 from rackfabric.present.studies.shared import Column, axis_columns, clusters_of, named, table_of, with_inputs
 from rackfabric.results import Row
 from rackfabric.studies.cases import OK
@@ -36,6 +37,7 @@ def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceR
     ]
     rates = [
         Column("name", "parts"),
+        *[Column("cause", "cause")] * any(row["cause"] for row in result.rates),
         Column("count", "count", "{:,}".format),
         Column("mtbf_s", "MTBF", _hours),
         Column("repair_s", "repair", format_time),
@@ -43,7 +45,9 @@ def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceR
         Column("source", "source of the rate"),
     ]
     first = [row for row in result.rates if named(row, study.axes) == named(ran[0], study.axes)]
+    is_timed = bool(ran and failure_table(study).duration)
     tables = [
+        *(goodput_tables(study, ran) if is_timed else []),
         table_of(
             "Slowdown at a random moment, with 95% confidence intervals",
             keys + summary,
@@ -57,11 +61,12 @@ def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceR
     def write_trials(path: Path) -> None:
         write_text(path, csv_text(result.trials))
 
-    figures = {"failures": drawn_by("failures", "failure_figure", study, result, title)}
+    figures = {"goodput": drawn_by("failures", "goodput_figure", study, result, title)} if is_timed else {}
+    figures["failures"] = drawn_by("failures", "failure_figure", study, result, title)
     answer = Answer(
         title=title,
-        finding=_finding(study, result, ran),
-        data={"rows": result.rows, "singles": result.singles, "rates": result.rates},
+        finding=goodput_finding(study, ran) if is_timed else _finding(study, result, ran),
+        data={key: rows for key, rows in vars(result).items() if key != "trials"},
         rows=result.rows,
         tables=[table for table in tables if table.rows],
         figures=figures if ran else {},
@@ -69,9 +74,9 @@ def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceR
         clusters=clusters_of(
             study, (p for p, r in zip(points, result.rows, strict=True) if r["status"] == OK)
         ),
-        warnings=_notes(study, ran),
+        warnings=_notes(study, ran) + (goodput_notes(study, ran) if is_timed else []),
     )
-    return with_inputs(answer, study, priced=False)
+    return with_inputs(answer, study, priced=any(row.get("cost_per_million_tokens") for row in ran))
 
 
 def _hours(time_s: float) -> str:
@@ -134,15 +139,18 @@ def _finding(study: Study, result: ResilienceResult, ran: Sequence[Row]) -> str:
 def _notes(study: Study, ran: Sequence[Row]) -> list[str]:
     table = failure_table(study)
     notes = ["Parts fail independently, and the slowdowns are those of the trials that can run."]
-    if any(row["slowdown_p99"] is not None and row["slowdown_p99_high"] is None for row in ran):
+    if not table.duration and any(
+        row["slowdown_p99"] is not None and row["slowdown_p99_high"] is None for row in ran
+    ):
         notes.append(
             "Too few trials ran to bound p99, which may be far worse: that takes 368. Raise `trials` in "
             "[resilience]."
         )
     if not table.part:
         notes.append(
-            "The failure rates are defaults, measured on other hardware. They cover the network and not the "
-            "GPUs. Give your own in [[resilience.part]]."
+            "The failure rates are defaults, measured on other hardware. "
+            + "They cover the network and not the GPUs. " * (not table.duration)
+            + "Give your own in [[resilience.part]]."
         )
     uses_default_repair = any(rate.repair_s == table.repair for rate in table.rates())
     if "repair" not in table.model_fields_set and uses_default_repair:

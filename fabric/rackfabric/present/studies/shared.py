@@ -34,6 +34,11 @@ def figure_columns(prices: Prices) -> dict[str, Column]:
         Column("power_w", "network power", format_power),
         Column("total_cost", "total cost", prices.money),
         Column("total_power_w", "total power", format_power),
+        Column("ownership_cost", "cost to own", prices.money),
+        Column("cost_per_million_tokens", "a million tokens", prices.money),
+        Column("tokens_per_joule", "tokens a joule", "{:.3g}".format),
+        Column("training_days", "days to train", "{:,.1f}".format),
+        Column("training_cost", "cost to train", prices.money),
     ]
     return {column.key: column for column in columns}
 

@@ -65,12 +65,22 @@ def _columns(study: Study, ran: Sequence[Row], priced: bool) -> list[Column]:
                 for key in ("prefill_gpus", "decode_gpus", "tp", "ep")
             ),
         ]
+    elif any(
+        job.get("train", {}).get("search") for job in study.at(grid(study.axes)[0]).table.get("job", ())
+    ):
+        columns += [
+            Column(key, key.upper())
+            for key in ("tp", "pp", "cp", "ep")
+            if any(row.get(key) != 1 for row in ran)
+        ]
     if any(row.get("fits") is False for row in ran):
         columns.append(Column("fits", "fits HBM", lambda fits: "yes" if fits else "no"))
     if len({row["scale_out_tiers"] for row in ran}) > 1:
         columns.append(Column("scale_out_tiers", "tiers"))
     if priced:
         columns += [known["cost"], known["power_w"]]
+    if len({row["total_cost"] for row in ran}) > 1 or study.heading.training_tokens:
+        columns += [known[key] for key in ("cost_per_million_tokens", "training_days", "training_cost")]
     return [*columns, Column("bottleneck", "bottleneck")]
 
 
@@ -119,6 +129,8 @@ def _figures(study: Study, rows: Sequence[Row], title: str) -> dict[str, Callabl
         "tokens": has("tokens_per_s"),
         "tokens-per-gpu": has("tokens_per_s_per_gpu") and differs("gpus"),
         "tradeoff": has("time_to_first_token_p99_s") and differs("tokens_per_s_per_user"),
+        "cost-of-tokens": differs("cost_per_million_tokens"),
+        "tokens-a-joule": differs("tokens_per_joule"),
         "cost": differs("cost"),
         "power": differs("power_w"),
     }

@@ -196,12 +196,12 @@ class _Balancer:
     def _search_between_leaves(self) -> None:
         """Keep the plain choice of NICs, and weigh only the paths above the leaves."""
         demand, router, nics = self._demand, self._router, self._router.scale_out
-        if (
-            nics is None
-            or nics.above is None
-            or (isinstance(nics.above, ClosFabric) and nics.above.is_healthy)
-        ):
-            return  # On a healthy Clos, spraying is already the best.
+        settings = router.cluster.settings
+        if nics is None or nics.above is None or settings.scale_out is None:
+            return
+        is_even = settings.scale_out.striping == "even" and settings.halls.count == 1
+        if is_even and isinstance(nics.above, ClosFabric) and nics.above.is_healthy:
+            return  # On a healthy and even Clos, spraying is already the best.
         arcs, uses = size_above_leaves(router, demand.gpus)
         if not (rounds := self._rounds(arcs, len(np.unique(nics.stage.upper[demand.gpus, 0])), uses)):
             return

@@ -3,14 +3,14 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from rackfabric import limits
 from rackfabric.errors import InputError
-from rackfabric.files.schema import Model, Names, Share, Time, exactly_one, one_or_many
+from rackfabric.files.schema import Model, Names, Share, Time, exactly_one, one_of, one_or_many
 
 _HOUR_S = 3600.0
 _LINK = 1.28e6 * _HOUR_S, "Alibaba HPN, SIGCOMM 2024: 0.057% of NIC-to-leaf links fail a month"
@@ -24,6 +24,11 @@ _DEFAULT_MTBF_S = {
     "plane*/spine*": (_LEAF[0], "assumed: as a leaf"),
     "plane*/core*": (_LEAF[0], "assumed: as a leaf"),
 }
+# A run over time adds what else stopped Llama 3's training: 16,384 GPUs for 54 days, in arXiv 2407.21783.
+_LLAMA_GPU_S = 16_384 * 54 * 24 * _HOUR_S
+TRAYS, SERVERS = "rack*/tray*", "rack*"
+_FLAP_MTBF_S, _FLAP_S = 100_000 * _HOUR_S, 10.0
+_MOMENTS = 40  # the default trials of a run over time, which need give only a mean
 _DEFAULT_SINGLES = ("rack*/switch-tray*",)
 
 FailedParts = tuple[tuple[str, tuple[int, ...]], ...]  # (name pattern, indices of its failed parts) pairs
@@ -36,6 +41,9 @@ class PartTable(Model):
     mtbf: Annotated[Time, Field(gt=0)] | None = None
     repair: Time | None = None
     down: Share | None = None
+    together: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] = 1
+    effect: Annotated[str, one_of("effect", "stop", "stall", "slow")] | None = None
+    cause: str = ""
 
     @model_validator(mode="after")
     def _has_one_rate(self) -> Self:
@@ -46,11 +54,20 @@ class PartTable(Model):
 
 @dataclass(frozen=True)
 class FailureRate:
+    """How often the parts of a pattern fail. An `mtbf_s` that is `per_gpu` falls with a part's GPUs."""
+
     name: str
     down: float
     mtbf_s: float | None
     repair_s: float | None
     source: str
+    cause: str = ""
+    effect: str | None = None
+    per_gpu: bool = False
+
+
+def _rate(name: str, mtbf_s: float, repair_s: float, source: str, **more: Any) -> FailureRate:
+    return FailureRate(name, repair_s / (mtbf_s + repair_s), mtbf_s, repair_s, source, **more)
 
 
 class ResilienceTable(Model):
@@ -59,32 +76,67 @@ class ResilienceTable(Model):
     part: Annotated[list[PartTable], BeforeValidator(one_or_many)] = Field(default_factory=list)
     singles: Names | None = None
 
+    duration: Annotated[Time, Field(gt=0)] | None = None
+    checkpoint_interval: Annotated[Time, Field(gt=0)] | None = None
+    checkpoint_write: Time = 60.0
+    restart: Time = 600.0
+
     @model_validator(mode="after")
-    def _names_each_part_once(self) -> Self:
-        if len({part.name for part in self.part}) < len(self.part):
-            raise InputError("two [[resilience.part]] tables have the same name. Keep one.")
+    def _is_consistent(self) -> Self:
+        if len({(part.name, part.together, part.cause) for part in self.part}) < len(self.part):
+            raise InputError(
+                "two [[resilience.part]] tables have the same name. Keep one, or give each its own `cause`."
+            )
+        timed: list[str] = [
+            key
+            for key in ("checkpoint_interval", "checkpoint_write", "restart")
+            if key in self.model_fields_set
+        ]
+        timed += ["effect" for part in self.part if part.effect]
+        if timed and not self.duration:
+            raise InputError(f'{timed[0]} is for a run over time. Give its duration too, such as "30 days".')
         return self
 
+    @property
+    def moments(self) -> int:
+        """The random moments at which the jobs are timed."""
+        return _MOMENTS if self.duration and "trials" not in self.model_fields_set else self.trials
+
     def rates(self) -> list[FailureRate]:
-        def rate(name: str, mtbf_s: float, repair_s: float, source: str) -> FailureRate:
-            return FailureRate(name, repair_s / (mtbf_s + repair_s), mtbf_s, repair_s, source)
+        own = [self._rate_of(part) for part in self.part]
+        network = [
+            _rate(name, mtbf_s, self.repair, source) for name, (mtbf_s, source) in _DEFAULT_MTBF_S.items()
+        ]
+        return own or network + (self._rates_over_time() if self.duration else [])
+
+    def _rate_of(self, part: PartTable) -> FailureRate:
+        name = part.name if part.together == 1 else f"{part.name}, {part.together} at a time"
+        if part.mtbf is None:
+            return FailureRate(name, part.down or 0.0, None, None, "the study", part.cause, part.effect)
+        repair_s = self.repair if part.repair is None else part.repair
+        return _rate(name, part.mtbf, repair_s, "the study", cause=part.cause, effect=part.effect)
+
+    def _rates_over_time(self) -> list[FailureRate]:
+        def llama(name: str, stops: int, repair_s: float, cause: str) -> FailureRate:
+            source = f"Llama 3: {stops} stops in 54 days on 16,384 GPUs"
+            return _rate(name, _LLAMA_GPU_S / stops, repair_s, source, cause=cause, per_gpu=True)
 
         return [
-            FailureRate(part.name, part.down or 0.0, None, None, "the study")
-            if part.mtbf is None
-            else rate(part.name, part.mtbf, self.repair if part.repair is None else part.repair, "the study")
-            for part in self.part
-        ] or [rate(name, mtbf_s, self.repair, source) for name, (mtbf_s, source) in _DEFAULT_MTBF_S.items()]
+            llama("rack*/gpu*", 220, self.repair, "GPU or HBM"),
+            llama("rack*/gpu*", 54, 0.0, "software"),
+            *(llama(name, 103, self.repair, "hosts, and all else") for name in (TRAYS, SERVERS)),
+            _rate("scale-out-links", _FLAP_MTBF_S, _FLAP_S, "assumed", cause="link flaps", effect="stall"),
+        ]
 
     def single_patterns(self) -> list[str]:
         """Return the name patterns whose parts are to be failed one at a time."""
-        rated = [rate.name for rate in self.rates()]
+        rated = [rate.name for rate in self.rates() if self.part or not rate.cause]
         if not self.part:
             rated += _DEFAULT_SINGLES
         return list(dict.fromkeys(rated if self.singles is None else self.singles))
 
     def users_patterns(self) -> list[str]:
-        return [*(part.name for part in self.part), *(self.singles or ())]
+        return [*(self._rate_of(part).name for part in self.part), *(self.singles or ())]
 
 
 def draw_trials(
@@ -101,7 +153,9 @@ def draw_trials(
             f"these rates put about {expected:,.0f} parts down over all trials, over the limit of "
             f"{limits.MAX_DRAWN_FAILURES:,}. Use fewer trials, or lower rates."
         )
-    streams = [np.random.default_rng([seed, zlib.crc32(ascii(rate.name).encode())]) for rate in present]
+    streams = [
+        np.random.default_rng([seed, zlib.crc32(ascii(rate.name + rate.cause).encode())]) for rate in present
+    ]
 
     def one(rate: FailureRate, rng: np.random.Generator) -> tuple[str, tuple[int, ...]]:
         count = counts[rate.name]

@@ -1,20 +1,29 @@
 """Measure how much each design slows down under random failures, and when single parts fail."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from math import fsum, inf
 from typing import Unpack
 
+from rackfabric.cost.ownership import token_figures
 from rackfabric.errors import InputError
 from rackfabric.files.schema import validate
 from rackfabric.files.where import located
-from rackfabric.options.common import StudyOptions
+from rackfabric.options.common import PricedStudyOptions
 from rackfabric.options.declare import takes_options
 from rackfabric.results import Result, Row, with_source
 from rackfabric.scenario.source import ScenarioSource
 from rackfabric.studies.cases import CANNOT_BUILD, OK, Case, Outcome, ScenarioSnapshot
 from rackfabric.studies.failures.estimates import Estimate, proportion, quantile
-from rackfabric.studies.failures.rates import FailedParts, ResilienceTable, draw_trials
+from rackfabric.studies.failures.over_time import run_over_time
+from rackfabric.studies.failures.rates import (
+    SERVERS,
+    TRAYS,
+    FailedParts,
+    FailureRate,
+    ResilienceTable,
+    draw_trials,
+)
 from rackfabric.studies.failures.trials import clear_design_cache, run_baseline, trial
 from rackfabric.studies.grid import Point, check_case_count, columns, grid
 from rackfabric.studies.runner import Runner
@@ -28,16 +37,21 @@ class ResilienceResult(Result):
     `rows` has one for each design: `slowdown_p50`, `_p95` and `_p99` among the trials that can run, and
     `cannot_run`, the chance that one cannot; each has `_low` and `_high`, a 95% confidence interval.
     `singles` are single failures, the worst first. `rates` say how often each kind of part is down.
+
+    With a `duration`, a row also has the run's `goodput` and `interruptions`. `spares` and `intervals` give
+    the goodput with other spares, and at other checkpoint intervals.
     """
 
     rows: list[Row]
     singles: list[Row]
     trials: list[Row]
     rates: list[Row]
+    spares: list[Row] = field(default_factory=list)
+    intervals: list[Row] = field(default_factory=list)
 
 
 @takes_options
-def resilience(study: ScenarioSource, **options: Unpack[StudyOptions]) -> ResilienceResult:
+def resilience(study: ScenarioSource, **options: Unpack[PricedStudyOptions]) -> ResilienceResult:
     """Return what the failures in a study's `[resilience]` cost each design in its `[vary]`.
 
     Parameters
@@ -45,7 +59,7 @@ def resilience(study: ScenarioSource, **options: Unpack[StudyOptions]) -> Resili
     study
         A shipped study's name, a TOML file, or the same tables as a dict.
     **options
-        `cluster`, `workers`, `scheduler` and `checkpoint`.
+        `cluster`, `workers`, `scheduler`, `checkpoint` and, for a run over time, `prices`.
 
     Examples
     --------
@@ -56,6 +70,8 @@ def resilience(study: ScenarioSource, **options: Unpack[StudyOptions]) -> Resili
     ('rack0/switch-tray0', 1.2)
     """
     with open_study(study, options) as (opened, runner):
+        if options["prices"] is not None:
+            check_is_priced(opened)
         return with_source(try_failures(opened, runner, grid(opened.axes)), opened)
 
 
@@ -64,10 +80,17 @@ def failure_table(study: Study) -> ResilienceTable:
         return validate(ResilienceTable, study.scenario.study.get("resilience", {}), "resilience")
 
 
+def check_is_priced(study: Study) -> None:
+    if not failure_table(study).duration:
+        raise InputError(
+            "resilience prices nothing without a `duration` in [resilience]. Leave out --prices."
+        )
+
+
 def try_failures(study: Study, runner: Runner, points: Sequence[Point]) -> ResilienceResult:
     table = failure_table(study)
     with located(study.scenario.origin), located("resilience"):
-        check_case_count(len(points) * table.trials)
+        check_case_count(len(points) * table.moments)
     snapshots = study.snapshots(points)
     patterns = tuple(rate.name for rate in table.rates()), tuple(table.single_patterns())
     result = ResilienceResult([], [], [], [])
@@ -80,7 +103,7 @@ def try_failures(study: Study, runner: Runner, points: Sequence[Point]) -> Resil
         for number, (point, snapshot, found) in enumerate(designs, start=1):
             activity = f"design {number} of {len(points)}, trials" if len(points) > 1 else "trials"
             with located(study.scenario.origin):
-                own = _try_design(table, runner, snapshot, found, activity)
+                own = _try_design(study, table, runner, snapshot, found, activity)
             for name, rows in vars(own).items():
                 getattr(result, name).extend(columns(point) | row | columns(point) for row in rows)
     finally:
@@ -96,11 +119,25 @@ def _check_parts_exist(table: ResilienceTable, baselines: Sequence[Outcome]) -> 
 
 
 def _try_design(
-    table: ResilienceTable, runner: Runner, snapshot: ScenarioSnapshot, baseline: Outcome, activity: str
+    study: Study,
+    table: ResilienceTable,
+    runner: Runner,
+    snapshot: ScenarioSnapshot,
+    baseline: Outcome,
+    activity: str,
 ) -> ResilienceResult:
     if baseline["status"] != OK:
         return ResilienceResult([{"status": baseline["status"], "reason": baseline["reason"]}], [], [], [])
-    draws = draw_trials(table.rates(), baseline["counts"], table.trials, baseline["seed"])
+    rates = _rates_in(table, baseline)
+    # Over time, a job waits for its GPUs or starts again on others, so only other parts slow it.
+    slowing = [
+        rate
+        for rate in rates
+        if not table.duration
+        or rate.effect == "slow"
+        or (rate.effect != "stall" and not baseline["gpus"][rate.name])
+    ]
+    draws = draw_trials(slowing, baseline["counts"], table.moments, baseline["seed"])
     singles = [(pattern, *single) for pattern, tried in baseline["singles"].items() for single in tried]
     alone: list[FailedParts] = [((pattern, (number,)),) for pattern, number, _ in singles]
     outcomes = runner.run([Case(trial, snapshot, (down,)) for down in draws + alone], activity)
@@ -118,12 +155,53 @@ def _try_design(
         for n, (pattern, _, alike) in enumerate(singles, start=len(draws))
     ]
     ranked.sort(key=lambda row: -round(row["slowdown"] or inf, 9))
-    rates = [
-        {**vars(rate), "count": count, "mean_down": count * rate.down}
-        for rate in table.rates()
-        if (count := baseline["counts"].get(rate.name)) is not None
+    counts = baseline["counts"]
+    rate_rows = [
+        {key: value for key, value in asdict(rate).items() if key != "per_gpu"}
+        | {"count": counts[rate.name], "mean_down": counts[rate.name] * rate.down}
+        for rate in rates
     ]
-    return ResilienceResult([_summary(baseline, trials)], ranked, trials, rates)
+    result = ResilienceResult([_summary(baseline, trials)], ranked, trials, rate_rows)
+    return _over_time(study, table, runner, snapshot, rates, result) if table.duration else result
+
+
+def _rates_in(table: ResilienceTable, baseline: Outcome) -> list[FailureRate]:
+    """Return the rates of the parts that a design has, each with the MTBF of one whole part."""
+    counts, rates = baseline["counts"], []
+    for rate in table.rates():
+        is_stand_in = rate.per_gpu and rate.name == SERVERS and TRAYS in counts
+        if rate.name not in counts or is_stand_in:
+            continue
+        if rate.per_gpu and rate.mtbf_s and rate.repair_s is not None:
+            mtbf_s = rate.mtbf_s * counts[rate.name] / baseline["gpus"][rate.name]
+            rate = replace(rate, mtbf_s=mtbf_s, down=rate.repair_s / (mtbf_s + rate.repair_s))
+        rates.append(rate)
+    return rates
+
+
+def _over_time(
+    study: Study,
+    table: ResilienceTable,
+    runner: Runner,
+    snapshot: ScenarioSnapshot,
+    rates: Sequence[FailureRate],
+    result: ResilienceResult,
+) -> ResilienceResult:
+    """Add the run over time. A kind of part whose loss alone cuts the fabric stops the job."""
+    cutting = {single["kind"] for single in result.singles if single["slowdown"] is None}
+    rates = [
+        replace(rate, effect="stop") if rate.name in cutting and not rate.effect else rate for rate in rates
+    ]
+    [summary] = result.rows
+    [found] = runner.run(
+        [Case(run_over_time, snapshot, (table, rates, summary["mean_speed"]))], "the long run"
+    )
+    if found["status"] != OK:
+        raise InputError(found["reason"])
+    figures = found["row"] | ({"step_time_s": summary["time_s"]} if found["trains"] else {})
+    money = token_figures(study.bill(found), study.prices, figures, 1.0, study.heading.training_tokens)
+    rows = [summary | found["row"] | money]
+    return replace(result, rows=rows, spares=found["spares"], intervals=found["intervals"])
 
 
 def _slowdown(baseline: Outcome, damaged: Outcome) -> float | None:

@@ -1,5 +1,6 @@
 """The cases of a resilience study: a baseline run of each design, then a run for each set of failed parts."""
 
+import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -26,22 +27,24 @@ _cache = threading.local()  # Dask workers have several threads, which cannot sh
 
 
 @dataclass
-class _Design:
+class Design:
     fingerprint: str
     prepared: Prepared
     _parts: dict[str, Parts] = field(default_factory=dict)
 
     def parts(self, pattern: str) -> Parts:
         if pattern not in self._parts:
-            self._parts[pattern] = self.prepared.cluster.find_parts(pattern)
+            grouped = re.fullmatch(r"(.*), (\d+) at a time", pattern, re.DOTALL)
+            parts = self.prepared.cluster.find_parts(grouped[1] if grouped else pattern)
+            self._parts[pattern] = replace(parts, part=parts.part // int(grouped[2])) if grouped else parts
         return self._parts[pattern]
 
 
-def _design(snapshot: ScenarioSnapshot) -> _Design:
+def design_of(snapshot: ScenarioSnapshot) -> Design:
     """Return the built design. The last one is cached, so that consecutive trials reuse its schedules."""
-    kept: _Design | None = getattr(_cache, "design", None)
+    kept: Design | None = getattr(_cache, "design", None)
     if kept is None or kept.fingerprint != snapshot.fingerprint:
-        kept = _cache.design = _Design(snapshot.fingerprint, prepare(snapshot.scenario_or_raise()))
+        kept = _cache.design = Design(snapshot.fingerprint, prepare(snapshot.scenario_or_raise()))
     return kept
 
 
@@ -52,9 +55,9 @@ def clear_design_cache() -> None:
 def run_baseline(snapshot: ScenarioSnapshot, rated: Sequence[str], singles: Sequence[str]) -> Outcome:
     """Run a design with nothing failed.
 
-    Return its times, how many parts match each pattern, and which parts are worth failing one at a time.
+    Return its times, how many parts and GPUs match each pattern, and which are worth failing one at a time.
     """
-    design = _design(snapshot)
+    design = design_of(snapshot)
     prepared = design.prepared
     if any(bench.cluster for bench in prepared.table.bench):
         raise InputError("a bench with its own `cluster` would escape the failures. Put that key in [vary].")
@@ -68,12 +71,14 @@ def run_baseline(snapshot: ScenarioSnapshot, rated: Sequence[str], singles: Sequ
     carried_bytes = link_bytes(prepared.cluster, moved)
     tried = {p: _representative_parts(design.parts(p), carried_bytes) for p in singles if counts.get(p)}
     seed = prepared.cluster.seed
-    return {"times_s": times_s, "counts": counts, "absent": absent, "singles": tried, "seed": seed}
+    gpus = {pattern: len(design.parts(pattern).gpus) for pattern in counts}
+    found = {"times_s": times_s, "counts": counts, "gpus": gpus, "absent": absent, "singles": tried}
+    return found | {"seed": seed}
 
 
 def trial(snapshot: ScenarioSnapshot, down: FailedParts) -> Outcome:
     """Return each workload's time with these parts down for the whole run, and the first few parts' names."""
-    design, faults, names = _design(snapshot), [], []
+    design, faults, names = design_of(snapshot), [], []
     for pattern, numbers in down:
         parts = design.parts(pattern)
         dead = parts.only(np.bincount(numbers, minlength=len(parts)) > 0)

@@ -1,7 +1,7 @@
-"""Choose the cheapest design that meets a study's targets, and test the choice."""
+"""Choose the best design that meets a study's targets, and test the choice."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import Unpack
 
@@ -14,14 +14,15 @@ from rackfabric.options.declare import takes_options
 from rackfabric.results import Result, Row, with_source
 from rackfabric.scenario.source import ScenarioSource
 from rackfabric.studies.cases import CANNOT_BUILD, Outcome
-from rackfabric.studies.grid import bench_cluster_keys, columns
-from rackfabric.studies.planning.sensitivity import Effect, contenders_in, figure_effects, price_effects
-from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes, Ranking
-from rackfabric.studies.planning.targets import Check, PlanTable
+from rackfabric.studies.grid import bench_cluster_keys
+from rackfabric.studies.planning.ranking import Ranking
+from rackfabric.studies.planning.rows import design_rows, effect_row, rows_at_each
+from rackfabric.studies.planning.sensitivity import Effect, Sensitivity, contenders_in
+from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes
+from rackfabric.studies.planning.targets import PlanTable
 from rackfabric.studies.runner import Runner
-from rackfabric.studies.study import Study, design_columns, open_study, with_same_columns
+from rackfabric.studies.study import Study, open_study
 from rackfabric.topology.applies import is_wiring
-from rackfabric.units import format_power, format_rate, format_time
 
 _RUNNERS_UP = 5
 
@@ -30,9 +31,11 @@ _RUNNERS_UP = 5
 class PlanResult(Result):
     """Designs are flat rows: their `number`, the choices, cost, power and their worst figures.
 
-    `chosen` is the cheapest that `meets` every target. If none does it is None, and `nearest` says what it
-    is `stopped_by`. `sensitivity` has a row for each uncertain figure and kind of price, the largest effect
-    first; `survives` tells whether `chosen` wins at both ends of them all.
+    `chosen` is the cheapest, or the best by `rank_by`, that `meets` every target. If none does it is None,
+    and `nearest` says what it is `stopped_by`. `sensitivity` has a row for each uncertain figure and kind of
+    price, the largest effect first; `survives` tells whether `chosen` wins at both ends of them all. `wins`
+    says how often each design wins when all are drawn together. `at_each` has a row for each design at each
+    value of `across`, and phase.
     """
 
     chosen: Row | None
@@ -43,6 +46,8 @@ class PlanResult(Result):
     sensitivity: list[Row]
     survives: bool | None
     warnings: list[str]
+    wins: list[Row] = field(default_factory=list)
+    at_each: list[Row] = field(default_factory=list)
 
     @property
     def rows(self) -> list[Row]:
@@ -79,6 +84,10 @@ def plan_table(study: Study) -> PlanTable:
         table = validate(PlanTable, given, "plan")
         with located("plan"):
             check_currency(given, study.prices.currency)
+            if table.ranked_by.startswith("training") and not study.heading.training_tokens:
+                raise InputError(
+                    f'{table.ranked_by} needs training_tokens = "15T", or so, at the top of the file.'
+                )
     return table
 
 
@@ -95,37 +104,48 @@ def build_design_space(study: Study, runner: Runner) -> DesignSpace:
 
 
 def choose_design(space: DesignSpace) -> tuple[PlanResult, Ranking]:
-    outcomes = _run_all(space)
-    bills = [space.study.bill(own[Condition(0)]) for own in outcomes.values()]
-    with located(space.study.scenario.origin):
-        if not any(bills) and any("workloads" in own[Condition(0)] for own in outcomes.values()):
+    outcomes, study = _run_all(space), space.study
+    with located(study.scenario.origin):
+        growth = space.growth(outcomes)
+        bills = {
+            design: [phase.bill for phase in growth[design]]
+            if design in growth
+            else [study.bill(own[Condition(across)]) for across in range(len(space.across))]
+            for design, own in outcomes.items()
+        }
+        if not any(map(any, bills.values())) and any(
+            "workloads" in o[Condition(0)] for o in outcomes.values()
+        ):
             raise InputError("an imported graph has no bill of materials, so none is cheapest. Use sweep.")
         ranking = Ranking.of(space, outcomes, bills)
-        feasible, pareto_front = ranking.feasible, ranking.pareto_front
-        warnings = _absent_part_warnings(space, outcomes, feasible[0] if feasible else None)
+        feasible = ranking.feasible
+        warnings = _absent_part_warnings(space, outcomes, ranking.winner)
         warnings += _cannot_build_warnings(space, outcomes)
     subject = feasible[0] if feasible else ranking.nearest
     effects: list[Effect] = []
+    wins: dict[int | None, float] = {}
     if space.table.contenders and ranking.verdicts[subject].excess < inf:
-        contenders = contenders_in(ranking, space.table.contenders)
-        effects += figure_effects(space, outcomes, ranking, subject, contenders)
-        effects += price_effects(space, outcomes, ranking, subject)
+        contenders = contenders_in(space, ranking, space.table.contenders)
+        test = Sensitivity(space, outcomes, ranking, subject, contenders)
+        effects, wins = sorted(test.effects(), key=lambda effect: -effect.size), test.wins()
         able = sum(ranking.verdicts[design].excess < inf for design in ranking.affordable)
         if able > len(contenders):
             warnings.append(
                 f"With each figure moved, the choice was made again among the {len(contenders)} likeliest "
                 f"of {able:,} designs. Raise `contenders` in [plan] to try more."
             )
-    rows = with_same_columns([_row(space, d, own, ranking, d in pareto_front) for d, own in outcomes.items()])
+    rows = design_rows(space, outcomes, ranking)
     return PlanResult(
         chosen=rows[subject] if feasible else None,
         nearest=None if feasible else rows[subject],
         runners_up=[rows[design] for design in feasible[1 : 1 + _RUNNERS_UP]],
-        pareto=[rows[design] for design in pareto_front],
+        pareto=[rows[design] for design in ranking.pareto_front],
         designs=rows,
-        sensitivity=[_effect_row(effect) for effect in sorted(effects, key=lambda effect: -effect.size)],
+        sensitivity=list(map(effect_row, effects)),
         survives=all(e.winners == (subject, subject) for e in effects) if feasible and effects else None,
         warnings=warnings,
+        wins=[{"number": design, "share": share} for design, share in wins.items()],
+        at_each=rows_at_each(space, outcomes, ranking, growth),
     ), ranking
 
 
@@ -140,6 +160,8 @@ def _run_all(space: DesignSpace) -> dict[int, dict[Condition, Outcome]]:
         found = space.run([(d, c, {}) for d, c in cases], "named failures" if damaged else "designs")
         for (design, condition), outcome in zip(cases, found, strict=True):
             outcomes[design][condition] = outcome
+            if not damaged:
+                space.hold_layouts(design, condition.across, outcome)
         if not damaged:
             for across in range(len(space.across)):
                 space.study.check_some_built(own[Condition(across)] for own in outcomes.values())
@@ -157,6 +179,9 @@ def _check_targets_apply(table: PlanTable, outcomes: list[Outcome]) -> None:
         return
     if unknown_jobs := table.job.keys() - figures.keys():
         raise unknown("job", unknown_jobs.pop(), figures)
+    needed = "step_time_s" if table.ranked_by.startswith("training") else "tokens_per_s"
+    if table.ranks_by_tokens and not any(needed in own for own in figures.values()):
+        raise InputError(f"no job has {table.ranked_by} to rank by: it takes a model's job. Add one.")
     wanted = [("any workload", table, set().union(*figures.values()))]
     for whose, targets, has in wanted + [(f"job {n!r}", own, figures[n]) for n, own in table.job.items()]:
         if missing := targets.speeds().keys() - has:
@@ -204,69 +229,3 @@ def _absent_part_warnings(
                 note += " The choice is one of them: name a part that it has, to put it to that test."
             warnings.append(note)
     return warnings
-
-
-def _row(space: DesignSpace, design: int, outcomes: Outcomes, ranking: Ranking, on_front: bool) -> Row:
-    verdict = ranking.verdicts[design]
-    ran = [outcome["workloads"] for outcome in outcomes.values() if "workloads" in outcome]
-    names = list(dict.fromkeys(name for workloads in ran for name in workloads))
-    worst: Row = {}
-    scopes = [None, *names] if len(names) > 1 else [None]  # None stands for all workloads together.
-    for name in scopes if len(ran) == len(outcomes) else []:
-        figures = [own for workloads in ran for n, own in workloads.items() if name in (None, n)]
-        for key, pick in (("time_s", max), ("busbw_bytes_per_s", min), ("tokens_per_s", min)):
-            if values := [own[key] for own in figures if key in own]:
-                worst[key if name is None else f"{name}.{key}"] = pick(values)
-    own = {
-        "meets": not verdict.misses,
-        "pareto": on_front,
-        **design_columns(outcomes[Condition(0)], ranking.bills[design]),
-        "of_target": verdict.of_target if verdict.of_target < inf else None,
-        "slowdown": verdict.slowdown if verdict.slowdown < inf else None,
-        **worst,
-        "stopped_by": "; ".join(
-            dict.fromkeys(_describe_miss(space, c) for c in _worst_of_each(verdict.misses))
-        )
-        or None,
-    }
-    choices = columns(space.designs[design])
-    return {"number": design, **choices, **own}
-
-
-def _worst_of_each(misses: list[Check]) -> list[Check]:
-    worst: dict[tuple[str, str], Check] = {}
-    for check in misses:
-        worst.setdefault((check.figure, check.workload), check)
-    return list(worst.values())
-
-
-def _describe_miss(space: DesignSpace, check: Check) -> str:
-    money, got, wanted = space.study.prices.money, check.got, check.wanted
-    said = {
-        "": f"cannot run: {check.detail.rstrip('.')}",
-        "time_s": f"takes {format_time(got)}, against {format_time(wanted)}",
-        "busbw_bytes_per_s": f"gets {format_rate(got)}, against {format_rate(wanted)}",
-        "tokens_per_s": f"gets {got:,.0f} tokens/s, against {wanted:,.0f}",
-        "slowdown": f"is {got - 1:.1%} slower than on the fastest design, against {100 * (wanted - 1):.4g}%",
-        "cost": f"the network costs {money(got)}, against {money(wanted)}",
-        "total_cost": f"the cluster costs {money(got)}, against {money(wanted)}",
-        "power_w": f"the network draws {format_power(got)}, against {format_power(wanted)}",
-        "total_power_w": f"the cluster draws {format_power(got)}, against {format_power(wanted)}",
-    }[check.figure]
-    bottleneck = f" (bottleneck {check.detail})" if check.figure and check.detail else ""
-    condition = f"{check.condition}, " if check.condition else ""
-    workload = f"{check.workload} " if check.workload else ""
-    return condition + workload + said + bottleneck
-
-
-def _effect_row(effect: Effect) -> Row:
-    return {
-        "figure": effect.figure,
-        "affects": effect.affects,
-        "low": effect.ends[0],
-        "high": effect.ends[1],
-        "change_at_low": effect.changes[0],
-        "change_at_high": effect.changes[1],
-        "choice_at_low": effect.winners[0],
-        "choice_at_high": effect.winners[1],
-    }

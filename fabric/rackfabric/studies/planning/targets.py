@@ -2,18 +2,28 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from math import inf
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
+from rackfabric import limits
 from rackfabric.cost.prices import Amount
-from rackfabric.files.schema import Model, Names, Power, Rate, Share, Time
+from rackfabric.errors import InputError
+from rackfabric.files.schema import Model, Names, Power, Rate, Share, Time, one_of, one_or_many
 
 DEFAULT_WITHIN = 0.05
 _ROUNDING = 1e-9  # A design that meets a target exactly must not miss it through floating-point error.
 _SPEEDS = {"time": "time_s", "busbw": "busbw_bytes_per_s", "tokens_per_s": "tokens_per_s"}
 _CAPS = {"budget": "cost", "power": "power_w", "total_budget": "total_cost", "total_power": "total_power_w"}
+# The figures that a plan can rank by: 1 where less is better, and -1 where more is.
+RANKINGS = {
+    **dict.fromkeys(
+        ("total_cost", "ownership_cost", "cost_per_million_tokens", "training_cost", "training_days"), 1
+    ),
+    **dict.fromkeys(("tokens_per_joule", "tokens_per_s"), -1),
+}
 _Money = Annotated[Amount, Field(gt=0)]
 _Watts = Annotated[Power, Field(gt=0)]
 
@@ -48,6 +58,37 @@ class PlanTable(Targets):
     alone: bool = False
     across: Names | None = None
     contenders: Annotated[int, Field(ge=0, le=10_000)] = 12
+    rank_by: Annotated[str, one_of("figure to rank by", *RANKINGS)] | None = None
+    racks: Annotated[str, one_of("way to find the racks", "most")] | None = None
+    phases: Annotated[
+        list[Annotated[int, Field(ge=1, le=limits.MAX_RACKS)]],
+        BeforeValidator(one_or_many),
+        Field(max_length=20),
+    ] = Field(default_factory=list)
+    growth: Annotated[str, one_of("growth", "both", "as-you-go", "final-spine")] | None = None
+    discount: Share = 0.1
+
+    @model_validator(mode="after")
+    def _sizes_make_sense(self) -> Self:
+        if any(later <= earlier for earlier, later in pairwise(self.phases)):
+            raise InputError("phases are the racks in all at each stage, so each must be more than the last.")
+        for key in ("growth", "discount") if not self.phases else ():
+            if key in self.model_fields_set:
+                raise InputError(f"{key} is for a cluster that grows. Give `phases` too, as [16, 64].")
+        if self.racks and self.phases:
+            raise InputError("racks and phases both say how many racks there are. Keep one.")
+        if self.racks and not self.caps():
+            raise InputError('racks = "most" needs a limit. Give total_power, total_budget, power or budget.')
+        return self
+
+    @property
+    def ranked_by(self) -> str:
+        return self.rank_by or ("tokens_per_s" if self.racks else "total_cost")
+
+    @property
+    def ranks_by_tokens(self) -> bool:
+        """Whether the figure to rank by is one of a model's, and so counts speed by itself."""
+        return self.ranked_by not in ("total_cost", "ownership_cost")
 
     def caps(self) -> dict[str, float]:
         return {key: value for name, key in _CAPS.items() if (value := getattr(self, name)) is not None}
@@ -56,9 +97,13 @@ class PlanTable(Targets):
     def has_no_speed_target(self) -> bool:
         return self.is_empty and all(own.is_empty for own in self.job.values())
 
+    @property
+    def has_default_target(self) -> bool:
+        return self.has_no_speed_target and not self.ranks_by_tokens
+
     def within_for(self, workload: str) -> float | None:
         own = self.job.get(workload, self).within
-        return DEFAULT_WITHIN if self.has_no_speed_target else self.within if own is None else own
+        return DEFAULT_WITHIN if self.has_default_target else self.within if own is None else own
 
     def speeds_for(self, workload: str) -> dict[str, float]:
         return self.speeds() | self.job.get(workload, self).speeds()

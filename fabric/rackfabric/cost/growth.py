@@ -1,0 +1,109 @@
+"""What a cluster that grows in phases buys, moves and strands."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rackfabric.arrays import Ints
+from rackfabric.cost.materials import Bill, Item
+from rackfabric.cost.prices import Prices
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.wiring import NIC, TIERS
+
+
+@dataclass(frozen=True)
+class Growth:
+    """One phase. `bill` holds all that has been spent so far, and `spend` is this phase's part of that.
+
+    `stranded` parts were bought earlier and have no place now. `moved` cables, by tier, are plugged anew.
+    """
+
+    bill: Bill
+    spend: float
+    bought: dict[str, int]
+    stranded: dict[str, int]
+    stranded_cost: float
+    moved: dict[str, int]
+
+
+def grow(bills: Sequence[Bill], moved: Sequence[dict[str, int]], prices: Prices) -> Iterator[Growth]:
+    """Yield each phase, from the bill of what it has installed, and the cables that moved for it."""
+    stock, last_seen, spent, moves = Counter[str](), dict[str, Item](), 0.0, 0
+    for bill, own_moves in zip(bills, moved, strict=True):
+        needed = Counter[str]()
+        for item in bill.items:
+            needed[_stock_name(item)] += item.count
+            last_seen[_stock_name(item)] = item
+        bought, stranded = needed - stock, stock - needed
+        stock, moves = stock | needed, moves + sum(own_moves.values())
+        idle = [_idle(f"stranded {name}", last_seen[name], count) for name, count in stranded.items()]
+        each = prices.ownership.cable_move
+        labour = [Item("moves of cables", "labour", moves, each, moves * each, 0.0, None, None, False, "")]
+        more = idle + labour * bool(moves)
+        extra = sum(item.cost for item in more)
+        whole = replace(
+            bill,
+            items=[*bill.items[:-1], *more, bill.items[-1]],
+            cost=bill.cost + extra,
+            total_cost=bill.total_cost + extra,
+        )
+        stranded_cost = float(sum(item.cost for item in idle))
+        yield Growth(whole, whole.total_cost - spent, dict(bought), dict(stranded), stranded_cost, own_moves)
+        spent = whole.total_cost
+
+
+def _stock_name(item: Item) -> str:
+    """Return what a part is, less where it serves: a leaf can become a spine."""
+    name = item.part.partition(",")[0] if item.kind in ("cable", "gpu") else item.part
+    return name.partition(" ")[2] if item.kind == "switch" else name
+
+
+def _idle(name: str, item: Item, count: int) -> Item:
+    return replace(item, part=name, count=count, cost=count * item.unit_price, power_w=0.0, spare_ports=None)
+
+
+def moved_cables(before: Cluster, after: Cluster) -> dict[str, int]:
+    """Count, by tier, the cables that no longer join the same two devices once a cluster has grown.
+
+    Racks keep their places in their halls. Tier by tier, each switch takes the new role that keeps most of
+    its cables. Planes are alike, so one is worked out.
+    """
+    from scipy.optimize import linear_sum_assignment
+    from scipy.sparse import csr_array
+
+    out = after.settings.scale_out
+    if out is None:
+        return {}
+    old, new = before.wiring, after.wiring
+    (source, target, count, tier), (new_source, new_target, new_count, _) = map(
+        _plane_cables, (before, after)
+    )
+    cables = csr_array((new_count, (new_source, new_target)), shape=(new.node_count,) * 2)
+    becomes = np.full(old.node_count, -1)
+    added_to_a_hall = (after.gpus - before.gpus) // after.settings.halls.count
+    becomes[: before.gpus] = np.arange(before.gpus) + before.hall * added_to_a_hall
+    for switches in old.nodes:
+        if switches.owner != "plane" or (roles := new.role(switches.role)) is None:
+            continue
+        own, theirs = (int(np.count_nonzero(nodes.owners == 0)) for nodes in (switches, roles))
+        row = target - switches.first
+        below = (row >= 0) & (row < own) & (becomes[source] >= 0)
+        ties = csr_array((count[below], (row[below], becomes[source[below]])), shape=(own, new.node_count))
+        in_common = (ties @ cables[:, roles.first : roles.first + theirs]).toarray()
+        rows, columns = linear_sum_assignment(in_common, maximize=True)
+        becomes[switches.first + rows] = roles.first + columns
+    ends = np.sort([becomes[source], becomes[target]], axis=0)
+    kept = np.minimum(cables[np.maximum(ends[0], 0), np.maximum(ends[1], 0)], count) * (ends[0] >= 0)
+    moved = np.ceil(np.bincount(tier, count - kept) * out.plane_count / out.ports_per_nic)
+    return {name: int(number) for name, number in zip(TIERS, moved, strict=False) if number}
+
+
+def _plane_cables(cluster: Cluster) -> tuple[Ints, Ints, Ints, Ints]:
+    """Return the lower end, upper end, number and tier of the bundles of plane 0."""
+    wiring, bundles = cluster.wiring, cluster.wiring.bundles
+    owner = np.concatenate([nodes.owners for nodes in wiring.nodes])
+    own = (bundles.tier >= NIC) & (bundles.source < bundles.target) & (owner[bundles.target] == 0)
+    own &= bundles.link_count > 0
+    return bundles.source[own], bundles.target[own], bundles.link_count[own], bundles.tier[own]

@@ -1,0 +1,89 @@
+"""A run over time, against Daly's expression, queueing theory and Llama 3's record."""
+
+from math import exp
+
+import pytest
+from pytest import approx
+from scipy.optimize import minimize_scalar
+from scipy.stats import poisson
+
+from rackfabric import InputError, resilience
+
+HOUR = 3600
+STEP = [{"compute": "1 s"}]
+
+
+def run_of(parts, job=None, racks=4, **table):
+    job = {"ranks": 200, "steps": STEP} | (job or {})
+    study = {"job": [job], "resilience": {"duration": "60 days", "part": parts, "singles": [], **table}}
+    return resilience(study, cluster={"racks": racks, "ideal": True}, workers=1)
+
+
+def gpus(mtbf_h, repair="1 min"):
+    return [{"name": "rack*/gpu*", "mtbf": f"{mtbf_h} h", "repair": repair}]
+
+
+def daly(mean_s, interval_s, write_s, restart_s):
+    """Daly, Future Generation Computer Systems 22 (2006): the useful share of the time."""
+    return interval_s / (mean_s * exp(restart_s / mean_s) * (exp((interval_s + write_s) / mean_s) - 1))
+
+
+@pytest.mark.parametrize(
+    ("mean_h", "interval_min", "write_min", "restart_min"), [(3, 60, 5, 20), (0.5, 30, 5, 15), (24, 10, 1, 0)]
+)
+def test_with_ample_spares_goodput_is_dalys(mean_h, interval_min, write_min, restart_min):
+    times = {"checkpoint_interval": interval_min, "checkpoint_write": write_min, "restart": restart_min}
+    [row] = run_of(gpus(200 * mean_h), **{key: f"{value} min" for key, value in times.items()}).rows
+    mean_s, write_s, restart_s = mean_h * HOUR, 60 * write_min, 60 * restart_min
+    assert row["goodput"] == approx(daly(mean_s, 60 * interval_min, write_s, restart_s), rel=0.015)
+    assert row["interruptions"] == approx(60 * 24 / mean_h, rel=0.02)
+    best = minimize_scalar(
+        lambda s: -daly(mean_s, s, write_s, restart_s), bounds=(1, mean_s), method="bounded"
+    )
+    assert row["best_checkpoint_interval_s"] == approx(best.x, rel=1e-3)
+    assert row["goodput"] + sum(value for key, value in row.items() if key.endswith("_share")) == approx(1)
+
+
+@pytest.mark.parametrize("spares", [0, 1, 3])
+def test_a_job_waits_while_more_gpus_are_down_than_are_spare(spares):
+    [row] = run_of(gpus(288 * 12, "24 h"), {"ranks": 288 - spares}).rows  # 2 are down on average
+    assert row["waiting_share"] == approx(poisson.sf(spares, 2), abs=0.01)
+
+
+def test_a_group_that_fills_a_rack_needs_a_whole_spare_rack():
+    job = {"ranks": 216, "groups": {"rack": {"size": 72}}}
+    [row] = run_of(gpus(72 * 240, "24 h"), job).rows
+    whole = exp(-0.1)  # the chance that none of a rack's GPUs is down
+    assert row["group_gpus"] == 72
+    assert row["waiting_share"] == approx(1 - whole**4 - 4 * whole**3 * (1 - whole), abs=0.005)
+
+
+def test_spares_pay_only_where_repairs_are_slow():
+    quick, slow = (run_of(gpus(5000, repair), {"ranks": 288}).rows[0] for repair in ("1 s", "48 h"))
+    assert (quick["best_spare_gpus_a_rack"], quick["best_spare_racks"]) == (0, 0)
+    assert slow["best_spare_gpus_a_rack"] == 2  # 2.8 are down on average, and over 8 only 0.2% of the time
+
+
+def test_flaps_stall_slow_parts_slow_and_parts_can_fail_together():
+    flaps = [{"name": "plane0/leaf0", "mtbf": "1 h", "repair": "3 min", "effect": "stall"}]
+    [row] = run_of(flaps, {"ranks": 288}, checkpoint_write="0 s").rows
+    assert (row["goodput"], row["interruptions"]) == approx((0.95, 0), abs=0.003)
+    gather = {"ranks": 72, "steps": [{"collective": "all-gather", "size": "1 GB"}]}
+    [row] = run_of([{"name": "rack0/switch-tray0", "down": 1}], gather, racks=1).rows
+    assert row["goodput"] == approx(5 / 6, abs=0.002)
+    feeds = [{"name": "rack*", "mtbf": "100 h", "repair": "0 s", "together": 2}]
+    assert run_of(feeds, {"ranks": 288}).rows[0]["interruptions"] == approx(2 * 60 * 24 / 100, rel=0.02)
+
+
+def test_the_default_rates_give_about_llama_3s_419_interruptions():
+    job = {"ranks": 16_384, "steps": STEP}
+    study = {"job": [job], "resilience": {"duration": "54 days", "trials": 1, "singles": []}}
+    [row] = resilience(study, cluster={"topology": "h100", "racks": 2080}, workers=1).rows
+    assert row["interruptions"] == approx(419, rel=0.06) and row["waiting_share"] < 0.001
+
+
+def test_keys_of_a_run_need_its_duration_and_endless_failures_are_refused():
+    with pytest.raises(InputError, match="Give its duration too"):
+        resilience({"job": [{"steps": STEP}], "resilience": {"restart": "1 min"}}, workers=1)
+    with pytest.raises(InputError, match="failures in a run, over the limit"):
+        run_of(gpus(0.001))
