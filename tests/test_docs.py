@@ -23,6 +23,7 @@ from rackfabric.llm.options import LoadOptions, PlacementOptions, SearchOptions,
 from rackfabric.options.common import BenchOptions, PricedStudyOptions
 from rackfabric.options.declare import declared_in, flags_of
 from rackfabric.results import Showable
+from rackfabric.traces.options import ReplayOptions
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "plots" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,6 +38,7 @@ DEFINITIONS = {
     for definition in (
         *(ClusterFlags, BenchOptions, OutputFlags, TransferOptions),
         *(TrainOptions, PlacementOptions, SearchOptions, ServeOptions, LoadOptions, PricedStudyOptions),
+        ReplayOptions,
     )
 }
 

@@ -5,6 +5,7 @@ Two ideal racks of 4 GPUs swap 3 GB over NICs of 100 GB/s: 30 ms, divided by the
 
 import copy
 import gc
+import json
 import pickle
 import weakref
 from dataclasses import asdict
@@ -65,7 +66,14 @@ def log_in(folder):
     return [write_log(folder / "R&D.log", "send-recv", 2, 1, HALF_RATE_S, SIZES, gpu="MI455X")]
 
 
+def replayed(folder):
+    kernel = {"ph": "X", "cat": "kernel", "name": "gemm", "ts": 0, "dur": 5000}
+    (folder / "trace.json").write_text(json.dumps({"traceEvents": [kernel]}))
+    return rackfabric.replay(CLUSTER, folder / "trace.json")
+
+
 MAKERS = {
+    "replay": replayed,
     "bench": lambda _: rackfabric.bench(CLUSTER, "send-recv", ["3 GB", "6 GB"], ranks=2),
     "one size": lambda _: rackfabric.bench(CLUSTER, "send-recv", ["3 GB", "6 GB"], ranks=2)[1],
     "describe": lambda _: rackfabric.describe(CLUSTER),
@@ -103,7 +111,13 @@ def made(tmp_path_factory):
 
 def test_every_public_function_that_returns_a_result_is_covered_here():
     functions = {name for name in rackfabric.__all__ if name.islower()} - {"__version__", "solver"}
-    assert functions - MAKERS.keys() == {"init", "list_shipped", "load_cluster", "write_report"}
+    assert functions - MAKERS.keys() == {
+        "export_htsim",
+        "init",
+        "list_shipped",
+        "load_cluster",
+        "write_report",
+    }
 
 
 @pytest.mark.parametrize(
@@ -113,6 +127,7 @@ def test_every_public_function_that_returns_a_result_is_covered_here():
         ("one size", {"size_bytes": [6e9], "time_s": [20e-3]}),
         # Each of the three planes costs $212,480: see tests/present/test_studies.py.
         ("describe", {"gpus": [8], "scale_out_bytes_per_s": [8 * 300e9], "cost": [3 * 212_480]}),
+        ("replay", {"predicted_s": [5e-3]}),
         ("simulate", {"ranks": [2], "time_s": [15e-3]}),
         ("run", {"time_s": [10e-3, 20e-3], "size_bytes": [np.nan, 6e9]}),
         ("train", {"dp": [4], "parameters": [PARAMETERS], "exposed_pipeline_s": [0]}),

@@ -22,13 +22,16 @@ if TYPE_CHECKING:
     from rackfabric.questions.bench import bench
     from rackfabric.questions.catalog import init, list_shipped
     from rackfabric.questions.describe import describe
+    from rackfabric.questions.export import export_htsim
     from rackfabric.questions.llm import search_layouts, serve, train
+    from rackfabric.questions.replay import replay
     from rackfabric.questions.run import run
     from rackfabric.questions.simulate import simulate
     from rackfabric.studies.failures.resilience import resilience
     from rackfabric.studies.planning.plan import plan
     from rackfabric.studies.sweep import sweep
     from rackfabric.topology.cluster import Cluster, load_cluster
+    from rackfabric.traces.workload import Replay
 
 __all__ = [
     "Cluster",
@@ -36,6 +39,7 @@ __all__ = [
     "Job",
     "NoAnswerError",
     "RackfabricError",
+    "Replay",
     "Serving",
     "Training",
     "__version__",
@@ -44,10 +48,12 @@ __all__ = [
     "calibrate",
     "compare",
     "describe",
+    "export_htsim",
     "init",
     "list_shipped",
     "load_cluster",
     "plan",
+    "replay",
     "resilience",
     "run",
     "search_layouts",
@@ -64,6 +70,7 @@ __all__ = [
 _HOMES = {
     "Cluster": "topology.cluster",
     "Job": "jobs.job",
+    "Replay": "traces.workload",
     "Serving": "llm.serving.workload",
     "Training": "llm.training.workload",
     "acceptance": "calibration.acceptance",
@@ -71,10 +78,12 @@ _HOMES = {
     "calibrate": "calibration.calibrate",
     "compare": "calibration.compare",
     "describe": "questions.describe",
+    "export_htsim": "questions.export",
     "init": "questions.catalog",
     "list_shipped": "questions.catalog",
     "load_cluster": "topology.cluster",
     "plan": "studies.planning.plan",
+    "replay": "questions.replay",
     "resilience": "studies.failures.resilience",
     "run": "questions.run",
     "search_layouts": "questions.llm",

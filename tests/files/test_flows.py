@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from fuzzing import fuzz
+from rackfabric import run
 from rackfabric.errors import InputError
 from rackfabric.files.flows import read_flows
+from rackfabric.notes import InputNote
 
 FLOWS = [(0, 1, 1500), (0, 2, 20), (1, 0, 30.5), (2, 1, 40)]
 FORMS = [
@@ -24,7 +26,7 @@ FORMS = [
 
 
 def flows(path, ranks=4):
-    return list(zip(*(column.tolist() for column in read_flows(path, ranks)), strict=True))
+    return list(zip(*(column.tolist() for column in read_flows(path, ranks)[:3]), strict=True))
 
 
 @pytest.mark.parametrize("text", FORMS)
@@ -46,7 +48,7 @@ def test_random_matrices_read_back(saved):
         rows = [[str(cell) for cell in row] for row in matrix]
         if rng.random() < 0.5:
             rows = [["", *map(str, range(ranks))], *([str(rank), *row] for rank, row in enumerate(rows))]
-        src, dst, size = read_flows(saved("\n".join(map(str(rng.choice([*",;\t|"])).join, rows))), ranks)
+        src, dst, size, *_ = read_flows(saved("\n".join(map(str(rng.choice([*",;\t|"])).join, rows))), ranks)
         read = np.zeros((ranks, ranks))
         read[src, dst] = size
         assert (read == matrix).all()
@@ -87,3 +89,31 @@ def test_a_fault_is_named_with_its_line(saved, text, cause):
 def test_damaged_files_give_valid_flows_or_are_refused(tmp_path, text):
     results, _ = fuzz(flows, text, tmp_path / "a.csv", trials=40)
     assert all(0 <= src < 4 and 0 <= dst < 4 and 0 <= size <= 1e18 for r in results for src, dst, size in r)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",0,1,2,Summe\n0,0,1500,20,1520\n1,30.5,0,0,30.5\n2,0,40,0,40\nSumme,30.5,1540,20,1590.5\n",
+        "0,1500,20,1520\n30.5,0,0,30.5\n0,40,0,40\n30.5,1540,20,1590.5\n",
+        ",0,1,2,合计\n0,0,1500,20,1520\n1,30.5,0,0,30.5\n2,0,40,0,40\n",
+        "src,dst,bytes\n0,1,1500\n0,2,20\n1,0,30.5\n2,1,40\nИтого,,1590.5\n",
+    ],
+)
+def test_totals_are_known_by_their_sums(text, saved):
+    with pytest.warns(InputNote, match="totals"):
+        assert flows(saved(text)) == FLOWS
+
+
+def test_a_column_that_is_not_used_gets_a_note(saved):
+    with pytest.warns(InputNote, match="priority"):
+        assert flows(saved("src,dst,bytes,priority\n0,1,5,high\n")) == [(0, 1, 5)]
+
+
+@pytest.mark.parametrize(
+    ("column", "late"), [("start_ms", "500"), ("Start (us)", "500000"), ("start", "0.5 s")]
+)
+def test_flows_start_at_their_times(column, late, saved):
+    path = saved(f"src,dst,bytes,{column}\n0,1,18 GB,\n0,1,36 GB,{late}\n")
+    [job] = run({"job": [{"steps": [{"traffic": str(path)}]}]}, cluster={"ideal": True}).jobs
+    assert job.time_s == pytest.approx(0.5 + 36 / 1800)

@@ -303,7 +303,7 @@ def waiting(*arguments, **settings):
         (lambda: [waiting(ranks=73)], "asks for 73 ranks"),
         (lambda: [waiting(ranks="0-72")], r"job\[0\].ranks.*72"),
         (lambda: [waiting(late={"0-1": "1 ms", 1: "2 ms"})], "rank 1 is given two delays"),
-        (lambda: [Job(workload="llama-3.1-70b")], "must be a Training or a Serving"),
+        (lambda: [Job(workload="llama-3.1-70b")], "must be a Training, a Serving or a Replay"),
         (lambda: [waiting(workload=rackfabric.Training("llama-3.1-70b"))], "either steps or a workload"),
         (lambda: [waiting(), ["rack0/gpu0"]], r"fault\[0\]"),
         (lambda: [waiting(), [{"at": "1 ms"}]], "name a part"),

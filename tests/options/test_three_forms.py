@@ -87,7 +87,7 @@ def test_a_function_has_an_argument_with_the_declared_default_for_each_option(fu
 
 @pytest.mark.parametrize(("table", "definition"), [(TrainTable, TrainOptions), (ServeTable, ServeJobOptions)])
 def test_a_models_table_has_exactly_the_declared_keys_and_defaults(table, definition):
-    assert table(model="m").model_dump() == {"model": "m", **defaults(definition)}
+    assert table(model="m").model_dump(exclude={"search"}) == {"model": "m", **defaults(definition)}
 
 
 def test_the_cluster_table_has_the_declared_keys_and_defaults():

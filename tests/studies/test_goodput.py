@@ -87,3 +87,26 @@ def test_keys_of_a_run_need_its_duration_and_endless_failures_are_refused():
         resilience({"job": [{"steps": STEP}], "resilience": {"restart": "1 min"}}, workers=1)
     with pytest.raises(InputError, match="failures in a run, over the limit"):
         run_of(gpus(0.001))
+
+
+@pytest.mark.parametrize("seed", [0, 3])
+def test_a_job_waits_for_the_repair_of_a_part_that_cuts_the_fabric(seed):
+    job = {"steps": [{"collective": "all-reduce", "size": "1 GB"}]}
+    part = {"name": "plane0/leaf0", "mtbf": "1000 h", "repair": "24 h"}
+    table = {
+        "duration": "300 days",
+        "part": [part],
+        "singles": [],
+        "checkpoint_write": "1 us",
+        "restart": "0 s",
+    }
+    cluster = {"racks": 2, "rack.gpus": 4, "scale_out.nics_per_gpu": 1, "seed": seed}
+    [row] = resilience({"job": [job], "resilience": table}, cluster=cluster, workers=1).rows
+    assert row["interruptions"] == approx(7.2, rel=0.05)
+    assert row["waiting_share"] == approx(0.024, rel=0.05)
+    assert row["goodput"] == approx(0.976, abs=0.002)
+
+
+def test_a_part_that_is_always_down_is_no_failure_over_time():
+    with pytest.raises(InputError, match="always down"):
+        run_of([{"name": "rack*/gpu*", "down": "100%"}])

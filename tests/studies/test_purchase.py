@@ -212,3 +212,33 @@ def test_run_takes_a_studys_options_keeps_its_title_and_writes_the_cables(cli, w
 def test_a_plan_that_makes_no_sense_is_refused(table, message):
     with pytest.raises(InputError, match=message):
         planned({"job": [EXCHANGE]}, **table)
+
+
+def test_a_quote_for_one_system_leaves_the_others_as_shipped():
+    study = {"job": [EXCHANGE], "vary": {"topology": ["helios", "gb300-nvl72"]}}
+    quote = {"systems": {"helios": {"price": 1, "power": "1 kW"}}}
+    before, after = (sweep(study, prices=prices, workers=1) for prices in (None, quote))
+    assert after[0]["total_cost"] < before[0]["total_cost"]
+    assert after[1]["total_cost"] == before[1]["total_cost"]
+
+
+@pytest.mark.parametrize("systems", [["helios", "gb300-nvl72"], ["gb300-nvl72", "helios"]])
+def test_the_most_racks_fit_at_every_value_across(systems):
+    table = {"racks": "most", "total_power": "1 MW", "across": ["topology"], "contenders": 0}
+    table |= {"rank_by": "total_cost"}
+    chosen = plan({"job": [EXCHANGE], "vary": {"topology": systems}, "plan": table}, workers=1).chosen
+    assert chosen["racks"] == 3  # A Helios rack draws about 250 kW.
+
+
+def test_with_the_final_spine_no_cable_moves_or_changes_port(cli, tmp_path):
+    text = """
+    cluster = { scale_out.nics_per_gpu = 1, halls.count = %d }
+    job = [{ steps = [{ collective = "all-reduce", size = "1 GB" }] }]
+    plan = { phases = [2, 4, 16], growth = "final-spine", contenders = 0 }
+    """
+    for halls in (2, 1):
+        (tmp_path / "grow.toml").write_text(text % halls)
+        phases = cli("plan", "grow.toml", "--out", f"out{halls}", "--format", "json").json["at_each"]
+        assert [row["cables_moved"] for row in phases] == [0, 0, 0]
+    first, last = ((tmp_path / f"out1/cables-{n}-racks.csv").read_text().splitlines() for n in (2, 16))
+    assert set(first) < set(last)

@@ -119,6 +119,7 @@ def cluster_for(run: Run, topology: Topology, options: PredictOptions) -> Cluste
     return load_cluster(
         topology,
         racks,
+        fabric=options["fabric"],
         fail=options["fail"],
         degrade=options["degrade"],
         ideal=options["ideal"],

@@ -95,7 +95,12 @@ class Predictor:
         self._sharing = choose("sharing", options["sharing"], SHARINGS)
         parts = [fail] if isinstance(fail, str) else list(fail)
         self._load = partial(
-            load_cluster, fail=parts, degrade=options["degrade"], ideal=options["ideal"], seed=options["seed"]
+            load_cluster,
+            fabric=options["fabric"],
+            fail=parts,
+            degrade=options["degrade"],
+            ideal=options["ideal"],
+            seed=options["seed"],
         )
         self._planner = lru_cache(maxsize=_KEPT_PLANNERS)(self._new_planner)
 
@@ -106,7 +111,7 @@ class Predictor:
         topology = self.topology(setup.system)
         settings, gbps_per_gpu = topology.settings(), setup.scale_out_gbps_per_gpu
         told = _forced_settings(setup, settings)
-        if gbps_per_gpu and (out := settings.scale_out):
+        if gbps_per_gpu and (out := settings.scale_out) and not self._load.keywords["fabric"]:
             told["scale_out.nic_rate"] = f"{gbps_per_gpu * out.gpus_per_nic / out.nics_per_gpu!r} Gb/s"
             if out.breakout:  # "4x200" would no longer add up to the NIC's rate
                 told["scale_out.breakout"] = out.breakout

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rackfabric import limits
+from rackfabric import limits, notes
 from rackfabric.arrays import Bools, Floats, Ints
 from rackfabric.calibration.score import is_scored
 from rackfabric.collectives.names import COLLECTIVES
@@ -95,7 +95,8 @@ def read_series(path: str | Path = PUBLISHED) -> list[Series]:
 
 def publishers() -> dict[str, str]:
     """Return who published each sweep of the shipped table."""
-    table = read_table(_SOURCES, {"sweep_id": (), "publisher": ()})
+    with notes.collected():  # Its other columns credit the publishers.
+        table = read_table(_SOURCES, {"sweep_id": (), "publisher": ()})
     return dict(zip(table.text("sweep_id"), table.text("publisher"), strict=True))
 
 

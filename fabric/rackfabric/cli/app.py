@@ -6,8 +6,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rackfabric import progress
-from rackfabric.cli import bench, calibration, catalog, describe, llm, run
+from rackfabric import notes, progress
+from rackfabric.cli import bench, calibration, catalog, describe, llm, replay, run
 from rackfabric.cli.flags import with_flags
 from rackfabric.cli.output import say
 from rackfabric.cli.status import Status
@@ -22,7 +22,18 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
-    *(bench.bench, run.run, describe.describe, run.sweep, run.plan, run.resilience, llm.train, llm.serve),
+    *(
+        bench.bench,
+        run.run,
+        describe.describe,
+        run.sweep,
+        run.plan,
+        run.resilience,
+        llm.train,
+        llm.serve,
+        replay.replay,
+        replay.export,
+    ),
     *(
         calibration.validate,
         calibration.acceptance,
@@ -69,7 +80,7 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        with Status() as status, progress.watched_by(status.show):
+        with Status() as status, progress.watched_by(status.show), notes.collected():
             app(prog_name="rackfabric")
     except InputError as error:
         _fail(str(error), 2)

@@ -28,7 +28,7 @@ def shipped_scenarios() -> list[str]:
 
 
 def topology_flag(default: str, more: str = "") -> Any:
-    text = f"A preset, a TOML file or a GraphML file.{more}  [default: {default}]"
+    text = f"A preset, or a file: TOML, GraphML, ASTRA-sim, SimAI, HPCC or htsim.{more}  [default: {default}]"
     return typer.Option("-t", "--topology", metavar="NAME", help=text, autocompletion=shipped_topologies)
 
 
@@ -61,6 +61,8 @@ def cluster_of(topology: str | None, flags: ClusterFlags) -> "Cluster":
 def scenario_changes(topology: str | None, flags: ScenarioFlags) -> dict[str, Any]:
     """Return the flags that were given as changes to a scenario's `[cluster]`."""
     changes = {**(flags.get("settings") or {}), **{key: v for key, v in flags.items() if key != "settings"}}
+    if flags.get("fabric"):
+        changes["fabric"] = str(shipped.resolve(changes["fabric"]).resolve())
     if topology is not None:
         # A path on the command line is relative to here, not to the scenario.
         path = shipped.find("topologies", topology)

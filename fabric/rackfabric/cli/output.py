@@ -3,10 +3,12 @@
 import shlex
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from io import TextIOWrapper
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
+from rackfabric import notes
 from rackfabric.cli import status
 from rackfabric.errors import InputError
 from rackfabric.options.declare import Option, checked, pick
@@ -53,6 +55,7 @@ def emit(answer: "Answer", flags: FormatFlags) -> None:
 
     output = pick(OutputFlags, flags)
     plot, out = output["plot"], output["out"]
+    answer = replace(answer, warnings=[*notes.so_far(), *answer.warnings])
     if output["plot_kind"]:
         answer.figure(output["plot_kind"])
     status.clear()

@@ -88,6 +88,9 @@ def moved_cables(before: Cluster, after: Cluster) -> dict[str, int]:
         if switches.owner != "plane" or (roles := new.role(switches.role)) is None:
             continue
         own, theirs = (int(np.count_nonzero(nodes.owners == 0)) for nodes in (switches, roles))
+        if out.built_for_racks and switches.role != "leaf":  # They are all there from the start.
+            becomes[switches.first : switches.first + own] = roles.first + np.arange(own)
+            continue
         row = target - switches.first
         below = (row >= 0) & (row < own) & (becomes[source] >= 0)
         ties = csr_array((count[below], (row[below], becomes[source[below]])), shape=(own, new.node_count))

@@ -83,6 +83,9 @@ def count_parts(cluster: Cluster) -> Inventory | None:
     bundles, lanes = wiring.bundles, out.ports_per_nic
     ports_used = np.ceil(np.bincount(bundles.source, bundles.link_count, wiring.node_count) / lanes)
     roles = [nodes for nodes in wiring.nodes if nodes.owner == "plane"]
+    # In Slurm's files one switch may stand for a whole tier.
+    boxes = np.maximum(np.ceil(ports_used / out.switch_ports), 1)
+    spans = {nodes.role: slice(nodes.first, nodes.first + len(nodes)) for nodes in roles}
     cabled = (bundles.tier >= NIC) & (bundles.link_count > 0)
     lengths_m, length = np.unique(cable_lengths_m(cluster)[cabled], return_inverse=True)
     tiers, length, sort = distinct_pairs(bundles.tier[cabled], length)
@@ -91,13 +94,12 @@ def count_parts(cluster: Cluster) -> Inventory | None:
         topology=cluster.name,
         gpus=cluster.gpus,
         tiers=tier_count(wiring.scale_out),
-        nics=int(np.count_nonzero(wiring.gpus.numbers % out.gpus_per_nic == 0)) * out.nics_per_gpu,
+        nics=int(np.count_nonzero(wiring.link_tier == NIC)) // 2 // lanes,
         port_bytes_per_s=out.nic_rate,
         switch_ports=out.switch_ports,
-        switches={nodes.role: len(nodes) for nodes in roles},
+        switches={role: int(boxes[span].sum()) for role, span in spans.items()},
         spare_ports={
-            nodes.role: int((out.switch_ports - ports_used[nodes.first : nodes.first + len(nodes)]).sum())
-            for nodes in roles
+            role: int((boxes * out.switch_ports - ports_used)[span].sum()) for role, span in spans.items()
         },
         cables={TIERS[tier]: int(counts[tiers == tier].sum()) for tier in np.unique(tiers)},
         lengths=[

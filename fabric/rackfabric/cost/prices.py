@@ -190,7 +190,7 @@ def _completed(given: dict[str, Any]) -> dict[str, Any]:
         return given
     if str(given.get("currency", "USD")).upper() != "USD":
         raise InputError(f"prices: the shipped ones are in USD, so give {', '.join(lacking)} too.")
-    # A price for `gpu` is meant for whatever system is simulated.
-    return {
-        key: v for key, v in read_toml(SHIPPED_PRICES).items() if key != "systems" or "gpu" not in given
-    } | given
+    shipped_tables = read_toml(SHIPPED_PRICES)
+    # A price for `gpu` is meant for whatever system is simulated. One system's leaves the others' alone.
+    systems, own = {} if "gpu" in given else shipped_tables["systems"], given.get("systems", {})
+    return shipped_tables | given | {"systems": {**systems, **own} if isinstance(own, Mapping) else own}

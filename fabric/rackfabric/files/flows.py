@@ -1,38 +1,84 @@
 """Traffic between ranks, from a CSV file of flows or a square matrix."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from rackfabric import limits
 from rackfabric.arrays import Floats, Ints
 from rackfabric.errors import InputError
 from rackfabric.files.matrix import out_of_range, parse_matrix
 from rackfabric.files.table import Header, Table, find_header, parse_table
 from rackfabric.files.text import read_text
+from rackfabric.files.where import located
+from rackfabric.units import parse_time
 
+TIME_UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "ps": 1e-12}
+_STARTS = {
+    f"start{unit}": tuple(word + unit for word in ("start_time", "time", "begin", "at", "timestamp"))
+    for unit in ("", *(f"_{unit}" for unit in TIME_UNITS_S))
+}
 _COLUMNS = {
     "src": ("source", "from", "sender", "src_rank", "source_rank", "src_gpu"),
     "dst": ("dest", "destination", "target", "to", "receiver", "dst_rank", "destination_rank", "dst_gpu"),
     "bytes": ("size", "size_bytes", "nbytes", "num_bytes"),
+    **_STARTS,
 }
 
 
-def read_flows(path: str | Path, ranks: int) -> tuple[Ints, Ints, Floats]:
-    """Return each flow's source rank, destination rank and bytes, in the order of the file.
+class Flows(NamedTuple):
+    """Flows in the order of their file. Each waits `start_s`, and for the flows that `after` lists for it."""
 
-    The file has the columns src, dst and bytes, or is a square matrix with a row for each sender. Repeated
-    rows and flows from a rank to itself are kept. The zeros and empty cells of a matrix are no flows.
+    src: Ints
+    dst: Ints
+    size_bytes: Floats
+    start_s: Floats | None = None
+    after: Mapping[int, tuple[int, ...]] | None = None
+
+
+def read_flows(path: str | Path, ranks: int, start_unit: str | None = None) -> Flows:
+    """Return the flows of a file."""
+    return parse_flows(read_text(path), path, ranks, start_unit)
+
+
+def parse_flows(text: str, path: str | Path, ranks: int, start_unit: str | None = None) -> Flows:
+    """Read the columns src, dst, bytes and perhaps start, or a square matrix with a row for each sender.
+
+    Repeated rows and flows from a rank to itself are kept. The zeros and empty cells of a matrix are no
+    flows.
     """
-    text = read_text(path)
     header = find_header(text, path, _COLUMNS)
     if header is not None and _is_flow_list_header(header):
-        table = parse_table(text, path, header, _COLUMNS)
-        src, dst, size_bytes = _ranks(table, "src", ranks), _ranks(table, "dst", ranks), table.sizes("bytes")
+        table = parse_table(text, path, header, _COLUMNS, optional=_STARTS)
+        ends = _ranks(table, "src", ranks), _ranks(table, "dst", ranks)
+        flows = Flows(*ends, table.sizes("bytes"), _starts_s(table, start_unit))
     else:
-        src, dst, size_bytes = parse_matrix(text, path, ranks)
-    if not size_bytes.any():
+        flows = Flows(*parse_matrix(text, path, ranks))
+    if not flows.size_bytes.any():
         raise InputError(f"{path}: there are no flows, since every size is zero.")
-    return src, dst, size_bytes
+    return flows
+
+
+def _starts_s(table: Table, start_unit: str | None) -> Floats | None:
+    """A unit may stand in the column's name, in each cell, or in `start_unit`."""
+    if not (names := [name for name in _STARTS if name in table]):
+        return None
+    if len(names) > 1:
+        raise InputError(f"{table.grid.path}: {names[0]} and {names[1]} both give the start. Keep one.")
+    [name], texts = names, table.text(names[0])
+    unit = name.partition("_")[2] or start_unit
+    if unit and not any(text[-1:].isalpha() for text in texts):
+        starts_s = table.numbers(name, empty=0.0) * TIME_UNITS_S[unit]
+        if len(early := np.flatnonzero((starts_s < 0) | (starts_s > limits.MAX_START_S))):
+            raise InputError(f"{table.where(early[0], name)}: a start is from 0 to ten years.")
+        return starts_s
+    known_s = {"": 0.0}
+    for text in dict.fromkeys(filter(None, texts)):
+        with located(table.where(texts.index(text), name) if not text[-1:].isalpha() else table.grid.path):
+            known_s[text] = parse_time(f"{text} {unit}" if unit and text[-1].isdigit() else text)
+    return np.array([known_s[text] for text in texts])
 
 
 def _is_flow_list_header(header: Header) -> bool:
@@ -44,7 +90,7 @@ def _is_flow_list_header(header: Header) -> bool:
     if header.separator == " ":
         has_all = places.keys() >= {"src", "dst", "bytes"}
         return has_all and abs(places["src"] - places["dst"]) == 1
-    return len(places) > 1
+    return len(places.keys() - _STARTS.keys()) > 1
 
 
 def _ranks(table: Table, name: str, ranks: int) -> Ints:

@@ -11,10 +11,13 @@ from rackfabric import limits
 from rackfabric.arrays import Floats, Ints, expand
 from rackfabric.errors import InputError
 from rackfabric.files import cells
+from rackfabric.files.totals import is_sum
+from rackfabric.notes import note
 from rackfabric.units import parse_size
 
 _AMOUNT = re.compile(r"[-+]?(?:[.,]?\d[\d.,_' \u00a0\u202f]*+(?:e[-+]?\d+)? ?[a-z]{0,5}|nan|inf)", re.I)
 _RANK_LABEL = re.compile(r"(?:gpu|rank|src|dst|from|to|[rg])?[ _-]?([0-9]{1,9})(?:\.0)?", re.I)
+_SUMS_TRIED = 16
 _FORMS = (
     "Give a header of src, dst, bytes over a list of flows, or a square matrix with a row for each sender."
 )
@@ -28,7 +31,7 @@ def out_of_range(where: str, rank: int, ranks: int) -> InputError:
 def parse_matrix(text: str, path: str | Path, ranks: int) -> tuple[Ints, Ints, Floats]:
     """Return the sender, receiver and bytes of each cell above zero."""
     grid = cells.split_grid(text, path, _separator(text))
-    rows, block = _block(grid)
+    rows, block = _without_totals(*_block(grid), grid)
     top, left = _has_labels(block, grid, rows, ranks)
     body = block[top:, left:]
     if len(body) > ranks:
@@ -42,6 +45,38 @@ def parse_matrix(text: str, path: str | Path, ranks: int) -> tuple[Ints, Ints, F
     size_bytes = cells.read_numbers(body[row, column].tolist(), parse_size, grid, where)
     sent = size_bytes > 0
     return senders[row[sent]], receivers[column[sent]], size_bytes[sent]
+
+
+def _without_totals(rows: Ints, block: NDArray[Any], grid: cells.Grid) -> tuple[Ints, NDArray[Any]]:
+    """Drop a last row and a last column of totals.
+
+    A rank's traffic may be the others' sum by chance. But then the rank has both a row and a column, it has
+    no label unlike theirs, and it sends itself nothing.
+    """
+
+    def sums_the_rest(lines: NDArray[Any]) -> bool:
+        """Look at a few columns, without the first and the last. The first row may be labels."""
+        tried = lines[:, 1:-1][:, :: max(lines.shape[1] // _SUMS_TRIED, 1)].T
+        return any(cell.strip("0-.,") for cell in tried[:, -1]) and any(
+            all(is_sum(column[-1], list(column[first:-1]), grid) for column in tried) for first in (0, 1)
+        )
+
+    if min(block.shape) < 3:
+        return rows, block
+    has_row, has_column = sums_the_rest(block), sums_the_rest(block.T)
+    labels = [list(line[1:]) for line, has in ((block[:, 0], has_row), (block[0], has_column)) if has]
+    is_odd = any(_numbers(own[:-1]) is not None and _numbers(own[-1:]) is None for own in labels)
+    if has_row and has_column:
+        are_totals = is_odd or bool(block[-1, -1].strip("0-.,"))
+    else:
+        are_totals = (has_row or has_column) and (
+            is_odd or block.shape[0] - has_row == block.shape[1] - has_column
+        )
+    if not are_totals:
+        return rows, block
+    what = " and ".join(word for word, has in (("row", has_row), ("column", has_column)) if has)
+    note(f"{grid.path}: the totals in the last {what} are left out.")
+    return rows[: len(rows) - has_row], block[: len(rows) - has_row, : block.shape[1] - has_column]
 
 
 def _is_amount(cell: str) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,12 +12,15 @@ from rackfabric.arrays import Floats, Ints, expand
 from rackfabric.errors import InputError
 from rackfabric.files import cells
 from rackfabric.files.text import read_text
+from rackfabric.files.totals import is_sum
 from rackfabric.files.where import at_line, located
+from rackfabric.notes import note
 from rackfabric.units import parse_number, parse_size, quoted
 
 Columns = Mapping[str, Sequence[str]]
 """Each column's name, and the other names under which a header may give it."""
 
+_MOST_NAMED = 12
 _SIZE_UNIT = re.compile(r"(.+?)[ _(\[]+(?:in )?([kmgtp]i?b|b|bytes)[)\]]?", re.IGNORECASE)
 
 
@@ -93,7 +96,7 @@ class Table:
 def read_table(path: str | Path, columns: Columns, optional: Collection[str] = ()) -> Table:
     """Return the table in a CSV file that has all of `columns` but the `optional` ones, and a row or more.
 
-    Names match whatever their letter case, spaces and punctuation. Other columns are passed over.
+    Names match whatever their letter case, spaces and punctuation. Other columns get a note.
     """
     text = read_text(path)
     return parse_table(text, path, find_header(text, path, columns), columns, optional)
@@ -138,7 +141,27 @@ def parse_table(
     if repeated.all():
         raise InputError(f"{path}: there are no rows under the header.")
     _check_widths(grid, header)
-    return Table(header, grid, np.flatnonzero(~repeated))
+    if unused := [
+        cell for place, cell in enumerate(header.cells) if cell and place not in header.places.values()
+    ]:
+        shown = ", ".join(map(quoted, unused[:_MOST_NAMED])) + ", ..." * (len(unused) > _MOST_NAMED)
+        note(f"{path}: these columns are not used: {shown}.")
+    return _without_totals(Table(header, grid, np.flatnonzero(~repeated)), needed)
+
+
+def _without_totals(table: Table, needed: Sequence[str]) -> Table:
+    """Drop a last row that sums a column, if it is no whole row: a cell is empty, or a word among numbers."""
+    last, above = (replace(table, rows=rows) for rows in (table.rows[-1:], table.rows[:-1]))
+    ends = [(last.text(name)[0], replace(table, rows=table.rows[:1]).text(name)[0]) for name in needed]
+    if not any(not cell or (first[:1].isdigit() and not cell[0].isdigit()) for cell, first in ends):
+        return table
+    cells_of = {name: last.text(name)[0] for name in table.header.places}
+    if any(
+        cell.strip("0.,") and is_sum(cell, above.text(name), table.grid) for name, cell in cells_of.items()
+    ):
+        note(f"{last.where(0)}: this row holds totals, and is left out.")
+        return above
+    return table
 
 
 def fold_name(name: str) -> str:

@@ -4,6 +4,8 @@ networkx's own reader is not used, because it expands XML entities, creates node
 and gives no line numbers in its errors.
 """
 
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,7 +70,10 @@ def read_graphml(path: str | Path) -> "nx.MultiGraph[str]":
                 raise InputError(
                     f"{at_line(path, edge.line)}: the edge ends at {quoted(end)}, but no <node> has that id."
                 )
-    directed = any(edge.directed for edge in document.edges)
+    pairs = {(edge.source, edge.target) for edge in document.edges}
+    # yEd calls every graph directed, so a drawing with no edge back means cables.
+    is_drawing = document.is_from_yed and not any((target, source) in pairs for source, target in pairs)
+    directed = any(edge.directed for edge in document.edges) and not is_drawing
     graph: nx.MultiGraph[str] = nx.MultiDiGraph() if directed else nx.MultiGraph()
     graph.graph.update(document.defaults["graph"] | document.attributes)
     graph.add_nodes_from((name, document.defaults["node"] | given) for name, given in document.nodes.items())
@@ -78,7 +83,16 @@ def read_graphml(path: str | Path) -> "nx.MultiGraph[str]":
             # Not keyword arguments, because an attribute may be called "key".
             key = graph.add_edge(source, target)
             graph.edges[source, target, key].update(document.defaults["edge"] | edge.attributes)
-    return graph
+    graph.remove_nodes_from([name for name in document.groups if not graph.degree(name)])
+    named: nx.MultiGraph[str] = nx.relabel_nodes(graph, _own_names(document.nodes, graph))
+    return named
+
+
+def _own_names(nodes: dict[str, _Attributes], kept: Iterable[str]) -> dict[str, str]:
+    """Return the names or labels of nodes that an editor numbered n0, n1 and so on, if all have their own."""
+    names = {node: str(nodes[node].get("name") or nodes[node].get("label") or "") for node in kept}
+    are_numbered = all(re.fullmatch(r"(n[0-9]+::)*n[0-9]+", node) for node in names)
+    return names if are_numbered and len(set(names.values()) - {""}) == len(names) else {}
 
 
 class _Document:
@@ -89,6 +103,8 @@ class _Document:
         self.edges: list[_Edge] = []
         self.attributes: _Attributes = {}
         self.defaults: dict[str, _Attributes] = {"graph": {}, "node": {}, "edge": {}}
+        self.groups: list[str] = []  # the nodes that only hold others
+        self.is_from_yed = False
         self._path = path
         self._keys: dict[str, _Key] = {}
         self._open = [_Element("")]
@@ -133,6 +149,8 @@ class _Document:
             raise InputError(f"this is not GraphML: it starts with {quoted(name)}, not <graphml>.")
         if parent.tag in ("data", "default", "drawing"):
             element.tag, parent.text = "drawing", None  # Editors keep their shapes and colours here.
+            if tag == "nodelabel":
+                element.key, element.text = _Key("label"), []
         elif tag == "key":
             self._start_key(element, given)
         elif tag == "graph":
@@ -154,6 +172,7 @@ class _Document:
         key = _needed(given, "id", "key")
         if key in self._keys or self._has_graph:
             raise InputError(f"the key {quoted(key)} must be declared once, and before the <graph>.")
+        self.is_from_yed |= "yfiles.type" in given
         name, kind = given.get("attr.name", key).lower(), given.get("attr.type", "string").lower()
         element.key = self._keys[key] = _Key(name, kind, given.get("for", "all").lower())
 
@@ -172,6 +191,8 @@ class _Document:
             raise InputError(f"a second node has the id {quoted(name)}. Give each node its own.")
         self.nodes[name] = element.attributes
         element.attributes.update(_inline(given))
+        if "yfiles.foldertype" in given:
+            self.groups.append(name)
 
     def _start_edge(self, element: _Element, given: dict[str, str]) -> None:
         directed = element.directed
@@ -188,7 +209,11 @@ class _Document:
     def _end(self, _: str) -> None:
         element = self._open.pop()
         text = "".join(element.text or ()).strip()
-        if element.key is None or not text:
+        if element.key is None or not text or (text.lower() == "nan" and element.key.type != "string"):
+            return  # igraph writes NaN for a number that is not set.
+        if element.tag == "drawing":
+            node = next((outer for outer in reversed(self._open) if outer.tag == "node"), element)
+            node.attributes.setdefault("label", text)
             return
         key, value = element.key, _typed(text, element.key.type)
         if element.tag == "data":

@@ -99,7 +99,9 @@ class Job:
     ranks
         GPU numbers, as "0-71" or a list, or a count of free, working GPUs. By default all GPUs.
     workload
-        A `Training` or a `Serving`, in place of steps.
+        A `Training`, a `Serving` or a `Replay`, in place of steps.
+    hosts
+        On a real fabric, the hosts whose GPUs it takes, as "node[01-16]", in place of `ranks`.
     placement
         For a count of ranks: "aligned" to keep groups whole (the default with a workload), "packed" (the
         default without), "scattered" evenly over the racks, or "random".
@@ -130,6 +132,7 @@ class Job:
         ranks: int | Ranks | None = None,
         *,
         workload: Workload | None = None,
+        hosts: str | None = None,
         placement: str | None = None,
         vpod: str | None = None,
         start: Duration = 0.0,
@@ -137,11 +140,13 @@ class Job:
         late: Mapping[Any, Duration] | None = None,
         groups: Mapping[str, Any] | None = None,
     ) -> None:
-        where = {"ranks": ranks, "placement": placement, "vpod": vpod, "groups": groups or {}}
+        where = {"ranks": ranks, "hosts": hosts, "placement": placement, "vpod": vpod, "groups": groups or {}}
         when = {"start": _with_units(start), "repeat": repeat, "late": _with_units(late or {})}
         self.settings = validate(JobSettings, {"name": name, **where, **when}, "Job")
         if workload is not None and not hasattr(workload, "placed_on"):
-            raise InputError(f"Job: workload must be a Training or a Serving, not {quoted(workload)}.")
+            raise InputError(
+                f"Job: workload must be a Training, a Serving or a Replay, not {quoted(workload)}."
+            )
         self.workload = workload
         self.steps: list[Step] = []
         self.files = FileCache()
@@ -199,13 +204,17 @@ class Job:
         return self._add("collective", {**keys, **options})
 
     @takes_options
-    def traffic(self, flows: Any, **options: Unpack[TransferOptions]) -> Step:
+    def traffic(
+        self, flows: Any, *, start_unit: str | None = None, **options: Unpack[TransferOptions]
+    ) -> Step:
         """Add transfers that all start together, and return their handle.
 
         Parameters
         ----------
         flows
             A square NumPy or SciPy array of bytes with a row for each sender, or the path of a file of flows.
+        start_unit
+            The unit of a file's start times, if it does not say: "s", "ms", "us", "ns" or "ps".
         **options
             `name`, `after`, `repeat`, `late`, `then`, `ranks` and `group`.
 
@@ -214,7 +223,7 @@ class Job:
         >>> Job(ranks=2).traffic([[0, 1e9], [0, 0]])
         <Step traffic>
         """
-        return self._add("traffic", {"traffic": flows, **options})
+        return self._add("traffic", {"traffic": flows, "start_unit": start_unit, **options})
 
     def pattern(self, pattern: str, **keys: Any) -> Step:
         """Add generated traffic, and return its handle.

@@ -12,6 +12,7 @@ from rackfabric.jobs.groups import listed_numbers
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.tables import JobSettings, StridedGroups
 from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.site_parts import gpus_of_hosts
 
 
 def choose_gpus(cluster: Cluster, jobs: Sequence[Job]) -> list[Ints]:
@@ -59,7 +60,9 @@ def _vpod_number(cluster: Cluster, name: str | None) -> int:
 
 def _listed(cluster: Cluster, job: JobSettings, vpod: int) -> Ints:
     assert not isinstance(job.ranks, int)
-    if job.ranks is not None:
+    if job.hosts is not None:
+        gpus = gpus_of_hosts(cluster.wiring, job.hosts)
+    elif job.ranks is not None:
         gpus = listed_numbers(job.ranks, cluster.gpus)
     else:
         gpus = np.flatnonzero(cluster.vpod == vpod) if vpod else np.arange(cluster.gpus)

@@ -1,6 +1,7 @@
 """Turn a job's steps into the engine's tasks: before the simulation, and as callbacks add more."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,6 +13,7 @@ from rackfabric.errors import InputError, unknown
 from rackfabric.files import shipped
 from rackfabric.files.where import located
 from rackfabric.jobs import patterns
+from rackfabric.jobs.flows import Part, read_parts
 from rackfabric.jobs.groups import delays_by_rank, group_table
 from rackfabric.jobs.job import Job, Step
 from rackfabric.jobs.tables import StepTable
@@ -45,7 +47,12 @@ class StepTasks:
         for number, step in enumerate(steps, self._steps):
             with located(f"steps[{number}]"):
                 members.append(self._members(step.table))
-            width = len(members[-1]) if self._apart else 1
+                parts = (
+                    len(self._parts(step.table, members[-1].shape[1]))
+                    if isinstance(step.table.traffic, str)
+                    else 1
+                )
+            width = parts * (len(members[-1]) if self._apart else 1)
             self._totals.add(steps=step.table.repeat * width * self._job.settings.repeat)
             first += step.table.repeat * width
             self._name(step, range(first - width, first))
@@ -76,7 +83,9 @@ class StepTasks:
     def _write(self, step: Step, groups: Ints, after: tuple[int, ...]) -> tuple[int, ...]:
         """Append one step's tasks, and return those with which it ends."""
         table = step.table
-        works = self._works(table, np.split(groups, len(self._last_tasks[step])))
+        sets = np.split(groups, len(groups) if self._apart else 1)
+        parts = self._parts(table, groups.shape[1]) if table.traffic is not None or table.pattern else []
+        works = self._works(table, parts, sets)
         late_s = delays_by_rank(table.late, self._ranks, self._totals)
         if late_s and len(absent := np.setdiff1d(list(late_s), groups)):
             raise InputError(
@@ -84,7 +93,14 @@ class StepTasks:
             )
         for _ in range(table.repeat):
             self._totals.add(dependencies=len(after) * len(works) * self._job.settings.repeat)
-            self.tasks += [Task(table.name or table.kind, work, after, late_s) for work in works]
+            first = len(self.tasks)
+            for number, work in enumerate(works):
+                task = Task(table.name or table.kind, work, after, late_s)
+                self.tasks.append(
+                    _timed(task, parts[number % len(parts)], first + number - number % len(parts))
+                    if parts
+                    else task
+                )
             after = tuple(range(len(self.tasks) - len(works), len(self.tasks)))
         if step.then is not None:
             if self._job.settings.repeat > 1:
@@ -121,30 +137,36 @@ class StepTasks:
         given = step.ranks if step.group is None else step.group
         return self._everyone if given is None else group_table(given, self._ranks, self._totals)
 
-    def _works(self, step: StepTable, parts: list[Ints]) -> list[Work]:
-        """Return a step's work for each part of its groups."""
+    def _works(self, step: StepTable, parts: Sequence[Part], sets: list[Ints]) -> list[Work]:
+        """Return a step's work for each set of its groups and, within that, for each part of its traffic."""
         if step.compute is not None:
             return [Delay(step.compute)]
         if step.collective is not None:
-            return [Collective(step.collective, rows, step.size or 0.0, step.algorithm) for rows in parts]
-        pattern, groups = self._pattern(step, parts[0].shape[1]), sum(map(len, parts))
-        if isinstance(pattern, Pairs) and pattern.count * groups > limits.MAX_STEP_FLOWS:
+            return [Collective(step.collective, rows, step.size or 0.0, step.algorithm) for rows in sets]
+        flows, groups = (
+            sum(p.pattern.count for p in parts if isinstance(p.pattern, Pairs)),
+            sum(map(len, sets)),
+        )
+        if flows * groups > limits.MAX_STEP_FLOWS:
             raise InputError(
-                f"{pattern.count:,} flows in each of {groups:,} groups are over the limit of "
+                f"{flows:,} flows in each of {groups:,} groups are over the limit of "
                 f"{limits.MAX_STEP_FLOWS:,} for a step. Use fewer flows or groups."
             )
-        return [Exchange(pattern.placed(rows)) for rows in parts]
+        return [Exchange(part.pattern.placed(rows)) for rows in sets for part in parts]
+
+    def _parts(self, step: StepTable, ranks: int) -> list[Part]:
+        if isinstance(file := step.traffic, str):
+            key = ("flows", file, ranks, step.start_unit)
+            return self._job.files.get(
+                key, lambda base: read_parts(shipped.resolve(file, base), ranks, step.start_unit)
+            )
+        return [
+            Part(
+                step.traffic.among(ranks) if isinstance(step.traffic, Matrix) else self._pattern(step, ranks)
+            )
+        ]
 
     def _pattern(self, step: StepTable, ranks: int) -> Pairs | AllPairs:
-        if isinstance(step.traffic, Matrix):
-            return step.traffic.among(ranks)
-        if (file := step.traffic) is not None:
-            from rackfabric.files.flows import read_flows
-
-            key = ("flows", file, ranks)
-            return Pairs.of(
-                *self._job.files.get(key, lambda base: read_flows(shipped.resolve(file, base), ranks))
-            )
         # Every step draws the same numbers, so that a combine meets the experts where its dispatch left them.
         rng = np.random.default_rng(self._seed)
         if step.pattern == "incast":
@@ -154,3 +176,13 @@ class StepTasks:
         odds = patterns.expert_odds(step.experts, step.top_k, step.skew)
         dispatch = patterns.moe_dispatch(ranks, step.tokens * step.hidden * step.bytes_per_value, odds, rng)
         return dispatch if step.pattern == "moe-dispatch" else dispatch.reversed()
+
+
+def _timed(task: Task, part: Part, first: int) -> Task:
+    """Return the task of a part whose senders wait for its start. The step's first part is task `first`."""
+    late_s = dict(task.late_s or {})
+    if part.start_s and isinstance(task.work, Exchange):
+        late_s |= {
+            rank: part.start_s + late_s.get(rank, 0.0) for rank in np.unique(task.work.senders).tolist()
+        }
+    return replace(task, after=(*task.after, *(first + before for before in part.after)), late_s=late_s)

@@ -66,7 +66,7 @@ STEP_KEYS: dict[str, tuple[set[str], set[str]]] = {
     "compute": (set(), set()),
     "barrier": (set(), {"algorithm", "ranks", "group"}),
     "collective": ({"size"}, {"algorithm", "ranks", "group"}),
-    "traffic": (set(), {"ranks", "group"}),
+    "traffic": (set(), {"ranks", "group", "start_unit"}),
     "incast": ({"size"}, {"target", "ranks", "group"}),
     "permutation": ({"size"}, {"ranks", "group"}),
     "moe-dispatch": ({"tokens", "hidden", "experts", "top_k"}, _MOE_KEYS | {"ranks", "group"}),
@@ -83,6 +83,7 @@ class StepTable(Model):
     collective: CollectiveName | None = None
     traffic: Annotated[str | Matrix, PlainValidator(_traffic)] | None = None
     pattern: Annotated[str, one_of("pattern", *_PATTERNS)] | None = None
+    start_unit: Annotated[str, one_of("unit", "s", "ms", "us", "ns", "ps")] | None = None
     size: Size | None = None
     algorithm: Annotated[str | Callable[..., Any], PlainValidator(_algorithm)] = "auto"
     ranks: Numbers | None = None
@@ -151,6 +152,7 @@ class JobSettings(Model):
     ranks: Annotated[int | Numbers, BeforeValidator(_plain)] | None = (
         None  # a count to be placed, or GPU numbers
     )
+    hosts: str | None = None  # of a real fabric, as Slurm lists them
     placement: Annotated[str, one_of("placement", *PLACEMENTS, "listed")] | None = None
     vpod: str | None = None
     start: Annotated[Time, Field(le=limits.MAX_START_S)] = 0.0
@@ -160,6 +162,8 @@ class JobSettings(Model):
 
     @model_validator(mode="after")
     def _placement_suits_the_ranks(self) -> Self:
+        if self.hosts is not None and (self.ranks is not None or self.placement):
+            raise InputError("`hosts` gives the job's GPUs. Leave out `ranks` and `placement`.")
         if self.placement and (self.placement == "listed") != isinstance(self.ranks, str | list):
             raise InputError(
                 'a listed job gives its GPUs, as ranks = "0-71"; any other placement needs '

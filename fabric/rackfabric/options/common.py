@@ -14,6 +14,10 @@ PLACEMENTS = ("aligned", "packed", "scattered", "random")
 class ClusterChanges(TypedDict, total=False):
     """How a cluster differs from its topology."""
 
+    fabric: Annotated[
+        str | Path | None,
+        Option("A real scale-out network: the output of ibnetdiscover, or Slurm's topology.", metavar="FILE"),
+    ]
     settings: Annotated[
         Mapping[str, Any] | None,
         Option(

@@ -112,6 +112,8 @@ def _caveats(cluster: Cluster) -> Iterable[str]:
     ]
     if forced and cluster.settings.software == "tuned":
         yield "A forced NCCL algorithm or protocol has no effect on tuned software. Use --software today."
+    if cluster.placed:
+        yield from cluster.placed.notes
     if cluster.settings.caveat:
         yield cluster.settings.caveat
     if (

@@ -37,6 +37,10 @@ def cable_rows(cluster: Cluster, prices: Prices) -> list[Row]:
     # A switch's ports are numbered from its downlinks on.
     port = np.zeros(len(wiring.link_tier), np.int64)
     port[link[np.lexsort((target, source))]] = expand(np.bincount(source))[1]
+    if (out := cluster.settings.scale_out) and out.built_for_racks:
+        # Uplinks take the last ports, so that they stay where they are as downlinks are added.
+        is_up = source < target
+        port[link[is_up]] += out.radix - np.bincount(source)[source[is_up]]
     link, source, target = (column[source < target] for column in (link, source, target))
     lengths_m = cable_lengths_m(cluster)[wiring.links.bundle[link]]
     kinds = {length_m: _kind(length_m, prices) for length_m in np.unique(lengths_m).tolist()}
@@ -56,7 +60,7 @@ def cable_rows(cluster: Cluster, prices: Prices) -> list[Row]:
     return [
         {
             "from": wiring.node_names[lower],
-            "from_port": wiring.port_name(NIC, int(wiring.links.port[one]))[1:]
+            "from_port": wiring.link_name(one).removeprefix(wiring.nic_users_name(lower)).partition("/")[2]
             if tier == NIC
             else switch_port(own),
             "to": wiring.node_names[upper],

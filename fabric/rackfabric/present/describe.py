@@ -15,8 +15,10 @@ from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.assumptions import figure_rows, figures_table
 from rackfabric.present.cables import cable_files
 from rackfabric.present.materials import bill_table, price_notes
+from rackfabric.questions.audit import SIZE
 from rackfabric.questions.describe import Description
 from rackfabric.results import source_of
+from rackfabric.topology.audit import UNNAMED
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_rate, format_size, format_time
 
@@ -51,6 +53,7 @@ def describe_answer(found: Description) -> Answer:
         "Sources", ["key", "source"], [list(source) for source in cluster.topology.sources.items()]
     )
     tables = [
+        _audit(found),
         _rates(cluster, found),
         _parts(cluster, found),
         *([bill_table(found.materials)] if found.materials else []),
@@ -61,7 +64,7 @@ def describe_answer(found: Description) -> Answer:
     small = len(cluster.link_health) <= limits.MAX_WRITTEN_LINKS // 5
     return Answer(
         title=f"{counted(found.gpus, 'GPU')} in {where(cluster)}. {cluster.settings.description}".strip(),
-        finding="",
+        finding=_audit_in_words(found),
         data=data | {"figures": figure_rows(cluster), "sources": dict(cluster.topology.sources)},
         rows=found.rows,
         tables=[table for table in tables if table.rows],
@@ -70,6 +73,39 @@ def describe_answer(found: Description) -> Answer:
         | cable_files("cables.csv", cluster, prices),
         clusters=[cluster],
         warnings=price_notes(bool(found.materials and found.materials.illustrative)),
+    )
+
+
+def _audit(found: Description) -> Table:
+    def cost(share: float | None, kind: str) -> str:
+        return (
+            "left out"
+            if kind == UNNAMED
+            else "cannot run"
+            if share is None
+            else f"{round(share, 3) + 0:+.1%}"
+        )
+
+    rows = [
+        [
+            f.kind,
+            f"{f.count:,}",
+            cost(f.all_reduce_cost, f.kind),
+            cost(f.all_to_all_cost, f.kind),
+            "".join(f.where[:1]),
+        ]
+        for f in found.audit or ()
+    ]
+    title = f"The fabric's flaws, and the time that each kind adds at {SIZE}"
+    return Table(title, ["flaw", "count", "all-reduce", "all-to-all", "such as"], rows)
+
+
+def _audit_in_words(found: Description) -> str:
+    if found.audit is None:
+        return ""
+    flaws = [f"{finding.count:,} {finding.kind}" for finding in found.audit if finding.where]
+    return (
+        f"The fabric has {', '.join(flaws)}." if flaws else "The fabric has no missing, slow or stray cable."
     )
 
 
@@ -122,8 +158,9 @@ def _parts(cluster: Cluster, found: Description) -> Table:
     out = cluster.settings.scale_out
     if out and out.gpus_per_nic > 1 and (parts := count_parts(cluster)):
         rows.insert(1, [f"NICs, each shared by {out.gpus_per_nic} GPUs", f"{parts.nics:,}"])
+    planes = counted(found.scale_out_planes, "plane")
     design = (
-        f": {out.design}, {counted(found.scale_out_planes, 'plane')}, "
+        f": {'as its file has it' if cluster.placed else f'{out.design}, {planes}'}, "
         f"{counted(found.scale_out_tiers, 'tier')}"
         if out
         else ""

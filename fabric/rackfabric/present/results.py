@@ -28,6 +28,7 @@ from rackfabric.present.llm_requests import requests_answer
 from rackfabric.present.llm_serve import serve_answer
 from rackfabric.present.llm_train import search_answer, train_answer
 from rackfabric.present.model_runs import model_validation_answer
+from rackfabric.present.replay import replay_answer
 from rackfabric.present.report import notebook_html
 from rackfabric.present.scenario import run_answer
 from rackfabric.present.studies.plan import plan_answer
@@ -41,6 +42,7 @@ from rackfabric.studies.failures.resilience import ResilienceResult
 from rackfabric.studies.grid import grid
 from rackfabric.studies.planning.plan import PlanResult
 from rackfabric.studies.sweep import SweepRows
+from rackfabric.traces.workload import ReplayResult
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -92,6 +94,8 @@ def answer_of(result: Showable) -> Answer | None:
             return serve_answer(result)
         case RequestsResult():
             return requests_answer(result)
+        case ReplayResult():
+            return replay_answer(result)
         case SweepRows():
             return sweep_answer(source, result)
         case PlanResult():

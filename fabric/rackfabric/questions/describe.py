@@ -9,6 +9,7 @@ from rackfabric.cost.materials import Bill, bill_for, count_parts
 from rackfabric.cost.prices import PriceSource, read_prices
 from rackfabric.engine.bounds import BandwidthBounds
 from rackfabric.errors import InputError
+from rackfabric.questions.audit import Finding, audit
 from rackfabric.results import Result, Row, with_source
 from rackfabric.routing.loads import flow_loads, summed_loads
 from rackfabric.routing.recorder import LoadRecorder, Transfers
@@ -26,7 +27,8 @@ class Description(Result):
     `bisection_bytes_per_s` is what the first half of the GPUs can send to the second, every pair alike,
     as routed; with several racks the halves are whole racks. The latencies are the wires' alone, from
     GPU 0 to the last of its rack and to the last of all. These three are None where there is no such path.
-    `materials` is the bill, with cost and power; an imported graph has none.
+    `materials` is the bill, with cost and power; an imported graph has none. `audit` lists the flaws of a
+    real fabric whose file has its cables.
     """
 
     topology: str
@@ -45,11 +47,16 @@ class Description(Result):
     scale_up_latency_s: float | None
     scale_out_latency_s: float | None
     materials: Bill | None
+    audit: list[Finding] | None = None
 
     @property
     def rows(self) -> list[Row]:
         """One row of the single figures, with the bill's totals."""
-        row = {key: value for key, value in vars(self).items() if not isinstance(value, dict | Bill)}
+        row = {
+            key: value
+            for key, value in vars(self).items()
+            if not isinstance(value, dict | Bill) and key != "audit"
+        }
         totals = ("cost", "power_w", "total_cost", "total_power_w")
         return [row | {key: self.materials and getattr(self.materials, key) for key in totals}]
 
@@ -99,6 +106,7 @@ def describe(cluster: Cluster, prices: PriceSource | None = None) -> Description
         scale_up_latency_s=_latency_s(router, last_in_rack),
         scale_out_latency_s=_latency_s(router, cluster.gpus - 1) if cluster.racks > 1 else None,
         materials=materials,
+        audit=audit(cluster),
     )
     return with_source(found, (ClusterRecipe(cluster), priced))
 

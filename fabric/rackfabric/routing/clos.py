@@ -67,7 +67,9 @@ class ClosFabric:
     def _kinds(self) -> tuple[Ints, Patched]:
         """Return one node of each kind, and every node's kind. Damaged nodes get kinds of their own."""
         # Cables fail whole, so the links down tell no more than the links up.
-        up, first_above, cluster = self.up, self.stage.upper[:, 0], self._resources.cluster
+        up, cluster = self.up, self._resources.cluster
+        # In a regular Clos the first switch above tells the others. In a real one it need not.
+        first_above = self.stage.upper if cluster.wiring.site and self._joins_nics else self.stage.upper[:, 0]
         example, healthy = cluster.wiring.shared(
             ("kinds", self.first_up, cluster.settings.routing),
             lambda: distinct_rows(np.column_stack((up.base, first_above))),

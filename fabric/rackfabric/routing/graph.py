@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rackfabric import progress
-from rackfabric.arrays import Floats, Ints, offsets
+from rackfabric.arrays import Bools, Floats, Ints, offsets
 from rackfabric.routing import graph_loops
 from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, rehash, uniform
 from rackfabric.routing.resources import Resources
@@ -50,9 +50,27 @@ class GraphFabric:
     def _find_paths_to(self, target: int) -> _ShortestPaths:
         first = self._first_bundle(target)
         weight = self._resources.weight[first : first + self.graph.bundles]
+        goal = target % self.graph.nodes
+        if self.graph.level is None:
+            return self._shortest(goal, weight)
+        allowed = self._up_then_down(goal, self.graph.level, weight > 0)
+        paths = self._shortest(goal, weight * allowed)
+        if len(paths.order) == self.graph.nodes:
+            return paths
+        # A switch with no such way, as one spine has none to another, takes any.
+        return self._shortest(goal, weight * (allowed | (paths.width[self._source] == 0)))
+
+    def _up_then_down(self, goal: int, level: Ints, works: Bools) -> Bools:
+        """Tell which bundles to use: down from every switch that has the goal below it, and else not down."""
+        goes_down, is_above = level[self._source] > level[self._target], np.arange(len(level)) == goal
+        for _ in range(int(level.max() - level[goal])):
+            is_above[self._source[works & goes_down & is_above[self._target]]] = True
+        return np.where(is_above[self._source], goes_down & is_above[self._target], ~goes_down)
+
+    def _shortest(self, goal: int, weight: Floats) -> _ShortestPaths:
         return _ShortestPaths(
             *graph_loops.shortest_paths(
-                target % self.graph.nodes,
+                goal,
                 self._first_out,
                 self._first_in,
                 self._incoming,

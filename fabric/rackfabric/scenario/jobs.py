@@ -7,12 +7,14 @@ from math import inf
 from rackfabric.files.cache import FileCache
 from rackfabric.files.where import located
 from rackfabric.formats.requests import read_trace
+from rackfabric.formats.traces.read import read_recording
 from rackfabric.jobs.job import Job, Step, Workload
 from rackfabric.llm.models import read_model
 from rackfabric.llm.serving.workload import Serving
 from rackfabric.llm.training.workload import Training
 from rackfabric.scenario.tables import FaultTable, JobTable
 from rackfabric.topology.cluster import Cluster, Fault
+from rackfabric.traces.workload import Replay
 
 
 def build_job(table: JobTable, files: FileCache) -> Job:
@@ -23,6 +25,12 @@ def build_job(table: JobTable, files: FileCache) -> Job:
 
 
 def _workload(table: JobTable, files: FileCache) -> Workload | None:
+    if table.replay:
+        with located("replay"):
+            recording = files.get(
+                ("recording", table.replay.trace), partial(read_recording, table.replay.trace)
+            )
+            return Replay(recording, **table.replay.model_dump(exclude={"trace"}))
     given = table.train or table.serve
     if given is None:
         return None

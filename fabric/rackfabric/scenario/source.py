@@ -11,6 +11,8 @@ from rackfabric.files.cache import FileCache
 from rackfabric.files.schema import fold_key, validate
 from rackfabric.files.toml import read_toml
 from rackfabric.files.where import located
+from rackfabric.formats.fabrics.read import read_site
+from rackfabric.formats.fabrics.site import Site
 from rackfabric.options.common import EngineOptions
 from rackfabric.options.declare import declared_in
 from rackfabric.scenario.tables import ClusterTable, ScenarioTable
@@ -107,12 +109,19 @@ def cached_topology(given: Any, files: FileCache) -> Topology:
     return files.get(("topology", str(given)), lambda base: read_topology(given, base))
 
 
+def cached_site(given: str | Path | None, files: FileCache) -> Site | None:
+    if given is None:
+        return None
+    return files.get(("fabric", str(given)), lambda base: read_site(shipped.resolve(given, base)))
+
+
 def build_cluster(cluster: Mapping[str, Any], files: FileCache) -> Cluster:
     """Return the cluster that a `[cluster]` table describes."""
     options = cluster_options(cluster)
     with located("cluster"):
         return load_cluster(
             cached_topology(options.topology, files),
+            fabric=cached_site(options.fabric, files),  # type: ignore[arg-type]
             settings=_split(cluster)[1],
             fail=options.fail,
             degrade=options.degrade,

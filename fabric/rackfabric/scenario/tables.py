@@ -1,5 +1,6 @@
 """What a scenario file may say."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -23,6 +24,7 @@ from rackfabric.jobs.totals import Totals
 from rackfabric.llm.options import ServeJobOptions, TrainJobOptions
 from rackfabric.options.common import SHARINGS
 from rackfabric.topology.cluster import shares_by_name
+from rackfabric.traces.options import ReplayOptions
 
 Shares = Annotated[dict[str, Share], BeforeValidator(shares_by_name)]
 
@@ -31,6 +33,7 @@ class ClusterTable(Model):
     """The keys of `[cluster]` that are not settings of the topology."""
 
     topology: Any = "helios"
+    fabric: str | Path | None = None
     ideal: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     sharing: Annotated[str, one_of("sharing", *SHARINGS)] = "auto"
@@ -81,10 +84,16 @@ class ModelTable(Model):
     model: str
 
 
+class TraceTable(Model):
+    trace: str
+
+
 if TYPE_CHECKING:
+    ReplayTable = TraceTable
     TrainTable = ModelTable
     ServeTable = ModelTable
 else:
+    ReplayTable = table_of(ReplayOptions, TraceTable)
     TrainTable, ServeTable = table_of(TrainJobOptions, ModelTable), table_of(ServeJobOptions, ModelTable)
 
 
@@ -92,6 +101,7 @@ class JobTable(JobSettings):
     steps: Annotated[list[StepTable], Field(min_length=1)] | None = None
     train: TrainTable | None = None
     serve: ServeTable | None = None
+    replay: ReplayTable | None = None
 
     _guesses = advice_for(
         {("gpus", "size", "count"): 'give a count as ranks = 72, or GPUs as ranks = "0-71"'}
@@ -99,7 +109,7 @@ class JobTable(JobSettings):
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
-        exactly_one(self, "steps", "train", "serve")
+        exactly_one(self, "steps", "train", "serve", "replay")
         return self
 
 

@@ -16,9 +16,10 @@ from rackfabric.errors import InputError, NoAnswerError
 from rackfabric.files.cache import FileCache
 from rackfabric.files.write import json_text
 from rackfabric.formats.requests import read_trace
+from rackfabric.formats.traces.read import read_recording
 from rackfabric.llm.models import read_model
 from rackfabric.questions.run import prepare
-from rackfabric.scenario.source import Scenario, cached_topology, cluster_options
+from rackfabric.scenario.source import Scenario, cached_site, cached_topology, cluster_options
 from rackfabric.scenario.tables import ScenarioTable
 from rackfabric.topology.presets import read_topology
 from rackfabric.version import __version__
@@ -124,7 +125,10 @@ def _read_files(scenario: Scenario, table: ScenarioTable) -> None:
     files = scenario.files
     for cluster in (table.cluster, *({**table.cluster, **bench.cluster} for bench in table.bench)):
         cached_topology(cluster_options(cluster).topology, files)
+        cached_site(cluster_options(cluster).fabric, files)
     for job in table.job:
+        if job.replay:
+            files.get(("recording", job.replay.trace), partial(read_recording, job.replay.trace))
         if llm := job.train or job.serve:
             files.get(("model", llm.model), partial(read_model, llm.model))
             if trace := getattr(llm, "trace", None):
@@ -146,6 +150,8 @@ def _pieces(value: Any) -> Iterator[bytes]:
         value = dict(value)
     elif is_dataclass(value):
         value = {own.name: getattr(value, own.name) for own in fields(value)}
+    elif isinstance(value, Path):
+        value = str(value)
     elif hasattr(value, "tocoo"):
         value = [value.shape, *(getattr(value.tocoo(), part) for part in ("row", "col", "data"))]
     elif hasattr(value, "__array__") and np.ndim(value):

@@ -9,12 +9,18 @@ from rackfabric.topology.settings import Settings
 
 # Each entry is (setting, values, others): when the setting has one of the values, the others have no effect.
 _UNUSED = (
-    ("scale_up.design", ("mesh",), ("scale_up.switches",)),
-    ("scale_up.design", ("mesh", "pcie"), ("scale_up.switches_per_tray", "scale_up.links_per_switch")),
-    ("scale_up.design", ("mesh", "switched"), ("scale_up.host_rate",)),
+    ("scale_up.design", ("mesh", "torus"), ("scale_up.switches",)),
+    ("scale_up.design", ("mesh", "pcie", "switched"), ("scale_up.shape", "scale_up.wrap")),
+    (
+        "scale_up.design",
+        ("mesh", "pcie", "torus"),
+        ("scale_up.switches_per_tray", "scale_up.links_per_switch"),
+    ),
+    ("scale_up.design", ("mesh", "switched", "torus"), ("scale_up.host_rate",)),
     ("routing.scale_out", ("spray", "adaptive", "even"), ("routing.connections",)),
     ("halls.count", ("1",), ("halls.distance", "halls.oversubscription")),
 )
+TORUS_KEYS = tuple(f"scale_up.{key}" for key in ("design", "shape", "wrap", "link_rate", "latency"))
 _BETWEEN_DOMAINS = ("routing.scale_out", "routing.connections")
 
 
@@ -36,9 +42,17 @@ def is_wiring(key: str) -> bool:
 
 def check_none_is_wiring(given: Mapping[str, object]) -> None:
     """Raise InputError if an imported graph is given a setting of generated wiring."""
+    is_torus = fold_key(given.get("scale_up.design")) == "torus"
     for key, value in given.items():
-        if is_wiring(key) or (key == "racks" and str(value).strip() != "1"):
-            raise InputError(f"{key} has no meaning for an imported graph, which is one domain. Remove it.")
+        if (is_wiring(key) and not (is_torus and key in TORUS_KEYS)) or (
+            key == "racks" and str(value).strip() != "1"
+        ):
+            what = (
+                "a torus, which is one domain. Set scale_up.shape"
+                if is_torus
+                else "an imported graph, which is one domain. Remove it"
+            )
+            raise InputError(f"{key} has no meaning for {what}.")
 
 
 def check_all_apply(settings: Settings, given: Collection[str]) -> None:

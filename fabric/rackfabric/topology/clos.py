@@ -99,7 +99,7 @@ def add_leaves(builder: WiringBuilder, out: ScaleOut, leaf_of_gpu: Ints, leaves:
         first + np.arange(out.plane_count) * leaves + leaf_of_gpu[:, None],
         out.ports_per_plane * is_cabled[:, None],
         out.nic_rate / out.ports_per_nic,
-        out.nic_latency + out.nic_cable * out.cable_latency_per_metre + out.switch_latency / 2,
+        nic_hop_s(out),
     )
 
 
@@ -122,10 +122,16 @@ def _join(
     )
 
 
+def nic_hop_s(out: ScaleOut) -> float:
+    return out.nic_latency + out.nic_cable * out.cable_latency_per_metre + out.switch_latency / 2
+
+
 def switch_hop_s(out: ScaleOut, cable_m: float) -> float:
     return out.switch_latency + cable_m * out.cable_latency_per_metre
 
 
 def tier_count(stage: Stage | Graph | None) -> int:
     """Return how many tiers of switches stand above the GPUs in a hall. A dragonfly has one."""
+    if isinstance(stage, Graph) and stage.level is not None:
+        return int(stage.level.max())
     return 1 + tier_count(stage.above) if isinstance(stage, Stage) and stage.tier != BETWEEN_HALLS else 0

@@ -13,15 +13,20 @@ import numpy as np
 from rackfabric import limits
 from rackfabric.arrays import Ints, distinct, distinct_pairs
 from rackfabric.errors import InputError
+from rackfabric.files import shipped
 from rackfabric.files.where import located
+from rackfabric.formats.fabrics.read import read_site
+from rackfabric.formats.fabrics.site import Site
 from rackfabric.options.common import ClusterOptions
 from rackfabric.options.declare import takes_options
 from rackfabric.patched import Patched
+from rackfabric.topology.grids import torus
 from rackfabric.topology.imported import wire_graph
 from rackfabric.topology.parts import Parts, find_parts
 from rackfabric.topology.presets import Topology, flatten, read_topology
-from rackfabric.topology.racks import wire_racks
+from rackfabric.topology.racks import wire_racks, wire_site
 from rackfabric.topology.settings import Settings
+from rackfabric.topology.site import Placed, check_nothing_overrides, place
 from rackfabric.topology.software import SOFTWARE
 from rackfabric.topology.wiring import Wiring
 from rackfabric.units import parse_numbers, parse_share, quoted
@@ -65,6 +70,7 @@ class Cluster:
     faults: tuple[Fault, ...] = ()
     ideal: bool = False
     seed: int = 0
+    placed: Placed | None = None  # the hosts and cables of a real fabric
 
     def __repr__(self) -> str:
         return f"<Cluster {self.name}: {self.racks} racks, {self.gpus} GPUs>"
@@ -239,11 +245,11 @@ def load_cluster(
     Parameters
     ----------
     topology
-        A preset's name, a TOML or GraphML file, or a networkx graph.
+        A preset's name, a TOML or GraphML file, another simulator's file, or a networkx graph.
     racks
         The number of scale-up domains: racks, or servers. By default the topology's own, or 1.
     **options
-        `settings`, `software`, `fail`, `degrade`, `seed` and `ideal`.
+        `fabric`, `settings`, `software`, `fail`, `degrade`, `seed` and `ideal`.
 
     Examples
     --------
@@ -257,15 +263,24 @@ def load_cluster(
     if options["software"] is not None:
         chosen = chosen.overridden({SOFTWARE: options["software"]})
     chosen = chosen.overridden(settings or {})
+    if (fabric := options["fabric"]) is not None:
+        chosen = chosen.on_site(fabric if isinstance(fabric, Site) else read_site(shipped.resolve(fabric)))
+    if chosen.site:
+        check_nothing_overrides(chosen.site, dict(flatten(settings or {})))
     if racks is not None:
         if any(key == "racks" and figure.value != racks for key, figure in flatten(settings or {})):
             raise InputError("the number of racks is given twice, and differently. Give it once.")
         chosen = chosen.overridden({"racks": racks})
     checked = chosen.settings()
     with located(chosen.origin):
-        wiring = wire_racks(checked) if chosen.graph is None else wire_graph(chosen.graph)
+        chosen = replace(chosen, graph=torus(checked.scale_up)) if chosen.is_torus else chosen
+        placed = place(chosen.site, checked) if chosen.site else None
+        if chosen.graph is not None:
+            wiring = wire_graph(chosen.graph)
+        else:
+            wiring = wire_site(checked, placed) if placed else wire_racks(checked)
         vpods = _vpods(checked, len(wiring.gpus))
-    healthy = Cluster(chosen, checked, wiring, vpods, ideal=options["ideal"], seed=int(seed))
+    healthy = Cluster(chosen, checked, wiring, vpods, ideal=options["ideal"], seed=int(seed), placed=placed)
     return healthy.damaged(options["fail"], options["degrade"])
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from rackfabric.arrays import Bools, Ints, distinct, distinct_pairs
 from rackfabric.errors import InputError, unknown
 from rackfabric.topology.settings import Settings
+from rackfabric.topology.site_parts import cables_between, named_like
 from rackfabric.topology.wiring import NIC, SCALE_UP, Nodes, Wiring
 from rackfabric.units import parse_share, quoted
 
@@ -104,10 +105,14 @@ def _matching(wiring: Wiring, settings: Settings, pattern: str) -> Parts:
         return _compute_of(_matching(wiring, settings, pattern[: -len(_COMPUTE)]), pattern)
     if wiring.given_names:
         return _matching_in_graph(wiring, pattern)
+    if wiring.site and (found := _matching_in_site(wiring, pattern)) is not None:
+        return found
     segments = [re.fullmatch(r"\s*([a-z-]*)\s*(.*?)\s*", segment, re.S) for segment in plain.split("/")]
     words = tuple({"node": "rack"}.get(s[1], s[1]) for s in segments if s)
     kinds = _kinds(wiring, settings)
     if words not in kinds:
+        if wiring.site:
+            raise unknown("part", pattern, [*wiring.site.switches, *wiring.site.hosts])
         raise unknown("part", pattern, ["/".join(f"{w}0" for w in kind) for kind in kinds] + _OTHER_NAMES)
     members, numbers = kinds[words]()
     keep = np.ones(len(members), np.bool_)
@@ -128,6 +133,10 @@ def _matching(wiring: Wiring, settings: Settings, pattern: str) -> Parts:
         part = distinct_pairs(part, number)[2]
 
     def name(member: int) -> str:
+        if wiring.site and words[-1] in ("link", "nic", "port", "gpu", "leaf", "spine", "core"):
+            return (
+                wiring.link_name(member) if words[-1] in ("link", "nic", "port") else wiring.node_name(member)
+            )
         i = np.searchsorted(members, member)
         named = [f"{word}{number[i]}" for word, number in zip(words, numbers, strict=True)]
         if is_shared:
@@ -218,6 +227,52 @@ def _cables(wiring: Wiring, wanted: Bools) -> Ints:
 
 def _each_cable(wiring: Wiring, links: Ints) -> Parts:
     return Parts(wiring, np.arange(len(links)), links, False, wiring.link_name)
+
+
+def _matching_in_site(wiring: Wiring, pattern: str) -> Parts | None:
+    """Return a real fabric's hosts, switches, `HOST/ADAPTER`, `HOST/gpu3/nic0`, `SWITCH/link3` or `A->B`."""
+    site = wiring.site
+    assert site
+    first_switch = wiring.node_count - len(site.switches)
+
+    def gpus_of(hosts: Ints) -> Ints:
+        return (hosts[:, None] * site.host_gpus + np.arange(site.host_gpus)).ravel()
+
+    def nodes(text: str) -> Ints:
+        return np.append(
+            gpus_of(named_like(text, site.hosts)), first_switch + named_like(text, site.switches)
+        )
+
+    if "->" in pattern:
+        links = cables_between(wiring, *map(nodes, pattern.split("->", 1)))
+        if not len(links):
+            raise InputError(f"no cable runs {quoted(pattern)}. Name two hosts or switches that one joins.")
+        return _each_cable(wiring, links)
+    head, _, rest = pattern.strip().partition("/")
+    members = nodes(head)
+    if not len(members):
+        return None
+    if not rest:
+        owner = np.where(members < first_switch, members // site.host_gpus, members)
+        return Parts(
+            wiring, distinct(owner)[1], members, True, lambda node: wiring.node_name(node).partition("/")[0]
+        )
+    if re.fullmatch(r"gpu[^/]*", rest, re.I):
+        gpus = members[
+            (members < first_switch) & _numbers_like(rest[3:], site.host_gpus - 1)[members % site.host_gpus]
+        ]
+        found = Parts(wiring, np.arange(len(gpus)), gpus, True, wiring.node_name)
+    else:
+        links = wiring.links_of(np.flatnonzero(np.isin(wiring.bundles.source, members)))[0]
+        links = links[wiring.links.port[links] >= 0]
+        names = [wiring.link_name(link).partition("/")[2] for link in links.tolist()]
+        found = _each_cable(wiring, links[named_like(rest, tuple(names))])
+    if not len(found):
+        raise InputError(
+            f"no part is named {quoted(pattern)}. After a host comes gpu0 or an adapter; after a "
+            "switch, link0."
+        )
+    return found
 
 
 def _matching_in_graph(wiring: Wiring, pattern: str) -> Parts:

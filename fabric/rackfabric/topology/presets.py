@@ -10,13 +10,24 @@ from pydantic import BeforeValidator
 from rackfabric import limits
 from rackfabric.errors import InputError
 from rackfabric.files import shipped
-from rackfabric.files.schema import Model, one_of, validate
+from rackfabric.files.schema import Model, fold_key, one_of, validate
+from rackfabric.files.text import read_text
 from rackfabric.files.toml import read_toml
 from rackfabric.files.where import located
+from rackfabric.formats.fabrics.read import parse_network
+from rackfabric.formats.fabrics.site import Site
 from rackfabric.topology import first_release
-from rackfabric.topology.applies import check_all_apply, check_none_is_wiring, is_wiring, settings_unused_with
+from rackfabric.topology.applies import (
+    TORUS_KEYS,
+    check_all_apply,
+    check_none_is_wiring,
+    is_wiring,
+    settings_unused_with,
+)
+from rackfabric.topology.grids import grid
 from rackfabric.topology.imported import ImportedGraph, import_graph
 from rackfabric.topology.settings import Settings
+from rackfabric.topology.site import adapter_settings, host_gpus_of, keys_from_file
 from rackfabric.topology.software import FOLLOWERS, SOFTWARE, settings_of
 from rackfabric.units import parse_number
 
@@ -56,6 +67,37 @@ class Topology:
     figures: Mapping[str, Figure]
     sources: Mapping[str, str] = field(default_factory=dict)
     graph: ImportedGraph | None = None
+    site: Site | None = None
+
+    @property
+    def is_torus(self) -> bool:
+        return _is_torus(self.figures)
+
+    def on_site(self, site: Site) -> "Topology":
+        """Return these servers or racks on a real fabric, whose file decides the scale-out wiring."""
+        decided = (*keys_from_file(site), "rack.populated", "advertised.scale_out")
+        kept = {
+            key: f for key, f in self.figures.items() if key not in decided and not key.startswith("halls.")
+        }
+        servers = replace(
+            self,
+            figures={key: f for key, f in kept.items() if not key.startswith(("scale_out.", "routing."))},
+        )
+        settings = servers.settings() if self.graph is None else None
+        if settings is None or settings.rack is None or settings.scale_up.link_rate is None:
+            raise InputError(
+                f"{self.origin}: a fabric goes under servers or racks. Choose a preset that has them."
+            )
+        if not site.has_rates and "scale_out.nic_rate" not in kept:
+            raise InputError(
+                f"{site.origin} has no rates, and nor has {self.origin}. Set scale_out.nic_rate."
+            )
+        own = adapter_settings(site, host_gpus_of(settings)) if site.has_rates else {}
+        told = {
+            key: Figure(value=value, status="derived", source="the fabric's file")
+            for key, value in own.items()
+        }
+        return replace(self, figures=kept | told, site=site)
 
     def overridden(self, settings: Mapping[str, Any]) -> "Topology":
         """Return this topology with some settings changed; keys are dotted or nested."""
@@ -80,7 +122,7 @@ class Topology:
         return nested
 
     def settings(self) -> Settings:
-        if self.graph is not None:
+        if self.graph is not None or self.is_torus:
             with located(self.origin):
                 check_none_is_wiring({key: figure.value for key, figure in self.figures.items()})
         checked = validate(Settings, self.values(), self.origin)
@@ -137,6 +179,8 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
     name = {"name": Figure(value=path.stem)}
     if path.suffix.lower() in GRAPH_SUFFIXES:
         return Topology(origin, name, graph=_read_graph(path))
+    if path.suffix.lower() != ".toml" and (other := _read_other(path, name)):
+        return other
     if path.resolve() in extended_by or len(extended_by) >= limits.MAX_EXTENDS:
         chain = " extends ".join(p.name for p in (*extended_by, path))
         is_cycle = path.resolve() in extended_by
@@ -161,7 +205,31 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
     if head.graph:
         # A graph replaces the parent's wiring and keeps its GPU and library.
         inherited = {key: figure for key, figure in inherited.items() if not is_wiring(key)}
-    return Topology(origin, _layered(inherited, name | own), {**parent.sources, **head.sources}, graph)
+    return Topology(
+        origin, _layered(inherited, name | own), {**parent.sources, **head.sources}, graph, parent.site
+    )
+
+
+def _read_other(path: Path, name: Mapping[str, Figure]) -> Topology | None:
+    """Return another simulator's network, or None if the file is none."""
+    found = parse_network(read_text(path), path)
+    if found is None:
+        return None
+    if isinstance(found, list):
+        with located(path):
+            return Topology(str(path), name, graph=grid(found))
+    if not found.servers:
+        raise InputError(f"{path}: this fabric has no GPUs. Give it with --fabric, and a preset with -t.")
+    lone = {"scale_up.design": "mesh", "scale_up.link_rate": "1 B/s"} if len(found.servers) == 1 else {}
+    caveat = "Another simulator's network has no library costs unless they are set, only link latencies."
+    plain = {**found.servers, **lone, "routing.relay": "needed", "caveat": caveat}
+    return Topology(
+        str(path), {**name, **{key: Figure(value=value) for key, value in plain.items()}}
+    ).on_site(found)
+
+
+def _is_torus(figures: Mapping[str, Figure]) -> bool:
+    return "scale_up.design" in figures and fold_key(figures["scale_up.design"].value) == "torus"
 
 
 def _layered(earlier: Mapping[str, Figure], later: Mapping[str, Figure]) -> dict[str, Figure]:
@@ -176,6 +244,8 @@ def _layered(earlier: Mapping[str, Figure], later: Mapping[str, Figure]) -> dict
         earlier = {key: figure for key, figure in earlier.items() if key not in FOLLOWERS}
     elif "library.algorithms" in later:
         earlier = {key: figure for key, figure in earlier.items() if key != SOFTWARE}
+    if _is_torus(later):
+        earlier = {key: figure for key, figure in earlier.items() if key in TORUS_KEYS or not is_wiring(key)}
     dropped = {key for choice, figure in later.items() for key in settings_unused_with(choice, figure.value)}
     # Unused keys in `later` are kept, to be reported as errors. Routing keys are the exception, because a
     # study that compares policies deliberately gives them all the same `routing.connections`.

@@ -9,6 +9,8 @@ from rackfabric.errors import InputError
 from rackfabric.topology.clos import add_clos, clos_cables
 from rackfabric.topology.dragonfly import add_dragonfly, dragonfly_cables
 from rackfabric.topology.settings import Halls, Rack, ScaleOut, ScaleUp, Settings
+from rackfabric.topology.site import Placed
+from rackfabric.topology.site_wiring import add_site
 from rackfabric.topology.wiring import SCALE_UP, Bundles, Mesh, Stage, Wiring, WiringBuilder, check_link_count
 
 
@@ -37,9 +39,7 @@ def wire_racks(settings: Settings) -> Wiring:
     check_link_count(2 * cables)
 
     builder = WiringBuilder()
-    builder.add_nodes("gpu", "rack", gpus)
-    add_scale_up = _add_mesh if up.design == "mesh" else _add_pcie if up.design == "pcie" else _add_switches
-    scale_up = add_scale_up(builder, up, up.link_rate, gpus, rack.gpus)
+    scale_up = _add_racks(builder, up, gpus, rack.gpus)
     rail = np.zeros(len(builder.nodes[0]), np.int64)
     if out is None:
         return Wiring(*builder.finish(), scale_up, None, rail)
@@ -49,6 +49,25 @@ def wire_racks(settings: Settings) -> Wiring:
     if out.design == "rail-only":
         rail = builder.nodes[0].numbers // out.gpus_per_nic
     return Wiring(*builder.finish(), scale_up, scale_out, rail, out.ports_per_nic, out.gpus_per_nic)
+
+
+def wire_site(settings: Settings, placed: Placed) -> Wiring:
+    """Wire a preset's servers or racks to a real fabric."""
+    rack, up, out = settings.rack, settings.scale_up, settings.scale_out
+    assert rack and out
+    gpus, builder = np.array([len(hosts) * placed.host_gpus for hosts in placed.domains]), WiringBuilder()
+    check_link_count(2 * _scale_up_cables(up, gpus, rack.gpus))
+    scale_up = _add_racks(builder, up, gpus, rack.gpus)
+    scale_out, names = add_site(builder, out, placed)
+    rail = np.zeros(len(builder.nodes[0]), np.int64)
+    return Wiring(*builder.finish(), scale_up, scale_out, rail, gpus_per_nic=out.gpus_per_nic, site=names)
+
+
+def _add_racks(builder: WiringBuilder, up: ScaleUp, gpus: Ints, slots: int) -> Stage | Mesh:
+    builder.add_nodes("gpu", "rack", gpus)
+    add_scale_up = _add_mesh if up.design == "mesh" else _add_pcie if up.design == "pcie" else _add_switches
+    assert up.link_rate
+    return add_scale_up(builder, up, up.link_rate, gpus, slots)
 
 
 def _check_layout_applies(out: ScaleOut, halls: Halls, racks: int) -> None:

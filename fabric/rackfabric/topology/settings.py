@@ -23,6 +23,11 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def _sides(value: Any) -> list[Any]:
+    """Read `4x4x8` too."""
+    return _listed(value.lower().replace("x", ",") if isinstance(value, str) else value)
+
+
 def _ratios(value: Any) -> tuple[float, ...]:
     several = not isinstance(value, str) or value.count(":") > 1
     ratios = tuple(parse_ratio(item) for item in (_listed(value) if several else [value]))
@@ -61,7 +66,9 @@ class Rack(Model):
 class ScaleUp(Model):
     """The network inside a rack."""
 
-    design: Annotated[str, one_of("scale-up design", "switched", "mesh", "pcie")] = "switched"
+    design: Annotated[str, one_of("scale-up design", "switched", "mesh", "pcie", "torus")] = "switched"
+    shape: Annotated[tuple[Count, ...], BeforeValidator(_sides), Field(max_length=8)] = ()  # of a torus
+    wrap: bool = True
     link_rate: Rate | None = None
     switches: Count | None = None
     switches_per_tray: Count | None = None

@@ -62,13 +62,27 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Graph:
-    """Identical copies of any graph whose nodes all forward. A copy's bundles are sorted by source."""
+    """Identical copies of any graph whose nodes all forward. A copy's bundles are sorted by source.
+
+    If its nodes have a `level`, paths go up and then down.
+    """
 
     first_node: int
     nodes: int
     first_bundle: int
     bundles: int
     copies: int = 1
+    level: Ints | None = None
+
+
+@dataclass(frozen=True)
+class SiteNames:
+    """A real fabric's own names: of its hosts, of each one's adapters in turn, and of the last nodes."""
+
+    hosts: tuple[str, ...]
+    host_gpus: int
+    adapters: tuple[str, ...]
+    switches: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -110,6 +124,7 @@ class Wiring:
     ports_per_nic: int = 1
     gpus_per_nic: int = 1
     given_names: tuple[str, ...] = ()
+    site: SiteNames | None = None
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def shared(self, key: Hashable, build: Callable[[], _T]) -> _T:
@@ -160,7 +175,7 @@ class Wiring:
 
     def nic_users_name(self, holder: int) -> str:
         """Return `rack0/gpu2`, or `rack0/gpu[2-3]` if those two share their NICs."""
-        if self.gpus_per_nic == 1:
+        if self.gpus_per_nic == 1 or self.site:
             return self.node_name(holder)
         first, last = self.gpus.numbers[self.nic_users(np.array([holder]))[0][[0, -1]]]
         shared = f"rack{self.gpus.owners[holder]}/gpu[{first}-{last}]"
@@ -219,6 +234,10 @@ class Wiring:
         if self.given_names:
             return self.given_names[node]
         nodes = self.nodes_holding(node)
+        if self.site and nodes.role == "gpu":
+            return f"{self.site.hosts[node // self.site.host_gpus]}/gpu{node % self.site.host_gpus}"
+        if self.site and nodes.owner == "plane":
+            return self.site.switches[node - self.node_count]
         i = node - nodes.first
         return f"{nodes.owner}{nodes.owners[i]}/{nodes.role}{nodes.numbers[i]}"
 
@@ -233,6 +252,10 @@ class Wiring:
         bundle, port = self.links.bundle[link], int(self.links.port[link])
         name_of = self.nic_users_name if self.bundles.tier[bundle] == NIC else self.node_name
         source = name_of(int(self.bundles.source[bundle]))
+        if self.site and self.scale_out and self.bundles.tier[bundle] == NIC:
+            holder = int(self.bundles.source[bundle]) // self.gpus_per_nic
+            if adapter := self.site.adapters[holder * self.scale_out.upper.shape[1] + port]:
+                return f"{source.partition('/')[0]}/{adapter}"
         if self.given_names:
             return f"{source}->{self.node_name(int(self.bundles.target[bundle]))}"
         return source + self.port_name(int(self.bundles.tier[bundle]), port)
@@ -266,14 +289,19 @@ class WiringBuilder:
         first_lower: int,
         upper: Ints,
         cables: Ints,
-        rate_bytes_per_s: float,
+        rate_bytes_per_s: Floats | float,
         latency_s: float,
     ) -> Stage:
-        """Join lower node `first_lower + i` to `upper[i, j]` with `cables[i, j]` duplex cables."""
+        """Join lower node `first_lower + i` to `upper[i, j]` with `cables[i, j]` duplex cables.
+
+        The rate is that of all the cables, or of each.
+        """
         stage = Stage(tier, first_lower, upper, self.bundle_count, latency_s)
         rows, lanes = upper.shape
         cables = np.broadcast_to(cables, upper.shape)
-        if tier == NIC:
+        if isinstance(rate_bytes_per_s, np.ndarray):  # These are single adapters, some of which are missing.
+            port = np.nonzero(cables)[1].astype(np.int32)
+        elif tier == NIC:
             # Consecutive ports go to consecutive planes, so that one NIC reaches as many as it can.
             lane, nth = expand(cables[0])
             port = np.tile((nth * lanes + lane).astype(np.int32), np.count_nonzero(cables[:, 0]))
@@ -289,7 +317,7 @@ class WiringBuilder:
                 latency_s=np.full(2 * upper.size, latency_s),
                 link_count=np.tile(cables.ravel(), 2),
             ),
-            np.full(2 * len(up), rate_bytes_per_s),
+            np.tile(np.broadcast_to(np.asarray(rate_bytes_per_s, np.float64), len(up)), 2),
             reverse=np.concatenate((up + len(up), up)),
             port=np.concatenate((port, np.full(len(up), -1, np.int32))),
         )

@@ -89,11 +89,14 @@ def _plan(study: Study, runner: Runner, then_failures: bool) -> _Answered:
     if result.chosen is None:
         return answer, f"no design meets the targets. {nearest_in_words(space, result)}"
     if then_failures:
-        points = [space.point(result.chosen["number"], across) for across in range(len(space.across))]
+        # Of a cluster that grows, only the finished one is tried.
+        last = [n for n in range(len(space.across)) if space.phase_of(n) >= len(space.table.phases) - 1]
+        points = [space.point(result.chosen["number"], across) for across in last]
         failures = _resilience(study, runner, points)[0]
+        in_phase = " in the last phase" if len(space.table.phases) > 1 else ""
         answer = replace(
             answer,
-            finding=f"{answer.finding} With random failures: {failures.finding}",
+            finding=f"{answer.finding} With random failures{in_phase}: {failures.finding}",
             data={**answer.data, "resilience": failures.data},
             tables=[*answer.tables, *failures.tables],
             figures={**answer.figures, **failures.figures},

@@ -73,6 +73,10 @@ def goodput_finding(study: Study, ran: Sequence[Row]) -> str:
 
 def goodput_notes(study: Study, ran: Sequence[Row]) -> list[str]:
     table, notes = failure_table(study), []
+    if any(row.get("fits") is False for row in ran):
+        notes.append(
+            "The model does not fit in HBM in some designs, so they have no tokens and no cost for them."
+        )
     if any(row["waiting_share"] > 0.05 for row in ran):
         notes.append(
             "With too few spares, the job waits for repairs. Give it fewer `ranks` than there are GPUs."

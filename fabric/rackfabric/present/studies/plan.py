@@ -190,7 +190,7 @@ def _sensitivity_table(space: DesignSpace, result: PlanResult) -> Table:
             (cell(effect[f"flips_at_{end}"]), winner_at(space, result, effect, end), end) for end in _ENDS
         )
         return (
-            "; ".join(f"at {end}: {winner} (from {value})" for value, winner, end in flips if winner)
+            "; ".join(f"at {end}: {winner} (from about {value})" for value, winner, end in flips if winner)
             or "same"
         )
 

@@ -119,8 +119,7 @@ class Paths:
     def _over_sprayed_routes(self, fabric: Fabric, leaves: Ints, start: Ints) -> Ints:
         """Spraying splits the traffic between two leaves in fixed shares, so each pair is one arc."""
         wiring = self.router.cluster.wiring
-        role = wiring.nodes_holding(int(leaves[0]))
-        plane = role.owners[leaves - role.first]
+        plane = np.concatenate([nodes.owners for nodes in wiring.nodes])[leaves]
         source, target = np.nonzero((plane[:, None] == plane) & (leaves[:, None] != leaves))
         joined = fabric.width(leaves[source], leaves[target]) > 0
         source, target, end = source[joined], target[joined], self.add_nodes(len(leaves))
@@ -137,22 +136,22 @@ class Paths:
 
     def _over_dragonfly(self, switches: Ints, start: Ints) -> Ints:
         wiring = self.router.cluster.wiring
-        role = wiring.nodes_holding(int(switches[0]))
+        first = min(nodes.first for nodes in wiring.nodes if nodes.owner == "plane")
         bundle = dragonfly_bundles(self.router)
         rate = self.router.resources.weight[bundle]
         bundle, rate = bundle[rate > 0], rate[rate > 0]
         source, target = (
-            wiring.bundles.source[bundle] - role.first,
-            wiring.bundles.target[bundle] - role.first,
+            wiring.bundles.source[bundle] - first,
+            wiring.bundles.target[bundle] - first,
         )
         weight = DETOUR * ratio(rate, sum_by(source, rate, 0)[source])
-        layers = [self.add_nodes(len(role)) for _ in range(_DRAGONFLY_HOPS + 1)]
+        layers = [self.add_nodes(wiring.node_count - first) for _ in range(_DRAGONFLY_HOPS + 1)]
         end = self.add_nodes(len(switches))
-        self.add_arcs(start, layers[0][switches - role.first])
+        self.add_arcs(start, layers[0][switches - first])
         for hops, layer in enumerate(layers):
             if hops:
                 self.add_arcs(layers[hops - 1][source], layer[target], weight, bundle)
-            self.add_arcs(layer[switches - role.first], end)
+            self.add_arcs(layer[switches - first], end)
         return end
 
 

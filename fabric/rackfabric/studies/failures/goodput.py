@@ -22,6 +22,7 @@ class Cause:
     """Parts that each fail once in `mtbf_s`. One that `hits` the job stops it, or `stalls` it.
 
     Part `part[i]` holds `gpus[i]` GPUs of `domain[i]`, which are gone until its repair. `part` ascends.
+    If a hit `cuts` the fabric, the job waits for the repair, whatever is spare.
     """
 
     mtbf_s: float
@@ -31,6 +32,7 @@ class Cause:
     part: Ints
     domain: Ints
     gpus: Ints
+    cuts: bool = False
 
 
 class Room(NamedTuple):
@@ -66,6 +68,7 @@ class Failures:
         self.duration_s, self.end_s = duration_s, self.runs * duration_s
         rng = np.random.default_rng(seed)
         hits, stalls, losses = [np.zeros(0)], [np.zeros((2, 0))], [np.zeros((4, 0))]
+        self._cuts_s = [np.zeros((2, 0))]
         for cause in causes:
             count = rng.poisson(len(cause.hits) * (self.end_s + cause.repair_s) / cause.mtbf_s)
             at_s, part = (
@@ -77,6 +80,8 @@ class Failures:
                 stalls.append(np.array([own_s, np.full(len(own_s), cause.repair_s)]))
                 continue
             hits.append(own_s)
+            if cause.cuts:
+                self._cuts_s.append(at_s[cause.hits[part]] + np.array([[0.0], [cause.repair_s]]))
             pieces = np.bincount(cause.part, minlength=len(cause.hits)) * (cause.repair_s > 0)
             event, nth = expand(pieces[part])
             piece = offsets(pieces)[part[event]] + nth
@@ -87,7 +92,7 @@ class Failures:
         self.luck = rng.random(len(self.hits_s))  # for a caller that asks about a job on fewer of the GPUs
 
     def shortages(self, room: Room) -> Floats:
-        """Return [start, end] x the spells in which too few groups of GPUs work."""
+        """Return [start, end] x the spells in which too few groups of GPUs work, or the fabric is cut."""
         from_s, to_s, domain, gpus = self._losses[:, room.gpus[self._losses[2].astype(np.int64)] > 0]
         at_s, domain, change = (
             np.append(from_s, to_s),
@@ -100,7 +105,7 @@ class Failures:
         gained = np.maximum(after, 0) // room.group_gpus - np.maximum(after - change, 0) // room.group_gpus
         order = np.argsort(at_s, kind="stable")
         is_short = (room.gpus // room.group_gpus).sum() + np.cumsum(gained[order]) < room.groups
-        spells_s = at_s[order][np.diff(is_short, prepend=False)].reshape(-1, 2).T
+        spells_s = np.hstack([at_s[order][np.diff(is_short, prepend=False)].reshape(-1, 2).T, *self._cuts_s])
         during: Floats = spells_s[:, (spells_s[1] > 0) & (spells_s[0] < self.end_s)]
         return np.clip(during, 0, self.end_s)
 

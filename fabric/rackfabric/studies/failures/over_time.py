@@ -13,7 +13,7 @@ from rackfabric.jobs.placement import group_sizes_of
 from rackfabric.results import Row, flat_row
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot
 from rackfabric.studies.failures.goodput import Cause, Failures, Habits, Room, best_interval_s, run_through
-from rackfabric.studies.failures.rates import FailureRate, ResilienceTable
+from rackfabric.studies.failures.rates import CUT, FailureRate, ResilienceTable
 from rackfabric.studies.failures.trials import design_of
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.parts import Parts
@@ -42,7 +42,7 @@ def run_over_time(
     )
     blocks = [
         lcm(own["tp"] * own.get("cp", 1), (own["expert_tp"] or own["tp"]) * own["ep"])
-        if own
+        if "tp" in own
         else max(group_sizes_of(job, len(placed.gpus)), default=1)
         for own, job, placed in zip(figures, prepared.jobs, prepared.placed, strict=True)
     ]
@@ -74,7 +74,9 @@ def run_over_time(
         "best_spare_gpus_a_rack": best["spare_gpus_a_rack"],
         "best_spare_racks": best["spare_racks"],
     }
-    if len(figures) == 1 and figures[0]:
+    if fits := [own["fits"] for own in figures if "fits" in own]:
+        row["fits"] = all(fits)
+    if len(figures) == 1 and "tokens_per_s" in figures[0] and all(fits):
         row["tokens_per_s"] = figures[0]["tokens_per_s"] * runs.shares["useful"]
     intervals = [
         {
@@ -86,7 +88,7 @@ def run_over_time(
         for interval_s in (best_s * _INTERVALS).tolist()
     ]
     parts = count_parts(cluster)
-    trains = len(figures) == 1 and "step_time_s" in figures[0]
+    trains = len(figures) == 1 and "step_time_s" in figures[0] and all(fits)
     return {
         "row": row,
         "spares": spares,
@@ -115,7 +117,9 @@ def _cause(cluster: Cluster, parts: Parts, rate: FailureRate, repair_s: float, i
         return None
     repair_s = repair_s if rate.repair_s is None else rate.repair_s
     mtbf_s = rate.mtbf_s or max(repair_s, 1.0) * (1 - rate.down) / rate.down
-    return Cause(mtbf_s, repair_s, rate.effect == "stall", hits, part, domain, np.bincount(piece))
+    return Cause(
+        mtbf_s, repair_s, rate.effect == "stall", hits, part, domain, np.bincount(piece), rate.effect == CUT
+    )
 
 
 def _cuts_off_nics(cluster: Cluster, parts: Parts, in_use: Bools) -> Bools:

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from rackfabric import limits
 from rackfabric.errors import InputError
 from rackfabric.files.schema import Model, Names, Share, Time, exactly_one, one_of, one_or_many
+from rackfabric.units import quoted
 
 _HOUR_S = 3600.0
 _LINK = 1.28e6 * _HOUR_S, "Alibaba HPN, SIGCOMM 2024: 0.057% of NIC-to-leaf links fail a month"
@@ -23,6 +24,7 @@ _DEFAULT_MTBF_S = {
     "plane*/leaf*": _LEAF,
     "plane*/spine*": (_LEAF[0], "assumed: as a leaf"),
     "plane*/core*": (_LEAF[0], "assumed: as a leaf"),
+    "plane*/border*": (_LEAF[0], "assumed: as a leaf"),
 }
 # A run over time adds what else stopped Llama 3's training: 16,384 GPUs for 54 days, in arXiv 2407.21783.
 _LLAMA_GPU_S = 16_384 * 54 * 24 * _HOUR_S
@@ -30,6 +32,8 @@ TRAYS, SERVERS = "rack*/tray*", "rack*"
 _FLAP_MTBF_S, _FLAP_S = 100_000 * _HOUR_S, 10.0
 _MOMENTS = 40  # the default trials of a run over time, which need give only a mean
 _DEFAULT_SINGLES = ("rack*/switch-tray*",)
+
+CUT = "cut"  # The effect of a part without which the fabric is cut: the job waits for its repair.
 
 FailedParts = tuple[tuple[str, tuple[int, ...]], ...]  # (name pattern, indices of its failed parts) pairs
 
@@ -93,6 +97,10 @@ class ResilienceTable(Model):
             if key in self.model_fields_set
         ]
         timed += ["effect" for part in self.part if part.effect]
+        if self.duration and (
+            always := next((p for p in self.part if p.down == 1 and p.effect != "slow"), None)
+        ):
+            raise InputError(f"{quoted(always.name)} is always down. Put it in `fail`, in [cluster].")
         if timed and not self.duration:
             raise InputError(f'{timed[0]} is for a run over time. Give its duration too, such as "30 days".')
         return self

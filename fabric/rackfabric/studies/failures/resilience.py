@@ -17,6 +17,7 @@ from rackfabric.studies.cases import CANNOT_BUILD, OK, Case, Outcome, ScenarioSn
 from rackfabric.studies.failures.estimates import Estimate, proportion, quantile
 from rackfabric.studies.failures.over_time import run_over_time
 from rackfabric.studies.failures.rates import (
+    CUT,
     SERVERS,
     TRAYS,
     FailedParts,
@@ -92,7 +93,10 @@ def try_failures(study: Study, runner: Runner, points: Sequence[Point]) -> Resil
     with located(study.scenario.origin), located("resilience"):
         check_case_count(len(points) * table.moments)
     snapshots = study.snapshots(points)
-    patterns = tuple(rate.name for rate in table.rates()), tuple(table.single_patterns())
+    rated = tuple(rate.name for rate in table.rates())
+    # Over time, single failures also tell which parts cut the fabric, whichever of them are to be shown.
+    may_cut = [rate.name for rate in table.rates() if table.duration and rate.effect in (None, "stop")]
+    patterns = rated, tuple(table.single_patterns()), tuple(may_cut)
     result = ResilienceResult([], [], [], [])
     try:
         baselines = runner.run([Case(run_baseline, snapshot, patterns) for snapshot in snapshots], "designs")
@@ -128,32 +132,45 @@ def _try_design(
 ) -> ResilienceResult:
     if baseline["status"] != OK:
         return ResilienceResult([{"status": baseline["status"], "reason": baseline["reason"]}], [], [], [])
-    rates = _rates_in(table, baseline)
+
+    def tried(downs: Sequence[FailedParts]) -> list[tuple[list[str], Row]]:
+        outcomes = runner.run([Case(trial, snapshot, (down,)) for down in downs], activity)
+        for outcome in outcomes:
+            if (
+                outcome["status"] == CANNOT_BUILD
+            ):  # The simulator hit a limit, which is no fault of the design.
+                raise InputError(outcome["reason"])
+        return [
+            (o["names"], {"slowdown": _slowdown(baseline, o), "reason": o.get("reason")}) for o in outcomes
+        ]
+
+    singles = [(pattern, *single) for pattern, own in baseline["singles"].items() for single in own]
+    alone = tried([((pattern, (number,)),) for pattern, number, _ in singles])
+    ranked: list[Row] = [
+        {"part": names[0], "kind": pattern, "alike": alike, **effect}
+        for (pattern, _, alike), (names, effect) in zip(singles, alone, strict=True)
+    ]
+    cutting = {row["kind"] for row in ranked if row["slowdown"] is None and not baseline["gpus"][row["kind"]]}
+    rates = [
+        replace(rate, effect=CUT)
+        if table.duration and rate.name in cutting and rate.effect in (None, "stop")
+        else rate
+        for rate in _rates_in(table, baseline)
+    ]
     # Over time, a job waits for its GPUs or starts again on others, so only other parts slow it.
     slowing = [
         rate
         for rate in rates
         if not table.duration
         or rate.effect == "slow"
-        or (rate.effect != "stall" and not baseline["gpus"][rate.name])
+        or (rate.effect not in ("stall", CUT) and not baseline["gpus"][rate.name])
     ]
     draws = draw_trials(slowing, baseline["counts"], table.moments, baseline["seed"])
-    singles = [(pattern, *single) for pattern, tried in baseline["singles"].items() for single in tried]
-    alone: list[FailedParts] = [((pattern, (number,)),) for pattern, number, _ in singles]
-    outcomes = runner.run([Case(trial, snapshot, (down,)) for down in draws + alone], activity)
-    for outcome in outcomes:
-        if outcome["status"] == CANNOT_BUILD:  # The simulator hit a limit, which is not the design's fault.
-            raise InputError(outcome["reason"])
-    effects = [{"slowdown": _slowdown(baseline, found), "reason": found.get("reason")} for found in outcomes]
     trials = [
-        {"trial": n, "parts_down": sum(len(p) for _, p in down), "which": " ".join(outcomes[n]["names"])}
-        | effects[n]
-        for n, down in enumerate(draws)
+        {"trial": n, "parts_down": sum(len(p) for _, p in down), "which": " ".join(names)} | effect
+        for n, (down, (names, effect)) in enumerate(zip(draws, tried(draws), strict=True))
     ]
-    ranked = [
-        {"part": outcomes[n]["names"][0], "kind": pattern, "alike": alike, **effects[n]}
-        for n, (pattern, _, alike) in enumerate(singles, start=len(draws))
-    ]
+    ranked = [row for row in ranked if row["kind"] in table.single_patterns()]
     ranked.sort(key=lambda row: -round(row["slowdown"] or inf, 9))
     counts = baseline["counts"]
     rate_rows = [
@@ -187,11 +204,6 @@ def _over_time(
     rates: Sequence[FailureRate],
     result: ResilienceResult,
 ) -> ResilienceResult:
-    """Add the run over time. A kind of part whose loss alone cuts the fabric stops the job."""
-    cutting = {single["kind"] for single in result.singles if single["slowdown"] is None}
-    rates = [
-        replace(rate, effect="stop") if rate.name in cutting and not rate.effect else rate for rate in rates
-    ]
     [summary] = result.rows
     [found] = runner.run(
         [Case(run_over_time, snapshot, (table, rates, summary["mean_speed"]))], "the long run"

@@ -52,7 +52,9 @@ def clear_design_cache() -> None:
     _cache.design = None
 
 
-def run_baseline(snapshot: ScenarioSnapshot, rated: Sequence[str], singles: Sequence[str]) -> Outcome:
+def run_baseline(
+    snapshot: ScenarioSnapshot, rated: Sequence[str], singles: Sequence[str], may_cut: Sequence[str] = ()
+) -> Outcome:
     """Run a design with nothing failed.
 
     Return its times, how many parts and GPUs match each pattern, and which are worth failing one at a time.
@@ -69,6 +71,7 @@ def run_baseline(snapshot: ScenarioSnapshot, rated: Sequence[str], singles: Sequ
         except InputError as error:
             absent[pattern] = str(error)
     carried_bytes = link_bytes(prepared.cluster, moved)
+    singles = [*singles, *(p for p in may_cut if counts.get(p) and not len(design.parts(p).gpus))]
     tried = {p: _representative_parts(design.parts(p), carried_bytes) for p in singles if counts.get(p)}
     seed = prepared.cluster.seed
     gpus = {pattern: len(design.parts(pattern).gpus) for pattern in counts}

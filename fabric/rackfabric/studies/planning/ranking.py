@@ -15,6 +15,8 @@ from rackfabric.studies.planning.targets import RANKINGS, Check, speed_checks, t
 # Maps (across, workload) to the lowest `time_per_work` and the design that achieves it.
 Fastest = Mapping[tuple[int, str], tuple[float, int]]
 Bills = Sequence[Bill | None]  # a design's, at each value of `across`
+_BY_SPEED_ALONE = ("tokens_per_s", "training_days")
+_SAME_SPEED = 0.005  # Designs so near the fastest tie with it, and the cheaper wins.
 
 
 @dataclass(frozen=True)
@@ -137,9 +139,13 @@ class Ranking:
         verdicts = {design: _verdict(space, own, bills[design], fastest) for design, own in outcomes.items()}
         scores = {design: _score(space, own, bills[design]) for design, own in outcomes.items()}
 
+        sign = RANKINGS[space.table.ranked_by]
+        signed_scores = {design: inf if score is None else sign * score for design, score in scores.items()}
+        best = min((signed_scores[d] for d in priced if not verdicts[d].misses), default=inf)
+        margin = _SAME_SPEED * abs(best) if space.table.ranked_by in _BY_SPEED_ALONE and best < inf else 0.0
+
         def place(design: int) -> tuple[float, ...]:
-            score = scores[design]
-            signed = inf if score is None else RANKINGS[space.table.ranked_by] * score
+            signed = best if 0 < signed_scores[design] - best <= margin else signed_scores[design]
             spent = sum(bill.total_cost for bill in bills[design] if bill)
             return float(f"{signed:.12g}"), float(f"{spent:.12g}"), round(verdicts[design].of_target, 9)
 

@@ -39,10 +39,10 @@ def measure_moves(snapshot: ScenarioSnapshot, racks_before: int) -> Outcome:
 
 
 def with_most_racks(
-    study: Study, table: PlanTable, designs: Sequence[Point], beside: Point
+    study: Study, table: PlanTable, designs: Sequence[Point], across: Sequence[Point]
 ) -> tuple[Axis, list[Point]]:
-    """Return an axis of racks, and each design with the most racks that its limits allow."""
-    found = [_most_racks(study, table, study.at({**design, **beside})) for design in designs]
+    """Return an axis of racks, and each design with the most racks that its limits allow everywhere."""
+    found = [min(_most_racks(study, table, study.at({**d, **at})) for at in across) for d in designs]
     axis = cluster_axis("racks", {racks: {"racks": racks} for racks in sorted(set(found))})
     choice_of = {choice.shown: choice for choice in axis.choices}
     return axis, [{**design, axis: choice_of[racks]} for design, racks in zip(designs, found, strict=True)]

@@ -91,7 +91,7 @@ class DesignSpace:
         self.designs, self.across = grid(self.choices), grid(fixed + phases)
         check_case_count(len(self.designs) * len(self.across) * (1 + len(self.table.survive)))
         if self.table.racks:
-            racks, self.designs = with_most_racks(self.study, self.table, self.designs, self.across[0])
+            racks, self.designs = with_most_racks(self.study, self.table, self.designs, self.across)
             self.choices.append(racks)
         failures = dict.fromkeys([(), *map(tuple, self.table.survive)])
         self.conditions = [Condition(n, failure) for n in range(len(self.across)) for failure in failures]

@@ -42,10 +42,10 @@ class Uncertain:
         for parse, written in _QUANTITIES:
             with suppress(InputError):
                 start, stop = parse(self.value), parse(end)
-                is_positive = start > 0 and stop > 0
-                return written(
-                    start * (stop / start) ** share if is_positive else start + share * (stop - start)
-                )
+                # A delay adds to a time, while a rate or an efficiency divides it.
+                if parse is units.parse_time or min(start, stop) <= 0:
+                    return written(float(f"{start + share * (stop - start):.2g}"))
+                return written(float(f"{start * (stop / start) ** share:.3g}"))
         return f"{share:.0%} of the way to {end}"
 
     def prices(self, item: Item, system: str) -> bool:
@@ -64,7 +64,7 @@ def system_of(space: DesignSpace, design: int) -> str:
 def uncertain_figures(space: DesignSpace, design: int) -> list[Uncertain]:
     """Return the uncertain figures of a design's topology, less those that the study sets itself."""
     table, system = space.study.at(space.point(design)).table, system_of(space, design)
-    cluster, computes = table["cluster"], any("steps" not in job for job in table.get("job", ()))
+    cluster, computes = table["cluster"], any(job.keys() & {"train", "serve"} for job in table.get("job", ()))
     is_ideal = cluster_options(cluster).ideal
     return [
         Uncertain(key, system, "time", ends, figure.value)

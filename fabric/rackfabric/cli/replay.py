@@ -1,0 +1,66 @@
+"""`rackfabric replay` and `rackfabric export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from rackfabric.cli.flags import ClusterFlags, ScenarioFlags, Topology, cluster_of, scenario_changes
+from rackfabric.cli.output import OutputFlags, emit, say
+from rackfabric.notes import so_far
+from rackfabric.options.common import EngineOptions
+from rackfabric.options.declare import pick
+from rackfabric.traces.options import ReplayOptions
+
+
+def replay(
+    trace: Annotated[
+        str, Argument(help="A PyTorch profiler or Chakra trace, or a folder with one for each rank.")
+    ],
+    topology: Topology = None,
+    *,
+    replaying: ReplayOptions,
+    cluster: ClusterFlags,
+    engine: EngineOptions,
+    output: OutputFlags,
+) -> None:
+    """Run a recorded job on any cluster. Without --racks, it gets as many as it needs.
+
+    \b
+    Examples:
+      rackfabric replay traces/ -t a100
+      rackfabric replay traces/ -t helios --compute-scale 0.1 --replicas 18
+    """
+    from rackfabric.present.replay import replay_answer
+    from rackfabric.questions.replay import replayed
+    from rackfabric.traces.workload import Replay
+
+    workload, built = Replay(trace, **replaying), cluster_of(topology, cluster)
+    if (
+        workload.ranks > built.gpus
+        and built.settings.racks is None
+        and built.wiring.scale_out
+        and not built.placed
+    ):
+        built = cluster_of(topology, {**cluster, "racks": -(-workload.ranks // built.gpus)})
+    emit(replay_answer(replayed(built, workload, pick(EngineOptions, engine))), output)
+
+
+def export(
+    scenario: Annotated[str, Argument(help="A scenario file, or the name of a shipped one.")],
+    folder: Annotated[Path, Argument(help="Where fabric.topo and traffic.cm go.")],
+    topology: Topology = None,
+    *,
+    cluster: ScenarioFlags,
+) -> None:
+    """Write a scenario as htsim's files, to check it packet by packet.
+
+    \b
+    Example:
+      rackfabric export mine.toml htsim -t h100 --racks 16
+    """
+    from rackfabric.questions.export import export_htsim
+
+    paths = export_htsim(scenario, folder, cluster=scenario_changes(topology, cluster))
+    for line in (*(f"Note: {note}" for note in so_far()), *(f"Wrote {path}" for path in paths)):
+        say(line)

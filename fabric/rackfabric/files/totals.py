@@ -1,0 +1,21 @@
+"""Rows and columns of totals, which are known by their sums, whatever they are called."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rackfabric.errors import InputError
+from rackfabric.files import cells
+from rackfabric.units import parse_size
+
+_ROUNDING = 1e-3
+
+
+def is_sum(total: str, parts: Sequence[str], grid: cells.Grid) -> bool:
+    """Tell whether a cell is the sum of two or more others. Empty cells count as 0."""
+    try:
+        texts = ["0" if cell in ("", "-") else cell for cell in (total, *parts)]
+        values = cells.read_numbers(texts, parse_size, grid, str)
+    except InputError:
+        return False
+    return len(parts) > 1 and bool(np.isclose(values[0], values[1:].sum(), rtol=_ROUNDING, atol=0))

@@ -1,0 +1,103 @@
+"""Slurm's topology.conf and topology.yaml, as a tree or as blocks, and `scontrol show topology`."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rackfabric.errors import InputError
+from rackfabric.files.where import at_line, located
+from rackfabric.files.yaml import parse_yaml
+from rackfabric.formats.fabrics.site import Cable, Site, check_size
+from rackfabric.formats.hostlist import expand_hosts
+from rackfabric.units import quoted
+
+_PAIR = re.compile(r'(\w+)\s*=\s*"?([^\s"]*)')
+_Entry = tuple[str, list[str], list[str]]  # a switch or a block, its hosts, and the switches below it
+
+
+def is_slurm_conf(text: str) -> bool:
+    return bool(re.search(r"(?im)^[^#\n]*\b(switchname|blockname)[ \t]*=", text[:65_536]))
+
+
+def is_slurm_yaml(text: str) -> bool:
+    return bool(
+        re.search(r"(?m)^[ \t]*(-[ \t]+)?(tree|block|flat|cluster_default|torus3d|ring):", text[:65_536])
+    )
+
+
+def parse_conf(text: str, path: str | Path) -> Site:
+    entries: dict[str, list[_Entry]] = {"switchname": [], "blockname": []}
+    names = 0
+    for number, whole in enumerate(text.replace("\\\n", "").split("\n"), start=1):
+        line = whole.partition("#")[0].strip()
+        keys = {key.lower(): value for key, value in _PAIR.findall(line)}
+        with located(at_line(path, number)):
+            if kind := next((key for key in entries if keys.get(key)), None):
+                # scontrol repeats, at every level, all the nodes below.
+                has_own = not (keys.get("switches") and "level" in keys)
+                hosts, below = (
+                    expand_hosts(keys.get("nodes", "") * has_own),
+                    expand_hosts(keys.get("switches", "")),
+                )
+                entries[kind].append((keys[kind], hosts, below))
+                check_size(0, names := names + len(hosts) + len(below))
+            elif line and not keys.keys() & {"blocksizes", "aggregatedblock"} and any(entries.values()):
+                raise InputError(
+                    f"{quoted(line)} names no switch and no block. Start it with SwitchName= or BlockName=."
+                )
+    with located(path):
+        if all(entries.values()):
+            raise InputError(
+                "the file has both switches and blocks, and Slurm uses one or the other. Keep one."
+            )
+        return _site(path, entries["switchname"] or entries["blockname"], bool(entries["blockname"]))
+
+
+def parse_topologies(text: str, path: str | Path) -> Site:
+    """Return the topology that is the cluster's default, or else the first."""
+    listed = parse_yaml(text, path)
+    with located(path):
+        topologies = _tables(listed, "topologies")
+        chosen = next(
+            (t for t in topologies if str(t.get("cluster_default")).lower() == "true"), topologies[0]
+        )
+        name = quoted(chosen.get("topology", ""))
+        notes = [f"Of the file's {len(topologies)} topologies, {name} is used."] * (len(topologies) > 1)
+        for kind, items, item in (("tree", "switches", "switch"), ("block", "blocks", "block")):
+            if isinstance(chosen.get(kind), Mapping):
+                entries = [
+                    (
+                        str(own.get(item, "")),
+                        *(expand_hosts(str(own.get(key, ""))) for key in ("nodes", "children")),
+                    )
+                    for own in _tables(chosen[kind].get(items), items)
+                ]
+                return _site(path, entries, kind == "block", notes)  # type: ignore[arg-type]
+        raise InputError(f"the topology {name} is no tree and no block, so it does not tell the wiring.")
+
+
+def _tables(given: Any, what: str) -> list[Mapping[str, Any]]:
+    if not (isinstance(given, list) and given and all(isinstance(item, Mapping) for item in given)):
+        raise InputError(f"expected a list of {what}, as in Slurm's topology.yaml.")
+    return given
+
+
+def _site(path: str | Path, entries: list[_Entry], are_blocks: bool, notes: Iterable[str] = ()) -> Site:
+    switches = tuple(name for name, _, _ in entries)
+    if len(known := set(switches)) < len(switches) or "" in known:
+        raise InputError("two switches or blocks have the same name, or one has none. Give each its own.")
+    pairs = {tuple(sorted((child, name))) for name, _, below in entries for child in below if child != name}
+    if absent := {name for pair in pairs for name in pair} - known:
+        raise InputError(
+            f"the switch {quoted(min(absent))} is listed, but has no line. Is this only an excerpt?"
+        )
+    return Site(
+        str(path),
+        switches,
+        tuple(Cable(host, name) for name, hosts, _ in entries for host in dict.fromkeys(hosts)),
+        tuple(Cable(first, second) for first, second in sorted(pairs)),
+        has_rates=False,
+        blocks=tuple(tuple(hosts) for _, hosts, _ in entries if are_blocks and hosts),
+        notes=tuple(notes),
+    )

@@ -1,0 +1,1 @@
+"""Recorded jobs, as plain data. One file reads each format."""

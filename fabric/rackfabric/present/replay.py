@@ -1,0 +1,69 @@
+"""A replay as an answer."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.describe import where
+from rackfabric.present.traces import Details
+from rackfabric.questions.simulate import RunSource
+from rackfabric.results import source_of
+from rackfabric.traces.workload import ReplayResult
+from rackfabric.units import format_size, format_time
+
+
+def replay_answer(result: ReplayResult) -> Answer:
+    source: RunSource = source_of(result)
+    cluster = source.recipe.cluster()
+    title = f"{Path(result.trace).name} on {counted(result.ranks, 'GPU')} in {where(cluster)}"
+    details = Details(cluster, source.timeline, title)
+    times = {
+        "measured": result.measured_s,
+        "predicted": result.predicted_s,
+        "in kernels": result.compute_s,
+        "in transfers, without waiting": result.communication_s,
+    }
+    transfers = [
+        [
+            row["name"],
+            f"{row['count']:,.4g}",
+            format_size(float(f"{row['size_bytes']:.4g}")),
+            format_time(row["time_s"]),
+        ]
+        for row in result.transfers
+    ]
+    tables = [
+        Table(
+            "Times", ["", "time"], [[name, "-" if s is None else format_time(s)] for name, s in times.items()]
+        ),
+        Table("A rank's transfers", ["kind", "count", "size in all", "time"], transfers),
+    ]
+    return Answer(
+        title=title,
+        finding=_finding(result),
+        data=asdict(result),
+        rows=result.rows,
+        tables=[table for table in tables if table.rows],
+        figures=details.figures(),
+        files=details.files(),
+        clusters=[cluster],
+        warnings=result.warnings,
+    )
+
+
+def _finding(result: ReplayResult) -> str:
+    what = (
+        f"The trace's {counted(result.steps, 'step')} take{'s' * (result.steps == 1)}"
+        if result.steps
+        else "The trace takes"
+    )
+    text = f"{what} {format_time(result.predicted_s)} here"
+    if result.measured_s:
+        text += f", and took {format_time(result.measured_s)}"
+        text += f" on {result.recorded_on}" if result.recorded_on else ""
+    kernels = (
+        "as recorded"
+        if result.compute_scale == 1
+        else f"at {result.compute_scale:g} times their recorded time"
+    )
+    return f"{text}. Transfers take {format_time(result.communication_s)} of that, and kernels are {kernels}."

@@ -1,0 +1,194 @@
+"""Put a preset's servers or racks on a real fabric: which host is where, and what must be assumed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import Any, TypeVar
+
+from rackfabric.errors import InputError
+from rackfabric.formats.fabrics.site import Cable, Site, check_size
+from rackfabric.formats.hostlist import natural_order
+from rackfabric.topology.settings import ScaleOut, Settings
+
+_T = TypeVar("_T")
+ROOT = "assumed-root"
+# The file decides these. If it has rates, it decides the adapters and uplinks too.
+_DESIGN = ("design", "tiers", "pods", "planes", "breakout", "striping", "built_for_racks")
+_ADAPTERS = ("nics_per_gpu", "gpus_per_nic", "max_nics_per_gpu", "nic_rate", "oversubscription")
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A fabric with every cable known. Each host has its `slots`, an adapter's cable or None for each."""
+
+    domains: list[list[str]]
+    host_gpus: int
+    slots: Mapping[str, Sequence[Cable | None]]
+    trunks: Sequence[Cable]
+    level: Mapping[str, int]  # of each switch, from 0 for a leaf
+    notes: Sequence[str]
+
+    @property
+    def adapters(self) -> list[Cable]:
+        return [cable for slots in self.slots.values() for cable in slots if cable]
+
+
+def usual(values: Iterable[_T]) -> _T:
+    """Return the commonest value, or of several the largest."""
+    return max(Counter(values).items(), key=lambda item: item[::-1])[0]
+
+
+def keys_from_file(site: Site) -> list[str]:
+    return [f"scale_out.{key}" for key in _DESIGN + _ADAPTERS * site.has_rates]
+
+
+def check_nothing_overrides(site: Site, given: Collection[str]) -> None:
+    for key in given:
+        if key in keys_from_file(site) or key.startswith("halls.") or key == "rack.populated":
+            raise InputError(
+                f"{key} has no meaning with the fabric {site.origin}, which gives the wiring. Remove it."
+            )
+
+
+def host_gpus_of(settings: Settings) -> int:
+    """A host is a tray of a rack, or else a whole server."""
+    assert settings.rack
+    return settings.rack.gpus_per_tray or settings.rack.gpus
+
+
+def adapter_settings(site: Site, host_gpus: int) -> dict[str, Any]:
+    """Return the NICs of the usual host, as settings."""
+    adapters = usual(Counter(cable.start for cable in site.adapters).values())
+    sharing = max(
+        n for n in range(1, host_gpus + 1) if host_gpus % n == 0 and (n == 1 or host_gpus // n >= adapters)
+    )
+    gbps = usual(cable.rate_bytes_per_s for cable in site.adapters) * 8 / 1e9
+    return {
+        "scale_out.nics_per_gpu": ceil(adapters / host_gpus),
+        "scale_out.gpus_per_nic": sharing,
+        "scale_out.nic_rate": f"{gbps:.10g} Gb/s",
+    }
+
+
+def place(site: Site, settings: Settings) -> Placed:
+    rack, out, host_gpus = settings.rack, settings.scale_out, host_gpus_of(settings)
+    assert rack and out
+    if host_gpus % out.gpus_per_nic:
+        raise InputError(f"scale_out.gpus_per_nic must divide the {host_gpus} GPUs of a host.")
+    count, notes = host_gpus // out.gpus_per_nic * out.nics_per_gpu, list(site.notes)
+    cables_of: dict[str, list[Cable]] = defaultdict(list)
+    for cable in site.adapters:
+        cables_of[cable.start].append(cable)
+    if site.has_rates:
+        slots, level, trunks = _slots(cables_of, count, notes), _levels(site), list(site.trunks)
+        hosts = sorted(cables_of, key=natural_order)
+    else:
+        check_size(len(site.switches), 3 * count * len(cables_of))
+        slots = {
+            host: [own[n % len(own)]._replace(rate_bytes_per_s=out.nic_rate) for n in range(count)]
+            for host, own in cables_of.items()
+        }
+        level, trunks = _assumed_trunks(site, out, slots, notes)
+        hosts = list(cables_of)
+    each = rack.gpus // host_gpus
+    blocks = site.blocks if each > 1 and site.blocks else [hosts]
+    if sum(map(len, blocks)) > len(hosts):
+        raise InputError("a host is in two blocks, and can be in only one rack. Keep it in one.")
+    domains = [list(block[first : first + each]) for block in blocks for first in range(0, len(block), each)]
+    how = "each block is a rack" if site.blocks else f"every {each} in order make a rack"
+    notes.append(
+        f"Each of the {len(hosts):,} hosts is taken to have {host_gpus} GPUs{f', and {how}' * (each > 1)}."
+    )
+    if (settings.racks or 0) > len(domains):
+        raise InputError(f"racks is {settings.racks:,}, and the fabric has only {len(domains):,}. Use fewer.")
+    domains = domains[: settings.racks]
+    kept = {host: slots[host] for domain in domains for host in domain}
+    return Placed(
+        domains,
+        host_gpus,
+        kept,
+        trunks,
+        level,
+        notes[:-1] if site.servers and host_gpus == rack.gpus == site.servers["rack.gpus"] else notes,
+    )
+
+
+def _slots(cables_of: Mapping[str, list[Cable]], count: int, notes: list[str]) -> dict[str, list[Any]]:
+    """Give out a host's slots in the order of its adapters' names. One with too few follows a full one."""
+    ordered = {host: sorted(own, key=lambda c: natural_order(c.adapter)) for host, own in cables_of.items()}
+    full = Counter(tuple(cable.adapter for cable in own) for own in ordered.values() if len(own) == count)
+    patterns = [names for names, _ in full.most_common(8)]
+    slots: dict[str, list[Any]] = {}
+    for host, own in ordered.items():
+        named = {cable.adapter: cable for cable in own}
+        alike = (names for names in patterns if named.keys() <= set(names) or set(names) <= named.keys())
+        pattern = next(alike, None) if len(own) != count and len(named) == len(own) else None
+        slots[host] = [named.get(name) for name in pattern] if pattern else [*own, *[None] * count][:count]
+    if extra := sum(max(len(own) - count, 0) for own in ordered.values()):
+        notes.append(f"{extra:,} adapters beyond the usual {count} of a host are left out.")
+    return slots
+
+
+def _levels(site: Site) -> dict[str, int]:
+    """Count each switch's hops from a leaf. A switch with a few adapters among many uplinks is no leaf."""
+    adapters = Counter(cable.switch for cable in (*site.adapters, *site.unnamed))
+    neighbours: dict[str, list[str]] = defaultdict(list)
+    for cable in site.trunks:
+        neighbours[cable.start].append(cable.switch)
+        neighbours[cable.switch].append(cable.start)
+    busiest = max(adapters.values())
+    is_leaf = {
+        name: not site.has_rates or 4 * count >= min(len(neighbours[name]), busiest)
+        for name, count in adapters.items()
+    }
+    level = {name: 0 for name in site.switches if is_leaf.get(name)}
+    for name in (waiting := list(level)):  # The list grows while it is walked.
+        for other in neighbours[name]:
+            if other not in level:
+                level[other] = level[name] + 1
+                waiting.append(other)
+    return {name: level.get(name, 0) for name in site.switches}
+
+
+def _assumed_trunks(
+    site: Site, out: ScaleOut, slots: Mapping[str, Sequence[Cable]], notes: list[str]
+) -> tuple[dict[str, int], list[Cable]]:
+    """Give each switch the uplinks for what is below it, and a root to parts that nothing joins."""
+    import networkx as nx
+
+    level = _levels(site)
+    graph = nx.Graph([cable[:2] for cable in site.trunks])
+    graph.add_nodes_from(site.switches)
+    if len(parts := list(nx.connected_components(graph))) > 1:
+        tops = [
+            name
+            for part in parts
+            for top in [max(map(level.__getitem__, part))]
+            for name in sorted(part)
+            if level[name] == top
+        ]
+        graph.add_edges_from((name, ROOT) for name in tops)
+        level[ROOT] = max(level.values()) + 1
+        notes.append(
+            f"Nothing in the file joins its {len(parts):,} parts, so a switch above them is assumed."
+        )
+    below = Counter(cable.switch for own in slots.values() for cable in own)
+    trunks = []
+    for name in sorted(level, key=level.__getitem__):
+        above = [other for other in graph[name] if level[other] > level[name]]
+        ratio = out.spine_ratio if level[name] == 1 else 1.0 if level[name] else out.leaf_ratio
+        for other in above:
+            count = max(ceil(below[name] / ratio / len(above)), 1)
+            below[other] += count
+            trunks += [Cable(name, other, out.nic_rate)] * count
+    for first, second in (pair for pair in graph.edges if level[pair[0]] == level[pair[1]]):
+        trunks += [Cable(first, second, out.nic_rate)] * max(
+            ceil(min(below[first], below[second]) / out.spine_ratio), 1
+        )
+    notes.append(
+        "The file has no rates or cable counts. Each host is taken to have "
+        f"{len(next(iter(slots.values())))} "
+        f"NICs of {out.nic_rate * 8 / 1e9:g} Gb/s, and each leaf {out.leaf_ratio:g}:1 uplinks."
+    )
+    return level, trunks

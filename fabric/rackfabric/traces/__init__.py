@@ -1,0 +1,1 @@
+"""A recorded job as a workload."""
