@@ -97,7 +97,7 @@ def test_damaged_files_give_valid_flows_or_are_refused(tmp_path, text):
         ",0,1,2,Summe\n0,0,1500,20,1520\n1,30.5,0,0,30.5\n2,0,40,0,40\nSumme,30.5,1540,20,1590.5\n",
         "0,1500,20,1520\n30.5,0,0,30.5\n0,40,0,40\n30.5,1540,20,1590.5\n",
         ",0,1,2,合计\n0,0,1500,20,1520\n1,30.5,0,0,30.5\n2,0,40,0,40\n",
-        "src,dst,bytes\n0,1,1500\n0,2,20\n1,0,30.5\n2,1,40\nИтого,,1590.5\n",
+        "src,dst,bytes\n0,1,1500\n0,2,20\n1,0,30.5\n2,1,40\nTotaal,,1590.5\n",
     ],
 )
 def test_totals_are_known_by_their_sums(text, saved):

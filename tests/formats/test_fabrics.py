@@ -99,7 +99,12 @@ def time_s(cluster, collective, algorithm="auto", **options):
 @pytest.mark.parametrize("design", ["fat-tree", "rail-optimized"])
 def test_a_generated_cluster_read_back_gives_the_same_times_and_bill(design, saved):
     cluster = generated(design)
-    back = load_cluster("h100", fabric=saved(as_ibnetdiscover(cables_of(cluster))), ideal=True)
+    back = load_cluster(
+        "h100",
+        fabric=saved(as_ibnetdiscover(cables_of(cluster))),
+        ideal=True,
+        settings={"scale_out.switch_ports": 16},
+    )
     for collective in ("all-reduce", "all-to-all", "all-gather"):
         assert time_s(back, collective) == approx(time_s(cluster, collective), rel=1e-9)
     assert describe(back).audit == []

@@ -156,7 +156,9 @@ def _queue_on_streams(nodes: list[Node], stream_of: dict[int, Any]) -> None:
     """A stream runs one kernel at a time, which a recorded trace's dependencies do not say."""
     import networkx as nx
 
-    graph = nx.DiGraph({number: node.after for number, node in enumerate(nodes)}).reverse(copy=False)
+    graph: nx.DiGraph[int] = nx.DiGraph()
+    graph.add_nodes_from(range(len(nodes)))
+    graph.add_edges_from((before, number) for number, node in enumerate(nodes) for before in node.after)
     if not nx.is_directed_acyclic_graph(graph):
         raise InputError("the trace's nodes wait for one another in a circle.")
     last: dict[Any, int] = {}

@@ -11,7 +11,6 @@ from pydantic import BeforeValidator, Field, model_validator
 from rackfabric import limits
 from rackfabric.errors import InputError
 from rackfabric.files.schema import Model, Names, Share, Time, exactly_one, one_of, one_or_many
-from rackfabric.units import quoted
 
 _HOUR_S = 3600.0
 _LINK = 1.28e6 * _HOUR_S, "Alibaba HPN, SIGCOMM 2024: 0.057% of NIC-to-leaf links fail a month"
@@ -97,10 +96,6 @@ class ResilienceTable(Model):
             if key in self.model_fields_set
         ]
         timed += ["effect" for part in self.part if part.effect]
-        if self.duration and (
-            always := next((p for p in self.part if p.down == 1 and p.effect != "slow"), None)
-        ):
-            raise InputError(f"{quoted(always.name)} is always down. Put it in `fail`, in [cluster].")
         if timed and not self.duration:
             raise InputError(f'{timed[0]} is for a run over time. Give its duration too, such as "30 days".')
         return self

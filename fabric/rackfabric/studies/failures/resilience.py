@@ -29,6 +29,7 @@ from rackfabric.studies.failures.trials import clear_design_cache, run_baseline,
 from rackfabric.studies.grid import Point, check_case_count, columns, grid
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, open_study, with_same_columns
+from rackfabric.units import quoted
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,8 @@ def _rates_in(table: ResilienceTable, baseline: Outcome) -> list[FailureRate]:
         is_stand_in = rate.per_gpu and rate.name == SERVERS and TRAYS in counts
         if rate.name not in counts or is_stand_in:
             continue
+        if table.duration and rate.down == 1 and baseline["gpus"][rate.name]:
+            raise InputError(f"{quoted(rate.name)} is always down. Put it in `fail`, in [cluster].")
         if rate.per_gpu and rate.mtbf_s and rate.repair_s is not None:
             mtbf_s = rate.mtbf_s * counts[rate.name] / baseline["gpus"][rate.name]
             rate = replace(rate, mtbf_s=mtbf_s, down=rate.repair_s / (mtbf_s + rate.repair_s))
