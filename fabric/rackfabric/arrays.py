@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.signedinteger[Any]]
 Bools = NDArray[np.bool_]
+_SMALL_TABLE = 1 << 16
+AT_ONCE = 1 << 19  # Work on a huge array goes in slices of this length, so that its temporaries stay small.
 
 
 def sum_by(index: Ints, values: Floats, length: int) -> Floats:
@@ -27,9 +29,22 @@ def sum_by_key(keys: Ints, values: Floats) -> tuple[Ints, Floats]:
     return kept[sums != 0], sums[sums != 0]
 
 
+def not_zero(values: Floats) -> tuple[Ints, Floats]:
+    """Return the places of the values that are not 0, and those values. Very many places get 32 bits."""
+    is_set = values != 0
+    if len(values) < 8 * AT_ONCE:
+        return is_set.nonzero()[0], values[is_set]
+    places = [
+        (part.start + is_set[part].nonzero()[0]).astype(np.int32) for part in slices(len(values), AT_ONCE)
+    ]
+    return np.concatenate(places), values[is_set]
+
+
 def offsets(counts: Ints) -> Ints:
     """Return where each of the runs of these lengths starts, and last where they all end."""
-    return np.concatenate(([0], np.cumsum(counts, dtype=np.int64)))
+    starts = np.zeros(np.size(counts) + 1, np.int64)
+    np.cumsum(counts, dtype=np.int64, out=starts[1:])
+    return starts
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:
@@ -41,12 +56,12 @@ def expand(counts: Ints) -> tuple[Ints, Ints]:
 def distinct(keys: Ints) -> tuple[Ints, Ints]:
     """Return the sorted distinct values of non-negative `keys`, and each key's place among them."""
     bound = int(keys.max(initial=0)) + 1
-    if bound > 8 * len(keys):
+    if bound > max(8 * len(keys), _SMALL_TABLE):
         return np.unique(keys, return_inverse=True)
     # Marking a table is several times faster than the sort in np.unique.
     seen = np.zeros(bound, dtype=np.bool_)
     seen[keys] = True
-    kept, place = np.flatnonzero(seen), np.empty(bound, np.int64)
+    kept, place = seen.nonzero()[0], np.empty(bound, np.int64)
     place[kept] = np.arange(len(kept))
     return kept, place[keys]
 
@@ -72,7 +87,7 @@ def distinct_rows(table: NDArray[Any]) -> tuple[Ints, Ints]:
 
 def ratio(part: Floats, whole: Floats) -> Floats:
     """Return `part / whole`, with 0 wherever `whole` is 0."""
-    out = np.zeros(np.broadcast_shapes(part.shape, whole.shape))
+    out = np.zeros(part.shape if part.shape == whole.shape else np.broadcast(part, whole).shape)
     np.divide(part, whole, out=out, where=whole > 0)
     return out
 

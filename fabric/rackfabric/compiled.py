@@ -62,7 +62,7 @@ class _CompileProgress(event.Listener):  # type: ignore[misc]
     def on_start(self, compiling: Any) -> None:
         function = compiling.data["dispatcher"].py_func
         if function in _steps:
-            progress.report("Compiling, on first use only", sum(_steps.values()), len(_steps))
+            progress.detail("Compiling, on first use only", sum(_steps.values()), len(_steps))
             _steps[function] = True
 
     def on_end(self, compiling: Any) -> None:

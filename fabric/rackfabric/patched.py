@@ -9,8 +9,8 @@ from rackfabric.arrays import Ints
 
 # Once more than one row in this many differs, a whole copy is kept too: it is quicker to index.
 _COPIED_ABOVE_ONE_IN = 256
-# To look up more than one row in this many, making a copy is quicker than searching for each.
-_COPIED_FOR_A_LOOK_UP_OF_ONE_IN = 16
+# To look up more than one row in this many, marking the patched ones is quicker than searching for each.
+_MARKED_FOR_A_LOOK_UP_OF_ONE_IN = 256
 
 
 class Patched:
@@ -35,9 +35,13 @@ class Patched:
             return self._whole[at]
         if isinstance(at, slice):
             at = np.arange(*at.indices(len(self.base)))
-        if at.size * _COPIED_FOR_A_LOOK_UP_OF_ONE_IN > len(self.base):
-            return self.whole()[at]
         found = self.base[at]
+        if at.size * _MARKED_FOR_A_LOOK_UP_OF_ONE_IN > len(self.base):
+            marks = np.zeros(len(self.base), np.bool_)
+            marks[self.rows] = True
+            patched = marks[at]
+            found[patched] = self.values[self.rows.searchsorted(at[patched] % len(self.base))]
+            return found
         place = np.minimum(self.rows.searchsorted(at), len(self.rows) - 1)
         patched = self.rows[place] == at
         found[patched] = self.values[place[patched]]

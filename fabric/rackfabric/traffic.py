@@ -177,8 +177,10 @@ class AllPairs(_Grouped):
     def crossing(self, side_of: Sides | None = None) -> Crossing:
         """Return what passes between sides. `side_of` gives each endpoint's; by default each is its own."""
         sides, place = _sides(self.member, side_of)
-        group, where, cell = distinct_pairs(self.group, place)
-        sends, receives = (sum_by(cell, x, len(group)) for x in (self.sends, self.receives))
+        group, where, sends, receives = self.group, place, self.sends, self.receives
+        if side_of is not None:
+            group, where, cell = distinct_pairs(self.group, place)
+            sends, receives = (sum_by(cell, x, len(group)) for x in (sends, receives))
         all_sends, all_receives = (sum_by(group, x, 0)[group] for x in (sends, receives))
         leaves, enters = sends * (all_receives - receives), receives * (all_sends - sends)
         return Crossing(sides, sum_by(where, leaves, 0), sum_by(where, enters, 0))

@@ -96,6 +96,10 @@ def test_damaged_files_give_valid_flows_or_are_refused(tmp_path, text):
     [
         ",0,1,2,Summe\n0,0,1500,20,1520\n1,30.5,0,0,30.5\n2,0,40,0,40\nSumme,30.5,1540,20,1590.5\n",
         "0,1500,20,1520\n30.5,0,0,30.5\n0,40,0,40\n30.5,1540,20,1590.5\n",
+        "0,1500,20,1520\n30.5,0,0,30.5\n0,40,0,40\n30.5,1540,20,\n",
+        ",a,b,c,d\na,0,1500,20,1520\nb,30.5,0,0,30.5\nc,0,40,0,40\nd,30.5,1540,20,\n",
+        ",all,0,1,2\nall,1590.5,30.5,1540,20\n0,1520,0,1500,20\n1,30.5,30.5,0,0\n2,40,0,40,0\n",
+        "0,1500,20,1.5 kB\n30.5,0,0,30.5\n0,40,0,40\n30.5,1.5 kB,20,1.6 kB\n",
         ",0,1,2,合计\n0,0,1500,20,1520\n1,30.5,0,0,30.5\n2,0,40,0,40\n",
         "src,dst,bytes\n0,1,1500\n0,2,20\n1,0,30.5\n2,1,40\nTotaal,,1590.5\n",
     ],
@@ -117,3 +121,8 @@ def test_flows_start_at_their_times(column, late, saved):
     path = saved(f"src,dst,bytes,{column}\n0,1,18 GB,\n0,1,36 GB,{late}\n")
     [job] = run({"job": [{"steps": [{"traffic": str(path)}]}]}, cluster={"ideal": True}).jobs
     assert job.time_s == pytest.approx(0.5 + 36 / 1800)
+
+
+@pytest.mark.parametrize("text", ["0,5,5\n5,0,5\n5,5,0\n", ",1,2,3\n1,0,5,5\n2,5,0,5\n3,5,5,0\n"])
+def test_three_ranks_with_even_traffic_have_no_totals(text, saved):
+    assert len(flows(saved(text))) == 6

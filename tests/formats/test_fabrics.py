@@ -284,3 +284,29 @@ def test_the_audit_of_the_real_dump():
     counts = Counter({finding.kind: finding.count for finding in describe(cluster).audit})
     assert (counts["missing cables"], counts["adapters with no host name"]) == (26, 69)
     assert (counts["hosts short of adapters"], counts["slow or narrow links"]) == (13, 0)
+
+
+def test_hosts_that_lost_a_whole_leaf_are_priced_against_one_put_back(saved):
+    cables = cables_of(generated("rail-optimized", 16))
+    path = saved(as_ibnetdiscover([cable for cable in cables if "leaf0" not in cable]))
+    found = {
+        f.kind: f for f in describe(load_cluster("h100", fabric=path, ideal=True, software="tuned")).audit
+    }
+    assert found["hosts short of adapters"].all_to_all_cost == approx(8 / 7 - 1, abs=0.01)
+
+
+def test_racks_are_told_by_name_and_other_hosts_can_be_left_out(saved):
+    path = saved("SwitchName=s Nodes=admin1,a-[01-17], b-[01-18] Switches=(null)")
+    assert load_cluster("gb200-nvl72", fabric=path).racks == 3
+    cluster = load_cluster("gb200-nvl72", fabric=path, settings={"scale_out.hosts": "?-*"})
+    assert (cluster.racks, cluster.gpus) == (2, 35 * 4)
+    with pytest.raises(InputError, match="a-77"):
+        load_cluster("gb200-nvl72", fabric=path, fail=["a-[01,77]"])
+
+
+def test_an_export_chains_only_steps_that_wait(tmp_path):
+    steps = [{"pattern": "incast", "size": "1 MB", "after": []}] * 2
+    cluster = {"topology": "h100", "racks": 4, "scale_out.switch_ports": 16}
+    assert (
+        "trigger" not in export_htsim({"job": [{"steps": steps}]}, tmp_path, cluster=cluster)[1].read_text()
+    )

@@ -74,3 +74,14 @@ def test_a_fault_is_named_with_its_line(saved, old, new, cause):
 def test_damaged_files_are_read_or_refused(tmp_path):
     graphs, _ = fuzz(read_graphml, GRAPH, tmp_path / "a.graphml")
     assert all(len(graph) for graph in graphs)
+
+
+def test_a_drawing_from_yed_has_cables_and_its_labels_for_names(saved):
+    def node(number, name):
+        label = f"<y:NodeLabel>{name}<y:LabelModel><y:SmartNodeLabelModel/></y:LabelModel></y:NodeLabel>"
+        return f'<node id="n{number}"><data key="d"><y:ShapeNode>{label}</y:ShapeNode></data></node>'
+
+    text = f"""<graphml><key for="node" id="d" yfiles.type="nodegraphics"/><graph edgedefault="directed">
+    {node(0, "a")}{node(1, "b")}<edge source="n0" target="n1"/></graph></graphml>"""
+    graph = read_graphml(saved(text))
+    assert (list(graph), graph.is_directed()) == (["a", "b"], False)

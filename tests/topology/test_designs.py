@@ -141,9 +141,9 @@ def _changes(way, settings):
     ("racks", "settings", "message"),
     [
         (limits.MAX_RACKS + 1, {}, "racks"),
-        (20_000, {}, "over the limit"),
+        (20_000, {"scale_out.breakout": "4x200"}, "over the limit"),
         (15_000, {"scale_out.switch_ports": 8}, "cannot be wired"),
-        (16_000, {"scale_out.switch_ports": 512, "scale_out.tiers": 3}, "over the limit"),
+        (19_000, {"scale_out.switch_ports": 512, "scale_out.tiers": 3}, "over the limit"),
         (15_000, {"scale_out.design": "dragonfly"}, "cannot be wired"),
         (200, {"scale_out.design": "dragonfly", "scale_out.pods": 14_000}, "cannot be wired"),
         (None, {"rack.populated": [1] * (limits.MAX_RACKS + 1)}, "populated"),

@@ -4,6 +4,8 @@ import sys
 import time
 from typing import Self
 
+from rackfabric import progress
+
 _QUIET_S = 1.5
 _TERMINAL_EVERY_S = 0.1
 _LOG_EVERY_S = 5.0
@@ -28,7 +30,7 @@ class Status:
         if now_s < self._next_s:
             return
         self._next_s = now_s + (_TERMINAL_EVERY_S if self._terminal else _LOG_EVERY_S)
-        line = f"[{now_s - self._started_s:.0f} s] {activity}: {done / total if total else 0:.0%}"
+        line = f"[{now_s - self._started_s:.0f} s] {progress.share_done():.0%}: {activity}"
         print(f"\r\x1b[K{line}" if self._terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
         _showing = self._terminal
 

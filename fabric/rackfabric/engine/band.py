@@ -6,7 +6,7 @@ each as an independent error.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from math import exp, hypot, log
@@ -81,6 +81,7 @@ class Band:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
+        self._modes: dict[Hashable, list[timing.Mode]] = {}
         self._known: dict[Plan, tuple[float, float]] = {}
 
     def factors(self, plan: Plan) -> tuple[float, float]:
@@ -99,12 +100,24 @@ class Band:
         # Beyond the scale of its logs, a calibration is worth less.
         share = library.band_share ** (1 if form.ranks <= library.calibrated_ranks else 0.5)
         below, above = ([share * abs(log(factor))] for factor in usual)
-        usual_s = _repriced_s(self._cluster, plan)
+        usual_s = self._repriced_s(self._cluster, plan)
         for ends in self._at_ends_of_ranges:
-            changes = [log(_repriced_s(cluster, plan) / usual_s) for cluster in ends]
+            changes = [log(self._repriced_s(cluster, plan) / usual_s) for cluster in ends]
             below.append(min(*changes, 0.0))
             above.append(max(*changes, 0.0))
         return exp(-hypot(*below)), exp(hypot(*above))
+
+    def _repriced_s(self, cluster: Cluster, plan: Plan) -> float:
+        """Return the time of one call with the plan's own algorithm, protocol and routes."""
+        if (key := (cluster, plan.form, plan.in_graph)) not in self._modes:
+            self._modes[key] = list(timing.modes(cluster, plan.form, plan.in_graph))
+        mode = next(mode for mode in self._modes[key] if mode.protocol == plan.mode.protocol)
+        size_bytes, loads = plan.size_bytes / plan.repeat, [phase.load for phase in plan.phases]
+        moving_s = sum(
+            timing.latency_s(mode, load, size_bytes) + size_bytes * load.paced_s(mode.efficiency)
+            for load in loads
+        )
+        return max(mode.launch_s + moving_s, 1e-30)
 
     @cached_property
     def _at_ends_of_ranges(self) -> list[list[Cluster]]:
@@ -131,15 +144,3 @@ def _changed(settings: Settings, key: str, value: object) -> Settings | None:
     if table == "library" and name.endswith(("launch", "step", "message", "ramp")):
         return with_figures(settings, {key: parse_time(value)})
     return None
-
-
-def _repriced_s(cluster: Cluster, plan: Plan) -> float:
-    """Return the time of one call with the plan's own algorithm, protocol and routes."""
-    modes = timing.modes(cluster, plan.form, plan.in_graph)
-    mode = next(mode for mode in modes if mode.protocol == plan.mode.protocol)
-    size_bytes, loads = plan.size_bytes / plan.repeat, [phase.load for phase in plan.phases]
-    moving_s = sum(
-        timing.latency_s(mode, load, size_bytes) + size_bytes * load.paced_s(mode.efficiency)
-        for load in loads
-    )
-    return max(mode.launch_s + moving_s, 1e-30)

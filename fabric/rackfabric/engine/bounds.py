@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rackfabric.arrays import Bools, Floats, Ints, distinct, distinct_pairs, ratio, sum_by
+from rackfabric.arrays import AT_ONCE, Bools, Floats, Ints, distinct, distinct_pairs, ratio, slices, sum_by
 from rackfabric.collectives.catalog import MIRRORED
 from rackfabric.collectives.schedule import Phase
 from rackfabric.patched import Patched
@@ -38,9 +38,14 @@ class BandwidthBounds:
                 rates = [r[wiring.nic_holder(gpus)] / sharers for r in rates]
             return np.column_stack([sum_by(cluster.domain, r, 0) for r in rates] if by_domain else rates)
 
-        healthy = wiring.shared(
-            ("rates", tier, by_domain), lambda: summed(np.flatnonzero(wiring.link_tier == tier), 1.0)
-        )
+        def of_all_links() -> Floats:
+            parts = slices(len(wiring.link_tier), max(AT_ONCE, 4 * cluster.gpus))
+            own = (part.start + np.flatnonzero(wiring.link_tier[part] == tier) for part in parts)
+            return sum(
+                (summed(links, 1.0) for links in own if len(links)), summed(np.zeros(0, np.int64), 1.0)
+            )
+
+        healthy = wiring.shared(("rates", tier, by_domain), of_all_links)
         damaged = health.rows[wiring.link_tier[health.rows] == tier]
         if not len(damaged):
             return Patched(healthy)
@@ -57,6 +62,13 @@ class BandwidthBounds:
             float(ratio(gpu_bytes, self.scale_up[gpus] + self.nics_of(gpus)).max(initial=0)),
             float(ratio(domain_bytes, self._at_domains[domains]).max(initial=0)),
         )
+
+    def nics_bound_s(self, phase: Phase, gpus: Ints) -> float:
+        """Return the same if only the NICs of `gpus` may carry it between domains."""
+        domains, domain_bytes = _crossing(phase, self._cluster.domain)
+        own, place = distinct(self._cluster.domain[gpus])
+        rates = np.column_stack([sum_by(place, way, 0) for way in self.nics_of(gpus).T])
+        return float(ratio(domain_bytes, rates[own.searchsorted(domains)]).max(initial=0))
 
     def bound_s(self, collective: str, groups: Ints, *, relayed: bool, in_switch: bool) -> float:
         """Return the seconds for each byte that any algorithm needs on these groups of GPUs.
@@ -108,6 +120,8 @@ def _crossing(phase: Phase, side_of: Ints | None) -> tuple[Ints, Floats]:
     if not phase.legs:
         return np.zeros(0, np.int64), np.zeros((0, 2))
     crossings = [leg.pattern.scaled(leg.times).crossing(side_of) for leg in phase.legs]
+    if len(crossings) == 1:
+        return crossings[0].sides, np.column_stack(crossings[0][1:])
     touched, leaves, enters = (np.concatenate(column) for column in zip(*crossings, strict=True))
     sides, place = distinct(touched)
     return sides, np.column_stack((sum_by(place, leaves, 0), sum_by(place, enters, 0)))

@@ -6,13 +6,18 @@ mix of columns are merged into one, and the rates of each combination are rememb
 
 from collections.abc import Iterable, Sequence, Set
 from itertools import chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rackfabric.arrays import Floats, distinct, offsets, ratio, sum_by
+from rackfabric.arrays import Floats, Ints, distinct, offsets, ratio, sum_by
+from rackfabric.engine.flow_rows import Peaks, may_fill, peaks_in_step, peaks_of
 from rackfabric.engine.load import Efficiency, Load, Usage
 from rackfabric.patched import Patched
 from rackfabric.routing.recorder import rehash
+
+if TYPE_CHECKING:
+    from scipy.sparse import csc_array
 
 Column = tuple[Usage, Efficiency]
 _MERGE_OVERHEAD_ROWS = 1_000  # merging a column costs its rows, and about this many more for calling NumPy
@@ -28,6 +33,14 @@ class Contention:
         self._rates: dict[tuple[int, ...], list[float]] = {}
         self._all: _Merged | None = None
         self._cost_of_all = self._spent_on_few = 0
+        self._is_fair: dict[int, bool] = {}
+        self._peaks: dict[int, tuple[Peaks, Peaks] | None] = {}
+
+    def note_transfer(self, number: int, is_fair: bool) -> None:
+        """Let a column run apart from those with which it could fill no resource."""
+        if number not in self._is_fair or is_fair > self._is_fair[number]:
+            self._is_fair[number], self._all = is_fair, None
+            self._peaks.pop(number, None)
 
     def number(self, column: Column) -> int:
         """Return a column's number. Making all of them known early saves merging again."""
@@ -50,9 +63,25 @@ class Contention:
             return self._all
         self._spent_on_few += sum(len(self._columns[n][0].rows) + _MERGE_OVERHEAD_ROWS for n in wanted)
         if self._spent_on_few < self._cost_of_all:
-            return _Merged(self._columns, wanted, self.capacity)
-        self._all, self._spent_on_few = _Merged(self._columns, range(len(self._columns)), self.capacity), 0
+            return self._table(wanted)
+        self._all, self._spent_on_few = self._table(range(len(self._columns))), 0
         return self._all
+
+    def _table(self, numbers: Sequence[int]) -> "_Merged":
+        peaks = [self._peaks_of(number) for number in numbers]
+        return _Merged(self._columns, numbers, self.capacity, peaks, [self._is_fair.get(n) for n in numbers])
+
+    def _peaks_of(self, number: int) -> tuple[Peaks, Peaks] | None:
+        if number in self._is_fair and number not in self._peaks:
+            load, efficiency = self._columns[number]
+            assert isinstance(load, Load)
+            rates, self._peaks[number] = load.raw_rates(efficiency, self.capacity), None
+            if rates.all() and not self._is_fair[number]:
+                self._peaks[number] = peaks_in_step(load.per_unit / rates, load.rows)
+            elif rates.all() and np.diff((busy := load.flow_usage.copy()).indptr).all():
+                busy.data /= rates[busy.indices]
+                self._peaks[number] = peaks_of(busy, load.rows)
+        return self._peaks.get(number)
 
     def neighbours(self, numbers: Set[int], others: Set[int]) -> dict[int, Set[int]]:
         """Return, for each of `numbers`, those of `others` that have a resource in common with it."""
@@ -89,7 +118,14 @@ def _busy_s(column: Column, capacity: Patched) -> Floats:
 class _Merged:
     """Some columns side by side, with one row for all the resources that they load alike."""
 
-    def __init__(self, columns: Sequence[Column], numbers: Sequence[int], capacity: Patched) -> None:
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        numbers: Sequence[int],
+        capacity: Patched,
+        peaks: Sequence[tuple[Peaks, Peaks] | None],
+        are_fair: Sequence[bool | None],
+    ) -> None:
         from scipy.sparse import csc_array
 
         self.place = {number: place for place, number in enumerate(numbers)}
@@ -98,22 +134,44 @@ class _Merged:
         rows = np.split(row, offsets(np.array([len(usage.rows) for usage in self._usages]))[1:-1])
 
         busy_s = [_busy_s(columns[number], capacity) for number in numbers]
-        self._stalled = [bool(np.isinf(busy).any()) for busy in busy_s]
+        self._stalled = np.array([np.isinf(busy).any() for busy in busy_s])
         busy_s = [np.ones(len(b)) if stalled else b for b, stalled in zip(busy_s, self._stalled, strict=True)]
         mix = np.zeros(len(resources), np.uint64)  # a hash of how busy each column keeps the resource
         for place, (own, busy) in enumerate(zip(rows, busy_s, strict=True)):
             mix[own] += rehash(rehash(np.rint(busy / busy.max() * 2.0**40).astype(np.uint64), 0), place)
-        kept = np.sort(np.unique(mix, return_index=True)[1])
-        self._resources = resources[kept]
-
         starts = offsets(np.array([len(own) for own in rows]))
         whole = csc_array((np.concatenate(busy_s), row, starts), shape=(len(resources), len(rows)))
-        self._busy_s = whole[kept].tocsc()
+
+        # Of the resources that a column has to itself, only the busiest can limit it.
+        is_shared = np.bincount(row) > 1
+        matters = is_shared.copy()
+        for own, busy in zip(rows, busy_s, strict=True):
+            matters[own[np.argmax(busy >= busy.max() * (1 - 1e-11))]] = True
+        kept = np.flatnonzero(matters)
+        kept = kept[np.sort(np.unique(mix[kept], return_index=True)[1])]
+        self._resources, self._busy_s = resources[kept], whole[kept].tocsc()
         self._busy_s.sort_indices()
-        touches = (self._busy_s > 0).astype(np.float64)
+        self._weights: dict[tuple[int, int, float], float] = {}
+
+        joins = np.zeros(len(resources), np.bool_)
+        for own in (own for own, peak in zip(rows, peaks, strict=True) if peak is None):
+            joins[own] = True
+        if any(peaks):
+            joins[resources.searchsorted(may_fill([peak for peak in peaks if peak]))] = True
+        # A paced column's weight depends on all that it meets, so it runs apart only if nothing holds it
+        # back.
+        paced = [
+            own for own, peak, is_fair in zip(rows, peaks, are_fair, strict=True) if peak and not is_fair
+        ]
+        while held := [own for own in paced if (joins[own] & is_shared[own]).any() and not joins[own].all()]:
+            joins[np.concatenate(held)] = True
+        joining = np.flatnonzero(joins & is_shared)
+        touches = (whole[joining[np.unique(mix[joining], return_index=True)[1]]] > 0).astype(np.float64)
         meets = (touches.T @ touches).tocsr()
         met = np.split(np.array(numbers)[meets.indices], meets.indptr[1:-1])
-        self.neighbours = {number: set(part.tolist()) for number, part in zip(numbers, met, strict=True)}
+        self.neighbours = {
+            number: {number, *part.tolist()} for number, part in zip(numbers, met, strict=True)
+        }
 
     def weights(self, numbers: tuple[int, ...]) -> list[float]:
         """Return each column's flows for a unit at its bottleneck: its resource that these want most.
@@ -121,26 +179,39 @@ class _Merged:
         A ring's bottleneck alone is scale-up, where it is one large flow. Beside a neighbour on the NICs it
         is there, where the same ring is many small ones.
         """
-        places, first = [self.place[number] for number in numbers], self._busy_s.indptr
-        spans = [slice(first[place], first[place + 1]) for place in places]
-        rows = [self._busy_s.indices[span] for span in spans]
-        wants = [self._busy_s.data[span] / self._busy_s.data[span].max() for span in spans]
-        wanted = sum_by(np.concatenate(rows), np.concatenate(wants), len(self._resources))
-        weights, peers = [], max(self._usages[place].peers for place in places)
-        for place, row, own in zip(places, rows, wants, strict=True):
-            demand, usage = wanted[row] + 1e-6 * own, self._usages[place]
-            bottleneck = self._resources[row[np.argmax(demand >= demand.max() * (1 - 1e-11))]]
-            weights.append(usage.weight(int(usage.rows.searchsorted(bottleneck)), peers))
-        return weights
+        places, copies, usage = self._among(numbers)
+        return list(self._weights_of(places, np.bincount(copies), usage)[copies].tolist())
+
+    def _among(self, numbers: tuple[int, ...]) -> tuple[Ints, Ints, "csc_array[np.float64]"]:
+        """Return the distinct columns' places, which of them each number is, and their busy times."""
+        places, copies = distinct(np.array([self.place[number] for number in numbers]))
+        return places, copies, self._busy_s[:, places]
+
+    def _weights_of(self, places: Ints, counts: Ints, usage: "csc_array[np.float64]") -> Floats:
+        first, column = usage.indptr[:-1], np.repeat(np.arange(len(places)), np.diff(usage.indptr))
+        wants = usage.data / np.maximum.reduceat(usage.data, first)[column]
+        demand = (
+            sum_by(usage.indices, wants * counts[column], len(self._resources))[usage.indices] + 1e-6 * wants
+        )
+        is_most = demand >= np.maximum.reduceat(demand, first)[column] * (1 - 1e-11)
+        rows = np.minimum.reduceat(np.where(is_most, usage.indices, len(self._resources)), first)
+        peers = max(self._usages[place].peers for place in places.tolist())
+        keys = [(place, row, peers) for place, row in zip(places.tolist(), rows.tolist(), strict=True)]
+        for place, row, _ in set(keys).difference(self._weights):
+            own = self._usages[place]
+            self._weights[place, row, peers] = own.weight(
+                int(own.rows.searchsorted(self._resources[row])), peers
+            )
+        return np.array([self._weights[key] for key in keys])
 
     def rates(self, numbers: tuple[int, ...]) -> list[float]:
         from rackfabric.solver.reference import max_min_rates
 
-        places = np.array([self.place[number] for number in numbers])
-        moving = np.flatnonzero([not self._stalled[place] for place in places])
-        weight = np.array(self.weights(numbers))[moving]
-        usage = self._busy_s[:, places[moving]]
-        usage.data *= np.repeat(weight, np.diff(usage.indptr))
-        rates = np.zeros(len(numbers))
+        places, copies, usage = self._among(numbers)
+        counts, moving = np.bincount(copies), np.flatnonzero(~self._stalled[places])
+        weight = self._weights_of(places, counts, usage)[moving]
+        usage = usage if len(moving) == len(places) else usage[:, moving]
+        usage.data *= np.repeat(weight * counts[moving], np.diff(usage.indptr))
+        rates = np.zeros(len(places))
         rates[moving] = weight * max_min_rates(usage, np.ones(usage.shape[0]))
-        return rates.tolist()
+        return list(rates[copies].tolist())

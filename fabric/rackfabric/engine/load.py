@@ -5,13 +5,16 @@ together. So one routing and one solve serve a whole sweep.
 """
 
 from functools import cached_property
+from operator import truediv
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Bools, Floats, Ints, distinct, ratio
+from rackfabric.arrays import AT_ONCE, Bools, Floats, Ints, distinct, ratio, slices
 from rackfabric.collectives.schedule import Phase
 from rackfabric.engine.bottleneck import Bottleneck, busiest, hottest
+from rackfabric.engine.flow_rows import RowKinds
+from rackfabric.patched import Patched
 from rackfabric.routing.loads import Routed, all_listed, flow_loads, summed_loads
 from rackfabric.routing.resources import NETWORK_OF_TIER, NETWORKS, RESOURCE_TIERS
 from rackfabric.routing.router import Router
@@ -41,7 +44,8 @@ class Usage:
 
     def raw_amounts(self, efficiency: Efficiency) -> Floats:
         """Return what one unit takes of the raw rate of each of `rows`."""
-        return self.per_unit / np.array(efficiency, np.float64).take(self.network)
+        amounts: Floats = np.array(efficiency, np.float64)[self.network]
+        return np.divide(self.per_unit, amounts, out=amounts)
 
     @cached_property
     def flows_per_unit(self) -> Floats:
@@ -77,11 +81,13 @@ class Load(Usage):
         # Relays move traffic to a tier that gets faster. This is the share of its time that would be left.
         self.left_if_doubled: dict[str, float] = {}
         self.network_s = busiest_s(router, routed)
+        self._network_s: list[float] = self.network_s.tolist()
         self._in_turn_s = (
             legs_s.reshape(-1, len(NETWORKS)) * np.array([leg.depth for leg in phase.legs])[:, None]
         )
         self._finish_s: dict[tuple[Efficiency, float], Floats] = {}
         self._bottlenecks: dict[Efficiency, Bottleneck] = {}
+        self._last_asked: tuple[Ints, csc_array[np.float64]] | None = None
 
     @property
     def has_flows(self) -> bool:
@@ -90,7 +96,7 @@ class Load(Usage):
 
     def paced_s(self, efficiency: Efficiency) -> float:
         """Return the seconds for each byte when everything moves in step."""
-        return float((self.network_s / efficiency).max())
+        return float(max(map(truediv, self._network_s, efficiency)))
 
     def unpipelined_s(self, efficiency: Efficiency) -> float:
         """Return the seconds for each byte if each hop waited for all of the hop before."""
@@ -124,10 +130,21 @@ class Load(Usage):
         place = np.minimum(self.rows.searchsorted(resources), len(self.rows) - 1)
         return place, self.rows[place] == resources
 
-    def raw_flow_usage(self, efficiency: Efficiency) -> Floats:
-        """Return the entries of `flow_usage` in raw bytes."""
-        usage = self.flow_usage
-        return usage.data / np.array(efficiency, np.float64).take(self.network).take(usage.indices)
+    @cached_property
+    def flow_kinds(self) -> RowKinds:
+        return RowKinds.of(self.flow_usage)
+
+    def flows_on(self, places: Ints) -> "csc_array[np.float64]":
+        """Return some rows of `flow_usage`. A pool mostly asks for the same ones as it did before."""
+        kinds = self.flow_kinds.kind[places]
+        if self._last_asked is None or not np.array_equal(kinds, self._last_asked[0]):
+            self._last_asked = kinds, self.flow_kinds.usage[kinds].tocsc()
+        return self._last_asked[1]
+
+    def raw_rates(self, efficiency: Efficiency, capacity: Patched) -> Floats:
+        """Return the payload bytes a second that each of `rows` can carry."""
+        rates: Floats = capacity[self.rows] * np.array(efficiency, np.float64).take(self.network)
+        return rates
 
     def fair_finish_s(self, efficiency: Efficiency, tolerance: float) -> Floats:
         """Return when each flow ends under max-min sharing, for each byte."""
@@ -144,14 +161,18 @@ class Load(Usage):
         """Return when each flow ends under max-min sharing, given its size and its start."""
         from rackfabric.solver.events import advance
 
-        usage, capacity = self.flow_usage.copy(), self.router.resources.capacity[self.rows]
-        usage.data = self.raw_flow_usage(efficiency)
+        kind, _, usage = self.flow_kinds
+        capacity = np.full(usage.shape[0], np.inf)
+        np.minimum.at(capacity, kind, self.raw_rates(efficiency, self.router.resources.capacity))
         one_group = np.zeros(len(sizes), np.int64)
-        return advance(usage, capacity, sizes, starts_s, one_group, np.inf, tolerance).finish_s
+        return advance(usage.tocsc(), capacity, sizes, starts_s, one_group, np.inf, tolerance).finish_s
 
     def utilization(self, efficiency: Efficiency) -> Floats:
         """Return the seconds that one byte keeps each of `rows` busy."""
-        return ratio(self.raw_amounts(efficiency), self.router.resources.capacity[self.rows])
+        busy_s, capacity = self.raw_amounts(efficiency), self.router.resources.capacity
+        for part in slices(len(busy_s), AT_ONCE):
+            busy_s[part] = ratio(busy_s[part], capacity[self.rows[part]])
+        return busy_s
 
     def tier_s(self, efficiency: Efficiency) -> dict[str, float]:
         """Return the seconds that one byte keeps the busiest resource of each tier at work."""
@@ -208,7 +229,9 @@ class Load(Usage):
 
 def busiest_s(router: Router, routed: Routed) -> Floats:
     """Return how long the busiest resource of each network works at its raw rate."""
-    resources = router.resources
-    busy_s = ratio(routed.amounts, resources.capacity[routed.rows])
-    network = NETWORK_OF_TIER[resources.tier[routed.rows]]
-    return np.array([busy_s.max(where=network == k, initial=0.0) for k in range(len(NETWORKS))])
+    resources, most_s = router.resources, np.zeros(len(NETWORKS))
+    for part in slices(len(routed.rows), AT_ONCE):
+        rows = routed.rows[part]
+        busy_s = ratio(routed.amounts[part], resources.capacity[rows])
+        np.maximum.at(most_s, NETWORK_OF_TIER[resources.tier[rows]], busy_s)
+    return most_s

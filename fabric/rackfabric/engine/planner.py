@@ -30,8 +30,6 @@ from rackfabric.topology.wiring import Graph, Mesh
 from rackfabric.traffic import Pairs, ThroughSwitch
 from rackfabric.units import format_numbers
 
-# `auto` is fair up to here: about a second's solve when sizes are uneven. Two racks all-to-all fit.
-_AUTO_FAIR_FLOWS = 25_000
 _AUTO_FAIR_ENTRIES = 2_000_000
 _SURELY_FEW_FLOWS = 300
 _FEWEST_ENTRIES_A_FLOW = 4
@@ -131,6 +129,8 @@ class Planner:
             to_beat_s = best.time_s * (1 - 1e-9) if best else np.inf
             if candidate.bound_s * work.repeat >= to_beat_s:
                 break
+            if best and self._least_s(candidate, relays, size_bytes) * work.repeat >= to_beat_s:
+                continue
             try:
                 best = self._timed(candidate, work, relays, size_bytes, to_beat_s) or best
             except CutError as error:
@@ -138,6 +138,17 @@ class Planner:
         if best is None:
             raise self.cut_error(cuts[0], gpus)
         return best
+
+    def _least_s(self, candidate: _Candidate, relays: Relays | None, size_bytes: float) -> float:
+        """Return a closer bound. It counts the job's own NICs, the ramp, and the way to a leaf and back."""
+        mode, nics, total_s = candidate.mode, self.cluster.wiring.scale_out, candidate.mode.launch_s
+        hop_s = 2 * nics.latency_s * mode.counts_wires if nics else 0.0
+        for phase, bound_s in zip(candidate.schedule.phases, candidate.phase_bounds_s, strict=True):
+            software_s = timing.software_latency_s(mode, phase)
+            on_nics_s = size_bytes * self.routes.own_nics_bound_s(phase, relays) / mode.efficiency.scale_out
+            moving_s = max(bound_s - software_s, on_nics_s, 0.0)
+            total_s += software_s + phase.steps.across * hop_s + moving_s + (moving_s * mode.ramp_s) ** 0.5
+        return total_s * (1 - 1e-12)
 
     def _candidates(self, work: Transfer, gpus: Ints, size_bytes: float) -> list[_Candidate]:
         ways = [
@@ -304,7 +315,8 @@ class Planner:
         flows = max((phase.flows for phase in by_flow), default=0)
         if self.sharing == "auto":
             small = (
-                0 < flows <= _AUTO_FAIR_FLOWS and max(map(self._fair_entries, by_flow)) <= _AUTO_FAIR_ENTRIES
+                0 < flows <= limits.MAX_AUTO_FAIR_FLOWS
+                and max(map(self._fair_entries, by_flow)) <= _AUTO_FAIR_ENTRIES
             )
             return "fair" if small else "paced"
         entries: float = flows * _FEWEST_ENTRIES_A_FLOW

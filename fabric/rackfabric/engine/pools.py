@@ -10,9 +10,11 @@ import numpy as np
 
 from rackfabric.arrays import Floats, Ints, distinct, expand, offsets
 from rackfabric.engine.contention import Contention
+from rackfabric.engine.flow_rows import hashed
 from rackfabric.engine.load import Efficiency, Load, Usage
 from rackfabric.engine.routes import Relays
 from rackfabric.engine.timeline import Sent
+from rackfabric.routing.recorder import rehash
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
@@ -116,25 +118,42 @@ class Pool:
 
     @cached_property
     def _problem(self) -> tuple["csc_array[np.float64]", Floats, Ints]:
-        """The streams' columns side by side, their resources' capacities, and the stream of each column."""
+        """The streams' columns side by side, their resources' capacities, and the stream of each column.
+
+        Of resources that all the streams use alike, only one is kept.
+        """
         from scipy.sparse import csc_array
 
         rows, place = distinct(np.concatenate([stream.load.rows for stream in self.streams]))
-        first_row = offsets(np.array([len(stream.load.rows) for stream in self.streams]))
+        places = np.split(place, offsets(np.array([len(stream.load.rows) for stream in self.streams]))[1:-1])
+        capacity = self.contention.capacity[rows]
+        alike = hashed(capacity) + self.streams[0].load.router.resources.tier[rows].astype(np.uint64)
+        # Hashed twice, or kind i of stream j would pass for kind j of stream i.
+        salts = rehash(rehash(np.arange(len(self.streams), dtype=np.uint64), 0), 1) | np.uint64(1)
+        for number, (stream, own) in enumerate(zip(self.streams, places, strict=True)):
+            by_flow = stream.finish_s is not None
+            use = stream.phase_load.flow_kinds.hashes if by_flow else hashed(stream.load.per_unit)
+            alike[own] += use * salts[number]
+        kept = np.sort(np.unique(alike, return_index=True)[1])
+        row_of = np.full(len(rows), -1)
+        row_of[kept] = np.arange(len(kept))
+
         data, indices, lengths = [], [], []
-        for stream, own in zip(self.streams, np.split(place, first_row[1:-1]), strict=True):
+        for stream, own in zip(self.streams, places, strict=True):
+            mine = np.flatnonzero(row_of[own] >= 0)
             if stream.finish_s is None:
-                data.append(stream.load.raw_amounts(stream.efficiency) * self._weights[stream])
-                indices.append(own)
-                lengths.append(np.array([len(own)]))
+                data.append(stream.load.raw_amounts(stream.efficiency)[mine] * self._weights[stream])
+                indices.append(row_of[own[mine]])
+                lengths.append(np.array([len(mine)]))
             else:
-                usage = stream.phase_load.flow_usage
-                data.append(stream.phase_load.raw_flow_usage(stream.efficiency))
-                indices.append(own[usage.indices])
+                usage = stream.phase_load.flows_on(mine)
+                row = mine[usage.indices]
+                data.append(usage.data / np.array(stream.efficiency)[stream.load.network[row]])
+                indices.append(row_of[own[row]])
                 lengths.append(np.diff(usage.indptr))
         group = expand(np.array([len(length) for length in lengths]))[0]
         entries = np.concatenate(data), np.concatenate(indices), offsets(np.concatenate(lengths))
-        return csc_array(entries, shape=(len(rows), len(group))), self.contention.capacity[rows], group
+        return csc_array(entries, shape=(len(kept), len(group))), capacity[kept], group
 
     def _solve(self, left: Floats, from_s: float, for_s: float) -> "Progress":
         from rackfabric.solver.events import advance
@@ -182,7 +201,9 @@ def pooled(streams: list[Stream], contention: Contention) -> list[list[Stream]]:
     while by_column:
         joined = by_column.popitem()[1]
         for stream in joined:  # grows while it is walked
-            for column in sorted(neighbours.pop(stream.column, ())):
-                joined += by_column.pop(column, ())
+            if not by_column:
+                break
+            for column in sorted(by_column.keys() & neighbours.pop(stream.column, ())):
+                joined += by_column.pop(column)
         sets.append(joined)
     return sets

@@ -46,6 +46,7 @@ class Routes:
         self._balanced: dict[Demand, Load] = {}
         self._adopted: dict[Load, Load] = {}
         self._bounds_s: dict[Phase, float] = {}
+        self._own_bounds_s: dict[tuple[Phase, Relays], float] = {}
 
     @cached_property
     def router(self) -> Router:
@@ -60,6 +61,14 @@ class Routes:
         if phase not in self._bounds_s:
             self._bounds_s[phase] = self.bounds.phase_bound_s(phase)
         return self._bounds_s[phase]
+
+    def own_nics_bound_s(self, phase: Phase, relays: Relays | None) -> float:
+        """Return the same for the NICs of a job's own GPUs. It is 0 where the job might borrow others."""
+        if relays is None or self.cluster.faults or self.cluster.wiring.rail.any():
+            return 0.0
+        if (phase, relays) not in self._own_bounds_s:
+            self._own_bounds_s[phase, relays] = self.bounds.nics_bound_s(phase, relays.gpus)
+        return self._own_bounds_s[phase, relays]
 
     def plain(self, phase: Phase, relays: Relays | None = None) -> Load:
         """Return a phase on the routes that ignore load, or raise CutError."""

@@ -29,7 +29,10 @@ _NOT_A_TRANSFER = Delay | Kernels
 class JobRunner:
     """Runs one job. `has_kernels` tells whether any job has kernels that its transfers could slow."""
 
-    def __init__(self, job: PlacedJob, events: EventQueue, hardware: Hardware, has_kernels: bool) -> None:
+    def __init__(
+        self, job: PlacedJob, events: EventQueue, hardware: Hardware, has_kernels: bool, has_neighbours: bool
+    ) -> None:
+        self._has_neighbours = has_neighbours
         self.job, self._events, self._hardware = job, events, hardware
         self.runs: list[TaskRun] = []
         self.order: list[int] = []  # in which they ended
@@ -82,7 +85,9 @@ class JobRunner:
                 plan = self._plans[work] = self._hardware.planner.plan(work, self.job.gpus, self._relays)
             for phase in plan.phases:
                 if phase.transfer_s:
-                    self._hardware.contention.number((phase.load, plan.mode.efficiency))
+                    column = self._hardware.contention.number((phase.load, plan.mode.efficiency))
+                    if self._has_neighbours and (phase.fair or phase.in_step):
+                        self._hardware.contention.note_transfer(column, phase.fair)
         return self._plans[work]
 
     def _kernel_load(self, work: Kernels) -> KernelLoad:
@@ -93,14 +98,14 @@ class JobRunner:
                 self._hardware.contention.number((load, efficiency))
         return self._kernel_loads[work]
 
-    def plan_ahead(self, may_wait: bool) -> None:
+    def plan_ahead(self, may_wait: bool, jobs_done: int, jobs: int) -> None:
         """Plan everything now, so that bad input fails at once and contention sees all columns.
 
         With `may_wait`, a cut fabric is no error yet: it may be repaired before the step starts.
         """
         works = {task.work: number for number, task in enumerate(self.job.tasks)}
         for done, (work, number) in enumerate(works.items()):
-            progress.report("planning", done, len(works))
+            progress.report("planning", jobs_done + done / len(works), jobs)
             try:
                 if isinstance(work, Kernels):
                     self._kernel_load(work)
@@ -191,7 +196,11 @@ class JobRunner:
         except NoAnswerError as error:
             self._held[number] = error
             return
-        if (late_s := self._late_s(number)) is not None and not work.lockstep:
+        if (
+            (late_s := self._late_s(number)) is not None
+            and not work.lockstep
+            and self._differ(number, late_s)
+        ):
             run.plan = for_late_ranks(self._hardware.planner, run.plan, self._relays, late_s)
         self._use_compute_units(work, 1)
         self._enter_phase(number, run.plan, 0, now_s + run.plan.launch_s)
@@ -208,6 +217,13 @@ class JobRunner:
         ranks = slice(None) if isinstance(run.task.work, Delay) else run.task.work.ranks
         gpus, first = np.unique(job.gpus[ranks], return_index=True)
         return Patched(np.broadcast_to(0.0, self._hardware.planner.cluster.gpus), gpus, late_s[ranks][first])
+
+    def _differ(self, number: int, late_s: Patched) -> bool:
+        """Tell whether a transfer's ranks join at different times. If not, it simply starts later."""
+        work = self.runs[number].task.work
+        return not isinstance(work, Delay) and bool(
+            np.ptp(late_s[self.job.gpus[work.ranks]]) if len(work.ranks) else 0
+        )
 
     def _gpu_set(self, work: Kernels | Transfer) -> int:
         """Return the number of the GPUs whose compute units some work needs: a transfer's, its senders'."""
@@ -239,7 +255,13 @@ class JobRunner:
         """Wait out a phase's latency, then send it. Only the first fair phase starts without late ranks."""
         late_s = self._late_s(number)
         phase = plan.phases[index] if index < len(plan.phases) else None
-        staggered = late_s is not None and index == 0 and phase is not None and phase.fair
+        staggered = (
+            late_s is not None
+            and index == 0
+            and phase is not None
+            and phase.fair
+            and self._differ(number, late_s)
+        )
         if late_s is not None and not staggered:
             latest_s = float(late_s.values.max(initial=0))
             from_s = max(from_s, self.runs[number].start_s + plan.launch_s + latest_s)

@@ -49,7 +49,7 @@ def run_jobs(
     met = [as_met(planner.cluster, fault, jobs) if fault.is_retried else fault for fault in faults]
     hardware = Hardware(events, planner, met, detailed)
     has_kernels = any(isinstance(task.work, Kernels) for job in jobs for task in job.tasks)
-    runners = [JobRunner(job, events, hardware, has_kernels) for job in jobs]
+    runners = [JobRunner(job, events, hardware, has_kernels, len(jobs) > 1) for job in jobs]
 
     def change() -> None:
         hardware.change()
@@ -60,18 +60,12 @@ def run_jobs(
         events.at(fault.at_s + fault.reroute_delay_s, partial(runner.stop_if_it_needs, fault))
     for time_s in hardware.change_times_s():
         events.at(time_s, change)
-    for runner in runners:
-        runner.plan_ahead(may_wait=bool(faults))
-        events.at(runner.job.start_s, runner.start)
-
-    unfinished, actions = list(runners), 0
-    while unfinished and events.run_next():
-        while unfinished and not unfinished[-1].unfinished:
-            unfinished.pop()
-        actions += 1
-        if actions % 1024 == 0:
-            tasks = sum(len(runner.runs) for runner in runners)
-            progress.report("simulating", tasks - sum(runner.unfinished for runner in runners), tasks)
+    with progress.stage(0.3):
+        for done, runner in enumerate(runners):
+            runner.plan_ahead(may_wait=bool(faults), jobs_done=done, jobs=len(runners))
+            events.at(runner.job.start_s, runner.start)
+    with progress.stage(1):
+        _run_to_the_end(events, runners)
 
     runs = []
     for runner in runners:
@@ -80,3 +74,13 @@ def run_jobs(
         if extrapolation := runner.job.extrapolation:
             runs[-1] = replace(runs[-1], shorter=run_jobs(planner, [extrapolation.shorter], faults).jobs[0])
     return Timeline(runs, hardware.sent, faults)
+
+
+def _run_to_the_end(events: EventQueue, runners: Sequence[JobRunner]) -> None:
+    unfinished, actions, every = list(runners), 0, 16 + len(runners) // 4
+    while unfinished and events.run_next():
+        while unfinished and not unfinished[-1].unfinished:
+            unfinished.pop()
+        if (actions := actions + 1) % every == 0:
+            tasks = sum(len(runner.runs) for runner in runners)
+            progress.report("simulating", tasks - sum(runner.unfinished for runner in runners), tasks)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Floats
+from rackfabric.arrays import Floats, Ints
 from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan
 from rackfabric.jobs.tasks import KernelTime, PlacedJob, Task
@@ -22,6 +23,18 @@ class Sent(NamedTuple):
     load: Load
     size_bytes: Floats | float
     capacity: Patched  # of every resource at the time
+
+
+class Moves(NamedTuple):
+    """All that was `Sent`, as arrays. A `size_bytes` is NaN where each flow has its own."""
+
+    start_s: Floats
+    end_s: Floats
+    load: Ints
+    state: Ints
+    size_bytes: Floats
+    loads: list[Load]
+    capacities: list[Patched]
 
 
 class PhaseRun(NamedTuple):
@@ -98,6 +111,25 @@ class Timeline:
     jobs: list[JobRun]
     sent: list[Sent]
     faults: Sequence[Fault] = ()
+
+    @cached_property
+    def moves(self) -> "Moves":
+        loads = {load: number for number, load in enumerate(dict.fromkeys(move.load for move in self.sent))}
+        states = {id(move.capacity): move.capacity for move in self.sent}
+        state = dict(zip(states, range(len(states)), strict=True))
+        rows = [
+            (
+                start_s,
+                end_s,
+                loads[load],
+                state[id(capacity)],
+                np.nan if isinstance(sent, np.ndarray) else sent,
+            )
+            for start_s, end_s, load, sent, capacity in self.sent
+        ]
+        start_s, end_s, load_of, state_of, sizes = np.array(rows).reshape(-1, 5).T.copy()
+        numbers = load_of.astype(np.int64), state_of.astype(np.int64)
+        return Moves(start_s, end_s, *numbers, sizes, list(loads), list(states.values()))
 
     @property
     def end_s(self) -> float:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rackfabric.arrays import Floats, ratio, sum_by
+from rackfabric.arrays import Floats, distinct, ratio, sum_by
 from rackfabric.engine.bottleneck import Bottleneck, busiest
 from rackfabric.engine.load import Load
 from rackfabric.engine.timeline import PhaseRun, Sent, Timeline
+from rackfabric.routing.loads import Routed
+from rackfabric.routing.recorder import LoadRecorder
 from rackfabric.routing.router import Router
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import TIERS
@@ -61,24 +63,30 @@ def shared_bottleneck(timeline: Timeline, phase_run: PhaseRun) -> Bottleneck:
 
     If parts failed or came back meanwhile, the state in which the phase spent longest counts.
     """
-    states: dict[int, list[Sent]] = defaultdict(list)
-    for move in timeline.sent:
-        if move.end_s >= phase_run.start_s and move.start_s <= phase_run.end_s:
-            states[id(move.capacity)].append(move)
+    moves, start_s, end_s = timeline.moves, phase_run.start_s, phase_run.end_s
+    beside = np.flatnonzero((moves.end_s >= start_s) & (moves.start_s <= end_s))
+    spent_s = np.minimum(moves.end_s[beside], end_s) - np.maximum(moves.start_s[beside], start_s)
+    numbers, place = distinct(moves.load[beside])
+    is_own = np.array([moves.loads[number].phase is phase_run.load.phase for number in numbers.tolist()])[
+        place
+    ]
+    states, state_of = distinct(moves.state[beside[is_own]])
+    state = states[sum_by(state_of, spent_s[is_own], len(states)).argmax()]
+    in_state = moves.state[beside] == state
+    load = moves.loads[moves.load[beside[is_own & in_state][0]]]
 
-    def own(moves: list[Sent]) -> list[Sent]:
-        return [move for move in moves if move.load.phase is phase_run.load.phase]
-
-    def spent_s(moves: list[Sent]) -> float:
-        return sum(min(m.end_s, phase_run.end_s) - max(m.start_s, phase_run.start_s) for m in own(moves))
-
-    moves = max(filter(own, states.values()), key=spent_s)
-    load = own(moves)[0].load
-    carried = np.zeros(len(load.rows))
-    for other, other_bytes in _during(moves, phase_run.start_s, phase_run.end_s).items():
-        place, shared = load.places_of(other.rows)
-        carried[place[shared]] += other_bytes[shared]
-    capacity = moves[0].capacity[load.rows]
+    is_column = in_state & ~np.isnan(moves.size_bytes[beside])
+    lasts_s = moves.end_s[beside] - moves.start_s[beside]
+    inside = np.where(lasts_s > 0, ratio(spent_s, lasts_s), 1.0)
+    sizes = sum_by(place[is_column], (moves.size_bytes[beside] * inside)[is_column], len(numbers))
+    others = [
+        (moves.loads[n], size) for n, size in zip(numbers.tolist(), sizes.tolist(), strict=True) if size
+    ]
+    by_flow = _during((timeline.sent[n] for n in beside[in_state & ~is_column].tolist()), start_s, end_s)
+    recorder = LoadRecorder(load.router.resources.count)
+    for other, other_bytes in (*((other, other.per_unit * size) for other, size in others), *by_flow.items()):
+        recorder.add(other.rows, other_bytes)
+    carried, capacity = Routed.of(recorder).at(load.rows), moves.capacities[state][load.rows]
     return busiest(
         load.router.resources,
         load.rows,

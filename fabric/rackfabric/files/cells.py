@@ -148,7 +148,7 @@ def read_numbers(
             with located(where(cells.index(cell))):
                 raise error if cell else InputError("the cell is empty. Fill it in.") from None
         if not done % 50_000:
-            progress.report("Reading a table", done, len(known))
+            progress.detail("Reading a table", done, len(known))
     return np.fromiter(map(known.__getitem__, cells), np.float64, len(cells))
 
 

@@ -17,7 +17,7 @@ from rackfabric.units import parse_time
 
 TIME_UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "ps": 1e-12}
 _STARTS = {
-    f"start{unit}": tuple(word + unit for word in ("start_time", "time", "begin", "at", "timestamp"))
+    f"start{unit}": tuple(word + unit for word in ("start_time", "begin", "at", "timestamp"))
     for unit in ("", *(f"_{unit}" for unit in TIME_UNITS_S))
 }
 _COLUMNS = {
@@ -69,6 +69,8 @@ def _starts_s(table: Table, start_unit: str | None) -> Floats | None:
         raise InputError(f"{table.grid.path}: {names[0]} and {names[1]} both give the start. Keep one.")
     [name], texts = names, table.text(names[0])
     unit = name.partition("_")[2] or start_unit
+    if start_unit not in (None, unit):
+        raise InputError(f"{table.grid.path}: the column {name} is not in {start_unit}. Remove start_unit.")
     if unit and not any(text[-1:].isalpha() for text in texts):
         starts_s = table.numbers(name, empty=0.0) * TIME_UNITS_S[unit]
         if len(early := np.flatnonzero((starts_s < 0) | (starts_s > limits.MAX_START_S))):

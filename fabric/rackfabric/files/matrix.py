@@ -48,10 +48,10 @@ def parse_matrix(text: str, path: str | Path, ranks: int) -> tuple[Ints, Ints, F
 
 
 def _without_totals(rows: Ints, block: NDArray[Any], grid: cells.Grid) -> tuple[Ints, NDArray[Any]]:
-    """Drop a last row and a last column of totals.
+    """Drop a row and a column of totals.
 
-    A rank's traffic may be the others' sum by chance. But then the rank has both a row and a column, it has
-    no label unlike theirs, and it sends itself nothing.
+    Among three ranks, one's traffic may be the others' sum by chance. But then it has both a row and a
+    column, it has no label unlike theirs, and it sends itself nothing.
     """
 
     def sums_the_rest(lines: NDArray[Any]) -> bool:
@@ -63,11 +63,21 @@ def _without_totals(rows: Ints, block: NDArray[Any], grid: cells.Grid) -> tuple[
 
     if min(block.shape) < 3:
         return rows, block
+    if min(block.shape) > 3 and block[0, 1] == block[1, 0] and block[0, 1][:1].isalpha():
+        # Under their own label, totals may come first.
+        down, across = ([0, *range(2, size), 1] for size in block.shape)
+        moved = block[np.ix_(down, across)]
+        if len(moved) > 4 and sums_the_rest(moved) and sums_the_rest(moved.T):
+            note(f"{grid.path}: the totals in the first row and column are left out.")
+            return rows[down[:-1]], moved[:-1, :-1]
     has_row, has_column = sums_the_rest(block), sums_the_rest(block.T)
     labels = [list(line[1:]) for line, has in ((block[:, 0], has_row), (block[0], has_column)) if has]
     is_odd = any(_numbers(own[:-1]) is not None and _numbers(own[-1:]) is None for own in labels)
     if has_row and has_column:
-        are_totals = is_odd or bool(block[-1, -1].strip("0-.,"))
+        has_labels = list(block[1:, 0]) == ["1", "2", "3"] or not is_sum(
+            block[-1, 0], list(block[:-1, 0]), grid
+        )
+        are_totals = is_odd or bool(block[-1, -1].strip("0-.,")) or len(block) - has_labels > 3
     else:
         are_totals = (has_row or has_column) and (
             is_odd or block.shape[0] - has_row == block.shape[1] - has_column

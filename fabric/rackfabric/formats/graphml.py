@@ -148,7 +148,8 @@ class _Document:
         if not parent.tag and tag != "graphml":
             raise InputError(f"this is not GraphML: it starts with {quoted(name)}, not <graphml>.")
         if parent.tag in ("data", "default", "drawing"):
-            element.tag, parent.text = "drawing", None  # Editors keep their shapes and colours here.
+            element.tag = "drawing"  # Editors keep their shapes and colours here.
+            parent.text = parent.text if parent.tag == "drawing" else None
             if tag == "nodelabel":
                 element.key, element.text = _Key("label"), []
         elif tag == "key":

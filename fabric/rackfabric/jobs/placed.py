@@ -6,6 +6,7 @@ from dataclasses import replace
 from rackfabric import limits
 from rackfabric.errors import InputError
 from rackfabric.files.where import located
+from rackfabric.jobs.crowds import paced_if_crowded
 from rackfabric.jobs.groups import delays_by_rank
 from rackfabric.jobs.job import Job, Site
 from rackfabric.jobs.placement import choose_gpus
@@ -32,7 +33,7 @@ def place_jobs(
             one_round = _one_round(job, site, sharing, totals, jobs)
             late_s = delays_by_rank(job.settings.late, len(one_round.gpus), totals)
             placed[name] = _all_rounds(one_round, name, job, late_s, totals)
-    return list(placed.values())
+    return paced_if_crowded(cluster, list(placed.values())) if sharing == "auto" else list(placed.values())
 
 
 def _one_round(job: Job, site: Site, sharing: str, totals: Totals, all_jobs: Sequence[Job]) -> PlacedJob:

@@ -179,10 +179,8 @@ class StepTasks:
 
 
 def _timed(task: Task, part: Part, first: int) -> Task:
-    """Return the task of a part whose senders wait for its start. The step's first part is task `first`."""
+    """Return the task of a part whose ranks wait for its start. The step's first part is task `first`."""
     late_s = dict(task.late_s or {})
     if part.start_s and isinstance(task.work, Exchange):
-        late_s |= {
-            rank: part.start_s + late_s.get(rank, 0.0) for rank in np.unique(task.work.senders).tolist()
-        }
+        late_s |= {rank: part.start_s + late_s.get(rank, 0.0) for rank in task.work.ranks.tolist()}
     return replace(task, after=(*task.after, *(first + before for before in part.after)), late_s=late_s)

@@ -156,11 +156,12 @@ def curves(
         one = given if callable(given) else choose("algorithm", str(given), ("auto", *ALGORITHMS, "all"))
         every = algorithms_for(collective, "auto", in_switch=planner.in_switch) if one == "all" else [one]
         chosen += [algorithm for algorithm in every if algorithm not in chosen]
-    found = []
+    found: list[Curve] = []
     for algorithm in chosen:
         name = f"{label}, {algorithm_name(algorithm)}" if len(chosen) > 1 else label
         source = CurveSource(name, recipe, planner.sharing, planner.tolerance, algorithm)
-        results = sweep_sizes(planner, collective, sizes_bytes, algorithm, gpus)
+        with progress.stage(1 / (len(chosen) - len(found) + 1)):
+            results = sweep_sizes(planner, collective, sizes_bytes, algorithm, gpus)
         found.append(Curve(name, planner, gpus, algorithm, [with_source(r, source) for r in results]))
     return found
 

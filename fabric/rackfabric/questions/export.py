@@ -8,7 +8,7 @@ import numpy as np
 from rackfabric import limits
 from rackfabric.arrays import Ints
 from rackfabric.engine.simulation import run_jobs
-from rackfabric.engine.timeline import JobRun
+from rackfabric.engine.timeline import TaskRun
 from rackfabric.errors import InputError, NoAnswerError
 from rackfabric.files.write import write_text
 from rackfabric.formats.fabrics.htsim import Tier, topo_text
@@ -28,7 +28,7 @@ def export_htsim(
 ) -> list[Path]:
     """Write fabric.topo and traffic.cm, for htsim to check packet by packet, and return their paths.
 
-    The hosts are the NIC ports of one plane. Each job's transfers between domains follow one another, with
+    The hosts are the NIC ports of one plane. Transfers between domains keep their dependencies, and have
     that plane's share of the bytes. NoAnswerError is raised if htsim has no form for the fabric.
 
     Parameters
@@ -55,11 +55,18 @@ def export_htsim(
         raise _no_form("it has timed faults")
     host, topo = _fabric(prepared.cluster)
     phases: list[_Phase] = []
+    count = 0
     for run in run_jobs(prepared.planner, prepared.placed).jobs:
-        for number, flows in enumerate(_flows(prepared.cluster, host, run)):
-            phases.append((flows, [len(phases) - 1] * bool(number)))
-            if sum(len(own) for own, _ in phases) > limits.MAX_EXPORTED_FLOWS:
+        ends_with: dict[int, list[int]] = {}  # for each task, the last phase up to its end, if any
+        for number in run.order:
+            before = [n for n in run.tasks[number].task.after if ends_with[n]]
+            last = ends_with[max(before, key=lambda n: run.tasks[n].end_s)] if before else []
+            for flows in _flows(prepared.cluster, host, run.tasks[number]):
+                phases.append((flows, last))
+                last, count = [len(phases) - 1], count + len(flows)
+            if count > limits.MAX_EXPORTED_FLOWS:
                 raise _too_many()
+            ends_with[number] = last
     if not phases:
         raise NoAnswerError("no traffic leaves a domain, so htsim has nothing to run. Add racks.")
     note(
@@ -133,11 +140,10 @@ def _fabric(cluster: Cluster) -> tuple[Ints, str]:
     return host[wiring.nic_holder(np.arange(cluster.gpus))], topo_text(len(holders), pod, tiers)
 
 
-def _flows(cluster: Cluster, host: Ints, run: JobRun) -> Iterator[list[tuple[int, int, int]]]:
-    """Yield the flows of each phase that leaves a domain, in the order in which they started."""
+def _flows(cluster: Cluster, host: Ints, task: TaskRun) -> Iterator[list[tuple[int, int, int]]]:
+    """Yield the flows of each phase that leaves a domain."""
     assert cluster.settings.scale_out
-    for task in sorted((task for task in run.tasks if task.plan), key=lambda task: task.start_s):
-        assert task.plan
+    if task.plan:
         scale = task.plan.size_bytes / cluster.settings.scale_out.plane_count
         for phase in task.plan.phases:
             legs = [leg for leg in phase.load.phase.legs if not isinstance(leg.pattern, ThroughSwitch)]

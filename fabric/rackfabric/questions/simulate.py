@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from rackfabric import progress
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Timeline
@@ -77,9 +78,12 @@ def simulate(
 def job_results(
     planner: Planner, jobs: Sequence[PlacedJob], faults: Sequence[Fault], detailed: bool = False
 ) -> tuple[list[JobResult], Timeline]:
-    timeline = run_jobs(planner, jobs, faults, detailed)
-    results = []
-    for together in timeline.jobs:
-        alone = run_jobs(planner, [together.job], faults).jobs[0] if len(jobs) > 1 else together
-        results.append(job_result(planner, timeline, together, alone.time_s))
+    with progress.stage(0.9):
+        timeline = run_jobs(planner, jobs, faults, detailed)
+    results: list[JobResult] = []
+    with progress.stage(1):
+        for together in timeline.jobs:
+            progress.report("each job alone", len(results), len(jobs))
+            alone = run_jobs(planner, [together.job], faults).jobs[0] if len(jobs) > 1 else together
+            results.append(job_result(planner, timeline, together, alone.time_s))
     return results, timeline

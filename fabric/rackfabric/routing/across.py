@@ -64,7 +64,7 @@ def _route_group(router: Router, group: AllPairs, batch: SpineBatch) -> None:
     cut = _route_direct(router, members, extra_s, batch)
     stranded = np.unique(members.domain[np.take(cut.any(axis=1), kind)])
     for done, domain in enumerate(stranded.tolist()):
-        progress.report("relaying", done, len(stranded))
+        progress.detail("relaying", done, len(stranded))
         _route_relayed(router, members, cut, domain, extra_s, batch)
 
 
@@ -131,11 +131,11 @@ def _route_direct(router: Router, members: _Members, extra_s: float, batch: Spin
 
     total = np.zeros((kinds, kinds))
     for lane in range(nics.lanes):
-        progress.report("routing", lane, 3 * nics.lanes)
+        progress.detail("routing", lane, 3 * nics.lanes)
         total += _lane_width(router, nics, members.example, lane)
     up, down = np.empty((2, len(kind), nics.lanes))
     for lane in range(nics.lanes):
-        progress.report("routing", nics.lanes + 2 * lane, 3 * nics.lanes)
+        progress.detail("routing", nics.lanes + 2 * lane, 3 * nics.lanes)
         share = ratio(_lane_width(router, nics, members.example, lane), total)
         same_domain_share = share.ravel()[same_domain]
         up[:, lane] = _difference(

@@ -5,11 +5,20 @@ is the least of the link up, the link down, and what the levels above can carry 
 Clos that is the maximum flow. Nodes with the same surviving links are of one kind and are worked out once.
 """
 
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct, distinct_pairs, distinct_rows, ratio, slices, sum_by
+from rackfabric.arrays import (
+    Floats,
+    Ints,
+    distinct,
+    distinct_pairs,
+    distinct_rows,
+    ratio,
+    slices,
+    sum_by,
+)
 from rackfabric.patched import Patched
 from rackfabric.routing.fabric import Fabric
 from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, rehash, uniform
@@ -19,6 +28,7 @@ from rackfabric.traffic import Pairs
 
 _PAIRS_AT_ONCE = 1 << 18
 _ENTRIES_AT_ONCE = 1 << 21
+_MOST_SHARES = 1 << 25
 _MOST_REMEMBERED_KINDS = 6_000  # their table of widths takes 288 MB
 _TABLE_ENTRIES_FOR_A_PAIR = 16  # a fault state makes no larger table of widths than this for a question
 
@@ -100,6 +110,12 @@ class ClosFabric:
             )
         return widths
 
+    @cached_property
+    def lane_shares(self) -> Floats:
+        """Kinds x lanes: how a node splits what it sends to one of its own kind."""
+        weight = self.up[self._example]
+        return ratio(weight, weight.sum(axis=1, keepdims=True))
+
     def kind_of(self, nodes: Ints) -> Ints:
         return self.kind[nodes - self.stage.first_lower]
 
@@ -161,7 +177,9 @@ class ClosFabric:
                 recorder.add(bundles, shares[place] * transfers.amount[:, None], transfers.flow[:, None])
 
     def spread(self, transfers: Transfers, recorder: LoadRecorder) -> None:
-        for part in slices(len(transfers), _PAIRS_AT_ONCE):
+        # Sums take memory by the pairs of kinds. With few of those, the levels above are passed only once.
+        has_few_kinds = recorder.summed and len(self._example) ** 2 * self.lanes <= _MOST_SHARES
+        for part in slices(len(transfers), len(transfers) if has_few_kinds else _PAIRS_AT_ONCE):
             some = transfers[part]
             shares, enters, leaves, place = self._shares(some)
             self._load_ends(some, shares, place, recorder)

@@ -85,7 +85,7 @@ class GraphFabric:
         source, target = source - self.graph.first_node, target - self.graph.first_node
         new = np.unique(target[~self._measured[target]])
         for done, node in enumerate(new.tolist()):
-            progress.report("finding paths", done, len(new))
+            progress.detail("finding paths", done, len(new))
             self._measures[:, node] = self._paths_to(node)[2:]
             self._measured[node] = True
         measures: Floats = self._measures[which]
@@ -105,7 +105,7 @@ class GraphFabric:
         for done, (target, index) in enumerate(
             zip(targets.tolist(), np.split(order, first[1:]), strict=False)
         ):
-            progress.report("routing", done, len(targets))
+            progress.detail("routing", done, len(targets))
             yield self._paths_to(target), self._first_bundle(target), index, source[index]
 
     def spread(self, transfers: Transfers, recorder: LoadRecorder) -> None:

@@ -7,7 +7,17 @@ from typing import Self
 import numpy as np
 
 from rackfabric import limits, progress
-from rackfabric.arrays import Floats, Ints, offsets, ratio, sum_by, sum_by_key
+from rackfabric.arrays import (
+    AT_ONCE,
+    Floats,
+    Ints,
+    distinct_pairs,
+    not_zero,
+    offsets,
+    slices,
+    sum_by,
+    sum_by_key,
+)
 from rackfabric.routing.across import route_groups_across
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.collisions import estimate_collisions
@@ -38,10 +48,17 @@ class Routed:
         """Return the loads of all `parts` together."""
         if len(parts) == 1:
             return parts[0]
-        rows, amounts = sum_by_key(
-            np.concatenate([np.zeros(0, np.int64), *(part.rows for part in parts)]),
-            np.concatenate([np.zeros(0), *(part.amounts for part in parts)]),
-        )
+        end = max((int(part.rows[-1]) + 1 for part in parts if len(part.rows)), default=0)
+        if end < 8 * sum(len(part.rows) for part in parts):
+            total = np.zeros(end)
+            for part in parts:
+                np.add.at(total, part.rows, part.amounts)
+            rows, amounts = not_zero(total)
+        else:
+            rows, amounts = sum_by_key(
+                np.concatenate([np.zeros(0, np.int64), *(part.rows for part in parts)]),
+                np.concatenate([np.zeros(0), *(part.amounts for part in parts)]),
+            )
         latency_s = np.max([np.zeros(2), *(part.latency_s for part in parts)], axis=0)
         relayed, estimated = any(part.relayed for part in parts), any(part.estimated for part in parts)
         return cls(rows, amounts, latency_s, relayed, estimated)
@@ -119,13 +136,15 @@ def _all_pairs_inside(router: Router, cells: AllPairs, recorder: LoadRecorder) -
     if isinstance(fabric, ClosFabric) and router.policy.scale_up != "hashed":
         # Where all members have the same links, every pair splits alike and only totals matter.
         first = cells.member[offsets(np.bincount(cells.group))[cells.group]]
-        weight = fabric.up[cells.member]
-        unlike = (fabric.kind[cells.member] != fabric.kind[first]) | ~weight.any(axis=1)
+        kind, shares = fabric.kind[cells.member], fabric.lane_shares
+        unlike = (kind != fabric.kind[first]) | (shares.sum(axis=1) == 0)[kind]
         alike = np.bincount(cells.group, weights=unlike)[cells.group] == 0
-        share = ratio(weight, weight.sum(axis=1, keepdims=True)) * alike[:, None]
         sent = cells.sends * (sum_by(cells.group, cells.receives, 0)[cells.group] - cells.receives)
         received = cells.receives * (sum_by(cells.group, cells.sends, 0)[cells.group] - cells.sends)
-        fabric.load_members(cells.member, share * sent[:, None], share * received[:, None], recorder)
+        for part in slices(len(kind), AT_ONCE // fabric.lanes):
+            share = shares[kind[part]]
+            up, down = (share * (x[part] * alike[part])[:, None] for x in (sent, received))
+            fabric.load_members(cells.member[part], up, down, recorder)
         if sent[alike].any():
             recorder.add_latency(cells.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
         cells = cells.only(np.flatnonzero(~alike))
@@ -134,19 +153,52 @@ def _all_pairs_inside(router: Router, cells: AllPairs, recorder: LoadRecorder) -
 
 
 def _all_pairs_across(router: Router, pattern: AllPairs, recorder: LoadRecorder) -> None:
-    nics, sizes = router.scale_out, np.bincount(pattern.group)
+    if (nics := router.scale_out) is not None and router.policy.scale_out != "ecmp":
+        pattern = _less_groups_under_one_leaf(router, nics, pattern, recorder)
+        if not len(pattern.member):
+            return
+    sizes = np.bincount(pattern.group)
     # A listed pair between GPUs without NICs is cut into relays x relays pieces, so those are summed too.
     relayed = np.bincount(pattern.group, weights=router.nic_weight[pattern.member] == 0) > 0
     by_kind = ((sizes**2 >= FEW_PAIRS) | relayed) & (router.policy.scale_out != "ecmp") | recorder.estimated
     by_kind &= nics is not None
     listed, done = pattern.only(np.flatnonzero(~by_kind[pattern.group])), 0
     for pairs in listed.listed():
-        progress.report("routing", done, listed.count)
+        progress.detail("routing", done, listed.count)
         apart = router.domain[pairs.source] != router.domain[pairs.target]
         router.route_across(Transfers.of(pairs)[apart], recorder)
         done += pairs.count
     if nics is not None and by_kind.any():
         route_groups_across(router, nics, pattern.only(np.flatnonzero(by_kind[pattern.group])), recorder)
+
+
+def _less_groups_under_one_leaf(
+    router: Router, nics: ClosFabric, pattern: AllPairs, recorder: LoadRecorder
+) -> AllPairs:
+    """Load the groups whose GPUs have the same leaves and links, by their totals. Return the rest."""
+    group, gpus, rail = pattern.group, pattern.member, router.cluster.wiring.rail
+    first = gpus[offsets(np.bincount(group))[group]]
+    unlike = (
+        (nics.kind[gpus] != nics.kind[first]) | (rail[gpus] != rail[first]) | (router.nic_weight[gpus] == 0)
+    )
+    is_alike = np.bincount(group, weights=unlike)[group] == 0
+    if not is_alike.any():
+        return pattern
+    alike = pattern.only(np.flatnonzero(is_alike))
+    cell = distinct_pairs(alike.group, router.domain[alike.member])[2]
+
+    def elsewhere(amounts: Floats) -> Floats:
+        whole = sum_by(alike.group, amounts, 0)[alike.group]
+        rest = whole - sum_by(cell, amounts, 0)[cell]
+        return np.where(rest > 1e-12 * whole, rest, 0.0)
+
+    sent, received = alike.sends * elsewhere(alike.receives), alike.receives * elsewhere(alike.sends)
+    weight = nics.up[alike.member]
+    share = weight / weight.sum(axis=1, keepdims=True)
+    nics.load_members(alike.member, share * sent[:, None], share * received[:, None], recorder)
+    if sent.any():
+        recorder.add_latency(alike.group, np.array([2 * nics.stage.latency_s]), scale_out=True)
+    return pattern.only(np.flatnonzero(~is_alike))
 
 
 def _through_switches(router: Router, pattern: ThroughSwitch, recorder: LoadRecorder) -> None:

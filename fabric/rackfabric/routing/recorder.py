@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rackfabric.arrays import Bools, Floats, Ints, sum_by_key
+from rackfabric.arrays import Bools, Floats, Ints, not_zero, sum_by_key
 from rackfabric.traffic import Pairs
 
 if TYPE_CHECKING:
@@ -65,13 +65,17 @@ class LoadRecorder:
 
     def add(self, resource: Ints, amount: Floats, flow: Ints | int = 0) -> None:
         """Add loads; the three arrays are broadcast together."""
-        resource, amount, flow = np.broadcast_arrays(resource, amount, flow)
+        if not self.summed:
+            resource, amount, flow = np.broadcast_arrays(resource, amount, flow)
+        elif resource.shape != np.shape(amount):
+            resource, amount = np.broadcast_arrays(resource, amount)
         self._listed += amount.size
         if self.summed and (self._total is not None or self._listed * _LISTED_BELOW_ONE_IN > self._shape[0]):
             np.add.at(self.total, resource.ravel(), amount.ravel())
         else:
             used = amount > 0
-            self._entries.append((resource[used].astype(np.int32), flow[used].astype(np.int32), amount[used]))
+            flows = resource[:0] if self.summed else np.asarray(flow)[used].astype(np.int32)
+            self._entries.append((resource[used].astype(np.int32), flows, amount[used]))
 
     @property
     def total(self) -> Floats:
@@ -85,8 +89,7 @@ class LoadRecorder:
     def loads(self) -> tuple[Ints, Floats]:
         """Return the resources that carry something, in ascending order, and the summed load on each."""
         if self._total is not None:
-            rows = np.flatnonzero(self._total != 0)
-            return rows, self._total[rows]
+            return not_zero(self._total)
         resources = np.concatenate([np.zeros(0, np.int64), *(entry[0] for entry in self._entries)])
         return sum_by_key(resources, np.concatenate([np.zeros(0), *(entry[2] for entry in self._entries)]))
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Bools, Floats, Ints, distinct, ratio, sum_by
+from rackfabric.arrays import AT_ONCE, Bools, Floats, Ints, distinct, ratio, sum_by
 from rackfabric.patched import Patched
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.settings import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
@@ -57,22 +57,24 @@ class Resources:
 
     def _healthy_tables(self) -> _Healthy:
         links, gpus = self.wiring.links, self.cluster.gpus
-        link_weight = _link_weights(replace(self.cluster, faults=()), slice(None))
-        weight = sum_by(links.bundle, link_weight, self.first_hbm)
-        share = ratio(link_weight, weight[links.bundle])
-        capacity = [
-            _bundle_capacity(links.bundle, self.first_hbm, links.rate_bytes_per_s, share),
-            # A GPU's time is counted in the unit of its HBM, so that kernels and flows share on one scale.
-            np.full(2 * gpus, self.hbm_bytes_per_s),
-        ]
+        healthy, first_link = replace(self.cluster, faults=()), self.wiring.first_link
+        # A GPU's time is counted in the unit of its HBM, so that kernels and flows share on one scale.
+        weight, capacity = np.empty(self.first_hbm), np.full(self.count, self.hbm_bytes_per_s)
+        for start in range(0, self.first_hbm, AT_ONCE):
+            stop = min(start + AT_ONCE, self.first_hbm)
+            own = slice(first_link[start], first_link[stop])
+            bundle, link_weight = links.bundle[own].astype(np.int64) - start, _link_weights(healthy, own)
+            weight[start:stop] = sum_by(bundle, link_weight, stop - start)
+            share = ratio(link_weight, weight[start:stop][bundle])
+            capacity[start:stop] = _bundle_capacity(bundle, stop - start, links.rate_bytes_per_s[own], share)
         tier = [self.wiring.bundles.tier, np.repeat(np.array([HBM, COMPUTE], np.int8), gpus)]
         out, loans = self.cluster.settings.scale_out, self.first_link - self.first_loan
-        capacity.append(np.full(loans, out.nic_rate if out else 0.0))
+        capacity[self.first_loan : self.first_link] = out.nic_rate if out else 0.0
         tier.append(np.full(loans, NIC, np.int8))
         if self.has_links:
-            capacity.append(links.rate_bytes_per_s)
+            capacity[self.first_link :] = links.rate_bytes_per_s
             tier.append(self.wiring.link_tier)
-        return _Healthy(weight, np.concatenate(capacity), np.concatenate(tier))
+        return _Healthy(weight, capacity, np.concatenate(tier))
 
     def link_share(self, links: Ints | slice) -> Floats:
         """Return each link's share of the traffic that is striped over its bundle."""

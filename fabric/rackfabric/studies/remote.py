@@ -62,7 +62,7 @@ class DaskPool:
                     threads, counted_s = self._threads(), time.monotonic()
                     worked_s = counted_s if threads else worked_s
                 if not threads:
-                    progress.report("waiting for a Dask worker", finished, len(cases))
+                    progress.detail("waiting for a Dask worker", finished, len(cases))
                 if counted_s - worked_s > WITHOUT_WORKERS_S:
                     raise InputError(
                         f"the Dask scheduler has had no worker for {WITHOUT_WORKERS_S:g} s. Start one with "

@@ -12,6 +12,9 @@ from rackfabric.studies.checkpoint import Checkpoint
 from rackfabric.studies.local import LocalPool
 from rackfabric.studies.remote import DaskPool
 
+# More batches of cases may follow, so each takes only so much of what is left, and a small one less.
+_SHARE_OF_THE_BAR, _MANY_CASES = 0.7, 10
+
 
 @dataclass(frozen=True)
 class Execution:
@@ -47,12 +50,13 @@ class Runner:
         todo = [case for key, case in new.items() if key not in saved]
         self._outcomes |= {key: saved[key] for key in new if key in saved}
         self.reused += len(new) - len(todo)
-        for done, (case, outcome) in enumerate(self._pool.run(todo), len(new) - len(todo) + 1):
-            self._outcomes[case.key] = outcome
-            if self._checkpoint:
-                self._checkpoint.save(case.key, outcome)
-            self.computed += 1
-            progress.report(f"{activity}, {done:,} of {len(new):,}", done, len(new))
+        with progress.stage(_SHARE_OF_THE_BAR * min(len(todo) / _MANY_CASES, 1)):
+            for done, (case, outcome) in enumerate(self._pool.run(todo), len(new) - len(todo) + 1):
+                self._outcomes[case.key] = outcome
+                if self._checkpoint:
+                    self._checkpoint.save(case.key, outcome)
+                self.computed += 1
+                progress.report(f"{activity}, {done:,} of {len(new):,}", done, len(new))
         return [self._outcomes[case.key] for case in cases]
 
 

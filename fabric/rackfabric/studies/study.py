@@ -95,7 +95,7 @@ class Study:
     def snapshots(self, points: Sequence[Point]) -> list[ScenarioSnapshot]:
         snapshots = []
         for done, point in enumerate(points):
-            progress.report("checking cases", done, len(points))
+            progress.detail("checking cases", done, len(points))
             snapshots.append(self.snapshot_builder.build(self.at(point)))
         return snapshots
 

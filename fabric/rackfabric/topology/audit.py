@@ -127,14 +127,18 @@ class Audit:
         )
         homes = {(leaf, slot): home for (leaf, slot, home), _ in reversed(beside.most_common())}
 
+        absent: dict[str, str] = {}
+
         def fixed(host: str, slot: int, cable: Cable | None) -> Cable | None:
             if (cable is None and SHORT not in but) or (cable in strays and WRONG_RAIL not in but):
                 found = [homes[c.switch, slot] for c in sound[host] if c and (c.switch, slot) in homes]
-                cable = (
-                    (cable or Cable(host, "", self._rates[-1]))._replace(switch=usual(found))
-                    if found
-                    else cable
-                )
+                cabled = (c.switch for c in (*sound[host], *self._placed.slots[host]) if c)
+                if not found and (beside_it := next(cabled, None)):
+                    # The whole leaf is absent, so one like its neighbour is put in.
+                    found = [f"the leaf of slot {slot} beside {beside_it}"]
+                    absent[found[0]] = beside_it
+                if found:
+                    cable = (cable or Cable(host, "", self._rates[-1]))._replace(switch=usual(found))
             return cable and at_full_rate(cable)
 
         def at_full_rate(cable: Cable) -> Cable:
@@ -148,7 +152,11 @@ class Audit:
         slots = {
             host: [fixed(host, *pair) for pair in enumerate(own)] for host, own in self._placed.slots.items()
         }
-        return replace(self._placed, slots=slots, trunks=list(map(at_full_rate, trunks)))
+        trunks = list(map(at_full_rate, trunks))
+        uplinks = _grouped((cable.start, cable) for cable in trunks)
+        trunks += [c._replace(start=leaf) for leaf, like in absent.items() for c in uplinks.get(like, ())]
+        level = {**self._placed.level, **{leaf: self._placed.level[like] for leaf, like in absent.items()}}
+        return replace(self._placed, slots=slots, trunks=trunks, level=level)
 
 
 def _grouped(pairs: Iterable[tuple[_K, _V]]) -> dict[_K, list[_V]]:

@@ -274,6 +274,8 @@ def load_cluster(
     checked = chosen.settings()
     with located(chosen.origin):
         chosen = replace(chosen, graph=torus(checked.scale_up)) if chosen.is_torus else chosen
+        if checked.scale_out and checked.scale_out.hosts and not chosen.site:
+            raise InputError("scale_out.hosts chooses among those of a real fabric. Give one with --fabric.")
         placed = place(chosen.site, checked) if chosen.site else None
         if chosen.graph is not None:
             wiring = wire_graph(chosen.graph)

@@ -185,10 +185,13 @@ def _kinds(wiring: Wiring, settings: Settings) -> dict[tuple[str, ...], Callable
         return np.concatenate([nodes(r)[0] for r in roles]), [np.concatenate([r.owners for r in roles])]
 
     def links(role: Nodes, nic_words: int = 0) -> _Members:
-        i = wiring.bundles.source[wiring.links.bundle] - role.first
-        named_here = (i >= 0) & (i < len(role)) & (wiring.links.port >= 0)
-        link = np.flatnonzero(named_here & ((wiring.link_tier == NIC) == bool(nic_words)))
-        node = i[link]
+        source, tier = wiring.bundles.source, wiring.bundles.tier
+        is_own = (
+            (source >= role.first) & (source < role.first + len(role)) & ((tier == NIC) == bool(nic_words))
+        )
+        link = wiring.links_of(np.flatnonzero(is_own))[0]
+        link = link[wiring.links.port[link] >= 0]
+        node = source[wiring.links.bundle[link]] - role.first
         if nic_words and wiring.gpus_per_nic > 1:  # A shared NIC has a name under each of its GPUs.
             node, place = wiring.nic_users(node)
             link = link[place]

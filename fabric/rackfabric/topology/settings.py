@@ -96,6 +96,7 @@ class ScaleOut(Model):
     pods: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
     oversubscription: Annotated[tuple[float, ...], BeforeValidator(_ratios)] = (1.0,)
     striping: Annotated[str, one_of("striping", "even", "packed")] = "even"
+    hosts: str = ""  # of a real fabric: those that have GPUs
     built_for_racks: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
     efficiency: Efficiency = 1.0
     nic_latency: Time = 0.0

@@ -10,6 +10,8 @@ from rackfabric.errors import InputError
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 from rackfabric.formats.hostlist import natural_order
 from rackfabric.topology.settings import ScaleOut, Settings
+from rackfabric.topology.site_parts import named_like
+from rackfabric.units import quoted
 
 _T = TypeVar("_T")
 ROOT = "assumed-root"
@@ -80,6 +82,11 @@ def place(site: Site, settings: Settings) -> Placed:
     cables_of: dict[str, list[Cable]] = defaultdict(list)
     for cable in site.adapters:
         cables_of[cable.start].append(cable)
+    if out.hosts:
+        names = tuple(cables_of)
+        cables_of = {names[n]: cables_of[names[n]] for n in named_like(out.hosts, names).tolist()}
+        if not cables_of:
+            raise InputError(f"scale_out.hosts matches no host. They have names such as {quoted(names[0])}.")
     if site.has_rates:
         slots, level, trunks = _slots(cables_of, count, notes), _levels(site), list(site.trunks)
         hosts = sorted(cables_of, key=natural_order)
@@ -92,11 +99,15 @@ def place(site: Site, settings: Settings) -> Placed:
         level, trunks = _assumed_trunks(site, out, slots, notes)
         hosts = list(cables_of)
     each = rack.gpus // host_gpus
-    blocks = site.blocks if each > 1 and site.blocks else [hosts]
+    blocks: Sequence[Sequence[str]] = [hosts]
+    how = f"every {each} in order make a rack"
+    if each > 1 and site.blocks:
+        blocks, how = [[h for h in block if h in cables_of] for block in site.blocks], "each block is a rack"
+    elif each > 1 and (named := _racks_by_name(hosts, each)):
+        blocks, how = named, "hosts whose names differ only in the last number make a rack"
     if sum(map(len, blocks)) > len(hosts):
         raise InputError("a host is in two blocks, and can be in only one rack. Keep it in one.")
     domains = [list(block[first : first + each]) for block in blocks for first in range(0, len(block), each)]
-    how = "each block is a rack" if site.blocks else f"every {each} in order make a rack"
     notes.append(
         f"Each of the {len(hosts):,} hosts is taken to have {host_gpus} GPUs{f', and {how}' * (each > 1)}."
     )
@@ -112,6 +123,15 @@ def place(site: Site, settings: Settings) -> Placed:
         level,
         notes[:-1] if site.servers and host_gpus == rack.gpus == site.servers["rack.gpus"] else notes,
     )
+
+
+def _racks_by_name(hosts: Sequence[str], each: int) -> list[list[str]]:
+    """Return the racks, small ones last, if the largest set of like names is just one rack's hosts."""
+    racks: dict[str, list[str]] = defaultdict(list)
+    for host in hosts:
+        racks[host.rstrip("0123456789")].append(host)
+    fits = max(map(len, racks.values())) == each
+    return sorted(racks.values(), key=lambda rack: 2 * len(rack) < each) if fits else []
 
 
 def _slots(cables_of: Mapping[str, list[Cable]], count: int, notes: list[str]) -> dict[str, list[Any]]:

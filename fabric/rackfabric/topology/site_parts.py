@@ -28,7 +28,11 @@ def named_like(pattern: str, names: tuple[str, ...]) -> Ints:
     if "*" in text or "?" in text:
         return np.flatnonzero([fnmatchcase(name.lower(), text) for name in names])
     wanted = {text, *(expand_hosts(text) if text.count("[") == text.count("]") else ())}
-    return np.flatnonzero([name.lower() in wanted for name in names])
+    found = np.flatnonzero([name.lower() in wanted for name in names])
+    if len(found) and text not in (known := {name.lower() for name in names}):
+        for name in sorted(wanted - known - {text})[:1]:
+            raise unknown("name", name, names)
+    return found
 
 
 def cables_between(wiring: Wiring, nodes: Ints, others: Ints) -> Ints:

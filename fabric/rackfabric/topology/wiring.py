@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from rackfabric import limits
-from rackfabric.arrays import Floats, Ints, distinct_pairs, expand, offsets
+from rackfabric.arrays import AT_ONCE, Floats, Ints, distinct_pairs, expand, offsets
 from rackfabric.errors import InputError
 
 _T = TypeVar("_T")
@@ -143,12 +143,14 @@ class Wiring:
 
     @cached_property
     def link_tier(self) -> Ints:
-        return self.bundles.tier[self.links.bundle]
+        return np.repeat(self.bundles.tier, self.bundles.link_count)
 
     @cached_property
     def first_link(self) -> Ints:
         """Each bundle's first link."""
-        return offsets(self.bundles.link_count).astype(np.int32)
+        first = np.zeros(len(self.bundles.link_count) + 1, np.int32)
+        np.cumsum(self.bundles.link_count, dtype=np.int32, out=first[1:])
+        return first
 
     def links_of(self, bundles: Ints) -> tuple[Ints, Ints]:
         """Return the links of some bundles, and for each link its bundle's place in `bundles`."""
@@ -273,7 +275,7 @@ class WiringBuilder:
 
     nodes: list[Nodes] = field(default_factory=list)
     _bundles: list[Bundles] = field(default_factory=list)
-    _links: list[Links] = field(default_factory=list)
+    _links: list[tuple[Floats, Ints | range, Ints]] = field(default_factory=list)
     bundle_count: int = 0
     link_count: int = 0
 
@@ -305,21 +307,21 @@ class WiringBuilder:
             # Consecutive ports go to consecutive planes, so that one NIC reaches as many as it can.
             lane, nth = expand(cables[0])
             port = np.tile((nth * lanes + lane).astype(np.int32), np.count_nonzero(cables[:, 0]))
+        elif np.ptp(ports := cables.sum(axis=1)) == 0:
+            port = np.tile(np.arange(ports[0], dtype=np.int32), rows)
         else:
-            port = expand(cables.sum(axis=1))[1]
+            port = expand(ports)[1]
         lower = np.repeat(np.arange(first_lower, first_lower + rows, dtype=np.int32), lanes)
-        up = np.arange(len(port), dtype=np.int32)
-        self.add(
-            Bundles(
-                source=np.concatenate((lower, upper.ravel())),
-                target=np.concatenate((upper.ravel(), lower)),
-                tier=np.full(2 * upper.size, tier, np.int8),
-                latency_s=np.full(2 * upper.size, latency_s),
-                link_count=np.tile(cables.ravel(), 2),
-            ),
-            np.tile(np.broadcast_to(np.asarray(rate_bytes_per_s, np.float64), len(up)), 2),
-            reverse=np.concatenate((up + len(up), up)),
-            port=np.concatenate((port, np.full(len(up), -1, np.int32))),
+        count, rates = cables.ravel(), np.broadcast_to(np.asarray(rate_bytes_per_s, np.float64), len(port))
+        # What is the same for all stays a view, and the two directions share their arrays until `finish`.
+        tiers, latencies_s = (np.broadcast_to(x, upper.size) for x in (np.int8(tier), latency_s))
+        up, down = (range(self.link_count + n, self.link_count + n + len(port)) for n in (0, len(port)))
+        self._add(Bundles(lower, upper.ravel(), tiers, latencies_s, count), rates, down, port)
+        self._add(
+            Bundles(upper.ravel(), lower, tiers, latencies_s, count),
+            rates,
+            up,
+            np.broadcast_to(-1, len(port)),
         )
         return stage
 
@@ -335,16 +337,16 @@ class WiringBuilder:
         self.add(bundles, rate_bytes_per_s, reverse, port=link - np.searchsorted(source, source))
 
     def add(self, bundles: Bundles, rate_bytes_per_s: Floats, reverse: Ints, port: Ints) -> None:
-        count = len(bundles.source)
-        numbers = np.arange(self.bundle_count, self.bundle_count + count, dtype=np.int32)
-        bundle = np.repeat(numbers, bundles.link_count)
+        self._add(bundles, rate_bytes_per_s, reverse + self.link_count, port)
+
+    def _add(self, bundles: Bundles, rate_bytes_per_s: Floats, reverse: Ints | range, port: Ints) -> None:
         self._bundles.append(bundles)
-        self._links.append(Links(bundle, rate_bytes_per_s, reverse + self.link_count, port))
-        self.bundle_count += count
-        self.link_count += len(bundle)
+        self._links.append((rate_bytes_per_s, reverse, port))
+        self.bundle_count += len(bundles.source)
+        self.link_count += len(port)
 
     def finish(self) -> tuple[tuple[Nodes, ...], Bundles, Links]:
-        b, k = self._bundles, self._links
+        b, (rates, reverses, ports) = self._bundles, zip(*self._links, strict=True)
         bundles = Bundles(
             np.concatenate([x.source for x in b], dtype=np.int32),
             np.concatenate([x.target for x in b], dtype=np.int32),
@@ -352,12 +354,16 @@ class WiringBuilder:
             np.concatenate([x.latency_s for x in b]),
             np.concatenate([x.link_count for x in b], dtype=np.int32),
         )
-        links = Links(
-            np.concatenate([x.bundle for x in k], dtype=np.int32),
-            np.concatenate([x.rate_bytes_per_s for x in k]),
-            np.concatenate([x.reverse for x in k], dtype=np.int32),
-            np.concatenate([x.port for x in k], dtype=np.int32),
-        )
+        bundle, reverse, first = np.empty(self.link_count, np.int32), np.empty(self.link_count, np.int32), 0
+        for own in reverses:
+            listed = np.arange(own.start, own.stop, dtype=np.int32) if isinstance(own, range) else own
+            reverse[first : (first := first + len(own))] = listed
+        first = 0
+        for start in range(0, self.bundle_count, AT_ONCE):
+            counts = bundles.link_count[start : start + AT_ONCE]
+            numbers = np.repeat(np.arange(start, start + len(counts), dtype=np.int32), counts)
+            bundle[first : (first := first + len(numbers))] = numbers
+        links = Links(bundle, np.concatenate(rates), reverse, np.concatenate(ports, dtype=np.int32))
         return tuple(self.nodes), bundles, links
 
 

@@ -25,13 +25,14 @@ class _Meeting:
 
 
 class JobTasks:
-    """The tasks of a recording of `ranks` ranks. With fewer traces than that, the first stands for all."""
+    """The tasks of a recording of `ranks` ranks. With fewer traces than that, the busiest stands for all."""
 
     def __init__(self, traces: Mapping[int, RankTrace], ranks: int, options: ReplayOptions) -> None:
         self._ranks, self._options = ranks, options
         self._copies = np.arange(options["replicas"])[:, None] * ranks
         self.is_whole = len(traces) == ranks
-        self.traces = dict(traces) if self.is_whole else {min(traces): traces[min(traces)]}
+        busiest = max(sorted(traces), key=lambda rank: sum(node.kernels_s for node in traces[rank].nodes))
+        self.traces = dict(traces) if self.is_whole else {busiest: traces[busiest]}
         self.unread = sum((trace.unread for trace in self.traces.values()), Counter[str]())
         self._names: list[str] = []
         self._works: list[Work] = []

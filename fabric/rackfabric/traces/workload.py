@@ -110,7 +110,13 @@ class Replay:
                 )
                 for key, amount in (("count", 1), ("size_bytes", size_bytes), ("time_s", task.time_s)):
                     row[key] += float(share * amount)
-        first = traces[min(traces)]
+        first, warnings = traces[min(traces)], self._warnings(ranks, built)
+        communication_s = float(sum(row["time_s"] for row in kinds.values()))
+        if compute_s + communication_s < run.time_s / rounds / 2:
+            warnings.append(
+                "The GPUs mostly wait for a host to launch their work, so a faster GPU or network gains "
+                "little. host_scale (--host-scale) makes the hosts faster."
+            )
         return ReplayResult(
             trace=self._recording.origin,
             recorded_on=first.device,
@@ -124,10 +130,10 @@ class Replay:
             host_scale=self._options["host_scale"],
             measured_s=max((trace.measured_s for trace in traces.values() if trace.measured_s), default=None),
             predicted_s=run.time_s / rounds,
-            communication_s=float(sum(row["time_s"] for row in kinds.values())),
+            communication_s=communication_s,
             compute_s=compute_s,
             transfers=tuple(kinds.values()),
-            warnings=tuple(self._warnings(ranks, built)),
+            warnings=tuple(warnings),
         )
 
     def _warnings(self, ranks: int, built: JobTasks) -> list[str]:

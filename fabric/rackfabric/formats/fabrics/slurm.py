@@ -31,8 +31,11 @@ def parse_conf(text: str, path: str | Path) -> Site:
     names = 0
     for number, whole in enumerate(text.replace("\\\n", "").split("\n"), start=1):
         line = whole.partition("#")[0].strip()
-        keys = {key.lower(): value for key, value in _PAIR.findall(line)}
+        line = re.sub(r",\s+", ",", line)
+        keys = {key.lower(): value for key, value in _PAIR.findall(line) if value != "(null)"}
         with located(at_line(path, number)):
+            if line.lower().startswith("include "):
+                raise InputError("other files are not included. Use the output of `scontrol show topology`.")
             if kind := next((key for key in entries if keys.get(key)), None):
                 # scontrol repeats, at every level, all the nodes below.
                 has_own = not (keys.get("switches") and "level" in keys)

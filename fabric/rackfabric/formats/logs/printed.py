@@ -69,7 +69,7 @@ def parse_printed(text: str, path: str | Path) -> list[Run]:
     for number, line in enumerate(text.split("\n"), start=1):
         reader.read(number, line)
         if not number % 50_000:
-            progress.report("Reading a log", number, lines)
+            progress.detail("Reading a log", number, lines)
     reader.drop_started_row()
     return reader.runs
 

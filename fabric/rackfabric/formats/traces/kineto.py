@@ -16,6 +16,7 @@ _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _ON_HOST = ("cuda_runtime", "cuda_driver", "runtime")
 _CALLS = re.compile("launch|memcpy|memset|waitevent|synchronize", re.I)
 _COMMUNICATES = re.compile(r"^(void )?(\w+::)*([nr]ccl|msccl)", re.I)
+_OWN_TRANSFER = re.compile("cross_device|all_?reduce|all_?to_?all|nvshmem|deep_ep", re.I)
 _COLLECTIVES = {
     "allreduce": "all-reduce",
     "allgather": "all-gather",
@@ -103,6 +104,8 @@ class _Events:
         if category in _ON_GPU:
             spans, thread = self._work, arguments.get("stream", thread)
             is_transfer = "Collective name" in arguments or _COMMUNICATES.match(name)
+            if not is_transfer and _OWN_TRANSFER.search(name):
+                self._trace.unread["kernels seem to communicate without NCCL, and count as compute"] += 1
             about, name = (
                 (arguments.get("correlation"), arguments if is_transfer else None),
                 "DtoH" * ("DtoH" in name and "Pinned" not in name),
@@ -207,6 +210,8 @@ class _Events:
             count, kind = 0.0, None
         each_bytes = next((size for word, size in _TYPE_BYTES.items() if word in str(kind).lower()), 0)
         group = self._group(kernel)
+        if len(set(re.findall("[0-9]+", str(kernel.get("In split size", ""))))) > 1:
+            self._trace.unread["all-to-alls have uneven splits, and are run as even ones"] += 1
         peer = kernel.get("Dst Rank" if name == "send" else "Src Rank", -1) if name in ("send", "recv") else 0
         if (
             name is None

@@ -96,7 +96,7 @@ def read_recording(source: str | Path, base: Path | None = None) -> Recording:
             )
     traces: dict[int, RankTrace] = {}
     for done, file in enumerate(files):
-        progress.report("reading traces", done, len(files))
+        progress.detail("reading traces", done, len(files))
         trace = _read_rank(file)
         if (rank := trace.rank or 0) in traces:
             raise InputError(

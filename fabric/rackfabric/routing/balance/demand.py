@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct, distinct_pairs, ratio, sum_by
+from rackfabric.arrays import AT_ONCE, Floats, Ints, distinct, distinct_pairs, ratio, slices, sum_by
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.loads import Routed, load_hbm, load_links
 from rackfabric.routing.recorder import LoadRecorder
@@ -58,7 +58,9 @@ class Demand:
             local = pattern if isinstance(pattern, ThroughSwitch) else pattern.within(self.router.domain)
             for sums, part in ((total, pattern), (inside, local)):
                 gpus, sent, received = part.crossing()
-                sums[:, self.place_of(gpus)] += sent, received
+                place = self.place_of(gpus)
+                sums[0][place] += sent
+                sums[1][place] += received
         across = total - inside
         return inside, np.where(across > _ROUNDING * total, across, 0.0)
 
@@ -76,7 +78,10 @@ class Demand:
         return ratio(routed.amounts, self.rate(routed.rows))
 
     def time_s(self, routed: Routed) -> float:
-        return float(self.busy_s(routed).max(initial=0))
+        parts = slices(len(routed.rows), AT_ONCE)
+        return max(
+            (float(ratio(routed.amounts[p], self.rate(routed.rows[p])).max()) for p in parts), default=0.0
+        )
 
     @cached_property
     def scale_up_rate(self) -> Floats:

@@ -111,7 +111,9 @@ def _with_pool(demand: Demand, keep: Floats, rate: Floats, goal_s: float) -> Rou
 
     recorder = LoadRecorder(demand.router.resources.count)
     carried = _Rails(demand, between_domains(demand, keep), room).load(recorder)
-    return Routed.joined([plain, Routed.of(recorder), to_and_from_relays(demand, handed_over, carried)])
+    on_rails = Routed.of(recorder)
+    del recorder  # On a million GPUs it holds half a gigabyte.
+    return Routed.joined([plain, on_rails, to_and_from_relays(demand, handed_over, carried)])
 
 
 def _kept(demand: Demand, pattern: Pairs | AllPairs, keep: Floats) -> list[Pairs | AllPairs]:
@@ -251,19 +253,20 @@ class _Rails:
         """Load the scale-out network, and return [out, in] x GPUs of the bytes that each GPU relays."""
         demand, nic = self._demand, np.maximum(self._nic, 0)
         work = self._pooled.size * nic.shape[1]
-        weight, least = self._weight, np.inf
+        weight, least, most_weight = self._weight, np.inf, np.minimum(10 * self._weight, 1)
+        per_room, per_rate = (ratio(np.ones(x.shape), x) for x in (self._room, demand.nic_rate.ravel()))
         for _ in range(int(np.clip(_WORK_FOR_ALL_ROUNDS / max(work, 1), 4, _MOST_ROUNDS))):
-            out, into = weight[:, nic] * self._liking
+            out, into = weight.take(nic, axis=1) * self._liking
             per_unit = self._per_unit_weight(out, into)
             by_lane = out * (per_unit @ into), into * (per_unit.T @ out)
             carried = np.array([sum_by(nic.ravel(), x.ravel(), weight.shape[1]) for x in by_lane])
-            fullness = ratio(carried, self._room)
-            excess = float(ratio(carried - self._room, demand.nic_rate.ravel()).max()) / demand.bound_s
+            fullness = carried * per_room
+            excess = float(((carried - self._room) * per_rate).max()) / demand.bound_s
             if excess < least:
                 least, best = excess, (out, into, per_unit, carried)
             if excess < _CLOSE_ENOUGH:
                 break
-            weight = np.minimum(weight / np.clip(fullness, 0.5, 10) ** 0.8, np.minimum(10 * self._weight, 1))
+            weight = np.minimum(weight * np.exp(-0.8 * np.log(np.clip(fullness, 0.5, 10))), most_weight)
         out, into, per_unit, carried = best
         recorder.add(demand.nic_bundles.reshape(2, -1), carried)
         self._load_spines(self._between_leaves(out, into, per_unit), recorder)

@@ -86,7 +86,7 @@ def search(
     best_s, best, step, last_gain = np.inf, np.zeros(len(rows)), _FIRST_STEP, 0
     price, previous, checked = np.zeros((3, len(rows)))
     for done in range(rounds):
-        progress.report("balancing", done, rounds)
+        progress.detail("balancing", done, rounds)
         ahead = np.maximum(price + _MOMENTUM * (price - previous), 0)
         weight = first_weight * np.exp(-np.minimum(cost_of @ ahead, _DEAREST_ARC))
         load = np.asarray(uses @ loops.weighted_flows(tail, head, weight, *demands))

@@ -35,7 +35,7 @@ def _rings(members: int, source: Ints, target: Ints, units: Ints) -> tuple[Ints,
     neighbours = np.stack((successor, np.argsort(successor, axis=1)), axis=2)
     first_arc, key = offsets(np.bincount(source, minlength=members)), source * members + target
     while count := len(neighbours):
-        progress.report("finding rings", len(successor) - count, len(successor))
+        progress.detail("finding rings", len(successor) - count, len(successor))
         used = key.searchsorted(np.arange(members)[:, None] * members + neighbours).ravel()
         spare = 2 * units - np.bincount(used, minlength=len(key))
         trades = min(_TRADES_FOR_A_LINK * count * members, _MOST_WORK // members)

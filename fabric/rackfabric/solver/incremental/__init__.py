@@ -39,7 +39,7 @@ def advance(
     state = initial_state(usage, capacity, size, start, group, until_s, tolerance)
     spare = spare_cells(len(capacity))
     while not run(state, WORK_PER_CALL, len(state.cells) - spare):
-        progress.report("Solving flows", int(state.cursor[0].finished), len(size))
+        progress.detail("Solving flows", int(state.cursor[0].finished), len(size))
         if state.cursor[0].cells > len(state.cells) - spare:
             state = with_packed_rows(state)
     return Progress(float(state.cursor[0].now), state.finish, bytes_left(state))

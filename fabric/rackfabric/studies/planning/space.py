@@ -102,7 +102,7 @@ class DesignSpace:
     def run(self, requests: Sequence[Request], activity: str) -> list[Outcome]:
         groups = []
         for done, request in enumerate(requests):
-            progress.report("checking cases", done, len(requests))
+            progress.detail("checking cases", done, len(requests))
             groups.append(self._cases(*request))
         outcomes = iter(self.runner.run([case for group in groups for case in group], activity))
         return [_joined([next(outcomes) for _ in group]) for group in groups]

@@ -1,0 +1,75 @@
+"""Many jobs at once: the short cuts give what one plain problem of all their flows gives."""
+
+import numpy as np
+import pytest
+from pytest import approx
+from scipy.sparse import hstack
+
+from rackfabric import Job, limits, load_cluster, progress, run, simulate
+from rackfabric.engine import hardware
+from rackfabric.notes import InputNote
+from rackfabric.routing.loads import flow_loads
+from rackfabric.routing.router import Router
+from rackfabric.solver import reference
+
+SMALL = {
+    "rack.gpus": 4,
+    "scale_out.design": "fat-tree",
+    "scale_out.switch_ports": 8,
+    "routing.relay": "needed",
+}
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_jobs_end_as_in_one_problem_of_all_their_flows(seed):
+    rng = np.random.default_rng(seed)
+    settings = SMALL | {"scale_out.oversubscription": ["1:1", "3:1"][seed % 2]}
+    slow = ["plane0/leaf1/link0=0.3"] * (seed % 3 == 0)
+    cluster = load_cluster("helios", 6, settings=settings, degrade=slow, ideal=True)
+    router, jobs, columns, sizes, starts = Router(cluster), [], [], [], []
+    for number, gpus in enumerate(rng.permutation(24).reshape(6, 4)):
+        matrix, start_s = rng.lognormal(20, 1, (4, 4)) * (1 - np.eye(4)), rng.uniform(0, 5e-3)
+        jobs.append(Job(f"job{number}", gpus.tolist(), start=start_s))
+        jobs[-1].traffic(matrix)
+        source, target = np.nonzero(matrix)
+        columns.append(flow_loads(router, gpus[source], gpus[target]).columns())
+        sizes, starts = [*sizes, *matrix[source, target]], [*starts, *[start_s] * 12]
+    capacity = router.resources.capacity.whole()
+    ends_s = reference.finish_times(hstack(columns).tocsc(), capacity, np.array(sizes), np.array(starts))
+    found = simulate(cluster, jobs, sharing="fair").jobs
+    assert [job.end_s for job in found] == approx(ends_s.reshape(6, 12).max(axis=1), rel=1e-9)
+
+
+def scattered(count, **cluster):
+    job = {"ranks": 4, "placement": "random", "steps": [{"collective": "all-to-all", "size": "1 GB"}]}
+    return {"cluster": {"racks": 6, **SMALL, **cluster}, "job": [job] * count}
+
+
+@pytest.mark.parametrize(("uplinks", "are_apart"), [("1:1", True), ("3:1", False)])
+def test_jobs_are_solved_apart_only_if_they_can_fill_nothing_together(uplinks, are_apart, monkeypatch):
+    sizes, pool = [], hardware.Pool
+    monkeypatch.setattr(
+        hardware, "Pool", lambda streams, *rest: sizes.append(len(streams)) or pool(streams, *rest)
+    )
+    run(scattered(6, **{"scale_out.oversubscription": uplinks}))
+    assert (max(sizes) == 1) == are_apart
+
+
+def test_a_crowd_is_paced_and_says_so_unless_fair_is_asked_for(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_AUTO_FAIR_PAIRS", 5 * 12)
+    assert {job.steps[0].sharing for job in run(scattered(5)).jobs} == {"fair"}
+    with pytest.warns(InputNote, match="paced"):
+        assert {job.steps[0].sharing for job in run(scattered(6)).jobs} == {"paced"}
+    assert {job.steps[0].sharing for job in run(scattered(6, sharing="fair")).jobs} == {"fair"}
+
+
+def test_the_bar_only_moves_forward_and_every_stage_moves_it():
+    seen = []
+    scenario = scattered(6)
+    scenario["job"] = [job | {"repeat": 5} for job in scenario["job"]]
+    with progress.watched_by(lambda activity, *_: seen.append((progress.share_done(), activity))):
+        run(scenario)
+    shares = [share for share, _ in seen]
+    assert shares == sorted(shares) and shares[-1] < 1
+    for activity in ("planning", "simulating", "each job alone"):
+        assert len({share for share, name in seen if name == activity}) > 3
