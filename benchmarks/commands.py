@@ -1,103 +1,86 @@
-"""Time whole `rackfabric` processes, from `--help` to 100,800 GPUs, against their budgets.
+"""Time whole `rackfabric` processes, and print the tables of docs/performance.md. It takes about 4 minutes.
 
-    .venv/bin/python benchmarks/commands.py [--quick] [--plot docs/scaling.png]
+    .venv/bin/python benchmarks/commands.py [WORD ...]    # only the cases whose names hold a word
 
-It needs a POSIX system, for the processes' peak memory. Run it on an otherwise idle machine.
+It needs git, for the first release, and a POSIX system, for the processes' peak memory.
 """
 
-import argparse
 import os
 import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
 
-COLLECTIVES = ("all-reduce", "all-to-all")
-RACKS = (14, 44, 140, 440, 1400)
-FAULTS = {"healthy": "", "0.5% of scale-out links dead": "--fail scale-out-links@0.5%"}
-BUDGETS = {"healthy": (30, 4), "0.5% of scale-out links dead": (60, 6)}  # seconds and GB at 1,400 racks
-Figures = tuple[float, float]
+import cases
+
+ROOT = Path(__file__).resolve().parents[1]
+FIRST_RELEASE = "7bebc36"
+UNIT = "bench all-to-all --size 1GB --racks 1400"
+MILLION = "--size 1GB --racks 13900 --set scale_out.breakout=2x400 --fail rack7/gpu5/nic1"
+COMMANDS = {
+    "`--help`": lambda: "--help",
+    "A size sweep of all-reduce on 16 racks": lambda: "bench all-reduce --racks 16",
+    "The README's first command": lambda: "run helios-collectives --out results",
+    "All-reduce on 1,400 racks": lambda: "bench all-reduce --size 1GB --racks 1400",
+    "All-to-all on 1,400 racks": lambda: UNIT,
+    "The same, `direct`, with 0.5% of scale-out links dead": lambda: (
+        f"{UNIT} --algorithm direct --fail scale-out-links@0.5%"
+    ),
+    "A crowd: 100 jobs scattered over 100 racks": cases.crowd,
+    "200 jobs of 8 ranks": lambda: cases.small_jobs(200),
+    "300 all-reduces at once on 2 racks": lambda: cases.steps_on_one_link(300),
+    "200 failure trials on 64 racks, one worker": cases.trials,
+    "All-reduce on a GraphML torus of 40 x 100": cases.torus,
+    "All-reduce on a Slurm tree of JUPITER's shape, 5,884 nodes": cases.slurm_tree,
+    "All-reduce on 1,000,800 GPUs, one NIC dead": lambda: f"bench all-reduce {MILLION}",
+    "All-to-all on 1,000,800 GPUs, one NIC dead": lambda: f"bench all-to-all {MILLION}",
+    "Replaying a profiler trace of 1 GB": cases.large_trace,
+}
+GROWTH = {
+    "Jobs": (cases.small_jobs, 100),
+    "Steps at once, on links of their own": (cases.steps_apart, 300),
+    "Timed faults": (cases.timed_faults, 100),
+    "Flows of one step": (cases.flows, 100_000),
+    "Flows with their own start times": (cases.timed_flows, 300),
+    "Steps at once, all on the same links": (cases.steps_on_one_link, 100),
+}
 
 
-def measure(words: str, repeats: int) -> Figures:
-    """Return the median wall seconds and peak GB of a command."""
-    runs = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        command = [sys.executable, "-m", "rackfabric", *words.split()]
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, used = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(f"rackfabric {words} failed")
-        runs.append(
-            (time.perf_counter() - started, used.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
-        )
-    return sorted(runs)[len(runs) // 2]
+def measure(words: str, **variables: str) -> tuple[float, float]:
+    """Return the CPU seconds and the peak GB of a command."""
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+    command = [sys.executable, "-m", "rackfabric", *words.split()]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    _, status, used = os.wait4(subprocess.Popen(command, env=environment | variables, **quiet).pid, 0)
+    if status:
+        sys.exit(f"rackfabric {words} failed")
+    return used.ru_utime + used.ru_stime, used.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def show(words: str, budget_s: float, budget_gb: float | None = None, repeats: int = 1) -> Figures:
-    time_s, memory_gb = measure(words, repeats)
-    within = time_s <= budget_s and memory_gb <= (budget_gb or memory_gb)
-    budget = f"{budget_s:g} s" + (f", {budget_gb:g} GB" if budget_gb else "")
-    print(
-        f"| `{words}` | {time_s:.2f} s | {memory_gb:.2f} GB | {budget}{'' if within else ': OVER'} |",
-        flush=True,
-    )
-    return time_s, memory_gb
+def unit_s() -> float:
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, check=True, capture_output=True)
+    subprocess.run(["tar", "x"], input=archive.stdout, check=True)
+    return sorted(measure(UNIT, PYTHONPATH="fabric")[0] for _ in range(3))[1]
 
 
-def plot(scaling: dict[str, list[Figures]], path: Path) -> None:
-    from rackfabric.files.write import write_bytes
-    from rackfabric.present.plots import style
+def main(words: list[str]) -> None:
+    def wanted(name: str) -> bool:
+        return not words or any(word.lower() in name.lower() for word in words)
 
-    def draw():
-        figure, panels = style.new_figure("One collective of 1 GB on Helios, as a whole process", columns=2)
-        for column, (axes, name) in enumerate(
-            zip(panels, ("wall time (s)", "peak memory (GB)"), strict=True)
-        ):
-            for number, (label, figures) in enumerate(scaling.items()):
-                axes.plot(
-                    [72 * n for n in RACKS],
-                    [f[column] for f in figures],
-                    label=label,
-                    **style.line_style(number),
-                )
-            axes.set(xlabel="GPUs", ylabel=name, ylim=(0, None), xlim=(0, None))
-            axes.xaxis.set_major_formatter("{x:,.0f}")
-        panels[0].legend()
-        return figure
-
-    write_bytes(path, style.rendered(draw, path.suffix[1:]))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="stop at 16 racks")
-    parser.add_argument("--plot", type=Path, help="draw time and memory against size")
-    options = parser.parse_args()
-
-    measure("bench all-to-all", 1)  # so that compiled code and bytecode are cached
-    print("| Command | Wall time | Peak memory | Budget |\n|---|---|---|---|")
-    show("--help", 0.3, repeats=5)
-    for racks, budget_s in ((1, 2), (16, 3)):
-        for collective in COLLECTIVES:
-            show(f"bench {collective} --racks {racks} --sizes 1KiB:16GiB", budget_s, repeats=3)
-    if options.quick:
-        return
-    scaling = {}
-    for state, flags in FAULTS.items():
-        for collective in COLLECTIVES:
-            words = f"bench {collective} --size 1GB --racks {{}} {flags}".strip()
-            figures = [measure(words.format(racks), 1) for racks in RACKS[:-1]]
-            scaling[f"{collective}, {state}"] = [*figures, show(words.format(RACKS[-1]), *BUDGETS[state])]
-        show(f"bench all-to-all --size 1GB --racks 1400 --algorithm direct {flags}".strip(), *BUDGETS[state])
-    print("\n| From 140 racks to 1,400 (budget: 15 times) | Time | Memory |\n|---|---|---|")
-    for label, figures in scaling.items():
-        small, large = figures[RACKS.index(140)], figures[-1]
-        print(f"| {label} | {large[0] / small[0]:.1f} times | {large[1] / small[1]:.1f} times |")
-    if options.plot:
-        plot(scaling, options.plot)
+    print(f"U is {(unit := unit_s()):.2f} s.\n\n| Case | CPU time | In U | Peak memory |\n|---|---|---|---|")
+    measure("bench all-to-all")  # so that bytecode is cached
+    for name in filter(wanted, COMMANDS):
+        time_s, memory_gb = measure(COMMANDS[name]())
+        print(f"| {name} | {time_s:.1f} s | {time_s / unit:.1f} | {memory_gb:.2f} GB |", flush=True)
+    print("\n| Ten times the | From, to | CPU time | Memory |\n|---|---|---|---|")
+    for name in filter(wanted, GROWTH):
+        case, count = GROWTH[name]
+        (few_s, few_gb), (many_s, many_gb) = measure(case(count)), measure(case(10 * count))
+        growth = f"{many_s / few_s:.1f} times, to {many_s:.0f} s | {many_gb / few_gb:.1f} times"
+        print(f"| {name} | {count:,} to {10 * count:,} | {growth} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        main(sys.argv[1:])

@@ -14,6 +14,11 @@ class Outcome:
     err: str
 
     @property
+    def prose(self):
+        """All that was printed, without its line breaks."""
+        return " ".join(f"{self.out} {self.err}".split())
+
+    @property
     def json(self):
         assert self.status == 0, self.err
         return json.loads(self.out)

@@ -69,9 +69,9 @@ def test_commands_run_and_print_what_follows_them(cli, text):
                 assert all(
                     Path(words[k + 1]).exists() for k, word in enumerate(words) if word in ("--out", "--plot")
                 )
-                printed, ran = done.out, ran + 1
+                printed, ran = done.prose, ran + 1
         for line in body.splitlines() if language == "text" else []:
-            assert line in printed
+            assert " ".join(line.split()) in printed
     assert ran
 
 

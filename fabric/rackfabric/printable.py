@@ -1,5 +1,6 @@
 """Users' text made safe to show."""
 
+WIDTH = 100  # of what is printed in a terminal
 _HARMLESS = "\u00a0\u200c\u200d"  # the non-breaking space, and the joiners that scripts and emoji need
 
 

@@ -61,6 +61,8 @@ class Pairs:
     def merged(self) -> "Pairs":
         """Return one transfer for each pair."""
         source, target, place = distinct_pairs(self.source, self.target)
+        if len(source) > PAIRS_AT_ONCE:  # The rings and trees of a million GPUs would take gigabytes.
+            source, target = source.astype(np.int32), target.astype(np.int32)
         return Pairs(source, target, sum_by(place, self.amount, len(source)))
 
     def within(self, side_of: Sides) -> "Pairs":

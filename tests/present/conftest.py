@@ -29,7 +29,7 @@ def results(cli, monkeypatch):
                 Path(f"input{number}.toml").write_text(tomli_w.dumps(word), encoding="utf-8")
                 word = f"input{number}.toml"
             words.append(word)
-        done = cli(*words, "--out", "out")
+        done = cli(*words, "--details", "--out", "out")
         assert done.status == 0, done.err
         drawn = {path.stem: figures[int(path.read_text())] for path in Path("out").glob("*.png")}
         return Results(Path("out"), done.out, drawn)

@@ -26,7 +26,8 @@ class Results:
 
     @property
     def finding(self):
-        return unescape(re.search(r'<p class="finding">(.*?)</p>', self.page)[1])
+        """The answer at the top of the report, and its explanation."""
+        return unescape(" ".join(re.findall(r'<p class="(?:finding|why)">(.*?)</p>', self.page)))
 
     def json(self, name="results.json"):
         return json.loads((self.folder / name).read_text(encoding="utf-8"))

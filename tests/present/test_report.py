@@ -3,6 +3,8 @@
 import re
 from base64 import b64decode
 
+import pytest
+
 from present.reading import texts
 
 DESCRIBE = "describe --racks 2 --set rack.gpus=4"
@@ -48,3 +50,39 @@ def test_list_prints_each_name_beside_its_description(cli):
     printed = [re.split(r" {2,}", row.strip()) for row in cli("list").out.splitlines()]
     topologies = printed[printed.index(["Topologies, for -t"]) : printed.index(["Scenarios, for run"])]
     assert ["h100", "NVIDIA H100: 8 GPUs a server, NVLink 4, 400G NICs"] in topologies
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "bench all-to-all --racks 2 --fail rack0/gpu1/nic1",
+        "run starter",
+        "describe --racks 2",
+        "train llama-3.1-70b --tp 8",
+        "serve deepseek-v3",
+        "acceptance -t h100 --racks 2",
+        "list",
+        "--help",
+        "train --help",
+    ],
+)
+def test_the_terminal_fits_100_columns_and_says_nothing_twice(cli, command):
+    done = cli(*command.split())
+    assert done.status == 0
+    assert max(map(len, f"{done.out}\n{done.err}".splitlines())) <= 100
+    assert done.prose.count("No Helios rack measurement") <= 1
+
+
+def test_letters_that_the_font_lacks_get_a_note(cli):
+    command = ["describe", "-t", "polaris", "--set", "name=\u96c6\u7fa4", "--plot"]
+    assert "font lacks" in cli(*command, "a.png").prose
+    assert "font lacks" not in cli(*command, "a.svg").prose
+
+
+def test_each_cable_of_the_drawing_runs_from_its_own_gpu_to_its_own_switch(results):
+    rack = results("describe").figures["cluster"].axes[0]
+    middles = [round(box.get_center()[0], 9) for box in rack.patches]
+    drawn = {(round(low[0], 9), round(high[0], 9)) for low, high in rack.collections[0].get_segments()}
+    assert (
+        drawn == {(gpu, switch) for gpu in middles[:72] for switch in middles[72:]} and len(drawn) == 72 * 12
+    )

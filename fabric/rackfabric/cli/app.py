@@ -2,9 +2,13 @@
 
 import os
 import sys
-from typing import Annotated, NoReturn
+from collections.abc import Callable
+from io import StringIO
+from itertools import chain
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from rackfabric import notes, progress
 from rackfabric.cli import bench, calibration, catalog, describe, llm, replay, run
@@ -12,39 +16,45 @@ from rackfabric.cli.flags import with_flags
 from rackfabric.cli.output import say
 from rackfabric.cli.status import Status
 from rackfabric.errors import InputError, NoAnswerError
+from rackfabric.printable import WIDTH
 from rackfabric.version import __version__
 
-# Plain help: rich would double the time that it takes to appear.
-app = typer.Typer(
-    rich_markup_mode=None,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-for command in (
-    *(
-        bench.bench,
-        run.run,
-        describe.describe,
-        run.sweep,
-        run.plan,
-        run.resilience,
-        llm.train,
-        llm.serve,
-        replay.replay,
-        replay.export,
-    ),
-    *(
-        calibration.validate,
+_COMMANDS_BY_QUESTION: dict[str, list[Any]] = {
+    "How fast will it run?": [bench.bench, llm.train, llm.serve, run.run, replay.replay],
+    "What should we buy?": [describe.describe, run.sweep, run.plan, run.resilience],
+    "Is our cluster as fast as it should be?": [
         calibration.acceptance,
         calibration.compare,
         calibration.calibrate,
-        calibration.fit,
-    ),
-):
-    app.command(command.__name__)(with_flags(command))
-app.command("list")(with_flags(catalog.list_shipped))
-app.command("init")(catalog.init)
+    ],
+    "How far can the model be trusted?": [calibration.validate, calibration.fit, replay.export],
+    "Where do I start?": [catalog.list_shipped, catalog.init],
+}
+
+
+def _name(command: Callable[..., None]) -> str:
+    return command.__name__.removesuffix("_shipped")
+
+
+class _ByQuestion(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for question, commands in _COMMANDS_BY_QUESTION.items():
+            names = [_name(command) for command in commands]
+            formatter.write(f"\n{question}\n")
+            with formatter.indentation():
+                formatter.write_dl([(f"{n:10}", self.commands[n].get_short_help_str(WIDTH)) for n in names])
+
+
+# Plain help: rich would double the time that it takes to appear.
+app = typer.Typer(
+    cls=_ByQuestion,
+    rich_markup_mode=None,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": WIDTH},
+)
+for command in chain(*_COMMANDS_BY_QUESTION.values()):
+    app.command(_name(command))(command if command is catalog.init else with_flags(command))
 
 
 def _show_version(asked: bool) -> None:
@@ -76,6 +86,7 @@ def _fail(message: str, status: int) -> NoReturn:
 def main() -> None:
     # BLAS threads only fight one another on arrays of these shapes, and starting them takes time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.stdout, sys.stderr = (stream or StringIO() for stream in (sys.stdout, sys.stderr))  # None, if closed
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -1,18 +1,20 @@
 """Send an answer where the options say: data to standard output, everything else to standard error."""
 
+import os
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from io import TextIOWrapper
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypedDict
+from textwrap import wrap
+from typing import TYPE_CHECKING, Annotated, Any, TextIO, TypedDict
 
 from rackfabric import notes
 from rackfabric.cli import status
 from rackfabric.errors import InputError
 from rackfabric.options.declare import Option, checked, pick
-from rackfabric.printable import printable
+from rackfabric.printable import WIDTH, printable
 
 if TYPE_CHECKING:
     from rackfabric.present.answer import Answer
@@ -21,7 +23,22 @@ if TYPE_CHECKING:
 def say(message: str) -> None:
     """Print a line on standard error. It may quote users' text, so control characters are spelled out."""
     status.clear()
-    print(printable(message), file=sys.stderr)
+    try:
+        print(printable(message), file=sys.stderr, flush=True)
+    except BrokenPipeError:
+        discard(sys.stderr)
+
+
+def say_notes(texts: Iterable[str]) -> None:
+    for text in texts:
+        for line in wrap(
+            f"Note: {printable(text)}",
+            WIDTH,
+            subsequent_indent="  ",
+            break_on_hyphens=False,
+            break_long_words=False,
+        ):
+            say(line)
 
 
 class FormatFlags(TypedDict, total=False):
@@ -31,6 +48,7 @@ class FormatFlags(TypedDict, total=False):
 
 
 class OutputFlags(FormatFlags, total=False):
+    details: Annotated[bool, Option("Print every table, whole, and as wide as it needs.", default=False)]
     plot: Annotated[Path | None, Option("Draw the main plot: .png, .svg or .pdf.", metavar="FILE")]
     plot_kind: Annotated[
         str | None, Option("Which plot --plot draws: any that --out writes, by its name.", metavar="NAME")
@@ -45,6 +63,8 @@ def checked_output(given: Mapping[str, Any]) -> OutputFlags:
         raise InputError(f"--plot {plot}: end the name in .png, .svg or .pdf.")
     if output["plot_kind"] and not plot:
         raise InputError("--plot-kind chooses what --plot draws. Add --plot FILE.")
+    if output["details"] and output["format"] != "table":
+        raise InputError("--details is for tables, and JSON and CSV always have everything. Leave it out.")
     if out and out.exists() and not out.is_dir():
         raise InputError(f"--out {out}: this is a file. Name a folder.")
     return output
@@ -60,16 +80,15 @@ def emit(answer: "Answer", flags: FormatFlags) -> None:
         answer.figure(output["plot_kind"])
     status.clear()
     if output["format"] == "table":
-        from rackfabric.present.terminal import print_answer
+        from rackfabric.present.terminal import answer_text
 
-        print_answer(answer)
+        _print(answer_text(answer, output["details"]))
     else:
         if isinstance(sys.stdout, TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # data, whatever the locale
-        sys.stdout.write(json_text(answer.json()) if output["format"] == "json" else csv_text(answer.rows))
-    sys.stdout.flush()
-    for note in (*answer.warnings, *(answer.caveats if output["format"] != "table" else ())):
-        say(f"Note: {note}")
+        _print(json_text(answer.json()) if output["format"] == "json" else csv_text(answer.rows))
+    said = dict.fromkeys([*answer.warnings, *(answer.caveats if output["format"] != "table" else ())])
+    say_notes(said)
     if plot or out:
         from rackfabric.present.folder import picture, write_folder
 
@@ -77,8 +96,22 @@ def emit(answer: "Answer", flags: FormatFlags) -> None:
             write_bytes(plot, picture(answer, output["plot_kind"], plot.suffix[1:].lower()))
             say(f"Wrote {plot}")
         if out:
-            write_folder(answer, out, _command())
-            say(f"Wrote {out / 'report.html'}, with the data and plots beside it")
+            say(f"Wrote {write_folder(answer, out, _command())}, with the data and plots beside it")
+        say_notes(note for note in notes.so_far() if note not in said)
+
+
+def _print(text: str) -> None:
+    """A reader such as `head` may stop early. The files that were asked for are still written."""
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        discard(sys.stdout)
+
+
+def discard(stream: TextIO) -> None:
+    """Send all that is still written to a stream nowhere."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _command() -> str:

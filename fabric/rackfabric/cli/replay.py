@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from rackfabric.cli.flags import ClusterFlags, ScenarioFlags, Topology, cluster_of, scenario_changes
-from rackfabric.cli.output import OutputFlags, emit, say
+from rackfabric.cli.output import OutputFlags, emit, say, say_notes
 from rackfabric.notes import so_far
 from rackfabric.options.common import EngineOptions
 from rackfabric.options.declare import pick
@@ -62,5 +62,6 @@ def export(
     from rackfabric.questions.export import export_htsim
 
     paths = export_htsim(scenario, folder, cluster=scenario_changes(topology, cluster))
-    for line in (*(f"Note: {note}" for note in so_far()), *(f"Wrote {path}" for path in paths)):
-        say(line)
+    say_notes(so_far())
+    for path in paths:
+        say(f"Wrote {path}")

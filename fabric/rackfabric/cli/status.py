@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from typing import Self
 
 from rackfabric import progress
@@ -31,7 +32,8 @@ class Status:
             return
         self._next_s = now_s + (_TERMINAL_EVERY_S if self._terminal else _LOG_EVERY_S)
         line = f"[{now_s - self._started_s:.0f} s] {progress.share_done():.0%}: {activity}"
-        print(f"\r\x1b[K{line}" if self._terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
+        with suppress(BrokenPipeError):
+            print(f"\r\x1b[K{line}" if self._terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
         _showing = self._terminal
 
 

@@ -88,7 +88,8 @@ def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:
 
 def write_columns(path: str | Path, columns: Mapping[str, list[Any]]) -> None:
     """Write a long CSV file, column by column. Each column is all text or all numbers."""
-    cells = [map(cache(_cell), c) if c and isinstance(c[0], str) else c for c in columns.values()]
+    # Most values come many times, and each is written out once.
+    cells = [map(cache(_cell if c and isinstance(c[0], str) else repr), c) for c in columns.values()]
     with (
         replacing(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,

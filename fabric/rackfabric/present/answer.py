@@ -1,13 +1,15 @@
 """One command's answer, in every form that it can be shown or stored in."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rackfabric.errors import InputError, choose
 from rackfabric.topology.cluster import Cluster
+from rackfabric.units import format_time
 from rackfabric.version import __version__
 
 if TYPE_CHECKING:
@@ -29,9 +31,26 @@ class Table:
     rows: Sequence[Sequence[str]]
     spare: Sequence[str] = ()
 
+    @property
+    def numeric_columns(self) -> list[bool]:
+        return list(map(self.is_numeric, range(len(self.columns))))
+
     def is_numeric(self, column: int) -> bool:
         cells = [row[column] for row in self.rows if row[column] not in ("", "-")]
         return bool(cells) and all(cell.lstrip("+-$")[:1].isdigit() and len(cell) < 24 for cell in cells)
+
+
+class KeyFigure(NamedTuple):
+    """One of the few figures at the top of a report."""
+
+    label: str
+    value: str
+    band: str = ""
+
+    @classmethod
+    def of_time(cls, label: str, time_s: float, low_s: float = 0.0, high_s: float = 0.0) -> "KeyFigure":
+        ends = " to ".join(format_time(float(f"{end_s:.3g}")) for end_s in (low_s, high_s))
+        return cls(label, format_time(time_s), f"likely {ends}" if high_s > low_s else "")
 
 
 @dataclass(frozen=True)
@@ -41,6 +60,9 @@ class Answer:
     `files` are further files for --out, by name. `clusters` are those simulated, the main one first:
     their caveats go wherever the answer does, and their figures into the report and inputs.json, beside
     `inputs`. `warnings` are about this run alone. `assumed` are more assumptions, for the report.
+
+    The first sentences of `finding` lead everywhere. The report adds the `key_figures`, the `reasons` and
+    the `load_map`. A terminal shows only the tables in `short`, by default the first.
     """
 
     title: str
@@ -54,6 +76,31 @@ class Answer:
     inputs: Mapping[str, Any] = field(default_factory=dict)
     warnings: Sequence[str] = ()
     assumed: Sequence[Table] = ()
+    key_figures: Sequence[KeyFigure] = ()
+    reasons: Sequence[str] = ()
+    short: Sequence[Table] | None = None
+    load_map: Callable[[], Mapping[str, Any]] | None = None
+    lead: int = 3  # sentences
+
+    @property
+    def headline(self) -> str:
+        return " ".join(sentences(self.finding)[: self.lead])
+
+    @property
+    def rest_of_finding(self) -> str:
+        return " ".join(sentences(self.finding)[self.lead :])
+
+    @property
+    def explanation(self) -> list[str]:
+        return list(filter(None, [self.rest_of_finding, *self.reasons]))
+
+    @property
+    def main_tables(self) -> Sequence[Table]:
+        return self.tables[:1] if self.short is None else self.short
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys([*self.warnings, *self.footnotes]))
 
     @property
     def caveats(self) -> list[str]:
@@ -77,12 +124,21 @@ class Answer:
         return self.figures[choose("plot", name, self.figures) if name else next(iter(self.figures))]
 
     def json(self) -> dict[str, Any]:
-        return {**stamp(), "software": self.software, **self.data, "notes": [*self.warnings, *self.caveats]}
+        return {
+            **stamp(),
+            "software": self.software,
+            **self.data,
+            "notes": list(dict.fromkeys([*self.warnings, *self.caveats])),
+        }
 
 
 def drawn_by(module: str, function: str, *arguments: object) -> Callable[[], "Figure"]:
     """Return a figure of `plots` that is drawn, and matplotlib imported, only when it is asked for."""
     return lambda: getattr(import_module(f"rackfabric.present.plots.{module}"), function)(*arguments)
+
+
+def sentences(text: str) -> list[str]:
+    return re.split(r"(?<=\.) +(?=\S)", text) if text else []
 
 
 def stamp() -> dict[str, Any]:

@@ -5,13 +5,14 @@ from dataclasses import asdict
 from functools import partial
 
 from rackfabric.collectives.matrices import algorithm_name
-from rackfabric.present.answer import SOFTWARE_NAMES, Answer, Table, counted, drawn_by
+from rackfabric.present.answer import SOFTWARE_NAMES, Answer, KeyFigure, Table, counted, drawn_by
 from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.traces import Details
 from rackfabric.questions.bench import BenchResult, Curve, largest_run
 from rackfabric.questions.notes import transfer_notes, unused_compute_notes
 from rackfabric.units import format_rate, format_size, format_time
 
+_MOST_EXPLAINED = 4
 _OTHER = {"today": "tuned", "tuned": "today"}
 
 
@@ -30,9 +31,11 @@ def bench_answer(curves: Sequence[Curve], title: str | None = None) -> Answer:
     one_size_each = len(curves) > 1 and all(len(curve.results) == 1 for curve in curves)
     return Answer(
         title=title,
-        finding=" ".join(_finding(curve, named=len(curves) > 1) for curve in curves[:4])
-        if len(curves) <= 4
-        else _fastest(curves),
+        finding=_finding(first, named=False) if len(curves) == 1 else _fastest(curves),
+        reasons=[_finding(curve, named=True) for curve in curves[:_MOST_EXPLAINED] if len(curves) > 1],
+        key_figures=_key_figures(curves),
+        short=[_side_by_side(curves)] if len(curves) > 1 else None,
+        load_map=partial(details.load_map, is_timed=False),
         data={"results": rows},
         rows=rows,
         tables=[_side_by_side(curves)] if one_size_each else [_table(curve) for curve in curves],
@@ -93,8 +96,8 @@ def _finding(curve: Curve, named: bool) -> str:
         return f"{text}; no data crosses the network."
     limit = result.bottleneck if result.limited_by == "bandwidth" else result.limited_by
     return (
-        f"{text} ({format_rate(result.busbw_bytes_per_s)} busbw), which is {result.fraction_of_bound:.0%} "
-        f"of the bandwidth bound; the limit is {limit}."
+        f"{text} ({format_rate(result.busbw_bytes_per_s)} busbw). That is {result.fraction_of_bound:.0%} "
+        f"of the bandwidth bound, and the limit is {limit}."
     ) + _likely(result)
 
 
@@ -110,7 +113,31 @@ def _likely(result: BenchResult) -> str:
 
 def _fastest(curves: Sequence[Curve]) -> str:
     best = max(curves, key=lambda curve: _largest(curve).busbw_bytes_per_s)
-    return f"The highest bus bandwidth is that of {_finding(best, named=True)}"
+    worst = min(curves, key=lambda curve: _largest(curve).busbw_bytes_per_s)
+    highest, lowest = (format_rate(_largest(curve).busbw_bytes_per_s) for curve in (best, worst))
+    if highest == lowest:
+        return f"All {len(curves)} cases reach a bus bandwidth of {highest}."
+    return (
+        f"The highest bus bandwidth is that of {best.label}, at {highest}. The lowest is that of "
+        f"{worst.label}, at {lowest}."
+    )
+
+
+def _key_figures(curves: Sequence[Curve]) -> list[KeyFigure]:
+    results = [_largest(curve) for curve in curves[:_MOST_EXPLAINED]]
+    figures = [
+        KeyFigure.of_time(
+            f"{curve.label}, {format_size(r.size_bytes)}", r.time_s, r.time_low_s, r.time_high_s
+        )
+        for curve, r in zip(curves, results, strict=False)
+    ]
+    if len(curves) == 1 and (only := results[0]).transfer_s:
+        figures.append(KeyFigure("bus bandwidth", format_rate(only.busbw_bytes_per_s)))
+        figures.append(KeyFigure("share of the bandwidth bound", f"{only.fraction_of_bound:.0%}"))
+        if only.other_software_time_s:
+            other = SOFTWARE_NAMES[_OTHER[only.software]]
+            figures.append(KeyFigure.of_time(f"time with {other}", only.other_software_time_s))
+    return figures
 
 
 _COLUMNS = [
@@ -118,7 +145,7 @@ _COLUMNS = [
     *("transfer (us)", "algorithm", "sharing", "bottleneck"),
 ]
 _BAND = "likely (us)"
-_SPARE = ["launch (us)", "latency (us)", "transfer (us)", "sharing"]
+_SPARE = ["launch (us)", "latency (us)", "transfer (us)", "sharing", "algbw (GB/s)", "bottleneck"]
 
 
 def _cells(result: BenchResult) -> list[str]:
@@ -148,9 +175,9 @@ def _table(curve: Curve) -> Table:
 
 
 def _side_by_side(curves: Sequence[Curve]) -> Table:
-    rows = [[curve.label, f"{len(curve.gpus):,}", *_cells(curve.results[0])] for curve in curves]
-    table = Table("", ["case", "ranks", *_COLUMNS], rows, _SPARE)
-    return _with_band_and_other(table, [curve.results[0] for curve in curves])
+    rows = [[curve.label, f"{len(curve.gpus):,}", *_cells(_largest(curve))] for curve in curves]
+    table = Table("", ["case", "ranks", *_COLUMNS], rows, [*_SPARE, "ranks"])
+    return _with_band_and_other(table, [_largest(curve) for curve in curves])
 
 
 def _with_band_and_other(table: Table, results: Sequence[BenchResult]) -> Table:
@@ -170,5 +197,5 @@ def _with_band_and_other(table: Table, results: Sequence[BenchResult]) -> Table:
         table.title,
         [*table.columns[:at], *added, *table.columns[at:]],
         rows,
-        [*table.spare, "algbw (GB/s)"] if added else table.spare,
+        table.spare,
     )

@@ -222,6 +222,7 @@ def comparison_answer(comparison: Comparison) -> Answer:
             for table in (*map(_points_table, comparison.sweeps), _verdicts_table(comparison))
             if table.rows
         ],
+        short=[table for table in [_verdicts_table(comparison)] if table.rows] or None,
         figures={"logs": drawn_by("calibration", "logs", {"predicted": comparison}, title)},
         clusters=comparison._clusters,
         warnings=_notes(comparison),

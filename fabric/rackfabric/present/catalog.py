@@ -14,6 +14,9 @@ _HEADINGS = {
 
 
 def catalog_answer(shipped: Mapping[str, Mapping[str, str]]) -> Answer:
+    tables = [
+        Table(_HEADINGS[kind], ["name", "about"], list(items.items())) for kind, items in shipped.items()
+    ]
     return Answer(
         title="Shipped with rackfabric",
         finding="`rackfabric init NAME` writes a commented copy of a topology, scenario or study.",
@@ -26,7 +29,6 @@ def catalog_answer(shipped: Mapping[str, Mapping[str, str]]) -> Answer:
             for kind, items in shipped.items()
             for name, about in items.items()
         ],
-        tables=[
-            Table(_HEADINGS[kind], ["name", "about"], list(items.items())) for kind, items in shipped.items()
-        ],
+        tables=tables,
+        short=tables,
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from rackfabric import limits
 from rackfabric.cost.materials import count_parts
+from rackfabric.cost.prices import Prices
 from rackfabric.files.write import replacing
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.assumptions import figure_rows, figures_table
@@ -20,7 +21,7 @@ from rackfabric.questions.describe import Description
 from rackfabric.results import source_of
 from rackfabric.topology.audit import UNNAMED
 from rackfabric.topology.cluster import Cluster
-from rackfabric.units import format_rate, format_size, format_time
+from rackfabric.units import format_power, format_rate, format_size, format_time
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -64,7 +65,8 @@ def describe_answer(found: Description) -> Answer:
     small = len(cluster.link_health) <= limits.MAX_WRITTEN_LINKS // 5
     return Answer(
         title=f"{counted(found.gpus, 'GPU')} in {where(cluster)}. {cluster.settings.description}".strip(),
-        finding=_audit_in_words(found),
+        finding=_audit_in_words(found) or _in_words(found, prices),
+        short=[table for table in (_audit(found), _rates(cluster, found), _faults(cluster)) if table.rows],
         data=data | {"figures": figure_rows(cluster), "sources": dict(cluster.topology.sources)},
         rows=found.rows,
         tables=[table for table in tables if table.rows],
@@ -98,6 +100,19 @@ def _audit(found: Description) -> Table:
     ]
     title = f"The fabric's flaws, and the time that each kind adds at {SIZE}"
     return Table(title, ["flaw", "count", "all-reduce", "all-to-all", "such as"], rows)
+
+
+def _in_words(found: Description, prices: Prices) -> str:
+    text = f"A GPU has {format_rate(found.scale_up_bytes_per_s / found.gpus)} of scale-up"
+    text += f" and {format_rate(found.scale_out_bytes_per_s / found.gpus)} of scale-out" * bool(
+        found.scale_out_bytes_per_s
+    )
+    if (bill := found.materials) is None:
+        return f"{text}, each way."
+    return (
+        f"{text}, each way. The cluster costs {prices.money(bill.total_cost)} and draws "
+        f"{format_power(bill.total_power_w)}."
+    )
 
 
 def _audit_in_words(found: Description) -> str:

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rackfabric import progress
+from rackfabric.files.output_folder import PAGE, whole_run
 from rackfabric.files.write import csv_text, json_text, write_bytes, write_text
 from rackfabric.present.answer import Answer, stamp
 from rackfabric.present.assumptions import resolved
-from rackfabric.present.report import report_html
+
+if TYPE_CHECKING:
+    from rackfabric.present.report.page import Plot
 
 
 def picture(answer: Answer, name: str | None, file_format: str) -> bytes:
@@ -19,8 +22,16 @@ def picture(answer: Answer, name: str | None, file_format: str) -> bytes:
     return rendered(answer.figure(name), file_format, answer.caveats)
 
 
-def write_folder(answer: Answer, folder: Path, command: str) -> None:
-    answer = replace(answer, inputs=_as_text_where_needed(answer.inputs))
+def write_folder(answer: Answer, folder: Path, command: str) -> Path:
+    """Write all of an answer's files, in place of an earlier run's, and return the page's path."""
+    with progress.stage(1, is_last=True), whole_run(folder) as (scratch, placed):
+        _write_files(replace(answer, inputs=_as_text_where_needed(answer.inputs)), scratch, command)
+    return placed[PAGE]
+
+
+def _write_files(answer: Answer, folder: Path, command: str) -> None:
+    from rackfabric.present.report.page import report_html
+
     inputs = {
         **stamp(),
         "command": command,
@@ -30,15 +41,27 @@ def write_folder(answer: Answer, folder: Path, command: str) -> None:
     write_text(folder / "results.json", json_text(answer.json()))
     write_text(folder / "results.csv", csv_text(answer.rows))
     write_text(folder / "inputs.json", json_text(inputs))
+    plots, count = [], len(answer.files) + len(answer.figures) + 1
     for done, (name, write) in enumerate(answer.files.items()):
-        progress.report("writing files", done, len(answer.files))
+        progress.report(f"writing, {name}", done, count)
         write(folder / name)
-    pictures = {}
-    for done, name in enumerate(answer.figures):
-        progress.report("drawing", done, len(answer.figures))
-        pictures[name] = picture(answer, name, "png")
-        write_bytes(folder / f"{name}.png", pictures[name])
-    write_text(folder / "report.html", report_html(answer, pictures, command))
+    for done, name in enumerate(answer.figures, len(answer.files)):
+        progress.report(f"writing, {name}.png", done, count)
+        plots.append(_plot(answer, name))
+        write_bytes(folder / f"{name}.png", plots[-1].png)
+    progress.report(f"writing, {PAGE}", count - 1, count)
+    write_text(folder / PAGE, report_html(answer, plots, command))
+
+
+def _plot(answer: Answer, name: str) -> "Plot":
+    from rackfabric.present.plots.style import saved, shared_style, with_caveats
+    from rackfabric.present.report.charts import charts_of
+    from rackfabric.present.report.page import Plot
+
+    with shared_style():
+        figure = with_caveats(answer.figure(name)(), answer.caveats)
+        png = saved(figure, "png")
+        return Plot(name, figure.get_suptitle().replace("\n", " "), charts_of(figure), png)
 
 
 def _as_text_where_needed(given: Any) -> Any:

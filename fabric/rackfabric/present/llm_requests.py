@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from rackfabric.llm.serving.requests import RequestsResult
-from rackfabric.present.answer import Answer, Table, drawn_by
+from rackfabric.present.answer import Answer, KeyFigure, Table, drawn_by
 from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note
 from rackfabric.present.traces import Details
@@ -36,11 +36,23 @@ def requests_answer(result: RequestsResult) -> Answer:
             f"first token takes {format_time(result.time_to_first_token_s)}, and each later one "
             f"{format_time(result.time_per_token_s)}.{advice}"
         ),
+        key_figures=[
+            KeyFigure("tokens a second", f"{result.tokens_per_s:,.0f}"),
+            KeyFigure.of_time("first token, on average", result.time_to_first_token_s),
+            KeyFigure.of_time(
+                "each later token",
+                result.time_per_token_s,
+                result.time_per_token_low_s,
+                result.time_per_token_high_s,
+            ),
+        ],
+        short=[_latencies(result)],
         data=data,
         rows=result.rows,
         tables=tables,
         figures=figures,
         files=details.files(),
+        load_map=details.load_map,
         clusters=[cluster],
         inputs={"model": result.model},
         warnings=[*result.warnings, *compute_note(cluster)],

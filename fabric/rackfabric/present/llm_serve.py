@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from rackfabric.llm.serving.result import DecodePoint, ServeResult
-from rackfabric.present.answer import Answer, Table, counted, drawn_by
+from rackfabric.present.answer import Answer, KeyFigure, Table, counted, drawn_by
 from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note, gigabytes
 from rackfabric.present.traces import Details
@@ -41,6 +41,16 @@ def serve_answer(result: ServeResult) -> Answer:
             f"{_LIMITS[result.limited_by]} limits it{aside}."
             f"{'' if result.fits else ' It does not fit in HBM.'}"
         ),
+        key_figures=[
+            KeyFigure.of_time("first token", result.time_to_first_token_s),
+            KeyFigure.of_time(
+                "each later token",
+                result.time_per_token_s,
+                result.time_per_token_low_s,
+                result.time_per_token_high_s,
+            ),
+            KeyFigure("tokens a second for each GPU", f"{result.tokens_per_s_per_gpu:,.0f}"),
+        ],
         data={key: value for key, value in asdict(result).items() if key != "warnings"},
         rows=result.rows,
         tables=[
@@ -56,6 +66,7 @@ def serve_answer(result: ServeResult) -> Answer:
             **details.figures(),
         },
         files=details.files(),
+        load_map=details.load_map,
         clusters=[cluster],
         inputs={"model": result.model},
         warnings=[*result.warnings, *compute_note(cluster)],

@@ -7,7 +7,7 @@ from rackfabric.llm.options import TrainOptions
 from rackfabric.llm.training.result import TrainResult
 from rackfabric.llm.training.search import SearchResult
 from rackfabric.options.declare import declared_in, flags_of
-from rackfabric.present.answer import Answer, Table, counted, drawn_by
+from rackfabric.present.answer import Answer, KeyFigure, Table, counted, drawn_by
 from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note, gigabytes
 from rackfabric.present.traces import Details
@@ -57,6 +57,17 @@ def _data(result: TrainResult) -> dict[str, Any]:
     return {key: value for key, value in asdict(result).items() if key != "warnings"}
 
 
+def _key_figures(result: TrainResult) -> list[KeyFigure]:
+    return [
+        KeyFigure.of_time(
+            "time of a step", result.step_time_s, result.step_time_low_s, result.step_time_high_s
+        ),
+        KeyFigure("tokens a second", f"{result.tokens_per_s:,.0f}"),
+        KeyFigure("share of the GPUs' peak (MFU)", f"{result.mfu:.1%}"),
+        KeyFigure("memory of the fullest GPU", gigabytes(result.memory_bytes_per_gpu)),
+    ]
+
+
 def train_answer(result: TrainResult) -> Answer:
     source: RunSource = source_of(result)
     cluster = source.recipe.cluster()
@@ -76,6 +87,7 @@ def train_answer(result: TrainResult) -> Answer:
             f"{result.bubble_fraction:.1%}.{'' if result.fits else ' It does not fit in HBM.'} "
             f"MFU counts {result.mfu_convention}."
         ),
+        key_figures=_key_figures(result),
         data=_data(result),
         rows=result.rows,
         tables=[
@@ -92,6 +104,7 @@ def train_answer(result: TrainResult) -> Answer:
             **details.figures(),
         },
         files=details.files(),
+        load_map=details.load_map,
         clusters=[cluster],
         inputs={"model": result.model},
         warnings=[*result.warnings, *notes, *compute_note(cluster)],
@@ -145,6 +158,7 @@ def search_answer(found: SearchResult) -> Answer:
             f"{best.tokens_per_s:,.0f} tokens/s, or {best.mfu_with_idle:.1%} MFU of all GPUs. "
             f"Run it with {_options(best)}."
         ),
+        key_figures=_key_figures(best),
         data={**_data(best), **vars(found), "layouts": [_data(result) for result in found.layouts]},
         rows=found.rows,
         tables=[
@@ -153,6 +167,7 @@ def search_answer(found: SearchResult) -> Answer:
                 "MFU counts idle GPUs",
                 [*columns, "step", "tokens/s", "MFU", "exposed", "bubble", "memory"],
                 [_ranked(rank, result) for rank, result in enumerate(found.layouts, 1)],
+                spare=["bubble", "exposed", "idle", "memory"],
             )
         ],
         figures={"layouts": drawn_by("llm", "steps", bars, title)},

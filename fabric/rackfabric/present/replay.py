@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.answer import Answer, KeyFigure, Table, counted
 from rackfabric.present.describe import where
 from rackfabric.present.traces import Details
 from rackfabric.questions.simulate import RunSource
@@ -41,11 +41,13 @@ def replay_answer(result: ReplayResult) -> Answer:
     return Answer(
         title=title,
         finding=_finding(result),
+        key_figures=[KeyFigure.of_time(name, time_s) for name, time_s in times.items() if time_s],
         data=asdict(result),
         rows=result.rows,
         tables=[table for table in tables if table.rows],
         figures=details.figures(),
         files=details.files(),
+        load_map=details.load_map,
         clusters=[cluster],
         warnings=result.warnings,
     )

@@ -29,7 +29,7 @@ from rackfabric.present.llm_serve import serve_answer
 from rackfabric.present.llm_train import search_answer, train_answer
 from rackfabric.present.model_runs import model_validation_answer
 from rackfabric.present.replay import replay_answer
-from rackfabric.present.report import notebook_html
+from rackfabric.present.report.page import notebook_html
 from rackfabric.present.scenario import run_answer
 from rackfabric.present.studies.plan import plan_answer
 from rackfabric.present.studies.resilience import resilience_answer

@@ -74,7 +74,7 @@ def write_report(
     answer, shortfall = answer_to(source, detailed=True)
     given = "scenario" if isinstance(scenario, Mapping) else repr(str(scenario))
     changes = f", cluster={cluster!r}" if cluster else ""
-    write_folder(answer, Path(folder), f"rackfabric.write_report({given}, 'results'{changes})")
+    page = write_folder(answer, Path(folder), f"rackfabric.write_report({given}, 'results'{changes})")
     if shortfall:
         raise NoAnswerError(shortfall)
-    return Path(folder) / "report.html"
+    return page

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from rackfabric.errors import choose
 from rackfabric.files.where import located
-from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.present.answer import Answer, KeyFigure, Table, counted, sentences
 from rackfabric.present.bench import bench_answer
 from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.materials import bill_table, price_notes
@@ -19,7 +19,7 @@ from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_rate, format_size, format_time
 
 _MOST_STEPS_SHOWN = 60
-_MOST_JOBS_EXPLAINED = 8
+_MOST_JOBS_EXPLAINED, _MOST_KEY_FIGURES = 8, 4
 
 
 def run_answer(result: RunResult, curves: Sequence[Curve]) -> Answer:
@@ -36,6 +36,8 @@ def run_answer(result: RunResult, curves: Sequence[Curve]) -> Answer:
         answer = replace(
             answer,
             finding=f"{answer.finding} {benches.finding}",
+            reasons=benches.reasons,
+            short=[*answer.main_tables, *benches.main_tables],
             data={**answer.data, **benches.data},
             tables=[*answer.tables, *benches.tables],
             figures={**answer.figures, **benches.figures, **answer.figures},
@@ -59,7 +61,8 @@ def as_authored(answer: Answer, finding: str, plots: Sequence[str]) -> Answer:
     with located("plots"):
         first = [choose("plot", name, answer.figures) for name in plots]
     figures = {name: answer.figures[name] for name in [*first, *answer.figures]}
-    return replace(answer, finding=f"{finding} {answer.finding}".strip(), figures=figures)
+    lead = min(len(sentences(finding)), answer.lead) or answer.lead
+    return replace(answer, finding=f"{finding} {answer.finding}".strip(), figures=figures, lead=lead)
 
 
 def _jobs_answer(result: RunResult, cluster: Cluster, title: str) -> Answer:
@@ -68,6 +71,10 @@ def _jobs_answer(result: RunResult, cluster: Cluster, title: str) -> Answer:
     return Answer(
         title=title,
         finding=_finding(jobs),
+        key_figures=[
+            KeyFigure.of_time(f"time of {job.name}", job.time_s, job.time_low_s, job.time_high_s)
+            for job in sorted(jobs, key=lambda job: -job.end_s)[:_MOST_KEY_FIGURES]
+        ],
         data={"jobs": [asdict(job) for job in jobs]},
         rows=result.rows,
         tables=[
@@ -77,6 +84,7 @@ def _jobs_answer(result: RunResult, cluster: Cluster, title: str) -> Answer:
         ],
         figures=details.figures() | cluster_figures(cluster),
         files=details.files(),
+        load_map=details.load_map,
         clusters=[cluster],
         warnings=source.notes,
     )
@@ -162,10 +170,17 @@ def _steps_table(jobs: Sequence[JobResult]) -> Table:
 
 
 def _figures_table(jobs: Sequence[JobResult]) -> Table:
-    def written(value: float | str | bool) -> str:
-        if isinstance(value, bool | str):
-            return str(value).lower() if isinstance(value, bool) else value
-        return f"{value:,.0f}" if abs(value) >= 1e5 else f"{value:,.6g}"
-
-    rows = [[job.name, key, written(value)] for job in jobs for key, value in job.figures.items()]
+    rows = [[job.name, *_in_words(key, value)] for job in jobs for key, value in job.figures.items()]
     return Table("Figures", ["job", "figure", "value"], rows)
+
+
+def _in_words(key: str, value: float | str | bool) -> tuple[str, str]:
+    """Return a figure's name without its unit, and its value with it."""
+    words = key.replace("_per_s", " a second").replace("_per_gpu", " a GPU").replace("_", " ")
+    if isinstance(value, bool | str):
+        return words, value if isinstance(value, str) else "yes" if value else "no"
+    if words.endswith(" s"):
+        return words.removesuffix(" s"), format_time(value)
+    if " bytes" in words:
+        return words.replace(" bytes", ""), format_size(float(f"{value:.4g}"))
+    return words, f"{value:,.0f}" if abs(value) >= 1e5 else f"{value:,.6g}"

@@ -1,8 +1,10 @@
 """Print an answer as text, to a terminal or a pipe."""
 
+import shutil
 import sys
 from collections.abc import Iterable
-from textwrap import fill
+from dataclasses import replace
+from io import StringIO
 from typing import NamedTuple
 
 from rich import box
@@ -11,37 +13,54 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from rackfabric.present.answer import Answer, Table
-from rackfabric.printable import printable
+from rackfabric.present.answer import Answer, Table, counted
+from rackfabric.printable import WIDTH, printable
 
-_PROSE_WIDTH = 110
+_MOST_ROWS = 30
 _GAP = 2
 _LONGEST_WORD = 24  # a longer word, such as a URL, may be split over lines
 
 
-def print_answer(answer: Answer) -> None:
-    # In a pipe nothing is wrapped, so that each row of a table stays on one line.
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
+def answer_text(answer: Answer, details: bool) -> str:
+    """Return the answer, one small table, and where to find more. `details` gives every table, whole."""
+    is_terminal = sys.stdout.isatty()
+    room = shutil.get_terminal_size().columns if is_terminal else 10_000
+    width = room if details else min(room, WIDTH)
+    console = Console(file=(text := StringIO()), highlight=False, width=width, force_terminal=is_terminal)
 
-    def prose(text: str, style: str = "") -> None:
-        wrapped = fill(
-            printable(text), min(console.width, _PROSE_WIDTH), break_on_hyphens=False, break_long_words=False
-        )
-        console.print(Text(wrapped if console.is_terminal else printable(text), style))
+    def prose(words: str, style: str = "") -> None:
+        console.print(Text(printable(words), style), width=min(width, WIDTH))
 
     prose(answer.title, "bold")
-    for table in answer.tables:
+    if answer.headline:
+        console.print()
+        prose(answer.headline)
+    tables, more = list(answer.main_tables), dict[str, None]()
+    others = [table for table in answer.tables if table not in tables]
+    for table in tables + others * details:
         console.print()
         if table.title:
             prose(table.title, "bold")
-        shown, left_out = _fit_table(table, console.width)
+        rows = table.rows if details else table.rows[:_MOST_ROWS]
+        shown, left_out = _fit_table(replace(table, rows=rows), width)
         console.print(shown)
+        if len(rows) < len(table.rows):
+            more[counted(len(table.rows) - len(rows), "more row")] = None
         if left_out:
-            prose(f"A wider terminal, or --format json, adds: {', '.join(left_out)}.", "dim")
-    for text, style in [(answer.finding, ""), (" ".join(answer.footnotes), "dim")]:
-        if text:
-            console.print()
-            prose(text, style)
+            more["more columns"] = None
+    for words in answer.explanation if details else filter(None, [answer.rest_of_finding]):
+        console.print()
+        prose(words)
+    notes = [note for note in answer.footnotes if note not in answer.warnings]
+    if details:
+        notes += ["A wider terminal, or --format json, shows more columns."] * bool(more)
+    elif missing := [*more, *[counted(len(others), "more table")] * bool(others)]:
+        notes.append(f"--details adds {' and '.join(missing)}, and --out DIR writes a report.")
+    if notes:
+        console.print()
+    for note in notes:
+        prose(note, "dim")
+    return "".join(f"{line.rstrip(' ')}\n" for line in text.getvalue().splitlines())
 
 
 class _Widths(NamedTuple):
@@ -54,7 +73,7 @@ class _Widths(NamedTuple):
 
 def _widths(heading: str, cells: list[str], numeric: bool) -> _Widths:
     longest = max(map(cell_len, cells), default=0)
-    heading_word = max(map(cell_len, heading.split()), default=0)
+    heading_word = min(max(map(cell_len, heading.split()), default=0), _LONGEST_WORD)
     cell_word = max((cell_len(word) for cell in cells for word in cell.split()), default=0)
     least = longest if numeric else min(cell_word, _LONGEST_WORD)
     return _Widths(
@@ -69,17 +88,20 @@ def _table_width(widths: Iterable[int]) -> int:
 def _fit_table(table: Table, room: int) -> tuple[RichTable, list[str]]:
     """Fit a table into `room` characters. Return it, and the names of the columns that were left out.
 
-    A table that is too wide first has its headings wrapped, then loses its spare columns, and then has its
-    widest text columns wrapped. Numbers are never split.
+    A table that is too wide first has its headings wrapped, then loses spare columns, and then has its
+    widest text columns wrapped. Numbers are never split, so as a last resort it loses its last columns.
     """
     headings = list(map(printable, table.columns))
     cells = [[printable(row[k]) for row in table.rows] for k in range(len(headings))]
     choices = {k: _widths(headings[k], cells[k], table.is_numeric(k)) for k in range(len(headings))}
 
     left_out = []
-    if _table_width(column.heading_wrapped for column in choices.values()) > room:
-        left_out = list(table.spare)
-    choices = {k: column for k, column in choices.items() if table.columns[k] not in left_out}
+    for spare in table.spare:
+        if _table_width(column.heading_wrapped for column in choices.values()) > room:
+            left_out.append(spare)
+            choices = {k: column for k, column in choices.items() if table.columns[k] != spare}
+    while len(choices) > 1 and _table_width(column.all_wrapped for column in choices.values()) > room:
+        left_out.append(table.columns[choices.popitem()[0]])
     widths = {k: column.unwrapped for k, column in choices.items()}
     if _table_width(widths.values()) > room:
         widths = {k: column.heading_wrapped for k, column in choices.items()}

@@ -48,6 +48,11 @@ class Details:
             "trace.json": self._write_trace,
         }
 
+    def load_map(self, is_timed: bool = True) -> dict[str, Any]:
+        from rackfabric.present.report.load_map import load_map
+
+        return load_map(self._cluster, self._timeline, self._title, is_timed)
+
     def figures(self) -> dict[str, Callable[[], "Figure"]]:
         return {"timeline": self.timeline_figure, "links": self.links_figure, "flows": self.flows_figure}
 
@@ -78,7 +83,7 @@ class Details:
             link = np.sort(np.argsort(-self._utilization, kind="stable")[: limits.MAX_WRITTEN_LINKS])
         bundle, names = wiring.links.bundle[link], np.array(wiring.node_names, dtype=object)
         columns = {
-            "link": list(map(wiring.link_name, link.tolist())),
+            "link": wiring.link_names(link),
             "source": names[wiring.bundles.source[bundle]].tolist(),
             "target": names[wiring.bundles.target[bundle]].tolist(),
             "tier": np.array(TIERS, dtype=object)[wiring.link_tier[link]].tolist(),

@@ -1,6 +1,6 @@
 """Time one collective over some sizes, as rccl-tests does."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Unpack
 
@@ -209,17 +209,10 @@ def sweep_sizes(
 
     With `groups` of ranks, all of them run the collective at once.
     """
-    job = Job("", gpus, groups={"all": [list(group) for group in groups]} if groups else None)
     table = gpus[np.array(groups)] if groups else gpus[None, :]
-    for size_bytes in [0.0] if collective == "barrier" else sizes_bytes:
-        job.collective(collective, size_bytes, algorithm=algorithm, after=[], group="all" if groups else None)
-    [placed] = place_jobs(planner.cluster, [job])
     results = []
     bounds_s: dict[bool, float] = {}
-    for done, task in enumerate(placed.tasks):
-        progress.report("sizes", done, len(placed.tasks))
-        # Each size runs on a clock of its own, so that its time does not depend on the other sizes.
-        [run] = run_jobs(planner, [replace(placed, tasks=[task])]).jobs[0].tasks
+    for run in _runs(planner, collective, sizes_bytes, algorithm, gpus, groups):
         assert run.plan
         if (relayed := run.plan.relayed) not in bounds_s:
             bounds_s[relayed] = planner.bounds.bound_s(
@@ -227,6 +220,31 @@ def sweep_sizes(
             )
         results.append(_result(planner, collective, table.shape[1], run, bounds_s[relayed]))
     return results
+
+
+def times_alone_s(
+    planner: Planner, collective: str, sizes_bytes: list[float], algorithm: str, gpus: Ints
+) -> list[float]:
+    """Return only the times of a sweep, without the work of explaining them."""
+    return [run.time_s for run in _runs(planner, collective, sizes_bytes, algorithm, gpus, ())]
+
+
+def _runs(
+    planner: Planner,
+    collective: str,
+    sizes_bytes: list[float],
+    algorithm: str | Algorithm,
+    gpus: Ints,
+    groups: Sequence[Sequence[int]],
+) -> Iterator[TaskRun]:
+    job = Job("", gpus, groups={"all": [list(group) for group in groups]} if groups else None)
+    for size_bytes in [0.0] if collective == "barrier" else sizes_bytes:
+        job.collective(collective, size_bytes, algorithm=algorithm, after=[], group="all" if groups else None)
+    [placed] = place_jobs(planner.cluster, [job])
+    for done, task in enumerate(placed.tasks):
+        progress.report("sizes", done, len(placed.tasks))
+        # Each size runs on a clock of its own, so that its time does not depend on the other sizes.
+        yield from run_jobs(planner, [replace(placed, tasks=[task])]).jobs[0].tasks
 
 
 def _result(

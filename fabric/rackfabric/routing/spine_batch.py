@@ -21,7 +21,7 @@ class SpineBatch:
         if len(amount):
             self._waiting.setdefault(extra_s, []).append(Pairs.of(enters, leaves, amount))
             self._count += len(amount)
-        if self._count > 4 * PAIRS_AT_ONCE:
+        if self._count > 3 * PAIRS_AT_ONCE:
             self.flush()
 
     def flush(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from rackfabric import limits
-from rackfabric.arrays import AT_ONCE, Floats, Ints, distinct_pairs, expand, offsets
+from rackfabric.arrays import AT_ONCE, Floats, Ints, distinct, distinct_pairs, expand, offsets
 from rackfabric.errors import InputError
 
 _T = TypeVar("_T")
@@ -219,7 +219,7 @@ class Wiring:
 
     @cached_property
     def _sides(self) -> Ints:
-        starts = np.append(np.diff(self.bundles.source, prepend=-1) != 0, True)
+        starts = np.concatenate(([True], self.bundles.source[1:] != self.bundles.source[:-1], [True]))
         for stage in self._stages:
             own = starts[stage.first_bundle : stage.first_bundle + 2 * stage.upper.size]
             own[:] = False
@@ -261,6 +261,17 @@ class Wiring:
         if self.given_names:
             return f"{source}->{self.node_name(int(self.bundles.target[bundle]))}"
         return source + self.port_name(int(self.bundles.tier[bundle]), port)
+
+    def link_names(self, links: Ints) -> list[str]:
+        """Return `link_name` of many links. Regular names are put together from their two halves."""
+        if self.site or self.given_names or self.gpus_per_nic > 1:
+            return list(map(self.link_name, links.tolist()))
+        named = np.where(self.links.port[links] < 0, self.links.reverse[links], links)
+        nodes, node = distinct(self.bundles.source[self.links.bundle[named]])
+        tiers, ports, port = distinct_pairs(self.link_tier[named], self.links.port[named])
+        starts = np.array(list(map(self.node_name, nodes.tolist())), dtype=object)
+        ends = np.array(list(map(self.port_name, tiers.tolist(), ports.tolist())), dtype=object)
+        return list((starts[node] + ends[port]).tolist())
 
     def port_name(self, tier: int, port: int) -> str:
         if tier != NIC:
@@ -363,7 +374,9 @@ class WiringBuilder:
             counts = bundles.link_count[start : start + AT_ONCE]
             numbers = np.repeat(np.arange(start, start + len(counts), dtype=np.int32), counts)
             bundle[first : (first := first + len(numbers))] = numbers
-        links = Links(bundle, np.concatenate(rates), reverse, np.concatenate(ports, dtype=np.int32))
+        fits_16_bits = all(own.max(initial=0) < 2**15 for own in ports)
+        port: Ints = np.concatenate(ports, dtype="i2" if fits_16_bits else "i4")
+        links = Links(bundle, np.concatenate(rates), reverse, port)
         return tuple(self.nodes), bundles, links
 
 

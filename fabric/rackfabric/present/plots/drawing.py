@@ -37,8 +37,10 @@ def draw_cluster(cluster: Cluster) -> Figure:
     if not cluster.topology.graph:
         title += f" in {counted(cluster.racks, 'rack')}"
     has_scale_out = cluster.wiring.scale_out is not None
-    columns, width = (2, 12.5) if has_scale_out else (1, 8)
-    figure, panels = style.new_figure(title, columns, size=(width, 7))
+    is_wide = bool(cluster.wiring.role("switch")) and not cluster.topology.graph
+    columns, rows = (1, 1 + has_scale_out) if is_wide else (1 + has_scale_out, 1)
+    size = (11.5, 0.8 + 3.3 * rows) if is_wide else (12.5 if has_scale_out else 8, 7)
+    figure, panels = style.new_figure(title, columns, rows, size)
     for axes in panels:
         axes.set_axis_off()
     damaged = _damaged_nodes(cluster)
@@ -76,14 +78,21 @@ def _damaged_nodes(cluster: Cluster) -> Bools:
 
 
 def _box(
-    axes: Axes, place: tuple[float, float], size: tuple[float, float], text: str, role: str, damaged: bool
+    axes: Axes,
+    place: tuple[float, float],
+    size: tuple[float, float],
+    text: str,
+    role: str,
+    damaged: bool,
+    is_narrow: bool = False,
 ) -> None:
     corner = (place[0] - size[0] / 2, place[1] - size[1] / 2)
     edge, width = (_DAMAGED, 2.0) if damaged else (style.GREY, 0.6)
-    axes.add_patch(
-        Rectangle(corner, *size, facecolor=_FILLS[role], edgecolor=edge, linewidth=width, zorder=2)
+    box = Rectangle(corner, *size, facecolor=_FILLS[role], edgecolor=edge, linewidth=width, zorder=2)
+    axes.add_artist(box).set_in_layout(False)
+    axes.text(
+        *place, text, ha="center", va="center", size=7.5, zorder=3, rotation=90 * is_narrow, in_layout=False
     )
-    axes.text(*place, text, ha="center", va="center", size=7.5, zorder=3)
 
 
 def _cables(
@@ -100,45 +109,30 @@ def _cables(
 
 
 def _switched_rack(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
-    """Draw the first rack's GPUs on the left and its switches on the right, with GPU 0's cables in blue."""
+    """Draw the first rack's GPUs in a row and its switches above them, with GPU 0's cables in blue."""
     wiring, settings = cluster.wiring, cluster.settings
     gpus = np.flatnonzero(wiring.gpus.owners == 0)[:144]
     all_switches = wiring.nodes[1]
     switches = all_switches.first + np.flatnonzero(all_switches.owners == 0)[:72]
-    gpus_per_row = min((settings.rack and settings.rack.gpus_per_tray) or 1 + len(gpus) // 19, 8)
-    switches_per_row = min(settings.scale_up.switches_per_tray or 1 + len(switches) // 19, 4)
-    trays, switch_trays = -(-len(gpus) // gpus_per_row), -(-len(switches) // switches_per_row)
-    height = max(trays, switch_trays, 8)
-    places: dict[int, tuple[float, float]] = {}
-    ports: dict[int, tuple[float, float]] = {}
-    for k, gpu in enumerate(gpus.tolist()):
-        places[gpu] = (k % gpus_per_row, -(k // gpus_per_row) - (height - trays) / 2)
-        ports[gpu] = (gpus_per_row - 0.55, places[gpu][1])
-        _box(axes, places[gpu], (0.9, 0.8), f"gpu{k}", "gpu", damaged[gpu])
-    left = gpus_per_row + 2.6
-    for k, switch in enumerate(switches.tolist()):
-        y = -(k // switches_per_row + 0.5) * height / switch_trays + 0.5
-        ports[switch] = (
-            left - 0.6,
-            y + 0.3 * ((k % switches_per_row) - (switches_per_row - 1) / 2) / switches_per_row,
-        )
-        _box(
-            axes,
-            (left + 1.25 * (k % switches_per_row), y),
-            (1.2, 0.8),
-            f"switch{k}",
-            "switch",
-            damaged[switch],
-        )
+    ports: dict[int, tuple[float, float]] = {}  # where cables meet each box
+    in_a_tray = (settings.rack.gpus_per_tray if settings.rack else None, settings.scale_up.switches_per_tray)
+    for y, (role, nodes, each) in enumerate(zip(("gpu", "switch"), (gpus, switches), in_a_tray, strict=True)):
+        # Half a box's width is left between trays.
+        places = np.arange(len(nodes)) + 0.5 * (np.arange(len(nodes)) // (each or len(nodes))) + 0.5
+        width, is_narrow = 1 / (places[-1] + 0.5), len(nodes) > 20
+        size = min(0.92 * width, 0.07), 0.24 if is_narrow else 0.14
+        for k, (node, x) in enumerate(zip(nodes.tolist(), (places * width).tolist(), strict=True)):
+            ports[node] = x, y + (0.5 - y) * size[1]
+            _box(axes, (x, y), size, f"{role}{k}" * (len(nodes) <= 80), role, damaged[node], is_narrow)
     bundles = wiring.bundles
     up = (bundles.tier == SCALE_UP) & (bundles.source < cluster.gpus)
-    _cables(axes, bundles.source[up], bundles.target[up], ports, alpha=0.18)
+    _cables(axes, bundles.source[up], bundles.target[up], ports, alpha=0.25 if len(gpus) > 20 else 0.6)
     from_gpu0 = up & (bundles.source == 0)
     _cables(axes, bundles.source[from_gpu0], bundles.target[from_gpu0], ports, style.COLOURS[0], alpha=1)
     counts = sorted(set(bundles.link_count[from_gpu0].tolist()))
     rate = settings.scale_up.link_rate or 0.0
-    axes.set(xlim=(-0.6, left + 1.25 * switches_per_row - 0.5), ylim=(-height + 0.3, 0.7))
-    heading = "Scale-up, rack 0: a row is a tray" if gpus_per_row > 1 else "Scale-up, rack 0"
+    axes.set(xlim=(-0.005, 1.005), ylim=(-0.15, 1.15))
+    heading = "Scale-up, rack 0" + ", tray by tray" * any(in_a_tray) + ". The cables of gpu0 are blue"
     axes.set_title(
         f"{heading}\n"
         f"Each GPU has {' or '.join(map(str, counts))} x {rate * 8 / 1e9:g} Gb/s "
@@ -240,9 +234,7 @@ def _plane(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
                 axes.text(*place, ". . .", ha="center", va="center")
                 continue
             places[int(nodes[number])] = place
-            _box(
-                axes, place, (0.88, 0.075 * len(rows)), f"{role}\n{number}", role, box_damaged[nodes[number]]
-            )
+            _box(axes, place, (0.88, 0.1 * len(rows)), f"{role}\n{number}", role, box_damaged[nodes[number]])
         axes.text(-0.15, y, f"{len(nodes):,}", ha="right", va="center", weight="bold")
     bundles = wiring.bundles
     cabled = (bundles.tier >= NIC) & (bundles.link_count > 0) & (bundles.source < bundles.target)

@@ -89,13 +89,16 @@ def pareto(space: DesignSpace, result: PlanResult, title: str) -> Figure:
     def points(rows: Sequence[Row]) -> tuple[list[float], list[float]]:
         return [row[cost] for row in rows], [value(row) for row in rows]
 
-    axes.step(*points(result.pareto), where="post", color=style.GREY, linewidth=1, label="Pareto front")
+    axes.step(
+        *points(result.pareto), where="post", color=style.GREY, linewidth=1, label="the fastest for each cost"
+    )
     for meets, text, colour, marker in (
         (True, "meets the targets", _BLUE, "o"),
         (False, "misses one", style.GREY, "x"),
     ):
         if rows := [row for row in plotted if row["meets"] == meets]:
-            axes.scatter(*points(rows), s=26, label=text, zorder=3, color=colour, marker=marker)
+            dots = axes.scatter(*points(rows), s=26, label=text, zorder=3, color=colour, marker=marker)
+            style.name_points(dots, (named(row, space.choices) for row in rows))
     if (highlighted := result.chosen or result.nearest) in plotted and highlighted:
         text = "the choice" if result.chosen else "the nearest"
         axes.scatter(*points([highlighted]), s=190, facecolor="none", edgecolor=_RED, linewidth=2, label=text)
@@ -109,8 +112,9 @@ def pareto(space: DesignSpace, result: PlanResult, title: str) -> Figure:
         FuncFormatter(lambda amount, _: style.label(prices.money(amount)) if amount >= 0 else "")
     )
     cost_name = "network cost" if cost == "cost" else "cost with the GPUs"
-    axes.set_xlabel(f"{cost_name}, illustrative" if prices.illustrative else cost_name)
-    axes.set_ylabel(f"{name}\nin the worst condition" if len(space.conditions) > 1 else name)
+    axes.set_xlabel(f"{cost_name}{', at illustrative prices' * prices.illustrative}; left is cheaper")
+    better = "higher" if name.startswith(("tokens", "bus")) else "lower"
+    axes.set_ylabel(f"{name}\n{'in the worst condition; ' * (len(space.conditions) > 1)}{better} is faster")
     heights = [target, *points(plotted)[1]]
     if max(heights) > 5 * min(heights) > 0:
         axes.set_yscale("log")
@@ -149,13 +153,13 @@ def _performance_axis(space: DesignSpace, result: PlanResult) -> tuple[str, Call
         wanted = table.speeds_for(next(iter(table.job), ""))
         unit, per_second = style.time_unit(max(row["time_s"] or 0 for row in result.designs))
         for key, name, scale in (
-            ("tokens_per_s", "tokens/s (thousands)", 1e-3),
+            ("tokens_per_s", "tokens a second (thousands)", 1e-3),
             ("time_s", f"time ({unit})", per_second),
             ("busbw_bytes_per_s", "bus bandwidth (GB/s)", 1e-9),
         ):
             if list(wanted) == [key] and table.within_for(next(iter(table.job), "")) is None:
                 return name, lambda row: row[key] * scale, wanted[key] * scale  # noqa: B023
-    return "longest time, as a share of the time allowed (%)", lambda row: 100 * row["of_target"], 100.0
+    return "slowest job's time, in % of its target", lambda row: 100 * row["of_target"], 100.0
 
 
 def sensitivity(space: DesignSpace, result: PlanResult, title: str) -> Figure:

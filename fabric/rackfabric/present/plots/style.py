@@ -1,22 +1,26 @@
 """The look that all figures share. Draw inside `rendered` or `styled`, which apply it."""
 
 import io
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from textwrap import fill, shorten
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import matplotlib as mpl
 import numpy as np
 from cycler import cycler
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from rackfabric.arrays import Floats
+from rackfabric.notes import note
 from rackfabric.printable import printable
 from rackfabric.units import format_size, format_time
 
@@ -44,6 +48,7 @@ _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # users' text stays text
     "text.usetex": False,
 }
+_POINT_NAMES: WeakKeyDictionary[Artist, list[str]] = WeakKeyDictionary()
 _NO_DATE: dict[str, dict[str, None]] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
@@ -54,31 +59,53 @@ class _NotebookFigure(Figure):
         return rendered(lambda: self, "png")
 
 
+def shared_style() -> AbstractContextManager[None]:
+    return mpl.rc_context(_STYLE)
+
+
 @contextmanager
-def _shared_style() -> Iterator[None]:
-    with mpl.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
+def _noting_missing_letters(are_drawn: bool = True) -> Iterator[None]:
+    """An SVG file leaves its text to the viewer's fonts, so nothing is missing there."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph .* missing")
         yield
+    found = [(re.match(r"Glyph ([0-9]+)", str(warning.message)), warning) for warning in caught]
+    for warning in (warning for glyph, warning in found if not glyph):
+        warnings.warn(warning.message, stacklevel=3)
+    if are_drawn and any(glyph for glyph, _ in found):
+        note(
+            "The plots' font lacks some letters of your names, and draws boxes for them. The charts in "
+            "report.html, and --plot with an .svg file, use your own fonts."
+        )
 
 
-def _with_caveats(figure: Figure, caveats: Iterable[str]) -> Figure:
-    if note := printable(" ".join(caveats)):
-        figure.supxlabel(fill(note, int(figure.get_figwidth() * 17)), x=0.01, ha="left", size=7.5, color=GREY)
+def with_caveats(figure: Figure, caveats: Iterable[str]) -> Figure:
+    if text := printable(" ".join(caveats)):
+        figure.supxlabel(fill(text, int(figure.get_figwidth() * 17)), x=0.01, ha="left", size=7.5, color=GREY)
     return figure
 
 
 def rendered(draw: Callable[[], Figure], file_format: str, caveats: Iterable[str] = ()) -> bytes:
     """Draw a figure in the shared style, put the caveats under it, and return it as a file."""
-    file = io.BytesIO()
-    with _shared_style():
-        _with_caveats(draw(), caveats).savefig(file, format=file_format, metadata=_NO_DATE[file_format])
+    with shared_style():
+        return saved(with_caveats(draw(), caveats), file_format)
+
+
+def saved(figure: Figure, file_format: str) -> bytes:
+    file, quick = io.BytesIO(), {"pil_kwargs": {"compress_level": 3}} if file_format == "png" else {}
+    with _noting_missing_letters(are_drawn=file_format != "svg"):
+        if layout := figure.get_layout_engine():  # Laid out here, it is drawn once and not twice.
+            figure.set_dpi(_STYLE["savefig.dpi"])
+            layout.execute(figure)
+            figure.set_layout_engine(None)
+        figure.savefig(file, format=file_format, metadata=_NO_DATE[file_format], **quick)  # type: ignore[arg-type]
     return file.getvalue()
 
 
 def styled(draw: Callable[[], Figure], caveats: Iterable[str]) -> Figure:
     """Return a figure as `rendered` draws it, for the user to change or save."""
-    with _shared_style():
-        figure = _with_caveats(draw(), caveats)
+    with shared_style(), _noting_missing_letters():
+        figure = with_caveats(draw(), caveats)
         figure.draw_without_rendering()  # Ticks are made only now, and take the style then in force.
     return figure
 
@@ -108,6 +135,15 @@ def label(text: object, width: int = 48) -> str:
     return f" {plain}" if plain.startswith("_") else plain
 
 
+def name_points(artist: Artist, names: Iterable[str]) -> None:
+    """Say what each point or shape of an artist is, for the report to show on hover."""
+    _POINT_NAMES[artist] = list(map(printable, names))
+
+
+def names_of_points(artist: object) -> list[str] | None:
+    return _POINT_NAMES.get(artist) if isinstance(artist, Artist) else None
+
+
 def line_style(number: int) -> dict[str, Any]:
     """Return the colour and marker of the numbered line."""
     return {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
@@ -125,7 +161,7 @@ def size_axis(axes: Axes) -> None:
         LogLocator(base=32 if high / low > 4096 else 4 if high / low > 32 else 2, numticks=12)
     )
     _tick_with(axes.xaxis, format_size)
-    axes.set_xlabel("size (bytes)")
+    axes.set_xlabel("size")
 
 
 def log_time_axis(axes: Axes, name: str = "time") -> None:
@@ -151,7 +187,7 @@ def time_unit(longest_s: float) -> tuple[str, float]:
 
 def _tick_with(axis: Axis, written: Callable[[float], str]) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: written(value)))
-    axis.set_minor_formatter(NullFormatter())
+    axis.set_minor_locator(NullLocator())
 
 
 def error_band(

@@ -13,7 +13,7 @@ from rackfabric.collectives.catalog import algorithms_for
 from rackfabric.collectives.names import ALGORITHMS
 from rackfabric.errors import RackfabricError
 from rackfabric.present.plots import style
-from rackfabric.questions.bench import BenchResult, Curve, sweep_sizes
+from rackfabric.questions.bench import BenchResult, Curve, times_alone_s
 from rackfabric.units import format_rate, format_size, format_time
 
 
@@ -76,7 +76,7 @@ def _bandwidth(axes: Axes, curves: Sequence[Curve]) -> None:
         axes.fill([], [], color=style.GREY, alpha=0.25, linewidth=0, label="error band (9 in 10)")
     style.size_axis(axes)
     axes.set_ylim(0, max([*ceilings, axes.get_ylim()[1] / 1.05]) * 1.05)
-    axes.set(title="Bus bandwidth", ylabel="busbw (GB/s)")
+    axes.set(title="Bus bandwidth", ylabel="bus bandwidth (GB/s)")
 
 
 def _latency(axes: Axes, curves: Sequence[Curve]) -> None:
@@ -116,9 +116,8 @@ def algorithms(curves: Sequence[Curve], title: str) -> Figure:
         times_s = {}
         for name in algorithms_for(collective, "auto", in_switch=curve.planner.in_switch):
             with suppress(RackfabricError):  # an algorithm that cannot run here has no line
-                results = sweep_sizes(curve.planner, collective, sizes, name, curve.gpus)
-                _times(axes, results, name, order.index(name))
-                times_s[name] = np.array([result.time_s for result in results])
+                times_s[name] = np.array(times_alone_s(curve.planner, collective, sizes, name, curve.gpus))
+                axes.plot(sizes, times_s[name], label=name, **style.line_style(order.index(name)))
         axes.set_ymargin(0.09)
         _time_axes(axes)
         _mark_crossovers(axes, sizes, times_s, order)
@@ -148,7 +147,7 @@ def _mark_crossovers(axes: Axes, sizes: list[float], times_s: dict[str, Floats],
             axes.text(
                 start, y, text, transform=axes.get_xaxis_transform(), rotation=90, ha="right", va=side, size=8
             )
-    axes.set_xlabel("size (bytes); the top band is the fastest algorithm")
+    axes.set_xlabel("size; the top band is the fastest algorithm")
 
 
 def breakdown(curves: Sequence[Curve], title: str) -> Figure:

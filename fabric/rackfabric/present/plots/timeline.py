@@ -15,6 +15,7 @@ from rackfabric.jobs.tasks import Collective
 from rackfabric.present.plots import style
 from rackfabric.topology.cluster import Fault
 from rackfabric.topology.wiring import TIERS
+from rackfabric.units import format_time
 
 _MOST_ROWS = 32
 _MOST_JOBS = 8
@@ -35,6 +36,7 @@ def gantt_and_utilization(
     unit, scale = style.time_unit(end_s)
     _gantt(gantt, rows, scale, end_s)
     hidden = sum(len(lanes) for _, lanes in jobs) - len(rows)
+    gantt.set_xlabel(f"time ({unit})")
     gantt.set_title("Steps" + (f" ({hidden:,} more rows are in trace.json)" if hidden else ""))
 
     for tier, peak in used.peak.items():
@@ -78,22 +80,25 @@ def _kind(run: TaskRun) -> str:
 def _gantt(axes: Axes, rows: Sequence[tuple[str, Sequence[TaskRun]]], scale: float, end_s: float) -> None:
     colours = {"compute": "#B4BCC5"}
     for row, (_, lane) in enumerate(rows):
-        spans = defaultdict(list)
+        spans, names = defaultdict(list), defaultdict(list)
         for run in lane:
             kind, time_s = _kind(run), run.end_s - run.start_s
             colours.setdefault(kind, style.COLOURS[(5, 1, 2, 4, 3, 7, 0)[(len(colours) - 1) % 7]])
             spans[kind].append((run.start_s * scale, time_s * scale))
             name = style.label(run.task.name, 30)
+            names[kind].append(f"{name}: {format_time(time_s)}, from {format_time(run.start_s)}")
             if time_s > end_s * (len(name) + 1) / 125:
                 axes.text((run.start_s + time_s / 2) * scale, row, name, ha="center", va="center", size=8)
         for kind, bars in spans.items():
-            axes.broken_barh(
+            drawn = axes.broken_barh(
                 bars,
                 (row - 0.4, 0.8),
                 facecolor=colours[kind],
                 edgecolor="white",
                 linewidth=0.6 * (len(lane) < 120),
+                label=kind,
             )
+            style.name_points(drawn, names[kind])
     axes.set_yticks(range(len(rows)), [style.label(name, 24) for name, _ in rows])
     axes.set_ylim(len(rows) - 0.45, -0.55)
     axes.tick_params(axis="y", length=0)

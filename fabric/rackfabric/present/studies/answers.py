@@ -67,6 +67,9 @@ def study_answer(study: Study, runner: Runner, kind: str | None = None) -> _Answ
         return answer, shortfall
     # Which plots there are depends on the results: one design has no costs to compare.
     available = [name for name in plots if name in answer.figures]
+    if (kind or own) == "plan":  # A plan leads with its choice, and the author's words explain it.
+        answer = replace(answer, reasons=[study.heading.finding] * bool(study.heading.finding))
+        return as_authored(answer, "", available), None
     return as_authored(answer, study.heading.finding, available), None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from rackfabric.present.answer import Answer, Table, counted, drawn_by
+from rackfabric.present.answer import Answer, KeyFigure, Table, counted, drawn_by
 from rackfabric.present.studies.phases import bill_tables, files_at_each, tables_at_each
 from rackfabric.present.studies.shared import (
     Column,
@@ -51,7 +51,6 @@ def plan_answer(space: DesignSpace, result: PlanResult, ranking: Ranking) -> Ans
     best = [subject, *result.runners_up] if result.chosen else []
     bills, bill = ranking.bills[number], dearest(ranking.bills[number])
     tables = [
-        _targets_table(space),
         table_of("The choice, then the runners-up", columns, best),
         *tables_at_each(space, result, subject),
         table_of(
@@ -68,6 +67,7 @@ def plan_answer(space: DesignSpace, result: PlanResult, ranking: Ranking) -> Ans
             [*columns, Column("meets", "meets", lambda meets: "yes" if meets else "no")],
             [] if table.ranks_by_tokens else result.pareto,
         ),
+        _targets_table(space),
         _wins_table(space, result),
         _sensitivity_table(space, result),
         *bill_tables(space, subject, bills),
@@ -83,6 +83,7 @@ def plan_answer(space: DesignSpace, result: PlanResult, ranking: Ranking) -> Ans
     answer = Answer(
         title=title,
         finding=_finding(space, result),
+        key_figures=_key_figures(space, result),
         data={
             **{key: value for key, value in vars(result).items() if key != "warnings"},
             "ranked_by": table.ranked_by,
@@ -238,26 +239,50 @@ def _finding(space: DesignSpace, result: PlanResult) -> str:
     if (chosen := result.chosen) is None:
         hope = f" One would, at an end of the range of {listed}." if flips else ""
         return f"No design meets the targets. {nearest_in_words(space, result)}{hope}"
-    whole = (
-        f" ({money(chosen['total_cost'])} with its GPUs)" if cost_key(result.designs) == "total_cost" else ""
+
+    def its_figures(row: Row) -> str:
+        cost = f"{money(row['total_cost'])} in all"
+        if table.ranked_by == "total_cost":
+            return cost
+        score = figure_columns(space.study.prices)[table.ranked_by].written(row["score"])
+        return f"{_SCORES[table.ranked_by].format(score)} and {cost}"
+
+    best = (
+        "The cheapest design that meets the targets" if table.ranked_by == "total_cost" else "The best design"
     )
-    score = figure_columns(space.study.prices)[table.ranked_by].written(chosen["score"])
-    best = "The cheapest design that meets the targets"
-    if table.ranked_by != "total_cost":
-        best = f"The best design, at {_SCORES[table.ranked_by].format(score)},"
-    text = (
-        f"{best} is {named(chosen, space.choices)}: its network costs "
-        f"{money(chosen['cost'])}{whole} and draws {format_power(chosen['power_w'])}. "
-        f"Of {counted(count, 'design')}, {sum(row['meets'] for row in result.designs):,} would do."
-    )
-    if result.survives is None:
-        return text
-    share = sum(row["share"] for row in result.wins if row["number"] == chosen["number"])
-    often = f"With all drawn together, it wins {share:.0%} of the time."
+    text = [f"{best} is {named(chosen, space.choices)}, at {its_figures(chosen)}."]
+    text += [
+        f"The runner-up is {named(row, space.choices)}, at {its_figures(row)}."
+        for row in result.runners_up[:1]
+    ]
     if result.survives:
-        figures = len(result.sensitivity)
-        return f"{text} The choice survives each of {figures} uncertain figures over its range. {often}"
-    return f"{text} The choice does not survive the range of {listed}. {often.replace('all', 'all figures')}"
+        text.append(
+            f"The choice survives each of {len(result.sensitivity)} uncertain figures over its range."
+        )
+    elif result.survives is not None:
+        text.append(f"The choice does not survive the range of {listed}.")
+    text.append(f"Its network costs {money(chosen['cost'])} and draws {format_power(chosen['power_w'])}.")
+    text.append(f"Of {counted(count, 'design')}, {sum(row['meets'] for row in result.designs):,} would do.")
+    if result.survives is not None:
+        text.append(f"With all figures drawn together, the choice wins {_share_won(result):.0%} of the time.")
+    return " ".join(text)
+
+
+def _share_won(result: PlanResult) -> float:
+    return float(
+        sum(row["share"] for row in result.wins if result.chosen and row["number"] == result.chosen["number"])
+    )
+
+
+def _key_figures(space: DesignSpace, result: PlanResult) -> list[KeyFigure]:
+    if (chosen := result.chosen) is None:
+        return []
+    known, ranked_by = figure_columns(space.study.prices), space.table.ranked_by
+    keys = dict.fromkeys((ranked_by, "total_cost", "cost", "total_power_w"))
+    values = {key: chosen["score" if key == ranked_by != "total_cost" else key] for key in keys}
+    figures = [KeyFigure(known[key].heading, known[key].written(value)) for key, value in values.items()]
+    wins = KeyFigure("wins, over the uncertain figures", f"{_share_won(result):.0%}")
+    return figures + [wins] * bool(result.wins)
 
 
 def nearest_in_words(space: DesignSpace, result: PlanResult) -> str:

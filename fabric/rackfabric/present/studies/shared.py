@@ -15,6 +15,7 @@ from rackfabric.topology.presets import Figure as Setting
 from rackfabric.units import format_power, format_rate, format_time
 
 MOST_ROWS_SHOWN = 200
+_COUNTED = {"nics_per_gpu": "NICs per GPU", "gpus_per_nic": "GPUs per NIC", "rack.gpus": "GPUs per rack"}
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,15 @@ def axis_columns(axes: Iterable[Axis]) -> list[Column]:
 
 
 def short_name(axis: Axis) -> str:
-    return axis.name.removeprefix("cluster.").removeprefix("scale_out.")
+    """Return a varied key in words. A label that the study gave stays as it is."""
+    key = axis.name.removeprefix("cluster.").removeprefix("scale_out.")
+    if axis.name not in axis.choices[0].sets:
+        return key
+    return _COUNTED.get(key) or key.replace("scale_up", "scale-up").replace("_", " ").replace(".", " ")
 
 
 def named(row: Row, axes: Iterable[Axis]) -> str:
-    """Return a design in words, such as "nics_per_gpu 2, oversubscription 4:1"."""
+    """Return a design in words, such as "2 NICs per GPU, oversubscription 4:1"."""
     return ", ".join(choice_name(axis, row[axis.name]) for axis in axes) or "the design as written"
 
 
@@ -64,6 +69,8 @@ def choice_name(axis: Axis, shown: object) -> str:
     is_label = axis.name not in axis.choices[0].sets
     is_word = isinstance(shown, str) and shown[:1].isalpha() and shown not in ("none", "auto")
     speaks_for_itself = is_word or (is_label and isinstance(shown, str))
+    if short_name(axis) in _COUNTED.values() and isinstance(shown, int):
+        return f"{shown} {short_name(axis).replace('s per', ' per') if shown == 1 else short_name(axis)}"
     return cell(shown) if speaks_for_itself else f"{short_name(axis)} {cell(shown)}"
 
 

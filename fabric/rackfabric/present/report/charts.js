@@ -1,0 +1,99 @@
+// Draw each panel that charts.py has described, with plotly.js.
+{
+  const NARROW_PIXELS = 560;
+
+  // plotly.js reads tags in its labels, so users' text is escaped. Long labels are wrapped.
+  function label(text, width = 60) {
+    const lines = text.split("\n").flatMap((line) => line.match(new RegExp(`\\S.{0,${width}}(?=\\s|$)|\\S+`, "g")) ?? []);
+    const escape = (line) => line.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+    return lines.map(escape).join("<br>");
+  }
+
+  function trace(series, named) {
+    const colour = series.colour;
+    const own = {
+      x: series.x,
+      y: series.y,
+      name: label(series.name, 44),
+      legendgroup: series.group,
+      showlegend: Boolean(series.name) && !named.has(series.name),
+      hovertext: series.hover?.map((text) => label(text)),
+      hoverinfo: series.hover ? "text" : "skip",
+    };
+    named.add(series.name);
+    if (series.kind === "bars") {
+      const { base, width, orientation } = series;
+      return { ...own, type: "bar", base, width, orientation, marker: { color: colour } };
+    }
+    if (series.kind === "area") {
+      return { ...own, mode: "lines", fill: "toself", fillcolor: colour, line: { color: "white", width: series.edge } };
+    }
+    const marker = { color: colour, symbol: series.marker || "circle", size: series.size, line: { color: colour, width: 1 } };
+    const mode = series.dash ? (series.marker ? "lines+markers" : "lines") : "markers";
+    return { ...own, mode, marker, line: { color: colour, dash: series.dash, width: 1.8 } };
+  }
+
+  function axis(own, wrapAt) {
+    return {
+      title: { text: label(own.label, wrapAt), standoff: 8 },
+      type: own.isLog ? "log" : "linear",
+      range: own.isLog ? own.range.map(Math.log10) : own.range,
+      tickvals: own.ticks,
+      ticktext: own.names.map((name) => label(name, wrapAt > 45 ? 44 : 18)),
+      showgrid: own.hasGrid,
+      gridcolor: "#e3e6ea",
+      zeroline: false,
+      automargin: true,
+    };
+  }
+
+  function draw(panel) {
+    const chart = JSON.parse(panel.querySelector("script").textContent);
+    const isNarrow = panel.clientWidth < NARROW_PIXELS;
+    const named = new Set();
+    const traces = chart.series.map((series) => trace(series, named));
+    const place = (own, value) => (own.isLog ? Math.log10(value) : value);
+    const annotations = chart.texts
+      .filter((text) => !(isNarrow && text.isOptional))
+      .map((text) => ({
+        ...text.look,
+        text: label(text.text),
+        x: place(chart.x, text.x),
+        y: place(chart.y, text.y),
+        showarrow: false,
+        font: { size: 11 },
+      }));
+    const legendRows = traces.filter((own) => own.showlegend).length / (isNarrow ? 1.5 : 3);
+    const layout = {
+      width: panel.clientWidth,
+      height: Math.max(isNarrow ? 30 * chart.y.ticks.length + 90 : 0, chart.height) + 20 * Math.ceil(legendRows),
+      margin: { l: 10, r: 10, t: 10, b: 10 },
+      font: { family: "system-ui, sans-serif", size: 12, color: "#1d2329" },
+      xaxis: axis(chart.x, isNarrow ? 40 : 110),
+      yaxis: { ...axis(chart.y, isNarrow ? 40 : 50) },
+      legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", traceorder: "normal" },
+      showlegend: legendRows > 0,
+      barmode: "overlay",
+      hovermode: "closest",
+      dragmode: false,
+      annotations,
+    };
+    return Plotly.react(panel.querySelector(".chart"), traces, layout, { displayModeBar: false });
+  }
+
+  async function start(packed) {
+    const bytes = Uint8Array.from(atob(packed.textContent), (letter) => letter.charCodeAt(0));
+    const script = document.createElement("script");
+    script.textContent = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+    document.head.append(script);
+    const panels = [...document.querySelectorAll(".panel")];
+    const drawAll = () => Promise.all(panels.map(draw));
+    let width = innerWidth;
+    await drawAll();
+    addEventListener("resize", () => width !== (width = innerWidth) && drawAll());
+    matchMedia("print").addEventListener("change", drawAll);
+  }
+
+  const packed = document.getElementById("chart-library");
+  (packed ? start(packed) : Promise.resolve()).then(() => (document.body.dataset.ready = "yes"));
+}

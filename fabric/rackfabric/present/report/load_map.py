@@ -1,0 +1,152 @@
+"""The data of the page's map: a tree from halls down to links, with the state of each at every moment.
+
+A state is one byte: the load on the busiest link in per cent, plus 128 if a part is damaged. A dead link's
+is 255. A large cluster keeps every rack's state, and the insides of the damaged and the busiest.
+"""
+
+from base64 import b64encode
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rackfabric.arrays import Ints, offsets
+from rackfabric.engine import usage
+from rackfabric.engine.timeline import Timeline
+from rackfabric.topology.cluster import Cluster
+from rackfabric.units import format_time
+
+_States = NDArray[np.uint8]  # things x moments
+_Node = dict[str, Any]
+_DAMAGED, _DEAD = 128, 255
+_MOST_TILES = 64
+_MOST_MOMENTS, _LINK_SAMPLES = 24, 40_000_000
+_MOST_OPENED_DEVICES, _MOST_OPENED_STATES = 3_000, 900_000
+_PLURALS = {"leaf": "leaves", "switch": "switches", "gpu": "GPUs"}
+
+
+def load_map(cluster: Cluster, timeline: Timeline, title: str, is_timed: bool) -> dict[str, Any]:
+    links = max(len(cluster.link_health), 1)
+    moments = int(np.clip(_LINK_SAMPLES // links, 4, _MOST_MOMENTS)) if is_timed and timeline.end_s else 1
+    spans_s = list(pairwise(np.linspace(0, timeline.end_s, moments + 1).tolist()))
+    tree = _Tree(cluster, _link_states(cluster, timeline, spans_s))
+    return {
+        "title": title,
+        "moments": [f"{format_time(start_s)} to {format_time(end_s)}" for start_s, end_s in spans_s],
+        "root": tree.root(),
+        "cableNames": list(tree.cable_names),
+    }
+
+
+def _link_states(cluster: Cluster, timeline: Timeline, spans_s: list[tuple[float, float]]) -> _States:
+    """Return the state of each link's cable, whose busier direction counts."""
+    states, moves = np.empty((len(cluster.link_health), len(spans_s)), np.uint8), timeline.moves
+    for moment, (start_s, end_s) in enumerate(spans_s):
+        sent = (timeline.sent[n] for n in np.flatnonzero((moves.start_s < end_s) & (moves.end_s > start_s)))
+        used = usage.utilization(cluster, usage.link_bytes(cluster, sent, start_s, end_s), end_s - start_s)
+        loads = np.rint(100 * np.minimum(used, 1)).astype(np.uint8)
+        states[:, moment] = loads = np.maximum(loads, loads[cluster.wiring.links.reverse])
+        faults = [fault for fault in timeline.faults if fault.at_s < end_s and fault.repair_s > start_s]
+        health = (cluster.with_faults(faults) if faults else cluster).link_health
+        states[health.rows, moment] = np.where(health.values > 0, loads[health.rows] + _DAMAGED, _DEAD)
+    return states
+
+
+def _joined(states: _States, first: Ints) -> _States:
+    """Return the state of each run of things, which start at `first`."""
+    loads = np.maximum.reduceat(np.where(states == _DEAD, np.uint8(0), states % _DAMAGED), first)
+    return (loads + np.maximum.reduceat(states & _DAMAGED, first)).astype(np.uint8)
+
+
+def _text(states: _States) -> str:
+    return b64encode(states.tobytes()).decode()
+
+
+class _Tree:
+    def __init__(self, cluster: Cluster, link_states: _States) -> None:
+        self._cluster, self._link_states, wiring = cluster, link_states, cluster.wiring
+        source = wiring.bundles.source[wiring.links.bundle]
+        self._links = np.argsort(source, kind="stable")
+        self._first = offsets(np.bincount(source, minlength=wiring.node_count))
+        self._states = np.zeros((wiring.node_count, link_states.shape[1]), np.uint8)
+        if (is_cabled := np.diff(self._first) > 0).any():
+            self._states[is_cabled] = _joined(link_states[self._links], self._first[:-1][is_cabled])
+        self.cable_names: dict[tuple[str, ...], int] = {}
+        self._names_by_ports: dict[bytes, tuple[str, ...]] = {}
+
+    def root(self) -> _Node:
+        units = list(self._units())
+        states = [_joined(self._states[devices], np.zeros(1, np.int64))[0] for _, _, devices in units]
+        # The damaged come first, and then the busiest.
+        opened, devices_left, states_left = set[int](), _MOST_OPENED_DEVICES, _MOST_OPENED_STATES
+        for number in sorted(range(len(units)), key=lambda n: (-int(states[n].max()), n)):
+            devices = units[number][2]
+            devices_left -= len(devices)
+            states_left -= int(np.diff(self._first)[devices].sum()) * len(states[number])
+            if opened and min(devices_left, states_left) < 0:
+                break
+            opened.add(number)
+        branches: dict[str, list[_Node]] = {}
+        for number, (branch, name, devices) in enumerate(units):
+            node = {"name": name, "bytes": states[number]}
+            inside = {"parts": list(map(self._device, devices.tolist()))} if number in opened else {}
+            branches.setdefault(branch, []).append(node | inside)
+        tops = [_group(branch, nodes) for branch, nodes in branches.items()]
+        return _written(_group("the cluster", tops if len(tops) > 1 else tops[0]["parts"]))
+
+    def _units(self) -> Iterator[tuple[str, str, Ints]]:
+        """Yield what is opened as a whole: each rack, and each run of a plane's switches of one role."""
+        cluster, wiring = self._cluster, self._cluster.wiring
+        in_racks = [nodes for nodes in wiring.nodes if nodes.owner == "rack" and not wiring.given_names]
+        if in_racks:
+            owners = np.concatenate([nodes.owners for nodes in in_racks])
+            devices = np.concatenate([nodes.first + np.arange(len(nodes)) for nodes in in_racks])
+            racks = np.split(devices[np.argsort(owners, kind="stable")], offsets(np.bincount(owners))[1:-1])
+            for number, own in enumerate(racks):
+                hall = f"hall {cluster.hall[own[0]]}" if cluster.settings.halls.count > 1 else "racks"
+                yield (
+                    hall,
+                    wiring.node_name(int(own[0])).partition("/")[0] if wiring.site else f"rack{number}",
+                    own,
+                )
+        for nodes in (nodes for nodes in wiring.nodes if not any(nodes is own for own in in_racks)):
+            starts = np.flatnonzero(nodes.numbers % _MOST_TILES == 0).tolist()
+            for start, end in pairwise([*starts, len(nodes)]):
+                what = _PLURALS.get(nodes.role, f"{nodes.role}s")
+                branch = what if wiring.given_names else f"plane{nodes.owners[start]}"
+                name = f"{what} {nodes.numbers[start]} to {nodes.numbers[end - 1]}"
+                yield branch, name, nodes.first + np.arange(start, end)
+
+    def _device(self, node: int) -> _Node:
+        wiring, links = self._cluster.wiring, self._links[self._first[node] : self._first[node + 1]]
+        name, ports = wiring.node_name(node), wiring.links.port[links]
+        # Most devices name their own cables alike. A switch's cables from below have the names of others.
+        is_alike = (ports >= 0).all() and not (wiring.site or wiring.given_names or wiring.gpus_per_nic > 1)
+        key = ports.tobytes() + wiring.link_tier[links].tobytes()
+        if not (names := self._names_by_ports.get(key) if is_alike else None):
+            names = tuple(own.removeprefix(f"{name}/") for own in wiring.link_names(links))
+            self._names_by_ports[key] = names if is_alike else ()
+        return {
+            "name": name if wiring.site or wiring.given_names else name.partition("/")[2],
+            "bytes": self._states[node],
+            "cables": self.cable_names.setdefault(names, len(self.cable_names)),
+            "cableStates": _text(self._link_states[links]),
+        }
+
+
+def _group(name: str, parts: list[_Node]) -> _Node:
+    """Return a node that holds some parts, in smaller groups if they are too many to show at once."""
+    if len(parts) > _MOST_TILES:
+        runs = [parts[start : start + _MOST_TILES] for start in range(0, len(parts), _MOST_TILES)]
+        parts = [_group(f"{run[0]['name']} to {run[-1]['name']}", run) for run in runs]
+    states = _joined(np.array([part["bytes"] for part in parts]), np.zeros(1, np.int64))[0]
+    return {"name": name, "bytes": states, "parts": parts}
+
+
+def _written(node: _Node) -> _Node:
+    node["states"] = _text(node.pop("bytes"))
+    for part in node.get("parts", ()):
+        _written(part)
+    return node
