@@ -68,7 +68,7 @@ def main(words: list[str]) -> None:
         return not words or any(word.lower() in name.lower() for word in words)
 
     print(f"U is {(unit := unit_s()):.2f} s.\n\n| Case | CPU time | In U | Peak memory |\n|---|---|---|---|")
-    measure("bench all-to-all")  # so that bytecode is cached
+    measure("run starter --out results")  # so that bytecode is cached
     for name in filter(wanted, COMMANDS):
         time_s, memory_gb = measure(COMMANDS[name]())
         print(f"| {name} | {time_s:.1f} s | {time_s / unit:.1f} | {memory_gb:.2f} GB |", flush=True)

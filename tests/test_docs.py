@@ -3,8 +3,10 @@
 Run as a script, which `python3 do.py tables` does, this file rewrites the manual's tables of options.
 """
 
+import ast
 import doctest
 import inspect
+import json
 import re
 import runpy
 import shlex
@@ -27,6 +29,7 @@ from rackfabric.traces.options import ReplayOptions
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "plots" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUN_AS_WRITTEN = ("README.md", "docs/tutorial.md", "docs/model.md", "docs/accept.md")
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 OPTION_TABLE = re.compile(
     r"^(<!-- (Flags|Keywords) of ([\w, ]+), written by `python3 do.py tables` -->\n)"
@@ -55,7 +58,7 @@ def sections(page):
     ]
 
 
-@pytest.mark.parametrize("text", sections("README.md") + sections("docs/tutorial.md"))
+@pytest.mark.parametrize("text", [text for page in RUN_AS_WRITTEN for text in sections(page)])
 def test_commands_run_and_print_what_follows_them(cli, text):
     printed, ran = "", 0
     for language, body in BLOCK.findall(text):
@@ -81,6 +84,17 @@ def test_commands_run_and_print_what_follows_them(cli, text):
 def test_python_examples_hold(code):
     assert "assert " in code
     exec(code, {})
+
+
+def test_the_example_notebook_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells, names = json.loads((ROOT / "docs/tour.ipynb").read_text())["cells"], {}
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        *statements, last = ast.parse("".join(cell["source"])).body
+        exec(ast.unparse(statements), names)
+        shown = eval(ast.unparse(last), names)  # A notebook shows a cell's last line.
+        assert shown._repr_png_() if hasattr(shown, "savefig") else shown._repr_html_()
+    assert names["choice"].chosen["scale_out.nics_per_gpu"] == 2
 
 
 def test_the_references_example_files_load(tmp_path):

@@ -1,4 +1,4 @@
-"""The recipes of docs/architecture.md work as written, on a copy of the package."""
+"""The recipes of docs/extend.md work as written, on a copy of the package."""
 
 import json
 import os
@@ -14,8 +14,8 @@ import pytest
 from rackfabric.units import format_time
 
 ROOT = Path(__file__).resolve().parents[1]
-ADDING = (ROOT / "docs/architecture.md").read_text().split("\n## Adding things\n")[1].split("\n## ")[0]
-RECIPES = dict(recipe.split("\n", 1) for recipe in ADDING.split("\n### ")[1:])
+ADDING = (ROOT / "docs/extend.md").read_text()
+RECIPES = dict(recipe.split("\n", 1) for recipe in ADDING.split("\n## ")[1:])
 PROSE_AND_BLOCK = re.compile(r"(.*?)^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 SECONDS_BY_HAND = {

@@ -252,7 +252,9 @@ def test_a_sweep_plots_time_against_what_it_varies(made):
 
 def test_a_plan_plots_time_against_cost(made):
     [axes] = made("plan").plot().axes
-    assert line(axes, "Pareto front") == approx(np.array([[212_480, 424_960, 637_440], [30, 15, 10]]))
+    assert line(axes, "the fastest for each cost") == approx(
+        np.array([[212_480, 424_960, 637_440], [30, 15, 10]])
+    )
 
 
 def test_resilience_plots_what_a_single_failure_costs(made):

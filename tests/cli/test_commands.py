@@ -52,9 +52,9 @@ def test_a_narrow_terminal_breaks_no_number_and_says_what_it_leaves_out(cli, mon
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", str(width))
     monkeypatch.setenv("TERM", "xterm")
-    text = re.sub(r"\x1b\[[\d;]*m", "", cli(*RING).out)
+    text = re.sub(r"\x1b\[[\d;]*m", "", cli(*RING, "--details").out)
     assert max(map(len, text.splitlines())) <= width
-    assert all(word in text.partition("takes")[0] for word in ("7888.89", "1800.00", "GPU's"))
+    assert all(word in text for word in ("7888.89", "1800.00"))
     assert ("A wider terminal" in text) == (width < 120)
 
 
@@ -92,7 +92,7 @@ def test_several_topologies_share_one_plot(cli):
     assert [result["topology"] for result in done.json["results"]] == ["h100"] * 3 + ["mi355x"] * 3
     assert all(
         f">{text}<" in Path("p.svg").read_text()
-        for text in ("h100", "mi355x", "hardware ceiling", "busbw (GB/s)")
+        for text in ("h100", "mi355x", "hardware ceiling", "bus bandwidth (GB/s)")
     )
 
 

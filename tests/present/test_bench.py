@@ -14,7 +14,7 @@ def test_an_ideal_ring_is_drawn_and_tabulated_at_the_link_rate(results):
     # Each of 4 ranks sends 2 x 3/4 of the size: 1.8 GB in 1 ms, and 18 GB in 10 ms.
     sizes, times_s = [1.2e9, 12e9], [1e-3, 10e-3]
     for axes in (found.figures["sweep"].axes[0], *found.figures["bandwidth"].axes):
-        assert (axes.get_xlabel(), axes.get_ylabel()) == ("size (bytes)", "busbw (GB/s)")
+        assert (axes.get_xlabel(), axes.get_ylabel()) == ("size", "bus bandwidth (GB/s)")
         assert line(axes, "helios") == approx(np.array([sizes, [1800, 1800]]))
         assert axes.xaxis.get_major_formatter()(2**30) == "1 GiB"
     for axes in (found.figures["sweep"].axes[1], *found.figures["latency"].axes):

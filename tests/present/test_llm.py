@@ -91,7 +91,7 @@ def test_a_search_shows_each_layout_as_a_bar_of_its_parts_and_as_a_row(results):
         assert quantity(texts(axes)[row]) == approx(layout["step_time_s"], rel=1e-3)
 
     def column(heading):
-        return [quantity(cell) for [cell] in found.columns(found.terminal.splitlines()[2], heading)]
+        return [quantity(cell) for [cell] in found.columns(f"{found.json()['considered']:,} cuts", heading)]
 
     keys = {
         "TP": "tp",

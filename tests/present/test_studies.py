@@ -39,19 +39,19 @@ def test_a_sweep_over_numbers_draws_a_line_for_each_series(results):
     assert set(found.figures) == set(expected)
     for name, (label, series) in expected.items():
         [axes] = found.figures[name].axes
-        assert (axes.get_xlabel(), axes.get_ylabel()) == ("nics_per_gpu", label)
+        assert (axes.get_xlabel(), axes.get_ylabel()) == ("NICs per GPU", label)
         assert np.array([drawn.get_data() for drawn in axes.lines]) == approx(
             np.array([[[1, 2, 3], values] for values in series])
         )
         assert (list(axes.get_xticks()), tick_labels(axes.xaxis)) == ([1, 2, 3], ["1", "2", "3"])
     assert texts(found.figures["time"].legends[0]) == ["size 3 GB", "size 6 GB"]
-    headings = ("nics_per_gpu", "size", "time", "busbw", "network cost", "network power")
+    headings = ("NICs per GPU", "size", "time", "busbw", "network cost", "network power")
     assert found.columns("Results", *headings)[:3] == [
         ["3", "3 GB", "10 ms", "300 GB/s", "$637,440", "11.4 kW"],
         ["3", "6 GB", "20 ms", "300 GB/s", "$637,440", "11.4 kW"],
         ["1", "3 GB", "30 ms", "100 GB/s", "$212,480", "3.8 kW"],
     ]
-    assert "from 10 ms (nics_per_gpu 3, size 3 GB) to 60 ms (nics_per_gpu 1, size 6 GB)" in found.finding
+    assert "from 10 ms (3 NICs per GPU, size 3 GB) to 60 ms (1 NIC per GPU, size 6 GB)" in found.finding
     prices = {part: cells for part, *cells in found.columns("Prices", "part", "price", "range", "power")}
     assert prices["NIC, 800G"] == ["$2,000", "$1,200 to $3,500", "45 W"]
 
@@ -59,12 +59,12 @@ def test_a_sweep_over_numbers_draws_a_line_for_each_series(results):
 def test_a_sweep_over_few_values_draws_bars_and_a_third_key_makes_panels(results):
     vary = {NICS: [1, 2], "size": ["3 GB", "6 GB"], "scale_out.nic_rate": ["800 Gb/s", "400 Gb/s"]}
     fast, slow = results("sweep --workers 1", SWAP | {"vary": vary}).figures["time"].axes
-    assert (title(fast), title(slow)) == ("nic_rate 800 Gb/s", "nic_rate 400 Gb/s")
+    assert (title(fast), title(slow)) == ("nic rate 800 Gb/s", "nic rate 400 Gb/s")
     assert (fast.get_ylabel(), tick_labels(fast.xaxis)) == ("time (ms)", ["size 3 GB", "size 6 GB"])
     for axes, factor in ((fast, 1), (slow, 2)):
         assert {name: heights(group) for name, group in bars(axes).items()} == {
-            "nics_per_gpu 1": approx([30 * factor, 60 * factor]),
-            "nics_per_gpu 2": approx([15 * factor, 30 * factor]),
+            "1 NIC per GPU": approx([30 * factor, 60 * factor]),
+            "2 NICs per GPU": approx([15 * factor, 30 * factor]),
         }
     assert texts(fast) == ["30", "60", "15", "30"]
     assert fast.get_ylim()[0] == 0 and fast.get_ylim()[1] >= 120
@@ -75,7 +75,7 @@ def test_a_case_with_no_result_is_marked_and_not_drawn_as_zero(results):
     [axes] = found.figures["time"].axes
     assert heights(axes.patches) == approx([15, np.nan], nan_ok=True)
     assert [text.get_position()[0] for text in axes.texts if text.get_text() == "no result"] == approx([1])
-    assert found.columns("No result", "nics_per_gpu", "status") == [["4", "cannot be built"]]
+    assert found.columns("No result", "NICs per GPU", "status") == [["4", "cannot be built"]]
 
 
 def test_seeds_are_drawn_as_their_mean_and_range(results):
@@ -117,12 +117,12 @@ def test_a_plan_draws_each_design_at_its_cost_in_the_unit_of_the_target(
     found = results("plan --workers 1", DESIGNS | {"plan": target | {"budget": 700_000, "contenders": 0}})
     [axes] = found.figures["pareto"].axes
     points = np.array([[PLANE_COST, 2 * PLANE_COST, 3 * PLANE_COST], values]).T
-    assert axes.get_ylabel().endswith(label)
+    assert axes.get_ylabel().splitlines()[0].endswith(label)
     assert (axes.get_xlabel(), axes.xaxis.get_major_formatter()(2e5)) == (
-        "network cost, illustrative",
+        "network cost, at illustrative prices; left is cheaper",
         "$200,000",
     )
-    assert line(axes, "Pareto front") == approx(points.T)
+    assert line(axes, "the fastest for each cost") == approx(points.T)
     assert {dots.get_label(): np.array(dots.get_offsets()) for dots in axes.collections} == {
         "misses one": approx(points[:1]),
         "meets the targets": approx(points[1:]),
@@ -130,17 +130,17 @@ def test_a_plan_draws_each_design_at_its_cost_in_the_unit_of_the_target(
     }
     assert (line(axes, "target")[1, 0], line(axes, "budget")[0, 0]) == approx((level, 700_000))
     assert {note.get_text(): note.xy for note in axes.texts}["B"] == approx(points[1])
-    assert "B: nics_per_gpu 2" in texts(found.figures["pareto"].legends[0])
+    assert "B: 2 NICs per GPU" in texts(found.figures["pareto"].legends[0])
 
-    headings = ("nics_per_gpu", "network cost", "network power", "time", "busbw", "of time allowed")
+    headings = ("NICs per GPU", "network cost", "network power", "time", "busbw", "of time allowed")
     assert found.columns("The choice", *headings) == [
         ["2", "$424,960", "7.6 kW", "15 ms", "200 GB/s", "75.0%"],
         ["3", "$637,440", "11.4 kW", "10 ms", "300 GB/s", "50.0%"],
     ]
-    assert found.columns("Pareto front", "nics_per_gpu", "meets") == [["1", "no"], ["2", "yes"], ["3", "yes"]]
-    assert found.columns("Cheaper designs", "nics_per_gpu", "network cost") == [["1", "$212,480"]]
+    assert found.columns("Pareto front", "NICs per GPU", "meets") == [["1", "no"], ["2", "yes"], ["3", "yes"]]
+    assert found.columns("Cheaper designs", "NICs per GPU", "network cost") == [["1", "$212,480"]]
     assert ["network cost", "at most $700,000"] in found.table("Targets")
-    assert "nics_per_gpu 2: its network costs $424,960 and draws 7.6 kW" in found.finding
+    assert "Its network costs $424,960 and draws 7.6 kW" in found.finding
 
 
 def test_a_plan_shows_what_each_uncertain_figure_does_to_the_choice(results):
@@ -166,7 +166,7 @@ def test_a_plan_shows_what_each_uncertain_figure_does_to_the_choice(results):
         "time",
         "+11.7%",
         "-2.1%",
-        "at low: nics_per_gpu 3 (from 0.885)",
+        "at low: 3 NICs per GPU (from about 0.885)",
     ]
 
 

@@ -159,7 +159,7 @@ def _performance_axis(space: DesignSpace, result: PlanResult) -> tuple[str, Call
         ):
             if list(wanted) == [key] and table.within_for(next(iter(table.job), "")) is None:
                 return name, lambda row: row[key] * scale, wanted[key] * scale  # noqa: B023
-    return "slowest job's time, in % of its target", lambda row: 100 * row["of_target"], 100.0
+    return "the slowest job's time over its target (%)", lambda row: 100 * row["of_target"], 100.0
 
 
 def sensitivity(space: DesignSpace, result: PlanResult, title: str) -> Figure:
