@@ -4,11 +4,12 @@ A flow that is striped over every spine crosses hundreds of resources, of which 
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct, distinct_rows, expand, sum_by
+from rackfabric.arrays import Floats, Ints, distinct, distinct_rows, expand
 from rackfabric.routing.recorder import Hashes, rehash
 
 if TYPE_CHECKING:
@@ -58,10 +59,12 @@ def peaks_of(busy: "csc_array[np.float64]", resources: Ints) -> tuple[Peaks, Pea
     first = np.minimum.reduceat(np.where(is_busiest, row, len(resources)), busy.indptr[:-1])
     last = np.maximum.reduceat(np.where(is_busiest, row, -1), busy.indptr[:-1])
 
+    small = resources.astype(np.int32)
+
     def grouped(limit: Ints) -> Peaks:
         limits, place = distinct(limit)
         most = _largest(Peaks(place[flow], row, share))
-        return Peaks(resources[limits[most.limit]], resources[most.resource], most.share)
+        return Peaks(small[limits[most.limit]], small[most.resource], most.share)
 
     return grouped(first), grouped(last)
 
@@ -84,8 +87,17 @@ def may_fill(peaks: Sequence[tuple[Peaks, Peaks]]) -> Ints:
     """Return the resources that these flows could fill. A non-blocking spine is not among them."""
     over, limits = [], []
     for way in zip(*peaks, strict=True):
-        most = _largest(Peaks(*map(np.concatenate, zip(*way, strict=True))))
-        resources, place = distinct(most.resource)
-        over.append(resources[sum_by(place, most.share, len(resources)) > 1 + _ROUNDING])
-        limits.append(most.limit)
+        own_limits = [distinct(own.limit)[0] for own in way]
+        known, place = distinct(np.concatenate(own_limits))
+        shared = known[np.bincount(place) > 1]
+        # Flows behind one limit share its rate, whatever their column, so only the largest of theirs counts.
+        is_joint = [bool(len(shared)) and bool(np.isin(own, shared).any()) for own in own_limits]
+        apart = [own for own, joint in zip(way, is_joint, strict=True) if not joint]
+        if joint := list(compress(way, is_joint)):
+            apart.append(_largest(Peaks(*map(np.concatenate, zip(*joint, strict=True)))))
+        most = np.zeros(max(int(own.resource.max()) for own in apart) + 1)
+        for own in apart:
+            np.add.at(most, own.resource, own.share)
+        over.append(np.flatnonzero(most > 1 + _ROUNDING))
+        limits.append(known)
     return distinct(np.concatenate([np.intersect1d(over[0], over[1]), *limits]))[0]
