@@ -69,3 +69,11 @@ def test_the_folder_is_written_though_nobody_reads_the_output(tmp_path, is_close
     os.close(writer)
     assert (done.returncode, "Traceback" in done.stderr) == (0, False)
     assert (tmp_path / "report.html").exists()
+
+
+def test_a_file_that_the_run_read_stays(cli, tmp_path):
+    cli("describe", "-t", "polaris", "--out", "out")
+    assert (
+        cli("bench", "all-reduce", "--size", "1GB", "-t", "out/cluster.graphml", "--out", "out").status == 0
+    )
+    assert (tmp_path / "out/cluster.graphml").exists() and not (tmp_path / "out/cables.csv").exists()

@@ -70,7 +70,13 @@ def _earlier_files(folder: Path) -> _Digests:
 
 
 def _put_in_place(scratch: Path, folder: Path) -> dict[str, Path]:
-    earlier, arriving = _earlier_files(folder), folder / _ARRIVING
+    # An earlier file that this run has read is its input, and stays.
+    inputs = (
+        (scratch / "inputs.json").read_text(encoding="utf-8") if (scratch / "inputs.json").exists() else ""
+    )
+    within = "" if folder.resolve() == Path.cwd().resolve() else f"{folder.resolve().name}/"
+    earlier = {name: own for name, own in _earlier_files(folder).items() if f"{within}{name}" not in inputs}
+    arriving = folder / _ARRIVING
     targets, new = {}, _Digests()
     for path in sorted(scratch.iterdir(), key=lambda path: (path.name == PAGE, path.name)):
         name, digest = path.name, _digest(path)

@@ -108,6 +108,8 @@ def _likely(result: BenchResult) -> str:
     if result.other_software_time_s is None:
         return f"{text}."
     other = SOFTWARE_NAMES[_OTHER[result.software]]
+    if format_time(result.other_software_time_s) == format_time(result.time_s):
+        return f"{text}. With {other} it would take the same."
     return f"{text}. With {other} it would take {format_time(result.other_software_time_s)}."
 
 

@@ -368,7 +368,7 @@ def acceptance_answer(sheet: Acceptance) -> Answer:
             f"Run {counted(len(sheet.tests), 'test')} at {counted(len(scales), 'scale')}, the smaller ones "
             "on every part of the cluster in turn. Each must reach its least bus bandwidth, the slow end "
             "of the error band. `rackfabric compare *.log`, with the same -t and --set, judges the logs by "
-            "the same figures."
+            "the same figures. The commands are in the report, and --details prints them."
             + _WIDE_BAND
             * any(2 * t.least_busbw_bytes_per_s < t.expected_busbw_bytes_per_s for t in sheet.tests)
         ),

@@ -84,9 +84,9 @@ def train_answer(result: TrainResult) -> Answer:
             f"A step takes {format_time(result.step_time_s)} with {_cuts(result)}: "
             f"{result.tokens_per_s:,.0f} tokens/s at {result.mfu:.1%} MFU. Exposed communication is "
             f"{result.exposed_communication_s / result.step_time_s:.1%} of it, and the bubble "
-            f"{result.bubble_fraction:.1%}.{'' if result.fits else ' It does not fit in HBM.'} "
-            f"MFU counts {result.mfu_convention}."
+            f"{result.bubble_fraction:.1%}.{'' if result.fits else ' It does not fit in HBM.'}"
         ),
+        reasons=[f"MFU, the share of the GPUs' peak that the model uses, counts {result.mfu_convention}."],
         key_figures=_key_figures(result),
         data=_data(result),
         rows=result.rows,

@@ -16,7 +16,7 @@ def replay_answer(result: ReplayResult) -> Answer:
     source: RunSource = source_of(result)
     cluster = source.recipe.cluster()
     title = f"{Path(result.trace).name} on {counted(result.ranks, 'GPU')} in {where(cluster)}"
-    details = Details(cluster, source.timeline, title)
+    details = Details(cluster, source.timeline, title, not_drawn=("host", "recv", "unknown"))
     times = {
         "measured": result.measured_s,
         "predicted": result.predicted_s,
@@ -68,4 +68,4 @@ def _finding(result: ReplayResult) -> str:
         if result.compute_scale == 1
         else f"at {result.compute_scale:g} times their recorded time"
     )
-    return f"{text}. Transfers take {format_time(result.communication_s)} of that, and kernels are {kernels}."
+    return f"{text}. Here, transfers take {format_time(result.communication_s)}, and kernels are {kernels}."

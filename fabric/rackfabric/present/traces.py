@@ -1,6 +1,6 @@
 """The details of a timeline as files and figures: every link, every rank, and a trace for Perfetto."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 class Details:
     """Works out each view of a timeline only when it is asked for."""
 
-    def __init__(self, cluster: Cluster, timeline: Callable[[], Timeline], title: str) -> None:
+    def __init__(
+        self, cluster: Cluster, timeline: Callable[[], Timeline], title: str, not_drawn: Container[str] = ()
+    ) -> None:
+        self._not_drawn = not_drawn  # names of tasks
         self._cluster, self._make_timeline, self._title = cluster, timeline, title
 
     @cached_property
@@ -65,7 +68,7 @@ class Details:
         from rackfabric.present.plots.timeline import gantt_and_utilization
 
         return gantt_and_utilization(
-            [(run.job.name, lanes(run)) for run in self._timeline.jobs],
+            [(run.job.name, lanes(run, self._not_drawn)) for run in self._timeline.jobs],
             self._over_time,
             self._timeline.faults,
             self._title,
@@ -141,10 +144,11 @@ def _slice(run: TaskRun) -> dict[str, Any]:
     }
 
 
-def lanes(job: JobRun) -> Sequence[Sequence[TaskRun]]:
+def lanes(job: JobRun, left_out: Container[str] = ()) -> Sequence[Sequence[TaskRun]]:
     """Return a job's tasks in rows in which none overlap, each task in the first row with room."""
     rows: list[list[TaskRun]] = []
-    for run in sorted(job.tasks, key=lambda run: (run.start_s, run.end_s)):
+    shown = (run for run in job.tasks if run.task.name not in left_out)
+    for run in sorted(shown, key=lambda run: (run.start_s, run.end_s)):
         row = next((row for row in rows if row[-1].end_s <= run.start_s), None)
         if row is None:
             rows.append([run])

@@ -113,7 +113,7 @@ def _single_failures(axes: Axes, designs: list[list[Row]]) -> None:
     height = 0.8 / len(designs)
     for number, slowdowns in enumerate(worst):
         places = np.arange(len(kinds)) + (number + 0.5) * height - 0.4
-        slower = [100 * ((slowdowns.get(kind) or 1) - 1) for kind in kinds]
+        slower = [round(100 * ((slowdowns.get(kind) or 1) - 1), 9) + 0.0 for kind in kinds]
         look = {"color": style.line_style(number)["color"], "hatch": ("", "//", "..", "xx")[number % 4]}
         bars = axes.barh(places, slower, height, edgecolor="white", **look)
         texts = [_bar_text(slowdowns, kind) for kind in kinds]
@@ -130,4 +130,4 @@ def _bar_text(slowdowns: dict[str, float | None], kind: str) -> str:
     if kind not in slowdowns:
         return ""
     slowdown = slowdowns[kind]
-    return "cannot run" if slowdown is None else f"{100 * (slowdown - 1):.1f}"
+    return "cannot run" if slowdown is None else f"{100 * (slowdown - 1):z.1f}"

@@ -69,7 +69,7 @@
       height: Math.max(isNarrow ? 30 * chart.y.ticks.length + 90 : 0, chart.height) + 20 * Math.ceil(legendRows),
       margin: { l: 10, r: 10, t: 10, b: 10 },
       font: { family: "system-ui, sans-serif", size: 12, color: "#1d2329" },
-      xaxis: axis(chart.x, isNarrow ? 40 : 110),
+      xaxis: axis(chart.x, isNarrow ? (chart.y.label ? 40 : 26) : 110),
       yaxis: { ...axis(chart.y, isNarrow ? 40 : 50) },
       legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", traceorder: "normal" },
       showlegend: legendRows > 0,
