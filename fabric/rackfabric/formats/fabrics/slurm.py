@@ -45,7 +45,9 @@ def parse_conf(text: str, path: str | Path) -> Site:
                 )
                 entries[kind].append((keys[kind], hosts, below))
                 check_size(0, names := names + len(hosts) + len(below))
-            elif line and not keys.keys() & {"blocksizes", "aggregatedblock"} and any(entries.values()):
+            elif keys.keys() & {"nodes", "switches"} or (
+                line and not keys.keys() & {"blocksizes", "aggregatedblock"} and any(entries.values())
+            ):
                 raise InputError(
                     f"{quoted(line)} names no switch and no block. Start it with SwitchName= or BlockName=."
                 )
