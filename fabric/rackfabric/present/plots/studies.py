@@ -250,7 +250,7 @@ def _bars(axes: Axes, series: dict[str, Floats], layout: _Layout) -> None:
     every = ceil(len(groups) / 40)
     crowded = len(groups) > 6
     labels = [
-        style.label(group, 30) if crowded else fill(style.label(group), 72 // len(groups)) for group in groups
+        style.label(group, 30) if crowded else fill(style.label(group), 60 // len(groups)) for group in groups
     ]
     axes.set_xticks(range(0, len(groups), every), labels[::every], rotation=90 if crowded else 0)
     axes.set_xlim(-0.6, len(groups) - 0.4)

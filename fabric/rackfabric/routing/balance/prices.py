@@ -6,6 +6,7 @@ give a time that no routes can beat: what all traffic pays on its cheapest paths
 earn in a second. The search ends when its routes are near that bound.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -104,6 +105,6 @@ def search(
         least_s = max(bound_s, floor_s)
         goal_s = max(least_s, min(best_s, known_s) * (1 - _AIM))
         room = np.maximum(goal_s * rate - taken, 1e-3 * goal_s * rate)
-        excess = np.log(np.clip(load / room, 1 / np.e, np.e))
+        excess = np.log(np.clip(load / room, 1 / math.e, math.e))
         previous, price = price, np.maximum(ahead + step * excess, 0)
     return Found(rows[best > 0], best[best > 0], bound_s)
