@@ -4,7 +4,8 @@ import pytest
 from fuzzing import fuzz
 from rackfabric import run
 from rackfabric.errors import InputError
-from rackfabric.files.flows import read_flows
+from rackfabric.files.flows import parse_flows
+from rackfabric.files.text import read_text
 from rackfabric.notes import InputNote
 
 FLOWS = [(0, 1, 1500), (0, 2, 20), (1, 0, 30.5), (2, 1, 40)]
@@ -23,6 +24,10 @@ FORMS = [
     "rank0,rank1,rank2\n0,1500,20\n30.5,0,0\n0,40,0\n",
     "gpu0,0,1500,20\ngpu1,30.5,0,0\ngpu2,0,40,0\n",
 ]
+
+
+def read_flows(path, ranks):
+    return parse_flows(read_text(path), path, ranks)
 
 
 def flows(path, ranks=4):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -104,18 +105,25 @@ class OverTime:
     peak: dict[str, Floats]
 
 
+def span_edges_s(cluster: Cluster, timeline: Timeline, fewest: int, most: int) -> Floats:
+    """Return the edges of equal spans of a run. A larger cluster gets fewer, since each takes all links."""
+    count = int(np.clip(_LINK_SAMPLES // max(len(cluster.link_health), 1), fewest, most))
+    return np.linspace(0, timeline.end_s, count + 1)
+
+
+def utilization_during(cluster: Cluster, timeline: Timeline, start_s: float, end_s: float) -> Floats:
+    within = np.flatnonzero((timeline.moves.start_s < end_s) & (timeline.moves.end_s > start_s))
+    carried = link_bytes(cluster, (timeline.sent[i] for i in within.tolist()), start_s, end_s)
+    return utilization(cluster, carried, end_s - start_s)
+
+
 def over_time(cluster: Cluster, timeline: Timeline) -> OverTime:
     tier, working = cluster.wiring.link_tier, cluster.link_health.whole() > 0
-    bins = int(np.clip(_LINK_SAMPLES // max(len(tier), 1), 8, 240))
-    edges_s = np.linspace(0, timeline.end_s, bins + 1)
-    spans_s = np.array([move[:2] for move in timeline.sent]).reshape(-1, 2)
-    mean, peak = np.zeros((2, bins, len(TIERS)))
+    edges_s = span_edges_s(cluster, timeline, 8, 240)
+    mean, peak = np.zeros((2, len(edges_s) - 1, len(TIERS)))
     links_in_tier = sum_by(tier, working.astype(np.float64), len(TIERS))
-    for k in range(bins):
-        start_s, end_s = edges_s[k : k + 2].tolist()
-        within = np.flatnonzero((spans_s[:, 0] < end_s) & (spans_s[:, 1] > start_s))
-        carried = link_bytes(cluster, (timeline.sent[i] for i in within.tolist()), start_s, end_s)
-        used = utilization(cluster, carried, end_s - start_s)
+    for k, (start_s, end_s) in enumerate(pairwise(edges_s.tolist())):
+        used = utilization_during(cluster, timeline, start_s, end_s)
         mean[k] = ratio(sum_by(tier, used, len(TIERS)), links_in_tier)
         np.maximum.at(peak[k], tier, used)
     busy = np.flatnonzero(peak.any(axis=0)).tolist()

@@ -11,7 +11,6 @@ from rackfabric.arrays import Floats, Ints
 from rackfabric.errors import InputError
 from rackfabric.files.matrix import out_of_range, parse_matrix
 from rackfabric.files.table import Header, Table, find_header, parse_table
-from rackfabric.files.text import read_text
 from rackfabric.files.where import located
 from rackfabric.units import parse_time
 
@@ -36,11 +35,6 @@ class Flows(NamedTuple):
     size_bytes: Floats
     start_s: Floats | None = None
     after: Mapping[int, tuple[int, ...]] | None = None
-
-
-def read_flows(path: str | Path, ranks: int, start_unit: str | None = None) -> Flows:
-    """Return the flows of a file."""
-    return parse_flows(read_text(path), path, ranks, start_unit)
 
 
 def parse_flows(text: str, path: str | Path, ranks: int, start_unit: str | None = None) -> Flows:

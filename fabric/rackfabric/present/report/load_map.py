@@ -22,15 +22,14 @@ _States = NDArray[np.uint8]  # things x moments
 _Node = dict[str, Any]
 _DAMAGED, _DEAD = 128, 255
 _MOST_TILES = 64
-_MOST_MOMENTS, _LINK_SAMPLES = 24, 40_000_000
+_MOMENTS = 4, 24  # the fewest and the most
 _MOST_OPENED_DEVICES, _MOST_OPENED_STATES = 3_000, 900_000
 _PLURALS = {"leaf": "leaves", "switch": "switches", "gpu": "GPUs"}
 
 
 def load_map(cluster: Cluster, timeline: Timeline, title: str, is_timed: bool) -> dict[str, Any]:
-    links = max(len(cluster.link_health), 1)
-    moments = int(np.clip(_LINK_SAMPLES // links, 4, _MOST_MOMENTS)) if is_timed and timeline.end_s else 1
-    spans_s = list(pairwise(np.linspace(0, timeline.end_s, moments + 1).tolist()))
+    fewest, most = _MOMENTS if is_timed and timeline.end_s else (1, 1)
+    spans_s = list(pairwise(usage.span_edges_s(cluster, timeline, fewest, most).tolist()))
     tree = _Tree(cluster, _link_states(cluster, timeline, spans_s))
     return {
         "title": title,
@@ -42,10 +41,9 @@ def load_map(cluster: Cluster, timeline: Timeline, title: str, is_timed: bool) -
 
 def _link_states(cluster: Cluster, timeline: Timeline, spans_s: list[tuple[float, float]]) -> _States:
     """Return the state of each link's cable, whose busier direction counts."""
-    states, moves = np.empty((len(cluster.link_health), len(spans_s)), np.uint8), timeline.moves
+    states = np.empty((len(cluster.link_health), len(spans_s)), np.uint8)
     for moment, (start_s, end_s) in enumerate(spans_s):
-        sent = (timeline.sent[n] for n in np.flatnonzero((moves.start_s < end_s) & (moves.end_s > start_s)))
-        used = usage.utilization(cluster, usage.link_bytes(cluster, sent, start_s, end_s), end_s - start_s)
+        used = usage.utilization_during(cluster, timeline, start_s, end_s)
         loads = np.rint(100 * np.minimum(used, 1)).astype(np.uint8)
         states[:, moment] = loads = np.maximum(loads, loads[cluster.wiring.links.reverse])
         faults = [fault for fault in timeline.faults if fault.at_s < end_s and fault.repair_s > start_s]
