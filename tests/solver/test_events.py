@@ -1,4 +1,4 @@
-"""What the solver answers. Every case goes to NumPy and to the compiled loop, whichever would be chosen."""
+"""What the solver answers. Every case goes to NumPy and to the compiled loops, whichever would be chosen."""
 
 import doctest
 import subprocess
@@ -8,16 +8,20 @@ import numpy as np
 import pytest
 from scipy.sparse import csc_array
 
-from rackfabric.solver import events, finish_times, incremental, reference
+from rackfabric.solver import events, few_links, finish_times, reference
 from solver.fraction_solver import KINDS, exact_finish_times, random_case
 
 INF = np.inf
 
 
-@pytest.fixture(params=[reference.advance, incremental.advance], ids=["numpy", "compiled"])
-def advance(request):
+@pytest.fixture(params=["numpy", "compiled", "compiled as for many links"])
+def advance(request, monkeypatch):
+    solve = reference.advance if request.param == "numpy" else events.advance_compiled
+    if "many links" in request.param:
+        monkeypatch.setattr(few_links, "MOST_LINKS", 0)
+
     def call(usage, capacity, size, start=None, group=None, until_s=INF):
-        return request.param(
+        return solve(
             csc_array(usage, dtype=float),
             np.array(capacity, float),
             np.array(size, float),

@@ -8,12 +8,17 @@ from scipy.sparse import csc_array
 
 from rackfabric import progress
 from rackfabric.errors import InputError
-from rackfabric.solver import finish_times, incremental, reference
+from rackfabric.solver import events, few_links, finish_times, incremental, reference
 from solver.fraction_solver import KINDS, random_case
 
 
+@pytest.fixture(autouse=True)
+def as_for_many_links(monkeypatch):
+    monkeypatch.setattr(few_links, "MOST_LINKS", 0)
+
+
 def advance(usage, capacity, size, start, until_s=np.inf, tolerance=0.0):
-    return incremental.advance(usage, capacity, size, start, np.zeros(len(size), int), until_s, tolerance)
+    return events.advance_compiled(usage, capacity, size, start, np.zeros(len(size), int), until_s, tolerance)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -87,6 +92,6 @@ def test_rows_are_packed_when_one_flow_visits_many_owners(monkeypatch):
 
 
 def test_a_problem_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(incremental, "MOST_ENTRIES", 2)
+    monkeypatch.setattr(events, "MOST_ENTRIES", 2)
     with pytest.raises(InputError, match="3 entries"):
         advance(csc_array(np.ones((1, 3))), np.ones(1), np.ones(3), np.zeros(3))

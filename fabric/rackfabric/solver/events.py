@@ -8,7 +8,9 @@ from numpy.typing import ArrayLike
 from scipy.sparse import csc_array
 
 from rackfabric.arrays import Floats, Ints
-from rackfabric.solver import incremental, inputs, reference
+from rackfabric.errors import InputError
+from rackfabric.solver import few_links, incremental, inputs, reference
+from rackfabric.solver.redundant import without_redundant_rows
 from rackfabric.solver.reference import OutOfRounds, Progress
 
 __all__ = ["Progress", "advance", "finish_times"]
@@ -19,6 +21,8 @@ __all__ = ["Progress", "advance", "finish_times"]
 FEW_ROUNDS = 15
 ROUND_OVERHEAD_ENTRIES = 2_000
 TRIAL_ENTRIES = 600_000
+# Indices are 32 bits wide, and the largest array has up to 12 elements for each entry of `usage`.
+MOST_ENTRIES = 300_000_000
 
 
 def finish_times(
@@ -87,4 +91,27 @@ def advance(
     rounds = max(FEW_ROUNDS, TRIAL_ENTRIES // (usage.nnz + ROUND_OVERHEAD_ENTRIES))
     with suppress(OutOfRounds):
         return reference.advance(usage, capacity, size, start, group, until_s, rounds)
+    return advance_compiled(usage, capacity, size, start, group, until_s, tolerance)
+
+
+def advance_compiled(
+    usage: csc_array,
+    capacity: Floats,
+    size: Floats,
+    start: Floats,
+    group: Ints,
+    until_s: float,
+    tolerance: float = 0.0,
+) -> Progress:
+    """Do what `advance` does, always in compiled code."""
+    if max(usage.nnz, len(size)) > MOST_ENTRIES:
+        raise InputError(
+            f"usage has {len(size):,} flows and {usage.nnz:,} entries; the solver takes {MOST_ENTRIES:,} of "
+            "each. Sum flows that move in step into one column."
+        )
+    if not capacity.all():
+        start = np.where((usage.T @ (capacity == 0) > 0) & (size > 0), np.inf, start)
+    usage, capacity = without_redundant_rows(usage, capacity)
+    if not tolerance and few_links.suits(usage, capacity):
+        return few_links.advance(usage, capacity, size, start, group, until_s)
     return incremental.advance(usage, capacity, size, start, group, until_s, tolerance)

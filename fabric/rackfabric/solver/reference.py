@@ -65,11 +65,21 @@ def advance(
         rates, used = _fill(usage, capacity, (start <= now) & (remaining > 0), (2 * rounds) ** 0.5)
         rounds = max(rounds - used, 0)
         ends = now + np.divide(remaining, rates, out=np.full(len(rates), np.inf), where=rates > 0)
+        if not now and _ends_ahead(ends, group, until_s) > rounds:
+            raise OutOfRounds
         then = float(min(ends.min(initial=np.inf), start[start > now].min(initial=np.inf), until_s))
         if then == np.inf:
             return Progress(np.inf, finish, remaining)
         remaining = np.where(ends > then * (1 + TIE), remaining - rates * (then - now), 0.0)
         now = then
+
+
+def _ends_ahead(ends: Floats, group: Ints, until_s: float) -> int:
+    """Return at how many different times flows would end at their present rates, before any group has."""
+    last = np.zeros(group.max(initial=0) + 1)
+    np.maximum.at(last, group, ends)
+    soon = np.sort(ends[ends < min(until_s, last[group].min(initial=np.inf))])
+    return int(np.count_nonzero(soon[1:] > soon[:-1] * (1 + TIE)))
 
 
 def _fill(usage: csc_array, capacity: Floats, running: Bools, most_rounds: float) -> tuple[Floats, int]:

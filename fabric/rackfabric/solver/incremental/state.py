@@ -22,7 +22,7 @@ unsigned = cast(Callable[[Any], int], np.uint32)
 signed = cast(Callable[[Any], int], np.int64)
 
 
-def _record(floats: str, integers: str, integer: str = "u4") -> np.dtype[Any]:
+def record(floats: str, integers: str, integer: str = "u4") -> np.dtype[Any]:
     fields = [(name, "f8") for name in floats.split()] + [(name, integer) for name in integers.split()]
     return np.dtype((np.record, np.dtype(fields, align=True)))
 
@@ -33,27 +33,27 @@ def _record(floats: str, integers: str, integer: str = "u4") -> np.dtype[Any]:
 #   max_rate   no such flow has run faster since then
 #   threshold  the link needs an update once `load` passes this
 #   level      the rate of the flows that it owns; with none, its place in the queue
-GAUGE = _record("load peak max_rate threshold level", "")
+GAUGE = record("load peak max_rate threshold level", "")
 #   served, since   the byte clock: each owned flow had been given `served` bytes at time `since`
 #   first           where its parts of `crossing` and `heap` begin; `crossed` and `owned` are their lengths
 #   row             where its row begins; `width` cells are in use, of `room`
 #   unscanned       updates since `load` was last summed afresh
 #   updates         how many updates it has had at the instant `updated_at`
-LINK = _record("capacity served since updated_at", "first crossed owned row width room unscanned updates")
+LINK = record("capacity served since updated_at", "first crossed owned row width room unscanned updates")
 # Summed usage of one link by the flows of one owner, as `high + low`. `place` is its place in the row.
-SUM = _record("high low", "flows place")
-CELL = _record("share", "link summed")
-CROSSING = _record("share", "flow")
+SUM = record("high low", "flows place")
+CELL = record("share", "link summed")
+CROSSING = record("share", "flow")
 # A heap node: a flow keyed by the byte clock reading at which it ends, or a link keyed by its level.
-NODE = _record("key", "index")
-FASTER = _record("share level", "flow")
+NODE = record("key", "index")
+FASTER = record("share level", "flow")
 #   stale_until   completions up to this time need no new rates
 #   starting      flows that have started at this instant; `started` and `finished` count all
 #   queued        the length of `queue`; `cells` counts the cells handed out
 #   free          the first free sum
 #   work          steps since the last pause
 #   shift         a block of `due` holds 2**shift links
-CURSOR = _record(
+CURSOR = record(
     "now until tolerance stale_until",
     "starting started finished queued cells free work shift",
     integer="i8",
@@ -168,8 +168,8 @@ def bytes_left(s: State) -> Floats:
     """Return what each flow has yet to move."""
     left = s.remaining.copy()
     running = np.flatnonzero(s.owner < len(s.links))
-    owner = s.links[s.owner[running]]
-    level = s.gauges["level"][s.owner[running]]
-    ends_at = s.heap["key"][owner["first"] + s.place[running]]
-    left[running] = np.maximum(ends_at - owner["served"] - level * (s.cursor["now"] - owner["since"]), 0)
+    owner, links = s.owner[running], s.links
+    clock = links["served"] + s.gauges["level"][:-2] * (s.cursor["now"] - links["since"])
+    ends_at = s.heap["key"][links["first"][owner] + s.place[running]]
+    left[running] = np.maximum(ends_at - clock[owner], 0)
     return left

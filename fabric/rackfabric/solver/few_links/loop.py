@@ -1,0 +1,201 @@
+"""The compiled event loop for few links. `state.py` defines the terms.
+
+The rates are max-min fair once every owner is full and the levels ascend along `order`. So after an event the
+links are gone through in order, and one that is slower than the link before changes places with it.
+"""
+
+import numpy as np
+
+from rackfabric.arrays import Floats
+from rackfabric.compiled import compiled_with, inlined
+from rackfabric.solver import reference
+from rackfabric.solver.few_links import state
+from rackfabric.solver.few_links.state import State
+from rackfabric.solver.incremental.state import signed, unsigned
+from rackfabric.solver.reference import TIE
+
+EVENTS_BETWEEN_SUMS = 64  # Loads are updated by adding differences, which builds up rounding error.
+
+
+@inlined
+def count_flow(s: State, flow: int, owner: int, sign: float) -> None:
+    """Add a flow's shares to those of its owner, or with a `sign` of -1 take them off."""
+    row, rate = unsigned(owner * s.width), s.rate[owner]
+    for entry in range(s.column[flow], s.column[flow + 1]):
+        link, share = s.link[entry], sign * s.share[entry]
+        if link == owner:
+            s.links[owner].own += share
+        else:
+            s.summed[row + link] += share
+            s.load[link] += share * rate
+
+
+@inlined
+def join(s: State, flow: int, owner: int, left: float) -> None:
+    record = s.links[owner]
+    if not record.count:
+        s.served[owner] = record.own = 0.0
+    place, ends_at = record.first + record.count, s.served[owner] + left
+    s.owned[place].ends_at, s.owned[place].flow = ends_at, flow
+    s.owner[flow], s.place[flow], s.next_end[owner] = owner, place, min(s.next_end[owner], ends_at)
+    record.count += 1
+    count_flow(s, flow, owner, 1.0)
+
+
+@inlined
+def leave(s: State, flow: int, owner: int) -> float:
+    """Take a flow from its owner, and return the bytes that it has left."""
+    record, place = s.links[owner], s.place[flow]
+    record.count -= 1
+    hole, last = s.owned[place], s.owned[record.first + record.count]
+    ends_at: float = hole.ends_at
+    hole.ends_at, hole.flow = last.ends_at, last.flow
+    s.place[hole.flow] = place
+    if ends_at <= s.next_end[owner]:
+        least = np.inf
+        for at in range(record.first, record.first + record.count):
+            least = min(least, s.owned[at].ends_at)
+        s.next_end[owner] = least
+    count_flow(s, flow, owner, -1.0)
+    return max(ends_at - float(s.served[owner]), 0.0)
+
+
+@inlined
+def add_row(s: State, owner: int, rate: float) -> None:
+    """Load the other links with the flows of an owner at this rate."""
+    row, load, summed = unsigned(owner * s.width), s.load, s.summed
+    for link in range(s.links[owner].low, s.links[owner].high):
+        load[link] += summed[row + link] * rate
+
+
+@inlined
+def level_before(s: State, place: int) -> float:
+    """Return the rate of the link before this place in the order; inf if it owns no flow."""
+    if not place:
+        return -np.inf
+    link = s.order[unsigned(place - 1)]
+    return float(s.rate[link]) if s.links[link].count else np.inf
+
+
+@inlined
+def overtake(s: State, link: int, place: int) -> None:
+    """Move a link one place forward. It takes over the flows that cross it from the link that it passes."""
+    passed = s.order[unsigned(place - 1)]
+    pair = unsigned(passed * s.width + link)
+    if s.summed[pair]:
+        for at in range(s.pair_first[pair], s.pair_first[pair + 1]):
+            flow = s.pair_flows[at]
+            if s.owner[flow] == passed:
+                join(s, flow, link, leave(s, flow, passed))
+    s.order[unsigned(place - 1)], s.links[link].place = link, place - 1
+    s.order[unsigned(place)], s.links[passed].place = passed, place
+
+
+@inlined
+def settle(s: State, place: int) -> None:
+    """Find the rates of the links from this place in the order on."""
+    tie, swaps, before = TIE, 0, level_before(s, place)
+    while place < len(s.order):
+        link = s.order[unsigned(place)]
+        record = s.links[link]
+        spare = record.capacity - s.load[link]
+        if record.count:
+            level = rate = spare / record.own
+        else:  # It goes last, unless it is overloaded.
+            level, rate = np.inf if spare >= -tie * record.capacity else 0.0, 0.0
+        if level < before * (1 - tie):
+            overtake(s, link, place)
+            place, swaps = place - 1, swaps + 1
+            tie = TIE * (1 + (swaps >> 15))  # so that rounding cannot pass two links to and fro for ever
+            before = level_before(s, place)
+            continue
+        if rate != s.rate[link]:
+            add_row(s, link, rate - s.rate[link])
+            s.rate[link] = rate
+        place, before = place + 1, level
+
+
+@inlined
+def end_flow(s: State, flow: int) -> None:
+    cursor = s.cursor[0]
+    s.finish[flow], s.remaining[flow], s.owner[flow] = cursor.now, 0.0, len(s.links)
+    s.unfinished[s.group[flow]] -= 1
+    if not s.unfinished[s.group[flow]]:
+        cursor.until = cursor.now
+
+
+@inlined
+def start_flow(s: State, flow: int) -> None:
+    place = len(s.links)
+    for entry in range(s.column[flow], s.column[flow + 1]):
+        place = min(place, signed(s.links[s.link[entry]].place))
+    if place == len(s.links) or not s.remaining[flow]:
+        end_flow(s, flow)
+    else:
+        join(s, flow, s.order[place], s.remaining[flow])
+        s.cursor[0].unsettled = min(s.cursor[0].unsettled, place)
+
+
+@inlined
+def first_end(wait: Floats) -> float:
+    """Return the least wait. Four minima at a time need not wait for one another."""
+    a = b = c = d = np.inf
+    for at in range(0, len(wait), 4):
+        a, b = min(a, wait[unsigned(at)]), min(b, wait[unsigned(at + 1)])
+        c, d = min(c, wait[unsigned(at + 2)]), min(d, wait[unsigned(at + 3)])
+    return min(a, b, c, d)
+
+
+@inlined
+def next_event(s: State, start: float) -> None:
+    """Move the clock to the next start or end of a flow, and end the flows that are due."""
+    cursor, wait, served, rate, next_end = s.cursor[0], s.wait, s.served, s.rate, s.next_end
+    for link in range(len(wait)):
+        wait[link] = (next_end[link] - served[link]) / rate[link]
+    step = first_end(wait)
+    stop = min(start, cursor.until)
+    step, cursor.now = (
+        (max(step, 0.0), cursor.now + max(step, 0.0))
+        if cursor.now + step < stop
+        else (stop - cursor.now, stop)
+    )
+    if cursor.now == np.inf:
+        return
+    for link in range(len(wait)):
+        served[link] += rate[link] * step
+    slack = TIE * cursor.now
+    for link in range(len(s.links)):
+        if wait[link] <= step + slack:
+            record, reading = s.links[link], max(served[link] + rate[link] * slack, next_end[link])
+            cursor.unsettled = min(cursor.unsettled, record.place)
+            at = record.first
+            while next_end[link] <= reading:
+                if s.owned[at].ends_at <= reading:
+                    flow = s.owned[at].flow
+                    leave(s, flow, unsigned(link))
+                    end_flow(s, flow)
+                else:
+                    at += 1
+
+
+@compiled_with(reference, state)
+def run(s: State, events: int) -> bool:
+    """Run up to so many events. Return True if it has finished, or False if it has paused."""
+    cursor = s.cursor[0]
+    for _ in range(events):
+        while cursor.started < len(s.start) and s.start[s.by_start[cursor.started]] <= cursor.now < np.inf:
+            start_flow(s, s.by_start[cursor.started])
+            cursor.started += 1
+        if cursor.now >= cursor.until:
+            return True
+        cursor.events += 1
+        if cursor.events == EVENTS_BETWEEN_SUMS:
+            cursor.events = 0
+            for link in range(len(s.load)):
+                s.load[link] = 0.0
+            for link in range(len(s.links)):
+                add_row(s, unsigned(link), s.rate[link])
+        settle(s, cursor.unsettled)
+        cursor.unsettled = len(s.links)
+        next_event(s, s.start[s.by_start[cursor.started]] if cursor.started < len(s.start) else np.inf)
+    return False
