@@ -27,6 +27,8 @@ def test_every_way_of_reading_gives_what_the_dense_array_gives(seed, patches, co
     dense[(rows, *(rng.integers(count, size=patches) for count in columns))] += 1
     patched = Patched(base, rows, dense[rows])
 
+    for some in (np.arange(0, 2000, 3), rows[::2], np.arange(5, 9, dtype=np.int32)):
+        assert (patched.ascending(some) == dense[some]).all()
     near = np.clip(np.concatenate([rows[:20], rows[:20] - 1, rows[-20:] + 1, [0, 1999, 0]]), 0, 1999)
     start = int(rows[0]) if patches else 0
     lists = [

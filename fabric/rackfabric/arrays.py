@@ -18,6 +18,11 @@ def sum_by(index: Ints, values: Floats, length: int) -> Floats:
     return np.bincount(index, weights=values, minlength=length).astype(np.float64, copy=False)
 
 
+def row_sums(table: Floats) -> Floats:
+    """Return `table.sum(axis=-1)`, which NumPy takes ten times as long over when the rows are short."""
+    return table @ np.ones(table.shape[-1])
+
+
 def sum_by_key(keys: Ints, values: Floats) -> tuple[Ints, Floats]:
     """Return the keys whose sum of `values` is not 0, and those sums, at a cost that follows `values`."""
     if keys.max(initial=0) < 8 * len(keys):
@@ -38,6 +43,14 @@ def not_zero(values: Floats) -> tuple[Ints, Floats]:
         (part.start + is_set[part].nonzero()[0]).astype(np.int32) for part in slices(len(values), AT_ONCE)
     ]
     return np.concatenate(places), values[is_set]
+
+
+def values_at(keys: Ints, values: Floats, wanted: Ints) -> Floats:
+    """Return the values of the `wanted` keys, and 0 for any that is not among the ascending `keys`."""
+    if not len(keys):
+        return np.zeros(wanted.shape)
+    place = np.minimum(keys.searchsorted(wanted.astype(keys.dtype, copy=False)), len(keys) - 1)
+    return np.where(keys[place] == wanted, values[place], 0.0)
 
 
 def offsets(counts: Ints) -> Ints:
@@ -87,6 +100,8 @@ def distinct_rows(table: NDArray[Any]) -> tuple[Ints, Ints]:
 
 def ratio(part: Floats, whole: Floats) -> Floats:
     """Return `part / whole`, with 0 wherever `whole` is 0."""
+    if whole.ndim and whole.min(initial=1) > 0:  # Division that leaves nothing out is three times as fast.
+        return part / whole
     out = np.zeros(part.shape if part.shape == whole.shape else np.broadcast(part, whole).shape)
     np.divide(part, whole, out=out, where=whole > 0)
     return out

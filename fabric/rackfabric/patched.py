@@ -32,7 +32,7 @@ class Patched:
 
     def __getitem__(self, at: Ints | slice) -> NDArray[Any]:
         if self._whole is not None:
-            return self._whole[at]
+            return self._whole[at] if isinstance(at, slice) else self._whole.take(at, axis=0)
         if isinstance(at, slice):
             at = np.arange(*at.indices(len(self.base)))
         found = self.base[at]
@@ -45,6 +45,16 @@ class Patched:
         place = np.minimum(self.rows.searchsorted(at), len(self.rows) - 1)
         patched = self.rows[place] == at
         found[patched] = self.values[place[patched]]
+        return found
+
+    def ascending(self, at: Ints) -> NDArray[Any]:
+        """Return `self[at]` for distinct rows in ascending order, which is quicker for many."""
+        if self._whole is not None or len(at) <= len(self.rows):
+            return self[at]
+        found: NDArray[Any] = self.base[at]
+        place = np.minimum(at.searchsorted(self.rows.astype(at.dtype)), len(at) - 1)
+        is_there = at[place] == self.rows
+        found[place[is_there]] = self.values[is_there]
         return found
 
     def whole(self) -> NDArray[Any]:

@@ -3,8 +3,10 @@
 Endpoints are ranks until a pattern is `placed`, and GPU numbers after.
 """
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -29,8 +31,39 @@ def _sides(endpoints: Ints, side_of: Sides | None) -> tuple[Ints, Ints]:
     return distinct(endpoints if side_of is None else side_of[endpoints])
 
 
+class _Crosses(ABC):
+    """Remembers what a pattern moves between sides. Each state of a cluster asks it again."""
+
+    @cached_property
+    def _known(self) -> dict[tuple[bool, int], tuple[Ints | None, Crossing]]:
+        return {}
+
+    def crossing(self, side_of: Sides | None = None) -> Crossing:
+        """Return what passes between sides. `side_of` gives each endpoint's; by default each is its own."""
+        return self._remembered(False, side_of, lambda: self._crossing(side_of))
+
+    def staying(self, side_of: Sides) -> Crossing:
+        """Return what each endpoint sends to, and receives from, others on its own side."""
+        return self._remembered(True, side_of, lambda: self.within(side_of).crossing())
+
+    def _remembered(self, stays: bool, side_of: Sides | None, find: Callable[[], Crossing]) -> Crossing:
+        table = side_of.base if isinstance(side_of, Patched) and not len(side_of.rows) else side_of
+        if isinstance(table, Patched) or (table is not None and table.flags.writeable):
+            return find()  # This table is of one fault state, or may change.
+        if (stays, id(table)) not in self._known:
+            self._known[stays, id(table)] = table, find()  # The table is kept, so that its id is not reused.
+        return self._known[stays, id(table)][1]
+
+    @abstractmethod
+    def within(self, side_of: Sides) -> "_Crosses":
+        """Return the transfers that stay on one side."""
+
+    @abstractmethod
+    def _crossing(self, side_of: Sides | None) -> Crossing: ...
+
+
 @dataclass(frozen=True, eq=False)
-class Pairs:
+class Pairs(_Crosses):
     """Listed transfers: `source[i]` sends `amount[i]` to `target[i]`."""
 
     source: Ints
@@ -61,12 +94,9 @@ class Pairs:
     def merged(self) -> "Pairs":
         """Return one transfer for each pair."""
         source, target, place = distinct_pairs(self.source, self.target)
-        if len(source) > PAIRS_AT_ONCE:  # The rings and trees of a million GPUs would take gigabytes.
-            source, target = source.astype(np.int32), target.astype(np.int32)
         return Pairs(source, target, sum_by(place, self.amount, len(source)))
 
     def within(self, side_of: Sides) -> "Pairs":
-        """Return the transfers that stay on one side."""
         return Pairs.of(
             self.source, self.target, self.amount * (side_of[self.source] == side_of[self.target])
         )
@@ -83,9 +113,10 @@ class Pairs:
 
     def placed(self, groups: Ints) -> "Pairs":
         """Return a copy for each row of `groups`, which gives every rank's new number."""
-        return Pairs(
-            groups[:, self.source].ravel(), groups[:, self.target].ravel(), np.tile(self.amount, len(groups))
-        )
+        if self.count > PAIRS_AT_ONCE:  # The trees of a million GPUs would take gigabytes.
+            groups = groups.astype(np.int32)
+        amount = self.amount if len(groups) == 1 else np.tile(self.amount, len(groups))
+        return Pairs(groups[:, self.source].ravel(), groups[:, self.target].ravel(), amount)
 
     def listed(self) -> Iterator["Pairs"]:
         """Yield the transfers in parts of bounded size."""
@@ -97,8 +128,12 @@ class Pairs:
         """Every sender and receiver, perhaps more than once."""
         return np.concatenate((self.source, self.target))
 
-    def crossing(self, side_of: Sides | None = None) -> Crossing:
-        """Return what passes between sides. `side_of` gives each endpoint's; by default each is its own."""
+    def _crossing(self, side_of: Sides | None) -> Crossing:
+        if self.count > PAIRS_AT_ONCE:
+            parts = (part._crossing(side_of) for part in self.listed())
+            touched, leaving, entering = map(np.concatenate, zip(*parts, strict=True))
+            sides, place = distinct(touched)
+            return Crossing(sides, sum_by(place, leaving, 0), sum_by(place, entering, 0))
         sides, place = _sides(self.endpoints, side_of)
         leaves, enters = place[: self.count], place[self.count :]
         amount = self.amount * (leaves != enters)
@@ -106,7 +141,7 @@ class Pairs:
 
 
 @dataclass(frozen=True, eq=False)
-class _Grouped:
+class _Grouped(_Crosses):
     """Members in groups. `group` counts up from 0, and an endpoint is in a group at most once."""
 
     group: Ints
@@ -133,6 +168,8 @@ class _Grouped:
 
     def placed(self, groups: Ints) -> Self:
         """Return a copy for each row of `groups`, which gives every rank's new number."""
+        if len(groups) == 1:
+            return type(self)(self.group, groups[0, self.member], self.sends, self.receives)
         copies, each = len(groups), int(self.group.max(initial=0)) + 1
         return type(self)(
             (np.arange(copies)[:, None] * each + self.group).ravel(),
@@ -152,7 +189,7 @@ class AllPairs(_Grouped):
     This is how all-to-all on 100,800 GPUs is written down without its 10^10 pairs.
     """
 
-    @property
+    @cached_property
     def count(self) -> int:
         sizes = np.bincount(self.group)
         return int((sizes * (sizes - 1)).sum())
@@ -161,8 +198,9 @@ class AllPairs(_Grouped):
         return replace(self, sends=self.sends * factor)
 
     def within(self, side_of: Sides) -> "AllPairs":
-        """Return the transfers that stay on one side."""
         cell = distinct_pairs(self.group, side_of[self.member])[2]
+        if (cell[1:] >= cell[:-1]).all():
+            return AllPairs(cell, self.member, self.sends, self.receives)
         order = np.argsort(cell, kind="stable")
         return AllPairs(cell[order], self.member[order], self.sends[order], self.receives[order])
 
@@ -176,8 +214,7 @@ class AllPairs(_Grouped):
             j = first[self.group[i]] + place
             yield Pairs.of(self.member[i], self.member[j], self.sends[i] * self.receives[j])
 
-    def crossing(self, side_of: Sides | None = None) -> Crossing:
-        """Return what passes between sides. `side_of` gives each endpoint's; by default each is its own."""
+    def _crossing(self, side_of: Sides | None) -> Crossing:
         sides, place = _sides(self.member, side_of)
         group, where, sends, receives = self.group, place, self.sends, self.receives
         if side_of is not None:
@@ -198,8 +235,11 @@ class ThroughSwitch(_Grouped):
     def scaled(self, factor: float) -> "ThroughSwitch":
         return replace(self, sends=self.sends * factor, receives=self.receives * factor)
 
-    def crossing(self, side_of: Sides | None = None) -> Crossing:
-        """Return what passes between sides. Nothing leaves a side that holds the whole group."""
+    def within(self, side_of: Sides) -> "ThroughSwitch":
+        return self
+
+    def _crossing(self, side_of: Sides | None) -> Crossing:
+        """Nothing leaves a side that holds the whole group."""
         sides, place = _sides(self.member, side_of)
         split = np.bincount(distinct_pairs(self.group, place)[0])[self.group] > 1
         return Crossing(sides, sum_by(place, self.sends * split, 0), sum_by(place, self.receives * split, 0))

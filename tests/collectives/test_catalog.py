@@ -63,9 +63,8 @@ def moved(schedule, domain):
 
 
 def compact(collective, algorithm, layout):
-    return catalog.schedules(
-        collective, algorithm, np.arange(layout.ranks)[None], layout.domain, mesh=layout.mesh
-    )
+    laid_out = catalog.lay_out(collective, np.arange(layout.ranks)[None], layout.domain)
+    return catalog.schedules(collective, algorithm, laid_out, mesh=layout.mesh)
 
 
 @cache
@@ -155,7 +154,7 @@ def test_scattered_groups_each_run_the_schedule_of_their_own_layout(collective, 
     groups = np.vstack(
         [np.random.default_rng(5).permutation(np.arange(6, 36))[:25].reshape(5, 5), [3, 1, 0, 4, 2]]
     )
-    for schedule in catalog.schedules(collective, algorithm, groups, domain):
+    for schedule in catalog.schedules(collective, algorithm, catalog.lay_out(collective, groups, domain)):
         expected = np.zeros((42, 42))
         for group in groups.tolist():
             if collective != "send-recv":

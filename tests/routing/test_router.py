@@ -91,7 +91,7 @@ def test_summed_loads_are_the_sum_of_the_columns_and_are_cut_alike(seed, monkeyp
 def _rate(router, source, target):
     """Return the bytes a second at which one transfer alone fills its tightest link."""
     used = link_bytes(router, np.array([source]), np.array([target]))[:, 0]
-    rates = router.cluster.wiring.links.rate_bytes_per_s * router.cluster.link_health.whole()
+    rates = router.cluster.wiring.links.rate_bytes_per_s.whole() * router.cluster.link_health.whole()
     return (rates[used > 0] / used[used > 0]).min()
 
 
@@ -153,7 +153,9 @@ def test_a_clos_at_one_to_one_never_blocks_a_permutation(seed):
     ):
         apart = cluster.domain != cluster.domain[target]
         load = _on_links(router, Pairs.of(gpu, target, nics * apart))
-        assert (load / cluster.wiring.links.rate_bytes_per_s).max() == pytest.approx(float(apart.any()))
+        assert (load / cluster.wiring.links.rate_bytes_per_s.whole()).max() == pytest.approx(
+            float(apart.any())
+        )
 
 
 def _on_links(router, pattern):

@@ -45,7 +45,7 @@ def test_random_designs_keep_to_their_ports_ratios_and_tiers(design):
         used, links, bundles = ports(wiring), wiring.links, wiring.bundles
         assert (bundles.source[links.bundle] == bundles.target[links.bundle[links.reverse]]).all()
         assert (links.reverse[links.reverse] == np.arange(len(links.reverse))).all()
-        assert used[: cluster.gpus, NIC] * links.rate_bytes_per_s[-1] == pytest.approx(
+        assert used[: cluster.gpus, NIC] * links.rate_bytes_per_s.whole()[-1] == pytest.approx(
             out.nics_per_gpu * 100e9
         )
         assert used[wiring.role("leaf").first :].sum(axis=1).max() <= out.switch_ports * out.ports_per_nic

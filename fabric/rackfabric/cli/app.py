@@ -1,5 +1,7 @@
 """The commands, and how the program ends."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -86,6 +88,7 @@ def _fail(message: str, status: int) -> NoReturn:
 def main() -> None:
     # BLAS threads only fight one another on arrays of these shapes, and starting them takes time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    atexit.register(gc.freeze)  # Python's last search for garbage takes up to a third of a second.
     sys.stdout, sys.stderr = (stream or StringIO() for stream in (sys.stdout, sys.stderr))  # None, if closed
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

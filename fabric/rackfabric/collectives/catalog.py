@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pkgutil import resolve_name
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from rackfabric.errors import InputError, choose
 from rackfabric.traffic import AllPairs, Pairs
 
 Builder = Callable[[Layout], list[Schedule]]
+LaidOut = list[tuple[Layout, Ints]]  # each layout, with the rows of GPUs that have it
+_MOST_RANKS_REMEMBERED = 256
 
 
 # Run backwards, a collective that spreads data is one that collects it.
@@ -63,40 +67,46 @@ def algorithms_for(collective: str, algorithm: str, *, in_switch: bool) -> list[
     raise InputError(f"{why}. Choose from: auto, {', '.join(allowed)}.")
 
 
-def schedules(
-    collective: str,
-    algorithm: str,
-    groups: Ints,
-    domain: Ints,
-    *,
-    hall: Ints | None = None,
-    pxn: bool = False,
-    **traits: bool,
-) -> list[Schedule]:
-    """Return each form of an algorithm, run at once by every row of GPUs in `groups`.
-
-    `domain` gives every GPU's scale-up domain, and `hall` its hall. Rows that lie alike are built once.
-    With `pxn`, direct sends stay on the rails. `traits` are those of a `Layout`.
-    """
-    if groups.shape[1] == 1:
-        return [Schedule(())]
+def lay_out(collective: str, groups: Ints, domain: Ints, hall: Ints | None = None) -> LaidOut:
+    """Sort rows of GPUs by how they lie. `domain` gives every GPU's scale-up domain, and `hall` its hall."""
     if collective != "send-recv":  # "the next rank" is the user's order, however the ranks lie
         groups = _by_domain(groups, domain)
     starts_domain = np.diff(domain[groups], axis=1, prepend=-1) != 0
     starts_hall = starts_domain * False if hall is None else np.diff(hall[groups], axis=1, prepend=-1) != 0
     examples, kind = distinct_rows(starts_domain + 2 * starts_hall)
-    forms = []
+    laid_out = []
     for number, example in enumerate(examples.tolist()):
         sizes = np.diff(np.flatnonzero(starts_domain[example]), append=groups.shape[1])
         halls = np.diff(np.flatnonzero(starts_hall[example][starts_domain[example]]), append=len(sizes))
         own_halls = tuple(halls.tolist()) if len(halls) > 1 else ()
-        layout = Layout(tuple(sizes.tolist()), ring_hops=None, halls=own_halls, **traits)
-        built = BUILDERS[collective][algorithm](layout)
+        laid_out.append((Layout(tuple(sizes.tolist()), halls=own_halls), groups[kind == number]))
+    return laid_out
+
+
+def schedules(
+    collective: str, algorithm: str, laid_out: LaidOut, *, pxn: bool = False, **traits: Any
+) -> list[Schedule]:
+    """Return each form of an algorithm, run at once by all the rows of GPUs that were `laid_out`.
+
+    With `pxn`, direct sends stay on the rails. `traits` are those of a `Layout`.
+    """
+    if laid_out[0][0].ranks == 1:
+        return [Schedule(())]
+    build, forms = BUILDERS[collective][algorithm], []
+    for plain, groups in laid_out:
+        layout = replace(plain, **traits)
+        built = _built_before(build, layout) if layout.ranks <= _MOST_RANKS_REMEMBERED else build(layout)
         if pxn and algorithm == "direct" and collective in SENDS:
             built = [on_rails(layout, schedule) for schedule in built]
-        forms.append([schedule.placed(groups[kind == number]) for schedule in built])
+        forms.append([schedule.placed(groups) for schedule in built])
     # A group within one domain has a single form, which goes beside each form of the others.
     return [in_step([f[min(i, len(f) - 1)] for f in forms]) for i in range(max(map(len, forms)))]
+
+
+@lru_cache(maxsize=512)
+def _built_before(build: Builder, layout: Layout) -> list[Schedule]:
+    """Jobs that lie alike on their domains have the same schedules, until these are placed."""
+    return build(layout)
 
 
 def ring_schedule(collective: str, groups: Ints, hops: Sequence[Pairs], variant: str) -> Schedule:

@@ -59,7 +59,7 @@ class Phase:
         return replace(self, legs=tuple(replace(x, pattern=x.pattern.reversed()) for x in self.legs[::-1]))
 
     def placed(self, groups: Ints) -> "Phase":
-        return replace(self, legs=tuple(replace(x, pattern=x.pattern.placed(groups)) for x in self.legs))
+        return replace(self, legs=tuple(Leg(x.pattern.placed(groups), x.times, x.depth) for x in self.legs))
 
 
 @dataclass(frozen=True, eq=False)

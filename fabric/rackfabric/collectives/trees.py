@@ -46,14 +46,15 @@ def _tops_down(layout: Layout) -> Pairs:
     return Pairs.joined([Pairs.of(tops[:, parent], tops, share / 2) for parent in double_tree(tops.shape[1])])
 
 
-def _racks_down(layout: Layout) -> Pairs:
-    """Return the hops from parent to child inside the domains, for all rails together."""
-    return Pairs.joined(
-        [
-            turned(binary_tree(size)[1:], np.arange(1, size), size, layout.first[layout.size == size])
-            for size in set(layout.sizes)
-        ]
-    )
+def _in_racks(layout: Layout, both_ways: bool) -> Pairs:
+    """Return the hops from parent to child inside the domains, and perhaps back, for all rails together."""
+    hops = []
+    for size in set(layout.sizes):
+        source, target = binary_tree(size)[1:], np.arange(1, size)
+        if both_ways:
+            source, target = np.append(source, target), np.append(target, source)
+        hops.append(turned(source, target, size, layout.first[layout.size == size]))
+    return Pairs.joined(hops)
 
 
 def _tops_height(layout: Layout) -> Steps:
@@ -64,16 +65,17 @@ def _tops_height(layout: Layout) -> Steps:
 
 
 def _streaming(hops: Pairs, steps: Steps) -> Phase:
-    return Phase((Leg(hops.merged(), depth=steps.inside + steps.across),), steps, pipelined=True)
+    return Phase((Leg(hops, depth=steps.inside + steps.across),), steps, pipelined=True)
 
 
-def _up_and_down(down: Pairs, steps: Steps) -> Phase:
-    return _streaming(Pairs.joined([down.reversed(), down]), steps + steps)
+def _tops_up_and_down(layout: Layout) -> Pairs:
+    down = _tops_down(layout)
+    return Pairs.joined([down.reversed(), down]).merged()
 
 
 def all_reduce_among_tops(layout: Layout) -> Phase:
     """Reduce up the double trees and broadcast back down."""
-    return _up_and_down(_tops_down(layout), _tops_height(layout))
+    return _streaming(_tops_up_and_down(layout), _tops_height(layout) + _tops_height(layout))
 
 
 def _from_first_tops(layout: Layout) -> tuple[Pairs, Steps]:
@@ -90,14 +92,16 @@ def _not_to(hops: Pairs, ranks: Ints | int) -> Pairs:
 
 
 def broadcast_among_tops(layout: Layout) -> Phase:
-    return _streaming(*_from_first_tops(layout))
+    hops, steps = _from_first_tops(layout)
+    return _streaming(hops.merged(), steps)
 
 
 def all_reduce(layout: Layout) -> list[Schedule]:
     if layout.domains == 1:
         return [Schedule((all_reduce_among_tops(layout),))]
-    down = Pairs.joined([_tops_down(layout), _racks_down(layout)])
-    return [Schedule((_up_and_down(down, _tops_height(layout) + Steps(inside=height(max(layout.sizes)))),))]
+    hops = Pairs.joined([_tops_up_and_down(layout), _in_racks(layout, both_ways=True)])
+    one_way = _tops_height(layout) + Steps(inside=height(max(layout.sizes)))
+    return [Schedule((_streaming(hops, one_way + one_way),))]
 
 
 def broadcast(layout: Layout) -> list[Schedule]:
@@ -106,7 +110,8 @@ def broadcast(layout: Layout) -> list[Schedule]:
         return [Schedule((broadcast_among_tops(layout),))]
     across, steps = _from_first_tops(layout)
     size = layout.sizes[0]
-    hops = Pairs.joined([Pairs.of(0, np.arange(size), 1 / size), across, _not_to(_racks_down(layout), 0)])
+    down = _not_to(_in_racks(layout, both_ways=False), 0)
+    hops = Pairs.joined([Pairs.of(0, np.arange(size), 1 / size), across, down]).merged()
     return [Schedule((_streaming(hops, steps + Steps(inside=(size > 1) + height(max(layout.sizes)))),))]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct, expand, sum_by
+from rackfabric.arrays import AT_ONCE, Floats, Ints, distinct, expand, slices, sum_by
 from rackfabric.routing.resources import RESOURCE_TIERS, Resources
 from rackfabric.topology.wiring import NIC, SCALE_UP, Wiring
 
@@ -62,14 +62,16 @@ def _some(resources: Resources, hot: Ints, first: int) -> str:
 def _bundles(resources: Resources, tier: int, hot: Ints, used: Ints, first: int) -> str:
     """Name the widest whole that is busy: every node, some racks, some nodes, or else some links."""
     wiring = resources.wiring
-    starts, side = distinct(wiring.first_beside(hot))
-    side_of, nth = expand(wiring.count_beside(starts))
-    working = sum_by(side_of, np.sign(resources.weight[starts[side_of] + nth]), len(starts))
-    full = np.bincount(side) >= _NEARLY_ALL * working
+    starts, lengths, hot_count = wiring.sides_of(hot)
+    working = np.empty(len(starts))
+    for part in slices(len(starts), AT_ONCE // int(lengths.max())):
+        side, nth = expand(lengths[part])
+        working[part] = sum_by(side, np.sign(resources.weight.ascending(starts[part][side] + nth)), 0)
+    full = hot_count >= _NEARLY_ALL * working
     nodes = distinct(wiring.owner_of(starts[full]))[0]
     if not len(nodes) or (len(nodes) == 1 and resources.working_links[hot].sum() <= full.sum()):
         return _some(resources, hot, first)
-    at_work, what = distinct(wiring.owner_of(used))[0], _LINKS_OF_TIER[tier]
+    at_work, what = distinct(wiring.owner_of(wiring.sides_of(used)[0]))[0], _LINKS_OF_TIER[tier]
     role = wiring.nodes_holding(int(nodes[0]))
     if tier == SCALE_UP and wiring.role("host"):  # Both GPUs and PCIe switches have links of this tier.
         nodes, at_work = (x[(x >= role.first) & (x < role.first + len(role))] for x in (nodes, at_work))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rackfabric.arrays import AT_ONCE, Bools, Floats, Ints, distinct, distinct_pairs, ratio, slices, sum_by
+from rackfabric.arrays import Bools, Floats, Ints, distinct, distinct_pairs, ratio, sum_by
 from rackfabric.collectives.catalog import MIRRORED
 from rackfabric.collectives.schedule import Phase
 from rackfabric.patched import Patched
@@ -17,40 +17,50 @@ class BandwidthBounds:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self.scale_up, self.nics = self._rates(SCALE_UP, by_domain=False), self._rates(NIC, by_domain=False)
-        self._at_domains = self._rates(NIC, by_domain=True)
+        self.scale_up, self.nics = self._rates(SCALE_UP), self._rates(NIC)
+        healthy = cluster.wiring.shared("NIC rates of domains", lambda: self._by_domain(self.nics.base))
+        self._at_domains = Patched(healthy)
+        if len(self.nics.rows):
+            self._at_domains = Patched(healthy, np.arange(len(healthy)), self._by_domain(self.nics.whole()))
 
     def nics_of(self, gpus: Ints) -> Floats:
         """Return the rates of the NICs that some GPUs use. `nics` has a shared one only at its first GPU."""
         return self.nics[self._cluster.wiring.nic_holder(gpus)]
 
-    def _rates(self, tier: int, by_domain: bool) -> Patched:
-        cluster, wiring, health = self._cluster, self._cluster.wiring, self._cluster.link_health
+    def _by_domain(self, nics: Floats) -> Floats:
+        cluster, wiring = self._cluster, self._cluster.wiring
+        if wiring.gpus_per_nic > 1:  # Two vPods may share a NIC, and each can fill it.
+            gpus = np.arange(cluster.gpus)
+            nics = nics[wiring.nic_holder(gpus)] / wiring.nic_sharers(gpus, cluster.domain)[:, None]
+        return np.column_stack([sum_by(cluster.domain, way, 0) for way in nics.T])
 
-        def summed(links: Ints, share: Floats | float) -> Floats:
-            """Return what a `share` of the rate of these links comes to at each GPU or domain."""
-            bundle, rate = wiring.links.bundle[links], wiring.links.rate_bytes_per_s[links] * share
-            ends = wiring.bundles.source[bundle], wiring.bundles.target[bundle]
-            rates = [sum_by(end[end < cluster.gpus], rate[end < cluster.gpus], cluster.gpus) for end in ends]
-            if by_domain and wiring.gpus_per_nic > 1:  # Two vPods may share a NIC, and each can fill it.
-                gpus = np.arange(cluster.gpus)
-                sharers = wiring.nic_sharers(gpus, cluster.domain)
-                rates = [r[wiring.nic_holder(gpus)] / sharers for r in rates]
-            return np.column_stack([sum_by(cluster.domain, r, 0) for r in rates] if by_domain else rates)
+    def _rates(self, tier: int) -> Patched:
+        wiring, health, gpus = self._cluster.wiring, self._cluster.link_health, self._cluster.gpus
+        bundles, links = wiring.bundles, wiring.links
+
+        def add_to_both_ends(sums: Floats, bundle: Ints | slice, rate: Floats) -> None:
+            for way, ends in enumerate((bundles.source[bundle], bundles.target[bundle])):
+                np.add.at(sums[:, way], ends[ends < gpus], rate[ends < gpus])
 
         def of_all_links() -> Floats:
-            parts = slices(len(wiring.link_tier), max(AT_ONCE, 4 * cluster.gpus))
-            own = (part.start + np.flatnonzero(wiring.link_tier[part] == tier) for part in parts)
-            return sum(
-                (summed(links, 1.0) for links in own if len(links)), summed(np.zeros(0, np.int64), 1.0)
-            )
+            sums = np.zeros((gpus, 2))
+            for part, own, link_rate in wiring.bundle_parts():
+                if not (in_tier := bundles.tier[part] == tier).any():
+                    continue
+                if link_rate is None:
+                    rate = sum_by(links.bundle[own] - part.start, links.rate_bytes_per_s[own], len(in_tier))
+                else:
+                    rate = bundles.link_count[part].astype(np.float64) * link_rate
+                add_to_both_ends(sums, part, rate * in_tier)
+            return sums
 
-        healthy = wiring.shared(("rates", tier, by_domain), of_all_links)
+        healthy = wiring.shared(("rates", tier), of_all_links)
         damaged = health.rows[wiring.link_tier[health.rows] == tier]
         if not len(damaged):
             return Patched(healthy)
-        lost = summed(damaged, 1 - health[damaged])
-        rows = np.flatnonzero(lost.any(axis=1))
+        lost = np.zeros((gpus, 2))
+        add_to_both_ends(lost, links.bundle[damaged], links.rate_bytes_per_s[damaged] * (1 - health[damaged]))
+        rows = np.flatnonzero(lost[:, 0] + lost[:, 1])
         left = healthy[rows] - lost[rows]
         return Patched(healthy, rows, np.where(left > _ROUNDING * healthy[rows], left, 0.0))
 
@@ -119,12 +129,12 @@ def _crossing(phase: Phase, side_of: Ints | None) -> tuple[Ints, Floats]:
     """Return the sides that a phase touches, and rows of [out, in] of what it moves across each."""
     if not phase.legs:
         return np.zeros(0, np.int64), np.zeros((0, 2))
-    crossings = [leg.pattern.scaled(leg.times).crossing(side_of) for leg in phase.legs]
-    if len(crossings) == 1:
-        return crossings[0].sides, np.column_stack(crossings[0][1:])
-    touched, leaves, enters = (np.concatenate(column) for column in zip(*crossings, strict=True))
-    sides, place = distinct(touched)
-    return sides, np.column_stack((sum_by(place, leaves, 0), sum_by(place, enters, 0)))
+    crossings = [leg.pattern.crossing(side_of) for leg in phase.legs]
+    moved = [np.column_stack(own[1:]) * leg.times for own, leg in zip(crossings, phase.legs, strict=True)]
+    if all(np.array_equal(own.sides, crossings[0].sides) for own in crossings[1:]):
+        return crossings[0].sides, sum(moved[1:], moved[0])
+    sides, place = distinct(np.concatenate([own.sides for own in crossings]))
+    return sides, np.column_stack([sum_by(place, way, 0) for way in np.concatenate(moved).T])
 
 
 def _must_cross(collective: str, inside: Floats, has_root: Bools, ranks: int) -> Floats:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from rackfabric.arrays import Floats, Ints, distinct, distinct_rows, expand
-from rackfabric.routing.recorder import Hashes, rehash
+from rackfabric.routing.recorder import Hashes, rehash, uniform
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array, csr_array
@@ -35,7 +35,7 @@ class RowKinds(NamedTuple):
     @classmethod
     def of(cls, usage: "csc_array[np.float64]") -> "RowKinds":
         # Only equal rows have equal products with three random vectors.
-        probes = np.random.default_rng(0).uniform(1, 2, (usage.shape[1], 3))
+        probes = 1 + uniform(rehash(np.arange(3 * usage.shape[1], dtype=np.uint64), 0)).reshape(-1, 3)
         first, kind = distinct_rows(hashed(np.asarray(usage @ probes)))
         return cls(kind, rehash(kind.astype(np.uint64), 0), usage[first].tocsr())
 

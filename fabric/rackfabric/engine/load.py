@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import AT_ONCE, Bools, Floats, Ints, distinct, ratio, slices
+from rackfabric.arrays import Bools, Floats, Ints, distinct, ratio
 from rackfabric.collectives.schedule import Phase
 from rackfabric.engine.bottleneck import Bottleneck, busiest, hottest
 from rackfabric.engine.flow_rows import RowKinds
@@ -40,7 +40,11 @@ class Usage:
 
     def __init__(self, router: Router, rows: Ints, per_unit: Floats) -> None:
         self.router, self.rows, self.per_unit = router, rows, per_unit
-        self.network = NETWORK_OF_TIER[router.resources.tier[rows]]
+
+    @cached_property
+    def network(self) -> Ints:
+        network: Ints = NETWORK_OF_TIER[self.router.resources.tier[self.rows]]
+        return network
 
     def raw_amounts(self, efficiency: Efficiency) -> Floats:
         """Return what one unit takes of the raw rate of each of `rows`."""
@@ -80,7 +84,7 @@ class Load(Usage):
         self.routing_gap = 0.0  # how much faster the best routes might be, as a share of its time
         # Relays move traffic to a tier that gets faster. This is the share of its time that would be left.
         self.left_if_doubled: dict[str, float] = {}
-        self.network_s = busiest_s(router, routed)
+        self.network_s = routed.busiest_s(router.resources)
         self._network_s: list[float] = self.network_s.tolist()
         self._in_turn_s = (
             legs_s.reshape(-1, len(NETWORKS)) * np.array([leg.depth for leg in phase.legs])[:, None]
@@ -169,9 +173,10 @@ class Load(Usage):
 
     def utilization(self, efficiency: Efficiency) -> Floats:
         """Return the seconds that one byte keeps each of `rows` busy."""
-        busy_s, capacity = self.raw_amounts(efficiency), self.router.resources.capacity
-        for part in slices(len(busy_s), AT_ONCE):
-            busy_s[part] = ratio(busy_s[part], capacity[self.rows[part]])
+        resources, busy_s = self.router.resources, np.empty(len(self.rows))
+        for network, part in resources.by_network(self.rows):
+            capacity = resources.capacity.ascending(self.rows[part])
+            busy_s[part] = ratio(self.per_unit[part] / efficiency[network], capacity)
         return busy_s
 
     def tier_s(self, efficiency: Efficiency) -> dict[str, float]:
@@ -225,13 +230,3 @@ class Load(Usage):
         for leg in self.phase.legs:
             flows += summed_loads(self.router, leg.pattern.counted()).at(self.rows)
         return np.where(flows > 0, flows, 1.0)
-
-
-def busiest_s(router: Router, routed: Routed) -> Floats:
-    """Return how long the busiest resource of each network works at its raw rate."""
-    resources, most_s = router.resources, np.zeros(len(NETWORKS))
-    for part in slices(len(routed.rows), AT_ONCE):
-        rows = routed.rows[part]
-        busy_s = ratio(routed.amounts[part], resources.capacity[rows])
-        np.maximum.at(most_s, NETWORK_OF_TIER[resources.tier[rows]], busy_s)
-    return most_s

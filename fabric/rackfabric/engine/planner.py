@@ -1,16 +1,16 @@
 """Choose the fastest algorithm and protocol for a piece of work, routing each distinct phase once."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import islice
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from rackfabric import limits
-from rackfabric.arrays import Ints
+from rackfabric.arrays import Ints, distinct_pairs
 from rackfabric.collectives import catalog
 from rackfabric.collectives.matrices import Algorithm, algorithm_name, schedule_of
 from rackfabric.collectives.schedule import Phase, Schedule, Steps
@@ -65,6 +65,7 @@ class Planner:
         self._rings: dict[Hashable, tuple[dict[str, list[Pairs]], dict[str, _Forms]]] = {}
         self._relays: dict[bytes, Relays] = {}
         self.routes = Routes(self.cluster)
+        self._modes = cache(partial(timing.modes, self.cluster))
         self._entries: dict[Phase, float] = {}
         self._plans: WeakKeyDictionary[Transfer, dict[Hashable, Plan]] = WeakKeyDictionary()
 
@@ -154,7 +155,7 @@ class Planner:
         ways = [
             (form, schedule, mode)
             for form, schedule in self.forms(work, gpus)
-            for mode in timing.modes(self.cluster, form, work.in_graph)
+            for mode in self._modes(form, work.in_graph)
         ]
         is_named = isinstance(work, Exchange) or work.algorithm != "auto"
         taken = choice.chosen(
@@ -172,41 +173,39 @@ class Planner:
             return self._exchange(work, gpus)
         groups = gpus[work.groups]
         if not isinstance(work.algorithm, str):
-            return self._collective(work.name, work.algorithm, groups)
+            return self._collective(work.name, [work.algorithm], groups)
         algorithms = catalog.algorithms_for(work.name, work.algorithm, in_switch=self.in_switch)
-        forms = [form for name in algorithms for form in self._collective(work.name, name, groups)]
+        forms = self._collective(work.name, algorithms, groups)
         if "ring" in algorithms and isinstance(self.cluster.wiring.scale_up, Graph) and groups.shape[1] > 2:
             forms = self._rings_in_the_wiring(work.name, groups) + forms
         return [pair for pair in forms if choice.is_offered(self.cluster, pair[0])] or forms
 
-    def _collective(self, name: str, algorithm: str | Algorithm, groups: Ints) -> _Forms:
-        key = (
-            name,
-            algorithm if isinstance(algorithm, Hashable) else object(),
-            groups.shape,
-            groups.tobytes(),
+    def _collective(self, name: str, algorithms: Sequence[str | Algorithm], groups: Ints) -> _Forms:
+        found, placement = [], groups.tobytes()
+        form = cache(lambda: self._plain_form(name, groups))
+        hall = self.cluster.hall if self.cluster.settings.halls.count > 1 else None
+        laid_out = cache(lambda: catalog.lay_out(name, groups, self.cluster.domain, hall))
+        for algorithm in algorithms:
+            key = name, algorithm if isinstance(algorithm, Hashable) else object(), groups.shape, placement
+            if key not in self._schedules and isinstance(algorithm, str):
+                self._schedules[key] = [
+                    (form()._replace(algorithm=algorithm, variant=schedule.variant), schedule)
+                    for schedule in catalog.schedules(name, algorithm, laid_out(), **self._traits(form()))
+                ]
+            elif key not in self._schedules and not isinstance(algorithm, str):
+                # The library runs each phase of a user's algorithm as it does a direct exchange.
+                schedule = schedule_of(algorithm, groups, self.cluster.domain)
+                self._schedules[key] = [(form()._replace(label=algorithm_name(algorithm)), schedule)]
+            found += self._schedules[key]
+        return found
+
+    def _plain_form(self, name: str, groups: Ints) -> Form:
+        group, _, cell = distinct_pairs(
+            np.arange(groups.size) // groups.shape[1], self.cluster.domain[groups.ravel()]
         )
-        if key not in self._schedules:
-            domain, ranks = self.cluster.domain, groups.shape[1]
-            cells, counts = np.unique(
-                np.arange(len(groups))[:, None] * len(domain) + domain[groups], return_counts=True
-            )
-            form = Form(
-                name, "direct", "", ranks, int(counts.max()), int(np.bincount(cells // len(domain)).max())
-            )
-            if isinstance(algorithm, str):
-                hall = self.cluster.hall if self.cluster.settings.halls.count > 1 else None
-                self._schedules[key] = [
-                    (form._replace(algorithm=algorithm, variant=schedule.variant), schedule)
-                    for schedule in catalog.schedules(
-                        name, algorithm, groups, domain, hall=hall, **self._traits(form)
-                    )
-                ]
-            else:  # The library runs each phase of a user's algorithm as it does a direct exchange.
-                self._schedules[key] = [
-                    (form._replace(label=algorithm_name(algorithm)), schedule_of(algorithm, groups, domain))
-                ]
-        return self._schedules[key]
+        return Form(
+            name, "direct", "", groups.shape[1], int(np.bincount(cell).max()), int(np.bincount(group).max())
+        )
 
     def _traits(self, form: Form) -> dict[str, bool]:
         """Return what the hardware and the library add to the algorithms' schedules."""

@@ -1,5 +1,6 @@
 """Work under way. Streams that share resources form a pool, and only a pool that changes is solved again."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -91,16 +92,19 @@ class Pool:
         if self._by_flow:
             self._advance_flows(now_s, elapsed_s, record, detailed)
             return
+        sent_by_load: dict[Usage, float] = defaultdict(float)
         for stream, rate in zip(self.streams, self._rates, strict=True):
             sent = min(rate * elapsed_s, float(stream.left))
             stream.left, stream.untouched = stream.left - sent, False
-            self._record(record, stream, self.since_s, now_s, sent)
+            sent_by_load[stream.load] += sent
+        for load, sent in sent_by_load.items():
+            self._record(record, load, self.since_s, now_s, sent)
 
     def _record(
-        self, record: list[Sent], stream: Stream, from_s: float, to_s: float, sent: Floats | float
+        self, record: list[Sent], load: Usage, from_s: float, to_s: float, sent: Floats | float
     ) -> None:
-        if isinstance(stream.load, Load):
-            record.append(Sent(from_s, to_s, stream.load, sent, self.contention.capacity))
+        if isinstance(load, Load):
+            record.append(Sent(from_s, to_s, load, sent, self.contention.capacity))
 
     def _alone(self) -> "Progress | None":
         """A stream with the fabric to itself from its start was solved when it was planned."""
@@ -186,7 +190,7 @@ class Pool:
             else:
                 stream.finish_s = np.minimum(stream.finish_s, self.since_s + outcome.finish_s[own])
             for k, (from_s, to_s) in enumerate(pairwise(times_s)):
-                self._record(record, stream, from_s, to_s, lefts[k] - lefts[k + 1])
+                self._record(record, stream.load, from_s, to_s, lefts[k] - lefts[k + 1])
             stream.left = lefts[-1]
 
 

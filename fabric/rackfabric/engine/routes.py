@@ -11,7 +11,7 @@ from rackfabric.arrays import Floats, Ints, ratio
 from rackfabric.collectives.schedule import Phase
 from rackfabric.engine import timing
 from rackfabric.engine.bounds import BandwidthBounds
-from rackfabric.engine.load import Efficiency, Load, busiest_s
+from rackfabric.engine.load import Efficiency, Load
 from rackfabric.routing.balance.best import NOTICEABLE, balance
 from rackfabric.routing.balance.demand import Demand
 from rackfabric.routing.borrowing import JobRoutes, route_job
@@ -96,7 +96,7 @@ class Routes:
             )
         else:
             router, each, loans = route_job(self.router, patterns, relays.gpus)
-        legs_s = np.array([busiest_s(router, routed) for routed in each])
+        legs_s = np.array([routed.busiest_s(router.resources) for routed in each])
         load = Load(router, phase, Routed.joined([*each, loans] if loans else each), legs_s)
         if loans:
             load.borrowed, self._loans[load] = True, loans
@@ -263,7 +263,7 @@ def _patterns(phase: Phase) -> list[Pattern]:
 
 def _legs_s(demand: Demand, routed: Routed) -> Floats:
     """Legs are balanced together. Each has its own traffic on scale-up, and its share of scale-out's time."""
-    network_s = busiest_s(demand.router, routed)
+    network_s = routed.busiest_s(demand.router.resources)
     if len(demand.given) == 1:
         return network_s
     legs_s = np.zeros((len(demand.given), len(network_s)))

@@ -1,8 +1,6 @@
 """Run jobs together on one cluster and one clock. Every time that rackfabric reports comes from here."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -14,6 +12,7 @@ from rackfabric.engine.planner import Planner
 from rackfabric.engine.retries import as_met
 from rackfabric.engine.runner import JobRunner
 from rackfabric.engine.timeline import JobRun, Timeline
+from rackfabric.garbage import collection_paused
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import Kernels, PlacedJob
@@ -25,19 +24,7 @@ def run_alone(planner: Planner, job: Job, detailed: bool = False) -> Timeline:
     return run_jobs(planner, place_jobs(planner.cluster, [job], sharing=planner.sharing), (), detailed)
 
 
-@contextmanager
-def _cycle_collection_paused() -> Iterator[None]:
-    """A run keeps the many small objects that it makes. Scanning them took a third of a large one's time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_cycle_collection_paused()
+@collection_paused()
 def run_jobs(
     planner: Planner, jobs: Sequence[PlacedJob], faults: Sequence[Fault] = (), detailed: bool = False
 ) -> Timeline:

@@ -56,7 +56,9 @@ def link_bytes(cluster: Cluster, sent: Iterable[Sent], start_s: float = 0.0, end
 
 def utilization(cluster: Cluster, carried_bytes: Floats, time_s: float) -> Floats:
     """Return the payload on each link as a share of what its raw rate, less any standing fault, allows."""
-    return ratio(carried_bytes, cluster.wiring.links.rate_bytes_per_s * cluster.link_health.whole() * time_s)
+    return ratio(
+        carried_bytes, cluster.wiring.links.rate_bytes_per_s.whole() * cluster.link_health.whole() * time_s
+    )
 
 
 def shared_bottleneck(timeline: Timeline, phase_run: PhaseRun) -> Bottleneck:
@@ -122,7 +124,11 @@ def over_time(cluster: Cluster, timeline: Timeline) -> OverTime:
     edges_s = span_edges_s(cluster, timeline, 8, 240)
     mean, peak = np.zeros((2, len(edges_s) - 1, len(TIERS)))
     links_in_tier = sum_by(tier, working.astype(np.float64), len(TIERS))
+    changes_s = np.concatenate((timeline.moves.start_s, timeline.moves.end_s))
     for k, (start_s, end_s) in enumerate(pairwise(edges_s.tolist())):
+        if k and not ((changes_s > edges_s[k - 1]) & (changes_s < end_s)).any():  # It is as the span before.
+            mean[k], peak[k] = mean[k - 1], peak[k - 1]
+            continue
         used = utilization_during(cluster, timeline, start_s, end_s)
         mean[k] = ratio(sum_by(tier, used, len(TIERS)), links_in_tier)
         np.maximum.at(peak[k], tier, used)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import file_digest
 from pathlib import Path
+from threading import current_thread, main_thread
 
 from rackfabric.errors import InputError
 from rackfabric.notes import note
@@ -34,7 +35,7 @@ _Digests = dict[str, list[str]]  # by name: the contents that rackfabric may hav
 def whole_run(folder: Path) -> Iterator[tuple[Path, dict[str, Path]]]:
     """Yield a place to write a run's files, and where each has gone once the block has ended."""
     placed: dict[str, Path] = {}
-    with tempfile.TemporaryDirectory(prefix="rackfabric-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="rackfabric-") as scratch, _removed_if_ended(scratch):
         yield Path(scratch), placed
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -126,6 +127,25 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(handle)
+
+
+@contextmanager
+def _removed_if_ended(scratch: str) -> Iterator[None]:
+    """A request to end stops Python at once, without its cleaning up, unless somebody else handles it."""
+
+    def end(number: int, _frame: object) -> None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL or current_thread() is not main_thread():
+        yield
+        return
+    signal.signal(signal.SIGTERM, end)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @contextmanager

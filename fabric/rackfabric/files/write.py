@@ -3,17 +3,21 @@
 import csv
 import io
 import json
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from rackfabric.errors import InputError
 from rackfabric.printable import printable
 
+_PLAIN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_/-]*")
+_LINES_AT_ONCE = 10_000
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -88,15 +92,23 @@ def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:
 
 def write_columns(path: str | Path, columns: Mapping[str, list[Any]]) -> None:
     """Write a long CSV file, column by column. Each column is all text or all numbers."""
-    # Most values come many times, and each is written out once.
-    cells = [map(cache(_cell if c and isinstance(c[0], str) else repr), c) for c in columns.values()]
+    # Most values come many times, and each is written out once. The csv module would take twice as long.
+    cells = [map(cache(_quoted if c and isinstance(c[0], str) else repr), c) for c in columns.values()]
+    lines = map(",".join, chain([map(_quoted, columns)], zip(*cells, strict=True)))
     with (
         replacing(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(columns)
-        writer.writerows(zip(*cells, strict=True))
+        while some := list(islice(lines, _LINES_AT_ONCE)):
+            file.write("\n".join([*some, ""]))
+
+
+def _quoted(text: str) -> str:
+    if _PLAIN_NAME.fullmatch(text):
+        return text
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n").writerow([_cell(text)])
+    return out.getvalue().removesuffix("\n")
 
 
 def _cell(value: Any) -> Any:

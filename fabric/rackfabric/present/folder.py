@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rackfabric import progress
 from rackfabric.files.output_folder import PAGE, whole_run
 from rackfabric.files.write import csv_text, json_text, write_bytes, write_text
+from rackfabric.garbage import collection_paused
 from rackfabric.present.answer import Answer, stamp
 from rackfabric.present.assumptions import resolved
 
@@ -29,6 +30,7 @@ def write_folder(answer: Answer, folder: Path, command: str) -> Path:
     return placed[PAGE]
 
 
+@collection_paused()
 def _write_files(answer: Answer, folder: Path, command: str) -> None:
     from rackfabric.present.report.page import report_html
 

@@ -90,9 +90,9 @@ class Details:
             "source": names[wiring.bundles.source[bundle]].tolist(),
             "target": names[wiring.bundles.target[bundle]].tolist(),
             "tier": np.array(TIERS, dtype=object)[wiring.link_tier[link]].tolist(),
-            "capacity_bytes_per_s": (wiring.links.rate_bytes_per_s * self._cluster.link_health.whole())[
-                link
-            ].tolist(),
+            "capacity_bytes_per_s": (
+                wiring.links.rate_bytes_per_s.whole() * self._cluster.link_health.whole()
+            )[link].tolist(),
             "bytes": self._link_bytes[link].tolist(),
             "utilization": self._utilization[link].tolist(),
         }

@@ -26,6 +26,7 @@ from rackfabric.routing.resources import Resources
 from rackfabric.topology.wiring import Stage
 from rackfabric.traffic import Pairs
 
+_FEW_MEMBERS = 256
 _PAIRS_AT_ONCE = 1 << 18
 _ENTRIES_AT_ONCE = 1 << 21
 _MOST_SHARES = 1 << 25
@@ -161,17 +162,18 @@ class ClosFabric:
     def _load_ends(self, transfers: Transfers, shares: Floats, place: Ints, recorder: LoadRecorder) -> None:
         for first, end in ((self.first_up, transfers.source), (self.first_down, transfers.target)):
             row = self._cabled(end - self.stage.first_lower)
-            if (
-                recorder.summed
-                and len(row) >= len(self.up)
-                and max(len(row) * self.lanes / 32, self.stage.upper.size) > 2**15
-            ):
+            low, high = int(row.min()), int(row.max()) + 1
+            is_many = (
+                max(len(row) * self.lanes / 32, self.stage.upper.size) > 2**15 and 2 * len(row) > high - low
+            )
+            if is_many and recorder.is_dense_with(len(row) * self.lanes):
                 from scipy.sparse import coo_array
 
                 # A sparse product never writes out transfers x lanes, and is about ten times faster. Small
                 # clusters do without, since importing SciPy would take longer than all their routing.
-                sent = coo_array((transfers.amount, (row, place)), shape=(len(self.up), len(shares)))
-                recorder.total[first : first + self.stage.upper.size] += np.asarray(sent @ shares).ravel()
+                sent = coo_array((transfers.amount, (row - low, place)), shape=(high - low, len(shares)))
+                own = slice(first + low * self.lanes, first + high * self.lanes)
+                recorder.total[own] += np.asarray(sent @ shares).ravel()
             else:
                 bundles = self.bundles(first, row)
                 recorder.add(bundles, shares[place] * transfers.amount[:, None], transfers.flow[:, None])
@@ -235,8 +237,13 @@ class ClosFabric:
 
     def load_members(self, gpus: Ints, up: Floats, down: Floats, recorder: LoadRecorder) -> None:
         """Add summed loads, members x lanes, to the links of some lower nodes."""
-        recorder.add(self.bundles(self.first_up, gpus), up)
-        recorder.add(self.bundles(self.first_down, gpus), down)
+        in_a_row = len(gpus) > _FEW_MEMBERS and not self._is_shared and bool((np.diff(gpus) == 1).all())
+        for first, amounts in ((self.first_up, up), (self.first_down, down)):
+            if in_a_row and recorder.is_dense_with(len(gpus) * self.lanes):
+                table = recorder.total[first : first + self.stage.upper.size].reshape(-1, self.lanes)
+                table[gpus[0] : gpus[-1] + 1] += amounts
+            else:
+                recorder.add(self.bundles(first, gpus), amounts)
 
     def common_shares(self, group: Ints, gpus: Ints) -> Floats:
         """Return each member's lane shares when a whole group must use the lanes alike; 0 if none works."""

@@ -55,8 +55,7 @@ def _sample(pattern: AllPairs, random: np.random.Generator) -> Transfers:
 def _odds_of_a_link(router: Router, sample: Transfers) -> Floats:
     """Return, for each tier, the odds that a path had of taking the link that it took."""
     resources, out = router.resources, router.cluster.settings.scale_out
-    recorder = LoadRecorder(resources.count, _SAMPLED_PAIRS)
-    recorder.estimated = True  # so that it is sprayed: a link's share is then its odds
+    recorder = LoadRecorder(resources.count, _SAMPLED_PAIRS, sprays=True)  # A link's share is then its odds.
     router.route_across(sample[router.domain[sample.source] != router.domain[sample.target]], recorder)
     columns = recorder.columns()
     striped = columns.indices < resources.first_hbm

@@ -1,7 +1,7 @@
 """Route whole traffic patterns: as one sum of loads, or as a column for each pair."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -14,14 +14,17 @@ from rackfabric.arrays import (
     distinct_pairs,
     not_zero,
     offsets,
+    ratio,
     slices,
     sum_by,
     sum_by_key,
+    values_at,
 )
 from rackfabric.routing.across import route_groups_across
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.collisions import estimate_collisions
 from rackfabric.routing.recorder import LoadRecorder, Transfers
+from rackfabric.routing.resources import NETWORKS, Resources
 from rackfabric.routing.router import CutError, Router
 from rackfabric.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
 
@@ -38,6 +41,7 @@ class Routed:
     latency_s: Floats  # of the longest way that stays on scale-up, and of the longest that does not
     relayed: bool = False
     estimated: bool = False  # ECMP's collisions were drawn, not hashed
+    _busiest_s: dict[Resources, Floats] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, recorder: LoadRecorder) -> Self:
@@ -63,6 +67,15 @@ class Routed:
         relayed, estimated = any(part.relayed for part in parts), any(part.estimated for part in parts)
         return cls(rows, amounts, latency_s, relayed, estimated)
 
+    def busiest_s(self, resources: Resources) -> Floats:
+        """Return how long the busiest resource of each network works at its raw rate."""
+        if resources not in self._busiest_s:
+            most_s = self._busiest_s[resources] = np.zeros(len(NETWORKS))
+            for network, part in resources.by_network(self.rows):
+                busy_s = ratio(self.amounts[part], resources.capacity.ascending(self.rows[part]))
+                most_s[network] = busy_s.max(initial=most_s[network])
+        return self._busiest_s[resources]
+
     def scaled(self, factor: float) -> "Routed":
         return self if factor == 1 else replace(self, amounts=self.amounts * factor)
 
@@ -74,10 +87,7 @@ class Routed:
 
     def at(self, resources: Ints) -> Floats:
         """Return the bytes on some resources, which need not be among `rows`."""
-        if not len(self.rows):
-            return np.zeros(resources.shape)
-        place = np.minimum(self.rows.searchsorted(resources), len(self.rows) - 1)
-        return np.where(self.rows[place] == resources, self.amounts[place], 0.0)
+        return values_at(self.rows, self.amounts, resources)
 
 
 def summed_loads(router: Router, pattern: Pattern) -> Routed:
@@ -121,14 +131,18 @@ def _all_pairs(router: Router, pattern: AllPairs, recorder: LoadRecorder) -> Non
     cells, out = pattern.within(router.domain), router.cluster.settings.scale_out
     across = pattern.count - cells.count
     paths = router.policy.connections * (out.nics_per_gpu * out.ports_per_nic if out else 0)
-    recorder.estimated = router.policy.scale_out == "ecmp" and across * paths > limits.MAX_HASHED_PATHS
+    is_estimated = router.policy.scale_out == "ecmp" and across * paths > limits.MAX_HASHED_PATHS
+    # An estimate starts from the even loads of this pattern alone.
+    own = LoadRecorder(router.resources.count, sprays=True) if is_estimated else recorder
     if across:
-        _all_pairs_across(router, pattern, recorder)
+        _all_pairs_across(router, pattern, own)
     if across and len(router.domain.rows):
-        recorder.relayed |= cells.count < pattern.within(router.cluster.domain).count
-    _all_pairs_inside(router, cells, recorder)
-    if recorder.estimated:
-        estimate_collisions(router, pattern, paths, recorder)
+        own.relayed |= cells.count < pattern.within(router.cluster.domain).count
+    _all_pairs_inside(router, cells, own)
+    if is_estimated:
+        estimate_collisions(router, pattern, paths, own)
+        recorder.include(own)
+        recorder.estimated = True
 
 
 def _all_pairs_inside(router: Router, cells: AllPairs, recorder: LoadRecorder) -> None:
@@ -142,11 +156,13 @@ def _all_pairs_inside(router: Router, cells: AllPairs, recorder: LoadRecorder) -
         sent = cells.sends * (sum_by(cells.group, cells.receives, 0)[cells.group] - cells.receives)
         received = cells.receives * (sum_by(cells.group, cells.sends, 0)[cells.group] - cells.sends)
         for part in slices(len(kind), AT_ONCE // fabric.lanes):
-            share = shares[kind[part]]
+            share = shares.take(kind[part], axis=0)
             up, down = (share * (x[part] * alike[part])[:, None] for x in (sent, received))
             fabric.load_members(cells.member[part], up, down, recorder)
         if sent[alike].any():
             recorder.add_latency(cells.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
+        if alike.all():
+            return
         cells = cells.only(np.flatnonzero(~alike))
     for pairs in cells.listed():
         router.route_inside(Transfers.of(pairs), recorder)
@@ -160,7 +176,7 @@ def _all_pairs_across(router: Router, pattern: AllPairs, recorder: LoadRecorder)
     sizes = np.bincount(pattern.group)
     # A listed pair between GPUs without NICs is cut into relays x relays pieces, so those are summed too.
     relayed = np.bincount(pattern.group, weights=router.nic_weight[pattern.member] == 0) > 0
-    by_kind = ((sizes**2 >= FEW_PAIRS) | relayed) & (router.policy.scale_out != "ecmp") | recorder.estimated
+    by_kind = ((sizes**2 >= FEW_PAIRS) | relayed) & (router.policy.scale_out != "ecmp") | recorder.sprays
     by_kind &= nics is not None
     listed, done = pattern.only(np.flatnonzero(~by_kind[pattern.group])), 0
     for pairs in listed.listed():

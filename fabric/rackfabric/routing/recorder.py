@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rackfabric.arrays import Bools, Floats, Ints, not_zero, sum_by_key
+from rackfabric.arrays import Bools, Floats, Ints, not_zero, sum_by_key, values_at
 from rackfabric.traffic import Pairs
 
 if TYPE_CHECKING:
@@ -49,10 +49,13 @@ class Transfers:
 
 
 class LoadRecorder:
-    """Collects the load on each resource: summed, or with `flows` given, one column for each flow."""
+    """Collects the load on each resource: summed, or with `flows` given, one column for each flow.
 
-    def __init__(self, resources: int, flows: int | None = None) -> None:
-        self.summed = flows is None
+    What one that `sprays` records is spread evenly, even under ECMP.
+    """
+
+    def __init__(self, resources: int, flows: int | None = None, sprays: bool = False) -> None:
+        self.summed, self.sprays = flows is None, sprays
         self._total: Floats | None = None
         self._listed = 0
         # The longest way of each flow that stays on scale-up, and of each that does not.
@@ -70,12 +73,27 @@ class LoadRecorder:
         elif resource.shape != np.shape(amount):
             resource, amount = np.broadcast_arrays(resource, amount)
         self._listed += amount.size
-        if self.summed and (self._total is not None or self._listed * _LISTED_BELOW_ONE_IN > self._shape[0]):
+        if self.is_dense_with(0):
             np.add.at(self.total, resource.ravel(), amount.ravel())
         else:
             used = amount > 0
             flows = resource[:0] if self.summed else np.asarray(flow)[used].astype(np.int32)
             self._entries.append((resource[used].astype(np.int32), flows, amount[used]))
+
+    def is_dense_with(self, more: int) -> bool:
+        """Tell whether the loads, with so many more, are best summed in `total` and not listed."""
+        many = (self._listed + more) * _LISTED_BELOW_ONE_IN > self._shape[0]
+        return self.summed and (self._total is not None or many)
+
+    def include(self, other: "LoadRecorder") -> None:
+        """Add all that another recorder has summed."""
+        self.add(*other.loads())
+        np.maximum(self.latency_s, other.latency_s, out=self.latency_s)
+        self.relayed |= other.relayed
+
+    def at(self, resources: Ints) -> Floats:
+        """Return the summed load on some resources so far."""
+        return values_at(*self.loads(), resources) if self._total is None else self._total[resources]
 
     @property
     def total(self) -> Floats:

@@ -5,9 +5,11 @@ lends NICs to a job that has no way out or, only where a policy pins flows, a si
 loads the links of a bundle in fixed shares, so the bundle can stand for its tightest link.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +30,7 @@ class _Healthy(NamedTuple):
     weight: Floats  # of each bundle
     capacity: Floats  # of each resource
     tier: Ints
+    network_starts: Ints  # of each stretch of resources of one network, and last their end
 
 
 class Resources:
@@ -57,24 +60,41 @@ class Resources:
 
     def _healthy_tables(self) -> _Healthy:
         links, gpus = self.wiring.links, self.cluster.gpus
-        healthy, first_link = replace(self.cluster, faults=()), self.wiring.first_link
+        healthy, bundles = replace(self.cluster, faults=()), self.wiring.bundles
         # A GPU's time is counted in the unit of its HBM, so that kernels and flows share on one scale.
-        weight, capacity = np.empty(self.first_hbm), np.full(self.count, self.hbm_bytes_per_s)
-        for start in range(0, self.first_hbm, AT_ONCE):
-            stop = min(start + AT_ONCE, self.first_hbm)
-            own = slice(first_link[start], first_link[stop])
-            bundle, link_weight = links.bundle[own].astype(np.int64) - start, _link_weights(healthy, own)
-            weight[start:stop] = sum_by(bundle, link_weight, stop - start)
-            share = ratio(link_weight, weight[start:stop][bundle])
-            capacity[start:stop] = _bundle_capacity(bundle, stop - start, links.rate_bytes_per_s[own], share)
+        capacity = np.empty(self.count)
+        capacity[self.first_hbm :] = self.hbm_bytes_per_s
+        weight = capacity[: self.first_hbm]  # One table serves as both, unless a policy weighs otherwise.
+        for part, own, rate in self.wiring.bundle_parts():
+            if rate is not None and not np.ptp(bundles.tier[part]):
+                weights = bundles.link_count[part] * _link_weights(healthy, slice(own.start, own.start + 1))
+                capacity[part] = bundles.link_count[part] * rate
+            else:
+                bundle, link_weight = links.bundle[own] - part.start, _link_weights(healthy, own)
+                weights = sum_by(bundle, link_weight, part.stop - part.start)
+                share = ratio(link_weight, weights[bundle])
+                capacity[part] = _bundle_capacity(bundle, len(weights), links.rate_bytes_per_s[own], share)
+            if weight.base is capacity and not np.allclose(weights, capacity[part], rtol=1e-14, atol=0):
+                weight = weight.copy()
+            weight[part] = weights
         tier = [self.wiring.bundles.tier, np.repeat(np.array([HBM, COMPUTE], np.int8), gpus)]
         out, loans = self.cluster.settings.scale_out, self.first_link - self.first_loan
         capacity[self.first_loan : self.first_link] = out.nic_rate if out else 0.0
         tier.append(np.full(loans, NIC, np.int8))
         if self.has_links:
-            capacity[self.first_link :] = links.rate_bytes_per_s
+            capacity[self.first_link :] = links.rate_bytes_per_s.whole()
             tier.append(self.wiring.link_tier)
-        return _Healthy(weight, capacity, np.concatenate(tier))
+        tiers = np.concatenate(tier)
+        starts = np.flatnonzero(tiers[1:] != tiers[:-1]) + 1
+        starts = starts[NETWORK_OF_TIER[tiers[starts]] != NETWORK_OF_TIER[tiers[starts - 1]]]
+        return _Healthy(weight, capacity, tiers, np.concatenate(([0], starts, [self.count])))
+
+    def by_network(self, rows: Ints) -> Iterator[tuple[int, slice]]:
+        """Cut ascending resources into parts of bounded size, each of one network. Yield that too."""
+        cuts = rows.searchsorted(self._healthy.network_starts.astype(rows.dtype)).tolist()
+        for first, end in pairwise(cuts):
+            for start in range(first, end, AT_ONCE):
+                yield int(NETWORK_OF_TIER[self.tier[rows[start]]]), slice(start, min(start + AT_ONCE, end))
 
     def link_share(self, links: Ints | slice) -> Floats:
         """Return each link's share of the traffic that is striped over its bundle."""

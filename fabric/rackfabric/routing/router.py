@@ -150,7 +150,7 @@ class Router:
             return
         latency_s = self.scale_out.latency_s(transfers.source, transfers.target)
         recorder.add_latency(transfers.flow, latency_s + extra_s, scale_out=True)
-        if self.policy.scale_out == "ecmp" and not recorder.estimated:
+        if self.policy.scale_out == "ecmp" and not recorder.sprays:
             paths = self.policy.connections * out.ports_per_plane
             self.scale_out.spread_then_pin(transfers, self._hashes(transfers), paths, recorder)
         else:

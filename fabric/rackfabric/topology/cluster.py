@@ -109,7 +109,13 @@ class Cluster:
     @cached_property
     def domain(self) -> Ints:
         """Each GPU's scale-up domain: its rack, or its vPod's part of that rack."""
-        return self.wiring.shared("domain", lambda: distinct_pairs(self.wiring.gpus.owners, self.vpod)[2])
+
+        def numbered() -> Ints:
+            domain = distinct_pairs(self.wiring.gpus.owners, self.vpod)[2]
+            domain.flags.writeable = False  # so that patterns may remember what they move between domains
+            return domain
+
+        return self.wiring.shared("domain", numbered)
 
     @cached_property
     def hall(self) -> Ints:

@@ -10,6 +10,7 @@ from rackfabric.arrays import Ints, distinct_pairs
 from rackfabric.topology.clos import add_leaves, switch_hop_s
 from rackfabric.topology.clos_sizing import DoesNotFitError, size_or_explain
 from rackfabric.topology.settings import ScaleOut
+from rackfabric.topology.stretches import Stretches
 from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, Bundles, Graph, Stage, WiringBuilder
 
 
@@ -39,7 +40,7 @@ def add_dragonfly(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int)
             source=(first + source).ravel(),
             target=(first + target).ravel(),
             tier=np.tile(np.where(local, GROUP_LOCAL, GROUP_GLOBAL), planes),
-            latency_s=np.tile(latency_s, planes),
+            latency_s=Stretches.of(np.tile(latency_s, planes)),
             link_count=np.tile(np.bincount(bundle), planes),
         ),
         np.full(planes * len(bundle), out.nic_rate / out.ports_per_nic),

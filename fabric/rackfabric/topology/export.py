@@ -27,7 +27,7 @@ def to_networkx(wiring: Wiring, link_health: Floats, gpu_works: Bools) -> "nx.Mu
         for i, owner in enumerate(nodes.owners.tolist()):
             graph.add_node(names[nodes.first + i], kind=kind, role=nodes.role, **{nodes.owner: owner})
     bundles, bundle = wiring.bundles, wiring.links.bundle[working]
-    rates = (wiring.links.rate_bytes_per_s * link_health)[working]
+    rates = (wiring.links.rate_bytes_per_s.whole() * link_health)[working]
     ends = np.stack((bundles.source[bundle], bundles.target[bundle]))
     if wiring.gpus_per_nic > 1:
         names += _add_shared_nics(graph, wiring, working, ends, gpu_works)

@@ -11,6 +11,7 @@ from rackfabric import limits
 from rackfabric.arrays import Floats, Ints, distinct_pairs
 from rackfabric.errors import InputError, choose
 from rackfabric.files.where import located
+from rackfabric.topology.stretches import Stretches
 from rackfabric.topology.wiring import SCALE_UP, Bundles, Graph, Wiring, WiringBuilder
 from rackfabric.units import parse_rate, parse_time
 
@@ -88,7 +89,7 @@ def wire_graph(graph: ImportedGraph) -> Wiring:
     latency_s = np.zeros(len(source))
     np.maximum.at(latency_s, bundle, graph.latency_s)
     builder.add_graph(
-        Bundles(source, target, np.full(len(source), SCALE_UP), latency_s, np.bincount(bundle)),
+        Bundles(source, target, np.full(len(source), SCALE_UP), Stretches.of(latency_s), np.bincount(bundle)),
         graph.rate_bytes_per_s[np.argsort(bundle, kind="stable")],
     )
     shape = Graph(first_node=0, nodes=len(graph.names), first_bundle=0, bundles=len(source))

@@ -11,6 +11,7 @@ from rackfabric.topology.dragonfly import add_dragonfly, dragonfly_cables
 from rackfabric.topology.settings import Halls, Rack, ScaleOut, ScaleUp, Settings
 from rackfabric.topology.site import Placed
 from rackfabric.topology.site_wiring import add_site
+from rackfabric.topology.stretches import Stretches
 from rackfabric.topology.wiring import SCALE_UP, Bundles, Mesh, Stage, Wiring, WiringBuilder, check_link_count
 
 
@@ -166,7 +167,7 @@ def _add_mesh(builder: WiringBuilder, up: ScaleUp, rate_bytes_per_s: float, gpus
             source=np.repeat(gpu, slots),
             target=peer.ravel(),
             tier=np.full(peer.size, SCALE_UP),
-            latency_s=np.full(peer.size, up.latency),
+            latency_s=Stretches.constant(up.latency, peer.size),
             link_count=cabled.ravel().astype(np.int64),
         ),
         np.full(int(cabled.sum()), rate_bytes_per_s),

@@ -9,6 +9,7 @@ from rackfabric.formats.hostlist import natural_order
 from rackfabric.topology.clos import nic_hop_s, switch_hop_s
 from rackfabric.topology.settings import ScaleOut
 from rackfabric.topology.site import Placed
+from rackfabric.topology.stretches import Stretches
 from rackfabric.topology.wiring import (
     LEAF_SPINE,
     NIC,
@@ -63,7 +64,7 @@ def add_site(builder: WiringBuilder, out: ScaleOut, placed: Placed) -> tuple[Sta
     # Both directions of a bundle list its cables in one order, so that each link finds its reverse.
     order = np.lexsort((np.tile(np.arange(len(table)), 2), bundle))
     builder.add_graph(
-        Bundles(first + source, first + target, tier, hops_s, np.bincount(bundle)),
+        Bundles(first + source, first + target, tier, Stretches.of(hops_s), np.bincount(bundle)),
         np.tile(table[:, 2], 2)[order],
     )
     return replace(nics, above=graph), site_names

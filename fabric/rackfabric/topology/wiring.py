@@ -5,7 +5,7 @@ numbered together. Routing uses the shapes (`Stage`, `Mesh`, `Graph`) to avoid s
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -15,6 +15,7 @@ import numpy as np
 from rackfabric import limits
 from rackfabric.arrays import AT_ONCE, Floats, Ints, distinct, distinct_pairs, expand, offsets
 from rackfabric.errors import InputError
+from rackfabric.topology.stretches import Stretches
 
 _T = TypeVar("_T")
 TIERS = ("scale-up", "nic", "leaf-spine", "spine-core", "group-local", "group-global", "between-halls")
@@ -90,7 +91,7 @@ class Bundles:
     source: Ints
     target: Ints
     tier: Ints
-    latency_s: Floats
+    latency_s: Stretches
     link_count: Ints
 
 
@@ -102,7 +103,7 @@ class Links:
     """
 
     bundle: Ints
-    rate_bytes_per_s: Floats
+    rate_bytes_per_s: Stretches
     reverse: Ints
     port: Ints
 
@@ -157,6 +158,16 @@ class Wiring:
         place, nth = expand(self.bundles.link_count[bundles])
         return self.first_link[bundles][place] + nth, place
 
+    def bundle_parts(self) -> Iterator[tuple[slice, slice, float | None]]:
+        """Yield all bundles in parts of bounded size: they, their links, and these links' rate if they have
+        one in common. On a large cluster most do, and nothing need then be worked out link by link.
+        """
+        count = len(self.bundles.tier)
+        for start in range(0, count, AT_ONCE):
+            stop = min(start + AT_ONCE, count)
+            links = slice(int(self.first_link[start]), int(self.first_link[stop]))
+            yield slice(start, stop), links, self.links.rate_bytes_per_s.only_value(links)
+
     def nic_holder(self, gpus: Ints) -> Ints:
         """Return the GPU to which the NICs of each of these are cabled."""
         return gpus if self.gpus_per_nic == 1 else gpus - self.gpus.numbers[gpus] % self.gpus_per_nic
@@ -199,13 +210,18 @@ class Wiring:
             owner[is_down] = self.bundles.target[bundles[is_down]]
         return owner
 
-    def first_beside(self, bundles: Ints) -> Ints:
-        """Return the first of the bundles that have the same owner, level and direction as each of these."""
-        return self._sides[self._sides.searchsorted(bundles, side="right") - 1]
+    def sides_of(self, bundles: Ints) -> tuple[Ints, Ints, Ints]:
+        """Group ascending bundles into sides, which have one owner, level and direction.
 
-    def count_beside(self, first: Ints) -> Ints:
-        """Return how many bundles follow from each that `first_beside` gave."""
-        return self._sides[self._sides.searchsorted(first) + 1] - first
+        Return each side's first bundle, its number of bundles, and how many of those were given.
+        """
+        starts = self._sides
+        if len(bundles) > len(starts):
+            given = np.diff(bundles.searchsorted(starts.astype(bundles.dtype)))
+            side, given = np.flatnonzero(given), given[given > 0]
+        else:
+            side, given = np.unique(starts.searchsorted(bundles, side="right") - 1, return_counts=True)
+        return starts[side], starts[side + 1] - starts[side], given
 
     @cached_property
     def _stages(self) -> list[Stage]:
@@ -286,7 +302,7 @@ class WiringBuilder:
 
     nodes: list[Nodes] = field(default_factory=list)
     _bundles: list[Bundles] = field(default_factory=list)
-    _links: list[tuple[Floats, Ints | range, Ints]] = field(default_factory=list)
+    _links: list[tuple[Stretches, Ints | range, Ints]] = field(default_factory=list)
     bundle_count: int = 0
     link_count: int = 0
 
@@ -323,9 +339,13 @@ class WiringBuilder:
         else:
             port = expand(ports)[1]
         lower = np.repeat(np.arange(first_lower, first_lower + rows, dtype=np.int32), lanes)
-        count, rates = cables.ravel(), np.broadcast_to(np.asarray(rate_bytes_per_s, np.float64), len(port))
+        if isinstance(rate_bytes_per_s, np.ndarray):
+            rates = Stretches.of(rate_bytes_per_s)
+        else:
+            rates = Stretches.constant(rate_bytes_per_s, len(port))
+        count, latencies_s = cables.ravel(), Stretches.constant(latency_s, upper.size)
         # What is the same for all stays a view, and the two directions share their arrays until `finish`.
-        tiers, latencies_s = (np.broadcast_to(x, upper.size) for x in (np.int8(tier), latency_s))
+        tiers = np.broadcast_to(np.int8(tier), upper.size)
         up, down = (range(self.link_count + n, self.link_count + n + len(port)) for n in (0, len(port)))
         self._add(Bundles(lower, upper.ravel(), tiers, latencies_s, count), rates, down, port)
         self._add(
@@ -348,9 +368,9 @@ class WiringBuilder:
         self.add(bundles, rate_bytes_per_s, reverse, port=link - np.searchsorted(source, source))
 
     def add(self, bundles: Bundles, rate_bytes_per_s: Floats, reverse: Ints, port: Ints) -> None:
-        self._add(bundles, rate_bytes_per_s, reverse + self.link_count, port)
+        self._add(bundles, Stretches.of(rate_bytes_per_s), reverse + self.link_count, port)
 
-    def _add(self, bundles: Bundles, rate_bytes_per_s: Floats, reverse: Ints | range, port: Ints) -> None:
+    def _add(self, bundles: Bundles, rate_bytes_per_s: Stretches, reverse: Ints | range, port: Ints) -> None:
         self._bundles.append(bundles)
         self._links.append((rate_bytes_per_s, reverse, port))
         self.bundle_count += len(bundles.source)
@@ -362,7 +382,7 @@ class WiringBuilder:
             np.concatenate([x.source for x in b], dtype=np.int32),
             np.concatenate([x.target for x in b], dtype=np.int32),
             np.concatenate([x.tier for x in b], dtype=np.int8),
-            np.concatenate([x.latency_s for x in b]),
+            Stretches.joined([x.latency_s for x in b]),
             np.concatenate([x.link_count for x in b], dtype=np.int32),
         )
         bundle, reverse, first = np.empty(self.link_count, np.int32), np.empty(self.link_count, np.int32), 0
@@ -376,7 +396,7 @@ class WiringBuilder:
             bundle[first : (first := first + len(numbers))] = numbers
         fits_16_bits = all(own.max(initial=0) < 2**15 for own in ports)
         port: Ints = np.concatenate(ports, dtype="i2" if fits_16_bits else "i4")
-        links = Links(bundle, np.concatenate(rates), reverse, port)
+        links = Links(bundle, Stretches.joined(rates), reverse, port)
         return tuple(self.nodes), bundles, links
 
 

@@ -36,6 +36,7 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.titlesize": 10.5,
     "axes.titlelocation": "left",
+    "axes.titley": 1.0,  # Finding room for a title measures every tick again.
     "grid.color": "#E3E6EA",
     "font.size": 9.5,
     "legend.frameon": False,
@@ -45,6 +46,7 @@ _STYLE: dict[Any, Any] = {
     "savefig.dpi": 110,
     "svg.fonttype": "none",
     "svg.hashsalt": "rackfabric",  # with no dates either, equal input gives equal bytes
+    "text.hinting": "no_hinting",  # Hinting takes a seventh of the time to draw, and spaces letters unevenly.
     "text.parse_math": False,  # users' text stays text
     "text.usetex": False,
 }

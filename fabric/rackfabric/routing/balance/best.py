@@ -15,7 +15,7 @@ from rackfabric.routing.balance.paths import Paths, size_above_leaves
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.loads import Routed, load_links
 from rackfabric.routing.recorder import LoadRecorder
-from rackfabric.topology.wiring import NIC, TIERS, Mesh
+from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS, Mesh
 from rackfabric.traffic import Pairs
 
 NOTICEABLE = 1e-3  # a smaller gain is not worth leaving the plain routes for
@@ -138,7 +138,8 @@ class _Balancer:
     def _hops(self) -> int:
         """The moves that a path may make in a domain. On healthy switches, one does all that two could."""
         wiring, resources = self._router.cluster.wiring, self._router.resources
-        damaged = resources.is_damaged(wiring.scale_up_bundles(self._demand.gpus)).any()
+        damaged = (wiring.link_tier[self._router.cluster.link_health.rows] == SCALE_UP).any()
+        damaged = damaged and resources.is_damaged(wiring.scale_up_bundles(self._demand.gpus)).any()
         return 1 + isinstance(wiring.scale_up, Mesh) + bool(damaged)
 
     @cached_property
@@ -190,8 +191,9 @@ class _Balancer:
         fixed = demand.routed([pattern.within(self._router.domain) for pattern in demand.movable])
         across = self._search(paths, traffic, fixed, rounds, exact=True)
         carried = demand.own_part(across.at(demand.nic_bundles)).sum(axis=2)
-        relaying = pool.to_and_from_relays(demand, demand.across, carried)
-        self._offer(Routed.joined([fixed, across, relaying]))
+        relaying = LoadRecorder(self._router.resources.count)
+        pool.load_to_and_from_relays(demand, demand.across, carried, relaying)
+        self._offer(Routed.joined([fixed, across, Routed.of(relaying)]))
 
     def _search_between_leaves(self) -> None:
         """Keep the plain choice of NICs, and weigh only the paths above the leaves."""

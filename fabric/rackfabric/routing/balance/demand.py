@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from rackfabric.arrays import AT_ONCE, Floats, Ints, distinct, distinct_pairs, ratio, slices, sum_by
+from rackfabric.arrays import Floats, Ints, distinct, distinct_pairs, ratio, row_sums, sum_by
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.loads import Routed, load_hbm, load_links
 from rackfabric.routing.recorder import LoadRecorder
@@ -48,6 +48,11 @@ class Demand:
         self.domains = int(self.domain.max()) + 1
         self.inside, self.across = self.at_gpus(self.patterns)
 
+    @property
+    def nics(self) -> ClosFabric:
+        assert self.router.scale_out, "only traffic between domains is pooled"
+        return self.router.scale_out
+
     def place_of(self, gpus: Ints) -> Ints:
         return gpus if len(self.gpus) == self.router.cluster.gpus else self.gpus.searchsorted(gpus)
 
@@ -55,9 +60,10 @@ class Demand:
         """Return `inside` and `across` for some patterns."""
         total, inside = np.zeros((2, 2, len(self.gpus)))
         for pattern in patterns:
-            local = pattern if isinstance(pattern, ThroughSwitch) else pattern.within(self.router.domain)
-            for sums, part in ((total, pattern), (inside, local)):
-                gpus, sent, received = part.crossing()
+            for sums, (gpus, sent, received) in (
+                (total, pattern.crossing()),
+                (inside, pattern.staying(self.router.domain)),
+            ):
                 place = self.place_of(gpus)
                 sums[0][place] += sent
                 sums[1][place] += received
@@ -78,20 +84,16 @@ class Demand:
         return ratio(routed.amounts, self.rate(routed.rows))
 
     def time_s(self, routed: Routed) -> float:
-        parts = slices(len(routed.rows), AT_ONCE)
-        return max(
-            (float(ratio(routed.amounts[p], self.rate(routed.rows[p])).max()) for p in parts), default=0.0
-        )
+        return float((routed.busiest_s(self.router.resources) / self.efficiency).max())
 
     @cached_property
     def scale_up_rate(self) -> Floats:
         wiring = self.router.cluster.wiring
         bundles = wiring.scale_up_bundles(self.gpus)
-        rates = self.router.resources.capacity[bundles] * self.efficiency[0]
+        rates = self.router.resources.capacity.ascending(bundles.ravel()).reshape(bundles.shape)
         if isinstance(wiring.scale_up, Mesh):
             rates *= np.isin(wiring.bundles.target[bundles], self.gpus)
-        total: Floats = rates.sum(axis=1)
-        return total
+        return row_sums(rates) * float(self.efficiency[0])
 
     @cached_property
     def nic_bundles(self) -> Ints:
@@ -130,7 +132,7 @@ class Demand:
 
     def network_bounds_s(self, inside: Floats, across: Floats) -> Floats:
         """Return the least time on scale-up for the traffic inside domains, and on NICs for the rest."""
-        nics = self.by_domain(self.nic_rate.sum(axis=1)[None, :])
+        nics = self.by_domain(row_sums(self.nic_rate)[None, :])
         return np.array([ratio(inside, self.scale_up_rate).max(), ratio(self.by_domain(across), nics).max()])
 
     @cached_property
@@ -144,19 +146,25 @@ class Demand:
 
     def bound_if_faster_s(self, scale_up: float, nics: float) -> float:
         """Return that bound if scale-up and the NICs were so many times as fast."""
-        total = self.inside + self.across
-        rate = scale_up * self.scale_up_rate + nics * self.whole_nic_rate.sum(axis=1)
-        bounds_s = [*self.bounds_s / (scale_up, nics), ratio(total, rate).max()]
-        if self.router.cluster.settings.gpu.hbm_rate:
-            bounds_s.append(
-                ratio(total.sum(axis=0), self.rate(self.router.resources.first_hbm + self.gpus)).max()
-            )
-        return float(max(bounds_s))
+        rate = scale_up * self.scale_up_rate + nics * self._all_nics_rate
+        at_gpus_s = ratio(self.inside + self.across, rate).max()
+        return float(max(*self.bounds_s / (scale_up, nics), at_gpus_s, self._hbm_bound_s))
+
+    @cached_property
+    def _all_nics_rate(self) -> Floats:
+        return row_sums(self.whole_nic_rate)
+
+    @cached_property
+    def _hbm_bound_s(self) -> float:
+        if not self.router.cluster.settings.gpu.hbm_rate:
+            return 0.0
+        moved = (self.inside + self.across).sum(axis=0)
+        return float(ratio(moved, self.rate(self.router.resources.first_hbm + self.gpus)).max())
 
     @property
     def unaided_s(self) -> float:
         """The time that the busiest GPU needs if only its own NICs carry its traffic."""
-        return float(ratio(self.across_nics, self.nic_rate.sum(axis=1)).max())
+        return float(ratio(self.across_nics, row_sums(self.nic_rate)).max())
 
     def uplink_bound_s(self) -> float:
         """Return the least time by the uplinks of each set of domains that have switches to themselves."""
@@ -185,19 +193,16 @@ class Demand:
 
     def routed(self, movable: Sequence[Pairs | AllPairs]) -> Routed:
         """Return the loads that no routes can change, and those of `movable` on the plain routes."""
-        parts = []
-        for pattern in (*self._fixed, *movable):
-            recorder = LoadRecorder(self.router.resources.count)
-            load_links(self.router, pattern, recorder)
-            parts.append(Routed.of(recorder))
-        return Routed.joined([*parts, self._on_hbm])
+        return Routed.of(self.recorded(movable))
 
-    @cached_property
-    def _on_hbm(self) -> Routed:
+    def recorded(self, movable: Sequence[Pairs | AllPairs]) -> LoadRecorder:
+        """Return the same in a recorder, to which more can be added."""
         recorder = LoadRecorder(self.router.resources.count)
+        for pattern in (*self._fixed, *movable):
+            load_links(self.router, pattern, recorder)
         for pattern in self.patterns:
             load_hbm(self.router, pattern, recorder)
-        return Routed.of(recorder)
+        return recorder
 
     def pairs(self) -> Pairs:
         """Return the movable traffic between places in `gpus`, one transfer for each pair."""
