@@ -4,8 +4,6 @@ import json
 import random
 from pathlib import Path
 
-TRACE_BYTES = 10**9
-
 
 def scenario(**tables: object) -> str:
     import tomli_w
@@ -52,7 +50,7 @@ def timed_faults(count: int) -> str:
     return scenario(cluster={"racks": 4, "routing.relay": "needed"}, job=[{"steps": [step]}], fault=faults)
 
 
-def _traffic(header: str, rows: list[str], racks: int) -> str:
+def traffic(header: str, rows: list[str], racks: int) -> str:
     Path("flows.csv").write_text("\n".join([header, *rows]))
     return scenario(cluster={"racks": racks}, job=[{"steps": [{"traffic": "flows.csv"}]}])
 
@@ -60,13 +58,13 @@ def _traffic(header: str, rows: list[str], racks: int) -> str:
 def flows(count: int) -> str:
     rng, gpus = random.Random(0), 72 * (racks := count // 10_000)
     rows = [f"{rng.randrange(gpus)},{rng.randrange(gpus)},{rng.randrange(10**6)}" for _ in range(count)]
-    return _traffic("src,dst,bytes", rows, racks)
+    return traffic("src,dst,bytes", rows, racks)
 
 
 def timed_flows(count: int) -> str:
     rng = random.Random(0)
     rows = [f"{rng.randrange(36)},{rng.randrange(36, 72)},1000000,{3 * n}" for n in range(count)]
-    return _traffic("src,dst,bytes,start_us", rows, 1)
+    return traffic("src,dst,bytes,start_us", rows, 1)
 
 
 def trials() -> str:
@@ -75,10 +73,10 @@ def trials() -> str:
     return scenario(cluster={"racks": 64}, job=[job], resilience=table) + " --workers 1"
 
 
-def torus() -> str:
+def torus(rows: int = 40, columns: int = 100) -> str:
     import networkx as nx
 
-    graph = nx.convert_node_labels_to_integers(nx.grid_2d_graph(40, 100, periodic=True))
+    graph = nx.convert_node_labels_to_integers(nx.grid_2d_graph(rows, columns, periodic=True))
     nx.set_node_attributes(graph, "gpu", "kind")
     nx.set_edge_attributes(graph, "400 Gb/s", "bandwidth")
     nx.write_graphml(graph, "torus.graphml")
@@ -92,8 +90,8 @@ def slurm_tree() -> str:
     return "bench all-reduce --size 1GB -t gh200 --fabric topology.conf"
 
 
-def large_trace() -> str:
-    """Write operators, launches and kernels in about a real trace's proportions."""
+def large_trace(kernels: int = 530_000, operators: int = 5) -> str:
+    """Write operators, launches and kernels in about a real trace's proportions: by default, 1 GB."""
 
     def event(category: str, name: str, number: int, **arguments: object) -> str:
         times = {"ts": 20.0 * number, "dur": 10.0, "pid": 1, "tid": 1}
@@ -103,14 +101,12 @@ def large_trace() -> str:
     transfer = {"Collective name": "allreduce", "In msg nelems": 2**20, "dtype": "Half"}
     with Path("trace.json").open("w") as file:
         file.write('{"distributedInfo": {"rank": 0, "world_size": 8}, "traceEvents": [\n')
-        number = written = 0
-        while written < TRACE_BYTES:
+        for number in range(kernels):
             more = transfer if number % 100 == 99 else {}
-            written += file.write(
-                event("cpu_op", "aten::linear", number, **shapes) * 5
+            file.write(
+                event("cpu_op", "aten::linear", number, **shapes) * operators
                 + event("cuda_runtime", "cudaLaunchKernel", number, correlation=number)
                 + event("kernel", "gemm" * 50, number, correlation=number, stream=7, **more)
             )
-            number += 1
         file.write("{}]}")
     return "replay trace.json -t a100"

@@ -1,6 +1,7 @@
 """Time whole `rackfabric` processes, and print the tables of docs/performance.md. It takes about 4 minutes.
 
     .venv/bin/python benchmarks/commands.py [WORD ...]    # only the cases whose names hold a word
+    .venv/bin/python benchmarks/commands.py --limits [WORD ...]    # input at each limit, which takes longer
 
 It needs git, for the first release, and a POSIX system, for the processes' peak memory.
 """
@@ -12,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import cases
+from at_limits import AT_LIMITS
 
 ROOT = Path(__file__).resolve().parents[1]
 FIRST_RELEASE = "7bebc36"
@@ -49,7 +51,7 @@ GROWTH = {
 def measure(words: str, **variables: str) -> tuple[float, float]:
     """Return the CPU seconds and the peak GB of a command."""
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
-    command = [sys.executable, "-m", "rackfabric", *words.split()]
+    command = [sys.executable, *(["-m", "rackfabric"] * (not words.endswith(".py"))), *words.split()]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     _, status, used = os.wait4(subprocess.Popen(command, env=environment | variables, **quiet).pid, 0)
     if status:
@@ -67,6 +69,13 @@ def main(words: list[str]) -> None:
     def wanted(name: str) -> bool:
         return not words or any(word.lower() in name.lower() for word in words)
 
+    if "--limits" in words:
+        words.remove("--limits")
+        print("| Input | CPU time | Peak memory |\n|---|---|---|")
+        for name in filter(wanted, AT_LIMITS):
+            time_s, memory_gb = measure(AT_LIMITS[name]())
+            print(f"| {name} | {time_s:.0f} s | {memory_gb:.1f} GB |", flush=True)
+        return
     print(f"U is {(unit := unit_s()):.2f} s.\n\n| Case | CPU time | In U | Peak memory |\n|---|---|---|---|")
     measure("run starter --out results")  # so that bytecode is cached
     for name in filter(wanted, COMMANDS):

@@ -140,7 +140,7 @@ def test_a_plan_draws_each_design_at_its_cost_in_the_unit_of_the_target(
     assert found.columns("Pareto front", "NICs per GPU", "meets") == [["1", "no"], ["2", "yes"], ["3", "yes"]]
     assert found.columns("Cheaper designs", "NICs per GPU", "network cost") == [["1", "$212,480"]]
     assert ["network cost", "at most $700,000"] in found.table("Targets")
-    assert "Its network costs $424,960 and draws 7.6 kW" in found.finding
+    assert "The chosen network costs $424,960 and draws 7.6 kW" in found.finding
 
 
 def test_a_plan_shows_what_each_uncertain_figure_does_to_the_choice(results):

@@ -85,6 +85,10 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def _was_interrupt(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _was_interrupt(error.__cause__))
+
+
 def main() -> None:
     # BLAS threads only fight one another on arrays of these shapes, and starting them takes time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -105,4 +109,8 @@ def main() -> None:
     except OSError as error:  # files report their own troubles, so this is standard output
         _fail(f"cannot write the output: {error.strerror or error}.", 2)
     except KeyboardInterrupt:
+        sys.exit(130)
+    except SystemError as error:  # This is how Ctrl-C arrives while compiled code hands back its arrays.
+        if not _was_interrupt(error):
+            raise
         sys.exit(130)

@@ -49,8 +49,14 @@ class KeyFigure(NamedTuple):
 
     @classmethod
     def of_time(cls, label: str, time_s: float, low_s: float = 0.0, high_s: float = 0.0) -> "KeyFigure":
-        ends = " to ".join(format_time(float(f"{end_s:.3g}")) for end_s in (low_s, high_s))
-        return cls(label, format_time(time_s), f"likely {ends}" if high_s > low_s else "")
+        band = band_in_words(low_s, high_s)
+        return cls(label, format_time(time_s), band and f"likely {band}")
+
+
+def band_in_words(low_s: float, high_s: float) -> str:
+    """Return "1.04 ms to 6.37 ms", or nothing if the band has no width."""
+    ends = (format_time(float(f"{end_s:.3g}")) for end_s in (low_s, high_s))
+    return " to ".join(ends) if high_s > low_s else ""
 
 
 @dataclass(frozen=True)

@@ -60,10 +60,20 @@ def read_kineto(opened: Callable[[], IO[bytes]]) -> RankTrace:
         with opened() as file:
             yield from ijson.items(file, prefix, use_float=True, buf_size=1 << 20)
 
+    def first(prefix: str) -> Any:
+        """Looking for a key that is absent would parse the whole trace, so its bytes are searched first."""
+        key, tail = f'"{prefix.partition(".")[0]}"'.encode(), b""
+        with opened() as file:
+            while block := file.read(1 << 20):
+                if key in tail + block:
+                    return next(iter(items(prefix)), None)
+                tail = block[-len(key) :]
+        return None
+
     try:
-        job = next(iter(items("distributedInfo")), None) or {}
+        job = first("distributedInfo") or {}
         trace = RankTrace(job.get("rank") and int(job["rank"]), int(job.get("world_size", 0)))
-        trace.device = str(next(iter(items("deviceProperties.item.name")), ""))[:80]
+        trace.device = str(first("deviceProperties.item.name") or "")[:80]
         groups = {
             str(own["pg_name"]): own.get("ranks", [])
             for own in job.get("pg_config") or ()

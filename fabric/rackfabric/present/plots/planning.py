@@ -183,10 +183,7 @@ def sensitivity(space: DesignSpace, result: PlanResult, title: str) -> Figure:
             "cannot run" if e[f"change_at_{end}"] is None else v for e, v in zip(shown, values, strict=True)
         ]
         axes.bar_label(bars, values, size=7.5, padding=3)
-    names = [
-        f"{style.label(input_name(result, e), 64)} ({e['affects']}){' *' if changes_choice(e) else ''}"
-        for e in shown
-    ]
+    names = [f"{style.label(input_name(result, e), 64)}{' *' if changes_choice(e) else ''}" for e in shown]
     axes.set_yticks(range(len(shown)), names)
     axes.invert_yaxis()
     axes.axvline(0, color="black", linewidth=0.8)
@@ -195,7 +192,7 @@ def sensitivity(space: DesignSpace, result: PlanResult, title: str) -> Figure:
     whose = "chosen" if result.chosen else "nearest"
     if len({effect["system"] for effect in shown} - {""}) > 1:
         whose = "system's best"
-    x_label = f"change in the {whose} design's time or cost (%)"
+    x_label = f"change in the {whose} design's time, or for prices its cost (%)"
     if any(map(changes_choice, shown)):
         x_label += "; * changes the choice"
     axes.set_xlabel(x_label)

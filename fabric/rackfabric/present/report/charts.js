@@ -1,23 +1,28 @@
 // Draw each panel that charts.py has described, with plotly.js.
 {
   const NARROW_PIXELS = 560;
+  const LETTER_PIXELS = 7.5;
+  const AXIS_PIXELS = 70; // what an axis takes beside the names of its ticks
+  // The letters at which each kind of label wraps, and the pixels for a named row.
+  const WIDE = { hover: 60, legend: 44, tick: 44, text: 60, row: 0, legendColumns: 3 };
+  const NARROW = { hover: 40, legend: 40, tick: 18, text: 12, row: 38, legendColumns: 1.5 };
 
   // plotly.js reads tags in its labels, so users' text is escaped. Long labels are wrapped.
-  function label(text, width = 60) {
+  function label(text, width) {
     const lines = text.split("\n").flatMap((line) => line.match(new RegExp(`\\S.{0,${width}}(?=\\s|$)|\\S+`, "g")) ?? []);
     const escape = (line) => line.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
     return lines.map(escape).join("<br>");
   }
 
-  function trace(series, named) {
+  function trace(series, named, sizes) {
     const colour = series.colour;
     const own = {
       x: series.x,
       y: series.y,
-      name: label(series.name, 44),
+      name: label(series.name, sizes.legend),
       legendgroup: series.group,
       showlegend: Boolean(series.name) && !named.has(series.name),
-      hovertext: series.hover?.map((text) => label(text)),
+      hovertext: series.hover?.map((text) => label(text, sizes.hover)),
       hoverinfo: series.hover ? "text" : "skip",
     };
     named.add(series.name);
@@ -33,13 +38,13 @@
     return { ...own, mode, marker, line: { color: colour, dash: series.dash, width: 1.8 } };
   }
 
-  function axis(own, wrapAt) {
+  function axis(own, pixels, sizes) {
     return {
-      title: { text: label(own.label, wrapAt), standoff: 8 },
+      title: { text: label(own.label, Math.max(Math.round(pixels / LETTER_PIXELS), NARROW.tick)), standoff: 8 },
       type: own.isLog ? "log" : "linear",
       range: own.isLog ? own.range.map(Math.log10) : own.range,
       tickvals: own.ticks,
-      ticktext: own.names.map((name) => label(name, wrapAt > 45 ? 44 : 18)),
+      ticktext: own.names.map((name) => label(name, sizes.tick)),
       showgrid: own.hasGrid,
       gridcolor: "#e3e6ea",
       zeroline: false,
@@ -50,27 +55,31 @@
   function draw(panel) {
     const chart = JSON.parse(panel.querySelector("script").textContent);
     const isNarrow = panel.clientWidth < NARROW_PIXELS;
+    const sizes = isNarrow ? NARROW : WIDE;
     const named = new Set();
-    const traces = chart.series.map((series) => trace(series, named));
+    const traces = chart.series.map((series) => trace(series, named, sizes));
     const place = (own, value) => (own.isLog ? Math.log10(value) : value);
     const annotations = chart.texts
       .filter((text) => !(isNarrow && text.isOptional))
       .map((text) => ({
         ...text.look,
-        text: label(text.text),
+        text: label(text.text, text.look.textangle ? WIDE.text : sizes.text),
+        align: text.look.xanchor,
         x: place(chart.x, text.x),
         y: place(chart.y, text.y),
         showarrow: false,
         font: { size: 11 },
       }));
-    const legendRows = traces.filter((own) => own.showlegend).length / (isNarrow ? 1.5 : 3);
+    const legendRows = traces.filter((own) => own.showlegend).length / sizes.legendColumns;
+    const height = Math.max(sizes.row * chart.y.ticks.length + AXIS_PIXELS, chart.height);
+    const longestName = Math.min(Math.max(0, ...chart.y.names.map((name) => name.length)), sizes.tick);
     const layout = {
       width: panel.clientWidth,
-      height: Math.max(isNarrow ? 30 * chart.y.ticks.length + 90 : 0, chart.height) + 20 * Math.ceil(legendRows),
+      height: height + 20 * Math.ceil(legendRows),
       margin: { l: 10, r: 10, t: 10, b: 10 },
       font: { family: "system-ui, sans-serif", size: 12, color: "#1d2329" },
-      xaxis: axis(chart.x, isNarrow ? (chart.y.label ? 40 : 26) : 110),
-      yaxis: { ...axis(chart.y, isNarrow ? 40 : 50) },
+      xaxis: axis(chart.x, panel.clientWidth - LETTER_PIXELS * longestName - AXIS_PIXELS, sizes),
+      yaxis: axis(chart.y, height - AXIS_PIXELS, sizes),
       legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", traceorder: "normal" },
       showlegend: legendRows > 0,
       barmode: "overlay",

@@ -51,6 +51,10 @@ def _name(artist: Any) -> str:
     return "" if name.startswith("_") else name.strip()
 
 
+def _strokes(line: Any) -> tuple[str, str]:
+    return _MARKERS.get(str(line.get_marker()), ""), _DASHES.get(str(line.get_linestyle()), "")
+
+
 def _outlines(shapes: Sequence[Floats]) -> Floats:
     """Join shapes into one line, with a gap after each."""
     return np.concatenate([part for shape in shapes for part in (shape, np.full((1, 2), np.nan))])
@@ -116,6 +120,8 @@ class _Panel:
             "y": self._y,
             "series": series,
             "texts": list(self._texts()),
+            # Legend entries with nothing drawn explain the letters on the plot.
+            "key": [_name(line) for line in axes.lines if _name(line) and not any(_strokes(line))],
         }
 
     def _in_data(self, artist: "Artist", points: Any) -> Floats:
@@ -192,8 +198,8 @@ class _Panel:
                 yield self._series("line", line, dots, colour, hover=self._hover(line, dots)) | look
             step = max(len(points) // 100, 1) if len(points) > 500 else 1
             points = np.vstack((points[:-1:step], points[-1:]))
-            marker = "" if is_dense else _MARKERS.get(str(line.get_marker()), "")
-            dash = _DASHES.get(str(line.get_linestyle()), "")
+            marker, dash = _strokes(line)
+            marker = "" if is_dense else marker
             if marker or dash:
                 yield self._series(
                     "line",

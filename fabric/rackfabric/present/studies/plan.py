@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from rackfabric.present.answer import Answer, KeyFigure, Table, counted, drawn_by
+from rackfabric.present.setting_names import setting_in_words
 from rackfabric.present.studies.phases import bill_tables, files_at_each, tables_at_each
 from rackfabric.present.studies.shared import (
     Column,
@@ -26,6 +27,7 @@ from rackfabric.units import format_power
 
 _LEAST_CHANGE_SHOWN = 0.0005
 _MOST_MISSES_SHOWN = 5
+_MOST_FLIPS_NAMED = 2
 _ENDS = ("low", "high")
 _SCORES = {
     "ownership_cost": "{} to own",
@@ -178,11 +180,8 @@ def matters(space: DesignSpace, result: PlanResult, effect: Row) -> bool:
 def input_name(result: PlanResult, effect: Row) -> str:
     """Name an uncertain input, with its system if there are several."""
     has_several = len({row["system"] for row in result.sensitivity} - {""}) > 1
-    return (
-        f"{effect['figure']} of {effect['system']}"
-        if has_several and effect["system"]
-        else str(effect["figure"])
-    )
+    name = setting_in_words(effect["figure"])
+    return f"{name} of {effect['system']}" if has_several and effect["system"] else name
 
 
 def _sensitivity_table(space: DesignSpace, result: PlanResult) -> Table:
@@ -202,6 +201,7 @@ def _sensitivity_table(space: DesignSpace, result: PlanResult) -> Table:
             effect["affects"],
             *("cannot run" if (c := effect[f"change_at_{end}"]) is None else f"{c:+.1%}" for end in _ENDS),
             choice(effect),
+            effect["figure"] if effect["affects"] == "time" else "",
         ]
         for effect in result.sensitivity
         if matters(space, result, effect)
@@ -209,7 +209,7 @@ def _sensitivity_table(space: DesignSpace, result: PlanResult) -> Table:
     title = "Each uncertain figure over its range"
     if rest := len(result.sensitivity) - len(rows):
         title += f" ({rest} more change under 0.05%)"
-    return Table(title, ["figure", "range", "changes", "at low", "at high", "choice"], rows)
+    return Table(title, ["figure", "range", "changes", "at low", "at high", "choice", "setting"], rows)
 
 
 def _wins_table(space: DesignSpace, result: PlanResult) -> Table:
@@ -226,18 +226,26 @@ def _wins_table(space: DesignSpace, result: PlanResult) -> Table:
     )
 
 
+def _flip_in_words(result: PlanResult, effect: Row, end: str) -> str:
+    name, value = input_name(result, effect), cell(effect[f"flips_at_{end}"])
+    if effect["affects"] == "cost" or "of the way" in value:
+        return f"{end} {name}"
+    return f"{name} {'below' if end == 'low' else 'above'} about {value}"
+
+
 def _finding(space: DesignSpace, result: PlanResult) -> str:
     money, count, table = space.study.prices.money, len(result.designs), space.table
     flips = [
-        input_name(result, e)
-        for e in result.sensitivity
-        if any(winner_at(space, result, e, x) for x in _ENDS)
+        _flip_in_words(result, effect, end)
+        for effect in result.sensitivity
+        for end in _ENDS
+        if winner_at(space, result, effect, end)
     ]
-    listed = ", ".join(flips[:3])
-    if len(flips) > 3:
-        listed += f" and {len(flips) - 3} more"
+    listed = ", or with ".join(flips[:_MOST_FLIPS_NAMED])
+    if len(flips) > _MOST_FLIPS_NAMED:
+        listed += f", or in {counted(len(flips) - _MOST_FLIPS_NAMED, 'other case')}"
     if (chosen := result.chosen) is None:
-        hope = f" One would, at an end of the range of {listed}." if flips else ""
+        hope = f" One would with {listed}." if flips else ""
         return f"No design meets the targets. {nearest_in_words(space, result)}{hope}"
 
     def its_figures(row: Row) -> str:
@@ -260,11 +268,19 @@ def _finding(space: DesignSpace, result: PlanResult) -> str:
             f"The choice survives each of {len(result.sensitivity)} uncertain figures over its range."
         )
     elif result.survives is not None:
-        text.append(f"The choice does not survive the range of {listed}.")
-    text.append(f"Its network costs {money(chosen['cost'])} and draws {format_power(chosen['power_w'])}.")
-    text.append(f"Of {counted(count, 'design')}, {sum(row['meets'] for row in result.designs):,} would do.")
+        text.append(f"The choice would change with {listed}.")
+    text.append(
+        f"The chosen network costs {money(chosen['cost'])} and draws {format_power(chosen['power_w'])}."
+    )
+    text.append(
+        f"Of {counted(count, 'design')}, {sum(row['meets'] for row in result.designs):,} would meet "
+        "the targets."
+    )
     if result.survives is not None:
-        text.append(f"With all figures drawn together, the choice wins {_share_won(result):.0%} of the time.")
+        text.append(
+            "When all the uncertain figures are drawn at random, the choice wins "
+            f"{_share_won(result):.0%} of the time."
+        )
     return " ".join(text)
 
 
@@ -281,7 +297,7 @@ def _key_figures(space: DesignSpace, result: PlanResult) -> list[KeyFigure]:
     keys = dict.fromkeys((ranked_by, "total_cost", "cost", "total_power_w"))
     values = {key: chosen["score" if key == ranked_by != "total_cost" else key] for key in keys}
     figures = [KeyFigure(known[key].heading, known[key].written(value)) for key, value in values.items()]
-    wins = KeyFigure("wins, over the uncertain figures", f"{_share_won(result):.0%}")
+    wins = KeyFigure("chance that it stays the choice", f"{_share_won(result):.0%}")
     return figures + [wins] * bool(result.wins)
 
 

@@ -1,9 +1,10 @@
 """A sweep as an answer."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from rackfabric.present.answer import Answer, counted, drawn_by
+from rackfabric.present.answer import Answer, KeyFigure, band_in_words, counted, drawn_by
 from rackfabric.present.studies.shared import (
     Column,
     axis_columns,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_JOBS_SHOWN = 4
+_LIKELY = Column("likely", "likely")
 
 
 def sweep_answer(study: Study, rows: Sequence[Row]) -> Answer:
@@ -31,11 +33,14 @@ def sweep_answer(study: Study, rows: Sequence[Row]) -> Answer:
     missed = [row for row in rows if row["status"] != OK]
     priced = len({row["cost"] for row in ran} - {None}) > 1
     reasons = [*axis_columns(study.axes), Column("status", "status"), Column("reason", "reason")]
-    tables = [table_of("Results", _columns(study, ran, priced), ran), table_of("No result", reasons, missed)]
+    banded = [{**row, "likely": band_in_words(*_band_s(row)) or None} for row in ran]
+    results = replace(table_of("Results", _columns(study, ran, priced), banded), spare=["likely"])
+    tables = [results, table_of("No result", reasons, missed)]
     points = [point for point, row in zip(grid(study.axes), rows, strict=True) if row["status"] == OK]
     answer = Answer(
         title=title,
         finding=_finding(study, ran, missed),
+        key_figures=_key_figures(study, ran),
         data={"varied": [axis.name for axis in study.axes], "rows": rows},
         rows=rows,
         tables=[table for table in tables if table.rows],
@@ -48,7 +53,7 @@ def sweep_answer(study: Study, rows: Sequence[Row]) -> Answer:
 
 def _columns(study: Study, ran: Sequence[Row], priced: bool) -> list[Column]:
     known = figure_columns(study.prices)
-    columns = [*axis_columns(study.axes), known["time_s"]]
+    columns = [*axis_columns(study.axes), known["time_s"], _LIKELY]
     jobs = [key.removesuffix(".time_s") for key in (ran[0] if ran else ()) if key.endswith(".time_s")]
     for job in jobs[:_MOST_JOBS_SHOWN]:
         columns.append(Column(f"{job}.time_s", f"{job} time", format_time))
@@ -56,7 +61,7 @@ def _columns(study: Study, ran: Sequence[Row], priced: bool) -> list[Column]:
     if len({row["gpus"] for row in ran}) > 1:
         columns.append(Column("tokens_per_s_per_gpu", "a GPU", "{:,.0f}".format))
     if any(row.get("time_to_first_token_p99_s") for row in ran):  # A load's job time is only a sample step's.
-        columns.remove(known["time_s"])
+        columns = [column for column in columns if column not in (known["time_s"], _LIKELY)]
         columns += [
             Column("time_to_first_token_s", "first token", format_time),
             Column("time_per_token_s", "each later", format_time),
@@ -101,6 +106,25 @@ def _finding(study: Study, ran: Sequence[Row], missed: Sequence[Row]) -> str:
         f"Times run from {format_time(fastest['time_s'])} ({named(fastest, study.axes)}) "
         f"to {format_time(slowest['time_s'])} ({named(slowest, study.axes)}).{rest}"
     )
+
+
+def _key_figures(study: Study, ran: Sequence[Row]) -> list[KeyFigure]:
+    if len(ran) < 2 or any(row.get("time_to_first_token_p99_s") for row in ran):
+        return []
+    ends = {
+        "fastest": min(ran, key=lambda row: row["time_s"]),
+        "slowest": max(ran, key=lambda row: row["time_s"]),
+    }
+    return [
+        KeyFigure.of_time(f"{word}: {named(row, study.axes)}", row["time_s"], *_band_s(row))
+        for word, row in ends.items()
+    ]
+
+
+def _band_s(row: Row) -> tuple[float, float]:
+    """Return the ends of a row's error band, or zeros if it has several jobs or one that starts late."""
+    low_s, high_s = row.get("time_low_s") or 0.0, row.get("time_high_s") or 0.0
+    return (low_s, high_s) if low_s <= row["time_s"] <= high_s else (0.0, 0.0)
 
 
 def _warnings(study: Study, ran: Sequence[Row]) -> list[str]:
