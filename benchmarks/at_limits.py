@@ -9,12 +9,12 @@ from rackfabric import limits
 
 
 def largest_fabric() -> str:
-    """Write a Slurm tree of 500,000 hosts, each with four adapters in the preset."""
+    """Write a Slurm tree of 500,000 hosts, with one adapter each."""
     leaves = [
         f"SwitchName=leaf{n} Nodes=n[{64 * n}-{min(64 * n + 63, limits.MAX_HOSTS - 1)}]" for n in range(7813)
     ]
     Path("topology.conf").write_text("\n".join([*leaves, "SwitchName=top Switches=leaf[0-7812]"]))
-    return "bench all-reduce --size 1GB -t gh200 --fabric topology.conf"
+    return "bench all-reduce --size 1GB -t gh200 --fabric topology.conf --set scale_out.gpus_per_nic=4"
 
 
 def listed_flows(rows: int = limits.MAX_TABLE_ROWS - 1) -> str:
@@ -99,7 +99,7 @@ AT_LIMITS = {
     "A matrix of 10 million flows": matrix,
     "20,000 phases of your own algorithm": own_algorithm,
     "`fair` sharing near 50 million entries": lambda: (
-        "bench all-to-all --size 1GB --racks 6 --algorithm direct --sharing fair"
+        "bench all-to-all --size 1GB --racks 13 --algorithm direct --sharing fair"
     ),
     "A million steps": steps,
     "20 million dependencies": dependencies,

@@ -16,7 +16,7 @@ def all_reduce(number: int, **more: object) -> dict:
     return {"collective": "all-reduce", "size": 100_000_000 + 99_991 * number, **more}
 
 
-def crowd() -> str:
+def crowd_tables() -> dict:
     rng = random.Random(0)
     jobs = [
         {"ranks": 72, "placement": "random", "start": f"{rng.uniform(0, 10):.3f} ms", "repeat": 5}
@@ -24,7 +24,11 @@ def crowd() -> str:
         for _ in range(100)
     ]
     cluster = {"racks": 100, "scale_out.design": "fat-tree", "scale_out.oversubscription": "3:1"}
-    return scenario(cluster=cluster, job=jobs)
+    return {"cluster": cluster, "job": jobs}
+
+
+def crowd() -> str:
+    return scenario(**crowd_tables())
 
 
 def small_jobs(count: int) -> str:

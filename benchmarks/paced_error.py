@@ -1,12 +1,17 @@
 """How far `paced` sharing is from `fair`, for a job alone and beside another.
 
     .venv/bin/python benchmarks/paced_error.py
+    .venv/bin/python benchmarks/paced_error.py crowd    # 100 jobs; it takes half an hour and 7 GB
 
 Each trial places two jobs at random on two Helios racks behind 4:1 top-of-rack leaves. In every
 other trial the jobs share GPUs.
 """
 
+import sys
+import time
+
 import numpy as np
+from cases import crowd_tables
 
 import rackfabric
 
@@ -51,13 +56,26 @@ def errors_of(relay: str) -> dict[str, list[float]]:
     return errors
 
 
+def crowd_errors() -> list[float]:
+    paced, began_s = rackfabric.run(crowd_tables()).jobs, time.process_time()
+    fair = rackfabric.run(crowd_tables(), cluster={"sharing": "fair"}).jobs
+    print(f"Fair sharing took {time.process_time() - began_s:.0f} s.")
+    return [rough.time_s / exact.time_s - 1 for exact, rough in zip(fair, paced, strict=True)]
+
+
+def print_row(case: str, errors: list[float]) -> None:
+    median, high = np.quantile(np.abs(errors), [0.5, 0.9])
+    print(f"| {case} | {median:.1%} | {high:.1%} | {min(errors):+.1%} to {max(errors):+.1%} |")
+
+
 def main() -> None:
     print("| A job's time, paced against fair | Median error | 90th percentile | Range |\n|---|---|---|---|")
+    if sys.argv[1:] == ["crowd"]:
+        print_row("in a crowd of 100", crowd_errors())
+        return
     for relay in ("balanced", "needed"):
-        for case, values in errors_of(relay).items():
-            median, high = np.quantile(np.abs(values), [0.5, 0.9])
-            span = f"{min(values):+.1%} to {max(values):+.1%}"
-            print(f"| {case}, relay `{relay}` | {median:.1%} | {high:.1%} | {span} |")
+        for case, errors in errors_of(relay).items():
+            print_row(f"{case}, relay `{relay}`", errors)
 
 
 if __name__ == "__main__":
