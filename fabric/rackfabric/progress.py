@@ -1,7 +1,7 @@
 """How long work tells whoever is watching. The library reports; only the command line shows.
 
 A run has one bar, which only moves forward. A `stage` takes a share of what is left of it. Within a stage,
-the first activity to `report` moves the bar, and the activities inside that one only give their names.
+the first activity to `report` moves the bar. A stage inside that activity moves it through the present step.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ class _Stage:
     end: float
     start: float = 0.0
     activity: str | None = None
+    step_end: float = 0.0  # where the bar will stand after the activity's present step
 
 
 @dataclass
@@ -30,8 +31,11 @@ class _Bar:
 _bar: ContextVar[_Bar | None] = ContextVar("bar", default=None)
 
 
-def report(activity: str, done: float, total: float) -> None:
-    """Say that `done` of `total` units of `activity` are behind us. What follows a comma in it may vary."""
+def report(activity: str, done: float, total: float, step: float = 1) -> None:
+    """Say that `done` of `total` units of `activity` are behind us, and that a `step` of more begins.
+
+    What follows a comma in `activity` may vary.
+    """
     if (bar := _bar.get()) is None:
         return
     own, name = bar.stages[-1], activity.partition(",")[0]
@@ -39,6 +43,7 @@ def report(activity: str, done: float, total: float) -> None:
         own.activity, own.start = name, bar.share
     if own.activity == name and total:
         bar.share = max(bar.share, own.start + (own.end - own.start) * min(done / total, 1))
+        own.step_end = own.start + (own.end - own.start) * min((done + step) / total, 1)
     bar.watcher(activity, done, total)
 
 
@@ -59,7 +64,7 @@ def stage(share: float, is_last: bool = False) -> Iterator[None]:
         yield
         return
     outer = bar.stages[-1]
-    end = 1.0 if is_last else bar.share if outer.activity else outer.end
+    end = 1.0 if is_last else max(bar.share, outer.step_end) if outer.activity else outer.end
     bar.stages.append(_Stage(bar.share + share * (end - bar.share)))
     try:
         yield

@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 from scipy.sparse import hstack
 
-from rackfabric import Job, limits, load_cluster, progress, run, simulate
+from rackfabric import Job, bench, limits, load_cluster, progress, run, simulate
 from rackfabric.engine import hardware
 from rackfabric.notes import InputNote
 from rackfabric.routing.loads import flow_loads
@@ -73,3 +73,12 @@ def test_the_bar_only_moves_forward_and_every_stage_moves_it():
     assert shares == sorted(shares) and shares[-1] < 1
     for activity in ("planning", "simulating", "each job alone"):
         assert len({share for share, name in seen if name == activity}) > 3
+
+
+def test_the_bar_moves_while_a_single_collective_is_routed():
+    shares = []
+    with progress.watched_by(
+        lambda activity, *_: activity == "routing" and shares.append(progress.share_done())
+    ):
+        bench(load_cluster("h100", racks=4), "all-reduce", "1 GB", algorithm="halving-doubling")
+    assert shares == sorted(shares) and len(set(shares)) >= 10  # It has 2 x 5 phases.

@@ -53,6 +53,21 @@ def test_a_run_that_is_stopped_changes_nothing(tmp_path):
     assert contents(tmp_path) == {"a.csv": "1"}
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such request")
+def test_a_request_to_end_leaves_no_scratch_folder(tmp_path):
+    program = """
+import pathlib, signal
+from rackfabric.files.output_folder import whole_run
+with whole_run(pathlib.Path("out")) as (scratch, _):
+    (scratch / "results.json").write_text("half")
+    signal.raise_signal(signal.SIGTERM)
+"""
+    ended = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}
+    )
+    assert (ended.returncode, list(tmp_path.iterdir())) == (-15, [])
+
+
 def test_runs_at_once_do_not_mix(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: write(tmp_path, **{f"file{k}": str(n) for k in range(n, n + 20)}), range(24)))

@@ -76,6 +76,11 @@ def test_on_a_phone_it_works_offline_keeps_names_as_text_and_does_not_scroll_sid
     assert page.inner_text("h1") == HOSTILE
     assert page.evaluate("[window.ran, document.querySelectorAll('img[src=x]').length]") == [None, 0]
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    cut_off = """[...document.querySelectorAll('.annotation-text, .xtitle')].filter((text) => {
+        const [own, panel] = [text, text.closest('.panel')].map((part) => part.getBoundingClientRect());
+        return text.textContent.length < 40 && (own.right > panel.right + 1 || own.left < panel.left - 1);
+    }).map((text) => text.textContent)"""
+    assert page.evaluate(cut_off) == []
     assert troubles == []
 
 
@@ -98,6 +103,7 @@ def test_a_plan_leads_with_its_choice_and_each_design_has_its_time_on_hover(open
     text = hovered(
         page, page.locator("#plot-pareto .scatterlayer .trace:has(.point)").first.locator(".point").first
     )
+    assert "B: 2 NICs per GPU" in page.inner_text("#plot-pareto")
     assert "2 NICs per GPU" in text and f"{results['chosen']['time_s'] * 1e3:.6g}" in text
 
 

@@ -154,20 +154,22 @@ def test_a_plan_shows_what_each_uncertain_figure_does_to_the_choice(results):
     low, high = (widths(bars(axes)[f"at its {end} end"]) for end in ("low", "high"))
     drawn = dict(zip(tick_labels(axes.yaxis), zip(low, high, strict=True), strict=True))
     # Each plane's switch costs $120,000 to $500,000 instead of $180,000.
-    assert drawn["switch prices (cost)"] == approx((-100 * 60_000 / PLANE_COST, 100 * 320_000 / PLANE_COST))
+    assert drawn["switch prices"] == approx((-100 * 60_000 / PLANE_COST, 100 * 320_000 / PLANE_COST))
     # NICs are 85% to 97% efficient instead of 95%. At 85% two take 15 / 0.85 = 17.6 ms, so three are chosen.
     changes = 100 * (0.95 / 0.85 - 1), 100 * (0.95 / 0.97 - 1)
-    assert drawn["scale_out.efficiency (time) *"] == approx(changes, rel=0.01)
+    assert drawn["scale-out efficiency *"] == approx(changes, rel=0.01)
     assert axes.get_xlabel().endswith("(%); * changes the choice")
     rows = {figure: cells for figure, *cells in found.table("Each uncertain figure")}
-    assert rows["switch prices"][1:] == ["cost", "-28.2%", "+150.6%", "same"]
-    assert rows["scale_out.efficiency"] == [
+    assert rows["switch prices"][1:] == ["cost", "-28.2%", "+150.6%", "same", ""]
+    assert rows["scale-out efficiency"] == [
         "0.85 to 0.97",
         "time",
         "+11.7%",
         "-2.1%",
         "at low: 3 NICs per GPU (from about 0.885)",
+        "scale_out.efficiency",
     ]
+    assert "The choice would change with scale-out efficiency below about 0.885" in found.finding
 
 
 def test_failure_trials_show_how_often_each_slowdown_is_exceeded_and_the_worst_single_failures(results):

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from rackfabric import limits
+from rackfabric import limits, progress
 from rackfabric.arrays import Ints, distinct_pairs
 from rackfabric.collectives import catalog
 from rackfabric.collectives.matrices import Algorithm, algorithm_name, schedule_of
@@ -133,7 +133,8 @@ class Planner:
             if best and self._least_s(candidate, relays, size_bytes) * work.repeat >= to_beat_s:
                 continue
             try:
-                best = self._timed(candidate, work, relays, size_bytes, to_beat_s) or best
+                with progress.stage(0.5):  # It is not known how many more will have to be routed.
+                    best = self._timed(candidate, work, relays, size_bytes, to_beat_s) or best
             except CutError as error:
                 cuts.append(error)
         if best is None:
@@ -268,6 +269,7 @@ class Planner:
         sharing = self.sharing_for(phases, work.lockstep or not size_bytes)
         spare_s, planned = to_beat_s / repeat - candidate.bound_s, []
         for phase, bound_s in zip(phases, candidate.phase_bounds_s, strict=True):
+            progress.report("routing", len(planned), len(phases))
             load = self.routes.fastest(phase, relays, mode, size_bytes, bound_s + spare_s)
             latency_s, transfer_s = (
                 timing.latency_s(mode, load, size_bytes),

@@ -105,7 +105,7 @@ class JobRunner:
         """
         works = {task.work: number for number, task in enumerate(self.job.tasks)}
         for done, (work, number) in enumerate(works.items()):
-            progress.report("planning", jobs_done + done / len(works), jobs)
+            progress.report("planning", jobs_done + done / len(works), jobs, step=1 / len(works))
             try:
                 if isinstance(work, Kernels):
                     self._kernel_load(work)

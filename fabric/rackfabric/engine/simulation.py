@@ -47,7 +47,8 @@ def run_jobs(
         events.at(fault.at_s + fault.reroute_delay_s, partial(runner.stop_if_it_needs, fault))
     for time_s in hardware.change_times_s():
         events.at(time_s, change)
-    with progress.stage(0.3):
+    # A run of one step is nearly all planning.
+    with progress.stage(0.9 if sum(len(job.tasks) for job in jobs) == 1 else 0.3):
         for done, runner in enumerate(runners):
             runner.plan_ahead(may_wait=bool(faults), jobs_done=done, jobs=len(runners))
             events.at(runner.job.start_s, runner.start)

@@ -19,7 +19,8 @@ def paced_if_crowded(cluster: Cluster, jobs: list[PlacedJob]) -> list[PlacedJob]
         return jobs
     note(
         f"The jobs' collectives have over {limits.MAX_AUTO_FAIR_PAIRS:,} pairs in all, so each moves in "
-        "step (paced). That is approximate where jobs share links."
+        "step (paced). Where jobs contend for links, expect times up to about 13% too long. "
+        "--sharing fair is exact, and may take half an hour."
     )
     for job, own in zip(jobs, pairs, strict=True):
         works: dict[Work, Work] = {

@@ -14,7 +14,7 @@ from rackfabric.routing.rings.loops import join_loops, label_loops
 
 _MOST_SETS = 128
 _SETS_ON_UNEVEN_LINKS = 48
-_MOST_WORK = 400_000_000  # trades x GPUs for one attempt: about two seconds
+_MOST_WORK = 4_000_000_000  # trades x GPUs for one attempt: about 20 s, enough for the largest torus
 _TRADES_FOR_A_LINK = 100
 _MOST_MEMBERS_FOR_FINER_UNITS = 256
 
