@@ -267,7 +267,7 @@ class Planner:
         """Return the candidate's plan if it is faster than `to_beat_s`."""
         mode, phases, repeat = candidate.mode, candidate.schedule.phases, work.repeat
         sharing = self.sharing_for(phases, work.lockstep or not size_bytes)
-        spare_s, planned = to_beat_s / repeat - candidate.bound_s, []
+        spare_s, planned = to_beat_s / repeat - candidate.bound_s, list[PlannedPhase]()
         for phase, bound_s in zip(phases, candidate.phase_bounds_s, strict=True):
             progress.report("routing", len(planned), len(phases))
             load = self.routes.fastest(phase, relays, mode, size_bytes, bound_s + spare_s)
