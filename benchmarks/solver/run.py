@@ -21,7 +21,7 @@ from rackfabric.solver import finish_times
 from rackfabric.solver.reference import max_min_rates
 
 AGREEMENT = 1e-9
-TARGET_RATIO = {"A": 20, "B": 150, "C": 40}
+TARGET_RATIO = dict.fromkeys("ABCD", 100)
 TARGET_S = {"E": 4.0}
 SIMGRID_LIMIT_S = {"A": 900, "B": 900, "C": 900, "D": 900, "E": 120}
 TOLERANCES = (1e-4, 1e-3, 1e-2, 1e-1)

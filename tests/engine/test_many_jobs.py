@@ -82,3 +82,17 @@ def test_the_bar_moves_while_a_single_collective_is_routed():
     ):
         bench(load_cluster("h100", racks=4), "all-reduce", "1 GB", algorithm="halving-doubling")
     assert shares == sorted(shares) and len(set(shares)) >= 10  # It has 2 x 5 phases.
+
+
+def test_planning_again_after_an_early_fault_does_not_push_the_bar_ahead():
+    seen, step = [], {"collective": "all-reduce", "size": "1 GB"}
+    scenario = {
+        "job": [{"repeat": 300, "steps": [step]}],
+        "fault": [{"fail": "rack0/gpu0/nic0", "at": "1 ms"}],
+    }
+    with progress.watched_by(
+        lambda activity, done, _: activity == "simulating" and seen.append((done, progress.share_done()))
+    ):
+        run(scenario, cluster={"racks": 2, "rack.gpus": 4})
+    first, last = next(share for done, share in seen if done), seen[-1][1]
+    assert first - seen[0][1] < 0.1 * (last - seen[0][1]) and first < 0.3

@@ -39,7 +39,13 @@ def test_the_drawing_shows_the_wiring_and_outlines_what_failed(results):
     assert texts(rack) == [f"gpu{n}" for n in range(4)] + [f"switch{n}" for n in range(12)]
     assert [len(cables.get_segments()) for cables in rack.collections] == [4 * 12, 12]  # all, and GPU 0's
     assert "Each GPU has 3 x 400 Gb/s to each of 12 switches: 1.8 TB/s" in title(rack)
-    assert texts(plane) == ["rack\n0", "rack\n1", "2", "leaf\n0", "1"]  # each row's boxes, then their count
+    assert texts(plane) == [
+        "rack\n0",
+        "rack\n1",
+        "2\nin all",
+        "leaf\n0",
+        "1\nin all",
+    ]  # each row's boxes, then their count
     assert len(plane.collections[0].get_segments()) == 2
     assert "plane 0 of 3" in title(plane)
     assert "Each GPU has 3 x 800 Gb/s; switches have 128 ports" in title(plane)

@@ -30,7 +30,7 @@ def test_numbers_are_set_flush_right_and_words_flush_left(results):
 
 def test_the_report_holds_each_picture_and_lists_what_no_maker_has_published(results):
     found = results(DESCRIBE)
-    pictures = re.findall(r'base64,([^"]*)">\s*<figcaption[^>]*>.*? (\S+\.png)', found.page)
+    pictures = re.findall(r'base64,([^"]*)"></div>\s*<figcaption[^>]*>.*? (\S+\.png)', found.page)
     assert {name: b64decode(picture) for picture, name in pictures} == {
         name: (found.folder / name).read_bytes() for name in ("cluster.png", "pairs.png")
     }

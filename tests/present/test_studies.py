@@ -188,7 +188,7 @@ def test_failure_trials_show_how_often_each_slowdown_is_exceeded_and_the_worst_s
         drawn = curve.get_ydata()[np.searchsorted(curve.get_xdata(), extra) - 1]
         assert drawn == approx(100 * np.mean(slowdowns > 1 + extra / 100))
     assert texts(moments) == ["cannot run"]
-    assert (widths(singles.patches), texts(singles)) == (approx([0, 50]), ["cannot run", "50.0"])
+    assert (widths(singles.patches), texts(singles)) == (approx([0, 50]), ["cannot run", "50.0%"])
     assert [kind[:5] for kind in tick_labels(singles.yaxis)] == ["rack0", "plane"]
 
     [[time, median, p99, stopped, speed]] = found.columns(

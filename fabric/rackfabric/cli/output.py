@@ -82,7 +82,7 @@ def emit(answer: "Answer", flags: FormatFlags) -> None:
     if output["format"] == "table":
         from rackfabric.present.terminal import answer_text
 
-        _print(answer_text(answer, output["details"]))
+        _print(answer_text(answer, output["details"], has_report=bool(out)))
     else:
         if isinstance(sys.stdout, TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # data, whatever the locale

@@ -182,21 +182,30 @@ class Planner:
         return [pair for pair in forms if choice.is_offered(self.cluster, pair[0])] or forms
 
     def _collective(self, name: str, algorithms: Sequence[str | Algorithm], groups: Ints) -> _Forms:
+        domain, hall = (
+            self.cluster.domain,
+            self.cluster.hall if self.cluster.settings.halls.count > 1 else None,
+        )
+        # These are the same for all algorithms, and are not needed if all have been built before.
+        plain = cache(partial(self._plain_form, name, groups))
+        laid_out = cache(partial(catalog.lay_out, name, groups, domain, hall))
+
+        def built(algorithm: str | Algorithm) -> _Forms:
+            if not isinstance(algorithm, str):  # The library runs each of its phases as a direct exchange.
+                return [
+                    (
+                        plain()._replace(label=algorithm_name(algorithm)),
+                        schedule_of(algorithm, groups, domain),
+                    )
+                ]
+            schedules = catalog.schedules(name, algorithm, laid_out(), **self._traits(plain()))
+            return [(plain()._replace(algorithm=algorithm, variant=own.variant), own) for own in schedules]
+
         found, placement = [], groups.tobytes()
-        form = cache(lambda: self._plain_form(name, groups))
-        hall = self.cluster.hall if self.cluster.settings.halls.count > 1 else None
-        laid_out = cache(lambda: catalog.lay_out(name, groups, self.cluster.domain, hall))
         for algorithm in algorithms:
             key = name, algorithm if isinstance(algorithm, Hashable) else object(), groups.shape, placement
-            if key not in self._schedules and isinstance(algorithm, str):
-                self._schedules[key] = [
-                    (form()._replace(algorithm=algorithm, variant=schedule.variant), schedule)
-                    for schedule in catalog.schedules(name, algorithm, laid_out(), **self._traits(form()))
-                ]
-            elif key not in self._schedules and not isinstance(algorithm, str):
-                # The library runs each phase of a user's algorithm as it does a direct exchange.
-                schedule = schedule_of(algorithm, groups, self.cluster.domain)
-                self._schedules[key] = [(form()._replace(label=algorithm_name(algorithm)), schedule)]
+            if key not in self._schedules:
+                self._schedules[key] = built(algorithm)
             found += self._schedules[key]
         return found
 

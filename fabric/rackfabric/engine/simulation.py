@@ -66,6 +66,7 @@ def run_jobs(
 
 def _run_to_the_end(events: EventQueue, runners: Sequence[JobRunner]) -> None:
     unfinished, actions, every = list(runners), 0, 16 + len(runners) // 4
+    progress.report("simulating", 0, sum(len(runner.runs) for runner in runners))
     while unfinished and events.run_next():
         while unfinished and not unfinished[-1].unfinished:
             unfinished.pop()

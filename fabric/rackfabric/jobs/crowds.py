@@ -19,8 +19,8 @@ def paced_if_crowded(cluster: Cluster, jobs: list[PlacedJob]) -> list[PlacedJob]
         return jobs
     note(
         f"The jobs' collectives have over {limits.MAX_AUTO_FAIR_PAIRS:,} pairs in all, so each moves in "
-        "step (paced). Where jobs contend for links, expect times up to about 13% too long. "
-        "--sharing fair is exact, and may take half an hour."
+        "step (paced). Where jobs contend for links, their times come out several per cent too long. "
+        "--sharing fair is exact, and far slower."
     )
     for job, own in zip(jobs, pairs, strict=True):
         works: dict[Work, Work] = {

@@ -52,6 +52,21 @@ class KeyFigure(NamedTuple):
         band = band_in_words(low_s, high_s)
         return cls(label, format_time(time_s), band and f"likely {band}")
 
+    @classmethod
+    def of_rate(
+        cls,
+        label: str,
+        rate: float,
+        times_s: Sequence[float],
+        written: Callable[[float], str] = "{:,.0f}".format,
+    ) -> "KeyFigure":
+        """Give a rate the band of the time that sets it. `times_s` are that time and its two ends."""
+        time_s, low_s, high_s = times_s
+        if not 0 < low_s < high_s:
+            return cls(label, written(rate))
+        ends = (written(float(f"{rate * time_s / end_s:.3g}")) for end_s in (high_s, low_s))
+        return cls(label, written(rate), f"likely {' to '.join(ends)}")
+
 
 def band_in_words(low_s: float, high_s: float) -> str:
     """Return "1.04 ms to 6.37 ms", or nothing if the band has no width."""
@@ -67,8 +82,8 @@ class Answer:
     their caveats go wherever the answer does, and their figures into the report and inputs.json, beside
     `inputs`. `warnings` are about this run alone. `assumed` are more assumptions, for the report.
 
-    The first sentences of `finding` lead everywhere. The report adds the `key_figures`, the `reasons` and
-    the `load_map`. A terminal shows only the tables in `short`, by default the first.
+    The first sentences of `finding` lead everywhere. The report adds the `key_figures`, the `reasons`, the
+    `doubts` and the `load_map`. A terminal shows only the tables in `short`, by default the first.
     """
 
     title: str
@@ -84,6 +99,7 @@ class Answer:
     assumed: Sequence[Table] = ()
     key_figures: Sequence[KeyFigure] = ()
     reasons: Sequence[str] = ()
+    doubts: Sequence[str] = ()
     short: Sequence[Table] | None = None
     load_map: Callable[[], Mapping[str, Any]] | None = None
     lead: int = 3  # sentences
@@ -141,6 +157,14 @@ class Answer:
 def drawn_by(module: str, function: str, *arguments: object) -> Callable[[], "Figure"]:
     """Return a figure of `plots` that is drawn, and matplotlib imported, only when it is asked for."""
     return lambda: getattr(import_module(f"rackfabric.present.plots.{module}"), function)(*arguments)
+
+
+def limit_in_words(bottleneck: str) -> str:
+    """Return a result's `bottleneck`, such as "nic: rack7's NICs", as part of a sentence."""
+    tier, _, parts = bottleneck.partition(": ")
+    if not parts or tier in ("scale-up", "nic", "hbm"):
+        return parts or tier.replace("hbm", "HBM")
+    return f"in the {tier} tier: {parts}"
 
 
 def sentences(text: str) -> list[str]:

@@ -5,7 +5,15 @@ from dataclasses import asdict
 from functools import partial
 
 from rackfabric.collectives.matrices import algorithm_name
-from rackfabric.present.answer import SOFTWARE_NAMES, Answer, KeyFigure, Table, counted, drawn_by
+from rackfabric.present.answer import (
+    SOFTWARE_NAMES,
+    Answer,
+    KeyFigure,
+    Table,
+    counted,
+    drawn_by,
+    limit_in_words,
+)
 from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.traces import Details
 from rackfabric.questions.bench import BenchResult, Curve, largest_run
@@ -94,7 +102,7 @@ def _finding(curve: Curve, named: bool) -> str:
     text = f"{name}{what} takes {format_time(result.time_s)} with {result.algorithm}"
     if not result.transfer_s:
         return f"{text}; no data crosses the network."
-    limit = result.bottleneck if result.limited_by == "bandwidth" else result.limited_by
+    limit = limit_in_words(result.bottleneck) if result.limited_by == "bandwidth" else result.limited_by
     return (
         f"{text} ({format_rate(result.busbw_bytes_per_s)} busbw). That is {result.fraction_of_bound:.0%} "
         f"of the bandwidth bound, and the limit is {limit}."
@@ -134,7 +142,8 @@ def _key_figures(curves: Sequence[Curve]) -> list[KeyFigure]:
         for curve, r in zip(curves, results, strict=False)
     ]
     if len(curves) == 1 and (only := results[0]).transfer_s:
-        figures.append(KeyFigure("bus bandwidth", format_rate(only.busbw_bytes_per_s)))
+        times_s = only.time_s, only.time_low_s, only.time_high_s
+        figures.append(KeyFigure.of_rate("bus bandwidth", only.busbw_bytes_per_s, times_s, format_rate))
         figures.append(KeyFigure("share of the bandwidth bound", f"{only.fraction_of_bound:.0%}"))
         if only.other_software_time_s:
             other = SOFTWARE_NAMES[_OTHER[only.software]]
@@ -188,7 +197,7 @@ def _with_band_and_other(table: Table, results: Sequence[BenchResult]) -> Table:
     if any(result.time_high_s > result.time_low_s for result in results):
         added[_BAND] = [f"{r.time_low_s * 1e6:.0f}-{r.time_high_s * 1e6:.0f}" for r in results]
     if all(result.other_software_time_s is not None for result in results):
-        added[f"{_OTHER[results[0].software]} (us)"] = [
+        added[f"{SOFTWARE_NAMES[_OTHER[results[0].software]]} (us)"] = [
             f"{(r.other_software_time_s or 0) * 1e6:.2f}" for r in results
         ]
     at = table.columns.index("time (us)") + 1

@@ -37,8 +37,18 @@ def requests_answer(result: RequestsResult) -> Answer:
             f"{format_time(result.time_per_token_s)}.{advice}"
         ),
         key_figures=[
-            KeyFigure("tokens a second", f"{result.tokens_per_s:,.0f}"),
-            KeyFigure.of_time("first token, on average", result.time_to_first_token_s),
+            KeyFigure(
+                "tokens a second",
+                f"{result.tokens_per_s:,.0f}",
+                f"likely {result.tokens_per_s_low:,.0f} to {result.tokens_per_s_high:,.0f}"
+                * (result.tokens_per_s_high > result.tokens_per_s_low),
+            ),
+            KeyFigure.of_time(
+                "first token, on average",
+                result.time_to_first_token_s,
+                result.time_to_first_token_low_s,
+                result.time_to_first_token_high_s,
+            ),
             KeyFigure.of_time(
                 "each later token",
                 result.time_per_token_s,

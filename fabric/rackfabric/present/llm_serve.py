@@ -32,24 +32,24 @@ def serve_answer(result: ServeResult) -> Answer:
     ]
     first, later = format_time(result.time_to_first_token_s), format_time(result.time_per_token_s)
     launches_lead = result.launch_s > max(result.compute_s, result.hbm_s, result.network_s)
-    aside = ", though kernel launches take longer" if launches_lead else ""
+    limit = _LIMITS[result.limited_by]
+    why = (
+        f"Kernel launches take the most time, and {limit} comes next."
+        if launches_lead
+        else f"It is limited by {limit}."
+    )
+    token_s = result.time_per_token_s, result.time_per_token_low_s, result.time_per_token_high_s
     return Answer(
         title=title,
         finding=(
             f"With {cuts} and a batch of {result.batch:,}, the first token takes {first} and each later one "
-            f"{later}: {result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU. Of compute, HBM and the network, "
-            f"{_LIMITS[result.limited_by]} limits it{aside}."
+            f"{later}: {result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU. {why}"
             f"{'' if result.fits else ' It does not fit in HBM.'}"
         ),
         key_figures=[
             KeyFigure.of_time("first token", result.time_to_first_token_s),
-            KeyFigure.of_time(
-                "each later token",
-                result.time_per_token_s,
-                result.time_per_token_low_s,
-                result.time_per_token_high_s,
-            ),
-            KeyFigure("tokens a second for each GPU", f"{result.tokens_per_s_per_gpu:,.0f}"),
+            KeyFigure.of_time("each later token", *token_s),
+            KeyFigure.of_rate("tokens a second for each GPU", result.tokens_per_s_per_gpu, token_s),
         ],
         data={key: value for key, value in asdict(result).items() if key != "warnings"},
         rows=result.rows,

@@ -58,14 +58,26 @@ def _data(result: TrainResult) -> dict[str, Any]:
 
 
 def _key_figures(result: TrainResult) -> list[KeyFigure]:
+    step_s = result.step_time_s, result.step_time_low_s, result.step_time_high_s
     return [
-        KeyFigure.of_time(
-            "time of a step", result.step_time_s, result.step_time_low_s, result.step_time_high_s
-        ),
-        KeyFigure("tokens a second", f"{result.tokens_per_s:,.0f}"),
+        KeyFigure.of_time("time of a step", *step_s),
+        KeyFigure.of_rate("tokens a second", result.tokens_per_s, step_s),
         KeyFigure("share of the GPUs' peak (MFU)", f"{result.mfu:.1%}"),
         KeyFigure("memory of the fullest GPU", gigabytes(result.memory_bytes_per_gpu)),
     ]
+
+
+def _where_time_goes(parts_s: dict[str, float], step_s: float) -> str:
+    name, lost_s = max(
+        ((name, s) for name, s in parts_s.items() if name != "compute"), key=lambda part: part[1]
+    )
+    text = f"The GPUs compute for {parts_s['compute'] / step_s:.1%} of the step."
+    if not lost_s:
+        return text
+    name = name.replace("pipeline", "the pipeline") if name.endswith("bubble") else name
+    if name.startswith("exposed"):
+        name = f"waiting for {name.removeprefix('exposed ')} transfers that no compute hides"
+    return f"{text} The largest other part, at {lost_s / step_s:.1%}, is {name}."
 
 
 def train_answer(result: TrainResult) -> Answer:
@@ -86,7 +98,8 @@ def train_answer(result: TrainResult) -> Answer:
             f"{result.exposed_communication_s / result.step_time_s:.1%} of it, and the bubble "
             f"{result.bubble_fraction:.1%}.{'' if result.fits else ' It does not fit in HBM.'}"
         ),
-        reasons=[f"MFU, the share of the GPUs' peak that the model uses, counts {result.mfu_convention}."],
+        reasons=[_where_time_goes(parts_s, result.step_time_s)],
+        doubts=[f"MFU, the share of the GPUs' peak that the model uses, counts {result.mfu_convention}."],
         key_figures=_key_figures(result),
         data=_data(result),
         rows=result.rows,

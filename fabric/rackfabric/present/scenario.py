@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from math import inf
 
 from rackfabric.errors import choose
 from rackfabric.files.where import located
-from rackfabric.present.answer import Answer, KeyFigure, Table, counted, sentences
+from rackfabric.present.answer import Answer, KeyFigure, Table, counted, limit_in_words, sentences
 from rackfabric.present.bench import bench_answer
 from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.materials import bill_table, price_notes
@@ -13,7 +14,7 @@ from rackfabric.present.traces import Details
 from rackfabric.questions.bench import Curve
 from rackfabric.questions.job_results import JobResult, RunResult
 from rackfabric.questions.run import scenario_bill
-from rackfabric.questions.simulate import RunSource
+from rackfabric.questions.simulate import RunSource, TimedFault
 from rackfabric.results import source_of
 from rackfabric.topology.cluster import Cluster
 from rackfabric.units import format_rate, format_size, format_time
@@ -70,9 +71,9 @@ def _jobs_answer(result: RunResult, cluster: Cluster, title: str) -> Answer:
     jobs, details = result.jobs, Details(cluster, source.timeline, title)
     return Answer(
         title=title,
-        finding=_finding(jobs),
+        finding=_finding(jobs, source.faults),
         key_figures=[
-            KeyFigure.of_time(f"time of {job.name}", job.time_s, job.time_low_s, job.time_high_s)
+            KeyFigure.of_time(f"time of job {job.name}", job.time_s, job.time_low_s, job.time_high_s)
             for job in sorted(jobs, key=lambda job: -job.end_s)[:_MOST_KEY_FIGURES]
         ],
         data={"jobs": [asdict(job) for job in jobs]},
@@ -90,15 +91,37 @@ def _jobs_answer(result: RunResult, cluster: Cluster, title: str) -> Answer:
     )
 
 
-def _finding(jobs: Sequence[JobResult]) -> str:
+def _finding(jobs: Sequence[JobResult], faults: Sequence[TimedFault]) -> str:
     last, worst = max(jobs, key=lambda job: job.end_s), max(jobs, key=lambda job: job.slowdown)
     ends = "ends last, at" if len(jobs) > 1 else "ends at"
-    text = f"{last.name} {ends} {format_time(last.end_s)}; its bottleneck is {last.bottleneck}."
-    if last.time_high_s > last.time_low_s and not last.figures:
-        text += f" Expect it to take {format_time(last.time_low_s)} to {format_time(last.time_high_s)}."
+    text = [
+        f"Job {last.name} {ends} {format_time(last.end_s)}; its bottleneck is "
+        f"{limit_in_words(last.bottleneck)}."
+    ]
+    if during := sorted((fault for fault in faults if fault.at_s < last.end_s), key=lambda fault: fault.at_s):
+        text.append(_faults_in_words(during))
     if worst.slowdown > 1.0005:
-        return f"{text} {worst.name} suffers most from the others: {worst.slowdown:.2f} times its time alone."
-    return f"{text} No job slows another." if len(jobs) > 1 else text
+        text.append(
+            f"Job {worst.name} suffers most from the others: {worst.slowdown:.2f} times its time alone."
+        )
+    elif len(jobs) > 1:
+        text.append("No job slows another.")
+    if last.time_high_s > last.time_low_s and not last.figures:
+        whom = last.name if len(text) > 1 else "it"
+        text.append(
+            f"Expect {whom} to take {format_time(last.time_low_s)} to {format_time(last.time_high_s)}."
+        )
+    return " ".join(text)
+
+
+def _faults_in_words(faults: Sequence[TimedFault]) -> str:
+    first = faults[0]
+    state = f"runs at {first.factor:.0%}" if first.factor else "is dead"
+    until = "on" if first.repair_s == inf else f"to {format_time(first.repair_s)}"
+    others = f", and there {'is' if len(faults) == 2 else 'are'} {counted(len(faults) - 1, 'more fault')}"
+    return (
+        f"Meanwhile {first.name} {state} from {format_time(first.at_s)} {until}{others * (len(faults) > 1)}."
+    )
 
 
 def _jobs_table(jobs: Sequence[JobResult]) -> Table:

@@ -1,4 +1,4 @@
-"""Settings in words, for labels and sentences. A table that gives the words gives the key too."""
+"""Settings and kinds of part in words, for labels and sentences."""
 
 _WHOLE = {
     "gpu.collective_share": "compute lost to collectives",
@@ -26,6 +26,26 @@ _PARTS = {
     "ll128": "LL128",
     "nic": "NIC",
 }
+_KINDS_OF_PART = {
+    "rack*": "a rack",
+    "rack*/gpu*": "a GPU",
+    "rack*/gpu*/nic*": "a NIC",
+    "rack*/gpu*/link*": "a scale-up cable",
+    "scale-up-links": "a scale-up cable",
+    "scale-out-links": "a scale-out cable",
+    "rack*/switch*": "a scale-up switch",
+    "rack*/switch-tray*": "a switch tray",
+    "plane*": "a plane",
+    "plane*/leaf*": "a leaf switch",
+    "plane*/spine*": "a spine switch",
+    "plane*/core*": "a core switch",
+    "plane*/border*": "a border switch",
+}
+
+
+def parts_in_words(pattern: str) -> str:
+    """Return `plane*/leaf*` as "a leaf switch". A pattern for only some parts of a kind stays as it is."""
+    return _KINDS_OF_PART.get(pattern, pattern)
 
 
 def setting_in_words(key: str) -> str:

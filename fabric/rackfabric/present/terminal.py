@@ -21,7 +21,7 @@ _GAP = 2
 _LONGEST_WORD = 24  # a longer word, such as a URL, may be split over lines
 
 
-def answer_text(answer: Answer, details: bool) -> str:
+def answer_text(answer: Answer, details: bool, has_report: bool = False) -> str:
     """Return the answer, one small table, and where to find more. `details` gives every table, whole."""
     is_terminal = sys.stdout.isatty()
     room = shutil.get_terminal_size().columns if is_terminal else 10_000
@@ -48,14 +48,17 @@ def answer_text(answer: Answer, details: bool) -> str:
             more[counted(len(table.rows) - len(rows), "more row")] = None
         if left_out:
             more["more columns"] = None
-    for words in answer.explanation if details else filter(None, [answer.rest_of_finding]):
+    for words in [*answer.explanation, *answer.doubts] if details else filter(None, [answer.rest_of_finding]):
         console.print()
         prose(words)
     notes = [note for note in answer.footnotes if note not in answer.warnings]
     if details:
         notes += ["A wider terminal, or --format json, shows more columns."] * bool(more)
     elif missing := [*more, *[counted(len(others), "more table")] * bool(others)]:
-        notes.append(f"--details adds {' and '.join(missing)}, and --out DIR writes a report.")
+        notes.append(
+            "--details adds "
+            f"{' and '.join(missing)}{'' if has_report else ', and --out DIR writes a report'}."
+        )
     if notes:
         console.print()
     for note in notes:

@@ -68,8 +68,13 @@ def init(name: str = "starter", path: str | Path | None = None, *, force: bool =
         if copy.exists() and not force:
             raise InputError(f"{copy} is already there. Name another file, or pass --force to replace it.")
     for copy, original in copies.items():
-        write_bytes(copy, original.read_bytes())
+        write_bytes(copy, _to_edit(original.read_bytes()) if copy == target else original.read_bytes())
     return list(copies)
+
+
+def _to_edit(text: bytes) -> bytes:
+    """Turn a scenario's title and finding into comments, since they may not hold once it is edited."""
+    return re.sub(rb"(?m)^(?=(title|finding) = )", b"# ", text)
 
 
 def _files(kind: shipped.Kind) -> list[Path]:

@@ -19,7 +19,7 @@ from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.questions.bench import BenchResults, Curve, curves
 from rackfabric.questions.job_results import JobResult, RunResult
 from rackfabric.questions.notes import run_notes
-from rackfabric.questions.simulate import RunSource, job_results
+from rackfabric.questions.simulate import RunSource, job_results, timed_faults
 from rackfabric.results import with_source
 from rackfabric.scenario.jobs import build_faults, build_job
 from rackfabric.scenario.source import (
@@ -89,7 +89,9 @@ def run_prepared(prepared: Prepared, keep_timeline: bool = False) -> tuple[RunRe
         return run_jobs(anew.planner, anew.placed, anew.faults, detailed=True)
 
     notes = run_notes(jobs, timeline, cluster.faults, prepared.planner.tolerance) if jobs else []
-    source = RunSource(recipe, (lambda: timeline) if keep_timeline else again, notes, scenario)
+    source = RunSource(
+        recipe, (lambda: timeline) if keep_timeline else again, notes, scenario, timed_faults(prepared.faults)
+    )
     return with_source(RunResult(jobs, {c.label: BenchResults(c.results) for c in found}), source), found
 
 

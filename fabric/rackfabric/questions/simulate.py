@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from rackfabric import progress
 from rackfabric.engine.planner import Planner
@@ -24,6 +24,19 @@ from rackfabric.scenario.tables import FaultTables
 from rackfabric.topology.cluster import Cluster, ClusterRecipe, Fault
 
 
+class TimedFault(NamedTuple):
+    """A `Fault` without its parts, which would keep the cluster's large arrays alive."""
+
+    name: str
+    factor: float
+    at_s: float
+    repair_s: float
+
+
+def timed_faults(faults: Sequence[Fault]) -> list[TimedFault]:
+    return [TimedFault(fault.name, fault.factor, fault.at_s, fault.repair_s) for fault in faults]
+
+
 @dataclass(frozen=True)
 class RunSource:
     """What a result of jobs remembers, so that it can be plotted. `timeline` may have to run them again."""
@@ -32,6 +45,7 @@ class RunSource:
     timeline: Callable[[], Timeline]
     notes: Sequence[str] = ()
     scenario: Scenario | None = None
+    faults: Sequence[TimedFault] = ()
 
 
 @takes_options
@@ -72,7 +86,10 @@ def simulate(
     timed = build_faults(validate(FaultTables, {"fault": given or []}, "").fault, cluster)
     results, timeline = job_results(planner, place_jobs(cluster, listed, timed, planner.sharing), timed)
     notes = run_notes(results, timeline, cluster.faults, planner.tolerance)
-    return with_source(RunResult(results, {}), RunSource(ClusterRecipe(cluster), lambda: timeline, notes))
+    return with_source(
+        RunResult(results, {}),
+        RunSource(ClusterRecipe(cluster), lambda: timeline, notes, faults=timed_faults(timed)),
+    )
 
 
 def job_results(

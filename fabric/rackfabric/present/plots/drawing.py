@@ -235,7 +235,7 @@ def _plane(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
                 continue
             places[int(nodes[number])] = place
             _box(axes, place, (0.88, 0.1 * len(rows)), f"{role}\n{number}", role, box_damaged[nodes[number]])
-        axes.text(-0.15, y, f"{len(nodes):,}", ha="right", va="center", weight="bold")
+        axes.text(-0.15, y, f"{len(nodes):,}\nin all", ha="right", va="center", weight="bold")
     bundles = wiring.bundles
     cabled = (bundles.tier >= NIC) & (bundles.link_count > 0) & (bundles.source < bundles.target)
     source, target = box_of[bundles.source[cabled]], box_of[bundles.target[cabled]]

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from rackfabric.present.plots import style
+from rackfabric.present.setting_names import parts_in_words
 from rackfabric.present.studies.goodput import USES, best_design
 from rackfabric.present.studies.shared import named
 from rackfabric.results import Row
@@ -96,7 +97,7 @@ def _exceedance(axes: Axes, trials: list[Row], design: str, number: int) -> None
     axes.set_ylim(floor * 1.2, 130)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.yaxis.set_minor_formatter(FuncFormatter(lambda *_: ""))
-    axes.set_xlabel("extra time over that with nothing down (%)")
+    axes.set_xlabel("slowdown against a healthy cluster (%)")
     axes.set_ylabel("share of moments that are worse (%)")
     axes.set_title("At a random moment")
 
@@ -118,11 +119,11 @@ def _single_failures(axes: Axes, designs: list[list[Row]]) -> None:
         bars = axes.barh(places, slower, height, edgecolor="white", **look)
         texts = [_bar_text(slowdowns, kind) for kind in kinds]
         axes.bar_label(bars, texts, size=7.5 if len(designs) < 4 else 6, padding=2)
-    axes.set_yticks(range(len(kinds)), [style.label(kind, 30) for kind in kinds])
+    axes.set_yticks(range(len(kinds)), [style.label(parts_in_words(kind), 30) for kind in kinds])
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.grid(axis="y", visible=False)
-    axes.set_xlabel("extra time over that with nothing down (%)")
+    axes.set_xlabel("slowdown against a healthy cluster (%)")
     axes.set_title("The worst single failure of each kind")
 
 
@@ -130,4 +131,4 @@ def _bar_text(slowdowns: dict[str, float | None], kind: str) -> str:
     if kind not in slowdowns:
         return ""
     slowdown = slowdowns[kind]
-    return "cannot run" if slowdown is None else f"{100 * (slowdown - 1):z.1f}"
+    return "cannot run" if slowdown is None else f"{100 * (slowdown - 1):z.1f}%"

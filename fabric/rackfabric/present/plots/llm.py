@@ -15,7 +15,6 @@ from rackfabric.present.plots.style import (
     COLOURS,
     GREY,
     label,
-    legend_line,
     line_style,
     new_figure,
     time_unit,
@@ -81,22 +80,20 @@ def throughput(result: ServeResult, title: str) -> Figure:
     unit, scale = time_unit(max(point.time_per_token_s for point in curve))
     x, y = np.array([(point.time_per_token_s * scale, point.tokens_per_s_per_gpu) for point in curve]).T
     rates.plot(x, y, color=GREY, linewidth=1)
-    last_y = -np.inf
+    last_y, names = -np.inf, {key: f"limited by {name}" for key, name in _LIMITS.items()}
     for point, at in zip(curve, zip(x.tolist(), y.tolist(), strict=True), strict=True):
         style = line_style(list(_LIMITS).index(point.limited_by))
-        rates.plot(*at, **style, markersize=7, fillstyle="full" if point.fits else "none")
+        rates.plot(
+            *at,
+            **style,
+            markersize=7,
+            fillstyle="full" if point.fits else "none",
+            label=names.pop(point.limited_by, None),
+        )
         if abs(at[1] - last_y) > 0.05 * y.max():  # labels any closer would touch
             rates.annotate(f"{point.batch:,}", at, (-7, 3), textcoords="offset points", ha="right", size=8)
             last_y = at[1]
-    limits = {point.limited_by for point in curve}
-    rates.legend(
-        handles=[
-            legend_line(f"limited by {name}", linestyle="", markersize=7, **line_style(number))
-            for number, (key, name) in enumerate(_LIMITS.items())
-            if key in limits
-        ],
-        loc="lower right",
-    )
+    rates.legend(loc="lower right")
     rates.set(
         xlabel=f"time per token ({unit})",
         ylabel="tokens/s a GPU",

@@ -137,8 +137,8 @@ def _mark_with_letters(
     """Mark each design with a letter, and name it in the legend. Full names would overlap on the plot."""
     for number, (row, x, y) in enumerate(zip(rows, *points(rows), strict=True)):
         letter = chr(ord("A") + number)
-        offset = (0, 9) if number % 2 else (0, -15)
-        axes.annotate(letter, (x, y), xytext=offset, textcoords="offset points", ha="center", weight="bold")
+        offset = (10, 11) if number % 2 else (10, -11)
+        axes.annotate(letter, (x, y), xytext=offset, textcoords="offset points", va="center", weight="bold")
         axes.plot([], [], " ", label=fill(f"{letter}: {style.label(named(row, space.choices), 100)}", 58))
 
 

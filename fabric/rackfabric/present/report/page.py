@@ -16,12 +16,14 @@ from rackfabric.files.toml import dumps
 from rackfabric.present.answer import Answer, Table
 from rackfabric.present.assumptions import figures_table
 from rackfabric.present.report.charts import Chart
+from rackfabric.present.setting_names import setting_in_words
 from rackfabric.printable import printable
 from rackfabric.topology.cluster import Cluster
 from rackfabric.version import __version__
 
 _HERE = Path(__file__).parent
 _MOST_ROWS, _MOST_NOTEBOOK_ROWS = 500, 60
+_MOST_ROWS_UNFOLDED = 16
 _MOST_INPUT_LINES = 400
 _SCRIPTS = ("tables.js", "charts.js", "map.js")
 _ABOUT_CERTAINTY = ("sensitivity",)
@@ -71,7 +73,7 @@ def report_html(answer: Answer, plots: Sequence[Plot], command: str) -> str:
     script = "\n".join((_HERE / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     load_map, others = answer.load_map and answer.load_map(), plots[1:]
     scenario = dumps(answer.inputs["scenario"]) if answer.inputs.get("scenario") else ""
-    main_tables = answer.main_tables[:1]
+    main_tables = [table for table in answer.main_tables[:1] if len(table.rows) <= _MOST_ROWS_UNFOLDED]
     return (
         _templates()
         .get_template("page.html")
@@ -118,6 +120,8 @@ def _assumptions(answer: Answer) -> Iterator[tuple[Table, list[str]]]:
         cluster_by_name.setdefault(cluster.name, cluster)
     for name, cluster in cluster_by_name.items():
         table = figures_table(cluster, name, leave_out=["published"])
+        rows = [[setting_in_words(row[0]), *row] for row in table.rows]
+        table = Table(table.title, ["figure", *table.columns], rows)
         cited = " ".join(row[-1] for row in table.rows)
         if table.rows:
             yield table, [f"{key}: {text}" for key, text in cluster.topology.sources.items() if key in cited]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
+from rackfabric.cost.materials import Bill
 from rackfabric.present.answer import Answer, KeyFigure, Table, counted, drawn_by
 from rackfabric.present.setting_names import setting_in_words
 from rackfabric.present.studies.phases import bill_tables, files_at_each, tables_at_each
@@ -53,7 +54,7 @@ def plan_answer(space: DesignSpace, result: PlanResult, ranking: Ranking) -> Ans
     best = [subject, *result.runners_up] if result.chosen else []
     bills, bill = ranking.bills[number], dearest(ranking.bills[number])
     tables = [
-        table_of("The choice, then the runners-up", columns, best),
+        table_of("The choice" + ", then the runners-up" * (len(best) > 1), columns, best),
         *tables_at_each(space, result, subject),
         table_of(
             "Better designs that miss a target"
@@ -85,7 +86,7 @@ def plan_answer(space: DesignSpace, result: PlanResult, ranking: Ranking) -> Ans
     answer = Answer(
         title=title,
         finding=_finding(space, result),
-        key_figures=_key_figures(space, result),
+        key_figures=_key_figures(space, result, bill),
         data={
             **{key: value for key, value in vars(result).items() if key != "warnings"},
             "ranked_by": table.ranked_by,
@@ -99,6 +100,7 @@ def plan_answer(space: DesignSpace, result: PlanResult, ranking: Ranking) -> Ans
         clusters=clusters_of(study, map(space.point, built), marked=False),
         warnings=result.warnings + _default_notes(space, result),
     )
+    answer = replace(answer, doubts=_doubts(space, answer))
     return with_inputs(answer, study)
 
 
@@ -237,6 +239,7 @@ def _finding(space: DesignSpace, result: PlanResult) -> str:
     money, count, table = space.study.prices.money, len(result.designs), space.table
     flips = [
         _flip_in_words(result, effect, end)
+        + " (no design would then do)" * (effect[f"choice_at_{end}"] is None)
         for effect in result.sensitivity
         for end in _ENDS
         if winner_at(space, result, effect, end)
@@ -290,20 +293,57 @@ def _share_won(result: PlanResult) -> float:
     )
 
 
-def _key_figures(space: DesignSpace, result: PlanResult) -> list[KeyFigure]:
+def _key_figures(space: DesignSpace, result: PlanResult, bill: Bill | None) -> list[KeyFigure]:
     if (chosen := result.chosen) is None:
         return []
     known, ranked_by = figure_columns(space.study.prices), space.table.ranked_by
     keys = dict.fromkeys((ranked_by, "total_cost", "cost", "total_power_w"))
     values = {key: chosen["score" if key == ranked_by != "total_cost" else key] for key in keys}
-    figures = [KeyFigure(known[key].heading, known[key].written(value)) for key, value in values.items()]
-    wins = KeyFigure("chance that it stays the choice", f"{_share_won(result):.0%}")
+    bands = _cost_ranges(space, bill) if bill else {}
+    figures = [
+        KeyFigure(known[key].heading, known[key].written(value), bands.get(key, ""))
+        for key, value in values.items()
+    ]
+    if chosen.get("time_high_s") and not space.table.ranks_by_tokens:
+        times_s = (chosen[key] for key in ("time_s", "time_low_s", "time_high_s"))
+        figures.append(KeyFigure.of_time("time of the longest job", *times_s))
+    wins = KeyFigure("wins when the uncertain figures are drawn", f"{_share_won(result):.0%}")
     return figures + [wins] * bool(result.wins)
+
+
+def _cost_ranges(space: DesignSpace, bill: Bill) -> dict[str, str]:
+    """Return what a design costs with all prices at the low end of their ranges, and at the high end."""
+    ranges, money = {}, space.study.prices.money
+    for key, items in (
+        ("cost", [item for item in bill.items if item.kind != "gpu"]),
+        ("total_cost", bill.items),
+    ):
+        low, high = (
+            getattr(bill, key) + sum(i.count * i.price_range[end] - i.cost for i in items if i.price_range)
+            for end in (0, 1)
+        )
+        ranges[key] = f"{money(low)} to {money(high)} over the prices' ranges" if high > low else ""
+    return ranges
 
 
 def nearest_in_words(space: DesignSpace, result: PlanResult) -> str:
     nearest = result.nearest or {}
     return f"The nearest is {named(nearest, space.choices)}: {nearest['stopped_by']}."
+
+
+def _doubts(space: DesignSpace, answer: Answer) -> list[str]:
+    doubts = []
+    if not space.table.ranks_by_tokens and any(
+        figure.band.startswith("likely") for figure in answer.key_figures
+    ):
+        doubts.append(
+            "Targets are held against the predicted times. A real cluster may lie anywhere in the "
+            "likely range, "
+            "so leave a margin in a target that you must meet."
+        )
+    if answer.software == "tuned":
+        doubts.append("Today's software may lead to another choice. To see it, add `--software today`.")
+    return doubts
 
 
 def _default_notes(space: DesignSpace, result: PlanResult) -> list[str]:

@@ -5,8 +5,8 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from rackfabric.files.write import csv_text, write_text
-from rackfabric.present.answer import Answer, counted, drawn_by
-from rackfabric.present.studies.goodput import goodput_finding, goodput_notes, goodput_tables
+from rackfabric.present.answer import Answer, KeyFigure, counted, drawn_by
+from rackfabric.present.studies.goodput import best_design, goodput_finding, goodput_notes, goodput_tables
 from rackfabric.present.studies.shared import Column, axis_columns, clusters_of, named, table_of, with_inputs
 from rackfabric.results import Row
 from rackfabric.studies.cases import OK
@@ -16,6 +16,7 @@ from rackfabric.studies.study import Study
 from rackfabric.units import format_time
 
 _SINGLES_SHOWN = 30
+_PERCENTILES = {50: "median", 95: "worst 1 in 20", 99: "worst 1 in 100"}
 
 
 def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceResult) -> Answer:
@@ -23,10 +24,10 @@ def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceR
     ran = [row for row in result.rows if row["status"] == OK]
     missed = [row for row in result.rows if row["status"] != OK]
     keys = axis_columns(study.axes)
-    estimates = [Column(f"slowdown_p{p}", f"p{p}") for p in (50, 95, 99)]
+    estimates = [Column(f"slowdown_p{p}", name) for p, name in _PERCENTILES.items()]
     estimates.append(Column("cannot_run", "cannot run"))
     summary = [
-        Column("time_s", "time, whole", format_time),
+        Column("time_s", "healthy time", format_time),
         *estimates,
         Column("mean_speed", "mean speed", _share),
     ]
@@ -66,6 +67,7 @@ def resilience_answer(study: Study, points: Sequence[Point], result: ResilienceR
     answer = Answer(
         title=title,
         finding=goodput_finding(study, ran) if is_timed else _finding(study, result, ran),
+        key_figures=_key_figures(study, ran, is_timed) if ran else [],
         data={key: rows for key, rows in vars(result).items() if key != "trials"},
         rows=result.rows,
         tables=[table for table in tables if table.rows],
@@ -90,9 +92,14 @@ def _share(share: float) -> str:
 def _with_interval(row: Row, key: str) -> str | None:
     written = _share if key == "cannot_run" else "{:.3f}".format
     value, low, high = (
-        "?" if row[key + end] is None else written(row[key + end]) for end in ("", "_low", "_high")
+        "" if row[key + end] is None else written(row[key + end]) for end in ("", "_low", "_high")
     )
-    return None if row[key] is None else f"{value} ({low} to {high})"
+    if row[key] is None:
+        return None
+    ends = (
+        f"{low} to {high}" if low and high else f"{low} or more" if low else f"{high} or less" if high else ""
+    )
+    return f"{value} ({ends or 'too few trials'})"
 
 
 def distinct_singles(singles: Sequence[Row]) -> list[Row]:
@@ -113,25 +120,54 @@ def _worst_singles(study: Study, result: ResilienceResult, designs: int) -> list
     ]
 
 
+def _suffers_most(ran: Sequence[Row]) -> Row:
+    return max(ran, key=lambda row: (row["cannot_run"], row["slowdown_p99"] or 0, -row["mean_speed"]))
+
+
+def _slower(slowdown: float) -> str:
+    return f"{slowdown - 1:.1%} slower" if slowdown >= 1.0005 else "no slower"
+
+
+def _key_figures(study: Study, ran: Sequence[Row], is_timed: bool) -> list[KeyFigure]:
+    if is_timed:
+        best = best_design(ran)
+        name = f": {named(best, study.axes)}" if len(ran) > 1 else ""
+        return [
+            KeyFigure(f"useful share of the time{name}", f"{best['goodput']:.1%}"),
+            KeyFigure("interruptions", f"{best['interruptions']:,.0f}"),
+        ]
+    row = _suffers_most(ran)
+    figures = [
+        KeyFigure(
+            label,
+            _slower(slowdown),
+            f"at most {high - 1:.1%}"
+            if (high := row[f"slowdown_p{p}_high"])
+            else "too few trials to be sure",
+        )
+        for p, label in ((50, "a typical moment"), (99, "the worst moment in 100"))
+        if (slowdown := row[f"slowdown_p{p}"]) is not None
+    ]
+    stopped = KeyFigure(
+        "moments when it cannot run", _share(row["cannot_run"]), f"at most {_share(row['cannot_run_high'])}"
+    )
+    return [KeyFigure.of_time("healthy time", row["time_s"]), *figures, stopped]
+
+
 def _finding(study: Study, result: ResilienceResult, ran: Sequence[Row]) -> str:
     if not ran:
         return "No design runs even with nothing down."
-    row = max(ran, key=lambda row: (row["cannot_run"], row["slowdown_p99"] or 0, -row["mean_speed"]))
+    row = _suffers_most(ran)
     design = named(row, study.axes)
     text = f"In the design that suffers most ({design}), the work" if len(ran) > 1 else "The work"
     if row["slowdown_p50"] is not None:
-        text += " takes {:.3f} times as long at the median, {:.3f} at p95 and {:.3f} at p99. It".format(
-            *(row[f"slowdown_p{p}"] for p in (50, 95, 99))
-        )
+        typical, rare = (_slower(row[f"slowdown_p{p}"]) for p in (50, 99))
+        text += f" is {typical} at a typical moment, and {rare} at the worst moment in 100. It"
     stopped, trials = round(row["cannot_run"] * row["trials"]), counted(row["trials"], "trial")
-    text += (
-        f" cannot run in {stopped:,} of {trials}."
-        if stopped
-        else f" runs in all {trials}, so the chance that it cannot is under {_share(row['cannot_run_high'])}."
-    )
+    text += f" cannot run in {stopped:,} of {trials}." if stopped else f" runs in all {trials}."
     if worst := next((single for single in result.singles if named(single, study.axes) == design), None):
         slowdown = worst["slowdown"]
-        effect = "stops it" if slowdown is None else f"makes it {slowdown:.3f} times as long"
+        effect = "stops it" if slowdown is None else f"makes it {_slower(slowdown)}"
         text += f" The worst single failure, {worst['part']}, {effect}."
     return text
 
@@ -143,7 +179,8 @@ def _notes(study: Study, ran: Sequence[Row]) -> list[str]:
         row["slowdown_p99"] is not None and row["slowdown_p99_high"] is None for row in ran
     ):
         notes.append(
-            "Too few trials ran to bound p99, which may be far worse: that takes 368. Raise `trials` in "
+            "Too few trials ran to be sure of the worst moment in 100, which may be far worse. That "
+            "takes 368. Raise `trials` in "
             "[resilience]."
         )
     if not table.part:

@@ -89,6 +89,12 @@ def _columns(study: Study, ran: Sequence[Row], priced: bool) -> list[Column]:
     return [*columns, Column("bottleneck", "bottleneck")]
 
 
+def _fastest_and_slowest(ran: Sequence[Row]) -> tuple[Row, Row]:
+    """Of cases whose times read the same, the cheapest counts as the fastest."""
+    fastest = min(ran, key=lambda row: (float(f"{row['time_s']:.4g}"), row["cost"] or 0, row["time_s"]))
+    return fastest, max(ran, key=lambda row: row["time_s"])
+
+
 def _finding(study: Study, ran: Sequence[Row], missed: Sequence[Row]) -> str:
     if not ran:
         return "No case has a result."
@@ -99,8 +105,8 @@ def _finding(study: Study, ran: Sequence[Row], missed: Sequence[Row]) -> str:
             f"Throughput runs from {least['tokens_per_s']:,.0f} tokens/s ({named(least, study.axes)}) to "
             f"{most['tokens_per_s']:,.0f} ({named(most, study.axes)}).{rest}"
         )
-    fastest, slowest = (pick(ran, key=lambda row: row["time_s"]) for pick in (min, max))
-    if slowest["time_s"] <= fastest["time_s"] * (1 + 1e-9):
+    fastest, slowest = _fastest_and_slowest(ran)
+    if format_time(slowest["time_s"]) == format_time(fastest["time_s"]):
         return f"{'Every' if len(ran) > 1 else 'The'} run takes {format_time(fastest['time_s'])}.{rest}"
     return (
         f"Times run from {format_time(fastest['time_s'])} ({named(fastest, study.axes)}) "
@@ -111,10 +117,7 @@ def _finding(study: Study, ran: Sequence[Row], missed: Sequence[Row]) -> str:
 def _key_figures(study: Study, ran: Sequence[Row]) -> list[KeyFigure]:
     if len(ran) < 2 or any(row.get("time_to_first_token_p99_s") for row in ran):
         return []
-    ends = {
-        "fastest": min(ran, key=lambda row: row["time_s"]),
-        "slowest": max(ran, key=lambda row: row["time_s"]),
-    }
+    ends = dict(zip(("fastest", "slowest"), _fastest_and_slowest(ran), strict=True))
     return [
         KeyFigure.of_time(f"{word}: {named(row, study.axes)}", row["time_s"], *_band_s(row))
         for word, row in ends.items()

@@ -6,7 +6,6 @@ domains, and costs little to route however many pairs it stands for.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -129,48 +128,46 @@ def _kept_share(demand: Demand, pairs: Pairs, keep: Floats) -> Floats:
 
 def between_domains(demand: Demand, keep: Floats) -> Matrix:
     """Return domains x domains of the bytes that the GPUs do not keep."""
-    domains, parts = demand.domains, []
-
-    def summed(rows: Ints, columns: Ints, amounts: Floats, height: int) -> Matrix:
-        if height * domains <= _DENSE_ABOVE_ONE_IN * len(amounts):
-            return sum_by(rows * domains + columns, amounts, height * domains).reshape(height, domains)
-        return _sparse((amounts[amounts > 0], (rows[amounts > 0], columns[amounts > 0])), (height, domains))
-
-    for pattern in (pattern for pattern in demand.movable if _crosses(demand, pattern)):
-        if isinstance(pattern, Pairs):
-            source, target = (demand.domain[demand.place_of(end)] for end in (pattern.source, pattern.target))
-            pooled = pattern.amount * (1 - _kept_share(demand, pattern, keep))
-            parts.append(summed(source, target, pooled, domains))
-            continue
-        place, groups = demand.place_of(pattern.member), int(pattern.group.max()) + 1
-        out, into = keep[:, place]
-        # A group's traffic is a product. So is what its senders hand over, and then what its receivers do.
-        rows, columns = np.append(pattern.group, pattern.group + groups), np.tile(demand.domain[place], 2)
-        sends = summed(rows, columns, np.append(pattern.sends * (1 - out), pattern.sends * out), 2 * groups)
-        receives = summed(
-            rows, columns, np.append(pattern.receives, pattern.receives * (1 - into)), 2 * groups
-        )
-        products = (sends != 0).sum(axis=1) @ (receives != 0).sum(axis=1)
-        form = (
-            _dense
-            if products * _DENSE_ABOVE_ONE_IN > 2 * groups * domains**2 or domains <= _FEW_DOMAINS
-            else _sparse
-        )
-        parts.append(form(sends).T @ form(receives))
-    total: Matrix = sum(parts[1:], parts[0]) if parts else _sparse((domains, domains))
+    domains = demand.domains
+    parts = [_not_kept(demand, pattern, keep) for pattern in demand.movable if _crosses(demand, pattern)]
+    total: Matrix = sum(parts[1:], parts[0]) if parts else np.zeros((domains, domains))
     if isinstance(total, np.ndarray) or total.nnz * _DENSE_ABOVE_ONE_IN > domains**2:
         total = _dense(total)
         np.fill_diagonal(total, 0)
         return total
     listed = total.tocoo()
-    apart = listed.row != listed.col
-    return _sparse((listed.data[apart], (listed.row[apart], listed.col[apart])), total.shape)
+    return _summed(listed.row, listed.col, listed.data * (listed.row != listed.col), total.shape)
 
 
-def _sparse(entries: Any, shape: tuple[int, int] | None = None) -> Matrix:
+def _not_kept(demand: Demand, pattern: Pairs | AllPairs, keep: Floats) -> Matrix:
+    domains = demand.domains
+    if isinstance(pattern, Pairs):
+        source, target = (demand.domain[demand.place_of(end)] for end in (pattern.source, pattern.target))
+        pooled = pattern.amount * (1 - _kept_share(demand, pattern, keep))
+        return _summed(source, target, pooled, (domains, domains))
+    place, groups = demand.place_of(pattern.member), int(pattern.group.max()) + 1
+    out, into = keep[:, place]
+    # A group's traffic is a product. So is what its senders hand over, and then what its receivers do.
+    rows, columns = np.append(pattern.group, pattern.group + groups), np.tile(demand.domain[place], 2)
+    shape = 2 * groups, domains
+    sends = _summed(rows, columns, np.append(pattern.sends * (1 - out), pattern.sends * out), shape)
+    receives = _summed(rows, columns, np.append(pattern.receives, pattern.receives * (1 - into)), shape)
+    products = (sends != 0).sum(axis=1) @ (receives != 0).sum(axis=1)
+    if domains <= _FEW_DOMAINS or products * _DENSE_ABOVE_ONE_IN > 2 * groups * domains**2:
+        return _dense(sends).T @ _dense(receives)
     from scipy.sparse import csr_array
 
-    return csr_array(entries, shape=shape)
+    return csr_array(sends).T @ csr_array(receives)
+
+
+def _summed(rows: Ints, columns: Ints, amounts: Floats, shape: tuple[int, int]) -> Matrix:
+    """Return a matrix of these entries. It is sparse if they fill little of it."""
+    if shape[0] * shape[1] <= _DENSE_ABOVE_ONE_IN * len(amounts):
+        return sum_by(rows * shape[1] + columns, amounts, shape[0] * shape[1]).reshape(shape)
+    from scipy.sparse import csr_array
+
+    some = amounts > 0
+    return csr_array((amounts[some], (rows[some], columns[some])), shape=shape)
 
 
 def _dense(matrix: Matrix) -> Floats:

@@ -25,7 +25,7 @@ from rackfabric.traffic import Pairs
 Matrix = Any
 _ENTRIES_AT_ONCE = 1 << 21
 _OFF_RAIL = 0.02  # the first weight of a NIC that stands in for a missing one, whose traffic crosses spines
-_CLOSE_ENOUGH = 5e-4
+_CLOSE_ENOUGH, _ROUNDING = 5e-4, 1e-9
 _MOST_ROUNDS, _WORK_FOR_ALL_ROUNDS = 60, 2e9
 
 
@@ -100,7 +100,7 @@ class Rails:
             per_unit = self._per_unit_weight(out * copies, into)
             carried = _carried(nic, len(nics), out, into, per_unit)
             excess = float(((carried - room) * per_rate).max()) / demand.bound_s
-            if excess < least:
+            if excess < least - _ROUNDING:  # On a plateau, rounding must not choose among the rounds.
                 least, best = excess, (out, into, per_unit)
             if excess < _CLOSE_ENOUGH:
                 break

@@ -15,6 +15,7 @@ from rackfabric.solver.incremental.state import signed, unsigned
 from rackfabric.solver.reference import TIE
 
 EVENTS_BETWEEN_SUMS = 64  # Loads are updated by adding differences, which builds up rounding error.
+SWAPS_FOR_A_WIDER_TIE = 1 << 15  # so that rounding cannot pass two links to and fro for ever
 
 
 @inlined
@@ -106,7 +107,7 @@ def settle(s: State, place: int) -> None:
         if level < before * (1 - tie):
             overtake(s, link, place)
             place, swaps = place - 1, swaps + 1
-            tie = TIE * (1 + (swaps >> 15))  # so that rounding cannot pass two links to and fro for ever
+            tie = TIE * (1 + swaps // SWAPS_FOR_A_WIDER_TIE)
             before = level_before(s, place)
             continue
         if rate != s.rate[link]:
@@ -152,13 +153,11 @@ def next_event(s: State, start: float) -> None:
     cursor, wait, served, rate, next_end = s.cursor[0], s.wait, s.served, s.rate, s.next_end
     for link in range(len(wait)):
         wait[link] = (next_end[link] - served[link]) / rate[link]
-    step = first_end(wait)
-    stop = min(start, cursor.until)
-    step, cursor.now = (
-        (max(step, 0.0), cursor.now + max(step, 0.0))
-        if cursor.now + step < stop
-        else (stop - cursor.now, stop)
-    )
+    step, stop = max(first_end(wait), 0.0), min(start, cursor.until)
+    if cursor.now + step < stop:
+        cursor.now += step
+    else:
+        step, cursor.now = stop - cursor.now, stop
     if cursor.now == np.inf:
         return
     for link in range(len(wait)):

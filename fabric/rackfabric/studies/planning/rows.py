@@ -14,7 +14,7 @@ from rackfabric.studies.study import design_columns, with_same_columns
 from rackfabric.units import format_power, format_rate, format_time
 
 _WORST = {
-    "time_s": max,
+    **dict.fromkeys(("time_s", "time_low_s", "time_high_s"), max),
     **dict.fromkeys(("busbw_bytes_per_s", "tokens_per_s", "tokens_per_joule"), min),
     **dict.fromkeys(("cost_per_million_tokens", "training_days", "training_cost"), max),
 }
