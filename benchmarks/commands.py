@@ -1,4 +1,4 @@
-"""Time whole `rackfabric` processes, and print the tables of docs/performance.md. It takes about 4 minutes.
+"""Time whole `rackfabric` processes, and print the tables of docs/performance.md. It takes about 5 minutes.
 
     .venv/bin/python benchmarks/commands.py [WORD ...]    # only the cases whose names hold a word
     .venv/bin/python benchmarks/commands.py --limits [WORD ...]    # input at each limit, which takes longer
@@ -16,6 +16,7 @@ import cases
 from at_limits import AT_LIMITS
 
 ROOT = Path(__file__).resolve().parents[1]
+LONG_S = 10
 FIRST_RELEASE = "7bebc36"
 UNIT = "bench all-to-all --size 1GB --racks 1400"
 MILLION = "--size 1GB --racks 13900 --set scale_out.breakout=2x400 --fail rack7/gpu5/nic1"
@@ -59,10 +60,18 @@ def measure(words: str, **variables: str) -> tuple[float, float]:
     return used.ru_utime + used.ru_stime, used.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
+def typical(words: str, **variables: str) -> tuple[float, float]:
+    """Return the median of three runs, or one run if that is long."""
+    first = measure(words, **variables)
+    return (
+        first if first[0] > LONG_S else sorted([first, *(measure(words, **variables) for _ in range(2))])[1]
+    )
+
+
 def unit_s() -> float:
     archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, check=True, capture_output=True)
     subprocess.run(["tar", "x"], input=archive.stdout, check=True)
-    return sorted(measure(UNIT, PYTHONPATH="fabric")[0] for _ in range(3))[1]
+    return sorted(measure(UNIT, PYTHONPATH="fabric")[0] for _ in range(5))[2]
 
 
 def main(words: list[str]) -> None:
@@ -79,7 +88,7 @@ def main(words: list[str]) -> None:
     print(f"U is {(unit := unit_s()):.2f} s.\n\n| Case | CPU time | In U | Peak memory |\n|---|---|---|---|")
     measure("run starter --out results")  # so that bytecode is cached
     for name in filter(wanted, COMMANDS):
-        time_s, memory_gb = measure(COMMANDS[name]())
+        time_s, memory_gb = typical(COMMANDS[name]())
         print(f"| {name} | {time_s:.1f} s | {time_s / unit:.1f} | {memory_gb:.2f} GB |", flush=True)
     print("\n| Ten times the | From, to | CPU time | Memory |\n|---|---|---|---|")
     for name in filter(wanted, GROWTH):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.signedinteger[Any]]
 Bools = NDArray[np.bool_]
-_SMALL_TABLE = 1 << 16
+_SMALL_TABLE, _FEW_KEYS = 1 << 16, 128
 AT_ONCE = 1 << 19  # Work on a huge array goes in slices of this length, so that its temporaries stay small.
 
 
@@ -55,8 +55,8 @@ def values_at(keys: Ints, values: Floats, wanted: Ints) -> Floats:
 
 def offsets(counts: Ints) -> Ints:
     """Return where each of the runs of these lengths starts, and last where they all end."""
-    starts = np.zeros(np.size(counts) + 1, np.int64)
-    np.cumsum(counts, dtype=np.int64, out=starts[1:])
+    starts = np.zeros(counts.size + 1, np.int64)
+    counts.cumsum(dtype=np.int64, out=starts[1:])
     return starts
 
 
@@ -74,7 +74,10 @@ def distinct(keys: Ints) -> tuple[Ints, Ints]:
     # Marking a table is several times faster than the sort in np.unique.
     seen = np.zeros(bound, dtype=np.bool_)
     seen[keys] = True
-    kept, place = seen.nonzero()[0], np.empty(bound, np.int64)
+    kept = seen.nonzero()[0]
+    if len(keys) <= _FEW_KEYS:
+        return kept, kept.searchsorted(keys)
+    place = np.empty(bound, np.int64)
     place[kept] = np.arange(len(kept))
     return kept, place[keys]
 

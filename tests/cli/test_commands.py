@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -209,6 +210,8 @@ def test_init_writes_a_copy_that_runs_and_replaces_nothing(cli):
         "train",
         "shuffle",
     ]
+    assert cli("init", "cheapest-network").status == 0
+    assert not {"title", "finding"} & tomllib.loads(Path("cheapest-network.toml").read_text()).keys()
     Path("starter.toml").write_text("mine")
     assert (cli("init").status, Path("starter.toml").read_text()) == (2, "mine")
 

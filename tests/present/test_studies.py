@@ -13,6 +13,7 @@ from present.reading import bars, heights, line, texts, tick_labels, title, unit
 
 NICS = "scale_out.nics_per_gpu"
 PLANE_COST, PLANE_W = 212_480, 3_800
+PRICE_ENDS = (120_000, 1_200, 700), (500_000, 3_500, 1_400)
 SWAP = {
     "cluster": {"racks": 2, "ideal": True, "rack.gpus": 4},
     "job": [
@@ -140,6 +141,10 @@ def test_a_plan_draws_each_design_at_its_cost_in_the_unit_of_the_target(
     assert found.columns("Pareto front", "NICs per GPU", "meets") == [["1", "no"], ["2", "yes"], ["3", "yes"]]
     assert found.columns("Cheaper designs", "NICs per GPU", "network cost") == [["1", "$212,480"]]
     assert ["network cost", "at most $700,000"] in found.table("Targets")
+    # A plane has a switch at $120,000 to $500,000, and 8 NICs at $1,200 to $3,500, each with 2 optics at $700
+    # to $1,400 and a fibre of $60.
+    low, high = (2 * (switch + 8 * (nic + 2 * optic + 60)) for switch, nic, optic in PRICE_ENDS)
+    assert f"${low:,} to ${high / 1e6:.4g}M over the prices" in found.page
     assert "The chosen network costs $424,960 and draws 7.6 kW" in found.finding
 
 

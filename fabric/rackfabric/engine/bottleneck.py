@@ -114,6 +114,8 @@ def _of(names: list[str], count: int, plural: str, what: str) -> str:
 def _damage(resources: Resources, tier: int, nodes: Ints) -> str:
     """Return the dead and slow links of some nodes, which are the likely cause, to follow their name."""
     wiring, health = resources.wiring, resources.cluster.link_health
+    if not len(health.rows):
+        return ""
     links = health.rows[(wiring.link_tier[health.rows] == tier) & (wiring.links.port[health.rows] >= 0)]
     links = links[np.isin(wiring.owner_of(wiring.links.bundle[links]), nodes)]
     if not len(links):

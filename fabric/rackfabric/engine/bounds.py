@@ -1,5 +1,7 @@
 """Times that no schedule can beat, from the raw rates of the links around each GPU and each domain."""
 
+from functools import cache, partial
+
 import numpy as np
 
 from rackfabric.arrays import Bools, Floats, Ints, distinct, distinct_pairs, ratio, sum_by
@@ -17,6 +19,7 @@ class BandwidthBounds:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
+        self._between_domains = cache(partial(_crossing, side_of=cluster.domain))
         self.scale_up, self.nics = self._rates(SCALE_UP), self._rates(NIC)
         healthy = cluster.wiring.shared("NIC rates of domains", lambda: self._by_domain(self.nics.base))
         self._at_domains = Patched(healthy)
@@ -67,7 +70,7 @@ class BandwidthBounds:
     def phase_bound_s(self, phase: Phase) -> float:
         """Return the seconds for each byte that this phase takes at least, however it is routed."""
         gpus, gpu_bytes = _crossing(phase, None)
-        domains, domain_bytes = _crossing(phase, self._cluster.domain)
+        domains, domain_bytes = self._between_domains(phase)
         return max(
             float(ratio(gpu_bytes, self.scale_up[gpus] + self.nics_of(gpus)).max(initial=0)),
             float(ratio(domain_bytes, self._at_domains[domains]).max(initial=0)),
@@ -75,7 +78,7 @@ class BandwidthBounds:
 
     def nics_bound_s(self, phase: Phase, gpus: Ints) -> float:
         """Return the same if only the NICs of `gpus` may carry it between domains."""
-        domains, domain_bytes = _crossing(phase, self._cluster.domain)
+        domains, domain_bytes = self._between_domains(phase)
         own, place = distinct(self._cluster.domain[gpus])
         rates = np.column_stack([sum_by(place, way, 0) for way in self.nics_of(gpus).T])
         return float(ratio(domain_bytes, rates[own.searchsorted(domains)]).max(initial=0))
@@ -130,7 +133,7 @@ def _crossing(phase: Phase, side_of: Ints | None) -> tuple[Ints, Floats]:
     if not phase.legs:
         return np.zeros(0, np.int64), np.zeros((0, 2))
     crossings = [leg.pattern.crossing(side_of) for leg in phase.legs]
-    moved = [np.column_stack(own[1:]) * leg.times for own, leg in zip(crossings, phase.legs, strict=True)]
+    moved = [np.array(own[1:]).T * leg.times for own, leg in zip(crossings, phase.legs, strict=True)]
     if all(np.array_equal(own.sides, crossings[0].sides) for own in crossings[1:]):
         return crossings[0].sides, sum(moved[1:], moved[0])
     sides, place = distinct(np.concatenate([own.sides for own in crossings]))

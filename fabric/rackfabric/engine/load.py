@@ -23,6 +23,7 @@ from rackfabric.traffic import Pairs, ThroughSwitch
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
+_FEW_ENTRIES = 10_000  # Merging the rows that are alike takes longer than solving so small a problem.
 _LEAST_UNEVENNESS, _MOST_UNEVENNESS = 0.002, 0.02
 
 
@@ -86,9 +87,8 @@ class Load(Usage):
         self.left_if_doubled: dict[str, float] = {}
         self.network_s = routed.busiest_s(router.resources)
         self._network_s: list[float] = self.network_s.tolist()
-        self._in_turn_s = (
-            legs_s.reshape(-1, len(NETWORKS)) * np.array([leg.depth for leg in phase.legs])[:, None]
-        )
+        depths = np.array([leg.depth for leg in phase.legs])[:, None]
+        self._in_turn_s: list[list[float]] = (legs_s.reshape(-1, len(NETWORKS)) * depths).tolist()
         self._finish_s: dict[tuple[Efficiency, float], Floats] = {}
         self._bottlenecks: dict[Efficiency, Bottleneck] = {}
         self._last_asked: tuple[Ints, csc_array[np.float64]] | None = None
@@ -104,7 +104,7 @@ class Load(Usage):
 
     def unpipelined_s(self, efficiency: Efficiency) -> float:
         """Return the seconds for each byte if each hop waited for all of the hop before."""
-        return float((self._in_turn_s / efficiency).max(axis=1, initial=0).sum())
+        return float(sum(max(map(truediv, leg_s, efficiency)) for leg_s in self._in_turn_s))
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -165,11 +165,13 @@ class Load(Usage):
         """Return when each flow ends under max-min sharing, given its size and its start."""
         from rackfabric.solver.events import advance
 
-        kind, _, usage = self.flow_kinds
-        capacity = np.full(usage.shape[0], np.inf)
-        np.minimum.at(capacity, kind, self.raw_rates(efficiency, self.router.resources.capacity))
+        usage, capacity = self.flow_usage, self.raw_rates(efficiency, self.router.resources.capacity)
+        if usage.nnz > _FEW_ENTRIES:
+            kind, rates, usage = self.flow_kinds.kind, capacity, self.flow_kinds.usage.tocsc()
+            capacity = np.full(usage.shape[0], np.inf)
+            np.minimum.at(capacity, kind, rates)
         one_group = np.zeros(len(sizes), np.int64)
-        return advance(usage.tocsc(), capacity, sizes, starts_s, one_group, np.inf, tolerance).finish_s
+        return advance(usage, capacity, sizes, starts_s, one_group, np.inf, tolerance).finish_s
 
     def utilization(self, efficiency: Efficiency) -> Floats:
         """Return the seconds that one byte keeps each of `rows` busy."""

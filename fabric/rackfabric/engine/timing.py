@@ -184,7 +184,7 @@ def software_latency_s(mode: Mode, phase: Phase) -> float:
 def latency_s(mode: Mode, load: Load, size_bytes: _Amount) -> _Amount:
     """Return the time that a phase takes beyond moving its bytes. It is never below the software's."""
     steps = load.phase.steps
-    inside_s, across_s = map(float, load.wire_latency_s * mode.counts_wires)
+    inside_s, across_s = load.wire_latency_s.tolist() if mode.counts_wires else (0.0, 0.0)
     if not steps.across:
         inside_s = max(inside_s, across_s)  # a hop that fell back to scale-out
     fixed_s = software_latency_s(mode, load.phase) + steps.inside * inside_s + steps.across * across_s

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints
+from rackfabric.arrays import Floats, Ints, slices
 from rackfabric.cost.materials import Bill, bill_for, count_parts
 from rackfabric.cost.prices import PriceSource, read_prices
 from rackfabric.engine.bounds import BandwidthBounds
@@ -18,6 +18,8 @@ from rackfabric.topology.clos import tier_count
 from rackfabric.topology.cluster import Cluster, ClusterRecipe, as_cluster
 from rackfabric.topology.wiring import SCALE_UP, TIERS
 from rackfabric.traffic import AllPairs, Pairs
+
+_PAIRS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -145,20 +147,21 @@ def pair_map(cluster: Cluster, gpus: Ints) -> tuple[Floats, Floats]:
     router = Router(cluster)
     latency_s, rate = np.full((2, len(gpus), len(gpus)), np.nan)
 
-    def fill(row: int, columns: Ints) -> None:
+    def fill(rows: Ints, columns: Ints) -> None:
         try:
-            recorder = flow_loads(router, np.full(len(columns), gpus[row]), gpus[columns])
+            recorder = flow_loads(router, gpus[rows], gpus[columns])
         except CutError:
-            for half in np.array_split(columns, 2) if len(columns) > 1 else []:
-                fill(row, half)
+            for half in np.array_split(np.arange(len(rows)), 2) if len(rows) > 1 else []:
+                fill(rows[half], columns[half])
             return
         usage = recorder.columns()
-        latency_s[row, columns] = recorder.latency_s.max(axis=0)
-        rate[row, columns] = 1 / np.maximum.reduceat(
+        latency_s[rows, columns] = recorder.latency_s.max(axis=0)
+        rate[rows, columns] = 1 / np.maximum.reduceat(
             usage.data / router.resources.capacity[usage.indices], usage.indptr[:-1]
         )
 
-    alive = np.flatnonzero(cluster.compute_health[gpus])
-    for row in alive.tolist() if len(alive) > 1 else []:
-        fill(row, alive[alive != row])
+    is_alive = cluster.compute_health[gpus] > 0
+    senders, receivers = np.nonzero(np.outer(is_alive, is_alive) & ~np.eye(len(gpus), dtype=np.bool_))
+    for part in slices(len(senders), _PAIRS_AT_ONCE):
+        fill(senders[part], receivers[part])
     return latency_s, rate

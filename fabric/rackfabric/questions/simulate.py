@@ -10,6 +10,7 @@ from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Timeline
 from rackfabric.errors import InputError
 from rackfabric.files.schema import validate
+from rackfabric.garbage import collection_paused
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import PlacedJob
@@ -92,6 +93,7 @@ def simulate(
     )
 
 
+@collection_paused()
 def job_results(
     planner: Planner, jobs: Sequence[PlacedJob], faults: Sequence[Fault], detailed: bool = False
 ) -> tuple[list[JobResult], Timeline]:

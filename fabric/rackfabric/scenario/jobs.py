@@ -6,15 +6,9 @@ from math import inf
 
 from rackfabric.files.cache import FileCache
 from rackfabric.files.where import located
-from rackfabric.formats.requests import read_trace
-from rackfabric.formats.traces.read import read_recording
 from rackfabric.jobs.job import Job, Step, Workload
-from rackfabric.llm.models import read_model
-from rackfabric.llm.serving.workload import Serving
-from rackfabric.llm.training.workload import Training
 from rackfabric.scenario.tables import FaultTable, JobTable
 from rackfabric.topology.cluster import Cluster, Fault
-from rackfabric.traces.workload import Replay
 
 
 def build_job(table: JobTable, files: FileCache) -> Job:
@@ -25,7 +19,11 @@ def build_job(table: JobTable, files: FileCache) -> Job:
 
 
 def _workload(table: JobTable, files: FileCache) -> Workload | None:
+    # Models and traces take a tenth of a second to import, which a job of plain steps is spared.
     if table.replay:
+        from rackfabric.formats.traces.read import read_recording
+        from rackfabric.traces.workload import Replay
+
         with located("replay"):
             recording = files.get(
                 ("recording", table.replay.trace), partial(read_recording, table.replay.trace)
@@ -34,6 +32,11 @@ def _workload(table: JobTable, files: FileCache) -> Workload | None:
     given = table.train or table.serve
     if given is None:
         return None
+    from rackfabric.formats.requests import read_trace
+    from rackfabric.llm.models import read_model
+    from rackfabric.llm.serving.workload import Serving
+    from rackfabric.llm.training.workload import Training
+
     with located("train" if table.train else "serve"):
         shape = files.get(("model", given.model), partial(read_model, given.model))
         options = given.model_dump(exclude={"model"})

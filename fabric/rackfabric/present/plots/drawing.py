@@ -90,9 +90,17 @@ def _box(
     edge, width = (_DAMAGED, 2.0) if damaged else (style.GREY, 0.6)
     box = Rectangle(corner, *size, facecolor=_FILLS[role], edgecolor=edge, linewidth=width, zorder=2)
     axes.add_artist(box).set_in_layout(False)
-    axes.text(
-        *place, text, ha="center", va="center", size=7.5, zorder=3, rotation=90 * is_narrow, in_layout=False
-    )
+    if text:
+        axes.text(
+            *place,
+            text,
+            ha="center",
+            va="center",
+            size=7.5,
+            zorder=3,
+            rotation=90 * is_narrow,
+            in_layout=False,
+        )
 
 
 def _cables(
@@ -123,7 +131,8 @@ def _switched_rack(axes: Axes, cluster: Cluster, damaged: Bools) -> None:
         size = min(0.92 * width, 0.07), 0.24 if is_narrow else 0.14
         for k, (node, x) in enumerate(zip(nodes.tolist(), (places * width).tolist(), strict=True)):
             ports[node] = x, y + (0.5 - y) * size[1]
-            _box(axes, (x, y), size, f"{role}{k}" * (len(nodes) <= 80), role, damaged[node], is_narrow)
+            is_named = not is_narrow or damaged[node] or k % (each or 4) == 0  # one in each tray, if crowded
+            _box(axes, (x, y), size, f"{role}{k}" * bool(is_named), role, damaged[node], is_narrow)
     bundles = wiring.bundles
     up = (bundles.tier == SCALE_UP) & (bundles.source < cluster.gpus)
     _cables(axes, bundles.source[up], bundles.target[up], ports, alpha=0.25 if len(gpus) > 20 else 0.6)
