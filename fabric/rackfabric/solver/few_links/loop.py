@@ -14,7 +14,7 @@ from rackfabric.solver.few_links.state import State
 from rackfabric.solver.incremental.state import signed, unsigned
 from rackfabric.solver.reference import TIE
 
-EVENTS_BETWEEN_SUMS = 64  # Loads are updated by adding differences, which builds up rounding error.
+EVENTS_BETWEEN_SUMS = 256  # Loads are updated by adding differences, which builds up rounding error.
 SWAPS_FOR_A_WIDER_TIE = 1 << 15  # so that rounding cannot pass two links to and fro for ever
 
 
