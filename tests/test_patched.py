@@ -112,3 +112,12 @@ def test_a_transfer_through_a_fault_keeps_about_as_much_memory_on_many_racks_as_
 
     few, many = map(kept_bytes, clusters)
     assert many < 2 * few
+
+
+def test_reading_a_few_rows_of_a_broadcast_value_copies_no_more():
+    patched = Patched(np.broadcast_to(1.0, 10**7))
+    tracemalloc.start()
+    values = patched[np.arange(5)]
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert list(values) == [1.0] * 5 and peak_bytes < 10**5

@@ -32,7 +32,10 @@ class Patched:
 
     def __getitem__(self, at: Ints | slice) -> NDArray[Any]:
         if self._whole is not None:
-            return self._whole[at] if isinstance(at, slice) else self._whole.take(at, axis=0)
+            # `take` is the quicker for rows, but would copy all of an array that is only a broadcast value.
+            if isinstance(at, slice) or not self._whole.flags.c_contiguous:
+                return self._whole[at]
+            return self._whole.take(at, axis=0)
         if isinstance(at, slice):
             at = np.arange(*at.indices(len(self.base)))
         found = self.base[at]

@@ -197,7 +197,7 @@ def test_failure_trials_show_how_often_each_slowdown_is_exceeded_and_the_worst_s
     assert [kind[:5] for kind in tick_labels(singles.yaxis)] == ["rack0", "plane"]
 
     [[time, median, p99, stopped, speed]] = found.columns(
-        "Slowdown", "time, whole", "p50", "p99", "cannot run", "mean speed"
+        "Slowdown", "healthy time", "median", "worst 1 in 100", "cannot run", "mean speed"
     )
     ran = slowdowns[slowdowns < np.inf]
     assert (time, median.split()[0], p99.split()[0]) == ("10 ms", f"{np.median(ran):.3f}", "3.000")

@@ -28,7 +28,7 @@ def solved(usage, capacity, size, start):
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
-@pytest.mark.parametrize(("links", "flows"), [(1, 300), (7, 400), (33, 200), (256, 260)])
+@pytest.mark.parametrize(("links", "flows"), [(1, 300), (7, 400), (33, 200), (512, 520)])
 @pytest.mark.parametrize("seed", range(2))
 def test_it_agrees_with_the_reference(seed, links, flows, is_tied):
     given = case(seed, links, flows, is_tied)
@@ -45,7 +45,7 @@ def test_pausing_changes_no_bit(monkeypatch):
 @pytest.mark.parametrize(
     ("usage", "capacity"),
     [
-        (np.eye(257), np.ones(257)),
+        (np.eye(513), np.ones(513)),
         (np.ones((1, 513)), [1]),
         (np.ones((9, 1)), np.ones(9)),
         (np.eye(2), [1, 300]),

@@ -12,7 +12,7 @@ from rackfabric.arrays import Floats, Ints
 from rackfabric.solver.few_links.state import bytes_left, initial_state
 from rackfabric.solver.reference import Progress
 
-MOST_LINKS, MOST_FLOWS_ON_A_LINK, MOST_LINKS_OF_A_FLOW = 256, 512, 8
+MOST_LINKS, MOST_FLOWS_ON_A_LINK, MOST_LINKS_OF_A_FLOW = 512, 512, 8
 # Its sums are plain ones, so they are exact enough only if all flows load their links about alike.
 MOST_UNEVENNESS = 256.0
 EVENTS_PER_CALL = 10_000

@@ -82,7 +82,7 @@ def initial_state(
     entry, nth = expand(lengths[flow])
     one, other = usage.indices[entry], usage.indices[usage.indptr[flow[entry]] + nth]
     apart = one != other
-    pair = (one * width + other)[apart].astype(np.uint16)
+    pair = (one * width + other)[apart].astype(np.min_scalar_type(links * width))  # narrow keys sort faster
     pair_counts = np.bincount(pair, minlength=links * width)
     meets = pair_counts.reshape(links, -1, ROW_STEP).sum(axis=2) > 0
 
