@@ -87,7 +87,7 @@ AT_LIMITS = {
         f"bench all-to-all --size 1GB -t h100 --racks {limits.MAX_RACKS} --set scale_out.switch_ports=128"
     ),
     "119 million directed links": lambda: (
-        "bench all-to-all --size 1GB --racks 13800 --set scale_out.breakout=2x400"
+        "bench all-to-all --size 1GB --racks 15300 --set scale_out.breakout=2x400"
     ),
     "An imported torus of 9,216 nodes": lambda: torus(96, 96),
     "A real fabric of 500,000 hosts": largest_fabric,

@@ -198,9 +198,10 @@ class AllPairs(_Grouped):
         return replace(self, sends=self.sends * factor)
 
     def within(self, side_of: Sides) -> "AllPairs":
-        cell = distinct_pairs(self.group, side_of[self.member])[2]
-        if (cell[1:] >= cell[:-1]).all():
-            return AllPairs(cell, self.member, self.sends, self.receives)
+        side = side_of[self.member]
+        if ((side[1:] == side[:-1]) | (self.group[1:] != self.group[:-1])).all():
+            return self
+        cell = distinct_pairs(self.group, side)[2]
         order = np.argsort(cell, kind="stable")
         return AllPairs(cell[order], self.member[order], self.sends[order], self.receives[order])
 

@@ -223,9 +223,7 @@ class Routes:
     @cached_property
     def _has_one_way_inside(self) -> bool:
         """Whether every domain is on healthy switches, where traffic inside it has one best way."""
-        wiring = self.cluster.wiring
-        damaged = (wiring.link_tier[self.cluster.link_health.rows] == SCALE_UP).any()
-        return not (isinstance(wiring.scale_up, Mesh) or damaged)
+        return not (isinstance(self.cluster.wiring.scale_up, Mesh) or self.cluster.has_damaged_scale_up)
 
     @cached_property
     def _without_slow_links(self) -> "Routes | None":

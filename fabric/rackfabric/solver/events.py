@@ -111,7 +111,10 @@ def advance_compiled(
         )
     if not capacity.all():
         start = np.where((usage.T @ (capacity == 0) > 0) & (size > 0), np.inf, start)
-    usage, capacity = without_redundant_rows(usage, capacity)
-    if not tolerance and few_links.suits(usage, capacity):
+    has_few_links = not tolerance and few_links.suits(usage, capacity)
+    if not has_few_links:
+        usage, capacity = without_redundant_rows(usage, capacity)
+        has_few_links = not tolerance and few_links.suits(usage, capacity)
+    if has_few_links:
         return few_links.advance(usage, capacity, size, start, group, until_s)
     return incremental.advance(usage, capacity, size, start, group, until_s, tolerance)

@@ -28,7 +28,7 @@ from rackfabric.topology.racks import wire_racks, wire_site
 from rackfabric.topology.settings import Settings
 from rackfabric.topology.site import Placed, check_nothing_overrides, place
 from rackfabric.topology.software import SOFTWARE
-from rackfabric.topology.wiring import Wiring
+from rackfabric.topology.wiring import SCALE_UP, Wiring
 from rackfabric.units import parse_numbers, parse_share, quoted
 
 if TYPE_CHECKING:
@@ -127,6 +127,10 @@ class Cluster:
     def link_health(self) -> Patched:
         """The share of its rate that each link has left."""
         return _health(len(self.wiring.links.bundle), [(f.parts.links, f.factor) for f in self.faults])
+
+    @cached_property
+    def has_damaged_scale_up(self) -> bool:
+        return bool((self.wiring.link_tier[self.link_health.rows] == SCALE_UP).any())
 
     @cached_property
     def hbm_health(self) -> Patched:

@@ -15,7 +15,7 @@ from rackfabric.routing.balance.paths import Paths, size_above_leaves
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.loads import Routed, load_links
 from rackfabric.routing.recorder import LoadRecorder
-from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS, Mesh
+from rackfabric.topology.wiring import NIC, TIERS, Mesh
 from rackfabric.traffic import Pairs
 
 NOTICEABLE = 1e-3  # a smaller gain is not worth leaving the plain routes for
@@ -138,8 +138,10 @@ class _Balancer:
     def _hops(self) -> int:
         """The moves that a path may make in a domain. On healthy switches, one does all that two could."""
         wiring, resources = self._router.cluster.wiring, self._router.resources
-        damaged = (wiring.link_tier[self._router.cluster.link_health.rows] == SCALE_UP).any()
-        damaged = damaged and resources.is_damaged(wiring.scale_up_bundles(self._demand.gpus)).any()
+        damaged = (
+            self._router.cluster.has_damaged_scale_up
+            and resources.is_damaged(wiring.scale_up_bundles(self._demand.gpus)).any()
+        )
         return 1 + isinstance(wiring.scale_up, Mesh) + bool(damaged)
 
     @cached_property

@@ -11,7 +11,7 @@ from rackfabric.routing.loads import Routed, load_hbm, load_links
 from rackfabric.routing.recorder import LoadRecorder
 from rackfabric.routing.resources import NETWORK_OF_TIER
 from rackfabric.routing.router import Router
-from rackfabric.topology.wiring import Mesh
+from rackfabric.topology.wiring import Mesh, Stage
 from rackfabric.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
 
 _ROUNDING = 1e-12  # a difference this much smaller than its terms is what subtraction left over
@@ -88,7 +88,14 @@ class Demand:
 
     @cached_property
     def scale_up_rate(self) -> Floats:
-        wiring = self.router.cluster.wiring
+        cluster, wiring = self.router.cluster, self.router.cluster.wiring
+        if isinstance(wiring.scale_up, Stage) and not cluster.has_damaged_scale_up:
+            stage, capacity = wiring.scale_up, self.router.resources.capacity.base
+            own = capacity[stage.first_bundle : stage.first_bundle + stage.upper.size].reshape(
+                stage.upper.shape
+            )
+            healthy = wiring.shared(("scale-up rates", cluster.settings.routing), lambda: row_sums(own))
+            return healthy[self.gpus] * float(self.efficiency[0])
         bundles = wiring.scale_up_bundles(self.gpus)
         rates = self.router.resources.capacity.ascending(bundles.ravel()).reshape(bundles.shape)
         if isinstance(wiring.scale_up, Mesh):

@@ -21,15 +21,20 @@ EVENTS_PER_CALL = 10_000
 def suits(usage: csc_array, capacity: Floats) -> bool:
     if not usage.nnz or len(capacity) > MOST_LINKS or np.diff(usage.indptr).max() > MOST_LINKS_OF_A_FLOW:
         return False
+    flows = np.bincount(usage.indices, minlength=len(capacity))
+    if (
+        not (usage.has_canonical_format and capacity.all() and flows.all())
+        or flows.max() > MOST_FLOWS_ON_A_LINK
+    ):
+        return False
     busy = usage.data / capacity[usage.indices]
-    is_even = busy.max() <= MOST_UNEVENNESS * busy.min()
-    return bool(is_even and np.bincount(usage.indices).max() <= MOST_FLOWS_ON_A_LINK)
+    return bool(0 < busy.max() <= MOST_UNEVENNESS * busy.min())
 
 
 def advance(
     usage: csc_array, capacity: Floats, size: Floats, start: Floats, group: Ints, until_s: float
 ) -> Progress:
-    """Do what `events.advance` does. Every link is used, and has finite capacity above 0."""
+    """Do what `events.advance` does, for a problem that it `suits`."""
     from rackfabric.solver.few_links.loop import run
 
     state = initial_state(usage, capacity, size, start, group, until_s)
