@@ -69,8 +69,12 @@ def _streaming(hops: Pairs, steps: Steps) -> Phase:
 
 
 def _tops_up_and_down(layout: Layout) -> Pairs:
-    down = _tops_down(layout)
-    return Pairs.joined([down.reversed(), down]).merged()
+    tops, share = _tops(layout)
+    node = np.arange(tops.shape[1])
+    down = Pairs.joined([Pairs.of(parent, node, 0.5) for parent in double_tree(len(node))])
+    one_rail = Pairs.joined([down.reversed(), down]).merged()
+    hops = Pairs.of(tops[:, one_rail.source], tops[:, one_rail.target], share * one_rail.amount)
+    return hops if layout.equal else hops.merged()  # In unequal domains a rank serves several rails.
 
 
 def all_reduce_among_tops(layout: Layout) -> Phase:
