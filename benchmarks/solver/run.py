@@ -1,6 +1,6 @@
 """Time the flow solver against SimGrid on identical flows, and check every finish time.
 
-    python benchmarks/solver/run.py                  # everything: about a quarter of an hour
+    python benchmarks/solver/run.py                  # everything: about 6 minutes
     python benchmarks/solver/run.py AB               # some workloads
     python benchmarks/solver/run.py --no-simgrid
     python benchmarks/solver/run.py --tolerances     # what each tolerance gains and costs

@@ -337,9 +337,8 @@ def _doubts(space: DesignSpace, answer: Answer) -> list[str]:
         figure.band.startswith("likely") for figure in answer.key_figures
     ):
         doubts.append(
-            "Targets are held against the predicted times. A real cluster may lie anywhere in the "
-            "likely range, "
-            "so leave a margin in a target that you must meet."
+            "Targets are held against the predicted times. A real cluster may lie anywhere in the likely "
+            "range, so leave a margin in a target that you must meet."
         )
     if answer.software == "tuned":
         doubts.append("Today's software may lead to another choice. To see it, add `--software today`.")
