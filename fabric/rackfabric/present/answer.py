@@ -117,6 +117,10 @@ class Answer:
         return list(filter(None, [self.rest_of_finding, *self.reasons]))
 
     @property
+    def has_error_band(self) -> bool:
+        return any(figure.band.startswith("likely") for figure in self.key_figures)
+
+    @property
     def main_tables(self) -> Sequence[Table]:
         return self.tables[:1] if self.short is None else self.short
 

@@ -333,9 +333,7 @@ def nearest_in_words(space: DesignSpace, result: PlanResult) -> str:
 
 def _doubts(space: DesignSpace, answer: Answer) -> list[str]:
     doubts = []
-    if not space.table.ranks_by_tokens and any(
-        figure.band.startswith("likely") for figure in answer.key_figures
-    ):
+    if not space.table.ranks_by_tokens and answer.has_error_band:
         doubts.append(
             "Targets are held against the predicted times. A real cluster may lie anywhere in the likely "
             "range, so leave a margin in a target that you must meet."

@@ -141,7 +141,7 @@ def _key_figures(study: Study, ran: Sequence[Row], is_timed: bool) -> list[KeyFi
         KeyFigure(
             label,
             _slower(slowdown),
-            f"at most {high - 1:.1%}"
+            f"at most {high - 1:.1%}, with 95% confidence"
             if (high := row[f"slowdown_p{p}_high"])
             else "too few trials to be sure",
         )
@@ -149,7 +149,9 @@ def _key_figures(study: Study, ran: Sequence[Row], is_timed: bool) -> list[KeyFi
         if (slowdown := row[f"slowdown_p{p}"]) is not None
     ]
     stopped = KeyFigure(
-        "moments when it cannot run", _share(row["cannot_run"]), f"at most {_share(row['cannot_run_high'])}"
+        "moments when it cannot run",
+        _share(row["cannot_run"]),
+        f"at most {_share(row['cannot_run_high'])}, with 95% confidence",
     )
     return [KeyFigure.of_time("healthy time", row["time_s"]), *figures, stopped]
 
