@@ -8,11 +8,11 @@ import numpy as np
 
 from rackfabric.arrays import Floats
 from rackfabric.compiled import compiled_with, inlined
-from rackfabric.solver import reference
+from rackfabric.solver import reference, state_parts
 from rackfabric.solver.few_links import state
 from rackfabric.solver.few_links.state import State
-from rackfabric.solver.incremental.state import signed, unsigned
 from rackfabric.solver.reference import TIE
+from rackfabric.solver.state_parts import signed, unsigned
 
 EVENTS_BETWEEN_SUMS = 256  # Loads are updated by adding differences, which builds up rounding error.
 SWAPS_FOR_A_WIDER_TIE = 1 << 15  # so that rounding cannot pass two links to and fro for ever
@@ -177,7 +177,7 @@ def next_event(s: State, start: float) -> None:
                     at += 1
 
 
-@compiled_with(reference, state)
+@compiled_with(reference, state, state_parts)
 def run(s: State, events: int) -> bool:
     """Run up to so many events. Return True if it has finished, or False if it has paused."""
     cursor = s.cursor[0]

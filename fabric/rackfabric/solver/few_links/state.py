@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import csc_array
 
 from rackfabric.arrays import Floats, Ints, expand, offsets
-from rackfabric.solver.incremental.state import Indices, Records, record
+from rackfabric.solver.state_parts import Indices, Records, flow_fields, record
 
 ROW_STEP = 8  # Rows start and end at multiples of this, so that vector instructions leave nothing over.
 #   started   the flows that have started
@@ -95,17 +95,7 @@ def initial_state(
     records["high"] = (width - ROW_STEP * meets[:, ::-1].argmax(axis=1)) * meets.any(axis=1)
     return State(
         cursor=cursor,
-        column=usage.indptr.astype(np.uint32),
-        link=usage.indices.astype(np.uint32),
-        share=np.require(usage.data, np.float64, ["C", "W"]),
-        start=np.array(start, np.float64),
-        by_start=np.argsort(start, kind="stable").astype(np.uint32),
-        group=group.astype(np.uint32),
-        unfinished=np.bincount(group).astype(np.int64),
-        remaining=np.array(size, np.float64),
-        finish=np.full(flows, np.inf),
-        owner=np.full(flows, links, np.uint32),
-        place=np.zeros(flows, np.uint32),
+        **flow_fields(usage, size, start, group),
         owned=np.zeros(usage.nnz, OWNED),
         links=records,
         order=order.astype(np.uint32),

@@ -11,8 +11,9 @@ import numpy as np
 from rackfabric.compiled import inlined
 from rackfabric.solver.incremental.queues import enqueue
 from rackfabric.solver.incremental.rows import read_clock
-from rackfabric.solver.incremental.state import Indices, Records, State, signed, unsigned
+from rackfabric.solver.incremental.state import State
 from rackfabric.solver.reference import TIE
+from rackfabric.solver.state_parts import Indices, Records, signed, unsigned
 
 # Loads are updated by adding differences, which builds up rounding error. So a link's load is summed from
 # scratch after UPDATES_PER_SCAN updates plus one per flow, or once it has been OVERSHOOT times the capacity.

@@ -3,13 +3,14 @@
 import numpy as np
 
 from rackfabric.compiled import compiled_with, inlined
-from rackfabric.solver import reference
+from rackfabric.solver import reference, state_parts
 from rackfabric.solver.incremental import levels, queues, rows, state
 from rackfabric.solver.incremental.levels import update_link
 from rackfabric.solver.incremental.queues import dequeue, enqueue, first_due, schedule
 from rackfabric.solver.incremental.rows import leave, take_over
-from rackfabric.solver.incremental.state import State, signed, unsigned
+from rackfabric.solver.incremental.state import State
 from rackfabric.solver.reference import TIE
+from rackfabric.solver.state_parts import signed, unsigned
 
 # Up to this many flows that start at one instant go straight to the slowest owner among their links. That
 # saves scanning all those links.
@@ -86,7 +87,7 @@ def next_event(s: State, start: float) -> None:
         end_flows_due(s)
 
 
-@compiled_with(levels, queues, reference, rows, state)
+@compiled_with(levels, queues, reference, rows, state, state_parts)
 def run(s: State, work: int, last_cell: int) -> bool:
     """Run the event loop. Return True if it has finished, or False if it has paused.
 
@@ -96,10 +97,10 @@ def run(s: State, work: int, last_cell: int) -> bool:
     cursor.work = 0
     while cursor.work < work and cursor.cells <= last_cell and cursor.now < np.inf:
         cursor.work += 32
-        start = s.start[s.order[cursor.started]] if cursor.started < len(s.order) else np.inf
+        start = s.start[s.by_start[cursor.started]] if cursor.started < len(s.by_start) else np.inf
         starts = start <= cursor.now
         if starts:
-            owner = start_flow(s, s.order[cursor.started])
+            owner = start_flow(s, s.by_start[cursor.started])
             link, count = unsigned(max(owner, 0)), int(owner >= 0)
         elif cursor.now >= cursor.until:
             return True

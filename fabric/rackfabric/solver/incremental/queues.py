@@ -4,7 +4,8 @@ import numpy as np
 
 from rackfabric.arrays import Floats
 from rackfabric.compiled import inlined
-from rackfabric.solver.incremental.state import Indices, Records, State, unsigned
+from rackfabric.solver.incremental.state import State
+from rackfabric.solver.state_parts import Indices, Records, unsigned
 
 
 @inlined

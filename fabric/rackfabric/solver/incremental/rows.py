@@ -4,7 +4,8 @@ from typing import Any
 
 from rackfabric.compiled import inlined
 from rackfabric.solver.incremental.queues import enqueue, sift
-from rackfabric.solver.incremental.state import Records, State, signed
+from rackfabric.solver.incremental.state import State
+from rackfabric.solver.state_parts import Records, signed
 
 # A byte clock is reset to 0 if it is this many times a joining flow's size, which rounding would blur.
 CLOCK_LEAD = 4096.0

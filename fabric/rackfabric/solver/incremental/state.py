@@ -6,26 +6,13 @@ which counts the bytes that each has been sent, and one *row*, which sums their 
 *cell* is one entry of a row.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import csc_array
 
 from rackfabric.arrays import Floats, Ints, expand, offsets
-
-Records = NDArray[Any]
-# Unsigned, so that numba leaves out its test for a negative index.
-Indices = NDArray[np.uint32]
-unsigned = cast(Callable[[Any], int], np.uint32)
-signed = cast(Callable[[Any], int], np.int64)
-
-
-def record(floats: str, integers: str, integer: str = "u4") -> np.dtype[Any]:
-    fields = [(name, "f8") for name in floats.split()] + [(name, integer) for name in integers.split()]
-    return np.dtype((np.record, np.dtype(fields, align=True)))
-
+from rackfabric.solver.state_parts import Indices, Records, flow_fields, record
 
 # The fields that a change of level touches on every link downstream, kept small for the cache.
 #   load       bytes/s taken by flows that other links own
@@ -67,7 +54,7 @@ class State(NamedTuple):
     link: Indices
     share: Floats
     start: Floats
-    order: Indices
+    by_start: Indices
     group: Indices
     # For each flow, or group of flows.
     remaining: Floats
@@ -123,17 +110,7 @@ def initial_state(
     records["capacity"], records["first"] = capacity, offsets(crossed)[:-1]
     return State(
         cursor=cursor,
-        column=usage.indptr.astype(np.uint32),
-        link=usage.indices.astype(np.uint32),
-        share=np.require(usage.data, np.float64, ["C", "W"]),
-        start=np.array(start, np.float64),
-        order=np.argsort(start, kind="stable").astype(np.uint32),
-        group=group.astype(np.uint32),
-        remaining=np.array(size, np.float64),
-        finish=np.full(flows, np.inf),
-        owner=np.full(flows, links, np.uint32),
-        place=np.zeros(flows, np.uint32),
-        unfinished=np.bincount(group).astype(np.int64),
+        **flow_fields(usage, size, start, group),
         gauges=gauges,
         links=records,
         queue=np.empty(links + 1, NODE),
