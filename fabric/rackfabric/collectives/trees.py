@@ -40,10 +40,14 @@ def _tops(layout: Layout) -> tuple[Ints, Floats]:
     return layout.first + place, share[:, None]
 
 
-def _tops_down(layout: Layout) -> Pairs:
-    """Return the hops from parent to child in the double trees."""
+def _tops_hops(layout: Layout, both_ways: bool) -> Pairs:
+    """Return the hops from parent to child in the double trees, and perhaps back, for all rails together."""
     tops, share = _tops(layout)
-    return Pairs.joined([Pairs.of(tops[:, parent], tops, share / 2) for parent in double_tree(tops.shape[1])])
+    node = np.arange(tops.shape[1])
+    down = Pairs.joined([Pairs.of(parent, node, 0.5) for parent in double_tree(len(node))])
+    one_rail = (Pairs.joined([down.reversed(), down]) if both_ways else down).merged()
+    hops = Pairs.of(tops[:, one_rail.source], tops[:, one_rail.target], share * one_rail.amount)
+    return hops if layout.equal else hops.merged()  # In unequal domains a rank serves several rails.
 
 
 def _in_racks(layout: Layout, both_ways: bool) -> Pairs:
@@ -68,18 +72,9 @@ def _streaming(hops: Pairs, steps: Steps) -> Phase:
     return Phase((Leg(hops, depth=steps.inside + steps.across),), steps, pipelined=True)
 
 
-def _tops_up_and_down(layout: Layout) -> Pairs:
-    tops, share = _tops(layout)
-    node = np.arange(tops.shape[1])
-    down = Pairs.joined([Pairs.of(parent, node, 0.5) for parent in double_tree(len(node))])
-    one_rail = Pairs.joined([down.reversed(), down]).merged()
-    hops = Pairs.of(tops[:, one_rail.source], tops[:, one_rail.target], share * one_rail.amount)
-    return hops if layout.equal else hops.merged()  # In unequal domains a rank serves several rails.
-
-
 def all_reduce_among_tops(layout: Layout) -> Phase:
     """Reduce up the double trees and broadcast back down."""
-    return _streaming(_tops_up_and_down(layout), _tops_height(layout) + _tops_height(layout))
+    return _streaming(_tops_hops(layout, both_ways=True), _tops_height(layout) + _tops_height(layout))
 
 
 def _from_first_tops(layout: Layout) -> tuple[Pairs, Steps]:
@@ -88,7 +83,9 @@ def _from_first_tops(layout: Layout) -> tuple[Pairs, Steps]:
     second = double_tree(tops.shape[1])[1]
     feed = Pairs.of(tops[:, :1], tops[:, second == np.arange(len(second))], share / 2)
     hop = Steps(across=1) if layout.domains > 1 else Steps(inside=1)
-    return Pairs.joined([feed, _not_to(_tops_down(layout), tops[:, 0])]), _tops_height(layout) + hop
+    return Pairs.joined([feed, _not_to(_tops_hops(layout, both_ways=False), tops[:, 0])]), _tops_height(
+        layout
+    ) + hop
 
 
 def _not_to(hops: Pairs, ranks: Ints | int) -> Pairs:
@@ -103,7 +100,7 @@ def broadcast_among_tops(layout: Layout) -> Phase:
 def all_reduce(layout: Layout) -> list[Schedule]:
     if layout.domains == 1:
         return [Schedule((all_reduce_among_tops(layout),))]
-    hops = Pairs.joined([_tops_up_and_down(layout), _in_racks(layout, both_ways=True)])
+    hops = Pairs.joined([_tops_hops(layout, both_ways=True), _in_racks(layout, both_ways=True)])
     one_way = _tops_height(layout) + Steps(inside=height(max(layout.sizes)))
     return [Schedule((_streaming(hops, one_way + one_way),))]
 

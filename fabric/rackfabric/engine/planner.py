@@ -182,22 +182,16 @@ class Planner:
         return [pair for pair in forms if choice.is_offered(self.cluster, pair[0])] or forms
 
     def _collective(self, name: str, algorithms: Sequence[str | Algorithm], groups: Ints) -> _Forms:
-        domain, hall = (
-            self.cluster.domain,
-            self.cluster.hall if self.cluster.settings.halls.count > 1 else None,
-        )
+        domain = self.cluster.domain
+        hall = self.cluster.hall if self.cluster.settings.halls.count > 1 else None
         # These are the same for all algorithms, and are not needed if all have been built before.
         plain = cache(partial(self._plain_form, name, groups))
         laid_out = cache(partial(catalog.lay_out, name, groups, domain, hall))
 
         def built(algorithm: str | Algorithm) -> _Forms:
             if not isinstance(algorithm, str):  # The library runs each of its phases as a direct exchange.
-                return [
-                    (
-                        plain()._replace(label=algorithm_name(algorithm)),
-                        schedule_of(algorithm, groups, domain),
-                    )
-                ]
+                form = plain()._replace(label=algorithm_name(algorithm))
+                return [(form, schedule_of(algorithm, groups, domain))]
             schedules = catalog.schedules(name, algorithm, laid_out(), **self._traits(plain()))
             return [(plain()._replace(algorithm=algorithm, variant=own.variant), own) for own in schedules]
 
