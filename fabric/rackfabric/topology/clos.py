@@ -5,17 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from rackfabric.arrays import Ints, distinct
+from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos_sizing import Joining, size_plane
 from rackfabric.topology.settings import Halls, ScaleOut
-from rackfabric.topology.wiring import (
-    BETWEEN_HALLS,
-    LEAF_SPINE,
-    NIC,
-    SPINE_CORE,
-    Graph,
-    Stage,
-    WiringBuilder,
-)
+from rackfabric.topology.wiring import BETWEEN_HALLS, LEAF_SPINE, NIC, SPINE_CORE, Graph, Stage
 
 
 def add_clos(builder: WiringBuilder, out: ScaleOut, halls: Halls, racks: int, slots: int) -> Stage:

@@ -17,8 +17,8 @@ import numpy as np
 
 from rackfabric.arrays import Ints, expand, offsets
 from rackfabric.errors import InputError
+from rackfabric.topology.builder import evenly
 from rackfabric.topology.settings import Halls, ScaleOut
-from rackfabric.topology.wiring import evenly
 
 _T = TypeVar("_T")
 _SLACK = 1e-9  # so that a ratio such as 7:3 does not lose a port to rounding

@@ -7,11 +7,12 @@ import numpy as np
 
 from rackfabric import limits
 from rackfabric.arrays import Ints, distinct_pairs
+from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import add_leaves, switch_hop_s
 from rackfabric.topology.clos_sizing import DoesNotFitError, size_or_explain
 from rackfabric.topology.settings import ScaleOut
 from rackfabric.topology.stretches import Stretches
-from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, Bundles, Graph, Stage, WiringBuilder
+from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, Bundles, Graph, Stage
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from rackfabric import limits
 from rackfabric.arrays import Floats, Ints, distinct_pairs
 from rackfabric.errors import InputError, choose
 from rackfabric.files.where import located
+from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.stretches import Stretches
-from rackfabric.topology.wiring import SCALE_UP, Bundles, Graph, Wiring, WiringBuilder
+from rackfabric.topology.wiring import SCALE_UP, Bundles, Graph, Wiring
 from rackfabric.units import parse_rate, parse_time
 
 if TYPE_CHECKING:

@@ -6,13 +6,14 @@ import numpy as np
 
 from rackfabric.arrays import Ints
 from rackfabric.errors import InputError
+from rackfabric.topology.builder import WiringBuilder, check_link_count
 from rackfabric.topology.clos import add_clos, clos_cables
 from rackfabric.topology.dragonfly import add_dragonfly, dragonfly_cables
 from rackfabric.topology.settings import Halls, Rack, ScaleOut, ScaleUp, Settings
 from rackfabric.topology.site import Placed
 from rackfabric.topology.site_wiring import add_site
 from rackfabric.topology.stretches import Stretches
-from rackfabric.topology.wiring import SCALE_UP, Bundles, Mesh, Stage, Wiring, WiringBuilder, check_link_count
+from rackfabric.topology.wiring import SCALE_UP, Bundles, Mesh, Stage, Wiring
 
 
 def wire_racks(settings: Settings) -> Wiring:

@@ -6,20 +6,12 @@ import numpy as np
 
 from rackfabric.arrays import distinct_pairs
 from rackfabric.formats.hostlist import natural_order
+from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import nic_hop_s, switch_hop_s
 from rackfabric.topology.settings import ScaleOut
 from rackfabric.topology.site import Placed
 from rackfabric.topology.stretches import Stretches
-from rackfabric.topology.wiring import (
-    LEAF_SPINE,
-    NIC,
-    SPINE_CORE,
-    Bundles,
-    Graph,
-    SiteNames,
-    Stage,
-    WiringBuilder,
-)
+from rackfabric.topology.wiring import LEAF_SPINE, NIC, SPINE_CORE, Bundles, Graph, SiteNames, Stage
 
 _ROLES = ("leaf", "spine", "core")
 

@@ -1,0 +1,128 @@
+"""Put a cluster's `Wiring` together, a whole tier of nodes and cables at a time."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rackfabric import limits
+from rackfabric.arrays import AT_ONCE, Floats, Ints, distinct_pairs, expand, offsets
+from rackfabric.errors import InputError
+from rackfabric.topology.stretches import Stretches
+from rackfabric.topology.wiring import NIC, Bundles, Links, Nodes, Stage
+
+
+@dataclass
+class WiringBuilder:
+    """Collects nodes and cables, a whole tier at a time."""
+
+    nodes: list[Nodes] = field(default_factory=list)
+    _bundles: list[Bundles] = field(default_factory=list)
+    _links: list[tuple[Stretches, Ints | range, Ints]] = field(default_factory=list)
+    bundle_count: int = 0
+    link_count: int = 0
+
+    def add_nodes(self, role: str, owner: str, counts: Ints) -> int:
+        """Add `counts[k]` nodes to each owner k, and return the first one's number."""
+        first = sum(map(len, self.nodes))
+        self.nodes.append(Nodes(role, first, owner, *expand(counts)))
+        return first
+
+    def add_stage(
+        self,
+        tier: int,
+        first_lower: int,
+        upper: Ints,
+        cables: Ints,
+        rate_bytes_per_s: Floats | float,
+        latency_s: float,
+    ) -> Stage:
+        """Join lower node `first_lower + i` to `upper[i, j]` with `cables[i, j]` duplex cables.
+
+        The rate is that of all the cables, or of each.
+        """
+        stage = Stage(tier, first_lower, upper, self.bundle_count, latency_s)
+        rows, lanes = upper.shape
+        cables = np.broadcast_to(cables, upper.shape)
+        if isinstance(rate_bytes_per_s, np.ndarray):  # These are single adapters, some of which are missing.
+            port = np.nonzero(cables)[1].astype(np.int32)
+        elif tier == NIC:
+            # Consecutive ports go to consecutive planes, so that one NIC reaches as many as it can.
+            lane, nth = expand(cables[0])
+            port = np.tile((nth * lanes + lane).astype(np.int32), np.count_nonzero(cables[:, 0]))
+        elif np.ptp(ports := cables.sum(axis=1)) == 0:
+            port = np.tile(np.arange(ports[0], dtype=np.int32), rows)
+        else:
+            port = expand(ports)[1]
+        lower = np.repeat(np.arange(first_lower, first_lower + rows, dtype=np.int32), lanes)
+        if isinstance(rate_bytes_per_s, np.ndarray):
+            rates = Stretches.of(rate_bytes_per_s)
+        else:
+            rates = Stretches.constant(rate_bytes_per_s, len(port))
+        count, latencies_s = cables.ravel(), Stretches.constant(latency_s, upper.size)
+        # What is the same for all stays a view, and the two directions share their arrays until `finish`.
+        tiers = np.broadcast_to(np.int8(tier), upper.size)
+        up, down = (range(self.link_count + n, self.link_count + n + len(port)) for n in (0, len(port)))
+        self._add(Bundles(lower, upper.ravel(), tiers, latencies_s, count), rates, down, port)
+        self._add(
+            Bundles(upper.ravel(), lower, tiers, latencies_s, count),
+            rates,
+            up,
+            np.broadcast_to(-1, len(port)),
+        )
+        return stage
+
+    def add_graph(self, bundles: Bundles, rate_bytes_per_s: Floats) -> None:
+        """Add bundles sorted by source. A link's reverse is the one as far into the opposite bundle."""
+        bundle, nth = expand(bundles.link_count)
+        source, target = bundles.source[bundle], bundles.target[bundle]
+        pair = distinct_pairs(np.minimum(source, target), np.maximum(source, target))[2]
+        cable = distinct_pairs(pair, nth)[2]
+        link = np.arange(len(bundle))
+        both = np.bincount(cable, weights=link).astype(np.int64)[cable]
+        reverse = np.where(np.bincount(cable)[cable] == 2, both - link, link)
+        self.add(bundles, rate_bytes_per_s, reverse, port=link - np.searchsorted(source, source))
+
+    def add(self, bundles: Bundles, rate_bytes_per_s: Floats, reverse: Ints, port: Ints) -> None:
+        self._add(bundles, Stretches.of(rate_bytes_per_s), reverse + self.link_count, port)
+
+    def _add(self, bundles: Bundles, rate_bytes_per_s: Stretches, reverse: Ints | range, port: Ints) -> None:
+        self._bundles.append(bundles)
+        self._links.append((rate_bytes_per_s, reverse, port))
+        self.bundle_count += len(bundles.source)
+        self.link_count += len(port)
+
+    def finish(self) -> tuple[tuple[Nodes, ...], Bundles, Links]:
+        b, (rates, reverses, ports) = self._bundles, zip(*self._links, strict=True)
+        bundles = Bundles(
+            np.concatenate([x.source for x in b], dtype=np.int32),
+            np.concatenate([x.target for x in b], dtype=np.int32),
+            np.concatenate([x.tier for x in b], dtype=np.int8),
+            Stretches.joined([x.latency_s for x in b]),
+            np.concatenate([x.link_count for x in b], dtype=np.int32),
+        )
+        bundle, reverse, first = np.empty(self.link_count, np.int32), np.empty(self.link_count, np.int32), 0
+        for own in reverses:
+            listed = np.arange(own.start, own.stop, dtype=np.int32) if isinstance(own, range) else own
+            reverse[first : (first := first + len(own))] = listed
+        first = 0
+        for start in range(0, self.bundle_count, AT_ONCE):
+            counts = bundles.link_count[start : start + AT_ONCE]
+            numbers = np.repeat(np.arange(start, start + len(counts), dtype=np.int32), counts)
+            bundle[first : (first := first + len(numbers))] = numbers
+        fits_16_bits = all(own.max(initial=0) < 2**15 for own in ports)
+        port: Ints = np.concatenate(ports, dtype="i2" if fits_16_bits else "i4")
+        links = Links(bundle, Stretches.joined(rates), reverse, port)
+        return tuple(self.nodes), bundles, links
+
+
+def check_link_count(links: int) -> None:
+    if links > limits.MAX_LINKS:
+        raise InputError(
+            f"this cluster has at least {links:,} links, over the limit of {limits.MAX_LINKS:,}. "
+            "Use fewer racks, links or NIC ports."
+        )
+
+
+def evenly(total: int, parts: int) -> Ints:
+    """Return `parts` whole numbers that add up to `total` and differ by at most 1."""
+    return np.diff(offsets(np.full(parts, total)) // parts)
