@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cases import all_reduce, large_trace, scenario, small_jobs, timed_faults, timed_flows, torus, traffic
 
-from rackfabric import limits
+from rackfabric.base import limits
 
 
 def largest_fabric() -> str:

@@ -14,9 +14,9 @@ import rackfabric
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.tasks import PlacedJob
-from rackfabric.llm import experts
-from rackfabric.llm.models import read_model
-from rackfabric.llm.passes import TaskWriter
+from rackfabric.workloads.llm import experts
+from rackfabric.workloads.llm.models import read_model
+from rackfabric.workloads.llm.passes import TaskWriter
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ Each scenario's first plot is NAME.png, and any others that it lists under `plot
 import sys
 from pathlib import Path
 
-from rackfabric.files import shipped
-from rackfabric.files.write import write_bytes, write_text
+from rackfabric.base.files import shipped
+from rackfabric.base.files.write import write_bytes, write_text
 from rackfabric.present.folder import picture
 from rackfabric.present.run import answer_to
-from rackfabric.scenario.source import read_scenario
+from rackfabric.questions.scenario.source import read_scenario
 
 GALLERY = Path(__file__).resolve().parent
 

@@ -2,7 +2,7 @@
 
 import random
 
-from rackfabric.errors import InputError
+from rackfabric.base.errors import InputError
 
 PIECES = [
     *(bytes([byte]) for byte in b"\n\n\r\t ,;|\"'#=[]{}<>&/\\:.-0019e\0\x01\x1b\xff"),

@@ -6,7 +6,7 @@ from functools import cache
 import networkx as nx
 import numpy as np
 
-from rackfabric.errors import InputError
+from rackfabric.base.errors import InputError
 from rackfabric.topology.cluster import load_cluster
 from rackfabric.topology.presets import read_topology
 

@@ -17,15 +17,21 @@ from pathlib import Path
 import pytest
 
 import rackfabric
+from rackfabric.base.files import shipped
+from rackfabric.base.options.common import BenchOptions, PricedStudyOptions
+from rackfabric.base.options.declare import declared_in, flags_of
 from rackfabric.cli.flags import ClusterFlags
 from rackfabric.cli.output import OutputFlags
-from rackfabric.files import shipped
 from rackfabric.jobs.job import TransferOptions
-from rackfabric.llm.options import LoadOptions, PlacementOptions, SearchOptions, ServeOptions, TrainOptions
-from rackfabric.options.common import BenchOptions, PricedStudyOptions
-from rackfabric.options.declare import declared_in, flags_of
 from rackfabric.results import Showable
-from rackfabric.traces.options import ReplayOptions
+from rackfabric.workloads.llm.options import (
+    LoadOptions,
+    PlacementOptions,
+    SearchOptions,
+    ServeOptions,
+    TrainOptions,
+)
+from rackfabric.workloads.replay.options import ReplayOptions
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "plots" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -3,7 +3,7 @@
 import networkx as nx
 import pytest
 
-from rackfabric.errors import InputError, NoAnswerError
+from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.questions.bench import bench
 from rackfabric.topology.clos import tier_count
 from rackfabric.topology.cluster import load_cluster

@@ -3,9 +3,9 @@
 import pytest
 
 import rackfabric
+from rackfabric.base.files import shipped
 from rackfabric.calibration.families import COPIED_FIGURES, VENDORS
 from rackfabric.cost.materials import count_parts
-from rackfabric.files import shipped
 from rackfabric.topology.presets import is_label, read_topology
 
 # GPUs in a domain, scale-up GB/s and scale-out Gb/s for one GPU, HBM GB, and BF16 TFLOP/s.

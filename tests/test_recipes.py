@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rackfabric.units import format_time
+from rackfabric.base.units import format_time
 
 ROOT = Path(__file__).resolve().parents[1]
 ADDING = (ROOT / "docs/extend.md").read_text()

@@ -6,8 +6,8 @@ The names in `__all__` are the public interface, and stay in every release. Ever
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rackfabric.errors import InputError, NoAnswerError, RackfabricError
-from rackfabric.version import __version__
+from rackfabric.base.errors import InputError, NoAnswerError, RackfabricError
+from rackfabric.base.version import __version__
 
 if TYPE_CHECKING:
     from rackfabric import solver
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from rackfabric.calibration.compare import compare
     from rackfabric.calibration.validate import validate
     from rackfabric.jobs.job import Job
-    from rackfabric.llm.serving.workload import Serving
-    from rackfabric.llm.training.workload import Training
     from rackfabric.present.run import write_report
     from rackfabric.questions.bench import bench
     from rackfabric.questions.catalog import init, list_shipped
@@ -31,7 +29,9 @@ if TYPE_CHECKING:
     from rackfabric.studies.planning.plan import plan
     from rackfabric.studies.sweep import sweep
     from rackfabric.topology.cluster import Cluster, load_cluster
-    from rackfabric.traces.workload import Replay
+    from rackfabric.workloads.replay.workload import Replay
+    from rackfabric.workloads.serving.workload import Serving
+    from rackfabric.workloads.training.workload import Training
 
 __all__ = [
     "Cluster",
@@ -70,9 +70,9 @@ __all__ = [
 _HOMES = {
     "Cluster": "topology.cluster",
     "Job": "jobs.job",
-    "Replay": "traces.workload",
-    "Serving": "llm.serving.workload",
-    "Training": "llm.training.workload",
+    "Replay": "workloads.replay.workload",
+    "Serving": "workloads.serving.workload",
+    "Training": "workloads.training.workload",
     "acceptance": "calibration.acceptance",
     "bench": "questions.bench",
     "calibrate": "calibration.calibrate",

@@ -5,7 +5,7 @@ import pytest
 
 import rackfabric
 from calibration.made_logs import SIZES, simulated_s, write_log
-from rackfabric.errors import InputError
+from rackfabric.base.errors import InputError
 
 SLOWER = {"library.launch": "27 us", "scale_up.efficiency": 0.66, "scale_out.efficiency": 0.7}
 

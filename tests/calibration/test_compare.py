@@ -7,8 +7,8 @@ import pytest
 
 import rackfabric
 from calibration.made_logs import SIZES, simulated_s, write_log
+from rackfabric.base.errors import InputError
 from rackfabric.calibration.table import read_series
-from rackfabric.errors import InputError
 from rackfabric.formats.logs.run import COLLECTIVES
 
 SAMPLES = Path(__file__).resolve().parents[3] / "shared" / "samples" / "logs"

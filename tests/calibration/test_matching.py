@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from rackfabric.base.errors import InputError
 from rackfabric.calibration.matching import match_setups, read_logs
 from rackfabric.calibration.table import Setup
-from rackfabric.errors import InputError
 from rackfabric.topology.presets import read_topology
 
 CASES = Path(__file__).parents[1] / "formats" / "logs" / "cases"

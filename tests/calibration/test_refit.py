@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 
+from rackfabric.base.files import shipped
+from rackfabric.base.units import parse_time
 from rackfabric.calibration import refit
 from rackfabric.calibration.families import VENDORS, publisher_factors
 from rackfabric.calibration.fit import figures_of, with_figures
 from rackfabric.calibration.predict import Predictor
 from rackfabric.calibration.table import Setup, publishers
 from rackfabric.collectives.names import COLLECTIVES
-from rackfabric.files import shipped
 from rackfabric.topology.presets import read_topology
-from rackfabric.units import parse_time
 
 AMD = VENDORS[1]
 

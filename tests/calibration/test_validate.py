@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import rackfabric
+from rackfabric.base.errors import InputError
 from rackfabric.calibration.score import band_errors, scores
 from rackfabric.calibration.table import PUBLISHED, publishers
-from rackfabric.errors import InputError
 
 GIVEN = Path(__file__).resolve().parents[3] / "shared" / "measured" / "sweeps.csv"
 HEADER = "sweep_id,system,domains,ranks,scale_out_gbps_per_gpu,collective,bytes,time_us\n"

@@ -7,12 +7,12 @@ import pytest
 
 from collectives.chunks import Chunk, play
 from collectives.explicit import WRITTEN
+from rackfabric.base.errors import InputError
 from rackfabric.collectives import catalog
 from rackfabric.collectives.rings import ring_hops
 from rackfabric.collectives.schedule import Layout, Steps
+from rackfabric.collectives.traffic import AllPairs, Pairs, ThroughSwitch
 from rackfabric.collectives.trees import double_tree
-from rackfabric.errors import InputError
-from rackfabric.traffic import AllPairs, Pairs, ThroughSwitch
 
 ALGORITHMS = [(collective, name) for collective, builders in catalog.BUILDERS.items() for name in builders]
 

@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 from pytest import approx
 
 import rackfabric
-from rackfabric import Job, NoAnswerError, Serving, Training, limits, load_cluster, simulate
+from rackfabric import Job, NoAnswerError, Serving, Training, load_cluster, simulate
+from rackfabric.base import limits
+from rackfabric.collectives.traffic import Pairs
 from rackfabric.jobs.tasks import Delay, Exchange, Kernels, KernelTime, PlacedJob, Task
-from rackfabric.traffic import Pairs
 
 MS = 1.8e9  # bytes that an ideal Helios GPU sends within its rack in 1 ms
 RACK = load_cluster(ideal=True)

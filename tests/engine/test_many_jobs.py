@@ -5,9 +5,10 @@ import pytest
 from pytest import approx
 from scipy.sparse import hstack
 
-from rackfabric import Job, bench, limits, load_cluster, progress, run, simulate
+from rackfabric import Job, bench, load_cluster, run, simulate
+from rackfabric.base import limits, progress
+from rackfabric.base.notes import InputNote
 from rackfabric.engine import hardware
-from rackfabric.notes import InputNote
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import Router
 from rackfabric.solver import reference

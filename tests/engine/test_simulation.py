@@ -7,14 +7,14 @@ from pytest import approx
 from scipy.sparse import csc_array
 
 import rackfabric
+from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine import usage
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import gpu_finish_s
 from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob, Task
 from rackfabric.questions.run import prepare, run_scenario_jobs
-from rackfabric.scenario.source import read_scenario
-from rackfabric.traffic import Pairs
+from rackfabric.questions.scenario.source import read_scenario
 
 SHARINGS = ["fair", "paced"]
 SEND = {"collective": "broadcast", "size": "1 GB", "algorithm": "direct"}

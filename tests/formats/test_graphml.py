@@ -2,7 +2,7 @@ import networkx as nx
 import pytest
 
 from fuzzing import fuzz
-from rackfabric.errors import InputError
+from rackfabric.base.errors import InputError
 from rackfabric.formats.graphml import read_graphml
 
 GRAPH = """<?xml version="1.0" encoding="UTF-8"?>

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from rackfabric import write_report
-from rackfabric.units import format_size, format_time
+from rackfabric.base.units import format_size, format_time
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")

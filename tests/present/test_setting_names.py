@@ -2,7 +2,7 @@
 
 import pytest
 
-from rackfabric.present.setting_names import setting_in_words
+from rackfabric.topology.words import setting_in_words
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from rackfabric import Job, load_cluster, simulate
+from rackfabric.collectives.traffic import AllPairs
 from rackfabric.routing import loads
 from rackfabric.routing.loads import all_listed, flow_loads, summed_loads
 from rackfabric.routing.router import CutError, Router
-from rackfabric.traffic import AllPairs
 from random_clusters import helios, random_routing, with_random_faults
 from routing.least_time import least_time_s
 from routing.ways import possible

@@ -118,7 +118,7 @@ def test_a_small_transfer_is_not_relayed_where_that_only_adds_latency():
 
 @pytest.mark.parametrize(("ranks", "rate"), [("0,72", 300e9), ("0-1,72-73", 600e9), ("0-71,72-143", 2100e9)])
 def test_only_the_jobs_own_gpus_relay(ranks, rate):
-    count = len(rackfabric.units.parse_numbers(ranks, below=144))
+    count = len(rackfabric.base.units.parse_numbers(ranks, below=144))
     result = run_traffic(load_cluster(racks=2, ideal=True), one_flow(count, 0, count // 2, 1e9), ranks)
     assert result.jobs[0].time_s == approx(1e9 / rate, rel=0.006)
     assert not any("outside the job" in note for note in source_of(result).notes)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from rackfabric.base.errors import NoAnswerError
 from rackfabric.collectives.catalog import algorithms_for
 from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.engine.planner import Planner
-from rackfabric.errors import NoAnswerError
 from rackfabric.questions.bench import sweep_sizes
 from random_clusters import random_cluster
 from routing.ways import possible

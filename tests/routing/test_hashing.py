@@ -4,12 +4,12 @@ import networkx as nx
 import numpy as np
 import pytest
 
-from rackfabric import limits
+from rackfabric.base import limits
+from rackfabric.collectives.traffic import AllPairs
 from rackfabric.routing.loads import all_listed, flow_loads, summed_loads
 from rackfabric.routing.router import Router
 from rackfabric.topology.cluster import load_cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP
-from rackfabric.traffic import AllPairs
 from random_clusters import helios
 
 # 128 GPUs on 8-port switches are the textbook fat tree: 8 pods of 4 leaves and 4 spines, and 16 cores.

@@ -6,11 +6,11 @@ import networkx as nx
 import numpy as np
 import pytest
 
+from rackfabric.collectives.traffic import AllPairs, Pairs, ThroughSwitch
 from rackfabric.routing import loads
 from rackfabric.routing.loads import all_listed, flow_loads, summed_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import load_cluster
-from rackfabric.traffic import AllPairs, Pairs, ThroughSwitch
 from random_clusters import DESIGNS, helios, random_cluster, random_design
 from routing.ways import possible
 

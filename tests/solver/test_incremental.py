@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy.sparse import csc_array
 
-from rackfabric import progress
-from rackfabric.errors import InputError
+from rackfabric.base import progress
+from rackfabric.base.errors import InputError
 from rackfabric.solver import events, few_links, finish_times, incremental, reference
 from solver.fraction_solver import KINDS, random_case
 

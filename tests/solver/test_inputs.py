@@ -3,7 +3,7 @@ import pytest
 from scipy import sparse
 
 import rackfabric.solver
-from rackfabric.errors import InputError, NoAnswerError
+from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.solver import finish_times
 
 GOOD = {"usage": [[1, 1, 0], [1, 0, 1]], "capacity": [10, 4], "size": [10, 40, 6]}

@@ -12,7 +12,8 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from rackfabric import InputError, plan, progress, resilience, sweep
+from rackfabric import InputError, plan, resilience, sweep
+from rackfabric.base import progress
 from rackfabric.studies import cases, remote
 
 psutil = pytest.importorskip("psutil", reason="it comes with the dask extra")

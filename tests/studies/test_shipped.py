@@ -8,10 +8,10 @@ import pytest
 from pytest import approx
 
 from rackfabric import plan, resilience, sweep
+from rackfabric.base.files import shipped
+from rackfabric.base.files.toml import read_toml
 from rackfabric.cost.materials import bill_for, count_parts
-from rackfabric.files import shipped
-from rackfabric.files.toml import read_toml
-from rackfabric.scenario.source import read_scenario
+from rackfabric.questions.scenario.source import read_scenario
 from rackfabric.studies.grid import grid
 from rackfabric.studies.study import Study
 

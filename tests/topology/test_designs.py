@@ -7,8 +7,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from rackfabric import limits
-from rackfabric.errors import InputError
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
 from rackfabric.routing.router import Router
 from rackfabric.topology.clos import clos_cables, tier_count
 from rackfabric.topology.cluster import load_cluster

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from rackfabric.errors import InputError
+from rackfabric.base.errors import InputError
 from rackfabric.topology.cluster import load_cluster
 from random_clusters import random_cluster
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from rackfabric import limits
-from rackfabric.errors import InputError
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
 from rackfabric.topology.cluster import load_cluster
 from random_clusters import helios
 

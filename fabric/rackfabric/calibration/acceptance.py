@@ -8,12 +8,12 @@ from typing import Unpack
 
 import numpy as np
 
-from rackfabric import progress
+from rackfabric.base import progress
+from rackfabric.base.errors import InputError
+from rackfabric.base.options.common import ClusterChanges
+from rackfabric.base.options.declare import pick, takes_options
 from rackfabric.calibration.predict import PredictOptions, Predictor
 from rackfabric.calibration.table import Setup
-from rackfabric.errors import InputError
-from rackfabric.options.common import ClusterChanges
-from rackfabric.options.declare import pick, takes_options
 from rackfabric.results import Result, Row, with_source
 from rackfabric.topology.cluster import Cluster, ClusterRecipe, load_cluster
 from rackfabric.topology.presets import flatten, read_topology

@@ -9,21 +9,21 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Floats
+from rackfabric.base import limits
+from rackfabric.base.arrays import Floats
+from rackfabric.base.errors import InputError
+from rackfabric.base.files import shipped
+from rackfabric.base.files.toml import FORMAT_VERSION, dumps, read_toml
+from rackfabric.base.files.where import located
+from rackfabric.base.files.write import write_text
+from rackfabric.base.options.common import ClusterChanges, LogOptions, SharingOptions
+from rackfabric.base.options.declare import pick, takes_options
 from rackfabric.calibration.compare import Comparison, compare_matched
 from rackfabric.calibration.fit import Observation, Parameter, figures_of, fit
 from rackfabric.calibration.matching import Logs, MatchedSweep, match_setups, paths_of, read_logs
 from rackfabric.calibration.predict import PredictOptions, Predictor
 from rackfabric.calibration.score import band_numbers, is_scored
-from rackfabric.engine.band import ends_of, usual_factors
-from rackfabric.errors import InputError
-from rackfabric.files import shipped
-from rackfabric.files.toml import FORMAT_VERSION, dumps, read_toml
-from rackfabric.files.where import located
-from rackfabric.files.write import write_text
-from rackfabric.options.common import ClusterChanges, LogOptions, SharingOptions
-from rackfabric.options.declare import pick, takes_options
+from rackfabric.library.band import ends_of, usual_factors
 from rackfabric.results import Result, Row, with_source
 from rackfabric.topology.presets import GRAPH_SUFFIXES, flatten, read_topology
 from rackfabric.topology.settings import Settings

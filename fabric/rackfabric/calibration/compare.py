@@ -6,14 +6,14 @@ from typing import Unpack
 
 import numpy as np
 
-from rackfabric import progress
+from rackfabric.base import progress
+from rackfabric.base.files.where import located
+from rackfabric.base.options.common import LogOptions
+from rackfabric.base.options.declare import pick, takes_options
 from rackfabric.calibration.matching import Logs, MatchedSweep, match_setups, read_logs
 from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, times_of
 from rackfabric.calibration.score import BANDS, Score, band_errors, band_numbers, is_scored, scores
 from rackfabric.collectives.catalog import bus_factor
-from rackfabric.files.where import located
-from rackfabric.options.common import LogOptions
-from rackfabric.options.declare import pick, takes_options
 from rackfabric.questions.bench import BenchResult
 from rackfabric.results import Result, Row
 from rackfabric.topology.cluster import Cluster

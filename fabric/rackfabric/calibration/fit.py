@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from rackfabric import progress
-from rackfabric.arrays import Floats
+from rackfabric.base import progress
+from rackfabric.base.arrays import Floats
 from rackfabric.calibration.predict import RoutedSetup
 from rackfabric.calibration.score import band_numbers
 from rackfabric.topology.settings import with_figures

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rackfabric.arrays import Bools, Floats, sum_by
+from rackfabric.base.arrays import Bools, Floats, sum_by
+from rackfabric.base.files.write import write_text
 from rackfabric.calibration.refit import HeldOut
 from rackfabric.calibration.score import BANDS, band_numbers
-from rackfabric.engine.band import AT_SCALE_RANKS, BAND_FILE, KINDS, ends_of, kind_of
-from rackfabric.files.write import write_text
+from rackfabric.library.band import AT_SCALE_RANKS, BAND_FILE, KINDS, ends_of, kind_of
 
 _QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 # A kind of few publishers borrows from the other collectives of its scale and size, as if from so many more.

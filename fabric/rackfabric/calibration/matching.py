@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rackfabric import limits
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import located
 from rackfabric.calibration.table import Setup
-from rackfabric.errors import InputError
-from rackfabric.files.where import located
 from rackfabric.formats.logs import Sweep, read_log
 from rackfabric.topology.presets import Topology
 from rackfabric.topology.settings import Rack

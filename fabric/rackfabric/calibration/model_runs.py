@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rackfabric import progress
+from rackfabric.base import progress
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import located
+from rackfabric.base.options.declare import checked
 from rackfabric.calibration.model_tables import TRAINING, Run, read_runs
 from rackfabric.calibration.predict import PredictOptions, with_software
-from rackfabric.errors import InputError
-from rackfabric.files.where import located
 from rackfabric.jobs.job import Site
-from rackfabric.llm.options import ServeJobOptions
-from rackfabric.llm.serving.deployment import first_token_band, token_band
-from rackfabric.llm.serving.load import Load, load_of
-from rackfabric.llm.serving.requests import Service, cache_room_bytes
-from rackfabric.llm.serving.servers import sequence_cache_bytes
-from rackfabric.options.declare import checked
 from rackfabric.questions.llm import train
 from rackfabric.results import Result, Row
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.presets import Topology
+from rackfabric.workloads.llm.options import ServeJobOptions
+from rackfabric.workloads.serving.deployment import first_token_band, token_band
+from rackfabric.workloads.serving.load import Load, load_of
+from rackfabric.workloads.serving.requests import Service, cache_room_bytes
+from rackfabric.workloads.serving.servers import sequence_cache_bytes
 
 # A closed benchmark sends about ten requests for each under way. Large ones settle in fewer.
 _ROUNDS, _FEWEST_ROUNDS, _ENOUGH_REQUESTS = 10, 3, 4000

@@ -7,14 +7,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rackfabric import limits
-from rackfabric.errors import InputError, choose
-from rackfabric.files.table import Columns, Table, find_header, parse_table
-from rackfabric.files.text import read_text
-from rackfabric.files.where import located
-from rackfabric.llm.models import read_model
-from rackfabric.llm.options import ENGINES, FRAMEWORKS
-from rackfabric.llm.shape import ModelShape
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError, choose
+from rackfabric.base.files.table import Columns, Table, find_header, parse_table
+from rackfabric.base.files.text import read_text
+from rackfabric.base.files.where import located
+from rackfabric.workloads.llm.models import read_model
+from rackfabric.workloads.llm.options import ENGINES, FRAMEWORKS
+from rackfabric.workloads.llm.shape import ModelShape
 
 TRAINING, SERVING = "training", "serving"
 LOADS = ("closed", "static", "offline", "decode-only", "prefill-only")

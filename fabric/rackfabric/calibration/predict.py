@@ -8,18 +8,18 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from rackfabric import progress
-from rackfabric.arrays import Bools, Floats
+from rackfabric.base import progress
+from rackfabric.base.arrays import Bools, Floats
+from rackfabric.base.errors import InputError, choose
+from rackfabric.base.files.where import located
+from rackfabric.base.options.common import SHARINGS, ClusterOptions, SharingOptions
+from rackfabric.base.options.declare import pick
 from rackfabric.calibration.table import Setup
-from rackfabric.engine import choice, timing
-from rackfabric.engine.forms import Form
 from rackfabric.engine.load import Load
 from rackfabric.engine.planner import Planner
-from rackfabric.errors import InputError, choose
-from rackfabric.files.where import located
 from rackfabric.jobs.tasks import Collective
-from rackfabric.options.common import SHARINGS, ClusterOptions, SharingOptions
-from rackfabric.options.declare import pick
+from rackfabric.library import choice, timing
+from rackfabric.library.forms import Form
 from rackfabric.questions.bench import BenchResult, sweep_sizes
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Cluster, load_cluster

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from rackfabric import progress
-from rackfabric.arrays import Floats
+from rackfabric.base import progress
+from rackfabric.base.arrays import Floats
+from rackfabric.base.files import shipped
+from rackfabric.base.files.text import read_text
+from rackfabric.base.files.write import write_text
 from rackfabric.calibration.families import COPIED_FIGURES, VENDORS, Vendor, publisher_factors
 from rackfabric.calibration.fit import Observation, fit
 from rackfabric.calibration.predict import Predictor, RoutedSetup
 from rackfabric.calibration.score import band_errors
 from rackfabric.calibration.table import Series, publishers, read_series
-from rackfabric.files import shipped
-from rackfabric.files.text import read_text
-from rackfabric.files.write import write_text
 from rackfabric.topology.presets import read_topology
 
 Figures = dict[str, dict[str, float | str]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rackfabric.arrays import Bools, Floats, Ints
+from rackfabric.base.arrays import Bools, Floats, Ints
 
 BANDS = ("large", "medium", "small")
 BAND_SIZES = {"large": "64 MiB and up", "medium": "1 to 64 MiB", "small": "below 1 MiB"}

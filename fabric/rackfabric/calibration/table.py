@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from rackfabric import limits, notes
-from rackfabric.arrays import Bools, Floats, Ints
+from rackfabric.base import limits, notes
+from rackfabric.base.arrays import Bools, Floats, Ints
+from rackfabric.base.errors import InputError, choose
+from rackfabric.base.files.table import Table, read_table
+from rackfabric.base.files.where import located
 from rackfabric.calibration.score import is_scored
 from rackfabric.collectives.names import COLLECTIVES
-from rackfabric.errors import InputError, choose
-from rackfabric.files.table import Table, read_table
-from rackfabric.files.where import located
 from rackfabric.formats.logs.environment import forced_in
 
 PUBLISHED = Path(__file__).parent / "data" / "sweeps.csv"

@@ -6,14 +6,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Unpack
 
-from rackfabric import progress
+from rackfabric.base import progress
+from rackfabric.base.files.where import located
+from rackfabric.base.options.declare import takes_options
 from rackfabric.calibration.model_runs import ModelValidation, validate_runs
 from rackfabric.calibration.model_tables import kind_of_table
 from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, times_of
 from rackfabric.calibration.score import Score, band_errors, is_scored, scores
 from rackfabric.calibration.table import PUBLISHED, read_series
-from rackfabric.files.where import located
-from rackfabric.options.declare import takes_options
 from rackfabric.results import Result, Row, with_source
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import read_topology

@@ -12,14 +12,14 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
-from rackfabric import notes, progress
+from rackfabric.base import notes, progress
+from rackfabric.base.errors import InputError, NoAnswerError
+from rackfabric.base.printable import WIDTH
+from rackfabric.base.version import __version__
 from rackfabric.cli import bench, calibration, catalog, describe, llm, replay, run
 from rackfabric.cli.flags import with_flags
 from rackfabric.cli.output import say
 from rackfabric.cli.status import Status
-from rackfabric.errors import InputError, NoAnswerError
-from rackfabric.printable import WIDTH
-from rackfabric.version import __version__
 
 _COMMANDS_BY_QUESTION: dict[str, list[Any]] = {
     "How fast will it run?": [bench.bench, llm.train, llm.serve, run.run, replay.replay],

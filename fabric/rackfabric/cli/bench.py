@@ -4,12 +4,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from rackfabric.base.errors import InputError
+from rackfabric.base.options.common import BenchOptions
+from rackfabric.base.options.declare import pick
 from rackfabric.cli.flags import ClusterFlags, cluster_of, topology_flag
 from rackfabric.cli.output import OutputFlags, emit, say
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
-from rackfabric.errors import InputError
-from rackfabric.options.common import BenchOptions
-from rackfabric.options.declare import pick
 
 _ALGORITHMS = ["auto", *ALGORITHMS, "all"]
 
@@ -51,8 +51,8 @@ def bench(
     if size is not None and sizes is not None:
         raise InputError("give --size or --sizes, not both.")
 
+    from rackfabric.base.files.schema import read_sizes
     from rackfabric.engine.planner import Planner
-    from rackfabric.files.schema import read_sizes
     from rackfabric.present.bench import bench_answer
     from rackfabric.questions.bench import beside_other_software, curves
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from rackfabric.base.options.common import ClusterChanges, ClusterOptions, LogOptions, SharingOptions
 from rackfabric.cli.flags import Racks, Topology, topology_flag
 from rackfabric.cli.output import FormatFlags, OutputFlags, emit, say
-from rackfabric.options.common import ClusterChanges, ClusterOptions, LogOptions, SharingOptions
 
 _Logs = Annotated[
     list[Path], Argument(metavar="LOG...", help="Output of nccl-tests or rccl-tests: text, CSV or JSON.")

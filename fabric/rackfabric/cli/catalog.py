@@ -41,7 +41,7 @@ def init(
       rackfabric init
       rackfabric init helios my-rack.toml
     """
-    from rackfabric.errors import InputError
+    from rackfabric.base.errors import InputError
     from rackfabric.questions.catalog import init
 
     if file and output:

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
+from rackfabric.base.options.common import PriceOptions
 from rackfabric.cli.flags import ClusterFlags, Topology, cluster_of
 from rackfabric.cli.output import OutputFlags, emit, say
-from rackfabric.options.common import PriceOptions
 
 
 def describe(

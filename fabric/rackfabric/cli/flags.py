@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict, get_args, is_typedd
 
 import typer
 
+from rackfabric.base.errors import InputError
+from rackfabric.base.files import shipped
+from rackfabric.base.files.where import located
+from rackfabric.base.options.common import ClusterOptions, EngineOptions
+from rackfabric.base.options.declare import Option, declared_in, flags_of
 from rackfabric.cli.output import checked_output
-from rackfabric.errors import InputError
-from rackfabric.files import shipped
-from rackfabric.files.where import located
-from rackfabric.options.common import ClusterOptions, EngineOptions
-from rackfabric.options.declare import Option, declared_in, flags_of
 
 if TYPE_CHECKING:
     from rackfabric.topology.cluster import Cluster
@@ -129,7 +129,7 @@ def _given(options: Mapping[str, object], typed: dict[str, Any]) -> dict[str, An
 
 
 def read_settings(texts: list[str]) -> dict[str, Any]:
-    from rackfabric.files.toml import parse_value
+    from rackfabric.base.files.toml import parse_value
 
     settings = {}
     for text in texts:

@@ -5,16 +5,22 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from rackfabric.base.errors import InputError
+from rackfabric.base.options.common import BenchOptions
+from rackfabric.base.options.declare import pick
 from rackfabric.cli.flags import ClusterFlags, Topology, cluster_of
 from rackfabric.cli.output import OutputFlags, emit
-from rackfabric.errors import InputError
-from rackfabric.llm.options import LoadOptions, PlacementOptions, SearchOptions, ServeOptions, TrainOptions
-from rackfabric.options.common import BenchOptions
-from rackfabric.options.declare import pick
+from rackfabric.workloads.llm.options import (
+    LoadOptions,
+    PlacementOptions,
+    SearchOptions,
+    ServeOptions,
+    TrainOptions,
+)
 
 
 def _shipped_models() -> list[str]:
-    from rackfabric.llm.models import model_names
+    from rackfabric.workloads.llm.models import model_names
 
     return model_names()
 
@@ -87,10 +93,10 @@ def serve(
       rackfabric serve llama-3.1-70b --arrival-rate 200 --context 2048 --output-tokens 256
       rackfabric serve deepseek-v3 --max-time-per-token 20ms --max-time-to-first-token 2s
     """
-    from rackfabric.llm.serving.result import ServeResult
     from rackfabric.present.llm_requests import requests_answer
     from rackfabric.present.llm_serve import serve_answer
     from rackfabric.questions import llm
+    from rackfabric.workloads.serving.result import ServeResult
 
     result = llm.serve(cluster_of(topology, cluster), model, **layout, **load, **engine)
     answer = serve_answer(result) if isinstance(result, ServeResult) else requests_answer(result)

@@ -5,19 +5,20 @@ import shlex
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from importlib import import_module
 from io import TextIOWrapper
 from pathlib import Path
 from textwrap import wrap
 from typing import TYPE_CHECKING, Annotated, Any, TextIO, TypedDict
 
-from rackfabric import notes
+from rackfabric.base import notes
+from rackfabric.base.errors import InputError
+from rackfabric.base.options.declare import Option, checked, pick
+from rackfabric.base.printable import WIDTH, printable
 from rackfabric.cli import status
-from rackfabric.errors import InputError
-from rackfabric.options.declare import Option, checked, pick
-from rackfabric.printable import WIDTH, printable
 
 if TYPE_CHECKING:
-    from rackfabric.present.answer import Answer
+    from rackfabric.view.detail import Detail
 
 
 def say(message: str) -> None:
@@ -70,17 +71,30 @@ def checked_output(given: Mapping[str, Any]) -> OutputFlags:
     return output
 
 
-def emit(answer: "Answer", flags: FormatFlags) -> None:
-    from rackfabric.files.write import csv_text, json_text, write_bytes
+def detail_for(flags: FormatFlags) -> "Detail":
+    """Return how much of its answer a command must work out, for `emit` to show it as the flags say."""
+    from rackfabric.view.detail import EVERYTHING, Detail
+
+    output = pick(OutputFlags, flags)
+    if output["out"]:
+        return EVERYTHING
+    if kind := output["plot_kind"]:
+        return Detail(named_plots=frozenset([kind]))
+    return Detail(main_plot=bool(output["plot"]))
+
+
+def emit(answer: Any, flags: FormatFlags) -> None:
+    home = "rackfabric.view" if hasattr(answer, "charts") else "rackfabric.present"
+    from rackfabric.base.files.write import csv_text, json_text, write_bytes
 
     output = pick(OutputFlags, flags)
     plot, out = output["plot"], output["out"]
     answer = replace(answer, warnings=[*notes.so_far(), *answer.warnings])
     if output["plot_kind"]:
-        answer.figure(output["plot_kind"])
+        (answer.chart if hasattr(answer, "charts") else answer.figure)(output["plot_kind"])
     status.clear()
     if output["format"] == "table":
-        from rackfabric.present.terminal import answer_text
+        answer_text = import_module(f"{home}.terminal").answer_text
 
         _print(answer_text(answer, output["details"], has_report=bool(out)))
     else:
@@ -90,7 +104,8 @@ def emit(answer: "Answer", flags: FormatFlags) -> None:
     said = dict.fromkeys([*answer.warnings, *(answer.caveats if output["format"] != "table" else ())])
     say_notes(said)
     if plot or out:
-        from rackfabric.present.folder import picture, write_folder
+        folder = import_module(f"{home}.folder")
+        picture, write_folder = folder.picture, folder.write_folder
 
         if plot:
             write_bytes(plot, picture(answer, output["plot_kind"], plot.suffix[1:].lower()))

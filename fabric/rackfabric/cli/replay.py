@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument
 
+from rackfabric.base.notes import so_far
+from rackfabric.base.options.common import EngineOptions
+from rackfabric.base.options.declare import pick
 from rackfabric.cli.flags import ClusterFlags, ScenarioFlags, Topology, cluster_of, scenario_changes
 from rackfabric.cli.output import OutputFlags, emit, say, say_notes
-from rackfabric.notes import so_far
-from rackfabric.options.common import EngineOptions
-from rackfabric.options.declare import pick
-from rackfabric.traces.options import ReplayOptions
+from rackfabric.workloads.replay.options import ReplayOptions
 
 
 def replay(
@@ -33,7 +33,7 @@ def replay(
     """
     from rackfabric.present.replay import replay_answer
     from rackfabric.questions.replay import replayed
-    from rackfabric.traces.workload import Replay
+    from rackfabric.workloads.replay.workload import Replay
 
     workload, built = Replay(trace, **replaying), cluster_of(topology, cluster)
     if (

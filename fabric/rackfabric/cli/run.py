@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from rackfabric.base.errors import InputError, NoAnswerError
+from rackfabric.base.options.common import PriceOptions, WorkerOptions
 from rackfabric.cli.flags import ScenarioFlags, Topology, scenario_changes, shipped_scenarios
 from rackfabric.cli.output import OutputFlags, emit, say
-from rackfabric.errors import InputError, NoAnswerError
-from rackfabric.options.common import PriceOptions, WorkerOptions
 
 if TYPE_CHECKING:
     from rackfabric.cost.prices import PriceSource
-    from rackfabric.scenario.source import Scenario
+    from rackfabric.questions.scenario.source import Scenario
     from rackfabric.studies.runner import Execution
 
 _RESUMES = "A study that is stopped goes on from its finished cases when it is run again."

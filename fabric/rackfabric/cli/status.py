@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import Self
 
-from rackfabric import progress
+from rackfabric.base import progress
 
 _QUIET_S = 1.5
 _TERMINAL_EVERY_S = 0.1

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from rackfabric.arrays import Ints, distinct_pairs, distinct_rows, sum_by
+from rackfabric.base.arrays import Ints, distinct_pairs, distinct_rows, sum_by
+from rackfabric.base.errors import InputError, choose
 from rackfabric.collectives import direct
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
 from rackfabric.collectives.pxn import SENDS, on_rails
 from rackfabric.collectives.schedule import Layout, Phase, Schedule, Steps, in_step
-from rackfabric.errors import InputError, choose
-from rackfabric.traffic import AllPairs, Pairs
+from rackfabric.collectives.traffic import AllPairs, Pairs
 
 Builder = Callable[[Layout], list[Schedule]]
 LaidOut = list[tuple[Layout, Ints]]  # each layout, with the rows of GPUs that have it

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps
-from rackfabric.traffic import AllPairs, Pairs
+from rackfabric.collectives.traffic import AllPairs, Pairs
 
 
 def at_once(pattern: AllPairs | Pairs, peers: Steps) -> Phase:

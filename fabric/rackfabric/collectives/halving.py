@@ -6,9 +6,9 @@ the exchanges out, and get the result from it last.
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints
+from rackfabric.base.arrays import Floats, Ints
 from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps
-from rackfabric.traffic import Pairs
+from rackfabric.collectives.traffic import Pairs
 
 
 def _fold(ranks: int) -> tuple[Ints, Ints]:

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints
+from rackfabric.base.arrays import Floats, Ints
 from rackfabric.collectives import trees
 from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps, pipeline
-from rackfabric.traffic import AllPairs, Pairs, ThroughSwitch
+from rackfabric.collectives.traffic import AllPairs, Pairs, ThroughSwitch
 
 _NOTHING = Phase((), Steps())
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Ints, distinct_rows
+from rackfabric.base import limits
+from rackfabric.base.arrays import Ints, distinct_rows
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import located
 from rackfabric.collectives.catalog import exchange
 from rackfabric.collectives.schedule import Schedule, in_step
-from rackfabric.errors import InputError
-from rackfabric.files.where import located
-from rackfabric.traffic import Pairs
+from rackfabric.collectives.traffic import Pairs
 
 
 @dataclass(frozen=True, eq=False)

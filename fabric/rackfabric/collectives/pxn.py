@@ -6,7 +6,7 @@ import numpy as np
 
 from rackfabric.collectives import hierarchical
 from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule
-from rackfabric.traffic import AllPairs, Pairs
+from rackfabric.collectives.traffic import AllPairs, Pairs
 
 SENDS = ("all-to-all", "scatter", "gather", "send-recv")
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rackfabric.arrays import Ints
+from rackfabric.base.arrays import Ints
 from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps
-from rackfabric.traffic import Pairs
+from rackfabric.collectives.traffic import Pairs
 
 
 def ring_paths(layout: Layout) -> Iterator[tuple[float, list[Ints], Ints]]:

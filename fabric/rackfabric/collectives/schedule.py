@@ -6,8 +6,8 @@ from itertools import zip_longest
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, expand, offsets
-from rackfabric.traffic import Pairs, Pattern
+from rackfabric.base.arrays import Floats, Ints, expand, offsets
+from rackfabric.collectives.traffic import Pairs, Pattern
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,10 +6,10 @@ is the root of a binary tree in its own domain.
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints
+from rackfabric.base.arrays import Floats, Ints
 from rackfabric.collectives.rings import turned
 from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps
-from rackfabric.traffic import Pairs
+from rackfabric.collectives.traffic import Pairs
 
 
 def binary_tree(nodes: int) -> Ints:

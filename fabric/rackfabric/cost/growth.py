@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rackfabric.arrays import Ints
+from rackfabric.base.arrays import Ints
 from rackfabric.cost.materials import Bill, Item
 from rackfabric.cost.prices import Prices
 from rackfabric.topology.cluster import Cluster

@@ -10,10 +10,10 @@ from math import inf, log
 
 import numpy as np
 
-from rackfabric.arrays import distinct_pairs
+from rackfabric.base.arrays import distinct_pairs
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.schema import fold_key
 from rackfabric.cost.prices import Priced, Prices, Rated
-from rackfabric.errors import InputError
-from rackfabric.files.schema import fold_key
 from rackfabric.topology.clos import tier_count
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.floor import cable_lengths_m

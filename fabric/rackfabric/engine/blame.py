@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rackfabric.engine.band import Band
 from rackfabric.engine.plan import Plan, PlannedPhase
 from rackfabric.engine.timeline import JobRun, TaskRun
 from rackfabric.jobs.tasks import Kernels, Work
+from rackfabric.library.band import Band
 from rackfabric.topology.wiring import TIERS
 
 LIMITS = ("compute", "hbm", "network", "latency")

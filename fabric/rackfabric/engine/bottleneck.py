@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rackfabric.arrays import AT_ONCE, Floats, Ints, distinct, expand, slices, sum_by
+from rackfabric.base.arrays import AT_ONCE, Floats, Ints, distinct, expand, slices, sum_by
 from rackfabric.routing.resources import RESOURCE_TIERS, Resources
 from rackfabric.topology.wiring import NIC, SCALE_UP, Wiring
 

@@ -4,10 +4,10 @@ from functools import cache, partial
 
 import numpy as np
 
-from rackfabric.arrays import Bools, Floats, Ints, distinct, distinct_pairs, ratio, sum_by
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct, distinct_pairs, ratio, sum_by
+from rackfabric.base.patched import Patched
 from rackfabric.collectives.catalog import MIRRORED
 from rackfabric.collectives.schedule import Phase
-from rackfabric.patched import Patched
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP, Mesh
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct, offsets, ratio, sum_by
+from rackfabric.base.arrays import Floats, Ints, distinct, offsets, ratio, sum_by
+from rackfabric.base.patched import Patched
 from rackfabric.engine.flow_rows import Peaks, may_fill, peaks_in_step, peaks_of
 from rackfabric.engine.load import Efficiency, Load, Usage
-from rackfabric.patched import Patched
 from rackfabric.routing.recorder import rehash
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct, distinct_rows, expand
+from rackfabric.base.arrays import Floats, Ints, distinct, distinct_rows, expand
 from rackfabric.routing.recorder import Hashes, rehash, uniform
 
 if TYPE_CHECKING:

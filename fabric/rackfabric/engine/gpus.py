@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Ints
+from rackfabric.base import limits
+from rackfabric.base.arrays import Ints
 from rackfabric.engine.load import Efficiency, Usage
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.pools import Stream

@@ -7,8 +7,9 @@ from math import inf
 
 import numpy as np
 
-from rackfabric.arrays import Ints
+from rackfabric.base.arrays import Ints
 from rackfabric.collectives.schedule import Leg
+from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine.contention import Contention
 from rackfabric.engine.events import Action, EventQueue
 from rackfabric.engine.gpus import ComputeUnits, KernelLoad
@@ -21,7 +22,6 @@ from rackfabric.engine.timeline import Sent
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Fault
-from rackfabric.traffic import Pairs
 
 _FEW_PEERS = 2  # of a rank. Such traffic has no more flows than links, so it is split into all of them.
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from rackfabric.arrays import Floats
-from rackfabric.engine import timing
+from rackfabric.base.arrays import Floats
+from rackfabric.base.patched import Patched
+from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan, PlannedPhase
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.routes import Relays
-from rackfabric.patched import Patched
-from rackfabric.traffic import Pairs
+from rackfabric.library import timing
 
 
 def starts_s(pairs: Pairs, late_s: Patched) -> Floats:

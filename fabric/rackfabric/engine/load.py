@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Bools, Floats, Ints, distinct, ratio
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct, ratio
+from rackfabric.base.patched import Patched
 from rackfabric.collectives.schedule import Phase
+from rackfabric.collectives.traffic import Pairs, ThroughSwitch
 from rackfabric.engine.bottleneck import Bottleneck, busiest, hottest
 from rackfabric.engine.flow_rows import RowKinds
-from rackfabric.patched import Patched
 from rackfabric.routing.loads import Routed, all_listed, flow_loads, summed_loads
 from rackfabric.routing.resources import NETWORK_OF_TIER, NETWORKS, RESOURCE_TIERS
 from rackfabric.routing.router import Router
-from rackfabric.traffic import Pairs, ThroughSwitch
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array

@@ -2,7 +2,7 @@
 
 from graphlib import CycleError, TopologicalSorter
 
-from rackfabric.errors import NoAnswerError
+from rackfabric.base.errors import NoAnswerError
 from rackfabric.jobs.tasks import PlacedJob
 
 

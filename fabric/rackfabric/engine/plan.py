@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rackfabric.engine.bottleneck import Bottleneck
-from rackfabric.engine.forms import Form
 from rackfabric.engine.load import Load
-from rackfabric.engine.timing import Mode
+from rackfabric.library.forms import Form
+from rackfabric.library.timing import Mode
 
 
 @dataclass(frozen=True, eq=False)

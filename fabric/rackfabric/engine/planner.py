@@ -9,26 +9,26 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from rackfabric import limits, progress
-from rackfabric.arrays import Ints, distinct_pairs
+from rackfabric.base import limits, progress
+from rackfabric.base.arrays import Ints, distinct_pairs
+from rackfabric.base.errors import InputError, NoAnswerError, choose
+from rackfabric.base.options.common import SHARINGS
+from rackfabric.base.units import format_numbers
 from rackfabric.collectives import catalog
 from rackfabric.collectives.matrices import Algorithm, algorithm_name, schedule_of
 from rackfabric.collectives.schedule import Phase, Schedule, Steps
-from rackfabric.engine import choice, timing
-from rackfabric.engine.band import Band
+from rackfabric.collectives.traffic import Pairs, ThroughSwitch
 from rackfabric.engine.bounds import BandwidthBounds
-from rackfabric.engine.forms import Form
 from rackfabric.engine.plan import Plan, PlannedPhase
 from rackfabric.engine.routes import Relays, Routes
-from rackfabric.errors import InputError, NoAnswerError, choose
 from rackfabric.jobs.tasks import Collective, Exchange, Transfer
-from rackfabric.options.common import SHARINGS
+from rackfabric.library import choice, timing
+from rackfabric.library.band import Band
+from rackfabric.library.forms import Form
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.topology.wiring import Graph, Mesh
-from rackfabric.traffic import Pairs, ThroughSwitch
-from rackfabric.units import format_numbers
 
 _AUTO_FAIR_ENTRIES = 2_000_000
 _SURELY_FEW_FLOWS = 300

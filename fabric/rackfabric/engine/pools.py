@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct, expand, offsets
+from rackfabric.base.arrays import Floats, Ints, distinct, expand, offsets
 from rackfabric.engine.contention import Contention
 from rackfabric.engine.flow_rows import hashed
 from rackfabric.engine.load import Efficiency, Load, Usage

@@ -7,11 +7,12 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, ratio
+from rackfabric.base.arrays import Floats, Ints, ratio
 from rackfabric.collectives.schedule import Phase
-from rackfabric.engine import timing
+from rackfabric.collectives.traffic import Pattern
 from rackfabric.engine.bounds import BandwidthBounds
 from rackfabric.engine.load import Efficiency, Load
+from rackfabric.library import timing
 from rackfabric.routing.balance.best import NOTICEABLE, balance
 from rackfabric.routing.balance.demand import Demand
 from rackfabric.routing.borrowing import JobRoutes, route_job
@@ -20,7 +21,6 @@ from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, Fault
 from rackfabric.topology.parts import Parts
 from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS, Mesh
-from rackfabric.traffic import Pattern
 
 _CLEARLY_SLOWER = 1.05
 _LITTLE_LEFT = 0.25  # of its rate: a NIC that adds less than the cost of balancing may take away

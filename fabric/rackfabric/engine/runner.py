@@ -6,7 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from rackfabric import progress
+from rackfabric.base import progress
+from rackfabric.base.errors import InputError, NoAnswerError, RackfabricError
+from rackfabric.base.patched import Patched
+from rackfabric.base.units import format_time
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.gpus import FULL_SPEED, KernelLoad
 from rackfabric.engine.hardware import Hardware
@@ -14,14 +17,11 @@ from rackfabric.engine.late import for_late_ranks, starts_s
 from rackfabric.engine.order import check_no_cycle
 from rackfabric.engine.plan import Plan
 from rackfabric.engine.pools import Stream
-from rackfabric.engine.retries import dead_nic_bundles
 from rackfabric.engine.size_classes import SizeClasses
 from rackfabric.engine.timeline import PhaseRun, TaskRun
-from rackfabric.errors import InputError, NoAnswerError, RackfabricError
 from rackfabric.jobs.tasks import Delay, Kernels, PlacedJob, Transfer
-from rackfabric.patched import Patched
+from rackfabric.library.retries import dead_nic_bundles
 from rackfabric.topology.cluster import Fault
-from rackfabric.units import format_time
 
 _NOT_A_TRANSFER = Delay | Kernels
 

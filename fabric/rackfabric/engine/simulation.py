@@ -5,17 +5,17 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from rackfabric import progress
+from rackfabric.base import progress
+from rackfabric.base.garbage import collection_paused
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.hardware import Hardware
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.retries import as_met
 from rackfabric.engine.runner import JobRunner
 from rackfabric.engine.timeline import JobRun, Timeline
-from rackfabric.garbage import collection_paused
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import Kernels, PlacedJob
+from rackfabric.library.retries import as_met
 from rackfabric.topology.cluster import Fault
 
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct
+from rackfabric.base.arrays import Floats, Ints, distinct
+from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.engine.load import Load
 from rackfabric.routing.loads import summed_loads
-from rackfabric.traffic import AllPairs, Pairs
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints
+from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.patched import Patched
 from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan
 from rackfabric.jobs.tasks import KernelTime, PlacedJob, Task
-from rackfabric.patched import Patched
 from rackfabric.topology.cluster import Fault
 
 

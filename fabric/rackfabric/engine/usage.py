@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from rackfabric.arrays import Floats, distinct, ratio, sum_by
+from rackfabric.base.arrays import Floats, distinct, ratio, sum_by
 from rackfabric.engine.bottleneck import Bottleneck, busiest
 from rackfabric.engine.load import Load
 from rackfabric.engine.timeline import PhaseRun, Sent, Timeline

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from xml.parsers import expat
 
-from rackfabric import limits
-from rackfabric.errors import InputError, choose
-from rackfabric.files.nesting import too_deep
-from rackfabric.files.text import read_text
-from rackfabric.files.where import at_line
-from rackfabric.units import quoted
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError, choose
+from rackfabric.base.files.nesting import too_deep
+from rackfabric.base.files.text import read_text
+from rackfabric.base.files.where import at_line
+from rackfabric.base.units import quoted
 
 if TYPE_CHECKING:
     import networkx as nx

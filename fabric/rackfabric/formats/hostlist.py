@@ -4,9 +4,9 @@ import re
 from itertools import product
 from math import prod
 
-from rackfabric import limits
-from rackfabric.errors import InputError
-from rackfabric.units import quoted
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
+from rackfabric.base.units import quoted
 
 _NAME = re.compile(r"(?:[^,\[\]\s]|\[[^\[\]]*\])++")
 _RANGE = re.compile(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*")

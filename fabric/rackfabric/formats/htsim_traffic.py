@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.errors import InputError
-from rackfabric.files.flows import TIME_UNITS_S, Flows
-from rackfabric.files.matrix import out_of_range
-from rackfabric.files.where import at_line, located
-from rackfabric.notes import note
-from rackfabric.units import parse_number, quoted
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import at_line, located
+from rackfabric.base.notes import note
+from rackfabric.base.units import parse_number, quoted
+from rackfabric.formats.flows import TIME_UNITS_S, Flows
+from rackfabric.formats.matrix import out_of_range
 
 _FLOW = re.compile(r"([0-9]{1,9})\s*->\s*([0-9]{1,9})(?:\s+(.*))?")
 _FIRING = ("send_done_trigger", "recv_done_trigger")

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Floats, Ints
-from rackfabric.errors import InputError
-from rackfabric.files.json import parse_json
-from rackfabric.files.shipped import resolve
-from rackfabric.files.table import Table, find_header, fold_name, parse_table
-from rackfabric.files.text import read_text
-from rackfabric.files.where import at_line
-from rackfabric.units import quoted
+from rackfabric.base import limits
+from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.json import parse_json
+from rackfabric.base.files.shipped import resolve
+from rackfabric.base.files.table import Table, find_header, fold_name, parse_table
+from rackfabric.base.files.text import read_text
+from rackfabric.base.files.where import at_line
+from rackfabric.base.units import quoted
 
 _COLUMNS = {
     "timestamp": ("arrival", "arrival_s", "time_s"),

@@ -5,7 +5,7 @@ from math import gcd
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct, expand, offsets, sum_by
+from rackfabric.base.arrays import Floats, Ints, distinct, expand, offsets, sum_by
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP, Stage
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rackfabric import limits
+from rackfabric.base import limits
+from rackfabric.base.notes import note
 from rackfabric.jobs.tasks import Collective, PlacedJob, Work
-from rackfabric.notes import note
 from rackfabric.topology.cluster import Cluster
 
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import distinct, distinct_pairs, offsets
-from rackfabric.errors import InputError
-from rackfabric.files.flows import Flows, parse_flows
-from rackfabric.files.text import read_text
+from rackfabric.base.arrays import distinct, distinct_pairs, offsets
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.text import read_text
+from rackfabric.base.limits import MAX_TIMED_PARTS
+from rackfabric.collectives.traffic import AllPairs, Pairs
+from rackfabric.formats.flows import Flows, parse_flows
 from rackfabric.formats.htsim_traffic import is_connection_matrix, parse_connections
-from rackfabric.limits import MAX_TIMED_PARTS
-from rackfabric.traffic import AllPairs, Pairs
 
 
 class Part(NamedTuple):

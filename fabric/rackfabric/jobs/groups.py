@@ -5,12 +5,12 @@ from typing import cast
 
 import numpy as np
 
-from rackfabric.arrays import Ints
-from rackfabric.errors import InputError
-from rackfabric.files.where import located
+from rackfabric.base.arrays import Ints
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import located
+from rackfabric.base.units import parse_numbers
 from rackfabric.jobs.tables import Groups, Numbers, StridedGroups
 from rackfabric.jobs.totals import Totals
-from rackfabric.units import parse_numbers
 
 
 def listed_numbers(given: Numbers, below: int) -> Ints:

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Annotated, Any, Protocol, TypedDict, Unpack
 
-from rackfabric.arrays import Ints
+from rackfabric.base.arrays import Ints
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.cache import FileCache
+from rackfabric.base.files.schema import validate
+from rackfabric.base.options.declare import Option, takes_options
+from rackfabric.base.units import quoted
 from rackfabric.collectives.matrices import Algorithm
-from rackfabric.errors import InputError
-from rackfabric.files.cache import FileCache
-from rackfabric.files.schema import validate
 from rackfabric.jobs.tables import JobSettings, StepTable
 from rackfabric.jobs.tasks import PlacedJob
-from rackfabric.options.declare import Option, takes_options
 from rackfabric.topology.cluster import Cluster, Fault
-from rackfabric.units import quoted
 
 Ranks = str | Iterable[int]
 Duration = str | float

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rackfabric import limits
-from rackfabric.errors import InputError
-from rackfabric.files.where import located
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import located
 from rackfabric.jobs.crowds import paced_if_crowded
 from rackfabric.jobs.groups import delays_by_rank
 from rackfabric.jobs.job import Job, Site

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rackfabric.arrays import Ints, expand
-from rackfabric.errors import InputError, unknown
-from rackfabric.files.where import located
+from rackfabric.base.arrays import Ints, expand
+from rackfabric.base.errors import InputError, unknown
+from rackfabric.base.files.where import located
 from rackfabric.jobs.aligned import aligned_gpus
 from rackfabric.jobs.groups import listed_numbers
 from rackfabric.jobs.job import Job

@@ -6,20 +6,20 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Ints
+from rackfabric.base import limits
+from rackfabric.base.arrays import Ints
+from rackfabric.base.errors import InputError, unknown
+from rackfabric.base.files import shipped
+from rackfabric.base.files.where import located
+from rackfabric.collectives import patterns
 from rackfabric.collectives.matrices import Matrix
-from rackfabric.errors import InputError, unknown
-from rackfabric.files import shipped
-from rackfabric.files.where import located
-from rackfabric.jobs import patterns
+from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.jobs.flows import Part, read_parts
 from rackfabric.jobs.groups import delays_by_rank, group_table
 from rackfabric.jobs.job import Job, Step
 from rackfabric.jobs.tables import StepTable
 from rackfabric.jobs.tasks import Collective, Delay, Exchange, Task, Work
 from rackfabric.jobs.totals import Totals
-from rackfabric.traffic import AllPairs, Pairs
 
 
 class StepTasks:

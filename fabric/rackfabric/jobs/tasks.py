@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from rackfabric.arrays import Ints, distinct
+from rackfabric.base.arrays import Ints, distinct
 from rackfabric.collectives.matrices import Algorithm
-from rackfabric.traffic import AllPairs, Pairs
+from rackfabric.collectives.traffic import AllPairs, Pairs
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from rackfabric import limits
-from rackfabric.errors import InputError
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
 
 
 @dataclass

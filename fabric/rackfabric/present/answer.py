@@ -7,10 +7,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rackfabric.errors import InputError, choose
+from rackfabric.base.errors import InputError, choose
+from rackfabric.base.units import format_time
+from rackfabric.base.version import __version__
 from rackfabric.topology.cluster import Cluster
-from rackfabric.units import format_time
-from rackfabric.version import __version__
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 
+from rackfabric.base.units import format_rate, format_size, format_time
 from rackfabric.collectives.matrices import algorithm_name
 from rackfabric.present.answer import (
     SOFTWARE_NAMES,
@@ -18,7 +19,6 @@ from rackfabric.present.describe import cluster_figures, where
 from rackfabric.present.traces import Details
 from rackfabric.questions.bench import BenchResult, Curve, largest_run
 from rackfabric.questions.notes import transfer_notes, unused_compute_notes
-from rackfabric.units import format_rate, format_size, format_time
 
 _MOST_EXPLAINED = 4
 _OTHER = {"today": "tuned", "tuned": "today"}

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import expand
+from rackfabric.base import limits
+from rackfabric.base.arrays import expand
+from rackfabric.base.files.write import csv_text, write_text
 from rackfabric.cost.materials import FIBRE, cable_kind, optic_reach_m
 from rackfabric.cost.prices import Prices
-from rackfabric.files.write import csv_text, write_text
 from rackfabric.results import Row
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.floor import cable_lengths_m

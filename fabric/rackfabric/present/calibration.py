@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from rackfabric.base.units import format_size
 from rackfabric.calibration.acceptance import Acceptance
 from rackfabric.calibration.calibrate import Calibration
 from rackfabric.calibration.compare import ComparedSweep, Comparison, Verdict
@@ -15,7 +16,6 @@ from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.describe import where
 from rackfabric.results import source_of
 from rackfabric.topology.presets import read_topology
-from rackfabric.units import format_size
 
 _SCORE_COLUMNS = [f"{band}: {what}" for band in BANDS for what in ("median", "p90")]
 _SCORE_TITLE = "Error by size: " + "; ".join(f"{band} is {sizes}" for band, sizes in BAND_SIZES.items())

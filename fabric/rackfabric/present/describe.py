@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rackfabric import limits
+from rackfabric.base import limits
+from rackfabric.base.files.write import replacing
+from rackfabric.base.units import format_power, format_rate, format_size, format_time
 from rackfabric.cost.materials import count_parts
 from rackfabric.cost.prices import Prices
-from rackfabric.files.write import replacing
 from rackfabric.present.answer import Answer, Table, counted, drawn_by
 from rackfabric.present.assumptions import figure_rows, figures_table
 from rackfabric.present.cables import cable_files
@@ -21,7 +22,6 @@ from rackfabric.questions.describe import Description
 from rackfabric.results import source_of
 from rackfabric.topology.audit import UNNAMED
 from rackfabric.topology.cluster import Cluster
-from rackfabric.units import format_power, format_rate, format_size, format_time
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rackfabric import progress
-from rackfabric.files.output_folder import PAGE, whole_run
-from rackfabric.files.write import csv_text, json_text, write_bytes, write_text
-from rackfabric.garbage import collection_paused
+from rackfabric.base import progress
+from rackfabric.base.files.write import csv_text, json_text, write_bytes, write_text
+from rackfabric.base.garbage import collection_paused
 from rackfabric.present.answer import Answer, stamp
 from rackfabric.present.assumptions import resolved
+from rackfabric.view.output_folder import PAGE, whole_run
 
 if TYPE_CHECKING:
     from rackfabric.present.report.page import Plot

@@ -2,14 +2,14 @@
 
 from dataclasses import asdict
 
-from rackfabric.llm.serving.requests import RequestsResult
+from rackfabric.base.units import format_time
 from rackfabric.present.answer import Answer, KeyFigure, Table, drawn_by
 from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note
 from rackfabric.present.traces import Details
 from rackfabric.questions.simulate import RunSource
 from rackfabric.results import source_of
-from rackfabric.units import format_time
+from rackfabric.workloads.serving.requests import RequestsResult
 
 _LATENCIES = {"time_to_first_token": "to the first token", "time_per_token": "for each later token"}
 

@@ -2,14 +2,14 @@
 
 from dataclasses import asdict
 
-from rackfabric.llm.serving.result import DecodePoint, ServeResult
+from rackfabric.base.units import format_size, format_time
 from rackfabric.present.answer import Answer, KeyFigure, Table, counted, drawn_by
 from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note, gigabytes
 from rackfabric.present.traces import Details
 from rackfabric.questions.simulate import RunSource
 from rackfabric.results import source_of
-from rackfabric.units import format_size, format_time
+from rackfabric.workloads.serving.result import DecodePoint, ServeResult
 
 _LIMITS = {"compute": "compute", "hbm": "HBM", "network": "the network"}
 

@@ -3,10 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from rackfabric.llm.options import TrainOptions
-from rackfabric.llm.training.result import TrainResult
-from rackfabric.llm.training.search import SearchResult
-from rackfabric.options.declare import declared_in, flags_of
+from rackfabric.base.options.declare import declared_in, flags_of
+from rackfabric.base.units import format_time
 from rackfabric.present.answer import Answer, KeyFigure, Table, counted, drawn_by
 from rackfabric.present.describe import where
 from rackfabric.present.llm import compute_note, gigabytes
@@ -14,7 +12,9 @@ from rackfabric.present.traces import Details
 from rackfabric.questions.notes import extrapolation_note, stranded_notes
 from rackfabric.questions.simulate import RunSource
 from rackfabric.results import source_of
-from rackfabric.units import format_time
+from rackfabric.workloads.llm.options import TrainOptions
+from rackfabric.workloads.training.result import TrainResult
+from rackfabric.workloads.training.search import SearchResult
 
 
 def step_parts_s(result: TrainResult) -> dict[str, float]:

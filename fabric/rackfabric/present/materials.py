@@ -2,10 +2,10 @@
 
 from functools import partial
 
+from rackfabric.base.units import format_power, format_time
 from rackfabric.cost.materials import Bill, Item
 from rackfabric.cost.prices import Powered, Priced, Prices, Rated, format_money
 from rackfabric.present.answer import Table
-from rackfabric.units import format_power, format_time
 
 
 def bill_table(bill: Bill, title: str = "Bill of materials") -> Table:

@@ -3,13 +3,13 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from rackfabric.base.units import format_size, format_time
 from rackfabric.present.answer import Answer, KeyFigure, Table, counted
 from rackfabric.present.describe import where
 from rackfabric.present.traces import Details
 from rackfabric.questions.simulate import RunSource
 from rackfabric.results import source_of
-from rackfabric.traces.workload import ReplayResult
-from rackfabric.units import format_size, format_time
+from rackfabric.workloads.replay.workload import ReplayResult
 
 
 def replay_answer(result: ReplayResult) -> Answer:

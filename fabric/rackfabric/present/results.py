@@ -1,111 +1,73 @@
 """From a result that a Python function returned to its answer, its plots and its form in a notebook."""
 
-from collections.abc import Iterable
+from importlib import import_module
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import Any
 
-from rackfabric.calibration.acceptance import Acceptance
-from rackfabric.calibration.calibrate import Calibration
-from rackfabric.calibration.compare import Comparison
-from rackfabric.calibration.model_runs import ModelValidation
-from rackfabric.calibration.validate import Validation
-from rackfabric.engine.planner import Planner
-from rackfabric.errors import InputError
-from rackfabric.llm.serving.requests import RequestsResult
-from rackfabric.llm.serving.result import ServeResult
-from rackfabric.llm.training.result import TrainResult
-from rackfabric.llm.training.search import SearchResult
-from rackfabric.present.answer import Answer
-from rackfabric.present.bench import bench_answer
-from rackfabric.present.calibration import (
-    acceptance_answer,
-    calibration_answer,
-    comparison_answer,
-    validation_answer,
-)
-from rackfabric.present.describe import describe_answer
-from rackfabric.present.llm_requests import requests_answer
-from rackfabric.present.llm_serve import serve_answer
-from rackfabric.present.llm_train import search_answer, train_answer
-from rackfabric.present.model_runs import model_validation_answer
-from rackfabric.present.replay import replay_answer
-from rackfabric.present.report.page import notebook_html
-from rackfabric.present.scenario import run_answer
-from rackfabric.present.studies.plan import plan_answer
-from rackfabric.present.studies.resilience import resilience_answer
-from rackfabric.present.studies.sweep import sweep_answer
-from rackfabric.questions.bench import BenchResult, BenchResults, Curve
-from rackfabric.questions.describe import Description
-from rackfabric.questions.job_results import RunResult
-from rackfabric.results import Showable, source_of
-from rackfabric.studies.failures.resilience import ResilienceResult
-from rackfabric.studies.grid import grid
-from rackfabric.studies.planning.plan import PlanResult
-from rackfabric.studies.sweep import SweepRows
-from rackfabric.traces.workload import ReplayResult
+from rackfabric.base.errors import InputError
+from rackfabric.results import source_of
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+_PLAIN = {
+    "Validation": "calibration.validation_answer",
+    "ModelValidation": "model_runs.model_validation_answer",
+    "Comparison": "calibration.comparison_answer",
+    "Calibration": "calibration.calibration_answer",
+}
+_SOURCED = {
+    "Acceptance": "calibration.acceptance_answer",
+    "Description": "describe.describe_answer",
+    "TrainResult": "llm_train.train_answer",
+    "SearchResult": "llm_train.search_answer",
+    "ServeResult": "llm_serve.serve_answer",
+    "RequestsResult": "llm_requests.requests_answer",
+    "ReplayResult": "replay.replay_answer",
+}
 
 
-def figure_of(result: Showable, kind: str | None) -> "Figure":
-    from rackfabric.present.plots.style import styled
+def _call(name: str, *arguments: Any) -> Any:
+    module, _, function = name.rpartition(".")
+    return getattr(import_module(f"rackfabric.present.{module}"), function)(*arguments)
 
+
+def figure_of(result: Any, kind: str | None) -> Any:
     answer = answer_of(result)
     if answer is None:
         raise InputError("this is a copy of a result, which keeps only the numbers. Plot the original.")
-    return styled(answer.figure(kind), answer.caveats)
+    return _call("plots.style.styled", answer.figure(kind), answer.caveats)
 
 
-def html_of(result: Showable) -> str | None:
+def html_of(result: Any) -> Any:
     answer = answer_of(result)
-    return notebook_html(answer) if answer else None
+    return _call("report.page.notebook_html", answer) if answer else None
 
 
-def answer_of(result: Showable) -> Answer | None:
-    """Return a result's answer, or None if it is a copy that has lost the source which that needs."""
-    source = source_of(result)
-    match result:
-        case BenchResults() if result and all(map(source_of, result)):
-            return bench_answer(_curves(result))
-        case Validation():
-            return validation_answer(result)
-        case ModelValidation():
-            return model_validation_answer(result)
-        case Comparison():
-            return comparison_answer(result)
-        case Calibration():
-            return calibration_answer(result)
-        case _ if source is None:
-            return None
-        case BenchResult():
-            return bench_answer(_curves([result]))
-        case RunResult():
-            return run_answer(result, _curves(one for sweep in result.benches.values() for one in sweep))
-        case Acceptance():
-            return acceptance_answer(result)
-        case Description():
-            return describe_answer(result)
-        case TrainResult():
-            return train_answer(result)
-        case SearchResult():
-            return search_answer(result)
-        case ServeResult():
-            return serve_answer(result)
-        case RequestsResult():
-            return requests_answer(result)
-        case ReplayResult():
-            return replay_answer(result)
-        case SweepRows():
-            return sweep_answer(source, result)
-        case PlanResult():
-            return plan_answer(source[0], result, source[1])
-        case ResilienceResult():
-            return resilience_answer(source, grid(source.axes), result)
-    raise TypeError(f"{type(result).__name__} has no answer")
+def answer_of(result: Any) -> Any:
+    source, kind = source_of(result), type(result).__name__
+    if kind == "BenchResults" and result and all(map(source_of, result)):
+        return _call("bench.bench_answer", _curves(result))
+    if kind in _PLAIN:
+        return _call(_PLAIN[kind], result)
+    if source is None:
+        return None
+    if kind in _SOURCED:
+        return _call(_SOURCED[kind], result)
+    if kind == "BenchResult":
+        return _call("bench.bench_answer", _curves([result]))
+    if kind == "RunResult":
+        return _call("scenario.run_answer", result, _curves(r for s in result.benches.values() for r in s))
+    if kind == "SweepRows":
+        return _call("studies.sweep.sweep_answer", source, result)
+    if kind == "PlanResult":
+        return _call("studies.plan.plan_answer", source[0], result, source[1])
+    from rackfabric.studies.grid import grid
+
+    return _call("studies.resilience.resilience_answer", source, grid(source.axes), result)
 
 
-def _curves(results: Iterable[BenchResult]) -> list[Curve]:
+def _curves(results: Any) -> Any:
+    from rackfabric.engine.planner import Planner
+    from rackfabric.questions.bench import Curve
+
     curves, planners = [], {}
     for source, own in groupby(results, source_of):
         if source.recipe not in planners:

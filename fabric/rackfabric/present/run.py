@@ -4,12 +4,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from rackfabric.errors import NoAnswerError
+from rackfabric.base.errors import NoAnswerError
 from rackfabric.present.answer import Answer
 from rackfabric.present.folder import write_folder
 from rackfabric.present.scenario import run_answer
 from rackfabric.questions.run import prepare, run_prepared
-from rackfabric.scenario.source import ClusterChoice, Scenario, ScenarioSource, merged, read_scenario
+from rackfabric.questions.scenario.source import (
+    ClusterChoice,
+    Scenario,
+    ScenarioSource,
+    merged,
+    read_scenario,
+)
 
 
 def open_scenario(scenario: ScenarioSource, changes: ClusterChoice | None) -> Scenario:

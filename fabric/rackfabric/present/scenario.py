@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from math import inf
 
-from rackfabric.errors import choose
-from rackfabric.files.where import located
+from rackfabric.base.errors import choose
+from rackfabric.base.files.where import located
+from rackfabric.base.units import format_rate, format_size, format_time
 from rackfabric.present.answer import Answer, KeyFigure, Table, counted, limit_in_words, sentences
 from rackfabric.present.bench import bench_answer
 from rackfabric.present.describe import cluster_figures, where
@@ -17,7 +18,6 @@ from rackfabric.questions.run import scenario_bill
 from rackfabric.questions.simulate import RunSource, TimedFault
 from rackfabric.results import source_of
 from rackfabric.topology.cluster import Cluster
-from rackfabric.units import format_rate, format_size, format_time
 
 _MOST_STEPS_SHOWN = 60
 _MOST_JOBS_EXPLAINED, _MOST_KEY_FIGURES = 8, 4

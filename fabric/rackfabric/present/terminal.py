@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from rackfabric.base.printable import WIDTH, printable
 from rackfabric.present.answer import Answer, Table, counted
-from rackfabric.printable import WIDTH, printable
 
 _MOST_ROWS = 30
 _GAP = 2

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Floats
+from rackfabric.base import limits
+from rackfabric.base.arrays import Floats
+from rackfabric.base.files.write import json_text, write_columns, write_text
 from rackfabric.engine import usage
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline, gpu_finish_s
-from rackfabric.files.write import json_text, write_columns, write_text
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import TIERS
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
 
-from rackfabric.errors import NoAnswerError
+from rackfabric.base.errors import NoAnswerError
 from rackfabric.questions.bench import bench
 from rackfabric.topology.audit import MISSING, UNEVEN, UNNAMED, Audit
 from rackfabric.topology.cluster import Cluster

@@ -6,20 +6,20 @@ from typing import Unpack
 
 import numpy as np
 
-from rackfabric import progress
-from rackfabric.arrays import Ints
+from rackfabric.base import progress
+from rackfabric.base.arrays import Ints
+from rackfabric.base.errors import RackfabricError, choose
+from rackfabric.base.files.schema import Sizes, read_sizes
+from rackfabric.base.options.common import BenchOptions
+from rackfabric.base.options.declare import takes_options
 from rackfabric.collectives.catalog import algorithms_for, bus_factor
 from rackfabric.collectives.matrices import Algorithm, algorithm_name
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_alone, run_jobs
 from rackfabric.engine.timeline import TaskRun, Timeline
-from rackfabric.errors import RackfabricError, choose
-from rackfabric.files.schema import Sizes, read_sizes
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
-from rackfabric.options.common import BenchOptions
-from rackfabric.options.declare import takes_options
 from rackfabric.results import Result, ResultList, Row, source_of, with_source
 from rackfabric.topology.cluster import Cluster, ClusterRecipe
 

@@ -3,14 +3,14 @@
 import re
 from pathlib import Path
 
+from rackfabric.base.errors import InputError, choose
+from rackfabric.base.files import shipped
+from rackfabric.base.files.toml import read_toml
+from rackfabric.base.files.write import write_bytes
 from rackfabric.collectives.catalog import BUILDERS
 from rackfabric.cost.prices import SHIPPED_PRICES
-from rackfabric.errors import InputError, choose
-from rackfabric.files import shipped
-from rackfabric.files.toml import read_toml
-from rackfabric.files.write import write_bytes
-from rackfabric.llm.models import model_names, read_model
-from rackfabric.scenario.source import STUDY_TABLES
+from rackfabric.questions.scenario.source import STUDY_TABLES
+from rackfabric.workloads.llm.models import model_names, read_model
 
 
 def list_shipped() -> dict[str, dict[str, str]]:

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, slices
+from rackfabric.base.arrays import Floats, Ints, slices
+from rackfabric.base.errors import InputError
+from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.cost.materials import Bill, bill_for, count_parts
 from rackfabric.cost.prices import PriceSource, read_prices
 from rackfabric.engine.bounds import BandwidthBounds
-from rackfabric.errors import InputError
 from rackfabric.questions.audit import Finding, audit
 from rackfabric.results import Result, Row, with_source
 from rackfabric.routing.loads import flow_loads, summed_loads
@@ -17,7 +18,6 @@ from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.clos import tier_count
 from rackfabric.topology.cluster import Cluster, ClusterRecipe, as_cluster
 from rackfabric.topology.wiring import SCALE_UP, TIERS
-from rackfabric.traffic import AllPairs, Pairs
 
 _PAIRS_AT_ONCE = 512
 

@@ -5,20 +5,20 @@ from pathlib import Path
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Ints
+from rackfabric.base import limits
+from rackfabric.base.arrays import Ints
+from rackfabric.base.errors import InputError, NoAnswerError
+from rackfabric.base.files.write import write_text
+from rackfabric.base.notes import note
+from rackfabric.collectives.traffic import Pairs, ThroughSwitch
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import TaskRun
-from rackfabric.errors import InputError, NoAnswerError
-from rackfabric.files.write import write_text
 from rackfabric.formats.fabrics.htsim import Tier, topo_text
 from rackfabric.formats.htsim_traffic import connections_text
-from rackfabric.notes import note
 from rackfabric.questions.run import prepare
-from rackfabric.scenario.source import ClusterChoice, ScenarioSource, read_scenario
+from rackfabric.questions.scenario.source import ClusterChoice, ScenarioSource, read_scenario
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import Stage
-from rackfabric.traffic import Pairs, ThroughSwitch
 
 _Phase = tuple[list[tuple[int, int, int]], list[int]]
 

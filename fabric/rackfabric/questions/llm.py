@@ -4,26 +4,32 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Unpack
 
-from rackfabric.arrays import Ints
+from rackfabric.base.arrays import Ints
+from rackfabric.base.errors import InputError
+from rackfabric.base.options.common import BenchOptions
+from rackfabric.base.options.declare import checked, pick, takes_options
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.engine.timeline import Timeline
-from rackfabric.errors import InputError
 from rackfabric.jobs.job import Job, Site, Workload
 from rackfabric.jobs.placement import gpus_alone
-from rackfabric.llm.models import ModelSource, read_model
-from rackfabric.llm.options import LoadOptions, PlacementOptions, SearchOptions, ServeOptions, TrainOptions
-from rackfabric.llm.serving.requests import RequestsResult
-from rackfabric.llm.serving.result import ServeResult
-from rackfabric.llm.serving.workload import Serving
-from rackfabric.llm.training.result import TrainResult
-from rackfabric.llm.training.search import SearchResult, rank_layouts
-from rackfabric.llm.training.workload import Training
-from rackfabric.options.common import BenchOptions
-from rackfabric.options.declare import checked, pick, takes_options
 from rackfabric.questions.simulate import RunSource
 from rackfabric.results import with_source
 from rackfabric.topology.cluster import Cluster, ClusterRecipe
+from rackfabric.workloads.llm.models import ModelSource, read_model
+from rackfabric.workloads.llm.options import (
+    LoadOptions,
+    PlacementOptions,
+    SearchOptions,
+    ServeOptions,
+    TrainOptions,
+)
+from rackfabric.workloads.serving.requests import RequestsResult
+from rackfabric.workloads.serving.result import ServeResult
+from rackfabric.workloads.serving.workload import Serving
+from rackfabric.workloads.training.result import TrainResult
+from rackfabric.workloads.training.search import SearchResult, rank_layouts
+from rackfabric.workloads.training.workload import Training
 
 
 class _TrainArguments(TrainOptions, PlacementOptions, BenchOptions):

@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Unpack
 
+from rackfabric.base.options.common import EngineOptions
+from rackfabric.base.options.declare import pick, takes_options
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.jobs.job import Job
-from rackfabric.options.common import EngineOptions
-from rackfabric.options.declare import pick, takes_options
 from rackfabric.questions.simulate import RunSource
 from rackfabric.results import with_source
 from rackfabric.topology.cluster import Cluster, ClusterRecipe
-from rackfabric.traces.options import ReplayOptions
-from rackfabric.traces.workload import Replay, ReplayResult
+from rackfabric.workloads.replay.options import ReplayOptions
+from rackfabric.workloads.replay.workload import Replay, ReplayResult
 
 
 class _ReplayArguments(ReplayOptions, EngineOptions):

@@ -4,25 +4,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.schema import fold_key
+from rackfabric.base.files.where import located
 from rackfabric.cost.materials import Bill, bill_for, count_parts
 from rackfabric.cost.ownership import token_figures
 from rackfabric.cost.prices import Prices, read_prices
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Timeline
-from rackfabric.errors import InputError
-from rackfabric.files.schema import fold_key
-from rackfabric.files.where import located
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.questions.bench import BenchResults, Curve, curves
 from rackfabric.questions.job_results import JobResult, RunResult
 from rackfabric.questions.notes import run_notes
-from rackfabric.questions.simulate import RunSource, job_results, timed_faults
-from rackfabric.results import with_source
-from rackfabric.scenario.jobs import build_faults, build_job
-from rackfabric.scenario.source import (
+from rackfabric.questions.scenario.jobs import build_faults, build_job
+from rackfabric.questions.scenario.source import (
     ClusterChoice,
     Scenario,
     ScenarioSource,
@@ -32,7 +30,9 @@ from rackfabric.scenario.source import (
     read_scenario,
     with_benches_alike,
 )
-from rackfabric.scenario.tables import ScenarioTable
+from rackfabric.questions.scenario.tables import ScenarioTable
+from rackfabric.questions.simulate import RunSource, job_results, timed_faults
+from rackfabric.results import with_source
 from rackfabric.topology.cluster import Cluster, ClusterRecipe, Fault
 
 

@@ -4,24 +4,24 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
-from rackfabric import progress
+from rackfabric.base import progress
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.schema import validate
+from rackfabric.base.garbage import collection_paused
+from rackfabric.base.options.common import EngineOptions
+from rackfabric.base.options.declare import takes_options
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Timeline
-from rackfabric.errors import InputError
-from rackfabric.files.schema import validate
-from rackfabric.garbage import collection_paused
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import PlacedJob
-from rackfabric.options.common import EngineOptions
-from rackfabric.options.declare import takes_options
 from rackfabric.questions.job_results import JobResult, RunResult, job_result
 from rackfabric.questions.notes import run_notes
+from rackfabric.questions.scenario.jobs import build_faults
+from rackfabric.questions.scenario.source import Scenario
+from rackfabric.questions.scenario.tables import FaultTables
 from rackfabric.results import with_source
-from rackfabric.scenario.jobs import build_faults
-from rackfabric.scenario.source import Scenario
-from rackfabric.scenario.tables import FaultTables
 from rackfabric.topology.cluster import Cluster, ClusterRecipe, Fault
 
 

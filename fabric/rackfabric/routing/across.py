@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rackfabric import limits, progress
-from rackfabric.arrays import (
+from rackfabric.base import limits, progress
+from rackfabric.base.arrays import (
     Bools,
     Floats,
     Ints,
@@ -21,12 +21,12 @@ from rackfabric.arrays import (
     slices,
     sum_by,
 )
-from rackfabric.errors import InputError
+from rackfabric.base.errors import InputError
+from rackfabric.collectives.traffic import PAIRS_AT_ONCE, AllPairs, Pairs
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.recorder import LoadRecorder, Transfers
 from rackfabric.routing.router import Router
 from rackfabric.routing.spine_batch import SpineBatch
-from rackfabric.traffic import PAIRS_AT_ONCE, AllPairs, Pairs
 
 _ROUNDING = 1e-12  # a difference this much smaller than its terms is what subtraction left over
 

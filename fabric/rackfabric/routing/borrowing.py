@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Ints, sum_by
+from rackfabric.base.arrays import Ints, sum_by
+from rackfabric.collectives.traffic import Pattern
 from rackfabric.routing.loads import Routed, summed_loads
 from rackfabric.routing.recorder import LoadRecorder
 from rackfabric.routing.router import CutError, Router
-from rackfabric.traffic import Pattern
 
 _MOST_TRIES = 8  # A cut names only some of the domains that must lend. After so many, all may.
 

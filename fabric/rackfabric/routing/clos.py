@@ -9,7 +9,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from rackfabric.arrays import (
+from rackfabric.base.arrays import (
     Floats,
     Ints,
     distinct,
@@ -19,12 +19,12 @@ from rackfabric.arrays import (
     slices,
     sum_by,
 )
-from rackfabric.patched import Patched
+from rackfabric.base.patched import Patched
+from rackfabric.collectives.traffic import Pairs
 from rackfabric.routing.fabric import Fabric
 from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, rehash, uniform
 from rackfabric.routing.resources import Resources
 from rackfabric.topology.wiring import Stage
-from rackfabric.traffic import Pairs
 
 _FEW_MEMBERS = 256
 _PAIRS_AT_ONCE = 1 << 18

@@ -6,11 +6,11 @@ less, as a binomial does, where a path has few links to choose from.
 
 import numpy as np
 
-from rackfabric.arrays import Floats, offsets, ratio, sum_by
+from rackfabric.base.arrays import Floats, offsets, ratio, sum_by
+from rackfabric.collectives.traffic import AllPairs
 from rackfabric.routing.recorder import LoadRecorder, Transfers
 from rackfabric.routing.router import Router
 from rackfabric.topology.wiring import NIC, TIERS
-from rackfabric.traffic import AllPairs
 
 _SAMPLED_PAIRS = 256
 

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from rackfabric.arrays import Floats, Ints
+from rackfabric.base.arrays import Floats, Ints
 from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, uniform
 from rackfabric.routing.resources import Resources
 from rackfabric.topology.wiring import Mesh

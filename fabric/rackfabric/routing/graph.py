@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric import progress
-from rackfabric.arrays import Bools, Floats, Ints, offsets
+from rackfabric.base import progress
+from rackfabric.base.arrays import Bools, Floats, Ints, offsets
 from rackfabric.routing import graph_loops
 from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, rehash, uniform
 from rackfabric.routing.resources import Resources

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints
-from rackfabric.compiled import compiled
+from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.compiled import compiled
 
 
 @compiled

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct_pairs
-from rackfabric.patched import Patched
+from rackfabric.base.arrays import Floats, Ints, distinct_pairs
+from rackfabric.base.patched import Patched
 from rackfabric.routing.fabric import Fabric
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import SCALE_UP, Graph, Stage

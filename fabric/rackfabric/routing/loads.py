@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from rackfabric import limits, progress
-from rackfabric.arrays import (
+from rackfabric.base import limits, progress
+from rackfabric.base.arrays import (
     AT_ONCE,
     Floats,
     Ints,
@@ -20,13 +20,13 @@ from rackfabric.arrays import (
     sum_by_key,
     values_at,
 )
+from rackfabric.collectives.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
 from rackfabric.routing.across import route_groups_across
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.collisions import estimate_collisions
 from rackfabric.routing.recorder import LoadRecorder, Transfers
 from rackfabric.routing.resources import NETWORKS, Resources
 from rackfabric.routing.router import CutError, Router
-from rackfabric.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
 
 # Below this many pairs in a group, listing them is quicker than sorting its GPUs into kinds.
 FEW_PAIRS = 6_000

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rackfabric.arrays import Bools, Floats, Ints, not_zero, sum_by_key, values_at
-from rackfabric.traffic import Pairs
+from rackfabric.base.arrays import Bools, Floats, Ints, not_zero, sum_by_key, values_at
+from rackfabric.collectives.traffic import Pairs
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import AT_ONCE, Bools, Floats, Ints, distinct, ratio, sum_by
-from rackfabric.patched import Patched
+from rackfabric.base.arrays import AT_ONCE, Bools, Floats, Ints, distinct, ratio, sum_by
+from rackfabric.base.patched import Patched
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.settings import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
 from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from rackfabric.arrays import Bools, Floats, Ints, distinct_pairs, expand, offsets, slices
-from rackfabric.errors import NoAnswerError
-from rackfabric.patched import Patched
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct_pairs, expand, offsets, slices
+from rackfabric.base.errors import NoAnswerError
+from rackfabric.base.patched import Patched
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.fabric import Fabric, MeshFabric
 from rackfabric.routing.islands import hops_apart, islands

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints
+from rackfabric.base.arrays import Floats, Ints
+from rackfabric.collectives.traffic import PAIRS_AT_ONCE, Pairs
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.recorder import LoadRecorder, Transfers
-from rackfabric.traffic import PAIRS_AT_ONCE, Pairs
 
 
 class SpineBatch:

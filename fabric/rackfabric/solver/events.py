@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csc_array
 
-from rackfabric.arrays import Floats, Ints
-from rackfabric.errors import InputError
+from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.errors import InputError
 from rackfabric.solver import few_links, incremental, inputs, reference
 from rackfabric.solver.redundant import without_redundant_rows
 from rackfabric.solver.reference import OutOfRounds, Progress

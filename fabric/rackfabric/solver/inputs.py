@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import coo_array, csc_array, issparse
 
-from rackfabric.arrays import Bools, Floats
-from rackfabric.errors import InputError, NoAnswerError
+from rackfabric.base.arrays import Bools, Floats
+from rackfabric.base.errors import InputError, NoAnswerError
 
 # With inputs in this range, no rate, load or time that the solver computes can overflow or underflow.
 SMALLEST, LARGEST = 1e-80, 1e80

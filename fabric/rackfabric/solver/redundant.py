@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.sparse import csc_array
 
-from rackfabric.arrays import Bools, Floats, Ints
+from rackfabric.base.arrays import Bools, Floats, Ints
 from rackfabric.solver.reference import TIE
 
 # Below this share of the entries, dropping rows costs more than it saves.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csc_array
 
-from rackfabric.arrays import Bools, Floats, Ints
+from rackfabric.base.arrays import Bools, Floats, Ints
 
 # Rates or times with a relative difference below this count as equal: the difference is rounding error.
 TIE = 1e-13

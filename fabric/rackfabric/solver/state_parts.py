@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csc_array
 
-from rackfabric.arrays import Floats, Ints
+from rackfabric.base.arrays import Floats, Ints
 
 Records = NDArray[Any]
 # Unsigned, so that numba leaves out its test for a negative index.

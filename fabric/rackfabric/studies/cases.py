@@ -11,18 +11,18 @@ from typing import Any, TypeVar
 import numpy as np
 from pydantic import BaseModel
 
-from rackfabric import progress
-from rackfabric.errors import InputError, NoAnswerError
-from rackfabric.files.cache import FileCache
-from rackfabric.files.write import json_text
+from rackfabric.base import progress
+from rackfabric.base.errors import InputError, NoAnswerError
+from rackfabric.base.files.cache import FileCache
+from rackfabric.base.files.write import json_text
+from rackfabric.base.version import __version__
 from rackfabric.formats.requests import read_trace
 from rackfabric.formats.traces.read import read_recording
-from rackfabric.llm.models import read_model
 from rackfabric.questions.run import prepare
-from rackfabric.scenario.source import Scenario, cached_site, cached_topology, cluster_options
-from rackfabric.scenario.tables import ScenarioTable
+from rackfabric.questions.scenario.source import Scenario, cached_site, cached_topology, cluster_options
+from rackfabric.questions.scenario.tables import ScenarioTable
 from rackfabric.topology.presets import read_topology
-from rackfabric.version import __version__
+from rackfabric.workloads.llm.models import read_model
 
 _T = TypeVar("_T")
 Outcome = dict[str, Any]  # plain JSON, whether it comes from this process, a worker or a checkpoint

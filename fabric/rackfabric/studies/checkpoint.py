@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rackfabric.errors import InputError
-from rackfabric.files.write import write_text
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.write import write_text
 from rackfabric.studies.cases import Outcome, fingerprint
 
 FORMAT_VERSION = 1

@@ -8,15 +8,15 @@ from itertools import combinations, product
 from math import prod
 from typing import Any
 
-from rackfabric import limits
-from rackfabric.errors import InputError
-from rackfabric.files.schema import fold_key
-from rackfabric.files.where import located
-from rackfabric.scenario.source import ClusterChoice, Scenario, merged
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.schema import fold_key
+from rackfabric.base.files.where import located
+from rackfabric.base.units import format_size, parse_numbers, parse_sizes, quoted
+from rackfabric.questions.scenario.source import ClusterChoice, Scenario, merged
 from rackfabric.studies.keys import Key, cluster_key, find_key, normalize_scenario, with_value_at
 from rackfabric.topology.applies import settings_unused_with
 from rackfabric.topology.cluster import Cluster
-from rackfabric.units import format_size, parse_numbers, parse_sizes, quoted
 
 _EXAMPLE = '"scale_out.nics_per_gpu" = [1, 2, 3]'
 _RESULT_COLUMNS = (

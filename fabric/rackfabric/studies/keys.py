@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, get_args
 
-from rackfabric.errors import InputError, unknown
-from rackfabric.files.schema import Model, fold_key
+from rackfabric.base.errors import InputError, unknown
+from rackfabric.base.files.schema import Model, fold_key
 from rackfabric.jobs.tables import STEP_KEYS, StepTable
-from rackfabric.scenario.tables import BenchTable, ClusterTable, JobTable
+from rackfabric.questions.scenario.tables import BenchTable, ClusterTable, JobTable
 from rackfabric.topology.presets import setting_key
 from rackfabric.topology.settings import Settings
 

@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 from threading import Event, Lock, Thread
 from typing import IO, cast
 
-from rackfabric.errors import InputError
+from rackfabric.base.errors import InputError
 from rackfabric.studies.cases import Case, Outcome
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from rackfabric.studies.worker import serve; serve()"

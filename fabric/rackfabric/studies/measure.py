@@ -3,12 +3,12 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.cost.materials import count_parts
-from rackfabric.errors import InputError, NoAnswerError
 from rackfabric.questions.bench import Curve
 from rackfabric.questions.job_results import JobResult
 from rackfabric.questions.run import prepare, run_benches, run_scenario_jobs
-from rackfabric.scenario.source import Scenario, build_cluster
+from rackfabric.questions.scenario.source import Scenario, build_cluster
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
 
 

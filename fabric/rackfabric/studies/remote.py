@@ -9,10 +9,10 @@ from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from rackfabric import progress
-from rackfabric.errors import InputError
+from rackfabric.base import progress
+from rackfabric.base.errors import InputError
+from rackfabric.base.version import __version__
 from rackfabric.studies.cases import Case, Outcome
-from rackfabric.version import __version__
 
 CONNECT_S = 10.0
 WITHOUT_WORKERS_S = 120.0

@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rackfabric import limits, progress
-from rackfabric.errors import InputError
+from rackfabric.base import limits, progress
+from rackfabric.base.errors import InputError
 from rackfabric.studies.cases import Case, Outcome
 from rackfabric.studies.checkpoint import Checkpoint
 from rackfabric.studies.local import LocalPool

@@ -7,17 +7,16 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from rackfabric import progress
+from rackfabric.base import progress
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.schema import Model, Names, validate
+from rackfabric.base.files.where import located
+from rackfabric.base.options.common import PricedStudyOptions
+from rackfabric.base.options.declare import pick
 from rackfabric.cost.materials import Bill, Inventory, bill_for
 from rackfabric.cost.ownership import ownership_cost, token_figures
 from rackfabric.cost.prices import Amount, Prices, PriceSource, read_prices
-from rackfabric.errors import InputError
-from rackfabric.files.schema import Model, Names, validate
-from rackfabric.files.where import located
-from rackfabric.options.common import PricedStudyOptions
-from rackfabric.options.declare import pick
-from rackfabric.results import Row
-from rackfabric.scenario.source import (
+from rackfabric.questions.scenario.source import (
     Scenario,
     ScenarioSource,
     build_cluster,
@@ -25,6 +24,7 @@ from rackfabric.scenario.source import (
     read_scenario,
     with_the_same_software,
 )
+from rackfabric.results import Row
 from rackfabric.studies.cases import CANNOT_BUILD, Outcome, ScenarioSnapshot, SnapshotBuilder
 from rackfabric.studies.grid import Axis, Point, assignments, grid, overridden, read_axes, scenario_at
 from rackfabric.studies.runner import Execution, Runner, running

@@ -3,17 +3,17 @@
 from contextlib import suppress
 from typing import Unpack
 
-from rackfabric.errors import InputError
-from rackfabric.options.common import PricedStudyOptions
-from rackfabric.options.declare import takes_options
+from rackfabric.base.errors import InputError
+from rackfabric.base.options.common import PricedStudyOptions
+from rackfabric.base.options.declare import takes_options
+from rackfabric.base.units import parse_size
+from rackfabric.questions.scenario.source import ScenarioSource
 from rackfabric.results import ResultList, Row, with_source
-from rackfabric.scenario.source import ScenarioSource
 from rackfabric.studies.cases import Case, Outcome
 from rackfabric.studies.grid import Point, columns, grid
 from rackfabric.studies.measure import measure
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, design_columns, open_study, with_same_columns
-from rackfabric.units import parse_size
 
 
 class SweepRows(ResultList[Row]):

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from operator import attrgetter
 
-from rackfabric.errors import InputError
-from rackfabric.files.schema import fold_key
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.schema import fold_key
 from rackfabric.topology.settings import Settings
 
 # Each entry is (setting, values, others): when the setting has one of the values, the others have no effect.

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import AT_ONCE, Floats, Ints, distinct_pairs, expand, offsets
-from rackfabric.errors import InputError
+from rackfabric.base import limits
+from rackfabric.base.arrays import AT_ONCE, Floats, Ints, distinct_pairs, expand, offsets
+from rackfabric.base.errors import InputError
 from rackfabric.topology.stretches import Stretches
 from rackfabric.topology.wiring import NIC, Bundles, Links, Nodes, Stage
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rackfabric.arrays import Ints, distinct
+from rackfabric.base.arrays import Ints, distinct
 from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos_sizing import Joining, size_plane
 from rackfabric.topology.settings import Halls, ScaleOut

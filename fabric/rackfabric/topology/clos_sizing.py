@@ -15,8 +15,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from rackfabric.arrays import Ints, expand, offsets
-from rackfabric.errors import InputError
+from rackfabric.base.arrays import Ints, expand, offsets
+from rackfabric.base.errors import InputError
 from rackfabric.topology.builder import evenly
 from rackfabric.topology.settings import Halls, ScaleOut
 

@@ -10,16 +10,17 @@ from weakref import ref
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Ints, distinct, distinct_pairs
-from rackfabric.errors import InputError
-from rackfabric.files import shipped
-from rackfabric.files.where import located
+from rackfabric.base import limits
+from rackfabric.base.arrays import Ints, distinct, distinct_pairs
+from rackfabric.base.errors import InputError
+from rackfabric.base.files import shipped
+from rackfabric.base.files.where import located
+from rackfabric.base.options.common import ClusterOptions
+from rackfabric.base.options.declare import takes_options
+from rackfabric.base.patched import Patched
+from rackfabric.base.units import parse_numbers, parse_share, quoted
 from rackfabric.formats.fabrics.read import read_site
 from rackfabric.formats.fabrics.site import Site
-from rackfabric.options.common import ClusterOptions
-from rackfabric.options.declare import takes_options
-from rackfabric.patched import Patched
 from rackfabric.topology.grids import torus
 from rackfabric.topology.imported import wire_graph
 from rackfabric.topology.parts import Parts, find_parts
@@ -29,7 +30,6 @@ from rackfabric.topology.settings import Settings
 from rackfabric.topology.site import Placed, check_nothing_overrides, place
 from rackfabric.topology.software import SOFTWARE
 from rackfabric.topology.wiring import SCALE_UP, Wiring
-from rackfabric.units import parse_numbers, parse_share, quoted
 
 if TYPE_CHECKING:
     import networkx as nx

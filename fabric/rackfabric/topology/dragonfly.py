@@ -5,8 +5,8 @@ from math import ceil, comb, floor
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Ints, distinct_pairs
+from rackfabric.base import limits
+from rackfabric.base.arrays import Ints, distinct_pairs
 from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import add_leaves, switch_hop_s
 from rackfabric.topology.clos_sizing import DoesNotFitError, size_or_explain

@@ -5,9 +5,9 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Bools, Floats, Ints, distinct_pairs
-from rackfabric.errors import InputError
+from rackfabric.base import limits
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct_pairs
+from rackfabric.base.errors import InputError
 from rackfabric.topology.wiring import NIC, TIERS, Wiring
 
 

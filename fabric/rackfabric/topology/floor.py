@@ -6,7 +6,7 @@ along rows of their own at the head of the hall.
 
 import numpy as np
 
-from rackfabric.arrays import Floats, distinct_pairs, ratio, sum_by
+from rackfabric.base.arrays import Floats, distinct_pairs, ratio, sum_by
 from rackfabric.topology.clos import hall_legs_m
 from rackfabric.topology.clos_sizing import size_plane
 from rackfabric.topology.cluster import Cluster

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rackfabric.files.schema import Flops, Model, Rate, Share, Size, Time, one_of
+from rackfabric.base.files.schema import Flops, Model, Rate, Share, Size, Time, one_of
 
 _Efficiency = Annotated[Share, Field(gt=0)]
 

@@ -5,8 +5,8 @@ from math import prod
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.errors import InputError
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
 from rackfabric.formats.fabrics.astra import Dimension
 from rackfabric.topology.imported import ImportedGraph
 from rackfabric.topology.settings import ScaleUp

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Floats, Ints, distinct_pairs
-from rackfabric.errors import InputError, choose
-from rackfabric.files.where import located
+from rackfabric.base import limits
+from rackfabric.base.arrays import Floats, Ints, distinct_pairs
+from rackfabric.base.errors import InputError, choose
+from rackfabric.base.files.where import located
+from rackfabric.base.units import parse_rate, parse_time
 from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.stretches import Stretches
 from rackfabric.topology.wiring import SCALE_UP, Bundles, Graph, Wiring
-from rackfabric.units import parse_rate, parse_time
 
 if TYPE_CHECKING:
     import networkx as nx

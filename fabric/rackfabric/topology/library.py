@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from rackfabric.errors import choose
-from rackfabric.files.schema import Model, Rate, Share, Size, Time, one_of
-from rackfabric.options.common import SOFTWARES
+from rackfabric.base.errors import choose
+from rackfabric.base.files.schema import Model, Rate, Share, Size, Time, one_of
+from rackfabric.base.options.common import SOFTWARES
 
 _Efficiency = Annotated[Share, Field(gt=0)]
 NCCL_ALGORITHMS = ("ring", "tree", "nvls", "nvlstree", "pat", "collnetdirect", "collnetchain")

@@ -9,12 +9,12 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from rackfabric.arrays import Bools, Ints, distinct, distinct_pairs
-from rackfabric.errors import InputError, unknown
+from rackfabric.base.arrays import Bools, Ints, distinct, distinct_pairs
+from rackfabric.base.errors import InputError, unknown
+from rackfabric.base.units import parse_share, quoted
 from rackfabric.topology.settings import Settings
 from rackfabric.topology.site_parts import cables_between, named_like
 from rackfabric.topology.wiring import NIC, SCALE_UP, Nodes, Wiring
-from rackfabric.units import parse_share, quoted
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator
 
-from rackfabric import limits
-from rackfabric.errors import InputError
-from rackfabric.files import shipped
-from rackfabric.files.schema import Model, fold_key, one_of, validate
-from rackfabric.files.text import read_text
-from rackfabric.files.toml import read_toml
-from rackfabric.files.where import located
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
+from rackfabric.base.files import shipped
+from rackfabric.base.files.schema import Model, fold_key, one_of, validate
+from rackfabric.base.files.text import read_text
+from rackfabric.base.files.toml import read_toml
+from rackfabric.base.files.where import located
+from rackfabric.base.units import parse_number
 from rackfabric.formats.fabrics.read import parse_network
 from rackfabric.formats.fabrics.site import Site
 from rackfabric.topology import first_release
@@ -29,7 +30,6 @@ from rackfabric.topology.imported import ImportedGraph, import_graph
 from rackfabric.topology.settings import Settings
 from rackfabric.topology.site import adapter_settings, host_gpus_of, keys_from_file
 from rackfabric.topology.software import FOLLOWERS, SOFTWARE, settings_of
-from rackfabric.units import parse_number
 
 if TYPE_CHECKING:
     import networkx as nx

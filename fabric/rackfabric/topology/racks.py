@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rackfabric.arrays import Ints
-from rackfabric.errors import InputError
+from rackfabric.base.arrays import Ints
+from rackfabric.base.errors import InputError
 from rackfabric.topology.builder import WiringBuilder, check_link_count
 from rackfabric.topology.clos import add_clos, clos_cables
 from rackfabric.topology.dragonfly import add_dragonfly, dragonfly_cables

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rackfabric import limits
-from rackfabric.errors import InputError
-from rackfabric.files.schema import Length, Model, Rate, Share, Time, one_of
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.schema import Length, Model, Rate, Share, Time, one_of
+from rackfabric.base.units import parse_rate, parse_ratio
 from rackfabric.topology.gpu import Gpu
 from rackfabric.topology.library import Library
-from rackfabric.units import parse_rate, parse_ratio
 
 Count = Annotated[int, Field(ge=1, le=limits.MAX_PORTS)]
 Efficiency = Annotated[Share, Field(gt=0)]

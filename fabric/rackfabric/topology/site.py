@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Any, TypeVar
 
-from rackfabric.errors import InputError
+from rackfabric.base.errors import InputError
+from rackfabric.base.units import quoted
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 from rackfabric.formats.hostlist import natural_order
 from rackfabric.topology.settings import ScaleOut, Settings
 from rackfabric.topology.site_parts import named_like
-from rackfabric.units import quoted
 
 _T = TypeVar("_T")
 ROOT = "assumed-root"

@@ -4,8 +4,8 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from rackfabric.arrays import Ints, distinct
-from rackfabric.errors import InputError, unknown
+from rackfabric.base.arrays import Ints, distinct
+from rackfabric.base.errors import InputError, unknown
 from rackfabric.formats.hostlist import expand_hosts
 from rackfabric.topology.wiring import NIC, Wiring
 

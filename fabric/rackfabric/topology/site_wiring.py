@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rackfabric.arrays import distinct_pairs
+from rackfabric.base.arrays import distinct_pairs
 from rackfabric.formats.hostlist import natural_order
 from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import nic_hop_s, switch_hop_s

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rackfabric.errors import choose
-from rackfabric.files.where import located
-from rackfabric.options.common import SOFTWARES
+from rackfabric.base.errors import choose
+from rackfabric.base.files.where import located
+from rackfabric.base.options.common import SOFTWARES
 
 SOFTWARE = "library.software"
 # These follow the software, unless they are given beside it or later.

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, offsets
+from rackfabric.base.arrays import Floats, Ints, offsets
 
 
 @dataclass(frozen=True)

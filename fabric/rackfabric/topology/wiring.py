@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from rackfabric.arrays import AT_ONCE, Ints, distinct, distinct_pairs, expand
+from rackfabric.base.arrays import AT_ONCE, Ints, distinct, distinct_pairs, expand
 from rackfabric.topology.stretches import Stretches
 
 _T = TypeVar("_T")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fuzzing import fuzz
-from rackfabric.errors import InputError
+from rackfabric.base.errors import InputError
 from rackfabric.formats.logs import read_log
 
 CASES = Path(__file__).parent / "cases"

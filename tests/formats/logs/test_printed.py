@@ -6,8 +6,8 @@ from itertools import chain
 import pytest
 
 from fuzzing import fuzz
-from rackfabric import limits
-from rackfabric.errors import InputError
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
 from rackfabric.formats.logs import read_log
 
 SIZES = [2**12, 2**16, 2**20, 2**24, 2**28, 2**32]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fuzzing import fuzz
-from rackfabric.errors import InputError
+from rackfabric.base.errors import InputError
 from rackfabric.formats.logs import read_log
 
 

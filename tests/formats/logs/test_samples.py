@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rackfabric.errors import InputError
+from rackfabric.base.errors import InputError
 from rackfabric.formats.logs import read_log
 
 SAMPLES = Path(__file__).resolve().parents[4] / "shared" / "samples" / "logs"

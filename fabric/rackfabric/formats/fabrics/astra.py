@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from rackfabric.errors import InputError, choose
-from rackfabric.files.where import located
-from rackfabric.files.yaml import parse_yaml
-from rackfabric.notes import note
-from rackfabric.units import parse_number, quoted
+from rackfabric.base.errors import InputError, choose
+from rackfabric.base.files.where import located
+from rackfabric.base.files.yaml import parse_yaml
+from rackfabric.base.notes import note
+from rackfabric.base.units import parse_number, quoted
 
 _KEYS = ("topology", "npus_count", "bandwidth", "latency")
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rackfabric.errors import InputError
-from rackfabric.files.where import at_line, located
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import at_line, located
+from rackfabric.base.units import parse_number, quoted
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
-from rackfabric.units import parse_number, quoted
 
 _USED = {
     "downlink_speed_gbps",

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from rackfabric.errors import InputError
-from rackfabric.files.where import at_line, located
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import at_line, located
+from rackfabric.base.units import quoted
 from rackfabric.formats.fabrics.site import Cable, Site
-from rackfabric.units import quoted
 
 # The usable Gb/s of one lane.
 _LANE_GBPS = {

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from rackfabric.errors import InputError
-from rackfabric.files.text import read_text
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.text import read_text
 from rackfabric.formats.fabrics import astra, htsim, ibnetdiscover, simai, slurm
 from rackfabric.formats.fabrics.site import Site
 

@@ -5,10 +5,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from rackfabric.errors import InputError
-from rackfabric.files.where import located
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import located
+from rackfabric.base.units import parse_number, parse_rate, parse_time, quoted
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
-from rackfabric.units import parse_number, parse_rate, parse_time, quoted
 
 _HEAD = re.compile(r"\s*((?:[0-9]{1,9}[ \t]+){2}[0-9]{1,9}|(?:[0-9]{1,9}[ \t]+){5}[a-z]\S*)[ \t]*\n", re.I)
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rackfabric.errors import InputError
-from rackfabric.files.where import at_line, located
-from rackfabric.files.yaml import parse_yaml
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import at_line, located
+from rackfabric.base.files.yaml import parse_yaml
+from rackfabric.base.units import quoted
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 from rackfabric.formats.hostlist import expand_hosts
-from rackfabric.units import quoted
 
 _PAIR = re.compile(r'(\w+)\s*=\s*"?([^\s"]*)')
 _Entry = tuple[str, list[str], list[str]]  # a switch or a block, its hosts, and the switches below it

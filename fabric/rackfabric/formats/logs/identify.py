@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
 
-from rackfabric.errors import InputError
+from rackfabric.base.errors import InputError
+from rackfabric.base.units import quoted
 from rackfabric.formats.logs.columns import ANY_RANKS, Clues, looks_like, possible_ranks
 from rackfabric.formats.logs.run import COLLECTIVES, Device, Run, collective_of
-from rackfabric.units import quoted
 
 
 class MissingFlagError(InputError):

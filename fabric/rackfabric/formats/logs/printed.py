@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 
-from rackfabric import limits, progress
-from rackfabric.errors import InputError
-from rackfabric.files.where import at_line
+from rackfabric.base import limits, progress
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import at_line
 from rackfabric.formats.logs.environment import Environment
 from rackfabric.formats.logs.labels import without_label, without_tags
 from rackfabric.formats.logs.run import NUMBER, ONLY_IN_PLACE, Device, Row, Run, collective_of, wrong_count

@@ -12,16 +12,16 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from rackfabric import limits
-from rackfabric.errors import InputError
-from rackfabric.files import cells
-from rackfabric.files.json import parse_json
-from rackfabric.files.table import find_header, fold_name
-from rackfabric.files.where import at_line, located
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
+from rackfabric.base.files import cells
+from rackfabric.base.files.json import parse_json
+from rackfabric.base.files.table import find_header, fold_name
+from rackfabric.base.files.where import at_line, located
+from rackfabric.base.units import format_size
 from rackfabric.formats.logs.environment import forced_by
 from rackfabric.formats.logs.printed import parse_printed
 from rackfabric.formats.logs.run import NUMBER, ONLY_IN_PLACE, Device, Row, Run, wrong_count
-from rackfabric.units import format_size
 
 _Record = Mapping[str, Any]
 _CSV_COLUMNS = {"collective": ("name",), "size": (), "time": (), "algbw": (), "busbw": (), "inplace": ()}

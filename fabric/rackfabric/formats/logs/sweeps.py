@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Floats
-from rackfabric.errors import InputError, choose
-from rackfabric.files.text import read_text
-from rackfabric.files.where import at_line
+from rackfabric.base import limits
+from rackfabric.base.arrays import Floats
+from rackfabric.base.errors import InputError, choose
+from rackfabric.base.files.text import read_text
+from rackfabric.base.files.where import at_line
 from rackfabric.formats.logs import columns, embedded, environment, identify, labels, printed, records
 from rackfabric.formats.logs.run import COLLECTIVES, Row, Run
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from math import isfinite, prod
 from typing import IO, Any, NamedTuple
 
-from rackfabric import limits
-from rackfabric.errors import InputError
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
 from rackfabric.formats.traces.recording import RankTrace, Transfer
 from rackfabric.formats.traces.streams import Launch, Streams
 

@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from rackfabric import limits, progress
-from rackfabric.errors import InputError
-from rackfabric.files import shipped
-from rackfabric.files.where import located
+from rackfabric.base import limits, progress
+from rackfabric.base.errors import InputError
+from rackfabric.base.files import shipped
+from rackfabric.base.files.where import located
+from rackfabric.base.notes import note
+from rackfabric.base.units import format_size, quoted
 from rackfabric.formats.traces.chakra import read_chakra
 from rackfabric.formats.traces.kineto import read_kineto
 from rackfabric.formats.traces.recording import RankTrace, Recording
-from rackfabric.notes import note
-from rackfabric.units import format_size, quoted
 
 _TRACE_NAME = re.compile(r"[^.].*\.(json|et)(\.gz)?", re.I)
 

@@ -8,12 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
+from rackfabric.base.units import format_time
 from rackfabric.calibration.acceptance import Acceptance
 from rackfabric.calibration.compare import ComparedSweep, Comparison
 from rackfabric.calibration.validate import Validation
 from rackfabric.present.answer import counted
 from rackfabric.present.plots import style
-from rackfabric.units import format_time
 
 _MOST_SYSTEMS, _MOST_SWEEPS = 12, 6
 

@@ -8,12 +8,12 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from rackfabric.arrays import Bools, Ints, sum_by
+from rackfabric.base.arrays import Bools, Ints, sum_by
+from rackfabric.base.units import format_rate
 from rackfabric.present.answer import counted
 from rackfabric.present.plots import style
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP
-from rackfabric.units import format_rate
 
 Places = Mapping[int, tuple[float, float]]  # where each node is drawn, by its number
 _FILLS = {

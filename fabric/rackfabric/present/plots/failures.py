@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from rackfabric.present.plots import style
-from rackfabric.present.setting_names import parts_in_words
 from rackfabric.present.studies.goodput import USES, best_design
 from rackfabric.present.studies.shared import named
 from rackfabric.results import Row
 from rackfabric.studies.failures.resilience import ResilienceResult
 from rackfabric.studies.study import Study
+from rackfabric.topology.words import parts_in_words
 
 _MOST_DESIGNS = 8
 _MOST_KINDS = 10

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from rackfabric.arrays import Floats, Ints
+from rackfabric.base.arrays import Floats, Ints
 from rackfabric.present.plots import style
 from rackfabric.questions.describe import pair_map
 from rackfabric.topology.cluster import Cluster

@@ -7,10 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from rackfabric.base.units import format_time
 from rackfabric.calibration.model_runs import ModelValidation
-from rackfabric.llm.serving.requests import PERCENTILES, RequestsResult
-from rackfabric.llm.serving.result import ServeResult
-from rackfabric.llm.training.result import TrainResult
 from rackfabric.present.plots.style import (
     COLOURS,
     GREY,
@@ -19,7 +17,9 @@ from rackfabric.present.plots.style import (
     new_figure,
     time_unit,
 )
-from rackfabric.units import format_time
+from rackfabric.workloads.serving.requests import PERCENTILES, RequestsResult
+from rackfabric.workloads.serving.result import ServeResult
+from rackfabric.workloads.training.result import TrainResult
 
 _PALE = "#B9C0C8"  # for idle time: the pipeline bubble, and kernel launches
 _PART_COLOURS = (COLOURS[0], COLOURS[5], _PALE, *COLOURS[1:5], COLOURS[7])

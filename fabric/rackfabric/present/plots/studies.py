@@ -12,9 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, NullLocator
 
-from rackfabric import units
-from rackfabric.arrays import Floats
-from rackfabric.errors import InputError
+from rackfabric.base import units
+from rackfabric.base.arrays import Floats
+from rackfabric.base.errors import InputError
 from rackfabric.present.plots import style
 from rackfabric.present.studies.shared import cell, choice_name, named, short_name
 from rackfabric.results import Row

@@ -19,10 +19,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from rackfabric.arrays import Floats
-from rackfabric.notes import note
-from rackfabric.printable import printable
-from rackfabric.units import format_size, format_time
+from rackfabric.base.arrays import Floats
+from rackfabric.base.notes import note
+from rackfabric.base.printable import printable
+from rackfabric.base.units import format_size, format_time
 
 # Okabe and Ito's palette, which holds up under colour blindness. Lines differ by marker too.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#B5A800")

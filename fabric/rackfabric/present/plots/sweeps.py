@@ -8,13 +8,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rackfabric.arrays import Floats
+from rackfabric.base.arrays import Floats
+from rackfabric.base.errors import RackfabricError
+from rackfabric.base.units import format_rate, format_size, format_time
 from rackfabric.collectives.catalog import algorithms_for
 from rackfabric.collectives.names import ALGORITHMS
-from rackfabric.errors import RackfabricError
 from rackfabric.present.plots import style
 from rackfabric.questions.bench import BenchResult, Curve, times_alone_s
-from rackfabric.units import format_rate, format_size, format_time
 
 
 def sweep(curves: Sequence[Curve], title: str) -> Figure:

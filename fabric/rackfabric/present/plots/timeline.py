@@ -8,14 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from rackfabric.arrays import Floats
+from rackfabric.base.arrays import Floats
+from rackfabric.base.units import format_time
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
 from rackfabric.engine.usage import OverTime
 from rackfabric.jobs.tasks import Collective
 from rackfabric.present.plots import style
 from rackfabric.topology.cluster import Fault
 from rackfabric.topology.wiring import TIERS
-from rackfabric.units import format_time
 
 _MOST_ROWS = 32
 _MOST_JOBS = 8

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rackfabric.arrays import Floats
+from rackfabric.base.arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rackfabric.arrays import Ints, offsets
+from rackfabric.base.arrays import Ints, offsets
+from rackfabric.base.units import format_time
 from rackfabric.engine import usage
 from rackfabric.engine.timeline import Timeline
 from rackfabric.topology.cluster import Cluster
-from rackfabric.units import format_time
 
 _States = NDArray[np.uint8]  # things x moments
 _Node = dict[str, Any]

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from rackfabric.files.toml import dumps
+from rackfabric.base.files.toml import dumps
+from rackfabric.base.printable import printable
+from rackfabric.base.version import __version__
 from rackfabric.present.answer import Answer, Table
 from rackfabric.present.assumptions import figures_table
 from rackfabric.present.report.charts import Chart
-from rackfabric.present.setting_names import setting_in_words
-from rackfabric.printable import printable
 from rackfabric.topology.cluster import Cluster
-from rackfabric.version import __version__
+from rackfabric.topology.words import setting_in_words
 
 _HERE = Path(__file__).parent
 _MOST_ROWS, _MOST_NOTEBOOK_ROWS = 500, 60

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from rackfabric.errors import choose
-from rackfabric.files.where import located
+from rackfabric.base.errors import choose
+from rackfabric.base.files.where import located
 from rackfabric.present.answer import Answer
 from rackfabric.present.scenario import as_authored
 from rackfabric.present.studies.plan import nearest_in_words, plan_answer

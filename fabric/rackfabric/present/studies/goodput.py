@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from rackfabric.base.units import format_time
 from rackfabric.present.answer import Table, counted
 from rackfabric.present.studies.shared import Column, axis_columns, figure_columns, named, table_of
 from rackfabric.results import Row
 from rackfabric.studies.failures.resilience import failure_table
 from rackfabric.studies.study import Study
-from rackfabric.units import format_time
 
 USES = {
     "goodput": "useful",

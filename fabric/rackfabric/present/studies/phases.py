@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rackfabric.files.write import csv_text, write_text
+from rackfabric.base.files.write import csv_text, write_text
 from rackfabric.present.answer import Table
 from rackfabric.present.cables import cable_files
 from rackfabric.present.materials import bill_table

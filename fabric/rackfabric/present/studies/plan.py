@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
+from rackfabric.base.units import format_power
 from rackfabric.cost.materials import Bill
 from rackfabric.present.answer import Answer, KeyFigure, Table, counted, drawn_by
-from rackfabric.present.setting_names import setting_in_words
 from rackfabric.present.studies.phases import bill_tables, files_at_each, tables_at_each
 from rackfabric.present.studies.shared import (
     Column,
@@ -17,14 +17,14 @@ from rackfabric.present.studies.shared import (
     table_of,
     with_inputs,
 )
+from rackfabric.questions.scenario.source import merged
 from rackfabric.results import Row
-from rackfabric.scenario.source import merged
 from rackfabric.studies.planning.plan import PlanResult
 from rackfabric.studies.planning.ranking import Ranking, dearest
 from rackfabric.studies.planning.sensitivity import DRAWS
 from rackfabric.studies.planning.space import DesignSpace
 from rackfabric.studies.planning.targets import DEFAULT_WITHIN, Targets
-from rackfabric.units import format_power
+from rackfabric.topology.words import setting_in_words
 
 _LEAST_CHANGE_SHOWN = 0.0005
 _MOST_MISSES_SHOWN = 5

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import groupby, islice
 from pathlib import Path
 
-from rackfabric.files.write import csv_text, write_text
+from rackfabric.base.files.write import csv_text, write_text
+from rackfabric.base.units import format_time
 from rackfabric.present.answer import Answer, KeyFigure, counted, drawn_by
 from rackfabric.present.studies.goodput import best_design, goodput_finding, goodput_notes, goodput_tables
 from rackfabric.present.studies.shared import Column, axis_columns, clusters_of, named, table_of, with_inputs
@@ -13,7 +14,6 @@ from rackfabric.studies.cases import OK
 from rackfabric.studies.failures.resilience import ResilienceResult, failure_table
 from rackfabric.studies.grid import Point
 from rackfabric.studies.study import Study
-from rackfabric.units import format_time
 
 _SINGLES_SHOWN = 30
 _PERCENTILES = {50: "median", 95: "worst 1 in 20", 99: "worst 1 in 100"}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rackfabric.base.units import format_power, format_rate, format_time
 from rackfabric.cost.prices import Prices
 from rackfabric.present.answer import Answer, Table
 from rackfabric.present.materials import price_notes, prices_table
@@ -12,7 +13,6 @@ from rackfabric.studies.grid import Axis, Point, assignments
 from rackfabric.studies.study import Study
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import Figure as Setting
-from rackfabric.units import format_power, format_rate, format_time
 
 MOST_ROWS_SHOWN = 200
 _COUNTED = {"nics_per_gpu": "NICs per GPU", "gpus_per_nic": "GPUs per NIC", "rack.gpus": "GPUs per rack"}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from rackfabric.base.units import format_time
 from rackfabric.present.answer import Answer, KeyFigure, band_in_words, counted, drawn_by
 from rackfabric.present.studies.shared import (
     Column,
@@ -18,7 +19,6 @@ from rackfabric.results import Row
 from rackfabric.studies.cases import OK
 from rackfabric.studies.grid import grid
 from rackfabric.studies.study import Study
-from rackfabric.units import format_time
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct
+from rackfabric.base.arrays import Floats, Ints, distinct
+from rackfabric.collectives.traffic import Pairs
 from rackfabric.routing.balance import pool
 from rackfabric.routing.balance.demand import Demand, NoPathError
 from rackfabric.routing.balance.paths import Paths, size_above_leaves
@@ -16,7 +17,6 @@ from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.loads import Routed, load_links
 from rackfabric.routing.recorder import LoadRecorder
 from rackfabric.topology.wiring import NIC, TIERS, Mesh
-from rackfabric.traffic import Pairs
 
 NOTICEABLE = 1e-3  # a smaller gain is not worth leaving the plain routes for
 _WORTH_A_SEARCH = 0.01

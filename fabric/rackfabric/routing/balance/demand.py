@@ -5,14 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct, distinct_pairs, ratio, row_sums, sum_by
+from rackfabric.base.arrays import Floats, Ints, distinct, distinct_pairs, ratio, row_sums, sum_by
+from rackfabric.collectives.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.loads import Routed, load_hbm, load_links
 from rackfabric.routing.recorder import LoadRecorder
 from rackfabric.routing.resources import NETWORK_OF_TIER
 from rackfabric.routing.router import Router
 from rackfabric.topology.wiring import Mesh, Stage
-from rackfabric.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
 
 _ROUNDING = 1e-12  # a difference this much smaller than its terms is what subtraction left over
 

@@ -6,8 +6,8 @@ are sorted by target, and `first` tells where each target's begin.
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints
-from rackfabric.compiled import compiled
+from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.compiled import compiled
 
 _TOGETHER = 16  # targets in one pass over the arcs, which the processor handles side by side
 

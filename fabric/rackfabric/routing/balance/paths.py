@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, distinct_pairs, ratio, sum_by
+from rackfabric.base.arrays import Floats, Ints, distinct_pairs, ratio, sum_by
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.fabric import Fabric, MeshFabric
 from rackfabric.routing.recorder import LoadRecorder, Transfers

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rackfabric.arrays import (
+from rackfabric.base.arrays import (
     Floats,
     Ints,
     distinct,
@@ -17,12 +17,12 @@ from rackfabric.arrays import (
     row_sums,
     sum_by,
 )
+from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.routing.balance.demand import Demand
 from rackfabric.routing.balance.rails import Matrix, Rails
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.loads import Routed, load_links
 from rackfabric.routing.recorder import LoadRecorder
-from rackfabric.traffic import AllPairs, Pairs
 
 _DENSE_ABOVE_ONE_IN, _FEW_DOMAINS = 16, 128
 _LEAST_ROOM = 1e-4  # of a NIC's rate, so that a pool can be routed even where no NIC has room

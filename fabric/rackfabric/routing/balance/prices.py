@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric import progress
-from rackfabric.arrays import Floats, Ints, distinct, offsets
+from rackfabric.base import progress
+from rackfabric.base.arrays import Floats, Ints, distinct, offsets
+from rackfabric.collectives.traffic import Pairs
 from rackfabric.routing.balance import loops
 from rackfabric.routing.balance.demand import Demand
 from rackfabric.routing.balance.paths import Paths
 from rackfabric.routing.loads import Routed
-from rackfabric.traffic import Pairs
 
 _GAP = 0.005  # between the routes found and the bound, at which the search ends
 _LARGE_GAP, _LARGE_WORK = 0.02, 4e6  # the same for a search of so many arcs x targets, whose rounds are slow

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rackfabric.arrays import (
+from rackfabric.base.arrays import (
     Floats,
     Ints,
     distinct,
@@ -17,9 +17,9 @@ from rackfabric.arrays import (
     sum_by,
     sum_by_key,
 )
+from rackfabric.collectives.traffic import Pairs
 from rackfabric.routing.balance.demand import Demand, NoPathError
 from rackfabric.routing.recorder import LoadRecorder, Transfers, rehash
-from rackfabric.traffic import Pairs
 
 # Bytes between domains. Dense where most pairs of domains have some, since dense products are much faster.
 Matrix = Any

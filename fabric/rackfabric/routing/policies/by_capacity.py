@@ -1,6 +1,6 @@
 """Stripe by capacity, as topology-aware DMA and packet spraying do: a slow link gets less."""
 
-from rackfabric.arrays import Floats
+from rackfabric.base.arrays import Floats
 
 
 def link_weights(rate_bytes_per_s: Floats, health: Floats) -> Floats:

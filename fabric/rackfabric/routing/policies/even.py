@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rackfabric.arrays import Floats
+from rackfabric.base.arrays import Floats
 
 
 def link_weights(rate_bytes_per_s: Floats, health: Floats) -> Floats:

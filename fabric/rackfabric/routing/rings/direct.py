@@ -8,8 +8,8 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import maximum_bipartite_matching, maximum_flow
 
-from rackfabric import progress
-from rackfabric.arrays import Floats, Ints, offsets, sum_by
+from rackfabric.base import progress
+from rackfabric.base.arrays import Floats, Ints, offsets, sum_by
 from rackfabric.routing.rings.loops import join_loops, label_loops
 
 _MOST_SETS = 128

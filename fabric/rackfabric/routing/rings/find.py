@@ -6,12 +6,12 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import depth_first_order
 
-from rackfabric.arrays import Floats, Ints, ratio
+from rackfabric.base.arrays import Floats, Ints, ratio
+from rackfabric.collectives.traffic import Pairs
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.rings.direct import direct_rings
 from rackfabric.routing.rings.loops import cheap_ring
 from rackfabric.routing.router import CutError, Router
-from rackfabric.traffic import Pairs
 
 _MOST_ROUTED_RINGS = 96
 _MOST_WORK = 200_000_000  # pairs of GPUs x links, for routing every pair: about a second

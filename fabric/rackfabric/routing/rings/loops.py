@@ -4,8 +4,8 @@
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints
-from rackfabric.compiled import compiled
+from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.compiled import compiled
 
 _ODDS_OF_A_STEP_BACK = 0.01  # for each further loop that a trade makes
 

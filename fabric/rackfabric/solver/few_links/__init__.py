@@ -7,8 +7,8 @@ That is several times as fast as `incremental`.
 import numpy as np
 from scipy.sparse import csc_array
 
-from rackfabric import progress
-from rackfabric.arrays import Floats, Ints
+from rackfabric.base import progress
+from rackfabric.base.arrays import Floats, Ints
 from rackfabric.solver.few_links.state import bytes_left, initial_state
 from rackfabric.solver.reference import Progress
 

@@ -6,8 +6,8 @@ links are gone through in order, and one that is slower than the link before cha
 
 import numpy as np
 
-from rackfabric.arrays import Floats
-from rackfabric.compiled import compiled_with, inlined
+from rackfabric.base.arrays import Floats
+from rackfabric.base.compiled import compiled_with, inlined
 from rackfabric.solver import reference, state_parts
 from rackfabric.solver.few_links import state
 from rackfabric.solver.few_links.state import State

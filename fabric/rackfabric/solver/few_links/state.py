@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csc_array
 
-from rackfabric.arrays import Floats, Ints, expand, offsets
+from rackfabric.base.arrays import Floats, Ints, expand, offsets
 from rackfabric.solver.state_parts import Indices, Records, flow_fields, record
 
 ROW_STEP = 8  # Rows start and end at multiples of this, so that vector instructions leave nothing over.

@@ -2,8 +2,8 @@
 
 from scipy.sparse import csc_array
 
-from rackfabric import progress
-from rackfabric.arrays import Floats, Ints
+from rackfabric.base import progress
+from rackfabric.base.arrays import Floats, Ints
 from rackfabric.solver.incremental.state import bytes_left, initial_state, spare_cells, with_packed_rows
 from rackfabric.solver.reference import Progress
 

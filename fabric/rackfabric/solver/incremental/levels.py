@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rackfabric.compiled import inlined
+from rackfabric.base.compiled import inlined
 from rackfabric.solver.incremental.queues import enqueue
 from rackfabric.solver.incremental.rows import read_clock
 from rackfabric.solver.incremental.state import State

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rackfabric.compiled import compiled_with, inlined
+from rackfabric.base.compiled import compiled_with, inlined
 from rackfabric.solver import reference, state_parts
 from rackfabric.solver.incremental import levels, queues, rows, state
 from rackfabric.solver.incremental.levels import update_link

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rackfabric.arrays import Floats
-from rackfabric.compiled import inlined
+from rackfabric.base.arrays import Floats
+from rackfabric.base.compiled import inlined
 from rackfabric.solver.incremental.state import State
 from rackfabric.solver.state_parts import Indices, Records, unsigned
 

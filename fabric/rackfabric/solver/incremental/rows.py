@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rackfabric.compiled import inlined
+from rackfabric.base.compiled import inlined
 from rackfabric.solver.incremental.queues import enqueue, sift
 from rackfabric.solver.incremental.state import State
 from rackfabric.solver.state_parts import Records, signed

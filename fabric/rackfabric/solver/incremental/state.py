@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csc_array
 
-from rackfabric.arrays import Floats, Ints, expand, offsets
+from rackfabric.base.arrays import Floats, Ints, expand, offsets
 from rackfabric.solver.state_parts import Indices, Records, flow_fields, record
 
 # The fields that a change of level touches on every link downstream, kept small for the cache.

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric import limits
-from rackfabric.arrays import Bools, Floats, Ints, expand, offsets, sum_by
-from rackfabric.errors import InputError
+from rackfabric.base import limits
+from rackfabric.base.arrays import Bools, Floats, Ints, expand, offsets, sum_by
+from rackfabric.base.errors import InputError
 
 _EVENTS_WANTED, _FEWEST_RUNS, _MOST_RUNS = 60_000, 20, 2_000
 

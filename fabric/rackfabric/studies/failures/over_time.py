@@ -6,7 +6,7 @@ from math import gcd, lcm
 
 import numpy as np
 
-from rackfabric.arrays import Bools, Ints, distinct_pairs
+from rackfabric.base.arrays import Bools, Ints, distinct_pairs
 from rackfabric.cost.materials import count_parts
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.placement import group_sizes_of

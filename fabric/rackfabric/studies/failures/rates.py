@@ -8,9 +8,9 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
-from rackfabric import limits
-from rackfabric.errors import InputError
-from rackfabric.files.schema import Model, Names, Share, Time, exactly_one, one_of, one_or_many
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.schema import Model, Names, Share, Time, exactly_one, one_of, one_or_many
 
 _HOUR_S = 3600.0
 _LINK = 1.28e6 * _HOUR_S, "Alibaba HPN, SIGCOMM 2024: 0.057% of NIC-to-leaf links fail a month"

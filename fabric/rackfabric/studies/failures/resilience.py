@@ -5,14 +5,15 @@ from dataclasses import asdict, dataclass, field, replace
 from math import fsum, inf
 from typing import Unpack
 
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.schema import validate
+from rackfabric.base.files.where import located
+from rackfabric.base.options.common import PricedStudyOptions
+from rackfabric.base.options.declare import takes_options
+from rackfabric.base.units import quoted
 from rackfabric.cost.ownership import token_figures
-from rackfabric.errors import InputError
-from rackfabric.files.schema import validate
-from rackfabric.files.where import located
-from rackfabric.options.common import PricedStudyOptions
-from rackfabric.options.declare import takes_options
+from rackfabric.questions.scenario.source import ScenarioSource
 from rackfabric.results import Result, Row, with_source
-from rackfabric.scenario.source import ScenarioSource
 from rackfabric.studies.cases import CANNOT_BUILD, OK, Case, Outcome, ScenarioSnapshot
 from rackfabric.studies.failures.estimates import Estimate, proportion, quantile
 from rackfabric.studies.failures.over_time import run_over_time
@@ -29,7 +30,6 @@ from rackfabric.studies.failures.trials import clear_design_cache, run_baseline,
 from rackfabric.studies.grid import Point, check_case_count, columns, grid
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, open_study, with_same_columns
-from rackfabric.units import quoted
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rackfabric.arrays import Floats, Ints, sum_by
+from rackfabric.base.arrays import Floats, Ints, sum_by
+from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Sent
 from rackfabric.engine.usage import link_bytes
-from rackfabric.errors import InputError, NoAnswerError
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.questions.bench import largest_run
 from rackfabric.questions.run import Prepared, prepare, run_benches

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Unpack
 
+from rackfabric.base.errors import InputError, unknown
+from rackfabric.base.files.schema import validate
+from rackfabric.base.files.where import located
+from rackfabric.base.options.common import PricedStudyOptions
+from rackfabric.base.options.declare import takes_options
 from rackfabric.cost.prices import check_currency
-from rackfabric.errors import InputError, unknown
-from rackfabric.files.schema import validate
-from rackfabric.files.where import located
-from rackfabric.options.common import PricedStudyOptions
-from rackfabric.options.declare import takes_options
+from rackfabric.questions.scenario.source import ScenarioSource
 from rackfabric.results import Result, Row, with_source
-from rackfabric.scenario.source import ScenarioSource
 from rackfabric.studies.cases import CANNOT_BUILD, Outcome
 from rackfabric.studies.grid import bench_cluster_keys
 from rackfabric.studies.planning.ranking import Ranking

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 
+from rackfabric.base.units import format_power, format_rate, format_time
 from rackfabric.cost.growth import Growth
 from rackfabric.results import Row
 from rackfabric.studies.grid import columns
@@ -11,7 +12,6 @@ from rackfabric.studies.planning.sensitivity import Effect
 from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes
 from rackfabric.studies.planning.targets import Check
 from rackfabric.studies.study import design_columns, with_same_columns
-from rackfabric.units import format_power, format_rate, format_time
 
 _WORST = {
     **dict.fromkeys(("time_s", "time_low_s", "time_high_s"), max),

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from rackfabric.arrays import Floats
+from rackfabric.base.arrays import Floats
 from rackfabric.cost.materials import Bill
-from rackfabric.scenario.source import cluster_options
+from rackfabric.questions.scenario.source import cluster_options
 from rackfabric.studies.cases import NO_ANSWER, Outcome
 from rackfabric.studies.planning.ranking import Ranking, dearest
 from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from math import floor, inf
 
+from rackfabric.base.errors import InputError
 from rackfabric.cost.growth import moved_cables
 from rackfabric.cost.materials import bill_for, count_parts
-from rackfabric.errors import InputError
-from rackfabric.scenario.source import Scenario, build_cluster
+from rackfabric.questions.scenario.source import Scenario, build_cluster
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot
 from rackfabric.studies.grid import Axis, Point, cluster_axis
 from rackfabric.studies.planning.targets import PlanTable

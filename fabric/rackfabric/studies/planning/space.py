@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from rackfabric import progress
+from rackfabric.base import progress
+from rackfabric.base.errors import InputError, choose
 from rackfabric.cost.growth import Growth, grow
-from rackfabric.errors import InputError, choose
-from rackfabric.scenario.source import Scenario, build_cluster
+from rackfabric.questions.scenario.source import Scenario, build_cluster
 from rackfabric.studies.cases import OK, Case, Outcome, ScenarioSnapshot
 from rackfabric.studies.grid import Axis, Point, check_case_count, grid
 from rackfabric.studies.measure import figures_of, measure, split_by_workload

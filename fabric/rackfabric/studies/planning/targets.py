@@ -8,10 +8,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rackfabric import limits
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.schema import Model, Names, Power, Rate, Share, Time, one_of, one_or_many
 from rackfabric.cost.prices import Amount
-from rackfabric.errors import InputError
-from rackfabric.files.schema import Model, Names, Power, Rate, Share, Time, one_of, one_or_many
 
 DEFAULT_WITHIN = 0.05
 _ROUNDING = 1e-9  # A design that meets a target exactly must not miss it through floating-point error.

@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rackfabric import units
+from rackfabric.base import units
+from rackfabric.base.errors import InputError
+from rackfabric.base.units import format_time, parse_share, parse_time
 from rackfabric.cost.materials import Bill, Item
-from rackfabric.errors import InputError
-from rackfabric.scenario.source import cached_topology, cluster_options
+from rackfabric.questions.scenario.source import cached_topology, cluster_options
 from rackfabric.studies.planning.space import DesignSpace
 from rackfabric.topology.presets import Figure, Topology
-from rackfabric.units import format_time, parse_share, parse_time
 
 _PRICES = {"switch": "switch", "optic": "optic", "nic": "NIC", "cable": "cable", "gpu": "GPU"}
 _QUANTITIES = (

@@ -1,0 +1,128 @@
+"""How options are declared, checked, and turned into a function's keyword arguments.
+
+A definition is a TypedDict whose fields are `Annotated[type, Option(...)]`. Editors complete its keys
+wherever a function takes `**options: Unpack[Definition]`.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, wraps
+from inspect import Parameter, cleandoc, signature
+from numbers import Integral, Real
+from textwrap import fill, indent
+from typing import Any, TypeVar, cast, get_args, get_type_hints
+
+from rackfabric.base.errors import InputError, choose
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Definition = TypeVar("_Definition")
+
+
+@dataclass(frozen=True)
+class Option:
+    """What an option means and what it may be."""
+
+    help: str
+    default: Any = None
+    left_out: str = ""  # what leaving it out comes to, where `default` does not say
+    choices: tuple[str, ...] = ()
+    between: tuple[int, int] | None = None  # the least and the most of a number
+    flags: tuple[str, ...] = ()  # if not just its name
+    metavar: str = "N"
+
+    @property
+    def default_in_words(self) -> str:
+        """The default as help shows it; empty where leaving the option out only means going without."""
+        if self.left_out or self.default is None or self.default is False or self.default == ():
+            return self.left_out
+        return "on" if self.default is True else str(self.default)
+
+    @property
+    def help_with_default(self) -> str:
+        return f"{self.help}  [default: {self.default_in_words}]" if self.default_in_words else self.help
+
+
+@cache
+def declared_in(definition: type) -> dict[str, tuple[Any, Option]]:
+    """Return the type and the declaration of each option of a definition, by name."""
+    hints = get_type_hints(definition, include_extras=True)
+    return {name: (get_args(hint)[0], get_args(hint)[1]) for name, hint in hints.items()}
+
+
+def flags_of(name: str, option: Option) -> tuple[str, ...]:
+    return option.flags or (f"--{name.replace('_', '-')}",)
+
+
+def pick(definition: type[_Definition], given: Mapping[str, Any]) -> _Definition:
+    """Return the options of one definition out of `given`, with the default for any that is missing."""
+    declared = declared_in(cast(type, definition))
+    return cast(
+        _Definition, {name: given.get(name, option.default) for name, (_, option) in declared.items()}
+    )
+
+
+def checked(definition: type[_Definition], given: Mapping[str, Any]) -> _Definition:
+    """Return what `pick` returns, with each choice in its one spelling. Raise InputError for a bad value."""
+    options = cast(dict[str, Any], pick(definition, given))
+    for name, (kind, option) in declared_in(cast(type, definition)).items():
+        value = options[name]
+        if kind is bool and not isinstance(value, bool):
+            raise InputError(f"{name} must be true or false.")
+        if value is None:
+            options[name] = option.default
+        elif option.choices:
+            options[name] = choose(name.replace("_", " "), str(value), option.choices)
+        elif option.between and float in (kind, *get_args(kind)):
+            least, most = option.between
+            if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
+                raise InputError(f"{name} is {str(value)[:40]}. Give a number from {least} to {most:,}.")
+        elif option.between:
+            options[name] = whole_number(name, value, *option.between)
+    return cast(_Definition, options)
+
+
+def whole_number(name: str, value: object, least: int, most: int) -> int:
+    """Return `value` as an int, or raise InputError unless it is a whole number in range."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(f"{name} is {str(value)[:40]}. Give a whole number from {least} to {most:,}.")
+    return int(value)
+
+
+def takes_options(function: _Function) -> _Function:
+    """Make `**options: Unpack[Definition]` behave, and read in `help()`, as named keyword arguments.
+
+    The function gets every option, defaults filled in. In its docstring, the entry for `**options` is
+    replaced by an entry for each of them. On a class, this does the same for its constructor.
+    """
+    if isinstance(function, type):
+        constructor = vars(function)["__init__"]
+        constructor.__doc__ = function.__doc__
+        setattr(function, "__init__", takes_options(constructor))  # noqa: B010 - mypy forbids assigning it
+        function.__doc__ = vars(function)["__init__"].__doc__
+        return function
+    own = signature(function)
+    *named, rest = own.parameters.values()
+    [definition] = get_args(rest.annotation)
+    declared = declared_in(definition)
+    keywords = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=option.default, annotation=kind)
+        for name, (kind, option) in declared.items()
+    ]
+    spelled_out = own.replace(parameters=[*named, *keywords])
+
+    @wraps(function)
+    def with_defaults(*arguments: Any, **given: Any) -> Any:
+        if unknown := given.keys() - spelled_out.parameters.keys():
+            raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {min(unknown)!r}")
+        return function(*arguments, **(pick(definition, given) | given))
+
+    entries = "".join(_docstring_entry(name, option) for name, (_, option) in declared.items())
+    docstring = re.sub(r"\*\*options\n(    .*\n)+", lambda _: entries, cleandoc(function.__doc__ or ""))
+    with_defaults.__dict__["__signature__"], with_defaults.__doc__ = spelled_out, docstring
+    return cast(_Function, with_defaults)
+
+
+def _docstring_entry(name: str, option: Option) -> str:
+    choices = f" : {{{', '.join(map(repr, option.choices))}}}" if option.choices else ""
+    return f"{name}{choices}\n{indent(fill(option.help_with_default, 96), '    ')}\n"

@@ -1,0 +1,30 @@
+"""Small pieces of the sentences and labels of answers."""
+
+from textwrap import shorten
+
+from rackfabric.base.units import format_time
+
+
+def counted(number: int, noun: str) -> str:
+    """Return "1 rack" or "1,400 racks"."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}{'es' if noun.endswith('ch') else 's'}"
+
+
+def shortened(text: str, width: int = 48) -> str:
+    """Cut users' text to `width` characters, between words where it has any."""
+    if len(text) <= width:
+        return text
+    return shorten(text, width, placeholder="...") if " " in text[:width] else f"{text[: width - 3]}..."
+
+
+def band_in_words(low_s: float, high_s: float) -> str:
+    """Return an error band as "1.04 ms to 6.37 ms", or nothing if it has no width."""
+    ends = (format_time(float(f"{end_s:.3g}")) for end_s in (low_s, high_s))
+    return " to ".join(ends) if high_s > low_s else ""
+
+
+def time_unit(longest_s: float) -> tuple[str, float]:
+    """Return the unit that suits a linear axis of times, and how many of it make a second."""
+    return ("s", 1.0) if longest_s >= 2 else ("ms", 1e3) if longest_s >= 2e-3 else ("us", 1e6)

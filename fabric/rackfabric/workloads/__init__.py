@@ -1,0 +1,1 @@
+"""Builders of jobs: training, serving and replay."""

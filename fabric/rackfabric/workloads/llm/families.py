@@ -1,0 +1,317 @@
+"""The model families whose config.json is read. Each is a few lines on top of Llama's parts."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError, choose
+from rackfabric.workloads.llm.config import Config
+from rackfabric.workloads.llm.shape import (
+    FULL,
+    NO_MIXER,
+    STATE,
+    WINDOW,
+    Experts,
+    Indexer,
+    Latent,
+    ModelShape,
+    State,
+)
+
+_GPT2_KEYS = {"n_embd", "n_layer", "n_head"}
+_LAYER_TYPES = {
+    "full_attention": FULL,
+    "sliding_attention": WINDOW,
+    "chunked_attention": WINDOW,
+    "linear_attention": STATE,
+}
+_BY_HAND = 'For any other, write its shape in a .toml file: see "Shape files" in docs/llm.md.'
+
+
+def _llama_like(config: Config, name: str) -> ModelShape:
+    """Return what Llama and its descendants have in common."""
+    heads = config.count("num_attention_heads")
+    if "num_key_value_heads" in config.values:
+        config.quotient("num_attention_heads", "num_key_value_heads")
+    width = config.count("head_dim", 0) or config.quotient("hidden_size", "num_attention_heads")
+    shape = ModelShape(
+        name=name,
+        layers=config.count("num_hidden_layers", most=limits.MAX_MODEL_LAYERS),
+        hidden=config.count("hidden_size"),
+        vocabulary=config.count("vocab_size"),
+        heads=heads,
+        kv_heads=config.count("num_key_value_heads", heads),
+        key_width=width,
+        value_width=width,
+        feed_forward=config.count("intermediate_size"),
+        tied=config.flag("tie_word_embeddings"),
+    )
+    biases = sum(matrix.outputs for matrix in shape.attention_matrices())
+    return replace(shape, attention_extras=round(biases) if config.flag("attention_bias") else 0)
+
+
+def _llama(config: Config, name: str) -> ModelShape:
+    shape = _llama_like(config, name)
+    biases = 2 * shape.feed_forward + shape.hidden
+    return replace(shape, feed_forward_extras=biases if config.flag("mlp_bias") else 0)
+
+
+def _experts(config: Config, count_key: str, width_key: str, layers: Iterable[int]) -> Experts:
+    count = config.count(count_key, most=limits.MAX_EXPERTS)
+    per_token = config.count("num_experts_per_tok", most=count)
+    return Experts(count, per_token, config.count(width_key), frozenset(layers))
+
+
+def _mixers(config: Config, usual: tuple[str, ...]) -> tuple[str, ...]:
+    """Return each layer's mixer where the config lists them, and else the family's usual pattern."""
+    listed = config.values.get("layer_types")
+    if listed is None:
+        return usual
+    if not isinstance(listed, list) or len(listed) != config.count("num_hidden_layers"):
+        raise InputError("layer_types must list one type for each of num_hidden_layers.")
+    return tuple(_LAYER_TYPES[choose("layer type", str(kind), _LAYER_TYPES)] for kind in listed)
+
+
+def _every(config: Config, key: str, default: int, others: str) -> tuple[str, ...]:
+    """Return the mixers of a model in which every so-manieth layer has full attention."""
+    return _mixers(
+        config, (others,) * (config.count(key, default, most=limits.MAX_MODEL_LAYERS) - 1) + (FULL,)
+    )
+
+
+def _mistral(config: Config, name: str) -> ModelShape:
+    return replace(_llama_like(config, name), window=config.count("sliding_window", 0) or None)
+
+
+def _mixtral(config: Config, name: str) -> ModelShape:
+    shape = _mistral(config, name)
+    return replace(
+        shape, experts=_experts(config, "num_local_experts", "intermediate_size", range(shape.layers))
+    )
+
+
+def _gpt_oss(config: Config, name: str) -> ModelShape:
+    shape = _mixtral(config.with_defaults(sliding_window=128), name)
+    return replace(shape, mixers=_mixers(config, (WINDOW, FULL)))
+
+
+def _gemma(config: Config, name: str, period: int = 6) -> ModelShape:
+    config = config.with_defaults(
+        vocab_size=262_208, head_dim=256, sliding_window=4096, tie_word_embeddings=True
+    )
+    config = config.with_defaults(num_attention_heads=8, num_key_value_heads=4)
+    return replace(_mistral(config, name), mixers=_every(config, "sliding_window_pattern", period, WINDOW))
+
+
+def _llama4(config: Config, name: str) -> ModelShape:
+    shape, step = _llama_like(config, name), config.count("interleave_moe_layer_step", 1)
+    experts = _experts(config, "num_local_experts", "intermediate_size", range(step - 1, shape.layers, step))
+    return replace(
+        shape,
+        feed_forward=config.count("intermediate_size_mlp", 16_384),
+        experts=replace(experts, shared_width=experts.width),
+        window=config.count("attention_chunk_size", 8192),
+        mixers=_every(config, "no_rope_layer_interval", 4, WINDOW),
+    )
+
+
+def _qwen(config: Config, name: str) -> ModelShape:
+    shape = _llama_like(config, name)
+    if not config.flag("use_sliding_window"):
+        return shape
+    full = config.count("max_window_layers", 28, least=0)
+    mixers = _mixers(config, tuple(FULL if layer < full else WINDOW for layer in range(shape.layers)))
+    return replace(shape, window=config.count("sliding_window"), mixers=mixers)
+
+
+def _qwen2(config: Config, name: str) -> ModelShape:
+    shape = _qwen(config, name)
+    biases = round(shape.attention_matrices()[0].outputs) if config.flag("qkv_bias", True) else 0
+    return replace(shape, attention_extras=biases)
+
+
+def _qwen3(config: Config, name: str) -> ModelShape:
+    shape = _qwen(config, name)
+    return replace(shape, attention_extras=shape.attention_extras + 2 * shape.key_width)  # two small norms
+
+
+def _with_qwen_experts(
+    dense_family: Callable[[Config, str], ModelShape],
+) -> Callable[[Config, str], ModelShape]:
+    def family(config: Config, name: str) -> ModelShape:
+        shape = dense_family(
+            config.with_defaults(intermediate_size=config.count("moe_intermediate_size")), name
+        )
+        dense, step = config.values.get("mlp_only_layers", []), config.count("decoder_sparse_step", 1)
+        if not isinstance(dense, list) or any(type(layer) is not int for layer in dense):
+            raise InputError("mlp_only_layers must be a list of layer numbers, such as [0, 1].")
+        sparse = set(range(step - 1, shape.layers, step)) - set(dense)
+        experts = _experts(config, "num_experts", "moe_intermediate_size", sparse)
+        shared = config.count("shared_expert_intermediate_size", 0, least=0)
+        gate = shape.hidden if shared else 0
+        return replace(shape, experts=replace(experts, shared_width=shared, extra_parameters=gate))
+
+    return family
+
+
+def _qwen_hybrid(config: Config, name: str) -> ModelShape:
+    keys = ("num_key_heads", "key_head_dim", "num_value_heads", "value_head_dim")
+    return replace(
+        _qwen3(config, name),
+        state=State(*(config.count(f"linear_{key}") for key in keys)),
+        mixers=_every(config, "full_attention_interval", 4, STATE),
+        gated_attention=config.flag("attn_output_gate", True),
+    )
+
+
+def _nemotron_h(config: Config, name: str) -> ModelShape:
+    shape, pattern = _llama_like(config, name), config.values.get("hybrid_override_pattern")
+    mixer_of = {"M": STATE, "*": FULL, "-": NO_MIXER}
+    if not isinstance(pattern, str) or len(pattern) != shape.layers or set(pattern) - mixer_of.keys():
+        raise InputError(f"hybrid_override_pattern must have one of M, * and - for each layer. {_BY_HAND}")
+    return replace(
+        shape,
+        gated=False,
+        state=State(*map(config.count, ("n_groups", "ssm_state_size", "mamba_num_heads", "mamba_head_dim"))),
+        mixers=tuple(mixer_of[letter] for letter in pattern),
+        mixer_only=frozenset(layer for layer, letter in enumerate(pattern) if letter != "-"),
+    )
+
+
+def _glm4_moe(config: Config, name: str) -> ModelShape:
+    shape = _llama_like(config, name)
+    return replace(shape, experts=_deepseek_experts(config, shape.layers))
+
+
+def _deepseek_experts(config: Config, layers: int) -> Experts:
+    dense, step = config.count("first_k_dense_replace", 0, least=0), config.count("moe_layer_freq", 1)
+    sparse = {layer for layer in range(dense, layers) if layer % step == 0}
+    experts = _experts(config, "n_routed_experts", "moe_intermediate_size", sparse)
+    groups = config.count("n_group", 1)
+    chosen = config.count("topk_group", groups, most=groups)
+    in_reach = chosen * (config.quotient("n_routed_experts", "n_group") if groups > 1 else experts.count)
+    if experts.per_token > in_reach:
+        raise InputError(
+            f"num_experts_per_tok is over the {in_reach} experts of topk_group groups. Lower it."
+        )
+    shared_width = config.count("n_shared_experts", 0, least=0, most=limits.MAX_EXPERTS) * experts.width
+    return replace(
+        experts,
+        shared_width=shared_width,
+        groups=groups,
+        groups_per_token=chosen,
+        extra_parameters=experts.count,
+    )
+
+
+def _deepseek_v3(config: Config, name: str) -> ModelShape:
+    layers = config.count("num_hidden_layers", most=limits.MAX_MODEL_LAYERS)
+    heads = config.count("num_attention_heads")
+    latent = Latent(
+        config.count("q_lora_rank", 0), config.count("kv_lora_rank"), config.count("qk_rope_head_dim")
+    )
+    return ModelShape(
+        name=name,
+        layers=layers,
+        hidden=config.count("hidden_size"),
+        vocabulary=config.count("vocab_size"),
+        heads=heads,
+        kv_heads=heads,
+        key_width=config.count("qk_nope_head_dim") + latent.rope_width,
+        value_width=config.count("v_head_dim"),
+        feed_forward=config.count("intermediate_size"),
+        tied=config.flag("tie_word_embeddings"),
+        attention_extras=latent.query_rank + latent.kv_rank,
+        latent=latent,
+        experts=_deepseek_experts(config, layers),
+    )
+
+
+def _deepseek_sparse(config: Config, name: str) -> ModelShape:
+    indexer = Indexer(*map(config.count, ("index_n_heads", "index_head_dim", "index_topk")))
+    return replace(_deepseek_v3(config, name), indexer=indexer)
+
+
+def _gpt2(config: Config, name: str) -> ModelShape:
+    hidden, heads, width = config.count("n_embd"), config.count("n_head"), config.quotient("n_embd", "n_head")
+    feed_forward = config.count("n_inner", 4 * hidden)
+    return ModelShape(
+        name=name,
+        layers=config.count("n_layer", most=limits.MAX_MODEL_LAYERS),
+        hidden=hidden,
+        vocabulary=config.count("vocab_size"),
+        heads=heads,
+        kv_heads=heads,
+        key_width=width,
+        value_width=width,
+        feed_forward=feed_forward,
+        gated=False,
+        tied=config.flag("tie_word_embeddings", True),
+        positions=config.count("n_positions", config.count("n_ctx", 0) or None),
+        dropout=config.values.get("resid_pdrop") != 0,
+        biased_norms=True,
+        attention_extras=4 * hidden,
+        feed_forward_extras=feed_forward + hidden,
+    )
+
+
+_FAMILIES: dict[str, Callable[[Config, str], ModelShape]] = {
+    "llama": _llama,
+    "llama4": _llama4,
+    "mistral": _mistral,
+    "mixtral": _mixtral,
+    "phi3": _mistral,
+    "gemma2": lambda config, name: _gemma(config, name, period=2),
+    "gemma3": _gemma,
+    "gpt_oss": _gpt_oss,
+    "minimax_m2": _mixtral,
+    "qwen2": _qwen2,
+    "qwen2_moe": _with_qwen_experts(_qwen2),
+    "qwen3": _qwen3,
+    "qwen3_moe": _with_qwen_experts(_qwen3),
+    "qwen3_next": _with_qwen_experts(_qwen_hybrid),
+    "qwen3_5": _qwen_hybrid,
+    "qwen3_5_moe": _with_qwen_experts(_qwen_hybrid),
+    "deepseek_v3": _deepseek_v3,
+    "deepseek_v32": _deepseek_sparse,
+    "kimi_k2": _deepseek_v3,
+    "glm4_moe": _glm4_moe,
+    "glm_moe_dsa": _deepseek_sparse,
+    "nemotron_h": _nemotron_h,
+    "gpt2": _gpt2,
+}
+
+
+def shape_of(table: object, name: str) -> ModelShape:
+    """Return the shape that a parsed config.json describes. Of a multimodal model, that of its text part."""
+    if not isinstance(table, Mapping):
+        raise InputError("this is not a model's config.json: it must be one JSON object, in {braces}.")
+    config = Config(table)
+    if isinstance(text := config.values.get("text_config"), Mapping):
+        config = Config(text).with_defaults(**config.values)
+    shape = _FAMILIES[_family(config)](config, name)
+    if shape.experts and not shape.experts.layers:
+        shape = replace(shape, experts=None)
+    if (shape.blocks.state and not shape.state) or (shape.blocks.windowed and not shape.window):
+        raise InputError(f"layer_types has a type that this family lacks. {_BY_HAND}")
+    stored = config.stored_precision
+    # Some FP4 checkpoints of mixtures quantize only the experts, and list attention as left out.
+    leaves_attention = "self_attn" in str(config.values.get("quantization_config"))
+    shape = replace(shape, narrow_experts_only=stored == "fp4" and leaves_attention and bool(shape.experts))
+    return replace(shape, stored_precision=stored or "bf16", unknown_quantization=stored is None)
+
+
+def _family(config: Config) -> str:
+    known = ", ".join(_FAMILIES)
+    # GPT-2's first files have no model_type; every later family with its keys has one.
+    family = config.values.get("model_type", "gpt2" if config.values.keys() >= _GPT2_KEYS else None)
+    if not isinstance(family, str):
+        raise InputError(f"the key 'model_type' is missing, or is not text. Give one of: {known}. {_BY_HAND}")
+    try:
+        return choose("model_type", family.removesuffix("_text"), _FAMILIES)
+    except InputError:
+        # No "did you mean": relabelling a model as a similarly named family would give wrong counts.
+        raise InputError(
+            f"model_type {family[:40]!r} is not a family whose layers rackfabric knows. Use one of: {known}. "
+            f"{_BY_HAND}"
+        ) from None

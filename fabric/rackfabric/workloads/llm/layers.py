@@ -1,0 +1,234 @@
+"""The kernels of a transformer's layers on one GPU, and what they cost."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import log
+from operator import add
+
+from rackfabric.jobs.tasks import KernelTime
+from rackfabric.workloads.llm.experts import busiest_share
+from rackfabric.workloads.llm.options import MODULES
+from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_OF, Roofline
+from rackfabric.workloads.llm.shape import Blocks, Experts, Matrix, ModelShape
+
+# Bytes moved for each attention score that is kept in memory: by two products, softmax and dropout.
+_SCORE_BYTES_FORWARD, _SCORE_BYTES_BACKWARD = 13, 19
+# Bytes moved for each logit by a cross-entropy in FP32: convert, shift, exponentiate, sum, divide.
+_LOGIT_BYTES_FORWARD, _LOGIT_BYTES_BACKWARD = 26, 14
+STATE_BYTES = 4  # A recurrent state is kept in FP32.
+NORMS, ACTIVATIONS, PROJECTIONS, FEED_FORWARD = MODULES
+
+NO_TIME = KernelTime()
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    """The time of some layers' kernels in each direction.
+
+    The `products` are the parts that tensor-parallel transfers can run beside: all matrix products, and
+    as `opening_products` the backward ones of each block's matrices but the last.
+    """
+
+    forward: KernelTime = NO_TIME
+    backward: KernelTime = NO_TIME
+    forward_products: KernelTime = NO_TIME
+    backward_products: KernelTime = NO_TIME
+    opening_products: KernelTime = NO_TIME
+
+    def __add__(self, other: "LayerTime") -> "LayerTime":
+        return LayerTime(*map(add, vars(self).values(), vars(other).values()))
+
+    def __rmul__(self, times: float) -> "LayerTime":
+        return LayerTime(*(times * value for value in vars(self).values()))
+
+
+@dataclass(frozen=True, eq=False)
+class Layers:
+    """The work of one GPU when its `tp` GPUs take `tokens` tokens through a model together.
+
+    The experts lie in `ep` parts, and each is cut over `expert_tp` GPUs, by default as the rest is.
+    `others_share` is the tokens that the mean sender to those experts has, over these.
+    """
+
+    shape: ModelShape
+    roofline: Roofline
+    tokens: float
+    tp: int = 1
+    ep: int = 1
+    sequence_parallel: bool = False
+    expert_tp: int = 0
+    skew: float = 0.0
+    others_share: float = 1.0
+    wide_but_experts: bool = False
+    routing_s: float = 0.0  # for which a block of experts waits for the host, in each pass
+
+    @property
+    def own_tokens(self) -> float:
+        """The tokens that this GPU handles between blocks."""
+        return self.tokens / self.tp if self.sequence_parallel else self.tokens
+
+    @property
+    def busiest_share(self) -> float:
+        """The tokens that the busiest experts' GPU gets, over the mean."""
+        experts = self.shape.experts
+        return busiest_share(experts, self.ep, self._tokens_for_experts, self.skew) if experts else 1.0
+
+    @property
+    def _tokens_for_experts(self) -> float:
+        return self.tokens * self.others_share * (self.expert_tp or self.tp) / self.tp
+
+    def _product(self, matrix: Matrix, rows: float, experts: float = 0, wide: bool = False) -> LayerTime:
+        """Return the product with one matrix, or with those of so many `experts`."""
+        (inputs, outputs, _), copies = matrix, experts or 1
+        wide = wide or (self.wide_but_experts and not experts)
+        matmul = partial(self.roofline.matmul, copies=copies, wide=wide)
+        product = LayerTime(
+            matmul(rows, inputs, outputs), matmul(rows, outputs, inputs) + matmul(inputs, rows, outputs)
+        )
+        precision = self.roofline.precision
+        if wide or precision == "bf16":
+            return product
+        # MXFP8 scales blocks along one direction, so it writes a second copy for the other.
+        cast_bytes = copies * rows * (BF16_BYTES + BYTES_OF[precision] * (1 + (precision == "mxfp8")))
+        stream = self.roofline.stream
+        return product + LayerTime(
+            stream(cast_bytes * inputs, kernels=0), stream(cast_bytes * outputs, kernels=0)
+        )
+
+    def _block(self, matrices: list[Matrix], rows: float, experts: float = 0) -> LayerTime:
+        products = [self._product(m, self.own_tokens if m.whole else rows, experts) for m in matrices]
+        block = sum(products, LayerTime())
+        opening = block.backward - products[-1].backward
+        return LayerTime(block.forward, block.backward, block.forward, block.backward, opening)
+
+    def _streamed(self, values: float, kernels: int) -> LayerTime:
+        """Element-wise kernels move about twice as much backward: the gradient and the saved input."""
+        stream = self.roofline.stream
+        return LayerTime(stream(BF16_BYTES * values, kernels), stream(2 * BF16_BYTES * values, kernels))
+
+    def _feed_forward(self, width: int, rows: float, experts: float = 0) -> tuple[LayerTime, LayerTime]:
+        """Return the products, and the activation function between them."""
+        up, down = self.shape.feed_forward_matrices(width, (experts and self.expert_tp) or self.tp)
+        values = (experts or 1) * rows * (up.outputs + down.inputs)
+        return self._block([up, down], rows, experts), self._streamed(values, 1)
+
+    @cached_property
+    def _norm_and_sum(self) -> LayerTime:
+        return self._streamed(self.own_tokens * self.shape.hidden * (5 + self.shape.dropout / 2), 2)
+
+    @cached_property
+    def _around_attention(self) -> LayerTime:
+        """The projections and the rotary embedding."""
+        shape = self.shape
+        kernels = self._block(shape.attention_matrices(self.tp), self.tokens)
+        if shape.positions:
+            return kernels
+        turned = shape.latent.rope_width if shape.latent else shape.key_width
+        heads = shape.heads / self.tp + shape.kv_heads_on(self.tp)
+        return kernels + self._streamed(2 * self.tokens * heads * turned, 1)
+
+    @cached_property
+    def _around_state(self) -> LayerTime:
+        """The projections, the short convolution and the gated norm."""
+        if not (matrices := self.shape.state_matrices(self.tp)):
+            return LayerTime()
+        return self._block(matrices, self.tokens) + self._streamed(2 * self.tokens * matrices[0].outputs, 2)
+
+    @cached_property
+    def _dense(self) -> tuple[LayerTime, LayerTime]:
+        return self._feed_forward(self.shape.feed_forward, self.tokens)
+
+    @cached_property
+    def _sparse(self) -> tuple[LayerTime, LayerTime]:
+        return self._mixture(self.shape.experts) if self.shape.experts else (LayerTime(), LayerTime())
+
+    def _mixture(self, experts: Experts) -> tuple[LayerTime, LayerTime]:
+        """Every GPU waits for the busiest, and an expert that no token picks is not read."""
+        hidden, held = self.shape.hidden, -(-experts.count // self.ep)
+        rows = self._tokens_for_experts * experts.per_token * self.busiest_share
+        missed = (1 - 1 / held) ** rows
+        if self.skew and held > 1:  # Popularity is taken to follow a gamma distribution.
+            missed = (1 - log(1 - 1 / held) * rows * self.skew**2) ** -(self.skew**-2)
+        picked = max(held * (1 - missed), min(rows, 1))
+        products, activation = self._feed_forward(experts.width, rows / picked, picked)
+        products += self._product(Matrix(hidden, experts.count), self.own_tokens, wide=True)
+        sorted_values = rows / (self.expert_tp or self.tp) + self.tokens / self.tp
+        products += self._streamed(2 * sorted_values * hidden, 3)  # choose, sort and sum
+        products += LayerTime(KernelTime(launch_s=self.routing_s), KernelTime(launch_s=self.routing_s))
+        if not experts.shared_width:
+            return products, activation
+        shared = self._feed_forward(experts.shared_width, self.tokens)
+        return products + shared[0], activation + shared[1]
+
+    def module(self, name: str, blocks: Blocks) -> LayerTime:
+        """Return the kernels of one of `MODULES` in some blocks, without the attention between tokens."""
+        if name == NORMS:
+            return sum(blocks) * self._norm_and_sum
+        if name == PROJECTIONS:
+            return blocks.attending * self._around_attention + blocks.state * self._around_state
+        part = int(name == ACTIVATIONS)
+        return blocks.dense * self._dense[part] + blocks.sparse * self._sparse[part]
+
+    def body(self, blocks: Blocks) -> LayerTime:
+        """Return some blocks, without the attention between tokens."""
+        return sum((self.module(name, blocks) for name in MODULES), LayerTime())
+
+    def attention(self, sequence: float, blocks: Blocks, done: float = 0.0) -> LayerTime:
+        """Return the mixing of tokens that end sequences of this length, whose first `done` are cached."""
+        shape, roofline, times = self.shape, self.roofline, LayerTime()
+        queries, width = self.tokens * shape.heads / self.tp, shape.key_width + shape.value_width
+        moved_bytes = (queries + self.tokens * shape.kv_heads_on(self.tp)) * width * BF16_BYTES
+        for count, span in zip(blocks, shape.spans(sequence), strict=False):
+            if count and not roofline.fused_attention:
+                scores = queries * sequence
+                times += count * LayerTime(
+                    roofline.unfused_attention(2 * scores * width, scores * _SCORE_BYTES_FORWARD),
+                    roofline.unfused_attention(4 * scores * width, scores * _SCORE_BYTES_BACKWARD),
+                )
+            elif count:  # Masked blocks are skipped.
+                mean_span = span - max(span - done, 0) ** 2 / (2 * (sequence - done))
+                flops = 2 * queries * width * mean_span + self._indexing_flops((sequence + done) / 2)
+                times += count * self._fused(flops, moved_bytes)
+        if shape.state and blocks.state:  # Each token updates the state and reads it, in chunks.
+            values = self.tokens * shape.state.value_heads * shape.state.value_width / self.tp
+            times += blocks.state * self._fused(8 * values * shape.state.key_width, 4 * values * BF16_BYTES)
+        return times
+
+    def _fused(self, flops: float, moved_bytes: float) -> LayerTime:
+        """Backward has four products, and works the scores out again with a fifth."""
+        attention = self.roofline.attention
+        return LayerTime(attention(flops, moved_bytes), attention(2.5 * flops, 2 * moved_bytes))
+
+    def _indexing_flops(self, context: float) -> float:
+        index = self.shape.indexer
+        return 2 * self.tokens * index.heads * index.width * context / self.tp if index else 0.0
+
+    def cached_attention(self, context: float, value_bytes: float, queries: int = 1) -> KernelTime:
+        """Return all layers' mixing when each token, with `queries` - 1 drafts, extends a cached sequence."""
+        shape, blocks, time = self.shape, self.shape.blocks, NO_TIME
+        width, index_width = shape.key_width + shape.value_width, shape.indexer.width if shape.indexer else 0
+        if shape.latent:  # the heads work on the latent vector itself, so that it is never expanded
+            width = 2 * shape.latent.kv_rank + shape.latent.rope_width
+        for count, span in zip(blocks, shape.spans(context), strict=False):
+            if count:
+                flops = 2 * self.tokens * span * shape.heads / self.tp * width + self._indexing_flops(context)
+                values = span * (shape.cached_values(self.tp) - index_width) + context * index_width
+                time += count * self.roofline.cached_attention(
+                    queries * flops, self.tokens * values * value_bytes
+                )
+        if shape.state:
+            values = self.tokens * shape.state.values / self.tp
+            time += blocks.state * self.roofline.cached_attention(
+                8 * queries * values, 2 * values * STATE_BYTES
+            )
+        return time
+
+    def embedding(self) -> LayerTime:
+        return self._streamed(2 * self.tokens * self.shape.hidden, 1)
+
+    def logits(self, tokens: float) -> LayerTime:
+        return self._product(Matrix(self.shape.hidden, self.shape.vocabulary / self.tp), tokens, wide=True)
+
+    def loss(self) -> LayerTime:
+        logits, stream = self.tokens * self.shape.vocabulary / self.tp, self.roofline.stream
+        return LayerTime(stream(logits * _LOGIT_BYTES_FORWARD, 5), stream(logits * _LOGIT_BYTES_BACKWARD, 2))

@@ -1,0 +1,268 @@
+"""The options of training and serving. None stands for one that was left out."""
+
+from typing import Annotated, TypedDict
+
+from rackfabric.base import limits
+from rackfabric.base.options.common import PLACEMENTS
+from rackfabric.base.options.declare import Option
+
+RECOMPUTES = ("none", "selective", "partial", "full", "auto")
+MODULES = ("norms", "activations", "projections", "feed-forward")
+FRAMEWORKS = ("megatron", "megatron-26.06", "nemo", "torchtitan", "maxtext", "llm-foundry", "primus")
+ENGINES = ("vllm", "sglang", "trtllm")
+DEFAULT_SEQ_LEN = DEFAULT_CONTEXT = 4096
+DEFAULT_BATCH, DEFAULT_OUTPUT, DEFAULT_CHUNK = 64, 512, 8192
+DEFAULT_ACCEPTANCE = 0.85  # DeepSeek reports 85 to 90% for its second token, in arXiv 2412.19437.
+_PRECISIONS = ("bf16", "fp16", "fp8", "fp4")
+_LEAST_CUT = "1, or just enough to fit if no parallelism is given"
+
+
+def _count(meaning: str, left_out: str) -> Option:
+    return Option(meaning, left_out=left_out, between=(1, limits.MAX_TOKENS))
+
+
+def _layers(meaning: str) -> Option:
+    return Option(meaning, between=(0, limits.MAX_MODEL_LAYERS))
+
+
+_SKEW = "The standard deviation of the experts' popularity, over its mean. 0 is balanced routing."
+
+
+class TrainOptions(TypedDict, total=False):
+    tp: Annotated[int | None, _count("Tensor parallelism: the GPUs that split each layer.", _LEAST_CUT)]
+    pp: Annotated[int | None, _count("Pipeline parallelism: the number of stages.", _LEAST_CUT)]
+    cp: Annotated[int | None, _count("Context parallelism: the GPUs that split each sequence.", "1")]
+    ep: Annotated[
+        int | None,
+        _count("Expert parallelism: the parts into which a layer's experts are divided.", _LEAST_CUT),
+    ]
+    expert_tp: Annotated[
+        int | None,
+        _count("The GPUs that split each expert. Below tp, experts fold over tensor groups.", "tp"),
+    ]
+    seq_len: Annotated[
+        int | None, _count("Tokens in a sequence.", f"{DEFAULT_SEQ_LEN:,}, or GPT-2's n_positions")
+    ]
+    global_batch: Annotated[int | None, _count("Sequences in a step.", "a micro-batch for each GPU")]
+    micro_batch: Annotated[int | None, _count("Sequences in a pass.", "1")]
+    interleave: Annotated[
+        int | None, _count("Chunks of layers on each stage.", "the most, up to 8, that divide evenly")
+    ]
+    recompute: Annotated[
+        str | None,
+        Option(
+            "What the backward pass computes again, to save memory. selective is only attention. auto is the "
+            "least that fits, and partial the same but at least norms and activations.",
+            left_out="auto",
+            choices=RECOMPUTES,
+        ),
+    ]
+    recompute_modules: Annotated[
+        str | None,
+        Option(f"Recompute just these, with commas between: {', '.join(MODULES)}.", metavar="NAMES"),
+    ]
+    recompute_layers: Annotated[int | None, _layers("Recompute just so many whole layers of each stage.")]
+    offload_layers: Annotated[
+        int | None, _layers("Keep so many layers' activations of each stage on the host.")
+    ]
+    zero: Annotated[
+        int | None,
+        Option(
+            "The ZeRO stage: shard nothing (0), the optimizer (1), gradients too (2), weights too (3).",
+            left_out="1, or 3 with fsdp",
+            between=(0, 3),
+        ),
+    ]
+    fsdp: Annotated[
+        int | None,
+        _count("The data-parallel replicas that state is sharded over. Sets of them hold copies.", "all"),
+    ]
+    reshard: Annotated[
+        str,
+        Option(
+            "Whether ZeRO 3 drops the gathered weights after each pass. auto keeps them under a pipeline.",
+            default="auto",
+            choices=("auto", "always", "never"),
+        ),
+    ]
+    precision: Annotated[
+        str,
+        Option(
+            "The precision of the layers' matrix products.", default="bf16", choices=(*_PRECISIONS, "mxfp8")
+        ),
+    ]
+    gradient_precision: Annotated[
+        str,
+        Option(
+            "The precision in which gradients are kept and reduced.", default="bf16", choices=("bf16", "fp32")
+        ),
+    ]
+    overlap_experts: Annotated[
+        bool,
+        Option("Exchange one micro-batch's tokens with the experts beside another's compute.", default=False),
+    ]
+    expert_skew: Annotated[float, Option(_SKEW, default=0.0, between=(0, 100), metavar="X")]
+    framework: Annotated[
+        str | None,
+        Option(
+            "Scale the kernels' time as fitted for a framework.", left_out="a typical one", choices=FRAMEWORKS
+        ),
+    ]
+    sequence_parallel: Annotated[
+        bool, Option("Split the work between blocks over the tensor-parallel GPUs too.", default=True)
+    ]
+    extrapolate: Annotated[
+        bool, Option("Time a long, undisturbed step from its first rounds of micro-batches.", default=True)
+    ]
+
+
+class TrainJobOptions(TrainOptions, total=False):
+    search: Annotated[
+        bool, Option("Take the best layout on the job's GPUs, holding the options given.", default=False)
+    ]
+
+
+class PlacementOptions(TypedDict, total=False):
+    placement: Annotated[
+        str | None,
+        Option(
+            "Which GPUs a number of ranks takes. aligned keeps groups whole, in few racks, and uses spares.",
+            left_out="aligned",
+            choices=PLACEMENTS,
+        ),
+    ]
+
+
+class SearchOptions(TypedDict, total=False):
+    top: Annotated[int, Option("The number of layouts that a search lists.", default=10, between=(1, 100))]
+
+
+class ServeOptions(TypedDict, total=False):
+    tp: Annotated[int | None, _count("Tensor parallelism: the GPUs of a replica.", "the fewest that fit")]
+    ep: Annotated[
+        int | None,
+        _count(
+            "Expert parallelism: the replicas that share the experts.",
+            "as many as fill a rack, or more to fit",
+        ),
+    ]
+    expert_tp: Annotated[
+        int | None, _count("The GPUs that split each expert. With 1, experts stay whole.", "tp")
+    ]
+    pp: Annotated[int | None, _count("Pipeline stages. Each has a batch of its own under way.", "1")]
+    batch: Annotated[
+        int | None,
+        _count(
+            "Sequences that a replica decodes at once.",
+            f"{DEFAULT_BATCH}, or as many as fit; under a load, all that fit",
+        ),
+    ]
+    context: Annotated[
+        int | None,
+        _count("Tokens in a prompt, and so in its cache.", f"{DEFAULT_CONTEXT:,}, or GPT-2's n_positions"),
+    ]
+    precision: Annotated[
+        str | None, Option("The precision of the weights.", left_out="the model's own", choices=_PRECISIONS)
+    ]
+    cache_precision: Annotated[
+        str, Option("The precision of the KV cache.", default="bf16", choices=_PRECISIONS)
+    ]
+    prefill_racks: Annotated[
+        int,
+        Option(
+            "The first racks only prefill, and send each cache to a decode GPU.",
+            default=0,
+            between=(0, limits.MAX_TOKENS),
+        ),
+    ]
+    prefill_gpus: Annotated[
+        int | None, _count("The same for the first GPUs, in place of whole racks.", "none")
+    ]
+    prefill_tp: Annotated[int | None, _count("tp in the prefill pool.", "as in decoding")]
+    prefill_ep: Annotated[int | None, _count("ep in the prefill pool.", "as in decoding")]
+    overlap: Annotated[
+        bool,
+        Option("Run two half-batches, one's transfers beside the other's compute.", default=False),
+    ]
+    draft_tokens: Annotated[
+        int,
+        Option(
+            "Speculative decoding: the tokens that a one-layer head proposes in a step.",
+            default=0,
+            between=(0, 16),
+        ),
+    ]
+    acceptance: Annotated[
+        float | None,
+        Option(
+            "The chance that a draft is accepted, if those before it were.",
+            left_out=str(DEFAULT_ACCEPTANCE),
+            between=(0, 1),
+            metavar="X",
+        ),
+    ]
+    expert_skew: Annotated[float | None, Option(_SKEW, left_out="as fitted", between=(0, 100), metavar="X")]
+    graphs: Annotated[bool, Option("Launch each decode step as one recorded graph.", default=True)]
+    engine: Annotated[
+        str | None,
+        Option("Scale the kernels' time as fitted for an engine.", left_out="a typical one", choices=ENGINES),
+    ]
+
+
+def _time(meaning: str, left_out: str = "") -> Option:
+    return Option(meaning, left_out=left_out, metavar="TIME")
+
+
+class LoadOptions(TypedDict, total=False):
+    concurrency: Annotated[
+        int | None,
+        Option(
+            "Serve requests: so many are under way, and one starts when one ends.",
+            between=(1, limits.MAX_REQUESTS // 4),
+        ),
+    ]
+    arrival_rate: Annotated[
+        float | None,
+        Option("Serve requests: so many arrive a second, at random.", between=(0, 1_000_000), metavar="X"),
+    ]
+    trace: Annotated[
+        str | None,
+        Option("Serve the requests of a file, as Azure's CSV or Mooncake's JSON lines.", metavar="FILE"),
+    ]
+    max_time_per_token: Annotated[
+        str | None,
+        _time("Find the layout, pools and concurrency that serve the most within this mean time per token."),
+    ]
+    max_time_to_first_token: Annotated[str | None, _time("The same, for the mean time to the first token.")]
+    output_tokens: Annotated[int | None, _count("Tokens in an answer.", f"{DEFAULT_OUTPUT:,}")]
+    length_spread: Annotated[
+        float | None,
+        Option(
+            "Prompts and answers are shorter by up to this share, at random.",
+            left_out="0",
+            between=(0, 1),
+            metavar="X",
+        ),
+    ]
+    requests: Annotated[
+        int | None,
+        Option(
+            "The requests to serve.",
+            left_out="enough to settle, or the whole trace",
+            between=(1, limits.MAX_REQUESTS),
+        ),
+    ]
+    chunk_tokens: Annotated[
+        int | None, _count("The most tokens that a replica prefills in a step.", f"{DEFAULT_CHUNK:,}")
+    ]
+    request_cost: Annotated[str | None, _time("What the hosts add to each request.", "as fitted")]
+    warm_up: Annotated[
+        bool,
+        Option("Count only the steady state. Off, every request counts, as in a benchmark.", default=True),
+    ]
+
+
+class ServeJobOptions(ServeOptions, LoadOptions, total=False):
+    tokens: Annotated[
+        int, Option("The decode steps that follow the prefill.", default=16, between=(1, 100_000))
+    ]

@@ -1,0 +1,290 @@
+"""Continuous batching: requests queue, are prefilled in chunks beside decoding, and fill a cache.
+
+A server is a group of replicas that work in step. While only decoding goes on, all its steps until the next
+request ends or arrives are taken at once.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from heapq import heappop, heappush, heapreplace
+from math import ceil, inf
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from rackfabric.base import progress
+from rackfabric.base.arrays import Floats
+from rackfabric.engine.events import EventQueue
+from rackfabric.formats.requests import Requests
+
+_LONGEST_RUN = 256  # steps, over which the time of one is taken to grow in a straight line with the caches
+
+
+class Steps(Protocol):
+    """The times of a pool's steps. See `StepTimes`."""
+
+    def prefill_attention_s(self, tokens: float, done: float) -> float: ...
+
+    def step_s(
+        self,
+        number: int,
+        tokens: float,
+        attention_s: float,
+        prefills: bool,
+        others_share: float,
+        sending: int,
+    ) -> float: ...
+
+    def decode_attention_s(self, sequences: float, context: float) -> float: ...
+
+    def cache_s_per_byte(self, sending: int) -> float: ...
+
+
+class Pool(NamedTuple):
+    """Servers of `replicas` each. `sets` has each one's number in `steps`. Limits are a server's."""
+
+    steps: Steps
+    sets: list[int]
+    replicas: int
+    chunk_tokens: int
+    most_sequences: float = inf
+    cache_bytes: float = inf
+    drafts: int = 0
+    tokens_a_step: float = 1.0
+
+
+class Served(NamedTuple):
+    """Each request's times; inf for what had not happened when the run stopped."""
+
+    arrival_s: Floats
+    first_token_s: Floats
+    end_s: Floats
+    mean_batch: float  # of a replica, over the steps in which it decodes
+    fullest_cache: float  # as a share of the room for it
+    waited_for_cache: bool = False
+
+
+@dataclass(eq=False)
+class _Server:
+    pool: Pool
+    place: int
+    queue: deque[int] = field(default_factory=deque)  # to prefill
+    handed_over: deque[int] = field(default_factory=deque)  # prefilled elsewhere, and waiting for room
+    decoding: list[tuple[int, int]] = field(default_factory=list)  # a heap of (last step, request)
+    senders_free_s: list[float] = field(default_factory=list)  # a heap, with a time for each replica
+    admitted: int = 0
+    held_bytes: float = 0.0
+    cached_tokens: float = 0.0
+    step: int = 0
+    run: "_Run | None" = None
+
+
+@dataclass(eq=False, slots=True)
+class _Run:
+    start_s: float
+    each_s: float
+    steps: int
+    prefilled: list[int]
+
+
+class Scheduler:
+    """Serves requests on a pool that decodes, and that also prefills unless there is a pool for that.
+
+    `cache_bytes` are a request's at its prompt's end and at its own. With a `concurrency`, all requests but
+    the first so many arrive when another ends.
+    """
+
+    def __init__(
+        self,
+        decode: Pool,
+        prefill: Pool | None,
+        requests: Requests,
+        cache_bytes: tuple[Floats, Floats],
+        cost_s: float,
+        concurrency: int = 0,
+    ) -> None:
+        self._events, self._cost_s, self._concurrency = EventQueue(), cost_s, concurrency
+        self._decoders = [_Server(decode, n) for n in range(len(decode.sets))]
+        self._prefillers = self._decoders
+        if prefill:
+            self._prefillers = [
+                _Server(prefill, n, senders_free_s=[0.0] * prefill.replicas) for n in range(len(prefill.sets))
+            ]
+        self._is_split = prefill is not None
+        self._prompts_of, self._requests_of = [0] * len(self._prefillers), [0] * len(self._decoders)
+        self._arrival_s, self._inputs, self._outputs = (column.tolist() for column in requests)
+        self._prompt_bytes, self._whole_bytes = (sizes.tolist() for sizes in cache_bytes)
+        count = len(self._inputs)
+        self._first_s, self._end_s, self._prefilled = [inf] * count, [inf] * count, [0] * count
+        self._arrived = self._ended = self._sending = 0
+        self._decode_steps = self._sequence_steps = 0
+        self._fullest, self._waited_for_cache = 0.0, False
+
+    def run(self, until_ended: int, starts_warm: bool = False) -> Served:
+        """Serve until so many requests have ended. If it `starts_warm`, the first ones are prefilled."""
+        for request in range(self._concurrency or len(self._inputs)):
+            if starts_warm:
+                self._arrived += 1
+                self._hand_to_decoding(request)
+            else:
+                self._next_arrival()
+        reported = 0
+        while self._ended < until_ended and self._events.run_next():
+            if self._ended >= reported:
+                progress.report("requests", self._ended, until_ended)
+                reported += 1024
+        self._arrival_s[self._arrived :] = [inf] * (len(self._inputs) - self._arrived)
+        batch = self._sequence_steps / max(self._decode_steps, 1) / self._decoders[0].pool.replicas
+        arrival_s, first_s, end_s = map(np.array, (self._arrival_s, self._first_s, self._end_s))
+        return Served(arrival_s, first_s, end_s, batch, self._fullest, self._waited_for_cache)
+
+    def _next_arrival(self) -> None:
+        if (request := self._arrived) < len(self._inputs):
+            self._arrived += 1
+            if self._concurrency:
+                self._arrival_s[request] = self._events.now_s
+            self._events.at(self._arrival_s[request] + self._cost_s, partial(self._arrive, request))
+
+    def _arrive(self, request: int) -> None:
+        counts = self._prompts_of if self._is_split else self._requests_of
+        server = self._prefillers[_least_busy(counts)]
+        server.queue.append(request)
+        self._wake(server)
+
+    def _wake(self, server: _Server) -> None:
+        """Have a server look at its queues: now if it is idle, and else when its present step ends."""
+        now_s, run = self._events.now_s, server.run
+        if run is None:
+            run = server.run = _Run(
+                now_s, 0.0, 0, []
+            )  # Others that arrive at this moment join the same step.
+        elif run.steps > 1 and (steps := max(ceil((now_s - run.start_s) / run.each_s), 1)) < run.steps:
+            run = server.run = _Run(run.start_s, run.each_s, steps, [])
+        else:
+            return
+        self._events.at(max(run.start_s + run.steps * run.each_s, now_s), partial(self._end_run, server, run))
+
+    def _has_room(self, server: _Server, request: int) -> bool:
+        """Admit a request if its whole cache fits, so that none is ever evicted."""
+        pool, held_bytes = server.pool, server.held_bytes + self._whole_bytes[request]
+        if server.admitted and (server.admitted >= pool.most_sequences or held_bytes > pool.cache_bytes):
+            self._waited_for_cache |= held_bytes > pool.cache_bytes
+            return False
+        server.admitted, server.held_bytes = server.admitted + 1, held_bytes
+        self._fullest = max(self._fullest, held_bytes / pool.cache_bytes)
+        return True
+
+    def _start_run(self, server: _Server) -> None:
+        while server.handed_over and self._has_room(server, server.handed_over[0]):
+            self._start_decoding(server, server.handed_over.popleft())
+        pool, sequences = server.pool, len(server.decoding)
+        own = max(sequences / pool.replicas, 1.0) if sequences else 0.0  # of the busiest replica
+        tokens, all_tokens = own * (1 + pool.drafts), sequences * (1 + pool.drafts)
+        chunks, attention_s, prefilled = (
+            self._take_chunks(server, max(pool.chunk_tokens - int(tokens), 1))
+            if server.queue
+            else ([], 0.0, [])
+        )
+        if not (sequences or any(chunks)):
+            server.run = None
+            return
+        steps, prefills = 1, any(chunks)
+        if sequences:
+            context = server.cached_tokens / sequences
+            if not prefills:
+                steps = min(server.decoding[0][0] - server.step, _LONGEST_RUN)
+            attention_s += pool.steps.decode_attention_s(own, context + (steps - 1) / 2 * pool.tokens_a_step)
+        if prefills:
+            tokens, all_tokens = tokens + max(chunks), all_tokens + sum(chunks)
+        share = min(all_tokens / (tokens * pool.replicas), 1.0)
+        each_s = pool.steps.step_s(
+            pool.sets[server.place], tokens, attention_s, prefills, round(share, 9), self._sending
+        )
+        run = server.run = _Run(self._events.now_s, each_s, steps, prefilled)
+        self._events.at(run.start_s + steps * each_s, partial(self._end_run, server, run))
+
+    def _take_chunks(self, server: _Server, budget: int) -> tuple[list[int], float, list[int]]:
+        """Deal prompts to the replicas. Return their tokens, the most attention, and the prompts done."""
+        replicas, queue = [(0, 0.0)] * server.pool.replicas, server.queue
+        ended, unfinished = list[int](), list[int]()
+        while queue and replicas[0][0] < budget:
+            request, (tokens, attention_s) = queue[0], replicas[0]
+            done = self._prefilled[request]
+            if not (done or self._is_split or self._has_room(server, request)):
+                break
+            taken = min(self._inputs[request] - done, budget - tokens)
+            heapreplace(
+                replicas, (tokens + taken, attention_s + server.pool.steps.prefill_attention_s(taken, done))
+            )
+            self._prefilled[request] += taken
+            (ended if done + taken == self._inputs[request] else unfinished).append(queue.popleft())
+        queue.extendleft(reversed(unfinished))
+        return [tokens for tokens, _ in replicas], max(attention_s for _, attention_s in replicas), ended
+
+    def _end_run(self, server: _Server, run: _Run) -> None:
+        if server.run is not run:
+            return  # It was cut short.
+        pool, decoding = server.pool, server.decoding
+        server.step += run.steps
+        if decoding:
+            self._decode_steps += run.steps
+            self._sequence_steps += run.steps * len(decoding)
+            server.cached_tokens += run.steps * len(decoding) * pool.tokens_a_step
+        while decoding and decoding[0][0] <= server.step:
+            request = heappop(decoding)[1]
+            server.cached_tokens -= self._inputs[request] + self._steps_of(request, pool) * pool.tokens_a_step
+            self._end(server, request)
+        for request in run.prefilled:
+            if self._is_split:
+                self._queue_cache(server, request)
+            else:
+                self._start_decoding(server, request)
+        self._start_run(server)
+
+    def _steps_of(self, request: int, pool: Pool) -> int:
+        steps: int = ceil((self._outputs[request] - 1) / pool.tokens_a_step - 1e-9)
+        return steps
+
+    def _start_decoding(self, server: _Server, request: int) -> None:
+        self._first_s[request] = self._events.now_s
+        if steps := self._steps_of(request, server.pool):
+            heappush(server.decoding, (server.step + steps, request))
+            server.cached_tokens += self._inputs[request]
+        else:
+            self._end(server, request)
+
+    def _end(self, server: _Server, request: int) -> None:
+        self._end_s[request], self._ended = self._events.now_s, self._ended + 1
+        server.admitted, server.held_bytes = (
+            server.admitted - 1,
+            server.held_bytes - self._whole_bytes[request],
+        )
+        self._requests_of[server.place] -= 1
+        if self._concurrency:
+            self._next_arrival()
+
+    def _queue_cache(self, server: _Server, request: int) -> None:
+        """A replica sends its caches one after another, at the rate that those on their way leave it."""
+        self._prompts_of[server.place] -= 1
+        self._sending += 1
+        time_s = self._prompt_bytes[request] * self._decoders[0].pool.steps.cache_s_per_byte(self._sending)
+        end_s = max(server.senders_free_s[0], self._events.now_s) + time_s
+        heapreplace(server.senders_free_s, end_s)
+        self._events.at(end_s, partial(self._cache_arrived, request))
+
+    def _cache_arrived(self, request: int) -> None:
+        self._sending -= 1
+        self._hand_to_decoding(request)
+
+    def _hand_to_decoding(self, request: int) -> None:
+        server = self._decoders[_least_busy(self._requests_of)]
+        server.handed_over.append(request)
+        self._wake(server)
+
+
+def _least_busy(counts: list[int]) -> int:
+    """Return the server with the fewest requests, and count one more on it."""
+    place = counts.index(min(counts))
+    counts[place] += 1
+    return place

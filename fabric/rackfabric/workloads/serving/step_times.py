@@ -1,0 +1,159 @@
+"""The time of a serving step of any shape, interpolated between shapes that the engine has timed.
+
+Serving takes millions of steps, so the engine times only the corners of a grid, each when it is first needed.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from itertools import product
+
+import numpy as np
+
+from rackfabric.base import progress
+from rackfabric.engine.planner import Planner
+from rackfabric.engine.simulation import run_jobs
+from rackfabric.jobs.job import Site
+from rackfabric.jobs.tasks import Delay, KernelTime, PlacedJob
+from rackfabric.workloads.llm.passes import After, ModelTask, Pass, TaskWriter, computing
+from rackfabric.workloads.serving.layout import alike_sets
+from rackfabric.workloads.serving.servers import Servers, cache_transfer, sequence_cache_bytes
+
+_TOKENS = sorted({float(round(2 ** (n // 2) * (1.5 if n % 2 else 1))) for n in range(70)})
+_SHARES = [4.0**-n for n in range(16, -1, -1)]
+_SENDING = [0.0, *(4.0**n for n in range(12))]
+# A step's time is a straight line in its attention's, unless transfers run beside the kernels.
+_ATTENTION_S, _OVERLAPPED_ATTENTION_S = [0.0, 1.0], [0.0, *(2.0**n for n in range(-12, 20))]
+_ENDLESS_BYTES, _HEAD_START_S, _STEPS_BESIDE = 1e15, 64.0, 8
+
+
+def _between(nodes: Sequence[float], value: float) -> tuple[tuple[float, float], ...]:
+    """Return the nodes around a value, with their weights."""
+    above = min(bisect_right(nodes, value), len(nodes) - 1)
+    low, high = nodes[above - 1], nodes[above]
+    share = (value - low) / (high - low)
+    return (
+        ((low, 1.0),) if share == 0 else ((high, 1.0),) if share == 1 else ((low, 1 - share), (high, share))
+    )
+
+
+class StepTimes:
+    """The steps of one pool. `sets` are its groups, by the faults that touch them.
+
+    `pools` are the prefill and the decode pool, if there are two. Their caches then share the fabric.
+    """
+
+    def __init__(
+        self, planner: Planner, site: Site, servers: Servers, pools: tuple[Servers, Servers] | None = None
+    ) -> None:
+        self.servers, self.sets = servers, alike_sets(servers, site)
+        self._planner, self._gpus, self._pools = planner, site.gpus, pools
+        groups = servers.domain[servers.ranks].reshape(-1, servers.layout.group * servers.layout.pp)
+        self._meets_caches = pools is not None and bool(np.ptp(groups, axis=1).any())
+        self._attention_s = _OVERLAPPED_ATTENTION_S if servers.layout.overlap else _ATTENTION_S
+        self._corner, self._body = cache(self.on_engine_s), cache(servers.body_time)
+        self._transfers = cache(lambda own, tokens, prefills: own.transfers(tokens, prefills))
+        self._caches, self._cache_s = cache(self._sent_caches), cache(self._time_caches_s)
+        self._prefill_attention_s = lru_cache(1 << 16)(
+            lambda *piece: servers.prefill_attention(*piece).time_s
+        )
+        self._decode_attention_s = cache(lambda *at: servers.decode_attention(*at).time_s)
+
+    def step_s(
+        self,
+        number: int,
+        tokens: float,
+        attention_s: float,
+        prefills: bool,
+        others_share: float = 1.0,
+        sending: int = 0,
+    ) -> float:
+        """Return a step of set `number`, by the tokens and the attention of its busiest replica.
+
+        The group's replicas have `others_share` of those tokens on average, and `sending` caches are on their
+        way.
+        """
+        time_s = 0.0
+        for (t, a), (s, b), (e, c), (n, d) in product(
+            _between(_TOKENS, tokens),
+            _between(_SHARES, others_share),
+            _between(self._attention_s, attention_s),
+            _between(_SENDING, sending * self._meets_caches),
+        ):
+            time_s += a * b * c * d * self._corner(t, e, prefills, s, int(n))[number]
+        return time_s
+
+    def prefill_attention_s(self, tokens: float, done: float) -> float:
+        return self._prefill_attention_s(tokens, done)
+
+    def decode_attention_s(self, sequences: float, context: float) -> float:
+        corners = product(_between(_TOKENS, sequences), _between(_TOKENS, context))
+        return float(sum(a * b * self._decode_attention_s(n, tokens) for (n, a), (tokens, b) in corners))
+
+    def decode_s(
+        self, number: int, sequences: float, context: float, others_share: float = 1.0, sending: int = 0
+    ) -> float:
+        tokens = sequences * (1 + self.servers.layout.draft_tokens)
+        return self.step_s(
+            number, tokens, self.decode_attention_s(sequences, context), False, others_share, sending
+        )
+
+    def on_engine_s(
+        self, tokens: float, attention_s: float, prefills: bool, others_share: float = 1.0, sending: int = 0
+    ) -> list[float]:
+        """Return one step's time for each set, when all the pool's groups take it at once."""
+        writer = TaskWriter([own.ranks for own in self.sets])
+        attention = KernelTime(compute_s=attention_s) if prefills else KernelTime(hbm_s=attention_s)
+        kernels = self._body(tokens, prefills, others_share) + attention
+        if not sending:
+            return self._run(writer, self._write_steps(writer, tokens, kernels, prefills, 1))
+        writer.tasks.append(ModelTask("wait for the caches to flow", Delay(_HEAD_START_S)))
+        writer.add(self._caches(sending, _ENDLESS_BYTES), (), 0, in_background=True)
+        ends = self._write_steps(writer, tokens, kernels, prefills, 1, after=(0,))
+        return [end_s - _HEAD_START_S for end_s in self._run(writer, ends)]
+
+    def cache_s_per_byte(self, sending: int) -> float:
+        """Return the time for a byte to each GPU of a decode replica, with so many caches under way."""
+        assert self._pools
+        most = len(self._pools[0].replicas)
+        nodes = [n for n in _SENDING if n < most] + [most]
+        return sum(share * self._cache_s(int(node)) for node, share in _between(nodes, min(sending, most)))
+
+    def _time_caches_s(self, sending: int) -> float:
+        """Time the caches of prompts of the layout's length, beside decoding if that crosses domains too."""
+        servers, writer = self.servers, TaskWriter([own.ranks for own in self.sets])
+        layout, size_bytes = servers.layout, max(sequence_cache_bytes(servers.shape, servers.layout), 1.0)
+        if self._meets_caches:
+            kernels = servers.decode_time(layout.batch, layout.context)
+            self._write_steps(writer, float(layout.batch), kernels, False, _STEPS_BESIDE)
+        sent = writer.add(self._caches(sending, size_bytes), (), 0, in_background=True)
+        return self._run(writer, [sent])[0] / size_bytes
+
+    def _sent_caches(self, sending: int, size_bytes: float) -> Pass:
+        assert self._pools
+        return cache_transfer(*self._pools, size_bytes, min(sending, len(self._pools[0].replicas)))
+
+    def _write_steps(
+        self,
+        writer: TaskWriter,
+        tokens: float,
+        kernels: KernelTime,
+        prefills: bool,
+        steps: int,
+        after: After = (),
+    ) -> list[After]:
+        ends = []
+        for lane, own in enumerate(self.sets):
+            step, last = (computing("step", kernels), *self._transfers(own, tokens, prefills)), after
+            for _ in range(steps):
+                last = writer.add_step(step, last, lane, own.overlaps(tokens))
+            ends.append(last)
+        return ends
+
+    def _run(self, writer: TaskWriter, ends: list[After]) -> list[float]:
+        working = np.concatenate([pool.ranks for pool in self._pools or (self.servers,)])
+        with progress.watched_by(None):
+            [run] = run_jobs(
+                self._planner, [PlacedJob("", self._gpus, [*writer.tasks], working_ranks=working)]
+            ).jobs
+        return [max(run.tasks[number].end_s for number in last) for last in ends]

@@ -1,0 +1,243 @@
+"""How a training job is cut over GPUs, and the checks that the cuts divide."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from math import gcd, lcm
+
+import numpy as np
+
+from rackfabric.base.arrays import Ints
+from rackfabric.base.errors import InputError
+from rackfabric.workloads.llm.shape import ModelShape
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A stage's ranks are divided twice, as in Megatron-LM, fastest first.
+
+    For attention that is tensor x context x data, and for experts expert-tensor x expert x expert-data.
+    An `expert_tp` or `fsdp` of 0 stands for `tp` and for all replicas.
+    """
+
+    gpus: int
+    seq_len: int
+    global_batch: int
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    micro_batch: int = 1
+    interleave: int = 1
+    recompute: str = "none"
+    zero: int = 1
+    precision: str = "bf16"
+    sequence_parallel: bool = True
+    extrapolate: bool = True
+    expert_tp: int = 0
+    recompute_modules: str = ""
+    recompute_layers: int = 0
+    offload_layers: int = 0
+    fsdp: int = 0
+    reshard: str = "auto"
+    gradient_precision: str = "bf16"
+    overlap_experts: bool = False
+    expert_skew: float = 0.0
+    framework: str = ""
+
+    @property
+    def dp(self) -> int:
+        return self.gpus // (self.tp * self.pp * self.cp)
+
+    @property
+    def micro_batches(self) -> int:
+        return self.global_batch // (self.dp * self.micro_batch)
+
+    @property
+    def tokens(self) -> float:
+        """The tokens of a micro-batch that one tensor-parallel group holds."""
+        return self.micro_batch * self.seq_len / self.cp
+
+    @property
+    def etp(self) -> int:
+        return self.expert_tp or self.tp
+
+    @property
+    def block(self) -> int:
+        """The fewest consecutive ranks that hold whole tensor, context and expert groups."""
+        return lcm(self.tp * self.cp, self.etp * self.ep)
+
+    @property
+    def group_sizes(self) -> tuple[int, ...]:
+        """The runs of consecutive ranks that hold whole tensor, context and expert groups, and stages."""
+        return self.tp, self.tp * self.cp, self.block, self.gpus // self.pp
+
+    @property
+    def modules(self) -> list[str]:
+        return self.recompute_modules.split(",") if self.recompute_modules else []
+
+    @property
+    def gathers_every_pass(self) -> bool:
+        return self.zero == 3 and (self.reshard == "always" or (self.reshard == "auto" and self.pp == 1))
+
+    def share_of_stage(self, layers: int, shape: ModelShape) -> float:
+        return min(layers / -(-shape.layers // self.pp), 1.0)
+
+    def recomputed_share(self, shape: ModelShape) -> float:
+        """Return the share of the layers whose whole forward pass is done again."""
+        return 1.0 if self.recompute == "full" else self.share_of_stage(self.recompute_layers, shape)
+
+    def shards(self, of_experts: bool) -> int:
+        """Return over how many of the GPUs that hold the same weights their state is sharded."""
+        run = (self.fsdp or self.dp) * self.cp * self.tp  # Context-parallel ranks hold the same weights too.
+        if not of_experts:
+            return run // self.tp
+        group = self.etp * self.ep
+        return gcd(self.gpus // self.pp // group, max(run // group, 1))
+
+    def ranks_of(self, stage: int) -> Ints:
+        size = self.gpus // self.pp
+        return np.arange(stage * size, (stage + 1) * size)
+
+    def groups(self, stage: int, kind: str) -> Ints:
+        """Return a row of ranks for each of a stage's groups of this kind."""
+        experts, shards, expert_shards = self.etp * self.ep, self.shards(False), self.shards(True)
+        stage_size = self.gpus // self.pp
+        size, stride = {
+            "tensor": (self.tp, 1),
+            "context": (self.cp, self.tp),
+            "expert tensor": (self.etp, 1),
+            "expert": (self.ep, self.etp),
+            "shards": (shards, self.tp),
+            "copies": (stage_size // (shards * self.tp), shards * self.tp),
+            "expert shards": (expert_shards, experts),
+            "expert copies": (stage_size // (expert_shards * experts), expert_shards * experts),
+        }[kind]
+        return self.ranks_of(stage).reshape(-1, size, stride).swapaxes(1, 2).reshape(-1, size)
+
+
+def split_layers(layers: int, chunks: int) -> list[range]:
+    """Return each chunk's layers. If they do not divide, the ends, which hold the embeddings, get fewer."""
+    sizes = [-(-layers // chunks)] * chunks
+    for chunk in [chunks - 1, 0, *range(chunks - 2, 0, -1)][: sum(sizes) - layers]:
+        sizes[chunk] -= 1
+    return [range(*edges) for edges in pairwise(accumulate(sizes, initial=0))]
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def tensor_sizes(shape: ModelShape) -> list[int]:
+    """Return the numbers of GPUs over which the attention heads split evenly."""
+    return [tp for tp in divisors(shape.heads) if shape.kv_heads % tp == 0 or tp % shape.kv_heads == 0]
+
+
+def check_tensor_parallel(shape: ModelShape, tp: int) -> None:
+    if tp not in tensor_sizes(shape):
+        raise InputError(
+            f"tp is {tp}, which does not divide the {shape.heads} attention heads and {shape.kv_heads} "
+            f"key/value heads of {shape.name}. Use one of: {_listed(tensor_sizes(shape))}."
+        )
+
+
+def check_has_experts(shape: ModelShape, ep: int, **more: float) -> None:
+    """Refuse `ep` above 1, and `more` options of experts above 0, for a model without any."""
+    for name, value in {"ep": ep if ep > 1 else 0, **more}.items():
+        if value and shape.experts is None:
+            raise InputError(
+                f"{name} is {str(value).lower()}, but {shape.name} has no experts. Leave {name} out."
+            )
+
+
+def check_layout(shape: ModelShape, layout: Layout) -> None:
+    """Raise InputError for the first cut that does not divide."""
+    check_model_cuts(shape, layout)
+    replica = layout.tp * layout.pp * layout.cp
+    if layout.gpus % replica:
+        raise InputError(
+            f"tp x pp x cp is {layout.tp} x {layout.pp} x {layout.cp} = {replica:,}, which does not divide "
+            f"{layout.gpus:,} GPUs. {_fewer_ranks(layout)}"
+        )
+    if (layout.gpus // layout.pp) % (layout.etp * layout.ep):
+        raise InputError(
+            f"expert_tp x ep is {layout.etp} x {layout.ep}, which does not divide a stage's "
+            f"{layout.gpus // layout.pp:,} GPUs. {_fewer_ranks(layout)}"
+            + " With --expert-tp 1, experts fold over the tensor groups."
+            * (layout.etp > 1)
+        )
+    if layout.fsdp and (layout.dp % layout.fsdp or not layout.zero):
+        raise InputError(
+            f"fsdp is {layout.fsdp:,}. It must divide the {layout.dp:,} data-parallel replicas, and "
+            "zero must be 1 or more."
+        )
+    if layout.global_batch % (step := layout.dp * layout.micro_batch):
+        below = layout.global_batch // step * step
+        raise InputError(
+            f"the global batch of {layout.global_batch:,} does not divide into micro-batches of "
+            f"{layout.micro_batch} on {layout.dp:,} data-parallel replicas. "
+            f"Use a multiple of {step}, such as {f'{below} or ' if below else ''}{below + step}."
+        )
+    _check_options_apply(shape, layout)
+
+
+def _check_options_apply(shape: ModelShape, layout: Layout) -> None:
+    stage_layers = -(-shape.layers // layout.pp)
+    for name in ("recompute_layers", "offload_layers"):
+        if (layers := getattr(layout, name)) > stage_layers:
+            raise InputError(f"{name} is {layers:,}, and a stage has {stage_layers} layers. Lower it.")
+    if layout.overlap_experts and layout.micro_batches == 1:
+        raise InputError(
+            "overlap_experts needs another micro-batch to compute, and each replica has only one. Raise "
+            "global_batch, or leave overlap_experts out."
+        )
+
+
+def check_model_cuts(shape: ModelShape, layout: Layout) -> None:
+    check_tensor_parallel(shape, layout.tp)
+    check_has_experts(
+        shape,
+        layout.ep,
+        expert_tp=layout.expert_tp,
+        expert_skew=layout.expert_skew,
+        overlap_experts=layout.overlap_experts,
+    )
+    if shape.experts and shape.experts.count % layout.ep:
+        raise InputError(
+            f"ep is {layout.ep}, which does not divide the {shape.experts.count} experts of {shape.name}. "
+            f"Use one of: {_listed(divisors(shape.experts.count))}."
+        )
+    if layout.interleave > 1 and layout.pp == 1:
+        raise InputError(
+            f"interleave is {layout.interleave}, but pp is 1. Raise pp, or leave interleave out."
+        )
+    # When interleaved, the embedding and the output layer may each be a chunk of their own.
+    if layout.pp > shape.layers or layout.pp * layout.interleave > shape.layers + 2:
+        raise InputError(
+            f"pp x interleave is {layout.pp} x {layout.interleave}, too many for the {shape.layers} layers "
+            f"of {shape.name}. Lower one of them."
+        )
+    if layout.seq_len % layout.cp:
+        raise InputError(
+            f"cp is {layout.cp}, which does not divide the sequence length of {layout.seq_len:,}. Change one."
+        )
+
+
+def megatron_objection(layout: Layout) -> str | None:
+    """Return why Megatron-LM's interleaved schedule would refuse a layout, if it would."""
+    if layout.interleave > 1 and layout.micro_batches % layout.pp:
+        return f"its {layout.micro_batches:,} micro-batches are not a multiple of its {layout.pp} stages"
+    return None
+
+
+def _fewer_ranks(layout: Layout) -> str:
+    unit = layout.block * layout.pp
+    if unit > layout.gpus:
+        return f"This layout needs a multiple of {unit:,} GPUs: add racks, or lower it."
+    return (
+        f"Change the layout, leave some GPUs idle with --ranks {layout.gpus // unit * unit}, or try --search."
+    )
+
+
+def _listed(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers[:16]))

@@ -1,0 +1,61 @@
+import gzip
+import os
+import threading
+
+import pytest
+
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.text import read_text
+from rackfabric.base.files.where import located
+
+TEXT = "caf\u00e9 = 5 \u00b5s\nsecond line\n"
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_every_encoding_and_line_ending_reads_the_same(saved, encoding, newline):
+    assert read_text(saved(TEXT.replace("\n", newline).encode(encoding))) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (bytes(range(256)), "binary"),
+        (b"\0" * 64, "binary"),
+        (gzip.compress(b"a", mtime=0), "gzip"),
+        (b"a" * 301, "limit"),
+    ],
+)
+def test_what_is_not_a_small_text_file_is_refused(saved, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read_text(saved(content), max_bytes=300)
+
+
+def test_a_missing_file_and_a_folder_are_named(tmp_path):
+    with pytest.raises(InputError, match="absent: no such file"):
+        read_text(tmp_path / "absent")
+    with pytest.raises(InputError, match="folder"):
+        read_text(tmp_path)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="this system has no named pipes")
+def test_a_pipe_is_read_up_to_the_limit(tmp_path):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    writer = threading.Thread(target=pipe.write_text, args=["a" * 20])
+    writer.start()
+    with pytest.raises(InputError, match="limit"):
+        read_text(pipe, max_bytes=10)
+    writer.join()
+
+
+def test_places_nest_and_are_not_repeated():
+    with (
+        pytest.raises(InputError, match=r"^file: key: wrong$"),
+        located("file"),
+        located("file"),
+        located("key"),
+    ):
+        raise InputError("wrong")

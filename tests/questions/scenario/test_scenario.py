@@ -1,0 +1,201 @@
+import pickle
+
+import pytest
+from pytest import approx
+
+import rackfabric
+from rackfabric.base import limits
+from rackfabric.questions.run import prepare, run_scenario_jobs
+from rackfabric.questions.scenario.source import read_scenario
+
+WAIT = {"steps": [{"compute": "1 ms"}]}
+SMALLEST = """
+[cluster]
+topology = "helios"
+racks = 2
+
+[[job]]
+name = "train"
+ranks = "0-71"
+start = "0 ms"
+steps = [
+  { collective = "all-reduce", size = "7.2 GB", algorithm = "ring" },
+  { compute = "5 ms" },
+  { traffic = "flows.csv" },
+]
+"""
+
+
+@pytest.fixture
+def smallest(tmp_path):
+    folder = tmp_path / "mes études"
+    folder.mkdir()
+    (folder / "flows.csv").write_text("src,dst,bytes\n0,1,1800000000\n3,3,5\n")
+    (folder / "s.toml").write_text(SMALLEST)
+    return folder / "s.toml"
+
+
+def placed(jobs, **cluster):
+    return [job.gpus.tolist() for job in prepare(read_scenario({"job": jobs, "cluster": cluster})).placed]
+
+
+def test_steps_run_in_order_and_paths_are_relative_to_the_file(smallest):
+    [job] = rackfabric.run(smallest, cluster={"ideal": True}).jobs
+    assert (job.name, job.start_s, job.slowdown) == ("train", 0, 1)
+    assert job.end_s == approx(71 / 9 * 1e-3 + 5e-3 + 1e-3)
+
+
+def test_a_prepared_scenario_needs_its_files_no_more(smallest):
+    scenario = read_scenario(smallest).with_cluster({"ideal": True})
+    prepare(scenario)
+    (smallest.parent / "flows.csv").unlink()
+    [job], _ = run_scenario_jobs(prepare(pickle.loads(pickle.dumps(scenario))))
+    assert job.steps[2].time_s == approx(1e-3)
+
+
+def test_packed_and_scattered_jobs_take_free_working_gpus():
+    jobs = [WAIT | {"ranks": 3}, WAIT | {"ranks": "0-1"}, WAIT | {"ranks": 4, "placement": "scattered"}]
+    assert placed(jobs, racks=2, fail=["rack0/gpu3"]) == [[2, 4, 5], [0, 1], [6, 7, 72, 73]]
+
+
+def test_random_placement_follows_the_seed():
+    jobs = [WAIT | {"ranks": 8, "placement": "random"}]
+    assert placed(jobs, seed=1) == placed(jobs, seed=1) != placed(jobs, seed=2)
+
+
+def test_a_job_stays_in_its_vpod():
+    vpods = {"a": "0-35", "b": "36-71"}
+    assert placed([WAIT | {"vpod": "b"}, WAIT | {"vpod": "a", "ranks": 2}], vpods=vpods) == [
+        list(range(36, 72)),
+        [0, 1],
+    ]
+    with pytest.raises(rackfabric.InputError, match="GPU 36 is outside vPod 'a'"):
+        placed([WAIT | {"ranks": "30-40"}], vpods=vpods)
+
+
+def test_uneven_racks_wait_for_the_nics_of_the_smaller():
+    # Each of the 68 sends 72 pieces of 10 MB over its 300 GB/s.
+    job = {"steps": [{"collective": "all-to-all", "size": "1.4 GB", "algorithm": "direct"}]}
+    [result] = rackfabric.run(
+        {"job": [job], "cluster": {"rack": {"populated": [72, 68]}, "ideal": True}}
+    ).jobs
+    assert (result.ranks, result.end_s) == (140, approx(2.4e-3))
+
+
+@pytest.mark.parametrize(
+    ("step", "time_s"),
+    [
+        ({"pattern": "incast", "size": "1.8 GB", "target": 3}, 71e-3),
+        ({"pattern": "permutation", "size": "1.8 GB"}, 1e-3),
+        # 1,000 tokens x 9,000 values x 2 bytes x 4 picks, of which 71/72 leave the GPU.
+        (
+            {"pattern": "moe-combine", "tokens": 1000, "hidden": 9000, "experts": 144, "top_k": 4},
+            71e6 / 1.8e12,
+        ),
+        # So skewed that every token picks the hottest expert, whose GPU hears all 71 others in full.
+        (
+            {"pattern": "moe-dispatch", "tokens": 1000, "hidden": 9000, "experts": 72, "top_k": 2, "skew": 5},
+            71 * 18e6 / 1.8e12,
+        ),
+    ],
+)
+def test_generated_traffic(step, time_s):
+    assert rackfabric.run({"job": [{"steps": [step]}]}, cluster={"ideal": True}).jobs[0].end_s == approx(
+        time_s
+    )
+
+
+def test_a_ratio_does_not_split_rails_that_fit_one_switch():
+    # 16 rails of 8 racks share a switch: 5 in each of 3 planes.
+    settings = {"scale_out.design": "rail-only", "scale_out.oversubscription": "2:1"}
+    assert rackfabric.describe(rackfabric.load_cluster(racks=8, settings=settings)).scale_out_switches == 15
+
+
+def test_a_bench_varies_the_cluster_and_keeps_its_faults():
+    benches = [
+        {"collective": "send-recv", "size": "1.5 GB", "label": "one"},
+        {
+            "collective": "send-recv",
+            "size": "1.5 GB",
+            "label": "two",
+            "cluster": {"fail": "rack0/switch-tray1"},
+        },
+    ]
+    result = rackfabric.run({"bench": benches, "cluster": {"ideal": True, "fail": ["rack0/switch-tray0"]}})
+    assert [results[0].time_s for results in result.benches.values()] == approx([1e-3, 1.25e-3])
+
+
+@pytest.mark.parametrize(
+    ("scenario", "message"),
+    [
+        ({}, "nothing to run"),
+        ({"jobs": [WAIT]}, "Did you mean 'job'"),
+        ({"job": [WAIT], "cluster": {"rack": 2}}, "rack"),
+        ({"job": [WAIT], "cluster": {"scale_out": {"nics": 2}}}, "unknown key 'nics'"),
+        ({"job": [WAIT], "cluster": 3}, "must be a table"),
+        ({"job": [WAIT | {"ranks": "0-72"}]}, r"job\[0\].ranks.*72"),
+        ({"job": [WAIT | {"ranks": 73}]}, "73 ranks"),
+        ({"job": [WAIT | {"ranks": "0-3", "placement": "packed"}]}, "count"),
+        ({"job": [WAIT | {"name": "a"}, WAIT | {"name": "a"}]}, "named 'a' too"),
+        ({"job": [WAIT | {"repeat": 10**6, "steps": [{"compute": "1 ms", "repeat": 10**6}]}]}, "limit"),
+        ({"job": [WAIT | {"groups": {"g": {"size": 7}}}]}, "does not divide 72"),
+        ({"job": [WAIT | {"late": {"99": "1 ms"}}]}, "99"),
+        ({"job": [{"steps": [{"compute": "1 ms", "size": "1 GB"}]}]}, r"steps\[0\]: `size` has no meaning"),
+        ({"job": [{"steps": [{"compute": "1 ms", "collective": "barrier"}]}]}, "exactly one"),
+        ({"job": [{"steps": [{"collective": "all-reduce"}]}]}, "needs `size`"),
+        (
+            {"job": [{"steps": [{"collective": "gather", "size": 1, "algorithm": "ring"}]}]},
+            "not an algorithm for gather",
+        ),
+        ({"job": [{"steps": [{"compute": "1 ms", "after": "x"}]}]}, "unknown step 'x'"),
+        ({"job": [{"steps": [{"traffic": "absent.csv"}]}]}, "absent.csv"),
+        ({"job": [WAIT], "fault": [{"fail": "rack0", "at": "2 ms", "repair": "1 ms"}]}, "after it"),
+        ({"job": [WAIT], "fault": [{"degrade": "rack0"}]}, "share of its rate"),
+        ({"job": [WAIT], "fault": [{"part": "rack0"}]}, 'fail = "NAME"'),
+        ({"job": [WAIT], "seed": 1}, r"under \[cluster\]"),
+        ({"job": [WAIT], "cluster": {"nics_per_gpu": 2}}, "Did you mean scale_out.nics_per_gpu"),
+        ({"job": [{"steps": [{"compute": "1 ms", "needs": "x"}]}]}, "after = "),
+        ({"job": [{"steps": [{"collective": "all-to-all-v"}]}]}, "traffic = "),
+        (
+            {"job": [{"steps": [{"collective": "barrier", "ranks": "0-1", "late": {"3": "1 ms"}}]}]},
+            "no part in",
+        ),
+        ({"bench": {"collective": "barrier"}, "cluster": {"vpods": {"a": "0-35"}}}, "isolated"),
+        ({"job": [WAIT], "fault": [{"fail": "rack3"}]}, r"fault\[0\]"),
+        ({"job": [WAIT], "cluster": {"racks": 2, "Nodes": 4}}, "racks is given twice"),
+        ({"job": [WAIT], "cluster": {"seed": 2, "Seed": 4}}, "seed is given twice"),
+        ({"job": [WAIT | {"late": {"0-3": "1 ms", "3": "2 ms"}}]}, "late: rank 3 is given two delays"),
+        ({"job": [WAIT | {"start": "1e30 s"}]}, r"job\[0\].start"),
+    ],
+)
+def test_bad_scenarios_say_where_and_what(scenario, message):
+    with pytest.raises(rackfabric.InputError, match=message):
+        rackfabric.run(scenario)
+
+
+PAIRS = {"groups": {"g": {"size": 2}}, "steps": [{"collective": "barrier", "group": "g"}]}
+
+
+@pytest.mark.parametrize(
+    ("limit", "count", "scenario"),
+    [
+        ("MAX_TASKS", 3 * 4, {"job": [WAIT | {"repeat": 4}] * 3}),
+        ("MAX_TASKS", 2 * 36, {"job": [PAIRS] * 2, "cluster": {"sharing": "fair"}}),
+        ("MAX_DEPENDENCIES", 2 * 36 * 36, {"job": PAIRS | {"repeat": 3}, "cluster": {"sharing": "fair"}}),
+        ("MAX_NAMED_RANKS", 72 + 10, {"job": [PAIRS, WAIT | {"late": {"0-9": "1 ms"}}]}),
+        ("MAX_NAMED_RANKS", 2 * 8, {"job": WAIT | {"groups": {"g": ["0-7", "0-7"]}}}),
+        (
+            "MAX_STEP_FLOWS",
+            2 * 36,
+            {"job": PAIRS | {"steps": [{"pattern": "permutation", "size": 1, "group": "g"}]}},
+        ),
+        ("MAX_TIMED_FAULTS", 4, {"job": WAIT, "fault": [{"fail": "plane0", "degrade": "plane1=0.5"}] * 2}),
+        ("MAX_FAULT_NAMES", 2, {"job": WAIT, "cluster": {"fail": "plane0", "degrade": "plane1=0.5"}}),
+    ],
+)
+def test_limits_hold_for_the_whole_scenario_before_it_runs(monkeypatch, limit, count, scenario):
+    monkeypatch.setattr(limits, limit, count)
+    prepare(read_scenario(scenario))
+    monkeypatch.setattr(limits, limit, count - 1)
+    with pytest.raises(rackfabric.InputError, match=f"limit of {count - 1:,}"):
+        prepare(read_scenario(scenario))

@@ -1,0 +1,92 @@
+"""The request scheduler against queueing theory and hand arithmetic, on steps of a known time."""
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from rackfabric.formats.requests import Requests
+from rackfabric.workloads.serving.scheduler import Pool, Scheduler
+
+
+class Steps:
+    """A step takes a fixed time, and some more for each token. A cache's byte takes a second."""
+
+    def __init__(self, fixed_s=0.0, token_s=0.0):
+        self.fixed_s, self.token_s = fixed_s, token_s
+
+    def step_s(self, number, tokens, attention_s, prefills, others_share, sending):
+        return self.fixed_s + tokens * self.token_s
+
+    def decode_attention_s(self, sequences, context):
+        return 0.0
+
+    prefill_attention_s = decode_attention_s
+
+    def cache_s_per_byte(self, sending):
+        return 1.0
+
+
+def served(pool, arrival_s, inputs, outputs, prefill=None, cache_bytes=(0.0, 0.0), cost_s=0.0, concurrency=0):
+    columns = np.broadcast_arrays(np.array(arrival_s, float), inputs, outputs, *cache_bytes)
+    scheduler = Scheduler(pool, prefill, Requests(*columns[:3]), tuple(columns[3:]), cost_s, concurrency)
+    return scheduler.run(len(columns[0]))
+
+
+def poisson(rate, count, seed=0):
+    return np.cumsum(np.random.default_rng(seed).exponential(1 / rate, count))
+
+
+@pytest.mark.parametrize("load", [0.3, 0.7])
+@pytest.mark.parametrize("spread", [0, 9])
+def test_one_request_at_a_time_waits_as_pollaczek_and_khinchine_say(load, spread):
+    outputs = np.random.default_rng(1).integers(10 - spread, 11 + spread, 40_000)
+    service_s = outputs * 0.1
+    rate = load / service_s.mean()
+    run = served(Pool(Steps(0.1), [0], 1, 100, most_sequences=1), poisson(rate, len(outputs)), 5, outputs)
+    waits_s = run.end_s - run.arrival_s - service_s
+    assert waits_s.mean() == approx(rate * (service_s**2).mean() / (2 * (1 - load)), rel=0.06)
+
+
+def test_sequences_that_share_a_steps_time_are_a_processor_sharing_queue():
+    # Whatever the answers' lengths, the mean time in such a queue is the mean work / (1 - load).
+    outputs = np.random.default_rng(2).integers(100, 900, 20_000)
+    run = served(Pool(Steps(token_s=1e-3), [0], 1, 100), poisson(1.2, len(outputs)), 1, outputs)
+    assert (run.end_s - run.arrival_s).mean() == approx(0.5 / (1 - 0.6), rel=0.06)
+
+
+def test_a_long_prompt_goes_in_chunks_that_hold_back_the_decoding():
+    # The first is prefilled in 1.1 s, and has decoded one token when the second's turn comes, at 2.11 s.
+    run = served(Pool(Steps(1.0, 0.01), [0], 1, 101), [0, 1.5], [10, 200], [6, 1])
+    assert run.first_token_s == approx([1.1, 2.11 + 2 * 2.01])
+    assert run.end_s[0] == approx(1.1 + 3 * 1.01 + 2 * 2.01)
+
+
+def test_a_full_cache_holds_requests_in_the_queue():
+    run = served(Pool(Steps(1.0), [0], 1, 100, cache_bytes=25), [0, 0, 0], 1, 4, cache_bytes=(1.0, 10.0))
+    assert run.end_s == approx([4, 4, 8]) and run.fullest_cache == 0.8
+
+
+def test_a_replica_sends_its_caches_one_after_another_and_the_hosts_add_their_cost():
+    pool = Pool(Steps(1.0), [0], 1, 100)
+    run = served(pool, [0, 0], 10, 3, prefill=pool, cache_bytes=(5.0, 6.0), cost_s=0.5)
+    assert run.first_token_s == approx([6.5, 11.5]) and run.end_s == approx([8.5, 13.5])
+
+
+def test_accepted_drafts_shorten_an_answer():
+    run = served(Pool(Steps(1.0), [0], 1, 100, drafts=2, tokens_a_step=2.5), [0], 1, 101)
+    assert run.end_s == approx([1 + 40])
+
+
+def test_a_closed_load_starts_a_request_when_one_ends_and_uses_every_server():
+    run = served(Pool(Steps(1.0), [0, 0], 1, 100, most_sequences=1), [0] * 6, 1, 5, concurrency=2)
+    assert run.arrival_s == approx([0, 0, 5, 5, 10, 10]) and run.end_s == approx(run.arrival_s + 5)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_taking_many_steps_at_once_changes_no_time(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    pool = Pool(Steps(0.01, 1e-4), [0] * int(rng.integers(1, 4)), int(rng.integers(1, 4)), 300, cache_bytes=9)
+    load = poisson(5, 60, seed), rng.integers(1, 900, 60), rng.integers(1, 200, 60)
+    at_once = served(pool, *load, cache_bytes=(1.0, 1.0))
+    monkeypatch.setattr("rackfabric.workloads.serving.scheduler._LONGEST_RUN", 1)
+    assert served(pool, *load, cache_bytes=(1.0, 1.0)).end_s == approx(at_once.end_s)
