@@ -2,6 +2,7 @@
 
 import pytest
 
+from rackfabric import bench
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
 from rackfabric.topology.cluster import load_cluster
@@ -122,3 +123,11 @@ def test_a_range_holds_only_what_a_setting_could_be(tmp_path, end):
     path.write_text(f'extends = "h100"\nscale_up.efficiency = {{ value = 0.9, range = [0.8, {end}] }}')
     with pytest.raises(InputError, match=r"mine.toml: scale_up.efficiency: range\[1\]: .* is not a number"):
         load_cluster(path)
+
+
+@pytest.mark.parametrize("description", ["h100, fitted to my logs", "h100 fitted to my logs"])
+def test_a_description_never_changes_a_time(description, tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_text(f'extends = "h100"\ndescription = "{description}"\n')
+    [described], [plain] = (bench(load_cluster(t, 2), "all-reduce", "1MiB") for t in (path, "h100"))
+    assert described.time_s == plain.time_s

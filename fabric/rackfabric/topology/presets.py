@@ -17,7 +17,6 @@ from rackfabric.base.files.where import located
 from rackfabric.base.units import parse_number
 from rackfabric.formats.fabrics.read import parse_network
 from rackfabric.formats.fabrics.site import Site
-from rackfabric.topology import first_release
 from rackfabric.topology.applies import (
     TORUS_KEYS,
     check_all_apply,
@@ -198,10 +197,6 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
         own = each_once(flatten(table))
         graph = _read_graph(shipped.resolve(head.graph, path.parent)) if head.graph else parent.graph
     inherited = {key: figure for key, figure in parent.figures.items() if key != "description"}
-    if beneath := first_release.figures_beneath(parent.origin, {key: f.value for key, f in own.items()}):
-        inherited = {key: f for key, f in inherited.items() if key not in first_release.LATER_MECHANISMS}
-        for key, value in beneath.items():
-            inherited[key] = inherited[key].model_copy(update={"value": value, "source": "the first release"})
     if head.graph:
         # A graph replaces the parent's wiring and keeps its GPU and library.
         inherited = {key: figure for key, figure in inherited.items() if not is_wiring(key)}
