@@ -165,8 +165,11 @@ def _bool_became_number(given: object, read: object) -> bool:
     return isinstance(given, bool) and type(read) in (int, float)
 
 
-def validate(model_cls: type[_M], data: object, where: str) -> _M:
-    """Return `data` as a model, or raise one InputError that names `where`, the key and the fault."""
+def validate(model_cls: type[_M], data: object, where: str, path: Sequence[str | int] = ()) -> _M:
+    """Return `data` as a model, or raise one InputError that names `where`, the key and the problem.
+
+    `path` leads to `data` if that is only a part of its file, as ("job", 0) does.
+    """
     try:
         return model_cls.model_validate(data)
     except pydantic.ValidationError as error:
@@ -177,7 +180,8 @@ def validate(model_cls: type[_M], data: object, where: str) -> _M:
         (keys, detail) for detail in details[:50] if (keys := _keys(detail, data))[: len(first)] == first
     ]
     keys, detail = max(rivals, key=lambda rival: (len(rival[0]), not rival[1]["type"].endswith("_type")))
-    raise InputError(": ".join(part for part in (str(where), _dotted(keys), _problem(detail)) if part))
+    parts = str(where), _dotted([*path, *keys]), _problem(detail)
+    raise InputError(": ".join(part for part in parts if part))
 
 
 def _keys(detail: "ErrorDetails", data: Any) -> list[str | int]:

@@ -1,0 +1,32 @@
+# The public names. Editors and type checkers read this file, and so does lazy_loader at run time.
+
+from . import solver as solver
+from .base.errors import InputError as InputError
+from .base.errors import NoAnswerError as NoAnswerError
+from .base.errors import RackfabricError as RackfabricError
+from .base.version import __version__ as __version__
+from .calibration.acceptance import acceptance as acceptance
+from .calibration.calibrate import calibrate as calibrate
+from .calibration.compare import compare as compare
+from .calibration.validate import validate as validate
+from .jobs.job import Job as Job
+from .present.run import write_report as write_report
+from .questions.bench import bench as bench
+from .questions.catalog import init as init
+from .questions.catalog import list_shipped as list_shipped
+from .questions.describe import describe as describe
+from .questions.export import export_htsim as export_htsim
+from .questions.llm import search_layouts as search_layouts
+from .questions.llm import serve as serve
+from .questions.llm import train as train
+from .questions.replay import replay as replay
+from .questions.run import run as run
+from .questions.simulate import simulate as simulate
+from .studies.failures.resilience import resilience as resilience
+from .studies.planning.plan import plan as plan
+from .studies.sweep import sweep as sweep
+from .topology.cluster import Cluster as Cluster
+from .topology.cluster import load_cluster as load_cluster
+from .workloads.replay.workload import Replay as Replay
+from .workloads.serving.workload import Serving as Serving
+from .workloads.training.workload import Training as Training
