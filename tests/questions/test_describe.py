@@ -2,7 +2,7 @@ import numpy as np
 from pytest import approx
 
 from rackfabric import describe, load_cluster
-from rackfabric.questions.describe import pair_map
+from rackfabric.questions.details.pairs import pair_map
 
 
 def test_one_helios_rack():

@@ -134,3 +134,32 @@ def over_time(cluster: Cluster, timeline: Timeline) -> OverTime:
         np.maximum.at(peak[k], tier, used)
     busy = np.flatnonzero(peak.any(axis=0)).tolist()
     return OverTime(edges_s, {TIERS[t]: mean[:, t] for t in busy}, {TIERS[t]: peak[:, t] for t in busy})
+
+
+@dataclass(frozen=True)
+class TierUsage:
+    """The utilization of a tier's working links over a whole run.
+
+    `levels` are its distinct values, highest first. `shares[i]` of the links have `levels[i]` or more.
+    """
+
+    name: str
+    links: int
+    mean: float
+    levels: Floats
+    shares: Floats
+
+    @property
+    def peak(self) -> float:
+        return float(self.levels[0])
+
+
+def by_tier(cluster: Cluster, timeline: Timeline) -> list[TierUsage]:
+    used = utilization(cluster, link_bytes(cluster, timeline.sent), timeline.end_s)
+    working, tiers = cluster.link_health.whole() > 0, []
+    for tier, name in enumerate(TIERS):
+        if len(own := used[working & (cluster.wiring.link_tier == tier)]):
+            levels, counts = np.unique(own, return_counts=True)
+            shares = counts[::-1].cumsum() / len(own)
+            tiers.append(TierUsage(name, len(own), float(own.mean()), levels[::-1], shares))
+    return tiers

@@ -52,7 +52,7 @@ class Details:
         }
 
     def load_map(self, is_timed: bool = True) -> dict[str, Any]:
-        from rackfabric.present.report.load_map import load_map
+        from rackfabric.questions.details.load_map import load_map
 
         return load_map(self._cluster, self._timeline, self._title, is_timed)
 

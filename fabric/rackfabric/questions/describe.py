@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats, Ints, slices
 from rackfabric.base.errors import InputError
 from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.cost.materials import Bill, bill_for, count_parts
@@ -12,14 +11,12 @@ from rackfabric.cost.prices import PriceSource, read_prices
 from rackfabric.engine.bounds import BandwidthBounds
 from rackfabric.questions.audit import Finding, audit
 from rackfabric.results import Result, Row, with_source
-from rackfabric.routing.loads import flow_loads, summed_loads
+from rackfabric.routing.loads import summed_loads
 from rackfabric.routing.recorder import LoadRecorder, Transfers
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.clos import tier_count
 from rackfabric.topology.cluster import Cluster, ClusterRecipe, as_cluster
 from rackfabric.topology.wiring import SCALE_UP, TIERS
-
-_PAIRS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -140,28 +137,3 @@ def _bisection(router: Router) -> float | None:
     return float(
         first.sum() * (~first).sum() / (routed.amounts / router.resources.capacity[routed.rows]).max()
     )
-
-
-def pair_map(cluster: Cluster, gpus: Ints) -> tuple[Floats, Floats]:
-    """Return senders x receivers of wire latency, and of the raw rate of one transfer alone; NaN if cut."""
-    router = Router(cluster)
-    latency_s, rate = np.full((2, len(gpus), len(gpus)), np.nan)
-
-    def fill(rows: Ints, columns: Ints) -> None:
-        try:
-            recorder = flow_loads(router, gpus[rows], gpus[columns])
-        except CutError:
-            for half in np.array_split(np.arange(len(rows)), 2) if len(rows) > 1 else []:
-                fill(rows[half], columns[half])
-            return
-        usage = recorder.columns()
-        latency_s[rows, columns] = recorder.latency_s.max(axis=0)
-        rate[rows, columns] = 1 / np.maximum.reduceat(
-            usage.data / router.resources.capacity[usage.indices], usage.indptr[:-1]
-        )
-
-    is_alive = cluster.compute_health[gpus] > 0
-    senders, receivers = np.nonzero(np.outer(is_alive, is_alive) & ~np.eye(len(gpus), dtype=np.bool_))
-    for part in slices(len(senders), _PAIRS_AT_ONCE):
-        fill(senders[part], receivers[part])
-    return latency_s, rate

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from rackfabric.base.arrays import Floats, Ints
 from rackfabric.present.plots import style
-from rackfabric.questions.describe import pair_map
+from rackfabric.questions.details.pairs import pair_map
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import TIERS
 

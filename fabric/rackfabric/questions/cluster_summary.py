@@ -1,0 +1,137 @@
+"""What any answer tells about the cluster that was simulated: its name, caveats, settings and charts."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from rackfabric.base.options.common import SOFTWARE_NAMES
+from rackfabric.questions.details.drawing import cluster_chart
+from rackfabric.questions.details.pairs import pairs_chart
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.presets import is_label
+from rackfabric.topology.words import setting_in_words
+from rackfabric.view.answer import ClusterSummary
+from rackfabric.view.chart import Chart
+from rackfabric.view.detail import Detail
+from rackfabric.view.table import Row, Table
+from rackfabric.view.words import counted
+
+_SETTING_COLUMNS = ("setting", "value", "status", "source")
+# A program may ask many questions of one cluster, and these charts are the same in every answer.
+_CACHED_CHARTS: WeakKeyDictionary[Cluster, dict[Callable[[Cluster], Chart], Chart]] = WeakKeyDictionary()
+
+
+def where(cluster: Cluster) -> str:
+    """Return the cluster as it stands in a title, such as "16 racks of helios"."""
+    return cluster.name if cluster.topology.graph else f"{counted(cluster.racks, 'rack')} of {cluster.name}"
+
+
+def cluster_charts(cluster: Cluster) -> dict[str, Callable[[], Chart]]:
+    """Return the charts of the cluster itself, for `Detail.build`."""
+    charts: dict[str, Callable[[], Chart]] = {"cluster": partial(_cached, cluster_chart, cluster)}
+    if cluster.gpus > 1:
+        charts["pairs"] = partial(_cached, pairs_chart, cluster)
+    return charts
+
+
+def _cached(build: Callable[[Cluster], Chart], cluster: Cluster) -> Chart:
+    charts = _CACHED_CHARTS.setdefault(cluster, {})
+    if build not in charts:
+        charts[build] = build(cluster)
+    return charts[build]
+
+
+def summary_of(cluster: Cluster, detail: Detail) -> ClusterSummary:
+    """Return an entry for `Answer.clusters`. It has the assumptions and inputs only with `detail.files`."""
+    name, software, caveats = cluster.name, cluster.settings.software, list(_caveats(cluster))
+    if not detail.files:
+        return ClusterSummary(name, software, caveats)
+    unpublished = [
+        [setting_in_words(row["setting"]), *_cells(row)]
+        for row in setting_rows(cluster)
+        if row["status"] != "published"
+    ]
+    cited = " ".join(row[-1] for row in unpublished)
+    return ClusterSummary(
+        name,
+        software,
+        caveats,
+        assumptions=Table(name, ["figure", *_SETTING_COLUMNS], unpublished) if unpublished else None,
+        sources=[f"{key}: {text}" for key, text in cluster.topology.sources.items() if key in cited],
+        inputs=_inputs(cluster),
+    )
+
+
+def _caveats(cluster: Cluster) -> Iterator[str]:
+    if cluster.ideal:
+        yield "Ideal: no latency or launch cost, and every efficiency is 1."
+    out = cluster.settings.scale_out
+    if out and out.leaf_ratio > 1 and out.design == "rail-only" and not cluster.wiring.role("spine"):
+        yield "Oversubscription has no effect on a rail-only design whose rails each fit one switch."
+    hall_ratio = out.leaf_ratio * out.spine_ratio if out else 1.0
+    if (cluster.settings.halls.oversubscription or hall_ratio) < hall_ratio:
+        yield f"A hall's own tiers are {hall_ratio:g}:1, so the fibre between halls is sized for that."
+    library, figures = cluster.settings.library, cluster.topology.figures
+    if library.software not in (None, cluster.settings.software):
+        yield (
+            f"library.algorithms = {library.algorithms} overrides the algorithms of "
+            f"{SOFTWARE_NAMES[str(library.software)]}."
+        )
+    is_forced = any(
+        key in figures and figures[key].status == "user"
+        for key in ("library.nccl_algo", "library.nccl_proto")
+    )
+    if is_forced and cluster.settings.software == "tuned":
+        yield "A forced NCCL algorithm or protocol has no effect on tuned software. Use --software today."
+    if cluster.placed:
+        yield from cluster.placed.notes
+    if cluster.settings.caveat:
+        yield cluster.settings.caveat
+    if cluster.topology.graph and not cluster.ideal and not any(k.startswith("library.") for k in figures):
+        yield "An imported graph has no library costs unless they are set: only its links' latencies count."
+
+
+def setting_rows(cluster: Cluster) -> list[Row]:
+    """Return each setting that the topology gives, with its source and its status, such as "assumed"."""
+    return [
+        {
+            "setting": key,
+            "value": figure.value,
+            "status": figure.status,
+            "source": figure.source,
+            "range": figure.range,
+        }
+        for key, figure in cluster.topology.figures.items()
+        if not is_label(key)
+    ]
+
+
+def settings_table(title: str, rows: list[Row]) -> Table:
+    """Return `setting_rows` as a table."""
+    return Table(title, _SETTING_COLUMNS, [_cells(row) for row in rows])
+
+
+def _cells(row: Row) -> list[str]:
+    return [row["setting"], _as_text(row["value"]), row["status"], row["source"]]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_as_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _inputs(cluster: Cluster) -> dict[str, Any]:
+    """Return a cluster's entry in inputs.json: all its settings, defaults too, in bytes and seconds."""
+    return {
+        "settings": cluster.settings.model_dump(),
+        "figures": setting_rows(cluster),
+        "sources": dict(cluster.topology.sources),
+        "faults": [
+            {"parts": fault.name, "count": len(fault.parts), "rate_left": fault.factor}
+            for fault in cluster.faults
+        ],
+        "ideal": cluster.ideal,
+        "seed": cluster.seed,
+    }

@@ -1,0 +1,251 @@
+"""A wiring diagram of one rack and of the network between racks, made from the cluster's own wiring."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct_pairs, sum_by
+from rackfabric.base.units import format_rate
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.wiring import NIC, SCALE_UP
+from rackfabric.view.chart import Axis, Box, Chart, Label, Mark, Panel, Wires
+from rackfabric.view.style import BLUE
+from rackfabric.view.words import counted, shortened
+
+_Places = Mapping[int, tuple[float, float]]  # where each node is drawn, by its number
+_FILLS = {
+    "gpu": "#BFE0F5",
+    "rack": "#BFE0F5",
+    "switch": "#F7DDA0",
+    "host": "#F5C6A0",
+    "leaf": "#B5E3D4",
+    "spine": "#EBC9DC",
+    "core": "#F5C6A0",
+    "border": "#D9D2A6",
+}
+_MOST_IN_A_ROW = 10
+_MOST_RACK_GPUS, _MOST_RACK_SWITCHES = 144, 72
+_MOST_GRAPH_NODES, _MOST_NAMED_NODES = 300, 80
+
+
+def cluster_chart(cluster: Cluster) -> Chart:
+    """Draw the first rack and, if there is a scale-out network, its first plane."""
+    title = f"{cluster.name}: {counted(cluster.gpus, 'GPU')}"
+    if not cluster.topology.graph:
+        title += f" in {counted(cluster.racks, 'rack')}"
+    has_rack_switches = bool(cluster.wiring.role("switch")) and not cluster.topology.graph
+    damaged = _damaged_nodes(cluster)
+    if cluster.topology.graph:
+        panels = [_imported_graph(cluster, damaged)]
+    elif cluster.settings.scale_up.design == "pcie":
+        panels = [_pcie_server(cluster, damaged)]
+    else:
+        panels = [_switched_rack(cluster, damaged) if has_rack_switches else _mesh(cluster, damaged)]
+    if cluster.wiring.scale_out is not None:
+        panels.append(_plane(cluster, damaged))
+    if has_rack_switches:  # Rows of GPUs and switches need the whole width.
+        return Chart(title, panels, columns=1, size_inches=(11.5, 0.8 + 3.3 * len(panels)), section="cluster")
+    return Chart(title, panels, size_inches=(12.5 if len(panels) > 1 else 8, 7), section="cluster")
+
+
+def _damaged_nodes(cluster: Cluster) -> Bools:
+    """Return which nodes to outline as damaged.
+
+    A fault in a cable marks the node in the cable's name: `rack0/gpu5/link7` marks `rack0/gpu5`.
+    A fault in a shared NIC marks all the GPUs that share it.
+    """
+    wiring = cluster.wiring
+    damaged = np.zeros(wiring.node_count, np.bool_)
+    for parts in (fault.parts for fault in cluster.faults):
+        nodes = parts.member if parts.of_nodes else wiring.bundles.source[wiring.links.bundle[parts.member]]
+        damaged[nodes] = True
+        if not parts.of_nodes:
+            nic_holders = nodes[(wiring.link_tier[parts.member] == NIC) & (nodes < cluster.gpus)]
+            damaged[wiring.nic_users(nic_holders)[0]] = True
+    return damaged
+
+
+def _box(
+    text: str,
+    place: tuple[float, float],
+    role: str,
+    is_damaged: bool,
+    size: tuple[float, float] | None = None,
+    is_text_vertical: bool = False,
+) -> Box:
+    return Box(
+        text,
+        *place,
+        colour=_FILLS[role],
+        size=size,
+        is_round=size is None and role == "gpu",
+        is_text_vertical=is_text_vertical,
+        is_highlighted=bool(is_damaged),
+        name="has a dead or slow link" if is_damaged else "",
+    )
+
+
+def _lines(source: Ints, target: Ints, places: _Places) -> Floats:
+    """Return one straight path between each pair of connected nodes, if both are in `places`."""
+    nodes = np.array(sorted(places), np.int64)
+    points = np.array([places[node] for node in nodes.tolist()]).reshape(-1, 2)
+    is_shown = np.isin(source, nodes) & np.isin(target, nodes)
+    first, second, _ = distinct_pairs(*(nodes.searchsorted(end[is_shown]) for end in (source, target)))
+    return np.stack((points[first], points[second]), axis=1)
+
+
+def _switched_rack(cluster: Cluster, damaged: Bools) -> Panel:
+    """Draw the first rack's GPUs in a row and its switches above them, with GPU 0's cables in blue."""
+    wiring, settings, bundles = cluster.wiring, cluster.settings, cluster.wiring.bundles
+    gpus = np.flatnonzero(wiring.gpus.owners == 0)[:_MOST_RACK_GPUS]
+    all_switches = wiring.nodes[1]
+    switches = all_switches.first + np.flatnonzero(all_switches.owners == 0)[:_MOST_RACK_SWITCHES]
+    tray_sizes = (settings.rack.gpus_per_tray if settings.rack else None, settings.scale_up.switches_per_tray)
+    ports: dict[int, tuple[float, float]] = {}  # where cables meet each box
+    marks: list[Mark] = []
+    for y, (role, nodes, tray) in enumerate(
+        zip(("gpu", "switch"), (gpus, switches), tray_sizes, strict=True)
+    ):
+        # Half a box's width is left between trays.
+        slots = np.arange(len(nodes)) + 0.5 * (np.arange(len(nodes)) // (tray or len(nodes))) + 0.5
+        width, is_crowded = 1 / float(slots[-1] + 0.5), len(nodes) > 20
+        size = min(0.92 * width, 0.07), 0.24 if is_crowded else 0.14
+        for k, (node, x) in enumerate(zip(nodes.tolist(), (slots * width).tolist(), strict=True)):
+            ports[node] = x, y + (0.5 - y) * size[1]
+            is_named = not is_crowded or damaged[node] or k % (tray or 4) == 0
+            marks.append(
+                _box(f"{role}{k}" if is_named else "", (x, y), role, damaged[node], size, is_crowded)
+            )
+    cables = wiring.scale_up_bundles(gpus)  # a row for each GPU
+    every_line, gpu0_lines = (
+        _lines(bundles.source[some], bundles.target[some], ports) for some in (cables.ravel(), cables[0])
+    )
+    marks.append(Wires(every_line, opacity=0.25 if len(gpus) > 20 else 0.6))
+    marks.append(Wires(gpu0_lines, colour=BLUE, opacity=1))
+    link_counts, bytes_per_s = bundles.link_count[cables[0]].tolist(), settings.scale_up.link_rate or 0.0
+    title = (
+        f"Scale-up, rack 0{', tray by tray' if any(tray_sizes) else ''}. The cables of gpu0 are blue\n"
+        f"Each GPU has {' or '.join(map(str, sorted(set(link_counts))))} x {bytes_per_s * 8 / 1e9:g} Gb/s "
+        f"to each of {counted(len(switches), 'switch')}: {format_rate(bytes_per_s * sum(link_counts))}"
+    )
+    return Panel(title, Axis(low=-0.005, high=1.005), Axis(low=-0.15, high=1.15), marks)
+
+
+def _pcie_server(cluster: Cluster, damaged: Bools) -> Panel:
+    """Draw the first server as a tree: a row of GPUs, their PCIe switches above, and the host on top."""
+    wiring, up = cluster.wiring, cluster.settings.scale_up
+    rows = [nodes for nodes in wiring.nodes if nodes.owner == "rack"]
+    places: dict[int, tuple[float, float]] = {}
+    marks: list[Mark] = []
+    for y, nodes in enumerate(rows):
+        shown = (nodes.first + np.flatnonzero(nodes.owners == 0)[:_MOST_GRAPH_NODES]).tolist()
+        size = (min(0.88 / len(shown), 0.14), 0.2)
+        for k, node in enumerate(shown):
+            places[node] = ((k + 0.5) / len(shown), float(y))
+            text = f"{nodes.role}\n{k}" if len(shown) <= 16 else ""
+            marks.append(_box(text, places[node], nodes.role, damaged[node], size))
+    marks.append(Wires(_lines(*_scale_up_cables(cluster), places)))
+    title = f"Scale-up, rack 0: PCIe\nEach GPU has {format_rate(up.link_rate or 0)}"
+    if len(rows) > 2:
+        title += f", and each switch {format_rate(up.host_rate or up.link_rate or 0)} to the host"
+    return Panel(title, Axis(low=0, high=1), Axis(low=-0.35, high=len(rows) - 0.65), marks)
+
+
+def _scale_up_cables(cluster: Cluster) -> tuple[Ints, Ints]:
+    bundles = cluster.wiring.bundles
+    is_cabled = (bundles.tier == SCALE_UP) & (bundles.link_count > 0)
+    return bundles.source[is_cabled], bundles.target[is_cabled]
+
+
+def _mesh(cluster: Cluster, damaged: Bools) -> Panel:
+    """Draw the first server's full mesh as a circle."""
+    gpus = np.flatnonzero(cluster.wiring.gpus.owners == 0)[:_MOST_GRAPH_NODES].tolist()
+    rate = format_rate(cluster.settings.scale_up.link_rate or 0)
+    title = f"Scale-up, rack 0: a full mesh\nEach pair has one link of {rate}"
+    return _graph_panel(title, cluster, _on_a_circle(gpus), damaged)
+
+
+def _imported_graph(cluster: Cluster, damaged: Bools) -> Panel:
+    """Draw the nodes nearest GPU 0, with connected nodes near each other."""
+    import networkx as nx
+
+    graph: nx.Graph[int] = nx.Graph()
+    graph.add_node(0)
+    graph.add_edges_from(zip(*(end.tolist() for end in _scale_up_cables(cluster)), strict=True))
+    near = graph.subgraph(list(nx.single_source_shortest_path_length(graph, 0))[:_MOST_GRAPH_NODES])
+    places = _on_a_circle(sorted(near))
+    if len(near) > 2:
+        places = {node: (float(x), float(y)) for node, (x, y) in nx.kamada_kawai_layout(near).items()}
+    title = "GPUs are round and blue, switches square and yellow"
+    if len(near) < cluster.wiring.node_count:
+        title += f"; the {len(near)} nodes nearest GPU 0 are shown"
+    return _graph_panel(title, cluster, places, damaged)
+
+
+def _on_a_circle(nodes: list[int]) -> _Places:
+    angles = np.linspace(0, 2 * np.pi, len(nodes), endpoint=False)
+    return dict(zip(nodes, zip(np.sin(angles).tolist(), np.cos(angles).tolist(), strict=True), strict=True))
+
+
+def _graph_panel(title: str, cluster: Cluster, places: _Places, damaged: Bools) -> Panel:
+    wiring, bundles = cluster.wiring, cluster.wiring.bundles
+    marks: list[Mark] = [Wires(_lines(*_scale_up_cables(cluster), places), opacity=0.7)]
+    one_way = wiring.links.bundle[wiring.links.reverse == np.arange(len(wiring.link_tier))]
+    if len(arrows := _lines(bundles.source[one_way], bundles.target[one_way], places)):
+        marks.append(Wires(arrows, opacity=1, has_arrows=True))
+    for node, place in places.items():
+        name = wiring.node_name(node) if wiring.given_names else f"gpu{node}"
+        text = shortened(name, 14) if len(places) <= _MOST_NAMED_NODES else " "
+        marks.append(_box(text, place, "gpu" if node < cluster.gpus else "switch", damaged[node]))
+    return Panel(title, Axis(low=-1.15, high=1.15), Axis(low=-1.15, high=1.15), marks)
+
+
+def _plane(cluster: Cluster, damaged: Bools) -> Panel:
+    """Draw the first scale-out plane: a row of racks, and above it a row for each tier of switches."""
+    wiring, bundles, out = cluster.wiring, cluster.wiring.bundles, cluster.settings.scale_out
+    assert out is not None
+    # A whole rack is drawn as one box, which is identified by the node number of its first GPU.
+    first_gpu = np.flatnonzero(wiring.gpus.numbers == 0)
+    box_of = np.concatenate((first_gpu[wiring.gpus.owners], np.arange(cluster.gpus, wiring.node_count)))
+    box_damaged = sum_by(box_of, damaged.astype(np.float64), wiring.node_count) > 0
+    rows = [("rack", first_gpu)] + [
+        (n.role, n.first + np.flatnonzero(n.owners == 0)) for n in wiring.nodes if n.owner == "plane"
+    ]
+    places: dict[int, tuple[float, float]] = {}
+    marks: list[Mark] = []
+    for y, (role, nodes) in enumerate(rows):
+        numbers: list[int | None] = list(range(len(nodes)))
+        if len(nodes) > _MOST_IN_A_ROW:
+            numbers = [*numbers[: _MOST_IN_A_ROW - 3], None, *numbers[-2:]]
+        for k, number in enumerate(numbers):
+            place = ((k + 0.5) * _MOST_IN_A_ROW / len(numbers), float(y))
+            if number is None:
+                marks.append(Label(". . .", *place, align="center"))
+                continue
+            node = int(nodes[number])
+            places[node] = place
+            marks.append(_box(f"{role}\n{number}", place, role, box_damaged[node], (0.88, 0.1 * len(rows))))
+        marks.append(Label(f"{len(nodes):,}\nin all", -0.15, y, align="right", is_bold=True))
+    is_cabled = (bundles.tier >= NIC) & (bundles.link_count > 0) & (bundles.source < bundles.target)
+    source, target = box_of[bundles.source[is_cabled]], box_of[bundles.target[is_cabled]]
+    marks.append(Wires(_lines(source, target, places)))
+    if is_dragonfly := out.design == "dragonfly":
+        switches = {node: place for node, place in places.items() if node >= cluster.gpus}
+        marks.append(Wires(_arcs(_lines(source, target, switches)), opacity=0.5))
+    ratios = ", ".join(f"{ratio:g}:1" for ratio in out.oversubscription)
+    users = "Each GPU has" if out.gpus_per_nic == 1 else f"Every {out.gpus_per_nic} GPUs share"
+    title = (
+        f"Scale-out, plane 0 of {out.plane_count}: {out.design}, {ratios}\n"
+        f"{users} {out.nics_per_gpu} x {out.nic_rate * 8 / 1e9:g} Gb/s; "
+        f"switches have {out.switch_ports} ports"
+    )
+    top = len(rows) - (0.1 if is_dragonfly else 0.65)
+    return Panel(title, Axis(low=-0.9, high=_MOST_IN_A_ROW + 0.1), Axis(low=-0.35, high=top), marks)
+
+
+def _arcs(lines: Floats) -> Floats:
+    """Bend the lines between switches of one row into arcs, since straight lines would overlap."""
+    left, right, y = lines[:, 0, :1], lines[:, 1, :1], lines[:, 0, 1:]
+    angle = np.linspace(0, np.pi, 30)
+    x = (left + right) / 2 + (right - left) / 2 * np.cos(angle)
+    return np.stack((x, y + (right - left) / 12 * np.sin(angle)), axis=2)
