@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.patched import Patched
+from rackfabric.engine.approximations import approximations_of
 from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan
 from rackfabric.jobs.tasks import KernelTime, PlacedJob, Task
@@ -62,6 +65,10 @@ class TaskRun:
         return self.end_s - self.start_s
 
     @property
+    def approximations(self) -> list[Approximation]:
+        return approximations_of(self.plan) if self.plan else []
+
+    @property
     def ran_as_planned(self) -> bool:
         """Whether it is a transfer that took no longer than it would have alone."""
         return self.plan is not None and self.time_s <= self.plan.time_s * (1 + 1e-6)
@@ -73,6 +80,15 @@ class JobRun:
     tasks: list[TaskRun]
     order: Sequence[int] = ()  # in which the tasks ended
     shorter: "JobRun | None" = None  # the run of the job's `extrapolation`
+    failure: NoAnswerError | None = None  # why it stopped before its end
+    others_memory_bytes: float = 0.0  # the most HBM that other jobs held on one of its GPUs while it ran
+
+    @property
+    def approximations(self) -> list[Approximation]:
+        used = {name for run in self.tasks for name in run.approximations}
+        if self.shorter:
+            used.add("extrapolated")
+        return in_order(used)
 
     @property
     def start_s(self) -> float:
@@ -111,6 +127,10 @@ class Timeline:
     jobs: list[JobRun]
     sent: list[Sent]
     faults: Sequence[Fault] = ()
+
+    @property
+    def approximations(self) -> list[Approximation]:
+        return in_order(name for run in self.jobs for name in run.approximations)
 
     @cached_property
     def moves(self) -> "Moves":

@@ -148,3 +148,5 @@ class PlacedJob:
     on_end: dict[int, Callable[[float], None]] = field(default_factory=dict)
     summarize: Callable[[Any], Any] | None = None  # from the engine's run to a workload's own result
     extrapolation: Extrapolation | None = None
+    weight: float = 1.0  # its share of a contended link, against other jobs' weights
+    memory_bytes: float = 0.0  # the HBM that it holds on each working GPU while it runs

@@ -1,0 +1,67 @@
+"""Every approximation that a result can declare, and the thresholds at which each one starts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Approximation = Literal[
+    "paced",
+    "weighted-flow",
+    "aggregated-flows",
+    "tolerance",
+    "estimated-ecmp",
+    "routing-cut-short",
+    "extrapolated",
+    "interpolated-steps",
+    "replicated",
+]
+
+EXPLANATIONS: dict[Approximation, str] = {
+    "paced": "A transfer of unequal flows moves in step (paced), which can be faster than fair sharing.",
+    "weighted-flow": (
+        "A pipelined or paced transfer competes with others as one weighted flow, which is approximate."
+    ),
+    "aggregated-flows": (
+        "A transfer's flows are aggregated by size, start time and uplink, which is usually within 3% of "
+        "fair sharing. --sharing fair is exact, and slower."
+    ),
+    "tolerance": "Fair sharing is approximate, because a tolerance is set.",
+    "estimated-ecmp": "ECMP collisions are estimated statistically at this size, not hashed path by path.",
+    "routing-cut-short": "The search for balanced routes was cut short at this size.",
+    "extrapolated": "A training step is extrapolated from its first rounds of micro-batches.",
+    "interpolated-steps": "Serving steps are interpolated between the shapes that were simulated.",
+    "replicated": "A part of the cluster was simulated, and its figures are multiplied up.",
+}
+
+
+@dataclass
+class Thresholds:
+    """The sizes above which an approximation replaces the exact method."""
+
+    fair_flows: int = 25_000
+    """Flows of one phase that `auto` sharing simulates singly. Unequal ones take about a second."""
+    fair_entries: int = 2_000_000
+    """The same limit on flows times the links that each crosses."""
+    contending_flows: int = 250_000
+    """Flows of all the transfers that contend at one time. Above it, a further transfer is aggregated."""
+    contending_entries: int = 8_000_000
+    """The same limit on flows times the links that each crosses."""
+    pacing_gain: float = 0.01
+    """A library that balances routes also paces a phase, if fair sharing is slower by more than this."""
+    routing_gap: float = 0.05
+    """The share of a time that better routes might save, above which the result says so."""
+    hashed_paths: int = 12_000_000
+    """ECMP paths that are hashed one by one. More are estimated statistically."""
+    training_tasks: int = 5_000
+    """Tasks of a training step that is simulated whole. A longer one is extrapolated."""
+    serving_search_gpus: int = 288
+    """GPUs on which a search for a serving layout runs. On more, it runs on a part."""
+
+
+THRESHOLDS = Thresholds()
+
+
+def in_order(approximations: Iterable[Approximation]) -> list[Approximation]:
+    """Return each of the approximations once, in the order in which results list them."""
+    used = set(approximations)
+    return [name for name in EXPLANATIONS if name in used]
