@@ -1,8 +1,8 @@
-"""What a job and its steps may say, in a scenario file and in Python alike."""
+"""The schema of a job and its steps, for scenario files and for Python alike."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
@@ -15,14 +15,14 @@ from rackfabric.collectives.matrices import Matrix, read_matrix
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
 
 
-def _plain(given: Any) -> Any:
+def _as_list(given: Any) -> Any:
     """Return ranks given as a NumPy array or a range as the list that a file would hold."""
     if isinstance(given, range):
         return list(given[: limits.MAX_NAMED_RANKS + 1])
     return given.tolist() if hasattr(given, "tolist") else given
 
 
-def _delays(given: Any) -> Any:
+def _with_text_keys(given: Any) -> Any:
     """Let Python name a late rank by its number, where a file has only text for keys."""
     return {str(ranks): delay for ranks, delay in given.items()} if isinstance(given, dict) else given
 
@@ -44,10 +44,10 @@ def _traffic(given: Any) -> Any:
     return matrix
 
 
-Numbers = Annotated[str | list[int], BeforeValidator(_plain)]
+Numbers = Annotated[str | list[int], BeforeValidator(_as_list)]
 Positive = Annotated[int, Field(ge=1, le=10**9)]
 Repeat = Annotated[int, Field(ge=1, le=limits.MAX_TASKS)]
-Delays = Annotated[dict[str, Time], BeforeValidator(_delays)]
+Delays = Annotated[dict[str, Time], BeforeValidator(_with_text_keys)]
 CollectiveName = Annotated[str, one_of("collective", *COLLECTIVES)]
 
 
@@ -58,19 +58,27 @@ class StridedGroups(Model):
     stride: Positive = 1
 
 
-Groups = Annotated[StridedGroups | Numbers | list[Numbers], BeforeValidator(_plain)]
-_MOE_KEYS = {"tokens", "hidden", "experts", "top_k", "skew", "bytes_per_value"}
+Groups = Annotated[StridedGroups | Numbers | list[Numbers], BeforeValidator(_as_list)]
+_MOE_KEYS = {"tokens", "hidden", "experts", "top_k"}
 _PATTERNS = ("moe-dispatch", "moe-combine", "incast", "permutation")
-# For each kind of step: the keys that it needs, and those that it may have.
-STEP_KEYS: dict[str, tuple[set[str], set[str]]] = {
-    "compute": (set(), set()),
-    "barrier": (set(), {"algorithm", "ranks", "group"}),
-    "collective": ({"size"}, {"algorithm", "ranks", "group"}),
-    "traffic": (set(), {"ranks", "group", "start_unit"}),
-    "incast": ({"size"}, {"target", "ranks", "group"}),
-    "permutation": ({"size"}, {"ranks", "group"}),
-    "moe-dispatch": ({"tokens", "hidden", "experts", "top_k"}, _MOE_KEYS | {"ranks", "group"}),
-    "moe-combine": ({"tokens", "hidden", "experts", "top_k"}, _MOE_KEYS | {"ranks", "group"}),
+_RANK_KEYS = {"ranks", "group"}
+STEP_KIND_KEYS = ("collective", "compute", "traffic", "pattern")  # A step has exactly one of these.
+
+
+class StepKeys(NamedTuple):
+    needed: set[str]
+    optional: set[str]
+
+
+KEYS_OF_STEP_KIND = {
+    "compute": StepKeys(set(), set()),
+    "barrier": StepKeys(set(), _RANK_KEYS | {"algorithm"}),
+    "collective": StepKeys({"size"}, _RANK_KEYS | {"algorithm"}),
+    "traffic": StepKeys(set(), _RANK_KEYS | {"start_unit"}),
+    "incast": StepKeys({"size"}, _RANK_KEYS | {"target"}),
+    "permutation": StepKeys({"size"}, _RANK_KEYS),
+    "moe-dispatch": StepKeys(_MOE_KEYS, _RANK_KEYS | {"skew", "bytes_per_value"}),
+    "moe-combine": StepKeys(_MOE_KEYS, _RANK_KEYS | {"skew", "bytes_per_value"}),
 }
 
 
@@ -113,7 +121,7 @@ class StepTable(Model):
 
     @model_validator(mode="before")
     @classmethod
-    def _names_its_kind_rightly(cls, data: Any) -> Any:
+    def _refuse_common_mistakes(cls, data: Any) -> Any:
         given = data if isinstance(data, dict) else {}
         if fold_key(given.get("collective")).replace("_", "") == "alltoallv":
             raise InputError(
@@ -132,13 +140,13 @@ class StepTable(Model):
 
     @model_validator(mode="after")
     def _has_the_keys_of_its_kind(self) -> Self:
-        key = exactly_one(self, "collective", "compute", "traffic", "pattern")
-        needed, allowed = STEP_KEYS.get(self.kind, STEP_KEYS["collective"])
+        key = exactly_one(self, *STEP_KIND_KEYS)
+        needed, optional = KEYS_OF_STEP_KIND.get(self.kind, KEYS_OF_STEP_KIND["collective"])
         if self.kind == "barrier" and not self.size:
-            allowed = allowed | {"size"}
+            optional = optional | {"size"}
         if missing := needed - self.model_fields_set:
             raise InputError(f"a step of {self.kind} needs `{min(missing)}`. Add it.")
-        if extra := self.model_fields_set - needed - allowed - {key, "name", "after", "repeat", "late"}:
+        if extra := self.model_fields_set - needed - optional - {key, "name", "after", "repeat", "late"}:
             raise InputError(f"`{min(extra)}` has no meaning in a step of {self.kind}. Remove it.")
         if self.ranks is not None and self.group is not None:
             raise InputError("give `ranks` or `group`, not both.")
@@ -149,11 +157,9 @@ class JobSettings(Model):
     """Where and when a job runs."""
 
     name: str | None = None
-    ranks: Annotated[int | Numbers, BeforeValidator(_plain)] | None = (
-        None  # a count to be placed, or GPU numbers
-    )
+    ranks: Annotated[int | Numbers, BeforeValidator(_as_list)] | None = None  # a count, or GPU numbers
     hosts: str | None = None  # of a real fabric, as Slurm lists them
-    placement: Annotated[str, one_of("placement", *PLACEMENTS, "listed")] | None = None
+    placement: Annotated[str, one_of("placement", *PLACEMENTS)] | None = None
     vpod: str | None = None
     start: Annotated[Time, Field(le=limits.MAX_START_S)] = 0.0
     repeat: Repeat = 1
@@ -164,9 +170,9 @@ class JobSettings(Model):
     def _placement_suits_the_ranks(self) -> Self:
         if self.hosts is not None and (self.ranks is not None or self.placement):
             raise InputError("`hosts` gives the job's GPUs. Leave out `ranks` and `placement`.")
-        if self.placement and (self.placement == "listed") != isinstance(self.ranks, str | list):
+        if self.placement and isinstance(self.ranks, str | list):
             raise InputError(
-                'a listed job gives its GPUs, as ranks = "0-71"; any other placement needs '
-                "their count, as ranks = 72."
+                "`placement` chooses GPUs for a count of ranks, such as ranks = 72, and this job lists its "
+                "GPUs. Give a count, or leave out `placement`."
             )
         return self

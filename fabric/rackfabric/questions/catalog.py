@@ -9,7 +9,7 @@ from rackfabric.base.files.toml import read_toml
 from rackfabric.base.files.write import write_bytes
 from rackfabric.collectives.catalog import BUILDERS
 from rackfabric.cost.prices import SHIPPED_PRICES
-from rackfabric.questions.scenario.source import STUDY_TABLES
+from rackfabric.questions.scenario.tables import STUDY_TABLES
 from rackfabric.workloads.llm.models import model_names, read_model
 
 

@@ -48,7 +48,7 @@ def export_htsim(
     ['fabric.topo', 'traffic.cm']
     """
     source = read_scenario(scenario).with_cluster(cluster)
-    if source.study or not source.table.get("job"):
+    if source.study or not source.jobs:
         raise InputError(f"{source.origin}: only a scenario's jobs can be exported, and no study or bench.")
     prepared = prepare(source)
     if prepared.faults:

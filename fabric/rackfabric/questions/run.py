@@ -1,11 +1,8 @@
 """Run a scenario: its jobs, and its benchmarks."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rackfabric.base.errors import InputError
-from rackfabric.base.files.schema import fold_key
 from rackfabric.base.files.where import located
 from rackfabric.cost.materials import Bill, bill_for, count_parts
 from rackfabric.cost.ownership import token_figures
@@ -19,18 +16,14 @@ from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.questions.bench import BenchResults, Curve, curves
 from rackfabric.questions.job_results import JobResult, RunResult
 from rackfabric.questions.notes import run_notes
-from rackfabric.questions.scenario.jobs import build_faults, build_job
+from rackfabric.questions.scenario.jobs import build_faults, build_jobs
 from rackfabric.questions.scenario.source import (
     ClusterChoice,
     Scenario,
     ScenarioSource,
-    build_cluster,
-    cluster_options,
-    merged,
     read_scenario,
-    with_benches_alike,
+    same_software,
 )
-from rackfabric.questions.scenario.tables import ScenarioTable
 from rackfabric.questions.simulate import RunSource, job_results, timed_faults
 from rackfabric.results import with_source
 from rackfabric.topology.cluster import Cluster, ClusterRecipe, Fault
@@ -41,7 +34,6 @@ class Prepared:
     """A scenario with everything checked and built, and nothing simulated."""
 
     scenario: Scenario
-    table: ScenarioTable
     planner: Planner
     jobs: list[Job]
     placed: list[PlacedJob]
@@ -50,6 +42,15 @@ class Prepared:
     @property
     def cluster(self) -> Cluster:
         return self.planner.cluster
+
+    # STAND-INS
+    @property
+    def table(self):  # type: ignore[no-untyped-def]
+        from types import SimpleNamespace
+
+        return SimpleNamespace(bench=self.scenario.benches)
+
+    # END
 
 
 def run(scenario: ScenarioSource, *, cluster: ClusterChoice | None = None) -> RunResult:
@@ -97,7 +98,7 @@ def run_prepared(prepared: Prepared, keep_timeline: bool = False) -> tuple[RunRe
 
 def scenario_bill(scenario: Scenario, cluster: Cluster) -> tuple[Bill, Prices] | None:
     """Return the cluster's bill, if the scenario names its prices."""
-    if (given := scenario.table.get("prices")) is None:
+    if (given := scenario.heading.prices) is None:
         return None
     with located(scenario.origin):
         prices, parts = read_prices(given, scenario.files.base), count_parts(cluster)
@@ -118,23 +119,27 @@ def _with_cost_of_tokens(prepared: Prepared, jobs: list[JobResult]) -> list[JobR
 
 def prepare(scenario: Scenario, cluster: Cluster | None = None) -> Prepared:
     """Check and build a scenario. `cluster` is that of its `[cluster]`, if it has been built already."""
-    table = scenario.checked()
-    if any("topology" in map(fold_key, bench.cluster) for bench in table.bench):
-        scenario, cluster = with_benches_alike(scenario), None
-        table = scenario.checked()
+    scenario.check()
     with located(scenario.origin):
-        planner, jobs = _planner(table.cluster, scenario, cluster), []
-        for number, job in enumerate(table.job):
-            with located(f"job[{number}]"):
-                jobs.append(build_job(job, scenario.files))
-        faults = build_faults(table.fault, planner.cluster)
+        if software := _same_software_for_benches(scenario):
+            scenario, cluster = scenario.with_cluster(software), None
+        planner, jobs = _planner(scenario, cluster), build_jobs(scenario)
+        faults = build_faults(scenario.faults, planner.cluster)
         placed = place_jobs(planner.cluster, jobs, faults, planner.sharing)
-    return Prepared(scenario, table, planner, jobs, placed, faults)
+    return Prepared(scenario, planner, jobs, placed, faults)
 
 
-def _planner(table: Mapping[str, Any], scenario: Scenario, cluster: Cluster | None = None) -> Planner:
-    options = cluster_options(table)
-    return Planner(cluster or build_cluster(table, scenario.files), options.sharing, options.tolerance)
+def _same_software_for_benches(scenario: Scenario) -> dict[str, str]:
+    if not any(bench.cluster and "topology" in bench.cluster.written() for bench in scenario.benches):
+        return {}
+    compared = [scenario.for_bench(bench) for bench in scenario.benches]
+    chosen_keys = [key for one in compared for key in one.cluster.settings]
+    return same_software([one.topology() for one in compared], chosen_keys)
+
+
+def _planner(scenario: Scenario, cluster: Cluster | None = None) -> Planner:
+    options = scenario.cluster.options
+    return Planner(cluster or scenario.build_cluster(), options.sharing, options.tolerance)
 
 
 def run_scenario_jobs(prepared: Prepared, detailed: bool = False) -> tuple[list[JobResult], Timeline]:
@@ -144,14 +149,14 @@ def run_scenario_jobs(prepared: Prepared, detailed: bool = False) -> tuple[list[
 
 def run_benches(prepared: Prepared) -> list[Curve]:
     found: list[Curve] = []
-    for number, table in enumerate(prepared.table.bench):
-        with located(prepared.scenario.origin), located(f"bench[{number}]"):
-            planner = prepared.planner
-            if table.cluster:
-                planner = _planner(merged(prepared.table.cluster, table.cluster), prepared.scenario)
-            sizes_bytes = table.sizes or table.size or [0.0]
-            label = table.label if table.label is not None else table.collective
-            for curve in curves(planner, table.collective, sizes_bytes, table.algorithm, table.ranks, label):
+    scenario = prepared.scenario
+    for number, bench in enumerate(scenario.benches):
+        with located(scenario.origin), located(f"bench[{number}]"):
+            planner = _planner(scenario.for_bench(bench)) if bench.cluster else prepared.planner
+            label = bench.collective if bench.label is None else bench.label
+            for curve in curves(
+                planner, bench.collective, bench.sizes_bytes, bench.algorithm, bench.ranks, label
+            ):
                 if any(curve.label == other.label for other in found):
                     raise InputError(
                         f"another bench is labelled {curve.label!r} too. Give each its own `label`."

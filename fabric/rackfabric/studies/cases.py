@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,13 +16,9 @@ from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.base.files.cache import FileCache
 from rackfabric.base.files.write import json_text
 from rackfabric.base.version import __version__
-from rackfabric.formats.requests import read_trace
-from rackfabric.formats.traces.read import read_recording
 from rackfabric.questions.run import prepare
-from rackfabric.questions.scenario.source import Scenario, cached_site, cached_topology, cluster_options
-from rackfabric.questions.scenario.tables import ScenarioTable
-from rackfabric.topology.presets import read_topology
-from rackfabric.workloads.llm.models import read_model
+from rackfabric.questions.scenario.jobs import read_workload_files
+from rackfabric.questions.scenario.source import Scenario
 
 _T = TypeVar("_T")
 Outcome = dict[str, Any]  # plain JSON, whether it comes from this process, a worker or a checkpoint
@@ -101,39 +97,29 @@ class SnapshotBuilder:
 
     def build(self, scenario: Scenario) -> ScenarioSnapshot:
         files = _CaseFiles(Path(), shared_files=self.shared_files)
-        table = {key: value for key, value in scenario.table.items() if key not in _NOT_SIMULATED}
-        if hasattr(graph := table.get("cluster", {}).get("topology"), "edges"):
-            table["cluster"] = {**table["cluster"], "topology": read_topology(graph)}
-        plain = Scenario("", table, {}, files)
+        # The origin and the heading change no result, so a case does not depend on them.
+        packed = Scenario(cluster=scenario.cluster, entries=scenario.entries, files=files)
+        if hasattr(scenario.cluster.options.topology, "edges"):  # `fingerprint` cannot hash a networkx graph.
+            packed = packed.with_cluster({"topology": scenario.topology()})
         try:
-            _read_files(plain, plain.checked())
+            _read_files(packed)
         except InputError as error:
-            empty = Scenario("", {}, {}, FileCache(Path()))
-            return ScenarioSnapshot(empty, fingerprint(str(error)), str(error))
+            return ScenarioSnapshot(Scenario(), fingerprint(str(error)), str(error))
         files.shared_files = None
         for key in files.read.keys() - self._fingerprints.keys():
             self._fingerprints[key] = fingerprint(files.read[key])
         file_hashes = sorted(self._fingerprints[key] for key in files.read)
-        return ScenarioSnapshot(plain, fingerprint((table, file_hashes)))
+        return ScenarioSnapshot(packed, fingerprint((packed.written(), file_hashes)))
 
 
-_NOT_SIMULATED = ("title", "finding", "plots", "prices", "training_tokens")
-
-
-def _read_files(scenario: Scenario, table: ScenarioTable) -> None:
-    """Load every file that the scenario names into its file cache."""
-    files = scenario.files
-    for cluster in (table.cluster, *({**table.cluster, **bench.cluster} for bench in table.bench)):
-        cached_topology(cluster_options(cluster).topology, files)
-        cached_site(cluster_options(cluster).fabric, files)
-    for job in table.job:
-        if job.replay:
-            files.get(("recording", job.replay.trace), partial(read_recording, job.replay.trace))
-        if llm := job.train or job.serve:
-            files.get(("model", llm.model), partial(read_model, llm.model))
-            if trace := getattr(llm, "trace", None):
-                files.get(("trace", trace), partial(read_trace, trace))
-    if any(isinstance(step.traffic, str) for job in table.job for step in job.steps or ()):
+def _read_files(scenario: Scenario) -> None:
+    """Check a scenario, and load every file that it names into its file cache."""
+    scenario.check()
+    for on_cluster in (scenario, *map(scenario.for_bench, scenario.benches)):
+        on_cluster.topology()
+        on_cluster.real_fabric()
+    read_workload_files(scenario)
+    if any(isinstance(step.traffic, str) for job in scenario.jobs for step in job.steps or ()):
         prepare(scenario)  # A traffic file can be read only once its job has been given its ranks.
 
 
@@ -146,10 +132,11 @@ def fingerprint(value: Any) -> str:
 
 
 def _pieces(value: Any) -> Iterator[bytes]:
+    """Yield the bytes to hash. Saved checkpoints hold checksums made from them, so they must not change."""
     if isinstance(value, BaseModel):
         value = dict(value)
     elif is_dataclass(value):
-        value = {own.name: getattr(value, own.name) for own in fields(value)}
+        value = {member.name: getattr(value, member.name) for member in fields(value)}
     elif isinstance(value, Path):
         value = str(value)
     elif hasattr(value, "tocoo"):

@@ -13,8 +13,8 @@ from rackfabric.base.errors import InputError
 from rackfabric.base.files.schema import fold_key
 from rackfabric.base.files.where import located
 from rackfabric.base.units import format_size, parse_numbers, parse_sizes, quoted
-from rackfabric.questions.scenario.source import ClusterChoice, Scenario, merged
-from rackfabric.studies.keys import Key, cluster_key, find_key, normalize_scenario, with_value_at
+from rackfabric.questions.scenario.source import ClusterChoice, Scenario
+from rackfabric.studies.keys import VariedKey, cluster_key, find_key
 from rackfabric.topology.applies import settings_unused_with
 from rackfabric.topology.cluster import Cluster
 
@@ -23,7 +23,8 @@ _RESULT_COLUMNS = (
     r".*_[sw]|slowdown.*|cannot_run.*|.*cost|scale_out_.*|status|reason|gpus|bottleneck|fits|number|meets"
     r"|pareto|of_target|stopped_by|trials?|mean_.*|part|kind|alike|name|count|down|source|effect|goodput.*|interruptions|spend"
 )
-_TABLE_VALUED = ("degrade", "late", "groups")
+_KEYS_THAT_TAKE_A_TABLE = ("degrade", "late", "groups")
+_OTHER_SIZE_KEY = {"size": "sizes", "sizes": "size"}  # A bench may have only one of the two.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,45 +36,56 @@ class Choice:
     """
 
     shown: Any
-    sets: Mapping[str, tuple[Key, Any]]
+    sets: Mapping[str, tuple[VariedKey, Any]]
 
 
 @dataclass(frozen=True, eq=False)
-class Axis:
+class GridAxis:
     """One dimension of the grid: a single varied key, or a named group of keys that vary together."""
 
     name: str
     choices: Sequence[Choice]
 
     @property
-    def keys(self) -> list[Key]:
+    def keys(self) -> list[VariedKey]:
         return list(dict.fromkeys(key for key, _ in assignments(self.choices)))
 
+    @property
+    def is_group(self) -> bool:
+        """Whether the name is the user's own, for keys that vary together."""
+        return self.name not in self.choices[0].sets
 
-Point = Mapping[Axis, Choice]
+
+Point = Mapping[GridAxis, Choice]
 
 
-def read_axes(scenario: Scenario) -> list[Axis]:
-    vary, table = scenario.study.get("vary", {}), normalize_scenario(scenario.table)
+def read_axes(scenario: Scenario) -> list[GridAxis]:
+    vary, set_by_benches = scenario.study.get("vary", {}), scenario.bench_cluster_keys()
     with located(scenario.origin), located("vary"):
         if not isinstance(vary, Mapping):
             raise InputError(f"this must be a table, written [vary], with lines such as {_EXAMPLE}.")
-        axes = [_axis(name, values, table) for name, values in _flatten_keys(vary)]
+        axes = [_read_axis(name, values, scenario) for name, values in _flatten_keys(vary)]
         for first, second in combinations(axes, 2):
             if any(a.overlaps(b) for a in first.keys for b in second.keys):
                 raise InputError(f"{first.name} and {second.name} vary the same thing. Keep one.")
-        for key in bench_cluster_keys(table):
-            if any(own.cluster == key for axis in axes for own in axis.keys):
+        for key in set_by_benches:
+            if any(varied.cluster == key for axis in axes for varied in axis.keys):
                 raise InputError(f"a bench sets {key} in its own `cluster`, so it would not vary. Keep one.")
         check_case_count(prod(len(axis.choices) for axis in axes))
     return axes
 
 
+# STAND-INS
+Axis = GridAxis
+
+
 def bench_cluster_keys(table: Mapping[str, Any]) -> list[str]:
-    """Return the keys that a scenario's benches set in a `cluster` of their own."""
-    benches = normalize_scenario(table).get("bench", ())
-    own = [bench.get("cluster") for bench in benches if isinstance(bench, Mapping)]
-    return [key for cluster in own if isinstance(cluster, Mapping) for key in merged({}, cluster)]
+    from rackfabric.questions.scenario.source import read_scenario
+
+    return read_scenario(table).bench_cluster_keys()
+
+
+# END
 
 
 def check_case_count(cases: int) -> None:
@@ -83,12 +95,12 @@ def check_case_count(cases: int) -> None:
         )
 
 
-def cluster_axis(name: str, choices: Mapping[Any, Mapping[str, Any]]) -> Axis:
+def cluster_axis(name: str, choices: Mapping[Any, Mapping[str, Any]]) -> GridAxis:
     """Return an axis that a study adds itself, from the keys of `[cluster]` that each choice sets."""
-    return Axis(
+    return GridAxis(
         name,
         [
-            Choice(shown, {key: (Key(cluster=key), value) for key, value in sets.items()})
+            Choice(shown, {key: (VariedKey.of_cluster(key), value) for key, value in sets.items()})
             for shown, sets in choices.items()
         ],
     )
@@ -97,22 +109,22 @@ def cluster_axis(name: str, choices: Mapping[Any, Mapping[str, Any]]) -> Axis:
 def _flatten_keys(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield (dotted name, value) pairs. This undoes TOML's reading of a dotted key as nested tables."""
     for name, value in table.items():
-        if isinstance(value, Mapping) and value and fold_key(name) not in _TABLE_VALUED:
+        if isinstance(value, Mapping) and value and fold_key(name) not in _KEYS_THAT_TAKE_A_TABLE:
             yield from _flatten_keys(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 
 
-def _axis(name: str, values: Any, table: Mapping[str, Any]) -> Axis:
+def _read_axis(name: str, values: Any, scenario: Scenario) -> GridAxis:
     listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str | Mapping) else None
     are_tables = listed and all(isinstance(value, Mapping) for value in listed)
-    if listed and are_tables and fold_key(name.rpartition(".")[2]) not in _TABLE_VALUED:
+    if listed and are_tables and fold_key(name.rpartition(".")[2]) not in _KEYS_THAT_TAKE_A_TABLE:
         with located(name):
             if re.fullmatch(_RESULT_COLUMNS, name):
                 raise InputError("the results have a column of this name. Call it something else.")
-            choices = [_linked_choice(value, table) for value in listed]
+            choices = [_group_choice(value, scenario) for value in listed]
     else:
-        key = find_key(name, table)
+        key = find_key(name, scenario)
         with located(name):
             listed = _expand_range(key, values) if listed is None else listed
             plain = [value.item() if hasattr(value, "item") else value for value in listed]
@@ -124,10 +136,10 @@ def _axis(name: str, values: Any, table: Mapping[str, Any]) -> Axis:
         seen.add(repr(choice.shown))
     if not choices:
         raise InputError(f"{name}: the list is empty. Give it a value or more.")
-    return Axis(name, choices)
+    return GridAxis(name, choices)
 
 
-def _expand_range(key: Key, value: Any) -> list[Any]:
+def _expand_range(key: VariedKey, value: Any) -> list[Any]:
     """Return the values of a range such as "1MiB:1GiB" or "16-64:16"."""
     if isinstance(value, str) and key.word == "size":
         return [format_size(size) if _formats_exactly(size) else round(size) for size in parse_sizes(value)]
@@ -142,7 +154,7 @@ def _formats_exactly(size_bytes: float) -> bool:
 
 
 def _as_cell(value: Any, number: int) -> Any:
-    """Return a value as one cell of a table."""
+    """Return a value as one cell of a table. A graph has no name, so it goes by its `number` in the list."""
     if isinstance(value, float) and not abs(value) < float("inf"):
         raise InputError(f"{value} is not a finite number.")
     if isinstance(value, str | int | float):
@@ -156,53 +168,50 @@ def _as_cell(value: Any, number: int) -> Any:
     return f"graph {number}" if hasattr(value, "edges") else str(value)
 
 
-def _linked_choice(given: Mapping[str, Any], table: Mapping[str, Any]) -> Choice:
+def _group_choice(given: Mapping[str, Any], scenario: Scenario) -> Choice:
     """Return the choice for one table of keys that vary together."""
     values = dict(_flatten_keys(given))
     labels = [values.pop(name) for name in list(values) if fold_key(name) in ("label", "name")]
-    sets = {name: (find_key(name, table), value) for name, value in values.items()}
+    sets = {name: (find_key(name, scenario), value) for name, value in values.items()}
     unlabelled = _as_cell(values, 0)
     return Choice(_as_cell(labels[0], 0) if labels else unlabelled, sets)
 
 
-def assignments(choices: Iterable[Choice]) -> list[tuple[Key, Any]]:
+def assignments(choices: Iterable[Choice]) -> list[tuple[VariedKey, Any]]:
     """Return every key that these choices set, each with its value."""
     return [pair for choice in choices for pair in choice.sets.values()]
 
 
-def grid(axes: Sequence[Axis]) -> list[Point]:
+def grid(axes: Sequence[GridAxis]) -> list[Point]:
     """Return every combination, the last axis changing fastest."""
     return [dict(zip(axes, choices, strict=True)) for choices in product(*(axis.choices for axis in axes))]
 
 
 def columns(point: Point) -> dict[str, Any]:
     """Return the columns that identify a point in a result row: its value of each axis and varied key."""
-    own = {axis.name: choice.shown for axis, choice in point.items()}
-    linked = {
+    of_axes = {axis.name: choice.shown for axis, choice in point.items()}
+    in_groups = {
         name: _as_cell(value, 0)
         for choice in point.values()
         for name, (key, value) in choice.sets.items()
-        if key.word != "steps"
+        if key.word != "steps" and name not in of_axes
     }
-    return own | {name: value for name, value in linked.items() if name not in own}
+    return of_axes | in_groups
 
 
 def scenario_at(scenario: Scenario, point: Point) -> Scenario:
     """Return the ordinary scenario, with no study tables, that one point of the grid stands for."""
-    table, changes = normalize_scenario(scenario.table), {}
+    scenario, unused = replace(scenario, study={}), []
     for key, value in assignments(point.values()):
+        for path in key.paths:
+            scenario = scenario.with_value(path, value)
+            if path[0] == "bench" and key.word in _OTHER_SIZE_KEY:
+                scenario = scenario.with_value((*path[:-1], _OTHER_SIZE_KEY[key.word]), None)
         if key.cluster:
-            changes[key.cluster] = value
-        for place in key.places:
-            table = with_value_at(table, place, value)
-            if place[0] == "bench" and place[-1] in ("size", "sizes"):
-                table["bench"][place[1]].pop("sizes" if place[-1] == "size" else "size", None)
+            unused += settings_unused_with(key.cluster, value)
     # Drop settings that a choice makes irrelevant, so that equivalent points become one case. For example,
     # the number of connections matters to ECMP but not to spraying.
-    unused = {key for choice, value in changes.items() for key in settings_unused_with(choice, value)}
-    cluster = merged(table.get("cluster", {}), changes)
-    table["cluster"] = {key: value for key, value in cluster.items() if key not in unused}
-    return replace(scenario, table=table, study={})
+    return scenario.without_settings(unused)
 
 
 def overridden(scenario: Scenario, changes: ClusterChoice | None) -> Scenario:
@@ -215,7 +224,8 @@ def overridden(scenario: Scenario, changes: ClusterChoice | None) -> Scenario:
         if any(key.cluster == "topology" for axis in read_axes(scenario) for key in axis.keys):
             raise InputError(f"{scenario.origin}: this study varies the topology, so it takes no Cluster.")
         return changed
-    held = {key: value for key, value in merged({}, changes or {}).items() if key not in ("fail", "degrade")}
+    given = scenario.parse_changes(changes).written()
+    held = {key: value for key, value in given.items() if key not in ("fail", "degrade")}
     if not held or not isinstance(vary := scenario.study.get("vary"), Mapping):
         return changed
     for axis in read_axes(scenario):
@@ -225,5 +235,8 @@ def overridden(scenario: Scenario, changes: ClusterChoice | None) -> Scenario:
                     f"{scenario.origin}: {key.cluster} varies with {axis.name}, so an option cannot set it. "
                     "Leave the option out, or edit the study."
                 )
-    vary = {name: [held[own]] if (own := cluster_key(name)) in held else v for name, v in _flatten_keys(vary)}
+    vary = {
+        name: [held[cluster_key(name)]] if cluster_key(name) in held else values
+        for name, values in _flatten_keys(vary)
+    }
     return replace(changed, study={**scenario.study, "vary": vary})

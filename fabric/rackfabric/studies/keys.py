@@ -1,163 +1,145 @@
-"""Work out which value in a scenario a name in `[vary]` refers to."""
+"""Work out which values of a scenario a name in `[vary]` refers to."""
 
 import re
 from collections.abc import Iterator, Mapping
-from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, get_args
 
 from rackfabric.base.errors import InputError, unknown
 from rackfabric.base.files.schema import Model, fold_key
-from rackfabric.jobs.tables import STEP_KEYS, StepTable
-from rackfabric.questions.scenario.tables import BenchTable, ClusterTable, JobTable
+from rackfabric.jobs.tables import KEYS_OF_STEP_KIND, STEP_KIND_KEYS, StepTable
+from rackfabric.questions.scenario.source import KeyPath, Scenario
+from rackfabric.questions.scenario.tables import WORKLOAD_TABLES, BenchTable, ClusterTable, JobTable
 from rackfabric.topology.presets import setting_key
 from rackfabric.topology.settings import Settings
 
-KeyPath = tuple[str | int, ...]
-_KINDS = ("collective", "compute", "traffic", "pattern")
-
 
 @dataclass(frozen=True)
-class Key:
-    """What a varied name sets: either one key of `[cluster]`, or the values at all the paths in `places`."""
+class VariedKey:
+    """What a name in `[vary]` sets: one key of `[cluster]`, or a key of jobs, steps, benches or faults."""
 
-    cluster: str | None = None
-    places: tuple[KeyPath, ...] = ()
+    paths: tuple[KeyPath, ...]
+
+    @classmethod
+    def of_cluster(cls, key: str) -> "VariedKey":
+        return cls((("cluster", key),))
 
     @property
     def word(self) -> str:
-        """The key's own name, without the job, step or bench that holds it."""
-        return self.cluster or str(self.places[0][-1])
+        """The key's own name, without the table that holds it."""
+        return str(self.paths[0][-1])
 
-    def overlaps(self, other: "Key") -> bool:
-        return self.cluster == other.cluster if self.cluster else bool(set(self.places) & set(other.places))
+    @property
+    def cluster(self) -> str | None:
+        """The key of `[cluster]`, if this is one."""
+        return self.word if self.paths[0][0] == "cluster" else None
 
-
-def normalize_scenario(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a copy in which keys have their standard spelling, and jobs, steps and benches are lists."""
-
-    def normalize(given: Any, lists: tuple[str, ...]) -> Any:
-        if not isinstance(given, Mapping) or len(set(map(fold_key, given))) < len(given):
-            return given  # Schema validation reports this mistake later.
-        own = {fold_key(key): value for key, value in given.items()}
-        for key in own.keys() & lists:
-            items = own[key] if isinstance(own[key], list | tuple) else [own[key]]
-            own[key] = [normalize(item, ("steps",)) for item in items]
-        return own | {kind: normalize(own[kind], ()) for kind in own.keys() & _inner_models(JobTable).keys()}
-
-    return dict(normalize(table, ("job", "bench", "fault")))
-
-
-def with_value_at(table: Any, place: KeyPath, value: Any) -> Any:
-    """Return a copy of nested tables with one value set. Unchanged parts are shared with the original."""
-    changed = copy(table)
-    changed[place[0]] = with_value_at(_inner(table, place[0]), place[1:], value) if place[1:] else value
-    return changed
-
-
-def _inner(table: Any, key: str | int) -> Any:
-    return table.get(key, {}) if isinstance(table, Mapping) else table[key]
-
-
-def find_key(name: str, table: Mapping[str, Any]) -> Key:
-    """Return what `name` refers to in a scenario that has been through `normalize_scenario`."""
-    setting = cluster_key(name)
-    if setting in _cluster_keys() or setting.startswith("vpods."):
-        return Key(cluster=setting)
-    sections = list(_sections(table))
-    word = fold_key(name.rpartition(".")[2])
-    path = re.sub(r"\[(\d+)\]", r".\1", name.rpartition(".")[0].strip()).casefold()
-    matches = [section for section in sections if word in section.keys and path in section.paths]
-    # `ranks` and `repeat` are keys of a job and of its steps. Unless a step is named, the job is meant.
-    outer = [section for section in matches if "steps" not in section.place]
-    jobs = {section.place for section in outer}
-    steps = [section for section in matches if "steps" in section.place and section.place[:2] not in jobs]
-    if outer or steps:
-        return Key(places=tuple((*section.place, word) for section in outer + steps))
-    models: list[type[Model]] = [StepTable, *_inner_models(JobTable).values()]
-    if not path and any(word in model.model_fields for model in models):
-        raise InputError(f"no job, step or bench here takes `{word}`. Remove it, or add one that does.")
-    own = [f"{s.paths[1]}.{key}" if path else key for s in sections for key in sorted(s.keys)]
-    own += [f"{start}.{word}" for s in sections if word in s.keys for start in s.paths if start]
-    raise unknown("key", name, dict.fromkeys(["racks", "topology", "seed", *_cluster_keys(), *own]))
+    def overlaps(self, other: "VariedKey") -> bool:
+        return not set(self.paths).isdisjoint(other.paths)
 
 
 def cluster_key(name: str) -> str:
+    """Return the standard spelling of a key of `[cluster]`, which may be written with that prefix."""
     return setting_key(setting_key(name).removeprefix("cluster."))
+
+
+def find_key(name: str, scenario: Scenario) -> VariedKey:
+    setting = cluster_key(name)
+    if setting in _cluster_keys() or setting.startswith("vpods."):
+        return VariedKey.of_cluster(setting)
+    prefix, _, word = name.rpartition(".")
+    prefix, word = re.sub(r"\[(\d+)\]", r".\1", prefix.strip()).casefold(), fold_key(word)
+    sections = list(_sections(scenario))
+    matches = [section for section in sections if word in section.keys and prefix in section.prefixes]
+    # `ranks` and `repeat` are keys of a job and of its steps. Unless a step is named, the job is meant.
+    outer = [section.path for section in matches if "steps" not in section.path]
+    steps = [section.path for section in matches if "steps" in section.path and section.path[:2] not in outer]
+    if outer or steps:
+        return VariedKey(tuple((*path, word) for path in outer + steps))
+    schemas: list[type[Model]] = [StepTable, *WORKLOAD_TABLES.values()]
+    if not prefix and any(word in schema.model_fields for schema in schemas):
+        raise InputError(f"no job, step or bench here takes `{word}`. Remove it, or add one that does.")
+    names = ["racks", "topology", "seed", *_cluster_keys()]
+    for section in sections:
+        names += [f"{section.prefixes[1]}.{key}" if prefix else key for key in sorted(section.keys)]
+    for section in sections:
+        names += [f"{start}.{word}" for start in section.prefixes if start and word in section.keys]
+    raise unknown("key", name, dict.fromkeys(names))
 
 
 @dataclass(frozen=True)
 class _Section:
     """A job, step, bench or fault table whose `keys` can be varied.
 
-    `paths` are the prefixes by which a user may name it. Error messages suggest `paths[1]`, the clearest.
+    `prefixes` are the ways in which a user may name it. Error messages suggest `prefixes[1]`, the clearest.
     """
 
-    place: KeyPath
+    path: KeyPath
     keys: frozenset[str]
-    paths: tuple[str, ...]
+    prefixes: tuple[str, ...]
 
 
-def _sections(table: Mapping[str, Any]) -> Iterator[_Section]:
-    for number, job in _tables(table, "job"):
-        paths = _paths("job", number, job.get("name", f"job{number}"))
-        yield _Section(("job", number), frozenset(JobTable.model_fields), ("", *paths))
-        for kind, model in _inner_models(JobTable).items():
-            if isinstance(job.get(kind), Mapping):
-                inner = *(f"{path}.{kind}" for path in paths), *paths, kind
-                yield _Section(("job", number, kind), frozenset(model.model_fields), ("", *inner))
-            elif not job.keys() & {"steps", *_inner_models(JobTable)}:
-                # The job has no kind of its own, so the varied keys may give it one.
-                inner = *(f"{path}.{kind}" for path in paths), kind
-                yield _Section(("job", number, kind), frozenset(model.model_fields), inner)
-        for index, step in _tables(job, "steps"):
-            own = _paths("steps", index, step.get("name"))
-            ends = [*own, *_paths("step", index, step.get("name")), str(step.get("name", index)).casefold()]
-            inner = *(f"{path}.{end}" for path in paths for end in ends), *paths, *own
-            yield _Section(("job", number, "steps", index), _step_keys(step), ("", *inner))
-    for number, bench in _tables(table, "bench"):
+def _sections(scenario: Scenario) -> Iterator[_Section]:
+    for number, job in enumerate(scenario.entries.get("job", ())):
+        yield from _job_sections(number, job.written)
+    for number, bench in enumerate(scenario.entries.get("bench", ())):
         keys = frozenset(BenchTable.model_fields) - {"cluster"}
-        yield _Section(("bench", number), keys, ("", *_paths("bench", number, bench.get("label"))))
-    for number, fault in _tables(table, "fault"):
-        keys = frozenset({"at", "repair", "reroute_delay"} | (fault.keys() & {"fail", "degrade", "to"}))
-        yield _Section(("fault", number), keys, ("", *_paths("fault", number, None)))
+        yield _Section(bench.path, keys, ("", *_prefixes("bench", number, bench.written.get("label"))))
+    for number, fault in enumerate(scenario.entries.get("fault", ())):
+        keys = frozenset({"at", "repair", "reroute_delay"} | (fault.written.keys() & {"fail", "degrade"}))
+        yield _Section(fault.path, keys, ("", *_prefixes("fault", number, None)))
 
 
-def _tables(table: Mapping[str, Any], key: str) -> list[tuple[int, Mapping[str, Any]]]:
-    return [(number, item) for number, item in enumerate(table.get(key, ())) if isinstance(item, Mapping)]
+def _job_sections(number: int, job: Mapping[str, Any]) -> Iterator[_Section]:
+    of_job = _prefixes("job", number, job.get("name", f"job{number}"))
+    yield _Section(("job", number), frozenset(JobTable.model_fields), ("", *of_job))
+    for kind, schema in WORKLOAD_TABLES.items():
+        path, keys = ("job", number, kind), frozenset(schema.model_fields)
+        in_job = [f"{prefix}.{kind}" for prefix in of_job]
+        if isinstance(job.get(kind), Mapping):
+            yield _Section(path, keys, ("", *in_job, *of_job, kind))
+        elif not job.keys() & {"steps", *WORKLOAD_TABLES}:
+            # The job has no kind of its own, so the varied keys may give it one.
+            yield _Section(path, keys, (*in_job, kind))
+    for index, step in enumerate(job.get("steps") or ()):
+        if isinstance(step, Mapping):
+            name = step.get("name")
+            of_step = _prefixes("steps", index, name)
+            endings = [*of_step, *_prefixes("step", index, name), str(step.get("name", index)).casefold()]
+            in_job = [f"{prefix}.{ending}" for prefix in of_job for ending in endings]
+            yield _Section(
+                ("job", number, "steps", index), _step_keys(step), ("", *in_job, *of_job, *of_step)
+            )
 
 
-def _paths(word: str, number: int, name: object) -> list[str]:
-    paths = [f"{word}.{number}", word]
-    return paths if name is None else [f"{word}.{name}".casefold(), *paths]
+def _prefixes(kind: str, number: int, name: object) -> list[str]:
+    """Return the ways to name a table of some kind: by its name, by its number, or with all its kind."""
+    prefixes = [f"{kind}.{number}", kind]
+    return prefixes if name is None else [f"{kind}.{name}".casefold(), *prefixes]
 
 
 def _step_keys(step: Mapping[str, Any]) -> frozenset[str]:
-    given = [kind for kind in _KINDS if kind in step]
-    if not given:
+    """Return the keys that a step of this kind may have, or all keys if the step has no kind yet."""
+    kind_key = next((key for key in STEP_KIND_KEYS if key in step), None)
+    if kind_key is None:
         return frozenset(StepTable.model_fields)
-    named = fold_key(step[given[0]]).replace("_", "-")
-    needed, allowed = STEP_KEYS.get(named) or STEP_KEYS.get(given[0], STEP_KEYS["collective"])
-    return frozenset(needed | allowed | {given[0], "after", "repeat", "late"})
-
-
-@cache
-def _inner_models(model: type[Model]) -> dict[str, type[Model]]:
-    return {
-        name: inner
-        for name, field in model.model_fields.items()
-        for inner in (field.annotation, *get_args(field.annotation))
-        if isinstance(inner, type) and issubclass(inner, Model)
-    }
+    kind = fold_key(step[kind_key]).replace("_", "-")
+    keys = KEYS_OF_STEP_KIND.get(kind) or KEYS_OF_STEP_KIND.get(kind_key, KEYS_OF_STEP_KIND["collective"])
+    return frozenset(keys.needed | keys.optional | {kind_key, "after", "repeat", "late"})
 
 
 @cache
 def _cluster_keys() -> tuple[str, ...]:
-    def dotted(model: type[Model]) -> Iterator[str]:
-        inner = _inner_models(model)
-        for name in model.model_fields:
-            yield from (f"{name}.{key}" for key in dotted(inner[name])) if name in inner else [name]
-
-    settings = sorted(dotted(Settings), key=lambda key: not key.startswith(("scale_out", "routing")))
+    """Return every key of `[cluster]`. Those that are most often varied come first, for error messages."""
+    settings = sorted(_dotted_keys(Settings), key=lambda key: not key.startswith(("scale_out", "routing")))
     return (*(key for key in settings if key != "vpods"), *ClusterTable.model_fields)
+
+
+def _dotted_keys(schema: type[Model]) -> Iterator[str]:
+    for name, field in schema.model_fields.items():
+        types = (field.annotation, *get_args(field.annotation))
+        if inner := next((one for one in types if isinstance(one, type) and issubclass(one, Model)), None):
+            yield from (f"{name}.{key}" for key in _dotted_keys(inner))
+        else:
+            yield name

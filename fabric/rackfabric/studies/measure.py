@@ -8,35 +8,38 @@ from rackfabric.cost.materials import count_parts
 from rackfabric.questions.bench import Curve
 from rackfabric.questions.job_results import JobResult
 from rackfabric.questions.run import prepare, run_benches, run_scenario_jobs
-from rackfabric.questions.scenario.source import Scenario, build_cluster
+from rackfabric.questions.scenario.source import Scenario
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
 
 
 def measure(snapshot: ScenarioSnapshot) -> Outcome:
     """Return `time_s`, the design's `parts`, and the figures of each job and bench in `workloads`.
 
-    Jobs bear the cluster's cost in `shares` that follow their ranks.
+    `shares` has each job's share of the cluster's cost, which is in proportion to its ranks.
     """
-    return figures_of(snapshot.scenario_or_raise())
+    return measure_scenario(snapshot.scenario_or_raise())
 
 
-def figures_of(scenario: Scenario) -> Outcome:
+def measure_scenario(scenario: Scenario) -> Outcome:
     try:
-        return _figures(scenario)
+        return _outcome(scenario)
     except (InputError, NoAnswerError) as error:
         # A design that is disconnected, or too small for its job, still has a price.
-        parts = count_parts(build_cluster(scenario.checked().cluster, scenario.files))
+        parts = count_parts(scenario.build_cluster())
         return {**failed(error), "parts": parts and asdict(parts)}
 
 
-def _figures(scenario: Scenario) -> Outcome:
+def _outcome(scenario: Scenario) -> Outcome:
     prepared = prepare(scenario)
     jobs = run_scenario_jobs(prepared)[0] if prepared.jobs else []
-    workloads = {job.name: _job(job) for job in jobs}
+    workloads = {job.name: _job_figures(job) for job in jobs}
     for curve in run_benches(prepared):
         name = f"{curve.label} bench" if curve.label in workloads else curve.label
-        workloads[name] = _bench(curve)
-    ends_s = {job.name: job.end_s for job in jobs} or {name: w["time_s"] for name, w in workloads.items()}
+        workloads[name] = _bench_figures(curve)
+    if jobs:
+        ends_s = {job.name: job.end_s for job in jobs}
+    else:
+        ends_s = {name: figures["time_s"] for name, figures in workloads.items()}
     last = max(ends_s, key=ends_s.__getitem__)
     parts = count_parts(prepared.cluster)
     return {
@@ -49,7 +52,7 @@ def _figures(scenario: Scenario) -> Outcome:
     }
 
 
-def _job(job: JobResult) -> dict[str, Any]:
+def _job_figures(job: JobResult) -> dict[str, Any]:
     figures: dict[str, Any] = {"time_s": job.time_s, "slowdown": job.slowdown, "bottleneck": job.bottleneck}
     figures |= {key: getattr(job, key) for key in ("limited_by", "software", "time_low_s", "time_high_s")}
     steps = [step for step in job.steps if step.busbw_bytes_per_s]
@@ -62,7 +65,7 @@ def _job(job: JobResult) -> dict[str, Any]:
     return figures | job.own_figures(figures)
 
 
-def _bench(curve: Curve) -> dict[str, Any]:
+def _bench_figures(curve: Curve) -> dict[str, Any]:
     result = max(curve.results, key=lambda result: result.size_bytes)
     return {
         "time_s": result.time_s,
@@ -76,13 +79,14 @@ def _bench(curve: Curve) -> dict[str, Any]:
 
 
 def split_by_workload(scenario: Scenario) -> list[Scenario]:
-    """Split a normalized scenario into one scenario for each job, plus one for all its benches."""
-    table = {key: value for key, value in scenario.table.items() if key not in ("job", "bench")}
-    jobs = [
-        {"name": f"job{number}", **job} if isinstance(job, dict) else job
-        for number, job in enumerate(scenario.table.get("job", ()))
+    """Split a scenario into one for each job, with the timed faults, and one for all its benches."""
+    jobs, benches, faults = (scenario.entries.get(kind, ()) for kind in ("job", "bench", "fault"))
+    # A job keeps the name that its number gave it, although it becomes the only job.
+    named = [
+        job.with_value(("name",), f"job{number}") if job.written.get("name") is None else job
+        for number, job in enumerate(jobs)
     ]
-    tables = [table | {"job": [job]} for job in jobs]
-    if benches := scenario.table.get("bench"):
-        tables.append({key: value for key, value in table.items() if key != "fault"} | {"bench": benches})
-    return [replace(scenario, table=table) for table in tables] or [scenario]
+    parts = [replace(scenario, entries={"job": [job], "fault": faults}) for job in named]
+    if benches:
+        parts.append(replace(scenario, entries={"bench": benches}))
+    return parts or [scenario]

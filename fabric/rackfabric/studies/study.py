@@ -2,71 +2,69 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Annotated, Any
-
-from pydantic import Field
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from rackfabric.base import progress
 from rackfabric.base.errors import InputError
-from rackfabric.base.files.schema import Model, Names, validate
 from rackfabric.base.files.where import located
 from rackfabric.base.options.common import PricedStudyOptions
 from rackfabric.base.options.declare import pick
 from rackfabric.cost.materials import Bill, Inventory, bill_for
 from rackfabric.cost.ownership import ownership_cost, token_figures
-from rackfabric.cost.prices import Amount, Prices, PriceSource, read_prices
+from rackfabric.cost.prices import Prices, PriceSource, read_prices
 from rackfabric.questions.scenario.source import (
+    ClusterChoice,
     Scenario,
     ScenarioSource,
-    build_cluster,
-    cached_topology,
     read_scenario,
-    with_the_same_software,
+    same_software,
 )
+from rackfabric.questions.scenario.tables import Heading
 from rackfabric.results import Row
 from rackfabric.studies.cases import CANNOT_BUILD, Outcome, ScenarioSnapshot, SnapshotBuilder
-from rackfabric.studies.grid import Axis, Point, assignments, grid, overridden, read_axes, scenario_at
+from rackfabric.studies.grid import GridAxis, Point, assignments, grid, overridden, read_axes, scenario_at
 from rackfabric.studies.runner import Execution, Runner, running
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import Topology
 
 
-class Heading(Model):
-    """A study's top-level keys that affect only how results are priced and presented."""
-
-    title: str = ""
-    finding: str = ""
-    plots: Names = Field(default_factory=list)
-    prices: Any = None
-    training_tokens: Annotated[Amount, Field(gt=0)] | None = None
-
-
 @dataclass(frozen=True)
 class Study:
+    """A scenario with the `axes` of its `[vary]`. `heading` is the one to show, by default the file's."""
+
     scenario: Scenario
     heading: Heading
-    axes: Sequence[Axis]
+    axes: Sequence[GridAxis]
     prices: Prices
     snapshot_builder: SnapshotBuilder
 
     @classmethod
     def of(cls, scenario: Scenario, prices: PriceSource | None = None) -> "Study":
-        given = {key: value for key, value in scenario.table.items() if key in Heading.model_fields}
-        heading = validate(Heading, given, scenario.origin)
-        axes = read_axes(scenario)
-        with located(scenario.origin):
-            topologies = _varied_topologies(scenario, axes)
-        varied = [key.cluster for axis in axes for key, _ in assignments(axis.choices)]
-        scenario = with_the_same_software(scenario, topologies, varied)
-        named = (heading.prices, scenario.files.base) if prices is None else (prices, None)
-        study = cls(scenario, heading, axes, read_prices(*named), SnapshotBuilder(scenario.files))
-        if heading.training_tokens and not any(
-            "train" in job for job in study.at(grid(axes)[0]).table.get("job", ())
-        ):
+        """Check a study as far as can be done without running it. `prices` replace the scenario's own."""
+        heading, axes = scenario.heading, read_axes(scenario)
+        chosen_keys = [*scenario.cluster.settings, *(key.cluster for axis in axes for key in axis.keys)]
+        scenario = scenario.with_cluster(same_software(_varied_topologies(scenario, axes), chosen_keys))
+        priced = read_prices(heading.prices, scenario.files.base) if prices is None else read_prices(prices)
+        study = cls(scenario, heading, axes, priced, SnapshotBuilder(scenario.files))
+        if heading.training_tokens and not any("train" in job for job in study._first_written("job")):
             raise InputError(f"{scenario.origin}: training_tokens is for a train job, and there is none.")
         study._check_some_point_is_valid()
         return study
+
+    @property
+    def searches_layouts(self) -> bool:
+        return any(job.get("train", {}).get("search") for job in self._first_written("job"))
+
+    @property
+    def has_bench_of_several_sizes(self) -> bool:
+        return any("sizes" in bench for bench in self._first_written("bench"))
+
+    def _first_written(self, kind: str) -> list[Mapping[str, Any]]:
+        """Return the first point's jobs or benches as written, since they may be invalid there."""
+        first = self.at({axis: axis.choices[0] for axis in self.axes})
+        return [entry.written for entry in first.entries.get(kind, ())]
 
     def _check_some_point_is_valid(self) -> None:
         """Raise early if the scenario is invalid in the same way at every point.
@@ -75,11 +73,10 @@ class Study:
         error.
         """
         reasons = set()
-        for point in grid([axis for axis in self.axes if any(key.places for key in axis.keys)]):
+        for point in grid([axis for axis in self.axes if not all(key.cluster for key in axis.keys)]):
             scenario = self.at(point)
-            table = {key: value for key, value in scenario.table.items() if key not in Heading.model_fields}
             try:
-                replace(scenario, table=table).checked()
+                scenario.check()
                 return
             except InputError as error:
                 reasons.add(str(error))
@@ -87,10 +84,8 @@ class Study:
                 return
         raise InputError(reasons.pop())
 
-    def at(self, point: Point, changes: Mapping[str, Any] | None = None) -> Scenario:
-        with located(self.scenario.origin):
-            scenario = scenario_at(self.scenario, point)
-        return scenario.with_cluster(changes) if changes else scenario
+    def at(self, point: Point) -> Scenario:
+        return scenario_at(self.scenario, point)
 
     def snapshots(self, points: Sequence[Point]) -> list[ScenarioSnapshot]:
         snapshots = []
@@ -100,7 +95,7 @@ class Study:
         return snapshots
 
     def cluster(self, point: Point) -> Cluster:
-        return build_cluster(self.at(point).table["cluster"], self.scenario.files)
+        return self.at(point).build_cluster()
 
     def bill(self, outcome: Outcome) -> Bill | None:
         return bill_for(Inventory(**outcome["parts"]), self.prices) if outcome.get("parts") else None
@@ -109,8 +104,8 @@ class Study:
         """Return each workload's figures, with what a model's tokens cost."""
         tokens, shares = self.heading.training_tokens, outcome.get("shares", {})
         return {
-            name: own | token_figures(bill, self.prices, own, shares.get(name, 1.0), tokens)
-            for name, own in outcome.get("workloads", {}).items()
+            name: figures | token_figures(bill, self.prices, figures, shares.get(name, 1.0), tokens)
+            for name, figures in outcome.get("workloads", {}).items()
         }
 
     def check_some_built(self, outcomes: Iterable[Outcome]) -> None:
@@ -118,6 +113,14 @@ class Study:
         reasons = {outcome["reason"] if outcome["status"] == CANNOT_BUILD else None for outcome in outcomes}
         if len(reasons) == 1 and None not in reasons:
             raise InputError(f"{self.scenario.origin}: {reasons.pop()}")
+
+
+def open_scenario(
+    source: ScenarioSource, changes: ClusterChoice | None, prices: str | Path | None = None
+) -> Scenario:
+    """Read a scenario or study, and apply the user's options. `prices` is relative to the working folder."""
+    scenario = overridden(read_scenario(source).marked_as_changed(changes), changes)
+    return scenario if prices is None else scenario.with_heading(prices=str(Path(prices).resolve()))
 
 
 @contextmanager
@@ -129,14 +132,14 @@ def open_study(source: ScenarioSource, given: Mapping[str, Any]) -> Iterator[tup
         yield study, runner
 
 
-def _varied_topologies(scenario: Scenario, axes: Sequence[Axis]) -> list[Topology]:
-    """Raise if a varied topology cannot be read. That is a typo, not a design that cannot be built."""
+def _varied_topologies(scenario: Scenario, axes: Sequence[GridAxis]) -> list[Topology]:
+    """Return the topologies that are varied. One that cannot be read is a typo, so it stops the study."""
     topologies = []
     for axis in axes:
         for key, value in assignments(axis.choices):
             if key.cluster == "topology":
-                with located("vary"), located(axis.name):
-                    topologies.append(cached_topology(value, scenario.files))
+                with located(scenario.origin), located("vary"), located(axis.name):
+                    topologies.append(scenario.with_cluster({"topology": value}).topology())
     return topologies
 
 

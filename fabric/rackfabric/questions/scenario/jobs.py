@@ -1,63 +1,97 @@
-"""Build a scenario's `[[job]]` and `[[fault]]` tables into what `simulate` takes."""
+"""Build a scenario's `[[job]]` and `[[fault]]` tables into what the engine takes."""
 
 from collections.abc import Sequence
 from functools import partial
 from math import inf
+from typing import Any
 
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
 from rackfabric.base.files.cache import FileCache
 from rackfabric.base.files.where import located
 from rackfabric.jobs.job import Job, Step, Workload
+from rackfabric.questions.scenario.source import Scenario
 from rackfabric.questions.scenario.tables import FaultTable, JobTable
 from rackfabric.topology.cluster import Cluster, Fault
 
 
-def build_job(table: JobTable, files: FileCache) -> Job:
-    job = Job(workload=_workload(table, files))
-    job.settings, job.files = table, files
-    job.steps = [Step(step, None if step.after is None else tuple(step.after)) for step in table.steps or ()]
-    return job
+def build_jobs(scenario: Scenario) -> list[Job]:
+    jobs = []
+    for number, table in enumerate(scenario.jobs):
+        with located(f"job[{number}]"):
+            job = Job(workload=_workload(table, scenario.files))
+        job.settings, job.files = table, scenario.files
+        job.steps = [
+            Step(step, None if step.after is None else tuple(step.after)) for step in table.steps or ()
+        ]
+        jobs.append(job)
+    return jobs
+
+
+def read_workload_files(scenario: Scenario) -> None:
+    """Read the models and traces that the jobs name into the scenario's `files`."""
+    for table in scenario.jobs:
+        _workload_arguments(table, scenario.files)
 
 
 def _workload(table: JobTable, files: FileCache) -> Workload | None:
-    # Models and traces take a tenth of a second to import, which a job of plain steps is spared.
+    # The imports are local because they take a tenth of a second, which a job of plain steps does not need.
     if table.replay:
-        from rackfabric.formats.traces.read import read_recording
         from rackfabric.workloads.replay.workload import Replay
 
         with located("replay"):
-            recording = files.get(
-                ("recording", table.replay.trace), partial(read_recording, table.replay.trace)
-            )
-            return Replay(recording, **table.replay.model_dump(exclude={"trace"}))
-    given = table.train or table.serve
-    if given is None:
-        return None
-    from rackfabric.formats.requests import read_trace
-    from rackfabric.workloads.llm.models import read_model
-    from rackfabric.workloads.serving.workload import Serving
-    from rackfabric.workloads.training.workload import Training
+            options = _workload_arguments(table, files)
+            return Replay(options.pop("trace"), **options)
+    if table.train or table.serve:
+        from rackfabric.workloads.serving.workload import Serving
+        from rackfabric.workloads.training.workload import Training
 
-    with located("train" if table.train else "serve"):
-        shape = files.get(("model", given.model), partial(read_model, given.model))
-        options = given.model_dump(exclude={"model"})
-        if trace := options.get("trace"):
-            options["trace"] = files.get(("trace", trace), partial(read_trace, trace))
-        return (Training if table.train else Serving)(shape, **options)
+        with located("train" if table.train else "serve"):
+            options = _workload_arguments(table, files)
+            return (Training if table.train else Serving)(options.pop("model"), **options)
+    return None
+
+
+def _workload_arguments(table: JobTable, files: FileCache) -> dict[str, Any]:
+    """Return the keys of a job's `train`, `serve` or `replay`, with files read in place of their names."""
+    if table.replay:
+        from rackfabric.formats.traces.read import read_recording
+
+        trace = table.replay.trace
+        return dict(table.replay) | {"trace": files.get(("recording", trace), partial(read_recording, trace))}
+    if model_job := table.train or table.serve:
+        from rackfabric.formats.requests import read_trace
+        from rackfabric.workloads.llm.models import read_model
+
+        options = dict(model_job)
+        options["model"] = files.get(("model", model_job.model), partial(read_model, model_job.model))
+        if requests := options.get("trace"):
+            options["trace"] = files.get(("trace", requests), partial(read_trace, requests))
+        return options
+    return {}
 
 
 def build_faults(tables: Sequence[FaultTable], cluster: Cluster) -> list[Fault]:
+    """Return a fault for each name in the tables."""
+    names = sum(len(table.fail) + len(table.degrade) for table in tables)
+    if names > limits.MAX_TIMED_FAULTS:
+        raise InputError(
+            f"the faults have {names:,} names, over the limit of {limits.MAX_TIMED_FAULTS:,}. "
+            'Name many parts at once with a pattern, such as "rack[0-15]/switch3".'
+        )
     faults = []
     for number, table in enumerate(tables):
         delay_s = (
             cluster.settings.routing.reroute_delay if table.reroute_delay is None else table.reroute_delay
         )
+        # Today's libraries retry on a dead NIC and never reroute. A reroute delay says that this site's does.
+        is_retried = cluster.settings.relay == "rails" and table.reroute_delay is None and not delay_s
+        shares_left = [*((name, 0.0) for name in table.fail), *table.degrade.items()]
         with located(f"fault[{number}]"):
-            # Today's libraries reroute nothing, unless a delay says that this site's does.
-            is_retried = cluster.settings.relay == "rails" and table.reroute_delay is None and not delay_s
             faults += [
                 Fault(
                     name, cluster.find_parts(name), share, table.at, table.repair or inf, delay_s, is_retried
                 )
-                for name, share in [*((name, 0.0) for name in table.fail), *table.degrade.items()]
+                for name, share in shares_left
             ]
     return faults

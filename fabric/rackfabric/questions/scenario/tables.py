@@ -1,9 +1,11 @@
-"""What a scenario file may say."""
+"""The schema of a scenario file: the keys that each of its tables may have."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
@@ -14,15 +16,18 @@ from rackfabric.base.files.schema import (
     Time,
     advice_for,
     exactly_one,
+    fold_key,
     one_of,
     one_or_many,
     read_sizes,
     table_of,
+    validate,
 )
 from rackfabric.base.options.common import SHARINGS
+from rackfabric.cost.prices import Amount
 from rackfabric.jobs.tables import CollectiveName, JobSettings, StepTable
-from rackfabric.jobs.totals import Totals
-from rackfabric.topology.cluster import shares_by_name
+from rackfabric.topology.cluster import Cluster, shares_by_name
+from rackfabric.topology.presets import each_once, flatten
 from rackfabric.workloads.llm.options import ServeJobOptions, TrainJobOptions
 from rackfabric.workloads.replay.options import ReplayOptions
 
@@ -42,6 +47,60 @@ class ClusterTable(Model):
     degrade: Shares = Field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class ClusterSpec:
+    """A `[cluster]` table, or changes to one: its own `options`, and the topology's `settings` by dotted key.
+
+    The settings are validated when the cluster is built, because what they may be depends on the topology.
+    """
+
+    options: ClusterTable = field(default_factory=ClusterTable)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, table: object) -> "ClusterSpec":
+        if not isinstance(table, Mapping):
+            raise InputError("this must be a table, written [cluster].")
+        options, settings = [], []
+        for key, value in table.items():
+            if fold_key(key) in ClusterTable.model_fields:
+                options.append((fold_key(key), value))
+            else:
+                settings += [(name, figure.value) for name, figure in flatten({key: value})]
+        return cls(validate(ClusterTable, each_once(options), ""), each_once(settings))
+
+    def __bool__(self) -> bool:
+        return bool(self.options.model_fields_set or self.settings)
+
+    def written(self) -> dict[str, Any]:
+        """Return the table with only the keys that were given. `parse` reads it back."""
+        return self._given_options() | dict(self.settings)
+
+    def changed_by(self, changes: "ClusterSpec") -> "ClusterSpec":
+        """Return this cluster with the keys that `changes` gives. Their faults add to its own."""
+        options = changes._given_options()
+        if "fail" in options:
+            options["fail"] = self.options.fail + options["fail"]
+        if "degrade" in options:
+            options["degrade"] = self.options.degrade | options["degrade"]
+        return ClusterSpec(self.options.model_copy(update=options), {**self.settings, **changes.settings})
+
+    def with_hardware_of(self, cluster: Cluster) -> "ClusterSpec":
+        """Return a description of `cluster`, faults included, that keeps only `sharing` and `tolerance`."""
+        kept = {key: value for key, value in self._given_options().items() if key in ("sharing", "tolerance")}
+        hardware = {
+            "topology": cluster.topology,
+            "fail": [fault.name for fault in cluster.faults if not fault.factor],
+            "degrade": {fault.name: fault.factor for fault in cluster.faults if fault.factor},
+            "ideal": cluster.ideal,
+            "seed": cluster.seed,
+        }
+        return ClusterSpec.parse(kept | hardware)
+
+    def _given_options(self) -> dict[str, Any]:
+        return {key: value for key, value in self.options if key in self.options.model_fields_set}
+
+
 class FaultTable(Model):
     """Parts that die or slow down at a set time."""
 
@@ -56,7 +115,7 @@ class FaultTable(Model):
     )
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _names_a_part_and_ends_after_it_starts(self) -> Self:
         if not self.fail and not self.degrade:
             raise InputError('name a part, as fail = "rack0/switch3" or degrade = "rack0/gpu5/nic1=0.5".')
         if self.repair is not None and self.repair <= self.at:
@@ -65,19 +124,11 @@ class FaultTable(Model):
 
 
 class FaultTables(Model):
+    """The timed faults of `simulate`, which takes them without a scenario."""
+
     fault: Annotated[
         list[FaultTable], BeforeValidator(one_or_many), Field(max_length=limits.MAX_TIMED_FAULTS)
     ] = Field(default_factory=list)
-
-    @model_validator(mode="after")
-    def _has_few_enough_names(self) -> Self:
-        names = sum(len(fault.fail) + len(fault.degrade) for fault in self.fault)
-        if names > limits.MAX_TIMED_FAULTS:
-            raise InputError(
-                f"the faults have {names:,} names, over the limit of {limits.MAX_TIMED_FAULTS:,}. "
-                'Name many parts at once with a pattern, such as "rack[0-15]/switch3".'
-            )
-        return self
 
 
 class ModelTable(Model):
@@ -93,12 +144,22 @@ if TYPE_CHECKING:
     TrainTable = ModelTable
     ServeTable = ModelTable
 else:
-    ReplayTable = table_of(ReplayOptions, TraceTable)
-    TrainTable, ServeTable = table_of(TrainJobOptions, ModelTable), table_of(ServeJobOptions, ModelTable)
+    # Each is a subclass, because pickle finds a class by its name in a module.
+    class ReplayTable(table_of(ReplayOptions, TraceTable)):
+        """A job's `replay` table."""
+
+    class TrainTable(table_of(TrainJobOptions, ModelTable)):
+        """A job's `train` table."""
+
+    class ServeTable(table_of(ServeJobOptions, ModelTable)):
+        """A job's `serve` table."""
+
+
+WORKLOAD_TABLES: dict[str, type[Model]] = {"train": TrainTable, "serve": ServeTable, "replay": ReplayTable}
 
 
 class JobTable(JobSettings):
-    steps: Annotated[list[StepTable], Field(min_length=1)] | None = None
+    steps: Annotated[list[StepTable], BeforeValidator(one_or_many), Field(min_length=1)] | None = None
     train: TrainTable | None = None
     serve: ServeTable | None = None
     replay: ReplayTable | None = None
@@ -109,7 +170,7 @@ class JobTable(JobSettings):
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
-        exactly_one(self, "steps", "train", "serve", "replay")
+        exactly_one(self, "steps", *WORKLOAD_TABLES)
         return self
 
 
@@ -122,7 +183,11 @@ class BenchTable(Model):
     algorithm: Annotated[list[Any], BeforeValidator(one_or_many), Field(min_length=1)] = ["auto"]  # noqa: RUF012
     ranks: int | None = None
     label: str | None = None
-    cluster: dict[str, Any] = Field(default_factory=dict)
+    cluster: Annotated[ClusterSpec, PlainValidator(ClusterSpec.parse)] | None = None
+
+    @property
+    def sizes_bytes(self) -> list[float]:
+        return self.sizes or self.size or [0.0]
 
     @model_validator(mode="after")
     def _has_sizes(self) -> Self:
@@ -131,18 +196,30 @@ class BenchTable(Model):
         return self
 
 
-class ScenarioTable(FaultTables):
+class Heading(Model):
+    """The top-level keys that affect only how results are priced and presented."""
+
     title: str = ""
     finding: str = ""
     plots: Names = Field(default_factory=list)
     prices: Any = None
-    cluster: dict[str, Any] = Field(default_factory=dict)
-    job: Annotated[list[JobTable], BeforeValidator(one_or_many), Field(max_length=limits.MAX_JOBS)] = Field(
-        default_factory=list
-    )
-    bench: Annotated[list[BenchTable], BeforeValidator(one_or_many), Field(max_length=limits.MAX_JOBS)] = (
-        Field(default_factory=list)
-    )
+    training_tokens: Annotated[Amount, Field(gt=0)] | None = None
+
+
+_Tables = Annotated[list[dict[Any, Any]], BeforeValidator(one_or_many)]
+STUDY_TABLES = ("vary", "plan", "resilience")
+
+
+class ScenarioFile(Heading):
+    """The top level of a scenario or study. The tables in it are validated one at a time, by `Scenario`."""
+
+    cluster: Any = Field(default_factory=dict)
+    job: Annotated[_Tables, Field(max_length=limits.MAX_JOBS)] = Field(default_factory=list)
+    bench: Annotated[_Tables, Field(max_length=limits.MAX_JOBS)] = Field(default_factory=list)
+    fault: Annotated[_Tables, Field(max_length=limits.MAX_TIMED_FAULTS)] = Field(default_factory=list)
+    vary: Any = None
+    plan: Any = None
+    resilience: Any = None
 
     _guesses = advice_for(
         {
@@ -156,21 +233,3 @@ class ScenarioTable(FaultTables):
             ("vpod", "vpods"): 'under [cluster], write vpods = { NAME = "0-35" }',
         }
     )
-
-    @model_validator(mode="after")
-    def _has_something_to_run(self) -> Self:
-        if not self.job and not self.bench:
-            raise InputError(
-                "there is nothing to run. Add a [[job]] or a [[bench]]; `rackfabric init` writes an example."
-            )
-        if self.fault and not self.job:
-            raise InputError(
-                "a [[fault]] acts on jobs, and there is none. For a [[bench]], use `fail` in [cluster]."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _is_within_the_limits(self) -> Self:
-        """Refuse what can be counted before any job is built."""
-        Totals().add(steps=sum(job.repeat * step.repeat for job in self.job for step in job.steps or ()))
-        return self

@@ -5,28 +5,124 @@ at once, their effects on each time are interpolated and multiplied.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from math import inf, log
 from typing import Any
 
 import numpy as np
 
+from rackfabric.base import units
 from rackfabric.base.arrays import Floats
-from rackfabric.cost.materials import Bill
-from rackfabric.questions.scenario.source import cluster_options
+from rackfabric.base.errors import InputError
+from rackfabric.cost.materials import Bill, Item
 from rackfabric.studies.cases import NO_ANSWER, Outcome
 from rackfabric.studies.planning.ranking import Ranking, dearest
 from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes
 from rackfabric.studies.planning.targets import time_per_work
-from rackfabric.studies.planning.uncertain import Uncertain, system_of, uncertain_figures, uncertain_prices
+from rackfabric.topology.presets import Figure
 
 DRAWS = 400
-_BEST_FEASIBLE = 3
-_NOTICEABLE = 1e-4
-_SPEEDS = ("time_s", "busbw_bytes_per_s", "tokens_per_s")
-_HALVINGS = 10
-_Slot = tuple[int, Condition, str, str]  # a design, a condition, a workload, and one of its speeds
+_BEST_FEASIBLE_KEPT = 3
+_NOTICEABLE_LOG_RATIO = 1e-4
+_SPEED_KEYS = ("time_s", "busbw_bytes_per_s", "tokens_per_s")
+_BISECTION_STEPS = 10
+_Speed = tuple[int, Condition, str, str]  # a design, a condition, a workload, and one of its speeds
+_PRICE_NAMES = {"switch": "switch", "optic": "optic", "nic": "NIC", "cable": "cable", "gpu": "GPU"}
+_QUANTITIES = (
+    (units.parse_number, lambda number: float(f"{number:.3g}")),
+    (units.parse_time, units.format_time),
+    (units.parse_size, units.format_size),
+    (units.parse_rate, units.format_rate),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Uncertain:
+    """An input that may lie anywhere between two `ends`.
+
+    It is a setting of one `system`, and `affects` "time". Or it is a `kind` of price, and affects "cost".
+    Network prices have no system. A position runs from -1 at the low end, through 0 at the stated `value`,
+    to 1 at the high end.
+    """
+
+    figure: str
+    system: str
+    affects: str
+    ends: tuple[Any, Any] = ("low", "high")
+    value: Any = None
+    kind: str = ""
+
+    @property
+    def is_quantity(self) -> bool:
+        """Whether the values between the ends can be given, as numbers with their units."""
+        return self._unit_format() is not None
+
+    def _unit_format(self) -> tuple[Callable[[Any], float], Callable[[float], Any]] | None:
+        """Return the functions that parse and write this input's kind of quantity."""
+        for parse, write in _QUANTITIES:
+            with suppress(InputError):
+                for value in (self.value, *self.ends):
+                    parse(value)
+                return parse, write
+        return None
+
+    def value_at(self, position: float) -> Any:
+        """Return the value at a position. If this is no quantity, say how far it is toward an end."""
+        share, end = abs(position), self.ends[position > 0]
+        if (unit_format := self._unit_format()) is None:
+            return f"{share:.0%} of the way to {end}"
+        parse, write = unit_format
+        start, stop = parse(self.value), parse(end)
+        # A delay adds to a time, so it is interpolated linearly. A rate or an efficiency divides a time.
+        if parse is units.parse_time or min(start, stop) <= 0:
+            return write(float(f"{start + share * (stop - start):.2g}"))
+        return write(float(f"{start * (stop / start) ** share:.3g}"))
+
+    def is_price_of(self, item: Item, system: str) -> bool:
+        return item.kind == self.kind and self.system in ("", system)
+
+
+def system_of(space: DesignSpace, design: int) -> str:
+    return str(space.study.at(space.point(design)).topology().figures["name"].value)
+
+
+def uncertain_figures(space: DesignSpace, design: int) -> list[Uncertain]:
+    """Return the uncertain figures of a design's topology, less those that the study sets itself."""
+    scenario, system = space.study.at(space.point(design)), system_of(space, design)
+    runs_a_model = any(job.train or job.serve for job in scenario.jobs)
+    uncertain = []
+    for key, figure in scenario.topology().figures.items():
+        is_of_arithmetic = key.startswith("gpu.") and "hbm" not in key
+        if key in scenario.cluster.settings or (is_of_arithmetic and not runs_a_model):
+            continue
+        if ends := figure.range or (None if scenario.cluster.options.ideal else _default_range(key, figure)):
+            uncertain.append(Uncertain(key, system, "time", ends, figure.value))
+    return uncertain
+
+
+def _default_range(key: str, figure: Figure) -> tuple[Any, Any] | None:
+    """An assumed efficiency with no range of its own moves by 15%, and a time by a factor of two."""
+    with suppress(InputError):
+        if figure.status == "assumed" and key.endswith("efficiency"):
+            share = units.parse_share(figure.value)
+            return round(share * 0.85, 3), round(min(share * 1.15, 1.0), 3)
+        if figure.status == "assumed" and (time_s := units.parse_time(figure.value)):
+            return units.format_time(time_s / 2), units.format_time(time_s * 2)
+    return None
+
+
+def uncertain_prices(bills: Iterable[tuple[str, Bill]]) -> list[Uncertain]:
+    """Return each kind of price that has a range in some system's bill."""
+    kinds = dict.fromkeys(
+        (item.kind, system if item.kind == "gpu" else "")
+        for system, bill in bills
+        for item in bill.items
+        if item.price_range
+    )
+    return [Uncertain(f"{_PRICE_NAMES[kind]} prices", system, "cost", kind=kind) for kind, system in kinds]
 
 
 @dataclass(frozen=True)
@@ -51,18 +147,25 @@ class Effect:
 def contenders_in(space: DesignSpace, ranking: Ranking, most: int) -> list[int]:
     """Return the designs that are the likeliest to win when a figure changes, the best ranked first.
 
-    They are at `most` so many, but include the best of each system.
+    Their number is at most `most`, unless more are needed to include the best design of each system.
     """
     excess = {d: ranking.verdicts[d].excess for d in ranking.affordable}
     runnable = [design for design in ranking.affordable if excess[design] < inf]
     if len(runnable) <= most:
         return runnable
     feasible = ranking.feasible
-    ahead = runnable[: runnable.index(feasible[0])] if feasible else runnable
+    better_ranked = runnable[: runnable.index(feasible[0])] if feasible else runnable
     safest = [min(feasible, key=excess.__getitem__)] if feasible else []
-    leads = {system_of(space, d): d for d in [*sorted(runnable, key=lambda d: -excess[d]), *feasible[::-1]]}
-    likely = [*leads.values(), *safest, *feasible[1:_BEST_FEASIBLE], *sorted(ahead, key=excess.__getitem__)]
-    kept = list(dict.fromkeys([*likely, *feasible]))[: max(most, len(leads))]
+    worst_first = [*sorted(runnable, key=lambda design: -excess[design]), *feasible[::-1]]
+    best_of_system = {system_of(space, design): design for design in worst_first}
+    likeliest_first = [
+        *best_of_system.values(),
+        *safest,
+        *feasible[1:_BEST_FEASIBLE_KEPT],
+        *sorted(better_ranked, key=excess.__getitem__),
+        *feasible,
+    ]
+    kept = list(dict.fromkeys(likeliest_first))[: max(most, len(best_of_system))]
     return [design for design in runnable if design in kept]
 
 
@@ -84,74 +187,78 @@ class Sensitivity:
         )
         self._designs = list(dict.fromkeys([subject, *contenders, *relative]))
         self._system = {design: system_of(space, design) for design in outcomes}
-        self._has: dict[tuple[str, str], tuple[Uncertain, list[int]]] = {}
+        # Each figure, by system and name, with the designs that use it.
+        self._users: dict[tuple[str, str], tuple[Uncertain, list[int]]] = {}
         for design in self._designs:
             for figure in uncertain_figures(space, design):
-                self._has.setdefault((figure.system, figure.figure), (figure, []))[1].append(design)
-        self._figures = [figure for figure, _ in self._has.values()]
+                self._users.setdefault((figure.system, figure.figure), (figure, []))[1].append(design)
+        self._figures = [figure for figure, _ in self._users.values()]
         bills = ((self._system[d], bill) for d in ranking.order for bill in ranking.bills[d] if bill)
         self._inputs = [*self._figures, *uncertain_prices(bills)]
-        self._slots: list[_Slot] = [
+        self._speeds: list[_Speed] = [
             (design, condition, name, key)
             for design in self._designs
             for condition, outcome in outcomes[design].items()
             for name, figures in outcome.get("workloads", {}).items()
-            for key in _SPEEDS
+            for key in _SPEED_KEYS
             if figures.get(key)
         ]
         self._log_ratios, self._stops = self._run_ends()
 
     def _run_ends(self) -> tuple[Floats, Floats]:
-        """Return inputs x ends x slots of the log of each speed's ratio, and of whether its design stops.
+        """Return two arrays of inputs x ends x speeds: the log of each speed's ratio, and 1 where it stops.
 
         A figure is tried first on its system's best and slowest designs, and on the rest if it matters there.
         """
-        log_ratios, stops = np.zeros((2, len(self._inputs), 2, len(self._slots)))
+        log_ratios, stops = np.zeros((2, len(self._inputs), 2, len(self._speeds)))
         probes = [
             {designs[0], max(designs, key=lambda design: self._ranking.verdicts[design].slowdown)}
-            for _, designs in self._has.values()
+            for _, designs in self._users.values()
         ]
-        first = [(number, design) for number, own in enumerate(probes) for design in sorted(own)]
-        self._fill(first, log_ratios, stops)
-        matters = (np.abs(log_ratios) + stops).max(axis=(1, 2), initial=0) > _NOTICEABLE
+        first = [(number, design) for number, designs in enumerate(probes) for design in sorted(designs)]
+        self._record_effects(first, log_ratios, stops)
+        matters = (np.abs(log_ratios) + stops).max(axis=(1, 2), initial=0) > _NOTICEABLE_LOG_RATIO
         rest = [
             (number, design)
-            for number, (_, designs) in enumerate(self._has.values())
+            for number, (_, designs) in enumerate(self._users.values())
             for design in designs
             if matters[number] and design not in probes[number]
         ]
-        self._fill(rest, log_ratios, stops)
+        self._record_effects(rest, log_ratios, stops)
         return log_ratios, stops
 
-    def _fill(self, pairs: Sequence[tuple[int, int]], log_ratios: Floats, stops: Floats) -> None:
+    def _record_effects(self, pairs: Sequence[tuple[int, int]], log_ratios: Floats, stops: Floats) -> None:
         """Run designs with a figure at each end. Later phases take the effect that it has on the first."""
         space = self._space
-        run = [condition for condition in space.conditions if not space.phase_of(condition.across)]
-        cases = [(number, end, design, c) for number, design in pairs for end in (0, 1) for c in run]
-        requests = [(d, c, {self._figures[n].figure: self._figures[n].ends[end]}) for n, end, d, c in cases]
+        first_phase = [condition for condition in space.conditions if not space.phase_of(condition.across)]
+        cases = [(number, end, design, c) for number, design in pairs for end in (0, 1) for c in first_phase]
+        requests = [
+            (design, condition, {self._figures[number].figure: self._figures[number].ends[end]})
+            for number, end, design, condition in cases
+        ]
         found = dict(zip(cases, space.run(requests, "moving assumed figures"), strict=True))
-        for place, (design, condition, name, key) in enumerate(self._slots):
+        for index, (design, condition, name, key) in enumerate(self._speeds):
             tried = condition._replace(across=condition.across - space.phase_of(condition.across))
             before = self._outcomes[design][tried].get("workloads", {}).get(name)
-            for number, end in ((n, end) for n, d in pairs if d == design and before for end in (0, 1)):
+            if not before:
+                continue
+            for number, end in product([number for number, moved in pairs if moved == design], (0, 1)):
                 after = found[number, end, design, tried].get("workloads", {}).get(name)
                 if after is None or (after.get("fits") is False and before.get("fits")):
-                    stops[number, end, place] = 1
+                    stops[number, end, index] = 1
                 else:
-                    log_ratios[number, end, place] = log(after[key] / before[key])
+                    log_ratios[number, end, index] = log(after[key] / before[key])
 
     def _outcomes_at(self, positions: Floats) -> dict[int, dict[Condition, Outcome]]:
-        at = np.arange(len(positions)), (positions > 0).astype(np.int64)
-        ratios, stops = (
-            np.exp(abs(positions) @ self._log_ratios[at]),
-            (abs(positions) > 0.5) @ self._stops[at],
-        )
+        nearer_ends = np.arange(len(positions)), (positions > 0).astype(np.int64)
+        ratios = np.exp(abs(positions) @ self._log_ratios[nearer_ends])
+        stops = (abs(positions) > 0.5) @ self._stops[nearer_ends]
         outcomes = {
             design: {c: _copied(o) for c, o in self._outcomes[design].items()} for design in self._designs
         }
-        for (design, condition, name, key), ratio in zip(self._slots, ratios.tolist(), strict=True):
+        for (design, condition, name, key), ratio in zip(self._speeds, ratios.tolist(), strict=True):
             outcomes[design][condition]["workloads"][name][key] *= ratio
-        for design, condition, _, _ in (self._slots[place] for place in np.flatnonzero(stops)):
+        for design, condition, _, _ in (self._speeds[index] for index in np.flatnonzero(stops)):
             outcomes[design][condition] = {"status": NO_ANSWER, "reason": "a figure is out of its range"}
         return outcomes
 
@@ -164,7 +271,7 @@ class Sensitivity:
         return [bill and _repriced(bill, self._system[design], moved) for bill in self._ranking.bills[design]]
 
     def _winner(self, positions: Floats) -> int | None:
-        """Prices do not affect times, so if only they move, all designs take part."""
+        """Return the design that is chosen. If only prices move, no time changes and all designs compete."""
         only_prices = not positions[: len(self._figures)].any()
         outcomes = self._outcomes if only_prices else self._outcomes_at(positions)
         return Ranking.of(self._space, outcomes, {d: self._bills_at(d, positions) for d in outcomes}).winner
@@ -173,16 +280,18 @@ class Sensitivity:
         for uncertain, alone in zip(self._inputs, np.eye(len(self._inputs)), strict=True):
             winners = self._winner(-alone), self._winner(alone)
             flips = [
-                None if winner == self._ranking.winner else uncertain.value_at(end * self._flip(end * alone))
+                None
+                if winner == self._ranking.winner
+                else uncertain.value_at(end * self._flip_share(end * alone))
                 for end, winner in zip((-1, 1), winners, strict=True)
             ]
             changes = self._change(uncertain, -alone), self._change(uncertain, alone)
             yield Effect(uncertain, changes, winners, tuple(flips))
 
-    def _flip(self, end: Floats) -> float:
+    def _flip_share(self, end: Floats) -> float:
         """Return the share of the way to `end` at which the choice changes."""
         low, high = 0.0, 1.0
-        for _ in range(_HALVINGS):
+        for _ in range(_BISECTION_STEPS):
             middle = (low + high) / 2
             low, high = (
                 (middle, high) if self._winner(middle * end) == self._ranking.winner else (low, middle)
@@ -196,7 +305,7 @@ class Sensitivity:
         if uncertain.kind:
             bills = self._ranking.bills[design], self._bills_at(design, positions)
             before, after = (
-                getattr(dearest(own), "total_cost" if uncertain.system else "cost") for own in bills
+                getattr(dearest(each), "total_cost" if uncertain.system else "cost") for each in bills
             )
             return after / before - 1 if before else 0.0
         changes, moved = [0.0], self._outcomes_at(positions)[design]
@@ -206,26 +315,27 @@ class Sensitivity:
                     return None
                 if time_before := time_per_work(figures):
                     changes.append(time_per_work(moved[condition]["workloads"][name]) / time_before - 1)
-        return round(float(max(changes, key=abs)), 12) + 0.0
+        return round(float(max(changes, key=abs)), 12) + 0.0  # Adding zero turns -0.0 into 0.0.
 
     def wins(self) -> dict[int | None, float]:
         """Return how often each design wins, or none does, when all inputs are drawn independently."""
-        seed = cluster_options(self._space.scenario(self._designs[0], 0).table["cluster"]).seed
+        seed = self._space.scenario(self._designs[0], 0).cluster.options.seed
         draws = np.random.default_rng(seed).triangular(-1, 0, 1, (DRAWS, len(self._inputs)))
         return {design: count / DRAWS for design, count in Counter(map(self._winner, draws)).most_common()}
 
 
 def _copied(outcome: Outcome) -> Outcome:
-    workloads = {name: dict(own) for name, own in outcome.get("workloads", {}).items()}
+    workloads = {name: dict(figures) for name, figures in outcome.get("workloads", {}).items()}
     return {**outcome, "workloads": workloads} if workloads else outcome
 
 
 def _repriced(bill: Bill, system: str, moved: Sequence[tuple[Uncertain, float]]) -> Bill:
-    more = [
+    extra_costs = [
         (item.kind, item.count * abs(position) * (item.price_range[position > 0] - item.unit_price))
         for price, position in moved
         for item in bill.items
-        if item.price_range and price.prices(item, system)
+        if item.price_range and price.is_price_of(item, system)
     ]
-    network = sum(amount for kind, amount in more if kind != "gpu")
-    return replace(bill, cost=bill.cost + network, total_cost=bill.total_cost + sum(a for _, a in more))
+    network = sum(amount for kind, amount in extra_costs if kind != "gpu")
+    total = sum(amount for _, amount in extra_costs)
+    return replace(bill, cost=bill.cost + network, total_cost=bill.total_cost + total)
