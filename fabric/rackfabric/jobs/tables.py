@@ -165,6 +165,7 @@ class JobSettings(Model):
     repeat: Repeat = 1
     late: Delays = Field(default_factory=dict)
     groups: dict[str, Groups] = Field(default_factory=dict)
+    weight: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
 
     @model_validator(mode="after")
     def _placement_suits_the_ranks(self) -> Self:

@@ -1,7 +1,6 @@
 """From a scenario or a study to its whole answer: what `rackfabric run` does."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from rackfabric.base.errors import NoAnswerError
@@ -13,32 +12,8 @@ from rackfabric.questions.scenario.source import (
     ClusterChoice,
     Scenario,
     ScenarioSource,
-    merged,
-    read_scenario,
 )
-
-
-def open_scenario(scenario: ScenarioSource, changes: ClusterChoice | None) -> Scenario:
-    """Read a scenario or study, and change keys of its `[cluster]`."""
-    source = read_scenario(scenario)
-    if changes:
-        # The author's finding was about the cluster as written, and may no longer hold.
-        table = {key: value for key, value in source.table.items() if key != "finding"}
-        if isinstance(table.get("title"), str) and table["title"]:
-            table["title"] += f" (changed: {_in_words(changes)})"
-        source = replace(source, table=table)
-    if source.study:
-        from rackfabric.studies.grid import overridden
-
-        return overridden(source, changes)
-    return source.with_cluster(changes)
-
-
-def _in_words(changes: ClusterChoice) -> str:
-    if not isinstance(changes, Mapping):
-        return "another cluster"
-    plain = (str, int, float)
-    return ", ".join(f"{key}={v}" if isinstance(v, plain) else key for key, v in merged({}, changes).items())
+from rackfabric.studies.study import open_scenario
 
 
 def answer_to(scenario: Scenario, detailed: bool) -> tuple[Answer, str | None]:
