@@ -16,10 +16,9 @@ def list_shipped(output: FormatFlags) -> None:
     Example:
       rackfabric list --format json
     """
-    from rackfabric.present.catalog import catalog_answer
-    from rackfabric.questions.catalog import list_shipped
+    from rackfabric.questions.catalog import catalog_answer
 
-    emit(catalog_answer(list_shipped()), output)
+    emit(catalog_answer(), output)
 
 
 def init(

@@ -1,4 +1,4 @@
-"""What comes with rackfabric, and copies of it to edit."""
+"""List the files that come with rackfabric, and copy one for the user to edit."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,18 @@ from rackfabric.base.files.write import write_bytes
 from rackfabric.collectives.catalog import BUILDERS
 from rackfabric.cost.prices import SHIPPED_PRICES
 from rackfabric.questions.scenario.tables import STUDY_TABLES
+from rackfabric.view.answer import Answer
+from rackfabric.view.table import Table
 from rackfabric.workloads.llm.models import model_names, read_model
+
+_DATA_FILE = re.compile(r'^[^#\n]*?"([\w-]+\.(?:csv|graphml))"', re.MULTILINE)  # named outside a comment
+_HEADINGS = {
+    "topologies": "Topologies, for -t",
+    "scenarios": "Scenarios, for run",
+    "studies": "Studies, for run, or for sweep, plan and resilience",
+    "models": "Models, for train and serve",
+    "collectives": "Collectives and their algorithms, for bench",
+}
 
 
 def list_shipped() -> dict[str, dict[str, str]]:
@@ -37,6 +48,26 @@ def list_shipped() -> dict[str, dict[str, str]]:
     }
 
 
+def catalog_answer() -> Answer:
+    """Return what `rackfabric list` shows."""
+    catalog = list_shipped()
+    tables = [
+        Table(_HEADINGS[kind], ["name", "about"], list(items.items())) for kind, items in catalog.items()
+    ]
+    data = {
+        kind: [{"name": name, "about": about} for name, about in items.items()]
+        for kind, items in catalog.items()
+    }
+    return Answer(
+        title="Shipped with rackfabric",
+        finding=["`rackfabric init NAME` writes a commented copy of a topology, scenario or study."],
+        data=data,
+        rows=[{"kind": kind, **item} for kind, items in data.items() for item in items],
+        tables=tables,
+        short_tables=tables,
+    )
+
+
 def init(name: str = "starter", path: str | Path | None = None, *, force: bool = False) -> list[Path]:
     """Copy a shipped file to edit, with the data files that it names, and return the files written.
 
@@ -54,28 +85,27 @@ def init(name: str = "starter", path: str | Path | None = None, *, force: bool =
     >>> [path.name for path in init("torus")]
     ['torus.toml', 'torus-4x4.graphml']
     """
-    files = {path.stem: path for kind in ("topologies", "scenarios") for path in _files(kind)}
+    files = {path.stem: path for kind in ("topologies", "scenarios") for path in _shipped_files(kind)}
     files["prices"] = SHIPPED_PRICES
     source = files[choose("scenario or topology", name, sorted(files))]
     target = Path(path or source.name)
     target = target / source.name if target.is_dir() else target
     copies = {target: source}
-    for data in re.findall(
-        r'^[^#\n]*?"([\w-]+\.(?:csv|graphml))"', source.read_text(encoding="utf-8"), re.MULTILINE
-    ):
-        copies[target.with_name(data)] = source.with_name(data)
+    for data_file in _DATA_FILE.findall(source.read_text(encoding="utf-8")):
+        copies[target.with_name(data_file)] = source.with_name(data_file)
     for copy in copies:
         if copy.exists() and not force:
             raise InputError(f"{copy} is already there. Name another file, or pass --force to replace it.")
     for copy, original in copies.items():
-        write_bytes(copy, _to_edit(original.read_bytes()) if copy == target else original.read_bytes())
+        content = original.read_bytes()
+        write_bytes(copy, _with_heading_commented_out(content) if copy == target else content)
     return list(copies)
 
 
-def _to_edit(text: bytes) -> bytes:
+def _with_heading_commented_out(text: bytes) -> bytes:
     """Turn a scenario's title and finding into comments, since they may not hold once it is edited."""
     return re.sub(rb"(?m)^(?=(title|finding) = )", b"# ", text)
 
 
-def _files(kind: shipped.Kind) -> list[Path]:
+def _shipped_files(kind: shipped.Kind) -> list[Path]:
     return [shipped.find(kind, name) for name in shipped.names(kind)]

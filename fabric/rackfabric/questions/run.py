@@ -121,6 +121,8 @@ def prepare(scenario: Scenario, cluster: Cluster | None = None) -> Prepared:
     """Check and build a scenario. `cluster` is that of its `[cluster]`, if it has been built already."""
     scenario.check()
     with located(scenario.origin):
+        if scenario.heading.training_tokens:
+            raise InputError("training_tokens is for a study. Use sweep or plan, or remove the key.")
         if software := _same_software_for_benches(scenario):
             scenario, cluster = scenario.with_cluster(software), None
         planner, jobs = _planner(scenario, cluster), build_jobs(scenario)

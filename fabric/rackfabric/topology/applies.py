@@ -44,9 +44,8 @@ def check_none_is_wiring(given: Mapping[str, object]) -> None:
     """Raise InputError if an imported graph is given a setting of generated wiring."""
     is_torus = fold_key(given.get("scale_up.design")) == "torus"
     for key, value in given.items():
-        if (is_wiring(key) and not (is_torus and key in TORUS_KEYS)) or (
-            key == "racks" and str(value).strip() != "1"
-        ):
+        sets_wiring = is_wiring(key) and not (is_torus and key in TORUS_KEYS)
+        if sets_wiring or (key == "racks" and str(value).strip() != "1"):
             what = (
                 "a torus, which is one domain. Set scale_up.shape"
                 if is_torus
@@ -57,13 +56,13 @@ def check_none_is_wiring(given: Mapping[str, object]) -> None:
 
 def check_all_apply(settings: Settings, given: Collection[str]) -> None:
     """Raise InputError if one of the `given` keys would change nothing."""
-    out = settings.scale_out
-    if out and out.design == "dragonfly" and out.striping == "packed":
-        raise InputError("scale_out.striping is that of spines, and a dragonfly has none. Remove it.")
+    scale_out = settings.scale_out
+    if scale_out and scale_out.design == "dragonfly" and scale_out.striping == "packed":
+        raise InputError("scale_out.striping is about spines, and a dragonfly has none. Remove it.")
     for key in given:
         if key in ("halls.rack_pitch", "halls.row_pitch") and not settings.halls.racks_per_row:
             raise InputError(f"{key} is part of a floor plan. Set halls.racks_per_row too.")
-        if (key in _BETWEEN_DOMAINS or key.startswith("halls.")) and settings.scale_out is None:
+        if (key in _BETWEEN_DOMAINS or key.startswith("halls.")) and scale_out is None:
             raise InputError(
                 f"{key} has no meaning without a scale-out network. Remove it, or set scale_out.nic_rate."
             )

@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import pytest
@@ -5,6 +6,7 @@ from pytest import approx
 
 import rackfabric
 from rackfabric.base import limits
+from rackfabric.base.files.toml import dumps
 from rackfabric.questions.run import prepare, run_scenario_jobs
 from rackfabric.questions.scenario.source import read_scenario
 
@@ -51,6 +53,50 @@ def test_a_prepared_scenario_needs_its_files_no_more(smallest):
     (smallest.parent / "flows.csv").unlink()
     [job], _ = run_scenario_jobs(prepare(pickle.loads(pickle.dumps(scenario))))
     assert job.steps[2].time_s == approx(1e-3)
+
+
+TWO_JOBS = {
+    "Title": "Two jobs",
+    "Cluster": {"Nodes": 2, "ideal": True, "fail": "rack1/gpu9", "scale_out": {"NICs-per-GPU": 1}},
+    "job": [
+        {"Ranks": "0,72", "Steps": [{"Collective": "send-recv", "Size": "1 GB"}]},
+        {"ranks": "1-2", "steps": [{"compute": "1 ms"}]},
+    ],
+}
+SIZE = ("job", 0, "steps", 0, "size")
+
+
+def test_a_changed_value_leaves_the_original_as_it_was_and_shares_the_other_tables():
+    original = read_scenario(TWO_JOBS)
+    changed = original.with_value(SIZE, "3 GB").with_value(("cluster", "scale_out.nics_per_gpu"), 2)
+    assert [scenario.jobs[0].steps[0].size for scenario in (original, changed)] == [1e9, 3e9]
+    assert original.cluster.settings == {"racks": 2, "scale_out.nics_per_gpu": 1}
+    assert changed.jobs[1] is original.jobs[1]
+
+
+def test_a_bad_new_value_is_refused_with_its_place():
+    with pytest.raises(rackfabric.InputError, match=r"scenario: job\[0\].steps\[0\].size: .*unit"):
+        read_scenario(TWO_JOBS).with_value(SIZE, "3 furlongs").check()
+
+
+def test_a_value_in_a_table_that_another_replaced_is_refused():
+    with pytest.raises(rackfabric.InputError, match="`size` cannot be set"):
+        read_scenario(TWO_JOBS).with_value(("job", 0, "steps"), []).with_value(SIZE, "3 GB")
+
+
+def test_a_changed_scenario_is_written_in_a_form_that_runs_again(tmp_path):
+    options = {"scale_out.nics_per_gpu": 2, "fail": "rack1/gpu8", "degrade": "rack0/gpu0=50%"}
+    written = read_scenario(TWO_JOBS).with_cluster(options).with_value(SIZE, "3 GB").written()
+    assert (written["title"], written["cluster"]["fail"]) == ("Two jobs", ["rack1/gpu9", "rack1/gpu8"])
+    (tmp_path / "again.toml").write_text(dumps(json.loads(json.dumps(written))))
+    # 3 GB over two NICs of 100 GB/s, at half their rate.
+    assert rackfabric.run(tmp_path / "again.toml").jobs[0].time_s == approx(0.03)
+
+
+def test_a_parsed_model_job_can_be_sent_to_another_process():
+    scenario = read_scenario({"job": {"train": {"model": "llama-3.1-70b", "TP": 8}}})
+    scenario.check()
+    assert pickle.loads(pickle.dumps(scenario)).jobs[0].train.tp == 8
 
 
 def test_packed_and_scattered_jobs_take_free_working_gpus():
@@ -132,6 +178,14 @@ def test_a_bench_varies_the_cluster_and_keeps_its_faults():
         ({"jobs": [WAIT]}, "Did you mean 'job'"),
         ({"job": [WAIT], "cluster": {"rack": 2}}, "rack"),
         ({"job": [WAIT], "cluster": {"scale_out": {"nics": 2}}}, "unknown key 'nics'"),
+        ({"job": [WAIT], "plna": {}}, "Did you mean 'plan'"),
+        ({"job": [WAIT], "Job": [WAIT]}, "the same key"),
+        ({"job": [WAIT, WAIT | {"ranks": 2, "Ranks": 3}]}, r"job\[1\]: ranks is given twice"),
+        ({"job": [WAIT, 3]}, r"job\[1\]: expected a table"),
+        ({"job": [WAIT], "training_tokens": "15T"}, "training_tokens is for a study"),
+        ({"job": [WAIT], "cluster": {"set": {"racks": 2}}}, "unknown key 'set'"),
+        ({"job": [WAIT | {"ranks": "0-3", "placement": "listed"}]}, "unknown placement 'listed'"),
+        ({"bench": {"collective": "barrier", "cluster": {"seed": -1}}}, r"bench\[0\].cluster: seed"),
         ({"job": [WAIT], "cluster": 3}, "must be a table"),
         ({"job": [WAIT | {"ranks": "0-72"}]}, r"job\[0\].ranks.*72"),
         ({"job": [WAIT | {"ranks": 73}]}, "73 ranks"),
