@@ -310,7 +310,7 @@ def test_more_nics_more_spines_and_less_oversubscription_are_never_slower(racks,
 
 
 @pytest.mark.parametrize(("racks", "policy"), [(64, "spray"), (2, "ecmp"), (2, "even")])
-def test_a_pool_is_spread_even_where_scale_up_is_full(racks, policy):
+def test_relayed_traffic_is_spread_even_where_scale_up_is_full(racks, policy):
     # Each GPU sends 1.8 GB over scale-up, in 1 ms, and relays about 1/72 more.
     cluster = load_cluster("helios", racks, ideal=True, settings={"routing.scale_out": policy})
     assert rackfabric.bench(cluster, "send-recv", "1.8 GB")[0].time_s == pytest.approx(1e-3, rel=0.05)

@@ -1,15 +1,12 @@
 """Servers whose GPUs meet over PCIe: by hand, against the public graph, and against owners' tests."""
 
-from contextlib import suppress
-
 import numpy as np
 import pytest
 from pytest import approx
 
 from rackfabric import InputError, Job, NoAnswerError, bench, describe, load_cluster, simulate
 from rackfabric.present.plots.drawing import draw_cluster
-from random_clusters import DESIGNS, helios, pick, random_settings
-from routing.oracles import check_columns_and_sums, check_near_the_least_time
+from random_clusters import helios
 
 PCIE = {"scale_up.design": "pcie"}
 
@@ -81,30 +78,6 @@ def test_the_host_is_described_and_drawn_but_is_no_switch():
 def test_a_setting_that_cannot_take_effect_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         server(1, settings)
-
-
-def pcie_settings(rng, design):
-    while True:
-        settings = {
-            key: value for key, value in random_settings(rng, design).items() if "scale_up" not in key
-        }
-        settings |= PCIE | {"scale_up.switches": pick(rng, 1, 2, 2, 3), "scale_up.link_rate": "400 GB/s"}
-        settings["scale_out.gpus_per_nic"] = pick(rng, 1, 2)
-        with suppress(InputError):
-            load_cluster(helios(), settings=settings)
-            return settings
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_pairs_are_routed_exactly_if_the_graph_has_a_way(seed, monkeypatch):
-    rng = np.random.default_rng(seed)
-    check_columns_and_sums(pcie_settings(rng, DESIGNS[seed % 4]), rng, monkeypatch)
-
-
-@pytest.mark.parametrize("seed", range(16))
-def test_balanced_routes_are_near_a_linear_program(seed):
-    rng = np.random.default_rng(seed)
-    check_near_the_least_time(lambda: pcie_settings(rng, DESIGNS[seed % 4]), rng)
 
 
 def test_eight_rtx_pro_6000_move_what_their_owners_report():

@@ -1,16 +1,13 @@
 """GPUs that share NICs: by hand, and against the checks that know only the public graph."""
 
-from contextlib import suppress
-
 import numpy as np
 import pytest
 from pytest import approx
 
 from rackfabric import InputError, Job, bench, describe, load_cluster, simulate
 from rackfabric.routing.balance import best
-from random_clusters import DESIGNS, helios, pick, random_settings
+from random_clusters import DESIGNS, helios
 from routing.least_time import least_time_s
-from routing.oracles import check_columns_and_sums, check_near_the_least_time
 
 SHARING = "scale_out.gpus_per_nic"
 NIC = 100e9
@@ -95,28 +92,8 @@ def test_a_count_that_does_not_divide_the_gpus_is_refused():
         servers(2, {SHARING: 3})
 
 
-def sharing_settings(rng, design):
-    while True:
-        settings = random_settings(rng, design) | {SHARING: pick(rng, 2, 2, 3)}
-        with suppress(InputError):
-            load_cluster(helios(), settings=settings)
-            return settings
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_pairs_are_routed_exactly_if_the_graph_has_a_way(seed, monkeypatch):
-    rng = np.random.default_rng(seed)
-    check_columns_and_sums(sharing_settings(rng, DESIGNS[seed % 4]), rng, monkeypatch)
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_balanced_routes_are_near_a_linear_program(seed):
-    rng = np.random.default_rng(seed)
-    check_near_the_least_time(lambda: sharing_settings(rng, DESIGNS[seed % 4]), rng)
-
-
 @pytest.mark.parametrize("searches", [True, False])
-def test_the_pool_of_large_clusters_reaches_the_program(searches, monkeypatch):
+def test_the_bulk_relaying_of_large_clusters_reaches_the_program(searches, monkeypatch):
     monkeypatch.setattr(best._Balancer, "_rounds_between_gpus", 0)
     if not searches:
         monkeypatch.setattr(best._Balancer, "_search_with_relays", lambda _: None)

@@ -90,9 +90,9 @@ def _was_interrupt(error: BaseException | None) -> bool:
 
 
 def main() -> None:
-    # BLAS threads only fight one another on arrays of these shapes, and starting them takes time.
+    # BLAS threads only contend on arrays of these shapes, and starting them takes time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    atexit.register(gc.freeze)  # Python's last search for garbage takes up to a third of a second.
+    atexit.register(gc.freeze)  # The garbage collection at exit takes up to a third of a second.
     sys.stdout, sys.stderr = (stream or StringIO() for stream in (sys.stdout, sys.stderr))  # None, if closed
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
@@ -106,7 +106,7 @@ def main() -> None:
         _fail(str(error), 3)
     except MemoryError:
         _fail("this run needs more memory than is free. Use fewer racks, or --sharing paced.", 2)
-    except OSError as error:  # files report their own troubles, so this is standard output
+    except OSError as error:  # Errors in files become InputError, so this is standard output.
         _fail(f"cannot write the output: {error.strerror or error}.", 2)
     except KeyboardInterrupt:
         sys.exit(130)

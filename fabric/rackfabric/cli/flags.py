@@ -45,11 +45,11 @@ class Racks(TypedDict, total=False):
 
 
 class ClusterFlags(ClusterOptions, Racks):
-    """The arguments of `load_cluster`, but for the topology."""
+    """The arguments of `load_cluster`, except the topology."""
 
 
 class ScenarioFlags(ClusterFlags, EngineOptions):
-    """The keys of a scenario's `[cluster]`, but for the topology."""
+    """The keys of a scenario's `[cluster]`, except the topology."""
 
 
 def cluster_of(topology: str | None, flags: ClusterFlags) -> "Cluster":
@@ -76,7 +76,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command a flag for each option of its parameters that are annotated with a definition.
 
     Such a parameter gets a dict of the options that were given. The one named `output` is checked first,
-    so that a mistake in it does not wait for a long run.
+    so that a mistake in it is reported before a long run, and not after.
     """
     own = signature(command).parameters.values()
     blocks = {p.name: declared_in(p.annotation) for p in own if is_typeddict(p.annotation)}

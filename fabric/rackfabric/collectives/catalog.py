@@ -11,14 +11,14 @@ import numpy as np
 from rackfabric.base.arrays import Ints, distinct_pairs, distinct_rows, sum_by
 from rackfabric.base.errors import InputError, choose
 from rackfabric.collectives import direct
+from rackfabric.collectives.direct import SENDS, on_rails
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
-from rackfabric.collectives.pxn import SENDS, on_rails
 from rackfabric.collectives.schedule import Layout, Phase, Schedule, Steps, in_step
 from rackfabric.collectives.traffic import AllPairs, Pairs
 
 Builder = Callable[[Layout], list[Schedule]]
-LaidOut = list[tuple[Layout, Ints]]  # each layout, with the rows of GPUs that have it
-_MOST_RANKS_REMEMBERED = 256
+LaidOut = list[tuple[Layout, Ints]]  # each layout, with the groups of GPUs that have it, one a row
+_MOST_RANKS_CACHED = 256
 
 
 # Run backwards, a collective that spreads data is one that collects it.
@@ -68,11 +68,16 @@ def algorithms_for(collective: str, algorithm: str, *, in_switch: bool) -> list[
 
 
 def lay_out(collective: str, groups: Ints, domain: Ints, hall: Ints | None = None) -> LaidOut:
-    """Sort rows of GPUs by how they lie. `domain` gives every GPU's scale-up domain, and `hall` its hall."""
-    if collective != "send-recv":  # "the next rank" is the user's order, however the ranks lie
+    """Sort groups of GPUs, one a row, by how they are spread over domains and halls.
+
+    `domain` gives every GPU's scale-up domain, and `hall` its hall.
+    """
+    if collective != "send-recv":  # "the next rank" is the user's order, wherever the ranks are
         groups = _by_domain(groups, domain)
     starts_domain = np.diff(domain[groups], axis=1, prepend=-1) != 0
-    starts_hall = starts_domain * False if hall is None else np.diff(hall[groups], axis=1, prepend=-1) != 0
+    starts_hall = (
+        np.zeros_like(starts_domain) if hall is None else np.diff(hall[groups], axis=1, prepend=-1) != 0
+    )
     examples, kind = distinct_rows(starts_domain + 2 * starts_hall)
     laid_out = []
     for number, example in enumerate(examples.tolist()):
@@ -86,31 +91,31 @@ def lay_out(collective: str, groups: Ints, domain: Ints, hall: Ints | None = Non
 def schedules(
     collective: str, algorithm: str, laid_out: LaidOut, *, pxn: bool = False, **traits: Any
 ) -> list[Schedule]:
-    """Return each form of an algorithm, run at once by all the rows of GPUs that were `laid_out`.
+    """Return each variant of an algorithm, run at once by all the groups that were `laid_out`.
 
-    With `pxn`, direct sends stay on the rails. `traits` are those of a `Layout`.
+    With `pxn`, direct sends stay on the rails. `traits` are more fields of `Layout`.
     """
     if laid_out[0][0].ranks == 1:
         return [Schedule(())]
-    build, forms = BUILDERS[collective][algorithm], []
+    build, variants = BUILDERS[collective][algorithm], []
     for plain, groups in laid_out:
         layout = replace(plain, **traits)
-        built = _built_before(build, layout) if layout.ranks <= _MOST_RANKS_REMEMBERED else build(layout)
+        built = _built_once(build, layout) if layout.ranks <= _MOST_RANKS_CACHED else build(layout)
         if pxn and algorithm == "direct" and collective in SENDS:
             built = [on_rails(layout, schedule) for schedule in built]
-        forms.append([schedule.placed(groups) for schedule in built])
-    # A group within one domain has a single form, which goes beside each form of the others.
-    return [in_step([f[min(i, len(f) - 1)] for f in forms]) for i in range(max(map(len, forms)))]
+        variants.append([schedule.placed(groups) for schedule in built])
+    # A group within one domain has a single variant, which runs beside each variant of the others.
+    return [in_step([f[min(i, len(f) - 1)] for f in variants]) for i in range(max(map(len, variants)))]
 
 
 @lru_cache(maxsize=512)
-def _built_before(build: Builder, layout: Layout) -> list[Schedule]:
-    """Jobs that lie alike on their domains have the same schedules, until these are placed."""
+def _built_once(build: Builder, layout: Layout) -> list[Schedule]:
+    """Cache schedules by layout, since jobs that are spread alike differ only in their GPUs' numbers."""
     return build(layout)
 
 
 def ring_schedule(collective: str, groups: Ints, hops: Sequence[Pairs], variant: str) -> Schedule:
-    """Return the ring algorithm on given rings: `hops[k]` are between the places of row k of `groups`."""
+    """Return the ring algorithm on given rings: `hops[k]` join positions in row k of `groups`."""
     alike: dict[bytes, list[int]] = {}
     for row, own in enumerate(hops):
         alike.setdefault(own.endpoints.tobytes() + own.amount.tobytes(), []).append(row)
@@ -129,10 +134,12 @@ def exchange(pattern: Pairs | AllPairs, domain: Ints) -> Phase:
         apart = domain[pairs.source] != domain[pairs.target]
         near, far = (int(np.bincount(pairs.source[which]).max(initial=0)) for which in (~apart, apart))
     else:
-        cell = distinct_pairs(pattern.group, domain[pattern.member])[2]
-        sends, listens = pattern.sends > 0, np.sign(pattern.receives)
-        in_cell, in_group = (sum_by(label, listens, 0)[label] for label in (cell, pattern.group))
-        near, far = (int(peers[sends].max(initial=0)) for peers in (in_cell - listens, in_group - in_cell))
+        part = distinct_pairs(pattern.group, domain[pattern.member])[2]
+        sends, receivers = pattern.sends > 0, np.sign(pattern.receives)
+        in_domain, in_group = (sum_by(label, receivers, 0)[label] for label in (part, pattern.group))
+        near, far = (
+            int(peers[sends].max(initial=0)) for peers in (in_domain - receivers, in_group - in_domain)
+        )
     return direct.at_once(pattern, Steps(near, far))
 
 

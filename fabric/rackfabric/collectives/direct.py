@@ -1,13 +1,16 @@
-"""Every piece goes straight to the rank that needs it."""
+"""Direct exchanges: every piece goes straight to the rank that needs it, or by way of its rail (PXN)."""
+
+from dataclasses import replace
 
 import numpy as np
 
+from rackfabric.collectives import hierarchical
 from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps
 from rackfabric.collectives.traffic import AllPairs, Pairs
 
 
 def at_once(pattern: AllPairs | Pairs, peers: Steps) -> Phase:
-    """Return the phase of one step in which a rank addresses up to so many `peers`."""
+    """Return the phase of one step, in which the busiest rank sends to so many `peers`."""
     step = Steps(across=1) if peers.across else Steps(inside=1)
     return Phase(
         (Leg(pattern),), step, Steps(peers.inside - step.inside, peers.across - step.across) | Steps()
@@ -57,3 +60,32 @@ BUILDERS = {
     "send-recv": send_to_the_next,
     "barrier": one_exchange,
 }
+
+
+SENDS = ("all-to-all", "scatter", "gather", "send-recv")
+
+
+def on_rails(layout: Layout, schedule: Schedule) -> Schedule:
+    """NCCL's PXN: a send between domains first goes to the sender's neighbour on the target's rail.
+
+    Each peer still gets a message of its own.
+    """
+    if layout.domains == 1 or max(layout.sizes) == 1:
+        return schedule
+    [phase] = schedule.phases
+    return Schedule((replace(phase, legs=_pxn_legs(layout, phase)),), "PXN")
+
+
+def _pxn_legs(layout: Layout, phase: Phase) -> tuple[Leg, ...]:
+    pairs = phase.legs[0].pattern
+    if isinstance(pairs, AllPairs):
+        return hierarchical.all_to_all(layout)[0].phases[0].legs
+    assert isinstance(pairs, Pairs)
+    source_domain, target_domain = layout.domain[pairs.source], layout.domain[pairs.target]
+    neighbour = (
+        layout.first[source_domain]
+        + (pairs.target - layout.first[target_domain]) % layout.size[source_domain]
+    )
+    via = np.where(source_domain == target_domain, pairs.target, neighbour)
+    hops = [Pairs.of(pairs.source, via, pairs.amount), Pairs.of(via, pairs.target, pairs.amount)]
+    return (Leg(Pairs.joined(hops)),)

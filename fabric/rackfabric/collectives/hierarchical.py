@@ -37,7 +37,7 @@ def _in_switches(layout: Layout, reduce: bool, spread: bool) -> Phase:
 
 
 def _rails(layout: Layout) -> tuple[Ints, Floats, Ints]:
-    """Return each rail's number and share of the data as columns, and rails x domains of its ranks."""
+    """Return each rail's number and share of the data as column vectors, and rails x domains of its ranks."""
     share, place = layout.rails
     return np.arange(len(share))[:, None], share[:, None], layout.first + place
 
@@ -48,7 +48,7 @@ def _on_rails(layout: Layout, sends: Floats, receives: Floats | float, times: in
     return Phase((Leg(pattern, times),), Steps(across=times), Steps(across=times * (layout.domains - 2)))
 
 
-def _round_rails(layout: Layout, owned: Floats, laps: int = 1) -> Phase:
+def _ring_on_rails(layout: Layout, owned: Floats, laps: int = 1) -> Phase:
     """A ring on each rail. A hop carries everything but what its receiver `owned` from the start."""
     _, share, ranks = _rails(layout)
     hops = Pairs.of(np.roll(ranks, 1, axis=1), ranks, share * (1 - owned)).merged()
@@ -81,57 +81,60 @@ def _by_halls(layout: Layout, times: int) -> dict[str, Phase]:
     }
 
 
-def _joined(stages: Callable[[Phase], tuple[Phase, ...]], on_rails: dict[str, Phase]) -> list[Schedule]:
+def _variants(stages: Callable[[Phase], tuple[Phase, ...]], on_rails: dict[str, Phase]) -> list[Schedule]:
     return [Schedule((pipeline(*stages(phase)),), f"{name} on rails") for name, phase in on_rails.items()]
 
 
 def _all_reduce_on_rails(layout: Layout) -> dict[str, Phase]:
     equal = np.full(layout.domains, 1 / layout.domains)
-    forms = {
-        "ring": _round_rails(layout, equal, laps=2),
-        "tree": trees.all_reduce_among_tops(layout),
+    variants = {
+        "ring": _ring_on_rails(layout, equal, laps=2),
+        "tree": trees.all_reduce_among_leaders(layout),
         "direct": _on_rails(layout, equal, 1.0, times=2),
         **_by_halls(layout, times=2),
     }
     if layout.reducing_network:
         # Each NIC sends its rail's share up once and gets the sum back, and each switch passes one copy on.
         # A single lap of a ring loads the same links, but takes a step for each domain where this takes two.
-        forms["switches"] = replace(_round_rails(layout, np.zeros(layout.domains)), steps=Steps(across=2))
-    return forms
+        variants["switches"] = replace(
+            _ring_on_rails(layout, np.zeros(layout.domains)), steps=Steps(across=2)
+        )
+    return variants
 
 
 def _all_gather_on_rails(layout: Layout) -> dict[str, Phase]:
     owned = layout.size / layout.ranks
     return {
-        "ring": _round_rails(layout, owned),
+        "ring": _ring_on_rails(layout, owned),
         "direct": _on_rails(layout, owned, 1.0),
         **_by_halls(layout, times=1),
     }
 
 
-def _around_rails(
+def _with_rail_stage(
     layout: Layout, inside: Phase, on_rails: Callable[[Layout], dict[str, Phase]]
 ) -> list[Schedule]:
+    """Return the stage `inside` domains, pipelined with each variant of the stage on the rails."""
     if layout.domains == 1:
         return [Schedule((pipeline(inside),))]
-    return _joined(lambda across: (across, inside), on_rails(layout))
+    return _variants(lambda across: (across, inside), on_rails(layout))
 
 
 def all_reduce(layout: Layout) -> list[Schedule]:
     """Reduce-scatter in the rack, all-reduce on each rail, all-gather in the rack."""
-    return _around_rails(layout, _in_racks(layout, times=2), _all_reduce_on_rails)
+    return _with_rail_stage(layout, _in_racks(layout, times=2), _all_reduce_on_rails)
 
 
 def all_gather(layout: Layout) -> list[Schedule]:
-    return _around_rails(layout, _in_racks(layout), _all_gather_on_rails)
+    return _with_rail_stage(layout, _in_racks(layout), _all_gather_on_rails)
 
 
 def all_reduce_in_switch(layout: Layout) -> list[Schedule]:
-    return _around_rails(layout, _in_switches(layout, reduce=True, spread=True), _all_reduce_on_rails)
+    return _with_rail_stage(layout, _in_switches(layout, reduce=True, spread=True), _all_reduce_on_rails)
 
 
 def all_gather_in_switch(layout: Layout) -> list[Schedule]:
-    return _around_rails(layout, _in_switches(layout, reduce=False, spread=True), _all_gather_on_rails)
+    return _with_rail_stage(layout, _in_switches(layout, reduce=False, spread=True), _all_gather_on_rails)
 
 
 def all_to_all(layout: Layout) -> list[Schedule]:
@@ -146,12 +149,12 @@ def broadcast(layout: Layout) -> list[Schedule]:
     size = layout.sizes[0]
     scatter = Pairs.of(0, np.arange(size), 1 / size)
     rank = np.arange(size)
-    at_home = AllPairs.of(0, rank, 1 / size, (rank > 0).astype(np.float64))
-    home = (
-        Phase((Leg(scatter), Leg(at_home)), Steps(inside=1), Steps(inside=size - 2)) if size > 1 else _NOTHING
+    gather = AllPairs.of(0, rank, 1 / size, (rank > 0).astype(np.float64))
+    in_root_rack = (
+        Phase((Leg(scatter), Leg(gather)), Steps(inside=1), Steps(inside=size - 2)) if size > 1 else _NOTHING
     )
     if layout.domains == 1:
-        return [Schedule((pipeline(home, Phase((), Steps(inside=1), Steps(inside=size - 2))),))]
+        return [Schedule((pipeline(in_root_rack, Phase((), Steps(inside=1), Steps(inside=size - 2))),))]
     _, share, ranks = _rails(layout)
     hops = layout.domains - 1
     on_rails = {
@@ -159,9 +162,9 @@ def broadcast(layout: Layout) -> list[Schedule]:
             (Leg(Pairs.of(ranks[:, :-1], ranks[:, 1:], share).merged(), depth=hops),),
             layout.across(hops, len(layout.halls) - 1),
         ),
-        "tree": trees.broadcast_among_tops(layout),
+        "tree": trees.broadcast_among_leaders(layout),
     }
-    return _joined(lambda across: (home, across, _in_racks(layout, skip_first=True)), on_rails)
+    return _variants(lambda across: (in_root_rack, across, _in_racks(layout, skip_first=True)), on_rails)
 
 
 BUILDERS = {

@@ -21,10 +21,10 @@ def permutation(ranks: int, size_bytes: float, rng: np.random.Generator) -> Pair
 
 
 def expert_odds(experts: int, top_k: int, skew: float) -> Floats:
-    """Return the chance that a token goes to each expert, hottest first.
+    """Return the probability that a token goes to each expert, hottest first.
 
-    The i-th expert's popularity is i^-skew. A token picks an expert at most once, so no chance exceeds 1,
-    and what the hottest cannot take goes to the others in proportion.
+    The i-th expert's popularity is i^-skew. A token picks an expert at most once, so no probability
+    exceeds 1, and what the hottest cannot take goes to the others in proportion.
     """
     if top_k > experts:
         raise InputError(f"top_k is {top_k}, but there are only {experts} experts.")

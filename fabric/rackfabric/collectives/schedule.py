@@ -12,7 +12,7 @@ from rackfabric.collectives.traffic import Pairs, Pattern
 
 @dataclass(frozen=True, eq=False)
 class Leg:
-    """Traffic that is sent `times` over. A chunk passes `depth` of its hops in turn, if it is pipelined."""
+    """Traffic that is sent so many `times`. In a pipeline, each chunk crosses `depth` hops in turn."""
 
     pattern: Pattern
     times: float = 1.0
@@ -21,7 +21,11 @@ class Leg:
 
 @dataclass(frozen=True)
 class Steps:
-    """A count on the critical path, within domains and between them. Some `across` stay `in_hall`."""
+    """A count along the critical path, `inside` domains and `across` them.
+
+    `in_hall` is the part of `across` that stays in one hall. `a + b` is one after the other, and `a | b` is
+    both at once.
+    """
 
     inside: float = 0
     across: float = 0
@@ -40,9 +44,9 @@ class Steps:
 class Phase:
     """Traffic that moves at once. The next phase starts when all of it has arrived.
 
-    `steps` are the hops that follow one another, each paying a latency. `messages` are the further peers
-    that a rank addresses within those steps. A `pipelined` phase moves as one column under any sharing.
-    `beside` is other work's traffic inside domains at the same time, for which balancing must leave room.
+    `steps` are the hops that follow one another, each paying a latency. `messages` count the peers that
+    a rank sends to in those steps, beyond the first. A `pipelined` phase is one column under any sharing.
+    `beside` is other traffic inside domains at the same time, for which balancing must leave capacity.
     """
 
     legs: tuple[Leg, ...]
@@ -64,7 +68,7 @@ class Phase:
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """Phases in order. `variant` tells apart the forms that one algorithm can take."""
+    """Phases in order. `variant` names one of the ways in which an algorithm can run."""
 
     phases: tuple[Phase, ...]
     variant: str = ""
@@ -90,13 +94,13 @@ def pipeline(*stages: Phase) -> Phase:
 
 
 def in_step(schedules: list[Schedule]) -> Schedule:
-    """Return the schedules of several groups as one, phase beside phase."""
+    """Return the schedules of several groups as one, whose phase k runs the phase k of each."""
     if len(schedules) == 1:
         return schedules[0]
     phases = []
-    for beside in zip_longest(*(schedule.phases for schedule in schedules)):
+    for together in zip_longest(*(schedule.phases for schedule in schedules)):
         merged = Phase((), Steps())
-        for phase in filter(None, beside):
+        for phase in filter(None, together):
             merged = Phase(
                 merged.legs + phase.legs,
                 merged.steps | phase.steps,
@@ -109,8 +113,9 @@ def in_step(schedules: list[Schedule]) -> Schedule:
 
 @dataclass(frozen=True)
 class Layout:
-    """Which ranks are close. Ranks are numbered domain after domain, and rank 0 is the root.
+    """How a group's ranks are spread over domains, whose `sizes` count them.
 
+    Ranks are numbered domain after domain, and rank 0 is the root.
     In a `mesh` a pair has only its own link, so a rank must talk to all its neighbours to use them all.
     `ring_hops` are those of rings that were found in the wiring, each with its share of the data.
     """
@@ -148,7 +153,7 @@ class Layout:
 
     @cached_property
     def rails(self) -> tuple[Floats, Ints]:
-        """Each rail's share of the data, and rails x domains of the place in each domain that serves it.
+        """Each rail's share of the data, and rails x domains of the position in each domain that serves it.
 
         With equal domains, rail i is every domain's rank i. With unequal ones the data is cut wherever
         any domain changes rank, so that the ranks of a domain still carry equal shares.
@@ -157,11 +162,11 @@ class Layout:
         return np.diff(cuts), ((cuts[:-1] + cuts[1:])[:, None] / 2 * self.size).astype(np.int64)
 
     def across(self, steps: float, between_halls: float) -> Steps:
-        """Return steps between domains, of which at most so many pass from one hall to another."""
+        """Return steps between domains, of which at most `between_halls` leave their hall."""
         return Steps(across=steps, in_hall=max(steps - between_halls, 0) if self.halls else 0)
 
     def rank_at(self, place: Ints) -> Ints:
-        """Return the rank at a place of each domain; places wrap around."""
+        """Return the rank at a position in each domain. Positions wrap around."""
         return self.first + place % self.size
 
     def one_step(self, pattern: Pattern) -> Steps:

@@ -1,4 +1,4 @@
-"""Who sends how much to whom: the language between collectives, which write it, and routing, which reads it.
+"""Traffic patterns: who sends how much to whom. Collectives write them, and routing reads them.
 
 Endpoints are ranks until a pattern is `placed`, and GPU numbers after.
 """
@@ -15,7 +15,7 @@ from rackfabric.base.arrays import Floats, Ints, distinct, distinct_pairs, expan
 from rackfabric.base.patched import Patched
 
 PAIRS_AT_ONCE = 1 << 20
-Sides = Ints | Patched  # the side of each endpoint, such as its rack
+Sides = Ints | Patched  # a partition of the endpoints: the side that each is on, such as its rack
 
 
 class Crossing(NamedTuple):
@@ -27,35 +27,35 @@ class Crossing(NamedTuple):
 
 
 def _sides(endpoints: Ints, side_of: Sides | None) -> tuple[Ints, Ints]:
-    """Return the distinct sides of some endpoints, and each endpoint's place among them."""
+    """Return the distinct sides of some endpoints, and each endpoint's index among them."""
     return distinct(endpoints if side_of is None else side_of[endpoints])
 
 
-class _Crosses(ABC):
-    """Remembers what a pattern moves between sides. Each state of a cluster asks it again."""
+class _CachedCrossings(ABC):
+    """Caches what a pattern moves between sides, since every fault state of a cluster asks for it."""
 
     @cached_property
-    def _known(self) -> dict[tuple[bool, int], tuple[Ints | None, Crossing]]:
+    def _cache(self) -> dict[tuple[bool, int], tuple[Ints | None, Crossing]]:
         return {}
 
     def crossing(self, side_of: Sides | None = None) -> Crossing:
         """Return what passes between sides. `side_of` gives each endpoint's; by default each is its own."""
-        return self._remembered(False, side_of, lambda: self._crossing(side_of))
+        return self._cached(False, side_of, lambda: self._crossing(side_of))
 
     def staying(self, side_of: Sides) -> Crossing:
         """Return what each endpoint sends to, and receives from, others on its own side."""
-        return self._remembered(True, side_of, lambda: self.within(side_of).crossing())
+        return self._cached(True, side_of, lambda: self.within(side_of).crossing())
 
-    def _remembered(self, stays: bool, side_of: Sides | None, find: Callable[[], Crossing]) -> Crossing:
+    def _cached(self, stays: bool, side_of: Sides | None, find: Callable[[], Crossing]) -> Crossing:
         table = side_of.base if isinstance(side_of, Patched) and not len(side_of.rows) else side_of
         if isinstance(table, Patched) or (table is not None and table.flags.writeable):
-            return find()  # This table is of one fault state, or may change.
-        if (stays, id(table)) not in self._known:
-            self._known[stays, id(table)] = table, find()  # The table is kept, so that its id is not reused.
-        return self._known[stays, id(table)][1]
+            return find()  # The partition belongs to one fault state, or may change.
+        if (stays, id(table)) not in self._cache:
+            self._cache[stays, id(table)] = table, find()  # Keeping the table stops reuse of its id.
+        return self._cache[stays, id(table)][1]
 
     @abstractmethod
-    def within(self, side_of: Sides) -> "_Crosses":
+    def within(self, side_of: Sides) -> "_CachedCrossings":
         """Return the transfers that stay on one side."""
 
     @abstractmethod
@@ -63,7 +63,7 @@ class _Crosses(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs(_Crosses):
+class Pairs(_CachedCrossings):
     """Listed transfers: `source[i]` sends `amount[i]` to `target[i]`."""
 
     source: Ints
@@ -141,7 +141,7 @@ class Pairs(_Crosses):
 
 
 @dataclass(frozen=True, eq=False)
-class _Grouped(_Crosses):
+class _Grouped(_CachedCrossings):
     """Members in groups. `group` counts up from 0, and an endpoint is in a group at most once."""
 
     group: Ints
@@ -201,9 +201,9 @@ class AllPairs(_Grouped):
         side = side_of[self.member]
         if ((side[1:] == side[:-1]) | (self.group[1:] != self.group[:-1])).all():
             return self
-        cell = distinct_pairs(self.group, side)[2]
-        order = np.argsort(cell, kind="stable")
-        return AllPairs(cell[order], self.member[order], self.sends[order], self.receives[order])
+        part = distinct_pairs(self.group, side)[2]
+        order = np.argsort(part, kind="stable")
+        return AllPairs(part[order], self.member[order], self.sends[order], self.receives[order])
 
     def listed(self) -> Iterator[Pairs]:
         """Yield the transfers in parts of bounded size."""
@@ -219,8 +219,8 @@ class AllPairs(_Grouped):
         sides, place = _sides(self.member, side_of)
         group, where, sends, receives = self.group, place, self.sends, self.receives
         if side_of is not None:
-            group, where, cell = distinct_pairs(self.group, place)
-            sends, receives = (sum_by(cell, x, len(group)) for x in (sends, receives))
+            group, where, part = distinct_pairs(self.group, place)
+            sends, receives = (sum_by(part, x, len(group)) for x in (sends, receives))
         all_sends, all_receives = (sum_by(group, x, 0)[group] for x in (sends, receives))
         leaves, enters = sends * (all_receives - receives), receives * (all_sends - sends)
         return Crossing(sides, sum_by(where, leaves, 0), sum_by(where, enters, 0))

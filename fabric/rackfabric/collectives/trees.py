@@ -1,13 +1,13 @@
 """Double binary trees: two trees carry half the data each, and a leaf of one is inside the other.
 
-Across domains the pair of trees joins one rank of each, once for every rail, and each of those ranks
+Across domains the pair of trees joins one rank of each, its leader, once for every rail. Each leader
 is the root of a binary tree in its own domain.
 """
 
 import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints
-from rackfabric.collectives.rings import turned
+from rackfabric.collectives.rings import rotated_hops
 from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps
 from rackfabric.collectives.traffic import Pairs
 
@@ -32,7 +32,7 @@ def height(nodes: int) -> int:
     return (nodes - 1).bit_length()
 
 
-def _tops(layout: Layout) -> tuple[Ints, Floats]:
+def _leaders(layout: Layout) -> tuple[Ints, Floats]:
     """Return rails x nodes of the ranks that the double trees join, and each rail's share of the data."""
     if layout.domains == 1:
         return np.arange(layout.ranks)[None, :], np.ones((1, 1))
@@ -40,13 +40,13 @@ def _tops(layout: Layout) -> tuple[Ints, Floats]:
     return layout.first + place, share[:, None]
 
 
-def _tops_hops(layout: Layout, both_ways: bool) -> Pairs:
+def _leader_hops(layout: Layout, both_ways: bool) -> Pairs:
     """Return the hops from parent to child in the double trees, and perhaps back, for all rails together."""
-    tops, share = _tops(layout)
-    node = np.arange(tops.shape[1])
+    leaders, share = _leaders(layout)
+    node = np.arange(leaders.shape[1])
     down = Pairs.joined([Pairs.of(parent, node, 0.5) for parent in double_tree(len(node))])
     one_rail = (Pairs.joined([down.reversed(), down]) if both_ways else down).merged()
-    hops = Pairs.of(tops[:, one_rail.source], tops[:, one_rail.target], share * one_rail.amount)
+    hops = Pairs.of(leaders[:, one_rail.source], leaders[:, one_rail.target], share * one_rail.amount)
     return hops if layout.equal else hops.merged()  # In unequal domains a rank serves several rails.
 
 
@@ -57,11 +57,11 @@ def _in_racks(layout: Layout, both_ways: bool) -> Pairs:
         source, target = binary_tree(size)[1:], np.arange(1, size)
         if both_ways:
             source, target = np.append(source, target), np.append(target, source)
-        hops.append(turned(source, target, size, layout.first[layout.size == size]))
+        hops.append(rotated_hops(source, target, size, layout.first[layout.size == size]))
     return Pairs.joined(hops)
 
 
-def _tops_height(layout: Layout) -> Steps:
+def _leader_height(layout: Layout) -> Steps:
     if layout.domains == 1:
         return Steps(inside=height(layout.ranks))
     # The tree is in the order of the domains, so only its upper levels, and the root's hop, leave a hall.
@@ -72,44 +72,43 @@ def _streaming(hops: Pairs, steps: Steps) -> Phase:
     return Phase((Leg(hops, depth=steps.inside + steps.across),), steps, pipelined=True)
 
 
-def all_reduce_among_tops(layout: Layout) -> Phase:
+def all_reduce_among_leaders(layout: Layout) -> Phase:
     """Reduce up the double trees and broadcast back down."""
-    return _streaming(_tops_hops(layout, both_ways=True), _tops_height(layout) + _tops_height(layout))
+    return _streaming(_leader_hops(layout, both_ways=True), _leader_height(layout) + _leader_height(layout))
 
 
-def _from_first_tops(layout: Layout) -> tuple[Pairs, Steps]:
+def _from_first_leaders(layout: Layout) -> tuple[Pairs, Steps]:
     """Each rail's first rank has the data: it feeds the second tree's root, and needs nothing back."""
-    tops, share = _tops(layout)
-    second = double_tree(tops.shape[1])[1]
-    feed = Pairs.of(tops[:, :1], tops[:, second == np.arange(len(second))], share / 2)
+    leaders, share = _leaders(layout)
+    second = double_tree(leaders.shape[1])[1]
+    feed = Pairs.of(leaders[:, :1], leaders[:, second == np.arange(len(second))], share / 2)
     hop = Steps(across=1) if layout.domains > 1 else Steps(inside=1)
-    return Pairs.joined([feed, _not_to(_tops_hops(layout, both_ways=False), tops[:, 0])]), _tops_height(
-        layout
-    ) + hop
+    down = _not_to(_leader_hops(layout, both_ways=False), leaders[:, 0])
+    return Pairs.joined([feed, down]), _leader_height(layout) + hop
 
 
 def _not_to(hops: Pairs, ranks: Ints | int) -> Pairs:
     return Pairs.of(hops.source, hops.target, hops.amount * ~np.isin(hops.target, ranks))
 
 
-def broadcast_among_tops(layout: Layout) -> Phase:
-    hops, steps = _from_first_tops(layout)
+def broadcast_among_leaders(layout: Layout) -> Phase:
+    hops, steps = _from_first_leaders(layout)
     return _streaming(hops.merged(), steps)
 
 
 def all_reduce(layout: Layout) -> list[Schedule]:
     if layout.domains == 1:
-        return [Schedule((all_reduce_among_tops(layout),))]
-    hops = Pairs.joined([_tops_hops(layout, both_ways=True), _in_racks(layout, both_ways=True)])
-    one_way = _tops_height(layout) + Steps(inside=height(max(layout.sizes)))
+        return [Schedule((all_reduce_among_leaders(layout),))]
+    hops = Pairs.joined([_leader_hops(layout, both_ways=True), _in_racks(layout, both_ways=True)])
+    one_way = _leader_height(layout) + Steps(inside=height(max(layout.sizes)))
     return [Schedule((_streaming(hops, one_way + one_way),))]
 
 
 def broadcast(layout: Layout) -> list[Schedule]:
     """Across domains the root first hands each rail's share to its neighbour on that rail."""
     if layout.domains == 1:
-        return [Schedule((broadcast_among_tops(layout),))]
-    across, steps = _from_first_tops(layout)
+        return [Schedule((broadcast_among_leaders(layout),))]
+    across, steps = _from_first_leaders(layout)
     size = layout.sizes[0]
     down = _not_to(_in_racks(layout, both_ways=False), 0)
     hops = Pairs.joined([Pairs.of(0, np.arange(size), 1 / size), across, down]).merged()

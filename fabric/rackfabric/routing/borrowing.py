@@ -1,4 +1,4 @@
-"""Route a job through its own GPUs, and borrow others' NICs only where it has no way out."""
+"""Route a job through its own GPUs, and borrow other GPUs' NICs only where it has no other path."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,11 +11,11 @@ from rackfabric.routing.loads import Routed, summed_loads
 from rackfabric.routing.recorder import LoadRecorder
 from rackfabric.routing.router import CutError, Router
 
-_MOST_TRIES = 8  # A cut names only some of the domains that must lend. After so many, all may.
+_MOST_TRIES = 8  # A CutError names only some of the domains that must lend. After so many tries, all may.
 
 
 class JobRoutes(NamedTuple):
-    """The loads of each pattern, the router that found them, and what they take of lent NICs, if any."""
+    """The loads of each pattern, the router that found them, and their loads on borrowed NICs."""
 
     router: Router
     each: list[Routed]
@@ -43,7 +43,7 @@ def route_job(router: Router, patterns: Sequence[Pattern], job_gpus: Ints) -> Jo
 
 
 def _next_lenders(router: Router, cut: CutError, lenders: Ints) -> Ints:
-    """Return the domains of a cut in which the job has no NIC, else the senders', else the receivers'."""
+    """Choose among a cut's domains: those where the job has no NIC, else the senders', else the rest."""
     senders, receivers = (np.setdiff1d(router.domain[end], lenders) for end in (cut.source, cut.target))
     both = np.union1d(senders, receivers)
     relays = router.relays_in(both)
@@ -52,9 +52,10 @@ def _next_lenders(router: Router, cut: CutError, lenders: Ints) -> Ints:
 
 
 def _loans(router: Router, patterns: Sequence[Pattern], job_gpus: Ints, lenders: Ints) -> Routed:
-    """Hold a borrower's traffic to the rate of the job's working NICs in its domain, or of one NIC.
+    """Limit a borrower's traffic to the rate of the job's working NICs in its domain, or of one NIC.
 
-    So losing the last NIC is never a gain. A rack's loan has the rate of one NIC, and amounts are scaled.
+    Otherwise losing its last NIC could speed a job up. A rack's loan is a resource with the rate of one NIC,
+    so the amounts on it are divided by the number of NICs allowed.
     """
     resources, nics, out = router.resources, router.scale_out, router.cluster.settings.scale_out
     recorder = LoadRecorder(resources.count)

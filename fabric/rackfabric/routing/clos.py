@@ -2,7 +2,8 @@
 
 A transfer is split over the level's lanes (switches of a rack, planes, spines or cores). A lane's weight
 is the least of the link up, the link down, and what the levels above can carry between their ends. On a
-Clos that is the maximum flow. Nodes with the same surviving links are of one kind and are worked out once.
+Clos that is the maximum flow. Nodes with the same switches and surviving links are equivalent: they are
+of one kind, and each kind is worked out once.
 """
 
 from functools import cached_property, partial
@@ -30,8 +31,9 @@ _FEW_MEMBERS = 256
 _PAIRS_AT_ONCE = 1 << 18
 _ENTRIES_AT_ONCE = 1 << 21
 _MOST_SHARES = 1 << 25
-_MOST_REMEMBERED_KINDS = 6_000  # their table of widths takes 288 MB
-_TABLE_ENTRIES_FOR_A_PAIR = 16  # a fault state makes no larger table of widths than this for a question
+_MOST_CACHED_KINDS = 6_000  # their table of widths takes 288 MB
+# A damaged fabric caches its table of widths only if that has at most so many entries for a pair asked for.
+_TABLE_ENTRIES_FOR_A_PAIR = 16
 
 
 class ClosFabric:
@@ -66,20 +68,20 @@ class ClosFabric:
             nodes = wiring.nic_users(nodes)[0]
         return Patched(healthy, nodes, weight[self.bundles(first_bundle, nodes)])
 
-    def _cabled(self, nodes: Ints) -> Ints:
+    def _nic_holders(self, nodes: Ints) -> Ints:
         """Return the nodes whose bundles these use: their own, unless they are GPUs that share NICs."""
         return self._resources.wiring.nic_holder(nodes) if self._is_shared else nodes
 
     def bundles(self, first_bundle: int, nodes: Ints) -> Ints:
         """Return nodes x lanes of one direction's bundles; `nodes` count from the first lower node."""
-        bundles: Ints = first_bundle + self._cabled(nodes)[:, None] * self.lanes + np.arange(self.lanes)
+        bundles: Ints = first_bundle + self._nic_holders(nodes)[:, None] * self.lanes + np.arange(self.lanes)
         return bundles
 
     def _kinds(self) -> tuple[Ints, Patched]:
         """Return one node of each kind, and every node's kind. Damaged nodes get kinds of their own."""
-        # Cables fail whole, so the links down tell no more than the links up.
+        # A cable fails in both directions, so the uplinks alone decide a node's kind.
         up, cluster = self.up, self._resources.cluster
-        # In a regular Clos the first switch above tells the others. In a real one it need not.
+        # In a regular Clos a node's first switch determines the others. In a real fabric it need not.
         first_above = self.stage.upper if cluster.wiring.site and self._joins_nics else self.stage.upper[:, 0]
         example, healthy = cluster.wiring.shared(
             ("kinds", self.first_up, cluster.settings.routing),
@@ -96,10 +98,10 @@ class ClosFabric:
     def lane_widths(self, source: Ints, target: Ints) -> Floats:
         """Return pairs x lanes of weights; `source` and `target` count from the first lower node."""
         widths: Floats = np.minimum(self.up[source], self.down[target])
-        enters, leaves = self.stage.upper[source], self.stage.upper[target]
-        apart = enters != leaves
+        ingress, egress = self.stage.upper[source], self.stage.upper[target]
+        apart = ingress != egress
         if apart.any():
-            onward = self.above.width(enters[apart], leaves[apart]) if self.above else 0.0
+            onward = self.above.width(ingress[apart], egress[apart]) if self.above else 0.0
             widths[apart] = np.minimum(widths[apart], onward)
         return widths
 
@@ -124,7 +126,7 @@ class ClosFabric:
         first, second = self.kind_of(source), self.kind_of(target)
         kinds = len(self._example)
         few_pairs = self._widths is None and len(source) * _TABLE_ENTRIES_FOR_A_PAIR < kinds * kinds
-        if (few_pairs and not self.is_healthy) or kinds > _MOST_REMEMBERED_KINDS:
+        if (few_pairs and not self.is_healthy) or kinds > _MOST_CACHED_KINDS:
             first, second, place = distinct_pairs(first, second)
             return np.asarray(self._kind_widths(first, second).sum(axis=1) / self.stage.shared_by)[place]
         if self._widths is None:
@@ -146,9 +148,9 @@ class ClosFabric:
             return latency_s
         # The lanes of a Clos are equally long; those of a damaged dragonfly need not be.
         lanes = slice(1) if isinstance(self.above, ClosFabric) else slice(None)
-        enters, leaves = (self.stage.upper[end - self.stage.first_lower, lanes] for end in (source, target))
-        onward_s, apart = np.zeros(enters.shape), enters != leaves
-        onward_s[apart] = self.above.latency_s(enters[apart], leaves[apart])
+        ingress, egress = (self.stage.upper[end - self.stage.first_lower, lanes] for end in (source, target))
+        onward_s, apart = np.zeros(ingress.shape), ingress != egress
+        onward_s[apart] = self.above.latency_s(ingress[apart], egress[apart])
         latency_s += onward_s.max(axis=1)
         return latency_s
 
@@ -161,7 +163,7 @@ class ClosFabric:
 
     def _load_ends(self, transfers: Transfers, shares: Floats, place: Ints, recorder: LoadRecorder) -> None:
         for first, end in ((self.first_up, transfers.source), (self.first_down, transfers.target)):
-            row = self._cabled(end - self.stage.first_lower)
+            row = self._nic_holders(end - self.stage.first_lower)
             low, high = int(row.min()), int(row.max()) + 1
             is_many = (
                 max(len(row) * self.lanes / 32, self.stage.upper.size) > 2**15 and 2 * len(row) > high - low
@@ -179,40 +181,40 @@ class ClosFabric:
                 recorder.add(bundles, shares[place] * transfers.amount[:, None], transfers.flow[:, None])
 
     def spread(self, transfers: Transfers, recorder: LoadRecorder) -> None:
-        # Sums take memory by the pairs of kinds. With few of those, the levels above are passed only once.
+        # Summed loads take memory for each pair of kinds. With few kinds, all transfers go in one batch.
         has_few_kinds = recorder.summed and len(self._example) ** 2 * self.lanes <= _MOST_SHARES
         for part in slices(len(transfers), len(transfers) if has_few_kinds else _PAIRS_AT_ONCE):
             some = transfers[part]
-            shares, enters, leaves, place = self._shares(some)
+            shares, ingress, egress, place = self._shares(some)
             self._load_ends(some, shares, place, recorder)
             if self.above is None:
                 continue
             if recorder.summed:
                 amounts = shares * sum_by(place, some.amount, len(shares))[:, None]
-                onward = Transfers.of(Pairs.of(enters, leaves, amounts))
+                onward = Transfers.of(Pairs.of(ingress, egress, amounts))
                 if self._joins_nics:
                     recorder.note_between_leaves(onward)
                 self.above.spread(onward, recorder)
             else:
-                self.above.spread(self._onward(some, shares, enters, leaves, place)[0], recorder)
+                self.above.spread(self._onward(some, shares, ingress, egress, place)[0], recorder)
 
     def _onward(
-        self, transfers: Transfers, shares: Floats, enters: Ints, leaves: Ints, place: Ints
+        self, transfers: Transfers, shares: Floats, ingress: Ints, egress: Ints, place: Ints
     ) -> tuple[Transfers, Ints, Ints]:
         """Return the pieces that go on above, with the transfer and the lane of each."""
-        index, lane = np.nonzero(((shares > 0) & (enters != leaves))[place])
+        index, lane = np.nonzero(((shares > 0) & (ingress != egress))[place])
         at = place[index], lane
-        return transfers.split(index, shares[at]).between(enters[at], leaves[at]), index, lane
+        return transfers.split(index, shares[at]).between(ingress[at], egress[at]), index, lane
 
     def spread_then_pin(
         self, transfers: Transfers, hashes: Hashes, paths: int, recorder: LoadRecorder
     ) -> None:
         """Stripe over this level's lanes, and cut each stripe into `paths` pinned ones above it."""
         for part in slices(len(transfers), _PAIRS_AT_ONCE):
-            shares, enters, leaves, place = self._shares(transfers[part])
+            shares, ingress, egress, place = self._shares(transfers[part])
             self._load_ends(transfers[part], shares, place, recorder)
             if self.above is not None:
-                onward, index, lane = self._onward(transfers[part], shares, enters, leaves, place)
+                onward, index, lane = self._onward(transfers[part], shares, ingress, egress, place)
                 onward = Transfers(onward.source, onward.target, onward.amount / paths, onward.flow)
                 for path in range(paths):
                     self.above.pin(onward, rehash(hashes[part][index], lane * paths + path), recorder)
@@ -220,26 +222,26 @@ class ClosFabric:
     def pin(self, transfers: Transfers, hashes: Hashes, recorder: LoadRecorder) -> None:
         for part in slices(len(transfers), _PAIRS_AT_ONCE):
             some, salted = transfers[part], rehash(hashes[part], self.first_up)
-            shares, enters, leaves, place = self._shares(some)
+            shares, ingress, egress, place = self._shares(some)
             steps = np.cumsum(shares, axis=1)
             steps = steps / steps[:, -1:] + np.arange(len(steps))[:, None]
             lane = np.searchsorted(steps.ravel(), place + uniform(salted), side="right") - place * self.lanes
             for salt, (first, end) in enumerate(
                 ((self.first_up, some.source), (self.first_down, some.target))
             ):
-                bundle = first + self._cabled(end - self.stage.first_lower) * self.lanes + lane
+                bundle = first + self._nic_holders(end - self.stage.first_lower) * self.lanes + lane
                 recorder.add(
                     self._resources.pick_link(bundle, uniform(rehash(salted, salt))), some.amount, some.flow
                 )
             if self.above is not None:
-                source, target = enters[place, lane], leaves[place, lane]
+                source, target = ingress[place, lane], egress[place, lane]
                 self.above.pin(some.between(source, target), salted[source != target], recorder)
 
     def load_members(self, gpus: Ints, up: Floats, down: Floats, recorder: LoadRecorder) -> None:
         """Add summed loads, members x lanes, to the links of some lower nodes."""
-        in_a_row = len(gpus) > _FEW_MEMBERS and not self._is_shared and bool((np.diff(gpus) == 1).all())
+        is_contiguous = len(gpus) > _FEW_MEMBERS and not self._is_shared and bool((np.diff(gpus) == 1).all())
         for first, amounts in ((self.first_up, up), (self.first_down, down)):
-            if in_a_row and recorder.is_dense_with(len(gpus) * self.lanes):
+            if is_contiguous and recorder.is_dense_with(len(gpus) * self.lanes):
                 table = recorder.total[first : first + self.stage.upper.size].reshape(-1, self.lanes)
                 table[gpus[0] : gpus[-1] + 1] += amounts
             else:

@@ -16,7 +16,7 @@ _SAMPLED_PAIRS = 256
 
 
 def estimate_collisions(router: Router, pattern: AllPairs, paths: int, recorder: LoadRecorder) -> None:
-    """Replace the even load of each link between switches by a seeded draw. A pair has so many `paths`."""
+    """Replace the even load of each link between switches by a seeded draw. Each pair uses `paths` paths."""
     resources, wiring = router.resources, router.cluster.wiring
     links = np.flatnonzero(wiring.link_tier > NIC)
     even = recorder.total[wiring.links.bundle[links]] * resources.link_share(links)
@@ -25,9 +25,9 @@ def estimate_collisions(router: Router, pattern: AllPairs, paths: int, recorder:
     random = np.random.default_rng(router.cluster.seed)
     path_bytes = _typical_bytes(pattern) / paths
     scatter = random.poisson(even / path_bytes) * path_bytes - even
-    freedom = np.sqrt(1 - _odds_of_a_link(router, _sample(pattern, random)))
+    binomial_factor = np.sqrt(1 - _link_probability(router, _sample(pattern, random)))
     recorder.total[wiring.links.bundle[links]] = 0
-    recorder.total[resources.first_link + links] += even + scatter * freedom[wiring.link_tier[links]]
+    recorder.total[resources.first_link + links] += even + scatter * binomial_factor[wiring.link_tier[links]]
 
 
 def _typical_bytes(pattern: AllPairs) -> float:
@@ -52,14 +52,18 @@ def _sample(pattern: AllPairs, random: np.random.Generator) -> Transfers:
     return every[pattern.sends[sender] * pattern.receives[receiver] > 0]
 
 
-def _odds_of_a_link(router: Router, sample: Transfers) -> Floats:
-    """Return, for each tier, the odds that a path had of taking the link that it took."""
+def _link_probability(router: Router, sample: Transfers) -> Floats:
+    """Return, for each tier, the probability that a path takes the link that it took."""
     resources, out = router.resources, router.cluster.settings.scale_out
-    recorder = LoadRecorder(resources.count, _SAMPLED_PAIRS, sprays=True)  # A link's share is then its odds.
+    recorder = LoadRecorder(
+        resources.count, _SAMPLED_PAIRS, sprays=True
+    )  # A link's share is its probability.
     router.route_across(sample[router.domain[sample.source] != router.domain[sample.target]], recorder)
     columns = recorder.columns()
     striped = columns.indices < resources.first_hbm
     bundle, share = columns.indices[striped], columns.data[striped]
-    odds = share * (out.plane_count if out else 1) / resources.working_links[bundle]
+    probability = share * (out.plane_count if out else 1) / resources.working_links[bundle]
     tier = resources.wiring.bundles.tier[bundle]
-    return np.minimum(ratio(sum_by(tier, share * odds, len(TIERS)), sum_by(tier, share, len(TIERS))), 1.0)
+    return np.minimum(
+        ratio(sum_by(tier, share * probability, len(TIERS)), sum_by(tier, share, len(TIERS))), 1.0
+    )

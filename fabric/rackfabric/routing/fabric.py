@@ -11,15 +11,15 @@ from rackfabric.topology.wiring import Mesh
 class Fabric(Protocol):
     """The paths between the nodes of one network.
 
-    A pair's width is the routing weight that its paths can carry together. Only pairs with a width above
-    0 may be spread or pinned.
+    A pair's width is the maximum flow between its nodes, with the links' routing weights as capacities. Only
+    pairs with a width above 0 may be spread or pinned.
     """
 
     def width(self, source: Ints, target: Ints) -> Floats:
-        """Return the weight that the fabric can carry between each pair; 0 if it is cut."""
+        """Return each pair's width, which is 0 if no path joins it."""
 
     def latency_s(self, source: Ints, target: Ints) -> Floats:
-        """Return the delay on each pair's longest way."""
+        """Return the latency of each pair's longest path."""
 
     def spread(self, transfers: Transfers, recorder: LoadRecorder) -> None:
         """Stripe each transfer over all its shortest paths, by weight."""

@@ -10,7 +10,7 @@ from rackfabric.topology.wiring import SCALE_UP, Graph, Stage
 
 
 def islands(cluster: Cluster, weight: Patched) -> Patched:
-    """Number the GPUs so that two are equal if working scale-up links join them, by way of others or not.
+    """Return each GPU's island: its connected component over the working scale-up links.
 
     `weight` is 0 for a dead bundle. An imported graph has no other network, and stays one island.
     """

@@ -21,14 +21,14 @@ from rackfabric.base.arrays import (
     values_at,
 )
 from rackfabric.collectives.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
-from rackfabric.routing.across import route_groups_across
+from rackfabric.routing.all_pairs import route_groups_across
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.collisions import estimate_collisions
-from rackfabric.routing.recorder import LoadRecorder, Transfers
+from rackfabric.routing.recorder import LoadRecorder, Transfers, remainder
 from rackfabric.routing.resources import NETWORKS, Resources
 from rackfabric.routing.router import CutError, Router
 
-# Below this many pairs in a group, listing them is quicker than sorting its GPUs into kinds.
+# Below this many pairs in a group, listing them is quicker than grouping its GPUs by kind (see `clos.py`).
 FEW_PAIRS = 6_000
 
 
@@ -38,7 +38,7 @@ class Routed:
 
     rows: Ints
     amounts: Floats
-    latency_s: Floats  # of the longest way that stays on scale-up, and of the longest that does not
+    latency_s: Floats  # of the longest path that stays on scale-up, and of the longest that does not
     relayed: bool = False
     estimated: bool = False  # ECMP's collisions were drawn, not hashed
     _busiest_s: dict[Resources, Floats] = field(default_factory=dict, init=False, repr=False)
@@ -82,7 +82,7 @@ class Routed:
     def without(self, part: "Routed") -> "Routed":
         """Return these loads less a part of them."""
         left = self.amounts - part.at(self.rows)
-        kept = left > 1e-9 * self.amounts  # Anything less is what rounding left.
+        kept = left > 1e-9 * self.amounts  # Anything less is rounding error.
         return replace(self, rows=self.rows[kept], amounts=left[kept])
 
     def at(self, resources: Ints) -> Floats:
@@ -128,8 +128,8 @@ def flow_loads(router: Router, source: Ints, target: Ints) -> LoadRecorder:
 
 
 def _all_pairs(router: Router, pattern: AllPairs, recorder: LoadRecorder) -> None:
-    cells, out = pattern.within(router.domain), router.cluster.settings.scale_out
-    across = pattern.count - cells.count
+    inside, out = pattern.within(router.domain), router.cluster.settings.scale_out
+    across = pattern.count - inside.count
     paths = router.policy.connections * (out.nics_per_gpu * out.ports_per_nic if out else 0)
     is_estimated = router.policy.scale_out == "ecmp" and across * paths > limits.MAX_HASHED_PATHS
     # An estimate starts from the even loads of this pattern alone.
@@ -137,40 +137,40 @@ def _all_pairs(router: Router, pattern: AllPairs, recorder: LoadRecorder) -> Non
     if across:
         _all_pairs_across(router, pattern, own)
     if across and len(router.domain.rows):
-        own.relayed |= cells.count < pattern.within(router.cluster.domain).count
-    _all_pairs_inside(router, cells, own)
+        own.relayed |= inside.count < pattern.within(router.cluster.domain).count
+    _all_pairs_inside(router, inside, own)
     if is_estimated:
         estimate_collisions(router, pattern, paths, own)
         recorder.include(own)
         recorder.estimated = True
 
 
-def _all_pairs_inside(router: Router, cells: AllPairs, recorder: LoadRecorder) -> None:
+def _all_pairs_inside(router: Router, inside: AllPairs, recorder: LoadRecorder) -> None:
     fabric = router.scale_up
     if isinstance(fabric, ClosFabric) and router.policy.scale_up != "hashed":
         # Where all members have the same links, every pair splits alike and only totals matter.
-        first = cells.member[offsets(np.bincount(cells.group))[cells.group]]
-        kind, shares = fabric.kind[cells.member], fabric.lane_shares
+        first = inside.member[offsets(np.bincount(inside.group))[inside.group]]
+        kind, shares = fabric.kind[inside.member], fabric.lane_shares
         unlike = (kind != fabric.kind[first]) | (shares.sum(axis=1) == 0)[kind]
-        alike = np.bincount(cells.group, weights=unlike)[cells.group] == 0
-        sent = cells.sends * (sum_by(cells.group, cells.receives, 0)[cells.group] - cells.receives)
-        received = cells.receives * (sum_by(cells.group, cells.sends, 0)[cells.group] - cells.sends)
+        alike = np.bincount(inside.group, weights=unlike)[inside.group] == 0
+        sent = inside.sends * (sum_by(inside.group, inside.receives, 0)[inside.group] - inside.receives)
+        received = inside.receives * (sum_by(inside.group, inside.sends, 0)[inside.group] - inside.sends)
         for part in slices(len(kind), AT_ONCE // fabric.lanes):
             share = shares.take(kind[part], axis=0)
             up, down = (share * (x[part] * alike[part])[:, None] for x in (sent, received))
-            fabric.load_members(cells.member[part], up, down, recorder)
+            fabric.load_members(inside.member[part], up, down, recorder)
         if sent[alike].any():
-            recorder.add_latency(cells.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
+            recorder.add_latency(inside.group, np.array([2 * fabric.stage.latency_s]), scale_out=False)
         if alike.all():
             return
-        cells = cells.only(np.flatnonzero(~alike))
-    for pairs in cells.listed():
+        inside = inside.only(np.flatnonzero(~alike))
+    for pairs in inside.listed():
         router.route_inside(Transfers.of(pairs), recorder)
 
 
 def _all_pairs_across(router: Router, pattern: AllPairs, recorder: LoadRecorder) -> None:
     if (nics := router.scale_out) is not None and router.policy.scale_out != "ecmp":
-        pattern = _less_groups_under_one_leaf(router, nics, pattern, recorder)
+        pattern = _load_groups_under_one_leaf(router, nics, pattern, recorder)
         if not len(pattern.member):
             return
     sizes = np.bincount(pattern.group)
@@ -188,7 +188,7 @@ def _all_pairs_across(router: Router, pattern: AllPairs, recorder: LoadRecorder)
         route_groups_across(router, nics, pattern.only(np.flatnonzero(by_kind[pattern.group])), recorder)
 
 
-def _less_groups_under_one_leaf(
+def _load_groups_under_one_leaf(
     router: Router, nics: ClosFabric, pattern: AllPairs, recorder: LoadRecorder
 ) -> AllPairs:
     """Load the groups whose GPUs have the same leaves and links, by their totals. Return the rest."""
@@ -201,14 +201,16 @@ def _less_groups_under_one_leaf(
     if not is_alike.any():
         return pattern
     alike = pattern.only(np.flatnonzero(is_alike))
-    cell = distinct_pairs(alike.group, router.domain[alike.member])[2]
+    subgroup = distinct_pairs(alike.group, router.domain[alike.member])[2]
 
-    def elsewhere(amounts: Floats) -> Floats:
-        whole = sum_by(alike.group, amounts, 0)[alike.group]
-        rest = whole - sum_by(cell, amounts, 0)[cell]
-        return np.where(rest > 1e-12 * whole, rest, 0.0)
+    def in_other_domains(amounts: Floats) -> Floats:
+        """Return the sum over each member's group, less the part in the member's own domain."""
+        return remainder(sum_by(alike.group, amounts, 0)[alike.group], sum_by(subgroup, amounts, 0)[subgroup])
 
-    sent, received = alike.sends * elsewhere(alike.receives), alike.receives * elsewhere(alike.sends)
+    sent, received = (
+        alike.sends * in_other_domains(alike.receives),
+        alike.receives * in_other_domains(alike.sends),
+    )
     weight = nics.up[alike.member]
     share = weight / weight.sum(axis=1, keepdims=True)
     nics.load_members(alike.member, share * sent[:, None], share * received[:, None], recorder)

@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
 Hashes = NDArray[np.uint64]
-# Loads are listed until there is one for this many resources. From then on an array of all is quicker.
-_LISTED_BELOW_ONE_IN = 16
+ROUNDING = 1e-12  # A difference that is this much smaller than its terms is rounding error.
+# Loads are kept in a list until they touch this share of all resources. Then a dense array is quicker.
+_DENSE_ABOVE_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Transfers:
         return Transfers(self.source[index], self.target[index], self.amount[index], self.flow[index])
 
     def between(self, source: Ints, target: Ints) -> "Transfers":
-        """Return the same amounts between other nodes, less those that are already there."""
+        """Return the same amounts between other nodes, without those whose source is their target."""
         return replace(self, source=source, target=target)[source != target]
 
     def split(self, index: Ints, share: Floats) -> "Transfers":
@@ -51,18 +52,18 @@ class Transfers:
 class LoadRecorder:
     """Collects the load on each resource: summed, or with `flows` given, one column for each flow.
 
-    What one that `sprays` records is spread evenly, even under ECMP.
+    If the recorder `sprays`, traffic is spread evenly, even under ECMP.
     """
 
     def __init__(self, resources: int, flows: int | None = None, sprays: bool = False) -> None:
         self.summed, self.sprays = flows is None, sprays
         self._total: Floats | None = None
         self._listed = 0
-        # The longest way of each flow that stays on scale-up, and of each that does not.
+        # Each flow's longest path: row 0 among paths that stay on scale-up, and row 1 among the others.
         self.latency_s = np.zeros((2, flows or 1))
         self.relayed = False
         self.estimated = False
-        self.between_leaves: list[Transfers] | None = None  # if a list, it collects what goes above leaves
+        self.between_leaves: list[Transfers] | None = None  # a list here collects the spines' traffic
         self._shape = (resources, flows or 0)
         self._entries: list[tuple[Ints, Ints, Floats]] = []
 
@@ -81,8 +82,8 @@ class LoadRecorder:
             self._entries.append((resource[used].astype(np.int32), flows, amount[used]))
 
     def is_dense_with(self, more: int) -> bool:
-        """Tell whether the loads, with so many more, are best summed in `total` and not listed."""
-        many = (self._listed + more) * _LISTED_BELOW_ONE_IN > self._shape[0]
+        """Tell whether the loads, with `more` entries added, belong in the dense array `total`."""
+        many = self._listed + more > _DENSE_ABOVE_SHARE * self._shape[0]
         return self.summed and (self._total is not None or many)
 
     def include(self, other: "LoadRecorder") -> None:
@@ -132,6 +133,13 @@ class LoadRecorder:
         resource, flow, amount = (np.concatenate(part) for part in zip(*self._entries, strict=True))
         self._entries.clear()
         return csc_array((amount, (resource, flow)), shape=self._shape)
+
+
+def remainder(whole: Floats, part: Floats) -> Floats:
+    """Return `whole - part`, with exactly 0 where only rounding error is left."""
+    rest = whole - part.reshape(whole.shape)
+    rest[rest <= ROUNDING * whole] = 0
+    return rest
 
 
 def rehash(hashes: Hashes, salt: Ints | int) -> Hashes:

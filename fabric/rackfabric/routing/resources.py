@@ -1,14 +1,17 @@
 """What flows and kernels compete for, and how it maps back to links.
 
-A resource is a bundle of parallel links, a GPU's HBM, a GPU's time for kernels, the rate at which a rack
-lends NICs to a job that has no way out or, only where a policy pins flows, a single link. Striped traffic
-loads the links of a bundle in fixed shares, so the bundle can stand for its tightest link.
+Resources are numbered in this order:
+
+- each bundle of parallel links. Striped traffic loads its links in fixed shares, so the bundle stands for the
+  link that fills first;
+- each GPU's HBM, and then each GPU's time for kernels;
+- each rack's loan: the rate at which it lends NICs to a job whose own are dead (see `borrowing.py`);
+- each single link, but only where a policy pins flows to links.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from importlib import import_module
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,7 +20,7 @@ import numpy as np
 from rackfabric.base.arrays import AT_ONCE, Bools, Floats, Ints, distinct, ratio, sum_by
 from rackfabric.base.patched import Patched
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.settings import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
+from rackfabric.topology.policies import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
 from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS
 
 RESOURCE_TIERS = (*TIERS, "hbm", "compute")
@@ -26,11 +29,11 @@ NETWORKS = ("scale-up", "scale-out", "hbm", "compute")
 NETWORK_OF_TIER = np.array([0, *[1] * (len(TIERS) - 1), 2, 3], np.int8)
 
 
-class _Healthy(NamedTuple):
+class _HealthyTables(NamedTuple):
     weight: Floats  # of each bundle
     capacity: Floats  # of each resource
     tier: Ints
-    network_starts: Ints  # of each stretch of resources of one network, and last their end
+    network_starts: Ints  # where each run of resources of one network starts, and then where the last ends
 
 
 class Resources:
@@ -48,7 +51,7 @@ class Resources:
         self.first_loan = self.first_compute + cluster.gpus  # two for each rack: out, and in
         self.first_link = self.first_loan + 2 * cluster.racks
         self.has_links = routing.scale_up == "hashed" or routing.scale_out == "ecmp"
-        self.count = self.first_link + self.has_links * len(wiring.links.bundle)
+        self.count = self.first_link + (len(wiring.links.bundle) if self.has_links else 0)
         self.hbm_bytes_per_s = cluster.settings.gpu.hbm_rate or 1.0  # with no rate, nothing loads HBM
 
         self._healthy = wiring.shared(("resources", routing, self.hbm_bytes_per_s), self._healthy_tables)
@@ -58,13 +61,13 @@ class Resources:
         weights = sum_by(place, _link_weights(cluster, links), len(self._damaged))
         self.weight = Patched(self._healthy.weight, self._damaged, weights)
 
-    def _healthy_tables(self) -> _Healthy:
+    def _healthy_tables(self) -> _HealthyTables:
         links, gpus = self.wiring.links, self.cluster.gpus
         healthy, bundles = replace(self.cluster, faults=()), self.wiring.bundles
         # A GPU's time is counted in the unit of its HBM, so that kernels and flows share on one scale.
         capacity = np.empty(self.count)
         capacity[self.first_hbm :] = self.hbm_bytes_per_s
-        weight = capacity[: self.first_hbm]  # One table serves as both, unless a policy weighs otherwise.
+        weight = capacity[: self.first_hbm]  # Weights are capacities, unless the policy differs.
         for part, own, rate in self.wiring.bundle_parts():
             if rate is not None and not np.ptp(bundles.tier[part]):
                 weights = bundles.link_count[part] * _link_weights(healthy, slice(own.start, own.start + 1))
@@ -87,10 +90,10 @@ class Resources:
         tiers = np.concatenate(tier)
         starts = np.flatnonzero(tiers[1:] != tiers[:-1]) + 1
         starts = starts[NETWORK_OF_TIER[tiers[starts]] != NETWORK_OF_TIER[tiers[starts - 1]]]
-        return _Healthy(weight, capacity, tiers, np.concatenate(([0], starts, [self.count])))
+        return _HealthyTables(weight, capacity, tiers, np.concatenate(([0], starts, [self.count])))
 
     def by_network(self, rows: Ints) -> Iterator[tuple[int, slice]]:
-        """Cut ascending resources into parts of bounded size, each of one network. Yield that too."""
+        """Cut ascending resources into slices of bounded size, and yield each with its network."""
         cuts = rows.searchsorted(self._healthy.network_starts.astype(rows.dtype)).tolist()
         for first, end in pairwise(cuts):
             for start in range(first, end, AT_ONCE):
@@ -143,7 +146,7 @@ class Resources:
         links = self.wiring.links_of(np.array([resource]))[0]
         rate = self.wiring.links.rate_bytes_per_s[links] * self.cluster.link_health[links]
         busy = ratio(self.link_share(links), rate)
-        # Striped by capacity, all are equally busy, and the slowest is the cause.
+        # Striped by capacity, all are equally busy, and the slowest link is the cause.
         slowest = np.argmin(np.where(busy >= busy.max() * (1 - 1e-9), rate, np.inf))
         return self.wiring.link_name(int(links[slowest]))
 
@@ -183,10 +186,8 @@ def _link_weights(cluster: Cluster, links: Ints | slice) -> Floats:
     """Return the weight that the routing policy of its network gives each link."""
     routing, wiring = cluster.settings.routing, cluster.wiring
     rate, health = wiring.links.rate_bytes_per_s[links], cluster.link_health[links]
-    up, out = (
-        import_module(f"rackfabric.routing.policies.{file}").link_weights(rate, health)
-        for file in (SCALE_UP_POLICIES[routing.scale_up], SCALE_OUT_POLICIES[routing.scale_out])
-    )
+    up = SCALE_UP_POLICIES[routing.scale_up](rate, health)
+    out = SCALE_OUT_POLICIES[routing.scale_out](rate, health)
     weights: Floats = np.where(wiring.link_tier[links] == SCALE_UP, up, out)
     return weights
 

@@ -22,7 +22,7 @@ _Weigh = Callable[[Ints, Ints, Ints], Floats]
 
 
 class CutError(NoAnswerError):
-    """Some GPUs have no way to others."""
+    """Some GPUs have no path to others."""
 
     def __init__(self, source: Ints, target: Ints, advice: str = "") -> None:
         super().__init__(f"GPU {source[0]} cannot reach GPU {target[0]}.")
@@ -41,11 +41,11 @@ class Router:
         self.resources = Resources(cluster)
         self.domain = islands(cluster, self.resources.weight)
         self.scale_up = self._fabric(cluster.wiring.scale_up)
-        self.relay_gpus: Ints | None = None  # those that may relay, if not all
+        self.relay_gpus: Ints | None = None  # the GPUs that may relay; None is all
 
     def relaying_through(self, gpus: Ints) -> "Router":
         """Return a router that relays only through these GPUs."""
-        _ = self.scale_out  # built now, so that the two share it
+        _ = self.scale_out  # Built now, so that the copy shares it.
         router = copy(self)
         router.relay_gpus = gpus
         return router
@@ -77,19 +77,19 @@ class Router:
         return Patched(healthy, down.rows, down.values.sum(axis=1))
 
     def relays_in(self, domains: Ints, for_nics: bool = False) -> Ints:
-        """Return domains x places of the GPUs that may relay, with -1 in the other places.
+        """Return `members` for some domains, with -1 in place of each GPU that may not relay.
 
-        `for_nics` asks for those that lend their NICs, and not for those that pass traffic on in the domain.
+        `for_nics` asks for the GPUs that relay out of the domain, and not for those that relay within it.
         """
         gpus = self.members[domains]
-        if for_nics and len(self._stand_ins):
-            stands_in = np.isin(gpus, self._stand_ins)
-            gpus = np.where(stands_in | ~stands_in.any(axis=1, keepdims=True), gpus, -1)
+        if for_nics and len(self._backup_gpus):
+            is_backup = np.isin(gpus, self._backup_gpus)
+            gpus = np.where(is_backup | ~is_backup.any(axis=1, keepdims=True), gpus, -1)
         return gpus if self.relay_gpus is None else np.where(np.isin(gpus, self.relay_gpus), gpus, -1)
 
     @cached_property
-    def _stand_ins(self) -> Ints:
-        """Under `rails`, each GPU with no NIC uses that of the next GPU that has one."""
+    def _backup_gpus(self) -> Ints:
+        """Under `relay = rails`, the relay of each GPU with no NIC: the next GPU that has one."""
         weight, cluster = self.nic_weight, self.cluster
         without: Ints = weight.rows[(weight.values == 0) & (cluster.compute_health[weight.rows] > 0)]
         if cluster.settings.relay != "rails" or cluster.wiring.rail.any() or not len(without):
@@ -101,7 +101,7 @@ class Router:
 
     @cached_property
     def members(self) -> Ints:
-        """Domains x places: the GPUs of each domain, then -1."""
+        """A row for each domain: its GPUs, padded with -1."""
 
         def by_domain() -> Ints:
             domain = self.domain.whole()
@@ -134,7 +134,7 @@ class Router:
         seeded = rehash(np.full(len(transfers), self.cluster.seed, np.uint64), 0)
         return rehash(rehash(seeded, transfers.source), transfers.target)
 
-    def _send_up(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float = 0.0) -> None:
+    def _send_on_scale_up(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float = 0.0) -> None:
         if not len(transfers):
             return
         latency_s = self.scale_up.latency_s(transfers.source, transfers.target)
@@ -144,7 +144,7 @@ class Router:
         else:
             self.scale_up.spread(transfers, recorder)
 
-    def _send_out(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float = 0.0) -> None:
+    def _send_on_scale_out(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float = 0.0) -> None:
         out = self.cluster.settings.scale_out
         if not len(transfers) or self.scale_out is None or out is None:
             return
@@ -161,7 +161,7 @@ class Router:
         if not len(transfers):
             return
         direct = self.scale_up.width(transfers.source, transfers.target) > 0
-        self._send_up(transfers[direct], recorder, extra_s)
+        self._send_on_scale_up(transfers[direct], recorder, extra_s)
         if direct.all():
             return
         rest = transfers[~direct]
@@ -169,26 +169,26 @@ class Router:
             raise CutError(rest.source, rest.target)
         recorder.relayed = True
         outside = self.out_width(rest.source, rest.target) > 0
-        self._send_out(rest[outside], recorder, extra_s)
+        self._send_on_scale_out(rest[outside], recorder, extra_s)
         if outside.all():
             return
         rest = rest[~outside]
         self.check_relaying(rest.source, rest.target)
-        stuck = self._relay_inside(rest, self._both_legs, recorder, extra_s)
+        stuck = self._relay_inside(rest, self._width_through, recorder, extra_s)
         if len(stuck):
-            _raise_if_any(self._relay_inside(stuck, self._leg_towards, recorder, extra_s))
+            _raise_if_any(self._relay_inside(stuck, self._width_if_nearer, recorder, extra_s))
 
-    def _both_legs(self, via: Ints, source: Ints, target: Ints) -> Floats:
+    def _width_through(self, via: Ints, source: Ints, target: Ints) -> Floats:
         return np.minimum(self.scale_up.width(source, via), self.scale_up.width(via, target))
 
-    def _leg_towards(self, via: Ints, source: Ints, target: Ints) -> Floats:
+    def _width_if_nearer(self, via: Ints, source: Ints, target: Ints) -> Floats:
         before, after = (hops_apart(self.scale_up, self.domain, gpu, target) for gpu in (source, via))
         return np.where(after < before, self.scale_up.width(source, via), 0.0)
 
     def _relay_inside(
         self, transfers: Transfers, weigh: _Weigh, recorder: LoadRecorder, extra_s: float
     ) -> Transfers:
-        """Route within a domain by way of the GPUs that `weigh` favours. Return what has none."""
+        """Route within a domain through relays, weighted by `weigh`. Return the transfers with no relay."""
         source = transfers.source
         pieces, via, stuck = self._split_over_relays(
             transfers, source, transfers.target, source, weigh, for_nics=False
@@ -198,7 +198,7 @@ class Router:
         return transfers[stuck]
 
     def route_across(self, transfers: Transfers, recorder: LoadRecorder) -> None:
-        """Route between domains. A GPU with no NIC left receives through the others of its domain."""
+        """Route between domains. A GPU with no working NIC receives through the others of its domain."""
         if not len(transfers):
             return
         rack = self.cluster.domain
@@ -218,10 +218,10 @@ class Router:
                 raise CutError(rest.source[lost], rest.target[lost]) from None
 
     def relay_at_receiver(self, transfers: Transfers, recorder: LoadRecorder) -> tuple[Transfers, Ints]:
-        """Route the last leg to targets without NICs; return the pieces, and the GPU that takes each in."""
-        nobody = np.zeros(len(transfers), np.int64)
+        """Route the last leg to targets without NICs; return the pieces, and the relay of each."""
+        unused = np.zeros(len(transfers), np.int64)
         pieces, via, stuck = self._split_over_relays(
-            transfers, nobody, transfers.target, transfers.target, lambda via, _s, _t: self.nic_weight[via]
+            transfers, unused, transfers.target, transfers.target, lambda via, _s, _t: self.nic_weight[via]
         )
         _raise_if_any(transfers[stuck])
         self._last_leg(pieces, via, recorder)
@@ -256,9 +256,9 @@ class Router:
         )
 
     def _relay_at_sender(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float) -> Transfers:
-        """Send directly, or through the GPUs of the sender's domain that can. Return what is left."""
+        """Send directly, or through the GPUs of the sender's domain that can. Return the rest."""
         direct = self.out_width(transfers.source, transfers.target) > 0
-        self._send_out(transfers[direct], recorder, extra_s)
+        self._send_on_scale_out(transfers[direct], recorder, extra_s)
         rest = transfers[~direct]
         if not len(rest):
             return rest
@@ -268,7 +268,7 @@ class Router:
             rest, self.domain[rest.source], rest.target, rest.source, lambda via, _, t: self.out_width(via, t)
         )
         self.route_inside(pieces.between(pieces.source, via), recorder)
-        self._send_out(pieces.between(via, pieces.target), recorder, extra_s + self.relay_latency_s)
+        self._send_on_scale_out(pieces.between(via, pieces.target), recorder, extra_s + self.relay_latency_s)
         return rest[stuck]
 
     def _split_over_relays(
@@ -276,17 +276,18 @@ class Router:
         transfers: Transfers,
         first: Ints,
         second: Ints,
-        beside: Ints,
+        gpu_in_domain: Ints,
         weigh: _Weigh,
         for_nics: bool = True,
     ) -> tuple[Transfers, Ints, Bools]:
-        """Split transfers over the relays in the domain of `beside`, by `weigh(relay, first, second)`.
+        """Split transfers over the relays in the domain of `gpu_in_domain`.
 
-        Return the pieces, the relay of each, and which transfers have none.
+        Each relay's weight is `weigh(relay, first, second)`. Return the pieces, the relay of each, and which
+        transfers have no relay.
         """
         first, second, case = distinct_pairs(first, second)
         domain = np.empty(len(first), np.int64)
-        domain[case] = self.domain[beside]
+        domain[case] = self.domain[gpu_in_domain]
         found = []
         for part in slices(len(first), _ENTRIES_AT_ONCE // self.members.shape[1]):
             relays = self.relays_in(domain[part], for_nics)

@@ -7,7 +7,7 @@ import numpy as np
 from rackfabric.base import limits
 from rackfabric.base.arrays import AT_ONCE, Floats, Ints, distinct_pairs, expand, offsets
 from rackfabric.base.errors import InputError
-from rackfabric.topology.stretches import Stretches
+from rackfabric.topology.run_length import RunLengthArray
 from rackfabric.topology.wiring import NIC, Bundles, Links, Nodes, Stage
 
 
@@ -17,7 +17,7 @@ class WiringBuilder:
 
     nodes: list[Nodes] = field(default_factory=list)
     _bundles: list[Bundles] = field(default_factory=list)
-    _links: list[tuple[Stretches, Ints | range, Ints]] = field(default_factory=list)
+    _links: list[tuple[RunLengthArray, Ints | range, Ints]] = field(default_factory=list)
     bundle_count: int = 0
     link_count: int = 0
 
@@ -55,11 +55,11 @@ class WiringBuilder:
             port = expand(ports)[1]
         lower = np.repeat(np.arange(first_lower, first_lower + rows, dtype=np.int32), lanes)
         if isinstance(rate_bytes_per_s, np.ndarray):
-            rates = Stretches.of(rate_bytes_per_s)
+            rates = RunLengthArray.of(rate_bytes_per_s)
         else:
-            rates = Stretches.constant(rate_bytes_per_s, len(port))
-        count, latencies_s = cables.ravel(), Stretches.constant(latency_s, upper.size)
-        # What is the same for all stays a view, and the two directions share their arrays until `finish`.
+            rates = RunLengthArray.constant(rate_bytes_per_s, len(port))
+        count, latencies_s = cables.ravel(), RunLengthArray.constant(latency_s, upper.size)
+        # To save memory, constants stay broadcast views and both directions share arrays until `finish`.
         tiers = np.broadcast_to(np.int8(tier), upper.size)
         up, down = (range(self.link_count + n, self.link_count + n + len(port)) for n in (0, len(port)))
         self._add(Bundles(lower, upper.ravel(), tiers, latencies_s, count), rates, down, port)
@@ -72,7 +72,7 @@ class WiringBuilder:
         return stage
 
     def add_graph(self, bundles: Bundles, rate_bytes_per_s: Floats) -> None:
-        """Add bundles sorted by source. A link's reverse is the one as far into the opposite bundle."""
+        """Add bundles sorted by source. A link's reverse is at the same index in the opposite bundle."""
         bundle, nth = expand(bundles.link_count)
         source, target = bundles.source[bundle], bundles.target[bundle]
         pair = distinct_pairs(np.minimum(source, target), np.maximum(source, target))[2]
@@ -83,9 +83,11 @@ class WiringBuilder:
         self.add(bundles, rate_bytes_per_s, reverse, port=link - np.searchsorted(source, source))
 
     def add(self, bundles: Bundles, rate_bytes_per_s: Floats, reverse: Ints, port: Ints) -> None:
-        self._add(bundles, Stretches.of(rate_bytes_per_s), reverse + self.link_count, port)
+        self._add(bundles, RunLengthArray.of(rate_bytes_per_s), reverse + self.link_count, port)
 
-    def _add(self, bundles: Bundles, rate_bytes_per_s: Stretches, reverse: Ints | range, port: Ints) -> None:
+    def _add(
+        self, bundles: Bundles, rate_bytes_per_s: RunLengthArray, reverse: Ints | range, port: Ints
+    ) -> None:
         self._bundles.append(bundles)
         self._links.append((rate_bytes_per_s, reverse, port))
         self.bundle_count += len(bundles.source)
@@ -97,7 +99,7 @@ class WiringBuilder:
             np.concatenate([x.source for x in b], dtype=np.int32),
             np.concatenate([x.target for x in b], dtype=np.int32),
             np.concatenate([x.tier for x in b], dtype=np.int8),
-            Stretches.joined([x.latency_s for x in b]),
+            RunLengthArray.joined([x.latency_s for x in b]),
             np.concatenate([x.link_count for x in b], dtype=np.int32),
         )
         bundle, reverse, first = np.empty(self.link_count, np.int32), np.empty(self.link_count, np.int32), 0
@@ -111,7 +113,7 @@ class WiringBuilder:
             bundle[first : (first := first + len(numbers))] = numbers
         fits_16_bits = all(own.max(initial=0) < 2**15 for own in ports)
         port: Ints = np.concatenate(ports, dtype="i2" if fits_16_bits else "i4")
-        links = Links(bundle, Stretches.joined(rates), reverse, port)
+        links = Links(bundle, RunLengthArray.joined(rates), reverse, port)
         return tuple(self.nodes), bundles, links
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Ints, distinct
 from rackfabric.topology.builder import WiringBuilder
-from rackfabric.topology.clos_sizing import Joining, size_plane
+from rackfabric.topology.clos_sizing import UpperTier, size_plane
 from rackfabric.topology.settings import Halls, ScaleOut
 from rackfabric.topology.wiring import BETWEEN_HALLS, LEAF_SPINE, NIC, SPINE_CORE, Graph, Stage
 
@@ -45,10 +45,12 @@ def add_clos(builder: WiringBuilder, out: ScaleOut, halls: Halls, racks: int, sl
     )
     stages.append(uplinks)
     if plane.cores:
-        stages.append(_join(builder, out, SPINE_CORE, plane.cores, plane.pods, out.core_cable))
+        stages.append(_add_upper_tier(builder, out, SPINE_CORE, plane.cores, plane.pods, out.core_cable))
     if plane.borders:
         legs_m = hall_legs_m(out, halls)
-        borders = _join(builder, out, BETWEEN_HALLS, plane.borders, halls.count, sum(legs_m[:2]) / 2)
+        borders = _add_upper_tier(
+            builder, out, BETWEEN_HALLS, plane.borders, halls.count, sum(legs_m[:2]) / 2
+        )
         stages.append(replace(borders, shared_by=len(used) // halls.count))
     while len(stages) > 1:
         above = stages.pop()
@@ -96,20 +98,20 @@ def add_leaves(builder: WiringBuilder, out: ScaleOut, leaf_of_gpu: Ints, leaves:
     )
 
 
-def _join(
-    builder: WiringBuilder, out: ScaleOut, tier: int, joining: Joining, joined: int, cable_m: float
+def _add_upper_tier(
+    builder: WiringBuilder, out: ScaleOut, tier: int, upper_tier: UpperTier, joined: int, cable_m: float
 ) -> Stage:
     """Add the switches that join every `joined` pods or halls, whose top switches were added last."""
     tops = builder.nodes[-1]
-    part, position = np.divmod(np.arange(len(tops)), len(joining.switch))
-    in_a_plane = len(tops) // len(joining.switch) // joined // out.plane_count * joining.switches
+    part, position = np.divmod(np.arange(len(tops)), len(upper_tier.switch))
+    in_a_plane = len(tops) // len(upper_tier.switch) // joined // out.plane_count * upper_tier.switches
     role = "core" if tier == SPINE_CORE else "border"
     first = builder.add_nodes(role, "plane", np.full(out.plane_count, in_a_plane))
     return builder.add_stage(
         tier,
         tops.first,
-        first + (part // joined)[:, None] * joining.switches + joining.switch[position],
-        joining.cables[position],
+        first + (part // joined)[:, None] * upper_tier.switches + upper_tier.switch[position],
+        upper_tier.cables[position],
         out.nic_rate / out.ports_per_nic,
         switch_hop_s(out, cable_m),
     )

@@ -2,7 +2,7 @@
 
 With even striping, every leaf gets the same number of cables to a given spine, and every pod to a given core.
 This can need many more switches than dividing the port counts would, but it makes a 1:1 fabric non-blocking
-for any traffic. Packed striping buys the fewest, and deals each leaf's cables round them.
+for any traffic. Packed striping buys the fewest switches, and spreads each leaf's cables round-robin.
 
 A rack has one slot for each GPU or, where GPUs share NICs, for each set of GPUs that do.
 """
@@ -28,7 +28,7 @@ class DoesNotFitError(Exception):
     """The switches have too few ports; the message says for what."""
 
 
-class Joining(NamedTuple):
+class UpperTier(NamedTuple):
     """A tier that joins pods or halls. Top switch i of each has `cables[i, j]` to `switch[i, j]`."""
 
     switch: Ints
@@ -46,8 +46,8 @@ class Plane:
     leaf_in_pod: Ints  # [rack in its pod, slot]
     pods: int
     spine_cables: Ints  # [leaf in its pod, spine]; empty with one tier
-    cores: Joining | None = None
-    borders: Joining | None = None
+    cores: UpperTier | None = None
+    borders: UpperTier | None = None
 
     def leaves(self, racks: int) -> Ints:
         """Return racks x slots of the leaves of a hall, numbered pod after pod."""
@@ -141,11 +141,11 @@ def _size(out: ScaleOut, halls: Halls, racks: int, slots: int) -> Plane:
     if halls.count == 1:
         return plane
     leaving = _cables_leaving(plane, ceil(ports / halls.ratio - _SLACK), top_ratio)
-    return replace(plane, borders=_packed_joining(leaving, out.radix // halls.count))
+    return replace(plane, borders=_packed_upper_tier(leaving, out.radix // halls.count))
 
 
 def _cables_leaving(plane: Plane, total: int, top_ratio: float) -> Ints:
-    """Deal the cables that leave a hall to its top switches, in proportion to their downlinks."""
+    """Divide the cables that leave a hall among its top switches, in proportion to their downlinks."""
     downlinks = plane.spine_cables.sum(axis=0)
     if plane.cores:
         downlinks = plane.pods * np.bincount(plane.cores.switch.ravel(), plane.cores.cables.ravel())
@@ -170,20 +170,20 @@ def _three_tiers(out: ScaleOut, racks: int, slots: int, core_ports: int) -> Plan
         raise DoesNotFitError(f"it takes {pods:,} pods, and a core switch has {core_ports} ports")
     plane = _pod(out, racks_in_pod, slots, leaves, pods, downlinks)
     uplinks = np.ceil(plane.spine_cables.sum(axis=0) / out.spine_ratio - _SLACK).astype(np.int64)
-    joining = _packed_joining if out.striping == "packed" else _even_joining
-    return replace(plane, cores=joining(uplinks, core_ports // pods))
+    upper_tier = _packed_upper_tier if out.striping == "packed" else _even_upper_tier
+    return replace(plane, cores=upper_tier(uplinks, core_ports // pods))
 
 
-def _even_joining(uplinks: Ints, room: int) -> Joining:
-    """Give each top switch of a pod its own switches above, each with `room` for so many cables of a pod."""
+def _even_upper_tier(uplinks: Ints, room: int) -> UpperTier:
+    """Give each top switch of a pod its own switches above, each with `room` ports for one pod."""
     each = [evenly(count, ceil(count / room)) for count in uplinks.tolist()]
     counts = np.array([len(cables) for cables in each])
     lane = np.arange(counts.max())
     switch = offsets(counts)[:-1, None] + np.minimum(lane, counts[:, None] - 1)
-    return Joining(switch, np.array([np.pad(cables, (0, len(lane) - len(cables))) for cables in each]))
+    return UpperTier(switch, np.array([np.pad(cables, (0, len(lane) - len(cables))) for cables in each]))
 
 
-def _packed_joining(uplinks: Ints, room: int) -> Joining:
+def _packed_upper_tier(uplinks: Ints, room: int) -> UpperTier:
     """Fill the fewest switches above, one after another, so that neighbouring top switches share them."""
     total, top = int(uplinks.sum()), expand(uplinks)[0]
     switch = np.arange(total) * ceil(total / room) // total
@@ -192,7 +192,7 @@ def _packed_joining(uplinks: Ints, room: int) -> Joining:
     cables = np.zeros((len(uplinks), int(lane.max()) + 1), np.int64)
     np.add.at(cables, (top, lane), 1)
     last_lane = np.maximum(np.count_nonzero(cables, axis=1) - 1, 0)
-    return Joining(first[:, None] + np.minimum(np.arange(cables.shape[1]), last_lane[:, None]), cables)
+    return UpperTier(first[:, None] + np.minimum(np.arange(cables.shape[1]), last_lane[:, None]), cables)
 
 
 def _pod(out: ScaleOut, racks: int, slots: int, leaves: int, pods: int, spine_downlinks: int) -> Plane:
@@ -209,7 +209,7 @@ def _pod(out: ScaleOut, racks: int, slots: int, leaves: int, pods: int, spine_do
     if out.striping == "even":
         cables = evenly(uplinks, ceil(uplinks / (spine_downlinks // leaves)))
         return Plane(leaf, pods, np.tile(cables, (leaves, 1)))
-    # Each leaf goes on round the spines where the one before stopped.
+    # Round-robin: each leaf starts at the spine where the leaf before it stopped.
     spines = ceil(leaves * uplinks / spine_downlinks)
     ahead = (np.arange(spines) - np.arange(leaves)[:, None] * uplinks) % spines
     return Plane(leaf, pods, uplinks // spines + (ahead < uplinks % spines))

@@ -10,13 +10,13 @@ from rackfabric.base.arrays import Ints, distinct_pairs
 from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import add_leaves, switch_hop_s
 from rackfabric.topology.clos_sizing import DoesNotFitError, size_or_explain
+from rackfabric.topology.run_length import RunLengthArray
 from rackfabric.topology.settings import ScaleOut
-from rackfabric.topology.stretches import Stretches
 from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, Bundles, Graph, Stage
 
 
 @dataclass(frozen=True)
-class _Groups:
+class _DragonflySize:
     count: int
     switches: int  # in each group
     local_cables: int  # between two switches of a group
@@ -41,7 +41,7 @@ def add_dragonfly(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int)
             source=(first + source).ravel(),
             target=(first + target).ravel(),
             tier=np.tile(np.where(local, GROUP_LOCAL, GROUP_GLOBAL), planes),
-            latency_s=Stretches.of(np.tile(latency_s, planes)),
+            latency_s=RunLengthArray.of(np.tile(latency_s, planes)),
             link_count=np.tile(np.bincount(bundle), planes),
         ),
         np.full(planes * len(bundle), out.nic_rate / out.ports_per_nic),
@@ -56,7 +56,7 @@ def dragonfly_cables(out: ScaleOut, racks: int, slots: int) -> int:
     return local + comb(groups.count, 2) * groups.global_cables
 
 
-def _size(out: ScaleOut, gpus: int) -> _Groups:
+def _size(out: ScaleOut, gpus: int) -> _DragonflySize:
     """Split each switch's ports as Kim et al. do: two local ports and one global port for each NIC port."""
     if out.tiers:
         raise DoesNotFitError("a dragonfly has groups (scale_out.pods), not tiers")
@@ -79,10 +79,12 @@ def _size(out: ScaleOut, gpus: int) -> _Groups:
         raise DoesNotFitError(
             f"{count:,} groups cannot be joined with {each * global_ports:,} global ports each"
         )
-    return _Groups(count, each, local_ports // max(each - 1, 1), each * global_ports // max(count - 1, 1))
+    return _DragonflySize(
+        count, each, local_ports // max(each - 1, 1), each * global_ports // max(count - 1, 1)
+    )
 
 
-def _links(groups: _Groups) -> tuple[Ints, Ints]:
+def _links(groups: _DragonflySize) -> tuple[Ints, Ints]:
     """Return the two ends of every directed link in one plane."""
     count, each = groups.count, groups.switches
     group, a, step, _ = np.indices((count, each, each - 1, groups.local_cables))

@@ -12,7 +12,7 @@ _Efficiency = Annotated[Share, Field(gt=0)]
 class Gpu(Model):
     """One GPU. An imported graph may leave everything out.
 
-    The efficiencies are shares of the peak rates; `llm/roofline.py` turns them into times.
+    The efficiencies are shares of the peak rates; `workloads/llm/roofline.py` turns them into times.
     `tensor_overlap` is the share of sequence parallelism's blocking transfers that the software pipelines
     with the products beside them. While a collective runs on compute units, compute beside it loses
     `collective_share` of its speed; DMA engines take none.

@@ -13,7 +13,7 @@ from rackfabric.base.errors import InputError, choose
 from rackfabric.base.files.where import located
 from rackfabric.base.units import parse_rate, parse_time
 from rackfabric.topology.builder import WiringBuilder
-from rackfabric.topology.stretches import Stretches
+from rackfabric.topology.run_length import RunLengthArray
 from rackfabric.topology.wiring import SCALE_UP, Bundles, Graph, Wiring
 
 if TYPE_CHECKING:
@@ -90,7 +90,9 @@ def wire_graph(graph: ImportedGraph) -> Wiring:
     latency_s = np.zeros(len(source))
     np.maximum.at(latency_s, bundle, graph.latency_s)
     builder.add_graph(
-        Bundles(source, target, np.full(len(source), SCALE_UP), Stretches.of(latency_s), np.bincount(bundle)),
+        Bundles(
+            source, target, np.full(len(source), SCALE_UP), RunLengthArray.of(latency_s), np.bincount(bundle)
+        ),
         graph.rate_bytes_per_s[np.argsort(bundle, kind="stable")],
     )
     shape = Graph(first_node=0, nodes=len(graph.names), first_bundle=0, bundles=len(source))

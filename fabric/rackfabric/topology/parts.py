@@ -16,6 +16,11 @@ from rackfabric.topology.settings import Settings
 from rackfabric.topology.site_parts import cables_between, named_like
 from rackfabric.topology.wiring import NIC, SCALE_UP, Nodes, Wiring
 
+_COMPUTE = "/compute"
+_OTHER_NAMES = ["rack0/gpu0/compute", "scale-up-links", "scale-out-links"]
+# Nodes or links in ascending order, and the numbers in each one's name.
+_NumberedMembers = tuple[Ints, list[Ints]]
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -53,7 +58,7 @@ class Parts:
         chosen = np.zeros(self.wiring.node_count, np.bool_)
         chosen[self.member] = True
         stops = chosen[bundles.source] | chosen[bundles.target]
-        if self.wiring.gpus_per_nic > 1:  # A shared NIC goes only with the last of its GPUs.
+        if self.wiring.gpus_per_nic > 1:  # A shared NIC stops only when all its GPUs have.
             chosen[self.wiring.nic_holder(np.flatnonzero(~chosen[: len(self.wiring.gpus)]))] = False
             stops &= (bundles.tier != NIC) | chosen[bundles.source] | chosen[bundles.target]
         return np.flatnonzero(stops[links.bundle])
@@ -157,11 +162,6 @@ def _compute_of(owners: Parts, pattern: str) -> Parts:
     return Parts(wiring, np.arange(len(gpus)), gpus, True, lambda gpu: wiring.node_name(gpu) + _COMPUTE, True)
 
 
-_COMPUTE = "/compute"
-_OTHER_NAMES = ["rack0/gpu0/compute", "scale-up-links", "scale-out-links"]
-_Members = tuple[Ints, list[Ints]]  # nodes or links in ascending order, and each one's numbers in its name
-
-
 def _numbers_like(pattern: str, highest: int) -> Bools:
     """Tell which numbers match `5`, `*`, `[0-15]`, `[0,2,4]` or a shell pattern."""
     if re.fullmatch(r"\[?\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*\]?", pattern):
@@ -174,17 +174,17 @@ def _numbers_like(pattern: str, highest: int) -> Bools:
     return np.array([fnmatchcase(str(number), pattern) for number in range(highest + 1)])
 
 
-def _kinds(wiring: Wiring, settings: Settings) -> dict[tuple[str, ...], Callable[[], _Members]]:
+def _kinds(wiring: Wiring, settings: Settings) -> dict[tuple[str, ...], Callable[[], _NumberedMembers]]:
     """List the kinds of part by the words in their names. Members are found on demand: there are millions."""
 
-    def nodes(role: Nodes, per_part: int = 1) -> _Members:
+    def nodes(role: Nodes, per_part: int = 1) -> _NumberedMembers:
         return role.first + np.arange(len(role)), [role.owners, role.numbers // per_part]
 
-    def owners(word: str) -> _Members:
+    def owners(word: str) -> _NumberedMembers:
         roles = [role for role in wiring.nodes if role.owner == word]
         return np.concatenate([nodes(r)[0] for r in roles]), [np.concatenate([r.owners for r in roles])]
 
-    def links(role: Nodes, nic_words: int = 0) -> _Members:
+    def links(role: Nodes, nic_words: int = 0) -> _NumberedMembers:
         source, tier = wiring.bundles.source, wiring.bundles.tier
         is_own = (
             (source >= role.first) & (source < role.first + len(role)) & ((tier == NIC) == bool(nic_words))
@@ -199,14 +199,14 @@ def _kinds(wiring: Wiring, settings: Settings) -> dict[tuple[str, ...], Callable
         own = list(np.divmod(port, wiring.ports_per_nic))[:nic_words] if nic_words else [port]
         return link, [role.owners[node], role.numbers[node], *own]
 
-    kinds: dict[tuple[str, ...], Callable[[], _Members]] = {}
+    kinds: dict[tuple[str, ...], Callable[[], _NumberedMembers]] = {}
     first_links = wiring.shared(
         "nodes with named links", lambda: wiring.bundles.source[wiring.links.bundle[wiring.links.port == 0]]
     )
     for role in wiring.nodes:
         kinds[role.owner,] = partial(owners, role.owner)
         kinds[role.owner, role.role] = partial(nodes, role)
-        if role.first in first_links and not (role.role == "gpu" and _lone_gpus(wiring)):
+        if role.first in first_links and not (role.role == "gpu" and _has_no_scale_up(wiring)):
             kinds[role.owner, role.role, "link"] = partial(links, role)
     if settings.rack and settings.rack.gpus_per_tray:
         kinds["rack", "tray"] = partial(nodes, wiring.gpus, settings.rack.gpus_per_tray)
@@ -218,7 +218,7 @@ def _kinds(wiring: Wiring, settings: Settings) -> dict[tuple[str, ...], Callable
     return kinds
 
 
-def _lone_gpus(wiring: Wiring) -> bool:
+def _has_no_scale_up(wiring: Wiring) -> bool:
     return not (wiring.link_tier[:1] == SCALE_UP).any()
 
 

@@ -9,10 +9,9 @@ from rackfabric.base.errors import InputError
 from rackfabric.topology.builder import WiringBuilder, check_link_count
 from rackfabric.topology.clos import add_clos, clos_cables
 from rackfabric.topology.dragonfly import add_dragonfly, dragonfly_cables
+from rackfabric.topology.run_length import RunLengthArray
 from rackfabric.topology.settings import Halls, Rack, ScaleOut, ScaleUp, Settings
-from rackfabric.topology.site import Placed
-from rackfabric.topology.site_wiring import add_site
-from rackfabric.topology.stretches import Stretches
+from rackfabric.topology.site import Placed, add_site
 from rackfabric.topology.wiring import SCALE_UP, Bundles, Mesh, Stage, Wiring
 
 
@@ -33,7 +32,7 @@ def wire_racks(settings: Settings) -> Wiring:
         _check_divides("scale_out.gpus_per_nic", out.gpus_per_nic, rack.gpus)
         cables += int((-(-gpus // out.gpus_per_nic)).sum()) * out.nics_per_gpu * out.ports_per_nic
         check_link_count(2 * cables)
-        _check_layout_applies(out, halls, racks)
+        _check_halls_and_growth(out, halls, racks)
         slots = rack.gpus // out.gpus_per_nic
         is_clos = out.design != "dragonfly"
         in_a_plane = clos_cables(out, halls, racks, slots) if is_clos else dragonfly_cables(out, racks, slots)
@@ -72,7 +71,7 @@ def _add_racks(builder: WiringBuilder, up: ScaleUp, gpus: Ints, slots: int) -> S
     return add_scale_up(builder, up, up.link_rate, gpus, slots)
 
 
-def _check_layout_applies(out: ScaleOut, halls: Halls, racks: int) -> None:
+def _check_halls_and_growth(out: ScaleOut, halls: Halls, racks: int) -> None:
     if halls.count > 1 and out.design in ("rail-only", "dragonfly"):
         raise InputError(f"halls are joined at their spines, so a {out.design} design has only one hall.")
     if out.built_for_racks and (out.built_for_racks < racks or out.design == "dragonfly"):
@@ -168,7 +167,7 @@ def _add_mesh(builder: WiringBuilder, up: ScaleUp, rate_bytes_per_s: float, gpus
             source=np.repeat(gpu, slots),
             target=peer.ravel(),
             tier=np.full(peer.size, SCALE_UP),
-            latency_s=Stretches.constant(up.latency, peer.size),
+            latency_s=RunLengthArray.constant(up.latency, peer.size),
             link_count=cabled.ravel().astype(np.int64),
         ),
         np.full(int(cabled.sum()), rate_bytes_per_s),

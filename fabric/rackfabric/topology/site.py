@@ -1,17 +1,24 @@
-"""Put a preset's servers or racks on a real fabric: which host is where, and what must be assumed."""
+"""Put a preset's servers or racks on a real fabric: which host is where, what is assumed, and the wiring."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any, TypeVar
 
+import numpy as np
+
+from rackfabric.base.arrays import distinct_pairs
 from rackfabric.base.errors import InputError
 from rackfabric.base.units import quoted
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 from rackfabric.formats.hostlist import natural_order
+from rackfabric.topology.builder import WiringBuilder
+from rackfabric.topology.clos import nic_hop_s, switch_hop_s
+from rackfabric.topology.run_length import RunLengthArray
 from rackfabric.topology.settings import ScaleOut, Settings
 from rackfabric.topology.site_parts import named_like
+from rackfabric.topology.wiring import LEAF_SPINE, NIC, SPINE_CORE, Bundles, Graph, SiteNames, Stage
 
 _T = TypeVar("_T")
 ROOT = "assumed-root"
@@ -22,7 +29,7 @@ _ADAPTERS = ("nics_per_gpu", "gpus_per_nic", "max_nics_per_gpu", "nic_rate", "ov
 
 @dataclass(frozen=True)
 class Placed:
-    """A fabric with every cable known. Each host has its `slots`, an adapter's cable or None for each."""
+    """A real fabric with every cable known. Each of a host's `slots` has an adapter's cable, or None."""
 
     domains: list[list[str]]
     host_gpus: int
@@ -42,7 +49,7 @@ def usual(values: Iterable[_T]) -> _T:
 
 
 def keys_from_file(site: Site) -> list[str]:
-    return [f"scale_out.{key}" for key in _DESIGN + _ADAPTERS * site.has_rates]
+    return [f"scale_out.{key}" for key in (_DESIGN + _ADAPTERS if site.has_rates else _DESIGN)]
 
 
 def check_nothing_overrides(site: Site, given: Collection[str]) -> None:
@@ -108,25 +115,18 @@ def place(site: Site, settings: Settings) -> Placed:
     if sum(map(len, blocks)) > len(hosts):
         raise InputError("a host is in two blocks, and can be in only one rack. Keep it in one.")
     domains = [list(block[first : first + each]) for block in blocks for first in range(0, len(block), each)]
-    notes.append(
-        f"Each of the {len(hosts):,} hosts is taken to have {host_gpus} GPUs{f', and {how}' * (each > 1)}."
-    )
+    if not (site.servers and host_gpus == rack.gpus == site.servers["rack.gpus"]):
+        racks = f", and {how}" if each > 1 else ""
+        notes.append(f"Each of the {len(hosts):,} hosts is taken to have {host_gpus} GPUs{racks}.")
     if (settings.racks or 0) > len(domains):
         raise InputError(f"racks is {settings.racks:,}, and the fabric has only {len(domains):,}. Use fewer.")
     domains = domains[: settings.racks]
     kept = {host: slots[host] for domain in domains for host in domain}
-    return Placed(
-        domains,
-        host_gpus,
-        kept,
-        trunks,
-        level,
-        notes[:-1] if site.servers and host_gpus == rack.gpus == site.servers["rack.gpus"] else notes,
-    )
+    return Placed(domains, host_gpus, kept, trunks, level, notes)
 
 
 def _racks_by_name(hosts: Sequence[str], each: int) -> list[list[str]]:
-    """Return the racks, small ones last, if the largest set of like names is just one rack's hosts."""
+    """Return the racks, small ones last, if hosts whose names share a prefix fill a rack and no more."""
     racks: dict[str, list[str]] = defaultdict(list)
     for host in hosts:
         racks[host.rstrip("0123456789")].append(host)
@@ -135,7 +135,10 @@ def _racks_by_name(hosts: Sequence[str], each: int) -> list[list[str]]:
 
 
 def _slots(cables_of: Mapping[str, list[Cable]], count: int, notes: list[str]) -> dict[str, list[Any]]:
-    """Give out a host's slots in the order of its adapters' names. One with too few follows a full one."""
+    """Fill each host's slots in the order of its adapters' names.
+
+    A host with adapters missing takes the slots that the same names have on a complete host.
+    """
     ordered = {host: sorted(own, key=lambda c: natural_order(c.adapter)) for host, own in cables_of.items()}
     full = Counter(tuple(cable.adapter for cable in own) for own in ordered.values() if len(own) == count)
     patterns = [names for names, _ in full.most_common(8)]
@@ -174,7 +177,7 @@ def _levels(site: Site) -> dict[str, int]:
 def _assumed_trunks(
     site: Site, out: ScaleOut, slots: Mapping[str, Sequence[Cable]], notes: list[str]
 ) -> tuple[dict[str, int], list[Cable]]:
-    """Give each switch the uplinks for what is below it, and a root to parts that nothing joins."""
+    """Give each switch enough uplinks for its downlinks, and join disconnected parts by a root switch."""
     import networkx as nx
 
     level = _levels(site)
@@ -212,3 +215,53 @@ def _assumed_trunks(
         f"NICs of {out.nic_rate * 8 / 1e9:g} Gb/s, and each leaf {out.leaf_ratio:g}:1 uplinks."
     )
     return level, trunks
+
+
+_ROLES = ("leaf", "spine", "core")
+
+
+def add_site(builder: WiringBuilder, out: ScaleOut, placed: Placed) -> tuple[Stage, SiteNames]:
+    """Wire the hosts' adapters as one stage, and all the switches as a graph above it."""
+    names = sorted(placed.level, key=lambda name: (placed.level[name], natural_order(name)))
+    level, number = (
+        np.array([placed.level[name] for name in names]),
+        {name: n for n, name in enumerate(names)},
+    )
+    first = sum(map(len, builder.nodes))
+    for role, count in zip(_ROLES, np.bincount(np.minimum(level, 2)), strict=False):
+        builder.add_nodes(role, "plane", np.array([count]))
+
+    slots = [cable for own in placed.slots.values() for cable in own]
+    switch, rate, latency_s = (
+        np.array([(number[c.switch], c.rate_bytes_per_s, c.latency_s) if c else (0, 0, 0) for c in slots])
+        .reshape(-1, out.nics_per_gpu, 3)
+        .repeat(out.gpus_per_nic, axis=0)
+        .transpose(2, 0, 1)
+    )
+    is_cabled = (rate > 0) & (builder.nodes[0].numbers % out.gpus_per_nic == 0)[:, None]
+    upper, hop_s = first + switch.astype(np.int64), float(latency_s.max()) or nic_hop_s(out)
+    nics = builder.add_stage(NIC, 0, upper, is_cabled.astype(np.int64), rate[is_cabled], hop_s)
+    site_names = SiteNames(
+        tuple(placed.slots), placed.host_gpus, tuple(c.adapter if c else "" for c in slots), tuple(names)
+    )
+    if not placed.trunks:
+        return nics, site_names
+
+    table = np.array(
+        [(number[c.start], number[c.switch], c.rate_bytes_per_s, c.latency_s) for c in placed.trunks]
+    )
+    ends = table[:, :2].astype(np.int64)
+    source, target, bundle = distinct_pairs(ends.T.ravel(), ends[:, ::-1].T.ravel())
+    is_low = np.minimum(level[source], level[target]) == 0
+    stated_s = np.zeros(len(source))
+    np.maximum.at(stated_s, bundle, np.tile(table[:, 3], 2))
+    usual_s = np.where(is_low, switch_hop_s(out, out.spine_cable), switch_hop_s(out, out.core_cable))
+    graph = Graph(first, len(names), builder.bundle_count, len(source), level=level)
+    tier, hops_s = np.where(is_low, LEAF_SPINE, SPINE_CORE), np.where(stated_s > 0, stated_s, usual_s)
+    # Both directions of a bundle list its cables in one order, so that each link finds its reverse.
+    order = np.lexsort((np.tile(np.arange(len(table)), 2), bundle))
+    builder.add_graph(
+        Bundles(first + source, first + target, tier, RunLengthArray.of(hops_s), np.bincount(bundle)),
+        np.tile(table[:, 2], 2)[order],
+    )
+    return replace(nics, above=graph), site_names

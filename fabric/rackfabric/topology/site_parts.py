@@ -23,7 +23,7 @@ def gpus_of_hosts(wiring: Wiring, hosts: str) -> Ints:
 
 
 def named_like(pattern: str, names: tuple[str, ...]) -> Ints:
-    """Return the places of the names that a host list or a shell pattern stands for, in any letter case."""
+    """Return the indices of the names that a host list or a shell pattern stands for, in any letter case."""
     text = pattern.strip().lower()
     if "*" in text or "?" in text:
         return np.flatnonzero([fnmatchcase(name.lower(), text) for name in names])

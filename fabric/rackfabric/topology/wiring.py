@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from rackfabric.base.arrays import AT_ONCE, Ints, distinct, distinct_pairs, expand
-from rackfabric.topology.stretches import Stretches
+from rackfabric.topology.run_length import RunLengthArray
 
 _T = TypeVar("_T")
 TIERS = ("scale-up", "nic", "leaf-spine", "spine-core", "group-local", "group-global", "between-halls")
@@ -39,7 +39,7 @@ class Stage:
     """One level of a Clos: lower node `first_lower + i` is cabled in lane j to `upper[i, j]`.
 
     Its bundles are the upward ones in that order, then the downward ones. `above` joins the upper nodes.
-    So many leaves share the cables of a stage that is `shared_by` them, and each counts on only its part.
+    `shared_by` is the number of leaves that share the stage's cables. Routing gives each leaf an equal part.
     """
 
     tier: int
@@ -76,7 +76,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class SiteNames:
-    """A real fabric's own names: of its hosts, of each one's adapters in turn, and of the last nodes."""
+    """A real fabric's own names. `adapters` go host by host, and `switches` are the last nodes."""
 
     hosts: tuple[str, ...]
     host_gpus: int
@@ -89,7 +89,7 @@ class Bundles:
     source: Ints
     target: Ints
     tier: Ints
-    latency_s: Stretches
+    latency_s: RunLengthArray
     link_count: Ints
 
 
@@ -101,7 +101,7 @@ class Links:
     """
 
     bundle: Ints
-    rate_bytes_per_s: Stretches
+    rate_bytes_per_s: RunLengthArray
     reverse: Ints
     port: Ints
 
@@ -127,7 +127,7 @@ class Wiring:
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def shared(self, key: Hashable, build: Callable[[], _T]) -> _T:
-        """Return a table of the healthy cluster. It is built once, and every fault state uses it."""
+        """Return a cached table of the healthy cluster, which every fault state shares."""
         if key not in self._shared:
             self._shared[key] = build()
         return cast(_T, self._shared[key])
@@ -152,13 +152,14 @@ class Wiring:
         return first
 
     def links_of(self, bundles: Ints) -> tuple[Ints, Ints]:
-        """Return the links of some bundles, and for each link its bundle's place in `bundles`."""
+        """Return the links of some bundles, and for each link its bundle's index in `bundles`."""
         place, nth = expand(self.bundles.link_count[bundles])
         return self.first_link[bundles][place] + nth, place
 
     def bundle_parts(self) -> Iterator[tuple[slice, slice, float | None]]:
-        """Yield all bundles in parts of bounded size: they, their links, and these links' rate if they have
-        one in common. On a large cluster most do, and nothing need then be worked out link by link.
+        """Yield the bundles in slices of bounded size, each with its links and their common rate or None.
+
+        On a large cluster most slices have a common rate, which saves working link by link.
         """
         count = len(self.bundles.tier)
         for start in range(0, count, AT_ONCE):
@@ -171,7 +172,7 @@ class Wiring:
         return gpus if self.gpus_per_nic == 1 else gpus - self.gpus.numbers[gpus] % self.gpus_per_nic
 
     def nic_users(self, holders: Ints) -> tuple[Ints, Ints]:
-        """Return the GPUs that use the NICs of some holders, and for each its holder's place in `holders`."""
+        """Return the GPUs that use the NICs of some holders, and for each its holder's index in `holders`."""
         owners = self.gpus.owners
         left_in_rack = owners.searchsorted(owners[holders], side="right") - holders
         place, nth = expand(np.minimum(left_in_rack, self.gpus_per_nic))
@@ -209,7 +210,7 @@ class Wiring:
         return owner
 
     def sides_of(self, bundles: Ints) -> tuple[Ints, Ints, Ints]:
-        """Group ascending bundles into sides, which have one owner, level and direction.
+        """Group ascending bundles into sides. A side is one node's bundles of one level and direction.
 
         Return each side's first bundle, its number of bundles, and how many of those were given.
         """

@@ -1,4 +1,4 @@
-"""Find a phase's best routes, trying the cheap ways first and stopping as soon as a bound is met."""
+"""Find a phase's best routes, trying the cheap methods first and stopping as soon as a bound is met."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +10,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints, distinct
 from rackfabric.collectives.traffic import Pairs
-from rackfabric.routing.balance import pool
+from rackfabric.routing.balance import relaying
 from rackfabric.routing.balance.demand import Demand, NoPathError
 from rackfabric.routing.balance.paths import Paths, size_above_leaves
 from rackfabric.routing.clos import ClosFabric
@@ -28,7 +28,7 @@ _LARGE_GPUS = 4_000  # from which every attempt takes a noticeable time
 
 
 class Balanced(NamedTuple):
-    """The best routes found, and a time that none can beat."""
+    """The best routes found, and a lower bound on the time."""
 
     routed: Routed
     bound_s: float
@@ -37,8 +37,9 @@ class Balanced(NamedTuple):
 def balance(demand: Demand, plain: Routed | Callable[[], Routed], loans: Routed | None = None) -> Balanced:
     """Return the best routes for a phase.
 
-    `plain` are those that ignore load, which may be the best; as a function, they are found only if needed.
-    `loans` are the loads on lent NICs, which `plain` includes and no routes can change.
+    `plain` are the routes that ignore load, which may be the best. Given as a function, they are found only
+    if needed.
+    `loans` are the loads on borrowed NICs, which `plain` includes and no routes can change.
     """
     return _Balancer(demand, plain, loans).run()
 
@@ -55,25 +56,25 @@ class _Balancer:
     def run(self) -> Balanced:
         demand, policy = self._demand, self._router.policy
         relays, crosses = self._router.cluster.settings.relay == "balanced", bool(demand.across.any())
-        # Equal stripes and hashes are baselines that know no loads. Their faults are not routed around.
+        # Equal stripes and hashes are baselines that ignore load, so they are not balanced around faults.
         follows_load = policy.scale_out in ("spray", "adaptive") or not crosses
         chooses_paths = relays and follows_load and policy.scale_up == "topology-aware"
-        # A pool's scale-up loads are safe only on healthy switches. Elsewhere the exact search goes first.
+        # `relaying` bounds scale-up's loads only on healthy switches. Elsewhere the exact search goes first.
         searches_first = chooses_paths and self._hops > 1 and self._rounds_between_gpus > 0
-        pools = relays and crosses and not searches_first
+        relays_in_bulk = relays and crosses and not searches_first
         is_large, has_plain = len(demand.gpus) > _LARGE_GPUS, self._best is not None
-        # With damage in most domains nearly all traffic is pooled anyway, and pooling all is the quicker.
+        # With damage in most domains nearly all traffic is relayed anyway, so relaying all is quicker.
         damaged_nics = np.count_nonzero(demand.whole_nic_rate < demand.whole_nic_rate.max(initial=0))
         all_first = is_large and damaged_nics > demand.domains / 2
         # Each attempt is made only while the best so far is more than its gap above the bound.
         small_gap = _WORTH_A_SEARCH if is_large else NOTICEABLE
         attempts = (
             (crosses and has_plain, small_gap, self._bound_by_uplinks),
-            (pools and follows_load and all_first, small_gap, self._pool_all),
-            (pools, NOTICEABLE if not all_first else small_gap, self._pool_overflow),
+            (relays_in_bulk and follows_load and all_first, small_gap, self._relay_all),
+            (relays_in_bulk, NOTICEABLE if not all_first else small_gap, self._relay_overflow),
             (crosses and not has_plain, small_gap, self._bound_by_uplinks),
             (not has_plain, small_gap, self._take_plain),
-            (pools and follows_load and not all_first, small_gap, self._pool_all),
+            (relays_in_bulk and follows_load and not all_first, small_gap, self._relay_all),
             (chooses_paths, _WORTH_A_SEARCH, self._search_with_relays),
             (self._adaptive and crosses, _WORTH_A_SEARCH, self._search_between_leaves),
         )
@@ -96,12 +97,12 @@ class _Balancer:
         self._best = _best_mixture(self._demand, plain, self._best) if self._best else plain
         self._best_s = self._demand.time_s(self._best)
 
-    def _pool_overflow(self) -> None:
-        if routed := pool.with_overflow_pooled(self._demand):
+    def _relay_overflow(self) -> None:
+        if routed := relaying.with_overflow_relayed(self._demand):
             self._offer(routed)
 
-    def _pool_all(self) -> None:
-        self._offer(pool.with_all_pooled(self._demand))
+    def _relay_all(self) -> None:
+        self._offer(relaying.with_all_relayed(self._demand))
 
     def _bound_by_uplinks(self) -> None:
         self._bound_s = max(self._bound_s, self._demand.uplink_bound_s())
@@ -112,8 +113,8 @@ class _Balancer:
         return min(int(_MOST_WORK / work), _MOST_ROUNDS) if work <= _MOST_WORK_A_ROUND else 0
 
     def _search(self, paths: Paths, traffic: Pairs, fixed: Routed, rounds: int, exact: bool) -> Routed:
-        """Return the loads of `traffic`. With `exact`, the paths are all there are, and the bound holds."""
-        from rackfabric.routing.balance.prices import search  # imports numba
+        """Return the loads of `traffic`. With `exact`, no other paths exist, so the search's bound holds."""
+        from rackfabric.routing.balance.search import search  # imports numba
 
         found = search(self._demand, paths, traffic, fixed, self._best, rounds, self._bound_s)
         if found is None:
@@ -124,7 +125,7 @@ class _Balancer:
         return Routed(found.rows, found.amounts, self._longest_latency_s(relays), relayed=relays)
 
     def _longest_latency_s(self, relays: bool) -> Floats:
-        """A searched route may take a relay at each end, and on a dragonfly a detour as long as the way."""
+        """A searched route may take a relay at each end, and on a dragonfly a detour as long as its path."""
         router, nics = self._router, self._router.scale_out
         inside_s, across_s = self._plain().latency_s
         if across_s and nics and self._adaptive and nics.above and not isinstance(nics.above, ClosFabric):
@@ -136,7 +137,7 @@ class _Balancer:
 
     @cached_property
     def _hops(self) -> int:
-        """The moves that a path may make in a domain. On healthy switches, one does all that two could."""
+        """The scale-up hops that a path may make in a domain. On healthy switches a second gains nothing."""
         wiring, resources = self._router.cluster.wiring, self._router.resources
         damaged = (
             self._router.cluster.has_damaged_scale_up
@@ -188,14 +189,14 @@ class _Balancer:
         paths.add_arcs(sent[demand.domain], leaving)
         arrived, received = paths.over_scale_out(demand.gpus, leaving), paths.add_nodes(demand.domains)
         paths.add_arcs(arrived, received[demand.domain])
-        pooled = coo_array(pool.between_domains(demand, np.zeros((2, len(demand.gpus)))))
-        traffic = Pairs(sent[pooled.row], received[pooled.col], pooled.data)
+        between = coo_array(relaying.between_domains(demand, np.zeros((2, len(demand.gpus)))))
+        traffic = Pairs(sent[between.row], received[between.col], between.data)
         fixed = demand.routed([pattern.within(self._router.domain) for pattern in demand.movable])
         across = self._search(paths, traffic, fixed, rounds, exact=True)
         carried = demand.own_part(across.at(demand.nic_bundles)).sum(axis=2)
-        relaying = LoadRecorder(self._router.resources.count)
-        pool.load_to_and_from_relays(demand, demand.across, carried, relaying)
-        self._offer(Routed.joined([fixed, across, Routed.of(relaying)]))
+        recorder = LoadRecorder(self._router.resources.count)
+        relaying.load_to_and_from_relays(demand, demand.across, carried, recorder)
+        self._offer(Routed.joined([fixed, across, Routed.of(recorder)]))
 
     def _search_between_leaves(self) -> None:
         """Keep the plain choice of NICs, and weigh only the paths above the leaves."""

@@ -9,16 +9,14 @@ from rackfabric.base.arrays import Floats, Ints, distinct, distinct_pairs, ratio
 from rackfabric.collectives.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.loads import Routed, load_hbm, load_links
-from rackfabric.routing.recorder import LoadRecorder
+from rackfabric.routing.recorder import LoadRecorder, remainder
 from rackfabric.routing.resources import NETWORK_OF_TIER
 from rackfabric.routing.router import Router
 from rackfabric.topology.wiring import Mesh, Stage
 
-_ROUNDING = 1e-12  # a difference this much smaller than its terms is what subtraction left over
-
 
 class NoPathError(Exception):
-    """One way of balancing has no path for some of the traffic. Others may."""
+    """One method of balancing has no path for some of the traffic. Another may have one."""
 
 
 class Demand:
@@ -50,7 +48,7 @@ class Demand:
 
     @property
     def nics(self) -> ClosFabric:
-        assert self.router.scale_out, "only traffic between domains is pooled"
+        assert self.router.scale_out, "only traffic between domains uses NICs"
         return self.router.scale_out
 
     def place_of(self, gpus: Ints) -> Ints:
@@ -67,8 +65,7 @@ class Demand:
                 place = self.place_of(gpus)
                 sums[0][place] += sent
                 sums[1][place] += received
-        across = total - inside
-        return inside, np.where(across > _ROUNDING * total, across, 0.0)
+        return inside, remainder(total, inside)
 
     def by_domain(self, values: Floats) -> Floats:
         """Sum rows of a value for each GPU to rows of one for each domain."""
@@ -125,7 +122,7 @@ class Demand:
         return self.router.cluster.wiring.nic_sharers(self.gpus, self.domain)
 
     def own_part(self, of_nics: Floats) -> Floats:
-        """Divide figures of NICs, ending in GPUs x planes, equally among the GPUs that share each NIC."""
+        """Divide each NIC's value equally among the GPUs that share it. The last axes are GPUs x planes."""
         return of_nics if self.router.cluster.wiring.gpus_per_nic == 1 else of_nics / self._sharers[:, None]
 
     @cached_property
@@ -152,7 +149,7 @@ class Demand:
         return self.bound_if_faster_s(1.0, 1.0)
 
     def bound_if_faster_s(self, scale_up: float, nics: float) -> float:
-        """Return that bound if scale-up and the NICs were so many times as fast."""
+        """Return `bound_s` with the rates of scale-up and of the NICs multiplied by these factors."""
         rate = scale_up * self.scale_up_rate + nics * self._all_nics_rate
         at_gpus_s = ratio(self.inside + self.across, rate).max()
         return float(max(*self.bounds_s / (scale_up, nics), at_gpus_s, self._hbm_bound_s))
@@ -203,7 +200,7 @@ class Demand:
         return Routed.of(self.recorded(movable))
 
     def recorded(self, movable: Sequence[Pairs | AllPairs]) -> LoadRecorder:
-        """Return the same in a recorder, to which more can be added."""
+        """Return the loads of `routed` in a recorder, to which more can be added."""
         recorder = LoadRecorder(self.router.resources.count)
         for pattern in (*self._fixed, *movable):
             load_links(self.router, pattern, recorder)
@@ -212,10 +209,6 @@ class Demand:
         return recorder
 
     def pairs(self) -> Pairs:
-        """Return the movable traffic between places in `gpus`, one transfer for each pair."""
+        """Return the movable traffic between indices into `gpus`, one transfer for each pair."""
         pairs = Pairs.joined([part for pattern in self.movable for part in pattern.listed()]).merged()
         return Pairs(self.place_of(pairs.source), self.place_of(pairs.target), pairs.amount)
-
-    def cells(self, pattern: AllPairs) -> tuple[Ints, Ints, Ints]:
-        """Return the group and the domain of each part of a group in one domain, and each member's part."""
-        return distinct_pairs(pattern.group, self.domain[self.place_of(pattern.member)])

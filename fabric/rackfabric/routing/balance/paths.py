@@ -1,4 +1,4 @@
-"""Every way that traffic may take, as a graph with no cycle.
+"""Every path that traffic may take, as a directed acyclic graph.
 
 A node of the cluster appears once for each point at which a path may pass it: a leaf on the way up, and
 again on the way down. So a path relays only at its two ends, and a Clos is crossed up and then down.
@@ -17,7 +17,7 @@ from rackfabric.routing.router import Router
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
-DETOUR = 0.01  # the weight of a further hop before any link is full, so that short ways are preferred
+DETOUR = 0.01  # the weight of a further hop before any link is full, so that short paths are preferred
 _DRAGONFLY_HOPS = 5  # local, global, local, global, local: through one other group
 
 

@@ -1,7 +1,8 @@
 """Rings over the links that join GPUs directly, as in a torus: as many as those links carry.
 
 Links are cut into equal units, and each ring takes one unit of every link that it passes, in both directions.
-The units are dealt into sets in which every GPU has two, and the sets are rewired until each is one ring.
+The units are split into 2-factors, in which every GPU has two neighbours. A 2-factor may be several cycles,
+so links are swapped until each is one ring.
 """
 
 import numpy as np
@@ -10,17 +11,17 @@ from scipy.sparse.csgraph import maximum_bipartite_matching, maximum_flow
 
 from rackfabric.base import progress
 from rackfabric.base.arrays import Floats, Ints, offsets, sum_by
-from rackfabric.routing.rings.loops import join_loops, label_loops
+from rackfabric.routing.rings.loops import join_cycles, label_cycles
 
-_MOST_SETS = 128
-_SETS_ON_UNEVEN_LINKS = 48
-_MOST_WORK = 4_000_000_000  # trades x GPUs for one attempt: about 20 s, enough for the largest torus
-_TRADES_FOR_A_LINK = 100
+_MOST_FACTORS = 128
+_FACTORS_ON_UNEVEN_LINKS = 48
+_MOST_WORK = 4_000_000_000  # swaps x GPUs for one attempt: about 20 s, enough for the largest torus
+_SWAPS_FOR_A_LINK = 100
 _MOST_MEMBERS_FOR_FINER_UNITS = 256
 
 
 def direct_rings(members: int, source: Ints, target: Ints, rate: Floats) -> Ints:
-    """Return rings x members of successors, perhaps no ring. The links are distinct, sorted and two-way."""
+    """Return a row of successors for each ring found. The links are distinct, sorted and two-way."""
     units = _units(members, source, target, rate)
     rings, filled = _rings(members, source, target, units)
     if not filled and members <= _MOST_MEMBERS_FOR_FINER_UNITS:  # A cube is filled only by thinner rings.
@@ -31,61 +32,65 @@ def direct_rings(members: int, source: Ints, target: Ints, rate: Floats) -> Ints
 
 def _rings(members: int, source: Ints, target: Ints, units: Ints) -> tuple[Ints, bool]:
     """Return the rings that were found, and whether the units allow no more."""
-    successor = _deal(members, source, target, units)
+    successor = _matchings(members, source, target, units)
     neighbours = np.stack((successor, np.argsort(successor, axis=1)), axis=2)
     first_arc, key = offsets(np.bincount(source, minlength=members)), source * members + target
     while count := len(neighbours):
         progress.detail("finding rings", len(successor) - count, len(successor))
         used = key.searchsorted(np.arange(members)[:, None] * members + neighbours).ravel()
         spare = 2 * units - np.bincount(used, minlength=len(key))
-        trades = min(_TRADES_FOR_A_LINK * count * members, _MOST_WORK // members)
-        loops = join_loops(neighbours, spare, first_arc, target, trades)
-        if loops.max() == 1:
+        swaps = min(_SWAPS_FOR_A_LINK * count * members, _MOST_WORK // members)
+        cycles = join_cycles(neighbours, spare, first_arc, target, swaps)
+        if cycles.max() == 1:
             break
-        # The sets that are furthest from a ring are given up, and their links help the others.
-        given_up = max(int(np.count_nonzero(loops > 1)) // 2, 1)
-        neighbours = neighbours[np.argsort(loops, kind="stable")[:-given_up]]
+        # Drop the 2-factors that are furthest from a ring, so that the others can use their links.
+        given_up = max(int(np.count_nonzero(cycles > 1)) // 2, 1)
+        neighbours = neighbours[np.argsort(cycles, kind="stable")[:-given_up]]
     rings = np.empty((2, len(neighbours), members), np.int64)
     for row, own in enumerate(neighbours):
         order = np.empty(members, np.int64)
-        label_loops(own, np.empty_like(order), order)
+        label_cycles(own, np.empty_like(order), order)
         rings[0, row, order], rings[1, row, order] = np.roll(order, -1), np.roll(order, 1)
     return rings.reshape(-1, members), len(neighbours) == len(successor)
 
 
 def _units(members: int, source: Ints, target: Ints, rate: Floats) -> Ints:
-    """Return each link's units, of the size that wastes the least of the poorest member's links."""
+    """Return each link's units, of the size that wastes the least at the member with the least capacity."""
 
-    def poorest(amounts: Floats) -> float:
+    def least_capacity(amounts: Floats) -> float:
         return float(min(sum_by(end, amounts, members).min() for end in (source, target)))
 
-    if not poorest(rate):
+    if not least_capacity(rate):
         return np.zeros(len(rate), np.int64)
     rates, links = np.unique(rate, return_counts=True)
-    sizes = [*(rates[np.argsort(-links, kind="stable")[:4]]), poorest(rate) / _SETS_ON_UNEVEN_LINKS]
-    sizes = [max(size, poorest(rate) / _MOST_SETS) for size in sizes]
+    sizes = [*(rates[np.argsort(-links, kind="stable")[:4]]), least_capacity(rate) / _FACTORS_ON_UNEVEN_LINKS]
+    sizes = [max(size, least_capacity(rate) / _MOST_FACTORS) for size in sizes]
     size = max(
-        sizes, key=lambda size: (round(size * poorest(np.floor(rate / size + 1e-9)) / poorest(rate), 2), size)
+        sizes,
+        key=lambda size: (
+            round(size * least_capacity(np.floor(rate / size + 1e-9)) / least_capacity(rate), 2),
+            size,
+        ),
     )
-    return np.minimum(np.floor(rate / size + 1e-9), _MOST_SETS).astype(np.int64)
+    return np.minimum(np.floor(rate / size + 1e-9), _MOST_FACTORS).astype(np.int64)
 
 
-def _deal(members: int, source: Ints, target: Ints, units: Ints) -> Ints:
-    """Return as many rows of successors as the units allow."""
+def _matchings(members: int, source: Ints, target: Ints, units: Ints) -> Ints:
+    """Split the units into as many perfect matchings as they allow, each a row of successors."""
     everyone, sink = np.arange(members), 2 * members + 1
     tails = np.concatenate((np.full(members, sink - 1), source, members + everyone))
     heads = np.concatenate((everyone, members + target, np.full(members, sink)))
     for count in range(int(min(np.bincount(end, units, members).min() for end in (source, target))), 0, -1):
-        room = np.concatenate((np.full(members, count), units, np.full(members, count))).astype(np.int32)
+        capacity = np.concatenate((np.full(members, count), units, np.full(members, count))).astype(np.int32)
         network = csr_array(
-            (room, (tails.astype(np.int32), heads.astype(np.int32))), shape=(sink + 1, sink + 1)
+            (capacity, (tails.astype(np.int32), heads.astype(np.int32))), shape=(sink + 1, sink + 1)
         )
         found = maximum_flow(network, sink - 1, sink)
         if found.flow_value == count * members:
             break
     else:
         return np.zeros((0, members), np.int64)
-    # Every member has `count` units out and in. By Hall's theorem they fall into so many perfect matchings.
+    # Every member has `count` units out and in. By Hall's theorem they form `count` perfect matchings.
     left, rows = csr_array(found.flow)[:members, members : 2 * members], []
     for _ in range(count):
         left.eliminate_zeros()

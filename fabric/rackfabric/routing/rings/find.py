@@ -19,7 +19,7 @@ _STEEPNESS = 12.0  # a link's price falls by e for each twelfth by which it is l
 
 
 def ring_families(router: Router, groups: Ints) -> dict[str, list[Pairs]]:
-    """Return, by name, each group's hops between places in its row, with the share of the data on each."""
+    """Return, by name, each group's hops between positions in its row, with the share of the data on each."""
     bundles, nodes = router.cluster.wiring.bundles, router.cluster.wiring.node_count
     rate = router.resources.capacity[: router.resources.first_hbm]
     links = csr_array((rate, (bundles.source, bundles.target)), shape=(nodes, nodes))
@@ -57,7 +57,7 @@ def _fills_a_gpu(links: "csr_array[np.float64]", gpus: Ints, hops: Pairs) -> boo
 
 
 def _nearest_first(links: "csr_array[np.float64]", gpus: Ints) -> Pairs:
-    """One ring, which finishes the GPUs of a switch before it goes on: GPUs have the lowest numbers."""
+    """One ring, in depth-first order. GPUs have the lowest numbers, so it visits a switch's GPUs first."""
     visited = np.full(links.shape[0], links.shape[0])
     order = np.asarray(depth_first_order(links, int(gpus[0]), return_predecessors=False))
     visited[order] = np.arange(len(order))

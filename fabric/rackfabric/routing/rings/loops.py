@@ -1,4 +1,4 @@
-"""The compiled loops of the search for rings."""
+"""The compiled code of the search for rings."""
 
 # ruff: noqa: NPY002 - compiled code has a seeded generator of its own, under these names
 
@@ -7,26 +7,26 @@ import numpy as np
 from rackfabric.base.arrays import Floats, Ints
 from rackfabric.base.compiled import compiled
 
-_ODDS_OF_A_STEP_BACK = 0.01  # for each further loop that a trade makes
+_PROBABILITY_OF_WORSE = 0.01  # of accepting a swap, for each cycle that it adds
 
 
 @compiled
-def label_loops(neighbours: Ints, loop_of: Ints, order: Ints) -> tuple[int, int]:
-    """Fill in each node's loop and the order of walking them. Return the count of loops, and the longest."""
-    loop_of[:] = -1
-    loops = longest = most = walked = 0
-    for start in range(len(loop_of)):
-        if loop_of[start] >= 0:
+def label_cycles(neighbours: Ints, cycle_of: Ints, order: Ints) -> tuple[int, int]:
+    """Fill in each node's cycle and their walking order. Return the count of cycles, and the longest."""
+    cycle_of[:] = -1
+    cycles = longest = most = walked = 0
+    for start in range(len(cycle_of)):
+        if cycle_of[start] >= 0:
             continue
         before, node, first = neighbours[start, 0], start, walked
-        while loop_of[node] < 0:
-            loop_of[node], order[walked] = loops, node
+        while cycle_of[node] < 0:
+            cycle_of[node], order[walked] = cycles, node
             walked += 1
             before, node = node, neighbours[node, 0] + neighbours[node, 1] - before
         if walked - first > most:
-            longest, most = loops, walked - first
-        loops += 1
-    return loops, longest
+            longest, most = cycles, walked - first
+        cycles += 1
+    return cycles, longest
 
 
 @compiled
@@ -35,7 +35,7 @@ def _closed_walk(
 ) -> Ints:
     """Walk at random, by a link of `own` and then one of `other`, or a spare one if `other` is empty.
 
-    Return the nodes of the circle that closes, beginning with a link of `own`; none if it is no such circle.
+    Return the nodes of the alternating cycle that closes, beginning with a link of `own`, or none.
     """
     node, steps = start, 0
     while node >= 0 and step_of[node] < 0:
@@ -56,65 +56,67 @@ def _closed_walk(
 
 
 @compiled
-def _swap(neighbours: Ints, circle: Ints, losing: int) -> None:
-    """Give up a circle's even links for its odd ones, or with `losing` 1 the other way round."""
-    for k, node in enumerate(circle):
-        ahead, behind = circle[(k + 1) % len(circle)], circle[k - 1]
+def _swap(neighbours: Ints, walked_cycle: Ints, losing: int) -> None:
+    """Give up an alternating cycle's even links for its odd ones, or with `losing` 1 the other way round."""
+    for k, node in enumerate(walked_cycle):
+        ahead, behind = walked_cycle[(k + 1) % len(walked_cycle)], walked_cycle[k - 1]
         lost, gained = (ahead, behind) if k % 2 == losing else (behind, ahead)
         neighbours[node, 0 if neighbours[node, 0] == lost else 1] = gained
 
 
 @compiled
-def join_loops(neighbours: Ints, spare: Ints, first_arc: Ints, head: Ints, trades: int) -> Ints:
-    """Rewire rows x nodes x 2 of neighbours until each row is one ring. Return the loops left in each.
+def join_cycles(neighbours: Ints, spare: Ints, first_arc: Ints, head: Ints, swaps: int) -> Ints:
+    """Rewire rows x nodes x 2 of neighbours until each row is one ring. Return the cycles left in each.
 
-    In every row each node has two neighbours, but the row may fall into several loops. Rows trade links with
+    In every row each node has two neighbours, but the row may fall into several cycles. Rows swap links with
     each other or with the `spare` ones, so no link is ever used more often than it may be.
     """
     np.random.seed(0)
     rows, nodes = neighbours.shape[:2]
-    loop_of, trial = np.empty((rows, nodes), np.int64), np.empty((2, nodes), np.int64)
-    loops, longest = np.empty(rows, np.int64), np.empty(rows, np.int64)
+    cycle_of, trial = np.empty((rows, nodes), np.int64), np.empty((2, nodes), np.int64)
+    cycles, longest = np.empty(rows, np.int64), np.empty(rows, np.int64)
     order, step_of, walk = np.empty(nodes, np.int64), np.full(nodes, -1), np.empty(nodes + 1, np.int64)
     for row in range(rows):
-        loops[row], longest[row] = label_loops(neighbours[row], loop_of[row], order)
-    for _ in range(20 * trades):
-        broken = np.flatnonzero(loops > 1)
-        if not len(broken) or not trades:
+        cycles[row], longest[row] = label_cycles(neighbours[row], cycle_of[row], order)
+    for _ in range(20 * swaps):
+        broken = np.flatnonzero(cycles > 1)
+        if not len(broken) or not swaps:
             break
-        # Mostly start on a short loop. Starting anywhere keeps the search from getting stuck.
+        # Mostly start on a short cycle. Starting anywhere keeps the search from getting stuck.
         row, start = np.random.randint(rows), np.random.randint(nodes)
         if np.random.random() < 0.9:
             row = broken[np.random.randint(len(broken))]
-            while loop_of[row, start] == longest[row]:
+            while cycle_of[row, start] == longest[row]:
                 start = (start + 1) % nodes
         other = np.random.randint(rows)  # The row itself stands for the spare links.
         theirs = neighbours[other, : 0 if other == row else nodes]
-        circle = _closed_walk(neighbours[row], theirs, spare, first_arc, head, start, step_of, walk)
-        if not len(circle):
+        walked_cycle = _closed_walk(neighbours[row], theirs, spare, first_arc, head, start, step_of, walk)
+        if not len(walked_cycle):
             continue
-        trades -= 1
-        traders, more, found = (row, other), 0, np.empty((2, 2), np.int64)
+        swaps -= 1
+        pair, more, found = (row, other), 0, np.empty((2, 2), np.int64)
         for k in range(1 + (other != row)):
-            _swap(neighbours[traders[k]], circle, k)
-            found[k] = label_loops(neighbours[traders[k]], trial[k], order)
-            more += found[k, 0] - loops[traders[k]]
-        accepted = more <= 0 or np.random.random() < _ODDS_OF_A_STEP_BACK**more
+            _swap(neighbours[pair[k]], walked_cycle, k)
+            found[k] = label_cycles(neighbours[pair[k]], trial[k], order)
+            more += found[k, 0] - cycles[pair[k]]
+        accepted = more <= 0 or np.random.random() < _PROBABILITY_OF_WORSE**more
         for k in range(1 + (other != row)):
             if accepted:
-                loops[traders[k]], longest[traders[k]], loop_of[traders[k]] = (
+                cycles[pair[k]], longest[pair[k]], cycle_of[pair[k]] = (
                     found[k, 0],
                     found[k, 1],
                     trial[k],
                 )
             else:
-                _swap(neighbours[traders[k]], circle, 1 - k)
+                _swap(neighbours[pair[k]], walked_cycle, 1 - k)
         if accepted and other == row:
-            for k, node in enumerate(circle):
+            for k, node in enumerate(walked_cycle):
                 heads, freed = head[first_arc[node] : first_arc[node + 1]], 1 - 2 * (k % 2)
-                spare[first_arc[node] + np.searchsorted(heads, circle[(k + 1) % len(circle)])] += freed
-                spare[first_arc[node] + np.searchsorted(heads, circle[k - 1])] -= freed
-    return loops
+                spare[
+                    first_arc[node] + np.searchsorted(heads, walked_cycle[(k + 1) % len(walked_cycle)])
+                ] += freed
+                spare[first_arc[node] + np.searchsorted(heads, walked_cycle[k - 1])] -= freed
+    return cycles
 
 
 @compiled

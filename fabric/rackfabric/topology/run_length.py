@@ -1,4 +1,4 @@
-"""A long array that is stored as its stretches of equal values, as the rates of a tier's links are."""
+"""A run-length encoded array, for long columns with few distinct values, such as the rates of links."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from rackfabric.base.arrays import Floats, Ints, offsets
 
 
 @dataclass(frozen=True)
-class Stretches:
+class RunLengthArray:
     """Row i has `values[k]` if `starts[k] <= i < starts[k + 1]`."""
 
     starts: Ints
@@ -26,7 +26,7 @@ class Stretches:
         return cls(np.array([0, length]), np.array([value], np.float64))
 
     @classmethod
-    def joined(cls, parts: Sequence["Stretches"]) -> Self:
+    def joined(cls, parts: Sequence["RunLengthArray"]) -> Self:
         lengths = np.concatenate([np.diff(part.starts) for part in parts])
         return cls(offsets(lengths), np.concatenate([part.values for part in parts]))
 
@@ -37,7 +37,7 @@ class Stretches:
         return self.values[self.starts[1:].searchsorted(at, side="right")]
 
     def only_value(self, part: slice) -> float | None:
-        """Return the value of some rows, or None unless they are all in one stretch."""
+        """Return the value of some rows, or None unless they are all in one run."""
         first, last = self.starts[1:].searchsorted([part.start, part.stop - 1], side="right")
         return float(self.values[first]) if first == last and part.stop > part.start else None
 

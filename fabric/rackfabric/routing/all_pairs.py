@@ -24,15 +24,44 @@ from rackfabric.base.arrays import (
 from rackfabric.base.errors import InputError
 from rackfabric.collectives.traffic import PAIRS_AT_ONCE, AllPairs, Pairs
 from rackfabric.routing.clos import ClosFabric
-from rackfabric.routing.recorder import LoadRecorder, Transfers
+from rackfabric.routing.recorder import ROUNDING, LoadRecorder, Transfers, remainder
 from rackfabric.routing.router import Router
-from rackfabric.routing.spine_batch import SpineBatch
 
-_ROUNDING = 1e-12  # a difference this much smaller than its terms is what subtraction left over
+
+class _SpineBatch:
+    """Leaf-to-leaf traffic, collected from many small sums and routed in a few large batches.
+
+    Each pass through the spines has a fixed cost, so batching halves the time on 1,400 damaged racks.
+    """
+
+    def __init__(self, nics: ClosFabric, recorder: LoadRecorder) -> None:
+        self.nics, self.recorder = nics, recorder
+        self._waiting: dict[float, list[Pairs]] = {}
+        self._count = 0
+
+    def add(self, ingress: Ints, egress: Ints, amount: Floats, extra_s: float) -> None:
+        """Add amounts between leaves, of traffic that has `extra_s` of latency outside this network."""
+        if len(amount):
+            self._waiting.setdefault(extra_s, []).append(Pairs.of(ingress, egress, amount))
+            self._count += len(amount)
+        if self._count > 3 * PAIRS_AT_ONCE:
+            self.flush()
+
+    def flush(self) -> None:
+        for extra_s, parts in self._waiting.items():
+            onward, latency_s = Transfers.of(Pairs.joined(parts)), np.zeros(1)
+            if self.nics.above is not None and len(onward):
+                latency_s = self.nics.above.latency_s(onward.source, onward.target)
+                self.recorder.note_between_leaves(onward)
+                self.nics.above.spread(onward, self.recorder)
+            self.recorder.add_latency(
+                onward.flow, latency_s + 2 * self.nics.stage.latency_s + extra_s, scale_out=True
+            )
+        self._waiting, self._count = {}, 0
 
 
 @dataclass(frozen=True)
-class _Members:
+class _GroupMembers:
     gpu: Ints
     domain: Ints
     sends: Floats
@@ -43,14 +72,14 @@ class _Members:
 
 def route_groups_across(router: Router, nics: ClosFabric, pattern: AllPairs, recorder: LoadRecorder) -> None:
     """Add the loads of those pairs of each group that lie in different domains."""
-    batch, sizes = SpineBatch(nics, recorder), np.bincount(pattern.group)
+    batch, sizes = _SpineBatch(nics, recorder), np.bincount(pattern.group)
     first = offsets(sizes)
     for group in np.flatnonzero(sizes > 1).tolist():
         _route_group(router, pattern.only(slice(first[group], first[group + 1])), batch)
     batch.flush()
 
 
-def _route_group(router: Router, group: AllPairs, batch: SpineBatch) -> None:
+def _route_group(router: Router, group: AllPairs, batch: _SpineBatch) -> None:
     nics, recorder = batch.nics, batch.recorder
     gpu, sends, receives, extra_s = _relay_to_gpus_without_nics(router, group, recorder)
     kind = distinct_pairs(nics.kind[gpu], router.cluster.wiring.rail[gpu])[2]
@@ -60,7 +89,7 @@ def _route_group(router: Router, group: AllPairs, batch: SpineBatch) -> None:
             f"this exchange joins {len(example):,} differently wired or damaged kinds of GPU, over the limit "
             f"of {limits.MAX_GPU_KINDS:,}. Use fewer ranks, fewer failed NICs or larger switches."
         )
-    members = _Members(gpu, router.domain[gpu], sends, receives, kind, example)
+    members = _GroupMembers(gpu, router.domain[gpu], sends, receives, kind, example)
     cut = _route_direct(router, members, extra_s, batch)
     stranded = np.unique(members.domain[np.take(cut.any(axis=1), kind)])
     for done, domain in enumerate(stranded.tolist()):
@@ -75,7 +104,7 @@ def _relay_to_gpus_without_nics(
     domain = router.domain[group.member]
     from_others = group.sends.sum() - sum_by(domain, group.sends, 0)[domain]
     no_nic = (router.nic_weight[group.member] == 0) & (group.receives * from_others > 0)
-    no_nic &= from_others > _ROUNDING * group.sends.sum()
+    no_nic &= from_others > ROUNDING * group.sends.sum()
     if not no_nic.any():
         return group.member, group.sends, group.receives, 0.0
     target = group.member[no_nic]
@@ -100,7 +129,7 @@ def _lane_width(router: Router, nics: ClosFabric, example: Ints, lane: int) -> F
     leaf_rail[leaf] = rail
     onward = np.zeros((len(leaves), len(leaves)))
     if nics.above is not None:
-        # Leaves of one kind have the same widths, so one of each is asked about.
+        # Leaves of one kind have the same widths, so one of each kind is enough.
         above = nics.above
         kind = above.kind_of(leaves) if isinstance(above, ClosFabric) else np.arange(len(leaves))
         _, one, kind = np.unique(kind, return_index=True, return_inverse=True)
@@ -114,19 +143,22 @@ def _lane_width(router: Router, nics: ClosFabric, example: Ints, lane: int) -> F
     return width * (rail[:, None] == rail) if rail.any() else width
 
 
-def _route_direct(router: Router, members: _Members, extra_s: float, batch: SpineBatch) -> Bools:
+def _route_direct(router: Router, members: _GroupMembers, extra_s: float, batch: _SpineBatch) -> Bools:
     """Load the links with the pairs that have a path. Return kinds x kinds of those that lack one."""
     nics, recorder, kinds = batch.nics, batch.recorder, len(members.example)
-    domain, kind, cell = distinct_pairs(members.domain, members.kind)
-    cell_sends, cell_receives = (sum_by(cell, x, len(kind)) for x in (members.sends, members.receives))
-    sends, receives = (sum_by(kind, x, kinds) for x in (cell_sends, cell_receives))
-    # Every pair of cells in one domain: the pairs that the product counts and that must come off.
-    cells_in = np.bincount(domain)
-    i, nth = expand(cells_in[domain])
-    j = offsets(cells_in)[domain[i]] + nth
+    domain, kind, subgroup = distinct_pairs(members.domain, members.kind)
+    subgroup_sends, subgroup_receives = (
+        sum_by(subgroup, x, len(kind)) for x in (members.sends, members.receives)
+    )
+    sends, receives = (sum_by(kind, x, kinds) for x in (subgroup_sends, subgroup_receives))
+    # A subgroup is the GPUs of one kind in one domain. The product also counts pairs of subgroups in the
+    # same domain, which must be subtracted.
+    subgroups_in = np.bincount(domain)
+    i, nth = expand(subgroups_in[domain])
+    j = offsets(subgroups_in)[domain[i]] + nth
     same_domain = kind[i] * kinds + kind[j]
-    traffic = _difference(
-        np.outer(sends, receives), sum_by(same_domain, cell_sends[i] * cell_receives[j], kinds**2)
+    traffic = remainder(
+        np.outer(sends, receives), sum_by(same_domain, subgroup_sends[i] * subgroup_receives[j], kinds**2)
     )
 
     total = np.zeros((kinds, kinds))
@@ -138,11 +170,11 @@ def _route_direct(router: Router, members: _Members, extra_s: float, batch: Spin
         progress.detail("routing", nics.lanes + 2 * lane, 3 * nics.lanes)
         share = ratio(_lane_width(router, nics, members.example, lane), total)
         same_domain_share = share.ravel()[same_domain]
-        up[:, lane] = _difference(
-            (share @ receives)[kind], sum_by(i, same_domain_share * cell_receives[j], len(kind))
+        up[:, lane] = remainder(
+            (share @ receives)[kind], sum_by(i, same_domain_share * subgroup_receives[j], len(kind))
         )
-        down[:, lane] = _difference(
-            (sends @ share)[kind], sum_by(j, same_domain_share * cell_sends[i], len(kind))
+        down[:, lane] = remainder(
+            (sends @ share)[kind], sum_by(j, same_domain_share * subgroup_sends[i], len(kind))
         )
         share *= traffic
         leaves, leaf = distinct(nics.stage.upper[members.example, lane])
@@ -150,32 +182,28 @@ def _route_direct(router: Router, members: _Members, extra_s: float, batch: Spin
         used = np.flatnonzero(between)
         batch.add(leaves[used // len(leaves)], leaves[used % len(leaves)], between[used], extra_s)
     nics.load_members(
-        members.gpu, up[cell] * members.sends[:, None], down[cell] * members.receives[:, None], recorder
+        members.gpu,
+        up[subgroup] * members.sends[:, None],
+        down[subgroup] * members.receives[:, None],
+        recorder,
     )
     cut: Bools = (total == 0) & (traffic > 0)
     return cut
 
 
-def _difference(whole: Floats, part: Floats) -> Floats:
-    """Return `whole - part`, with exactly 0 where only rounding error is left."""
-    rest = whole - part.reshape(whole.shape)
-    rest[rest <= _ROUNDING * whole] = 0
-    return rest
-
-
 def _route_relayed(
-    router: Router, members: _Members, cut: Bools, domain: int, extra_s: float, batch: SpineBatch
+    router: Router, members: _GroupMembers, cut: Bools, domain: int, extra_s: float, batch: _SpineBatch
 ) -> None:
-    """Send what one domain's members cannot deliver through those of its GPUs that can."""
-    nics, recorder, home = batch.nics, batch.recorder, members.domain == domain
-    senders = members.gpu[home]
-    elsewhere = sum_by(members.kind, members.receives * ~home, len(members.example))
-    stranded = cut[members.kind[home]] * members.sends[home][:, None] * (elsewhere > 0)
+    """Relay the traffic that one domain's members have no path for, through its GPUs that have one."""
+    nics, recorder, is_local = batch.nics, batch.recorder, members.domain == domain
+    senders = members.gpu[is_local]
+    elsewhere = sum_by(members.kind, members.receives * ~is_local, len(members.example))
+    stranded = cut[members.kind[is_local]] * members.sends[is_local][:, None] * (elsewhere > 0)
     wanted = np.flatnonzero(stranded.any(axis=0))
     if not len(wanted):
         return
     stranded, example = stranded[:, wanted], members.example[wanted]
-    a_receiver = members.gpu[~home & (members.kind == wanted[0])][:1]
+    a_receiver = members.gpu[~is_local & (members.kind == wanted[0])][:1]
     router.check_relaying(senders[stranded[:, 0] > 0][:1], a_receiver)
     recorder.relayed = True
 
@@ -197,14 +225,14 @@ def _route_relayed(
     nics.load_members(relays[relay], flow, np.zeros(1), recorder)
     by_kind = np.zeros((len(members.example), nics.lanes))
     np.add.at(by_kind, wanted[column], each_receives)
-    addressed = np.flatnonzero(~home & np.take(by_kind.any(axis=1), members.kind))
+    addressed = np.flatnonzero(~is_local & np.take(by_kind.any(axis=1), members.kind))
     down = by_kind[members.kind[addressed]] * members.receives[addressed][:, None]
     nics.load_members(members.gpu[addressed], np.zeros(1), down, recorder)
-    enters, leaves, used = nics.stage.upper[relays[relay]], nics.stage.upper[example[column]], flow > 0
-    batch.add(enters[used], leaves[used], flow[used], extra_s + router.relay_latency_s)
+    ingress, egress, used = nics.stage.upper[relays[relay]], nics.stage.upper[example[column]], flow > 0
+    batch.add(ingress[used], egress[used], flow[used], extra_s + router.relay_latency_s)
 
     # The few targets that no GPU here reaches need a relay at their own end too, pair by pair.
-    lost = np.flatnonzero(~home & np.isin(members.kind, wanted[reach == 0]))
+    lost = np.flatnonzero(~is_local & np.isin(members.kind, wanted[reach == 0]))
     for part in slices(len(lost), PAIRS_AT_ONCE // len(senders) // router.members.shape[1]):
         amounts = (
             stranded[:, np.searchsorted(wanted, members.kind[lost[part]])] * members.receives[lost[part]]

@@ -1,8 +1,8 @@
-"""Share a domain's NICs at any scale: GPUs hand what their own NICs cannot carry to a pool.
+"""Share a domain's NICs at any scale: other GPUs relay what a GPU's own NICs cannot carry.
 
-The rest of the traffic keeps its plain routes. Pooled traffic crosses scale-up to a GPU with room on a NIC,
-goes along that GPU's rail to the other domain, and crosses scale-up again. So it is a matrix between
-domains, and costs little to route however many pairs it stands for.
+The rest of the traffic keeps its plain routes. Relayed traffic crosses scale-up to a GPU with spare capacity
+on a NIC, goes along that GPU's rail to the other domain, and crosses scale-up again. It is summed into one
+matrix between domains, so it costs little to route however many pairs it stands for.
 """
 
 from dataclasses import replace
@@ -19,41 +19,43 @@ from rackfabric.base.arrays import (
 )
 from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.routing.balance.demand import Demand
-from rackfabric.routing.balance.rails import Matrix, Rails
+from rackfabric.routing.balance.rails import DomainMatrix, RailSplit
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.loads import Routed, load_links
-from rackfabric.routing.recorder import LoadRecorder
+from rackfabric.routing.recorder import LoadRecorder, remainder
 
-_DENSE_ABOVE_ONE_IN, _FEW_DOMAINS = 16, 128
-_LEAST_ROOM = 1e-4  # of a NIC's rate, so that a pool can be routed even where no NIC has room
+_MOST_CELLS_AN_ENTRY = 16  # A matrix with more cells for each of its entries is stored as sparse.
+_FEW_DOMAINS = 128
+_LEAST_SPARE = 1e-4  # of a NIC's rate, so that traffic can be relayed even where every NIC is full
+# The goal is lengthened by these shares in turn, until spare capacity holds nearly all the relayed traffic.
 _BEYOND_THE_GOAL, _NEARLY_ENOUGH = (0.0, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32), 0.95
 
 
-def with_overflow_pooled(demand: Demand) -> Routed | None:
-    """Pool as little as will do. Return None if no GPU has more than its NICs can carry."""
+def with_overflow_relayed(demand: Demand) -> Routed | None:
+    """Relay as little as reaches the bound. Return None if no GPU has more than its NICs can carry."""
     whole_rate = _known_nic_rate(demand)
     rate, goal_s = demand.own_part(whole_rate), demand.bound_s
     if not np.allclose(rate, demand.nic_rate):  # The policy does not know the true bound.
         goal_s = max(_sharing_s(demand, rate), demand.bounds_s[0])
     keep = np.minimum(ratio(goal_s * row_sums(rate) * (1 + 1e-9), demand.across_nics), 1.0)
     keep[demand.across == 0] = 1.0
-    # Plain routes suit only the planes that both ends have. So a GPU with a damaged NIC pools all that its
-    # scale-up has room for, and the pool fills its other NICs.
+    # Plain routes suit only the planes that both ends have. So a GPU with a damaged NIC hands over all
+    # that its scale-up links can carry, and relayed traffic fills its other NICs.
     damaged = (whole_rate < whole_rate.max() * (1 - 1e-9)).any(axis=1)
-    room = np.maximum(goal_s * demand.scale_up_rate - demand.inside, 0)
-    keep = np.where(damaged, np.minimum(keep, np.maximum(1 - ratio(room, demand.across), 0)), keep)
+    spare = np.maximum(goal_s * demand.scale_up_rate - demand.inside, 0)
+    keep = np.where(damaged, np.minimum(keep, np.maximum(1 - ratio(spare, demand.across), 0)), keep)
     if (keep == 1).all():
         return None
-    return _with_pool(demand, keep, rate, goal_s)
+    return _with_relays(demand, keep, rate, goal_s)
 
 
-def with_all_pooled(demand: Demand) -> Routed:
-    """Pool everything, which moves it onto rails, and away from leaves that have lost uplinks."""
+def with_all_relayed(demand: Demand) -> Routed:
+    """Relay all traffic, which moves it onto rails, and away from leaves that have lost uplinks."""
     nics, rate = demand.nics, demand.nic_rate
     if isinstance(leaves := nics.above, ClosFabric) and len(leaves.up.rows):
         health = ratio(leaves.up.whole().sum(axis=1), leaves.up.base.sum(axis=1))
         rate = rate * health[nics.stage.upper[demand.gpus] - leaves.stage.first_lower]
-    return _with_pool(demand, np.zeros((2, len(demand.gpus))), rate, _sharing_s(demand, rate))
+    return _with_relays(demand, np.zeros((2, len(demand.gpus))), rate, _sharing_s(demand, rate))
 
 
 def _known_nic_rate(demand: Demand) -> Floats:
@@ -69,30 +71,30 @@ def _sharing_s(demand: Demand, rate: Floats) -> float:
     return float(ratio(demand.by_domain(demand.across), demand.by_domain(row_sums(rate)[None])).max())
 
 
-def _with_pool(demand: Demand, keep: Floats, rate: Floats, goal_s: float) -> Routed:
+def _with_relays(demand: Demand, keep: Floats, rate: Floats, goal_s: float) -> Routed:
     """Return the loads if each GPU keeps the shares `keep` of what it sends and receives across domains."""
     kept = [part for pattern in demand.movable for part in _kept(demand, pattern, keep)]
     recorder = demand.recorded(kept)
     inside, across = demand.inside, demand.at_gpus(kept)[1]
-    handed_over = np.maximum(demand.across - across, 0) * (demand.across - across > 1e-12 * demand.across)
+    handed_over = remainder(demand.across, across)
 
-    on_nics, pooled = demand.own_part(recorder.at(demand.nic_bundles)), demand.by_domain(handed_over)
+    on_nics, relayed = demand.own_part(recorder.at(demand.nic_bundles)), demand.by_domain(handed_over)
 
-    def room_within(time_s: float) -> Floats:
-        room = np.maximum(time_s * rate - on_nics, 0)
+    def spare_within(time_s: float) -> Floats:
+        spare = np.maximum(time_s * rate - on_nics, 0)
         # What a GPU relays outwards first comes in over its scale-up links, and the other way round.
-        scale_up_room = np.maximum(time_s * demand.scale_up_rate - inside - handed_over, 0)[::-1]
-        room *= np.minimum(ratio(scale_up_room + handed_over, row_sums(room)), 1.0)[:, :, None]
-        at_least: Floats = np.maximum(room, _LEAST_ROOM * time_s * rate)
+        scale_up_spare = np.maximum(time_s * demand.scale_up_rate - inside - handed_over, 0)[::-1]
+        spare *= np.minimum(ratio(scale_up_spare + handed_over, row_sums(spare)), 1.0)[:, :, None]
+        at_least: Floats = np.maximum(spare, _LEAST_SPARE * time_s * rate)
         return at_least
 
-    # Where scale-up is full by the goal, the few GPUs with any room would get the whole pool.
+    # Where scale-up is full by the goal, the few GPUs with spare capacity would relay everything.
     for share in _BEYOND_THE_GOAL:
-        room = room_within(goal_s * (1 + share))
-        if (demand.by_domain(row_sums(room)) >= _NEARLY_ENOUGH * pooled).all():
+        spare = spare_within(goal_s * (1 + share))
+        if (demand.by_domain(row_sums(spare)) >= _NEARLY_ENOUGH * relayed).all():
             break
 
-    carried = Rails(demand, between_domains(demand, keep), room).load(recorder)
+    carried = RailSplit(demand, between_domains(demand, keep), spare).load(recorder)
     load_to_and_from_relays(demand, handed_over, carried, recorder)
     return Routed.of(recorder)
 
@@ -102,7 +104,7 @@ def _crosses(demand: Demand, pattern: Pairs | AllPairs) -> bool:
 
 
 def _kept(demand: Demand, pattern: Pairs | AllPairs, keep: Floats) -> list[Pairs | AllPairs]:
-    """Return what is left of a pattern for the plain routes. All that stays inside a domain is."""
+    """Return what is left of a pattern for the plain routes. Traffic inside domains always is."""
     domain = demand.router.domain
     if not _crosses(demand, pattern):
         return [pattern]
@@ -126,12 +128,12 @@ def _kept_share(demand: Demand, pairs: Pairs, keep: Floats) -> Floats:
     )
 
 
-def between_domains(demand: Demand, keep: Floats) -> Matrix:
+def between_domains(demand: Demand, keep: Floats) -> DomainMatrix:
     """Return domains x domains of the bytes that the GPUs do not keep."""
     domains = demand.domains
     parts = [_not_kept(demand, pattern, keep) for pattern in demand.movable if _crosses(demand, pattern)]
-    total: Matrix = sum(parts[1:], parts[0]) if parts else np.zeros((domains, domains))
-    if isinstance(total, np.ndarray) or total.nnz * _DENSE_ABOVE_ONE_IN > domains**2:
+    total: DomainMatrix = sum(parts[1:], parts[0]) if parts else np.zeros((domains, domains))
+    if isinstance(total, np.ndarray) or total.nnz * _MOST_CELLS_AN_ENTRY > domains**2:
         total = _dense(total)
         np.fill_diagonal(total, 0)
         return total
@@ -139,30 +141,30 @@ def between_domains(demand: Demand, keep: Floats) -> Matrix:
     return _summed(listed.row, listed.col, listed.data * (listed.row != listed.col), total.shape)
 
 
-def _not_kept(demand: Demand, pattern: Pairs | AllPairs, keep: Floats) -> Matrix:
+def _not_kept(demand: Demand, pattern: Pairs | AllPairs, keep: Floats) -> DomainMatrix:
     domains = demand.domains
     if isinstance(pattern, Pairs):
         source, target = (demand.domain[demand.place_of(end)] for end in (pattern.source, pattern.target))
-        pooled = pattern.amount * (1 - _kept_share(demand, pattern, keep))
-        return _summed(source, target, pooled, (domains, domains))
+        relayed = pattern.amount * (1 - _kept_share(demand, pattern, keep))
+        return _summed(source, target, relayed, (domains, domains))
     place, groups = demand.place_of(pattern.member), int(pattern.group.max()) + 1
     out, into = keep[:, place]
-    # A group's traffic is a product. So is what its senders hand over, and then what its receivers do.
+    # A group's traffic is an outer product. So are the parts that its senders and its receivers hand over.
     rows, columns = np.append(pattern.group, pattern.group + groups), np.tile(demand.domain[place], 2)
     shape = 2 * groups, domains
     sends = _summed(rows, columns, np.append(pattern.sends * (1 - out), pattern.sends * out), shape)
     receives = _summed(rows, columns, np.append(pattern.receives, pattern.receives * (1 - into)), shape)
     products = (sends != 0).sum(axis=1) @ (receives != 0).sum(axis=1)
-    if domains <= _FEW_DOMAINS or products * _DENSE_ABOVE_ONE_IN > 2 * groups * domains**2:
+    if domains <= _FEW_DOMAINS or products * _MOST_CELLS_AN_ENTRY > 2 * groups * domains**2:
         return _dense(sends).T @ _dense(receives)
     from scipy.sparse import csr_array
 
     return csr_array(sends).T @ csr_array(receives)
 
 
-def _summed(rows: Ints, columns: Ints, amounts: Floats, shape: tuple[int, int]) -> Matrix:
+def _summed(rows: Ints, columns: Ints, amounts: Floats, shape: tuple[int, int]) -> DomainMatrix:
     """Return a matrix of these entries. It is sparse if they fill little of it."""
-    if shape[0] * shape[1] <= _DENSE_ABOVE_ONE_IN * len(amounts):
+    if shape[0] * shape[1] <= _MOST_CELLS_AN_ENTRY * len(amounts):
         return sum_by(rows * shape[1] + columns, amounts, shape[0] * shape[1]).reshape(shape)
     from scipy.sparse import csr_array
 
@@ -170,17 +172,17 @@ def _summed(rows: Ints, columns: Ints, amounts: Floats, shape: tuple[int, int]) 
     return csr_array((amounts[some], (rows[some], columns[some])), shape=shape)
 
 
-def _dense(matrix: Matrix) -> Floats:
+def _dense(matrix: DomainMatrix) -> Floats:
     return np.asarray(matrix if isinstance(matrix, np.ndarray) else matrix.toarray())
 
 
 def load_to_and_from_relays(
     demand: Demand, handed_over: Floats, carried: Floats, recorder: LoadRecorder
 ) -> None:
-    """Add the scale-up loads of a pool. Both arrays are [out, in] x GPUs: bytes pooled, and bytes relayed.
+    """Add the scale-up loads of relayed traffic. Both arrays of bytes are [out, in] x GPUs.
 
-    A pool does not tell whose bytes a GPU relays. So that the loads are not too low, none are taken to be
-    its own: that share is charged to its scale-up links too, unless it is alone in its domain.
+    The summed matrix does not tell whose bytes a GPU carries. So that the loads are never too low, even its
+    own share is charged to its scale-up links, unless the GPU is alone in its domain.
     """
     router = demand.router
     recorder.relayed = True
