@@ -127,12 +127,12 @@ def test_latency_is_never_below_the_softwares_and_the_time_rises_with_size(name)
     gpus, sizes = planner.cluster.spread_ranks(12), np.append(0, np.logspace(0, 11, 23))
     for collective in BUILDERS:
         for form, schedule in planner.forms(Collective(collective, np.arange(12)[None], 1.0), gpus):
-            for mode in timing.modes(planner.cluster, form):
+            for protocol in planner.library.protocols(form):
+                mode = planner.library.cost(form, protocol)
                 for phase in schedule.phases:
-                    load = planner.routes.plain(phase)
-                    latency_s = timing.latency_s(mode, load, sizes)
-                    assert latency_s.min() >= timing.software_latency_s(mode, phase) * (1 - 1e-9) > 0
-                    assert (np.diff(latency_s + sizes * load.paced_s(mode.efficiency)) > 0).all()
+                    time = timing.phase_time(mode, planner.routes.plain(phase), sizes)
+                    assert time.latency_s.min() >= timing.software_latency_s(mode, phase) * (1 - 1e-9) > 0
+                    assert (np.diff(time.total_s) > 0).all()
 
 
 def test_ideal_costs_nothing():

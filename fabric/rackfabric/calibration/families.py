@@ -77,7 +77,8 @@ VENDORS = (
             Parameter("scale_out.efficiency", ("polaris",), 0.9, 0.3),
             Parameter("library.scale_out_step", ("polaris",), 12 * _US, 0.5),
             Parameter("library.low_latency_scale_out_step", ("polaris",), 5 * _US, 0.5),
-            Parameter("library.ll128_efficiency", BLACKWELL, 0.6, 0.15),  # 384 GB/s where 640 were expected
+            # The prior comes from 384 GB/s measured where 640 were expected.
+            Parameter("library.ll128_efficiency", BLACKWELL, 0.6, 0.15, is_fitted_between_domains=True),
             *(p for family in (AMPERE, HOPPER, BLACKWELL) for p in _family_parameters(family, 10 * _US)),
             Parameter("scale_up.efficiency", AMPERE, 0.8, 0.04),
             Parameter("scale_up.efficiency", HOPPER, 0.82, 0.04),
@@ -124,7 +125,7 @@ COPIED_FIGURES = {
 
 
 def publisher_factors(publisher: str) -> list[Parameter]:
-    """Return one publisher's own factors on the launch cost (its harness), on network latency and rate.
+    """Return one publisher's own factors on the launch cost, the network's latency and the network's rate.
 
     They are fitted and then discarded. This way a preset reflects a typical publisher, rather than the one
     who published the most sweeps.

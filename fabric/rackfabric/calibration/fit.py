@@ -10,11 +10,11 @@ from rackfabric.base import progress
 from rackfabric.base.arrays import Floats
 from rackfabric.calibration.predict import RoutedSetup
 from rackfabric.calibration.score import band_numbers
-from rackfabric.topology.settings import with_figures
+from rackfabric.topology.settings import figure_kind, figure_type, with_figures
 
 # The typical relative difference between two published sweeps of one set-up: large, medium, small sizes.
 _SCATTER = np.array([0.02, 0.12, 0.25])
-_STEP = 1e-4
+_STEP = 1e-4  # of a parameter's logarithm, for finite differences
 _MOST_EVALUATIONS = 60
 
 
@@ -24,6 +24,8 @@ class Parameter:
 
     It applies to the sweeps that have a tag in `scope`. If `scales` names earlier parameters, this one is
     instead a factor that multiplies them, such as one publisher's factor on the launch cost.
+
+    `is_fitted_between_domains` marks a cost that is no network's, but that sweeps in one domain cannot tell.
     """
 
     key: str
@@ -31,21 +33,23 @@ class Parameter:
     prior: float
     spread: float
     scales: tuple[str, ...] = ()
+    is_fitted_between_domains: bool = False
 
     @property
     def is_share(self) -> bool:
-        return self.key.endswith(("efficiency", "scaling", "cost"))
+        return figure_kind(self.key) in ("efficiency", "share")
 
     @property
     def is_of_network(self) -> bool:
-        """Whether only sweeps between domains can tell it."""
-        return any(
-            word in key for key in self.scales or (self.key,) for word in ("scale_out", "network", "ll128")
-        )
+        """Whether only sweeps between domains determine this parameter."""
+        costs = (figure_type(key).cost for key in self.scales or (self.key,))
+        return self.is_fitted_between_domains or any(cost and cost.of_network for cost in costs)
 
     @property
     def bounds(self) -> tuple[float, float]:
-        return (0.01, 100.0) if self.scales else (0.01, 1.0) if self.is_share else (1e-9, 1.0)
+        if self.scales:
+            return 0.01, 100.0
+        return (0.01, 1.0) if self.is_share else (1e-9, 1.0)
 
     def applies_to(self, tags: Collection[str]) -> bool:
         return any(tag in self.scope for tag in tags)
@@ -58,7 +62,7 @@ class Parameter:
 
 @dataclass(frozen=True, eq=False)
 class Observation:
-    """One measured sweep to fit to. Each of its bands of sizes counts `weight` times as much as a prior."""
+    """One measured sweep to fit to. Each of its size classes counts `weight` times as much as a prior."""
 
     tags: tuple[str, ...]
     routed: RoutedSetup
@@ -67,9 +71,9 @@ class Observation:
     weight: float
 
     @cached_property
-    def _scales(self) -> tuple[Floats, Floats]:
-        band = band_numbers(self.size_bytes)
-        return _SCATTER[band], self.weight / np.bincount(band)[band]
+    def _scatter_and_weight(self) -> tuple[Floats, Floats]:
+        size_class = band_numbers(self.size_bytes)
+        return _SCATTER[size_class], self.weight / np.bincount(size_class)[size_class]
 
     def predicted_s(self, figures: Mapping[str, float]) -> Floats:
         return self.routed.times_s(with_figures(self.routed.cluster.settings, figures))
@@ -79,7 +83,7 @@ class Observation:
 
         Their squares grow quadratically with errors smaller than the usual scatter, and linearly beyond.
         """
-        scatter, weight = self._scales
+        scatter, weight = self._scatter_and_weight
         error = np.log(self.predicted_s(figures) / self.time_s) / scatter
         residuals: Floats = error * np.sqrt(2 * weight / (1 + np.hypot(1, error)))
         return residuals
@@ -138,7 +142,7 @@ def fit(
     guesses: Sequence[Floats] = (),
     restarts: int = 0,
 ) -> Floats:
-    """Return the most likely value of each parameter. One that affects no sweep stays at its prior.
+    """Return the most likely value of each parameter. A parameter that affects no sweep stays at its prior.
 
     A predicted time is the minimum over several algorithms and protocols, so the problem has local minima.
     The search therefore starts from each of `guesses` (by default, the priors), and also from `restarts`

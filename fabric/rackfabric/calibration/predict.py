@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, Unpack
 
@@ -18,23 +18,24 @@ from rackfabric.calibration.table import Setup
 from rackfabric.engine.load import Load
 from rackfabric.engine.planner import Planner
 from rackfabric.jobs.tasks import Collective
-from rackfabric.library import choice, timing
-from rackfabric.library.forms import Form
+from rackfabric.library.interface import Form, Way, library_class, library_of
+from rackfabric.library.timing import call_time_s
 from rackfabric.questions.bench import BenchResult, sweep_sizes
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.library import NCCL_ALGORITHMS, allowed_by
 from rackfabric.topology.presets import Topology, flatten
 from rackfabric.topology.settings import Settings
-from rackfabric.topology.software import SOFTWARE
+from rackfabric.topology.software import ALGORITHMS, SOFTWARE
 
 _KEPT_PLANNERS = 4  # A table's sweeps of one cluster mostly follow one another.
+_TIMES = ("time_s", "launch_s", "latency_s", "transfer_s", "bound_s", "time_low_s", "time_high_s")
 
 
-class _Routed(NamedTuple):
+class _RoutedForm(NamedTuple):
     form: Form
     loads: list[Load]
-    taken: dict[str, Bools]  # for each protocol, the sizes at which the library may take it
+    allowed: dict[str, Bools]  # for each protocol, the sizes at which the library may take it
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,34 +43,32 @@ class RoutedSetup:
     """A set-up that is routed once, so that a fit can time it repeatedly with different settings.
 
     Neither today's routes nor the tuner's choice depend on efficiencies or library costs. So `times_s` gives
-    the planner's answer under paced sharing, but for all sizes at once. `calls` are aggregated into one.
+    the planner's answer under paced sharing, but for all sizes at once. `calls` are grouped into one launch.
     """
 
     cluster: Cluster
     size_bytes: Floats
     calls: int
-    forms: list[_Routed]
+    forms: list[_RoutedForm]
 
     def times_s(self, settings: Settings) -> Floats:
-        best_s: Floats = self._each_s(settings).min(axis=0) / self.calls
+        best_s: Floats = self._form_times_s(settings).min(axis=0) / self.calls
         return best_s
 
     def with_fastest_forms(self, settings: Settings) -> "RoutedSetup":
         """Return a copy with only the forms that are the fastest for at least one size."""
-        return replace(self, forms=[self.forms[n] for n in np.unique(self._each_s(settings).argmin(axis=0))])
+        return replace(
+            self, forms=[self.forms[n] for n in np.unique(self._form_times_s(settings).argmin(axis=0))]
+        )
 
-    def _each_s(self, settings: Settings) -> Floats:
+    def _form_times_s(self, settings: Settings) -> Floats:
         """Return a forms x sizes array of times, each with its fastest protocol."""
-        cluster, size_bytes = replace(self.cluster, settings=settings), self.size_bytes
-        times_s = np.full((len(self.forms), len(size_bytes)), np.inf)
-        for best_s, (form, loads, taken) in zip(times_s, self.forms, strict=True):
-            for mode in timing.modes(cluster, form):
-                if mode.protocol in taken:
-                    time_s = mode.launch_s + sum(
-                        timing.latency_s(mode, load, size_bytes) + size_bytes * load.paced_s(mode.efficiency)
-                        for load in loads
-                    )
-                    np.minimum(best_s, time_s, out=best_s, where=taken[mode.protocol])
+        library = library_of(replace(self.cluster, settings=settings))
+        times_s = np.full((len(self.forms), len(self.size_bytes)), np.inf)
+        for best_s, (form, loads, allowed) in zip(times_s, self.forms, strict=True):
+            for protocol, at_sizes in allowed.items():
+                time_s = call_time_s(library.cost(form, protocol), loads, self.size_bytes)
+                np.minimum(best_s, time_s, out=best_s, where=at_sizes)
         return times_s
 
 
@@ -88,7 +87,7 @@ class Predictor:
             raise InputError(
                 "settings: racks cannot be set here, as each measurement has its own. Remove it."
             )
-        # Measurements come from the libraries that exist.
+        # Measurements were taken with today's software, so that is the default here.
         self.topology = cache(
             lambda system: with_software(topology_of(system), options["software"]).overridden(settings or {})
         )
@@ -110,26 +109,26 @@ class Predictor:
     def _new_planner(self, setup: Setup) -> Planner:
         topology = self.topology(setup.system)
         settings, gbps_per_gpu = topology.settings(), setup.scale_out_gbps_per_gpu
-        told = _forced_settings(setup, settings)
+        implied = _forced_settings(setup, settings)
         if gbps_per_gpu and (out := settings.scale_out) and not self._load.keywords["fabric"]:
-            told["scale_out.nic_rate"] = f"{gbps_per_gpu * out.gpus_per_nic / out.nics_per_gpu!r} Gb/s"
+            implied["scale_out.nic_rate"] = f"{gbps_per_gpu * out.gpus_per_nic / out.nics_per_gpu!r} Gb/s"
             if out.breakout:  # "4x200" would no longer add up to the NIC's rate
-                told["scale_out.breakout"] = out.breakout
+                implied["scale_out.breakout"] = out.breakout
         if setup.in_network and settings.scale_out:
-            told["scale_out.in_switch_reduction"] = True
+            implied["scale_out.in_switch_reduction"] = True
 
-        def planner_with(told: dict[str, Any]) -> Planner:
-            changes = {key: value for key, value in told.items() if key not in self._changed}
+        def planner_with(implied: dict[str, Any]) -> Planner:
+            changes = {key: value for key, value in implied.items() if key not in self._changed}
             return Planner(self._load(topology.overridden(changes), setup.domains), self._sharing)
 
-        planner = planner_with(told)
-        if "library.nccl_algo" in told:
+        planner = planner_with(implied)
+        if "library.nccl_algo" in implied:
             try:
                 gpus = planner.cluster.spread_ranks(setup.ranks)
                 sweep_sizes(planner, setup.collective, [2.0**20], "auto", gpus, setup.groups)
             except InputError:
-                # The run did happen, so its NCCL fell back on a ring, as those before 2.24 do.
-                return planner_with(told | {"library.nccl_algo": "ring"})
+                # The run did happen, so NCCL fell back on a ring, as versions before 2.24 do.
+                return planner_with(implied | {"library.nccl_algo": "ring"})
         return planner
 
     def results(self, setup: Setup, size_bytes: Floats) -> list[BenchResult]:
@@ -138,7 +137,7 @@ class Predictor:
         gpus, sizes_bytes = planner.cluster.spread_ranks(setup.ranks), (size_bytes * calls).tolist()
         with progress.watched_by(None):
             results = sweep_sizes(planner, setup.collective, sizes_bytes, "auto", gpus, setup.groups)
-        results = [_one_of(result, calls) for result in results] if calls > 1 else results
+        results = [_per_call(result, calls) for result in results] if calls > 1 else results
         return results * len(size_bytes) if setup.collective == "barrier" else results
 
     def times_s(self, setup: Setup, size_bytes: Floats) -> Floats:
@@ -150,57 +149,60 @@ class Predictor:
         work = Collective(setup.collective, np.array(setup.groups or [range(setup.ranks)]), 1.0)
         routes, relays = planner.routes, planner.relays_of(gpus)
         planner.plan(work, gpus, relays)  # If no form can run, this raises an error that says why.
-        size_bytes = size_bytes * setup.aggregated * (setup.collective != "barrier")
-        forms = planner.forms(work, gpus)
-        ways = [(form, mode.protocol) for form, _ in forms for mode in timing.modes(cluster, form)]
-        chosen = [choice.chosen(cluster, ways, size) for size in size_bytes.tolist()]
+        size_bytes = (
+            np.zeros(len(size_bytes)) if setup.collective == "barrier" else size_bytes * setup.aggregated
+        )
+        forms, library = planner.forms(work, gpus), planner.library
+        ways = [Way(form, protocol) for form, _ in forms for protocol in library.protocols(form)]
+        chosen_at_each_size = [library.choose(ways, size) for size in size_bytes.tolist()]
         routed = []
         for form, schedule in forms:
-            taken = {way[1]: np.array([way in own for own in chosen]) for way in ways if way[0] == form}
-            if taken := {protocol: sizes for protocol, sizes in taken.items() if sizes.any()}:
-                efficiency = timing.modes(cluster, form)[0].efficiency
+            protocols, allowed = library.protocols(form), {}
+            for protocol in protocols:
+                at_sizes = np.array([Way(form, protocol) in chosen for chosen in chosen_at_each_size])
+                if at_sizes.any():
+                    allowed[protocol] = at_sizes
+            if allowed:
+                efficiency = library.cost(form, protocols[0]).efficiency
                 with suppress(CutError):
                     loads = [routes.for_bandwidth(phase, relays, efficiency) for phase in schedule.phases]
-                    routed.append(_Routed(form, loads, taken))
+                    routed.append(_RoutedForm(form, loads, allowed))
         return RoutedSetup(cluster, size_bytes, setup.aggregated, routed)
 
 
 def with_software(topology: Topology, asked: str | None) -> Topology:
-    """Choose the software. A topology that has today's already, or has no library, keeps its own settings."""
-    has_library = "library.algorithms" in topology.figures
+    """Apply the software `asked` for, or by default today's. A topology with no library keeps none."""
+    has_library = ALGORITHMS in topology.figures
     is_needed = asked or (has_library and topology.settings().software != "today")
     return topology.overridden({SOFTWARE: asked or "today"}) if is_needed else topology
 
 
 def _forced_settings(setup: Setup, settings: Settings) -> dict[str, Any]:
     """Return the settings for what a run's environment and options forced on the library."""
-    forced, told = dict(setup.forced), dict[str, Any]()
+    forced, implied = dict(setup.forced), dict[str, Any]()
     with located("NCCL_ALGO"):
         allowed = set(allowed_by(forced.get("NCCL_ALGO", ""), setup.collective, NCCL_ALGORITHMS))
-    barred = {
+    switches = {
         "NCCL_NVLS_ENABLE": ("nvls", "nvlstree"),
         "NCCL_COLLNET_ENABLE": ("collnetdirect", "collnetchain"),
     }
-    allowed -= {name for variable, names in barred.items() if forced.get(variable) == "0" for name in names}
+    allowed -= {name for variable, names in switches.items() if forced.get(variable) == "0" for name in names}
     if "NCCL_ALGO" not in forced and forced.get("NCCL_NVLS_ENABLE", "0") == "0":
         allowed &= allowed_by(settings.library.nccl_algo, setup.collective, NCCL_ALGORITHMS)
-    if forced.keys() & {"NCCL_ALGO", *barred}:
-        told["library.nccl_algo"] = ",".join(sorted(allowed))
+    if forced.keys() & {"NCCL_ALGO", *switches}:
+        implied["library.nccl_algo"] = ",".join(sorted(allowed))
     if "NCCL_PROTO" in forced:
-        told["library.nccl_proto"] = forced["NCCL_PROTO"]
+        implied["library.nccl_proto"] = forced["NCCL_PROTO"]
     if "NCCL_PXN_DISABLE" in forced:
-        told["library.pxn_from_ranks"] = 2 if forced["NCCL_PXN_DISABLE"] == "0" else 0
-    if setup.aggregated > 1 and settings.library.algorithms == "rccl":  # Its direct kernels take no groups.
-        told |= {f"library.direct_{name}_limit": 0 for name in ("all_reduce", "all_gather", "reduce_scatter")}
-    return told
+        implied["library.pxn_from_ranks"] = 2 if forced["NCCL_PXN_DISABLE"] == "0" else 0
+    if setup.aggregated > 1:
+        implied |= library_class(settings).GROUPED_CALL_SETTINGS
+    return implied
 
 
-def _one_of(result: BenchResult, calls: int) -> BenchResult:
-    times_s: dict[str, Any] = {
-        key: value / calls
-        for key, value in asdict(result).items()
-        if key.endswith("_s") and "per" not in key and value
-    }
+def _per_call(result: BenchResult, calls: int) -> BenchResult:
+    """Return one call's share of the size and the times of grouped calls."""
+    times_s: dict[str, Any] = {name: getattr(result, name) / calls for name in _TIMES}
     return replace(result, size_bytes=result.size_bytes / calls, **times_s)
 
 

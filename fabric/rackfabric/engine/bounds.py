@@ -11,11 +11,11 @@ from rackfabric.collectives.schedule import Phase
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP, Mesh
 
-_ROUNDING = 1e-12  # a rate this much smaller than the healthy one is what subtraction left of nothing
+_ROUNDING = 1e-12  # A rate below this share of the healthy rate is a rounding error, and counts as 0.
 
 
 class BandwidthBounds:
-    """The raw rates out of and into each GPU and each domain, as rows of [out, in], and what they allow."""
+    """Lower bounds on time, from the raw rates of each GPU and each domain. Rates are rows of [out, in]."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -27,7 +27,7 @@ class BandwidthBounds:
             self._at_domains = Patched(healthy, np.arange(len(healthy)), self._by_domain(self.nics.whole()))
 
     def nics_of(self, gpus: Ints) -> Floats:
-        """Return the rates of the NICs that some GPUs use. `nics` has a shared one only at its first GPU."""
+        """Return the rates of these GPUs' NICs. `self.nics` lists a shared NIC only at its first GPU."""
         return self.nics[self._cluster.wiring.nic_holder(gpus)]
 
     def _by_domain(self, nics: Floats) -> Floats:
@@ -77,7 +77,7 @@ class BandwidthBounds:
         )
 
     def nics_bound_s(self, phase: Phase, gpus: Ints) -> float:
-        """Return the same if only the NICs of `gpus` may carry it between domains."""
+        """Return `phase_bound_s` if only the NICs of `gpus` may carry the phase between domains."""
         domains, domain_bytes = self._between_domains(phase)
         own, place = distinct(self._cluster.domain[gpus])
         rates = np.column_stack([sum_by(place, way, 0) for way in self.nics_of(gpus).T])
@@ -92,10 +92,11 @@ class BandwidthBounds:
         if ranks == 1 or collective == "barrier":
             return 0.0
         gpu, group = groups.ravel(), np.arange(groups.size) // ranks
+        # A cell is the ranks of one group in one domain.
         cell_group, domain, cell = distinct_pairs(group, cluster.domain[gpu])
-        near, domains = np.bincount(cell), np.bincount(cell_group)[cell_group]
+        local_ranks, domains = np.bincount(cell), np.bincount(cell_group)[cell_group]
         nics = self.nics_of(gpu).T * (relayed or domains[cell] > 1)
-        scale_up = self.scale_up[gpu].T if relayed else self._scale_up_among(gpu) * (near[cell] > 1)
+        scale_up = self.scale_up[gpu].T if relayed else self._scale_up_among(gpu) * (local_ranks[cell] > 1)
         own = nics + scale_up
         nics = nics / cluster.wiring.nic_sharers(gpu, cell)  # so that sums count a shared NIC once
         gateway = self._at_domains[domain].T if relayed else np.array([sum_by(cell, n, 0) for n in nics])
@@ -104,7 +105,9 @@ class BandwidthBounds:
         alone = np.full(groups.size, 1 / ranks)
         bounds = [
             ratio(_must_cross(collective, alone, is_root, ranks), own),
-            ratio(_must_cross(collective, near / ranks, np.bincount(cell, is_root) > 0, ranks), gateway),
+            ratio(
+                _must_cross(collective, local_ranks / ranks, np.bincount(cell, is_root) > 0, ranks), gateway
+            ),
         ]
         out = cluster.settings.scale_out
         if collective == "all-reduce" and not (out and out.in_switch_reduction and domains.max() > 1):
@@ -129,7 +132,7 @@ class BandwidthBounds:
 
 
 def _crossing(phase: Phase, side_of: Ints | None) -> tuple[Ints, Floats]:
-    """Return the sides that a phase touches, and rows of [out, in] of what it moves across each."""
+    """Return the GPUs or domains (`side_of`) that a phase touches, and the [out, in] bytes of each."""
     if not phase.legs:
         return np.zeros(0, np.int64), np.zeros((0, 2))
     crossings = [leg.pattern.crossing(side_of) for leg in phase.legs]
@@ -141,7 +144,10 @@ def _crossing(phase: Phase, side_of: Ints | None) -> tuple[Ints, Floats]:
 
 
 def _must_cross(collective: str, inside: Floats, has_root: Bools, ranks: int) -> Floats:
-    """Return [out, in] x sets of what must leave and enter sets that hold `inside` of the ranks."""
+    """Return [out, in] x sets: the share of the size that must leave and enter each set of ranks.
+
+    `inside` is the share of all ranks that each set holds.
+    """
     outside, nothing = 1 - inside, np.zeros(len(inside))
     everything = (outside > 0).astype(np.float64)
     moved = {

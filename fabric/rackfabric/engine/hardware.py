@@ -14,12 +14,13 @@ from rackfabric.engine.contention import Contention
 from rackfabric.engine.events import Action, EventQueue
 from rackfabric.engine.gpus import ComputeUnits, KernelLoad
 from rackfabric.engine.late import may_go_ahead
-from rackfabric.engine.load import Efficiency, Load
+from rackfabric.engine.load import Load
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.pools import Pool, Stream, pooled
 from rackfabric.engine.size_classes import SizeClasses
 from rackfabric.engine.timeline import Sent
 from rackfabric.jobs.tasks import KernelTime
+from rackfabric.library.timing import Efficiency
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Fault
 

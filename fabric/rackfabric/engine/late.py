@@ -11,7 +11,7 @@ from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan, PlannedPhase
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.routes import Relays
-from rackfabric.library import timing
+from rackfabric.library.timing import phase_time
 
 
 def starts_s(pairs: Pairs, late_s: Patched) -> Floats:
@@ -42,7 +42,7 @@ def for_late_ranks(planner: Planner, plan: Plan, relays: Relays | None, late_s: 
     if not may_go_ahead(planner, load := planner.routes.plain(phase, relays)):
         return plan
     sizes, begins_s = load.pairs.amount * plan.size_bytes, starts_s(load.pairs, late_s)
-    latency_s = plan.repeat * timing.latency_s(mode, load, plan.size_bytes / plan.repeat)
+    latency_s = plan.repeat * phase_time(mode, load, plan.size_bytes / plan.repeat).latency_s
     as_flows_s = latency_s + load.flows_end_s(mode.efficiency, planner.tolerance, sizes, begins_s).max()
     if as_flows_s >= late_s.values.max(initial=0) + first.latency_s + first.transfer_s:
         return plan

@@ -6,7 +6,7 @@ together. So one routing and one solve serve a whole sweep.
 
 from functools import cached_property
 from operator import truediv
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,24 +16,17 @@ from rackfabric.collectives.schedule import Phase
 from rackfabric.collectives.traffic import Pairs, ThroughSwitch
 from rackfabric.engine.bottleneck import Bottleneck, busiest, hottest
 from rackfabric.engine.flow_rows import RowKinds
+from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import Routed, all_listed, flow_loads, summed_loads
 from rackfabric.routing.resources import NETWORK_OF_TIER, NETWORKS, RESOURCE_TIERS
 from rackfabric.routing.router import Router
+from rackfabric.topology.clos import between_halls_s
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
-_FEW_ENTRIES = 10_000  # Merging the rows that are alike takes longer than solving so small a problem.
+_FEW_ENTRIES = 10_000  # Below this, merging identical rows takes longer than solving the problem.
 _LEAST_UNEVENNESS, _MOST_UNEVENNESS = 0.002, 0.02
-
-
-class Efficiency(NamedTuple):
-    """The share of each kind of resource's raw rate that does useful work."""
-
-    scale_up: float = 1.0
-    scale_out: float = 1.0
-    hbm: float = 1.0
-    compute: float = 1.0
 
 
 class Usage:
@@ -54,7 +47,7 @@ class Usage:
 
     @cached_property
     def flows_per_unit(self) -> Floats:
-        """For each of `rows`, the weight that lets this one column compete there as its flows would."""
+        """For each of `rows`, the weight with which this column gets the share that its flows would."""
         return self._flows() / self.per_unit
 
     def _flows(self) -> Floats:
@@ -62,18 +55,19 @@ class Usage:
 
     @cached_property
     def peers(self) -> float:
-        """The flows that one of its ranks has at once."""
+        """The number of flows that one rank has at once."""
         return 1.0
 
     def weight(self, place: int, rival_peers: float) -> float:
-        """Return its weight where its bottleneck is `rows[place]`, beside ranks with so many `peers`."""
+        """Return the column's weight at its bottleneck `rows[place]`, where rivals have `rival_peers`."""
         return float(self.flows_per_unit[place])
 
 
 class Load(Usage):
-    """One phase on some routes; its unit is a byte. `router` is for the faults, and relays as the job may.
+    """One phase on its routes, as a column whose unit is a byte of the collective's size.
 
-    `legs_s` is legs x networks: how long each leg alone keeps the busiest resource of each at work.
+    `router` knows the cluster's faults, and which GPUs may relay for the job. `legs_s` is legs x networks:
+    the time for which each leg alone keeps the busiest resource of each network busy.
     """
 
     def __init__(self, router: Router, phase: Phase, routed: Routed, legs_s: Floats) -> None:
@@ -81,22 +75,30 @@ class Load(Usage):
         self.phase, self.routed, self.legs_s = phase, routed, legs_s
         self.wire_latency_s, self.relayed, self.estimated = routed.latency_s, routed.relayed, routed.estimated
         self.borrowed = False  # whether GPUs outside the job relay
-        self.balanced = False  # whether its routes were changed to suit it
-        self.routing_gap = 0.0  # how much faster the best routes might be, as a share of its time
-        # Relays move traffic to a tier that gets faster. This is the share of its time that would be left.
+        self.balanced = False  # whether balancing changed the routes
+        self.routing_gap = 0.0  # how much faster the best routes might be, as a share of the time
+        # For each tier, the share of the time that would remain if its rate doubled and relays used that.
         self.left_if_doubled: dict[str, float] = {}
         self.network_s = routed.busiest_s(router.resources)
         self._network_s: list[float] = self.network_s.tolist()
         depths = np.array([leg.depth for leg in phase.legs])[:, None]
-        self._in_turn_s: list[list[float]] = (legs_s.reshape(-1, len(NETWORKS)) * depths).tolist()
+        self._unpipelined_legs_s: list[list[float]] = (legs_s.reshape(-1, len(NETWORKS)) * depths).tolist()
         self._finish_s: dict[tuple[Efficiency, float], Floats] = {}
         self._bottlenecks: dict[Efficiency, Bottleneck] = {}
-        self._last_asked: tuple[Ints, csc_array[np.float64]] | None = None
+        self._cached_flow_rows: tuple[Ints, csc_array[np.float64]] | None = None
 
     @property
     def has_flows(self) -> bool:
-        """Whether each pair can move at a rate of its own. What a library schedules moves as one."""
+        """Whether each pair can move at a rate of its own. A phase that the library schedules cannot."""
         return not (self.phase.pipelined or self.borrowed or self.balanced)
+
+    @cached_property
+    def between_halls_s(self) -> float:
+        """The latency that a path gains by leaving its hall."""
+        settings = self.router.cluster.settings
+        if settings.scale_out is None or settings.halls.count == 1:
+            return 0.0
+        return between_halls_s(settings.scale_out, settings.halls)
 
     def paced_s(self, efficiency: Efficiency) -> float:
         """Return the seconds for each byte when everything moves in step."""
@@ -104,7 +106,7 @@ class Load(Usage):
 
     def unpipelined_s(self, efficiency: Efficiency) -> float:
         """Return the seconds for each byte if each hop waited for all of the hop before."""
-        return float(sum(max(map(truediv, leg_s, efficiency)) for leg_s in self._in_turn_s))
+        return float(sum(max(map(truediv, leg_s, efficiency)) for leg_s in self._unpipelined_legs_s))
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -130,7 +132,7 @@ class Load(Usage):
         return usage
 
     def places_of(self, resources: Ints) -> tuple[Ints, Bools]:
-        """Return where some resources stand in `rows`, and which of them are there at all."""
+        """Return the index of each resource in `rows`, and whether it is in `rows` at all."""
         place = np.minimum(self.rows.searchsorted(resources), len(self.rows) - 1)
         return place, self.rows[place] == resources
 
@@ -139,11 +141,11 @@ class Load(Usage):
         return RowKinds.of(self.flow_usage)
 
     def flows_on(self, places: Ints) -> "csc_array[np.float64]":
-        """Return some rows of `flow_usage`. A pool mostly asks for the same ones as it did before."""
+        """Return some rows of `flow_usage`. The last answer is cached, because callers mostly repeat it."""
         kinds = self.flow_kinds.kind[places]
-        if self._last_asked is None or not np.array_equal(kinds, self._last_asked[0]):
-            self._last_asked = kinds, self.flow_kinds.usage[kinds].tocsc()
-        return self._last_asked[1]
+        if self._cached_flow_rows is None or not np.array_equal(kinds, self._cached_flow_rows[0]):
+            self._cached_flow_rows = kinds, self.flow_kinds.usage[kinds].tocsc()
+        return self._cached_flow_rows[1]
 
     def raw_rates(self, efficiency: Efficiency, capacity: Patched) -> Floats:
         """Return the payload bytes a second that each of `rows` can carry."""
@@ -182,14 +184,14 @@ class Load(Usage):
         return busy_s
 
     def tier_s(self, efficiency: Efficiency) -> dict[str, float]:
-        """Return the seconds that one byte keeps the busiest resource of each tier at work."""
+        """Return the seconds that one byte keeps the busiest resource of each tier busy."""
         busy_s = np.zeros(len(RESOURCE_TIERS))
         np.maximum.at(busy_s, self.router.resources.tier[self.rows], self.utilization(efficiency))
         return {tier: time_s for tier, time_s in zip(RESOURCE_TIERS, busy_s.tolist(), strict=True) if time_s}
 
     @property
     def unevenness(self) -> float:
-        """How far apart balancing may leave resources that limit it together."""
+        """The relative difference in load up to which balanced resources count as one bottleneck."""
         return min(_LEAST_UNEVENNESS + 2 * self.routing_gap, _MOST_UNEVENNESS) if self.balanced else 0.0
 
     def busiest_tier(self, efficiency: Efficiency) -> str:
@@ -211,9 +213,9 @@ class Load(Usage):
         return max(self.phase.flows / len(ranks), 1.0)
 
     def weight(self, place: int, rival_peers: float) -> float:
-        """Rings, trees and relays open a connection on each hop for each of the library's channels.
+        """Count connections: rings, trees and relays open one on each hop for each of the library's channels.
 
-        A rival with fewer peers than there are channels opens several to each, so the two weigh the same.
+        A rival with few peers opens several connections to each, so the count is capped at `rival_peers`.
         """
         weight = super().weight(place, rival_peers)
         connections = min(self.router.cluster.settings.library.channels, rival_peers)
@@ -224,10 +226,10 @@ class Load(Usage):
         return weight * connections / self.peers if self.balanced else weight
 
     def _flows(self) -> Floats:
-        if self.balanced:  # Its flows are cut into pieces, which together weigh as much as they would.
+        if self.balanced:  # Balancing splits each flow over several routes, and the pieces share its weight.
             sent = sum(leg.pattern.crossing().leaves.sum() * leg.times for leg in self.phase.legs)
-            flows_a_byte: float = self.phase.flows / sent
-            return self.per_unit * flows_a_byte
+            flows_per_byte: float = self.phase.flows / sent
+            return self.per_unit * flows_per_byte
         flows = np.zeros(len(self.rows))
         for leg in self.phase.legs:
             flows += summed_loads(self.router, leg.pattern.counted()).at(self.rows)

@@ -5,15 +5,16 @@ from functools import cached_property
 
 from rackfabric.engine.bottleneck import Bottleneck
 from rackfabric.engine.load import Load
-from rackfabric.library.forms import Form
+from rackfabric.library.interface import Form
 from rackfabric.library.timing import Mode
 
 
 @dataclass(frozen=True, eq=False)
 class PlannedPhase:
-    """One phase: a wait for its latency, then its transfer, as a flow for each pair if `fair`.
+    """One phase: a wait for its latency, and then its transfer. If `fair`, each pair is a flow of its own.
 
-    One that is neither fair nor `in_step` is paced only to save work, and may be split beside another job.
+    A phase that is neither `fair` nor `in_step` is paced only to simulate faster. The engine may split it
+    when it meets another job.
     """
 
     load: Load
@@ -45,6 +46,10 @@ class Plan:
         return self.form.variant
 
     @cached_property
+    def loads(self) -> list[Load]:
+        return [phase_plan.load for phase_plan in self.phases]
+
+    @cached_property
     def latency_s(self) -> float:
         return sum((phase_plan.latency_s for phase_plan in self.phases), 0.0)
 
@@ -66,12 +71,12 @@ class Plan:
 
     @property
     def relayed(self) -> bool:
-        return any(phase_plan.load.relayed for phase_plan in self.phases)
+        return any(load.relayed for load in self.loads)
 
     @property
     def borrowed(self) -> bool:
         """Whether GPUs outside the job relay for it."""
-        return any(phase_plan.load.borrowed for phase_plan in self.phases)
+        return any(load.borrowed for load in self.loads)
 
     @property
     def routing_gap(self) -> float:
@@ -82,4 +87,4 @@ class Plan:
     @property
     def estimated(self) -> bool:
         """Whether ECMP's collisions were drawn statistically instead of hashed."""
-        return any(phase_plan.load.estimated for phase_plan in self.phases)
+        return any(load.estimated for load in self.loads)

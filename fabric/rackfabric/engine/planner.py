@@ -22,9 +22,9 @@ from rackfabric.engine.bounds import BandwidthBounds
 from rackfabric.engine.plan import Plan, PlannedPhase
 from rackfabric.engine.routes import Relays, Routes
 from rackfabric.jobs.tasks import Collective, Exchange, Transfer
-from rackfabric.library import choice, timing
 from rackfabric.library.band import Band
-from rackfabric.library.forms import Form
+from rackfabric.library.interface import Form, Way, library_of, may_use_custom_all_reduce
+from rackfabric.library.timing import Mode, phase_time, ramp_loss_s, software_latency_s
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, as_cluster
@@ -32,8 +32,8 @@ from rackfabric.topology.wiring import Graph, Mesh
 
 _AUTO_FAIR_ENTRIES = 2_000_000
 _SURELY_FEW_FLOWS = 300
-_FEWEST_ENTRIES_A_FLOW = 4
-_BYTES_FOR_AN_ENTRY = 60
+_FEWEST_ENTRIES_PER_FLOW = 4
+_BYTES_PER_ENTRY = 60
 _WORTH_PACING = 1.01
 
 _Forms = list[tuple[Form, Schedule]]
@@ -41,9 +41,11 @@ _Forms = list[tuple[Form, Schedule]]
 
 @dataclass(frozen=True)
 class _Candidate:
+    """One way to run some work, with a lower bound on the time of each phase."""
+
     form: Form
     schedule: Schedule
-    mode: timing.Mode
+    mode: Mode
     phase_bounds_s: list[float]
 
     @cached_property
@@ -52,7 +54,7 @@ class _Candidate:
 
 
 class Planner:
-    """Plans work on one state of a cluster, and remembers what it has routed."""
+    """Plans work on a cluster with one set of faults, and caches its schedules, routes and plans."""
 
     def __init__(self, cluster: Cluster, sharing: str = "auto", tolerance: float = 0.0) -> None:
         if isinstance(tolerance, bool) or not 0 <= tolerance < 1:
@@ -65,7 +67,8 @@ class Planner:
         self._rings: dict[Hashable, tuple[dict[str, list[Pairs]], dict[str, _Forms]]] = {}
         self._relays: dict[bytes, Relays] = {}
         self.routes = Routes(self.cluster)
-        self._modes = cache(partial(timing.modes, self.cluster))
+        self.library = library_of(self.cluster)
+        self._protocols, self._cost = cache(self.library.protocols), cache(self.library.cost)
         self._entries: dict[Phase, float] = {}
         self._plans: WeakKeyDictionary[Transfer, dict[Hashable, Plan]] = WeakKeyDictionary()
 
@@ -113,27 +116,29 @@ class Planner:
 
     def _fastest(self, work: Transfer, gpus: Ints, relays: Relays | None) -> Plan:
         self.check_alive(gpus, work.ranks)
-        size_bytes = (
-            work.scale_bytes if isinstance(work, Exchange) else work.size_bytes * (work.name != "barrier")
-        )
+        if isinstance(work, Exchange):
+            size_bytes = work.scale_bytes
+        else:
+            size_bytes = 0.0 if work.name == "barrier" else work.size_bytes
         best: Plan | None = None
         cuts: list[CutError] = []
         candidates = self._candidates(work, gpus, size_bytes)
-        if isinstance(work, Collective) and choice.engine_has_its_own(work):
-            own = self._candidates(replace(work, algorithm="direct"), gpus, size_bytes)
-            candidates += [candidate for candidate in own if not candidate.form.crosses]
+        if isinstance(work, Collective) and may_use_custom_all_reduce(work):
+            direct = self._candidates(replace(work, algorithm="direct"), gpus, size_bytes)
+            candidates += [candidate for candidate in direct if not candidate.form.crosses]
         if self.sharing == "fair" and size_bytes:
             # If fair sharing is too large, refuse at once rather than fall back on a pipelined algorithm.
             with suppress(CutError):
                 self.sharing_for(candidates[0].schedule.phases, lockstep=False)
+        # Rounding keeps candidates with equal bounds in their listed order.
         for candidate in sorted(candidates, key=lambda c: float(f"{c.bound_s:.9e}")):
             to_beat_s = best.time_s * (1 - 1e-9) if best else np.inf
             if candidate.bound_s * work.repeat >= to_beat_s:
                 break
-            if best and self._least_s(candidate, relays, size_bytes) * work.repeat >= to_beat_s:
+            if best and self._tighter_bound_s(candidate, relays, size_bytes) * work.repeat >= to_beat_s:
                 continue
             try:
-                with progress.stage(0.5):  # It is not known how many more will have to be routed.
+                with progress.stage(0.5):  # The number of candidates still to route is unknown.
                     best = self._timed(candidate, work, relays, size_bytes, to_beat_s) or best
             except CutError as error:
                 cuts.append(error)
@@ -141,35 +146,36 @@ class Planner:
             raise self.cut_error(cuts[0], gpus)
         return best
 
-    def _least_s(self, candidate: _Candidate, relays: Relays | None, size_bytes: float) -> float:
-        """Return a closer bound. It counts the job's own NICs, the ramp, and the way to a leaf and back."""
+    def _tighter_bound_s(self, candidate: _Candidate, relays: Relays | None, size_bytes: float) -> float:
+        """Return a bound that also counts the job's own NICs, the ramp, and the hop to a leaf and back."""
         mode, nics, total_s = candidate.mode, self.cluster.wiring.scale_out, candidate.mode.launch_s
-        hop_s = 2 * nics.latency_s * mode.counts_wires if nics else 0.0
+        hop_s = 2 * nics.latency_s if nics and mode.counts_wires else 0.0
         for phase, bound_s in zip(candidate.schedule.phases, candidate.phase_bounds_s, strict=True):
-            software_s = timing.software_latency_s(mode, phase)
+            software_s = software_latency_s(mode, phase)
             on_nics_s = size_bytes * self.routes.own_nics_bound_s(phase, relays) / mode.efficiency.scale_out
             moving_s = max(bound_s - software_s, on_nics_s, 0.0)
-            total_s += software_s + phase.steps.across * hop_s + moving_s + (moving_s * mode.ramp_s) ** 0.5
+            total_s += software_s + phase.steps.across * hop_s + moving_s + ramp_loss_s(mode, moving_s)
         return total_s * (1 - 1e-12)
 
     def _candidates(self, work: Transfer, gpus: Ints, size_bytes: float) -> list[_Candidate]:
-        ways = [
-            (form, schedule, mode)
+        """Return the ways to run `work` among which the library would take the fastest."""
+        schedules = [
+            (Way(form, protocol), schedule)
             for form, schedule in self.forms(work, gpus)
-            for mode in self._modes(form, work.in_graph)
+            for protocol in self._protocols(form)
         ]
         is_named = isinstance(work, Exchange) or work.algorithm != "auto"
-        taken = choice.chosen(
-            self.cluster, [(form, mode.protocol) for form, _, mode in ways], size_bytes, is_named
-        )
-        return [
-            _Candidate(form, schedule, mode, self._phase_bounds_s(schedule, mode, size_bytes))
-            for form, schedule, mode in ways
-            if (form, mode.protocol) in taken
-        ]
+        chosen = self.library.choose([way for way, _ in schedules], size_bytes, is_named)
+        candidates = []
+        for way, schedule in schedules:
+            if way in chosen:
+                mode = self._cost(way.form, way.protocol, work.in_graph)
+                bounds_s = self._phase_bounds_s(schedule, mode, size_bytes)
+                candidates.append(_Candidate(way.form, schedule, mode, bounds_s))
+        return candidates
 
     def forms(self, work: Transfer, gpus: Ints) -> _Forms:
-        """Return the schedules to choose from: the library's own, unless it lacks the algorithm named."""
+        """Return the forms that the library offers, or else those of the algorithm that the user named."""
         if isinstance(work, Exchange):
             return self._exchange(work, gpus)
         groups = gpus[work.groups]
@@ -179,21 +185,21 @@ class Planner:
         forms = self._collective(work.name, algorithms, groups)
         if "ring" in algorithms and isinstance(self.cluster.wiring.scale_up, Graph) and groups.shape[1] > 2:
             forms = self._rings_in_the_wiring(work.name, groups) + forms
-        return [pair for pair in forms if choice.is_offered(self.cluster, pair[0])] or forms
+        return [(form, schedule) for form, schedule in forms if self.library.offers(form)] or forms
 
     def _collective(self, name: str, algorithms: Sequence[str | Algorithm], groups: Ints) -> _Forms:
         domain = self.cluster.domain
         hall = self.cluster.hall if self.cluster.settings.halls.count > 1 else None
-        # These are the same for all algorithms, and are not needed if all have been built before.
-        plain = cache(partial(self._plain_form, name, groups))
+        # All algorithms share these two. They are lazy, because cached schedules need neither.
+        direct = cache(partial(self._direct_form, name, groups))
         laid_out = cache(partial(catalog.lay_out, name, groups, domain, hall))
 
         def built(algorithm: str | Algorithm) -> _Forms:
-            if not isinstance(algorithm, str):  # The library runs each of its phases as a direct exchange.
-                form = plain()._replace(label=algorithm_name(algorithm))
+            if not isinstance(algorithm, str):  # Each phase of a user's algorithm runs as a direct exchange.
+                form = direct()._replace(label=algorithm_name(algorithm))
                 return [(form, schedule_of(algorithm, groups, domain))]
-            schedules = catalog.schedules(name, algorithm, laid_out(), **self._traits(plain()))
-            return [(plain()._replace(algorithm=algorithm, variant=own.variant), own) for own in schedules]
+            schedules = catalog.schedules(name, algorithm, laid_out(), **self._schedule_options(direct()))
+            return [(direct()._replace(algorithm=algorithm, variant=own.variant), own) for own in schedules]
 
         found, placement = [], groups.tobytes()
         for algorithm in algorithms:
@@ -203,7 +209,7 @@ class Planner:
             found += self._schedules[key]
         return found
 
-    def _plain_form(self, name: str, groups: Ints) -> Form:
+    def _direct_form(self, name: str, groups: Ints) -> Form:
         group, _, cell = distinct_pairs(
             np.arange(groups.size) // groups.shape[1], self.cluster.domain[groups.ravel()]
         )
@@ -211,19 +217,16 @@ class Planner:
             name, "direct", "", groups.shape[1], int(np.bincount(cell).max()), int(np.bincount(group).max())
         )
 
-    def _traits(self, form: Form) -> dict[str, bool]:
+    def _schedule_options(self, form: Form) -> dict[str, bool]:
         """Return what the hardware and the library add to the algorithms' schedules."""
-        settings, today = self.cluster.settings, choice.is_today(self.cluster)
-        library = settings.library
         return {
             "mesh": isinstance(self.cluster.wiring.scale_up, Mesh),
             "reducing_network": self.in_network,
-            "pat": today and library.algorithms == "nccl" and form.near == 1,
-            "pxn": today and settings.relay == "rails" and 0 < library.pxn_from_ranks <= form.ranks,
+            **self.library.schedule_options(form),
         }
 
     def _rings_in_the_wiring(self, name: str, groups: Ints) -> _Forms:
-        """Unlike other schedules, these depend on the faults."""
+        """Return the rings found in an imported graph. Unlike other schedules, they depend on the faults."""
         from rackfabric.routing.rings.find import ring_families  # imports numba
 
         key, ranks = (groups.shape, groups.tobytes()), groups.shape[1]
@@ -251,11 +254,11 @@ class Planner:
             self._schedules[key] = [(Form("traffic", "direct"), schedule)]
         return self._schedules[key]
 
-    def _phase_bounds_s(self, schedule: Schedule, mode: timing.Mode, size_bytes: float) -> list[float]:
-        """Return times that the phases cannot beat, so that hopeless schedules are never routed."""
+    def _phase_bounds_s(self, schedule: Schedule, mode: Mode, size_bytes: float) -> list[float]:
+        """Return times that the phases cannot beat, so that schedules that cannot win are never routed."""
         raw_bytes = size_bytes / max(mode.efficiency.scale_up, mode.efficiency.scale_out)
         return [
-            timing.software_latency_s(mode, phase) + raw_bytes * self.routes.bound_s(phase)
+            software_latency_s(mode, phase) + raw_bytes * self.routes.bound_s(phase)
             for phase in schedule.phases
         ]
 
@@ -274,15 +277,14 @@ class Planner:
         for phase, bound_s in zip(phases, candidate.phase_bounds_s, strict=True):
             progress.report("routing", len(planned), len(phases))
             load = self.routes.fastest(phase, relays, mode, size_bytes, bound_s + spare_s)
-            latency_s, transfer_s = (
-                timing.latency_s(mode, load, size_bytes),
-                size_bytes * load.paced_s(mode.efficiency),
-            )
-            spare_s -= latency_s + transfer_s - bound_s
-            if spare_s <= 0:  # Fair sharing is never the faster.
+            time = phase_time(mode, load, size_bytes)
+            spare_s -= time.total_s - bound_s
+            if spare_s <= 0:  # Fair sharing is never faster than paced, so it cannot help.
                 return None
             in_step = work.lockstep or sharing == "fair" or not load.has_flows
-            planned.append(PlannedPhase(load, False, repeat * latency_s, repeat * transfer_s, in_step))
+            planned.append(
+                PlannedPhase(load, False, repeat * time.latency_s, repeat * time.transfer_s, in_step)
+            )
         if sharing == "fair":
             planned = [self._shared_fairly(paced, mode, size_bytes * repeat) for paced in planned]
             if not any(p.fair for p in planned) and any(
@@ -301,18 +303,20 @@ class Planner:
         )
         return plan if plan.time_s < to_beat_s else None
 
-    def _shared_fairly(self, paced: PlannedPhase, mode: timing.Mode, total_bytes: float) -> PlannedPhase:
+    def _shared_fairly(self, paced: PlannedPhase, mode: Mode, total_bytes: float) -> PlannedPhase:
         load = paced.load
         if not (load.has_flows and paced.transfer_s):
             return paced
         transfer_s = total_bytes * float(load.fair_finish_s(mode.efficiency, self.tolerance).max())
-        # A library that balances also paces where that gains. Else a fault that made it balance would help.
+        # Balanced phases are always paced. So with balancing, pace plain phases too where that is faster.
+        # Otherwise a fault that triggers balancing would speed the phase up.
         may_pace = self.sharing == "auto" and self.routes.balances and load.phase.steps.across
         if may_pace and transfer_s > paced.transfer_s * _WORTH_PACING:
             return paced
         return replace(paced, fair=True, transfer_s=transfer_s)
 
     def sharing_for(self, phases: tuple[Phase, ...], lockstep: bool) -> str:
+        """Return "fair" or "paced". Raise InputError if the user asked for fair, and it is too large."""
         if self.sharing == "paced" or (self.sharing == "auto" and lockstep):
             return "paced"
         by_flow = [phase for phase in phases if not phase.pipelined]
@@ -323,11 +327,11 @@ class Planner:
                 and max(map(self._fair_entries, by_flow)) <= _AUTO_FAIR_ENTRIES
             )
             return "fair" if small else "paced"
-        entries: float = flows * _FEWEST_ENTRIES_A_FLOW
+        entries: float = flows * _FEWEST_ENTRIES_PER_FLOW
         if entries <= limits.MAX_FAIR_ENTRIES:
             entries = max(map(self._fair_entries, by_flow), default=0)
         if entries > limits.MAX_FAIR_ENTRIES:
-            needed_gb, most_gb = (n * _BYTES_FOR_AN_ENTRY / 1e9 for n in (entries, limits.MAX_FAIR_ENTRIES))
+            needed_gb, most_gb = (n * _BYTES_PER_ENTRY / 1e9 for n in (entries, limits.MAX_FAIR_ENTRIES))
             raise InputError(
                 f"fair sharing would take {flows:,} flows and about {needed_gb:,.1f} GB of memory or more; "
                 f"the limit is {most_gb:g} GB. "
@@ -354,16 +358,19 @@ class Planner:
         if self.cluster.compute_health.values.all():
             return
         dead = np.unique(ranks[self.cluster.compute_health[gpus[ranks]] == 0])
-        if len(dead):
-            names = ", ".join(self.cluster.wiring.node_name(int(gpu)) for gpu in gpus[dead[:4]])
-            raise NoAnswerError(
-                f"rank{'s' * (len(dead) > 1)} {_shortened(dead)} cannot run: {names}"
-                f"{', ...' * (len(dead) > 4)} {'are' if len(dead) > 1 else 'is'} dead. "
-                "Place the ranks on working GPUs."
-            )
+        if not len(dead):
+            return
+        names = [self.cluster.wiring.node_name(int(gpu)) for gpu in gpus[dead[:4]]]
+        if len(dead) > len(names):
+            names.append("...")
+        noun, verb = ("ranks", "are") if len(dead) > 1 else ("rank", "is")
+        raise NoAnswerError(
+            f"{noun} {_shortened(dead)} cannot run: {', '.join(names)} {verb} dead. "
+            "Place the ranks on working GPUs."
+        )
 
     def cut_error(self, cut: CutError, gpus: Ints) -> NoAnswerError:
-        """Return the error for a cut fabric, in the job's own ranks."""
+        """Return the error for a cut fabric, naming GPUs by their ranks in the job."""
 
         def named(gpu: int) -> str:
             rank = np.flatnonzero(gpus == gpu)

@@ -1,4 +1,7 @@
-"""Route each distinct phase once: on the plain routes, and on balanced ones where those could gain."""
+"""Route each distinct phase once: on plain routes, and on balanced routes where they might be faster.
+
+Plain routes follow the routing policy and ignore load. Balanced routes leave the busiest link least busy.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,8 +14,8 @@ from rackfabric.base.arrays import Floats, Ints, ratio
 from rackfabric.collectives.schedule import Phase
 from rackfabric.collectives.traffic import Pattern
 from rackfabric.engine.bounds import BandwidthBounds
-from rackfabric.engine.load import Efficiency, Load
-from rackfabric.library import timing
+from rackfabric.engine.load import Load
+from rackfabric.library.timing import Efficiency, Mode, phase_time, software_latency_s
 from rackfabric.routing.balance.best import NOTICEABLE, balance
 from rackfabric.routing.balance.demand import Demand
 from rackfabric.routing.borrowing import JobRoutes, route_job
@@ -23,7 +26,7 @@ from rackfabric.topology.parts import Parts
 from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS, Mesh
 
 _CLEARLY_SLOWER = 1.05
-_LITTLE_LEFT = 0.25  # of its rate: a NIC that adds less than the cost of balancing may take away
+_SLOW_NIC_SHARE = 0.25  # A NIC with this share of its rate or less may cost balancing more than it carries.
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,17 +37,17 @@ class Relays:
 
 
 class Routes:
-    """The routes of one state of a cluster. `relays` is None where any GPU may relay."""
+    """A cache of routed phases for one set of faults. In each method, `relays=None` lets any GPU relay."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, settings = cluster, cluster.settings
         self.balances = settings.relay == "balanced"
-        self._adapts = self.balances or settings.routing.scale_out == "adaptive"
+        self._depends_on_load = self.balances or settings.routing.scale_out == "adaptive"
         self._plain: dict[tuple[Phase, Relays | None], Load | CutError] = {}
-        self._loans: dict[Load, Routed] = {}
+        self._borrowed_traffic: dict[Load, Routed] = {}
         self._demands: dict[tuple[Phase, Relays | None, float], Demand] = {}
         self._balanced: dict[Demand, Load] = {}
-        self._adopted: dict[Load, Load] = {}
+        self._avoiding_slow_links: dict[Load, Load] = {}
         self._bounds_s: dict[Phase, float] = {}
         self._own_bounds_s: dict[tuple[Phase, Relays], float] = {}
 
@@ -63,7 +66,7 @@ class Routes:
         return self._bounds_s[phase]
 
     def own_nics_bound_s(self, phase: Phase, relays: Relays | None) -> float:
-        """Return the same for the NICs of a job's own GPUs. It is 0 where the job might borrow others."""
+        """Return `bound_s` for only the NICs of a job's own GPUs, or 0 if the job might borrow others."""
         if relays is None or self.cluster.faults or self.cluster.wiring.rail.any():
             return 0.0
         if (phase, relays) not in self._own_bounds_s:
@@ -72,7 +75,7 @@ class Routes:
 
     def plain(self, phase: Phase, relays: Relays | None = None) -> Load:
         """Return a phase on the routes that ignore load, or raise CutError."""
-        found = self._known(phase, relays)
+        found = self._cached_plain(phase, relays)
         if found is None:
             try:
                 found = self._route(phase, relays)
@@ -83,7 +86,7 @@ class Routes:
             raise found
         return found
 
-    def _known(self, phase: Phase, relays: Relays | None) -> Load | CutError | None:
+    def _cached_plain(self, phase: Phase, relays: Relays | None) -> Load | CutError | None:
         found = self._plain.get((phase, None))
         is_for_any_job = isinstance(found, Load) and not found.relayed
         return found if is_for_any_job else self._plain.get((phase, relays))
@@ -91,27 +94,27 @@ class Routes:
     def _route(self, phase: Phase, relays: Relays | None) -> Load:
         patterns = _patterns(phase)
         if relays is None:
-            router, each, loans = JobRoutes(
+            router, each, borrowed = JobRoutes(
                 self.router, [summed_loads(self.router, p) for p in patterns], None
             )
         else:
-            router, each, loans = route_job(self.router, patterns, relays.gpus)
+            router, each, borrowed = route_job(self.router, patterns, relays.gpus)
         legs_s = np.array([routed.busiest_s(router.resources) for routed in each])
-        load = Load(router, phase, Routed.joined([*each, loans] if loans else each), legs_s)
-        if loans:
-            load.borrowed, self._loans[load] = True, loans
+        load = Load(router, phase, Routed.joined([*each, borrowed] if borrowed else each), legs_s)
+        if borrowed:
+            load.borrowed, self._borrowed_traffic[load] = True, borrowed
         return load
 
     def fastest(
-        self, phase: Phase, relays: Relays | None, mode: timing.Mode, size_bytes: float, to_beat_s: float
+        self, phase: Phase, relays: Relays | None, mode: Mode, size_bytes: float, to_beat_s: float
     ) -> Load:
-        """Return the routes on which a phase is fastest at one size, where a relay's latency counts too.
+        """Return the routes on which a phase is fastest at one size, counting the latency of relays.
 
         Balancing is skipped if it could not bring the phase below `to_beat_s`.
         """
 
         def time_s(load: Load) -> float:
-            return timing.latency_s(mode, load, size_bytes) + size_bytes * load.paced_s(mode.efficiency)
+            return phase_time(mode, load, size_bytes).total_s
 
         def choices(routes: Routes) -> list[Load]:
             return routes._choices(phase, relays, mode, size_bytes, to_beat_s, time_s)
@@ -133,17 +136,17 @@ class Routes:
         self,
         phase: Phase,
         relays: Relays | None,
-        mode: timing.Mode,
+        mode: Mode,
         size_bytes: float,
         to_beat_s: float,
         time_s: Callable[[Load], float],
     ) -> list[Load]:
         """Return the plain routes, the best ones or both, leaving out any that cannot be the faster."""
-        efficiency, software_s = mode.efficiency, timing.software_latency_s(mode, phase)
-        raw_bytes = size_bytes / efficiency.scale_up  # A demand's times are at this efficiency.
-        hop_s = phase.steps.across * self.router.relay_latency_s * mode.counts_wires
+        efficiency, software_s = mode.efficiency, software_latency_s(mode, phase)
+        raw_bytes = size_bytes / efficiency.scale_up  # A `Demand` takes scale-up's efficiency as 1.
+        hop_s = phase.steps.across * self.router.relay_latency_s if mode.counts_wires else 0.0
         if self.balances and self.cluster.faults and phase.steps.across and relays is None and size_bytes:
-            # With a slow NIC the plain routes are hopeless, and on a large cluster they take long to find.
+            # Try balancing first: with a slow NIC the plain routes lose, and they are slow to compute.
             demand = self._demand(phase, relays, efficiency)
             least_s, unaided_s = raw_bytes * demand.bound_s, raw_bytes * demand.unaided_s
             if software_s + least_s < to_beat_s and unaided_s > _CLEARLY_SLOWER * least_s + 2 * hop_s:
@@ -163,22 +166,22 @@ class Routes:
         return [plain, self._best(phase, relays, efficiency)]
 
     def _with_and_without_slow_links(self, choices: Callable[["Routes"], list[Load]]) -> list[Load]:
-        """A library can leave a slow link unused, so it is never worse than a dead one."""
+        """Also try the routes that avoid slow links, so that a slow link is never worse than a dead one."""
         loads = choices(self)
         if self._without_slow_links is not None:
             with suppress(CutError):
                 others = [load for load in choices(self._without_slow_links) if not load.borrowed]
                 for load in others:
-                    if load not in self._adopted:
-                        self._adopted[load] = Load(self.router, load.phase, load.routed, load.legs_s)
-                        self._adopted[load].balanced = True
-                        self._adopted[load].left_if_doubled = load.left_if_doubled
-                loads += [self._adopted[load] for load in others]
+                    if load not in self._avoiding_slow_links:
+                        on_own_router = Load(self.router, load.phase, load.routed, load.legs_s)
+                        on_own_router.balanced, on_own_router.left_if_doubled = True, load.left_if_doubled
+                        self._avoiding_slow_links[load] = on_own_router
+                loads += [self._avoiding_slow_links[load] for load in others]
         return loads
 
     def _might_gain(self, plain: Load, efficiency: Efficiency) -> bool:
         """Tell at little cost whether other routes could be faster."""
-        if not self._adapts or not len(plain.rows):
+        if not self._depends_on_load or not len(plain.rows):
             return False
         network = int((plain.network_s / efficiency).argmax())
         if network == 0:
@@ -186,7 +189,7 @@ class Routes:
         return network == 1 and plain.network_s[1] > self.bound_s(plain.phase) * (1 + NOTICEABLE)
 
     def _demand(self, phase: Phase, relays: Relays | None, efficiency: Efficiency) -> Demand:
-        """Routes depend only on the ratio of the networks' efficiencies, which protocols have in common."""
+        """Return a phase's balancing problem, cached by the ratio of the two networks' efficiencies."""
         key = (phase, relays, round(efficiency.scale_out / efficiency.scale_up, 12))
         if key not in self._demands:
             router = self.router
@@ -203,14 +206,14 @@ class Routes:
             return self._balanced[demand]
         beside = [summed_loads(demand.router, pattern) for pattern in phase.beside]
         plain = cache(lambda: Routed.joined([self.plain(phase, relays).routed, *beside]))
-        loans = None if relays is None else self._loans.get(self.plain(phase, relays))
-        routed, bound_s = balance(demand, plain() if self._known(phase, relays) else plain, loans)
-        if self._known(phase, relays) and routed is plain():
+        borrowed = None if relays is None else self._borrowed_traffic.get(self.plain(phase, relays))
+        routed, bound_s = balance(demand, plain() if self._cached_plain(phase, relays) else plain, borrowed)
+        if self._cached_plain(phase, relays) and routed is plain():
             load = self.plain(phase, relays)
         else:
             own = routed.without(Routed.joined(beside)) if beside else routed
             load = Load(demand.router, phase, own, _legs_s(demand, own))
-            load.balanced, load.borrowed = True, loans is not None
+            load.balanced, load.borrowed = True, borrowed is not None
             if self.balances and not load.borrowed:
                 load.left_if_doubled = {
                     TIERS[SCALE_UP]: demand.bound_if_faster_s(2, 1) / demand.bound_s,
@@ -234,17 +237,17 @@ class Routes:
 
 
 def slow_links(cluster: Cluster, bounds: BandwidthBounds) -> Ints:
-    """Return the links that a library may do better without, under the policies that see rates.
+    """Return the degraded links that may be better left unused, under routing policies that see link rates.
 
-    They are NICs with little left, and scale-up that is slower than its GPU's NICs, since a pair that
-    scale-up does not join uses scale-out.
+    These are very slow NICs, and scale-up links that are slower than their GPU's NICs. Without such scale-up
+    links, a pair falls back to scale-out.
     """
     wiring, health, routing = cluster.wiring, cluster.link_health, cluster.settings.routing
     gpu = wiring.bundles.source[wiring.links.bundle[health.rows]]
     links, left, gpu = (x[gpu < cluster.gpus] for x in (health.rows, health.values, gpu))
     is_nic = wiring.link_tier[links] == NIC
     nics: Ints = links[
-        is_nic & (left > 0) & (left <= _LITTLE_LEFT) & (routing.scale_out in ("spray", "adaptive"))
+        is_nic & (left > 0) & (left <= _SLOW_NIC_SHARE) & (routing.scale_out in ("spray", "adaptive"))
     ]
     if routing.scale_up != "topology-aware":
         return nics
@@ -260,7 +263,7 @@ def _patterns(phase: Phase) -> list[Pattern]:
 
 
 def _legs_s(demand: Demand, routed: Routed) -> Floats:
-    """Legs are balanced together. Each has its own traffic on scale-up, and its share of scale-out's time."""
+    """Estimate `Load.legs_s` for legs that were balanced together: they divide scale-out's time."""
     network_s = routed.busiest_s(demand.router.resources)
     if len(demand.given) == 1:
         return network_s

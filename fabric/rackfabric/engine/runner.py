@@ -20,7 +20,7 @@ from rackfabric.engine.pools import Stream
 from rackfabric.engine.size_classes import SizeClasses
 from rackfabric.engine.timeline import PhaseRun, TaskRun
 from rackfabric.jobs.tasks import Delay, Kernels, PlacedJob, Transfer
-from rackfabric.library.retries import dead_nic_bundles
+from rackfabric.library.interface import dead_nic_bundles
 from rackfabric.topology.cluster import Fault
 
 _NOT_A_TRANSFER = Delay | Kernels

@@ -15,7 +15,6 @@ from rackfabric.engine.timeline import JobRun, Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import Kernels, PlacedJob
-from rackfabric.library.retries import as_met
 from rackfabric.topology.cluster import Fault
 
 
@@ -33,7 +32,7 @@ def run_jobs(
     `detailed` also records how rates change within fair transfers, for plots over time.
     """
     events = EventQueue()
-    met = [as_met(planner.cluster, fault, jobs) if fault.is_retried else fault for fault in faults]
+    met = [planner.library.on_dead_nic(fault, jobs) if fault.is_retried else fault for fault in faults]
     hardware = Hardware(events, planner, met, detailed)
     has_kernels = any(isinstance(task.work, Kernels) for job in jobs for task in job.tasks)
     runners = [JobRunner(job, events, hardware, has_kernels, len(jobs) > 1) for job in jobs]

@@ -1,36 +1,41 @@
 """The error band of a predicted transfer, meant to hold nine measurements in ten.
 
-It starts from the errors on publishers that were left out of the presets' fit, in `band.json`, which
-`rackfabric fit --held-out --write` makes. Calibration narrows it. The ranges of assumed figures widen it,
-each as an independent error.
+The band starts from the model's errors on publishers that were left out of the presets' fit. They are in
+`band.json`, which `rackfabric fit --held-out --write` makes. Calibration narrows the band. The range of each
+assumed figure widens it, as an independent error.
 """
 
 import json
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from math import exp, hypot, log
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 from rackfabric.base.units import parse_rate, parse_share, parse_time
-from rackfabric.engine.plan import Plan
-from rackfabric.library import timing
+from rackfabric.library.interface import Form, library_of
+from rackfabric.library.timing import Mode, RoutedPhase, call_time_s
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.settings import Settings, with_figures
+from rackfabric.topology.settings import Settings, figure_type, with_figures
 
 BAND_FILE = Path(__file__).with_name("band.json")
 AT_SCALE_RANKS = 96
-# Between domains latency still counts at 1 GiB, so there the very large sizes are a kind of their own.
-_SIZES = (("very large", 2 * 2**30), ("large", 64 * 2**20), ("medium", 2**20), ("small", 0))
-_NARROWING_BYTES = (2**29, 2**32)
+# Between domains latency still counts at 1 GiB, so very large sizes have a size class of their own there.
+_SIZE_CLASSES: Sequence[tuple[str, int]] = (
+    ("very large", 2 * 2**30),
+    ("large", 64 * 2**20),
+    ("medium", 2**20),
+    ("small", 0),
+)
+_NARROWING_BYTES = (2**29, 2**32)  # Between these sizes, the band narrows gradually.
 _SENDS = ("all-to-all", "send-recv", "gather", "scatter", "traffic")
-# A link's rate acts on a time as its network's efficiency does.
-_RATES = {"scale_up.link_rate": "scale_up", "scale_out.nic_rate": "scale_out"}
+_LINK_RATES = ("scale_up.link_rate", "scale_out.nic_rate")
 
 
-class Kind(NamedTuple):
-    """Predictions whose errors are alike."""
+class ErrorKind(NamedTuple):
+    """A group of predictions whose errors are alike. Its text is its key in `band.json`."""
 
     scale: str
     collective: str
@@ -40,25 +45,26 @@ class Kind(NamedTuple):
         return ", ".join(self)
 
 
-def kind_of(collective: str, ranks: int, domains: int, size_bytes: float) -> Kind:
-    return Kind(
-        "one domain" if domains == 1 else "at scale" if ranks >= AT_SCALE_RANKS else "a few domains",
-        "sends" if collective in _SENDS else "rings and trees",
-        next(name for name, least_bytes in _SIZES[domains == 1 :] if size_bytes >= least_bytes),
-    )
+def kind_of(collective: str, ranks: int, domains: int, size_bytes: float) -> ErrorKind:
+    if domains == 1:
+        scale, size_classes = "one domain", _SIZE_CLASSES[1:]
+    else:
+        scale, size_classes = "at scale" if ranks >= AT_SCALE_RANKS else "a few domains", _SIZE_CLASSES
+    size = next(name for name, least_bytes in size_classes if size_bytes >= least_bytes)
+    return ErrorKind(scale, "sends" if collective in _SENDS else "rings and trees", size)
 
 
 KINDS = {
     kind_of(collective, ranks, domains, size_bytes)
     for collective in ("all-reduce", "all-to-all")
     for ranks, domains in ((2, 1), (2, 2), (AT_SCALE_RANKS, 2))
-    for _, size_bytes in _SIZES
+    for _, size_bytes in _SIZE_CLASSES
 }
 
 
 @cache
 def usual_factors() -> dict[str, list[float]]:
-    """Return, for each kind, the least and the most that measured / predicted time usually is."""
+    """Return the usual range of measured time / predicted time, for each kind of prediction."""
     factors: dict[str, list[float]] = json.loads(BAND_FILE.read_text(encoding="utf-8"))
     return factors
 
@@ -66,7 +72,7 @@ def usual_factors() -> dict[str, list[float]]:
 def ends_of(
     factors: Mapping[str, Sequence[float]], collective: str, ranks: int, domains: int, size_bytes: float
 ) -> tuple[float, float]:
-    """Return the two `factors` of one prediction. They narrow gradually to those of very large sizes."""
+    """Return the low and the high factor for one prediction, from a table such as `usual_factors()`."""
     kind, (first_bytes, last_bytes) = kind_of(collective, ranks, domains, size_bytes), _NARROWING_BYTES
     low, high = factors[str(kind)]
     if domains == 1 or not first_bytes < size_bytes < last_bytes:
@@ -76,71 +82,94 @@ def ends_of(
     return wide[0] * (narrow[0] / wide[0]) ** share, wide[1] * (narrow[1] / wide[1]) ** share
 
 
+class PlannedCall(Protocol):
+    """What the band needs to know of a plan. `size_bytes` and `time_s` include every repeat."""
+
+    @property
+    def form(self) -> Form: ...
+    @property
+    def mode(self) -> Mode: ...
+    @property
+    def loads(self) -> Sequence[RoutedPhase]: ...
+    @property
+    def in_graph(self) -> bool: ...
+    @property
+    def repeat(self) -> int: ...
+    @property
+    def size_bytes(self) -> float: ...
+    @property
+    def time_s(self) -> float: ...
+
+
+# Planners of one cluster share the modes at the ends of its ranges, which took a quarter of a small run.
+_ModesAtEnds = dict[tuple[Form, str, bool], list[list[Mode]]]
+_MODES_AT_ENDS: WeakKeyDictionary[Cluster, _ModesAtEnds] = WeakKeyDictionary()
+
+
 class Band:
     """Gives the factors by which a plan's time on one cluster may be too long or too short."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._modes: dict[Hashable, list[timing.Mode]] = {}
-        self._known: dict[Plan, tuple[float, float]] = {}
+        self._modes_at_ends = _MODES_AT_ENDS.setdefault(cluster, {})
+        self._factors: dict[PlannedCall, tuple[float, float]] = {}
 
-    def factors(self, plan: Plan) -> tuple[float, float]:
+    def factors(self, plan: PlannedCall) -> tuple[float, float]:
         """Return the band's ends as multiples of the plan's time. An ideal cluster is exact."""
         if self._cluster.ideal or not plan.time_s:
             return 1.0, 1.0
-        if plan not in self._known:
-            self._known[plan] = self._factors(plan)
-        return self._known[plan]
+        if plan not in self._factors:
+            self._factors[plan] = self._combine_errors(plan)
+        return self._factors[plan]
 
-    def _factors(self, plan: Plan) -> tuple[float, float]:
+    def _combine_errors(self, plan: PlannedCall) -> tuple[float, float]:
+        """Add the usual error and the effect of each range in quadrature, on a logarithmic scale."""
         form, library = plan.form, self._cluster.settings.library
         usual = ends_of(
             usual_factors(), form.collective, form.ranks, form.domains, plan.size_bytes / plan.repeat
         )
-        # Beyond the scale of its logs, a calibration is worth less.
+        # A calibration narrows the band less for more ranks than its logs had.
         share = library.band_share ** (1 if form.ranks <= library.calibrated_ranks else 0.5)
         below, above = ([share * abs(log(factor))] for factor in usual)
-        usual_s = self._repriced_s(self._cluster, plan)
-        for ends in self._at_ends_of_ranges:
-            changes = [log(self._repriced_s(cluster, plan) / usual_s) for cluster in ends]
+        central_s = _time_in_s(plan.mode, plan)
+        for ends in self._modes_at_ends_of_ranges(plan):
+            changes = [log(_time_in_s(mode, plan) / central_s) for mode in ends]
             below.append(min(*changes, 0.0))
             above.append(max(*changes, 0.0))
         return exp(-hypot(*below)), exp(hypot(*above))
 
-    def _repriced_s(self, cluster: Cluster, plan: Plan) -> float:
-        """Return the time of one call with the plan's own algorithm, protocol and routes."""
-        if (key := (cluster, plan.form, plan.in_graph)) not in self._modes:
-            self._modes[key] = list(timing.modes(cluster, plan.form, plan.in_graph))
-        mode = next(mode for mode in self._modes[key] if mode.protocol == plan.mode.protocol)
-        size_bytes, loads = plan.size_bytes / plan.repeat, [phase.load for phase in plan.phases]
-        moving_s = sum(
-            timing.latency_s(mode, load, size_bytes) + size_bytes * load.paced_s(mode.efficiency)
-            for load in loads
-        )
-        return max(mode.launch_s + moving_s, 1e-30)
+    def _modes_at_ends_of_ranges(self, plan: PlannedCall) -> list[list[Mode]]:
+        """Return the plan's costs at both ends of each range that changes them."""
+        way = plan.form, plan.mode.protocol, plan.in_graph
+        if way not in self._modes_at_ends:
+            modes = ([library_of(cluster).cost(*way) for cluster in ends] for ends in self._at_ends_of_ranges)
+            self._modes_at_ends[way] = [ends for ends in modes if any(mode != plan.mode for mode in ends)]
+        return self._modes_at_ends[way]
 
     @cached_property
     def _at_ends_of_ranges(self) -> list[list[Cluster]]:
-        """For each figure that has a range and bears on transfers, the cluster at its two ends."""
-        cluster, found = self._cluster, []
-        for key, figure in cluster.topology.figures.items():
-            if (
-                figure.range
-                and (ends := [_changed(cluster.settings, key, end) for end in figure.range]) != [None] * 2
-            ):
-                found.append([replace(cluster, settings=settings) for settings in ends if settings])
-        return found
+        """For each figure that has a range and affects transfers, the cluster at both ends of that range."""
+        cluster = self._cluster
+        return [
+            [replace(cluster, settings=_with_value(cluster.settings, key, end)) for end in figure.range]
+            for key, figure in cluster.topology.figures.items()
+            if figure.range and (key in _LINK_RATES or figure_type(key).cost)
+        ]
 
 
-def _changed(settings: Settings, key: str, value: object) -> Settings | None:
-    table, _, name = key.partition(".")
-    if key in _RATES:
+def _time_in_s(mode: Mode, plan: PlannedCall) -> float:
+    """Return the time of one of a plan's calls, on the plan's routes but with the costs of `mode`."""
+    time_s = call_time_s(mode, plan.loads, plan.size_bytes / plan.repeat)
+    return max(time_s, 1e-30)  # A range may end at no cost at all, which has no logarithm.
+
+
+def _with_value(settings: Settings, key: str, written: object) -> Settings:
+    """Return the settings with one figure changed to a value as a file writes it, such as "2 us"."""
+    if key in _LINK_RATES:
+        # Routes keep their links' rates, so a change of rate is applied as a change of efficiency.
+        table, _, name = key.partition(".")
         network = getattr(settings, table)
-        return with_figures(
-            settings, {f"{table}.efficiency": network.efficiency * parse_rate(value) / getattr(network, name)}
-        )
-    if name.endswith(("efficiency", "scaling", "cost")) and table in ("library", *_RATES.values()):
-        return with_figures(settings, {key: parse_share(value)})
-    if table == "library" and name.endswith(("launch", "step", "message", "ramp")):
-        return with_figures(settings, {key: parse_time(value)})
-    return None
+        efficiency = network.efficiency * parse_rate(written) / getattr(network, name)
+        return with_figures(settings, {f"{table}.efficiency": efficiency})
+    parse = parse_time if figure_type(key).kind == "time" else parse_share
+    return with_figures(settings, {key: parse(written)})

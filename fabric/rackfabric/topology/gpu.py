@@ -5,8 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from rackfabric.base.files.schema import Flops, Model, Rate, Share, Size, Time, one_of
-
-_Efficiency = Annotated[Share, Field(gt=0)]
+from rackfabric.topology.figure_types import Efficiency
 
 
 class Gpu(Model):
@@ -14,7 +13,7 @@ class Gpu(Model):
 
     The efficiencies are shares of the peak rates; `workloads/llm/roofline.py` turns them into times.
     `tensor_overlap` is the share of sequence parallelism's blocking transfers that the software pipelines
-    with the products beside them. While a collective runs on compute units, compute beside it loses
+    with the matrix products beside them. While a collective runs on compute units, compute beside it loses
     `collective_share` of its speed; DMA engines take none.
     """
 
@@ -24,12 +23,12 @@ class Gpu(Model):
     bf16_flops: Flops | None = None
     fp8_flops: Flops | None = None
     fp4_flops: Flops | None = None
-    matmul_efficiency: _Efficiency = 0.58
-    narrow_matmul_efficiency: _Efficiency = 0.5
-    attention_efficiency: _Efficiency = 0.35
-    hbm_efficiency: _Efficiency = 0.8
-    elementwise_efficiency: _Efficiency = 0.65
-    serving_hbm_efficiency: _Efficiency = 0.8
+    matmul_efficiency: Efficiency = 0.58
+    narrow_matmul_efficiency: Efficiency = 0.5
+    attention_efficiency: Efficiency = 0.35
+    hbm_efficiency: Efficiency = 0.8
+    elementwise_efficiency: Efficiency = 0.65
+    serving_hbm_efficiency: Efficiency = 0.8
     kernel_launch: Time = 4e-6
     graph_launch: Time = 4e-6  # of a kernel or a collective inside a recorded graph
     host_rate: Rate | None = None  # to the host's memory, in one direction

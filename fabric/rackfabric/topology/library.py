@@ -8,8 +8,9 @@ from pydantic import AfterValidator, Field
 from rackfabric.base.errors import choose
 from rackfabric.base.files.schema import Model, Rate, Share, Size, Time, one_of
 from rackfabric.base.options.common import SOFTWARES
+from rackfabric.topology.figure_types import COST, NETWORK_COST, Efficiency, PositiveShare
+from rackfabric.topology.software import ALL_ALGORITHMS, DEFAULT_TODAY, TODAYS_LIBRARIES
 
-_Efficiency = Annotated[Share, Field(gt=0)]
 NCCL_ALGORITHMS = ("ring", "tree", "nvls", "nvlstree", "pat", "collnetdirect", "collnetchain")
 NCCL_PROTOCOLS = ("ll", "ll128", "simple")
 _NCCL_COLLECTIVES = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce")
@@ -35,51 +36,54 @@ def _list_of(names: tuple[str, ...]) -> AfterValidator:
     return AfterValidator(checked)
 
 
-class Library(Model):
-    """Software costs. `engine/timing.py` turns them into times, and docs/calibration.md explains each.
+class LibrarySettings(Model):
+    """Software costs. `library/` turns them into times, and docs/calibration.md explains each.
 
     A figure that is left out costs nothing, and a protocol whose efficiency is left out does not exist.
     """
 
-    # Giving `software` sets `algorithms` and more: see `topology/software.py`.
+    # `software.py` resolves these three, and leaves the chosen library in `algorithms`.
     software: Annotated[str, one_of("software", *SOFTWARES)] | None = None
-    algorithms: Annotated[str, one_of("set of algorithms", "all", "nccl", "rccl")] = "all"
-    today: Annotated[str, one_of("library", "nccl", "rccl")] = "nccl"
-    launch: Time = 0.0
+    algorithms: Annotated[str, one_of("set of algorithms", ALL_ALGORITHMS, *TODAYS_LIBRARIES)] = (
+        ALL_ALGORITHMS
+    )
+    today: Annotated[str, one_of("library", *TODAYS_LIBRARIES)] = DEFAULT_TODAY
+
+    launch: Annotated[Time, COST] = 0.0
     # Connections that a ring or tree opens on each hop. NCCL, and RCCL over a network, open up to 64.
     channels: Annotated[int, Field(ge=1, le=1024)] = 64
 
     # The bulk protocol.
-    scale_up_step: Time = 0.0
-    scale_out_step: Time = 0.0
-    ramp: Time = 0.0
+    scale_up_step: Annotated[Time, COST] = 0.0
+    scale_out_step: Annotated[Time, NETWORK_COST] = 0.0
+    ramp: Annotated[Time, COST] = 0.0
 
     # The low-latency protocol, which spends bandwidth on flags to save on every step.
-    low_latency_efficiency: _Efficiency | None = None
-    low_latency_scale_up_step: Time = 0.0
-    low_latency_scale_out_step: Time = 0.0
+    low_latency_efficiency: Annotated[Efficiency, COST] | None = None
+    low_latency_scale_up_step: Annotated[Time, COST] = 0.0
+    low_latency_scale_out_step: Annotated[Time, NETWORK_COST] = 0.0
 
-    network_ring_step: Time = 0.0
-    two_network_efficiency: _Efficiency = 1.0
-    scale_up_message: Time = 0.0
-    scale_out_message: Time = 0.0
+    network_ring_step: Annotated[Time, NETWORK_COST] = 0.0
+    two_network_efficiency: Annotated[Efficiency, NETWORK_COST] = 1.0
+    scale_up_message: Annotated[Time, COST] = 0.0
+    scale_out_message: Annotated[Time, NETWORK_COST] = 0.0
 
-    own_piece_cost: Share = 0.0
-    tree_efficiency: _Efficiency = 1.0
-    exchange_efficiency: _Efficiency = 1.0
+    own_piece_cost: Annotated[Share, COST] = 0.0
+    tree_efficiency: Annotated[Efficiency, COST] = 1.0
+    exchange_efficiency: Annotated[Efficiency, COST] = 1.0
 
-    in_switch_step: Time = 0.0
-    in_switch_efficiency: _Efficiency = 1.0
-    in_switch_scaling: _Efficiency = 1.0
-    in_network_efficiency: _Efficiency = 1.0
+    in_switch_step: Annotated[Time, COST] = 0.0
+    in_switch_efficiency: Annotated[Efficiency, COST] = 1.0
+    in_switch_scaling: Annotated[PositiveShare, COST] = 1.0
+    in_network_efficiency: Annotated[Efficiency, NETWORK_COST] = 1.0
 
-    # The rest holds only for today's software.
+    # These apply to today's libraries.
     tuner: Annotated[str, one_of("tuner", "none", "ampere", "hopper", "blackwell")] = "none"
     nccl_algo: Annotated[str, _list_of(NCCL_ALGORITHMS)] = ""
     nccl_proto: Annotated[str, _list_of(NCCL_PROTOCOLS)] = ""
-    ll128_efficiency: _Efficiency | None = None
-    bulk_network_ring_step: Time = 0.0
-    network_exchange_efficiency: _Efficiency | None = None
+    ll128_efficiency: Annotated[Efficiency, COST] | None = None
+    bulk_network_ring_step: Annotated[Time, NETWORK_COST] = 0.0
+    network_exchange_efficiency: Annotated[Efficiency, NETWORK_COST] | None = None
     peer_channel_rate: Rate | None = None
     pxn_from_ranks: Annotated[int, Field(ge=0)] = 0
     direct_all_reduce_limit: Size | None = None
@@ -88,6 +92,6 @@ class Library(Model):
     retry_interval: Annotated[Time, Field(gt=0)] = 4.3
     retries: Annotated[int, Field(ge=1, le=1000)] = 7
 
-    # What `calibrate` learnt of the error: the share of the usual band that held its logs, and their scale.
-    band_share: Annotated[Share, Field(gt=0)] = 1.0
+    # `calibrate` writes these: the share of the usual error band that held its logs, and their most ranks.
+    band_share: PositiveShare = 1.0
     calibrated_ranks: Annotated[int, Field(ge=0)] = 0

@@ -28,7 +28,14 @@ from rackfabric.topology.grids import grid
 from rackfabric.topology.imported import ImportedGraph, import_graph
 from rackfabric.topology.settings import Settings
 from rackfabric.topology.site import adapter_settings, host_gpus_of, keys_from_file
-from rackfabric.topology.software import FOLLOWERS, SOFTWARE, settings_of
+from rackfabric.topology.software import (
+    ALGORITHMS,
+    ALL_ALGORITHMS,
+    LIBRARY_CHOICES,
+    SOFTWARE,
+    implied_by_choice,
+    software_of,
+)
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -60,7 +67,7 @@ class Figure(Model):
 
 @dataclass(frozen=True)
 class Topology:
-    """A topology with every file read, so that it can travel to another machine."""
+    """A topology with every file read, so that it can be sent to another machine."""
 
     origin: str
     figures: Mapping[str, Figure]
@@ -71,6 +78,12 @@ class Topology:
     @property
     def is_torus(self) -> bool:
         return _is_torus(self.figures)
+
+    @property
+    def software(self) -> str:
+        """Either "today" or "tuned". Unlike `settings().software`, this needs no valid settings."""
+        figure = self.figures.get(ALGORITHMS)
+        return software_of(figure.value if figure else ALL_ALGORITHMS)
 
     def on_site(self, site: Site) -> "Topology":
         """Return these servers or racks on a real fabric, whose file decides the scale-out wiring."""
@@ -91,12 +104,12 @@ class Topology:
             raise InputError(
                 f"{site.origin} has no rates, and nor has {self.origin}. Set scale_out.nic_rate."
             )
-        own = adapter_settings(site, host_gpus_of(settings)) if site.has_rates else {}
-        told = {
+        adapters = adapter_settings(site, host_gpus_of(settings)) if site.has_rates else {}
+        from_file = {
             key: Figure(value=value, status="derived", source="the fabric's file")
-            for key, value in own.items()
+            for key, value in adapters.items()
         }
-        return replace(self, figures=kept | told, site=site)
+        return replace(self, figures=kept | from_file, site=site)
 
     def overridden(self, settings: Mapping[str, Any]) -> "Topology":
         """Return this topology with some settings changed; keys are dotted or nested."""
@@ -123,7 +136,7 @@ class Topology:
     def settings(self) -> Settings:
         if self.graph is not None or self.is_torus:
             with located(self.origin):
-                check_none_is_wiring({key: figure.value for key, figure in self.figures.items()})
+                check_none_is_wiring(_values(self.figures))
         checked = validate(Settings, self.values(), self.origin)
         with located(self.origin):
             check_all_apply(checked, self.figures)
@@ -131,7 +144,7 @@ class Topology:
 
 
 def setting_key(key: str) -> str:
-    """Return a dotted key in its one spelling. The name of a vPod is the user's, and stays as it is."""
+    """Return a dotted key in its canonical spelling. A vPod's name keeps the user's spelling."""
     head, dot, rest = key.strip().partition(".")
     head = head.strip().lower().replace("-", "_").replace(" ", "_")
     if head == "vpods" or not dot:
@@ -154,7 +167,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, F
 
 
 def each_once(pairs: Iterable[tuple[str, _T]]) -> dict[str, _T]:
-    """Return keys and values as a table, unless two spellings have come to the same key."""
+    """Return keys and values as a dict. Raise InputError if two spellings give the same key."""
     table: dict[str, _T] = {}
     for key, value in pairs:
         if key in table:
@@ -178,8 +191,8 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
     name = {"name": Figure(value=path.stem)}
     if path.suffix.lower() in GRAPH_SUFFIXES:
         return Topology(origin, name, graph=_read_graph(path))
-    if path.suffix.lower() != ".toml" and (other := _read_other(path, name)):
-        return other
+    if path.suffix.lower() != ".toml" and (network := _read_simulator_network(path, name)):
+        return network
     if path.resolve() in extended_by or len(extended_by) >= limits.MAX_EXTENDS:
         chain = " extends ".join(p.name for p in (*extended_by, path))
         is_cycle = path.resolve() in extended_by
@@ -187,26 +200,26 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
         raise InputError(f"the topology {why}: {chain}. Extend a shipped preset or another file.")
 
     table = read_toml(path)
-    special = {key.lower(): table.pop(key) for key in list(table) if key.lower() in _SPECIAL}
-    head = validate(_Head, special, origin)
+    header_table = {key.lower(): table.pop(key) for key in list(table) if key.lower() in _HEADER_KEYS}
+    header = validate(_FileHeader, header_table, origin)
     with located(origin):
         parent = Topology(origin, {})
-        if head.extends is not None:
-            above = shipped.find("topologies", head.extends, path.parent)
-            parent = _read_file(above, (*extended_by, path.resolve()))
+        if header.extends is not None:
+            parent_path = shipped.find("topologies", header.extends, path.parent)
+            parent = _read_file(parent_path, (*extended_by, path.resolve()))
         own = each_once(flatten(table))
-        graph = _read_graph(shipped.resolve(head.graph, path.parent)) if head.graph else parent.graph
+        graph = _read_graph(shipped.resolve(header.graph, path.parent)) if header.graph else parent.graph
     inherited = {key: figure for key, figure in parent.figures.items() if key != "description"}
-    if head.graph:
+    if header.graph:
         # A graph replaces the parent's wiring and keeps its GPU and library.
         inherited = {key: figure for key, figure in inherited.items() if not is_wiring(key)}
     return Topology(
-        origin, _layered(inherited, name | own), {**parent.sources, **head.sources}, graph, parent.site
+        origin, _layered(inherited, name | own), {**parent.sources, **header.sources}, graph, parent.site
     )
 
 
-def _read_other(path: Path, name: Mapping[str, Figure]) -> Topology | None:
-    """Return another simulator's network, or None if the file is none."""
+def _read_simulator_network(path: Path, name: Mapping[str, Figure]) -> Topology | None:
+    """Return another simulator's network, or None if the file is in no such format."""
     found = parse_network(read_text(path), path)
     if found is None:
         return None
@@ -215,12 +228,16 @@ def _read_other(path: Path, name: Mapping[str, Figure]) -> Topology | None:
             return Topology(str(path), name, graph=grid(found))
     if not found.servers:
         raise InputError(f"{path}: this fabric has no GPUs. Give it with --fabric, and a preset with -t.")
-    lone = {"scale_up.design": "mesh", "scale_up.link_rate": "1 B/s"} if len(found.servers) == 1 else {}
+    one_server = {"scale_up.design": "mesh", "scale_up.link_rate": "1 B/s"} if len(found.servers) == 1 else {}
     caveat = "Another simulator's network has no library costs unless they are set, only link latencies."
-    plain = {**found.servers, **lone, "routing.relay": "needed", "caveat": caveat}
+    plain = {**found.servers, **one_server, "routing.relay": "needed", "caveat": caveat}
     return Topology(
         str(path), {**name, **{key: Figure(value=value) for key, value in plain.items()}}
     ).on_site(found)
+
+
+def _values(figures: Mapping[str, Figure]) -> dict[str, Any]:
+    return {key: figure.value for key, figure in figures.items()}
 
 
 def _is_torus(figures: Mapping[str, Figure]) -> bool:
@@ -229,16 +246,13 @@ def _is_torus(figures: Mapping[str, Figure]) -> bool:
 
 def _layered(earlier: Mapping[str, Figure], later: Mapping[str, Figure]) -> dict[str, Figure]:
     """Override `earlier` figures with `later` ones, dropping any that a later choice makes irrelevant."""
-    if SOFTWARE in later:
-        values = {key: figure.value for key, figure in {**earlier, **later}.items()}
-        set_by_it = settings_of(later[SOFTWARE].value, values)
-        why = f"{SOFTWARE} = {later[SOFTWARE].value}"
+    if later.keys() & LIBRARY_CHOICES:
+        implied = implied_by_choice(_values(earlier), _values(later))
+        earlier = {key: figure for key, figure in earlier.items() if key not in implied.outdated}
         later = {
-            key: Figure(value=value, status="derived", source=why) for key, value in set_by_it.items()
+            key: Figure(value=value, status="derived", source=implied.source)
+            for key, value in implied.values.items()
         } | dict(later)
-        earlier = {key: figure for key, figure in earlier.items() if key not in FOLLOWERS}
-    elif "library.algorithms" in later:
-        earlier = {key: figure for key, figure in earlier.items() if key != SOFTWARE}
     if _is_torus(later):
         earlier = {key: figure for key, figure in earlier.items() if key in TORUS_KEYS or not is_wiring(key)}
     dropped = {key for choice, figure in later.items() for key in settings_unused_with(choice, figure.value)}
@@ -253,13 +267,13 @@ def is_label(key: str) -> bool:
     return key in _LABELS
 
 
-class _Head(Model):
+class _FileHeader(Model):
     extends: str | None = None
     graph: str | None = None
     sources: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
 
 
-_SPECIAL = ("extends", "graph", "sources")
+_HEADER_KEYS = ("extends", "graph", "sources")
 
 
 def _read_graph(path: Path) -> ImportedGraph:

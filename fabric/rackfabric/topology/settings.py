@@ -8,13 +8,22 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
-from rackfabric.base.files.schema import Length, Model, Rate, Share, Time, one_of
+from rackfabric.base.files.schema import Length, Model, Rate, Time, one_of
 from rackfabric.base.units import parse_rate, parse_ratio
+from rackfabric.topology.figure_types import (
+    COST,
+    NETWORK_COST,
+    Efficiency,
+    FigureKind,
+    FigureType,
+    figure_types,
+)
 from rackfabric.topology.gpu import Gpu
-from rackfabric.topology.library import Library
+from rackfabric.topology.library import LibrarySettings
+from rackfabric.topology.policies import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
+from rackfabric.topology.software import software_of
 
 Count = Annotated[int, Field(ge=1, le=limits.MAX_PORTS)]
-Efficiency = Annotated[Share, Field(gt=0)]
 
 
 def _listed(value: Any) -> list[Any]:
@@ -24,7 +33,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _sides(value: Any) -> list[Any]:
-    """Read `4x4x8` too."""
+    """Read a torus's shape from a list, or from text such as `4x4x8`."""
     return _listed(value.lower().replace("x", ",") if isinstance(value, str) else value)
 
 
@@ -75,7 +84,7 @@ class ScaleUp(Model):
     links_per_switch: Annotated[tuple[Count, ...], BeforeValidator(_listed)] | None = None
     host_rate: Rate | None = None  # from each PCIe switch to the host; by default the `link_rate`
     latency: Time = 0.0
-    efficiency: Efficiency = 1.0
+    efficiency: Annotated[Efficiency, COST] = 1.0
     in_switch_reduction: bool = False
 
 
@@ -86,7 +95,7 @@ class ScaleOut(Model):
         str, one_of("scale-out design", "rail-optimized", "fat-tree", "rail-only", "dragonfly")
     ] = "rail-optimized"
     nics_per_gpu: Annotated[int, Field(ge=1, le=16)] = 1
-    gpus_per_nic: Count = 1  # so many neighbouring GPUs share their `nics_per_gpu` NICs
+    gpus_per_nic: Count = 1  # the neighbouring GPUs that share one set of `nics_per_gpu` NICs
     max_nics_per_gpu: Count | None = None
     nic_rate: Rate
     breakout: Annotated[int, BeforeValidator(_breakout), Field(ge=1, le=8)] | None = None
@@ -96,9 +105,9 @@ class ScaleOut(Model):
     pods: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
     oversubscription: Annotated[tuple[float, ...], BeforeValidator(_ratios)] = (1.0,)
     striping: Annotated[str, one_of("striping", "even", "packed")] = "even"
-    hosts: str = ""  # of a real fabric: those that have GPUs
+    hosts: str = ""  # the hosts of a real fabric that have GPUs
     built_for_racks: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
-    efficiency: Efficiency = 1.0
+    efficiency: Annotated[Efficiency, NETWORK_COST] = 1.0
     nic_latency: Time = 0.0
     switch_latency: Time = 0.0
     cable_latency_per_metre: Time = 4.9e-9
@@ -109,7 +118,7 @@ class ScaleOut(Model):
 
     @property
     def ports_per_nic(self) -> int:
-        """The breakout: as set, or the least that reaches every plane."""
+        """The breakout that was set, or else the smallest that reaches every plane."""
         return self.breakout or -(-(self.planes or 1) // self.nics_per_gpu)
 
     @property
@@ -168,10 +177,10 @@ class ScaleOut(Model):
 
 
 class Halls(Model):
-    """Equal halls, and the floor of each. Without `racks_per_row`, each tier's cables have one length."""
+    """Equal halls, and their floor plan. Without `racks_per_row`, each tier's cables have one length."""
 
     count: Annotated[int, Field(ge=1, le=limits.MAX_HALLS)] = 1
-    distance: Length = 500.0  # of the fibre between any two
+    distance: Length = 500.0  # the length of the fibre between any two halls
     oversubscription: Annotated[float, BeforeValidator(_hall_ratio)] | None = None
     racks_per_row: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
     rack_pitch: Length = 1.2
@@ -179,13 +188,8 @@ class Halls(Model):
 
     @property
     def ratio(self) -> float:
-        """A hall's NIC rate over its rate out of the hall, unless its own tiers are thinner still."""
+        """A hall's NIC rate divided by its rate out of the hall. Its own tiers may be more oversubscribed."""
         return self.oversubscription or 1.0
-
-
-# Each routing policy, and the file of `routing/policies/` that weighs links for it.
-SCALE_UP_POLICIES = {"topology-aware": "by_capacity", "even": "even", "hashed": "even"}
-SCALE_OUT_POLICIES = {"spray": "by_capacity", "adaptive": "by_capacity", "even": "even", "ecmp": "even"}
 
 
 class Routing(Model):
@@ -219,12 +223,13 @@ class Settings(Model):
     scale_out: ScaleOut | None = None
     halls: Halls = Field(default_factory=Halls)
     routing: Routing = Field(default_factory=Routing)
-    library: Library = Field(default_factory=Library)
+    library: LibrarySettings = Field(default_factory=LibrarySettings)
     advertised: Advertised = Field(default_factory=Advertised)
 
     @property
     def software(self) -> str:
-        return "tuned" if self.library.algorithms == "all" else "today"
+        """Either "today" or "tuned"."""
+        return software_of(self.library.algorithms)
 
     @property
     def relay(self) -> str:
@@ -242,7 +247,7 @@ class Settings(Model):
             "scale_out": ScaleOut,
             "halls": Halls,
             "routing": Routing,
-            "library": Library,
+            "library": LibrarySettings,
         }
         for key in (key for key in given if key not in cls.model_fields):
             if homes := [f"{name}.{key}" for name, table in tables.items() if key in table.model_fields]:
@@ -250,6 +255,26 @@ class Settings(Model):
         if isinstance(given.get("racks"), list):
             raise InputError("racks is a count. For uneven racks, write rack.populated = [72, 68].")
         return data
+
+
+def figure_type(key: str) -> FigureType:
+    """Return what the field of a setting such as `library.launch` declares."""
+    return figure_types(Settings).get(key, FigureType())
+
+
+def figure_kind(key: str) -> FigureKind | None:
+    """Return whether a setting is a time, an efficiency, another share or a rate, or else None."""
+    return figure_type(key).kind
+
+
+def transfer_figures(settings: Settings) -> dict[str, float]:
+    """Return the library's costs and the networks' efficiencies, leaving out any that the cluster lacks."""
+    figures = {}
+    for table in ("library", "scale_up", "scale_out"):
+        for name, value in getattr(settings, table) or ():
+            if value is not None and figure_type(f"{table}.{name}").cost:
+                figures[f"{table}.{name}"] = value
+    return figures
 
 
 def with_figures(settings: Settings, figures: Mapping[str, float]) -> Settings:

@@ -1,25 +1,73 @@
-"""`library.software`: one word that sets the algorithms, the relaying and the data mover together."""
+"""Resolve the three settings that choose a collective library to one library.
+
+- `library.software` is `today` or `tuned`. It also sets the relay policy and the data mover.
+- `library.today` says which library `today` means.
+- `library.algorithms` names a library directly, with `all` for tuned software.
+
+The first two only set `library.algorithms`, so that is the one setting from which the choice is read.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from pkgutil import iter_modules
+from typing import Any, NamedTuple
 
-from rackfabric.base.errors import choose
+from rackfabric.base.errors import choose, folded
 from rackfabric.base.files.where import located
 from rackfabric.base.options.common import SOFTWARES
 
-SOFTWARE = "library.software"
-# These follow the software, unless they are given beside it or later.
-FOLLOWERS = ("library.algorithms", "routing.relay", "gpu.data_mover")
+SOFTWARE, TODAY, ALGORITHMS = "library.software", "library.today", "library.algorithms"
+LIBRARY_CHOICES = frozenset((SOFTWARE, TODAY, ALGORITHMS))
+ALL_ALGORITHMS = "all"
+DEFAULT_TODAY = "nccl"
+
+# Each file of this folder is a library. Settings need only the names, so the files are not imported.
+_BACKENDS = Path(__file__).parents[1] / "library" / "backends"
+_TUNED_BACKEND = "tuned"
+TODAYS_LIBRARIES = tuple(file.name for file in iter_modules([str(_BACKENDS)]) if file.name != _TUNED_BACKEND)
 
 
-def settings_of(software: Any, earlier: Mapping[str, Any]) -> dict[str, str]:
-    """Return what a choice of software sets, given the values so far. The relay follows the algorithms."""
-    with located(SOFTWARE):
-        software = choose("software", str(software), SOFTWARES)
-    algorithms = str(earlier.get("library.algorithms", "all")).lower()
-    today = str(earlier.get("library.today", "nccl")) if algorithms == "all" else algorithms
-    return {
-        "library.today": today,
-        "library.algorithms": today if software == "today" else "all",
-        "gpu.data_mover": "compute-units" if software == "today" else "dma",
-    }
+class ImpliedSettings(NamedTuple):
+    """The `values` that follow from the setting `source`, and the earlier keys that it makes `outdated`."""
+
+    values: Mapping[str, str]
+    source: str = ""
+    outdated: tuple[str, ...] = ()
+
+
+def software_of(algorithms: object) -> str:
+    """Return "today" or "tuned" for a value of `library.algorithms`."""
+    return "tuned" if folded(str(algorithms)) == ALL_ALGORITHMS else "today"
+
+
+def backend_of(algorithms: str) -> str:
+    """Return the file in `library/backends` for a checked value of `library.algorithms`."""
+    return _TUNED_BACKEND if algorithms == ALL_ALGORITHMS else algorithms
+
+
+def implied_by_choice(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> ImpliedSettings:
+    """Return what follows when `later` settings override `earlier` ones. Those in `later` always win."""
+    given = {ALGORITHMS: ALL_ALGORITHMS, TODAY: DEFAULT_TODAY, **earlier, **later}
+    is_tuned = software_of(given[ALGORITHMS]) == "tuned"
+    only_today_is_new = TODAY in later and ALGORITHMS not in later
+    today = str(given[TODAY if is_tuned or only_today_is_new else ALGORITHMS]).lower()
+    if only_today_is_new:
+        with located(TODAY):
+            today = choose("library", today, TODAYS_LIBRARIES)
+
+    if SOFTWARE in later:
+        with located(SOFTWARE):
+            is_today = choose("software", str(later[SOFTWARE]), SOFTWARES) == "today"
+        values = {
+            TODAY: today,
+            ALGORITHMS: today if is_today else ALL_ALGORITHMS,
+            "gpu.data_mover": "compute-units" if is_today else "dma",
+        }
+        # Without `routing.relay`, the software's default relay policy applies.
+        outdated = (ALGORITHMS, "gpu.data_mover", "routing.relay")
+        return ImpliedSettings(values, f"{SOFTWARE} = {later[SOFTWARE]}", outdated)
+    if ALGORITHMS in later:
+        return ImpliedSettings({}, outdated=(SOFTWARE,))
+    if only_today_is_new and not is_tuned:
+        return ImpliedSettings({ALGORITHMS: today}, f"{TODAY} = {today}")
+    return ImpliedSettings({})

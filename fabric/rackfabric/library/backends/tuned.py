@@ -1,0 +1,44 @@
+"""Tuned software: a library written for the hardware, which has every algorithm and takes the fastest.
+
+Its other algorithms beat NCCL's rings, so it needs none of NCCL's ring kernels. The exception is broadcast
+and reduce between domains, where NCCL's chain is hard to beat. There it keeps NCCL's LL128 and ring gaps.
+"""
+
+from rackfabric.library.interface import BROADCAST_AND_REDUCE, Form, Library
+from rackfabric.library.timing import LL128, HopCost
+
+
+class Tuned(Library):
+    """What a library could do on this hardware, with the costs that were measured for today's."""
+
+    def protocols(self, form: Form) -> list[str]:
+        protocols = super().protocols(form)
+        return protocols if _keeps_nccl_kernels(form) else [name for name in protocols if name != LL128]
+
+    def network_exchange_efficiency(self) -> float:
+        return max(super().network_exchange_efficiency(), self.settings.exchange_efficiency)
+
+    def step(self, form: Form, protocol: str) -> HopCost:
+        step = super().step(form, protocol)
+        if form.algorithm == "ring" and form.crosses and not _keeps_nccl_kernels(form):
+            return HopCost(step.inside_s + self.settings.network_ring_step, step.across_s)
+        return step
+
+    def ring_gap_s(self, form: Form, protocol: str) -> float:
+        return super().ring_gap_s(form, protocol) if _keeps_nccl_kernels(form) else 0.0
+
+    def notes_on_settings(self) -> list[str]:
+        notes, figures = super().notes_on_settings(), self.cluster.topology.figures
+        forced = (figures.get(key) for key in ("library.nccl_algo", "library.nccl_proto"))
+        if any(figure and figure.status == "user" for figure in forced):
+            notes.append(
+                "A forced NCCL algorithm or protocol has no effect on tuned software. Use --software today."
+            )
+        return notes
+
+
+def _keeps_nccl_kernels(form: Form) -> bool:
+    return form.crosses and form.collective in BROADCAST_AND_REDUCE
+
+
+LIBRARY = Tuned
