@@ -6,6 +6,7 @@ from pytest import approx
 import rackfabric
 from rackfabric import InputError, NoAnswerError, load_cluster
 from rackfabric.collectives.names import COLLECTIVES
+from rackfabric.library.interface import library_of
 
 MIB = 2**20
 
@@ -36,6 +37,41 @@ def test_software_sets_algorithms_relaying_and_the_mover(name, software, expecte
 
 def test_a_setting_beside_the_software_wins():
     assert load_cluster(software="today", settings={"routing.relay": "never"}).settings.relay == "never"
+
+
+@pytest.mark.parametrize(
+    ("name", "software", "settings", "library"),
+    [
+        ("helios", None, {}, "Tuned"),
+        ("helios", None, {"library.today": "nccl"}, "Tuned"),
+        ("helios", "today", {"library.today": "nccl"}, "Nccl"),
+        ("h100", None, {"library.today": "RCCL"}, "Rccl"),
+        ("h100", None, {"library.software": "today", "library.today": "rccl"}, "Rccl"),
+        ("h100", None, {"library.algorithms": "nccl", "library.today": "rccl"}, "Nccl"),
+        ("h100", "tuned", {"library.algorithms": "rccl"}, "Rccl"),
+        ("mi300x", "tuned", {"library.software": "today"}, "Rccl"),
+    ],
+)
+def test_the_three_settings_choose_one_library(name, software, settings, library):
+    cluster = load_cluster(name, software=software, settings=settings)
+    assert type(library_of(cluster)).__name__ == library
+    assert cluster.topology.software == cluster.settings.software
+
+
+@pytest.mark.parametrize("key", ["library.software", "library.today", "library.algorithms"])
+def test_an_unknown_library_is_refused_under_the_key_that_names_it(key):
+    with pytest.raises(InputError, match=f"{key}.*gloo"):
+        load_cluster("h100", settings={key: "gloo"})
+
+
+@pytest.mark.parametrize("ideal", [False, True])
+def test_a_setting_that_the_library_ignores_gets_a_note(ideal):
+    def notes(name, settings):
+        return " ".join(library_of(load_cluster(name, settings=settings, ideal=ideal)).notes_on_settings())
+
+    assert "no effect on tuned software" in notes("helios", {"library.nccl_algo": "ring"})
+    assert not notes("h100", {"library.nccl_algo": "ring"})
+    assert "overrides" in notes("h100", {"library.software": "today", "library.algorithms": "all"})
 
 
 def test_bench_names_its_software_and_shows_the_others_time(cli):

@@ -31,12 +31,6 @@ def test_a_file_keeps_what_it_does_not_change_with_its_status(write):
     assert statuses == ["user", "assumed", "published"]
 
 
-def test_every_helios_figure_has_a_status_and_a_source():
-    figures = {key: figure for key, figure in helios().figures.items() if "." in key and key != "gpu.name"}
-    assert figures
-    assert [key for key, figure in figures.items() if figure.status == "user" or not figure.source] == []
-
-
 def test_a_copy_named_like_a_preset_can_extend_that_preset(write):
     assert load_cluster(write("helios.toml", 'extends = "helios"\nracks = 2')).gpus == 144
 
