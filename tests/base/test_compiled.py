@@ -1,9 +1,7 @@
 """Where compiled code is kept. A file in a folder's place makes it unwritable, even for root."""
 
 import importlib.util
-import os
 import sys
-import tempfile
 
 import numba
 import pytest
@@ -30,12 +28,12 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cache folders d
 @pytest.fixture
 def load(tmp_path, monkeypatch):
     """Return a function that imports a small install afresh."""
-    for folder in ("install", "home", "temp"):
-        (tmp_path / folder).mkdir()
+    for folder in ("install", "home", "runtime"):
+        (tmp_path / folder).mkdir(mode=0o700)
     (tmp_path / "install/loop.py").write_text(LOOP)
     (tmp_path / "install/step.py").write_text(STEP.format(1))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home/cache"))
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temp"))
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "runtime"))
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
@@ -49,9 +47,9 @@ def load(tmp_path, monkeypatch):
     return load
 
 
-@pytest.mark.parametrize(("blocked", "used"), [(0, {"install"}), (1, {"home"}), (2, {"temp"}), (3, set())])
+@pytest.mark.parametrize(("blocked", "used"), [(0, {"install"}), (1, {"home"}), (2, {"runtime"}), (3, set())])
 def test_the_cache_goes_to_the_first_writable_place(load, tmp_path, blocked, used):
-    for place in ["install/__pycache__", "home/cache", f"temp/rackfabric-cache-{os.getuid()}"][:blocked]:
+    for place in ["install/__pycache__", "home/cache", "runtime/rackfabric"][:blocked]:
         (tmp_path / place).touch()
     assert load().double(21) == 42
     assert {file.relative_to(tmp_path).parts[0] for file in tmp_path.rglob("*.nbi")} == used
@@ -61,10 +59,10 @@ def test_the_cache_goes_to_the_first_writable_place(load, tmp_path, blocked, use
     assert numba.config.CACHE_DIR == ""
 
 
-def test_a_temporary_folder_that_others_can_write_is_not_trusted(load, tmp_path):
+def test_a_folder_that_others_can_write_is_not_trusted(load, tmp_path):
     (tmp_path / "install/__pycache__").touch()
     (tmp_path / "home/cache").touch()
-    folder = tmp_path / f"temp/rackfabric-cache-{os.getuid()}"
+    folder = tmp_path / "runtime/rackfabric"
     folder.mkdir()
     folder.chmod(0o777)
     assert load().double(21) == 42

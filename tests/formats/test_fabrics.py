@@ -11,7 +11,7 @@ from rackfabric import InputError, NoAnswerError, bench, describe, export_htsim,
 from rackfabric.base.files.text import read_text
 from rackfabric.formats.fabrics.read import parse_network, read_site
 from rackfabric.formats.hostlist import expand_hosts
-from rackfabric.formats.htsim_traffic import parse_connections
+from rackfabric.formats.traffic import read_flows
 from rackfabric.topology.wiring import NIC
 
 SAMPLES = Path(__file__).resolve().parents[3] / "shared" / "samples" / "fabrics"
@@ -228,9 +228,7 @@ def test_networks_read_the_same_however_they_are_saved(name, saved):
 @pytest.mark.parametrize("name", [*NETWORKS, "cm"])
 def test_damaged_files_give_a_result_or_a_clear_error(name, tmp_path):
     if name == "cm":
-        fuzz(
-            lambda path: parse_connections(read_text(path), path, 4, "us"), CONNECTIONS, tmp_path / name, 400
-        )
+        fuzz(lambda path: read_flows(path, 4, "us"), CONNECTIONS, tmp_path / name, 400)
     else:
         fuzz(read_network, NETWORKS[name], tmp_path / name, 400)
 
@@ -274,7 +272,7 @@ def test_the_other_samples():
         ("perm_16n_16c_2MB", (16, 32e6, 0)),
         ("alltoall_serial_16n", (240, 480e6, 224)),
     ):
-        flows = parse_connections(read_text(SAMPLES / f"htsim/{name}.cm"), name, 16, None)
+        flows = read_flows(SAMPLES / f"htsim/{name}.cm", 16)
         assert (len(flows.src), flows.size_bytes.sum(), len(flows.after)) == counts
 
 

@@ -4,9 +4,8 @@ import pytest
 from fuzzing import fuzz
 from rackfabric import run
 from rackfabric.base.errors import InputError
-from rackfabric.base.files.text import read_text
 from rackfabric.base.notes import InputNote
-from rackfabric.formats.flows import parse_flows
+from rackfabric.formats.traffic import read_flows
 
 FLOWS = [(0, 1, 1500), (0, 2, 20), (1, 0, 30.5), (2, 1, 40)]
 FORMS = [
@@ -24,10 +23,6 @@ FORMS = [
     "rank0,rank1,rank2\n0,1500,20\n30.5,0,0\n0,40,0\n",
     "gpu0,0,1500,20\ngpu1,30.5,0,0\ngpu2,0,40,0\n",
 ]
-
-
-def read_flows(path, ranks):
-    return parse_flows(read_text(path), path, ranks)
 
 
 def flows(path, ranks=4):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rackfabric.base.notes import InputNote
-from rackfabric.view.output_folder import LIST, whole_run
+from rackfabric.view.output_folder import whole_run
 
 
 def write(folder, **files):
@@ -18,7 +18,9 @@ def write(folder, **files):
 
 
 def contents(folder):
-    return {path.name: path.read_text() for path in folder.iterdir() if path.name != LIST}
+    return {
+        path.name: path.read_text() for path in folder.iterdir() if not path.name.startswith(".rackfabric.")
+    }
 
 
 def test_an_earlier_runs_files_go_and_the_users_stay(tmp_path):
@@ -33,17 +35,6 @@ def test_an_earlier_runs_files_go_and_the_users_stay(tmp_path):
     assert contents(tmp_path) == mine | {"a.csv": "3"}
 
 
-def test_a_folder_of_the_first_release_is_known_by_its_inputs(tmp_path):
-    for name, text in {
-        "inputs.json": '{"rackfabric_version": "1"}',
-        "sweep.png": "",
-        "photo.png": "",
-    }.items():
-        (tmp_path / name).write_text(text)
-    write(tmp_path, results="2")
-    assert contents(tmp_path) == {"photo.png": "", "results.csv": "2"}
-
-
 def test_a_run_that_is_stopped_changes_nothing(tmp_path):
     write(tmp_path, a="1")
     with pytest.raises(KeyboardInterrupt), whole_run(tmp_path) as (scratch, _):
@@ -53,8 +44,8 @@ def test_a_run_that_is_stopped_changes_nothing(tmp_path):
     assert contents(tmp_path) == {"a.csv": "1"}
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such request")
-def test_a_request_to_end_leaves_no_scratch_folder(tmp_path):
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM handlers")
+def test_sigterm_leaves_no_scratch_folder(tmp_path):
     program = """
 import pathlib, signal
 from rackfabric.view.output_folder import whole_run

@@ -1,4 +1,7 @@
-"""The one family of exceptions that the library raises. Only the command line prints and exits."""
+"""The library's exceptions, its notes about the input, and the helpers that word them.
+
+Only the command line prints and exits.
+"""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -13,7 +16,7 @@ class InputError(RackfabricError, ValueError):
 
 
 class NoAnswerError(RackfabricError):
-    """The input is valid but has no answer, as on a cut fabric. The command line exits with status 3."""
+    """The input is valid but has no answer, as when a GPU is cut off. The command exits with status 3."""
 
 
 def unknown(what: str, given: str, choices: Iterable[str]) -> InputError:

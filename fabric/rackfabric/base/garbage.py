@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """Scanning those objects again and again took a third of a large run's time."""
+    """Pause the garbage collector, for work that makes many small objects and keeps them.
+
+    Scanning those objects again and again took a third of a large run's time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_collected: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+_notes: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 
 
 class InputNote(UserWarning):
@@ -13,20 +13,23 @@ class InputNote(UserWarning):
 
 
 def note(text: str) -> None:
-    if (notes := _collected.get()) is None:
+    """Tell the user how the input was understood: as a collected note, or else as a Python warning."""
+    if (notes := _notes.get()) is None:
         warnings.warn(text, InputNote, stacklevel=2)
     elif text not in notes:
         notes.append(text)
 
 
 def so_far() -> list[str]:
-    return list(_collected.get() or ())
+    """Return the notes that have been collected so far."""
+    return list(_notes.get() or ())
 
 
 @contextmanager
 def collected() -> Iterator[None]:
-    token = _collected.set([])
+    """Collect the notes made inside the block, and issue no warnings for them."""
+    token = _notes.set([])
     try:
         yield
     finally:
-        _collected.reset(token)
+        _notes.reset(token)

@@ -1,11 +1,11 @@
 """Users' text made safe to show."""
 
-WIDTH = 100  # of what is printed in a terminal
+WIDTH = 100  # The characters in a line of terminal output.
 _HARMLESS = "\u00a0\u200c\u200d"  # the non-breaking space, and the joiners that scripts and emoji need
 
 
 def printable(text: object, keep: str = "") -> str:
-    """Return text with control characters but those to `keep` spelled out, so that it drives no terminal."""
+    """Return text with control characters escaped, except those in `keep`, so that it is safe to print."""
     plain = str(text)
     if plain.isprintable():
         return plain

@@ -1,7 +1,8 @@
-"""How long work tells whoever is watching. The library reports; only the command line shows.
+"""Support for long-running work: progress reports, and pausing the garbage collector.
 
-A run has one bar, which only moves forward. A `stage` takes a share of what is left of it. Within a stage,
-the first activity to `report` moves the bar. A stage inside that activity moves it through the present step.
+The library reports progress, and only the command line shows it, as one bar that only moves forward.
+A `stage` takes a share of the rest of the bar. Only the first activity to `report` within a stage moves the
+bar. A stage that opens during that activity takes its share from the activity's current step.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,41 +10,43 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-Watcher = Callable[[str, float, float], None]
-_BEFORE_WRITING = 0.8  # The rest of the bar is for files and plots.
+Watcher = Callable[[str, float, float], None]  # Called with the activity, the units done and their total.
+_SHARE_BEFORE_WRITING = 0.8  # The rest of the bar is for files and plots.
 
 
 @dataclass
-class _Stage:
+class _BarSection:
+    """The part of the bar that one stage fills, from `start` to `end`. The whole bar runs from 0 to 1."""
+
     end: float
     start: float = 0.0
     activity: str | None = None
-    step_end: float = 0.0  # where the bar will stand after the activity's present step
+    step_end: float = 0.0  # Where the bar will stand after the activity's current step.
 
 
 @dataclass
-class _Bar:
+class _ProgressBar:
     watcher: Watcher
     share: float = 0.0
-    stages: list[_Stage] = field(default_factory=lambda: [_Stage(_BEFORE_WRITING)])
+    stages: list[_BarSection] = field(default_factory=lambda: [_BarSection(_SHARE_BEFORE_WRITING)])
 
 
-_bar: ContextVar[_Bar | None] = ContextVar("bar", default=None)
+_bar: ContextVar[_ProgressBar | None] = ContextVar("bar", default=None)
 
 
 def report(activity: str, done: float, total: float, step: float = 1) -> None:
-    """Say that `done` of `total` units of `activity` are behind us, and that a `step` of more begins.
+    """Report that `done` of `total` units of `activity` are finished, and that `step` more now begin.
 
-    What follows a comma in `activity` may vary.
+    Only the text before a comma identifies the activity, so a count may follow one.
     """
     if (bar := _bar.get()) is None:
         return
-    own, name = bar.stages[-1], activity.partition(",")[0]
-    if own.activity is None:
-        own.activity, own.start = name, bar.share
-    if own.activity == name and total:
-        bar.share = max(bar.share, own.start + (own.end - own.start) * min(done / total, 1))
-        own.step_end = own.start + (own.end - own.start) * min((done + step) / total, 1)
+    current, name = bar.stages[-1], activity.partition(",")[0]
+    if current.activity is None:
+        current.activity, current.start = name, bar.share
+    if current.activity == name and total:
+        bar.share = max(bar.share, current.start + (current.end - current.start) * min(done / total, 1))
+        current.step_end = current.start + (current.end - current.start) * min((done + step) / total, 1)
     bar.watcher(activity, done, total)
 
 
@@ -54,18 +57,24 @@ def detail(activity: str, done: float, total: float) -> None:
 
 
 def share_done() -> float:
+    """Return how much of the bar is filled, from 0 to 1."""
     return bar.share if (bar := _bar.get()) else 0.0
 
 
 @contextmanager
 def stage(share: float, is_last: bool = False) -> Iterator[None]:
-    """Give a block a `share` of what is left of the stage around it or, if it `is_last`, of the whole bar."""
+    """Give a block a `share` of the rest of the enclosing stage, or of the whole bar if `is_last`."""
     if (bar := _bar.get()) is None:
         yield
         return
     outer = bar.stages[-1]
-    end = 1.0 if is_last else max(bar.share, outer.step_end) if outer.activity else outer.end
-    bar.stages.append(_Stage(bar.share + share * (end - bar.share)))
+    if is_last:
+        end = 1.0
+    elif outer.activity:
+        end = max(bar.share, outer.step_end)
+    else:
+        end = outer.end
+    bar.stages.append(_BarSection(bar.share + share * (end - bar.share)))
     try:
         yield
     finally:
@@ -75,7 +84,7 @@ def stage(share: float, is_last: bool = False) -> Iterator[None]:
 @contextmanager
 def watched_by(watcher: Watcher | None) -> Iterator[None]:
     """Send every report made inside the block to `watcher`; None silences them."""
-    token = _bar.set(_Bar(watcher) if watcher else None)
+    token = _bar.set(_ProgressBar(watcher) if watcher else None)
     try:
         yield
     finally:

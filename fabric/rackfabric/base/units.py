@@ -15,11 +15,11 @@ _PREFIXES = _DECIMAL | _BINARY
 _Units = Mapping[str, int | Decimal]
 
 
-def _spellings(*units: tuple[str, int | str]) -> _Units:
+def _factors_by_name(*units: tuple[str, int | str]) -> _Units:
     return {name: Decimal(factor) for names, factor in units for name in names.split()}
 
 
-_TIMES = _spellings(
+_TIMES = _factors_by_name(
     ("ns nsec nanosecond nanoseconds", "1e-9"),
     ("us μs usec μsec microsecond microseconds", "1e-6"),
     ("ms msec millisecond milliseconds", "1e-3"),
@@ -30,18 +30,18 @@ _TIMES = _spellings(
     ("wk week weeks", 7 * 86_400),
     ("y yr year years", 365 * 86_400),
 )
-_LENGTHS = _spellings(
+_LENGTHS = _factors_by_name(
     ("mm", "0.001"), ("cm", "0.01"), ("m metre metres meter meters", 1), ("km", 1000), ("ft feet", "0.3048")
 )
-_POWERS = _spellings(("w watt watts", 1), ("kw", 10**3), ("mw", 10**6), ("gw", 10**9))
+_POWERS = _factors_by_name(("w watt watts", 1), ("kw", 10**3), ("mw", 10**6), ("gw", 10**9))
 _FLOPS = {p + name: factor for p, factor in _DECIMAL.items() for name in ("flop/s", "flops", "flops/s")}
 
 _QUANTITY = re.compile(r"([-+]?[.,]?[0-9](?:[0-9.,_' ]*[0-9.])?(?:[eE][-+]?[0-9]{1,3})?) *([^0-9]*)")
-_PLAIN = re.compile(r"[0-9]*\.?[0-9]*")
-_GROUPED = re.compile(r"([1-9][0-9]{0,2}([,._' ])[0-9]{3}(?:\2[0-9]{3})*)(?:(?!\2)[.,]([0-9]+))?")
+_PLAIN_NUMBER = re.compile(r"[0-9]*\.?[0-9]*")
+_WITH_THOUSANDS = re.compile(r"([1-9][0-9]{0,2}([,._' ])[0-9]{3}(?:\2[0-9]{3})*)(?:(?!\2)[.,]([0-9]+))?")
 _DATA_UNIT = re.compile(r"([kmgtpe]i?|)(b|bits?|bytes?|)(/s|/sec|ps|)", re.IGNORECASE | re.ASCII)
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18})(?::([0-9]{1,18}))?)?")
-_LONGEST_QUANTITY = 80
+_MAX_QUANTITY_CHARACTERS = 80
 
 
 def quoted(value: object) -> str:
@@ -57,27 +57,33 @@ def quoted(value: object) -> str:
     return repr(text) if isinstance(value, str) else text
 
 
-def _parse_decimal(written: str, whole: object) -> Decimal | None:
-    """Return the number written with a decimal point or comma, and perhaps in groups of thousands."""
+def quoted_list(values: Sequence[object], most: int = 12) -> str:
+    """Return the first `most` of a user's values for a message, and dots for any more."""
+    shown = ", ".join(map(quoted, values[:most]))
+    return f"{shown}, ..." if len(values) > most else shown
+
+
+def _parse_decimal(written: str, quantity: object) -> Decimal | None:
+    """Return the number of a `quantity`. It may have a decimal comma, and separators of thousands."""
     body, _, exponent = written.lower().lstrip("+-").partition("e")
-    grouped = None if _PLAIN.fullmatch(body) else _GROUPED.fullmatch(body)
+    grouped = None if _PLAIN_NUMBER.fullmatch(body) else _WITH_THOUSANDS.fullmatch(body)
     if grouped and not exponent:
         if grouped[2] == "," and body.count(",") == 1 and not grouped[3]:
             raise InputError(
-                f"{quoted(whole)} is ambiguous: the comma may be a decimal comma or separate thousands. "
+                f"{quoted(quantity)} is ambiguous: the comma may be a decimal comma or separate thousands. "
                 f"Write {body.replace(',', '')} or {body.replace(',', '.')}."
             )
         body = f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}"
     body = body.replace(",", ".")
-    if not _PLAIN.fullmatch(body):
+    if not _PLAIN_NUMBER.fullmatch(body):
         return None
     return Decimal(f"{'-' if written[0] == '-' else ''}{body}e{exponent or 0}")
 
 
-def _split(value: object, what: str, example: str, *, signed: bool = False) -> tuple[Decimal, str]:
+def _number_and_unit(value: object, what: str, example: str, *, signed: bool = False) -> tuple[Decimal, str]:
     """Return a quantity's number, as a Decimal so that "7.2 GB" is exact, and its unit without spaces."""
     number, unit = None, ""
-    if isinstance(value, str) and len(value.strip()) <= _LONGEST_QUANTITY:
+    if isinstance(value, str) and len(value.strip()) <= _MAX_QUANTITY_CHARACTERS:
         match = _QUANTITY.fullmatch(" ".join(value.replace("\u2212", "-").replace("\u2019", "'").split()))
         if match:
             number, unit = _parse_decimal(match[1], value), match[2].replace(" ", "")
@@ -92,7 +98,7 @@ def _split(value: object, what: str, example: str, *, signed: bool = False) -> t
     return number, unit
 
 
-def _in_range(amount: Decimal, value: object, what: str, most: float = limits.MAX_QUANTITY) -> float:
+def _checked_float(amount: Decimal, value: object, what: str, most: float = limits.MAX_QUANTITY) -> float:
     result = float(amount) + 0.0  # Adding zero turns -0.0 into 0.0.
     if abs(result) > most:
         raise InputError(f"{quoted(value)} is too large for a {what}: the limit is {most:g} in base units.")
@@ -102,27 +108,27 @@ def _in_range(amount: Decimal, value: object, what: str, most: float = limits.MA
 
 
 def _parse_with_unit(value: object, what: str, units: _Units, example: str) -> float:
-    number, unit = _split(value, what, example)
+    number, unit = _number_and_unit(value, what, example)
     if not unit and not number:
         return 0.0
     if unit.casefold() not in units:
         problem = "has an unknown unit" if unit else "has no unit"
         raise InputError(f"the {what} {quoted(value)} {problem}. Write it like {example}.")
-    return _in_range(number * units[unit.casefold()], value, what)
+    return _checked_float(number * units[unit.casefold()], value, what)
 
 
 def parse_number(value: object) -> float:
     """Return a number of either sign that has no unit, such as "7,2" or "1 000 000"."""
-    number, unit = _split(value, "number", "7.2", signed=True)
+    number, unit = _number_and_unit(value, "number", "7.2", signed=True)
     if unit:
         raise InputError(f"{quoted(value)} is not a number. Write it like 7.2, with no unit.")
-    return _in_range(number, value, "number")
+    return _checked_float(number, value, "number")
 
 
 def parse_size(value: object) -> float:
     """Return bytes. GB is 10^9 and GiB 2^30; a bare G is 2^30, as in nccl-tests; a bare number is bytes."""
     example = "'7.2 GB', '16 MiB' or a number of bytes"
-    number, unit = _split(value, "size", example)
+    number, unit = _number_and_unit(value, "size", example)
     match = _DATA_UNIT.fullmatch(unit)
     if not match or match[3] or match[2].lower().startswith("bit"):
         raise InputError(f"the size {quoted(value)} has an unknown unit. Write it like {example}.")
@@ -132,22 +138,22 @@ def parse_size(value: object) -> float:
             f"{quoted(value)} is ambiguous: a small b may mean bits or bytes. "
             f"For bytes write '{number:f} {prefix.capitalize()}B'."
         )
-    if prefix == "e" and not noun:  # More likely a number cut short in its exponent than exbibytes.
+    if prefix == "e" and not noun:  # "1e" is more likely a truncated exponent than an exbibyte.
         raise InputError(f"{quoted(value)} is not a size. Write it like {example}.")
     factor = _PREFIXES[prefix] if noun or len(prefix) != 1 else _BINARY[prefix + "i"]
-    return _in_range(number * factor, value, "size", limits.MAX_SIZE_BYTES)
+    return _checked_float(number * factor, value, "size", limits.MAX_SIZE_BYTES)
 
 
 def parse_rate(value: object) -> float:
-    """Return bytes a second, above zero. Gb/s and Gbps count bits, GB/s bytes."""
+    """Return bytes per second, above zero. Gb/s and Gbps count bits, GB/s bytes."""
     example = "'800 Gb/s' (bits) or '100 GB/s' (bytes)"
-    number, unit = _split(value, "rate", example)
+    number, unit = _number_and_unit(value, "rate", example)
     match = _DATA_UNIT.fullmatch(unit)
     if not match or not unit:
         problem = "has an unknown unit" if unit else "has no unit"
         raise InputError(f"the rate {quoted(value)} {problem}. Write it like {example}.")
     prefix, noun, per = match.groups()
-    # A unit in all capitals or all lower case may not mean its b or B. By convention, "gbps" is bits.
+    # In "GBPS" or "gb/s" the letter case does not tell bits from bytes. By convention, "gbps" is bits.
     caseless = len(noun) == 1 and (unit.isupper() or (unit.islower() and per != "ps"))
     if not noun or not per or caseless:
         stem = f"{number:f} {prefix.capitalize()}"
@@ -158,7 +164,7 @@ def parse_rate(value: object) -> float:
     if not number:
         raise InputError(f"a rate must be above zero, but this one is {quoted(value)}.")
     bits = noun == "b" or noun.lower().startswith("bit")
-    return _in_range(number * _PREFIXES[prefix.lower()] / (8 if bits else 1), value, "rate")
+    return _checked_float(number * _PREFIXES[prefix.lower()] / (8 if bits else 1), value, "rate")
 
 
 def parse_time(value: object) -> float:
@@ -172,7 +178,7 @@ def parse_length(value: object) -> float:
 
 
 def parse_flops(value: object) -> float:
-    """Return floating-point operations a second, above zero."""
+    """Return floating-point operations per second, above zero."""
     flops = _parse_with_unit(value, "compute rate", _FLOPS, "'5.03 PFLOP/s' or '312 TFLOP/s'")
     if not flops:
         raise InputError(f"a compute rate must be above zero, but this one is {quoted(value)}.")
@@ -189,19 +195,19 @@ def parse_power(value: object) -> float:
 def parse_ratio(value: object) -> float:
     """Return a ratio above zero: 4.0 for "4:1" or 4."""
     sides = value.split(":", 1) if isinstance(value, str) and ":" in value else [value, 1]
-    (top, top_unit), (bottom, bottom_unit) = (_split(side, "ratio", "'4:1' or 4") for side in sides)
+    (top, top_unit), (bottom, bottom_unit) = (_number_and_unit(side, "ratio", "'4:1' or 4") for side in sides)
     if top_unit or bottom_unit or not top or not bottom:
         raise InputError(f"{quoted(value)} is not a ratio of numbers above zero. Write it like '4:1' or 4.")
-    return _in_range(top / bottom, value, "ratio")
+    return _checked_float(top / bottom, value, "ratio")
 
 
 def parse_share(value: object) -> float:
     """Return a share from 0 to 1: 0.005 for "0.5%" or 0.005."""
-    number, unit = _split(value, "share", "'0.5%' or 0.005")
+    number, unit = _number_and_unit(value, "share", "'0.5%' or 0.005")
     share = number / 100 if unit == "%" else number
     if unit not in ("", "%") or share > 1:
         raise InputError(f"{quoted(value)} is not a share from 0 to 1. Write it like '0.5%' or 0.005.")
-    return _in_range(share, value, "share")
+    return _checked_float(share, value, "share")
 
 
 def parse_sizes(value: object) -> list[float]:
@@ -247,7 +253,7 @@ def parse_numbers(value: object, below: int = limits.MAX_LISTED_NUMBERS) -> list
     items = value if isinstance(value, list | tuple | range) else [value]
     numbers: dict[int, None] = {}
     for item in items:
-        for span in _spans(item):
+        for span in _ranges(item):
             if span[-1] >= below:
                 raise InputError(f"{span[-1]} is out of range: the numbers run from 0 to {below - 1}.")
             if not numbers.keys().isdisjoint(span):
@@ -259,7 +265,7 @@ def parse_numbers(value: object, below: int = limits.MAX_LISTED_NUMBERS) -> list
     return list(numbers)
 
 
-def _spans(item: object) -> Iterable[range]:
+def _ranges(item: object) -> Iterable[range]:
     text = item if isinstance(item, str) else quoted(item)
     text = re.sub(" ?([-:]) ?", r"\1", " ".join(text.replace("\u2013", "-").split()))
     for part in re.finditer("[^,; ]+", text):
@@ -291,8 +297,8 @@ def format_numbers(numbers: Iterable[int]) -> str:
     return ",".join(parts)
 
 
-def _scaled(amount: float, units: Sequence[tuple[str, float]]) -> str:
-    """Return `amount` to four digits in the largest of the rising `units` that leaves at least 1."""
+def _in_best_unit(amount: float, units: Sequence[tuple[str, float]]) -> str:
+    """Return `amount` to four digits, in the largest of the ascending `units` in which it is at least 1."""
     name, scale = next((unit for unit in reversed(units) if abs(amount) >= unit[1] * 0.99995), units[0])
     return f"{amount / scale:.4g} {name}"
 
@@ -306,19 +312,19 @@ def format_size(size_bytes: float) -> str:
     for prefix, factor in reversed(_BINARY.items()):
         if 1 <= size_bytes / factor < 1024 and size_bytes % factor == 0 and size_bytes % 1000:
             return f"{size_bytes / factor:.0f} {prefix.capitalize()}B"
-    return _scaled(size_bytes, _BYTE_UNITS)
+    return _in_best_unit(size_bytes, _BYTE_UNITS)
 
 
 def format_rate(bytes_per_s: float) -> str:
     """Return a rate in bytes, such as "1.8 TB/s"."""
-    return _scaled(bytes_per_s, _BYTE_UNITS) + "/s"
+    return _in_best_unit(bytes_per_s, _BYTE_UNITS) + "/s"
 
 
 def format_time(time_s: float) -> str:
     """Return a time such as "4.8 ms"."""
-    return _scaled(time_s, _TIME_UNITS) if time_s else "0 s"
+    return _in_best_unit(time_s, _TIME_UNITS) if time_s else "0 s"
 
 
 def format_power(power_w: float) -> str:
     """Return a power such as "1.2 MW"."""
-    return _scaled(power_w, [("W", 1.0), ("kW", 1e3), ("MW", 1e6), ("GW", 1e9)])
+    return _in_best_unit(power_w, [("W", 1.0), ("kW", 1e3), ("MW", 1e6), ("GW", 1e9)])

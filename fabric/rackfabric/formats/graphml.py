@@ -1,7 +1,8 @@
 """Read GraphML files.
 
-networkx's own reader is not used, because it expands XML entities, creates nodes that were never declared,
-and gives no line numbers in its errors.
+networkx's reader is not used, because it can change the network without a word: it keeps only one of two
+parallel edges that share an id, and invents a node for a mistyped end of an edge. It also ignores a key's
+default, and refuses a bandwidth with a unit under a numeric key.
 """
 
 import re
@@ -14,7 +15,7 @@ from xml.parsers import expat
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, choose
-from rackfabric.base.files.nesting import too_deep
+from rackfabric.base.files.json import too_deep
 from rackfabric.base.files.text import read_text
 from rackfabric.base.files.where import at_line
 from rackfabric.base.units import quoted
@@ -27,14 +28,16 @@ _Attributes = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class _Key:
+class _GraphmlKey:
+    """A <key>, which declares an attribute of the elements named by `owner`."""
+
     name: str
     type: str = "string"
     owner: str = "all"
 
 
 @dataclass(frozen=True, slots=True)
-class _Edge:
+class _GraphmlEdge:
     source: str
     target: str
     directed: bool
@@ -43,13 +46,13 @@ class _Edge:
 
 
 @dataclass(slots=True)
-class _Element:
-    """An open element. `text` is None where its text is of no use."""
+class _XmlElement:
+    """An XML element that has not been closed yet. `text` is None if its text is not needed."""
 
     tag: str
     attributes: _Attributes = field(default_factory=dict)
     directed: bool = False
-    key: _Key | None = None
+    key: _GraphmlKey | None = None
     text: list[str] | None = None
 
 
@@ -60,7 +63,7 @@ def read_graphml(path: str | Path) -> "nx.MultiGraph[str]":
     """
     import networkx as nx
 
-    document = _Document(path)
+    document = _GraphmlDocument(path)
     document.parse(read_text(path, limits.MAX_GRAPHML_BYTES))
     if not document.nodes:
         raise InputError(f"{path}: the graph has no nodes.")
@@ -71,43 +74,43 @@ def read_graphml(path: str | Path) -> "nx.MultiGraph[str]":
                     f"{at_line(path, edge.line)}: the edge ends at {quoted(end)}, but no <node> has that id."
                 )
     pairs = {(edge.source, edge.target) for edge in document.edges}
-    # yEd calls every graph directed, so a drawing with no edge back means cables.
+    # yEd calls every graph directed, so take a drawing with no reverse edge as undirected.
     is_drawing = document.is_from_yed and not any((target, source) in pairs for source, target in pairs)
     directed = any(edge.directed for edge in document.edges) and not is_drawing
     graph: nx.MultiGraph[str] = nx.MultiDiGraph() if directed else nx.MultiGraph()
     graph.graph.update(document.defaults["graph"] | document.attributes)
     graph.add_nodes_from((name, document.defaults["node"] | given) for name, given in document.nodes.items())
     for edge in document.edges:
-        ways = [(edge.source, edge.target), (edge.target, edge.source)]
-        for source, target in ways if directed and not edge.directed else ways[:1]:
+        directions = [(edge.source, edge.target), (edge.target, edge.source)]
+        for source, target in directions if directed and not edge.directed else directions[:1]:
             # Not keyword arguments, because an attribute may be called "key".
             key = graph.add_edge(source, target)
             graph.edges[source, target, key].update(document.defaults["edge"] | edge.attributes)
     graph.remove_nodes_from([name for name in document.groups if not graph.degree(name)])
-    named: nx.MultiGraph[str] = nx.relabel_nodes(graph, _own_names(document.nodes, graph))
+    named: nx.MultiGraph[str] = nx.relabel_nodes(graph, _names_by_id(document.nodes, graph))
     return named
 
 
-def _own_names(nodes: dict[str, _Attributes], kept: Iterable[str]) -> dict[str, str]:
-    """Return the names or labels of nodes that an editor numbered n0, n1 and so on, if all have their own."""
+def _names_by_id(nodes: dict[str, _Attributes], kept: Iterable[str]) -> dict[str, str]:
+    """Map ids such as n0, which editors make up, to the nodes' names or labels, if those are all distinct."""
     names = {node: str(nodes[node].get("name") or nodes[node].get("label") or "") for node in kept}
     are_numbered = all(re.fullmatch(r"(n[0-9]+::)*n[0-9]+", node) for node in names)
     return names if are_numbered and len(set(names.values()) - {""}) == len(names) else {}
 
 
-class _Document:
+class _GraphmlDocument:
     """What a GraphML file declares, gathered as the parser goes through it."""
 
     def __init__(self, path: str | Path) -> None:
         self.nodes: dict[str, _Attributes] = {}
-        self.edges: list[_Edge] = []
+        self.edges: list[_GraphmlEdge] = []
         self.attributes: _Attributes = {}
         self.defaults: dict[str, _Attributes] = {"graph": {}, "node": {}, "edge": {}}
-        self.groups: list[str] = []  # the nodes that only hold others
+        self.groups: list[str] = []  # yEd's nodes that only contain other nodes.
         self.is_from_yed = False
         self._path = path
-        self._keys: dict[str, _Key] = {}
-        self._open = [_Element("")]
+        self._keys: dict[str, _GraphmlKey] = {}
+        self._open = [_XmlElement("")]
         self._has_graph = False
         self._skipped_lines = 0
         self._parser = expat.ParserCreate()
@@ -128,30 +131,30 @@ class _Document:
         except InputError as error:
             raise InputError(f"{at_line(self._path, self._line)}: {error}") from None
 
-    def _note_line(self) -> None:
+    def _update_line(self) -> None:
         self._line = self._parser.CurrentLineNumber + self._skipped_lines
 
     def _refuse_doctype(self, *_: object) -> None:
-        self._note_line()
+        self._update_line()
         raise InputError(
             "a DOCTYPE is refused, because it can define entities. GraphML needs none: remove it."
         )
 
     def _start(self, name: str, given: dict[str, str]) -> None:
-        self._note_line()
+        self._update_line()
         if len(self._open) > limits.MAX_NESTING:
             raise too_deep()
         parent = self._open[-1]
         tag = name.rpartition(":")[2].lower()
         given = {key.lower(): value.strip() for key, value in given.items()}
-        element = _Element(tag, directed=parent.directed)
+        element = _XmlElement(tag, directed=parent.directed)
         if not parent.tag and tag != "graphml":
             raise InputError(f"this is not GraphML: it starts with {quoted(name)}, not <graphml>.")
         if parent.tag in ("data", "default", "drawing"):
             element.tag = "drawing"  # Editors keep their shapes and colours here.
             parent.text = parent.text if parent.tag == "drawing" else None
             if tag == "nodelabel":
-                element.key, element.text = _Key("label"), []
+                element.key, element.text = _GraphmlKey("label"), []
         elif tag == "key":
             self._start_key(element, given)
         elif tag == "graph":
@@ -161,23 +164,23 @@ class _Document:
         elif tag == "edge":
             self._start_edge(element, given)
         elif tag == "data":
-            key = _needed(given, "key", tag)
-            element.key, element.text = self._keys.get(key) or _Key(key.lower()), []
+            key = _required(given, "key", tag)
+            element.key, element.text = self._keys.get(key) or _GraphmlKey(key.lower()), []
         elif tag == "default":
             element.key, element.text = parent.key, []
         elif tag in ("hyperedge", "locator"):
             raise InputError(f"<{tag}> is not supported. Give every link as an <edge> between two nodes.")
         self._open.append(element)
 
-    def _start_key(self, element: _Element, given: dict[str, str]) -> None:
-        key = _needed(given, "id", "key")
+    def _start_key(self, element: _XmlElement, given: dict[str, str]) -> None:
+        key = _required(given, "id", "key")
         if key in self._keys or self._has_graph:
             raise InputError(f"the key {quoted(key)} must be declared once, and before the <graph>.")
         self.is_from_yed |= "yfiles.type" in given
         name, kind = given.get("attr.name", key).lower(), given.get("attr.type", "string").lower()
-        element.key = self._keys[key] = _Key(name, kind, given.get("for", "all").lower())
+        element.key = self._keys[key] = _GraphmlKey(name, kind, given.get("for", "all").lower())
 
-    def _start_graph(self, element: _Element, given: dict[str, str], parent: _Element) -> None:
+    def _start_graph(self, element: _XmlElement, given: dict[str, str], parent: _XmlElement) -> None:
         if parent.tag == "graphml":
             if self._has_graph:
                 raise InputError("the file holds a second graph. Keep one to a file.")
@@ -186,22 +189,22 @@ class _Document:
             default = choose("edgedefault", given["edgedefault"], ["directed", "undirected"])
             element.directed = default == "directed"
 
-    def _start_node(self, element: _Element, given: dict[str, str]) -> None:
-        name = _needed(given, "id", "node")
+    def _start_node(self, element: _XmlElement, given: dict[str, str]) -> None:
+        name = _required(given, "id", "node")
         if name in self.nodes:
             raise InputError(f"a second node has the id {quoted(name)}. Give each node its own.")
         self.nodes[name] = element.attributes
-        element.attributes.update(_inline(given))
+        element.attributes.update(_inline_attributes(given))
         if "yfiles.foldertype" in given:
             self.groups.append(name)
 
-    def _start_edge(self, element: _Element, given: dict[str, str]) -> None:
+    def _start_edge(self, element: _XmlElement, given: dict[str, str]) -> None:
         directed = element.directed
         if "directed" in given:
             directed = _BOOLEANS[choose("value of directed", given["directed"], _BOOLEANS)]
-        source, target = _needed(given, "source", "edge"), _needed(given, "target", "edge")
-        self.edges.append(_Edge(source, target, directed, self._line, element.attributes))
-        element.attributes.update(_inline(given))
+        source, target = _required(given, "source", "edge"), _required(given, "target", "edge")
+        self.edges.append(_GraphmlEdge(source, target, directed, self._line, element.attributes))
+        element.attributes.update(_inline_attributes(given))
 
     def _text(self, text: str) -> None:
         if self._open[-1].text is not None:
@@ -228,13 +231,13 @@ class _Document:
                 raise InputError(f"more keys have a default than the limit of {limits.MAX_GRAPHML_DEFAULTS}.")
 
 
-def _needed(given: dict[str, str], name: str, tag: str) -> str:
+def _required(given: dict[str, str], name: str, tag: str) -> str:
     if not given.get(name):
         raise InputError(f'<{tag}> has no {name}. Add {name}="...".')
     return given[name]
 
 
-def _inline(given: dict[str, str]) -> _Attributes:
+def _inline_attributes(given: dict[str, str]) -> _Attributes:
     """Return attributes written in the tag itself, as in a file typed by hand: <node id="a" kind="gpu"/>."""
     structural = ("id", "source", "target", "directed", "sourceport", "targetport")
     return {name: value for name, value in given.items() if name not in structural}

@@ -1,4 +1,4 @@
-"""Slurm's lists of names, such as `a[001-016,020],b7`."""
+"""Slurm's host lists, such as `a[001-016,020],b7`."""
 
 import re
 from itertools import product
@@ -19,16 +19,18 @@ def expand_hosts(text: str) -> list[str]:
     names: list[str] = []
     for item in _NAME.findall(text):
         pieces = re.split(r"\[(.*?)\]", item)
-        ranges = [_ranges(piece) for piece in pieces[1::2]]
-        if len(names) + prod(sum(len(numbers) for numbers, _ in own) for own in ranges) > limits.MAX_HOSTS:
+        brackets = [_ranges(piece) for piece in pieces[1::2]]
+        count = prod(sum(len(numbers) for numbers, _ in bracket) for bracket in brackets)
+        if len(names) + count > limits.MAX_HOSTS:
             raise InputError(f"{quoted(text)} has more names than the limit of {limits.MAX_HOSTS:,}.")
-        spelled = [[f"{n:0{width}d}" for numbers, width in own for n in numbers] for own in ranges]
+        spelled = [[f"{n:0{width}d}" for numbers, width in bracket for n in numbers] for bracket in brackets]
         for chosen in product(*spelled):
             names.append("".join(fixed + n for fixed, n in zip(pieces[::2], (*chosen, ""), strict=True)))
     return names
 
 
 def _ranges(text: str) -> list[tuple[range, int]]:
+    """Return each range between two brackets, with the number of digits to pad it to."""
     found = [_RANGE.fullmatch(item) for item in text.split(",")]
     ranges = [(range(int(m[1]), int(m[2] or m[1]) + 1), len(m[1])) for m in found if m]
     if len(ranges) < len(found) or not all(numbers for numbers, _ in ranges):

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.write import write_text
 from rackfabric.studies.cases import Outcome, fingerprint
@@ -17,8 +19,7 @@ _KIND = "rackfabric cases"
 def cache_file(name: str) -> Path | None:
     """Return the default checkpoint file, in the user's cache, or None if that cannot be written."""
     try:
-        cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
-        folder = Path(cache) / "rackfabric" / "studies"
+        folder = user_cache_path("rackfabric", appauthor=False) / "studies"
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError):
         return None
@@ -44,7 +45,7 @@ class Checkpoint:
                 self.rewrite()
 
     def rewrite(self) -> None:
-        """Write the cases in a fixed order, so that equal studies leave equal bytes."""
+        """Write the whole file with its cases sorted, so that equal studies leave identical files."""
         header = json.dumps({"kind": _KIND, "format_version": FORMAT_VERSION}) + "\n"
         write_text(
             self.path, header + "".join(_line(key, self.outcomes[key]) for key in sorted(self.outcomes))

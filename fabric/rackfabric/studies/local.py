@@ -1,13 +1,14 @@
 """Run cases on this machine's cores.
 
-The workers are plain subprocesses, because `multiprocessing` workers would import the user's script again and
-would keep running if the parent were killed.
+The workers are plain subprocesses that take pickled cases on standard input. The workers of `multiprocessing`
+would import the user's script again, and both they and loky's keep running when the parent is killed.
 """
 
 import os
 import pickle
 import subprocess
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,21 +19,22 @@ from typing import IO, cast
 from rackfabric.base.errors import InputError
 from rackfabric.studies.cases import Case, Outcome
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from rackfabric.studies.worker import serve; serve()"
+_WORKER_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from rackfabric.studies.local import work; work()"
 _START_DELAY_S = 1.0  # A worker takes about this long to start, so shorter studies start none.
 _WORKER_DIED = EOFError, OSError, pickle.UnpicklingError
 
 
 def usable_cores() -> int:
+    """Return how many cores this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # A container sees all of its host's cores, and may use few.
+    with suppress(OSError, ValueError):  # A container sees all its host's cores, whatever its quota.
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return min(cores, -(-quota // period))
     return cores
 
 
-class LocalPool:
-    """A pool of worker processes.
+class LocalWorkers:
+    """Worker processes on this machine.
 
     If `workers` is None, there is one for each core, and this process runs cases itself until the first
     worker is ready. If it is 1, this process runs them all.
@@ -54,15 +56,15 @@ class LocalPool:
         for_workers = len(cases) - 1 if self._runs_cases_too else len(cases)
         wanted = min(self._max_workers, for_workers) if self._max_workers > 1 else 0
         while len(self._threads) < wanted:
-            self._threads.append(Thread(target=self._feed, daemon=True))
+            self._threads.append(Thread(target=self._feed_worker, daemon=True))
             self._threads[-1].start()
         for _ in cases:
-            case, outcome = self._next()
+            case, outcome = self._next_outcome()
             if isinstance(outcome, BaseException):
                 raise outcome
             yield cast(Case, case), outcome
 
-    def _next(self) -> tuple[Case | None, Outcome | BaseException]:
+    def _next_outcome(self) -> tuple[Case | None, Outcome | BaseException]:
         while True:
             if self._runs_cases_too and not self._ready.is_set() and self._done.empty():
                 with suppress(Empty):
@@ -84,19 +86,19 @@ class LocalPool:
             with suppress(OSError), process:
                 pass  # Leaving the block closes its pipes and waits for it.
 
-    def _feed(self) -> None:
-        """Start one worker and send it cases until the pool closes. Each worker has a thread running this."""
+    def _feed_worker(self) -> None:
+        """Start one worker and send it cases until `close`. Each worker has a thread that runs this."""
         if self._runs_cases_too and self._closed.wait(_START_DELAY_S):
             return
         try:
             pipes = None
             with suppress(*_WORKER_DIED):
-                pipes = self._start()
+                pipes = self._start_worker()
             while case := self._waiting.get():
                 try:
-                    answer = _ask(pipes := pipes or self._start(), case)
+                    answer = _run_on_worker(pipes := pipes or self._start_worker(), case)
                 except _WORKER_DIED:  # The case gets one more try, on a new worker.
-                    answer = _ask(pipes := self._start(), case)
+                    answer = _run_on_worker(pipes := self._start_worker(), case)
                 self._done.put((case, answer))
         except _WORKER_DIED:
             advice = "It may have run out of memory. Run the study again with --workers 1, or fewer racks."
@@ -104,12 +106,12 @@ class LocalPool:
         except Exception as error:
             self._done.put((None, error))
 
-    def _start(self) -> tuple[IO[bytes], IO[bytes]]:
+    def _start_worker(self) -> tuple[IO[bytes], IO[bytes]]:
         with self._lock:
             if self._closed.is_set():
                 raise EOFError
             process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, *map(os.path.abspath, sys.path)],
+                [sys.executable, "-P", "-c", _WORKER_PROGRAM, *map(os.path.abspath, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
@@ -119,12 +121,42 @@ class LocalPool:
             )
             self._processes.append(process)
         pipes = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
-        pickle.load(pipes[1])
+        pickle.load(pipes[1])  # The worker says that it is ready.
         self._ready.set()
         return pipes
 
 
-def _ask(pipes: tuple[IO[bytes], IO[bytes]], case: Case) -> Outcome | BaseException:
+def _run_on_worker(pipes: tuple[IO[bytes], IO[bytes]], case: Case) -> Outcome | BaseException:
     pipes[0].write(pickle.dumps(case))
     pipes[0].flush()
     return cast(Outcome | BaseException, pickle.load(pipes[1]))
+
+
+def work() -> None:
+    """Be a worker: read pickled cases from standard input, and write their outcomes to standard output."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # A stray print must not land among the answers.
+    cases: SimpleQueue[Case] = SimpleQueue()
+
+    def listen() -> None:
+        # The pipe closes whenever the parent exits, even by SIGKILL. Exit then, even in the middle of a case.
+        try:
+            while True:
+                cases.put(pickle.load(sys.stdin.buffer))
+        finally:
+            os._exit(0)
+
+    Thread(target=listen, daemon=True).start()
+    answer: object = "ready"
+    while True:
+        try:
+            answers.write(pickle.dumps(answer))
+            answers.flush()
+        except OSError:
+            os._exit(0)
+        try:
+            answer = cases.get().run()
+        except MemoryError:
+            answer = MemoryError()
+        except Exception:
+            answer = RuntimeError(f"a worker failed:\n{traceback.format_exc()}")

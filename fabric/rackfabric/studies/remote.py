@@ -27,7 +27,9 @@ def run_pickled(version: str, case: bytes) -> Outcome:
     return dict(pickle.loads(case).run())
 
 
-class DaskPool:
+class DaskWorkers:
+    """The workers of the Dask scheduler at `address`."""
+
     def __init__(self, address: str) -> None:
         try:
             import distributed
@@ -55,15 +57,15 @@ class DaskPool:
         waiting = iter(cases)
         running: dict[str, tuple[Case, Any]] = {}
         done: SimpleQueue[Any] = SimpleQueue()
-        threads, counted_s, worked_s = 0, -1.0, time.monotonic()
+        threads, last_count_s, last_had_workers_s = 0, -1.0, time.monotonic()
         for finished in range(len(cases)):
             while True:
-                if time.monotonic() - counted_s > 1:
-                    threads, counted_s = self._threads(), time.monotonic()
-                    worked_s = counted_s if threads else worked_s
+                if time.monotonic() - last_count_s > 1:
+                    threads, last_count_s = self._threads(), time.monotonic()
+                    last_had_workers_s = last_count_s if threads else last_had_workers_s
                 if not threads:
                     progress.detail("waiting for a Dask worker", finished, len(cases))
-                if counted_s - worked_s > WITHOUT_WORKERS_S:
+                if last_count_s - last_had_workers_s > WITHOUT_WORKERS_S:
                     raise InputError(
                         f"the Dask scheduler has had no worker for {WITHOUT_WORKERS_S:g} s. Start one with "
                         f"`dask worker {self._address}`. {_RESUME}"

@@ -9,11 +9,12 @@ from rackfabric.base import limits, progress
 from rackfabric.base.errors import InputError
 from rackfabric.studies.cases import Case, Outcome
 from rackfabric.studies.checkpoint import Checkpoint
-from rackfabric.studies.local import LocalPool
-from rackfabric.studies.remote import DaskPool
+from rackfabric.studies.local import LocalWorkers
+from rackfabric.studies.remote import DaskWorkers
 
-# More batches of cases may follow, so each takes only so much of what is left, and a small one less.
-_SHARE_OF_THE_BAR, _MANY_CASES = 0.7, 10
+# More batches may follow, so a batch of cases fills only this share of the rest of the progress bar.
+_SHARE_OF_THE_BAR = 0.7
+_MANY_CASES = 10  # A smaller batch fills less, in proportion.
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,10 @@ class Execution:
 
 
 class Runner:
-    """`computed` counts the cases run here, and `reused` those found in the checkpoint."""
+    """Runs batches of cases. `computed` counts the cases run, and `reused` those found in the checkpoint."""
 
-    def __init__(self, pool: LocalPool | DaskPool, checkpoint: Checkpoint | None) -> None:
-        self._pool, self._checkpoint = pool, checkpoint
+    def __init__(self, workers: LocalWorkers | DaskWorkers, checkpoint: Checkpoint | None) -> None:
+        self._workers, self._checkpoint = workers, checkpoint
         self._outcomes: dict[str, Outcome] = {}
         self.computed = self.reused = 0
 
@@ -51,7 +52,7 @@ class Runner:
         self._outcomes |= {key: saved[key] for key in new if key in saved}
         self.reused += len(new) - len(todo)
         with progress.stage(_SHARE_OF_THE_BAR * min(len(todo) / _MANY_CASES, 1)):
-            for done, (case, outcome) in enumerate(self._pool.run(todo), len(new) - len(todo) + 1):
+            for done, (case, outcome) in enumerate(self._workers.run(todo), len(new) - len(todo) + 1):
                 self._outcomes[case.key] = outcome
                 if self._checkpoint:
                     self._checkpoint.save(case.key, outcome)
@@ -65,9 +66,9 @@ def running(execution: Execution) -> Iterator[Runner]:
     """Yield a runner, and end its workers however the block ends."""
     path, address = execution.checkpoint, execution.scheduler
     with ExitStack() as stack:
-        pool = LocalPool(execution.workers) if address is None else DaskPool(address)
-        stack.enter_context(closing(pool))
+        workers = LocalWorkers(execution.workers) if address is None else DaskWorkers(address)
+        stack.enter_context(closing(workers))
         checkpoint = None if path is None else Checkpoint(Path(path), execution.fresh)
-        yield Runner(pool, checkpoint)
+        yield Runner(workers, checkpoint)
         if checkpoint:
             checkpoint.rewrite()

@@ -1,1 +1,1 @@
-"""Reading and writing files as people really save them. Nothing here knows what the files mean."""
+"""Read files as people really save them, and write files safely. Nothing here knows what the files mean."""

@@ -10,7 +10,10 @@ _T = TypeVar("_T")
 
 @dataclass
 class FileCache:
-    """The contents of files, relative to `base`. Pickled after use, it serves a machine that lacks them."""
+    """The parsed contents of files, so that each is read once. Paths are relative to `base`.
+
+    A cache pickles with its contents, so a worker on another machine does not need the files.
+    """
 
     base: Path = Path()
     read: dict[Hashable, object] = field(default_factory=dict)

@@ -41,7 +41,7 @@ _EXPECTED = {
 
 
 def one_of(what: str, *choices: str) -> BeforeValidator:
-    """Return a validator that takes any spelling of one of `choices`, for `Annotated[str, ...]`."""
+    """Return a validator that accepts any spelling of one of `choices`, for `Annotated[str, ...]`."""
     return BeforeValidator(
         lambda given: choose(what, given if isinstance(given, str) else quoted(given), choices)
     )
@@ -93,7 +93,7 @@ class Model(pydantic.BaseModel):
         if not isinstance(data, Mapping):
             return handler(data)
         fields = _fields_by_key(cls)
-        table = _respelled(data, fields)
+        table = _with_standard_keys(data, fields)
         try:
             model = handler(table)
         except pydantic.ValidationError as error:
@@ -109,13 +109,13 @@ class Model(pydantic.BaseModel):
 
 
 def table_of(definition: type, base: type[_M]) -> type[_M]:
-    """Return the table that takes the keys of `base`, and a key for each option of a definition."""
+    """Return a model with the keys of `base`, and one more key for each option of a definition."""
     keys: dict[str, Any] = {name: (kind, o.default) for name, (kind, o) in declared_in(definition).items()}
     return pydantic.create_model(f"{definition.__name__}Table", __base__=base, **keys)
 
 
 def advice_for(guesses: dict[tuple[str, ...], str]) -> Any:
-    """Return a validator that answers keys which people guess with the way to say what they mean."""
+    """Return a validator that refuses keys which people often guess, with advice on what to write."""
 
     def check(data: Any) -> Any:
         for key in data if isinstance(data, dict) else ():
@@ -144,7 +144,8 @@ def _fields_by_key(model: type[Model]) -> dict[str, str]:
     }
 
 
-def _respelled(data: Mapping[Any, Any], fields: Mapping[str, str]) -> dict[Any, Any]:
+def _with_standard_keys(data: Mapping[Any, Any], fields: Mapping[str, str]) -> dict[Any, Any]:
+    """Return `data` with each key spelled as the model spells it."""
     if data.keys() <= fields.keys():
         return dict(data)
     keys = {fold_key(key): key for key in fields}
@@ -158,6 +159,7 @@ def _respelled(data: Mapping[Any, Any], fields: Mapping[str, str]) -> dict[Any, 
 
 
 def _bool_became_number(given: object, read: object) -> bool:
+    """Return whether pydantic has silently read true or false as 1 or 0."""
     if isinstance(given, list | tuple) and isinstance(read, list | tuple):
         return any(map(_bool_became_number, given, read))
     if isinstance(given, dict) and isinstance(read, dict):
@@ -174,18 +176,20 @@ def validate(model_cls: type[_M], data: object, where: str, path: Sequence[str |
         return model_cls.model_validate(data)
     except pydantic.ValidationError as error:
         details = error.errors(include_url=False)
-    # Each branch of a union fails in its own way. The one that got furthest is the one that was meant.
-    first = _keys(details[0], data)
-    rivals = [
-        (keys, detail) for detail in details[:50] if (keys := _keys(detail, data))[: len(first)] == first
+    # Each branch of a union fails in its own way. Report the branch that got furthest into the data.
+    first = _error_path(details[0], data)
+    branches = [
+        (keys, detail)
+        for detail in details[:50]
+        if (keys := _error_path(detail, data))[: len(first)] == first
     ]
-    keys, detail = max(rivals, key=lambda rival: (len(rival[0]), not rival[1]["type"].endswith("_type")))
-    parts = str(where), _dotted([*path, *keys]), _problem(detail)
+    keys, detail = max(branches, key=lambda branch: (len(branch[0]), not branch[1]["type"].endswith("_type")))
+    parts = str(where), _path_text([*path, *keys]), _problem(detail)
     raise InputError(": ".join(part for part in parts if part))
 
 
-def _keys(detail: "ErrorDetails", data: Any) -> list[str | int]:
-    """Return the way to the fault through `data`, without the labels that pydantic gives union branches."""
+def _error_path(detail: "ErrorDetails", data: Any) -> list[str | int]:
+    """Return the keys that lead to the error in `data`, without pydantic's labels for union branches."""
     keys: list[str | int] = []
     for step in detail["loc"]:
         if isinstance(data, Mapping):
@@ -200,7 +204,7 @@ def _keys(detail: "ErrorDetails", data: Any) -> list[str | int]:
     return [*keys, cause.key] if isinstance(cause, _BadKeyError) else keys
 
 
-def _dotted(keys: Sequence[str | int]) -> str:
+def _path_text(keys: Sequence[str | int]) -> str:
     def written(key: str | int) -> str:
         if isinstance(key, int):
             return f"[{key}]"

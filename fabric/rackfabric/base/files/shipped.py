@@ -1,4 +1,4 @@
-"""Finding the presets and scenarios that come with rackfabric, and the files that other files name."""
+"""Find the presets and scenarios that come with rackfabric, and the files that other files name."""
 
 import os
 from pathlib import Path
@@ -25,7 +25,7 @@ def names(kind: Kind) -> list[str]:
 def find(kind: Kind, name_or_path: str | Path, base: Path | None = None) -> Path:
     """Return the file of a shipped name, or of a path relative to the folder `base`.
 
-    A bare name is the shipped file where there is one, so "helios" means the same in every folder and a
+    A bare name means the shipped file if there is one, so "helios" means the same in every folder and a
     user's own helios.toml can extend it.
     """
     text = str(name_or_path).strip()

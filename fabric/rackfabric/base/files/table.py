@@ -12,43 +12,41 @@ from rackfabric.base.arrays import Floats, Ints, expand
 from rackfabric.base.errors import InputError
 from rackfabric.base.files import cells
 from rackfabric.base.files.text import read_text
-from rackfabric.base.files.totals import is_sum
 from rackfabric.base.files.where import at_line, located
 from rackfabric.base.notes import note
-from rackfabric.base.units import parse_number, parse_size, quoted
+from rackfabric.base.units import parse_number, parse_size, quoted, quoted_list
 
 Columns = Mapping[str, Sequence[str]]
 """Each column's name, and the other names under which a header may give it."""
 
-_MOST_NAMED = 12
 _SIZE_UNIT = re.compile(r"(.+?)[ _(\[]+(?:in )?([kmgtp]i?b|b|bytes)[)\]]?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Header:
-    """A table's row of names: where it ends in the text, and where it puts each known column."""
+class CsvHeader:
+    """A table's row of column names. The dicts are keyed by the names that the reader asked for."""
 
     separator: str
-    end: int
+    end: int  # The index in the text at which the header ends.
     cells: list[str]
-    places: dict[str, int]
-    size_units: dict[str, str]
-    ambiguous: dict[str, list[str]]  # Columns that two cells name equally well.
+    positions: dict[str, int]
+    size_units: dict[str, str]  # Such as the "GB" of "size (GB)".
+    ambiguous: dict[str, list[str]]  # The header's cells, where two name a column equally well.
 
 
 @dataclass(frozen=True)
-class Table:
+class CsvTable:
     """The rows under a header. A column that is optional and absent reads as empty cells."""
 
-    header: Header
-    grid: cells.Grid
+    header: CsvHeader
+    grid: cells.CellGrid
     rows: Ints
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.header.places
+        return name in self.header.positions
 
     def where(self, row: int, name: str | None = None) -> str:
         """Return how messages name a row, counted from 0, or one cell of it."""
@@ -58,7 +56,7 @@ class Table:
         """Return a column's cells, without the spaces around them."""
         if name not in self:
             return [""] * len(self)
-        texts: list[str] = self.grid.column(self.header.places[name])[self.rows].tolist()
+        texts: list[str] = self.grid.column(self.header.positions[name])[self.rows].tolist()
         return texts
 
     def numbers(self, name: str, empty: float | None = None) -> Floats:
@@ -93,8 +91,8 @@ class Table:
         return values if empty is None else np.where([bool(cell) for cell in texts], values, empty)
 
 
-def read_table(path: str | Path, columns: Columns, optional: Collection[str] = ()) -> Table:
-    """Return the table in a CSV file that has all of `columns` but the `optional` ones, and a row or more.
+def read_table(path: str | Path, columns: Columns, optional: Collection[str] = ()) -> CsvTable:
+    """Return the table in a CSV file. It must have a row, and each of `columns` that is not `optional`.
 
     Names match whatever their letter case, spaces and punctuation. Other columns get a note.
     """
@@ -102,63 +100,65 @@ def read_table(path: str | Path, columns: Columns, optional: Collection[str] = (
     return parse_table(text, path, find_header(text, path, columns), columns, optional)
 
 
-def find_header(text: str, path: str | Path, columns: Columns) -> Header | None:
+def find_header(text: str, path: str | Path, columns: Columns) -> CsvHeader | None:
     """Return the line near the top that names the most of `columns`, if any names one."""
     cells.check_size(text, path)
     names = {fold_name(alias): name for name, aliases in columns.items() for alias in (*aliases, name)}
-    found: list[tuple[tuple[int, ...], Header]] = []
-    for line, end in cells.head(text):
+    found: list[tuple[tuple[int, ...], CsvHeader]] = []
+    for line, end in cells.first_lines(text):
         letters = fold_name(line[:2000])
         if any(alias in letters for alias in names):
             for separator in cells.separators(text):
-                header = _header(cells.split_line(line[:2000], separator), separator, end, names)
+                header = _as_header(cells.split_line(line[:2000], separator), separator, end, names)
                 # A comment may list the columns in prose, so a real row and a real separator come first.
-                rank = (len(header.places), separator != " ", not line.startswith("#"), -len(found))
-                found.append((rank, header))
+                score = (len(header.positions), separator != " ", not line.startswith("#"), -len(found))
+                found.append((score, header))
     best = max(found, key=lambda entry: entry[0])[1] if found else None
-    return best if best and best.places else None
+    return best if best and best.positions else None
 
 
 def parse_table(
-    text: str, path: str | Path, header: Header | None, columns: Columns, optional: Collection[str] = ()
-) -> Table:
+    text: str, path: str | Path, header: CsvHeader | None, columns: Columns, optional: Collection[str] = ()
+) -> CsvTable:
     """Return the table under the header that `find_header` found in the text."""
     needed = [name for name in columns if name not in optional]
     if header is None:
         problem = "no header names the columns" if text.strip() else "the file is empty"
         raise InputError(f"{path}: {problem}. It needs the columns {', '.join(needed)}.")
     with located(at_line(path, text.count("\n", 0, header.end) + 1)):
-        missing = [name for name in needed if name not in header.places]
+        missing = [name for name in needed if name not in header.positions]
         if missing:
             raise InputError(f"the header lacks {', '.join(missing)}. It needs {', '.join(needed)}.")
         if header.ambiguous:
             name, both = next(iter(header.ambiguous.items()))
             raise InputError(f"{' and '.join(map(quoted, both[:2]))} may both be '{name}'. Rename one.")
     grid = cells.split_grid(text, path, header.separator, header.end)
-    repeated = np.ones(len(grid), dtype=np.bool_)  # Files that were joined repeat their header.
-    for place in list(header.places.values())[:2]:
-        repeated &= grid.column(place) == header.cells[place]
+    repeated = np.ones(len(grid), dtype=np.bool_)  # Concatenated files repeat their header.
+    for position in list(header.positions.values())[:2]:
+        repeated &= grid.column(position) == header.cells[position]
     if repeated.all():
         raise InputError(f"{path}: there are no rows under the header.")
     _check_widths(grid, header)
-    if unused := [
-        cell for place, cell in enumerate(header.cells) if cell and place not in header.places.values()
-    ]:
-        shown = ", ".join(map(quoted, unused[:_MOST_NAMED])) + ", ..." * (len(unused) > _MOST_NAMED)
-        note(f"{path}: these columns are not used: {shown}.")
-    return _without_totals(Table(header, grid, np.flatnonzero(~repeated)), needed)
+    used = header.positions.values()
+    if unused := [cell for position, cell in enumerate(header.cells) if cell and position not in used]:
+        note(f"{path}: these columns are not used: {quoted_list(unused)}.")
+    return _without_totals(CsvTable(header, grid, np.flatnonzero(~repeated)), needed)
 
 
-def _without_totals(table: Table, needed: Sequence[str]) -> Table:
-    """Drop a last row that sums a column, if it is no whole row: a cell is empty, or a word among numbers."""
-    last, above = (replace(table, rows=rows) for rows in (table.rows[-1:], table.rows[:-1]))
-    ends = [(last.text(name)[0], replace(table, rows=table.rows[:1]).text(name)[0]) for name in needed]
-    if not any(not cell or (first[:1].isdigit() and not cell[0].isdigit()) for cell, first in ends):
-        return table
-    cells_of = {name: last.text(name)[0] for name in table.header.places}
-    if any(
-        cell.strip("0.,") and is_sum(cell, above.text(name), table.grid) for name, cell in cells_of.items()
-    ):
+def _without_totals(table: CsvTable, needed: Sequence[str]) -> CsvTable:
+    """Leave out the last row if it is the sum of a column, and cannot be a row of data."""
+    first, last, above = (replace(table, rows=table.rows[part]) for part in np.s_[:1, -1:, :-1])
+
+    def lacks_data(name: str) -> bool:
+        """The last row's cell is empty, or is a word in a column of numbers."""
+        [first_cell], [last_cell] = first.text(name), last.text(name)
+        return not last_cell or (first_cell[:1].isdigit() and not last_cell[0].isdigit())
+
+    def sums_column(name: str) -> bool:
+        [cell] = last.text(name)
+        return bool(cell.strip("0.,")) and cells.is_total(cell, above.text(name), table.grid)
+
+    if any(map(lacks_data, needed)) and any(map(sums_column, table.header.positions)):
         note(f"{last.where(0)}: this row holds totals, and is left out.")
         return above
     return table
@@ -169,41 +169,47 @@ def fold_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def _header(row: list[str], separator: str, end: int, names: Mapping[str, str]) -> Header:
+def _as_header(row: list[str], separator: str, end: int, names: Mapping[str, str]) -> CsvHeader:
+    """Match a row's cells to columns. `names` gives the column of each folded name or alias."""
     row = row[1:] if separator == " " and row[:1] == ["#"] else row
     matches: dict[str, list[tuple[bool, int, str]]] = {}
-    for place, cell in enumerate(row):
+    for position, cell in enumerate(row):
         with_unit = None if fold_name(cell) in names or len(cell) > 80 else _SIZE_UNIT.fullmatch(cell)
         spelled = fold_name(with_unit[1] if with_unit else cell)
         if spelled in names:
             is_alias = spelled != fold_name(names[spelled])
             unit = with_unit[2] if with_unit else "b"
-            matches.setdefault(names[spelled], []).append((is_alias, place, unit))
-    header = Header(separator, end, row, {}, {}, {})
-    for name, rivals in matches.items():
-        is_alias, header.places[name], unit = min(rivals)
+            matches.setdefault(names[spelled], []).append((is_alias, position, unit))
+    header = CsvHeader(separator, end, row, {}, {}, {})
+    for name, candidates in matches.items():
+        is_alias, header.positions[name], unit = min(candidates)  # A column's own name beats an alias.
         if unit.lower() not in ("b", "bytes"):
             # Headers are often all in small letters, and no table counts sizes in bits.
             header.size_units[name] = unit.upper() if unit.islower() else unit
-        if len(equals := [row[place] for alias, place, _ in rivals if alias == is_alias]) > 1:
+        if len(equals := [row[position] for alias, position, _ in candidates if alias == is_alias]) > 1:
             header.ambiguous[name] = equals
     return header
 
 
-def _check_widths(grid: cells.Grid, header: Header) -> None:
+def _check_widths(grid: cells.CellGrid, header: CsvHeader) -> None:
     """Raise if a row has more cells than the header, as when an unquoted number contains a comma.
 
     Otherwise the later cells of that row would silently be read as the wrong columns.
     """
-    named = max(place for place, cell in enumerate(header.cells) if cell) + 1
-    row, extra = expand(np.maximum(np.diff(grid.starts) - named, 0))
-    found = grid.cells[grid.starts[row] + named + extra]
-    commented = -1
-    for at in np.flatnonzero(found != ""):
-        commented = row[at] if found[at].startswith("#") else commented
-        unnamed_note = named + extra[at] < len(header.cells) and not found[at][0].isdigit()
-        if not unnamed_note and row[at] != commented:
+    width = max(position for position, cell in enumerate(header.cells) if cell) + 1
+    row, beyond = expand(np.maximum(np.diff(grid.starts) - width, 0))
+    extra_cells = grid.cells[grid.starts[row] + width + beyond]
+    row_with_comment = -1
+    for at in np.flatnonzero(extra_cells != ""):
+        if extra_cells[at].startswith("#"):
+            row_with_comment = row[at]
+        # A spreadsheet may have remarks in a column that has no name.
+        is_remark = width + beyond[at] < len(header.cells) and not extra_cells[at][0].isdigit()
+        if not is_remark and row[at] != row_with_comment:
             raise InputError(
                 f"{grid.where(row[at])}: the row has more cells than the header. If a number or a name holds "
                 f"{quoted(grid.separator)}, which separates the cells, put it in quotes or write it without."
             )
+
+
+Table = CsvTable

@@ -1,7 +1,9 @@
-"""Text files in whichever encoding and line ending they were saved."""
+"""Read text files, whichever encoding and line ending they were saved with."""
 
 import codecs
+import math
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 from rackfabric.base import limits
@@ -9,13 +11,6 @@ from rackfabric.base.errors import InputError
 from rackfabric.base.files.where import located
 from rackfabric.base.units import format_size
 
-# UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV",
@@ -24,18 +19,26 @@ _BINARY_FORMATS = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
     b"%PDF-": "a PDF. Give the text file that it was made from",
 }
-_CONTROLS = bytes([*range(1, 7), *range(14, 26), *range(28, 32)])
-_SAMPLE_BYTES = 4096
+# With a free choice, charset-normalizer takes the "5 µs" of a Windows file for Chinese. Latin-1 fits any
+# bytes, and is decoded as its Windows superset, as browsers do.
+_OTHER_ENCODINGS = {name: name for name in ("utf_16", "utf_16_le", "utf_16_be", "utf_32")} | {
+    "latin_1": "cp1252"
+}
+_SAMPLE_BYTES = 65_536
 
 
-def read_text(path: str | Path, max_bytes: int = limits.MAX_FILE_BYTES, *, drop_zeros: bool = False) -> str:
+def read_text(path: str | Path, max_bytes: int = limits.MAX_FILE_BYTES, *, drop_nuls: bool = False) -> str:
     """Return the text of a file or a pipe, without byte order marks and with Unix line endings.
 
-    A file with NUL bytes is refused as binary, unless `drop_zeros` is set. That option is for logs, where
+    A file with NUL bytes is refused as binary, unless `drop_nuls` is set. That option is for logs, where
     several processes writing at once can leave runs of NULs.
     """
     with located(path):
-        text = _decode(_read_bytes(Path(path), max_bytes), drop_zeros)
+        text = _decode(_read_bytes(Path(path), max_bytes), drop_nuls)
+        if drop_nuls:
+            text = text.replace("\0", "")
+        elif "\0" in text:
+            raise InputError("this is not a text file: it holds binary data. Save it as UTF-8 text.")
     # Byte order marks also occur inside concatenated files, and old Windows tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").removesuffix("\x1a")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
@@ -52,7 +55,7 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
         if status.st_size > max_bytes:
             raise too_large
         with path.open("rb") as file:
-            data = file.read(max_bytes + 1)  # A pipe has no size to ask for.
+            data = file.read(max_bytes + 1)  # A pipe's size is not known in advance.
     except InputError:
         raise
     except FileNotFoundError:
@@ -64,33 +67,20 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
     return data
 
 
-def _decode(data: bytes, drop_zeros: bool) -> str:
-    for magic, kind in _BINARY_FORMATS.items():
-        if data.startswith(magic):
+def _decode(data: bytes, drop_nuls: bool) -> str:
+    for signature, kind in _BINARY_FORMATS.items():
+        if data.startswith(signature):
             raise InputError(f"this is not a text file but {kind}.")
-    wide = _wide_encoding(data)
-    text = data.decode(wide, errors="replace") if wide else _decode_narrow(data)
-    text = text.replace("\0", "") if drop_zeros else text
-    sample = text[:_SAMPLE_BYTES].encode()
-    if "\0" in text or len(sample.translate(None, _CONTROLS)) < 0.98 * len(sample):
-        raise InputError("this is not a text file: it holds binary data. Save it as UTF-8 text.")
-    return text
+    # Valid UTF-8 is never left to a guess, which would garble about 1 in 25 short files.
+    with suppress(UnicodeDecodeError):
+        if drop_nuls or b"\0" not in data:
+            return data.decode("utf-8")
+    from charset_normalizer import from_bytes
 
-
-def _wide_encoding(data: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Mostly ASCII text in UTF-16 has a zero in every other byte.
-    sample = data[:_SAMPLE_BYTES]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if abs(even - odd) > len(sample) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _decode_narrow(data: bytes) -> str:
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    guess = from_bytes(
+        data[:_SAMPLE_BYTES],
+        cp_isolation=list(_OTHER_ENCODINGS),
+        threshold=math.inf,  # Tables and logs look nothing like prose.
+        preemptive_behaviour=False,
+    )[0]
+    return data.removeprefix(codecs.BOM_UTF8).decode(_OTHER_ENCODINGS[guess.encoding], errors="replace")

@@ -8,7 +8,7 @@ from typing import Any
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
-from rackfabric.base.files.nesting import check_brackets, check_nesting, too_deep
+from rackfabric.base.files.json import check_brackets, check_nesting, too_deep
 from rackfabric.base.files.text import read_text
 from rackfabric.base.files.where import at_line, located
 from rackfabric.base.units import quoted
@@ -20,6 +20,7 @@ _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 _LONG_KEY = re.compile(
     rf"(?:^|[\[{{,])[ \t]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{limits.MAX_NESTING}}}", re.MULTILINE
 )
+# Common mistakes: a pattern for the line that does not parse, and the advice to give.
 _HINTS = (
     ("[\u201c\u201d\u2018\u2019]", 'Replace the curly quotes with straight ones (").'),
     ("[\u00a0\u200b\u202f]", "Replace the non-breaking or invisible space with a plain one."),
@@ -42,7 +43,7 @@ def read_toml(path: str | Path) -> dict[str, Any]:
         try:
             data = _loads(text)
         except tomllib.TOMLDecodeError as error:
-            raise _explained(error, text, path) from None
+            raise _syntax_error(error, text, path) from None
         for key in [key for key in data if re.fullmatch("format[-_ ]?version", key.lower())]:
             _check_version(data.pop(key))
     return data
@@ -79,10 +80,10 @@ def _loads(text: str) -> dict[str, Any]:
     return data
 
 
-def _explained(error: tomllib.TOMLDecodeError, text: str, path: str | Path) -> InputError:
+def _syntax_error(error: tomllib.TOMLDecodeError, text: str, path: str | Path) -> InputError:
     lines = text.rstrip("\n").split("\n")
-    place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
-    number = min(int(place[1]), len(lines)) if place else len(lines)
+    position = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+    number = min(int(position[1]), len(lines)) if position else len(lines)
     line = lines[number - 1][:300]
     problem = str(error).rpartition(" (at ")[0][:200]
     hint = next((hint for pattern, hint in _HINTS if re.search(pattern, line)), "")
@@ -107,12 +108,12 @@ def dumps(data: Mapping[str, Any]) -> str:
     """Return `data` as TOML. Keys whose value is None are left out, since TOML has no such value."""
     import tomli_w
 
-    return tomli_w.dumps(_plain(data))
+    return tomli_w.dumps(_toml_value(data))
 
 
-def _plain(value: Any) -> Any:
+def _toml_value(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
+        return {key: _toml_value(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_toml_value(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value

@@ -17,7 +17,7 @@ from rackfabric.base.errors import InputError
 from rackfabric.base.printable import printable
 
 _PLAIN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_/-]*")
-_LINES_AT_ONCE = 10_000
+_LINES_PER_WRITE = 10_000
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -32,7 +32,7 @@ def replacing(path: str | Path) -> Iterator[Path]:
         if Path(path).exists() and not Path(path).is_file():
             yield Path(path)  # A pipe or a device is written to, never replaced.
             return
-        target = Path(path).resolve() if Path(path).exists() else Path(path)  # A link stays a link.
+        target = Path(path).resolve() if Path(path).exists() else Path(path)  # Keep a symlink.
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f".{secrets.token_hex(6)}.partial{Path(path).suffix}")
         try:
@@ -64,11 +64,11 @@ def write_text(path: str | Path, text: str) -> None:
 
 
 def json_text(data: Any) -> str:
-    """Return `data` as indented JSON ending in a newline. NaN or infinity in it is a bug, and raises."""
-    return json.dumps(data, indent=2, allow_nan=False, default=_builtin) + "\n"
+    """Return `data` as indented JSON ending in a newline. NaN or infinity is a bug, and raises."""
+    return json.dumps(data, indent=2, allow_nan=False, default=_json_value) + "\n"
 
 
-def _builtin(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):
@@ -85,38 +85,41 @@ def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     if columns:
-        writer.writerow(map(_cell, columns))
-        writer.writerows([_cell(row.get(column)) for column in columns] for row in listed)
+        writer.writerow(map(_csv_value, columns))
+        writer.writerows([_csv_value(row.get(column)) for column in columns] for row in listed)
     return out.getvalue()
 
 
 def write_columns(path: str | Path, columns: Mapping[str, list[Any]]) -> None:
     """Write a long CSV file, column by column. Each column is all text or all numbers."""
-    # Most values come many times, and each is written out once. The csv module would take twice as long.
-    cells = [map(cache(_quoted if c and isinstance(c[0], str) else repr), c) for c in columns.values()]
-    lines = map(",".join, chain([map(_quoted, columns)], zip(*cells, strict=True)))
+    # Most values repeat, so each is formatted only once. The csv module would take twice as long.
+    cells = [
+        map(cache(_csv_field if column and isinstance(column[0], str) else repr), column)
+        for column in columns.values()
+    ]
+    lines = map(",".join, chain([map(_csv_field, columns)], zip(*cells, strict=True)))
     with (
         replacing(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        while some := list(islice(lines, _LINES_AT_ONCE)):
-            file.write("\n".join([*some, ""]))
+        while batch := list(islice(lines, _LINES_PER_WRITE)):
+            file.write("\n".join([*batch, ""]))
 
 
-def _quoted(text: str) -> str:
+def _csv_field(text: str) -> str:
     if _PLAIN_NAME.fullmatch(text):
         return text
     out = io.StringIO()
-    csv.writer(out, lineterminator="\n").writerow([_cell(text)])
+    csv.writer(out, lineterminator="\n").writerow([_csv_value(text)])
     return out.getvalue().removesuffix("\n")
 
 
-def _cell(value: Any) -> Any:
+def _csv_value(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, bool):
         return str(value).lower()
     if value is None or isinstance(value, int | float):
         return value
-    text = json.dumps(value, default=_builtin) if isinstance(value, list | tuple | Mapping) else str(value)
+    text = json.dumps(value, default=_json_value) if isinstance(value, list | tuple | Mapping) else str(value)
     text = printable(text, keep="\n\t")
     return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -86,7 +86,7 @@ class EngineOptions(SharingOptions, total=False):
 
 
 class BenchOptions(RankOptions, EngineOptions):
-    """What is asked of a job that has the cluster to itself."""
+    """The options of a job that runs alone on the cluster."""
 
 
 class PlotOptions(TypedDict, total=False):
@@ -102,7 +102,7 @@ class PlotOptions(TypedDict, total=False):
 
 
 class LogOptions(TypedDict, total=False):
-    """What a benchmark log may fail to tell."""
+    """Facts that a benchmark log may not state."""
 
     collective: Annotated[str | None, Option("The collective, if a log does not tell.", metavar="NAME")]
     ranks: Annotated[int | None, Option("The number of ranks, if a log does not tell.")]

@@ -1,7 +1,10 @@
-"""How options are declared, checked, and turned into a function's keyword arguments.
+"""How options are declared and checked, and the options that several commands share.
 
+Each option is declared once. Flags, TOML keys, Python arguments and the manual's tables derive from that.
 A definition is a TypedDict whose fields are `Annotated[type, Option(...)]`. Editors complete its keys
 wherever a function takes `**options: Unpack[Definition]`.
+
+Nothing here may import NumPy or pydantic, because `rackfabric --help` imports this module.
 """
 
 import re
@@ -25,15 +28,15 @@ class Option:
 
     help: str
     default: Any = None
-    left_out: str = ""  # what leaving it out comes to, where `default` does not say
+    left_out: str = ""  # The default in words, where `default` itself does not say what happens.
     choices: tuple[str, ...] = ()
-    between: tuple[int, int] | None = None  # the least and the most of a number
-    flags: tuple[str, ...] = ()  # if not just its name
+    between: tuple[int, int] | None = None  # A number's minimum and maximum.
+    flags: tuple[str, ...] = ()  # The command line's flags, if they are not just --NAME.
     metavar: str = "N"
 
     @property
     def default_in_words(self) -> str:
-        """The default as help shows it; empty where leaving the option out only means going without."""
+        """The default as help shows it. It is empty for an option that is simply off or absent."""
         if self.left_out or self.default is None or self.default is False or self.default == ():
             return self.left_out
         return "on" if self.default is True else str(self.default)
@@ -63,7 +66,7 @@ def pick(definition: type[_Definition], given: Mapping[str, Any]) -> _Definition
 
 
 def checked(definition: type[_Definition], given: Mapping[str, Any]) -> _Definition:
-    """Return what `pick` returns, with each choice in its one spelling. Raise InputError for a bad value."""
+    """Like `pick`, but put each choice in its standard spelling, and raise InputError for a bad value."""
     options = cast(dict[str, Any], pick(definition, given))
     for name, (kind, option) in declared_in(cast(type, definition)).items():
         value = options[name]
@@ -93,7 +96,7 @@ def takes_options(function: _Function) -> _Function:
     """Make `**options: Unpack[Definition]` behave, and read in `help()`, as named keyword arguments.
 
     The function gets every option, defaults filled in. In its docstring, the entry for `**options` is
-    replaced by an entry for each of them. On a class, this does the same for its constructor.
+    replaced by an entry for each of them. On a class, this applies to the constructor.
     """
     if isinstance(function, type):
         constructor = vars(function)["__init__"]
@@ -101,25 +104,25 @@ def takes_options(function: _Function) -> _Function:
         setattr(function, "__init__", takes_options(constructor))  # noqa: B010 - mypy forbids assigning it
         function.__doc__ = vars(function)["__init__"].__doc__
         return function
-    own = signature(function)
-    *named, rest = own.parameters.values()
+    original = signature(function)
+    *named, rest = original.parameters.values()
     [definition] = get_args(rest.annotation)
     declared = declared_in(definition)
     keywords = [
         Parameter(name, Parameter.KEYWORD_ONLY, default=option.default, annotation=kind)
         for name, (kind, option) in declared.items()
     ]
-    spelled_out = own.replace(parameters=[*named, *keywords])
+    expanded = original.replace(parameters=[*named, *keywords])
 
     @wraps(function)
     def with_defaults(*arguments: Any, **given: Any) -> Any:
-        if unknown := given.keys() - spelled_out.parameters.keys():
+        if unknown := given.keys() - expanded.parameters.keys():
             raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {min(unknown)!r}")
         return function(*arguments, **(pick(definition, given) | given))
 
     entries = "".join(_docstring_entry(name, option) for name, (_, option) in declared.items())
     docstring = re.sub(r"\*\*options\n(    .*\n)+", lambda _: entries, cleandoc(function.__doc__ or ""))
-    with_defaults.__dict__["__signature__"], with_defaults.__doc__ = spelled_out, docstring
+    with_defaults.__dict__["__signature__"], with_defaults.__doc__ = expanded, docstring
     return cast(_Function, with_defaults)
 
 

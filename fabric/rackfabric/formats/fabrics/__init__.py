@@ -1,1 +1,1 @@
-"""Real fabrics and other simulators' networks, as plain data. One file reads each format."""
+"""Real fabrics and other simulators' networks. A reader returns a `Site`, or ASTRA-sim's dimensions."""

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.base.files.where import at_line, located
-from rackfabric.base.units import parse_number, quoted
+from rackfabric.base.units import parse_number, quoted, quoted_list
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 
-_USED = {
+_SIGNATURE = re.compile(r"(?im)^[ \t]*podsize\b")
+_USED_KEYS = {
     "downlink_speed_gbps",
     "radix_down",
     "radix_up",
@@ -21,7 +22,10 @@ _USED = {
 
 
 class Tier(NamedTuple):
-    """A tier's switches, and the cables below them. `bundle` cables join the same two switches."""
+    """A tier's switches, with their ports `down` and `up`, and the cables below them.
+
+    `bundle` parallel cables join each pair of switches that is connected.
+    """
 
     down: int
     up: int
@@ -30,12 +34,11 @@ class Tier(NamedTuple):
     latency_s: float
 
 
-def is_topo(text: str) -> bool:
-    return bool(re.search(r"(?im)^[ \t]*podsize\b", text[:4096]))
-
-
-def parse_topo(text: str, path: str | Path) -> Site:
-    blocks: list[dict[str, float]] = [{}]
+def parse_topo(text: str, path: str | Path) -> Site | None:
+    """Return the fat tree, or None if the text is in another format."""
+    if not _SIGNATURE.search(text[:4096]):
+        return None
+    blocks: list[dict[str, float]] = [{}]  # The keys at the top, and then those of each tier.
     for number, line in enumerate(text.lower().split("\n"), start=1):
         words = line.partition("#")[0].split()
         with located(at_line(path, number)):
@@ -46,19 +49,19 @@ def parse_topo(text: str, path: str | Path) -> Site:
             elif words:
                 blocks[-1][words[0]] = parse_number(words[1])
     with located(path):
-        hosts, count, pod = (_whole(blocks[0], key) for key in ("nodes", "tiers", "podsize"))
+        hosts, count, hosts_per_pod = (_whole_number(blocks[0], key) for key in ("nodes", "tiers", "podsize"))
         if count != len(blocks) - 1 or count not in (2, 3):
             raise InputError(
                 f"Tiers is {count}, and {len(blocks) - 1} are described. htsim has two or three."
             )
         tiers = [_tier(block, is_top=block is blocks[-1]) for block in blocks[1:]]
-        unused = sorted({key for block in blocks[1:] for key in block} - _USED - {"oversubscribed"})
-        notes = (f"These keys are not used: {', '.join(map(quoted, unused[:8]))}.",) * bool(unused)
-        switches, adapters, trunks = _cables(hosts, pod, tiers)
+        unused = sorted({key for block in blocks[1:] for key in block} - _USED_KEYS - {"oversubscribed"})
+        notes = (f"These keys are not used: {quoted_list(unused)}.",) if unused else ()
+        switches, adapters, trunks = _cables(hosts, hosts_per_pod, tiers)
         return Site(str(path), switches, adapters, trunks, servers={"rack.gpus": 1}, notes=notes)
 
 
-def _whole(block: dict[str, float], key: str) -> int:
+def _whole_number(block: dict[str, float], key: str) -> int:
     if not 1 <= (value := block.get(key, 0)) <= 1e9 or value % 1:
         raise InputError(f"{key} is missing, or is not a whole number of 1 or more.")
     return int(value)
@@ -68,29 +71,25 @@ def _tier(block: dict[str, float], is_top: bool) -> Tier:
     latency_ns = block.get("downlink_latency_ns", 0) + block.get("switch_latency_ns", 0)
     if latency_ns < 0:
         raise InputError("a latency is negative.")
-    up, bundle = 0 if is_top else _whole(block, "radix_up"), _whole({"bundle": 1} | block, "bundle")
     return Tier(
-        _whole(block, "radix_down"),
-        up,
-        bundle,
-        _whole(block, "downlink_speed_gbps") * 1e9 / 8,
-        latency_ns * 1e-9,
+        up=0 if is_top else _whole_number(block, "radix_up"),
+        bundle=_whole_number({"bundle": 1} | block, "bundle"),
+        down=_whole_number(block, "radix_down"),
+        rate_bytes_per_s=_whole_number(block, "downlink_speed_gbps") * 1e9 / 8,
+        latency_s=latency_ns * 1e-9,
     )
 
 
 def _cables(
-    hosts: int, pod: int, tiers: Sequence[Tier]
+    hosts: int, hosts_per_pod: int, tiers: Sequence[Tier]
 ) -> tuple[tuple[str, ...], tuple[Cable, ...], tuple[Cable, ...]]:
-    leaf, spine, core = (*tiers, None)[:3]
-    assert leaf and spine
-    leaves, pods, spines = pod // leaf.down, hosts // pod, leaf.up // spine.bundle
+    """Return the switches, the cables from hosts, and the cables between switches."""
+    leaf, spine, core = tiers[0], tiers[1], tiers[2] if len(tiers) == 3 else None
+    leaves, pods, spines = hosts_per_pod // leaf.down, hosts // hosts_per_pod, leaf.up // spine.bundle
     cores = spine.up // core.bundle if core else 0
-    divides = (
-        not (pod % leaf.down or hosts % pod or leaf.up % spine.bundle) and spine.down == leaves * spine.bundle
-    )
-    if not divides or not (
-        spine.up % core.bundle == 0 and core.down == pods * core.bundle if core else pods == 1
-    ):
+    has_remainder = hosts_per_pod % leaf.down or hosts % hosts_per_pod or leaf.up % spine.bundle
+    core_fits = spine.up % core.bundle == 0 and core.down == pods * core.bundle if core else pods == 1
+    if has_remainder or spine.down != leaves * spine.bundle or not core_fits:
         raise InputError(
             "the nodes, radices and bundles do not make a whole fat tree. Check that they multiply out."
         )
@@ -98,27 +97,51 @@ def _cables(
         pods * (leaves + spines) + spines * cores,
         hosts * leaf.bundle + pods * (leaves * leaf.up + spines * spine.up),
     )
-    adapters = [Cable(str(host), f"leaf{host // leaf.down}", *leaf[3:]) for host in range(hosts)]
+
+    def cable(start: str, switch: str, tier: Tier) -> Cable:
+        return Cable(start, switch, tier.rate_bytes_per_s, tier.latency_s)
+
+    adapters = [cable(str(host), f"leaf{host // leaf.down}", leaf) for host in range(hosts)]
     trunks = [
-        Cable(f"leaf{n}", f"spine{n // leaves * spines + k // spine.bundle}", *spine[3:])
+        cable(f"leaf{n}", f"spine{n // leaves * spines + k // spine.bundle}", spine)
         for n in range(pods * leaves)
         for k in range(leaf.up)
     ]
     if core:
         trunks += [
-            Cable(f"spine{n}", f"core{n % spines * cores + k // core.bundle}", *core[3:])
+            cable(f"spine{n}", f"core{n % spines * cores + k // core.bundle}", core)
             for n in range(pods * spines)
             for k in range(spine.up)
         ]
-    return tuple(dict.fromkeys(cable.switch for cable in adapters + trunks)), tuple(adapters), tuple(trunks)
+    return tuple(dict.fromkeys(link.switch for link in adapters + trunks)), tuple(adapters), tuple(trunks)
 
 
-def topo_text(hosts: int, pod: int, tiers: Sequence[Tier]) -> str:
-    lines = [f"Nodes {hosts}", f"Tiers {len(tiers)}", f"Podsize {pod}"]
+def no_htsim_form(why: str) -> NoAnswerError:
+    """Return the error for a fabric that a .topo file cannot describe."""
+    return NoAnswerError(
+        f"htsim has no form for this fabric: {why}. It takes a whole, regular fat tree of two or three tiers."
+    )
+
+
+def fat_tree_text(hosts: int, tiers: Sequence[Tier]) -> str:
+    """Return a .topo file, or raise NoAnswerError if the format cannot describe these tiers."""
+    if len(tiers) == 1:
+        raise no_htsim_form("it has one tier")
+    if any(tier.up and tier.down % tier.up for tier in tiers):
+        raise no_htsim_form("its oversubscription is no whole number")
+    return topo_text(hosts, tiers[0].down * tiers[1].down // tiers[1].bundle, tiers)
+
+
+def topo_text(hosts: int, hosts_per_pod: int, tiers: Sequence[Tier]) -> str:
+    lines = [f"Nodes {hosts}", f"Tiers {len(tiers)}", f"Podsize {hosts_per_pod}"]
     for number, tier in enumerate(tiers):
         lines += ["", f"Tier {number}", f"Downlink_speed_Gbps {round(tier.rate_bytes_per_s * 8 / 1e9)}"]
-        lines += [f"Radix_Down {tier.down}", *[f"Radix_Up {tier.up}"] * bool(tier.up)]
+        lines.append(f"Radix_Down {tier.down}")
+        if tier.up:
+            lines.append(f"Radix_Up {tier.up}")
         lines += [f"Downlink_Latency_ns {round(tier.latency_s * 1e9)}", "Switch_Latency_ns 0"]
-        lines += [f"Oversubscribed {tier.down // tier.up}"] if 0 < tier.up < tier.down else []
-        lines += [f"Bundle {tier.bundle}"] * (tier.bundle > 1)
+        if 0 < tier.up < tier.down:
+            lines.append(f"Oversubscribed {tier.down // tier.up}")
+        if tier.bundle > 1:
+            lines.append(f"Bundle {tier.bundle}")
     return "\n".join([*lines, ""])

@@ -23,55 +23,54 @@ _LANE_GBPS = {
 }
 _HEADER = re.compile(r'(switch|ca|rt)\s+[0-9]+\s+"([^"]*)"(?:\s*#\s*"(.*)")?', re.I)
 _PORT = re.compile(r'\[([0-9]{1,4})\][^"]*"([^"]*)"\[([0-9]{1,4})\].*?(?:([0-9]{1,2})x(\S+))?', re.I)
-_END = r"(sw|ca)\s+[0-9]+\s+([0-9]{1,4})\s+(0x[0-9a-f]+)"
-_PORTS_LINE = re.compile(rf"{_END}\s+([0-9]{{1,2}})x\s+(\S+)\s+-\s+{_END}\s+\(\s*'(.*?)' - '(.*)'\s*\)", re.I)
+_CABLE_END = r"(sw|ca)\s+[0-9]+\s+([0-9]{1,4})\s+(0x[0-9a-f]+)"
+_PORTS_LINE = re.compile(
+    rf"{_CABLE_END}\s+([0-9]{{1,2}})x\s+(\S+)\s+-\s+{_CABLE_END}\s+\(\s*'(.*?)' - '(.*)'\s*\)", re.I
+)
+# An adapter's factory description, which names no host.
 _NO_HOST = re.compile(r"(mt[0-9]{4,5}|mellanox|nvidia|connectx.*|unknown)?", re.I)
-_Port = tuple[str, int]
+_Port = tuple[str, int]  # A node's GUID, and the port's number.
 
 
-def is_ibnetdiscover(text: str) -> bool:
-    return any(
-        _HEADER.match(line.strip()) or _PORTS_LINE.match(line.strip()) for line in text[:65_536].split("\n")
-    )
-
-
-def parse_ibnetdiscover(text: str, path: str | Path) -> Site:
-    nodes: dict[str, tuple[bool, str]] = {}  # whether it is a switch, and its description
-    listed: dict[tuple[_Port, _Port], tuple[int, float]] = {}  # from each end: lanes, and bytes a second
+def parse_ibnetdiscover(text: str, path: str | Path) -> Site | None:
+    """Return the fabric, or None if the text is in another format."""
+    first_lines = map(str.strip, text[:65_536].split("\n"))
+    if not any(_HEADER.match(line) or _PORTS_LINE.match(line) for line in first_lines):
+        return None
+    nodes: dict[str, tuple[bool, str]] = {}  # By GUID: whether it is a switch, and its description.
+    # Each cable's lanes and bytes per second. A cable is listed twice, once from each end.
+    listed: dict[tuple[_Port, _Port], tuple[int, float]] = {}
     node = ""
-    for number, whole in enumerate(text.split("\n"), start=1):
-        line = whole.strip()[:1000]
+    for number, raw_line in enumerate(text.split("\n"), start=1):
+        line = raw_line.strip()[:1000]
         with located(at_line(path, number)):
             if header := _HEADER.match(line):
                 node = header[2].lower()
                 nodes[node] = header[1].lower() == "switch", header[3] or ""
             elif port := _PORT.match(line):
-                speed = re.findall(r"\s([0-9]{1,2})x([a-z?]\S*)", line.rpartition('"')[2], re.I)
-                listed[(node, int(port[1])), (port[2].lower(), int(port[3]))] = _rate(
-                    *(speed or [("", "")])[-1]
-                )
-            elif both := _PORTS_LINE.match(line):
-                own, peer = (both[3].lower(), int(both[2])), (both[8].lower(), int(both[7]))
-                nodes |= {
-                    own[0]: (both[1].lower() == "sw", both[9]),
-                    peer[0]: (both[6].lower() == "sw", both[10]),
-                }
-                listed[own, peer] = _rate(both[4], both[5])
+                speeds = re.findall(r"\s([0-9]{1,2})x([a-z?]\S*)", line.rpartition('"')[2], re.I)
+                lanes, speed = speeds[-1] if speeds else ("", "")
+                listed[(node, int(port[1])), (port[2].lower(), int(port[3]))] = _lanes_and_rate(lanes, speed)
+            elif row := _PORTS_LINE.match(line):
+                near, far = (row[3].lower(), int(row[2])), (row[8].lower(), int(row[7]))
+                nodes[near[0]] = row[1].lower() == "sw", row[9]
+                nodes[far[0]] = row[6].lower() == "sw", row[10]
+                listed[near, far] = _lanes_and_rate(row[4], row[5])
             elif line.startswith("["):
                 raise InputError(f"{quoted(line)} is no whole port's line. Was the file cut short?")
     with located(path):
         cables = {tuple(sorted(ends)): rate for ends, rate in listed.items()}
-        if lone := sum(
+        if one_sided := sum(
             ends[::-1] not in listed or not {ends[0][0], ends[1][0]} <= nodes.keys() for ends in listed
         ):
             raise InputError(
-                f"this is only an excerpt: one end is missing for {lone:,} of its {len(cables):,} links. "
-                "Give the whole output of ibnetdiscover."
+                f"this is only an excerpt: one end is missing for {one_sided:,} of its {len(cables):,} "
+                "links. Give the whole output of ibnetdiscover."
             )
         return _site(str(path), nodes, cables)
 
 
-def _rate(lanes: str, speed: str) -> tuple[int, float]:
+def _lanes_and_rate(lanes: str, speed: str) -> tuple[int, float]:
     if speed.upper() not in _LANE_GBPS or not int(lanes):
         raise InputError(
             f"the link has no known width and speed, such as 4xNDR. Speeds: {', '.join(_LANE_GBPS)}."
@@ -82,7 +81,7 @@ def _rate(lanes: str, speed: str) -> tuple[int, float]:
 def _site(
     origin: str, nodes: dict[str, tuple[bool, str]], cables: dict[tuple[_Port, ...], tuple[int, float]]
 ) -> Site:
-    # A managed switch calls itself "MF0;NAME:MODEL/U1". Others share their model's name.
+    # A managed switch calls itself "MF0;NAME:MODEL/U1". Unmanaged ones all have their model's name.
     short = {
         node: re.sub(r"^\w+;(.*):[^:]*$", r"\1", text)
         for node, (is_switch, text) in nodes.items()
@@ -103,11 +102,17 @@ def _site(
         elif start in names:
             trunks.append(Cable(names[start], names[switch], rate, lanes=lanes))
         elif "aggregation node" in description.lower():
-            continue  # It is inside the switch.
+            continue  # SHARP's aggregation node is inside the switch.
         elif _NO_HOST.fullmatch(host) or (host == "localhost" and described[description] > 1):
             unnamed.append(Cable(start, names[switch], rate, lanes=lanes))
         else:
-            label = (adapter.strip() or start) + f":{port}" * (port > 1)
+            label = (adapter.strip() or start) + (f":{port}" if port > 1 else "")
             adapters.append(Cable(host, names[switch], rate, adapter=label, lanes=lanes))
-    found = tuple(names.values()), tuple(adapters), tuple(trunks)
-    return Site(origin, *found, unnamed=tuple(unnamed), notes=tuple(dict.fromkeys(notes)))
+    return Site(
+        origin,
+        switches=tuple(names.values()),
+        adapters=tuple(adapters),
+        trunks=tuple(trunks),
+        unnamed=tuple(unnamed),
+        notes=tuple(dict.fromkeys(notes)),
+    )

@@ -1,35 +1,41 @@
-"""Tell a fabric's format by its content."""
+"""Real fabrics and other simulators' networks. A reader returns a `Site`, or ASTRA-sim's dimensions."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.text import read_text
-from rackfabric.formats.fabrics import astra, htsim, ibnetdiscover, simai, slurm
+from rackfabric.formats.fabrics.astra import Dimension, parse_astra
+from rackfabric.formats.fabrics.htsim import parse_topo
+from rackfabric.formats.fabrics.ibnetdiscover import parse_ibnetdiscover
+from rackfabric.formats.fabrics.simai import parse_simai
 from rackfabric.formats.fabrics.site import Site
+from rackfabric.formats.fabrics.slurm import parse_slurm_conf, parse_slurm_yaml
 
-_SITES = (
-    (ibnetdiscover.is_ibnetdiscover, ibnetdiscover.parse_ibnetdiscover),
-    (slurm.is_slurm_conf, slurm.parse_conf),
-    (htsim.is_topo, htsim.parse_topo),
-    (simai.is_simai, simai.parse_simai),
-    (slurm.is_slurm_yaml, slurm.parse_topologies),
+# Each takes the text and its path, and returns None for text in another format. They are tried in order.
+_READERS: tuple[Callable[[str, Path], Site | list[Dimension] | None], ...] = (
+    parse_astra,
+    parse_ibnetdiscover,
+    parse_slurm_conf,
+    parse_topo,
+    parse_simai,
+    parse_slurm_yaml,
 )
 
 
-def parse_network(text: str, path: Path) -> Site | list[astra.Dimension] | None:
-    """Return what a file describes, or None if it is in none of these formats."""
-    if astra.is_astra(text):
-        return astra.parse_astra(text, path)
-    return next((parse(text, path) for fits, parse in _SITES if fits(text)), None)
+def parse_network(text: str, path: Path) -> Site | list[Dimension] | None:
+    """Return the network that a file describes, or None if no reader knows its format."""
+    return next(filter(None, (parse(text, path) for parse in _READERS)), None)
 
 
 def read_site(path: Path) -> Site:
-    found = parse_network(read_text(path), path)
-    if isinstance(found, list) or (found and found.servers.get("rack.gpus", 1) > 1):
-        raise InputError(f"{path}: this file describes the GPUs' own network too. Give it with -t.")
-    if found is None:
+    """Return the scale-out network in a file that `--fabric` names."""
+    network = parse_network(read_text(path), path)
+    if network is None:
         raise InputError(
             f"{path}: this is no fabric that rackfabric knows. Give the output of ibnetdiscover or of "
             "`scontrol show topology`, or Slurm's topology.conf or topology.yaml."
         )
-    return found
+    if isinstance(network, list) or network.servers.get("rack.gpus", 1) > 1:
+        raise InputError(f"{path}: this file describes the GPUs' own network too. Give it with -t.")
+    return network

@@ -10,74 +10,74 @@ from rackfabric.base.files.where import located
 from rackfabric.base.units import parse_number, parse_rate, parse_time, quoted
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 
-_HEAD = re.compile(r"\s*((?:[0-9]{1,9}[ \t]+){2}[0-9]{1,9}|(?:[0-9]{1,9}[ \t]+){5}[a-z]\S*)[ \t]*\n", re.I)
+# HPCC's three counts, or SimAI's five and the GPU's name.
+_HEADER = re.compile(r"\s*((?:[0-9]{1,9}[ \t]+){2}[0-9]{1,9}|(?:[0-9]{1,9}[ \t]+){5}[a-z]\S*)[ \t]*\n", re.I)
+_COMMENT = re.compile("#.*")
+_WORDS_PER_LINK = 5
 
 
-def is_simai(text: str) -> bool:
-    return bool(_HEAD.match(_without_comments(text[:4096])))
-
-
-def _without_comments(text: str) -> str:
-    return re.sub(r"#.*", "", text)
-
-
-def parse_simai(text: str, path: str | Path) -> Site:
-    head = _HEAD.match(text := _without_comments(text))
-    assert head
-    counts, words = [int(word) for word in head[1].split()[:5]], text[head.end() :].split()
-    nodes, gpus, inner, outer, links = counts if len(counts) == 5 else (counts[0], 1, 0, *counts[1:])
-    switches = inner + outer
+def parse_simai(text: str, path: str | Path) -> Site | None:
+    """Return the network, or None if the text is in another format."""
+    if not _HEADER.match(_COMMENT.sub("", text[:4096])):
+        return None
+    text = _COMMENT.sub("", text)
+    header = _HEADER.match(text)
+    assert header
+    counts, words = [int(word) for word in header[1].split()[:5]], text[header.end() :].split()
+    if len(counts) == 3:  # HPCC has one GPU to a host, and so no scale-up switches.
+        counts[1:1] = [1, 0]
+    nodes, gpus_per_server, scale_up_count, scale_out_count, links = counts
+    switches = scale_up_count + scale_out_count
     with located(path):
-        check_size(outer, links)
-        if len(words) < switches + 5 * links:
+        check_size(scale_out_count, links)
+        if len(words) < switches + _WORDS_PER_LINK * links:
             raise InputError(
                 f"the file ends before its {switches:,} switches and {links:,} links. Was it cut short?"
             )
-        in_servers, between = set(words[:inner]), dict.fromkeys(words[inner:switches])
-        adapters, trunks, scale_up, lossy = [], [], [], False
-        for first in range(switches, switches + 5 * links, 5):
-            start, end = sorted(words[first : first + 2], key=lambda n: n in between or n in in_servers)
-            with located(f"link {(first - switches) // 5 + 1:,}"):
-                if (
-                    not all(re.fullmatch("[0-9]{1,9}", n) and int(n) < nodes for n in (start, end))
-                    or start == end
-                ):
+        scale_up, scale_out = set(words[:scale_up_count]), dict.fromkeys(words[scale_up_count:switches])
+        nic_links, trunks, scale_up_links, has_error_rates = [], [], [], False
+        for link in range(links):
+            first = switches + _WORDS_PER_LINK * link
+            *ends, rate_text, latency_text, error_rate = words[first : first + _WORDS_PER_LINK]
+            start, end = sorted(ends, key=lambda node: node in scale_out or node in scale_up)  # A GPU first.
+            with located(f"link {link + 1:,}"):
+                are_nodes = all(re.fullmatch("[0-9]{1,9}", node) and int(node) < nodes for node in ends)
+                if not are_nodes or start == end:
                     raise InputError(f"{quoted(start)} and {quoted(end)} are not two of the {nodes:,} nodes.")
-                rate, latency_s = parse_rate(words[first + 2]), parse_time(words[first + 3])
-                lossy |= parse_number(words[first + 4]) > 0
-                if end in in_servers and start not in between and start not in in_servers:
-                    scale_up.append((start, end, rate, latency_s))
-                elif end not in between or start in in_servers:
+                rate, latency_s = parse_rate(rate_text), parse_time(latency_text)
+                has_error_rates |= parse_number(error_rate) > 0
+                if end in scale_up and start not in scale_out and start not in scale_up:
+                    scale_up_links.append((start, end, rate, latency_s))
+                elif end not in scale_out or start in scale_up:
                     raise InputError("it joins no host to a switch, and no two switches between servers.")
-                elif start in between:
+                elif start in scale_out:
                     trunks.append(Cable(start, end, rate, latency_s))
                 else:
-                    adapters.append((int(start), end, rate, latency_s))
-        notes = ["The links' error rates are not used."] * lossy
-        if extra := len(words) - switches - 5 * links:
+                    nic_links.append((int(start), end, rate, latency_s))
+        notes = ["The links' error rates are not used."] if has_error_rates else []
+        if extra := len(words) - switches - _WORDS_PER_LINK * links:
             notes.append(f"{extra:,} words follow the last link that the file counts, and are not used.")
-        place = {gpu: n for n, gpu in enumerate(sorted({gpu for gpu, *_ in adapters}))}
-        cables = [
-            Cable(f"server{place[gpu] // gpus}" if gpus > 1 else str(gpu), end, rate, latency_s, f"{gpu}.{n}")
-            for n, (gpu, end, rate, latency_s) in enumerate(adapters if gpus else ())
-        ]
-        servers = _servers(gpus, len(place), scale_up)
+        rank_of = {gpu: rank for rank, gpu in enumerate(sorted({gpu for gpu, *_ in nic_links}))}
+        adapters = []
+        for number, (gpu, switch, rate, latency_s) in enumerate(nic_links if gpus_per_server else ()):
+            host = f"server{rank_of[gpu] // gpus_per_server}" if gpus_per_server > 1 else str(gpu)
+            adapters.append(Cable(host, switch, rate, latency_s, adapter=f"{gpu}.{number}"))
+        servers = _server_settings(gpus_per_server, len(rank_of), scale_up_links)
         return Site(
-            str(path), tuple(between), tuple(cables), tuple(trunks), servers=servers, notes=tuple(notes)
+            str(path), tuple(scale_out), tuple(adapters), tuple(trunks), servers=servers, notes=tuple(notes)
         )
 
 
-def _servers(gpus: int, all_gpus: int, links: list[tuple[str, str, float, float]]) -> dict[str, Any]:
+def _server_settings(gpus: int, all_gpus: int, links: list[tuple[str, str, float, float]]) -> dict[str, Any]:
+    """Return the settings of a server of `gpus`. Each scale-up link is (GPU, switch, rate, latency)."""
     if gpus <= 1:
         return {"rack.gpus": 1}
-    each, members = (
-        Counter(gpu for gpu, *_ in links),
-        Counter(switch for _, switch in {link[:2] for link in links}),
-    )
-    kinds = len({link[2:] for link in links}), len(set(each.values()))
-    if kinds != (1, 1) or len(each) != all_gpus or set(members.values()) != {gpus}:
+    links_of_gpu = Counter(gpu for gpu, *_ in links)
+    gpus_of_switch = Counter(switch for _, switch in {link[:2] for link in links})
+    are_alike = len({link[2:] for link in links}) == len(set(links_of_gpu.values())) == 1
+    if not are_alike or len(links_of_gpu) != all_gpus or set(gpus_of_switch.values()) != {gpus}:
         raise InputError(f"each server must have {gpus} GPUs, all with the same links to its own switches.")
-    switches = len(members) * gpus // all_gpus
+    switches = len(gpus_of_switch) * gpus // all_gpus
     return {
         "rack.gpus": gpus,
         "scale_up.switches": switches,

@@ -1,4 +1,4 @@
-"""What the readers of fabrics return."""
+"""The plain data that the readers of fabrics return."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from rackfabric.base.errors import InputError
 
 
 class Cable(NamedTuple):
-    """A cable from a host's `adapter`, or from another switch, to a switch. A figure of 0 is not known."""
+    """A cable from a host's `adapter`, or from another switch, to a switch. A figure of 0 means unknown."""
 
     start: str
     switch: str
@@ -21,21 +21,16 @@ class Cable(NamedTuple):
 
 @dataclass(frozen=True)
 class Site:
-    """A network between hosts.
+    """A real or imported network between hosts."""
 
-    A file that has no `rates` only says who is joined to whom, and one cable stands for any number. `blocks`
-    are hosts that belong together. `unnamed` adapters are of no known host. `servers` are the settings of a
-    file that describes its hosts too.
-    """
-
-    origin: str
+    origin: str  # The file's path.
     switches: tuple[str, ...]
-    adapters: tuple[Cable, ...]
-    trunks: tuple[Cable, ...]
-    has_rates: bool = True
-    blocks: tuple[tuple[str, ...], ...] = ()
-    unnamed: tuple[Cable, ...] = ()
-    servers: Mapping[str, Any] = field(default_factory=dict)
+    adapters: tuple[Cable, ...]  # The cables from hosts.
+    trunks: tuple[Cable, ...]  # The cables between switches.
+    has_rates: bool = True  # If not, the file only says what is connected, and one cable stands for many.
+    blocks: tuple[tuple[str, ...], ...] = ()  # The hosts of each Slurm block.
+    unnamed: tuple[Cable, ...] = ()  # Cables from adapters whose host is not known.
+    servers: Mapping[str, Any] = field(default_factory=dict)  # Settings, if the file describes its hosts too.
     notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -45,6 +40,7 @@ class Site:
 
 
 def check_size(switches: float, cables: float) -> None:
+    """Refuse a fabric that is past the limits."""
     if switches > limits.MAX_IMPORTED_NODES or cables > limits.MAX_SITE_CABLES:
         raise InputError(
             f"the fabric has {switches:,.0f} switches and {cables:,.0f} cables, over the limits of "

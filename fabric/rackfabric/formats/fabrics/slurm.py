@@ -6,45 +6,39 @@ from pathlib import Path
 from typing import Any
 
 from rackfabric.base.errors import InputError
+from rackfabric.base.files.json import parse_yaml
 from rackfabric.base.files.where import at_line, located
-from rackfabric.base.files.yaml import parse_yaml
 from rackfabric.base.units import quoted
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 from rackfabric.formats.hostlist import expand_hosts
 
-_PAIR = re.compile(r'(\w+)\s*=\s*"?([^\s"]*)')
-_Entry = tuple[str, list[str], list[str]]  # a switch or a block, its hosts, and the switches below it
+_KEY_VALUE = re.compile(r'(\w+)\s*=\s*"?([^\s"]*)')
+_CONF_SIGNATURE = re.compile(r"(?im)^[^#\n]*\b(switchname|blockname)[ \t]*=")
+_YAML_SIGNATURE = re.compile(r"(?m)^[ \t]*(-[ \t]+)?(tree|block|flat|cluster_default|torus3d|ring):")
+_Entry = tuple[str, list[str], list[str]]  # A switch's or block's name, its hosts, and the switches below it.
 
 
-def is_slurm_conf(text: str) -> bool:
-    return bool(re.search(r"(?im)^[^#\n]*\b(switchname|blockname)[ \t]*=", text[:65_536]))
-
-
-def is_slurm_yaml(text: str) -> bool:
-    return bool(
-        re.search(r"(?m)^[ \t]*(-[ \t]+)?(tree|block|flat|cluster_default|torus3d|ring):", text[:65_536])
-    )
-
-
-def parse_conf(text: str, path: str | Path) -> Site:
+def parse_slurm_conf(text: str, path: str | Path) -> Site | None:
+    """Read topology.conf or the output of scontrol. Return None if the text is in another format."""
+    if not _CONF_SIGNATURE.search(text[:65_536]):
+        return None
     entries: dict[str, list[_Entry]] = {"switchname": [], "blockname": []}
-    names = 0
-    for number, whole in enumerate(text.replace("\\\n", "").split("\n"), start=1):
-        line = whole.partition("#")[0].strip()
+    cables = 0
+    for number, raw_line in enumerate(text.replace("\\\n", "").split("\n"), start=1):
+        line = raw_line.partition("#")[0].strip()
         line = re.sub(r",\s+", ",", line)
-        keys = {key.lower(): value for key, value in _PAIR.findall(line) if value != "(null)"}
+        keys = {key.lower(): value for key, value in _KEY_VALUE.findall(line) if value != "(null)"}
         with located(at_line(path, number)):
             if line.lower().startswith("include "):
                 raise InputError("other files are not included. Use the output of `scontrol show topology`.")
             if kind := next((key for key in entries if keys.get(key)), None):
                 # scontrol repeats, at every level, all the nodes below.
-                has_own = not (keys.get("switches") and "level" in keys)
-                hosts, below = (
-                    expand_hosts(keys.get("nodes", "") * has_own),
-                    expand_hosts(keys.get("switches", "")),
-                )
+                repeats_hosts = keys.get("switches") and "level" in keys
+                hosts = [] if repeats_hosts else expand_hosts(keys.get("nodes", ""))
+                below = expand_hosts(keys.get("switches", ""))
                 entries[kind].append((keys[kind], hosts, below))
-                check_size(0, names := names + len(hosts) + len(below))
+                cables += len(hosts) + len(below)
+                check_size(0, cables)
             elif keys.keys() & {"nodes", "switches"} or (
                 line and not keys.keys() & {"blocksizes", "aggregatedblock"} and any(entries.values())
             ):
@@ -59,27 +53,31 @@ def parse_conf(text: str, path: str | Path) -> Site:
         return _site(path, entries["switchname"] or entries["blockname"], bool(entries["blockname"]))
 
 
-def parse_topologies(text: str, path: str | Path) -> Site:
-    """Return the topology that is the cluster's default, or else the first."""
+def parse_slurm_yaml(text: str, path: str | Path) -> Site | None:
+    """Read the default topology of topology.yaml, or else its first. Return None for another format."""
+    if not _YAML_SIGNATURE.search(text[:65_536]):
+        return None
     listed = parse_yaml(text, path)
     with located(path):
         topologies = _tables(listed, "topologies")
-        chosen = next(
-            (t for t in topologies if str(t.get("cluster_default")).lower() == "true"), topologies[0]
-        )
+        defaults = (entry for entry in topologies if str(entry.get("cluster_default")).lower() == "true")
+        chosen = next(defaults, topologies[0])
         name = quoted(chosen.get("topology", ""))
-        notes = [f"Of the file's {len(topologies)} topologies, {name} is used."] * (len(topologies) > 1)
-        for kind, items, item in (("tree", "switches", "switch"), ("block", "blocks", "block")):
+        notes = (
+            [f"Of the file's {len(topologies)} topologies, {name} is used."] if len(topologies) > 1 else []
+        )
+        for kind, list_key, name_key in (("tree", "switches", "switch"), ("block", "blocks", "block")):
             if isinstance(chosen.get(kind), Mapping):
                 entries = [
-                    (
-                        str(own.get(item, "")),
-                        *(expand_hosts(str(own.get(key, ""))) for key in ("nodes", "children")),
-                    )
-                    for own in _tables(chosen[kind].get(items), items)
+                    _yaml_entry(table, name_key) for table in _tables(chosen[kind].get(list_key), list_key)
                 ]
-                return _site(path, entries, kind == "block", notes)  # type: ignore[arg-type]
+                return _site(path, entries, kind == "block", notes)
         raise InputError(f"the topology {name} is no tree and no block, so it does not tell the wiring.")
+
+
+def _yaml_entry(table: Mapping[str, Any], name_key: str) -> _Entry:
+    hosts, below = (expand_hosts(str(table.get(key, ""))) for key in ("nodes", "children"))
+    return str(table.get(name_key, "")), hosts, below
 
 
 def _tables(given: Any, what: str) -> list[Mapping[str, Any]]:

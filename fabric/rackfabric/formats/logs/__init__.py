@@ -1,5 +1,190 @@
-"""The output of nccl-tests and rccl-tests, printed or as CSV or JSON, read into sweeps."""
+"""The output of nccl-tests and rccl-tests: printed, or as CSV or JSON.
 
-from rackfabric.formats.logs.sweeps import Sweep, read_log
+Every reader returns the runs as the log states them. This module checks them, and splits them into sweeps.
+"""
 
-__all__ = ["Sweep", "read_log"]
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from rackfabric.base import limits
+from rackfabric.base.arrays import Floats
+from rackfabric.base.errors import InputError, choose
+from rackfabric.base.files.text import read_text
+from rackfabric.base.files.where import at_line
+from rackfabric.formats.logs import environment, identify, launcher, printed, records
+from rackfabric.formats.logs.run import COLLECTIVES, LoggedRun, LogRow
+
+# Each takes the text and its path, and returns None for text in another format. Text that none of them
+# recognises is read as a printed table, which may lie anywhere in a job's output.
+_READERS: tuple[Callable[[str, str | Path], list[LoggedRun] | None], ...] = (
+    records.parse_json_log,
+    records.parse_csv_log,
+)
+_MAX_NOTES = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """One collective's measured out-of-place times over rising sizes, which may start with zeros.
+
+    `nodes` counts hosts, and is None where neither the log nor the caller tells it. `notes` says what was
+    inferred or left out, and is meant to be shown. If the run was split, `groups` of `ranks` each all ran at
+    once on those hosts, with the ranks numbered host by host. `aggregated` calls were grouped into
+    each launch, and `forced` holds the environment variables that forced NCCL's choices.
+    """
+
+    collective: str
+    ranks: int
+    nodes: int | None
+    gpu_name: str | None
+    size_bytes: Floats
+    time_s: Floats
+    source: str
+    notes: tuple[str, ...] = ()
+    groups: tuple[tuple[int, ...], ...] = ()
+    aggregated: int = 1
+    forced: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class _LogFlags:
+    collective: str | None
+    ranks: int | None
+    nodes: int | None
+
+
+def read_log(
+    path: str | Path, *, collective: str | None = None, ranks: int | None = None, nodes: int | None = None
+) -> list[Sweep]:
+    """Return the sweeps in a log, in order. The keywords supply what the log does not tell.
+
+    A run that failed, is of another test or contradicts `collective` or `ranks` is left out with a note on
+    the first sweep. If that leaves no sweep, it is an error.
+    """
+    for flag, value, least in (("--ranks", ranks, 2), ("--nodes", nodes, 1)):
+        if value is not None and value < least:
+            raise InputError(f"{flag} must be {least} or more, not {value}.")
+    flags = _LogFlags(collective and choose("collective", collective, COLLECTIVES), ranks, nodes)
+    sweeps: list[Sweep] = []
+    refused: list[InputError] = []
+    for run in _read_runs(path):
+        for rows in _split(run.rows, path) or [[]]:
+            try:
+                _check_success(run, rows)
+                if rows:
+                    sweeps.append(_sweep(run, rows, path, flags))
+            except identify.MissingFlagError as error:
+                raise InputError(f"{at_line(path, rows[0].line)}: {error}") from None
+            except InputError as error:
+                refused.append(InputError(f"{at_line(path, rows[0].line if rows else run.line)}: {error}"))
+    if refused and not sweeps:
+        raise refused[0]
+    if not sweeps:
+        raise InputError(
+            f"{path}: there are no rows of results. Give the output of an nccl-tests or rccl-tests program, "
+            "with its columns size, count, type, time, algbw and busbw, or its CSV or JSON."
+        )
+    left_out = _truncate_notes([f"Left out: {error}" for error in refused])
+    return [replace(sweeps[0], notes=(*sweeps[0].notes, *left_out)), *sweeps[1:]]
+
+
+def _read_runs(path: str | Path) -> list[LoggedRun]:
+    text = launcher.without_colours(read_text(path, drop_nuls=True))
+    for parse in _READERS:
+        if (runs := parse(text, path)) is not None:
+            return runs
+    return printed.parse_printed(text, path)
+
+
+def _split(rows: list[LogRow], path: str | Path) -> list[list[LogRow]]:
+    """Split a run's rows wherever the sizes start again, or the type, the operation or the root changes."""
+
+    def kind(row: LogRow) -> tuple[object, ...]:
+        return row.data_type, row.redop, row.root
+
+    parts = [rows[:1]] if rows else []
+    for before, row in pairwise(rows):
+        if row.size_bytes < before.size_bytes or kind(row) != kind(before):
+            parts.append([])
+        parts[-1].append(row)
+    # Repeats of a sweep all start from the same size. If each part starts from a larger size than the one
+    # before, concurrent runs were writing to the same log.
+    for first, second, third in zip(parts, parts[1:], parts[2:], strict=False):
+        rising = first[0].size_bytes < second[0].size_bytes < third[0].size_bytes
+        if rising and kind(first[0]) == kind(second[0]) == kind(third[0]):
+            raise printed.interleaved_error(at_line(path, second[0].line))
+    return parts
+
+
+def _sweep(run: LoggedRun, rows: list[LogRow], path: str | Path, flags: _LogFlags) -> Sweep:
+    notes = list(run.notes)
+    if run.stopped_at_line:
+        notes.append(f"The run failed at line {run.stopped_at_line}; the rows before that are used.")
+    valid = _valid_rows(run, rows, notes)
+    clues = identify.gather_clues(valid, run.columns)
+    notes = _truncate_notes(notes)
+    identify.check_groups(run)
+    collective = identify.infer_collective(run, clues, flags.collective, flags.ranks, notes)
+    ranks = identify.infer_ranks(run, identify.possible_ranks(collective, clues), flags.ranks, notes)
+    groups = identify.groups_of(run, ranks, notes)
+    nodes = identify.infer_nodes(run, ranks * max(len(groups), 1), flags.nodes, notes)
+    forced = environment.sorted_variables(run.forced)
+    if forced:
+        notes.append(f"The run had {' '.join(map('='.join, forced))}, and so has the prediction.")
+    if run.aggregated > 1:
+        notes.append(f"The run made {run.aggregated} calls as one, and so does the prediction.")
+    size_bytes = np.array([row.size_bytes for row in valid], dtype=np.float64)
+    time_s = np.array([row.time_s for row in valid])
+    size_bytes.flags.writeable = time_s.flags.writeable = False
+    return Sweep(
+        collective=collective,
+        ranks=ranks,
+        nodes=nodes,
+        gpu_name=identify.gpu_name(run),
+        size_bytes=size_bytes,
+        time_s=time_s,
+        source=at_line(path, rows[0].line),
+        notes=tuple(notes),
+        groups=groups,
+        aggregated=run.aggregated,
+        forced=forced,
+    )
+
+
+def _check_success(run: LoggedRun, rows: list[LogRow]) -> None:
+    if run.wrong_results or any(max(row.wrong or 0, row.wrong_in_place or 0) >= 1 for row in rows):
+        raise InputError(
+            "the run FAILED its own check: it computed wrong values (#wrong, or out of bounds), so its times "
+            "mean nothing. Fix the cause and run it again."
+        )
+    if not rows and run.stopped_at_line:
+        raise InputError(
+            f"the run failed at line {run.stopped_at_line}, before it gave a result. Run it again."
+        )
+    if not rows and (run.test or run.devices or run.columns):
+        raise InputError("the run has no complete row of results. Did it hang, or was the log cut short?")
+
+
+def _valid_rows(run: LoggedRun, rows: list[LogRow], notes: list[str]) -> list[LogRow]:
+    if "cputime" in run.columns:
+        raise InputError("the log gives the CPU's time, not the collective's. Run the test without -C 1.")
+    valid = [row for row in rows if identify.is_consistent(row) and row.size_bytes <= limits.MAX_SIZE_BYTES]
+    damaged = sorted(set(rows) - set(valid), key=lambda row: row.line)
+    if not any(row.size_bytes for row in rows):
+        raise InputError("every size is zero. Run the test with larger sizes, as with -b 1M -e 8G -f 2.")
+    if len(damaged) >= sum(row.size_bytes > 0 for row in valid):
+        raise InputError("algbw is not the size over the time. Are the columns in bytes, us and GB/s?")
+    notes += [
+        f"The row at line {row.line} is left out: its algbw is not its size over its time." for row in damaged
+    ]
+    return valid
+
+
+def _truncate_notes(notes: list[str]) -> list[str]:
+    """Return at most `_MAX_NOTES` notes, followed by a count of the rest."""
+    more = len(notes) - _MAX_NOTES
+    return [*notes[:_MAX_NOTES], f"There are {more} more such notes."] if more > 0 else notes

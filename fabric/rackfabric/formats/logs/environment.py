@@ -1,10 +1,11 @@
 """The environment variables that force NCCL's or RCCL's choices, as commands and debug lines show them."""
 
 import re
+from collections import deque
 from collections.abc import Iterable
 
-from rackfabric.formats.logs.labels import without_colours
-from rackfabric.formats.logs.run import Run
+from rackfabric.formats.logs.launcher import without_colours
+from rackfabric.formats.logs.run import LoggedRun
 
 _NAME = r"(?<!\w)(NCCL_(?:ALGO|PROTO|NVLS_ENABLE|COLLNET_ENABLE|PXN_DISABLE))\b"
 # A value is a list such as "^LL,LL128" or "ring;allreduce:tree". It ends before the next NAME= or command.
@@ -12,36 +13,36 @@ _WORD = r"\^?\w{1,30}+(?!=)"
 _LIST = rf"{_WORD}(?:(?:[,:]|;(?=\w{{1,30}}:)){_WORD}){{0,40}}"
 _VALUE = rf"""(?:["']([\w^,:; ]{{0,200}})["']|({_LIST})|(?=[\s;]|$))"""
 _ASSIGNED = re.compile(rf"{_NAME}(?:=| = ){_VALUE}")
-_BY_HYDRA = re.compile(rf"(-g?env +{_NAME}) +")  # Its mpiexec takes "-genv NAME value".
+_BY_HYDRA = re.compile(rf"(-g?env +{_NAME}) +")  # MPICH's mpiexec takes "-genv NAME value".
 _REPORTED = re.compile(rf"{_NAME} set by environment to ({_LIST})")
 _ADVICE = re.compile(r"[NR]CCL (?:INFO|WARN)|\(NCCL_\w+=\w+\)")
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _ROOT_PROMPT = re.compile(r"^\s*# (?=.*_perf)")
 _STATEMENT_END = re.compile(r"&&|;(?!\w{1,30}:)")
 _SHELL_WORD = re.compile(r"(?<!\S)(export|unset|declare -x)\s")
-_LONGEST_LINE = 20_000
+_MAX_LINE_CHARACTERS = 20_000
 
 
 def forced_in(text: str) -> tuple[tuple[str, str], ...]:
     """Return the variables that some text sets, in order of their names. The last value of each counts."""
-    return in_order(_assigned(without_colours(text)))
+    return sorted_variables(_assigned(without_colours(text)))
 
 
-def forced_by(entries: Iterable[object]) -> dict[str, str]:
+def forced_in_entries(entries: Iterable[object]) -> dict[str, str]:
     """Return the variables among a process's NAME=value entries. Mentions in other values do not count."""
     found = (_ASSIGNED.match(entry.replace(" ", "")) for entry in entries if isinstance(entry, str))
     return {match[1]: _value(match) for match in found if match}
 
 
-def in_order(forced: dict[str, str]) -> tuple[tuple[str, str], ...]:
+def sorted_variables(forced: dict[str, str]) -> tuple[tuple[str, str], ...]:
     """Return the variables in order of their names, without those that were set to nothing."""
     return tuple(sorted((name, value) for name, value in forced.items() if value))
 
 
-class Environment:
-    """Follows a log's lines, and holds what they force until a run takes it.
+class EnvironmentTracker:
+    """Collects the variables that a log's lines set, until they are applied to a run.
 
-    An export lasts until it is changed. A command's variables, and the library's reports, are for one run.
+    An export lasts until it is changed. A command's variables, and the library's reports, apply to one run.
     """
 
     def __init__(self) -> None:
@@ -57,7 +58,7 @@ class Environment:
     def read(self, line: str) -> None:
         if "NCCL_" not in line:
             return
-        line = line[:_LONGEST_LINE]
+        line = line[:_MAX_LINE_CHARACTERS]
         self._reported.update(_REPORTED.findall(line))
         if _ADVICE.search(line):  # The library's messages suggest settings that the run did not have.
             return
@@ -71,25 +72,33 @@ class Environment:
             self._exported |= changed
             self._commanded = {name: value for name, value in self._commanded.items() if name not in changed}
 
-    def give_all(self, run: Run) -> None:
-        """Give what is held to a run that has no rows yet."""
+    def apply_all(self, run: LoggedRun) -> None:
+        """Apply all the collected variables to a run that has no rows yet."""
         run.forced = self._exported | run.forced | self._commanded
         self._commanded = {}
-        self.give_reported(run)
+        self.apply_reported(run)
 
-    def give_reported(self, run: Run) -> None:
-        """Give a run what the library has reported, which it may do at any time while it runs."""
+    def apply_reported(self, run: LoggedRun) -> None:
+        """Apply the variables that the library has reported, which it may do at any time during a run."""
         run.forced |= self._reported
         self._reported = {}
 
 
-def give_to_following(runs: list[Run], lines: Iterable[tuple[int, str]]) -> None:
-    """Give each run what the numbered lines before it force, unless it states its own environment."""
-    environment, waiting = Environment(), sorted(lines, reverse=True)
+def apply_preceding_variables(runs: list[LoggedRun], text: str) -> list[LoggedRun]:
+    """Apply to each run the variables set on earlier lines of `text`, unless it lists its own environment."""
+    lines = enumerate(text.split("\n"), start=1) if "NCCL_" in text else ()
+    unread = deque((number, line) for number, line in lines if "NCCL_" in line and not _is_json_string(line))
+    environment = EnvironmentTracker()
     for run in sorted(runs, key=lambda run: run.line):
-        while waiting and waiting[-1][0] < run.line:
-            environment.read(waiting.pop()[1])
-        environment.give_all(Run(run.line) if run.states_environment else run)
+        while unread and unread[0][0] < run.line:
+            environment.read(unread.popleft()[1])
+        # A run with its own list still uses up its command's variables.
+        environment.apply_all(LoggedRun(run.line) if run.states_environment else run)
+    return runs
+
+
+def _is_json_string(line: str) -> bool:
+    return '"' in line[: line.index("NCCL_")] and line.rstrip().endswith(('",', '"', "}", "]"))
 
 
 def _assigned(text: str) -> dict[str, str]:

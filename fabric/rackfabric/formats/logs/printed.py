@@ -8,9 +8,18 @@ from pathlib import Path
 from rackfabric.base import limits, progress
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.where import at_line
-from rackfabric.formats.logs.environment import Environment
-from rackfabric.formats.logs.labels import without_label, without_tags
-from rackfabric.formats.logs.run import NUMBER, ONLY_IN_PLACE, Device, Row, Run, collective_of, wrong_count
+from rackfabric.formats.logs.environment import EnvironmentTracker
+from rackfabric.formats.logs.launcher import without_label, without_tags
+from rackfabric.formats.logs.run import (
+    NUMBER,
+    ONLY_IN_PLACE,
+    LoggedGpu,
+    LoggedRun,
+    LogRow,
+    collective_of,
+    incomplete_row_note,
+    wrong_count,
+)
 
 _AGGREGATED = re.compile(r"\bagg iters: ?([1-9][0-9]{0,5})\b")
 _TYPE = r"u?int\d{0,2}|u?char|half|b?float\d{0,2}|double|bf16|b?fp?(?:4|8|16|32|64)\w{0,8}|float8\w{1,8}"
@@ -38,8 +47,8 @@ _EVENT = re.compile(
 )
 _PROGRAM = re.compile(r"\b([a-z_]{1,30}_perf)(?:_mpi)?(?![\w.-])")
 _COMMUNICATOR = re.compile(r"\bnranks ([0-9]{1,7})\b(?: nNodes ([0-9]{1,7}))?", re.IGNORECASE)
-# Most lines of a long log are debug messages. One with none of these can be passed over at once.
-_BESIDE_DEBUG = re.compile(r"#|Rank|ranks|float|double|half|int[0-9\s]|char|f8|fp8|f16")
+# Most lines of a long log are debug messages. One that has none of these is skipped at once.
+_MORE_THAN_DEBUG = re.compile(r"#|Rank|ranks|float|double|half|int[0-9\s]|char|f8|fp8|f16")
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 
@@ -51,13 +60,13 @@ class _PartialRow:
     size_bytes: int
     count: int
     data_type: str
-    label: str  # what came before it on its line
+    label: str  # The text before it on its line.
     fields: list[str]
 
 
-def parse_printed(text: str, path: str | Path) -> list[Run]:
+def parse_printed(text: str, path: str | Path) -> list[LoggedRun]:
     """Return the runs in a printed log, in order."""
-    reader = _Reader(path)
+    reader = _PrintedLogReader(path)
     if text.count("\\n") > text.count("\n"):  # The log was kept as a string inside another log.
         text = text.replace("\\n", " \n")
     lines = text.count("\n")
@@ -70,11 +79,11 @@ def parse_printed(text: str, path: str | Path) -> list[Run]:
         reader.read(number, line)
         if not number % 50_000:
             progress.detail("Reading a log", number, lines)
-    reader.drop_started_row()
+    reader.drop_partial_row()
     return reader.runs
 
 
-def interleaved(where: str) -> InputError:
+def interleaved_error(where: str) -> InputError:
     """Return the error for two runs that wrote to one log at once."""
     return InputError(
         f"{where}: the rows of two or more runs are interleaved, and cannot be told apart. The launcher "
@@ -83,29 +92,30 @@ def interleaved(where: str) -> InputError:
     )
 
 
-class _Reader:
+class _PrintedLogReader:
     """Reads a log line by line. Patterns may match anywhere in a line, so prefixes on lines do no harm."""
 
     def __init__(self, path: str | Path) -> None:
-        self.runs = [Run(1)]
+        self.runs = [LoggedRun(1)]
         self._path = path
         self._line = 0
-        self._seen: set[str] = set()  # The kinds of line that the current run has had.
+        self._line_kinds: set[str] = set()  # The kinds of line that the current run has had.
         self._mentioned: set[str] = set()
-        self._environment = Environment()
-        self._started: _PartialRow | None = None
+        self._environment = EnvironmentTracker()
+        self._partial_row: _PartialRow | None = None
         self._unit_s = _SECONDS["us"]
         self._in_place_only = False
-        self._headers_pending = 0  # Earlier runs that began, and printed neither a header nor a failure.
-        self._table_left_open = False
+        # Two signs that the previous run was still going when this one began.
+        self._previous_lacks_header = False
+        self._previous_lacks_footer = False
 
     @property
-    def _run(self) -> Run:
+    def _run(self) -> LoggedRun:
         return self.runs[-1]
 
     def read(self, number: int, line: str) -> None:
         self._environment.read(line)
-        only_debug = "NCCL INFO" in line and not self._started and not _BESIDE_DEBUG.search(line)
+        only_debug = "NCCL INFO" in line and not self._partial_row and not _MORE_THAN_DEBUG.search(line)
         if only_debug or not line.strip():
             return
         self._line = number
@@ -117,8 +127,8 @@ class _Reader:
         if starts:
             return
         line = line[:1000]
-        if self._started:
-            self._continue_row(self._started, line)
+        if self._partial_row:
+            self._continue_row(self._partial_row, line)
         if device := _DEVICE.search(line):
             self._device(device)
         elif event := _EVENT.search(line):
@@ -130,19 +140,19 @@ class _Reader:
 
     def _begin(self, kind: str, *later_kinds: str) -> None:
         """Record a line of this `kind`. Start a new run if this one already has that or a later kind."""
-        if self._seen & {kind, *later_kinds, "footer"}:
-            self.drop_started_row()
-            before, ended = self._run, "footer" in self._seen or self._run.stopped_at_line is not None
-            if kind in ("header", "row") and not ended and self._headers_pending:
-                raise interleaved(at_line(self._path, self._line))
-            self._headers_pending = int(not ended and not before.columns and not before.rows)
-            self._table_left_open = kind != "header" and not ended and bool(before.columns)
-            if "footer" not in self._seen and not before.rows:
-                self._environment.give_reported(before)
-            self.runs.append(Run(self._line))
-            self._seen = set()
-        self._seen.add(kind)
-        self._environment.give_all(self._run)
+        if self._line_kinds & {kind, *later_kinds, "footer"}:
+            self.drop_partial_row()
+            before, ended = self._run, "footer" in self._line_kinds or self._run.stopped_at_line is not None
+            if kind in ("header", "row") and not ended and self._previous_lacks_header:
+                raise interleaved_error(at_line(self._path, self._line))
+            self._previous_lacks_header = not ended and not before.columns and not before.rows
+            self._previous_lacks_footer = kind != "header" and not ended and bool(before.columns)
+            if "footer" not in self._line_kinds and not before.rows:
+                self._environment.apply_reported(before)
+            self.runs.append(LoggedRun(self._line))
+            self._line_kinds = set()
+        self._line_kinds.add(kind)
+        self._environment.apply_all(self._run)
         if self._mentioned and not self._run.rows:
             self._run.mentioned, self._mentioned = self._mentioned, set()
 
@@ -153,7 +163,7 @@ class _Reader:
             self._run.test = _test_name(event["test"])
         elif kind == "concluded":
             self._run.test = self._run.test or _test_name(event["ended"])
-            self._seen.add("footer")
+            self._line_kinds.add("footer")
         elif kind == "banner":
             self._begin("banner", "header", "row")
             if aggregated := _AGGREGATED.search(event.string):
@@ -172,24 +182,24 @@ class _Reader:
             self._footer(event)
 
     def _footer(self, event: re.Match[str]) -> None:
-        if event["average"] and "average" in self._seen and len(self.runs) > 1 and self._overlapped():
-            raise interleaved(at_line(self._path, self._line))
-        self._environment.give_reported(self._run)
-        self._seen.update(("footer", "average") if event["average"] else ("footer",))
+        if event["average"] and "average" in self._line_kinds and len(self.runs) > 1 and self._overlapped():
+            raise interleaved_error(at_line(self._path, self._line))
+        self._environment.apply_reported(self._run)
+        self._line_kinds.update(("footer", "average") if event["average"] else ("footer",))
         if (event["wrong"] or "").strip("0"):
             self._run.wrong_results = True
 
     def _overlapped(self) -> bool:
-        return bool(self._headers_pending or self._table_left_open)
+        return self._previous_lacks_header or self._previous_lacks_footer
 
     def _device(self, match: re.Match[str]) -> None:
         rank = int(match[1])
-        if rank in self._run.devices or self._seen & {"row", "footer"}:
+        if rank in self._run.devices or self._line_kinds & {"row", "footer"}:
             self._begin("device", "row")
-        self._seen.add("device")
+        self._line_kinds.add("device")
         name = _before_debug(match[6], keep_field=False).strip()
         name = "".join(c for c in name[:60] if c.isprintable())
-        self._run.devices[rank] = Device(match[3], int(match[4]), match[5] or "", name, int(match[2] or 0))
+        self._run.devices[rank] = LoggedGpu(match[3], int(match[4]), match[5] or "", name, int(match[2] or 0))
 
     def _communicator(self, line: str) -> None:
         match = None if self._run.rows else _COMMUNICATOR.search(line)
@@ -198,48 +208,50 @@ class _Reader:
             self._run.node_claim = int(match[2]) if match[2] else self._run.node_claim
 
     def _start_row(self, start: re.Match[str], rest: str, label: str) -> None:
-        self.drop_started_row()
+        self.drop_partial_row()
         starts_again = bool(self._run.rows) and int(start[1]) <= self._run.rows[-1].size_bytes
         if starts_again and self._environment.has_command:
-            self._seen.add("footer")  # An excerpt may have only commands and rows.
-        if "footer" in self._seen:
+            self._line_kinds.add("footer")  # An excerpt may have only commands and rows.
+        if "footer" in self._line_kinds:
             self._begin("row")
-        if self._table_left_open and "header" not in self._seen:
-            raise interleaved(at_line(self._path, self._line))
+        if self._previous_lacks_footer and "header" not in self._line_kinds:
+            raise interleaved_error(at_line(self._path, self._line))
         if self._in_place_only and not self._run.rows:
             self._run.notes.append(ONLY_IN_PLACE)
         if not self._run.rows and self._mentioned:
             self._run.mentioned, self._mentioned = self._mentioned, set()
-        if "row" not in self._seen:
-            self._environment.give_all(self._run)
-        self._environment.give_reported(self._run)
-        self._seen.add("row")
+        if "row" not in self._line_kinds:
+            self._environment.apply_all(self._run)
+        self._environment.apply_reported(self._run)
+        self._line_kinds.add("row")
         fields = _fields(rest, label)
-        self._started = _PartialRow(self._line, int(start[1]), int(start[2]), start[3].lower(), label, fields)
-        self._finish_row(self._started)
+        self._partial_row = _PartialRow(
+            self._line, int(start[1]), int(start[2]), start[3].lower(), label, fields
+        )
+        self._finish_row(self._partial_row)
 
-    def _continue_row(self, started: _PartialRow, line: str) -> None:
+    def _continue_row(self, partial_row: _PartialRow, line: str) -> None:
         results: list[str] = []
-        for field in reversed(_fields(line, started.label)):
+        for field in reversed(_fields(line, partial_row.label)):
             if not (NUMBER.fullmatch(field) or field == "N/A"):
                 break
             results.insert(0, field)
         if len(results) >= 4:
-            half = _half_width(self._run.columns, results)
-            results = results[-next(n for n in (2 * half, half, 4) if len(results) >= n) :]
-            self._finish_row(replace(started, fields=started.fields + results))
+            width = _out_of_place_width(self._run.columns, results)
+            results = results[-next(n for n in (2 * width, width, 4) if len(results) >= n) :]
+            self._finish_row(replace(partial_row, fields=partial_row.fields + results))
 
-    def _finish_row(self, started: _PartialRow) -> None:
-        row = _row(started, self._run.columns, self._unit_s)
+    def _finish_row(self, partial_row: _PartialRow) -> None:
+        row = _row(partial_row, self._run.columns, self._unit_s)
         if row:
             self._run.rows.append(row)
-            self._started = None
+            self._partial_row = None
 
-    def drop_started_row(self) -> None:
+    def drop_partial_row(self) -> None:
         """Give up on a row whose results never came."""
-        if self._started:
-            self._run.notes.append(f"The row at line {self._started.line} is incomplete, and is left out.")
-        self._started = None
+        if self._partial_row:
+            self._run.notes.append(incomplete_row_note(self._partial_row.line))
+        self._partial_row = None
 
 
 def _test_name(program: str) -> str | None:
@@ -260,14 +272,14 @@ def _before_debug(text: str, *, keep_field: bool = True) -> str:
 
 
 def _fields(text: str, label: str) -> list[str]:
-    # A field with a colon is a launcher's label or a time stamp.
+    """Return a row's fields. A word with a colon is a launcher's label or a time stamp, and is dropped."""
     fields = without_label(_before_debug(text[:1000]), label).split()
     return [field.replace(",", ".") for field in fields if ":" not in field]
 
 
-def _half_width(columns: list[str], results: list[str]) -> int:
-    """Return how many fields the out-of-place results take. With -I, four more follow each #wrong."""
-    times = [place for place, name in enumerate(columns) if name == "time"]
+def _out_of_place_width(columns: list[str], results: list[str]) -> int:
+    """Return how many fields the out-of-place results take: 4, or 8 with the timing spread that -I prints."""
+    times = [index for index, name in enumerate(columns) if name == "time"]
     if len(times) == 2:
         return max(times[1] - times[0], 4)
     # With no header, the eighth field tells: i_cv% has decimals, and a count of wrong values has none.
@@ -275,50 +287,50 @@ def _half_width(columns: list[str], results: list[str]) -> int:
     return 8 if "i_min" in columns or len(results) >= 16 or (has_spread and not columns) else 4
 
 
-def _row(started: _PartialRow, columns: list[str], unit_s: float) -> Row | None:
+def _row(partial_row: _PartialRow, columns: list[str], unit_s: float) -> LogRow | None:
     """Return the row of `[redop] [root] time algbw busbw wrong ...`, or None if it is not all there."""
-    fields, redop, root = started.fields, "", None
+    fields, redop, root = partial_row.fields, "", None
     if fields and fields[0].isalpha():
         redop, fields = fields[0].lower(), fields[1:]
     if _starts_with_root(fields, columns):
         root, fields = int(fields[0]), fields[1:]
     if len(fields) < 3 or not NUMBER.fullmatch(fields[0]):
         return None
-    if not started.size_bytes:  # Zero bytes in no time are printed as nan GB/s.
+    if not partial_row.size_bytes:  # Zero bytes in no time are printed as nan GB/s.
         fields = [fields[0], "0.00", "0.00", *fields[3:]]
     cut_short = len(fields) == 3 and not re.search(r"\.\d\d", fields[2])
     if cut_short or not (NUMBER.fullmatch(fields[1]) and NUMBER.fullmatch(fields[2])):
         return None
-    half = _half_width(columns, fields)
-    checks = [wrong_count(field) for field in fields[3 : 2 * half : half]]
+    width = _out_of_place_width(columns, fields)
+    checks = [wrong_count(field) for field in fields[3 : 2 * width : width]]
     if columns and not {"#wrong", "wrong"} & set(columns):
         # The old column is the largest rounding error, and the footer says whether it is too large.
         has_old_column = {"error", "res"} & set(columns)
         checks = [None if check is None else 0.0 for check in checks] if has_old_column else []
-    elif not columns and (len(fields) in (6, 7) or (len(fields) == 8 and _is_cut_spread(fields))):
+    elif not columns and (len(fields) in (6, 7) or (len(fields) == 8 and _is_truncated_spread(fields))):
         checks = []
     wrong, wrong_in_place = [*checks, None, None][:2]
-    return Row(
-        line=started.line,
-        size_bytes=started.size_bytes,
+    return LogRow(
+        line=partial_row.line,
+        size_bytes=partial_row.size_bytes,
         time_s=float(Decimal(fields[0]) * Decimal(str(unit_s))),
         algbw=Decimal(fields[1]),
         busbw=Decimal(fields[2]),
-        data_type=started.data_type,
-        count=started.count,
+        data_type=partial_row.data_type,
+        count=partial_row.count,
         redop=redop,
         root=root,
         wrong=wrong,
         wrong_in_place=wrong_in_place,
-        has_in_place=len(checks) == 2 and (wrong_in_place is not None or fields[3 + half] == "N/A"),
+        has_in_place=len(checks) == 2 and (wrong_in_place is not None or fields[3 + width] == "N/A"),
     )
 
 
-def _is_cut_spread(fields: list[str]) -> bool:
-    """Tell whether the fifth to seventh fields are i_min, i_max and i_p99, of a row cut off in i_cv%."""
+def _is_truncated_spread(fields: list[str]) -> bool:
+    """Return whether the fifth to seventh fields are i_min, i_max and i_p99, of a row cut off in i_cv%."""
     if not all(map(NUMBER.fullmatch, fields[4:7])):
         return False
-    time, algbw, least, most, p99 = (float(fields[place]) for place in (0, 1, 4, 5, 6))
+    time, algbw, least, most, p99 = (float(fields[index]) for index in (0, 1, 4, 5, 6))
     # In-place results would have the same product of time and algbw.
     return (
         least <= p99 <= most

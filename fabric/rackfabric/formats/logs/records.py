@@ -19,21 +19,35 @@ from rackfabric.base.files.json import parse_json
 from rackfabric.base.files.table import find_header, fold_name
 from rackfabric.base.files.where import at_line, located
 from rackfabric.base.units import format_size
-from rackfabric.formats.logs.environment import forced_by
+from rackfabric.formats.logs.environment import apply_preceding_variables, forced_in_entries
+from rackfabric.formats.logs.launcher import embedded_csv, embedded_json
 from rackfabric.formats.logs.printed import parse_printed
-from rackfabric.formats.logs.run import NUMBER, ONLY_IN_PLACE, Device, Row, Run, wrong_count
+from rackfabric.formats.logs.run import (
+    NUMBER,
+    ONLY_IN_PLACE,
+    LoggedGpu,
+    LoggedRun,
+    LogRow,
+    incomplete_row_note,
+    wrong_count,
+)
 
 _Record = Mapping[str, Any]
 _CSV_COLUMNS = {"collective": ("name",), "size": (), "time": (), "algbw": (), "busbw": (), "inplace": ()}
 _CSV_NEEDED = {"size", "time", "algbw", "busbw"}
-_JSON_START = re.compile(r'^[ \t]*+(?:\[\s*+)?\{\s*+"', re.MULTILINE)
+_OBJECT_START = re.compile(r'^[ \t]*+(?:\[\s*+)?\{\s*+"', re.MULTILINE)
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
 _PROGRAM = re.compile(r"(?:^|[/\\])([a-z_]{1,30}_perf)[\w.]{0,10}$")
-_GPUS_IN_A_SERVER = 8
+_MAX_GPUS_PER_SERVER = 8
 
 
-def parse_json_log(text: str, path: str | Path) -> list[Run]:
-    """Return the runs in a JSON log: whole documents from nccl-tests, or a record a row from rccl-tests."""
+def parse_json_log(log: str, path: str | Path) -> list[LoggedRun] | None:
+    """Return the runs in a JSON log, or None if the log has no JSON results.
+
+    nccl-tests writes one document for each run, and rccl-tests one record for each row.
+    """
+    if (text := embedded_json(log)) is None:
+        return None
     if len(text) > limits.MAX_JSON_BYTES:
         raise InputError(
             f"{path}: the file is larger than the limit of {format_size(limits.MAX_JSON_BYTES)}."
@@ -46,18 +60,20 @@ def parse_json_log(text: str, path: str | Path) -> list[Run]:
                 runs.append(_document_run(value, line))
         else:
             records.append((line, value))
-    return runs + _record_runs(records, path, notes)
+    return apply_preceding_variables(runs + _record_runs(records, path, notes), log)
 
 
-def parse_csv_log(text: str, path: str | Path) -> list[Run] | None:
-    """Return the runs in a CSV log, or None if the text has no such header."""
+def parse_csv_log(log: str, path: str | Path) -> list[LoggedRun] | None:
+    """Return the runs in a CSV log, or None if the log has no such header."""
+    text = embedded_csv(log)
     header = find_header(text, path, _CSV_COLUMNS) if re.search(r"(?i)busbw", text[:50_000]) else None
-    if header is None or header.separator == " " or not header.places.keys() >= _CSV_NEEDED:
+    if header is None or header.separator == " " or not header.positions.keys() >= _CSV_NEEDED:
         return None
     names = [fold_name(cell) for cell in header.cells]
-    if "count" in names and "collective" not in header.places and "inplace" not in names:
-        # The printed table, with something else than spaces between its columns.
-        return parse_printed(text.replace(header.separator, " ").replace('"', " "), path)
+    if "count" in names and "collective" not in header.positions and "inplace" not in names:
+        # This is the printed table, saved with another separator than spaces.
+        runs = parse_printed(text.replace(header.separator, " ").replace('"', " "), path)
+        return apply_preceding_variables(runs, log)
     grid = cells.split_grid(text, path, header.separator, header.end)
     records, notes = [], []
     for index in range(len(grid)):
@@ -66,10 +82,10 @@ def parse_csv_log(text: str, path: str | Path) -> list[Run] | None:
             continue
         record = _csv_record(row, names)
         if index and index == len(grid) - 1 and sum(map(bool, row)) < sum(map(bool, grid.row(index - 1))):
-            notes.append(f"The row at line {line} is incomplete, and is left out.")
+            notes.append(incomplete_row_note(line))
         else:
             records.append((line, record))
-    return _record_runs(records, path, notes)
+    return apply_preceding_variables(_record_runs(records, path, notes), log)
 
 
 def _csv_record(row: list[str], names: list[str]) -> _Record:
@@ -84,35 +100,37 @@ def _csv_record(row: list[str], names: list[str]) -> _Record:
 
 def _json_values(text: str, path: str | Path, notes: list[str]) -> Iterator[tuple[int, _Record]]:
     """Yield each object at the top of the text, or in a list there, with its line."""
-    start = _JSON_START.search(text)
     decoder = json.JSONDecoder(strict=False, parse_float=str, parse_int=str, parse_constant=str)
-    place, counted, line, found = start.start() if start else 0, 0, 1, False
-    while (gap := _BETWEEN_VALUES.match(text, place)) and gap.end() < len(text):
-        line, counted = line + text.count("\n", counted, gap.end()), gap.end()
-        if found and text[counted] != "{":  # The job's other output, or a record that lost its start.
-            following = _JSON_START.search(text, counted)
-            place = following.start() if following else len(text)
-            if '":' in text[counted:place]:
-                notes.append(f"The row at line {line} is incomplete, and is left out.")
+    first = _OBJECT_START.search(text)
+    start, end = 0, first.start() if first else 0  # Of the previous value.
+    line, has_yielded = 1, False
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
+        if has_yielded and text[start] != "{":  # The job's other output, or a record that lost its start.
+            following = _OBJECT_START.search(text, start)
+            end = following.start() if following else len(text)
+            if '":' in text[start:end]:
+                notes.append(incomplete_row_note(line))
             continue
         try:
-            value, place = decoder.raw_decode(text, gap.end())
+            value, end = decoder.raw_decode(text, start)
         except (json.JSONDecodeError, RecursionError):
-            if found and "\n" not in text[counted:].strip():
-                notes.append(f"The row at line {line} is incomplete, and is left out.")
+            if has_yielded and "\n" not in text[start:].strip():
+                notes.append(incomplete_row_note(line))
                 return
-            value = parse_json("\n" * (line - 1) + text[counted:], path)  # Raises, naming the fault.
+            value = parse_json("\n" * (line - 1) + text[start:], path)  # Raises a message with the line.
         if not isinstance(value, dict):
             raise InputError(f"{at_line(path, line)}: expected a JSON object of results.")
-        found = True
-        yield line, _folded(value)
+        has_yielded = True
+        yield line, _with_folded_keys(value)
 
 
-def _folded(value: object) -> _Record:
+def _with_folded_keys(value: object) -> _Record:
     return {fold_name(key): item for key, item in value.items()} if isinstance(value, dict) else {}
 
 
-def _listed(value: object) -> list[Any]:
+def _list_or_empty(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
@@ -129,75 +147,82 @@ def _number(record: _Record, key: str) -> Decimal:
     return Decimal(text)
 
 
-def _whole(record: _Record, key: str) -> int:
+def _whole_number(record: _Record, key: str) -> int:
     number = _number(record, key)
-    # 4.096 and 4,096 may be thousands; the tests never print a fraction here.
+    # 4.096 and 4,096 may have a separator of thousands. The tests never print a fraction here.
     if number != int(number) or re.fullmatch(r"\d+[.,]\d{3}", _text(record, key)) or not -1 <= number < 2**63:
         raise InputError(f"{key} is not a whole number. Write it with no separator of thousands.")
     return int(number)
 
 
-def _optional(record: _Record, key: str) -> int | None:
-    return _whole(record, key) if _text(record, key) else None
+def _optional_whole_number(record: _Record, key: str) -> int | None:
+    return _whole_number(record, key) if _text(record, key) else None
 
 
-def _row(line: int, record: _Record, timing: _Record) -> Row:
-    size_bytes = _whole(record, "size")
-    return Row(
+def _row(line: int, record: _Record, timing: _Record) -> LogRow:
+    size_bytes = _whole_number(record, "size")
+    return LogRow(
         line=line,
         size_bytes=size_bytes,
         time_s=float(_number(timing, "time") / 10**6),
         algbw=_number(timing, "algbw") if size_bytes else Decimal(0),
         busbw=_number(timing, "busbw") if size_bytes else Decimal(0),
         data_type=_text(record, "type").lower(),
-        count=_optional(record, "count"),
+        count=_optional_whole_number(record, "count"),
         redop=_text(record, "redop").lower(),
-        root=_optional(record, "root"),
+        root=_optional_whole_number(record, "root"),
         wrong=wrong_count(_text(timing, "nwrong") or _text(timing, "wrong")),
     )
 
 
-def _document_run(document: _Record, line: int) -> Run:
-    run = Run(line)
-    arguments = _listed(document.get("args"))
+def _document_run(document: _Record, line: int) -> LoggedRun:
+    run = LoggedRun(line)
+    arguments = _list_or_empty(document.get("args"))
     program = _PROGRAM.search(arguments[0][-200:]) if arguments and isinstance(arguments[0], str) else None
     run.test = program[1] if program else None
     with located("config"):
-        run.aggregated = max(_optional(_folded(document.get("config")), "aggregatediterations") or 1, 1)
-    environment = _listed(document.get("env"))
-    run.forced, run.states_environment = forced_by(environment), bool(environment)
-    for index, device in enumerate(map(_folded, _listed(_folded(document.get("config")).get("devices")))):
+        run.aggregated = max(
+            _optional_whole_number(_with_folded_keys(document.get("config")), "aggregatediterations") or 1, 1
+        )
+    environment = _list_or_empty(document.get("env"))
+    run.forced, run.states_environment = forced_in_entries(environment), bool(environment)
+    for index, device in enumerate(
+        map(_with_folded_keys, _list_or_empty(_with_folded_keys(document.get("config")).get("devices")))
+    ):
         with located(f"config.devices[{index}]"):
-            run.devices[_whole(device, "rank")] = Device(
+            run.devices[_whole_number(device, "rank")] = LoggedGpu(
                 host=_text(device, "hostname"),
-                number=_optional(device, "device") or 0,
+                number=_optional_whole_number(device, "device") or 0,
                 bus=_text(device, "devicehex"),
                 name=_text(device, "deviceinfo"),
-                group=_optional(device, "group") or 0,
+                group=_optional_whole_number(device, "group") or 0,
             )
-    for index, result in enumerate(map(_folded, _listed(document["results"]))):
-        out_of_place, in_place = _folded(result.get("outofplace")), _folded(result.get("inplace"))
+    for index, result in enumerate(map(_with_folded_keys, _list_or_empty(document["results"]))):
+        out_of_place, in_place = (
+            _with_folded_keys(result.get("outofplace")),
+            _with_folded_keys(result.get("inplace")),
+        )
         with located(f"results[{index}]"):
             row = _row(line, result, out_of_place or in_place)
         wrong = wrong_count(_text(in_place, "nwrong"))
         run.rows.append(replace(row, wrong_in_place=wrong, has_in_place=bool(in_place and out_of_place)))
         if not out_of_place:
             run.notes = [ONLY_IN_PLACE]
-    run.wrong_results = bool(wrong_count(_text(_folded(document.get("outofbounds")), "count")))
+    run.wrong_results = bool(wrong_count(_text(_with_folded_keys(document.get("outofbounds")), "count")))
     return run
 
 
-def _record_runs(records: list[tuple[int, _Record]], path: str | Path, notes: list[str]) -> list[Run]:
-    """Return a run for each stretch of records with one collective and one set of ranks."""
+def _record_runs(records: list[tuple[int, _Record]], path: str | Path, notes: list[str]) -> list[LoggedRun]:
+    """Group consecutive records into runs, each with one collective and one number of ranks."""
     in_place = [_text(record, "inplace").lower() in ("1", "1.0", "true", "yes") for _, record in records]
     only_in_place = all(in_place)
-    runs: list[Run] = []
+    runs: list[LoggedRun] = []
     last = None
     for (line, record), is_in_place in zip(records, in_place, strict=True):
         with located(at_line(path, line)):
             row = _row(line, record, record)
             test = (_text(record, "name") or _text(record, "collective")).lower()
-            counts = [_optional(record, key) for key in ("ranks", "gpusperrank", "nodes")]
+            counts = [_optional_whole_number(record, key) for key in ("ranks", "gpusperrank", "nodes")]
         if (test, counts) != last:
             runs.append(_record_run(line, test, *counts))
             last = test, counts
@@ -209,13 +234,13 @@ def _record_runs(records: list[tuple[int, _Record]], path: str | Path, notes: li
     return runs
 
 
-def _record_run(line: int, test: str, *counts: int | None) -> Run:
+def _record_run(line: int, test: str, *counts: int | None) -> LoggedRun:
     ranks, gpus_per_rank, nodes = counts
-    run = Run(line, test=test or None)
+    run = LoggedRun(line, test=test or None)
     if ranks:
         # "ranks" may count processes or GPUs. The bus bandwidth settles which.
         run.rank_claims = [ranks * (gpus_per_rank or 1), ranks]
-        if nodes == 1 and ranks > _GPUS_IN_A_SERVER:
+        if nodes == 1 and ranks > _MAX_GPUS_PER_SERVER:
             run.notes.append(
                 f"The log puts {ranks} ranks on one node, as rccl-tests also does for several nodes."
             )

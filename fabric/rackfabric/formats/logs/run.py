@@ -21,7 +21,7 @@ NUMBER = re.compile(r"-?[0-9]{1,19}(?:\.[0-9]{0,20})?(?:e[-+]?[0-9]{1,2})?", re.
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class LogRow:
     """One size's out-of-place result. Bandwidths stay as printed, in GB/s, to keep their precision."""
 
     line: int
@@ -39,7 +39,7 @@ class Row:
 
 
 @dataclass(frozen=True, slots=True)
-class Device:
+class LoggedGpu:
     """One line of the list of ranks."""
 
     host: str
@@ -50,20 +50,20 @@ class Device:
 
 
 @dataclass(slots=True)
-class Run:
+class LoggedRun:
     """What a log says about one run."""
 
     line: int
     test: str | None = None  # The program's own name for itself.
-    mentioned: set[str] = field(default_factory=set)  # Programs that the lines before the run name.
-    devices: dict[int, Device] = field(default_factory=dict)
+    mentioned: set[str] = field(default_factory=set)  # The collectives of tests named on earlier lines.
+    devices: dict[int, LoggedGpu] = field(default_factory=dict)
     # Other counts of ranks (likeliest first) and of nodes that the log states. They may be wrong.
     rank_claims: list[int] = field(default_factory=list)
     node_claim: int | None = None
     columns: list[str] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
-    aggregated: int = 1  # calls that were made as one
-    forced: dict[str, str] = field(default_factory=dict)  # see environment.py
+    rows: list[LogRow] = field(default_factory=list)
+    aggregated: int = 1  # How many calls were grouped into one launch.
+    forced: dict[str, str] = field(default_factory=dict)  # NCCL's environment variables.
     states_environment: bool = False  # It lists every variable, so the lines around it add none.
     wrong_results: bool = False
     stopped_at_line: int | None = None
@@ -73,6 +73,10 @@ class Run:
 def collective_of(test: str) -> str | None:
     """Return the collective that a test such as all_reduce_perf or AllReduce runs, if it is a known one."""
     return _BY_LETTERS.get(re.sub(r"_perf.*|[-_ ]", "", test.lower()))
+
+
+def incomplete_row_note(line: int) -> str:
+    return f"The row at line {line} is incomplete, and is left out."
 
 
 def wrong_count(text: str) -> float | None:

@@ -1,1 +1,1 @@
-"""Recorded jobs, as plain data. One file reads each format."""
+"""Traces of recorded jobs: one rank's file, or a folder of them. Every reader returns a `RankTrace`."""

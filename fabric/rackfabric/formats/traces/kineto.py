@@ -1,22 +1,26 @@
-"""PyTorch profiler traces, read as a stream. A communication kernel's recorded times are never used."""
+"""PyTorch profiler (Kineto) traces, read as a stream.
+
+A communication kernel's recorded duration is never used: the simulator times the transfer itself.
+"""
 
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import isfinite, prod
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
-from rackfabric.formats.traces.recording import RankTrace, Transfer
-from rackfabric.formats.traces.streams import Launch, Streams
+from rackfabric.formats.traces.recording import OpenTrace, RankTrace, Transfer
+from rackfabric.formats.traces.streams import Streams
 
-_ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
-_ON_HOST = ("cuda_runtime", "cuda_driver", "runtime")
-_CALLS = re.compile("launch|memcpy|memset|waitevent|synchronize", re.I)
-_COMMUNICATES = re.compile(r"^(void )?(\w+::)*([nr]ccl|msccl)", re.I)
-_OWN_TRANSFER = re.compile("cross_device|all_?reduce|all_?to_?all|nvshmem|deep_ep", re.I)
+_GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
+_HOST_CATEGORIES = ("cuda_runtime", "cuda_driver", "runtime")
+_USED_CALL = re.compile("launch|memcpy|memset|waitevent|synchronize", re.I)
+_NCCL_KERNEL = re.compile(r"^(void )?(\w+::)*([nr]ccl|msccl)", re.I)
+_CUSTOM_COMMUNICATION = re.compile("cross_device|all_?reduce|all_?to_?all|nvshmem|deep_ep", re.I)
+_BLOCK_BYTES = 2**20
 _COLLECTIVES = {
     "allreduce": "all-reduce",
     "allgather": "all-gather",
@@ -30,7 +34,7 @@ _COLLECTIVES = {
     "send": "send",
     "recv": "recv",
 }
-# The first word that a type's name holds gives its bytes.
+# The first of these words that is in a data type's name gives its size.
 _TYPE_BYTES = {
     "float8": 1,
     "half": 2,
@@ -41,32 +45,57 @@ _TYPE_BYTES = {
     "64": 8,
     "char": 1,
     "byte": 1,
+    "bool": 1,
+    "int8": 1,
+    "float": 4,
+    "int": 4,
 }
-_TYPE_BYTES |= {"bool": 1, "int8": 1, "float": 4, "int": 4}
 
 
-class _Span(NamedTuple):
+class _Kernel(NamedTuple):
+    """A kernel or a copy on the GPU."""
+
+    start_us: float
+    end_us: float
+    stream: Any
+    correlation: Any  # The same as that of the host's call that launched it.
+    transfer_arguments: Mapping[str, Any] | None  # None unless it communicates.
+    blocks_host: bool
+
+
+class _HostEvent(NamedTuple):
+    """A call of the CUDA runtime, or an annotation or operator that encloses such calls."""
+
     start_us: float
     end_us: float
     thread: Any
     name: str
-    about: Any = None
+    correlation: Any = None
+    arguments: Mapping[str, Any] | None = None
+
+    @property
+    def waits_for_event(self) -> bool:
+        return "waitevent" in self.name.lower()
 
 
-def read_kineto(opened: Callable[[], IO[bytes]]) -> RankTrace:
+def read_kineto(open_trace: OpenTrace) -> RankTrace | None:
+    """Return one rank's trace, or None if the file is not a JSON object."""
+    with open_trace(limits.MAX_TRACE_BYTES) as file:
+        if not re.match(rb'\s*\{\s*"', file.read(4096)):
+            return None
     import ijson
 
-    def items(prefix: str) -> Iterable[Any]:
-        with opened() as file:
-            yield from ijson.items(file, prefix, use_float=True, buf_size=1 << 20)
+    def items(prefix: str) -> Iterator[Any]:
+        with open_trace(limits.MAX_TRACE_BYTES) as file:
+            yield from ijson.items(file, prefix, use_float=True, buf_size=_BLOCK_BYTES)
 
     def first(prefix: str) -> Any:
-        """Looking for a key that is absent would parse the whole trace, so its bytes are searched first."""
+        # Looking for an absent key would parse the whole trace, so search the bytes first.
         key, tail = f'"{prefix.partition(".")[0]}"'.encode(), b""
-        with opened() as file:
-            while block := file.read(1 << 20):
+        with open_trace(limits.MAX_TRACE_BYTES) as file:
+            while block := file.read(_BLOCK_BYTES):
                 if key in tail + block:
-                    return next(iter(items(prefix)), None)
+                    return next(items(prefix), None)
                 tail = block[-len(key) :]
         return None
 
@@ -75,64 +104,64 @@ def read_kineto(opened: Callable[[], IO[bytes]]) -> RankTrace:
         trace = RankTrace(job.get("rank") and int(job["rank"]), int(job.get("world_size", 0)))
         trace.device = str(first("deviceProperties.item.name") or "")[:80]
         groups = {
-            str(own["pg_name"]): own.get("ranks", [])
-            for own in job.get("pg_config") or ()
-            if isinstance(own, dict)
+            str(group["pg_name"]): group.get("ranks", [])
+            for group in job.get("pg_config") or ()
+            if isinstance(group, dict)
         }
-        _Events(trace, groups, items("traceEvents.item")).add_nodes()
+        _ProfilerEvents(trace, groups, items("traceEvents.item")).add_nodes()
+    except InputError:
+        raise
     except (ijson.JSONError, UnicodeDecodeError):
         raise InputError("this is not whole and valid JSON. Was the trace cut short?") from None
-    except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
+    except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError):
         raise InputError(
             "an event lacks a field, or has one of the wrong kind. Is it from the PyTorch profiler?"
         ) from None
     return trace
 
 
-class _Events:
-    """The few events that matter: the GPU's work, the host's calls for it, and what encloses those."""
+class _ProfilerEvents:
+    """The events that a replay needs: the GPU's kernels, the host's calls and their annotations."""
 
     def __init__(self, trace: RankTrace, groups: Mapping[str, Any], events: Iterable[Any]) -> None:
         self._trace, self._groups = trace, groups
-        self._work: list[_Span] = []
-        self._calls: list[_Span] = []
-        self._labels: dict[Any, list[_Span]] = defaultdict(list)  # by thread: "nccl:" annotations
-        self._operators: dict[Any, list[_Span]] = defaultdict(list)  # by thread: "c10d::" operators
+        self._kernels: list[_Kernel] = []
+        self._calls: list[_HostEvent] = []
+        self._annotations: dict[Any, list[_HostEvent]] = defaultdict(list)  # Named "nccl:...", by thread.
+        self._operators: dict[Any, list[_HostEvent]] = defaultdict(list)  # Named "c10d::...", by thread.
         for event in events:
-            if event.get("ph") == "X":
+            if event.get("ph") == "X":  # An event with a start and a duration.
                 self._keep(event, str(event.get("cat")).lower(), str(event.get("name")))
-        for spans in (*self._labels.values(), *self._operators.values(), self._work, self._calls):
-            spans.sort(key=lambda span: span.start_us)
-        if not self._work:
+        for kept in (*self._annotations.values(), *self._operators.values(), self._calls):
+            kept.sort(key=lambda event: event.start_us)
+        self._kernels.sort(key=lambda kernel: kernel.start_us)
+        if not self._kernels:
             raise InputError("the trace has no GPU kernel. Record it with ProfilerActivity.CUDA.")
 
     def _keep(self, event: Any, category: str, name: str) -> None:
         arguments, thread = event.get("args") or {}, event.get("tid")
-        about: Any
-        if category in _ON_GPU:
-            spans, thread = self._work, arguments.get("stream", thread)
-            is_transfer = "Collective name" in arguments or _COMMUNICATES.match(name)
-            if not is_transfer and _OWN_TRANSFER.search(name):
+        if category in _GPU_CATEGORIES:
+            is_transfer = "Collective name" in arguments or _NCCL_KERNEL.match(name)
+            if not is_transfer and _CUSTOM_COMMUNICATION.search(name):
                 self._trace.unread["kernels seem to communicate without NCCL, and count as compute"] += 1
-            about, name = (
-                (arguments.get("correlation"), arguments if is_transfer else None),
-                "DtoH" * ("DtoH" in name and "Pinned" not in name),
+            kernel = _Kernel(
+                *_start_and_end_us(event),
+                stream=arguments.get("stream", thread),
+                correlation=arguments.get("correlation"),
+                transfer_arguments=arguments if is_transfer else None,
+                blocks_host="DtoH" in name and "Pinned" not in name,  # A copy to pageable memory.
             )
-        elif category in _ON_HOST and _CALLS.search(name):
-            spans, about = self._calls, arguments.get("correlation")
-        elif category == "gpu_user_annotation" or not name.startswith(("nccl:", "c10d::", "ProfilerStep#")):
-            return
-        elif name.startswith("ProfilerStep#"):
-            self._trace.steps += category == "user_annotation"
-            return
+            self._kernels.append(kernel)
+        elif category in _HOST_CATEGORIES and _USED_CALL.search(name):
+            correlation = arguments.get("correlation")
+            self._calls.append(_HostEvent(*_start_and_end_us(event), thread, name, correlation))
+        elif category != "gpu_user_annotation" and name.startswith(("nccl:", "c10d::")):
+            by_thread = self._annotations if name.startswith("nccl:") else self._operators
+            by_thread[thread].append(_HostEvent(*_start_and_end_us(event), thread, name, None, arguments))
         else:
-            spans, about = (self._labels if name.startswith("nccl:") else self._operators)[thread], arguments
-        start_us, lasts_us = float(event["ts"]), float(event["dur"])
-        if not isfinite(start_us + lasts_us) or not 0 <= lasts_us <= 1e6 * limits.MAX_START_S:
-            raise InputError("an event's time is negative, or beyond any real one.")
-        spans.append(_Span(start_us, start_us + lasts_us, thread, name, about))
+            if category == "user_annotation" and name.startswith("ProfilerStep#"):
+                self._trace.steps += 1
+            return
         self._trace.events += 1
         if self._trace.events > limits.MAX_TRACE_EVENTS:
             raise InputError(
@@ -140,121 +169,142 @@ class _Events:
             )
 
     def add_nodes(self) -> None:
-        work, trace = self._work, self._trace
-        trace.measured_s = (max(span.end_us for span in work) - work[0].start_us) * 1e-6
-        call_of = {call.about: call for call in self._calls if call.about is not None}
-        launches = [(call_of.get(span.about[0]), span) for span in work]
-        busy_us: dict[Any, float] = defaultdict(float)
-        for span in work:
-            busy_us[span.thread] += (span.end_us - span.start_us) * (span.about[1] is None)
-        streams = Streams(trace.nodes, max(busy_us, key=busy_us.__getitem__))
-        has_waits = any("waitevent" in call.name.lower() for call in self._calls) or len(busy_us) == 1
-        if has_waits and any(call for call, _ in launches):
-            self._follow_the_host(streams, launches)
-            return
-        trace.notes.append(
-            "The trace lacks the host's calls, so the kernels' times tell what waits for what."
-        )
-        self._follow_the_clock(streams, launches)
+        """Add the nodes to the trace, with the dependencies between them."""
+        kernels, trace = self._kernels, self._trace
+        trace.measured_s = (max(kernel.end_us for kernel in kernels) - kernels[0].start_us) * 1e-6
+        call_of = {call.correlation: call for call in self._calls if call.correlation is not None}
+        launches = [(call_of.get(kernel.correlation), kernel) for kernel in kernels]
+        compute_us = dict.fromkeys((kernel.stream for kernel in kernels), 0.0)
+        for kernel in kernels:
+            if kernel.transfer_arguments is None:
+                compute_us[kernel.stream] += kernel.end_us - kernel.start_us
+        streams = Streams(trace.nodes, main=max(compute_us, key=compute_us.__getitem__))
+        shows_waits = any(call.waits_for_event for call in self._calls) or len(compute_us) == 1
+        if shows_waits and any(call for call, _ in launches):
+            self._order_by_host_calls(streams, launches)
+        else:
+            trace.notes.append(
+                "The trace lacks the host's calls, so the kernels' times tell what waits for what."
+            )
+            self._order_by_kernel_times(streams, launches)
+        streams.end_batches()
 
-    def _follow_the_host(self, streams: Streams, launches: list[tuple[_Span | None, _Span]]) -> None:
-        """Go through the host's launches and waits in order. Work from before the trace comes first."""
+    def _order_by_host_calls(
+        self, streams: Streams, launches: list[tuple[_HostEvent | None, _Kernel]]
+    ) -> None:
+        """Follow the host's launches and waits. Kernels that were launched before the trace come first."""
         threads = {call.thread for call, _ in launches if call}
         last_us = first_us = min(call.start_us for call, _ in launches if call)
-        actions: list[tuple[float, _Span | None, _Span | None]] = []
-        for call, span in launches:
+        actions: list[tuple[float, _HostEvent | None, _Kernel | None]] = []
+        for call, launched in launches:
             last_us = call.start_us if call else last_us
-            actions.append((last_us, call, span))
+            actions.append((last_us, call, launched))
         for call in self._calls:
-            waits = "waitevent" in call.name.lower() and not (
-                _around(self._operators, call) or _around(self._labels, call)
-            )
-            if (
-                call.thread in threads
-                and call.start_us > first_us
-                and (waits or "synchronize" in call.name.lower())
-            ):
+            if call.thread in threads and call.start_us > first_us and self._is_wait(call):
                 actions.append((call.start_us, call, None))
-        for at_us, call, work in sorted(actions, key=lambda action: action[0]):
-            at_s, until_s = (at_us - first_us) * 1e-6, ((call.end_us if call else at_us) - first_us) * 1e-6
-            if work:
-                streams.launch(self._launch(at_s, call, work))
-            if call and work is None and "waitevent" in call.name.lower():
+        for at_us, call, kernel in sorted(actions, key=lambda action: action[0]):
+            at_s = (at_us - first_us) * 1e-6
+            if kernel:
+                self._launch(streams, at_s, call, kernel, after_compute=True)
+            if call and kernel is None and call.waits_for_event:
                 streams.wait_for_a_transfer()
-            elif call and (work is None or work.name):  # A copy to pageable memory blocks too.
-                streams.block(at_s, until_s, on_all="device" in call.name.lower())
-        streams.finish()
+            elif call and (kernel is None or kernel.blocks_host):
+                awaited = streams.all() if "device" in call.name.lower() else [streams.current]
+                streams.block_host(at_s, (call.end_us - first_us) * 1e-6, awaited)
 
-    def _follow_the_clock(self, streams: Streams, launches: list[tuple[_Span | None, _Span]]) -> None:
-        """Take each kernel to wait for all that had ended before it started, and then for the gap."""
-        first_us = before_us = launches[0][1].start_us
-        running: dict[Any, float] = {}
-        for call, span in launches:
-            ended = {stream: end_us for stream, end_us in running.items() if end_us <= span.start_us}
+    def _is_wait(self, call: _HostEvent) -> bool:
+        """A wait inside a collective's own call only orders that collective, so it does not count."""
+        if "synchronize" in call.name.lower():
+            return True
+        return call.waits_for_event and not (
+            _enclosing(self._operators, call) or _enclosing(self._annotations, call)
+        )
+
+    def _order_by_kernel_times(
+        self, streams: Streams, launches: list[tuple[_HostEvent | None, _Kernel]]
+    ) -> None:
+        """Assume that each kernel waits for all that ended before it started, plus the recorded gap."""
+        first_us = previous_us = launches[0][1].start_us
+        running: dict[Any, float] = {}  # When the latest kernel of each stream ends.
+        for call, kernel in launches:
+            ended = {stream: end_us for stream, end_us in running.items() if end_us <= kernel.start_us}
             if ended:
-                streams.block(
-                    (before_us - first_us) * 1e-6,
-                    (max(*ended.values(), before_us) - first_us) * 1e-6,
-                    on=list(ended),
-                )
-            streams.launch(self._launch((span.start_us - first_us) * 1e-6, call, span), follows_compute=False)
+                until_us = max(*ended.values(), previous_us)
+                streams.block_host((previous_us - first_us) * 1e-6, (until_us - first_us) * 1e-6, ended)
+            self._launch(streams, (kernel.start_us - first_us) * 1e-6, call, kernel, after_compute=False)
             running = {stream: end_us for stream, end_us in running.items() if stream not in ended}
-            running[span.thread], before_us = span.end_us, span.start_us
-        streams.finish()
+            running[kernel.stream], previous_us = kernel.end_us, kernel.start_us
 
-    def _launch(self, at_s: float, call: _Span | None, span: _Span) -> Launch:
-        if (arguments := span.about[1]) is None:
-            return Launch(at_s, span.thread, (span.end_us - span.start_us) * 1e-6)
-        return Launch(at_s, span.thread, 0.0, self._transfer(arguments, call and _around(self._labels, call)))
+    def _launch(
+        self, streams: Streams, at_s: float, call: _HostEvent | None, kernel: _Kernel, after_compute: bool
+    ) -> None:
+        if kernel.transfer_arguments is None:
+            streams.launch_compute(at_s, kernel.stream, (kernel.end_us - kernel.start_us) * 1e-6)
+        else:
+            annotation = _enclosing(self._annotations, call) if call else None
+            transfer = self._transfer(kernel.transfer_arguments, annotation)
+            streams.launch_transfer(at_s, kernel.stream, transfer, after_compute)
 
-    def _transfer(self, kernel: Mapping[str, Any], label: _Span | None) -> Transfer:
-        shapes = label.about if label else {}
-        written = str(kernel.get("Collective name") or (label.name[5:] if label else ""))
+    def _transfer(self, arguments: Mapping[str, Any], annotation: _HostEvent | None) -> Transfer:
+        """Return a kernel's transfer. An older trace describes it only in its launch's annotation."""
+        annotated_name = annotation.name.removeprefix("nccl:") if annotation else ""
+        written = str(arguments.get("Collective name") or annotated_name)
         letters = re.sub("[^a-z]", "", written.lower())
         name = next((known for start, known in _COLLECTIVES.items() if letters.startswith(start)), None)
-        if "In msg nelems" in kernel:
-            count, kind = float(kernel["In msg nelems"]), kernel.get("dtype")
-        elif shapes.get("Input Dims") and shapes.get("Input type"):
-            count, kind = float(prod(map(int, shapes["Input Dims"][0]))), shapes["Input type"][0]
-        else:
-            count, kind = 0.0, None
-        each_bytes = next((size for word, size in _TYPE_BYTES.items() if word in str(kind).lower()), 0)
-        group = self._group(kernel)
-        if len(set(re.findall("[0-9]+", str(kernel.get("In split size", ""))))) > 1:
+        count, value_bytes = _count_and_value_bytes(arguments, annotation)
+        size_bytes, group = count * value_bytes, self._group(arguments)
+        if len(set(re.findall("[0-9]+", str(arguments.get("In split size", ""))))) > 1:
             self._trace.unread["all-to-alls have uneven splits, and are run as even ones"] += 1
-        peer = kernel.get("Dst Rank" if name == "send" else "Src Rank", -1) if name in ("send", "recv") else 0
-        if (
-            name is None
-            or peer < 0
-            or not (each_bytes or name == "barrier")
-            or not 0 <= count * each_bytes <= limits.MAX_SIZE_BYTES
-        ):
-            what = (
-                f"{written[:40]!a} kernels have no size or peer"
-                if written
-                else "communication kernels have no label"
-            )
-            self._trace.unread[f"{what}, and take no time"] += 1
-            return Transfer("unknown", 0.0)
-        return Transfer(name, count * each_bytes, group, group[peer] if group else int(peer))
+        peer = 0
+        if name in ("send", "recv"):
+            peer = arguments.get("Dst Rank" if name == "send" else "Src Rank", -1)
+        has_size = (value_bytes or name == "barrier") and 0 <= size_bytes <= limits.MAX_SIZE_BYTES
+        if name is not None and peer >= 0 and has_size:
+            return Transfer(name, size_bytes, group, group[peer] if group else int(peer))
+        if written:
+            self._trace.unread[f"{written[:40]!a} kernels have no size or peer, and take no time"] += 1
+        else:
+            self._trace.unread["communication kernels have no label, and take no time"] += 1
+        return Transfer("unknown", 0.0)
 
-    def _group(self, kernel: Mapping[str, Any]) -> tuple[int, ...]:
-        """Kernels cut a long list of ranks short, with dots. The job's own table of groups does not."""
-        listed = self._groups.get(str(kernel.get("Process Group Name")))
-        if listed:
+    def _group(self, arguments: Mapping[str, Any]) -> tuple[int, ...]:
+        """Return a kernel's ranks. Prefer the job's table of groups, since a kernel truncates a long list."""
+        if listed := self._groups.get(str(arguments.get("Process Group Name"))):
             return tuple(map(int, listed))
-        text, size = str(kernel.get("Process Group Ranks", "")), int(kernel.get("Group size", 0))
-        ranks = [int(rank) for rank in re.findall("[0-9]{1,9}", text)]
+        size = int(arguments.get("Group size", 0))
+        ranks = [
+            int(rank) for rank in re.findall("[0-9]{1,9}", str(arguments.get("Process Group Ranks", "")))
+        ]
         if 1 < len(ranks) < size <= limits.MAX_NAMED_RANKS:
-            return tuple(range(ranks[0], ranks[0] + size * (ranks[1] - ranks[0]), ranks[1] - ranks[0]))
+            stride = ranks[1] - ranks[0]
+            return tuple(range(ranks[0], ranks[0] + size * stride, stride))
         if not ranks and size not in (0, self._trace.ranks):
-            self._trace.unread[
-                "collectives of a smaller group do not name its ranks, and are run on all"
-            ] += 1
+            problem = "collectives of a smaller group do not name its ranks, and are run on all"
+            self._trace.unread[problem] += 1
         return tuple(ranks)
 
 
-def _around(spans_by_thread: Mapping[Any, list[_Span]], call: _Span) -> _Span | None:
-    spans = spans_by_thread.get(call.thread, [])
-    place = bisect_right(spans, call.start_us, key=lambda span: span.start_us)
-    return spans[place - 1] if place and call.start_us <= spans[place - 1].end_us else None
+def _start_and_end_us(event: Any) -> tuple[float, float]:
+    start_us, duration_us = float(event["ts"]), float(event["dur"])
+    if not isfinite(start_us + duration_us) or not 0 <= duration_us <= 1e6 * limits.MAX_START_S:
+        raise InputError("an event's time is negative, or beyond any real one.")
+    return start_us, start_us + duration_us
+
+
+def _count_and_value_bytes(arguments: Mapping[str, Any], annotation: _HostEvent | None) -> tuple[float, int]:
+    """Return how many values a transfer takes in, and the size of each. Either is 0 if it is not known."""
+    shapes = (annotation.arguments if annotation else None) or {}
+    if "In msg nelems" in arguments:
+        count, data_type = float(arguments["In msg nelems"]), arguments.get("dtype")
+    elif shapes.get("Input Dims") and shapes.get("Input type"):
+        count, data_type = float(prod(map(int, shapes["Input Dims"][0]))), shapes["Input type"][0]
+    else:
+        return 0.0, 0
+    return count, next((size for word, size in _TYPE_BYTES.items() if word in str(data_type).lower()), 0)
+
+
+def _enclosing(by_thread: Mapping[Any, list[_HostEvent]], call: _HostEvent) -> _HostEvent | None:
+    """Return the event of the call's thread during which the call started, if there is one."""
+    events = by_thread.get(call.thread, [])
+    index = bisect_right(events, call.start_us, key=lambda event: event.start_us)
+    return events[index - 1] if index and call.start_us <= events[index - 1].end_us else None

@@ -1,16 +1,20 @@
-"""What the readers of traces return."""
+"""The plain data that every reader of traces returns."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import IO, NamedTuple
+
+# Opens a trace's file, unzipped. Reading more than the given number of bytes raises InputError.
+OpenTrace = Callable[[int], IO[bytes]]
 
 
 class Transfer(NamedTuple):
-    """A collective, a "send" or a "recv". `size_bytes` is what this rank puts in, and () is all ranks."""
+    """A collective, a "send" or a "recv". `size_bytes` is this rank's input."""
 
     name: str
     size_bytes: float
-    group: tuple[int, ...] = ()
+    group: tuple[int, ...] = ()  # Empty for all ranks.
     peer: int = -1
     tag: int = 0
 
@@ -18,8 +22,8 @@ class Transfer(NamedTuple):
 class Node(NamedTuple):
     """Something that one rank does once the nodes `after` have ended.
 
-    It is a transfer, or `kernels_s` on the GPU, or a plain wait. Kernels that run `beside` the GPU's main
-    ones, and that were therefore slowed already, count as a wait that follows the GPU's speed.
+    It is a transfer, `kernels_s` of compute on the GPU, or `host_s` of work on the host. Kernels that ran
+    `beside` those of the main stream were recorded already slowed by them, so they do not occupy the GPU.
     """
 
     after: tuple[int, ...]
@@ -27,7 +31,7 @@ class Node(NamedTuple):
     kernels_s: float = 0.0
     beside: bool = False
     host_s: float = 0.0
-    # For the wait before a run of kernels: when the host launched each, and the kernels' time before it.
+    # Only in the node before a batch of kernels: each one's launch time, and the compute time before it.
     launches_s: tuple[tuple[float, float], ...] = ()
 
 
@@ -43,10 +47,12 @@ class RankTrace:
     steps: int = 0
     events: int = 0
     notes: list[str] = field(default_factory=list)
-    unread: Counter[str] = field(default_factory=Counter)  # what was not understood, and how often
+    unread: Counter[str] = field(default_factory=Counter)  # Counts of what was not understood.
 
 
 class Recording(NamedTuple):
+    """The traces of a job, by rank. `origin` is their file or folder."""
+
     origin: str
     ranks: int
     traces: dict[int, RankTrace]

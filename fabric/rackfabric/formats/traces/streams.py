@@ -1,94 +1,90 @@
-"""Turn what a host launches on its GPU's streams into nodes that wait for one another.
+"""Turn the kernels that a host launches on its GPU's streams into nodes with dependencies.
 
-Kernels that follow one another with nothing in between make one node, so the nodes follow the transfers in
-number, and not the kernels.
+Consecutive compute kernels of a stream become one node, so a trace has only a few nodes for each transfer.
 """
 
 from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from rackfabric.formats.traces.recording import Node, Transfer
 
 
-class Launch(NamedTuple):
-    at_s: float
-    stream: Hashable
-    kernel_s: float
-    transfer: Transfer | None = None
-
-
 @dataclass
-class _Run:
+class _KernelBatch:
+    """Consecutive compute kernels of one stream. The fields are those of `Node`."""
+
     after: tuple[int, ...]
     launches_s: list[tuple[float, float]] = field(default_factory=list)
     kernels_s: float = 0.0
 
 
 class Streams:
-    """The host keeps its recorded pace, counted from the end of its last wait for the GPU."""
+    """Appends to `nodes` as the host's actions are reported. `main` is the stream with the most compute.
+
+    The host launches at its recorded times, counted from the end of its latest wait for the GPU.
+    """
 
     def __init__(self, nodes: list[Node], main: Hashable) -> None:
+        self.current = main  # A trace does not name the current stream, so take that of the latest kernel.
         self._nodes, self._main = nodes, main
-        self._host: tuple[int, ...] = ()
-        self._host_s = 0.0
-        self._last: dict[Hashable, int] = {}
-        self._open: dict[Hashable, _Run] = {}
-        self._computing = main  # the stream of the latest kernel, which is taken for the current one
-        self._under_way: deque[int] = deque()  # transfers that nothing waits for yet
-        self._awaited: list[int] = []  # those that the next kernel waits for
+        self._host_after: tuple[int, ...] = ()  # The nodes that ended the host's latest wait.
+        self._host_resumed_s = 0.0  # When that wait ended in the trace.
+        self._last_node: dict[Hashable, int] = {}
+        self._open_batch: dict[Hashable, _KernelBatch] = {}
+        self._unawaited: deque[int] = deque()  # Transfers that nothing waits for yet.
+        self._awaited: list[int] = []  # Transfers that the next kernel waits for.
+
+    def all(self) -> list[Hashable]:
+        """Return the streams that have had a kernel."""
+        return [*self._last_node, *self._open_batch]
+
+    def launch_compute(self, at_s: float, stream: Hashable, kernel_s: float) -> None:
+        if self._awaited or stream not in self._open_batch:
+            self._open_batch[stream] = _KernelBatch((*self._end_batch(stream), *self._awaited))
+            self._awaited = []
+        batch, self.current = self._open_batch[stream], stream
+        batch.launches_s.append((self._since_resumed_s(at_s), batch.kernels_s))
+        batch.kernels_s += kernel_s
+
+    def launch_transfer(self, at_s: float, stream: Hashable, transfer: Transfer, after_compute: bool) -> None:
+        """Add a transfer. With `after_compute`, it also waits for the kernels of the current stream."""
+        on_stream, on_current = self._end_batch(stream), self._end_batch(self.current)
+        before = (*on_stream, *on_current) if after_compute else on_stream
+        launched = self._add(Node(self._host_after, host_s=self._since_resumed_s(at_s)))
+        self._last_node[stream] = self._add(Node((*before, *self._awaited, launched), transfer))
+        if stream != self.current:
+            self._unawaited.append(self._last_node[stream])
+
+    def wait_for_a_transfer(self) -> None:
+        """A trace does not say which event a stream waits for. PyTorch waits for its transfers in order."""
+        if self._unawaited:
+            self._awaited.append(self._unawaited.popleft())
+
+    def block_host(self, at_s: float, until_s: float, streams: Iterable[Hashable]) -> None:
+        """Make the host wait for `streams`, however long they take in the simulation."""
+        ends = [node for stream in streams for node in self._end_batch(stream)]
+        self.end_batches()
+        arrived = self._add(Node(self._host_after, host_s=self._since_resumed_s(at_s)))
+        self._host_after = (arrived, *dict.fromkeys([*ends, *self._awaited]))
+        self._host_resumed_s = max(until_s, self._host_resumed_s)
+
+    def end_batches(self) -> None:
+        """Add the nodes of all the batches that are still open."""
+        for stream in list(self._open_batch):
+            self._end_batch(stream)
+
+    def _end_batch(self, stream: Hashable) -> tuple[int, ...]:
+        """Add the nodes of a stream's open batch. Return the stream's last node, if it has any."""
+        if batch := self._open_batch.pop(stream, None):
+            launched = self._add(Node(self._host_after, launches_s=tuple(batch.launches_s)))
+            kernels = Node((*batch.after, launched), kernels_s=batch.kernels_s, beside=stream != self._main)
+            self._last_node[stream] = self._add(kernels)
+        return (self._last_node[stream],) if stream in self._last_node else ()
+
+    def _since_resumed_s(self, at_s: float) -> float:
+        return max(at_s - self._host_resumed_s, 0.0)
 
     def _add(self, node: Node) -> int:
         self._nodes.append(node)
         return len(self._nodes) - 1
-
-    def _end_of(self, stream: Hashable) -> tuple[int, ...]:
-        if run := self._open.pop(stream, None):
-            launched = self._add(Node(self._host, launches_s=tuple(run.launches_s)))
-            self._last[stream] = self._add(
-                Node((*run.after, launched), kernels_s=run.kernels_s, beside=stream != self._main)
-            )
-        return (self._last[stream],) if stream in self._last else ()
-
-    def launch(self, launch: Launch, follows_compute: bool = True) -> None:
-        since_s = max(launch.at_s - self._host_s, 0.0)
-        if launch.transfer:
-            before = (
-                *self._end_of(launch.stream),
-                *self._end_of(self._computing) * follows_compute,
-                *self._awaited,
-            )
-            launched = self._add(Node(self._host, host_s=since_s))
-            self._last[launch.stream] = self._add(Node((*before, launched), launch.transfer))
-            if launch.stream != self._computing:
-                self._under_way.append(self._last[launch.stream])
-            return
-        if self._awaited or launch.stream not in self._open:
-            self._open[launch.stream], self._awaited = (
-                _Run((*self._end_of(launch.stream), *self._awaited)),
-                [],
-            )
-        run, self._computing = self._open[launch.stream], launch.stream
-        run.launches_s.append((since_s, run.kernels_s))
-        run.kernels_s += launch.kernel_s
-
-    def wait_for_a_transfer(self) -> None:
-        """A trace does not say which event a stream waits for. PyTorch waits for its transfers in order."""
-        if self._under_way:
-            self._awaited.append(self._under_way.popleft())
-
-    def block(self, at_s: float, until_s: float, on_all: bool = False, on: Iterable[Hashable] = ()) -> None:
-        """Have the host wait for some streams, by default the current one, however long they now take."""
-        streams = [*self._last, *self._open] if on_all else list(on) or [self._computing]
-        ends = [node for stream in streams for node in self._end_of(stream)]
-        self.finish()
-        arrived = self._add(Node(self._host, host_s=max(at_s - self._host_s, 0.0)))
-        self._host, self._host_s = (
-            (arrived, *dict.fromkeys([*ends, *self._awaited])),
-            max(until_s, self._host_s),
-        )
-
-    def finish(self) -> None:
-        for stream in list(self._open):
-            self._end_of(stream)

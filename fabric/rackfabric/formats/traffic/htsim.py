@@ -1,0 +1,120 @@
+"""htsim's connection matrices (.cm): flows that start at a time, or when a trigger fires."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rackfabric.base import limits
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import at_line, located
+from rackfabric.base.notes import note
+from rackfabric.base.units import parse_number, quoted, quoted_list
+from rackfabric.formats.traffic.flows import TIME_UNITS_S, Flows, out_of_range
+
+_SIGNATURE = re.compile(r"(?im)^[ \t]*connections[ \t]+[0-9]+[ \t]*$")
+_FLOW = re.compile(r"([0-9]{1,9})\s*->\s*([0-9]{1,9})(?:\s+(.*))?")
+_FIRING_KEYS = ("send_done_trigger", "recv_done_trigger")
+_USED_KEYS = {"id", "size", "start", "trigger", *_FIRING_KEYS}
+
+
+def parse_connections(text: str, path: str | Path, ranks: int, start_unit: str | None) -> Flows | None:
+    """Return the flows of a .cm file, or None if the text is not one."""
+    if not _SIGNATURE.search(text[:4096]):
+        return None
+    flows: list[dict[str, float]] = []
+    triggers: dict[float, tuple[str, float]] = {}  # By id: the kind, and how many flows must fire it.
+    stated_flows = 0.0
+    for number, raw_line in enumerate(text.lower().split("\n"), start=1):
+        line, where = raw_line.partition("#")[0].strip(), at_line(path, number)
+        words = line.split()
+        if flow := _FLOW.fullmatch(line):
+            if (highest := max(int(flow[1]), int(flow[2]))) >= ranks:
+                raise out_of_range(where, highest, ranks)
+            with located(where):
+                keys = _key_values((flow[3] or "").split(), "size")
+            flows.append({"src": int(flow[1]), "dst": int(flow[2]), **keys})
+        elif words[:1] == ["trigger"]:
+            kind = next((word for word in words if word in ("oneshot", "multishot", "barrier")), "oneshot")
+            with located(where):
+                keys = _key_values([word for word in words[1:] if word != kind], "id")
+            triggers[keys["id"]] = kind, keys.get("count", 1)
+        elif len(words) == 2 and words[0] in ("nodes", "connections", "triggers"):
+            if words[0] == "connections":
+                with located(where):
+                    stated_flows = parse_number(words[1])
+        elif words:
+            raise InputError(
+                f"{where}: {quoted(line)} is no flow, such as 0->1 start 0 size 1000, and no trigger."
+            )
+    with located(path):
+        if len(flows) != stated_flows or not any(flow["size"] for flow in flows):
+            raise InputError(
+                f"the file states {stated_flows:g} connections, and has {len(flows):,} with a size."
+            )
+        starts = np.array([flow.get("start", 0.0) for flow in flows])
+        if starts.any() and not start_unit:
+            raise InputError(
+                'htsim reads `start` as picoseconds or microseconds. Give start_unit = "ps" or "us".'
+            )
+        starts_s = starts * TIME_UNITS_S[start_unit or "s"]
+        if starts_s.max() > limits.MAX_START_S:
+            raise InputError("a start is over ten years away. Check start_unit.")
+        after = _dependencies(flows, triggers)
+    if unused := sorted({key for flow in flows for key in flow} - _USED_KEYS - {"src", "dst"}):
+        note(f"{path}: these keys are not used: {quoted_list(unused)}.")
+    src, dst = (np.array([flow[key] for flow in flows], np.int64) for key in ("src", "dst"))
+    return Flows(src, dst, np.array([flow["size"] for flow in flows]), starts_s, after)
+
+
+def _key_values(words: Sequence[str], needed: str) -> dict[str, float]:
+    if len(words) % 2 or needed not in words[::2]:
+        raise InputError(f"expected pairs of a key and a number, with `{needed}` among them.")
+    pairs = {key: parse_number(value) for key, value in zip(words[::2], words[1::2], strict=True)}
+    if not all(0 <= value <= limits.MAX_SIZE_BYTES for value in pairs.values()):
+        raise InputError("a number is negative, or too large.")
+    return pairs
+
+
+def _dependencies(
+    flows: Sequence[dict[str, float]], triggers: dict[float, tuple[str, float]]
+) -> dict[int, tuple[int, ...]]:
+    """Return the flows that each flow waits for. A multishot trigger pairs them in the file's order."""
+    firing, waiting = defaultdict(list), defaultdict(list)
+    for number, flow in enumerate(flows):
+        for key in flow.keys() & _FIRING_KEYS:
+            firing[flow[key]].append(number)
+        if "trigger" in flow:
+            waiting[flow["trigger"]].append(number)
+    after: dict[int, tuple[int, ...]] = {}
+    for trigger, waiters in waiting.items():
+        (kind, count), firers = triggers.get(trigger, ("oneshot", 1)), tuple(firing[trigger])
+        if kind == "multishot" and len(firers) >= len(waiters):
+            after |= {waiter: (firer,) for waiter, firer in zip(waiters, firers, strict=False)}
+        elif kind != "multishot" and len(firers) == count:
+            after |= dict.fromkeys(waiters, firers)
+        else:
+            needed = len(waiters) if kind == "multishot" else count
+            raise InputError(f"trigger {trigger:g} is fired by {len(firers)} flows, and needs {needed:g}.")
+    return after
+
+
+def connections_text(
+    nodes: int, phases: Iterable[tuple[Sequence[tuple[int, int, int]], Sequence[int]]]
+) -> str:
+    """Return a .cm file. Each phase is a list of (source, target, bytes), and the phases that it follows."""
+    listed = list(phases)
+    awaited = sorted({before for _, after in listed for before in after})
+    lines: list[str] = []
+    for number, (flows, after) in enumerate(listed):
+        start = f"trigger {after[0] + 1}" if after else "start 0"
+        fires = f" send_done_trigger {number + 1}" if number in awaited else ""
+        for source, target, size_bytes in flows:
+            lines.append(f"{source}->{target} id {len(lines) + 1} {start} size {size_bytes}{fires}")
+    head = [f"Nodes {nodes}", f"Connections {len(lines)}"]
+    if awaited:
+        head.append(f"Triggers {len(awaited)}")
+    triggers = [f"trigger id {number + 1} barrier count {len(listed[number][0])}" for number in awaited]
+    return "\n".join([*head, *lines, *triggers, ""])
