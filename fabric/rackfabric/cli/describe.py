@@ -7,7 +7,7 @@ from typer import Option
 
 from rackfabric.base.options.common import PriceOptions
 from rackfabric.cli.flags import ClusterFlags, Topology, cluster_of
-from rackfabric.cli.output import OutputFlags, emit, say
+from rackfabric.cli.output import OutputFlags, detail_for, emit, say
 
 
 def describe(
@@ -26,11 +26,11 @@ def describe(
     Example:
       rackfabric describe --racks 16 --set scale_out.nics_per_gpu=2 --plot cluster.png
     """
-    from rackfabric.present.describe import describe_answer, write_graphml
-    from rackfabric.questions.describe import describe
+    from rackfabric.base.files.write import write_text
+    from rackfabric.questions.describe import describe_cluster, graphml_text
 
     built = cluster_of(topology, cluster)
     if graphml:
-        write_graphml(built, graphml)
+        write_text(graphml, graphml_text(built))
         say(f"Wrote {graphml}")
-    emit(describe_answer(describe(built, **priced)), output)
+    emit(describe_cluster(built, priced.get("prices"), detail_for(output)).answer, output)

@@ -22,6 +22,13 @@ class Bottleneck:
     def __str__(self) -> str:
         return f"{self.tier}: {self.parts}"
 
+    @property
+    def in_words(self) -> str:
+        """The end of a sentence such as "The limit is ...". Some parts' names already tell their tier."""
+        if self.tier in ("scale-up", "nic", "hbm"):
+            return self.parts
+        return f"in the {self.tier} tier: {self.parts}"
+
 
 def hottest(resources: Resources, rows: Ints, busy_s: Floats, tolerance: float) -> tuple[Ints, int]:
     """Return the rows within `tolerance` of the busiest, and the one to blame.

@@ -1,13 +1,12 @@
-"""What a timeline put on the links: in all, tier by tier, and over time."""
+"""What a timeline put on the links: link by link, tier by tier, and over time."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats, distinct, ratio, sum_by
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct, ratio, sum_by
 from rackfabric.engine.bottleneck import Bottleneck, busiest
 from rackfabric.engine.load import Load
 from rackfabric.engine.timeline import PhaseRun, Sent, Timeline
@@ -17,11 +16,14 @@ from rackfabric.routing.router import Router
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import TIERS
 
-_LINK_SAMPLES = 40_000_000  # links x moments in a plot over time: about a second's work
+_LINK_SAMPLES = 40_000_000  # links x spans in a chart over time: at worst about a second's work
+_FEWEST_SPANS, _MOST_SPANS = 8, 240
 
 
-def _during(sent: Iterable[Sent], start_s: float, end_s: float) -> dict[Load, Floats]:
-    """Return the payload bytes that each load put on its rows between two times."""
+def _sizes_during(
+    sent: Iterable[Sent], start_s: float, end_s: float
+) -> tuple[dict[Load, float], dict[Load, Floats]]:
+    """Return the bytes sent between two times: by each load as one column, and by each flow of a load."""
     columns: dict[Load, float] = defaultdict(float)
     flows: dict[Load, Floats] = {}
     for first_s, last_s, load, size_bytes, _ in sent:
@@ -34,6 +36,12 @@ def _during(sent: Iterable[Sent], start_s: float, end_s: float) -> dict[Load, Fl
             flows[load] = flows.get(load, 0.0) + size_bytes * inside
         else:
             columns[load] += size_bytes * inside
+    return columns, flows
+
+
+def _during(sent: Iterable[Sent], start_s: float, end_s: float) -> dict[Load, Floats]:
+    """Return the payload bytes that each load put on its rows between two times."""
+    columns, flows = _sizes_during(sent, start_s, end_s)
     carried = {load: load.per_unit * size_bytes for load, size_bytes in columns.items()}
     for load, flow_bytes in flows.items():
         carried[load] = carried.get(load, 0.0) + np.asarray(load.flow_usage @ flow_bytes)
@@ -98,6 +106,22 @@ def shared_bottleneck(timeline: Timeline, phase_run: PhaseRun) -> Bottleneck:
     )
 
 
+def span_edges_s(cluster: Cluster, timeline: Timeline, fewest: int, most: int) -> Floats:
+    """Return the edges of equal spans of a run. A cluster with more links gets fewer spans."""
+    count = min(max(_LINK_SAMPLES // max(len(cluster.link_health), 1), fewest), most)
+    return np.linspace(0, timeline.end_s, count + 1)
+
+
+def sent_during(timeline: Timeline, start_s: float, end_s: float) -> list[Sent]:
+    overlaps = (timeline.moves.start_s < end_s) & (timeline.moves.end_s > start_s)
+    return [timeline.sent[number] for number in overlaps.nonzero()[0].tolist()]
+
+
+def utilization_during(cluster: Cluster, timeline: Timeline, start_s: float, end_s: float) -> Floats:
+    carried = link_bytes(cluster, sent_during(timeline, start_s, end_s), start_s, end_s)
+    return utilization(cluster, carried, end_s - start_s)
+
+
 @dataclass(frozen=True)
 class OverTime:
     """The utilization of each tier that carried anything, between each two of `edges_s`."""
@@ -107,40 +131,11 @@ class OverTime:
     peak: dict[str, Floats]
 
 
-def span_edges_s(cluster: Cluster, timeline: Timeline, fewest: int, most: int) -> Floats:
-    """Return the edges of equal spans of a run. A larger cluster gets fewer, since each takes all links."""
-    count = int(np.clip(_LINK_SAMPLES // max(len(cluster.link_health), 1), fewest, most))
-    return np.linspace(0, timeline.end_s, count + 1)
-
-
-def utilization_during(cluster: Cluster, timeline: Timeline, start_s: float, end_s: float) -> Floats:
-    within = np.flatnonzero((timeline.moves.start_s < end_s) & (timeline.moves.end_s > start_s))
-    carried = link_bytes(cluster, (timeline.sent[i] for i in within.tolist()), start_s, end_s)
-    return utilization(cluster, carried, end_s - start_s)
-
-
-def over_time(cluster: Cluster, timeline: Timeline) -> OverTime:
-    tier, working = cluster.wiring.link_tier, cluster.link_health.whole() > 0
-    edges_s = span_edges_s(cluster, timeline, 8, 240)
-    mean, peak = np.zeros((2, len(edges_s) - 1, len(TIERS)))
-    links_in_tier = sum_by(tier, working.astype(np.float64), len(TIERS))
-    changes_s = np.concatenate((timeline.moves.start_s, timeline.moves.end_s))
-    for k, (start_s, end_s) in enumerate(pairwise(edges_s.tolist())):
-        if k and not ((changes_s > edges_s[k - 1]) & (changes_s < end_s)).any():  # It is as the span before.
-            mean[k], peak[k] = mean[k - 1], peak[k - 1]
-            continue
-        used = utilization_during(cluster, timeline, start_s, end_s)
-        mean[k] = ratio(sum_by(tier, used, len(TIERS)), links_in_tier)
-        np.maximum.at(peak[k], tier, used)
-    busy = np.flatnonzero(peak.any(axis=0)).tolist()
-    return OverTime(edges_s, {TIERS[t]: mean[:, t] for t in busy}, {TIERS[t]: peak[:, t] for t in busy})
-
-
 @dataclass(frozen=True)
 class TierUsage:
     """The utilization of a tier's working links over a whole run.
 
-    `levels` are its distinct values, highest first. `shares[i]` of the links have `levels[i]` or more.
+    `levels` fall from the busiest link's to the idlest's. `shares[i]` of the links have `levels[i]` or more.
     """
 
     name: str
@@ -154,12 +149,153 @@ class TierUsage:
         return float(self.levels[0])
 
 
-def by_tier(cluster: Cluster, timeline: Timeline) -> list[TierUsage]:
-    used = utilization(cluster, link_bytes(cluster, timeline.sent), timeline.end_s)
-    working, tiers = cluster.link_health.whole() > 0, []
-    for tier, name in enumerate(TIERS):
-        if len(own := used[working & (cluster.wiring.link_tier == tier)]):
-            levels, counts = np.unique(own, return_counts=True)
-            shares = counts[::-1].cumsum() / len(own)
-            tiers.append(TierUsage(name, len(own), float(own.mean()), levels[::-1], shares))
-    return tiers
+class LinkUsage:
+    """The utilization of a timeline's links, at a cost that follows its traffic and not the cluster's size.
+
+    Links of one tier that every load keeps equally busy form a class, and one link stands for each class.
+    On a regular fabric there are only a few classes. Links that carry nothing are in none.
+    """
+
+    def __init__(self, cluster: Cluster, timeline: Timeline) -> None:
+        self._cluster, self._timeline, wiring = cluster, timeline, cluster.wiring
+        loads, empty = timeline.moves.loads, np.zeros(0, np.int32)
+        is_split = _split_bundles(cluster, loads)
+        entries = {load: _link_entries(load, is_split) for load in loads}
+        links, link_of_entry = distinct(np.concatenate([empty, *(link for _, link, _ in entries.values())]))
+        bundles = wiring.links.bundle[links]
+        tiers = wiring.bundles.tier[bundles]
+        s_per_byte = ratio(np.ones(1), wiring.links.rate_bytes_per_s[links] * cluster.link_health[links])
+
+        # Equal sums of the loads, under unrelated weights, show equal links. Single flows may differ in
+        # their rates, so each link that they cross gets a weight of its own.
+        by_flow = {move.load for move in timeline.sent if isinstance(move.size_bytes, np.ndarray)}
+        weighted = [
+            load.per_unit[place] * share * (2 + np.sin(link if load in by_flow else k)) / load.per_unit.max()
+            for k, (load, (place, link, share)) in enumerate(entries.items())
+        ]
+        sums = sum_by(link_of_entry, np.concatenate([empty, *weighted]), len(links)) * s_per_byte
+        stands_for = np.where(is_split[bundles], 1, wiring.bundles.link_count[bundles])
+        stands_for[s_per_byte == 0] = 0  # Dead links are not counted.
+        first, self._class_size = _classes(tiers + sums / (2 * sums.max(initial=0) or 1), stands_for)
+        self._class_tier = tiers[first]
+
+        class_of_link = np.full(len(links), -1, np.int32)
+        class_of_link[first] = np.arange(len(first))
+        # For each load: some places in its rows, the class of each, and how long a byte there keeps it busy.
+        self._terms: dict[Load, tuple[Ints, Ints, Floats]] = {}
+        start = 0
+        for load, (place, _, share) in entries.items():
+            own, start = link_of_entry[start : start + len(place)], start + len(place)
+            kept = (class_of_link[own] >= 0).nonzero()[0]
+            self._terms[load] = place[kept], class_of_link[own[kept]], share[kept] * s_per_byte[own[kept]]
+
+    def _busy_s(self, sent: Iterable[Sent], start_s: float, end_s: float) -> Floats:
+        """Return how long a link of each class was busy between two times."""
+        columns, flows = _sizes_during(sent, start_s, end_s)
+        busy_s = np.zeros(len(self._class_tier))
+        for load, size_bytes in columns.items():
+            place, classes, s_per_byte = self._terms[load]
+            np.add.at(busy_s, classes, load.per_unit[place] * size_bytes * s_per_byte)
+        for load, flow_bytes in flows.items():
+            place, classes, s_per_byte = self._terms[load]
+            np.add.at(busy_s, classes, (load.flow_usage @ flow_bytes)[place] * s_per_byte)
+        return busy_s
+
+    def over_time(self) -> OverTime:
+        timeline, moves = self._timeline, self._timeline.moves
+        edges_s = span_edges_s(self._cluster, timeline, _FEWEST_SPANS, _MOST_SPANS)
+        # A span is like the one before, unless a transfer starts, ends or changes its rate within the two.
+        changes_s = np.sort(np.concatenate((moves.start_s, moves.end_s)))
+        is_new = np.ones(len(edges_s) - 1, np.bool_)
+        is_new[1:] = changes_s.searchsorted(edges_s[2:]) > changes_s.searchsorted(edges_s[:-2], "right")
+        new_spans = is_new.nonzero()[0]
+        starts_s, ends_s = edges_s[new_spans].tolist(), edges_s[new_spans + 1].tolist()
+        tiers, first = np.unique(self._class_tier, return_index=True)
+        total, peak = np.zeros((2, len(new_spans), len(tiers)))
+        for k, (start_s, end_s) in enumerate(zip(starts_s, ends_s, strict=True)):
+            if sent := sent_during(timeline, start_s, end_s):
+                used = self._busy_s(sent, start_s, end_s) / (end_s - start_s)
+                total[k] = np.add.reduceat(used * self._class_size, first)
+                peak[k] = np.maximum.reduceat(used, first)
+        mean, like = ratio(total, _working_links(self._cluster)[tiers]), is_new.cumsum() - 1
+        busy = {TIERS[tiers[k]]: k for k in peak.any(axis=0).nonzero()[0].tolist()}
+        return OverTime(
+            edges_s,
+            {name: mean[like, k] for name, k in busy.items()},
+            {name: peak[like, k] for name, k in busy.items()},
+        )
+
+    def by_tier(self) -> list[TierUsage]:
+        """Return the utilization over the whole run, for each tier that has working links."""
+        used = self._busy_s(self._timeline.sent, 0.0, np.inf) / (self._timeline.end_s or 1.0)
+        found = []
+        for tier, links in enumerate(_working_links(self._cluster).tolist()):
+            if not links:
+                continue
+            own = ((self._class_tier == tier) & (self._class_size > 0)).nonzero()[0]
+            own = own[(-used[own]).argsort()]
+            levels, counts = used[own], self._class_size[own]
+            if idle := links - counts.sum():
+                levels, counts = np.append(levels, 0.0), np.append(counts, idle)
+            mean = float(levels @ counts) / links
+            found.append(TierUsage(TIERS[tier], int(links), mean, levels, counts.cumsum() / links))
+        return found
+
+
+def _working_links(cluster: Cluster) -> Floats:
+    """Return the number of links in each tier that are not dead."""
+    wiring, bundles, health = cluster.wiring, cluster.wiring.bundles, cluster.link_health
+    links = wiring.shared("links in each tier", lambda: np.bincount(bundles.tier, bundles.link_count))
+    dead_tiers = bundles.tier[wiring.links.bundle[health.rows[health.values == 0]]]
+    return links - np.bincount(dead_tiers, minlength=len(links)).astype(np.float64)
+
+
+def _split_bundles(cluster: Cluster, loads: Sequence[Load]) -> Bools:
+    """Tell which bundles' links may differ: those with damage, with mixed rates or with pinned flows."""
+    bundle = cluster.wiring.links.bundle
+    is_split = np.zeros(len(cluster.wiring.bundles.tier), np.bool_)
+    new_rate = cluster.wiring.links.rate_bytes_per_s.starts[1:-1]
+    new_rate = new_rate[(new_rate > 0) & (new_rate < len(bundle))]
+    is_split[bundle[new_rate[bundle[new_rate] == bundle[new_rate - 1]]]] = True
+    for state in {cluster, *(load.router.cluster for load in loads)}:
+        is_split[bundle[state.link_health.rows]] = True
+    for load in (load for load in loads if load.router.resources.has_links):
+        first_link = load.router.resources.first_link
+        is_split[bundle[load.rows[load.rows >= first_link] - first_link]] = True
+    return is_split
+
+
+def _link_entries(load: Load, is_split: Bools) -> tuple[Ints, Ints, Floats]:
+    """Return places in a load's rows, a link for each, and the share of that row's bytes on the link.
+
+    The first link of a bundle stands for all its links, unless the bundle `is_split`.
+    """
+    resources, wiring = load.router.resources, load.router.resources.wiring
+    ends = np.array([resources.first_hbm, resources.first_link], load.rows.dtype)
+    bundle_rows, first_pinned = load.rows.searchsorted(ends).tolist()
+    bundles = load.rows[:bundle_rows]
+    whole = (~is_split[bundles]).nonzero()[0]
+    entries = whole, wiring.first_link[bundles[whole]], 1 / wiring.bundles.link_count[bundles[whole]]
+    if len(whole) == bundle_rows and first_pinned == len(load.rows):
+        return entries
+    split, pinned = is_split[bundles].nonzero()[0], np.arange(first_pinned, len(load.rows))
+    links, of_split = wiring.links_of(bundles[split])
+    return (
+        np.concatenate((entries[0], split[of_split], pinned)),
+        np.concatenate((entries[1], links, load.rows[pinned] - resources.first_link)),
+        np.concatenate((entries[2], resources.link_share(links), np.ones(len(pinned)))),
+    )
+
+
+def _classes(keys: Floats, counts: Ints) -> tuple[Ints, Floats]:
+    """Return the first place of each distinct key, by ascending key, and the sum of its `counts`."""
+    # Neighbours are mostly equal, so only the first of each run is sorted.
+    starts_run = np.ones(len(keys), np.bool_)
+    starts_run[1:] = keys[1:] != keys[:-1]
+    heads = starts_run.nonzero()[0]
+    _, first, class_of_run = np.unique(keys[heads], return_index=True, return_inverse=True)
+    return heads[first], sum_by(class_of_run, np.add.reduceat(counts, heads, dtype=np.float64), len(first))
+
+
+def over_time(cluster: Cluster, timeline: Timeline) -> OverTime:
+    return LinkUsage(cluster, timeline).over_time()

@@ -32,7 +32,7 @@ def bench_answer(curves: Sequence[Curve], title: str | None = None) -> Answer:
     largest = _largest(first)
     details = Details(
         clusters[0],
-        partial(largest_run, first),
+        partial(largest_run, first, True),
         f"{largest.collective} of {format_size(largest.size_bytes)} on {where(clusters[0])}",
     )
     rows = [{"label": curve.label, **asdict(result)} for curve in curves for result in curve.results]
@@ -62,7 +62,7 @@ def bench_answer(curves: Sequence[Curve], title: str | None = None) -> Answer:
 
 def _notes(curves: Sequence[Curve]) -> list[str]:
     results = [result for curve in curves for result in curve.results]
-    notes = transfer_notes(results, curves[0].planner.tolerance)
+    notes = transfer_notes(results, [], curves[0].planner.tolerance)
     notes += unused_compute_notes(fault for curve in curves for fault in curve.planner.cluster.faults)
     notes += [
         f"{algorithm_name(curve.algorithm)} beats the bandwidth bound, so it sends too little to be correct."

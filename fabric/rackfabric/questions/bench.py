@@ -1,75 +1,42 @@
-"""Time one collective over some sizes, as rccl-tests does."""
+"""`bench`: time one collective over some sizes, and say what limits it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Unpack
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, Unpack
 
-import numpy as np
-
-from rackfabric.base import progress
-from rackfabric.base.arrays import Ints
-from rackfabric.base.errors import RackfabricError, choose
+from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.files.schema import Sizes, read_sizes
-from rackfabric.base.options.common import BenchOptions
+from rackfabric.base.options.common import SOFTWARE_NAMES, BenchOptions, PlotOptions
 from rackfabric.base.options.declare import takes_options
-from rackfabric.collectives.catalog import algorithms_for, bus_factor
+from rackfabric.base.units import format_rate, format_size, format_time
 from rackfabric.collectives.matrices import Algorithm, algorithm_name
-from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.simulation import run_alone, run_jobs
-from rackfabric.engine.timeline import TaskRun, Timeline
-from rackfabric.jobs.job import Job
-from rackfabric.jobs.placed import place_jobs
-from rackfabric.results import Result, ResultList, Row, source_of, with_source
-from rackfabric.topology.cluster import Cluster, ClusterRecipe
+from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
+from rackfabric.questions.curves import OTHER_SOFTWARE, BenchResult, Curve, beside_other_software, curves
+from rackfabric.questions.curves import sweep_sizes as sweep_sizes
+from rackfabric.questions.curves import times_alone_s as times_alone_s
+from rackfabric.questions.details.run import RunDetails
+from rackfabric.questions.details.sweeps import sweep_charts
+from rackfabric.questions.notes import transfer_notes, unused_compute_notes
+from rackfabric.questions.scenario.source import same_software
+from rackfabric.topology.cluster import Cluster, load_cluster
+from rackfabric.topology.presets import flatten, read_topology
+from rackfabric.view.answer import Answer, KeyFigure
+from rackfabric.view.chart import Chart
+from rackfabric.view.detail import Detail
+from rackfabric.view.result import ResultList, with_answer
+from rackfabric.view.table import Row, Table
+from rackfabric.view.words import counted
 
-NO_BOTTLENECK = "none: no data crosses the network"
-MOST_RANKS_TIMED_TWICE = 10_000  # Beyond this, timing the other software too would double a long wait.
+largest_run = Curve.largest_run
+DEFAULT_SWEEP = "1KiB:16GiB"
+_MOST_EXPLAINED = 4
+_OPTIONAL_COLUMNS = ("launch (us)", "latency (us)", "transfer (us)", "sharing", "algbw (GB/s)", "bottleneck")
 
 
-@dataclass(frozen=True)
-class BenchResult(Result):
-    """One collective at one size. Size, algbw and busbw mean what they mean in nccl-tests.
-
-    `time_s` is `launch_s + latency_s + transfer_s`, and `limited_by` names the largest of them.
-    `bottleneck` is the busiest link. `bound_s` is the least that any algorithm could take at the raw
-    link rates, and `fraction_of_bound` is `bound_s / time_s`. Where no time passes, bandwidths are 0.
-    `relayed` is true if GPUs carry each other's traffic, and `borrowed` if some of them are not ranks.
-    `routing_gap` is the share of the time that better balanced routes might still save. Nine
-    measurements in ten should lie between `time_low_s` and `time_high_s`. `software` is "today" or "tuned".
-    Only the command gives `other_software_time_s`.
-    """
-
-    topology: str
-    collective: str
-    algorithm: str
-    variant: str
-    protocol: str
-    ranks: int
-    size_bytes: float
-    time_s: float
-    algbw_bytes_per_s: float
-    busbw_bytes_per_s: float
-    launch_s: float
-    latency_s: float
-    transfer_s: float
-    limited_by: str
-    bottleneck: str
-    bound_s: float
-    fraction_of_bound: float
-    sharing: str
-    relayed: bool
-    estimated: bool
-    borrowed: bool = False
-    routing_gap: float = 0.0
-    software: str = ""
-    time_low_s: float = 0.0
-    time_high_s: float = 0.0
-    other_software_time_s: float | None = None
-
-    @property
-    def rows(self) -> list[Row]:
-        return [asdict(self)]
+class PythonBenchOptions(BenchOptions, PlotOptions):
+    """The keywords of `bench`."""
 
 
 class BenchResults(ResultList[BenchResult]):
@@ -77,7 +44,7 @@ class BenchResults(ResultList[BenchResult]):
 
     @property
     def rows(self) -> list[Row]:
-        return list(map(asdict, self))
+        return [row for result in self for row in result.rows]
 
 
 @takes_options
@@ -87,9 +54,11 @@ def bench(
     sizes: Sizes = "1 GB",
     *,
     algorithm: str | Algorithm = "auto",
-    **options: Unpack[BenchOptions],
+    **options: Unpack[PythonBenchOptions],
 ) -> BenchResults:
     """Time one collective, and return a list with a result for each size.
+
+    `all_plots=False` also leaves out `other_software_time_s`, which takes a second simulation.
 
     Parameters
     ----------
@@ -104,7 +73,7 @@ def bench(
         Or your own function. It takes a group, with a count of `ranks` and each rank's rack in `domain`,
         and returns a matrix for each phase: what each rank (row) sends to each, in shares of the size.
     **options
-        `ranks`, `sharing` and `tolerance`.
+        `ranks`, `sharing`, `tolerance` and `all_plots`.
 
     Examples
     --------
@@ -115,170 +84,225 @@ def bench(
     """
     planner = Planner(cluster, options["sharing"], options["tolerance"])
     found = curves(planner, collective, read_sizes(sizes), [algorithm], options["ranks"], cluster.name)
-    return BenchResults(result for curve in found for result in curve.results)
+    detail = Detail.for_python(options["all_plots"], cluster.gpus)
+    if options["all_plots"] is False:
+        return bench_results(found, detail, each_size_plots=False)
+    return bench_results(list(map(beside_other_software, found)), detail)
 
 
-@dataclass(frozen=True)
-class Curve:
-    """One line on a plot: a sweep, and what it was run with."""
-
-    label: str
-    planner: Planner
-    gpus: Ints
-    algorithm: str | Algorithm
-    results: list[BenchResult]
-
-
-@dataclass(frozen=True, eq=False)
-class CurveSource:
-    """What the results of one curve remember of it, so that they can be plotted."""
-
-    label: str
-    recipe: ClusterRecipe
-    sharing: str
-    tolerance: float
-    algorithm: str | Algorithm
-
-
-def curves(
-    planner: Planner,
-    collective: str,
-    sizes_bytes: list[float],
-    algorithms: Sequence[str | Algorithm],
-    ranks: int | None,
-    label: str,
-) -> list[Curve]:
-    """Return a sweep for each algorithm. `all` stands for each one that applies."""
-    collective = choose("collective", collective, COLLECTIVES)
-    gpus, recipe = planner.cluster.spread_ranks(ranks), ClusterRecipe(planner.cluster)
-    chosen: list[str | Algorithm] = []
-    for given in algorithms:
-        one = given if callable(given) else choose("algorithm", str(given), ("auto", *ALGORITHMS, "all"))
-        every = algorithms_for(collective, "auto", in_switch=planner.in_switch) if one == "all" else [one]
-        chosen += [algorithm for algorithm in every if algorithm not in chosen]
-    found: list[Curve] = []
-    for algorithm in chosen:
-        name = f"{label}, {algorithm_name(algorithm)}" if len(chosen) > 1 else label
-        source = CurveSource(name, recipe, planner.sharing, planner.tolerance, algorithm)
-        with progress.stage(1 / (len(chosen) - len(found) + 1)):
-            results = sweep_sizes(planner, collective, sizes_bytes, algorithm, gpus)
-        found.append(Curve(name, planner, gpus, algorithm, [with_source(r, source) for r in results]))
-    return found
-
-
-def beside_other_software(curve: Curve) -> Curve:
-    """Return a curve whose results also have their time under the other software, if it has one."""
-    cluster, first = curve.planner.cluster, curve.results[0]
-    if cluster.ideal or cluster.settings.rack is None or len(curve.gpus) > MOST_RANKS_TIMED_TWICE:
-        return curve
-    other = cluster.with_software("tuned" if first.software == "today" else "today")
-    planner, sizes_bytes = (
-        Planner(other, curve.planner.sharing, curve.planner.tolerance),
-        [r.size_bytes for r in curve.results],
-    )
-    try:
-        others = sweep_sizes(planner, first.collective, sizes_bytes, curve.algorithm, curve.gpus)
-    except RackfabricError:  # It cannot run there, which is no fault of the run that was asked for.
-        return curve
-    pairs = zip(curve.results, others, strict=True)
-    return replace(
-        curve,
-        results=[
-            with_source(replace(own, other_software_time_s=o.time_s), source_of(own)) for own, o in pairs
-        ],
-    )
-
-
-def largest_run(curve: Curve) -> Timeline:
-    """Run a curve's largest size in detail, to see what it does to each link and rank."""
-    result = max(curve.results, key=lambda result: result.size_bytes)
-    job = Job(curve.label, curve.gpus)
-    job.collective(result.collective, result.size_bytes, algorithm=curve.algorithm)
-    return run_alone(curve.planner, job, detailed=True)
-
-
-def sweep_sizes(
-    planner: Planner,
-    collective: str,
-    sizes_bytes: list[float],
-    algorithm: str | Algorithm,
-    gpus: Ints,
-    groups: Sequence[Sequence[int]] = (),
-) -> list[BenchResult]:
-    """Return a result for each size on these GPUs. A planner that is used again routes nothing twice.
-
-    With `groups` of ranks, all of them run the collective at once.
-    """
-    table = gpus[np.array(groups)] if groups else gpus[None, :]
-    results = []
-    bounds_s: dict[bool, float] = {}
-    for run in _runs(planner, collective, sizes_bytes, algorithm, gpus, groups):
-        assert run.plan
-        if (relayed := run.plan.relayed) not in bounds_s:
-            bounds_s[relayed] = planner.bounds.bound_s(
-                collective, table, relayed=relayed, in_switch=planner.in_switch
-            )
-        results.append(_result(planner, collective, table.shape[1], run, bounds_s[relayed]))
+def bench_results(found: Sequence[Curve], detail: Detail, each_size_plots: bool = True) -> BenchResults:
+    """Return the curves' results as one list that has its answer. Each size may have its own answer too."""
+    results = BenchResults(result for curve in found for result in curve.results)
+    with_answer(results, bench_answer(found, detail))
+    if len(results) == 1:
+        with_answer(results[0], results.answer)
+    elif each_size_plots:
+        for curve in found:
+            for point in curve.points:
+                with_answer(point.result, bench_answer([replace(curve, points=[point])], detail))
     return results
 
 
-def times_alone_s(
-    planner: Planner, collective: str, sizes_bytes: list[float], algorithm: str, gpus: Ints
-) -> list[float]:
-    """Return only the times of a sweep, without the work of explaining them."""
-    return [run.time_s for run in _runs(planner, collective, sizes_bytes, algorithm, gpus, ())]
-
-
-def _runs(
-    planner: Planner,
+def bench_topologies(
+    topologies: Sequence[str],
+    cluster_options: Mapping[str, Any],
     collective: str,
-    sizes_bytes: list[float],
-    algorithm: str | Algorithm,
-    gpus: Ints,
-    groups: Sequence[Sequence[int]],
-) -> Iterator[TaskRun]:
-    job = Job("", gpus, groups={"all": [list(group) for group in groups]} if groups else None)
-    for size_bytes in [0.0] if collective == "barrier" else sizes_bytes:
-        job.collective(collective, size_bytes, algorithm=algorithm, after=[], group="all" if groups else None)
-    [placed] = place_jobs(planner.cluster, [job])
-    for done, task in enumerate(placed.tasks):
-        progress.report("sizes", done, len(placed.tasks))
-        # Each size runs on a clock of its own, so that its time does not depend on the other sizes.
-        yield from run_jobs(planner, [replace(placed, tasks=[task])]).jobs[0].tasks
+    sizes: Sizes | None,
+    algorithms: Sequence[str],
+    options: BenchOptions,
+    detail: Detail,
+) -> Answer:
+    """Answer the command, which can compare topologies. `cluster_options` are those of `load_cluster`."""
+    sizes_bytes = read_sizes(DEFAULT_SWEEP if sizes is None else sizes)
+    names, notes = list(dict.fromkeys(topologies)), []
+    compared, settings = list(map(read_topology, names)), cluster_options.get("settings") or {}
+    chosen_keys = [key for key, _ in flatten(settings)]
+    if not cluster_options.get("software") and (same := same_software(compared, chosen_keys)):
+        cluster_options = {**cluster_options, "settings": {**same, **settings}}
+        notes.append(
+            "Every system has today's software, so that they compare. --software tuned gives all tuned."
+        )
+    clusters = [load_cluster(topology, **cluster_options) for topology in compared]
+    labels = [cluster.name for cluster in clusters]
+    found: list[Curve] = []
+    for cluster, label in zip(clusters, labels if len(set(labels)) == len(labels) else names, strict=True):
+        planner = Planner(cluster, options["sharing"], options["tolerance"])
+        own = curves(planner, collective, sizes_bytes, algorithms, options["ranks"], label)
+        found += map(beside_other_software, own)
+    if sizes is not None and any(sizes_bytes) and found[0].largest.collective == "barrier":
+        notes.append("A barrier moves no data, so it has one time whatever the size.")
+    answer = bench_answer(found, detail)
+    return replace(answer, warnings=[*notes, *answer.warnings])
 
 
-def _result(
-    planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s_per_byte: float
-) -> BenchResult:
-    plan = run.plan
-    assert plan
-    (low, high), bound_s = planner.band.factors(plan), plan.size_bytes * bound_s_per_byte
-    per_second = 1 / run.time_s if run.time_s else 0.0
-    parts = {"bandwidth": plan.transfer_s, "latency": plan.latency_s, "launch": plan.launch_s}
-    return BenchResult(
-        topology=planner.cluster.name,
-        collective=collective,
-        algorithm=plan.algorithm,
-        variant=plan.variant,
-        protocol=plan.mode.protocol,
-        ranks=ranks,
-        size_bytes=int(plan.size_bytes) if plan.size_bytes.is_integer() else plan.size_bytes,
-        time_s=run.time_s,
-        algbw_bytes_per_s=plan.size_bytes * per_second,
-        busbw_bytes_per_s=plan.size_bytes * per_second * bus_factor(collective, ranks),
-        launch_s=plan.launch_s,
-        latency_s=plan.latency_s,
-        transfer_s=plan.transfer_s,
-        limited_by=max(parts, key=parts.__getitem__) if run.time_s else "nothing",
-        bottleneck=str(plan.bottleneck or NO_BOTTLENECK),
-        bound_s=bound_s,
-        fraction_of_bound=bound_s * per_second,
-        sharing=plan.sharing,
-        relayed=plan.relayed,
-        estimated=plan.estimated,
-        borrowed=plan.borrowed,
-        routing_gap=plan.routing_gap,
-        software=planner.cluster.settings.software,
-        time_low_s=max(low * run.time_s, min(bound_s, run.time_s)),
-        time_high_s=high * run.time_s,
+def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = None) -> Answer:
+    """Return the answer for some curves. Its details of links and ranks are of the first's largest size."""
+    first, largest = found[0], found[0].largest
+    clusters = list(dict.fromkeys(curve.planner.cluster for curve in found))
+    others = "".join(f", {cluster.name}" for cluster in clusters[1:])
+    title = title or f"{largest.collective} on {where(clusters[0])}{others}"
+
+    @cache
+    def details() -> RunDetails:
+        run_title = f"{largest.collective} of {format_size(largest.size_bytes)} on {where(clusters[0])}"
+        return RunDetails(clusters[0], first.largest_run(detailed=detail.files), run_title, detail)
+
+    charts: dict[str, Chart | Callable[[], Chart]] = {
+        **sweep_charts(found, title),
+        "links": lambda: details().charts()["links"](),
+        "flows": lambda: details().charts()["flows"](),
+        **cluster_charts(clusters[0]),
+    }
+    labelled = [(curve.label, result) for curve in found for result in curve.results]
+    approximations = in_order(name for _, result in labelled for name in result.approximations)
+    is_comparison = len(found) > 1
+    side_by_side = [_side_by_side(found)] if is_comparison else None
+    has_sweeps = any(len(curve.results) > 1 for curve in found)
+    return Answer(
+        title=title,
+        finding=_fastest_and_slowest(found) if is_comparison else _finding(first),
+        reasons=[_named_finding(curve) for curve in found[:_MOST_EXPLAINED]] if is_comparison else [],
+        key_figures=_key_figures(found),
+        data={
+            "results": [{"label": label, **vars(result)} for label, result in labelled],
+            "approximations": approximations,
+        },
+        rows=[{"label": label, **result.rows[0]} for label, result in labelled],
+        tables=side_by_side if side_by_side and not has_sweeps else list(map(_sweep_table, found)),
+        short_tables=side_by_side,
+        charts=detail.build(charts),
+        files=details().files() if detail.files else {},
+        load_map=details().load_map(is_timed=False) if detail.files else None,
+        clusters=[summary_of(cluster, detail) for cluster in clusters],
+        inputs={"sharing": first.planner.sharing, "tolerance": first.planner.tolerance},
+        warnings=_notes(found, approximations),
     )
+
+
+def _notes(found: Sequence[Curve], approximations: Sequence[Approximation]) -> list[str]:
+    results = [result for curve in found for result in curve.results]
+    notes = transfer_notes(results, approximations, found[0].planner.tolerance)
+    notes += unused_compute_notes(fault for curve in found for fault in curve.planner.cluster.faults)
+    notes += [
+        f"{algorithm_name(curve.algorithm)} beats the bandwidth bound, so it sends too little to be correct."
+        for curve in found
+        if callable(curve.algorithm) and curve.largest.fraction_of_bound > 1 + 1e-9
+    ]
+    if any(map(_may_lack_channels, found)):
+        notes.append(
+            "Today's libraries give a peer fewer channels as ranks multiply. That, and not the NICs' "
+            "own rate, may be the limit here: see library.peer_channel_rate."
+        )
+    return notes
+
+
+def _may_lack_channels(curve: Curve) -> bool:
+    cluster = curve.planner.cluster
+    return (
+        curve.largest.collective == "send-recv"
+        and cluster.settings.software == "today"
+        and bool(cluster.settings.library.peer_channel_rate)
+        and cluster.racks > 1
+        and not cluster.ideal
+    )
+
+
+def _other_software_name(result: BenchResult) -> str:
+    return SOFTWARE_NAMES[OTHER_SOFTWARE[result.software]]
+
+
+def _finding(curve: Curve) -> list[str]:
+    result, bottleneck = curve.largest, curve.largest_point.bottleneck
+    what = f"{format_size(result.size_bytes)} {result.collective}" if result.size_bytes else result.collective
+    time = format_time(result.time_s)
+    if bottleneck is None:
+        return [f"{what} takes {time} with {result.algorithm}; no data crosses the network."]
+    limit = bottleneck.in_words if result.limited_by == "bandwidth" else result.limited_by
+    sentences = [
+        f"{what} takes {time} with {result.algorithm} ({format_rate(result.busbw_bytes_per_s)} busbw).",
+        f"That is {result.fraction_of_bound:.0%} of the bandwidth bound, and the limit is {limit}.",
+    ]
+    if result.time_high_s > result.time_low_s:
+        sentences.append(f"Expect {format_time(result.time_low_s)} to {format_time(result.time_high_s)}.")
+        if result.other_software_time_s is not None:
+            other_time = format_time(result.other_software_time_s)
+            takes = "the same" if other_time == time else other_time
+            sentences.append(f"With {_other_software_name(result)} it would take {takes}.")
+    return sentences
+
+
+def _named_finding(curve: Curve) -> str:
+    text = " ".join(_finding(curve))
+    return text if curve.label == curve.largest.collective else f"{curve.label}: {text}"
+
+
+def _fastest_and_slowest(found: Sequence[Curve]) -> list[str]:
+    best = max(found, key=lambda curve: curve.largest.busbw_bytes_per_s)
+    worst = min(found, key=lambda curve: curve.largest.busbw_bytes_per_s)
+    highest, lowest = (format_rate(curve.largest.busbw_bytes_per_s) for curve in (best, worst))
+    if highest == lowest:
+        return [f"All {len(found)} cases reach a bus bandwidth of {highest}."]
+    return [
+        f"The highest bus bandwidth is that of {best.label}, at {highest}.",
+        f"The lowest is that of {worst.label}, at {lowest}.",
+    ]
+
+
+def _key_figures(found: Sequence[Curve]) -> list[KeyFigure]:
+    figures = []
+    for curve in found[:_MOST_EXPLAINED]:
+        result = curve.largest
+        label = f"{curve.label}, {format_size(result.size_bytes)}"
+        figures.append(KeyFigure.of_time(label, result.time_s, result.time_low_s, result.time_high_s))
+    if len(found) == 1 and (only := found[0].largest).transfer_s:
+        times_s = only.time_s, only.time_low_s, only.time_high_s
+        figures.append(KeyFigure.of_rate("bus bandwidth", only.busbw_bytes_per_s, times_s, format_rate))
+        figures.append(KeyFigure("share of the bandwidth bound", f"{only.fraction_of_bound:.0%}"))
+        if only.other_software_time_s:
+            label = f"time with {_other_software_name(only)}"
+            figures.append(KeyFigure.of_time(label, only.other_software_time_s))
+    return figures
+
+
+def _sweep_table(curve: Curve) -> Table:
+    title = f"{curve.label}, {counted(len(curve.gpus), 'rank')}"
+    return _table(title, _columns(curve.results), _OPTIONAL_COLUMNS)
+
+
+def _side_by_side(found: Sequence[Curve]) -> Table:
+    """Return a row for the largest size of each curve."""
+    cases = {"case": [curve.label for curve in found], "ranks": [f"{len(curve.gpus):,}" for curve in found]}
+    return _table("", cases | _columns([curve.largest for curve in found]), [*_OPTIONAL_COLUMNS, "ranks"])
+
+
+def _table(title: str, columns: Mapping[str, list[str]], optional: Sequence[str]) -> Table:
+    return Table(title, list(columns), list(zip(*columns.values(), strict=True)), optional)
+
+
+def _columns(results: Sequence[BenchResult]) -> dict[str, list[str]]:
+    """Return the cells under each heading. The error band and the other software's time may be absent."""
+    columns = {
+        "size": [format_size(r.size_bytes) for r in results],
+        "time (us)": [f"{r.time_s * 1e6:.2f}" for r in results],
+    }
+    if any(r.time_high_s > r.time_low_s for r in results):
+        columns["likely (us)"] = [f"{r.time_low_s * 1e6:.0f}-{r.time_high_s * 1e6:.0f}" for r in results]
+    others_s = [r.other_software_time_s for r in results if r.other_software_time_s is not None]
+    if len(others_s) == len(results):
+        columns[f"{_other_software_name(results[0])} (us)"] = [f"{time_s * 1e6:.2f}" for time_s in others_s]
+    return columns | {
+        "algbw (GB/s)": [_in_gigabytes(r.algbw_bytes_per_s) for r in results],
+        "busbw (GB/s)": [_in_gigabytes(r.busbw_bytes_per_s) for r in results],
+        "of bound": [f"{r.fraction_of_bound:.1%}" for r in results],
+        "launch (us)": [f"{r.launch_s * 1e6:.1f}" for r in results],
+        "latency (us)": [f"{r.latency_s * 1e6:.1f}" for r in results],
+        "transfer (us)": [f"{r.transfer_s * 1e6:.1f}" for r in results],
+        "algorithm": [r.algorithm for r in results],
+        "sharing": [r.sharing for r in results],
+        "bottleneck": [r.bottleneck if r.limited_by == "bandwidth" else r.limited_by for r in results],
+    }
+
+
+def _in_gigabytes(bytes_per_s: float) -> str:
+    """Return GB/s with two decimals, or with two digits if that would show too few."""
+    return f"{bytes_per_s / 1e9:.2g}" if 0 < bytes_per_s < 1e8 else f"{bytes_per_s / 1e9:.2f}"

@@ -1,22 +1,43 @@
-"""What a cluster is made of, and what its links add up to."""
+"""`describe`: what a cluster is made of, and what its links add up to."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from io import BytesIO
+from typing import Unpack
 
 import numpy as np
 
+from rackfabric.base import limits
 from rackfabric.base.errors import InputError
+from rackfabric.base.options.common import PlotOptions
+from rackfabric.base.options.declare import takes_options
+from rackfabric.base.units import format_power, format_rate, format_size, format_time
 from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.cost.materials import Bill, bill_for, count_parts
-from rackfabric.cost.prices import PriceSource, read_prices
+from rackfabric.cost.prices import Prices, PriceSource, read_prices
+from rackfabric.cost.tables import bill_table, cable_files, price_notes
 from rackfabric.engine.bounds import BandwidthBounds
-from rackfabric.questions.audit import Finding, audit
-from rackfabric.results import Result, Row, with_source
+from rackfabric.questions.audit import AuditFinding, audit, audit_in_words, audit_table
+from rackfabric.questions.cluster_summary import (
+    cluster_charts,
+    setting_rows,
+    settings_table,
+    summary_of,
+    where,
+)
 from rackfabric.routing.loads import summed_loads
 from rackfabric.routing.recorder import LoadRecorder, Transfers
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.clos import tier_count
-from rackfabric.topology.cluster import Cluster, ClusterRecipe, as_cluster
+from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.topology.wiring import SCALE_UP, TIERS
+from rackfabric.view.answer import Answer, Columns
+from rackfabric.view.detail import Detail
+from rackfabric.view.result import Result, with_answer
+from rackfabric.view.table import Row, Table
+from rackfabric.view.words import counted
+
+_MOST_GRAPHML_LINKS = limits.MAX_WRITTEN_LINKS // 5  # in the file that `--out` writes unasked
+_MOST_PARTS_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -46,7 +67,7 @@ class Description(Result):
     scale_up_latency_s: float | None
     scale_out_latency_s: float | None
     materials: Bill | None
-    audit: list[Finding] | None = None
+    audit: list[AuditFinding] | None
 
     @property
     def rows(self) -> list[Row]:
@@ -60,7 +81,10 @@ class Description(Result):
         return [row | {key: self.materials and getattr(self.materials, key) for key in totals}]
 
 
-def describe(cluster: Cluster, prices: PriceSource | None = None) -> Description:
+@takes_options
+def describe(
+    cluster: Cluster, prices: PriceSource | None = None, **options: Unpack[PlotOptions]
+) -> Description:
     """Return a cluster's parts, rates, latencies, cost and power.
 
     Parameters
@@ -69,6 +93,8 @@ def describe(cluster: Cluster, prices: PriceSource | None = None) -> Description
         A cluster from `load_cluster`.
     prices
         A file of your prices and watts, or its tables as a dict. By default the shipped, illustrative ones.
+    **options
+        `all_plots`.
 
     Examples
     --------
@@ -76,7 +102,11 @@ def describe(cluster: Cluster, prices: PriceSource | None = None) -> Description
     >>> describe(load_cluster("helios")).scale_up_bytes_per_s
     129600000000000.0
     """
-    cluster = as_cluster(cluster)
+    detail = Detail.for_python(options["all_plots"], as_cluster(cluster).gpus)
+    return describe_cluster(cluster, prices, detail)
+
+
+def describe_cluster(cluster: Cluster, prices: PriceSource | None, detail: Detail) -> Description:
     wiring, out, hbm = cluster.wiring, cluster.settings.scale_out, cluster.settings.gpu.hbm_capacity
     parts = count_parts(cluster)
     if parts is None and prices is not None:
@@ -85,8 +115,8 @@ def describe(cluster: Cluster, prices: PriceSource | None = None) -> Description
     materials = bill_for(parts, priced) if parts else None
     bounds, router = BandwidthBounds(cluster), Router(cluster)
     switches = {nodes.role: len(nodes) for nodes in wiring.nodes[1:] if nodes.role != "host"}
-    one_way = wiring.links.reverse >= np.arange(len(wiring.link_tier))
-    cables = np.bincount(wiring.link_tier[one_way], minlength=len(TIERS))
+    is_one_direction = wiring.links.reverse >= np.arange(len(wiring.link_tier))
+    cables = np.bincount(wiring.link_tier[is_one_direction], minlength=len(TIERS))
     last_in_rack = int(np.flatnonzero(wiring.gpus.owners == 0)[-1])
     found = Description(
         topology=cluster.name,
@@ -107,7 +137,7 @@ def describe(cluster: Cluster, prices: PriceSource | None = None) -> Description
         materials=materials,
         audit=audit(cluster),
     )
-    return with_source(found, (ClusterRecipe(cluster), priced))
+    return with_answer(found, _answer(cluster, found, priced, detail))
 
 
 def _latency_s(router: Router, target: int) -> float | None:
@@ -122,18 +152,120 @@ def _latency_s(router: Router, target: int) -> float | None:
 def _bisection(router: Router) -> float | None:
     cluster = router.cluster
     gpus = np.flatnonzero(cluster.compute_health.whole())
-    first = (
-        cluster.wiring.gpus.owners[gpus] < cluster.racks // 2
-        if cluster.racks > 1
-        else gpus < cluster.gpus // 2
-    )
-    if first.all() or not first.any():
+    if cluster.racks > 1:
+        sends = cluster.wiring.gpus.owners[gpus] < cluster.racks // 2
+    else:
+        sends = gpus < cluster.gpus // 2
+    if sends.all() or not sends.any():
         return None
+    one_byte_a_pair = AllPairs.of(0, gpus, sends.astype(np.float64), (~sends).astype(np.float64))
     try:
-        halves = AllPairs.of(0, gpus, first.astype(np.float64), (~first).astype(np.float64))
-        routed = summed_loads(router, halves)
+        routed = summed_loads(router, one_byte_a_pair)
     except CutError:
         return None
-    return float(
-        first.sum() * (~first).sum() / (routed.amounts / router.resources.capacity[routed.rows]).max()
+    time_s = (routed.amounts / router.resources.capacity[routed.rows]).max()
+    return float(sends.sum() * (~sends).sum() / time_s)
+
+
+def graphml_text(cluster: Cluster) -> str:
+    import networkx as nx
+
+    file = BytesIO()
+    nx.write_graphml_xml(cluster.graph, file, named_key_ids=True, edge_id_from_attribute="id")
+    return file.getvalue().decode()
+
+
+def _answer(cluster: Cluster, found: Description, prices: Prices, detail: Detail) -> Answer:
+    settings, sources, bill = setting_rows(cluster), dict(cluster.topology.sources), found.materials
+    flaws, rates, faults = (
+        audit_table(found.audit or []),
+        _rates_table(cluster, found),
+        _faults_table(cluster),
     )
+    tables = [
+        flaws,
+        rates,
+        _parts_table(cluster, found),
+        *([bill_table(bill)] if bill else []),
+        faults,
+        settings_table("Where each figure comes from", settings),
+        Table("Sources", ["key", "source"], list(sources.items())),
+    ]
+    return Answer(
+        title=f"{counted(found.gpus, 'GPU')} in {where(cluster)}. {cluster.settings.description}".strip(),
+        finding=_finding(found, prices) if found.audit is None else [audit_in_words(found.audit)],
+        data=asdict(found) | {"figures": settings, "sources": sources},
+        rows=found.rows,
+        tables=[table for table in tables if table.rows],
+        short_tables=[table for table in (flaws, rates, faults) if table.rows],
+        charts=detail.build(cluster_charts(cluster)),
+        files=_files(cluster, prices) if detail.files else {},
+        clusters=[summary_of(cluster, detail)],
+        warnings=price_notes(bill.illustrative) if bill else [],
+    )
+
+
+def _files(cluster: Cluster, prices: Prices) -> dict[str, str | Columns]:
+    is_small = len(cluster.link_health) <= _MOST_GRAPHML_LINKS
+    graph = {"cluster.graphml": graphml_text(cluster)} if is_small else {}
+    return {**graph, **cable_files("cables.csv", cluster, prices)}
+
+
+def _finding(found: Description, prices: Prices) -> list[str]:
+    rates = f"{format_rate(found.scale_up_bytes_per_s / found.gpus)} of scale-up"
+    if found.scale_out_bytes_per_s:
+        rates += f" and {format_rate(found.scale_out_bytes_per_s / found.gpus)} of scale-out"
+    sentences = [f"A GPU has {rates}, each way."]
+    if bill := found.materials:
+        cost, power = prices.money(bill.total_cost), format_power(bill.total_power_w)
+        sentences.append(f"The cluster costs {cost} and draws {power}.")
+    return sentences
+
+
+def _rates_table(cluster: Cluster, found: Description) -> Table:
+    settings, rows = cluster.settings, []
+    networks = [("scale-up", found.scale_up_bytes_per_s, settings.advertised.scale_up)]
+    if settings.scale_out:
+        networks.append(("scale-out", found.scale_out_bytes_per_s, settings.advertised.scale_out))
+    for name, rate, advertised in networks:
+        two_way = f"{format_rate(2 * rate)} two-way"
+        if advertised:
+            two_way += f" (the maker quotes {format_rate(advertised)} a rack)"
+        rows.append([f"{name}, one way", format_rate(rate), format_rate(rate / found.gpus), two_way])
+    if found.bisection_bytes_per_s is not None:
+        bisection = format_rate(found.bisection_bytes_per_s)
+        rows.append(["bisection, one way", bisection, "", "first half to second, as routed"])
+    if found.hbm_bytes:
+        in_all = format_size(float(f"{found.hbm_bytes:.3g}"))
+        rows.append(["HBM", in_all, format_size(settings.gpu.hbm_capacity or 0), ""])
+    latencies_s = {"in a rack": found.scale_up_latency_s, "across racks": found.scale_out_latency_s}
+    rows += [
+        [f"latency {name}", format_time(latency_s), "", "wires, NICs and switches; no software"]
+        for name, latency_s in latencies_s.items()
+        if latency_s is not None
+    ]
+    return Table("Raw rates", ["", "all GPUs", "each GPU", ""], rows)
+
+
+def _parts_table(cluster: Cluster, found: Description) -> Table:
+    out, title, rows = cluster.settings.scale_out, "Parts", [["GPUs", f"{found.gpus:,}"]]
+    if out and out.gpus_per_nic > 1 and (parts := count_parts(cluster)):
+        rows.append([f"NICs, each shared by {out.gpus_per_nic} GPUs", f"{parts.nics:,}"])
+    rows += [[f"{role} switches", f"{count:,}"] for role, count in found.switches.items()]
+    rows += [[f"{tier} cables", f"{count:,}"] for tier, count in found.cables.items()]
+    if out:
+        planes = counted(found.scale_out_planes, "plane")
+        design = "as its file has it" if cluster.placed else f"{out.design}, {planes}"
+        title += f": {design}, {counted(found.scale_out_tiers, 'tier')}"
+    return Table(title, ["part", "count"], rows)
+
+
+def _faults_table(cluster: Cluster) -> Table:
+    rows = []
+    for fault in cluster.faults:
+        count = len(fault.parts)
+        names = ", ".join(fault.parts.only(np.arange(count) < _MOST_PARTS_NAMED).names())
+        if count > _MOST_PARTS_NAMED:
+            names += ", ..."
+        rows.append([fault.name, f"{fault.factor:.0%}", f"{count:,}", names])
+    return Table("Faults", ["asked for", "rate left", "parts", "which"], rows)

@@ -1,21 +1,28 @@
-"""What a run of jobs reports."""
+"""Run jobs together, and each alone for its slowdown. These are the numbers behind `simulate` and `run`."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
 
+from rackfabric.base import progress
+from rackfabric.base.approximations import Approximation
+from rackfabric.base.garbage import collection_paused
 from rackfabric.collectives.catalog import bus_factor
-from rackfabric.engine.blame import FAST_END, SLOW_END, Blame, blame, critical_path
+from rackfabric.engine.blame import FAST_END, SLOW_END, blame, critical_path
 from rackfabric.engine.bottleneck import Bottleneck
 from rackfabric.engine.planner import Planner
+from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
 from rackfabric.engine.usage import shared_bottleneck
-from rackfabric.jobs.tasks import Collective, Exchange, Work
-from rackfabric.questions.bench import NO_BOTTLENECK, BenchResult
-from rackfabric.results import Result, Row, flat_row
+from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob, Work
+from rackfabric.questions.curves import NO_BOTTLENECK, BenchResult
+from rackfabric.topology.cluster import Fault
 from rackfabric.topology.wiring import TIERS
+from rackfabric.view.result import Result
+from rackfabric.view.table import Row
 
-_MODEL_TRANSFERS_NAMED = 4  # The others are blamed on the tier that would limit them alone.
+# Of a model's transfers, only the longest are searched for a bottleneck that they share with other traffic.
+_MOST_MODEL_TRANSFERS_SEARCHED = 4
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,8 @@ class JobResult:
     save at twice its speed. `time_low_s` and `time_high_s` are its time with every transfer at an end of its
     error band; they leave out any error in a model's kernels.
 
-    A job of steps lists them. A training or serving job has its own `figures` instead.
+    A job of steps lists them. A training or serving job has its own `figures` instead. `approximations`
+    names the shortcuts that the simulation took.
     """
 
     name: str
@@ -65,17 +73,18 @@ class JobResult:
     time_s: float
     slowdown: float
     bottleneck: str
-    steps: list[StepResult] = field(default_factory=list)
-    figures: Mapping[str, float | str | bool] = field(default_factory=dict)
-    limited_by: str = ""
-    time_split_s: Mapping[str, float] = field(default_factory=dict)
-    gain_if_doubled_s: Mapping[str, float] = field(default_factory=dict)
-    software: str = ""
-    time_low_s: float = 0.0
-    time_high_s: float = 0.0
+    steps: list[StepResult]
+    figures: Mapping[str, float | str | bool]
+    limited_by: str
+    time_split_s: Mapping[str, float]
+    gain_if_doubled_s: Mapping[str, float]
+    software: str
+    time_low_s: float
+    time_high_s: float
+    approximations: list[Approximation]
 
     def own_figures(self, taken: Container[str]) -> Row:
-        """Return a model's figures whose names are not `taken`. Serving's `limited_by` is decoding's."""
+        """Return a model's figures whose names are not `taken`. Its `limited_by` replaces the job's."""
         return {key: value for key, value in self.figures.items() if key not in taken or key == "limited_by"}
 
 
@@ -92,11 +101,41 @@ class RunResult(Result):
         rows = []
         for job in self.jobs:
             own = {key: value for key, value in vars(job).items() if isinstance(value, str | int | float)}
+            own["approximations"] = " ".join(job.approximations)
             rows.append(own | job.own_figures(own))
-        return rows + [{"label": label, **asdict(r)} for label, sweep in self.benches.items() for r in sweep]
+        return rows + [{"label": label, **r.rows[0]} for label, sweep in self.benches.items() for r in sweep]
 
 
-def job_result(planner: Planner, timeline: Timeline, run: JobRun, alone_s: float) -> JobResult:
+@dataclass(frozen=True)
+class SimulatedJobs:
+    """What an answer is made from. A job's entry in `bottlenecks` is None unless the network limits it."""
+
+    planner: Planner
+    timeline: Timeline
+    results: list[JobResult]
+    bottlenecks: list[Bottleneck | None]
+
+
+@collection_paused()
+def simulate_jobs(
+    planner: Planner, jobs: Sequence[PlacedJob], faults: Sequence[Fault], detailed: bool = False
+) -> SimulatedJobs:
+    with progress.stage(0.9):
+        timeline = run_jobs(planner, jobs, faults, detailed)
+    simulated = SimulatedJobs(planner, timeline, [], [])
+    with progress.stage(1):
+        for done, together in enumerate(timeline.jobs):
+            progress.report("each job alone", done, len(jobs))
+            alone = run_jobs(planner, [together.job], faults).jobs[0] if len(jobs) > 1 else together
+            result, bottleneck = _job_result(planner, timeline, together, alone.time_s)
+            simulated.results.append(result)
+            simulated.bottlenecks.append(bottleneck)
+    return simulated
+
+
+def _job_result(
+    planner: Planner, timeline: Timeline, run: JobRun, alone_s: float
+) -> tuple[JobResult, Bottleneck | None]:
     """Summarize one job of a timeline; `alone_s` is how long it takes without the others."""
     summary = run.summary()
     transfers: dict[Work, list[TaskRun]] = defaultdict(list)
@@ -110,22 +149,23 @@ def job_result(planner: Planner, timeline: Timeline, run: JobRun, alone_s: float
     ranked = sorted(transfers, key=lambda work: -on_path_s[work])
     bottlenecks = {
         work: _bottleneck(timeline, max(transfers[work], key=lambda task: task.time_s))
-        for work in (ranked[:_MODEL_TRANSFERS_NAMED] if summary else ranked)
+        for work in (ranked[:_MOST_MODEL_TRANSFERS_SEARCHED] if summary else ranked)
     }
     blamed = blame(run, {work: bottleneck.tier for work, bottleneck in bottlenecks.items()}, planner.band)
     slowest_tier = max(TIERS, key=lambda tier: blamed.split_s.get(tier, 0.0))
     links = min(bottlenecks.values(), key=lambda bottleneck: bottleneck.tier != slowest_tier, default=None)
+    limiting = links if blamed.limited_by == "network" else None
     bounds_s: dict[Work, float] = {}
-    return JobResult(
+    result = JobResult(
         name=run.job.name,
         ranks=len(run.job.gpus),
         start_s=run.start_s,
         end_s=run.end_s,
         time_s=run.time_s,
         slowdown=run.time_s / alone_s if alone_s else 1.0,
-        bottleneck=_job_bottleneck(blamed, links),
+        bottleneck=str(limiting or blamed.limited_by) if blamed.split_s else NO_BOTTLENECK,
         steps=[] if summary else [_step(planner, run, task, bottlenecks, bounds_s) for task in run.tasks],
-        figures=flat_row(summary) if summary else {},
+        figures=summary.rows[0] if summary else {},
         limited_by=blamed.limited_by,
         time_split_s=blamed.split_s,
         gain_if_doubled_s={
@@ -134,13 +174,9 @@ def job_result(planner: Planner, timeline: Timeline, run: JobRun, alone_s: float
         software=planner.cluster.settings.software,
         time_low_s=run.time_s - blamed.gain_s[FAST_END],
         time_high_s=run.time_s - blamed.gain_s[SLOW_END],
+        approximations=run.approximations,
     )
-
-
-def _job_bottleneck(blamed: Blame, links: Bottleneck | None) -> str:
-    if not blamed.split_s:
-        return NO_BOTTLENECK
-    return str(links) if blamed.limited_by == "network" else blamed.limited_by
+    return result, limiting
 
 
 def _bottleneck(timeline: Timeline, run: TaskRun) -> Bottleneck:

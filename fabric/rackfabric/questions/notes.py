@@ -1,17 +1,22 @@
 """What a reader must know about how a result came about."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
+from rackfabric.base.approximations import EXPLANATIONS, THRESHOLDS, Approximation
+from rackfabric.engine.load import Load
+from rackfabric.engine.plan import Plan
 from rackfabric.engine.timeline import Timeline
-from rackfabric.questions.job_results import JobResult
+from rackfabric.questions.curves import BenchResult
+from rackfabric.questions.job_results import JobResult, SimulatedJobs
 from rackfabric.topology.cluster import Fault
 
-_NOTABLE_GAP = 0.05
+_TOLD_WITH_FIGURES: tuple[Approximation, ...] = ("routing-cut-short", "tolerance", "extrapolated")
 
 
-def transfer_notes(transfers: Sequence[Any], tolerance: float) -> list[str]:
-    """Return the notes on some results, plans or loads."""
+def transfer_notes(
+    transfers: Sequence[BenchResult | Plan | Load], approximations: Iterable[Approximation], tolerance: float
+) -> list[str]:
+    """Return the notes on how some transfers were routed, and on the approximations in simulating them."""
     notes = []
     if any(transfer.relayed for transfer in transfers):
         notes.append("Some traffic is relayed through other GPUs, or takes the other network.")
@@ -20,12 +25,11 @@ def transfer_notes(transfers: Sequence[Any], tolerance: float) -> list[str]:
             "Some GPUs have no way out of their own, so GPUs outside the job relay for them. "
             "That uses another tenant's hardware."
         )
-    if (gap := max((transfer.routing_gap for transfer in transfers), default=0.0)) > _NOTABLE_GAP:
+    if (gap := max((transfer.routing_gap for transfer in transfers), default=0.0)) > THRESHOLDS.routing_gap:
         notes.append(
             f"The search for balanced routes was cut short at this size; better ones may save {gap:.0%}."
         )
-    if any(transfer.estimated for transfer in transfers):
-        notes.append("ECMP collisions are estimated statistically at this size, not hashed path by path.")
+    notes += [EXPLANATIONS[name] for name in approximations if name not in _TOLD_WITH_FIGURES]
     if tolerance > 0:
         notes.append(f"Fair sharing is approximate, with tolerance {tolerance:g}.")
     return notes
@@ -56,16 +60,20 @@ def stranded_notes(name: str, stranded: object) -> list[str]:
     ]
 
 
+def jobs_notes(simulated: SimulatedJobs) -> list[str]:
+    jobs, timeline, planner = simulated.results, simulated.timeline, simulated.planner
+    return run_notes(jobs, timeline, planner.cluster.faults, planner.tolerance)
+
+
 def run_notes(
     jobs: Sequence[JobResult], timeline: Timeline, standing_faults: Sequence[Fault], tolerance: float
 ) -> list[str]:
     plans = {run.plan for job in timeline.jobs for run in job.tasks if run.plan}
-    notes = transfer_notes([*plans, *{move.load for move in timeline.sent if move.load.borrowed}], tolerance)
+    rerouted = {move.load for move in timeline.sent if move.load.borrowed}
+    notes = transfer_notes([*plans, *rerouted], timeline.approximations, tolerance)
     has_paced = any(phase.transfer_s and not phase.fair for plan in plans for phase in plan.phases)
     if has_paced and any(job.slowdown > 1 + 1e-9 for job in jobs):
-        notes.append(
-            "A pipelined or paced transfer competes with others as one weighted flow, which is approximate."
-        )
+        notes.append(EXPLANATIONS["weighted-flow"])
     notes += [f"Job {job.name!r} does not fit in HBM." for job in jobs if job.figures.get("fits") is False]
     notes += [extrapolation_note(f"job {job.name!r}") for job in jobs if job.figures.get("extrapolated")]
     for job in jobs:

@@ -1,28 +1,221 @@
-"""Run jobs together, and each alone for its slowdown."""
+"""`simulate`: run jobs together, and say what limits each one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Any, NamedTuple, Unpack
 
-from rackfabric.base import progress
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.schema import validate
 from rackfabric.base.garbage import collection_paused
-from rackfabric.base.options.common import EngineOptions
+from rackfabric.base.options.common import EngineOptions, PlotOptions
 from rackfabric.base.options.declare import takes_options
+from rackfabric.base.units import format_rate, format_size, format_time
+from rackfabric.engine.bottleneck import Bottleneck
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import PlacedJob
-from rackfabric.questions.job_results import JobResult, RunResult, job_result
-from rackfabric.questions.notes import run_notes
+from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
+from rackfabric.questions.details.run import RunDetails
+from rackfabric.questions.job_results import JobResult, RunResult, SimulatedJobs, simulate_jobs
+from rackfabric.questions.notes import jobs_notes
 from rackfabric.questions.scenario.jobs import build_faults
-from rackfabric.questions.scenario.source import Scenario
 from rackfabric.questions.scenario.tables import FaultTables
-from rackfabric.results import with_source
 from rackfabric.topology.cluster import Cluster, ClusterRecipe, Fault
+from rackfabric.view.answer import Answer, KeyFigure
+from rackfabric.view.detail import Detail
+from rackfabric.view.result import with_answer
+from rackfabric.view.table import Table
+from rackfabric.view.words import counted
+
+_MOST_STEPS_SHOWN = 60
+_MOST_JOBS_EXPLAINED, _MOST_KEY_FIGURES = 8, 4
+_NOTABLE_SLOWDOWN = 1.0005
+
+
+class SimulateOptions(EngineOptions, PlotOptions):
+    """The keywords of `simulate`."""
+
+
+@takes_options
+def simulate(
+    cluster: Cluster,
+    jobs: Job | Iterable[Job],
+    faults: Iterable[Mapping[str, Any]] = (),
+    **options: Unpack[SimulateOptions],
+) -> RunResult:
+    """Run jobs together on a cluster, and return what `run` returns.
+
+    Parameters
+    ----------
+    cluster
+        A cluster from `load_cluster`.
+    jobs
+        The jobs. They are left as they are, and can be simulated again.
+    faults
+        Parts that fail or slow down at set times. Each is a dict with the keys of a scenario's `[[fault]]`:
+        `fail`, `degrade`, `at`, `repair` and `reroute_delay`.
+    **options
+        `sharing`, `tolerance` and `all_plots`.
+
+    Examples
+    --------
+    >>> from rackfabric import load_cluster
+    >>> job = Job("mine", ranks="0-1")
+    >>> step = job.collective("send-recv", "3.6 GB")
+    >>> slow = {"degrade": "rack0/gpu0=0.5", "at": "1 ms"}
+    >>> round(simulate(load_cluster(ideal=True), [job], faults=[slow]).jobs[0].time_s, 9)
+    0.003
+    """
+    planner = Planner(cluster, options["sharing"], options["tolerance"])
+    listed = list(jobs) if isinstance(jobs, Iterable) else [jobs]
+    if not listed or not all(isinstance(job, Job) for job in listed):
+        raise InputError("jobs must be a list of one or more `Job`s. For a scenario's tables, use `run`.")
+    given = list(faults) if isinstance(faults, Iterable) and not isinstance(faults, Mapping | str) else faults
+    timed = build_faults(validate(FaultTables, {"fault": given or []}, "").fault, cluster)
+    simulated = simulate_jobs(planner, place_jobs(cluster, listed, timed, planner.sharing), timed)
+    title = f"{counted(len(listed), 'job')} on {where(cluster)}"
+    answer = jobs_answer(simulated, title, Detail.for_python(options["all_plots"], cluster.gpus))
+    return with_answer(RunResult(simulated.results, {}), answer)
+
+
+@collection_paused()
+def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
+    jobs, cluster = simulated.results, simulated.planner.cluster
+    details = RunDetails(cluster, simulated.timeline, title, detail)
+    last_to_end = sorted(jobs, key=lambda job: -job.end_s)
+    tables = _jobs_table(jobs), _blame_table(last_to_end), _steps_table(jobs), _figures_table(jobs)
+    return Answer(
+        title=title,
+        finding=_finding(simulated),
+        key_figures=[
+            KeyFigure.of_time(f"time of job {job.name}", job.time_s, job.time_low_s, job.time_high_s)
+            for job in last_to_end[:_MOST_KEY_FIGURES]
+        ],
+        data={
+            "jobs": [vars(job) | {"steps": list(map(vars, job.steps))} for job in jobs],
+            "approximations": simulated.timeline.approximations,
+        },
+        rows=RunResult(jobs, {}).rows,
+        tables=[table for table in tables if table.rows],
+        charts=detail.build(details.charts() | cluster_charts(cluster)),
+        files=details.files(),
+        load_map=details.load_map(),
+        clusters=[summary_of(cluster, detail)],
+        warnings=jobs_notes(simulated),
+    )
+
+
+def _finding(simulated: SimulatedJobs) -> list[str]:
+    jobs = simulated.results
+    last, bottleneck = max(zip(jobs, simulated.bottlenecks, strict=True), key=lambda pair: pair[0].end_s)
+    ends = "ends last, at" if len(jobs) > 1 else "ends at"
+    sentences = [f"Job {last.name} {ends} {format_time(last.end_s)}; {_limit_in_words(last, bottleneck)}."]
+    if faults := [fault for fault in simulated.timeline.faults if fault.at_s < last.end_s]:
+        sentences.append(_faults_in_words(faults))
+    if (worst := max(jobs, key=lambda job: job.slowdown)).slowdown > _NOTABLE_SLOWDOWN:
+        sentences.append(
+            f"Job {worst.name} suffers most from the others: {worst.slowdown:.2f} times its time alone."
+        )
+    elif len(jobs) > 1:
+        sentences.append("No job slows another.")
+    if last.time_high_s > last.time_low_s and not last.figures:
+        subject = last.name if len(sentences) > 1 else "it"
+        sentences.append(
+            f"Expect {subject} to take {format_time(last.time_low_s)} to {format_time(last.time_high_s)}."
+        )
+    return sentences
+
+
+def _limit_in_words(job: JobResult, bottleneck: Bottleneck | None) -> str:
+    if not job.time_split_s:
+        return "no data crosses the network"
+    if bottleneck:
+        return f"its bottleneck is {bottleneck.in_words}"
+    return f"its bottleneck is {'HBM' if job.limited_by == 'hbm' else job.limited_by}"
+
+
+def _faults_in_words(faults: Sequence[Fault]) -> str:
+    first, more = min(faults, key=lambda fault: fault.at_s), len(faults) - 1
+    state = f"runs at {first.factor:.0%}" if first.factor else "is dead"
+    until = "on" if first.repair_s == inf else f"to {format_time(first.repair_s)}"
+    others = f", and there {'is' if more == 1 else 'are'} {counted(more, 'more fault')}" if more else ""
+    return f"Meanwhile {first.name} {state} from {format_time(first.at_s)} {until}{others}."
+
+
+def _jobs_table(jobs: Sequence[JobResult]) -> Table:
+    rows = [
+        [
+            job.name,
+            f"{job.ranks:,}",
+            *map(format_time, (job.start_s, job.end_s, job.time_s)),
+            f"{job.slowdown:.3f}",
+            job.bottleneck,
+        ]
+        for job in jobs
+    ]
+    return Table("Jobs", ["job", "ranks", "start", "end", "time", "slowdown", "bottleneck"], rows)
+
+
+def _blame_table(jobs: Sequence[JobResult]) -> Table:
+    """Return the parts of the first few jobs' times. The `jobs` are in order, the last to end first."""
+    rows = [
+        [
+            job.name,
+            part,
+            format_time(time_s),
+            f"{time_s / job.time_s:.1%}",
+            f"{job.gain_if_doubled_s[part] / job.time_s:.1%}",
+        ]
+        for job in jobs[:_MOST_JOBS_EXPLAINED]
+        for part, time_s in job.time_split_s.items()
+    ]
+    cut = f" (the last {_MOST_JOBS_EXPLAINED} jobs to end)" if len(jobs) > _MOST_JOBS_EXPLAINED else ""
+    return Table(
+        f"The critical path{cut}", ["job", "part", "time", "of the job", "saved at twice the speed"], rows
+    )
+
+
+def _steps_table(jobs: Sequence[JobResult]) -> Table:
+    shown = max(_MOST_STEPS_SHOWN // len(jobs), 1)
+    rows = [
+        [
+            job.name,
+            step.name,
+            format_time(step.start_s),
+            format_time(step.time_s),
+            format_time(step.delay_s) if step.delay_s else "",
+            format_size(step.size_bytes) if step.size_bytes else "",
+            format_rate(step.busbw_bytes_per_s) if step.busbw_bytes_per_s else "",
+            *(text or "" for text in (step.algorithm, step.sharing, step.bottleneck)),
+        ]
+        for job in jobs
+        for step in job.steps[:shown]
+    ]
+    is_cut = any(len(job.steps) > shown for job in jobs)
+    title = f"Steps (the first {shown} of a job; JSON has them all)" if is_cut else "Steps"
+    optional = ["sharing", "bottleneck"]
+    columns = ["job", "step", "start", "time", "of it delay", "size", "busbw", "algorithm", *optional]
+    return Table(title, columns, rows, optional)
+
+
+def _figures_table(jobs: Sequence[JobResult]) -> Table:
+    rows = [[job.name, *_figure_in_words(key, value)] for job in jobs for key, value in job.figures.items()]
+    return Table("Figures", ["job", "figure", "value"], rows)
+
+
+def _figure_in_words(key: str, value: float | str | bool) -> tuple[str, str]:
+    """Return a figure's name without its unit, and its value with it."""
+    words = key.replace("_per_s", " a second").replace("_per_gpu", " a GPU").replace("_", " ")
+    if isinstance(value, bool | str):
+        return words, value if isinstance(value, str) else "yes" if value else "no"
+    if words.endswith(" s"):
+        return words.removesuffix(" s"), format_time(value)
+    if " bytes" in words:
+        return words.replace(" bytes", ""), format_size(float(f"{value:.4g}"))
+    return words, f"{value:,.0f}" if abs(value) >= 1e5 else f"{value:,.6g}"
 
 
 class TimedFault(NamedTuple):
@@ -45,64 +238,12 @@ class RunSource:
     recipe: ClusterRecipe
     timeline: Callable[[], Timeline]
     notes: Sequence[str] = ()
-    scenario: Scenario | None = None
+    scenario: Any = None
     faults: Sequence[TimedFault] = ()
 
 
-@takes_options
-def simulate(
-    cluster: Cluster,
-    jobs: Job | Iterable[Job],
-    faults: Iterable[Mapping[str, Any]] = (),
-    **options: Unpack[EngineOptions],
-) -> RunResult:
-    """Run jobs together on a cluster, and return what `run` returns.
-
-    Parameters
-    ----------
-    cluster
-        A cluster from `load_cluster`.
-    jobs
-        The jobs. They are left as they are, and can be simulated again.
-    faults
-        Parts that fail or slow down at set times. Each is a dict with the keys of a scenario's `[[fault]]`:
-        `fail`, `degrade`, `at`, `repair` and `reroute_delay`.
-    **options
-        `sharing` and `tolerance`.
-
-    Examples
-    --------
-    >>> from rackfabric import load_cluster
-    >>> job = Job("mine", ranks="0-1")
-    >>> step = job.collective("send-recv", "3.6 GB")
-    >>> slow = {"degrade": "rack0/gpu0=0.5", "at": "1 ms"}
-    >>> round(simulate(load_cluster(ideal=True), [job], faults=[slow]).jobs[0].time_s, 9)
-    0.003
-    """
-    planner = Planner(cluster, options["sharing"], options["tolerance"])
-    listed = list(jobs) if isinstance(jobs, Iterable) else [jobs]
-    if not listed or not all(isinstance(job, Job) for job in listed):
-        raise InputError("jobs must be a list of one or more `Job`s. For a scenario's tables, use `run`.")
-    given = list(faults) if isinstance(faults, Iterable) and not isinstance(faults, Mapping | str) else faults
-    timed = build_faults(validate(FaultTables, {"fault": given or []}, "").fault, cluster)
-    results, timeline = job_results(planner, place_jobs(cluster, listed, timed, planner.sharing), timed)
-    notes = run_notes(results, timeline, cluster.faults, planner.tolerance)
-    return with_source(
-        RunResult(results, {}),
-        RunSource(ClusterRecipe(cluster), lambda: timeline, notes, faults=timed_faults(timed)),
-    )
-
-
-@collection_paused()
 def job_results(
     planner: Planner, jobs: Sequence[PlacedJob], faults: Sequence[Fault], detailed: bool = False
 ) -> tuple[list[JobResult], Timeline]:
-    with progress.stage(0.9):
-        timeline = run_jobs(planner, jobs, faults, detailed)
-    results: list[JobResult] = []
-    with progress.stage(1):
-        for together in timeline.jobs:
-            progress.report("each job alone", len(results), len(jobs))
-            alone = run_jobs(planner, [together.job], faults).jobs[0] if len(jobs) > 1 else together
-            results.append(job_result(planner, timeline, together, alone.time_s))
-    return results, timeline
+    simulated = simulate_jobs(planner, jobs, faults, detailed)
+    return simulated.results, simulated.timeline

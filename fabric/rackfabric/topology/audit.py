@@ -1,4 +1,4 @@
-"""What is irregular in a real fabric, and how it would be if that were mended."""
+"""What is irregular in a real fabric, and the same fabric with that repaired."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -12,13 +12,11 @@ from rackfabric.topology.site import Placed, usual
 _K = TypeVar("_K")
 _V = TypeVar("_V")
 MISSING, SLOW, SHORT = "missing cables", "slow or narrow links", "hosts short of adapters"
-WRONG_RAIL, UNEVEN, UNNAMED = (
-    "adapters on the wrong rail",
-    "leaves with fewer uplinks",
-    "adapters with no host name",
-)
-_LEAST_JOINED = 0.5  # of the pairs between two tiers, for all of them to be meant
-_LEAST_ON_RAIL = 0.7
+WRONG_RAIL = "adapters on the wrong rail"
+UNEVEN = "leaves with fewer uplinks"
+UNNAMED = "adapters with no host name"
+_LEAST_JOINED = 0.5  # If this share of the switch pairs between two tiers is cabled, all are meant to be.
+_LEAST_ON_RAIL = 0.7  # If this share of the adapters is on its rail, the fabric is meant to have rails.
 
 
 class Flaw(NamedTuple):
@@ -27,7 +25,7 @@ class Flaw(NamedTuple):
 
 
 class Audit:
-    """Every part is held against what is usual in the same fabric."""
+    """Finds flaws by comparing each part with what is usual in the same fabric."""
 
     def __init__(self, site: Site, placed: Placed) -> None:
         self._site, self._placed = site, placed
@@ -53,7 +51,7 @@ class Audit:
         yield from (Flaw(MISSING, f"{cable.start}->{cable.switch}") for cable in self._missing)
         for cable in (*placed.adapters, *self._trunks):
             if cable.rate_bytes_per_s < self._rates[self._tier(cable)]:
-                lanes = f", {cable.lanes}x" * bool(cable.lanes)
+                lanes = f", {cable.lanes}x" if cable.lanes else ""
                 yield Flaw(
                     SLOW, f"{cable.start}->{cable.switch} ({cable.rate_bytes_per_s * 8 / 1e9:g} Gb/s{lanes})"
                 )
@@ -69,7 +67,7 @@ class Audit:
         yield from (Flaw(UNNAMED, f"{cable.start} on {cable.switch}") for cable in self._site.unnamed)
 
     def _missing_cables(self) -> Iterator[Cable]:
-        """Two tiers that are mostly joined each to each should be so everywhere, with as many cables."""
+        """Yield the cables that are lacking between two tiers that are otherwise fully connected."""
         import networkx as nx
 
         level = self._placed.level
@@ -86,13 +84,14 @@ class Audit:
                 ]
                 if len(present) < _LEAST_JOINED * len(lower) * len(upper):
                     continue
-                # A leaf may deal its cables unevenly on purpose, so it lacks some only if it has fewer in
-                # all.
+                # A leaf may spread its cables unevenly on purpose, so only a low total counts as a lack.
                 totals = {first: sum(counts[first, second] for second in upper) for first in lower}
-                each, whole = usual(present), usual(totals.values())
-                for first in (name for name in lower if totals[name] < whole):
-                    spines = [s for s in upper for _ in range(each - counts[first, s])]
-                    yield from (Cable(first, s, self._rates[tier]) for s in spines[: whole - totals[first]])
+                per_pair, usual_total = usual(present), usual(totals.values())
+                for first in (name for name in lower if totals[name] < usual_total):
+                    spines = [s for s in upper for _ in range(per_pair - counts[first, s])]
+                    yield from (
+                        Cable(first, s, self._rates[tier]) for s in spines[: usual_total - totals[first]]
+                    )
 
     def _uplinks_lacking(self, trunks: Sequence[Cable]) -> Iterator[Cable]:
         """Yield the cables that would bring each leaf up to the usual number, on the spines that it has."""
@@ -109,34 +108,34 @@ class Audit:
         strays = [cable for slot, cable in cabled if slot != rail[cable.switch]]
         return strays if len(strays) <= (1 - _LEAST_ON_RAIL) * len(cabled) else []
 
-    def mended(self, but: Collection[str] = ()) -> Placed:
-        """Return the fabric with every kind of flaw mended, `but` some."""
-        trunks = self._trunks + self._missing * (MISSING not in but)
-        trunks += [] if UNEVEN in but else self._uplinks_lacking(trunks)
+    def repaired(self, keep: Collection[str] = ()) -> Placed:
+        """Return the fabric with every kind of flaw repaired, except those to `keep`."""
+        trunks = self._trunks + ([] if MISSING in keep else self._missing)
+        trunks += [] if UNEVEN in keep else self._uplinks_lacking(trunks)
         strays = set(self._wrong_rail)
-        sound = {
+        well_cabled = {
             host: [None if c in strays else c for c in slots] for host, slots in self._placed.slots.items()
         }
         # A slot belongs on the leaf that it has on the hosts which share this one's other leaves.
         beside = Counter(
             (other.switch, slot, cable.switch)
-            for slots in sound.values()
+            for slots in well_cabled.values()
             for slot, cable in enumerate(slots)
             for other in slots
             if cable and other
         )
         homes = {(leaf, slot): home for (leaf, slot, home), _ in reversed(beside.most_common())}
 
-        absent: dict[str, str] = {}
+        absent: dict[str, str] = {}  # each leaf that is added, and the leaf whose uplinks it copies
 
         def fixed(host: str, slot: int, cable: Cable | None) -> Cable | None:
-            if (cable is None and SHORT not in but) or (cable in strays and WRONG_RAIL not in but):
-                found = [homes[c.switch, slot] for c in sound[host] if c and (c.switch, slot) in homes]
-                cabled = (c.switch for c in (*sound[host], *self._placed.slots[host]) if c)
-                if not found and (beside_it := next(cabled, None)):
+            if (cable is None and SHORT not in keep) or (cable in strays and WRONG_RAIL not in keep):
+                found = [homes[c.switch, slot] for c in well_cabled[host] if c and (c.switch, slot) in homes]
+                cabled = (c.switch for c in (*well_cabled[host], *self._placed.slots[host]) if c)
+                if not found and (neighbour := next(cabled, None)):
                     # The whole leaf is absent, so one like its neighbour is put in.
-                    found = [f"the leaf of slot {slot} beside {beside_it}"]
-                    absent[found[0]] = beside_it
+                    found = [f"the leaf of slot {slot} beside {neighbour}"]
+                    absent[found[0]] = neighbour
                 if found:
                     cable = (cable or Cable(host, "", self._rates[-1]))._replace(switch=usual(found))
             return cable and at_full_rate(cable)
@@ -145,7 +144,7 @@ class Audit:
             rate = cable.rate_bytes_per_s
             return (
                 cable
-                if SLOW in but
+                if SLOW in keep
                 else cable._replace(rate_bytes_per_s=max(rate, self._rates[self._tier(cable)]))
             )
 

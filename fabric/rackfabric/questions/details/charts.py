@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
+from heapq import heappop, heappush
 
 import numpy as np
 
@@ -35,14 +36,18 @@ _UTILIZATION = "payload (% of raw rate)"
 def lanes(job: JobRun, left_out: Container[str] = ()) -> list[list[TaskRun]]:
     """Return a job's tasks in rows in which none overlap, each task in the first row with room."""
     rows: list[list[TaskRun]] = []
+    busy: list[tuple[float, int]] = []  # a heap of rows by the end of their last task
+    free: list[int] = []  # a heap of rows that have room
     shown = (run for run in job.tasks if run.task.name not in left_out)
     for run in sorted(shown, key=lambda run: (run.start_s, run.end_s)):
-        for row in rows:
-            if row[-1].end_s <= run.start_s:
-                row.append(run)
-                break
-        else:
-            rows.append([run])
+        while busy and busy[0][0] <= run.start_s:
+            heappush(free, heappop(busy)[1])
+        if not free:
+            free.append(len(rows))
+            rows.append([])
+        row = heappop(free)
+        rows[row].append(run)
+        heappush(busy, (run.end_s, row))
     return rows
 
 

@@ -29,15 +29,19 @@ class RunDetails:
         self._detail, self._not_drawn = detail, not_drawn
 
     @cached_property
+    def _usage(self) -> usage.LinkUsage:
+        return usage.LinkUsage(self._cluster, self._timeline)
+
+    @cached_property
     def _over_time(self) -> usage.OverTime:
-        return usage.over_time(self._cluster, self._timeline)
+        return self._usage.over_time()
 
     def charts(self) -> dict[str, Callable[[], Chart]]:
         """Return the charts for `Detail.build`."""
         timeline, title = self._timeline, self._title
         return {
             "timeline": lambda: timeline_chart(timeline, self._over_time, title, self._not_drawn),
-            "links": lambda: links_chart(usage.by_tier(self._cluster, timeline), title),
+            "links": lambda: links_chart(self._usage.by_tier(), title),
             "flows": lambda: flows_chart(timeline, title),
         }
 

@@ -1,0 +1,254 @@
+"""Time one collective over some sizes, as rccl-tests does. These are the numbers behind `bench`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from rackfabric.base import progress
+from rackfabric.base.approximations import Approximation
+from rackfabric.base.arrays import Ints
+from rackfabric.base.errors import RackfabricError, choose
+from rackfabric.collectives.catalog import algorithms_for, bus_factor
+from rackfabric.collectives.matrices import Algorithm, algorithm_name
+from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
+from rackfabric.engine.bottleneck import Bottleneck
+from rackfabric.engine.planner import Planner
+from rackfabric.engine.simulation import run_jobs
+from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
+from rackfabric.jobs.job import Job
+from rackfabric.jobs.placed import place_jobs
+from rackfabric.jobs.tasks import PlacedJob
+from rackfabric.view.result import Result
+from rackfabric.view.table import Row
+
+NO_BOTTLENECK = "none: no data crosses the network"
+OTHER_SOFTWARE = {"today": "tuned", "tuned": "today"}
+MOST_RANKS_TIMED_TWICE = 10_000  # Beyond this, timing the other software too would double a long wait.
+
+
+@dataclass(frozen=True)
+class BenchResult(Result):
+    """One collective at one size. Size, algbw and busbw mean what they mean in nccl-tests.
+
+    `time_s` is `launch_s + latency_s + transfer_s`, and `limited_by` names the largest of them.
+    `bottleneck` is the busiest link. `bound_s` is the least that any algorithm could take at the raw
+    link rates, and `fraction_of_bound` is `bound_s / time_s`. Where no time passes, bandwidths are 0.
+    `relayed` is true if GPUs carry each other's traffic, and `borrowed` if some of them are not ranks.
+    `routing_gap` is the share of the time that better balanced routes might still save. Nine
+    measurements in ten should lie between `time_low_s` and `time_high_s`. `software` is "today" or "tuned".
+    `other_software_time_s` is the time with the other of the two, or None if that was not simulated.
+    `approximations` names the shortcuts that the simulation took.
+    """
+
+    topology: str
+    collective: str
+    algorithm: str
+    variant: str
+    protocol: str
+    ranks: int
+    size_bytes: float
+    time_s: float
+    algbw_bytes_per_s: float
+    busbw_bytes_per_s: float
+    launch_s: float
+    latency_s: float
+    transfer_s: float
+    limited_by: str
+    bottleneck: str
+    bound_s: float
+    fraction_of_bound: float
+    sharing: str
+    relayed: bool
+    estimated: bool
+    borrowed: bool
+    routing_gap: float
+    software: str
+    time_low_s: float
+    time_high_s: float
+    other_software_time_s: float | None
+    approximations: list[Approximation]
+
+    @property
+    def rows(self) -> list[Row]:
+        return [vars(self) | {"approximations": " ".join(self.approximations)}]
+
+
+class CurvePoint(NamedTuple):
+    """One size of a sweep. The planner keeps the plan of `job`, so running it again routes nothing."""
+
+    result: BenchResult
+    bottleneck: Bottleneck | None
+    job: PlacedJob
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """One line on a chart: a sweep of sizes, and what it was run with."""
+
+    label: str
+    planner: Planner
+    gpus: Ints
+    algorithm: str | Algorithm
+    points: Sequence[CurvePoint]
+
+    @cached_property
+    def results(self) -> list[BenchResult]:
+        return [point.result for point in self.points]
+
+    @cached_property
+    def largest_point(self) -> CurvePoint:
+        return max(self.points, key=lambda point: point.result.size_bytes)
+
+    @property
+    def largest(self) -> BenchResult:
+        return self.largest_point.result
+
+    def largest_run(self, detailed: bool = False) -> Timeline:
+        """Run the largest size again, to see what it does to each link and rank."""
+        return run_jobs(self.planner, [replace(self.largest_point.job, name=self.label)], detailed=detailed)
+
+
+def curves(
+    planner: Planner,
+    collective: str,
+    sizes_bytes: list[float],
+    algorithms: Sequence[str | Algorithm],
+    ranks: int | None,
+    label: str,
+) -> list[Curve]:
+    """Return a sweep for each algorithm. `all` stands for each one that applies."""
+    collective, gpus = choose("collective", collective, COLLECTIVES), planner.cluster.spread_ranks(ranks)
+    chosen: list[str | Algorithm] = []
+    for given in algorithms:
+        one = given if callable(given) else choose("algorithm", str(given), ("auto", *ALGORITHMS, "all"))
+        every = algorithms_for(collective, "auto", in_switch=planner.in_switch) if one == "all" else [one]
+        chosen += [algorithm for algorithm in every if algorithm not in chosen]
+    found: list[Curve] = []
+    for algorithm in chosen:
+        name = f"{label}, {algorithm_name(algorithm)}" if len(chosen) > 1 else label
+        with progress.stage(1 / (len(chosen) - len(found) + 1)):
+            points = list(_points(planner, collective, sizes_bytes, algorithm, gpus, ()))
+        found.append(Curve(name, planner, gpus, algorithm, points))
+    return found
+
+
+def beside_other_software(curve: Curve) -> Curve:
+    """Return a curve whose results also have their time with the other software, if the cluster has one."""
+    cluster, first = curve.planner.cluster, curve.results[0]
+    if cluster.ideal or cluster.settings.rack is None or len(curve.gpus) > MOST_RANKS_TIMED_TWICE:
+        return curve
+    other = cluster.with_software(OTHER_SOFTWARE[first.software])
+    planner = Planner(other, curve.planner.sharing, curve.planner.tolerance)
+    sizes_bytes = [result.size_bytes for result in curve.results]
+    try:
+        times_s = times_alone_s(planner, first.collective, sizes_bytes, curve.algorithm, curve.gpus)
+    except RackfabricError:  # Only the other software cannot run, so the run that was asked for stands.
+        return curve
+    points = [
+        point._replace(result=replace(point.result, other_software_time_s=time_s))
+        for point, time_s in zip(curve.points, times_s, strict=True)
+    ]
+    return replace(curve, points=points)
+
+
+def sweep_sizes(
+    planner: Planner,
+    collective: str,
+    sizes_bytes: list[float],
+    algorithm: str | Algorithm,
+    gpus: Ints,
+    groups: Sequence[Sequence[int]] = (),
+) -> list[BenchResult]:
+    """Return a result for each size on these GPUs. A planner that is used again routes nothing twice.
+
+    With `groups` of ranks, all of them run the collective at once.
+    """
+    return [point.result for point in _points(planner, collective, sizes_bytes, algorithm, gpus, groups)]
+
+
+def times_alone_s(
+    planner: Planner, collective: str, sizes_bytes: list[float], algorithm: str | Algorithm, gpus: Ints
+) -> list[float]:
+    """Return only the times of a sweep, without the work of explaining them."""
+    return [run.tasks[0].time_s for run in _runs(planner, collective, sizes_bytes, algorithm, gpus, ())]
+
+
+def _points(
+    planner: Planner,
+    collective: str,
+    sizes_bytes: list[float],
+    algorithm: str | Algorithm,
+    gpus: Ints,
+    groups: Sequence[Sequence[int]],
+) -> Iterator[CurvePoint]:
+    group_gpus = gpus[np.array(groups)] if groups else gpus[None, :]
+    bounds_s: dict[bool, float] = {}
+    for run in _runs(planner, collective, sizes_bytes, algorithm, gpus, groups):
+        [task] = run.tasks
+        assert task.plan
+        if (relayed := task.plan.relayed) not in bounds_s:
+            bounds_s[relayed] = planner.bounds.bound_s(
+                collective, group_gpus, relayed=relayed, in_switch=planner.in_switch
+            )
+        result = _result(planner, collective, group_gpus.shape[1], task, bounds_s[relayed])
+        yield CurvePoint(result, task.plan.bottleneck, run.job)
+
+
+def _runs(
+    planner: Planner,
+    collective: str,
+    sizes_bytes: list[float],
+    algorithm: str | Algorithm,
+    gpus: Ints,
+    groups: Sequence[Sequence[int]],
+) -> Iterator[JobRun]:
+    job = Job("", gpus, groups={"all": [list(group) for group in groups]} if groups else None)
+    for size_bytes in [0.0] if collective == "barrier" else sizes_bytes:
+        job.collective(collective, size_bytes, algorithm=algorithm, after=[], group="all" if groups else None)
+    [placed] = place_jobs(planner.cluster, [job])
+    for done, task in enumerate(placed.tasks):
+        progress.report("sizes", done, len(placed.tasks))
+        # Each size runs on a clock of its own, so that its time does not depend on the other sizes.
+        yield from run_jobs(planner, [replace(placed, tasks=[task])]).jobs
+
+
+def _result(
+    planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s_per_byte: float
+) -> BenchResult:
+    plan = run.plan
+    assert plan
+    (low, high), bound_s = planner.band.factors(plan), plan.size_bytes * bound_s_per_byte
+    per_second = 1 / run.time_s if run.time_s else 0.0
+    parts = {"bandwidth": plan.transfer_s, "latency": plan.latency_s, "launch": plan.launch_s}
+    return BenchResult(
+        topology=planner.cluster.name,
+        collective=collective,
+        algorithm=plan.algorithm,
+        variant=plan.variant,
+        protocol=plan.mode.protocol,
+        ranks=ranks,
+        size_bytes=int(plan.size_bytes) if plan.size_bytes.is_integer() else plan.size_bytes,
+        time_s=run.time_s,
+        algbw_bytes_per_s=plan.size_bytes * per_second,
+        busbw_bytes_per_s=plan.size_bytes * per_second * bus_factor(collective, ranks),
+        launch_s=plan.launch_s,
+        latency_s=plan.latency_s,
+        transfer_s=plan.transfer_s,
+        limited_by=max(parts, key=parts.__getitem__) if run.time_s else "nothing",
+        bottleneck=str(plan.bottleneck or NO_BOTTLENECK),
+        bound_s=bound_s,
+        fraction_of_bound=bound_s * per_second,
+        sharing=plan.sharing,
+        relayed=plan.relayed,
+        estimated=plan.estimated,
+        borrowed=plan.borrowed,
+        routing_gap=plan.routing_gap,
+        software=planner.cluster.settings.software,
+        time_low_s=max(low * run.time_s, min(bound_s, run.time_s)),
+        time_high_s=high * run.time_s,
+        other_software_time_s=None,
+        approximations=run.approximations,
+    )

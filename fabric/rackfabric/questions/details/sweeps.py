@@ -1,0 +1,174 @@
+"""The charts of sweeps of sizes: bandwidth, latency, every algorithm, and the parts of a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from rackfabric.base.arrays import Floats
+from rackfabric.base.errors import RackfabricError
+from rackfabric.base.units import format_rate, format_size, format_time
+from rackfabric.collectives.catalog import algorithms_for
+from rackfabric.collectives.names import ALGORITHMS
+from rackfabric.questions.curves import BenchResult, Curve, times_alone_s
+from rackfabric.view.chart import Area, Axis, Bars, Chart, Line, Mark, Panel, Points, Rule, Strip
+from rackfabric.view.style import BLACK, BLUE, GREY, ORANGE, SeriesStyle, series_style
+from rackfabric.view.words import shortened, time_unit
+
+_SIZE_AXIS = Axis("size", unit="bytes", is_log=True)
+_ERROR_BAND = "error band (9 in 10)"
+
+
+def sweep_charts(curves: Sequence[Curve], title: str) -> dict[str, Chart | Callable[[], Chart]]:
+    """Return the charts for `Detail.build`. Those over sizes need two sizes or more in every curve."""
+    breakdown = _breakdown(curves, title)
+    sweeps = [(shortened(curve.label), _by_size(curve)) for curve in curves]
+    if any(len(results) < 2 for _, results in sweeps):
+        return {"breakdown": breakdown}
+    bandwidth, latency = _bandwidth_panel(sweeps), _latency_panel(sweeps)
+    return {
+        "sweep": Chart(title, [bandwidth, latency]),
+        "bandwidth": Chart(title, [bandwidth], size_inches=(9, 4.8)),
+        "latency": Chart(title, [latency], size_inches=(9, 4.8)),
+        "algorithms": partial(_algorithms, curves, title),
+        "breakdown": breakdown,
+    }
+
+
+def _by_size(curve: Curve) -> list[BenchResult]:
+    """Return the results by rising size. A size of 0 has no place on a logarithmic axis."""
+    return sorted((r for r in curve.results if r.size_bytes), key=lambda result: result.size_bytes)
+
+
+def _band_s(results: Sequence[BenchResult]) -> Floats | None:
+    """Return the fast and the slow end of each time, if they differ. An end that is 0 is not drawn."""
+    if not any(result.time_high_s > result.time_low_s for result in results):
+        return None
+    ends_s = np.array([(result.time_low_s, result.time_high_s) for result in results]).T
+    return np.where(ends_s > 0, ends_s, np.nan)
+
+
+def _bandwidth_panel(sweeps: Sequence[tuple[str, list[BenchResult]]]) -> Panel:
+    lines: list[Mark] = []
+    bands: list[Mark] = []
+    ceilings: dict[float, Mark] = {}
+    for number, (name, results) in enumerate(sweeps):
+        sizes, style = [result.size_bytes for result in results], series_style(number)
+        rates = [result.busbw_bytes_per_s / 1e9 for result in results]
+        lines.append(Line(name, sizes, rates, **style))
+        if (ends_s := _band_s(results)) is not None:
+            high, low = np.array(rates) * [result.time_s for result in results] / ends_s
+            bands.append(Area(_ERROR_BAND, sizes, low, high, colour=style["colour"], follows=name))
+        if results[-1].fraction_of_bound:
+            ceiling = round(rates[-1] / results[-1].fraction_of_bound, 1)
+            rule = Rule("hardware ceiling", ceiling, colour=style["colour"], dash="dash", follows=name)
+            ceilings.setdefault(ceiling, rule)
+    marks = [*lines, *ceilings.values(), *bands]
+    return Panel("Bus bandwidth", _SIZE_AXIS, Axis("bus bandwidth (GB/s)", low=0), marks)
+
+
+def _latency_panel(sweeps: Sequence[tuple[str, list[BenchResult]]]) -> Panel:
+    lines: list[Mark] = []
+    bands: list[Mark] = []
+    for number, (name, results) in enumerate(sweeps):
+        sizes, style = [result.size_bytes for result in results], series_style(number)
+        lines.append(Line(name, sizes, [result.time_s for result in results], **style))
+        if (ends_s := _band_s(results)) is not None:
+            bands.append(Area(_ERROR_BAND, sizes, ends_s[0], ends_s[1], colour=style["colour"], follows=name))
+    longest_s = max(result.time_s for _, results in sweeps for result in results)
+    return Panel("Latency", _SIZE_AXIS, _time_axis(longest_s), [*lines, *bands])
+
+
+def _time_axis(longest_s: float) -> Axis:
+    return Axis("time to complete", unit="seconds", is_log=longest_s > 0)
+
+
+def _algorithms(curves: Sequence[Curve], title: str) -> Chart:
+    """Time every algorithm for the first few cases, and mark where the fastest changes."""
+    cases = list({(c.planner, c.largest.collective, len(c.gpus)): c for c in curves}.values())
+    rows, columns = 2 if len(cases) >= 4 else 1, min(len(cases), 2)
+    panels = [_algorithms_panel(curve) for curve in cases[: rows * columns]]
+    return Chart(title, panels, columns=columns, size_inches=(3.5 + 4.5 * columns, 1.2 + 3.8 * rows))
+
+
+def _algorithms_panel(curve: Curve) -> Panel:
+    planner, collective = curve.planner, curve.largest.collective
+    sizes = [float(result.size_bytes) for result in _by_size(curve)]
+    times_s = {}
+    for name in algorithms_for(collective, "auto", in_switch=planner.in_switch):
+        with suppress(RackfabricError):  # An algorithm that cannot run here has no line.
+            times_s[name] = np.array(times_alone_s(planner, collective, sizes, name, curve.gpus))
+    lines = [Line(name, sizes, own_s, **_algorithm_style(name)) for name, own_s in times_s.items()]
+    return Panel(
+        shortened(f"{collective}, {len(curve.gpus):,} ranks of {planner.cluster.name}", 60),
+        Axis("size; the top strip is the fastest algorithm", unit="bytes", is_log=True),
+        _time_axis(max((float(own_s.max()) for own_s in times_s.values()), default=0.0)),
+        [*lines, *_crossovers(sizes, times_s)] if times_s else [],
+        legend="inside",
+    )
+
+
+def _algorithm_style(name: str) -> SeriesStyle:
+    return series_style(list(ALGORITHMS).index(name))
+
+
+def _crossovers(sizes: list[float], times_s: Mapping[str, Floats]) -> list[Mark]:
+    """Return a strip for each range of sizes in which one algorithm is fastest, and rules between them."""
+    fastest = [min(times_s, key=lambda name: float(f"{times_s[name][k]:.9e}")) for k in range(len(sizes))]
+    edges, winners = [sizes[0]], [fastest[0]]
+    for k, (before, after) in enumerate(pairwise(fastest)):
+        if before != after:
+            # Time is close to linear in size, so the two cross where a line through their gaps meets zero.
+            gap_s = times_s[after][k : k + 2] - times_s[before][k : k + 2]
+            edges.append(float(np.interp(0, -gap_s, sizes[k : k + 2])))
+            winners.append(after)
+    marks: list[Mark] = [
+        Strip("", start, end, colour=_algorithm_style(name)["colour"], opacity=1, height=0.04)
+        for name, (start, end) in zip(winners, pairwise([*edges, sizes[-1]]), strict=True)
+    ]
+    for name, start in zip(winners[1:], edges[1:], strict=True):
+        text = f"{name} from {format_size(float(f'{start:.2g}'))}"
+        # The curves are low on the left and high on the right, and the text keeps clear of them.
+        is_left = start**3 < sizes[0] * sizes[-1] ** 2
+        marks.append(
+            Rule("", start, is_vertical=True, dash="dot", text=text, text_at="top" if is_left else "bottom")
+        )
+    return marks
+
+
+def _breakdown(curves: Sequence[Curve], title: str) -> Chart:
+    """Draw each case's largest size as a bar of launch, latency and transfer."""
+    results, rows = [curve.largest for curve in curves], range(len(curves))
+    unit, scale = time_unit(max(result.time_s for result in results))
+    launch = [result.launch_s * scale for result in results]
+    latency = [result.latency_s * scale for result in results]
+    marks: list[Mark] = [
+        Bars("launch", rows, launch, thickness=0.62, colour=GREY),
+        Bars("latency", rows, latency, starts=launch, thickness=0.62, colour=ORANGE),
+        Bars(
+            "transfer",
+            rows,
+            [result.transfer_s * scale for result in results],
+            starts=[(result.launch_s + result.latency_s) * scale for result in results],
+            thickness=0.62,
+            colour=BLUE,
+            texts=[f"{format_time(r.time_s)}, {format_rate(r.busbw_bytes_per_s)} busbw" for r in results],
+        ),
+        Points(
+            "bandwidth bound",
+            [result.bound_s * scale for result in results],
+            rows,
+            colour=BLACK,
+            marker="line-ns",
+            marker_size=17,
+        ),
+    ]
+    x_label, names = f"time ({unit})", [curve.label for curve in curves]
+    if len({result.size_bytes for result in results}) == 1:
+        x_label += f" for {format_size(results[0].size_bytes)}"
+    else:
+        names = [f"{curve.label}, {format_size(curve.largest.size_bytes)}" for curve in curves]
+    panel = Panel("", Axis(x_label, low=0), Axis(categories=list(map(shortened, names))), marks)
+    return Chart(title, [panel], size_inches=(9.5, 2.2 + 0.36 * len(curves)))
