@@ -38,6 +38,11 @@ class Choice:
     shown: Any
     sets: Mapping[str, tuple[VariedKey, Any]]
 
+    @property
+    def changes_entries(self) -> bool:
+        """Whether it sets a key of a job, bench or fault."""
+        return not all(key.cluster for key, _ in self.sets.values())
+
 
 @dataclass(frozen=True, eq=False)
 class GridAxis:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from rackfabric.cost.ownership import ownership_cost, token_figures
 from rackfabric.cost.prices import Prices, PriceSource, read_prices
 from rackfabric.questions.scenario.source import (
     ClusterChoice,
+    Entries,
     Scenario,
     ScenarioSource,
     read_scenario,
@@ -24,7 +25,16 @@ from rackfabric.questions.scenario.source import (
 from rackfabric.questions.scenario.tables import Heading
 from rackfabric.results import Row
 from rackfabric.studies.cases import CANNOT_BUILD, Outcome, ScenarioSnapshot, SnapshotBuilder
-from rackfabric.studies.grid import GridAxis, Point, assignments, grid, overridden, read_axes, scenario_at
+from rackfabric.studies.grid import (
+    Choice,
+    GridAxis,
+    Point,
+    assignments,
+    grid,
+    overridden,
+    read_axes,
+    scenario_at,
+)
 from rackfabric.studies.runner import Execution, Runner, running
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import Topology
@@ -39,6 +49,7 @@ class Study:
     axes: Sequence[GridAxis]
     prices: Prices
     snapshot_builder: SnapshotBuilder
+    _entries: dict[tuple[Choice, ...], Entries] = field(default_factory=dict)
 
     @classmethod
     def of(cls, scenario: Scenario, prices: PriceSource | None = None) -> "Study":
@@ -73,7 +84,9 @@ class Study:
         error.
         """
         reasons = set()
-        for point in grid([axis for axis in self.axes if not all(key.cluster for key in axis.keys)]):
+        for point in grid(
+            [axis for axis in self.axes if any(choice.changes_entries for choice in axis.choices)]
+        ):
             scenario = self.at(point)
             try:
                 scenario.check()
@@ -85,7 +98,10 @@ class Study:
         raise InputError(reasons.pop())
 
     def at(self, point: Point) -> Scenario:
-        return scenario_at(self.scenario, point)
+        """Return a point's scenario. Points that differ only in their cluster share their parsed jobs."""
+        scenario = scenario_at(self.scenario, point)
+        choices = tuple(choice for choice in point.values() if choice.changes_entries)
+        return replace(scenario, entries=self._entries.setdefault(choices, scenario.entries))
 
     def snapshots(self, points: Sequence[Point]) -> list[ScenarioSnapshot]:
         snapshots = []

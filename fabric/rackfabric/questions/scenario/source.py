@@ -65,18 +65,21 @@ class Entry(Generic[_Table]):
         return self.of(self.schema, self.path, written) if holds_tables else replace(self, written=written)
 
 
+Entries = Mapping[str, Sequence[Entry[Any]]]  # under "job", "bench" and "fault"
+
+
 @dataclass(frozen=True)
 class Scenario:
     """A cluster, and what runs on it. `origin` names the file in messages.
 
-    `entries` has the jobs, benches and faults under "job", "bench" and "fault". `study` has the tables
-    `[vary]`, `[plan]` and `[resilience]` as they were written, for the package `studies` to parse.
+    `study` has the tables `[vary]`, `[plan]` and `[resilience]` as they were written, for the package
+    `studies` to parse.
     """
 
     origin: str = ""
     heading: Heading = field(default_factory=Heading)
     cluster: ClusterSpec = field(default_factory=ClusterSpec)
-    entries: Mapping[str, Sequence[Entry[Any]]] = field(default_factory=dict)
+    entries: Entries = field(default_factory=dict)
     study: Mapping[str, Any] = field(default_factory=dict)
     files: FileCache = field(default_factory=FileCache)
 
