@@ -1,6 +1,6 @@
 """Write one plane of a scenario's fabric, and the traffic between its domains, as htsim's files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +13,15 @@ from rackfabric.base.notes import note
 from rackfabric.collectives.traffic import Pairs, ThroughSwitch
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import TaskRun
-from rackfabric.formats.fabrics.htsim import Tier, topo_text
+from rackfabric.formats.fabrics.htsim import Tier, fat_tree_text, no_htsim_form
 from rackfabric.formats.htsim_traffic import connections_text
-from rackfabric.questions.run import prepare
+from rackfabric.questions.run import Prepared, prepare
 from rackfabric.questions.scenario.source import ClusterChoice, ScenarioSource, read_scenario
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.wiring import Stage
+from rackfabric.topology.wiring import Stage, Wiring
 
-_Phase = tuple[list[tuple[int, int, int]], list[int]]
+_Flows = list[tuple[int, int, int]]  # each a source host, a target host and bytes
+_Phase = tuple[_Flows, list[int]]  # with the number of the phase that it waits for, if any
 
 
 def export_htsim(
@@ -52,21 +53,9 @@ def export_htsim(
         raise InputError(f"{source.origin}: only a scenario's jobs can be exported, and no study or bench.")
     prepared = prepare(source)
     if prepared.faults:
-        raise _no_form("it has timed faults")
+        raise no_htsim_form("it has timed faults")
     host, topo = _fabric(prepared.cluster)
-    phases: list[_Phase] = []
-    count = 0
-    for run in run_jobs(prepared.planner, prepared.placed).jobs:
-        ends_with: dict[int, list[int]] = {}  # for each task, the last phase up to its end, if any
-        for number in run.order:
-            before = [n for n in run.tasks[number].task.after if ends_with[n]]
-            last = ends_with[max(before, key=lambda n: run.tasks[n].end_s)] if before else []
-            for flows in _flows(prepared.cluster, host, run.tasks[number]):
-                phases.append((flows, last))
-                last, count = [len(phases) - 1], count + len(flows)
-            if count > limits.MAX_EXPORTED_FLOWS:
-                raise _too_many()
-            ends_with[number] = last
+    phases = _phases(prepared, host)
     if not phases:
         raise NoAnswerError("no traffic leaves a domain, so htsim has nothing to run. Add racks.")
     note(
@@ -79,68 +68,72 @@ def export_htsim(
     return [Path(folder) / name for name in files]
 
 
-def _no_form(why: str) -> NoAnswerError:
-    return NoAnswerError(
-        f"htsim has no form for this fabric: {why}. It takes a whole, regular fat tree of two or three tiers."
-    )
-
-
-def _too_many() -> InputError:
+def _too_many_flows() -> InputError:
     return InputError(
         f"this is over the limit of {limits.MAX_EXPORTED_FLOWS:,} flows. Export a smaller case."
     )
 
 
 def _fabric(cluster: Cluster) -> tuple[Ints, str]:
-    """Return each GPU's host, which htsim numbers leaf by leaf, and the .topo file."""
-    wiring, out, stages = cluster.wiring, cluster.settings.scale_out, []
+    """Return each GPU's host, which htsim numbers leaf by leaf, and the text of the .topo file."""
+    wiring, scale_out, stages = cluster.wiring, cluster.settings.scale_out, []
     stage = wiring.scale_out
     while isinstance(stage, Stage):
         stages.append(stage)
         stage = stage.above  # type: ignore[assignment]
-    if (
-        out is None
-        or stage is not None
-        or cluster.placed
-        or wiring.rail.any()
-        or cluster.settings.halls.count > 1
-    ):
-        raise _no_form("it is no generated leaf-spine design in one hall")
-    if cluster.faults or len(stages) == 1 or out.ports_per_plane > 1:
-        raise _no_form(
-            "it has faults"
-            if cluster.faults
-            else "it has one tier"
-            if len(stages) == 1
-            else "a NIC has several ports in a plane"
-        )
-    rate, cables = out.nic_rate / out.ports_per_nic, []
-    for own in stages:
-        counts = wiring.bundles.link_count[own.first_bundle : own.first_bundle + own.upper.size].reshape(
-            own.upper.shape
-        )
-        down = np.unique(np.bincount(own.upper.ravel(), counts.ravel())[np.unique(own.upper)])
-        bundles = np.unique(counts[counts.any(axis=1)])
-        if len(down) > 1 or len(bundles) > 1:
-            raise _no_form(
-                "its switches have unequal numbers of cables. Try a number of GPUs that is a power of two"
-            )
-        cables.append((int(down[0]), int(bundles[0]), int(counts.sum(axis=1).max())))
-    ups = [up for _, _, up in cables[1:]] + [0]
-    tiers = [
-        Tier(down, up, bundle, rate, own.latency_s)
-        for (down, bundle, _), up, own in zip(cables, ups, stages, strict=True)
-    ]
-    if any(tier.up and tier.down % tier.up for tier in tiers):
-        raise _no_form("its oversubscription is no whole number")
-    holders = np.unique(wiring.nic_holder(np.arange(cluster.gpus)))
+    is_leaf_spine = stage is None and not cluster.placed and not wiring.rail.any()
+    if scale_out is None or not is_leaf_spine or cluster.settings.halls.count > 1:
+        raise no_htsim_form("it is no generated leaf-spine design in one hall")
+    if cluster.faults:
+        raise no_htsim_form("it has faults")
+    if scale_out.ports_per_plane > 1:
+        raise no_htsim_form("a NIC has several ports in a plane")
+    port_rate = scale_out.nic_rate / scale_out.ports_per_nic
+    nic_holder = wiring.nic_holder(np.arange(cluster.gpus))
+    holders = np.unique(nic_holder)
     host = np.empty(cluster.gpus, np.int64)
     host[holders[np.argsort(stages[0].upper[holders, 0], kind="stable")]] = np.arange(len(holders))
-    pod = tiers[0].down * tiers[1].down // tiers[1].bundle
-    return host[wiring.nic_holder(np.arange(cluster.gpus))], topo_text(len(holders), pod, tiers)
+    return host[nic_holder], fat_tree_text(len(holders), _tiers(wiring, stages, port_rate))
 
 
-def _flows(cluster: Cluster, host: Ints, task: TaskRun) -> Iterator[list[tuple[int, int, int]]]:
+def _tiers(wiring: Wiring, stages: Sequence[Stage], rate_bytes_per_s: float) -> list[Tier]:
+    """Return the tiers of switches from the leaves up. All switches of a tier must be cabled alike."""
+    tiers, uplinks = [], 0
+    for stage in reversed(stages):
+        bundles = slice(stage.first_bundle, stage.first_bundle + stage.upper.size)
+        cables = wiring.bundles.link_count[bundles].reshape(stage.upper.shape)
+        downlinks = np.unique(np.bincount(stage.upper.ravel(), cables.ravel())[np.unique(stage.upper)])
+        bundle_sizes = np.unique(cables[cables.any(axis=1)])
+        if len(downlinks) > 1 or len(bundle_sizes) > 1:
+            raise no_htsim_form(
+                "its switches have unequal numbers of cables. Try a number of GPUs that is a power of two"
+            )
+        tiers.append(
+            Tier(int(downlinks[0]), uplinks, int(bundle_sizes[0]), rate_bytes_per_s, stage.latency_s)
+        )
+        uplinks = int(cables.sum(axis=1).max())
+    return tiers[::-1]
+
+
+def _phases(prepared: Prepared, host: Ints) -> list[_Phase]:
+    """Run the jobs, and return their phases. Each waits for the last to end of the tasks before it."""
+    phases: list[_Phase] = []
+    flow_count = 0
+    for run in run_jobs(prepared.planner, prepared.placed).jobs:
+        ends_with: dict[int, list[int]] = {}  # for each task, the last phase sent by its end, if any
+        for number in run.order:
+            before = [n for n in run.tasks[number].task.after if ends_with[n]]
+            last = ends_with[max(before, key=lambda n: run.tasks[n].end_s)] if before else []
+            for flows in _flows(prepared.cluster, host, run.tasks[number]):
+                phases.append((flows, last))
+                last, flow_count = [len(phases) - 1], flow_count + len(flows)
+            if flow_count > limits.MAX_EXPORTED_FLOWS:
+                raise _too_many_flows()
+            ends_with[number] = last
+    return phases
+
+
+def _flows(cluster: Cluster, host: Ints, task: TaskRun) -> Iterator[_Flows]:
     """Yield the flows of each phase that leaves a domain."""
     assert cluster.settings.scale_out
     if task.plan:
@@ -148,7 +141,7 @@ def _flows(cluster: Cluster, host: Ints, task: TaskRun) -> Iterator[list[tuple[i
         for phase in task.plan.phases:
             legs = [leg for leg in phase.load.phase.legs if not isinstance(leg.pattern, ThroughSwitch)]
             if sum(leg.pattern.count for leg in legs) > 2 * limits.MAX_EXPORTED_FLOWS:
-                raise _too_many()
+                raise _too_many_flows()
             listed = [part.scaled(leg.times) for leg in legs for part in leg.pattern.listed()]  # type: ignore[union-attr]
             pairs = Pairs.joined(listed or [Pairs.of(0, 0, 0.0)])
             crosses = cluster.domain[pairs.source] != cluster.domain[pairs.target]

@@ -84,9 +84,8 @@ class Study:
         error.
         """
         reasons = set()
-        for point in grid(
-            [axis for axis in self.axes if any(choice.changes_entries for choice in axis.choices)]
-        ):
+        axes = [axis for axis in self.axes if any(choice.changes_entries for choice in axis.choices)]
+        for point in grid(axes):
             scenario = self.at(point)
             try:
                 scenario.check()
