@@ -14,7 +14,7 @@ from rackfabric.collectives.traffic import Pairs, ThroughSwitch
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import TaskRun
 from rackfabric.formats.fabrics.htsim import Tier, fat_tree_text, no_htsim_form
-from rackfabric.formats.htsim_traffic import connections_text
+from rackfabric.formats.traffic.htsim import connections_text
 from rackfabric.questions.run import Prepared, prepare
 from rackfabric.questions.scenario.source import ClusterChoice, ScenarioSource, read_scenario
 from rackfabric.topology.cluster import Cluster

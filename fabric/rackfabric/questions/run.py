@@ -1,21 +1,27 @@
 """Run a scenario: its jobs, and its benchmarks."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Unpack
 
+from rackfabric.base.approximations import in_order
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.where import located
+from rackfabric.base.options.common import PlotOptions
+from rackfabric.base.options.declare import takes_options
 from rackfabric.cost.materials import Bill, bill_for, count_parts
 from rackfabric.cost.ownership import token_figures
 from rackfabric.cost.prices import Prices, read_prices
+from rackfabric.cost.tables import bill_table, price_notes
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import PlacedJob
-from rackfabric.questions.bench import BenchResults, Curve, curves
-from rackfabric.questions.job_results import JobResult, RunResult
-from rackfabric.questions.notes import run_notes
+from rackfabric.questions.bench import bench_answer, bench_results
+from rackfabric.questions.cluster_summary import where
+from rackfabric.questions.curves import Curve, curves
+from rackfabric.questions.job_results import JobResult, RunResult, SimulatedJobs, simulate_jobs
 from rackfabric.questions.scenario.jobs import build_faults, build_jobs
 from rackfabric.questions.scenario.source import (
     ClusterChoice,
@@ -24,9 +30,11 @@ from rackfabric.questions.scenario.source import (
     read_scenario,
     same_software,
 )
-from rackfabric.questions.simulate import RunSource, job_results, timed_faults
-from rackfabric.results import with_source
-from rackfabric.topology.cluster import Cluster, ClusterRecipe, Fault
+from rackfabric.questions.simulate import jobs_answer
+from rackfabric.topology.cluster import Cluster, Fault
+from rackfabric.view.answer import Answer
+from rackfabric.view.detail import Detail
+from rackfabric.view.result import with_answer
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,10 @@ class Prepared:
     def cluster(self) -> Cluster:
         return self.planner.cluster
 
+    def simulate_jobs(self, detailed: bool = False) -> SimulatedJobs:
+        with located(self.scenario.origin):
+            return simulate_jobs(self.planner, self.placed, self.faults, detailed)
+
     # STAND-INS
     @property
     def table(self):  # type: ignore[no-untyped-def]
@@ -53,7 +65,10 @@ class Prepared:
     # END
 
 
-def run(scenario: ScenarioSource, *, cluster: ClusterChoice | None = None) -> RunResult:
+@takes_options
+def run(
+    scenario: ScenarioSource, *, cluster: ClusterChoice | None = None, **options: Unpack[PlotOptions]
+) -> RunResult:
     """Run a scenario's jobs and benchmarks.
 
     Parameters
@@ -62,6 +77,8 @@ def run(scenario: ScenarioSource, *, cluster: ClusterChoice | None = None) -> Ru
         A shipped scenario's name, a TOML file, or the same tables as a dict.
     cluster
         A `Cluster` to run it on, or changes to keys of its `[cluster]`, as `{"racks": 4, "ideal": True}`.
+    **options
+        `all_plots`.
 
     Examples
     --------
@@ -75,46 +92,25 @@ def run(scenario: ScenarioSource, *, cluster: ClusterChoice | None = None) -> Ru
             f"{source.origin}: this is a study, with a [{next(iter(source.study))}] table. "
             "Use sweep, plan or resilience."
         )
-    return run_prepared(prepare(source, cluster if isinstance(cluster, Cluster) else None))[0]
+    prepared = prepare(source, cluster if isinstance(cluster, Cluster) else None)
+    simulated = prepared.simulate_jobs(detailed=True) if prepared.jobs else None
+    found = run_benches(prepared)
+    most_gpus = max([prepared.cluster.gpus, *(curve.planner.cluster.gpus for curve in found)])
+    result = _result(prepared, simulated, found, Detail.for_python(options["all_plots"], most_gpus))
+    for curve in found:
+        # Each bench plots its own sweep. The charts that need more simulation stay with the whole result.
+        result.benches[curve.label] = bench_results(
+            [curve], Detail(main_plot=True), each_size_plots=options["all_plots"] is not False
+        )
+    return result
 
 
-def run_prepared(prepared: Prepared, keep_timeline: bool = False) -> tuple[RunResult, list[Curve]]:
-    """Run a scenario. Unless it is to `keep_timeline`, which takes memory, its plots run the jobs again."""
-    scenario, cluster = prepared.scenario, prepared.cluster
-    jobs, timeline = run_scenario_jobs(prepared, detailed=keep_timeline)
-    jobs = _with_cost_of_tokens(prepared, jobs)
-    found, recipe = run_benches(prepared), ClusterRecipe(cluster)
-
-    def again() -> Timeline:
-        anew = prepare(scenario, recipe.cluster())
-        return run_jobs(anew.planner, anew.placed, anew.faults, detailed=True)
-
-    notes = run_notes(jobs, timeline, cluster.faults, prepared.planner.tolerance) if jobs else []
-    source = RunSource(
-        recipe, (lambda: timeline) if keep_timeline else again, notes, scenario, timed_faults(prepared.faults)
-    )
-    return with_source(RunResult(jobs, {c.label: BenchResults(c.results) for c in found}), source), found
-
-
-def scenario_bill(scenario: Scenario, cluster: Cluster) -> tuple[Bill, Prices] | None:
-    """Return the cluster's bill, if the scenario names its prices."""
-    if (given := scenario.heading.prices) is None:
-        return None
-    with located(scenario.origin):
-        prices, parts = read_prices(given, scenario.files.base), count_parts(cluster)
-        if parts is None:
-            raise InputError("an imported graph has no bill of materials. Leave out the prices.")
-        return bill_for(parts, prices), prices
-
-
-def _with_cost_of_tokens(prepared: Prepared, jobs: list[JobResult]) -> list[JobResult]:
-    if (priced := scenario_bill(prepared.scenario, prepared.cluster)) is None:
-        return jobs
-    ranks = sum(job.ranks for job in jobs)
-    return [
-        replace(job, figures={**job.figures, **token_figures(*priced, job.figures, job.ranks / ranks, None)})
-        for job in jobs
-    ]
+def run_scenario(scenario: Scenario, detail: Detail) -> RunResult:
+    """Run a scenario that is no study, and work out as much of its answer as `detail` asks for."""
+    prepared = prepare(scenario)
+    draws_timeline = detail.main_plot or detail.wants("timeline")
+    simulated = prepared.simulate_jobs(detailed=draws_timeline) if prepared.jobs else None
+    return _result(prepared, simulated, run_benches(prepared), detail)
 
 
 def prepare(scenario: Scenario, cluster: Cluster | None = None) -> Prepared:
@@ -144,9 +140,30 @@ def _planner(scenario: Scenario, cluster: Cluster | None = None) -> Planner:
     return Planner(cluster or scenario.build_cluster(), options.sharing, options.tolerance)
 
 
-def run_scenario_jobs(prepared: Prepared, detailed: bool = False) -> tuple[list[JobResult], Timeline]:
-    with located(prepared.scenario.origin):
-        return job_results(prepared.planner, prepared.placed, prepared.faults, detailed)
+# STAND-INS
+def run_prepared(prepared: Prepared, keep_timeline: bool = False) -> tuple[RunResult, list[Curve]]:
+    from rackfabric.questions.notes import jobs_notes
+    from rackfabric.questions.simulate import RunSource, timed_faults
+    from rackfabric.results import with_source
+    from rackfabric.topology.cluster import ClusterRecipe
+
+    simulated, found = prepared.simulate_jobs(keep_timeline), run_benches(prepared)
+    jobs = simulated.results
+    if priced := scenario_bill(prepared.scenario, prepared.cluster):
+        jobs = _with_cost_of_tokens(jobs, *priced)
+    notes = jobs_notes(simulated) if jobs else []
+    recipe, faults = ClusterRecipe(prepared.cluster), timed_faults(prepared.faults)
+    source = RunSource(recipe, lambda: simulated.timeline, notes, prepared.scenario, faults)
+    result = RunResult(jobs, {curve.label: curve.results for curve in found})
+    return with_source(result, source), found  # type: ignore[type-var]
+
+
+def run_scenario_jobs(prepared: Prepared) -> tuple[list[JobResult], Timeline]:
+    simulated = prepared.simulate_jobs()
+    return simulated.results, simulated.timeline
+
+
+# END
 
 
 def run_benches(prepared: Prepared) -> list[Curve]:
@@ -165,3 +182,75 @@ def run_benches(prepared: Prepared) -> list[Curve]:
                     )
                 found.append(curve)
     return found
+
+
+def _result(
+    prepared: Prepared, simulated: SimulatedJobs | None, found: Sequence[Curve], detail: Detail
+) -> RunResult:
+    """Return the result of a scenario's jobs and benches, with one answer for them all."""
+    scenario, heading = prepared.scenario, prepared.scenario.heading
+    title = heading.title or f"{scenario.name} on {where(prepared.cluster)}"
+    detail, priced = detail.led_by(heading.plots), scenario_bill(scenario, prepared.cluster)
+    if simulated is None:
+        jobs, answer = [], bench_answer(found, detail, title)
+    else:
+        jobs = _with_cost_of_tokens(simulated.results, *priced) if priced else simulated.results
+        answer = jobs_answer(replace(simulated, results=jobs), title, detail)
+        if found:
+            answer = _joined(answer, bench_answer(found, detail, title))
+    # Only `--out` needs the inputs. Python's may hold functions, which an answer must not.
+    inputs = {"scenario": scenario.written()} if detail.files else {}
+    answer = replace(answer, data={"jobs": [], **answer.data}, inputs=inputs)
+    if priced:
+        answer = _with_bill(answer, priced[0])
+    with located(scenario.origin):
+        answer = answer.as_authored(heading.finding, heading.plots)
+    return with_answer(RunResult(jobs, {curve.label: curve.results for curve in found}), answer)
+
+
+def _joined(jobs: Answer, benches: Answer) -> Answer:
+    """Add the benches' answer to the jobs'. Where both have a chart of one name, the jobs' is kept."""
+    approximations = in_order([*jobs.data["approximations"], *benches.data["approximations"]])
+    return replace(
+        jobs,
+        finding=[*jobs.finding, *benches.finding],
+        reasons=benches.reasons,
+        data={**jobs.data, **benches.data, "approximations": approximations},
+        rows=[*jobs.rows, *benches.rows],
+        tables=[*jobs.tables, *benches.tables],
+        short_tables=[*jobs.main_tables, *benches.main_tables],
+        charts={**jobs.charts, **benches.charts, **jobs.charts},
+        clusters=[*jobs.clusters, *(other for other in benches.clusters if other not in jobs.clusters)],
+        warnings=list(dict.fromkeys([*jobs.warnings, *benches.warnings])),
+    )
+
+
+def scenario_bill(scenario: Scenario, cluster: Cluster) -> tuple[Bill, Prices] | None:
+    """Return the cluster's bill, if the scenario names its prices."""
+    if scenario.heading.prices is None:
+        return None
+    with located(scenario.origin):
+        prices = read_prices(scenario.heading.prices, scenario.files.base)
+        if (parts := count_parts(cluster)) is None:
+            raise InputError("an imported graph has no bill of materials. Leave out the prices.")
+        return bill_for(parts, prices), prices
+
+
+def _with_cost_of_tokens(jobs: Sequence[JobResult], bill: Bill, prices: Prices) -> list[JobResult]:
+    """Add what each model's tokens cost. The jobs share the cluster's cost in proportion to their ranks."""
+    ranks = sum(job.ranks for job in jobs)
+    return [
+        replace(
+            job, figures={**job.figures, **token_figures(bill, prices, job.figures, job.ranks / ranks, None)}
+        )
+        for job in jobs
+    ]
+
+
+def _with_bill(answer: Answer, bill: Bill) -> Answer:
+    return replace(
+        answer,
+        data={**answer.data, "materials": asdict(bill)},
+        tables=[*answer.tables, bill_table(bill)],
+        warnings=[*answer.warnings, *price_notes(bill.illustrative)],
+    )

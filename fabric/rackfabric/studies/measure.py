@@ -3,11 +3,12 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+from rackfabric.base.approximations import in_order
 from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.cost.materials import count_parts
-from rackfabric.questions.bench import Curve
+from rackfabric.questions.curves import BenchResult, Curve
 from rackfabric.questions.job_results import JobResult
-from rackfabric.questions.run import prepare, run_benches, run_scenario_jobs
+from rackfabric.questions.run import prepare, run_benches
 from rackfabric.questions.scenario.source import Scenario
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
 
@@ -31,9 +32,10 @@ def measure_scenario(scenario: Scenario) -> Outcome:
 
 def _outcome(scenario: Scenario) -> Outcome:
     prepared = prepare(scenario)
-    jobs = run_scenario_jobs(prepared)[0] if prepared.jobs else []
+    jobs = prepared.simulate_jobs().results if prepared.jobs else []
     workloads = {job.name: _job_figures(job) for job in jobs}
-    for curve in run_benches(prepared):
+    curves = run_benches(prepared)
+    for curve in curves:
         name = f"{curve.label} bench" if curve.label in workloads else curve.label
         workloads[name] = _bench_figures(curve)
     if jobs:
@@ -42,6 +44,7 @@ def _outcome(scenario: Scenario) -> Outcome:
         ends_s = {name: figures["time_s"] for name, figures in workloads.items()}
     last = max(ends_s, key=ends_s.__getitem__)
     parts = count_parts(prepared.cluster)
+    reported: list[JobResult | BenchResult] = [*jobs, *(curve.largest for curve in curves)]
     return {
         "time_s": ends_s[last],
         "bottleneck": workloads[last]["bottleneck"],
@@ -49,6 +52,7 @@ def _outcome(scenario: Scenario) -> Outcome:
         "parts": parts and asdict(parts),
         "workloads": workloads,
         "shares": {job.name: job.ranks / sum(other.ranks for other in jobs) for job in jobs},
+        "approximations": in_order(name for result in reported for name in result.approximations),
     }
 
 
@@ -66,7 +70,7 @@ def _job_figures(job: JobResult) -> dict[str, Any]:
 
 
 def _bench_figures(curve: Curve) -> dict[str, Any]:
-    result = max(curve.results, key=lambda result: result.size_bytes)
+    result = curve.largest
     return {
         "time_s": result.time_s,
         "bottleneck": result.bottleneck,

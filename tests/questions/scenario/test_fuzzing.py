@@ -15,7 +15,8 @@ from rackfabric.base import limits
 from rackfabric.base.files.toml import dumps
 from rackfabric.base.files.write import json_text
 from rackfabric.cli.flags import read_settings
-from rackfabric.present.assumptions import resolved
+from rackfabric.questions.cluster_summary import summary_of
+from rackfabric.view.detail import EVERYTHING
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -156,7 +157,7 @@ def damaged_tables(text, rng):
 
 def timed(cluster, rng):
     collective = rng.choice(["all-reduce", "all-to-all", "broadcast"])
-    json_text(resolved(cluster))
+    json_text(summary_of(cluster, EVERYTHING).inputs)
     return [rackfabric.describe(cluster), *rackfabric.bench(cluster, collective)]
 
 

@@ -7,8 +7,9 @@ from pytest import approx
 import rackfabric
 from rackfabric.base import limits
 from rackfabric.base.files.toml import dumps
-from rackfabric.questions.run import prepare, run_scenario_jobs
+from rackfabric.questions.run import prepare, run_scenario
 from rackfabric.questions.scenario.source import read_scenario
+from rackfabric.view.detail import Detail
 
 WAIT = {"steps": [{"compute": "1 ms"}]}
 SMALLEST = """
@@ -51,7 +52,7 @@ def test_a_prepared_scenario_needs_its_files_no_more(smallest):
     scenario = read_scenario(smallest).with_cluster({"ideal": True})
     prepare(scenario)
     (smallest.parent / "flows.csv").unlink()
-    [job], _ = run_scenario_jobs(prepare(pickle.loads(pickle.dumps(scenario))))
+    [job] = prepare(pickle.loads(pickle.dumps(scenario))).simulate_jobs().results
     assert job.steps[2].time_s == approx(1e-3)
 
 
@@ -97,6 +98,48 @@ def test_a_parsed_model_job_can_be_sent_to_another_process():
     scenario = read_scenario({"job": {"train": {"model": "llama-3.1-70b", "TP": 8}}})
     scenario.check()
     assert pickle.loads(pickle.dumps(scenario)).jobs[0].train.tp == 8
+
+
+JOB_AND_BENCH = {
+    "finding": "As its author says.",
+    "plots": "bandwidth",
+    "cluster": {"topology": "h100", "ideal": True},
+    "job": {"name": "pair", "ranks": 2, "steps": [{"collective": "send-recv", "size": "900 MB"}]},
+    "bench": {"collective": "send-recv", "sizes": "450MB,1350MB", "label": "sweep"},
+}
+
+
+def test_jobs_and_benches_share_one_answer_that_survives_pickling():
+    result = pickle.loads(pickle.dumps(rackfabric.run(JOB_AND_BENCH)))
+    answer = result.answer
+    # NVLink carries 450 GB/s.
+    assert [row["time_s"] for row in answer.rows] == approx([2e-3, 1e-3, 3e-3])
+    assert answer.rows == result.rows
+    assert (answer.headline, next(iter(answer.charts))) == ("As its author says.", "bandwidth")
+    assert answer.chart("timeline") and result.benches["sweep"].answer.chart("latency")
+    assert len(answer.clusters) == 1
+
+
+def test_a_result_does_not_hold_the_users_function():
+    step = {"collective": "broadcast", "size": "450 MB", "algorithm": lambda ranks: [[[0, 1], [0, 0]]]}
+    result = rackfabric.run({"job": {"ranks": 2, "steps": [step]}}, cluster=JOB_AND_BENCH["cluster"])
+    assert pickle.loads(pickle.dumps(result)).jobs[0].time_s == approx(1e-3)
+
+
+def test_only_the_charts_that_are_asked_for_are_worked_out():
+    charts = run_scenario(
+        read_scenario(JOB_AND_BENCH), Detail(named_plots=frozenset(["links"]))
+    ).answer.charts
+    assert charts["links"] and charts["timeline"] is None and charts["pairs"] is None
+
+
+def test_benches_on_different_systems_get_the_same_software_unless_it_is_chosen():
+    benches = [
+        {"collective": "barrier", "label": name, "cluster": {"topology": name}} for name in ("helios", "h100")
+    ]
+    for cluster, software in (({}, "today"), ({"software": "tuned"}, "tuned")):
+        result = rackfabric.run({"bench": benches}, cluster=cluster, all_plots=False)
+        assert [sweep[0].software for sweep in result.benches.values()] == [software] * 2
 
 
 def test_packed_and_scattered_jobs_take_free_working_gpus():

@@ -10,6 +10,7 @@ from rackfabric.base.errors import InputError
 from rackfabric.base.files.cache import FileCache
 from rackfabric.base.files.where import located
 from rackfabric.jobs.job import Job, Step, Workload
+from rackfabric.library.interface import library_of
 from rackfabric.questions.scenario.source import Scenario
 from rackfabric.questions.scenario.tables import FaultTable, JobTable
 from rackfabric.topology.cluster import Cluster, Fault
@@ -79,13 +80,14 @@ def build_faults(tables: Sequence[FaultTable], cluster: Cluster) -> list[Fault]:
             f"the faults have {names:,} names, over the limit of {limits.MAX_TIMED_FAULTS:,}. "
             'Name many parts at once with a pattern, such as "rack[0-15]/switch3".'
         )
+    retries_dead_nics = library_of(cluster).retries_dead_nics
     faults = []
     for number, table in enumerate(tables):
         delay_s = (
             cluster.settings.routing.reroute_delay if table.reroute_delay is None else table.reroute_delay
         )
-        # Today's libraries retry on a dead NIC and never reroute. A reroute delay says that this site's does.
-        is_retried = cluster.settings.relay == "rails" and table.reroute_delay is None and not delay_s
+        # A reroute delay says that this site's library does reroute, whatever it would do by default.
+        is_retried = retries_dead_nics and table.reroute_delay is None and not delay_s
         shares_left = [*((name, 0.0) for name in table.fail), *table.degrade.items()]
         with located(f"fault[{number}]"):
             faults += [

@@ -30,7 +30,7 @@ from rackfabric.questions.scenario.tables import (
 )
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.presets import Topology, each_once, read_topology
-from rackfabric.topology.software import SOFTWARE
+from rackfabric.topology.software import ALGORITHMS, SOFTWARE
 
 ScenarioSource = str | Path | Mapping[str, Any]
 ClusterChoice = Mapping[str, Any] | Cluster
@@ -256,11 +256,9 @@ def same_software(topologies: Iterable[Topology], chosen_keys: Iterable[str | No
 
     There are none if the systems agree already, or if one of the user's `chosen_keys` picks the software.
     """
-    if {SOFTWARE, "library.algorithms"} & set(chosen_keys):
+    if {SOFTWARE, ALGORITHMS} & set(chosen_keys):
         return {}
-    algorithms = (topology.figures.get("library.algorithms") for topology in topologies)
-    is_tuned = {figure is None or figure.value == "all" for figure in algorithms}
-    return {SOFTWARE: "today"} if len(is_tuned) > 1 else {}
+    return {SOFTWARE: "today"} if len({topology.software for topology in topologies}) > 1 else {}
 
 
 def _respelled(table: Any, schema: type[Model]) -> Any:

@@ -23,6 +23,7 @@ from rackfabric.studies.planning.ranking import Ranking, dearest
 from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes
 from rackfabric.studies.planning.targets import time_per_work
 from rackfabric.topology.presets import Figure
+from rackfabric.topology.settings import figure_kind
 
 DRAWS = 400
 _BEST_FEASIBLE_KEPT = 3
@@ -105,12 +106,12 @@ def uncertain_figures(space: DesignSpace, design: int) -> list[Uncertain]:
 
 def _default_range(key: str, figure: Figure) -> tuple[Any, Any] | None:
     """An assumed efficiency with no range of its own moves by 15%, and a time by a factor of two."""
-    with suppress(InputError):
-        if figure.status == "assumed" and key.endswith("efficiency"):
-            share = units.parse_share(figure.value)
-            return round(share * 0.85, 3), round(min(share * 1.15, 1.0), 3)
-        if figure.status == "assumed" and (time_s := units.parse_time(figure.value)):
-            return units.format_time(time_s / 2), units.format_time(time_s * 2)
+    kind = figure_kind(key) if figure.status == "assumed" else None
+    if kind == "efficiency":
+        share = units.parse_share(figure.value)
+        return round(share * 0.85, 3), round(min(share * 1.15, 1.0), 3)
+    if kind == "time" and (time_s := units.parse_time(figure.value)):
+        return units.format_time(time_s / 2), units.format_time(time_s * 2)
     return None
 
 

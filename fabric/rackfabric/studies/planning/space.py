@@ -7,6 +7,7 @@ from math import floor, inf
 from typing import Any, NamedTuple
 
 from rackfabric.base import progress
+from rackfabric.base.approximations import in_order
 from rackfabric.base.errors import InputError, choose
 from rackfabric.cost.growth import Growth, grow, moved_cables
 from rackfabric.cost.materials import Bill, bill_for, count_parts
@@ -190,7 +191,12 @@ def _joined(outcomes: Sequence[Outcome]) -> Outcome:
         if outcome["status"] != OK:
             return outcome
     workloads = {name: figures for outcome in outcomes for name, figures in outcome["workloads"].items()}
-    return {**max(outcomes, key=lambda outcome: outcome["time_s"]), "workloads": workloads, "shares": {}}
+    return {
+        **max(outcomes, key=lambda outcome: outcome["time_s"]),
+        "workloads": workloads,
+        "shares": {},
+        "approximations": in_order(name for outcome in outcomes for name in outcome["approximations"]),
+    }
 
 
 def _phase_axes(table: PlanTable) -> tuple[list[GridAxis], list[GridAxis]]:
