@@ -24,7 +24,11 @@ DEFAULT_TODAY = "nccl"
 # Each file of this folder is a library. Settings need only the names, so the files are not imported.
 _BACKENDS = Path(__file__).parents[1] / "library" / "backends"
 _TUNED_BACKEND = "tuned"
-TODAYS_LIBRARIES = tuple(file.name for file in iter_modules([str(_BACKENDS)]) if file.name != _TUNED_BACKEND)
+TODAYS_LIBRARIES = tuple(
+    file.name
+    for file in iter_modules([str(_BACKENDS)])
+    if file.name != _TUNED_BACKEND and not file.name.startswith("_")
+)
 
 
 class ImpliedSettings(NamedTuple):
