@@ -8,8 +8,8 @@ from pytest import approx
 
 from rackfabric import InputError, Job, bench, describe, load_cluster, simulate, train
 from rackfabric.cost.prices import read_prices
+from rackfabric.cost.tables import cable_columns
 from rackfabric.jobs.placement import gpus_alone
-from rackfabric.present.cables import cable_rows
 
 HALLS = {"halls.count": 2, "halls.oversubscription": "8:1"}
 PACKED = {"scale_out.striping": "packed"}
@@ -93,7 +93,8 @@ def test_every_port_is_used_once_and_no_switch_has_too_many(seed):
         "halls": {"count": halls, "racks_per_row": 4} | ({"oversubscription": 6} if halls > 1 else {}),
     }
     cluster = load_cluster(racks=racks, settings=settings)
-    rows = cable_rows(cluster, read_prices())
+    columns = cable_columns(cluster, read_prices())
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     ends = Counter((row[end], row[f"{end}_port"]) for row in rows for end in ("from", "to"))
     assert max(ends.values()) == 1 and max(Counter(device for device, _ in ends).values()) <= ports * lanes
     edges = [(a, b) for a, b, tier in cluster.graph.edges(data="tier") if tier != "scale-up"]

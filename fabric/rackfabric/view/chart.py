@@ -7,7 +7,10 @@ All text is plain: the renderers escape it.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rackfabric.base.arrays import Floats
 from rackfabric.view.style import BLUE, GREY, Dash, Marker
@@ -165,7 +168,7 @@ class Label:
 class Heatmap:
     """A matrix as coloured cells, with row 0 on top and a colour scale in `unit`. NaN is white."""
 
-    values: Floats
+    values: NDArray[np.floating[Any]]
     unit: str
 
 
