@@ -21,6 +21,15 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 FABRIC_WORKS = (
     "import fabric, rackfabric; assert fabric.Connection and 'site-packages' in rackfabric.__file__"
 )
+FINDS_CACHE_FOLDERS = """
+import platformdirs
+from rackfabric.studies.checkpoint import cache_file
+assert cache_file("study").parent.is_dir()
+assert platformdirs.RuntimeDirWarning  # Releases without it do not check that the runtime folder is private.
+"""
+CHAKRA_TRACE = (
+    b"\x07\x0a\x050.0.4\x06\x08\x01\x18\x04\x38\x64"  # A header, and a node that computes for 100 us.
+)
 STUDY = """
 cluster = { racks = 2 }
 job = [{ steps = [{ collective = "all-to-all", size = "1 GB" }] }]
@@ -89,7 +98,7 @@ def run_a_scenario(env: Environment, out: str) -> None:
 
 
 def use_every_dependency(env: Environment) -> None:
-    """Do what `run_a_scenario`, which needs NumPy, SciPy and matplotlib, leaves out."""
+    """Use what `run_a_scenario` does not. That needs NumPy, SciPy, matplotlib, lazy-loader and filelock."""
     # typer
     assert "bench" in env.rackfabric("--help")
     assert "--racks" in env.rackfabric("bench --help")
@@ -109,6 +118,17 @@ def use_every_dependency(env: Environment) -> None:
     env.rackfabric("describe -t h100 --racks 2 --graphml cluster.graphml")
     env.rackfabric("bench all-to-all --size 1GB -t cluster.graphml", NUMBA_CACHE_DIR="compiled")
     assert any((env.folder / "compiled").rglob("*.nbi")), "numba compiled nothing"
+
+    # charset-normalizer
+    (env.folder / "wide.toml").write_text('extends = "helios"\nrack.gpus = 16\n', encoding="utf-16")
+    assert json.loads(env.rackfabric("describe -t wide.toml --racks 1 --format json"))["gpus"] == 16
+
+    # protobuf
+    (env.folder / "compute.et").write_bytes(CHAKRA_TRACE)
+    assert json.loads(env.rackfabric("replay compute.et --recorded-ranks 2 --format json"))["predicted_s"] > 0
+
+    # platformdirs
+    env.run("python", "-c", FINDS_CACHE_FOLDERS, XDG_CACHE_HOME=str(env.folder / "cache"))
 
     # SciPy fits the figures, and tomli-w writes them.
     env.rackfabric(f"calibrate {write_log(env)} -o fitted.toml")

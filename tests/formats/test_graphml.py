@@ -37,6 +37,11 @@ def test_beside_a_directed_edge_an_undirected_one_goes_both_ways(saved):
     assert list(graph.edges(data="bandwidth")) == [("z", "s", "400 Gb/s"), ("z", "s", 5.0), ("s", "z", 5.0)]
 
 
+def test_parallel_edges_that_share_an_id_are_both_kept(saved):
+    graph = read_graphml(saved(GRAPH.replace("<edge ", '<edge id="e0" ')))
+    assert graph.number_of_edges() == 2
+
+
 @pytest.mark.parametrize("directed", [False, True])
 def test_it_agrees_with_networkx_on_a_file_from_networkx(tmp_path, directed):
     graph = nx.gnm_random_graph(20, 60, seed=1, directed=directed)

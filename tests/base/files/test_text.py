@@ -20,6 +20,35 @@ def test_every_encoding_and_line_ending_reads_the_same(saved, encoding, newline)
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "a ~{<:~} b\n",  # valid in the Chinese encoding HZ too
+        '<?xml version="1.0" encoding="ISO-8859-1"?><a>\u00e9</a>\n',
+        "\x1b[32m 5 \u00b5s\x1b[0m \u00b1\u00a7\u00b6\n",
+        "1\u202f000;2\u00a0000;\u5408\u8ba1\n",
+    ],
+)
+def test_utf_8_is_never_taken_for_another_encoding(saved, text):
+    assert read_text(saved(text.encode())) == text
+
+
+@pytest.mark.parametrize(
+    "text", ['latency = "5 \u00b5s"\n', "part,price\nswitch,5 \u20ac\nranks,0\u201371\n"]
+)
+def test_one_windows_character_among_ascii_is_read(saved, text):
+    assert read_text(saved(text.encode("cp1252"))) == text
+
+
+def test_the_numbers_of_a_file_in_an_unknown_encoding_are_kept(saved):
+    text = "0,1500,20\n30.5,0,0\n# \u5408\u8a08\n"
+    assert read_text(saved(text.encode("shift_jis"))).startswith("0,1500,20\n30.5,0,0\n# ")
+
+
+def test_a_log_may_have_runs_of_nuls(saved):
+    assert read_text(saved(b"\0" * 100 + TEXT.encode() + b"\0" * 7), drop_nuls=True) == TEXT
+
+
+@pytest.mark.parametrize(
     ("content", "cause"),
     [
         (bytes(range(256)), "binary"),

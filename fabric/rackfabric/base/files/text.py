@@ -21,8 +21,12 @@ _BINARY_FORMATS = {
 }
 # With a free choice, charset-normalizer takes the "5 µs" of a Windows file for Chinese. Latin-1 fits any
 # bytes, and is decoded as its Windows superset, as browsers do.
-_OTHER_ENCODINGS = {name: name for name in ("utf_16", "utf_16_le", "utf_16_be", "utf_32")} | {
-    "latin_1": "cp1252"
+_OTHER_ENCODINGS = {
+    "utf_16": "utf_16",
+    "utf_16_le": "utf_16_le",
+    "utf_16_be": "utf_16_be",
+    "utf_32": "utf_32",
+    "latin_1": "cp1252",
 }
 _SAMPLE_BYTES = 65_536
 
@@ -71,15 +75,17 @@ def _decode(data: bytes, drop_nuls: bool) -> str:
     for signature, kind in _BINARY_FORMATS.items():
         if data.startswith(signature):
             raise InputError(f"this is not a text file but {kind}.")
-    # Valid UTF-8 is never left to a guess, which would garble about 1 in 25 short files.
+    has_nuls = b"\0" in data  # Every line of UTF-16 has one.
+    # Valid UTF-8 is never left to a guess, which would garble about 1 in 25 short texts.
     with suppress(UnicodeDecodeError):
-        if drop_nuls or b"\0" not in data:
+        if drop_nuls or not has_nuls:
             return data.decode("utf-8")
     from charset_normalizer import from_bytes
 
     guess = from_bytes(
         data[:_SAMPLE_BYTES],
         cp_isolation=list(_OTHER_ENCODINGS),
+        cp_exclusion=[] if has_nuls else ["utf_16_le", "utf_16_be"],
         threshold=math.inf,  # Tables and logs look nothing like prose.
         preemptive_behaviour=False,
     )[0]

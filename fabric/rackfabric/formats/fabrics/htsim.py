@@ -129,10 +129,7 @@ def fat_tree_text(hosts: int, tiers: Sequence[Tier]) -> str:
         raise no_htsim_form("it has one tier")
     if any(tier.up and tier.down % tier.up for tier in tiers):
         raise no_htsim_form("its oversubscription is no whole number")
-    return topo_text(hosts, tiers[0].down * tiers[1].down // tiers[1].bundle, tiers)
-
-
-def topo_text(hosts: int, hosts_per_pod: int, tiers: Sequence[Tier]) -> str:
+    hosts_per_pod = tiers[0].down * tiers[1].down // tiers[1].bundle
     lines = [f"Nodes {hosts}", f"Tiers {len(tiers)}", f"Podsize {hosts_per_pod}"]
     for number, tier in enumerate(tiers):
         lines += ["", f"Tier {number}", f"Downlink_speed_Gbps {round(tier.rate_bytes_per_s * 8 / 1e9)}"]
