@@ -76,7 +76,7 @@ def failed(error: InputError | NoAnswerError) -> Outcome:
 
 @dataclass
 class _CaseFiles(FileCache):
-    """The files of one case, copied from `shared_files`. Once that is None, no new file can be read."""
+    """The files of one case, taken from the study's `shared_files`. Once that is None, no more are read."""
 
     shared_files: FileCache | None = None
 

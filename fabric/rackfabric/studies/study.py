@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -59,42 +60,48 @@ class Study:
         scenario = scenario.with_cluster(same_software(_varied_topologies(scenario, axes), chosen_keys))
         priced = read_prices(heading.prices, scenario.files.base) if prices is None else read_prices(prices)
         study = cls(scenario, heading, axes, priced, SnapshotBuilder(scenario.files))
-        if heading.training_tokens and not any("train" in job for job in study._first_written("job")):
+        study._check_not_invalid_everywhere()
+        if (
+            heading.training_tokens
+            and (valid := study._first_valid)
+            and not any(job.train for job in valid.jobs)
+        ):
             raise InputError(f"{scenario.origin}: training_tokens is for a train job, and there is none.")
-        study._check_some_point_is_valid()
         return study
 
     @property
     def searches_layouts(self) -> bool:
-        return any(job.get("train", {}).get("search") for job in self._first_written("job"))
+        jobs = self._first_valid.jobs if self._first_valid else []
+        return any(job.train and dict(job.train)["search"] for job in jobs)
 
     @property
     def has_bench_of_several_sizes(self) -> bool:
-        return any("sizes" in bench for bench in self._first_written("bench"))
+        benches = self._first_valid.benches if self._first_valid else []
+        return any(len(bench.sizes_bytes) > 1 for bench in benches)
 
-    def _first_written(self, kind: str) -> list[Mapping[str, Any]]:
-        """Return the first point's jobs or benches as written, since they may be invalid there."""
-        first = self.at({axis: axis.choices[0] for axis in self.axes})
-        return [entry.written for entry in first.entries.get(kind, ())]
+    @cached_property
+    def _first_valid(self) -> Scenario | None:
+        return next((scenario for scenario, error in self._checked_variations() if not error), None)
 
-    def _check_some_point_is_valid(self) -> None:
-        """Raise early if the scenario is invalid in the same way at every point.
+    def _check_not_invalid_everywhere(self) -> None:
+        """Raise before any case is packed if the scenario has the same mistake at every point."""
+        errors = set()
+        for _, error in self._checked_variations():
+            errors.add(error)
+            if not error or len(errors) > 1:
+                return
+        raise InputError(errors.pop())
 
-        Only the axes that vary jobs, benches or faults are tried, since no cluster setting can fix such an
-        error.
-        """
-        reasons = set()
+    def _checked_variations(self) -> Iterator[tuple[Scenario, str | None]]:
+        """Yield each variation of the jobs, benches and faults, with its error. No cluster can mend those."""
         axes = [axis for axis in self.axes if any(choice.changes_entries for choice in axis.choices)]
-        for point in grid(axes):
-            scenario = self.at(point)
+        for scenario in map(self.at, grid(axes)):
             try:
                 scenario.check()
-                return
             except InputError as error:
-                reasons.add(str(error))
-            if len(reasons) > 1:
-                return
-        raise InputError(reasons.pop())
+                yield scenario, str(error)
+            else:
+                yield scenario, None
 
     def at(self, point: Point) -> Scenario:
         """Return a point's scenario. Points that differ only in their cluster share their parsed jobs."""

@@ -85,8 +85,10 @@ class DesignSpace:
             names = [choose("varied key", name, [axis.name for axis in axes]) for name in names]
             condition_axes = [axis for axis in axes if axis.name in names]
         growth, phases = _phase_axes(self.table)
-        sizes = ("racks", BUILT_FOR) if phases or self.table.racks else ()
-        if varied := next((key.cluster for axis in axes for key in axis.keys if key.cluster in sizes), None):
+        set_by_plan = ("racks", BUILT_FOR) if phases or self.table.racks else ()
+        if varied := next(
+            (key.cluster for axis in axes for key in axis.keys if key.cluster in set_by_plan), None
+        ):
             raise InputError(f"the plan sets {varied} itself, so [vary] cannot. Keep one.")
         self.choices = [axis for axis in axes if axis not in condition_axes] + growth
         self.designs, self.across = grid(self.choices), grid(condition_axes + phases)
@@ -101,6 +103,7 @@ class DesignSpace:
         return {**self.designs[design], **self.across[across]}
 
     def run(self, requests: Sequence[Request], activity: str) -> list[Outcome]:
+        """Return one outcome for each request, although jobs that run `alone` take a case each."""
         groups = []
         for done, request in enumerate(requests):
             progress.detail("checking cases", done, len(requests))
@@ -154,7 +157,7 @@ class DesignSpace:
         grown: dict[int, list[Growth]] = {design: [] for design in bills}
         for design, first in product(bills, every_across[:: len(phases)]):
             end = first + len(phases)
-            moved = [{}, *(moves[design, across]["moved"] for across in range(first + 1, end))]
+            moved: list[dict[str, int]] = [{}, *(moves[design, n]["moved"] for n in range(first + 1, end))]
             grown[design] += grow(bills[design][first:end], moved, self.study.prices)
         return grown
 
