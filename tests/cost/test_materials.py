@@ -50,6 +50,14 @@ def test_a_part_with_no_entry_is_scaled_by_speed_and_marked(prices):
     assert (nics.unit_price, nics.power_w, nics.scaled) == (50, 32 * 5, True)
 
 
+def test_a_file_keeps_the_shipped_prices_of_the_tables_that_it_leaves_out(tmp_path):
+    (tmp_path / "gpu.toml").write_text('gpu = { price = 5, power = "1 W" }')
+    own, shipped = (
+        describe(load_cluster("h100"), given).materials for given in (tmp_path / "gpu.toml", None)
+    )
+    assert (own.cost, own.total_cost, own.illustrative) == (shipped.cost, shipped.cost + 8 * 5, True)
+
+
 def test_a_system_with_its_own_price(prices):
     assert describe(load_cluster("h100"), prices).materials.items[-1].cost == 8 * 7
 

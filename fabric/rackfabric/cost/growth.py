@@ -1,4 +1,4 @@
-"""What a cluster that grows in phases buys, moves and strands."""
+"""What a cluster that grows in phases must buy, which cables it must move, and which parts are left over."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from rackfabric.topology.wiring import NIC, TIERS
 class Growth:
     """One phase. `bill` holds all that has been spent so far, and `spend` is this phase's part of that.
 
-    `stranded` parts were bought earlier and have no place now. `moved` cables, by tier, are plugged anew.
+    `stranded` parts were bought earlier and are unused now. `moved` counts the replugged cables by tier.
     """
 
     bill: Bill
@@ -41,7 +41,7 @@ def grow(bills: Sequence[Bill], moved: Sequence[dict[str, int]], prices: Prices)
         idle = [_idle(f"stranded {name}", last_seen[name], count) for name, count in stranded.items()]
         each = prices.ownership.cable_move
         labour = [Item("moves of cables", "labour", moves, each, moves * each, 0.0, None, None, False, "")]
-        more = idle + labour * bool(moves)
+        more = idle + labour if moves else idle
         extra = sum(item.cost for item in more)
         whole = replace(
             bill,
@@ -55,7 +55,7 @@ def grow(bills: Sequence[Bill], moved: Sequence[dict[str, int]], prices: Prices)
 
 
 def _stock_name(item: Item) -> str:
-    """Return what a part is, less where it serves: a leaf can become a spine."""
+    """Return a part's name without its role, since a leaf switch can be reused as a spine."""
     name = item.part.partition(",")[0] if item.kind in ("cable", "gpu") else item.part
     return name.partition(" ")[2] if item.kind == "switch" else name
 
@@ -68,7 +68,7 @@ def moved_cables(before: Cluster, after: Cluster) -> dict[str, int]:
     """Count, by tier, the cables that no longer join the same two devices once a cluster has grown.
 
     Racks keep their places in their halls. Tier by tier, each switch takes the new role that keeps most of
-    its cables. Planes are alike, so one is worked out.
+    its cables. All planes are the same, so only one is counted.
     """
     from scipy.optimize import linear_sum_assignment
     from scipy.sparse import csr_array
@@ -81,20 +81,22 @@ def moved_cables(before: Cluster, after: Cluster) -> dict[str, int]:
         _plane_cables, (before, after)
     )
     cables = csr_array((new_count, (new_source, new_target)), shape=(new.node_count,) * 2)
-    becomes = np.full(old.node_count, -1)
+    becomes = np.full(old.node_count, -1)  # each old node's number in the new wiring
     added_to_a_hall = (after.gpus - before.gpus) // after.settings.halls.count
     becomes[: before.gpus] = np.arange(before.gpus) + before.hall * added_to_a_hall
     for switches in old.nodes:
         if switches.owner != "plane" or (roles := new.role(switches.role)) is None:
             continue
-        own, theirs = (int(np.count_nonzero(nodes.owners == 0)) for nodes in (switches, roles))
-        if out.built_for_racks and switches.role != "leaf":  # They are all there from the start.
-            becomes[switches.first : switches.first + own] = roles.first + np.arange(own)
+        before_count, after_count = (int(np.count_nonzero(nodes.owners == 0)) for nodes in (switches, roles))
+        if out.built_for_racks and switches.role != "leaf":  # Upper tiers are whole from the start.
+            becomes[switches.first : switches.first + before_count] = roles.first + np.arange(before_count)
             continue
         row = target - switches.first
-        below = (row >= 0) & (row < own) & (becomes[source] >= 0)
-        ties = csr_array((count[below], (row[below], becomes[source[below]])), shape=(own, new.node_count))
-        in_common = (ties @ cables[:, roles.first : roles.first + theirs]).toarray()
+        below = (row >= 0) & (row < before_count) & (becomes[source] >= 0)
+        downlinks = csr_array(
+            (count[below], (row[below], becomes[source[below]])), shape=(before_count, new.node_count)
+        )
+        in_common = (downlinks @ cables[:, roles.first : roles.first + after_count]).toarray()
         rows, columns = linear_sum_assignment(in_common, maximize=True)
         becomes[switches.first + rows] = roles.first + columns
     ends = np.sort([becomes[source], becomes[target]], axis=0)

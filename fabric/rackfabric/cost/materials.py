@@ -1,4 +1,4 @@
-"""The bill of materials: count the parts of a cluster, then work out their cost and power.
+"""The bill of materials: a cluster's parts, their cost and power, and the cost of owning them.
 
 Counting is separate from pricing, so that a study can be repriced without running any case again.
 """
@@ -83,13 +83,13 @@ def count_parts(cluster: Cluster) -> Inventory | None:
     bundles, lanes = wiring.bundles, out.ports_per_nic
     ports_used = np.ceil(np.bincount(bundles.source, bundles.link_count, wiring.node_count) / lanes)
     roles = [nodes for nodes in wiring.nodes if nodes.owner == "plane"]
-    # In Slurm's files one switch may stand for a whole tier.
-    boxes = np.maximum(np.ceil(ports_used / out.switch_ports), 1)
+    # In Slurm's files one switch may stand for a whole tier, and then takes several real ones.
+    chassis = np.maximum(np.ceil(ports_used / out.switch_ports), 1)
     spans = {nodes.role: slice(nodes.first, nodes.first + len(nodes)) for nodes in roles}
     cabled = (bundles.tier >= NIC) & (bundles.link_count > 0)
     lengths_m, length = np.unique(cable_lengths_m(cluster)[cabled], return_inverse=True)
-    tiers, length, sort = distinct_pairs(bundles.tier[cabled], length)
-    counts = np.ceil(np.bincount(sort, bundles.link_count[cabled]) / 2 / lanes).astype(np.int64)
+    tiers, length, kind = distinct_pairs(bundles.tier[cabled], length)
+    counts = np.ceil(np.bincount(kind, bundles.link_count[cabled]) / 2 / lanes).astype(np.int64)
     return Inventory(
         topology=cluster.name,
         gpus=cluster.gpus,
@@ -97,9 +97,9 @@ def count_parts(cluster: Cluster) -> Inventory | None:
         nics=int(np.count_nonzero(wiring.link_tier == NIC)) // 2 // lanes,
         port_bytes_per_s=out.nic_rate,
         switch_ports=out.switch_ports,
-        switches={role: int(boxes[span].sum()) for role, span in spans.items()},
+        switches={role: int(chassis[span].sum()) for role, span in spans.items()},
         spare_ports={
-            role: int((boxes * out.switch_ports - ports_used)[span].sum()) for role, span in spans.items()
+            role: int((chassis * out.switch_ports - ports_used)[span].sum()) for role, span in spans.items()
         },
         cables={TIERS[tier]: int(counts[tiers == tier].sum()) for tier in np.unique(tiers)},
         lengths=[
@@ -133,14 +133,14 @@ def _network(parts: Inventory, prices: Prices) -> Iterator[Item]:
         name = f"{role} switches, {parts.switch_ports} x {speed}"
         yield rated(name, "switch", count, prices.switch, parts.switch_ports, parts.spare_ports[role])
     yield rated(f"NICs, {speed}", "nic", parts.nics, prices.nic)
-    alike: dict[tuple[str, str], dict[float, int]] = defaultdict(dict)
+    counts_by_length: dict[tuple[str, str], dict[float, int]] = defaultdict(dict)
     optics: Counter[float] = Counter()
     for tier, length_m, count in parts.lengths:
         kind = cable_kind(length_m, prices)
-        alike[tier, kind][length_m] = count
+        counts_by_length[tier, kind][length_m] = count
         if kind == FIBRE:
             optics[optic_reach_m(length_m, prices)] += 2 * count
-    for (tier, kind), counts in alike.items():
+    for (tier, kind), counts in counts_by_length.items():
         yield _cables(f"{tier} {kind}s", kind, counts, prices)
     for reach_m, count in sorted(optics.items()):
         entries = [entry for entry in prices.optic if (entry.reach or inf) == reach_m]
@@ -148,7 +148,7 @@ def _network(parts: Inventory, prices: Prices) -> Iterator[Item]:
 
 
 def cable_kind(length_m: float, prices: Prices) -> str:
-    """Return the simplest kind that reaches. A length of 0 means that the topology gives none."""
+    """Return the first that reaches of copper, active copper and fibre. A length of 0 is an unknown one."""
     for kind, entry in ((COPPER, prices.copper), (ACTIVE_COPPER, prices.active_copper)):
         if entry and 0 < length_m <= entry.reach:
             return kind
@@ -156,7 +156,7 @@ def cable_kind(length_m: float, prices: Prices) -> str:
 
 
 def optic_reach_m(length_m: float, prices: Prices) -> float:
-    """Return the shortest reach of an optic that drives this much fibre."""
+    """Return the reach of the shortest-reach optic that can drive this length of fibre."""
     reaches_m = [entry.reach or inf for entry in prices.optic]
     if length_m > max(reaches_m):
         raise InputError(

@@ -54,8 +54,8 @@ def check_currency(given: object, currency: str) -> None:
         for item in given:
             check_currency(item, currency)
     elif isinstance(given, str):
-        own = _SYMBOLS.get(currency.upper(), currency)
-        if own in _SYMBOLS.values() and set(given) & (set(_SYMBOLS.values()) - {own}):
+        symbol = _SYMBOLS.get(currency.upper(), currency)
+        if symbol in _SYMBOLS.values() and set(given) & (set(_SYMBOLS.values()) - {symbol}):
             raise InputError(
                 f"{quoted(given)} is not in {currency}, as the prices are. Convert it, or set `currency` at "
                 "the top of the prices file."
@@ -66,6 +66,8 @@ Amount = Annotated[float, BeforeValidator(parse_amount)]
 
 
 class Priced(Model):
+    """One entry of the prices. `range` is the lowest and highest price that is plausible."""
+
     price: Amount
     range: tuple[Amount, Amount] | None = None
     source: str = ""
@@ -116,7 +118,7 @@ class Copper(Priced):
 
 
 class Ownership(Model):
-    """What it costs to run a cluster. `pue` is the site's power over that of the equipment."""
+    """What it costs to run a cluster. `pue` is the site's power divided by the equipment's."""
 
     life: Annotated[Time, Field(gt=0)] = 5 * 365 * 86_400.0
     electricity_per_kwh: Amount = 0.08
@@ -125,9 +127,8 @@ class Ownership(Model):
 
 
 def _one_for_each_speed(entries: list[Rated]) -> list[Rated]:
-    if len({(entry.rate, entry.bytes_per_s, getattr(entry, "reach", None)) for entry in entries}) < len(
-        entries
-    ):
+    parts = {(entry.rate, entry.bytes_per_s, getattr(entry, "reach", None)) for entry in entries}
+    if len(parts) < len(entries):
         raise InputError("two entries are for the same part. Keep one.")
     return entries
 
@@ -155,26 +156,25 @@ class Prices(Model):
 def format_money(amount: float, currency: str) -> str:
     """Return a sum such as "$12.44M" or "950 EUR"."""
     scale, suffix = (1e9, "B") if amount >= 999.95e6 else (1e6, "M") if amount >= 999_999.5 else (1, "")
-    number = (
-        f"{amount / scale:.4g}{suffix}"
-        if suffix
-        else f"{amount:,.{3 if 0 < amount < 1 else 2 if 0 < amount < 10 else 0}f}"
-    )
+    decimals = 3 if 0 < amount < 1 else 2 if 0 < amount < 10 else 0
+    number = f"{amount / scale:.4g}{suffix}" if suffix else f"{amount:,.{decimals}f}"
     return f"${number}" if currency.upper() in ("USD", "$") else f"{number} {currency}"
 
 
 def read_prices(source: PriceSource | None = None, base: Path | None = None) -> Prices:
     """Read a prices file, relative to the folder `base`; by default the shipped, illustrative one.
 
-    The same tables may come as a dict. One that lacks some takes those from the shipped file.
+    The same tables may come as a dict. Required tables that are left out come from the shipped file.
     """
     if isinstance(source, Mapping):
-        origin, given = "prices", _completed({fold_key(key): value for key, value in source.items()})
+        origin, given = "prices", dict(source)
     elif isinstance(source, str | Path | None):
         path = SHIPPED_PRICES if source is None else shipped.resolve(source, base)
         origin, given = str(path), read_toml(path)
     else:
         raise InputError(f"prices must be a file's name, or its tables, not {quoted(source)}.")
+    with located(origin):
+        given = _completed({fold_key(key): value for key, value in given.items()})
     prices = validate(Prices, given, origin)
     with located(origin):
         check_currency(given, prices.currency)
@@ -189,8 +189,8 @@ def _completed(given: dict[str, Any]) -> dict[str, Any]:
     if not lacking:
         return given
     if str(given.get("currency", "USD")).upper() != "USD":
-        raise InputError(f"prices: the shipped ones are in USD, so give {', '.join(lacking)} too.")
+        raise InputError(f"the shipped prices are in USD, so give {', '.join(lacking)} too.")
     shipped_tables = read_toml(SHIPPED_PRICES)
-    # A price for `gpu` is meant for whatever system is simulated. One system's leaves the others' alone.
+    # The user's `gpu` applies to every system, so it replaces the shipped prices of single systems.
     systems, own = {} if "gpu" in given else shipped_tables["systems"], given.get("systems", {})
     return shipped_tables | given | {"systems": {**systems, **own} if isinstance(own, Mapping) else own}

@@ -73,9 +73,9 @@ def prices_table(prices: Prices) -> Table:
         for name, entry in entries.items()
         if entry
     ]
-    own = prices.ownership
-    running = f"a life of {format_time(own.life)}, and a PUE of {own.pue:g}"
-    rows.append(["a kWh of electricity", prices.money(own.electricity_per_kwh), "", "", running])
+    ownership = prices.ownership
+    terms = f"a life of {format_time(ownership.life)}, and a PUE of {ownership.pue:g}"
+    rows.append(["a kWh of electricity", prices.money(ownership.electricity_per_kwh), "", "", terms])
     title = "Prices and watts, all illustrative" if prices.illustrative else "Prices and watts"
     return Table(title, ["part", "price", "range", "power", "source"], rows)
 

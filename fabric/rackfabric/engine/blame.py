@@ -1,7 +1,7 @@
-"""What a job's time is owed to, along its critical path, and what faster parts would gain.
+"""Split a job's time among the parts on its critical path, and estimate what faster parts would gain.
 
-A gain replays the job's tasks with new durations. It keeps their algorithms and neighbours, so it is an
-estimate. Change the cluster and run again for the exact time.
+To find a gain, the job's tasks are replayed with new durations. Their algorithms and the competing traffic
+stay as they were, so a gain is an estimate. Change the cluster and run again for the exact time.
 """
 
 from collections import defaultdict
@@ -15,7 +15,8 @@ from rackfabric.library.band import Band
 from rackfabric.topology.wiring import TIERS
 
 LIMITS = ("compute", "hbm", "network", "latency")
-FAST_END, SLOW_END = "fast end", "slow end"  # of the error band, as gains: the second is negative
+# The gains with every transfer at one end of its error band. The second is negative.
+FAST_END, SLOW_END = "fast end", "slow end"
 Seconds = dict[str, float]
 
 
@@ -33,7 +34,7 @@ class Blame(NamedTuple):
 
 def critical_path(run: JobRun) -> list[int]:
     """Return the task that ended last, the one that it waited for longest, and so on."""
-    # One round of a repeated job counts its tasks as the job's first round does.
+    # The job's own tasks are used, since in one round of a repeated job the tasks' numbers start again at 0.
     ends_s = [task.end_s for task in run.tasks]
     path = [max(range(len(ends_s)), key=ends_s.__getitem__)]
     while after := run.job.tasks[path[-1]].after:
@@ -43,10 +44,10 @@ def critical_path(run: JobRun) -> list[int]:
 
 def blame(run: JobRun, crowded_tier: Mapping[Work, str], band: Band) -> Blame:
     """Explain a job. `crowded_tier` is where other traffic held back some of its transfers."""
-    own = _Tasks(run, crowded_tier, band).blame()
+    own = _TaskBlames(run, crowded_tier, band).blame()
     if not (run.shorter and run.job.extrapolation):
         return own
-    times, shorter = run.job.extrapolation.times, _Tasks(run.shorter, crowded_tier, band).blame()
+    times, shorter = run.job.extrapolation.times, _TaskBlames(run.shorter, crowded_tier, band).blame()
     split_s, gain_s = (
         {part: _extrapolated_s(time_s, fewer.get(part, 0.0), times) for part, time_s in more.items()}
         for more, fewer in zip(own, shorter, strict=True)
@@ -56,21 +57,21 @@ def blame(run: JobRun, crowded_tier: Mapping[Work, str], band: Band) -> Blame:
 
 
 def _extrapolated_s(more_s: float, fewer_s: float, times: float) -> float:
-    """Return what a part comes to over all rounds. It never changes its sign."""
+    """Extend a part's time to all rounds of micro-batches. It is 0 if that would change its sign."""
     whole_s = more_s + times * (more_s - fewer_s)
     return whole_s if whole_s * more_s > 0 else 0.0
 
 
-class _Tasks:
+class _TaskBlames:
     def __init__(self, run: JobRun, crowded_tier: Mapping[Work, str], band: Band) -> None:
         self._run, self._crowded_tier, self._band = run, crowded_tier, band
         self._alone: dict[Plan, list[tuple[PlannedPhase, str, Seconds]]] = {}
-        self._each = [self._explain(task) for task in run.tasks]
+        self._blames = [self._explain(task) for task in run.tasks]
 
     def blame(self) -> Blame:
         run, split_s = self._run, defaultdict[str, float](float)
         for number in critical_path(run):
-            for part, time_s in self._each[number].split_s.items():
+            for part, time_s in self._blames[number].split_s.items():
                 split_s[part] += time_s
         # The rest is launches and the latency of steps, and any wait for late ranks or for a repair.
         total_s = run.last_task_end_s - run.start_s
@@ -80,8 +81,8 @@ class _Tasks:
             for part in ("compute", "hbm", *TIERS, "latency")
             if split_s[part] > 1e-9 * total_s
         }
-        helping = [tier for tier in TIERS if any(task.gain_s.get(tier) for task in self._each)]
-        parts = [FAST_END, SLOW_END, *kept_s, *([*helping, "network"] if kept_s.keys() & set(TIERS) else [])]
+        gaining = [tier for tier in TIERS if any(task.gain_s.get(tier) for task in self._blames)]
+        parts = [FAST_END, SLOW_END, *kept_s, *([*gaining, "network"] if kept_s.keys() & set(TIERS) else [])]
         return Blame(kept_s, {part: self._gain_s(part) for part in dict.fromkeys(parts)})
 
     def _gain_s(self, part: str) -> float:
@@ -91,17 +92,17 @@ class _Tasks:
             after = runs[number].task.after
             ready_s = max((runs[before].end_s for before in after), default=0.0)
             now_ready_s = max((runs[before].end_s - sooner_s[before] for before in after), default=0.0)
-            sooner_s[number] = ready_s - now_ready_s + self._each[number].gain_s.get(part, 0.0)
+            sooner_s[number] = ready_s - now_ready_s + self._blames[number].gain_s.get(part, 0.0)
         return self._run.last_task_end_s - max(task.end_s - sooner_s[n] for n, task in enumerate(runs))
 
     def _explain(self, run: TaskRun) -> Blame:
         work = run.task.work
         if isinstance(work, Kernels) and run.kernels:
-            stretch = run.time_s / run.kernels.time_s
+            slowdown = run.time_s / run.kernels.time_s
             compute_s, hbm_s, launch_s = (
-                stretch * s for s in (run.kernels.compute_s, run.kernels.hbm_s, run.kernels.launch_s)
+                slowdown * s for s in (run.kernels.compute_s, run.kernels.hbm_s, run.kernels.launch_s)
             )
-            hbm_gain_s = min(hbm_s / 2, max(hbm_s - stretch * work.time.hidden_compute_s, 0.0))
+            hbm_gain_s = min(hbm_s / 2, max(hbm_s - slowdown * work.time.hidden_compute_s, 0.0))
             return Blame(
                 {"compute": compute_s, "hbm": hbm_s, "latency": launch_s},
                 {"compute": compute_s / 2, "hbm": hbm_gain_s, "latency": launch_s / 2},
@@ -119,10 +120,12 @@ class _Tasks:
             # Until the last rank has joined, the time beyond the transfer's own is a wait.
             time_s = min(time_s, max(time_s - phase.late_s, planned.transfer_s))
             split_s[tier] += time_s
-            moving = {} if crowded else planned.load.left_if_doubled
-            for faster, left in {tier: 0.5, **moving}.items():
-                # It goes faster, unless a tier that keeps its traffic then holds it back.
-                held_s = [s for t, s in tier_s.items() if t != faster and not {t, faster} <= moving.keys()]
+            relayed_left = {} if crowded else planned.load.left_if_doubled
+            for faster, left in {tier: 0.5, **relayed_left}.items():
+                # The phase speeds up only until another tier, whose traffic no relay moves, limits it.
+                held_s = [
+                    s for t, s in tier_s.items() if t != faster and not {t, faster} <= relayed_left.keys()
+                ]
                 gain_s[faster] += max(time_s - max([left * time_s, *held_s]), 0.0)
             if tier in TIERS:
                 gain_s["network"] += max(time_s - max(time_s / 2, tier_s.get("hbm", 0.0)), 0.0)

@@ -16,6 +16,8 @@ _NEARLY_ALL = 0.9
 
 @dataclass(frozen=True)
 class Bottleneck:
+    """What limits a transfer: a tier, and its busiest parts in words."""
+
     tier: str
     parts: str
 
@@ -33,7 +35,7 @@ class Bottleneck:
 def hottest(resources: Resources, rows: Ints, busy_s: Floats, tolerance: float) -> tuple[Ints, int]:
     """Return the rows within `tolerance` of the busiest, and the one to blame.
 
-    That is a damaged one, or else one of the lowest tier: the others were sized to match it.
+    The one to blame is a damaged one, or else one in the lowest tier, which the others were sized to match.
     """
     hot = rows[busy_s >= busy_s.max() * (1 - tolerance - 1e-9)]
     return hot, int(hot[np.argmax(resources.is_damaged(hot))] if resources.cluster.faults else hot[0])
@@ -45,18 +47,18 @@ def busiest(resources: Resources, rows: Ints, busy_s: Floats, tolerance: float =
     tier = int(resources.tier[first])
     hot, used = hot[resources.tier[hot] == tier], rows[resources.tier[rows] == tier]
     if first < resources.first_hbm:
-        parts = _bundles(
+        parts = _name_bundles(
             resources, tier, hot[hot < resources.first_hbm], used[used < resources.first_hbm], first
         )
     elif first < resources.first_compute:
-        parts = _owned(resources.wiring, hot - resources.first_hbm, len(used), "HBM")
+        parts = _name_nodes(resources.wiring, hot - resources.first_hbm, len(used), "HBM")
     else:
-        parts = _some(resources, hot, first)
+        parts = _name_links(resources, hot, first)
     return Bottleneck(RESOURCE_TIERS[tier], parts)
 
 
-def _some(resources: Resources, hot: Ints, first: int) -> str:
-    """Name a few links of many nodes. The two directions of a cable are one."""
+def _name_links(resources: Resources, hot: Ints, first: int) -> str:
+    """Name one busy link, and count the others. The two directions of a cable count once."""
     wiring = resources.wiring
     links = np.append(
         wiring.first_link[hot[hot < resources.first_hbm]],
@@ -66,8 +68,8 @@ def _some(resources: Resources, hot: Ints, first: int) -> str:
     return resources.name(first) if cables <= 1 else f"{cables:,} links, such as {resources.name(first)}"
 
 
-def _bundles(resources: Resources, tier: int, hot: Ints, used: Ints, first: int) -> str:
-    """Name the widest whole that is busy: every node, some racks, some nodes, or else some links."""
+def _name_bundles(resources: Resources, tier: int, hot: Ints, used: Ints, first: int) -> str:
+    """Name the largest unit whose links are all busy: every node, some racks, some nodes, or else links."""
     wiring = resources.wiring
     starts, lengths, hot_count = wiring.sides_of(hot)
     working = np.empty(len(starts))
@@ -77,40 +79,40 @@ def _bundles(resources: Resources, tier: int, hot: Ints, used: Ints, first: int)
     full = hot_count >= _NEARLY_ALL * working
     nodes = distinct(wiring.owner_of(starts[full]))[0]
     if not len(nodes) or (len(nodes) == 1 and resources.working_links[hot].sum() <= full.sum()):
-        return _some(resources, hot, first)
-    at_work, what = distinct(wiring.owner_of(wiring.sides_of(used)[0]))[0], _LINKS_OF_TIER[tier]
+        return _name_links(resources, hot, first)
+    active, what = distinct(wiring.owner_of(wiring.sides_of(used)[0]))[0], _LINKS_OF_TIER[tier]
     role = wiring.nodes_holding(int(nodes[0]))
     if tier == SCALE_UP and wiring.role("host"):  # Both GPUs and PCIe switches have links of this tier.
-        nodes, at_work = (x[(x >= role.first) & (x < role.first + len(role))] for x in (nodes, at_work))
+        nodes, active = (x[(x >= role.first) & (x < role.first + len(role))] for x in (nodes, active))
         what = "PCIe links" if role is wiring.gpus else "links to the host"
-    is_everywhere = len(nodes) >= _NEARLY_ALL * len(at_work)
+    is_everywhere = len(nodes) >= _NEARLY_ALL * len(active)
     if wiring.given_names:
         what = "links"
     elif role is wiring.gpus and len(nodes) > _MOST_NAMED and not is_everywhere:
         rack = wiring.gpus.owners
-        busy, working_gpus = (np.bincount(rack[gpus], minlength=rack[-1] + 1) for gpus in (nodes, at_work))
+        busy, working_gpus = (np.bincount(rack[gpus], minlength=rack[-1] + 1) for gpus in (nodes, active))
         if len(racks := np.flatnonzero((busy >= _NEARLY_ALL * working_gpus) & (busy > _MOST_NAMED))):
             names = [f"rack{number}" for number in racks[: _MOST_NAMED + 1]]
-            return _of(names, len(racks), "racks", what) + _damage(
+            return _possessive(names, len(racks), "racks", what) + _damage_note(
                 resources, tier, np.flatnonzero(np.isin(rack, racks))
             )
-    return _owned(wiring, nodes, len(at_work), what) + _damage(
-        resources, tier, at_work if is_everywhere else nodes
+    return _name_nodes(wiring, nodes, len(active), what) + _damage_note(
+        resources, tier, active if is_everywhere else nodes
     )
 
 
-def _owned(wiring: Wiring, nodes: Ints, at_work: int, what: str) -> str:
+def _name_nodes(wiring: Wiring, nodes: Ints, active: int, what: str) -> str:
     role = wiring.nodes_holding(int(nodes[0])).role.replace("gpu", "GPU")
-    if len(nodes) > _MOST_NAMED and len(nodes) >= _NEARLY_ALL * at_work:
-        return f"{'every' if len(nodes) == at_work else 'nearly every'} {role}'s {what}"
+    if len(nodes) > _MOST_NAMED and len(nodes) >= _NEARLY_ALL * active:
+        return f"{'every' if len(nodes) == active else 'nearly every'} {role}'s {what}"
     plural = {"leaf": "leaves", "switch": "switches"}.get(role, f"{role}s")
     name_of: Callable[[int], str] = wiring.node_name
     if what == _LINKS_OF_TIER[NIC] and wiring.gpus_per_nic > 1:
         name_of, plural = wiring.nic_users_name, "sets of GPUs"
-    return _of([name_of(int(node)) for node in nodes[:_MOST_NAMED]], len(nodes), plural, what)
+    return _possessive([name_of(int(node)) for node in nodes[:_MOST_NAMED]], len(nodes), plural, what)
 
 
-def _of(names: list[str], count: int, plural: str, what: str) -> str:
+def _possessive(names: list[str], count: int, plural: str, what: str) -> str:
     if count == 1:
         return f"{names[0]}'s {what}"
     return f"the {what} of " + (
@@ -118,8 +120,8 @@ def _of(names: list[str], count: int, plural: str, what: str) -> str:
     )
 
 
-def _damage(resources: Resources, tier: int, nodes: Ints) -> str:
-    """Return the dead and slow links of some nodes, which are the likely cause, to follow their name."""
+def _damage_note(resources: Resources, tier: int, nodes: Ints) -> str:
+    """Return a remark on the dead and slow links of some nodes, since those are the likely cause."""
     wiring, health = resources.wiring, resources.cluster.link_health
     if not len(health.rows):
         return ""

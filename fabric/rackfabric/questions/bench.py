@@ -188,23 +188,8 @@ def _notes(found: Sequence[Curve], approximations: Sequence[Approximation]) -> l
         for curve in found
         if callable(curve.algorithm) and curve.largest.fraction_of_bound > 1 + 1e-9
     ]
-    if any(map(_may_lack_channels, found)):
-        notes.append(
-            "Today's libraries give a peer fewer channels as ranks multiply. That, and not the NICs' "
-            "own rate, may be the limit here: see library.peer_channel_rate."
-        )
-    return notes
-
-
-def _may_lack_channels(curve: Curve) -> bool:
-    cluster = curve.planner.cluster
-    return (
-        curve.largest.collective == "send-recv"
-        and cluster.settings.software == "today"
-        and bool(cluster.settings.library.peer_channel_rate)
-        and cluster.racks > 1
-        and not cluster.ideal
-    )
+    notes += [note for curve in found for note in curve.planner.library.notes_on(curve.largest.collective)]
+    return list(dict.fromkeys(notes))
 
 
 def _other_software_name(result: BenchResult) -> str:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from rackfabric.base.options.common import SOFTWARE_NAMES
+from rackfabric.library.interface import library_of
 from rackfabric.questions.details.drawing import cluster_chart
 from rackfabric.questions.details.pairs import pairs_chart
 from rackfabric.topology.cluster import Cluster
@@ -72,23 +72,13 @@ def _caveats(cluster: Cluster) -> Iterator[str]:
     hall_ratio = out.leaf_ratio * out.spine_ratio if out else 1.0
     if (cluster.settings.halls.oversubscription or hall_ratio) < hall_ratio:
         yield f"A hall's own tiers are {hall_ratio:g}:1, so the fibre between halls is sized for that."
-    library, figures = cluster.settings.library, cluster.topology.figures
-    if library.software not in (None, cluster.settings.software):
-        yield (
-            f"library.algorithms = {library.algorithms} overrides the algorithms of "
-            f"{SOFTWARE_NAMES[str(library.software)]}."
-        )
-    is_forced = any(
-        key in figures and figures[key].status == "user"
-        for key in ("library.nccl_algo", "library.nccl_proto")
-    )
-    if is_forced and cluster.settings.software == "tuned":
-        yield "A forced NCCL algorithm or protocol has no effect on tuned software. Use --software today."
+    yield from library_of(cluster).notes_on_settings()
     if cluster.placed:
         yield from cluster.placed.notes
     if cluster.settings.caveat:
         yield cluster.settings.caveat
-    if cluster.topology.graph and not cluster.ideal and not any(k.startswith("library.") for k in figures):
+    has_library_costs = any(key.startswith("library.") for key in cluster.topology.figures)
+    if cluster.topology.graph and not cluster.ideal and not has_library_costs:
         yield "An imported graph has no library costs unless they are set: only its links' latencies count."
 
 

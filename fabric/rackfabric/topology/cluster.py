@@ -30,6 +30,7 @@ from rackfabric.topology.settings import Settings
 from rackfabric.topology.site import Placed, check_nothing_overrides, place
 from rackfabric.topology.software import SOFTWARE
 from rackfabric.topology.wiring import SCALE_UP, Wiring
+from rackfabric.view.words import counted
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -45,7 +46,7 @@ class Fault:
     at_s: float = 0.0
     repair_s: float = inf
     reroute_delay_s: float = 0.0
-    is_retried: bool = False  # whether the library only retries on the NICs that this kills
+    is_retried: bool = False  # whether the library keeps retrying on the dead NICs, and finds no other route
 
     @property
     def is_permanent(self) -> bool:
@@ -112,7 +113,7 @@ class Cluster:
 
         def numbered() -> Ints:
             domain = distinct_pairs(self.wiring.gpus.owners, self.vpod)[2]
-            domain.flags.writeable = False  # so that patterns may remember what they move between domains
+            domain.flags.writeable = False  # Patterns cache their traffic between domains by this array.
             return domain
 
         return self.wiring.shared("domain", numbered)
@@ -181,8 +182,8 @@ class Cluster:
         if ranks > self.gpus:
             more = f", or {-(-ranks * self.racks // self.gpus):,} racks" if self.wiring.scale_out else ""
             raise InputError(
-                f"{ranks:,} ranks do not fit the {self.gpus:,} GPUs of {self.racks:,} {self.name} "
-                f"rack{'s' * (self.racks > 1)}. Use {self.gpus:,} ranks or fewer{more}."
+                f"{ranks:,} ranks do not fit the {self.gpus:,} GPUs of "
+                f"{counted(self.racks, f'{self.name} rack')}. Use {self.gpus:,} ranks or fewer{more}."
             )
         order = self.wiring.shared("spread", lambda: np.argsort(self.wiring.gpus.numbers, kind="stable"))
         gpus = np.sort(order[:ranks])
@@ -196,13 +197,13 @@ class Cluster:
 
 
 def _health(count: int, slowed: list[tuple[Ints, float]]) -> Patched:
-    """Return the share of its rate left to each of `count` things, given which each fault slows and how."""
+    """Return the share of its rate that each part has left. `slowed` has each fault's parts and factor."""
     healthy = np.broadcast_to(1.0, count)
     if not slowed:
         return Patched(healthy)
-    rows, place = distinct(np.concatenate([things for things, _ in slowed]))
+    rows, place = distinct(np.concatenate([parts for parts, _ in slowed]))
     health = np.ones(len(rows))
-    np.multiply.at(health, place, np.concatenate([np.full(len(things), left) for things, left in slowed]))
+    np.multiply.at(health, place, np.concatenate([np.full(len(parts), left) for parts, left in slowed]))
     return Patched(healthy, rows, health)
 
 

@@ -130,7 +130,7 @@ def links_chart(tiers: Sequence[TierUsage], title: str) -> Chart:
     means, peaks = [100 * tier.mean for tier in tiers], [100 * tier.peak for tier in tiers]
     bars: list[Mark] = [
         Bars("", rows, means, thickness=0.55, colour=colours),
-        Points("busiest link", peaks, rows, colour=style.BLACK, marker="diamond", marker_size=4),
+        Points("busiest link", peaks, rows, colour=style.BLACK, marker="diamond"),
         *(
             Label(f"{mean:.0f}% mean, {peak:.0f}% peak", peak + 2.5, row)
             for row, mean, peak in zip(rows, means, peaks, strict=True)
@@ -182,8 +182,8 @@ def flows_chart(timeline: Timeline, title: str) -> Chart:
         marked = times[percents.searchsorted([50, 99])]
         times, percents = _thinned(times, percents)
         x, y = np.concatenate((times[:1], times)), np.concatenate(([0.0], percents))
+        marks.append(Points(name, marked, [50, 99], marker_size=6, **look))
         marks.append(Line(name, x, y, colour=look["colour"], width=1.8, is_step=True))
-        marks.append(Points(name, marked, [50, 99], marker_size=4, **look))
     panel = Panel(
         "Markers: median and 99th percentile. Paced flows all end together."
         if longest_s
@@ -206,5 +206,5 @@ def _flow_times_s(job: JobRun) -> tuple[Floats, Floats]:
     order = times_s.argsort()
     times_s, finished = times_s[order], counts[order].cumsum()
     is_last = np.ones(len(times_s), np.bool_)
-    is_last[:-1] = times_s[1:] != times_s[:-1]
+    is_last[:-1] = times_s[1:] > times_s[:-1] * (1 + 1e-9)  # Times that differ by rounding are one.
     return times_s[is_last], finished[is_last]

@@ -175,7 +175,10 @@ def _imported_graph(cluster: Cluster, damaged: Bools) -> Panel:
     near = graph.subgraph(list(nx.single_source_shortest_path_length(graph, 0))[:_MOST_GRAPH_NODES])
     places = _on_a_circle(sorted(near))
     if len(near) > 2:
-        places = {node: (float(x), float(y)) for node, (x, y) in nx.kamada_kawai_layout(near).items()}
+        # Kamada and Kawai's method is the neater, but takes 2 s for 300 nodes.
+        is_small = len(near) <= _MOST_NAMED_NODES
+        points = nx.kamada_kawai_layout(near) if is_small else nx.spring_layout(near, seed=0)
+        places = {node: (float(x), float(y)) for node, (x, y) in points.items()}
     title = "GPUs are round and blue, switches square and yellow"
     if len(near) < cluster.wiring.node_count:
         title += f"; the {len(near)} nodes nearest GPU 0 are shown"

@@ -1,7 +1,7 @@
-"""The data of the page's map: a tree from halls down to links, with the state of each at every moment.
+"""The data of the report's load map: a tree from halls down to links, with the state of each at every moment.
 
 A state is one byte: the load on the busiest link in per cent, plus 128 if a part is damaged. A dead link's
-is 255. A large cluster keeps every rack's state, and the insides of the damaged and the busiest.
+is 255. A large cluster keeps every rack's state, but the devices of only the damaged and the busiest racks.
 """
 
 from base64 import b64encode
@@ -18,7 +18,7 @@ from rackfabric.engine import usage
 from rackfabric.engine.timeline import Timeline
 from rackfabric.topology.cluster import Cluster
 
-_States = NDArray[np.uint8]  # things x moments
+_States = NDArray[np.uint8]  # parts x moments
 _Node = dict[str, Any]
 _DAMAGED, _DEAD = 128, 255
 _MOST_TILES = 64
@@ -30,7 +30,7 @@ _PLURALS = {"leaf": "leaves", "switch": "switches", "gpu": "GPUs"}
 def load_map(cluster: Cluster, timeline: Timeline, title: str, is_timed: bool) -> dict[str, Any]:
     fewest, most = _MOMENTS if is_timed and timeline.end_s else (1, 1)
     spans_s = list(pairwise(usage.span_edges_s(cluster, timeline, fewest, most).tolist()))
-    tree = _Tree(cluster, _link_states(cluster, timeline, spans_s))
+    tree = _MapTree(cluster, _link_states(cluster, timeline, spans_s))
     return {
         "title": title,
         "moments": [f"{format_time(start_s)} to {format_time(end_s)}" for start_s, end_s in spans_s],
@@ -40,7 +40,7 @@ def load_map(cluster: Cluster, timeline: Timeline, title: str, is_timed: bool) -
 
 
 def _link_states(cluster: Cluster, timeline: Timeline, spans_s: list[tuple[float, float]]) -> _States:
-    """Return the state of each link's cable, whose busier direction counts."""
+    """Return the state of each link's cable, which is that of its busier direction."""
     states = np.empty((len(cluster.link_health), len(spans_s)), np.uint8)
     for moment, (start_s, end_s) in enumerate(spans_s):
         used = usage.utilization_during(cluster, timeline, start_s, end_s)
@@ -52,17 +52,17 @@ def _link_states(cluster: Cluster, timeline: Timeline, spans_s: list[tuple[float
     return states
 
 
-def _joined(states: _States, first: Ints) -> _States:
-    """Return the state of each run of things, which start at `first`."""
+def _combined(states: _States, first: Ints) -> _States:
+    """Combine the states of consecutive parts into one for each group. The groups start at `first`."""
     loads = np.maximum.reduceat(np.where(states == _DEAD, np.uint8(0), states % _DAMAGED), first)
     return (loads + np.maximum.reduceat(states & _DAMAGED, first)).astype(np.uint8)
 
 
-def _text(states: _States) -> str:
+def _base64(states: _States) -> str:
     return b64encode(states.tobytes()).decode()
 
 
-class _Tree:
+class _MapTree:
     def __init__(self, cluster: Cluster, link_states: _States) -> None:
         self._cluster, self._link_states, wiring = cluster, link_states, cluster.wiring
         source = wiring.bundles.source[wiring.links.bundle]
@@ -70,13 +70,13 @@ class _Tree:
         self._first = offsets(np.bincount(source, minlength=wiring.node_count))
         self._states = np.zeros((wiring.node_count, link_states.shape[1]), np.uint8)
         if (is_cabled := np.diff(self._first) > 0).any():
-            self._states[is_cabled] = _joined(link_states[self._links], self._first[:-1][is_cabled])
+            self._states[is_cabled] = _combined(link_states[self._links], self._first[:-1][is_cabled])
         self.cable_names: dict[tuple[str, ...], int] = {}
         self._names_by_ports: dict[bytes, tuple[str, ...]] = {}
 
     def root(self) -> _Node:
         units = list(self._units())
-        states = [_joined(self._states[devices], np.zeros(1, np.int64))[0] for _, _, devices in units]
+        states = [_combined(self._states[devices], np.zeros(1, np.int64))[0] for _, _, devices in units]
         # The damaged come first, and then the busiest.
         opened, devices_left, states_left = set[int](), _MOST_OPENED_DEVICES, _MOST_OPENED_STATES
         for number in sorted(range(len(units)), key=lambda n: (-int(states[n].max()), n)):
@@ -92,10 +92,10 @@ class _Tree:
             inside = {"parts": list(map(self._device, devices.tolist()))} if number in opened else {}
             branches.setdefault(branch, []).append(node | inside)
         tops = [_group(branch, nodes) for branch, nodes in branches.items()]
-        return _written(_group("the cluster", tops if len(tops) > 1 else tops[0]["parts"]))
+        return _encoded(_group("the cluster", tops if len(tops) > 1 else tops[0]["parts"]))
 
     def _units(self) -> Iterator[tuple[str, str, Ints]]:
-        """Yield what is opened as a whole: each rack, and each run of a plane's switches of one role."""
+        """Yield the branch, name and devices of each rack, and of each block of a plane's switches."""
         cluster, wiring = self._cluster, self._cluster.wiring
         in_racks = [nodes for nodes in wiring.nodes if nodes.owner == "rack" and not wiring.given_names]
         if in_racks:
@@ -120,17 +120,17 @@ class _Tree:
     def _device(self, node: int) -> _Node:
         wiring, links = self._cluster.wiring, self._links[self._first[node] : self._first[node + 1]]
         name, ports = wiring.node_name(node), wiring.links.port[links]
-        # Most devices name their own cables alike. A switch's cables from below have the names of others.
-        is_alike = (ports >= 0).all() and not (wiring.site or wiring.given_names or wiring.gpus_per_nic > 1)
+        # Most devices share one list of cable names. A switch's downlinks are named after their far ends.
+        is_regular = (ports >= 0).all() and not (wiring.site or wiring.given_names or wiring.gpus_per_nic > 1)
         key = ports.tobytes() + wiring.link_tier[links].tobytes()
-        if not (names := self._names_by_ports.get(key) if is_alike else None):
+        if not (names := self._names_by_ports.get(key) if is_regular else None):
             names = tuple(own.removeprefix(f"{name}/") for own in wiring.link_names(links))
-            self._names_by_ports[key] = names if is_alike else ()
+            self._names_by_ports[key] = names if is_regular else ()
         return {
             "name": name if wiring.site or wiring.given_names else name.partition("/")[2],
             "bytes": self._states[node],
             "cables": self.cable_names.setdefault(names, len(self.cable_names)),
-            "cableStates": _text(self._link_states[links]),
+            "cableStates": _base64(self._link_states[links]),
         }
 
 
@@ -139,12 +139,12 @@ def _group(name: str, parts: list[_Node]) -> _Node:
     if len(parts) > _MOST_TILES:
         runs = [parts[start : start + _MOST_TILES] for start in range(0, len(parts), _MOST_TILES)]
         parts = [_group(f"{run[0]['name']} to {run[-1]['name']}", run) for run in runs]
-    states = _joined(np.array([part["bytes"] for part in parts]), np.zeros(1, np.int64))[0]
+    states = _combined(np.array([part["bytes"] for part in parts]), np.zeros(1, np.int64))[0]
     return {"name": name, "bytes": states, "parts": parts}
 
 
-def _written(node: _Node) -> _Node:
-    node["states"] = _text(node.pop("bytes"))
+def _encoded(node: _Node) -> _Node:
+    node["states"] = _base64(node.pop("bytes"))
     for part in node.get("parts", ()):
-        _written(part)
+        _encoded(part)
     return node

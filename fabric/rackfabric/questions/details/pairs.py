@@ -22,9 +22,9 @@ def pairs_chart(cluster: Cluster) -> Chart:
     ticks = {float(place): str(gpus[place]) for place in places[:: -(-len(places) // _MOST_TICKS)]}
     axes = Axis("receiving GPU", ticks=ticks), Axis("sending GPU", ticks=ticks)
     sample = f", {len(gpus)} of {cluster.gpus:,} GPUs" if len(gpus) < cluster.gpus else ""
-    heatmaps = {
-        "Wire latency": Heatmap(latency_s * 1e6, "us"),
-        "Bandwidth of one transfer alone": Heatmap(bytes_per_s / 1e9, "GB/s, raw"),
+    heatmaps = {  # These are most of a pickled result, and a colour needs few digits.
+        "Wire latency": Heatmap((latency_s * 1e6).astype(np.float32), "us"),
+        "Bandwidth of one transfer alone": Heatmap((bytes_per_s / 1e9).astype(np.float32), "GB/s, raw"),
     }
     return Chart(
         f"Rank to rank on {cluster.name}{sample}",

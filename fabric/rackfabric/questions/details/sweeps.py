@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -19,6 +20,7 @@ from rackfabric.view.words import shortened, time_unit
 
 _SIZE_AXIS = Axis("size", unit="bytes", is_log=True)
 _ERROR_BAND = "error band (9 in 10)"
+_ROOM_FOR_STRIP = 2  # times the longest time, at the top of the chart of algorithms
 
 
 def sweep_charts(curves: Sequence[Curve], title: str) -> dict[str, Chart | Callable[[], Chart]]:
@@ -100,11 +102,12 @@ def _algorithms_panel(curve: Curve) -> Panel:
     for name in algorithms_for(collective, "auto", in_switch=planner.in_switch):
         with suppress(RackfabricError):  # An algorithm that cannot run here has no line.
             times_s[name] = np.array(times_alone_s(planner, collective, sizes, name, curve.gpus))
+    longest_s = max((float(own_s.max()) for own_s in times_s.values()), default=0.0)
     lines = [Line(name, sizes, own_s, **_algorithm_style(name)) for name, own_s in times_s.items()]
     return Panel(
         shortened(f"{collective}, {len(curve.gpus):,} ranks of {planner.cluster.name}", 60),
         Axis("size; the top strip is the fastest algorithm", unit="bytes", is_log=True),
-        _time_axis(max((float(own_s.max()) for own_s in times_s.values()), default=0.0)),
+        replace(_time_axis(longest_s), high=_ROOM_FOR_STRIP * longest_s or None),
         [*lines, *_crossovers(sizes, times_s)] if times_s else [],
         legend="inside",
     )

@@ -1,0 +1,139 @@
+"""What `bench` charts and tabulates. A Helios GPU sends 36 x 50 GB/s = 1,800 GB/s within its rack."""
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from questions.reading_answers import cells, marks, named, xy
+from rackfabric import InputError, bench, load_cluster
+from rackfabric.base.units import parse_size
+from rackfabric.questions.bench import bench_topologies
+from rackfabric.view.chart import Bars, Line, Points, Rule, Strip
+from rackfabric.view.detail import EVERYTHING, Detail
+
+FOUR_GPUS = {"ideal": True, "settings": {"rack.gpus": 4}}
+
+
+def command(topologies, cluster, collective, sizes, algorithm="auto", ranks=None, detail=EVERYTHING):
+    options = {"ranks": ranks, "sharing": "auto", "tolerance": 0.0}
+    return bench_topologies(topologies, cluster, collective, sizes, [algorithm], options, detail)
+
+
+def test_an_ideal_ring_is_drawn_and_tabulated_at_the_link_rate():
+    answer = command(["helios"], FOUR_GPUS, "all-reduce", "1.2GB,12GB", "ring")
+    # Each of 4 ranks sends 2 x 3/4 of the size: 1.8 GB in 1 ms, and 18 GB in 10 ms.
+    sizes, times_s = [1.2e9, 12e9], [1e-3, 10e-3]
+    for panel in (answer.chart("sweep").panels[0], *answer.chart("bandwidth").panels):
+        assert (panel.x.unit, panel.y.label) == ("bytes", "bus bandwidth (GB/s)")
+        assert xy(named(panel, Line, "helios")) == approx(np.array([sizes, [1800, 1800]]))
+    for panel in (answer.chart("sweep").panels[1], *answer.chart("latency").panels):
+        assert panel.y.unit == "seconds"
+        assert xy(named(panel, Line, "helios")) == approx(np.array([sizes, times_s]))
+
+    headings = ("size", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "of bound", "transfer (us)", "algorithm")
+    assert cells(answer, "helios, 4 ranks", *headings) == [
+        ["1.2 GB", "1000.00", "1200.00", "1800.00", "100.0%", "1000.0", "ring"],
+        ["12 GB", "10000.00", "1200.00", "1800.00", "100.0%", "10000.0", "ring"],
+    ]
+    assert answer.finding[0] == "12 GB all-reduce takes 10 ms with ring (1.8 TB/s busbw)."
+    # The files about links and ranks describe the largest size.
+    assert answer.files["ranks.csv"]["finish_s"] == approx([10e-3] * 4)
+
+
+def test_the_breakdown_and_the_table_split_a_time_into_launch_latency_and_transfer():
+    costs = {"launch": "300us", "scale_up_step": "60us", "low_latency_scale_up_step": "60us"}
+    settings = {
+        "rack.gpus": 2,
+        "scale_up": {"latency": "40us", "efficiency": 0.5},
+        "library": costs | {"scale_up_message": "0us"},
+    }
+    answer = bench(load_cluster(settings=settings), "send-recv", "0.9GB,1.8GB").answer
+    # One step of 60 + 40 us, and 1.8 GB at half of 1,800 GB/s: 0.3 + 0.1 + 2 = 2.4 ms, or 750 GB/s.
+    [panel] = answer.chart("breakdown").panels
+    assert panel.x.label == "time (ms) for 1.8 GB"
+    assert {bar.name: (*(bar.starts or [0]), *bar.lengths) for bar in marks(panel, Bars)} == {
+        "launch": approx((0, 0.3)),
+        "latency": approx((0.3, 0.1)),
+        "transfer": approx((0.4, 2)),
+    }
+    assert named(panel, Points, "bandwidth bound").x == approx([1])
+    assert named(panel, Bars, "transfer").texts == ["2.4 ms, 750 GB/s busbw"]
+    headings = ("time (us)", "launch (us)", "latency (us)", "transfer (us)", "of bound")
+    assert cells(answer, "helios", *headings)[1] == ["2400.00", "300.0", "100.0", "2000.0", "41.7%"]
+
+    [panel] = answer.chart("bandwidth").panels
+    assert named(panel, Line, "helios").y == approx([0.9 / 1.4e-3, 750])
+    assert named(panel, Rule, "hardware ceiling").at == approx(1800)
+
+
+def test_each_topology_has_its_own_bar_and_row():
+    answer = command(["h100", "b200"], {"ideal": True}, "send-recv", "90MB", ranks=2, detail=Detail())
+    # An H100 sends 450 GB/s and a B200 900 GB/s.
+    [panel] = answer.chart("breakdown").panels
+    assert (panel.x.label, panel.y.categories) == ("time (us) for 90 MB", ["h100", "b200"])
+    assert named(panel, Bars, "transfer").lengths == approx([200, 100])
+    assert cells(answer, "", "case", "ranks", "time (us)", "busbw (GB/s)") == [
+        ["h100", "2", "200.00", "450.00"],
+        ["b200", "2", "100.00", "900.00"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "software"),
+    [({}, "today"), ({"software": "tuned"}, "tuned"), ({"settings": {"library.software": "tuned"}}, "tuned")],
+)
+def test_compared_topologies_get_the_same_software_and_say_so_unless_it_was_chosen(flags, software):
+    answer = command(["helios", "h100"], flags, "send-recv", "1MB", ranks=2, detail=Detail())
+    assert [row["software"] for row in answer.rows] == [software] * 2
+    assert any("so that they compare" in note for note in answer.warnings) == (not flags)
+
+
+def test_each_algorithm_has_its_own_line_and_a_crossover_is_marked_where_two_lines_meet():
+    sizes, cluster = [1e3, 1e9], load_cluster("h100")
+    [panel] = bench(cluster, "all-reduce", sizes).answer.chart("algorithms").panels
+    times_s = {line.name: line.y for line in marks(panel, Line)}
+    assert {"ring", "tree", "in-switch"} <= set(times_s)
+    for name, drawn_s in times_s.items():
+        expected = bench(cluster, "all-reduce", sizes, algorithm=name, all_plots=False)
+        assert drawn_s == approx([result.time_s for result in expected]), name
+
+    first, last = (min(times_s, key=lambda name: times_s[name][end]) for end in (0, 1))
+    [rule] = marks(panel, Rule)
+    assert np.interp(rule.at, sizes, times_s[first]) == approx(np.interp(rule.at, sizes, times_s[last]))
+    name, size = rule.text.split(" from ")
+    assert (name, parse_size(size)) == (last, approx(rule.at, rel=0.05))
+    assert [(strip.low, strip.high) for strip in marks(panel, Strip)] == [(1e3, rule.at), (rule.at, 1e9)]
+
+
+def test_each_size_of_a_sweep_charts_its_own_time_and_flows():
+    small, large = bench(load_cluster(**FOUR_GPUS), "send-recv", ["5.4 GB", "18 GB"])
+    for result, time_ms in ((small, 3), (large, 10)):
+        [breakdown], [flows] = (result.answer.chart(name).panels for name in (None, "flows"))
+        assert named(breakdown, Bars, "transfer").lengths == approx([time_ms])
+        assert named(flows, Points, "helios: 4 flows").x == approx([time_ms] * 2)
+
+
+def test_python_gives_the_other_softwares_time_as_the_command_does():
+    [result] = bench(load_cluster("h100"), "all-reduce", "1 MB")
+    [tuned] = bench(load_cluster("h100", software="tuned"), "all-reduce", "1 MB")
+    assert (result.other_software_time_s, tuned.other_software_time_s) == (tuned.time_s, result.time_s)
+    [row] = command(["h100"], {}, "all-reduce", "1 MB", detail=Detail()).rows
+    assert row == {"label": "h100", **result.rows[0]}
+
+
+def test_without_all_plots_nothing_is_simulated_twice():
+    results = bench(load_cluster("h100"), "all-reduce", ["1 MB", "2 MB"], all_plots=False)
+    assert [result.other_software_time_s for result in results] == [None, None]
+    built = [name for name, chart in results.answer.charts.items() if chart]
+    assert built == ["sweep", "bandwidth", "latency", "breakdown"]
+    with pytest.raises(InputError, match="all_plots=True"):
+        results.plot("links")
+    with pytest.raises(InputError, match="Did you mean 'latency'"):
+        results.plot("latncy")
+
+
+def test_a_bottleneck_above_the_nics_is_told_with_its_tier():
+    settings = {"scale_out.design": "fat-tree", "scale_out.oversubscription": "4:1"}
+    [result] = bench(load_cluster(racks=4, ideal=True, settings=settings), "all-to-all", all_plots=False)
+    assert result.bottleneck == "leaf-spine: every leaf's uplinks"
+    assert result.answer.finding[1].endswith("the limit is in the leaf-spine tier: every leaf's uplinks.")
