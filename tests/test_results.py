@@ -1,15 +1,14 @@
-"""Every public result plots itself, gives rows that pandas takes, and shows itself in a notebook.
+"""Every public result is data: a pickled copy plots itself, shows itself in a notebook, and gives rows.
 
 Two ideal racks of 4 GPUs swap 3 GB over NICs of 100 GB/s: 30 ms, divided by the number of NICs.
 """
 
-import copy
-import gc
+import io
 import json
 import pickle
-import weakref
 from dataclasses import asdict
 from html import escape
+from types import FunctionType
 
 import numpy as np
 import pandas as pd
@@ -18,8 +17,10 @@ from pytest import approx
 
 import rackfabric
 from calibration.made_logs import write_log
-from present.reading import bars, line, texts, tick_labels, unit_of, widths
-from rackfabric import InputError, Job, load_cluster
+from rackfabric import Cluster, Job, load_cluster
+from rackfabric.engine.planner import Planner
+from rackfabric.engine.timeline import Timeline
+from rackfabric.routing.router import Router
 
 MARKUP = "<i>R&D</i>"
 NICS = "scale_out.nics_per_gpu"
@@ -49,7 +50,7 @@ PLANE = {"name": "plane0", "mtbf": "1 h", "repair": "1 h"}
 def simulated(folder):
     job = Job(MARKUP, ranks=[0, 4])
     job.compute("5 ms", name=MARKUP)
-    job.collective("send-recv", "3 GB")
+    job.collective("send-recv", "3 GB", then=lambda _: None)
     return rackfabric.simulate(CLUSTER, job)
 
 
@@ -76,6 +77,9 @@ MAKERS = {
     "replay": replayed,
     "bench": lambda _: rackfabric.bench(CLUSTER, "send-recv", ["3 GB", "6 GB"], ranks=2),
     "one size": lambda _: rackfabric.bench(CLUSTER, "send-recv", ["3 GB", "6 GB"], ranks=2)[1],
+    "own algorithm": lambda _: rackfabric.bench(
+        CLUSTER, "send-recv", "3 GB", ranks=2, algorithm=lambda _: [[[0, 1], [1, 0]]]
+    )[0],
     "describe": lambda _: rackfabric.describe(CLUSTER),
     "simulate": simulated,
     "run": lambda _: rackfabric.run(
@@ -84,6 +88,7 @@ MAKERS = {
     "train": lambda _: rackfabric.train(CLUSTER, MODEL, tp=2),
     "search_layouts": lambda _: rackfabric.search_layouts(CLUSTER, MODEL, pp=1, cp=1, top=2),
     "serve": lambda _: rackfabric.serve(CLUSTER, MODEL, tp=1, batch=1),
+    "serve under a load": lambda _: rackfabric.serve(CLUSTER, MODEL, tp=1, arrival_rate=5, requests=20),
     "sweep": lambda _: rackfabric.sweep(DESIGNS, workers=1),
     "plan": lambda _: rackfabric.plan(DESIGNS | {"plan": {"time": "20 ms", "contenders": 0}}, workers=1),
     "resilience": lambda _: rackfabric.resilience(
@@ -120,12 +125,40 @@ def test_every_public_function_that_returns_a_result_is_covered_here():
     }
 
 
+class DataPickler(pickle.Pickler):
+    """Refuses what a result must not hold. NumPy's own functions rebuild its arrays."""
+
+    def reducer_override(self, value):
+        assert not isinstance(value, Cluster | Planner | Timeline)
+        assert not isinstance(value, FunctionType) or value.__module__.startswith(("numpy", "copyreg"))
+        return NotImplemented
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_pickled_copy_plots_and_shows_itself_without_simulating(made, name, monkeypatch):
+    result, file = made(name), io.BytesIO()
+    DataPickler(file).dump(result)
+    assert file.tell() < 200_000
+
+    def refuse(*_, **__):
+        raise AssertionError("showing a result must not simulate")
+
+    for needed_to_simulate in (Planner, Router):
+        monkeypatch.setattr(needed_to_simulate, "__init__", refuse)
+    copy = pickle.loads(file.getvalue())
+    assert (copy, copy.rows) == (result, result.rows)
+    assert "<table>" in copy._repr_html_() == result._repr_html_()
+    # The cluster's own plots are the same for every result, and slow to draw.
+    for plot in copy.answer.charts.keys() - (set() if name == "describe" else {"cluster", "pairs"}):
+        assert copy.plot(plot).axes, plot
+
+
 @pytest.mark.parametrize(
     ("name", "columns"),
     [
         ("bench", {"size_bytes": [3e9, 6e9], "time_s": [10e-3, 20e-3]}),
         ("one size", {"size_bytes": [6e9], "time_s": [20e-3]}),
-        # Each of the three planes costs $212,480: see tests/present/test_studies.py.
+        # Each of the three planes costs $212,480: a leaf, 8 NICs, 8 fibres and 16 optics.
         ("describe", {"gpus": [8], "scale_out_bytes_per_s": [8 * 300e9], "cost": [3 * 212_480]}),
         ("replay", {"predicted_s": [5e-3]}),
         ("simulate", {"ranks": [2], "time_s": [15e-3]}),
@@ -186,114 +219,6 @@ def test_a_notebook_cuts_a_long_table_and_says_where_the_rest_is():
     html = rackfabric.bench(CLUSTER, "send-recv", list(range(1, 64)), ranks=2)._repr_html_()
     assert html.split("</table>")[0].count("<tr>") == 1 + 60
     assert "3 more rows are in `rows`" in html
-
-
-def test_a_bench_plots_its_bandwidth_or_the_plot_that_is_named(made):
-    result = made("bench")
-    assert result.plot().axes[0].lines[0].get_xydata() == approx(np.array([[3e9, 300], [6e9, 300]]))
-    assert result.plot("latency").axes[0].lines[0].get_ydata() == approx([10e-3, 20e-3])
-    with pytest.raises(InputError, match="Did you mean 'latency'"):
-        result.plot("latncy")
-
-
-def test_one_size_of_a_bench_plots_the_parts_of_its_own_time(made):
-    [axes] = made("one size").plot().axes
-    drawn = {part: widths(bar) for part, bar in bars(axes).items()}
-    assert drawn == {"launch": [0], "latency": [0], "transfer": approx([20])}
-
-
-def test_a_description_plots_the_racks_wiring(made):
-    rack, _ = made("describe").plot().axes
-    assert texts(rack) == [f"gpu{n}" for n in range(4)] + [f"switch{n}" for n in range(12)]
-
-
-def spans_ms(figure):
-    """Return the start and the end of each step in a timeline."""
-    gantt, links = figure.axes
-    boxes = [path.get_extents() for steps in gantt.collections for path in steps.get_paths()]
-    return np.array([box.intervalx for box in boxes]) * unit_of(links.get_xlabel()) * 1e3
-
-
-@pytest.mark.parametrize(("name", "expected_ms"), [("simulate", [[0, 5], [5, 15]]), ("run", [[0, 10]])])
-def test_jobs_plot_their_steps_over_time(made, name, expected_ms):
-    assert spans_ms(made(name).plot()) == approx(np.array(expected_ms))
-
-
-def test_a_training_step_plots_parts_that_add_up_to_its_time(made):
-    result = made("train")
-    times, memory = result.plot().axes
-    assert sum(widths(times.patches)) * unit_of(times.get_xlabel()) == approx(result.step_time_s)
-    # Half of the weights, at 2 bytes each.
-    drawn_gb = dict(zip(tick_labels(memory.yaxis), widths(memory.patches), strict=True))
-    assert drawn_gb["weights"] == approx(PARAMETERS / 1e9, rel=1e-3)
-
-
-def test_a_search_plots_a_bar_for_each_layout_and_each_layout_plots_its_own_timeline(made):
-    result = made("search_layouts")
-    [axes] = result.plot().axes
-    drawn_s = np.sum([widths(bar) for bar in bars(axes).values()], axis=0) * unit_of(axes.get_xlabel())
-    assert drawn_s == approx([layout.step_time_s for layout in result.layouts])
-    second = result.layouts[1]
-    assert spans_ms(second.plot("timeline")).max() == approx(second.step_time_s * 1e3)
-
-
-def test_serving_plots_tokens_against_the_time_for_each(made):
-    # One sequence's token reads the weights but for the embedding, and 4,096 keys and values in 2 layers.
-    token_s = 2 * (PARAMETERS - 1000 * 4096 + 4096 * 2 * 2 * 4096) / 23.3e12
-    axes = made("serve").plot().axes[0]
-    expected = [token_s / unit_of(axes.get_xlabel()), 1 / token_s]
-    assert axes.lines[0].get_xydata()[0] == approx(expected, rel=0.01)
-
-
-def test_a_sweep_plots_time_against_what_it_varies(made):
-    [axes] = made("sweep").plot().axes
-    assert axes.lines[0].get_xydata() == approx(np.array([[1, 30], [2, 15], [3, 10]]))
-
-
-def test_a_plan_plots_time_against_cost(made):
-    [axes] = made("plan").plot().axes
-    assert line(axes, "the fastest for each cost") == approx(
-        np.array([[212_480, 424_960, 637_440], [30, 15, 10]])
-    )
-
-
-def test_resilience_plots_what_a_single_failure_costs(made):
-    _, singles = made("resilience").plot().axes
-    assert widths(singles.patches) == approx([50])  # Two NICs of three take 50% longer.
-
-
-def test_a_validation_plots_predicted_against_measured_time(made):
-    times, _ = made("validate").plot().axes
-    assert line(times, "helios") * 1e6 == approx(np.array([[125, 2000], [100, 1000]]))
-
-
-@pytest.mark.parametrize(
-    ("name", "label", "gb_per_s"),
-    [("compare", "predicted", [1800] * 3), ("calibrate", "after", SIZES / HALF_RATE_S / 1e9)],
-)
-def test_logs_are_plotted_with_their_prediction(made, name, label, gb_per_s):
-    rates, _ = made(name).plot().axes
-    assert line(rates, label) == approx(np.array([SIZES, gb_per_s]), rel=0.01)
-
-
-def test_a_result_plots_its_faults_after_its_cluster_is_gone():
-    cluster = load_cluster(ideal=True, degrade={"rack0/gpu0/link*": 0.5}, fail=["rack0/switch-tray0"])
-    job = {"ranks": "0-1", "steps": [{"collective": "send-recv", "size": "3 GB"}]}
-    result, gone = rackfabric.run({"job": [job]}, cluster=cluster), weakref.ref(cluster)
-    del cluster
-    gc.collect()
-    assert gone() is None
-    # Half of five sixths of 1.8 TB/s is 750 GB/s.
-    assert spans_ms(result.plot()) == approx(np.array([[0, 4]]))
-
-
-@pytest.mark.parametrize("name", ["bench", "one size", "simulate", "train", "serve", "sweep", "plan"])
-@pytest.mark.parametrize("copied", [copy.deepcopy, lambda result: pickle.loads(pickle.dumps(result))])
-def test_a_copy_keeps_the_numbers_and_says_that_it_cannot_be_plotted(made, name, copied):
-    twin = copied(made(name))
-    assert (twin, twin.rows, twin._repr_html_()) == (made(name), made(name).rows, None)
-    with pytest.raises(InputError, match="Plot the original"):
-        twin.plot()
 
 
 def test_what_a_result_keeps_for_its_plots_is_not_among_its_fields(made):

@@ -50,14 +50,6 @@ def test_a_part_with_no_entry_is_scaled_by_speed_and_marked(prices):
     assert (nics.unit_price, nics.power_w, nics.scaled) == (50, 32 * 5, True)
 
 
-def test_a_file_keeps_the_shipped_prices_of_the_tables_that_it_leaves_out(tmp_path):
-    (tmp_path / "gpu.toml").write_text('gpu = { price = 5, power = "1 W" }')
-    own, shipped = (
-        describe(load_cluster("h100"), given).materials for given in (tmp_path / "gpu.toml", None)
-    )
-    assert (own.cost, own.total_cost, own.illustrative) == (shipped.cost, shipped.cost + 8 * 5, True)
-
-
 def test_a_system_with_its_own_price(prices):
     assert describe(load_cluster("h100"), prices).materials.items[-1].cost == 8 * 7
 
@@ -112,12 +104,12 @@ def test_the_users_copy_of_the_prices_reaches_describe_and_a_study(cli, tmp_path
         copy.read_text().replace("price = 2_000", "price = 3_000").replace("tive = true", "tive = false")
     )
     shipped, own = (cli("describe", *more, "--format", "json").json for more in ([], ["--prices", copy]))
-    assert own["cost"] - shipped["cost"] == 216 * 1000
+    assert own["materials"]["cost"] - shipped["materials"]["cost"] == 216 * 1000
     assert ["illustrative" in " ".join(found["notes"]) for found in (shipped, own)] == [True, False]
     (tmp_path / "s.toml").write_text(
         'prices = "prices.toml"\n[[job]]\nsteps = [{ compute = "1 ms" }]\n[vary]\nseed = [0]'
     )
-    assert cli("sweep", "s.toml", "--format", "json").json["rows"][0]["cost"] == own["cost"]
+    assert cli("sweep", "s.toml", "--format", "json").json["rows"][0]["cost"] == own["materials"]["cost"]
 
 
 def test_a_price_in_another_currency_is_refused(tmp_path):

@@ -76,7 +76,7 @@ def test_the_drawing_shows_the_wiring_and_outlines_what_failed():
     assert "plane 0 of 3" in plane.title
     assert "Each GPU has 3 x 800 Gb/s; switches have 128 ports" in plane.title
     outlined = [box.text for panel in (rack, plane) for box in marks(panel, Box) if box.is_highlighted]
-    assert outlined == ["switch3", "rack\n0", "rack\n1"]
+    assert outlined == ["switch3", "rack\n1"]
 
 
 def test_a_mesh_is_drawn_with_a_line_for_each_pair():

@@ -164,17 +164,15 @@ def format_money(amount: float, currency: str) -> str:
 def read_prices(source: PriceSource | None = None, base: Path | None = None) -> Prices:
     """Read a prices file, relative to the folder `base`; by default the shipped, illustrative one.
 
-    The same tables may come as a dict. Required tables that are left out come from the shipped file.
+    The same tables may come as a dict. Tables that a dict leaves out come from the shipped file.
     """
     if isinstance(source, Mapping):
-        origin, given = "prices", dict(source)
+        origin, given = "prices", _completed({fold_key(key): value for key, value in source.items()})
     elif isinstance(source, str | Path | None):
         path = SHIPPED_PRICES if source is None else shipped.resolve(source, base)
         origin, given = str(path), read_toml(path)
     else:
         raise InputError(f"prices must be a file's name, or its tables, not {quoted(source)}.")
-    with located(origin):
-        given = _completed({fold_key(key): value for key, value in given.items()})
     prices = validate(Prices, given, origin)
     with located(origin):
         check_currency(given, prices.currency)
@@ -189,7 +187,7 @@ def _completed(given: dict[str, Any]) -> dict[str, Any]:
     if not lacking:
         return given
     if str(given.get("currency", "USD")).upper() != "USD":
-        raise InputError(f"the shipped prices are in USD, so give {', '.join(lacking)} too.")
+        raise InputError(f"prices: the shipped ones are in USD, so give {', '.join(lacking)} too.")
     shipped_tables = read_toml(SHIPPED_PRICES)
     # The user's `gpu` applies to every system, so it replaces the shipped prices of single systems.
     systems, own = {} if "gpu" in given else shipped_tables["systems"], given.get("systems", {})

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from rackfabric.base.approximations import EXPLANATIONS, THRESHOLDS, Approximation
 from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan
-from rackfabric.engine.timeline import Timeline
 from rackfabric.questions.curves import BenchResult
-from rackfabric.questions.job_results import JobResult, SimulatedJobs
+from rackfabric.questions.job_results import SimulatedJobs
 from rackfabric.topology.cluster import Fault
 
 _TOLD_WITH_FIGURES: tuple[Approximation, ...] = ("routing-cut-short", "tolerance", "extrapolated")
@@ -62,15 +61,9 @@ def stranded_notes(name: str, stranded: object) -> list[str]:
 
 def jobs_notes(simulated: SimulatedJobs) -> list[str]:
     jobs, timeline, planner = simulated.results, simulated.timeline, simulated.planner
-    return run_notes(jobs, timeline, planner.cluster.faults, planner.tolerance)
-
-
-def run_notes(
-    jobs: Sequence[JobResult], timeline: Timeline, standing_faults: Sequence[Fault], tolerance: float
-) -> list[str]:
     plans = {run.plan for job in timeline.jobs for run in job.tasks if run.plan}
     rerouted = {move.load for move in timeline.sent if move.load.borrowed}
-    notes = transfer_notes([*plans, *rerouted], timeline.approximations, tolerance)
+    notes = transfer_notes([*plans, *rerouted], timeline.approximations, planner.tolerance)
     has_paced = any(phase.transfer_s and not phase.fair for plan in plans for phase in plan.phases)
     if has_paced and any(job.slowdown > 1 + 1e-9 for job in jobs):
         notes.append(EXPLANATIONS["weighted-flow"])
@@ -79,5 +72,5 @@ def run_notes(
     for job in jobs:
         notes += stranded_notes(f"job {job.name!r}", job.figures.get("stranded_gpus"))
     if not any(job.figures for job in jobs):
-        notes += unused_compute_notes((*standing_faults, *timeline.faults))
+        notes += unused_compute_notes((*planner.cluster.faults, *timeline.faults))
     return notes

@@ -16,7 +16,6 @@ from rackfabric.engine.planner import Planner
 from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
-from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
 from rackfabric.questions.details.run import RunDetails
 from rackfabric.questions.job_results import JobResult, RunResult, SimulatedJobs, simulate_jobs
@@ -240,10 +239,3 @@ class RunSource:
     notes: Sequence[str] = ()
     scenario: Any = None
     faults: Sequence[TimedFault] = ()
-
-
-def job_results(
-    planner: Planner, jobs: Sequence[PlacedJob], faults: Sequence[Fault], detailed: bool = False
-) -> tuple[list[JobResult], Timeline]:
-    simulated = simulate_jobs(planner, jobs, faults, detailed)
-    return simulated.results, simulated.timeline
