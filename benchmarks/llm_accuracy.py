@@ -93,7 +93,7 @@ def deepep_us(ranks):
     """Return one layer's dispatch and combine as `serve` runs them."""
     shape, gpus = read_model("deepseek-v3"), np.arange(ranks)
     routes = experts.direct_routes(shape.experts, gpus[None, :])
-    writer, tokens = TaskWriter([gpus]), 128 * experts.busiest_share(shape.experts, ranks, 128)
+    writer, tokens = TaskWriter([gpus]), 128 * experts.busiest_load_ratio(shape.experts, ranks, 128)
     writer.add(routes.operations(tokens, shape.hidden, "fp8"), (), 0)
     planner = Planner(rackfabric.load_cluster("h800", ranks // 8))
     [run] = run_jobs(planner, [PlacedJob("deepep", gpus, writer.tasks)]).jobs

@@ -9,7 +9,7 @@ from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.tasks import Exchange, KernelTime, PlacedJob
-from rackfabric.workloads.llm.passes import TaskWriter, computing, in_turn, moving
+from rackfabric.workloads.llm.passes import TaskWriter, compute_ops, in_sequence, transfer_ops
 from rackfabric.workloads.training.breakdown import break_down
 from rackfabric.workloads.training.layout import split_layers
 from rackfabric.workloads.training.pipeline import Buckets, Chunk, Pipeline, stage_order, write_step
@@ -18,11 +18,11 @@ from rackfabric.workloads.training.pipeline import Buckets, Chunk, Pipeline, sta
 def send(kind, source, target, gigabytes):
     if not gigabytes:
         return ()
-    return in_turn(moving(kind, "send", [Exchange(Pairs.of(source, target, gigabytes * 1e9))]))
+    return in_sequence(transfer_ops(kind, "send", [Exchange(Pairs.of(source, target, gigabytes * 1e9))]))
 
 
 def chunk(forward_ms=10, backward_ms=20, **transfers):
-    passes = (in_turn(computing("pass", KernelTime(ms / 1e3))) for ms in (forward_ms, backward_ms))
+    passes = (in_sequence(compute_ops("pass", KernelTime(ms / 1e3))) for ms in (forward_ms, backward_ms))
     return Chunk(*passes, **transfers)
 
 
@@ -43,7 +43,10 @@ def timed(pipeline, rate="100 GB/s", collective_share=0.0):
 
 @pytest.mark.parametrize(("rate", "step_ms"), [("100 GB/s", 80), ("50 GB/s", 100)])
 def test_two_stages_pass_a_gigabyte_each_way(rate, step_ms):
-    chunks = [chunk(send_on=send("pipeline", 0, 1, 1)), chunk(send_back=send("pipeline", 1, 0, 1))]
+    chunks = [
+        chunk(send_activations=send("pipeline", 0, 1, 1)),
+        chunk(send_gradients=send("pipeline", 1, 0, 1)),
+    ]
     parts = timed(Pipeline(chunks, stages=2, micro_batches=1), rate)
     assert parts.step_s == pytest.approx(step_ms / 1e3)
     assert (parts.compute_s, parts.bubble_s) == pytest.approx((0.03, 0.03))
@@ -81,12 +84,12 @@ def test_gradients_hide_behind_the_last_backward_pass_only(rest_gb, exposed_ms):
 
 def test_zero_two_reduces_in_every_pass():
     # 50 ms of traffic for each of three passes, from the start of the first backward pass.
-    reduce = Buckets(rest=send("data", 0, 1, 5))
+    reduce = Buckets(other_layers=send("data", 0, 1, 5))
     assert timed(Pipeline([chunk(reduce=reduce)], 1, 3, zero=2)).step_s == pytest.approx(0.01 + 3 * 0.05)
 
 
 def test_zero_three_gathers_in_both_directions():
-    gather = Buckets(rest=send("data", 0, 1, 5))
+    gather = Buckets(other_layers=send("data", 0, 1, 5))
     assert timed(Pipeline([chunk(gather=gather)], 1, 3, zero=1)).step_s == pytest.approx(
         0.05 + 0.02 + 2 * 0.03
     )
@@ -95,7 +98,7 @@ def test_zero_three_gathers_in_both_directions():
 
 def test_a_collective_on_compute_units_slows_the_pass_beside_it():
     # For the 10 ms of the transfer, compute runs at 70%.
-    pipeline = Pipeline([chunk(reduce=Buckets(rest=send("data", 0, 1, 1)))], 1, 1)
+    pipeline = Pipeline([chunk(reduce=Buckets(other_layers=send("data", 0, 1, 1)))], 1, 1)
     assert timed(pipeline).step_s == pytest.approx(0.030)
     parts = timed(pipeline, collective_share=0.3)
     assert (parts.step_s, parts.interference_s) == pytest.approx((0.033, 0.003))

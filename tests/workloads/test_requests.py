@@ -70,7 +70,7 @@ def test_interpolated_steps_are_those_of_the_engine(system, racks, model, layout
             prefills,
             rng.uniform(0.1, 1),
         )
-        errors.append(abs(steps.step_s(0, *shape) / steps.on_engine_s(*shape)[0] - 1))
+        errors.append(abs(steps.step_s(0, *shape) / steps.simulated_s(*shape)[0] - 1))
     assert np.median(errors) < 0.01 and max(errors) < 0.05
 
 

@@ -14,7 +14,7 @@ class Steps:
     def __init__(self, fixed_s=0.0, token_s=0.0):
         self.fixed_s, self.token_s = fixed_s, token_s
 
-    def step_s(self, number, tokens, attention_s, prefills, others_share, sending):
+    def step_s(self, number, tokens, attention_s, prefills, mean_token_ratio, sending):
         return self.fixed_s + tokens * self.token_s
 
     def decode_attention_s(self, sequences, context):

@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from rackfabric import InputError, load_cluster, train
-from rackfabric.workloads.training.layout import Layout
+from rackfabric.workloads.training.layout import TrainLayout
 
 LLAMA, QWEN, PARAMETERS = "llama-3.1-70b", "qwen3-235b-a22b", 70_553_706_496
 IDEAL, H100 = load_cluster(ideal=True), load_cluster("h100", 8)
@@ -15,7 +15,7 @@ def step(model=LLAMA, cluster=IDEAL, **options):
 
 
 def test_groups_are_those_of_megatrons_folding():
-    layout = Layout(gpus=16, seq_len=8, global_batch=16, tp=2, cp=2, ep=4, expert_tp=1, fsdp=2)
+    layout = TrainLayout(gpus=16, seq_len=8, global_batch=16, tp=2, cp=2, ep=4, expert_tp=1, fsdp=2)
     firsts = {
         kind: layout.groups(0, kind)[0].tolist()
         for kind in ("tensor", "context", "expert", "shards", "copies", "expert shards")

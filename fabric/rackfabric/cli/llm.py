@@ -1,15 +1,13 @@
 """`rackfabric train` and `rackfabric serve`."""
 
-from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Option
 
 from rackfabric.base.errors import InputError
 from rackfabric.base.options.common import BenchOptions
-from rackfabric.base.options.declare import pick
 from rackfabric.cli.flags import ClusterFlags, Topology, cluster_of
-from rackfabric.cli.output import OutputFlags, emit
+from rackfabric.cli.output import OutputFlags, detail_for, emit
 from rackfabric.workloads.llm.options import (
     LoadOptions,
     PlacementOptions,
@@ -51,7 +49,7 @@ def train(
 ) -> None:
     """Time a language model's training step, or search for its best layout.
 
-    Data parallelism is GPUs / (TP x PP x CP). With none of --tp, --pp, --cp and --ep, the model is cut just
+    Data parallelism is GPUs / (TP x PP x CP). With none of --tp, --pp, --cp and --ep, the model is split just
     enough to fit; with any of them, the others are 1.
 
     \b
@@ -62,16 +60,12 @@ def train(
     if ranking and not search:
         raise InputError("--top says how many layouts a search lists. Add --search.")
 
-    from rackfabric.present.llm_train import search_answer, train_answer
-    from rackfabric.questions import llm
+    from rackfabric.questions.search_layouts import search_with_answer
+    from rackfabric.questions.train import train_with_answer
 
-    built = cluster_of(topology, cluster)
-    if search:
-        answer = search_answer(llm.search_layouts(built, model, **layout, **placing, **engine, **ranking))
-    else:
-        answer = train_answer(llm.train(built, model, **layout, **placing, **engine))
-    given = {**pick(TrainOptions, layout), **pick(PlacementOptions, placing), **pick(BenchOptions, engine)}
-    emit(replace(answer, inputs={**answer.inputs, **given}), output)
+    ask = search_with_answer if search else train_with_answer
+    options = {**layout, **placing, **engine, **ranking}
+    emit(ask(cluster_of(topology, cluster), model, options, detail_for(output)).answer, output)
 
 
 def serve(
@@ -93,12 +87,7 @@ def serve(
       rackfabric serve llama-3.1-70b --arrival-rate 200 --context 2048 --output-tokens 256
       rackfabric serve deepseek-v3 --max-time-per-token 20ms --max-time-to-first-token 2s
     """
-    from rackfabric.present.llm_requests import requests_answer
-    from rackfabric.present.llm_serve import serve_answer
-    from rackfabric.questions import llm
-    from rackfabric.workloads.serving.result import ServeResult
+    from rackfabric.questions.serve import serve_with_answer
 
-    result = llm.serve(cluster_of(topology, cluster), model, **layout, **load, **engine)
-    answer = serve_answer(result) if isinstance(result, ServeResult) else requests_answer(result)
-    given = {**pick(ServeOptions, layout), **load, **pick(BenchOptions, engine)}
-    emit(replace(answer, inputs={**answer.inputs, **given}), output)
+    options = {**layout, **load, **engine}
+    emit(serve_with_answer(cluster_of(topology, cluster), model, options, detail_for(output)).answer, output)

@@ -7,9 +7,8 @@ from typer import Argument
 
 from rackfabric.base.notes import so_far
 from rackfabric.base.options.common import EngineOptions
-from rackfabric.base.options.declare import pick
 from rackfabric.cli.flags import ClusterFlags, ScenarioFlags, Topology, cluster_of, scenario_changes
-from rackfabric.cli.output import OutputFlags, emit, say, say_notes
+from rackfabric.cli.output import OutputFlags, detail_for, emit, say, say_notes
 from rackfabric.workloads.replay.options import ReplayOptions
 
 
@@ -31,19 +30,13 @@ def replay(
       rackfabric replay traces/ -t a100
       rackfabric replay traces/ -t helios --compute-scale 0.1 --replicas 18
     """
-    from rackfabric.present.replay import replay_answer
-    from rackfabric.questions.replay import replayed
+    from rackfabric.questions.replay import racks_needed, replay_with_answer
     from rackfabric.workloads.replay.workload import Replay
 
     workload, built = Replay(trace, **replaying), cluster_of(topology, cluster)
-    if (
-        workload.ranks > built.gpus
-        and built.settings.racks is None
-        and built.wiring.scale_out
-        and not built.placed
-    ):
-        built = cluster_of(topology, {**cluster, "racks": -(-workload.ranks // built.gpus)})
-    emit(replay_answer(replayed(built, workload, pick(EngineOptions, engine))), output)
+    if racks := racks_needed(built, workload):
+        built = cluster_of(topology, {**cluster, "racks": racks})
+    emit(replay_with_answer(built, workload, engine, detail_for(output)).answer, output)
 
 
 def export(

@@ -1,26 +1,36 @@
-"""Run a recorded job on a cluster."""
+"""`replay`: run a recorded job on a cluster."""
 
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
-from rackfabric.base.options.common import EngineOptions
+from rackfabric.base.options.common import EngineOptions, PlotOptions
 from rackfabric.base.options.declare import pick, takes_options
+from rackfabric.base.units import format_size, format_time
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.jobs.job import Job
-from rackfabric.questions.simulate import RunSource
-from rackfabric.results import with_source
-from rackfabric.topology.cluster import Cluster, ClusterRecipe
+from rackfabric.questions.cluster_summary import summary_of, where
+from rackfabric.questions.workload_answers import with_run_details
+from rackfabric.topology.cluster import Cluster, as_cluster
+from rackfabric.view.answer import Answer, KeyFigure
+from rackfabric.view.detail import Detail
+from rackfabric.view.result import with_answer
+from rackfabric.view.table import Table
+from rackfabric.view.words import counted
 from rackfabric.workloads.replay.options import ReplayOptions
 from rackfabric.workloads.replay.workload import Replay, ReplayResult
 
+_TASKS_NOT_DRAWN = ("host", "recv", "unknown")
 
-class _ReplayArguments(ReplayOptions, EngineOptions):
+
+class _ReplayKeywords(ReplayOptions, EngineOptions, PlotOptions):
     pass
 
 
 @takes_options
-def replay(cluster: Cluster, trace: str | Path, **options: Unpack[_ReplayArguments]) -> ReplayResult:
+def replay(cluster: Cluster, trace: str | Path, **options: Unpack[_ReplayKeywords]) -> ReplayResult:
     """Run a recorded job on a cluster. Compute and host gaps are kept, and transfers are simulated.
 
     Parameters
@@ -30,20 +40,81 @@ def replay(cluster: Cluster, trace: str | Path, **options: Unpack[_ReplayArgumen
     trace
         A PyTorch profiler trace or a Chakra trace, gzipped or not, or a folder with one for each rank.
     **options
-        `compute_scale`, `host_scale`, `replicas`, `join_replicas`, `recorded_ranks`, `sharing` and
-        `tolerance`.
+        `compute_scale`, `host_scale`, `replicas`, `join_replicas`, `recorded_ranks`, `sharing`,
+        `tolerance` and `all_plots`.
 
     Examples
     --------
     >>> from rackfabric import load_cluster
     >>> replay(load_cluster("a100"), "traces/").predicted_s  # doctest: +SKIP
     """
-    return replayed(cluster, Replay(trace, **pick(ReplayOptions, options)), pick(EngineOptions, options))
-
-
-def replayed(cluster: Cluster, workload: Replay, options: EngineOptions) -> ReplayResult:
-    timeline = run_alone(
-        Planner(cluster, options["sharing"], options["tolerance"]), Job("replay", workload=workload)
+    workload, cluster = Replay(trace, **pick(ReplayOptions, options)), as_cluster(cluster)
+    return replay_with_answer(
+        cluster, workload, options, Detail.for_python(options["all_plots"], cluster.gpus)
     )
+
+
+def racks_needed(cluster: Cluster, workload: Replay) -> int | None:
+    """Return the racks that the recorded job needs, if the cluster is too small and its size is left open."""
+    may_grow = cluster.settings.racks is None and cluster.wiring.scale_out and not cluster.placed
+    return -(-workload.ranks // cluster.gpus) if may_grow and workload.ranks > cluster.gpus else None
+
+
+def replay_with_answer(
+    cluster: Cluster, workload: Replay, options: Mapping[str, Any], detail: Detail
+) -> ReplayResult:
+    engine = pick(EngineOptions, options)
+    planner = Planner(cluster, engine["sharing"], engine["tolerance"])
+    timeline = run_alone(planner, Job("replay", workload=workload))
     result: ReplayResult = timeline.jobs[0].summary()
-    return with_source(result, RunSource(ClusterRecipe(cluster), lambda: timeline))
+    answer = _answer(result, cluster, detail)
+    return with_answer(result, with_run_details(answer, cluster, timeline, detail, _TASKS_NOT_DRAWN))
+
+
+def _answer(result: ReplayResult, cluster: Cluster, detail: Detail) -> Answer:
+    times_s = {
+        "measured": result.measured_s,
+        "predicted": result.predicted_s,
+        "in kernels": result.compute_s,
+        "in transfers, without waiting": result.communication_s,
+    }
+    rows = [[name, "-" if time_s is None else format_time(time_s)] for name, time_s in times_s.items()]
+    tables = [Table("Times", ["", "time"], rows)]
+    if result.transfers:
+        tables.append(_transfers_table(result))
+    return Answer(
+        title=f"{Path(result.trace).name} on {counted(result.ranks, 'GPU')} in {where(cluster)}",
+        finding=_finding(result),
+        key_figures=[KeyFigure.of_time(name, time_s) for name, time_s in times_s.items() if time_s],
+        data=asdict(result),
+        rows=result.rows,
+        tables=tables,
+        clusters=[summary_of(cluster, detail)],
+        warnings=result.warnings,
+    )
+
+
+def _transfers_table(result: ReplayResult) -> Table:
+    rows = [
+        [
+            kind["name"],
+            f"{kind['count']:,.4g}",
+            format_size(float(f"{kind['size_bytes']:.4g}")),
+            format_time(kind["time_s"]),
+        ]
+        for kind in result.transfers
+    ]
+    return Table("A rank's transfers", ["kind", "count", "size in all", "time"], rows)
+
+
+def _finding(result: ReplayResult) -> list[str]:
+    subject = f"The trace's {counted(result.steps, 'step')}" if result.steps else "The trace"
+    times = f"{subject} {'take' if result.steps > 1 else 'takes'} {format_time(result.predicted_s)} here"
+    if result.measured_s:
+        times += f", and took {format_time(result.measured_s)}"
+        if result.recorded_on:
+            times += f" on {result.recorded_on}"
+    scale = result.compute_scale
+    kernels = "as recorded" if scale == 1 else f"at {scale:g} times their recorded time"
+    transfers = format_time(result.communication_s)
+    return [f"{times}.", f"Here, transfers take {transfers}, and kernels are {kernels}."]

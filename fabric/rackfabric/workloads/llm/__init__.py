@@ -1,1 +1,1 @@
-"""Language models: shapes, layouts and memory, built into jobs."""
+"""What training and serving share: a language model's shape, and the kernels and traffic of its layers."""

@@ -1,11 +1,12 @@
-"""The model families whose config.json is read. Each is a few lines on top of Llama's parts."""
+"""Read a model's shape from its Hugging Face config.json. Most families add a few parts to Llama's."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, choose
-from rackfabric.workloads.llm.config import Config
+from rackfabric.base.files.schema import fold_key
 from rackfabric.workloads.llm.shape import (
     FULL,
     NO_MIXER,
@@ -13,10 +14,76 @@ from rackfabric.workloads.llm.shape import (
     WINDOW,
     Experts,
     Indexer,
-    Latent,
+    LatentAttention,
     ModelShape,
-    State,
+    RecurrentState,
 )
+
+# The keys in each row mean the same. Libraries rename them from one version to the next.
+_SYNONYMS = (
+    ("num_experts", "num_local_experts", "n_routed_experts"),
+    ("num_experts_per_tok", "experts_per_token"),
+    ("head_dim", "attention_head_dim"),
+)
+_FOUR_BITS = ("fp4", "mxfp4", "nvfp4")
+
+
+class ModelConfig:
+    """A config's keys, each checked when it is read. A null counts as absent, and `auto_map` is never run."""
+
+    def __init__(self, table: Mapping[str, Any]) -> None:
+        self.values: dict[str, Any] = {}
+        for key, value in table.items():
+            if value is not None and self.values.setdefault(fold_key(key), value) not in [value]:
+                raise InputError(f"{fold_key(key)[:60]!r} is given twice, in two spellings. Keep one.")
+        for names in _SYNONYMS:
+            if given := [self.values[name] for name in names if name in self.values]:
+                self.values = dict.fromkeys(names, given[0]) | self.values
+
+    def count(
+        self, key: str, default: int | None = None, least: int = 1, most: int = limits.MAX_MODEL_WIDTH
+    ) -> int:
+        if key not in self.values:
+            if default is None:
+                raise InputError(f"the key '{key}' is missing. Add it.")
+            return default
+        value = self.values[key]
+        if type(value) not in (int, float) or not least <= value <= most or value != int(value):
+            raise InputError(f"{key} must be a whole number from {least} to {most:,}, without quotes.")
+        return int(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.values.get(key, default)
+        if not isinstance(value, bool):
+            raise InputError(f"{key} must be true or false, without quotes.")
+        return value
+
+    def quotient(self, whole: str, parts: str) -> int:
+        each, rest = divmod(self.count(whole), self.count(parts))
+        if rest:
+            raise InputError(
+                f"{whole} ({self.count(whole):,}) is not a multiple of {parts} ({self.count(parts):,}). "
+                "Correct one of them."
+            )
+        return each
+
+    def with_defaults(self, **defaults: Any) -> "ModelConfig":
+        """Return the config with a family's default values, which its files leave out."""
+        return ModelConfig(defaults | self.values)
+
+    @property
+    def stored_precision(self) -> str | None:
+        """The precision of the checkpoint's weights, or None if their quantization is not known."""
+        stored = self.values.get("quantization_config")
+        if not isinstance(stored, Mapping):
+            return None if stored else "bf16"
+        named = " ".join(str(stored.get(key)) for key in ("quant_method", "quant_algo", "format")).lower()
+        if any(name in named for name in _FOUR_BITS):
+            return "fp4"
+        if "fp8" in named or "float-quantized" in named:
+            return "fp8"
+        return None if stored else "bf16"
+
 
 _GPT2_KEYS = {"n_embd", "n_layer", "n_head"}
 _LAYER_TYPES = {
@@ -25,10 +92,10 @@ _LAYER_TYPES = {
     "chunked_attention": WINDOW,
     "linear_attention": STATE,
 }
-_BY_HAND = 'For any other, write its shape in a .toml file: see "Shape files" in docs/llm.md.'
+_WRITE_A_SHAPE_FILE = 'For any other, write its shape in a .toml file: see "Shape files" in docs/llm.md.'
 
 
-def _llama_like(config: Config, name: str) -> ModelShape:
+def _llama_like(config: ModelConfig, name: str) -> ModelShape:
     """Return what Llama and its descendants have in common."""
     heads = config.count("num_attention_heads")
     if "num_key_value_heads" in config.values:
@@ -50,19 +117,19 @@ def _llama_like(config: Config, name: str) -> ModelShape:
     return replace(shape, attention_extras=round(biases) if config.flag("attention_bias") else 0)
 
 
-def _llama(config: Config, name: str) -> ModelShape:
+def _llama(config: ModelConfig, name: str) -> ModelShape:
     shape = _llama_like(config, name)
     biases = 2 * shape.feed_forward + shape.hidden
     return replace(shape, feed_forward_extras=biases if config.flag("mlp_bias") else 0)
 
 
-def _experts(config: Config, count_key: str, width_key: str, layers: Iterable[int]) -> Experts:
+def _experts(config: ModelConfig, count_key: str, width_key: str, layers: Iterable[int]) -> Experts:
     count = config.count(count_key, most=limits.MAX_EXPERTS)
     per_token = config.count("num_experts_per_tok", most=count)
     return Experts(count, per_token, config.count(width_key), frozenset(layers))
 
 
-def _mixers(config: Config, usual: tuple[str, ...]) -> tuple[str, ...]:
+def _mixers(config: ModelConfig, usual: tuple[str, ...]) -> tuple[str, ...]:
     """Return each layer's mixer where the config lists them, and else the family's usual pattern."""
     listed = config.values.get("layer_types")
     if listed is None:
@@ -72,38 +139,40 @@ def _mixers(config: Config, usual: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(_LAYER_TYPES[choose("layer type", str(kind), _LAYER_TYPES)] for kind in listed)
 
 
-def _every(config: Config, key: str, default: int, others: str) -> tuple[str, ...]:
-    """Return the mixers of a model in which every so-manieth layer has full attention."""
+def _periodic_mixers(config: ModelConfig, key: str, default: int, others: str) -> tuple[str, ...]:
+    """Return the mixers of a model in which every n-th layer has full attention. `key` gives n."""
     return _mixers(
         config, (others,) * (config.count(key, default, most=limits.MAX_MODEL_LAYERS) - 1) + (FULL,)
     )
 
 
-def _mistral(config: Config, name: str) -> ModelShape:
+def _mistral(config: ModelConfig, name: str) -> ModelShape:
     return replace(_llama_like(config, name), window=config.count("sliding_window", 0) or None)
 
 
-def _mixtral(config: Config, name: str) -> ModelShape:
+def _mixtral(config: ModelConfig, name: str) -> ModelShape:
     shape = _mistral(config, name)
     return replace(
         shape, experts=_experts(config, "num_local_experts", "intermediate_size", range(shape.layers))
     )
 
 
-def _gpt_oss(config: Config, name: str) -> ModelShape:
+def _gpt_oss(config: ModelConfig, name: str) -> ModelShape:
     shape = _mixtral(config.with_defaults(sliding_window=128), name)
     return replace(shape, mixers=_mixers(config, (WINDOW, FULL)))
 
 
-def _gemma(config: Config, name: str, period: int = 6) -> ModelShape:
+def _gemma(config: ModelConfig, name: str, period: int = 6) -> ModelShape:
     config = config.with_defaults(
         vocab_size=262_208, head_dim=256, sliding_window=4096, tie_word_embeddings=True
     )
     config = config.with_defaults(num_attention_heads=8, num_key_value_heads=4)
-    return replace(_mistral(config, name), mixers=_every(config, "sliding_window_pattern", period, WINDOW))
+    return replace(
+        _mistral(config, name), mixers=_periodic_mixers(config, "sliding_window_pattern", period, WINDOW)
+    )
 
 
-def _llama4(config: Config, name: str) -> ModelShape:
+def _llama4(config: ModelConfig, name: str) -> ModelShape:
     shape, step = _llama_like(config, name), config.count("interleave_moe_layer_step", 1)
     experts = _experts(config, "num_local_experts", "intermediate_size", range(step - 1, shape.layers, step))
     return replace(
@@ -111,11 +180,11 @@ def _llama4(config: Config, name: str) -> ModelShape:
         feed_forward=config.count("intermediate_size_mlp", 16_384),
         experts=replace(experts, shared_width=experts.width),
         window=config.count("attention_chunk_size", 8192),
-        mixers=_every(config, "no_rope_layer_interval", 4, WINDOW),
+        mixers=_periodic_mixers(config, "no_rope_layer_interval", 4, WINDOW),
     )
 
 
-def _qwen(config: Config, name: str) -> ModelShape:
+def _qwen(config: ModelConfig, name: str) -> ModelShape:
     shape = _llama_like(config, name)
     if not config.flag("use_sliding_window"):
         return shape
@@ -124,29 +193,29 @@ def _qwen(config: Config, name: str) -> ModelShape:
     return replace(shape, window=config.count("sliding_window"), mixers=mixers)
 
 
-def _qwen2(config: Config, name: str) -> ModelShape:
+def _qwen2(config: ModelConfig, name: str) -> ModelShape:
     shape = _qwen(config, name)
     biases = round(shape.attention_matrices()[0].outputs) if config.flag("qkv_bias", True) else 0
     return replace(shape, attention_extras=biases)
 
 
-def _qwen3(config: Config, name: str) -> ModelShape:
+def _qwen3(config: ModelConfig, name: str) -> ModelShape:
     shape = _qwen(config, name)
     return replace(shape, attention_extras=shape.attention_extras + 2 * shape.key_width)  # two small norms
 
 
 def _with_qwen_experts(
-    dense_family: Callable[[Config, str], ModelShape],
-) -> Callable[[Config, str], ModelShape]:
-    def family(config: Config, name: str) -> ModelShape:
+    dense_family: Callable[[ModelConfig, str], ModelShape],
+) -> Callable[[ModelConfig, str], ModelShape]:
+    def family(config: ModelConfig, name: str) -> ModelShape:
         shape = dense_family(
             config.with_defaults(intermediate_size=config.count("moe_intermediate_size")), name
         )
         dense, step = config.values.get("mlp_only_layers", []), config.count("decoder_sparse_step", 1)
         if not isinstance(dense, list) or any(type(layer) is not int for layer in dense):
             raise InputError("mlp_only_layers must be a list of layer numbers, such as [0, 1].")
-        sparse = set(range(step - 1, shape.layers, step)) - set(dense)
-        experts = _experts(config, "num_experts", "moe_intermediate_size", sparse)
+        moe = set(range(step - 1, shape.layers, step)) - set(dense)
+        experts = _experts(config, "num_experts", "moe_intermediate_size", moe)
         shared = config.count("shared_expert_intermediate_size", 0, least=0)
         gate = shape.hidden if shared else 0
         return replace(shape, experts=replace(experts, shared_width=shared, extra_parameters=gate))
@@ -154,45 +223,49 @@ def _with_qwen_experts(
     return family
 
 
-def _qwen_hybrid(config: Config, name: str) -> ModelShape:
+def _qwen_hybrid(config: ModelConfig, name: str) -> ModelShape:
     keys = ("num_key_heads", "key_head_dim", "num_value_heads", "value_head_dim")
     return replace(
         _qwen3(config, name),
-        state=State(*(config.count(f"linear_{key}") for key in keys)),
-        mixers=_every(config, "full_attention_interval", 4, STATE),
+        state=RecurrentState(*(config.count(f"linear_{key}") for key in keys)),
+        mixers=_periodic_mixers(config, "full_attention_interval", 4, STATE),
         gated_attention=config.flag("attn_output_gate", True),
     )
 
 
-def _nemotron_h(config: Config, name: str) -> ModelShape:
+def _nemotron_h(config: ModelConfig, name: str) -> ModelShape:
     shape, pattern = _llama_like(config, name), config.values.get("hybrid_override_pattern")
     mixer_of = {"M": STATE, "*": FULL, "-": NO_MIXER}
     if not isinstance(pattern, str) or len(pattern) != shape.layers or set(pattern) - mixer_of.keys():
-        raise InputError(f"hybrid_override_pattern must have one of M, * and - for each layer. {_BY_HAND}")
+        raise InputError(
+            f"hybrid_override_pattern must have one of M, * and - for each layer. {_WRITE_A_SHAPE_FILE}"
+        )
     return replace(
         shape,
         gated=False,
-        state=State(*map(config.count, ("n_groups", "ssm_state_size", "mamba_num_heads", "mamba_head_dim"))),
+        state=RecurrentState(
+            *map(config.count, ("n_groups", "ssm_state_size", "mamba_num_heads", "mamba_head_dim"))
+        ),
         mixers=tuple(mixer_of[letter] for letter in pattern),
         mixer_only=frozenset(layer for layer, letter in enumerate(pattern) if letter != "-"),
     )
 
 
-def _glm4_moe(config: Config, name: str) -> ModelShape:
+def _glm4_moe(config: ModelConfig, name: str) -> ModelShape:
     shape = _llama_like(config, name)
     return replace(shape, experts=_deepseek_experts(config, shape.layers))
 
 
-def _deepseek_experts(config: Config, layers: int) -> Experts:
+def _deepseek_experts(config: ModelConfig, layers: int) -> Experts:
     dense, step = config.count("first_k_dense_replace", 0, least=0), config.count("moe_layer_freq", 1)
-    sparse = {layer for layer in range(dense, layers) if layer % step == 0}
-    experts = _experts(config, "n_routed_experts", "moe_intermediate_size", sparse)
+    moe = {layer for layer in range(dense, layers) if layer % step == 0}
+    experts = _experts(config, "n_routed_experts", "moe_intermediate_size", moe)
     groups = config.count("n_group", 1)
     chosen = config.count("topk_group", groups, most=groups)
-    in_reach = chosen * (config.quotient("n_routed_experts", "n_group") if groups > 1 else experts.count)
-    if experts.per_token > in_reach:
+    reachable = chosen * (config.quotient("n_routed_experts", "n_group") if groups > 1 else experts.count)
+    if experts.per_token > reachable:
         raise InputError(
-            f"num_experts_per_tok is over the {in_reach} experts of topk_group groups. Lower it."
+            f"num_experts_per_tok is over the {reachable} experts of topk_group groups. Lower it."
         )
     shared_width = config.count("n_shared_experts", 0, least=0, most=limits.MAX_EXPERTS) * experts.width
     return replace(
@@ -204,10 +277,10 @@ def _deepseek_experts(config: Config, layers: int) -> Experts:
     )
 
 
-def _deepseek_v3(config: Config, name: str) -> ModelShape:
+def _deepseek_v3(config: ModelConfig, name: str) -> ModelShape:
     layers = config.count("num_hidden_layers", most=limits.MAX_MODEL_LAYERS)
     heads = config.count("num_attention_heads")
-    latent = Latent(
+    latent = LatentAttention(
         config.count("q_lora_rank", 0), config.count("kv_lora_rank"), config.count("qk_rope_head_dim")
     )
     return ModelShape(
@@ -227,12 +300,12 @@ def _deepseek_v3(config: Config, name: str) -> ModelShape:
     )
 
 
-def _deepseek_sparse(config: Config, name: str) -> ModelShape:
+def _deepseek_sparse(config: ModelConfig, name: str) -> ModelShape:
     indexer = Indexer(*map(config.count, ("index_n_heads", "index_head_dim", "index_topk")))
     return replace(_deepseek_v3(config, name), indexer=indexer)
 
 
-def _gpt2(config: Config, name: str) -> ModelShape:
+def _gpt2(config: ModelConfig, name: str) -> ModelShape:
     hidden, heads, width = config.count("n_embd"), config.count("n_head"), config.quotient("n_embd", "n_head")
     feed_forward = config.count("n_inner", 4 * hidden)
     return ModelShape(
@@ -255,7 +328,7 @@ def _gpt2(config: Config, name: str) -> ModelShape:
     )
 
 
-_FAMILIES: dict[str, Callable[[Config, str], ModelShape]] = {
+_FAMILIES: dict[str, Callable[[ModelConfig, str], ModelShape]] = {
     "llama": _llama,
     "llama4": _llama4,
     "mistral": _mistral,
@@ -283,35 +356,41 @@ _FAMILIES: dict[str, Callable[[Config, str], ModelShape]] = {
 
 
 def shape_of(table: object, name: str) -> ModelShape:
-    """Return the shape that a parsed config.json describes. Of a multimodal model, that of its text part."""
+    """Return the shape that a parsed config.json describes. A multimodal model gives its text part."""
     if not isinstance(table, Mapping):
         raise InputError("this is not a model's config.json: it must be one JSON object, in {braces}.")
-    config = Config(table)
+    config = ModelConfig(table)
     if isinstance(text := config.values.get("text_config"), Mapping):
-        config = Config(text).with_defaults(**config.values)
+        config = ModelConfig(text).with_defaults(**config.values)
     shape = _FAMILIES[_family(config)](config, name)
     if shape.experts and not shape.experts.layers:
         shape = replace(shape, experts=None)
     if (shape.blocks.state and not shape.state) or (shape.blocks.windowed and not shape.window):
-        raise InputError(f"layer_types has a type that this family lacks. {_BY_HAND}")
+        raise InputError(f"layer_types has a type that this family lacks. {_WRITE_A_SHAPE_FILE}")
     stored = config.stored_precision
     # Some FP4 checkpoints of mixtures quantize only the experts, and list attention as left out.
-    leaves_attention = "self_attn" in str(config.values.get("quantization_config"))
-    shape = replace(shape, narrow_experts_only=stored == "fp4" and leaves_attention and bool(shape.experts))
-    return replace(shape, stored_precision=stored or "bf16", unknown_quantization=stored is None)
+    excludes_attention = "self_attn" in str(config.values.get("quantization_config"))
+    return replace(
+        shape,
+        narrow_experts_only=stored == "fp4" and excludes_attention and bool(shape.experts),
+        stored_precision=stored or "bf16",
+        unknown_quantization=stored is None,
+    )
 
 
-def _family(config: Config) -> str:
+def _family(config: ModelConfig) -> str:
     known = ", ".join(_FAMILIES)
     # GPT-2's first files have no model_type; every later family with its keys has one.
     family = config.values.get("model_type", "gpt2" if config.values.keys() >= _GPT2_KEYS else None)
     if not isinstance(family, str):
-        raise InputError(f"the key 'model_type' is missing, or is not text. Give one of: {known}. {_BY_HAND}")
+        raise InputError(
+            f"the key 'model_type' is missing, or is not text. Give one of: {known}. {_WRITE_A_SHAPE_FILE}"
+        )
     try:
         return choose("model_type", family.removesuffix("_text"), _FAMILIES)
     except InputError:
         # No "did you mean": relabelling a model as a similarly named family would give wrong counts.
         raise InputError(
             f"model_type {family[:40]!r} is not a family whose layers rackfabric knows. Use one of: {known}. "
-            f"{_BY_HAND}"
+            f"{_WRITE_A_SHAPE_FILE}"
         ) from None

@@ -6,10 +6,10 @@ from math import log
 from operator import add
 
 from rackfabric.jobs.tasks import KernelTime
-from rackfabric.workloads.llm.experts import busiest_share
+from rackfabric.workloads.llm.experts import busiest_load_ratio
 from rackfabric.workloads.llm.options import MODULES
-from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_OF, Roofline
-from rackfabric.workloads.llm.shape import Blocks, Experts, Matrix, ModelShape
+from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
+from rackfabric.workloads.llm.shape import BlockCounts, Experts, ModelShape, WeightMatrix
 
 # Bytes moved for each attention score that is kept in memory: by two products, softmax and dropout.
 _SCORE_BYTES_FORWARD, _SCORE_BYTES_BACKWARD = 13, 19
@@ -25,15 +25,15 @@ NO_TIME = KernelTime()
 class LayerTime:
     """The time of some layers' kernels in each direction.
 
-    The `products` are the parts that tensor-parallel transfers can run beside: all matrix products, and
-    as `opening_products` the backward ones of each block's matrices but the last.
+    The other three fields are the parts that tensor-parallel transfers can overlap: all matrix products in
+    each direction, and the backward products of the input projections, which are all but a block's last.
     """
 
     forward: KernelTime = NO_TIME
     backward: KernelTime = NO_TIME
     forward_products: KernelTime = NO_TIME
     backward_products: KernelTime = NO_TIME
-    opening_products: KernelTime = NO_TIME
+    backward_input_products: KernelTime = NO_TIME
 
     def __add__(self, other: "LayerTime") -> "LayerTime":
         return LayerTime(*map(add, vars(self).values(), vars(other).values()))
@@ -43,11 +43,11 @@ class LayerTime:
 
 
 @dataclass(frozen=True, eq=False)
-class Layers:
+class LayerKernels:
     """The work of one GPU when its `tp` GPUs take `tokens` tokens through a model together.
 
-    The experts lie in `ep` parts, and each is cut over `expert_tp` GPUs, by default as the rest is.
-    `others_share` is the tokens that the mean sender to those experts has, over these.
+    The experts are divided into `ep` parts, and each expert is split over `expert_tp` GPUs, by default `tp`.
+    `mean_token_ratio` is the mean number of tokens of the replicas that share the experts, over `tokens`.
     """
 
     shape: ModelShape
@@ -58,123 +58,138 @@ class Layers:
     sequence_parallel: bool = False
     expert_tp: int = 0
     skew: float = 0.0
-    others_share: float = 1.0
-    wide_but_experts: bool = False
-    routing_s: float = 0.0  # for which a block of experts waits for the host, in each pass
+    mean_token_ratio: float = 1.0
+    narrow_experts_only: bool = False
+    routing_s: float = 0.0  # how long an MoE block waits for the host in each pass
 
     @property
-    def own_tokens(self) -> float:
+    def local_tokens(self) -> float:
         """The tokens that this GPU handles between blocks."""
         return self.tokens / self.tp if self.sequence_parallel else self.tokens
 
     @property
-    def busiest_share(self) -> float:
+    def busiest_load_ratio(self) -> float:
         """The tokens that the busiest experts' GPU gets, over the mean."""
         experts = self.shape.experts
-        return busiest_share(experts, self.ep, self._tokens_for_experts, self.skew) if experts else 1.0
+        return busiest_load_ratio(experts, self.ep, self._tokens_for_experts, self.skew) if experts else 1.0
 
     @property
     def _tokens_for_experts(self) -> float:
-        return self.tokens * self.others_share * (self.expert_tp or self.tp) / self.tp
+        return self.tokens * self.mean_token_ratio * (self.expert_tp or self.tp) / self.tp
 
-    def _product(self, matrix: Matrix, rows: float, experts: float = 0, wide: bool = False) -> LayerTime:
-        """Return the product with one matrix, or with those of so many `experts`."""
+    def _product(
+        self, matrix: WeightMatrix, rows: float, experts: float = 0, in_bf16: bool = False
+    ) -> LayerTime:
+        """Return the product with one matrix, or with one matrix of each of a number of `experts`."""
         (inputs, outputs, _), copies = matrix, experts or 1
-        wide = wide or (self.wide_but_experts and not experts)
-        matmul = partial(self.roofline.matmul, copies=copies, wide=wide)
+        in_bf16 = in_bf16 or (self.narrow_experts_only and not experts)
+        matmul = partial(self.roofline.matmul, copies=copies, in_bf16=in_bf16)
         product = LayerTime(
             matmul(rows, inputs, outputs), matmul(rows, outputs, inputs) + matmul(inputs, rows, outputs)
         )
         precision = self.roofline.precision
-        if wide or precision == "bf16":
+        if in_bf16 or precision == "bf16":
             return product
         # MXFP8 scales blocks along one direction, so it writes a second copy for the other.
-        cast_bytes = copies * rows * (BF16_BYTES + BYTES_OF[precision] * (1 + (precision == "mxfp8")))
-        stream = self.roofline.stream
+        written = 2 if precision == "mxfp8" else 1
+        cast_bytes = copies * rows * (BF16_BYTES + BYTES_PER_VALUE[precision] * written)
+        elementwise = self.roofline.elementwise
         return product + LayerTime(
-            stream(cast_bytes * inputs, kernels=0), stream(cast_bytes * outputs, kernels=0)
+            elementwise(cast_bytes * inputs, kernels=0), elementwise(cast_bytes * outputs, kernels=0)
         )
 
-    def _block(self, matrices: list[Matrix], rows: float, experts: float = 0) -> LayerTime:
-        products = [self._product(m, self.own_tokens if m.whole else rows, experts) for m in matrices]
+    def _block(self, matrices: list[WeightMatrix], rows: float, experts: float = 0) -> LayerTime:
+        products = [
+            self._product(matrix, self.local_tokens if matrix.is_replicated else rows, experts)
+            for matrix in matrices
+        ]
         block = sum(products, LayerTime())
-        opening = block.backward - products[-1].backward
-        return LayerTime(block.forward, block.backward, block.forward, block.backward, opening)
+        input_products = block.backward - products[-1].backward
+        return LayerTime(block.forward, block.backward, block.forward, block.backward, input_products)
 
-    def _streamed(self, values: float, kernels: int) -> LayerTime:
+    def _elementwise(self, values: float, kernels: int) -> LayerTime:
         """Element-wise kernels move about twice as much backward: the gradient and the saved input."""
-        stream = self.roofline.stream
-        return LayerTime(stream(BF16_BYTES * values, kernels), stream(2 * BF16_BYTES * values, kernels))
+        elementwise = self.roofline.elementwise
+        return LayerTime(
+            elementwise(BF16_BYTES * values, kernels), elementwise(2 * BF16_BYTES * values, kernels)
+        )
 
     def _feed_forward(self, width: int, rows: float, experts: float = 0) -> tuple[LayerTime, LayerTime]:
         """Return the products, and the activation function between them."""
-        up, down = self.shape.feed_forward_matrices(width, (experts and self.expert_tp) or self.tp)
+        tp = self.expert_tp if experts and self.expert_tp else self.tp
+        up, down = self.shape.feed_forward_matrices(width, tp)
         values = (experts or 1) * rows * (up.outputs + down.inputs)
-        return self._block([up, down], rows, experts), self._streamed(values, 1)
+        return self._block([up, down], rows, experts), self._elementwise(values, 1)
 
     @cached_property
-    def _norm_and_sum(self) -> LayerTime:
-        return self._streamed(self.own_tokens * self.shape.hidden * (5 + self.shape.dropout / 2), 2)
+    def _norm_and_residual(self) -> LayerTime:
+        """The norm before a block and the residual sum after it. A dropout mask is half a BF16 value."""
+        values = 5.5 if self.shape.dropout else 5
+        return self._elementwise(self.local_tokens * self.shape.hidden * values, 2)
 
     @cached_property
-    def _around_attention(self) -> LayerTime:
+    def _attention_projections(self) -> LayerTime:
         """The projections and the rotary embedding."""
         shape = self.shape
         kernels = self._block(shape.attention_matrices(self.tp), self.tokens)
         if shape.positions:
             return kernels
-        turned = shape.latent.rope_width if shape.latent else shape.key_width
+        rotated = shape.latent.rope_width if shape.latent else shape.key_width
         heads = shape.heads / self.tp + shape.kv_heads_on(self.tp)
-        return kernels + self._streamed(2 * self.tokens * heads * turned, 1)
+        return kernels + self._elementwise(2 * self.tokens * heads * rotated, 1)
 
     @cached_property
-    def _around_state(self) -> LayerTime:
+    def _state_projections(self) -> LayerTime:
         """The projections, the short convolution and the gated norm."""
         if not (matrices := self.shape.state_matrices(self.tp)):
             return LayerTime()
-        return self._block(matrices, self.tokens) + self._streamed(2 * self.tokens * matrices[0].outputs, 2)
+        values = 2 * self.tokens * matrices[0].outputs
+        return self._block(matrices, self.tokens) + self._elementwise(values, 2)
 
     @cached_property
     def _dense(self) -> tuple[LayerTime, LayerTime]:
         return self._feed_forward(self.shape.feed_forward, self.tokens)
 
     @cached_property
-    def _sparse(self) -> tuple[LayerTime, LayerTime]:
-        return self._mixture(self.shape.experts) if self.shape.experts else (LayerTime(), LayerTime())
+    def _moe(self) -> tuple[LayerTime, LayerTime]:
+        return self._moe_block(self.shape.experts) if self.shape.experts else (LayerTime(), LayerTime())
 
-    def _mixture(self, experts: Experts) -> tuple[LayerTime, LayerTime]:
-        """Every GPU waits for the busiest, and an expert that no token picks is not read."""
+    def _moe_block(self, experts: Experts) -> tuple[LayerTime, LayerTime]:
+        """Return an MoE block's products and activation function, on the GPU whose experts are busiest.
+
+        An expert that no token picks is not read.
+        """
         hidden, held = self.shape.hidden, -(-experts.count // self.ep)
-        rows = self._tokens_for_experts * experts.per_token * self.busiest_share
+        rows = self._tokens_for_experts * experts.per_token * self.busiest_load_ratio
         missed = (1 - 1 / held) ** rows
         if self.skew and held > 1:  # Popularity is taken to follow a gamma distribution.
             missed = (1 - log(1 - 1 / held) * rows * self.skew**2) ** -(self.skew**-2)
         picked = max(held * (1 - missed), min(rows, 1))
         products, activation = self._feed_forward(experts.width, rows / picked, picked)
-        products += self._product(Matrix(hidden, experts.count), self.own_tokens, wide=True)
+        products += self._product(WeightMatrix(hidden, experts.count), self.local_tokens, in_bf16=True)
         sorted_values = rows / (self.expert_tp or self.tp) + self.tokens / self.tp
-        products += self._streamed(2 * sorted_values * hidden, 3)  # choose, sort and sum
+        products += self._elementwise(2 * sorted_values * hidden, 3)  # top-k, sorting and the weighted sum
         products += LayerTime(KernelTime(launch_s=self.routing_s), KernelTime(launch_s=self.routing_s))
         if not experts.shared_width:
             return products, activation
         shared = self._feed_forward(experts.shared_width, self.tokens)
         return products + shared[0], activation + shared[1]
 
-    def module(self, name: str, blocks: Blocks) -> LayerTime:
+    def module(self, name: str, blocks: BlockCounts) -> LayerTime:
         """Return the kernels of one of `MODULES` in some blocks, without the attention between tokens."""
         if name == NORMS:
-            return sum(blocks) * self._norm_and_sum
+            return sum(blocks) * self._norm_and_residual
         if name == PROJECTIONS:
-            return blocks.attending * self._around_attention + blocks.state * self._around_state
-        part = int(name == ACTIVATIONS)
-        return blocks.dense * self._dense[part] + blocks.sparse * self._sparse[part]
+            return blocks.attending * self._attention_projections + blocks.state * self._state_projections
+        part = 1 if name == ACTIVATIONS else 0
+        return blocks.dense * self._dense[part] + blocks.moe * self._moe[part]
 
-    def body(self, blocks: Blocks) -> LayerTime:
+    def body(self, blocks: BlockCounts) -> LayerTime:
         """Return some blocks, without the attention between tokens."""
         return sum((self.module(name, blocks) for name in MODULES), LayerTime())
 
-    def attention(self, sequence: float, blocks: Blocks, done: float = 0.0) -> LayerTime:
-        """Return the mixing of tokens that end sequences of this length, whose first `done` are cached."""
+    def attention(self, sequence: float, blocks: BlockCounts, done: float = 0.0) -> LayerTime:
+        """Return the attention over sequences of this length, whose first `done` tokens are cached."""
         shape, roofline, times = self.shape, self.roofline, LayerTime()
         queries, width = self.tokens * shape.heads / self.tp, shape.key_width + shape.value_width
         moved_bytes = (queries + self.tokens * shape.kv_heads_on(self.tp)) * width * BF16_BYTES
@@ -195,7 +210,7 @@ class Layers:
         return times
 
     def _fused(self, flops: float, moved_bytes: float) -> LayerTime:
-        """Backward has four products, and works the scores out again with a fifth."""
+        """Forward has two products. Backward has four, and a fifth that recomputes the scores."""
         attention = self.roofline.attention
         return LayerTime(attention(flops, moved_bytes), attention(2.5 * flops, 2 * moved_bytes))
 
@@ -204,7 +219,7 @@ class Layers:
         return 2 * self.tokens * index.heads * index.width * context / self.tp if index else 0.0
 
     def cached_attention(self, context: float, value_bytes: float, queries: int = 1) -> KernelTime:
-        """Return all layers' mixing when each token, with `queries` - 1 drafts, extends a cached sequence."""
+        """Return all layers' attention in a decode step. A sequence has one query, and one for each draft."""
         shape, blocks, time = self.shape, self.shape.blocks, NO_TIME
         width, index_width = shape.key_width + shape.value_width, shape.indexer.width if shape.indexer else 0
         if shape.latent:  # the heads work on the latent vector itself, so that it is never expanded
@@ -224,11 +239,15 @@ class Layers:
         return time
 
     def embedding(self) -> LayerTime:
-        return self._streamed(2 * self.tokens * self.shape.hidden, 1)
+        return self._elementwise(2 * self.tokens * self.shape.hidden, 1)
 
     def logits(self, tokens: float) -> LayerTime:
-        return self._product(Matrix(self.shape.hidden, self.shape.vocabulary / self.tp), tokens, wide=True)
+        return self._product(
+            WeightMatrix(self.shape.hidden, self.shape.vocabulary / self.tp), tokens, in_bf16=True
+        )
 
     def loss(self) -> LayerTime:
-        logits, stream = self.tokens * self.shape.vocabulary / self.tp, self.roofline.stream
-        return LayerTime(stream(logits * _LOGIT_BYTES_FORWARD, 5), stream(logits * _LOGIT_BYTES_BACKWARD, 2))
+        logits, elementwise = self.tokens * self.shape.vocabulary / self.tp, self.roofline.elementwise
+        return LayerTime(
+            elementwise(logits * _LOGIT_BYTES_FORWARD, 5), elementwise(logits * _LOGIT_BYTES_BACKWARD, 2)
+        )

@@ -14,7 +14,7 @@ DEFAULT_SEQ_LEN = DEFAULT_CONTEXT = 4096
 DEFAULT_BATCH, DEFAULT_OUTPUT, DEFAULT_CHUNK = 64, 512, 8192
 DEFAULT_ACCEPTANCE = 0.85  # DeepSeek reports 85 to 90% for its second token, in arXiv 2412.19437.
 _PRECISIONS = ("bf16", "fp16", "fp8", "fp4")
-_LEAST_CUT = "1, or just enough to fit if no parallelism is given"
+_JUST_ENOUGH = "1, or just enough to fit if no parallelism is given"
 
 
 def _count(meaning: str, left_out: str) -> Option:
@@ -29,12 +29,12 @@ _SKEW = "The standard deviation of the experts' popularity, over its mean. 0 is 
 
 
 class TrainOptions(TypedDict, total=False):
-    tp: Annotated[int | None, _count("Tensor parallelism: the GPUs that split each layer.", _LEAST_CUT)]
-    pp: Annotated[int | None, _count("Pipeline parallelism: the number of stages.", _LEAST_CUT)]
+    tp: Annotated[int | None, _count("Tensor parallelism: the GPUs that split each layer.", _JUST_ENOUGH)]
+    pp: Annotated[int | None, _count("Pipeline parallelism: the number of stages.", _JUST_ENOUGH)]
     cp: Annotated[int | None, _count("Context parallelism: the GPUs that split each sequence.", "1")]
     ep: Annotated[
         int | None,
-        _count("Expert parallelism: the parts into which a layer's experts are divided.", _LEAST_CUT),
+        _count("Expert parallelism: the parts into which a layer's experts are divided.", _JUST_ENOUGH),
     ]
     expert_tp: Annotated[
         int | None,
@@ -61,9 +61,9 @@ class TrainOptions(TypedDict, total=False):
         str | None,
         Option(f"Recompute just these, with commas between: {', '.join(MODULES)}.", metavar="NAMES"),
     ]
-    recompute_layers: Annotated[int | None, _layers("Recompute just so many whole layers of each stage.")]
+    recompute_layers: Annotated[int | None, _layers("Recompute just this many whole layers of each stage.")]
     offload_layers: Annotated[
-        int | None, _layers("Keep so many layers' activations of each stage on the host.")
+        int | None, _layers("Keep this many layers' activations of each stage on the host.")
     ]
     zero: Annotated[
         int | None,
@@ -217,13 +217,13 @@ class LoadOptions(TypedDict, total=False):
     concurrency: Annotated[
         int | None,
         Option(
-            "Serve requests: so many are under way, and one starts when one ends.",
+            "Serve requests: this many are under way, and one starts when one ends.",
             between=(1, limits.MAX_REQUESTS // 4),
         ),
     ]
     arrival_rate: Annotated[
         float | None,
-        Option("Serve requests: so many arrive a second, at random.", between=(0, 1_000_000), metavar="X"),
+        Option("Serve requests: this many arrive a second, at random.", between=(0, 1_000_000), metavar="X"),
     ]
     trace: Annotated[
         str | None,

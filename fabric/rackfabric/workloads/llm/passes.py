@@ -1,4 +1,4 @@
-"""A pass through some layers as kernels and transfers, and how it is written as tasks."""
+"""A pass through a model's layers as a sequence of kernels and transfers, and its tasks for the engine."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from rackfabric.base.arrays import Ints
 from rackfabric.jobs.tasks import Collective, Kernels, KernelTime, Task, Transfer
 
 COMPUTE = "compute"
-After = tuple[int, ...]  # the numbers of the tasks that something waits for
+Dependencies = tuple[int, ...]  # the indices of the tasks that a later task waits for
 
 
 class Operation(NamedTuple):
@@ -20,28 +20,29 @@ class Operation(NamedTuple):
     work: KernelTime | Transfer
 
 
-Together = tuple[Operation, ...]  # operations that start together; what follows waits for them all
-Pass = tuple[Together, ...]
+ConcurrentOps = tuple[Operation, ...]  # start together; the next ones wait for them all
+Pass = tuple[ConcurrentOps, ...]
 
 
-def computing(name: str, time: KernelTime) -> Together:
+def compute_ops(name: str, time: KernelTime) -> ConcurrentOps:
     return (Operation(COMPUTE, name, time),) if time.time_s > 0 else ()
 
 
-def moving(kind: str, name: str, transfers: Iterable[Transfer]) -> Together:
+def transfer_ops(kind: str, name: str, transfers: Iterable[Transfer]) -> ConcurrentOps:
     return tuple(Operation(kind, name, transfer) for transfer in transfers)
 
 
-def collective(kind: str, name: str, groups: Ints, size_bytes: float, repeat: int = 1) -> Together:
-    """Return a collective on all its groups, or nothing where there is nothing to move."""
+def collective_ops(kind: str, name: str, groups: Ints, size_bytes: float, repeat: int = 1) -> ConcurrentOps:
+    """Return one collective that every row of `groups` runs, or no operation if it would move nothing."""
     if groups.shape[1] == 1 or not size_bytes or not repeat:
         return ()
     work = Collective(name, groups, size_bytes, repeat=repeat, lockstep=True)
     return (Operation(kind, f"{kind}-parallel {name}", work),)
 
 
-def in_turn(*parts: Together) -> Pass:
-    return tuple(together for together in parts if together)
+def in_sequence(*parts: ConcurrentOps) -> Pass:
+    """Return the pass that runs `parts` one after another. Empty parts are dropped."""
+    return tuple(part for part in parts if part)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,18 +55,21 @@ class ModelTask(Task):
 
 
 class TaskWriter:
-    """Collects a model's tasks. A lane is some ranks that work in step, such as a pipeline stage's."""
+    """Collects a model's tasks. A lane is a set of ranks that work in lockstep, such as a stage."""
 
     def __init__(self, lanes: Sequence[Ints]) -> None:
         self.tasks: list[ModelTask] = []
         # Equal kernels are one object, so that the engine works out their load once.
         self._kernels = cache(lambda time, lane: Kernels(time, lanes[lane]))
 
-    def add(self, operations: Pass, after: After, lane: int, in_background: bool = False) -> After:
+    def add(
+        self, operations: Pass, after: Dependencies, lane: int, in_background: bool = False
+    ) -> Dependencies:
         """Append a pass, and return the tasks with which it ends."""
-        for together in operations:
-            overlapped, first = in_background or together[0].kind == COMPUTE, len(self.tasks)
-            for kind, name, work in together:
+        for concurrent in operations:
+            overlapped = in_background or concurrent[0].kind == COMPUTE
+            first = len(self.tasks)
+            for kind, name, work in concurrent:
                 if isinstance(work, KernelTime):
                     self.tasks.append(ModelTask(name, self._kernels(work, lane), after, lane=lane))
                 else:
@@ -73,8 +77,10 @@ class TaskWriter:
             after = tuple(range(first, len(self.tasks)))
         return after
 
-    def add_step(self, operations: Pass, after: After, lane: int, overlapped: bool) -> After:
-        """Append kernels and then their transfers, or both at once if they are `overlapped`."""
+    def add_step(self, operations: Pass, after: Dependencies, lane: int, overlapped: bool) -> Dependencies:
+        """Append a serving step: its kernels and then its transfers, or both at once if `overlapped`."""
         if not overlapped:
             return self.add(operations, after, lane)
-        return self.add(operations[:1], after, lane) + self.add(operations[1:], after, lane, True)
+        return self.add(operations[:1], after, lane) + self.add(
+            operations[1:], after, lane, in_background=True
+        )

@@ -6,36 +6,37 @@ from rackfabric.base.errors import InputError
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.topology.gpu import Gpu
 
-BYTES_OF = {"bf16": 2.0, "fp8": 1.0, "mxfp8": 1.0, "fp4": 0.5}
-BF16_BYTES = BYTES_OF["bf16"]
+BYTES_PER_VALUE = {"bf16": 2.0, "fp8": 1.0, "mxfp8": 1.0, "fp4": 0.5}
+BF16_BYTES = BYTES_PER_VALUE["bf16"]
 
 
-def as_timed(precision: str) -> str:
-    """Return one of `BYTES_OF`. FP16 has BF16's size and rate."""
+def timed_precision(precision: str) -> str:
+    """Return a key of `BYTES_PER_VALUE`. FP16 is timed as BF16, which has the same size and rate."""
     return "bf16" if precision == "fp16" else precision
 
 
 class Roofline:
-    """One GPU's kernels, with weight matrices in `precision`.
+    """Times kernels on one GPU, with the weight matrices in `precision`.
 
-    `ideal` runs them at the peak rates. `slowness` is a framework's factor on the time of all of them.
+    With `ideal`, kernels run at the peak rates. `slowness` is a framework's factor on every kernel's time.
     """
 
     def __init__(self, gpu: Gpu, precision: str, ideal: bool = False, slowness: float = 1.0) -> None:
         self.precision, self.gpu, self.ideal, self.slowness = precision, gpu, ideal, slowness
-        self.hbm_bytes = _needed(gpu, "hbm_capacity", "432GB")
-        self.peak_flops = _needed(gpu, f"{precision.removeprefix('mx')}_flops", "5PFLOP/s")
+        self.hbm_bytes = _required_figure(gpu, "hbm_capacity", "432GB")
+        self.peak_flops = _required_figure(gpu, f"{precision.removeprefix('mx')}_flops", "5PFLOP/s")
         self.fused_attention = gpu.fused_attention
         self.tensor_overlap = gpu.tensor_overlap
         if ideal:
             efficiencies = {key: 1.0 for key in Gpu.model_fields if key.endswith("_efficiency")}
             gpu, slowness = gpu.model_copy(update={**efficiencies, "kernel_launch": 0.0}), 1.0
-        wide_flops, hbm_rate = _needed(gpu, "bf16_flops", "5PFLOP/s"), _needed(gpu, "hbm_rate", "8TB/s")
-        self._wide_flops = wide_flops * gpu.matmul_efficiency / slowness
-        self._narrow_flops = self.peak_flops * gpu.narrow_matmul_efficiency / slowness
-        self._attention_flops = wide_flops * gpu.attention_efficiency / slowness
+        bf16_peak = _required_figure(gpu, "bf16_flops", "5PFLOP/s")
+        hbm_rate = _required_figure(gpu, "hbm_rate", "8TB/s")
+        self._bf16_flops_per_s = bf16_peak * gpu.matmul_efficiency / slowness
+        self._narrow_flops_per_s = self.peak_flops * gpu.narrow_matmul_efficiency / slowness
+        self._attention_flops_per_s = bf16_peak * gpu.attention_efficiency / slowness
         self._bytes_per_s = hbm_rate * gpu.hbm_efficiency / slowness
-        self._streamed_bytes_per_s = hbm_rate * gpu.elementwise_efficiency / slowness
+        self._elementwise_bytes_per_s = hbm_rate * gpu.elementwise_efficiency / slowness
         self.launch_s = gpu.kernel_launch * slowness
 
     def _kernel(self, arithmetic_s: float, moved_bytes: float) -> KernelTime:
@@ -46,9 +47,9 @@ class Roofline:
             hbm_s=memory_s, launch_s=self.launch_s, hidden_compute_s=arithmetic_s, hbm_bytes=moved_bytes
         )
 
-    def stream(self, moved_bytes: float, kernels: int = 1) -> KernelTime:
+    def elementwise(self, moved_bytes: float, kernels: int = 1) -> KernelTime:
         """Return the time of kernels that only read and write memory."""
-        memory_s = moved_bytes / self._streamed_bytes_per_s
+        memory_s = moved_bytes / self._elementwise_bytes_per_s
         return KernelTime(hbm_s=memory_s, launch_s=kernels * self.launch_s, hbm_bytes=moved_bytes)
 
     def matmul(
@@ -57,46 +58,45 @@ class Roofline:
         inner: float,
         columns: float,
         copies: float = 1,
-        wide: bool = False,
+        in_bf16: bool = False,
     ) -> KernelTime:
         """Return the time of `copies` products of rows x inner by inner x columns, in one kernel.
 
-        `wide` keeps it in BF16. The result is written after the arithmetic and not beside it, which is
-        why a product with a short inner dimension falls further below the peak.
+        `in_bf16` overrides the precision. The result is written after the arithmetic, with no overlap, so a
+        product with a short inner dimension falls further below the peak.
         """
-        narrow = self.precision != "bf16" and not wide
-        flops, each_bytes = (
-            (self._narrow_flops, BYTES_OF[self.precision]) if narrow else (self._wide_flops, BF16_BYTES)
-        )
+        narrow = self.precision != "bf16" and not in_bf16
+        flops_per_s = self._narrow_flops_per_s if narrow else self._bf16_flops_per_s
+        value_bytes = BYTES_PER_VALUE[self.precision] if narrow else BF16_BYTES
         written_s = copies * rows * columns * BF16_BYTES / self._bytes_per_s
-        read_bytes = copies * (rows + columns) * inner * each_bytes
+        read_bytes = copies * (rows + columns) * inner * value_bytes
         return self._kernel(
-            2 * copies * rows * inner * columns / flops + written_s,
+            2 * copies * rows * inner * columns / flops_per_s + written_s,
             read_bytes + written_s * self._bytes_per_s,
         )
 
     def attention(self, flops: float, moved_bytes: float) -> KernelTime:
         """Return the time of a fused attention kernel, which is always in BF16."""
-        return self._kernel(flops / self._attention_flops, moved_bytes)
+        return self._kernel(flops / self._attention_flops_per_s, moved_bytes)
 
     def cached_attention(self, flops: float, moved_bytes: float) -> KernelTime:
         """Return the time of attention over a cache, which has no mask and runs as a matrix product does."""
-        return self._kernel(flops / self._wide_flops, moved_bytes)
+        return self._kernel(flops / self._bf16_flops_per_s, moved_bytes)
 
     def unfused_attention(self, flops: float, moved_bytes: float) -> KernelTime:
         """Return the time of attention as four kernels that pass the scores through memory."""
-        streamed, arithmetic_s = self.stream(moved_bytes, 4), flops / self._wide_flops
-        if arithmetic_s > streamed.hbm_s:
-            return replace(streamed, compute_s=arithmetic_s, hbm_s=0.0)
-        return replace(streamed, hidden_compute_s=arithmetic_s)
+        memory_bound, arithmetic_s = self.elementwise(moved_bytes, 4), flops / self._bf16_flops_per_s
+        if arithmetic_s > memory_bound.hbm_s:
+            return replace(memory_bound, compute_s=arithmetic_s, hbm_s=0.0)
+        return replace(memory_bound, hidden_compute_s=arithmetic_s)
 
 
-def _needed(gpu: Gpu, key: str, example: str) -> float:
+def _required_figure(gpu: Gpu, key: str, example: str) -> float:
     value: float | None = getattr(gpu, key)
     if not value:
-        other = "Use another precision, or add" if key.startswith("fp") else "Add"
+        advice = "Use another precision, or add" if key.startswith("fp") else "Add"
         raise InputError(
             f"the topology gives no gpu.{key} for its {gpu.name}. "
-            f"{other} it, as in --set gpu.{key}={example}."
+            f"{advice} it, as in --set gpu.{key}={example}."
         )
     return value

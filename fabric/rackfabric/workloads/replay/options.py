@@ -23,7 +23,7 @@ class ReplayOptions(TypedDict, total=False):
     replicas: Annotated[
         int,
         Option(
-            "Run so many copies of the job. Its outermost groups take in all of them.",
+            "Run this many copies of the job. Its outermost groups take in all of them.",
             1,
             between=(1, 1_000_000),
         ),

@@ -14,29 +14,29 @@ from rackfabric.jobs.job import Site
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.fitted import fitted
 from rackfabric.workloads.llm.options import DEFAULT_ACCEPTANCE, DEFAULT_BATCH, DEFAULT_CONTEXT, ServeOptions
-from rackfabric.workloads.llm.roofline import as_timed
+from rackfabric.workloads.llm.roofline import timed_precision
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.serving.servers import (
+    ReplicaGroups,
     ServeLayout,
-    Servers,
     most_sequences,
     sequence_cache_bytes,
     serving_roofline,
     weight_bytes,
 )
-from rackfabric.workloads.training.layout import check_has_experts, check_tensor_parallel, tensor_sizes
+from rackfabric.workloads.training.layout import check_has_experts, check_tensor_parallel, valid_tps
 
-_ABOUT_AS_MANY = 0.9
+_NEARLY_THE_MOST = 0.9
 
 
-class Pools(NamedTuple):
-    """Ranks of the job. Without racks of its own, prefill has the decode ranks."""
+class PoolRanks(NamedTuple):
+    """The job's ranks in each pool. If prefill has no pool of its own, both are the same array."""
 
     prefill: Ints
     decode: Ints
 
 
-def split_pools(domain: Ints, options: ServeOptions) -> Pools:
+def split_pools(domain: Ints, options: ServeOptions) -> PoolRanks:
     """Give the first racks, or GPUs, to prefill. `domain` is each rank's scale-up domain."""
     racks, ranks = np.unique(domain), np.argsort(domain, kind="stable")
     prefill_racks, gpus = options["prefill_racks"], options["prefill_gpus"]
@@ -47,7 +47,7 @@ def split_pools(domain: Ints, options: ServeOptions) -> Pools:
             raise InputError(
                 "prefill_tp and prefill_ep are for a pool. Give prefill_racks or prefill_gpus too."
             )
-        return Pools(ranks, ranks)
+        return PoolRanks(ranks, ranks)
     if prefill_racks >= len(racks):
         raise InputError(
             f"prefill_racks is {prefill_racks:,}, which leaves none of the {len(racks):,} for decoding. "
@@ -58,11 +58,11 @@ def split_pools(domain: Ints, options: ServeOptions) -> Pools:
         raise InputError(
             f"prefill_gpus is {gpus:,}, which leaves none of the {len(ranks):,} for decoding. Lower it."
         )
-    return Pools(ranks[:gpus], ranks[gpus:])
+    return PoolRanks(ranks[:gpus], ranks[gpus:])
 
 
 def whole_groups(ranks: Ints, domain: Ints, group: int) -> Ints:
-    """Return the ranks in use: whole groups in each domain if they fit one, or else spread out."""
+    """Return the ranks that make whole groups of `group` GPUs. A group stays in one domain if it fits."""
     sizes = np.unique(domain[ranks], return_counts=True)[1]
     rack, place = expand(sizes)
     if group <= sizes.max():
@@ -71,7 +71,7 @@ def whole_groups(ranks: Ints, domain: Ints, group: int) -> Ints:
         raise InputError(
             f"tp x ep x pp is {group:,} GPUs, and only {len(ranks):,} are there. Lower it, or add racks."
         )
-    # As many whole racks as a group needs, so that one group's traffic stays off another's NICs.
+    # Each group gets whole racks if it can, so that its traffic stays off other groups' NICs.
     span = -(-group // int(sizes.max()))
     blocks = [np.flatnonzero(rack // span == block) for block in range(len(sizes) // span)]
     used = [block[np.argsort(place[block], kind="stable")[:group]] for block in blocks if len(block) >= group]
@@ -81,8 +81,8 @@ def whole_groups(ranks: Ints, domain: Ints, group: int) -> Ints:
 
 
 def given_layout(cluster: Cluster, shape: ModelShape, options: ServeOptions) -> ServeLayout:
-    """Return the checked layout with the plain default for each option left out."""
-    has_it = shape.stored_precision != "fp8" or cluster.settings.gpu.fp8_flops
+    """Return the checked layout with the simplest default for each option left out."""
+    lacks_fp8 = shape.stored_precision == "fp8" and not cluster.settings.gpu.fp8_flops
     if options["acceptance"] is not None and not options["draft_tokens"]:
         raise InputError("acceptance is that of speculative decoding. Give draft_tokens too.")
     acceptance = DEFAULT_ACCEPTANCE if options["acceptance"] is None else options["acceptance"]
@@ -92,8 +92,8 @@ def given_layout(cluster: Cluster, shape: ModelShape, options: ServeOptions) -> 
         ep=options["ep"] or 1,
         batch=options["batch"] or DEFAULT_BATCH,
         context=options["context"] or shape.positions or DEFAULT_CONTEXT,
-        precision=as_timed(options["precision"] or (shape.stored_precision if has_it else "bf16")),
-        cache_precision=as_timed(options["cache_precision"]),
+        precision=timed_precision(options["precision"] or ("bf16" if lacks_fp8 else shape.stored_precision)),
+        cache_precision=timed_precision(options["cache_precision"]),
         overlap=options["overlap"],
         expert_tp=options["expert_tp"] or 0,
         pp=options["pp"] or 1,
@@ -103,20 +103,22 @@ def given_layout(cluster: Cluster, shape: ModelShape, options: ServeOptions) -> 
         graphs=options["graphs"],
         engine=options["engine"] or "",
     )
-    _check(shape, layout)
+    _check_layout(shape, layout)
     return layout
 
 
-def choose_servers(
+def choose_pools(
     cluster: Cluster, domain: Ints, shape: ModelShape, options: ServeOptions
-) -> tuple[Servers, Servers]:
-    """Return the prefill and the decode pool, which may be one. The default cut is the least that fits."""
+) -> tuple[ReplicaGroups, ReplicaGroups]:
+    """Return the prefill and the decode pool, which may be the same. TP and EP default to just enough."""
     pools, layout = split_pools(domain, options), given_layout(cluster, shape, options)
     roofline = serving_roofline(cluster.settings.gpu, layout, cluster.ideal)
-    has_own = options["prefill_tp"] or options["prefill_ep"]
-    gpus = len(pools.decode) if has_own else min(map(len, pools))
-    cuts = list(_cuts(shape, layout, options, gpus // layout.pp, int(np.bincount(domain).max()))) or [layout]
-    layout = _least_cut(shape, cuts, roofline.hbm_bytes, options["batch"] is not None)
+    has_prefill_layout = options["prefill_tp"] or options["prefill_ep"]
+    gpus = len(pools.decode) if has_prefill_layout else min(map(len, pools))
+    layouts = list(
+        _layouts_to_try(shape, layout, options, gpus // layout.pp, int(np.bincount(domain).max()))
+    ) or [layout]
+    layout = _smallest_that_fits(shape, layouts, roofline.hbm_bytes, options["batch"] is not None)
     if layout.expert_tp and layout.tp % layout.expert_tp:
         raise InputError(
             f"expert_tp is {layout.expert_tp}, which does not divide tp, {layout.tp}. Change one."
@@ -126,51 +128,56 @@ def choose_servers(
             layout, batch=max(min(layout.batch, most_sequences(shape, layout, roofline.hbm_bytes)), 1)
         )
 
-    def servers(own: ServeLayout, ranks: Ints) -> Servers:
-        _check(shape, own)
-        return Servers(shape, own, roofline, whole_groups(ranks, domain, own.group * own.pp), domain)
+    def pool_of(own: ServeLayout, ranks: Ints) -> ReplicaGroups:
+        _check_layout(shape, own)
+        return ReplicaGroups(
+            shape, own, roofline, whole_groups(ranks, domain, own.group_gpus * own.pp), domain
+        )
 
-    decode = servers(layout, pools.decode)
+    decode = pool_of(layout, pools.decode)
     if pools.prefill is pools.decode:
         return decode, decode
-    with located("the prefill pool") if has_own else nullcontext():
+    with located("the prefill pool") if has_prefill_layout else nullcontext():
         tp, ep = options["prefill_tp"] or layout.tp, options["prefill_ep"] or layout.ep
-        return servers(replace(layout, tp=tp, ep=ep, draft_tokens=0), pools.prefill), decode
+        return pool_of(replace(layout, tp=tp, ep=ep, draft_tokens=0), pools.prefill), decode
 
 
-def alike_sets(servers: Servers, site: Site) -> list[Servers]:
-    """Split groups, which do not wait for each other, by what may slow them.
+def split_by_disturbance(pool: ReplicaGroups, site: Site) -> list[ReplicaGroups]:
+    """Split a pool into sets of groups that the same faults and the same other jobs touch.
 
-    Groups that the same faults and the same other jobs touch are simulated once, together.
+    Groups do not wait for each other, so each set can be simulated once for all its groups.
     """
-    groups = servers.ranks.reshape(-1, servers.layout.group * servers.layout.pp)
+    groups = pool.ranks.reshape(-1, pool.layout.group_gpus * pool.layout.pp)
     touched = [fault.parts.gpus_touched for fault in (*site.cluster.faults, *site.faults)]
     kind = np.zeros(len(groups), np.int64)
     for gpus in (*touched, *site.other_jobs_gpus):
         is_touched = np.isin(site.gpus[groups], gpus).any(axis=1)
         kind = distinct_pairs(kind, np.asarray(is_touched, np.int64))[2]
     if not kind.any():
-        return [servers]  # which keeps its routes from one batch to the next
-    return [replace(servers, ranks=groups[kind == number].ravel()) for number in range(kind.max() + 1)]
+        return [pool]  # The same object keeps its cached routes.
+    return [replace(pool, ranks=groups[kind == number].ravel()) for number in range(kind.max() + 1)]
 
 
-def _least_cut(shape: ModelShape, cuts: list[ServeLayout], hbm_bytes: float, held_batch: bool) -> ServeLayout:
-    """Return the first layout that fits its batch, or else the first with about the most sequences a GPU.
+def _smallest_that_fits(
+    shape: ModelShape, layouts: list[ServeLayout], hbm_bytes: float, is_batch_given: bool
+) -> ServeLayout:
+    """Return the first layout that fits its batch, or else the first with nearly the most sequences a GPU.
 
-    Beyond that one, more GPUs only hold copies of the cache. That is worth it only for a batch that the
-    user asked for.
+    Beyond that layout, further GPUs only hold copies of the cache. They are added only to reach a batch that
+    the user gave.
     """
-    room = {cut: most_sequences(shape, cut, hbm_bytes) for cut in cuts}
-    most = max(room[cut] / cut.tp for cut in cuts)
+    most_batch = {one: most_sequences(shape, one, hbm_bytes) for one in layouts}
+    most = max(most_batch[one] / one.tp for one in layouts)
     if not most:
-        return min(cuts, key=lambda cut: weight_bytes(shape, cut) + sequence_cache_bytes(shape, cut))
-    densest = next(cut for cut in cuts if room[cut] / cut.tp >= _ABOUT_AS_MANY * most)
+        return min(layouts, key=lambda one: weight_bytes(shape, one) + sequence_cache_bytes(shape, one))
+    densest = next(one for one in layouts if most_batch[one] / one.tp >= _NEARLY_THE_MOST * most)
     return next(
-        (cut for cut in cuts if room[cut] >= cut.batch and (held_batch or cut.tp <= densest.tp)), densest
+        (one for one in layouts if most_batch[one] >= one.batch and (is_batch_given or one.tp <= densest.tp)),
+        densest,
     )
 
 
-def _check(shape: ModelShape, layout: ServeLayout) -> None:
+def _check_layout(shape: ModelShape, layout: ServeLayout) -> None:
     check_tensor_parallel(shape, layout.tp)
     check_has_experts(shape, layout.ep, expert_tp=layout.expert_tp, expert_skew=layout.expert_skew)
     if shape.experts and layout.expert_parts > shape.experts.count:
@@ -185,16 +192,16 @@ def _check(shape: ModelShape, layout: ServeLayout) -> None:
         )
 
 
-def _cuts(
+def _layouts_to_try(
     shape: ModelShape, layout: ServeLayout, options: ServeOptions, gpus: int, rack: int
 ) -> Iterator[ServeLayout]:
     """Yield the layouts to try, in order: experts over a rack, then over more racks, then larger replicas."""
-    for tp in [layout.tp] if options["tp"] else tensor_sizes(shape):
+    for tp in [layout.tp] if options["tp"] else valid_tps(shape):
         if tp % (layout.expert_tp or 1):
             continue
         parts = tp // (layout.expert_tp or tp)
         most = min(shape.experts.count // parts if shape.experts else 1, gpus // tp)
-        wider = (min(max(rack // tp, 1) << doublings, most) for doublings in range(most.bit_length()))
-        for ep in [layout.ep] if options["ep"] else dict.fromkeys(wider):
+        eps = (min(max(rack // tp, 1) << doublings, most) for doublings in range(most.bit_length()))
+        for ep in [layout.ep] if options["ep"] else dict.fromkeys(eps):
             if tp * ep <= gpus:
                 yield replace(layout, tp=tp, ep=ep)

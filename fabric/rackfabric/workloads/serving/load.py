@@ -16,6 +16,7 @@ from rackfabric.workloads.llm.options import DEFAULT_CHUNK, DEFAULT_OUTPUT, Load
 
 _KINDS = ("concurrency", "arrival_rate", "trace")
 _LIMITS = ("max_time_to_first_token", "max_time_per_token")
+# By default a run has at least this many requests, requests for each one under way, and seconds of arrivals.
 _FEWEST_REQUESTS, _ROUNDS, _ARRIVING_S = 600, 3, 90
 
 
@@ -40,6 +41,7 @@ class Load:
         return min(self.max_first_token_s, self.max_per_token_s) < inf
 
     def cost_s(self, ideal: bool, engine: str) -> float:
+        """Return the time that the hosts add to each request."""
         usual_s: float = (
             0.0 if ideal else fitted()["serving"]["request_s"] * fitted()["request"].get(engine, 1)
         )
@@ -47,18 +49,19 @@ class Load:
 
     @property
     def count(self) -> int:
-        """The requests that are to end."""
+        """The number of requests that must end before the run stops."""
         if self.trace:
             return min(self.requests or limits.MAX_REQUESTS, len(self.trace.arrival_s))
         enough = max(_FEWEST_REQUESTS, _ROUNDS * self.concurrency, round(self.arrival_rate * _ARRIVING_S))
         return self.requests or min(enough, limits.MAX_REQUESTS)
 
-    def drawn(self, context: int, seed: int) -> Requests:
+    def generate(self, context: int, seed: int) -> Requests:
         """Return the requests. Under a concurrency, all but the first ones arrive when another ends."""
         if self.trace:
             return Requests(*(column[: self.count] for column in self.trace))  # type: ignore[arg-type]
-        # To stay steady until the last counted request ends, as many again must be under way.
-        rng, count = np.random.default_rng(seed), self.count + self.warm_up * self.concurrency
+        rng, count = np.random.default_rng(seed), self.count
+        if self.warm_up:  # Further requests keep the load steady until the last counted one ends.
+            count += self.concurrency
         shares = 1 - self.length_spread * rng.random((2, count))
         if self.warm_up:  # In the steady state, those under way are at all stages of their answers.
             shares[1, : self.concurrency] *= rng.permutation(self.concurrency) / max(self.concurrency, 1)
@@ -71,8 +74,8 @@ def load_of(options: ServeJobOptions) -> Load | None:
     """Return the load that checked options give, or None for a fixed batch."""
     given = {
         name: value
-        for name, (_, o) in declared_in(LoadOptions).items()
-        if (value := options.get(name)) is not o.default
+        for name, (_, option) in declared_in(LoadOptions).items()
+        if (value := options.get(name)) is not option.default
     }
     kinds = [name for name in _KINDS if name in given] + [name for name in _LIMITS if name in given][:1]
     if len(kinds) > 1:
@@ -84,17 +87,15 @@ def load_of(options: ServeJobOptions) -> Load | None:
             )
         return None
     trace, rate = options["trace"], options["arrival_rate"]
-    if trace is not None and (
-        own := [n for n in ("context", "output_tokens", "length_spread") if options.get(n)]
-    ):
-        raise InputError(f"a trace gives each request's lengths. Leave {own[0]} out.")
+    lengths = [name for name in ("context", "output_tokens", "length_spread") if options.get(name)]
+    if trace is not None and lengths:
+        raise InputError(f"a trace gives each request's lengths. Leave {lengths[0]} out.")
     if options["requests"] and kinds[0] in _LIMITS:
         raise InputError("a search serves as many requests as each layout needs. Leave requests out.")
     if rate is not None and rate < 1e-3:
         raise InputError(f"arrival_rate is {rate:g}. Give at least 0.001 requests a second.")
-    if options["requests"] and options["requests"] < (
-        least := (options["concurrency"] or 0) * (1 + options["warm_up"])
-    ):
+    least = (options["concurrency"] or 0) * (2 if options["warm_up"] else 1)
+    if options["requests"] and options["requests"] < least:
         raise InputError(
             f"requests is {options['requests']:,}, too few for the concurrency. Give {least:,} or more."
         )

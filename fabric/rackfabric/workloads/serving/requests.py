@@ -6,23 +6,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rackfabric.base.approximations import in_order
 from rackfabric.base.arrays import Bools, Floats, Ints
 from rackfabric.engine.planner import Planner
 from rackfabric.formats.requests import Requests
 from rackfabric.jobs.job import Site
-from rackfabric.results import Result, Row, flat_row
 from rackfabric.workloads.llm.options import ServeOptions
 from rackfabric.workloads.llm.shape import ModelShape
+from rackfabric.workloads.results import ModelResult
 from rackfabric.workloads.serving.deployment import Deployment, first_token_band, token_band
-from rackfabric.workloads.serving.layout import choose_servers
+from rackfabric.workloads.serving.layout import choose_pools
 from rackfabric.workloads.serving.load import Load
 from rackfabric.workloads.serving.scheduler import Pool, Scheduler, Served
-from rackfabric.workloads.serving.servers import Servers, sequence_cache_bytes, weight_bytes
+from rackfabric.workloads.serving.servers import ReplicaGroups, sequence_cache_bytes, weight_bytes
 from rackfabric.workloads.serving.step_times import StepTimes
 
 _CACHE_SHARE = 0.9  # of the HBM that the weights leave. Activations and buffers take the rest.
 _WARM_UP_SHARE = 1 / 3
-_SETTLED, _LONGER, _MOST_TO_SETTLE = 0.02, 3, 60_000
+_SETTLED_WITHIN = 0.02  # the share by which the counts of arrivals, first tokens and ends may differ
+_GROWTH, _MOST_REQUESTS_TO_SETTLE = 3, 60_000  # An unsettled run is repeated with more requests.
 _MANY_REPLICAS = 8
 PERCENTILES = tuple(range(101))
 
@@ -37,9 +39,9 @@ class Tradeoff(NamedTuple):
     layout: str
 
 
-@dataclass(frozen=True)
-class RequestsResult(Result):
-    """A service under a load. A latency with no other word is the mean over the `requests` that were counted.
+@dataclass(frozen=True, kw_only=True)
+class RequestsResult(ModelResult):
+    """A service under a load. Latencies are over the `requests` that were counted, and by default means.
 
     `time_per_token_s` is over an answer's tokens after the first, pauses for others' prefill included.
     `tokens_per_s` counts answers' tokens, and `tokens_per_s_per_gpu` the GPUs of both pools. `concurrency` is
@@ -47,9 +49,6 @@ class RequestsResult(Result):
     bands. The percentiles run from 0 to 100. A search also gives the best `curve` that it found.
     """
 
-    model: str
-    topology: str
-    software: str
     tp: int
     ep: int
     expert_tp: int
@@ -87,47 +86,44 @@ class RequestsResult(Result):
     fits: bool
     first_token_percentiles_s: tuple[float, ...]
     per_token_percentiles_s: tuple[float, ...]
-    warnings: tuple[str, ...]
-    curve: tuple[Tradeoff, ...] = ()
+    curve: tuple[Tradeoff, ...]
 
-    @property
-    def rows(self) -> list[Row]:
-        return [flat_row(self)]
-
-    def copied(self, times: float) -> "RequestsResult":
-        """Return the figures of so many such services side by side."""
+    def replicated(self, times: float) -> "RequestsResult":
+        """Return the figures of `times` such services side by side."""
         counts = ("decode_gpus", "prefill_gpus", "idle_gpus")
         rates = ("concurrency", "requests_per_s", "tokens_per_s", "tokens_per_s_low", "tokens_per_s_high")
         return replace(
             self,
             **{key: round(getattr(self, key) * times) for key in counts},
             **{key: getattr(self, key) * times for key in rates},
+            approximations=in_order([*self.approximations, "replicated"]),
             curve=tuple(point._replace(concurrency=point.concurrency * times) for point in self.curve),
         )
 
     @property
     def layout(self) -> str:
         """The layout in a few words."""
-        decode = _cuts(self.tp, self.ep) + f" PP {self.pp}" * (self.pp > 1)
+        decode = _degrees_in_words(self.tp, self.ep, self.pp)
         if not self.prefill_gpus:
             return decode
+        prefill = _degrees_in_words(self.prefill_tp, self.prefill_ep)
         return (
-            f"prefill on {self.prefill_gpus:,} with {_cuts(self.prefill_tp, self.prefill_ep)}, decode on "
-            f"{self.decode_gpus:,} with {decode}"
+            f"prefill on {self.prefill_gpus:,} with {prefill}, decode on {self.decode_gpus:,} with {decode}"
         )
 
 
-def _cuts(tp: int, ep: int) -> str:
-    return f"TP {tp}" + f" EP {ep}" * (ep > 1)
+def _degrees_in_words(tp: int, ep: int, pp: int = 1) -> str:
+    others = [f"{name} {size}" for name, size in (("EP", ep), ("PP", pp)) if size > 1]
+    return " ".join([f"TP {tp}", *others])
 
 
-def cache_room_bytes(servers: Servers) -> float:
+def cache_room_bytes(pool: ReplicaGroups) -> float:
     """Return the room for caches on each GPU, which is negative if the weights do not fit."""
-    return _CACHE_SHARE * (servers.roofline.hbm_bytes - weight_bytes(servers.shape, servers.layout))
+    return _CACHE_SHARE * (pool.roofline.hbm_bytes - weight_bytes(pool.shape, pool.layout))
 
 
 class Service:
-    """A model on its pools. It remembers the steps that the engine has timed, from one load to the next."""
+    """A model on its pools. The steps that the engine has timed are cached from one load to the next."""
 
     def __init__(
         self, site: Site, shape: ModelShape, options: ServeOptions, load: Load, planner: Planner | None = None
@@ -135,9 +131,7 @@ class Service:
         self._site, self._most_batch = site, options["batch"] or inf
         if load.trace:
             options = {**options, "context": round(float(load.trace.input_tokens.mean()))}
-        self.prefill, self.decode = choose_servers(
-            site.cluster, site.cluster.domain[site.gpus], shape, options
-        )
+        self.prefill, self.decode = choose_pools(site.cluster, site.cluster.domain[site.gpus], shape, options)
         planner = planner or Planner(site.cluster, site.sharing)
         pools = None if self.prefill is self.decode else (self.prefill, self.decode)
         self.decode_steps = StepTimes(planner, site, self.decode, pools)
@@ -152,14 +146,14 @@ class Service:
         """Serve a load. Unless it gives the number of requests, serve more of them until the run settles."""
         requests, served, fits = self._run(load)
         may_grow = not load.requests
-        while may_grow and _is_unsettled(load, served) and load.count * _LONGER <= _MOST_TO_SETTLE:
-            load = replace(load, requests=load.count * _LONGER)
+        while may_grow and _is_unsettled(load, served) and load.count * _GROWTH <= _MOST_REQUESTS_TO_SETTLE:
+            load = replace(load, requests=load.count * _GROWTH)
             requests, served, fits = self._run(load)
         return self._result(load, requests, served, fits)
 
     def _run(self, load: Load) -> tuple[Requests, Served, bool]:
         cluster, decode = self._site.cluster, self.decode
-        requests = load.drawn(decode.layout.context, cluster.seed)
+        requests = load.generate(decode.layout.context, cluster.seed)
         sizes = (
             self._cache_bytes(requests.input_tokens),
             self._cache_bytes(requests.input_tokens + requests.output_tokens),
@@ -196,9 +190,11 @@ class Service:
         return np.array([sequence_cache_bytes(shape, layout, length) for length in lengths.tolist()])[place]
 
     def _pool(self, steps: StepTimes, load: Load) -> Pool:
-        layout = steps.servers.layout
+        layout = steps.pool.layout
         sets = [
-            number for number, own in enumerate(steps.sets) for _ in range(len(own.ranks) // layout.group)
+            number
+            for number, groups in enumerate(steps.sets)
+            for _ in range(len(groups.ranks) // layout.group_gpus)
         ]
         return Pool(
             steps,
@@ -211,7 +207,7 @@ class Service:
 
     def _result(self, load: Load, requests: Requests, served: Served, fits: bool) -> RequestsResult:
         cluster, layout = self._site.cluster, self.decode.layout
-        counted, from_s, to_s = _window(load, served)
+        counted, from_s, to_s = _counted_window(load, served)
         arrival_s, first_s, end_s, inputs, outputs = (
             column[counted] for column in (*served[:3], *requests[1:])
         )
@@ -264,7 +260,13 @@ class Service:
             fits=fits,
             first_token_percentiles_s=tuple(np.percentile(waits_s, PERCENTILES).tolist()),
             per_token_percentiles_s=tuple(np.percentile(per_token_s, PERCENTILES).tolist()),
-            warnings=(*_warnings(load, served, fits), *self._advice(load), *self.at_batch(batch).cautions()),
+            curve=(),
+            approximations=in_order(self.prefill_steps.approximations | self.decode_steps.approximations),
+            warnings=(
+                *_warnings(load, served, fits),
+                *self._advice(load),
+                *self.at_batch(batch).layout_warnings(),
+            ),
         )
 
 
@@ -280,8 +282,8 @@ def _latency(name: str, times_s: Floats, band: tuple[float, float]) -> dict[str,
     return {f"{name}{word}_s": time_s for word, time_s in figures.items()}
 
 
-def _window(load: Load, served: Served) -> tuple[Bools, float, float]:
-    """Return the requests that count, which are those that end between two times, and those times."""
+def _counted_window(load: Load, served: Served) -> tuple[Bools, float, float]:
+    """Return which requests count, and the start and the end of the window in which those requests end."""
     ends_s = np.sort(served.end_s[served.end_s < inf])
     from_s, to_s = 0.0, float(ends_s[-1])
     if load.warm_up and load.concurrency and len(ends_s) > load.concurrency:
@@ -296,21 +298,18 @@ def _is_unsettled(load: Load, served: Served) -> bool:
     """Tell whether requests still pile up somewhere. Once settled, as many arrive, start and end."""
     if load.trace or not load.warm_up or _is_overloaded(load, served):
         return False
-    _, from_s, to_s = _window(load, served)
+    _, from_s, to_s = _counted_window(load, served)
     counts = [np.count_nonzero((from_s < times_s) & (times_s <= to_s)) for times_s in served[:3]]
-    return bool(not from_s or min(counts) < (1 - _SETTLED) * max(counts))
+    return bool(not from_s or min(counts) < (1 - _SETTLED_WITHIN) * max(counts))
 
 
 def _is_overloaded(load: Load, served: Served) -> bool:
-    """Tell whether the wait for the first token still grows by a twentieth of the time that passes."""
+    """Tell whether the wait for the first token keeps growing, by over 5% of the time that passes."""
     fifth = len(served.arrival_s) // 5
     if load.concurrency or fifth < 4:
         return False
-    waits_s, early, late = (
-        served.first_token_s - served.arrival_s,
-        slice(2 * fifth, 3 * fifth),
-        slice(-fifth, None),
-    )
+    waits_s = served.first_token_s - served.arrival_s
+    early, late = slice(2 * fifth, 3 * fifth), slice(-fifth, None)
     passed_s = served.arrival_s[late].mean() - served.arrival_s[early].mean()
     return bool(waits_s[late].mean() - waits_s[early].mean() > 0.05 * passed_s)
 

@@ -1,7 +1,7 @@
 """Continuous batching: requests queue, are prefilled in chunks beside decoding, and fill a cache.
 
-A server is a group of replicas that work in step. While only decoding goes on, all its steps until the next
-request ends or arrives are taken at once.
+Each group of replicas works in lockstep. While a group only decodes, all its steps until the next request
+ends or arrives are one event, called a run.
 """
 
 from collections import deque
@@ -18,10 +18,10 @@ from rackfabric.base.arrays import Floats
 from rackfabric.engine.events import EventQueue
 from rackfabric.formats.requests import Requests
 
-_LONGEST_RUN = 256  # steps, over which the time of one is taken to grow in a straight line with the caches
+_LONGEST_RUN = 256  # steps. Within a run, a step's time is taken to grow linearly with the caches.
 
 
-class Steps(Protocol):
+class StepTimer(Protocol):
     """The times of a pool's steps. See `StepTimes`."""
 
     def prefill_attention_s(self, tokens: float, done: float) -> float: ...
@@ -32,7 +32,7 @@ class Steps(Protocol):
         tokens: float,
         attention_s: float,
         prefills: bool,
-        others_share: float,
+        mean_token_ratio: float,
         sending: int,
     ) -> float: ...
 
@@ -42,9 +42,9 @@ class Steps(Protocol):
 
 
 class Pool(NamedTuple):
-    """Servers of `replicas` each. `sets` has each one's number in `steps`. Limits are a server's."""
+    """Groups of `replicas` each. `sets[group]` is a group's set in `steps`. The limits are for a group."""
 
-    steps: Steps
+    steps: StepTimer
     sets: list[int]
     replicas: int
     chunk_tokens: int
@@ -66,24 +66,24 @@ class Served(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Server:
+class _ReplicaGroup:
     pool: Pool
-    place: int
+    index: int
     queue: deque[int] = field(default_factory=deque)  # to prefill
     handed_over: deque[int] = field(default_factory=deque)  # prefilled elsewhere, and waiting for room
     decoding: list[tuple[int, int]] = field(default_factory=list)  # a heap of (last step, request)
-    senders_free_s: list[float] = field(default_factory=list)  # a heap, with a time for each replica
+    senders_free_s: list[float] = field(default_factory=list)  # a heap of when each replica can send again
     admitted: int = 0
     held_bytes: float = 0.0
     cached_tokens: float = 0.0
     step: int = 0
-    run: "_Run | None" = None
+    run: "_RunOfSteps | None" = None
 
 
 @dataclass(eq=False, slots=True)
-class _Run:
+class _RunOfSteps:
     start_s: float
-    each_s: float
+    step_s: float
     steps: int
     prefilled: list[int]
 
@@ -91,8 +91,8 @@ class _Run:
 class Scheduler:
     """Serves requests on a pool that decodes, and that also prefills unless there is a pool for that.
 
-    `cache_bytes` are a request's at its prompt's end and at its own. With a `concurrency`, all requests but
-    the first so many arrive when another ends.
+    `cache_bytes` are each request's cache after its prompt, and after its answer. With a `concurrency`, that
+    many requests arrive at once, and each later one when another ends.
     """
 
     def __init__(
@@ -105,14 +105,15 @@ class Scheduler:
         concurrency: int = 0,
     ) -> None:
         self._events, self._cost_s, self._concurrency = EventQueue(), cost_s, concurrency
-        self._decoders = [_Server(decode, n) for n in range(len(decode.sets))]
+        self._decoders = [_ReplicaGroup(decode, n) for n in range(len(decode.sets))]
         self._prefillers = self._decoders
         if prefill:
             self._prefillers = [
-                _Server(prefill, n, senders_free_s=[0.0] * prefill.replicas) for n in range(len(prefill.sets))
+                _ReplicaGroup(prefill, n, senders_free_s=[0.0] * prefill.replicas)
+                for n in range(len(prefill.sets))
             ]
-        self._is_split = prefill is not None
-        self._prompts_of, self._requests_of = [0] * len(self._prefillers), [0] * len(self._decoders)
+        self._has_prefill_pool = prefill is not None
+        self._prompt_counts, self._request_counts = [0] * len(self._prefillers), [0] * len(self._decoders)
         self._arrival_s, self._inputs, self._outputs = (column.tolist() for column in requests)
         self._prompt_bytes, self._whole_bytes = (sizes.tolist() for sizes in cache_bytes)
         count = len(self._inputs)
@@ -122,7 +123,7 @@ class Scheduler:
         self._fullest, self._waited_for_cache = 0.0, False
 
     def run(self, until_ended: int, starts_warm: bool = False) -> Served:
-        """Serve until so many requests have ended. If it `starts_warm`, the first ones are prefilled."""
+        """Serve until that many requests have ended. With `starts_warm`, the first ones skip prefill."""
         for request in range(self._concurrency or len(self._inputs)):
             if starts_warm:
                 self._arrived += 1
@@ -147,130 +148,133 @@ class Scheduler:
             self._events.at(self._arrival_s[request] + self._cost_s, partial(self._arrive, request))
 
     def _arrive(self, request: int) -> None:
-        counts = self._prompts_of if self._is_split else self._requests_of
-        server = self._prefillers[_least_busy(counts)]
-        server.queue.append(request)
-        self._wake(server)
+        counts = self._prompt_counts if self._has_prefill_pool else self._request_counts
+        group = self._prefillers[_least_busy(counts)]
+        group.queue.append(request)
+        self._wake(group)
 
-    def _wake(self, server: _Server) -> None:
-        """Have a server look at its queues: now if it is idle, and else when its present step ends."""
-        now_s, run = self._events.now_s, server.run
-        if run is None:
-            run = server.run = _Run(
-                now_s, 0.0, 0, []
-            )  # Others that arrive at this moment join the same step.
-        elif run.steps > 1 and (steps := max(ceil((now_s - run.start_s) / run.each_s), 1)) < run.steps:
-            run = server.run = _Run(run.start_s, run.each_s, steps, [])
+    def _wake(self, group: _ReplicaGroup) -> None:
+        """Have a group look at its queues: now if it is idle, and else when its current step ends."""
+        now_s, run = self._events.now_s, group.run
+        if run is None:  # An empty run, so that requests which arrive at this moment join the same step.
+            run = group.run = _RunOfSteps(now_s, 0.0, 0, [])
+        elif run.steps > 1 and (steps := max(ceil((now_s - run.start_s) / run.step_s), 1)) < run.steps:
+            run = group.run = _RunOfSteps(run.start_s, run.step_s, steps, [])
         else:
             return
-        self._events.at(max(run.start_s + run.steps * run.each_s, now_s), partial(self._end_run, server, run))
+        self._events.at(max(run.start_s + run.steps * run.step_s, now_s), partial(self._end_run, group, run))
 
-    def _has_room(self, server: _Server, request: int) -> bool:
+    def _admit(self, group: _ReplicaGroup, request: int) -> bool:
         """Admit a request if its whole cache fits, so that none is ever evicted."""
-        pool, held_bytes = server.pool, server.held_bytes + self._whole_bytes[request]
-        if server.admitted and (server.admitted >= pool.most_sequences or held_bytes > pool.cache_bytes):
+        pool, held_bytes = group.pool, group.held_bytes + self._whole_bytes[request]
+        if group.admitted and (group.admitted >= pool.most_sequences or held_bytes > pool.cache_bytes):
             self._waited_for_cache |= held_bytes > pool.cache_bytes
             return False
-        server.admitted, server.held_bytes = server.admitted + 1, held_bytes
+        group.admitted, group.held_bytes = group.admitted + 1, held_bytes
         self._fullest = max(self._fullest, held_bytes / pool.cache_bytes)
         return True
 
-    def _start_run(self, server: _Server) -> None:
-        while server.handed_over and self._has_room(server, server.handed_over[0]):
-            self._start_decoding(server, server.handed_over.popleft())
-        pool, sequences = server.pool, len(server.decoding)
-        own = max(sequences / pool.replicas, 1.0) if sequences else 0.0  # of the busiest replica
-        tokens, all_tokens = own * (1 + pool.drafts), sequences * (1 + pool.drafts)
+    def _start_run(self, group: _ReplicaGroup) -> None:
+        while group.handed_over and self._admit(group, group.handed_over[0]):
+            self._start_decoding(group, group.handed_over.popleft())
+        pool, sequences = group.pool, len(group.decoding)
+        batch = max(sequences / pool.replicas, 1.0) if sequences else 0.0  # the busiest replica's sequences
+        tokens, all_tokens = batch * (1 + pool.drafts), sequences * (1 + pool.drafts)
         chunks, attention_s, prefilled = (
-            self._take_chunks(server, max(pool.chunk_tokens - int(tokens), 1))
-            if server.queue
+            self._take_chunks(group, max(pool.chunk_tokens - int(tokens), 1))
+            if group.queue
             else ([], 0.0, [])
         )
         if not (sequences or any(chunks)):
-            server.run = None
+            group.run = None
             return
         steps, prefills = 1, any(chunks)
         if sequences:
-            context = server.cached_tokens / sequences
+            context = group.cached_tokens / sequences
             if not prefills:
-                steps = min(server.decoding[0][0] - server.step, _LONGEST_RUN)
-            attention_s += pool.steps.decode_attention_s(own, context + (steps - 1) / 2 * pool.tokens_a_step)
+                steps = min(group.decoding[0][0] - group.step, _LONGEST_RUN)
+            attention_s += pool.steps.decode_attention_s(
+                batch, context + (steps - 1) / 2 * pool.tokens_a_step
+            )
         if prefills:
             tokens, all_tokens = tokens + max(chunks), all_tokens + sum(chunks)
         share = min(all_tokens / (tokens * pool.replicas), 1.0)
-        each_s = pool.steps.step_s(
-            pool.sets[server.place], tokens, attention_s, prefills, round(share, 9), self._sending
+        step_s = pool.steps.step_s(
+            pool.sets[group.index], tokens, attention_s, prefills, round(share, 9), self._sending
         )
-        run = server.run = _Run(self._events.now_s, each_s, steps, prefilled)
-        self._events.at(run.start_s + steps * each_s, partial(self._end_run, server, run))
+        run = group.run = _RunOfSteps(self._events.now_s, step_s, steps, prefilled)
+        self._events.at(run.start_s + steps * step_s, partial(self._end_run, group, run))
 
-    def _take_chunks(self, server: _Server, budget: int) -> tuple[list[int], float, list[int]]:
-        """Deal prompts to the replicas. Return their tokens, the most attention, and the prompts done."""
-        replicas, queue = [(0, 0.0)] * server.pool.replicas, server.queue
+    def _take_chunks(self, group: _ReplicaGroup, budget: int) -> tuple[list[int], float, list[int]]:
+        """Give chunks of prompts to the replicas, up to a `budget` of tokens each.
+
+        Return each replica's tokens, the longest time that one needs for attention, and the prompts that end.
+        """
+        replicas, queue = [(0, 0.0)] * group.pool.replicas, group.queue
         ended, unfinished = list[int](), list[int]()
         while queue and replicas[0][0] < budget:
             request, (tokens, attention_s) = queue[0], replicas[0]
             done = self._prefilled[request]
-            if not (done or self._is_split or self._has_room(server, request)):
+            if not (done or self._has_prefill_pool or self._admit(group, request)):
                 break
             taken = min(self._inputs[request] - done, budget - tokens)
             heapreplace(
-                replicas, (tokens + taken, attention_s + server.pool.steps.prefill_attention_s(taken, done))
+                replicas, (tokens + taken, attention_s + group.pool.steps.prefill_attention_s(taken, done))
             )
             self._prefilled[request] += taken
             (ended if done + taken == self._inputs[request] else unfinished).append(queue.popleft())
         queue.extendleft(reversed(unfinished))
         return [tokens for tokens, _ in replicas], max(attention_s for _, attention_s in replicas), ended
 
-    def _end_run(self, server: _Server, run: _Run) -> None:
-        if server.run is not run:
-            return  # It was cut short.
-        pool, decoding = server.pool, server.decoding
-        server.step += run.steps
+    def _end_run(self, group: _ReplicaGroup, run: _RunOfSteps) -> None:
+        if group.run is not run:
+            return  # `_wake` has replaced it with a shorter run.
+        pool, decoding = group.pool, group.decoding
+        group.step += run.steps
         if decoding:
             self._decode_steps += run.steps
             self._sequence_steps += run.steps * len(decoding)
-            server.cached_tokens += run.steps * len(decoding) * pool.tokens_a_step
-        while decoding and decoding[0][0] <= server.step:
+            group.cached_tokens += run.steps * len(decoding) * pool.tokens_a_step
+        while decoding and decoding[0][0] <= group.step:
             request = heappop(decoding)[1]
-            server.cached_tokens -= self._inputs[request] + self._steps_of(request, pool) * pool.tokens_a_step
-            self._end(server, request)
+            group.cached_tokens -= self._inputs[request] + self._steps_of(request, pool) * pool.tokens_a_step
+            self._end(group, request)
         for request in run.prefilled:
-            if self._is_split:
-                self._queue_cache(server, request)
+            if self._has_prefill_pool:
+                self._queue_cache(group, request)
             else:
-                self._start_decoding(server, request)
-        self._start_run(server)
+                self._start_decoding(group, request)
+        self._start_run(group)
 
     def _steps_of(self, request: int, pool: Pool) -> int:
         steps: int = ceil((self._outputs[request] - 1) / pool.tokens_a_step - 1e-9)
         return steps
 
-    def _start_decoding(self, server: _Server, request: int) -> None:
+    def _start_decoding(self, group: _ReplicaGroup, request: int) -> None:
         self._first_s[request] = self._events.now_s
-        if steps := self._steps_of(request, server.pool):
-            heappush(server.decoding, (server.step + steps, request))
-            server.cached_tokens += self._inputs[request]
+        if steps := self._steps_of(request, group.pool):
+            heappush(group.decoding, (group.step + steps, request))
+            group.cached_tokens += self._inputs[request]
         else:
-            self._end(server, request)
+            self._end(group, request)
 
-    def _end(self, server: _Server, request: int) -> None:
+    def _end(self, group: _ReplicaGroup, request: int) -> None:
         self._end_s[request], self._ended = self._events.now_s, self._ended + 1
-        server.admitted, server.held_bytes = (
-            server.admitted - 1,
-            server.held_bytes - self._whole_bytes[request],
+        group.admitted, group.held_bytes = (
+            group.admitted - 1,
+            group.held_bytes - self._whole_bytes[request],
         )
-        self._requests_of[server.place] -= 1
+        self._request_counts[group.index] -= 1
         if self._concurrency:
             self._next_arrival()
 
-    def _queue_cache(self, server: _Server, request: int) -> None:
-        """A replica sends its caches one after another, at the rate that those on their way leave it."""
-        self._prompts_of[server.place] -= 1
+    def _queue_cache(self, group: _ReplicaGroup, request: int) -> None:
+        """A replica sends its caches one after another, at a rate that depends on how many are under way."""
+        self._prompt_counts[group.index] -= 1
         self._sending += 1
         time_s = self._prompt_bytes[request] * self._decoders[0].pool.steps.cache_s_per_byte(self._sending)
-        end_s = max(server.senders_free_s[0], self._events.now_s) + time_s
-        heapreplace(server.senders_free_s, end_s)
+        end_s = max(group.senders_free_s[0], self._events.now_s) + time_s
+        heapreplace(group.senders_free_s, end_s)
         self._events.at(end_s, partial(self._cache_arrived, request))
 
     def _cache_arrived(self, request: int) -> None:
@@ -278,13 +282,13 @@ class Scheduler:
         self._hand_to_decoding(request)
 
     def _hand_to_decoding(self, request: int) -> None:
-        server = self._decoders[_least_busy(self._requests_of)]
-        server.handed_over.append(request)
-        self._wake(server)
+        group = self._decoders[_least_busy(self._request_counts)]
+        group.handed_over.append(request)
+        self._wake(group)
 
 
 def _least_busy(counts: list[int]) -> int:
-    """Return the server with the fewest requests, and count one more on it."""
-    place = counts.index(min(counts))
-    counts[place] += 1
-    return place
+    """Return the group with the fewest requests, and count one more on it."""
+    index = counts.index(min(counts))
+    counts[index] += 1
+    return index

@@ -7,12 +7,14 @@ figure that is reported comes from serving requests.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from heapq import nlargest
 from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
 from rackfabric.base import progress
+from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.units import format_time
@@ -23,29 +25,34 @@ from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.serving.layout import given_layout, split_pools, whole_groups
 from rackfabric.workloads.serving.load import Load
 from rackfabric.workloads.serving.requests import RequestsResult, Service, Tradeoff, cache_room_bytes
-from rackfabric.workloads.serving.servers import ServeLayout, Servers, sequence_cache_bytes, serving_roofline
+from rackfabric.workloads.serving.servers import (
+    ReplicaGroups,
+    ServeLayout,
+    sequence_cache_bytes,
+    serving_roofline,
+)
 from rackfabric.workloads.serving.step_times import StepTimes
-from rackfabric.workloads.training.layout import tensor_sizes
+from rackfabric.workloads.training.layout import valid_tps
 
 _MOST_TP, _MOST_TP_BESIDE_EP, _LARGEST_BATCH = 16, 2, 1024
 _PREFILL_BUSY = 0.85  # A pool that is busier than this has a long queue.
-_SIMULATED, _TRIES, _CLOSE = 3, 5, 0.03
-_CURVE_POINTS, _MOST_SPLITS = 7, 96
-_COPIED_GPUS = 288  # A search takes time in proportion to its GPUs, and few layouts span more.
+_CANDIDATES_SIMULATED = 3
+_TRIES = 5  # concurrencies for each candidate, and twice as many until one meets the limits
+_CLOSE = 0.03  # A latency within this share of its limit is close enough.
+_CURVE_POINTS = 7
+_MOST_SPLITS = 96  # of the GPUs between the two pools
 
 
-class _Group:
-    """The steady rates of one layout, with a group to itself."""
+class _GroupRates:
+    """The steady rates of one group of replicas in some layout, with the fabric to itself."""
 
-    def __init__(self, planner: Planner, site: Site, servers: Servers, load: Load) -> None:
-        self.layout, self._steps = servers.layout, StepTimes(planner, site, servers)
-        self.gpus = len(servers.ranks)
+    def __init__(self, planner: Planner, site: Site, pool: ReplicaGroups, load: Load) -> None:
+        self.layout, self._steps = pool.layout, StepTimes(planner, site, pool)
+        self.gpus = len(pool.ranks)
         mean = 1 - load.length_spread / 2
         self._input, self.output = max(self.layout.context * mean, 1), max(load.output_tokens * mean, 1)
-        whole_bytes = sequence_cache_bytes(
-            servers.shape, self.layout, self.layout.context + load.output_tokens
-        )
-        self.most_batch = min(int(cache_room_bytes(servers) // max(whole_bytes, 1)), _LARGEST_BATCH)
+        whole_bytes = sequence_cache_bytes(pool.shape, self.layout, self.layout.context + load.output_tokens)
+        self.most_batch = min(int(cache_room_bytes(pool) // max(whole_bytes, 1)), _LARGEST_BATCH)
         self._chunk_tokens = load.chunk_tokens
 
     def token_s(self, batch: int) -> float:
@@ -61,16 +68,18 @@ class _Group:
         """Return the largest batch within the limit, where each sequence adds `pause_s` to every token."""
         low, high = 0, int(min(self.most_batch, most))
         while low < high:
-            middle = min(
-                (low + high + 1) // 2, max(4 * low, 1)
-            )  # Large steps are slow to time, and rarely needed.
-            low, high = (
-                (middle, high) if self.token_s(middle) + middle * pause_s <= limit_s else (low, middle - 1)
-            )
+            # Large batches are slow to time and rarely needed, so the bisection grows at most fourfold.
+            middle = min((low + high + 1) // 2, max(4 * low, 1))
+            if self.token_s(middle) + middle * pause_s <= limit_s:
+                low = middle
+            else:
+                high = middle - 1
         return low
 
 
-class _Candidate(NamedTuple):
+class _ServiceCandidate(NamedTuple):
+    """A way to run the service, with estimates of its throughput and of the concurrency that reaches it."""
+
     tokens_per_s: float
     concurrency: int
     options: ServeOptions
@@ -79,8 +88,8 @@ class _Candidate(NamedTuple):
 def best_service(
     site: Site, shape: ModelShape, options: ServeOptions, load: Load, with_curve: bool
 ) -> tuple[Service, RequestsResult]:
-    """Return the best service that was simulated, and its figures. Options that are given are held."""
-    if (part := _part_to_copy(site, options)) is not None:
+    """Return the best service that was simulated, and its figures. Options that are given stay fixed."""
+    if (part := _part_to_replicate(site, options)) is not None:
         with suppress(NoAnswerError):
             service, result = best_service(replace(site, gpus=part), shape, options, load, with_curve)
             note = (
@@ -88,8 +97,8 @@ def best_service(
                 "different copies is taken not to meet."
             )
             result = replace(result, warnings=(*result.warnings, note))
-            return service, result.copied(len(site.gpus) / len(part))
-    search = _Search(site, shape, options, load)
+            return service, result.replicated(len(site.gpus) / len(part))
+    search = _ServiceSearch(site, shape, options, load)
     found = search.best()
     if found is None:
         raise NoAnswerError(
@@ -100,20 +109,24 @@ def best_service(
     return found
 
 
-def _part_to_copy(site: Site, options: ServeOptions) -> Ints | None:
-    """Return the first few domains of a large and healthy site, if the options leave the pools open."""
+def _part_to_replicate(site: Site, options: ServeOptions) -> Ints | None:
+    """Return the first few domains of a large and healthy site, if the options leave the pools open.
+
+    A search takes time in proportion to its GPUs, and few layouts span more than those.
+    """
+    most_gpus = THRESHOLDS.serving_search_gpus
     domain = site.cluster.domain[site.gpus]
     domains, sizes = np.unique(domain, return_counts=True)
-    kept = domains[: max(_COPIED_GPUS // int(sizes[0]), 2)]
+    kept = domains[: max(most_gpus // int(sizes[0]), 2)]
     groups = ((options["tp"], options["ep"]), (options["prefill_tp"], options["prefill_ep"]))
     held_gpus = sum((tp or 1) * (ep or 1) for tp, ep in groups) * (options["pp"] or 1)
-    is_open = not (options["prefill_racks"] or options["prefill_gpus"]) and held_gpus <= _COPIED_GPUS // 2
+    is_open = not (options["prefill_racks"] or options["prefill_gpus"]) and held_gpus <= most_gpus // 2
     if len(domains) < 2 * len(kept) or np.ptp(sizes) or site.cluster.faults or not is_open:
         return None
     return site.gpus[np.isin(domain, kept)]
 
 
-class _Search:
+class _ServiceSearch:
     def __init__(self, site: Site, shape: ModelShape, options: ServeOptions, load: Load) -> None:
         self._site, self._shape, self._options, self._load = site, shape, options, load
         self._planner, self._domain = Planner(site.cluster, site.sharing), site.cluster.domain[site.gpus]
@@ -126,55 +139,43 @@ class _Search:
         )
         self._simulated: list[RequestsResult] = []
 
-    def _groups(self, base: ServeLayout, held_tp: int | None, held_ep: int | None) -> list[_Group]:
+    def _groups(self, base: ServeLayout, held_tp: int | None, held_ep: int | None) -> list[_GroupRates]:
         cluster, shape, groups = self._site.cluster, self._shape, []
         roofline = serving_roofline(cluster.settings.gpu, base, cluster.ideal)
         for layout in self._layouts(base, held_tp, held_ep):
-            size = layout.group * layout.pp
-            servers = Servers(
+            size = layout.group_gpus * layout.pp
+            pool = ReplicaGroups(
                 shape, layout, roofline, whole_groups(self._ranks, self._domain, size)[:size], self._domain
             )
-            groups.append(_Group(self._planner, self._site, servers, self._load))
+            groups.append(_GroupRates(self._planner, self._site, pool, self._load))
         return [group for group in groups if group.most_batch > 0]
 
     def _layouts(self, base: ServeLayout, held_tp: int | None, held_ep: int | None) -> Iterator[ServeLayout]:
-        gpus, rack, experts = (
-            len(self._ranks) // base.pp,
-            int(np.bincount(self._domain).max()),
-            self._shape.experts,
-        )
-        for tp in (
-            [held_tp] if held_tp else [tp for tp in tensor_sizes(self._shape) if tp <= min(rack, _MOST_TP)]
-        ):
-            layout = replace(
-                base, tp=tp, expert_tp=base.expert_tp or int(experts is not None and tp <= experts.count)
-            )
-            wide = {*(1 << n for n in range(gpus.bit_length())), rack // tp, gpus // tp} - {0}
-            for ep in (
-                [held_ep]
-                if held_ep
-                else sorted(wide)
-                if experts and (held_tp or tp <= _MOST_TP_BESIDE_EP)
-                else [1]
-            ):
-                cut = replace(layout, ep=ep)
-                if (
-                    cut.group <= gpus
-                    and tp % cut.etp == 0
-                    and (not experts or cut.expert_parts <= experts.count)
-                ):
-                    yield cut
+        gpus, rack = len(self._ranks) // base.pp, int(np.bincount(self._domain).max())
+        experts = self._shape.experts
+        tps = [held_tp] if held_tp else [tp for tp in valid_tps(self._shape) if tp <= min(rack, _MOST_TP)]
+        for tp in tps:
+            expert_tp = base.expert_tp or (1 if experts and tp <= experts.count else 0)
+            eps = [held_ep or 1]
+            if experts and not held_ep and (held_tp or tp <= _MOST_TP_BESIDE_EP):
+                eps = sorted({*(1 << n for n in range(gpus.bit_length())), rack // tp, gpus // tp} - {0})
+            for ep in eps:
+                layout = replace(base, tp=tp, ep=ep, expert_tp=expert_tp)
+                has_enough_experts = not experts or layout.expert_parts <= experts.count
+                if layout.group_gpus <= gpus and tp % layout.etp == 0 and has_enough_experts:
+                    yield layout
 
-    def _candidates(self, token_limit_s: float) -> list[_Candidate]:
+    def _candidates(self, token_limit_s: float) -> list[_ServiceCandidate]:
         """Return each decode layout's best estimate with one pool, and with two. The best come first."""
         options, load, found = self._options, self._load, []
         first_limit_s = load.max_first_token_s - self._cost_s
-        most, is_split = (
-            options["batch"] or inf,
-            any(options.get(f"prefill_{key}") for key in ("racks", "gpus", "tp", "ep")),
+        most = options["batch"] or inf
+        is_split = any(
+            options.get(key) for key in ("prefill_racks", "prefill_gpus", "prefill_tp", "prefill_ep")
         )
         # A prompt waits about half a step before its own.
         quick = [group for group in self._prefillers if 1.5 * group.prompt_s(False) <= first_limit_s]
+        # The fewest GPU-seconds a prompt, with a penalty for large groups, which divide the GPUs coarsely.
         prefill = min(
             quick,
             key=lambda group: (
@@ -191,22 +192,25 @@ class _Search:
                 "expert_tp": layout.expert_tp or None,
             }
             if not is_split and group.prompt_s(False) <= first_limit_s:
-                # A prompt holds back all the replicas of its group, and seldom do all have one.
+                # A prompt holds back its whole group of replicas, but they rarely all have a prompt at once.
                 pause_s = group.prompt_s(False) * layout.ep**0.5 / group.output
                 if batch := group.largest_batch(token_limit_s, pause_s, most):
                     sequences = batch * len(whole_groups(self._ranks, self._domain, group.gpus)) // layout.tp
                     found.append(
-                        _Candidate(sequences / (group.token_s(batch) + batch * pause_s), sequences, held)
+                        _ServiceCandidate(
+                            sequences / (group.token_s(batch) + batch * pause_s), sequences, held
+                        )
                     )
             if prefill and (batch := group.largest_batch(token_limit_s, 0.0, most)):
-                found += sorted(self._splits(prefill, group, batch, held), key=lambda one: -one.tokens_per_s)[
-                    :1
-                ]
+                found += nlargest(
+                    1, self._splits(prefill, group, batch, held), key=lambda one: one.tokens_per_s
+                )
         return sorted(found, key=lambda one: -one.tokens_per_s)
 
     def _splits(
-        self, prefill: _Group, decode: _Group, batch: int, held: ServeOptions
-    ) -> Iterator[_Candidate]:
+        self, prefill: _GroupRates, decode: _GroupRates, batch: int, held: ServeOptions
+    ) -> Iterator[_ServiceCandidate]:
+        """Yield the estimate for each way to divide the GPUs between a prefill and a decode pool."""
         ranks, domain, token_s = self._ranks, self._domain, decode.token_s(batch)
         step = prefill.gpus * -(-len(ranks) // (prefill.gpus * _MOST_SPLITS))
         sizes = [*range(step, len(ranks), step)]
@@ -226,45 +230,61 @@ class _Search:
                 "prefill_tp": prefill.layout.tp,
                 "prefill_ep": prefill.layout.ep,
             }
-            yield _Candidate(rate, max(round(under_way), 1), held | pool)
+            yield _ServiceCandidate(rate, max(round(under_way), 1), held | pool)
 
     def _serve(self, service: Service, concurrency: int) -> RequestsResult:
         with progress.watched_by(None):
             self._simulated.append(service.serve(replace(self._load, concurrency=concurrency)))
         return self._simulated[-1]
 
-    def _service(self, candidate: _Candidate) -> Service:
+    def _service(self, candidate: _ServiceCandidate) -> Service:
         return Service(self._site, self._shape, candidate.options, self._load, self._planner)
 
     def best(self) -> tuple[Service, RequestsResult] | None:
+        """Simulate the best candidates, and find the largest concurrency of each that meets the limits."""
         best, load = None, self._load
         for done, candidate in enumerate(self._candidates(load.max_per_token_s)):
-            if best and (done >= _SIMULATED or candidate.tokens_per_s * 1.1 < best[1].tokens_per_s):
+            if best and (
+                done >= _CANDIDATES_SIMULATED or candidate.tokens_per_s * 1.1 < best[1].tokens_per_s
+            ):
                 break
-            progress.report("layouts", min(done, _SIMULATED), _SIMULATED + 1)
-            service, concurrency, within, beyond = self._service(candidate), candidate.concurrency, 0, inf
+            progress.report("layouts", min(done, _CANDIDATES_SIMULATED), _CANDIDATES_SIMULATED + 1)
+            service, concurrency, largest_within, smallest_beyond = (
+                self._service(candidate),
+                candidate.concurrency,
+                0,
+                inf,
+            )
             for tried in range(2 * _TRIES):
                 result = self._serve(service, concurrency)
-                used = max(
+                share_of_limit = max(
                     result.time_per_token_s / load.max_per_token_s,
                     result.time_to_first_token_s / load.max_first_token_s,
                 )
-                if used <= 1 and (not best or result.tokens_per_s > best[1].tokens_per_s):
+                if share_of_limit <= 1 and (not best or result.tokens_per_s > best[1].tokens_per_s):
                     best = service, result
-                within, beyond = (concurrency, beyond) if used <= 1 else (within, concurrency)
-                if 1 - _CLOSE <= used <= 1 or beyond - within <= max(_CLOSE * within, 1):
+                largest_within, smallest_beyond = (
+                    (concurrency, smallest_beyond) if share_of_limit <= 1 else (largest_within, concurrency)
+                )
+                if 1 - _CLOSE <= share_of_limit <= 1 or smallest_beyond - largest_within <= max(
+                    _CLOSE * largest_within, 1
+                ):
                     break
                 if tried + 1 >= _TRIES and best:
                     break
-                # Latency grows more slowly than the load, until a queue forms. Then the gap is halved.
-                guess = concurrency * float(np.clip(used**-1.5, 0.6, 1.3)) * (1 - _CLOSE / 2)
-                guess = min(guess, concurrency / 2) if tried > 1 and not within else guess
-                guess = (within + beyond) / 2 if within and beyond < inf else guess
-                concurrency = int(np.clip(round(guess), within + 1, beyond - 1))
+                # Latency grows more slowly than the load, until a queue forms. Once bracketed, bisect.
+                guess = concurrency * float(np.clip(share_of_limit**-1.5, 0.6, 1.3)) * (1 - _CLOSE / 2)
+                guess = min(guess, concurrency / 2) if tried > 1 and not largest_within else guess
+                guess = (
+                    (largest_within + smallest_beyond) / 2
+                    if largest_within and smallest_beyond < inf
+                    else guess
+                )
+                concurrency = int(np.clip(round(guess), largest_within + 1, smallest_beyond - 1))
         return best
 
     def curve(self) -> tuple[Tradeoff, ...]:
-        """Return the best simulated at each speed for a user, within the limit on the first token."""
+        """Return the Pareto front of tokens/s a user and a GPU, within the limit on the first token."""
         quickest_s = min(group.token_s(1) for group in self._decoders)
         slowest_s = min(max(group.token_s(group.most_batch) for group in self._decoders), 20 * quickest_s)
         for done, limit_s in enumerate(
@@ -274,13 +294,13 @@ class _Search:
             for candidate in self._candidates(limit_s)[:1]:
                 self._serve(self._service(candidate), candidate.concurrency)
         curve: list[Tradeoff] = []
-        for r in sorted(self._simulated, key=lambda result: result.time_per_token_s):
-            rate = r.tokens_per_s / len(self._ranks)
-            if r.time_to_first_token_s <= self._load.max_first_token_s and (
+        for result in sorted(self._simulated, key=lambda result: result.time_per_token_s):
+            rate, first_s = result.tokens_per_s / len(self._ranks), result.time_to_first_token_s
+            if first_s <= self._load.max_first_token_s and (
                 not curve or rate > curve[-1].tokens_per_s_per_gpu
             ):
                 curve.append(
-                    Tradeoff(r.tokens_per_s_per_user, rate, r.time_to_first_token_s, r.concurrency, r.layout)
+                    Tradeoff(result.tokens_per_s_per_user, rate, first_s, result.concurrency, result.layout)
                 )
         return tuple(curve)
 

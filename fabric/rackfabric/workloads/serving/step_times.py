@@ -11,53 +11,61 @@ from itertools import product
 import numpy as np
 
 from rackfabric.base import progress
+from rackfabric.base.approximations import Approximation
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.job import Site
 from rackfabric.jobs.tasks import Delay, KernelTime, PlacedJob
-from rackfabric.workloads.llm.passes import After, ModelTask, Pass, TaskWriter, computing
-from rackfabric.workloads.serving.layout import alike_sets
-from rackfabric.workloads.serving.servers import Servers, cache_transfer, sequence_cache_bytes
+from rackfabric.workloads.llm.passes import Dependencies, ModelTask, Pass, TaskWriter, compute_ops
+from rackfabric.workloads.serving.layout import split_by_disturbance
+from rackfabric.workloads.serving.servers import ReplicaGroups, cache_transfer, sequence_cache_bytes
 
+# The axes of the grid: tokens, `mean_token_ratio`, caches under way, and the time of attention.
 _TOKENS = sorted({float(round(2 ** (n // 2) * (1.5 if n % 2 else 1))) for n in range(70)})
-_SHARES = [4.0**-n for n in range(16, -1, -1)]
+_TOKEN_RATIOS = [4.0**-n for n in range(16, -1, -1)]
 _SENDING = [0.0, *(4.0**n for n in range(12))]
 # A step's time is a straight line in its attention's, unless transfers run beside the kernels.
 _ATTENTION_S, _OVERLAPPED_ATTENTION_S = [0.0, 1.0], [0.0, *(2.0**n for n in range(-12, 20))]
+# To time a step beside caches, endless ones start long before it. To time caches, some steps run beside them.
 _ENDLESS_BYTES, _HEAD_START_S, _STEPS_BESIDE = 1e15, 64.0, 8
 
 
-def _between(nodes: Sequence[float], value: float) -> tuple[tuple[float, float], ...]:
-    """Return the nodes around a value, with their weights."""
+def _neighbours(nodes: Sequence[float], value: float) -> tuple[tuple[float, float], ...]:
+    """Return the grid's nodes on either side of a value, with their weights for linear interpolation."""
     above = min(bisect_right(nodes, value), len(nodes) - 1)
     low, high = nodes[above - 1], nodes[above]
     share = (value - low) / (high - low)
-    return (
-        ((low, 1.0),) if share == 0 else ((high, 1.0),) if share == 1 else ((low, 1 - share), (high, share))
-    )
+    if share == 0:
+        return ((low, 1.0),)
+    if share == 1:
+        return ((high, 1.0),)
+    return (low, 1 - share), (high, share)
 
 
 class StepTimes:
-    """The steps of one pool. `sets` are its groups, by the faults that touch them.
+    """The step times of one pool. `sets` are its groups, split by the faults that touch them.
 
     `pools` are the prefill and the decode pool, if there are two. Their caches then share the fabric.
     """
 
     def __init__(
-        self, planner: Planner, site: Site, servers: Servers, pools: tuple[Servers, Servers] | None = None
+        self,
+        planner: Planner,
+        site: Site,
+        pool: ReplicaGroups,
+        pools: tuple[ReplicaGroups, ReplicaGroups] | None = None,
     ) -> None:
-        self.servers, self.sets = servers, alike_sets(servers, site)
+        self.pool, self.sets = pool, split_by_disturbance(pool, site)
+        self.approximations: set[Approximation] = {"interpolated-steps"}
         self._planner, self._gpus, self._pools = planner, site.gpus, pools
-        groups = servers.domain[servers.ranks].reshape(-1, servers.layout.group * servers.layout.pp)
-        self._meets_caches = pools is not None and bool(np.ptp(groups, axis=1).any())
-        self._attention_s = _OVERLAPPED_ATTENTION_S if servers.layout.overlap else _ATTENTION_S
-        self._corner, self._body = cache(self.on_engine_s), cache(servers.body_time)
-        self._transfers = cache(lambda own, tokens, prefills: own.transfers(tokens, prefills))
+        groups = pool.domain[pool.ranks].reshape(-1, pool.layout.group_gpus * pool.layout.pp)
+        self._contends_with_caches = pools is not None and bool(np.ptp(groups, axis=1).any())
+        self._attention_s = _OVERLAPPED_ATTENTION_S if pool.layout.overlap else _ATTENTION_S
+        self._corner, self._body = cache(self.simulated_s), cache(pool.body_time)
+        self._transfers = cache(lambda subset, tokens, prefills: subset.transfers(tokens, prefills))
         self._caches, self._cache_s = cache(self._sent_caches), cache(self._time_caches_s)
-        self._prefill_attention_s = lru_cache(1 << 16)(
-            lambda *piece: servers.prefill_attention(*piece).time_s
-        )
-        self._decode_attention_s = cache(lambda *at: servers.decode_attention(*at).time_s)
+        self._prefill_attention_s = lru_cache(1 << 16)(lambda *piece: pool.prefill_attention(*piece).time_s)
+        self._decode_attention_s = cache(lambda *at: pool.decode_attention(*at).time_s)
 
     def step_s(
         self,
@@ -65,20 +73,19 @@ class StepTimes:
         tokens: float,
         attention_s: float,
         prefills: bool,
-        others_share: float = 1.0,
+        mean_token_ratio: float = 1.0,
         sending: int = 0,
     ) -> float:
         """Return a step of set `number`, by the tokens and the attention of its busiest replica.
 
-        The group's replicas have `others_share` of those tokens on average, and `sending` caches are on their
-        way.
+        The group's mean replica has `mean_token_ratio` times those tokens. `sending` caches are under way.
         """
         time_s = 0.0
         for (t, a), (s, b), (e, c), (n, d) in product(
-            _between(_TOKENS, tokens),
-            _between(_SHARES, others_share),
-            _between(self._attention_s, attention_s),
-            _between(_SENDING, sending * self._meets_caches),
+            _neighbours(_TOKENS, tokens),
+            _neighbours(_TOKEN_RATIOS, mean_token_ratio),
+            _neighbours(self._attention_s, attention_s),
+            _neighbours(_SENDING, sending if self._contends_with_caches else 0),
         ):
             time_s += a * b * c * d * self._corner(t, e, prefills, s, int(n))[number]
         return time_s
@@ -87,24 +94,29 @@ class StepTimes:
         return self._prefill_attention_s(tokens, done)
 
     def decode_attention_s(self, sequences: float, context: float) -> float:
-        corners = product(_between(_TOKENS, sequences), _between(_TOKENS, context))
+        corners = product(_neighbours(_TOKENS, sequences), _neighbours(_TOKENS, context))
         return float(sum(a * b * self._decode_attention_s(n, tokens) for (n, a), (tokens, b) in corners))
 
     def decode_s(
-        self, number: int, sequences: float, context: float, others_share: float = 1.0, sending: int = 0
+        self, number: int, sequences: float, context: float, mean_token_ratio: float = 1.0, sending: int = 0
     ) -> float:
-        tokens = sequences * (1 + self.servers.layout.draft_tokens)
+        tokens = sequences * (1 + self.pool.layout.draft_tokens)
         return self.step_s(
-            number, tokens, self.decode_attention_s(sequences, context), False, others_share, sending
+            number, tokens, self.decode_attention_s(sequences, context), False, mean_token_ratio, sending
         )
 
-    def on_engine_s(
-        self, tokens: float, attention_s: float, prefills: bool, others_share: float = 1.0, sending: int = 0
+    def simulated_s(
+        self,
+        tokens: float,
+        attention_s: float,
+        prefills: bool,
+        mean_token_ratio: float = 1.0,
+        sending: int = 0,
     ) -> list[float]:
         """Return one step's time for each set, when all the pool's groups take it at once."""
-        writer = TaskWriter([own.ranks for own in self.sets])
+        writer = TaskWriter([subset.ranks for subset in self.sets])
         attention = KernelTime(compute_s=attention_s) if prefills else KernelTime(hbm_s=attention_s)
-        kernels = self._body(tokens, prefills, others_share) + attention
+        kernels = self._body(tokens, prefills, mean_token_ratio) + attention
         if not sending:
             return self._run(writer, self._write_steps(writer, tokens, kernels, prefills, 1))
         writer.tasks.append(ModelTask("wait for the caches to flow", Delay(_HEAD_START_S)))
@@ -113,18 +125,18 @@ class StepTimes:
         return [end_s - _HEAD_START_S for end_s in self._run(writer, ends)]
 
     def cache_s_per_byte(self, sending: int) -> float:
-        """Return the time for a byte to each GPU of a decode replica, with so many caches under way."""
+        """Return the time for a byte to each GPU of a decode replica, with `sending` caches under way."""
         assert self._pools
         most = len(self._pools[0].replicas)
         nodes = [n for n in _SENDING if n < most] + [most]
-        return sum(share * self._cache_s(int(node)) for node, share in _between(nodes, min(sending, most)))
+        return sum(share * self._cache_s(int(node)) for node, share in _neighbours(nodes, min(sending, most)))
 
     def _time_caches_s(self, sending: int) -> float:
         """Time the caches of prompts of the layout's length, beside decoding if that crosses domains too."""
-        servers, writer = self.servers, TaskWriter([own.ranks for own in self.sets])
-        layout, size_bytes = servers.layout, max(sequence_cache_bytes(servers.shape, servers.layout), 1.0)
-        if self._meets_caches:
-            kernels = servers.decode_time(layout.batch, layout.context)
+        pool, writer = self.pool, TaskWriter([subset.ranks for subset in self.sets])
+        layout, size_bytes = pool.layout, max(sequence_cache_bytes(pool.shape, pool.layout), 1.0)
+        if self._contends_with_caches:
+            kernels = pool.decode_time(layout.batch, layout.context)
             self._write_steps(writer, float(layout.batch), kernels, False, _STEPS_BESIDE)
         sent = writer.add(self._caches(sending, size_bytes), (), 0, in_background=True)
         return self._run(writer, [sent])[0] / size_bytes
@@ -140,20 +152,21 @@ class StepTimes:
         kernels: KernelTime,
         prefills: bool,
         steps: int,
-        after: After = (),
-    ) -> list[After]:
+        after: Dependencies = (),
+    ) -> list[Dependencies]:
         ends = []
-        for lane, own in enumerate(self.sets):
-            step, last = (computing("step", kernels), *self._transfers(own, tokens, prefills)), after
+        for lane, subset in enumerate(self.sets):
+            step, last = (compute_ops("step", kernels), *self._transfers(subset, tokens, prefills)), after
             for _ in range(steps):
-                last = writer.add_step(step, last, lane, own.overlaps(tokens))
+                last = writer.add_step(step, last, lane, subset.overlaps(tokens))
             ends.append(last)
         return ends
 
-    def _run(self, writer: TaskWriter, ends: list[After]) -> list[float]:
-        working = np.concatenate([pool.ranks for pool in self._pools or (self.servers,)])
+    def _run(self, writer: TaskWriter, ends: list[Dependencies]) -> list[float]:
+        working = np.concatenate([one.ranks for one in self._pools or (self.pool,)])
         with progress.watched_by(None):
             [run] = run_jobs(
                 self._planner, [PlacedJob("", self._gpus, [*writer.tasks], working_ranks=working)]
             ).jobs
+        self.approximations.update(run.approximations)
         return [max(run.tasks[number].end_s for number in last) for last in ends]

@@ -14,7 +14,7 @@ from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.models import ModelSource, read_model
 from rackfabric.workloads.llm.options import ServeJobOptions
 from rackfabric.workloads.serving.deployment import Deployment
-from rackfabric.workloads.serving.layout import choose_servers
+from rackfabric.workloads.serving.layout import choose_pools
 from rackfabric.workloads.serving.load import load_of
 from rackfabric.workloads.serving.requests import RequestsResult, Service
 from rackfabric.workloads.serving.search import best_service
@@ -54,7 +54,7 @@ class Serving:
         return (tp or 1, (tp or 1) * (ep or 1)) if tp or ep else (gcd(ranks, USUAL_TP),)
 
     def on(self, cluster: Cluster, gpus: Ints) -> Deployment:
-        prefill, decode = choose_servers(cluster, cluster.domain[gpus], self._shape, self._options)
+        prefill, decode = choose_pools(cluster, cluster.domain[gpus], self._shape, self._options)
         return Deployment(cluster, prefill, decode, len(gpus), self._options["tokens"])
 
     def serve_requests(self, site: Site, with_curve: bool = False) -> tuple[RequestsResult, Deployment]:

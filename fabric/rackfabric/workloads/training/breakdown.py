@@ -10,7 +10,7 @@ from rackfabric.base.arrays import Floats
 from rackfabric.engine.blame import critical_path
 from rackfabric.engine.timeline import JobRun
 from rackfabric.workloads.llm.passes import COMPUTE, ModelTask
-from rackfabric.workloads.training.stages import KINDS
+from rackfabric.workloads.training.stages import PARALLELISMS
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,18 @@ class Breakdown:
         return self.compute_s + self.interference_s + sum(self.exposed_s.values()) + self.bubble_s
 
 
-def blend(breakdowns: Sequence[Breakdown], weights: Sequence[float]) -> Breakdown:
-    """Return a weighted sum. A negative weight extrapolates, but never to a part below zero."""
-    rows = [[b.compute_s, b.interference_s, b.bubble_s, *(b.exposed_s[k] for k in KINDS)] for b in breakdowns]
+def weighted_sum(breakdowns: Sequence[Breakdown], weights: Sequence[float]) -> Breakdown:
+    """A negative weight extrapolates. A part that would fall below zero is 0, and the total is kept."""
+    rows = [
+        [one.compute_s, one.interference_s, one.bubble_s, *(one.exposed_s[kind] for kind in PARALLELISMS)]
+        for one in breakdowns
+    ]
     sums_s = np.array(weights, np.float64) @ np.array(rows)
     kept_s = np.where(sums_s > 1e-9 * sums_s[0], sums_s, 0.0)
     if kept_s[1:].any():
         kept_s[1:] *= max(sums_s[1:].sum(), 0.0) / kept_s[1:].sum()
     compute_s, interference_s, bubble_s, *exposed_s = kept_s.tolist()
-    return Breakdown(compute_s, interference_s, dict(zip(KINDS, exposed_s, strict=True)), bubble_s)
+    return Breakdown(compute_s, interference_s, dict(zip(PARALLELISMS, exposed_s, strict=True)), bubble_s)
 
 
 def break_down(tasks: Sequence[ModelTask], run: JobRun) -> Breakdown:
@@ -50,13 +53,13 @@ def break_down(tasks: Sequence[ModelTask], run: JobRun) -> Breakdown:
     in_kernels_s = sum(task.time_s for task in runs if task.kernels) / stages
     lost_s = sum(task.lost_s for task in runs) / stages
 
-    spent_s = dict.fromkeys((COMPUTE, *KINDS), 0.0)
+    spent_s = dict.fromkeys((COMPUTE, *PARALLELISMS), 0.0)
     waiting_stage = -1
     for number in critical_path(run):
         task, left_s = tasks[number], runs[number].time_s
         if not task.overlapped:
             waiting_stage = task.lane
-        else:  # It is exposed only while the stage that waits for it has nothing else under way.
+        else:  # An overlapped transfer is exposed only while the waiting stage has nothing else under way.
             span_s = [runs[number].start_s, runs[number].end_s]
             for kind in spent_s:
                 if (waiting_stage, kind) in busy:
@@ -65,31 +68,31 @@ def break_down(tasks: Sequence[ModelTask], run: JobRun) -> Breakdown:
                     left_s -= covered_s
         spent_s[task.kind] += max(left_s, 0.0)
 
-    # A path that hops between stages can miss compute that every one of them has to do.
-    idle_s, exposed_s = max(run.time_s - in_kernels_s, 0.0), sum(spent_s[kind] for kind in KINDS)
+    # The critical path hops between stages, and so can count more waiting than the mean stage has idle time.
+    idle_s, exposed_s = max(run.time_s - in_kernels_s, 0.0), sum(spent_s[kind] for kind in PARALLELISMS)
     scale = min(idle_s / exposed_s, 1.0) if exposed_s else 0.0
-    noise_s = 1e-9 * in_kernels_s
+    rounding_noise_s = 1e-9 * in_kernels_s
 
-    def clean(time_s: float) -> float:
-        return time_s if time_s > noise_s else 0.0
+    def denoised(time_s: float) -> float:
+        return time_s if time_s > rounding_noise_s else 0.0
 
     return Breakdown(
         compute_s=in_kernels_s - lost_s,
-        interference_s=clean(lost_s),
-        exposed_s={kind: clean(spent_s[kind] * scale) for kind in KINDS},
-        bubble_s=clean(idle_s - exposed_s * scale),
+        interference_s=denoised(lost_s),
+        exposed_s={kind: denoised(spent_s[kind] * scale) for kind in PARALLELISMS},
+        bubble_s=denoised(idle_s - exposed_s * scale),
     )
 
 
 def _busy_over_time(tasks: Sequence[ModelTask], run: JobRun) -> dict[tuple[int, str], tuple[Floats, Floats]]:
-    """For each stage and each kind of work that blocks it, return times and the seconds worked by then."""
+    """For each stage and kind of blocking work, return a curve: times, and the seconds worked up to each."""
     spans: dict[tuple[int, str], list[tuple[float, float]]] = defaultdict(list)
     for task, task_run in zip(tasks, run.tasks, strict=True):
         if not task.overlapped:
             spans[task.lane, task.kind].append((task_run.start_s, task_run.end_s))
     busy = {}
     for key, listed in spans.items():
-        # The legs of one exchange run together, and count once.
+        # The legs of one exchange run concurrent, and count once.
         times_s = np.maximum.accumulate(np.array(listed).ravel())
         working = np.arange(len(times_s), dtype=np.float64) % 2
         busy[key] = times_s, np.cumsum(np.diff(times_s, prepend=0.0) * working)

@@ -1,4 +1,4 @@
-"""How a training job is cut over GPUs, and the checks that the cuts divide."""
+"""How a training job is divided among its GPUs, and the checks that it divides evenly."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -11,38 +11,48 @@ from rackfabric.base.errors import InputError
 from rackfabric.workloads.llm.shape import ModelShape
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A stage's ranks are divided twice, as in Megatron-LM, fastest first.
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings:
+    """The values of the training options, which a layout holds and its result repeats.
 
-    For attention that is tensor x context x data, and for experts expert-tensor x expert x expert-data.
-    An `expert_tp` or `fsdp` of 0 stands for `tp` and for all replicas.
+    An `expert_tp` of 0 means `tp`, and an `fsdp` of 0 means all replicas.
     """
 
     gpus: int
-    seq_len: int
-    global_batch: int
     tp: int = 1
     pp: int = 1
     cp: int = 1
     ep: int = 1
+    expert_tp: int = 0
+    seq_len: int
+    global_batch: int
     micro_batch: int = 1
     interleave: int = 1
     recompute: str = "none"
-    zero: int = 1
-    precision: str = "bf16"
-    sequence_parallel: bool = True
-    extrapolate: bool = True
-    expert_tp: int = 0
-    recompute_modules: str = ""
     recompute_layers: int = 0
     offload_layers: int = 0
+    zero: int = 1
     fsdp: int = 0
     reshard: str = "auto"
+    precision: str = "bf16"
     gradient_precision: str = "bf16"
     overlap_experts: bool = False
     expert_skew: float = 0.0
     framework: str = ""
+    sequence_parallel: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainLayout(TrainSettings):
+    """How a model is trained on some GPUs.
+
+    As in Megatron-LM, a stage's ranks are divided in two ways: into tensor x context x data groups for
+    attention, and into expert-tensor x expert x expert-data groups for experts. The first of each holds
+    neighbouring ranks.
+    """
+
+    recompute_modules: tuple[str, ...] = ()
+    extrapolate: bool = True
 
     @property
     def dp(self) -> int:
@@ -59,48 +69,56 @@ class Layout:
 
     @property
     def etp(self) -> int:
+        """The tensor parallelism within an expert."""
         return self.expert_tp or self.tp
 
     @property
-    def block(self) -> int:
+    def group_gpus(self) -> int:
         """The fewest consecutive ranks that hold whole tensor, context and expert groups."""
         return lcm(self.tp * self.cp, self.etp * self.ep)
 
     @property
     def group_sizes(self) -> tuple[int, ...]:
-        """The runs of consecutive ranks that hold whole tensor, context and expert groups, and stages."""
-        return self.tp, self.tp * self.cp, self.block, self.gpus // self.pp
-
-    @property
-    def modules(self) -> list[str]:
-        return self.recompute_modules.split(",") if self.recompute_modules else []
+        """How many consecutive ranks hold a tensor group, a context group, an expert group and a stage."""
+        return self.tp, self.tp * self.cp, self.group_gpus, self.gpus // self.pp
 
     @property
     def gathers_every_pass(self) -> bool:
         return self.zero == 3 and (self.reshard == "always" or (self.reshard == "auto" and self.pp == 1))
 
-    def share_of_stage(self, layers: int, shape: ModelShape) -> float:
-        return min(layers / -(-shape.layers // self.pp), 1.0)
+    def stage_layers(self, shape: ModelShape) -> int:
+        """Return the number of layers of the largest stage."""
+        return -(-shape.layers // self.pp)
+
+    def offloaded_share(self, shape: ModelShape) -> float:
+        """Return the share of the layers whose activations are kept on the host."""
+        return min(self.offload_layers / self.stage_layers(shape), 1.0)
 
     def recomputed_share(self, shape: ModelShape) -> float:
         """Return the share of the layers whose whole forward pass is done again."""
-        return 1.0 if self.recompute == "full" else self.share_of_stage(self.recompute_layers, shape)
+        return 1.0 if self.recompute == "full" else min(self.recompute_layers / self.stage_layers(shape), 1.0)
 
-    def shards(self, of_experts: bool) -> int:
-        """Return over how many of the GPUs that hold the same weights their state is sharded."""
-        run = (self.fsdp or self.dp) * self.cp * self.tp  # Context-parallel ranks hold the same weights too.
-        if not of_experts:
-            return run // self.tp
+    @property
+    def shards(self) -> int:
+        """The GPUs over which ZeRO shards a weight's state. Context-parallel ranks hold equal weights too."""
+        return (self.fsdp or self.dp) * self.cp
+
+    @property
+    def expert_shards(self) -> int:
+        """The same for an expert's weights."""
         group = self.etp * self.ep
-        return gcd(self.gpus // self.pp // group, max(run // group, 1))
+        return gcd(self.gpus // self.pp // group, max(self.shards * self.tp // group, 1))
 
     def ranks_of(self, stage: int) -> Ints:
         size = self.gpus // self.pp
         return np.arange(stage * size, (stage + 1) * size)
 
     def groups(self, stage: int, kind: str) -> Ints:
-        """Return a row of ranks for each of a stage's groups of this kind."""
-        experts, shards, expert_shards = self.etp * self.ep, self.shards(False), self.shards(True)
+        """Return a row of ranks for each of a stage's groups of this kind.
+
+        GPUs in a group of "shards" hold different shards of the same weights, and "copies" the same shard.
+        """
+        experts, shards, expert_shards = self.etp * self.ep, self.shards, self.expert_shards
         stage_size = self.gpus // self.pp
         size, stride = {
             "tensor": (self.tp, 1),
@@ -128,43 +146,42 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // n for n in small)})
 
 
-def tensor_sizes(shape: ModelShape) -> list[int]:
+def valid_tps(shape: ModelShape) -> list[int]:
     """Return the numbers of GPUs over which the attention heads split evenly."""
     return [tp for tp in divisors(shape.heads) if shape.kv_heads % tp == 0 or tp % shape.kv_heads == 0]
 
 
 def check_tensor_parallel(shape: ModelShape, tp: int) -> None:
-    if tp not in tensor_sizes(shape):
+    if tp not in valid_tps(shape):
         raise InputError(
             f"tp is {tp}, which does not divide the {shape.heads} attention heads and {shape.kv_heads} "
-            f"key/value heads of {shape.name}. Use one of: {_listed(tensor_sizes(shape))}."
+            f"key/value heads of {shape.name}. Use one of: {_listed(valid_tps(shape))}."
         )
 
 
-def check_has_experts(shape: ModelShape, ep: int, **more: float) -> None:
-    """Refuse `ep` above 1, and `more` options of experts above 0, for a model without any."""
-    for name, value in {"ep": ep if ep > 1 else 0, **more}.items():
+def check_has_experts(shape: ModelShape, ep: int, **expert_options: float) -> None:
+    """For a model without experts, refuse an `ep` above 1 and any of `expert_options` that is set."""
+    for name, value in {"ep": ep if ep > 1 else 0, **expert_options}.items():
         if value and shape.experts is None:
             raise InputError(
                 f"{name} is {str(value).lower()}, but {shape.name} has no experts. Leave {name} out."
             )
 
 
-def check_layout(shape: ModelShape, layout: Layout) -> None:
-    """Raise InputError for the first cut that does not divide."""
-    check_model_cuts(shape, layout)
+def check_layout(shape: ModelShape, layout: TrainLayout) -> None:
+    """Raise InputError unless the layout divides the model, the GPUs and the batch evenly."""
+    check_divides_model(shape, layout)
     replica = layout.tp * layout.pp * layout.cp
     if layout.gpus % replica:
         raise InputError(
             f"tp x pp x cp is {layout.tp} x {layout.pp} x {layout.cp} = {replica:,}, which does not divide "
-            f"{layout.gpus:,} GPUs. {_fewer_ranks(layout)}"
+            f"{layout.gpus:,} GPUs. {_advice_on_ranks(layout)}"
         )
     if (layout.gpus // layout.pp) % (layout.etp * layout.ep):
+        folding = " With --expert-tp 1, experts fold over the tensor groups." if layout.etp > 1 else ""
         raise InputError(
             f"expert_tp x ep is {layout.etp} x {layout.ep}, which does not divide a stage's "
-            f"{layout.gpus // layout.pp:,} GPUs. {_fewer_ranks(layout)}"
-            + " With --expert-tp 1, experts fold over the tensor groups."
-            * (layout.etp > 1)
+            f"{layout.gpus // layout.pp:,} GPUs. {_advice_on_ranks(layout)}{folding}"
         )
     if layout.fsdp and (layout.dp % layout.fsdp or not layout.zero):
         raise InputError(
@@ -181,8 +198,16 @@ def check_layout(shape: ModelShape, layout: Layout) -> None:
     _check_options_apply(shape, layout)
 
 
-def _check_options_apply(shape: ModelShape, layout: Layout) -> None:
-    stage_layers = -(-shape.layers // layout.pp)
+def is_valid(shape: ModelShape, layout: TrainLayout) -> bool:
+    try:
+        check_layout(shape, layout)
+    except InputError:
+        return False
+    return True
+
+
+def _check_options_apply(shape: ModelShape, layout: TrainLayout) -> None:
+    stage_layers = layout.stage_layers(shape)
     for name in ("recompute_layers", "offload_layers"):
         if (layers := getattr(layout, name)) > stage_layers:
             raise InputError(f"{name} is {layers:,}, and a stage has {stage_layers} layers. Lower it.")
@@ -193,7 +218,7 @@ def _check_options_apply(shape: ModelShape, layout: Layout) -> None:
         )
 
 
-def check_model_cuts(shape: ModelShape, layout: Layout) -> None:
+def check_divides_model(shape: ModelShape, layout: TrainLayout) -> None:
     check_tensor_parallel(shape, layout.tp)
     check_has_experts(
         shape,
@@ -223,15 +248,15 @@ def check_model_cuts(shape: ModelShape, layout: Layout) -> None:
         )
 
 
-def megatron_objection(layout: Layout) -> str | None:
+def megatron_objection(layout: TrainLayout) -> str | None:
     """Return why Megatron-LM's interleaved schedule would refuse a layout, if it would."""
     if layout.interleave > 1 and layout.micro_batches % layout.pp:
         return f"its {layout.micro_batches:,} micro-batches are not a multiple of its {layout.pp} stages"
     return None
 
 
-def _fewer_ranks(layout: Layout) -> str:
-    unit = layout.block * layout.pp
+def _advice_on_ranks(layout: TrainLayout) -> str:
+    unit = layout.group_gpus * layout.pp
     if unit > layout.gpus:
         return f"This layout needs a multiple of {unit:,} GPUs: add racks, or lower it."
     return (

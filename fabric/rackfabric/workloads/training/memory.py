@@ -1,20 +1,23 @@
 """What a training layout keeps in one GPU's memory."""
 
 from collections.abc import Collection
-from dataclasses import astuple, dataclass
-from functools import cache
-from itertools import accumulate
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
+from rackfabric.base.arrays import Floats, Ints
 from rackfabric.workloads.llm.layers import ACTIVATIONS, FEED_FORWARD, NORMS, PROJECTIONS
-from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_OF
-from rackfabric.workloads.llm.shape import Blocks, ModelShape
-from rackfabric.workloads.training.layout import Layout, split_layers
+from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
+from rackfabric.workloads.llm.shape import BlockCounts, ModelShape
+from rackfabric.workloads.training.layout import TrainLayout, split_layers
 from rackfabric.workloads.training.pipeline import stage_order
 
 _OPTIMIZER_BYTES = 12  # Adam: an FP32 copy of the weight and two moments
-_SCORE_BYTES = 5  # the softmax, its dropout mask, and what dropout leaves
+_SCORE_BYTES = 5  # the softmax, its dropout mask, and the dropout's output
 _LOGIT_BYTES = 6  # in BF16, and in FP32 for the loss
+_ROUNDS_TO_PEAK = 5  # The schedule repeats, so memory peaks within its first rounds.
 
 
 @dataclass(frozen=True)
@@ -28,121 +31,153 @@ class Memory:
 
     @property
     def total(self) -> float:
-        return float(sum(astuple(self)))
+        return float(self.weights + self.gradients + self.optimizer + self.activations)
 
 
 class ChunkContents(NamedTuple):
-    """A chunk on one GPU: its layers, their blocks, and its parameters before any ZeRO sharding."""
+    """What one GPU holds of a chunk of layers. The parameters are counted before ZeRO shards them."""
 
     layers: int
-    blocks: Blocks
-    first: bool
-    last: bool
-    common: float
-    expert: float
+    blocks: BlockCounts
+    has_embedding: bool
+    has_output_layer: bool
+    dense_parameters: float  # all but those of the routed experts
+    expert_parameters: float
 
-    def shard(self, layout: Layout) -> float:
+    @property
+    def parameters(self) -> float:
+        return self.dense_parameters + self.expert_parameters
+
+    @property
+    def end_layers(self) -> int:
+        """How many of the embedding and the output layer the chunk has."""
+        return self.has_embedding + self.has_output_layer
+
+    def sharded_parameters(self, layout: TrainLayout) -> float:
         """Return the parameters that this GPU owns when state is sharded."""
-        return self.common / layout.shards(False) + self.expert / layout.shards(True)
+        return self.dense_parameters / layout.shards + self.expert_parameters / layout.expert_shards
 
 
 @cache
-def _chunks(shape: ModelShape, chunks: int, tp: int, ep: int, etp: int) -> tuple[ChunkContents, ...]:
-    experts = shape.experts.count // ep * shape.expert_parameters(etp) if shape.experts else 0.0
-    held = []
-    for number, layers in enumerate(split_layers(shape.layers, chunks)):
-        blocks, first, last = shape.blocks_among(layers), number == 0, number == chunks - 1
-        common = shape.block_parameters(blocks, tp) + shape.end_parameters(first, last, tp)
-        held.append(ChunkContents(len(layers), blocks, first, last, common, blocks.sparse * experts))
-    return tuple(held)
+def _chunks(shape: ModelShape, count: int, tp: int, ep: int, etp: int) -> tuple[ChunkContents, ...]:
+    per_moe_block = shape.experts.count // ep * shape.expert_parameters(etp) if shape.experts else 0.0
+    chunks = []
+    for number, layers in enumerate(split_layers(shape.layers, count)):
+        blocks, first, last = shape.blocks_among(layers), number == 0, number == count - 1
+        dense = shape.block_parameters(blocks, tp) + shape.end_parameters(first, last, tp)
+        chunks.append(ChunkContents(len(layers), blocks, first, last, dense, blocks.moe * per_moe_block))
+    return tuple(chunks)
 
 
-def chunk_contents(shape: ModelShape, layout: Layout) -> tuple[ChunkContents, ...]:
+def chunk_contents(shape: ModelShape, layout: TrainLayout) -> tuple[ChunkContents, ...]:
     """Return every chunk, in the model's order."""
     return _chunks(shape, layout.pp * layout.interleave, layout.tp, layout.ep, layout.etp)
 
 
-def gradient_bytes(layout: Layout) -> float:
+def whole_model(shape: ModelShape, layout: TrainLayout) -> ChunkContents:
+    """Return the model as one chunk, as if the layout had no pipeline."""
+    return _chunks(shape, 1, layout.tp, layout.ep, layout.etp)[0]
+
+
+def gradient_bytes(layout: TrainLayout) -> float:
     return 4.0 if layout.gradient_precision == "fp32" else BF16_BYTES
 
 
-def block_activation_bytes(
-    shape: ModelShape, layout: Layout, scores: bool, without: Collection[str] = ()
+def _block_activation_bytes(
+    shape: ModelShape, layout: TrainLayout, keeps_scores: bool, recomputed: Collection[str] = ()
 ) -> list[float]:
-    """Return what a block of each kind keeps of a micro-batch, `without` the modules that are recomputed.
+    """Return what a block of each kind keeps of a micro-batch, if some modules are `recomputed`.
 
-    For GPT-2's layer, with its `scores`, this is the 34 + 5 x heads x sequence / hidden bytes for each hidden
-    value of Korthikanti et al., arXiv 2205.05198. A product's input is kept in the product's precision.
+    For GPT-2's layer with its attention scores, this is the 34 + 5 x heads x sequence / hidden bytes for each
+    hidden value of Korthikanti et al., arXiv 2205.05198. A product's input has the product's precision.
     """
-    tp, heads, narrow = (
-        layout.tp,
-        shape.heads / layout.tp,
-        min(BF16_BYTES, max(BYTES_OF[layout.precision], 1)),
-    )
-    entry = shape.hidden * (BF16_BYTES + narrow * (NORMS not in without) + shape.dropout)
-    entry /= tp if layout.sequence_parallel else 1
-    projected = heads * shape.key_width + shape.kv_heads_on(tp) * (shape.key_width + shape.value_width)
-    attention = BF16_BYTES * (projected * (PROJECTIONS not in without) + heads * shape.value_width)
-    attention += scores * _SCORE_BYTES * heads * layout.seq_len
-    state = sum(BF16_BYTES * m.outputs * (PROJECTIONS not in without) for m in shape.state_matrices(tp)[:1])
-    inner = (BF16_BYTES * (1 + shape.gated) + narrow * (ACTIVATIONS not in without)) / tp
-    dense, sparse = inner * shape.feed_forward, 0.0
-    if experts := shape.experts:
-        sparse = inner * (experts.per_token * experts.width + experts.shared_width)
-        sparse += narrow * experts.per_token * shape.hidden / tp  # the tokens as the experts get them
-    fed = FEED_FORWARD not in without
-    return [layout.tokens * (entry + own) for own in (attention, attention, state, dense * fed, sparse * fed)]
+    tp, heads = layout.tp, shape.heads / layout.tp
+    input_bytes = max(BYTES_PER_VALUE[layout.precision], 1)
+    normed_bytes = 0 if NORMS in recomputed else input_bytes
+    activated_bytes = 0 if ACTIVATIONS in recomputed else input_bytes
+    dropout_mask_bytes = 1 if shape.dropout else 0
+
+    block_input = shape.hidden * (BF16_BYTES + normed_bytes + dropout_mask_bytes)
+    if layout.sequence_parallel:
+        block_input /= tp
+    projected = state = 0.0
+    if PROJECTIONS not in recomputed:
+        projected = heads * shape.key_width + shape.kv_heads_on(tp) * (shape.key_width + shape.value_width)
+        state = BF16_BYTES * shape.state_matrices(tp)[0].outputs if shape.state else 0.0
+    attention = BF16_BYTES * (projected + heads * shape.value_width)
+    if keeps_scores:
+        attention += _SCORE_BYTES * heads * layout.seq_len
+    dense = moe = 0.0
+    if FEED_FORWARD not in recomputed:
+        per_width = (BF16_BYTES * (2 if shape.gated else 1) + activated_bytes) / tp
+        dense = per_width * shape.feed_forward
+        if experts := shape.experts:
+            moe = per_width * (experts.per_token * experts.width + experts.shared_width)
+            moe += input_bytes * experts.per_token * shape.hidden / tp  # the dispatched tokens
+    return [layout.tokens * (block_input + inside) for inside in (attention, attention, state, dense, moe)]
 
 
-def kept_bytes(shape: ModelShape, layout: Layout, fused_attention: bool) -> list[float]:
+def kept_bytes(shape: ModelShape, layout: TrainLayout, fused_attention: bool) -> list[float]:
     """Return what a block of each kind keeps in a layer that is neither recomputed whole nor offloaded."""
-    return block_activation_bytes(
-        shape, layout, not fused_attention and layout.recompute == "none", layout.modules
-    )
+    keeps_scores = not fused_attention and layout.recompute == "none"
+    return _block_activation_bytes(shape, layout, keeps_scores, layout.recompute_modules)
 
 
-def _activation_bytes(shape: ModelShape, layout: Layout, stage: int, fused_attention: bool) -> float:
-    again = layout.recomputed_share(shape)
-    whole = max(1 - again - layout.share_of_stage(layout.offload_layers, shape), 0)
-    each = kept_bytes(shape, layout, fused_attention)
-    an_input = layout.tokens * shape.hidden * BF16_BYTES / (layout.tp if layout.sequence_parallel else 1)
-    a_layer = Blocks(full=1, sparse=1) if shape.experts else Blocks(full=1, dense=1)
-    being_worked_on = a_layer.times(block_activation_bytes(shape, layout, not fused_attention))
-    being_worked_on -= a_layer.times(each) if whole == 1 else 0.0
+def _activation_bytes(shape: ModelShape, layout: TrainLayout, fused_attention: bool) -> tuple[Floats, float]:
+    """Return what each chunk keeps of a micro-batch, and the further bytes of the layer that is running."""
+    recomputed_share = layout.recomputed_share(shape)
+    kept_share = max(1 - recomputed_share - layout.offloaded_share(shape), 0)
+    per_block = kept_bytes(shape, layout, fused_attention)
+    layer_input = layout.tokens * shape.hidden * BF16_BYTES / (layout.tp if layout.sequence_parallel else 1)
     logits = layout.tokens * shape.vocabulary / layout.tp * _LOGIT_BYTES
     chunks = chunk_contents(shape, layout)
     kept = {
-        c: whole * c.blocks.times(each) + again * c.layers * an_input + c.last * logits for c in set(chunks)
+        chunk: kept_share * chunk.blocks.total(per_block)
+        + recomputed_share * chunk.layers * layer_input
+        + (logits if chunk.has_output_layer else 0)
+        for chunk in set(chunks)
     }
-    sizes = [kept[chunk] for chunk in chunks]
-    # The schedule repeats, so its first rounds hold the peak.
-    passes = stage_order(stage, layout.pp, layout.interleave, layout.micro_batches, most_rounds=5)
-    return being_worked_on + max(
-        accumulate(-sizes[t.chunk] if t.backward else sizes[t.chunk] for t in passes)
-    )
+    layer = BlockCounts(full=1, moe=1) if shape.experts else BlockCounts(full=1, dense=1)
+    running = layer.total(_block_activation_bytes(shape, layout, keeps_scores=not fused_attention))
+    if kept_share == 1:
+        running -= layer.total(per_block)
+    return np.array([kept[chunk] for chunk in chunks]), running
 
 
-def stage_memory(shape: ModelShape, layout: Layout, stage: int, fused_attention: bool) -> Memory:
-    """Return the memory of a GPU of one stage. ZeRO shards the optimizer, then gradients, then weights."""
-    chunks = chunk_contents(shape, layout)[stage :: layout.pp]
-    whole, shard = sum(c.common + c.expert for c in chunks), sum(c.shard(layout) for c in chunks)
-    two_layers = 2 * whole / max(sum(c.layers for c in chunks), 2)  # one in use and one in transfer
-    sharded = min(shard + two_layers, whole)
-    return Memory(
-        weights=BF16_BYTES * (sharded if layout.gathers_every_pass else whole),
-        gradients=gradient_bytes(layout) * (sharded if layout.zero >= 2 else whole),
-        optimizer=_OPTIMIZER_BYTES * (shard if layout.zero >= 1 else whole),
-        activations=_activation_bytes(shape, layout, stage, fused_attention),
-    )
+@lru_cache(4096)
+def _first_passes(stage: int, stages: int, interleave: int, micro_batches: int) -> tuple[Ints, Ints]:
+    """Return the chunk of each of a stage's first passes, and +1 if it keeps activations or else -1."""
+    passes = stage_order(stage, stages, interleave, micro_batches, _ROUNDS_TO_PEAK)
+    return np.array([one.chunk for one in passes]), np.array([-1 if one.backward else 1 for one in passes])
 
 
-def peak_memory(shape: ModelShape, layout: Layout, fused_attention: bool) -> Memory:
-    """Return the memory of the fullest GPU."""
-    chunks = chunk_contents(shape, layout)
-    # Of stages with the same chunks, the first has the most micro-batches under way.
-    distinct = {chunks[stage :: layout.pp]: stage for stage in reversed(range(layout.pp))}
-    stages = (stage_memory(shape, layout, stage, fused_attention) for stage in distinct.values())
-    return max(stages, key=lambda memory: memory.total)
+def peak_memory(shape: ModelShape, layout: TrainLayout, roofline: Roofline) -> Memory:
+    """Return the memory of the fullest GPU. ZeRO shards the optimizer, then gradients, then weights."""
+    all_chunks = chunk_contents(shape, layout)
+    chunk_bytes, running_bytes = _activation_bytes(shape, layout, roofline.fused_attention)
+
+    def memory_of(stage: int) -> Memory:
+        chunks = all_chunks[stage :: layout.pp]
+        parameters = sum(chunk.parameters for chunk in chunks)
+        owned = sum(chunk.sharded_parameters(layout) for chunk in chunks)
+        # Sharded weights or gradients are whole for two layers: one in use, and one in transfer.
+        two_layers = 2 * parameters / max(sum(chunk.layers for chunk in chunks), 2)
+        sharded = min(owned + two_layers, parameters)
+        chunk_of_pass, sign = _first_passes(stage, layout.pp, layout.interleave, layout.micro_batches)
+        return Memory(
+            weights=BF16_BYTES * (sharded if layout.gathers_every_pass else parameters),
+            gradients=gradient_bytes(layout) * (sharded if layout.zero >= 2 else parameters),
+            optimizer=_OPTIMIZER_BYTES * (owned if layout.zero >= 1 else parameters),
+            activations=running_bytes + float(np.cumsum(sign * chunk_bytes[chunk_of_pass]).max()),
+        )
+
+    # Among stages with equal chunks, the first has the most micro-batches under way.
+    first_stages = {all_chunks[stage :: layout.pp]: stage for stage in reversed(range(layout.pp))}
+    return max(map(memory_of, first_stages.values()), key=lambda memory: memory.total)
+
+
+def fits_in_hbm(shape: ModelShape, layout: TrainLayout, roofline: Roofline) -> bool:
+    return peak_memory(shape, layout, roofline).total <= roofline.hbm_bytes
 
 
 def least_state_bytes(shape: ModelShape, gpus: int) -> float:

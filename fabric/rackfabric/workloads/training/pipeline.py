@@ -1,4 +1,4 @@
-"""One training step under the 1F1B pipeline schedule, plain or interleaved, as a job."""
+"""One training step under the 1F1B pipeline schedule, plain or interleaved, as the engine's tasks."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
-from rackfabric.workloads.llm.passes import After, Pass, TaskWriter
+from rackfabric.workloads.llm.passes import Dependencies, Pass, TaskWriter
 
 
 class PipelinePass(NamedTuple):
@@ -20,38 +20,39 @@ class PipelinePass(NamedTuple):
 
 
 class Buckets(NamedTuple):
-    """A chunk's weights or gradients, a layer at a time: `one` layer's, and the `rest`."""
+    """The collectives for a chunk's weights or gradients. Compute can hide all but `one_layer`'s."""
 
-    one: Pass = ()
-    rest: Pass = ()
+    one_layer: Pass = ()
+    other_layers: Pass = ()
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Neighbouring layers: their passes, what they send on and back, and their data-parallel traffic."""
+    """Consecutive layers: their passes, their sends to other stages, and their data-parallel traffic."""
 
     forward: Pass
     backward: Pass
-    send_on: Pass = ()
-    send_back: Pass = ()
+    send_activations: Pass = ()
+    send_gradients: Pass = ()
     gather: Buckets = Buckets()  # noqa: RUF009 - an immutable tuple
     reduce: Buckets = Buckets()  # noqa: RUF009
-    between_copies: Pass = ()  # once a step, after its last reduction
+    between_copies: Pass = ()  # runs once in a step, after the chunk's last `reduce`
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """`zero` is the ZeRO stage: from 2, gradients are reduced in every pass; at 3, weights are gathered too.
+    """The work of one step.
 
-    When all gradients are in, `closing` runs once, and then each stage's pass in `updates`.
+    From `zero` 2 on, gradients are reduced in every backward pass. At 3, weights are gathered in every pass.
+    When all gradients are in, `tied_embeddings` runs once, and then each stage's pass in `optimizer_steps`.
     """
 
     chunks: Sequence[Chunk]
     stages: int
     micro_batches: int
     zero: int = 0
-    closing: Pass = ()
-    updates: Sequence[Pass] = ()
+    tied_embeddings: Pass = ()
+    optimizer_steps: Sequence[Pass] = ()
 
 
 def stage_order(
@@ -59,43 +60,47 @@ def stage_order(
 ) -> list[PipelinePass]:
     """Return a stage's passes: some forward, then one forward and one backward, then the rest backward.
 
-    Interleaved micro-batches go round the chunks in groups, as equal as can be and no smaller than the
-    number of stages. `most_rounds` leaves out the later groups.
+    With interleaving, a round of micro-batches passes through one of the stage's chunks before the next.
+    Rounds are as equal as possible, and no smaller than the number of stages. `most_rounds` leaves out the
+    later rounds.
     """
     rounds = max(micro_batches // stages, 1)
     edges = [-(-micro_batches * n // rounds) for n in range(min(rounds, most_rounds or rounds) + 1)]
     visits = [
-        (lap, micro_batch)
-        for group in pairwise(edges)
-        for lap in range(interleave)
-        for micro_batch in range(*group)
+        (own_chunk, micro_batch)
+        for first, end in pairwise(edges)
+        for own_chunk in range(interleave)
+        for micro_batch in range(first, end)
     ]
-    forward = [PipelinePass(False, lap * stages + stage, batch) for lap, batch in visits]
-    backward = [PipelinePass(True, (interleave - 1 - lap) * stages + stage, batch) for lap, batch in visits]
-    ahead = min(warm_up(stage, stages, interleave, micro_batches), len(visits))
+    forward = [PipelinePass(False, own_chunk * stages + stage, batch) for own_chunk, batch in visits]
+    backward = [
+        PipelinePass(True, (interleave - 1 - own_chunk) * stages + stage, batch)
+        for own_chunk, batch in visits
+    ]
+    ahead = min(_warm_up_passes(stage, stages, interleave, micro_batches), len(visits))
     steady = [one for pair in zip(forward[ahead:], backward, strict=False) for one in pair]
     return forward[:ahead] + steady + backward[len(visits) - ahead :]
 
 
-def warm_up(stage: int, stages: int, interleave: int, micro_batches: int) -> int:
+def _warm_up_passes(stage: int, stages: int, interleave: int, micro_batches: int) -> int:
     """Return how many forward passes a stage is ahead of its backward ones."""
-    later = stages - 1 - stage
+    later_stages = stages - 1 - stage
     if interleave == 1:
-        return later
-    group = -(-micro_batches // max(micro_batches // stages, 1))
-    return 2 * later + (interleave - 1) * group
+        return later_stages
+    largest_round = -(-micro_batches // max(micro_batches // stages, 1))
+    return 2 * later_stages + (interleave - 1) * largest_round
 
 
 def count_tasks(pipeline: Pipeline) -> int:
     """Return about how many tasks a step has."""
     passes: list[Pass] = []
     for chunk in pipeline.chunks:
-        passes += [chunk.forward, chunk.backward, chunk.send_on, chunk.send_back]
+        passes += [chunk.forward, chunk.backward, chunk.send_activations, chunk.send_gradients]
         if pipeline.zero >= 2:
             passes += chunk.reduce
         if pipeline.zero == 3:
             passes += [*chunk.gather, *chunk.gather]  # for the forward and the backward pass
-    return pipeline.micro_batches * sum(len(together) for operations in passes for together in operations)
+    return pipeline.micro_batches * sum(len(concurrent) for operations in passes for concurrent in operations)
 
 
 def write_step(writer: TaskWriter, pipeline: Pipeline) -> None:
@@ -107,82 +112,82 @@ def write_step(writer: TaskWriter, pipeline: Pipeline) -> None:
             "itself and no timed fault. Run it so, or use a smaller global batch, pp or interleave."
         )
     interleave = len(pipeline.chunks) // pipeline.stages
-    stages = [
-        _Stage(
-            writer, pipeline, n, deque(stage_order(n, pipeline.stages, interleave, pipeline.micro_batches))
-        )
-        for n in range(pipeline.stages)
-    ]
-    arrived: dict[PipelinePass, After] = {
+    stages = []
+    for number in range(pipeline.stages):
+        passes = stage_order(number, pipeline.stages, interleave, pipeline.micro_batches)
+        stages.append(_StageWriter(writer, pipeline, number, deque(passes)))
+    # The passes whose input has been written, each with the tasks that deliver it.
+    arrived: dict[PipelinePass, Dependencies] = {
         PipelinePass(False, 0, batch): () for batch in range(pipeline.micro_batches)
     }
     while arrived:
         ready = [stage for stage in stages if stage.passes and stage.passes[0] in arrived]
         assert ready, "1F1B never deadlocks"
         for stage in ready:
-            stage.run_next_pass(arrived)
-    ends = tuple(task for stage in stages for task in (*stage.busy, *stage.data_traffic))
-    ends = writer.add(pipeline.closing, ends, 0)
-    for number, update in enumerate(pipeline.updates):
-        writer.add(update, ends, number)
+            stage.write_next_pass(arrived)
+    ends = tuple(task for stage in stages for task in (*stage.last_pass_end, *stage.last_data_traffic))
+    ends = writer.add(pipeline.tied_embeddings, ends, 0)
+    for number, optimizer_step in enumerate(pipeline.optimizer_steps):
+        writer.add(optimizer_step, ends, number)
 
 
 @dataclass
-class _Stage:
-    """A pipeline stage. Its passes, its sends in each direction and its data-parallel traffic keep order."""
+class _StageWriter:
+    """Writes one stage's tasks. Passes, data-parallel traffic and each direction's sends are each a queue."""
 
     writer: TaskWriter
     pipeline: Pipeline
     number: int
     passes: deque[PipelinePass]
-    busy: After = ()
-    last_start: After = ()
-    data_traffic: After = ()
-    sending: dict[bool, After] = field(default_factory=lambda: {False: (), True: ()})
+    last_pass_start: Dependencies = ()
+    last_pass_end: Dependencies = ()
+    last_data_traffic: Dependencies = ()
+    last_send: dict[bool, Dependencies] = field(default_factory=dict)  # by whether it went backward
 
-    def _add_data_traffic(self, operations: Pass, after: After) -> After:
+    def _add_data_traffic(self, operations: Pass, after: Dependencies) -> Dependencies:
         if not operations:
             return ()
-        self.data_traffic = self.writer.add(
-            operations, (*after, *self.data_traffic), self.number, in_background=True
+        self.last_data_traffic = self.writer.add(
+            operations, (*after, *self.last_data_traffic), self.number, in_background=True
         )
-        return self.data_traffic
+        return self.last_data_traffic
 
-    def run_next_pass(self, arrived: dict[PipelinePass, After]) -> None:
+    def write_next_pass(self, arrived: dict[PipelinePass, Dependencies]) -> None:
         next_pass, zero = self.passes.popleft(), self.pipeline.zero
         chunk = self.pipeline.chunks[next_pass.chunk]
-        start, late = (*self.busy, *arrived.pop(next_pass)), tuple[int, ...]()
+        is_last_batch = next_pass.micro_batch == self.pipeline.micro_batches - 1
+        start = (*self.last_pass_end, *arrived.pop(next_pass))
+        needed_to_end: Dependencies = ()
         if zero == 3 or (not next_pass.backward and next_pass.micro_batch == 0):
-            # The first layer's weights are fetched ahead; the pass cannot end before the rest are in.
-            start += self._add_data_traffic(chunk.gather.one, self.last_start if zero == 3 else ())
-            late = self._add_data_traffic(chunk.gather.rest, self.busy if zero == 3 else ())
-        reduces = next_pass.backward and (
-            zero >= 2 or next_pass.micro_batch == self.pipeline.micro_batches - 1
-        )
+            # The first layer's weights are prefetched. The pass cannot end before the others have arrived.
+            start += self._add_data_traffic(chunk.gather.one_layer, self.last_pass_start if zero == 3 else ())
+            needed_to_end = self._add_data_traffic(
+                chunk.gather.other_layers, self.last_pass_end if zero == 3 else ()
+            )
+        reduces = next_pass.backward and (zero >= 2 or is_last_batch)
         if reduces:
-            if zero >= 2:  # there is room for only so many whole gradients
-                late += self.data_traffic
-            self._add_data_traffic(chunk.reduce.rest, start)
-        self.last_start = start
-        self.busy = (
-            self.writer.add(chunk.backward if next_pass.backward else chunk.forward, start, self.number)
-            + late
-        )
+            if zero >= 2:  # Memory has no room for the unsharded gradients of several passes.
+                needed_to_end += self.last_data_traffic
+            self._add_data_traffic(chunk.reduce.other_layers, start)
+        operations = chunk.backward if next_pass.backward else chunk.forward
+        self.last_pass_start = start
+        self.last_pass_end = self.writer.add(operations, start, self.number) + needed_to_end
         if reduces:
-            self._add_data_traffic(chunk.reduce.one, self.busy)
-            if next_pass.micro_batch == self.pipeline.micro_batches - 1:
-                self._add_data_traffic(chunk.between_copies, self.busy)
+            self._add_data_traffic(chunk.reduce.one_layer, self.last_pass_end)
+            if is_last_batch:
+                self._add_data_traffic(chunk.between_copies, self.last_pass_end)
         self._send_result(next_pass, chunk, arrived)
 
-    def _send_result(self, next_pass: PipelinePass, chunk: Chunk, arrived: dict[PipelinePass, After]) -> None:
-        following = next_pass.chunk + (-1 if next_pass.backward else 1)
-        if following == len(self.pipeline.chunks):
-            arrived[next_pass._replace(backward=True)] = ()
-        elif following >= 0:
-            send, sent = chunk.send_back if next_pass.backward else chunk.send_on, self.busy
-            if send:
-                sent = self.writer.add(
-                    send, sent + self.sending[next_pass.backward], self.number, in_background=True
-                )
-                self.sending[next_pass.backward] = sent
-            arrived[PipelinePass(next_pass.backward, following, next_pass.micro_batch)] = sent
+    def _send_result(
+        self, ended: PipelinePass, chunk: Chunk, arrived: dict[PipelinePass, Dependencies]
+    ) -> None:
+        next_chunk = ended.chunk + (-1 if ended.backward else 1)
+        if next_chunk == len(self.pipeline.chunks):
+            arrived[ended._replace(backward=True)] = ()
+        elif next_chunk >= 0:
+            delivered = self.last_pass_end
+            if send := chunk.send_gradients if ended.backward else chunk.send_activations:
+                after = delivered + self.last_send.get(ended.backward, ())
+                delivered = self.writer.add(send, after, self.number, in_background=True)
+                self.last_send[ended.backward] = delivered
+            arrived[PipelinePass(ended.backward, next_chunk, ended.micro_batch)] = delivered

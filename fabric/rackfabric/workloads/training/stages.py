@@ -3,7 +3,7 @@
 Each pipeline stage is simulated once, for all its replicas: each of its collectives runs on all its groups.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
@@ -13,67 +13,87 @@ from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import InputError
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.jobs.tasks import Collective, Exchange, KernelTime
-from rackfabric.workloads.llm.experts import Routes, extra_tensor_copies, forwarded_routes
-from rackfabric.workloads.llm.fitted import fitted
-from rackfabric.workloads.llm.layers import FEED_FORWARD, NO_TIME, Layers, LayerTime
-from rackfabric.workloads.llm.passes import Operation, Pass, Together, collective, computing, in_turn, moving
-from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_OF, Roofline
+from rackfabric.topology.cluster import Cluster
+from rackfabric.workloads.llm.experts import ExpertRoutes, extra_tensor_copies, forwarded_routes
+from rackfabric.workloads.llm.fitted import UNNAMED, fitted, slowness_of
+from rackfabric.workloads.llm.layers import FEED_FORWARD, NO_TIME, LayerKernels, LayerTime
+from rackfabric.workloads.llm.passes import (
+    ConcurrentOps,
+    Operation,
+    Pass,
+    collective_ops,
+    compute_ops,
+    in_sequence,
+    transfer_ops,
+)
+from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
 from rackfabric.workloads.llm.shape import ModelShape
-from rackfabric.workloads.training.layout import Layout
+from rackfabric.workloads.training.layout import TrainLayout
 from rackfabric.workloads.training.memory import ChunkContents, chunk_contents, gradient_bytes, kept_bytes
 from rackfabric.workloads.training.pipeline import Buckets, Chunk, Pipeline
 
-KINDS = ("tensor", "context", "expert", "pipeline", "data")
-# Adam reads and writes 12 bytes of state, writes the weight, and reads the gradient twice and clears it.
+PARALLELISMS = ("tensor", "context", "expert", "pipeline", "data")
+# For each parameter, Adam reads and writes 12 bytes of state, writes the weight, and reads the gradient twice
+# and clears it.
 _UPDATE_BYTES = 32
-_BUCKET_BYTES_FOR_A_RANK = 32e6  # a ring's step then takes far longer than its latency
+_BUCKET_BYTES_FOR_A_RANK = 32e6  # so that a ring's step takes far longer than its latency
 
 
 @dataclass(frozen=True)
 class ChunkCompute:
     """A chunk's compute for one micro-batch. Backward includes what is recomputed.
 
-    Context-parallel transfers run beside its attention, and tensor-parallel ones beside its `hiding` part.
+    Context-parallel transfers overlap its `_attention`, and tensor-parallel transfers its `_products`.
     """
 
     forward: KernelTime
     backward: KernelTime
     forward_attention: KernelTime
     backward_attention: KernelTime
-    forward_hiding: KernelTime
-    backward_hiding: KernelTime
+    forward_products: KernelTime
+    backward_products: KernelTime
 
 
-def chunk_compute(layers: Layers, layout: Layout, contents: ChunkContents) -> ChunkCompute:
+def chunk_compute(layers: LayerKernels, layout: TrainLayout, contents: ChunkContents) -> ChunkCompute:
     attention = layers.attention(layout.seq_len, contents.blocks)
     body = layers.body(contents.blocks) + attention
-    ends = layers.embedding() if contents.first else LayerTime()
-    if contents.last:
+    ends = layers.embedding() if contents.has_embedding else LayerTime()
+    if contents.has_output_layer:
         ends += layers.logits(layers.tokens) + layers.loss()
     share = layout.recomputed_share(layers.shape)
-    # Attention that keeps its scores is always recomputed, if anything is.
-    scores_again = layout.recompute == "selective" or (
+    # Unfused attention keeps its scores, which are so large that they are the first thing to recompute.
+    recomputes_attention = layout.recompute == "selective" or (
         layout.recompute != "none" and not layers.roofline.fused_attention
     )
-    modules = sum((layers.module(name, contents.blocks) for name in layout.modules), scores_again * attention)
-    again = share * body + (1 - share) * modules
-    forward, backward = (body + ends).forward, (body + ends).backward + again.forward
-    copying_s = _offloading_s(layers, layout, contents)
-    pipelined = layers.roofline.tensor_overlap and layout.sequence_parallel
+    modules = sum(
+        (layers.module(name, contents.blocks) for name in layout.recompute_modules),
+        attention if recomputes_attention else LayerTime(),
+    )
+    recomputed = share * body + (1 - share) * modules
+    whole = body + ends
+    forward, backward = whole.forward, whole.backward + recomputed.forward
+    offloading_s = _offloading_s(layers, layout, contents)
+    if _tensor_overlap(layers, layout):
+        backward_products = body.backward_products + recomputed.forward_products
+    else:
+        backward_products = body.backward_input_products
     return ChunkCompute(
-        forward=forward + KernelTime(hbm_s=max(copying_s - forward.time_s, 0.0)),
-        backward=backward + KernelTime(hbm_s=max(copying_s - backward.time_s, 0.0)),
+        forward=forward + KernelTime(hbm_s=max(offloading_s - forward.time_s, 0.0)),
+        backward=backward + KernelTime(hbm_s=max(offloading_s - backward.time_s, 0.0)),
         forward_attention=attention.forward,
-        backward_attention=attention.backward + max(share, scores_again) * attention.forward,
-        forward_hiding=body.forward_products,
-        backward_hiding=body.backward_products + again.forward_products
-        if pipelined
-        else body.opening_products,
+        backward_attention=attention.backward + (1 if recomputes_attention else share) * attention.forward,
+        forward_products=body.forward_products,
+        backward_products=backward_products,
     )
 
 
-def _offloading_s(layers: Layers, layout: Layout, contents: ChunkContents) -> float:
-    """Return how long a chunk's offloaded activations take to the host, or back, beside its kernels."""
+def _tensor_overlap(layers: LayerKernels, layout: TrainLayout) -> float:
+    """Return the share of the blocking tensor-parallel transfers that runs beside the matrix products."""
+    return layers.roofline.tensor_overlap if layout.sequence_parallel else 0.0
+
+
+def _offloading_s(layers: LayerKernels, layout: TrainLayout, contents: ChunkContents) -> float:
+    """Return how long a chunk's offloaded activations take to copy to the host, or back."""
     if not layout.offload_layers:
         return 0.0
     shape, gpu = layers.shape, layers.roofline.gpu
@@ -81,36 +101,46 @@ def _offloading_s(layers: Layers, layout: Layout, contents: ChunkContents) -> fl
         raise InputError(
             "offload_layers needs the rate to the host. Add it, as in --set gpu.host_rate=50GB/s."
         )
-    size_bytes = contents.blocks.times(kept_bytes(shape, layout, gpu.fused_attention))
-    return layout.share_of_stage(layout.offload_layers, shape) * size_bytes / gpu.host_rate
+    size_bytes = contents.blocks.total(kept_bytes(shape, layout, gpu.fused_attention))
+    return layout.offloaded_share(shape) * size_bytes / gpu.host_rate
 
 
-def whole_model(shape: ModelShape, layout: Layout) -> ChunkContents:
-    return chunk_contents(shape, replace(layout, pp=1, interleave=1))[0]
+def training_roofline(cluster: Cluster, shape: ModelShape, layout: TrainLayout) -> Roofline:
+    slowness = slowness_of(layout.framework or UNNAMED, trains_experts=shape.experts is not None)
+    return Roofline(cluster.settings.gpu, layout.precision, cluster.ideal, slowness)
 
 
-def layers_of(shape: ModelShape, layout: Layout, roofline: Roofline) -> Layers:
-    cuts = layout.tp, layout.ep, layout.sequence_parallel, layout.etp
-    # Each expert's number of tokens goes to the host, which then launches its products.
+def layer_kernels(shape: ModelShape, layout: TrainLayout, roofline: Roofline) -> LayerKernels:
+    # The host must learn each expert's number of tokens before it can launch the experts' products.
     routing_s = 0.0 if roofline.ideal else fitted()["training"]["routing_s"] * roofline.slowness
-    return Layers(shape, roofline, layout.tokens, *cuts, layout.expert_skew, routing_s=routing_s)
+    return LayerKernels(
+        shape,
+        roofline,
+        layout.tokens,
+        tp=layout.tp,
+        ep=layout.ep,
+        sequence_parallel=layout.sequence_parallel,
+        expert_tp=layout.etp,
+        skew=layout.expert_skew,
+        routing_s=routing_s,
+    )
 
 
-def training_pipeline(shape: ModelShape, layout: Layout, roofline: Roofline, domain: Ints) -> Pipeline:
+def training_pipeline(shape: ModelShape, layout: TrainLayout, roofline: Roofline, domain: Ints) -> Pipeline:
     """Return a step's work. `domain` gives each rank's scale-up domain."""
-    layers, contents = layers_of(shape, layout, roofline), chunk_contents(shape, layout)
-    stages = [Stage(layers, layout, number, domain) for number in range(layout.pp)]
+    layers, contents = layer_kernels(shape, layout, roofline), chunk_contents(shape, layout)
+    stages = [StageBuilder(layers, layout, number, domain) for number in range(layout.pp)]
     return Pipeline(
         chunks=[stages[number % layout.pp].chunk(part) for number, part in enumerate(contents)],
         stages=layout.pp,
         micro_batches=layout.micro_batches,
         zero=2 if layout.zero == 3 and not layout.gathers_every_pass else layout.zero,
-        closing=_tied_embeddings(shape, layout),
-        updates=[stage.update(contents[stage.number :: layout.pp]) for stage in stages],
+        tied_embeddings=_tied_embeddings(shape, layout),
+        optimizer_steps=[stage.optimizer_step(contents[stage.number :: layout.pp]) for stage in stages],
     )
 
 
-def _tied_embeddings(shape: ModelShape, layout: Layout) -> Pass:
+def _tied_embeddings(shape: ModelShape, layout: TrainLayout) -> Pass:
     """The first and last stages each hold a copy of a tied table, and add up its gradients."""
     if not shape.tied or layout.pp == 1:
         return ()
@@ -120,22 +150,22 @@ def _tied_embeddings(shape: ModelShape, layout: Layout) -> Pass:
     return ((Operation("pipeline", "tied embedding all-reduce", work),),)
 
 
-def _beside(operations: Pass, traffic: Pass) -> Pass:
-    """Return a pass with each part of `traffic` beside an equal slice of its longest kernels."""
-    kernels = [(n, t[0].work) for n, t in enumerate(operations) if isinstance(t[0].work, KernelTime)]
+def _overlapped(operations: Pass, traffic: Pass) -> Pass:
+    """Return the pass with its longest kernels in equal slices, each beside one part of `traffic`."""
+    kernels = {at: work for at, ((_, _, work), *_) in enumerate(operations) if isinstance(work, KernelTime)}
     if not traffic or not kernels:
         return (*operations, *traffic)
-    at, time = max(kernels, key=lambda pair: pair[1].time_s)
-    first, *beside = operations[at]
-    slices = [(first._replace(work=1 / len(traffic) * time), *part) for part in traffic]
-    slices[0] += tuple(beside)
+    at = max(kernels, key=lambda at: kernels[at].time_s)
+    longest, *its_transfers = operations[at]
+    slices = [(longest._replace(work=1 / len(traffic) * kernels[at]), *part) for part in traffic]
+    slices[0] += tuple(its_transfers)
     return (*operations[:at], *slices, *operations[at + 1 :])
 
 
-class Stage:
+class StageBuilder:
     """Builds the chunks of one pipeline stage. Equal chunks are one object, and so are planned once."""
 
-    def __init__(self, layers: Layers, layout: Layout, number: int, domain: Ints) -> None:
+    def __init__(self, layers: LayerKernels, layout: TrainLayout, number: int, domain: Ints) -> None:
         self.number, self._layers, self._layout, self._domain = number, layers, layout, domain
         self._shape = layers.shape
         self._chunks: dict[ChunkContents, Chunk] = {}
@@ -146,7 +176,7 @@ class Stage:
                 *self.passes(contents),
                 self.sends[1],
                 self.sends[-1],
-                *self.syncs(contents),
+                *self.data_parallel(contents),
                 self._between_copies(contents),
             )
         return self._chunks[contents]
@@ -156,141 +186,143 @@ class Stage:
         compute = chunk_compute(self._layers, self._layout, contents)
         return self._forward(contents, compute), self._backward(contents, compute)
 
-    def syncs(self, contents: ChunkContents) -> tuple[Buckets, Buckets]:
+    def data_parallel(self, contents: ChunkContents) -> tuple[Buckets, Buckets]:
         """Return how a chunk's weights are gathered, and its gradients reduced."""
         layout, reduced_bytes = self._layout, gradient_bytes(self._layout)
         if not layout.zero:
             return Buckets(), self._buckets("all-reduce", contents, reduced_bytes)
         # With one scale for a whole matrix, weights are cast before they are gathered.
-        gathered_bytes = BYTES_OF["fp8"] if layout.precision == "fp8" else BF16_BYTES
-        return self._buckets("all-gather", contents, gathered_bytes), self._buckets(
-            "reduce-scatter", contents, reduced_bytes
-        )
+        gathered_bytes = BYTES_PER_VALUE["fp8"] if layout.precision == "fp8" else BF16_BYTES
+        gather = self._buckets("all-gather", contents, gathered_bytes)
+        return gather, self._buckets("reduce-scatter", contents, reduced_bytes)
 
     def _between_copies(self, contents: ChunkContents) -> Pass:
-        """Where several sets of replicas each hold all the shards, they add up their shards' gradients."""
+        """With `fsdp`, several sets of replicas each hold all the shards, and must add up their gradients."""
         layout, sums = self._layout, []
-        for kind, parameters, of_experts in (
-            ("copies", contents.common, False),
-            ("expert copies", contents.expert, True),
+        for kind, parameters in (
+            ("copies", contents.dense_parameters / layout.shards),
+            ("expert copies", contents.expert_parameters / layout.expert_shards),
         ):
-            size_bytes = parameters / layout.shards(of_experts) * gradient_bytes(layout)
-            sums.append(collective("data", "all-reduce", layout.groups(self.number, kind), size_bytes))
-        return in_turn(*sums)
+            size_bytes = parameters * gradient_bytes(layout)
+            sums.append(collective_ops("data", "all-reduce", layout.groups(self.number, kind), size_bytes))
+        return in_sequence(*sums)
 
-    def update(self, contents: tuple[ChunkContents, ...]) -> Pass:
+    def optimizer_step(self, contents: tuple[ChunkContents, ...]) -> Pass:
         layout = self._layout
-        owned = sum(part.shard(layout) if layout.zero else part.common + part.expert for part in contents)
-        return in_turn(computing("optimizer", self._layers.roofline.stream(owned * _UPDATE_BYTES)))
+        owned = sum(part.sharded_parameters(layout) if layout.zero else part.parameters for part in contents)
+        return in_sequence(compute_ops("optimizer", self._layers.roofline.elementwise(owned * _UPDATE_BYTES)))
 
     def _forward(self, contents: ChunkContents, compute: ChunkCompute) -> Pass:
         """A block gathers its input and sums its output. Part of that may run beside its products."""
-        ahead = self._layers.roofline.tensor_overlap * self._layout.sequence_parallel
-        context, hidden = self._context(contents.blocks.attending), self._tensor(contents, 2 * ahead)
+        overlap = _tensor_overlap(self._layers, self._layout)
+        context, tensor = self._context(contents.blocks.attending), self._tensor(contents, 2 * overlap)
         attention = compute.forward_attention if context else NO_TIME
-        hiding = compute.forward_hiding if hidden else NO_TIME
+        products = compute.forward_products if tensor else NO_TIME
         return self._with_experts(
-            contents.blocks.sparse,
-            computing("forward", compute.forward - attention - hiding),
-            computing("forward attention", attention) + context,
-            computing("forward beside tensor-parallel traffic", hiding) + hidden,
-            self._tensor(contents, 2 * (1 - ahead), ends=contents.first + contents.last),
+            contents.blocks.moe,
+            compute_ops("forward", compute.forward - attention - products),
+            compute_ops("forward attention", attention) + context,
+            compute_ops("forward beside tensor-parallel traffic", products) + tensor,
+            self._tensor(contents, 2 * (1 - overlap), ends=contents.end_layers),
         )
 
     def _backward(self, contents: ChunkContents, compute: ChunkCompute) -> Pass:
         """As in Megatron-LM, a block's input gradient is summed while its weights' gradients are computed.
 
-        With sequence parallelism that is a reduce-scatter, and the saved input is gathered beside it too;
-        the all-gather of the output's gradient is in the way, as the forward pass's transfers are.
+        With sequence parallelism that sum is a reduce-scatter, and the saved input is gathered beside it.
+        The all-gather of the output's gradient blocks the compute, as do a recomputed layer's transfers.
         """
-        layout, again = self._layout, self._layout.recomputed_share(self._shape)
-        ahead = self._layers.roofline.tensor_overlap * self._layout.sequence_parallel
-        blocking = 2 * again + layout.sequence_parallel
-        context, hidden = (
-            self._context(round(contents.blocks.attending * (2 + again))),
-            self._tensor(contents, 2 + ahead * blocking),
-        )
+        layout, recomputed = self._layout, self._layout.recomputed_share(self._shape)
+        overlap = _tensor_overlap(self._layers, layout)
+        blocking = 2 * recomputed + (1 if layout.sequence_parallel else 0)
+        context = self._context(round(contents.blocks.attending * (2 + recomputed)))
+        tensor = self._tensor(contents, 2 + overlap * blocking)
         attention = compute.backward_attention if context else NO_TIME
-        hiding = compute.backward_hiding if hidden else NO_TIME
-        ends = contents.first + contents.last if layout.sequence_parallel else contents.last
+        products = compute.backward_products if tensor else NO_TIME
+        ends = contents.end_layers if layout.sequence_parallel else int(contents.has_output_layer)
         return self._with_experts(
-            round(contents.blocks.sparse * (2 if FEED_FORWARD in layout.modules else 1 + again)),
-            self._tensor(contents, (1 - ahead) * blocking, ends=ends),
-            computing("backward", compute.backward - attention - hiding),
-            computing("backward attention", attention) + context,
-            computing("backward beside tensor-parallel traffic", hiding) + hidden,
+            round(contents.blocks.moe * (2 if FEED_FORWARD in layout.recompute_modules else 1 + recomputed)),
+            self._tensor(contents, (1 - overlap) * blocking, ends=ends),
+            compute_ops("backward", compute.backward - attention - products),
+            compute_ops("backward attention", attention) + context,
+            compute_ops("backward beside tensor-parallel traffic", products) + tensor,
         )
 
-    def _tensor(self, contents: ChunkContents, halves: float, ends: int = 0) -> Together:
-        """Return `halves` halves of an all-reduce for each block, and one collective for each of `ends`.
+    def _tensor(self, contents: ChunkContents, halves: float, ends: int = 0) -> ConcurrentOps:
+        """Return the tensor-parallel traffic: `halves` for each block, and a collective for each of `ends`.
 
-        Sequence parallelism runs the halves apart. A reduce-scatter is an all-gather backwards over the same
-        duplex links, so both are timed as one repeated all-gather.
+        A half is an all-gather or a reduce-scatter, and two make an all-reduce. A reduce-scatter is an
+        all-gather in reverse over the same duplex links, so both are timed as one repeated all-gather.
         """
         layout = self._layout
-        each = halves if layout.sequence_parallel else halves / 2
-        experts, sparse = self._shape.experts, contents.blocks.sparse
-        if experts and layout.etp != layout.tp:  # Only a shared expert is then cut as the other blocks are.
-            copies = blocks = (sum(contents.blocks) - sparse * (not experts.shared_width)) * each + ends
+        per_block = halves if layout.sequence_parallel else halves / 2
+        experts, blocks = self._shape.experts, contents.blocks
+        if experts and layout.etp != layout.tp:  # In an MoE block, only a shared expert is split by `tp`.
+            split_blocks = sum(blocks) if experts.shared_width else sum(blocks) - blocks.moe
+            copies = collectives = split_blocks * per_block + ends
         else:
-            blocks = sum(contents.blocks) * each + ends
-            copies = blocks + sparse * each * extra_tensor_copies(experts, layout.ep)
-        repeat = ceil(blocks)
+            collectives = sum(blocks) * per_block + ends
+            copies = collectives + blocks.moe * per_block * extra_tensor_copies(experts, layout.ep)
+        repeat = ceil(collectives)
         size_bytes = copies / max(repeat, 1) * layout.tokens * self._shape.hidden * BF16_BYTES
         name = "all-gather" if layout.sequence_parallel else "all-reduce"
-        return collective("tensor", name, layout.groups(self.number, "tensor"), size_bytes, repeat)
+        return collective_ops("tensor", name, layout.groups(self.number, "tensor"), size_bytes, repeat)
 
-    def _context(self, repeat: int) -> Together:
-        """Keys and values go round beside attention; backward sends their gradients round as well."""
+    def _context(self, repeat: int) -> ConcurrentOps:
+        """Return the all-gathers of keys and values. The backward pass also sends their gradients."""
         layout = self._layout
         size_bytes = layout.micro_batch * layout.seq_len * self._shape.cached_values(layout.tp) * BF16_BYTES
-        return collective("context", "all-gather", layout.groups(self.number, "context"), size_bytes, repeat)
+        return collective_ops(
+            "context", "all-gather", layout.groups(self.number, "context"), size_bytes, repeat
+        )
 
     @cached_property
-    def _routes(self) -> Routes:
+    def _routes(self) -> ExpertRoutes:
         assert self._shape.experts
         return forwarded_routes(self._shape.experts, self._layout.groups(self.number, "expert"), self._domain)
 
-    def _with_experts(self, repeat: int, *parts: Together) -> Pass:
-        """Return a pass with the traffic of so many blocks of experts: after its parts, or beside them."""
+    def _with_experts(self, repeat: int, *parts: ConcurrentOps) -> Pass:
+        """Return the pass of `parts`, with the traffic of `repeat` MoE blocks after it or overlapped."""
         layout, shape, traffic = self._layout, self._shape, []
         if repeat and shape.experts:
-            tokens = layout.tokens / layout.tp * self._layers.busiest_share
+            tokens = layout.tokens / layout.tp * self._layers.busiest_load_ratio
             if layout.ep > 1:
                 traffic += self._routes.operations(tokens, shape.hidden, layout.precision, repeat)
             if layout.etp != layout.tp:  # An expert's GPUs gather its tokens, and sum its results.
                 size_bytes = tokens * layout.etp * shape.experts.per_token * shape.hidden * BF16_BYTES
                 groups = layout.groups(self.number, "expert tensor")
-                traffic.append(collective("expert", "all-gather", groups, size_bytes, 2 * repeat))
+                traffic.append(collective_ops("expert", "all-gather", groups, size_bytes, 2 * repeat))
         if layout.overlap_experts:
-            return _beside(in_turn(*parts), in_turn(*traffic))
-        return in_turn(*parts, *traffic)
+            return _overlapped(in_sequence(*parts), in_sequence(*traffic))
+        return in_sequence(*parts, *traffic)
 
     @cached_property
     def sends(self) -> dict[int, Pass]:
-        """Each GPU of a tensor-parallel group sends its part of the activations to its twin."""
+        """The sends to the next stage (1) and the previous (-1). Each GPU sends 1/TP of the activations."""
         layout = self._layout
         size_bytes = layout.tokens * self._shape.hidden * BF16_BYTES / layout.tp
         sends = {}
-        for way, name in ((1, "send activations"), (-1, "send gradients")):
+        for direction, name in ((1, "send activations"), (-1, "send gradients")):
             pairs = Pairs.of(
-                layout.ranks_of(self.number), layout.ranks_of((self.number + way) % layout.pp), 1.0
+                layout.ranks_of(self.number), layout.ranks_of((self.number + direction) % layout.pp), 1.0
             )
-            sends[way] = in_turn(moving("pipeline", name, [Exchange(pairs, size_bytes, lockstep=True)]))
+            sends[direction] = in_sequence(
+                transfer_ops("pipeline", name, [Exchange(pairs, size_bytes, lockstep=True)])
+            )
         return sends
 
-    def _buckets(self, name: str, contents: ChunkContents, each_bytes: float) -> Buckets:
-        """No compute hides one layer's collective. The rest go in buckets that fill the links."""
-        layout, count = self._layout, max(contents.layers + contents.first + contents.last, 1)
-        one, rest = [], []
-        for kind, parameters in (("shards", contents.common), ("expert shards", contents.expert)):
-            groups, layer_bytes = layout.groups(self.number, kind), parameters * each_bytes / count
-            rest_bytes = layer_bytes * (count - 1)
-            # From ZeRO 2 on, there is no room to save up several layers.
-            full = (
-                ceil(rest_bytes / (groups.shape[1] * _BUCKET_BYTES_FOR_A_RANK)) if layout.zero < 2 else count
-            )
-            repeat = min(full, count - 1)
-            one.append(collective("data", name, groups, layer_bytes))
-            rest.append(collective("data", name, groups, rest_bytes / max(repeat, 1), repeat))
-        return Buckets(in_turn(*one), in_turn(*rest))
+    def _buckets(self, name: str, contents: ChunkContents, parameter_bytes: float) -> Buckets:
+        """Return one layer's collective, and the other layers' in buckets large enough to fill the links."""
+        layout, layers = self._layout, max(contents.layers + contents.end_layers, 1)
+        one_layer, other_layers = [], []
+        for kind, parameters in (
+            ("shards", contents.dense_parameters),
+            ("expert shards", contents.expert_parameters),
+        ):
+            groups, layer_bytes = layout.groups(self.number, kind), parameters * parameter_bytes / layers
+            others_bytes, buckets = layer_bytes * (layers - 1), layers - 1
+            if layout.zero < 2:  # From ZeRO 2 on, memory has no room to collect several layers.
+                buckets = min(ceil(others_bytes / (groups.shape[1] * _BUCKET_BYTES_FOR_A_RANK)), buckets)
+            one_layer.append(collective_ops("data", name, groups, layer_bytes))
+            other_layers.append(collective_ops("data", name, groups, others_bytes / max(buckets, 1), buckets))
+        return Buckets(in_sequence(*one_layer), in_sequence(*other_layers))

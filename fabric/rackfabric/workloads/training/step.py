@@ -1,54 +1,114 @@
 """One training step of a language model in a given layout: its tasks, and its result."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property, partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
+from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import Ints
-from rackfabric.base.units import format_size
+from rackfabric.base.options.declare import declared_in
 from rackfabric.engine.timeline import JobRun
 from rackfabric.jobs.aligned import stranded_gpus
 from rackfabric.jobs.job import Site
 from rackfabric.jobs.tasks import Extrapolation, PlacedJob
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.gpu import Gpu
-from rackfabric.workloads.llm.band import band_factors
+from rackfabric.workloads.llm.fitted import band_factors
+from rackfabric.workloads.llm.options import TrainOptions
 from rackfabric.workloads.llm.passes import ModelTask, TaskWriter
 from rackfabric.workloads.llm.roofline import Roofline
 from rackfabric.workloads.llm.shape import ModelShape
-from rackfabric.workloads.training.breakdown import Breakdown, blend, break_down
-from rackfabric.workloads.training.defaults import roofline_of
-from rackfabric.workloads.training.layout import Layout, megatron_objection
-from rackfabric.workloads.training.memory import Memory, peak_memory
+from rackfabric.workloads.results import ModelResult, does_not_fit
+from rackfabric.workloads.training.breakdown import Breakdown, break_down, weighted_sum
+from rackfabric.workloads.training.layout import TrainLayout, TrainSettings, megatron_objection
+from rackfabric.workloads.training.memory import Memory, peak_memory, whole_model
 from rackfabric.workloads.training.pipeline import Pipeline, count_tasks, write_step
-from rackfabric.workloads.training.result import TrainResult
-from rackfabric.workloads.training.stages import chunk_compute, layers_of, training_pipeline, whole_model
+from rackfabric.workloads.training.stages import (
+    chunk_compute,
+    layer_kernels,
+    training_pipeline,
+    training_roofline,
+)
 
-_MOST_TASKS_RUN_WHOLE = 5_000  # about half a second
-_FEWER_ROUNDS, _MORE_ROUNDS = 2, 3  # of as many micro-batches as there are stages
+_FEWER_ROUNDS, _MORE_ROUNDS = 2, 3  # A round is as many micro-batches as there are stages.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult(TrainSettings, ModelResult):
+    """One step. `step_time_s` is `compute_s + interference_s + exposed_communication_s + bubble_s`.
+
+    `interference_s` is the compute lost to collectives on compute units. Nine measured steps in ten should
+    lie between `step_time_low_s` and `step_time_high_s`. A step is `extrapolated` if only its first rounds of
+    micro-batches were simulated. Memory is that of the fullest GPU.
+
+    `mfu` and `tokens_per_s_per_gpu` count the `gpus` in the layout. `idle_gpus` are the rest of those on
+    offer, and `mfu_with_idle` counts them too. `stranded_gpus` are free and working GPUs in the job's racks
+    that are too few for another whole group.
+    """
+
+    recompute_modules: str
+    dp: int
+    micro_batches: int
+    idle_gpus: int
+    stranded_gpus: int
+    parameters: int
+    active_parameters: int
+    data_mover: str
+    extrapolated: bool
+    step_time_s: float
+    step_time_low_s: float
+    step_time_high_s: float
+    tokens_per_s: float
+    tokens_per_s_per_gpu: float
+    model_flops_per_step: float
+    mfu: float
+    mfu_with_idle: float
+    mfu_convention: str
+    compute_s: float
+    interference_s: float
+    bubble_s: float
+    bubble_fraction: float
+    exposed_communication_s: float
+    exposed_by_parallelism_s: dict[str, float]
+    memory_bytes_per_gpu: float
+    memory_by_use_bytes: dict[str, float]
+    hbm_bytes: float
+    fits: bool
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options with which `train` repeats this step. Those that were left out are 0 or empty."""
+        values = {name: getattr(self, name, None) for name in declared_in(TrainOptions)}
+        return {
+            name: value for name, value in values.items() if value or name in ("zero", "sequence_parallel")
+        }
 
 
 @dataclass(frozen=True)
 class TrainingStep:
-    """A model in a checked layout, rank r on `gpus[r]`, out of `offered_gpus`."""
+    """A model in a checked layout, with rank r on `gpus[r]`. The job could have used `offered_gpus`."""
 
     kind: ClassVar[str] = "train"
     cluster: Cluster
     gpus: Ints
     shape: ModelShape
-    layout: Layout
+    layout: TrainLayout
     offered_gpus: int
 
     @cached_property
     def roofline(self) -> Roofline:
-        return roofline_of(self.cluster, self.shape, self.layout)
+        return training_roofline(self.cluster, self.shape, self.layout)
 
     @cached_property
     def pipeline(self) -> Pipeline:
         return training_pipeline(self.shape, self.layout, self.roofline, self.cluster.domain[self.gpus])
+
+    @cached_property
+    def memory(self) -> Memory:
+        return peak_memory(self.shape, self.layout, self.roofline)
 
     def group_sizes(self, ranks: int) -> Sequence[int]:
         return self.layout.group_sizes
@@ -62,14 +122,21 @@ class TrainingStep:
         """
         layout = self.layout
         rounds = layout.micro_batches / layout.pp
-        is_long = rounds > _FEWER_ROUNDS + _MORE_ROUNDS and count_tasks(self.pipeline) > _MOST_TASKS_RUN_WHOLE
-        if not (is_long and layout.extrapolate and site.is_undisturbed):
-            tasks = self._tasks(layout.micro_batches)
-            return PlacedJob("", self.gpus, [*tasks], summarize=partial(self._summary, site, tasks, []))
-        fewer, more = (self._tasks(n * layout.pp) for n in (_FEWER_ROUNDS, _MORE_ROUNDS))
-        rest = Extrapolation(PlacedJob("", self.gpus, [*fewer]), rounds - _MORE_ROUNDS)
+        is_long = (
+            rounds > _FEWER_ROUNDS + _MORE_ROUNDS and count_tasks(self.pipeline) > THRESHOLDS.training_tasks
+        )
+        if is_long and layout.extrapolate and site.is_undisturbed:
+            shorter_tasks, tasks = (self._tasks(n * layout.pp) for n in (_FEWER_ROUNDS, _MORE_ROUNDS))
+            extrapolation = Extrapolation(PlacedJob("", self.gpus, [*shorter_tasks]), rounds - _MORE_ROUNDS)
+        else:
+            shorter_tasks, tasks, extrapolation = [], self._tasks(layout.micro_batches), None
         return PlacedJob(
-            "", self.gpus, [*more], summarize=partial(self._summary, site, more, fewer), extrapolation=rest
+            "",
+            self.gpus,
+            [*tasks],
+            summarize=partial(self._summary, site, tasks, shorter_tasks),
+            extrapolation=extrapolation,
+            memory_bytes=self.memory.total,
         )
 
     def _tasks(self, micro_batches: int) -> list[ModelTask]:
@@ -83,18 +150,18 @@ class TrainingStep:
         parts = _mean_breakdown(tasks, run)
         if run.shorter and run.job.extrapolation:
             times = run.job.extrapolation.times
-            parts = blend([parts, _mean_breakdown(shorter_tasks, run.shorter)], [1 + times, -times])
-        stranded = stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, self.layout.block)
-        return replace(self._result(parts), extrapolated=run.shorter is not None, stranded_gpus=stranded)
+            parts = weighted_sum([parts, _mean_breakdown(shorter_tasks, run.shorter)], [1 + times, -times])
+        return self._result(site, run, parts)
 
-    def _result(self, parts: Breakdown) -> TrainResult:
+    def _result(self, site: Site, run: JobRun, parts: Breakdown) -> TrainResult:
         shape, layout, roofline, step_s = self.shape, self.layout, self.roofline, parts.step_s
-        memory = peak_memory(shape, layout, roofline.fused_attention)
+        memory = self.memory
+        fits = memory.total + run.others_memory_bytes <= roofline.hbm_bytes
         tokens = layout.global_batch * layout.seq_len
         flops = tokens * shape.training_flops(layout.seq_len)
-        waiting = min(sum(parts.exposed_s.values()) / step_s, 0.99)
+        network_share = min(sum(parts.exposed_s.values()) / step_s, 0.99)
         low, high = band_factors(
-            self.cluster, "expert step" if shape.experts else "dense step", self._kernels_s, waiting
+            self.cluster, "expert step" if shape.experts else "dense step", self._kernels_s, network_share
         )
         return TrainResult(
             step_time_low_s=low * step_s,
@@ -104,7 +171,11 @@ class TrainingStep:
             parameters=shape.parameters,
             active_parameters=shape.active_parameters,
             idle_gpus=self.offered_gpus - layout.gpus,
-            **{key: value for key, value in asdict(layout).items() if key != "extrapolate"},
+            stranded_gpus=stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, layout.group_gpus),
+            **{setting.name: getattr(layout, setting.name) for setting in fields(TrainSettings)},
+            recompute_modules=",".join(layout.recompute_modules),
+            extrapolated=run.shorter is not None,
+            approximations=run.approximations,
             dp=layout.dp,
             micro_batches=layout.micro_batches,
             data_mover=self.cluster.settings.gpu.data_mover,
@@ -128,32 +199,32 @@ class TrainingStep:
             memory_bytes_per_gpu=memory.total,
             memory_by_use_bytes=asdict(memory),
             hbm_bytes=roofline.hbm_bytes,
-            fits=memory.total <= roofline.hbm_bytes,
-            warnings=tuple(self._warnings(memory)),
+            fits=fits,
+            warnings=tuple(self._warnings(run, fits)),
         )
 
     def _kernels_s(self, gpu: Gpu) -> float:
-        layers = layers_of(self.shape, self.layout, Roofline(gpu, self.layout.precision))
+        layers = layer_kernels(self.shape, self.layout, Roofline(gpu, self.layout.precision))
         compute = chunk_compute(layers, self.layout, whole_model(self.shape, self.layout))
         return compute.forward.time_s + compute.backward.time_s
 
-    def _warnings(self, memory: Memory) -> list[str]:
+    def _warnings(self, run: JobRun, fits: bool) -> list[str]:
         warnings = []
-        if memory.total > self.roofline.hbm_bytes:
+        if not fits:
+            advice = "Split the model further, recompute or offload, or raise the ZeRO stage."
             warnings.append(
-                f"This layout does not fit: it needs {memory.total / 1e9:,.1f} GB on a GPU with "
-                f"{format_size(self.roofline.hbm_bytes)} of HBM, and is timed as if it did. "
-                "Cut the model further, recompute or offload, or raise the ZeRO stage."
+                does_not_fit(self.memory.total, run.others_memory_bytes, self.roofline.hbm_bytes, advice)
             )
         if np.ptp(self.cluster.domain[self.gpus].reshape(-1, self.layout.tp), axis=1).any():
             warnings.append(
                 f"A tensor-parallel group of {self.layout.tp} GPUs spans racks, so its stage waits for the "
                 "scale-out network in every layer. Use a tp that divides each rack's ranks."
             )
-        if np.ptp(self.cluster.hall[self.gpus].reshape(-1, self.layout.block), axis=1).any():
+        if np.ptp(self.cluster.hall[self.gpus].reshape(-1, self.layout.group_gpus), axis=1).any():
             warnings.append(
-                f"A group of {self.layout.block:,} GPUs that exchanges in every layer spans halls. Give the "
-                "job a number of ranks that leaves whole groups in each hall, or search for a layout."
+                f"A group of {self.layout.group_gpus:,} GPUs that exchanges in every layer spans halls. "
+                "Give the job a number of ranks that leaves whole groups in each hall, or search for a "
+                "layout."
             )
         if self.layout.reshard != "auto" and self.layout.zero != 3:
             warnings.append("reshard has no effect, since only ZeRO 3 gathers weights.")
@@ -170,4 +241,4 @@ class TrainingStep:
 def _mean_breakdown(tasks: list[ModelTask], run: JobRun) -> Breakdown:
     """Return the mean over a job's repeats of a step."""
     each = [break_down(tasks, one) for one in run.rounds(len(tasks))]
-    return blend(each, [1 / len(each)] * len(each))
+    return weighted_sum(each, [1 / len(each)] * len(each))

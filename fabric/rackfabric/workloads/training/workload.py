@@ -14,8 +14,8 @@ from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.models import ModelSource, read_model
 from rackfabric.workloads.llm.options import TrainJobOptions, TrainOptions
-from rackfabric.workloads.training.defaults import USUAL_TP, choose_layout, with_defaults
-from rackfabric.workloads.training.layout import Layout
+from rackfabric.workloads.training.defaults import USUAL_TP, choose_layout, gives_parallelism, with_defaults
+from rackfabric.workloads.training.layout import TrainLayout
 from rackfabric.workloads.training.search import best_layout
 from rackfabric.workloads.training.step import TrainingStep
 
@@ -46,12 +46,11 @@ class Training:
         self._searches = checked(TrainJobOptions, options)["search"]
 
     def group_sizes(self, ranks: int) -> Sequence[int]:
-        given = self._options
-        if given["tp"] or given["pp"] or given["cp"] or given["ep"]:
-            return with_defaults(given, self._shape, ranks).group_sizes
+        if gives_parallelism(self._options):
+            return with_defaults(self._options, self._shape, ranks).group_sizes
         return (gcd(ranks, USUAL_TP),)  # The layout is then chosen to suit the placement.
 
-    def on(self, cluster: Cluster, gpus: Ints) -> "TrainingStep":
+    def on(self, cluster: Cluster, gpus: Ints) -> TrainingStep:
         layout = choose_layout(cluster, gpus, self._shape, self._options)
         return TrainingStep(cluster, gpus, self._shape, layout, len(gpus))
 
@@ -65,7 +64,7 @@ class Training:
         working = site.gpus[cluster.compute_health[site.gpus] > 0]
         aligned = cache(lambda count, group_sizes: aligned_gpus(cluster, working, count, group_sizes))
 
-        def place(layout: Layout) -> Ints:
+        def place(layout: TrainLayout) -> Ints:
             return aligned(layout.gpus, layout.group_sizes)
 
         layout = best_layout(Planner(cluster, site.sharing), self._shape, self._options, site.gpus, place)

@@ -1,0 +1,262 @@
+"""`train`: time one training step of a language model, with the cluster to itself."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, Unpack
+
+from rackfabric.base.errors import InputError
+from rackfabric.base.options.common import BenchOptions, PlotOptions
+from rackfabric.base.options.declare import checked, pick, takes_options
+from rackfabric.base.units import format_time
+from rackfabric.engine.planner import Planner
+from rackfabric.engine.timeline import Timeline
+from rackfabric.jobs.placement import gpus_alone
+from rackfabric.questions.cluster_summary import summary_of, where
+from rackfabric.questions.notes import extrapolation_note, stranded_notes
+from rackfabric.questions.workload_answers import (
+    NO_DETAIL,
+    efficiency_notes,
+    json_data,
+    run_workload,
+    with_run_details,
+)
+from rackfabric.topology.cluster import Cluster, as_cluster
+from rackfabric.view.answer import Answer, KeyFigure
+from rackfabric.view.chart import Axis, Bars, Chart, Panel
+from rackfabric.view.detail import Detail
+from rackfabric.view.result import with_answer
+from rackfabric.view.style import BLUE, GREEN, GREY, ORANGE, PALE_GREY, PINK, RED, SKY_BLUE, YELLOW
+from rackfabric.view.table import Table
+from rackfabric.view.words import counted, time_unit
+from rackfabric.workloads.llm.models import ModelSource
+from rackfabric.workloads.llm.options import PlacementOptions, TrainOptions
+from rackfabric.workloads.results import gigabytes
+from rackfabric.workloads.training.step import TrainResult
+from rackfabric.workloads.training.workload import Training
+
+_EXPOSED_COLOURS = {"tensor": ORANGE, "context": GREEN, "expert": RED, "pipeline": PINK, "data": YELLOW}
+
+
+class TrainArguments(TrainOptions, PlacementOptions, BenchOptions):
+    pass
+
+
+class _TrainKeywords(TrainArguments, PlotOptions):
+    pass
+
+
+@takes_options
+def train(cluster: Cluster, model: ModelSource, **options: Unpack[_TrainKeywords]) -> TrainResult:
+    """Simulate one training step of a language model.
+
+    If none of `tp`, `pp`, `cp` and `ep` is given, the model is split just enough to fit. Otherwise those
+    left out are 1. Data parallelism is the GPUs / (tp x pp x cp).
+
+    Parameters
+    ----------
+    cluster
+        A cluster from `load_cluster`.
+    model
+        A shipped name, the path of a Hugging Face config.json, or a dict of a config's keys.
+    **options
+        The layout, and `ranks`, `placement`, `sharing`, `tolerance` and `all_plots`.
+
+    Examples
+    --------
+    >>> from rackfabric import load_cluster
+    >>> train(load_cluster("helios"), "llama-3.1-70b", tp=4, pp=2).dp
+    9
+    """
+    cluster = as_cluster(cluster)
+    return train_with_answer(cluster, model, options, Detail.for_python(options["all_plots"], cluster.gpus))
+
+
+def train_with_answer(
+    cluster: Cluster, model: ModelSource, options: Mapping[str, Any], detail: Detail
+) -> TrainResult:
+    arguments = pick(TrainArguments, options)
+    timeline = _run_step(cluster, model, arguments, detail)
+    result: TrainResult = timeline.jobs[0].summary()
+    answer = with_run_details(step_answer(result, cluster, detail), cluster, timeline, detail)
+    return with_answer(result, replace(answer, inputs={"model": result.model, **arguments}))
+
+
+def train_step(cluster: Cluster, model: ModelSource, options: Mapping[str, Any]) -> TrainResult:
+    """Return the figures of `train` without an answer. Options that are left out get their defaults."""
+    timeline = _run_step(cluster, model, pick(TrainArguments, options), NO_DETAIL)
+    result: TrainResult = timeline.jobs[0].summary()
+    return result
+
+
+def _run_step(cluster: Cluster, model: ModelSource, options: TrainArguments, detail: Detail) -> Timeline:
+    planner = Planner(cluster, options["sharing"], options["tolerance"])
+    training, ranks = Training(model, **pick(TrainOptions, options)), options["ranks"]
+    placement = checked(PlacementOptions, options)["placement"]
+    if placement and ranks is None:
+        raise InputError("placement says which GPUs a number of ranks takes. Give ranks too.")
+    sizes = training.group_sizes(len(cluster.spread_ranks(ranks)))
+    gpus = gpus_alone(cluster, ranks, placement or "aligned", sizes)
+    return run_workload(planner, gpus, replace(training.on(cluster, gpus), offered_gpus=cluster.gpus), detail)
+
+
+class StepPart(NamedTuple):
+    """A part of a step's time, with its `name` for tables and charts, and its `phrase` for a sentence."""
+
+    name: str
+    phrase: str
+    colour: str
+    time_s: float
+
+
+def step_parts(result: TrainResult) -> list[StepPart]:
+    """Return all parts of a step, compute first and always in the same order."""
+    exposed = [
+        StepPart(
+            f"exposed {kind}-parallel",
+            f"waiting for {kind}-parallel transfers that no compute hides",
+            _EXPOSED_COLOURS[kind],
+            time_s,
+        )
+        for kind, time_s in result.exposed_by_parallelism_s.items()
+    ]
+    lost = "compute lost to collectives"
+    return [
+        StepPart("compute", "compute", BLUE, result.compute_s),
+        StepPart(lost, lost, SKY_BLUE, result.interference_s),
+        StepPart("pipeline bubble", "the pipeline bubble", PALE_GREY, result.bubble_s),
+        *exposed,
+    ]
+
+
+def layout_in_words(result: TrainResult) -> str:
+    """Return the layout as "TP 8 x PP 2 x DP 4, EP 4"."""
+    degrees = {"TP": result.tp, "PP": result.pp, "CP": result.cp, "DP": result.dp}
+    text = " x ".join(f"{name} {size:,}" for name, size in degrees.items() if size > 1 or name == "DP")
+    if result.ep > 1:
+        text += f", EP {result.ep}"
+    if result.expert_tp not in (0, result.tp):
+        text += f", expert TP {result.expert_tp}"
+    return text
+
+
+def step_answer(result: TrainResult, cluster: Cluster, detail: Detail) -> Answer:
+    """Return what the figures of a step tell, without the details of its run."""
+    title = f"Training {result.model} on {where(cluster)}"
+    finding = [
+        f"A step takes {format_time(result.step_time_s)} with {layout_in_words(result)}: "
+        f"{result.tokens_per_s:,.0f} tokens/s at {result.mfu:.1%} MFU.",
+        f"Exposed communication is {result.exposed_communication_s / result.step_time_s:.1%} of it, and the "
+        f"bubble {result.bubble_fraction:.1%}.",
+    ]
+    if not result.fits:
+        finding.append("It does not fit in HBM.")
+    notes = [extrapolation_note(result.model)] if result.extrapolated else []
+    notes += stranded_notes(result.model, result.stranded_gpus)
+    times_s = result.step_time_s, result.step_time_low_s, result.step_time_high_s
+    panels = [_time_panel(result), _memory_panel(result)]
+    return Answer(
+        title=title,
+        finding=finding,
+        reasons=[_where_time_goes(result)],
+        doubts=[f"MFU, the share of the GPUs' peak that the model uses, counts {result.mfu_convention}."],
+        key_figures=[
+            KeyFigure.of_time("time of a step", *times_s),
+            KeyFigure.of_rate("tokens a second", result.tokens_per_s, times_s),
+            KeyFigure("share of the GPUs' peak (MFU)", f"{result.mfu:.1%}"),
+            KeyFigure("memory of the fullest GPU", gigabytes(result.memory_bytes_per_gpu)),
+        ],
+        data=json_data(result),
+        rows=result.rows,
+        tables=[_summary_table(result), _time_table(result), _memory_table(result)],
+        charts={"step": Chart(f"{title}: {layout_in_words(result)}", panels, size_inches=(10.5, 3.9))},
+        clusters=[summary_of(cluster, detail)],
+        warnings=[*result.warnings, *notes, *efficiency_notes(cluster)],
+    )
+
+
+def _where_time_goes(result: TrainResult) -> str:
+    compute, *others = step_parts(result)
+    text = f"The GPUs compute for {compute.time_s / result.step_time_s:.1%} of the step."
+    largest = max(others, key=lambda part: part.time_s)
+    if largest.time_s:
+        text += f" The largest other part, at {largest.time_s / result.step_time_s:.1%}, is {largest.phrase}."
+    return text
+
+
+def _memory_savings(result: TrainResult) -> str:
+    recomputed = []
+    if result.recompute_modules:
+        recomputed.append(result.recompute_modules.replace(",", ", "))
+    if result.recompute_layers:
+        recomputed.append(f"{counted(result.recompute_layers, 'whole layer')} a stage")
+    text = f"recompute {' and '.join(recomputed) or result.recompute}"
+    if result.offload_layers:
+        text += f"; offload {counted(result.offload_layers, 'layer')} a stage"
+    return text
+
+
+def _summary_table(result: TrainResult) -> Table:
+    active = "" if result.active_parameters == result.parameters else f", {result.active_parameters:,} active"
+    band = f"{format_time(result.step_time_low_s)} to {format_time(result.step_time_high_s)}"
+    rows = [
+        ["parameters", f"{result.parameters:,}{active}"],
+        ["GPUs", f"{result.gpus:,} in use, {result.idle_gpus:,} idle"],
+        ["layout", f"{layout_in_words(result)}; interleave {result.interleave}, ZeRO {result.zero}"],
+        ["precision", result.precision.upper()],
+        ["memory saved by", _memory_savings(result)],
+        ["a step", f"{result.global_batch:,} sequences of {result.seq_len:,} tokens"],
+        ["a replica", f"{counted(result.micro_batches, 'micro-batch')} of {result.micro_batch}"],
+        ["likely step time", band],
+        ["tokens/s a GPU", f"{result.tokens_per_s_per_gpu:,.0f}"],
+        ["MFU", f"{result.mfu:.1%}"],
+        ["data moved by", result.data_mover],
+    ]
+    return Table("", ["figure", "value"], rows)
+
+
+def _time_table(result: TrainResult) -> Table:
+    rows = [
+        [part.name, format_time(part.time_s), f"{part.time_s / result.step_time_s:.1%}"]
+        for part in step_parts(result)
+        if part.time_s
+    ]
+    return Table("Where the time goes", ["part", "time", "of the step"], rows)
+
+
+def _memory_table(result: TrainResult) -> Table:
+    sizes_bytes = {**result.memory_by_use_bytes, "total": result.memory_bytes_per_gpu}
+    rows = [[use, gigabytes(size), f"{size / result.hbm_bytes:.0%}"] for use, size in sizes_bytes.items()]
+    return Table(f"The fullest GPU, of {gigabytes(result.hbm_bytes)}", ["use", "size", "of HBM"], rows)
+
+
+def _time_panel(result: TrainResult) -> Panel:
+    parts = [part for part in step_parts(result) if part.time_s]
+    unit, per_s = time_unit(result.step_time_s)
+    bars = Bars(
+        "",
+        range(len(parts)),
+        [part.time_s * per_s for part in parts],
+        colour=[part.colour for part in parts],
+        texts=[f"{part.time_s / result.step_time_s:.1%}" for part in parts],
+    )
+    names = Axis(categories=[part.name for part in parts])
+    return Panel(f"A step of {format_time(result.step_time_s)}", Axis(f"time ({unit})"), names, [bars])
+
+
+def _memory_panel(result: TrainResult) -> Panel:
+    sizes_bytes = {
+        **result.memory_by_use_bytes,
+        "total": result.memory_bytes_per_gpu,
+        "HBM": result.hbm_bytes,
+    }
+    sizes_gb = [size / 1e9 for size in sizes_bytes.values()]
+    colours = {"total": BLUE if result.fits else RED, "HBM": GREY}
+    bars = Bars(
+        "",
+        range(len(sizes_gb)),
+        sizes_gb,
+        colour=[colours.get(use, SKY_BLUE) for use in sizes_bytes],
+        texts=[f"{size:,.0f}" for size in sizes_gb],
+    )
+    title = f"The fullest GPU {'fits' if result.fits else 'does not fit'}"
+    return Panel(title, Axis("memory (GB)"), Axis(categories=list(sizes_bytes)), [bars])

@@ -1,0 +1,54 @@
+"""What the results of training, serving and replay have in common."""
+
+from dataclasses import dataclass, fields
+
+from rackfabric.base.approximations import Approximation
+from rackfabric.base.units import format_size
+from rackfabric.view.result import Result
+from rackfabric.view.table import Row
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadResult(Result):
+    """A workload's figures on a `topology` with some `software`."""
+
+    topology: str
+    software: str
+    approximations: list[Approximation]
+    warnings: tuple[str, ...]
+
+    @property
+    def rows(self) -> list[Row]:
+        """One flat row, without lists. `exposed_by_parallelism_s["data"]` becomes `exposed_data_s`."""
+        row: Row = {}
+        for name in (field.name for field in fields(self)):
+            value = getattr(self, name)
+            if isinstance(value, dict):
+                subject, *_, unit = name.split("_")
+                row |= {f"{subject}_{part}_{unit}": amount for part, amount in value.items()}
+            elif not isinstance(value, tuple | list) and name != "topology":
+                row[name] = value
+        return [row]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelResult(WorkloadResult):
+    model: str
+
+
+def gigabytes(size_bytes: float) -> str:
+    """Return a size of memory as "12.3 GB". One unit for all makes sizes easy to compare."""
+    return f"{size_bytes / 1e9:,.1f} GB"
+
+
+def does_not_fit(own_bytes: float, other_jobs_bytes: float, hbm_bytes: float, advice: str) -> str:
+    """Return the warning for a layout that needs too much HBM. The `advice` is for one too large alone."""
+    needs = f"it needs {gigabytes(own_bytes)}"
+    if other_jobs_bytes:
+        needs += f", beside {gigabytes(other_jobs_bytes)} of other jobs,"
+    if own_bytes <= hbm_bytes:
+        advice = "Give the jobs different GPUs, or run them one after another."
+    return (
+        f"This layout does not fit: {needs} on a GPU with {format_size(hbm_bytes)} of HBM, and is timed as "
+        f"if it did. {advice}"
+    )
