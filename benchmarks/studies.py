@@ -70,7 +70,7 @@ def main() -> None:
                 Path(study).write_text(OWN[name])
             wall_s, cpu_s, cases = timed(study, Path(scratch, name))
             missed |= wall_s > target_s
-            verdict = "  MISSED" * (wall_s > target_s)
+            verdict = "  MISSED" if wall_s > target_s else ""
             print(f"{name:<26}{cases:>6}{wall_s:>8.1f}{cpu_s:>8.1f}{target_s:>10}{verdict}", flush=True)
     sys.exit(missed)
 

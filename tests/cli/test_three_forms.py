@@ -13,7 +13,7 @@ import rackfabric
 from rackfabric.base.options import common
 from rackfabric.base.options.declare import declared_in
 from rackfabric.cli.app import app
-from rackfabric.present import run as present_run
+from rackfabric.questions import run as run_module
 from rackfabric.questions.scenario.tables import ClusterTable, ServeTable, TrainTable
 from rackfabric.workloads.llm.options import SearchOptions, ServeJobOptions, ServeOptions, TrainOptions
 
@@ -212,9 +212,11 @@ FILE = {
     ],
 )
 def test_a_file_keeps_each_value_for_which_no_flag_is_given(cli, monkeypatch, flags, changes):
-    ran, prepare = [], present_run.prepare
-    monkeypatch.setattr(present_run, "prepare", lambda scenario: ran.append(scenario) or prepare(scenario))
+    ran, prepare = [], run_module.prepare
+    monkeypatch.setattr(
+        run_module, "prepare", lambda scenario, *more: ran.append(scenario) or prepare(scenario, *more)
+    )
     Path("mine.toml").write_text(tomli_w.dumps(FILE))
     [job] = cli("run", "mine.toml", *flags, "--format=json").json["jobs"]
-    assert ran[0].table["cluster"] == FILE["cluster"] | changes
+    assert ran[0].written()["cluster"] == FILE["cluster"] | changes
     assert job["time_s"] == approx(4e-3)  # 0.9 GB at half of an ideal 450 GB/s

@@ -6,7 +6,7 @@ from pytest import approx
 from scipy.stats import binom, binomtest
 
 from rackfabric import InputError, resilience, run
-from rackfabric.studies.failures.estimates import proportion, quantile
+from rackfabric.studies.failures.designs import proportion, quantile
 
 GATHER = {"steps": [{"collective": "all-gather", "size": "1 GB"}]}
 FOUR_SWITCHES = {"ideal": True, "rack.gpus": 4, "scale_up.switches": 4}
@@ -64,6 +64,15 @@ def test_single_failures_are_ranked_as_by_hand():
     assert list(worst) == kinds[::-1]
     assert list(worst.values()) == [None, approx(6 / 5), approx(12 / 11), approx(36 / 35)]
     assert sum(row["alike"] for row in singles if row["kind"] == "scale-up-links") == 72 * 36
+
+
+def test_parts_that_fail_together_count_as_one():
+    # Two of 4 switches leave half of the rate.
+    result = tried(
+        FOUR_SWITCHES, {"trials": 1, "part": [{"name": "rack0/switch*", "down": 0, "together": 2}]}
+    )
+    assert [(row["name"], row["count"]) for row in result.rates] == [("rack0/switch*, 2 at a time", 2)]
+    assert [row["slowdown"] for row in result.singles] == approx([2, 2])
 
 
 def test_the_one_loaded_link_among_thousands_is_found():

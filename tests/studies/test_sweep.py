@@ -69,6 +69,12 @@ def test_keys_that_vary_together(exchange):
     assert [row["time_s"] for row in rows] == approx([0.03, 0.005])
 
 
+def test_a_group_of_keys_that_is_named_as_a_result_hides_nothing(exchange):
+    exchange["vary"] = {"software": [{"label": "thin", NICS: 1}]}
+    [row] = sweep(exchange, workers=1)
+    assert (row["software"], row["result.software"]) == ("thin", "tuned")
+
+
 def test_ranges_of_sizes_and_seeds(exchange):
     exchange["vary"] = {"size": "3GB:12GB", "seed": "0-1"}
     assert times_ms(exchange) == approx([10, 10, 20, 20, 40, 40])
@@ -128,7 +134,6 @@ def test_spraying_is_run_once_however_many_connections_ecmp_tries(exchange, ran)
         ({"tp": [1, 2]}, "no job, step or bench here takes `tp`"),
         ({"build": [{"rackz": 2}]}, "build: unknown key 'rackz'"),
         ({"topology": ["helios", "heliso"]}, "Did you mean 'helios'"),
-        ({"gpus": [{"racks": 2}]}, "the results have a column of this name"),
         ({"racks": 2}, "give a list"),
         ({"racks": []}, "the list is empty"),
         ({"racks": [2, 2]}, "listed twice"),

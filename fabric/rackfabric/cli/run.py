@@ -1,8 +1,6 @@
 """`rackfabric run`, and `sweep`, `plan` and `resilience`, which also take a scenario's file."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -10,12 +8,11 @@ from typer import Argument, Option
 from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.base.options.common import PriceOptions, WorkerOptions
 from rackfabric.cli.flags import ScenarioFlags, Topology, scenario_changes, shipped_scenarios
-from rackfabric.cli.output import OutputFlags, emit, say
+from rackfabric.cli.output import OutputFlags, detail_for, emit, say
 
 if TYPE_CHECKING:
-    from rackfabric.cost.prices import PriceSource
     from rackfabric.questions.scenario.source import Scenario
-    from rackfabric.studies.runner import Execution
+    from rackfabric.studies.asking import StudyKind
 
 _RESUMES = "A study that is stopped goes on from its finished cases when it is run again."
 _Fresh = Annotated[
@@ -42,24 +39,22 @@ def run(
       rackfabric run helios-collectives --out results
       rackfabric run mine.toml --racks 4 --fail rack0/switch-tray1 --format json
     """
-    from rackfabric.present.run import answer_to, open_scenario
+    from rackfabric.questions.run import run_scenario
+    from rackfabric.studies.study import open_scenario
 
-    opened = open_scenario(scenario, scenario_changes(topology, cluster))
+    prices = str(priced["prices"]) if priced else None
+    opened = open_scenario(scenario, scenario_changes(topology, cluster), prices)
     if opened.study:
-        from rackfabric.studies.runner import Execution
-
-        _run_study(opened, output, None, Execution(**execution, fresh=fresh), **priced)
-        return
-    if execution or fresh:
+        _run_study(opened, None, priced, execution, fresh, output)
+    elif execution or fresh:
         raise InputError(
             f"--{next(iter(execution), 'fresh')} is for a study, and this scenario is one run. Leave it out."
         )
-    if priced:
-        opened = replace(opened, table={**opened.table, "prices": str(Path(str(priced["prices"])).resolve())})
-    emit(answer_to(opened, detailed=bool(output["plot"] or output["out"]))[0], output)
+    else:
+        emit(run_scenario(opened, detail_for(output)).answer, output)
 
 
-def _study_command(kind: str, about: str, *examples: str) -> Callable[..., None]:
+def _study_command(kind: "StudyKind", about: str, *examples: str) -> Callable[..., None]:
     def command(
         study: Annotated[
             str,
@@ -73,11 +68,10 @@ def _study_command(kind: str, about: str, *examples: str) -> Callable[..., None]
         fresh: _Fresh = False,
         output: OutputFlags,
     ) -> None:
-        from rackfabric.present.run import open_scenario
-        from rackfabric.studies.runner import Execution
+        from rackfabric.studies.study import open_scenario
 
-        where = Execution(**execution, fresh=fresh)
-        _run_study(open_scenario(study, scenario_changes(topology, cluster)), output, kind, where, **priced)
+        opened = open_scenario(study, scenario_changes(topology, cluster))
+        _run_study(opened, kind, priced, execution, fresh, output)
 
     command.__name__ = kind
     command.__doc__ = f"{about}\n\n{_RESUMES}\n\n\b\nExamples:\n" + "\n".join(f"  {e}" for e in examples)
@@ -106,38 +100,34 @@ resilience = _study_command(
 
 def _run_study(
     scenario: "Scenario",
+    kind: "StudyKind | None",
+    priced: PriceOptions,
+    execution: WorkerOptions,
+    fresh: bool,
     output: OutputFlags,
-    kind: str | None = None,
-    execution: "Execution | None" = None,
-    prices: "PriceSource | None" = None,
 ) -> None:
-    """Answer a study and emit the answer. With no `kind`, do what its tables ask."""
-    from rackfabric.present.studies.answers import own_kind, study_answer
+    """Run a study, saving its cases so that it can resume, and emit its answer."""
+    from rackfabric.studies.asking import checked_study
     from rackfabric.studies.cases import fingerprint
     from rackfabric.studies.checkpoint import cache_file
-    from rackfabric.studies.failures.resilience import check_is_priced
+    from rackfabric.studies.run import run_study
     from rackfabric.studies.runner import Execution, running
-    from rackfabric.studies.study import Study
 
-    study = Study.of(scenario, prices)
-    if prices and (kind or own_kind(study)) == "resilience":
-        check_is_priced(study)
-    if prices:  # The author's finding was at other prices.
-        study = replace(study, heading=study.heading.model_copy(update={"finding": ""}))
+    study = checked_study(scenario, kind, priced.get("prices"))
     name = fingerprint((kind, str(scenario.files.base.resolve()), scenario.name))
     saved = output["out"] / "cases.jsonl" if output["out"] else cache_file(name)
-    with running(replace(execution or Execution(), checkpoint=saved)) as runner:
+    with running(Execution(**execution, checkpoint=saved, fresh=fresh)) as runner:
         try:
-            answer, shortfall = study_answer(study, runner, kind)
+            result, why_no_answer = run_study(study, kind, runner, detail_for(output))
         except KeyboardInterrupt:
             say("Stopped. Finished cases are saved: run the study again to go on." if saved else "Stopped.")
             raise
     if runner.reused:
         say(f"Reused {runner.reused:,} finished cases from {saved}, and ran {runner.computed:,}.")
-    if shortfall and not answer.figures:
+    if why_no_answer and not result.answer.charts:  # The reason matters more than the missing plot.
         output["plot"] = output["plot_kind"] = None
-    emit(answer, output)
+    emit(result.answer, output)
     if saved and not output["out"]:
         saved.unlink(missing_ok=True)
-    if shortfall:
-        raise NoAnswerError(shortfall)
+    if why_no_answer:
+        raise NoAnswerError(why_no_answer)

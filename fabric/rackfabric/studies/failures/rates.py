@@ -1,16 +1,18 @@
 """A study's `[resilience]` table, and the parts that are down in each trial."""
 
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, NamedTuple, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
-from rackfabric.base.files.schema import Model, Names, Share, Time, exactly_one, one_of, one_or_many
+from rackfabric.base.files.schema import Model, Names, Share, Time, exactly_one, one_of, one_or_many, validate
+from rackfabric.base.files.where import located
+from rackfabric.studies.study import Study
 
 _HOUR_S = 3600.0
 _LINK = 1.28e6 * _HOUR_S, "Alibaba HPN, SIGCOMM 2024: 0.057% of NIC-to-leaf links fail a month"
@@ -27,14 +29,26 @@ _DEFAULT_MTBF_S = {
 }
 # A run over time adds what else stopped Llama 3's training: 16,384 GPUs for 54 days, in arXiv 2407.21783.
 _LLAMA_GPU_S = 16_384 * 54 * 24 * _HOUR_S
-TRAYS, SERVERS = "rack*/tray*", "rack*"
 _FLAP_MTBF_S, _FLAP_S = 100_000 * _HOUR_S, 10.0
-_MOMENTS = 40  # the default trials of a run over time, which need give only a mean
-_DEFAULT_SINGLES = ("rack*/switch-tray*",)
+_TRIALS_OVER_TIME = 40  # A run over time needs only the trials' mean speed, so a few will do.
+_SWITCH_TRAYS = "rack*/switch-tray*"
 
 CUT = "cut"  # The effect of a part without which the fabric is cut: the job waits for its repair.
 
-FailedParts = tuple[tuple[str, tuple[int, ...]], ...]  # (name pattern, indices of its failed parts) pairs
+
+class PartKind(NamedTuple):
+    """The parts that match a `pattern`. So many neighbours fail `together`, and count as one part."""
+
+    pattern: str
+    together: int = 1
+
+    @property
+    def name(self) -> str:
+        return self.pattern if self.together == 1 else f"{self.pattern}, {self.together} at a time"
+
+
+TRAYS, SERVERS = PartKind("rack*/tray*"), PartKind("rack*")
+FailedParts = tuple[tuple[PartKind, tuple[int, ...]], ...]  # each kind, with the indices of its failed parts
 
 
 class PartTable(Model):
@@ -54,23 +68,34 @@ class PartTable(Model):
             raise InputError("`repair` goes with `mtbf`; `down` already counts it. Remove one.")
         return self
 
+    @property
+    def kind(self) -> PartKind:
+        return PartKind(self.name, self.together)
+
 
 @dataclass(frozen=True)
 class FailureRate:
-    """How often the parts of a pattern fail. An `mtbf_s` that is `per_gpu` falls with a part's GPUs."""
+    """How often each part of a kind fails, and the share of the time that it is `down`.
 
-    name: str
+    With `is_per_gpu`, the MTBF is for one GPU, so a part that holds several fails more often.
+    """
+
+    kind: PartKind
     down: float
     mtbf_s: float | None
     repair_s: float | None
     source: str
     cause: str = ""
     effect: str | None = None
-    per_gpu: bool = False
+    is_per_gpu: bool = False
 
+    @classmethod
+    def from_mtbf(cls, kind: PartKind, mtbf_s: float, repair_s: float, source: str) -> "FailureRate":
+        return cls(kind, repair_s / (mtbf_s + repair_s), mtbf_s, repair_s, source)
 
-def _rate(name: str, mtbf_s: float, repair_s: float, source: str, **more: Any) -> FailureRate:
-    return FailureRate(name, repair_s / (mtbf_s + repair_s), mtbf_s, repair_s, source, **more)
+    @property
+    def may_stop_the_job(self) -> bool:
+        return self.effect in (None, "stop")
 
 
 class ResilienceTable(Model):
@@ -86,83 +111,97 @@ class ResilienceTable(Model):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if len({(part.name, part.together, part.cause) for part in self.part}) < len(self.part):
+        if len({(part.kind, part.cause) for part in self.part}) < len(self.part):
             raise InputError(
                 "two [[resilience.part]] tables have the same name. Keep one, or give each its own `cause`."
             )
-        timed: list[str] = [
+        over_time: list[str] = [
             key
             for key in ("checkpoint_interval", "checkpoint_write", "restart")
             if key in self.model_fields_set
         ]
-        timed += ["effect" for part in self.part if part.effect]
-        if timed and not self.duration:
-            raise InputError(f'{timed[0]} is for a run over time. Give its duration too, such as "30 days".')
+        over_time += ["effect" for part in self.part if part.effect]
+        if over_time and not self.duration:
+            raise InputError(
+                f'{over_time[0]} is for a run over time. Give its duration too, such as "30 days".'
+            )
         return self
 
     @property
-    def moments(self) -> int:
-        """The random moments at which the jobs are timed."""
-        return _MOMENTS if self.duration and "trials" not in self.model_fields_set else self.trials
+    def trial_count(self) -> int:
+        return _TRIALS_OVER_TIME if self.duration and "trials" not in self.model_fields_set else self.trials
 
     def rates(self) -> list[FailureRate]:
-        own = [self._rate_of(part) for part in self.part]
+        """Return the study's own rates or, if it gives none, the defaults."""
+        if self.part:
+            return list(map(self._rate_of, self.part))
         network = [
-            _rate(name, mtbf_s, self.repair, source) for name, (mtbf_s, source) in _DEFAULT_MTBF_S.items()
+            FailureRate.from_mtbf(PartKind(pattern), mtbf_s, self.repair, source)
+            for pattern, (mtbf_s, source) in _DEFAULT_MTBF_S.items()
         ]
-        return own or network + (self._rates_over_time() if self.duration else [])
+        return network + self._default_rates_over_time() if self.duration else network
 
     def _rate_of(self, part: PartTable) -> FailureRate:
-        name = part.name if part.together == 1 else f"{part.name}, {part.together} at a time"
         if part.mtbf is None:
-            return FailureRate(name, part.down or 0.0, None, None, "the study", part.cause, part.effect)
-        repair_s = self.repair if part.repair is None else part.repair
-        return _rate(name, part.mtbf, repair_s, "the study", cause=part.cause, effect=part.effect)
+            rate = FailureRate(part.kind, part.down or 0.0, None, None, "the study")
+        else:
+            repair_s = self.repair if part.repair is None else part.repair
+            rate = FailureRate.from_mtbf(part.kind, part.mtbf, repair_s, "the study")
+        return replace(rate, cause=part.cause, effect=part.effect)
 
-    def _rates_over_time(self) -> list[FailureRate]:
-        def llama(name: str, stops: int, repair_s: float, cause: str) -> FailureRate:
+    def _default_rates_over_time(self) -> list[FailureRate]:
+        def llama(kind: PartKind, stops: int, repair_s: float, cause: str) -> FailureRate:
             source = f"Llama 3: {stops} stops in 54 days on 16,384 GPUs"
-            return _rate(name, _LLAMA_GPU_S / stops, repair_s, source, cause=cause, per_gpu=True)
+            rate = FailureRate.from_mtbf(kind, _LLAMA_GPU_S / stops, repair_s, source)
+            return replace(rate, cause=cause, is_per_gpu=True)
 
+        gpus = PartKind("rack*/gpu*")
+        flaps = FailureRate.from_mtbf(PartKind("scale-out-links"), _FLAP_MTBF_S, _FLAP_S, "assumed")
         return [
-            llama("rack*/gpu*", 220, self.repair, "GPU or HBM"),
-            llama("rack*/gpu*", 54, 0.0, "software"),
-            *(llama(name, 103, self.repair, "hosts, and all else") for name in (TRAYS, SERVERS)),
-            _rate("scale-out-links", _FLAP_MTBF_S, _FLAP_S, "assumed", cause="link flaps", effect="stall"),
+            llama(gpus, 220, self.repair, "GPU or HBM"),
+            llama(gpus, 54, 0.0, "software"),
+            *(llama(hosts, 103, self.repair, "hosts, and all else") for hosts in (TRAYS, SERVERS)),
+            replace(flaps, cause="link flaps", effect="stall"),
         ]
 
-    def single_patterns(self) -> list[str]:
-        """Return the name patterns whose parts are to be failed one at a time."""
-        rated = [rate.name for rate in self.rates() if self.part or not rate.cause]
-        if not self.part:
-            rated += _DEFAULT_SINGLES
-        return list(dict.fromkeys(rated if self.singles is None else self.singles))
+    def single_kinds(self) -> list[PartKind]:
+        """Return the kinds whose parts are to be failed one at a time."""
+        if self.singles is not None:
+            return list(dict.fromkeys(map(PartKind, self.singles)))
+        if self.part:
+            return list(dict.fromkeys(part.kind for part in self.part))
+        return list(map(PartKind, [*_DEFAULT_MTBF_S, _SWITCH_TRAYS]))
 
-    def users_patterns(self) -> list[str]:
-        return [*(self._rate_of(part).name for part in self.part), *(self.singles or ())]
+    def kinds_named_by_the_user(self) -> list[PartKind]:
+        return [*(part.kind for part in self.part), *map(PartKind, self.singles or ())]
+
+
+def resilience_table(study: Study) -> ResilienceTable:
+    with located(study.scenario.origin):
+        return validate(ResilienceTable, study.scenario.study.get("resilience", {}), "resilience")
 
 
 def draw_trials(
-    rates: Sequence[FailureRate], counts: Mapping[str, int], trials: int, seed: int
+    rates: Sequence[FailureRate], counts: Mapping[PartKind, int], trials: int, seed: int
 ) -> list[FailedParts]:
     """Return the parts that are down at each of `trials` independent random moments.
 
-    Raising `trials` adds new draws and leaves the earlier ones unchanged.
+    Each rate has its own random stream, so more trials or another rate leave the earlier draws unchanged.
     """
-    present = [rate for rate in rates if rate.name in counts]
-    expected = trials * sum(rate.down * counts[rate.name] for rate in present)
+    expected = trials * sum(rate.down * counts[rate.kind] for rate in rates)
     if expected > limits.MAX_DRAWN_FAILURES:
         raise InputError(
             f"these rates put about {expected:,.0f} parts down over all trials, over the limit of "
             f"{limits.MAX_DRAWN_FAILURES:,}. Use fewer trials, or lower rates."
         )
     streams = [
-        np.random.default_rng([seed, zlib.crc32(ascii(rate.name + rate.cause).encode())]) for rate in present
+        np.random.default_rng([seed, zlib.crc32(ascii(rate.kind.name + rate.cause).encode())])
+        for rate in rates
     ]
 
-    def one(rate: FailureRate, rng: np.random.Generator) -> tuple[str, tuple[int, ...]]:
-        count = counts[rate.name]
-        down = rng.binomial(count, rate.down)
-        return rate.name, tuple(sorted(rng.choice(count, down, replace=False).tolist())) if down else ()
+    def draw() -> Iterator[tuple[PartKind, tuple[int, ...]]]:
+        for rate, rng in zip(rates, streams, strict=True):
+            if down := rng.binomial(counts[rate.kind], rate.down):
+                yield rate.kind, tuple(sorted(rng.choice(counts[rate.kind], down, replace=False).tolist()))
 
-    return [tuple(pair for pair in map(one, present, streams) if pair[1]) for _ in range(trials)]
+    return [tuple(draw()) for _ in range(trials)]

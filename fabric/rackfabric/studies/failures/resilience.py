@@ -1,35 +1,25 @@
-"""Measure how much each design slows down under random failures, and when single parts fail."""
+"""`resilience`: how much each design slows down when parts fail, as flat rows."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
-from math import fsum, inf
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Unpack
 
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.schema import validate
-from rackfabric.base.files.where import located
 from rackfabric.base.options.common import PricedStudyOptions
 from rackfabric.base.options.declare import takes_options
-from rackfabric.base.units import quoted
-from rackfabric.cost.ownership import token_figures
 from rackfabric.questions.scenario.source import ScenarioSource
-from rackfabric.results import Result, Row, with_source
-from rackfabric.studies.cases import CANNOT_BUILD, OK, Case, Outcome, ScenarioSnapshot
-from rackfabric.studies.failures.estimates import Estimate, proportion, quantile
-from rackfabric.studies.failures.over_time import run_over_time
-from rackfabric.studies.failures.rates import (
-    CUT,
-    SERVERS,
-    TRAYS,
-    FailedParts,
-    FailureRate,
-    ResilienceTable,
-    draw_trials,
-)
-from rackfabric.studies.failures.trials import clear_design_cache, run_baseline, trial
-from rackfabric.studies.grid import Point, check_case_count, columns, grid
+from rackfabric.studies.asking import StudyRun, authored_plots, open_study
+from rackfabric.studies.cases import OK
+from rackfabric.studies.failures.answer import resilience_answer
+from rackfabric.studies.failures.designs import TriedDesign, UnrunnableDesign, try_failures
+from rackfabric.studies.failures.over_time import LongRun
+from rackfabric.studies.failures.rates import resilience_table
+from rackfabric.studies.grid import Point, columns, grid
+from rackfabric.studies.rows import flat_row, with_same_columns
 from rackfabric.studies.runner import Runner
-from rackfabric.studies.study import Study, open_study, with_same_columns
+from rackfabric.studies.study import Study
+from rackfabric.view.detail import Detail
+from rackfabric.view.result import Result, with_answer
+from rackfabric.view.table import Row
 
 
 @dataclass(frozen=True)
@@ -48,8 +38,8 @@ class ResilienceResult(Result):
     singles: list[Row]
     trials: list[Row]
     rates: list[Row]
-    spares: list[Row] = field(default_factory=list)
-    intervals: list[Row] = field(default_factory=list)
+    spares: list[Row]
+    intervals: list[Row]
 
 
 @takes_options
@@ -71,175 +61,112 @@ def resilience(study: ScenarioSource, **options: Unpack[PricedStudyOptions]) -> 
     >>> worst["part"], round(worst["slowdown"], 9)
     ('rack0/switch-tray0', 1.2)
     """
-    with open_study(study, options) as (opened, runner):
-        if options["prices"] is not None:
-            check_is_priced(opened)
-        return with_source(try_failures(opened, runner, grid(opened.axes)), opened)
+    with open_study(study, "resilience", options) as (opened, runner):
+        return run_resilience(opened, runner, Detail()).result
 
 
-def failure_table(study: Study) -> ResilienceTable:
-    with located(study.scenario.origin):
-        return validate(ResilienceTable, study.scenario.study.get("resilience", {}), "resilience")
+def run_resilience(study: Study, runner: Runner, detail: Detail) -> StudyRun[ResilienceResult]:
+    result = resilience_at(study, grid(study.axes), runner, detail)
+    if not result.trials:
+        return StudyRun(
+            result, f"no design runs even with nothing down. The first: {result.rows[0]['reason']}"
+        )
+    answer = result.answer.as_authored(study.heading.finding, authored_plots(result.answer, study))
+    return StudyRun(with_answer(result, answer), None)
 
 
-def check_is_priced(study: Study) -> None:
-    if not failure_table(study).duration:
-        raise InputError(
-            "resilience prices nothing without a `duration` in [resilience]. Leave out --prices."
+def resilience_at(study: Study, points: Sequence[Point], runner: Runner, detail: Detail) -> ResilienceResult:
+    table = resilience_table(study)
+    designs = try_failures(study, table, points, runner)
+    result = _flattened(designs)
+    return with_answer(result, resilience_answer(study, table, designs, vars(result), detail))
+
+
+def _flattened(designs: Sequence[TriedDesign | UnrunnableDesign]) -> ResilienceResult:
+    varied_keys = [name for design in designs for name in columns(design.point)]
+
+    def rows_of(figures: Callable[[TriedDesign], Iterable[Row]]) -> list[Row]:
+        tried = (design for design in designs if isinstance(design, TriedDesign))
+        return with_same_columns(
+            [flat_row(own.point, row) for own in tried for row in figures(own)], varied_keys
         )
 
-
-def try_failures(study: Study, runner: Runner, points: Sequence[Point]) -> ResilienceResult:
-    table = failure_table(study)
-    with located(study.scenario.origin), located("resilience"):
-        check_case_count(len(points) * table.moments)
-    snapshots = study.snapshots(points)
-    rated = tuple(rate.name for rate in table.rates())
-    # Over time, single failures also tell which parts cut the fabric, whichever of them are to be shown.
-    may_cut = [rate.name for rate in table.rates() if table.duration and rate.effect in (None, "stop")]
-    patterns = rated, tuple(table.single_patterns()), tuple(may_cut)
-    result = ResilienceResult([], [], [], [])
-    try:
-        baselines = runner.run([Case(run_baseline, snapshot, patterns) for snapshot in snapshots], "designs")
-        study.check_some_built(baselines)
-        with located(study.scenario.origin), located("resilience"):
-            _check_parts_exist(table, [found for found in baselines if found["status"] == OK])
-        designs = zip(points, snapshots, baselines, strict=True)
-        for number, (point, snapshot, found) in enumerate(designs, start=1):
-            activity = f"design {number} of {len(points)}, trials" if len(points) > 1 else "trials"
-            with located(study.scenario.origin):
-                own = _try_design(study, table, runner, snapshot, found, activity)
-            for name, rows in vars(own).items():
-                getattr(result, name).extend(columns(point) | row | columns(point) for row in rows)
-    finally:
-        clear_design_cache()
-    first = [name for point in points for name in columns(point)]
-    return ResilienceResult(*(with_same_columns(rows, first) for rows in vars(result).values()))
-
-
-def _check_parts_exist(table: ResilienceTable, baselines: Sequence[Outcome]) -> None:
-    for pattern in table.users_patterns():
-        if baselines and all(pattern in found["absent"] for found in baselines):
-            raise InputError(baselines[0]["absent"][pattern])
-
-
-def _try_design(
-    study: Study,
-    table: ResilienceTable,
-    runner: Runner,
-    snapshot: ScenarioSnapshot,
-    baseline: Outcome,
-    activity: str,
-) -> ResilienceResult:
-    if baseline["status"] != OK:
-        return ResilienceResult([{"status": baseline["status"], "reason": baseline["reason"]}], [], [], [])
-
-    def tried(downs: Sequence[FailedParts]) -> list[tuple[list[str], Row]]:
-        outcomes = runner.run([Case(trial, snapshot, (down,)) for down in downs], activity)
-        for outcome in outcomes:
-            if (
-                outcome["status"] == CANNOT_BUILD
-            ):  # The simulator hit a limit, which is no fault of the design.
-                raise InputError(outcome["reason"])
-        return [
-            (o["names"], {"slowdown": _slowdown(baseline, o), "reason": o.get("reason")}) for o in outcomes
-        ]
-
-    singles = [(pattern, *single) for pattern, own in baseline["singles"].items() for single in own]
-    alone = tried([((pattern, (number,)),) for pattern, number, _ in singles])
-    ranked: list[Row] = [
-        {"part": names[0], "kind": pattern, "alike": alike, **effect}
-        for (pattern, _, alike), (names, effect) in zip(singles, alone, strict=True)
-    ]
-    cutting = {row["kind"] for row in ranked if row["slowdown"] is None and not baseline["gpus"][row["kind"]]}
-    rates = [
-        replace(rate, effect=CUT)
-        if table.duration and rate.name in cutting and rate.effect in (None, "stop")
-        else rate
-        for rate in _rates_in(table, baseline)
-    ]
-    # Over time, a job waits for its GPUs or starts again on others, so only other parts slow it.
-    slowing = [
-        rate
-        for rate in rates
-        if not table.duration
-        or rate.effect == "slow"
-        or (rate.effect not in ("stall", CUT) and not baseline["gpus"][rate.name])
-    ]
-    draws = draw_trials(slowing, baseline["counts"], table.moments, baseline["seed"])
-    trials = [
-        {"trial": n, "parts_down": sum(len(p) for _, p in down), "which": " ".join(names)} | effect
-        for n, (down, (names, effect)) in enumerate(zip(draws, tried(draws), strict=True))
-    ]
-    ranked = [row for row in ranked if row["kind"] in table.single_patterns()]
-    ranked.sort(key=lambda row: -round(row["slowdown"] or inf, 9))
-    counts = baseline["counts"]
-    rate_rows = [
-        {key: value for key, value in asdict(rate).items() if key != "per_gpu"}
-        | {"count": counts[rate.name], "mean_down": counts[rate.name] * rate.down}
-        for rate in rates
-    ]
-    result = ResilienceResult([_summary(baseline, trials)], ranked, trials, rate_rows)
-    return _over_time(study, table, runner, snapshot, rates, result) if table.duration else result
-
-
-def _rates_in(table: ResilienceTable, baseline: Outcome) -> list[FailureRate]:
-    """Return the rates of the parts that a design has, each with the MTBF of one whole part."""
-    counts, rates = baseline["counts"], []
-    for rate in table.rates():
-        is_stand_in = rate.per_gpu and rate.name == SERVERS and TRAYS in counts
-        if rate.name not in counts or is_stand_in:
-            continue
-        if table.duration and rate.down == 1 and baseline["gpus"][rate.name]:
-            raise InputError(f"{quoted(rate.name)} is always down. Put it in `fail`, in [cluster].")
-        if rate.per_gpu and rate.mtbf_s and rate.repair_s is not None:
-            mtbf_s = rate.mtbf_s * counts[rate.name] / baseline["gpus"][rate.name]
-            rate = replace(rate, mtbf_s=mtbf_s, down=rate.repair_s / (mtbf_s + rate.repair_s))
-        rates.append(rate)
-    return rates
-
-
-def _over_time(
-    study: Study,
-    table: ResilienceTable,
-    runner: Runner,
-    snapshot: ScenarioSnapshot,
-    rates: Sequence[FailureRate],
-    result: ResilienceResult,
-) -> ResilienceResult:
-    [summary] = result.rows
-    [found] = runner.run(
-        [Case(run_over_time, snapshot, (table, rates, summary["mean_speed"]))], "the long run"
+    return ResilienceResult(
+        rows=with_same_columns([flat_row(design.point, _summary(design)) for design in designs], varied_keys),
+        singles=rows_of(_singles),
+        trials=rows_of(_trials),
+        rates=rows_of(_rates),
+        spares=rows_of(
+            lambda own: [option._asdict() for option in own.long_run.spares] if own.long_run else []
+        ),
+        intervals=rows_of(
+            lambda own: [option._asdict() for option in own.long_run.intervals] if own.long_run else []
+        ),
     )
-    if found["status"] != OK:
-        raise InputError(found["reason"])
-    figures = found["row"] | ({"step_time_s": summary["time_s"]} if found["trains"] else {})
-    money = token_figures(study.bill(found), study.prices, figures, 1.0, study.heading.training_tokens)
-    rows = [summary | found["row"] | money]
-    return replace(result, rows=rows, spares=found["spares"], intervals=found["intervals"])
 
 
-def _slowdown(baseline: Outcome, damaged: Outcome) -> float | None:
-    """Return the slowdown of the workload that suffers most, or None if one cannot run."""
-    if damaged["status"] != OK:
-        return None
-    pairs = zip(baseline["times_s"], damaged["times_s"], strict=True)
-    return float(max((after_s / before_s for before_s, after_s in pairs if before_s), default=1.0))
+def _summary(design: TriedDesign | UnrunnableDesign) -> Row:
+    if isinstance(design, UnrunnableDesign):
+        return {"status": design.status, "reason": design.reason}
+    row: Row = {"status": OK, "reason": None, "time_s": design.healthy_time_s, "trials": len(design.trials)}
+    estimates = {f"slowdown_p{percent}": estimate for percent, estimate in design.percentiles.items()}
+    for name, estimate in (estimates | {"cannot_run": design.cannot_run}).items():
+        row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+    row["mean_speed"] = design.mean_speed
+    return {**row, **_long_run(design.long_run), **design.tokens} if design.long_run else row
 
 
-def _summary(baseline: Outcome, trials: Sequence[Row]) -> Row:
-    slowdowns = [row["slowdown"] for row in trials if row["slowdown"] is not None]
-    estimates: dict[str, Estimate] = {f"slowdown_p{p}": quantile(slowdowns, p / 100) for p in (50, 95, 99)}
-    estimates["cannot_run"] = proportion(len(trials) - len(slowdowns), len(trials))
-    return {
-        "status": OK,
-        "reason": None,
-        "time_s": max(baseline["times_s"]),
-        "trials": len(trials),
-        **{
-            name + end: value
-            for name, estimate in estimates.items()
-            for end, value in zip(("", "_low", "_high"), estimate, strict=True)
-        },
-        "mean_speed": fsum(1 / slowdown for slowdown in slowdowns) / len(trials),
+def _long_run(run: LongRun) -> Row:
+    row = {
+        "goodput": run.goodput,
+        "goodput_low": run.goodput_range[0],
+        "goodput_high": run.goodput_range[1],
+        "interruptions": run.interruptions,
+        "checkpoint_interval_s": run.checkpoint_interval_s,
+        "best_checkpoint_interval_s": run.best_checkpoint_interval_s,
+        **{f"{use}_share": share for use, share in run.shares._asdict().items() if use != "useful"},
+        "gpus_in_use": run.gpus_in_use,
+        "spare_gpus": run.spare_gpus,
+        "group_gpus": run.group_gpus,
+        "best_spare_gpus_a_rack": run.best_spares.spare_gpus_a_rack,
+        "best_spare_racks": run.best_spares.spare_racks,
     }
+    return row if run.fits is None else row | {"fits": run.fits}
+
+
+def _singles(design: TriedDesign) -> Iterable[Row]:
+    for single in design.singles:
+        yield {
+            "part": single.part,
+            "kind": single.kind.name,
+            "alike": single.alike,
+            "slowdown": single.slowdown,
+            "reason": single.reason,
+        }
+
+
+def _trials(design: TriedDesign) -> Iterable[Row]:
+    for number, trial in enumerate(design.trials):
+        yield {
+            "trial": number,
+            "parts_down": trial.parts_down,
+            "which": " ".join(trial.names),
+            "slowdown": trial.slowdown,
+            "reason": trial.reason,
+        }
+
+
+def _rates(design: TriedDesign) -> Iterable[Row]:
+    for counted in design.rates:
+        rate = counted.rate
+        yield {
+            "name": rate.kind.name,
+            "down": rate.down,
+            "mtbf_s": rate.mtbf_s,
+            "repair_s": rate.repair_s,
+            "source": rate.source,
+            "cause": rate.cause,
+            "effect": rate.effect,
+            "count": counted.parts,
+            "mean_down": counted.mean_down,
+        }

@@ -1,50 +1,49 @@
 """The cases of a resilience study: a baseline run of each design, then a run for each set of failed parts."""
 
-import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.arrays import Floats, Ints, sum_by
 from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Sent
 from rackfabric.engine.usage import link_bytes
 from rackfabric.jobs.placed import place_jobs
-from rackfabric.questions.bench import largest_run
 from rackfabric.questions.run import Prepared, prepare, run_benches
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
-from rackfabric.studies.failures.rates import FailedParts
+from rackfabric.studies.failures.rates import FailedParts, PartKind
 from rackfabric.topology.cluster import Fault
 from rackfabric.topology.parts import Parts
 
-ALL_TRIED_UP_TO = 16
-_LOADS_TRIED = 6
-_MOST_NAMED = 8
+_ALL_TRIED_UP_TO = 16  # parts of a kind
+_LOADS_TRIED = 6  # in each tier, of a kind with more parts
+_MOST_NAMED = 8  # of a trial's failed parts
 _cache = threading.local()  # Dask workers have several threads, which cannot share a planner.
 
 
 @dataclass
-class Design:
+class BuiltDesign:
     fingerprint: str
     prepared: Prepared
-    _parts: dict[str, Parts] = field(default_factory=dict)
+    _parts: dict[PartKind, Parts] = field(default_factory=dict)
 
-    def parts(self, pattern: str) -> Parts:
-        if pattern not in self._parts:
-            grouped = re.fullmatch(r"(.*), (\d+) at a time", pattern, re.DOTALL)
-            parts = self.prepared.cluster.find_parts(grouped[1] if grouped else pattern)
-            self._parts[pattern] = replace(parts, part=parts.part // int(grouped[2])) if grouped else parts
-        return self._parts[pattern]
+    def parts(self, kind: PartKind) -> Parts:
+        if kind not in self._parts:
+            parts = self.prepared.cluster.find_parts(kind.pattern)
+            self._parts[kind] = replace(parts, part=parts.part // kind.together)
+        return self._parts[kind]
 
 
-def design_of(snapshot: ScenarioSnapshot) -> Design:
-    """Return the built design. The last one is cached, so that consecutive trials reuse its schedules."""
-    kept: Design | None = getattr(_cache, "design", None)
+def built_design(snapshot: ScenarioSnapshot) -> BuiltDesign:
+    """Return the design. The last one is cached, so that consecutive trials reuse its schedules."""
+    kept: BuiltDesign | None = getattr(_cache, "design", None)
     if kept is None or kept.fingerprint != snapshot.fingerprint:
-        kept = _cache.design = Design(snapshot.fingerprint, prepare(snapshot.scenario_or_raise()))
+        kept = _cache.design = BuiltDesign(snapshot.fingerprint, prepare(snapshot.scenario_or_raise()))
     return kept
 
 
@@ -52,45 +51,76 @@ def clear_design_cache() -> None:
     _cache.design = None
 
 
-def run_baseline(
-    snapshot: ScenarioSnapshot, rated: Sequence[str], singles: Sequence[str], may_cut: Sequence[str] = ()
-) -> Outcome:
-    """Run a design with nothing failed.
+class PartCensus(NamedTuple):
+    """How many parts of a kind a design has, and how many GPUs they hold in all.
 
-    Return its times, how many parts and GPUs match each pattern, and which are worth failing one at a time.
+    `representatives` are the parts to fail one at a time: each one's index, and the number of parts like it.
     """
-    design = design_of(snapshot)
+
+    parts: int
+    gpus: int
+    representatives: Sequence[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A design with nothing failed: its workloads' times, and the kinds of part that it has and lacks."""
+
+    times_s: Sequence[float]
+    approximations: Sequence[Approximation]
+    seed: int
+    census: Mapping[PartKind, PartCensus]
+    why_absent: Mapping[PartKind, str]
+
+    @classmethod
+    def from_outcome(cls, outcome: Outcome) -> "Baseline":
+        census = {PartKind(*kind): PartCensus(*found) for kind, found in outcome["census"]}
+        why_absent = {PartKind(*kind): reason for kind, reason in outcome["why_absent"]}
+        return cls(outcome["times_s"], outcome["approximations"], outcome["seed"], census, why_absent)
+
+
+def run_baseline(
+    snapshot: ScenarioSnapshot,
+    rated: Sequence[PartKind],
+    singles: Sequence[PartKind],
+    may_cut: Sequence[PartKind],
+) -> Outcome:
+    """Return a `Baseline` as JSON.
+
+    Representatives are chosen for the `singles`, and for the kinds in `may_cut` that hold no GPUs.
+    """
+    design = built_design(snapshot)
     prepared = design.prepared
-    if any(bench.cluster for bench in prepared.table.bench):
+    if any(bench.cluster for bench in prepared.scenario.benches):
         raise InputError("a bench with its own `cluster` would escape the failures. Put that key in [vary].")
-    times_s, moved = _run(prepared, traced=True)
-    counts, absent = {}, {}
-    for pattern in (*rated, *singles):
+    times, transfers = _run(prepared, is_traced=True)
+    carried_bytes = link_bytes(prepared.cluster, transfers)
+    census, why_absent = [], []
+    for kind in dict.fromkeys([*singles, *rated]):
         try:
-            counts[pattern] = len(design.parts(pattern))
+            parts = design.parts(kind)
         except InputError as error:
-            absent[pattern] = str(error)
-    carried_bytes = link_bytes(prepared.cluster, moved)
-    singles = [*singles, *(p for p in may_cut if counts.get(p) and not len(design.parts(p).gpus))]
-    tried = {p: _representative_parts(design.parts(p), carried_bytes) for p in singles if counts.get(p)}
-    seed = prepared.cluster.seed
-    gpus = {pattern: len(design.parts(pattern).gpus) for pattern in counts}
-    found = {"times_s": times_s, "counts": counts, "gpus": gpus, "absent": absent, "singles": tried}
-    return found | {"seed": seed}
+            why_absent.append((kind, str(error)))
+            continue
+        is_tried = kind in singles or (kind in may_cut and not len(parts.gpus))
+        representatives = _representative_parts(parts, carried_bytes) if is_tried else []
+        census.append((kind, PartCensus(len(parts), len(parts.gpus), representatives)))
+    return {**times, "seed": prepared.cluster.seed, "census": census, "why_absent": why_absent}
 
 
 def trial(snapshot: ScenarioSnapshot, down: FailedParts) -> Outcome:
     """Return each workload's time with these parts down for the whole run, and the first few parts' names."""
-    design, faults, names = design_of(snapshot), [], []
-    for pattern, numbers in down:
-        parts = design.parts(pattern)
+    design, faults, names = built_design(snapshot), [], []
+    for kind, numbers in down:
+        parts = design.parts(kind)
         dead = parts.only(np.bincount(numbers, minlength=len(parts)) > 0)
-        faults.append(Fault(pattern, dead))
+        faults.append(Fault(kind.name, dead))
         names += dead.only(np.arange(len(numbers)) < _MOST_NAMED).names()
     try:
-        return {"times_s": _run(_damaged(design.prepared, faults))[0], "names": names[:_MOST_NAMED]}
+        times, _ = _run(_damaged(design.prepared, faults))
     except NoAnswerError as error:
-        return {**failed(error), "names": names[:_MOST_NAMED]}
+        times = failed(error)
+    return {**times, "names": names[:_MOST_NAMED]}
 
 
 def _damaged(prepared: Prepared, faults: Sequence[Fault]) -> Prepared:
@@ -104,14 +134,17 @@ def _damaged(prepared: Prepared, faults: Sequence[Fault]) -> Prepared:
     return replace(prepared, planner=prepared.planner.under(cluster), placed=placed)
 
 
-def _run(prepared: Prepared, traced: bool = False) -> tuple[list[float], list[Sent]]:
+def _run(prepared: Prepared, is_traced: bool = False) -> tuple[Outcome, list[Sent]]:
+    """Return the workloads' `times_s` and `approximations`, and with `is_traced` all that they send."""
     timeline = run_jobs(prepared.planner, prepared.placed, prepared.faults)
-    times_s, moved = [run.time_s for run in timeline.jobs], list(timeline.sent)
+    times_s, approximations = [run.time_s for run in timeline.jobs], timeline.approximations
+    transfers = list(timeline.sent) if is_traced else []
     for curve in run_benches(prepared):
-        times_s.append(max(curve.results, key=lambda result: result.size_bytes).time_s)
-        if traced:
-            moved += largest_run(curve).sent
-    return times_s, moved
+        times_s.append(curve.largest.time_s)
+        approximations += curve.largest.approximations
+        if is_traced:
+            transfers += curve.largest_run().sent
+    return {"times_s": times_s, "approximations": in_order(approximations)}, transfers
 
 
 def _representative_parts(parts: Parts, carried_bytes: Floats) -> list[tuple[int, int]]:
@@ -120,14 +153,14 @@ def _representative_parts(parts: Parts, carried_bytes: Floats) -> list[tuple[int
     If there are few parts, all are chosen. Otherwise they are grouped by tier and by the bytes they carry,
     and one part is chosen from each of the most heavily loaded groups in each tier.
     """
-    if len(parts) <= ALL_TRIED_UP_TO:
+    if len(parts) <= _ALL_TRIED_UP_TO:
         return [(number, 1) for number in range(len(parts))]
     load_bytes, tier = _loads(parts, carried_bytes)
     share = np.round(load_bytes / (load_bytes.max() or 1), 6)
-    kinds, first, alike = np.unique(
+    groups, first, alike = np.unique(
         np.column_stack((tier, -share)), axis=0, return_index=True, return_counts=True
     )
-    kept = np.arange(len(kinds)) - np.searchsorted(kinds[:, 0], kinds[:, 0]) < _LOADS_TRIED
+    kept = np.arange(len(groups)) - np.searchsorted(groups[:, 0], groups[:, 0]) < _LOADS_TRIED
     return list(zip(first[kept].tolist(), alike[kept].tolist(), strict=True))
 
 

@@ -1,26 +1,65 @@
 """Judge designs against a plan's targets and limits, and put them in order."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import inf
 from statistics import geometric_mean
+from typing import Any
 
 from rackfabric.cost.materials import Bill
 from rackfabric.cost.ownership import ownership_cost
 from rackfabric.studies.cases import OK
 from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes
-from rackfabric.studies.planning.targets import RANKINGS, Check, speed_checks, time_per_work
+from rackfabric.studies.planning.targets import RANKINGS, PlanTable, time_per_work
 
 # Maps (across, workload) to the lowest `time_per_work` and the design that achieves it.
 Fastest = Mapping[tuple[int, str], tuple[float, int]]
 Bills = Sequence[Bill | None]  # a design's, at each value of `across`
 _BY_SPEED_ALONE = ("tokens_per_s", "training_days")
-_SAME_SPEED = 0.005  # Designs so near the fastest tie with it, and the cheaper wins.
+_SAME_SPEED = 0.005  # Designs this close to the fastest tie with it, and the cheaper wins.
+_ROUNDING = 1e-9  # A design that meets a target exactly must not miss it through floating-point error.
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TargetCheck:
+    """A figure that a design `got`, against the one `wanted`. Limits on the bill have no `workload`.
+
+    `excess` is the fraction by which the target is missed, and is negative if it is met.
+    """
+
+    condition: Condition
+    figure: str
+    got: float
+    wanted: float
+    workload: str | None = None
+    bottleneck: str | None = None
+
+    @property
+    def excess(self) -> float:
+        is_floor = self.figure in ("busbw_bytes_per_s", "tokens_per_s")
+        return (self.wanted / self.got if is_floor else self.got / self.wanted) - 1
+
+
+@dataclass(frozen=True)
+class CannotRun:
+    """Why a design, or one `workload` on it, cannot be held against the targets at all."""
+
+    condition: Condition
+    reason: str
+    workload: str | None = None
+    excess = inf
+
+
+Check = TargetCheck | CannotRun
+
+
+def _is_missed(check: Check) -> bool:
+    return check.excess > _ROUNDING
+
+
+@dataclass(frozen=True)
+class DesignVerdict:
     """How one design does against the targets.
 
     `slowdown` is relative to the fastest affordable design. `of_target` is the time taken as a fraction of
@@ -28,46 +67,62 @@ class Verdict:
     workload and condition, and are infinite if the design cannot run.
     """
 
-    checks: Mapping[Condition, list[Check]]
+    checks: Sequence[Check]
     slowdown: float
     of_target: float
 
     @property
     def excess(self) -> float:
-        return max((check.excess for checks in self.checks.values() for check in checks), default=0.0)
+        return max((check.excess for check in self.checks), default=0.0)
+
+    @property
+    def meets(self) -> bool:
+        return not any(map(_is_missed, self.checks))
 
     @property
     def misses(self) -> list[Check]:
-        missed = (check for checks in self.checks.values() for check in checks if check.is_missed)
-        return sorted(missed, key=lambda check: -check.excess)
+        """The checks that the design fails, the worst first."""
+        return sorted(filter(_is_missed, self.checks), key=lambda check: -check.excess)
 
 
-def _cap_checks(space: DesignSpace, bill: Bill | None, across: int) -> list[Check]:
-    spent = {key: (getattr(bill, key), cap) for key, cap in space.table.caps().items() if bill}
-    words = space.described(Condition(across))
-    return [Check(got / cap - 1, key, got, cap, condition=words) for key, (got, cap) in spent.items()]
+def _cap_checks(table: PlanTable, bills: Bills) -> list[Check]:
+    return [
+        TargetCheck(Condition(across), key, getattr(bill, key), cap)
+        for across, bill in enumerate(bills)
+        if bill
+        for key, cap in table.caps().items()
+    ]
 
 
-def _verdict(space: DesignSpace, outcomes: Outcomes, bills: Bills, fastest: Fastest) -> Verdict:
-    by_condition: dict[Condition, list[Check]] = {}
+def _speed_checks(
+    table: PlanTable, condition: Condition, workload: str, figures: Mapping[str, Any], slowdown: float
+) -> Iterator[Check]:
+    """Compare a workload's figures with each target that applies to them."""
+    if figures.get("fits") is False:
+        yield CannotRun(condition, "the model does not fit HBM", workload)
+    for key, wanted in table.speeds_for(workload).items():
+        if (got := figures.get(key)) is not None:
+            yield TargetCheck(condition, key, got, wanted, workload, figures["bottleneck"])
+    if (within := table.within_for(workload)) is not None:
+        yield TargetCheck(condition, "slowdown", slowdown, 1 + within, workload, figures["bottleneck"])
+
+
+def _verdict(table: PlanTable, outcomes: Outcomes, bills: Bills, fastest: Fastest) -> DesignVerdict:
+    checks: list[Check] = []
     worst_slowdown = 0.0
     for condition, outcome in outcomes.items():
-        checks = by_condition[condition] = []
-        words = space.described(condition)
         if outcome["status"] != OK:
-            checks.append(Check(inf, condition=words if any(bills) else "", detail=outcome["reason"]))
+            checks.append(CannotRun(condition, outcome["reason"]))
             worst_slowdown = inf
         elif bills[condition.across] is None:
-            checks.append(Check(inf, detail="an imported graph has no bill of materials, and so no cost"))
+            checks.append(CannotRun(condition, "an imported graph has no bill of materials, and so no cost"))
         for name, figures in outcome.get("workloads", {}).items():
-            least = fastest.get((condition.across, name), (0.0,))[0]
+            least, _ = fastest.get((condition.across, name), (0.0, None))
             slowdown = time_per_work(figures) / least if least else 1.0
             worst_slowdown = max(worst_slowdown, inf if figures.get("fits") is False else slowdown)
-            checks += speed_checks(space.table, name, figures, slowdown, words)
-    excesses = [check.excess for checks in by_condition.values() for check in checks]
-    for across, bill in enumerate(bills):
-        by_condition[Condition(across)] += _cap_checks(space, bill, across)
-    return Verdict(by_condition, worst_slowdown, 1 + max(excesses) if excesses else worst_slowdown)
+            checks += _speed_checks(table, condition, name, figures, slowdown)
+    of_target = 1 + max(check.excess for check in checks) if checks else worst_slowdown
+    return DesignVerdict(checks + _cap_checks(table, bills), worst_slowdown, of_target)
 
 
 def _fastest_of(outcomes: Mapping[int, Outcomes], designs: Iterable[int]) -> Fastest:
@@ -80,6 +135,11 @@ def _fastest_of(outcomes: Mapping[int, Outcomes], designs: Iterable[int]) -> Fas
                     own = time_per_work(figures), design
                     fastest[across, name] = min(fastest.get((across, name), own), own)
     return fastest
+
+
+def _rounded(value: float) -> float:
+    """Drop the floating-point error, so that equal costs and scores tie."""
+    return float(f"{value:.12g}")
 
 
 def dearest(bills: Bills) -> Bill | None:
@@ -118,7 +178,7 @@ class Ranking:
 
     bills: Mapping[int, Bills]
     fastest: Fastest
-    verdicts: Mapping[int, Verdict]
+    verdicts: Mapping[int, DesignVerdict]
     scores: Mapping[int, float | None]
     order: Sequence[int]
     affordable: Sequence[int]
@@ -127,39 +187,37 @@ class Ranking:
     def of(
         cls, space: DesignSpace, outcomes: Mapping[int, Outcomes], bills: Mapping[int, Bills]
     ) -> "Ranking":
+        table = space.table
         priced = [design for design in outcomes if any(bills[design])]
         within_caps = {
-            design
-            for design in priced
-            if not any(
-                c.is_missed for n, bill in enumerate(bills[design]) for c in _cap_checks(space, bill, n)
-            )
+            design for design in priced if not any(map(_is_missed, _cap_checks(table, bills[design])))
         }
+        # An affordable design sets the pace if any can run the workload, and otherwise any design does.
         fastest = {**_fastest_of(outcomes, priced), **_fastest_of(outcomes, sorted(within_caps))}
-        verdicts = {design: _verdict(space, own, bills[design], fastest) for design, own in outcomes.items()}
+        verdicts = {design: _verdict(table, own, bills[design], fastest) for design, own in outcomes.items()}
         scores = {design: _score(space, own, bills[design]) for design, own in outcomes.items()}
 
-        sign = RANKINGS[space.table.ranked_by]
+        sign = RANKINGS[table.ranked_by]
         signed_scores = {design: inf if score is None else sign * score for design, score in scores.items()}
-        best = min((signed_scores[d] for d in priced if not verdicts[d].misses), default=inf)
-        margin = _SAME_SPEED * abs(best) if space.table.ranked_by in _BY_SPEED_ALONE and best < inf else 0.0
+        best = min((signed_scores[d] for d in priced if verdicts[d].meets), default=inf)
+        margin = _SAME_SPEED * abs(best) if table.ranked_by in _BY_SPEED_ALONE and best < inf else 0.0
 
-        def place(design: int) -> tuple[float, ...]:
+        def sort_key(design: int) -> tuple[float, ...]:
             signed = best if 0 < signed_scores[design] - best <= margin else signed_scores[design]
             spent = sum(bill.total_cost for bill in bills[design] if bill)
-            return float(f"{signed:.12g}"), float(f"{spent:.12g}"), round(verdicts[design].of_target, 9)
+            return _rounded(signed), _rounded(spent), round(verdicts[design].of_target, 9)
 
-        order = sorted(priced, key=place)
+        order = sorted(priced, key=sort_key)
         return cls(bills, fastest, verdicts, scores, order, [d for d in order if d in within_caps])
 
     @property
     def feasible(self) -> list[int]:
         """The designs that meet every target, the best first."""
-        return [design for design in self.order if not self.verdicts[design].misses]
+        return [design for design in self.order if self.verdicts[design].meets]
 
     @property
     def winner(self) -> int | None:
-        return next((design for design in self.order if not self.verdicts[design].misses), None)
+        return next((design for design in self.order if self.verdicts[design].meets), None)
 
     @property
     def nearest(self) -> int:
@@ -168,8 +226,8 @@ class Ranking:
 
     @property
     def pareto_front(self) -> list[int]:
-        """The Pareto front: designs for which no other is both as cheap and faster, going by `of_target`."""
-        costs = {d: float(f"{bill.total_cost:.12g}") for d in self.order if (bill := dearest(self.bills[d]))}
+        """The designs for which no other is both as cheap and faster, going by `of_target`."""
+        costs = {d: _rounded(bill.total_cost) for d in self.order if (bill := dearest(self.bills[d]))}
         pareto_front, least = [], inf
         for design in sorted(costs, key=lambda d: (costs[d], round(self.verdicts[d].of_target, 9))):
             if (of_target := self.verdicts[design].of_target) < least * (1 - 1e-9):

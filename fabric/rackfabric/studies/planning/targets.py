@@ -1,20 +1,20 @@
-"""A study's `[plan]` table, and how far a design's figures are from what it asks."""
+"""A study's `[plan]` table: the targets, the limits, and what makes a design the best."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from itertools import pairwise
-from math import inf
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
-from rackfabric.base.files.schema import Model, Names, Power, Rate, Share, Time, one_of, one_or_many
-from rackfabric.cost.prices import Amount
+from rackfabric.base.files.schema import Model, Names, Power, Rate, Share, Time, one_of, one_or_many, validate
+from rackfabric.base.files.where import located
+from rackfabric.cost.prices import Amount, check_currency
+from rackfabric.studies.study import Study
 
 DEFAULT_WITHIN = 0.05
-_ROUNDING = 1e-9  # A design that meets a target exactly must not miss it through floating-point error.
+# The keys of `[plan]` that set a target or a limit, and the figure that each applies to.
 _SPEEDS = {"time": "time_s", "busbw": "busbw_bytes_per_s", "tokens_per_s": "tokens_per_s"}
 _CAPS = {"budget": "cost", "power": "power_w", "total_budget": "total_cost", "total_power": "total_power_w"}
 # The figures that a plan can rank by: 1 where less is better, and -1 where more is.
@@ -37,7 +37,7 @@ class Targets(Model):
     within: Share | None = None
 
     def speeds(self) -> dict[str, float]:
-        """Return the targets that are set, keyed by the name of the result that each applies to."""
+        """Return the targets that are set, keyed by the figure that each applies to."""
         return {key: value for name, key in _SPEEDS.items() if (value := getattr(self, name)) is not None}
 
     @property
@@ -72,8 +72,8 @@ class PlanTable(Targets):
     def _sizes_make_sense(self) -> Self:
         if any(later <= earlier for earlier, later in pairwise(self.phases)):
             raise InputError("phases are the racks in all at each stage, so each must be more than the last.")
-        for key in ("growth", "discount") if not self.phases else ():
-            if key in self.model_fields_set:
+        for key in ("growth", "discount"):
+            if key in self.model_fields_set and not self.phases:
                 raise InputError(f"{key} is for a cluster that grows. Give `phases` too, as [16, 64].")
         if self.racks and self.phases:
             raise InputError("racks and phases both say how many racks there are. Keep one.")
@@ -87,47 +87,47 @@ class PlanTable(Targets):
 
     @property
     def ranks_by_tokens(self) -> bool:
-        """Whether the figure to rank by is one of a model's, and so counts speed by itself."""
+        """Whether the figure to rank by is a language model's, which already rewards speed."""
         return self.ranked_by not in ("total_cost", "ownership_cost")
 
+    @property
+    def ranks_by_training(self) -> bool:
+        return self.ranked_by in ("training_cost", "training_days")
+
+    @property
+    def grows(self) -> bool:
+        return len(self.phases) > 1
+
     def caps(self) -> dict[str, float]:
+        """Return the limits that are set, keyed by the figure of the bill that each applies to."""
         return {key: value for name, key in _CAPS.items() if (value := getattr(self, name)) is not None}
 
     @property
-    def has_no_speed_target(self) -> bool:
-        return self.is_empty and all(own.is_empty for own in self.job.values())
-
-    @property
     def has_default_target(self) -> bool:
-        return self.has_no_speed_target and not self.ranks_by_tokens
+        """Whether nothing in the plan asks for speed, so that the slowest design would win."""
+        return self.is_empty and all(own.is_empty for own in self.job.values()) and not self.ranks_by_tokens
 
     def within_for(self, workload: str) -> float | None:
+        if self.has_default_target:
+            return DEFAULT_WITHIN
         own = self.job.get(workload, self).within
-        return DEFAULT_WITHIN if self.has_default_target else self.within if own is None else own
+        return self.within if own is None else own
 
     def speeds_for(self, workload: str) -> dict[str, float]:
         return self.speeds() | self.job.get(workload, self).speeds()
 
 
-@dataclass(frozen=True)
-class Check:
-    """The result of comparing one design with one target.
-
-    `excess` is the fraction by which the target is missed, and is negative if it is met. If the design cannot
-    run, `excess` is infinite and `detail` gives the reason.
-    """
-
-    excess: float
-    figure: str = ""
-    got: float = 0.0
-    wanted: float = 0.0
-    workload: str = ""
-    condition: str = ""
-    detail: str = ""
-
-    @property
-    def is_missed(self) -> bool:
-        return self.excess > _ROUNDING
+def plan_table(study: Study) -> PlanTable:
+    given = study.scenario.study.get("plan", {})
+    with located(study.scenario.origin):
+        table = validate(PlanTable, given, "plan")
+        with located("plan"):
+            check_currency(given, study.prices.currency)
+            if table.ranks_by_training and not study.heading.training_tokens:
+                raise InputError(
+                    f'{table.ranked_by} needs training_tokens = "15T", or so, at the top of the file.'
+                )
+    return table
 
 
 def time_per_work(figures: Mapping[str, Any]) -> float:
@@ -136,17 +136,3 @@ def time_per_work(figures: Mapping[str, Any]) -> float:
     Step times alone cannot be compared, because a larger cluster may run a larger batch.
     """
     return 1 / float(figures["tokens_per_s"]) if figures.get("tokens_per_s") else float(figures["time_s"])
-
-
-def speed_checks(
-    table: PlanTable, workload: str, figures: Mapping[str, Any], slowdown: float, condition: str
-) -> Iterator[Check]:
-    """Compare a workload's results with each target that applies to them."""
-    if figures.get("fits") is False:
-        yield Check(inf, workload=workload, condition=condition, detail="the model does not fit HBM")
-    about = workload, condition, figures["bottleneck"]
-    for key, wanted in table.speeds_for(workload).items():
-        if (got := figures.get(key)) is not None:
-            yield Check((got / wanted if key == "time_s" else wanted / got) - 1, key, got, wanted, *about)
-    if (within := table.within_for(workload)) is not None:
-        yield Check(slowdown / (1 + within) - 1, "slowdown", slowdown, 1 + within, *about)

@@ -1,1 +1,0 @@
-"""Sweeps, plans and failure trials as answers."""

@@ -1,0 +1,145 @@
+"""The charts of a resilience study: slowdowns at random moments, single failures, and a run over time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from math import inf, nan
+from textwrap import fill
+
+import numpy as np
+
+from rackfabric.studies.failures.designs import TriedDesign, best_over_time
+from rackfabric.studies.failures.over_time import LongRun
+from rackfabric.studies.failures.rates import PartKind
+from rackfabric.studies.grid import GridAxis
+from rackfabric.studies.rows import point_in_words
+from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel
+from rackfabric.view.style import COLOURS, DASHES, HATCHES, series_style
+from rackfabric.view.words import shortened
+
+# The fields of `TimeShares`, in words.
+TIME_USES = ("useful", "slowed", "checkpoints", "lost work", "restarts", "waiting for parts")
+_MOST_DESIGNS = 8
+_MOST_KINDS = 10
+_SLOWDOWN_LABEL = "slowdown against a healthy cluster (%)"
+# A pattern for only some parts of a kind stays as it was written.
+_PATTERNS_IN_WORDS = {
+    "rack*": "a rack",
+    "rack*/gpu*": "a GPU",
+    "rack*/gpu*/nic*": "a NIC",
+    "rack*/gpu*/link*": "a scale-up cable",
+    "scale-up-links": "a scale-up cable",
+    "scale-out-links": "a scale-out cable",
+    "rack*/switch*": "a scale-up switch",
+    "rack*/switch-tray*": "a switch tray",
+    "plane*": "a plane",
+    "plane*/leaf*": "a leaf switch",
+    "plane*/spine*": "a spine switch",
+    "plane*/core*": "a core switch",
+    "plane*/border*": "a border switch",
+}
+
+
+def failure_charts(axes: Sequence[GridAxis], tried: Sequence[TriedDesign], title: str) -> dict[str, Chart]:
+    drawn, charts = tried[:_MOST_DESIGNS], {}
+    names = [point_in_words(design.point, axes) for design in drawn]
+    key = [f"{len(tried) - len(drawn)} more not drawn"] if len(tried) > len(drawn) else []
+    if runs := [design.long_run for design in drawn if design.long_run]:
+        best, best_run = best_over_time(tried)
+        whose = [f"for {shortened(point_in_words(best.point, axes), 40)}"] if len(tried) > 1 else []
+        panels = [
+            _time_uses_panel(runs, names),
+            _intervals_panel(runs, names, key),
+            _spares_panel(best_run, whose),
+        ]
+        charts["goodput"] = Chart(title, panels, size_inches=(14, 4.8))
+    panels = [_exceedance_panel(drawn, names, key)]
+    if any(design.singles for design in drawn):
+        panels.append(_singles_panel(drawn))
+    charts["failures"] = Chart(title, panels, size_inches=(12 if len(panels) > 1 else 8.5, 5))
+    return charts
+
+
+def _exceedance_panel(designs: Sequence[TriedDesign], names: Sequence[str], key: Sequence[str]) -> Panel:
+    """Chart, for each slowdown, the percentage of trials that are slower than it.
+
+    A trial that cannot run counts as infinitely slow, so the curve ends at the percentage of such trials.
+    """
+    trials = len(designs[0].trials)
+    floor = 50 / trials  # A logarithmic axis has no zero, so a curve leaves it at half a trial.
+    marks: list[Mark] = []
+    for number, (design, name) in enumerate(zip(designs, names, strict=True)):
+        slower = 100 * (np.array(design.slowdowns) - 1)
+        x = np.append(np.min(slower, initial=0), slower)
+        y = np.maximum(100 * (1 - np.arange(len(x)) / trials), floor)
+        colour, dash = COLOURS[number], DASHES[number % len(DASHES)]
+        marks.append(Line(shortened(name, 60), x, y, colour=colour, dash=dash, is_step=True))
+        if design.stopped_trials:
+            label = Label("cannot run", x[-1], y[-1], offset=(0, -7), colour=colour)
+            marks.append(replace(label, align="right") if x[-1] > 0 else label)
+    y_axis = Axis("share of moments that are worse (%)", is_log=True, low=1.2 * floor, high=130)
+    title, x_axis = "At a random moment", Axis(_SLOWDOWN_LABEL)
+    return Panel(title, x_axis, y_axis, marks, legend="inside" if len(designs) > 1 else "none", key=key)
+
+
+def _singles_panel(designs: Sequence[TriedDesign]) -> Panel:
+    """Chart each design's worst failure of each kind of part. One that stops the work has no bar."""
+    # The failures come worst first, so reading them backwards leaves the worst of each kind.
+    worst = [{single.kind: single.slowdown or inf for single in reversed(own.singles)} for own in designs]
+    kinds = sorted(
+        dict.fromkeys(kind for slowdowns in worst for kind in slowdowns),
+        key=lambda kind: -max(slowdowns.get(kind, 1) for slowdowns in worst),
+    )[:_MOST_KINDS]
+
+    def bar(slowdown: float | None) -> tuple[float, str]:
+        if slowdown is None:  # The design has no such part.
+            return nan, ""
+        if slowdown == inf:
+            return nan, "cannot run"
+        return round(100 * (slowdown - 1), 9) + 0.0, f"{100 * (slowdown - 1):z.1f}%"
+
+    thickness, marks = 0.8 / len(designs), []
+    for number, slowdowns in enumerate(worst):
+        lengths, texts = zip(*(bar(slowdowns.get(kind)) for kind in kinds), strict=True)
+        positions = np.arange(len(kinds)) + (number + 0.5) * thickness - 0.4
+        colour, hatch = COLOURS[number], HATCHES[number % len(HATCHES)]
+        marks.append(
+            Bars("", positions, lengths, thickness=thickness, colour=colour, hatch=hatch, texts=texts)
+        )
+    y_axis = Axis(categories=list(map(_kind_in_words, kinds)))
+    return Panel("The worst single failure of each kind", Axis(_SLOWDOWN_LABEL), y_axis, marks)
+
+
+def _kind_in_words(kind: PartKind) -> str:
+    words = _PATTERNS_IN_WORDS.get(kind.pattern) if kind.together == 1 else None
+    return words or shortened(kind.name, 30)
+
+
+def _time_uses_panel(runs: Sequence[LongRun], names: Sequence[str]) -> Panel:
+    percents = 100 * np.array([run.shares for run in runs]).T
+    starts, positions = np.cumsum(percents, axis=0) - percents, list(range(len(runs)))
+    marks = [
+        Bars(use, positions, percents[number], starts=starts[number], thickness=0.6, colour=COLOURS[number])
+        for number, use in enumerate(TIME_USES)
+    ]
+    y_axis = Axis(categories=[fill(shortened(name, 60), 22) for name in names])
+    return Panel("Where the time goes", Axis("share of the run (%)", high=100), y_axis, marks, legend="right")
+
+
+def _intervals_panel(runs: Sequence[LongRun], names: Sequence[str], key: Sequence[str]) -> Panel:
+    marks = []
+    for number, (run, name) in enumerate(zip(runs, names, strict=True)):
+        intervals_s, goodputs = np.array(run.intervals).T
+        marks.append(Line(shortened(name, 40), intervals_s / 60, 100 * goodputs, **series_style(number)))
+    x_axis, y_axis = Axis("work between checkpoints (min)", is_log=True), Axis("goodput (%)")
+    title = "How often to checkpoint"
+    return Panel(title, x_axis, y_axis, marks, legend="inside" if len(runs) > 1 else "none", key=key)
+
+
+def _spares_panel(run: LongRun, key: Sequence[str]) -> Panel:
+    marks = []
+    for number, (gpus, options) in enumerate(groupby(run.spares, lambda option: option.spare_gpus_a_rack)):
+        racks, shares = np.array([(own.spare_racks, own.useful_share_of_gpus) for own in options]).T
+        marks.append(Line(f"{gpus} spare GPUs a rack", racks, 100 * shares, **series_style(number)))
+    x_axis, y_axis = Axis("spare racks", unit="count"), Axis("useful share of all GPUs bought (%)")
+    return Panel("Which spares pay", x_axis, y_axis, marks, legend="inside", key=key)

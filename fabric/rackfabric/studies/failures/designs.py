@@ -1,0 +1,285 @@
+"""Try failures on each design: single ones, random trials, and a run over time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil, fsum, inf
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import bdtr, betaincinv
+
+from rackfabric.base.approximations import Approximation, in_order
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.where import located
+from rackfabric.base.units import quoted
+from rackfabric.cost.ownership import token_figures
+from rackfabric.studies.cases import CANNOT_BUILD, OK, Case, Outcome, ScenarioSnapshot
+from rackfabric.studies.failures.over_time import LongRun, run_over_time
+from rackfabric.studies.failures.rates import (
+    CUT,
+    SERVERS,
+    TRAYS,
+    FailedParts,
+    FailureRate,
+    PartKind,
+    ResilienceTable,
+    draw_trials,
+)
+from rackfabric.studies.failures.trials import Baseline, clear_design_cache, run_baseline, trial
+from rackfabric.studies.grid import Point, check_case_count
+from rackfabric.studies.runner import Runner
+from rackfabric.studies.study import Study
+
+PERCENTILES = (50, 95, 99)
+_CONFIDENCE = 0.95
+_TAIL = (1 - _CONFIDENCE) / 2
+
+
+class Estimate(NamedTuple):
+    """A value with its 95% confidence interval, which assumes no distribution."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+class Trial(NamedTuple):
+    """The jobs with some parts down, of which the first few are named.
+
+    `slowdown` is that of the workload that suffers most. It is None if one cannot run, for a `reason`.
+    """
+
+    parts_down: int
+    names: Sequence[str]
+    slowdown: float | None
+    reason: str | None
+    approximations: Sequence[Approximation]
+
+
+class SingleFailure(NamedTuple):
+    """The failure of one `part`, which stands for so many parts of its kind that are `alike`."""
+
+    point: Point
+    part: str
+    kind: PartKind
+    alike: int
+    slowdown: float | None
+    reason: str | None
+
+
+class CountedRate(NamedTuple):
+    """The rate of a kind of part, and how many such parts a design has."""
+
+    rate: FailureRate
+    parts: int
+
+    @property
+    def mean_down(self) -> float:
+        return self.parts * self.rate.down
+
+
+class UnrunnableDesign(NamedTuple):
+    """A design that does not run even with nothing down."""
+
+    point: Point
+    status: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class TriedDesign:
+    """What failures cost one design. `singles` come worst first.
+
+    With a `duration` it has a `long_run`, and for a language model the rate and cost of its useful `tokens`.
+    """
+
+    point: Point
+    healthy_time_s: float
+    rates: Sequence[CountedRate]
+    singles: Sequence[SingleFailure]
+    trials: Sequence[Trial]
+    approximations: Sequence[Approximation]
+    long_run: LongRun | None
+    tokens: Mapping[str, float]
+
+    @cached_property
+    def slowdowns(self) -> list[float]:
+        """The slowdowns of the trials that can run, in ascending order."""
+        return sorted(own.slowdown for own in self.trials if own.slowdown is not None)
+
+    @cached_property
+    def percentiles(self) -> dict[int, Estimate]:
+        return {percent: quantile(self.slowdowns, percent / 100) for percent in PERCENTILES}
+
+    @property
+    def stopped_trials(self) -> int:
+        return len(self.trials) - len(self.slowdowns)
+
+    @property
+    def cannot_run(self) -> Estimate:
+        return proportion(self.stopped_trials, len(self.trials))
+
+    @property
+    def mean_speed(self) -> float:
+        """The mean of 1 / slowdown, with 0 for a trial that cannot run."""
+        return fsum(1 / slowdown for slowdown in self.slowdowns) / len(self.trials)
+
+
+def best_over_time(designs: Sequence[TriedDesign]) -> tuple[TriedDesign, LongRun]:
+    """Return the design with the cheapest tokens or, with no model, the most useful GPUs, and its run."""
+    runs = [(design, design.long_run) for design in designs if design.long_run]
+    if all(design.tokens.get("cost_per_million_tokens") for design in designs):
+        return min(runs, key=lambda pair: pair[0].tokens["cost_per_million_tokens"])
+    return max(runs, key=lambda pair: pair[1].goodput / (1 + pair[1].spare_gpus / pair[1].gpus_in_use))
+
+
+def try_failures(
+    study: Study, table: ResilienceTable, points: Sequence[Point], runner: Runner
+) -> list[TriedDesign | UnrunnableDesign]:
+    origin = study.scenario.origin
+    with located(origin), located("resilience"):
+        check_case_count(len(points) * table.trial_count)
+    snapshots, rates = study.snapshots(points), table.rates()
+    # Over time, single failures also tell which parts cut the fabric, whether or not they are to be shown.
+    may_cut = [rate.kind for rate in rates if rate.may_stop_the_job] if table.duration else []
+    kinds = [rate.kind for rate in rates], table.single_kinds(), may_cut
+    designs: list[TriedDesign | UnrunnableDesign] = []
+    try:
+        outcomes = runner.run([Case(run_baseline, snapshot, kinds) for snapshot in snapshots], "designs")
+        study.check_some_built(outcomes)
+        baselines = {n: Baseline.from_outcome(own) for n, own in enumerate(outcomes) if own["status"] == OK}
+        with located(origin), located("resilience"):
+            _check_parts_exist(table, list(baselines.values()))
+        for number, (point, outcome) in enumerate(zip(points, outcomes, strict=True)):
+            if number not in baselines:
+                designs.append(UnrunnableDesign(point, outcome["status"], outcome["reason"]))
+                continue
+            activity = f"design {number + 1} of {len(points)}, trials" if len(points) > 1 else "trials"
+            trials = _DesignTrials(runner, snapshots[number], baselines[number], activity)
+            with located(origin):
+                designs.append(_try_design(study, table, point, trials))
+    finally:
+        clear_design_cache()
+    return designs
+
+
+def _check_parts_exist(table: ResilienceTable, baselines: Sequence[Baseline]) -> None:
+    for kind in table.kinds_named_by_the_user():
+        if baselines and all(kind in baseline.why_absent for baseline in baselines):
+            raise InputError(baselines[0].why_absent[kind])
+
+
+@dataclass(frozen=True)
+class _DesignTrials:
+    """Runs the trials of one design. `activity` is what the progress bar calls them."""
+
+    runner: Runner
+    snapshot: ScenarioSnapshot
+    baseline: Baseline
+    activity: str
+
+    def run(self, failures: Sequence[FailedParts]) -> list[Trial]:
+        outcomes = self.runner.run([Case(trial, self.snapshot, (down,)) for down in failures], self.activity)
+        return list(map(self._read, failures, outcomes))
+
+    def _read(self, down: FailedParts, outcome: Outcome) -> Trial:
+        if outcome["status"] == CANNOT_BUILD:  # The simulator hit a limit, which is no fault of the design.
+            raise InputError(outcome["reason"])
+        parts_down = sum(len(numbers) for _, numbers in down)
+        if outcome["status"] != OK:
+            return Trial(parts_down, outcome["names"], None, outcome["reason"], [])
+        pairs = zip(self.baseline.times_s, outcome["times_s"], strict=True)
+        slowdown = max((after_s / before_s for before_s, after_s in pairs if before_s), default=1.0)
+        return Trial(parts_down, outcome["names"], slowdown, None, outcome["approximations"])
+
+
+def _try_design(study: Study, table: ResilienceTable, point: Point, trials: _DesignTrials) -> TriedDesign:
+    baseline, census = trials.baseline, trials.baseline.census
+    chosen = [(kind, *part) for kind, found in census.items() for part in found.representatives]
+    alone = trials.run([((kind, (index,)),) for kind, index, _ in chosen])
+    singles = [
+        SingleFailure(point, own.names[0], kind, alike, own.slowdown, own.reason)
+        for (kind, _, alike), own in zip(chosen, alone, strict=True)
+    ]
+    rates = slowing = _rates_in(table, baseline)
+    if table.duration:
+        cutting = {own.kind for own in singles if own.slowdown is None and not census[own.kind].gpus}
+        rates = [replace(r, effect=CUT) if r.kind in cutting and r.may_stop_the_job else r for r in rates]
+        # A job that loses GPUs waits for them or restarts on others, so only the other parts slow it.
+        slowing = [r for r in rates if r.effect == "slow" or (r.may_stop_the_job and not census[r.kind].gpus)]
+    counts = {kind: found.parts for kind, found in census.items()}
+    drawn = trials.run(draw_trials(slowing, counts, table.trial_count, baseline.seed))
+
+    shown_kinds = table.single_kinds()
+    shown = [single for single in singles if single.kind in shown_kinds]
+    runs: list[Baseline | Trial] = [baseline, *alone, *drawn]
+    design = TriedDesign(
+        point=point,
+        healthy_time_s=max(baseline.times_s),
+        rates=[CountedRate(rate, counts[rate.kind]) for rate in rates],
+        singles=sorted(shown, key=lambda single: -round(single.slowdown or inf, 9)),
+        trials=drawn,
+        approximations=in_order(name for run in runs for name in run.approximations),
+        long_run=None,
+        tokens={},
+    )
+    if not table.duration:
+        return design
+    case = Case(run_over_time, trials.snapshot, (table, rates, design.mean_speed))
+    [outcome] = trials.runner.run([case], "the long run")
+    if outcome["status"] != OK:
+        raise InputError(outcome["reason"])
+    long_run = LongRun.from_outcome(outcome)
+    return replace(design, long_run=long_run, tokens=_useful_tokens(study, long_run, outcome))
+
+
+def _rates_in(table: ResilienceTable, baseline: Baseline) -> list[FailureRate]:
+    """Return the rates of the parts that a design has, each with the MTBF of one whole part."""
+    rates = []
+    for rate in table.rates():
+        # The default rates list both kinds of host. A design with trays has no servers.
+        is_other_host = rate.is_per_gpu and rate.kind == SERVERS and TRAYS in baseline.census
+        if (found := baseline.census.get(rate.kind)) is None or is_other_host:
+            continue
+        if table.duration and rate.down == 1 and found.gpus:
+            raise InputError(f"{quoted(rate.kind.name)} is always down. Put it in `fail`, in [cluster].")
+        if rate.is_per_gpu and rate.mtbf_s and rate.repair_s is not None:
+            mtbf_s = rate.mtbf_s * found.parts / found.gpus
+            rate = replace(rate, mtbf_s=mtbf_s, down=rate.repair_s / (mtbf_s + rate.repair_s))
+        rates.append(rate)
+    return rates
+
+
+def _useful_tokens(study: Study, run: LongRun, outcome: Outcome) -> dict[str, float]:
+    """Return a model's tokens a second over the whole run, and what they cost."""
+    if "tokens_per_s" not in run.model:
+        return {}
+    useful = {"tokens_per_s": run.model["tokens_per_s"] * run.goodput}
+    bill, training_tokens = study.bill(outcome), study.heading.training_tokens
+    return useful | token_figures(bill, study.prices, run.model | useful, 1.0, training_tokens)
+
+
+def quantile(values: Sequence[float], share: float) -> Estimate:
+    """Return the smallest value that `share` of the values do not exceed, with its confidence interval.
+
+    The number of values below the true quantile follows a binomial distribution, which tells which two sorted
+    values bound it. An end of the interval is None if there are too few trials to find it.
+    """
+    ordered, count = sorted(values), len(values)
+    if not count:
+        return Estimate(None, None, None)
+    at_most = bdtr(np.arange(count + 1), count, share)
+    low, high = int(np.searchsorted(at_most, _TAIL, "right")) - 1, int(np.searchsorted(at_most, 1 - _TAIL))
+    return Estimate(
+        ordered[ceil(share * count - 1e-9) - 1],
+        ordered[low] if low >= 0 else None,
+        ordered[high] if high < count else None,
+    )
+
+
+def proportion(hits: int, trials: int) -> Estimate:
+    """Return `hits / trials` with its exact (Clopper-Pearson) confidence interval."""
+    low = float(betaincinv(hits, trials - hits + 1, _TAIL)) if hits else 0.0
+    high = float(betaincinv(hits + 1, trials - hits, 1 - _TAIL)) if hits < trials else 1.0
+    return Estimate(hits / trials, low, high)

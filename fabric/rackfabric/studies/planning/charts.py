@@ -1,0 +1,218 @@
+"""A plan's charts: the ranking, cost against speed, the phases, and what each uncertain input changes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import ceil, nan
+from string import ascii_uppercase
+from typing import NamedTuple
+
+import numpy as np
+
+from rackfabric.studies.planning.decision import ENDS, Decision, has_several_systems
+from rackfabric.studies.planning.designs import DesignAt, JudgedDesign, cables_moved
+from rackfabric.studies.planning.sensitivity import Effect
+from rackfabric.studies.planning.targets import RANKINGS
+from rackfabric.studies.rows import figure_formats, point_in_words, value_in_words
+from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel, Points, Rule
+from rackfabric.view.scale import scales_of
+from rackfabric.view.style import BLACK, BLUE, COLOURS, GREY, HATCHES, ORANGE, RED, Marker
+from rackfabric.view.words import shortened, time_unit
+
+_MOST_RANKED = 24
+_MOST_LETTERED = 12
+_MOST_INPUTS = 14  # beyond these, only the inputs that change the choice are drawn
+_LOG_RATIO = 5  # An axis whose values span such a ratio is logarithmic.
+
+
+def plan_charts(decision: Decision, title: str) -> dict[str, Chart]:
+    table, charts = decision.space.table, {}
+    if table.ranks_by_tokens and any(design.score for design in decision.designs):
+        charts["ranking"] = _ranking_chart(decision, title)
+    if decision.pareto_front:
+        charts["pareto"] = _pareto_chart(decision, title)
+    if table.grows and any(at.bill for at in decision.subject.at_each):
+        charts["phases"] = _phases_chart(decision, title)
+    if decision.effects:
+        charts["sensitivity"] = _sensitivity_chart(decision, title)
+    return charts
+
+
+def _ranking_chart(decision: Decision, title: str) -> Chart:
+    """Chart the designs as bars of the figure that ranks them, the best on top."""
+    key = decision.space.table.ranked_by
+    written = figure_formats(decision.space.study.prices)[key].written
+    scored = [(design, design.score) for design in decision.designs if design.score is not None]
+    shown = sorted(scored, key=lambda pair: (not pair[0].meets, RANKINGS[key] * pair[1]))[:_MOST_RANKED]
+
+    def colour_and_note(design: JudgedDesign) -> tuple[str, str]:
+        if design is decision.chosen:
+            return RED, ", the choice"
+        return (BLUE, "") if design.meets else (GREY, ", misses a target")
+
+    colours, notes = zip(*(colour_and_note(design) for design, _ in shown), strict=True)
+    scores = [score for _, score in shown]
+    texts = [written(score) + note for score, note in zip(scores, notes, strict=True)]
+    words = "tokens a second" if key == "tokens_per_s" else key.replace("_", " ")
+    x = Axis(f"{words} ({'less' if RANKINGS[key] > 0 else 'more'} is better)")
+    y = Axis(categories=[shortened(point_in_words(design.point), 70) for design, _ in shown])
+    bars = Bars("", list(range(len(shown))), scores, colour=colours, texts=texts)
+    return Chart(title, [Panel("", x, y, [bars])], size_inches=(10.5, 1.8 + 0.34 * len(shown)))
+
+
+class _SpeedAxis(NamedTuple):
+    label: str
+    value: Callable[[JudgedDesign], float]
+    target: float
+    is_higher_faster: bool = False
+
+
+def _speed_axis(decision: Decision) -> _SpeedAxis:
+    """With one workload and one target, the axis is in the target's own unit, such as ms.
+
+    Otherwise it is the time that a design takes, as a percentage of the time that its targets allow.
+    """
+    table, job = decision.space.table, next(iter(decision.space.table.job), "")
+    has_one_workload = len(decision.space.across) == 1 and not any(
+        d.worst.by_workload for d in decision.designs
+    )
+    targets = table.speeds_for(job)
+    if not has_one_workload or len(targets) != 1 or table.within_for(job) is not None:
+        label = "the slowest job's time over its target (%)"
+        return _SpeedAxis(label, lambda design: _scaled(design.of_target, 100), 100.0)
+    [(key, target)] = targets.items()
+    unit, per_second = time_unit(max(design.figure("time_s") or 0 for design in decision.designs))
+    label, scale = {
+        "tokens_per_s": ("tokens a second (thousands)", 1e-3),
+        "time_s": (f"time ({unit})", per_second),
+        "busbw_bytes_per_s": ("bus bandwidth (GB/s)", 1e-9),
+    }[key]
+    return _SpeedAxis(
+        label, lambda design: _scaled(design.figure(key), scale), target * scale, key != "time_s"
+    )
+
+
+def _scaled(value: float | None, scale: float = 1.0) -> float:
+    """A missing value is NaN, which is not drawn."""
+    return nan if value is None else value * scale
+
+
+def _pareto_chart(decision: Decision, title: str) -> Chart:
+    """Chart every design at its cost and speed, with the Pareto front, the target and the choice."""
+    space, prices = decision.space, decision.space.study.prices
+    cost_key, speed, front = decision.cost_key, _speed_axis(decision), decision.pareto_front
+    plotted = [d for d in decision.designs if d.of_target is not None and d.figure(cost_key) is not None]
+
+    def points(designs: Sequence[JudgedDesign]) -> tuple[list[float], list[float]]:
+        return [design.figure(cost_key) for design in designs], list(map(speed.value, designs))
+
+    marks: list[Mark] = [
+        Line("the fastest for each cost", *points(front), colour=GREY, width=1, is_step=True)
+    ]
+    kinds: list[tuple[bool, str, str, Marker]] = [
+        (True, "meets the targets", BLUE, "circle"),
+        (False, "misses one", GREY, "x"),
+    ]
+    for meets, name, colour, marker in kinds:
+        if own := [design for design in plotted if design.meets == meets]:
+            captions = [point_in_words(design.point) for design in own]
+            marks.append(
+                Points(name, *points(own), colour=colour, marker=marker, marker_size=6, captions=captions)
+            )
+    lettered = {design.number: design for design in front[:: ceil(len(front) / _MOST_LETTERED)]}
+    if any(design is decision.subject for design in plotted):
+        name = "the choice" if decision.chosen else "the nearest"
+        marks.append(Points(name, *points([decision.subject]), colour=RED, marker_size=14, is_hollow=True))
+        lettered[decision.subject.number] = decision.subject
+    marks.append(Rule("target", speed.target, colour=RED, dash="dash"))
+    if (budget := space.table.caps().get(cost_key)) is not None:
+        marks.append(Rule("budget", budget, is_vertical=True, colour=ORANGE, dash="dot"))
+
+    # Whole names would overlap, so a letter marks each design and the legend names it.
+    key, by_cost = [], sorted(lettered.values(), key=lambda design: design.figure(cost_key))
+    for number, (design, cost, height) in enumerate(zip(by_cost, *points(by_cost), strict=True)):
+        letter = ascii_uppercase[number]
+        marks.append(Label(letter, cost, height, offset=(10, 11 if number % 2 else -11), is_bold=True))
+        key.append(f"{letter}: {shortened(point_in_words(design.point), 100)}")
+
+    x_label = "network cost" if cost_key == "cost" else "cost with the GPUs"
+    if prices.illustrative:
+        x_label += ", at illustrative prices"
+    direction = "higher is faster" if speed.is_higher_faster else "lower is faster"
+    if len(space.conditions) > 1:
+        direction = f"in the worst condition; {direction}"
+    heights = [speed.target, *points(plotted)[1]]
+    y = Axis(f"{speed.label}\n{direction}", is_log=max(heights) > _LOG_RATIO * min(heights) > 0)
+    panel = Panel("", Axis(f"{x_label}; left is cheaper"), y, marks, key=key)
+    return Chart(title, [_with_money_ticks(panel, prices.money)], size_inches=(11.5, 5.2))
+
+
+def _with_money_ticks(panel: Panel, money: Callable[[float], str]) -> Panel:
+    """Write the round numbers of the x axis as sums of money."""
+    [(x, _)] = scales_of(Chart("", [panel]))
+    return replace(panel, x=replace(panel.x, ticks={cost: money(cost) for cost in x.ticks if cost >= 0}))
+
+
+def _phases_chart(decision: Decision, title: str) -> Chart:
+    """Chart what each way to grow has spent on the network, and the cables that it moves, phase by phase."""
+    racks, ways = decision.space.table.phases, decision.ways_to_grow()
+    thickness = 0.8 / len(ways)
+
+    def panel(name: str, value: Callable[[DesignAt], float | None], written: Callable[[float], str]) -> Panel:
+        marks = []
+        for number, way in enumerate(ways):
+            values = [value(at) for at in way[: len(racks)]]
+            bars = Bars(
+                way[0].point[decision.growth_axis].shown,
+                np.arange(len(racks)) + (number + 0.5) * thickness - 0.4,
+                [_scaled(own) for own in values],
+                is_horizontal=False,
+                thickness=thickness,
+                colour=COLOURS[number],
+                hatch=HATCHES[number],
+                texts=["no result" if own is None else written(own) for own in values],
+            )
+            marks.append(bars)
+        return Panel(name, Axis(categories=[f"{count:,} racks" for count in racks]), Axis(ticks={}), marks)
+
+    spent = panel("spent on the network so far", lambda at: at.size.cost, decision.space.study.prices.money)
+    moved = panel("cables moved", lambda at: cables_moved(at.growth) if at.growth else None, "{:,.0f}".format)
+    panels = [replace(spent, legend="inside"), replace(moved, legend="none")]
+    return Chart(title, panels, size_inches=(11, 4.4))
+
+
+def _sensitivity_chart(decision: Decision, title: str) -> Chart:
+    """Chart how the design's time or cost changes at the low and the high end of each uncertain input."""
+    mattering = list(filter(decision.matters, decision.effects)) or decision.effects
+    shown = [*mattering[:_MOST_INPUTS], *filter(decision.new_winners, mattering[_MOST_INPUTS:])]
+
+    def text(effect: Effect, end: int) -> str:
+        if effect.changes[end] is None:
+            return "cannot run"
+        # A kind of price covers several parts, so it has no single value to write beside its bar.
+        return shortened(value_in_words(effect.input.ends[end]), 12) if effect.input.affects == "time" else ""
+
+    marks: list[Mark] = [
+        Bars(
+            f"at its {ENDS[end]} end",
+            [place + shift for place in range(len(shown))],
+            [_scaled(effect.changes[end], 100) for effect in shown],
+            thickness=0.38,
+            colour=COLOURS[end],
+            hatch=HATCHES[end],
+            texts=[text(effect, end) for effect in shown],
+        )
+        for end, shift in enumerate((-0.19, 0.19))
+    ]
+    marks.append(Rule("", 0, is_vertical=True, colour=BLACK))
+    names = [
+        shortened(decision.input_name(effect), 64) + (" *" if decision.new_winners(effect) else "")
+        for effect in shown
+    ]
+    whose = "chosen" if decision.chosen else "nearest"
+    if has_several_systems(shown):
+        whose = "system's best"
+    x_label = f"change in the {whose} design's time, or for prices its cost (%)"
+    if any(map(decision.new_winners, shown)):
+        x_label += "; * changes the choice"
+    panel = Panel("", Axis(x_label), Axis(categories=names), marks)
+    return Chart(title, [panel], size_inches=(9.5, 2.2 + 0.32 * len(shown)), section="certainty")

@@ -1,0 +1,66 @@
+"""Run a study of any kind, and write the report of any scenario or study."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from rackfabric.base.errors import NoAnswerError
+from rackfabric.questions.run import run_scenario
+from rackfabric.questions.scenario.source import ClusterChoice, ScenarioSource
+from rackfabric.studies.asking import StudyKind, StudyRun, checked_study, own_kind
+from rackfabric.studies.failures.resilience import run_resilience
+from rackfabric.studies.planning.plan import run_plan
+from rackfabric.studies.runner import Execution, Runner, running
+from rackfabric.studies.study import Study, open_scenario
+from rackfabric.studies.sweep import run_sweep
+from rackfabric.view.detail import EVERYTHING, Detail
+from rackfabric.view.folder import write_folder
+from rackfabric.view.result import Showable
+
+
+def run_study(study: Study, kind: StudyKind | None, runner: Runner, detail: Detail) -> StudyRun[Showable]:
+    """Ask one kind of question of a study. With no `kind`, do all that its tables ask."""
+    match kind or own_kind(study.scenario):
+        case "sweep":
+            return run_sweep(study, runner, detail)
+        case "plan":
+            then_failures = kind is None and "resilience" in study.scenario.study
+            return run_plan(study, runner, detail, then_failures)
+        case "resilience":
+            return run_resilience(study, runner, detail)
+
+
+def write_report(
+    scenario: ScenarioSource, folder: str | Path, *, cluster: ClusterChoice | None = None
+) -> Path:
+    """Run a scenario or a study, write all that `--out` writes, and return the path of report.html.
+
+    If no design meets a plan, the report shows the nearest, and NoAnswerError is raised once it is written.
+
+    Parameters
+    ----------
+    scenario
+        A shipped name, a TOML file, or the same tables as a dict.
+    folder
+        The folder to write into.
+    cluster
+        A `Cluster` to run it on, or changes to keys of its `[cluster]`, as `{"racks": 4}`.
+
+    Examples
+    --------
+    >>> job = {"ranks": 2, "steps": [{"collective": "send-recv", "size": "1 GB"}]}
+    >>> write_report({"job": [job]}, "results", cluster={"topology": "h100"}).name
+    'report.html'
+    """
+    opened = open_scenario(scenario, cluster)
+    if opened.study:
+        study = checked_study(opened, None, None)
+        with running(Execution()) as runner:
+            result, why_no_answer = run_study(study, None, runner, EVERYTHING)
+    else:
+        result, why_no_answer = run_scenario(opened, EVERYTHING), None
+    given = "scenario" if isinstance(scenario, Mapping) else repr(str(scenario))
+    changes = f", cluster={cluster!r}" if cluster else ""
+    page = write_folder(result.answer, Path(folder), f"rackfabric.write_report({given}, 'results'{changes})")
+    if why_no_answer:
+        raise NoAnswerError(why_no_answer)
+    return page

@@ -1,0 +1,287 @@
+"""The charts of a sweep: lines if a varied key has three or more numeric values, and bars otherwise."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import ceil, nan
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from rackfabric.base import units
+from rackfabric.base.arrays import Floats
+from rackfabric.base.errors import InputError
+from rackfabric.studies.grid import Choice, GridAxis
+from rackfabric.studies.rows import (
+    FoundAtPoint,
+    HasFigures,
+    axis_in_words,
+    choice_in_words,
+    point_in_words,
+    value_in_words,
+)
+from rackfabric.studies.study import Study
+from rackfabric.view.chart import Area, Axis, Bars, Chart, Line, Mark, Panel
+from rackfabric.view.style import DASHES, HATCHES, series_style
+from rackfabric.view.words import shortened, time_unit
+
+_MOST_PANELS = 6
+_MOST_SERIES = 16
+_MOST_TICKS = 16
+_MOST_BARS_WITH_TEXT = 24
+_LOG_X_RATIO, _LOG_Y_RATIO = 8, 100  # An axis whose values span such a ratio is logarithmic.
+_LINE_DASHES = DASHES[:3]
+_PARSERS = (units.parse_ratio, units.parse_number, units.parse_size, units.parse_time, units.parse_rate)
+_LOAD_KEYS = ("concurrency", "arrival_rate", "max_time_per_token")
+# The mean, the least and the greatest value over the seeds, as three rows with a column for each x value.
+_SeriesValues = dict[str, Floats]
+
+
+class _ChartedCase(FoundAtPoint, HasFigures, Protocol):
+    """A case of the sweep."""
+
+
+class _ChartedFigure(NamedTuple):
+    """The y axis of a chart: the figure of this `key`, times `scale`."""
+
+    key: str
+    label: str
+    scale: float = 1.0
+    is_per_gpu: bool = False
+    is_relative: bool = False  # to the least value of its series
+
+    def value(self, case: _ChartedCase) -> float:
+        if (figure := case.figure(self.key)) is None:
+            return nan
+        return float(figure * self.scale / (case.figure("gpus") if self.is_per_gpu else 1))
+
+
+@dataclass(frozen=True)
+class _Arrangement:
+    """Where a chart shows each varied key. Seeds are averaged, unless nothing else varies."""
+
+    x: GridAxis | None
+    positions: Floats | None  # the values of `x` as numbers; None means that bars are drawn
+    panels: GridAxis | None  # has a panel for each value
+    series: list[GridAxis]  # each combination of their values is one line, or one group of bars
+    averages_seeds: bool
+
+    @classmethod
+    def of(cls, grid_axes: Sequence[GridAxis]) -> "_Arrangement":
+        """Put the numeric key with the most values on the x axis, or the first key if none is numeric."""
+        varied = [own for own in grid_axes if len(own.choices) > 1] or list(grid_axes)
+        varied = [own for own in varied if not _is_seed(own)] or varied
+        numeric = [own for own in varied if len(own.choices) > 2 and _as_numbers(own) is not None]
+        x = max(numeric, key=lambda own: len(own.choices)) if numeric else next(iter(varied), None)
+        rest = [own for own in varied if own is not x]
+        panels = rest.pop() if len(rest) > 1 and len(rest[-1].choices) <= _MOST_PANELS else None
+        averages_seeds = any(_is_seed(own) and own is not x for own in grid_axes)
+        return cls(x, _as_numbers(x) if x and numeric else None, panels, rest, averages_seeds)
+
+
+def _is_seed(grid_axis: GridAxis) -> bool:
+    return [key.cluster for key in grid_axis.keys] == ["seed"]
+
+
+def _as_numbers(grid_axis: GridAxis) -> Floats | None:
+    """Return a key's values as numbers, or None if they are not all quantities of one kind."""
+    for parse in _PARSERS:
+        with suppress(InputError):
+            return np.array([parse(choice.shown) for choice in grid_axis.choices])
+    return None
+
+
+def sweep_charts(study: Study, cases: Sequence[_ChartedCase], title: str) -> dict[str, Chart]:
+    """Return the charts that these cases have figures for. At least one case has run."""
+
+    def has(key: str) -> bool:
+        return any(case.figure(key) for case in cases)
+
+    def differs(key: str) -> bool:
+        return len({case.figure(key) for case in cases} - {None}) > 1
+
+    def add(name: str, figure: _ChartedFigure) -> None:
+        charts[name] = _chart(cases, arrangement, figure, title)
+
+    charts: dict[str, Chart] = {}
+    arrangement = _Arrangement.of(study.axes)
+    unit, per_second = time_unit(max(case.figure("time_s") or 0 for case in cases))
+    note = ", illustrative" if study.prices.illustrative else ""
+    money = study.prices.currency + note
+    add("time", _ChartedFigure("time_s", f"time ({unit})", per_second))
+    if study.axes and has("time_s"):
+        label = "time, as a multiple of the fastest in its series"
+        add("slowdown", _ChartedFigure("time_s", label, is_relative=True))
+    if has("busbw_bytes_per_s"):
+        add("busbw", _ChartedFigure("busbw_bytes_per_s", "bus bandwidth (GB/s)", 1e-9))
+    if has("tokens_per_s"):
+        add("tokens", _ChartedFigure("tokens_per_s", "tokens/s (thousands)", 1e-3))
+    if has("tokens_per_s_per_gpu") and differs("gpus"):
+        add("tokens-per-gpu", _ChartedFigure("tokens_per_s_per_gpu", "tokens/s for each GPU"))
+    if has("time_to_first_token_p99_s") and differs("tokens_per_s_per_user"):
+        charts["tradeoff"] = _tradeoff_chart(study.axes, cases, title)
+    if differs("cost_per_million_tokens"):
+        label = f"cost of a million tokens ({money})"
+        add("cost-of-tokens", _ChartedFigure("cost_per_million_tokens", label))
+    if differs("tokens_per_joule"):
+        add("tokens-a-joule", _ChartedFigure("tokens_per_joule", f"tokens a joule{note}"))
+    if differs("cost"):
+        add("cost", _ChartedFigure("cost", f"network cost for each GPU ({money})", is_per_gpu=True))
+    if differs("power_w"):
+        add("power", _ChartedFigure("power_w", f"network power for each GPU (W{note})", is_per_gpu=True))
+    return charts
+
+
+def _split(
+    cases: Sequence[_ChartedCase], by: GridAxis | None
+) -> Iterator[tuple[str, Sequence[_ChartedCase]]]:
+    """Yield the title and the cases of each panel."""
+    if by is None:
+        yield "", cases
+        return
+    for choice in by.choices:
+        yield shortened(choice_in_words(by, choice)), [case for case in cases if case.point[by] is choice]
+
+
+def _chart(
+    cases: Sequence[_ChartedCase], arrangement: _Arrangement, figure: _ChartedFigure, title: str
+) -> Chart:
+    values = np.array([figure.value(case) for case in cases])
+    least, most = np.nanmin(values), np.nanmax(values)
+    is_log = not figure.is_relative and least > 0 and most > _LOG_Y_RATIO * least
+    starts_at_zero = not is_log and (not figure.is_relative or arrangement.positions is None)
+    label = shortened(figure.label, 70)
+    if arrangement.averages_seeds:
+        label += "\nmean and range over seeds"
+
+    split = list(_split(cases, arrangement.panels))
+    columns = 2 if len(split) == 4 else min(len(split), 3)
+    panels: list[Panel] = []
+    for panel_title, own_cases in split:
+        series = _series(own_cases, arrangement, figure)
+        drawn = dict(list(series.items())[:_MOST_SERIES])
+        if arrangement.x and arrangement.positions is not None:
+            x, marks = _lines(drawn, arrangement.x, arrangement.positions)
+        else:
+            x, marks = _bars(drawn, arrangement.x)
+        is_leftmost = len(panels) % columns == 0
+        y = Axis(label if is_leftmost else "", is_log=bool(is_log), low=0 if starts_at_zero else None)
+        key = [f"{len(series) - len(drawn)} more not drawn"] if len(series) > len(drawn) else []
+        panels.append(Panel(panel_title, x, y, marks, key=key))
+    size_inches = 6 + 2.7 * columns, 1.7 + 3.1 * ceil(len(panels) / columns)
+    return Chart(title, panels, columns=columns, size_inches=size_inches, shares_y=True)
+
+
+def _series(
+    cases: Sequence[_ChartedCase], arrangement: _Arrangement, figure: _ChartedFigure
+) -> _SeriesValues:
+    """Return the values of each series, by its name. NaN means no result."""
+    x = arrangement.x
+    x_choices: Sequence[Choice | None] = x.choices if x else [None]
+    found: dict[tuple[Choice, ...], dict[Choice | None, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for case in cases:
+        own = found[tuple(case.point[grid_axis] for grid_axis in arrangement.series)]
+        if case.figure(figure.key) is not None:
+            own[case.point[x] if x else None].append(figure.value(case))
+
+    series = {}
+    for choices, own in found.items():
+        name = point_in_words(dict(zip(arrangement.series, choices, strict=True))) if choices else ""
+        by_x = (own[choice] or [nan] for choice in x_choices)
+        values = np.array([(sum(seeds) / len(seeds), min(seeds), max(seeds)) for seeds in by_x]).T
+        if figure.is_relative and (values[0] > 0).any():
+            values /= values[0][values[0] > 0].min()
+        series[name] = values
+    # Series that differ only in their workload have the same network, so one line shows its cost or power.
+    first = next(iter(series.values()))
+    if figure.is_per_gpu and all(np.array_equal(first, other, equal_nan=True) for other in series.values()):
+        return {"": first}
+    return series
+
+
+def _lines(series: _SeriesValues, grid_axis: GridAxis, positions: Floats) -> tuple[Axis, list[Mark]]:
+    order = np.argsort(positions)
+    x = positions[order]
+    marks: list[Mark] = []
+    for number, (whole_name, values) in enumerate(series.items()):
+        mean, least, most = values[:, order]
+        name, style = shortened(whole_name) if len(series) > 1 else "", series_style(number)
+        # Each series has smaller hollow markers than the last, so that overlapping series stay visible.
+        size, dash = max(9 - 2 * number, 4), _LINE_DASHES[number % len(_LINE_DASHES)]
+        marks.append(Line(name, x, mean, marker_size=size, is_hollow=True, dash=dash, **style))
+        if (most > least).any():
+            marks.append(Area("", x, least, most, colour=style["colour"], sets_limits=True, follows=name))
+
+    is_log = bool(x[0] > 0 and x[-1] / x[0] >= _LOG_X_RATIO)
+    along = np.log(x) if is_log else x
+    named = [0]
+    for place in range(1, len(x)):
+        if along[place] - along[named[-1]] >= (along[-1] - along[0]) / _MOST_TICKS:
+            named.append(place)
+    ticks = {float(x[k]): shortened(value_in_words(grid_axis.choices[order[k]].shown), 14) for k in named}
+    return Axis(shortened(axis_in_words(grid_axis)), is_log=is_log, ticks=ticks), marks
+
+
+def _bars(series: _SeriesValues, grid_axis: GridAxis | None) -> tuple[Axis, list[Mark]]:
+    """Return a group of bars for each series, with one bar for each value of `grid_axis`.
+
+    With only one series, or too many values to colour, each value is a group instead.
+    """
+    names = [choice_in_words(grid_axis, choice) for choice in grid_axis.choices] if grid_axis else [""]
+    groups = list(series)
+    values = np.array(list(series.values()))  # groups x (mean, least, greatest) x names
+    if len(groups) == 1 or len(names) > _MOST_SERIES:
+        values, groups, names = values.T, names, groups
+    thickness, has_room = 0.8 / len(names), len(groups) * len(names) <= _MOST_BARS_WITH_TEXT
+
+    def text(value: float) -> str:
+        if np.isnan(value):
+            return "no result"
+        if not has_room:
+            return ""
+        return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+
+    marks: list[Mark] = []
+    for number, name in enumerate(names):
+        mean, least, most = values[:, :, number].T
+        bars = Bars(
+            shortened(name) if len(names) > 1 else "",
+            np.arange(len(groups)) + (number + 0.5) * thickness - 0.4,
+            mean,
+            is_horizontal=False,
+            thickness=thickness,
+            colour=series_style(number)["colour"],
+            hatch=HATCHES[number % len(HATCHES)],
+            texts=list(map(text, mean)),
+            whiskers=(least, most) if (most > least).any() else None,
+        )
+        marks.append(bars)
+    return Axis(categories=[shortened(group, 30 if len(groups) > 6 else 48) for group in groups]), marks
+
+
+def _tradeoff_chart(grid_axes: Sequence[GridAxis], cases: Sequence[_ChartedCase], title: str) -> Chart:
+    """Chart what each GPU serves against what each user gets. Along a line, only the load varies."""
+    ran = [case for case in cases if case.figure("tokens_per_s_per_user")]
+    others = [own for own in grid_axes if any(key.word not in _LOAD_KEYS for key in own.keys)]
+    split_by = others.pop() if len(others) > 1 and len(others[-1].choices) <= 3 else None
+    names = list(dict.fromkeys(point_in_words(case.point, others) for case in ran))
+    key = [f"{len(names) - _MOST_SERIES} more not drawn"] if len(names) > _MOST_SERIES else []
+
+    panels: list[Panel] = []
+    for panel_title, own_cases in _split(ran, split_by):
+        points = defaultdict(list)
+        for case in own_cases:
+            per_user, per_gpu = (
+                case.figure("tokens_per_s_per_user"),
+                case.figure("tokens_per_s") / case.figure("gpus"),
+            )
+            points[point_in_words(case.point, others)].append((per_user, per_gpu))
+        lines = []
+        for number, name in enumerate(names[:_MOST_SERIES]):
+            x, y = np.reshape(sorted(points[name]), (-1, 2)).T
+            dash = _LINE_DASHES[number % len(_LINE_DASHES)]
+            lines.append(Line(shortened(name, 50), x, y, dash=dash, **series_style(number)))
+        y_axis = Axis("" if panels else "tokens/s for each GPU", low=0)
+        panels.append(Panel(panel_title, Axis("tokens/s for each user", low=0), y_axis, lines, key=key))
+    return Chart(title, panels, size_inches=(6 + 2.7 * len(panels), 4.8))
