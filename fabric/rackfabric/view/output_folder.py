@@ -60,13 +60,13 @@ def _earlier_files(folder: Path) -> _Digests:
 
 
 def _move_into(scratch: Path, folder: Path) -> dict[str, Path]:
+    """Replace the earlier run's files with those in `scratch`. Return the final path of each."""
     # An earlier file that this run has read is its input, and stays.
-    inputs = (
-        (scratch / "inputs.json").read_text(encoding="utf-8") if (scratch / "inputs.json").exists() else ""
-    )
-    within = "" if folder.resolve() == Path.cwd().resolve() else f"{folder.resolve().name}/"
+    inputs_file = scratch / "inputs.json"
+    inputs = inputs_file.read_text(encoding="utf-8") if inputs_file.exists() else ""
+    prefix = "" if folder.resolve() == Path.cwd().resolve() else f"{folder.resolve().name}/"
     earlier = {
-        name: digests for name, digests in _earlier_files(folder).items() if f"{within}{name}" not in inputs
+        name: digests for name, digests in _earlier_files(folder).items() if f"{prefix}{name}" not in inputs
     }
     staging = folder / _STAGING
     targets, new = {}, _Digests()

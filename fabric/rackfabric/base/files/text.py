@@ -1,4 +1,4 @@
-"""Read text files, whichever encoding and line ending they were saved with."""
+"""Read text files, whichever encoding and line ending they were saved with, and cache what was parsed."""
 
 import codecs
 import math

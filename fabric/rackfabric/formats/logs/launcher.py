@@ -7,9 +7,10 @@ _COLOUR = re.compile(r"(?:\x1b|\\e|\\033|\\u001b|\^\[|\u241b)\[[0-9;?]{0,30}[A-Z
 _TAG = re.compile(r"(?:\w{3} \w{3} \d\d? [\d:]{8} \d{4})?(?:\[[\w,.:@-]{1,80}\]){0,3} ?<std(?:out|err)>:?")
 _BRACKETED = re.compile(r"\[[\w,.:@-]{1,80}\]:?")
 _MAX_LABEL_WORDS = 8
+# In these two, the group is the label that a launcher put before the first line of results.
 _JSON_START = re.compile(r'^([^{"\n]{0,200}?)\[?\{[ \t]*+(?:"|\r?\n[^{"]{0,2000}+")', re.MULTILINE)
-_JSON_KEY = re.compile(r'"(?:results|busBw|env|args)"\s*:', re.IGNORECASE)
 _CSV_START = re.compile(r"^([^\n]{0,200}?[ \t\]>:])numCycle, ?collective,", re.MULTILINE)
+_JSON_KEY = re.compile(r'"(?:results|busBw|env|args)"\s*:', re.IGNORECASE)
 _PRINTED_HEADER = re.compile(r"size[ \t|]++count[ \t|]++type\b")
 _DEBUG_LINE = re.compile(r'[^"]{0,500}?(?:[NR]CCL (?:INFO|WARN|version)|UCX +(?:WARN|ERROR|INFO))')
 
@@ -43,12 +44,12 @@ def _unlabelled_lines(text: str, label: str) -> list[str | None]:
     pieces = re.split(r"\s*\d+", label.strip())
     start = re.compile(r"\s*+" + r"\s*+\d++".join(map(re.escape, pieces)))
     # Long output is written in blocks, so a label may fall inside a line. There, only brackets reveal it.
-    inner = label.split()[-1]
-    is_bracketed = _BRACKETED.match(inner)
-    if label.endswith(" ") and inner.endswith("]"):
-        inner += " "
+    last_word = label.split()[-1]
+    is_bracketed = _BRACKETED.match(last_word)
+    if label.endswith(" ") and last_word.endswith("]"):
+        last_word += " "
     lines = (line[found.end() :] if (found := start.match(line)) else None for line in text.split("\n"))
-    return [line.replace(inner, "") if line and is_bracketed else line for line in lines]
+    return [line.replace(last_word, "") if line and is_bracketed else line for line in lines]
 
 
 def embedded_json(text: str) -> str | None:

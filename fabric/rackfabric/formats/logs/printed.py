@@ -23,9 +23,11 @@ from rackfabric.formats.logs.run import (
 
 _AGGREGATED = re.compile(r"\bagg iters: ?([1-9][0-9]{0,5})\b")
 _TYPE = r"u?int\d{0,2}|u?char|half|b?float\d{0,2}|double|bf16|b?fp?(?:4|8|16|32|64)\w{0,8}|float8\w{1,8}"
+# The start of a row of results: its size, count and data type.
 _ROW = re.compile(rf"(?<![\w.])([0-9]{{1,19}}) ([0-9]{{1,19}}) ({_TYPE})(?![a-z0-9_])", re.IGNORECASE)
-_FIELD = re.compile(r"-1|0|N/A|none|sum|prod|max|min|avg|mulsum")
-_DEBUG = re.compile(
+_ROW_FIELD = re.compile(r"-1|0|N/A|none|sum|prod|max|min|avg|mulsum")
+# The start of a debug message, and the word that it is joined to.
+_DEBUG_START = re.compile(
     r"(?<!\S)(\S{0,300}?)(?::\d{1,9}:\d{1,9} \[\d|\[\d{4}-\d\d-\d\d |\[\d{10}\.|[NR]CCL version)"
 )
 _DEVICE = re.compile(
@@ -33,7 +35,8 @@ _DEVICE = re.compile(
     r"device ?([0-9]{1,4}) ?(?:\[(\S{0,30})\])?(.*)",
     re.IGNORECASE,
 )
-_EVENT = re.compile(
+# The lines that mark the parts of a run. Each group's name is a kind of line.
+_MARKER = re.compile(
     r"(?P<starting>Collective test starting: ?(?P<test>\w{1,40}))"
     r"|(?P<concluded>Collective test concluded: ?(?P<ended>\w{1,40}))"
     r"|(?P<banner>\bnThreads?:? \d+ nGpus)"
@@ -42,7 +45,7 @@ _EVENT = re.compile(
     r"|(?P<bounds>Out of bounds values ?: ?(?P<wrong>\d+))"
     r"|(?P<average>Avg bus bandwidth)"
     r"|(?P<failure>\bTest (?:\w+ )?(?:failure|timeout)|Segmentation fault|CANCELLED AT)"
-    r"|(?P<places>\b(?:out.of|in).place\b)",
+    r"|(?P<in_place>\b(?:out.of|in).place\b)",
     re.IGNORECASE,
 )
 _PROGRAM = re.compile(r"\b([a-z_]{1,30}_perf)(?:_mpi)?(?![\w.-])")
@@ -130,78 +133,84 @@ class _PrintedLogReader:
         if self._partial_row:
             self._continue_row(self._partial_row, line)
         if device := _DEVICE.search(line):
-            self._device(device)
-        elif event := _EVENT.search(line):
-            self._event(event)
+            self._read_device(device)
+        elif marker := _MARKER.search(line):
+            self._read_marker(marker)
         elif "NCCL INFO" in line:
-            self._communicator(line)
+            self._read_communicator(line)
         elif "_perf" in line:
             self._mentioned.update(filter(None, map(collective_of, _PROGRAM.findall(line))))
 
-    def _begin(self, kind: str, *later_kinds: str) -> None:
+    def _record_line(self, kind: str, *later_kinds: str) -> None:
         """Record a line of this `kind`. Start a new run if this one already has that or a later kind."""
         if self._line_kinds & {kind, *later_kinds, "footer"}:
             self.drop_partial_row()
-            before, ended = self._run, "footer" in self._line_kinds or self._run.stopped_at_line is not None
+            previous = self._run
+            ended = "footer" in self._line_kinds or previous.stopped_at_line is not None
             if kind in ("header", "row") and not ended and self._previous_lacks_header:
                 raise interleaved_error(at_line(self._path, self._line))
-            self._previous_lacks_header = not ended and not before.columns and not before.rows
-            self._previous_lacks_footer = kind != "header" and not ended and bool(before.columns)
-            if "footer" not in self._line_kinds and not before.rows:
-                self._environment.apply_reported(before)
+            self._previous_lacks_header = not ended and not previous.columns and not previous.rows
+            self._previous_lacks_footer = kind != "header" and not ended and bool(previous.columns)
+            if "footer" not in self._line_kinds and not previous.rows:
+                self._environment.apply_reported(previous)
             self.runs.append(LoggedRun(self._line))
             self._line_kinds = set()
         self._line_kinds.add(kind)
         self._environment.apply_all(self._run)
+        self._apply_mentioned()
+
+    def _apply_mentioned(self) -> None:
+        """Give the tests that earlier lines named to the current run, unless it already has rows."""
         if self._mentioned and not self._run.rows:
             self._run.mentioned, self._mentioned = self._mentioned, set()
 
-    def _event(self, event: re.Match[str]) -> None:
-        kind = event.lastgroup
+    def _read_marker(self, marker: re.Match[str]) -> None:
+        kind = marker.lastgroup
         if kind == "starting":
-            self._begin("starting", "banner", "header", "row")
-            self._run.test = _test_name(event["test"])
+            self._record_line("starting", "banner", "header", "row")
+            self._run.test = _test_name(marker["test"])
         elif kind == "concluded":
-            self._run.test = self._run.test or _test_name(event["ended"])
+            self._run.test = self._run.test or _test_name(marker["ended"])
             self._line_kinds.add("footer")
         elif kind == "banner":
-            self._begin("banner", "header", "row")
-            if aggregated := _AGGREGATED.search(event.string):
+            self._record_line("banner", "header", "row")
+            if aggregated := _AGGREGATED.search(marker.string):
                 self._run.aggregated = int(aggregated[1])
         elif kind == "header":
-            self._begin("header", "row")
-            self._run.columns = event["header"].lower().split()
-            self._unit_s = _SECONDS["ms" if self._run.columns[0] == "bytes" else "us"]  # As in 2017.
+            self._record_line("header", "row")
+            self._run.columns = marker["header"].lower().split()
+            self._unit_s = _SECONDS[
+                "ms" if self._run.columns[0] == "bytes" else "us"
+            ]  # The tests of 2017 printed ms.
         elif kind == "units":
-            self._unit_s = _SECONDS[event["unit"].lower()]
-        elif kind == "places":
-            self._in_place_only = event.string.lower().count("place") == 1 and event[0].lower()[0] == "i"
+            self._unit_s = _SECONDS[marker["unit"].lower()]
+        elif kind == "in_place":
+            self._in_place_only = marker.string.lower().count("place") == 1 and marker[0].lower()[0] == "i"
         elif kind == "failure":
             self._run.stopped_at_line = self._run.stopped_at_line or self._line
         else:
-            self._footer(event)
+            self._read_footer(marker)
 
-    def _footer(self, event: re.Match[str]) -> None:
-        if event["average"] and "average" in self._line_kinds and len(self.runs) > 1 and self._overlapped():
+    def _read_footer(self, marker: re.Match[str]) -> None:
+        is_second_average = marker["average"] and "average" in self._line_kinds
+        if is_second_average and (self._previous_lacks_header or self._previous_lacks_footer):
             raise interleaved_error(at_line(self._path, self._line))
         self._environment.apply_reported(self._run)
-        self._line_kinds.update(("footer", "average") if event["average"] else ("footer",))
-        if (event["wrong"] or "").strip("0"):
+        self._line_kinds.update(("footer", "average") if marker["average"] else ("footer",))
+        if (marker["wrong"] or "").strip("0"):
             self._run.wrong_results = True
 
-    def _overlapped(self) -> bool:
-        return self._previous_lacks_header or self._previous_lacks_footer
-
-    def _device(self, match: re.Match[str]) -> None:
+    def _read_device(self, match: re.Match[str]) -> None:
         rank = int(match[1])
         if rank in self._run.devices or self._line_kinds & {"row", "footer"}:
-            self._begin("device", "row")
+            self._record_line("device", "row")
         self._line_kinds.add("device")
         name = _before_debug(match[6], keep_field=False).strip()
         name = "".join(c for c in name[:60] if c.isprintable())
         self._run.devices[rank] = LoggedGpu(match[3], int(match[4]), match[5] or "", name, int(match[2] or 0))
 
-    def _communicator(self, line: str) -> None:
+    def _read_communicator(self, line: str) -> None:
+        """Take the numbers of ranks and nodes from NCCL's message about a new communicator."""
         match = None if self._run.rows else _COMMUNICATOR.search(line)
         if match:
             self._run.rank_claims = [int(match[1])]
@@ -213,13 +222,12 @@ class _PrintedLogReader:
         if starts_again and self._environment.has_command:
             self._line_kinds.add("footer")  # An excerpt may have only commands and rows.
         if "footer" in self._line_kinds:
-            self._begin("row")
+            self._record_line("row")
         if self._previous_lacks_footer and "header" not in self._line_kinds:
             raise interleaved_error(at_line(self._path, self._line))
         if self._in_place_only and not self._run.rows:
             self._run.notes.append(ONLY_IN_PLACE)
-        if not self._run.rows and self._mentioned:
-            self._run.mentioned, self._mentioned = self._mentioned, set()
+        self._apply_mentioned()
         if "row" not in self._line_kinds:
             self._environment.apply_all(self._run)
         self._environment.apply_reported(self._run)
@@ -231,6 +239,7 @@ class _PrintedLogReader:
         self._finish_row(self._partial_row)
 
     def _continue_row(self, partial_row: _PartialRow, line: str) -> None:
+        """Finish a row that a debug message interrupted, if this line ends with its results."""
         results: list[str] = []
         for field in reversed(_fields(line, partial_row.label)):
             if not (NUMBER.fullmatch(field) or field == "N/A"):
@@ -242,7 +251,7 @@ class _PrintedLogReader:
             self._finish_row(replace(partial_row, fields=partial_row.fields + results))
 
     def _finish_row(self, partial_row: _PartialRow) -> None:
-        row = _row(partial_row, self._run.columns, self._unit_s)
+        row = _parse_row(partial_row, self._run.columns, self._unit_s)
         if row:
             self._run.rows.append(row)
             self._partial_row = None
@@ -264,10 +273,10 @@ def _before_debug(text: str, *, keep_field: bool = True) -> str:
 
     The message starts with a host name, which may be joined to the row's last field with no space between.
     """
-    debug = _DEBUG.search(text)
+    debug = _DEBUG_START.search(text)
     if not debug:
         return text
-    field = _FIELD.match(debug[1]) if keep_field else None
+    field = _ROW_FIELD.match(debug[1]) if keep_field else None
     return text[: debug.start()] + (field[0] if field else "")
 
 
@@ -287,7 +296,7 @@ def _out_of_place_width(columns: list[str], results: list[str]) -> int:
     return 8 if "i_min" in columns or len(results) >= 16 or (has_spread and not columns) else 4
 
 
-def _row(partial_row: _PartialRow, columns: list[str], unit_s: float) -> LogRow | None:
+def _parse_row(partial_row: _PartialRow, columns: list[str], unit_s: float) -> LogRow | None:
     """Return the row of `[redop] [root] time algbw busbw wrong ...`, or None if it is not all there."""
     fields, redop, root = partial_row.fields, "", None
     if fields and fields[0].isalpha():

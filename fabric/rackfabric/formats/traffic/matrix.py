@@ -48,11 +48,11 @@ def _without_totals(rows: Ints, block: NDArray[Any], grid: cells.CellGrid) -> tu
         return rows, block
     if len(block) > 4 and block.shape[1] > 3 and block[0, 1] == block[1, 0] and block[0, 1][:1].isalpha():
         # Labelled totals may come first. Move them last, and test them there.
-        down, across = ([0, *range(2, size), 1] for size in block.shape)
-        moved = block[np.ix_(down, across)]
+        row_order, column_order = ([0, *range(2, size), 1] for size in block.shape)
+        moved = block[np.ix_(row_order, column_order)]
         if _ends_with_sums(moved, grid) and _ends_with_sums(moved.T, grid):
             note(f"{grid.path}: the totals in the first row and column are left out.")
-            return rows[down[:-1]], moved[:-1, :-1]
+            return rows[row_order[:-1]], moved[:-1, :-1]
     has_row, has_column = _ends_with_sums(block, grid), _ends_with_sums(block.T, grid)
     if not (has_row or has_column) or not _sums_are_totals(block, grid, has_row, has_column):
         return rows, block
@@ -121,6 +121,7 @@ def _find_matrix(grid: cells.CellGrid) -> tuple[Ints, NDArray[Any]]:
     """Find the matrix in the grid. Return its row indices and cells, with labels but no empty columns."""
     widths = np.diff(grid.starts)
     starts = (row for row in range(min(len(grid), 200)) if _holds_amounts(grid.row(row)[:200]))
+    # A title may hold numbers too, but it is far narrower than the last row.
     first = next((row for row in starts if 2 * widths[row] > widths[-1]), None)
     if first is None:
         raise InputError(f"{grid.path}: there are no flows. {_ADVICE}")
@@ -151,6 +152,7 @@ def _find_matrix(grid: cells.CellGrid) -> tuple[Ints, NDArray[Any]]:
 
 
 def _is_label_row(row: list[str], below: list[str], rows_below: int) -> bool:
+    """Return whether a row has one label for each row below it, and perhaps one in the corner."""
     labels = sum(map(bool, row))
     return labels in (rows_below, rows_below + 1) and len(row) >= len(below) - 1 and rows_below > 1
 
@@ -158,11 +160,11 @@ def _is_label_row(row: list[str], below: list[str], rows_below: int) -> bool:
 def _label_margins(block: NDArray[Any], grid: cells.CellGrid, rows: Ints, ranks: int) -> tuple[int, int]:
     """Return how many rows of labels stand above the matrix, and how many columns of them to its left."""
     height, width = block.shape
-    across, down = list(block[0]), list(block[:, 0])
-    if height == width + 1 and _are_labels(across):
+    top_labels, left_labels = list(block[0]), list(block[:, 0])
+    if height == width + 1 and _are_labels(top_labels):
         return 1, 0
     # Two rows of three numbers are more likely two flows that lack their header.
-    if width == height + 1 and _are_labels(down) and not (width == 3 and _is_amount(down[0])):
+    if width == height + 1 and _are_labels(left_labels) and not (width == 3 and _is_amount(left_labels[0])):
         return 0, 1
     if height != width:
         raise InputError(
@@ -171,17 +173,19 @@ def _label_margins(block: NDArray[Any], grid: cells.CellGrid, rows: Ints, ranks:
     corner = block[0, 0]
     if corner in ("", "-"):
         # An empty corner either lies between the labels, or starts a diagonal that is left empty.
-        numbers = _rank_numbers(across[1:])
-        small = numbers is not None and max(numbers, default=0) <= ranks
-        named = not any(map(_is_amount, across[1:]))
-        labelled = width > 1 and (named or small or any(cell not in ("", "-") for cell in block.diagonal()))
-        return (1, 1) if labelled else (0, 0)
+        numbers = _rank_numbers(top_labels[1:])
+        are_ranks = numbers is not None and max(numbers, default=0) <= ranks
+        are_names = not any(map(_is_amount, top_labels[1:]))
+        has_diagonal = any(cell not in ("", "-") for cell in block.diagonal())
+        return (1, 1) if width > 1 and (are_names or are_ranks or has_diagonal) else (0, 0)
     if not _is_amount(corner):
         return 1, 1
-    listed = _rank_numbers([*down, *block[:, 1]]) if width == 3 else None
-    if listed and max(listed) < ranks and any(cell != "0" for cell in block.diagonal()):
+    flow_ends = _rank_numbers([*left_labels, *block[:, 1]]) if width == 3 else None
+    if flow_ends and max(flow_ends) < ranks and any(cell != "0" for cell in block.diagonal()):
         raise InputError(f"{grid.path}: these 3 rows may be a matrix or a list of flows. {_ADVICE} Label it.")
-    if width > 2 and _rank_numbers(across[1:]) == _rank_numbers(down[1:]) == list(range(width - 1)):
+    if width > 2 and _rank_numbers(top_labels[1:]) == _rank_numbers(left_labels[1:]) == list(
+        range(width - 1)
+    ):
         raise InputError(f"{grid.path}: the first row and column may be labels. If so, empty their corner.")
     return 0, 0
 
@@ -202,14 +206,17 @@ def _label_ranks(
     block: NDArray[Any], top: int, left: int, grid: cells.CellGrid, rows: Ints, ranks: int
 ) -> tuple[Ints, Ints]:
     """Return the rank of each row and column: the number in its label, or else its position."""
-    across = list(block[0, left:]) if top else list(block[:, 0]) if left else []
-    down = list(block[top:, 0]) if left else across
-    if not across:
+    top_labels = list(block[0, left:]) if top else list(block[:, 0]) if left else []
+    left_labels = list(block[top:, 0]) if left else top_labels
+    if not top_labels:
         return np.arange(len(block)), np.arange(len(block))
-    senders, receivers = _rank_numbers(down), _rank_numbers(across)
+    senders, receivers = _rank_numbers(left_labels), _rank_numbers(top_labels)
     if senders is None or receivers is None:
-        rank_of = {label.casefold(): rank for rank, label in enumerate(down)}
-        senders, receivers = list(range(len(down))), [rank_of.get(label.casefold(), -1) for label in across]
+        rank_of = {label.casefold(): rank for rank, label in enumerate(left_labels)}
+        senders, receivers = (
+            list(range(len(left_labels))),
+            [rank_of.get(label.casefold(), -1) for label in top_labels],
+        )
     if len(set(senders)) < len(senders) or sorted(senders) != sorted(receivers):
         raise InputError(
             f"{grid.where(rows[0])}: the rows and the columns must each name every rank once. {_ADVICE}"
