@@ -14,7 +14,6 @@ from rackfabric.cost.ownership import token_figures
 from rackfabric.cost.prices import Prices, read_prices
 from rackfabric.cost.tables import bill_table, price_notes
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import PlacedJob
@@ -54,15 +53,6 @@ class Prepared:
     def simulate_jobs(self, detailed: bool = False) -> SimulatedJobs:
         with located(self.scenario.origin):
             return simulate_jobs(self.planner, self.placed, self.faults, detailed)
-
-    # STAND-INS
-    @property
-    def table(self):  # type: ignore[no-untyped-def]
-        from types import SimpleNamespace
-
-        return SimpleNamespace(bench=self.scenario.benches)
-
-    # END
 
 
 @takes_options
@@ -140,32 +130,6 @@ def _planner(scenario: Scenario, cluster: Cluster | None = None) -> Planner:
     return Planner(cluster or scenario.build_cluster(), options.sharing, options.tolerance)
 
 
-# STAND-INS
-def run_prepared(prepared: Prepared, keep_timeline: bool = False) -> tuple[RunResult, list[Curve]]:
-    from rackfabric.questions.notes import jobs_notes
-    from rackfabric.questions.simulate import RunSource, timed_faults
-    from rackfabric.results import with_source
-    from rackfabric.topology.cluster import ClusterRecipe
-
-    simulated, found = prepared.simulate_jobs(keep_timeline), run_benches(prepared)
-    jobs = simulated.results
-    if priced := scenario_bill(prepared.scenario, prepared.cluster):
-        jobs = _with_cost_of_tokens(jobs, *priced)
-    notes = jobs_notes(simulated) if jobs else []
-    recipe, faults = ClusterRecipe(prepared.cluster), timed_faults(prepared.faults)
-    source = RunSource(recipe, lambda: simulated.timeline, notes, prepared.scenario, faults)
-    result = RunResult(jobs, {curve.label: curve.results for curve in found})
-    return with_source(result, source), found  # type: ignore[type-var]
-
-
-def run_scenario_jobs(prepared: Prepared) -> tuple[list[JobResult], Timeline]:
-    simulated = prepared.simulate_jobs()
-    return simulated.results, simulated.timeline
-
-
-# END
-
-
 def run_benches(prepared: Prepared) -> list[Curve]:
     found: list[Curve] = []
     scenario = prepared.scenario
@@ -190,7 +154,7 @@ def _result(
     """Return the result of a scenario's jobs and benches, with one answer for them all."""
     scenario, heading = prepared.scenario, prepared.scenario.heading
     title = heading.title or f"{scenario.name} on {where(prepared.cluster)}"
-    detail, priced = detail.led_by(heading.plots), scenario_bill(scenario, prepared.cluster)
+    detail, priced = detail.led_by(heading.plots), _bill(scenario, prepared.cluster)
     if simulated is None:
         jobs, answer = [], bench_answer(found, detail, title)
     else:
@@ -225,7 +189,7 @@ def _joined(jobs: Answer, benches: Answer) -> Answer:
     )
 
 
-def scenario_bill(scenario: Scenario, cluster: Cluster) -> tuple[Bill, Prices] | None:
+def _bill(scenario: Scenario, cluster: Cluster) -> tuple[Bill, Prices] | None:
     """Return the cluster's bill, if the scenario names its prices."""
     if scenario.heading.prices is None:
         return None
@@ -254,3 +218,8 @@ def _with_bill(answer: Answer, bill: Bill) -> Answer:
         tables=[*answer.tables, bill_table(bill)],
         warnings=[*answer.warnings, *price_notes(bill.illustrative)],
     )
+
+
+def run_scenario_jobs(prepared: Prepared) -> tuple[list[JobResult], object]:
+    simulated = prepared.simulate_jobs()
+    return simulated.results, simulated.timeline

@@ -1,6 +1,5 @@
 """A study's `[vary]` table: its axes, and the scenario at each point of the grid."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, time
@@ -19,10 +18,6 @@ from rackfabric.topology.applies import settings_unused_with
 from rackfabric.topology.cluster import Cluster
 
 _EXAMPLE = '"scale_out.nics_per_gpu" = [1, 2, 3]'
-_RESULT_COLUMNS = (
-    r".*_[sw]|slowdown.*|cannot_run.*|.*cost|scale_out_.*|status|reason|gpus|bottleneck|fits|number|meets"
-    r"|pareto|of_target|stopped_by|trials?|mean_.*|part|kind|alike|name|count|down|source|effect|goodput.*|interruptions|spend"
-)
 _KEYS_THAT_TAKE_A_TABLE = ("degrade", "late", "groups")
 _OTHER_SIZE_KEY = {"size": "sizes", "sizes": "size"}  # A bench may have only one of the two.
 
@@ -80,19 +75,6 @@ def read_axes(scenario: Scenario) -> list[GridAxis]:
     return axes
 
 
-# STAND-INS
-Axis = GridAxis
-
-
-def bench_cluster_keys(table: Mapping[str, Any]) -> list[str]:
-    from rackfabric.questions.scenario.source import read_scenario
-
-    return read_scenario(table).bench_cluster_keys()
-
-
-# END
-
-
 def check_case_count(cases: int) -> None:
     if cases > limits.MAX_CASES:
         raise InputError(
@@ -125,8 +107,6 @@ def _read_axis(name: str, values: Any, scenario: Scenario) -> GridAxis:
     are_tables = listed and all(isinstance(value, Mapping) for value in listed)
     if listed and are_tables and fold_key(name.rpartition(".")[2]) not in _KEYS_THAT_TAKE_A_TABLE:
         with located(name):
-            if re.fullmatch(_RESULT_COLUMNS, name):
-                raise InputError("the results have a column of this name. Call it something else.")
             choices = [_group_choice(value, scenario) for value in listed]
     else:
         key = find_key(name, scenario)

@@ -1,19 +1,15 @@
 """Read and check a study file. Sweeps, plans and failure trials all start here."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from rackfabric.base import progress
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.where import located
-from rackfabric.base.options.common import PricedStudyOptions
-from rackfabric.base.options.declare import pick
 from rackfabric.cost.materials import Bill, Inventory, bill_for
-from rackfabric.cost.ownership import ownership_cost, token_figures
+from rackfabric.cost.ownership import token_figures
 from rackfabric.cost.prices import Prices, PriceSource, read_prices
 from rackfabric.questions.scenario.source import (
     ClusterChoice,
@@ -24,7 +20,6 @@ from rackfabric.questions.scenario.source import (
     same_software,
 )
 from rackfabric.questions.scenario.tables import Heading
-from rackfabric.results import Row
 from rackfabric.studies.cases import CANNOT_BUILD, Outcome, ScenarioSnapshot, SnapshotBuilder
 from rackfabric.studies.grid import (
     Choice,
@@ -36,17 +31,16 @@ from rackfabric.studies.grid import (
     read_axes,
     scenario_at,
 )
-from rackfabric.studies.runner import Execution, Runner, running
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import Topology
+from rackfabric.view.table import Row
 
 
 @dataclass(frozen=True)
 class Study:
-    """A scenario with the `axes` of its `[vary]`. `heading` is the one to show, by default the file's."""
+    """A scenario with the `axes` of its `[vary]`."""
 
     scenario: Scenario
-    heading: Heading
     axes: Sequence[GridAxis]
     prices: Prices
     snapshot_builder: SnapshotBuilder
@@ -59,7 +53,7 @@ class Study:
         chosen_keys = [*scenario.cluster.settings, *(key.cluster for axis in axes for key in axis.keys)]
         scenario = scenario.with_cluster(same_software(_varied_topologies(scenario, axes), chosen_keys))
         priced = read_prices(heading.prices, scenario.files.base) if prices is None else read_prices(prices)
-        study = cls(scenario, heading, axes, priced, SnapshotBuilder(scenario.files))
+        study = cls(scenario, axes, priced, SnapshotBuilder(scenario.files))
         study._check_not_invalid_everywhere()
         if (
             heading.training_tokens
@@ -68,6 +62,10 @@ class Study:
         ):
             raise InputError(f"{scenario.origin}: training_tokens is for a train job, and there is none.")
         return study
+
+    @property
+    def heading(self) -> Heading:
+        return self.scenario.heading
 
     @property
     def searches_layouts(self) -> bool:
@@ -140,18 +138,14 @@ class Study:
 def open_scenario(
     source: ScenarioSource, changes: ClusterChoice | None, prices: str | Path | None = None
 ) -> Scenario:
-    """Read a scenario or study, and apply the user's options. `prices` is relative to the working folder."""
+    """Read a scenario or study, and apply the user's options.
+
+    `prices` is relative to the working folder. A study takes it in `Study.of` instead.
+    """
     scenario = overridden(read_scenario(source).marked_as_changed(changes), changes)
-    return scenario if prices is None else scenario.with_heading(prices=str(Path(prices).resolve()))
-
-
-@contextmanager
-def open_study(source: ScenarioSource, given: Mapping[str, Any]) -> Iterator[tuple[Study, Runner]]:
-    """Read a study with the options of its Python function, and start the workers that run it."""
-    options = pick(PricedStudyOptions, given)
-    study = Study.of(overridden(read_scenario(source), options["cluster"]), options["prices"])
-    with running(Execution(options["workers"], options["scheduler"], options["checkpoint"])) as runner:
-        yield study, runner
+    if prices is None or scenario.study:
+        return scenario
+    return scenario.with_heading(prices=str(Path(prices).resolve()))
 
 
 def _varied_topologies(scenario: Scenario, axes: Sequence[GridAxis]) -> list[Topology]:
@@ -163,21 +157,3 @@ def _varied_topologies(scenario: Scenario, axes: Sequence[GridAxis]) -> list[Top
                 with located(scenario.origin), located("vary"), located(axis.name):
                     topologies.append(scenario.with_cluster({"topology": value}).topology())
     return topologies
-
-
-def design_columns(outcome: Outcome, bill: Bill | None, prices: Prices) -> Row:
-    """Return a design's size, cost and power. They are None where it has no bill."""
-    parts = outcome.get("parts") or {}
-    return {
-        "gpus": outcome.get("gpus", parts.get("gpus")),
-        "scale_out_switches": sum(parts["switches"].values()) if parts else None,
-        "scale_out_tiers": parts.get("tiers"),
-        **{key: bill and getattr(bill, key) for key in ("cost", "power_w", "total_cost", "total_power_w")},
-        "ownership_cost": bill and ownership_cost(bill, prices),
-    }
-
-
-def with_same_columns(rows: Sequence[Row], first: Iterable[str] = ()) -> list[Row]:
-    """Return the rows with the same keys in the same order, filling missing values with None."""
-    keys = dict.fromkeys([*first, *(key for row in sorted(rows, key=len, reverse=True) for key in row)])
-    return [{key: row.get(key) for key in keys} for row in rows]

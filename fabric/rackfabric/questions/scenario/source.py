@@ -214,16 +214,6 @@ class Scenario:
                 seed=options.seed,
             )
 
-    # STAND-INS
-    @property
-    def table(self) -> dict[str, Any]:
-        return replace(self, study={}).written()
-
-    def checked(self) -> Heading:
-        return self.heading
-
-    # END
-
 
 def read_scenario(source: ScenarioSource) -> Scenario:
     """Read a shipped scenario's name, a TOML file, or the same tables as a dict."""
@@ -296,11 +286,3 @@ def _with_value(table: Any, path: KeyPath, value: Any) -> Any:
     else:
         changed[key] = value
     return changed
-
-
-# STAND-INS
-def merged(cluster: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
-    return ClusterSpec.parse(cluster).changed_by(ClusterSpec.parse(changes)).written()
-
-
-# END
