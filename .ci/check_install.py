@@ -27,6 +27,11 @@ from rackfabric.studies.checkpoint import cache_file
 assert cache_file("study").parent.is_dir()
 assert platformdirs.RuntimeDirWarning  # Releases without it do not check that the runtime folder is private.
 """
+KEEPS_COMMENTS = """
+from pathlib import Path
+from rackfabric.calibration.refit import write_presets
+write_presets({"h100": {}}, Path("presets"))
+"""
 CHAKRA_TRACE = (
     b"\x07\x0a\x050.0.4\x06\x08\x01\x18\x04\x38\x64"  # A header, and a node that computes for 100 us.
 )
@@ -129,6 +134,11 @@ def use_every_dependency(env: Environment) -> None:
 
     # platformdirs
     env.run("python", "-c", FINDS_CACHE_FOLDERS, XDG_CACHE_HOME=str(env.folder / "cache"))
+
+    # tomlkit
+    env.run("python", "-c", KEEPS_COMMENTS)
+    shipped, written = (folder / "h100.toml" for folder in (ROOT / "topologies", env.folder / "presets"))
+    assert written.read_text(encoding="utf-8") == shipped.read_text(encoding="utf-8")
 
     # SciPy fits the figures, and tomli-w writes them.
     env.rackfabric(f"calibrate {write_log(env)} -o fitted.toml")
