@@ -9,9 +9,8 @@ from pytest import approx
 import rackfabric
 from calibration.made_logs import SIZES, simulated_s, write_log
 from rackfabric import load_cluster
-from rackfabric.calibration.held_out import judgements
-from rackfabric.calibration.refit import HeldOut
-from rackfabric.calibration.table import read_series
+from rackfabric.calibration.held_out import HeldOutSweep, weighted_scores
+from rackfabric.calibration.table import read_sweeps
 
 
 def width(cluster, collective="all-reduce", size="1 GiB"):
@@ -46,11 +45,13 @@ def test_an_ideal_time_has_no_band_and_a_delay_adds_none():
 def test_publishers_weigh_the_same_however_many_sweeps_they_have():
     sweep = next(
         s
-        for s in read_series()
+        for s in read_sweeps()
         if s.setup.domains == 1 and s.size_bytes.min() < 2**20 < 2**26 < s.size_bytes.max()
     )
     errors = [("a", 0.1), ("b", 0.2), *[("c", 0.9)] * 10]
-    [large, *_] = judgements([HeldOut(sweep, name, sweep.time_s * (1 + error)) for name, error in errors])
+    [large, *_] = weighted_scores(
+        [HeldOutSweep(sweep, name, sweep.time_s * (1 + error)) for name, error in errors]
+    )
     assert (large.publishers, large.median_error, large.median_bias) == approx((3, 0.2, 0.2))
 
 
@@ -82,7 +83,7 @@ def test_a_healthy_rccl_log_does_not_fall_short_of_tuned_software(tmp_path):
 
 
 def test_polaris_calibrated_on_its_smallest_runs_predicts_its_largest(tmp_path):
-    sweeps = [sweep for sweep in read_series() if sweep.setup.system == "polaris"]
+    sweeps = [sweep for sweep in read_sweeps() if sweep.setup.system == "polaris"]
     logs = [
         write_log(tmp_path / f"{s.name}.log", s.setup.collective, 8, 2, s.time_s, s.size_bytes.astype(int))
         for s in sweeps

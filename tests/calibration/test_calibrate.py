@@ -1,11 +1,14 @@
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tomlkit
 
 import rackfabric
 from calibration.made_logs import SIZES, simulated_s, write_log
 from rackfabric.base.errors import InputError
+from rackfabric.base.units import parse_time
 
 SLOWER = {"library.launch": "27 us", "scale_up.efficiency": 0.66, "scale_out.efficiency": 0.7}
 
@@ -78,3 +81,79 @@ def test_slow_nics_are_not_put_down_to_the_scale_up_links(tmp_path):
     assert fitted["scale_out.efficiency"] == pytest.approx(0.98 / 8, rel=0.1)
     alone_s = simulated_s("a100", "all-reduce", 1, 8)[-1]
     assert simulated_s("a100", "all-reduce", 1, 8, fitted)[-1] == pytest.approx(alone_s, rel=0.05)
+
+
+def quick_log(folder):
+    """Return a log of one large size, which moves hardly any figure but the scale-up efficiency."""
+    return write_log(folder / "a.log", "send-recv", 2, 1, [2**30 / 200e9], [2**30])
+
+
+def with_other_figures(path):
+    """Change a topology file as a later fit might: halve its efficiencies and double its times."""
+    preset = tomlkit.parse(path.read_text())
+    for table in ("library", "scale_up", "scale_out"):
+        for name, figure in preset[table].items():
+            if name.endswith(("efficiency", "scaling", "cost")):
+                figure["value"] /= 2
+            elif name.endswith(("launch", "step", "message", "ramp", "latency")):
+                figure["value"] = f"{2 * parse_time(figure['value']) + 1e-6} s"
+    preset["library"]["in_switch_scaling"] = {"value": 0.5, "status": "fitted"}  # Neither preset has it.
+    preset["scale_out"]["nic_rate"]["value"] = "100 Gb/s"
+    path.write_text(preset.as_string())
+
+
+def times_and_bands_s(topology):
+    return [
+        (result.time_s, result.time_low_s, result.time_high_s)
+        for racks in (1, 2)
+        for collective in ("all-reduce", "all-gather", "all-to-all")
+        for result in rackfabric.bench(
+            rackfabric.load_cluster(topology, racks, settings={"rack.gpus": 16}), collective, "1KiB,1MiB,1GiB"
+        )
+    ]
+
+
+@pytest.mark.parametrize("preset", ["h100", "helios"])
+def test_a_later_fit_of_the_preset_does_not_move_a_calibration(tmp_path, preset):
+    base, mine = tmp_path / "base.toml", tmp_path / "mine.toml"
+    rackfabric.init(preset, base)
+    calibration = rackfabric.calibrate(quick_log(tmp_path), base, output=mine)
+    assert "library.scale_out_step" not in calibration.settings
+    base_s, calibrated_s = times_and_bands_s(base), times_and_bands_s(mine)
+    with_other_figures(base)
+    assert (np.array(times_and_bands_s(base)) > 1.2 * np.array(base_s))[:, 0].all()
+    assert times_and_bands_s(mine) == calibrated_s
+
+
+@pytest.mark.parametrize("preset", ["h100", "helios", "mi300x", "l40s", "tpu-v5p"])
+def test_figures_that_did_not_move_keep_their_status_source_and_range(tmp_path, preset):
+    calibration = rackfabric.calibrate(quick_log(tmp_path), preset, output=tmp_path / "mine.toml")
+    base = rackfabric.load_cluster(preset, software="today").topology
+    mine = rackfabric.load_cluster(tmp_path / "mine.toml").topology
+    stored = tomllib.loads((tmp_path / "mine.toml").read_text())
+    for table in ("library", "scale_up", "scale_out"):
+        for key in {f"{table}.{name}" for name in stored.get(table, ())} - {"library.software"}:
+            figure = mine.figures[key]
+            if key in calibration.settings:
+                assert (figure.status, figure.source, figure.range) == ("fitted", "a.log", None)
+            elif key in base.figures:
+                assert figure == base.figures[key]
+                assert stored.get("sources", {}).get(figure.source) == base.sources.get(figure.source)
+            else:
+                assert (figure.status, figure.source) == ("derived", f"left out of {preset}, so no cost")
+                assert figure.value in ("0 s", 0, 1)
+
+
+def test_the_file_gives_the_times_of_the_result(tmp_path):
+    calibration = rackfabric.calibrate(quick_log(tmp_path), "helios", output=tmp_path / "mine.toml")
+    settings = {"library.software": "today"} | calibration.settings
+    for run in (("all-reduce", 2, 16), ("all-to-all", 1, 4)):
+        assert simulated_s(tmp_path / "mine.toml", *run) == simulated_s("helios", *run, settings)
+
+
+def test_a_later_edit_of_a_value_in_the_users_own_file_takes_effect(tmp_path):
+    site, mine = tmp_path / "site.toml", tmp_path / "mine.toml"
+    site.write_text('extends = "h100"\nscale_out.nic_rate = "200 Gb/s"\n')
+    rackfabric.calibrate(quick_log(tmp_path), site, output=mine)
+    site.write_text('extends = "h100"\nscale_out.nic_rate = "800 Gb/s"\n')
+    assert rackfabric.describe(rackfabric.load_cluster(mine)).scale_out_bytes_per_s == 8 * 100e9

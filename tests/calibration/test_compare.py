@@ -8,7 +8,7 @@ import pytest
 import rackfabric
 from calibration.made_logs import SIZES, simulated_s, write_log
 from rackfabric.base.errors import InputError
-from rackfabric.calibration.table import read_series
+from rackfabric.calibration.table import read_sweeps
 from rackfabric.formats.logs.run import COLLECTIVES
 
 SAMPLES = Path(__file__).resolve().parents[3] / "shared" / "samples" / "logs"
@@ -90,7 +90,7 @@ def test_nodes_and_racks_say_how_they_were_read(tmp_path, topology, ranks, hosts
 
 
 def test_the_collectives_called_untested_across_domains_are_those_with_no_published_sweep(tmp_path):
-    tested = {series.setup.collective for series in read_series() if series.setup.domains > 1}
+    tested = {series.setup.collective for series in read_sweeps() if series.setup.domains > 1}
     for collective in COLLECTIVES:
         log = write_log(tmp_path / "a.log", collective, 4, 2, [1.0], [2**30])
         [sweep] = rackfabric.compare(log).sweeps

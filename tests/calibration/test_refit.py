@@ -5,11 +5,13 @@ from rackfabric.base.files import shipped
 from rackfabric.base.units import parse_time
 from rackfabric.calibration import refit
 from rackfabric.calibration.families import VENDORS, publisher_factors
-from rackfabric.calibration.fit import figures_of, with_figures
+from rackfabric.calibration.fit import figures_of
+from rackfabric.calibration.held_out import hold_out
 from rackfabric.calibration.predict import Predictor
 from rackfabric.calibration.table import Setup, publishers
 from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.topology.presets import read_topology
+from rackfabric.topology.settings import with_figures
 
 AMD = VENDORS[1]
 
@@ -30,7 +32,7 @@ def test_the_fit_prices_a_set_up_just_as_the_engine_does(system, domains, ranks)
         assert routed.times_s(settings) == pytest.approx(changed.times_s(setup, sizes))
 
 
-def test_a_publishers_habits_scale_the_presets_figures():
+def test_a_publishers_factors_scale_the_presets_figures():
     for vendor in VENDORS:
         parameters = [*vendor.parameters, *publisher_factors("them")]
         values = np.array([3.0 if parameter.scales else 2.0 for parameter in parameters])
@@ -56,12 +58,12 @@ def test_a_held_out_publisher_is_no_part_of_its_own_fit(monkeypatch):
         return np.array([parameter.prior for parameter in parameters])
 
     monkeypatch.setattr(refit, "fit", spy)
-    held_out = refit.hold_out([AMD])
+    held_out = hold_out([AMD])
     left_out = list(dict.fromkeys(sweep.publisher for sweep in held_out))
     # Each fit has two stages: one domain, and then all sweeps.
     assert seen[1::2] == [set(left_out) - {name} for name in left_out]
     assert all(first <= second for first, second in zip(seen[::2], seen[1::2], strict=True))
-    assert sorted(s.sweep_id for s in held_out) == sorted(
+    assert sorted(s.sweep.name for s in held_out) == sorted(
         name for name in publishers() if name.startswith("mi3")
     )
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rackfabric.calibration.table import read_series
+from rackfabric.calibration.table import read_sweeps
 
 HEADER = "sweep_id,system,domains,ranks,collective,bytes,time_us"
 
@@ -11,7 +11,7 @@ HEADER = "sweep_id,system,domains,ranks,collective,bytes,time_us"
 def test_a_row_on_one_rank_is_read(tmp_path, time_us):
     path = tmp_path / "a.csv"
     path.write_text(f"{HEADER}\na,h100,1,1,all-reduce,1024,{time_us}\nb,h100,1,8,all-reduce,1024,20\n")
-    assert [(series.setup.ranks, series.setup.forced) for series in read_series(path)] == [(1, ()), (8, ())]
+    assert [(series.setup.ranks, series.setup.forced) for series in read_sweeps(path)] == [(1, ()), (8, ())]
 
 
 @pytest.mark.parametrize(
@@ -30,4 +30,4 @@ def test_forced_variables_are_picked_out_of_their_cell(tmp_path, cell):
     row = "a,h100,1,8,all-reduce,1024,20"
     path.write_text(f'{HEADER},forced_env\n{row},"{cell}"\n{row},\n')
     forced = (("NCCL_ALGO", "Ring"), ("NCCL_NVLS_ENABLE", "0"))
-    assert [series.setup.forced for series in read_series(path)] == [forced, ()]
+    assert [series.setup.forced for series in read_sweeps(path)] == [forced, ()]

@@ -6,7 +6,7 @@ import pytest
 
 import rackfabric
 from rackfabric.base.errors import InputError
-from rackfabric.calibration.score import band_errors, scores
+from rackfabric.calibration.score import mean_errors, scores
 from rackfabric.calibration.table import PUBLISHED, publishers
 
 GIVEN = Path(__file__).resolve().parents[3] / "shared" / "measured" / "sweeps.csv"
@@ -70,9 +70,9 @@ def test_the_shipped_table_leaves_out_no_collected_row():
     assert all("sharp" in name for name, _, _ in collected - points(PUBLISHED))
 
 
-def test_the_score_is_the_median_over_sweeps_of_each_bands_mean_error():
+def test_the_score_is_the_median_over_sweeps_of_each_size_class_mean_error():
     sizes = np.array([2**20 - 1, 2**20, 2**26 - 1, 2**26])
-    errors = band_errors(sizes, np.full(4, 10.0), np.array([20, 9, 13, 10.0]))
+    errors = mean_errors(sizes, np.full(4, 10.0), np.array([20, 9, 13, 10.0]))
     assert errors == pytest.approx({"small": 1.0, "medium": 0.2, "large": 0.0})
     [large] = scores({"large": error} for error in (0.0, 0.1, 0.6))
     assert (large.sweeps, large.median_error, large.p90_error) == pytest.approx((3, 0.1, 0.5))

@@ -1,58 +1,49 @@
-"""Fit a preset's efficiencies and library costs to a cluster's own logs."""
+"""`calibrate`: fit a preset to a cluster's own logs, and write the result as a topology file."""
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
-
 from rackfabric.base import limits
-from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import InputError
 from rackfabric.base.files import shipped
 from rackfabric.base.files.toml import FORMAT_VERSION, dumps, read_toml
-from rackfabric.base.files.where import located
 from rackfabric.base.files.write import write_text
 from rackfabric.base.options.common import ClusterChanges, LogOptions, SharingOptions
 from rackfabric.base.options.declare import pick, takes_options
-from rackfabric.calibration.compare import Comparison, compare_matched
-from rackfabric.calibration.fit import Observation, Parameter, figures_of, fit
+from rackfabric.calibration.compare import (
+    logs_chart,
+    sweep_in_words,
+    unknown_gpu_sentences,
+    with_comparison_answer,
+    wrong_cluster_sentences,
+)
+from rackfabric.calibration.comparison import Comparison, compare_sweeps
+from rackfabric.calibration.log_fit import (
+    BAND_SHARE,
+    SCALE_OUT_EFFICIENCY,
+    SCALE_UP_EFFICIENCY,
+    Change,
+    band_changes,
+    fitted_changes,
+)
 from rackfabric.calibration.matching import Logs, MatchedSweep, match_setups, paths_of, read_logs
-from rackfabric.calibration.predict import PredictOptions, Predictor
-from rackfabric.calibration.score import band_numbers, is_scored
-from rackfabric.library.band import ends_of, usual_factors
-from rackfabric.results import Result, Row, with_source
-from rackfabric.topology.presets import GRAPH_SUFFIXES, flatten, read_topology
-from rackfabric.topology.settings import Settings
-from rackfabric.topology.software import SOFTWARE
+from rackfabric.calibration.predict import Predictor, predict_options
+from rackfabric.calibration.score import SIZES_IN_WORDS, score_table
+from rackfabric.topology.presets import GRAPH_SUFFIXES, Figure, Topology, flatten, read_topology
+from rackfabric.topology.settings import figure_kind, transfer_figures
+from rackfabric.topology.software import LIBRARY_CHOICES, SOFTWARE
+from rackfabric.view.answer import Answer
+from rackfabric.view.detail import Detail
+from rackfabric.view.result import Result, with_answer
+from rackfabric.view.table import Row, Table
 
-_FITTED = ("launch", "step", "ramp", "message", "efficiency", "scaling", "cost")
-_OURS = ("ours",)  # Every sweep has this one tag, so every parameter applies to them all.
-_NETWORK = "scale_out.efficiency"
-# These efficiencies get wider priors than the rest, so the fit blames a slow cluster on its links first.
-_SHARE_SPREADS = {
-    "scale_up.efficiency": 0.5,
-    _NETWORK: 1.0,
-    "library.low_latency_efficiency": 0.5,
-    "library.network_exchange_efficiency": 0.5,
-}
-_WEIGHT, _MOST_WEIGHT = 8.0, 1e5
-_MOST_ROUNDS = 8
-_CLOSE_ENOUGH = 0.003  # Runs of one benchmark differ by more than this.
-_NARROWEST_BAND = 0.5  # of the usual one. A fit flatters itself, and other collectives were not measured.
-_NO_EFFECT = 1e-3  # A change that moves no predicted time by more than this is not written.
-
-
-@dataclass(frozen=True)
-class Change:
-    """One setting that the fit changed, with its values written as in a topology file."""
-
-    setting: str
-    before: float | str
-    after: float | str
+_MOST_LOGS_NAMED = 5
+_POOR_FIT = 0.15  # a sweep's mean error at large sizes
+_SUSPECT_EFFICIENCY = 0.7  # of the preset's
 
 
 @dataclass(frozen=True)
@@ -70,11 +61,11 @@ class Calibration(Result):
 
     @property
     def settings(self) -> dict[str, float | str]:
-        """The new figures, for `load_cluster(..., settings=...)`."""
-        return {change.setting: change.after for change in self.changes}
+        """The figures that moved, for `load_cluster(..., settings=...)`."""
+        return _new_values(self.changes)
 
 
-class _CalibrateArguments(LogOptions, ClusterChanges, SharingOptions):
+class CalibrateOptions(LogOptions, ClusterChanges, SharingOptions):
     pass
 
 
@@ -84,12 +75,12 @@ def calibrate(
     topology: str | Path | None = None,
     *,
     output: str | Path | None = None,
-    **options: Unpack[_CalibrateArguments],
+    **options: Unpack[CalibrateOptions],
 ) -> Calibration:
     """Fit a preset to a cluster's own benchmark logs.
 
-    Figures in `settings` are held as given, and go into the file too. `fail` and `degrade` say what was
-    broken while the logs were taken, and do not.
+    Figures in `settings` are not fitted, and go into the file as given. `fail` and `degrade` say what was
+    broken while the logs were taken, and are not stored.
 
     Parameters
     ----------
@@ -111,28 +102,42 @@ def calibrate(
     >>> round(fitted.settings["scale_up.efficiency"], 1)
     0.5
     """
-    paths, held = paths_of(logs), {key: figure.value for key, figure in flatten(options["settings"] or {})}
-    if not isinstance(options["fail"], str):
-        options["fail"] = list(options["fail"])  # It is used twice, and may be an iterator.
-    predictor_with = partial(Predictor, read_topology, **pick(PredictOptions, options))
-    predictor = predictor_with(settings=held)
+    return calibrate_to_logs(logs, topology, output, options, Detail())
+
+
+def calibrate_to_logs(
+    logs: Logs,
+    topology: str | Path | None,
+    output: str | Path | None,
+    given: Mapping[str, Any],
+    detail: Detail,
+) -> Calibration:
+    """Do what `calibrate` does, with the `detail` that a command asks for."""
+    options, paths = pick(CalibrateOptions, given), paths_of(logs)
+    fixed = {key: figure.value for key, figure in flatten(options["settings"] or {})}
+    predictor_with = partial(Predictor, read_topology, **predict_options(options))
+    predictor = predictor_with(settings=fixed)
     sweeps = read_logs(paths, options["collective"], options["ranks"], options["nodes"])
     named = None if topology is None else str(topology)
     matched = match_setups(sweeps, named, options["racks"], predictor.topology)
     system = _one_system(matched)
     if output is not None:
         _check_output(Path(output), [*paths, *_files_of(system)])
-    before = compare_matched(matched, predictor)
-    changes = _fit_changes(matched, predictor, held)
-    fitted = {change.setting: change.after for change in changes}
-    changes += _narrower_band(matched, predictor_with(settings=held | fitted), held)
-    after = compare_matched(matched, predictor_with(settings=held | {c.setting: c.after for c in changes}))
-    if SOFTWARE in predictor.topology(system).figures:  # The figures are those of this software.
-        held = {SOFTWARE: predictor.topology(system).settings().software} | held
+
+    before = with_comparison_answer(*compare_sweeps(matched, predictor, Detail()))
+    changes = fitted_changes(matched, predictor, fixed)
+    changes += band_changes(matched, predictor_with(settings=fixed | _new_values(changes)), fixed)
+    calibrated = predictor_with(settings=fixed | _new_values(changes))
+    after = with_comparison_answer(*compare_sweeps(matched, calibrated, detail))
     if output is not None:
-        has_caveat = bool(predictor.topology(system).settings().caveat)
-        write_text(output, _preset_text(_parent(system, Path(output)), held, changes, paths, has_caveat))
-    return with_source(Calibration(changes, before, after), output)
+        parent = _parent(system, Path(output))
+        write_text(output, _file_text(parent, predictor.topology(system), fixed, changes, paths))
+    calibration = Calibration(changes, before, after)
+    return with_answer(calibration, _answer(calibration, output))
+
+
+def _new_values(changes: list[Change]) -> dict[str, float | str]:
+    return {change.setting: change.after for change in changes}
 
 
 def _one_system(matched: list[MatchedSweep]) -> str:
@@ -144,6 +149,9 @@ def _one_system(matched: list[MatchedSweep]) -> str:
             f"the logs point to different presets ({', '.join(systems)}). Give one cluster's logs, or -t."
         )
     return systems[0]
+
+
+# The topology file
 
 
 def _files_of(system: str) -> list[Path]:
@@ -166,130 +174,6 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
         raise InputError(f"{output}: this is one of the inputs. Write the result to another file.")
 
 
-def _parameters(settings: Settings, held: Mapping[str, Any], all_cross: bool) -> list[Parameter]:
-    """Return a parameter for each efficiency and library cost that the user has not fixed in `held`.
-
-    Each prior is centred on the present value. A value of 0 gets a very wide prior instead. `all_cross` says
-    that every sweep spans several scale-up domains.
-    """
-    now = {
-        f"library.{name}": value
-        for name, value in settings.library
-        if isinstance(value, float) and name.endswith(_FITTED)
-    }
-    now["scale_up.efficiency"] = settings.scale_up.efficiency
-    if settings.scale_out:
-        now[_NETWORK] = settings.scale_out.efficiency
-    parameters = []
-    for key, value in now.items():
-        parameter = Parameter(key, _OURS, value, 1.0)
-        if not value:
-            prior = parameter.bounds[0] * (1 if parameter.is_share else 30)
-            parameter = replace(parameter, prior=prior, spread=3.0)
-        elif parameter.is_share:
-            parameter = replace(parameter, spread=_SHARE_SPREADS.get(key, 0.1))
-        if all_cross and value and not ("scale_out" in key or "network" in key):
-            # No log isolates a single domain. Servers differ less between sites than networks do, so
-            # narrow the priors of everything except the network.
-            parameter = replace(parameter, spread=parameter.spread / 3)
-        if key not in held:
-            parameters.append(parameter)
-    return parameters
-
-
-def _fit_changes(matched: list[MatchedSweep], predictor: Predictor, held: Mapping[str, Any]) -> list[Change]:
-    observations = []
-    for one in matched:
-        scored = is_scored(one.setup.collective, one.sweep.size_bytes)
-        size_bytes, time_s = one.sweep.size_bytes[scored], one.sweep.time_s[scored]
-        with located(one.sweep.source):
-            routed = predictor.routed(one.setup, size_bytes)
-        observations.append(Observation(_OURS, routed, size_bytes, time_s, weight=1.0))
-    settings = observations[0].routed.cluster.settings
-    parameters = _parameters(settings, held, all(one.setup.domains > 1 for one in matched))
-    figures = _drop_ineffective(_search(parameters, observations), observations) if parameters else {}
-
-    def present(key: str) -> float:
-        table, _, name = key.partition(".")
-        return float(getattr(getattr(settings, table), name))
-
-    return [
-        Change(p.key, p.written(present(p.key), 4), p.written(figures[p.key], 4))
-        for p in parameters
-        if p.key in figures
-    ]
-
-
-def _narrower_band(
-    matched: list[MatchedSweep], predictor: Predictor, held: Mapping[str, Any]
-) -> list[Change]:
-    """Return the share of the usual error band that holds nine in ten of the logs' rows, and their scale."""
-    needed = []
-    for one in matched:
-        setup, sweep = one.setup, one.sweep
-        scored = is_scored(setup.collective, sweep.size_bytes)
-        ratios = sweep.time_s[scored] / predictor.times_s(setup, sweep.size_bytes)[scored]
-        for size_bytes, ratio in zip(sweep.size_bytes[scored].tolist(), ratios.tolist(), strict=True):
-            ends = ends_of(usual_factors(), setup.collective, sweep.ranks, setup.domains, size_bytes)
-            needed.append(abs(np.log(ratio)) / max(abs(np.log(ends[ratio > 1])), _NO_EFFECT))
-    library = predictor.topology(matched[0].setup.system).settings().library
-    share = round(float(np.clip(np.quantile(needed, 0.9), _NARROWEST_BAND, 1)), 2)
-    changes = [
-        Change("library.band_share", library.band_share, share),
-        Change("library.calibrated_ranks", library.calibrated_ranks, max(one.setup.ranks for one in matched)),
-    ]
-    return [change for change in changes if change.setting not in held and change.after != change.before]
-
-
-def _search(parameters: list[Parameter], observations: list[Observation]) -> dict[str, float]:
-    """Fit in rounds. The closer one round fits the logs, the more the next trusts them over the priors."""
-    bands = sum(len(np.unique(band_numbers(sweep.size_bytes))) for sweep in observations)
-    measured_s = np.concatenate([sweep.time_s for sweep in observations])
-    max_restarts = min(20 // len(observations), 5)
-    guesses = _slower_guesses(parameters, _NETWORK, (1, 3, 9))
-    weight, restarts = _WEIGHT, 0
-    for _ in range(_MOST_ROUNDS):
-        values = fit(parameters, [replace(sweep, weight=weight) for sweep in observations], guesses, restarts)
-        guesses = [values]
-        figures = figures_of(_OURS, parameters, values)
-        if np.abs(_times_s(figures, observations) / measured_s - 1).max() < _CLOSE_ENOUGH:
-            break
-        misfit = sum(float((sweep.residuals(figures) ** 2).sum()) for sweep in observations) / bands
-        new_weight = _WEIGHT / max(misfit, _WEIGHT / _MOST_WEIGHT)
-        if new_weight >= 2 * weight:
-            weight, restarts = new_weight, 0
-        elif restarts < max_restarts:  # The fit has stopped improving, so try more starting points.
-            restarts = max_restarts
-            guesses += _slower_guesses(parameters, "scale_up.efficiency", (1, 1.3, 1.7))
-            guesses += _slower_guesses(parameters, _NETWORK, (1.5,))
-        else:
-            break
-    return figures
-
-
-def _slower_guesses(parameters: list[Parameter], key: str, factors: Iterable[float]) -> list[Floats]:
-    """Return starting points: the priors, with the efficiency `key` divided by each of `factors`.
-
-    The efficiency of a link that is not the bottleneck has zero gradient, so a search that starts at the
-    priors may never lower it.
-    """
-    return [np.array([p.prior / (factor if p.key == key else 1) for p in parameters]) for factor in factors]
-
-
-def _times_s(figures: Mapping[str, float], observations: list[Observation]) -> Floats:
-    return np.concatenate([sweep.predicted_s(figures) for sweep in observations])
-
-
-def _drop_ineffective(figures: dict[str, float], observations: list[Observation]) -> dict[str, float]:
-    """Return the fitted figures, leaving out those that make no difference to the predicted times."""
-    fitted_s = _times_s(figures, observations)
-    for key in list(figures):
-        fewer = {other: value for other, value in figures.items() if other != key}
-        if np.abs(_times_s(fewer, observations) / fitted_s - 1).max() < _NO_EFFECT:
-            figures = fewer
-    return figures
-
-
 def _parent(system: str, output: Path) -> str:
     """Return how a file at `output` names the topology that it extends."""
     path = shipped.find("topologies", system)
@@ -299,19 +183,124 @@ def _parent(system: str, output: Path) -> str:
     return relative if "/" in relative else f"./{relative}"
 
 
-def _preset_text(
-    parent: str, held: Mapping[str, Any], changes: list[Change], logs: list[Path], has_caveat: bool
+def _file_text(
+    parent: str, base: Topology, fixed: Mapping[str, Any], changes: list[Change], logs: list[Path]
 ) -> str:
-    names = ", ".join(log.name for log in logs[:5]) + (f" and {len(logs) - 5} more" if len(logs) > 5 else "")
-    top = {"format_version": FORMAT_VERSION, "extends": parent, "description": f"{parent}, fitted to {names}"}
-    if has_caveat:
-        top["caveat"] = f"Calibrated on {names}. Figures that those logs do not exercise are still assumed."
+    """Return a topology file that extends `parent`. `base` is that parent as the fit started from it."""
+    log_names = ", ".join(log.name for log in logs[:_MOST_LOGS_NAMED])
+    if len(logs) > _MOST_LOGS_NAMED:
+        log_names += f" and {len(logs) - _MOST_LOGS_NAMED} more"
+    entries: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "extends": parent,
+        "description": f"{parent}, fitted to {log_names}",
+    }
+    settings = base.settings()
+    if settings.caveat:
+        entries["caveat"] = (
+            f"Calibrated on {log_names}. Figures that those logs do not exercise are still assumed."
+        )
+    if SOFTWARE in base.figures:  # The fitted figures hold only for this software.
+        entries[SOFTWARE] = settings.software
+    entries |= fixed
+    for change in changes:
+        entries[change.setting] = {"value": change.after, "status": "fitted", "source": log_names}
+
+    unmoved = {key: figure for key, figure in _underlying_figures(base, parent).items() if key not in entries}
+    entries |= {key: figure.model_dump(exclude_defaults=True) for key, figure in unmoved.items()}
+    cited = " ".join(figure.source for figure in unmoved.values())
+    entries |= {f"sources.{key}": text for key, text in base.sources.items() if key in cited}
+
     tables: dict[str, Any] = {}
-    fitted = {c.setting: {"value": c.after, "status": "fitted", "source": names} for c in changes}
-    for key, value in {**held, **fitted}.items():
+    for key, value in entries.items():
         table, _, name = key.partition(".")
         if name:
             tables.setdefault(table, {})[name] = value
         else:
-            top[key] = value
-    return "# Written by `rackfabric calibrate`. Use it with -t.\n\n" + dumps(top | tables)
+            tables[key] = value
+    return (
+        "# Written by `rackfabric calibrate`. Use it with -t.\n"
+        "# It repeats the figures that the logs did not move, so that a later preset cannot change the fit.\n"
+        f"\n{dumps(tables)}"
+    )
+
+
+def _underlying_figures(base: Topology, name: str) -> dict[str, Figure]:
+    """Return the figures on which a fit rests: the library's, and the networks' rates and delays.
+
+    Values that the user wrote are left out. No release changes those, and an edit of one should take effect.
+    """
+    figures = {}
+    for key, figure in base.figures.items():
+        is_of_library = key.startswith("library.") and key not in LIBRARY_CHOICES
+        if is_of_library or (key.startswith(("scale_up.", "scale_out.")) and figure_kind(key)):
+            figures[key] = figure
+    for key, value in transfer_figures(base.settings()).items():
+        if key not in figures:
+            written = f"{value:g} s" if figure_kind(key) == "time" else value
+            figures[key] = Figure(value=written, status="derived", source=f"left out of {name}, so no cost")
+    return {key: figure for key, figure in figures.items() if figure.status != "user"}
+
+
+# The answer
+
+
+def _answer(calibration: Calibration, output: str | Path | None) -> Answer:
+    before, after, rows = calibration.before, calibration.after, calibration.rows
+    title, stages = f"Calibration of {before.sweeps[0].topology}", {"before": before, "after": after}
+    changes = [[change.setting, str(change.before), str(change.after)] for change in calibration.changes]
+    return Answer(
+        title=title,
+        finding=_finding(calibration, output),
+        data={
+            "changes": list(map(asdict, calibration.changes)),
+            "scores_before": list(map(asdict, before.scores)),
+            "scores_after": list(map(asdict, after.scores)),
+            "points": rows,
+        },
+        rows=rows,
+        tables=[
+            score_table([""], [([name], comparison.scores) for name, comparison in stages.items()]),
+            Table("Figures that the logs moved", ["setting", "before", "after"], changes),
+        ],
+        charts={"logs": logs_chart(stages, title)},
+        clusters=after.answer.clusters,
+        warnings=[*after.answer.warnings, *_fit_warnings(calibration)],
+    )
+
+
+def _finding(calibration: Calibration, output: str | Path | None) -> list[str]:
+    errors = ", ".join(
+        f"{old.median_error:.1%} to {new.median_error:.1%} for {new.band}"
+        for old, new in zip(calibration.before.scores, calibration.after.scores, strict=True)
+    )
+    finding = [*unknown_gpu_sentences(calibration.after), f"The median error goes from {errors} sizes."]
+    if wrong_cluster := wrong_cluster_sentences(calibration.after):
+        return [*finding, "Do not use the result.", *wrong_cluster]
+    finding.append(f"Use the result with -t {output}." if output else "Add -o mine.toml to keep the result.")
+    if BAND_SHARE not in calibration.settings:
+        finding.append("The error band is no narrower, since the logs still need all of it.")
+    return finding
+
+
+def _fit_warnings(calibration: Calibration) -> Iterator[str]:
+    for change in calibration.changes:
+        is_of_links = change.setting in (SCALE_UP_EFFICIENCY, SCALE_OUT_EFFICIENCY)
+        if is_of_links and float(change.after) < _SUSPECT_EFFICIENCY * float(change.before):
+            yield (
+                f"{change.setting} fell to {change.after}. That suggests a fault or slower hardware: "
+                "check the link rates, and give the right ones with --set."
+            )
+    for sweep in calibration.after.sweeps:
+        if not sweep.beats_the_links and sweep.errors.get("large", 0.0) > _POOR_FIT:
+            yield (
+                f"The fit still misses {sweep_in_words(sweep)} by {sweep.errors['large']:.0%} at large "
+                "sizes: no figures explain it together with the rest."
+            )
+    measured_classes = {score.band for score in calibration.after.scores}
+    for size_class, figures in (("small", "launch and step costs"), ("large", "efficiencies")):
+        if size_class not in measured_classes:
+            sizes = SIZES_IN_WORDS[size_class]
+            yield f"The logs have no {size_class} sizes ({sizes}), so the fitted {figures} are loose."
+    if len(calibration.after.sweeps) < 3:
+        yield "A few sweeps cannot tell the figures apart. Add other collectives and node counts."

@@ -9,7 +9,7 @@ import numpy as np
 from rackfabric.base import progress
 from rackfabric.base.arrays import Floats
 from rackfabric.calibration.predict import RoutedSetup
-from rackfabric.calibration.score import band_numbers
+from rackfabric.calibration.score import size_class_numbers
 from rackfabric.topology.settings import figure_kind, figure_type, with_figures
 
 # The typical relative difference between two published sweeps of one set-up: large, medium, small sizes.
@@ -72,7 +72,7 @@ class Observation:
 
     @cached_property
     def _scatter_and_weight(self) -> tuple[Floats, Floats]:
-        size_class = band_numbers(self.size_bytes)
+        size_class = size_class_numbers(self.size_bytes)
         return _SCATTER[size_class], self.weight / np.bincount(size_class)[size_class]
 
     def predicted_s(self, figures: Mapping[str, float]) -> Floats:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from math import ceil
 from pathlib import Path
 
 from rackfabric.base import limits
@@ -15,7 +16,7 @@ from rackfabric.topology.settings import Rack
 
 Logs = str | Path | Iterable[str | Path]
 
-_DEFAULT = "helios"
+_DEFAULT = "helios"  # the preset for a log whose GPU is unknown
 _PRESET_OF_GPU = {
     "MI455X": "helios",
     "MI355X": "mi355x",
@@ -33,6 +34,7 @@ _PRESET_OF_GPU = {
     "H800": "h800",
     "A100": "a100",
 }
+# Words in the names of cards that have no NVSwitch, and so match no preset.
 _WITHOUT_NVSWITCH = {"PCIE", "NVL"}
 
 
@@ -76,30 +78,28 @@ def match_setups(
     matched = []
     for sweep in sweeps:
         notes = list(sweep.notes)
-        named = _preset_of(sweep.gpu_name)
-        chosen = system if system is not None else named or _DEFAULT
-        notes += _system_notes(sweep, named, system)
+        preset_in_log = _preset_of(sweep.gpu_name)
+        chosen = system if system is not None else preset_in_log or _DEFAULT
+        notes += _system_notes(sweep, preset_in_log, system)
         rack = topology_of(chosen).settings().rack
-        by_default = system is None and named is None
+        by_default = system is None and preset_in_log is None
         ranks = sweep.ranks * max(len(sweep.groups), 1)
-        whole = replace(sweep, ranks=ranks)
+        all_groups = replace(sweep, ranks=ranks)
         with located(sweep.source):
             if racks:
-                domains = _given_domains(whole, rack, racks, notes)
-            elif by_default and rack and sweep.nodes is None:  # Without a verdict, the hosts can wait for -t.
-                domains = -(-ranks // rack.gpus)
+                domains = racks
+                notes += _racks_notes(all_groups, rack, racks)
+            elif by_default and rack and sweep.nodes is None:
+                # There will be no verdict, so do not ask for --nodes.
+                domains = ceil(ranks / rack.gpus)
             else:
-                domains = _domains(whole, rack, notes)
+                domains = _inferred_domains(all_groups, rack, notes)
             if domains > ranks:
                 raise InputError(f"--racks is {domains}, more than the log's {ranks} ranks. Check it.")
         setup = Setup(
             chosen, domains, ranks, sweep.collective, None, sweep.groups, sweep.aggregated, sweep.forced
         )
-        forced = dict(sweep.forced)
-        asked = forced.get("NCCL_COLLNET_ENABLE") == "1" or forced.get("NCCL_ALGO", "").lower().startswith(
-            "collnet"
-        )
-        if asked and domains > 1:
+        if domains > 1 and _asks_for_collnet(sweep):
             setup = replace(setup, in_network=True)
             notes.append(
                 "The run asked for CollNet, so the network's switches are taken to reduce (SHARP). If they "
@@ -109,6 +109,12 @@ def match_setups(
     return matched
 
 
+def _asks_for_collnet(sweep: Sweep) -> bool:
+    forced = dict(sweep.forced)
+    algorithm = forced.get("NCCL_ALGO", "").lower()
+    return forced.get("NCCL_COLLNET_ENABLE") == "1" or algorithm.startswith("collnet")
+
+
 def _preset_of(gpu_name: str | None) -> str | None:
     words = set(re.findall("[A-Z0-9]+", (gpu_name or "").upper()))
     if words & _WITHOUT_NVSWITCH:
@@ -116,22 +122,22 @@ def _preset_of(gpu_name: str | None) -> str | None:
     return next((preset for gpu, preset in _PRESET_OF_GPU.items() if set(gpu.split()) <= words), None)
 
 
-def _system_notes(sweep: Sweep, named: str | None, given: str | None) -> list[str]:
+def _system_notes(sweep: Sweep, preset_in_log: str | None, given: str | None) -> list[str]:
     if given is not None:
-        differs = named not in (None, given) and given in _PRESET_OF_GPU.values()
-        return [f"-t is {given}, but the log's GPU is that of {named}."] if differs else []
-    if named:
-        return [f"The preset is {named}, from the GPU's name in the log; -t chooses another."]
+        differs = preset_in_log not in (None, given) and given in _PRESET_OF_GPU.values()
+        return [f"-t is {given}, but the log's GPU is that of {preset_in_log}."] if differs else []
+    if preset_in_log:
+        return [f"The preset is {preset_in_log}, from the GPU's name in the log; -t chooses another."]
     why = f"No preset is known for {sweep.gpu_name!r}" if sweep.gpu_name else "The log does not name its GPU"
     return [f"{why}, so there is no verdict, and the predictions are only those of {_DEFAULT}. Give -t."]
 
 
-def _domains(sweep: Sweep, rack: Rack | None, notes: list[str]) -> int:
-    """Infer the number of scale-up domains. Each host is one, unless hosts are trays of a larger rack."""
+def _inferred_domains(sweep: Sweep, rack: Rack | None, notes: list[str]) -> int:
+    """Infer the number of scale-up domains. Each host is a domain, unless it is a tray of a rack."""
     if rack is None:
         return 1
     if sweep.nodes is None and (sweep.ranks < rack.gpus or sweep.ranks % rack.gpus == 0):
-        domains = -(-sweep.ranks // rack.gpus)
+        domains = ceil(sweep.ranks / rack.gpus)
         notes.append(
             f"The log does not tell its hosts, so its {sweep.ranks} ranks are taken to fill servers or "
             f"racks of {rack.gpus} GPUs. Give --nodes if they did not."
@@ -149,7 +155,7 @@ def _domains(sweep: Sweep, rack: Rack | None, notes: list[str]) -> int:
             f"{sweep.nodes} trays of {rack.gpus_per_tray} GPUs; give --racks if they lie in fewer."
         )
         return sweep.nodes
-    racks = -(-sweep.nodes // max(rack.gpus // rack.gpus_per_tray, 1))
+    racks = ceil(sweep.nodes / max(rack.gpus // rack.gpus_per_tray, 1))
     notes.append(
         f"Its {sweep.nodes} nodes are taken as trays of {racks} {'racks' if racks > 1 else 'rack'}; "
         "give --racks if they lie in more."
@@ -157,15 +163,15 @@ def _domains(sweep: Sweep, rack: Rack | None, notes: list[str]) -> int:
     return racks
 
 
-def _given_domains(sweep: Sweep, rack: Rack | None, racks: int, notes: list[str]) -> int:
-    """Return `racks`, with a note where the hosts suggest that something else was meant."""
+def _racks_notes(sweep: Sweep, rack: Rack | None, racks: int) -> list[str]:
+    """Return a note if the log's hosts suggest that the user meant something else by --racks."""
     if rack is None or sweep.nodes is None:
-        return racks
+        return []
     if racks > sweep.nodes or (rack.gpus_per_tray is None and racks < sweep.nodes):
-        notes.append(f"Read as --racks {racks}, as asked, though the number of hosts is {sweep.nodes}.")
-    elif racks == sweep.nodes > 1 and sweep.ranks <= racks * (rack.gpus_per_tray or 0):
-        notes.append(
+        return [f"Read as --racks {racks}, as asked, though the number of hosts is {sweep.nodes}."]
+    if racks == sweep.nodes > 1 and sweep.ranks <= racks * (rack.gpus_per_tray or 0):
+        return [
             f"--racks {racks} puts each host in a rack of its own. If they are trays that share racks, "
             f"give --nodes {racks} instead."
-        )
-    return racks
+        ]
+    return []

@@ -1,15 +1,15 @@
 """Tables of measured training and serving runs, as the options that repeat each run."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, choose
-from rackfabric.base.files.table import Columns, Table, find_header, parse_table
+from rackfabric.base.files.table import Columns, CsvTable, find_header, parse_table
 from rackfabric.base.files.text import read_text
 from rackfabric.base.files.where import located
 from rackfabric.workloads.llm.models import read_model
@@ -17,59 +17,60 @@ from rackfabric.workloads.llm.options import ENGINES, FRAMEWORKS
 from rackfabric.workloads.llm.shape import ModelShape
 
 TRAINING, SERVING = "training", "serving"
-LOADS = ("closed", "static", "offline", "decode-only", "prefill-only")
+_LOADS = ("closed", "static", "offline", "decode-only", "prefill-only")
+
 _COMMON = ("run_id", "system", "gpus", "model")
-_NEEDED = {TRAINING: (*_COMMON, "seq_len", "global_batch"), SERVING: (*_COMMON, "input_tokens")}
-_COUNTS = {
-    TRAINING: (
-        "gpus",
-        "seq_len",
-        "global_batch",
-        "micro_batch",
-        "tp",
-        "pp",
-        "cp",
-        "ep",
-        "expert_tp",
-        "interleave",
-        "fsdp",
-        "zero",
+_TRAINING_COUNTS = (
+    *("seq_len", "global_batch", "micro_batch"),
+    *("tp", "pp", "cp", "ep", "expert_tp", "interleave", "fsdp", "zero"),
+)
+_SERVING_COUNTS = (
+    *("tp", "pp", "ep", "dp_attention"),
+    *("prefill_gpus", "decode_gpus", "prefill_tp", "prefill_ep", "prefill_dp_attention"),
+    *("input_tokens", "output_tokens", "concurrency"),
+)
+_MAY_BE_ZERO = ("fsdp", "zero")
+
+
+class _RunColumns(NamedTuple):
+    """The columns of one kind of table. `counts` are whole numbers, and `measured` and `shares` any."""
+
+    required: tuple[str, ...]
+    counts: tuple[str, ...]
+    measured: tuple[str, ...]
+    words: tuple[str, ...]
+    shares: tuple[str, ...] = ()
+
+    @property
+    def all(self) -> Columns:
+        return {name: () for names in self for name in names}
+
+
+_COLUMNS = {
+    TRAINING: _RunColumns(
+        required=(*_COMMON, "seq_len", "global_batch"),
+        counts=("gpus", *_TRAINING_COUNTS),
+        measured=("step_time_s", "tokens_per_s_per_gpu", "peak_memory_bytes"),
+        words=("framework", "precision", "recompute", "hbm_capacity", "hbm_rate"),
     ),
-    SERVING: (
-        *(
-            "gpus",
-            "tp",
-            "pp",
-            "ep",
-            "dp_attention",
-            "prefill_gpus",
-            "decode_gpus",
-            "prefill_tp",
-            "prefill_ep",
+    SERVING: _RunColumns(
+        required=(*_COMMON, "input_tokens"),
+        counts=("gpus", *_SERVING_COUNTS),
+        measured=(
+            *("ttft_s", "tpot_s", "output_tokens_per_s_per_gpu"),
+            *("ttft_median_s", "e2e_s", "input_tokens_per_s_per_gpu"),
         ),
-        *("prefill_dp_attention", "input_tokens", "output_tokens", "concurrency"),
+        words=("engine", "weights_dtype", "kv_dtype", "speculative", "load", "overlap"),
+        shares=("length_ratio",),
     ),
 }
-FIGURES = {
-    TRAINING: ("step_time_s", "tokens_per_s_per_gpu", "peak_memory_bytes"),
-    SERVING: (
-        "ttft_s",
-        "tpot_s",
-        "output_tokens_per_s_per_gpu",
-        "ttft_median_s",
-        "e2e_s",
-        "input_tokens_per_s_per_gpu",
-    ),
-}
-_WORDS = {
-    TRAINING: ("framework", "precision", "recompute", "hbm_capacity", "hbm_rate"),
-    SERVING: ("engine", "weights_dtype", "kv_dtype", "speculative", "load", "overlap"),
-}
+# A column that only one kind of table has.
+_KIND_OF_COLUMN = {"seq_len": TRAINING, "global_batch": TRAINING, "input_tokens": SERVING, "tpot_s": SERVING}
 
 
 @dataclass(frozen=True)
 class Run:
-    """One row. A prediction sees all but `measured`. `load` is empty for training."""
+    """One row of a table. A prediction uses everything except `measured`. `load` is empty for training."""
 
     run_id: str
     where: str
@@ -82,85 +83,81 @@ class Run:
     load: str = ""
 
 
-def _columns(kind: str) -> Columns:
-    more = ("length_ratio",) if kind == SERVING else ()
-    return dict.fromkeys((*_NEEDED[kind], *_COUNTS[kind], *FIGURES[kind], *_WORDS[kind], *more), ())
-
-
 def kind_of_table(path: Path) -> str | None:
     """Return TRAINING or SERVING by a table's columns, or None for any other table."""
-    marks = {"seq_len": TRAINING, "global_batch": TRAINING, "input_tokens": SERVING, "tpot_s": SERVING}
-    header = find_header(read_text(path), path, dict.fromkeys((*_COMMON, *marks), ()))
-    return next((kind for name, kind in marks.items() if header and name in header.places), None)
+    header = find_header(read_text(path), path, dict.fromkeys((*_COMMON, *_KIND_OF_COLUMN), ()))
+    return next((kind for name, kind in _KIND_OF_COLUMN.items() if header and name in header.places), None)
 
 
 def read_runs(path: Path, kind: str) -> list[Run]:
-    text, columns = read_text(path), _columns(kind)
-    table = parse_table(text, path, find_header(text, path, columns), columns, columns.keys() - _NEEDED[kind])
+    text, columns = read_text(path), _COLUMNS[kind]
+    header = find_header(text, path, columns.all)
+    table = parse_table(text, path, header, columns.all, columns.all.keys() - columns.required)
     if len(table) > limits.MAX_MODEL_RUNS:
         raise InputError(f"{path}: {len(table):,} rows; the limit is {limits.MAX_MODEL_RUNS:,}. Split it.")
     shape_of, runs = cache(lambda name: read_model(name, path.parent)), []
-    for row, cells in enumerate(_rows(table, kind)):
+    for row, cells in enumerate(_filled_cells(table, columns)):
         with located(table.where(row)):
-            if missing := [name for name in _NEEDED[kind] if name not in cells]:
-                raise InputError(f"{missing[0]} is empty. Fill it in.")
-            if wrong := [
-                k for k, v in cells.items() if not isinstance(v, str) and v <= -(k in ("fsdp", "zero"))
-            ]:
-                raise InputError(f"{wrong[0]} must be above zero. If it is not known, leave it empty.")
-            measured = {name: cells[name] for name in FIGURES[kind] if name in cells}
+            _check_cells(cells, columns)
             run = Run(
-                cells["run_id"],
-                table.where(row),
-                cells["system"],
-                cells["gpus"],
-                shape_of(cells["model"]),
-                {},
-                {},
-                measured,
+                run_id=cells["run_id"],
+                where=table.where(row),
+                system=cells["system"],
+                gpus=cells["gpus"],
+                shape=shape_of(cells["model"]),
+                options={},
+                settings={},
+                measured={name: cells[name] for name in columns.measured if name in cells},
             )
-            run = _training(run, cells) if kind == TRAINING else _serving(run, cells)
+            run = (
+                _with_training_options(run, cells) if kind == TRAINING else _with_serving_options(run, cells)
+            )
             if not run.measured:
-                raise InputError(f"nothing is measured. Give one of: {', '.join(FIGURES[kind])}.")
+                raise InputError(f"nothing is measured. Give one of: {', '.join(columns.measured)}.")
         runs.append(run)
     return runs
 
 
-def _rows(table: Table, kind: str) -> Iterator[dict[str, Any]]:
-    """Yield each row's cells that are not empty."""
-    values: dict[str, list[Any]] = {}
-    for name in _columns(kind):
-        if name in _COUNTS[kind]:
-            values[name] = table.integers(name, empty=0).tolist()
-        elif name in (*FIGURES[kind], "length_ratio"):
-            values[name] = table.numbers(name, empty=0.0).tolist()
-        else:
-            values[name] = table.text(name)
-    texts = {name: table.text(name) for name in values}
-    return (
-        {name: column[row] for name, column in values.items() if texts[name][row]}
-        for row in range(len(table))
-    )
+def _filled_cells(table: CsvTable, columns: _RunColumns) -> list[dict[str, Any]]:
+    """Return each row's cells that are not empty, by their columns."""
+    rows: list[dict[str, Any]] = [{} for _ in range(len(table))]
+    for name in columns.all:
+        values: list[Any] = table.text(name)
+        if name in columns.counts:
+            values = table.integers(name, empty=0).tolist()
+        elif name in (*columns.measured, *columns.shares):
+            values = table.numbers(name, empty=0.0).tolist()
+        for cells, text, value in zip(rows, table.text(name), values, strict=True):
+            if text:
+                cells[name] = value
+    return rows
+
+
+def _check_cells(cells: Mapping[str, Any], columns: _RunColumns) -> None:
+    for name in columns.required:
+        if name not in cells:
+            raise InputError(f"{name} is empty. Fill it in.")
+    for name, value in cells.items():
+        if not isinstance(value, str) and (value < 0 or (value == 0 and name not in _MAY_BE_ZERO)):
+            raise InputError(f"{name} must be above zero. If it is not known, leave it empty.")
 
 
 def _named_in(text: str, names: tuple[str, ...]) -> str | None:
-    """Return the software that a cell names. In one such as "Primus Megatron" it is the first."""
+    """Return the first of `names` to appear in a cell, so "primus" for "Primus Megatron"."""
     folded = text.lower().replace(" ", "-").replace("tensorrt-llm", "trtllm")
     return min((name for name in names if name in folded), key=folded.index, default=None)
 
 
-def _training(run: Run, cells: dict[str, Any]) -> Run:
-    options = {
-        name: cells[name] for name in (*_COUNTS[TRAINING][1:], "precision", "recompute") if name in cells
-    }
+def _with_training_options(run: Run, cells: dict[str, Any]) -> Run:
+    options = {name: cells[name] for name in (*_TRAINING_COUNTS, "precision", "recompute") if name in cells}
     options["framework"] = _named_in(cells.get("framework", ""), FRAMEWORKS)
     release = re.search(r"\b\d\d\.\d\d", cells.get("framework", ""))
     if options["framework"] == "megatron" and release and release[0] >= "26.06":
-        options["framework"] = "megatron-26.06"  # With experts, it is a third faster than those before.
+        options["framework"] = "megatron-26.06"  # With experts, it is a third faster than earlier ones.
     if options["framework"] == "torchtitan":
-        options["gradient_precision"] = "fp32"  # Its default. NVIDIA's and AMD's benchmarks use BF16.
+        options["gradient_precision"] = "fp32"  # This is its default. The others' benchmarks use BF16.
     replicas = run.gpus // (options.get("tp", 1) * options.get("pp", 1) * options.get("cp", 1))
-    # Where experts have a mesh axis of their own, the sharding degree is printed without it.
+    # Frameworks that give experts a device-mesh axis of their own report the FSDP degree divided by EP.
     options["fsdp"] = min(options.get("fsdp", 0) * options.get("ep", 1), replicas) or None
     if not run.shape.experts:
         options.pop("expert_tp", None)
@@ -173,17 +170,19 @@ def _training(run: Run, cells: dict[str, Any]) -> Run:
     return replace(run, options=options, settings=settings | {"gpu.fused_attention": True}, measured=measured)
 
 
-def _serving(run: Run, cells: dict[str, Any]) -> Run:
-    load, shape = choose("load", cells.get("load", "closed"), LOADS), run.shape
+def _with_serving_options(run: Run, cells: dict[str, Any]) -> Run:
+    load, shape = choose("load", cells.get("load", "closed"), _LOADS), run.shape
     precision = cells.get("weights_dtype", shape.stored_precision).lower()
     if not 0.5 <= (ratio := cells.get("length_ratio", 1.0)) <= 1:
         raise InputError(f"length_ratio is {ratio:g}. Give a share from 0.5 to 1.")
-    tp, parts = cells.get("tp", 1), cells.get("ep", 1)
-    replicas = cells.get("dp_attention", 1) if parts > 1 else 1
+    # A table's `ep` counts GPUs, as inference engines do. The option `ep` counts replicas of `tp` GPUs.
+    tp, expert_gpus = cells.get("tp", 1), cells.get("ep", 1)
+    replicas = cells.get("dp_attention", 1) if expert_gpus > 1 else 1
+    speculative = choose("speculative", cells.get("speculative", "none"), ("none", "mtp", "eagle"))
     options = {
         "tp": tp,
         "ep": replicas,
-        "expert_tp": max(tp * replicas // parts, 1) if parts > 1 else None,
+        "expert_tp": max(tp * replicas // expert_gpus, 1) if expert_gpus > 1 else None,
         "pp": cells.get("pp"),
         "precision": precision,
         "cache_precision": cells.get("kv_dtype", "fp8" if precision in ("fp8", "fp4") else "bf16"),
@@ -191,17 +190,15 @@ def _serving(run: Run, cells: dict[str, Any]) -> Run:
         "output_tokens": cells.get("output_tokens"),
         "concurrency": cells.get("concurrency"),
         "length_spread": 2 * (1 - ratio),
-        "draft_tokens": int(
-            choose("speculative", cells.get("speculative", "none"), ("none", "mtp", "eagle")) != "none"
-        ),
+        "draft_tokens": 0 if speculative == "none" else 1,
         "overlap": choose("overlap", cells.get("overlap", "no"), ("yes", "no")) == "yes",
         "engine": _named_in(cells.get("engine", ""), ENGINES),
     }
     if "prefill_gpus" in cells and not load.endswith("only"):
-        own_parts = cells.get("prefill_ep", parts)
+        prefill_expert_gpus = cells.get("prefill_ep", expert_gpus)
         options |= {
             "prefill_gpus": cells["prefill_gpus"],
             "prefill_tp": cells.get("prefill_tp", tp),
-            "prefill_ep": cells.get("prefill_dp_attention", replicas) if own_parts > 1 else 1,
+            "prefill_ep": cells.get("prefill_dp_attention", replicas) if prefill_expert_gpus > 1 else 1,
         }
     return replace(run, options=options, load=load)

@@ -1,6 +1,6 @@
 """Predict a set-up's times with the ordinary engine. This module never sees the measured times."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
@@ -20,7 +20,7 @@ from rackfabric.engine.planner import Planner
 from rackfabric.jobs.tasks import Collective
 from rackfabric.library.interface import Form, Way, library_class, library_of
 from rackfabric.library.timing import call_time_s
-from rackfabric.questions.bench import BenchResult, sweep_sizes
+from rackfabric.questions.curves import BenchResult, sweep_sizes
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.library import NCCL_ALGORITHMS, allowed_by
@@ -76,12 +76,20 @@ class PredictOptions(ClusterOptions, SharingOptions):
     """How the clusters of measurements are built and run."""
 
 
+def predict_options(given: Mapping[str, Any]) -> PredictOptions:
+    """Return the options with their defaults. `fail` may be an iterator, so it is listed for repeated use."""
+    options = pick(PredictOptions, given)
+    if not isinstance(options["fail"], str):
+        options["fail"] = list(options["fail"])
+    return options
+
+
 class Predictor:
     """Builds each set-up's cluster from `topology_of(system)`."""
 
     def __init__(self, topology_of: Callable[[str], Topology], **given: Unpack[PredictOptions]) -> None:
-        options = pick(PredictOptions, given)
-        settings, fail = options["settings"], options["fail"]
+        options = predict_options(given)
+        settings = options["settings"]
         self._changed = dict(flatten(settings or {}))
         if "racks" in self._changed:
             raise InputError(
@@ -92,11 +100,10 @@ class Predictor:
             lambda system: with_software(topology_of(system), options["software"]).overridden(settings or {})
         )
         self._sharing = choose("sharing", options["sharing"], SHARINGS)
-        parts = [fail] if isinstance(fail, str) else list(fail)
         self._load = partial(
             load_cluster,
             fabric=options["fabric"],
-            fail=parts,
+            fail=options["fail"],
             degrade=options["degrade"],
             ideal=options["ideal"],
             seed=options["seed"],

@@ -1,53 +1,48 @@
-"""Fit the shipped presets to the published sweeps, and score the fit on publishers that it has not seen."""
+"""`fit`: fit the shipped presets to the published sweeps."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
+import tomlkit
+
 from rackfabric.base import progress
-from rackfabric.base.arrays import Floats
 from rackfabric.base.files import shipped
 from rackfabric.base.files.text import read_text
 from rackfabric.base.files.write import write_text
 from rackfabric.calibration.families import COPIED_FIGURES, VENDORS, Vendor, publisher_factors
-from rackfabric.calibration.fit import Observation, fit
+from rackfabric.calibration.fit import Observation, Parameter, fit
 from rackfabric.calibration.predict import Predictor, RoutedSetup
-from rackfabric.calibration.score import band_errors
-from rackfabric.calibration.table import Series, publishers, read_series
+from rackfabric.calibration.table import MeasuredSweep, publishers, read_sweeps
 from rackfabric.topology.presets import read_topology
+from rackfabric.view.answer import Answer
+from rackfabric.view.table import Table
 
-Figures = dict[str, dict[str, float | str]]
+PresetFigures = dict[str, dict[str, float | str]]
 """For each preset, its fitted figures as they are written."""
 
-# In each band, all of one publisher's sweeps of one GPU family together weigh this many times a prior.
+# In each size class, all of one publisher's sweeps of one GPU family together weigh this many times a prior.
 _PUBLISHER_WEIGHT = 8.0
-_HELD = 0.003  # the spread of a figure that is known already
+_KNOWN_SPREAD = 0.003  # the spread of a prior that keeps a figure at the value from the first stage
+_PRESETS_SHOWN = ("a100", "h100", "b200", "polaris", "mi300x", "mi355x")  # one of each set of figures
 
 
-@dataclass(frozen=True, eq=False)
-class HeldOut:
-    """One sweep, as predicted by a fit without its publisher."""
-
-    sweep: Series
-    publisher: str
-    predicted_s: Floats
-
-    @property
-    def sweep_id(self) -> str:
-        return self.sweep.name
-
-    @property
-    def errors(self) -> dict[str, float]:
-        return band_errors(self.sweep.size_bytes, self.sweep.time_s, self.predicted_s)
+def fit_presets() -> PresetFigures:
+    """Return the fitted figures of every preset, including the presets that copy them from another."""
+    figures: PresetFigures = {}
+    for done, vendor in enumerate(VENDORS):
+        progress.report("fits", done, len(VENDORS))
+        figures |= fit_vendor(vendor)
+    for preset, (original, not_copied) in COPIED_FIGURES.items():
+        figures[preset] = {key: value for key, value in figures[original].items() if key not in not_copied}
+    return figures
 
 
-def fit_vendor(vendor: Vendor, without: str | None = None) -> Figures:
+def fit_vendor(vendor: Vendor, without: str | None = None) -> PresetFigures:
     """Fit a vendor's presets to the published sweeps, leaving out those of the publisher `without`."""
-    publisher = publishers()
-    sweeps, routed = [s for s in _sweeps_of(vendor) if publisher[s.name] != without], _routed_sweeps(vendor)
+    publisher, routed = publishers(), _routed_sweeps(vendor)
+    sweeps = [sweep for sweep in sweeps_of(vendor) if publisher[sweep.name] != without]
     family = {system: members for members in vendor.families for system in members}
     counts = Counter((publisher[sweep.name], family[sweep.setup.system]) for sweep in sweeps)
     observations = [
@@ -61,80 +56,65 @@ def fit_vendor(vendor: Vendor, without: str | None = None) -> Figures:
         for sweep in sweeps
     ]
     factors = [factor for name in sorted({name for name, _ in counts}) for factor in publisher_factors(name)]
-    parameters = [*vendor.parameters, *factors]
     with progress.watched_by(None):
-        # A domain's own figures come from one domain, so that no network's faults can bend them.
-        inside = [p for p in parameters if not p.is_of_network]
-        known = dict(
-            zip(
-                inside,
-                fit(inside, [o for o in observations if o.routed.cluster.racks == 1]).tolist(),
-                strict=True,
-            )
-        )
-        held = [
-            replace(p, prior=known[p], spread=_HELD) if p in known and not p.scales else p for p in parameters
-        ]
-        values = fit(held, observations).tolist()
+        values = _fit_in_two_stages([*vendor.parameters, *factors], observations)
+    fitted = list(zip(vendor.parameters, values, strict=False))  # The publishers' factors are dropped.
     return {
-        system: {
-            p.key: p.written(v) for p, v in zip(vendor.parameters, values, strict=False) if system in p.scope
-        }
+        system: {p.key: p.written(value) for p, value in fitted if system in p.scope}
         for system in vendor.systems
     }
 
 
-def fit_presets() -> Figures:
-    """Return the fitted figures of every preset, those that borrow them included."""
-    figures: Figures = {}
-    for done, vendor in enumerate(VENDORS):
-        progress.report("fits", done, len(VENDORS))
-        figures |= fit_vendor(vendor)
-    for borrower, (lender, own) in COPIED_FIGURES.items():
-        figures[borrower] = {key: value for key, value in figures[lender].items() if key not in own}
-    return figures
+def _fit_in_two_stages(parameters: list[Parameter], observations: list[Observation]) -> list[float]:
+    """Fit the figures inside a domain first, to sweeps of one domain, so that no network distorts them."""
+    inside = [parameter for parameter in parameters if not parameter.is_of_network]
+    in_one_domain = [sweep for sweep in observations if sweep.routed.cluster.racks == 1]
+    known = dict(zip(inside, fit(inside, in_one_domain).tolist(), strict=True))
+    second_stage = [
+        replace(p, prior=known[p], spread=_KNOWN_SPREAD) if p in known and not p.scales else p
+        for p in parameters
+    ]
+    values: list[float] = fit(second_stage, observations).tolist()
+    return values
 
 
-def hold_out(vendors: Iterable[Vendor] = VENDORS) -> list[HeldOut]:
-    """Predict each publisher's sweeps, with the ordinary engine, from a fit that left that publisher out."""
-    publisher = publishers()
-    folds = [(v, name) for v in vendors for name in sorted({publisher[s.name] for s in _sweeps_of(v)})]
-    held_out = []
-    for done, (vendor, name) in enumerate(folds):
-        progress.report("fits", done, len(folds))
-        fitted = {s: read_topology(s).overridden(figures) for s, figures in fit_vendor(vendor, name).items()}
-        predictor = Predictor(fitted.__getitem__)
-        for sweep in (s for s in _sweeps_of(vendor) if publisher[s.name] == name):
-            held_out.append(HeldOut(sweep, name, predictor.times_s(sweep.setup, sweep.size_bytes)))
-    return held_out
+def sweeps_of(vendor: Vendor) -> list[MeasuredSweep]:
+    return [sweep for sweep in read_sweeps() if sweep.setup.system in vendor.systems]
 
 
 @lru_cache(maxsize=1)
 def _routed_sweeps(vendor: Vendor) -> dict[str, RoutedSetup]:
-    """Every fit that leaves out a publisher uses the same routes."""
+    """This is cached because every fit that leaves out a publisher uses the same routes."""
     predictor = Predictor(read_topology)
-    return {sweep.name: predictor.routed(sweep.setup, sweep.size_bytes) for sweep in _sweeps_of(vendor)}
+    return {sweep.name: predictor.routed(sweep.setup, sweep.size_bytes) for sweep in sweeps_of(vendor)}
 
 
-def _sweeps_of(vendor: Vendor) -> list[Series]:
-    return [sweep for sweep in read_series() if sweep.setup.system in vendor.systems]
-
-
-def write_presets(figures: Figures, folder: Path) -> None:
-    """Write the shipped presets into `folder` with these figures, keeping their comments."""
+def write_presets(figures: PresetFigures, folder: Path) -> None:
+    """Write the shipped presets into `folder` with these figures, keeping their comments and layout."""
     for name, own in figures.items():
-        text = read_text(shipped.find("topologies", name))
-        write_text(folder / f"{name}.toml", _with_values(text, own))
+        preset = tomlkit.parse(read_text(shipped.find("topologies", name)))
+        for key, value in own.items():
+            table, _, setting = key.partition(".")
+            # A preset that inherits a figure has no entry for it.
+            if figure := preset.get(table, {}).get(setting):
+                figure["value"] = value
+        write_text(folder / f"{name}.toml", preset.as_string())
 
 
-def _with_values(text: str, figures: Mapping[str, float | str]) -> str:
-    """Change the value on each figure's line. A preset that inherits a figure has no line for it."""
-    lines, table = text.split("\n"), ""
-    for number, line in enumerate(lines):
-        if header := re.match(r"\[(\w+)\]", line):
-            table = header[1]
-        figure = re.match(r"(\w+)( = \{ value = )[^,]+(,.*)", line)
-        if figure and (value := figures.get(f"{table}.{figure[1]}")) is not None:
-            written = f'"{value}"' if isinstance(value, str) else repr(value)
-            lines[number] = figure[1] + figure[2] + written + figure[3]
-    return "\n".join(lines)
+def fit_answer(figures: PresetFigures) -> Answer:
+    presets = {name: read_topology(name).figures for name in figures}
+    rows = [
+        {"preset": name, "setting": key, "shipped": presets[name][key].value, "fitted": value}
+        for name, own in figures.items()
+        for key, value in own.items()
+    ]
+    differing = sum(row["shipped"] != row["fitted"] for row in rows)
+    keys = dict.fromkeys(key for own in figures.values() for key in own)
+    cells = [[key, *(str(figures[name].get(key, "-")) for name in _PRESETS_SHOWN)] for key in keys]
+    return Answer(
+        title="The presets, fitted to the published sweeps",
+        finding=[f"{differing} of {len(rows)} figures differ from those that are shipped."],
+        data={"figures": rows},
+        rows=rows,
+        tables=[Table("", ["setting", *_PRESETS_SHOWN], cells)],
+    )

@@ -9,7 +9,7 @@ import numpy as np
 from rackfabric.base import limits, notes
 from rackfabric.base.arrays import Bools, Floats, Ints
 from rackfabric.base.errors import InputError, choose
-from rackfabric.base.files.table import Table, read_table
+from rackfabric.base.files.table import CsvTable, read_table
 from rackfabric.base.files.where import located
 from rackfabric.calibration.score import is_scored
 from rackfabric.collectives.names import COLLECTIVES
@@ -18,7 +18,7 @@ from rackfabric.formats.logs.environment import forced_in
 PUBLISHED = Path(__file__).parent / "data" / "sweeps.csv"
 _SOURCES = PUBLISHED.with_name("sources.csv")
 _NIC_RATE = "scale_out_gbps_per_gpu"
-_COLUMNS = {
+_COLUMNS = {  # Each has the other names by which a table may call it.
     "sweep_id": ("sweep",),
     "system": ("topology", "preset"),
     "domains": ("racks", "nodes"),
@@ -40,15 +40,15 @@ class Setup:
     ranks: int
     collective: str
     scale_out_gbps_per_gpu: float | None = None
-    groups: tuple[tuple[int, ...], ...] = ()  # the ranks of each, if several run at once
-    aggregated: int = 1  # calls that are made as one
+    groups: tuple[tuple[int, ...], ...] = ()  # each group's ranks, if several groups run at once
+    aggregated: int = 1  # the calls that are grouped into one launch
     forced: tuple[tuple[str, str], ...] = ()  # NCCL's environment variables, with their values
-    in_network: bool = False  # whether the run had the network's switches reduce
+    in_network: bool = False  # whether the network's switches did the reduction (SHARP)
 
 
 @dataclass(frozen=True, eq=False)
-class Series:
-    """One set-up's measured times. `rows` are their indices in the table, and `where` locates the first."""
+class MeasuredSweep:
+    """One set-up's measured times. `rows` are their indices in the table, and `where` names the first row."""
 
     name: str
     setup: Setup
@@ -58,8 +58,8 @@ class Series:
     where: str
 
 
-def read_series(path: str | Path = PUBLISHED) -> list[Series]:
-    """Return a table's rows, gathered by their sweep and set-up, in the order in which those first appear."""
+def read_sweeps(path: str | Path = PUBLISHED) -> list[MeasuredSweep]:
+    """Return a table's rows grouped by sweep and set-up, in order of first appearance."""
     table = read_table(path, _COLUMNS, optional=(_NIC_RATE, "forced_env"))
     if len(table) > limits.MAX_MEASUREMENTS:
         raise InputError(f"{path}: {len(table):,} rows; the limit is {limits.MAX_MEASUREMENTS:,}. Split it.")
@@ -74,33 +74,35 @@ def read_series(path: str | Path = PUBLISHED) -> list[Series]:
     _require(table, "time_us", (time_us > 0) | (~scored & (time_us == 0)), "give a time above zero")
     _require(table, "domains", domains >= 1, "give 1 or more")
     _require(table, "ranks", ranks >= domains, "give at least one for each domain")
-    unstated = np.array(table.text(_NIC_RATE)) == ""
-    _require(table, _NIC_RATE, (gbps > 0) | unstated | (domains == 1), "give a rate above zero, or nothing")
+    needs_no_rate = (np.array(table.text(_NIC_RATE)) == "") | (domains == 1)
+    _require(table, _NIC_RATE, (gbps > 0) | needs_no_rate, "give a rate above zero, or nothing")
     if not scored.any():
         raise InputError(
             f"{path}: every size is zero or on one rank, so there is nothing to score. Add other rows."
         )
 
     forced = list(map(cache(forced_in), table.text("forced_env")))
-    gathered: dict[tuple[str, Setup], list[int]] = {}
+    rows_of_sweep: dict[tuple[str, Setup], list[int]] = {}
     for row, collective in enumerate(collectives):
         rate = float(gbps[row]) if domains[row] > 1 and gbps[row] else None
         setup = Setup(systems[row], int(domains[row]), int(ranks[row]), collective, rate, forced=forced[row])
-        gathered.setdefault((names[row], setup), []).append(row)
+        rows_of_sweep.setdefault((names[row], setup), []).append(row)
     return [
-        Series(name, setup, size_bytes[rows], time_us[rows] / 1e6, np.array(rows), table.where(rows[0]))
-        for (name, setup), rows in gathered.items()
+        MeasuredSweep(
+            name, setup, size_bytes[rows], time_us[rows] / 1e6, np.array(rows), table.where(rows[0])
+        )
+        for (name, setup), rows in rows_of_sweep.items()
     ]
 
 
 def publishers() -> dict[str, str]:
     """Return who published each sweep of the shipped table."""
-    with notes.collected():  # Its other columns credit the publishers.
+    with notes.collected():  # The file has more columns, which need no note that they are unused.
         table = read_table(_SOURCES, {"sweep_id": (), "publisher": ()})
     return dict(zip(table.text("sweep_id"), table.text("publisher"), strict=True))
 
 
-def _collectives(table: Table) -> list[str]:
+def _collectives(table: CsvTable) -> list[str]:
     cells = table.text("collective")
     known: dict[str, str] = {}
     for row, cell in enumerate(cells):
@@ -110,7 +112,7 @@ def _collectives(table: Table) -> list[str]:
     return [known[cell] for cell in cells]
 
 
-def _require(table: Table, column: str, is_valid: Bools, advice: str) -> None:
+def _require(table: CsvTable, column: str, is_valid: Bools, advice: str) -> None:
     if not is_valid.all():
         row = int(np.argmin(is_valid))
         raise InputError(f"{table.where(row, column)}: {advice}, not {table.text(column)[row][:40]!r}.")

@@ -1,22 +1,47 @@
 """Predict every row of a table of measurements, and score the predictions."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from statistics import fmean
-from typing import Unpack
+from typing import Any, Unpack
+
+import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.files.where import located
 from rackfabric.base.options.declare import takes_options
 from rackfabric.calibration.model_runs import ModelValidation, validate_runs
 from rackfabric.calibration.model_tables import kind_of_table
-from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, times_of
-from rackfabric.calibration.score import Score, band_errors, is_scored, scores
-from rackfabric.calibration.table import PUBLISHED, read_series
-from rackfabric.results import Result, Row, with_source
-from rackfabric.topology.cluster import Cluster
+from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, predict_options, times_of
+from rackfabric.calibration.score import (
+    SIZE_CLASSES,
+    Score,
+    is_scored,
+    mean_errors,
+    medians_in_words,
+    score_table,
+    scores,
+)
+from rackfabric.calibration.table import PUBLISHED, MeasuredSweep, read_sweeps
+from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.topology.presets import read_topology
+from rackfabric.view.answer import Answer, ClusterSummary
+from rackfabric.view.chart import Axis, Chart, Line, Panel, Points, Rule
+from rackfabric.view.detail import Detail
+from rackfabric.view.result import Result, with_answer
+from rackfabric.view.style import GREY, series_style
+from rackfabric.view.table import Row, Table
+from rackfabric.view.words import counted, shortened
+
+_CREDIT = (
+    "These are published sweeps, each credited in rackfabric/calibration/data/sources.csv. The presets were "
+    "fitted to them: `rackfabric fit --held-out` gives the error on publishers left out of the fit."
+)
+_WORST_SWEEPS_SHOWN = 8
+_MOST_SYSTEMS_IN_LEGEND = 12
+_LARGEST_ERROR_DRAWN = 1.5
 
 
 @dataclass(frozen=True)
@@ -36,13 +61,13 @@ class ValidatedPoint:
     predicted_s: float
     error: float | None
     algorithm: str
-    low_s: float = 0.0
-    high_s: float = 0.0
+    low_s: float
+    high_s: float
 
 
 @dataclass(frozen=True)
-class SweepError:
-    """A sweep's mean of |predicted / measured - 1| in each band of sizes that it has."""
+class ValidatedSweep:
+    """A sweep's mean of |predicted / measured - 1| in each size class that it has."""
 
     sweep_id: str
     system: str
@@ -54,10 +79,9 @@ class Validation(Result):
     """`points` are in the table's order. `scores` are over all sweeps, for large, medium and small sizes."""
 
     points: list[ValidatedPoint]
-    sweeps: list[SweepError]
+    sweeps: list[ValidatedSweep]
     scores: list[Score]
     scores_by_system: dict[str, list[Score]]
-    _clusters: list[Cluster]
 
     @property
     def in_band(self) -> float:
@@ -80,7 +104,7 @@ def validate(
     table
         A CSV file with the columns `sweep_id`, `system`, `domains`, `ranks`, `collective`, `bytes`, `time_us`
         and perhaps `scale_out_gbps_per_gpu`. By default the published sweeps that come with rackfabric. Or a
-        table of training or serving runs, which is told by its columns: see docs/calibration.md.
+        table of training or serving runs, which is recognized by its columns: see docs/calibration.md.
     topology
         A preset's name or a file, to use in place of every row's `system`.
     **options
@@ -93,43 +117,152 @@ def validate(
     >>> round(validate("times.csv", ideal=True).points[0].error, 9)
     -0.5
     """
-    path = PUBLISHED if table is None else Path(table)
+    return validate_table(table, topology, options, Detail())
+
+
+def validate_table(
+    table: str | Path | None, topology: str | Path | None, given: Mapping[str, Any], detail: Detail
+) -> Validation | ModelValidation:
+    """Do what `validate` does, with the `detail` that a command asks for."""
+    path, options = PUBLISHED if table is None else Path(table), predict_options(given)
     chosen = None if topology is None else read_topology(topology)
     topology_of = cache(lambda system: chosen or read_topology(system, path.parent))
-    predictor = Predictor(topology_of, **options)
+    predictor = Predictor(topology_of, **options)  # This checks the options, for both kinds of table.
     if kind := kind_of_table(path):
-        return with_source(validate_runs(path, kind, topology_of, options), path)
-    points: dict[int, ValidatedPoint] = {}
-    clusters: dict[str, Cluster] = {}
-    sweeps = []
-    every = read_series(path)
-    for done, series in enumerate(every):
-        progress.report("sweeps", done, len(every))
-        setup = series.setup
-        with located(series.where):
-            results = predictor.results(setup, series.size_bytes)
-        cluster = predictor.planner(setup).cluster
-        clusters.setdefault(cluster.name, cluster)
-        what = (series.name, cluster.name, setup.collective, setup.domains, setup.ranks)
-        scored = is_scored(setup.collective, series.size_bytes) & (setup.ranks > 1)
-        rows = zip(series.rows.tolist(), series.size_bytes.tolist(), series.time_s.tolist(), strict=True)
-        for (row, size_bytes, time_s), result, counts in zip(rows, results, scored, strict=True):
-            times = (time_s, result.time_s, result.time_s / time_s - 1 if counts else None)
-            points[row] = ValidatedPoint(
-                *what,
-                int_if_whole(size_bytes),
-                *times,
-                result.algorithm,
-                result.time_low_s,
-                result.time_high_s,
-            )
-        errors = band_errors(series.size_bytes[scored], series.time_s[scored], times_of(results)[scored])
-        sweeps.append(SweepError(series.name, cluster.name, errors))
+        return validate_runs(path, kind, topology_of, options, detail)
+
+    measured, sweeps = read_sweeps(path), []
+    points_by_row: dict[int, ValidatedPoint] = {}
+    clusters: dict[str, ClusterSummary] = {}
+    for done, sweep in enumerate(measured):
+        progress.report("sweeps", done, len(measured))
+        points, errors = _predict_sweep(sweep, predictor)
+        points_by_row.update(zip(sweep.rows.tolist(), points, strict=True))
+        cluster = predictor.planner(sweep.setup).cluster
+        sweeps.append(ValidatedSweep(sweep.name, cluster.name, errors))
+        if cluster.name not in clusters:
+            clusters[cluster.name] = summary_of(cluster, detail)
     validation = Validation(
-        [points[row] for row in sorted(points)],
+        [points_by_row[row] for row in sorted(points_by_row)],
         sweeps,
         scores(sweep.errors for sweep in sweeps),
         {name: scores(sweep.errors for sweep in sweeps if sweep.system == name) for name in sorted(clusters)},
-        list(clusters.values()),
     )
-    return with_source(validation, None if table is None else path)
+    table_name = None if table is None else path.name
+    return with_answer(validation, _answer(validation, table_name, list(clusters.values())))
+
+
+def _predict_sweep(
+    sweep: MeasuredSweep, predictor: Predictor
+) -> tuple[list[ValidatedPoint], dict[str, float]]:
+    """Return a point for each of the sweep's rows, and its mean errors."""
+    setup = sweep.setup
+    with located(sweep.where):
+        results = predictor.results(setup, sweep.size_bytes)
+    system = predictor.planner(setup).cluster.name
+    scored = is_scored(setup.collective, sweep.size_bytes) & (setup.ranks > 1)
+    points = [
+        ValidatedPoint(
+            sweep_id=sweep.name,
+            system=system,
+            collective=setup.collective,
+            domains=setup.domains,
+            ranks=setup.ranks,
+            size_bytes=int_if_whole(size_bytes),
+            measured_s=measured_s,
+            predicted_s=result.time_s,
+            error=result.time_s / measured_s - 1 if row_is_scored else None,
+            algorithm=result.algorithm,
+            low_s=result.time_low_s,
+            high_s=result.time_high_s,
+        )
+        for size_bytes, measured_s, result, row_is_scored in zip(
+            sweep.size_bytes.tolist(), sweep.time_s.tolist(), results, scored, strict=True
+        )
+    ]
+    return points, mean_errors(sweep.size_bytes[scored], sweep.time_s[scored], times_of(results)[scored])
+
+
+def _answer(validation: Validation, table_name: str | None, clusters: Sequence[ClusterSummary]) -> Answer:
+    """`table_name` is None for the published sweeps."""
+    title = f"Predictions against {table_name or 'published measurements'}"
+    sweeps, rows = validation.sweeps, validation.rows
+    scored_sweeps = counted(sum(bool(sweep.errors) for sweep in sweeps), "sweep")
+    by_system = [
+        ([name, str(sum(sweep.system == name for sweep in sweeps))], found)
+        for name, found in validation.scores_by_system.items()
+    ]
+    return Answer(
+        title=title,
+        finding=[
+            f"Over {scored_sweeps}, the median error is {medians_in_words(validation.scores)}.",
+            f"{validation.in_band:.0%} of the points lie within their error band.",
+        ],
+        data={
+            "in_band": validation.in_band,
+            "scores": list(map(asdict, validation.scores)),
+            "scores_by_system": {
+                name: list(map(asdict, found)) for name, found in validation.scores_by_system.items()
+            },
+            "sweeps": list(map(asdict, sweeps)),
+            "points": rows,
+        },
+        rows=rows,
+        tables=[
+            score_table(["system", "sweeps"], [*by_system, (["all", str(len(sweeps))], validation.scores)]),
+            _worst_sweeps_table(validation),
+        ],
+        charts={"accuracy": _accuracy_chart(validation, title)},
+        clusters=clusters,
+        warnings=[] if table_name else [_CREDIT],
+    )
+
+
+def _worst_sweeps_table(validation: Validation) -> Table:
+    largest = validation.scores[0].band
+    worst = sorted((s for s in validation.sweeps if largest in s.errors), key=lambda s: -s.errors[largest])
+    rows = [
+        [s.sweep_id, *(f"{s.errors[name]:.1%}" if name in s.errors else "-" for name in SIZE_CLASSES)]
+        for s in worst[:_WORST_SWEEPS_SHOWN]
+    ]
+    return Table(f"The worst sweeps at {largest} sizes: mean error", ["sweep", *SIZE_CLASSES], rows)
+
+
+def _accuracy_chart(validation: Validation, title: str) -> Chart:
+    """Return predicted against measured time, beside the error at each size."""
+    points = [point for point in validation.points if point.error is not None]
+    systems = np.array([point.system for point in points])
+    size_bytes, measured_s, predicted_s, error = np.array(
+        [(point.size_bytes, point.measured_s, point.predicted_s, point.error) for point in points]
+    ).T
+    drawn_error = np.minimum(error, _LARGEST_ERROR_DRAWN)
+    if len(validation.scores_by_system) <= _MOST_SYSTEMS_IN_LEGEND:
+        series = [(shortened(name), systems == name) for name in validation.scores_by_system]
+    else:
+        series = [("all", np.ones(len(points), np.bool_))]
+
+    times, errors = [], []
+    for number, (name, own) in enumerate(series):
+        style, sized = series_style(number), own & (size_bytes > 0)
+        times.append(Points(name, measured_s[own], predicted_s[own], marker_size=3, opacity=0.6, **style))
+        errors.append(
+            Points(name, size_bytes[sized], drawn_error[sized], marker_size=3, opacity=0.6, **style)
+        )
+
+    all_times_s = np.append(measured_s, predicted_s[predicted_s > 0])
+    low_s, high_s = float(all_times_s.min()) / 1.5, float(all_times_s.max()) * 1.5
+    times_panel = Panel(
+        "",
+        Axis("measured time", unit="seconds", is_log=True, low=low_s, high=high_s),
+        Axis("predicted time", unit="seconds", is_log=True, low=low_s, high=high_s),
+        [*times, Line("exact", [low_s, high_s], [low_s, high_s], colour=GREY, width=0.8)],
+        legend="inside",
+    )
+    errors_panel = Panel(
+        "",
+        Axis("size", unit="bytes", is_log=True),
+        Axis(f"predicted / measured - 1 (cut off at {_LARGEST_ERROR_DRAWN:.0%})", unit="share"),
+        [*errors, Rule("", 0)],
+        legend="none",
+    )
+    return Chart(title, [times_panel, errors_panel], size_inches=(11.4, 5.0))

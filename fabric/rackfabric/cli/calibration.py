@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from rackfabric.base.options.common import ClusterChanges, ClusterOptions, LogOptions, SharingOptions
 from rackfabric.cli.flags import Racks, Topology, topology_flag
-from rackfabric.cli.output import FormatFlags, OutputFlags, emit, say
+from rackfabric.cli.output import FormatFlags, OutputFlags, detail_for, emit, say
 
 _Logs = Annotated[
     list[Path], Argument(metavar="LOG...", help="Output of nccl-tests or rccl-tests: text, CSV or JSON.")
@@ -36,12 +36,9 @@ def validate(
     \b
     Example: rackfabric validate --plot accuracy.png
     """
-    from rackfabric.calibration.validate import validate as predict_all
-    from rackfabric.present.results import answer_of
+    from rackfabric.calibration.validate import validate_table
 
-    answer = answer_of(predict_all(table, topology=topology, **cluster, **engine))
-    assert answer
-    emit(answer, output)
+    emit(validate_table(table, topology, {**cluster, **engine}, detail_for(output)).answer, output)
 
 
 def acceptance(
@@ -52,17 +49,16 @@ def acceptance(
     \b
     Example: rackfabric acceptance -t mi355x --nodes 64 --out sheet
     """
-    from rackfabric.calibration.acceptance import acceptance as sheet
-    from rackfabric.present.calibration import acceptance_answer
+    from rackfabric.calibration.acceptance import acceptance_sheet
 
-    emit(acceptance_answer(sheet(topology or "helios", **size, **cluster)), output)
+    emit(acceptance_sheet(topology or "helios", size["racks"], cluster, detail_for(output)).answer, output)
 
 
 def compare(
     logs: _Logs,
     topology: _LogTopology = None,
     *,
-    told: LogOptions,
+    log: LogOptions,
     cluster: ClusterOptions,
     engine: SharingOptions,
     output: OutputFlags,
@@ -74,10 +70,9 @@ def compare(
     \b
     Example: rackfabric compare all_reduce.log alltoall.log -t mi355x --plot logs.png
     """
-    from rackfabric.calibration.compare import compare as compare_logs
-    from rackfabric.present.calibration import comparison_answer
+    from rackfabric.calibration.compare import compare_logs
 
-    emit(comparison_answer(compare_logs(logs, topology, **told, **cluster, **engine)), output)
+    emit(compare_logs(logs, topology, {**log, **cluster, **engine}, detail_for(output)).answer, output)
 
 
 def calibrate(
@@ -87,22 +82,22 @@ def calibrate(
     ] = None,
     topology: _LogTopology = None,
     *,
-    told: LogOptions,
+    log: LogOptions,
     cluster: ClusterChanges,
     engine: SharingOptions,
     output: OutputFlags,
 ) -> None:
     """Fit a preset to a cluster's benchmark logs.
 
-    Figures given with --set are held as they are, and written into the file too.
+    Figures given with --set are not fitted, and go into the file as given.
 
     \b
     Example: rackfabric calibrate logs/*.log -t h100 -o mine.toml
     """
-    from rackfabric.calibration.calibrate import calibrate as fit_logs
-    from rackfabric.present.calibration import calibration_answer
+    from rackfabric.calibration.calibrate import calibrate_to_logs
 
-    emit(calibration_answer(fit_logs(logs, topology, output=preset, **told, **cluster, **engine)), output)
+    options = {**log, **cluster, **engine}
+    emit(calibrate_to_logs(logs, topology, preset, options, detail_for(output)).answer, output)
     if preset:
         say(f"Wrote {preset}")
 
@@ -125,9 +120,8 @@ def fit(
     \b
     Example: rackfabric fit --held-out
     """
-    from rackfabric.calibration.held_out import write_band
-    from rackfabric.calibration.refit import fit_presets, hold_out, write_presets
-    from rackfabric.present.calibration import fit_answer, held_out_answer
+    from rackfabric.calibration.held_out import held_out_answer, hold_out, write_band
+    from rackfabric.calibration.refit import fit_answer, fit_presets, write_presets
 
     if held_out:
         predicted = hold_out()
