@@ -16,7 +16,7 @@ from rackfabric.calibration.model_tables import TRAINING, Run, read_runs
 from rackfabric.calibration.predict import PredictOptions, with_software
 from rackfabric.jobs.job import Site
 from rackfabric.questions.cluster_summary import summary_of
-from rackfabric.questions.llm import train
+from rackfabric.questions.train import train_step
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.presets import Topology
 from rackfabric.view.answer import Answer, ClusterSummary
@@ -193,7 +193,7 @@ def _rate(amount: float, time_s: float, low_s: float, high_s: float) -> _Predict
 
 
 def _predict_training(run: Run, cluster: Cluster, sharing: str) -> _PredictedRun:
-    step = train(cluster, run.shape, ranks=run.gpus, sharing=sharing, **run.options)
+    step = train_step(cluster, run.shape, {"ranks": run.gpus, "sharing": sharing, **run.options})
     times_s = step.step_time_s, step.step_time_low_s, step.step_time_high_s
     figures = {
         "step_time_s": _PredictedFigure(*times_s),

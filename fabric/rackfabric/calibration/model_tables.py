@@ -86,7 +86,7 @@ class Run:
 def kind_of_table(path: Path) -> str | None:
     """Return TRAINING or SERVING by a table's columns, or None for any other table."""
     header = find_header(read_text(path), path, dict.fromkeys((*_COMMON, *_KIND_OF_COLUMN), ()))
-    return next((kind for name, kind in _KIND_OF_COLUMN.items() if header and name in header.places), None)
+    return next((kind for name, kind in _KIND_OF_COLUMN.items() if header and name in header.positions), None)
 
 
 def read_runs(path: Path, kind: str) -> list[Run]:
