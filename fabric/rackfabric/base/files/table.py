@@ -210,6 +210,3 @@ def _check_widths(grid: cells.CellGrid, header: CsvHeader) -> None:
                 f"{grid.where(row[at])}: the row has more cells than the header. If a number or a name holds "
                 f"{quoted(grid.separator)}, which separates the cells, put it in quotes or write it without."
             )
-
-
-Table = CsvTable
