@@ -90,3 +90,9 @@ def test_taking_many_steps_at_once_changes_no_time(seed, monkeypatch):
     at_once = served(pool, *load, cache_bytes=(1.0, 1.0))
     monkeypatch.setattr("rackfabric.workloads.serving.scheduler._LONGEST_RUN", 1)
     assert served(pool, *load, cache_bytes=(1.0, 1.0)).end_s == approx(at_once.end_s)
+
+
+def test_a_request_that_arrives_just_as_a_step_ends_joins_the_next_step():
+    # Steps take 4 s. The first is under way when the second request arrives, and ends as the third does.
+    run = served(Pool(Steps(4.0), [0], 1, 100), [0, 1, 4], 5, 1)
+    assert run.first_token_s.tolist() == [4, 8, 8]

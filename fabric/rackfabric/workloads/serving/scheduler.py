@@ -5,8 +5,9 @@ ends or arrives are one event, called a run.
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from heapq import heappop, heappush, heapreplace
 from math import ceil, inf
 from typing import NamedTuple, Protocol
@@ -14,10 +15,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from rackfabric.base import progress
-from rackfabric.base.arrays import Floats
+from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.garbage import collection_paused
 from rackfabric.engine.events import EventQueue
 from rackfabric.formats.requests import Requests
 
+_CACHED_STEPS = 1 << 16
 _LONGEST_RUN = 256  # steps. Within a run, a step's time is taken to grow linearly with the caches.
 
 
@@ -65,10 +68,36 @@ class Served(NamedTuple):
     waited_for_cache: bool = False
 
 
-@dataclass(eq=False)
+class _Prefill(NamedTuple):
+    """The chunks of prompts in one step: the most tokens and attention of any replica, and all tokens."""
+
+    most_tokens: int = 0
+    attention_s: float = 0.0
+    all_tokens: int = 0
+
+
+_NO_PREFILL = _Prefill()
+
+
+def _step_s(
+    pool: Pool, subset: int, sequences: int, context: float, prefill: _Prefill, sending: int
+) -> float:
+    """Return the time of a step in which a group decodes `sequences` of a mean `context`, and prefills."""
+    batch = max(sequences / pool.replicas, 1.0) if sequences else 0.0  # the busiest replica's sequences
+    tokens = batch * (1 + pool.drafts) + prefill.most_tokens
+    all_tokens = sequences * (1 + pool.drafts) + prefill.all_tokens
+    attention_s = prefill.attention_s
+    if sequences:
+        attention_s += pool.steps.decode_attention_s(batch, context)
+    mean_token_ratio = round(min(all_tokens / (tokens * pool.replicas), 1.0), 9)
+    return pool.steps.step_s(subset, tokens, attention_s, prefill.all_tokens > 0, mean_token_ratio, sending)
+
+
+@dataclass(eq=False, slots=True)
 class _ReplicaGroup:
     pool: Pool
     index: int
+    step_s: Callable[[int, float, _Prefill, int], float]  # `_step_s` for this group's pool and set
     queue: deque[int] = field(default_factory=deque)  # to prefill
     handed_over: deque[int] = field(default_factory=deque)  # prefilled elsewhere, and waiting for room
     decoding: list[tuple[int, int]] = field(default_factory=list)  # a heap of (last step, request)
@@ -88,6 +117,15 @@ class _RunOfSteps:
     prefilled: list[int]
 
 
+def _groups_of(pool: Pool) -> list[_ReplicaGroup]:
+    # The groups of a set meet the same few shapes of step again and again.
+    step_s = {subset: lru_cache(_CACHED_STEPS)(partial(_step_s, pool, subset)) for subset in set(pool.sets)}
+    return [
+        _ReplicaGroup(pool, index, step_s[subset], senders_free_s=[0.0] * pool.replicas)
+        for index, subset in enumerate(pool.sets)
+    ]
+
+
 class Scheduler:
     """Serves requests on a pool that decodes, and that also prefills unless there is a pool for that.
 
@@ -105,26 +143,29 @@ class Scheduler:
         concurrency: int = 0,
     ) -> None:
         self._events, self._cost_s, self._concurrency = EventQueue(), cost_s, concurrency
-        self._decoders = [_ReplicaGroup(decode, n) for n in range(len(decode.sets))]
-        self._prefillers = self._decoders
-        if prefill:
-            self._prefillers = [
-                _ReplicaGroup(prefill, n, senders_free_s=[0.0] * prefill.replicas)
-                for n in range(len(prefill.sets))
-            ]
+        self._decoders = _groups_of(decode)
+        self._prefillers = _groups_of(prefill) if prefill else self._decoders
         self._has_prefill_pool = prefill is not None
-        self._prompt_counts, self._request_counts = [0] * len(self._prefillers), [0] * len(self._decoders)
+        self._prompt_counts = np.zeros(len(self._prefillers), np.int64)
+        self._request_counts = np.zeros(len(self._decoders), np.int64)
         self._arrival_s, self._inputs, self._outputs = (column.tolist() for column in requests)
         self._prompt_bytes, self._whole_bytes = (sizes.tolist() for sizes in cache_bytes)
         count = len(self._inputs)
         self._first_s, self._end_s, self._prefilled = [inf] * count, [inf] * count, [0] * count
+        self._decode_steps_of = (
+            np.ceil((requests.output_tokens - 1) / decode.tokens_a_step - 1e-9).astype(int).tolist()
+        )
+        self._next_arrival_s = inf  # if requests arrive at their own times
         self._arrived = self._ended = self._sending = 0
         self._decode_steps = self._sequence_steps = 0
         self._fullest, self._waited_for_cache = 0.0, False
 
+    @collection_paused()
     def run(self, until_ended: int, starts_warm: bool = False) -> Served:
         """Serve until that many requests have ended. With `starts_warm`, the first ones skip prefill."""
-        for request in range(self._concurrency or len(self._inputs)):
+        if not self._concurrency:
+            self._await_arrival()
+        for request in range(self._concurrency):
             if starts_warm:
                 self._arrived += 1
                 self._hand_to_decoding(request)
@@ -141,11 +182,24 @@ class Scheduler:
         return Served(arrival_s, first_s, end_s, batch, self._fullest, self._waited_for_cache)
 
     def _next_arrival(self) -> None:
+        """Under a concurrency, let another request arrive now."""
         if (request := self._arrived) < len(self._inputs):
             self._arrived += 1
-            if self._concurrency:
-                self._arrival_s[request] = self._events.now_s
-            self._events.at(self._arrival_s[request] + self._cost_s, partial(self._arrive, request))
+            self._arrival_s[request] = self._events.now_s
+            self._events.at(self._events.now_s + self._cost_s, partial(self._arrive, request))
+
+    def _await_arrival(self) -> None:
+        """Queue only the next of the timed arrivals. With all of them queued, every event is slower."""
+        is_last = self._arrived == len(self._inputs)
+        self._next_arrival_s = inf if is_last else self._arrival_s[self._arrived] + self._cost_s
+        self._events.at(self._next_arrival_s, self._take_arrivals)
+
+    def _take_arrivals(self) -> None:
+        """Take the timed arrivals that are due. They come before all else that happens at the same time."""
+        while self._next_arrival_s <= self._events.now_s:
+            self._arrive(self._arrived)
+            self._arrived += 1
+            self._await_arrival()
 
     def _arrive(self, request: int) -> None:
         counts = self._prompt_counts if self._has_prefill_pool else self._request_counts
@@ -170,63 +224,54 @@ class Scheduler:
         if group.admitted and (group.admitted >= pool.most_sequences or held_bytes > pool.cache_bytes):
             self._waited_for_cache |= held_bytes > pool.cache_bytes
             return False
-        group.admitted, group.held_bytes = group.admitted + 1, held_bytes
+        group.admitted += 1
+        group.held_bytes = held_bytes
         self._fullest = max(self._fullest, held_bytes / pool.cache_bytes)
         return True
 
     def _start_run(self, group: _ReplicaGroup) -> None:
         while group.handed_over and self._admit(group, group.handed_over[0]):
             self._start_decoding(group, group.handed_over.popleft())
-        pool, sequences = group.pool, len(group.decoding)
-        batch = max(sequences / pool.replicas, 1.0) if sequences else 0.0  # the busiest replica's sequences
-        tokens, all_tokens = batch * (1 + pool.drafts), sequences * (1 + pool.drafts)
-        chunks, attention_s, prefilled = (
-            self._take_chunks(group, max(pool.chunk_tokens - int(tokens), 1))
-            if group.queue
-            else ([], 0.0, [])
-        )
-        if not (sequences or any(chunks)):
+        prefill, prefilled = self._take_chunks(group) if group.queue else (_NO_PREFILL, [])
+        sequences, steps, context = len(group.decoding), 1, 0.0
+        if sequences:
+            if not prefill.all_tokens:
+                steps = min(group.decoding[0][0] - group.step, _LONGEST_RUN)
+            context = group.cached_tokens / sequences + (steps - 1) / 2 * group.pool.tokens_a_step
+        elif not prefill.all_tokens:
             group.run = None
             return
-        steps, prefills = 1, any(chunks)
-        if sequences:
-            context = group.cached_tokens / sequences
-            if not prefills:
-                steps = min(group.decoding[0][0] - group.step, _LONGEST_RUN)
-            attention_s += pool.steps.decode_attention_s(
-                batch, context + (steps - 1) / 2 * pool.tokens_a_step
-            )
-        if prefills:
-            tokens, all_tokens = tokens + max(chunks), all_tokens + sum(chunks)
-        share = min(all_tokens / (tokens * pool.replicas), 1.0)
-        step_s = pool.steps.step_s(
-            pool.sets[group.index], tokens, attention_s, prefills, round(share, 9), self._sending
-        )
-        run = group.run = _RunOfSteps(self._events.now_s, step_s, steps, prefilled)
-        self._events.at(run.start_s + steps * step_s, partial(self._end_run, group, run))
+        now_s, step_s = self._events.now_s, group.step_s(sequences, context, prefill, self._sending)
+        run = group.run = _RunOfSteps(now_s, step_s, steps, prefilled)
+        self._events.at(now_s + steps * step_s, partial(self._end_run, group, run))
 
-    def _take_chunks(self, group: _ReplicaGroup, budget: int) -> tuple[list[int], float, list[int]]:
-        """Give chunks of prompts to the replicas, up to a `budget` of tokens each.
-
-        Return each replica's tokens, the longest time that one needs for attention, and the prompts that end.
-        """
-        replicas, queue = [(0, 0.0)] * group.pool.replicas, group.queue
-        ended, unfinished = list[int](), list[int]()
+    def _take_chunks(self, group: _ReplicaGroup) -> tuple[_Prefill, list[int]]:
+        """Give each chunk of the queued prompts to the least busy replica. Also return those that end."""
+        pool, queue, sequences = group.pool, group.queue, len(group.decoding)
+        decode_tokens = int(max(sequences / pool.replicas, 1.0) * (1 + pool.drafts)) if sequences else 0
+        budget = max(pool.chunk_tokens - decode_tokens, 1)
+        replicas = [(0, 0.0)] * pool.replicas  # a heap of each one's tokens and attention
+        most_tokens, most_attention_s, all_tokens = 0, 0.0, 0
+        ended: list[int] = []
+        unfinished: list[int] = []
         while queue and replicas[0][0] < budget:
             request, (tokens, attention_s) = queue[0], replicas[0]
             done = self._prefilled[request]
             if not (done or self._has_prefill_pool or self._admit(group, request)):
                 break
             taken = min(self._inputs[request] - done, budget - tokens)
-            heapreplace(
-                replicas, (tokens + taken, attention_s + group.pool.steps.prefill_attention_s(taken, done))
-            )
+            tokens += taken
+            attention_s += pool.steps.prefill_attention_s(taken, done)
+            heapreplace(replicas, (tokens, attention_s))
+            most_tokens, most_attention_s = max(most_tokens, tokens), max(most_attention_s, attention_s)
+            all_tokens += taken
             self._prefilled[request] += taken
             (ended if done + taken == self._inputs[request] else unfinished).append(queue.popleft())
         queue.extendleft(reversed(unfinished))
-        return [tokens for tokens, _ in replicas], max(attention_s for _, attention_s in replicas), ended
+        return _Prefill(most_tokens, most_attention_s, all_tokens), ended
 
     def _end_run(self, group: _ReplicaGroup, run: _RunOfSteps) -> None:
+        self._take_arrivals()
         if group.run is not run:
             return  # `_wake` has replaced it with a shorter run.
         pool, decoding = group.pool, group.decoding
@@ -237,7 +282,7 @@ class Scheduler:
             group.cached_tokens += run.steps * len(decoding) * pool.tokens_a_step
         while decoding and decoding[0][0] <= group.step:
             request = heappop(decoding)[1]
-            group.cached_tokens -= self._inputs[request] + self._steps_of(request, pool) * pool.tokens_a_step
+            group.cached_tokens -= self._inputs[request] + self._decode_steps_of[request] * pool.tokens_a_step
             self._end(group, request)
         for request in run.prefilled:
             if self._has_prefill_pool:
@@ -246,13 +291,9 @@ class Scheduler:
                 self._start_decoding(group, request)
         self._start_run(group)
 
-    def _steps_of(self, request: int, pool: Pool) -> int:
-        steps: int = ceil((self._outputs[request] - 1) / pool.tokens_a_step - 1e-9)
-        return steps
-
     def _start_decoding(self, group: _ReplicaGroup, request: int) -> None:
         self._first_s[request] = self._events.now_s
-        if steps := self._steps_of(request, group.pool):
+        if steps := self._decode_steps_of[request]:
             heappush(group.decoding, (group.step + steps, request))
             group.cached_tokens += self._inputs[request]
         else:
@@ -260,10 +301,8 @@ class Scheduler:
 
     def _end(self, group: _ReplicaGroup, request: int) -> None:
         self._end_s[request], self._ended = self._events.now_s, self._ended + 1
-        group.admitted, group.held_bytes = (
-            group.admitted - 1,
-            group.held_bytes - self._whole_bytes[request],
-        )
+        group.admitted -= 1
+        group.held_bytes -= self._whole_bytes[request]
         self._request_counts[group.index] -= 1
         if self._concurrency:
             self._next_arrival()
@@ -278,6 +317,7 @@ class Scheduler:
         self._events.at(end_s, partial(self._cache_arrived, request))
 
     def _cache_arrived(self, request: int) -> None:
+        self._take_arrivals()
         self._sending -= 1
         self._hand_to_decoding(request)
 
@@ -287,8 +327,8 @@ class Scheduler:
         self._wake(group)
 
 
-def _least_busy(counts: list[int]) -> int:
+def _least_busy(counts: Ints) -> int:
     """Return the group with the fewest requests, and count one more on it."""
-    index = counts.index(min(counts))
+    index = int(counts.argmin())
     counts[index] += 1
     return index

@@ -5,7 +5,7 @@ Serving takes millions of steps, so the engine times only the corners of a grid,
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import product
 
 import numpy as np
@@ -40,6 +40,11 @@ def _neighbours(nodes: Sequence[float], value: float) -> tuple[tuple[float, floa
     if share == 1:
         return ((high, 1.0),)
     return (low, 1 - share), (high, share)
+
+
+_token_neighbours, _ratio_neighbours, _sending_neighbours = (
+    lru_cache(1 << 14)(partial(_neighbours, nodes)) for nodes in (_TOKENS, _TOKEN_RATIOS, _SENDING)
+)
 
 
 class StepTimes:
@@ -81,20 +86,21 @@ class StepTimes:
         The group's mean replica has `mean_token_ratio` times those tokens. `sending` caches are under way.
         """
         time_s = 0.0
-        for (t, a), (s, b), (e, c), (n, d) in product(
-            _neighbours(_TOKENS, tokens),
-            _neighbours(_TOKEN_RATIOS, mean_token_ratio),
+        for (t, t_weight), (r, r_weight), (a, a_weight), (n, n_weight) in product(
+            _token_neighbours(tokens),
+            _ratio_neighbours(mean_token_ratio),
             _neighbours(self._attention_s, attention_s),
-            _neighbours(_SENDING, sending if self._contends_with_caches else 0),
+            _sending_neighbours(sending if self._contends_with_caches else 0),
         ):
-            time_s += a * b * c * d * self._corner(t, e, prefills, s, int(n))[number]
+            weight = t_weight * r_weight * a_weight * n_weight
+            time_s += weight * self._corner(t, a, prefills, r, int(n))[number]
         return time_s
 
     def prefill_attention_s(self, tokens: float, done: float) -> float:
         return self._prefill_attention_s(tokens, done)
 
     def decode_attention_s(self, sequences: float, context: float) -> float:
-        corners = product(_neighbours(_TOKENS, sequences), _neighbours(_TOKENS, context))
+        corners = product(_token_neighbours(sequences), _neighbours(_TOKENS, context))
         return float(sum(a * b * self._decode_attention_s(n, tokens) for (n, a), (tokens, b) in corners))
 
     def decode_s(
