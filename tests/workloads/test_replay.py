@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import pickle
 import random
 from collections import Counter
 from pathlib import Path
@@ -71,6 +72,22 @@ def test_compute_is_scaled_and_replicas_join_the_group(folder):
     assert replay(RACK, folder, compute_scale=0.5).predicted_s == approx(0.0085)
     assert replay(RACK, folder, replicas=2).communication_s == approx(0.0015)  # 2 x 3/4 x 1.8 GB
     assert replay(RACK, folder, replicas=2, join_replicas=False).communication_s == approx(0.001)
+
+
+def test_a_pickled_replay_keeps_its_finding_and_its_timeline(folder):
+    answer = pickle.loads(pickle.dumps(replay(RACK, folder, compute_scale=0.5))).answer
+    assert answer.finding == [
+        "The trace takes 8.5 ms here, and took 65 ms.",
+        "Here, transfers take 1 ms, and kernels are at 0.5 times their recorded time.",
+    ]
+    assert answer.chart() is answer.chart("timeline")
+
+
+def test_the_command_adds_the_racks_that_the_job_needs_unless_they_are_given(folder, cli):
+    command = ("replay", folder, "-t", "h100", "--replicas", 5, "--format", "json")
+    assert cli(*command).json["ranks"] == 10  # on two servers of 8
+    refused = cli(*command, "--racks", 1)
+    assert refused.status == 2 and "Add racks" in refused.err
 
 
 def test_a_trace_is_a_job_of_a_scenario_or_a_study(folder, cli):

@@ -164,13 +164,16 @@ class Deployment:
             lanes.setdefault(task.lane, []).append(number)
 
         def end_s(lane: int) -> float:
-            numbers = lanes.get(lane, ())
-            return fmean(max((r.tasks[n].end_s - r.start_s for n in numbers), default=0.0) for r in rounds)
+            return fmean(
+                max((repeat.tasks[n].end_s - repeat.start_s for n in lanes.get(lane, ())), default=0.0)
+                for repeat in rounds
+            )
 
         prefill_s = end_s(_PREFILL)
         first_s = max(prefill_s, end_s(_CACHE_TRANSFER))
         steps_s = [(end_s(_FIRST_DECODE + n) - first_s) / self.tokens for n in range(len(decoders))]
-        slowest = [r.tasks[n] for r in rounds for n in lanes[_FIRST_DECODE + int(np.argmax(steps_s))]]
+        slowest_lane = _FIRST_DECODE + int(np.argmax(steps_s))
+        slowest = [repeat.tasks[n] for repeat in rounds for n in lanes[slowest_lane]]
         steps_per_s = sum(
             len(groups.replicas) / step_s for groups, step_s in zip(decoders, steps_s, strict=True)
         )

@@ -37,6 +37,7 @@ from rackfabric.workloads.training.layout import valid_tps
 _MOST_TP, _MOST_TP_BESIDE_EP, _LARGEST_BATCH = 16, 2, 1024
 _PREFILL_BUSY = 0.85  # A pool that is busier than this has a long queue.
 _CANDIDATES_SIMULATED = 3
+_ESTIMATE_MARGIN = 1.1  # A candidate may serve this much more than its estimate.
 _TRIES = 5  # concurrencies for each candidate, and twice as many until one meets the limits
 _CLOSE = 0.03  # A latency within this share of its limit is close enough.
 _CURVE_POINTS = 7
@@ -64,9 +65,9 @@ class _GroupRates:
         attention_s = self._steps.prefill_attention_s(self._input, 0) * tokens / self._input
         return self._steps.step_s(0, tokens, attention_s, True) * self._input / tokens
 
-    def largest_batch(self, limit_s: float, pause_s: float, most: float) -> int:
+    def largest_batch(self, limit_s: float, pause_s: float, most_batch: float) -> int:
         """Return the largest batch within the limit, where each sequence adds `pause_s` to every token."""
-        low, high = 0, int(min(self.most_batch, most))
+        low, high = 0, int(min(self.most_batch, most_batch))
         while low < high:
             # Large batches are slow to time and rarely needed, so the bisection grows at most fourfold.
             middle = min((low + high + 1) // 2, max(4 * low, 1))
@@ -169,17 +170,19 @@ class _ServiceSearch:
         """Return each decode layout's best estimate with one pool, and with two. The best come first."""
         options, load, found = self._options, self._load, []
         first_limit_s = load.max_first_token_s - self._cost_s
-        most = options["batch"] or inf
-        is_split = any(
+        most_batch = options["batch"] or inf
+        has_prefill_pool = any(
             options.get(key) for key in ("prefill_racks", "prefill_gpus", "prefill_tp", "prefill_ep")
         )
         # A prompt waits about half a step before its own.
-        quick = [group for group in self._prefillers if 1.5 * group.prompt_s(False) <= first_limit_s]
+        quick = [
+            group for group in self._prefillers if 1.5 * group.prompt_s(in_full_steps=False) <= first_limit_s
+        ]
         # The fewest GPU-seconds a prompt, with a penalty for large groups, which divide the GPUs coarsely.
         prefill = min(
             quick,
             key=lambda group: (
-                group.prompt_s(True) * group.layout.tp * (1 + group.gpus / len(self._ranks) / 2)
+                group.prompt_s(in_full_steps=True) * group.layout.tp * (1 + group.gpus / len(self._ranks) / 2)
             ),
             default=None,
         )
@@ -191,20 +194,16 @@ class _ServiceSearch:
                 "ep": layout.ep,
                 "expert_tp": layout.expert_tp or None,
             }
-            if not is_split and group.prompt_s(False) <= first_limit_s:
+            if not has_prefill_pool and group.prompt_s(in_full_steps=False) <= first_limit_s:
                 # A prompt holds back its whole group of replicas, but they rarely all have a prompt at once.
-                pause_s = group.prompt_s(False) * layout.ep**0.5 / group.output
-                if batch := group.largest_batch(token_limit_s, pause_s, most):
+                pause_s = group.prompt_s(in_full_steps=False) * layout.ep**0.5 / group.output
+                if batch := group.largest_batch(token_limit_s, pause_s, most_batch):
                     sequences = batch * len(whole_groups(self._ranks, self._domain, group.gpus)) // layout.tp
-                    found.append(
-                        _ServiceCandidate(
-                            sequences / (group.token_s(batch) + batch * pause_s), sequences, held
-                        )
-                    )
-            if prefill and (batch := group.largest_batch(token_limit_s, 0.0, most)):
-                found += nlargest(
-                    1, self._splits(prefill, group, batch, held), key=lambda one: one.tokens_per_s
-                )
+                    rate = sequences / (group.token_s(batch) + batch * pause_s)
+                    found.append(_ServiceCandidate(rate, sequences, held))
+            if prefill and (batch := group.largest_batch(token_limit_s, 0.0, most_batch)):
+                splits = self._splits(prefill, group, batch, held)
+                found += nlargest(1, splits, key=lambda split: split.tokens_per_s)
         return sorted(found, key=lambda one: -one.tokens_per_s)
 
     def _splits(
@@ -220,10 +219,10 @@ class _ServiceSearch:
             prefillers = len(whole_groups(ranks[:size], domain, prefill.gpus)) // prefill.layout.tp
             decoders = len(whole_groups(ranks[size:], domain, decode.gpus)) // decode.layout.tp
             rate = min(
-                _PREFILL_BUSY * prefillers / prefill.prompt_s(True) * decode.output,
+                _PREFILL_BUSY * prefillers / prefill.prompt_s(in_full_steps=True) * decode.output,
                 decoders * batch / token_s,
             )
-            under_way = rate * (token_s + 1.5 * prefill.prompt_s(False) / decode.output)
+            under_way = rate * (token_s + 1.5 * prefill.prompt_s(in_full_steps=False) / decode.output)
             pool: ServeOptions = {
                 "prefill_racks": 0,
                 "prefill_gpus": size,
@@ -244,61 +243,50 @@ class _ServiceSearch:
         """Simulate the best candidates, and find the largest concurrency of each that meets the limits."""
         best, load = None, self._load
         for done, candidate in enumerate(self._candidates(load.max_per_token_s)):
-            if best and (
-                done >= _CANDIDATES_SIMULATED or candidate.tokens_per_s * 1.1 < best[1].tokens_per_s
-            ):
+            is_promising = not best or candidate.tokens_per_s * _ESTIMATE_MARGIN >= best[1].tokens_per_s
+            if best and (done >= _CANDIDATES_SIMULATED or not is_promising):
                 break
             progress.report("layouts", min(done, _CANDIDATES_SIMULATED), _CANDIDATES_SIMULATED + 1)
-            service, concurrency, largest_within, smallest_beyond = (
-                self._service(candidate),
-                candidate.concurrency,
-                0,
-                inf,
-            )
+            service, concurrency = self._service(candidate), candidate.concurrency
+            low, high = 0, inf  # concurrencies that are known to meet the limits, and to miss them
             for tried in range(2 * _TRIES):
                 result = self._serve(service, concurrency)
                 share_of_limit = max(
                     result.time_per_token_s / load.max_per_token_s,
                     result.time_to_first_token_s / load.max_first_token_s,
                 )
-                if share_of_limit <= 1 and (not best or result.tokens_per_s > best[1].tokens_per_s):
-                    best = service, result
-                largest_within, smallest_beyond = (
-                    (concurrency, smallest_beyond) if share_of_limit <= 1 else (largest_within, concurrency)
-                )
-                if 1 - _CLOSE <= share_of_limit <= 1 or smallest_beyond - largest_within <= max(
-                    _CLOSE * largest_within, 1
-                ):
+                if share_of_limit > 1:
+                    high = concurrency
+                else:
+                    low = concurrency
+                    if not best or result.tokens_per_s > best[1].tokens_per_s:
+                        best = service, result
+                is_close = 1 - _CLOSE <= share_of_limit <= 1 or high - low <= max(_CLOSE * low, 1)
+                if is_close or (best and tried + 1 >= _TRIES):
                     break
-                if tried + 1 >= _TRIES and best:
-                    break
-                # Latency grows more slowly than the load, until a queue forms. Once bracketed, bisect.
-                guess = concurrency * float(np.clip(share_of_limit**-1.5, 0.6, 1.3)) * (1 - _CLOSE / 2)
-                guess = min(guess, concurrency / 2) if tried > 1 and not largest_within else guess
-                guess = (
-                    (largest_within + smallest_beyond) / 2
-                    if largest_within and smallest_beyond < inf
-                    else guess
-                )
-                concurrency = int(np.clip(round(guess), largest_within + 1, smallest_beyond - 1))
+                if low and high < inf:
+                    guess = (low + high) / 2
+                else:  # Latency grows more slowly than the load, until a queue forms.
+                    guess = concurrency * float(np.clip(share_of_limit**-1.5, 0.6, 1.3)) * (1 - _CLOSE / 2)
+                    if tried > 1 and not low:
+                        guess = min(guess, concurrency / 2)
+                concurrency = int(np.clip(round(guess), low + 1, high - 1))
         return best
 
     def curve(self) -> tuple[Tradeoff, ...]:
         """Return the Pareto front of tokens/s a user and a GPU, within the limit on the first token."""
         quickest_s = min(group.token_s(1) for group in self._decoders)
         slowest_s = min(max(group.token_s(group.most_batch) for group in self._decoders), 20 * quickest_s)
-        for done, limit_s in enumerate(
-            np.geomspace(1.1 * quickest_s, max(slowest_s, 2 * quickest_s), _CURVE_POINTS).tolist()
-        ):
+        limits_s = np.geomspace(1.1 * quickest_s, max(slowest_s, 2 * quickest_s), _CURVE_POINTS).tolist()
+        for done, limit_s in enumerate(limits_s):
             progress.report("the curve", done, _CURVE_POINTS)
             for candidate in self._candidates(limit_s)[:1]:
                 self._serve(self._service(candidate), candidate.concurrency)
         curve: list[Tradeoff] = []
         for result in sorted(self._simulated, key=lambda result: result.time_per_token_s):
             rate, first_s = result.tokens_per_s / len(self._ranks), result.time_to_first_token_s
-            if first_s <= self._load.max_first_token_s and (
-                not curve or rate > curve[-1].tokens_per_s_per_gpu
-            ):
+            is_on_front = not curve or rate > curve[-1].tokens_per_s_per_gpu
+            if is_on_front and first_s <= self._load.max_first_token_s:
                 curve.append(
                     Tradeoff(result.tokens_per_s_per_user, rate, first_s, result.concurrency, result.layout)
                 )
@@ -308,7 +296,7 @@ class _ServiceSearch:
         if not self._decoders or not self._prefillers:
             return "None fits in HBM: add racks, or use a narrower precision."
         token_s = min(group.token_s(1) for group in self._decoders)
-        first_s = min(group.prompt_s(False) for group in self._prefillers) + self._cost_s
+        first_s = min(group.prompt_s(in_full_steps=False) for group in self._prefillers) + self._cost_s
         return (
             f"A lone request takes at least {format_time(first_s)} to its first token, and "
             f"{format_time(token_s)} for each later one. Raise the limits, or hold fewer options."
