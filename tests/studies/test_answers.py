@@ -13,6 +13,7 @@ import pytest
 from pytest import approx
 
 from rackfabric import InputError, plan, resilience, sweep
+from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.view.chart import Area, Label, Line
 
 NICS = "scale_out.nics_per_gpu"
@@ -293,6 +294,13 @@ def test_a_function_and_its_command_give_one_answer(cli, written, function, tabl
     assert all(sentence in printed for sentence in found.finding)
     assert ("My finding." in [*found.finding, *found.reasons]) == ("My finding." in printed) == (not changes)
     assert next(iter(found.charts)) == tables["plots"][0]
+
+
+@pytest.mark.parametrize(("function", "tables"), QUESTIONS)
+def test_a_study_lists_the_approximations_of_its_cases(monkeypatch, function, tables):
+    assert "routing-cut-short" not in answer_of(function, DESIGNS | tables).json()["approximations"]
+    monkeypatch.setattr(THRESHOLDS, "routing_gap", -1)  # Now even the best routes count as cut short.
+    assert "routing-cut-short" in answer_of(function, DESIGNS | tables).json()["approximations"]
 
 
 def test_an_authors_finding_is_dropped_at_other_prices_and_an_unknown_plot_is_refused():

@@ -75,6 +75,13 @@ def test_parts_that_fail_together_count_as_one():
     assert [row["slowdown"] for row in result.singles] == approx([2, 2])
 
 
+def test_a_bench_is_slowed_as_a_job_is():
+    bench = {"collective": "all-gather", "size": "1 GB"}
+    study = {"bench": [bench], "resilience": {"trials": 1, "singles": ["rack0/switch0"]}}
+    result = resilience(study, cluster=FOUR_SWITCHES, workers=1)
+    assert result.singles[0]["slowdown"] == approx(4 / 3)
+
+
 def test_the_one_loaded_link_among_thousands_is_found():
     job = {"steps": [{"collective": "send-recv", "size": "1 GB", "ranks": "40,55"}]}
     worst = tried({"ideal": True}, {"trials": 1, "singles": ["scale-up-links"]}, job).singles[0]

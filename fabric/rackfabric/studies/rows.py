@@ -89,9 +89,9 @@ def _short_key(axis: GridAxis) -> str:
 
 def axis_in_words(axis: GridAxis) -> str:
     """Return a varied key in words. The name of a group of keys stays as the user wrote it."""
-    key = _short_key(axis)
     if axis.is_group:
-        return key
+        return axis.name
+    key = _short_key(axis)
     if key in _COUNTS:
         return _COUNTS[key][1]
     return key.replace("scale_up", "scale-up").replace("_", " ").replace(".", " ")

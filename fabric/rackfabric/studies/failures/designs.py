@@ -7,7 +7,6 @@ from math import ceil, fsum, inf
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtr, betaincinv
 
 from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.errors import InputError
@@ -266,6 +265,8 @@ def quantile(values: Sequence[float], share: float) -> Estimate:
     The number of values below the true quantile follows a binomial distribution, which tells which two sorted
     values bound it. An end of the interval is None if there are too few trials to find it.
     """
+    from scipy.special import bdtr
+
     ordered, count = sorted(values), len(values)
     if not count:
         return Estimate(None, None, None)
@@ -280,6 +281,8 @@ def quantile(values: Sequence[float], share: float) -> Estimate:
 
 def proportion(hits: int, trials: int) -> Estimate:
     """Return `hits / trials` with its exact (Clopper-Pearson) confidence interval."""
+    from scipy.special import betaincinv
+
     low = float(betaincinv(hits, trials - hits + 1, _TAIL)) if hits else 0.0
     high = float(betaincinv(hits + 1, trials - hits, 1 - _TAIL)) if hits < trials else 1.0
     return Estimate(hits / trials, low, high)

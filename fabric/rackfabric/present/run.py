@@ -1,3 +1,0 @@
-"""`write_report` has moved."""
-
-from rackfabric.studies.run import write_report as write_report
