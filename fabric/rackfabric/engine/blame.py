@@ -67,6 +67,12 @@ class _TaskBlames:
         self._run, self._crowded_tier, self._band = run, crowded_tier, band
         self._alone: dict[Plan, list[tuple[PlannedPhase, str, Seconds]]] = {}
         self._blames = [self._explain(task) for task in run.tasks]
+        # Each task in the order of ending: its number, those it waits for, when they had ended, and its end.
+        ends_s = [task.end_s for task in run.tasks]
+        self._in_order = [
+            (number, after, max((ends_s[before] for before in after), default=0.0), ends_s[number])
+            for number, after in ((number, run.tasks[number].task.after) for number in run.order)
+        ]
 
     def blame(self) -> Blame:
         run, split_s = self._run, defaultdict[str, float](float)
@@ -87,13 +93,14 @@ class _TaskBlames:
 
     def _gain_s(self, part: str) -> float:
         """Return how much sooner the job ends if each task saves what it can on `part`."""
-        runs, sooner_s = self._run.tasks, dict[int, float]()
-        for number in self._run.order:
-            after = runs[number].task.after
-            ready_s = max((runs[before].end_s for before in after), default=0.0)
-            now_ready_s = max((runs[before].end_s - sooner_s[before] for before in after), default=0.0)
-            sooner_s[number] = ready_s - now_ready_s + self._blames[number].gain_s.get(part, 0.0)
-        return self._run.last_task_end_s - max(task.end_s - sooner_s[n] for n, task in enumerate(runs))
+        new_ends_s = [0.0] * len(self._blames)
+        for number, after, ready_s, end_s in self._in_order:
+            if len(after) == 1:  # Most tasks wait for one other, and `max` is slow.
+                head_start_s = ready_s - new_ends_s[after[0]]
+            else:
+                head_start_s = ready_s - max((new_ends_s[before] for before in after), default=0.0)
+            new_ends_s[number] = end_s - (head_start_s + self._blames[number].gain_s.get(part, 0.0))
+        return self._run.last_task_end_s - max(new_ends_s)
 
     def _explain(self, run: TaskRun) -> Blame:
         work = run.task.work

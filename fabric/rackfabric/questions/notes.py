@@ -59,11 +59,11 @@ def stranded_notes(name: str, stranded: object) -> list[str]:
     ]
 
 
-def jobs_notes(simulated: SimulatedJobs) -> list[str]:
+def jobs_notes(simulated: SimulatedJobs, approximations: Iterable[Approximation]) -> list[str]:
     jobs, timeline, planner = simulated.results, simulated.timeline, simulated.planner
     plans = {run.plan for job in timeline.jobs for run in job.tasks if run.plan}
     rerouted = {move.load for move in timeline.sent if move.load.borrowed}
-    notes = transfer_notes([*plans, *rerouted], timeline.approximations, planner.tolerance)
+    notes = transfer_notes([*plans, *rerouted], approximations, planner.tolerance)
     has_paced = any(phase.transfer_s and not phase.fair for plan in plans for phase in plan.phases)
     if has_paced and any(job.slowdown > 1 + 1e-9 for job in jobs):
         notes.append(EXPLANATIONS["weighted-flow"])

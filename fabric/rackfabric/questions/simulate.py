@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple, Unpack
 
+from rackfabric.base.approximations import in_order
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.schema import validate
 from rackfabric.base.garbage import collection_paused
@@ -84,6 +85,7 @@ def simulate(
 def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
     jobs, cluster = simulated.results, simulated.planner.cluster
     details = RunDetails(cluster, simulated.timeline, title, detail)
+    approximations = in_order(name for job in jobs for name in job.approximations)
     last_to_end = sorted(jobs, key=lambda job: -job.end_s)
     tables = _jobs_table(jobs), _blame_table(last_to_end), _steps_table(jobs), _figures_table(jobs)
     return Answer(
@@ -95,7 +97,7 @@ def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
         ],
         data={
             "jobs": [vars(job) | {"steps": list(map(vars, job.steps))} for job in jobs],
-            "approximations": simulated.timeline.approximations,
+            "approximations": approximations,
         },
         rows=RunResult(jobs, {}).rows,
         tables=[table for table in tables if table.rows],
@@ -103,7 +105,7 @@ def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
         files=details.files(),
         load_map=details.load_map(),
         clusters=[summary_of(cluster, detail)],
-        warnings=jobs_notes(simulated),
+        warnings=jobs_notes(simulated, approximations),
     )
 
 
