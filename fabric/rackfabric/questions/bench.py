@@ -14,8 +14,6 @@ from rackfabric.collectives.matrices import Algorithm, algorithm_name
 from rackfabric.engine.planner import Planner
 from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
 from rackfabric.questions.curves import OTHER_SOFTWARE, BenchResult, Curve, beside_other_software, curves
-from rackfabric.questions.curves import sweep_sizes as sweep_sizes
-from rackfabric.questions.curves import times_alone_s as times_alone_s
 from rackfabric.questions.details.run import RunDetails
 from rackfabric.questions.details.sweeps import sweep_charts
 from rackfabric.questions.notes import transfer_notes, unused_compute_notes
@@ -29,8 +27,7 @@ from rackfabric.view.result import ResultList, with_answer
 from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted
 
-largest_run = Curve.largest_run
-DEFAULT_SWEEP = "1KiB:16GiB"
+_DEFAULT_SIZES = "1KiB:16GiB"
 _MOST_EXPLAINED = 4
 _OPTIONAL_COLUMNS = ("launch (us)", "latency (us)", "transfer (us)", "sharing", "algbw (GB/s)", "bottleneck")
 
@@ -113,7 +110,7 @@ def bench_topologies(
     detail: Detail,
 ) -> Answer:
     """Answer the command, which can compare topologies. `cluster_options` are those of `load_cluster`."""
-    sizes_bytes = read_sizes(DEFAULT_SWEEP if sizes is None else sizes)
+    sizes_bytes = read_sizes(_DEFAULT_SIZES if sizes is None else sizes)
     names, notes = list(dict.fromkeys(topologies)), []
     compared, settings = list(map(read_topology, names)), cluster_options.get("settings") or {}
     chosen_keys = [key for key, _ in flatten(settings)]

@@ -1,9 +1,8 @@
 """`simulate`: run jobs together, and say what limits each one."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 from rackfabric.base.approximations import in_order
 from rackfabric.base.errors import InputError
@@ -14,7 +13,6 @@ from rackfabric.base.options.declare import takes_options
 from rackfabric.base.units import format_rate, format_size, format_time
 from rackfabric.engine.bottleneck import Bottleneck
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
@@ -23,7 +21,7 @@ from rackfabric.questions.job_results import JobResult, RunResult, SimulatedJobs
 from rackfabric.questions.notes import jobs_notes
 from rackfabric.questions.scenario.jobs import build_faults
 from rackfabric.questions.scenario.tables import FaultTables
-from rackfabric.topology.cluster import Cluster, ClusterRecipe, Fault
+from rackfabric.topology.cluster import Cluster, Fault
 from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
@@ -217,27 +215,3 @@ def _figure_in_words(key: str, value: float | str | bool) -> tuple[str, str]:
     if " bytes" in words:
         return words.replace(" bytes", ""), format_size(float(f"{value:.4g}"))
     return words, f"{value:,.0f}" if abs(value) >= 1e5 else f"{value:,.6g}"
-
-
-class TimedFault(NamedTuple):
-    """A `Fault` without its parts, which would keep the cluster's large arrays alive."""
-
-    name: str
-    factor: float
-    at_s: float
-    repair_s: float
-
-
-def timed_faults(faults: Sequence[Fault]) -> list[TimedFault]:
-    return [TimedFault(fault.name, fault.factor, fault.at_s, fault.repair_s) for fault in faults]
-
-
-@dataclass(frozen=True)
-class RunSource:
-    """What a result of jobs remembers, so that it can be plotted. `timeline` may have to run them again."""
-
-    recipe: ClusterRecipe
-    timeline: Callable[[], Timeline]
-    notes: Sequence[str] = ()
-    scenario: Any = None
-    faults: Sequence[TimedFault] = ()

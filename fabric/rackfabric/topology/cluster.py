@@ -6,7 +6,6 @@ from functools import cached_property
 from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
-from weakref import ref
 
 import numpy as np
 
@@ -226,23 +225,6 @@ def shares_by_name(degrade: Any) -> Any:
             )
         shares[name.strip()] = share.strip()
     return shares
-
-
-class ClusterRecipe:
-    """What it takes to build a cluster again. A result keeps this, and not the cluster's large arrays."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._original = ref(cluster)
-        self.arguments: dict[str, Any] = {
-            "topology": cluster.topology,
-            "fail": [fault.name for fault in cluster.faults if not fault.factor],
-            "degrade": {fault.name: fault.factor for fault in cluster.faults if fault.factor},
-            "ideal": cluster.ideal,
-            "seed": cluster.seed,
-        }
-
-    def cluster(self) -> Cluster:
-        return self._original() or load_cluster(**self.arguments)
 
 
 @takes_options
