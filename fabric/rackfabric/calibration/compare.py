@@ -27,8 +27,8 @@ _FIXED_COSTS = {"launch": "the launch cost (host and harness)", "latency": "the 
 _MOST_SWEEPS_DRAWN = 6
 # By whether a row falls short: its name in the legend, and its colour, marker and marker size.
 _MEASURED_STYLES: dict[bool, tuple[str, str, Marker, float]] = {
-    False: ("measured", BLACK, "circle", 4),
-    True: ("measured, slow", RED, "x", 6),
+    False: ("measured", BLACK, "circle", 5),
+    True: ("measured, slow", RED, "x", 7),
 }
 
 

@@ -44,7 +44,7 @@ _FIGURE_WORDS = {
     "output_tokens_per_s_per_gpu": ("tokens a second", "a GPU"),
     "ttft_s": ("time to first token", "(s)"),
     "input_tokens_per_s_per_gpu": ("prefill tokens a second", "a GPU"),
-    "peak_memory_bytes": ("peak memory", "(bytes)"),
+    "peak_memory_bytes": ("peak memory", "(GB)"),
     "ttft_median_s": ("median time to first token", "(s)"),
     "e2e_s": ("time for a request", "(s)"),
 }
@@ -328,9 +328,11 @@ def _accuracy_chart(points: Sequence[ModelPoint], title: str) -> Chart:
     panels: list[Panel] = []
     for figure in [figure for figure in _FIGURE_WORDS if figure in measured_figures][:_MOST_FIGURES_DRAWN]:
         of_figure, marks = [point for point in points if point.figure == figure], []
+        unit = 1e9 if figure == "peak_memory_bytes" else 1
         for number, system in enumerate(systems):
             own = [point for point in of_figure if point.system == system]
-            x, y, run_ids = [p.measured for p in own], [1 + p.error for p in own], [p.run_id for p in own]
+            x, y = [point.measured / unit for point in own], [1 + point.error for point in own]
+            run_ids = [point.run_id for point in own]
             marks.append(
                 Points(shortened(system), x, y, opacity=0.8, captions=run_ids, **series_style(number))
             )
