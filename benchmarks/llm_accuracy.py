@@ -34,7 +34,7 @@ class Run:
         cluster = rackfabric.load_cluster(
             self.topology, self.gpus // 8, settings=self.settings | (changes or {})
         )
-        return rackfabric.train(cluster, self.model, **self.options).step_time_s
+        return rackfabric.train(cluster, self.model, all_plots=False, **self.options).step_time_s
 
 
 def gpt(layers, hidden, heads, sequence, vocabulary):
