@@ -154,7 +154,7 @@ def _result(
     """Return the result of a scenario's jobs and benches, with one answer for them all."""
     scenario, heading = prepared.scenario, prepared.scenario.heading
     title = heading.title or f"{scenario.name} on {where(prepared.cluster)}"
-    detail, priced = detail.led_by(heading.plots), _bill(scenario, prepared.cluster)
+    detail, priced = detail.led_by(heading.plots[:1]), _bill(scenario, prepared.cluster)
     if simulated is None:
         jobs, answer = [], bench_answer(found, detail, title)
     else:
