@@ -4,7 +4,7 @@ from pytest import approx
 
 from questions.reading_answers import cells, marks
 from rackfabric import describe, load_cluster
-from rackfabric.questions.details.pairs import pair_map
+from rackfabric.questions.details.drawing import pair_map
 from rackfabric.view.chart import Box, Label, Wires
 
 

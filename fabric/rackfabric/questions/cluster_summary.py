@@ -6,8 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from rackfabric.library.interface import library_of
-from rackfabric.questions.details.drawing import cluster_chart
-from rackfabric.questions.details.pairs import pairs_chart
+from rackfabric.questions.details.drawing import cluster_chart, pairs_chart
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import is_label
 from rackfabric.topology.words import setting_in_words

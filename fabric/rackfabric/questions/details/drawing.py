@@ -1,14 +1,16 @@
-"""A wiring diagram of one rack and of the network between racks, made from the cluster's own wiring."""
+"""The charts of a cluster itself: a wiring diagram, and heat maps of what lies between each pair of GPUs."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Floats, Ints, distinct_pairs, sum_by
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct_pairs, slices, sum_by
 from rackfabric.base.units import format_rate
+from rackfabric.routing.loads import flow_loads
+from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP
-from rackfabric.view.chart import Axis, Box, Chart, Label, Mark, Panel, Wires
+from rackfabric.view.chart import Axis, Box, Chart, Heatmap, Label, Mark, Panel, Wires
 from rackfabric.view.style import BLUE
 from rackfabric.view.words import counted, shortened
 
@@ -26,6 +28,10 @@ _FILLS = {
 _MOST_IN_A_ROW = 10
 _MOST_RACK_GPUS, _MOST_RACK_SWITCHES = 144, 72
 _MOST_GRAPH_NODES, _MOST_NAMED_NODES = 300, 80
+_MOST_MAPPED_GPUS = 144
+_SAMPLED_RACKS, _SAMPLED_GPUS_PER_RACK = 8, 12  # of a cluster that has more GPUs
+_MOST_TICKS = 9
+_PAIRS_AT_ONCE = 512
 
 
 def cluster_chart(cluster: Cluster) -> Chart:
@@ -176,8 +182,14 @@ def _imported_graph(cluster: Cluster, damaged: Bools) -> Panel:
     places = _on_a_circle(sorted(near))
     if len(near) > 2:
         # Kamada and Kawai's method is the neater, but takes 2 s for 300 nodes.
-        is_small = len(near) <= _MOST_NAMED_NODES
-        points = nx.kamada_kawai_layout(near) if is_small else nx.spring_layout(near, seed=0)
+        if len(near) <= _MOST_NAMED_NODES:
+            points = nx.kamada_kawai_layout(near)
+        else:
+            # Nodes with the same neighbours would start on one spot and never part, so each is nudged.
+            start = {
+                node: at + 0.02 * np.array(places[node]) for node, at in nx.spectral_layout(near).items()
+            }
+            points = nx.spring_layout(near, pos=start, seed=0)
         places = {node: (float(x), float(y)) for node, (x, y) in points.items()}
     title = "GPUs are round and blue, switches square and yellow"
     if len(near) < cluster.wiring.node_count:
@@ -252,3 +264,57 @@ def _arcs(lines: Floats) -> Floats:
     angle = np.linspace(0, np.pi, 30)
     x = (left + right) / 2 + (right - left) / 2 * np.cos(angle)
     return np.stack((x, y + (right - left) / 12 * np.sin(angle)), axis=2)
+
+
+def pairs_chart(cluster: Cluster) -> Chart:
+    gpus = _mapped_gpus(cluster)
+    latency_s, bytes_per_s = pair_map(cluster, gpus)
+    racks = cluster.wiring.gpus.owners[gpus]
+    places = np.flatnonzero(np.diff(racks, prepend=-1)) if racks[-1] else np.arange(len(gpus))
+    ticks = {float(place): str(gpus[place]) for place in places[:: -(-len(places) // _MOST_TICKS)]}
+    axes = Axis("receiving GPU", ticks=ticks), Axis("sending GPU", ticks=ticks)
+    sample = f", {len(gpus)} of {cluster.gpus:,} GPUs" if len(gpus) < cluster.gpus else ""
+    heatmaps = {  # These are most of a pickled result, and a colour needs few digits.
+        "Wire latency": Heatmap((latency_s * 1e6).astype(np.float32), "us"),
+        "Bandwidth of one transfer alone": Heatmap((bytes_per_s / 1e9).astype(np.float32), "GB/s, raw"),
+    }
+    return Chart(
+        f"Rank to rank on {cluster.name}{sample}",
+        [Panel(f"{name} (white: no path)", *axes, [heatmap]) for name, heatmap in heatmaps.items()],
+        size_inches=(11, 5.1),
+        section="cluster",
+    )
+
+
+def _mapped_gpus(cluster: Cluster) -> Ints:
+    if cluster.gpus <= _MOST_MAPPED_GPUS or cluster.racks == 1:
+        return np.arange(min(cluster.gpus, _MOST_MAPPED_GPUS))
+    racks = np.linspace(0, cluster.racks - 1, _SAMPLED_RACKS).round()
+    gpus = cluster.wiring.gpus
+    stride = max((int(gpus.numbers.max()) + 1) // _SAMPLED_GPUS_PER_RACK, 1)
+    return np.flatnonzero(np.isin(gpus.owners, racks) & (gpus.numbers % stride == 0))
+
+
+def pair_map(cluster: Cluster, gpus: Ints) -> tuple[Floats, Floats]:
+    """Return senders x receivers of wire latency, and of the raw rate of one transfer alone; NaN if cut."""
+    router = Router(cluster)
+    latency_s, bytes_per_s = np.full((2, len(gpus), len(gpus)), np.nan)
+
+    def fill(rows: Ints, columns: Ints) -> None:
+        try:
+            recorder = flow_loads(router, gpus[rows], gpus[columns])
+        except CutError:
+            for half in np.array_split(np.arange(len(rows)), 2) if len(rows) > 1 else []:
+                fill(rows[half], columns[half])
+            return
+        usage = recorder.columns()
+        latency_s[rows, columns] = recorder.latency_s.max(axis=0)
+        bytes_per_s[rows, columns] = 1 / np.maximum.reduceat(
+            usage.data / router.resources.capacity[usage.indices], usage.indptr[:-1]
+        )
+
+    is_alive = cluster.compute_health[gpus] > 0
+    senders, receivers = np.nonzero(np.outer(is_alive, is_alive) & ~np.eye(len(gpus), dtype=np.bool_))
+    for part in slices(len(senders), _PAIRS_AT_ONCE):
+        fill(senders[part], receivers[part])
+    return latency_s, bytes_per_s

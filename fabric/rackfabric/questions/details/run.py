@@ -1,22 +1,44 @@
-"""A run in detail: its charts, its load map, and files of every link, every rank and every step."""
+"""A run in detail: charts of its steps, links and flows, and files of every link, rank and step."""
 
-from collections.abc import Callable, Container
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
 from functools import cached_property
+from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
 
 from rackfabric.base import limits
+from rackfabric.base.arrays import Floats
 from rackfabric.base.files.write import json_text
 from rackfabric.engine import usage
-from rackfabric.engine.timeline import TaskRun, Timeline, gpu_finish_s
-from rackfabric.questions.details.charts import flows_chart, lanes, links_chart, timeline_chart
+from rackfabric.engine.timeline import JobRun, TaskRun, Timeline, gpu_finish_s
+from rackfabric.engine.usage import OverTime, TierUsage
+from rackfabric.jobs.tasks import Collective
 from rackfabric.questions.details.load_map import load_map
-from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.cluster import Cluster, Fault
 from rackfabric.topology.wiring import TIERS
+from rackfabric.view import style
 from rackfabric.view.answer import Columns
-from rackfabric.view.chart import Chart
+from rackfabric.view.chart import Area, Axis, Bars, Chart, Label, Line, Mark, Panel, Points, Spans
 from rackfabric.view.detail import Detail
+from rackfabric.view.words import shortened, time_unit
+
+_MOST_ROWS = 32
+_MOST_JOBS = _MOST_FAULTS = 8
+_MOST_POINTS = 1000  # of a distribution
+_TIER_COLOURS = dict(zip(TIERS, style.COLOURS, strict=False))
+_TRANSFER_COLOURS = (
+    style.SKY_BLUE,
+    style.ORANGE,
+    style.GREEN,
+    style.PINK,
+    style.RED,
+    style.YELLOW,
+    style.BLUE,
+)
+_FAULT_DASHES: tuple[style.Dash, ...] = ("dash", "dot", "dashdot")
+_UTILIZATION = "payload (% of raw rate)"
 
 
 class RunDetails:
@@ -40,9 +62,9 @@ class RunDetails:
         """Return the charts for `Detail.build`."""
         timeline, title = self._timeline, self._title
         return {
-            "timeline": lambda: timeline_chart(timeline, self._over_time, title, self._not_drawn),
-            "links": lambda: links_chart(self._usage.by_tier(), title),
-            "flows": lambda: flows_chart(timeline, title),
+            "timeline": lambda: _timeline_chart(timeline, self._over_time, title, self._not_drawn),
+            "links": lambda: _links_chart(self._usage.by_tier(), title),
+            "flows": lambda: _flows_chart(timeline, title),
         }
 
     def files(self) -> dict[str, str | Columns]:
@@ -90,7 +112,7 @@ class RunDetails:
         events: list[dict[str, Any]] = [_process_event(1, "link utilization")]
         for process, job in enumerate(self._timeline.jobs, start=2):
             events.append(_process_event(process, job.job.name))
-            for thread, lane in enumerate(lanes(job), start=1):
+            for thread, lane in enumerate(_lanes(job), start=1):
                 ids = {"pid": process, "tid": thread}
                 events.append({"ph": "M", "name": "thread_name", **ids, "args": {"name": f"lane {thread}"}})
                 events += [_task_event(run) | ids for run in lane]
@@ -117,3 +139,180 @@ def _task_event(run: TaskRun) -> dict[str, Any]:
         "dur": (end_ns - start_ns) / 1e3,
         "args": {"algorithm": run.plan.algorithm, "sharing": run.plan.sharing} if run.plan else {},
     }
+
+
+def _lanes(job: JobRun, left_out: Container[str] = ()) -> list[list[TaskRun]]:
+    """Return a job's tasks in rows in which none overlap, each task in the first row with room."""
+    rows: list[list[TaskRun]] = []
+    busy: list[tuple[float, int]] = []  # a heap of rows by the end of their last task
+    free: list[int] = []  # a heap of rows that have room
+    shown = (run for run in job.tasks if run.task.name not in left_out)
+    for run in sorted(shown, key=lambda run: (run.start_s, run.end_s)):
+        while busy and busy[0][0] <= run.start_s:
+            heappush(free, heappop(busy)[1])
+        if not free:
+            free.append(len(rows))
+            rows.append([])
+        row = heappop(free)
+        rows[row].append(run)
+        heappush(busy, (run.end_s, row))
+    return rows
+
+
+def _timeline_chart(timeline: Timeline, used: OverTime, title: str, not_drawn: Container[str]) -> Chart:
+    """Return a Gantt chart of the steps, above the utilization of each tier."""
+    jobs = [(run.job.name, _lanes(run, not_drawn)) for run in timeline.jobs]
+    rows_per_job = max(_MOST_ROWS // len(jobs), 1)
+    rows = [("" if k else name, lane) for name, own in jobs for k, lane in enumerate(own[:rows_per_job])]
+    rows = rows[:_MOST_ROWS]
+    hidden = sum(len(own) for _, own in jobs) - len(rows)
+    end_s = float(used.edges_s[-1])
+    unit, scale = time_unit(end_s)
+    time_axis = Axis(f"time ({unit})", low=0, high=end_s * scale or 1)
+    height = 0.7 + 0.3 * len(rows)
+    steps = Panel(
+        f"Steps ({hidden:,} more rows are in trace.json)" if hidden else "Steps",
+        time_axis,
+        Axis(categories=[shortened(name, 24) for name, _ in rows]),
+        _step_spans([lane for _, lane in rows], scale),
+        legend="right",
+        height=height,
+    )
+    links = Panel(
+        "Link utilization",
+        time_axis,
+        Axis(_UTILIZATION, low=0, high=105),
+        [*_utilization_marks(used, scale), *_fault_marks(timeline.faults, end_s, scale)],
+        legend="right",
+        height=2.3,
+    )
+    return Chart(title, [steps, links], columns=1, size_inches=(10.5, 3.6 + height))
+
+
+def _step_spans(rows: Sequence[Sequence[TaskRun]], scale: float) -> list[Mark]:
+    by_kind: dict[str, list[tuple[int, TaskRun]]] = defaultdict(list, compute=[])
+    for row, lane in enumerate(rows):
+        for run in lane:
+            work = run.task.work
+            kind = work.name if isinstance(work, Collective) else "traffic" if run.plan else "compute"
+            by_kind[kind].append((row, run))
+    return [
+        Spans(
+            kind,
+            [row for row, _ in runs],
+            [run.start_s * scale for _, run in runs],
+            [run.time_s * scale for _, run in runs],
+            colour=_TRANSFER_COLOURS[(number - 1) % len(_TRANSFER_COLOURS)] if number else style.PALE_GREY,
+            texts=[shortened(run.task.name, 30) for _, run in runs],
+        )
+        for number, (kind, runs) in enumerate(by_kind.items())
+        if runs
+    ]
+
+
+def _utilization_marks(used: OverTime, scale: float) -> list[Mark]:
+    marks: list[Mark] = []
+    edges, floor = used.edges_s * scale, np.zeros(len(used.edges_s))
+    for tier, colour in ((tier, _TIER_COLOURS[tier]) for tier in used.peak):
+        # A step line needs a value at the last edge too.
+        peak, mean = (100 * np.concatenate((v, v[-1:])) for v in (used.peak[tier], used.mean[tier]))
+        marks.append(Line(f"{tier}, busiest link", edges, peak, colour=colour, width=1.8, is_step=True))
+        marks.append(Area(f"{tier}, mean", edges, floor, mean, colour=colour, opacity=0.22, is_step=True))
+    return marks
+
+
+def _fault_marks(faults: Sequence[Fault], end_s: float, scale: float) -> list[Mark]:
+    """Outline the time for which each of the first few faults held."""
+    marks: list[Mark] = []
+    for number, fault in enumerate(fault for fault in faults[:_MOST_FAULTS] if fault.at_s < end_s):
+        start, end = fault.at_s * scale, min(fault.repair_s, end_s) * scale
+        name = f"{shortened(fault.name, 24)} {f'at {fault.factor:.0%}' if fault.factor else 'dead'}"
+        dash = _FAULT_DASHES[number % len(_FAULT_DASHES)]
+        marks.append(Line(name, [start, start, end, end], [0, 102, 102, 0], colour=style.RED, dash=dash))
+    return marks
+
+
+def _links_chart(tiers: Sequence[TierUsage], title: str) -> Chart:
+    """Return each tier's mean and peak utilization over the whole run, beside that of all its links."""
+    rows, colours = list(range(len(tiers))), [_TIER_COLOURS[tier.name] for tier in tiers]
+    means, peaks = [100 * tier.mean for tier in tiers], [100 * tier.peak for tier in tiers]
+    bars: list[Mark] = [
+        Bars("", rows, means, thickness=0.55, colour=colours),
+        Points("busiest link", peaks, rows, colour=style.BLACK, marker="diamond"),
+        *(
+            Label(f"{mean:.0f}% mean, {peak:.0f}% peak", peak + 2.5, row)
+            for row, mean, peak in zip(rows, means, peaks, strict=True)
+        ),
+    ]
+    curves: list[Mark] = []
+    for row, tier in enumerate(tiers):
+        levels, shares = _thinned(tier.levels, tier.shares)
+        x, y = 100 * np.concatenate(([0.0], shares)), 100 * np.concatenate((levels, levels[-1:]))
+        dash = style.DASHES[row % len(style.DASHES)]
+        curves.append(Line(tier.name, x, y, colour=colours[row], dash=dash, width=2, is_step=True))
+    ticks = {float(percent): str(percent) for percent in range(0, 101, 20)}
+    by_tier = Panel(
+        "By tier",
+        Axis("payload over the run (% of raw rate)", low=0, high=150, ticks=ticks),
+        Axis(categories=[f"{tier.name}\n{tier.links:,} links" for tier in tiers]),
+        bars,
+        legend="inside",
+    )
+    by_link = Panel(
+        "Every link, busiest first",
+        Axis("links of the tier (%)"),
+        Axis(_UTILIZATION, low=-2, high=105),
+        curves,
+        legend="right",
+    )
+    return Chart(f"Link utilization: {title}", [by_tier, by_link], size_inches=(11, 4.2))
+
+
+def _thinned(values: Floats, shares: Floats) -> tuple[Floats, Floats]:
+    """Return only the points of a distribution that a plot can show. `shares` are cumulative."""
+    is_last = np.ones(len(values), np.bool_)  # of the values that are equal but for rounding
+    is_last[:-1] = np.abs(values[1:] - values[:-1]) > 1e-9 * values[:-1]
+    values, shares = values[is_last], shares[is_last]
+    if len(values) <= _MOST_POINTS:
+        return values, shares
+    kept = np.unique(shares.searchsorted(np.linspace(0, shares[-1], _MOST_POINTS)))
+    return values[kept], shares[kept]
+
+
+def _flows_chart(timeline: Timeline, title: str) -> Chart:
+    """Return the cumulative distribution of each job's flow completion times."""
+    jobs = [(run.job.name, *_flow_times_s(run)) for run in timeline.jobs[:_MOST_JOBS]]
+    longest_s = max((float(times_s[-1]) for _, times_s, _ in jobs if len(times_s)), default=0.0)
+    unit, scale = time_unit(longest_s)
+    marks: list[Mark] = []
+    for number, (job, times_s, finished) in enumerate(jobs):
+        if not len(times_s):
+            continue
+        name, look = f"{shortened(job, 30)}: {finished[-1]:,.0f} flows", style.series_style(number)
+        times, percents = times_s * scale, 100 * (finished / finished[-1])
+        marked = times[percents.searchsorted([50, 99])]
+        times, percents = _thinned(times, percents)
+        x, y = np.concatenate((times[:1], times)), np.concatenate(([0.0], percents))
+        marks.append(Points(name, marked, [50, 99], marker_size=6, **look))
+        marks.append(Line(name, x, y, colour=look["colour"], width=1.8, is_step=True))
+    panel = Panel(
+        "Markers: median and 99th percentile. Paced flows all end together."
+        if longest_s
+        else "No data crossed the network.",
+        Axis(f"time in transfer ({unit})", low=0, high=longest_s * scale * 1.05 or 1),
+        Axis("flows finished (%)"),
+        marks,
+    )
+    return Chart(f"Flow completion times: {title}", [panel], size_inches=(9, 4.6))
+
+
+def _flow_times_s(job: JobRun) -> tuple[Floats, Floats]:
+    """Return the completion times of a job's flows in order, and how many flows had ended by each."""
+    phase_runs = [phase_run for run in job.tasks for phase_run in run.phases]
+    paced = [run for run in phase_runs if run.finish_s is None]
+    fair_s = [run.finish_s - run.start_s for run in phase_runs if run.finish_s is not None]
+    times_s = np.concatenate(([run.end_s - run.start_s for run in paced], *fair_s))
+    counts = np.ones(len(times_s))
+    counts[: len(paced)] = [run.load.phase.flows for run in paced]
+    order = times_s.argsort()
+    return times_s[order], counts[order].cumsum()

@@ -109,7 +109,6 @@ def _algorithms_panel(curve: Curve) -> Panel:
         Axis("size; the top strip is the fastest algorithm", unit="bytes", is_log=True),
         replace(_time_axis(longest_s), high=_ROOM_FOR_STRIP * longest_s or None),
         [*lines, *_crossovers(sizes, times_s)] if times_s else [],
-        legend="inside",
     )
 
 
