@@ -6,9 +6,7 @@ from pytest import approx
 from scipy.sparse import hstack
 
 from rackfabric import Job, bench, load_cluster, run, simulate
-from rackfabric.base import limits, progress
-from rackfabric.base.notes import InputNote
-from rackfabric.engine import hardware
+from rackfabric.base import progress
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import Router
 from rackfabric.solver import reference
@@ -44,24 +42,6 @@ def test_jobs_end_as_in_one_problem_of_all_their_flows(seed):
 def scattered(count, **cluster):
     job = {"ranks": 4, "placement": "random", "steps": [{"collective": "all-to-all", "size": "1 GB"}]}
     return {"cluster": {"racks": 6, **SMALL, **cluster}, "job": [job] * count}
-
-
-@pytest.mark.parametrize(("uplinks", "are_apart"), [("1:1", True), ("3:1", False)])
-def test_jobs_are_solved_apart_only_if_they_can_fill_nothing_together(uplinks, are_apart, monkeypatch):
-    sizes, pool = [], hardware.Pool
-    monkeypatch.setattr(
-        hardware, "Pool", lambda streams, *rest: sizes.append(len(streams)) or pool(streams, *rest)
-    )
-    run(scattered(6, **{"scale_out.oversubscription": uplinks}))
-    assert (max(sizes) == 1) == are_apart
-
-
-def test_a_crowd_is_paced_and_says_so_unless_fair_is_asked_for(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_AUTO_FAIR_PAIRS", 5 * 12)
-    assert {job.steps[0].sharing for job in run(scattered(5)).jobs} == {"fair"}
-    with pytest.warns(InputNote, match="paced"):
-        assert {job.steps[0].sharing for job in run(scattered(6)).jobs} == {"paced"}
-    assert {job.steps[0].sharing for job in run(scattered(6, sharing="fair")).jobs} == {"fair"}
 
 
 def test_the_bar_only_moves_forward_and_every_stage_moves_it():

@@ -13,7 +13,7 @@ from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import gpu_finish_s
 from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob, Task
-from rackfabric.questions.run import prepare, run_scenario_jobs
+from rackfabric.questions.run import prepare
 from rackfabric.questions.scenario.source import read_scenario
 
 SHARINGS = ["fair", "paced"]
@@ -116,7 +116,7 @@ def test_fair_flows_do_not_wait_for_a_late_rank_that_they_do_not_touch():
         "cluster": {"topology": line("100 GB/s", "100 GB/s"), "ideal": True, "sharing": "fair"},
         "job": [{"steps": [SEND | {"late": {"2": "4 ms"}}]}],
     }
-    _, timeline = run_scenario_jobs(prepare(read_scenario(scenario)))
+    timeline = prepare(read_scenario(scenario)).simulate_jobs().timeline
     assert gpu_finish_s(timeline.jobs[0], 3) == approx([20e-3, 16e-3, 20e-3])
 
 
@@ -267,7 +267,9 @@ def test_sharing_conserves_bytes_and_overfills_no_link(seed):
         sum(usage.link_bytes(cluster, timeline.sent) for timeline in alone), rel=1e-9, abs=1e-3
     )
     assert carried.sum() > 0
-    assert max(peak.max() for peak in usage.over_time(cluster, together).peak.values()) <= 1 + 1e-9
+    assert (
+        max(peak.max() for peak in usage.LinkUsage(cluster, together).over_time().peak.values()) <= 1 + 1e-9
+    )
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -364,6 +364,14 @@ def test_then_is_called_once_when_the_last_group_of_the_last_repeat_ends():
     assert called_s == approx([12e-3])  # twice 1.8 GB at 300 GB/s
 
 
+def test_then_is_not_called_again_when_the_job_runs_alone_for_its_slowdown():
+    job, other, called_s = Job(ranks="0-1"), Job(ranks="0-1"), []
+    job.collective("send-recv", MS, then=called_s.append)
+    other.collective("send-recv", MS)
+    assert simulate(RACK, [job, other]).jobs[0].slowdown == approx(2)
+    assert called_s == approx([2e-3])
+
+
 def test_a_job_that_grows_is_compared_with_itself_alone():
     growing, other = Job(ranks="0-1"), Job(ranks="0-1")
     growing.compute("1 ms", then=lambda _: growing.collective("send-recv", MS))

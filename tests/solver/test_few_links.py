@@ -24,7 +24,7 @@ def case(seed, links, flows, is_tied):
 
 def solved(usage, capacity, size, start):
     assert few_links.suits(usage, capacity)
-    return few_links.advance(usage, capacity, size, start, np.zeros(len(size), int), np.inf).finish_s
+    return few_links.finish_times(usage, capacity, size, start)
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

@@ -8,7 +8,7 @@ from scipy.sparse import csc_array
 
 from rackfabric.base import progress
 from rackfabric.base.errors import InputError
-from rackfabric.solver import events, few_links, finish_times, incremental, reference
+from rackfabric.solver import batch, few_links, finish_times, incremental, reference
 from solver.fraction_solver import KINDS, random_case
 
 
@@ -17,15 +17,21 @@ def as_for_many_links(monkeypatch):
     monkeypatch.setattr(few_links, "MOST_LINKS", 0)
 
 
-def advance(usage, capacity, size, start, until_s=np.inf, tolerance=0.0):
-    return events.advance_compiled(usage, capacity, size, start, np.zeros(len(size), int), until_s, tolerance)
+def remaining_at(until_s, usage, capacity, size, start, tolerance):
+    usage, capacity = batch.without_redundant_rows(usage, capacity)
+    loop = incremental.IncrementalLoop(capacity, tolerance)
+    loop.append(usage, size, start, np.zeros(len(size), int))
+    loop.run_until(until_s)
+    return loop.remaining(slice(len(size)))
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_agrees_with_the_reference(kind):
     for seed in range(6):
         case = random_case(kind, seed, 40, 200)
-        assert advance(*case).finish_s == pytest.approx(reference.finish_times(*case), rel=1e-9, abs=0), seed
+        assert batch.solve_compiled(*case) == pytest.approx(reference.finish_times(*case), rel=1e-9, abs=0), (
+            seed
+        )
 
 
 @pytest.mark.parametrize("tolerance", [0, 0.1])
@@ -33,9 +39,9 @@ def test_it_agrees_with_the_reference(kind):
 def test_no_link_is_over_capacity_and_bytes_are_conserved(kind, tolerance):
     for seed in range(2):
         usage, capacity, size, start = case = random_case(kind, seed, 12, 40)
-        finish_s = advance(*case, tolerance=tolerance).finish_s
+        finish_s = batch.solve_compiled(*case, tolerance=tolerance)
         times = np.unique(np.concatenate(([0], start, finish_s)))
-        left = [advance(*case, until_s, tolerance).remaining for until_s in times]
+        left = [remaining_at(until_s, *case, tolerance) for until_s in times]
         assert list(left[0]) == list(size)
         assert not left[-1].any()
         for (begin, before), (end, after) in pairwise(zip(times, left, strict=True)):
@@ -49,8 +55,8 @@ def test_a_tolerance_keeps_old_rates_within_its_window_only():
     # Three flows at 1 B/s. Flow 0 ends at 10 s, and flow 1 within 10% of that, still at 1 B/s.
     # Flow 2 then has 9 B left at 3 B/s. Exactly, flow 1's last 0.5 B would go at 1.5 B/s.
     case = csc_array(np.ones((1, 3))), np.array([3.0]), np.array([10, 10.5, 19.5]), np.zeros(3)
-    assert advance(*case, tolerance=0.1).finish_s == pytest.approx([10, 10.5, 13.5])
-    assert advance(*case, tolerance=0.01).finish_s == pytest.approx([10, 10 + 1 / 3, 13 + 1 / 3])
+    assert batch.solve_compiled(*case, tolerance=0.1) == pytest.approx([10, 10.5, 13.5])
+    assert batch.solve_compiled(*case, tolerance=0.01) == pytest.approx([10, 10 + 1 / 3, 13 + 1 / 3])
 
 
 def test_finish_times_passes_its_tolerance_on():
@@ -61,11 +67,11 @@ def test_finish_times_passes_its_tolerance_on():
 
 def test_pausing_reports_progress_and_changes_no_bit(monkeypatch):
     case = random_case("fractions", 1, 40, 200)
-    whole = advance(*case).finish_s
+    whole = batch.solve_compiled(*case)
     monkeypatch.setattr(incremental, "WORK_PER_CALL", 1)
     done = []
     with progress.watched_by(lambda activity, finished, total: done.append(finished / total)):
-        assert list(advance(*case).finish_s) == list(whole)
+        assert list(batch.solve_compiled(*case)) == list(whole)
     assert done == sorted(done)
     assert done[0] == 0 < done[len(done) // 2] < done[-1] == 1
 
@@ -78,20 +84,22 @@ def test_an_interrupt_ends_the_solve_at_the_next_pause():
 
     size = np.arange(1.0, 200_001)
     with progress.watched_by(interrupt), pytest.raises(KeyboardInterrupt):
-        advance(csc_array(np.ones((1, len(size)))), np.ones(1), size, 0 * size)
+        batch.solve_compiled(csc_array(np.ones((1, len(size)))), np.ones(1), size, 0 * size)
 
 
 def test_rows_are_packed_when_one_flow_visits_many_owners(monkeypatch):
     # Flow 0 crosses all 60 links. A 1 B flow halves each in turn for 2 s, so it has 60 B by 120 s.
     usage = csc_array(np.hstack((np.ones((60, 1)), np.eye(60))))
     size, start = np.r_[70.0, np.ones(60)], np.r_[0, 2.0 * np.arange(60)]
-    packings, pack = [], incremental.with_packed_rows
-    monkeypatch.setattr(incremental, "with_packed_rows", lambda state: packings.append(1) or pack(state))
-    assert advance(usage, np.ones(60), size, start).finish_s == pytest.approx(np.r_[130, start[1:] + 2])
-    assert packings
+    packings, pack = [], incremental.IncrementalLoop._pack_rows
+    monkeypatch.setattr(
+        incremental.IncrementalLoop, "_pack_rows", lambda loop: packings.append(1) or pack(loop)
+    )
+    assert batch.solve_compiled(usage, np.ones(60), size, start) == pytest.approx(np.r_[130, start[1:] + 2])
+    assert len(packings) > 1
 
 
 def test_a_problem_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(events, "MOST_ENTRIES", 2)
+    monkeypatch.setattr(incremental, "MOST_ENTRIES", 2)
     with pytest.raises(InputError, match="3 entries"):
-        advance(csc_array(np.ones((1, 3))), np.ones(1), np.ones(3), np.zeros(3))
+        batch.solve_compiled(csc_array(np.ones((1, 3))), np.ones(1), np.ones(3), np.zeros(3))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.sparse import csc_array
 
-from rackfabric.solver.reference import OutOfRounds, advance, finish_times, max_min_rates
+from rackfabric.solver.reference import OutOfRounds, finish_times, max_min_rates
 from solver.fraction_solver import KINDS, random_case
 
 
@@ -31,6 +31,6 @@ def test_no_link_overflows_and_every_flow_is_a_fastest_one_on_a_full_link(kind):
 def test_it_gives_up_after_the_rounds_allowed():
     case = csc_array(np.ones((1, 3))), np.ones(1), np.array([1.0, 2, 3]), np.zeros(3)
     assert finish_times(*case) == pytest.approx([3, 5, 6])
-    assert advance(*case, np.zeros(3, int), np.inf, rounds=3).elapsed_s == pytest.approx(6)
+    assert finish_times(*case, rounds=3) == pytest.approx([3, 5, 6])
     with pytest.raises(OutOfRounds):
-        advance(*case, np.zeros(3, int), np.inf, rounds=2)
+        finish_times(*case, rounds=2)

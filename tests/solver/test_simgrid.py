@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rackfabric.solver import events, few_links
+from rackfabric.solver import batch, few_links
 from solver.fraction_solver import random_case
 
 PEER = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "solver" / "simgrid_peer.py"))
@@ -21,7 +21,5 @@ def test_simgrid_finds_the_same_finish_times(most_links, monkeypatch):
         usage, capacity, size, _ = random_case("ties", seed, 30, 300)
         size = np.random.default_rng(seed).integers(1, 10**seed + 1, len(size)) * 1e6
         expected, _ = PEER["simgrid_finish_times"](usage, capacity * 1e9, size, 60)
-        ours = events.advance_compiled(
-            usage, capacity * 1e9, size, 0 * size, np.zeros(len(size), int), np.inf
-        )
-        assert ours.finish_s == pytest.approx(expected, rel=1e-9, abs=0)
+        ours = batch.solve_compiled(usage, capacity * 1e9, size, 0 * size)
+        assert ours == pytest.approx(expected, rel=1e-9, abs=0)

@@ -1,217 +1,403 @@
-"""How fast columns go when they run together.
+"""Which columns contend for which resources, and how fast those that move in step then go.
 
-A training step meets the same few columns in thousands of combinations. So resources that carry the same
-mix of columns are merged into one, and the rates of each combination are remembered.
+Resources that carry the same mix of columns are merged into one *row* of the solver. A column's *footprint*
+is its rows. Rows that have the same users share one *bit*, so that a footprint has a short *mask*, and two
+columns have a resource in common if their masks have a bit in common.
 """
 
-from collections.abc import Iterable, Sequence, Set
-from itertools import chain
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cached_property
+from math import inf
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats, Ints, distinct, offsets, ratio, sum_by
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct, expand, offsets, ratio, sum_by
 from rackfabric.base.patched import Patched
-from rackfabric.engine.flow_rows import Peaks, may_fill, peaks_in_step, peaks_of
-from rackfabric.engine.load import Efficiency, Load, Usage
-from rackfabric.routing.recorder import rehash
+from rackfabric.collectives.traffic import Pairs
+from rackfabric.engine.load import Load, Usage, hashed, probe_values
+from rackfabric.jobs.tasks import PlacedJob
+from rackfabric.library.timing import Efficiency
+from rackfabric.routing.loads import summed_loads
+from rackfabric.routing.recorder import Hashes, rehash
+from rackfabric.routing.resources import HBM
+from rackfabric.topology.wiring import NIC
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
-Column = tuple[Usage, Efficiency]
-_MERGE_OVERHEAD_ROWS = 1_000  # merging a column costs its rows, and about this many more for calling NumPy
+_ROUNDING = 1e-9
+_FEW_FLOWS = 1_000  # Routing so many flows singly takes no longer than routing their sum.
+_SEVERAL_JOBS = -1
+
+
+class Motion(Enum):
+    IN_STEP = "all of it moves at one pace"
+    DIVISIBLE = "it is paced only to simulate faster, and is divided when it contends with another job"
+    FAIR = "each flow has its own rate"
+
+
+@dataclass(eq=False, slots=True)
+class Footprint:
+    """A column's rows. Each is one of its resources, which stands for all that are merged with it."""
+
+    rows: Ints
+    places: Ints  # of those resources in the load's `rows`
+    merged_into: Ints  # for each of the load's rows, its index in `rows`, or -1 if it can never fill
+    busy_s: Floats  # for one unit; inf on a dead resource
+    peak: Floats  # the largest share of each row that the column takes when it runs alone
+    mask: int
+    meets_other_jobs: bool
+    checksum: int  # of its resources' signatures, to tell when newer columns have outdated it
+    flow_busy_s: "csc_array[np.float64] | None" = None  # `rows` x flows, once it has been needed
+
+
+@dataclass(eq=False)
+class Column:
+    """One job's load at one efficiency. `most_rate`, in units a second, is finite for a standing load."""
+
+    load: Usage
+    efficiency: Efficiency
+    job: PlacedJob
+    motion: Motion
+    most_rate: float
+    number: int
+    footprint: Footprint = field(init=False)
+    version: int = -1  # of the `Contention` when the footprint was last checked
+    limit_row: int | None = None  # a row of its own, which holds it to `most_rate`
+    weights: dict[tuple[int, float], float] = field(default_factory=dict)
+
+    @property
+    def phase_load(self) -> Load:
+        assert isinstance(self.load, Load), "kernels have no flows"
+        return self.load
+
+    @property
+    def job_weight(self) -> float:
+        """A job's weight is a traffic class, so it does not apply to kernels."""
+        return self.job.weight if isinstance(self.load, Load) else 1.0
+
+
+class _ResourceTables:
+    """What is known of each resource. Zeros take no memory until they are written, so the cost is local."""
+
+    def __init__(self, resources: int) -> None:
+        self.signature = np.zeros(resources, np.uint64)  # a hash of who uses it, and how
+        self.users = np.zeros(resources, np.uint64)  # a hash of who uses it
+        self.job = np.zeros(resources, np.int32)  # 0 for none, a job's number, or _SEVERAL_JOBS
+        self.row = np.zeros(resources, np.int32)  # its row plus 1, once it stands for one
 
 
 class Contention:
-    """The columns that have run on one set of resource capacities, each known by a number."""
+    """The columns that run on one set of resource capacities."""
 
-    def __init__(self, capacity: Patched) -> None:
-        self.capacity = capacity
-        self._columns: list[Column] = []
-        self._number: dict[Column, int] = {}
+    def __init__(self, capacity: Patched, sharing: str, tolerance: float) -> None:
+        self.capacity, self._sharing, self._tolerance = capacity, sharing, tolerance
+        self.rows = 0
+        self.columns: dict[tuple[Usage, Efficiency, PlacedJob, Motion, float], Column] = {}
+        self._unmerged: list[Column] = []
+        self._version = 0
+        self._job_numbers: dict[PlacedJob, int] = {}
+        self._bits: dict[int, int] = {}  # by the hash of a row's users
+        self._bit_of_row: Ints = np.zeros(0, np.int64)
+        self._demand: Floats = np.zeros(0)  # the sum of the peaks of `_in_demand` on each row
+        self._in_demand: set[Footprint] = set()
+        self._contended = 0
         self._rates: dict[tuple[int, ...], list[float]] = {}
-        self._all: _Merged | None = None
-        self._cost_of_all = self._spent_on_few = 0
-        self._is_fair: dict[int, bool] = {}
-        self._peaks: dict[int, tuple[Peaks, Peaks] | None] = {}
 
-    def note_transfer(self, number: int, is_fair: bool) -> None:
-        """Let a column run apart from those with which it could fill no resource."""
-        if number not in self._is_fair or is_fair > self._is_fair[number]:
-            self._is_fair[number], self._all = is_fair, None
-            self._peaks.pop(number, None)
+    @cached_property
+    def _tables(self) -> _ResourceTables:
+        return _ResourceTables(len(self.capacity))
 
-    def number(self, column: Column) -> int:
-        """Return a column's number. Making all of them known early saves merging again."""
-        number = self._number.setdefault(column, len(self._columns))
-        if number == len(self._columns):
-            self._columns.append(column)
-            self._cost_of_all += len(column[0].rows) + _MERGE_OVERHEAD_ROWS
-        return number
+    def column(
+        self, load: Usage, efficiency: Efficiency, job: PlacedJob, motion: Motion, most_rate: float = inf
+    ) -> Column:
+        """Return the column of some work. Making all columns known early saves merging rows again."""
+        key = load, efficiency, job, motion, most_rate
+        if (column := self.columns.get(key)) is None:
+            column = self.columns[key] = Column(*key, number=len(self.columns))
+            self._unmerged.append(column)
+        return column
 
-    def _merged(self, numbers: Iterable[int]) -> "_Merged":
-        """Return a table that holds these columns.
+    def new_rows(self, count: int) -> Ints:
+        self.rows += count
+        if self.rows > len(self._demand):
+            self._demand = np.pad(self._demand, (0, self.rows))
+            self._bit_of_row = np.pad(self._bit_of_row, (0, self.rows))
+        return np.arange(self.rows - count, self.rows)
 
-        Only they are merged, until such small merges have cost as much as one of all columns. So columns
-        that become known one at a time do not each pay for all the earlier ones.
-        """
-        if self._all is not None and len(self._all.place) == len(self._columns):
-            return self._all
-        wanted = sorted(set(numbers))
-        if self._all is not None and wanted[-1] in self._all.place:
-            return self._all
-        self._spent_on_few += sum(len(self._columns[n][0].rows) + _MERGE_OVERHEAD_ROWS for n in wanted)
-        if self._spent_on_few < self._cost_of_all:
-            return self._table(wanted)
-        self._all, self._spent_on_few = self._table(range(len(self._columns))), 0
-        return self._all
+    # Merging resources into rows.
 
-    def _table(self, numbers: Sequence[int]) -> "_Merged":
-        peaks = [self._peaks_of(number) for number in numbers]
-        return _Merged(self._columns, numbers, self.capacity, peaks, [self._is_fair.get(n) for n in numbers])
+    def update(self, columns: Iterable[Column]) -> None:
+        """Bring the footprints of some columns up to date."""
+        tables = self._tables
+        if self._unmerged:
+            for column in self._unmerged:
+                self._merge(column)
+            self._unmerged, self._version = [], self._version + 1
+        for column in columns:
+            if column.version != self._version:
+                signature = tables.signature[column.load.rows]
+                if column.version < 0 or column.footprint.checksum != int(signature.sum()):
+                    column.footprint = self._footprint(column, signature)
+                column.version = self._version
 
-    def _peaks_of(self, number: int) -> tuple[Peaks, Peaks] | None:
-        if number in self._is_fair and number not in self._peaks:
-            load, efficiency = self._columns[number]
-            assert isinstance(load, Load)
-            rates, self._peaks[number] = load.raw_rates(efficiency, self.capacity), None
-            if rates.all() and not self._is_fair[number]:
-                self._peaks[number] = peaks_in_step(load.per_unit / rates, load.rows)
-            elif rates.all() and np.diff((busy := load.flow_usage.copy()).indptr).all():
-                busy.data /= rates[busy.indices]
-                self._peaks[number] = peaks_of(busy, load.rows)
-        return self._peaks.get(number)
+    def _merge(self, column: Column) -> None:
+        tables, resources, identity = self._tables, column.load.rows, _identity(column)
+        use = hashed(column.load.busy_s(column.efficiency, self.capacity))
+        if column.motion is not Motion.IN_STEP:
+            use = use + self._flow_hashes(column)
+        tables.signature[resources] += rehash(use ^ identity, 0)
+        tables.users[resources] += identity
+        job, before = (
+            self._job_numbers.setdefault(column.job, len(self._job_numbers) + 1),
+            tables.job[resources],
+        )
+        tables.job[resources] = np.where((before == 0) | (before == job), job, _SEVERAL_JOBS)
 
-    def neighbours(self, numbers: Set[int], others: Set[int]) -> dict[int, Set[int]]:
-        """Return, for each of `numbers`, those of `others` that have a resource in common with it."""
-        if not others or (len(others) == 1 and others == numbers):
-            return dict.fromkeys(numbers, others)
-        table = self._merged(chain(numbers, others))
-        return {number: table.neighbours[number] & others for number in numbers}
+    def _lists_flows(self, column: Column) -> bool:
+        """Tell whether a column's flows have been routed singly, or soon can be."""
+        load = column.phase_load
+        if column.motion is not Motion.FAIR:
+            return False
+        return self._sharing == "fair" or load.phase.flows <= _FEW_FLOWS or not load.has_equal_flows
 
-    def weights(self, numbers: tuple[int, ...]) -> list[float]:
-        return self._merged(numbers).weights(numbers)
-
-    def rates(self, numbers: tuple[int, ...]) -> list[float]:
-        """Return the units that each column does in a second; 0 if it crosses a dead link."""
-        if numbers not in self._rates:
-            if len(numbers) == 1:
-                self._rates[numbers] = [1 / self._alone_s(*self._columns[numbers[0]])]
+    def _flow_hashes(self, column: Column) -> Hashes:
+        """Return a hash for each resource of the flows that cross it, and their shares."""
+        load = column.phase_load
+        if self._lists_flows(column):
+            return rehash(load.distinct_flow_usage.kind.astype(np.uint64), 1)
+        # With flows of random sizes, only resources that carry the same flows have the same load.
+        carried = np.zeros(len(load.rows))
+        for pattern in (leg.pattern for leg in load.phase.legs):
+            if isinstance(pattern, Pairs):
+                probe = summed_loads(load.router, replace(pattern, amount=probe_values(pattern.count)))
             else:
-                self._rates[numbers] = self._merged(numbers).rates(numbers)
-        return self._rates[numbers]
+                sends, receives = probe_values(2 * len(pattern.member)).reshape(2, -1)
+                sends, receives = sends * (pattern.sends > 0), receives * (pattern.receives > 0)
+                probe = summed_loads(load.router, replace(pattern, sends=sends, receives=receives))
+            carried += probe.at(load.rows)
+        return hashed(carried)
 
-    def _alone_s(self, usage: Usage, efficiency: Efficiency) -> float:
-        if isinstance(usage, Load) and self.capacity is usage.router.resources.capacity:
-            return usage.paced_s(efficiency)  # known from planning, with no pass over its rows
-        return float(_busy_s((usage, efficiency), self.capacity).max())
+    def _footprint(self, column: Column, signature: Hashes) -> Footprint:
+        tables, load = self._tables, column.load
+        places, merged_into = _first_of_each(signature)
+        busy_s = load.busy_s(column.efficiency, self.capacity)[places]
+        flow_busy_s = None
+        if np.isinf(busy_s).any():
+            peak = most = np.ones(len(places))
+        else:
+            peak = busy_s * min(1 / busy_s.max(), column.most_rate)
+            if column.motion is Motion.IN_STEP:
+                most = busy_s / busy_s.max()
+            elif self._lists_flows(column):
+                flow_busy_s = self._flow_busy_s(column, places)
+                most = _peak_of_flows(flow_busy_s)
+            else:
+                most = _peak_at_full_nics(load, places, busy_s)
+            if column.motion is Motion.FAIR:
+                peak = most
+            elif column.motion is Motion.DIVISIBLE and not column.phase_load.has_equal_flows:
+                peak = np.maximum(peak, _first_burst(load, places, busy_s))
 
+        # A resource that only this column uses matters only if the column can fill it.
+        users = tables.users[load.rows[places]]
+        is_kept = (users != _identity(column)) | (most >= 1 - _ROUNDING)
+        places, resources = places[is_kept], load.rows[places[is_kept]]
+        is_new = tables.row[resources] == 0
+        tables.row[resources[is_new]] = self.new_rows(int(is_new.sum())) + 1
+        rows = tables.row[resources].astype(np.int64) - 1
+        user_sets, user_set = np.unique(users[is_kept], return_inverse=True)
+        bits = np.array([self._bits.setdefault(key, len(self._bits)) for key in user_sets.tolist()])
+        self._bit_of_row[rows] = bits[user_set]
+        if column.most_rate < inf and column.limit_row is None:
+            column.limit_row = int(self.new_rows(1)[0])
+        return Footprint(
+            rows,
+            places,
+            np.where(is_kept, is_kept.cumsum() - 1, -1).astype(np.int32)[merged_into],
+            busy_s[is_kept],
+            peak[is_kept],
+            self._mask(bits),
+            bool((tables.job[resources] == _SEVERAL_JOBS).any()),
+            int(signature.sum()),
+            None if flow_busy_s is None else flow_busy_s[is_kept],
+        )
 
-def _busy_s(column: Column, capacity: Patched) -> Floats:
-    """Return the seconds that one unit keeps each of its rows busy; inf on a dead one."""
-    usage, efficiency = column
-    rates = capacity[usage.rows]
-    return np.where(rates > 0, ratio(usage.raw_amounts(efficiency), rates), np.inf)
+    def _mask(self, bits: Ints) -> int:
+        is_set = np.zeros(len(self._bits), np.bool_)
+        is_set[bits] = True
+        return int.from_bytes(np.packbits(is_set, bitorder="little").tobytes(), "little")
 
+    def flow_busy_s(self, column: Column) -> "csc_array[np.float64]":
+        """Return the footprint's rows x flows: the seconds that one byte of each flow keeps each row busy."""
+        footprint = column.footprint
+        if footprint.flow_busy_s is None:
+            footprint.flow_busy_s = self._flow_busy_s(column, footprint.places)
+        return footprint.flow_busy_s
 
-class _Merged:
-    """Some columns side by side, with one row for all the resources that they load alike."""
+    def _flow_busy_s(self, column: Column, places: Ints) -> "csc_array[np.float64]":
+        kind, usage = column.phase_load.distinct_flow_usage
+        busy_s = usage[kind[places]].tocsc()
+        with np.errstate(divide="ignore"):
+            busy_s.data /= column.load.payload_rates(column.efficiency, self.capacity)[places][busy_s.indices]
+        return busy_s
 
-    def __init__(
-        self,
-        columns: Sequence[Column],
-        numbers: Sequence[int],
-        capacity: Patched,
-        peaks: Sequence[tuple[Peaks, Peaks] | None],
-        are_fair: Sequence[bool | None],
-    ) -> None:
+    # Sharing the rows.
+
+    def contended(self, running: Iterable[Column]) -> int:
+        """Return the mask of the rows that jobs share, and that the running columns together could fill."""
+        if len(self._job_numbers) < 2:
+            return 0
+        in_demand = {column.footprint for column in running if column.footprint.meets_other_jobs}
+        if in_demand != self._in_demand:
+            for footprint in self._in_demand - in_demand:
+                self._demand[footprint.rows] -= footprint.peak
+            for footprint in in_demand - self._in_demand:
+                self._demand[footprint.rows] += footprint.peak
+            self._in_demand = in_demand
+            self._contended = self._mask(self._bit_of_row[self._demand > 1 + _ROUNDING])
+        return self._contended
+
+    def rates(self, columns: Sequence[Column]) -> list[float]:
+        """Return the units a second of columns that run together, each as a whole; 0 on a dead link.
+
+        A training step meets the same few columns in thousands of combinations, so the rates are cached.
+        """
+        key = tuple([column.number for column in columns])
+        if (rates := self._rates.get(key)) is None:
+            rates = [self._rate_alone(columns[0])] if len(key) == 1 else self._shared_rates(columns)
+            self._rates[key] = rates
+        return rates
+
+    def _rate_alone(self, column: Column) -> float:
+        load = column.load
+        if isinstance(load, Load) and self.capacity is load.router.resources.capacity:
+            # The time is known from planning, with no pass over the rows.
+            is_fair = column.motion is Motion.FAIR
+            alone_s = (
+                load.fair_s(column.efficiency, self._tolerance)
+                if is_fair
+                else load.paced_s(column.efficiency)
+            )
+        else:
+            alone_s = float(load.busy_s(column.efficiency, self.capacity).max())
+        return min(1 / alone_s, column.most_rate)
+
+    def _shared_rates(self, columns: Sequence[Column]) -> list[float]:
         from scipy.sparse import csc_array
 
-        self.place = {number: place for place, number in enumerate(numbers)}
-        self._usages = [columns[number][0] for number in numbers]
-        resources, row = distinct(np.concatenate([usage.rows for usage in self._usages]))
-        rows = np.split(row, offsets(np.array([len(usage.rows) for usage in self._usages]))[1:-1])
-
-        busy_s = [_busy_s(columns[number], capacity) for number in numbers]
-        self._stalled = np.array([np.isinf(busy).any() for busy in busy_s])
-        busy_s = [np.ones(len(b)) if stalled else b for b, stalled in zip(busy_s, self._stalled, strict=True)]
-        mix = np.zeros(len(resources), np.uint64)  # a hash of how busy each column keeps the resource
-        for place, (own, busy) in enumerate(zip(rows, busy_s, strict=True)):
-            mix[own] += rehash(rehash(np.rint(busy / busy.max() * 2.0**40).astype(np.uint64), 0), place)
-        starts = offsets(np.array([len(own) for own in rows]))
-        whole = csc_array((np.concatenate(busy_s), row, starts), shape=(len(resources), len(rows)))
-
-        # Of the resources that a column has to itself, only the busiest can limit it.
-        is_shared = np.bincount(row) > 1
-        matters = is_shared.copy()
-        for own, busy in zip(rows, busy_s, strict=True):
-            matters[own[np.argmax(busy >= busy.max() * (1 - 1e-11))]] = True
-        kept = np.flatnonzero(matters)
-        kept = kept[np.sort(np.unique(mix[kept], return_index=True)[1])]
-        self._resources, self._busy_s = resources[kept], whole[kept].tocsc()
-        self._busy_s.sort_indices()
-        self._weights: dict[tuple[int, int, float], float] = {}
-
-        joins = np.zeros(len(resources), np.bool_)
-        for own in (own for own, peak in zip(rows, peaks, strict=True) if peak is None):
-            joins[own] = True
-        if any(peaks):
-            joins[resources.searchsorted(may_fill([peak for peak in peaks if peak]))] = True
-        # A paced column's weight depends on all that it meets, so it runs apart only if nothing holds it
-        # back.
-        paced = [
-            own for own, peak, is_fair in zip(rows, peaks, are_fair, strict=True) if peak and not is_fair
-        ]
-        while held := [own for own in paced if (joins[own] & is_shared[own]).any() and not joins[own].all()]:
-            joins[np.concatenate(held)] = True
-        joining = np.flatnonzero(joins & is_shared)
-        touches = (whole[joining[np.unique(mix[joining], return_index=True)[1]]] > 0).astype(np.float64)
-        meets = (touches.T @ touches).tocsr()
-        met = np.split(np.array(numbers)[meets.indices], meets.indptr[1:-1])
-        self.neighbours = {
-            number: {number, *part.tolist()} for number, part in zip(numbers, met, strict=True)
-        }
-
-    def weights(self, numbers: tuple[int, ...]) -> list[float]:
-        """Return each column's flows for a unit at its bottleneck: its resource that these want most.
-
-        A ring's bottleneck alone is scale-up, where it is one large flow. Beside a neighbour on the NICs it
-        is there, where the same ring is many small ones.
-        """
-        places, copies, usage = self._among(numbers)
-        return list(self._weights_of(places, np.bincount(copies), usage)[copies].tolist())
-
-    def _among(self, numbers: tuple[int, ...]) -> tuple[Ints, Ints, "csc_array[np.float64]"]:
-        """Return the distinct columns' places, which of them each number is, and their busy times."""
-        places, copies = distinct(np.array([self.place[number] for number in numbers]))
-        return places, copies, self._busy_s[:, places]
-
-    def _weights_of(self, places: Ints, counts: Ints, usage: "csc_array[np.float64]") -> Floats:
-        first, column = usage.indptr[:-1], np.repeat(np.arange(len(places)), np.diff(usage.indptr))
-        wants = usage.data / np.maximum.reduceat(usage.data, first)[column]
-        demand = (
-            sum_by(usage.indices, wants * counts[column], len(self._resources))[usage.indices] + 1e-6 * wants
-        )
-        is_most = demand >= np.maximum.reduceat(demand, first)[column] * (1 - 1e-11)
-        rows = np.minimum.reduceat(np.where(is_most, usage.indices, len(self._resources)), first)
-        peers = max(self._usages[place].peers for place in places.tolist())
-        keys = [(place, row, peers) for place, row in zip(places.tolist(), rows.tolist(), strict=True)]
-        for place, row, _ in set(keys).difference(self._weights):
-            own = self._usages[place]
-            self._weights[place, row, peers] = own.weight(
-                int(own.rows.searchsorted(self._resources[row])), peers
-            )
-        return np.array([self._weights[key] for key in keys])
-
-    def rates(self, numbers: tuple[int, ...]) -> list[float]:
         from rackfabric.solver.reference import max_min_rates
 
-        places, copies, usage = self._among(numbers)
-        counts, moving = np.bincount(copies), np.flatnonzero(~self._stalled[places])
-        weight = self._weights_of(places, counts, usage)[moving]
-        usage = usage if len(moving) == len(places) else usage[:, moving]
-        usage.data *= np.repeat(weight * counts[moving], np.diff(usage.indptr))
-        rates = np.zeros(len(places))
-        rates[moving] = weight * max_min_rates(usage, np.ones(usage.shape[0]))
-        return list(rates[copies].tolist())
+        weight = self.weights(columns, columns)
+        if len({column.job for column in columns}) > 1:
+            weight = {column: own * column.job_weight for column, own in weight.items()}
+        moving = [column for column in weight if np.isfinite(column.footprint.busy_s).all()]
+        rate = dict.fromkeys(weight, 0.0)
+        if moving:
+            copies = Counter(columns)
+            rows, busy_s = zip(*map(entries_in_step, moving), strict=True)
+            lengths = np.array([len(own) for own in rows])
+            used, row = distinct(np.concatenate(rows))
+            scale = np.repeat([weight[column] * copies[column] for column in moving], lengths)
+            usage = csc_array(
+                (np.concatenate(busy_s) * scale, row, offsets(lengths)), (len(used), len(moving))
+            )
+            for column, level in zip(moving, max_min_rates(usage, np.ones(len(used))).tolist(), strict=True):
+                rate[column] = level * weight[column]
+        return [rate[column] for column in columns]
+
+    def weights(self, wanted: Iterable[Column], together: Sequence[Column]) -> dict[Column, float]:
+        """Return each wanted column's flows for a unit at its bottleneck, the row that is most in demand.
+
+        A ring's bottleneck alone is scale-up, where it is one large flow. Beside a neighbour on the NICs it
+        is there, where the same ring is many small flows.
+        """
+        copies = Counter(together)
+        lengths = np.array([len(column.footprint.rows) for column in copies])
+        first, owner = offsets(lengths)[:-1], np.repeat(np.arange(len(copies)), lengths)
+        busy_s = np.concatenate([column.footprint.busy_s for column in copies])
+        busy_s[np.isinf(np.maximum.reduceat(busy_s, first))[owner]] = 1.0
+        wants = busy_s / np.maximum.reduceat(busy_s, first)[owner]
+        row = distinct(np.concatenate([column.footprint.rows for column in copies]))[1]
+        demand = sum_by(row, wants * np.array(list(copies.values()))[owner], 0)[row] + 1e-6 * wants
+        is_most = demand >= np.maximum.reduceat(demand, first)[owner] * (1 - 1e-11)
+        most = np.minimum.reduceat(np.where(is_most, np.arange(len(row)), len(row)), first) - first
+        bottleneck = dict(zip(copies, most.tolist(), strict=True))
+        peers, weights = max(column.load.peers for column in copies), {}
+        for column in wanted:
+            key = int(column.footprint.places[bottleneck[column]]), peers
+            if key not in column.weights:
+                column.weights[key] = column.load.weight(*key)
+            weights[column] = column.weights[key]
+        return weights
+
+
+def entries_in_step(column: Column) -> tuple[Ints, Floats]:
+    """Return the rows of a column that moves as a whole, and the seconds that one unit keeps each busy."""
+    rows, busy_s = column.footprint.rows, column.footprint.busy_s
+    if column.limit_row is None:
+        return rows, busy_s
+    return np.append(rows, column.limit_row), np.append(busy_s, 1 / column.most_rate)
+
+
+def is_between_switches(load: Usage, places: Ints) -> Bools:
+    tier = load.router.resources.tier[load.rows[places]]
+    is_between: Bools = (tier > NIC) & (tier < HBM)
+    return is_between
+
+
+def _identity(column: Column) -> Hashes:
+    return rehash(np.array([column.number], np.uint64), 0)
+
+
+def _first_of_each(values: Hashes) -> tuple[Ints, Ints]:
+    """Return where each distinct value first occurs, in ascending order, and each value's index in that."""
+    starts_run = np.ones(len(values), np.bool_)  # Neighbours are mostly equal, so only runs are sorted.
+    starts_run[1:] = values[1:] != values[:-1]
+    heads = np.flatnonzero(starts_run)
+    _, first, kind = np.unique(values[heads], return_index=True, return_inverse=True)
+    first_heads, kind = distinct(first[kind])
+    return heads[first_heads], kind[starts_run.cumsum() - 1]
+
+
+def _peak_of_flows(busy_s: "csc_array[np.float64]") -> Floats:
+    """Return a bound on the share of each row that some flows can take, whatever their rates.
+
+    The flows whose busiest row is the same can together do no more than fill that row. Of equally busy rows,
+    the first is the sender's link, which bounds the uplinks, and the last is the receiver's.
+    """
+    rows, lengths = busy_s.shape[0], np.diff(busy_s.indptr)
+    first, flow = busy_s.indptr[:-1][lengths > 0], expand(lengths[lengths > 0])[0]
+    row = busy_s.indices.astype(np.int64)
+    share = busy_s.data / np.maximum.reduceat(busy_s.data, first)[flow]
+    is_busiest = share >= 1 - _ROUNDING
+    bounds, is_limit = [], np.zeros(rows, np.bool_)
+    for limit in (
+        np.minimum.reduceat(np.where(is_busiest, row, rows), first),
+        np.maximum.reduceat(np.where(is_busiest, row, -1), first),
+    ):
+        pairs, pair = distinct(limit[flow] * rows + row)
+        largest = np.zeros(len(pairs))
+        np.maximum.at(largest, pair, share)
+        bounds.append(sum_by(pairs % rows, largest, rows))
+        is_limit[limit] = True
+    return np.where(is_limit, 1.0, np.minimum(np.minimum(*bounds), 1.0))
+
+
+def _first_burst(load: Usage, places: Ints, busy_s: Floats) -> Floats:
+    """Return the share of each row that flows take at first, while all on a network have the same rate."""
+    burst, network = busy_s * load.flows_per_unit[places], load.network[places]
+    on_scale_up, on_scale_out = (burst[network == number].max(initial=0) for number in (0, 1))
+    return ratio(burst, np.array([on_scale_up, on_scale_out, 0.0, 0.0])[network])
+
+
+def _peak_at_full_nics(load: Usage, places: Ints, busy_s: Floats) -> Floats:
+    """Estimate the same bound without the single flows: the load of each row if every NIC ran flat out."""
+    on_nics_s = busy_s[load.router.resources.tier[load.rows[places]] == NIC]
+    if not len(on_nics_s):
+        return np.ones(len(places))
+    return np.where(is_between_switches(load, places), np.minimum(ratio(busy_s, on_nics_s.min()), 1.0), 1.0)

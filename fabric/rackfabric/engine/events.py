@@ -16,6 +16,11 @@ class EventQueue:
         self._due: list[tuple[float, int, Action]] = []
         self._order = count()
 
+    @property
+    def next_s(self) -> float:
+        """When the next action is due; inf if there is none."""
+        return self._due[0][0] if self._due else inf
+
     def at(self, time_s: float, action: Action) -> None:
         if time_s < inf:
             heappush(self._due, (time_s, next(self._order), action))

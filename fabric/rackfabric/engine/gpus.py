@@ -7,10 +7,11 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Ints
-from rackfabric.engine.load import Efficiency, Usage
+from rackfabric.engine.load import Usage
 from rackfabric.engine.planner import Planner
-from rackfabric.engine.pools import Stream
+from rackfabric.engine.streams import Stream
 from rackfabric.jobs.tasks import KernelTime
+from rackfabric.library.timing import Efficiency
 
 FULL_SPEED = Efficiency()
 
@@ -48,7 +49,7 @@ class KernelLoad(Usage):
 
 
 @dataclass(slots=True)
-class _Running:
+class _RunningKernels:
     gpus: int  # the number of its set of GPUs
     collectives: int  # how many run on compute units of those GPUs
     since_s: float
@@ -68,7 +69,7 @@ class ComputeUnits:
         self._sets: list[Ints] = []
         self._overlapping: list[set[int]] = []  # for each set, those that have a GPU in common with it
         self._held: Counter[int] = Counter()
-        self._running: dict[Stream, _Running] = {}
+        self._running: dict[Stream, _RunningKernels] = {}
 
     def number_of(self, gpus: Ints) -> int:
         gpus = np.unique(gpus)
@@ -85,7 +86,7 @@ class ComputeUnits:
     def start_kernels(self, kernels: Stream, gpus: int, now_s: float) -> Efficiency:
         """Note that some kernels start, and return the efficiency at which they do."""
         collectives = sum(self._held[other] for other in self._overlapping[gpus])
-        self._running[kernels] = _Running(gpus, collectives, now_s)
+        self._running[kernels] = _RunningKernels(gpus, collectives, now_s)
         return self.slowed if collectives else FULL_SPEED
 
     def end_kernels(self, kernels: Stream, now_s: float) -> float:

@@ -4,48 +4,61 @@ from dataclasses import replace
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats
 from rackfabric.base.patched import Patched
-from rackfabric.collectives.traffic import Pairs
+from rackfabric.engine.aggregation import FlowClasses, flow_starts_s
 from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan, PlannedPhase
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.routes import Relays
+from rackfabric.jobs.tasks import Delay, PlacedJob, Task
 from rackfabric.library.timing import phase_time
 
 
-def starts_s(pairs: Pairs, late_s: Patched) -> Floats:
-    """Return how late each flow starts: it needs both of its ends."""
-    later_s: Floats = np.maximum(late_s[pairs.source], late_s[pairs.target])
-    return later_s
+def lateness_s(job: PlacedJob, task: Task, start_s: float, cluster_gpus: int) -> Patched:
+    """Return how long after a task's start each GPU of the cluster is ready for it."""
+    late_s = np.zeros(len(job.gpus))
+    for delays_s, gone_s in ((job.late_s, start_s - job.start_s), (task.late_s, 0.0)):
+        if delays_s:
+            late_s[list(delays_s)] += np.maximum(np.array(list(delays_s.values())) - gone_s, 0)
+    ranks = slice(None) if isinstance(task.work, Delay) else task.work.ranks
+    gpus, first = np.unique(job.gpus[ranks], return_index=True)
+    return Patched(np.broadcast_to(0.0, cluster_gpus), gpus, late_s[ranks][first])
 
 
 def may_go_ahead(planner: Planner, load: Load) -> bool:
     """Tell whether a load's other flows need not wait for a late rank.
 
-    A balancing library schedules what it relays around a fault. Else the late rank's traffic would have all
-    the rack's NICs to itself, and losing its own would be a gain.
+    A balancing library schedules what it relays around a fault. Otherwise the late rank's traffic would have
+    all the rack's NICs to itself, and losing its own NICs would be a gain.
     """
     return load.has_flows and not (load.relayed and planner.routes.balances and planner.cluster.faults)
 
 
-def for_late_ranks(planner: Planner, plan: Plan, relays: Relays | None, late_s: Patched) -> Plan:
-    """Return the plan with its first phase as flows on the plain routes, if it then ends sooner."""
+def for_late_ranks(planner: Planner, plan: Plan, relays: Relays | None, late_s: Patched) -> tuple[Plan, bool]:
+    """Return the plan to run, and whether the flows of its first phase go ahead of the late ranks.
+
+    A paced phase takes the plain routes as flows, if it then ends sooner than by waiting.
+    """
     if not plan.phases or not (first := plan.phases[0]).transfer_s:
-        return plan
-    if first.fair:
-        in_step = replace(plan, phases=(replace(first, fair=False), *plan.phases[1:]))
-        return plan if may_go_ahead(planner, first.load) else in_step
+        return plan, False
+    if first.fair or (planner.sharing == "auto" and not first.in_step):
+        if may_go_ahead(planner, first.load):
+            return plan, True
+        return replace(plan, phases=(replace(first, fair=False, in_step=True), *plan.phases[1:])), False
     phase, mode = first.load.phase, plan.mode
-    if phase.pipelined or planner.sharing_for((phase,), lockstep=False) != "fair":
-        return plan
+    if phase.pipelined or planner.sharing == "paced":
+        return plan, False
     if not may_go_ahead(planner, load := planner.routes.plain(phase, relays)):
-        return plan
-    sizes, begins_s = load.pairs.amount * plan.size_bytes, starts_s(load.pairs, late_s)
+        return plan, False
+    is_fair = planner.sharing_for((phase,), lockstep=False) == "fair"
+    if is_fair:
+        sizes, starts_s = load.pairs.amount * plan.size_bytes, flow_starts_s(load.pairs, late_s)
+        ends_s = load.flows_end_s(mode.efficiency, planner.tolerance, sizes, starts_s)
+    else:
+        ends_s = FlowClasses.of(load, late_s).ends_s(load, mode.efficiency, plan.size_bytes)
     latency_s = plan.repeat * phase_time(mode, load, plan.size_bytes / plan.repeat).latency_s
-    as_flows_s = latency_s + load.flows_end_s(mode.efficiency, planner.tolerance, sizes, begins_s).max()
-    if as_flows_s >= late_s.values.max(initial=0) + first.latency_s + first.transfer_s:
-        return plan
-    transfer_s = plan.size_bytes * float(load.fair_finish_s(mode.efficiency, planner.tolerance).max())
-    as_flows = PlannedPhase(load, True, latency_s, transfer_s)
-    return replace(plan, sharing="fair", phases=(as_flows, *plan.phases[1:]))
+    if latency_s + ends_s.max() >= late_s.values.max(initial=0) + first.latency_s + first.transfer_s:
+        return plan, False
+    byte_s = load.fair_s(mode.efficiency, planner.tolerance) if is_fair else load.paced_s(mode.efficiency)
+    as_flows = PlannedPhase(load, is_fair, latency_s, plan.size_bytes * byte_s, in_step=False)
+    return replace(plan, sharing="fair" if is_fair else "paced", phases=(as_flows, *plan.phases[1:])), True

@@ -5,28 +5,50 @@ together. So one routing and one solve serve a whole sweep.
 """
 
 from functools import cached_property
+from math import prod
 from operator import truediv
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Floats, Ints, distinct, ratio
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct, distinct_rows, ratio
 from rackfabric.base.patched import Patched
 from rackfabric.collectives.schedule import Phase
-from rackfabric.collectives.traffic import Pairs, ThroughSwitch
+from rackfabric.collectives.traffic import AllPairs, Pairs, ThroughSwitch
 from rackfabric.engine.bottleneck import Bottleneck, busiest, hottest
-from rackfabric.engine.flow_rows import RowKinds
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import Routed, all_listed, flow_loads, summed_loads
+from rackfabric.routing.recorder import Hashes, rehash, uniform
 from rackfabric.routing.resources import NETWORK_OF_TIER, NETWORKS, RESOURCE_TIERS
 from rackfabric.routing.router import Router
 from rackfabric.topology.clos import between_halls_s
 
 if TYPE_CHECKING:
-    from scipy.sparse import csc_array
+    from scipy.sparse import csc_array, csr_array
 
 _FEW_ENTRIES = 10_000  # Below this, merging identical rows takes longer than solving the problem.
 _LEAST_UNEVENNESS, _MOST_UNEVENNESS = 0.002, 0.02
+
+
+def hashed(values: Floats) -> Hashes:
+    """Return the same hash for numbers that differ only by rounding, but for a rare few at a boundary."""
+    bits = np.ascontiguousarray(values, np.float64).view(np.uint64)
+    return rehash((bits + np.uint64(1 << 10)) >> np.uint64(11), 0)
+
+
+def probe_values(count: int) -> Floats:
+    """Return fixed random numbers from 1 to 2. Only equal rows have equal products with them."""
+    return 1 + uniform(rehash(np.arange(count, dtype=np.uint64), 0))
+
+
+class DistinctRows(NamedTuple):
+    """A matrix of resources x flows without its repeated rows. Its row i is `usage[kind[i]]`.
+
+    A flow that is striped over every spine crosses hundreds of resources, of which about ten differ.
+    """
+
+    kind: Ints
+    usage: "csr_array[np.float64]"
 
 
 class Usage:
@@ -40,10 +62,15 @@ class Usage:
         network: Ints = NETWORK_OF_TIER[self.router.resources.tier[self.rows]]
         return network
 
-    def raw_amounts(self, efficiency: Efficiency) -> Floats:
-        """Return what one unit takes of the raw rate of each of `rows`."""
-        amounts: Floats = np.array(efficiency, np.float64)[self.network]
-        return np.divide(self.per_unit, amounts, out=amounts)
+    def payload_rates(self, efficiency: Efficiency, capacity: Patched) -> Floats:
+        """Return the useful bytes a second that each of `rows` can carry."""
+        rates: Floats = capacity[self.rows] * np.array(efficiency, np.float64).take(self.network)
+        return rates
+
+    def busy_s(self, efficiency: Efficiency, capacity: Patched) -> Floats:
+        """Return the seconds that one unit keeps each of `rows` busy; inf on a dead one."""
+        with np.errstate(divide="ignore"):
+            return self.per_unit / self.payload_rates(efficiency, capacity)
 
     @cached_property
     def flows_per_unit(self) -> Floats:
@@ -85,7 +112,6 @@ class Load(Usage):
         self._unpipelined_legs_s: list[list[float]] = (legs_s.reshape(-1, len(NETWORKS)) * depths).tolist()
         self._finish_s: dict[tuple[Efficiency, float], Floats] = {}
         self._bottlenecks: dict[Efficiency, Bottleneck] = {}
-        self._cached_flow_rows: tuple[Ints, csc_array[np.float64]] | None = None
 
     @property
     def has_flows(self) -> bool:
@@ -137,20 +163,29 @@ class Load(Usage):
         return place, self.rows[place] == resources
 
     @cached_property
-    def flow_kinds(self) -> RowKinds:
-        return RowKinds.of(self.flow_usage)
+    def distinct_flow_usage(self) -> DistinctRows:
+        products = self.flow_usage @ probe_values(3 * self.flow_usage.shape[1]).reshape(-1, 3)
+        first, kind = distinct_rows(hashed(np.asarray(products)))
+        return DistinctRows(kind, self.flow_usage[first].tocsr())
 
-    def flows_on(self, places: Ints) -> "csc_array[np.float64]":
-        """Return some rows of `flow_usage`. The last answer is cached, because callers mostly repeat it."""
-        kinds = self.flow_kinds.kind[places]
-        if self._cached_flow_rows is None or not np.array_equal(kinds, self._cached_flow_rows[0]):
-            self._cached_flow_rows = kinds, self.flow_kinds.usage[kinds].tocsc()
-        return self._cached_flow_rows[1]
+    @cached_property
+    def has_equal_flows(self) -> bool:
+        smallest, largest = np.inf, 0.0
+        for leg in self.phase.legs:
+            pattern = leg.pattern
+            factors = [pattern.amount] if isinstance(pattern, Pairs) else [pattern.sends, pattern.receives]
+            if isinstance(pattern, Pairs | AllPairs) and all(factor.any() for factor in factors):
+                smallest = min(smallest, leg.times * prod(factor[factor > 0].min() for factor in factors))
+                largest = max(largest, leg.times * prod(factor.max() for factor in factors))
+        return bool(largest <= smallest * (1 + 1e-13))
 
-    def raw_rates(self, efficiency: Efficiency, capacity: Patched) -> Floats:
-        """Return the payload bytes a second that each of `rows` can carry."""
-        rates: Floats = capacity[self.rows] * np.array(efficiency, np.float64).take(self.network)
-        return rates
+    def fair_s(self, efficiency: Efficiency, tolerance: float) -> float:
+        """Return the seconds for each byte under max-min sharing."""
+        # The slowest max-min rate never falls when a flow ends. So equal flows all end by the time that
+        # the busiest link needs, and no solve is needed.
+        if self.has_equal_flows:
+            return self.paced_s(efficiency)
+        return float(self.fair_finish_s(efficiency, tolerance).max())
 
     def fair_finish_s(self, efficiency: Efficiency, tolerance: float) -> Floats:
         """Return when each flow ends under max-min sharing, for each byte."""
@@ -165,15 +200,32 @@ class Load(Usage):
         self, efficiency: Efficiency, tolerance: float, sizes: Floats, starts_s: Floats
     ) -> Floats:
         """Return when each flow ends under max-min sharing, given its size and its start."""
-        from rackfabric.solver.events import advance
+        from rackfabric.solver.batch import solve
 
-        usage, capacity = self.flow_usage, self.raw_rates(efficiency, self.router.resources.capacity)
-        if usage.nnz > _FEW_ENTRIES:
-            kind, rates, usage = self.flow_kinds.kind, capacity, self.flow_kinds.usage.tocsc()
-            capacity = np.full(usage.shape[0], np.inf)
-            np.minimum.at(capacity, kind, rates)
-        one_group = np.zeros(len(sizes), np.int64)
-        return advance(usage, capacity, sizes, starts_s, one_group, np.inf, tolerance).finish_s
+        return solve(*self._problem_alone(efficiency), sizes, starts_s, tolerance)
+
+    def fair_progress(self, efficiency: Efficiency, tolerance: float, times_s: Floats) -> list[Floats]:
+        """Return what is left of each flow at some ascending times. Sizes and times are for each byte."""
+        from rackfabric.solver.resumable import Solver
+
+        usage, capacity = self._problem_alone(efficiency)
+        solver = Solver(capacity, tolerance)
+        flows, lefts = solver.add(usage, self.pairs.amount), list[Floats]()
+        for time_s in times_s.tolist():
+            if solver.run_until(time_s):
+                break
+            lefts.append(solver.remaining(flows))
+        return lefts + [np.zeros(self.pairs.count)] * (len(times_s) - len(lefts))
+
+    def _problem_alone(self, efficiency: Efficiency) -> tuple["csc_array[np.float64]", Floats]:
+        """Return the flows' usage of the resources, and the capacities of these."""
+        rates = self.payload_rates(efficiency, self.router.resources.capacity)
+        if self.flow_usage.nnz <= _FEW_ENTRIES:
+            return self.flow_usage, rates
+        kind, usage = self.distinct_flow_usage
+        capacity = np.full(usage.shape[0], np.inf)
+        np.minimum.at(capacity, kind, rates)
+        return usage.tocsc(), capacity
 
     def utilization(self, efficiency: Efficiency) -> Floats:
         """Return the seconds that one byte keeps each of `rows` busy."""

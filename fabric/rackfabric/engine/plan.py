@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from rackfabric.base.approximations import THRESHOLDS, Approximation
 from rackfabric.engine.bottleneck import Bottleneck
 from rackfabric.engine.load import Load
 from rackfabric.library.interface import Form
@@ -22,6 +23,13 @@ class PlannedPhase:
     latency_s: float
     transfer_s: float
     in_step: bool = True
+
+    @cached_property
+    def paces_unequal_flows(self) -> bool:
+        """Whether fair sharing could give another time, even with the fabric to itself."""
+        return (
+            bool(self.transfer_s) and not self.fair and self.load.has_flows and not self.load.has_equal_flows
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,3 +96,15 @@ class Plan:
     def estimated(self) -> bool:
         """Whether ECMP's collisions were drawn statistically instead of hashed."""
         return any(load.estimated for load in self.loads)
+
+    @cached_property
+    def approximations(self) -> list[Approximation]:
+        """The approximations in the plan's own time."""
+        used: list[Approximation] = []
+        if any(phase_plan.paces_unequal_flows for phase_plan in self.phases):
+            used.append("paced")
+        if self.estimated:
+            used.append("estimated-ecmp")
+        if self.routing_gap > THRESHOLDS.routing_gap:
+            used.append("routing-cut-short")
+        return used

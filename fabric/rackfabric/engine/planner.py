@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from rackfabric.base import limits, progress
+from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import Ints, distinct_pairs
 from rackfabric.base.errors import InputError, NoAnswerError, choose
 from rackfabric.base.options.common import SHARINGS
@@ -30,11 +31,9 @@ from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.topology.wiring import Graph, Mesh
 
-_AUTO_FAIR_ENTRIES = 2_000_000
 _SURELY_FEW_FLOWS = 300
 _FEWEST_ENTRIES_PER_FLOW = 4
 _BYTES_PER_ENTRY = 60
-_WORTH_PACING = 1.01
 
 _Forms = list[tuple[Form, Schedule]]
 
@@ -307,11 +306,11 @@ class Planner:
         load = paced.load
         if not (load.has_flows and paced.transfer_s):
             return paced
-        transfer_s = total_bytes * float(load.fair_finish_s(mode.efficiency, self.tolerance).max())
+        transfer_s = total_bytes * load.fair_s(mode.efficiency, self.tolerance)
         # Balanced phases are always paced. So with balancing, pace plain phases too where that is faster.
         # Otherwise a fault that triggers balancing would speed the phase up.
         may_pace = self.sharing == "auto" and self.routes.balances and load.phase.steps.across
-        if may_pace and transfer_s > paced.transfer_s * _WORTH_PACING:
+        if may_pace and transfer_s > paced.transfer_s * (1 + THRESHOLDS.pacing_gain):
             return paced
         return replace(paced, fair=True, transfer_s=transfer_s)
 
@@ -323,13 +322,13 @@ class Planner:
         flows = max((phase.flows for phase in by_flow), default=0)
         if self.sharing == "auto":
             small = (
-                0 < flows <= limits.MAX_AUTO_FAIR_FLOWS
-                and max(map(self._fair_entries, by_flow)) <= _AUTO_FAIR_ENTRIES
+                0 < flows <= THRESHOLDS.fair_flows
+                and max(map(self.fair_entries, by_flow)) <= THRESHOLDS.fair_entries
             )
             return "fair" if small else "paced"
         entries: float = flows * _FEWEST_ENTRIES_PER_FLOW
         if entries <= limits.MAX_FAIR_ENTRIES:
-            entries = max(map(self._fair_entries, by_flow), default=0)
+            entries = max(map(self.fair_entries, by_flow), default=0)
         if entries > limits.MAX_FAIR_ENTRIES:
             needed_gb, most_gb = (n * _BYTES_PER_ENTRY / 1e9 for n in (entries, limits.MAX_FAIR_ENTRIES))
             raise InputError(
@@ -339,7 +338,7 @@ class Planner:
             )
         return "fair"
 
-    def _fair_entries(self, phase: Phase) -> float:
+    def fair_entries(self, phase: Phase) -> float:
         """Estimate the size of a phase's columns by routing a sample of its flows."""
         if phase not in self._entries:
             entries = 0.0

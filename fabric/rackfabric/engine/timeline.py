@@ -1,6 +1,6 @@
 """What a simulation leaves behind: when each task ran, and what moved when."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.arrays import Floats, Ints
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.patched import Patched
-from rackfabric.engine.approximations import approximations_of
 from rackfabric.engine.load import Load
 from rackfabric.engine.plan import Plan
 from rackfabric.jobs.tasks import KernelTime, PlacedJob, Task
@@ -19,7 +18,7 @@ from rackfabric.topology.cluster import Fault
 
 
 class Sent(NamedTuple):
-    """Bytes sent at a steady rate: of each flow, or for one column of the collective's size."""
+    """Bytes sent between two times: by each flow of the load, or as a part of the collective's size."""
 
     start_s: float
     end_s: float
@@ -41,13 +40,19 @@ class Moves(NamedTuple):
 
 
 class PhaseRun(NamedTuple):
-    """One phase's time in transfer, with each flow's own end if sharing was fair."""
+    """One phase's time in transfer."""
 
     load: Load
     start_s: float
     end_s: float
-    finish_s: Floats | None
+    flow_ends_s: Callable[[], Floats] | None  # a function, because finding them may take a solve
     late_s: float = 0.0  # how long after its start the last rank joined
+    approximation: Approximation | None = None  # in how it shared links with other work
+
+    @property
+    def finish_s(self) -> Floats | None:
+        """When each flow ended, if each had a rate of its own."""
+        return self.flow_ends_s() if self.flow_ends_s else None
 
 
 @dataclass(slots=True, eq=False)
@@ -66,7 +71,12 @@ class TaskRun:
 
     @property
     def approximations(self) -> list[Approximation]:
-        return approximations_of(self.plan) if self.plan else []
+        if self.plan is None:
+            return []
+        used = [phase.approximation for phase in self.phases if phase.approximation]
+        if self.ran_as_planned:  # A weight matters only on a link that filled.
+            used = [name for name in used if name != "weighted-flow"]
+        return in_order([*self.plan.approximations, *used]) if used else self.plan.approximations
 
     @property
     def ran_as_planned(self) -> bool:
@@ -80,7 +90,9 @@ class JobRun:
     tasks: list[TaskRun]
     order: Sequence[int] = ()  # in which the tasks ended
     shorter: "JobRun | None" = None  # the run of the job's `extrapolation`
-    failure: NoAnswerError | None = None  # why it stopped before its end
+    failure: NoAnswerError | None = None  # why it was stopped. Then `tasks` are those that had ended.
+    left_s: float | None = None  # when it was stopped, or its `driver` finished
+    result: Any = None  # what its `driver` finished with
     others_memory_bytes: float = 0.0  # the most HBM that other jobs held on one of its GPUs while it ran
 
     @property
@@ -100,6 +112,8 @@ class JobRun:
 
     @property
     def end_s(self) -> float:
+        if self.left_s is not None:
+            return self.left_s
         end_s, extrapolation = self.last_task_end_s, self.job.extrapolation
         if self.shorter and extrapolation:
             return end_s + extrapolation.times * (end_s - self.shorter.end_s)
@@ -111,7 +125,7 @@ class JobRun:
 
     def summary(self) -> Any:
         """Return the workload's own result, such as a training step's figures; None for a job of steps."""
-        return self.job.summarize and self.job.summarize(self)
+        return self.job.summarize(self) if self.job.summarize and not self.failure else None
 
     def rounds(self, tasks: int) -> list["JobRun"]:
         """Cut a repeated job's run into rounds of so many tasks. Each starts when the one before ends."""
@@ -153,7 +167,7 @@ class Timeline:
 
     @property
     def end_s(self) -> float:
-        return max((run.last_task_end_s for run in self.jobs), default=0.0)
+        return max((run.left_s or run.last_task_end_s for run in self.jobs), default=0.0)
 
 
 def gpu_finish_s(job: JobRun, gpus: int) -> Floats:
@@ -161,9 +175,9 @@ def gpu_finish_s(job: JobRun, gpus: int) -> Floats:
     finish_s = np.full(gpus, max((run.end_s for run in job.tasks if not run.phases), default=job.start_s))
     latest = sorted((phase_run for run in job.tasks for phase_run in run.phases), key=lambda p: p.end_s)
     for phase_run in {phase_run.load: phase_run for phase_run in latest}.values():
-        if phase_run.finish_s is not None:
+        if (flow_ends_s := phase_run.finish_s) is not None:
             for end in (phase_run.load.pairs.source, phase_run.load.pairs.target):
-                np.maximum.at(finish_s, end, phase_run.finish_s)
+                np.maximum.at(finish_s, end, flow_ends_s)
             continue
         for ends in (leg.pattern.endpoints for leg in phase_run.load.phase.legs):
             finish_s[ends] = np.maximum(finish_s[ends], phase_run.end_s)

@@ -14,7 +14,7 @@ from rackfabric.routing.loads import Routed
 from rackfabric.routing.recorder import LoadRecorder
 from rackfabric.routing.router import Router
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.wiring import TIERS
+from rackfabric.topology.wiring import TIERS, Wiring
 
 _LINK_SAMPLES = 40_000_000  # links x spans in a chart over time: at worst about a second's work
 _FEWEST_SPANS, _MOST_SPANS = 8, 240
@@ -159,8 +159,15 @@ class LinkUsage:
     def __init__(self, cluster: Cluster, timeline: Timeline) -> None:
         self._cluster, self._timeline, wiring = cluster, timeline, cluster.wiring
         loads, empty = timeline.moves.loads, np.zeros(0, np.int32)
+        by_flow = {move.load for move in timeline.sent if isinstance(move.size_bytes, np.ndarray)}
         is_split = _split_bundles(cluster, loads)
-        entries = {load: _link_entries(load, is_split) for load in loads}
+        # Consecutive bundles are mostly equal under every load, so only the first of each run is looked at.
+        edges = np.unique(
+            np.concatenate([empty, *(_run_edges(own, is_split, own in by_flow) for own in loads)])
+        )
+        starts_run = np.zeros(len(is_split) + 1, np.bool_)
+        starts_run[edges] = True
+        entries = {load: _link_entries(load, starts_run, is_split) for load in loads}
         links, link_of_entry = distinct(np.concatenate([empty, *(link for _, link, _ in entries.values())]))
         bundles = wiring.links.bundle[links]
         tiers = wiring.bundles.tier[bundles]
@@ -168,13 +175,15 @@ class LinkUsage:
 
         # Equal sums of the loads, under unrelated weights, show equal links. Single flows may differ in
         # their rates, so each link that they cross gets a weight of its own.
-        by_flow = {move.load for move in timeline.sent if isinstance(move.size_bytes, np.ndarray)}
         weighted = [
             load.per_unit[place] * share * (2 + np.sin(link if load in by_flow else k)) / load.per_unit.max()
             for k, (load, (place, link, share)) in enumerate(entries.items())
         ]
         sums = sum_by(link_of_entry, np.concatenate([empty, *weighted]), len(links)) * s_per_byte
-        stands_for = np.where(is_split[bundles], 1, wiring.bundles.link_count[bundles])
+        stands_for, whole = np.ones(len(links), np.int64), ~is_split[bundles]
+        stands_for[whole] = (
+            wiring.first_link[edges[edges.searchsorted(bundles[whole], "right")]] - links[whole]
+        )
         stands_for[s_per_byte == 0] = 0  # Dead links are not counted.
         first, self._class_size = _classes(tiers + sums / (2 * sums.max(initial=0) or 1), stands_for)
         self._class_tier = tiers[first]
@@ -254,8 +263,7 @@ def _split_bundles(cluster: Cluster, loads: Sequence[Load]) -> Bools:
     """Tell which bundles' links may differ: those with damage, with mixed rates or with pinned flows."""
     bundle = cluster.wiring.links.bundle
     is_split = np.zeros(len(cluster.wiring.bundles.tier), np.bool_)
-    new_rate = cluster.wiring.links.rate_bytes_per_s.starts[1:-1]
-    new_rate = new_rate[(new_rate > 0) & (new_rate < len(bundle))]
+    new_rate = _first_links_of_new_rates(cluster.wiring)
     is_split[bundle[new_rate[bundle[new_rate] == bundle[new_rate - 1]]]] = True
     for state in {cluster, *(load.router.cluster for load in loads)}:
         is_split[bundle[state.link_health.rows]] = True
@@ -265,20 +273,53 @@ def _split_bundles(cluster: Cluster, loads: Sequence[Load]) -> Bools:
     return is_split
 
 
-def _link_entries(load: Load, is_split: Bools) -> tuple[Ints, Ints, Floats]:
+def _rows_below(load: Load, resource: int) -> int:
+    # Searching for a Python int would first convert all rows to 64 bits.
+    return int(load.rows.searchsorted(load.rows.dtype.type(resource)))
+
+
+def _run_edges(load: Load, is_split: Bools, is_by_flow: bool) -> Ints:
+    """Return the bundles at which a load's runs start, and those just past their ends.
+
+    A run is consecutive bundles of one tier, width and rate, on which the load puts the same bytes.
+    """
+    wiring, count = load.router.resources.wiring, _rows_below(load, load.router.resources.first_hbm)
+    bundles, amounts = load.rows[:count], load.per_unit[:count]
+    is_edge = np.ones(count + 1, np.bool_)
+    if not is_by_flow:
+        is_new_kind = wiring.shared("bundles unlike the one before", lambda: _unlike_the_one_before(wiring))
+        alone = is_split[bundles]
+        is_edge[1:-1] = (bundles[1:] != bundles[:-1] + 1) | (amounts[1:] != amounts[:-1])
+        is_edge[1:-1] |= is_new_kind[bundles[1:]] | alone[1:] | alone[:-1]
+    return np.concatenate((bundles[is_edge[:-1]], bundles[is_edge[1:]] + 1))
+
+
+def _unlike_the_one_before(wiring: Wiring) -> Bools:
+    tier, link_count = wiring.bundles.tier, wiring.bundles.link_count
+    differs = np.ones(len(tier), np.bool_)
+    differs[1:] = (tier[1:] != tier[:-1]) | (link_count[1:] != link_count[:-1])
+    differs[wiring.links.bundle[_first_links_of_new_rates(wiring)]] = True
+    return differs
+
+
+def _first_links_of_new_rates(wiring: Wiring) -> Ints:
+    starts = wiring.links.rate_bytes_per_s.starts
+    return starts[(starts > 0) & (starts < len(wiring.links.bundle))]
+
+
+def _link_entries(load: Load, starts_run: Bools, is_split: Bools) -> tuple[Ints, Ints, Floats]:
     """Return places in a load's rows, a link for each, and the share of that row's bytes on the link.
 
-    The first link of a bundle stands for all its links, unless the bundle `is_split`.
+    The first link of a run of bundles stands for all its links. A bundle that `is_split` has each link.
     """
     resources, wiring = load.router.resources, load.router.resources.wiring
-    ends = np.array([resources.first_hbm, resources.first_link], load.rows.dtype)
-    bundle_rows, first_pinned = load.rows.searchsorted(ends).tolist()
-    bundles = load.rows[:bundle_rows]
-    whole = (~is_split[bundles]).nonzero()[0]
+    bundles = load.rows[: _rows_below(load, resources.first_hbm)]
+    places, first_pinned = starts_run[bundles].nonzero()[0], _rows_below(load, resources.first_link)
+    whole, split = places[~is_split[bundles[places]]], places[is_split[bundles[places]]]
     entries = whole, wiring.first_link[bundles[whole]], 1 / wiring.bundles.link_count[bundles[whole]]
-    if len(whole) == bundle_rows and first_pinned == len(load.rows):
+    if not len(split) and first_pinned == len(load.rows):
         return entries
-    split, pinned = is_split[bundles].nonzero()[0], np.arange(first_pinned, len(load.rows))
+    pinned = np.arange(first_pinned, len(load.rows))
     links, of_split = wiring.links_of(bundles[split])
     return (
         np.concatenate((entries[0], split[of_split], pinned)),
@@ -289,13 +330,5 @@ def _link_entries(load: Load, is_split: Bools) -> tuple[Ints, Ints, Floats]:
 
 def _classes(keys: Floats, counts: Ints) -> tuple[Ints, Floats]:
     """Return the first place of each distinct key, by ascending key, and the sum of its `counts`."""
-    # Neighbours are mostly equal, so only the first of each run is sorted.
-    starts_run = np.ones(len(keys), np.bool_)
-    starts_run[1:] = keys[1:] != keys[:-1]
-    heads = starts_run.nonzero()[0]
-    _, first, class_of_run = np.unique(keys[heads], return_index=True, return_inverse=True)
-    return heads[first], sum_by(class_of_run, np.add.reduceat(counts, heads, dtype=np.float64), len(first))
-
-
-def over_time(cluster: Cluster, timeline: Timeline) -> OverTime:
-    return LinkUsage(cluster, timeline).over_time()
+    _, first, class_of_key = np.unique(keys, return_index=True, return_inverse=True)
+    return first, sum_by(class_of_key, counts.astype(np.float64), len(first))

@@ -7,11 +7,9 @@ import numpy as np
 
 from rackfabric.base.arrays import distinct, distinct_pairs, offsets
 from rackfabric.base.errors import InputError
-from rackfabric.base.files.text import read_text
 from rackfabric.base.limits import MAX_TIMED_PARTS
 from rackfabric.collectives.traffic import AllPairs, Pairs
-from rackfabric.formats.flows import Flows, parse_flows
-from rackfabric.formats.htsim_traffic import is_connection_matrix, parse_connections
+from rackfabric.formats.traffic import Flows, read_flows
 
 
 class Part(NamedTuple):
@@ -23,8 +21,7 @@ class Part(NamedTuple):
 
 
 def read_parts(path: Path, ranks: int, start_unit: str | None) -> list[Part]:
-    text = read_text(path)
-    flows = (parse_connections if is_connection_matrix(text) else parse_flows)(text, path, ranks, start_unit)
+    flows = read_flows(path, ranks, start_unit)
     if flows.start_s is None:
         if start_unit:
             raise InputError(f"{path}: start_unit is that of a `start` column, and there is none.")

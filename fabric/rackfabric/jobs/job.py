@@ -73,7 +73,7 @@ class StepOptions(TypedDict, total=False):
     then: Annotated[
         Callable[[float], object] | None,
         Option(
-            "A function that is called with the time when the step ends, in every run of the job. It may add "
+            "A function that is called with the time when the step ends, once in each simulation. It may add "
             "steps to this job."
         ),
     ]
@@ -115,6 +115,8 @@ class Job:
         Ranks that join late, and how long after the start, as {"0-3": "1 ms"}.
     groups
         Process groups by name. Each is {"size": 8, "stride": 1}, a list of ranks, or a list of such lists.
+    weight
+        The job's share of a contended link against other jobs' weights, as a traffic class gives.
 
     Examples
     --------
@@ -139,10 +141,11 @@ class Job:
         repeat: int = 1,
         late: Mapping[Any, Duration] | None = None,
         groups: Mapping[str, Any] | None = None,
+        weight: float = 1.0,
     ) -> None:
         where = {"ranks": ranks, "hosts": hosts, "placement": placement, "vpod": vpod, "groups": groups or {}}
         when = {"start": _with_units(start), "repeat": repeat, "late": _with_units(late or {})}
-        self.settings = validate(JobSettings, {"name": name, **where, **when}, "Job")
+        self.settings = validate(JobSettings, {"name": name, "weight": weight, **where, **when}, "Job")
         if workload is not None and not hasattr(workload, "placed_on"):
             raise InputError(
                 f"Job: workload must be a Training, a Serving or a Replay, not {quoted(workload)}."

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from rackfabric.base import limits
+from rackfabric.base.arrays import Bools, Ints
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.where import located
-from rackfabric.jobs.crowds import paced_if_crowded
+from rackfabric.base.units import format_time
 from rackfabric.jobs.groups import delays_by_rank
 from rackfabric.jobs.job import Job, Site
-from rackfabric.jobs.placement import choose_gpus
+from rackfabric.jobs.placement import Allocator, choose_gpus, gpus_among
 from rackfabric.jobs.steps import StepTasks
 from rackfabric.jobs.tasks import Extrapolation, PlacedJob, Task
 from rackfabric.jobs.totals import Totals
@@ -22,18 +26,36 @@ def place_jobs(
     """Return the jobs as the engine takes them, or raise InputError for the first that cannot be placed."""
     if len(jobs) > limits.MAX_JOBS:
         raise InputError(f"{len(jobs):,} jobs are over the limit of {limits.MAX_JOBS:,}. Use fewer.")
-    all_gpus, totals = choose_gpus(cluster, jobs), Totals()
-    placed: dict[str, PlacedJob] = {}
-    for number, (job, gpus) in enumerate(zip(jobs, all_gpus, strict=True)):
+    chosen, totals = choose_gpus(cluster, jobs), Totals()
+
+    def placed_on(number: int, gpus: Ints, others: Sequence[Ints], totals: Totals) -> PlacedJob:
+        job = jobs[number]
         name = f"job{number}" if job.settings.name is None else job.settings.name
-        site = Site(cluster, gpus, all_gpus[:number] + all_gpus[number + 1 :], faults, sharing)
         with located(f"job[{number}]"):
-            if name in placed:
-                raise InputError(f"another job is named {name!r} too. Rename one.")
-            one_round = _one_round(job, site, sharing, totals, jobs)
+            one_round = _one_round(job, Site(cluster, gpus, others, faults, sharing), sharing, totals, jobs)
             late_s = delays_by_rank(job.settings.late, len(one_round.gpus), totals)
-            placed[name] = _all_rounds(one_round, name, job, late_s, totals)
-    return paced_if_crowded(cluster, list(placed.values())) if sharing == "auto" else list(placed.values())
+            return _all_rounds(one_round, name, job, late_s, totals)
+
+    def placed_at_start(number: int, free: Bools, others: Sequence[Ints]) -> PlacedJob:
+        with located(f"at {format_time(jobs[number].settings.start)}"):
+            gpus = gpus_among(cluster, jobs[number], number, free)
+        # Jobs that get their GPUs later may yet disturb it.
+        return placed_on(number, gpus, [*others, gpus[:0]], Totals())
+
+    held = [np.zeros(0, np.int64) if gpus is None else gpus for gpus in chosen]
+    placed: dict[str, PlacedJob] = {}
+    for number, gpus in enumerate(chosen):
+        others = held[:number] + held[number + 1 :]
+        if gpus is None:  # It is placed as on an empty cluster, so that bad input fails at once.
+            gpus = gpus_among(cluster, jobs[number], number, Allocator(cluster).free(cluster))
+            job = replace(
+                placed_on(number, gpus, others, totals), place_at_start=partial(placed_at_start, number)
+            )
+        else:
+            job = placed_on(number, gpus, others, totals)
+        if placed.setdefault(job.name, job) is not job:
+            raise InputError(f"job[{number}]: another job is named {job.name!r} too. Rename one.")
+    return list(placed.values())
 
 
 def _one_round(job: Job, site: Site, sharing: str, totals: Totals, all_jobs: Sequence[Job]) -> PlacedJob:
@@ -60,7 +82,9 @@ def _all_rounds(
         shorter = _all_rounds(extrapolation.shorter, name, job, late_s, Totals())
         placed = replace(placed, extrapolation=Extrapolation(shorter, extrapolation.times))
     tasks = placed.tasks if job.settings.repeat == 1 else _repeated(placed.tasks, job.settings.repeat, totals)
-    return replace(placed, name=name, tasks=tasks, start_s=job.settings.start, late_s=late_s)
+    return replace(
+        placed, name=name, tasks=tasks, start_s=job.settings.start, late_s=late_s, weight=job.settings.weight
+    )
 
 
 def _repeated(tasks: list[Task], times: int, totals: Totals) -> list[Task]:

@@ -1,10 +1,11 @@
-"""Give each job its GPUs."""
+"""Give each job its GPUs, and take them back."""
 
 from collections.abc import Sequence
+from math import inf
 
 import numpy as np
 
-from rackfabric.base.arrays import Ints, expand
+from rackfabric.base.arrays import Bools, Ints, expand
 from rackfabric.base.errors import InputError, unknown
 from rackfabric.base.files.where import located
 from rackfabric.jobs.aligned import aligned_gpus
@@ -15,23 +16,65 @@ from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.site_parts import gpus_of_hosts
 
 
-def choose_gpus(cluster: Cluster, jobs: Sequence[Job]) -> list[Ints]:
-    """Return each job's GPUs. Listed jobs may share GPUs; a counted job gets working ones that are free."""
-    chosen: dict[int, Ints] = {}
-    taken = np.zeros(cluster.gpus, np.bool_)
-    for number in sorted(range(len(jobs)), key=lambda n: isinstance(jobs[n].settings.ranks, int)):
-        job = jobs[number].settings
+class Allocator:
+    """Counts the jobs that hold each GPU. Jobs that list their GPUs may share them."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._holders = np.zeros(cluster.gpus, np.int32)
+
+    def take(self, gpus: Ints) -> None:
+        self._holders[gpus] += 1
+
+    def give_back(self, gpus: Ints) -> None:
+        self._holders[gpus] -= 1
+
+    def free(self, cluster: Cluster) -> Bools:
+        """Tell which GPUs no job holds, and work under the faults of `cluster`."""
+        is_free: Bools = (self._holders == 0) & (cluster.compute_health.whole() > 0)
+        return is_free
+
+
+def choose_gpus(cluster: Cluster, jobs: Sequence[Job]) -> list[Ints | None]:
+    """Return each job's GPUs, or None for a job that must get them at its start, from jobs that have ended.
+
+    If the cluster holds all the jobs at once, they get their GPUs in their own order. Otherwise they get
+    them in the order of their starts.
+    """
+    numbers = range(len(jobs))
+    chosen = _in_turn(cluster, jobs, numbers, may_wait_after_s=-inf)
+    if all(gpus is not None for gpus in chosen):
+        return chosen
+    by_start = sorted(numbers, key=lambda number: jobs[number].settings.start)
+    return _in_turn(cluster, jobs, by_start, may_wait_after_s=jobs[by_start[0]].settings.start)
+
+
+def _in_turn(
+    cluster: Cluster, jobs: Sequence[Job], order: Sequence[int], may_wait_after_s: float
+) -> list[Ints | None]:
+    """Give jobs their GPUs: first those that list them, and then the others until one does not fit."""
+    allocator, chosen = Allocator(cluster), dict[int, Ints]()
+    for number in sorted(order, key=lambda n: isinstance(jobs[n].settings.ranks, int)):
+        settings, free = jobs[number].settings, allocator.free(cluster)
         with located(f"job[{number}].ranks"):
-            vpod = _vpod_number(cluster, job.vpod)
-            if isinstance(job.ranks, int):
-                free = np.flatnonzero((cluster.vpod == vpod) & (cluster.compute_health.whole() > 0) & ~taken)
-                placement = job.placement or ("aligned" if jobs[number].workload else "packed")
-                sizes = group_sizes_of(jobs[number], job.ranks)
-                chosen[number] = _counted(cluster, job.ranks, placement, free, sizes, number)
-            else:
-                chosen[number] = _listed(cluster, job, vpod)
-        taken[chosen[number]] = True
-    return [chosen[number] for number in range(len(jobs))]
+            in_vpod = cluster.vpod == _vpod_number(cluster, settings.vpod)
+        is_too_large = isinstance(settings.ranks, int) and settings.ranks > np.count_nonzero(free & in_vpod)
+        if is_too_large and settings.start > may_wait_after_s:
+            break
+        chosen[number] = gpus_among(cluster, jobs[number], number, free)
+        allocator.take(chosen[number])
+    return [chosen.get(number) for number in range(len(jobs))]
+
+
+def gpus_among(cluster: Cluster, job: Job, number: int, free: Bools) -> Ints:
+    """Return the GPUs that a job lists, or else as many of the `free` ones as it asks for."""
+    settings = job.settings
+    with located(f"job[{number}].ranks"):
+        vpod = _vpod_number(cluster, settings.vpod)
+        if not isinstance(settings.ranks, int):
+            return _listed(cluster, settings, vpod)
+        placement = settings.placement or ("aligned" if job.workload else "packed")
+        usable, sizes = np.flatnonzero(free & (cluster.vpod == vpod)), group_sizes_of(job, settings.ranks)
+        return _counted(cluster, settings.ranks, placement, usable, sizes, number)
 
 
 def gpus_alone(cluster: Cluster, count: int | None, placement: str, group_sizes: Sequence[int]) -> Ints:

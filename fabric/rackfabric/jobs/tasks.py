@@ -1,11 +1,11 @@
 """What the engine runs: placed jobs, made of tasks that wait for one another. Ranks count within a job."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from rackfabric.base.arrays import Ints, distinct
+from rackfabric.base.arrays import Bools, Ints, distinct
 from rackfabric.collectives.matrices import Algorithm
 from rackfabric.collectives.traffic import AllPairs, Pairs
 
@@ -150,3 +150,12 @@ class PlacedJob:
     extrapolation: Extrapolation | None = None
     weight: float = 1.0  # its share of a contended link, against other jobs' weights
     memory_bytes: float = 0.0  # the HBM that it holds on each working GPU while it runs
+    # If its GPUs are free only once other jobs have ended, `gpus` and `tasks` are provisional. This function
+    # then gives the job as it runs, from the GPUs that are free at its start and the other jobs' GPUs.
+    place_at_start: "Callable[[Bools, Sequence[Ints]], PlacedJob] | None" = None
+    # Called with an `engine.driver.DrivenJob` whenever the job starts. The job lasts until it finishes that.
+    driver: Callable[[Any], None] | None = None
+
+    @property
+    def working_gpus(self) -> Ints:
+        return self.gpus if self.working_ranks is None else self.gpus[self.working_ranks]

@@ -8,7 +8,7 @@ from rackfabric.base import progress
 from rackfabric.base.approximations import Approximation
 from rackfabric.base.garbage import collection_paused
 from rackfabric.collectives.catalog import bus_factor
-from rackfabric.engine.blame import FAST_END, SLOW_END, blame, critical_path
+from rackfabric.engine.blame import FAST_END, SLOW_END, Blame, blame, critical_path
 from rackfabric.engine.bottleneck import Bottleneck
 from rackfabric.engine.planner import Planner
 from rackfabric.engine.simulation import run_jobs
@@ -64,6 +64,9 @@ class JobResult:
 
     A job of steps lists them. A training or serving job has its own `figures` instead. `approximations`
     names the shortcuts that the simulation took.
+
+    If a fault `stopped` the job, that says why, and `end_s` says when. Everything else is then about the
+    steps that had ended.
     """
 
     name: str
@@ -82,6 +85,7 @@ class JobResult:
     time_low_s: float
     time_high_s: float
     approximations: list[Approximation]
+    stopped: str | None
 
     def own_figures(self, taken: Container[str]) -> Row:
         """Return a model's figures whose names are not `taken`. Its `limited_by` replaces the job's."""
@@ -102,6 +106,7 @@ class RunResult(Result):
         for job in self.jobs:
             own = {key: value for key, value in vars(job).items() if isinstance(value, str | int | float)}
             own["approximations"] = " ".join(job.approximations)
+            own["stopped"] = job.stopped or ""
             rows.append(own | job.own_figures(own))
         return rows + [{"label": label, **r.rows[0]} for label, sweep in self.benches.items() for r in sweep]
 
@@ -118,15 +123,21 @@ class SimulatedJobs:
 
 @collection_paused()
 def simulate_jobs(
-    planner: Planner, jobs: Sequence[PlacedJob], faults: Sequence[Fault], detailed: bool = False
+    planner: Planner,
+    jobs: Sequence[PlacedJob],
+    faults: Sequence[Fault],
+    detailed: bool = False,
+    keeps_going: bool = False,
 ) -> SimulatedJobs:
+    """With `keeps_going`, a job that a fault stops is a result and no error, if another job ends."""
     with progress.stage(0.9):
-        timeline = run_jobs(planner, jobs, faults, detailed)
+        timeline = run_jobs(planner, jobs, faults, detailed, keeps_going)
     simulated = SimulatedJobs(planner, timeline, [], [])
     with progress.stage(1):
         for done, together in enumerate(timeline.jobs):
             progress.report("each job alone", done, len(jobs))
-            alone = run_jobs(planner, [together.job], faults).jobs[0] if len(jobs) > 1 else together
+            has_neighbours = len(jobs) > 1 and bool(together.tasks or together.job.driver)
+            alone = run_jobs(planner, [together.job], faults).jobs[0] if has_neighbours else together
             result, bottleneck = _job_result(planner, timeline, together, alone.time_s)
             simulated.results.append(result)
             simulated.bottlenecks.append(bottleneck)
@@ -143,7 +154,7 @@ def _job_result(
         if task_run.phases:
             transfers[task_run.task.work].append(task_run)
     on_path_s: dict[Work, float] = defaultdict(float)
-    for task_run in (run.tasks[number] for number in critical_path(run)):
+    for task_run in (run.tasks[number] for number in (critical_path(run) if run.tasks else ())):
         on_path_s[task_run.task.work] += sum(phase.end_s - phase.start_s for phase in task_run.phases)
     # A step's delayed repeats share the slowest one's bottleneck: finding it takes a pass over the run.
     ranked = sorted(transfers, key=lambda work: -on_path_s[work])
@@ -151,20 +162,26 @@ def _job_result(
         work: _bottleneck(timeline, max(transfers[work], key=lambda task: task.time_s))
         for work in (ranked[:_MOST_MODEL_TRANSFERS_SEARCHED] if summary else ranked)
     }
-    blamed = blame(run, {work: bottleneck.tier for work, bottleneck in bottlenecks.items()}, planner.band)
+    crowded_tier = {work: bottleneck.tier for work, bottleneck in bottlenecks.items()}
+    blamed = (
+        blame(run, crowded_tier, planner.band) if run.tasks else Blame({}, {FAST_END: 0.0, SLOW_END: 0.0})
+    )
     slowest_tier = max(TIERS, key=lambda tier: blamed.split_s.get(tier, 0.0))
     links = min(bottlenecks.values(), key=lambda bottleneck: bottleneck.tier != slowest_tier, default=None)
     limiting = links if blamed.limited_by == "network" else None
     bounds_s: dict[Work, float] = {}
+    worked_s = run.last_task_end_s - run.start_s if run.failure else run.time_s
     result = JobResult(
         name=run.job.name,
         ranks=len(run.job.gpus),
         start_s=run.start_s,
         end_s=run.end_s,
         time_s=run.time_s,
-        slowdown=run.time_s / alone_s if alone_s else 1.0,
+        slowdown=worked_s / alone_s if alone_s and worked_s else 1.0,
         bottleneck=str(limiting or blamed.limited_by) if blamed.split_s else NO_BOTTLENECK,
-        steps=[] if summary else [_step(planner, run, task, bottlenecks, bounds_s) for task in run.tasks],
+        steps=[]
+        if run.job.summarize
+        else [_step(planner, run, task, bottlenecks, bounds_s) for task in run.tasks],
         figures=summary.rows[0] if summary else {},
         limited_by=blamed.limited_by,
         time_split_s=blamed.split_s,
@@ -175,6 +192,7 @@ def _job_result(
         time_low_s=run.time_s - blamed.gain_s[FAST_END],
         time_high_s=run.time_s - blamed.gain_s[SLOW_END],
         approximations=run.approximations,
+        stopped=str(run.failure) if run.failure else None,
     )
     return result, limiting
 

@@ -1,25 +1,24 @@
-"""The compiled event loop for few links. `state.py` defines the terms.
+"""The compiled event loop for few links. `few_links.py` defines the terms.
 
 The rates are max-min fair once every owner is full and the levels ascend along `order`. So after an event the
-links are gone through in order, and one that is slower than the link before changes places with it.
+loop visits the links in order, and swaps any link that is slower than the link before it.
 """
 
 import numpy as np
 
 from rackfabric.base.arrays import Floats
 from rackfabric.base.compiled import compiled_with, inlined
-from rackfabric.solver import reference, state_parts
-from rackfabric.solver.few_links import state
-from rackfabric.solver.few_links.state import State
+from rackfabric.solver import few_links, incremental, reference
+from rackfabric.solver.few_links import FewLinksState
+from rackfabric.solver.incremental import signed, unsigned
 from rackfabric.solver.reference import TIE
-from rackfabric.solver.state_parts import signed, unsigned
 
 EVENTS_BETWEEN_SUMS = 256  # Loads are updated by adding differences, which builds up rounding error.
-SWAPS_FOR_A_WIDER_TIE = 1 << 15  # so that rounding cannot pass two links to and fro for ever
+SWAPS_FOR_A_WIDER_TIE = 1 << 15  # so that rounding cannot swap two tied links for ever
 
 
 @inlined
-def count_flow(s: State, flow: int, owner: int, sign: float) -> None:
+def count_flow(s: FewLinksState, flow: int, owner: int, sign: float) -> None:
     """Add a flow's shares to those of its owner, or with a `sign` of -1 take them off."""
     row, rate = unsigned(owner * s.width), s.rate[owner]
     for entry in range(s.column[flow], s.column[flow + 1]):
@@ -32,7 +31,7 @@ def count_flow(s: State, flow: int, owner: int, sign: float) -> None:
 
 
 @inlined
-def join(s: State, flow: int, owner: int, left: float) -> None:
+def join(s: FewLinksState, flow: int, owner: int, left: float) -> None:
     record = s.links[owner]
     if not record.count:
         s.served[owner] = record.own = 0.0
@@ -44,7 +43,7 @@ def join(s: State, flow: int, owner: int, left: float) -> None:
 
 
 @inlined
-def leave(s: State, flow: int, owner: int) -> float:
+def leave(s: FewLinksState, flow: int, owner: int) -> float:
     """Take a flow from its owner, and return the bytes that it has left."""
     record, place = s.links[owner], s.place[flow]
     record.count -= 1
@@ -62,7 +61,7 @@ def leave(s: State, flow: int, owner: int) -> float:
 
 
 @inlined
-def add_row(s: State, owner: int, rate: float) -> None:
+def add_row(s: FewLinksState, owner: int, rate: float) -> None:
     """Load the other links with the flows of an owner at this rate."""
     row, load, summed = unsigned(owner * s.width), s.load, s.summed
     for link in range(s.links[owner].low, s.links[owner].high):
@@ -70,7 +69,7 @@ def add_row(s: State, owner: int, rate: float) -> None:
 
 
 @inlined
-def level_before(s: State, place: int) -> float:
+def level_before(s: FewLinksState, place: int) -> float:
     """Return the rate of the link before this place in the order; inf if it owns no flow."""
     if not place:
         return -np.inf
@@ -79,7 +78,7 @@ def level_before(s: State, place: int) -> float:
 
 
 @inlined
-def overtake(s: State, link: int, place: int) -> None:
+def overtake(s: FewLinksState, link: int, place: int) -> None:
     """Move a link one place forward. It takes over the flows that cross it from the link that it passes."""
     passed = s.order[unsigned(place - 1)]
     pair = unsigned(passed * s.width + link)
@@ -93,7 +92,7 @@ def overtake(s: State, link: int, place: int) -> None:
 
 
 @inlined
-def settle(s: State, place: int) -> None:
+def settle(s: FewLinksState, place: int) -> None:
     """Find the rates of the links from this place in the order on."""
     tie, swaps, before = TIE, 0, level_before(s, place)
     while place < len(s.order):
@@ -117,29 +116,27 @@ def settle(s: State, place: int) -> None:
 
 
 @inlined
-def end_flow(s: State, flow: int) -> None:
+def end_flow(s: FewLinksState, flow: int) -> None:
     cursor = s.cursor[0]
-    s.finish[flow], s.remaining[flow], s.owner[flow] = cursor.now, 0.0, len(s.links)
-    s.unfinished[s.group[flow]] -= 1
-    if not s.unfinished[s.group[flow]]:
-        cursor.until = cursor.now
+    s.finish[flow], s.owner[flow] = cursor.now, len(s.links)
+    cursor.finished += 1
 
 
 @inlined
-def start_flow(s: State, flow: int) -> None:
+def start_flow(s: FewLinksState, flow: int) -> None:
     place = len(s.links)
     for entry in range(s.column[flow], s.column[flow + 1]):
         place = min(place, signed(s.links[s.link[entry]].place))
-    if place == len(s.links) or not s.remaining[flow]:
+    if place == len(s.links) or not s.size[flow]:
         end_flow(s, flow)
     else:
-        join(s, flow, s.order[place], s.remaining[flow])
+        join(s, flow, s.order[place], s.size[flow])
         s.cursor[0].unsettled = min(s.cursor[0].unsettled, place)
 
 
 @inlined
 def first_end(wait: Floats) -> float:
-    """Return the least wait. Four minima at a time need not wait for one another."""
+    """Return the least wait. Four independent minima let the processor overlap the comparisons."""
     a = b = c = d = np.inf
     for at in range(0, len(wait), 4):
         a, b = min(a, wait[unsigned(at)]), min(b, wait[unsigned(at + 1)])
@@ -148,16 +145,16 @@ def first_end(wait: Floats) -> float:
 
 
 @inlined
-def next_event(s: State, start: float) -> None:
+def next_event(s: FewLinksState, start: float) -> None:
     """Move the clock to the next start or end of a flow, and end the flows that are due."""
     cursor, wait, served, rate, next_end = s.cursor[0], s.wait, s.served, s.rate, s.next_end
     for link in range(len(wait)):
         wait[link] = (next_end[link] - served[link]) / rate[link]
-    step, stop = max(first_end(wait), 0.0), min(start, cursor.until)
-    if cursor.now + step < stop:
+    step = max(first_end(wait), 0.0)
+    if cursor.now + step < start:
         cursor.now += step
     else:
-        step, cursor.now = stop - cursor.now, stop
+        step, cursor.now = start - cursor.now, start
     if cursor.now == np.inf:
         return
     for link in range(len(wait)):
@@ -177,15 +174,15 @@ def next_event(s: State, start: float) -> None:
                     at += 1
 
 
-@compiled_with(reference, state, state_parts)
-def run(s: State, events: int) -> bool:
+@compiled_with(few_links, incremental, reference)
+def run(s: FewLinksState, events: int) -> bool:
     """Run up to so many events. Return True if it has finished, or False if it has paused."""
     cursor = s.cursor[0]
     for _ in range(events):
         while cursor.started < len(s.start) and s.start[s.by_start[cursor.started]] <= cursor.now < np.inf:
             start_flow(s, s.by_start[cursor.started])
             cursor.started += 1
-        if cursor.now >= cursor.until:
+        if cursor.finished == len(s.start) or cursor.now == np.inf:
             return True
         cursor.events += 1
         if cursor.events == EVENTS_BETWEEN_SUMS:

@@ -1,28 +1,39 @@
-"""Update one link's level, given the levels of all the others. `state.py` defines the terms.
+"""The general loop: start flows, correct the levels that this disturbs, and end flows.
 
 When no link is waiting for an update, every link is within its capacity, and every owner is full and carries
 no flow faster than its own. That is the definition of max-min fairness, which has only one solution.
+`incremental.py` defines the terms.
 """
 
 from typing import Any
 
 import numpy as np
 
-from rackfabric.base.compiled import inlined
-from rackfabric.solver.incremental.queues import enqueue
-from rackfabric.solver.incremental.rows import read_clock
-from rackfabric.solver.incremental.state import State
+from rackfabric.base.compiled import compiled_with, inlined
+from rackfabric.solver import incremental, incremental_owners, reference
+from rackfabric.solver.incremental import IncrementalState, Indices, Records, signed, unsigned
+from rackfabric.solver.incremental_owners import (
+    dequeue,
+    enqueue,
+    first_due,
+    leave,
+    read_clock,
+    schedule,
+    take_over,
+)
 from rackfabric.solver.reference import TIE
-from rackfabric.solver.state_parts import Indices, Records, signed, unsigned
 
 # Loads are updated by adding differences, which builds up rounding error. So a link's load is summed from
 # scratch after UPDATES_PER_SCAN updates plus one per flow, or once it has been OVERSHOOT times the capacity.
 UPDATES_PER_SCAN = 64
 OVERSHOOT = 64.0
+# Up to this many flows that start at one instant go straight to the slowest owner among their links. That
+# saves scanning all those links.
+FEW_STARTS = 8
 
 
 @inlined
-def update_link(s: State, link: int) -> int:
+def update_link(s: IncrementalState, link: int) -> int:
     """Move `link` to the level that fills it. Return how many flows of `s.faster` it must take over."""
     gauge, record, now = s.gauges[link], s.links[link], s.cursor[0].now
     record.updates = record.updates + 1 if record.updated_at == now else 1
@@ -56,7 +67,7 @@ def update_link(s: State, link: int) -> int:
 
 
 @inlined
-def scan(s: State, link: int, own: float, guess: float, tie: float) -> tuple[float, int]:
+def scan(s: IncrementalState, link: int, own: float, guess: float, tie: float) -> tuple[float, int]:
     """Recompute the level that fills `link` from all the flows that cross it.
 
     Return the level, and the number of flows that must slow down to it. Those flows are left at the start of
@@ -114,7 +125,7 @@ def forget_finished(crossing: Records, owner: Indices, record: Any, links: int) 
 
 
 @inlined
-def set_level(s: State, link: int, level: float) -> None:
+def set_level(s: IncrementalState, link: int, level: float) -> None:
     """Run the flows that `link` owns at `level` from now on, and update the load of the links they cross."""
     cursor, record, change = s.cursor[0], s.links[link], level - s.gauges[link].level
     read_clock(record, s.gauges[link].level, cursor.now)
@@ -127,3 +138,118 @@ def set_level(s: State, link: int, level: float) -> None:
         gauge.peak, gauge.max_rate = max(gauge.peak, gauge.load), max(gauge.max_rate, level)
         if gauge.load > gauge.threshold:
             enqueue(s.cursor, s.gauges, s.queue, cell.link)
+
+
+@inlined
+def end_flow(s: IncrementalState, flow: int) -> None:
+    cursor = s.cursor[0]
+    s.finish[flow], s.remaining[flow], s.owner[flow] = cursor.now, 0.0, len(s.links) + 1
+    cursor.finished += 1
+    cursor.work += 16 + 8 * (s.column[flow + 1] - s.column[flow])
+    s.unfinished[s.group[flow]] -= 1
+    if s.unfinished[s.group[flow]] == 0:
+        cursor.until = cursor.now
+
+
+@inlined
+def start_flow(s: IncrementalState, flow: int) -> int:
+    """Put `flow` on its links. Return the owner that should take it over, or -1 to let the links decide."""
+    cursor, first, last = s.cursor[0], s.column[flow], s.column[flow + 1]
+    cursor.started += 1
+    if s.remaining[flow] == 0 or first == last:
+        end_flow(s, flow)
+        return -1
+    cursor.starting += 1
+    cursor.stale_until = -1.0
+    cursor.work += 4 * (last - first)
+    owner, level = -1, np.inf
+    for entry in range(first, last):
+        link = s.link[entry]
+        record = s.links[link]
+        crossing = s.crossing[record.first + record.crossed]
+        crossing.share, crossing.flow = s.share[entry], flow
+        record.crossed += 1
+        if record.owned and s.gauges[link].level < level and cursor.starting <= FEW_STARTS:
+            owner, level = signed(link), s.gauges[link].level
+    for entry in range(first, last):
+        link = s.link[entry]
+        if owner < 0:
+            s.gauges[link].max_rate = np.inf  # The first link updated will then take the flow over.
+        if (owner < 0 or link == owner) and s.gauges[link].threshold < np.inf:
+            enqueue(s.cursor, s.gauges, s.queue, link)
+    s.faster[0].flow = flow
+    return owner
+
+
+@inlined
+def end_flows_due(s: IncrementalState) -> None:
+    limit, shift = s.cursor[0].now * (1 + TIE), s.cursor[0].shift
+    for block in range(len(s.block_due)):
+        if s.block_due[block] <= limit:
+            for link in range(block << shift, block + 1 << shift):
+                while s.due[link] <= limit:
+                    flow = s.heap[s.links[link].first].index
+                    leave(s, flow)
+                    end_flow(s, flow)
+                    schedule(s, unsigned(link))
+
+
+@inlined
+def next_event(s: IncrementalState, start: float) -> None:
+    """Move the clock to the next start or end of a flow, unless the rates must be updated first."""
+    cursor = s.cursor[0]
+    cursor.work += 2 * len(s.block_due)
+    then = min(first_due(s.due, s.block_due, cursor.shift), start)
+    if cursor.queued and then > cursor.stale_until:
+        cursor.stale_until = -1.0
+        return
+    if min(then, cursor.until) == np.inf:  # Nothing can ever end, so the run stops here.
+        cursor.until = cursor.now
+        return
+    if not cursor.queued and then <= cursor.until:
+        cursor.stale_until = then + cursor.tolerance * (then - cursor.epoch)
+    cursor.now, cursor.starting = max(cursor.now, min(then, cursor.until)), 0
+    end_flows_due(s)
+
+
+@compiled_with(incremental, incremental_owners, reference)
+def run(s: IncrementalState, work: int, last_cell: int) -> bool:
+    """Run the event loop. Return True if it has finished, or False if it has paused.
+
+    It pauses after about `work` steps, or once more than `last_cell` cells are in use.
+    """
+    cursor = s.cursor[0]
+    cursor.work = 0
+    while cursor.work < work and cursor.cells <= last_cell:
+        cursor.work += 32
+        start = s.start[s.by_start[cursor.started]] if cursor.started < len(s.by_start) else np.inf
+        starts = start <= cursor.now
+        if starts:
+            owner = start_flow(s, s.by_start[cursor.started])
+            link, count = unsigned(max(owner, 0)), int(owner >= 0)
+        elif cursor.now >= cursor.until:
+            return True
+        elif cursor.queued and cursor.stale_until <= cursor.now:
+            link = unsigned(dequeue(s.cursor, s.queue))
+            count = update_link(s, link)
+        else:
+            next_event(s, start)
+            continue
+        if count:
+            take_over(s, link, count)
+        if not starts:
+            # An owner needs an update after any change of load. Other links need one only if overloaded.
+            s.gauges[link].threshold = -np.inf if s.links[link].owned else s.links[link].capacity * (1 + TIE)
+            schedule(s, link)
+    return False
+
+
+@compiled_with(incremental, incremental_owners, reference)
+def drop_flows(s: IncrementalState, first: int, end: int) -> None:
+    for flow in range(first, end):
+        owner = s.owner[flow]
+        if owner < len(s.links):
+            leave(s, unsigned(flow))
+            schedule(s, owner)
+        s.owner[flow] = len(s.links) + 1
+    s.cursor[0].stale_until = -1.0

@@ -1,7 +1,10 @@
-"""All the state of the compiled loop for few links.
+"""The solver for many flows on a few links, as in one rack. It cannot take more flows while it runs.
+
+There every event changes most rates, so it pays to keep the links in order and to use dense rows. That is
+three times as fast as `incremental` on workload A of benchmarks/solver.
 
 The links stand in `order`, slowest first. A running flow's *owner* is the first of its links in that order.
-All flows of one owner run at one rate, and share a byte clock, as in `incremental/state.py`.
+All flows of one owner run at one rate, and share a byte clock, as in `incremental.py`.
 """
 
 from typing import NamedTuple
@@ -9,14 +12,19 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csc_array
 
-from rackfabric.base.arrays import Floats, Ints, expand, offsets
-from rackfabric.solver.state_parts import Indices, Records, flow_fields, record
+from rackfabric.base import progress
+from rackfabric.base.arrays import Floats, expand, offsets
+from rackfabric.solver.incremental import Indices, Records, record
 
+MOST_LINKS, MOST_FLOWS_ON_A_LINK, MOST_LINKS_OF_A_FLOW = 512, 512, 8
+# Its sums are plain ones, so they are exact enough only if all flows load their links about alike.
+MOST_UNEVENNESS = 256.0
+EVENTS_PER_CALL = 10_000
 ROW_STEP = 8  # Rows start and end at multiples of this, so that vector instructions leave nothing over.
-#   started   the flows that have started
+#   started   the flows that have started; `finished` counts those that have ended
 #   unsettled the first place in `order` whose rate may be out of date
 #   events    since the loads were last summed afresh
-CURSOR = record("now until", "started unsettled events", integer="i8")
+CURSOR = record("now", "started finished unsettled events", integer="i8")
 #   own       the summed shares of the flows that it owns
 #   place     in `order`
 #   first     where its part of `owned` begins; `count` is that part's length
@@ -26,7 +34,7 @@ LINK = record("capacity own", "place first count low high")
 OWNED = record("ends_at", "flow")
 
 
-class State(NamedTuple):
+class FewLinksState(NamedTuple):
     cursor: Records
     # The problem: usage by columns, and the flows in order of their start.
     column: Indices
@@ -34,11 +42,8 @@ class State(NamedTuple):
     share: Floats
     start: Floats
     by_start: Indices
-    group: Indices
-    unfinished: Ints
     # For each flow.
-    remaining: Floats
-    """The size, until the flow has finished."""
+    size: Floats
     finish: Floats
     owner: Indices
     """The number of links, unless the flow is running."""
@@ -66,15 +71,36 @@ class State(NamedTuple):
     """The flows that cross both links, pair after pair."""
 
 
+def suits(usage: csc_array, capacity: Floats) -> bool:
+    if not usage.nnz or len(capacity) > MOST_LINKS or np.diff(usage.indptr).max() > MOST_LINKS_OF_A_FLOW:
+        return False
+    flows = np.bincount(usage.indices, minlength=len(capacity))
+    if (
+        not (usage.has_canonical_format and capacity.all() and flows.all())
+        or flows.max() > MOST_FLOWS_ON_A_LINK
+    ):
+        return False
+    busy = usage.data / capacity[usage.indices]
+    return bool(0 < busy.max() <= MOST_UNEVENNESS * busy.min())
+
+
+def finish_times(usage: csc_array, capacity: Floats, size: Floats, start: Floats) -> Floats:
+    """Return when each flow finishes, for a problem that `suits` this loop."""
+    from rackfabric.solver.few_links_loop import run
+
+    state = _initial_state(usage, capacity, size, start)
+    while not run(state, EVENTS_PER_CALL):
+        progress.detail("Solving flows", int(state.cursor[0].finished), len(size))
+    return state.finish
+
+
 def _aligned_zeros(length: int) -> Floats:
     """Return an array that starts on a cache line, so that no vector instruction straddles two."""
     spare = np.zeros(length + 8)
     return spare[-spare.ctypes.data // 8 % 8 :][:length]
 
 
-def initial_state(
-    usage: csc_array, capacity: Floats, size: Floats, start: Floats, group: Ints, until_s: float
-) -> State:
+def _initial_state(usage: csc_array, capacity: Floats, size: Floats, start: Floats) -> FewLinksState:
     links, flows = usage.shape
     width = -(-links // ROW_STEP) * ROW_STEP
     lengths = np.diff(usage.indptr)
@@ -87,15 +113,22 @@ def initial_state(
     meets = pair_counts.reshape(links, -1, ROW_STEP).sum(axis=2) > 0
 
     cursor, records = np.zeros(1, CURSOR), np.zeros(links, LINK)
-    cursor["until"] = until_s
     order = np.argsort(capacity / (usage @ np.ones(flows)), kind="stable")
     records["capacity"], records["place"] = capacity, np.argsort(order)
     records["first"] = offsets(np.bincount(usage.indices, minlength=links))[:-1]
     records["low"] = ROW_STEP * meets.argmax(axis=1)
     records["high"] = (width - ROW_STEP * meets[:, ::-1].argmax(axis=1)) * meets.any(axis=1)
-    return State(
+    return FewLinksState(
         cursor=cursor,
-        **flow_fields(usage, size, start, group),
+        column=usage.indptr.astype(np.uint32),
+        link=usage.indices.astype(np.uint32),
+        share=np.require(usage.data, np.float64, ["C", "W"]),
+        start=np.array(start, np.float64),
+        by_start=np.argsort(start, kind="stable").astype(np.uint32),
+        size=np.array(size, np.float64),
+        finish=np.full(flows, np.inf),
+        owner=np.full(flows, links, np.uint32),
+        place=np.zeros(flows, np.uint32),
         owned=np.zeros(usage.nnz, OWNED),
         links=records,
         order=order.astype(np.uint32),
@@ -109,10 +142,3 @@ def initial_state(
         pair_first=offsets(pair_counts).astype(np.uint32),
         pair_flows=flow[entry[apart]][np.argsort(pair, kind="stable")].astype(np.uint32),
     )
-
-
-def bytes_left(s: State) -> Floats:
-    """Return what each flow has yet to move."""
-    left, running = s.remaining.copy(), np.flatnonzero(s.owner < len(s.links))
-    left[running] = np.maximum(s.owned["ends_at"][s.place[running]] - s.served[s.owner[running]], 0)
-    return left

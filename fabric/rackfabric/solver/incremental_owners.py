@@ -1,14 +1,95 @@
-"""Which link owns which flow, and each owner's row: how much its flows together use of every other link."""
+"""Steps of the general loop: its priority queues, and moving flows between the links that own them.
+
+The queues tell which link to update next, which of a link's flows ends first, and on which link that is.
+`incremental.py` defines the terms.
+"""
 
 from typing import Any
 
+import numpy as np
+
+from rackfabric.base.arrays import Floats
 from rackfabric.base.compiled import inlined
-from rackfabric.solver.incremental.queues import enqueue, sift
-from rackfabric.solver.incremental.state import State
-from rackfabric.solver.state_parts import Records, signed
+from rackfabric.solver.incremental import IncrementalState, Indices, Records, signed, unsigned
 
 # A byte clock is reset to 0 if it is this many times a joining flow's size, which rounding would blur.
 CLOCK_LEAD = 4096.0
+
+
+@inlined
+def enqueue(cursor: Records, gauges: Records, queue: Records, link: int) -> None:
+    """Queue `link` for an update. Lower levels go first, because higher ones depend on them."""
+    gauges[link].threshold = np.inf
+    key = gauges[link].level
+    cursor[0].queued += 1
+    at = unsigned(cursor[0].queued)
+    while at > 1 and queue[at >> 1].key > key:
+        queue[at].key, queue[at].index = queue[at >> 1].key, queue[at >> 1].index
+        at = unsigned(at >> 1)
+    queue[at].key, queue[at].index = key, link
+
+
+@inlined
+def dequeue(cursor: Records, queue: Records) -> int:
+    link: int = queue[1].index
+    last = unsigned(cursor[0].queued)
+    cursor[0].queued -= 1
+    key = queue[last].key
+    at, child = unsigned(1), unsigned(2)
+    while child < last:
+        child = unsigned(child + (queue[child + 1].key < queue[child].key))
+        if queue[child].key >= key:
+            break
+        queue[at].key, queue[at].index = queue[child].key, queue[child].index
+        at, child = child, unsigned(2 * child)
+    queue[at].key, queue[at].index = key, queue[last].index
+    return link
+
+
+@inlined
+def sift(heap: Records, place: Indices, base: int, length: int, at: int, key: float, flow: int) -> None:
+    """Put `flow` into the heap at `base`, which has a hole at `at`."""
+    while True:
+        other = at - 1 >> 1
+        if at == 0 or heap[base + other].key <= key:
+            other = 2 * at + 1
+            if other + 1 < length:
+                other += heap[base + other + 1].key < heap[base + other].key
+            if other >= length or heap[base + other].key >= key:
+                break
+        hole, node = heap[base + at], heap[base + other]
+        hole.key, hole.index = node.key, node.index
+        place[node.index], at = at, other
+    hole = heap[base + at]
+    hole.key, hole.index, place[flow] = key, flow, at
+
+
+@inlined
+def schedule(s: IncrementalState, link: int) -> None:
+    """Note when the next flow that `link` owns will end at its present level."""
+    record = s.links[link]
+    due = np.inf
+    if record.owned:
+        due = record.since + (s.heap[record.first].key - record.served) / s.gauges[link].level
+    s.due[link] = due
+    s.block_due[link >> s.cursor[0].shift] = -1.0
+
+
+@inlined
+def first_due(due: Floats, block_due: Floats, shift: int) -> float:
+    """Return when the next flow ends, by scanning blocks of links.
+
+    A heap would be slower, because most levels change between two calls.
+    """
+    first = np.inf
+    for block in range(len(block_due)):
+        if block_due[block] < 0:
+            least = np.inf
+            for link in range(block << shift, block + 1 << shift):
+                least = min(least, due[unsigned(link)])
+            block_due[block] = least
+        first = min(first, block_due[block])
+    return first
 
 
 @inlined
@@ -30,7 +111,7 @@ def add(sums: Records, index: int, share: float, flows: int) -> float:
 
 
 @inlined
-def leave(s: State, flow: int) -> float:
+def leave(s: IncrementalState, flow: int) -> float:
     """Take `flow` from its owner and off its links, and return the bytes that it has left."""
     cursor, owner = s.cursor[0], s.owner[flow]
     record, level = s.links[owner], s.gauges[owner].level
@@ -67,7 +148,7 @@ def read_clock(record: Any, level: float, now: float) -> None:
 
 
 @inlined
-def take_over(s: State, owner: int, count: int) -> None:
+def take_over(s: IncrementalState, owner: int, count: int) -> None:
     """Move the first `count` flows of `s.faster` to `owner`, whose load already leaves them out."""
     record, load = s.links[owner], s.gauges[owner].load
     read_clock(record, s.gauges[owner].level, s.cursor[0].now)
@@ -80,7 +161,7 @@ def take_over(s: State, owner: int, count: int) -> None:
 
 
 @inlined
-def join(s: State, flow: int, owner: int, left: float) -> None:
+def join(s: IncrementalState, flow: int, owner: int, left: float) -> None:
     """Give `flow`, with `left` bytes to go, to `owner`, whose row is in `s.lookup`."""
     cursor, record, level = s.cursor[0], s.links[owner], s.gauges[owner].level
     for entry in range(s.column[flow], s.column[flow + 1]):
@@ -113,7 +194,7 @@ def join(s: State, flow: int, owner: int, left: float) -> None:
 
 
 @inlined
-def append_cell(s: State, owner: int, link: int) -> None:
+def append_cell(s: IncrementalState, owner: int, link: int) -> None:
     cursor, record = s.cursor[0], s.links[owner]
     if record.width == record.room:
         record.room = 2 * record.room + 4

@@ -1,0 +1,123 @@
+"""Approximations are local and declared, and no threshold is a cliff. `fair` sharing is the reference."""
+
+import numpy as np
+import pytest
+from pytest import approx
+
+import rackfabric
+from rackfabric.base.approximations import THRESHOLDS
+
+ALL_TO_ALL = {"collective": "all-to-all", "size": "1 GB"}
+FAT_TREE = {"scale_out.design": "fat-tree", "scale_out.oversubscription": "3:1"}
+SMALL_RACKS = FAT_TREE | {"rack.gpus": 12, "scale_out.switch_ports": 32, "software": "today"}
+
+
+def run(jobs, **cluster):
+    return rackfabric.run({"cluster": cluster, "job": jobs}, all_plots=False).jobs
+
+
+def times_s(jobs, **cluster):
+    return np.array([job.time_s for job in run(jobs, **cluster)])
+
+
+def test_many_small_jobs_elsewhere_and_later_change_nothing():
+    pair = [
+        {"ranks": "0-31", "late": {"0": "20 ms"}, "steps": [ALL_TO_ALL]},
+        {"ranks": "16-47", "steps": [ALL_TO_ALL]},
+    ]
+    tiny = {"start": "1 h", "steps": [{"collective": "all-reduce", "size": "1 kB"}]}
+    others = [tiny | {"ranks": f"{first}-{first + 151}"} for first in range(64, 1600, 152)]
+    cluster = FAT_TREE | {"topology": "h100", "racks": 217, "scale_out.oversubscription": "4:1"}
+    exact_s = times_s(pair, **cluster, sharing="fair")
+    assert len(others) == 11
+    assert times_s(pair + others, **cluster)[:2] == approx(exact_s, rel=1e-9)
+
+
+def test_one_rank_more_does_not_make_a_whole_job_wait_for_its_late_rank():
+    jobs = [
+        {"ranks": "0-158", "late": {"0": "20 ms"}, "steps": [ALL_TO_ALL | {"algorithm": "direct"}]},
+        {"ranks": "8-23", "steps": [ALL_TO_ALL]},
+    ]
+    assert THRESHOLDS.fair_flows < 159 * 158
+    default, exact = run(jobs, racks=3), run(jobs, racks=3, sharing="fair")
+    assert exact[1].slowdown > 1.4
+    assert [job.time_s for job in default] == approx([job.time_s for job in exact], rel=0.005)
+    assert ("aggregated-flows" in default[0].approximations, exact[0].approximations) == (True, [])
+
+
+def crowd(seed, jobs, ranks):
+    rng = np.random.default_rng(seed)
+    return [
+        {"ranks": ranks, "placement": "random", "start": f"{rng.uniform(0, 10):.3f} ms", "repeat": 3}
+        | {
+            "steps": [
+                {"compute": f"{rng.uniform(1, 3):.3f} ms"},
+                ALL_TO_ALL | {"size": int(rng.uniform(2e8, 9e8))},
+            ]
+        }
+        for _ in range(jobs)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_crowd_is_within_a_few_per_cent_of_fair_and_says_that_it_is_aggregated(seed, monkeypatch):
+    jobs, cluster = crowd(seed, 30, 12), SMALL_RACKS | {"racks": 30}
+    exact, default = run(jobs, **cluster, sharing="fair"), run(jobs, **cluster)
+    exact_s = np.array([job.time_s for job in exact])
+    assert np.median([job.slowdown for job in exact]) > 1.1
+    assert [job.time_s for job in default] == approx(exact_s, rel=1e-9)
+    assert not any(job.approximations for job in exact + default)
+    monkeypatch.setattr(THRESHOLDS, "contending_flows", 500)
+    for rough in (run(jobs, **cluster), run(jobs, **cluster, sharing="paced")):
+        errors = np.abs([job.time_s for job in rough] / exact_s - 1)
+        assert np.median(errors) < 0.03 and errors.max() < 0.08
+        assert any("aggregated-flows" in job.approximations for job in rough)
+
+
+def random_step(rng):
+    size = float(rng.uniform(2e8, 1e9))
+    moe = {"pattern": "moe-dispatch", "tokens": int(size / 1e5), "hidden": 7168, "experts": 256, "top_k": 8}
+    steps = [
+        {"collective": "all-to-all", "size": size, "algorithm": "direct"},
+        {"collective": "all-reduce", "size": size, "algorithm": "direct"},
+        {"collective": "all-reduce", "size": size, "algorithm": "ring"},
+        {"pattern": "permutation", "size": size},
+        {"pattern": "incast", "size": size / 10},
+        moe | {"skew": float(rng.uniform(0, 1))},
+    ]
+    return steps[rng.integers(len(steps))]
+
+
+def random_jobs(rng, gpus, count):
+    """Return jobs that split some GPUs among them. Some have a late rank."""
+    jobs = []
+    for ranks in np.array_split(rng.permutation(gpus), count):
+        late = {"0": f"{rng.uniform(0, 3):.3f} ms"} if rng.random() < 0.3 else {}
+        start = f"{rng.uniform(0, 1):.3f} ms"
+        jobs.append(
+            {"ranks": sorted(ranks.tolist()), "start": start, "late": late, "steps": [random_step(rng)]}
+        )
+    return jobs
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_jobs_that_share_no_full_link_change_nothing(seed, monkeypatch):
+    # The others are in racks of their own, or else start later. They meet these jobs only above the leaves.
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(THRESHOLDS, "contending_flows", [0, 300, 10**9][seed % 3])
+    cluster = SMALL_RACKS | {"racks": 40, "sharing": "paced" if seed % 4 == 0 else "auto"}
+    own = random_jobs(rng, np.r_[0:24, 456:480], 3)
+    elsewhere = random_jobs(rng, np.r_[24:48, 432:456], 3)
+    later = [job | {"start": "1 s"} for job in random_jobs(rng, np.r_[0:36, 444:480], 3)]
+    assert times_s(own + elsewhere + later, **cluster)[:3] == approx(times_s(own, **cluster), rel=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_crossing_a_threshold_moves_no_time_by_more_than_three_per_cent(seed, monkeypatch):
+    jobs, cluster = crowd(seed, 12, 48), FAT_TREE | {"racks": 8, "software": "today"}
+    below_s = times_s(jobs, **cluster)
+    for threshold in ("fair_flows", "fair_entries", "contending_flows", "contending_entries"):
+        with monkeypatch.context() as patch:
+            patch.setattr(THRESHOLDS, threshold, 0)
+            above_s = times_s(jobs, **cluster)
+        assert above_s == approx(below_s, rel=0.03) and above_s != approx(below_s, rel=1e-6)
