@@ -185,7 +185,7 @@ class LinkUsage:
             wiring.first_link[edges[edges.searchsorted(bundles[whole], "right")]] - links[whole]
         )
         stands_for[s_per_byte == 0] = 0  # Dead links are not counted.
-        first, self._class_size = _classes(tiers + sums / (2 * sums.max(initial=0) or 1), stands_for)
+        first, self._class_size = _classes(sums / (2 * sums.max(initial=0) or 1) + tiers, stands_for)
         self._class_tier = tiers[first]
 
         class_of_link = np.full(len(links), -1, np.int32)
@@ -207,7 +207,7 @@ class LinkUsage:
             np.add.at(busy_s, classes, load.per_unit[place] * size_bytes * s_per_byte)
         for load, flow_bytes in flows.items():
             place, classes, s_per_byte = self._terms[load]
-            np.add.at(busy_s, classes, (load.flow_usage @ flow_bytes)[place] * s_per_byte)
+            np.add.at(busy_s, classes, np.asarray(load.flow_usage @ flow_bytes)[place] * s_per_byte)
         return busy_s
 
     def over_time(self) -> OverTime:
@@ -227,7 +227,7 @@ class LinkUsage:
                 total[k] = np.add.reduceat(used * self._class_size, first)
                 peak[k] = np.maximum.reduceat(used, first)
         mean, like = ratio(total, _working_links(self._cluster)[tiers]), is_new.cumsum() - 1
-        busy = {TIERS[tiers[k]]: k for k in peak.any(axis=0).nonzero()[0].tolist()}
+        busy = {TIERS[tiers[k]]: k for k in np.flatnonzero(peak.any(axis=0)).tolist()}
         return OverTime(
             edges_s,
             {name: mean[like, k] for name, k in busy.items()},
@@ -254,9 +254,11 @@ class LinkUsage:
 def _working_links(cluster: Cluster) -> Floats:
     """Return the number of links in each tier that are not dead."""
     wiring, bundles, health = cluster.wiring, cluster.wiring.bundles, cluster.link_health
-    links = wiring.shared("links in each tier", lambda: np.bincount(bundles.tier, bundles.link_count))
+    links = wiring.shared(
+        "links in each tier", lambda: sum_by(bundles.tier, bundles.link_count.astype(np.float64), 0)
+    )
     dead_tiers = bundles.tier[wiring.links.bundle[health.rows[health.values == 0]]]
-    return links - np.bincount(dead_tiers, minlength=len(links)).astype(np.float64)
+    return links - sum_by(dead_tiers, np.ones(len(dead_tiers)), len(links))
 
 
 def _split_bundles(cluster: Cluster, loads: Sequence[Load]) -> Bools:

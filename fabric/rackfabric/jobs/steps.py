@@ -3,23 +3,33 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import Ints
+from rackfabric.base.arrays import Ints, distinct, distinct_pairs, offsets
 from rackfabric.base.errors import InputError, unknown
 from rackfabric.base.files import shipped
 from rackfabric.base.files.where import located
 from rackfabric.collectives import patterns
 from rackfabric.collectives.matrices import Matrix
 from rackfabric.collectives.traffic import AllPairs, Pairs
-from rackfabric.jobs.flows import Part, read_parts
+from rackfabric.formats.traffic import Flows, read_flows
 from rackfabric.jobs.groups import delays_by_rank, group_table
 from rackfabric.jobs.job import Job, Step
 from rackfabric.jobs.tables import StepTable
 from rackfabric.jobs.tasks import Collective, Delay, Exchange, Task, Work
 from rackfabric.jobs.totals import Totals
+
+
+class StepPart(NamedTuple):
+    """Transfers that start together: `start_s` after the step does, and once the parts `after` have ended."""
+
+    pattern: Pairs | AllPairs
+    start_s: float = 0.0
+    after: tuple[int, ...] = ()
 
 
 class StepTasks:
@@ -137,7 +147,7 @@ class StepTasks:
         given = step.ranks if step.group is None else step.group
         return self._everyone if given is None else group_table(given, self._ranks, self._totals)
 
-    def _works(self, step: StepTable, parts: Sequence[Part], sets: list[Ints]) -> list[Work]:
+    def _works(self, step: StepTable, parts: Sequence[StepPart], sets: list[Ints]) -> list[Work]:
         """Return a step's work for each set of its groups and, within that, for each part of its traffic."""
         if step.compute is not None:
             return [Delay(step.compute)]
@@ -154,14 +164,14 @@ class StepTasks:
             )
         return [Exchange(part.pattern.placed(rows)) for rows in sets for part in parts]
 
-    def _parts(self, step: StepTable, ranks: int) -> list[Part]:
+    def _parts(self, step: StepTable, ranks: int) -> list[StepPart]:
         if isinstance(file := step.traffic, str):
             key = ("flows", file, ranks, step.start_unit)
             return self._job.files.get(
-                key, lambda base: read_parts(shipped.resolve(file, base), ranks, step.start_unit)
+                key, lambda base: _read_parts(shipped.resolve(file, base), ranks, step.start_unit)
             )
         return [
-            Part(
+            StepPart(
                 step.traffic.among(ranks) if isinstance(step.traffic, Matrix) else self._pattern(step, ranks)
             )
         ]
@@ -178,7 +188,48 @@ class StepTasks:
         return dispatch if step.pattern == "moe-dispatch" else dispatch.reversed()
 
 
-def _timed(task: Task, part: Part, first: int) -> Task:
+def _read_parts(path: Path, ranks: int, start_unit: str | None) -> list[StepPart]:
+    """Read a file of flows. Those that start at one time, after the same flows, form one part."""
+    flows = read_flows(path, ranks, start_unit)
+    if flows.start_s is None:
+        if start_unit:
+            raise InputError(f"{path}: start_unit is that of a `start` column, and there is none.")
+        return [StepPart(Pairs.of(*flows[:3]))]
+    return _timed_parts(flows, path)
+
+
+def _timed_parts(flows: Flows, path: Path) -> list[StepPart]:
+    assert flows.start_s is not None
+    after, count = flows.after or {}, len(flows.src)
+    # Flows can share a part if they wait for the same ones, and the same ones wait for them.
+    lists = {waits: number for number, waits in enumerate(dict.fromkeys(after.values()), start=1)}
+    awaited_by: dict[int, tuple[int, ...]] = {}
+    for waits, number in lists.items():
+        awaited_by |= {flow: (*awaited_by.get(flow, ()), number) for flow in waits}
+    roles = {own: number for number, own in enumerate(set(awaited_by.values()), start=1)}
+    waits_for, role = np.zeros((2, count), np.int64)
+    waits_for[list(after)] = [lists[waits] for waits in after.values()]
+    role[list(awaited_by)] = [roles[own] for own in awaited_by.values()]
+    part = distinct_pairs(
+        distinct_pairs(np.unique(flows.start_s, return_inverse=True)[1], waits_for)[2], role
+    )[2]
+    if part.max() >= limits.MAX_TIMED_PARTS:
+        raise InputError(
+            f"{path}: the flows start at {part.max() + 1:,} different moments, over the limit of "
+            f"{limits.MAX_TIMED_PARTS:,}. Round their start times."
+        )
+    members = np.split(np.argsort(part, kind="stable"), offsets(np.bincount(part))[1:-1])
+    return [
+        StepPart(
+            Pairs.of(flows.src[own], flows.dst[own], flows.size_bytes[own]),
+            float(flows.start_s[own[0]]),
+            tuple(distinct(part[list(after[own[0]])])[0].tolist()) if own[0] in after else (),
+        )
+        for own in members
+    ]
+
+
+def _timed(task: Task, part: StepPart, first: int) -> Task:
     """Return the task of a part whose ranks wait for its start. The step's first part is task `first`."""
     late_s = dict(task.late_s or {})
     if part.start_s and isinstance(task.work, Exchange):

@@ -8,6 +8,8 @@ from rackfabric.base.errors import InputError
 
 @dataclass
 class Totals:
+    """What all jobs of a run ask for together, so that many modest ones cannot add up past a limit."""
+
     steps: int = 0
     dependencies: int = 0
     ranks: int = 0
