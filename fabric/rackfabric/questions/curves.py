@@ -140,10 +140,10 @@ def beside_other_software(curve: Curve) -> Curve:
     cluster, first = curve.planner.cluster, curve.results[0]
     if cluster.ideal or cluster.settings.rack is None or len(curve.gpus) > MOST_RANKS_TIMED_TWICE:
         return curve
-    other = cluster.with_software(OTHER_SOFTWARE[first.software])
-    planner = Planner(other, curve.planner.sharing, curve.planner.tolerance)
     sizes_bytes = [result.size_bytes for result in curve.results]
     try:
+        other = cluster.with_software(OTHER_SOFTWARE[first.software])
+        planner = Planner(other, curve.planner.sharing, curve.planner.tolerance)
         times_s = times_alone_s(planner, first.collective, sizes_bytes, curve.algorithm, curve.gpus)
     except RackfabricError:  # Only the other software cannot run, so the run that was asked for stands.
         return curve

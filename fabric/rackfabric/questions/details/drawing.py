@@ -300,21 +300,23 @@ def pair_map(cluster: Cluster, gpus: Ints) -> tuple[Floats, Floats]:
     router = Router(cluster)
     latency_s, bytes_per_s = np.full((2, len(gpus), len(gpus)), np.nan)
 
-    def fill(rows: Ints, columns: Ints) -> None:
+    is_alive = cluster.compute_health[gpus] > 0
+    senders, receivers = np.nonzero(np.outer(is_alive, is_alive) & ~np.eye(len(gpus), dtype=np.bool_))
+    batches = [(senders[part], receivers[part]) for part in slices(len(senders), _PAIRS_AT_ONCE)]
+    while batches:
+        rows, columns = batches.pop()
         try:
             recorder = flow_loads(router, gpus[rows], gpus[columns])
-        except CutError:
-            for half in np.array_split(np.arange(len(rows)), 2) if len(rows) > 1 else []:
-                fill(rows[half], columns[half])
-            return
+        except CutError as cut:
+            cut_pairs = cut.source.astype(np.int64) * cluster.gpus + cut.target
+            rest = np.flatnonzero(~np.isin(gpus[rows] * cluster.gpus + gpus[columns], cut_pairs))
+            # If the error names only a relay's hop, the pair that needs it is found by halving.
+            parts = [rest] if len(rest) < len(rows) else np.array_split(rest, 2)
+            batches += [(rows[part], columns[part]) for part in parts if 0 < len(part) < len(rows)]
+            continue
         usage = recorder.columns()
         latency_s[rows, columns] = recorder.latency_s.max(axis=0)
         bytes_per_s[rows, columns] = 1 / np.maximum.reduceat(
             usage.data / router.resources.capacity[usage.indices], usage.indptr[:-1]
         )
-
-    is_alive = cluster.compute_health[gpus] > 0
-    senders, receivers = np.nonzero(np.outer(is_alive, is_alive) & ~np.eye(len(gpus), dtype=np.bool_))
-    for part in slices(len(senders), _PAIRS_AT_ONCE):
-        fill(senders[part], receivers[part])
     return latency_s, bytes_per_s
