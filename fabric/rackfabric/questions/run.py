@@ -218,8 +218,3 @@ def _with_bill(answer: Answer, bill: Bill) -> Answer:
         tables=[*answer.tables, bill_table(bill)],
         warnings=[*answer.warnings, *price_notes(bill.illustrative)],
     )
-
-
-def run_scenario_jobs(prepared: Prepared) -> tuple[list[JobResult], object]:
-    simulated = prepared.simulate_jobs()
-    return simulated.results, simulated.timeline
