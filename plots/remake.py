@@ -8,24 +8,25 @@ from pathlib import Path
 
 from rackfabric.base.files import shipped
 from rackfabric.base.files.write import write_bytes, write_text
-from rackfabric.present.folder import picture
-from rackfabric.present.run import answer_to
 from rackfabric.questions.scenario.source import read_scenario
+from rackfabric.studies.run import run_any
+from rackfabric.view.detail import Detail
+from rackfabric.view.folder import picture
 
 GALLERY = Path(__file__).resolve().parent
 
 
 def file_names(name: str) -> dict[str, str | None]:
     """Return the pictures of a scenario, and the plot in each; None is its first."""
-    listed = read_scenario(name).table.get("plots", [])
+    listed = read_scenario(name).heading.plots
     return {f"{name}.png": None} | {f"{name}-{plot}.png": plot for plot in listed[1:]}
 
 
 def index() -> str:
     page = "# Gallery\n\n`python3 do.py gallery` makes all of this from [scenarios/](../scenarios).\n"
     for name in shipped.names("scenarios"):
-        table = read_scenario(name).table
-        page += f"\n## {table['title']}\n\n" + (f"{table['finding']}\n\n" if "finding" in table else "")
+        heading = read_scenario(name).heading
+        page += f"\n## {heading.title}\n\n" + (f"{heading.finding}\n\n" if heading.finding else "")
         page += f"`rackfabric run {name} --out results`\n\n"
         page += "".join(f"![{file.removesuffix('.png')}]({file})\n" for file in file_names(name))
     return page
@@ -33,7 +34,7 @@ def index() -> str:
 
 def main(names: list[str]) -> None:
     for name in names or shipped.names("scenarios"):
-        answer, _ = answer_to(read_scenario(name), detailed=True)
+        answer = run_any(read_scenario(name), Detail(all_plots=True)).result.answer
         for file, plot in file_names(name).items():
             write_bytes(GALLERY / file, picture(answer, plot, "png"))
             print(f"plots/{file}", flush=True)

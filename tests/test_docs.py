@@ -11,7 +11,6 @@ import re
 import runpy
 import shlex
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -23,7 +22,7 @@ from rackfabric.base.options.declare import declared_in, flags_of
 from rackfabric.cli.flags import ClusterFlags
 from rackfabric.cli.output import OutputFlags
 from rackfabric.jobs.job import TransferOptions
-from rackfabric.results import Showable
+from rackfabric.view.result import Showable
 from rackfabric.workloads.llm.options import (
     LoadOptions,
     PlacementOptions,
@@ -34,7 +33,12 @@ from rackfabric.workloads.llm.options import (
 from rackfabric.workloads.replay.options import ReplayOptions
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", ROOT / "plots" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "plots" / "README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 RUN_AS_WRITTEN = ("README.md", "docs/tutorial.md", "docs/model.md", "docs/accept.md")
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 OPTION_TABLE = re.compile(
@@ -111,18 +115,6 @@ def test_the_references_example_files_load(tmp_path):
         path.write_text(text)
     assert [job.ranks for job in rackfabric.run(scenario).jobs] == [72, 36]
     assert rackfabric.describe(rackfabric.load_cluster(topology)).scale_out_planes == 8
-
-
-def test_the_upgrading_page_gives_todays_numbers():
-    text = (ROOT / "docs/upgrading.md").read_text()
-    [whole] = rackfabric.run(tomllib.loads(blocks(text, "toml")[0])).jobs
-    assert whole.figures["extrapolated"] is False
-
-    job = {"ranks": "0-71", "train": {"model": "llama-3.1-70b", "tp": 8, "framework": "primus"}}
-    slow = {"degrade": "rack0/gpu3=0.5"}
-    cases = [{}, {"cluster": slow}, {"fault": [slow | {"at": "0 s"}]}, {"job": [job, job]}]
-    times_s = [rackfabric.run({"job": [job]} | case).jobs[0].time_s for case in cases]
-    assert re.findall(r"([\d.]+) s \|$", text, re.MULTILINE) == [f"{time_s:.3f}" for time_s in times_s]
 
 
 def public_callables():

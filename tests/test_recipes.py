@@ -21,6 +21,7 @@ PROSE_AND_BLOCK = re.compile(r"(.*?)^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOT
 SECONDS_BY_HAND = {
     "A system": 3.6e9 / (36 * 100e9),
     "An algorithm": 3 * 1.8e9 / (36 * 50e9),  # 8 ranks are 3 doublings
+    "A library": 1e-3 + 2 * 7 / 8 * 3.6e9 / 0.9e12,
     "A routing policy": 3.375e9 / ((33 + 3 * 0.5**2) * 50e9),
 }
 

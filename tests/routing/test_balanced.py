@@ -9,7 +9,8 @@ from pytest import approx
 import rackfabric
 from rackfabric import InputError, Job, NoAnswerError, bench, load_cluster, simulate
 from rackfabric.collectives.names import COLLECTIVES
-from rackfabric.results import source_of
+from rackfabric.engine.planner import Planner
+from rackfabric.engine.simulation import run_alone
 from rackfabric.routing.balance import best
 from rackfabric.routing.router import Router
 from random_clusters import DESIGNS, helios, pick, random_settings, with_random_faults
@@ -121,7 +122,7 @@ def test_only_the_jobs_own_gpus_relay(ranks, rate):
     count = len(rackfabric.base.units.parse_numbers(ranks, below=144))
     result = run_traffic(load_cluster(racks=2, ideal=True), one_flow(count, 0, count // 2, 1e9), ranks)
     assert result.jobs[0].time_s == approx(1e9 / rate, rel=0.006)
-    assert not any("outside the job" in note for note in source_of(result).notes)
+    assert not any("outside the job" in note for note in result.answer.warnings)
 
 
 def test_a_gpu_with_no_way_out_borrows_one_nics_rate_and_the_result_says_so():
@@ -137,7 +138,7 @@ def test_a_gpu_with_no_way_out_borrows_one_nics_rate_and_the_result_says_so():
     assert [result.time_s for result in results] == approx([0.01, 0.015, 0.03, 0.03])
     assert [result.borrowed for result in results] == [False, False, False, True]
     result = run_traffic(load_cluster(racks=2, fail=["rack0/gpu0/nic*"]), one_flow(2, 0, 1, 1e9), "0,72")
-    assert any("another tenant's hardware" in note for note in source_of(result).notes)
+    assert any("another tenant's hardware" in note for note in result.answer.warnings)
 
 
 def test_across_rails_that_do_not_meet_a_lone_gpu_borrows_at_its_own_nics_rate():
@@ -267,7 +268,7 @@ def timed(cluster, work):
 def busiest_link(cluster, work):
     job = Job()
     job.pattern("incast", size="1 GB") if work == "incast" else job.collective(work, "1 GB")
-    timeline = source_of(simulate(cluster, [job])).timeline()
+    timeline = run_alone(Planner(cluster), job)
     carried = rackfabric.engine.usage.link_bytes(cluster, timeline.sent)
     return cluster.wiring.link_name(int(rackfabric.engine.usage.utilization(cluster, carried, 1.0).argmax()))
 

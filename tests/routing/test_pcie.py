@@ -5,7 +5,6 @@ import pytest
 from pytest import approx
 
 from rackfabric import InputError, Job, NoAnswerError, bench, describe, load_cluster, simulate
-from rackfabric.present.plots.drawing import draw_cluster
 from random_clusters import helios
 
 PCIE = {"scale_up.design": "pcie"}
@@ -62,7 +61,7 @@ def test_the_host_is_described_and_drawn_but_is_no_switch():
     found = describe(server(3))
     assert (found.scale_up_switches, found.scale_out_switches, found.cables["scale-up"]) == (6, 1, 30)
     assert found.scale_up_bytes_per_s == 24 * 60e9
-    assert "each switch 40 GB/s to the host" in draw_cluster(server(3)).axes[0].get_title()
+    assert "each switch 40 GB/s to the host" in found.answer.chart("cluster").panels[0].title
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import shlex
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from importlib import import_module
 from io import TextIOWrapper
 from pathlib import Path
 from textwrap import wrap
@@ -18,6 +17,7 @@ from rackfabric.base.printable import WIDTH, printable
 from rackfabric.cli import status
 
 if TYPE_CHECKING:
+    from rackfabric.view.answer import Answer
     from rackfabric.view.detail import Detail
 
 
@@ -83,18 +83,17 @@ def detail_for(flags: FormatFlags) -> "Detail":
     return Detail(main_plot=bool(output["plot"]))
 
 
-def emit(answer: Any, flags: FormatFlags) -> None:
-    home = "rackfabric.view" if hasattr(answer, "charts") else "rackfabric.present"
+def emit(answer: "Answer", flags: FormatFlags) -> None:
     from rackfabric.base.files.write import csv_text, json_text, write_bytes
 
     output = pick(OutputFlags, flags)
     plot, out = output["plot"], output["out"]
     answer = replace(answer, warnings=[*notes.so_far(), *answer.warnings])
     if output["plot_kind"]:
-        (answer.chart if hasattr(answer, "charts") else answer.figure)(output["plot_kind"])
+        answer.chart(output["plot_kind"])  # A wrong name is refused before anything is printed.
     status.clear()
     if output["format"] == "table":
-        answer_text = import_module(f"{home}.terminal").answer_text
+        from rackfabric.view.terminal import answer_text
 
         _print(answer_text(answer, output["details"], has_report=bool(out)))
     else:
@@ -104,8 +103,7 @@ def emit(answer: Any, flags: FormatFlags) -> None:
     said = dict.fromkeys([*answer.warnings, *(answer.caveats if output["format"] != "table" else ())])
     say_notes(said)
     if plot or out:
-        folder = import_module(f"{home}.folder")
-        picture, write_folder = folder.picture, folder.write_folder
+        from rackfabric.view.folder import picture, write_folder
 
         if plot:
             write_bytes(plot, picture(answer, output["plot_kind"], plot.suffix[1:].lower()))

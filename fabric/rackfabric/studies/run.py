@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.questions.run import run_scenario
-from rackfabric.questions.scenario.source import ClusterChoice, ScenarioSource
+from rackfabric.questions.scenario.source import ClusterChoice, Scenario, ScenarioSource
 from rackfabric.studies.asking import StudyKind, StudyRun, checked_study, own_kind
 from rackfabric.studies.failures.resilience import run_resilience
 from rackfabric.studies.planning.plan import run_plan
@@ -27,6 +27,15 @@ def run_study(study: Study, kind: StudyKind | None, runner: Runner, detail: Deta
             return run_plan(study, runner, detail, then_failures)
         case "resilience":
             return run_resilience(study, runner, detail)
+
+
+def run_any(scenario: Scenario, detail: Detail) -> StudyRun[Showable]:
+    """Run a plain scenario, or all that a study's tables ask on this machine's cores."""
+    if not scenario.study:
+        return StudyRun(run_scenario(scenario, detail), None)
+    study = checked_study(scenario, None, None)
+    with running(Execution()) as runner:
+        return run_study(study, None, runner, detail)
 
 
 def write_report(
@@ -51,13 +60,7 @@ def write_report(
     >>> write_report({"job": [job]}, "results", cluster={"topology": "h100"}).name
     'report.html'
     """
-    opened = open_scenario(scenario, cluster)
-    if opened.study:
-        study = checked_study(opened, None, None)
-        with running(Execution()) as runner:
-            result, why_no_answer = run_study(study, None, runner, EVERYTHING)
-    else:
-        result, why_no_answer = run_scenario(opened, EVERYTHING), None
+    result, why_no_answer = run_any(open_scenario(scenario, cluster), EVERYTHING)
     given = "scenario" if isinstance(scenario, Mapping) else repr(str(scenario))
     changes = f", cluster={cluster!r}" if cluster else ""
     page = write_folder(result.answer, Path(folder), f"rackfabric.write_report({given}, 'results'{changes})")

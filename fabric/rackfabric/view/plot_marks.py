@@ -41,7 +41,7 @@ _MARKERS: dict[Marker | None, str] = {
 _DASHES: dict[Dash, Any] = {"solid": "-", "dash": "--", "dashdot": "-.", "dot": ":"}
 _TEXT_SIZE = 8
 _MOST_SPANS_WITH_EDGES = 120  # Edges would hide any more.
-_LEAST_LEGEND_MARKER, _MOST_LEGEND_MARKER = 4, 12
+_LEAST_LEGEND_MARKER, _MOST_LEGEND_MARKER = 5, 12
 
 
 def plain(text: str) -> str:

@@ -44,6 +44,11 @@ def test_the_numbers_of_a_file_in_an_unknown_encoding_are_kept(saved):
     assert read_text(saved(text.encode("shift_jis"))).startswith("0,1500,20\n30.5,0,0\n# ")
 
 
+def test_other_letters_in_utf_16_with_no_mark_are_refused_and_never_garbled(saved):
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read_text(saved("name,\u96c6\u7fa4\n".encode("utf-16-le")))
+
+
 def test_a_log_may_have_runs_of_nuls(saved):
     assert read_text(saved(b"\0" * 100 + TEXT.encode() + b"\0" * 7), drop_nuls=True) == TEXT
 

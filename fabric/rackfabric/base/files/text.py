@@ -3,7 +3,6 @@
 import codecs
 import math
 import stat
-from contextlib import suppress
 from pathlib import Path
 
 from rackfabric.base import limits
@@ -19,16 +18,8 @@ _BINARY_FORMATS = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
     b"%PDF-": "a PDF. Give the text file that it was made from",
 }
-# With a free choice, charset-normalizer takes the "5 µs" of a Windows file for Chinese. Latin-1 fits any
-# bytes, and is decoded as its Windows superset, as browsers do.
-_OTHER_ENCODINGS = {
-    "utf_16": "utf_16",
-    "utf_16_le": "utf_16_le",
-    "utf_16_be": "utf_16_be",
-    "utf_32": "utf_32",
-    "latin_1": "cp1252",
-}
-_SAMPLE_BYTES = 65_536
+# With a free choice, charset-normalizer takes the "5 µs" of a Windows file for Chinese.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 def read_text(path: str | Path, max_bytes: int = limits.MAX_FILE_BYTES, *, drop_nuls: bool = False) -> str:
@@ -38,8 +29,9 @@ def read_text(path: str | Path, max_bytes: int = limits.MAX_FILE_BYTES, *, drop_
     several processes writing at once can leave runs of NULs.
     """
     with located(path):
-        text = _decode(_read_bytes(Path(path), max_bytes), drop_nuls)
-        if drop_nuls:
+        text = _decode(_read_bytes(Path(path), max_bytes))
+        # UTF-16 with no byte order mark arrives with a NUL beside every Latin letter.
+        if drop_nuls or 2 * text.count("\0") == len(text):
             text = text.replace("\0", "")
         elif "\0" in text:
             raise InputError("this is not a text file: it holds binary data. Save it as UTF-8 text.")
@@ -71,22 +63,20 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
     return data
 
 
-def _decode(data: bytes, drop_nuls: bool) -> str:
+def _decode(data: bytes) -> str:
     for signature, kind in _BINARY_FORMATS.items():
         if data.startswith(signature):
             raise InputError(f"this is not a text file but {kind}.")
-    has_nuls = b"\0" in data  # Every line of UTF-16 has one.
-    # Valid UTF-8 is never left to a guess, which would garble about 1 in 25 short texts.
-    with suppress(UnicodeDecodeError):
-        if drop_nuls or not has_nuls:
-            return data.decode("utf-8")
     from charset_normalizer import from_bytes
 
-    guess = from_bytes(
-        data[:_SAMPLE_BYTES],
-        cp_isolation=list(_OTHER_ENCODINGS),
-        cp_exclusion=[] if has_nuls else ["utf_16_le", "utf_16_be"],
-        threshold=math.inf,  # Tables and logs look nothing like prose.
+    # Tables and logs look nothing like prose, and judging them as prose garbles one short UTF-8 file in 50.
+    # With a sample of one letter, the library takes the first encoding in which the whole file is valid.
+    matches = from_bytes(
+        data.removeprefix(codecs.BOM_UTF8),
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
         preemptive_behaviour=False,
-    )[0]
-    return data.removeprefix(codecs.BOM_UTF8).decode(_OTHER_ENCODINGS[guess.encoding], errors="replace")
+    )
+    return str(matches.best())

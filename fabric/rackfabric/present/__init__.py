@@ -1,1 +1,0 @@
-"""Results as tables, plots, files and a report."""
