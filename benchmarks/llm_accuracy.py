@@ -11,7 +11,7 @@ from statistics import fmean
 import numpy as np
 
 import rackfabric
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.workloads.llm import experts

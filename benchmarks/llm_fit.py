@@ -17,21 +17,21 @@ import numpy as np
 from llm_accuracy import h100_runs
 from scipy.optimize import least_squares
 
-from rackfabric.base.options.declare import pick
+from rackfabric.base.options import pick
 from rackfabric.calibration.model_runs import cluster_for, points_of
-from rackfabric.calibration.model_tables import SERVING, TRAINING, Run, read_runs
+from rackfabric.calibration.model_tables import SERVING, TRAINING, MeasuredRun, read_runs
 from rackfabric.calibration.predict import PredictOptions
 from rackfabric.calibration.refit import write_presets
 from rackfabric.topology.presets import read_topology
 from rackfabric.workloads.llm.fitted import FITTED_FILE, UNNAMED, fitted
 from rackfabric.workloads.llm.models import read_model
-from rackfabric.workloads.llm.options import ENGINES, FRAMEWORKS
+from rackfabric.workloads.options import ENGINES, FRAMEWORKS
 
 HERE = Path(__file__).resolve().parent
 RUNS = [run for kind in (TRAINING, SERVING) for run in read_runs(HERE / "measured" / f"{kind}.csv", kind)]
 # These name no framework that has a factor, and so tell what a typical one is.
 RUNS += [
-    Run(
+    MeasuredRun(
         run.name,
         "",
         run.topology,

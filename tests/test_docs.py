@@ -17,20 +17,19 @@ import pytest
 
 import rackfabric
 from rackfabric.base.files import shipped
-from rackfabric.base.options.common import BenchOptions, PricedStudyOptions
-from rackfabric.base.options.declare import declared_in, flags_of
+from rackfabric.base.options import BenchOptions, PricedStudyOptions, declared_in, flags_of
 from rackfabric.cli.flags import ClusterFlags
 from rackfabric.cli.output import OutputFlags
 from rackfabric.jobs.job import TransferOptions
 from rackfabric.view.result import Showable
-from rackfabric.workloads.llm.options import (
+from rackfabric.workloads.options import (
     LoadOptions,
     PlacementOptions,
+    ReplayOptions,
     SearchOptions,
     ServeOptions,
     TrainOptions,
 )
-from rackfabric.workloads.replay.options import ReplayOptions
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [

@@ -85,3 +85,10 @@ def test_the_routing_recipe_also_works_between_racks(checkout):
     )
     # Two NICs of weight 1 fill at 100 GB/s each, while the slow one has a weight of 0.25.
     assert result["time_s"] == pytest.approx(2.25e9 / ((2 + 0.5**2) * 100e9), rel=1e-9)
+
+
+def test_a_new_library_can_be_a_presets_software_of_today(checkout):
+    [command], _ = follow(RECIPES["A library"], checkout)
+    as_today = command.replace("--set library.algorithms=", "--software today --set library.today=")
+    [result] = results_of(as_today, checkout)
+    assert result["time_s"] == pytest.approx(SECONDS_BY_HAND["A library"], rel=1e-9)

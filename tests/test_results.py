@@ -18,7 +18,7 @@ from pytest import approx
 import rackfabric
 from calibration.made_logs import write_log
 from rackfabric import Cluster, Job, load_cluster
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.timeline import Timeline
 from rackfabric.routing.router import Router
 

@@ -1,10 +1,10 @@
 # The public names. Editors and type checkers read this file, and so does lazy_loader at run time.
 
 from . import solver as solver
+from .base import __version__ as __version__
 from .base.errors import InputError as InputError
 from .base.errors import NoAnswerError as NoAnswerError
 from .base.errors import RackfabricError as RackfabricError
-from .base.version import __version__ as __version__
 from .calibration.acceptance import acceptance as acceptance
 from .calibration.calibrate import calibrate as calibrate
 from .calibration.compare import compare as compare
@@ -27,6 +27,6 @@ from .studies.run import write_report as write_report
 from .studies.sweep import sweep as sweep
 from .topology.cluster import Cluster as Cluster
 from .topology.cluster import load_cluster as load_cluster
-from .workloads.replay.workload import Replay as Replay
+from .workloads.replay import Replay as Replay
 from .workloads.serving.workload import Serving as Serving
 from .workloads.training.workload import Training as Training

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rackfabric import InputError
-from rackfabric.base.options.declare import Option, checked, pick, takes_options
+from rackfabric.base.options import Option, checked, pick, takes_options
 
 
 class Paint(TypedDict, total=False):

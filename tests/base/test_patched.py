@@ -1,4 +1,4 @@
-"""Sparse state: `Patched` reads as the dense array does, and a load or a fault holds only what it touches."""
+"""A `PatchedArray` reads as the plain array with its rows replaced."""
 
 import gc
 import tracemalloc
@@ -8,8 +8,8 @@ import pytest
 from pytest import approx
 
 from rackfabric import Job, load_cluster, simulate
-from rackfabric.base.patched import Patched
-from rackfabric.engine.planner import Planner
+from rackfabric.base.arrays import PatchedArray
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_alone
 
 FEW, MANY = 2, 60  # racks, whose rails each fit one switch
@@ -25,7 +25,7 @@ def test_every_way_of_reading_gives_what_the_dense_array_gives(seed, patches, co
     rows = np.sort(rng.choice(2000, patches, replace=False))
     dense = base.copy()
     dense[(rows, *(rng.integers(count, size=patches) for count in columns))] += 1
-    patched = Patched(base, rows, dense[rows])
+    patched = PatchedArray(base, rows, dense[rows])
 
     for some in (np.arange(0, 2000, 3), rows[::2], np.arange(5, 9, dtype=np.int32)):
         assert (patched.ascending(some) == dense[some]).all()
@@ -46,15 +46,17 @@ def test_every_way_of_reading_gives_what_the_dense_array_gives(seed, patches, co
 
 def test_a_patch_that_changes_nothing_is_dropped_and_the_base_is_not_copied():
     base = np.arange(1000.0)
-    partly = Patched(base, np.array([3, 5, 9]), np.array([3.0, -1.0, 9.0]))
+    partly = PatchedArray(base, np.array([3, 5, 9]), np.array([3.0, -1.0, 9.0]))
     assert (partly.rows.tolist(), partly.values.tolist()) == ([5], [-1])
-    assert Patched(base, np.array([3]), np.array([3.0])).whole() is base
-    assert Patched(base).whole() is base
+    assert PatchedArray(base, np.array([3]), np.array([3.0])).whole() is base
+    assert PatchedArray(base).whole() is base
 
 
 def test_a_few_patches_and_a_few_reads_take_no_memory_for_the_other_rows():
     ones = np.broadcast_to(1.0, 1_000_000)
-    found, _, peak_bytes = traced(lambda: Patched(ones, np.array([7]), np.array([0.5]))[np.array([6, 7])])
+    found, _, peak_bytes = traced(
+        lambda: PatchedArray(ones, np.array([7]), np.array([0.5]))[np.array([6, 7])]
+    )
     assert found.tolist() == [1, 0.5]
     assert peak_bytes < 80_000  # a hundredth of the dense array
 
@@ -115,7 +117,7 @@ def test_a_transfer_through_a_fault_keeps_about_as_much_memory_on_many_racks_as_
 
 
 def test_reading_a_few_rows_of_a_broadcast_value_copies_no_more():
-    patched = Patched(np.broadcast_to(1.0, 10**7))
+    patched = PatchedArray(np.broadcast_to(1.0, 10**7))
     tracemalloc.start()
     values = patched[np.arange(5)]
     peak_bytes = tracemalloc.get_traced_memory()[1]

@@ -10,12 +10,12 @@ from pytest import approx
 from typer.main import get_command
 
 import rackfabric
-from rackfabric.base.options import common
-from rackfabric.base.options.declare import declared_in
+from rackfabric.base import options as common
+from rackfabric.base.options import declared_in
 from rackfabric.cli.app import app
 from rackfabric.questions import run as run_module
 from rackfabric.questions.scenario.tables import ClusterTable, ServeTable, TrainTable
-from rackfabric.workloads.llm.options import SearchOptions, ServeJobOptions, ServeOptions, TrainOptions
+from rackfabric.workloads.options import SearchOptions, ServeJobOptions, ServeOptions, TrainOptions
 
 COMMANDS = get_command(app).commands
 MODEL = {

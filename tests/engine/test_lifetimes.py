@@ -7,7 +7,7 @@ from pytest import approx
 import rackfabric
 from rackfabric import InputError, Job, NoAnswerError, load_cluster, simulate
 from rackfabric.collectives.traffic import Pairs
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import Simulation, run_jobs, run_under
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import Delay, Exchange, Kernels, KernelTime, PlacedJob, Task

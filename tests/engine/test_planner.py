@@ -5,7 +5,7 @@ from pytest import approx
 from rackfabric import InputError, bench, load_cluster
 from rackfabric.collectives.catalog import BUILDERS
 from rackfabric.collectives.names import COLLECTIVES
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.tasks import Collective
 
 SIZES = [1e3, 1e6, 1e8, 1e10]

@@ -9,7 +9,7 @@ from scipy.sparse import csc_array
 import rackfabric
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine import usage
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import gpu_finish_s
 from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob, Task

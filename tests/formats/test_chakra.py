@@ -3,7 +3,7 @@
 import pytest
 
 from rackfabric.base.errors import InputError
-from rackfabric.formats.traces.read import read_recording
+from rackfabric.formats.traces import read_recording
 from rackfabric.formats.traces.recording import Node, Transfer
 
 HEADER = b"\x0a\x050.0.4"

@@ -9,7 +9,7 @@ from pytest import approx
 from fuzzing import fuzz
 from rackfabric import InputError, NoAnswerError, bench, describe, export_htsim, load_cluster, run
 from rackfabric.base.files.text import read_text
-from rackfabric.formats.fabrics.read import parse_network, read_site
+from rackfabric.formats.fabrics import parse_network, read_site
 from rackfabric.formats.hostlist import expand_hosts
 from rackfabric.formats.traffic import read_flows
 from rackfabric.topology.wiring import NIC
@@ -187,7 +187,7 @@ def test_a_flow_waits_for_its_trigger(tmp_path):
     assert result.time_s == approx(0.004)
 
 
-@pytest.mark.filterwarnings("ignore::rackfabric.base.notes.InputNote")
+@pytest.mark.filterwarnings("ignore::rackfabric.base.errors.InputNote")
 def test_an_export_read_back_takes_the_same_time(tmp_path):
     cluster = {"topology": "h100", "racks": 4, "ideal": True, "routing.relay": "never"}
     cluster |= {"scale_out.design": "fat-tree", "scale_out.switch_ports": 16}
@@ -224,7 +224,7 @@ def test_networks_read_the_same_however_they_are_saved(name, saved):
         assert read_network(saved(other)) == clean
 
 
-@pytest.mark.filterwarnings("ignore::rackfabric.base.notes.InputNote")
+@pytest.mark.filterwarnings("ignore::rackfabric.base.errors.InputNote")
 @pytest.mark.parametrize("name", [*NETWORKS, "cm"])
 def test_damaged_files_give_a_result_or_a_clear_error(name, tmp_path):
     if name == "cm":

@@ -3,8 +3,7 @@ import pytest
 
 from fuzzing import fuzz
 from rackfabric import run
-from rackfabric.base.errors import InputError
-from rackfabric.base.notes import InputNote
+from rackfabric.base.errors import InputError, InputNote
 from rackfabric.formats.traffic import read_flows
 
 FLOWS = [(0, 1, 1500), (0, 2, 20), (1, 0, 30.5), (2, 1, 40)]

@@ -5,7 +5,7 @@ import pytest
 
 import rackfabric
 from rackfabric.collectives.catalog import BUILDERS
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.tasks import Collective
 from rackfabric.library import timing
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rackfabric.topology.words import setting_in_words
+from rackfabric.questions.cluster_summary import setting_in_words
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pytest import approx
 from questions.reading_answers import cells, file_rows, marks, named, step_values
 from rackfabric import Job, load_cluster, simulate
 from rackfabric.engine import usage
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.questions.job_results import simulate_jobs
 from rackfabric.questions.simulate import jobs_answer

@@ -9,7 +9,7 @@ from pytest import approx
 import rackfabric
 from rackfabric import InputError, Job, NoAnswerError, bench, load_cluster, simulate
 from rackfabric.collectives.names import COLLECTIVES
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.routing.balance import best
 from rackfabric.routing.router import Router

@@ -8,7 +8,7 @@ import pytest
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.collectives.catalog import algorithms_for
 from rackfabric.collectives.names import COLLECTIVES
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.questions.curves import sweep_sizes
 from random_clusters import random_cluster
 from routing.ways import possible

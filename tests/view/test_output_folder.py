@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rackfabric.base.notes import InputNote
+from rackfabric.base.errors import InputNote
 from rackfabric.view.output_folder import whole_run
 
 

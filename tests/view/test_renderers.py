@@ -81,7 +81,16 @@ GANTT = Panel(
     "Steps",
     Axis("time (ms)", low=0, high=10),
     Axis(categories=["job", ""]),
-    [Spans("compute", [0, 0, 1], [0, 5, 1], [5, 0.01, 9], texts=["forward", "tiny", "backward"])],
+    [
+        Spans(
+            "compute",
+            [0, 0, 1],
+            [0, 5, 1],
+            [5, 0.01, 9],
+            per_second=1e3,
+            texts=["forward", "tiny", "backward"],
+        )
+    ],
     legend="right",
 )
 EVERY_SERIES = Chart("Every kind", [LINES, BARS, COLUMNS, GANTT], columns=2)
@@ -118,7 +127,7 @@ def test_the_report_has_the_charts_values_and_says_them_on_hover():
     assert (ring["y"], tree["y"], band["follows"]) == ([1e-5, 1e-4, 1e-2], [2e-5, None, 3e-2], "ring")
     assert ring["hover"][1] == "ring\nsize: 1 MiB\ntime: 100 us"
     assert bars["series"][1]["hover"][1] == "transfer\ntime (ms): 8\nsecond"
-    assert gantt["series"][0]["hover"][2] == "backward\ntime (ms): 9, from 1"
+    assert gantt["series"][0]["hover"][2] == "backward\n9 ms, from 1 ms"
 
 
 def test_a_name_of_several_colours_has_one_grey_entry_in_the_legend():

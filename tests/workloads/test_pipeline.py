@@ -6,7 +6,7 @@ import pytest
 
 from rackfabric import load_cluster
 from rackfabric.collectives.traffic import Pairs
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.tasks import Exchange, KernelTime, PlacedJob
 from rackfabric.workloads.llm.passes import TaskWriter, compute_ops, in_sequence, transfer_ops

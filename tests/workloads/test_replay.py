@@ -15,7 +15,7 @@ from pytest import approx
 from fuzzing import damaged, fuzz
 from rackfabric import InputError, Job, NoAnswerError, load_cluster, replay, run, simulate, sweep
 from rackfabric.base import limits
-from rackfabric.formats.traces.read import read_recording
+from rackfabric.formats.traces import read_recording
 
 SAMPLES = Path(__file__).resolve().parents[3] / "shared" / "samples" / "traces"
 needs_samples = pytest.mark.skipif(

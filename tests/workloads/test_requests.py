@@ -8,11 +8,11 @@ from pytest import approx
 
 import rackfabric
 from rackfabric import InputError, NoAnswerError, load_cluster, serve
-from rackfabric.base.options.declare import checked
-from rackfabric.formats.requests import read_trace
-from rackfabric.jobs.job import Site
+from rackfabric.base.options import checked
+from rackfabric.formats.requests import read_requests
+from rackfabric.jobs.job import JobSite
 from rackfabric.workloads.llm.models import read_model
-from rackfabric.workloads.llm.options import ServeJobOptions
+from rackfabric.workloads.options import ServeJobOptions
 from rackfabric.workloads.serving.load import load_of
 from rackfabric.workloads.serving.requests import Service
 
@@ -60,7 +60,7 @@ def test_an_ideal_lone_token_reads_the_weights_once():
 def test_interpolated_steps_are_those_of_the_engine(system, racks, model, layout):
     cluster, options = load_cluster(system, racks), checked(ServeJobOptions, layout | {"concurrency": 1})
     steps = Service(
-        Site(cluster, np.arange(cluster.gpus)), read_model(model), options, load_of(options)
+        JobSite(cluster, np.arange(cluster.gpus)), read_model(model), options, load_of(options)
     ).decode_steps
     rng, errors = np.random.default_rng(0), []
     for prefills in [False, True] * 10:
@@ -99,7 +99,7 @@ def test_caches_on_their_way_slow_the_experts_that_share_their_nics():
         ServeJobOptions, {"tp": 1, "ep": 16, "prefill_racks": 1, "prefill_ep": 8, "concurrency": 1}
     )
     steps = Service(
-        Site(cluster, np.arange(24)), read_model("deepseek-v3"), options, load_of(options)
+        JobSite(cluster, np.arange(24)), read_model("deepseek-v3"), options, load_of(options)
     ).decode_steps
     assert steps.decode_s(0, 128, 1000, sending=8) > 1.02 * steps.decode_s(0, 128, 1000)
 
@@ -169,7 +169,11 @@ def test_options_that_make_no_sense_together_are_refused(options, message):
 )
 def test_both_kinds_of_trace_give_the_same_requests(tmp_path, text):
     (tmp_path / "trace").write_text(text, encoding="utf-8")
-    assert [column.tolist() for column in read_trace(tmp_path / "trace")] == [[0, 1.5], [300, 500], [40, 7]]
+    assert [column.tolist() for column in read_requests(tmp_path / "trace")] == [
+        [0, 1.5],
+        [300, 500],
+        [40, 7],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -184,7 +188,7 @@ def test_both_kinds_of_trace_give_the_same_requests(tmp_path, text):
 def test_a_bad_request_is_named(tmp_path, text, message):
     (tmp_path / "trace").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_trace(tmp_path / "trace")
+        read_requests(tmp_path / "trace")
 
 
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample traces are not beside the checkout")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rackfabric import Job, Serving, Training, load_cluster, train
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_alone
 
 GPT = {

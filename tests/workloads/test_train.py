@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rackfabric import InputError, Job, NoAnswerError, load_cluster, run, search_layouts, simulate, train
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.workloads.llm.models import read_model
 from rackfabric.workloads.training.bounds import StepBounds
 from rackfabric.workloads.training.workload import Training

@@ -1,7 +1,8 @@
 """Array types, and the array operations that several layers share."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ Ints = NDArray[np.signedinteger[Any]]
 Bools = NDArray[np.bool_]
 _SMALL_TABLE = 1 << 16  # A look-up table this long is cheap, however few keys it serves.
 _FEW_KEYS = 128  # Up to here, a binary search is faster than a look-up table.
-AT_ONCE = 1 << 19  # Huge arrays are processed in slices of this length, to keep temporaries small.
+SLICE_LENGTH = 1 << 19  # Huge arrays are processed in slices of this length, to keep temporaries small.
 
 
 def sum_by(index: Ints, values: Floats, length: int) -> Floats:
@@ -35,13 +36,14 @@ def sum_by_key(keys: Ints, values: Floats) -> tuple[Ints, Floats]:
     return kept[sums != 0], sums[sums != 0]
 
 
-def not_zero(values: Floats) -> tuple[Ints, Floats]:
+def nonzero_entries(values: Floats) -> tuple[Ints, Floats]:
     """Return the indices of the values that are not 0, and those values. A huge array gets int32 indices."""
     is_set = values != 0
-    if len(values) < 8 * AT_ONCE:
+    if len(values) < 8 * SLICE_LENGTH:
         return is_set.nonzero()[0], values[is_set]
     indices = [
-        (part.start + is_set[part].nonzero()[0]).astype(np.int32) for part in slices(len(values), AT_ONCE)
+        (part.start + is_set[part].nonzero()[0]).astype(np.int32)
+        for part in slices(len(values), SLICE_LENGTH)
     ]
     return np.concatenate(indices), values[is_set]
 
@@ -115,3 +117,104 @@ def slices(length: int, step: int) -> Iterator[slice]:
     """Cut `range(length)` into slices, to bound the memory that work on it takes."""
     step = max(step, 1)
     return (slice(start, start + step) for start in range(0, length, step))
+
+
+# If a larger share of the rows differs, a whole copy is kept too, because it is faster to index.
+_MAX_PATCHED_SHARE = 1 / 256
+# To look up a larger share of the rows, a mask of the patched rows is faster than a binary search for each.
+_MAX_SEARCHED_SHARE = 1 / 256
+
+
+class PatchedArray:
+    """The shared array `base`, with `values` in place of its ascending `rows`. Only rows can be indexed.
+
+    A fault state stores its arrays this way, so that it holds only what the faults changed.
+    """
+
+    def __init__(
+        self, base: NDArray[Any], rows: Ints | None = None, values: NDArray[Any] | None = None
+    ) -> None:
+        if rows is None or values is None:
+            rows, values = np.zeros(0, np.int64), base[:0]
+        differs = (values != base[rows]).any(axis=tuple(range(1, base.ndim)))
+        self.base, self.rows, self.values = base, rows[differs], values[differs]
+        self._whole = None if len(self.rows) else base
+        if len(self.rows) > _MAX_PATCHED_SHARE * len(base):
+            self._whole = self.whole()
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def __getitem__(self, at: Ints | slice) -> NDArray[Any]:
+        if self._whole is not None:
+            # `take` is faster than indexing, but would first copy the whole of a broadcast array.
+            if isinstance(at, slice) or not self._whole.flags.c_contiguous:
+                return self._whole[at]
+            return self._whole.take(at, axis=0)
+        if isinstance(at, slice):
+            at = np.arange(*at.indices(len(self.base)))
+        found = self.base[at]
+        if at.size > _MAX_SEARCHED_SHARE * len(self.base):
+            mask = np.zeros(len(self.base), np.bool_)
+            mask[self.rows] = True
+            patched = mask[at]
+            found[patched] = self.values[self.rows.searchsorted(at[patched] % len(self.base))]
+            return found
+        position = np.minimum(self.rows.searchsorted(at), len(self.rows) - 1)
+        patched = self.rows[position] == at
+        found[patched] = self.values[position[patched]]
+        return found
+
+    def ascending(self, at: Ints) -> NDArray[Any]:
+        """Return `self[at]` for distinct rows in ascending order. It is faster when they are many."""
+        if self._whole is not None or len(at) <= len(self.rows):
+            return self[at]
+        found: NDArray[Any] = self.base[at]
+        position = np.minimum(at.searchsorted(self.rows.astype(at.dtype)), len(at) - 1)
+        is_there = at[position] == self.rows
+        found[position[is_there]] = self.values[is_there]
+        return found
+
+    def whole(self) -> NDArray[Any]:
+        """Return the plain array. Do not write to it: it may be the shared one."""
+        if self._whole is not None:
+            return self._whole
+        whole = self.base.copy()
+        whole[self.rows] = self.values
+        return whole
+
+
+@dataclass(frozen=True)
+class RunLengthArray:
+    """Row i has `values[k]` if `starts[k] <= i < starts[k + 1]`."""
+
+    starts: Ints
+    values: Floats
+
+    @classmethod
+    def of(cls, values: Floats) -> Self:
+        first = np.flatnonzero(np.diff(values, prepend=np.nan) != 0)
+        return cls(np.append(first, len(values)), values[first])
+
+    @classmethod
+    def constant(cls, value: float, length: int) -> Self:
+        return cls(np.array([0, length]), np.array([value], np.float64))
+
+    @classmethod
+    def joined(cls, parts: Sequence["RunLengthArray"]) -> Self:
+        lengths = np.concatenate([np.diff(part.starts) for part in parts])
+        return cls(offsets(lengths), np.concatenate([part.values for part in parts]))
+
+    def __getitem__(self, at: Ints | slice) -> Floats:
+        if isinstance(at, slice):
+            edges: Ints = np.clip(self.starts, *at.indices(int(self.starts[-1]))[:2])
+            return np.repeat(self.values, edges[1:] - edges[:-1])
+        return self.values[self.starts[1:].searchsorted(at, side="right")]
+
+    def only_value(self, part: slice) -> float | None:
+        """Return the value of some rows, or None unless they are all in one run."""
+        first, last = self.starts[1:].searchsorted([part.start, part.stop - 1], side="right")
+        return float(self.values[first]) if first == last and part.stop > part.start else None
+
+    def whole(self) -> Floats:
+        return self[:]

@@ -3,7 +3,10 @@
 Only the command line prints and exits.
 """
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 
 
@@ -40,3 +43,61 @@ def choose(what: str, given: str, choices: Iterable[str]) -> str:
         if folded(choice) == folded(given):
             return choice
     raise unknown(what, given, known)
+
+
+_notes: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+
+
+class InputNote(UserWarning):
+    """Something in the input was understood in a way that its author should know of."""
+
+
+def note(text: str) -> None:
+    """Tell the user how the input was understood: as a collecting_notes note, or else as a Python warning."""
+    if (notes := _notes.get()) is None:
+        warnings.warn(text, InputNote, stacklevel=2)
+    elif text not in notes:
+        notes.append(text)
+
+
+def collected_notes() -> list[str]:
+    """Return the notes that have been collecting_notes so far."""
+    return list(_notes.get() or ())
+
+
+@contextmanager
+def collecting_notes() -> Iterator[None]:
+    """Collect the notes made inside the block, and issue no warnings for them."""
+    token = _notes.set([])
+    try:
+        yield
+    finally:
+        _notes.reset(token)
+
+
+@contextmanager
+def located(where: object) -> Iterator[None]:
+    """Prefix `where: ` to the message of any InputError raised in the block, unless it is already there."""
+    try:
+        yield
+    except InputError as error:
+        if not str(where) or str(error).startswith((f"{where}: ", f"{where}, line ")):
+            raise
+        raise InputError(f"{where}: {error}") from None
+
+
+def at_line(path: object, line: int) -> str:
+    """Return how messages name a line of a file, counting from 1."""
+    return f"{path}, line {line}"
+
+
+TERMINAL_WIDTH = 100  # The characters in a line of terminal output.
+_HARMLESS = "\u00a0\u200c\u200d"  # the non-breaking space, and the joiners that scripts and emoji need
+
+
+def printable(text: object, keep: str = "") -> str:
+    """Return text with control characters escaped, except those in `keep`, so that it is safe to print."""
+    plain = str(text)
+    if plain.isprintable():
+        return plain
+    return "".join(c if c.isprintable() or c in _HARMLESS or c in keep else repr(c)[1:-1] for c in plain)

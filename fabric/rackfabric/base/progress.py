@@ -5,6 +5,7 @@ A `stage` takes a share of the rest of the bar. Only the first activity to `repo
 bar. A stage that opens during that activity takes its share from the activity's current step.
 """
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -89,3 +90,18 @@ def watched_by(watcher: Watcher | None) -> Iterator[None]:
         yield
     finally:
         _bar.reset(token)
+
+
+@contextmanager
+def garbage_collection_paused() -> Iterator[None]:
+    """Pause the garbage collector, for work that makes many small objects and keeps them.
+
+    Scanning those objects again and again took a third of a large run's time.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

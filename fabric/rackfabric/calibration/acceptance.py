@@ -11,8 +11,7 @@ import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.errors import InputError
-from rackfabric.base.options.common import ClusterChanges
-from rackfabric.base.options.declare import pick, takes_options
+from rackfabric.base.options import ClusterChanges, pick, takes_options
 from rackfabric.base.units import format_size
 from rackfabric.calibration.predict import Predictor, predict_options
 from rackfabric.calibration.table import Setup

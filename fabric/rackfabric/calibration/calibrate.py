@@ -12,8 +12,7 @@ from rackfabric.base.errors import InputError
 from rackfabric.base.files import shipped
 from rackfabric.base.files.toml import FORMAT_VERSION, dumps, read_toml
 from rackfabric.base.files.write import write_text
-from rackfabric.base.options.common import ClusterChanges, LogOptions, SharingOptions
-from rackfabric.base.options.declare import pick, takes_options
+from rackfabric.base.options import ClusterChanges, LogOptions, SharingOptions, pick, takes_options
 from rackfabric.calibration.compare import (
     logs_chart,
     sweep_in_words,

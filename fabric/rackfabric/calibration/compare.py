@@ -7,8 +7,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from rackfabric.base.options.common import LogOptions
-from rackfabric.base.options.declare import pick, takes_options
+from rackfabric.base.options import LogOptions, pick, takes_options
 from rackfabric.base.units import format_size
 from rackfabric.calibration.comparison import ComparedSweep, Comparison, Verdict, compare_sweeps
 from rackfabric.calibration.matching import Logs, match_setups, read_logs

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rackfabric.base import progress
-from rackfabric.base.files.where import located
+from rackfabric.base.errors import located
 from rackfabric.calibration.matching import MatchedSweep
 from rackfabric.calibration.predict import Predictor, int_if_whole, times_of
 from rackfabric.calibration.score import (

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rackfabric.base.arrays import Floats
-from rackfabric.base.files.where import located
+from rackfabric.base.errors import located
 from rackfabric.calibration.fit import Observation, Parameter, figures_of, fit
 from rackfabric.calibration.matching import MatchedSweep
 from rackfabric.calibration.predict import Predictor

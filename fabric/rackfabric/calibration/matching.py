@@ -7,8 +7,7 @@ from math import ceil
 from pathlib import Path
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import located
+from rackfabric.base.errors import InputError, located
 from rackfabric.calibration.table import Setup
 from rackfabric.formats.logs import Sweep, read_log
 from rackfabric.topology.presets import Topology

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rackfabric.base import progress
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import located
-from rackfabric.base.options.declare import checked
-from rackfabric.calibration.model_tables import TRAINING, Run, read_runs
+from rackfabric.base.errors import InputError, located
+from rackfabric.base.options import checked
+from rackfabric.calibration.model_tables import TRAINING, MeasuredRun, read_runs
 from rackfabric.calibration.predict import PredictOptions, with_software
-from rackfabric.jobs.job import Site
+from rackfabric.jobs.job import JobSite
 from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.questions.train import train_step
 from rackfabric.topology.cluster import Cluster, load_cluster
@@ -26,11 +25,11 @@ from rackfabric.view.result import Result, with_answer
 from rackfabric.view.style import series_style
 from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted, shortened
-from rackfabric.workloads.llm.options import ServeJobOptions
+from rackfabric.workloads.options import ServeJobOptions
 from rackfabric.workloads.serving.deployment import first_token_band, token_band
-from rackfabric.workloads.serving.load import Load, load_of
+from rackfabric.workloads.serving.load import RequestLoad, load_of
+from rackfabric.workloads.serving.replicas import sequence_cache_bytes
 from rackfabric.workloads.serving.requests import Service, cache_room_bytes
-from rackfabric.workloads.serving.servers import sequence_cache_bytes
 
 # A closed benchmark sends about ten times its concurrency in requests. Large ones settle in fewer rounds.
 _MOST_ROUNDS, _FEWEST_ROUNDS, _ENOUGH_REQUESTS = 10, 3, 4000
@@ -140,7 +139,7 @@ def validate_runs(
     return with_answer(validation, _answer(validation, path.name, list(clusters.values())))
 
 
-def cluster_for(run: Run, topology: Topology, options: PredictOptions) -> Cluster:
+def cluster_for(run: MeasuredRun, topology: Topology, options: PredictOptions) -> Cluster:
     """Return a cluster with as many racks as the run used."""
     settings = {**run.settings, **(options["settings"] or {})}
     topology = with_software(topology, options["software"]).overridden(settings)
@@ -162,7 +161,7 @@ def cluster_for(run: Run, topology: Topology, options: PredictOptions) -> Cluste
     )
 
 
-def points_of(run: Run, cluster: Cluster, sharing: str) -> list[ModelPoint]:
+def points_of(run: MeasuredRun, cluster: Cluster, sharing: str) -> list[ModelPoint]:
     """Return a point for each figure that the run measured."""
     predicted = (_predict_serving if run.load else _predict_training)(run, cluster, sharing)
     points = []
@@ -192,7 +191,7 @@ def _rate(amount: float, time_s: float, low_s: float, high_s: float) -> _Predict
     return _PredictedFigure(amount / time_s, amount / high_s, amount / low_s)
 
 
-def _predict_training(run: Run, cluster: Cluster, sharing: str) -> _PredictedRun:
+def _predict_training(run: MeasuredRun, cluster: Cluster, sharing: str) -> _PredictedRun:
     step = train_step(cluster, run.shape, {"ranks": run.gpus, "sharing": sharing, **run.options})
     times_s = step.step_time_s, step.step_time_low_s, step.step_time_high_s
     figures = {
@@ -203,16 +202,16 @@ def _predict_training(run: Run, cluster: Cluster, sharing: str) -> _PredictedRun
     return _PredictedRun(figures, step.fits)
 
 
-def _predict_serving(run: Run, cluster: Cluster, sharing: str) -> _PredictedRun:
+def _predict_serving(run: MeasuredRun, cluster: Cluster, sharing: str) -> _PredictedRun:
     gpus, prefill_gpus = np.arange(run.gpus), run.options.get("prefill_gpus", 0)
     if cluster.racks > 1:  # The decode pool starts on a server of its own.
         gpus[prefill_gpus:] += -prefill_gpus % (cluster.gpus // cluster.racks)
 
-    def service_at(concurrency: int, **more: Any) -> tuple[Service, Load]:
+    def service_at(concurrency: int, **more: Any) -> tuple[Service, RequestLoad]:
         options = checked(ServeJobOptions, {**run.options, "concurrency": concurrency, **more})
         load = load_of(options)
         assert load
-        return Service(Site(cluster, gpus, sharing=sharing), run.shape, options, load), load
+        return Service(JobSite(cluster, gpus, sharing=sharing), run.shape, options, load), load
 
     service, _ = service_at(1)
     input_tokens, output_tokens = run.options["context"], run.options["output_tokens"] or 0
@@ -249,7 +248,7 @@ def _predict_prefill(service: Service, cluster: Cluster, input_tokens: int) -> _
     return _PredictedRun({"input_tokens_per_s_per_gpu": rate}, cache_room_bytes(service.decode) > 0)
 
 
-def _predict_requests(service: Service, load: Load) -> _PredictedRun:
+def _predict_requests(service: Service, load: RequestLoad) -> _PredictedRun:
     served = service.serve(load)
     output_rates = served.tokens_per_s, served.tokens_per_s_low, served.tokens_per_s_high
     input_rate = served.requests_per_s * served.input_tokens

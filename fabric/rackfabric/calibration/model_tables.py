@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError, choose
+from rackfabric.base.errors import InputError, choose, located
 from rackfabric.base.files.table import Columns, CsvTable, find_header, parse_table
 from rackfabric.base.files.text import read_text
-from rackfabric.base.files.where import located
 from rackfabric.workloads.llm.models import read_model
-from rackfabric.workloads.llm.options import ENGINES, FRAMEWORKS
 from rackfabric.workloads.llm.shape import ModelShape
+from rackfabric.workloads.options import ENGINES, FRAMEWORKS
 
 TRAINING, SERVING = "training", "serving"
 _LOADS = ("closed", "static", "offline", "decode-only", "prefill-only")
@@ -69,7 +68,7 @@ _KIND_OF_COLUMN = {"seq_len": TRAINING, "global_batch": TRAINING, "input_tokens"
 
 
 @dataclass(frozen=True)
-class Run:
+class MeasuredRun:
     """One row of a table. A prediction uses everything except `measured`. `load` is empty for training."""
 
     run_id: str
@@ -89,7 +88,7 @@ def kind_of_table(path: Path) -> str | None:
     return next((kind for name, kind in _KIND_OF_COLUMN.items() if header and name in header.positions), None)
 
 
-def read_runs(path: Path, kind: str) -> list[Run]:
+def read_runs(path: Path, kind: str) -> list[MeasuredRun]:
     text, columns = read_text(path), _COLUMNS[kind]
     header = find_header(text, path, columns.all)
     table = parse_table(text, path, header, columns.all, columns.all.keys() - columns.required)
@@ -99,7 +98,7 @@ def read_runs(path: Path, kind: str) -> list[Run]:
     for row, cells in enumerate(_filled_cells(table, columns)):
         with located(table.where(row)):
             _check_cells(cells, columns)
-            run = Run(
+            run = MeasuredRun(
                 run_id=cells["run_id"],
                 where=table.where(row),
                 system=cells["system"],
@@ -148,7 +147,7 @@ def _named_in(text: str, names: tuple[str, ...]) -> str | None:
     return min((name for name in names if name in folded), key=folded.index, default=None)
 
 
-def _with_training_options(run: Run, cells: dict[str, Any]) -> Run:
+def _with_training_options(run: MeasuredRun, cells: dict[str, Any]) -> MeasuredRun:
     options = {name: cells[name] for name in (*_TRAINING_COUNTS, "precision", "recompute") if name in cells}
     options["framework"] = _named_in(cells.get("framework", ""), FRAMEWORKS)
     release = re.search(r"\b\d\d\.\d\d", cells.get("framework", ""))
@@ -170,7 +169,7 @@ def _with_training_options(run: Run, cells: dict[str, Any]) -> Run:
     return replace(run, options=options, settings=settings | {"gpu.fused_attention": True}, measured=measured)
 
 
-def _with_serving_options(run: Run, cells: dict[str, Any]) -> Run:
+def _with_serving_options(run: MeasuredRun, cells: dict[str, Any]) -> MeasuredRun:
     load, shape = choose("load", cells.get("load", "closed"), _LOADS), run.shape
     precision = cells.get("weights_dtype", shape.stored_precision).lower()
     if not 0.5 <= (ratio := cells.get("length_ratio", 1.0)) <= 1:

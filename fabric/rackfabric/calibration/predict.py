@@ -10,13 +10,11 @@ import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.arrays import Bools, Floats
-from rackfabric.base.errors import InputError, choose
-from rackfabric.base.files.where import located
-from rackfabric.base.options.common import SHARINGS, ClusterOptions, SharingOptions
-from rackfabric.base.options.declare import pick
+from rackfabric.base.errors import InputError, choose, located
+from rackfabric.base.options import SHARINGS, ClusterOptions, SharingOptions, pick
 from rackfabric.calibration.table import Setup
-from rackfabric.engine.load import Load
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.load import Load
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.tasks import Collective
 from rackfabric.library.interface import Form, Way, library_class, library_of
 from rackfabric.library.timing import call_time_s

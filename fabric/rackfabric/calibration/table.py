@@ -6,11 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rackfabric.base import limits, notes
+from rackfabric.base import limits
 from rackfabric.base.arrays import Bools, Floats, Ints
-from rackfabric.base.errors import InputError, choose
+from rackfabric.base.errors import InputError, choose, collecting_notes, located
 from rackfabric.base.files.table import CsvTable, read_table
-from rackfabric.base.files.where import located
 from rackfabric.calibration.score import is_scored
 from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.formats.logs.environment import forced_in
@@ -97,7 +96,7 @@ def read_sweeps(path: str | Path = PUBLISHED) -> list[MeasuredSweep]:
 
 def publishers() -> dict[str, str]:
     """Return who published each sweep of the shipped table."""
-    with notes.collected():  # The file has more columns, which need no note that they are unused.
+    with collecting_notes():  # The file has more columns, which need no note that they are unused.
         table = read_table(_SOURCES, {"sweep_id": (), "publisher": ()})
     return dict(zip(table.text("sweep_id"), table.text("publisher"), strict=True))
 

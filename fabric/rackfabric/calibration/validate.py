@@ -10,8 +10,8 @@ from typing import Any, Unpack
 import numpy as np
 
 from rackfabric.base import progress
-from rackfabric.base.files.where import located
-from rackfabric.base.options.declare import takes_options
+from rackfabric.base.errors import located
+from rackfabric.base.options import takes_options
 from rackfabric.calibration.model_runs import ModelValidation, validate_runs
 from rackfabric.calibration.model_tables import kind_of_table
 from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, predict_options, times_of

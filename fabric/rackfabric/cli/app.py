@@ -12,10 +12,8 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
-from rackfabric.base import notes, progress
-from rackfabric.base.errors import InputError, NoAnswerError
-from rackfabric.base.printable import WIDTH
-from rackfabric.base.version import __version__
+from rackfabric.base import __version__, progress
+from rackfabric.base.errors import TERMINAL_WIDTH, InputError, NoAnswerError, collecting_notes
 from rackfabric.cli import bench, calibration, catalog, describe, llm, replay, run
 from rackfabric.cli.flags import with_flags
 from rackfabric.cli.output import say
@@ -44,7 +42,9 @@ class _ByQuestion(TyperGroup):
             names = [_name(command) for command in commands]
             formatter.write(f"\n{question}\n")
             with formatter.indentation():
-                formatter.write_dl([(f"{n:10}", self.commands[n].get_short_help_str(WIDTH)) for n in names])
+                formatter.write_dl(
+                    [(f"{n:10}", self.commands[n].get_short_help_str(TERMINAL_WIDTH)) for n in names]
+                )
 
 
 # Plain help: rich would double the time that it takes to appear.
@@ -53,7 +53,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": WIDTH},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": TERMINAL_WIDTH},
 )
 for command in chain(*_COMMANDS_BY_QUESTION.values()):
     app.command(_name(command))(command if command is catalog.init else with_flags(command))
@@ -98,7 +98,7 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        with Status() as status, progress.watched_by(status.show), notes.collected():
+        with Status() as status, progress.watched_by(status.show), collecting_notes():
             app(prog_name="rackfabric")
     except InputError as error:
         _fail(str(error), 2)

@@ -5,8 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rackfabric.base.errors import InputError
-from rackfabric.base.options.common import BenchOptions
-from rackfabric.base.options.declare import pick
+from rackfabric.base.options import BenchOptions, pick
 from rackfabric.cli.flags import ClusterFlags, topology_flag
 from rackfabric.cli.output import OutputFlags, detail_for, emit
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rackfabric.base.options.common import ClusterChanges, ClusterOptions, LogOptions, SharingOptions
+from rackfabric.base.options import ClusterChanges, ClusterOptions, LogOptions, SharingOptions
 from rackfabric.cli.flags import Racks, Topology, topology_flag
 from rackfabric.cli.output import FormatFlags, OutputFlags, detail_for, emit, say
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from rackfabric.base.options.common import PriceOptions
+from rackfabric.base.options import PriceOptions
 from rackfabric.cli.flags import ClusterFlags, Topology, cluster_of
 from rackfabric.cli.output import OutputFlags, detail_for, emit, say
 

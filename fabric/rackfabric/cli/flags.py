@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict, get_args, is_typedd
 
 import typer
 
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.files import shipped
-from rackfabric.base.files.where import located
-from rackfabric.base.options.common import ClusterOptions, EngineOptions
-from rackfabric.base.options.declare import Option, declared_in, flags_of
+from rackfabric.base.options import ClusterOptions, EngineOptions, Option, declared_in, flags_of
 from rackfabric.cli.output import checked_output
 
 if TYPE_CHECKING:

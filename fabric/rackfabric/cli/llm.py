@@ -5,10 +5,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rackfabric.base.errors import InputError
-from rackfabric.base.options.common import BenchOptions
+from rackfabric.base.options import BenchOptions
 from rackfabric.cli.flags import ClusterFlags, Topology, cluster_of
 from rackfabric.cli.output import OutputFlags, detail_for, emit
-from rackfabric.workloads.llm.options import (
+from rackfabric.workloads.options import (
     LoadOptions,
     PlacementOptions,
     SearchOptions,

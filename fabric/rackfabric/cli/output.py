@@ -10,10 +10,8 @@ from pathlib import Path
 from textwrap import wrap
 from typing import TYPE_CHECKING, Annotated, Any, TextIO, TypedDict
 
-from rackfabric.base import notes
-from rackfabric.base.errors import InputError
-from rackfabric.base.options.declare import Option, checked, pick
-from rackfabric.base.printable import WIDTH, printable
+from rackfabric.base.errors import TERMINAL_WIDTH, InputError, collected_notes, printable
+from rackfabric.base.options import Option, checked, pick
 from rackfabric.cli import status
 
 if TYPE_CHECKING:
@@ -34,7 +32,7 @@ def say_notes(texts: Iterable[str]) -> None:
     for text in texts:
         for line in wrap(
             f"Note: {printable(text)}",
-            WIDTH,
+            TERMINAL_WIDTH,
             subsequent_indent="  ",
             break_on_hyphens=False,
             break_long_words=False,
@@ -88,7 +86,7 @@ def emit(answer: "Answer", flags: FormatFlags) -> None:
 
     output = pick(OutputFlags, flags)
     plot, out = output["plot"], output["out"]
-    answer = replace(answer, warnings=[*notes.so_far(), *answer.warnings])
+    answer = replace(answer, warnings=[*collected_notes(), *answer.warnings])
     if output["plot_kind"]:
         answer.chart(output["plot_kind"])  # A wrong name is refused before anything is printed.
     status.clear()
@@ -110,7 +108,7 @@ def emit(answer: "Answer", flags: FormatFlags) -> None:
             say(f"Wrote {plot}")
         if out:
             say(f"Wrote {write_folder(answer, out, _command())}, with the data and plots beside it")
-        say_notes(note for note in notes.so_far() if note not in said)
+        say_notes(note for note in collected_notes() if note not in said)
 
 
 def _print(text: str) -> None:

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument
 
-from rackfabric.base.notes import so_far
-from rackfabric.base.options.common import EngineOptions
+from rackfabric.base.errors import collected_notes
+from rackfabric.base.options import EngineOptions
 from rackfabric.cli.flags import ClusterFlags, ScenarioFlags, Topology, cluster_of, scenario_changes
 from rackfabric.cli.output import OutputFlags, detail_for, emit, say, say_notes
-from rackfabric.workloads.replay.options import ReplayOptions
+from rackfabric.workloads.options import ReplayOptions
 
 
 def replay(
@@ -31,7 +31,7 @@ def replay(
       rackfabric replay traces/ -t helios --compute-scale 0.1 --replicas 18
     """
     from rackfabric.questions.replay import racks_needed, replay_with_answer
-    from rackfabric.workloads.replay.workload import Replay
+    from rackfabric.workloads.replay import Replay
 
     workload, built = Replay(trace, **replaying), cluster_of(topology, cluster)
     if racks := racks_needed(built, workload):
@@ -55,6 +55,6 @@ def export(
     from rackfabric.questions.export import export_htsim
 
     paths = export_htsim(scenario, folder, cluster=scenario_changes(topology, cluster))
-    say_notes(so_far())
+    say_notes(collected_notes())
     for path in paths:
         say(f"Wrote {path}")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from rackfabric.base.errors import InputError, NoAnswerError
-from rackfabric.base.options.common import PriceOptions, WorkerOptions
+from rackfabric.base.options import PriceOptions, WorkerOptions
 from rackfabric.cli.flags import ScenarioFlags, Topology, scenario_changes, shipped_scenarios
 from rackfabric.cli.output import OutputFlags, detail_for, emit, say
 

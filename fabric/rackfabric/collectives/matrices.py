@@ -8,8 +8,7 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Ints, distinct_rows
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import located
+from rackfabric.base.errors import InputError, located
 from rackfabric.collectives.catalog import exchange
 from rackfabric.collectives.schedule import Schedule, in_step
 from rackfabric.collectives.traffic import Pairs

@@ -11,11 +11,20 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats, Ints, distinct, distinct_pairs, expand, offsets, slices, sum_by
-from rackfabric.base.patched import Patched
+from rackfabric.base.arrays import (
+    Floats,
+    Ints,
+    PatchedArray,
+    distinct,
+    distinct_pairs,
+    expand,
+    offsets,
+    slices,
+    sum_by,
+)
 
 PAIRS_AT_ONCE = 1 << 20
-Sides = Ints | Patched  # a partition of the endpoints: the side that each is on, such as its rack
+Sides = Ints | PatchedArray  # a partition of the endpoints: the side that each is on, such as its rack
 
 
 class Crossing(NamedTuple):
@@ -47,8 +56,8 @@ class _CachedCrossings(ABC):
         return self._cached(True, side_of, lambda: self.within(side_of).crossing())
 
     def _cached(self, stays: bool, side_of: Sides | None, find: Callable[[], Crossing]) -> Crossing:
-        table = side_of.base if isinstance(side_of, Patched) and not len(side_of.rows) else side_of
-        if isinstance(table, Patched) or (table is not None and table.flags.writeable):
+        table = side_of.base if isinstance(side_of, PatchedArray) and not len(side_of.rows) else side_of
+        if isinstance(table, PatchedArray) or (table is not None and table.flags.writeable):
             return find()  # The partition belongs to one fault state, or may change.
         if (stays, id(table)) not in self._cache:
             self._cache[stays, id(table)] = table, find()  # Keeping the table stops reuse of its id.

@@ -7,11 +7,10 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.files import shipped
 from rackfabric.base.files.schema import Length, Model, Power, Rate, Time, fold_key, one_or_many, validate
 from rackfabric.base.files.toml import read_toml
-from rackfabric.base.files.where import located
 from rackfabric.base.units import parse_number, quoted
 
 SHIPPED_PRICES = Path(__file__).with_name("data") / "prices.toml"

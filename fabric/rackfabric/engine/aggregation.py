@@ -17,11 +17,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats, Ints, distinct, ratio
-from rackfabric.base.patched import Patched
+from rackfabric.base.arrays import Floats, Ints, PatchedArray, distinct, ratio
 from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.engine.contention import Column, Contention, is_between_switches
-from rackfabric.engine.load import Load
+from rackfabric.engine.planning.load import Load
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import summed_loads
 
@@ -44,7 +43,7 @@ class FlowClasses(NamedTuple):
     usage: Floats
 
     @classmethod
-    def of(cls, load: Load, late_s: Patched | None) -> "FlowClasses":
+    def of(cls, load: Load, late_s: PatchedArray | None) -> "FlowClasses":
         """Classify a load's flows. Those inside a domain are kept apart from those between domains."""
         patterns = (leg.pattern.scaled(leg.times) for leg in load.phase.legs)
         parts = [
@@ -87,7 +86,7 @@ class AggregatedLoad(Load):
     `matrix` is the solver's matrix, and `sizes` and `late_s` are for each of its columns.
     """
 
-    def __init__(self, contention: Contention, column: Column, late_s: Patched | None) -> None:
+    def __init__(self, contention: Contention, column: Column, late_s: PatchedArray | None) -> None:
         from scipy.sparse import csc_array
 
         load, self.footprint = column.phase_load, column.footprint
@@ -159,7 +158,9 @@ def _bytes_and_flows(pattern: Pairs | AllPairs) -> tuple[float, int]:
     return float(pattern.crossing().leaves.sum()), round(pattern.counted().crossing().leaves.sum())
 
 
-def _by_start(pattern: Pairs | AllPairs, late_s: Patched | None) -> Iterator[tuple[Pairs | AllPairs, float]]:
+def _by_start(
+    pattern: Pairs | AllPairs, late_s: PatchedArray | None
+) -> Iterator[tuple[Pairs | AllPairs, float]]:
     """Split a pattern by when its flows start. A part starts with the latest of its flows."""
     if late_s is None:
         yield pattern, 0.0
@@ -179,7 +180,7 @@ def _by_start(pattern: Pairs | AllPairs, late_s: Patched | None) -> Iterator[tup
             )
 
 
-def flow_starts_s(pairs: Pairs, late_s: Patched) -> Floats:
+def flow_starts_s(pairs: Pairs, late_s: PatchedArray) -> Floats:
     """Return how late each flow starts: it needs both of its ends."""
     later_s: Floats = np.maximum(late_s[pairs.source], late_s[pairs.target])
     return later_s

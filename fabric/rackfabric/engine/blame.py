@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rackfabric.engine.plan import Plan, PlannedPhase
+from rackfabric.engine.planning.plan import Plan, PlannedPhase
 from rackfabric.engine.timeline import JobRun, TaskRun
 from rackfabric.jobs.tasks import Kernels, Work
 from rackfabric.library.band import Band

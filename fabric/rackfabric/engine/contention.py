@@ -15,10 +15,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Floats, Ints, distinct, expand, offsets, ratio, sum_by
-from rackfabric.base.patched import Patched
+from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, distinct, expand, offsets, ratio, sum_by
 from rackfabric.collectives.traffic import Pairs
-from rackfabric.engine.load import Load, Usage, hashed, probe_values
+from rackfabric.engine.planning.load import Load, Usage, hashed, probe_values
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import summed_loads
@@ -94,7 +93,7 @@ class _ResourceTables:
 class Contention:
     """The columns that run on one set of resource capacities."""
 
-    def __init__(self, capacity: Patched, sharing: str, tolerance: float) -> None:
+    def __init__(self, capacity: PatchedArray, sharing: str, tolerance: float) -> None:
         self.capacity, self._sharing, self._tolerance = capacity, sharing, tolerance
         self.rows = 0
         self.columns: dict[tuple[Usage, Efficiency, PlacedJob, Motion, float], Column] = {}

@@ -12,9 +12,9 @@ from rackfabric.engine.contention import Column, Motion
 from rackfabric.engine.events import Action, EventQueue
 from rackfabric.engine.gpus import FULL_SPEED
 from rackfabric.engine.hardware import Hardware
-from rackfabric.engine.load import Usage
-from rackfabric.engine.planner import Planner
-from rackfabric.engine.routes import Relays
+from rackfabric.engine.planning.load import Usage
+from rackfabric.engine.planning.planner import Planner
+from rackfabric.engine.planning.routes import Relays
 from rackfabric.engine.runner import JobRunner
 from rackfabric.engine.streams import Stream
 from rackfabric.jobs.tasks import Kernels, PlacedJob, Transfer

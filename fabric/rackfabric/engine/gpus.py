@@ -7,8 +7,8 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Ints
-from rackfabric.engine.load import Usage
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.load import Usage
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.streams import Stream
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.library.timing import Efficiency

@@ -14,8 +14,8 @@ from rackfabric.engine.contention import Contention, Motion
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.gpus import ComputeUnits, KernelLoad
 from rackfabric.engine.late import may_go_ahead
-from rackfabric.engine.load import Load
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.load import Load
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.sharing import Sharing
 from rackfabric.engine.streams import Stream
 from rackfabric.engine.timeline import Sent

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from rackfabric.base.patched import Patched
+from rackfabric.base.arrays import PatchedArray
 from rackfabric.engine.aggregation import FlowClasses, flow_starts_s
-from rackfabric.engine.load import Load
-from rackfabric.engine.plan import Plan, PlannedPhase
-from rackfabric.engine.planner import Planner
-from rackfabric.engine.routes import Relays
+from rackfabric.engine.planning.load import Load
+from rackfabric.engine.planning.plan import Plan, PlannedPhase
+from rackfabric.engine.planning.planner import Planner
+from rackfabric.engine.planning.routes import Relays
 from rackfabric.jobs.tasks import Delay, PlacedJob, Task
 from rackfabric.library.timing import phase_time
 
 
-def lateness_s(job: PlacedJob, task: Task, start_s: float, cluster_gpus: int) -> Patched:
+def lateness_s(job: PlacedJob, task: Task, start_s: float, cluster_gpus: int) -> PatchedArray:
     """Return how long after a task's start each GPU of the cluster is ready for it."""
     late_s = np.zeros(len(job.gpus))
     for delays_s, gone_s in ((job.late_s, start_s - job.start_s), (task.late_s, 0.0)):
@@ -22,7 +22,7 @@ def lateness_s(job: PlacedJob, task: Task, start_s: float, cluster_gpus: int) ->
             late_s[list(delays_s)] += np.maximum(np.array(list(delays_s.values())) - gone_s, 0)
     ranks = slice(None) if isinstance(task.work, Delay) else task.work.ranks
     gpus, first = np.unique(job.gpus[ranks], return_index=True)
-    return Patched(np.broadcast_to(0.0, cluster_gpus), gpus, late_s[ranks][first])
+    return PatchedArray(np.broadcast_to(0.0, cluster_gpus), gpus, late_s[ranks][first])
 
 
 def may_go_ahead(planner: Planner, load: Load) -> bool:
@@ -34,7 +34,9 @@ def may_go_ahead(planner: Planner, load: Load) -> bool:
     return load.has_flows and not (load.relayed and planner.routes.balances and planner.cluster.faults)
 
 
-def for_late_ranks(planner: Planner, plan: Plan, relays: Relays | None, late_s: Patched) -> tuple[Plan, bool]:
+def for_late_ranks(
+    planner: Planner, plan: Plan, relays: Relays | None, late_s: PatchedArray
+) -> tuple[Plan, bool]:
     """Return the plan to run, and whether the flows of its first phase go ahead of the late ranks.
 
     A paced phase takes the plain routes as flows, if it then ends sooner than by waiting.

@@ -10,15 +10,15 @@ from math import inf
 import numpy as np
 
 from rackfabric.base import progress
+from rackfabric.base.arrays import PatchedArray
 from rackfabric.base.errors import InputError, NoAnswerError, RackfabricError
-from rackfabric.base.patched import Patched
 from rackfabric.base.units import format_time
 from rackfabric.engine.contention import Motion
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.gpus import FULL_SPEED, KernelLoad
 from rackfabric.engine.hardware import Hardware
 from rackfabric.engine.late import for_late_ranks, lateness_s
-from rackfabric.engine.plan import Plan, PlannedPhase
+from rackfabric.engine.planning.plan import Plan, PlannedPhase
 from rackfabric.engine.streams import LateRanks, Stream
 from rackfabric.engine.timeline import JobRun, PhaseRun, TaskRun
 from rackfabric.jobs.tasks import Delay, Kernels, PlacedJob, Transfer
@@ -242,7 +242,9 @@ class JobRunner:
         else:
             self._launch_transfer(number, work, late_s, ready_s)
 
-    def _launch_transfer(self, number: int, work: Transfer, late_s: Patched | None, ready_s: float) -> None:
+    def _launch_transfer(
+        self, number: int, work: Transfer, late_s: PatchedArray | None, ready_s: float
+    ) -> None:
         hardware, now_s = self._hardware, self._events.now_s
         try:
             plan = self.plan(work, number)
@@ -275,7 +277,7 @@ class JobRunner:
         index: int,
         from_s: float,
         all_ready_s: float = 0.0,
-        late_s: Patched | None = None,
+        late_s: PatchedArray | None = None,
     ) -> None:
         """Wait out a phase's latency, and then send it. With `late_s`, each flow waits only for its ends."""
         while index < len(plan.phases):
@@ -303,7 +305,7 @@ class JobRunner:
         index: int,
         sent_s: float,
         all_ready_s: float,
-        late_s: Patched | None,
+        late_s: PatchedArray | None,
         stream: Stream,
     ) -> None:
         if self.has_left:

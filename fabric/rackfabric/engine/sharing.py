@@ -23,8 +23,8 @@ from rackfabric.base.arrays import Floats
 from rackfabric.engine.aggregation import AggregatedLoad
 from rackfabric.engine.contention import Column, Contention, Footprint, Motion, entries_in_step
 from rackfabric.engine.events import EventQueue
-from rackfabric.engine.load import Load, Usage
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.load import Load, Usage
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.streams import DONE, Stream
 from rackfabric.engine.timeline import Sent
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.errors import NoAnswerError
-from rackfabric.base.garbage import collection_paused
+from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.engine.contention import Column
 from rackfabric.engine.driver import Conditions, DrivenJob, endless_stream
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.hardware import Hardware, change_times_s
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.runner import JobRunner
 from rackfabric.engine.timeline import JobRun, Timeline
 from rackfabric.jobs.job import Job
@@ -29,7 +29,7 @@ def run_alone(planner: Planner, job: Job, detailed: bool = False) -> Timeline:
     return run_jobs(planner, place_jobs(planner.cluster, [job], sharing=planner.sharing), (), detailed)
 
 
-@collection_paused()
+@garbage_collection_paused()
 def run_jobs(
     planner: Planner,
     jobs: Sequence[PlacedJob],

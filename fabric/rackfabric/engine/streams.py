@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from rackfabric.base.approximations import Approximation
-from rackfabric.base.arrays import Floats
-from rackfabric.base.patched import Patched
+from rackfabric.base.arrays import Floats, PatchedArray
 from rackfabric.engine.aggregation import AggregatedLoad, flow_starts_s
 from rackfabric.engine.contention import Column, Motion
-from rackfabric.engine.load import Load, Usage
-from rackfabric.engine.routes import Relays
+from rackfabric.engine.planning.load import Load, Usage
+from rackfabric.engine.planning.routes import Relays
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.library.timing import Efficiency
 
@@ -27,7 +26,7 @@ DONE = 1e-12  # of its size: what rounding may leave of a stream that has ended
 class LateRanks(NamedTuple):
     """Each GPU is ready `late_s[gpu]` after the time `from_s`."""
 
-    late_s: Patched
+    late_s: PatchedArray
     from_s: float
 
     @property

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rackfabric.base.approximations import Approximation, in_order
-from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.arrays import Floats, Ints, PatchedArray
 from rackfabric.base.errors import NoAnswerError
-from rackfabric.base.patched import Patched
-from rackfabric.engine.load import Load
-from rackfabric.engine.plan import Plan
+from rackfabric.engine.planning.load import Load
+from rackfabric.engine.planning.plan import Plan
 from rackfabric.jobs.tasks import KernelTime, PlacedJob, Task
 from rackfabric.topology.cluster import Fault
 
@@ -24,7 +23,7 @@ class Sent(NamedTuple):
     end_s: float
     load: Load
     size_bytes: Floats | float
-    capacity: Patched  # of every resource at the time
+    capacity: PatchedArray  # of every resource at the time
 
 
 class Moves(NamedTuple):
@@ -36,7 +35,7 @@ class Moves(NamedTuple):
     state: Ints
     size_bytes: Floats
     loads: list[Load]
-    capacities: list[Patched]
+    capacities: list[PatchedArray]
 
 
 class PhaseRun(NamedTuple):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rackfabric.base.arrays import Bools, Floats, Ints, distinct, ratio, sum_by
-from rackfabric.engine.bottleneck import Bottleneck, busiest
-from rackfabric.engine.load import Load
+from rackfabric.engine.planning.bottleneck import Bottleneck, busiest
+from rackfabric.engine.planning.load import Load
 from rackfabric.engine.timeline import PhaseRun, Sent, Timeline
 from rackfabric.routing.loads import Routed
 from rackfabric.routing.recorder import LoadRecorder

@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any
 from xml.parsers import expat
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError, choose
-from rackfabric.base.files.json import too_deep
+from rackfabric.base.errors import InputError, at_line, choose
+from rackfabric.base.files.json_yaml import too_deep
 from rackfabric.base.files.text import read_text
-from rackfabric.base.files.where import at_line
 from rackfabric.base.units import quoted
 
 if TYPE_CHECKING:

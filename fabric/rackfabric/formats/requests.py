@@ -8,12 +8,11 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Floats, Ints
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.json import parse_json
+from rackfabric.base.errors import InputError, at_line
+from rackfabric.base.files.json_yaml import parse_json
 from rackfabric.base.files.shipped import resolve
 from rackfabric.base.files.table import CsvTable, find_header, fold_name, parse_table
 from rackfabric.base.files.text import read_text
-from rackfabric.base.files.where import at_line
 from rackfabric.base.units import quoted
 
 _COLUMNS = {
@@ -32,7 +31,7 @@ class Requests(NamedTuple):
     output_tokens: Ints
 
 
-def read_trace(name: str | Path, base: Path | None = None) -> Requests:
+def read_requests(name: str | Path, base: Path | None = None) -> Requests:
     """Return the requests in a file, whose path is relative to `base`."""
     path = resolve(name, base)
     text = read_text(path)

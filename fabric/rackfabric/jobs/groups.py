@@ -6,11 +6,10 @@ from typing import cast
 import numpy as np
 
 from rackfabric.base.arrays import Ints
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import located
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.units import parse_numbers
 from rackfabric.jobs.tables import Groups, Numbers, StridedGroups
-from rackfabric.jobs.totals import Totals
+from rackfabric.jobs.tasks import Totals
 
 
 def listed_numbers(given: Numbers, below: int) -> Ints:

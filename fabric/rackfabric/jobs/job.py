@@ -7,9 +7,9 @@ from typing import Annotated, Any, Protocol, TypedDict, Unpack
 
 from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import InputError
-from rackfabric.base.files.cache import FileCache
 from rackfabric.base.files.schema import validate
-from rackfabric.base.options.declare import Option, takes_options
+from rackfabric.base.files.text import FileCache
+from rackfabric.base.options import Option, takes_options
 from rackfabric.base.units import quoted
 from rackfabric.collectives.matrices import Algorithm
 from rackfabric.jobs.tables import JobSettings, StepTable
@@ -33,7 +33,7 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class JobSite:
     """Where a workload runs: rank r on `gpus[r]`, beside other jobs and under timed faults."""
 
     cluster: Cluster
@@ -58,7 +58,7 @@ class Workload(Protocol):
     def group_sizes(self, ranks: int) -> Sequence[int]:
         """Return the sizes of the groups of consecutive ranks to keep inside a rack, most important first."""
 
-    def placed_on(self, site: Site) -> PlacedJob:
+    def placed_on(self, site: JobSite) -> PlacedJob:
         """Return one round of its tasks. The job gives them their name, start and repeats."""
 
 

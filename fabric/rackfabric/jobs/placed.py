@@ -8,15 +8,13 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Bools, Ints
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import located
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.units import format_time
 from rackfabric.jobs.groups import delays_by_rank
-from rackfabric.jobs.job import Job, Site
+from rackfabric.jobs.job import Job, JobSite
 from rackfabric.jobs.placement import Allocator, choose_gpus, gpus_among
 from rackfabric.jobs.steps import StepTasks
-from rackfabric.jobs.tasks import Extrapolation, PlacedJob, Task
-from rackfabric.jobs.totals import Totals
+from rackfabric.jobs.tasks import Extrapolation, PlacedJob, Task, Totals
 from rackfabric.topology.cluster import Cluster, Fault
 
 
@@ -32,7 +30,9 @@ def place_jobs(
         job = jobs[number]
         name = f"job{number}" if job.settings.name is None else job.settings.name
         with located(f"job[{number}]"):
-            one_round = _one_round(job, Site(cluster, gpus, others, faults, sharing), sharing, totals, jobs)
+            one_round = _one_round(
+                job, JobSite(cluster, gpus, others, faults, sharing), sharing, totals, jobs
+            )
             late_s = delays_by_rank(job.settings.late, len(one_round.gpus), totals)
             return _all_rounds(one_round, name, job, late_s, totals)
 
@@ -58,7 +58,7 @@ def place_jobs(
     return list(placed.values())
 
 
-def _one_round(job: Job, site: Site, sharing: str, totals: Totals, all_jobs: Sequence[Job]) -> PlacedJob:
+def _one_round(job: Job, site: JobSite, sharing: str, totals: Totals, all_jobs: Sequence[Job]) -> PlacedJob:
     if job.workload is None:
         if not job.steps:
             raise InputError("the job has nothing to do. Add a step, or give it a workload.")

@@ -6,14 +6,13 @@ from math import inf
 import numpy as np
 
 from rackfabric.base.arrays import Bools, Ints, expand
-from rackfabric.base.errors import InputError, unknown
-from rackfabric.base.files.where import located
+from rackfabric.base.errors import InputError, located, unknown
 from rackfabric.jobs.aligned import aligned_gpus
 from rackfabric.jobs.groups import listed_numbers
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.tables import JobSettings, StridedGroups
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.site_parts import gpus_of_hosts
+from rackfabric.topology.parts import gpus_of_hosts
 
 
 class Allocator:

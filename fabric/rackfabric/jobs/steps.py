@@ -10,9 +10,8 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Ints, distinct, distinct_pairs, offsets
-from rackfabric.base.errors import InputError, unknown
+from rackfabric.base.errors import InputError, located, unknown
 from rackfabric.base.files import shipped
-from rackfabric.base.files.where import located
 from rackfabric.collectives import patterns
 from rackfabric.collectives.matrices import Matrix
 from rackfabric.collectives.traffic import AllPairs, Pairs
@@ -20,8 +19,7 @@ from rackfabric.formats.traffic import Flows, read_flows
 from rackfabric.jobs.groups import delays_by_rank, group_table
 from rackfabric.jobs.job import Job, Step
 from rackfabric.jobs.tables import StepTable
-from rackfabric.jobs.tasks import Collective, Delay, Exchange, Task, Work
-from rackfabric.jobs.totals import Totals
+from rackfabric.jobs.tasks import Collective, Delay, Exchange, Task, Totals, Work
 
 
 class StepPart(NamedTuple):

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, choose
 from rackfabric.base.files.schema import Model, Names, Size, Time, advice_for, exactly_one, fold_key, one_of
-from rackfabric.base.options.common import PLACEMENTS
+from rackfabric.base.options import PLACEMENTS
 from rackfabric.base.units import quoted
 from rackfabric.collectives.matrices import Matrix, read_matrix
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES

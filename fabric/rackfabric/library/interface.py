@@ -13,7 +13,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from rackfabric.base.arrays import Ints
-from rackfabric.base.options.common import SOFTWARE_NAMES
+from rackfabric.base.options import SOFTWARE_NAMES
 from rackfabric.jobs.tasks import Collective, PlacedJob
 from rackfabric.library.timing import (
     BULK,

@@ -7,7 +7,7 @@ from functools import cache
 
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.units import format_size
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.questions.curves import times_alone_s
 from rackfabric.topology.audit import MISSING, UNEVEN, UNNAMED, Audit
 from rackfabric.topology.cluster import Cluster

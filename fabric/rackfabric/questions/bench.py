@@ -7,11 +7,10 @@ from typing import Any, Unpack
 
 from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.files.schema import Sizes, read_sizes
-from rackfabric.base.options.common import SOFTWARE_NAMES, BenchOptions, PlotOptions
-from rackfabric.base.options.declare import takes_options
+from rackfabric.base.options import SOFTWARE_NAMES, BenchOptions, PlotOptions, takes_options
 from rackfabric.base.units import format_rate, format_size, format_time
 from rackfabric.collectives.matrices import Algorithm, algorithm_name
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
 from rackfabric.questions.curves import OTHER_SOFTWARE, BenchResult, Curve, beside_other_software, curves
 from rackfabric.questions.details.run import RunDetails

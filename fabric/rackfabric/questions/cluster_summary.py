@@ -1,5 +1,6 @@
 """What any answer tells about the cluster that was simulated: its name, caveats, settings and charts."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -9,12 +10,49 @@ from rackfabric.library.interface import library_of
 from rackfabric.questions.details.drawing import cluster_chart, pairs_chart
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import is_label
-from rackfabric.topology.words import setting_in_words
 from rackfabric.view.answer import ClusterSummary
 from rackfabric.view.chart import Chart
 from rackfabric.view.detail import Detail
 from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted
+
+_SETTINGS = {
+    "gpu.collective_share": "compute lost to collectives",
+    "gpu.graph_launch": "launch time in a graph",
+    "gpu.kernel_launch": "launch time of a kernel",
+    "gpu.serving_hbm_efficiency": "HBM efficiency in serving",
+    "gpu.tensor_overlap": "overlap of tensor-parallel transfers",
+    "library.launch": "launch time of a collective",
+    "library.ramp": "ramp-up of a transfer",
+    "library.two_network_efficiency": "efficiency on both networks at once",
+    "scale_out.cable_latency_per_metre": "cable latency for each metre",
+    "scale_out.nic_latency": "NIC latency",
+    "scale_out.nic_rate": "NIC rate",
+    "scale_up.host_rate": "PCIe rate to the host",
+}
+_SPELLINGS = {
+    "scale up": "scale-up",
+    "scale out": "scale-out",
+    "low latency": "low-latency",
+    "in switch": "in-switch",
+    "matmul": "matrix multiply",
+    "hbm": "HBM",
+    "fp4": "FP4",
+    "flops": "FLOPS",
+    "ll128": "LL128",
+    "nic": "NIC",
+}
+
+
+def setting_in_words(key: str) -> str:
+    """Return `scale_up.link_rate` as "scale-up link rate". Anything but a dotted key stays as it is."""
+    if key in _SETTINGS or "." not in key:
+        return _SETTINGS.get(key, key)
+    words = key.removeprefix("library.").removeprefix("gpu.").replace(".", " ").replace("_", " ")
+    for plain, written in _SPELLINGS.items():
+        words = re.sub(rf"\b{plain}\b", written, words)
+    return f"{words} time" if key.endswith(("_step", "_message")) else words
+
 
 _SETTING_COLUMNS = ("setting", "value", "status", "source")
 # A program may ask many questions of one cluster, and these charts are the same in every answer.

@@ -14,8 +14,8 @@ from rackfabric.base.errors import RackfabricError, choose
 from rackfabric.collectives.catalog import algorithms_for, bus_factor
 from rackfabric.collectives.matrices import Algorithm, algorithm_name
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
-from rackfabric.engine.bottleneck import Bottleneck
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.bottleneck import Bottleneck
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
 from rackfabric.jobs.job import Job

@@ -8,14 +8,13 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
-from rackfabric.base.options.common import PlotOptions
-from rackfabric.base.options.declare import takes_options
+from rackfabric.base.options import PlotOptions, takes_options
 from rackfabric.base.units import format_power, format_rate, format_size, format_time
 from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.cost.materials import Bill, bill_for, count_parts
 from rackfabric.cost.prices import Prices, PriceSource, read_prices
 from rackfabric.cost.tables import bill_table, cable_files, price_notes
-from rackfabric.engine.bounds import BandwidthBounds
+from rackfabric.engine.planning.bounds import BandwidthBounds
 from rackfabric.questions.audit import AuditFinding, audit, audit_in_words, audit_table
 from rackfabric.questions.cluster_summary import (
     cluster_charts,

@@ -7,9 +7,8 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Ints
-from rackfabric.base.errors import InputError, NoAnswerError
+from rackfabric.base.errors import InputError, NoAnswerError, note
 from rackfabric.base.files.write import write_text
-from rackfabric.base.notes import note
 from rackfabric.collectives.traffic import Pairs, ThroughSwitch
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import TaskRun

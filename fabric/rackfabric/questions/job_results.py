@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from rackfabric.base import progress
 from rackfabric.base.approximations import Approximation
-from rackfabric.base.garbage import collection_paused
+from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.collectives.catalog import bus_factor
 from rackfabric.engine.blame import FAST_END, SLOW_END, Blame, blame, critical_path
-from rackfabric.engine.bottleneck import Bottleneck
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.bottleneck import Bottleneck
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
 from rackfabric.engine.usage import shared_bottleneck
@@ -121,7 +121,7 @@ class SimulatedJobs:
     bottlenecks: list[Bottleneck | None]
 
 
-@collection_paused()
+@garbage_collection_paused()
 def simulate_jobs(
     planner: Planner,
     jobs: Sequence[PlacedJob],

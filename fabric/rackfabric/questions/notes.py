@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from rackfabric.base.approximations import EXPLANATIONS, THRESHOLDS, Approximation
-from rackfabric.engine.load import Load
-from rackfabric.engine.plan import Plan
+from rackfabric.engine.planning.load import Load
+from rackfabric.engine.planning.plan import Plan
 from rackfabric.questions.curves import BenchResult
 from rackfabric.questions.job_results import SimulatedJobs
 from rackfabric.topology.cluster import Fault

@@ -5,10 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Unpack
 
-from rackfabric.base.options.common import EngineOptions, PlotOptions
-from rackfabric.base.options.declare import pick, takes_options
+from rackfabric.base.options import EngineOptions, PlotOptions, pick, takes_options
 from rackfabric.base.units import format_size, format_time
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.jobs.job import Job
 from rackfabric.questions.cluster_summary import summary_of, where
@@ -19,8 +18,8 @@ from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 from rackfabric.view.table import Table
 from rackfabric.view.words import counted
-from rackfabric.workloads.replay.options import ReplayOptions
-from rackfabric.workloads.replay.workload import Replay, ReplayResult
+from rackfabric.workloads.options import ReplayOptions
+from rackfabric.workloads.replay import Replay, ReplayResult
 
 _TASKS_NOT_DRAWN = ("host", "recv", "unknown")
 

@@ -5,15 +5,12 @@ from dataclasses import asdict, dataclass, replace
 from typing import Unpack
 
 from rackfabric.base.approximations import in_order
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import located
-from rackfabric.base.options.common import PlotOptions
-from rackfabric.base.options.declare import takes_options
-from rackfabric.cost.materials import Bill, bill_for, count_parts
-from rackfabric.cost.ownership import token_figures
+from rackfabric.base.errors import InputError, located
+from rackfabric.base.options import PlotOptions, takes_options
+from rackfabric.cost.materials import Bill, bill_for, count_parts, token_figures
 from rackfabric.cost.prices import Prices, read_prices
 from rackfabric.cost.tables import bill_table, price_notes
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import PlacedJob

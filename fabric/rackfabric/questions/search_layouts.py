@@ -7,9 +7,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from rackfabric.base.arrays import Ints
-from rackfabric.base.options.declare import checked, declared_in, flags_of, pick, takes_options
+from rackfabric.base.options import checked, declared_in, flags_of, pick, takes_options
 from rackfabric.base.units import format_time
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.placement import gpus_alone
 from rackfabric.questions.cluster_summary import summary_of, where
 from rackfabric.questions.train import TrainArguments, layout_in_words, step_answer, step_parts
@@ -22,7 +22,7 @@ from rackfabric.view.result import with_answer
 from rackfabric.view.table import Table
 from rackfabric.view.words import counted, time_unit
 from rackfabric.workloads.llm.models import ModelSource, read_model
-from rackfabric.workloads.llm.options import PlacementOptions, SearchOptions, TrainOptions
+from rackfabric.workloads.options import PlacementOptions, SearchOptions, TrainOptions
 from rackfabric.workloads.results import gigabytes
 from rackfabric.workloads.training.layout import TrainLayout
 from rackfabric.workloads.training.search import SearchResult, rank_layouts

@@ -7,12 +7,11 @@ from typing import Any, Unpack
 from rackfabric.base.approximations import in_order
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.schema import validate
-from rackfabric.base.garbage import collection_paused
-from rackfabric.base.options.common import EngineOptions, PlotOptions
-from rackfabric.base.options.declare import takes_options
+from rackfabric.base.options import EngineOptions, PlotOptions, takes_options
+from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.base.units import format_rate, format_size, format_time
-from rackfabric.engine.bottleneck import Bottleneck
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.bottleneck import Bottleneck
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
@@ -79,7 +78,7 @@ def simulate(
     return with_answer(RunResult(simulated.results, {}), answer)
 
 
-@collection_paused()
+@garbage_collection_paused()
 def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
     jobs, cluster = simulated.results, simulated.planner.cluster
     details = RunDetails(cluster, simulated.timeline, title, detail)

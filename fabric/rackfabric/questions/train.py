@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Unpack
 
 from rackfabric.base.errors import InputError
-from rackfabric.base.options.common import BenchOptions, PlotOptions
-from rackfabric.base.options.declare import checked, pick, takes_options
+from rackfabric.base.options import BenchOptions, PlotOptions, checked, pick, takes_options
 from rackfabric.base.units import format_time
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.placement import gpus_alone
 from rackfabric.questions.cluster_summary import summary_of, where
@@ -29,7 +28,7 @@ from rackfabric.view.style import BLUE, GREEN, GREY, ORANGE, PALE_GREY, PINK, RE
 from rackfabric.view.table import Table
 from rackfabric.view.words import counted, time_unit
 from rackfabric.workloads.llm.models import ModelSource
-from rackfabric.workloads.llm.options import PlacementOptions, TrainOptions
+from rackfabric.workloads.options import PlacementOptions, TrainOptions
 from rackfabric.workloads.results import gigabytes
 from rackfabric.workloads.training.step import TrainResult
 from rackfabric.workloads.training.workload import Training

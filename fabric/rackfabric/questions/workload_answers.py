@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from rackfabric.base.arrays import Ints
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.job import Job, Workload

@@ -13,6 +13,7 @@ import numpy as np
 from rackfabric.base.arrays import (
     Floats,
     Ints,
+    PatchedArray,
     distinct,
     distinct_pairs,
     distinct_rows,
@@ -20,7 +21,6 @@ from rackfabric.base.arrays import (
     slices,
     sum_by,
 )
-from rackfabric.base.patched import Patched
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.routing.fabric import Fabric
 from rackfabric.routing.recorder import Hashes, LoadRecorder, Transfers, rehash, uniform
@@ -53,7 +53,7 @@ class ClosFabric:
             above is None or (isinstance(above, ClosFabric) and above.is_healthy)
         )
 
-    def _lane_weights(self, first_bundle: int) -> Patched:
+    def _lane_weights(self, first_bundle: int) -> PatchedArray:
         """Return nodes x lanes of the weights of one direction's bundles."""
         weight, upper = self._resources.weight, self.stage.upper
         healthy = weight.base[first_bundle : first_bundle + upper.size].reshape(upper.shape)
@@ -66,7 +66,7 @@ class ClosFabric:
                 lambda: weight.base[self.bundles(first_bundle, np.arange(len(upper)))],
             )
             nodes = wiring.nic_users(nodes)[0]
-        return Patched(healthy, nodes, weight[self.bundles(first_bundle, nodes)])
+        return PatchedArray(healthy, nodes, weight[self.bundles(first_bundle, nodes)])
 
     def _nic_holders(self, nodes: Ints) -> Ints:
         """Return the nodes whose bundles these use: their own, unless they are GPUs that share NICs."""
@@ -77,7 +77,7 @@ class ClosFabric:
         bundles: Ints = first_bundle + self._nic_holders(nodes)[:, None] * self.lanes + np.arange(self.lanes)
         return bundles
 
-    def _kinds(self) -> tuple[Ints, Patched]:
+    def _kinds(self) -> tuple[Ints, PatchedArray]:
         """Return one node of each kind, and every node's kind. Damaged nodes get kinds of their own."""
         # A cable fails in both directions, so the uplinks alone decide a node's kind.
         up, cluster = self.up, self._resources.cluster
@@ -88,9 +88,9 @@ class ClosFabric:
             lambda: distinct_rows(np.column_stack((up.base, first_above))),
         )
         if not len(up.rows):
-            return example, Patched(healthy)
+            return example, PatchedArray(healthy)
         new_examples, new_kind = distinct_rows(np.column_stack((up.values, first_above[up.rows])))
-        kind = Patched(healthy, up.rows, len(example) + new_kind)
+        kind = PatchedArray(healthy, up.rows, len(example) + new_kind)
         example = np.zeros(len(example) + len(new_examples), np.int32)
         example[kind.whole()] = np.arange(len(kind))
         return example, kind

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats, Ints, distinct_pairs
-from rackfabric.base.patched import Patched
+from rackfabric.base.arrays import Floats, Ints, PatchedArray, distinct_pairs
 from rackfabric.routing.fabric import Fabric
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import SCALE_UP, Graph, Stage
 
 
-def islands(cluster: Cluster, weight: Patched) -> Patched:
+def islands(cluster: Cluster, weight: PatchedArray) -> PatchedArray:
     """Return each GPU's island: its connected component over the working scale-up links.
 
     `weight` is 0 for a dead bundle. An imported graph has no other network, and stays one island.
@@ -18,7 +17,7 @@ def islands(cluster: Cluster, weight: Patched) -> Patched:
     dead = weight.rows[weight.values == 0]
     dead_ends = wiring.bundles.source[dead[wiring.bundles.tier[dead] == SCALE_UP]]
     if not len(dead_ends) or isinstance(wiring.scale_up, Graph):
-        return Patched(domain)
+        return PatchedArray(domain)
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
@@ -46,10 +45,10 @@ def islands(cluster: Cluster, weight: Patched) -> Patched:
     # The first island of a domain keeps the domain's number, and the others get new ones.
     of_domain, _, island = distinct_pairs(domain[gpus], component)
     is_new = np.diff(of_domain, prepend=-1) == 0
-    return Patched(domain, gpus, np.where(is_new, domain.max() + np.cumsum(is_new), of_domain)[island])
+    return PatchedArray(domain, gpus, np.where(is_new, domain.max() + np.cumsum(is_new), of_domain)[island])
 
 
-def hops_apart(fabric: Fabric, island: Patched, source: Ints, target: Ints) -> Floats:
+def hops_apart(fabric: Fabric, island: PatchedArray, source: Ints, target: Ints) -> Floats:
     """Return how many scale-up transfers in a row join each pair of GPUs of one island."""
     from scipy.sparse.csgraph import shortest_path
 

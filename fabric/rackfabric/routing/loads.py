@@ -8,11 +8,11 @@ import numpy as np
 
 from rackfabric.base import limits, progress
 from rackfabric.base.arrays import (
-    AT_ONCE,
+    SLICE_LENGTH,
     Floats,
     Ints,
     distinct_pairs,
-    not_zero,
+    nonzero_entries,
     offsets,
     ratio,
     slices,
@@ -57,7 +57,7 @@ class Routed:
             total = np.zeros(end)
             for part in parts:
                 np.add.at(total, part.rows, part.amounts)
-            rows, amounts = not_zero(total)
+            rows, amounts = nonzero_entries(total)
         else:
             rows, amounts = sum_by_key(
                 np.concatenate([np.zeros(0, np.int64), *(part.rows for part in parts)]),
@@ -155,7 +155,7 @@ def _all_pairs_inside(router: Router, inside: AllPairs, recorder: LoadRecorder) 
         alike = np.bincount(inside.group, weights=unlike)[inside.group] == 0
         sent = inside.sends * (sum_by(inside.group, inside.receives, 0)[inside.group] - inside.receives)
         received = inside.receives * (sum_by(inside.group, inside.sends, 0)[inside.group] - inside.sends)
-        for part in slices(len(kind), AT_ONCE // fabric.lanes):
+        for part in slices(len(kind), SLICE_LENGTH // fabric.lanes):
             share = shares.take(kind[part], axis=0)
             up, down = (share * (x[part] * alike[part])[:, None] for x in (sent, received))
             fabric.load_members(inside.member[part], up, down, recorder)

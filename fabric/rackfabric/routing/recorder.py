@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rackfabric.base.arrays import Bools, Floats, Ints, not_zero, sum_by_key, values_at
+from rackfabric.base.arrays import Bools, Floats, Ints, nonzero_entries, sum_by_key, values_at
 from rackfabric.collectives.traffic import Pairs
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class LoadRecorder:
     def loads(self) -> tuple[Ints, Floats]:
         """Return the resources that carry something, in ascending order, and the summed load on each."""
         if self._total is not None:
-            return not_zero(self._total)
+            return nonzero_entries(self._total)
         resources = np.concatenate([np.zeros(0, np.int64), *(entry[0] for entry in self._entries)])
         return sum_by_key(resources, np.concatenate([np.zeros(0), *(entry[2] for entry in self._entries)]))
 

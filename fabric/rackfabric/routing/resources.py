@@ -17,8 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric.base.arrays import AT_ONCE, Bools, Floats, Ints, distinct, ratio, sum_by
-from rackfabric.base.patched import Patched
+from rackfabric.base.arrays import SLICE_LENGTH, Bools, Floats, Ints, PatchedArray, distinct, ratio, sum_by
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.policies import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
 from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS
@@ -59,7 +58,7 @@ class Resources:
         self._damaged = _damaged_bundles(cluster)
         links, place = wiring.links_of(self._damaged)
         weights = sum_by(place, _link_weights(cluster, links), len(self._damaged))
-        self.weight = Patched(self._healthy.weight, self._damaged, weights)
+        self.weight = PatchedArray(self._healthy.weight, self._damaged, weights)
 
     def _healthy_tables(self) -> _HealthyTables:
         links, gpus = self.wiring.links, self.cluster.gpus
@@ -96,19 +95,22 @@ class Resources:
         """Cut ascending resources into slices of bounded size, and yield each with its network."""
         cuts = rows.searchsorted(self._healthy.network_starts.astype(rows.dtype)).tolist()
         for first, end in pairwise(cuts):
-            for start in range(first, end, AT_ONCE):
-                yield int(NETWORK_OF_TIER[self.tier[rows[start]]]), slice(start, min(start + AT_ONCE, end))
+            for start in range(first, end, SLICE_LENGTH):
+                yield (
+                    int(NETWORK_OF_TIER[self.tier[rows[start]]]),
+                    slice(start, min(start + SLICE_LENGTH, end)),
+                )
 
     def link_share(self, links: Ints | slice) -> Floats:
         """Return each link's share of the traffic that is striped over its bundle."""
         return ratio(_link_weights(self.cluster, links), self.weight[self.wiring.links.bundle[links]])
 
     @cached_property
-    def capacity(self) -> Patched:
+    def capacity(self) -> PatchedArray:
         """Raw bytes a second of each resource."""
         return self.capacity_in(self.cluster)
 
-    def capacity_in(self, state: Cluster) -> Patched:
+    def capacity_in(self, state: Cluster) -> PatchedArray:
         """Return the capacities when the parts are as in `state` but the routes are still these."""
         bundles = np.union1d(self._damaged, _damaged_bundles(state))
         links, place = self.wiring.links_of(bundles)
@@ -121,7 +123,7 @@ class Resources:
         if self.has_links:
             rows.append(self.first_link + links)
             values.append(rate)
-        return Patched(self._healthy.capacity, np.concatenate(rows), np.concatenate(values))
+        return PatchedArray(self._healthy.capacity, np.concatenate(rows), np.concatenate(values))
 
     def link_bytes(self, resource_bytes: Floats) -> Floats:
         """Expand the bytes on each resource to the bytes on each link."""
@@ -129,13 +131,13 @@ class Resources:
         return striped + resource_bytes[self.first_link :] if self.has_links else striped
 
     @cached_property
-    def _every_link_share(self) -> Patched:
+    def _every_link_share(self) -> PatchedArray:
         healthy = self.wiring.shared(
             ("link shares", self.cluster.settings.routing),
             lambda: Resources(replace(self.cluster, faults=())).link_share(slice(None)),
         )
         links = self.wiring.links_of(self._damaged)[0]
-        return Patched(healthy, links, self.link_share(links))
+        return PatchedArray(healthy, links, self.link_share(links))
 
     def name(self, resource: int) -> str:
         """Return the name of a link or a loan, or of a bundle's tightest link."""
@@ -158,18 +160,18 @@ class Resources:
         )
 
     @cached_property
-    def working_links(self) -> Patched:
+    def working_links(self) -> PatchedArray:
         """The number of links that carry traffic in each bundle."""
         links, place = self.wiring.links_of(self._damaged)
         working = np.bincount(place[self.link_share(links) > 0], minlength=len(self._damaged))
-        return Patched(self.wiring.bundles.link_count, self._damaged, working)
+        return PatchedArray(self.wiring.bundles.link_count, self._damaged, working)
 
     @cached_property
-    def _working_first(self) -> Patched:
+    def _working_first(self) -> PatchedArray:
         """All links in order, except that within a bundle the working ones come first."""
         links, place = self.wiring.links_of(self._damaged)
         in_order = self.wiring.shared("links", lambda: np.arange(len(self.wiring.links.bundle)))
-        return Patched(in_order, links, links[np.lexsort((self.link_share(links) == 0, place))])
+        return PatchedArray(in_order, links, links[np.lexsort((self.link_share(links) == 0, place))])
 
     def pick_link(self, bundle: Ints, draw: Floats) -> Ints:
         """Return the resource of one working link in each bundle, chosen by a draw from [0, 1)."""

@@ -6,9 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Floats, Ints, distinct_pairs, expand, offsets, slices
+from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, distinct_pairs, expand, offsets, slices
 from rackfabric.base.errors import NoAnswerError
-from rackfabric.base.patched import Patched
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.fabric import Fabric, MeshFabric
 from rackfabric.routing.islands import hops_apart, islands
@@ -68,13 +67,13 @@ class Router:
         return self._stage(stage) if stage else None
 
     @cached_property
-    def nic_weight(self) -> Patched:
+    def nic_weight(self) -> PatchedArray:
         """The summed weight of each GPU's working NICs."""
         if self.scale_out is None:
-            return Patched(np.broadcast_to(0.0, self.cluster.gpus))
+            return PatchedArray(np.broadcast_to(0.0, self.cluster.gpus))
         down = self.scale_out.down
         healthy = self.cluster.wiring.shared(("NIC weight", self.policy), lambda: down.base.sum(axis=1))
-        return Patched(healthy, down.rows, down.values.sum(axis=1))
+        return PatchedArray(healthy, down.rows, down.values.sum(axis=1))
 
     def relays_in(self, domains: Ints, for_nics: bool = False) -> Ints:
         """Return `members` for some domains, with -1 in place of each GPU that may not relay.

@@ -5,10 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from rackfabric.base.errors import InputError, choose
-from rackfabric.base.files.where import located
-from rackfabric.base.options.common import PricedStudyOptions
-from rackfabric.base.options.declare import pick
+from rackfabric.base.errors import InputError, choose, located
+from rackfabric.base.options import PricedStudyOptions, pick
 from rackfabric.cost.prices import PriceSource
 from rackfabric.cost.tables import price_notes, prices_table
 from rackfabric.questions.cluster_summary import summary_of

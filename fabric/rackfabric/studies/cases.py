@@ -11,11 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 from pydantic import BaseModel
 
-from rackfabric.base import progress
+from rackfabric.base import __version__, progress
 from rackfabric.base.errors import InputError, NoAnswerError
-from rackfabric.base.files.cache import FileCache
+from rackfabric.base.files.text import FileCache
 from rackfabric.base.files.write import json_text
-from rackfabric.base.version import __version__
 from rackfabric.questions.run import prepare
 from rackfabric.questions.scenario.jobs import read_workload_files
 from rackfabric.questions.scenario.source import Scenario

@@ -8,9 +8,8 @@ from math import prod
 from typing import Any
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.files.schema import fold_key
-from rackfabric.base.files.where import located
 from rackfabric.base.units import format_size, parse_numbers, parse_sizes, quoted
 from rackfabric.questions.scenario.source import ClusterChoice, Scenario
 from rackfabric.studies.keys import VariedKey, cluster_key, find_key

@@ -9,9 +9,8 @@ from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from rackfabric.base import progress
+from rackfabric.base import __version__, progress
 from rackfabric.base.errors import InputError
-from rackfabric.base.version import __version__
 from rackfabric.studies.cases import Case, Outcome
 
 CONNECT_S = 10.0

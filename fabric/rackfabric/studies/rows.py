@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from rackfabric.base.units import format_power, format_rate, format_time
-from rackfabric.cost.materials import Bill
-from rackfabric.cost.ownership import ownership_cost
+from rackfabric.cost.materials import Bill, ownership_cost
 from rackfabric.cost.prices import Prices
 from rackfabric.studies.cases import Outcome
 from rackfabric.studies.grid import Choice, GridAxis, Point, columns

@@ -6,10 +6,8 @@ from functools import cached_property
 from pathlib import Path
 
 from rackfabric.base import progress
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import located
-from rackfabric.cost.materials import Bill, Inventory, bill_for
-from rackfabric.cost.ownership import token_figures
+from rackfabric.base.errors import InputError, located
+from rackfabric.cost.materials import Bill, Inventory, bill_for, token_figures
 from rackfabric.cost.prices import Prices, PriceSource, read_prices
 from rackfabric.questions.scenario.source import (
     ClusterChoice,

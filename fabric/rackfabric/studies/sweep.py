@@ -7,8 +7,7 @@ from typing import Any, Unpack
 
 from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.errors import InputError
-from rackfabric.base.options.common import PricedStudyOptions
-from rackfabric.base.options.declare import takes_options
+from rackfabric.base.options import PricedStudyOptions, takes_options
 from rackfabric.base.units import format_time, parse_size
 from rackfabric.questions.scenario.source import ScenarioSource
 from rackfabric.studies.asking import StudyRun, authored_plots, cluster_summaries, open_study, with_inputs

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import AT_ONCE, Floats, Ints, distinct_pairs, expand, offsets
+from rackfabric.base.arrays import SLICE_LENGTH, Floats, Ints, RunLengthArray, distinct_pairs, expand, offsets
 from rackfabric.base.errors import InputError
-from rackfabric.topology.run_length import RunLengthArray
 from rackfabric.topology.wiring import NIC, Bundles, Links, Nodes, Stage
 
 
@@ -107,8 +106,8 @@ class WiringBuilder:
             listed = np.arange(own.start, own.stop, dtype=np.int32) if isinstance(own, range) else own
             reverse[first : (first := first + len(own))] = listed
         first = 0
-        for start in range(0, self.bundle_count, AT_ONCE):
-            counts = bundles.link_count[start : start + AT_ONCE]
+        for start in range(0, self.bundle_count, SLICE_LENGTH):
+            counts = bundles.link_count[start : start + SLICE_LENGTH]
             numbers = np.repeat(np.arange(start, start + len(counts), dtype=np.int32), counts)
             bundle[first : (first := first + len(numbers))] = numbers
         fits_16_bits = all(own.max(initial=0) < 2**15 for own in ports)

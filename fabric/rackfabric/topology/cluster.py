@@ -10,18 +10,14 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import Ints, distinct, distinct_pairs
-from rackfabric.base.errors import InputError
+from rackfabric.base.arrays import Ints, PatchedArray, distinct, distinct_pairs
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.files import shipped
-from rackfabric.base.files.where import located
-from rackfabric.base.options.common import ClusterOptions
-from rackfabric.base.options.declare import takes_options
-from rackfabric.base.patched import Patched
+from rackfabric.base.options import ClusterOptions, takes_options
 from rackfabric.base.units import parse_numbers, parse_share, quoted
-from rackfabric.formats.fabrics.read import read_site
+from rackfabric.formats.fabrics import read_site
 from rackfabric.formats.fabrics.site import Site
-from rackfabric.topology.grids import torus
-from rackfabric.topology.imported import wire_graph
+from rackfabric.topology.imported import torus, wire_graph
 from rackfabric.topology.parts import Parts, find_parts
 from rackfabric.topology.presets import Topology, flatten, read_topology
 from rackfabric.topology.racks import wire_racks, wire_site
@@ -124,7 +120,7 @@ class Cluster:
         return self.wiring.shared("hall", lambda: self.wiring.gpus.owners // racks_in_a_hall)
 
     @cached_property
-    def link_health(self) -> Patched:
+    def link_health(self) -> PatchedArray:
         """The share of its rate that each link has left."""
         return _health(len(self.wiring.links.bundle), [(f.parts.links, f.factor) for f in self.faults])
 
@@ -133,12 +129,12 @@ class Cluster:
         return bool((self.wiring.link_tier[self.link_health.rows] == SCALE_UP).any())
 
     @cached_property
-    def hbm_health(self) -> Patched:
+    def hbm_health(self) -> PatchedArray:
         """The share of its HBM rate that each GPU has left."""
         return _health(self.gpus, [(f.parts.gpus, f.factor) for f in self.faults if not f.parts.compute_only])
 
     @cached_property
-    def compute_health(self) -> Patched:
+    def compute_health(self) -> PatchedArray:
         """The share of its arithmetic that each GPU has left. A GPU with none is dead."""
         return _health(self.gpus, [(f.parts.gpus, f.factor) for f in self.faults])
 
@@ -195,15 +191,15 @@ class Cluster:
         return gpus
 
 
-def _health(count: int, slowed: list[tuple[Ints, float]]) -> Patched:
+def _health(count: int, slowed: list[tuple[Ints, float]]) -> PatchedArray:
     """Return the share of its rate that each part has left. `slowed` has each fault's parts and factor."""
     healthy = np.broadcast_to(1.0, count)
     if not slowed:
-        return Patched(healthy)
+        return PatchedArray(healthy)
     rows, place = distinct(np.concatenate([parts for parts, _ in slowed]))
     health = np.ones(len(rows))
     np.multiply.at(health, place, np.concatenate([np.full(len(parts), left) for parts, left in slowed]))
-    return Patched(healthy, rows, health)
+    return PatchedArray(healthy, rows, health)
 
 
 def as_cluster(given: object) -> Cluster:

@@ -6,11 +6,10 @@ from math import ceil, comb, floor
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import Ints, distinct_pairs
+from rackfabric.base.arrays import Ints, RunLengthArray, distinct_pairs
 from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import add_leaves, switch_hop_s
 from rackfabric.topology.clos_sizing import DoesNotFitError, size_or_explain
-from rackfabric.topology.run_length import RunLengthArray
 from rackfabric.topology.settings import ScaleOut
 from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, Bundles, Graph, Stage
 

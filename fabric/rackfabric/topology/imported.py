@@ -1,19 +1,20 @@
-"""Turn any networkx graph of GPUs and switches into wiring."""
+"""Networks in which every node forwards: any networkx graph, and grids such as a torus."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import Floats, Ints, distinct_pairs
-from rackfabric.base.errors import InputError, choose
-from rackfabric.base.files.where import located
+from rackfabric.base.arrays import Floats, Ints, RunLengthArray, distinct_pairs
+from rackfabric.base.errors import InputError, choose, located
 from rackfabric.base.units import parse_rate, parse_time
+from rackfabric.formats.fabrics.astra import Dimension
 from rackfabric.topology.builder import WiringBuilder
-from rackfabric.topology.run_length import RunLengthArray
+from rackfabric.topology.settings import ScaleUp
 from rackfabric.topology.wiring import SCALE_UP, Bundles, Graph, Wiring
 
 if TYPE_CHECKING:
@@ -97,3 +98,44 @@ def wire_graph(graph: ImportedGraph) -> Wiring:
     )
     shape = Graph(first_node=0, nodes=len(graph.names), first_bundle=0, bundles=len(source))
     return Wiring(*builder.finish(), shape, None, np.zeros(graph.gpus, np.int64), given_names=graph.names)
+
+
+def torus(up: ScaleUp) -> ImportedGraph:
+    if not up.shape or up.link_rate is None:
+        raise InputError("a torus needs scale_up.shape, such as [4, 4, 4], and scale_up.link_rate.")
+    return grid(
+        [Dimension("ring" if up.wrap else "line", size, up.link_rate, up.latency) for size in up.shape]
+    )
+
+
+def grid(dimensions: Sequence[Dimension]) -> ImportedGraph:
+    """Return the graph, with GPUs numbered along the first dimension fastest."""
+    gpus = prod(dimension.size for dimension in dimensions)
+    nodes = gpus + sum(gpus // own.size for own in dimensions if own.shape == "switch")
+    meshed = sum(gpus * own.size for own in dimensions if own.shape == "fullyconnected")
+    if not 1 < gpus <= nodes <= limits.MAX_IMPORTED_NODES or meshed > limits.MAX_SITE_CABLES:
+        raise InputError(
+            f"a network with dimensions takes 2 to {limits.MAX_IMPORTED_NODES:,} GPUs and switches, "
+            "and at most "
+            f"{limits.MAX_SITE_CABLES:,} links. Change its sizes."
+        )
+    names, links, stride = [f"gpu{number}" for number in range(gpus)], [], 1
+    for number, (shape, size, rate, latency_s) in enumerate(dimensions):
+        rows = np.arange(gpus).reshape(-1, size, stride).swapaxes(1, 2).reshape(-1, size)
+        if shape == "switch":
+            ends = rows, np.broadcast_to(len(names) + np.arange(len(rows))[:, None], rows.shape)
+            names += [f"switch{number}-{row}" for row in range(len(rows))]
+        elif shape == "fullyconnected":
+            first, second = np.triu_indices(size, 1)
+            ends = rows[:, first], rows[:, second]
+        else:  # Two GPUs have one link, even as a ring.
+            ends = (
+                (rows, np.roll(rows, -1, axis=1))
+                if shape == "ring" and size > 2
+                else (rows[:, :-1], rows[:, 1:])
+            )
+        for source, target in (ends, ends[::-1]):
+            links.append(np.broadcast_arrays(source.ravel(), target.ravel(), rate, latency_s))
+        stride *= size
+    source, target, rates, latencies_s = map(np.concatenate, zip(*links, strict=True))
+    return ImportedGraph(tuple(names), gpus, source, target, rates, latencies_s)

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 
 from rackfabric.base.errors import choose
 from rackfabric.base.files.schema import Model, Rate, Share, Size, Time, one_of
-from rackfabric.base.options.common import SOFTWARES
+from rackfabric.base.options import SOFTWARES
 from rackfabric.topology.figure_types import COST, NETWORK_COST, Efficiency, PositiveShare
 from rackfabric.topology.software import ALL_ALGORITHMS, DEFAULT_TODAY, TODAYS_LIBRARIES
 

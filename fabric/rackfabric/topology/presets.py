@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from pydantic import BeforeValidator
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.files import shipped
 from rackfabric.base.files.schema import Model, fold_key, one_of, validate
 from rackfabric.base.files.text import read_text
 from rackfabric.base.files.toml import read_toml
-from rackfabric.base.files.where import located
 from rackfabric.base.units import parse_number
-from rackfabric.formats.fabrics.read import parse_network
+from rackfabric.formats.fabrics import parse_network
 from rackfabric.formats.fabrics.site import Site
 from rackfabric.topology.applies import (
     TORUS_KEYS,
@@ -24,8 +23,7 @@ from rackfabric.topology.applies import (
     is_wiring,
     settings_unused_with,
 )
-from rackfabric.topology.grids import grid
-from rackfabric.topology.imported import ImportedGraph, import_graph
+from rackfabric.topology.imported import ImportedGraph, grid, import_graph
 from rackfabric.topology.settings import Settings
 from rackfabric.topology.site import adapter_settings, host_gpus_of, keys_from_file
 from rackfabric.topology.software import (

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from rackfabric.base.arrays import Ints
+from rackfabric.base.arrays import Ints, RunLengthArray
 from rackfabric.base.errors import InputError
 from rackfabric.topology.builder import WiringBuilder, check_link_count
 from rackfabric.topology.clos import add_clos, clos_cables
 from rackfabric.topology.dragonfly import add_dragonfly, dragonfly_cables
-from rackfabric.topology.run_length import RunLengthArray
 from rackfabric.topology.settings import Halls, Rack, ScaleOut, ScaleUp, Settings
 from rackfabric.topology.site import Placed, add_site
 from rackfabric.topology.wiring import SCALE_UP, Bundles, Mesh, Stage, Wiring

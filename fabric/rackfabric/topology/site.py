@@ -8,16 +8,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rackfabric.base.arrays import distinct_pairs
+from rackfabric.base.arrays import RunLengthArray, distinct_pairs
 from rackfabric.base.errors import InputError
 from rackfabric.base.units import quoted
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 from rackfabric.formats.hostlist import natural_order
 from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import nic_hop_s, switch_hop_s
-from rackfabric.topology.run_length import RunLengthArray
+from rackfabric.topology.parts import named_like
 from rackfabric.topology.settings import ScaleOut, Settings
-from rackfabric.topology.site_parts import named_like
 from rackfabric.topology.wiring import LEAF_SPINE, NIC, SPINE_CORE, Bundles, Graph, SiteNames, Stage
 
 _T = TypeVar("_T")

@@ -12,9 +12,8 @@ from pathlib import Path
 from pkgutil import iter_modules
 from typing import Any, NamedTuple
 
-from rackfabric.base.errors import choose, folded
-from rackfabric.base.files.where import located
-from rackfabric.base.options.common import SOFTWARES
+from rackfabric.base.errors import choose, folded, located
+from rackfabric.base.options import SOFTWARES
 
 SOFTWARE, TODAY, ALGORITHMS = "library.software", "library.today", "library.algorithms"
 LIBRARY_CHOICES = frozenset((SOFTWARE, TODAY, ALGORITHMS))

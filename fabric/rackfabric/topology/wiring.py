@@ -12,8 +12,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from rackfabric.base.arrays import AT_ONCE, Ints, distinct, distinct_pairs, expand
-from rackfabric.topology.run_length import RunLengthArray
+from rackfabric.base.arrays import SLICE_LENGTH, Ints, RunLengthArray, distinct, distinct_pairs, expand
 
 _T = TypeVar("_T")
 TIERS = ("scale-up", "nic", "leaf-spine", "spine-core", "group-local", "group-global", "between-halls")
@@ -162,8 +161,8 @@ class Wiring:
         On a large cluster most slices have a common rate, which saves working link by link.
         """
         count = len(self.bundles.tier)
-        for start in range(0, count, AT_ONCE):
-            stop = min(start + AT_ONCE, count)
+        for start in range(0, count, SLICE_LENGTH):
+            stop = min(start + SLICE_LENGTH, count)
             links = slice(int(self.first_link[start]), int(self.first_link[stop]))
             yield slice(start, stop), links, self.links.rate_bytes_per_s.only_value(links)
 

@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from rackfabric.base.errors import InputError, choose
-from rackfabric.base.files.where import located
-from rackfabric.base.options.common import SOFTWARE_NAMES
+from rackfabric.base import __version__
+from rackfabric.base.errors import InputError, choose, located
+from rackfabric.base.options import SOFTWARE_NAMES
 from rackfabric.base.units import format_time
-from rackfabric.base.version import __version__
 from rackfabric.view.chart import Chart
 from rackfabric.view.table import Table
 from rackfabric.view.words import band_in_words

@@ -92,13 +92,17 @@ class Bars:
 
 @dataclass(frozen=True)
 class Spans:
-    """The intervals of a Gantt chart, each in one of the y axis's categories. A text is shown if it fits."""
+    """The intervals of a Gantt chart, each in one of the y axis's categories. A text is shown if it fits.
+
+    `per_second` is how many of the x axis's unit make a second.
+    """
 
     name: str
     rows: Values
     starts: Values
     lengths: Values
     _: KW_ONLY
+    per_second: float
     colour: str = BLUE
     texts: Sequence[str] = ()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rackfabric.base import progress
 from rackfabric.base.files.write import csv_text, json_text, write_bytes, write_columns, write_text
-from rackfabric.base.garbage import collection_paused
+from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.view.answer import Answer, version_keys
 from rackfabric.view.output_folder import PAGE, whole_run
 
@@ -26,7 +26,7 @@ def write_folder(answer: Answer, folder: Path, command: str) -> Path:
     return placed[PAGE]
 
 
-@collection_paused()
+@garbage_collection_paused()
 def _write_files(answer: Answer, folder: Path, command: str) -> None:
     from rackfabric.view.report.page import report_html
 

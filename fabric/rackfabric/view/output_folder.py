@@ -15,8 +15,7 @@ from hashlib import file_digest
 from pathlib import Path
 from threading import current_thread, main_thread
 
-from rackfabric.base.errors import InputError
-from rackfabric.base.notes import note
+from rackfabric.base.errors import InputError, note
 
 MANIFEST, PAGE = ".rackfabric.json", "report.html"
 _STAGING = ".rackfabric-arriving"

@@ -16,8 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from rackfabric.base.notes import note
-from rackfabric.base.printable import printable
+from rackfabric.base.errors import note, printable
 from rackfabric.view.chart import Box, Chart, Heatmap, Panel, Wires
 from rackfabric.view.plot_marks import draw_mark, legend_entry, plain
 from rackfabric.view.scale import Scale, legend_colours, scales_of

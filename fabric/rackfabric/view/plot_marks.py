@@ -9,7 +9,7 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
-from rackfabric.base.printable import printable
+from rackfabric.base.errors import printable
 from rackfabric.view.chart import (
     Area,
     Bars,

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from rackfabric.base.printable import WIDTH, printable
+from rackfabric.base.errors import TERMINAL_WIDTH, printable
 from rackfabric.view.answer import Answer
 from rackfabric.view.table import Table
 from rackfabric.view.words import counted
@@ -27,11 +27,11 @@ def answer_text(answer: Answer, details: bool, has_report: bool = False) -> str:
     """Return the answer, one small table, and where to find more. `details` gives every table, whole."""
     is_terminal = sys.stdout.isatty()
     room = shutil.get_terminal_size().columns if is_terminal else 10_000
-    width = room if details else min(room, WIDTH)
+    width = room if details else min(room, TERMINAL_WIDTH)
     console = Console(file=(text := StringIO()), highlight=False, width=width, force_terminal=is_terminal)
 
     def prose(words: str, style: str = "") -> None:
-        console.print(Text(printable(words), style), width=min(width, WIDTH))
+        console.print(Text(printable(words), style), width=min(width, TERMINAL_WIDTH))
 
     prose(answer.title, "bold")
     if answer.headline:

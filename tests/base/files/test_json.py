@@ -2,7 +2,7 @@ import pytest
 
 from fuzzing import fuzz
 from rackfabric.base.errors import InputError
-from rackfabric.base.files.json import read_json
+from rackfabric.base.files.json_yaml import read_json
 
 
 def test_utf_16_reads(saved):

@@ -4,9 +4,8 @@ import threading
 
 import pytest
 
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.files.text import read_text
-from rackfabric.base.files.where import located
 
 TEXT = "caf\u00e9 = 5 \u00b5s\nsecond line\n"
 

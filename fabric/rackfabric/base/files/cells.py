@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from rackfabric.base import limits, progress
 from rackfabric.base.arrays import Floats, Ints, offsets
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import at_line, located
+from rackfabric.base.errors import InputError, at_line, located
 from rackfabric.base.units import parse_size, quoted
 
 _SEPARATORS = "\t;|, "  # In order of preference: commas and spaces also turn up inside cells.

@@ -9,9 +9,8 @@ import pydantic
 from pydantic import BeforeValidator
 
 from rackfabric.base import limits, units
-from rackfabric.base.errors import InputError, choose, unknown
-from rackfabric.base.files.where import located
-from rackfabric.base.options.declare import declared_in
+from rackfabric.base.errors import InputError, choose, located, unknown
+from rackfabric.base.options import declared_in
 from rackfabric.base.units import quoted
 
 if TYPE_CHECKING:

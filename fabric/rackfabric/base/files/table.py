@@ -9,11 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints, expand
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, at_line, located, note
 from rackfabric.base.files import cells
 from rackfabric.base.files.text import read_text
-from rackfabric.base.files.where import at_line, located
-from rackfabric.base.notes import note
 from rackfabric.base.units import parse_number, parse_size, quoted, quoted_list
 
 Columns = Mapping[str, Sequence[str]]

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.json import check_brackets, check_nesting, too_deep
+from rackfabric.base.errors import InputError, at_line, located
+from rackfabric.base.files.json_yaml import check_brackets, check_nesting, too_deep
 from rackfabric.base.files.text import read_text
-from rackfabric.base.files.where import at_line, located
 from rackfabric.base.units import quoted
 
 FORMAT_VERSION = 1

@@ -13,8 +13,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from rackfabric.base.errors import InputError
-from rackfabric.base.printable import printable
+from rackfabric.base.errors import InputError, printable
 
 _PLAIN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_/-]*")
 _LINES_PER_WRITE = 10_000

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from rackfabric.base.errors import InputError, choose
-from rackfabric.base.files.json import parse_yaml
-from rackfabric.base.files.where import located
-from rackfabric.base.notes import note
+from rackfabric.base.errors import InputError, choose, located, note
+from rackfabric.base.files.json_yaml import parse_yaml
 from rackfabric.base.units import parse_number, quoted_list
 
 _SIGNATURE = re.compile(r"(?im)^[ \t]*npus_count[ \t]*:")

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rackfabric.base.errors import InputError, NoAnswerError
-from rackfabric.base.files.where import at_line, located
+from rackfabric.base.errors import InputError, NoAnswerError, at_line, located
 from rackfabric.base.units import parse_number, quoted, quoted_list
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 

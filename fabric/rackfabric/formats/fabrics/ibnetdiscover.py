@@ -4,8 +4,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import at_line, located
+from rackfabric.base.errors import InputError, at_line, located
 from rackfabric.base.units import quoted
 from rackfabric.formats.fabrics.site import Cable, Site
 

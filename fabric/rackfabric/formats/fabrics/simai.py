@@ -5,8 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import located
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.units import parse_number, parse_rate, parse_time, quoted
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.json import parse_yaml
-from rackfabric.base.files.where import at_line, located
+from rackfabric.base.errors import InputError, at_line, located
+from rackfabric.base.files.json_yaml import parse_yaml
 from rackfabric.base.units import quoted
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 from rackfabric.formats.hostlist import expand_hosts

@@ -12,9 +12,8 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Floats
-from rackfabric.base.errors import InputError, choose
+from rackfabric.base.errors import InputError, at_line, choose
 from rackfabric.base.files.text import read_text
-from rackfabric.base.files.where import at_line
 from rackfabric.formats.logs import environment, identify, launcher, printed, records
 from rackfabric.formats.logs.run import COLLECTIVES, LoggedRun, LogRow
 

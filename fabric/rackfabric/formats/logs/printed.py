@@ -6,8 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from rackfabric.base import limits, progress
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import at_line
+from rackfabric.base.errors import InputError, at_line
 from rackfabric.formats.logs.environment import EnvironmentTracker
 from rackfabric.formats.logs.launcher import without_label, without_tags
 from rackfabric.formats.logs.run import (

@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, at_line, located
 from rackfabric.base.files import cells
-from rackfabric.base.files.json import parse_json
+from rackfabric.base.files.json_yaml import parse_json
 from rackfabric.base.files.table import find_header, fold_name
-from rackfabric.base.files.where import at_line, located
 from rackfabric.base.units import format_size
 from rackfabric.formats.logs.environment import apply_preceding_variables, forced_in_entries
 from rackfabric.formats.logs.launcher import embedded_csv, embedded_json

@@ -1,1 +1,115 @@
 """Traces of recorded jobs: one rank's file, or a folder of them. Every reader returns a `RankTrace`."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from rackfabric.base import limits, progress
+from rackfabric.base.errors import InputError, located, note
+from rackfabric.base.files import shipped
+from rackfabric.base.units import format_size, quoted_list
+from rackfabric.formats.traces.chakra import read_chakra
+from rackfabric.formats.traces.kineto import read_kineto
+from rackfabric.formats.traces.recording import OpenTrace, RankTrace, Recording
+
+# Each returns None for a file in another format. A file that none of them recognises is read as Chakra's,
+# which has no signature.
+_READERS: tuple[Callable[[OpenTrace], RankTrace | None], ...] = (read_kineto,)
+_TRACE_NAME = re.compile(r"[^.].*\.(json|et)(\.gz)?", re.I)
+# What follows the rank in a file's name. The PyTorch profiler adds a time stamp.
+_AFTER_RANK = re.compile(r"(\.[0-9]{10,})?(\.pt\.trace)?\.(json|et)(\.gz)?$", re.I)
+
+
+class _SizeLimitedFile(io.RawIOBase):
+    """A file, unzipped if need be and without a byte order mark, that raises once `max_bytes` are read."""
+
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        with path.open("rb") as file:
+            is_zipped = file.read(2) == b"\x1f\x8b"
+        self._file = gzip.open(path) if is_zipped else path.open("rb")  # noqa: SIM115 (closed in `close`)
+        self._bytes_left, self._max_bytes = max_bytes, max_bytes
+        if not is_zipped and path.stat().st_size > max_bytes:
+            self._bytes_left = -1
+        if self._file.read(3) != codecs.BOM_UTF8:
+            self._file.seek(0)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count: int = self._file.readinto(buffer)
+        self._bytes_left -= count
+        if self._bytes_left < 0:
+            raise InputError(
+                f"unzipped, the trace is over the limit of {format_size(self._max_bytes)}. "
+                "Record fewer steps."
+            )
+        return count
+
+    def close(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+        super().close()
+
+
+def _opened(path: Path, max_bytes: int) -> IO[bytes]:
+    return io.BufferedReader(_SizeLimitedFile(path, max_bytes), 1 << 20)
+
+
+def _read_rank(path: Path) -> RankTrace:
+    """Read one rank's file. If the trace does not state its rank, take the last number in the file's name."""
+    open_trace = partial(_opened, path)
+    with located(path):
+        try:
+            if not path.is_file():
+                raise InputError("no such file or folder. Check the path.")
+            results = (read(open_trace) for read in _READERS)
+            trace = next(filter(None, results), None) or read_chakra(open_trace)
+        except (OSError, EOFError, zlib.error) as error:
+            why = getattr(error, "strerror", None) or "it is damaged or cut short"
+            raise InputError(f"cannot read the file: {why}.") from None
+    if trace.rank is None and (numbers := re.findall("[0-9]{1,9}", _AFTER_RANK.sub("", path.name))):
+        trace.rank = int(numbers[-1])
+    return trace
+
+
+def read_recording(source: str | Path, base: Path | None = None) -> Recording:
+    """Return the traces in a file or a folder, whose path is relative to `base`."""
+    path = shipped.resolve(source, base)
+    files = [path]
+    if path.is_dir():
+        everything = sorted(file for file in path.iterdir() if not file.name.startswith("."))
+        files = [file for file in everything if _TRACE_NAME.fullmatch(file.name)]
+        if not files:
+            raise InputError(f"{path}: the folder has no .json or .et file, zipped or not. Name a trace.")
+        if others := [file.name for file in everything if file not in files]:
+            note(f"{path}: these are not read as traces: {quoted_list(others, 5)}.")
+    traces: dict[int, RankTrace] = {}
+    for done, file in enumerate(files):
+        progress.detail("reading traces", done, len(files))
+        trace = _read_rank(file)
+        if (rank := trace.rank or 0) in traces:
+            raise InputError(
+                f"{file}: another file is of rank {rank} too. Keep one trace for each rank in the folder."
+            )
+        traces[rank] = trace
+        if sum(trace.events for trace in traces.values()) > limits.MAX_TRACE_EVENTS:
+            raise InputError(
+                f"{path}: the traces have over {limits.MAX_TRACE_EVENTS:,} events. "
+                "Give one rank's file alone."
+            )
+    ranks = max(trace.ranks for trace in traces.values())
+    if not ranks and len(traces) == 1:
+        return Recording(str(path), 0, {0: trace})
+    ranks = ranks or max(traces) + 1
+    if not 0 <= min(traces) <= max(traces) < ranks <= limits.MAX_NAMED_RANKS:
+        raise InputError(
+            f"{path}: the ranks {min(traces)} to {max(traces)} are not those of a job of {ranks:,}."
+        )
+    return Recording(str(path), ranks, traces)

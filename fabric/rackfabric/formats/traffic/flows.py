@@ -8,9 +8,8 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Floats, Ints
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.files.table import CsvHeader, CsvTable, find_header, parse_table
-from rackfabric.base.files.where import located
 from rackfabric.base.units import parse_time
 
 TIME_UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "ps": 1e-12}

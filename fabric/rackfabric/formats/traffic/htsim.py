@@ -8,9 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import at_line, located
-from rackfabric.base.notes import note
+from rackfabric.base.errors import InputError, at_line, located, note
 from rackfabric.base.units import parse_number, quoted, quoted_list
 from rackfabric.formats.traffic.flows import TIME_UNITS_S, Flows, out_of_range
 

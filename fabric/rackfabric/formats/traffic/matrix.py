@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Ints, expand
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, note
 from rackfabric.base.files import cells
-from rackfabric.base.notes import note
 from rackfabric.base.units import parse_size
 from rackfabric.formats.traffic.flows import Flows, out_of_range
 

@@ -202,6 +202,7 @@ def _step_spans(rows: Sequence[Sequence[TaskRun]], scale: float) -> list[Mark]:
             [row for row, _ in runs],
             [run.start_s * scale for _, run in runs],
             [run.time_s * scale for _, run in runs],
+            per_second=scale,
             colour=_TRANSFER_COLOURS[(number - 1) % len(_TRANSFER_COLOURS)] if number else style.PALE_GREY,
             texts=[shortened(run.task.name, 30) for _, run in runs],
         )

@@ -6,9 +6,8 @@ from math import inf
 from typing import Any
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.cache import FileCache
-from rackfabric.base.files.where import located
+from rackfabric.base.errors import InputError, located
+from rackfabric.base.files.text import FileCache
 from rackfabric.jobs.job import Job, Step, Workload
 from rackfabric.library.interface import library_of
 from rackfabric.questions.scenario.source import Scenario
@@ -38,7 +37,7 @@ def read_workload_files(scenario: Scenario) -> None:
 def _workload(table: JobTable, files: FileCache) -> Workload | None:
     # The imports are local because they take a tenth of a second, which a job of plain steps does not need.
     if table.replay:
-        from rackfabric.workloads.replay.workload import Replay
+        from rackfabric.workloads.replay import Replay
 
         with located("replay"):
             options = _workload_arguments(table, files)
@@ -56,18 +55,18 @@ def _workload(table: JobTable, files: FileCache) -> Workload | None:
 def _workload_arguments(table: JobTable, files: FileCache) -> dict[str, Any]:
     """Return the keys of a job's `train`, `serve` or `replay`, with files read in place of their names."""
     if table.replay:
-        from rackfabric.formats.traces.read import read_recording
+        from rackfabric.formats.traces import read_recording
 
         trace = table.replay.trace
         return dict(table.replay) | {"trace": files.get(("recording", trace), partial(read_recording, trace))}
     if model_job := table.train or table.serve:
-        from rackfabric.formats.requests import read_trace
+        from rackfabric.formats.requests import read_requests
         from rackfabric.workloads.llm.models import read_model
 
         options = dict(model_job)
         options["model"] = files.get(("model", model_job.model), partial(read_model, model_job.model))
         if requests := options.get("trace"):
-            options["trace"] = files.get(("trace", requests), partial(read_trace, requests))
+            options["trace"] = files.get(("trace", requests), partial(read_requests, requests))
         return options
     return {}
 

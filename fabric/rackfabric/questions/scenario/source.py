@@ -7,17 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.files import shipped
-from rackfabric.base.files.cache import FileCache
 from rackfabric.base.files.schema import Model, fold_key, one_or_many, validate
+from rackfabric.base.files.text import FileCache
 from rackfabric.base.files.toml import read_toml
-from rackfabric.base.files.where import located
 from rackfabric.base.units import quoted
-from rackfabric.formats.fabrics.read import read_site
+from rackfabric.formats.fabrics import read_site
 from rackfabric.formats.fabrics.site import Site
 from rackfabric.jobs.tables import StepTable
-from rackfabric.jobs.totals import Totals
+from rackfabric.jobs.tasks import Totals
 from rackfabric.questions.scenario.tables import (
     STUDY_TABLES,
     WORKLOAD_TABLES,

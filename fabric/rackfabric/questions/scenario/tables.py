@@ -23,13 +23,12 @@ from rackfabric.base.files.schema import (
     table_of,
     validate,
 )
-from rackfabric.base.options.common import SHARINGS
+from rackfabric.base.options import SHARINGS
 from rackfabric.cost.prices import Amount
 from rackfabric.jobs.tables import CollectiveName, JobSettings, StepTable
 from rackfabric.topology.cluster import Cluster, shares_by_name
 from rackfabric.topology.presets import each_once, flatten
-from rackfabric.workloads.llm.options import ServeJobOptions, TrainJobOptions
-from rackfabric.workloads.replay.options import ReplayOptions
+from rackfabric.workloads.options import ReplayOptions, ServeJobOptions, TrainJobOptions
 
 Shares = Annotated[dict[str, Share], BeforeValidator(shares_by_name)]
 

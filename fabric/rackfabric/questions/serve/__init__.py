@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
-from rackfabric.base.options.common import BenchOptions, PlotOptions
-from rackfabric.base.options.declare import pick, takes_options
-from rackfabric.engine.planner import Planner
-from rackfabric.jobs.job import Site
+from rackfabric.base.options import BenchOptions, PlotOptions, pick, takes_options
+from rackfabric.engine.planning.planner import Planner
+from rackfabric.jobs.job import JobSite
 from rackfabric.questions.serve.fixed_batch import fixed_batch_answer
 from rackfabric.questions.serve.under_load import under_load_answer
 from rackfabric.questions.workload_answers import run_workload, wants_timeline, with_run_details
@@ -15,7 +14,7 @@ from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 from rackfabric.workloads.llm.models import ModelSource
-from rackfabric.workloads.llm.options import LoadOptions, ServeOptions
+from rackfabric.workloads.options import LoadOptions, ServeOptions
 from rackfabric.workloads.serving.deployment import ServeResult
 from rackfabric.workloads.serving.requests import RequestsResult
 from rackfabric.workloads.serving.workload import Serving
@@ -68,7 +67,7 @@ def serve_with_answer(
     gpus = cluster.spread_ranks(arguments["ranks"])
     result: ServeResult | RequestsResult
     if serving.load:
-        site = Site(cluster, gpus, sharing=planner.sharing)
+        site = JobSite(cluster, gpus, sharing=planner.sharing)
         served, at_mean_batch = serving.serve_requests(site, with_curve=True)
         result = replace(served, idle_gpus=served.idle_gpus + cluster.gpus - len(gpus))
         answer = under_load_answer(result, cluster, detail)

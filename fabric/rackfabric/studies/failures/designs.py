@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rackfabric.base.approximations import Approximation, in_order
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import located
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.units import quoted
-from rackfabric.cost.ownership import token_figures
+from rackfabric.cost.materials import token_figures
 from rackfabric.studies.cases import CANNOT_BUILD, OK, Case, Outcome, ScenarioSnapshot
 from rackfabric.studies.failures.over_time import LongRun, run_over_time
 from rackfabric.studies.failures.rates import (

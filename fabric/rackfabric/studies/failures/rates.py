@@ -9,9 +9,8 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.files.schema import Model, Names, Share, Time, exactly_one, one_of, one_or_many, validate
-from rackfabric.base.files.where import located
 from rackfabric.studies.study import Study
 
 _HOUR_S = 3600.0

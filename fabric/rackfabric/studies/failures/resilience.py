@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
-from rackfabric.base.options.common import PricedStudyOptions
-from rackfabric.base.options.declare import takes_options
+from rackfabric.base.options import PricedStudyOptions, takes_options
 from rackfabric.questions.scenario.source import ScenarioSource
 from rackfabric.studies.asking import StudyRun, authored_plots, open_study
 from rackfabric.studies.cases import OK

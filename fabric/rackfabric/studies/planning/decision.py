@@ -7,8 +7,8 @@ from itertools import product
 from math import inf
 
 from rackfabric.base.approximations import Approximation, in_order
-from rackfabric.base.errors import InputError, unknown
-from rackfabric.base.files.where import located
+from rackfabric.base.errors import InputError, located, unknown
+from rackfabric.questions.cluster_summary import setting_in_words
 from rackfabric.studies.cases import CANNOT_BUILD, Outcome
 from rackfabric.studies.grid import GridAxis
 from rackfabric.studies.planning.designs import DesignAt, JudgedDesign, judged_designs
@@ -20,7 +20,6 @@ from rackfabric.studies.rows import point_in_words
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study
 from rackfabric.topology.applies import is_wiring
-from rackfabric.topology.words import setting_in_words
 
 ENDS = ("low", "high")  # of an uncertain input's range, in the order of an `Effect`'s pairs
 LEAST_CHANGE_SHOWN = 0.0005

@@ -4,8 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Unpack
 
 from rackfabric.base.files.write import csv_text
-from rackfabric.base.options.common import PricedStudyOptions
-from rackfabric.base.options.declare import takes_options
+from rackfabric.base.options import PricedStudyOptions, takes_options
 from rackfabric.base.units import format_power
 from rackfabric.cost.materials import Bill
 from rackfabric.cost.prices import Prices

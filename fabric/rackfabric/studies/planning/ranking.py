@@ -7,8 +7,7 @@ from math import inf
 from statistics import geometric_mean
 from typing import Any
 
-from rackfabric.cost.materials import Bill
-from rackfabric.cost.ownership import ownership_cost
+from rackfabric.cost.materials import Bill, ownership_cost
 from rackfabric.studies.cases import OK
 from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes
 from rackfabric.studies.planning.targets import RANKINGS, PlanTable, time_per_work

@@ -7,9 +7,8 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, located
 from rackfabric.base.files.schema import Model, Names, Power, Rate, Share, Time, one_of, one_or_many, validate
-from rackfabric.base.files.where import located
 from rackfabric.cost.prices import Amount, check_currency
 from rackfabric.studies.study import Study
 

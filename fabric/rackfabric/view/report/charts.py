@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rackfabric.base.printable import printable
+from rackfabric.base.errors import printable
+from rackfabric.base.units import format_time
 from rackfabric.view.chart import (
     Area,
     Bars,
@@ -130,7 +131,7 @@ def _traces(mark: Series, x: Scale, y: Scale) -> Iterator[Json]:
         case Bars():
             yield from _bars(mark, x, y)
         case Spans():
-            yield _spans(mark, x)
+            yield _spans(mark)
         case Area():
             xs, low, high = (np.asarray(part, np.float64) for part in (mark.x, mark.low, mark.high))
             if mark.is_step:
@@ -181,10 +182,13 @@ def _bars(bars: Bars, x: Scale, y: Scale) -> Iterator[Json]:
         yield _line(xs, ys, BLACK, dash="solid", width=1.5)
 
 
-def _spans(spans: Spans, x: Scale) -> Json:
+def _spans(spans: Spans) -> Json:
     names = spans.texts or [spans.name] * len(spans.starts)
     hover = [
-        printable(f"{name}\n{_reading(x, length)}, from {x.written(start)}", keep="\n")
+        printable(
+            f"{name}\n{format_time(length / spans.per_second)}, from {format_time(start / spans.per_second)}",
+            keep="\n",
+        )
         for name, start, length in zip(names, spans.starts, spans.lengths, strict=True)
     ]
     return {

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from rackfabric.base import __version__
+from rackfabric.base.errors import printable
 from rackfabric.base.files.toml import dumps
-from rackfabric.base.printable import printable
-from rackfabric.base.version import __version__
 from rackfabric.view.answer import Answer
 from rackfabric.view.report.charts import Json, panels_of
 from rackfabric.view.table import Table

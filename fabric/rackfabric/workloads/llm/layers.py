@@ -7,9 +7,9 @@ from operator import add
 
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.workloads.llm.experts import busiest_load_ratio
-from rackfabric.workloads.llm.options import MODULES
 from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
 from rackfabric.workloads.llm.shape import BlockCounts, Experts, ModelShape, WeightMatrix
+from rackfabric.workloads.options import MODULES
 
 # Bytes moved for each attention score that is kept in memory: by two products, softmax and dropout.
 _SCORE_BYTES_FORWARD, _SCORE_BYTES_BACKWARD = 13, 19

@@ -8,12 +8,11 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError, choose
-from rackfabric.base.files.json import read_json
+from rackfabric.base.errors import InputError, choose, located
+from rackfabric.base.files.json_yaml import read_json
 from rackfabric.base.files.schema import Model, one_of, validate
 from rackfabric.base.files.shipped import resolve
 from rackfabric.base.files.toml import read_toml
-from rackfabric.base.files.where import located
 from rackfabric.workloads.llm.families import shape_of
 from rackfabric.workloads.llm.shape import (
     MIXERS,

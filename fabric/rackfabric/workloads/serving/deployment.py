@@ -10,14 +10,14 @@ import numpy as np
 
 from rackfabric.engine.timeline import JobRun, TaskRun
 from rackfabric.jobs.aligned import stranded_gpus
-from rackfabric.jobs.job import Site
+from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import KernelTime, PlacedJob
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.fitted import band_factors
 from rackfabric.workloads.llm.passes import Dependencies, ModelTask, TaskWriter
 from rackfabric.workloads.results import ModelResult, does_not_fit
 from rackfabric.workloads.serving.layout import split_by_disturbance
-from rackfabric.workloads.serving.servers import (
+from rackfabric.workloads.serving.replicas import (
     ReplicaGroups,
     ServeLayout,
     cache_transfer,
@@ -125,7 +125,7 @@ class Deployment:
     def group_sizes(self, ranks: int) -> Sequence[int]:
         return self.layout.tp, self.layout.group_gpus
 
-    def placed_on(self, site: Site) -> PlacedJob:
+    def placed_on(self, site: JobSite) -> PlacedJob:
         layout, decoders = self.layout, split_by_disturbance(self.decode, site)
         writer = TaskWriter([self.prefill.ranks, self.prefill.ranks, *(groups.ranks for groups in decoders)])
         ready: Dependencies = ()
@@ -155,7 +155,7 @@ class Deployment:
         )
 
     def _summary(
-        self, site: Site, tasks: list[ModelTask], decoders: list[ReplicaGroups], run: JobRun
+        self, site: JobSite, tasks: list[ModelTask], decoders: list[ReplicaGroups], run: JobRun
     ) -> DecodePoint:
         """Return the figures, as means over the job's repeats."""
         rounds = run.rounds(len(tasks))
@@ -201,7 +201,7 @@ class Deployment:
         )
 
     def _result(
-        self, site: Site, run: JobRun, point: DecodePoint, prefill_s: float, first_s: float
+        self, site: JobSite, run: JobRun, point: DecodePoint, prefill_s: float, first_s: float
     ) -> ServeResult:
         shape, layout = self.decode.shape, self.layout
         prefill_gpus = 0 if self.prefill is self.decode else len(self.prefill.ranks)

@@ -8,15 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rackfabric.base.arrays import Ints, distinct_pairs, expand
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import located
-from rackfabric.jobs.job import Site
+from rackfabric.base.errors import InputError, located
+from rackfabric.jobs.job import JobSite
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.fitted import fitted
-from rackfabric.workloads.llm.options import DEFAULT_ACCEPTANCE, DEFAULT_BATCH, DEFAULT_CONTEXT, ServeOptions
 from rackfabric.workloads.llm.roofline import timed_precision
 from rackfabric.workloads.llm.shape import ModelShape
-from rackfabric.workloads.serving.servers import (
+from rackfabric.workloads.options import DEFAULT_ACCEPTANCE, DEFAULT_BATCH, DEFAULT_CONTEXT, ServeOptions
+from rackfabric.workloads.serving.replicas import (
     ReplicaGroups,
     ServeLayout,
     most_sequences,
@@ -142,7 +141,7 @@ def choose_pools(
         return pool_of(replace(layout, tp=tp, ep=ep, draft_tokens=0), pools.prefill), decode
 
 
-def split_by_disturbance(pool: ReplicaGroups, site: Site) -> list[ReplicaGroups]:
+def split_by_disturbance(pool: ReplicaGroups, site: JobSite) -> list[ReplicaGroups]:
     """Split a pool into sets of groups that the same faults and the same other jobs touch.
 
     Groups do not wait for each other, so each set can be simulated once for all its groups.

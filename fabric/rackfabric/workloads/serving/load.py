@@ -6,13 +6,12 @@ from math import inf
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError
-from rackfabric.base.files.where import located
-from rackfabric.base.options.declare import declared_in
+from rackfabric.base.errors import InputError, located
+from rackfabric.base.options import declared_in
 from rackfabric.base.units import parse_time
-from rackfabric.formats.requests import Requests, read_trace
+from rackfabric.formats.requests import Requests, read_requests
 from rackfabric.workloads.llm.fitted import fitted
-from rackfabric.workloads.llm.options import DEFAULT_CHUNK, DEFAULT_OUTPUT, LoadOptions, ServeJobOptions
+from rackfabric.workloads.options import DEFAULT_CHUNK, DEFAULT_OUTPUT, LoadOptions, ServeJobOptions
 
 _KINDS = ("concurrency", "arrival_rate", "trace")
 _LIMITS = ("max_time_to_first_token", "max_time_per_token")
@@ -21,7 +20,7 @@ _FEWEST_REQUESTS, _ROUNDS, _ARRIVING_S = 600, 3, 90
 
 
 @dataclass(frozen=True)
-class Load:
+class RequestLoad:
     """One of `concurrency`, `arrival_rate` and `trace`, or limits for a search to meet."""
 
     concurrency: int = 0
@@ -70,7 +69,7 @@ class Load:
         return Requests(np.cumsum(gaps_s) - gaps_s[0], inputs, outputs)
 
 
-def load_of(options: ServeJobOptions) -> Load | None:
+def load_of(options: ServeJobOptions) -> RequestLoad | None:
     """Return the load that checked options give, or None for a fixed batch."""
     given = {
         name: value
@@ -103,10 +102,10 @@ def load_of(options: ServeJobOptions) -> Load | None:
     for name in given.keys() & {*_LIMITS, "request_cost"}:
         with located(name):
             times_s[name] = parse_time(given[name])
-    return Load(
+    return RequestLoad(
         concurrency=options["concurrency"] or 0,
         arrival_rate=rate or 0.0,
-        trace=trace if trace is None or isinstance(trace, Requests) else read_trace(trace),
+        trace=trace if trace is None or isinstance(trace, Requests) else read_requests(trace),
         max_first_token_s=times_s.get(_LIMITS[0], inf),
         max_per_token_s=times_s.get(_LIMITS[1], inf),
         output_tokens=options["output_tokens"] or DEFAULT_OUTPUT,

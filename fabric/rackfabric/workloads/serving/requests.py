@@ -8,17 +8,17 @@ import numpy as np
 
 from rackfabric.base.approximations import in_order
 from rackfabric.base.arrays import Bools, Floats, Ints
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.formats.requests import Requests
-from rackfabric.jobs.job import Site
-from rackfabric.workloads.llm.options import ServeOptions
+from rackfabric.jobs.job import JobSite
 from rackfabric.workloads.llm.shape import ModelShape
+from rackfabric.workloads.options import ServeOptions
 from rackfabric.workloads.results import ModelResult
 from rackfabric.workloads.serving.deployment import Deployment, first_token_band, token_band
 from rackfabric.workloads.serving.layout import choose_pools
-from rackfabric.workloads.serving.load import Load
+from rackfabric.workloads.serving.load import RequestLoad
+from rackfabric.workloads.serving.replicas import ReplicaGroups, sequence_cache_bytes, weight_bytes
 from rackfabric.workloads.serving.scheduler import Pool, Scheduler, Served
-from rackfabric.workloads.serving.servers import ReplicaGroups, sequence_cache_bytes, weight_bytes
 from rackfabric.workloads.serving.step_times import StepTimes
 
 _CACHE_SHARE = 0.9  # of the HBM that the weights leave. Activations and buffers take the rest.
@@ -126,7 +126,12 @@ class Service:
     """A model on its pools. The steps that the engine has timed are cached from one load to the next."""
 
     def __init__(
-        self, site: Site, shape: ModelShape, options: ServeOptions, load: Load, planner: Planner | None = None
+        self,
+        site: JobSite,
+        shape: ModelShape,
+        options: ServeOptions,
+        load: RequestLoad,
+        planner: Planner | None = None,
     ) -> None:
         self._site, self._most_batch = site, options["batch"] or inf
         if load.trace:
@@ -142,7 +147,7 @@ class Service:
         prefill = decode if self.prefill is self.decode else self.prefill
         return Deployment(self._site.cluster, prefill, decode, len(self._site.gpus), 1)
 
-    def serve(self, load: Load) -> RequestsResult:
+    def serve(self, load: RequestLoad) -> RequestsResult:
         """Serve a load. Unless it gives the number of requests, serve more of them until the run settles."""
         requests, served, fits = self._run(load)
         may_grow = not load.requests
@@ -151,7 +156,7 @@ class Service:
             requests, served, fits = self._run(load)
         return self._result(load, requests, served, fits)
 
-    def _run(self, load: Load) -> tuple[Requests, Served, bool]:
+    def _run(self, load: RequestLoad) -> tuple[Requests, Served, bool]:
         cluster, decode = self._site.cluster, self.decode
         requests = load.generate(decode.layout.context, cluster.seed)
         sizes = (
@@ -175,7 +180,7 @@ class Service:
         )
         return requests, scheduler.run(load.count, load.warm_up and bool(load.concurrency)), fits
 
-    def _advice(self, load: Load) -> list[str]:
+    def _advice(self, load: RequestLoad) -> list[str]:
         replicas = self.decode.layout.ep
         if self.prefill is not self.decode or replicas <= _MANY_REPLICAS or load.has_limits:
             return []
@@ -189,7 +194,7 @@ class Service:
         shape, layout = self.decode.shape, self.decode.layout
         return np.array([sequence_cache_bytes(shape, layout, length) for length in lengths.tolist()])[place]
 
-    def _pool(self, steps: StepTimes, load: Load) -> Pool:
+    def _pool(self, steps: StepTimes, load: RequestLoad) -> Pool:
         layout = steps.pool.layout
         sets = [
             number
@@ -205,7 +210,7 @@ class Service:
             tokens_a_step=layout.tokens_a_step,
         )
 
-    def _result(self, load: Load, requests: Requests, served: Served, fits: bool) -> RequestsResult:
+    def _result(self, load: RequestLoad, requests: Requests, served: Served, fits: bool) -> RequestsResult:
         cluster, layout = self._site.cluster, self.decode.layout
         counted, from_s, to_s = _counted_window(load, served)
         arrival_s, first_s, end_s, inputs, outputs = (
@@ -282,7 +287,7 @@ def _latency(name: str, times_s: Floats, band: tuple[float, float]) -> dict[str,
     return {f"{name}{word}_s": time_s for word, time_s in figures.items()}
 
 
-def _counted_window(load: Load, served: Served) -> tuple[Bools, float, float]:
+def _counted_window(load: RequestLoad, served: Served) -> tuple[Bools, float, float]:
     """Return which requests count, and the start and the end of the window in which those requests end."""
     ends_s = np.sort(served.end_s[served.end_s < inf])
     from_s, to_s = 0.0, float(ends_s[-1])
@@ -294,7 +299,7 @@ def _counted_window(load: Load, served: Served) -> tuple[Bools, float, float]:
     return (counted, from_s, to_s) if counted.any() else (served.end_s < inf, 0.0, float(ends_s[-1]))
 
 
-def _is_unsettled(load: Load, served: Served) -> bool:
+def _is_unsettled(load: RequestLoad, served: Served) -> bool:
     """Tell whether requests still pile up somewhere. Once settled, as many arrive, start and end."""
     if load.trace or not load.warm_up or _is_overloaded(load, served):
         return False
@@ -303,7 +308,7 @@ def _is_unsettled(load: Load, served: Served) -> bool:
     return bool(not from_s or min(counts) < (1 - _SETTLED_WITHIN) * max(counts))
 
 
-def _is_overloaded(load: Load, served: Served) -> bool:
+def _is_overloaded(load: RequestLoad, served: Served) -> bool:
     """Tell whether the wait for the first token keeps growing, by over 5% of the time that passes."""
     fifth = len(served.arrival_s) // 5
     if load.concurrency or fifth < 4:
@@ -314,7 +319,7 @@ def _is_overloaded(load: Load, served: Served) -> bool:
     return bool(waits_s[late].mean() - waits_s[early].mean() > 0.05 * passed_s)
 
 
-def _warnings(load: Load, served: Served, fits: bool) -> list[str]:
+def _warnings(load: RequestLoad, served: Served, fits: bool) -> list[str]:
     warnings = []
     if not fits:
         warnings.append(

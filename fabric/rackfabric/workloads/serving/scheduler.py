@@ -16,7 +16,7 @@ import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.arrays import Floats, Ints
-from rackfabric.base.garbage import collection_paused
+from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.engine.events import EventQueue
 from rackfabric.formats.requests import Requests
 
@@ -160,7 +160,7 @@ class Scheduler:
         self._decode_steps = self._sequence_steps = 0
         self._fullest, self._waited_for_cache = 0.0, False
 
-    @collection_paused()
+    @garbage_collection_paused()
     def run(self, until_ended: int, starts_warm: bool = False) -> Served:
         """Serve until that many requests have ended. With `starts_warm`, the first ones skip prefill."""
         if not self._concurrency:

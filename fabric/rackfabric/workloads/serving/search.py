@@ -18,19 +18,19 @@ from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.units import format_time
-from rackfabric.engine.planner import Planner
-from rackfabric.jobs.job import Site
-from rackfabric.workloads.llm.options import ServeOptions
+from rackfabric.engine.planning.planner import Planner
+from rackfabric.jobs.job import JobSite
 from rackfabric.workloads.llm.shape import ModelShape
+from rackfabric.workloads.options import ServeOptions
 from rackfabric.workloads.serving.layout import given_layout, split_pools, whole_groups
-from rackfabric.workloads.serving.load import Load
-from rackfabric.workloads.serving.requests import RequestsResult, Service, Tradeoff, cache_room_bytes
-from rackfabric.workloads.serving.servers import (
+from rackfabric.workloads.serving.load import RequestLoad
+from rackfabric.workloads.serving.replicas import (
     ReplicaGroups,
     ServeLayout,
     sequence_cache_bytes,
     serving_roofline,
 )
+from rackfabric.workloads.serving.requests import RequestsResult, Service, Tradeoff, cache_room_bytes
 from rackfabric.workloads.serving.step_times import StepTimes
 from rackfabric.workloads.training.layout import valid_tps
 
@@ -47,7 +47,7 @@ _MOST_SPLITS = 96  # of the GPUs between the two pools
 class _GroupRates:
     """The steady rates of one group of replicas in some layout, with the fabric to itself."""
 
-    def __init__(self, planner: Planner, site: Site, pool: ReplicaGroups, load: Load) -> None:
+    def __init__(self, planner: Planner, site: JobSite, pool: ReplicaGroups, load: RequestLoad) -> None:
         self.layout, self._steps = pool.layout, StepTimes(planner, site, pool)
         self.gpus = len(pool.ranks)
         mean = 1 - load.length_spread / 2
@@ -87,7 +87,7 @@ class _ServiceCandidate(NamedTuple):
 
 
 def best_service(
-    site: Site, shape: ModelShape, options: ServeOptions, load: Load, with_curve: bool
+    site: JobSite, shape: ModelShape, options: ServeOptions, load: RequestLoad, with_curve: bool
 ) -> tuple[Service, RequestsResult]:
     """Return the best service that was simulated, and its figures. Options that are given stay fixed."""
     if (part := _part_to_replicate(site, options)) is not None:
@@ -110,7 +110,7 @@ def best_service(
     return found
 
 
-def _part_to_replicate(site: Site, options: ServeOptions) -> Ints | None:
+def _part_to_replicate(site: JobSite, options: ServeOptions) -> Ints | None:
     """Return the first few domains of a large and healthy site, if the options leave the pools open.
 
     A search takes time in proportion to its GPUs, and few layouts span more than those.
@@ -128,7 +128,7 @@ def _part_to_replicate(site: Site, options: ServeOptions) -> Ints | None:
 
 
 class _ServiceSearch:
-    def __init__(self, site: Site, shape: ModelShape, options: ServeOptions, load: Load) -> None:
+    def __init__(self, site: JobSite, shape: ModelShape, options: ServeOptions, load: RequestLoad) -> None:
         self._site, self._shape, self._options, self._load = site, shape, options, load
         self._planner, self._domain = Planner(site.cluster, site.sharing), site.cluster.domain[site.gpus]
         self._ranks = np.argsort(self._domain, kind="stable")

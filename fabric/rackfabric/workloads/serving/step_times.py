@@ -12,13 +12,13 @@ import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.approximations import Approximation
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
-from rackfabric.jobs.job import Site
+from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import Delay, KernelTime, PlacedJob
 from rackfabric.workloads.llm.passes import Dependencies, ModelTask, Pass, TaskWriter, compute_ops
 from rackfabric.workloads.serving.layout import split_by_disturbance
-from rackfabric.workloads.serving.servers import ReplicaGroups, cache_transfer, sequence_cache_bytes
+from rackfabric.workloads.serving.replicas import ReplicaGroups, cache_transfer, sequence_cache_bytes
 
 # The axes of the grid: tokens, `mean_token_ratio`, caches under way, and the time of attention.
 _TOKENS = sorted({float(round(2 ** (n // 2) * (1.5 if n % 2 else 1))) for n in range(70)})
@@ -56,7 +56,7 @@ class StepTimes:
     def __init__(
         self,
         planner: Planner,
-        site: Site,
+        site: JobSite,
         pool: ReplicaGroups,
         pools: tuple[ReplicaGroups, ReplicaGroups] | None = None,
     ) -> None:

@@ -7,12 +7,12 @@ from typing import ClassVar, Unpack
 
 from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import InputError
-from rackfabric.base.options.declare import checked, takes_options
-from rackfabric.jobs.job import Site
+from rackfabric.base.options import checked, takes_options
+from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.models import ModelSource, read_model
-from rackfabric.workloads.llm.options import ServeJobOptions
+from rackfabric.workloads.options import ServeJobOptions
 from rackfabric.workloads.serving.deployment import Deployment
 from rackfabric.workloads.serving.layout import choose_pools
 from rackfabric.workloads.serving.load import load_of
@@ -57,7 +57,7 @@ class Serving:
         prefill, decode = choose_pools(cluster, cluster.domain[gpus], self._shape, self._options)
         return Deployment(cluster, prefill, decode, len(gpus), self._options["tokens"])
 
-    def serve_requests(self, site: Site, with_curve: bool = False) -> tuple[RequestsResult, Deployment]:
+    def serve_requests(self, site: JobSite, with_curve: bool = False) -> tuple[RequestsResult, Deployment]:
         """Return the figures under the load, and the deployment that gives them, at its mean batch."""
         assert self.load
         if not site.is_undisturbed:
@@ -72,7 +72,7 @@ class Serving:
             result = service.serve(self.load)
         return result, replace(service.at_batch(result.mean_batch), tokens=self._options["tokens"])
 
-    def placed_on(self, site: Site) -> PlacedJob:
+    def placed_on(self, site: JobSite) -> PlacedJob:
         if self.load is None:
             return self.on(site.cluster, site.gpus).placed_on(site)
         result, deployment = self.serve_requests(site)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from rackfabric.base.arrays import Ints
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.workloads.llm.layers import LayerKernels
 from rackfabric.workloads.llm.passes import ConcurrentOps, Pass

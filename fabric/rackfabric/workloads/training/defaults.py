@@ -14,9 +14,9 @@ from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import InputError, choose
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.layers import ACTIVATIONS, NORMS, PROJECTIONS
-from rackfabric.workloads.llm.options import DEFAULT_SEQ_LEN, MODULES, TrainOptions
 from rackfabric.workloads.llm.roofline import Roofline, timed_precision
 from rackfabric.workloads.llm.shape import ModelShape
+from rackfabric.workloads.options import DEFAULT_SEQ_LEN, MODULES, TrainOptions
 from rackfabric.workloads.training.layout import (
     TrainLayout,
     check_layout,

@@ -20,15 +20,15 @@ from rackfabric.base import progress
 from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import InputError, NoAnswerError
-from rackfabric.base.garbage import collection_paused
+from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.base.units import format_size
-from rackfabric.engine.planner import Planner
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.jobs.job import Job
 from rackfabric.view.result import Result
 from rackfabric.view.table import Row
-from rackfabric.workloads.llm.options import TrainOptions
 from rackfabric.workloads.llm.shape import ModelShape
+from rackfabric.workloads.options import TrainOptions
 from rackfabric.workloads.training.bounds import Placer, StepBounds
 from rackfabric.workloads.training.defaults import leaves_recompute_open, with_defaults, with_least_recompute
 from rackfabric.workloads.training.layout import (
@@ -294,7 +294,7 @@ class _LayoutSearch:
         else:
             self._simulate(layout)
 
-    @collection_paused()
+    @garbage_collection_paused()
     def _simulate(self, layout: TrainLayout) -> None:
         cluster = self._planner.cluster
         step = TrainingStep(cluster, self._place(layout), self._shape, layout, cluster.gpus)

@@ -9,18 +9,18 @@ import numpy as np
 
 from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import Ints
-from rackfabric.base.options.declare import declared_in
+from rackfabric.base.options import declared_in
 from rackfabric.engine.timeline import JobRun
 from rackfabric.jobs.aligned import stranded_gpus
-from rackfabric.jobs.job import Site
+from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import Extrapolation, PlacedJob
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.gpu import Gpu
 from rackfabric.workloads.llm.fitted import band_factors
-from rackfabric.workloads.llm.options import TrainOptions
 from rackfabric.workloads.llm.passes import ModelTask, TaskWriter
 from rackfabric.workloads.llm.roofline import Roofline
 from rackfabric.workloads.llm.shape import ModelShape
+from rackfabric.workloads.options import TrainOptions
 from rackfabric.workloads.results import ModelResult, does_not_fit
 from rackfabric.workloads.training.breakdown import Breakdown, break_down, weighted_sum
 from rackfabric.workloads.training.layout import TrainLayout, TrainSettings, megatron_objection
@@ -113,7 +113,7 @@ class TrainingStep:
     def group_sizes(self, ranks: int) -> Sequence[int]:
         return self.layout.group_sizes
 
-    def placed_on(self, site: Site) -> PlacedJob:
+    def placed_on(self, site: JobSite) -> PlacedJob:
         """Return the step's tasks.
 
         Once the pipeline is full, every round of micro-batches takes as long as the one before, unless
@@ -145,7 +145,7 @@ class TrainingStep:
         return writer.tasks
 
     def _summary(
-        self, site: Site, tasks: list[ModelTask], shorter_tasks: list[ModelTask], run: JobRun
+        self, site: JobSite, tasks: list[ModelTask], shorter_tasks: list[ModelTask], run: JobRun
     ) -> TrainResult:
         parts = _mean_breakdown(tasks, run)
         if run.shorter and run.job.extrapolation:
@@ -153,7 +153,7 @@ class TrainingStep:
             parts = weighted_sum([parts, _mean_breakdown(shorter_tasks, run.shorter)], [1 + times, -times])
         return self._result(site, run, parts)
 
-    def _result(self, site: Site, run: JobRun, parts: Breakdown) -> TrainResult:
+    def _result(self, site: JobSite, run: JobRun, parts: Breakdown) -> TrainResult:
         shape, layout, roofline, step_s = self.shape, self.layout, self.roofline, parts.step_s
         memory = self.memory
         fits = memory.total + run.others_memory_bytes <= roofline.hbm_bytes

@@ -6,14 +6,14 @@ from math import gcd
 from typing import ClassVar, Unpack
 
 from rackfabric.base.arrays import Ints
-from rackfabric.base.options.declare import checked, takes_options
-from rackfabric.engine.planner import Planner
+from rackfabric.base.options import checked, takes_options
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.aligned import aligned_gpus
-from rackfabric.jobs.job import Site
+from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.models import ModelSource, read_model
-from rackfabric.workloads.llm.options import TrainJobOptions, TrainOptions
+from rackfabric.workloads.options import TrainJobOptions, TrainOptions
 from rackfabric.workloads.training.defaults import USUAL_TP, choose_layout, gives_parallelism, with_defaults
 from rackfabric.workloads.training.layout import TrainLayout
 from rackfabric.workloads.training.search import best_layout
@@ -54,11 +54,11 @@ class Training:
         layout = choose_layout(cluster, gpus, self._shape, self._options)
         return TrainingStep(cluster, gpus, self._shape, layout, len(gpus))
 
-    def placed_on(self, site: Site) -> PlacedJob:
+    def placed_on(self, site: JobSite) -> PlacedJob:
         step = self._best_on(site) if self._searches else self.on(site.cluster, site.gpus)
         return step.placed_on(site)
 
-    def _best_on(self, site: Site) -> TrainingStep:
+    def _best_on(self, site: JobSite) -> TrainingStep:
         """Return the layout that is fastest with the cluster to itself. It may leave some GPUs idle."""
         cluster = site.cluster
         working = site.gpus[cluster.compute_health[site.gpus] > 0]

@@ -13,15 +13,15 @@ from rackfabric.base import limits, progress
 from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import Ints, distinct_pairs
 from rackfabric.base.errors import InputError, NoAnswerError, choose
-from rackfabric.base.options.common import SHARINGS
+from rackfabric.base.options import SHARINGS
 from rackfabric.base.units import format_numbers
 from rackfabric.collectives import catalog
 from rackfabric.collectives.matrices import Algorithm, algorithm_name, schedule_of
 from rackfabric.collectives.schedule import Phase, Schedule, Steps
 from rackfabric.collectives.traffic import Pairs, ThroughSwitch
-from rackfabric.engine.bounds import BandwidthBounds
-from rackfabric.engine.plan import Plan, PlannedPhase
-from rackfabric.engine.routes import Relays, Routes
+from rackfabric.engine.planning.bounds import BandwidthBounds
+from rackfabric.engine.planning.plan import Plan, PlannedPhase
+from rackfabric.engine.planning.routes import Relays, Routes
 from rackfabric.jobs.tasks import Collective, Exchange, Transfer
 from rackfabric.library.band import Band
 from rackfabric.library.interface import Form, Way, library_of, may_use_custom_all_reduce

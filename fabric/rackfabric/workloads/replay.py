@@ -11,15 +11,15 @@ import numpy as np
 
 from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import InputError
-from rackfabric.base.options.declare import checked, takes_options
+from rackfabric.base.options import checked, takes_options
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine.timeline import JobRun
-from rackfabric.formats.traces.read import read_recording
+from rackfabric.formats.traces import read_recording
 from rackfabric.formats.traces.recording import Node, RankTrace, Recording, Transfer
-from rackfabric.jobs.job import Site
+from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import Collective, Delay, Exchange, Kernels, KernelTime, PlacedJob, Task, Work
 from rackfabric.view.table import Row
-from rackfabric.workloads.replay.options import ReplayOptions
+from rackfabric.workloads.options import ReplayOptions
 from rackfabric.workloads.results import WorkloadResult
 
 
@@ -206,7 +206,7 @@ class Replay:
     def group_sizes(self, ranks: int) -> Sequence[int]:
         return (self._recorded_ranks or 1,)
 
-    def placed_on(self, site: Site) -> PlacedJob:
+    def placed_on(self, site: JobSite) -> PlacedJob:
         replicas = self._options["replicas"]
         ranks = self._recorded_ranks or max(len(site.gpus) // replicas, 1)
         if ranks * replicas > len(site.gpus):
@@ -217,7 +217,7 @@ class Replay:
         summarize = partial(self._summary, site, ranks, replayed)
         return PlacedJob("", site.gpus[: ranks * replicas], replayed.tasks, summarize=summarize)
 
-    def _summary(self, site: Site, ranks: int, replayed: ReplayTasks, run: JobRun) -> ReplayResult:
+    def _summary(self, site: JobSite, ranks: int, replayed: ReplayTasks, run: JobRun) -> ReplayResult:
         traces, gpus, rounds = (
             self._recording.traces,
             len(run.job.gpus),

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Floats, Ints, distinct, distinct_rows, ratio
-from rackfabric.base.patched import Patched
+from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, distinct, distinct_rows, ratio
 from rackfabric.collectives.schedule import Phase
 from rackfabric.collectives.traffic import AllPairs, Pairs, ThroughSwitch
-from rackfabric.engine.bottleneck import Bottleneck, busiest, hottest
+from rackfabric.engine.planning.bottleneck import Bottleneck, busiest, hottest
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import Routed, all_listed, flow_loads, summed_loads
 from rackfabric.routing.recorder import Hashes, rehash, uniform
@@ -62,12 +61,12 @@ class Usage:
         network: Ints = NETWORK_OF_TIER[self.router.resources.tier[self.rows]]
         return network
 
-    def payload_rates(self, efficiency: Efficiency, capacity: Patched) -> Floats:
+    def payload_rates(self, efficiency: Efficiency, capacity: PatchedArray) -> Floats:
         """Return the useful bytes a second that each of `rows` can carry."""
         rates: Floats = capacity[self.rows] * np.array(efficiency, np.float64).take(self.network)
         return rates
 
-    def busy_s(self, efficiency: Efficiency, capacity: Patched) -> Floats:
+    def busy_s(self, efficiency: Efficiency, capacity: PatchedArray) -> Floats:
         """Return the seconds that one unit keeps each of `rows` busy; inf on a dead one."""
         with np.errstate(divide="ignore"):
             return self.per_unit / self.payload_rates(efficiency, capacity)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rackfabric.base.arrays import AT_ONCE, Floats, Ints, distinct, expand, slices, sum_by
+from rackfabric.base.arrays import SLICE_LENGTH, Floats, Ints, distinct, expand, slices, sum_by
 from rackfabric.routing.resources import RESOURCE_TIERS, Resources
 from rackfabric.topology.wiring import NIC, SCALE_UP, Wiring
 
@@ -73,7 +73,7 @@ def _name_bundles(resources: Resources, tier: int, hot: Ints, used: Ints, first:
     wiring = resources.wiring
     starts, lengths, hot_count = wiring.sides_of(hot)
     working = np.empty(len(starts))
-    for part in slices(len(starts), AT_ONCE // int(lengths.max())):
+    for part in slices(len(starts), SLICE_LENGTH // int(lengths.max())):
         side, nth = expand(lengths[part])
         working[part] = sum_by(side, np.sign(resources.weight.ascending(starts[part][side] + nth)), 0)
     full = hot_count >= _NEARLY_ALL * working

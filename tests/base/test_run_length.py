@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rackfabric.topology.run_length import RunLengthArray
+from rackfabric.base.arrays import RunLengthArray
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -4,8 +4,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Floats, Ints, distinct, distinct_pairs, ratio, sum_by
-from rackfabric.base.patched import Patched
+from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, distinct, distinct_pairs, ratio, sum_by
 from rackfabric.collectives.catalog import MIRRORED
 from rackfabric.collectives.schedule import Phase
 from rackfabric.topology.cluster import Cluster
@@ -22,9 +21,11 @@ class BandwidthBounds:
         self._between_domains = cache(partial(_crossing, side_of=cluster.domain))
         self.scale_up, self.nics = self._rates(SCALE_UP), self._rates(NIC)
         healthy = cluster.wiring.shared("NIC rates of domains", lambda: self._by_domain(self.nics.base))
-        self._at_domains = Patched(healthy)
+        self._at_domains = PatchedArray(healthy)
         if len(self.nics.rows):
-            self._at_domains = Patched(healthy, np.arange(len(healthy)), self._by_domain(self.nics.whole()))
+            self._at_domains = PatchedArray(
+                healthy, np.arange(len(healthy)), self._by_domain(self.nics.whole())
+            )
 
     def nics_of(self, gpus: Ints) -> Floats:
         """Return the rates of these GPUs' NICs. `self.nics` lists a shared NIC only at its first GPU."""
@@ -37,7 +38,7 @@ class BandwidthBounds:
             nics = nics[wiring.nic_holder(gpus)] / wiring.nic_sharers(gpus, cluster.domain)[:, None]
         return np.column_stack([sum_by(cluster.domain, way, 0) for way in nics.T])
 
-    def _rates(self, tier: int) -> Patched:
+    def _rates(self, tier: int) -> PatchedArray:
         wiring, health, gpus = self._cluster.wiring, self._cluster.link_health, self._cluster.gpus
         bundles, links = wiring.bundles, wiring.links
 
@@ -60,12 +61,12 @@ class BandwidthBounds:
         healthy = wiring.shared(("rates", tier), of_all_links)
         damaged = health.rows[wiring.link_tier[health.rows] == tier]
         if not len(damaged):
-            return Patched(healthy)
+            return PatchedArray(healthy)
         lost = np.zeros((gpus, 2))
         add_to_both_ends(lost, links.bundle[damaged], links.rate_bytes_per_s[damaged] * (1 - health[damaged]))
         rows = np.flatnonzero(lost[:, 0] + lost[:, 1])
         left = healthy[rows] - lost[rows]
-        return Patched(healthy, rows, np.where(left > _ROUNDING * healthy[rows], left, 0.0))
+        return PatchedArray(healthy, rows, np.where(left > _ROUNDING * healthy[rows], left, 0.0))
 
     def phase_bound_s(self, phase: Phase) -> float:
         """Return the seconds for each byte that this phase takes at least, however it is routed."""

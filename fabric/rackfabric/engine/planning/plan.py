@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rackfabric.base.approximations import THRESHOLDS, Approximation
-from rackfabric.engine.bottleneck import Bottleneck
-from rackfabric.engine.load import Load
+from rackfabric.engine.planning.bottleneck import Bottleneck
+from rackfabric.engine.planning.load import Load
 from rackfabric.library.interface import Form
 from rackfabric.library.timing import Mode
 

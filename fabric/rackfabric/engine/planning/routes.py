@@ -13,8 +13,8 @@ import numpy as np
 from rackfabric.base.arrays import Floats, Ints, ratio
 from rackfabric.collectives.schedule import Phase
 from rackfabric.collectives.traffic import Pattern
-from rackfabric.engine.bounds import BandwidthBounds
-from rackfabric.engine.load import Load
+from rackfabric.engine.planning.bounds import BandwidthBounds
+from rackfabric.engine.planning.load import Load
 from rackfabric.library.timing import Efficiency, Mode, phase_time, software_latency_s
 from rackfabric.routing.balance.best import NOTICEABLE, balance
 from rackfabric.routing.balance.demand import Demand

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError
+from rackfabric.base.errors import InputError, at_line, located
 from rackfabric.base.files.text import read_text
-from rackfabric.base.files.where import at_line, located
 
 # The strings and comments of JSON and TOML. An unclosed string matches too, so that no text is scanned twice.
 _STRING_OR_COMMENT = re.compile(

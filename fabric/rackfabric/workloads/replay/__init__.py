@@ -1,1 +1,0 @@
-"""A recorded job as a workload."""
