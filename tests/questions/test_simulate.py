@@ -24,7 +24,7 @@ CLUSTER = load_cluster(racks=2, ideal=True, settings={"rack.gpus": 4})
 
 def simulated(cluster, jobs, faults=(), sharing="fair"):
     placed = place_jobs(cluster, jobs, faults, sharing)
-    return simulate_jobs(Planner(cluster, sharing), placed, faults, detailed=True)
+    return simulate_jobs(Planner(cluster, sharing), placed, faults, detailed=True, keeps_going=True)
 
 
 @pytest.fixture(scope="module")
@@ -203,6 +203,19 @@ def test_jobs_on_the_same_links_show_their_slowdown():
     answer = simulate(CLUSTER, [short, long], sharing="fair").answer
     assert cells(answer, "Jobs", "time", "slowdown") == [["20 ms", "2.000"], ["40 ms", "1.333"]]
     assert "Job short suffers most from the others: 2.00 times its time alone." in answer.finding
+
+
+def test_a_job_that_a_fault_stops_is_not_shown_as_ended():
+    hit, spared = Job("hit", ranks=[0, 4]), Job("spared", ranks=[1, 5])
+    hit.collective("send-recv", "9 GB")
+    spared.collective("send-recv", "3 GB")
+    fault = Fault("rack0/gpu0", CLUSTER.find_parts("rack0/gpu0"), at_s=20e-3)
+    answer = jobs_answer(simulated(CLUSTER, [hit, spared], [fault]), "two jobs", EVERYTHING)
+    assert answer.finding[0] == "A fault stops job hit at 20 ms."
+    assert answer.finding[1].startswith("Job spared ends last, at 10 ms")
+    assert cells(answer, "Jobs", "end", "bottleneck")[0] == ["20 ms", "stopped by a fault"]
+    assert [figure.label for figure in answer.key_figures] == ["time of job spared"]
+    assert any(note.startswith("Job 'hit' was stopped") for note in answer.warnings)
 
 
 def test_a_job_that_takes_no_time_has_no_bottleneck():

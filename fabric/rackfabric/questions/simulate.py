@@ -91,6 +91,7 @@ def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
         key_figures=[
             KeyFigure.of_time(f"time of job {job.name}", job.time_s, job.time_low_s, job.time_high_s)
             for job in last_to_end[:_MOST_KEY_FIGURES]
+            if not job.stopped
         ],
         data={
             "jobs": [vars(job) | {"steps": list(map(vars, job.steps))} for job in jobs],
@@ -108,9 +109,14 @@ def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
 
 def _finding(simulated: SimulatedJobs) -> list[str]:
     jobs = simulated.results
-    last, bottleneck = max(zip(jobs, simulated.bottlenecks, strict=True), key=lambda pair: pair[0].end_s)
+    ended = [pair for pair in zip(jobs, simulated.bottlenecks, strict=True) if not pair[0].stopped]
+    last, bottleneck = max(ended, key=lambda pair: pair[0].end_s)
     ends = "ends last, at" if len(jobs) > 1 else "ends at"
     sentences = [f"Job {last.name} {ends} {format_time(last.end_s)}; {_limit_in_words(last, bottleneck)}."]
+    if stopped := [job for job in jobs if job.stopped]:
+        first = min(stopped, key=lambda job: job.end_s)
+        more = f", and {counted(len(stopped) - 1, 'more job')} by the end" if len(stopped) > 1 else ""
+        sentences.insert(0, f"A fault stops job {first.name} at {format_time(first.end_s)}{more}.")
     if faults := [fault for fault in simulated.timeline.faults if fault.at_s < last.end_s]:
         sentences.append(_faults_in_words(faults))
     if (worst := max(jobs, key=lambda job: job.slowdown)).slowdown > _NOTABLE_SLOWDOWN:
@@ -150,7 +156,7 @@ def _jobs_table(jobs: Sequence[JobResult]) -> Table:
             f"{job.ranks:,}",
             *map(format_time, (job.start_s, job.end_s, job.time_s)),
             f"{job.slowdown:.3f}",
-            job.bottleneck,
+            "stopped by a fault" if job.stopped else job.bottleneck,
         ]
         for job in jobs
     ]
