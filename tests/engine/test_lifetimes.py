@@ -11,7 +11,6 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import Simulation, run_jobs, run_under
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import Delay, Exchange, Kernels, KernelTime, PlacedJob, Task
-from rackfabric.questions.job_results import simulate_jobs
 from rackfabric.questions.run import prepare
 from rackfabric.questions.scenario.source import read_scenario
 
@@ -75,14 +74,13 @@ def test_a_dead_gpu_stops_its_job_and_the_others_go_on():
         {"ranks": [0, 3], "start": "4 ms", "steps": [step]},
     ]
     scenario = {"cluster": {"ideal": True}, "job": jobs, "fault": [{"fail": "rack0/gpu0", "at": "3 ms"}]}
-    prepared = prepare(read_scenario(scenario))
-    results = simulate_jobs(prepared.planner, prepared.placed, prepared.faults, keeps_going=True).results
+    results = rackfabric.run(scenario).jobs
     assert [job.end_s * 1e3 for job in results] == approx([3, 5, 4])
     assert [len(job.steps) for job in results] == [1, 1, 0]
     assert "at 3 ms" in results[0].stopped and "rack0/gpu0 is dead" in results[0].stopped
     assert results[1].stopped is None
     with pytest.raises(NoAnswerError, match="rack0/gpu0 is dead"):
-        run_jobs(prepared.planner, prepared.placed, prepared.faults)
+        rackfabric.run(scenario | {"job": jobs[::2]})
 
 
 def waits(ranks, start, length="1 s"):

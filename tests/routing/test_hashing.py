@@ -4,7 +4,7 @@ import networkx as nx
 import numpy as np
 import pytest
 
-from rackfabric.base import limits
+from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.collectives.traffic import AllPairs
 from rackfabric.routing.loads import all_listed, flow_loads, summed_loads
 from rackfabric.routing.router import Router
@@ -71,9 +71,9 @@ def test_on_a_graph_the_choice_of_link_tells_nothing_about_the_next_hop():
     assert np.abs(cable @ side.T - 400).max() < 80  # a standard deviation is 17
 
 
-@pytest.mark.parametrize("most_hashed", [limits.MAX_HASHED_PATHS, 0])
+@pytest.mark.parametrize("most_hashed", [THRESHOLDS.hashed_paths, 0])
 def test_the_seed_alone_decides_the_collisions(most_hashed, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_HASHED_PATHS", most_hashed)
+    monkeypatch.setattr(THRESHOLDS, "hashed_paths", most_hashed)
     first, again, other = (
         all_to_all(FAT_TREE | {"routing.scale_out": "ecmp"}, seed)[1] for seed in (1, 1, 2)
     )
@@ -94,7 +94,7 @@ def test_the_seed_alone_decides_the_collisions(most_hashed, monkeypatch):
 def test_the_estimate_finds_the_busiest_link_as_busy_as_hashing_does(settings, monkeypatch):
     busiest = []
     for most_hashed in (10**9, 0):
-        monkeypatch.setattr(limits, "MAX_HASHED_PATHS", most_hashed)
+        monkeypatch.setattr(THRESHOLDS, "hashed_paths", most_hashed)
         runs = [all_to_all(settings | {"routing.scale_out": "ecmp"}, seed) for seed in range(8)]
         assert all(estimated == (most_hashed == 0) for _, _, estimated in runs)
         busiest.append(np.mean([load[cluster.wiring.link_tier > NIC].max() for cluster, load, _ in runs]))

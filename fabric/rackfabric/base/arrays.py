@@ -218,3 +218,10 @@ class RunLengthArray:
 
     def whole(self) -> Floats:
         return self[:]
+
+
+def bit_mask(bits: Ints) -> int:
+    """Return the integer that has these bits set. Sets in this form are quick to intersect."""
+    is_set = np.zeros(int(bits.max(initial=0)) + 1, np.bool_)
+    is_set[bits] = True
+    return int.from_bytes(np.packbits(is_set, bitorder="little").tobytes(), "little")

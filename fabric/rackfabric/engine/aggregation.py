@@ -19,7 +19,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints, PatchedArray, distinct, ratio
 from rackfabric.collectives.traffic import AllPairs, Pairs
-from rackfabric.engine.contention import Column, Contention, is_between_switches
+from rackfabric.engine.contention import Column, is_between_switches
 from rackfabric.engine.planning.load import Load
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import summed_loads
@@ -86,10 +86,10 @@ class AggregatedLoad(Load):
     `matrix` is the solver's matrix, and `sizes` and `late_s` are for each of its columns.
     """
 
-    def __init__(self, contention: Contention, column: Column, late_s: PatchedArray | None) -> None:
+    def __init__(self, column: Column, late_s: PatchedArray | None) -> None:
         from scipy.sparse import csc_array
 
-        load, self.footprint = column.phase_load, column.footprint
+        load, contention, self.footprint = column.phase_load, column.contention, column.footprint
         super().__init__(load.router, load.phase, load.routed, load.legs_s)
         self._classes = classes = FlowClasses.of(load, late_s)
         rows, places, count = self.footprint.rows, self.footprint.places, len(classes.sizes)
@@ -134,6 +134,14 @@ class AggregatedLoad(Load):
         return np.concatenate(
             (left_bytes[:count], left_bytes[before._column_at[self._class_of[count:], merged]])
         )
+
+    def busy_on(self, column: Column, sent_bytes: Floats) -> Floats:
+        """Return how long each row of the column's present footprint is busy, given what each part sent."""
+        footprint = column.footprint
+        sent = sent_bytes[self._column_at[:, self.footprint.merged_into[footprint.places]]]
+        carried: Floats = (self._classes.usage[:, footprint.places] * sent).sum(axis=0)
+        with np.errstate(invalid="ignore"):  # on a dead link
+            return carried / self.per_unit[footprint.places] * footprint.busy_s
 
     @cached_property
     def flow_usage(self) -> "csc_array[np.float64]":

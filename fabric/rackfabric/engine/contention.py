@@ -8,14 +8,24 @@ columns have a resource in common if their masks have a bit in common.
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum
 from functools import cached_property
 from math import inf
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, distinct, expand, offsets, ratio, sum_by
+from rackfabric.base.arrays import (
+    Bools,
+    Floats,
+    Ints,
+    PatchedArray,
+    bit_mask,
+    distinct,
+    expand,
+    offsets,
+    ratio,
+    sum_by,
+)
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine.planning.load import Load, Usage, hashed, probe_values
 from rackfabric.jobs.tasks import PlacedJob
@@ -31,12 +41,12 @@ if TYPE_CHECKING:
 _ROUNDING = 1e-9
 _FEW_FLOWS = 1_000  # Routing so many flows singly takes no longer than routing their sum.
 _SEVERAL_JOBS = -1
+FEW_PEERS = 2  # of a rank. Such traffic has no more flows than links, so it is never aggregated.
 
 
-class Motion(Enum):
-    IN_STEP = "all of it moves at one pace"
-    DIVISIBLE = "it is paced only to simulate faster, and is divided when it contends with another job"
-    FAIR = "each flow has its own rate"
+# "in-step": all of it moves at one pace. "fair": each flow has its own rate. "divisible": it is paced only to
+# simulate faster, and is divided if it contends with another job or has late ranks.
+Motion = Literal["in-step", "divisible", "fair"]
 
 
 @dataclass(eq=False, slots=True)
@@ -52,6 +62,7 @@ class Footprint:
     meets_other_jobs: bool
     checksum: int  # of its resources' signatures, to tell when newer columns have outdated it
     flow_busy_s: "csc_array[np.float64] | None" = None  # `rows` x flows, once it has been needed
+    aggregated: Any = None  # the column's `AggregatedLoad`, likewise
 
 
 @dataclass(eq=False)
@@ -63,7 +74,9 @@ class Column:
     job: PlacedJob
     motion: Motion
     most_rate: float
+    has_late_ranks: bool
     number: int
+    contention: "Contention"
     footprint: Footprint = field(init=False)
     version: int = -1  # of the `Contention` when the footprint was last checked
     limit_row: int | None = None  # a row of its own, which holds it to `most_rate`
@@ -96,9 +109,9 @@ class Contention:
     def __init__(self, capacity: PatchedArray, sharing: str, tolerance: float) -> None:
         self.capacity, self._sharing, self._tolerance = capacity, sharing, tolerance
         self.rows = 0
-        self.columns: dict[tuple[Usage, Efficiency, PlacedJob, Motion, float], Column] = {}
+        self._columns: dict[tuple[Usage, Efficiency, PlacedJob, Motion, float, bool], Column] = {}
         self._unmerged: list[Column] = []
-        self._version = 0
+        self.version = 0  # how many columns are known, so that a new one outdates all footprints
         self._job_numbers: dict[PlacedJob, int] = {}
         self._bits: dict[int, int] = {}  # by the hash of a row's users
         self._bit_of_row: Ints = np.zeros(0, np.int64)
@@ -112,13 +125,20 @@ class Contention:
         return _ResourceTables(len(self.capacity))
 
     def column(
-        self, load: Usage, efficiency: Efficiency, job: PlacedJob, motion: Motion, most_rate: float = inf
+        self,
+        load: Usage,
+        efficiency: Efficiency,
+        job: PlacedJob,
+        motion: Motion,
+        most_rate: float = inf,
+        has_late_ranks: bool = False,
     ) -> Column:
         """Return the column of some work. Making all columns known early saves merging rows again."""
-        key = load, efficiency, job, motion, most_rate
-        if (column := self.columns.get(key)) is None:
-            column = self.columns[key] = Column(*key, number=len(self.columns))
+        key = load, efficiency, job, motion, most_rate, has_late_ranks
+        if (column := self._columns.get(key)) is None:
+            column = self._columns[key] = Column(*key, number=self.version, contention=self)
             self._unmerged.append(column)
+            self.version += 1
         return column
 
     def new_rows(self, count: int) -> Ints:
@@ -133,21 +153,24 @@ class Contention:
     def update(self, columns: Iterable[Column]) -> None:
         """Bring the footprints of some columns up to date."""
         tables = self._tables
-        if self._unmerged:
-            for column in self._unmerged:
-                self._merge(column)
-            self._unmerged, self._version = [], self._version + 1
+        for column in self._unmerged:
+            self._merge(column)
+        self._unmerged.clear()
         for column in columns:
-            if column.version != self._version:
+            if column.version != self.version:
                 signature = tables.signature[column.load.rows]
                 if column.version < 0 or column.footprint.checksum != int(signature.sum()):
                     column.footprint = self._footprint(column, signature)
-                column.version = self._version
+                column.version = self.version
 
     def _merge(self, column: Column) -> None:
         tables, resources, identity = self._tables, column.load.rows, _identity(column)
         use = hashed(column.load.busy_s(column.efficiency, self.capacity))
-        if column.motion is not Motion.IN_STEP:
+        # Equal flows that start together are aggregated into one class, which only needs their summed load.
+        is_one_class = (
+            column.motion == "divisible" and not column.has_late_ranks and _is_uniform(column.phase_load)
+        )
+        if column.motion != "in-step" and not is_one_class:
             use = use + self._flow_hashes(column)
         tables.signature[resources] += rehash(use ^ identity, 0)
         tables.users[resources] += identity
@@ -160,7 +183,7 @@ class Contention:
     def _lists_flows(self, column: Column) -> bool:
         """Tell whether a column's flows have been routed singly, or soon can be."""
         load = column.phase_load
-        if column.motion is not Motion.FAIR:
+        if column.motion != "fair":
             return False
         return self._sharing == "fair" or load.phase.flows <= _FEW_FLOWS or not load.has_equal_flows
 
@@ -190,16 +213,16 @@ class Contention:
             peak = most = np.ones(len(places))
         else:
             peak = busy_s * min(1 / busy_s.max(), column.most_rate)
-            if column.motion is Motion.IN_STEP:
+            if column.motion == "in-step":
                 most = busy_s / busy_s.max()
             elif self._lists_flows(column):
                 flow_busy_s = self._flow_busy_s(column, places)
                 most = _peak_of_flows(flow_busy_s)
             else:
                 most = _peak_at_full_nics(load, places, busy_s)
-            if column.motion is Motion.FAIR:
+            if column.motion == "fair":
                 peak = most
-            elif column.motion is Motion.DIVISIBLE and not column.phase_load.has_equal_flows:
+            elif column.motion == "divisible" and not column.phase_load.has_equal_flows:
                 peak = np.maximum(peak, _first_burst(load, places, busy_s))
 
         # A resource that only this column uses matters only if the column can fill it.
@@ -220,16 +243,11 @@ class Contention:
             np.where(is_kept, is_kept.cumsum() - 1, -1).astype(np.int32)[merged_into],
             busy_s[is_kept],
             peak[is_kept],
-            self._mask(bits),
+            bit_mask(bits),
             bool((tables.job[resources] == _SEVERAL_JOBS).any()),
             int(signature.sum()),
             None if flow_busy_s is None else flow_busy_s[is_kept],
         )
-
-    def _mask(self, bits: Ints) -> int:
-        is_set = np.zeros(len(self._bits), np.bool_)
-        is_set[bits] = True
-        return int.from_bytes(np.packbits(is_set, bitorder="little").tobytes(), "little")
 
     def flow_busy_s(self, column: Column) -> "csc_array[np.float64]":
         """Return the footprint's rows x flows: the seconds that one byte of each flow keeps each row busy."""
@@ -258,7 +276,7 @@ class Contention:
             for footprint in in_demand - self._in_demand:
                 self._demand[footprint.rows] += footprint.peak
             self._in_demand = in_demand
-            self._contended = self._mask(self._bit_of_row[self._demand > 1 + _ROUNDING])
+            self._contended = bit_mask(self._bit_of_row[self._demand > 1 + _ROUNDING])
         return self._contended
 
     def rates(self, columns: Sequence[Column]) -> list[float]:
@@ -276,7 +294,7 @@ class Contention:
         load = column.load
         if isinstance(load, Load) and self.capacity is load.router.resources.capacity:
             # The time is known from planning, with no pass over the rows.
-            is_fair = column.motion is Motion.FAIR
+            is_fair = column.motion == "fair"
             alone_s = (
                 load.fair_s(column.efficiency, self._tolerance)
                 if is_fair
@@ -341,6 +359,10 @@ def entries_in_step(column: Column) -> tuple[Ints, Floats]:
     if column.limit_row is None:
         return rows, busy_s
     return np.append(rows, column.limit_row), np.append(busy_s, 1 / column.most_rate)
+
+
+def _is_uniform(load: Load) -> bool:
+    return load.has_equal_flows and load.peers > FEW_PEERS
 
 
 def is_between_switches(load: Usage, places: Ints) -> Bools:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from rackfabric.engine.contention import Column, Motion
+from rackfabric.engine.contention import Column
 from rackfabric.engine.events import Action, EventQueue
 from rackfabric.engine.gpus import FULL_SPEED
 from rackfabric.engine.hardware import Hardware
@@ -119,4 +119,4 @@ def endless_stream(
 ) -> Stream:
     """Return a stream that sends `rate` units a second, or fewer where it is held back, and never ends."""
     size = rate * _ENDLESS_S
-    return Stream(load, efficiency, job, size, size, lambda _: None, Motion.IN_STEP, relays, most_rate=rate)
+    return Stream(load, efficiency, job, size, size, lambda _: None, "in-step", relays, most_rate=rate)

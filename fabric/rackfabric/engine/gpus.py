@@ -1,6 +1,5 @@
 """A model's kernels on the GPUs: the resources that they use, and what collectives take from them."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,8 +49,8 @@ class KernelLoad(Usage):
 
 @dataclass(slots=True)
 class _RunningKernels:
-    gpus: int  # the number of its set of GPUs
-    collectives: int  # how many run on compute units of those GPUs
+    gpus: int
+    transfers: int  # how many run on compute units of those GPUs
     since_s: float
     lost_s: float = 0.0
 
@@ -59,53 +58,40 @@ class _RunningKernels:
 class ComputeUnits:
     """Kernels lose `share` of their speed while any transfer runs on compute units of one of their GPUs.
 
-    Sets of GPUs are known by a number, so that whether two overlap is worked out only once.
+    A set of GPUs is an integer with a bit for each, from `bit_mask`.
     """
 
     def __init__(self, share: float) -> None:
         self.share = share
         self.slowed = Efficiency(compute=1 - share)
-        self._numbers: dict[bytes, int] = {}
-        self._sets: list[Ints] = []
-        self._overlapping: list[set[int]] = []  # for each set, those that have a GPU in common with it
-        self._held: Counter[int] = Counter()
-        self._running: dict[Stream, _RunningKernels] = {}
-
-    def number_of(self, gpus: Ints) -> int:
-        gpus = np.unique(gpus)
-        number = self._numbers.setdefault(gpus.tobytes(), len(self._sets))
-        if number == len(self._sets):
-            self._sets.append(gpus)
-            self._overlapping.append(set())
-            for other, theirs in enumerate(self._sets):
-                if theirs[0] <= gpus[-1] and gpus[0] <= theirs[-1] and np.isin(theirs, gpus).any():
-                    self._overlapping[number].add(other)
-                    self._overlapping[other].add(number)
-        return number
+        self._transfers: list[int] = []
+        self._kernels: dict[Stream, _RunningKernels] = {}
 
     def start_kernels(self, kernels: Stream, gpus: int, now_s: float) -> Efficiency:
         """Note that some kernels start, and return the efficiency at which they do."""
-        collectives = sum(self._held[other] for other in self._overlapping[gpus])
-        self._running[kernels] = _RunningKernels(gpus, collectives, now_s)
-        return self.slowed if collectives else FULL_SPEED
+        transfers = len([senders for senders in self._transfers if senders & gpus])
+        self._kernels[kernels] = _RunningKernels(gpus, transfers, now_s)
+        return self.slowed if transfers else FULL_SPEED
 
     def end_kernels(self, kernels: Stream, now_s: float) -> float:
         """Note that some kernels have ended, and return the time that they lost."""
-        running = self._running.pop(kernels)
-        return running.lost_s + (self.share * (now_s - running.since_s) if running.collectives else 0.0)
+        running = self._kernels.pop(kernels)
+        return running.lost_s + (self.share * (now_s - running.since_s) if running.transfers else 0.0)
 
-    def change(self, gpus: int, by: int, now_s: float) -> list[tuple[Stream, Efficiency]]:
+    def change(self, senders: int, by: int, now_s: float) -> list[tuple[Stream, Efficiency]]:
         """Note that a transfer starts (`by` 1) or ends (-1). Return the kernels whose efficiency changes."""
-        self._held[gpus] += by
-        changed, overlapping = [], self._overlapping[gpus]
-        for kernels, running in self._running.items():
-            if running.gpus not in overlapping:
-                continue
-            running.collectives += by
-            if by > 0 and running.collectives == 1:
-                running.since_s = now_s
-                changed.append((kernels, self.slowed))
-            elif not running.collectives:
-                running.lost_s += self.share * (now_s - running.since_s)
-                changed.append((kernels, FULL_SPEED))
+        if by > 0:
+            self._transfers.append(senders)
+        else:
+            self._transfers.remove(senders)
+        changed = []
+        for kernels, running in self._kernels.items():
+            if running.gpus & senders:
+                running.transfers += by
+                if by > 0 and running.transfers == 1:
+                    running.since_s = now_s
+                    changed.append((kernels, self.slowed))
+                elif not running.transfers:
+                    running.lost_s += self.share * (now_s - running.since_s)
+                    changed.append((kernels, FULL_SPEED))
         return changed

@@ -10,7 +10,7 @@ import numpy as np
 from rackfabric.base.arrays import Ints
 from rackfabric.collectives.schedule import Leg
 from rackfabric.collectives.traffic import Pairs
-from rackfabric.engine.contention import Contention, Motion
+from rackfabric.engine.contention import Contention
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.gpus import ComputeUnits, KernelLoad
 from rackfabric.engine.late import may_go_ahead
@@ -107,7 +107,7 @@ class Hardware:
             except CutError as error:
                 self.blocked[stream] = error
                 return
-            if stream.late is not None and stream.motion is Motion.IN_STEP:
+            if stream.late is not None and stream.motion == "in-step":
                 ready_s, stream.late = stream.late.last_ready_s, None
                 self.start_at(max(ready_s, self._events.now_s), stream)
                 return
@@ -131,7 +131,7 @@ class Hardware:
         load = routes.for_bandwidth(before.phase, stream.relays, stream.efficiency)
         keeps_flows = load.has_flows if stream.late is None else may_go_ahead(self.planner, load)
         if not keeps_flows:
-            if stream.motion is Motion.FAIR and stream.parts_left is None:
+            if stream.motion == "fair" and stream.parts_left is None:
                 stream.divide_into_flows(self._events.now_s, self.planner.tolerance)
             load = self._in_step_on(stream, load)
         stream.load = load

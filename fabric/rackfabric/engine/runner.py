@@ -10,7 +10,7 @@ from math import inf
 import numpy as np
 
 from rackfabric.base import progress
-from rackfabric.base.arrays import PatchedArray
+from rackfabric.base.arrays import PatchedArray, bit_mask
 from rackfabric.base.errors import InputError, NoAnswerError, RackfabricError
 from rackfabric.base.units import format_time
 from rackfabric.engine.contention import Motion
@@ -104,7 +104,7 @@ class JobRunner:
             load = self._hardware.kernel_load(work.time, np.sort(self.job.gpus[work.ranks]))
             self._kernel_loads[work] = load
             for efficiency in (FULL_SPEED, self._units.slowed) if self._units else (FULL_SPEED,):
-                self._hardware.contention.column(load, efficiency, self.job, Motion.IN_STEP)
+                self._hardware.contention.column(load, efficiency, self.job, "in-step")
         return load
 
     def plan_ahead(self, jobs_done: int, jobs: int) -> None:
@@ -313,7 +313,7 @@ class JobRunner:
         number, now_s, load = self.streams.pop(stream), self._events.now_s, stream.phase_load
         assert number is not None
         tolerance, approximation = self._hardware.planner.tolerance, stream.approximation
-        if tolerance and stream.motion is Motion.FAIR:
+        if tolerance and stream.motion == "fair":
             approximation = approximation or "tolerance"
         joined_s = (
             0.0
@@ -328,11 +328,11 @@ class JobRunner:
             self._enter_phase(number, plan, index + 1, max(now_s, all_ready_s))
 
     def _gpu_set(self, work: Kernels | Transfer) -> int:
-        """Return the number of the set of GPUs on whose compute units some kernels or a transfer run."""
-        if (number := self._gpu_sets.get(work)) is None:
+        """Return the GPUs on whose compute units some kernels or a transfer run, as bits."""
+        if (gpus := self._gpu_sets.get(work)) is None:
             ranks = work.ranks if isinstance(work, Kernels) else work.senders
-            number = self._gpu_sets[work] = self._hardware.compute_units.number_of(self.job.gpus[ranks])
-        return number
+            gpus = self._gpu_sets[work] = bit_mask(self.job.gpus[ranks])
+        return gpus
 
     def _change_compute_units(self, work: Transfer, by: int) -> None:
         units = self._hardware.compute_units
@@ -385,8 +385,8 @@ class JobRunner:
 
 def _motion(phase: PlannedPhase) -> Motion:
     if phase.fair:
-        return Motion.FAIR
-    return Motion.IN_STEP if phase.in_step else Motion.DIVISIBLE
+        return "fair"
+    return "in-step" if phase.in_step else "divisible"
 
 
 def _check_no_cycle(job: PlacedJob, first: int) -> None:

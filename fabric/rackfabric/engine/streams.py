@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,14 +12,15 @@ import numpy as np
 from rackfabric.base.approximations import Approximation
 from rackfabric.base.arrays import Floats, PatchedArray
 from rackfabric.engine.aggregation import AggregatedLoad, flow_starts_s
-from rackfabric.engine.contention import Column, Motion
+from rackfabric.engine.contention import Column, Motion, entries_in_step
 from rackfabric.engine.planning.load import Load, Usage
 from rackfabric.engine.planning.routes import Relays
+from rackfabric.engine.timeline import Sent
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.library.timing import Efficiency
 
 if TYPE_CHECKING:
-    pass
+    from scipy.sparse import csc_array
 
 DONE = 1e-12  # of its size: what rounding may leave of a stream that has ended
 
@@ -48,7 +50,7 @@ class Stream:
     size: float
     left: float
     when_done: Callable[["Stream"], None]
-    motion: Motion = Motion.IN_STEP
+    motion: Motion = "in-step"
     relays: Relays | None = None
     late: LateRanks | None = None
     most_rate: float = inf
@@ -57,6 +59,7 @@ class Stream:
     finish_s: Floats | None = None  # of each flow, once it is divided into them
     approximation: Approximation | None = None
     column: Column = field(init=False)
+    mask: int = 0  # of its column's footprint, copied here because every event reads it
 
     @property
     def phase_load(self) -> Load:
@@ -67,29 +70,72 @@ class Stream:
     def is_done(self) -> bool:
         return self.left <= DONE * self.size if self.parts_left is None else not self.parts_left.any()
 
-    def divide_into_flows(self, now_s: float, tolerance: float) -> None:
-        """A fair stream that has run alone until now has followed its plan. A paced one has moved in step."""
-        load = self.phase_load
-        self.finish_s = np.full(load.pairs.count, inf)
-        if self.motion is not Motion.FAIR or self.left == self.size:
-            self.parts_left = load.pairs.amount * self.left
-            return
-        elapsed_s = (self.size - self.left) * load.fair_s(self.efficiency, tolerance)
-        [left] = load.fair_progress(self.efficiency, tolerance, np.array([elapsed_s / self.size]))
-        self.parts_left = left * self.size
-        if not left.all():
-            planned_s = now_s - elapsed_s + load.fair_finish_s(self.efficiency, tolerance) * self.size
-            self.finish_s[left == 0] = planned_s[left == 0]
+    def sent_alone(self, now_s: float, tolerance: float, samples: int) -> list[Sent]:
+        """Return what a whole, fair stream has sent by its plan: flow by flow in `samples` parts, if any."""
+        load, sent = self.phase_load, self.size - self.left
+        elapsed_s = sent * load.fair_s(self.efficiency, tolerance)
+        if not (samples and sent):
+            return [Sent(now_s - elapsed_s, now_s, load, sent, self.column)] if sent else []
+        times_s = np.linspace(0, elapsed_s, samples + 1)
+        lefts = load.fair_progress(self.efficiency, tolerance, times_s / self.size)
+        spans = zip(pairwise((now_s - elapsed_s + times_s).tolist()), pairwise(lefts), strict=True)
+        return [
+            Sent(*span_s, load, (before - after) * self.size, self.column)
+            for span_s, (before, after) in spans
+        ]
 
-    def aggregate(self, aggregated: AggregatedLoad) -> None:
-        if self.aggregated is None or self.parts_left is None:
+    def divide_into_flows(self, now_s: float, tolerance: float) -> list[Sent]:
+        """Return what it has sent and not yet recorded. If fair, it has followed its plan until now."""
+        load, self.approximation = self.phase_load, None
+        self.parts_left, self.finish_s = load.pairs.amount * self.left, np.full(load.pairs.count, inf)
+        if self.motion != "fair" or self.left == self.size:
+            return []
+        [sent] = self.sent_alone(now_s, tolerance, samples=1)
+        whole = load.pairs.amount * self.size
+        self.parts_left = np.where(sent.size_bytes < whole * (1 - DONE), whole - sent.size_bytes, 0.0)
+        if (has_ended := self.parts_left == 0).any():
+            planned_s = _planned_ends_s(load, self.efficiency, tolerance, sent.start_s, self.size)
+            self.finish_s[has_ended] = planned_s[has_ended]
+        return [sent]
+
+    def aggregate(self) -> None:
+        """Divide it into aggregated columns, or move those to its column's present footprint."""
+        before, footprint = self.aggregated, self.column.footprint
+        if footprint.aggregated is None or self.late is not None:
+            footprint.aggregated = AggregatedLoad(
+                self.column, None if self.late is None else self.late.late_s
+            )
+        self.aggregated = aggregated = footprint.aggregated
+        if before is None or self.parts_left is None:
             self.parts_left = aggregated.sizes * self.left
-        elif aggregated is not self.aggregated:
-            self.parts_left = aggregated.carried_over(self.aggregated, self.parts_left)
-        self.aggregated, self.approximation = aggregated, "aggregated-flows"
+        else:
+            self.parts_left = aggregated.carried_over(before, self.parts_left)
+        self.approximation = "aggregated-flows"
+
+    def solver_columns(self) -> tuple["csc_array[np.float64]", Floats | None]:
+        """Return its columns on the solver's rows, and their starts. A stalled column starts at inf."""
+        from scipy.sparse import csc_array
+
+        column = self.column
+        if self.aggregated is not None:
+            return self.aggregated.matrix, self.aggregated.late_s + (self.late.from_s if self.late else 0.0)
+        if self.parts_left is None:
+            rows, busy_s = entries_in_step(column)
+            first, starts_s = np.array([0, len(rows)]), None
+        else:
+            flows = column.contention.flow_busy_s(column)
+            rows, busy_s, first = column.footprint.rows[flows.indices], flows.data, flows.indptr
+            starts_s = self.starts_s()
+        if (is_dead := np.isinf(busy_s)).any():
+            starts_s = np.zeros(len(first) - 1) if starts_s is None else starts_s
+            starts_s[first.searchsorted(np.flatnonzero(is_dead), side="right") - 1] = inf
+            if self.parts_left is not None:
+                starts_s[self.parts_left == 0] = 0.0
+            busy_s = np.where(is_dead, 1.0, busy_s)
+        return csc_array((busy_s, rows, first), shape=(column.contention.rows, len(first) - 1)), starts_s
 
     def go_on_in_step(self, left: float) -> None:
-        self.motion, self.left = Motion.IN_STEP, left
+        self.motion, self.left = "in-step", left
         self.parts_left = self.aggregated = self.finish_s = None
 
     def starts_s(self) -> Floats | None:
@@ -102,7 +148,7 @@ class Stream:
         """Return a function that gives each flow's end, for a stream that has ended."""
         if self.finish_s is not None:
             return self.finish_s.view
-        if self.motion is Motion.FAIR and self.aggregated is None:
+        if self.motion == "fair" and self.aggregated is None:
             return partial(_planned_ends_s, self.phase_load, self.efficiency, tolerance, start_s, self.size)
         return None
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rackfabric.base.approximations import Approximation, in_order
-from rackfabric.base.arrays import Floats, Ints, PatchedArray
+from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import NoAnswerError
+from rackfabric.engine.contention import Column
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.plan import Plan
 from rackfabric.jobs.tasks import KernelTime, PlacedJob, Task
@@ -23,19 +24,7 @@ class Sent(NamedTuple):
     end_s: float
     load: Load
     size_bytes: Floats | float
-    capacity: PatchedArray  # of every resource at the time
-
-
-class Moves(NamedTuple):
-    """All that was `Sent`, as arrays. A `size_bytes` is NaN where each flow has its own."""
-
-    start_s: Floats
-    end_s: Floats
-    load: Ints
-    state: Ints
-    size_bytes: Floats
-    loads: list[Load]
-    capacities: list[PatchedArray]
+    column: Column  # Its load has the same phase, and its `contention` has the capacities of the time.
 
 
 class PhaseRun(NamedTuple):
@@ -146,23 +135,9 @@ class Timeline:
         return in_order(name for run in self.jobs for name in run.approximations)
 
     @cached_property
-    def moves(self) -> "Moves":
-        loads = {load: number for number, load in enumerate(dict.fromkeys(move.load for move in self.sent))}
-        states = {id(move.capacity): move.capacity for move in self.sent}
-        state = dict(zip(states, range(len(states)), strict=True))
-        rows = [
-            (
-                start_s,
-                end_s,
-                loads[load],
-                state[id(capacity)],
-                np.nan if isinstance(sent, np.ndarray) else sent,
-            )
-            for start_s, end_s, load, sent, capacity in self.sent
-        ]
-        start_s, end_s, load_of, state_of, sizes = np.array(rows).reshape(-1, 5).T.copy()
-        numbers = load_of.astype(np.int64), state_of.astype(np.int64)
-        return Moves(start_s, end_s, *numbers, sizes, list(loads), list(states.values()))
+    def sent_s(self) -> Floats:
+        """The starts and the ends of all that was `sent`, as two rows."""
+        return np.array([(sent.start_s, sent.end_s) for sent in self.sent]).reshape(-1, 2).T.copy()
 
     @property
     def end_s(self) -> float:

@@ -7,11 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rackfabric.base.arrays import Bools, Floats, Ints, distinct, ratio, sum_by
-from rackfabric.engine.planning.bottleneck import Bottleneck, busiest
 from rackfabric.engine.planning.load import Load
-from rackfabric.engine.timeline import PhaseRun, Sent, Timeline
-from rackfabric.routing.loads import Routed
-from rackfabric.routing.recorder import LoadRecorder
+from rackfabric.engine.timeline import Sent, Timeline
 from rackfabric.routing.router import Router
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import TIERS, Wiring
@@ -69,43 +66,6 @@ def utilization(cluster: Cluster, carried_bytes: Floats, time_s: float) -> Float
     )
 
 
-def shared_bottleneck(timeline: Timeline, phase_run: PhaseRun) -> Bottleneck:
-    """Name the busiest of the resources that one phase used, counting everything that ran beside it.
-
-    If parts failed or came back meanwhile, the state in which the phase spent longest counts.
-    """
-    moves, start_s, end_s = timeline.moves, phase_run.start_s, phase_run.end_s
-    beside = np.flatnonzero((moves.end_s >= start_s) & (moves.start_s <= end_s))
-    spent_s = np.minimum(moves.end_s[beside], end_s) - np.maximum(moves.start_s[beside], start_s)
-    numbers, place = distinct(moves.load[beside])
-    is_own = np.array([moves.loads[number].phase is phase_run.load.phase for number in numbers.tolist()])[
-        place
-    ]
-    states, state_of = distinct(moves.state[beside[is_own]])
-    state = states[sum_by(state_of, spent_s[is_own], len(states)).argmax()]
-    in_state = moves.state[beside] == state
-    load = moves.loads[moves.load[beside[is_own & in_state][0]]]
-
-    is_column = in_state & ~np.isnan(moves.size_bytes[beside])
-    lasts_s = moves.end_s[beside] - moves.start_s[beside]
-    inside = np.where(lasts_s > 0, ratio(spent_s, lasts_s), 1.0)
-    sizes = sum_by(place[is_column], (moves.size_bytes[beside] * inside)[is_column], len(numbers))
-    others = [
-        (moves.loads[n], size) for n, size in zip(numbers.tolist(), sizes.tolist(), strict=True) if size
-    ]
-    by_flow = _during((timeline.sent[n] for n in beside[in_state & ~is_column].tolist()), start_s, end_s)
-    recorder = LoadRecorder(load.router.resources.count)
-    for other, other_bytes in (*((other, other.per_unit * size) for other, size in others), *by_flow.items()):
-        recorder.add(other.rows, other_bytes)
-    carried, capacity = Routed.of(recorder).at(load.rows), moves.capacities[state][load.rows]
-    return busiest(
-        load.router.resources,
-        load.rows,
-        np.where(capacity > 0, ratio(carried, capacity), np.inf),
-        load.unevenness,
-    )
-
-
 def span_edges_s(cluster: Cluster, timeline: Timeline, fewest: int, most: int) -> Floats:
     """Return the edges of equal spans of a run. A cluster with more links gets fewer spans."""
     count = min(max(_LINK_SAMPLES // max(len(cluster.link_health), 1), fewest), most)
@@ -113,7 +73,7 @@ def span_edges_s(cluster: Cluster, timeline: Timeline, fewest: int, most: int) -
 
 
 def sent_during(timeline: Timeline, start_s: float, end_s: float) -> list[Sent]:
-    overlaps = (timeline.moves.start_s < end_s) & (timeline.moves.end_s > start_s)
+    overlaps = (timeline.sent_s[0] < end_s) & (timeline.sent_s[1] > start_s)
     return [timeline.sent[number] for number in overlaps.nonzero()[0].tolist()]
 
 
@@ -158,7 +118,7 @@ class LinkUsage:
 
     def __init__(self, cluster: Cluster, timeline: Timeline) -> None:
         self._cluster, self._timeline, wiring = cluster, timeline, cluster.wiring
-        loads, empty = timeline.moves.loads, np.zeros(0, np.int32)
+        loads, empty = list(dict.fromkeys(sent.load for sent in timeline.sent)), np.zeros(0, np.int32)
         by_flow = {move.load for move in timeline.sent if isinstance(move.size_bytes, np.ndarray)}
         is_split = _split_bundles(cluster, loads)
         # Consecutive bundles are mostly equal under every load, so only the first of each run is looked at.
@@ -211,10 +171,10 @@ class LinkUsage:
         return busy_s
 
     def over_time(self) -> OverTime:
-        timeline, moves = self._timeline, self._timeline.moves
+        timeline = self._timeline
         edges_s = span_edges_s(self._cluster, timeline, _FEWEST_SPANS, _MOST_SPANS)
         # A span is like the one before, unless a transfer starts, ends or changes its rate within the two.
-        changes_s = np.sort(np.concatenate((moves.start_s, moves.end_s)))
+        changes_s = np.sort(timeline.sent_s.ravel())
         is_new = np.ones(len(edges_s) - 1, np.bool_)
         is_new[1:] = changes_s.searchsorted(edges_s[2:]) > changes_s.searchsorted(edges_s[:-2], "right")
         new_spans = is_new.nonzero()[0]

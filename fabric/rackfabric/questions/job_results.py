@@ -11,9 +11,9 @@ from rackfabric.collectives.catalog import bus_factor
 from rackfabric.engine.blame import FAST_END, SLOW_END, Blame, blame, critical_path
 from rackfabric.engine.planning.bottleneck import Bottleneck
 from rackfabric.engine.planning.planner import Planner
+from rackfabric.engine.shared_bottleneck import SharedBottlenecks
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
-from rackfabric.engine.usage import shared_bottleneck
 from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob, Work
 from rackfabric.questions.curves import NO_BOTTLENECK, BenchResult
 from rackfabric.topology.cluster import Fault
@@ -133,19 +133,20 @@ def simulate_jobs(
     with progress.stage(0.9):
         timeline = run_jobs(planner, jobs, faults, detailed, keeps_going)
     simulated = SimulatedJobs(planner, timeline, [], [])
+    shared = SharedBottlenecks(timeline)
     with progress.stage(1):
         for done, together in enumerate(timeline.jobs):
             progress.report("each job alone", done, len(jobs))
             has_neighbours = len(jobs) > 1 and bool(together.tasks or together.job.driver)
             alone = run_jobs(planner, [together.job], faults).jobs[0] if has_neighbours else together
-            result, bottleneck = _job_result(planner, timeline, together, alone.time_s)
+            result, bottleneck = _job_result(planner, shared, together, alone.time_s)
             simulated.results.append(result)
             simulated.bottlenecks.append(bottleneck)
     return simulated
 
 
 def _job_result(
-    planner: Planner, timeline: Timeline, run: JobRun, alone_s: float
+    planner: Planner, shared: SharedBottlenecks, run: JobRun, alone_s: float
 ) -> tuple[JobResult, Bottleneck | None]:
     """Summarize one job of a timeline; `alone_s` is how long it takes without the others."""
     summary = run.summary()
@@ -159,7 +160,7 @@ def _job_result(
     # A step's delayed repeats share the slowest one's bottleneck: finding it takes a pass over the run.
     ranked = sorted(transfers, key=lambda work: -on_path_s[work])
     bottlenecks = {
-        work: _bottleneck(timeline, max(transfers[work], key=lambda task: task.time_s))
+        work: _bottleneck(shared, max(transfers[work], key=lambda task: task.time_s))
         for work in (ranked[:_MOST_MODEL_TRANSFERS_SEARCHED] if summary else ranked)
     }
     crowded_tier = {work: bottleneck.tier for work, bottleneck in bottlenecks.items()}
@@ -197,10 +198,10 @@ def _job_result(
     return result, limiting
 
 
-def _bottleneck(timeline: Timeline, run: TaskRun) -> Bottleneck:
+def _bottleneck(shared: SharedBottlenecks, run: TaskRun) -> Bottleneck:
     if run.ran_as_planned and run.plan and run.plan.bottleneck:
         return run.plan.bottleneck
-    return shared_bottleneck(timeline, max(run.phases, key=lambda phase: phase.end_s - phase.start_s))
+    return shared.of(max(run.phases, key=lambda phase: phase.end_s - phase.start_s))
 
 
 def _step(

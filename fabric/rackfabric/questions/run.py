@@ -47,9 +47,9 @@ class Prepared:
     def cluster(self) -> Cluster:
         return self.planner.cluster
 
-    def simulate_jobs(self, detailed: bool = False) -> SimulatedJobs:
+    def simulate_jobs(self, detailed: bool = False, keeps_going: bool = False) -> SimulatedJobs:
         with located(self.scenario.origin):
-            return simulate_jobs(self.planner, self.placed, self.faults, detailed)
+            return simulate_jobs(self.planner, self.placed, self.faults, detailed, keeps_going)
 
 
 @takes_options
@@ -80,7 +80,7 @@ def run(
             "Use sweep, plan or resilience."
         )
     prepared = prepare(source, cluster if isinstance(cluster, Cluster) else None)
-    simulated = prepared.simulate_jobs(detailed=True) if prepared.jobs else None
+    simulated = prepared.simulate_jobs(detailed=True, keeps_going=True) if prepared.jobs else None
     found = run_benches(prepared)
     most_gpus = max([prepared.cluster.gpus, *(curve.planner.cluster.gpus for curve in found)])
     result = _result(prepared, simulated, found, Detail.for_python(options["all_plots"], most_gpus))
@@ -96,7 +96,7 @@ def run_scenario(scenario: Scenario, detail: Detail) -> RunResult:
     """Run a scenario that is no study, and work out as much of its answer as `detail` asks for."""
     prepared = prepare(scenario)
     draws_timeline = detail.main_plot or detail.wants("timeline")
-    simulated = prepared.simulate_jobs(detailed=draws_timeline) if prepared.jobs else None
+    simulated = prepared.simulate_jobs(detailed=draws_timeline, keeps_going=True) if prepared.jobs else None
     return _result(prepared, simulated, run_benches(prepared), detail)
 
 

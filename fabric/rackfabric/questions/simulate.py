@@ -72,7 +72,8 @@ def simulate(
         raise InputError("jobs must be a list of one or more `Job`s. For a scenario's tables, use `run`.")
     given = list(faults) if isinstance(faults, Iterable) and not isinstance(faults, Mapping | str) else faults
     timed = build_faults(validate(FaultTables, {"fault": given or []}, "").fault, cluster)
-    simulated = simulate_jobs(planner, place_jobs(cluster, listed, timed, planner.sharing), timed)
+    placed = place_jobs(cluster, listed, timed, planner.sharing)
+    simulated = simulate_jobs(planner, placed, timed, keeps_going=True)
     title = f"{counted(len(listed), 'job')} on {where(cluster)}"
     answer = jobs_answer(simulated, title, Detail.for_python(options["all_plots"], cluster.gpus))
     return with_answer(RunResult(simulated.results, {}), answer)

@@ -6,7 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from rackfabric.base import limits, progress
+from rackfabric.base import progress
+from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import (
     SLICE_LENGTH,
     Floats,
@@ -131,7 +132,7 @@ def _all_pairs(router: Router, pattern: AllPairs, recorder: LoadRecorder) -> Non
     inside, out = pattern.within(router.domain), router.cluster.settings.scale_out
     across = pattern.count - inside.count
     paths = router.policy.connections * (out.nics_per_gpu * out.ports_per_nic if out else 0)
-    is_estimated = router.policy.scale_out == "ecmp" and across * paths > limits.MAX_HASHED_PATHS
+    is_estimated = router.policy.scale_out == "ecmp" and across * paths > THRESHOLDS.hashed_paths
     # An estimate starts from the even loads of this pattern alone.
     own = LoadRecorder(router.resources.count, sprays=True) if is_estimated else recorder
     if across:

@@ -72,6 +72,13 @@ def solve(usage: csc_array, capacity: Floats, size: Floats, start: Floats, toler
     return solve_compiled(usage, capacity, size, start, tolerance)
 
 
+def solve_equal_sizes(usage: csc_array, capacity: Floats) -> Floats:
+    """Return when flows of one byte each finish, if all start at 0. That takes a single water-filling."""
+    with suppress(OutOfRounds):
+        return 1 / reference.max_min_rates(usage, capacity, 4 * reference.trial_rounds(usage.nnz))
+    return solve_compiled(usage, capacity, np.ones(usage.shape[1]), np.zeros(usage.shape[1]))
+
+
 def solve_compiled(
     usage: csc_array, capacity: Floats, size: Floats, start: Floats, tolerance: float = 0.0
 ) -> Floats:

@@ -25,9 +25,9 @@ class OutOfRounds(Exception):
     """The problem needs more rounds of water-filling than NumPy was allowed."""
 
 
-def max_min_rates(usage: csc_array, capacity: Floats) -> Floats:
+def max_min_rates(usage: csc_array, capacity: Floats, rounds: float = np.inf) -> Floats:
     """Return each flow's max-min fair rate, in the unit of `capacity`; inf for one that nothing limits."""
-    return _fill(usage, capacity, np.ones(usage.shape[1], np.bool_), np.inf)[0]
+    return _fill(usage, capacity, np.ones(usage.shape[1], np.bool_), rounds)[0]
 
 
 def finish_times(

@@ -189,10 +189,14 @@ class Load(Usage):
     def fair_finish_s(self, efficiency: Efficiency, tolerance: float) -> Floats:
         """Return when each flow ends under max-min sharing, for each byte."""
         if (efficiency, tolerance) not in self._finish_s:
-            at_once = np.zeros(self.pairs.count)
-            self._finish_s[efficiency, tolerance] = self.flows_end_s(
-                efficiency, tolerance, self.pairs.amount, at_once
-            )
+            sizes = self.pairs.amount
+            if self.has_equal_flows:  # The fastest flows end first, which changes no other flow's rate.
+                from rackfabric.solver.batch import solve_equal_sizes
+
+                finish_s = sizes * solve_equal_sizes(*self._problem_alone(efficiency))
+            else:
+                finish_s = self.flows_end_s(efficiency, tolerance, sizes, np.zeros(len(sizes)))
+            self._finish_s[efficiency, tolerance] = finish_s
         return self._finish_s[efficiency, tolerance]
 
     def flows_end_s(
@@ -207,6 +211,11 @@ class Load(Usage):
         """Return what is left of each flow at some ascending times. Sizes and times are for each byte."""
         from rackfabric.solver.resumable import Solver
 
+        if self.has_equal_flows:
+            finish_s = self.fair_finish_s(efficiency, tolerance)
+            return list(
+                self.pairs.amount * np.maximum(1 - ratio(times_s[:, None], finish_s), 0) * (finish_s > 0)
+            )
         usage, capacity = self._problem_alone(efficiency)
         solver = Solver(capacity, tolerance)
         flows, lefts = solver.add(usage, self.pairs.amount), list[Floats]()

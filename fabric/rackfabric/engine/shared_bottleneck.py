@@ -1,0 +1,83 @@
+"""Name the bottleneck of a phase that other work, or a fault, held back."""
+
+from collections import defaultdict
+from functools import cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rackfabric.base.arrays import Floats, Ints, offsets, ratio, sum_by
+from rackfabric.engine.aggregation import AggregatedLoad
+from rackfabric.engine.contention import Column, Contention
+from rackfabric.engine.planning.bottleneck import Bottleneck, busiest
+from rackfabric.engine.timeline import PhaseRun, Sent, Timeline
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+    from rackfabric.collectives.schedule import Phase
+
+
+class SharedBottlenecks:
+    """Sums a timeline's traffic on the solver's rows, of which a job has far fewer than it has links."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._of_phase: dict[Phase, list[int]] = defaultdict(list)
+        self._under: dict[Contention, list[int]] = defaultdict(list)
+        for number, sent in enumerate(timeline.sent):
+            self._of_phase[sent.load.phase].append(number)
+            self._under[sent.column.contention].append(number)
+        self._traffic = cache(self._traffic_under)
+
+    def of(self, phase_run: PhaseRun) -> Bottleneck:
+        """Name the busiest of the resources that a phase used, counting everything that ran beside it.
+
+        If parts failed or came back meanwhile, the state in which the phase spent longest counts.
+        """
+        starts_s, ends_s = self._timeline.sent_s
+        spent_s = np.minimum(ends_s, phase_run.end_s) - np.maximum(starts_s, phase_run.start_s)
+        own = np.array(self._of_phase[phase_run.load.phase])
+        spent_as_s: dict[Column, float] = defaultdict(float)
+        for number in own[spent_s[own] >= 0].tolist():
+            spent_as_s[self._timeline.sent[number].column] += spent_s[number]
+        column = max(spent_as_s, key=spent_as_s.__getitem__)
+
+        numbers, part, amount, busy_s = self._traffic(column.contention)
+        lasts_s, spent_s = (ends_s - starts_s)[numbers], spent_s[numbers]
+        inside = np.where(lasts_s > 0, ratio(np.maximum(spent_s, 0), lasts_s), spent_s >= 0)
+        load, footprint = column.phase_load, column.footprint
+        on_rows_s = busy_s[footprint.rows] @ sum_by(part, amount * inside, busy_s.shape[1])
+        on_rows_s[np.isinf(footprint.busy_s)] = np.inf
+        on_resources_s = np.append(on_rows_s, 0.0)[footprint.merged_into]
+        return busiest(load.router.resources, load.rows, on_resources_s, load.unevenness)
+
+    def _traffic_under(self, contention: Contention) -> tuple[Ints, Ints, Floats, "csr_array[np.float64]"]:
+        """Return the numbers of one state's records, each as an amount of a part, and rows x parts.
+
+        A part is a column that moved in step, or else one record of flows.
+        """
+        from scipy.sparse import csc_array
+
+        records = [self._timeline.sent[number] for number in self._under[contention]]
+        contention.update(sent.column for sent in records)
+        parts: dict[Column | int, int] = {}
+        part, amount, rows, busy_s = [], [], [], []
+        for number, sent in enumerate(records):
+            is_by_flow = isinstance(sent.size_bytes, np.ndarray)
+            part.append(parts.setdefault(number if is_by_flow else sent.column, len(parts)))
+            amount.append(1.0 if is_by_flow else sent.size_bytes)
+            if len(parts) > len(rows):
+                rows.append(sent.column.footprint.rows)
+                busy_s.append(_flows_busy_s(sent) if is_by_flow else sent.column.footprint.busy_s)
+        entries = np.nan_to_num(np.concatenate(busy_s), posinf=0.0), np.concatenate(rows)
+        matrix = csc_array((*entries, offsets(np.array(list(map(len, rows))))), (contention.rows, len(rows)))
+        return np.array(self._under[contention]), np.array(part), np.array(amount), matrix.tocsr()
+
+
+def _flows_busy_s(sent: Sent) -> Floats:
+    """Return how long a record of flows kept each row of its column's footprint busy."""
+    assert isinstance(sent.size_bytes, np.ndarray)
+    if isinstance(sent.load, AggregatedLoad):
+        return sent.load.busy_on(sent.column, sent.size_bytes)
+    return np.asarray(sent.column.contention.flow_busy_s(sent.column) @ sent.size_bytes)
