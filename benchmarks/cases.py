@@ -16,19 +16,21 @@ def all_reduce(number: int, **more: object) -> dict:
     return {"collective": "all-reduce", "size": 100_000_000 + 99_991 * number, **more}
 
 
-def crowd_tables() -> dict:
-    rng = random.Random(0)
-    jobs = [
-        {"ranks": 72, "placement": "random", "start": f"{rng.uniform(0, 10):.3f} ms", "repeat": 5}
-        | {"steps": [{"compute": f"{rng.uniform(1, 3):.3f} ms"}, all_reduce(rng.randrange(9000))]}
-        for _ in range(100)
-    ]
-    cluster = {"racks": 100, "scale_out.design": "fat-tree", "scale_out.oversubscription": "3:1"}
-    return {"cluster": cluster, "job": jobs}
+def crowd_tables(count: int, seed: int = 0) -> dict:
+    """Return so many jobs of 72 ranks, scattered over as many racks, whose uplinks they fill."""
+    rng, jobs = random.Random(seed), []
+    for _ in range(count):
+        job = {"ranks": 72, "placement": "random", "start": f"{rng.uniform(0, 10):.3f} ms", "repeat": 5}
+        compute = {"compute": f"{rng.uniform(1, 3):.3f} ms"}
+        jobs.append(
+            job | {"steps": [compute, {"collective": "all-to-all", "size": f"{rng.randrange(200, 900)} MB"}]}
+        )
+    cluster = {"racks": count, "scale_out.design": "fat-tree", "scale_out.oversubscription": "3:1"}
+    return {"cluster": cluster | {"software": "today"}, "job": jobs}
 
 
-def crowd() -> str:
-    return scenario(**crowd_tables())
+def crowd(count: int) -> str:
+    return scenario(**crowd_tables(count))
 
 
 def small_jobs(count: int) -> str:

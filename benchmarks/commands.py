@@ -2,34 +2,39 @@
 
     .venv/bin/python benchmarks/commands.py [WORD ...]    # only the cases whose names hold a word
     .venv/bin/python benchmarks/commands.py --limits [WORD ...]    # input at each limit, which takes longer
+    .venv/bin/python benchmarks/commands.py --beside CHECKOUT [WORD ...]    # also time another version
 
-It needs git, for the first release, and a POSIX system, for the processes' peak memory.
+It needs a POSIX system, for the processes' peak memory.
 """
 
+import argparse
+import contextlib
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import cases
 from at_limits import AT_LIMITS
 
-ROOT = Path(__file__).resolve().parents[1]
-LONG_S = 10
-FIRST_RELEASE = "7bebc36"
-UNIT = "bench all-to-all --size 1GB --racks 1400"
+LONG_S = 3
+LARGE = "bench all-to-all --size 1GB --racks 1400"
 MILLION = "--size 1GB --racks 13900 --set scale_out.breakout=2x400 --fail rack7/gpu5/nic1"
 COMMANDS = {
     "`--help`": lambda: "--help",
     "A size sweep of all-reduce on 16 racks": lambda: "bench all-reduce --racks 16",
     "The README's first command": lambda: "run helios-collectives --out results",
     "All-reduce on 1,400 racks": lambda: "bench all-reduce --size 1GB --racks 1400",
-    "All-to-all on 1,400 racks": lambda: UNIT,
+    "All-to-all on 1,400 racks": lambda: LARGE,
     "The same, `direct`, with 0.5% of scale-out links dead": lambda: (
-        f"{UNIT} --algorithm direct --fail scale-out-links@0.5%"
+        f"{LARGE} --algorithm direct --fail scale-out-links@0.5%"
     ),
-    "A crowd: 100 jobs scattered over 100 racks": cases.crowd,
+    "A crowd of 30 jobs on 30 racks, `--sharing fair`": lambda: f"{cases.crowd(30)} --sharing fair",
+    "A crowd of 100 jobs on 100 racks": lambda: cases.crowd(100),
+    "A crowd of 1,000 jobs on 1,000 racks": lambda: cases.crowd(1000),
     "200 jobs of 8 ranks": lambda: cases.small_jobs(200),
     "300 all-reduces at once on 2 racks": lambda: cases.steps_on_one_link(300),
     "200 failure trials on 64 racks, one worker": cases.trials,
@@ -68,37 +73,39 @@ def typical(words: str, **variables: str) -> tuple[float, float]:
     )
 
 
-def unit_s() -> float:
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, check=True, capture_output=True)
-    subprocess.run(["tar", "x"], input=archive.stdout, check=True)
-    return sorted(measure(UNIT, PYTHONPATH="fabric")[0] for _ in range(5))[2]
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("words", nargs="*", help="time only the cases whose names hold one of these")
+    parser.add_argument("--limits", action="store_true", help="time input at each limit instead")
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="also time this other version")
+    options = parser.parse_args()
+    versions = [{}, {"PYTHONPATH": str(options.beside.resolve() / "fabric")}] if options.beside else [{}]
 
+    def is_wanted(name: str) -> bool:
+        return not options.words or any(word.lower() in name.lower() for word in options.words)
 
-def main(words: list[str]) -> None:
-    def wanted(name: str) -> bool:
-        return not words or any(word.lower() in name.lower() for word in words)
+    def print_table(title: str, commands: dict[str, Callable[[], str]]) -> None:
+        columns = [title, *["CPU time", "Peak memory"] * len(versions)]
+        print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+        for name in filter(is_wanted, commands):
+            words = commands[name]()
+            runs = (typical(words, **variables) for variables in versions)
+            print(
+                f"| {name} |",
+                *(f"{time_s:.1f} s | {size_gb:.2f} GB |" for time_s, size_gb in runs),
+                flush=True,
+            )
 
-    if "--limits" in words:
-        words.remove("--limits")
-        print("| Input | CPU time | Peak memory |\n|---|---|---|")
-        for name in filter(wanted, AT_LIMITS):
-            time_s, memory_gb = measure(AT_LIMITS[name]())
-            print(f"| {name} | {time_s:.0f} s | {memory_gb:.1f} GB |", flush=True)
-        return
-    print(f"U is {(unit := unit_s()):.2f} s.\n\n| Case | CPU time | In U | Peak memory |\n|---|---|---|---|")
-    measure("run starter --out results")  # so that bytecode is cached
-    for name in filter(wanted, COMMANDS):
-        time_s, memory_gb = typical(COMMANDS[name]())
-        print(f"| {name} | {time_s:.1f} s | {time_s / unit:.1f} | {memory_gb:.2f} GB |", flush=True)
-    print("\n| Ten times the | From, to | CPU time | Memory |\n|---|---|---|---|")
-    for name in filter(wanted, GROWTH):
-        case, count = GROWTH[name]
-        (few_s, few_gb), (many_s, many_gb) = measure(case(count)), measure(case(10 * count))
-        growth = f"{many_s / few_s:.1f} times, to {many_s:.0f} s | {many_gb / few_gb:.1f} times"
-        print(f"| {name} | {count:,} to {10 * count:,} | {growth} |", flush=True)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for variables in versions:
+            measure("run starter --out results", **variables)  # so that bytecode is cached
+        if options.limits:
+            print_table("Input", AT_LIMITS)
+            return
+        print_table("Case", COMMANDS)
+        sizes = ((name, case, count) for name, (case, few) in GROWTH.items() for count in (few, 10 * few))
+        print_table("Growth", {f"{name}: {count:,}": partial(case, count) for name, case, count in sizes})
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        main(sys.argv[1:])
+    main()

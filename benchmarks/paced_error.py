@@ -1,14 +1,13 @@
 """How far `paced` sharing is from `fair`, for a job alone and beside another.
 
     .venv/bin/python benchmarks/paced_error.py
-    .venv/bin/python benchmarks/paced_error.py crowd    # 100 jobs; it takes half an hour and 7 GB
+    .venv/bin/python benchmarks/paced_error.py 30 60 100    # crowds of so many jobs; 100 take some minutes
 
 Each trial places two jobs at random on two Helios racks behind 4:1 top-of-rack leaves. In every
 other trial the jobs share GPUs.
 """
 
 import sys
-import time
 
 import numpy as np
 from cases import crowd_tables
@@ -46,7 +45,9 @@ def errors_of(relay: str) -> dict[str, list[float]]:
             del job["placement"]
         fair, paced = (
             rackfabric.run(
-                {"job": jobs}, cluster=CLUSTER | {"sharing": sharing, "seed": seed, "routing.relay": relay}
+                {"job": jobs},
+                cluster=CLUSTER | {"sharing": sharing, "seed": seed, "routing.relay": relay},
+                all_plots=False,
             ).jobs
             for sharing in ("fair", "paced")
         )
@@ -56,11 +57,19 @@ def errors_of(relay: str) -> dict[str, list[float]]:
     return errors
 
 
-def crowd_errors() -> list[float]:
-    paced, began_s = rackfabric.run(crowd_tables()).jobs, time.process_time()
-    fair = rackfabric.run(crowd_tables(), cluster={"sharing": "fair"}).jobs
-    print(f"Fair sharing took {time.process_time() - began_s:.0f} s.")
-    return [rough.time_s / exact.time_s - 1 for exact, rough in zip(fair, paced, strict=True)]
+def crowd_errors(count: int) -> dict[str, list[float]]:
+    times_s = {
+        sharing: np.array(
+            [
+                job.time_s
+                for job in rackfabric.run(
+                    crowd_tables(count), cluster={"sharing": sharing}, all_plots=False
+                ).jobs
+            ]
+        )
+        for sharing in ("fair", "auto", "paced")
+    }
+    return {sharing: list(times_s[sharing] / times_s["fair"] - 1) for sharing in ("auto", "paced")}
 
 
 def print_row(case: str, errors: list[float]) -> None:
@@ -70,8 +79,10 @@ def print_row(case: str, errors: list[float]) -> None:
 
 def main() -> None:
     print("| A job's time, paced against fair | Median error | 90th percentile | Range |\n|---|---|---|---|")
-    if sys.argv[1:] == ["crowd"]:
-        print_row("in a crowd of 100", crowd_errors())
+    if sys.argv[1:]:
+        for count in map(int, sys.argv[1:]):
+            for sharing, errors in crowd_errors(count).items():
+                print_row(f"in a crowd of {count}, `{sharing}`", errors)
         return
     for relay in ("balanced", "needed"):
         for case, errors in errors_of(relay).items():

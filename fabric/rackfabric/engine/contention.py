@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 _ROUNDING = 1e-9
 _FEW_FLOWS = 1_000  # Routing so many flows singly takes no longer than routing their sum.
+_DENSE_ENTRIES = 20_000  # Up to this size a dense matrix is faster, since SciPy costs much for each call.
 _SEVERAL_JOBS = -1
 FEW_PEERS = 2  # of a rank. Such traffic has no more flows than links, so it is never aggregated.
 
@@ -320,9 +321,13 @@ class Contention:
             lengths = np.array([len(own) for own in rows])
             used, row = distinct(np.concatenate(rows))
             scale = np.repeat([weight[column] * copies[column] for column in moving], lengths)
-            usage = csc_array(
-                (np.concatenate(busy_s) * scale, row, offsets(lengths)), (len(used), len(moving))
-            )
+            data, shape = np.concatenate(busy_s) * scale, (len(used), len(moving))
+            usage: Any
+            if len(used) * len(moving) <= _DENSE_ENTRIES:
+                usage = np.zeros(shape)
+                usage[row, expand(lengths)[0]] = data
+            else:
+                usage = csc_array((data, row, offsets(lengths)), shape)
             for column, level in zip(moving, max_min_rates(usage, np.ones(len(used))).tolist(), strict=True):
                 rate[column] = level * weight[column]
         return [rate[column] for column in columns]
