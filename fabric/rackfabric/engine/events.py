@@ -4,8 +4,10 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
+from typing import TypeVarTuple
 
 Action = Callable[[], None]
+Arguments = TypeVarTuple("Arguments")
 
 
 class EventQueue:
@@ -13,22 +15,21 @@ class EventQueue:
 
     def __init__(self) -> None:
         self.now_s = 0.0
-        self._due: list[tuple[float, int, Action]] = []
+        self.next_s = inf  # when the next action is due
+        self._due: list[tuple[float, int, Callable[..., None], tuple[object, ...]]] = []
         self._order = count()
 
-    @property
-    def next_s(self) -> float:
-        """When the next action is due; inf if there is none."""
-        return self._due[0][0] if self._due else inf
-
-    def at(self, time_s: float, action: Action) -> None:
+    def at(self, time_s: float, action: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
         if time_s < inf:
-            heappush(self._due, (time_s, next(self._order), action))
+            heappush(self._due, (time_s, next(self._order), action, arguments))
+            if time_s < self.next_s:
+                self.next_s = time_s
 
     def run_next(self) -> bool:
         """Run the next action, and tell whether there was one."""
-        if not self._due:
+        if not (due := self._due):
             return False
-        self.now_s, _, action = heappop(self._due)
-        action()
+        self.now_s, _, action, arguments = heappop(due)
+        self.next_s = due[0][0] if due else inf
+        action(*arguments)
         return True

@@ -69,7 +69,10 @@ class ComputeUnits:
 
     def start_kernels(self, kernels: Stream, gpus: int, now_s: float) -> Efficiency:
         """Note that some kernels start, and return the efficiency at which they do."""
-        transfers = len([senders for senders in self._transfers if senders & gpus])
+        transfers = 0
+        for senders in self._transfers:
+            if senders & gpus:
+                transfers += 1
         self._kernels[kernels] = _RunningKernels(gpus, transfers, now_s)
         return self.slowed if transfers else FULL_SPEED
 

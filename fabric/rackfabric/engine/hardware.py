@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from math import inf
 
 import numpy as np
@@ -20,7 +19,6 @@ from rackfabric.engine.sharing import Sharing
 from rackfabric.engine.streams import Stream
 from rackfabric.engine.timeline import Sent
 from rackfabric.jobs.tasks import KernelTime
-from rackfabric.library.timing import Efficiency
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Fault
 
@@ -74,7 +72,7 @@ class Hardware:
         self._follow_faults(*faults)
         for stream in streams:
             if stream.is_done:
-                self._events.at(self._events.now_s, partial(stream.when_done, stream))
+                self._events.at(self._events.now_s, stream.when_done, stream)
             else:
                 self.start(stream)
         return True
@@ -88,7 +86,7 @@ class Hardware:
 
     def start_at(self, time_s: float, stream: Stream) -> None:
         self._waiting.add(stream)
-        self._events.at(time_s, partial(self._end_wait, stream))
+        self._events.at(time_s, self._end_wait, stream)
 
     def _end_wait(self, stream: Stream) -> None:
         if stream in self._waiting:
@@ -118,13 +116,6 @@ class Hardware:
             self.sharing.remove(stream)
         self._waiting.discard(stream)
         self.blocked.pop(stream, None)
-
-    def set_efficiency(self, kernels: Stream, efficiency: Efficiency) -> None:
-        """Change the efficiency of kernels that are under way, or have just ended."""
-        if kernels in self.sharing.running:
-            self.sharing.remove(kernels)
-            kernels.efficiency = efficiency
-            self.sharing.add(kernels)
 
     def _reroute(self, stream: Stream) -> None:
         routes, before = self.planner.routes, stream.phase_load

@@ -51,8 +51,8 @@ class JobRunner:
         self._plans: dict[Transfer, Plan] = {}
         self._kernel_loads: dict[Kernels, KernelLoad] = {}
         self._units = hardware.compute_units if hardware.compute_units.share else None
-        self._gpu_sets: dict[Kernels | Transfer, int] = {}
-        self._on_units: dict[int, Transfer] = {}  # the transfers that now hold compute units
+        self._gpu_sets: dict[Kernels | Transfer, int] = {}  # on whose compute units each runs, as bits
+        self._on_units: dict[int, int] = {}  # by task, the GPUs whose compute units its transfer now holds
         self._held: dict[int, NoAnswerError] = {}  # tasks that wait for a cut fabric to be repaired
         self._take_new_tasks()
 
@@ -60,17 +60,20 @@ class JobRunner:
         """Take in the tasks that the job has gained, and return their numbers."""
         runs, tasks = self.runs, self.job.tasks
         new = range(len(runs), len(tasks))
-        _check_no_cycle(self.job, new.start)
         runs += map(TaskRun, tasks[new.start :])
-        self._followers += ([] for _ in new)
+        self._followers += [[] for _ in new]
         self.unfinished += len(new)
+        is_in_order = True
         for number in new:
             waits_for = 0
             for before in tasks[number].after:
                 if runs[before].end_s == inf:
                     self._followers[before].append(number)
                     waits_for += 1
+                    is_in_order = is_in_order and before < number
             self._waits_for.append(waits_for)
+        if not is_in_order:
+            _check_no_cycle(self.job)
         return new
 
     @contextmanager
@@ -92,6 +95,8 @@ class JobRunner:
         if (plan := self._plans.get(work)) is None:
             with self._named(number):
                 plan = self._plans[work] = self._hardware.planner.plan(work, self.job.gpus, self.relays)
+            if self._units and len(work.ranks):
+                self._gpu_sets[work] = bit_mask(self.job.gpus[work.senders])
             for phase in plan.phases:
                 if phase.transfer_s:
                     self._hardware.contention.column(
@@ -102,7 +107,7 @@ class JobRunner:
     def kernel_load(self, work: Kernels) -> KernelLoad:
         if (load := self._kernel_loads.get(work)) is None:
             load = self._hardware.kernel_load(work.time, np.sort(self.job.gpus[work.ranks]))
-            self._kernel_loads[work] = load
+            self._kernel_loads[work], self._gpu_sets[work] = load, bit_mask(self.job.gpus[work.ranks])
             for efficiency in (FULL_SPEED, self._units.slowed) if self._units else (FULL_SPEED,):
                 self._hardware.contention.column(load, efficiency, self.job, "in-step")
         return load
@@ -189,8 +194,8 @@ class JobRunner:
             self._hardware.cancel(stream)
             if self._units and number is not None and isinstance(stream.load, KernelLoad):
                 self._units.end_kernels(stream, self._events.now_s)
-        for work in self._on_units.values():
-            self._change_compute_units(work, -1)
+        for gpus in self._on_units.values():
+            self._change_compute_units(gpus, -1)
         self._when_left(self)
 
     def raise_if_stuck(self) -> None:
@@ -234,11 +239,11 @@ class JobRunner:
             ready_s = run.start_s + float(late_s.values.max(initial=0))
         if isinstance(work, Kernels):
             if ready_s > now_s:
-                self._events.at(ready_s, partial(self._start_kernels, number, work))
+                self._events.at(ready_s, self._start_kernels, number, work)
             else:
                 self._start_kernels(number, work)
         elif isinstance(work, Delay):
-            self._events.at(ready_s + work.time_s, partial(self._end, number))
+            self._events.at(ready_s + work.time_s, self._end, number)
         else:
             self._launch_transfer(number, work, late_s, ready_s)
 
@@ -247,7 +252,7 @@ class JobRunner:
     ) -> None:
         hardware, now_s = self._hardware, self._events.now_s
         try:
-            plan = self.plan(work, number)
+            plan = self._plans.get(work) or self.plan(work, number)
             if not plan.transfer_s and hardware.actual is not hardware.planner:
                 # With no bytes to stall on a dead link, a barrier must check the links itself.
                 with self._named(number):
@@ -262,13 +267,13 @@ class JobRunner:
             else:
                 goes_ahead = bool(plan.phases) and plan.phases[0].fair
         self.runs[number].plan = plan
-        if self._units and len(work.ranks):
-            self._on_units[number] = work
-            self._change_compute_units(work, 1)
+        if work in self._gpu_sets:
+            gpus = self._on_units[number] = self._gpu_sets[work]
+            self._change_compute_units(gpus, 1)
         if goes_ahead:
             self._enter_phase(number, plan, 0, now_s + plan.launch_s, ready_s + plan.launch_s, late_s)
         else:
-            self._enter_phase(number, plan, 0, max(now_s, ready_s) + plan.launch_s)
+            self._enter_phase(number, plan, 0, (ready_s if ready_s > now_s else now_s) + plan.launch_s)
 
     def _enter_phase(
         self,
@@ -287,7 +292,7 @@ class JobRunner:
                 break
             index += 1
         else:
-            self._events.at(from_s, partial(self._end, number))
+            self._events.at(from_s, self._end, number)
             return
         arrived = partial(self._phase_arrived, plan, index, from_s, all_ready_s, late_s)
         size = plan.size_bytes
@@ -315,11 +320,9 @@ class JobRunner:
         tolerance, approximation = self._hardware.planner.tolerance, stream.approximation
         if tolerance and stream.motion == "fair":
             approximation = approximation or "tolerance"
-        joined_s = (
-            0.0
-            if late_s is None
-            else max(float(late_s[leg.pattern.endpoints].max(initial=0)) for leg in load.phase.legs)
-        )
+        joined_s = 0.0
+        if late_s is not None:
+            joined_s = max(float(late_s[leg.pattern.endpoints].max(initial=0)) for leg in load.phase.legs)
         ends_s = stream.flow_ends_s(sent_s, tolerance)
         self.runs[number].phases.append(PhaseRun(load, sent_s, now_s, ends_s, joined_s, approximation))
         if index + 1 == len(plan.phases) and all_ready_s <= now_s:
@@ -327,27 +330,20 @@ class JobRunner:
         else:
             self._enter_phase(number, plan, index + 1, max(now_s, all_ready_s))
 
-    def _gpu_set(self, work: Kernels | Transfer) -> int:
-        """Return the GPUs on whose compute units some kernels or a transfer run, as bits."""
-        if (gpus := self._gpu_sets.get(work)) is None:
-            ranks = work.ranks if isinstance(work, Kernels) else work.senders
-            gpus = self._gpu_sets[work] = bit_mask(self.job.gpus[ranks])
-        return gpus
-
-    def _change_compute_units(self, work: Transfer, by: int) -> None:
-        units = self._hardware.compute_units
-        for kernels, efficiency in units.change(self._gpu_set(work), by, self._events.now_s):
-            self._hardware.set_efficiency(kernels, efficiency)
+    def _change_compute_units(self, gpus: int, by: int) -> None:
+        for kernels, efficiency in self._hardware.compute_units.change(gpus, by, self._events.now_s):
+            self._hardware.sharing.set_efficiency(kernels, efficiency)
 
     def _start_kernels(self, number: int, work: Kernels) -> None:
         if self.has_left:
             return
         now_s = self.runs[number].start_s = self._events.now_s
-        stream = Stream(self.kernel_load(work), FULL_SPEED, self.job, 1.0, 1.0, self._kernels_ended)
+        load = self._kernel_loads.get(work) or self.kernel_load(work)
+        stream = Stream(load, FULL_SPEED, self.job, 1.0, 1.0, self._kernels_ended)
         if self._units:
-            stream.efficiency = self._units.start_kernels(stream, self._gpu_set(work), now_s)
+            stream.efficiency = self._units.start_kernels(stream, self._gpu_sets[work], now_s)
         self.streams[stream] = number
-        self._hardware.start(stream)
+        self._hardware.sharing.add(stream)
 
     def _kernels_ended(self, stream: Stream) -> None:
         if self.has_left:
@@ -374,9 +370,9 @@ class JobRunner:
             if not waits_for[follower]:
                 runs[follower].start_s = now_s
                 self._launch(follower)
-        if call_back := self.job.on_end.pop(number, None):
+        if number in self.job.on_end:
             with self._named(number):
-                call_back(now_s)
+                self.job.on_end.pop(number)(now_s)
             if not self.has_left:
                 self._begin_those_ready(self._take_new_tasks())
         if not self.unfinished:
@@ -389,10 +385,8 @@ def _motion(phase: PlannedPhase) -> Motion:
     return "in-step" if phase.in_step else "divisible"
 
 
-def _check_no_cycle(job: PlacedJob, first: int) -> None:
-    """Raise NoAnswerError, naming the steps, if any from number `first` on wait for one another."""
-    if all(before < number for number, task in enumerate(job.tasks[first:], first) for before in task.after):
-        return
+def _check_no_cycle(job: PlacedJob) -> None:
+    """Raise NoAnswerError, naming the steps, if any wait for one another."""
     try:
         TopologicalSorter({number: task.after for number, task in enumerate(job.tasks)}).prepare()
     except CycleError as error:

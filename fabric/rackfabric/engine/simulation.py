@@ -166,24 +166,26 @@ class Simulation:
 
     def run(self, until_s: float = inf) -> None:
         """Run until a time or, by default, until every job has left."""
-        events, hardware, actions = self.events, self._hardware, 0
-        self._report_progress()
+        events, hardware, actions_to_report = self.events, self._hardware, 0
         while self._present or self._unplaced or until_s < inf:
+            if not actions_to_report:
+                actions_to_report = 64 + len(self._runners) // 4
+                self._report_progress()
             if events.next_s > events.now_s:  # All that was due at this instant has happened.
-                hardware.sharing.settle()
+                if hardware.sharing.unsettled:
+                    hardware.sharing.settle()
                 if self._driven and self._has_news_for_drivers():
                     continue
-                next_s = events.next_s
-                if hardware.sharing.run_solver(min(next_s, until_s)):
+                if hardware.sharing.solving.streams and hardware.sharing.run_solver(
+                    min(events.next_s, until_s)
+                ):
                     continue
-                if next_s > until_s:
+                if events.next_s > until_s:
                     events.now_s = until_s
                     return
             if not events.run_next():
                 break
-            if (actions := actions + 1) >= 16 + len(self._runners) // 4:
-                actions = 0
-                self._report_progress()
+            actions_to_report -= 1
         for runner in self._present:
             runner.raise_if_stuck()
         assert not self._present, "a job is neither running nor waiting for anything"
