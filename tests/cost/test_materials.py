@@ -96,6 +96,20 @@ def test_a_slip_in_the_prices_is_refused(prices, old, new, message):
         read_prices(prices)
 
 
+def test_a_file_keeps_the_shipped_prices_of_the_tables_that_it_leaves_out(prices):
+    prices.write_text('nic = [{ rate = "800 Gb/s", price = 100, power = "10 W" }]')
+    own, shipped = read_prices(prices), read_prices()
+    assert [entry.price for entry in own.nic] == [100]
+    assert (own.gpu, own.systems, own.switch) == (shipped.gpu, shipped.systems, shipped.switch)
+    assert own.illustrative
+
+
+def test_shipped_dollars_do_not_fill_a_file_in_another_currency(prices):
+    prices.write_text(PRICES.replace("gpu =", "# gpu ="))
+    with pytest.raises(InputError, match="in USD, so give gpu too"):
+        read_prices(prices)
+
+
 def test_the_users_copy_of_the_prices_reaches_describe_and_a_study(cli, tmp_path):
     assert cli("init", "prices").status == 0
     copy = tmp_path / "prices.toml"

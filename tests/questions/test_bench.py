@@ -105,6 +105,21 @@ def test_each_algorithm_has_its_own_line_and_a_crossover_is_marked_where_two_lin
     assert [(strip.low, strip.high) for strip in marks(panel, Strip)] == [(1e3, rule.at), (rule.at, 1e9)]
 
 
+@pytest.mark.parametrize("software", ["today", "tuned"])
+@pytest.mark.parametrize("collective", ["all-reduce", "all-to-all"])
+def test_the_chart_of_algorithms_has_the_engines_times_on_a_damaged_cluster(collective, software):
+    slow = {"rack1/gpu2": 0.5, "rack0/gpu1/nic0": 0.3, "rack0/gpu4/compute": 0.5}
+    sizes, cluster = (
+        [1e3, 1e9],
+        load_cluster("h100", 2, software=software, degrade=slow, fail="rack0/switch1"),
+    )
+    [panel] = bench(cluster, collective, sizes, ranks=12).answer.chart("algorithms").panels
+    assert len(marks(panel, Line)) > 1
+    for line in marks(panel, Line):
+        simulated = bench(cluster, collective, sizes, ranks=12, algorithm=line.name, all_plots=False)
+        assert line.y == approx([result.time_s for result in simulated], rel=1e-12), line.name
+
+
 def test_each_size_of_a_sweep_charts_its_own_time_and_flows():
     small, large = bench(load_cluster(**FOUR_GPUS), "send-recv", ["5.4 GB", "18 GB"])
     for result, time_ms in ((small, 3), (large, 10)):

@@ -161,33 +161,30 @@ def format_money(amount: float, currency: str) -> str:
 
 
 def read_prices(source: PriceSource | None = None, base: Path | None = None) -> Prices:
-    """Read a prices file, relative to the folder `base`; by default the shipped, illustrative one.
+    """Read a prices file relative to the folder `base`, or its tables as a dict. The default is shipped.
 
-    The same tables may come as a dict. Tables that a dict leaves out come from the shipped file.
+    If a required table is left out, every table that is left out comes from the shipped, illustrative file.
     """
     if isinstance(source, Mapping):
-        origin, given = "prices", _completed({fold_key(key): value for key, value in source.items()})
+        origin = "prices"
+        given = {key: value for key, value in source.items() if fold_key(key) != "format_version"}
     elif isinstance(source, str | Path | None):
         path = SHIPPED_PRICES if source is None else shipped.resolve(source, base)
         origin, given = str(path), read_toml(path)
     else:
         raise InputError(f"prices must be a file's name, or its tables, not {quoted(source)}.")
-    prices = validate(Prices, given, origin)
+    tables = {fold_key(key): value for key, value in given.items()}
+    missing = [key for key, field in Prices.model_fields.items() if field.is_required() and key not in tables]
+    prices = validate(Prices, _with_shipped_tables(tables) if missing else given, origin)
     with located(origin):
+        if missing and prices.currency.upper() != "USD":
+            raise InputError(f"the shipped prices are in USD, so give {', '.join(missing)} too.")
         check_currency(given, prices.currency)
     return prices
 
 
-def _completed(given: dict[str, Any]) -> dict[str, Any]:
-    given.pop("format_version", None)
-    lacking = [
-        name for name, field in Prices.model_fields.items() if field.is_required() and name not in given
-    ]
-    if not lacking:
-        return given
-    if str(given.get("currency", "USD")).upper() != "USD":
-        raise InputError(f"prices: the shipped ones are in USD, so give {', '.join(lacking)} too.")
-    shipped_tables = read_toml(SHIPPED_PRICES)
+def _with_shipped_tables(given: dict[str, Any]) -> dict[str, Any]:
+    tables = read_toml(SHIPPED_PRICES)
     # The user's `gpu` applies to every system, so it replaces the shipped prices of single systems.
-    systems, own = {} if "gpu" in given else shipped_tables["systems"], given.get("systems", {})
-    return shipped_tables | given | {"systems": {**systems, **own} if isinstance(own, Mapping) else own}
+    systems, own = {} if "gpu" in given else tables["systems"], given.get("systems", {})
+    return tables | given | {"systems": {**systems, **own} if isinstance(own, Mapping) else own}

@@ -8,7 +8,7 @@ from functools import cache
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.units import format_size
 from rackfabric.engine.planning.planner import Planner
-from rackfabric.questions.curves import times_alone_s
+from rackfabric.questions.curves import time_alone_s
 from rackfabric.topology.audit import MISSING, UNEVEN, UNNAMED, Audit
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.racks import wire_site
@@ -69,7 +69,7 @@ def audit(cluster: Cluster) -> list[AuditFinding] | None:
 
 def _time_s(planner: Planner, collective: str) -> float | None:
     try:
-        return times_alone_s(planner, collective, [_SIZE_BYTES], "auto", planner.cluster.spread_ranks())[0]
+        return time_alone_s(planner, collective, _SIZE_BYTES, "auto", planner.cluster.spread_ranks())
     except NoAnswerError:
         return None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,16 +17,16 @@ from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
 from rackfabric.engine.planning.bottleneck import Bottleneck
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
-from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
+from rackfabric.engine.timeline import TaskRun, Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
-from rackfabric.jobs.tasks import PlacedJob
+from rackfabric.jobs.tasks import Collective, PlacedJob
 from rackfabric.view.result import Result
 from rackfabric.view.table import Row
 
 NO_BOTTLENECK = "none: no data crosses the network"
 OTHER_SOFTWARE = {"today": "tuned", "tuned": "today"}
-MOST_RANKS_TIMED_TWICE = 10_000  # Beyond this, timing the other software too would double a long wait.
+_MOST_RANKS_TIMED_TWICE = 10_000  # Beyond this, timing the other software too would double a long wait.
 
 
 @dataclass(frozen=True)
@@ -130,26 +130,25 @@ def curves(
     for algorithm in chosen:
         name = f"{label}, {algorithm_name(algorithm)}" if len(chosen) > 1 else label
         with progress.stage(1 / (len(chosen) - len(found) + 1)):
-            points = list(_points(planner, collective, sizes_bytes, algorithm, gpus, ()))
+            points = _points(planner, collective, sizes_bytes, algorithm, gpus)
         found.append(Curve(name, planner, gpus, algorithm, points))
     return found
 
 
 def beside_other_software(curve: Curve) -> Curve:
     """Return a curve whose results also have their time with the other software, if the cluster has one."""
-    cluster, first = curve.planner.cluster, curve.results[0]
-    if cluster.ideal or cluster.settings.rack is None or len(curve.gpus) > MOST_RANKS_TIMED_TWICE:
+    cluster = curve.planner.cluster
+    if cluster.ideal or cluster.settings.rack is None or len(curve.gpus) > _MOST_RANKS_TIMED_TWICE:
         return curve
-    sizes_bytes = [result.size_bytes for result in curve.results]
     try:
-        other = cluster.with_software(OTHER_SOFTWARE[first.software])
+        other = cluster.with_software(OTHER_SOFTWARE[cluster.settings.software])
         planner = Planner(other, curve.planner.sharing, curve.planner.tolerance)
-        times_s = times_alone_s(planner, first.collective, sizes_bytes, curve.algorithm, curve.gpus)
+        runs = list(_run_each(planner, [point.job for point in curve.points]))
     except RackfabricError:  # Only the other software cannot run, so the run that was asked for stands.
         return curve
     points = [
-        point._replace(result=replace(point.result, other_software_time_s=time_s))
-        for point, time_s in zip(curve.points, times_s, strict=True)
+        point._replace(result=replace(point.result, other_software_time_s=run.time_s))
+        for point, run in zip(curve.points, runs, strict=True)
     ]
     return replace(curve, points=points)
 
@@ -169,11 +168,17 @@ def sweep_sizes(
     return [point.result for point in _points(planner, collective, sizes_bytes, algorithm, gpus, groups)]
 
 
-def times_alone_s(
-    planner: Planner, collective: str, sizes_bytes: list[float], algorithm: str | Algorithm, gpus: Ints
-) -> list[float]:
-    """Return only the times of a sweep, without the work of explaining them."""
-    return [run.tasks[0].time_s for run in _runs(planner, collective, sizes_bytes, algorithm, gpus, ())]
+def time_alone_s(planner: Planner, collective: str, size_bytes: float, algorithm: str, gpus: Ints) -> float:
+    """Return only the time of one size. A collective that has the fabric to itself takes its plan's time."""
+    work = Collective(collective, np.arange(len(gpus))[None, :], size_bytes, algorithm)
+    return planner.plan(work, gpus, planner.relays_of(gpus)).time_s
+
+
+def _run_each(planner: Planner, jobs: Sequence[PlacedJob]) -> Iterator[TaskRun]:
+    """Run each size on a clock of its own, so that its time does not depend on the other sizes."""
+    for done, job in enumerate(jobs):
+        progress.report("sizes", done, len(jobs))
+        yield run_jobs(planner, [job]).jobs[0].tasks[0]
 
 
 def _points(
@@ -182,45 +187,30 @@ def _points(
     sizes_bytes: list[float],
     algorithm: str | Algorithm,
     gpus: Ints,
-    groups: Sequence[Sequence[int]],
-) -> Iterator[CurvePoint]:
-    group_gpus = gpus[np.array(groups)] if groups else gpus[None, :]
-    bounds_s: dict[bool, float] = {}
-    for run in _runs(planner, collective, sizes_bytes, algorithm, gpus, groups):
-        [task] = run.tasks
-        assert task.plan
-        if (relayed := task.plan.relayed) not in bounds_s:
-            bounds_s[relayed] = planner.bounds.bound_s(
-                collective, group_gpus, relayed=relayed, in_switch=planner.in_switch
-            )
-        result = _result(planner, collective, group_gpus.shape[1], task, bounds_s[relayed])
-        yield CurvePoint(result, task.plan.bottleneck, run.job)
+    groups: Sequence[Sequence[int]] = (),
+) -> list[CurvePoint]:
+    sweep = Job("", gpus, groups={"all": [list(group) for group in groups]} if groups else None)
+    for size in [0.0] if collective == "barrier" else sizes_bytes:
+        sweep.collective(collective, size, algorithm=algorithm, after=[], group="all" if groups else None)
+    [placed] = place_jobs(planner.cluster, [sweep])
+    jobs = [replace(placed, tasks=[task]) for task in placed.tasks]
+    members = gpus[np.array(groups)] if groups else gpus[None, :]
+    bound_s_per_byte = cache(
+        partial(planner.bounds.bound_s, collective, members, in_switch=planner.in_switch)
+    )
+    points = []
+    for job, run in zip(jobs, _run_each(planner, jobs), strict=True):
+        assert run.plan
+        bound_s = run.plan.size_bytes * s_per_byte(relayed=run.plan.relayed)
+        result = _result(planner, collective, members.shape[1], run, bound_s)
+        points.append(CurvePoint(result, run.plan.bottleneck, job))
+    return points
 
 
-def _runs(
-    planner: Planner,
-    collective: str,
-    sizes_bytes: list[float],
-    algorithm: str | Algorithm,
-    gpus: Ints,
-    groups: Sequence[Sequence[int]],
-) -> Iterator[JobRun]:
-    job = Job("", gpus, groups={"all": [list(group) for group in groups]} if groups else None)
-    for size_bytes in [0.0] if collective == "barrier" else sizes_bytes:
-        job.collective(collective, size_bytes, algorithm=algorithm, after=[], group="all" if groups else None)
-    [placed] = place_jobs(planner.cluster, [job])
-    for done, task in enumerate(placed.tasks):
-        progress.report("sizes", done, len(placed.tasks))
-        # Each size runs on a clock of its own, so that its time does not depend on the other sizes.
-        yield from run_jobs(planner, [replace(placed, tasks=[task])]).jobs
-
-
-def _result(
-    planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s_per_byte: float
-) -> BenchResult:
+def _result(planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s: float) -> BenchResult:
     plan = run.plan
     assert plan
-    (low, high), bound_s = planner.band.factors(plan), plan.size_bytes * bound_s_per_byte
+    low, high = planner.band.factors(plan)
     per_second = 1 / run.time_s if run.time_s else 0.0
     parts = {"bandwidth": plan.transfer_s, "latency": plan.latency_s, "launch": plan.launch_s}
     return BenchResult(

@@ -22,21 +22,14 @@ from rackfabric.view import style
 from rackfabric.view.answer import Columns
 from rackfabric.view.chart import Area, Axis, Bars, Chart, Label, Line, Mark, Panel, Points, Spans
 from rackfabric.view.detail import Detail
+from rackfabric.view.style import BLUE, GREEN, ORANGE, PINK, RED, SKY_BLUE, YELLOW
 from rackfabric.view.words import shortened, time_unit
 
 _MOST_ROWS = 32
 _MOST_JOBS = _MOST_FAULTS = 8
 _MOST_POINTS = 1000  # of a distribution
 _TIER_COLOURS = dict(zip(TIERS, style.COLOURS, strict=False))
-_TRANSFER_COLOURS = (
-    style.SKY_BLUE,
-    style.ORANGE,
-    style.GREEN,
-    style.PINK,
-    style.RED,
-    style.YELLOW,
-    style.BLUE,
-)
+_TRANSFER_COLOURS = SKY_BLUE, ORANGE, GREEN, PINK, RED, YELLOW, BLUE
 _FAULT_DASHES: tuple[style.Dash, ...] = ("dash", "dot", "dashdot")
 _UTILIZATION = "payload (% of raw rate)"
 
@@ -85,14 +78,13 @@ class RunDetails:
         if len(link) > limits.MAX_WRITTEN_LINKS:
             link = np.sort(np.argsort(-utilization, kind="stable")[: limits.MAX_WRITTEN_LINKS])
         bundle, names = wiring.links.bundle[link], np.array(wiring.node_names, dtype=object)
+        capacity_bytes_per_s = wiring.links.rate_bytes_per_s[link] * cluster.link_health[link]
         return {
             "link": wiring.link_names(link),
             "source": names[wiring.bundles.source[bundle]].tolist(),
             "target": names[wiring.bundles.target[bundle]].tolist(),
             "tier": np.array(TIERS, dtype=object)[wiring.link_tier[link]].tolist(),
-            "capacity_bytes_per_s": (
-                wiring.links.rate_bytes_per_s[link] * cluster.link_health[link]
-            ).tolist(),
+            "capacity_bytes_per_s": capacity_bytes_per_s.tolist(),
             "bytes": link_bytes[link].tolist(),
             "utilization": utilization[link].tolist(),
         }
@@ -118,9 +110,8 @@ class RunDetails:
                 events += [_task_event(run) | ids for run in lane]
         for tier, peaks in self._over_time.peak.items():
             for time_s, peak in zip(self._over_time.edges_s.tolist(), [*peaks.tolist(), 0.0], strict=True):
-                events.append(
-                    {"ph": "C", "name": tier, "pid": 1, "ts": time_s * 1e6, "args": {"busiest link": peak}}
-                )
+                counter = {"busiest link": peak}
+                events.append({"ph": "C", "name": tier, "pid": 1, "ts": time_s * 1e6, "args": counter})
         return json_text({"displayTimeUnit": "ms", "traceEvents": events})
 
 
@@ -169,23 +160,13 @@ def _timeline_chart(timeline: Timeline, used: OverTime, title: str, not_drawn: C
     end_s = float(used.edges_s[-1])
     unit, scale = time_unit(end_s)
     time_axis = Axis(f"time ({unit})", low=0, high=end_s * scale or 1)
-    height = 0.7 + 0.3 * len(rows)
-    steps = Panel(
-        f"Steps ({hidden:,} more rows are in trace.json)" if hidden else "Steps",
-        time_axis,
-        Axis(categories=[shortened(name, 24) for name, _ in rows]),
-        _step_spans([lane for _, lane in rows], scale),
-        legend="right",
-        height=height,
-    )
-    links = Panel(
-        "Link utilization",
-        time_axis,
-        Axis(_UTILIZATION, low=0, high=105),
-        [*_utilization_marks(used, scale), *_fault_marks(timeline.faults, end_s, scale)],
-        legend="right",
-        height=2.3,
-    )
+    height, names = 0.7 + 0.3 * len(rows), Axis(categories=[shortened(name, 24) for name, _ in rows])
+    heading = f"Steps ({hidden:,} more rows are in trace.json)" if hidden else "Steps"
+    spans = _step_spans([lane for _, lane in rows], scale)
+    steps = Panel(heading, time_axis, names, spans, legend="right", height=height)
+    marks = [*_utilization_marks(used, scale), *_fault_marks(timeline.faults, end_s, scale)]
+    percent = Axis(_UTILIZATION, low=0, high=105)
+    links = Panel("Link utilization", time_axis, percent, marks, legend="right", height=2.3)
     return Chart(title, [steps, links], columns=1, size_inches=(10.5, 3.6 + height))
 
 
@@ -229,7 +210,7 @@ def _fault_marks(faults: Sequence[Fault], end_s: float, scale: float) -> list[Ma
         start, end = fault.at_s * scale, min(fault.repair_s, end_s) * scale
         name = f"{shortened(fault.name, 24)} {f'at {fault.factor:.0%}' if fault.factor else 'dead'}"
         dash = _FAULT_DASHES[number % len(_FAULT_DASHES)]
-        marks.append(Line(name, [start, start, end, end], [0, 102, 102, 0], colour=style.RED, dash=dash))
+        marks.append(Line(name, [start, start, end, end], [0, 102, 102, 0], colour=RED, dash=dash))
     return marks
 
 
@@ -240,11 +221,8 @@ def _links_chart(tiers: Sequence[TierUsage], title: str) -> Chart:
     bars: list[Mark] = [
         Bars("", rows, means, thickness=0.55, colour=colours),
         Points("busiest link", peaks, rows, colour=style.BLACK, marker="diamond"),
-        *(
-            Label(f"{mean:.0f}% mean, {peak:.0f}% peak", peak + 2.5, row)
-            for row, mean, peak in zip(rows, means, peaks, strict=True)
-        ),
     ]
+    bars += [Label(f"{means[k]:.0f}% mean, {peaks[k]:.0f}% peak", peaks[k] + 2.5, k) for k in rows]
     curves: list[Mark] = []
     for row, tier in enumerate(tiers):
         levels, shares = _thinned(tier.levels, tier.shares)
@@ -252,20 +230,11 @@ def _links_chart(tiers: Sequence[TierUsage], title: str) -> Chart:
         dash = style.DASHES[row % len(style.DASHES)]
         curves.append(Line(tier.name, x, y, colour=colours[row], dash=dash, width=2, is_step=True))
     ticks = {float(percent): str(percent) for percent in range(0, 101, 20)}
-    by_tier = Panel(
-        "By tier",
-        Axis("payload over the run (% of raw rate)", low=0, high=150, ticks=ticks),
-        Axis(categories=[f"{tier.name}\n{tier.links:,} links" for tier in tiers]),
-        bars,
-        legend="inside",
-    )
-    by_link = Panel(
-        "Every link, busiest first",
-        Axis("links of the tier (%)"),
-        Axis(_UTILIZATION, low=-2, high=105),
-        curves,
-        legend="right",
-    )
+    payload = Axis("payload over the run (% of raw rate)", low=0, high=150, ticks=ticks)
+    names = Axis(categories=[f"{tier.name}\n{tier.links:,} links" for tier in tiers])
+    by_tier = Panel("By tier", payload, names, bars, legend="inside")
+    axes = Axis("links of the tier (%)"), Axis(_UTILIZATION, low=-2, high=105)
+    by_link = Panel("Every link, busiest first", *axes, curves, legend="right")
     return Chart(f"Link utilization: {title}", [by_tier, by_link], size_inches=(11, 4.2))
 
 
@@ -296,22 +265,22 @@ def _flows_chart(timeline: Timeline, title: str) -> Chart:
         x, y = np.concatenate((times[:1], times)), np.concatenate(([0.0], percents))
         marks.append(Points(name, marked, [50, 99], marker_size=6, **look))
         marks.append(Line(name, x, y, colour=look["colour"], width=1.8, is_step=True))
-    panel = Panel(
-        "Markers: median and 99th percentile. Paced flows all end together."
-        if longest_s
-        else "No data crossed the network.",
-        Axis(f"time in transfer ({unit})", low=0, high=longest_s * scale * 1.05 or 1),
-        Axis("flows finished (%)"),
-        marks,
-    )
+    heading = "Markers: median and 99th percentile. Paced flows all end together."
+    if not longest_s:
+        heading = "No data crossed the network."
+    x_axis = Axis(f"time in transfer ({unit})", low=0, high=longest_s * scale * 1.05 or 1)
+    panel = Panel(heading, x_axis, Axis("flows finished (%)"), marks)
     return Chart(f"Flow completion times: {title}", [panel], size_inches=(9, 4.6))
 
 
 def _flow_times_s(job: JobRun) -> tuple[Floats, Floats]:
     """Return the completion times of a job's flows in order, and how many flows had ended by each."""
-    phase_runs = [phase_run for run in job.tasks for phase_run in run.phases]
-    paced = [run for run in phase_runs if run.finish_s is None]
-    fair_s = [run.finish_s - run.start_s for run in phase_runs if run.finish_s is not None]
+    paced, fair_s = [], []
+    for phase in (phase for run in job.tasks for phase in run.phases):
+        if (finish_s := phase.finish_s) is None:
+            paced.append(phase)
+        else:
+            fair_s.append(finish_s - phase.start_s)
     times_s = np.concatenate(([run.end_s - run.start_s for run in paced], *fair_s))
     counts = np.ones(len(times_s))
     counts[: len(paced)] = [run.load.phase.flows for run in paced]

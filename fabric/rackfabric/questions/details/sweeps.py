@@ -8,12 +8,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from rackfabric.base import progress
 from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import RackfabricError
 from rackfabric.base.units import format_rate, format_size, format_time
 from rackfabric.collectives.catalog import algorithms_for
 from rackfabric.collectives.names import ALGORITHMS
-from rackfabric.questions.curves import BenchResult, Curve, times_alone_s
+from rackfabric.questions.curves import BenchResult, Curve, time_alone_s
 from rackfabric.view.chart import Area, Axis, Bars, Chart, Line, Mark, Panel, Points, Rule, Strip
 from rackfabric.view.style import BLACK, BLUE, GREY, ORANGE, SeriesStyle, series_style
 from rackfabric.view.words import shortened, time_unit
@@ -29,7 +30,7 @@ def sweep_charts(curves: Sequence[Curve], title: str) -> dict[str, Chart | Calla
     sweeps = [(shortened(curve.label), _by_size(curve)) for curve in curves]
     if any(len(results) < 2 for _, results in sweeps):
         return {"breakdown": breakdown}
-    bandwidth, latency = _bandwidth_panel(sweeps), _latency_panel(sweeps)
+    bandwidth, latency = _bandwidth_and_latency(sweeps)
     return {
         "sweep": Chart(title, [bandwidth, latency]),
         "bandwidth": Chart(title, [bandwidth], size_inches=(9, 4.8)),
@@ -44,43 +45,32 @@ def _by_size(curve: Curve) -> list[BenchResult]:
     return sorted((r for r in curve.results if r.size_bytes), key=lambda result: result.size_bytes)
 
 
-def _band_s(results: Sequence[BenchResult]) -> Floats | None:
-    """Return the fast and the slow end of each time, if they differ. An end that is 0 is not drawn."""
-    if not any(result.time_high_s > result.time_low_s for result in results):
-        return None
-    ends_s = np.array([(result.time_low_s, result.time_high_s) for result in results]).T
-    return np.where(ends_s > 0, ends_s, np.nan)
-
-
-def _bandwidth_panel(sweeps: Sequence[tuple[str, list[BenchResult]]]) -> Panel:
-    lines: list[Mark] = []
-    bands: list[Mark] = []
+def _bandwidth_and_latency(sweeps: Sequence[tuple[str, list[BenchResult]]]) -> tuple[Panel, Panel]:
+    rate_lines, rate_bands, time_lines, time_bands = (list[Mark]() for _ in range(4))
     ceilings: dict[float, Mark] = {}
     for number, (name, results) in enumerate(sweeps):
         sizes, style = [result.size_bytes for result in results], series_style(number)
         rates = [result.busbw_bytes_per_s / 1e9 for result in results]
-        lines.append(Line(name, sizes, rates, **style))
-        if (ends_s := _band_s(results)) is not None:
-            high, low = np.array(rates) * [result.time_s for result in results] / ends_s
-            bands.append(Area(_ERROR_BAND, sizes, low, high, colour=style["colour"], follows=name))
+        times_s = [result.time_s for result in results]
+        rate_lines.append(Line(name, sizes, rates, **style))
+        time_lines.append(Line(name, sizes, times_s, **style))
+        if any(result.time_high_s > result.time_low_s for result in results):
+            ends_s = np.array([(result.time_low_s, result.time_high_s) for result in results]).T
+            ends_s = np.where(ends_s > 0, ends_s, np.nan)  # An end that is 0 is not drawn.
+            highest, lowest = np.array(rates) * times_s / ends_s
+            band = partial(Area, _ERROR_BAND, sizes, colour=style["colour"], follows=name)
+            rate_bands.append(band(lowest, highest))
+            time_bands.append(band(*ends_s))
         if results[-1].fraction_of_bound:
             ceiling = round(rates[-1] / results[-1].fraction_of_bound, 1)
             rule = Rule("hardware ceiling", ceiling, colour=style["colour"], dash="dash", follows=name)
             ceilings.setdefault(ceiling, rule)
-    marks = [*lines, *ceilings.values(), *bands]
-    return Panel("Bus bandwidth", _SIZE_AXIS, Axis("bus bandwidth (GB/s)", low=0), marks)
-
-
-def _latency_panel(sweeps: Sequence[tuple[str, list[BenchResult]]]) -> Panel:
-    lines: list[Mark] = []
-    bands: list[Mark] = []
-    for number, (name, results) in enumerate(sweeps):
-        sizes, style = [result.size_bytes for result in results], series_style(number)
-        lines.append(Line(name, sizes, [result.time_s for result in results], **style))
-        if (ends_s := _band_s(results)) is not None:
-            bands.append(Area(_ERROR_BAND, sizes, ends_s[0], ends_s[1], colour=style["colour"], follows=name))
     longest_s = max(result.time_s for _, results in sweeps for result in results)
-    return Panel("Latency", _SIZE_AXIS, _time_axis(longest_s), [*lines, *bands])
+    rate_axis = Axis("bus bandwidth (GB/s)", low=0)
+    return (
+        Panel("Bus bandwidth", _SIZE_AXIS, rate_axis, [*rate_lines, *ceilings.values(), *rate_bands]),
+        Panel("Latency", _SIZE_AXIS, _time_axis(longest_s), [*time_lines, *time_bands]),
+    )
 
 
 def _time_axis(longest_s: float) -> Axis:
@@ -98,10 +88,11 @@ def _algorithms(curves: Sequence[Curve], title: str) -> Chart:
 def _algorithms_panel(curve: Curve) -> Panel:
     planner, collective = curve.planner, curve.largest.collective
     sizes = [float(result.size_bytes) for result in _by_size(curve)]
-    times_s = {}
-    for name in algorithms_for(collective, "auto", in_switch=planner.in_switch):
+    times_s, names = {}, algorithms_for(collective, "auto", in_switch=planner.in_switch)
+    for done, name in enumerate(names):
+        progress.report("algorithms", done, len(names))
         with suppress(RackfabricError):  # An algorithm that cannot run here has no line.
-            times_s[name] = np.array(times_alone_s(planner, collective, sizes, name, curve.gpus))
+            times_s[name] = np.array([time_alone_s(planner, collective, n, name, curve.gpus) for n in sizes])
     longest_s = max((float(own_s.max()) for own_s in times_s.values()), default=0.0)
     lines = [Line(name, sizes, own_s, **_algorithm_style(name)) for name, own_s in times_s.items()]
     return Panel(
@@ -146,26 +137,15 @@ def _breakdown(curves: Sequence[Curve], title: str) -> Chart:
     unit, scale = time_unit(max(result.time_s for result in results))
     launch = [result.launch_s * scale for result in results]
     latency = [result.latency_s * scale for result in results]
+    transfer = [result.transfer_s * scale for result in results]
+    waits = [(result.launch_s + result.latency_s) * scale for result in results]
+    bounds = [result.bound_s * scale for result in results]
+    texts = [f"{format_time(r.time_s)}, {format_rate(r.busbw_bytes_per_s)} busbw" for r in results]
     marks: list[Mark] = [
         Bars("launch", rows, launch, thickness=0.62, colour=GREY),
         Bars("latency", rows, latency, starts=launch, thickness=0.62, colour=ORANGE),
-        Bars(
-            "transfer",
-            rows,
-            [result.transfer_s * scale for result in results],
-            starts=[(result.launch_s + result.latency_s) * scale for result in results],
-            thickness=0.62,
-            colour=BLUE,
-            texts=[f"{format_time(r.time_s)}, {format_rate(r.busbw_bytes_per_s)} busbw" for r in results],
-        ),
-        Points(
-            "bandwidth bound",
-            [result.bound_s * scale for result in results],
-            rows,
-            colour=BLACK,
-            marker="line-ns",
-            marker_size=17,
-        ),
+        Bars("transfer", rows, transfer, starts=waits, thickness=0.62, colour=BLUE, texts=texts),
+        Points("bandwidth bound", bounds, rows, colour=BLACK, marker="line-ns", marker_size=17),
     ]
     x_label, names = f"time ({unit})", [curve.label for curve in curves]
     if len({result.size_bytes for result in results}) == 1:
