@@ -15,8 +15,7 @@ _ALGORITHMS = ["auto", *ALGORITHMS, "all"]
 
 def bench(
     collective: Annotated[
-        str,
-        Argument(help=f"One of {', '.join(COLLECTIVES)}.", autocompletion=lambda: list(COLLECTIVES)),
+        str, Argument(help=f"One of {', '.join(COLLECTIVES)}.", autocompletion=lambda: list(COLLECTIVES))
     ],
     size: Annotated[
         str | None, Option("--size", metavar="SIZE", help="One size, such as 1GB, 256MiB or 8G.")

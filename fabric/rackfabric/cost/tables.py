@@ -8,10 +8,9 @@ import numpy as np
 from rackfabric.base import limits
 from rackfabric.base.arrays import expand
 from rackfabric.base.units import format_power, format_time
-from rackfabric.cost.materials import FIBRE, Bill, Item, cable_kind, optic_reach_m
+from rackfabric.cost.materials import FIBRE, Bill, Item, cable_kind, cable_lengths_m, optic_reach_m
 from rackfabric.cost.prices import Powered, Priced, Prices, Rated, format_money
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.floor import cable_lengths_m
 from rackfabric.topology.wiring import NIC, TIERS
 from rackfabric.view.answer import Columns
 from rackfabric.view.table import Table

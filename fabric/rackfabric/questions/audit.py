@@ -1,18 +1,162 @@
-"""What is wrong with a real fabric, and what each kind of flaw costs."""
+"""Find the flaws of a real fabric, and what each kind costs compared with the repaired fabric."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import cycle, islice, product
+from typing import TypeVar
 
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.units import format_size
 from rackfabric.engine.planning.planner import Planner
+from rackfabric.formats.fabrics.site import Cable, Site
 from rackfabric.questions.curves import time_alone_s
-from rackfabric.topology.audit import MISSING, UNEVEN, UNNAMED, Audit
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.racks import wire_site
+from rackfabric.topology.site import Placed, most_common
 from rackfabric.view.table import Table
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
+MISSING, SLOW, SHORT = "missing cables", "slow or narrow links", "hosts short of adapters"
+WRONG_RAIL = "adapters on the wrong rail"
+UNEVEN = "leaves with fewer uplinks"
+UNNAMED = "adapters with no host name"
+_LEAST_CABLED = 0.5  # If this share of the switch pairs between two tiers is cabled, all are meant to be.
+_LEAST_ON_RAIL = 0.7  # If this share of the adapters is on its rail, the fabric is meant to have rails.
+
+
+class _Auditor:
+    """Finds flaws by comparing each part with what is usual in the same fabric."""
+
+    def __init__(self, site: Site, placed: Placed) -> None:
+        self._site, self._placed = site, placed
+        level = placed.level
+        self._trunks = [
+            c if level[c.start] <= level[c.switch] else c._replace(start=c.switch, switch=c.start)
+            for c in placed.trunks
+        ]
+        rates = _grouped((self._tier(c), c.rate_bytes_per_s) for c in (*placed.adapters, *self._trunks))
+        self._rates = {tier: most_common(own) for tier, own in rates.items()}
+        self._missing = list(self._missing_cables())
+        self._wrong_rail = self._on_the_wrong_rail()
+
+    def _tier(self, cable: Cable) -> int:
+        """Return the level of a cable's lower end, which is -1 for a host."""
+        return -1 if cable.start in self._placed.slots else self._placed.level[cable.start]
+
+    def flaws(self) -> dict[str, list[str]]:
+        """Return the places of each kind of flaw that the fabric has."""
+        slow = []
+        for cable in (*self._placed.adapters, *self._trunks):
+            if cable.rate_bytes_per_s < self._rates[self._tier(cable)]:
+                lanes = f", {cable.lanes}x" if cable.lanes else ""
+                gbps = cable.rate_bytes_per_s * 8 / 1e9
+                slow.append(f"{cable.start}->{cable.switch} ({gbps:g} Gb/s{lanes})")
+        adapters = {host: sum(map(bool, slots)) for host, slots in self._placed.slots.items()}
+        usual = most_common(adapters.values())
+        fewer_uplinks = Counter(cable.start for cable in self._missing_uplinks(self._trunks))
+        places = {
+            MISSING: [f"{cable.start}->{cable.switch}" for cable in self._missing],
+            SLOW: slow,
+            SHORT: [f"{host} ({count} of {usual})" for host, count in adapters.items() if count < usual],
+            WRONG_RAIL: [f"{cable.start}/{cable.adapter}" for cable in self._wrong_rail],
+            UNEVEN: [f"{leaf} ({count} fewer)" for leaf, count in fewer_uplinks.items()],
+            UNNAMED: [f"{cable.start} on {cable.switch}" for cable in self._site.unnamed],
+        }
+        return {kind: where for kind, where in places.items() if where}
+
+    def _missing_cables(self) -> Iterator[Cable]:
+        """Yield the cables that are missing between two tiers that are otherwise fully connected."""
+        import networkx as nx
+
+        level = self._placed.level
+        upward = (cable for cable in self._trunks if level[cable.start] < level[cable.switch])
+        for tier, cables in _grouped((level[cable.start], cable) for cable in upward).items():
+            counts = Counter(cable[:2] for cable in cables)
+            for pod in nx.connected_components(nx.Graph(list(counts))):
+                lower = sorted(name for name in pod if level[name] == tier)
+                upper = sorted(pod.difference(lower))
+                present = [counts[pair] for pair in product(lower, upper) if counts[pair]]
+                if len(present) < _LEAST_CABLED * len(lower) * len(upper):
+                    continue
+                # A leaf may spread its cables unevenly on purpose, so only a low total counts as missing.
+                totals = {first: sum(counts[first, second] for second in upper) for first in lower}
+                per_pair, usual_total = most_common(present), most_common(totals.values())
+                for first in (name for name in lower if totals[name] < usual_total):
+                    spines = [s for s in upper for _ in range(per_pair - counts[first, s])]
+                    for spine in spines[: usual_total - totals[first]]:
+                        yield Cable(first, spine, self._rates[tier])
+
+    def _missing_uplinks(self, trunks: Sequence[Cable]) -> Iterator[Cable]:
+        """Yield the cables that would bring each leaf up to the usual number, on the spines that it has."""
+        uplinks = _grouped((cable.start, cable) for cable in trunks if self._placed.level[cable.start] == 0)
+        for own in uplinks.values():
+            yield from islice(cycle(own), max(most_common(map(len, uplinks.values())) - len(own), 0))
+
+    def _on_the_wrong_rail(self) -> list[Cable]:
+        """If each leaf mostly serves one slot of its hosts, return the adapters that are in other slots."""
+        cabled = [(slot, c) for slots in self._placed.slots.values() for slot, c in enumerate(slots) if c]
+        rail = {
+            leaf: most_common(slots)
+            for leaf, slots in _grouped((c.switch, slot) for slot, c in cabled).items()
+        }
+        strays = [cable for slot, cable in cabled if slot != rail[cable.switch]]
+        return strays if len(strays) <= (1 - _LEAST_ON_RAIL) * len(cabled) else []
+
+    def repaired(self, keep: Collection[str] = ()) -> Placed:
+        """Return the fabric with every kind of flaw repaired, except those to `keep`."""
+        trunks = self._trunks + ([] if MISSING in keep else self._missing)
+        trunks += [] if UNEVEN in keep else self._missing_uplinks(trunks)
+        strays = set(self._wrong_rail)
+        well_cabled = {
+            host: [None if c in strays else c for c in slots] for host, slots in self._placed.slots.items()
+        }
+        # `homes[leaf, slot]` is the leaf that this slot usually has, on hosts with an adapter on `leaf`.
+        on_one_host = Counter(
+            (other.switch, slot, cable.switch)
+            for slots in well_cabled.values()
+            for slot, cable in enumerate(slots)
+            for other in slots
+            if cable and other
+        )
+        homes = {(leaf, slot): home for (leaf, slot, home), _ in reversed(on_one_host.most_common())}
+
+        absent: dict[str, str] = {}  # each leaf that is added, and the leaf whose uplinks it copies
+
+        def fixed(host: str, slot: int, cable: Cable | None) -> Cable | None:
+            if (cable is None and SHORT not in keep) or (cable in strays and WRONG_RAIL not in keep):
+                found = [homes[c.switch, slot] for c in well_cabled[host] if c and (c.switch, slot) in homes]
+                cabled = (c.switch for c in (*well_cabled[host], *self._placed.slots[host]) if c)
+                if not found and (neighbour := next(cabled, None)):
+                    # The whole leaf is absent, so one like its neighbour is put in.
+                    found = [f"the leaf of slot {slot} beside {neighbour}"]
+                    absent[found[0]] = neighbour
+                if found:
+                    cable = (cable or Cable(host, "", self._rates[-1]))._replace(switch=most_common(found))
+            return cable and at_full_rate(cable)
+
+        def at_full_rate(cable: Cable) -> Cable:
+            rate = max(cable.rate_bytes_per_s, self._rates[self._tier(cable)])
+            return cable if SLOW in keep else cable._replace(rate_bytes_per_s=rate)
+
+        slots = {
+            host: [fixed(host, *pair) for pair in enumerate(own)] for host, own in self._placed.slots.items()
+        }
+        trunks = list(map(at_full_rate, trunks))
+        uplinks = _grouped((cable.start, cable) for cable in trunks)
+        trunks += [c._replace(start=leaf) for leaf, like in absent.items() for c in uplinks.get(like, ())]
+        level = {**self._placed.level, **{leaf: self._placed.level[like] for leaf, like in absent.items()}}
+        return replace(self._placed, slots=slots, trunks=trunks, level=level)
+
+
+def _grouped(pairs: Iterable[tuple[_K, _V]]) -> dict[_K, list[_V]]:
+    groups: dict[_K, list[_V]] = defaultdict(list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return groups
+
 
 _SIZE_BYTES = 16.0 * 2**30
 _COLLECTIVES = ("all-reduce", "all-to-all")
@@ -38,9 +182,8 @@ def audit(cluster: Cluster) -> list[AuditFinding] | None:
     site = cluster.topology.site
     if site is None or cluster.placed is None or not site.has_rates:
         return None
-    audited, places = Audit(site, cluster.placed), defaultdict[str, list[str]](list)
-    for kind, where in audited.flaws():
-        places[kind].append(where)
+    audited = _Auditor(site, cluster.placed)
+    places = audited.flaws()
     costly = frozenset(places.keys() - {UNNAMED})
 
     @cache
@@ -80,20 +223,11 @@ def audit_in_words(findings: Sequence[AuditFinding]) -> str:
 
 
 def audit_table(findings: Sequence[AuditFinding]) -> Table:
-    def cost(share: float | None, kind: str) -> str:
-        if share is None:
-            return "left out" if kind == UNNAMED else "cannot run"
-        return f"{share:+z.1%}"
-
-    rows = [
-        [
-            finding.kind,
-            f"{finding.count:,}",
-            cost(finding.all_reduce_cost, finding.kind),
-            cost(finding.all_to_all_cost, finding.kind),
-            finding.where[0] if finding.where else "",
-        ]
-        for finding in findings
-    ]
+    rows = []
+    for found in findings:
+        no_cost = "left out" if found.kind == UNNAMED else "cannot run"
+        shares = found.all_reduce_cost, found.all_to_all_cost
+        costs = [no_cost if share is None else f"{share:+z.1%}" for share in shares]
+        rows.append([found.kind, f"{found.count:,}", *costs, found.where[0] if found.where else ""])
     title = f"The fabric's flaws, and the time that each kind adds at {format_size(_SIZE_BYTES)}"
     return Table(title, ["flaw", "count", "all-reduce", "all-to-all", "such as"], rows)

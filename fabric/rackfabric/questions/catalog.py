@@ -32,18 +32,14 @@ def list_shipped() -> dict[str, dict[str, str]]:
     >>> list_shipped()["collectives"]["all-to-all"]
     'direct, hierarchical'
     """
-    topologies = {name: read_toml(shipped.find("topologies", name)) for name in shipped.names("topologies")}
-    scenarios = {name: read_toml(shipped.find("scenarios", name)) for name in shipped.names("scenarios")}
-    studies = {name for name, table in scenarios.items() if any(key in table for key in STUDY_TABLES)}
-    return {
-        "topologies": {name: table.get("description", "") for name, table in topologies.items()},
-        "scenarios": {
-            name: table.get("title", "") for name, table in scenarios.items() if name not in studies
-        },
-        "studies": {name: table.get("title", "") for name, table in scenarios.items() if name in studies},
-        "models": {
-            name: f"{read_model(name).parameters / 1e9:,.1f} billion parameters" for name in model_names()
-        },
+    topologies = {path.stem: read_toml(path).get("description", "") for path in _shipped_files("topologies")}
+    catalog: dict[str, dict[str, str]] = {"topologies": topologies, "scenarios": {}, "studies": {}}
+    for path in _shipped_files("scenarios"):
+        tables = read_toml(path)
+        kind = "studies" if tables.keys() & STUDY_TABLES else "scenarios"
+        catalog[kind][path.stem] = tables.get("title", "")
+    return catalog | {
+        "models": {n: f"{read_model(n).parameters / 1e9:,.1f} billion parameters" for n in model_names()},
         "collectives": {name: ", ".join(algorithms) for name, algorithms in BUILDERS.items()},
     }
 

@@ -42,6 +42,9 @@ _SPELLINGS = {
     "ll128": "LL128",
     "nic": "NIC",
 }
+_SETTING_COLUMNS = ("setting", "value", "status", "source")
+# A program may ask many questions of one cluster, and these charts are the same in every answer.
+_CACHED_CHARTS: WeakKeyDictionary[Cluster, dict[Callable[[Cluster], Chart], Chart]] = WeakKeyDictionary()
 
 
 def setting_in_words(key: str) -> str:
@@ -52,11 +55,6 @@ def setting_in_words(key: str) -> str:
     for plain, written in _SPELLINGS.items():
         words = re.sub(rf"\b{plain}\b", written, words)
     return f"{words} time" if key.endswith(("_step", "_message")) else words
-
-
-_SETTING_COLUMNS = ("setting", "value", "status", "source")
-# A program may ask many questions of one cluster, and these charts are the same in every answer.
-_CACHED_CHARTS: WeakKeyDictionary[Cluster, dict[Callable[[Cluster], Chart], Chart]] = WeakKeyDictionary()
 
 
 def where(cluster: Cluster) -> str:
@@ -121,17 +119,8 @@ def _caveats(cluster: Cluster) -> Iterator[str]:
 
 def setting_rows(cluster: Cluster) -> list[Row]:
     """Return each setting that the topology gives, with its source and its status, such as "assumed"."""
-    return [
-        {
-            "setting": key,
-            "value": figure.value,
-            "status": figure.status,
-            "source": figure.source,
-            "range": figure.range,
-        }
-        for key, figure in cluster.topology.figures.items()
-        if not is_label(key)
-    ]
+    figures = cluster.topology.figures
+    return [{"setting": key, **dict(figure)} for key, figure in figures.items() if not is_label(key)]
 
 
 def settings_table(title: str, rows: list[Row]) -> Table:

@@ -195,9 +195,7 @@ def _points(
     [placed] = place_jobs(planner.cluster, [sweep])
     jobs = [replace(placed, tasks=[task]) for task in placed.tasks]
     members = gpus[np.array(groups)] if groups else gpus[None, :]
-    bound_s_per_byte = cache(
-        partial(planner.bounds.bound_s, collective, members, in_switch=planner.in_switch)
-    )
+    s_per_byte = cache(partial(planner.bounds.bound_s, collective, members, in_switch=planner.in_switch))
     points = []
     for job, run in zip(jobs, _run_each(planner, jobs), strict=True):
         assert run.plan

@@ -71,11 +71,8 @@ class Description(Result):
     @property
     def rows(self) -> list[Row]:
         """One row of the single figures, with the bill's totals."""
-        row = {
-            key: value
-            for key, value in vars(self).items()
-            if not isinstance(value, dict | Bill) and key != "audit"
-        }
+        row = {key: value for key, value in vars(self).items() if not isinstance(value, dict | Bill)}
+        del row["audit"]
         totals = ("cost", "power_w", "total_cost", "total_power_w")
         return [row | {key: self.materials and getattr(self.materials, key) for key in totals}]
 
@@ -176,20 +173,11 @@ def graphml_text(cluster: Cluster) -> str:
 
 def _answer(cluster: Cluster, found: Description, prices: Prices, detail: Detail) -> Answer:
     settings, sources, bill = setting_rows(cluster), dict(cluster.topology.sources), found.materials
-    flaws, rates, faults = (
-        audit_table(found.audit or []),
-        _rates_table(cluster, found),
-        _faults_table(cluster),
-    )
-    tables = [
-        flaws,
-        rates,
-        _parts_table(cluster, found),
-        *([bill_table(bill)] if bill else []),
-        faults,
-        settings_table("Where each figure comes from", settings),
-        Table("Sources", ["key", "source"], list(sources.items())),
-    ]
+    flaws, rates = audit_table(found.audit or []), _rates_table(cluster, found)
+    faults = _faults_table(cluster)
+    tables = [flaws, rates, _parts_table(cluster, found), *([bill_table(bill)] if bill else []), faults]
+    tables.append(settings_table("Where each figure comes from", settings))
+    tables.append(Table("Sources", ["key", "source"], list(sources.items())))
     return Answer(
         title=f"{counted(found.gpus, 'GPU')} in {where(cluster)}. {cluster.settings.description}".strip(),
         finding=_finding(found, prices) if found.audit is None else [audit_in_words(found.audit)],

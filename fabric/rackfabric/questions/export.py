@@ -19,6 +19,7 @@ from rackfabric.questions.scenario.source import ClusterChoice, ScenarioSource, 
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import Stage, Wiring
 
+_TOO_MANY_FLOWS = f"this is over the limit of {limits.MAX_EXPORTED_FLOWS:,} flows. Export a smaller case."
 _Flows = list[tuple[int, int, int]]  # each a source host, a target host and bytes
 _Phase = tuple[_Flows, list[int]]  # with the number of the phase that it waits for, if any
 
@@ -67,12 +68,6 @@ def export_htsim(
     return [Path(folder) / name for name in files]
 
 
-def _too_many_flows() -> InputError:
-    return InputError(
-        f"this is over the limit of {limits.MAX_EXPORTED_FLOWS:,} flows. Export a smaller case."
-    )
-
-
 def _fabric(cluster: Cluster) -> tuple[Ints, str]:
     """Return each GPU's host, which htsim numbers leaf by leaf, and the text of the .topo file."""
     wiring, scale_out, stages = cluster.wiring, cluster.settings.scale_out, []
@@ -87,15 +82,14 @@ def _fabric(cluster: Cluster) -> tuple[Ints, str]:
         raise no_htsim_form("it has faults")
     if scale_out.ports_per_plane > 1:
         raise no_htsim_form("a NIC has several ports in a plane")
-    port_rate = scale_out.nic_rate / scale_out.ports_per_nic
     nic_holder = wiring.nic_holder(np.arange(cluster.gpus))
     holders = np.unique(nic_holder)
     host = np.empty(cluster.gpus, np.int64)
     host[holders[np.argsort(stages[0].upper[holders, 0], kind="stable")]] = np.arange(len(holders))
-    return host[nic_holder], fat_tree_text(len(holders), _tiers(wiring, stages, port_rate))
+    return host[nic_holder], fat_tree_text(len(holders), _tiers(wiring, stages, scale_out.port_rate))
 
 
-def _tiers(wiring: Wiring, stages: Sequence[Stage], rate_bytes_per_s: float) -> list[Tier]:
+def _tiers(wiring: Wiring, stages: Sequence[Stage], bytes_per_s: float) -> list[Tier]:
     """Return the tiers of switches from the leaves up. All switches of a tier must be cabled alike."""
     tiers, uplinks = [], 0
     for stage in reversed(stages):
@@ -107,9 +101,7 @@ def _tiers(wiring: Wiring, stages: Sequence[Stage], rate_bytes_per_s: float) -> 
             raise no_htsim_form(
                 "its switches have unequal numbers of cables. Try a number of GPUs that is a power of two"
             )
-        tiers.append(
-            Tier(int(downlinks[0]), uplinks, int(bundle_sizes[0]), rate_bytes_per_s, stage.latency_s)
-        )
+        tiers.append(Tier(int(downlinks[0]), uplinks, int(bundle_sizes[0]), bytes_per_s, stage.latency_s))
         uplinks = int(cables.sum(axis=1).max())
     return tiers[::-1]
 
@@ -127,7 +119,7 @@ def _phases(prepared: Prepared, host: Ints) -> list[_Phase]:
                 phases.append((flows, last))
                 last, flow_count = [len(phases) - 1], flow_count + len(flows)
             if flow_count > limits.MAX_EXPORTED_FLOWS:
-                raise _too_many_flows()
+                raise InputError(_TOO_MANY_FLOWS)
             ends_with[number] = last
     return phases
 
@@ -140,7 +132,7 @@ def _flows(cluster: Cluster, host: Ints, task: TaskRun) -> Iterator[_Flows]:
         for phase in task.plan.phases:
             legs = [leg for leg in phase.load.phase.legs if not isinstance(leg.pattern, ThroughSwitch)]
             if sum(leg.pattern.count for leg in legs) > 2 * limits.MAX_EXPORTED_FLOWS:
-                raise _too_many_flows()
+                raise InputError(_TOO_MANY_FLOWS)
             listed = [part.scaled(leg.times) for leg in legs for part in leg.pattern.listed()]  # type: ignore[union-attr]
             pairs = Pairs.joined(listed or [Pairs.of(0, 0, 0.0)])
             crosses = cluster.domain[pairs.source] != cluster.domain[pairs.target]

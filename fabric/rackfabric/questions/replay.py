@@ -16,7 +16,7 @@ from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
-from rackfabric.view.table import Table
+from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted
 from rackfabric.workloads.options import ReplayOptions
 from rackfabric.workloads.replay import Replay, ReplayResult
@@ -25,7 +25,7 @@ _TASKS_NOT_DRAWN = ("host", "recv", "unknown")
 
 
 class _ReplayKeywords(ReplayOptions, EngineOptions, PlotOptions):
-    pass
+    """The keywords of `replay`."""
 
 
 @takes_options
@@ -48,9 +48,8 @@ def replay(cluster: Cluster, trace: str | Path, **options: Unpack[_ReplayKeyword
     >>> replay(load_cluster("a100"), "traces/").predicted_s  # doctest: +SKIP
     """
     workload, cluster = Replay(trace, **pick(ReplayOptions, options)), as_cluster(cluster)
-    return replay_with_answer(
-        cluster, workload, options, Detail.for_python(options["all_plots"], cluster.gpus)
-    )
+    detail = Detail.for_python(options["all_plots"], cluster.gpus)
+    return replay_with_answer(cluster, workload, options, detail)
 
 
 def racks_needed(cluster: Cluster, workload: Replay) -> int | None:
@@ -80,7 +79,8 @@ def _answer(result: ReplayResult, cluster: Cluster, detail: Detail) -> Answer:
     rows = [[name, "-" if time_s is None else format_time(time_s)] for name, time_s in times_s.items()]
     tables = [Table("Times", ["", "time"], rows)]
     if result.transfers:
-        tables.append(_transfers_table(result))
+        columns = ["kind", "count", "size in all", "time"]
+        tables.append(Table("A rank's transfers", columns, list(map(_transfer_cells, result.transfers))))
     return Answer(
         title=f"{Path(result.trace).name} on {counted(result.ranks, 'GPU')} in {where(cluster)}",
         finding=_finding(result),
@@ -93,17 +93,9 @@ def _answer(result: ReplayResult, cluster: Cluster, detail: Detail) -> Answer:
     )
 
 
-def _transfers_table(result: ReplayResult) -> Table:
-    rows = [
-        [
-            kind["name"],
-            f"{kind['count']:,.4g}",
-            format_size(float(f"{kind['size_bytes']:.4g}")),
-            format_time(kind["time_s"]),
-        ]
-        for kind in result.transfers
-    ]
-    return Table("A rank's transfers", ["kind", "count", "size in all", "time"], rows)
+def _transfer_cells(kind: Row) -> list[str]:
+    size = format_size(float(f"{kind['size_bytes']:.4g}"))
+    return [kind["name"], f"{kind['count']:,.4g}", size, format_time(kind["time_s"])]
 
 
 def _finding(result: ReplayResult) -> list[str]:

@@ -4,9 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rackfabric.base import limits
-from rackfabric.base.arrays import SLICE_LENGTH, Floats, Ints, RunLengthArray, distinct_pairs, expand, offsets
-from rackfabric.base.errors import InputError
+from rackfabric.base.arrays import SLICE_LENGTH, Floats, Ints, RunLengthArray, distinct_pairs, expand
 from rackfabric.topology.wiring import NIC, Bundles, Links, Nodes, Stage
 
 
@@ -37,7 +35,7 @@ class WiringBuilder:
     ) -> Stage:
         """Join lower node `first_lower + i` to `upper[i, j]` with `cables[i, j]` duplex cables.
 
-        The rate is that of all the cables, or of each.
+        `rate_bytes_per_s` is one rate for every cable, or an array with one for each.
         """
         stage = Stage(tier, first_lower, upper, self.bundle_count, latency_s)
         rows, lanes = upper.shape
@@ -62,27 +60,38 @@ class WiringBuilder:
         tiers = np.broadcast_to(np.int8(tier), upper.size)
         up, down = (range(self.link_count + n, self.link_count + n + len(port)) for n in (0, len(port)))
         self._add(Bundles(lower, upper.ravel(), tiers, latencies_s, count), rates, down, port)
-        self._add(
-            Bundles(upper.ravel(), lower, tiers, latencies_s, count),
-            rates,
-            up,
-            np.broadcast_to(-1, len(port)),
-        )
+        no_port = np.broadcast_to(-1, len(port))  # A cable is named after its lower end.
+        self._add(Bundles(upper.ravel(), lower, tiers, latencies_s, count), rates, up, no_port)
         return stage
 
-    def add_graph(self, bundles: Bundles, rate_bytes_per_s: Floats) -> None:
+    def add_links(
+        self, source: Ints, target: Ints, tier: Ints | int, bytes_per_s: Floats | float, latency_s: Floats
+    ) -> int:
+        """Add directed links in any order, and return the number of bundles that they form.
+
+        Parallel links keep their order, and take the longest of their latencies.
+        """
+        starts, ends, bundle = distinct_pairs(source, target)
+        tiers, latencies_s = np.empty(len(starts), np.int8), np.zeros(len(starts))
+        tiers[bundle] = tier
+        np.maximum.at(latencies_s, bundle, latency_s)
+        bundles = Bundles(starts, ends, tiers, RunLengthArray.of(latencies_s), np.bincount(bundle))
+        self.add_bundles(
+            bundles, np.broadcast_to(bytes_per_s, len(bundle))[np.argsort(bundle, kind="stable")]
+        )
+        return len(starts)
+
+    def add_bundles(self, bundles: Bundles, rate_bytes_per_s: Floats) -> None:
         """Add bundles sorted by source. A link's reverse is at the same index in the opposite bundle."""
         bundle, nth = expand(bundles.link_count)
         source, target = bundles.source[bundle], bundles.target[bundle]
         pair = distinct_pairs(np.minimum(source, target), np.maximum(source, target))[2]
         cable = distinct_pairs(pair, nth)[2]
         link = np.arange(len(bundle))
-        both = np.bincount(cable, weights=link).astype(np.int64)[cable]
-        reverse = np.where(np.bincount(cable)[cable] == 2, both - link, link)
-        self.add(bundles, rate_bytes_per_s, reverse, port=link - np.searchsorted(source, source))
-
-    def add(self, bundles: Bundles, rate_bytes_per_s: Floats, reverse: Ints, port: Ints) -> None:
-        self._add(bundles, RunLengthArray.of(rate_bytes_per_s), reverse + self.link_count, port)
+        sum_of_both = np.bincount(cable, weights=link).astype(np.int64)[cable]
+        reverse = self.link_count + np.where(np.bincount(cable)[cable] == 2, sum_of_both - link, link)
+        port = link - np.searchsorted(source, source)
+        self._add(bundles, RunLengthArray.of(rate_bytes_per_s), reverse, port)
 
     def _add(
         self, bundles: Bundles, rate_bytes_per_s: RunLengthArray, reverse: Ints | range, port: Ints
@@ -93,13 +102,14 @@ class WiringBuilder:
         self.link_count += len(port)
 
     def finish(self) -> tuple[tuple[Nodes, ...], Bundles, Links]:
-        b, (rates, reverses, ports) = self._bundles, zip(*self._links, strict=True)
+        """Join the tiers into whole arrays. They are filled piece by piece, to keep the peak memory low."""
+        added, (rates, reverses, ports) = self._bundles, zip(*self._links, strict=True)
         bundles = Bundles(
-            np.concatenate([x.source for x in b], dtype=np.int32),
-            np.concatenate([x.target for x in b], dtype=np.int32),
-            np.concatenate([x.tier for x in b], dtype=np.int8),
-            RunLengthArray.joined([x.latency_s for x in b]),
-            np.concatenate([x.link_count for x in b], dtype=np.int32),
+            np.concatenate([part.source for part in added], dtype=np.int32),
+            np.concatenate([part.target for part in added], dtype=np.int32),
+            np.concatenate([part.tier for part in added], dtype=np.int8),
+            RunLengthArray.joined([part.latency_s for part in added]),
+            np.concatenate([part.link_count for part in added], dtype=np.int32),
         )
         bundle, reverse, first = np.empty(self.link_count, np.int32), np.empty(self.link_count, np.int32), 0
         for own in reverses:
@@ -114,16 +124,3 @@ class WiringBuilder:
         port: Ints = np.concatenate(ports, dtype="i2" if fits_16_bits else "i4")
         links = Links(bundle, RunLengthArray.joined(rates), reverse, port)
         return tuple(self.nodes), bundles, links
-
-
-def check_link_count(links: int) -> None:
-    if links > limits.MAX_LINKS:
-        raise InputError(
-            f"this cluster has at least {links:,} links, over the limit of {limits.MAX_LINKS:,}. "
-            "Use fewer racks, links or NIC ports."
-        )
-
-
-def evenly(total: int, parts: int) -> Ints:
-    """Return `parts` whole numbers that add up to `total` and differ by at most 1."""
-    return np.diff(offsets(np.full(parts, total)) // parts)

@@ -35,22 +35,15 @@ def add_clos(builder: WiringBuilder, out: ScaleOut, halls: Halls, racks: int, sl
     pod_of_leaf = (np.arange(planes)[:, None] * pods + used // leaves_in_pod).ravel()
     first_leaf = builder.nodes[-1].first
     first_spine = builder.add_nodes("spine", "plane", np.full(planes, pods * spines))
-    uplinks = builder.add_stage(
-        LEAF_SPINE,
-        first_leaf,
-        first_spine + pod_of_leaf[:, None] * spines + np.arange(spines),
-        plane.spine_cables[np.tile(used % leaves_in_pod, planes)],
-        out.nic_rate / out.ports_per_nic,
-        switch_hop_s(out, out.spine_cable),
-    )
-    stages.append(uplinks)
+    upper = first_spine + pod_of_leaf[:, None] * spines + np.arange(spines)
+    cables = plane.spine_cables[np.tile(used % leaves_in_pod, planes)]
+    hop_s = switch_hop_s(out, out.spine_cable)
+    stages.append(builder.add_stage(LEAF_SPINE, first_leaf, upper, cables, out.port_rate, hop_s))
     if plane.cores:
         stages.append(_add_upper_tier(builder, out, SPINE_CORE, plane.cores, plane.pods, out.core_cable))
     if plane.borders:
-        legs_m = hall_legs_m(out, halls)
-        borders = _add_upper_tier(
-            builder, out, BETWEEN_HALLS, plane.borders, halls.count, sum(legs_m[:2]) / 2
-        )
+        leg_m = _mean_leg_m(out, halls)
+        borders = _add_upper_tier(builder, out, BETWEEN_HALLS, plane.borders, halls.count, leg_m)
         stages.append(replace(borders, shared_by=len(used) // halls.count))
     while len(stages) > 1:
         above = stages.pop()
@@ -59,18 +52,22 @@ def add_clos(builder: WiringBuilder, out: ScaleOut, halls: Halls, racks: int, sl
 
 
 def hall_legs_m(out: ScaleOut, halls: Halls) -> list[float]:
-    """Return the fibre from each hall to the border switches.
+    """Return the length of the fibre from each hall to the border switches.
 
-    With two halls these stand in the first, so that a path has one long fibre. With more, they stand midway.
+    With two halls the switches stand in the first, so a path has one long fibre. With more, they are midway.
     """
     if halls.count == 2:
         return [min(out.spine_cable, halls.distance), halls.distance]
     return [halls.distance / 2] * halls.count
 
 
+def _mean_leg_m(out: ScaleOut, halls: Halls) -> float:
+    return sum(hall_legs_m(out, halls)[:2]) / 2
+
+
 def between_halls_s(out: ScaleOut, halls: Halls) -> float:
     """Return the latency that a path gains by leaving its hall."""
-    return 2 * switch_hop_s(out, sum(hall_legs_m(out, halls)[:2]) / 2)
+    return 2 * switch_hop_s(out, _mean_leg_m(out, halls))
 
 
 def clos_cables(out: ScaleOut, halls: Halls, racks: int, slots: int) -> int:
@@ -88,33 +85,23 @@ def add_leaves(builder: WiringBuilder, out: ScaleOut, leaf_of_gpu: Ints, leaves:
     is_cabled = builder.nodes[0].numbers % out.gpus_per_nic == 0
     leaves = leaves or int(leaf_of_gpu.max()) + 1
     first = builder.add_nodes("leaf", "plane", np.full(out.plane_count, leaves))
-    return builder.add_stage(
-        NIC,
-        0,
-        first + np.arange(out.plane_count) * leaves + leaf_of_gpu[:, None],
-        out.ports_per_plane * is_cabled[:, None],
-        out.nic_rate / out.ports_per_nic,
-        nic_hop_s(out),
-    )
+    upper = first + np.arange(out.plane_count) * leaves + leaf_of_gpu[:, None]
+    cables = out.ports_per_plane * is_cabled[:, None]
+    return builder.add_stage(NIC, 0, upper, cables, out.port_rate, nic_hop_s(out))
 
 
 def _add_upper_tier(
     builder: WiringBuilder, out: ScaleOut, tier: int, upper_tier: UpperTier, joined: int, cable_m: float
 ) -> Stage:
-    """Add the switches that join every `joined` pods or halls, whose top switches were added last."""
-    tops = builder.nodes[-1]
-    part, position = np.divmod(np.arange(len(tops)), len(upper_tier.switch))
-    in_a_plane = len(tops) // len(upper_tier.switch) // joined // out.plane_count * upper_tier.switches
+    """Add the switches that join every `joined` pods or halls, whose own highest tier was added last."""
+    below = builder.nodes[-1]
+    pod_or_hall, position = np.divmod(np.arange(len(below)), len(upper_tier.switch))
+    per_plane = len(below) // len(upper_tier.switch) // joined // out.plane_count * upper_tier.switches
     role = "core" if tier == SPINE_CORE else "border"
-    first = builder.add_nodes(role, "plane", np.full(out.plane_count, in_a_plane))
-    return builder.add_stage(
-        tier,
-        tops.first,
-        first + (part // joined)[:, None] * upper_tier.switches + upper_tier.switch[position],
-        upper_tier.cables[position],
-        out.nic_rate / out.ports_per_nic,
-        switch_hop_s(out, cable_m),
-    )
+    first = builder.add_nodes(role, "plane", np.full(out.plane_count, per_plane))
+    upper = first + (pod_or_hall // joined)[:, None] * upper_tier.switches + upper_tier.switch[position]
+    hop_s = switch_hop_s(out, cable_m)
+    return builder.add_stage(tier, below.first, upper, upper_tier.cables[position], out.port_rate, hop_s)
 
 
 def nic_hop_s(out: ScaleOut) -> float:

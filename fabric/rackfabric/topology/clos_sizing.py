@@ -17,11 +17,10 @@ import numpy as np
 
 from rackfabric.base.arrays import Ints, expand, offsets
 from rackfabric.base.errors import InputError
-from rackfabric.topology.builder import evenly
 from rackfabric.topology.settings import Halls, ScaleOut
 
 _T = TypeVar("_T")
-_SLACK = 1e-9  # so that a ratio such as 7:3 does not lose a port to rounding
+_ROUNDING = 1e-9  # so that a ratio such as 7:3 does not lose a port to rounding
 
 
 class DoesNotFitError(Exception):
@@ -29,7 +28,7 @@ class DoesNotFitError(Exception):
 
 
 class UpperTier(NamedTuple):
-    """A tier that joins pods or halls. Top switch i of each has `cables[i, j]` to `switch[i, j]`."""
+    """A tier that joins pods or halls. In each of them, top switch i has `cables[i, j]` to `switch[i, j]`."""
 
     switch: Ints
     cables: Ints
@@ -51,7 +50,7 @@ class Plane:
 
     def leaves(self, racks: int) -> Ints:
         """Return racks x slots of the leaves of a hall, numbered pod after pod."""
-        pod, rack_in_pod = expand(evenly(racks, self.pods))
+        pod, rack_in_pod = expand(_split_evenly(racks, self.pods))
         leaves: Ints = pod[:, None] * len(self.spine_cables) + self.leaf_in_pod[rack_in_pod]
         return leaves
 
@@ -59,11 +58,11 @@ class Plane:
 def size_plane(out: ScaleOut, halls: Halls, racks: int, slots: int) -> Plane:
     """Return the plane for a cluster's racks, or raise InputError with what would fit."""
     rails = slots if out.design == "rail-only" else 1
-    return size_or_explain(
-        lambda own, count: _size(own, halls, ceil(count / halls.count), slots // rails),
-        out,
-        out.built_for_racks or racks,
-    )
+
+    def size(out: ScaleOut, racks: int) -> Plane:
+        return _size(out, halls, ceil(racks / halls.count), slots // rails)
+
+    return size_or_explain(size, out, out.built_for_racks or racks)
 
 
 def size_or_explain(size: Callable[[ScaleOut, int], _T], out: ScaleOut, racks: int) -> _T:
@@ -79,26 +78,28 @@ def size_or_explain(size: Callable[[ScaleOut, int], _T], out: ScaleOut, racks: i
     try:
         return size(out, racks)
     except DoesNotFitError as error:
-        ways = "; or ".join(_what_would_fit(fits, out, racks)) or "only another design or oversubscription"
+        remedies = (
+            "; or ".join(_what_would_fit(fits, out, racks)) or "only another design or oversubscription"
+        )
         raise InputError(
             f"the {out.design} design cannot be wired for {_racks(racks)} on {out.switch_ports}-port "
-            f"switches: {error}. What would fit: {ways}."
+            f"switches: {error}. What would fit: {remedies}."
         ) from None
 
 
 def _what_would_fit(fits: Callable[..., bool], out: ScaleOut, racks: int) -> list[str]:
     unset = "leaving scale_out.tiers and scale_out.pods unset"
-    ways = [unset] if fits(racks, tiers=None, pods=None) else []
+    remedies = [unset] if fits(racks, tiers=None, pods=None) else []
     fewest = out.pods or 1
     most = fewest - 1 + bisect_left(range(fewest, racks), True, key=lambda n: not fits(n))
     if most == fewest:
-        ways.append(_racks(most))
+        remedies.append(_racks(most))
     elif most > fewest:
-        ways.append(f"{fewest if fewest > 1 else 'up'} to {_racks(most)}")
+        remedies.append(f"{fewest if fewest > 1 else 'up'} to {_racks(most)}")
     larger = [2**k for k in range(2, 13) if 2**k > out.switch_ports]
     ports = next((n for n in larger if fits(racks, switch_ports=n)), None)
-    if ports or ways:
-        return [*ways, f"scale_out.switch_ports={ports}"] if ports else ways
+    if ports or remedies:
+        return [*remedies, f"scale_out.switch_ports={ports}"] if ports else remedies
     ports = next((n for n in larger if fits(racks, switch_ports=n, tiers=None, pods=None)), None)
     return [f"{unset}, with scale_out.switch_ports={ports}"] if ports else []
 
@@ -140,7 +141,7 @@ def _size(out: ScaleOut, halls: Halls, racks: int, slots: int) -> Plane:
         plane = _three_tiers(out, racks, slots, top_ports)
     if halls.count == 1:
         return plane
-    leaving = _cables_leaving(plane, ceil(ports / halls.ratio - _SLACK), top_ratio)
+    leaving = _cables_leaving(plane, ceil(ports / halls.ratio - _ROUNDING), top_ratio)
     return replace(plane, borders=_packed_upper_tier(leaving, out.radix // halls.count))
 
 
@@ -149,9 +150,9 @@ def _cables_leaving(plane: Plane, total: int, top_ratio: float) -> Ints:
     downlinks = plane.spine_cables.sum(axis=0)
     if plane.cores:
         downlinks = plane.pods * np.bincount(plane.cores.switch.ravel(), plane.cores.cables.ravel())
-    top, nth = expand(np.ceil(downlinks / top_ratio - _SLACK).astype(np.int64))
-    first_served = np.argsort((nth + 0.5) / downlinks[top], kind="stable")
-    return np.bincount(top[first_served[:total]], minlength=len(downlinks))
+    top, nth = expand(np.ceil(downlinks / top_ratio - _ROUNDING).astype(np.int64))
+    order = np.argsort((nth + 0.5) / downlinks[top], kind="stable")
+    return np.bincount(top[order[:total]], minlength=len(downlinks))
 
 
 def _three_tiers(out: ScaleOut, racks: int, slots: int, core_ports: int) -> Plane:
@@ -169,24 +170,24 @@ def _three_tiers(out: ScaleOut, racks: int, slots: int, core_ports: int) -> Plan
     if pods > core_ports:
         raise DoesNotFitError(f"it takes {pods:,} pods, and a core switch has {core_ports} ports")
     plane = _pod(out, racks_in_pod, slots, leaves, pods, downlinks)
-    uplinks = np.ceil(plane.spine_cables.sum(axis=0) / out.spine_ratio - _SLACK).astype(np.int64)
+    uplinks = np.ceil(plane.spine_cables.sum(axis=0) / out.spine_ratio - _ROUNDING).astype(np.int64)
     upper_tier = _packed_upper_tier if out.striping == "packed" else _even_upper_tier
     return replace(plane, cores=upper_tier(uplinks, core_ports // pods))
 
 
-def _even_upper_tier(uplinks: Ints, room: int) -> UpperTier:
-    """Give each top switch of a pod its own switches above, each with `room` ports for one pod."""
-    each = [evenly(count, ceil(count / room)) for count in uplinks.tolist()]
+def _even_upper_tier(uplinks: Ints, ports_per_pod: int) -> UpperTier:
+    """Give each spine of a pod its own core switches. `uplinks` has the count of each spine."""
+    each = [_split_evenly(count, ceil(count / ports_per_pod)) for count in uplinks.tolist()]
     counts = np.array([len(cables) for cables in each])
     lane = np.arange(counts.max())
     switch = offsets(counts)[:-1, None] + np.minimum(lane, counts[:, None] - 1)
     return UpperTier(switch, np.array([np.pad(cables, (0, len(lane) - len(cables))) for cables in each]))
 
 
-def _packed_upper_tier(uplinks: Ints, room: int) -> UpperTier:
-    """Fill the fewest switches above, one after another, so that neighbouring top switches share them."""
+def _packed_upper_tier(uplinks: Ints, ports_per_pod: int) -> UpperTier:
+    """Fill the fewest upper switches one after another, so that neighbouring lower switches share them."""
     total, top = int(uplinks.sum()), expand(uplinks)[0]
-    switch = np.arange(total) * ceil(total / room) // total
+    switch = np.arange(total) * ceil(total / ports_per_pod) // total
     first = switch[np.minimum(offsets(uplinks)[:-1], total - 1)]
     lane = switch - first[top]
     cables = np.zeros((len(uplinks), int(lane.max()) + 1), np.int64)
@@ -197,17 +198,17 @@ def _packed_upper_tier(uplinks: Ints, room: int) -> UpperTier:
 
 def _pod(out: ScaleOut, racks: int, slots: int, leaves: int, pods: int, spine_downlinks: int) -> Plane:
     rack, slot = np.indices((racks, slots))
-    room = _gpus_on_a_leaf(out)
+    per_leaf = _slots_per_leaf(out)
     if out.design == "fat-tree":
-        whole_racks = leaves <= racks and room >= slots
+        whole_racks = leaves <= racks and per_leaf >= slots
         leaf = rack * leaves // racks if whole_racks else (rack * slots + slot) * leaves // (racks * slots)
-    elif room >= racks and ceil(slots / (room // racks)) <= leaves <= slots:
+    elif per_leaf >= racks and ceil(slots / (per_leaf // racks)) <= leaves <= slots:
         leaf = slot * leaves // slots
     else:
         leaf = (slot * racks + rack) * leaves // (racks * slots)
-    uplinks = ceil(np.bincount(leaf.ravel()).max() * out.ports_per_plane / out.leaf_ratio - _SLACK)
+    uplinks = ceil(np.bincount(leaf.ravel()).max() * out.ports_per_plane / out.leaf_ratio - _ROUNDING)
     if out.striping == "even":
-        cables = evenly(uplinks, ceil(uplinks / (spine_downlinks // leaves)))
+        cables = _split_evenly(uplinks, ceil(uplinks / (spine_downlinks // leaves)))
         return Plane(leaf, pods, np.tile(cables, (leaves, 1)))
     # Round-robin: each leaf starts at the spine where the leaf before it stopped.
     spines = ceil(leaves * uplinks / spine_downlinks)
@@ -216,20 +217,25 @@ def _pod(out: ScaleOut, racks: int, slots: int, leaves: int, pods: int, spine_do
 
 
 def _leaves_needed(out: ScaleOut, racks: int, slots: int) -> int:
-    room = _gpus_on_a_leaf(out)
+    per_leaf = _slots_per_leaf(out)
     if out.design != "fat-tree":
-        return ceil(racks * slots / room)
+        return ceil(racks * slots / per_leaf)
     # A top-of-rack leaf serves whole servers, or a part of one rack.
-    return ceil(racks / (room // slots)) if room >= slots else racks * ceil(slots / room)
+    return ceil(racks / (per_leaf // slots)) if per_leaf >= slots else racks * ceil(slots / per_leaf)
 
 
-def _gpus_on_a_leaf(out: ScaleOut) -> int:
-    room = _downlinks(out.radix, out.leaf_ratio) // out.ports_per_plane
-    if not room:
+def _slots_per_leaf(out: ScaleOut) -> int:
+    slots = _downlinks(out.radix, out.leaf_ratio) // out.ports_per_plane
+    if not slots:
         raise DoesNotFitError(f"at {out.leaf_ratio:g}:1 a leaf has no room for a GPU and an uplink")
-    return room
+    return slots
+
+
+def _split_evenly(total: int, parts: int) -> Ints:
+    """Return `parts` whole numbers that add up to `total` and differ by at most 1."""
+    return np.diff(offsets(np.full(parts, total)) // parts)
 
 
 def _downlinks(ports: int, ratio: float) -> int:
-    uplinks = floor(ports / (1 + ratio) + _SLACK)
-    return min(ports - uplinks, floor(uplinks * ratio + _SLACK))
+    uplinks = floor(ports / (1 + ratio) + _ROUNDING)
+    return min(ports - uplinks, floor(uplinks * ratio + _ROUNDING))

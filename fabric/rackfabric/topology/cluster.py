@@ -17,7 +17,7 @@ from rackfabric.base.options import ClusterOptions, takes_options
 from rackfabric.base.units import parse_numbers, parse_share, quoted
 from rackfabric.formats.fabrics import read_site
 from rackfabric.formats.fabrics.site import Site
-from rackfabric.topology.imported import torus, wire_graph
+from rackfabric.topology.graphs import to_networkx, torus, wire_graph
 from rackfabric.topology.parts import Parts, find_parts
 from rackfabric.topology.presets import Topology, flatten, read_topology
 from rackfabric.topology.racks import wire_racks, wire_site
@@ -86,8 +86,6 @@ class Cluster:
     @cached_property
     def graph(self) -> "nx.MultiDiGraph[str]":
         """The working parts as a networkx graph, with an edge for each direction of each cable."""
-        from rackfabric.topology.export import to_networkx
-
         return to_networkx(self.wiring, self.link_health.whole(), self.hbm_health.whole() > 0)
 
     @cached_property
@@ -245,19 +243,19 @@ def load_cluster(
     >>> load_cluster("helios", racks=2, settings={"scale_out.nics_per_gpu": 2}).gpus
     144
     """
-    settings, seed = options["settings"], options["seed"]
+    settings, seed = options["settings"] or {}, options["seed"]
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
         raise InputError(f"seed is {seed!r}. Give a whole number from 0 to 2^63 - 1.")
     chosen = read_topology(topology)
     if options["software"] is not None:
         chosen = chosen.overridden({SOFTWARE: options["software"]})
-    chosen = chosen.overridden(settings or {})
+    chosen = chosen.overridden(settings)
     if (fabric := options["fabric"]) is not None:
         chosen = chosen.on_site(fabric if isinstance(fabric, Site) else read_site(shipped.resolve(fabric)))
     if chosen.site:
-        check_nothing_overrides(chosen.site, dict(flatten(settings or {})))
+        check_nothing_overrides(chosen.site, dict(flatten(settings)))
     if racks is not None:
-        if any(key == "racks" and figure.value != racks for key, figure in flatten(settings or {})):
+        if any(key == "racks" and figure.value != racks for key, figure in flatten(settings)):
             raise InputError("the number of racks is given twice, and differently. Give it once.")
         chosen = chosen.overridden({"racks": racks})
     checked = chosen.settings()

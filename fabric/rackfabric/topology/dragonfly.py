@@ -1,22 +1,23 @@
 """Size and wire a dragonfly: groups of fully meshed switches, every group cabled to every other."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil, comb, floor
 
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import Ints, RunLengthArray, distinct_pairs
+from rackfabric.base.arrays import Ints
 from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import add_leaves, switch_hop_s
 from rackfabric.topology.clos_sizing import DoesNotFitError, size_or_explain
 from rackfabric.topology.settings import ScaleOut
-from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, Bundles, Graph, Stage
+from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, Graph, Stage
 
 
 @dataclass(frozen=True)
 class _DragonflySize:
-    count: int
+    count: int  # of groups
     switches: int  # in each group
     local_cables: int  # between two switches of a group
     global_cables: int  # between two groups
@@ -24,38 +25,30 @@ class _DragonflySize:
 
 def add_dragonfly(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int) -> Stage:
     """Add every plane's switches and cables, and return the stage that the GPUs plug into."""
-    groups = size_or_explain(lambda o, r: _size(o, r * slots), out, racks)
+    groups = size_or_explain(partial(_size, slots=slots), out, racks)
     switches, gpus, planes = groups.count * groups.switches, builder.nodes[0], out.plane_count
     switch_of_gpu = (gpus.owners * slots + gpus.numbers // out.gpus_per_nic) * switches // (racks * slots)
     nics = add_leaves(builder, out, switch_of_gpu, switches)
     if switches == 1:
         return nics
-    source, target, bundle = distinct_pairs(*_links(groups))
-    local = source // groups.switches == target // groups.switches
-    graph = Graph(builder.nodes[-1].first, switches, builder.bundle_count, len(source), planes)
-    first = graph.first_node + switches * np.arange(planes)[:, None]
-    latency_s = np.where(local, switch_hop_s(out, out.spine_cable), switch_hop_s(out, out.core_cable))
-    builder.add_graph(
-        Bundles(
-            source=(first + source).ravel(),
-            target=(first + target).ravel(),
-            tier=np.tile(np.where(local, GROUP_LOCAL, GROUP_GLOBAL), planes),
-            latency_s=RunLengthArray.of(np.tile(latency_s, planes)),
-            link_count=np.tile(np.bincount(bundle), planes),
-        ),
-        np.full(planes * len(bundle), out.nic_rate / out.ports_per_nic),
-    )
-    return replace(nics, above=graph)
+    first_node, first_bundle = builder.nodes[-1].first, builder.bundle_count
+    in_planes = switches * np.arange(planes)[:, None]
+    source, target = ((in_planes + end).ravel() for end in _links(groups))
+    is_local = source // groups.switches == target // groups.switches
+    tier = np.where(is_local, GROUP_LOCAL, GROUP_GLOBAL)
+    latency_s = np.where(is_local, switch_hop_s(out, out.spine_cable), switch_hop_s(out, out.core_cable))
+    bundles = builder.add_links(first_node + source, first_node + target, tier, out.port_rate, latency_s)
+    return replace(nics, above=Graph(first_node, switches, first_bundle, bundles // planes, planes))
 
 
 def dragonfly_cables(out: ScaleOut, racks: int, slots: int) -> int:
     """Return how many cables join the switches of one plane, or say why it cannot be wired."""
-    groups = size_or_explain(lambda o, r: _size(o, r * slots), out, racks)
+    groups = size_or_explain(partial(_size, slots=slots), out, racks)
     local = groups.count * comb(groups.switches, 2) * groups.local_cables
     return local + comb(groups.count, 2) * groups.global_cables
 
 
-def _size(out: ScaleOut, gpus: int) -> _DragonflySize:
+def _size(out: ScaleOut, racks: int, slots: int) -> _DragonflySize:
     """Split each switch's ports as Kim et al. do: two local ports and one global port for each NIC port."""
     if out.tiers:
         raise DoesNotFitError("a dragonfly has groups (scale_out.pods), not tiers")
@@ -63,6 +56,7 @@ def _size(out: ScaleOut, gpus: int) -> _DragonflySize:
     local_ports, global_ports = floor(2 * nic_ports / out.leaf_ratio), floor(nic_ports / out.spine_ratio)
     if nic_ports < out.ports_per_plane or not local_ports or not global_ports:
         raise DoesNotFitError("a switch has no room for a GPU, a local link and a global link")
+    gpus = racks * slots
     switches = ceil(gpus / (nic_ports // out.ports_per_plane))
     count = out.pods or ceil(switches / (local_ports + 1))
     each = ceil(switches / count)
@@ -78,9 +72,8 @@ def _size(out: ScaleOut, gpus: int) -> _DragonflySize:
         raise DoesNotFitError(
             f"{count:,} groups cannot be joined with {each * global_ports:,} global ports each"
         )
-    return _DragonflySize(
-        count, each, local_ports // max(each - 1, 1), each * global_ports // max(count - 1, 1)
-    )
+    global_cables = each * global_ports // max(count - 1, 1)
+    return _DragonflySize(count, each, local_ports // max(each - 1, 1), global_cables)
 
 
 def _links(groups: _DragonflySize) -> tuple[Ints, Ints]:

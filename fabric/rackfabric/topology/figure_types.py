@@ -32,7 +32,7 @@ PositiveShare = Annotated[Share, Field(gt=0)]
 Efficiency = Annotated[PositiveShare, _IsEfficiency()]
 COST, NETWORK_COST = TransferCost(), TransferCost(of_network=True)
 
-# The last annotation of each type tells it from the others. An efficiency is also a share, so it is first.
+# Each type is recognized by its last annotation. An efficiency is also a share, so it is tried first.
 _TYPES: dict[FigureKind, object] = {"efficiency": Efficiency, "share": Share, "time": Time, "rate": Rate}
 
 

@@ -14,7 +14,12 @@ from rackfabric.base.errors import InputError, unknown
 from rackfabric.base.units import parse_share, quoted
 from rackfabric.formats.hostlist import expand_hosts
 from rackfabric.topology.settings import Settings
-from rackfabric.topology.wiring import NIC, SCALE_UP, Nodes, Wiring
+from rackfabric.topology.wiring import NIC, SCALE_UP, Nodes, SiteNames, Wiring
+
+_COMPUTE = "/compute"
+_OTHER_NAMES = ["rack0/gpu0/compute", "scale-up-links", "scale-out-links"]
+# Nodes or links in ascending order, and the numbers in each one's name.
+_NumberedMembers = tuple[Ints, list[Ints]]
 
 
 def gpus_of_hosts(wiring: Wiring, hosts: str) -> Ints:
@@ -25,8 +30,11 @@ def gpus_of_hosts(wiring: Wiring, hosts: str) -> Ints:
     for name in names or [hosts]:
         if name not in number:
             raise unknown("host", name, wiring.site.hosts)
-    chosen = np.array([number[name] for name in dict.fromkeys(names)])
-    return np.ravel(chosen[:, None] * wiring.site.host_gpus + np.arange(wiring.site.host_gpus))
+    return _gpus_of(wiring.site, np.array([number[name] for name in dict.fromkeys(names)]))
+
+
+def _gpus_of(site: SiteNames, hosts: Ints) -> Ints:
+    return (hosts[:, None] * site.host_gpus + np.arange(site.host_gpus)).ravel()
 
 
 def named_like(pattern: str, names: tuple[str, ...]) -> Ints:
@@ -42,25 +50,9 @@ def named_like(pattern: str, names: tuple[str, ...]) -> Ints:
     return found
 
 
-def cables_between(wiring: Wiring, nodes: Ints, others: Ints) -> Ints:
-    """Return one link of each scale-out cable that joins two sets of nodes."""
-    bundles = wiring.bundles
-    joining = np.flatnonzero(
-        np.isin(bundles.source, nodes) & np.isin(bundles.target, others) & (bundles.tier >= NIC)
-    )
-    links = wiring.links_of(joining)[0]
-    return distinct(np.minimum(links, wiring.links.reverse[links]))[0]
-
-
-_COMPUTE = "/compute"
-_OTHER_NAMES = ["rack0/gpu0/compute", "scale-up-links", "scale-out-links"]
-# Nodes or links in ascending order, and the numbers in each one's name.
-_NumberedMembers = tuple[Ints, list[Ints]]
-
-
 @dataclass(frozen=True)
 class Parts:
-    """Some parts of one kind. Part i is made of the nodes, or else the cables, `member[part == i]`."""
+    """Some parts of one kind. Part i is `member[part == i]`: nodes if `of_nodes`, and else cables."""
 
     wiring: Wiring
     part: Ints
@@ -79,9 +71,8 @@ class Parts:
         return replace(self, part=part, member=self.member[kept])
 
     def names(self) -> list[str]:
-        return [
-            self.name(member) for member in self.member[np.unique(self.part, return_index=True)[1]].tolist()
-        ]
+        first_members = self.member[np.unique(self.part, return_index=True)[1]]
+        return list(map(self.name, first_members.tolist()))
 
     @cached_property
     def links(self) -> Ints:
@@ -129,24 +120,21 @@ def find_parts(wiring: Wiring, settings: Settings, text: str, seed: int = 0) -> 
             f"Give a share or a count that comes to 1 to {len(parts):,} of them."
         )
     # Seeded by the pattern alone, so that a larger share holds all the parts of a smaller one.
-    order = np.random.default_rng([seed, zlib.crc32(pattern.strip().lower().encode())]).permutation(
-        len(parts)
-    )
-    return parts.only(order < count)
+    generator = np.random.default_rng([seed, zlib.crc32(pattern.strip().lower().encode())])
+    return parts.only(generator.permutation(len(parts)) < count)
 
 
 def _matching(wiring: Wiring, settings: Settings, pattern: str) -> Parts:
     plain = pattern.lower().replace("_", "-").replace("\\", "/")
     if plain in ("scale-up-links", "scale-out-links"):
-        links = _cables(wiring, (wiring.link_tier == SCALE_UP) == (plain == "scale-up-links"))
-        if not len(links):
+        if not (cables := _cables(wiring, (wiring.bundles.tier == SCALE_UP) == (plain == "scale-up-links"))):
             raise InputError(f"this cluster has no {plain}.")
-        return _each_cable(wiring, links)
+        return cables
     if plain.endswith(_COMPUTE) and pattern not in wiring.given_names:
         return _compute_of(_matching(wiring, settings, pattern[: -len(_COMPUTE)]), pattern)
     if wiring.given_names:
         return _matching_in_graph(wiring, pattern)
-    if wiring.site and (found := _matching_in_site(wiring, pattern)) is not None:
+    if wiring.site and (found := _matching_in_site(wiring, wiring.site, pattern)) is not None:
         return found
     segments = [re.fullmatch(r"\s*([a-z-]*)\s*(.*?)\s*", segment, re.S) for segment in plain.split("/")]
     words = tuple({"node": "rack"}.get(s[1], s[1]) for s in segments if s)
@@ -173,18 +161,18 @@ def _matching(wiring: Wiring, settings: Settings, pattern: str) -> Parts:
     for number in numbers:
         part = distinct_pairs(part, number)[2]
 
+    of_nodes = words[-1] not in ("link", "nic", "port")
+    if wiring.site and (not of_nodes or words[-1] in ("gpu", "leaf", "spine", "core")):
+        return Parts(wiring, part, members, of_nodes, wiring.node_name if of_nodes else wiring.link_name)
+
     def name(member: int) -> str:
-        if wiring.site and words[-1] in ("link", "nic", "port", "gpu", "leaf", "spine", "core"):
-            return (
-                wiring.link_name(member) if words[-1] in ("link", "nic", "port") else wiring.node_name(member)
-            )
         i = np.searchsorted(members, member)
         named = [f"{word}{number[i]}" for word, number in zip(words, numbers, strict=True)]
         if is_shared:
             named[:2] = [wiring.nic_users_name(int(wiring.bundles.source[wiring.links.bundle[member]]))]
         return "/".join(named)
 
-    return Parts(wiring, part, members, words[-1] not in ("link", "nic", "port"), name)
+    return Parts(wiring, part, members, of_nodes, name)
 
 
 def _compute_of(owners: Parts, pattern: str) -> Parts:
@@ -194,8 +182,8 @@ def _compute_of(owners: Parts, pattern: str) -> Parts:
         raise InputError(
             f"no part is named {quoted(pattern)}: only a GPU has compute, as rack0/gpu3/compute."
         )
-    wiring = owners.wiring
-    return Parts(wiring, np.arange(len(gpus)), gpus, True, lambda gpu: wiring.node_name(gpu) + _COMPUTE, True)
+    parts = _each_node(owners.wiring, gpus)
+    return replace(parts, name=lambda gpu: parts.name(gpu) + _COMPUTE, compute_only=True)
 
 
 def _numbers_like(pattern: str, highest: int) -> Bools:
@@ -221,11 +209,10 @@ def _kinds(wiring: Wiring, settings: Settings) -> dict[tuple[str, ...], Callable
         return np.concatenate([nodes(r)[0] for r in roles]), [np.concatenate([r.owners for r in roles])]
 
     def links(role: Nodes, nic_words: int = 0) -> _NumberedMembers:
+        """`nic_words` is 0 for names that end in `link3`, 1 for `nic0`, and 2 for `nic0/port1`."""
         source, tier = wiring.bundles.source, wiring.bundles.tier
-        is_own = (
-            (source >= role.first) & (source < role.first + len(role)) & ((tier == NIC) == bool(nic_words))
-        )
-        link = wiring.links_of(np.flatnonzero(is_own))[0]
+        is_own = (source >= role.first) & (source < role.first + len(role))
+        link = wiring.links_of(np.flatnonzero(is_own & ((tier == NIC) == bool(nic_words))))[0]
         link = link[wiring.links.port[link] >= 0]
         node = source[wiring.links.bundle[link]] - role.first
         if nic_words and wiring.gpus_per_nic > 1:  # A shared NIC has a name under each of its GPUs.
@@ -239,10 +226,11 @@ def _kinds(wiring: Wiring, settings: Settings) -> dict[tuple[str, ...], Callable
     first_links = wiring.shared(
         "nodes with named links", lambda: wiring.bundles.source[wiring.links.bundle[wiring.links.port == 0]]
     )
+    has_scale_up = (wiring.link_tier[:1] == SCALE_UP).any()
     for role in wiring.nodes:
         kinds[role.owner,] = partial(owners, role.owner)
         kinds[role.owner, role.role] = partial(nodes, role)
-        if role.first in first_links and not (role.role == "gpu" and _has_no_scale_up(wiring)):
+        if role.first in first_links and (role.role != "gpu" or has_scale_up):
             kinds[role.owner, role.role, "link"] = partial(links, role)
     if settings.rack and settings.rack.gpus_per_tray:
         kinds["rack", "tray"] = partial(nodes, wiring.gpus, settings.rack.gpus_per_tray)
@@ -254,59 +242,51 @@ def _kinds(wiring: Wiring, settings: Settings) -> dict[tuple[str, ...], Callable
     return kinds
 
 
-def _has_no_scale_up(wiring: Wiring) -> bool:
-    return not (wiring.link_tier[:1] == SCALE_UP).any()
+def _cables(wiring: Wiring, bundles: Bools) -> Parts:
+    """Return each cable of the chosen bundles as a part."""
+    links = wiring.links_of(np.flatnonzero(bundles))[0]
+    return _each_link(wiring, distinct(np.minimum(links, wiring.links.reverse[links]))[0])
 
 
-def _cables(wiring: Wiring, wanted: Bools) -> Ints:
-    """Return one link of each cable among the `wanted` links."""
-    link = np.flatnonzero(wanted)
-    return distinct(np.minimum(link, wiring.links.reverse[link]))[0]
-
-
-def _each_cable(wiring: Wiring, links: Ints) -> Parts:
+def _each_link(wiring: Wiring, links: Ints) -> Parts:
     return Parts(wiring, np.arange(len(links)), links, False, wiring.link_name)
 
 
-def _matching_in_site(wiring: Wiring, pattern: str) -> Parts | None:
-    """Return a real fabric's hosts, switches, `HOST/ADAPTER`, `HOST/gpu3/nic0`, `SWITCH/link3` or `A->B`."""
-    site = wiring.site
-    assert site
-    first_switch = wiring.node_count - len(site.switches)
+def _each_node(wiring: Wiring, nodes: Ints) -> Parts:
+    return Parts(wiring, np.arange(len(nodes)), nodes, True, wiring.node_name)
 
-    def gpus_of(hosts: Ints) -> Ints:
-        return (hosts[:, None] * site.host_gpus + np.arange(site.host_gpus)).ravel()
+
+def _matching_in_site(wiring: Wiring, site: SiteNames, pattern: str) -> Parts | None:
+    """Return a real fabric's hosts, switches, `HOST/ADAPTER`, `HOST/gpu3/nic0`, `SWITCH/link3` or `A->B`."""
+    bundles, first_switch = wiring.bundles, wiring.node_count - len(site.switches)
 
     def nodes(text: str) -> Ints:
-        return np.append(
-            gpus_of(named_like(text, site.hosts)), first_switch + named_like(text, site.switches)
-        )
+        gpus = _gpus_of(site, named_like(text, site.hosts))
+        return np.append(gpus, first_switch + named_like(text, site.switches))
 
     if "->" in pattern:
-        links = cables_between(wiring, *map(nodes, pattern.split("->", 1)))
-        if not len(links):
+        starts, ends = map(nodes, pattern.split("->", 1))
+        joins = np.isin(bundles.source, starts) & np.isin(bundles.target, ends) & (bundles.tier >= NIC)
+        if not (found := _cables(wiring, joins)):
             raise InputError(f"no cable runs {quoted(pattern)}. Name two hosts or switches that one joins.")
-        return _each_cable(wiring, links)
+        return found
     head, _, rest = pattern.strip().partition("/")
     members = nodes(head)
     if not len(members):
         return None
+    is_gpu = members < first_switch
     if not rest:
-        owner = np.where(members < first_switch, members // site.host_gpus, members)
-        return Parts(
-            wiring, distinct(owner)[1], members, True, lambda node: wiring.node_name(node).partition("/")[0]
-        )
+        part = distinct(np.where(is_gpu, members // site.host_gpus, members))[1]
+        return Parts(wiring, part, members, True, lambda node: wiring.node_name(node).partition("/")[0])
     if re.fullmatch(r"gpu[^/]*", rest, re.I):
-        gpus = members[
-            (members < first_switch) & _numbers_like(rest[3:], site.host_gpus - 1)[members % site.host_gpus]
-        ]
-        found = Parts(wiring, np.arange(len(gpus)), gpus, True, wiring.node_name)
+        is_named = _numbers_like(rest[3:], site.host_gpus - 1)[members % site.host_gpus]
+        found = _each_node(wiring, members[is_gpu & is_named])
     else:
-        links = wiring.links_of(np.flatnonzero(np.isin(wiring.bundles.source, members)))[0]
+        links = wiring.links_of(np.flatnonzero(np.isin(bundles.source, members)))[0]
         links = links[wiring.links.port[links] >= 0]
-        names = [wiring.link_name(link).partition("/")[2] for link in links.tolist()]
-        found = _each_cable(wiring, links[named_like(rest, tuple(names))])
-    if not len(found):
+        names = tuple(name.partition("/")[2] for name in wiring.link_names(links))
+        found = _each_link(wiring, links[named_like(rest, names)])
+    if not found:
         raise InputError(
             f"no part is named {quoted(pattern)}. After a host comes gpu0 or an adapter; after a "
             "switch, link0."
@@ -326,12 +306,8 @@ def _matching_in_graph(wiring: Wiring, pattern: str) -> Parts:
         return found
 
     if "->" not in pattern or pattern in names:
-        nodes = np.flatnonzero(nodes_like(pattern))
-        return Parts(wiring, np.arange(len(nodes)), nodes, True, wiring.node_name)
-    source, target = (nodes_like(end.strip()) for end in pattern.split("->", 1))
-    links = _cables(
-        wiring, (source[wiring.bundles.source] & target[wiring.bundles.target])[wiring.links.bundle]
-    )
-    if not len(links):
+        return _each_node(wiring, np.flatnonzero(nodes_like(pattern)))
+    is_source, is_target = (nodes_like(end.strip()) for end in pattern.split("->", 1))
+    if not (found := _cables(wiring, is_source[wiring.bundles.source] & is_target[wiring.bundles.target])):
         raise InputError(f"no link runs {quoted(pattern)}. Name two nodes that an edge joins.")
-    return _each_cable(wiring, links)
+    return found

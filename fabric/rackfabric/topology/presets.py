@@ -1,6 +1,6 @@
 """Read a topology: a preset, a user's file that may extend one, or a graph."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -23,7 +23,7 @@ from rackfabric.topology.applies import (
     is_wiring,
     settings_unused_with,
 )
-from rackfabric.topology.imported import ImportedGraph, grid, import_graph
+from rackfabric.topology.graphs import ImportedGraph, grid, import_graph
 from rackfabric.topology.settings import Settings
 from rackfabric.topology.site import adapter_settings, host_gpus_of, keys_from_file
 from rackfabric.topology.software import (
@@ -86,13 +86,9 @@ class Topology:
     def on_site(self, site: Site) -> "Topology":
         """Return these servers or racks on a real fabric, whose file decides the scale-out wiring."""
         decided = (*keys_from_file(site), "rack.populated", "advertised.scale_out")
-        kept = {
-            key: f for key, f in self.figures.items() if key not in decided and not key.startswith("halls.")
-        }
-        servers = replace(
-            self,
-            figures={key: f for key, f in kept.items() if not key.startswith(("scale_out.", "routing."))},
-        )
+        kept = _without(self.figures, lambda key: key in decided or key.startswith("halls."))
+        of_servers = _without(kept, lambda key: key.startswith(("scale_out.", "routing.")))
+        servers = replace(self, figures=of_servers)
         settings = servers.settings() if self.graph is None else None
         if settings is None or settings.rack is None or settings.scale_up.link_rate is None:
             raise InputError(
@@ -103,11 +99,7 @@ class Topology:
                 f"{site.origin} has no rates, and nor has {self.origin}. Set scale_out.nic_rate."
             )
         adapters = adapter_settings(site, host_gpus_of(settings)) if site.has_rates else {}
-        from_file = {
-            key: Figure(value=value, status="derived", source="the fabric's file")
-            for key, value in adapters.items()
-        }
-        return replace(self, figures=kept | from_file, site=site)
+        return replace(self, figures=kept | _derived(adapters, "the fabric's file"), site=site)
 
     def overridden(self, settings: Mapping[str, Any]) -> "Topology":
         """Return this topology with some settings changed; keys are dotted or nested."""
@@ -198,8 +190,8 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
         raise InputError(f"the topology {why}: {chain}. Extend a shipped preset or another file.")
 
     table = read_toml(path)
-    header_table = {key.lower(): table.pop(key) for key in list(table) if key.lower() in _HEADER_KEYS}
-    header = validate(_FileHeader, header_table, origin)
+    header_keys = [key for key in table if key.lower() in _FileHeader.model_fields]
+    header = validate(_FileHeader, {key.lower(): table.pop(key) for key in header_keys}, origin)
     with located(origin):
         parent = Topology(origin, {})
         if header.extends is not None:
@@ -207,13 +199,11 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
             parent = _read_file(parent_path, (*extended_by, path.resolve()))
         own = each_once(flatten(table))
         graph = _read_graph(shipped.resolve(header.graph, path.parent)) if header.graph else parent.graph
-    inherited = {key: figure for key, figure in parent.figures.items() if key != "description"}
-    if header.graph:
-        # A graph replaces the parent's wiring and keeps its GPU and library.
-        inherited = {key: figure for key, figure in inherited.items() if not is_wiring(key)}
-    return Topology(
-        origin, _layered(inherited, name | own), {**parent.sources, **header.sources}, graph, parent.site
-    )
+    inherited = _without(parent.figures, lambda key: key == "description")
+    if header.graph:  # A graph replaces the parent's wiring and keeps its GPU and library.
+        inherited = _without(inherited, is_wiring)
+    sources = {**parent.sources, **header.sources}
+    return Topology(origin, _layered(inherited, name | own), sources, graph, parent.site)
 
 
 def _read_simulator_network(path: Path, name: Mapping[str, Figure]) -> Topology | None:
@@ -229,9 +219,16 @@ def _read_simulator_network(path: Path, name: Mapping[str, Figure]) -> Topology 
     one_server = {"scale_up.design": "mesh", "scale_up.link_rate": "1 B/s"} if len(found.servers) == 1 else {}
     caveat = "Another simulator's network has no library costs unless they are set, only link latencies."
     plain = {**found.servers, **one_server, "routing.relay": "needed", "caveat": caveat}
-    return Topology(
-        str(path), {**name, **{key: Figure(value=value) for key, value in plain.items()}}
-    ).on_site(found)
+    figures = {key: Figure(value=value) for key, value in plain.items()}
+    return Topology(str(path), {**name, **figures}).on_site(found)
+
+
+def _without(figures: Mapping[str, Figure], is_dropped: Callable[[str], bool]) -> dict[str, Figure]:
+    return {key: figure for key, figure in figures.items() if not is_dropped(key)}
+
+
+def _derived(values: Mapping[str, Any], source: str) -> dict[str, Figure]:
+    return {key: Figure(value=value, status="derived", source=source) for key, value in values.items()}
 
 
 def _values(figures: Mapping[str, Figure]) -> dict[str, Any]:
@@ -246,18 +243,15 @@ def _layered(earlier: Mapping[str, Figure], later: Mapping[str, Figure]) -> dict
     """Override `earlier` figures with `later` ones, dropping any that a later choice makes irrelevant."""
     if later.keys() & LIBRARY_CHOICES:
         implied = implied_by_choice(_values(earlier), _values(later))
-        earlier = {key: figure for key, figure in earlier.items() if key not in implied.outdated}
-        later = {
-            key: Figure(value=value, status="derived", source=implied.source)
-            for key, value in implied.values.items()
-        } | dict(later)
+        earlier = _without(earlier, lambda key: key in implied.outdated)
+        later = _derived(implied.values, implied.source) | dict(later)
     if _is_torus(later):
-        earlier = {key: figure for key, figure in earlier.items() if key in TORUS_KEYS or not is_wiring(key)}
+        earlier = _without(earlier, lambda key: is_wiring(key) and key not in TORUS_KEYS)
     dropped = {key for choice, figure in later.items() for key in settings_unused_with(choice, figure.value)}
     # Unused keys in `later` are kept, to be reported as errors. Routing keys are the exception, because a
     # study that compares policies deliberately gives them all the same `routing.connections`.
     kept = {key for key in later if not key.startswith("routing.")}
-    return {key: figure for key, figure in {**earlier, **later}.items() if key in kept or key not in dropped}
+    return _without({**earlier, **later}, lambda key: key in dropped and key not in kept)
 
 
 def is_label(key: str) -> bool:
@@ -269,9 +263,6 @@ class _FileHeader(Model):
     extends: str | None = None
     graph: str | None = None
     sources: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
-
-
-_HEADER_KEYS = ("extends", "graph", "sources")
 
 
 def _read_graph(path: Path) -> ImportedGraph:

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from rackfabric.base import limits
 from rackfabric.base.arrays import Ints, RunLengthArray
 from rackfabric.base.errors import InputError
-from rackfabric.topology.builder import WiringBuilder, check_link_count
+from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import add_clos, clos_cables
 from rackfabric.topology.dragonfly import add_dragonfly, dragonfly_cables
 from rackfabric.topology.settings import Halls, Rack, ScaleOut, ScaleUp, Settings
@@ -30,13 +31,13 @@ def wire_racks(settings: Settings) -> Wiring:
     if out is not None:
         _check_divides("scale_out.gpus_per_nic", out.gpus_per_nic, rack.gpus)
         cables += int((-(-gpus // out.gpus_per_nic)).sum()) * out.nics_per_gpu * out.ports_per_nic
-        check_link_count(2 * cables)
+        _check_link_count(cables)
         _check_halls_and_growth(out, halls, racks)
         slots = rack.gpus // out.gpus_per_nic
         is_clos = out.design != "dragonfly"
         in_a_plane = clos_cables(out, halls, racks, slots) if is_clos else dragonfly_cables(out, racks, slots)
         cables += out.plane_count * in_a_plane
-    check_link_count(2 * cables)
+    _check_link_count(cables)
 
     builder = WiringBuilder()
     scale_up = _add_racks(builder, up, gpus, rack.gpus)
@@ -56,7 +57,7 @@ def wire_site(settings: Settings, placed: Placed) -> Wiring:
     rack, up, out = settings.rack, settings.scale_up, settings.scale_out
     assert rack and out
     gpus, builder = np.array([len(hosts) * placed.host_gpus for hosts in placed.domains]), WiringBuilder()
-    check_link_count(2 * _scale_up_cables(up, gpus, rack.gpus))
+    _check_link_count(_scale_up_cables(up, gpus, rack.gpus))
     scale_up = _add_racks(builder, up, gpus, rack.gpus)
     scale_out, names = add_site(builder, out, placed)
     rail = np.zeros(len(builder.nodes[0]), np.int64)
@@ -68,6 +69,14 @@ def _add_racks(builder: WiringBuilder, up: ScaleUp, gpus: Ints, slots: int) -> S
     add_scale_up = _add_mesh if up.design == "mesh" else _add_pcie if up.design == "pcie" else _add_switches
     assert up.link_rate
     return add_scale_up(builder, up, up.link_rate, gpus, slots)
+
+
+def _check_link_count(cables: int) -> None:
+    if 2 * cables > limits.MAX_LINKS:
+        raise InputError(
+            f"this cluster has at least {2 * cables:,} links, over the limit of {limits.MAX_LINKS:,}. "
+            "Use fewer racks, links or NIC ports."
+        )
 
 
 def _check_halls_and_growth(out: ScaleOut, halls: Halls, racks: int) -> None:
@@ -121,16 +130,14 @@ def _links_to_each_switch(up: ScaleUp) -> Ints:
     return np.broadcast_to(up.links_per_switch, up.switches)
 
 
-def _add_switches(
-    builder: WiringBuilder, up: ScaleUp, rate_bytes_per_s: float, gpus: Ints, slots: int
-) -> Stage:
+def _add_switches(builder: WiringBuilder, up: ScaleUp, bytes_per_s: float, gpus: Ints, slots: int) -> Stage:
     cables = _links_to_each_switch(up)
     first = builder.add_nodes("switch", "rack", np.full(len(gpus), len(cables)))
     upper = first + builder.nodes[0].owners[:, None] * len(cables) + np.arange(len(cables))
-    return builder.add_stage(SCALE_UP, 0, upper.astype(np.int32), cables, rate_bytes_per_s, up.latency / 2)
+    return builder.add_stage(SCALE_UP, 0, upper.astype(np.int32), cables, bytes_per_s, up.latency / 2)
 
 
-def _add_pcie(builder: WiringBuilder, up: ScaleUp, rate_bytes_per_s: float, gpus: Ints, slots: int) -> Stage:
+def _add_pcie(builder: WiringBuilder, up: ScaleUp, bytes_per_s: float, gpus: Ints, slots: int) -> Stage:
     """Link each GPU to the switch that it shares with its neighbours, and each switch to the host."""
     switches, nodes, one = up.switches or 1, builder.nodes[0], np.array(1)
     if up.in_switch_reduction:
@@ -143,17 +150,16 @@ def _add_pcie(builder: WiringBuilder, up: ScaleUp, rate_bytes_per_s: float, gpus
     _check_divides("scale_up.switches", switches, slots)
     first = builder.add_nodes("switch", "rack", np.full(len(gpus), switches))
     switch = first + nodes.owners * switches + nodes.numbers // (slots // switches)
-    stage = builder.add_stage(SCALE_UP, 0, switch[:, None], one, rate_bytes_per_s, up.latency / 2)
+    stage = builder.add_stage(SCALE_UP, 0, switch[:, None], one, bytes_per_s, up.latency / 2)
     if switches == 1:
         return stage
     host = builder.add_nodes("host", "rack", np.ones(len(gpus), np.int64)) + builder.nodes[1].owners
-    rate_bytes_per_s = up.host_rate or rate_bytes_per_s
-    return replace(
-        stage, above=builder.add_stage(SCALE_UP, first, host[:, None], one, rate_bytes_per_s, up.latency / 2)
-    )
+    host_rate = up.host_rate or bytes_per_s
+    to_host = builder.add_stage(SCALE_UP, first, host[:, None], one, host_rate, up.latency / 2)
+    return replace(stage, above=to_host)
 
 
-def _add_mesh(builder: WiringBuilder, up: ScaleUp, rate_bytes_per_s: float, gpus: Ints, slots: int) -> Mesh:
+def _add_mesh(builder: WiringBuilder, up: ScaleUp, bytes_per_s: float, gpus: Ints, slots: int) -> Mesh:
     if up.in_switch_reduction:
         raise InputError("a full mesh has no switch to reduce in. Set scale_up.in_switch_reduction to false.")
     nodes = builder.nodes[0]
@@ -161,14 +167,8 @@ def _add_mesh(builder: WiringBuilder, up: ScaleUp, rate_bytes_per_s: float, gpus
     cabled = (np.arange(slots) != slot) & (np.arange(slots) < gpus[nodes.owners][:, None])
     peer = np.where(cabled, gpu - slot + np.arange(slots), gpu)
     mesh = Mesh(builder.bundle_count, slots)
-    builder.add_graph(
-        Bundles(
-            source=np.repeat(gpu, slots),
-            target=peer.ravel(),
-            tier=np.full(peer.size, SCALE_UP),
-            latency_s=RunLengthArray.constant(up.latency, peer.size),
-            link_count=cabled.ravel().astype(np.int64),
-        ),
-        np.full(int(cabled.sum()), rate_bytes_per_s),
-    )
+    tiers, latencies_s = np.full(peer.size, SCALE_UP), RunLengthArray.constant(up.latency, peer.size)
+    link_counts = cabled.ravel().astype(np.int64)
+    bundles = Bundles(np.repeat(gpu, slots), peer.ravel(), tiers, latencies_s, link_counts)
+    builder.add_bundles(bundles, np.full(int(cabled.sum()), bytes_per_s))
     return mesh

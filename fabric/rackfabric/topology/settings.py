@@ -24,6 +24,7 @@ from rackfabric.topology.policies import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
 from rackfabric.topology.software import software_of
 
 Count = Annotated[int, Field(ge=1, le=limits.MAX_PORTS)]
+_RackCount = Annotated[int, Field(ge=1, le=limits.MAX_RACKS)]
 
 
 def _listed(value: Any) -> list[Any]:
@@ -59,17 +60,15 @@ def _breakout(value: Any) -> Any:
     return int(spelled[1]) if spelled else value
 
 
+_Counts = Annotated[tuple[Count, ...], BeforeValidator(_listed)]
+
+
 class Rack(Model):
     """One scale-up domain: a rack, or a server."""
 
     gpus: Count
     gpus_per_tray: Count | None = None
-    populated: (
-        Annotated[
-            tuple[Count, ...], BeforeValidator(_listed), Field(min_length=1, max_length=limits.MAX_RACKS)
-        ]
-        | None
-    ) = None
+    populated: Annotated[_Counts, Field(min_length=1, max_length=limits.MAX_RACKS)] | None = None
 
 
 class ScaleUp(Model):
@@ -81,7 +80,7 @@ class ScaleUp(Model):
     link_rate: Rate | None = None
     switches: Count | None = None
     switches_per_tray: Count | None = None
-    links_per_switch: Annotated[tuple[Count, ...], BeforeValidator(_listed)] | None = None
+    links_per_switch: _Counts | None = None
     host_rate: Rate | None = None  # from each PCIe switch to the host; by default the `link_rate`
     latency: Time = 0.0
     efficiency: Annotated[Efficiency, COST] = 1.0
@@ -102,11 +101,11 @@ class ScaleOut(Model):
     planes: Annotated[int, Field(ge=1, le=128)] | None = None
     switch_ports: Annotated[int, Field(ge=2, le=limits.MAX_PORTS)] = 64
     tiers: Annotated[int, Field(ge=1, le=3)] | None = None
-    pods: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
+    pods: _RackCount | None = None
     oversubscription: Annotated[tuple[float, ...], BeforeValidator(_ratios)] = (1.0,)
     striping: Annotated[str, one_of("striping", "even", "packed")] = "even"
     hosts: str = ""  # the hosts of a real fabric that have GPUs
-    built_for_racks: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
+    built_for_racks: _RackCount | None = None
     efficiency: Annotated[Efficiency, NETWORK_COST] = 1.0
     nic_latency: Time = 0.0
     switch_latency: Time = 0.0
@@ -131,8 +130,12 @@ class ScaleOut(Model):
         return self.nics_per_gpu * self.ports_per_nic // self.plane_count
 
     @property
+    def port_rate(self) -> float:
+        return self.nic_rate / self.ports_per_nic
+
+    @property
     def radix(self) -> int:
-        """A switch's ports at the rate of one NIC port: switches break out as the NICs do."""
+        """A switch's number of ports after breakout. Switches break out as the NICs do."""
         return self.switch_ports * self.ports_per_nic
 
     @property
@@ -182,7 +185,7 @@ class Halls(Model):
     count: Annotated[int, Field(ge=1, le=limits.MAX_HALLS)] = 1
     distance: Length = 500.0  # the length of the fibre between any two halls
     oversubscription: Annotated[float, BeforeValidator(_hall_ratio)] | None = None
-    racks_per_row: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
+    racks_per_row: _RackCount | None = None
     rack_pitch: Length = 1.2
     row_pitch: Length = 3.0
 
@@ -215,7 +218,7 @@ class Settings(Model):
     name: str
     description: str = ""
     caveat: str = ""
-    racks: Annotated[int, Field(ge=1, le=limits.MAX_RACKS)] | None = None
+    racks: _RackCount | None = None
     vpods: dict[str, str | list[int]] = Field(default_factory=dict)
     gpu: Gpu = Field(default_factory=Gpu)
     rack: Rack | None = None

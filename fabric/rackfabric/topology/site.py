@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rackfabric.base.arrays import RunLengthArray, distinct_pairs
 from rackfabric.base.errors import InputError
 from rackfabric.base.units import quoted
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
@@ -17,10 +16,11 @@ from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import nic_hop_s, switch_hop_s
 from rackfabric.topology.parts import named_like
 from rackfabric.topology.settings import ScaleOut, Settings
-from rackfabric.topology.wiring import LEAF_SPINE, NIC, SPINE_CORE, Bundles, Graph, SiteNames, Stage
+from rackfabric.topology.wiring import LEAF_SPINE, NIC, SPINE_CORE, Graph, SiteNames, Stage
 
 _T = TypeVar("_T")
-ROOT = "assumed-root"
+_ROOT = "assumed-root"
+_ROLES = ("leaf", "spine", "core")
 # The file decides these. If it has rates, it decides the adapters and uplinks too.
 _DESIGN = ("design", "tiers", "pods", "planes", "breakout", "striping", "built_for_racks")
 _ADAPTERS = ("nics_per_gpu", "gpus_per_nic", "max_nics_per_gpu", "nic_rate", "oversubscription")
@@ -28,7 +28,10 @@ _ADAPTERS = ("nics_per_gpu", "gpus_per_nic", "max_nics_per_gpu", "nic_rate", "ov
 
 @dataclass(frozen=True)
 class Placed:
-    """A real fabric with every cable known. Each of a host's `slots` has an adapter's cable, or None."""
+    """A real fabric with its hosts placed in racks (`domains`), and every cable known.
+
+    `slots` has each host's adapter cables in order, with None for a missing one. `trunks` join two switches.
+    """
 
     domains: list[list[str]]
     host_gpus: int
@@ -42,8 +45,8 @@ class Placed:
         return [cable for slots in self.slots.values() for cable in slots if cable]
 
 
-def usual(values: Iterable[_T]) -> _T:
-    """Return the commonest value, or of several the largest."""
+def most_common(values: Iterable[_T]) -> _T:
+    """Return the most common value. A tie goes to the largest."""
     return max(Counter(values).items(), key=lambda item: item[::-1])[0]
 
 
@@ -67,14 +70,14 @@ def host_gpus_of(settings: Settings) -> int:
 
 def adapter_settings(site: Site, host_gpus: int) -> dict[str, Any]:
     """Return the NICs of the usual host, as settings."""
-    adapters = usual(Counter(cable.start for cable in site.adapters).values())
-    sharing = max(
+    adapters = most_common(Counter(cable.start for cable in site.adapters).values())
+    gpus_per_nic = max(
         n for n in range(1, host_gpus + 1) if host_gpus % n == 0 and (n == 1 or host_gpus // n >= adapters)
     )
-    gbps = usual(cable.rate_bytes_per_s for cable in site.adapters) * 8 / 1e9
+    gbps = most_common(cable.rate_bytes_per_s for cable in site.adapters) * 8 / 1e9
     return {
         "scale_out.nics_per_gpu": ceil(adapters / host_gpus),
-        "scale_out.gpus_per_nic": sharing,
+        "scale_out.gpus_per_nic": gpus_per_nic,
         "scale_out.nic_rate": f"{gbps:.10g} Gb/s",
     }
 
@@ -104,18 +107,18 @@ def place(site: Site, settings: Settings) -> Placed:
         }
         level, trunks = _assumed_trunks(site, out, slots, notes)
         hosts = list(cables_of)
-    each = rack.gpus // host_gpus
+    per_rack = rack.gpus // host_gpus
     blocks: Sequence[Sequence[str]] = [hosts]
-    how = f"every {each} in order make a rack"
-    if each > 1 and site.blocks:
+    how = f"every {per_rack} in order make a rack"
+    if per_rack > 1 and site.blocks:
         blocks, how = [[h for h in block if h in cables_of] for block in site.blocks], "each block is a rack"
-    elif each > 1 and (named := _racks_by_name(hosts, each)):
+    elif per_rack > 1 and (named := _racks_by_name(hosts, per_rack)):
         blocks, how = named, "hosts whose names differ only in the last number make a rack"
     if sum(map(len, blocks)) > len(hosts):
         raise InputError("a host is in two blocks, and can be in only one rack. Keep it in one.")
-    domains = [list(block[first : first + each]) for block in blocks for first in range(0, len(block), each)]
+    domains = [list(block[n : n + per_rack]) for block in blocks for n in range(0, len(block), per_rack)]
     if not (site.servers and host_gpus == rack.gpus == site.servers["rack.gpus"]):
-        racks = f", and {how}" if each > 1 else ""
+        racks = f", and {how}" if per_rack > 1 else ""
         notes.append(f"Each of the {len(hosts):,} hosts is taken to have {host_gpus} GPUs{racks}.")
     if (settings.racks or 0) > len(domains):
         raise InputError(f"racks is {settings.racks:,}, and the fabric has only {len(domains):,}. Use fewer.")
@@ -124,13 +127,13 @@ def place(site: Site, settings: Settings) -> Placed:
     return Placed(domains, host_gpus, kept, trunks, level, notes)
 
 
-def _racks_by_name(hosts: Sequence[str], each: int) -> list[list[str]]:
-    """Return the racks, small ones last, if hosts whose names share a prefix fill a rack and no more."""
+def _racks_by_name(hosts: Sequence[str], per_rack: int) -> list[list[str]]:
+    """Group hosts by the prefix of their names, small groups last, if the largest is exactly a rack."""
     racks: dict[str, list[str]] = defaultdict(list)
     for host in hosts:
         racks[host.rstrip("0123456789")].append(host)
-    fits = max(map(len, racks.values())) == each
-    return sorted(racks.values(), key=lambda rack: 2 * len(rack) < each) if fits else []
+    fits = max(map(len, racks.values())) == per_rack
+    return sorted(racks.values(), key=lambda rack: 2 * len(rack) < per_rack) if fits else []
 
 
 def _slots(cables_of: Mapping[str, list[Cable]], count: int, notes: list[str]) -> dict[str, list[Any]]:
@@ -183,49 +186,38 @@ def _assumed_trunks(
     graph = nx.Graph([cable[:2] for cable in site.trunks])
     graph.add_nodes_from(site.switches)
     if len(parts := list(nx.connected_components(graph))) > 1:
-        tops = [
-            name
-            for part in parts
-            for top in [max(map(level.__getitem__, part))]
-            for name in sorted(part)
-            if level[name] == top
-        ]
-        graph.add_edges_from((name, ROOT) for name in tops)
-        level[ROOT] = max(level.values()) + 1
+        for part in parts:
+            highest = max(level[name] for name in part)
+            graph.add_edges_from((name, _ROOT) for name in sorted(part) if level[name] == highest)
+        level[_ROOT] = max(level.values()) + 1
         notes.append(
             f"Nothing in the file joins its {len(parts):,} parts, so a switch above them is assumed."
         )
-    below = Counter(cable.switch for own in slots.values() for cable in own)
+    downlinks = Counter(cable.switch for own in slots.values() for cable in own)
     trunks = []
     for name in sorted(level, key=level.__getitem__):
         above = [other for other in graph[name] if level[other] > level[name]]
         ratio = out.spine_ratio if level[name] == 1 else 1.0 if level[name] else out.leaf_ratio
         for other in above:
-            count = max(ceil(below[name] / ratio / len(above)), 1)
-            below[other] += count
+            count = max(ceil(downlinks[name] / ratio / len(above)), 1)
+            downlinks[other] += count
             trunks += [Cable(name, other, out.nic_rate)] * count
     for first, second in (pair for pair in graph.edges if level[pair[0]] == level[pair[1]]):
-        trunks += [Cable(first, second, out.nic_rate)] * max(
-            ceil(min(below[first], below[second]) / out.spine_ratio), 1
-        )
+        count = max(ceil(min(downlinks[first], downlinks[second]) / out.spine_ratio), 1)
+        trunks += [Cable(first, second, out.nic_rate)] * count
+    nics = len(next(iter(slots.values())))
     notes.append(
-        "The file has no rates or cable counts. Each host is taken to have "
-        f"{len(next(iter(slots.values())))} "
+        f"The file has no rates or cable counts. Each host is taken to have {nics} "
         f"NICs of {out.nic_rate * 8 / 1e9:g} Gb/s, and each leaf {out.leaf_ratio:g}:1 uplinks."
     )
     return level, trunks
 
 
-_ROLES = ("leaf", "spine", "core")
-
-
 def add_site(builder: WiringBuilder, out: ScaleOut, placed: Placed) -> tuple[Stage, SiteNames]:
     """Wire the hosts' adapters as one stage, and all the switches as a graph above it."""
     names = sorted(placed.level, key=lambda name: (placed.level[name], natural_order(name)))
-    level, number = (
-        np.array([placed.level[name] for name in names]),
-        {name: n for n, name in enumerate(names)},
-    )
+    level = np.array([placed.level[name] for name in names])
+    number = {name: n for n, name in enumerate(names)}
     first = sum(map(len, builder.nodes))
     for role, count in zip(_ROLES, np.bincount(np.minimum(level, 2)), strict=False):
         builder.add_nodes(role, "plane", np.array([count]))
@@ -240,27 +232,19 @@ def add_site(builder: WiringBuilder, out: ScaleOut, placed: Placed) -> tuple[Sta
     is_cabled = (rate > 0) & (builder.nodes[0].numbers % out.gpus_per_nic == 0)[:, None]
     upper, hop_s = first + switch.astype(np.int64), float(latency_s.max()) or nic_hop_s(out)
     nics = builder.add_stage(NIC, 0, upper, is_cabled.astype(np.int64), rate[is_cabled], hop_s)
-    site_names = SiteNames(
-        tuple(placed.slots), placed.host_gpus, tuple(c.adapter if c else "" for c in slots), tuple(names)
-    )
+    adapters = tuple(cable.adapter if cable else "" for cable in slots)
+    site_names = SiteNames(tuple(placed.slots), placed.host_gpus, adapters, tuple(names))
     if not placed.trunks:
         return nics, site_names
 
-    table = np.array(
-        [(number[c.start], number[c.switch], c.rate_bytes_per_s, c.latency_s) for c in placed.trunks]
-    )
-    ends = table[:, :2].astype(np.int64)
-    source, target, bundle = distinct_pairs(ends.T.ravel(), ends[:, ::-1].T.ravel())
-    is_low = np.minimum(level[source], level[target]) == 0
-    stated_s = np.zeros(len(source))
-    np.maximum.at(stated_s, bundle, np.tile(table[:, 3], 2))
-    usual_s = np.where(is_low, switch_hop_s(out, out.spine_cable), switch_hop_s(out, out.core_cable))
-    graph = Graph(first, len(names), builder.bundle_count, len(source), level=level)
-    tier, hops_s = np.where(is_low, LEAF_SPINE, SPINE_CORE), np.where(stated_s > 0, stated_s, usual_s)
-    # Both directions of a bundle list its cables in one order, so that each link finds its reverse.
-    order = np.lexsort((np.tile(np.arange(len(table)), 2), bundle))
-    builder.add_graph(
-        Bundles(first + source, first + target, tier, RunLengthArray.of(hops_s), np.bincount(bundle)),
-        np.tile(table[:, 2], 2)[order],
-    )
-    return replace(nics, above=graph), site_names
+    # Each cable's two directions are listed together, so that parallel links are in one order both ways.
+    ends = np.array([(number[cable.start], number[cable.switch]) for cable in placed.trunks])
+    source, target = ends.ravel(), ends[:, ::-1].ravel()
+    rates, stated_s = np.repeat([(c.rate_bytes_per_s, c.latency_s) for c in placed.trunks], 2, axis=0).T
+    is_uplink = np.minimum(level[source], level[target]) == 0
+    default_s = np.where(is_uplink, switch_hop_s(out, out.spine_cable), switch_hop_s(out, out.core_cable))
+    pair = source * len(names) + target
+    hops_s = np.where(np.isin(pair, pair[stated_s > 0]), stated_s, default_s)
+    tier, first_bundle = np.where(is_uplink, LEAF_SPINE, SPINE_CORE), builder.bundle_count
+    bundles = builder.add_links(first + source, first + target, tier, rates, hops_s)
+    return replace(nics, above=Graph(first, len(names), first_bundle, bundles, level=level)), site_names

@@ -21,7 +21,10 @@ SCALE_UP, NIC, LEAF_SPINE, SPINE_CORE, GROUP_LOCAL, GROUP_GLOBAL, BETWEEN_HALLS 
 
 @dataclass(frozen=True)
 class Nodes:
-    """Consecutive nodes of one role. Node i is named `{owner}{owners[i]}/{role}{numbers[i]}`."""
+    """Consecutive nodes of one role, such as "leaf". The `owner` is "rack" or "plane".
+
+    Node i is named `{owner}{owners[i]}/{role}{numbers[i]}`, as in `plane0/leaf3`.
+    """
 
     role: str
     first: int
@@ -60,7 +63,7 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Graph:
-    """Identical copies of any graph whose nodes all forward. A copy's bundles are sorted by source.
+    """Identical copies of a graph in which every node forwards. A copy's bundles are sorted by source.
 
     If its nodes have a `level`, paths go up and then down.
     """
@@ -85,6 +88,8 @@ class SiteNames:
 
 @dataclass(frozen=True)
 class Bundles:
+    """One entry for each bundle: the parallel links from one node to another."""
+
     source: Ints
     target: Ints
     tier: Ints
@@ -107,10 +112,10 @@ class Links:
 
 @dataclass(frozen=True)
 class Wiring:
-    """Everything that is cabled. GPUs meet over scale-out only if their `rail` is the same.
+    """All nodes and cables. Two GPUs have a scale-out path only if their `rail` is the same.
 
-    Where `gpus_per_nic` GPUs share NICs, the first of them is their holder. Every GPU has a row in
-    `scale_out`, but only a holder's bundles have links, and the others use those.
+    Where `gpus_per_nic` GPUs share NICs, the NICs are cabled to the first of those GPUs, called the holder.
+    Every GPU has a row in `scale_out`, but only a holder's bundles have links, and the other GPUs use them.
     """
 
     nodes: tuple[Nodes, ...]
@@ -274,20 +279,20 @@ class Wiring:
                 return f"{source.partition('/')[0]}/{adapter}"
         if self.given_names:
             return f"{source}->{self.node_name(int(self.bundles.target[bundle]))}"
-        return source + self.port_name(int(self.bundles.tier[bundle]), port)
+        return source + self._port_name(int(self.bundles.tier[bundle]), port)
 
     def link_names(self, links: Ints) -> list[str]:
-        """Return `link_name` of many links. Regular names are put together from their two halves."""
+        """Return `link_name` of many links. For speed, each node and each port is named only once."""
         if self.site or self.given_names or self.gpus_per_nic > 1:
             return list(map(self.link_name, links.tolist()))
         named = np.where(self.links.port[links] < 0, self.links.reverse[links], links)
         nodes, node = distinct(self.bundles.source[self.links.bundle[named]])
         tiers, ports, port = distinct_pairs(self.link_tier[named], self.links.port[named])
         starts = np.array(list(map(self.node_name, nodes.tolist())), dtype=object)
-        ends = np.array(list(map(self.port_name, tiers.tolist(), ports.tolist())), dtype=object)
+        ends = np.array(list(map(self._port_name, tiers.tolist(), ports.tolist())), dtype=object)
         return list((starts[node] + ends[port]).tolist())
 
-    def port_name(self, tier: int, port: int) -> str:
+    def _port_name(self, tier: int, port: int) -> str:
         if tier != NIC:
             return f"/link{port}"
         nic, lane = divmod(port, self.ports_per_nic)

@@ -59,8 +59,8 @@ class _MatchedTransfer:
     parts: dict[int, Transfer] = field(default_factory=dict)
 
 
-class ReplayTasks:
-    """The tasks of a recording of `ranks` ranks. If a trace is missing, all ranks copy the busiest."""
+class _ReplayTasks:
+    """The tasks of a recording of `ranks` ranks. If any rank has no trace, all ranks copy the busiest."""
 
     def __init__(self, traces: Mapping[int, RankTrace], ranks: int, options: ReplayOptions) -> None:
         self._ranks, self._options = ranks, options
@@ -104,9 +104,8 @@ class ReplayTasks:
         if node.launches_s:  # After this wait, the kernels can run back to back and end when they really do.
             launched_s, before_s = np.array(node.launches_s).T
             return self._add("host", Delay(float((host * launched_s - gpu * before_s).max())))
-        return self._add(
-            "compute" if node.beside else "host", Delay(gpu * node.kernels_s + host * node.host_s)
-        )
+        delay = Delay(gpu * node.kernels_s + host * node.host_s)
+        return self._add("compute" if node.beside else "host", delay)
 
     def _match(self, rank: int, transfer: Transfer, seen: Counter[Hashable]) -> int:
         """Return the task that ends when this rank's part in a transfer does."""
@@ -122,9 +121,7 @@ class ReplayTasks:
                 f"rank {rank} has a {transfer.name} with a rank outside the job's {self._ranks:,}."
             )
         ends = (rank, transfer.peer) if transfer.name == "send" else (transfer.peer, rank)
-        between = (
-            ("pair", *ends, transfer.tag) if is_pair else tuple(sorted(transfer.group or range(self._ranks)))
-        )
+        between = ("pair", *ends, transfer.tag) if is_pair else self._members(transfer)
         seen[between] += 1
         if (key := (between, seen[between])) not in self._matched:
             self._matched[key] = _MatchedTransfer(self._add("send" if is_pair else transfer.name, _NOTHING))
@@ -136,17 +133,19 @@ class ReplayTasks:
         self._after[arrived].append(matched.task)
         return arrived
 
+    def _members(self, collective: Transfer) -> tuple[int, ...]:
+        return tuple(sorted(collective.group or range(self._ranks)))
+
     def _transfer(self, parts: Mapping[int, Transfer]) -> Work:
         rank, first = min(parts.items(), key=lambda part: part[1].name != "send")
         if first.name in ("send", "recv"):
             if len(parts) < 2:
                 self.unread["sends or receives have no match, and take no time"] += 1
                 return _NOTHING
-            pairs = Pairs.of(
-                self._replica_offsets + rank, self._replica_offsets + first.peer, first.size_bytes
-            )
+            offsets = self._replica_offsets
+            pairs = Pairs.of(offsets + rank, offsets + first.peer, first.size_bytes)
             return self._cached_work.setdefault((rank, first), Exchange(pairs))
-        group = sorted(first.group or range(self._ranks))
+        group = self._members(first)
         if len({part.name for part in parts.values()}) > 1:
             raise InputError(
                 "the ranks' collectives do not come in the same order. Give traces of the same steps."
@@ -157,13 +156,12 @@ class ReplayTasks:
         if "gather" in first.name:  # A trace has one rank's input, and nccl-tests counts all ranks' inputs.
             size_bytes *= len(group)
         if (key := (first.name, *group, size_bytes)) not in self._cached_work:
-            self._cached_work[key] = Collective(
-                first.name, self._groups(np.array(group)), size_bytes, lockstep=True
-            )
+            groups = self._groups(np.array(group))
+            self._cached_work[key] = Collective(first.name, groups, size_bytes, lockstep=True)
         return self._cached_work[key]
 
     def _groups(self, group: Ints) -> Ints:
-        """Return the group in every replica. If all ranks copy one, add all groups of the same stride."""
+        """Return the group in every replica. If all ranks copy one rank, add every group of its stride."""
         size, stride = len(group), int(group[1] - group[0]) if len(group) > 1 else 1
         is_regular = stride > 0 and (np.diff(group) == stride).all() and self._ranks % (size * stride) == 0
         rows = group[None, :]
@@ -213,16 +211,13 @@ class Replay:
             raise InputError(
                 f"the trace takes {ranks * replicas:,} GPUs, and there are {len(site.gpus):,}. Add racks."
             )
-        replayed = ReplayTasks(self._recording.traces, ranks, self._options)
+        replayed = _ReplayTasks(self._recording.traces, ranks, self._options)
         summarize = partial(self._summary, site, ranks, replayed)
         return PlacedJob("", site.gpus[: ranks * replicas], replayed.tasks, summarize=summarize)
 
-    def _summary(self, site: JobSite, ranks: int, replayed: ReplayTasks, run: JobRun) -> ReplayResult:
-        traces, gpus, rounds = (
-            self._recording.traces,
-            len(run.job.gpus),
-            len(run.tasks) // len(replayed.tasks),
-        )
+    def _summary(self, site: JobSite, ranks: int, replayed: _ReplayTasks, run: JobRun) -> ReplayResult:
+        traces, gpus = self._recording.traces, len(run.job.gpus)
+        rounds = len(run.tasks) // len(replayed.tasks)
         kinds: dict[str, Row] = {}
         compute_s = 0.0
         for task in run.tasks:
@@ -233,9 +228,8 @@ class Replay:
                 share = len(work.senders) / gpus / rounds
                 pairs = work.pattern if isinstance(work, Exchange) else None
                 size_bytes = pairs.amount.max(initial=0) if isinstance(pairs, Pairs) else task.plan.size_bytes
-                row = kinds.setdefault(
-                    task.task.name, {"name": task.task.name, "count": 0, "size_bytes": 0, "time_s": 0}
-                )
+                name = task.task.name
+                row = kinds.setdefault(name, {"name": name, "count": 0, "size_bytes": 0, "time_s": 0})
                 for key, amount in (("count", 1), ("size_bytes", size_bytes), ("time_s", task.time_s)):
                     row[key] += float(share * amount)
         first, warnings = traces[min(traces)], self._warnings(ranks, replayed)
@@ -265,7 +259,7 @@ class Replay:
             warnings=tuple(warnings),
         )
 
-    def _warnings(self, ranks: int, replayed: ReplayTasks) -> list[str]:
+    def _warnings(self, ranks: int, replayed: _ReplayTasks) -> list[str]:
         warnings = [f"{count:,} {what}." for what, count in replayed.unread.items()]
         warnings += dict.fromkeys(note for trace in replayed.traces.values() for note in trace.notes)
         if not self._recorded_ranks:

@@ -1,6 +1,7 @@
 """The charts of a cluster itself: a wiring diagram, and heat maps of what lies between each pair of GPUs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from rackfabric.view.chart import Axis, Box, Chart, Heatmap, Label, Mark, Panel,
 from rackfabric.view.style import BLUE
 from rackfabric.view.words import counted, shortened
 
-_Places = Mapping[int, tuple[float, float]]  # where each node is drawn, by its number
+_Point = tuple[float, float]
+_Places = Mapping[int, _Point]  # where each node is drawn, by its number
 _FILLS = {
     "gpu": "#BFE0F5",
     "rack": "#BFE0F5",
@@ -71,24 +73,9 @@ def _damaged_nodes(cluster: Cluster) -> Bools:
     return damaged
 
 
-def _box(
-    text: str,
-    place: tuple[float, float],
-    role: str,
-    is_damaged: bool,
-    size: tuple[float, float] | None = None,
-    is_text_vertical: bool = False,
-) -> Box:
-    return Box(
-        text,
-        *place,
-        colour=_FILLS[role],
-        size=size,
-        is_round=size is None and role == "gpu",
-        is_text_vertical=is_text_vertical,
-        is_highlighted=bool(is_damaged),
-        name="has a dead or slow link" if is_damaged else "",
-    )
+def _box(text: str, place: _Point, role: str, is_damaged: bool, size: _Point | None = None) -> Box:
+    box = Box(text, *place, colour=_FILLS[role], size=size, is_round=size is None and role == "gpu")
+    return replace(box, is_highlighted=True, name="has a dead or slow link") if is_damaged else box
 
 
 def _lines(source: Ints, target: Ints, places: _Places) -> Floats:
@@ -106,31 +93,28 @@ def _switched_rack(cluster: Cluster, damaged: Bools) -> Panel:
     gpus = np.flatnonzero(wiring.gpus.owners == 0)[:_MOST_RACK_GPUS]
     all_switches = wiring.nodes[1]
     switches = all_switches.first + np.flatnonzero(all_switches.owners == 0)[:_MOST_RACK_SWITCHES]
-    tray_sizes = (settings.rack.gpus_per_tray if settings.rack else None, settings.scale_up.switches_per_tray)
-    ports: dict[int, tuple[float, float]] = {}  # where cables meet each box
+    gpu_tray = settings.rack.gpus_per_tray if settings.rack else None
+    switch_tray = settings.scale_up.switches_per_tray
+    rows = ("gpu", gpus, gpu_tray), ("switch", switches, switch_tray)
+    ports: dict[int, _Point] = {}  # where cables meet each box
     marks: list[Mark] = []
-    for y, (role, nodes, tray) in enumerate(
-        zip(("gpu", "switch"), (gpus, switches), tray_sizes, strict=True)
-    ):
+    for y, (role, nodes, tray) in enumerate(rows):
         # Half a box's width is left between trays.
         slots = np.arange(len(nodes)) + 0.5 * (np.arange(len(nodes)) // (tray or len(nodes))) + 0.5
         width, is_crowded = 1 / float(slots[-1] + 0.5), len(nodes) > 20
         size = min(0.92 * width, 0.07), 0.24 if is_crowded else 0.14
         for k, (node, x) in enumerate(zip(nodes.tolist(), (slots * width).tolist(), strict=True)):
             ports[node] = x, y + (0.5 - y) * size[1]
-            is_named = not is_crowded or damaged[node] or k % (tray or 4) == 0
-            marks.append(
-                _box(f"{role}{k}" if is_named else "", (x, y), role, damaged[node], size, is_crowded)
-            )
+            text = f"{role}{k}" if not is_crowded or damaged[node] or k % (tray or 4) == 0 else ""
+            marks.append(replace(_box(text, (x, y), role, damaged[node], size), is_text_vertical=is_crowded))
     cables = wiring.scale_up_bundles(gpus)  # a row for each GPU
-    every_line, gpu0_lines = (
-        _lines(bundles.source[some], bundles.target[some], ports) for some in (cables.ravel(), cables[0])
-    )
-    marks.append(Wires(every_line, opacity=0.25 if len(gpus) > 20 else 0.6))
-    marks.append(Wires(gpu0_lines, colour=BLUE, opacity=1))
+    source, target, opacity = bundles.source[cables], bundles.target[cables], 0.25 if len(gpus) > 20 else 0.6
+    marks.append(Wires(_lines(source.ravel(), target.ravel(), ports), opacity=opacity))
+    marks.append(Wires(_lines(source[0], target[0], ports), colour=BLUE, opacity=1))
     link_counts, bytes_per_s = bundles.link_count[cables[0]].tolist(), settings.scale_up.link_rate or 0.0
+    by_tray = ", tray by tray" if gpu_tray or switch_tray else ""
     title = (
-        f"Scale-up, rack 0{', tray by tray' if any(tray_sizes) else ''}. The cables of gpu0 are blue\n"
+        f"Scale-up, rack 0{by_tray}. The cables of gpu0 are blue\n"
         f"Each GPU has {' or '.join(map(str, sorted(set(link_counts))))} x {bytes_per_s * 8 / 1e9:g} Gb/s "
         f"to each of {counted(len(switches), 'switch')}: {format_rate(bytes_per_s * sum(link_counts))}"
     )
@@ -141,7 +125,7 @@ def _pcie_server(cluster: Cluster, damaged: Bools) -> Panel:
     """Draw the first server as a tree: a row of GPUs, their PCIe switches above, and the host on top."""
     wiring, up = cluster.wiring, cluster.settings.scale_up
     rows = [nodes for nodes in wiring.nodes if nodes.owner == "rack"]
-    places: dict[int, tuple[float, float]] = {}
+    places: dict[int, _Point] = {}
     marks: list[Mark] = []
     for y, nodes in enumerate(rows):
         shown = (nodes.first + np.flatnonzero(nodes.owners == 0)[:_MOST_GRAPH_NODES]).tolist()
@@ -186,9 +170,7 @@ def _imported_graph(cluster: Cluster, damaged: Bools) -> Panel:
             points = nx.kamada_kawai_layout(near)
         else:
             # Nodes with the same neighbours would start on one spot and never part, so each is nudged.
-            start = {
-                node: at + 0.02 * np.array(places[node]) for node, at in nx.spectral_layout(near).items()
-            }
+            start = {n: at + 0.02 * np.array(places[n]) for n, at in nx.spectral_layout(near).items()}
             points = nx.spring_layout(near, pos=start, seed=0)
         places = {node: (float(x), float(y)) for node, (x, y) in points.items()}
     title = "GPUs are round and blue, switches square and yellow"
@@ -226,7 +208,7 @@ def _plane(cluster: Cluster, damaged: Bools) -> Panel:
     rows = [("rack", first_gpu)] + [
         (n.role, n.first + np.flatnonzero(n.owners == 0)) for n in wiring.nodes if n.owner == "plane"
     ]
-    places: dict[int, tuple[float, float]] = {}
+    places: dict[int, _Point] = {}
     marks: list[Mark] = []
     for y, (role, nodes) in enumerate(rows):
         numbers: list[int | None] = list(range(len(nodes)))
@@ -299,7 +281,6 @@ def pair_map(cluster: Cluster, gpus: Ints) -> tuple[Floats, Floats]:
     """Return senders x receivers of wire latency, and of the raw rate of one transfer alone; NaN if cut."""
     router = Router(cluster)
     latency_s, bytes_per_s = np.full((2, len(gpus), len(gpus)), np.nan)
-
     is_alive = cluster.compute_health[gpus] > 0
     senders, receivers = np.nonzero(np.outer(is_alive, is_alive) & ~np.eye(len(gpus), dtype=np.bool_))
     batches = [(senders[part], receivers[part]) for part in slices(len(senders), _PAIRS_AT_ONCE)]
@@ -316,7 +297,6 @@ def pair_map(cluster: Cluster, gpus: Ints) -> tuple[Floats, Floats]:
             continue
         usage = recorder.columns()
         latency_s[rows, columns] = recorder.latency_s.max(axis=0)
-        bytes_per_s[rows, columns] = 1 / np.maximum.reduceat(
-            usage.data / router.resources.capacity[usage.indices], usage.indptr[:-1]
-        )
+        s_per_byte = usage.data / router.resources.capacity[usage.indices]
+        bytes_per_s[rows, columns] = 1 / np.maximum.reduceat(s_per_byte, usage.indptr[:-1])
     return latency_s, bytes_per_s

@@ -80,19 +80,13 @@ def build_faults(tables: Sequence[FaultTable], cluster: Cluster) -> list[Fault]:
             'Name many parts at once with a pattern, such as "rack[0-15]/switch3".'
         )
     retries_dead_nics = library_of(cluster).retries_dead_nics
-    faults = []
+    default_delay_s, faults = cluster.settings.routing.reroute_delay, []
     for number, table in enumerate(tables):
-        delay_s = (
-            cluster.settings.routing.reroute_delay if table.reroute_delay is None else table.reroute_delay
-        )
+        delay_s = default_delay_s if table.reroute_delay is None else table.reroute_delay
         # A reroute delay says that this site's library does reroute, whatever it would do by default.
         is_retried = retries_dead_nics and table.reroute_delay is None and not delay_s
-        shares_left = [*((name, 0.0) for name in table.fail), *table.degrade.items()]
         with located(f"fault[{number}]"):
-            faults += [
-                Fault(
-                    name, cluster.find_parts(name), share, table.at, table.repair or inf, delay_s, is_retried
-                )
-                for name, share in shares_left
-            ]
+            for name, share in [*((name, 0.0) for name in table.fail), *table.degrade.items()]:
+                parts = cluster.find_parts(name)
+                faults.append(Fault(name, parts, share, table.at, table.repair or inf, delay_s, is_retried))
     return faults

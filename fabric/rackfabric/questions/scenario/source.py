@@ -270,9 +270,8 @@ def _respelled(table: Any, schema: type[Model]) -> Any:
 def _with_value(table: Any, path: KeyPath, value: Any) -> Any:
     """Return a copy of nested tables and lists with one value set. Unchanged parts are shared."""
     key, changed = path[0], copy(table)
-    if not (
-        isinstance(table, list) and key < len(table) if isinstance(key, int) else isinstance(table, dict)
-    ):
+    fits = isinstance(table, list) and key < len(table) if isinstance(key, int) else isinstance(table, dict)
+    if not fits:
         raise InputError(
             f"`{path[-1]}` cannot be set, because another varied key replaces the table that held it. "
             "Vary the two together, as one list of tables."

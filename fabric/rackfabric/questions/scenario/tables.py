@@ -206,6 +206,7 @@ class Heading(Model):
 
 
 _Tables = Annotated[list[dict[Any, Any]], BeforeValidator(one_or_many)]
+_SETTING_TABLES = ("routing", "scale_up", "scale_out", "library")
 STUDY_TABLES = ("vary", "plan", "resilience")
 
 
@@ -222,12 +223,7 @@ class ScenarioFile(Heading):
 
     _guesses = advice_for(
         {
-            (
-                "routing",
-                "scale_up",
-                "scale_out",
-                "library",
-            ): "it goes under [cluster], as in [cluster.routing]",
+            _SETTING_TABLES: "it goes under [cluster], as in [cluster.routing]",
             ("seed", "ideal", "sharing", "racks", "topology", "fail"): "it goes under [cluster]",
             ("vpod", "vpods"): 'under [cluster], write vpods = { NAME = "0-35" }',
         }

@@ -1,4 +1,4 @@
-"""Networks in which every node forwards: any networkx graph, and grids such as a torus."""
+"""Clusters as graphs: from any networkx graph or a grid such as a torus, and back to networkx."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import Floats, Ints, RunLengthArray, distinct_pairs
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct_pairs
 from rackfabric.base.errors import InputError, choose, located
 from rackfabric.base.units import parse_rate, parse_time
 from rackfabric.formats.fabrics.astra import Dimension
 from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.settings import ScaleUp
-from rackfabric.topology.wiring import SCALE_UP, Bundles, Graph, Wiring
+from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS, Graph, Wiring
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -87,25 +87,16 @@ def wire_graph(graph: ImportedGraph) -> Wiring:
     builder = WiringBuilder()
     builder.add_nodes("gpu", "rack", np.array([graph.gpus]))
     builder.add_nodes("switch", "rack", np.array([len(graph.names) - graph.gpus]))
-    source, target, bundle = distinct_pairs(graph.source, graph.target)
-    latency_s = np.zeros(len(source))
-    np.maximum.at(latency_s, bundle, graph.latency_s)
-    builder.add_graph(
-        Bundles(
-            source, target, np.full(len(source), SCALE_UP), RunLengthArray.of(latency_s), np.bincount(bundle)
-        ),
-        graph.rate_bytes_per_s[np.argsort(bundle, kind="stable")],
-    )
-    shape = Graph(first_node=0, nodes=len(graph.names), first_bundle=0, bundles=len(source))
+    bundles = builder.add_links(graph.source, graph.target, SCALE_UP, graph.rate_bytes_per_s, graph.latency_s)
+    shape = Graph(first_node=0, nodes=len(graph.names), first_bundle=0, bundles=bundles)
     return Wiring(*builder.finish(), shape, None, np.zeros(graph.gpus, np.int64), given_names=graph.names)
 
 
 def torus(up: ScaleUp) -> ImportedGraph:
     if not up.shape or up.link_rate is None:
         raise InputError("a torus needs scale_up.shape, such as [4, 4, 4], and scale_up.link_rate.")
-    return grid(
-        [Dimension("ring" if up.wrap else "line", size, up.link_rate, up.latency) for size in up.shape]
-    )
+    shape = "ring" if up.wrap else "line"
+    return grid([Dimension(shape, size, up.link_rate, up.latency) for size in up.shape])
 
 
 def grid(dimensions: Sequence[Dimension]) -> ImportedGraph:
@@ -116,8 +107,7 @@ def grid(dimensions: Sequence[Dimension]) -> ImportedGraph:
     if not 1 < gpus <= nodes <= limits.MAX_IMPORTED_NODES or meshed > limits.MAX_SITE_CABLES:
         raise InputError(
             f"a network with dimensions takes 2 to {limits.MAX_IMPORTED_NODES:,} GPUs and switches, "
-            "and at most "
-            f"{limits.MAX_SITE_CABLES:,} links. Change its sizes."
+            f"and at most {limits.MAX_SITE_CABLES:,} links. Change its sizes."
         )
     names, links, stride = [f"gpu{number}" for number in range(gpus)], [], 1
     for number, (shape, size, rate, latency_s) in enumerate(dimensions):
@@ -128,14 +118,75 @@ def grid(dimensions: Sequence[Dimension]) -> ImportedGraph:
         elif shape == "fullyconnected":
             first, second = np.triu_indices(size, 1)
             ends = rows[:, first], rows[:, second]
-        else:  # Two GPUs have one link, even as a ring.
-            ends = (
-                (rows, np.roll(rows, -1, axis=1))
-                if shape == "ring" and size > 2
-                else (rows[:, :-1], rows[:, 1:])
-            )
+        elif shape == "ring" and size > 2:
+            ends = rows, np.roll(rows, -1, axis=1)
+        else:  # A line. Two GPUs have one link, even as a ring.
+            ends = rows[:, :-1], rows[:, 1:]
         for source, target in (ends, ends[::-1]):
             links.append(np.broadcast_arrays(source.ravel(), target.ravel(), rate, latency_s))
         stride *= size
     source, target, rates, latencies_s = map(np.concatenate, zip(*links, strict=True))
     return ImportedGraph(tuple(names), gpus, source, target, rates, latencies_s)
+
+
+def to_networkx(wiring: Wiring, link_health: Floats, gpu_works: Bools) -> "nx.MultiDiGraph[str]":
+    """Return every node, GPUs first and in rank order, and an edge for each working link."""
+    import networkx as nx
+
+    working = np.flatnonzero(link_health > 0)
+    if len(working) > limits.MAX_EXPORTED_LINKS:
+        raise InputError(
+            f"a graph of {len(working):,} links would take about {len(working) * 600 / 1e9:.0f} GB, and the "
+            f"limit is {limits.MAX_EXPORTED_LINKS:,} links. Simulating needs no graph; to look at one, "
+            "use fewer racks."
+        )
+    graph: nx.MultiDiGraph[str] = nx.MultiDiGraph()
+    names = list(wiring.node_names)
+    for nodes in wiring.nodes:
+        kind = "gpu" if nodes.role == "gpu" else "switch"
+        for i, owner in enumerate(nodes.owners.tolist()):
+            graph.add_node(names[nodes.first + i], kind=kind, role=nodes.role, **{nodes.owner: owner})
+    bundles, bundle = wiring.bundles, wiring.links.bundle[working]
+    rates = (wiring.links.rate_bytes_per_s.whole() * link_health)[working]
+    ends = np.stack((bundles.source[bundle], bundles.target[bundle]))
+    if wiring.gpus_per_nic > 1:
+        names += _add_shared_nics(graph, wiring, working, ends, gpu_works)
+    columns = ends[0], ends[1], bundles.tier[bundle], bundles.latency_s[bundle]
+    for source, target, tier, latency_s, rate in zip(*(c.tolist() for c in (*columns, rates)), strict=True):
+        graph.add_edge(names[source], names[target], **_edge(TIERS[tier], rate, latency_s))
+    return graph
+
+
+def _edge(tier: str, bytes_per_s: float, latency_s: float) -> dict[str, Any]:
+    return {
+        "tier": tier,
+        "bandwidth": f"{bytes_per_s * 8 / 1e9:.15g} Gb/s",
+        "latency": f"{latency_s * 1e9:.15g} ns",
+        "bytes_per_s": bytes_per_s,
+        "latency_s": latency_s,
+    }
+
+
+def _add_shared_nics(
+    graph: "nx.MultiDiGraph[str]", wiring: Wiring, links: Ints, ends: Ints, gpu_works: Bools
+) -> list[str]:
+    """Make each working NIC a node, which its GPUs reach at its whole rate. Return the new nodes' names.
+
+    `ends` are [source, target] x `links`. An end at a NIC is changed in place, from a GPU to the new node.
+    """
+    end, place = np.nonzero((ends < len(wiring.gpus)) & (wiring.link_tier[links] == NIC))
+    link = links[place]
+    port = np.maximum(wiring.links.port[link], wiring.links.port[wiring.links.reverse[link]])
+    holders, numbers, nic = distinct_pairs(ends[end, place], port // wiring.ports_per_nic)
+    ends[end, place] = wiring.node_count + nic
+    names = []
+    for holder, number in zip(holders.tolist(), numbers.tolist(), strict=True):
+        names.append(f"{wiring.nic_users_name(holder)}/nic{number}")
+        graph.add_node(names[-1], kind="switch", role="nic", rack=int(wiring.gpus.owners[holder]))
+    port_rate = float(wiring.links.rate_bytes_per_s[link].max(initial=0))
+    edge = _edge("pcie", port_rate * wiring.ports_per_nic, 0.0)
+    gpus, nic = wiring.nic_users(holders)
+    for gpu, used in zip(gpus[gpu_works[gpus]].tolist(), nic[gpu_works[gpus]].tolist(), strict=True):
+        graph.add_edge(wiring.node_names[gpu], names[used], **edge)
+        graph.add_edge(names[used], wiring.node_names[gpu], **edge)
+    return names
