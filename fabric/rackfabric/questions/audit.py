@@ -19,10 +19,10 @@ from rackfabric.view.table import Table
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")
-MISSING, SLOW, SHORT = "missing cables", "slow or narrow links", "hosts short of adapters"
-WRONG_RAIL = "adapters on the wrong rail"
-UNEVEN = "leaves with fewer uplinks"
-UNNAMED = "adapters with no host name"
+_MISSING, _SLOW, _SHORT = "missing cables", "slow or narrow links", "hosts short of adapters"
+_WRONG_RAIL = "adapters on the wrong rail"
+_UNEVEN = "leaves with fewer uplinks"
+_UNNAMED = "adapters with no host name"
 _LEAST_CABLED = 0.5  # If this share of the switch pairs between two tiers is cabled, all are meant to be.
 _LEAST_ON_RAIL = 0.7  # If this share of the adapters is on its rail, the fabric is meant to have rails.
 
@@ -58,12 +58,12 @@ class _Auditor:
         usual = most_common(adapters.values())
         fewer_uplinks = Counter(cable.start for cable in self._missing_uplinks(self._trunks))
         places = {
-            MISSING: [f"{cable.start}->{cable.switch}" for cable in self._missing],
-            SLOW: slow,
-            SHORT: [f"{host} ({count} of {usual})" for host, count in adapters.items() if count < usual],
-            WRONG_RAIL: [f"{cable.start}/{cable.adapter}" for cable in self._wrong_rail],
-            UNEVEN: [f"{leaf} ({count} fewer)" for leaf, count in fewer_uplinks.items()],
-            UNNAMED: [f"{cable.start} on {cable.switch}" for cable in self._site.unnamed],
+            _MISSING: [f"{cable.start}->{cable.switch}" for cable in self._missing],
+            _SLOW: slow,
+            _SHORT: [f"{host} ({count} of {usual})" for host, count in adapters.items() if count < usual],
+            _WRONG_RAIL: [f"{cable.start}/{cable.adapter}" for cable in self._wrong_rail],
+            _UNEVEN: [f"{leaf} ({count} fewer)" for leaf, count in fewer_uplinks.items()],
+            _UNNAMED: [f"{cable.start} on {cable.switch}" for cable in self._site.unnamed],
         }
         return {kind: where for kind, where in places.items() if where}
 
@@ -107,8 +107,8 @@ class _Auditor:
 
     def repaired(self, keep: Collection[str] = ()) -> Placed:
         """Return the fabric with every kind of flaw repaired, except those to `keep`."""
-        trunks = self._trunks + ([] if MISSING in keep else self._missing)
-        trunks += [] if UNEVEN in keep else self._missing_uplinks(trunks)
+        trunks = self._trunks + ([] if _MISSING in keep else self._missing)
+        trunks += [] if _UNEVEN in keep else self._missing_uplinks(trunks)
         strays = set(self._wrong_rail)
         well_cabled = {
             host: [None if c in strays else c for c in slots] for host, slots in self._placed.slots.items()
@@ -126,7 +126,7 @@ class _Auditor:
         absent: dict[str, str] = {}  # each leaf that is added, and the leaf whose uplinks it copies
 
         def fixed(host: str, slot: int, cable: Cable | None) -> Cable | None:
-            if (cable is None and SHORT not in keep) or (cable in strays and WRONG_RAIL not in keep):
+            if (cable is None and _SHORT not in keep) or (cable in strays and _WRONG_RAIL not in keep):
                 found = [homes[c.switch, slot] for c in well_cabled[host] if c and (c.switch, slot) in homes]
                 cabled = (c.switch for c in (*well_cabled[host], *self._placed.slots[host]) if c)
                 if not found and (neighbour := next(cabled, None)):
@@ -139,7 +139,7 @@ class _Auditor:
 
         def at_full_rate(cable: Cable) -> Cable:
             rate = max(cable.rate_bytes_per_s, self._rates[self._tier(cable)])
-            return cable if SLOW in keep else cable._replace(rate_bytes_per_s=rate)
+            return cable if _SLOW in keep else cable._replace(rate_bytes_per_s=rate)
 
         slots = {
             host: [fixed(host, *pair) for pair in enumerate(own)] for host, own in self._placed.slots.items()
@@ -184,7 +184,7 @@ def audit(cluster: Cluster) -> list[AuditFinding] | None:
         return None
     audited = _Auditor(site, cluster.placed)
     places = audited.flaws()
-    costly = frozenset(places.keys() - {UNNAMED})
+    costly = frozenset(places.keys() - {_UNNAMED})
 
     @cache
     def times_s(flaws: frozenset[str]) -> list[float | None]:
@@ -197,11 +197,11 @@ def audit(cluster: Cluster) -> list[AuditFinding] | None:
         return [time_s / baseline_s - 1 if time_s and baseline_s else None for time_s, baseline_s in pairs]
 
     def costs_of(kind: str) -> list[float | None]:
-        if kind == UNNAMED:
+        if kind == _UNNAMED:
             return [None, None]
         # Missing cables make uplinks uneven, so neither can be repaired without the other.
-        flaws = costly & ({MISSING, UNEVEN} if kind in (MISSING, UNEVEN) else {kind})
-        return costs(flaws, flaws - {UNEVEN}) if kind == UNEVEN else costs(flaws)
+        flaws = costly & ({_MISSING, _UNEVEN} if kind in (_MISSING, _UNEVEN) else {kind})
+        return costs(flaws, flaws - {_UNEVEN}) if kind == _UNEVEN else costs(flaws)
 
     findings = [AuditFinding(kind, len(where), where, *costs_of(kind)) for kind, where in places.items()]
     if len(costly) > 1:
@@ -225,7 +225,7 @@ def audit_in_words(findings: Sequence[AuditFinding]) -> str:
 def audit_table(findings: Sequence[AuditFinding]) -> Table:
     rows = []
     for found in findings:
-        no_cost = "left out" if found.kind == UNNAMED else "cannot run"
+        no_cost = "left out" if found.kind == _UNNAMED else "cannot run"
         shares = found.all_reduce_cost, found.all_to_all_cost
         costs = [no_cost if share is None else f"{share:+z.1%}" for share in shares]
         rows.append([found.kind, f"{found.count:,}", *costs, found.where[0] if found.where else ""])

@@ -93,7 +93,7 @@ def add_leaves(builder: WiringBuilder, out: ScaleOut, leaf_of_gpu: Ints, leaves:
 def _add_upper_tier(
     builder: WiringBuilder, out: ScaleOut, tier: int, upper_tier: UpperTier, joined: int, cable_m: float
 ) -> Stage:
-    """Add the switches that join every `joined` pods or halls, whose own highest tier was added last."""
+    """Add a tier above the one that was added last. Each set of its switches joins `joined` pods or halls."""
     below = builder.nodes[-1]
     pod_or_hall, position = np.divmod(np.arange(len(below)), len(upper_tier.switch))
     per_plane = len(below) // len(upper_tier.switch) // joined // out.plane_count * upper_tier.switches

@@ -78,12 +78,10 @@ def size_or_explain(size: Callable[[ScaleOut, int], _T], out: ScaleOut, racks: i
     try:
         return size(out, racks)
     except DoesNotFitError as error:
-        remedies = (
-            "; or ".join(_what_would_fit(fits, out, racks)) or "only another design or oversubscription"
-        )
+        remedies = _what_would_fit(fits, out, racks) or ["only another design or oversubscription"]
         raise InputError(
             f"the {out.design} design cannot be wired for {_racks(racks)} on {out.switch_ports}-port "
-            f"switches: {error}. What would fit: {remedies}."
+            f"switches: {error}. What would fit: {'; or '.join(remedies)}."
         ) from None
 
 
@@ -176,7 +174,7 @@ def _three_tiers(out: ScaleOut, racks: int, slots: int, core_ports: int) -> Plan
 
 
 def _even_upper_tier(uplinks: Ints, ports_per_pod: int) -> UpperTier:
-    """Give each spine of a pod its own core switches. `uplinks` has the count of each spine."""
+    """Give each spine of a pod its own core switches. `uplinks` has each spine's number of uplinks."""
     each = [_split_evenly(count, ceil(count / ports_per_pod)) for count in uplinks.tolist()]
     counts = np.array([len(cables) for cables in each])
     lane = np.arange(counts.max())

@@ -18,7 +18,11 @@ def evenly_weighted(rate_bytes_per_s: Floats, health: Floats) -> Floats:
     return np.sign(health)
 
 
-SCALE_UP_POLICIES = {"topology-aware": by_capacity, "even": evenly_weighted, "hashed": evenly_weighted}
+SCALE_UP_POLICIES = {
+    "topology-aware": by_capacity,
+    "even": evenly_weighted,
+    "hashed": evenly_weighted,
+}
 SCALE_OUT_POLICIES = {
     "spray": by_capacity,
     "adaptive": by_capacity,
