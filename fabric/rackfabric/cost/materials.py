@@ -21,7 +21,6 @@ from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.settings import ScaleOut
 from rackfabric.topology.wiring import BETWEEN_HALLS, NIC, TIERS
 
-
 COPPER, ACTIVE_COPPER, FIBRE = "copper cable", "active copper cable", "fibre"
 _INSIDE_A_RACK_M = 2.0
 _TO_THE_TRAY_AND_BACK_M = 3.0

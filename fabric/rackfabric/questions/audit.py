@@ -14,7 +14,7 @@ from rackfabric.formats.fabrics.site import Cable, Site
 from rackfabric.questions.curves import time_alone_s
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.racks import wire_site
-from rackfabric.topology.site import Placed, most_common
+from rackfabric.topology.site import PlacedSite, most_common
 from rackfabric.view.table import Table
 
 _K = TypeVar("_K")
@@ -30,7 +30,7 @@ _LEAST_ON_RAIL = 0.7  # If this share of the adapters is on its rail, the fabric
 class _Auditor:
     """Finds flaws by comparing each part with what is usual in the same fabric."""
 
-    def __init__(self, site: Site, placed: Placed) -> None:
+    def __init__(self, site: Site, placed: PlacedSite) -> None:
         self._site, self._placed = site, placed
         level = placed.level
         self._trunks = [
@@ -105,7 +105,7 @@ class _Auditor:
         strays = [cable for slot, cable in cabled if slot != rail[cable.switch]]
         return strays if len(strays) <= (1 - _LEAST_ON_RAIL) * len(cabled) else []
 
-    def repaired(self, keep: Collection[str] = ()) -> Placed:
+    def repaired(self, keep: Collection[str] = ()) -> PlacedSite:
         """Return the fabric with every kind of flaw repaired, except those to `keep`."""
         trunks = self._trunks + ([] if _MISSING in keep else self._missing)
         trunks += [] if _UNEVEN in keep else self._missing_uplinks(trunks)

@@ -40,7 +40,7 @@ def is_wiring(key: str) -> bool:
     return (generated and key != "scale_up.efficiency") or key in (*_BETWEEN_DOMAINS, "routing.relay")
 
 
-def check_none_is_wiring(given: Mapping[str, object]) -> None:
+def refuse_wiring_settings(given: Mapping[str, object]) -> None:
     """Raise InputError if an imported graph is given a setting of generated wiring."""
     is_torus = fold_key(given.get("scale_up.design")) == "torus"
     for key, value in given.items():
@@ -54,7 +54,7 @@ def check_none_is_wiring(given: Mapping[str, object]) -> None:
             raise InputError(f"{key} has no meaning for {what}.")
 
 
-def check_all_apply(settings: Settings, given: Collection[str]) -> None:
+def refuse_unused_settings(settings: Settings, given: Collection[str]) -> None:
     """Raise InputError if one of the `given` keys would change nothing."""
     scale_out = settings.scale_out
     if scale_out and scale_out.design == "dragonfly" and scale_out.striping == "packed":

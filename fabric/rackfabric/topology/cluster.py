@@ -22,7 +22,7 @@ from rackfabric.topology.parts import Parts, find_parts
 from rackfabric.topology.presets import Topology, flatten, read_topology
 from rackfabric.topology.racks import wire_racks, wire_site
 from rackfabric.topology.settings import Settings
-from rackfabric.topology.site import Placed, check_nothing_overrides, place
+from rackfabric.topology.site import PlacedSite, place, refuse_fixed_settings
 from rackfabric.topology.software import SOFTWARE
 from rackfabric.topology.wiring import SCALE_UP, Wiring
 from rackfabric.view.words import counted
@@ -66,7 +66,7 @@ class Cluster:
     faults: tuple[Fault, ...] = ()
     ideal: bool = False
     seed: int = 0
-    placed: Placed | None = None  # the hosts and cables of a real fabric
+    placed: PlacedSite | None = None  # the hosts and cables of a real fabric
 
     def __repr__(self) -> str:
         return f"<Cluster {self.name}: {self.racks} racks, {self.gpus} GPUs>"
@@ -253,7 +253,7 @@ def load_cluster(
     if (fabric := options["fabric"]) is not None:
         chosen = chosen.on_site(fabric if isinstance(fabric, Site) else read_site(shipped.resolve(fabric)))
     if chosen.site:
-        check_nothing_overrides(chosen.site, dict(flatten(settings)))
+        refuse_fixed_settings(chosen.site, dict(flatten(settings)))
     if racks is not None:
         if any(key == "racks" and figure.value != racks for key, figure in flatten(settings)):
             raise InputError("the number of racks is given twice, and differently. Give it once.")

@@ -37,7 +37,7 @@ def _gpus_of(site: SiteNames, hosts: Ints) -> Ints:
     return (hosts[:, None] * site.host_gpus + np.arange(site.host_gpus)).ravel()
 
 
-def named_like(pattern: str, names: tuple[str, ...]) -> Ints:
+def matching_names(pattern: str, names: tuple[str, ...]) -> Ints:
     """Return the indices of the names that a host list or a shell pattern stands for, in any letter case."""
     text = pattern.strip().lower()
     if "*" in text or "?" in text:
@@ -147,7 +147,7 @@ def _matching(wiring: Wiring, settings: Settings, pattern: str) -> Parts:
     keep = np.ones(len(members), np.bool_)
     for word, segment, number in zip(words, filter(None, segments), numbers, strict=True):
         highest = int(number[keep].max())
-        keep &= _numbers_like(segment[2], int(number.max()))[number]
+        keep &= _matching_numbers(segment[2], int(number.max()))[number]
         if not keep.any():
             raise InputError(
                 f"no part is named {quoted(pattern)}: {word} numbers run from 0 to {highest} there."
@@ -186,7 +186,7 @@ def _compute_of(owners: Parts, pattern: str) -> Parts:
     return replace(parts, name=lambda gpu: parts.name(gpu) + _COMPUTE, compute_only=True)
 
 
-def _numbers_like(pattern: str, highest: int) -> Bools:
+def _matching_numbers(pattern: str, highest: int) -> Bools:
     """Tell which numbers match `5`, `*`, `[0-15]`, `[0,2,4]` or a shell pattern."""
     if re.fullmatch(r"\[?\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*\]?", pattern):
         ranges = [[int(end) for end in item.split("-")] for item in pattern.strip("[]").split(",")]
@@ -261,8 +261,8 @@ def _matching_in_site(wiring: Wiring, site: SiteNames, pattern: str) -> Parts | 
     bundles, first_switch = wiring.bundles, wiring.node_count - len(site.switches)
 
     def nodes(text: str) -> Ints:
-        gpus = _gpus_of(site, named_like(text, site.hosts))
-        return np.append(gpus, first_switch + named_like(text, site.switches))
+        gpus = _gpus_of(site, matching_names(text, site.hosts))
+        return np.append(gpus, first_switch + matching_names(text, site.switches))
 
     if "->" in pattern:
         starts, ends = map(nodes, pattern.split("->", 1))
@@ -279,13 +279,13 @@ def _matching_in_site(wiring: Wiring, site: SiteNames, pattern: str) -> Parts | 
         part = distinct(np.where(is_gpu, members // site.host_gpus, members))[1]
         return Parts(wiring, part, members, True, lambda node: wiring.node_name(node).partition("/")[0])
     if re.fullmatch(r"gpu[^/]*", rest, re.I):
-        is_named = _numbers_like(rest[3:], site.host_gpus - 1)[members % site.host_gpus]
+        is_named = _matching_numbers(rest[3:], site.host_gpus - 1)[members % site.host_gpus]
         found = _each_node(wiring, members[is_gpu & is_named])
     else:
         links = wiring.links_of(np.flatnonzero(np.isin(bundles.source, members)))[0]
         links = links[wiring.links.port[links] >= 0]
         names = tuple(name.partition("/")[2] for name in wiring.link_names(links))
-        found = _each_link(wiring, links[named_like(rest, names)])
+        found = _each_link(wiring, links[matching_names(rest, names)])
     if not found:
         raise InputError(
             f"no part is named {quoted(pattern)}. After a host comes gpu0 or an adapter; after a "
@@ -298,7 +298,7 @@ def _matching_in_graph(wiring: Wiring, pattern: str) -> Parts:
     """An imported graph's parts are its nodes, by their own names, and its cables, as `a->b`."""
     names = wiring.given_names
 
-    def nodes_like(text: str) -> Bools:
+    def matching_nodes(text: str) -> Bools:
         exact = text in names
         found = np.array([name == text if exact else fnmatchcase(name, text) for name in names])
         if not found.any():
@@ -306,8 +306,8 @@ def _matching_in_graph(wiring: Wiring, pattern: str) -> Parts:
         return found
 
     if "->" not in pattern or pattern in names:
-        return _each_node(wiring, np.flatnonzero(nodes_like(pattern)))
-    is_source, is_target = (nodes_like(end.strip()) for end in pattern.split("->", 1))
+        return _each_node(wiring, np.flatnonzero(matching_nodes(pattern)))
+    is_source, is_target = (matching_nodes(end.strip()) for end in pattern.split("->", 1))
     if not (found := _cables(wiring, is_source[wiring.bundles.source] & is_target[wiring.bundles.target])):
         raise InputError(f"no link runs {quoted(pattern)}. Name two nodes that an edge joins.")
     return found

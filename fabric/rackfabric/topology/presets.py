@@ -18,14 +18,14 @@ from rackfabric.formats.fabrics import parse_network
 from rackfabric.formats.fabrics.site import Site
 from rackfabric.topology.applies import (
     TORUS_KEYS,
-    check_all_apply,
-    check_none_is_wiring,
     is_wiring,
+    refuse_unused_settings,
+    refuse_wiring_settings,
     settings_unused_with,
 )
 from rackfabric.topology.graphs import ImportedGraph, grid, import_graph
 from rackfabric.topology.settings import Settings
-from rackfabric.topology.site import adapter_settings, host_gpus_of, keys_from_file
+from rackfabric.topology.site import adapter_settings, host_gpus_of, settings_fixed_by
 from rackfabric.topology.software import (
     ALGORITHMS,
     ALL_ALGORITHMS,
@@ -85,7 +85,7 @@ class Topology:
 
     def on_site(self, site: Site) -> "Topology":
         """Return these servers or racks on a real fabric, whose file decides the scale-out wiring."""
-        decided = (*keys_from_file(site), "rack.populated", "advertised.scale_out")
+        decided = (*settings_fixed_by(site), "rack.populated", "advertised.scale_out")
         kept = _without(self.figures, lambda key: key in decided or key.startswith("halls."))
         of_servers = _without(kept, lambda key: key.startswith(("scale_out.", "routing.")))
         servers = replace(self, figures=of_servers)
@@ -126,10 +126,10 @@ class Topology:
     def settings(self) -> Settings:
         if self.graph is not None or self.is_torus:
             with located(self.origin):
-                check_none_is_wiring(_values(self.figures))
+                refuse_wiring_settings(_values(self.figures))
         checked = validate(Settings, self.values(), self.origin)
         with located(self.origin):
-            check_all_apply(checked, self.figures)
+            refuse_unused_settings(checked, self.figures)
         return checked
 
 

@@ -11,7 +11,7 @@ from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import add_clos, clos_cables
 from rackfabric.topology.dragonfly import add_dragonfly, dragonfly_cables
 from rackfabric.topology.settings import Halls, Rack, ScaleOut, ScaleUp, Settings
-from rackfabric.topology.site import Placed, add_site
+from rackfabric.topology.site import PlacedSite, add_site
 from rackfabric.topology.wiring import SCALE_UP, Bundles, Mesh, Stage, Wiring
 
 
@@ -52,7 +52,7 @@ def wire_racks(settings: Settings) -> Wiring:
     return Wiring(*builder.finish(), scale_up, scale_out, rail, out.ports_per_nic, out.gpus_per_nic)
 
 
-def wire_site(settings: Settings, placed: Placed) -> Wiring:
+def wire_site(settings: Settings, placed: PlacedSite) -> Wiring:
     """Wire a preset's servers or racks to a real fabric."""
     rack, up, out = settings.rack, settings.scale_up, settings.scale_out
     assert rack and out

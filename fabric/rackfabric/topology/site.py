@@ -14,20 +14,20 @@ from rackfabric.formats.fabrics.site import Cable, Site, check_size
 from rackfabric.formats.hostlist import natural_order
 from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import nic_hop_s, switch_hop_s
-from rackfabric.topology.parts import named_like
+from rackfabric.topology.parts import matching_names
 from rackfabric.topology.settings import ScaleOut, Settings
 from rackfabric.topology.wiring import LEAF_SPINE, NIC, SPINE_CORE, Graph, SiteNames, Stage
 
 _T = TypeVar("_T")
 _ROOT = "assumed-root"
 _ROLES = ("leaf", "spine", "core")
-# The file decides these. If it has rates, it decides the adapters and uplinks too.
+# A fabric's file decides the design. If the file has rates, it decides the adapters and uplinks too.
 _DESIGN = ("design", "tiers", "pods", "planes", "breakout", "striping", "built_for_racks")
 _ADAPTERS = ("nics_per_gpu", "gpus_per_nic", "max_nics_per_gpu", "nic_rate", "oversubscription")
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedSite:
     """A real fabric with its hosts placed in racks (`domains`), and every cable known.
 
     `slots` has each host's adapter cables in order, with None for a missing one. `trunks` join two switches.
@@ -50,20 +50,21 @@ def most_common(values: Iterable[_T]) -> _T:
     return max(Counter(values).items(), key=lambda item: item[::-1])[0]
 
 
-def keys_from_file(site: Site) -> list[str]:
+def settings_fixed_by(site: Site) -> list[str]:
+    """Return the scale-out settings that the fabric's file decides."""
     return [f"scale_out.{key}" for key in (_DESIGN + _ADAPTERS if site.has_rates else _DESIGN)]
 
 
-def check_nothing_overrides(site: Site, given: Collection[str]) -> None:
+def refuse_fixed_settings(site: Site, given: Collection[str]) -> None:
     for key in given:
-        if key in keys_from_file(site) or key.startswith("halls.") or key == "rack.populated":
+        if key in settings_fixed_by(site) or key.startswith("halls.") or key == "rack.populated":
             raise InputError(
                 f"{key} has no meaning with the fabric {site.origin}, which gives the wiring. Remove it."
             )
 
 
 def host_gpus_of(settings: Settings) -> int:
-    """A host is a tray of a rack, or else a whole server."""
+    """Return the GPUs of one host, which is a tray of a rack, or else a whole server."""
     assert settings.rack
     return settings.rack.gpus_per_tray or settings.rack.gpus
 
@@ -82,7 +83,7 @@ def adapter_settings(site: Site, host_gpus: int) -> dict[str, Any]:
     }
 
 
-def place(site: Site, settings: Settings) -> Placed:
+def place(site: Site, settings: Settings) -> PlacedSite:
     rack, out, host_gpus = settings.rack, settings.scale_out, host_gpus_of(settings)
     assert rack and out
     if host_gpus % out.gpus_per_nic:
@@ -93,7 +94,7 @@ def place(site: Site, settings: Settings) -> Placed:
         cables_of[cable.start].append(cable)
     if out.hosts:
         names = tuple(cables_of)
-        cables_of = {names[n]: cables_of[names[n]] for n in named_like(out.hosts, names).tolist()}
+        cables_of = {names[n]: cables_of[names[n]] for n in matching_names(out.hosts, names).tolist()}
         if not cables_of:
             raise InputError(f"scale_out.hosts matches no host. They have names such as {quoted(names[0])}.")
     if site.has_rates:
@@ -124,7 +125,7 @@ def place(site: Site, settings: Settings) -> Placed:
         raise InputError(f"racks is {settings.racks:,}, and the fabric has only {len(domains):,}. Use fewer.")
     domains = domains[: settings.racks]
     kept = {host: slots[host] for domain in domains for host in domain}
-    return Placed(domains, host_gpus, kept, trunks, level, notes)
+    return PlacedSite(domains, host_gpus, kept, trunks, level, notes)
 
 
 def _racks_by_name(hosts: Sequence[str], per_rack: int) -> list[list[str]]:
@@ -213,7 +214,7 @@ def _assumed_trunks(
     return level, trunks
 
 
-def add_site(builder: WiringBuilder, out: ScaleOut, placed: Placed) -> tuple[Stage, SiteNames]:
+def add_site(builder: WiringBuilder, out: ScaleOut, placed: PlacedSite) -> tuple[Stage, SiteNames]:
     """Wire the hosts' adapters as one stage, and all the switches as a graph above it."""
     names = sorted(placed.level, key=lambda name: (placed.level[name], natural_order(name)))
     level = np.array([placed.level[name] for name in names])
