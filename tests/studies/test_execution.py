@@ -14,7 +14,7 @@ import pytest
 
 from rackfabric import InputError, plan, resilience, sweep
 from rackfabric.base import progress
-from rackfabric.studies import cases, remote
+from rackfabric.studies import cases
 
 psutil = pytest.importorskip("psutil", reason="it comes with the dask extra")
 posix = pytest.mark.skipif(os.name != "posix", reason="it sends POSIX signals")
@@ -221,7 +221,7 @@ def test_dask_gives_the_same_rows_without_the_users_files_and_with_a_worker_kill
         wait_until(lambda: file.exists() and file.read_text().rstrip().endswith("}"), "the scheduler is up")
         address = json.loads(file.read_text())["address"]
         with monkeypatch.context() as patch, pytest.raises(InputError, match="has had no worker"):
-            patch.setattr(remote, "WITHOUT_WORKERS_S", 0.2)
+            patch.setattr("rackfabric.studies.workers.WITHOUT_WORKERS_S", 0.2)
             sweep(exchange, scheduler=address)
 
         words = "worker", address, *LOOPBACK, "--no-nanny", "--nthreads", 2, "--local-directory", tmp_path
@@ -243,13 +243,13 @@ def test_dask_gives_the_same_rows_without_the_users_files_and_with_a_worker_kill
         assert (rows, plan(others, scheduler=address), resilience(others, scheduler=address)) == alone
         assert not ran
 
-        monkeypatch.setattr(remote, "__version__", "0.0.0")
+        monkeypatch.setattr("rackfabric.studies.workers.__version__", "0.0.0")
         with pytest.raises(InputError, match="a Dask worker has rackfabric"):
             sweep(exchange, scheduler=address)
 
 
 def test_a_scheduler_that_is_not_there_is_one_message(exchange, monkeypatch, distributed):
-    monkeypatch.setattr(remote, "CONNECT_S", 0.3)
+    monkeypatch.setattr("rackfabric.studies.workers.CONNECT_S", 0.3)
     with socket.socket() as held, pytest.raises(InputError, match="no Dask scheduler answers"):
         held.bind(("127.0.0.1", 0))  # ours, and not listening
         sweep(exchange, scheduler=f"tcp://127.0.0.1:{held.getsockname()[1]}")

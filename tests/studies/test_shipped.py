@@ -69,8 +69,8 @@ def test_two_tiers_end_at_half_the_square_of_the_radix(switches, radix):
     racks = radix**2 // 2 // 72  # 28, 113 and 455
     table = narrowed("third-tier", {"switches": [switches]})
     assert {racks, racks + 1} <= set(table["vary"]["racks"])
-    study = Study.of(read_scenario(table | {"vary": table["vary"] | {"racks": [racks, racks + 1]}}))
-    two, three = (count_parts(study.cluster(point)) for point in grid(study.axes))
+    study = Study(read_scenario(table | {"vary": table["vary"] | {"racks": [racks, racks + 1]}}))
+    two, three = (count_parts(study.at(point).build_cluster()) for point in grid(study.axes))
     each = [bill_for(parts, study.prices).cost / parts.gpus for parts in (two, three)]
     assert (two.tiers, three.tiers) == (2, 3) and each[1] > 1.5 * each[0]
 

@@ -6,7 +6,7 @@ import networkx as nx
 import pytest
 from pytest import approx
 
-from rackfabric import InputError, run, sweep
+from rackfabric import InputError, plan, resilience, run, sweep
 
 NICS = "scale_out.nics_per_gpu"
 
@@ -207,3 +207,22 @@ def test_a_plain_scenario_is_one_row_without_the_plots_that_it_lists_for_run(cli
     del exchange["vary"]
     [row] = cli("sweep", written(exchange | {"plots": ["links"]}), "--format", "json").json["rows"]
     assert row["time_s"] == approx(0.01)
+
+
+@pytest.mark.parametrize(
+    "vary",
+    [
+        {"library.software": ["today", "tuned"]},
+        {"library.algorithms": ["all", "rccl"]},
+        {"stack": [{"library.software": "today"}, {NICS: 2}]},
+    ],
+)
+@pytest.mark.parametrize("ask", [sweep, plan, resilience])
+def test_a_study_names_all_the_software_that_it_predicts_for(exchange, ask, vary):
+    tables = {"vary": vary, "plan": {"contenders": 0}, "resilience": {"trials": 1, "singles": []}}
+    assert ask(exchange | tables, workers=1).answer.json()["software"] == "today and tuned"
+
+
+def test_an_option_does_not_replace_a_group_of_keys_that_has_its_name(exchange):
+    exchange["vary"] = {"seed": [{NICS: 1}, {NICS: 3}]}
+    assert [row["time_s"] for row in sweep(exchange, workers=1, cluster={"seed": 5})] == approx([0.03, 0.01])

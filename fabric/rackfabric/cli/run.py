@@ -12,7 +12,7 @@ from rackfabric.cli.output import OutputFlags, detail_for, emit, say
 
 if TYPE_CHECKING:
     from rackfabric.questions.scenario.source import Scenario
-    from rackfabric.studies.asking import StudyKind
+    from rackfabric.studies.study import StudyKind
 
 _RESUMES = "A study that is stopped goes on from its finished cases when it is run again."
 _Fresh = Annotated[
@@ -107,18 +107,17 @@ def _run_study(
     output: OutputFlags,
 ) -> None:
     """Run a study, saving its cases so that it can resume, and emit its answer."""
-    from rackfabric.studies.asking import checked_study
     from rackfabric.studies.cases import fingerprint
-    from rackfabric.studies.checkpoint import cache_file
     from rackfabric.studies.run import run_study
-    from rackfabric.studies.runner import Execution, running
+    from rackfabric.studies.runner import Runner, cache_file
+    from rackfabric.studies.study import Study
 
-    study = checked_study(scenario, kind, priced.get("prices"))
+    study = Study(scenario, kind, priced.get("prices"))
     name = fingerprint((kind, str(scenario.files.base.resolve()), scenario.name))
     saved = output["out"] / "cases.jsonl" if output["out"] else cache_file(name)
-    with running(Execution(**execution, checkpoint=saved, fresh=fresh)) as runner:
+    with Runner(**execution, checkpoint=saved, fresh=fresh) as runner:
         try:
-            result, why_no_answer = run_study(study, kind, runner, detail_for(output))
+            result, why_no_answer = run_study(study, runner, detail_for(output))
         except KeyboardInterrupt:
             say("Stopped. Finished cases are saved: run the study again to go on." if saved else "Stopped.")
             raise

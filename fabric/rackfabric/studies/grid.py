@@ -1,24 +1,46 @@
-"""A study's `[vary]` table: its axes, and the scenario at each point of the grid."""
+"""A study's `[vary]` table: the keys that its names mean, its axes, and the scenario at each point."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, time
+from functools import cache
 from itertools import combinations, product
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError, located
-from rackfabric.base.files.schema import fold_key
-from rackfabric.base.units import format_size, parse_numbers, parse_sizes, quoted
-from rackfabric.questions.scenario.source import ClusterChoice, Scenario
-from rackfabric.studies.keys import VariedKey, cluster_key, find_key
+from rackfabric.base.errors import InputError, located, unknown
+from rackfabric.base.files.schema import Model, fold_key
+from rackfabric.base.units import format_size, parse_numbers, parse_size, parse_sizes, quoted
+from rackfabric.jobs.tables import KEYS_OF_STEP_KIND, STEP_KIND_KEYS, StepTable
+from rackfabric.questions.scenario.source import ClusterChoice, KeyPath, Scenario
+from rackfabric.questions.scenario.tables import WORKLOAD_TABLES, BenchTable, ClusterTable, JobTable
 from rackfabric.topology.applies import settings_unused_with
 from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.presets import setting_key
+from rackfabric.topology.settings import Settings
 
 _EXAMPLE = '"scale_out.nics_per_gpu" = [1, 2, 3]'
 _KEYS_THAT_TAKE_A_TABLE = ("degrade", "late", "groups")
 _OTHER_SIZE_KEY = {"size": "sizes", "sizes": "size"}  # A bench may have only one of the two.
+
+
+@dataclass(frozen=True)
+class VariedKey:
+    """What a name in `[vary]` sets: one key of `[cluster]`, or a key of jobs, steps, benches or faults."""
+
+    paths: tuple[KeyPath, ...]
+
+    @property
+    def word(self) -> str:
+        """The key's own name, without the table that holds it."""
+        return str(self.paths[0][-1])
+
+    @property
+    def cluster(self) -> str | None:
+        """The key of `[cluster]`, if this is one."""
+        return self.word if self.paths[0][0] == "cluster" else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +72,10 @@ class GridAxis:
         return list(dict.fromkeys(key for key, _ in assignments(self.choices)))
 
     @property
+    def paths(self) -> set[KeyPath]:
+        return {path for key in self.keys for path in key.paths}
+
+    @property
     def is_group(self) -> bool:
         """Whether the name is the user's own, for keys that vary together."""
         return self.name not in self.choices[0].sets
@@ -65,13 +91,18 @@ def read_axes(scenario: Scenario) -> list[GridAxis]:
             raise InputError(f"this must be a table, written [vary], with lines such as {_EXAMPLE}.")
         axes = [_read_axis(name, values, scenario) for name, values in _flatten_keys(vary)]
         for first, second in combinations(axes, 2):
-            if any(a.overlaps(b) for a in first.keys for b in second.keys):
+            if first.paths & second.paths:
                 raise InputError(f"{first.name} and {second.name} vary the same thing. Keep one.")
         for key in set_by_benches:
-            if any(varied.cluster == key for axis in axes for varied in axis.keys):
+            if key in varied_settings(axes):
                 raise InputError(f"a bench sets {key} in its own `cluster`, so it would not vary. Keep one.")
         check_case_count(prod(len(axis.choices) for axis in axes))
     return axes
+
+
+def varied_settings(axes: Iterable[GridAxis]) -> list[str]:
+    """Return the keys of `[cluster]` that these axes vary."""
+    return [key.cluster for axis in axes for key in axis.keys if key.cluster]
 
 
 def check_case_count(cases: int) -> None:
@@ -83,13 +114,11 @@ def check_case_count(cases: int) -> None:
 
 def cluster_axis(name: str, choices: Mapping[Any, Mapping[str, Any]]) -> GridAxis:
     """Return an axis that a study adds itself, from the keys of `[cluster]` that each choice sets."""
-    return GridAxis(
-        name,
-        [
-            Choice(shown, {key: (VariedKey.of_cluster(key), value) for key, value in sets.items()})
-            for shown, sets in choices.items()
-        ],
-    )
+    listed = [
+        Choice(shown, {key: (VariedKey((("cluster", key),)), value) for key, value in sets.items()})
+        for shown, sets in choices.items()
+    ]
+    return GridAxis(name, listed)
 
 
 def _flatten_keys(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -108,7 +137,7 @@ def _read_axis(name: str, values: Any, scenario: Scenario) -> GridAxis:
         with located(name):
             choices = [_group_choice(value, scenario) for value in listed]
     else:
-        key = find_key(name, scenario)
+        key = _find_key(name, scenario)
         with located(name):
             listed = _expand_range(key, values) if listed is None else listed
             plain = [value.item() if hasattr(value, "item") else value for value in listed]
@@ -126,15 +155,12 @@ def _read_axis(name: str, values: Any, scenario: Scenario) -> GridAxis:
 def _expand_range(key: VariedKey, value: Any) -> list[Any]:
     """Return the values of a range such as "1MiB:1GiB" or "16-64:16"."""
     if isinstance(value, str) and key.word == "size":
-        return [format_size(size) if _formats_exactly(size) else round(size) for size in parse_sizes(value)]
+        sizes = [(size, format_size(size)) for size in parse_sizes(value)]
+        # A size that its short form would round is given in bytes.
+        return [short if parse_size(short) == size else round(size) for size, short in sizes]
     if isinstance(value, str) and key.word in ("racks", "seed"):
         return parse_numbers(value, below=limits.MAX_CASES)
     raise InputError(f"give a list of values in [brackets], not {quoted(value)}.")
-
-
-def _formats_exactly(size_bytes: float) -> bool:
-    """Return whether `format_size` writes this size without rounding it."""
-    return parse_sizes(format_size(size_bytes)) == [size_bytes]
 
 
 def _as_cell(value: Any, number: int) -> Any:
@@ -156,7 +182,7 @@ def _group_choice(given: Mapping[str, Any], scenario: Scenario) -> Choice:
     """Return the choice for one table of keys that vary together."""
     values = dict(_flatten_keys(given))
     labels = [values.pop(name) for name in list(values) if fold_key(name) in ("label", "name")]
-    sets = {name: (find_key(name, scenario), value) for name, value in values.items()}
+    sets = {name: (_find_key(name, scenario), value) for name, value in values.items()}
     unlabelled = _as_cell(values, 0)
     return Choice(_as_cell(labels[0], 0) if labels else unlabelled, sets)
 
@@ -171,7 +197,7 @@ def grid(axes: Sequence[GridAxis]) -> list[Point]:
     return [dict(zip(axes, choices, strict=True)) for choices in product(*(axis.choices for axis in axes))]
 
 
-def columns(point: Point) -> dict[str, Any]:
+def point_columns(point: Point) -> dict[str, Any]:
     """Return the columns that identify a point in a result row: its value of each axis and varied key."""
     of_axes = {axis.name: choice.shown for axis, choice in point.items()}
     in_groups = {
@@ -205,22 +231,121 @@ def overridden(scenario: Scenario, changes: ClusterChoice | None) -> Scenario:
     """
     changed = scenario.with_cluster(changes)
     if isinstance(changes, Cluster):
-        if any(key.cluster == "topology" for axis in read_axes(scenario) for key in axis.keys):
+        if "topology" in varied_settings(read_axes(scenario)):
             raise InputError(f"{scenario.origin}: this study varies the topology, so it takes no Cluster.")
         return changed
     given = scenario.parse_changes(changes).written()
     held = {key: value for key, value in given.items() if key not in ("fail", "degrade")}
     if not held or not isinstance(vary := scenario.study.get("vary"), Mapping):
         return changed
+    vary = dict(_flatten_keys(vary))
     for axis in read_axes(scenario):
-        for key in axis.keys:
-            if key.cluster in held and key.cluster != cluster_key(axis.name):
+        for key in (key for key in varied_settings([axis]) if key in held):
+            if axis.is_group or axis.choices[0].sets[axis.name][0].cluster != key:
                 raise InputError(
-                    f"{scenario.origin}: {key.cluster} varies with {axis.name}, so an option cannot set it. "
+                    f"{scenario.origin}: {key} varies with {axis.name}, so an option cannot set it. "
                     "Leave the option out, or edit the study."
                 )
-    vary = {
-        name: [held[cluster_key(name)]] if cluster_key(name) in held else values
-        for name, values in _flatten_keys(vary)
-    }
+            vary[axis.name] = [held[key]]
     return replace(changed, study={**scenario.study, "vary": vary})
+
+
+def _find_key(name: str, scenario: Scenario) -> VariedKey:
+    """Return the values of a scenario that a name in `[vary]` refers to."""
+    setting = setting_key(setting_key(name).removeprefix("cluster."))
+    if setting in _cluster_keys() or setting.startswith("vpods."):
+        return VariedKey((("cluster", setting),))
+    prefix, _, word = name.rpartition(".")
+    prefix, word = re.sub(r"\[(\d+)\]", r".\1", prefix.strip()).casefold(), fold_key(word)
+    sections = list(_sections(scenario))
+    matches = [section for section in sections if word in section.keys and prefix in section.prefixes]
+    # `ranks` and `repeat` are keys of a job and of its steps. Unless a step is named, the job is meant.
+    outer = [section.path for section in matches if "steps" not in section.path]
+    steps = [section.path for section in matches if "steps" in section.path and section.path[:2] not in outer]
+    if outer or steps:
+        return VariedKey(tuple((*path, word) for path in outer + steps))
+    schemas: list[type[Model]] = [StepTable, *WORKLOAD_TABLES.values()]
+    if not prefix and any(word in schema.model_fields for schema in schemas):
+        raise InputError(f"no job, step or bench here takes `{word}`. Remove it, or add one that does.")
+    names = ["racks", "topology", "seed", *_cluster_keys()]
+    for section in sections:
+        names += [f"{section.prefixes[1]}.{key}" if prefix else key for key in sorted(section.keys)]
+    for section in sections:
+        names += [f"{start}.{word}" for start in section.prefixes if start and word in section.keys]
+    raise unknown("key", name, dict.fromkeys(names))
+
+
+class _Section(NamedTuple):
+    """A job, step, bench or fault table whose `keys` can be varied.
+
+    `prefixes` are the ways in which a user may name it. Error messages suggest `prefixes[1]`, the clearest.
+    """
+
+    path: KeyPath
+    keys: frozenset[str]
+    prefixes: tuple[str, ...]
+
+
+def _sections(scenario: Scenario) -> Iterator[_Section]:
+    for number, job in enumerate(scenario.entries.get("job", ())):
+        yield from _job_sections(number, job.written)
+    for number, bench in enumerate(scenario.entries.get("bench", ())):
+        keys = frozenset(BenchTable.model_fields) - {"cluster"}
+        yield _Section(bench.path, keys, ("", *_prefixes("bench", number, bench.written.get("label"))))
+    for number, fault in enumerate(scenario.entries.get("fault", ())):
+        keys = frozenset({"at", "repair", "reroute_delay"} | (fault.written.keys() & {"fail", "degrade"}))
+        yield _Section(fault.path, keys, ("", *_prefixes("fault", number, None)))
+
+
+def _job_sections(number: int, job: Mapping[str, Any]) -> Iterator[_Section]:
+    of_job = _prefixes("job", number, job.get("name", f"job{number}"))
+    yield _Section(("job", number), frozenset(JobTable.model_fields), ("", *of_job))
+    for kind, schema in WORKLOAD_TABLES.items():
+        path, keys = ("job", number, kind), frozenset(schema.model_fields)
+        in_job = [f"{prefix}.{kind}" for prefix in of_job]
+        if isinstance(job.get(kind), Mapping):
+            yield _Section(path, keys, ("", *in_job, *of_job, kind))
+        elif not job.keys() & {"steps", *WORKLOAD_TABLES}:
+            # The job has no kind of its own, so the varied keys may give it one.
+            yield _Section(path, keys, (*in_job, kind))
+    for index, step in enumerate(job.get("steps") or ()):
+        if isinstance(step, Mapping):
+            name = step.get("name")
+            of_step = _prefixes("steps", index, name)
+            endings = [*of_step, *_prefixes("step", index, name), str(step.get("name", index)).casefold()]
+            in_job = [f"{prefix}.{ending}" for prefix in of_job for ending in endings]
+            yield _Section(
+                ("job", number, "steps", index), _step_keys(step), ("", *in_job, *of_job, *of_step)
+            )
+
+
+def _prefixes(kind: str, number: int, name: object) -> list[str]:
+    """Return the ways to name a table of some kind: by its name, by its number, or with all its kind."""
+    prefixes = [f"{kind}.{number}", kind]
+    return prefixes if name is None else [f"{kind}.{name}".casefold(), *prefixes]
+
+
+def _step_keys(step: Mapping[str, Any]) -> frozenset[str]:
+    """Return the keys that a step of this kind may have, or all keys if the step has no kind yet."""
+    kind_key = next((key for key in STEP_KIND_KEYS if key in step), None)
+    if kind_key is None:
+        return frozenset(StepTable.model_fields)
+    kind = fold_key(step[kind_key]).replace("_", "-")
+    keys = KEYS_OF_STEP_KIND.get(kind) or KEYS_OF_STEP_KIND.get(kind_key, KEYS_OF_STEP_KIND["collective"])
+    return frozenset(keys.needed | keys.optional | {kind_key, "after", "repeat", "late"})
+
+
+@cache
+def _cluster_keys() -> tuple[str, ...]:
+    """Return every key of `[cluster]`. Those that are most often varied come first, for error messages."""
+    settings = sorted(_dotted_keys(Settings), key=lambda key: not key.startswith(("scale_out", "routing")))
+    return (*(key for key in settings if key != "vpods"), *ClusterTable.model_fields)
+
+
+def _dotted_keys(schema: type[Model]) -> Iterator[str]:
+    for name, field in schema.model_fields.items():
+        types = (field.annotation, *get_args(field.annotation))
+        if inner := next((one for one in types if isinstance(one, type) and issubclass(one, Model)), None):
+            yield from (f"{name}.{key}" for key in _dotted_keys(inner))
+        else:
+            yield name

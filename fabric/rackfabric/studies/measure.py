@@ -1,37 +1,62 @@
-"""Run one design and keep the figures that studies compare."""
+"""The case of a sweep or a plan: run one design, and keep the figures that studies compare."""
 
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from rackfabric.base.approximations import in_order
+from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.cost.materials import count_parts
 from rackfabric.questions.curves import BenchResult, Curve
 from rackfabric.questions.job_results import JobResult
-from rackfabric.questions.run import prepare, run_benches
-from rackfabric.questions.scenario.source import Scenario
+from rackfabric.questions.run import Prepared, prepare, run_benches
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
+from rackfabric.view.table import Row
 
 
-def measure(snapshot: ScenarioSnapshot) -> Outcome:
-    """Return `time_s`, the design's `parts`, and the figures of each job and bench in `workloads`.
+@dataclass(frozen=True)
+class Measurement:
+    """What `measure` found. A design that did not run has a `reason`, and at most its `parts`.
 
+    `time_s` is when the last job ends. `workloads` has the figures of each job and bench, by its name.
     `shares` has each job's share of the cluster's cost, which is in proportion to its ranks.
+    `absent` has the parts that were to fail and do not exist, each with the message that says so.
     """
-    return measure_scenario(snapshot.scenario_or_raise())
+
+    status: str
+    reason: str | None = None
+    time_s: float | None = None
+    bottleneck: str | None = None
+    gpus: int | None = None
+    parts: Mapping[str, Any] | None = None
+    workloads: Mapping[str, Row] = field(default_factory=dict)
+    shares: Mapping[str, float] = field(default_factory=dict)
+    approximations: Sequence[Approximation] = ()
+    absent: Mapping[str, str] | None = None
 
 
-def measure_scenario(scenario: Scenario) -> Outcome:
+def measure(snapshot: ScenarioSnapshot, failure: Sequence[str] = ()) -> Outcome:
+    """Return a `Measurement` as JSON, with the parts named in `failure` down."""
+    scenario, absent = snapshot.scenario_or_raise(), {}
+    if failure:
+        cluster = scenario.build_cluster()
+        for name in failure:
+            try:
+                cluster.find_parts(name)
+            except InputError as error:
+                absent[name] = str(error)
+        scenario = scenario.with_cluster({"fail": [name for name in failure if name not in absent]})
     try:
-        return _outcome(scenario)
+        prepared = prepare(scenario)
+        cluster, outcome = prepared.cluster, _run(prepared)
     except (InputError, NoAnswerError) as error:
         # A design that is disconnected, or too small for its job, still has a price.
-        parts = count_parts(scenario.build_cluster())
-        return {**failed(error), "parts": parts and asdict(parts)}
+        cluster, outcome = scenario.build_cluster(), failed(error)
+    parts = count_parts(cluster)
+    return {**outcome, "parts": parts and asdict(parts), "absent": absent}
 
 
-def _outcome(scenario: Scenario) -> Outcome:
-    prepared = prepare(scenario)
+def _run(prepared: Prepared) -> Outcome:
     jobs = prepared.simulate_jobs().results if prepared.jobs else []
     workloads = {job.name: _job_figures(job) for job in jobs}
     curves = run_benches(prepared)
@@ -43,21 +68,19 @@ def _outcome(scenario: Scenario) -> Outcome:
     else:
         ends_s = {name: figures["time_s"] for name, figures in workloads.items()}
     last = max(ends_s, key=ends_s.__getitem__)
-    parts = count_parts(prepared.cluster)
     reported: list[JobResult | BenchResult] = [*jobs, *(curve.largest for curve in curves)]
     return {
         "time_s": ends_s[last],
         "bottleneck": workloads[last]["bottleneck"],
         "gpus": prepared.cluster.gpus,
-        "parts": parts and asdict(parts),
         "workloads": workloads,
         "shares": {job.name: job.ranks / sum(other.ranks for other in jobs) for job in jobs},
         "approximations": in_order(name for result in reported for name in result.approximations),
     }
 
 
-def _job_figures(job: JobResult) -> dict[str, Any]:
-    figures: dict[str, Any] = {"time_s": job.time_s, "slowdown": job.slowdown, "bottleneck": job.bottleneck}
+def _job_figures(job: JobResult) -> Row:
+    figures: Row = {"time_s": job.time_s, "slowdown": job.slowdown, "bottleneck": job.bottleneck}
     figures |= {key: getattr(job, key) for key in ("limited_by", "software", "time_low_s", "time_high_s")}
     steps = [step for step in job.steps if step.busbw_bytes_per_s]
     if steps:
@@ -69,7 +92,7 @@ def _job_figures(job: JobResult) -> dict[str, Any]:
     return figures | job.own_figures(figures)
 
 
-def _bench_figures(curve: Curve) -> dict[str, Any]:
+def _bench_figures(curve: Curve) -> Row:
     result = curve.largest
     return {
         "time_s": result.time_s,
@@ -80,17 +103,3 @@ def _bench_figures(curve: Curve) -> dict[str, Any]:
         "sharing_used": result.sharing,
         **{key: getattr(result, key) for key in ("software", "time_low_s", "time_high_s")},
     }
-
-
-def split_by_workload(scenario: Scenario) -> list[Scenario]:
-    """Split a scenario into one for each job, with the timed faults, and one for all its benches."""
-    jobs, benches, faults = (scenario.entries.get(kind, ()) for kind in ("job", "bench", "fault"))
-    # A job keeps the name that its number gave it, although it becomes the only job.
-    named = [
-        job.with_value(("name",), f"job{number}") if job.written.get("name") is None else job
-        for number, job in enumerate(jobs)
-    ]
-    parts = [replace(scenario, entries={"job": [job], "fault": faults}) for job in named]
-    if benches:
-        parts.append(replace(scenario, entries={"bench": benches}))
-    return parts or [scenario]

@@ -6,10 +6,10 @@ from pathlib import Path
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.questions.run import run_scenario
 from rackfabric.questions.scenario.source import ClusterChoice, Scenario, ScenarioSource
-from rackfabric.studies.asking import StudyKind, StudyRun, checked_study, own_kind
+from rackfabric.studies.answers import StudyRun
 from rackfabric.studies.failures.resilience import run_resilience
 from rackfabric.studies.planning.plan import run_plan
-from rackfabric.studies.runner import Execution, Runner, running
+from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, open_scenario
 from rackfabric.studies.sweep import run_sweep
 from rackfabric.view.detail import EVERYTHING, Detail
@@ -17,14 +17,12 @@ from rackfabric.view.folder import write_folder
 from rackfabric.view.result import Showable
 
 
-def run_study(study: Study, kind: StudyKind | None, runner: Runner, detail: Detail) -> StudyRun[Showable]:
-    """Ask one kind of question of a study. With no `kind`, do all that its tables ask."""
-    match kind or own_kind(study.scenario):
+def run_study(study: Study, runner: Runner, detail: Detail) -> StudyRun[Showable]:
+    match study.kind:
         case "sweep":
             return run_sweep(study, runner, detail)
         case "plan":
-            then_failures = kind is None and "resilience" in study.scenario.study
-            return run_plan(study, runner, detail, then_failures)
+            return run_plan(study, runner, detail)
         case "resilience":
             return run_resilience(study, runner, detail)
 
@@ -33,9 +31,9 @@ def run_any(scenario: Scenario, detail: Detail) -> StudyRun[Showable]:
     """Run a plain scenario, or all that a study's tables ask on this machine's cores."""
     if not scenario.study:
         return StudyRun(run_scenario(scenario, detail), None)
-    study = checked_study(scenario, None, None)
-    with running(Execution()) as runner:
-        return run_study(study, None, runner, detail)
+    study = Study(scenario)
+    with Runner() as runner:
+        return run_study(study, runner, detail)
 
 
 def write_report(

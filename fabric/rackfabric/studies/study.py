@@ -1,14 +1,17 @@
-"""Read and check a study file. Sweeps, plans and failure trials all start here."""
+"""Read and check a study. Sweeps, plans and failure trials all start here, from a command or from Python."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, Literal
 
 from rackfabric.base import progress
-from rackfabric.base.errors import InputError, located
-from rackfabric.cost.materials import Bill, Inventory, bill_for, token_figures
-from rackfabric.cost.prices import Prices, PriceSource, read_prices
+from rackfabric.base.errors import InputError, choose, located
+from rackfabric.base.files.schema import validate
+from rackfabric.base.options import PricedStudyOptions, pick
+from rackfabric.cost.materials import Bill, Inventory, bill_for, ownership_cost, token_figures
+from rackfabric.cost.prices import PriceSource, read_prices
 from rackfabric.questions.scenario.source import (
     ClusterChoice,
     Entries,
@@ -17,8 +20,8 @@ from rackfabric.questions.scenario.source import (
     read_scenario,
     same_software,
 )
-from rackfabric.questions.scenario.tables import Heading
-from rackfabric.studies.cases import CANNOT_BUILD, Outcome, ScenarioSnapshot, SnapshotBuilder
+from rackfabric.studies.cases import CANNOT_BUILD, ScenarioSnapshot, SnapshotBuilder
+from rackfabric.studies.failures.rates import ResilienceTable
 from rackfabric.studies.grid import (
     Choice,
     GridAxis,
@@ -28,76 +31,101 @@ from rackfabric.studies.grid import (
     overridden,
     read_axes,
     scenario_at,
+    varied_settings,
 )
-from rackfabric.topology.cluster import Cluster
+from rackfabric.studies.measure import Measurement
+from rackfabric.studies.planning.targets import read_plan
+from rackfabric.studies.runner import Runner
 from rackfabric.topology.presets import Topology
 from rackfabric.view.table import Row
 
+StudyKind = Literal["sweep", "plan", "resilience"]
+# The plots that a study's `plots` may name. Which of them an answer has depends on the results.
+_PLOTS = {
+    "sweep": (
+        *("time", "slowdown", "busbw", "tokens", "tokens-per-gpu", "tradeoff"),
+        *("cost-of-tokens", "tokens-a-joule", "cost", "power"),
+    ),
+    "plan": ("ranking", "pareto", "phases", "sensitivity", "goodput", "failures"),
+    "resilience": ("goodput", "failures"),
+}
 
-@dataclass(frozen=True)
+
+def open_scenario(
+    source: ScenarioSource, changes: ClusterChoice | None, prices: str | Path | None = None
+) -> Scenario:
+    """Read a scenario or study, and apply the user's options.
+
+    `prices` is relative to the working folder. A study takes it in `Study` instead.
+    """
+    scenario = overridden(read_scenario(source).marked_as_changed(changes), changes)
+    if prices is None or scenario.study:
+        return scenario
+    return scenario.with_heading(prices=str(Path(prices).resolve()))
+
+
 class Study:
-    """A scenario with the `axes` of its `[vary]`."""
+    """A scenario with its `[vary]`, `[plan]` and `[resilience]`, checked as far as can be without running it.
 
-    scenario: Scenario
-    axes: Sequence[GridAxis]
-    prices: Prices
-    snapshot_builder: SnapshotBuilder
-    _entries: dict[tuple[Choice, ...], Entries] = field(default_factory=dict)
+    `kind` is the question to ask, by default that of the study's own tables. `prices` replace the scenario's.
+    """
 
-    @classmethod
-    def of(cls, scenario: Scenario, prices: PriceSource | None = None) -> "Study":
-        """Check a study as far as can be done without running it. `prices` replace the scenario's own."""
-        heading, axes = scenario.heading, read_axes(scenario)
-        chosen_keys = [*scenario.cluster.settings, *(key.cluster for axis in axes for key in axis.keys)]
-        scenario = scenario.with_cluster(same_software(_varied_topologies(scenario, axes), chosen_keys))
-        priced = read_prices(heading.prices, scenario.files.base) if prices is None else read_prices(prices)
-        study = cls(scenario, axes, priced, SnapshotBuilder(scenario.files))
-        study._check_not_invalid_everywhere()
-        if (
-            heading.training_tokens
-            and (valid := study._first_valid)
-            and not any(job.train for job in valid.jobs)
-        ):
-            raise InputError(f"{scenario.origin}: training_tokens is for a train job, and there is none.")
-        return study
+    def __init__(
+        self, scenario: Scenario, kind: StudyKind | None = None, prices: PriceSource | None = None
+    ) -> None:
+        tables = scenario.study
+        own_kind: StudyKind = (
+            "plan" if "plan" in tables else "resilience" if "resilience" in tables else "sweep"
+        )
+        self.kind = kind or own_kind
+        self.tries_failures_on_choice = kind is None and "plan" in tables and "resilience" in tables
+        if not tables or self.kind != own_kind:
+            # The author's title, finding and plots are about the question that the file itself asks.
+            scenario = scenario.with_heading(title="", finding="", plots=[])
+        if prices is not None:  # At other prices, the author's finding may no longer hold.
+            scenario = scenario.with_heading(finding="")
+        with located(scenario.origin), located("plots"):
+            plots = [choose("plot", name, _PLOTS[own_kind]) for name in scenario.heading.plots]
 
-    @property
-    def heading(self) -> Heading:
-        return self.scenario.heading
+        self.axes = read_axes(scenario)
+        chosen_keys = [*scenario.cluster.settings, *varied_settings(self.axes)]
+        software = same_software(_varied_topologies(scenario, self.axes), chosen_keys)
+        self.scenario = scenario.with_heading(plots=plots).with_cluster(software)
+        self.origin, self.heading = self.scenario.origin, self.scenario.heading
+        self.prices = (
+            read_prices(self.heading.prices, scenario.files.base) if prices is None else read_prices(prices)
+        )
+        self.snapshot_builder = SnapshotBuilder(scenario.files)
+        self._entries: dict[tuple[Choice, ...], Entries] = {}
 
-    @property
-    def searches_layouts(self) -> bool:
-        jobs = self._first_valid.jobs if self._first_valid else []
-        return any(job.train and dict(job.train)["search"] for job in jobs)
+        valid = self._first_valid_scenario()
+        jobs, benches = (valid.jobs, valid.benches) if valid else ([], [])
+        self.searches_layouts = any(job.train and dict(job.train)["search"] for job in jobs)
+        self.has_bench_of_several_sizes = any(len(bench.sizes_bytes) > 1 for bench in benches)
+        with located(self.origin):
+            if self.heading.training_tokens and valid and not any(job.train for job in jobs):
+                raise InputError("training_tokens is for a train job, and there is none.")
+            self.plan = read_plan(tables.get("plan", {}), self.prices.currency, self.heading.training_tokens)
+            self.resilience = validate(ResilienceTable, tables.get("resilience", {}), "resilience")
+        if prices is not None and self.kind == "resilience" and not self.resilience.duration:
+            raise InputError(
+                "resilience prices nothing without a `duration` in [resilience]. Leave out --prices."
+            )
 
-    @property
-    def has_bench_of_several_sizes(self) -> bool:
-        benches = self._first_valid.benches if self._first_valid else []
-        return any(len(bench.sizes_bytes) > 1 for bench in benches)
-
-    @cached_property
-    def _first_valid(self) -> Scenario | None:
-        return next((scenario for scenario, error in self._checked_variations() if not error), None)
-
-    def _check_not_invalid_everywhere(self) -> None:
-        """Raise before any case is packed if the scenario has the same mistake at every point."""
-        errors = set()
-        for _, error in self._checked_variations():
-            errors.add(error)
-            if not error or len(errors) > 1:
-                return
-        raise InputError(errors.pop())
-
-    def _checked_variations(self) -> Iterator[tuple[Scenario, str | None]]:
-        """Yield each variation of the jobs, benches and faults, with its error. No cluster can mend those."""
+    def _first_valid_scenario(self) -> Scenario | None:
+        """Try each variation of the jobs, benches and faults. Raise if they all have the same mistake."""
         axes = [axis for axis in self.axes if any(choice.changes_entries for choice in axis.choices)]
+        errors = set()
         for scenario in map(self.at, grid(axes)):
             try:
                 scenario.check()
             except InputError as error:
-                yield scenario, str(error)
+                errors.add(str(error))
             else:
-                yield scenario, None
+                return scenario
+        if len(errors) == 1:
+            raise InputError(errors.pop())
+        return None
 
     def at(self, point: Point) -> Scenario:
         """Return a point's scenario. Points that differ only in their cluster share their parsed jobs."""
@@ -112,38 +140,35 @@ class Study:
             snapshots.append(self.snapshot_builder.build(self.at(point)))
         return snapshots
 
-    def cluster(self, point: Point) -> Cluster:
-        return self.at(point).build_cluster()
+    def check_some_built(self, statuses_and_reasons: Iterable[tuple[str, str | None]]) -> None:
+        """Raise if every case failed to build for the same reason, which means that the file is wrong."""
+        (status, reason), *others = set(statuses_and_reasons)
+        if status == CANNOT_BUILD and not others:
+            raise InputError(f"{self.origin}: {reason}")
 
-    def bill(self, outcome: Outcome) -> Bill | None:
-        return bill_for(Inventory(**outcome["parts"]), self.prices) if outcome.get("parts") else None
+    def bill(self, parts: Mapping[str, Any] | None) -> Bill | None:
+        return bill_for(Inventory(**parts), self.prices) if parts else None
 
-    def priced_workloads(self, outcome: Outcome, bill: Bill | None) -> dict[str, Row]:
+    def priced_workloads(self, measured: Measurement, bill: Bill | None) -> dict[str, Row]:
         """Return each workload's figures, with what a model's tokens cost."""
-        tokens, shares = self.heading.training_tokens, outcome.get("shares", {})
+        tokens = self.heading.training_tokens
         return {
-            name: figures | token_figures(bill, self.prices, figures, shares.get(name, 1.0), tokens)
-            for name, figures in outcome.get("workloads", {}).items()
+            name: figures | token_figures(bill, self.prices, figures, measured.shares.get(name, 1.0), tokens)
+            for name, figures in measured.workloads.items()
         }
 
-    def check_some_built(self, outcomes: Iterable[Outcome]) -> None:
-        """Raise if every case failed to build for the same reason, which means that the file is wrong."""
-        reasons = {outcome["reason"] if outcome["status"] == CANNOT_BUILD else None for outcome in outcomes}
-        if len(reasons) == 1 and None not in reasons:
-            raise InputError(f"{self.scenario.origin}: {reasons.pop()}")
-
-
-def open_scenario(
-    source: ScenarioSource, changes: ClusterChoice | None, prices: str | Path | None = None
-) -> Scenario:
-    """Read a scenario or study, and apply the user's options.
-
-    `prices` is relative to the working folder. A study takes it in `Study.of` instead.
-    """
-    scenario = overridden(read_scenario(source).marked_as_changed(changes), changes)
-    if prices is None or scenario.study:
-        return scenario
-    return scenario.with_heading(prices=str(Path(prices).resolve()))
+    def size_and_cost(self, measured: Measurement, bill: Bill | None) -> Row:
+        """Return the columns of a design's size, cost and power. Without a bill, all but `gpus` are None."""
+        parts = measured.parts
+        return {
+            "gpus": parts["gpus"] if parts else measured.gpus,
+            "scale_out_switches": parts and sum(parts["switches"].values()),
+            "scale_out_tiers": parts and parts["tiers"],
+            **{
+                key: bill and getattr(bill, key) for key in ("cost", "power_w", "total_cost", "total_power_w")
+            },
+            "ownership_cost": bill and ownership_cost(bill, self.prices),
+        }
 
 
 def _varied_topologies(scenario: Scenario, axes: Sequence[GridAxis]) -> list[Topology]:
@@ -155,3 +180,14 @@ def _varied_topologies(scenario: Scenario, axes: Sequence[GridAxis]) -> list[Top
                 with located(scenario.origin), located("vary"), located(axis.name):
                     topologies.append(scenario.with_cluster({"topology": value}).topology())
     return topologies
+
+
+@contextmanager
+def open_study(
+    source: ScenarioSource, kind: StudyKind, given: Mapping[str, Any]
+) -> Iterator[tuple[Study, Runner]]:
+    """Read a study with the options of its Python function, and start the workers that run it."""
+    options = pick(PricedStudyOptions, given)
+    study = Study(open_scenario(source, options["cluster"]), kind, options["prices"])
+    with Runner(options["workers"], options["scheduler"], options["checkpoint"]) as runner:
+        yield study, runner

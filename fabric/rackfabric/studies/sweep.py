@@ -1,33 +1,33 @@
 """Run a scenario at every point of a grid, and compare the cases."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Unpack
 
-from rackfabric.base.approximations import Approximation, in_order
+from rackfabric.base.approximations import in_order
 from rackfabric.base.errors import InputError
 from rackfabric.base.options import PricedStudyOptions, takes_options
 from rackfabric.base.units import format_time, parse_size
 from rackfabric.questions.scenario.source import ScenarioSource
-from rackfabric.studies.asking import StudyRun, authored_plots, cluster_summaries, open_study, with_inputs
-from rackfabric.studies.cases import OK, Case, Outcome
-from rackfabric.studies.grid import Point, columns, grid
-from rackfabric.studies.measure import measure
-from rackfabric.studies.rows import (
-    DesignSize,
-    FigureFormat,
-    TableColumn,
-    axis_columns,
-    figure_formats,
+from rackfabric.studies.answers import (
+    Cells,
+    PointFigures,
+    StudyRun,
+    as_authored,
+    cell,
+    cluster_summaries,
     flat_row,
     point_in_words,
     table_of,
+    with_inputs,
     with_same_columns,
-    yes_or_no,
 )
+from rackfabric.studies.cases import OK, Case
+from rackfabric.studies.grid import Point, grid
+from rackfabric.studies.measure import Measurement, measure
 from rackfabric.studies.runner import Runner
-from rackfabric.studies.study import Study
+from rackfabric.studies.study import Study, open_study
 from rackfabric.studies.sweep_charts import sweep_charts
 from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.detail import Detail
@@ -37,14 +37,7 @@ from rackfabric.view.words import band_in_words, counted
 
 _MOST_JOBS_SHOWN = 4
 _BAND_HEADING = "likely"
-_SERVING_FIGURES = (
-    FigureFormat("time_to_first_token_s", "first token", format_time),
-    FigureFormat("time_per_token_s", "each later", format_time),
-    FigureFormat("prefill_gpus", "prefill GPUs"),
-    FigureFormat("decode_gpus", "decode GPUs"),
-    FigureFormat("tp", "tp"),
-    FigureFormat("ep", "ep"),
-)
+_SERVING_FIGURES = ("time_to_first_token_s", "time_per_token_s", "prefill_gpus", "decode_gpus")
 
 
 class SweepRows(ResultList[Row]):
@@ -79,63 +72,23 @@ def sweep(study: ScenarioSource, **options: Unpack[PricedStudyOptions]) -> Sweep
         return run_sweep(opened, runner, Detail()).result
 
 
-def run_sweep(study: Study, runner: Runner, detail: Detail) -> StudyRun[SweepRows]:
-    points = grid(study.axes)
-    outcomes = runner.run([Case(measure, snapshot) for snapshot in study.snapshots(points)], "cases")
-    study.check_some_built(outcomes)
-    cases = [SweptCase.of(study, point, outcome) for point, outcome in zip(points, outcomes, strict=True)]
-    varied_keys = [name for point in points for name in columns(point)]
-    rows = with_same_columns([case.row() for case in cases], first=varied_keys)
-
-    answer, why_no_answer = _answer(study, cases, rows, detail), None
-    if any(case.status == OK for case in cases):
-        answer = answer.as_authored(study.heading.finding, authored_plots(answer, study))
-    else:
-        why_no_answer = f"no case has a result. The first: {cases[0].reason}"
-    return StudyRun(with_answer(SweepRows(rows), answer), why_no_answer)
-
-
 @dataclass(frozen=True)
-class SweptCase:
-    """What was found at one point. `workloads` has the figures of each job and bench, by its name."""
+class SweptCase(PointFigures):
+    """One case. `overall` has its time, size and cost, and then the figures of its only workload."""
 
-    point: Point
-    status: str
-    reason: str | None
-    size: DesignSize
-    workloads: Mapping[str, Row]
-    approximations: Sequence[Approximation]
-    overall: Row  # the time, size and cost of the whole case, then the figures of its only workload
+    measured: Measurement
 
     @classmethod
-    def of(cls, study: Study, point: Point, outcome: Outcome) -> "SweptCase":
-        bill = study.bill(outcome)
-        size, workloads = DesignSize.of(outcome, bill, study.prices), study.priced_workloads(outcome, bill)
-        overall = {
-            "time_s": outcome.get("time_s"),
-            "status": outcome["status"],
-            "reason": outcome.get("reason"),
-            **vars(size),
-            "bottleneck": outcome.get("bottleneck"),
-        }
+    def of(cls, study: Study, point: Point, measured: Measurement) -> "SweptCase":
+        bill = study.bill(measured.parts)
+        workloads = study.priced_workloads(measured, bill)
+        overall = {"time_s": measured.time_s, "status": measured.status, "reason": measured.reason}
+        overall |= {**study.size_and_cost(measured, bill), "bottleneck": measured.bottleneck}
         if len(workloads) == 1:
-            [figures] = workloads.values()
+            _, figures = workloads.popitem()
             # A job that runs alone has no other to slow it down.
-            overall |= {
-                key: value for key, value in figures.items() if key not in overall and key != "slowdown"
-            }
-        return cls(
-            point,
-            outcome["status"],
-            outcome.get("reason"),
-            size,
-            workloads,
-            outcome.get("approximations", ()),
-            overall,
-        )
-
-    def figure(self, key: str, workload: str | None = None) -> Any:
-        return (self.overall if workload is None else self.workloads.get(workload, {})).get(key)
+            overall |= {key: figures[key] for key in figures if key not in overall and key != "slowdown"}
+        return cls(point, overall, workloads, measured)
 
     @property
     def time_s(self) -> float:
@@ -160,25 +113,30 @@ class SweptCase:
             if key.word == "size":
                 with suppress(InputError):  # The case's `reason` tells what is wrong with the size.
                     figures[f"{name}_bytes"] = parse_size(value)
-        figures |= {key: value for key, value in self.overall.items() if key not in figures}
-        if len(self.workloads) > 1:
-            figures |= {f"{name}.{key}": v for name, own in self.workloads.items() for key, v in own.items()}
+        figures |= {key: value for key, value in self.columns().items() if key not in figures}
         return flat_row(self.point, figures)
 
 
-def _answer(study: Study, cases: Sequence[SweptCase], rows: list[Row], detail: Detail) -> Answer:
-    title = study.heading.title or f"{study.scenario.name}: a sweep of {counted(len(cases), 'case')}"
-    ran = [case for case in cases if case.status == OK]
-    missed = [case for case in cases if case.status != OK]
-    reasons: list[TableColumn[SweptCase]] = [
-        *axis_columns(study.axes),
-        TableColumn("status", lambda case: case.status),
-        TableColumn("reason", lambda case: case.reason),
+def run_sweep(study: Study, runner: Runner, detail: Detail) -> StudyRun[SweepRows]:
+    points = grid(study.axes)
+    outcomes = runner.run([Case(measure, snapshot) for snapshot in study.snapshots(points)], "cases")
+    cases = [
+        SweptCase.of(study, point, Measurement(**outcome))
+        for point, outcome in zip(points, outcomes, strict=True)
     ]
-    tables = [_results_table(study, ran), table_of("No result", reasons, missed)]
+    study.check_some_built((case.measured.status, case.measured.reason) for case in cases)
+    rows = with_same_columns([case.row() for case in cases], points)
+    ran = [case for case in cases if case.measured.status == OK]
+    missed = [case for case in cases if case.measured.status != OK]
+
+    title = study.heading.title or f"{study.scenario.name}: a sweep of {counted(len(cases), 'case')}"
     finding = [_finding(ran)] if ran else ["No case has a result."]
     if ran and missed:
         finding.append(f"{counted(len(missed), 'case')} of {len(cases):,} had no result.")
+    reasons = [
+        (case.point, {"status": case.measured.status, "reason": case.measured.reason}) for case in missed
+    ]
+    tables = [_results_table(study, ran), table_of("No result", study.axes, reasons)]
     answer = Answer(
         title=title,
         finding=finding,
@@ -186,7 +144,7 @@ def _answer(study: Study, cases: Sequence[SweptCase], rows: list[Row], detail: D
         data={
             "varied": [axis.name for axis in study.axes],
             "rows": rows,
-            "approximations": in_order(name for case in ran for name in case.approximations),
+            "approximations": in_order(name for case in ran for name in case.measured.approximations),
         },
         rows=rows,
         tables=[table for table in tables if table.rows],
@@ -194,46 +152,53 @@ def _answer(study: Study, cases: Sequence[SweptCase], rows: list[Row], detail: D
         clusters=cluster_summaries(study, (case.point for case in ran), detail, study.axes),
         warnings=_warnings(study, ran),
     )
-    return with_inputs(answer, study, detail)
+    answer = as_authored(with_inputs(answer, study, detail), study, study.heading.finding if ran else "")
+    why_no_answer = None if ran else f"no case has a result. The first: {cases[0].measured.reason}"
+    return StudyRun(with_answer(SweepRows(rows), answer), why_no_answer)
 
 
 def _results_table(study: Study, ran: Sequence[SweptCase]) -> Table:
     def differs(key: str) -> bool:
         return len({case.figure(key) for case in ran}) > 1
 
-    formats = figure_formats(study.prices)
     serves_requests = any(case.serves_requests for case in ran)
-    shown: list[TableColumn[SweptCase]] = axis_columns(study.axes)
-    if not serves_requests:
-        shown.append(formats["time_s"].column())
-        shown.append(TableColumn(_BAND_HEADING, lambda case: band_in_words(*case.band_s) or None))
-    jobs = dict.fromkeys(name for case in ran if len(case.workloads) > 1 for name in case.workloads)
-    shown += [formats["time_s"].column(job) for job in list(jobs)[:_MOST_JOBS_SHOWN]]
-
-    figures = [formats["busbw_bytes_per_s"], formats["tokens_per_s"]]
+    jobs = list(dict.fromkeys(name for case in ran for name in case.workloads))[:_MOST_JOBS_SHOWN]
+    speeds, degrees, others = ["busbw_bytes_per_s", "tokens_per_s"], {}, []
     if differs("gpus"):
-        figures.append(FigureFormat("tokens_per_s_per_gpu", "a GPU", "{:,.0f}".format))
+        speeds.append("tokens_per_s_per_gpu")
     if serves_requests:
-        figures += _SERVING_FIGURES
+        speeds += _SERVING_FIGURES
+        degrees = {"tp": "tp", "ep": "ep"}
     elif study.searches_layouts:
-        degrees = (key for key in ("tp", "pp", "cp", "ep") if any(case.figure(key) != 1 for case in ran))
-        figures += [FigureFormat(key, key.upper()) for key in degrees]
+        degrees = {
+            key.upper(): key for key in ("tp", "pp", "cp", "ep") if any(case.figure(key) != 1 for case in ran)
+        }
     if any(case.figure("fits") is False for case in ran):
-        figures.append(FigureFormat("fits", "fits HBM", yes_or_no))
+        others.append("fits")
     if differs("scale_out_tiers"):
-        figures.append(FigureFormat("scale_out_tiers", "tiers"))
-    if len({case.size.cost for case in ran} - {None}) > 1:
-        figures += [formats["cost"], formats["power_w"]]
+        others.append("scale_out_tiers")
+    if len({case.figure("cost") for case in ran} - {None}) > 1:
+        others += ["cost", "power_w"]
     if differs("total_cost") or study.heading.training_tokens:
-        figures += [formats[key] for key in ("cost_per_million_tokens", "training_days", "training_cost")]
-    figures.append(FigureFormat("bottleneck", "bottleneck"))
-    shown += [figure.column() for figure in figures]
-    return replace(table_of("Results", shown, ran), optional=[_BAND_HEADING])
+        others += ["cost_per_million_tokens", "training_days", "training_cost"]
+
+    def row(case: SweptCase) -> Cells:
+        cells: Cells = {}
+        if not serves_requests:
+            cells = {"time": format_time(case.time_s), _BAND_HEADING: band_in_words(*case.band_s) or None}
+        for job in jobs:
+            cells |= case.cells(["time_s"], study.prices, job)
+        cells |= case.cells(speeds, study.prices)
+        cells |= {heading: cell(case.figure(key)) for heading, key in degrees.items()}
+        return cells | case.cells([*others, "bottleneck"], study.prices)
+
+    table = table_of("Results", study.axes, [(case.point, row(case)) for case in ran])
+    return replace(table, optional=[_BAND_HEADING])
 
 
 def _fastest_and_slowest(ran: Sequence[SweptCase]) -> tuple[SweptCase, SweptCase]:
     """Of cases whose times read the same, the cheapest counts as the fastest."""
-    fastest = min(ran, key=lambda case: (float(f"{case.time_s:.4g}"), case.size.cost or 0, case.time_s))
+    fastest = min(ran, key=lambda case: (float(f"{case.time_s:.4g}"), case.figure("cost") or 0, case.time_s))
     return fastest, max(ran, key=lambda case: case.time_s)
 
 
@@ -265,7 +230,8 @@ def _key_figures(ran: Sequence[SweptCase]) -> list[KeyFigure]:
 
 def _warnings(study: Study, ran: Sequence[SweptCase]) -> list[str]:
     warnings = []
-    if too_large := sum(any(own.get("fits") is False for own in case.workloads.values()) for case in ran):
+    workloads = (case.measured.workloads.values() for case in ran)
+    if too_large := sum(any(figures.get("fits") is False for figures in own) for own in workloads):
         warnings.append(
             f"In {counted(too_large, 'case')} a model does not fit HBM, and is timed as if it did."
         )

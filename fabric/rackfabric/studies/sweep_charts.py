@@ -5,25 +5,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from math import ceil, nan
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from rackfabric.base import units
 from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import InputError
-from rackfabric.studies.grid import Choice, GridAxis
-from rackfabric.studies.rows import (
-    FoundAtPoint,
-    HasFigures,
+from rackfabric.studies.answers import (
+    PointFigures,
     axis_in_words,
     choice_in_words,
+    grouped_bars,
     point_in_words,
     value_in_words,
 )
+from rackfabric.studies.grid import Choice, GridAxis
 from rackfabric.studies.study import Study
-from rackfabric.view.chart import Area, Axis, Bars, Chart, Line, Mark, Panel
-from rackfabric.view.style import DASHES, HATCHES, series_style
+from rackfabric.view.chart import Area, Axis, Chart, Line, Mark, Panel
+from rackfabric.view.style import DASHES, series_style
 from rackfabric.view.words import shortened, time_unit
 
 _MOST_PANELS = 6
@@ -38,10 +38,6 @@ _LOAD_KEYS = ("concurrency", "arrival_rate", "max_time_per_token")
 _SeriesValues = dict[str, Floats]
 
 
-class _ChartedCase(FoundAtPoint, HasFigures, Protocol):
-    """A case of the sweep."""
-
-
 class _ChartedFigure(NamedTuple):
     """The y axis of a chart: the figure of this `key`, times `scale`."""
 
@@ -51,7 +47,7 @@ class _ChartedFigure(NamedTuple):
     is_per_gpu: bool = False
     is_relative: bool = False  # to the least value of its series
 
-    def value(self, case: _ChartedCase) -> float:
+    def value(self, case: PointFigures) -> float:
         if (figure := case.figure(self.key)) is None:
             return nan
         return float(figure * self.scale / (case.figure("gpus") if self.is_per_gpu else 1))
@@ -92,7 +88,7 @@ def _as_numbers(grid_axis: GridAxis) -> Floats | None:
     return None
 
 
-def sweep_charts(study: Study, cases: Sequence[_ChartedCase], title: str) -> dict[str, Chart]:
+def sweep_charts(study: Study, cases: Sequence[PointFigures], title: str) -> dict[str, Chart]:
     """Return the charts that these cases have figures for. At least one case has run."""
 
     def has(key: str) -> bool:
@@ -133,9 +129,9 @@ def sweep_charts(study: Study, cases: Sequence[_ChartedCase], title: str) -> dic
     return charts
 
 
-def _split(
-    cases: Sequence[_ChartedCase], by: GridAxis | None
-) -> Iterator[tuple[str, Sequence[_ChartedCase]]]:
+def _split_into_panels(
+    cases: Sequence[PointFigures], by: GridAxis | None
+) -> Iterator[tuple[str, Sequence[PointFigures]]]:
     """Yield the title and the cases of each panel."""
     if by is None:
         yield "", cases
@@ -145,7 +141,7 @@ def _split(
 
 
 def _chart(
-    cases: Sequence[_ChartedCase], arrangement: _Arrangement, figure: _ChartedFigure, title: str
+    cases: Sequence[PointFigures], arrangement: _Arrangement, figure: _ChartedFigure, title: str
 ) -> Chart:
     values = np.array([figure.value(case) for case in cases])
     least, most = np.nanmin(values), np.nanmax(values)
@@ -155,7 +151,7 @@ def _chart(
     if arrangement.averages_seeds:
         label += "\nmean and range over seeds"
 
-    split = list(_split(cases, arrangement.panels))
+    split = list(_split_into_panels(cases, arrangement.panels))
     columns = 2 if len(split) == 4 else min(len(split), 3)
     panels: list[Panel] = []
     for panel_title, own_cases in split:
@@ -174,7 +170,7 @@ def _chart(
 
 
 def _series(
-    cases: Sequence[_ChartedCase], arrangement: _Arrangement, figure: _ChartedFigure
+    cases: Sequence[PointFigures], arrangement: _Arrangement, figure: _ChartedFigure
 ) -> _SeriesValues:
     """Return the values of each series, by its name. NaN means no result."""
     x = arrangement.x
@@ -233,7 +229,7 @@ def _bars(series: _SeriesValues, grid_axis: GridAxis | None) -> tuple[Axis, list
     values = np.array(list(series.values()))  # groups x (mean, least, greatest) x names
     if len(groups) == 1 or len(names) > _MOST_SERIES:
         values, groups, names = values.T, names, groups
-    thickness, has_room = 0.8 / len(names), len(groups) * len(names) <= _MOST_BARS_WITH_TEXT
+    has_room = len(groups) * len(names) <= _MOST_BARS_WITH_TEXT
 
     def text(value: float) -> str:
         if np.isnan(value):
@@ -245,22 +241,15 @@ def _bars(series: _SeriesValues, grid_axis: GridAxis | None) -> tuple[Axis, list
     marks: list[Mark] = []
     for number, name in enumerate(names):
         mean, least, most = values[:, :, number].T
-        bars = Bars(
-            shortened(name) if len(names) > 1 else "",
-            np.arange(len(groups)) + (number + 0.5) * thickness - 0.4,
-            mean,
-            is_horizontal=False,
-            thickness=thickness,
-            colour=series_style(number)["colour"],
-            hatch=HATCHES[number % len(HATCHES)],
-            texts=list(map(text, mean)),
-            whiskers=(least, most) if (most > least).any() else None,
+        label, texts = shortened(name) if len(names) > 1 else "", list(map(text, mean))
+        whiskers = (least, most) if (most > least).any() else None
+        marks.append(
+            grouped_bars(label, number, len(names), mean, is_horizontal=False, texts=texts, whiskers=whiskers)
         )
-        marks.append(bars)
     return Axis(categories=[shortened(group, 30 if len(groups) > 6 else 48) for group in groups]), marks
 
 
-def _tradeoff_chart(grid_axes: Sequence[GridAxis], cases: Sequence[_ChartedCase], title: str) -> Chart:
+def _tradeoff_chart(grid_axes: Sequence[GridAxis], cases: Sequence[PointFigures], title: str) -> Chart:
     """Chart what each GPU serves against what each user gets. Along a line, only the load varies."""
     ran = [case for case in cases if case.figure("tokens_per_s_per_user")]
     others = [own for own in grid_axes if any(key.word not in _LOAD_KEYS for key in own.keys)]
@@ -269,14 +258,11 @@ def _tradeoff_chart(grid_axes: Sequence[GridAxis], cases: Sequence[_ChartedCase]
     key = [f"{len(names) - _MOST_SERIES} more not drawn"] if len(names) > _MOST_SERIES else []
 
     panels: list[Panel] = []
-    for panel_title, own_cases in _split(ran, split_by):
+    for panel_title, own_cases in _split_into_panels(ran, split_by):
         points = defaultdict(list)
         for case in own_cases:
-            per_user, per_gpu = (
-                case.figure("tokens_per_s_per_user"),
-                case.figure("tokens_per_s") / case.figure("gpus"),
-            )
-            points[point_in_words(case.point, others)].append((per_user, per_gpu))
+            per_gpu = case.figure("tokens_per_s") / case.figure("gpus")
+            points[point_in_words(case.point, others)].append((case.figure("tokens_per_s_per_user"), per_gpu))
         lines = []
         for number, name in enumerate(names[:_MOST_SERIES]):
             x, y = np.reshape(sorted(points[name]), (-1, 2)).T

@@ -8,13 +8,13 @@ from textwrap import fill
 
 import numpy as np
 
+from rackfabric.studies.answers import grouped_bars, point_in_words
 from rackfabric.studies.failures.designs import TriedDesign, best_over_time
 from rackfabric.studies.failures.over_time import LongRun
 from rackfabric.studies.failures.rates import PartKind
 from rackfabric.studies.grid import GridAxis
-from rackfabric.studies.rows import point_in_words
 from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel
-from rackfabric.view.style import COLOURS, DASHES, HATCHES, series_style
+from rackfabric.view.style import COLOURS, DASHES, series_style
 from rackfabric.view.words import shortened
 
 # The fields of `TimeShares`, in words.
@@ -98,14 +98,10 @@ def _singles_panel(designs: Sequence[TriedDesign]) -> Panel:
             return nan, "cannot run"
         return round(100 * (slowdown - 1), 9) + 0.0, f"{100 * (slowdown - 1):z.1f}%"
 
-    thickness, marks = 0.8 / len(designs), []
+    marks = []
     for number, slowdowns in enumerate(worst):
         lengths, texts = zip(*(bar(slowdowns.get(kind)) for kind in kinds), strict=True)
-        positions = np.arange(len(kinds)) + (number + 0.5) * thickness - 0.4
-        colour, hatch = COLOURS[number], HATCHES[number % len(HATCHES)]
-        marks.append(
-            Bars("", positions, lengths, thickness=thickness, colour=colour, hatch=hatch, texts=texts)
-        )
+        marks.append(grouped_bars("", number, len(designs), lengths, texts=texts))
     y_axis = Axis(categories=list(map(_kind_in_words, kinds)))
     return Panel("The worst single failure of each kind", Axis(_SLOWDOWN_LABEL), y_axis, marks)
 

@@ -1,7 +1,7 @@
 """Try failures on each design: single ones, random trials, and a run over time."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import ceil, fsum, inf
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from rackfabric.studies.failures.rates import (
     ResilienceTable,
     draw_trials,
 )
-from rackfabric.studies.failures.trials import Baseline, clear_design_cache, run_baseline, trial
+from rackfabric.studies.failures.trials import Baseline, clear_design_cache, run_baseline, run_trial
 from rackfabric.studies.grid import Point, check_case_count
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study
@@ -43,38 +43,26 @@ class Estimate(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """The jobs with some parts down, of which the first few are named.
+    """The jobs with some parts down. The fields are the columns of the result's `trials`.
 
-    `slowdown` is that of the workload that suffers most. It is None if one cannot run, for a `reason`.
+    `which` names the first few of those parts. `slowdown` is that of the workload that suffers most. It is
+    None if one cannot run, for a `reason`.
     """
 
     parts_down: int
-    names: Sequence[str]
+    which: str
     slowdown: float | None
     reason: str | None
-    approximations: Sequence[Approximation]
 
 
 class SingleFailure(NamedTuple):
-    """The failure of one `part`, which stands for so many parts of its kind that are `alike`."""
+    """The failure of one `part`. `alike` is the number of parts of its kind that it stands for."""
 
-    point: Point
     part: str
     kind: PartKind
     alike: int
     slowdown: float | None
     reason: str | None
-
-
-class CountedRate(NamedTuple):
-    """The rate of a kind of part, and how many such parts a design has."""
-
-    rate: FailureRate
-    parts: int
-
-    @property
-    def mean_down(self) -> float:
-        return self.parts * self.rate.down
 
 
 class UnrunnableDesign(NamedTuple):
@@ -87,19 +75,20 @@ class UnrunnableDesign(NamedTuple):
 
 @dataclass(frozen=True)
 class TriedDesign:
-    """What failures cost one design. `singles` come worst first.
+    """What failures cost a design that has `counts` parts of each kind. `singles` come worst first.
 
     With a `duration` it has a `long_run`, and for a language model the rate and cost of its useful `tokens`.
     """
 
     point: Point
     healthy_time_s: float
-    rates: Sequence[CountedRate]
+    rates: Sequence[FailureRate]
+    counts: Mapping[PartKind, int]
     singles: Sequence[SingleFailure]
     trials: Sequence[Trial]
     approximations: Sequence[Approximation]
-    long_run: LongRun | None
-    tokens: Mapping[str, float]
+    long_run: LongRun | None = None
+    tokens: Mapping[str, float] = field(default_factory=dict)
 
     @cached_property
     def slowdowns(self) -> list[float]:
@@ -133,9 +122,9 @@ def best_over_time(designs: Sequence[TriedDesign]) -> tuple[TriedDesign, LongRun
 
 
 def try_failures(
-    study: Study, table: ResilienceTable, points: Sequence[Point], runner: Runner
+    study: Study, points: Sequence[Point], runner: Runner
 ) -> list[TriedDesign | UnrunnableDesign]:
-    origin = study.scenario.origin
+    table, origin = study.resilience, study.origin
     with located(origin), located("resilience"):
         check_case_count(len(points) * table.trial_count)
     snapshots, rates = study.snapshots(points), table.rates()
@@ -145,91 +134,80 @@ def try_failures(
     designs: list[TriedDesign | UnrunnableDesign] = []
     try:
         outcomes = runner.run([Case(run_baseline, snapshot, kinds) for snapshot in snapshots], "designs")
-        study.check_some_built(outcomes)
+        study.check_some_built((outcome["status"], outcome.get("reason")) for outcome in outcomes)
         baselines = {n: Baseline.from_outcome(own) for n, own in enumerate(outcomes) if own["status"] == OK}
         with located(origin), located("resilience"):
-            _check_parts_exist(table, list(baselines.values()))
+            for kind in table.kinds_named_by_the_user():
+                reasons = [baseline.why_absent.get(kind) for baseline in baselines.values()]
+                if reasons and all(reasons):
+                    raise InputError(reasons[0])
         for number, (point, outcome) in enumerate(zip(points, outcomes, strict=True)):
             if number not in baselines:
                 designs.append(UnrunnableDesign(point, outcome["status"], outcome["reason"]))
                 continue
             activity = f"design {number + 1} of {len(points)}, trials" if len(points) > 1 else "trials"
-            trials = _DesignTrials(runner, snapshots[number], baselines[number], activity)
             with located(origin):
-                designs.append(_try_design(study, table, point, trials))
+                designs.append(
+                    _try_design(study, point, snapshots[number], baselines[number], runner, activity)
+                )
     finally:
         clear_design_cache()
     return designs
 
 
-def _check_parts_exist(table: ResilienceTable, baselines: Sequence[Baseline]) -> None:
-    for kind in table.kinds_named_by_the_user():
-        if baselines and all(kind in baseline.why_absent for baseline in baselines):
-            raise InputError(baselines[0].why_absent[kind])
+def _try_design(
+    study: Study, point: Point, snapshot: ScenarioSnapshot, baseline: Baseline, runner: Runner, activity: str
+) -> TriedDesign:
+    """`activity` is what the progress bar calls this design's trials."""
+    table, found, approximations = study.resilience, baseline.counts, list(baseline.approximations)
 
+    def run_trials(failures: Sequence[FailedParts]) -> list[Trial]:
+        outcomes = runner.run([Case(run_trial, snapshot, (down,)) for down in failures], activity)
+        approximations.extend(name for outcome in outcomes for name in outcome.get("approximations", ()))
+        return [_read_trial(baseline, down, own) for down, own in zip(failures, outcomes, strict=True)]
 
-@dataclass(frozen=True)
-class _DesignTrials:
-    """Runs the trials of one design. `activity` is what the progress bar calls them."""
-
-    runner: Runner
-    snapshot: ScenarioSnapshot
-    baseline: Baseline
-    activity: str
-
-    def run(self, failures: Sequence[FailedParts]) -> list[Trial]:
-        outcomes = self.runner.run([Case(trial, self.snapshot, (down,)) for down in failures], self.activity)
-        return list(map(self._read, failures, outcomes))
-
-    def _read(self, down: FailedParts, outcome: Outcome) -> Trial:
-        if outcome["status"] == CANNOT_BUILD:  # The simulator hit a limit, which is no fault of the design.
-            raise InputError(outcome["reason"])
-        parts_down = sum(len(numbers) for _, numbers in down)
-        if outcome["status"] != OK:
-            return Trial(parts_down, outcome["names"], None, outcome["reason"], [])
-        pairs = zip(self.baseline.times_s, outcome["times_s"], strict=True)
-        slowdown = max((after_s / before_s for before_s, after_s in pairs if before_s), default=1.0)
-        return Trial(parts_down, outcome["names"], slowdown, None, outcome["approximations"])
-
-
-def _try_design(study: Study, table: ResilienceTable, point: Point, trials: _DesignTrials) -> TriedDesign:
-    baseline, census = trials.baseline, trials.baseline.census
-    chosen = [(kind, *part) for kind, found in census.items() for part in found.representatives]
-    alone = trials.run([((kind, (index,)),) for kind, index, _ in chosen])
+    chosen = [(kind, *part) for kind, own in found.items() for part in own.representatives]
+    alone = run_trials([((kind, (index,)),) for kind, index, _ in chosen])
     singles = [
-        SingleFailure(point, own.names[0], kind, alike, own.slowdown, own.reason)
+        SingleFailure(own.which, kind, alike, own.slowdown, own.reason)
         for (kind, _, alike), own in zip(chosen, alone, strict=True)
     ]
     rates = slowing = _rates_in(table, baseline)
     if table.duration:
-        cutting = {own.kind for own in singles if own.slowdown is None and not census[own.kind].gpus}
+        cutting = {own.kind for own in singles if own.slowdown is None and not found[own.kind].gpus}
         rates = [replace(r, effect=CUT) if r.kind in cutting and r.may_stop_the_job else r for r in rates]
         # A job that loses GPUs waits for them or restarts on others, so only the other parts slow it.
-        slowing = [r for r in rates if r.effect == "slow" or (r.may_stop_the_job and not census[r.kind].gpus)]
-    counts = {kind: found.parts for kind, found in census.items()}
-    drawn = trials.run(draw_trials(slowing, counts, table.trial_count, baseline.seed))
+        slowing = [r for r in rates if r.effect == "slow" or (r.may_stop_the_job and not found[r.kind].gpus)]
+    counts = {kind: own.parts for kind, own in found.items()}
+    trials = run_trials(draw_trials(slowing, counts, table.trial_count, baseline.seed))
 
     shown_kinds = table.single_kinds()
     shown = [single for single in singles if single.kind in shown_kinds]
-    runs: list[Baseline | Trial] = [baseline, *alone, *drawn]
-    design = TriedDesign(
-        point=point,
-        healthy_time_s=max(baseline.times_s),
-        rates=[CountedRate(rate, counts[rate.kind]) for rate in rates],
-        singles=sorted(shown, key=lambda single: -round(single.slowdown or inf, 9)),
-        trials=drawn,
-        approximations=in_order(name for run in runs for name in run.approximations),
-        long_run=None,
-        tokens={},
-    )
+    shown.sort(key=lambda single: -round(single.slowdown or inf, 9))
+    design = TriedDesign(point, max(baseline.times_s), rates, counts, shown, trials, in_order(approximations))
     if not table.duration:
         return design
-    case = Case(run_over_time, trials.snapshot, (table, rates, design.mean_speed))
-    [outcome] = trials.runner.run([case], "the long run")
+
+    [outcome] = runner.run([Case(run_over_time, snapshot, (table, rates, design.mean_speed))], "the long run")
     if outcome["status"] != OK:
         raise InputError(outcome["reason"])
-    long_run = LongRun.from_outcome(outcome)
-    return replace(design, long_run=long_run, tokens=_useful_tokens(study, long_run, outcome))
+    run, tokens = LongRun.from_json(outcome["run"]), {}
+    if "tokens_per_s" in run.model:
+        tokens = {"tokens_per_s": run.model["tokens_per_s"] * run.goodput}
+        bill, training_tokens = study.bill(outcome["parts"]), study.heading.training_tokens
+        tokens |= token_figures(bill, study.prices, run.model | tokens, 1.0, training_tokens)
+    return replace(design, long_run=run, tokens=tokens)
+
+
+def _read_trial(baseline: Baseline, down: FailedParts, outcome: Outcome) -> Trial:
+    if outcome["status"] == CANNOT_BUILD:  # The simulator hit a limit, which is no fault of the design.
+        raise InputError(outcome["reason"])
+    parts_down, which = sum(len(numbers) for _, numbers in down), " ".join(outcome["names"])
+    if outcome["status"] != OK:
+        return Trial(parts_down, which, None, outcome["reason"])
+    pairs = zip(baseline.times_s, outcome["times_s"], strict=True)
+    slowdown = max((after_s / before_s for before_s, after_s in pairs if before_s), default=1.0)
+    return Trial(parts_down, which, slowdown, None)
 
 
 def _rates_in(table: ResilienceTable, baseline: Baseline) -> list[FailureRate]:
@@ -237,8 +215,8 @@ def _rates_in(table: ResilienceTable, baseline: Baseline) -> list[FailureRate]:
     rates = []
     for rate in table.rates():
         # The default rates list both kinds of host. A design with trays has no servers.
-        is_other_host = rate.is_per_gpu and rate.kind == SERVERS and TRAYS in baseline.census
-        if (found := baseline.census.get(rate.kind)) is None or is_other_host:
+        is_other_host = rate.is_per_gpu and rate.kind == SERVERS and TRAYS in baseline.counts
+        if (found := baseline.counts.get(rate.kind)) is None or is_other_host:
             continue
         if table.duration and rate.down == 1 and found.gpus:
             raise InputError(f"{quoted(rate.kind.name)} is always down. Put it in `fail`, in [cluster].")
@@ -247,15 +225,6 @@ def _rates_in(table: ResilienceTable, baseline: Baseline) -> list[FailureRate]:
             rate = replace(rate, mtbf_s=mtbf_s, down=rate.repair_s / (mtbf_s + rate.repair_s))
         rates.append(rate)
     return rates
-
-
-def _useful_tokens(study: Study, run: LongRun, outcome: Outcome) -> dict[str, float]:
-    """Return a model's tokens a second over the whole run, and what they cost."""
-    if "tokens_per_s" not in run.model:
-        return {}
-    useful = {"tokens_per_s": run.model["tokens_per_s"] * run.goodput}
-    bill, training_tokens = study.bill(outcome), study.heading.training_tokens
-    return useful | token_figures(bill, study.prices, run.model | useful, 1.0, training_tokens)
 
 
 def quantile(values: Sequence[float], share: float) -> Estimate:

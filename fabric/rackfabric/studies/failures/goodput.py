@@ -70,22 +70,18 @@ class FailureHistory:
         self.duration_s, self.end_s = duration_s, self.runs * duration_s
 
         rng = np.random.default_rng(seed)
-        stops_s, stalls, cuts_s, losses = (
-            [np.zeros(0)],
-            [np.zeros((2, 0))],
-            [np.zeros((2, 0))],
-            [np.zeros((4, 0))],
-        )
+        stops_s, stalls = [np.zeros(0)], [np.zeros((2, 0))]
+        cuts_s, losses = [np.zeros((2, 0))], [np.zeros((4, 0))]
         for kind in kinds:
             parts = len(kind.affects_job)
             count = rng.poisson(parts * (self.end_s + kind.repair_s) / kind.mtbf_s)
             at_s = rng.uniform(-kind.repair_s, self.end_s, count)
             part = rng.integers(parts, size=count)
-            felt_s = at_s[kind.affects_job[part] & (at_s >= 0)]
+            hits_s = at_s[kind.affects_job[part] & (at_s >= 0)]
             if kind.stalls:
-                stalls.append(np.array([felt_s, np.full(len(felt_s), kind.repair_s)]))
+                stalls.append(np.array([hits_s, np.full(len(hits_s), kind.repair_s)]))
                 continue
-            stops_s.append(felt_s)
+            stops_s.append(hits_s)
             if kind.cuts_fabric:
                 cuts_s.append(at_s[kind.affects_job[part]] + np.array([[0.0], [kind.repair_s]]))
             if kind.repair_s > 0:

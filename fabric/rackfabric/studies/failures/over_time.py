@@ -1,9 +1,9 @@
 """A design's goodput over a long run, its best checkpoint interval, and the spares that pay."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from math import gcd, lcm
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,19 +45,13 @@ class SpareOption(NamedTuple):
     useful_share_of_gpus: float
 
 
-class IntervalOption(NamedTuple):
-    """The fields are the columns of the result's `intervals`."""
-
-    checkpoint_interval_s: float
-    goodput: float
-
-
 @dataclass(frozen=True)
 class LongRun:
     """A design's jobs, run as one for the study's duration.
 
-    Nine runs in ten have a goodput within `goodput_range`. `fits` tells whether the language models fit in
-    HBM, and is None with no model. `model` has the figures of the only job, if that is a model that fits.
+    Nine runs in ten have a goodput within `goodput_range`. `intervals` pairs other checkpoint intervals, in
+    seconds, with their goodputs. `fits` tells whether the language models fit in HBM, and is None with no
+    model. `model` has the figures of the only job, if that is a model that fits.
     """
 
     shares: TimeShares
@@ -71,16 +65,12 @@ class LongRun:
     fits: bool | None
     model: Row
     spares: Sequence[SpareOption]
-    intervals: Sequence[IntervalOption]
+    intervals: Sequence[tuple[float, float]]
 
     @classmethod
-    def from_outcome(cls, outcome: Outcome) -> "LongRun":
-        fields = outcome["run"] | {
-            "shares": TimeShares(*outcome["run"]["shares"]),
-            "spares": [SpareOption(*option) for option in outcome["run"]["spares"]],
-            "intervals": [IntervalOption(*option) for option in outcome["run"]["intervals"]],
-        }
-        return cls(**fields)
+    def from_json(cls, fields: Mapping[str, Any]) -> "LongRun":
+        spares = [SpareOption(*option) for option in fields["spares"]]
+        return replace(cls(**fields), shares=TimeShares(*fields["shares"]), spares=spares)
 
     @property
     def goodput(self) -> float:
@@ -123,6 +113,7 @@ def run_over_time(
     tray_gpus = cluster.settings.rack.gpus_per_tray if cluster.settings.rack else None
     step_gpus = max([tray_gpus or 1, *(model["tp"] for model in models if "tp" in model)])
     in_own_racks = np.where(used > 0, working, 0)
+    spares = _spare_options(history, in_own_racks, ranks, group_gpus, step_gpus, checkpointing, speed)
     fits = [model["fits"] for model in models if "fits" in model]
     low, high = np.percentile(statistics.goodputs, [5, 95]).tolist()
     run = LongRun(
@@ -136,12 +127,8 @@ def run_over_time(
         group_gpus=group_gpus,
         fits=all(fits) if fits else None,
         model=models[0] if len(models) == 1 and all(fits) else {},
-        spares=list(
-            _spare_options(history, in_own_racks, ranks, group_gpus, step_gpus, checkpointing, speed)
-        ),
-        intervals=[
-            IntervalOption(own_s, goodput_at(own_s)) for own_s in (best_s * _INTERVAL_FACTORS).tolist()
-        ],
+        spares=list(spares),
+        intervals=[(own_s, goodput_at(own_s)) for own_s in (best_s * _INTERVAL_FACTORS).tolist()],
     )
     parts = count_parts(cluster)
     return {"run": vars(run), "parts": parts and asdict(parts)}

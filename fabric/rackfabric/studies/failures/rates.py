@@ -9,9 +9,8 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError, located
-from rackfabric.base.files.schema import Model, Names, Share, Time, exactly_one, one_of, one_or_many, validate
-from rackfabric.studies.study import Study
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.schema import Model, Names, Share, Time, exactly_one, one_of, one_or_many
 
 _HOUR_S = 3600.0
 _LINK = 1.28e6 * _HOUR_S, "Alibaba HPN, SIGCOMM 2024: 0.057% of NIC-to-leaf links fail a month"
@@ -31,12 +30,11 @@ _LLAMA_GPU_S = 16_384 * 54 * 24 * _HOUR_S
 _FLAP_MTBF_S, _FLAP_S = 100_000 * _HOUR_S, 10.0
 _TRIALS_OVER_TIME = 40  # A run over time needs only the trials' mean speed, so a few will do.
 _SWITCH_TRAYS = "rack*/switch-tray*"
-
 CUT = "cut"  # The effect of a part without which the fabric is cut: the job waits for its repair.
 
 
 class PartKind(NamedTuple):
-    """The parts that match a `pattern`. So many neighbours fail `together`, and count as one part."""
+    """The parts that match a `pattern`. Each group of `together` neighbours fails at once, as one part."""
 
     pattern: str
     together: int = 1
@@ -114,11 +112,8 @@ class ResilienceTable(Model):
             raise InputError(
                 "two [[resilience.part]] tables have the same name. Keep one, or give each its own `cause`."
             )
-        over_time: list[str] = [
-            key
-            for key in ("checkpoint_interval", "checkpoint_write", "restart")
-            if key in self.model_fields_set
-        ]
+        keys = ("checkpoint_interval", "checkpoint_write", "restart")
+        over_time: list[str] = [key for key in keys if key in self.model_fields_set]
         over_time += ["effect" for part in self.part if part.effect]
         if over_time and not self.duration:
             raise InputError(
@@ -173,11 +168,6 @@ class ResilienceTable(Model):
 
     def kinds_named_by_the_user(self) -> list[PartKind]:
         return [*(part.kind for part in self.part), *map(PartKind, self.singles or ())]
-
-
-def resilience_table(study: Study) -> ResilienceTable:
-    with located(study.scenario.origin):
-        return validate(ResilienceTable, study.scenario.study.get("resilience", {}), "resilience")
 
 
 def draw_trials(

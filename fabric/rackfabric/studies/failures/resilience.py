@@ -1,21 +1,33 @@
-"""`resilience`: how much each design slows down when parts fail, as flat rows."""
+"""`resilience`: how much each design slows down when parts fail, as flat rows and as an answer."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Unpack
 
+from rackfabric.base.approximations import in_order
+from rackfabric.base.files.write import csv_text
 from rackfabric.base.options import PricedStudyOptions, takes_options
 from rackfabric.questions.scenario.source import ScenarioSource
-from rackfabric.studies.asking import StudyRun, authored_plots, open_study
+from rackfabric.studies.answers import (
+    Cells,
+    StudyRun,
+    as_authored,
+    cluster_summaries,
+    flat_row,
+    table_of,
+    with_inputs,
+    with_same_columns,
+)
 from rackfabric.studies.cases import OK
-from rackfabric.studies.failures.answer import resilience_answer
+from rackfabric.studies.failures.answer import resilience_finding, resilience_notes, resilience_tables
+from rackfabric.studies.failures.charts import failure_charts
 from rackfabric.studies.failures.designs import TriedDesign, UnrunnableDesign, try_failures
 from rackfabric.studies.failures.over_time import LongRun
-from rackfabric.studies.failures.rates import resilience_table
-from rackfabric.studies.grid import Point, columns, grid
-from rackfabric.studies.rows import flat_row, with_same_columns
+from rackfabric.studies.failures.rates import FailureRate
+from rackfabric.studies.grid import Point, grid
 from rackfabric.studies.runner import Runner
-from rackfabric.studies.study import Study
+from rackfabric.studies.study import Study, open_study
+from rackfabric.view.answer import Answer
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import Result, with_answer
 from rackfabric.view.table import Row
@@ -70,52 +82,73 @@ def run_resilience(study: Study, runner: Runner, detail: Detail) -> StudyRun[Res
         return StudyRun(
             result, f"no design runs even with nothing down. The first: {result.rows[0]['reason']}"
         )
-    answer = result.answer.as_authored(study.heading.finding, authored_plots(result.answer, study))
-    return StudyRun(with_answer(result, answer), None)
+    return StudyRun(with_answer(result, as_authored(result.answer, study, study.heading.finding)), None)
 
 
 def resilience_at(study: Study, points: Sequence[Point], runner: Runner, detail: Detail) -> ResilienceResult:
-    table = resilience_table(study)
-    designs = try_failures(study, table, points, runner)
-    result = _flattened(designs)
-    return with_answer(result, resilience_answer(study, table, designs, vars(result), detail))
+    designs = try_failures(study, points, runner)
+    tried = [design for design in designs if isinstance(design, TriedDesign)]
+    lists: dict[str, list[Row]] = {member.name: [] for member in fields(ResilienceResult)}
+    for design in designs:
+        for name, rows in _rows_of(design).items():
+            lists[name] += [flat_row(design.point, row) for row in rows]
+    lists = {name: with_same_columns(rows, points) for name, rows in lists.items()}
 
-
-def _flattened(designs: Sequence[TriedDesign | UnrunnableDesign]) -> ResilienceResult:
-    varied_keys = [name for design in designs for name in columns(design.point)]
-
-    def rows_of(figures: Callable[[TriedDesign], Iterable[Row]]) -> list[Row]:
-        tried = (design for design in designs if isinstance(design, TriedDesign))
-        return with_same_columns(
-            [flat_row(own.point, row) for own in tried for row in figures(own)], varied_keys
-        )
-
-    return ResilienceResult(
-        rows=with_same_columns([flat_row(design.point, _summary(design)) for design in designs], varied_keys),
-        singles=rows_of(_singles),
-        trials=rows_of(_trials),
-        rates=rows_of(_rates),
-        spares=rows_of(
-            lambda own: [option._asdict() for option in own.long_run.spares] if own.long_run else []
-        ),
-        intervals=rows_of(
-            lambda own: [option._asdict() for option in own.long_run.intervals] if own.long_run else []
-        ),
+    title = study.heading.title or f"{study.scenario.name}: what failures cost"
+    finding, key_figures = resilience_finding(study, tried)
+    reasons: list[tuple[Point, Cells]] = [
+        (own.point, {"reason": own.reason}) for own in designs if isinstance(own, UnrunnableDesign)
+    ]
+    tables = [*resilience_tables(study, tried), table_of("No result", study.axes, reasons)]
+    answer = Answer(
+        title=title,
+        finding=finding,
+        key_figures=key_figures,
+        data={
+            **{name: rows for name, rows in lists.items() if name != "trials"},
+            "approximations": in_order(name for design in tried for name in design.approximations),
+        },
+        rows=lists["rows"],
+        tables=[table for table in tables if table.rows],
+        charts=failure_charts(study.axes, tried, title) if tried else {},
+        files={"trials.csv": csv_text(lists["trials"])} if detail.files else {},
+        clusters=cluster_summaries(study, (design.point for design in tried), detail, study.axes),
+        warnings=resilience_notes(study.resilience, tried),
     )
+    is_priced = any(design.tokens.get("cost_per_million_tokens") for design in tried)
+    return with_answer(ResilienceResult(**lists), with_inputs(answer, study, detail, is_priced))
 
 
-def _summary(design: TriedDesign | UnrunnableDesign) -> Row:
+def _rows_of(design: TriedDesign | UnrunnableDesign) -> dict[str, list[Row]]:
+    """Return what one design adds to each list of the result."""
     if isinstance(design, UnrunnableDesign):
-        return {"status": design.status, "reason": design.reason}
+        return {"rows": [{"status": design.status, "reason": design.reason}]}
     row: Row = {"status": OK, "reason": None, "time_s": design.healthy_time_s, "trials": len(design.trials)}
     estimates = {f"slowdown_p{percent}": estimate for percent, estimate in design.percentiles.items()}
     for name, estimate in (estimates | {"cannot_run": design.cannot_run}).items():
         row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
     row["mean_speed"] = design.mean_speed
-    return {**row, **_long_run(design.long_run), **design.tokens} if design.long_run else row
+    lists = {
+        "rows": [row],
+        "singles": [single._asdict() | {"kind": single.kind.name} for single in design.singles],
+        "trials": [{"trial": number, **trial._asdict()} for number, trial in enumerate(design.trials)],
+        "rates": [_rate_row(rate, design.counts[rate.kind]) for rate in design.rates],
+    }
+    if run := design.long_run:
+        row |= {**_long_run_columns(run), **design.tokens}
+        lists["spares"] = [option._asdict() for option in run.spares]
+        lists["intervals"] = [
+            {"checkpoint_interval_s": time_s, "goodput": share} for time_s, share in run.intervals
+        ]
+    return lists
 
 
-def _long_run(run: LongRun) -> Row:
+def _rate_row(rate: FailureRate, count: int) -> Row:
+    shown = {key: value for key, value in vars(rate).items() if key not in ("kind", "is_per_gpu")}
+    return {"name": rate.kind.name, **shown, "count": count, "mean_down": count * rate.down}
+
+
+def _long_run_columns(run: LongRun) -> Row:
     row = {
         "goodput": run.goodput,
         "goodput_low": run.goodput_range[0],
@@ -131,41 +164,3 @@ def _long_run(run: LongRun) -> Row:
         "best_spare_racks": run.best_spares.spare_racks,
     }
     return row if run.fits is None else row | {"fits": run.fits}
-
-
-def _singles(design: TriedDesign) -> Iterable[Row]:
-    for single in design.singles:
-        yield {
-            "part": single.part,
-            "kind": single.kind.name,
-            "alike": single.alike,
-            "slowdown": single.slowdown,
-            "reason": single.reason,
-        }
-
-
-def _trials(design: TriedDesign) -> Iterable[Row]:
-    for number, trial in enumerate(design.trials):
-        yield {
-            "trial": number,
-            "parts_down": trial.parts_down,
-            "which": " ".join(trial.names),
-            "slowdown": trial.slowdown,
-            "reason": trial.reason,
-        }
-
-
-def _rates(design: TriedDesign) -> Iterable[Row]:
-    for counted in design.rates:
-        rate = counted.rate
-        yield {
-            "name": rate.kind.name,
-            "down": rate.down,
-            "mtbf_s": rate.mtbf_s,
-            "repair_s": rate.repair_s,
-            "source": rate.source,
-            "cause": rate.cause,
-            "effect": rate.effect,
-            "count": counted.parts,
-            "mean_down": counted.mean_down,
-        }

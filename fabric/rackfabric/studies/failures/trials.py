@@ -51,7 +51,7 @@ def clear_design_cache() -> None:
     _cache.design = None
 
 
-class PartCensus(NamedTuple):
+class PartCount(NamedTuple):
     """How many parts of a kind a design has, and how many GPUs they hold in all.
 
     `representatives` are the parts to fail one at a time: each one's index, and the number of parts like it.
@@ -69,14 +69,14 @@ class Baseline:
     times_s: Sequence[float]
     approximations: Sequence[Approximation]
     seed: int
-    census: Mapping[PartKind, PartCensus]
+    counts: Mapping[PartKind, PartCount]
     why_absent: Mapping[PartKind, str]
 
     @classmethod
     def from_outcome(cls, outcome: Outcome) -> "Baseline":
-        census = {PartKind(*kind): PartCensus(*found) for kind, found in outcome["census"]}
+        counts = {PartKind(*kind): PartCount(*found) for kind, found in outcome["counts"]}
         why_absent = {PartKind(*kind): reason for kind, reason in outcome["why_absent"]}
-        return cls(outcome["times_s"], outcome["approximations"], outcome["seed"], census, why_absent)
+        return cls(outcome["times_s"], outcome["approximations"], outcome["seed"], counts, why_absent)
 
 
 def run_baseline(
@@ -95,7 +95,7 @@ def run_baseline(
         raise InputError("a bench with its own `cluster` would escape the failures. Put that key in [vary].")
     times, transfers = _run(prepared, is_traced=True)
     carried_bytes = link_bytes(prepared.cluster, transfers)
-    census, why_absent = [], []
+    counts, why_absent = [], []
     for kind in dict.fromkeys([*singles, *rated]):
         try:
             parts = design.parts(kind)
@@ -104,11 +104,11 @@ def run_baseline(
             continue
         is_tried = kind in singles or (kind in may_cut and not len(parts.gpus))
         representatives = _representative_parts(parts, carried_bytes) if is_tried else []
-        census.append((kind, PartCensus(len(parts), len(parts.gpus), representatives)))
-    return {**times, "seed": prepared.cluster.seed, "census": census, "why_absent": why_absent}
+        counts.append((kind, PartCount(len(parts), len(parts.gpus), representatives)))
+    return {**times, "seed": prepared.cluster.seed, "counts": counts, "why_absent": why_absent}
 
 
-def trial(snapshot: ScenarioSnapshot, down: FailedParts) -> Outcome:
+def run_trial(snapshot: ScenarioSnapshot, down: FailedParts) -> Outcome:
     """Return each workload's time with these parts down for the whole run, and the first few parts' names."""
     design, faults, names = built_design(snapshot), [], []
     for kind, numbers in down:

@@ -6,13 +6,10 @@ from math import ceil, nan
 from string import ascii_uppercase
 from typing import NamedTuple
 
-import numpy as np
-
-from rackfabric.studies.planning.decision import ENDS, Decision, has_several_systems
-from rackfabric.studies.planning.designs import DesignAt, JudgedDesign, cables_moved
+from rackfabric.studies.answers import cell, figure_text, grouped_bars, point_in_words, value_in_words
+from rackfabric.studies.planning.decision import ENDS, Decision, JudgedDesign, has_several_systems
 from rackfabric.studies.planning.sensitivity import Effect
 from rackfabric.studies.planning.targets import RANKINGS
-from rackfabric.studies.rows import figure_formats, point_in_words, value_in_words
 from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel, Points, Rule
 from rackfabric.view.scale import scales_of
 from rackfabric.view.style import BLACK, BLUE, COLOURS, GREY, HATCHES, ORANGE, RED, Marker
@@ -25,12 +22,12 @@ _LOG_RATIO = 5  # An axis whose values span such a ratio is logarithmic.
 
 
 def plan_charts(decision: Decision, title: str) -> dict[str, Chart]:
-    table, charts = decision.space.table, {}
-    if table.ranks_by_tokens and any(design.score for design in decision.designs):
+    table, charts = decision.study.plan, {}
+    if table.ranks_by_tokens and any(design.figure("score") for design in decision.designs):
         charts["ranking"] = _ranking_chart(decision, title)
     if decision.pareto_front:
         charts["pareto"] = _pareto_chart(decision, title)
-    if table.grows and any(at.bill for at in decision.subject.at_each):
+    if table.grows and decision.distinct_bills():
         charts["phases"] = _phases_chart(decision, title)
     if decision.effects:
         charts["sensitivity"] = _sensitivity_chart(decision, title)
@@ -39,9 +36,8 @@ def plan_charts(decision: Decision, title: str) -> dict[str, Chart]:
 
 def _ranking_chart(decision: Decision, title: str) -> Chart:
     """Chart the designs as bars of the figure that ranks them, the best on top."""
-    key = decision.space.table.ranked_by
-    written = figure_formats(decision.space.study.prices)[key].written
-    scored = [(design, design.score) for design in decision.designs if design.score is not None]
+    key, prices = decision.study.plan.ranked_by, decision.study.prices
+    scored = [(own, score) for own in decision.designs if (score := own.figure("score")) is not None]
     shown = sorted(scored, key=lambda pair: (not pair[0].meets, RANKINGS[key] * pair[1]))[:_MOST_RANKED]
 
     def colour_and_note(design: JudgedDesign) -> tuple[str, str]:
@@ -51,7 +47,7 @@ def _ranking_chart(decision: Decision, title: str) -> Chart:
 
     colours, notes = zip(*(colour_and_note(design) for design, _ in shown), strict=True)
     scores = [score for _, score in shown]
-    texts = [written(score) + note for score, note in zip(scores, notes, strict=True)]
+    texts = [f"{figure_text(key, score, prices)}{note}" for score, note in zip(scores, notes, strict=True)]
     words = "tokens a second" if key == "tokens_per_s" else key.replace("_", " ")
     x = Axis(f"{words} ({'less' if RANKINGS[key] > 0 else 'more'} is better)")
     y = Axis(categories=[shortened(point_in_words(design.point), 70) for design, _ in shown])
@@ -60,10 +56,12 @@ def _ranking_chart(decision: Decision, title: str) -> Chart:
 
 
 class _SpeedAxis(NamedTuple):
+    """The y axis of the Pareto chart: the figure of this `key` and its `target`, both times `scale`."""
+
     label: str
-    value: Callable[[JudgedDesign], float]
+    key: str
+    scale: float
     target: float
-    is_higher_faster: bool = False
 
 
 def _speed_axis(decision: Decision) -> _SpeedAxis:
@@ -71,14 +69,11 @@ def _speed_axis(decision: Decision) -> _SpeedAxis:
 
     Otherwise it is the time that a design takes, as a percentage of the time that its targets allow.
     """
-    table, job = decision.space.table, next(iter(decision.space.table.job), "")
-    has_one_workload = len(decision.space.across) == 1 and not any(
-        d.worst.by_workload for d in decision.designs
-    )
+    table, job = decision.study.plan, next(iter(decision.study.plan.job), "")
+    has_one_workload = len(decision.space.across) == 1 and not any(d.workloads for d in decision.designs)
     targets = table.speeds_for(job)
     if not has_one_workload or len(targets) != 1 or table.within_for(job) is not None:
-        label = "the slowest job's time over its target (%)"
-        return _SpeedAxis(label, lambda design: _scaled(design.of_target, 100), 100.0)
+        return _SpeedAxis("the slowest job's time over its target (%)", "of_target", 100, 100.0)
     [(key, target)] = targets.items()
     unit, per_second = time_unit(max(design.figure("time_s") or 0 for design in decision.designs))
     label, scale = {
@@ -86,9 +81,7 @@ def _speed_axis(decision: Decision) -> _SpeedAxis:
         "time_s": (f"time ({unit})", per_second),
         "busbw_bytes_per_s": ("bus bandwidth (GB/s)", 1e-9),
     }[key]
-    return _SpeedAxis(
-        label, lambda design: _scaled(design.figure(key), scale), target * scale, key != "time_s"
-    )
+    return _SpeedAxis(label, key, scale, target * scale)
 
 
 def _scaled(value: float | None, scale: float = 1.0) -> float:
@@ -98,12 +91,15 @@ def _scaled(value: float | None, scale: float = 1.0) -> float:
 
 def _pareto_chart(decision: Decision, title: str) -> Chart:
     """Chart every design at its cost and speed, with the Pareto front, the target and the choice."""
-    space, prices = decision.space, decision.space.study.prices
+    space, prices = decision.space, decision.study.prices
     cost_key, speed, front = decision.cost_key, _speed_axis(decision), decision.pareto_front
-    plotted = [d for d in decision.designs if d.of_target is not None and d.figure(cost_key) is not None]
+    plotted = [
+        d for d in decision.designs if d.figure("of_target") is not None and d.figure(cost_key) is not None
+    ]
 
     def points(designs: Sequence[JudgedDesign]) -> tuple[list[float], list[float]]:
-        return [design.figure(cost_key) for design in designs], list(map(speed.value, designs))
+        heights = [_scaled(design.figure(speed.key), speed.scale) for design in designs]
+        return [design.figure(cost_key) for design in designs], heights
 
     marks: list[Mark] = [
         Line("the fastest for each cost", *points(front), colour=GREY, width=1, is_step=True)
@@ -137,45 +133,34 @@ def _pareto_chart(decision: Decision, title: str) -> Chart:
     x_label = "network cost" if cost_key == "cost" else "cost with the GPUs"
     if prices.illustrative:
         x_label += ", at illustrative prices"
-    direction = "higher is faster" if speed.is_higher_faster else "lower is faster"
+    direction = "lower is faster" if speed.key in ("time_s", "of_target") else "higher is faster"
     if len(space.conditions) > 1:
         direction = f"in the worst condition; {direction}"
     heights = [speed.target, *points(plotted)[1]]
     y = Axis(f"{speed.label}\n{direction}", is_log=max(heights) > _LOG_RATIO * min(heights) > 0)
     panel = Panel("", Axis(f"{x_label}; left is cheaper"), y, marks, key=key)
-    return Chart(title, [_with_money_ticks(panel, prices.money)], size_inches=(11.5, 5.2))
-
-
-def _with_money_ticks(panel: Panel, money: Callable[[float], str]) -> Panel:
-    """Write the round numbers of the x axis as sums of money."""
-    [(x, _)] = scales_of(Chart("", [panel]))
-    return replace(panel, x=replace(panel.x, ticks={cost: money(cost) for cost in x.ticks if cost >= 0}))
+    [(x_scale, _)] = scales_of(Chart("", [panel]))
+    ticks = {cost: prices.money(cost) for cost in x_scale.ticks if cost >= 0}
+    return Chart(title, [replace(panel, x=replace(panel.x, ticks=ticks))], size_inches=(11.5, 5.2))
 
 
 def _phases_chart(decision: Decision, title: str) -> Chart:
     """Chart what each way to grow has spent on the network, and the cables that it moves, phase by phase."""
-    racks, ways = decision.space.table.phases, decision.ways_to_grow()
-    thickness = 0.8 / len(ways)
+    racks, ways = decision.study.plan.phases, decision.ways_to_grow()
 
-    def panel(name: str, value: Callable[[DesignAt], float | None], written: Callable[[float], str]) -> Panel:
+    def panel(title: str, key: str, write: Callable[[float], str]) -> Panel:
         marks = []
         for number, way in enumerate(ways):
-            values = [value(at) for at in way[: len(racks)]]
-            bars = Bars(
+            name, values = (
                 way[0].point[decision.growth_axis].shown,
-                np.arange(len(racks)) + (number + 0.5) * thickness - 0.4,
-                [_scaled(own) for own in values],
-                is_horizontal=False,
-                thickness=thickness,
-                colour=COLOURS[number],
-                hatch=HATCHES[number],
-                texts=["no result" if own is None else written(own) for own in values],
+                [at.figure(key) for at in way[: len(racks)]],
             )
-            marks.append(bars)
-        return Panel(name, Axis(categories=[f"{count:,} racks" for count in racks]), Axis(ticks={}), marks)
+            lengths, texts = list(map(_scaled, values)), [cell(own, write) or "no result" for own in values]
+            marks.append(grouped_bars(name, number, len(ways), lengths, is_horizontal=False, texts=texts))
+        return Panel(title, Axis(categories=[f"{count:,} racks" for count in racks]), Axis(ticks={}), marks)
 
-    spent = panel("spent on the network so far", lambda at: at.size.cost, decision.space.study.prices.money)
-    moved = panel("cables moved", lambda at: cables_moved(at.growth) if at.growth else None, "{:,.0f}".format)
+    spent = panel("spent on the network so far", "cost", decision.study.prices.money)
+    moved = panel("cables moved", "cables_moved", "{:,.0f}".format)
     panels = [replace(spent, legend="inside"), replace(moved, legend="none")]
     return Chart(title, panels, size_inches=(11, 4.4))
 

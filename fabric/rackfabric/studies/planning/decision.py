@@ -1,35 +1,62 @@
-"""Choose the best design that meets a study's targets, and test the choice."""
+"""Choose the best design that meets a study's targets, test the choice, and gather each design's figures."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from math import inf
+from typing import Any
 
-from rackfabric.base.approximations import Approximation, in_order
-from rackfabric.base.errors import InputError, located, unknown
+from rackfabric.base.errors import InputError, located
+from rackfabric.base.units import format_power, format_rate, format_time
+from rackfabric.cost.growth import Growth
+from rackfabric.cost.materials import Bill
+from rackfabric.cost.prices import Prices
 from rackfabric.questions.cluster_summary import setting_in_words
-from rackfabric.studies.cases import CANNOT_BUILD, Outcome
-from rackfabric.studies.grid import GridAxis
-from rackfabric.studies.planning.designs import DesignAt, JudgedDesign, judged_designs
-from rackfabric.studies.planning.ranking import Ranking
+from rackfabric.studies.answers import PointFigures, flat_row, point_in_words
+from rackfabric.studies.cases import CANNOT_BUILD, OK
+from rackfabric.studies.grid import GridAxis, Point
+from rackfabric.studies.planning.ranking import CannotRun, Check, Ranking, TargetCheck
 from rackfabric.studies.planning.sensitivity import Effect, Sensitivity, contenders_in
-from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes
-from rackfabric.studies.planning.targets import PlanTable, Targets, plan_table
-from rackfabric.studies.rows import point_in_words
+from rackfabric.studies.planning.space import Condition, DesignSpace
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study
-from rackfabric.topology.applies import is_wiring
+from rackfabric.view.table import Row
 
 ENDS = ("low", "high")  # of an uncertain input's range, in the order of an `Effect`'s pairs
 LEAST_CHANGE_SHOWN = 0.0005
 _RUNNERS_UP = 5
+# The figures that a plan reports, each with the function that picks its worst value.
+_WORST = {
+    **dict.fromkeys(("time_s", "time_low_s", "time_high_s"), max),
+    **dict.fromkeys(("busbw_bytes_per_s", "tokens_per_s", "tokens_per_joule"), min),
+    **dict.fromkeys(("cost_per_million_tokens", "training_days", "training_cost"), max),
+}
+
+
+@dataclass(frozen=True)
+class JudgedDesign(PointFigures):
+    """A design's size and worst figures, under all the conditions or at one value of `across`.
+
+    `stopped_by` tells which targets it misses there, and is None if it meets them all.
+    """
+
+    number: int
+    stopped_by: str | None
+
+    @property
+    def meets(self) -> bool:
+        return self.stopped_by is None
+
+    def row(self, **last_columns: Any) -> Row:
+        figures = {"number": self.number, "meets": self.meets, **self.columns(), **last_columns}
+        return {"number": self.number} | flat_row(self.point, figures | {"stopped_by": self.stopped_by})
 
 
 @dataclass(frozen=True)
 class Decision:
     """A plan's choice among the `designs`, and how that choice stands up to the uncertain inputs.
 
+    `at_each[design][across]` is a design at one value of `across`.
     `subject` is the chosen design or, if none meets the targets, the nearest. `effects` come largest first.
     `wins` has the share of the draws that each design wins, where None means that no design will do.
     """
@@ -37,11 +64,15 @@ class Decision:
     space: DesignSpace
     ranking: Ranking
     designs: Sequence[JudgedDesign]
+    at_each: Sequence[Sequence[JudgedDesign]]
     subject: JudgedDesign
     effects: Sequence[Effect]
     wins: Mapping[int | None, float]
     warnings: Sequence[str]
-    approximations: Sequence[Approximation]
+
+    @property
+    def study(self) -> Study:
+        return self.space.study
 
     @cached_property
     def chosen(self) -> JudgedDesign | None:
@@ -65,10 +96,8 @@ class Decision:
     @property
     def cost_key(self) -> str:
         """The cost that tells the designs apart: the network's, unless their GPUs' cost differs too."""
-        sizes = (design.size for design in self.designs)
-        gpu_costs = {
-            round(s.total_cost - s.cost) for s in sizes if s.cost is not None and s.total_cost is not None
-        }
+        priced = (design for design in self.designs if design.figure("cost") is not None)
+        gpu_costs = {round(design.figure("total_cost") - design.figure("cost")) for design in priced}
         return "total_cost" if len(gpu_costs) > 1 else "cost"
 
     @property
@@ -76,14 +105,31 @@ class Decision:
         """The ways to grow, which a plan with several phases adds as its last choice."""
         return self.space.choices[-1]
 
-    def ways_to_grow(self) -> list[Sequence[DesignAt]]:
+    def ways_to_grow(self) -> list[Sequence[JudgedDesign]]:
         """Return the phases of the subject, and of each design that differs from it only in how it grows."""
         others = [axis for axis in self.space.choices if axis is not self.growth_axis]
         return [
-            design.at_each
+            self.at_each[design.number]
             for design in self.designs
             if all(design.point[axis] is self.subject.point[axis] for axis in others)
         ]
+
+    def layouts(self, design: int, across: int) -> str | None:
+        """Return the parallel layout of each language model, in words."""
+        layouts = []
+        for name, figures in self.ranking.measurements[design][Condition(across)].workloads.items():
+            if "tp" in figures:
+                shown = ["tp", *(key for key in ("pp", "cp", "ep") if figures.get(key, 1) > 1)]
+                layouts.append(f"{name}: " + " ".join(f"{key.upper()} {figures[key]}" for key in shown))
+        return "; ".join(layouts) or None
+
+    def distinct_bills(self) -> dict[int, Bill]:
+        """Return the subject's different bills, each by the first value of `across` that has it."""
+        bills: dict[int, Bill] = {}
+        for across, bill in enumerate(self.ranking.bills[self.subject.number]):
+            if bill and bill not in bills.values():
+                bills[across] = bill
+        return bills
 
     def name_of(self, number: int | None) -> str:
         return "no design" if number is None else point_in_words(self.designs[number].point)
@@ -107,32 +153,27 @@ def has_several_systems(effects: Sequence[Effect]) -> bool:
 
 
 def decide(study: Study, runner: Runner) -> Decision:
-    table = plan_table(study)
-    with located(study.scenario.origin), located("plan"):
-        _check_benches_run_on_the_design(study)
-        space = DesignSpace(study, table, runner)
-    outcomes = _run_all(space)
-    with located(study.scenario.origin):
-        growth = space.growth(outcomes)
+    with located(study.origin), located("plan"):
+        space = DesignSpace(study, runner)
+    measurements, every_across = space.run_all(), range(len(space.across))
+    with located(study.origin):
         bills = {
-            design: [phase.bill for phase in growth[design]]
-            if design in growth
-            else [study.bill(own[Condition(across)]) for across in range(len(space.across))]
-            for design, own in outcomes.items()
+            d: [study.bill(own[Condition(n)].parts) for n in every_across] for d, own in measurements.items()
         }
-        has_run = any("workloads" in own[Condition(0)] for own in outcomes.values())
+        growth = space.growth(bills)
+        bills |= {design: [phase.bill for phase in phases] for design, phases in growth.items()}
+        has_run = any(own[Condition(0)].status == OK for own in measurements.values())
         if has_run and not any(map(any, bills.values())):
             raise InputError("an imported graph has no bill of materials, so none is cheapest. Use sweep.")
-        ranking = Ranking.of(space, outcomes, bills)
-        warnings = _absent_part_warnings(space, outcomes, ranking.winner)
-        warnings += _cannot_build_warnings(space, outcomes)
+        ranking = Ranking.of(study, measurements, bills)
+        warnings = _absent_part_warnings(space, ranking) + _cannot_build_warnings(space, ranking)
 
     subject = ranking.nearest if ranking.winner is None else ranking.winner
     effects: list[Effect] = []
     wins: dict[int | None, float] = {}
-    if table.contenders and ranking.verdicts[subject].excess < inf:
-        contenders = contenders_in(space, ranking, table.contenders)
-        test = Sensitivity(space, outcomes, ranking, subject, contenders)
+    if study.plan.contenders and ranking.verdicts[subject].excess < inf:
+        contenders = contenders_in(space, ranking, study.plan.contenders)
+        test = Sensitivity(space, ranking, subject, contenders)
         effects, wins = sorted(test.effects(), key=lambda effect: -effect.size), test.wins()
         runnable = sum(ranking.verdicts[design].excess < inf for design in ranking.affordable)
         if runnable > len(contenders):
@@ -140,104 +181,153 @@ def decide(study: Study, runner: Runner) -> Decision:
                 f"With each figure moved, the choice was made again among the {len(contenders)} likeliest "
                 f"of {runnable:,} designs. Raise `contenders` in [plan] to try more."
             )
-    designs = judged_designs(space, outcomes, ranking, growth)
-    runs = (outcome for own in outcomes.values() for outcome in own.values())
-    approximations = in_order(name for run in runs for name in run.get("approximations", ()))
-    return Decision(space, ranking, designs, designs[subject], effects, wins, warnings, approximations)
+    front = set(ranking.pareto_front)
+    designs = [_judged_overall(space, ranking, design, design in front) for design in measurements]
+    at_each = [[_judged_at(space, ranking, d, n, growth.get(d)) for n in every_across] for d in measurements]
+    return Decision(space, ranking, designs, at_each, designs[subject], effects, wins, warnings)
 
 
-def _check_benches_run_on_the_design(study: Study) -> None:
-    for key in study.scenario.bench_cluster_keys():
-        if key in ("topology", "racks", "fail") or (is_wiring(key) and not key.startswith("routing.")):
-            raise InputError(
-                f"a bench sets {key} in its own `cluster`, so it would not run on the design that is "
-                "judged. Put that key in [cluster] or [vary]."
-            )
+def _judged_overall(
+    space: DesignSpace, ranking: Ranking, design: int, is_on_pareto_front: bool
+) -> JudgedDesign:
+    """Return a design under all the conditions, with the largest of each figure of its size and cost."""
+    verdict, measurements = ranking.verdicts[design], ranking.measurements[design]
+    sizes = [
+        space.study.size_and_cost(measurements[Condition(n)], bill)
+        for n, bill in enumerate(ranking.bills[design])
+    ]
+    figures = {
+        "pareto": is_on_pareto_front,
+        **{key: max((own[key] for own in sizes if own[key] is not None), default=None) for key in sizes[0]},
+        "score": ranking.scores[design],
+        "of_target": verdict.of_target if verdict.of_target < inf else None,
+        "slowdown": verdict.slowdown if verdict.slowdown < inf else None,
+    }
+    return _judged(space, ranking, design, space.designs[design], figures, range(len(space.across)))
 
 
-def _run_all(space: DesignSpace) -> dict[int, dict[Condition, Outcome]]:
-    """Run every design under every condition.
-
-    Runs without failures go first, so that a target which applies to no workload is reported early.
-    """
-    outcomes: dict[int, dict[Condition, Outcome]] = {design: {} for design in range(len(space.designs))}
-
-    def run(conditions: Sequence[Condition], activity: str) -> list[Outcome]:
-        cases = list(product(outcomes, conditions))
-        found = space.run([(design, condition, {}) for design, condition in cases], activity)
-        for (design, condition), outcome in zip(cases, found, strict=True):
-            outcomes[design][condition] = outcome
-        return found
-
-    healthy = [condition for condition in space.conditions if not condition.failure]
-    found = run(healthy, "designs")
-    for condition in healthy:
-        space.study.check_some_built(own[condition] for own in outcomes.values())
-        for design, own in outcomes.items():
-            space.hold_layouts(design, condition.across, own[condition])
-    with located(space.study.scenario.origin), located("plan"):
-        _check_targets_apply(space.table, found)
-    run([condition for condition in space.conditions if condition.failure], "named failures")
-    return outcomes
+def _judged_at(
+    space: DesignSpace, ranking: Ranking, design: int, across: int, growth: Sequence[Growth] | None
+) -> JudgedDesign:
+    """Return a design at one value of `across`, such as one size or phase."""
+    figures = space.study.size_and_cost(
+        ranking.measurements[design][Condition(across)], ranking.bills[design][across]
+    )
+    if growth:
+        phase = growth[across]
+        figures |= {
+            "spend": phase.spend,
+            "bought": _counts_in_words(phase.bought),
+            "cables_moved": sum(phase.moved.values()),
+            "moved": _counts_in_words(phase.moved),
+            "stranded": _counts_in_words(phase.stranded),
+            "stranded_cost": phase.stranded_cost,
+        }
+    return _judged(space, ranking, design, space.point(design, across), figures, [across])
 
 
-def _check_targets_apply(table: PlanTable, outcomes: list[Outcome]) -> None:
-    figures: dict[str, set[str]] = {}
-    for outcome in outcomes:
-        for name, own in outcome.get("workloads", {}).items():
-            figures.setdefault(name, set()).update(own)
-    if not figures:
-        return
-    if unknown_jobs := table.job.keys() - figures.keys():
-        raise unknown("job", unknown_jobs.pop(), figures)
-    needed = "step_time_s" if table.ranks_by_training else "tokens_per_s"
-    if table.ranks_by_tokens and not any(needed in own for own in figures.values()):
-        raise InputError(f"no job has {table.ranked_by} to rank by: it takes a model's job. Add one.")
-    scopes: list[tuple[str, Targets, set[str]]] = [("any workload", table, set().union(*figures.values()))]
-    scopes += [(f"job {name!r}", own, figures[name]) for name, own in table.job.items()]
-    for whose, targets, own_figures in scopes:
-        if missing := targets.speeds().keys() - own_figures:
-            key = min(missing)
-            needs = "a train or serve job" if key == "tokens_per_s" else "a collective step or a bench"
-            raise InputError(f"{key} is not a figure of {whose}: it takes {needs}. Use `time` or `within`.")
+def _judged(
+    space: DesignSpace, ranking: Ranking, design: int, point: Point, figures: Row, across: Sequence[int]
+) -> JudgedDesign:
+    """Add to `figures` the worst speeds and the misses of a design at some values of `across`."""
+    bills = ranking.bills[design]
+    priced = [
+        space.study.priced_workloads(measured, bills[condition.across])
+        for condition, measured in ranking.measurements[design].items()
+        if condition.across in across
+    ]
+    runs: dict[str, list[Row]] = {}
+    if all(priced):  # A design that cannot run under some condition has no worst speed.
+        for name, own in (pair for workloads in priced for pair in workloads.items()):
+            runs.setdefault(name, []).append(own)
+    worst = {name: _worst_of(own) for name, own in runs.items()}
+    misses = (miss for miss in ranking.verdicts[design].misses if miss.condition.across in across)
+    overall = figures | _worst_of(list(worst.values()))
+    return JudgedDesign(
+        point, overall, worst if len(worst) > 1 else {}, design, _misses_in_words(space, misses, any(bills))
+    )
 
 
-def _cannot_build_warnings(space: DesignSpace, outcomes: Mapping[int, Outcomes]) -> list[str]:
+def _worst_of(runs: Sequence[Row]) -> Row:
+    return {
+        key: pick(values)
+        for key, pick in _WORST.items()
+        if (values := [run[key] for run in runs if key in run])
+    }
+
+
+def _counts_in_words(counts: Mapping[str, int]) -> str | None:
+    return "; ".join(f"{count:,} {name}" for name, count in counts.items()) or None
+
+
+def _misses_in_words(space: DesignSpace, misses: Iterable[Check], is_built: bool) -> str | None:
+    """Tell the first, and so the worst, miss of each figure of each workload."""
+    said: dict[tuple[str | None, str | None], str] = {}
+    for miss in misses:
+        key = miss.figure if isinstance(miss, TargetCheck) else None, miss.workload
+        if key in said:
+            continue
+        text = _miss_in_words(miss, space.study.prices)
+        if miss.workload:
+            text = f"{miss.workload} {text}"
+        # A design that cannot be built fails under every condition, so naming one would mislead.
+        if (is_built or miss.workload) and (condition := space.described(miss.condition)):
+            text = f"{condition}, {text}"
+        said[key] = text
+    return "; ".join(said.values()) or None
+
+
+def _miss_in_words(miss: Check, prices: Prices) -> str:
+    if isinstance(miss, CannotRun):
+        return f"cannot run: {miss.reason.rstrip('.')}"
+    money, got, wanted = prices.money, miss.got, miss.wanted
+    text = {
+        "time_s": f"takes {format_time(got)}, against {format_time(wanted)}",
+        "busbw_bytes_per_s": f"gets {format_rate(got)}, against {format_rate(wanted)}",
+        "tokens_per_s": f"gets {got:,.0f} tokens/s, against {wanted:,.0f}",
+        "slowdown": f"is {got - 1:.1%} slower than on the fastest design, against {100 * (wanted - 1):.4g}%",
+        "cost": f"the network costs {money(got)}, against {money(wanted)}",
+        "total_cost": f"the cluster costs {money(got)}, against {money(wanted)}",
+        "power_w": f"the network draws {format_power(got)}, against {format_power(wanted)}",
+        "total_power_w": f"the cluster draws {format_power(got)}, against {format_power(wanted)}",
+    }[miss.figure]
+    return f"{text} (bottleneck {miss.bottleneck})" if miss.bottleneck else text
+
+
+def _cannot_build_warnings(space: DesignSpace, ranking: Ranking) -> list[str]:
     """Warn about designs that cannot be built. One may just be misspelt, and might have been the cheapest."""
     reasons = [
-        (design, outcome["reason"])
-        for design, own in outcomes.items()
-        for outcome in own.values()
-        if outcome["status"] == CANNOT_BUILD
+        (design, measured.reason)
+        for design, own in ranking.measurements.items()
+        for measured in own.values()
+        if measured.status == CANNOT_BUILD
     ]
     if not reasons:
         return []
     design, reason = reasons[0]
     first = ", ".join(f"{axis.name} {choice.shown}" for axis, choice in space.designs[design].items())
     return [
-        f"{len(dict(reasons)):,} of the {len(outcomes):,} designs cannot be built, and so cannot be chosen. "
-        f"The first is {first or 'the design as written'}: {reason}"
+        f"{len(dict(reasons)):,} of the {len(space.designs):,} designs cannot be built, and so cannot be "
+        f"chosen. The first is {first or 'the design as written'}: {reason}"
     ]
 
 
-def _absent_part_warnings(
-    space: DesignSpace, outcomes: Mapping[int, Outcomes], chosen: int | None
-) -> list[str]:
+def _absent_part_warnings(space: DesignSpace, ranking: Ranking) -> list[str]:
     """Warn about parts in `survive` that some designs lack. Raise if no design has such a part."""
     warnings = []
     for name in dict.fromkeys(name for failure in space.table.survive for name in failure):
         reasons = {
-            design: outcome["absent"].get(name)
-            for design, own in outcomes.items()
-            for condition, outcome in own.items()
-            if name in condition.failure and "absent" in outcome
+            design: measured.absent.get(name)
+            for design, own in ranking.measurements.items()
+            for condition, measured in own.items()
+            if name in condition.failure and measured.absent is not None
         }
         lacking = [reason for reason in reasons.values() if reason]
         if lacking and len(lacking) == len(reasons):
             raise InputError(f"plan: survive: {lacking[0]}")
         if lacking:
             note = f"{name} is no part of {len(lacking):,} of the designs, so they cannot lose it."
-            if chosen is not None and reasons.get(chosen):
+            if ranking.winner is not None and reasons.get(ranking.winner):
                 note += " The choice is one of them: name a part that it has, to put it to that test."
             warnings.append(note)
     return warnings

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Unpack
 
+from rackfabric.base.approximations import in_order
 from rackfabric.base.files.write import csv_text
 from rackfabric.base.options import PricedStudyOptions, takes_options
 from rackfabric.base.units import format_power
@@ -10,18 +11,26 @@ from rackfabric.cost.materials import Bill
 from rackfabric.cost.prices import Prices
 from rackfabric.cost.tables import cable_files
 from rackfabric.questions.scenario.source import ScenarioSource
-from rackfabric.studies.asking import StudyRun, authored_plots, cluster_summaries, open_study, with_inputs
+from rackfabric.studies.answers import (
+    StudyRun,
+    as_authored,
+    cluster_summaries,
+    figure_text,
+    heading_of,
+    point_in_words,
+    value_in_words,
+    with_inputs,
+    with_same_columns,
+)
 from rackfabric.studies.failures.resilience import resilience_at
 from rackfabric.studies.planning.charts import plan_charts
-from rackfabric.studies.planning.decision import ENDS, Decision, decide
-from rackfabric.studies.planning.designs import JudgedDesign
-from rackfabric.studies.planning.ranking import dearest
+from rackfabric.studies.planning.decision import ENDS, Decision, JudgedDesign, decide
+from rackfabric.studies.planning.ranking import costliest
 from rackfabric.studies.planning.sensitivity import Effect
-from rackfabric.studies.planning.tables import distinct_bills, plan_tables
+from rackfabric.studies.planning.tables import plan_tables
 from rackfabric.studies.planning.targets import DEFAULT_WITHIN
-from rackfabric.studies.rows import figure_formats, point_in_words, value_in_words, with_same_columns
 from rackfabric.studies.runner import Runner
-from rackfabric.studies.study import Study
+from rackfabric.studies.study import Study, open_study
 from rackfabric.view.answer import Answer, Columns, KeyFigure
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import Result, with_answer
@@ -88,28 +97,26 @@ def plan(study: ScenarioSource, **options: Unpack[PricedStudyOptions]) -> PlanRe
         return run_plan(opened, runner, Detail()).result
 
 
-def run_plan(
-    study: Study, runner: Runner, detail: Detail, then_failures: bool = False
-) -> StudyRun[PlanResult]:
-    """Choose a design. With `then_failures`, the answer also tells what random failures cost that design."""
+def run_plan(study: Study, runner: Runner, detail: Detail) -> StudyRun[PlanResult]:
     decision = decide(study, runner)
-    result = _flattened(decision)
+    result = _plan_result(decision)
     answer = _answer(decision, result, detail)
     if decision.chosen is None:
         why_no_answer = f"no design meets the targets. {_nearest_in_words(decision)}"
         return StudyRun(with_answer(result, answer), why_no_answer)
-    if then_failures:
+    if study.tries_failures_on_choice:
         answer = _with_failures(answer, decision, runner, detail)
     # A plan leads with its choice, so the author's finding only explains it.
     answer = replace(answer, reasons=[study.heading.finding] if study.heading.finding else [])
-    return StudyRun(with_answer(result, answer.as_authored("", authored_plots(answer, study))), None)
+    return StudyRun(with_answer(result, as_authored(answer, study, finding="")), None)
 
 
 def _with_failures(answer: Answer, decision: Decision, runner: Runner, detail: Detail) -> Answer:
     """Try failures on the chosen design. Of a cluster that grows, only the last phase is tried."""
     space = decision.space
     last_phase = max(len(space.table.phases) - 1, 0)
-    points = [at.point for n, at in enumerate(decision.subject.at_each) if space.phase_of(n) == last_phase]
+    at_each = decision.at_each[decision.subject.number]
+    points = [at.point for across, at in enumerate(at_each) if space.phase_of(across) == last_phase]
     failures = resilience_at(space.study, points, runner, detail).answer
     opening = "With random failures in the last phase:" if space.table.grows else "With random failures:"
     return replace(
@@ -123,9 +130,12 @@ def _with_failures(answer: Answer, decision: Decision, runner: Runner, detail: D
     )
 
 
-def _flattened(decision: Decision) -> PlanResult:
+def _plan_result(decision: Decision) -> PlanResult:
     rows = with_same_columns([design.row() for design in decision.designs])
     subject = rows[decision.subject.number]
+    at_each = [
+        at.row(layout=decision.layouts(at.number, n)) for own in decision.at_each for n, at in enumerate(own)
+    ]
     return PlanResult(
         chosen=subject if decision.chosen else None,
         nearest=None if decision.chosen else subject,
@@ -136,7 +146,7 @@ def _flattened(decision: Decision) -> PlanResult:
         survives=decision.survives,
         warnings=list(decision.warnings),
         wins=[{"number": number, "share": share} for number, share in decision.wins.items()],
-        at_each=with_same_columns([at.row() for design in decision.designs for at in design.at_each]),
+        at_each=with_same_columns(at_each),
     )
 
 
@@ -158,7 +168,7 @@ def _answer(decision: Decision, result: PlanResult, detail: Detail) -> Answer:
     title = study.heading.title or default_title
 
     bills = ranking.bills[subject.number]
-    bill = dearest(bills)
+    bill = costliest(bills)
     built = [number for number in (subject.number, *ranking.order) if ranking.bills[number][0]]
     clusters = cluster_summaries(study, map(space.point, built), detail)
     key_figures = _key_figures(decision, bill) if decision.chosen and bill else []
@@ -170,6 +180,7 @@ def _answer(decision: Decision, result: PlanResult, detail: Detail) -> Answer:
         )
     if {cluster.software for cluster in clusters} == {"tuned"}:
         doubts.append("Today's software may lead to another choice. To see it, add `--software today`.")
+    runs = (measured for own in ranking.measurements.values() for measured in own.values())
     files: dict[str, str | Columns] = {}
     if detail.files:
         if len(bills) > 1:
@@ -184,7 +195,7 @@ def _answer(decision: Decision, result: PlanResult, detail: Detail) -> Answer:
             "ranked_by": table.ranked_by,
             "materials": bill and asdict(bill),
             "materials_at_each": [own and asdict(own) for own in bills],
-            "approximations": decision.approximations,
+            "approximations": in_order(name for measured in runs for name in measured.approximations),
         },
         rows=result.designs,
         tables=plan_tables(decision),
@@ -199,10 +210,10 @@ def _answer(decision: Decision, result: PlanResult, detail: Detail) -> Answer:
 
 def _cable_lists(decision: Decision) -> dict[str, Columns]:
     """Return the subject's cable list for each of its different bills."""
-    study, different = decision.space.study, distinct_bills(decision.subject)
+    study, different = decision.study, decision.distinct_bills()
     files: dict[str, Columns] = {}
     for across in different:
-        cluster = study.cluster(decision.subject.at_each[across].point)
+        cluster = study.at(decision.space.point(decision.subject.number, across)).build_cluster()
         stem = f"cables-{cluster.racks}-racks" if len(different) > 1 else "cables"
         if f"{stem}.csv" in files:
             stem += f"-{across}"
@@ -220,12 +231,11 @@ def _finding(decision: Decision) -> list[str]:
         sentences = ["No design meets the targets.", _nearest_in_words(decision)]
         return [*sentences, f"One would with {flips}."] if flips else sentences
 
-    prices, ranked_by = decision.space.study.prices, decision.space.table.ranked_by
+    prices, ranked_by = decision.study.prices, decision.study.plan.ranked_by
 
     def described(design: JudgedDesign) -> str:
         figures = f"{prices.money(design.figure('total_cost'))} in all"
-        if ranked_by != "total_cost" and design.score is not None:
-            score = figure_formats(prices)[ranked_by].written(design.score)
+        if ranked_by != "total_cost" and (score := figure_text(ranked_by, design.figure("score"), prices)):
             figures = f"{_SCORE_PHRASES[ranked_by].format(score)} and {figures}"
         return f"{point_in_words(design.point)}, at {figures}"
 
@@ -274,16 +284,15 @@ def _flips_in_words(decision: Decision) -> str:
 
 
 def _key_figures(decision: Decision, bill: Bill) -> list[KeyFigure]:
-    chosen, table, prices = decision.subject, decision.space.table, decision.space.study.prices
-    formats, figures = figure_formats(prices), []
-    if table.ranked_by != "total_cost" and chosen.score is not None:
-        score = formats[table.ranked_by]
-        figures.append(KeyFigure(score.heading, score.written(chosen.score)))
-    ranges = _cost_ranges(bill, prices)
-    for key in ("total_cost", "cost", "total_power_w"):
-        figures.append(
-            KeyFigure(formats[key].heading, formats[key].written(chosen.figure(key)), ranges.get(key, ""))
-        )
+    chosen, table, prices = decision.subject, decision.study.plan, decision.study.prices
+    values = {key: chosen.figure(key) for key in ("total_cost", "cost", "total_power_w")}
+    if table.ranked_by != "total_cost":
+        values = {table.ranked_by: chosen.figure("score"), **values}
+    figures = [
+        KeyFigure(heading_of(key), text, _cost_range(key, bill, prices))
+        for key, value in values.items()
+        if (text := figure_text(key, value, prices))
+    ]
     if chosen.figure("time_high_s") and not table.ranks_by_tokens:
         times_s = (chosen.figure(key) for key in ("time_s", "time_low_s", "time_high_s"))
         figures.append(KeyFigure.of_time("time of the longest job", *times_s))
@@ -293,27 +302,27 @@ def _key_figures(decision: Decision, bill: Bill) -> list[KeyFigure]:
     return figures
 
 
-def _cost_ranges(bill: Bill, prices: Prices) -> dict[str, str]:
-    """Return what a design costs with all prices at the low end of their ranges, and at the high end."""
-    network, ranges = [item for item in bill.items if item.kind != "gpu"], {}
-    for key, cost, items in (("cost", bill.cost, network), ("total_cost", bill.total_cost, bill.items)):
-        low, high = (
-            cost + sum(item.count * item.price_range[end] - item.cost for item in items if item.price_range)
-            for end in (0, 1)
-        )
-        if high > low:
-            ranges[key] = f"{prices.money(low)} to {prices.money(high)} over the prices' ranges"
-    return ranges
+def _cost_range(key: str, bill: Bill, prices: Prices) -> str:
+    """Return a cost with all prices at the low end of their ranges and at the high end, if those differ."""
+    if key not in ("cost", "total_cost"):
+        return ""
+    items = [item for item in bill.items if key == "total_cost" or item.kind != "gpu"]
+    low, high = (
+        getattr(bill, key)
+        + sum(item.count * item.price_range[end] - item.cost for item in items if item.price_range)
+        for end in (0, 1)
+    )
+    return f"{prices.money(low)} to {prices.money(high)} over the prices' ranges" if high > low else ""
 
 
 def _notes_on_defaults(decision: Decision) -> list[str]:
-    table, notes = decision.space.table, []
+    table, notes = decision.study.plan, []
     if table.has_default_target:
         notes.append(
             f"No speed target is given, so it is to be within {DEFAULT_WITHIN:.0%} of the fastest design. "
             "Give `time`, `busbw`, `tokens_per_s` or `within` in [plan]."
         )
-    racks = decision.space.study.scenario.cluster.settings.get("racks")
+    racks = decision.study.scenario.cluster.settings.get("racks")
     if racks and (table.racks or (table.phases and racks not in table.phases)):
         notes.append(f"The plan sets the racks itself, so the cluster's {racks} are not used.")
     if table.grows and not table.ranks_by_tokens and "discount" not in table.model_fields_set:

@@ -9,8 +9,9 @@ from typing import Any
 
 from rackfabric.cost.materials import Bill, ownership_cost
 from rackfabric.studies.cases import OK
-from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes
+from rackfabric.studies.planning.space import Condition, Measurements
 from rackfabric.studies.planning.targets import RANKINGS, PlanTable, time_per_work
+from rackfabric.studies.study import Study
 
 # Maps (across, workload) to the lowest `time_per_work` and the design that achieves it.
 Fastest = Mapping[tuple[int, str], tuple[float, int]]
@@ -76,7 +77,7 @@ class DesignVerdict:
 
     @property
     def meets(self) -> bool:
-        return not any(map(_is_missed, self.checks))
+        return self.excess <= _ROUNDING
 
     @property
     def misses(self) -> list[Check]:
@@ -84,7 +85,7 @@ class DesignVerdict:
         return sorted(filter(_is_missed, self.checks), key=lambda check: -check.excess)
 
 
-def _cap_checks(table: PlanTable, bills: Bills) -> list[Check]:
+def _limit_checks(table: PlanTable, bills: Bills) -> list[Check]:
     return [
         TargetCheck(Condition(across), key, getattr(bill, key), cap)
         for across, bill in enumerate(bills)
@@ -106,30 +107,30 @@ def _speed_checks(
         yield TargetCheck(condition, "slowdown", slowdown, 1 + within, workload, figures["bottleneck"])
 
 
-def _verdict(table: PlanTable, outcomes: Outcomes, bills: Bills, fastest: Fastest) -> DesignVerdict:
+def _verdict(table: PlanTable, measurements: Measurements, bills: Bills, fastest: Fastest) -> DesignVerdict:
     checks: list[Check] = []
     worst_slowdown = 0.0
-    for condition, outcome in outcomes.items():
-        if outcome["status"] != OK:
-            checks.append(CannotRun(condition, outcome["reason"]))
+    for condition, measured in measurements.items():
+        if measured.status != OK:
+            checks.append(CannotRun(condition, str(measured.reason)))
             worst_slowdown = inf
         elif bills[condition.across] is None:
             checks.append(CannotRun(condition, "an imported graph has no bill of materials, and so no cost"))
-        for name, figures in outcome.get("workloads", {}).items():
+        for name, figures in measured.workloads.items():
             least, _ = fastest.get((condition.across, name), (0.0, None))
             slowdown = time_per_work(figures) / least if least else 1.0
             worst_slowdown = max(worst_slowdown, inf if figures.get("fits") is False else slowdown)
             checks += _speed_checks(table, condition, name, figures, slowdown)
     of_target = 1 + max(check.excess for check in checks) if checks else worst_slowdown
-    return DesignVerdict(checks + _cap_checks(table, bills), worst_slowdown, of_target)
+    return DesignVerdict(checks + _limit_checks(table, bills), worst_slowdown, of_target)
 
 
-def _fastest_of(outcomes: Mapping[int, Outcomes], designs: Iterable[int]) -> Fastest:
+def _fastest_of(measurements: Mapping[int, Measurements], designs: Iterable[int]) -> Fastest:
     """Find which of `designs` runs each workload fastest when nothing has failed."""
     fastest: dict[tuple[int, str], tuple[float, int]] = {}
     for design in designs:
-        for (across, failure), outcome in outcomes[design].items():
-            for name, figures in outcome.get("workloads", {}).items():
+        for (across, failure), measured in measurements[design].items():
+            for name, figures in measured.workloads.items():
                 if not failure and figures.get("fits") is not False:
                     own = time_per_work(figures), design
                     fastest[across, name] = min(fastest.get((across, name), own), own)
@@ -141,28 +142,26 @@ def _rounded(value: float) -> float:
     return float(f"{value:.12g}")
 
 
-def dearest(bills: Bills) -> Bill | None:
+def costliest(bills: Bills) -> Bill | None:
     return max(filter(None, bills), key=lambda bill: bill.total_cost, default=None)
 
 
-def _saved_by_paying_later(space: DesignSpace, bills: Bills) -> float:
+def _saved_by_paying_later(table: PlanTable, bills: Bills) -> float:
     """Return how much less the later phases' spending is worth today."""
-    spent = [bill.total_cost if bill else 0.0 for bill in bills[: len(space.table.phases)]]
+    spent = [bill.total_cost if bill else 0.0 for bill in bills[: len(table.phases)]]
     later = enumerate(pairwise(spent), start=1)
-    return sum(
-        (after - before) * (1 - (1 + space.table.discount) ** -phase) for phase, (before, after) in later
-    )
+    return sum((after - before) * (1 - (1 + table.discount) ** -phase) for phase, (before, after) in later)
 
 
-def _score(space: DesignSpace, outcomes: Outcomes, bills: Bills) -> float | None:
-    """Return the figure to rank by: the dearest bill's, or the geometric mean over models and conditions."""
-    study, key, bill = space.study, space.table.ranked_by, dearest(bills)
-    if bill and not space.table.ranks_by_tokens:
+def _score(study: Study, measurements: Measurements, bills: Bills) -> float | None:
+    """Return the figure to rank by: the costliest bill's, or a geometric mean over models and conditions."""
+    table, key, bill = study.plan, study.plan.ranked_by, costliest(bills)
+    if bill and not table.ranks_by_tokens:
         whole = bill.total_cost if key == "total_cost" else ownership_cost(bill, study.prices)
-        return whole - _saved_by_paying_later(space, bills)
-    if any(outcome["status"] != OK for outcome in outcomes.values()):
+        return whole - _saved_by_paying_later(table, bills)
+    if any(measured.status != OK for measured in measurements.values()):
         return None
-    priced = (study.priced_workloads(outcomes[Condition(n)], own) for n, own in enumerate(bills))
+    priced = (study.priced_workloads(measurements[Condition(n)], own) for n, own in enumerate(bills))
     values = [figures[key] for workloads in priced for figures in workloads.values() if key in figures]
     return geometric_mean(values) if values and min(values) > 0 else None
 
@@ -175,6 +174,7 @@ class Ranking:
     `affordable` lists those of them that are within the cost and power limits at every value of `across`.
     """
 
+    measurements: Mapping[int, Measurements]
     bills: Mapping[int, Bills]
     fastest: Fastest
     verdicts: Mapping[int, DesignVerdict]
@@ -184,17 +184,19 @@ class Ranking:
 
     @classmethod
     def of(
-        cls, space: DesignSpace, outcomes: Mapping[int, Outcomes], bills: Mapping[int, Bills]
+        cls, study: Study, measurements: Mapping[int, Measurements], bills: Mapping[int, Bills]
     ) -> "Ranking":
-        table = space.table
-        priced = [design for design in outcomes if any(bills[design])]
-        within_caps = {
-            design for design in priced if not any(map(_is_missed, _cap_checks(table, bills[design])))
+        table = study.plan
+        priced = [design for design in measurements if any(bills[design])]
+        affordable = {
+            design for design in priced if not any(map(_is_missed, _limit_checks(table, bills[design])))
         }
         # An affordable design sets the pace if any can run the workload, and otherwise any design does.
-        fastest = {**_fastest_of(outcomes, priced), **_fastest_of(outcomes, sorted(within_caps))}
-        verdicts = {design: _verdict(table, own, bills[design], fastest) for design, own in outcomes.items()}
-        scores = {design: _score(space, own, bills[design]) for design, own in outcomes.items()}
+        fastest = {**_fastest_of(measurements, priced), **_fastest_of(measurements, sorted(affordable))}
+        verdicts = {
+            design: _verdict(table, own, bills[design], fastest) for design, own in measurements.items()
+        }
+        scores = {design: _score(study, own, bills[design]) for design, own in measurements.items()}
 
         sign = RANKINGS[table.ranked_by]
         signed_scores = {design: inf if score is None else sign * score for design, score in scores.items()}
@@ -207,7 +209,9 @@ class Ranking:
             return _rounded(signed), _rounded(spent), round(verdicts[design].of_target, 9)
 
         order = sorted(priced, key=sort_key)
-        return cls(bills, fastest, verdicts, scores, order, [d for d in order if d in within_caps])
+        return cls(
+            measurements, bills, fastest, verdicts, scores, order, [d for d in order if d in affordable]
+        )
 
     @property
     def feasible(self) -> list[int]:
@@ -226,7 +230,7 @@ class Ranking:
     @property
     def pareto_front(self) -> list[int]:
         """The designs for which no other is both as cheap and faster, going by `of_target`."""
-        costs = {d: _rounded(bill.total_cost) for d in self.order if (bill := dearest(self.bills[d]))}
+        costs = {d: _rounded(bill.total_cost) for d in self.order if (bill := costliest(self.bills[d]))}
         pareto_front, least = [], inf
         for design in sorted(costs, key=lambda d: (costs[d], round(self.verdicts[d].of_target, 9))):
             if (of_target := self.verdicts[design].of_target) < least * (1 - 1e-9):

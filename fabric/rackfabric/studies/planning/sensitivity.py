@@ -5,7 +5,7 @@ at once, their effects on each time are interpolated and multiplied.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
@@ -17,10 +17,11 @@ import numpy as np
 from rackfabric.base import units
 from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import InputError
-from rackfabric.cost.materials import Bill, Item
-from rackfabric.studies.cases import NO_ANSWER, Outcome
-from rackfabric.studies.planning.ranking import Ranking, dearest
-from rackfabric.studies.planning.space import Condition, DesignSpace, Outcomes
+from rackfabric.cost.materials import Bill
+from rackfabric.studies.cases import NO_ANSWER, OK
+from rackfabric.studies.measure import Measurement
+from rackfabric.studies.planning.ranking import Ranking, costliest
+from rackfabric.studies.planning.space import Condition, DesignSpace
 from rackfabric.studies.planning.targets import time_per_work
 from rackfabric.topology.presets import Figure
 from rackfabric.topology.settings import figure_kind
@@ -41,7 +42,7 @@ _QUANTITIES = (
 
 
 @dataclass(frozen=True, eq=False)
-class Uncertain:
+class UncertainInput:
     """An input that may lie anywhere between two `ends`.
 
     It is a setting of one `system`, and `affects` "time". Or it is a `kind` of price, and affects "cost".
@@ -82,17 +83,14 @@ class Uncertain:
             return write(float(f"{start + share * (stop - start):.2g}"))
         return write(float(f"{start * (stop / start) ** share:.3g}"))
 
-    def is_price_of(self, item: Item, system: str) -> bool:
-        return item.kind == self.kind and self.system in ("", system)
 
-
-def system_of(space: DesignSpace, design: int) -> str:
+def _system_of(space: DesignSpace, design: int) -> str:
     return str(space.study.at(space.point(design)).topology().figures["name"].value)
 
 
-def uncertain_figures(space: DesignSpace, design: int) -> list[Uncertain]:
+def _uncertain_figures(space: DesignSpace, design: int) -> list[UncertainInput]:
     """Return the uncertain figures of a design's topology, less those that the study sets itself."""
-    scenario, system = space.study.at(space.point(design)), system_of(space, design)
+    scenario, system = space.study.at(space.point(design)), _system_of(space, design)
     runs_a_model = any(job.train or job.serve for job in scenario.jobs)
     uncertain = []
     for key, figure in scenario.topology().figures.items():
@@ -100,7 +98,7 @@ def uncertain_figures(space: DesignSpace, design: int) -> list[Uncertain]:
         if key in scenario.cluster.settings or (is_of_arithmetic and not runs_a_model):
             continue
         if ends := figure.range or (None if scenario.cluster.options.ideal else _default_range(key, figure)):
-            uncertain.append(Uncertain(key, system, "time", ends, figure.value))
+            uncertain.append(UncertainInput(key, system, "time", ends, figure.value))
     return uncertain
 
 
@@ -115,7 +113,7 @@ def _default_range(key: str, figure: Figure) -> tuple[Any, Any] | None:
     return None
 
 
-def uncertain_prices(bills: Iterable[tuple[str, Bill]]) -> list[Uncertain]:
+def _uncertain_prices(bills: Iterable[tuple[str, Bill]]) -> list[UncertainInput]:
     """Return each kind of price that has a range in some system's bill."""
     kinds = dict.fromkeys(
         (item.kind, system if item.kind == "gpu" else "")
@@ -123,7 +121,9 @@ def uncertain_prices(bills: Iterable[tuple[str, Bill]]) -> list[Uncertain]:
         for item in bill.items
         if item.price_range
     )
-    return [Uncertain(f"{_PRICE_NAMES[kind]} prices", system, "cost", kind=kind) for kind, system in kinds]
+    return [
+        UncertainInput(f"{_PRICE_NAMES[kind]} prices", system, "cost", kind=kind) for kind, system in kinds
+    ]
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Effect:
     `flips` are the values at which the choice changes on the way there.
     """
 
-    input: Uncertain
+    input: UncertainInput
     changes: tuple[float | None, ...]
     winners: tuple[int | None, ...]
     flips: tuple[Any, ...]
@@ -158,7 +158,7 @@ def contenders_in(space: DesignSpace, ranking: Ranking, most: int) -> list[int]:
     better_ranked = runnable[: runnable.index(feasible[0])] if feasible else runnable
     safest = [min(feasible, key=excess.__getitem__)] if feasible else []
     worst_first = [*sorted(runnable, key=lambda design: -excess[design]), *feasible[::-1]]
-    best_of_system = {system_of(space, design): design for design in worst_first}
+    best_of_system = {_system_of(space, design): design for design in worst_first}
     likeliest_first = [
         *best_of_system.values(),
         *safest,
@@ -173,34 +173,27 @@ def contenders_in(space: DesignSpace, ranking: Ranking, most: int) -> list[int]:
 class Sensitivity:
     """The choice among the `contenders`, as a function of the inputs' positions."""
 
-    def __init__(
-        self,
-        space: DesignSpace,
-        outcomes: Mapping[int, Outcomes],
-        ranking: Ranking,
-        subject: int,
-        contenders: Sequence[int],
-    ) -> None:
-        self._space, self._outcomes, self._ranking = space, outcomes, ranking
+    def __init__(self, space: DesignSpace, ranking: Ranking, subject: int, contenders: Sequence[int]) -> None:
+        self._space, self._measurements, self._ranking = space, ranking.measurements, ranking
         # A `within` target is relative to the fastest designs, so those must be run again too.
         relative = (
             d for (_, name), (_, d) in ranking.fastest.items() if space.table.within_for(name) is not None
         )
         self._designs = list(dict.fromkeys([subject, *contenders, *relative]))
-        self._system = {design: system_of(space, design) for design in outcomes}
+        self._system = {design: _system_of(space, design) for design in self._measurements}
         # Each figure, by system and name, with the designs that use it.
-        self._users: dict[tuple[str, str], tuple[Uncertain, list[int]]] = {}
+        self._designs_using: dict[tuple[str, str], tuple[UncertainInput, list[int]]] = {}
         for design in self._designs:
-            for figure in uncertain_figures(space, design):
-                self._users.setdefault((figure.system, figure.figure), (figure, []))[1].append(design)
-        self._figures = [figure for figure, _ in self._users.values()]
+            for figure in _uncertain_figures(space, design):
+                self._designs_using.setdefault((figure.system, figure.figure), (figure, []))[1].append(design)
+        self._figures = [figure for figure, _ in self._designs_using.values()]
         bills = ((self._system[d], bill) for d in ranking.order for bill in ranking.bills[d] if bill)
-        self._inputs = [*self._figures, *uncertain_prices(bills)]
+        self._inputs = [*self._figures, *_uncertain_prices(bills)]
         self._speeds: list[_Speed] = [
             (design, condition, name, key)
             for design in self._designs
-            for condition, outcome in outcomes[design].items()
-            for name, figures in outcome.get("workloads", {}).items()
+            for condition, measured in self._measurements[design].items()
+            for name, figures in measured.workloads.items()
             for key in _SPEED_KEYS
             if figures.get(key)
         ]
@@ -214,14 +207,14 @@ class Sensitivity:
         log_ratios, stops = np.zeros((2, len(self._inputs), 2, len(self._speeds)))
         probes = [
             {designs[0], max(designs, key=lambda design: self._ranking.verdicts[design].slowdown)}
-            for _, designs in self._users.values()
+            for _, designs in self._designs_using.values()
         ]
         first = [(number, design) for number, designs in enumerate(probes) for design in sorted(designs)]
         self._record_effects(first, log_ratios, stops)
         matters = (np.abs(log_ratios) + stops).max(axis=(1, 2), initial=0) > _NOTICEABLE_LOG_RATIO
         rest = [
             (number, design)
-            for number, (_, designs) in enumerate(self._users.values())
+            for number, (_, designs) in enumerate(self._designs_using.values())
             for design in designs
             if matters[number] and design not in probes[number]
         ]
@@ -240,28 +233,32 @@ class Sensitivity:
         found = dict(zip(cases, space.run(requests, "moving assumed figures"), strict=True))
         for index, (design, condition, name, key) in enumerate(self._speeds):
             tried = condition._replace(across=condition.across - space.phase_of(condition.across))
-            before = self._outcomes[design][tried].get("workloads", {}).get(name)
+            before = self._measurements[design][tried].workloads.get(name)
             if not before:
                 continue
             for number, end in product([number for number, moved in pairs if moved == design], (0, 1)):
-                after = found[number, end, design, tried].get("workloads", {}).get(name)
+                after = found[number, end, design, tried].workloads.get(name)
                 if after is None or (after.get("fits") is False and before.get("fits")):
                     stops[number, end, index] = 1
                 else:
                     log_ratios[number, end, index] = log(after[key] / before[key])
 
-    def _outcomes_at(self, positions: Floats) -> dict[int, dict[Condition, Outcome]]:
+    def _measurements_at(self, positions: Floats) -> dict[int, dict[Condition, Measurement]]:
+        """Return the designs' measurements with their speeds interpolated to these positions."""
         nearer_ends = np.arange(len(positions)), (positions > 0).astype(np.int64)
         ratios = np.exp(abs(positions) @ self._log_ratios[nearer_ends])
         stops = (abs(positions) > 0.5) @ self._stops[nearer_ends]
-        outcomes = {
-            design: {c: _copied(o) for c, o in self._outcomes[design].items()} for design in self._designs
-        }
+
+        def copied(own: Measurement) -> Measurement:
+            workloads = {name: dict(figures) for name, figures in own.workloads.items()}
+            return Measurement(own.status, own.reason, workloads=workloads, shares=own.shares)
+
+        moved = {d: {c: copied(own) for c, own in self._measurements[d].items()} for d in self._designs}
         for (design, condition, name, key), ratio in zip(self._speeds, ratios.tolist(), strict=True):
-            outcomes[design][condition]["workloads"][name][key] *= ratio
+            moved[design][condition].workloads[name][key] *= ratio
         for design, condition, _, _ in (self._speeds[index] for index in np.flatnonzero(stops)):
-            outcomes[design][condition] = {"status": NO_ANSWER, "reason": "a figure is out of its range"}
-        return outcomes
+            moved[design][condition] = Measurement(NO_ANSWER, "a figure is out of its range")
+        return moved
 
     def _bills_at(self, design: int, positions: Floats) -> list[Bill | None]:
         moved = [
@@ -274,8 +271,10 @@ class Sensitivity:
     def _winner(self, positions: Floats) -> int | None:
         """Return the design that is chosen. If only prices move, no time changes and all designs compete."""
         only_prices = not positions[: len(self._figures)].any()
-        outcomes = self._outcomes if only_prices else self._outcomes_at(positions)
-        return Ranking.of(self._space, outcomes, {d: self._bills_at(d, positions) for d in outcomes}).winner
+        measurements = self._measurements if only_prices else self._measurements_at(positions)
+        return Ranking.of(
+            self._space.study, measurements, {d: self._bills_at(d, positions) for d in measurements}
+        ).winner
 
     def effects(self) -> Iterator[Effect]:
         for uncertain, alone in zip(self._inputs, np.eye(len(self._inputs)), strict=True):
@@ -294,48 +293,44 @@ class Sensitivity:
         low, high = 0.0, 1.0
         for _ in range(_BISECTION_STEPS):
             middle = (low + high) / 2
-            low, high = (
-                (middle, high) if self._winner(middle * end) == self._ranking.winner else (low, middle)
-            )
+            if self._winner(middle * end) == self._ranking.winner:
+                low = middle
+            else:
+                high = middle
         return high
 
-    def _change(self, uncertain: Uncertain, positions: Floats) -> float | None:
+    def _change(self, uncertain: UncertainInput, positions: Floats) -> float | None:
         """Return the change in a cost, or the largest in any workload's time."""
         designs = (*self._designs, *self._ranking.order)
         design = next(d for d in designs if uncertain.system in ("", self._system[d]))
         if uncertain.kind:
             bills = self._ranking.bills[design], self._bills_at(design, positions)
             before, after = (
-                getattr(dearest(each), "total_cost" if uncertain.system else "cost") for each in bills
+                getattr(costliest(each), "total_cost" if uncertain.system else "cost") for each in bills
             )
             return after / before - 1 if before else 0.0
-        changes, moved = [0.0], self._outcomes_at(positions)[design]
-        for condition, outcome in self._outcomes[design].items():
-            for name, figures in outcome.get("workloads", {}).items():
-                if "workloads" not in moved[condition]:
+        changes, moved = [0.0], self._measurements_at(positions)[design]
+        for condition, measured in self._measurements[design].items():
+            for name, figures in measured.workloads.items():
+                if moved[condition].status != OK:
                     return None
                 if time_before := time_per_work(figures):
-                    changes.append(time_per_work(moved[condition]["workloads"][name]) / time_before - 1)
+                    changes.append(time_per_work(moved[condition].workloads[name]) / time_before - 1)
         return round(float(max(changes, key=abs)), 12) + 0.0  # Adding zero turns -0.0 into 0.0.
 
     def wins(self) -> dict[int | None, float]:
         """Return how often each design wins, or none does, when all inputs are drawn independently."""
-        seed = self._space.scenario(self._designs[0], 0).cluster.options.seed
+        seed = self._space.study.at(self._space.point(self._designs[0])).cluster.options.seed
         draws = np.random.default_rng(seed).triangular(-1, 0, 1, (DRAWS, len(self._inputs)))
         return {design: count / DRAWS for design, count in Counter(map(self._winner, draws)).most_common()}
 
 
-def _copied(outcome: Outcome) -> Outcome:
-    workloads = {name: dict(figures) for name, figures in outcome.get("workloads", {}).items()}
-    return {**outcome, "workloads": workloads} if workloads else outcome
-
-
-def _repriced(bill: Bill, system: str, moved: Sequence[tuple[Uncertain, float]]) -> Bill:
+def _repriced(bill: Bill, system: str, moved: Sequence[tuple[UncertainInput, float]]) -> Bill:
     extra_costs = [
         (item.kind, item.count * abs(position) * (item.price_range[position > 0] - item.unit_price))
         for price, position in moved
         for item in bill.items
-        if item.price_range and price.is_price_of(item, system)
+        if item.price_range and item.kind == price.kind and price.system in ("", system)
     ]
     network = sum(amount for kind, amount in extra_costs if kind != "gpu")
     total = sum(amount for _, amount in extra_costs)

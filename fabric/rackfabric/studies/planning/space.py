@@ -1,23 +1,25 @@
-"""A plan's design space: the candidate designs, and the conditions that they run under."""
+"""A plan's design space: the candidate designs, and their runs under every condition."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from math import floor, inf
 from typing import Any, NamedTuple
 
 from rackfabric.base import progress
 from rackfabric.base.approximations import in_order
-from rackfabric.base.errors import InputError, choose
+from rackfabric.base.errors import InputError, choose, located, unknown
 from rackfabric.cost.growth import Growth, grow, moved_cables
 from rackfabric.cost.materials import Bill, bill_for, count_parts
 from rackfabric.questions.scenario.source import Scenario
 from rackfabric.studies.cases import OK, Case, Outcome, ScenarioSnapshot
-from rackfabric.studies.grid import GridAxis, Point, check_case_count, cluster_axis, grid
-from rackfabric.studies.measure import measure, measure_scenario, split_by_workload
-from rackfabric.studies.planning.targets import PlanTable
+from rackfabric.studies.grid import GridAxis, Point, check_case_count, cluster_axis, grid, varied_settings
+from rackfabric.studies.measure import Measurement, measure
+from rackfabric.studies.planning.targets import PlanTable, Targets
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study
+from rackfabric.topology.applies import is_wiring
+from rackfabric.view.table import Row
 
 # Keys that a buyer does not choose. A design must meet its targets at every value of these. If they were
 # treated as design choices, the smallest job or the luckiest seed would always win.
@@ -28,7 +30,7 @@ _CONDITION_KEYS = {
     *("ranks", "global_batch", "bytes_per_value", "reroute_delay"),
 }
 _LAYOUT_KEYS = ("tp", "pp", "cp", "ep", "micro_batch", "interleave", "zero")
-BUILT_FOR = "scale_out.built_for_racks"
+_BUILT_FOR = "scale_out.built_for_racks"
 _FIRST_SIZES_TRIED = 16  # A design with pods cannot always be built with fewer racks.
 
 
@@ -42,24 +44,10 @@ class Condition(NamedTuple):
     failure: tuple[str, ...] = ()
 
 
-Outcomes = Mapping[Condition, Outcome]
+Measurements = Mapping[Condition, Measurement]  # of one design
 Request = tuple[int, Condition, Mapping[str, Any]]  # a design, a condition, and settings to change
 
 
-def measure_after(snapshot: ScenarioSnapshot, failure: Sequence[str]) -> Outcome:
-    """Measure a design with the named parts failed. Names that it has no part for are listed in `absent`."""
-    scenario, absent = snapshot.scenario_or_raise(), {}
-    cluster = scenario.build_cluster()
-    for name in failure:
-        try:
-            cluster.find_parts(name)
-        except InputError as error:
-            absent[name] = str(error)
-    present = [name for name in failure if name not in absent]
-    return {**measure_scenario(scenario.with_cluster({"fail": present})), "absent": absent}
-
-
-@dataclass
 class DesignSpace:
     """A study's grid, split into what the buyer chooses and what the buyer must cope with.
 
@@ -68,104 +56,139 @@ class DesignSpace:
     survive. Phases are the last of the other axes.
     """
 
-    study: Study
-    table: PlanTable
-    runner: Runner
-    choices: list[GridAxis] = field(init=False)
-    designs: list[Point] = field(init=False)
-    across: list[Point] = field(init=False)
-    conditions: list[Condition] = field(init=False)
-    _layouts: dict[tuple[int, int], Mapping[str, Any]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        axes, names = self.study.axes, self.table.across
-        if names is None:
+    def __init__(self, study: Study, runner: Runner) -> None:
+        self.study, self.table, self._runner = study, study.plan, runner
+        table, axes = study.plan, study.axes
+        for key in study.scenario.bench_cluster_keys():
+            if key in ("topology", "racks", "fail") or (is_wiring(key) and not key.startswith("routing.")):
+                raise InputError(
+                    f"a bench sets {key} in its own `cluster`, so it would not run on the design that is "
+                    "judged. Put that key in [cluster] or [vary]."
+                )
+        if table.across is None:
             condition_axes = [axis for axis in axes if _is_condition(axis)]
         else:
-            names = [choose("varied key", name, [axis.name for axis in axes]) for name in names]
+            names = [choose("varied key", name, [axis.name for axis in axes]) for name in table.across]
             condition_axes = [axis for axis in axes if axis.name in names]
-        growth, phases = _phase_axes(self.table)
-        set_by_plan = ("racks", BUILT_FOR) if phases or self.table.racks else ()
-        if varied := next(
-            (key.cluster for axis in axes for key in axis.keys if key.cluster in set_by_plan), None
-        ):
-            raise InputError(f"the plan sets {varied} itself, so [vary] cannot. Keep one.")
-        self.choices = [axis for axis in axes if axis not in condition_axes] + growth
-        self.designs, self.across = grid(self.choices), grid(condition_axes + phases)
-        check_case_count(len(self.designs) * len(self.across) * (1 + len(self.table.survive)))
-        if self.table.racks:
-            racks, self.designs = _with_most_racks(self.study, self.table, self.designs, self.across)
-            self.choices.append(racks)
-        failures = dict.fromkeys([(), *map(tuple, self.table.survive)])
+        for key in varied_settings(axes):
+            if key in ("racks", _BUILT_FOR) and (table.phases or table.racks):
+                raise InputError(f"the plan sets {key} itself, so [vary] cannot. Keep one.")
+
+        self.choices = [axis for axis in axes if axis not in condition_axes]
+        if table.phases:
+            condition_axes.append(_racks_axis(table.phases))
+        if table.grows:
+            self.choices.append(_growth_axis(table))
+        self.designs, self.across = grid(self.choices), grid(condition_axes)
+        check_case_count(len(self.designs) * len(self.across) * (1 + len(table.survive)))
+        if table.racks:
+            self._give_each_design_its_most_racks()
+        failures = dict.fromkeys([(), *map(tuple, table.survive)])
         self.conditions = [Condition(n, failure) for n in range(len(self.across)) for failure in failures]
+        self._found_layouts: dict[tuple[int, int], Mapping[str, Row]] = {}
+
+    def _give_each_design_its_most_racks(self) -> None:
+        most = [
+            min(_most_racks(self.study, {**design, **point}) for point in self.across)
+            for design in self.designs
+        ]
+        axis = _racks_axis(sorted(set(most)))
+        choice_of = {choice.shown: choice for choice in axis.choices}
+        self.designs = [
+            {**own, axis: choice_of[racks]} for own, racks in zip(self.designs, most, strict=True)
+        ]
+        self.choices.append(axis)
 
     def point(self, design: int, across: int = 0) -> Point:
         return {**self.designs[design], **self.across[across]}
 
-    def run(self, requests: Sequence[Request], activity: str) -> list[Outcome]:
-        """Return one outcome for each request, although jobs that run `alone` take a case each."""
-        groups = []
-        for done, request in enumerate(requests):
-            progress.detail("checking cases", done, len(requests))
-            groups.append(self._cases(*request))
-        outcomes = iter(self.runner.run([case for group in groups for case in group], activity))
-        return [_joined([next(outcomes) for _ in group]) for group in groups]
-
-    def hold_layouts(self, design: int, across: int, outcome: Outcome) -> None:
-        """Keep the layouts that searches found. A failure or a moved figure must not start a new search."""
-        self._layouts[design, across] = outcome.get("workloads", {})
-
-    def scenario(self, design: int, across: int, changes: Mapping[str, Any] | None = None) -> Scenario:
-        scenario = self.study.at(self.point(design, across)).with_cluster(changes)
-        settings = scenario.cluster.settings
-        if settings.get(BUILT_FOR) == settings.get("racks"):
-            # Both ways to grow end with the same cluster, so the last phase is one case.
-            scenario = scenario.without_settings([BUILT_FOR])
-        if workloads := self._layouts.get((design, across)):
-            scenario = _with_found_layouts(scenario, workloads)
-        return scenario
-
     def phase_of(self, across: int) -> int:
         return across % (len(self.table.phases) or 1)
-
-    def _cases(self, design: int, condition: Condition, changes: Mapping[str, Any]) -> list[Case]:
-        scenario = self.scenario(design, condition.across, changes)
-        snapshots = map(
-            self.study.snapshot_builder.build, split_by_workload(scenario) if self.table.alone else [scenario]
-        )
-        if condition.failure:
-            return [Case(measure_after, snapshot, (condition.failure,)) for snapshot in snapshots]
-        return [Case(measure, snapshot) for snapshot in snapshots]
-
-    def growth(self, outcomes: Mapping[int, Outcomes]) -> dict[int, list[Growth]]:
-        """Return the growth at each value of `across`, for each design that can be built in every phase."""
-        phases, every_across = self.table.phases, range(len(self.across))
-        if not phases:
-            return {}
-        bills: dict[int, list[Bill]] = {}
-        for design, by_condition in outcomes.items():
-            built = [bill for n in every_across if (bill := self.study.bill(by_condition[Condition(n)]))]
-            if len(built) == len(self.across):
-                bills[design] = built
-        later_phases = [(design, n) for design in bills for n in every_across if self.phase_of(n)]
-        snapshots = self.study.snapshots([self.point(design, across) for design, across in later_phases])
-        cases = [
-            Case(measure_moves, snapshot, (phases[self.phase_of(across) - 1],))
-            for (_, across), snapshot in zip(later_phases, snapshots, strict=True)
-        ]
-        moves = dict(zip(later_phases, self.runner.run(cases, "moving cables"), strict=True))
-        grown: dict[int, list[Growth]] = {design: [] for design in bills}
-        for design, first in product(bills, every_across[:: len(phases)]):
-            end = first + len(phases)
-            moved: list[dict[str, int]] = [{}, *(moves[design, n]["moved"] for n in range(first + 1, end))]
-            grown[design] += grow(bills[design][first:end], moved, self.study.prices)
-        return grown
 
     def described(self, condition: Condition) -> str:
         words = [f"with {axis.name} {choice.shown}" for axis, choice in self.across[condition.across].items()]
         if condition.failure:
             words.append(f"after losing {' and '.join(condition.failure)}")
         return ", ".join(words)
+
+    def run_all(self) -> dict[int, Measurements]:
+        """Run every design under every condition.
+
+        Runs without failures go first, so that a target which applies to no workload is reported early.
+        """
+        measured: dict[int, dict[Condition, Measurement]] = {
+            design: {} for design in range(len(self.designs))
+        }
+
+        def run(conditions: Sequence[Condition], activity: str) -> list[Measurement]:
+            requests: list[Request] = [
+                (design, condition, {}) for design in measured for condition in conditions
+            ]
+            found = self.run(requests, activity)
+            for (design, condition, _), own in zip(requests, found, strict=True):
+                measured[design][condition] = own
+            return found
+
+        healthy = [condition for condition in self.conditions if not condition.failure]
+        found = run(healthy, "designs")
+        for condition in healthy:
+            self.study.check_some_built(
+                (own[condition].status, own[condition].reason) for own in measured.values()
+            )
+            # A failure or a moved figure must not start a new search for a layout.
+            for design, own in measured.items():
+                self._found_layouts[design, condition.across] = own[condition].workloads
+        with located(self.study.origin), located("plan"):
+            _check_targets_apply(self.table, found)
+        run([condition for condition in self.conditions if condition.failure], "named failures")
+        return dict(measured)
+
+    def run(self, requests: Sequence[Request], activity: str) -> list[Measurement]:
+        """Return one measurement for each request, although jobs that run `alone` take a case each."""
+        groups = []
+        for done, request in enumerate(requests):
+            progress.detail("checking cases", done, len(requests))
+            groups.append(self._cases(*request))
+        outcomes = iter(self._runner.run([case for group in groups for case in group], activity))
+        return [_joined([Measurement(**next(outcomes)) for _ in group]) for group in groups]
+
+    def _cases(self, design: int, condition: Condition, changes: Mapping[str, Any]) -> list[Case]:
+        scenario = self.study.at(self.point(design, condition.across)).with_cluster(changes)
+        settings = scenario.cluster.settings
+        if settings.get(_BUILT_FOR) == settings.get("racks"):
+            # Both ways to grow end with the same cluster, so the last phase is one case.
+            scenario = scenario.without_settings([_BUILT_FOR])
+        if workloads := self._found_layouts.get((design, condition.across)):
+            scenario = _with_found_layouts(scenario, workloads)
+        scenarios = _split_by_workload(scenario) if self.table.alone else [scenario]
+        arguments = (condition.failure,) if condition.failure else ()
+        return [Case(measure, self.study.snapshot_builder.build(own), arguments) for own in scenarios]
+
+    def growth(self, bills: Mapping[int, Sequence[Bill | None]]) -> dict[int, list[Growth]]:
+        """Return the growth at each value of `across`, for each design that can be built in every phase."""
+        phases, every_across = self.table.phases, range(len(self.across))
+        if not phases:
+            return {}
+        grown: dict[int, list[Growth]] = {design: [] for design, own in bills.items() if all(own)}
+        later_phases = [(design, n) for design in grown for n in every_across if self.phase_of(n)]
+        snapshots = self.study.snapshots([self.point(design, across) for design, across in later_phases])
+        cases = [
+            Case(measure_moves, snapshot, (phases[self.phase_of(across) - 1],))
+            for (_, across), snapshot in zip(later_phases, snapshots, strict=True)
+        ]
+        moves = dict(zip(later_phases, self._runner.run(cases, "moving cables"), strict=True))
+        for design, first in product(grown, every_across[:: len(phases)]):
+            end = first + len(phases)
+            moved: list[dict[str, int]] = [{}, *(moves[design, n]["moved"] for n in range(first + 1, end))]
+            grown[design] += grow(list(filter(None, bills[design][first:end])), moved, self.study.prices)
+        return grown
+
+
+def measure_moves(snapshot: ScenarioSnapshot, racks_before: int) -> Outcome:
+    """Return the cables that `moved` when a design grew to its present racks."""
+    after = snapshot.scenario_or_raise()
+    before = after.with_cluster({"racks": racks_before})
+    return {"moved": moved_cables(before.build_cluster(), after.build_cluster())}
 
 
 def _is_condition(axis: GridAxis) -> bool:
@@ -174,7 +197,53 @@ def _is_condition(axis: GridAxis) -> bool:
     return len(choices) < len(axis.keys) and not any(key.cluster for key in choices)
 
 
-def _with_found_layouts(scenario: Scenario, workloads: Mapping[str, Mapping[str, Any]]) -> Scenario:
+def _racks_axis(counts: Sequence[int]) -> GridAxis:
+    return cluster_axis("racks", {racks: {"racks": racks} for racks in counts})
+
+
+def _growth_axis(table: PlanTable) -> GridAxis:
+    ways = {
+        "as-you-go": ("grow as you go", {}),
+        "final-spine": ("final spine now", {_BUILT_FOR: table.phases[-1]}),
+    }
+    return cluster_axis(
+        "growth", dict(way for name, way in ways.items() if table.growth in (name, "both", None))
+    )
+
+
+def _most_racks(study: Study, point: Point) -> int:
+    """Search for the most racks within the limits. Every hall gets the same number of racks.
+
+    If even the smallest cluster is over a limit, return its racks, so that the plan can say which limit.
+    """
+    scenario = study.at(point)
+    halls = scenario.cluster.settings.get("halls.count", 1)
+    halls = halls if isinstance(halls, int) and halls > 0 else 1
+
+    def share_of_limit(racks_per_hall: int) -> float:
+        """Return the largest share of a limit that a cluster takes, or inf if it cannot be built."""
+        try:
+            cluster = scenario.with_cluster({"racks": racks_per_hall * halls}).build_cluster()
+        except InputError:
+            return inf
+        if (parts := count_parts(cluster)) is None:
+            return inf
+        bill = bill_for(parts, study.prices)
+        return float(max(getattr(bill, key) / cap for key, cap in study.plan.caps().items()))
+
+    buildable = (racks for racks in range(1, _FIRST_SIZES_TRIED + 1) if share_of_limit(racks) < inf)
+    smallest = guess = next(buildable, 1)
+    within, beyond = smallest - 1, inf
+    while beyond - within > 1:
+        share = share_of_limit(guess)
+        within, beyond = (guess, beyond) if share <= 1 + 1e-9 else (within, guess)
+        # Cost and power are nearly in proportion to the racks.
+        estimate = floor(guess / share) if 0 < share < inf else (within + min(beyond, 4 * guess)) // 2
+        guess = int(min(max(estimate, within + 1), beyond - 1))
+    return max(within, smallest) * halls
+
+
+def _with_found_layouts(scenario: Scenario, workloads: Mapping[str, Row]) -> Scenario:
     """Write the layout that each training job's search found into the keys that the job left open."""
     for number, job in enumerate(scenario.jobs):
         if job.train and dict(job.train)["search"]:
@@ -188,79 +257,49 @@ def _with_found_layouts(scenario: Scenario, workloads: Mapping[str, Mapping[str,
     return scenario
 
 
-def _joined(outcomes: Sequence[Outcome]) -> Outcome:
-    """Merge the outcomes of workloads that ran separately into one outcome."""
-    for outcome in outcomes:
-        if outcome["status"] != OK:
-            return outcome
-    workloads = {name: figures for outcome in outcomes for name, figures in outcome["workloads"].items()}
-    return {
-        **max(outcomes, key=lambda outcome: outcome["time_s"]),
-        "workloads": workloads,
-        "shares": {},
-        "approximations": in_order(name for outcome in outcomes for name in outcome["approximations"]),
-    }
-
-
-def _phase_axes(table: PlanTable) -> tuple[list[GridAxis], list[GridAxis]]:
-    """Return the axes that a growing cluster adds: the way to grow, which is a choice, and the phases."""
-    if not table.phases:
-        return [], []
-    ways = {
-        "as-you-go": ("grow as you go", {}),
-        "final-spine": ("final spine now", {BUILT_FOR: table.phases[-1]}),
-    }
-    growth = dict(way for name, way in ways.items() if table.growth in (name, "both", None))
-    phases = cluster_axis("racks", {racks: {"racks": racks} for racks in table.phases})
-    return [cluster_axis("growth", growth)] if len(table.phases) > 1 else [], [phases]
-
-
-def measure_moves(snapshot: ScenarioSnapshot, racks_before: int) -> Outcome:
-    """Return the cables that `moved` when a design grew to its present racks."""
-    after = snapshot.scenario_or_raise()
-    before = after.with_cluster({"racks": racks_before})
-    return {"moved": moved_cables(before.build_cluster(), after.build_cluster())}
-
-
-def _with_most_racks(
-    study: Study, table: PlanTable, designs: Sequence[Point], across: Sequence[Point]
-) -> tuple[GridAxis, list[Point]]:
-    """Return an axis of racks, and each design with the most racks that its limits allow everywhere."""
-    found = [
-        min(_most_racks(study, table, study.at({**design, **condition})) for condition in across)
-        for design in designs
+def _split_by_workload(scenario: Scenario) -> list[Scenario]:
+    """Split a scenario into one for each job, with the timed faults, and one for all its benches."""
+    jobs, benches, faults = (scenario.entries.get(kind, ()) for kind in ("job", "bench", "fault"))
+    # A job keeps the name that its number gave it, although it becomes the only job.
+    named = [
+        job.with_value(("name",), f"job{number}") if job.written.get("name") is None else job
+        for number, job in enumerate(jobs)
     ]
-    axis = cluster_axis("racks", {racks: {"racks": racks} for racks in sorted(set(found))})
-    choice_of = {choice.shown: choice for choice in axis.choices}
-    return axis, [{**design, axis: choice_of[racks]} for design, racks in zip(designs, found, strict=True)]
+    parts = [replace(scenario, entries={"job": [job], "fault": faults}) for job in named]
+    if benches:
+        parts.append(replace(scenario, entries={"bench": benches}))
+    return parts or [scenario]
 
 
-def _most_racks(study: Study, table: PlanTable, scenario: Scenario) -> int:
-    """Search for the most racks within the limits. Every hall gets the same number of racks.
+def _joined(alone: Sequence[Measurement]) -> Measurement:
+    """Merge the measurements of workloads that ran separately."""
+    for measured in alone:
+        if measured.status != OK:
+            return measured
+    return replace(
+        max(alone, key=lambda measured: measured.time_s or 0),
+        workloads={name: figures for measured in alone for name, figures in measured.workloads.items()},
+        shares={},
+        approximations=in_order(name for measured in alone for name in measured.approximations),
+    )
 
-    If even the smallest cluster is over a limit, return its racks, so that the plan can say which limit.
-    """
-    halls = scenario.cluster.settings.get("halls.count", 1)
-    halls = halls if isinstance(halls, int) and halls > 0 else 1
 
-    def share_of_limit(racks_per_hall: int) -> float:
-        """Return the largest share of a limit that a cluster takes, or inf if it cannot be built."""
-        try:
-            cluster = scenario.with_cluster({"racks": racks_per_hall * halls}).build_cluster()
-        except InputError:
-            return inf
-        if (parts := count_parts(cluster)) is None:
-            return inf
-        bill = bill_for(parts, study.prices)
-        return float(max(getattr(bill, key) / cap for key, cap in table.caps().items()))
-
-    buildable = (racks for racks in range(1, _FIRST_SIZES_TRIED + 1) if share_of_limit(racks) < inf)
-    smallest = guess = next(buildable, 1)
-    within, beyond = smallest - 1, inf
-    while beyond - within > 1:
-        share = share_of_limit(guess)
-        within, beyond = (guess, beyond) if share <= 1 + 1e-9 else (within, guess)
-        # Cost and power are nearly in proportion to the racks.
-        estimate = floor(guess / share) if 0 < share < inf else (within + min(beyond, 4 * guess)) // 2
-        guess = int(min(max(estimate, within + 1), beyond - 1))
-    return max(within, smallest) * halls
+def _check_targets_apply(table: PlanTable, measurements: Iterable[Measurement]) -> None:
+    figures: dict[str, set[str]] = {}
+    for measured in measurements:
+        for name, own in measured.workloads.items():
+            figures.setdefault(name, set()).update(own)
+    if not figures:
+        return
+    if unknown_jobs := table.job.keys() - figures.keys():
+        raise unknown("job", unknown_jobs.pop(), figures)
+    needed = "step_time_s" if table.ranks_by_training else "tokens_per_s"
+    if table.ranks_by_tokens and not any(needed in own for own in figures.values()):
+        raise InputError(f"no job has {table.ranked_by} to rank by: it takes a model's job. Add one.")
+    scopes: list[tuple[str, Targets, set[str]]] = [("any workload", table, set().union(*figures.values()))]
+    scopes += [(f"job {name!r}", own, figures[name]) for name, own in table.job.items()]
+    for whose, targets, own_figures in scopes:
+        if missing := targets.speeds().keys() - own_figures:
+            key = min(missing)
+            needs = "a train or serve job" if key == "tokens_per_s" else "a collective step or a bench"
+            raise InputError(f"{key} is not a figure of {whose}: it takes {needs}. Use `time` or `within`.")

@@ -1,152 +1,154 @@
 """A plan's tables: the choice and its rivals, the choice in each phase, the targets and the bills."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from rackfabric.cost.growth import Growth
-from rackfabric.cost.materials import Bill
 from rackfabric.cost.tables import bill_table
-from rackfabric.studies.planning.decision import ENDS, LEAST_CHANGE_SHOWN, Decision
-from rackfabric.studies.planning.designs import DesignAt, JudgedDesign, cables_moved, counts_in_words
-from rackfabric.studies.planning.sensitivity import DRAWS, Effect
-from rackfabric.studies.planning.space import DesignSpace
-from rackfabric.studies.planning.targets import DEFAULT_WITHIN, Targets
-from rackfabric.studies.rows import (
-    TableColumn,
-    axis_columns,
-    figure_formats,
+from rackfabric.studies.answers import (
+    Cells,
+    cell,
+    figure_text,
+    heading_of,
     point_in_words,
     table_of,
     value_in_words,
-    yes_or_no,
 )
+from rackfabric.studies.planning.decision import ENDS, LEAST_CHANGE_SHOWN, Decision, JudgedDesign
+from rackfabric.studies.planning.sensitivity import DRAWS, Effect
+from rackfabric.studies.planning.space import DesignSpace
+from rackfabric.studies.planning.targets import DEFAULT_WITHIN, Targets
 from rackfabric.view.table import Table
 
 _MOST_MISSES_SHOWN = 5
 _MOST_JOBS_SHOWN, _MOST_JOBS_SHOWN_AT_EACH = 4, 3
 _LEAST_WINS_SHOWN = 0.005
-_STOPPED_BY: TableColumn[Any] = TableColumn("stopped by", lambda judged: judged.stopped_by)
 
 
 def plan_tables(decision: Decision) -> list[Table]:
-    space = decision.space
-    choices, figures = axis_columns(space.choices), _design_figures(decision)
-    best = [decision.subject, *decision.runners_up] if decision.chosen else []
-    meets: TableColumn[JudgedDesign] = TableColumn("meets", lambda design: design.meets, yes_or_no)
-    # Ranking by a model's figure already weighs cost against speed.
-    pareto_front = [] if space.table.ranks_by_tokens else decision.pareto_front
     tables = [
-        table_of(
-            "The choice, then the runners-up" if len(best) > 1 else "The choice", choices + figures, best
-        ),
-        *_tables_at_each(decision),
-        _near_misses_table(decision, [*choices, figures[0], _STOPPED_BY]),
-        table_of("Pareto front: nothing as cheap is faster", [*choices, *figures, meets], pareto_front),
-        _targets_table(space),
+        *_design_tables(decision),
+        _targets_table(decision.space),
         _wins_table(decision),
         _sensitivity_table(decision),
-        *_bill_tables(decision),
     ]
+    bills = decision.distinct_bills()
+    for across, bill in bills.items():
+        title = f"Bill of materials: {point_in_words(decision.subject.point)}"
+        if len(bills) > 1:
+            title += f", {point_in_words(decision.space.across[across])}"
+        tables.append(bill_table(bill, title))
     return [table for table in tables if table.rows]
 
 
-def _speed_keys(judged: Sequence[JudgedDesign | DesignAt]) -> dict[str, str]:
+def _design_tables(decision: Decision) -> Iterator[Table]:
+    """Yield the best designs, the subject at each value of `across`, the near misses and the Pareto front."""
+    ranking, choices, compared = decision.ranking, decision.space.choices, _comparison(decision)
+    ranks_by_tokens = decision.study.plan.ranks_by_tokens
+    if decision.chosen:
+        title = "The choice, then the runners-up" if decision.runners_up else "The choice"
+        yield table_of(
+            title, choices, [(own.point, compared(own)) for own in [decision.chosen, *decision.runners_up]]
+        )
+    yield from _tables_at_each(decision)
+
+    title, missed = "The nearest designs", ranking.order
+    if decision.chosen:
+        title = (
+            "Better designs that miss a target" if ranks_by_tokens else "Cheaper designs that come nearest"
+        )
+        missed = ranking.order[: ranking.order.index(decision.chosen.number)]
+    rows = []
+    for number in sorted(missed, key=lambda number: ranking.verdicts[number].excess)[:_MOST_MISSES_SHOWN]:
+        design = decision.designs[number]
+        heading, score = next(iter(compared(design).items()))
+        rows.append((design.point, {heading: score, "stopped by": design.stopped_by}))
+    yield table_of(title, choices, rows)
+
+    if not ranks_by_tokens:  # Ranking by a model's figure already weighs cost against speed.
+        rows = [
+            (own.point, compared(own) | {"meets": "yes" if own.meets else "no"})
+            for own in decision.pareto_front
+        ]
+        yield table_of("Pareto front: nothing as cheap is faster", choices, rows)
+
+
+def _speed_keys(designs: Sequence[JudgedDesign]) -> dict[str, str]:
     """Return the figure that tells each workload's speed, by its name. It is empty with only one workload."""
     keys: dict[str, str] = {}
-    for name, figures in (pair for own in judged for pair in own.worst.by_workload.items()):
+    for name, figures in (pair for design in designs for pair in design.workloads.items()):
         keys[name] = "tokens_per_s" if "tokens_per_s" in figures else keys.get(name, "time_s")
     return keys
 
 
-def _design_figures(decision: Decision) -> list[TableColumn[JudgedDesign]]:
-    """Return the columns by which to compare designs, with the figure that ranks them first."""
-    space, table = decision.space, decision.space.table
-    formats = figure_formats(space.study.prices)
-    totals = [formats[key].column() for key in ("total_cost", "cost", "total_power_w")]
-    is_discounted = table.grows and not table.ranks_by_tokens
-    if table.ranked_by != "total_cost" or is_discounted:
-        score = formats[table.ranked_by]
-        heading = f"{score.heading}, discounted" if is_discounted else score.heading
-        return [TableColumn(heading, lambda design: design.score, score.written), *totals]
+def _comparison(decision: Decision) -> Callable[[JudgedDesign], Cells]:
+    """Return the function that gives the cells by which designs are compared, the ranking figure first."""
+    table, prices, jobs = decision.study.plan, decision.study.prices, _speed_keys(decision.designs)
+    totals, is_discounted = ["total_cost", "cost", "total_power_w"], table.grows and not table.ranks_by_tokens
+    costs = totals if decision.cost_key == "total_cost" else ["cost", "power_w"]
 
-    money = (
-        totals if decision.cost_key == "total_cost" else [formats[k].column() for k in ("cost", "power_w")]
-    )
-    prefix, jobs = "worst" if len(space.conditions) > 1 else "", _speed_keys(decision.designs)
-    if 0 < len(jobs) <= _MOST_JOBS_SHOWN:
-        speeds = [formats[key].column(job, prefix) for job, key in jobs.items()]
-    else:
-        speeds = [
-            formats[key].column(None, prefix) for key in ("time_s", "busbw_bytes_per_s", "tokens_per_s")
-        ]
-    return [*money, *speeds, TableColumn("of time allowed", lambda design: design.of_target, "{:.1%}".format)]
+    def by_score(design: JudgedDesign) -> Cells:
+        heading = heading_of(table.ranked_by) + (", discounted" if is_discounted else "")
+        return {
+            heading: figure_text(table.ranked_by, design.figure("score"), prices),
+            **design.cells(totals, prices),
+        }
 
+    def by_cost_and_speed(design: JudgedDesign) -> Cells:
+        if 0 < len(jobs) <= _MOST_JOBS_SHOWN:
+            speeds: Cells = {}
+            for job, key in jobs.items():
+                speeds |= design.cells([key], prices, job)
+        else:
+            speeds = design.cells(["time_s", "busbw_bytes_per_s", "tokens_per_s"], prices)
+        if len(decision.space.conditions) > 1:
+            speeds = {f"worst {heading}": text for heading, text in speeds.items()}
+        return design.cells(costs, prices) | speeds | design.cells(["of_target"], prices)
 
-def _near_misses_table(decision: Decision, columns: Sequence[TableColumn[JudgedDesign]]) -> Table:
-    ranking = decision.ranking
-    if decision.chosen is None:
-        title, missed = "The nearest designs", ranking.order
-    else:
-        missed = ranking.order[: ranking.order.index(decision.chosen.number)]
-        title = "Cheaper designs that come nearest"
-        if decision.space.table.ranks_by_tokens:
-            title = "Better designs that miss a target"
-    nearest = sorted(missed, key=lambda number: ranking.verdicts[number].excess)[:_MOST_MISSES_SHOWN]
-    return table_of(title, columns, [decision.designs[number] for number in nearest])
+    return by_score if table.ranked_by != "total_cost" or is_discounted else by_cost_and_speed
 
 
 def _tables_at_each(decision: Decision) -> Iterator[Table]:
     """Yield the subject's figures at each value of `across` and, if it grows, what each phase takes."""
-    space, at_each = decision.space, decision.subject.at_each
-    formats, money = figure_formats(space.study.prices), space.study.prices.money
-    across = axis_columns(space.across[0])
-    if not across and not at_each[0].layouts:
+    subject, prices, axes = decision.subject, decision.study.prices, list(decision.space.across[0])
+    at_each = decision.at_each[subject.number]
+    if not axes and not decision.layouts(subject.number, 0):
         return
     jobs: dict[str | None, str] = dict(list(_speed_keys(at_each).items())[:_MOST_JOBS_SHOWN_AT_EACH])
     if not jobs:
         jobs[None] = "tokens_per_s" if any(at.figure("tokens_per_s") for at in at_each) else "time_s"
-    speeds = []
-    for job, key in jobs.items():
-        speeds.append(formats[key].column(job))
-        if key == "tokens_per_s":
-            speeds.append(formats["training_days"].column(job))
-    totals = [formats[key].column() for key in ("total_cost", "total_power_w")]
-    layouts: TableColumn[DesignAt] = TableColumn("layout", lambda at: at.layouts)
-    title = f"At each size and load: {point_in_words(decision.subject.point)}"
-    yield table_of(title, [*across, *totals, *speeds, layouts, _STOPPED_BY], at_each)
-    if not space.table.grows:
+    rows = []
+    for across, at in enumerate(at_each):
+        cells = at.cells(["total_cost", "total_power_w"], prices)
+        for job, key in jobs.items():
+            cells |= at.cells([key, "training_days"], prices, job)
+        cells |= {"layout": decision.layouts(subject.number, across), "stopped by": at.stopped_by}
+        rows.append((at.point, cells))
+    yield table_of(f"At each size and load: {point_in_words(subject.point)}", axes, rows)
+    if not decision.study.plan.grows:
         return
 
-    def of_phase(
-        heading: str, value: Callable[[Growth], Any], written: Callable[[Any], str] = str
-    ) -> TableColumn[DesignAt]:
-        return TableColumn(heading, lambda at: value(at.growth) if at.growth else None, written)
+    def spending(at: JudgedDesign) -> Cells:
+        job, key = next(iter(jobs.items()))
+        return {
+            "spent now": cell(at.figure("spend"), prices.money),
+            "network so far": cell(at.figure("cost"), prices.money),
+            "cables moved": cell(at.figure("cables_moved"), "{:,}".format),
+            "stranded": cell(at.figure("stranded_cost"), prices.money),
+            **at.cells([key], prices, job),
+        }
 
-    ways: list[TableColumn[DesignAt]] = [
-        *axis_columns([decision.growth_axis]),
-        *across,
-        of_phase("spent now", lambda phase: phase.spend, money),
-        TableColumn("network so far", lambda at: at.size.cost, money),
-        of_phase("cables moved", cables_moved, "{:,}".format),
-        of_phase("stranded", lambda phase: phase.stranded_cost, money),
-        speeds[0],
-    ]
-    yield table_of("The ways to grow", ways, [at for way in decision.ways_to_grow() for at in way])
-    changes = [
-        of_phase("bought", lambda phase: counts_in_words(phase.bought)),
-        of_phase("moved", lambda phase: counts_in_words(phase.moved)),
-        of_phase("stranded", lambda phase: counts_in_words(phase.stranded)),
-    ]
-    yield table_of("What each phase buys, moves and strands", [*across, *changes], at_each)
+    rows = [(at.point, spending(at)) for way in decision.ways_to_grow() for at in way]
+    yield table_of("The ways to grow", [decision.growth_axis, *axes], rows)
+    rows = [(at.point, {key: at.figure(key) for key in ("bought", "moved", "stranded")}) for at in at_each]
+    yield table_of("What each phase buys, moves and strands", axes, rows)
 
 
 def _targets_table(space: DesignSpace) -> Table:
-    table, formats = space.table, figure_formats(space.study.prices)
+    table, prices = space.table, space.study.prices
 
     def asked(targets: Targets, within: float | None) -> Iterator[str]:
         for key, value in targets.speeds().items():
             bound = "at most" if key == "time_s" else "at least"
-            yield f"{formats[key].heading} {bound} {formats[key].written(value)}"
+            yield f"{heading_of(key)} {bound} {figure_text(key, value, prices)}"
         if within is not None:
             fastest = "the fastest design within the limits" if table.caps() else "the fastest design"
             yield f"at most {100 * within:.4g}% slower than on {fastest}"
@@ -156,7 +158,7 @@ def _targets_table(space: DesignSpace) -> Table:
         [each, line] for line in asked(table, DEFAULT_WITHIN if table.has_default_target else table.within)
     ]
     rows += [[name, line] for name, own in table.job.items() for line in asked(own, own.within)]
-    rows += [[formats[k].heading, f"at most {formats[k].written(cap)}"] for k, cap in table.caps().items()]
+    rows += [[heading_of(k), f"at most {figure_text(k, cap, prices)}"] for k, cap in table.caps().items()]
     rows += [["still met after losing", " and ".join(failure)] for failure in table.survive]
     rows += [
         [f"met for every {axis.name}", ", ".join(value_in_words(choice.shown) for choice in axis.choices)]
@@ -195,21 +197,3 @@ def _sensitivity_table(decision: Decision) -> Table:
     if rest := len(decision.effects) - len(rows):
         title += f" ({rest} more change under {LEAST_CHANGE_SHOWN:.2%})"
     return Table(title, ["figure", "range", "changes", "at low", "at high", "choice", "setting"], rows)
-
-
-def distinct_bills(design: JudgedDesign) -> dict[int, Bill]:
-    """Return a design's different bills, each by the first value of `across` at which it has that bill."""
-    bills: dict[int, Bill] = {}
-    for across, at in enumerate(design.at_each):
-        if at.bill and at.bill not in bills.values():
-            bills[across] = at.bill
-    return bills
-
-
-def _bill_tables(decision: Decision) -> Iterator[Table]:
-    bills = distinct_bills(decision.subject)
-    for across, bill in bills.items():
-        title = f"Bill of materials: {point_in_words(decision.subject.point)}"
-        if len(bills) > 1:
-            title += f", {point_in_words(decision.space.across[across])}"
-        yield bill_table(bill, title)

@@ -10,7 +10,6 @@ from rackfabric.base import limits
 from rackfabric.base.errors import InputError, located
 from rackfabric.base.files.schema import Model, Names, Power, Rate, Share, Time, one_of, one_or_many, validate
 from rackfabric.cost.prices import Amount, check_currency
-from rackfabric.studies.study import Study
 
 DEFAULT_WITHIN = 0.05
 # The keys of `[plan]` that set a target or a limit, and the figure that each applies to.
@@ -116,16 +115,14 @@ class PlanTable(Targets):
         return self.speeds() | self.job.get(workload, self).speeds()
 
 
-def plan_table(study: Study) -> PlanTable:
-    given = study.scenario.study.get("plan", {})
-    with located(study.scenario.origin):
-        table = validate(PlanTable, given, "plan")
-        with located("plan"):
-            check_currency(given, study.prices.currency)
-            if table.ranks_by_training and not study.heading.training_tokens:
-                raise InputError(
-                    f'{table.ranked_by} needs training_tokens = "15T", or so, at the top of the file.'
-                )
+def read_plan(given: Any, currency: str, training_tokens: float | None) -> PlanTable:
+    table = validate(PlanTable, given, "plan")
+    with located("plan"):
+        check_currency(given, currency)
+        if table.ranks_by_training and not training_tokens:
+            raise InputError(
+                f'{table.ranked_by} needs training_tokens = "15T", or so, at the top of the file.'
+            )
     return table
 
 
