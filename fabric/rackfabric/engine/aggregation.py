@@ -12,20 +12,20 @@ it had these to itself. The transfer ends when all copies have.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints, PatchedArray, distinct, ratio
 from rackfabric.collectives.traffic import AllPairs, Pairs
-from rackfabric.engine.contention import Column, is_between_switches
+from rackfabric.engine.contention import Column
+from rackfabric.engine.peaks import is_between_switches
 from rackfabric.engine.planning.load import Load
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import summed_loads
 
 if TYPE_CHECKING:
-    from scipy.sparse import csc_array
+    pass
 
 _MOST_SIZES, _MOST_STARTS = 12, 12
 _ALIKE = 1.1  # sizes within this ratio are one class
@@ -135,22 +135,9 @@ class AggregatedLoad(Load):
             (left_bytes[:count], left_bytes[before._column_at[self._class_of[count:], merged]])
         )
 
-    def busy_on(self, column: Column, sent_bytes: Floats) -> Floats:
-        """Return how long each row of the column's present footprint is busy, given what each part sent."""
-        footprint = column.footprint
-        sent = sent_bytes[self._column_at[:, self.footprint.merged_into[footprint.places]]]
-        carried: Floats = (self._classes.usage[:, footprint.places] * sent).sum(axis=0)
-        with np.errstate(invalid="ignore"):  # on a dead link
-            return carried / self.per_unit[footprint.places] * footprint.busy_s
-
-    @cached_property
-    def flow_usage(self) -> "csc_array[np.float64]":
-        from scipy.sparse import csc_array
-
-        flow_class, place = np.nonzero(self._classes.usage)
-        column = self._column_at[flow_class, self.footprint.merged_into[place]]
-        entries = self._classes.usage[flow_class, place], (place, column)
-        return csc_array(entries, shape=(len(self.rows), len(self.sizes)))
+    def carried(self, flow_bytes: Floats, places: Ints | slice = slice(None)) -> Floats:
+        sent = flow_bytes[self._column_at[:, self.footprint.merged_into[places]]]
+        return np.asarray((self._classes.usage[:, places] * sent).sum(axis=0))
 
 
 def _tightest(busy_s: Floats, sizes: Floats) -> Floats:

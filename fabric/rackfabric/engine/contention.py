@@ -8,37 +8,24 @@ columns have a resource in common if their masks have a bit in common.
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from math import inf
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from rackfabric.base.arrays import (
-    Bools,
-    Floats,
-    Ints,
-    PatchedArray,
-    bit_mask,
-    distinct,
-    expand,
-    offsets,
-    ratio,
-    sum_by,
-)
+from rackfabric.base.arrays import Floats, Ints, PatchedArray, bit_mask, distinct, expand, offsets, sum_by
 from rackfabric.collectives.traffic import Pairs
+from rackfabric.engine import peaks
 from rackfabric.engine.planning.load import Load, Usage, hashed, probe_values
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import summed_loads
 from rackfabric.routing.recorder import Hashes, rehash
-from rackfabric.routing.resources import HBM
-from rackfabric.topology.wiring import NIC
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
-_ROUNDING = 1e-9
 _FEW_FLOWS = 1_000  # Routing so many flows singly takes no longer than routing their sum.
 _DENSE_ENTRIES = 20_000  # Up to this size a dense matrix is faster, since SciPy costs much for each call.
 _SEVERAL_JOBS = -1
@@ -59,9 +46,9 @@ class Footprint:
     merged_into: Ints  # for each of the load's rows, its index in `rows`, or -1 if it can never fill
     busy_s: Floats  # for one unit; inf on a dead resource
     peak: Floats  # the largest share of each row that the column takes when it runs alone
-    mask: int
-    meets_other_jobs: bool
-    checksum: int  # of its resources' signatures, to tell when newer columns have outdated it
+    mask: int = 0
+    meets_other_jobs: bool = False
+    checksum: int = 0  # of its resources' signatures, to tell when newer columns have outdated it
     flow_busy_s: "csc_array[np.float64] | None" = None  # `rows` x flows, once it has been needed
     aggregated: Any = None  # the column's `AggregatedLoad`, likewise
 
@@ -118,7 +105,8 @@ class Contention:
         self._bit_of_row: Ints = np.zeros(0, np.int64)
         self._demand: Floats = np.zeros(0)  # the sum of the peaks of `_in_demand` on each row
         self._in_demand: set[Footprint] = set()
-        self._contended = 0
+        self._contended: int | None = None
+        self._has_late_ranks = cache(lambda job: bool(job.late_s) or any(task.late_s for task in job.tasks))
         self._rates: dict[tuple[int, ...], list[float]] = {}
 
     @cached_property
@@ -135,6 +123,8 @@ class Contention:
         has_late_ranks: bool = False,
     ) -> Column:
         """Return the column of some work. Making all columns known early saves merging rows again."""
+        # Late ranks matter only to how a load is aggregated. A job with any gets one column for both cases.
+        has_late_ranks = motion == "divisible" and (has_late_ranks or self._has_late_ranks(job))
         key = load, efficiency, job, motion, most_rate, has_late_ranks
         if (column := self._columns.get(key)) is None:
             column = self._columns[key] = Column(*key, number=self.version, contention=self)
@@ -161,94 +151,65 @@ class Contention:
             if column.version != self.version:
                 signature = tables.signature[column.load.rows]
                 if column.version < 0 or column.footprint.checksum != int(signature.sum()):
-                    column.footprint = self._footprint(column, signature)
+                    self._renew_footprint(column, signature)
                 column.version = self.version
 
     def _merge(self, column: Column) -> None:
         tables, resources, identity = self._tables, column.load.rows, _identity(column)
         use = hashed(column.load.busy_s(column.efficiency, self.capacity))
-        # Equal flows that start together are aggregated into one class, which only needs their summed load.
-        is_one_class = (
-            column.motion == "divisible" and not column.has_late_ranks and _is_uniform(column.phase_load)
-        )
-        if column.motion != "in-step" and not is_one_class:
-            use = use + self._flow_hashes(column)
+        if self._lists_flows(column):
+            use = use + rehash(column.phase_load.flow_usage.kind.astype(np.uint64), 1)
+        elif not _needs_only_its_sum(column):
+            use = use + hashed(_probed_load(column.phase_load))
         tables.signature[resources] += rehash(use ^ identity, 0)
         tables.users[resources] += identity
-        job, before = (
-            self._job_numbers.setdefault(column.job, len(self._job_numbers) + 1),
-            tables.job[resources],
-        )
+        job = self._job_numbers.setdefault(column.job, len(self._job_numbers) + 1)
+        before = tables.job[resources]
         tables.job[resources] = np.where((before == 0) | (before == job), job, _SEVERAL_JOBS)
 
     def _lists_flows(self, column: Column) -> bool:
         """Tell whether a column's flows have been routed singly, or soon can be."""
-        load = column.phase_load
-        if column.motion != "fair":
+        if column.motion != "fair" or (load := column.phase_load).phase.flows == 1:
             return False
         return self._sharing == "fair" or load.phase.flows <= _FEW_FLOWS or not load.has_equal_flows
 
-    def _flow_hashes(self, column: Column) -> Hashes:
-        """Return a hash for each resource of the flows that cross it, and their shares."""
-        load = column.phase_load
+    def _peak(self, column: Column, places: Ints, busy_s: Floats) -> Floats:
+        """Return the largest share of each resource that a column takes, as long as it meets nothing."""
+        if np.isinf(busy_s).any():
+            return np.ones(len(places))
         if self._lists_flows(column):
-            return rehash(load.distinct_flow_usage.kind.astype(np.uint64), 1)
-        # With flows of random sizes, only resources that carry the same flows have the same load.
-        carried = np.zeros(len(load.rows))
-        for pattern in (leg.pattern for leg in load.phase.legs):
-            if isinstance(pattern, Pairs):
-                probe = summed_loads(load.router, replace(pattern, amount=probe_values(pattern.count)))
-            else:
-                sends, receives = probe_values(2 * len(pattern.member)).reshape(2, -1)
-                sends, receives = sends * (pattern.sends > 0), receives * (pattern.receives > 0)
-                probe = summed_loads(load.router, replace(pattern, sends=sends, receives=receives))
-            carried += probe.at(load.rows)
-        return hashed(carried)
+            return peaks.bound_for_flows(self._flow_busy_s(column, places))
+        in_step: Floats = busy_s * min(1 / busy_s.max(), column.most_rate)
+        if _needs_only_its_sum(column):
+            return in_step
+        if column.motion == "fair":
+            return peaks.at_full_nics(column.load, places, busy_s)
+        return np.maximum(in_step, peaks.first_burst(column.load, places, busy_s))
 
-    def _footprint(self, column: Column, signature: Hashes) -> Footprint:
+    def _renew_footprint(self, column: Column, signature: Hashes) -> None:
         tables, load = self._tables, column.load
         places, merged_into = _first_of_each(signature)
         busy_s = load.busy_s(column.efficiency, self.capacity)[places]
-        flow_busy_s = None
-        if np.isinf(busy_s).any():
-            peak = most = np.ones(len(places))
-        else:
-            peak = busy_s * min(1 / busy_s.max(), column.most_rate)
-            if column.motion == "in-step":
-                most = busy_s / busy_s.max()
-            elif self._lists_flows(column):
-                flow_busy_s = self._flow_busy_s(column, places)
-                most = _peak_of_flows(flow_busy_s)
-            else:
-                most = _peak_at_full_nics(load, places, busy_s)
-            if column.motion == "fair":
-                peak = most
-            elif column.motion == "divisible" and not column.phase_load.has_equal_flows:
-                peak = np.maximum(peak, _first_burst(load, places, busy_s))
-
-        # A resource that only this column uses matters only if the column can fill it.
-        users = tables.users[load.rows[places]]
-        is_kept = (users != _identity(column)) | (most >= 1 - _ROUNDING)
+        peak, users = self._peak(column, places, busy_s), tables.users[load.rows[places]]
+        # A resource that only this column uses is dropped, if the peak is a bound that shows it cannot fill.
+        is_kept = (users != _identity(column)) | (peak >= peak.max() * (1 - peaks.ROUNDING))
+        is_kept |= column.motion != "in-step" and not self._lists_flows(column)
         places, resources = places[is_kept], load.rows[places[is_kept]]
         is_new = tables.row[resources] == 0
         tables.row[resources[is_new]] = self.new_rows(int(is_new.sum())) + 1
         rows = tables.row[resources].astype(np.int64) - 1
-        user_sets, user_set = np.unique(users[is_kept], return_inverse=True)
-        bits = np.array([self._bits.setdefault(key, len(self._bits)) for key in user_sets.tolist()])
-        self._bit_of_row[rows] = bits[user_set]
         if column.most_rate < inf and column.limit_row is None:
             column.limit_row = int(self.new_rows(1)[0])
-        return Footprint(
-            rows,
-            places,
-            np.where(is_kept, is_kept.cumsum() - 1, -1).astype(np.int32)[merged_into],
-            busy_s[is_kept],
-            peak[is_kept],
-            bit_mask(bits),
-            bool((tables.job[resources] == _SEVERAL_JOBS).any()),
-            int(signature.sum()),
-            None if flow_busy_s is None else flow_busy_s[is_kept],
-        )
+        # Rows are only ever split or added. Otherwise the footprint stays, and the solver is not disturbed.
+        if column.version < 0 or len(rows) > len(column.footprint.rows):
+            merged_into = np.where(is_kept, is_kept.cumsum() - 1, -1).astype(np.int32)[merged_into]
+            column.footprint = Footprint(rows, places, merged_into, busy_s[is_kept], peak[is_kept])
+
+        user_sets, user_set = np.unique(users[is_kept], return_inverse=True)
+        bits = np.array([self._bits.setdefault(key, len(self._bits)) for key in user_sets.tolist()])
+        self._bit_of_row[rows], self._contended = bits[user_set], None
+        column.footprint.mask, column.footprint.checksum = bit_mask(bits), int(signature.sum())
+        column.footprint.meets_other_jobs = bool((tables.job[resources] == _SEVERAL_JOBS).any())
 
     def flow_busy_s(self, column: Column) -> "csc_array[np.float64]":
         """Return the footprint's rows x flows: the seconds that one byte of each flow keeps each row busy."""
@@ -258,7 +219,12 @@ class Contention:
         return footprint.flow_busy_s
 
     def _flow_busy_s(self, column: Column, places: Ints) -> "csc_array[np.float64]":
-        kind, usage = column.phase_load.distinct_flow_usage
+        from scipy.sparse import csc_array
+
+        load = column.phase_load
+        if load.phase.flows == 1:  # Its one flow needs no routing of its own.
+            return csc_array(load.busy_s(column.efficiency, self.capacity)[places, None] / load.pairs.amount)
+        kind, usage = load.flow_usage
         busy_s = usage[kind[places]].tocsc()
         with np.errstate(divide="ignore"):
             busy_s.data /= column.load.payload_rates(column.efficiency, self.capacity)[places][busy_s.indices]
@@ -271,13 +237,13 @@ class Contention:
         if len(self._job_numbers) < 2:
             return 0
         in_demand = {column.footprint for column in running if column.footprint.meets_other_jobs}
-        if in_demand != self._in_demand:
+        if self._contended is None or in_demand != self._in_demand:
             for footprint in self._in_demand - in_demand:
                 self._demand[footprint.rows] -= footprint.peak
             for footprint in in_demand - self._in_demand:
                 self._demand[footprint.rows] += footprint.peak
             self._in_demand = in_demand
-            self._contended = bit_mask(self._bit_of_row[self._demand > 1 + _ROUNDING])
+            self._contended = bit_mask(self._bit_of_row[self._demand > 1 + peaks.ROUNDING])
         return self._contended
 
     def rates(self, columns: Sequence[Column]) -> list[float]:
@@ -295,12 +261,9 @@ class Contention:
         load = column.load
         if isinstance(load, Load) and self.capacity is load.router.resources.capacity:
             # The time is known from planning, with no pass over the rows.
-            is_fair = column.motion == "fair"
-            alone_s = (
-                load.fair_s(column.efficiency, self._tolerance)
-                if is_fair
-                else load.paced_s(column.efficiency)
-            )
+            alone_s = load.paced_s(column.efficiency)
+            if column.motion == "fair":
+                alone_s = load.fair_s(column.efficiency, self._tolerance)
         else:
             alone_s = float(load.busy_s(column.efficiency, self.capacity).max())
         return min(1 / alone_s, column.most_rate)
@@ -366,14 +329,26 @@ def entries_in_step(column: Column) -> tuple[Ints, Floats]:
     return np.append(rows, column.limit_row), np.append(busy_s, 1 / column.most_rate)
 
 
-def _is_uniform(load: Load) -> bool:
-    return load.has_equal_flows and load.peers > FEW_PEERS
+def _needs_only_its_sum(column: Column) -> bool:
+    """Tell whether a column will never be more than one whole, or one class of aggregated flows."""
+    if column.motion == "in-step" or (load := column.phase_load).phase.flows == 1:
+        return True
+    is_one_class = load.has_equal_flows and load.peers > FEW_PEERS and not column.has_late_ranks
+    return column.motion == "divisible" and is_one_class
 
 
-def is_between_switches(load: Usage, places: Ints) -> Bools:
-    tier = load.router.resources.tier[load.rows[places]]
-    is_between: Bools = (tier > NIC) & (tier < HBM)
-    return is_between
+def _probed_load(load: Load) -> Floats:
+    """Return the load if its flows had random sizes. It then tells resources with other flows apart."""
+    carried = np.zeros(len(load.rows))
+    for pattern in (leg.pattern for leg in load.phase.legs):
+        if isinstance(pattern, Pairs):
+            probe = summed_loads(load.router, replace(pattern, amount=probe_values(pattern.count)))
+        else:
+            sends, receives = probe_values(2 * len(pattern.member)).reshape(2, -1)
+            sends, receives = sends * (pattern.sends > 0), receives * (pattern.receives > 0)
+            probe = summed_loads(load.router, replace(pattern, sends=sends, receives=receives))
+        carried += probe.at(load.rows)
+    return carried
 
 
 def _identity(column: Column) -> Hashes:
@@ -388,42 +363,3 @@ def _first_of_each(values: Hashes) -> tuple[Ints, Ints]:
     _, first, kind = np.unique(values[heads], return_index=True, return_inverse=True)
     first_heads, kind = distinct(first[kind])
     return heads[first_heads], kind[starts_run.cumsum() - 1]
-
-
-def _peak_of_flows(busy_s: "csc_array[np.float64]") -> Floats:
-    """Return a bound on the share of each row that some flows can take, whatever their rates.
-
-    The flows whose busiest row is the same can together do no more than fill that row. Of equally busy rows,
-    the first is the sender's link, which bounds the uplinks, and the last is the receiver's.
-    """
-    rows, lengths = busy_s.shape[0], np.diff(busy_s.indptr)
-    first, flow = busy_s.indptr[:-1][lengths > 0], expand(lengths[lengths > 0])[0]
-    row = busy_s.indices.astype(np.int64)
-    share = busy_s.data / np.maximum.reduceat(busy_s.data, first)[flow]
-    is_busiest = share >= 1 - _ROUNDING
-    bounds, is_limit = [], np.zeros(rows, np.bool_)
-    for limit in (
-        np.minimum.reduceat(np.where(is_busiest, row, rows), first),
-        np.maximum.reduceat(np.where(is_busiest, row, -1), first),
-    ):
-        pairs, pair = distinct(limit[flow] * rows + row)
-        largest = np.zeros(len(pairs))
-        np.maximum.at(largest, pair, share)
-        bounds.append(sum_by(pairs % rows, largest, rows))
-        is_limit[limit] = True
-    return np.where(is_limit, 1.0, np.minimum(np.minimum(*bounds), 1.0))
-
-
-def _first_burst(load: Usage, places: Ints, busy_s: Floats) -> Floats:
-    """Return the share of each row that flows take at first, while all on a network have the same rate."""
-    burst, network = busy_s * load.flows_per_unit[places], load.network[places]
-    on_scale_up, on_scale_out = (burst[network == number].max(initial=0) for number in (0, 1))
-    return ratio(burst, np.array([on_scale_up, on_scale_out, 0.0, 0.0])[network])
-
-
-def _peak_at_full_nics(load: Usage, places: Ints, busy_s: Floats) -> Floats:
-    """Estimate the same bound without the single flows: the load of each row if every NIC ran flat out."""
-    on_nics_s = busy_s[load.router.resources.tier[load.rows[places]] == NIC]
-    if not len(on_nics_s):
-        return np.ones(len(places))
-    return np.where(is_between_switches(load, places), np.minimum(ratio(busy_s, on_nics_s.min()), 1.0), 1.0)

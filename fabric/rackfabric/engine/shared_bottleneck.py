@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints, offsets, ratio, sum_by
-from rackfabric.engine.aggregation import AggregatedLoad
 from rackfabric.engine.contention import Column, Contention
 from rackfabric.engine.planning.bottleneck import Bottleneck, busiest
 from rackfabric.engine.timeline import PhaseRun, Sent, Timeline
@@ -36,26 +35,28 @@ class SharedBottlenecks:
         If parts failed or came back meanwhile, the state in which the phase spent longest counts.
         """
         starts_s, ends_s = self._timeline.sent_s
+        beside = np.flatnonzero((ends_s >= phase_run.start_s) & (starts_s <= phase_run.end_s))
+        starts_s, ends_s = starts_s[beside], ends_s[beside]
         spent_s = np.minimum(ends_s, phase_run.end_s) - np.maximum(starts_s, phase_run.start_s)
-        own = np.array(self._of_phase[phase_run.load.phase])
         spent_as_s: dict[Column, float] = defaultdict(float)
-        for number in own[spent_s[own] >= 0].tolist():
-            spent_as_s[self._timeline.sent[number].column] += spent_s[number]
+        for place in np.flatnonzero(np.isin(beside, self._of_phase[phase_run.load.phase])).tolist():
+            spent_as_s[self._timeline.sent[beside[place]].column] += spent_s[place]
         column = max(spent_as_s, key=spent_as_s.__getitem__)
 
-        numbers, part, amount, busy_s = self._traffic(column.contention)
-        lasts_s, spent_s = (ends_s - starts_s)[numbers], spent_s[numbers]
-        inside = np.where(lasts_s > 0, ratio(np.maximum(spent_s, 0), lasts_s), spent_s >= 0)
-        load, footprint = column.phase_load, column.footprint
-        on_rows_s = busy_s[footprint.rows] @ sum_by(part, amount * inside, busy_s.shape[1])
+        first, part, amount, busy_s = self._traffic(column.contention)
+        inside = np.where(ends_s > starts_s, ratio(spent_s, ends_s - starts_s), 1.0)
+        in_state = (beside >= first) & (beside < first + len(part))
+        records, load, footprint = beside[in_state] - first, column.phase_load, column.footprint
+        amounts = sum_by(part[records], amount[records] * inside[in_state], busy_s.shape[1])
+        on_rows_s = busy_s[footprint.rows] @ amounts
         on_rows_s[np.isinf(footprint.busy_s)] = np.inf
         on_resources_s = np.append(on_rows_s, 0.0)[footprint.merged_into]
         return busiest(load.router.resources, load.rows, on_resources_s, load.unevenness)
 
-    def _traffic_under(self, contention: Contention) -> tuple[Ints, Ints, Floats, "csr_array[np.float64]"]:
-        """Return the numbers of one state's records, each as an amount of a part, and rows x parts.
+    def _traffic_under(self, contention: Contention) -> tuple[int, Ints, Floats, "csr_array[np.float64]"]:
+        """Return one state's first record, each of its records as an amount of a part, and rows x parts.
 
-        A part is a column that moved in step, or else one record of flows.
+        A state's records are consecutive. A part is a column that moved in step, or else one record of flows.
         """
         from scipy.sparse import csc_array
 
@@ -72,12 +73,12 @@ class SharedBottlenecks:
                 busy_s.append(_flows_busy_s(sent) if is_by_flow else sent.column.footprint.busy_s)
         entries = np.nan_to_num(np.concatenate(busy_s), posinf=0.0), np.concatenate(rows)
         matrix = csc_array((*entries, offsets(np.array(list(map(len, rows))))), (contention.rows, len(rows)))
-        return np.array(self._under[contention]), np.array(part), np.array(amount), matrix.tocsr()
+        return self._under[contention][0], np.array(part), np.array(amount), matrix.tocsr()
 
 
 def _flows_busy_s(sent: Sent) -> Floats:
     """Return how long a record of flows kept each row of its column's footprint busy."""
     assert isinstance(sent.size_bytes, np.ndarray)
-    if isinstance(sent.load, AggregatedLoad):
-        return sent.load.busy_on(sent.column, sent.size_bytes)
-    return np.asarray(sent.column.contention.flow_busy_s(sent.column) @ sent.size_bytes)
+    footprint = sent.column.footprint
+    share = sent.load.carried(sent.size_bytes, footprint.places) / sent.load.per_unit[footprint.places]
+    return share * np.where(np.isinf(footprint.busy_s), 0.0, footprint.busy_s)

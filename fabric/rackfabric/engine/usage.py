@@ -41,7 +41,7 @@ def _during(sent: Iterable[Sent], start_s: float, end_s: float) -> dict[Load, Fl
     columns, flows = _sizes_during(sent, start_s, end_s)
     carried = {load: load.per_unit * size_bytes for load, size_bytes in columns.items()}
     for load, flow_bytes in flows.items():
-        carried[load] = carried.get(load, 0.0) + np.asarray(load.flow_usage @ flow_bytes)
+        carried[load] = carried.get(load, 0.0) + load.carried(flow_bytes)
     return carried
 
 
@@ -167,7 +167,7 @@ class LinkUsage:
             np.add.at(busy_s, classes, load.per_unit[place] * size_bytes * s_per_byte)
         for load, flow_bytes in flows.items():
             place, classes, s_per_byte = self._terms[load]
-            np.add.at(busy_s, classes, np.asarray(load.flow_usage @ flow_bytes)[place] * s_per_byte)
+            np.add.at(busy_s, classes, load.carried(flow_bytes, place) * s_per_byte)
         return busy_s
 
     def over_time(self) -> OverTime:

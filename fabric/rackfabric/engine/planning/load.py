@@ -25,7 +25,6 @@ from rackfabric.topology.clos import between_halls_s
 if TYPE_CHECKING:
     from scipy.sparse import csc_array, csr_array
 
-_FEW_ENTRIES = 10_000  # Below this, merging identical rows takes longer than solving the problem.
 _LEAST_UNEVENNESS, _MOST_UNEVENNESS = 0.002, 0.02
 
 
@@ -145,27 +144,29 @@ class Load(Usage):
         )
 
     @cached_property
-    def flow_usage(self) -> "csc_array[np.float64]":
+    def flow_usage(self) -> DistinctRows:
         """`rows` x flows: the payload bytes that one byte of each flow puts on each resource."""
         from scipy.sparse import csc_array
 
         whole = flow_loads(self.router, self.pairs.source, self.pairs.target).columns()
         # A share too small to show in the summed loads has no row, and no effect.
-        row, known = self.places_of(whole.indices)
-        usage = csc_array((whole.data * known, row, whole.indptr), (len(self.rows), self.pairs.count))
+        resources, resource = distinct(whole.indices)
+        row, is_known = self.places_of(resources)
+        entries = whole.data * is_known[resource], row[resource], whole.indptr
+        usage = csc_array(entries, (len(self.rows), self.pairs.count))
         usage.eliminate_zeros()
-        return usage
+        products = usage @ probe_values(3 * self.pairs.count).reshape(-1, 3)
+        first, kind = distinct_rows(hashed(np.asarray(products)))
+        return DistinctRows(kind, usage[first].tocsr())
+
+    def carried(self, flow_bytes: Floats, places: Ints | slice = slice(None)) -> Floats:
+        """Return the payload bytes on `rows[places]` when each flow sends so many."""
+        return np.asarray(self.flow_usage.usage @ flow_bytes)[self.flow_usage.kind[places]]
 
     def places_of(self, resources: Ints) -> tuple[Ints, Bools]:
         """Return the index of each resource in `rows`, and whether it is in `rows` at all."""
         place = np.minimum(self.rows.searchsorted(resources), len(self.rows) - 1)
         return place, self.rows[place] == resources
-
-    @cached_property
-    def distinct_flow_usage(self) -> DistinctRows:
-        products = self.flow_usage @ probe_values(3 * self.flow_usage.shape[1]).reshape(-1, 3)
-        first, kind = distinct_rows(hashed(np.asarray(products)))
-        return DistinctRows(kind, self.flow_usage[first].tocsr())
 
     @cached_property
     def has_equal_flows(self) -> bool:
@@ -228,9 +229,7 @@ class Load(Usage):
     def _problem_alone(self, efficiency: Efficiency) -> tuple["csc_array[np.float64]", Floats]:
         """Return the flows' usage of the resources, and the capacities of these."""
         rates = self.payload_rates(efficiency, self.router.resources.capacity)
-        if self.flow_usage.nnz <= _FEW_ENTRIES:
-            return self.flow_usage, rates
-        kind, usage = self.distinct_flow_usage
+        kind, usage = self.flow_usage
         capacity = np.full(usage.shape[0], np.inf)
         np.minimum.at(capacity, kind, rates)
         return usage.tocsc(), capacity
