@@ -10,7 +10,7 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.tasks import Exchange, KernelTime, PlacedJob
 from rackfabric.workloads.llm.passes import TaskWriter, compute_ops, in_sequence, transfer_ops
-from rackfabric.workloads.training.breakdown import break_down
+from rackfabric.workloads.training.breakdown import step_breakdown
 from rackfabric.workloads.training.layout import split_layers
 from rackfabric.workloads.training.pipeline import Buckets, Chunk, Pipeline, stage_order, write_step
 
@@ -36,7 +36,7 @@ def timed(pipeline, rate="100 GB/s", collective_share=0.0):
     write_step(writer, pipeline)
     cluster = load_cluster(graph, ideal=True, settings={"gpu.collective_share": collective_share})
     [run] = run_jobs(Planner(cluster), [PlacedJob("step", np.arange(gpus), writer.tasks)]).jobs
-    parts = break_down(writer.tasks, run)
+    parts = step_breakdown(run)
     assert parts.step_s == pytest.approx(run.end_s)
     return parts
 

@@ -180,13 +180,15 @@ class JobRunner:
         """End the job now, whatever it has left to do."""
         if not self.has_left:
             self.failure = reason
-            self._leave()
+            self.leave()
 
     def leave_if_done(self) -> None:
-        if not (self.unfinished or self.is_driven or self.has_left):
-            self._leave()
+        if not (self.unfinished or self.is_driven):
+            self.leave()
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
+        if self.has_left:
+            return
         self.has_left = True
         if self.failure or self.job.driver:
             self._left_s = max(self._events.now_s, self.job.start_s)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from math import inf
+from functools import cache
+from math import inf, isclose
 
 import numpy as np
 
 from rackfabric.base import progress
+from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.engine.contention import Column
@@ -20,7 +21,7 @@ from rackfabric.engine.timeline import JobRun, Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.placement import Allocator
-from rackfabric.jobs.tasks import PlacedJob
+from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob
 from rackfabric.topology.cluster import Fault
 
 
@@ -83,9 +84,11 @@ class Simulation:
         self._present: dict[JobRunner, None] = {}  # those that have not left, in order
         self._unplaced = 0
         self._driven: dict[JobRunner, DrivenJob] = {}
+        self._detailed, self._resources_of = detailed, cache(_resources_of)
+        self._extrapolated: dict[JobRunner, Timeline] = {}  # long jobs alone, unless a fault touches them
         for number, fault in enumerate(faults):
             if fault.is_retried and fault.at_s:
-                self.events.at(fault.at_s, partial(self._retry, number))
+                self.events.at(fault.at_s, self._retry, number)
         for time_s in sorted({time_s for fault in faults for time_s in change_times_s(fault)}):
             self.events.at(time_s, self._change)
 
@@ -97,7 +100,7 @@ class Simulation:
             self._admit(job, job, jobs_done, jobs)
         else:
             self._runners[job], self._unplaced = None, self._unplaced + 1
-            self.events.at(job.start_s, partial(self._place, job))
+            self.events.at(job.start_s, self._place, job)
 
     def add_background(self, column: Column) -> None:
         """Let the work of a job from another simulation run here without end, as fast as it can alone."""
@@ -119,23 +122,75 @@ class Simulation:
         self._present[runner] = None
         self.allocator.take(job.gpus)
         runner.plan_ahead(jobs_done, jobs)
-        self.events.at(job.start_s, partial(self._start, runner))
+        self.events.at(job.start_s, self._start, submitted, runner)
         return runner
 
     def _place(self, job: PlacedJob, has_waited: bool = False) -> None:
         if not has_waited:  # Jobs that end at this same instant give their GPUs back first.
-            self.events.at(self.events.now_s, partial(self._place, job, True))
+            self.events.at(self.events.now_s, self._place, job, True)
         elif self._runners[job] is None and job.place_at_start is not None:
             self._unplaced -= 1
             free = self.allocator.free(self._hardware.actual.cluster)
             self._admit(job, job.place_at_start(free, [runner.job.gpus for runner in self._present]))
 
-    def _start(self, runner: JobRunner) -> None:
-        if not runner.has_left:
-            runner.start()
+    def _start(self, submitted: PlacedJob, runner: JobRunner) -> None:
+        if runner.has_left:
+            return
+        if runner.job.extrapolation:
+            self._start_long_job(submitted, runner)
+            return
+        runner.start()
         if runner.job.driver is not None and not runner.has_left:
             self._driven[runner] = DrivenJob(runner, self.events, self._hardware)
             runner.job.driver(self._driven[runner])
+
+    def _start_long_job(self, submitted: PlacedJob, runner: JobRunner) -> None:
+        """Extrapolate a job from a run alone. If something may disturb it before its end, run it whole.
+
+        An extrapolated job only holds its GPUs here.
+        """
+        job = runner.job
+        assert job.extrapolation
+        try:
+            alone = _extrapolated(self._hardware.actual, job, self._detailed)
+            end_s = alone.jobs[0].end_s
+            is_touched = self._is_touched_by_fault(job, end_s)
+            if not is_touched and not self._may_meet_others(job, end_s):
+                self._extrapolated[runner] = alone
+                self.events.at(end_s, runner.leave)
+                return
+        except NoAnswerError:  # A GPU is dead, or the fabric is cut. A repair may yet come.
+            if not self._faults:
+                raise
+            is_touched = True
+        whole = self._admit(submitted, job.extrapolation.whole())
+        runner.leave()
+        if not is_touched:
+            self._extrapolated[whole] = alone
+
+    def _is_touched_by_fault(self, job: PlacedJob, end_s: float) -> bool:
+        """Tell whether a GPU or link that a job uses, or would use once repaired, changes before `end_s`."""
+        planner, actual = self._planner, self._hardware.actual
+        for fault in self._hardware.faults:
+            if any(self.events.now_s < time_s < end_s for time_s in change_times_s(fault)):
+                bundles = planner.cluster.wiring.links.bundle[fault.parts.links]
+                broken = np.append(bundles, planner.router.resources.first_compute + fault.parts.gpus)
+                if any(np.isin(broken, self._resources_of(state, job)).any() for state in (planner, actual)):
+                    return True
+        return False
+
+    def _may_meet_others(self, job: PlacedJob, end_s: float) -> bool:
+        """Tell whether a job that starts before `end_s` may use one of this job's GPUs or links."""
+        if any(runner is None and other.start_s < end_s for other, runner in self._runners.items()):
+            return True
+        actual = self._hardware.actual
+        for other in (runner.job for runner in self._present):
+            if other is not job and other.start_s < end_s:
+                if other.driver or other.on_end:  # What it will do is not known yet.
+                    return True
+                if np.isin(self._resources_of(actual, other), self._resources_of(actual, job)).any():
+                    return True
+        return False
 
     def _leave(self, runner: JobRunner) -> None:
         if runner.failure and not self._keeps_going:
@@ -156,7 +211,7 @@ class Simulation:
             self._faults[number], started
         )
         if fault.is_retried:
-            self.events.at(fault.at_s + fault.reroute_delay_s, partial(self._give_up, fault))
+            self.events.at(fault.at_s + fault.reroute_delay_s, self._give_up, fault)
         for time_s in change_times_s(fault):
             self.events.at(time_s, self._change)
 
@@ -200,14 +255,47 @@ class Simulation:
 
     def timeline(self) -> Timeline:
         """Return what the jobs have done, in the order of their submission."""
-        runs = [runner.job_run() for runner in self._runners.values() if runner is not None]
-        for number, run in enumerate(runs):
-            if run.job.extrapolation:
-                shorter = run_jobs(self._planner, [run.job.extrapolation.shorter], self._faults).jobs[0]
-                runs[number] = replace(run, shorter=shorter)
-        return Timeline(
-            _with_others_memory(runs, self._planner.cluster.gpus), self._hardware.sent, self._faults
-        )
+        runners = [runner for runner in self._runners.values() if runner is not None]
+        users = np.zeros(self._planner.cluster.gpus, np.int64)
+        for runner in runners:
+            users[runner.job.gpus] += 1
+        runs, sent = [], self._hardware.sent
+        for runner in runners:
+            run, job = runner.job_run(), runner.job
+            has_met = job in self._hardware.sharing.have_met or (users[job.gpus] > 1).any()
+            if not (has_met or self._faults or job.driver):
+                run = replace(run, alone_s=run.time_s)
+            if runner in self._extrapolated and runner.has_left and not run.failure:
+                if runner.has_started and run.alone_s is None:
+                    run = replace(
+                        run, alone_s=run_jobs(self._planner, [run.job], self._faults).jobs[0].time_s
+                    )
+                # Jobs that did not slow it must not change its time, so it is still extrapolated.
+                if not runner.has_started or isclose(run.alone_s or 0.0, run.time_s):
+                    alone = self._extrapolated[runner]
+                    run = replace(alone.jobs[0], alone_s=alone.jobs[0].time_s)
+                    sent = [record for record in sent if record.column.job is not job] + alone.sent
+            runs.append(run)
+        return Timeline(_with_others_memory(runs, len(users)), sent, self._faults)
+
+
+def _extrapolated(planner: Planner, job: PlacedJob, detailed: bool) -> Timeline:
+    """Run a long job alone in both of its short forms. The timeline is that of the longer."""
+    assert job.extrapolation
+    with progress.stage(0.6):
+        longer = run_jobs(planner, [replace(job, extrapolation=None)], detailed=detailed)
+    with progress.stage(1):
+        [shorter] = run_jobs(planner, [job.extrapolation.shorter]).jobs
+    return replace(longer, jobs=[replace(longer.jobs[0], job=job, shorter=shorter)])
+
+
+def _resources_of(planner: Planner, job: PlacedJob) -> Ints:
+    """Return the resources that a job's tasks use, with the compute units of all its GPUs."""
+    used, relays = [planner.router.resources.first_compute + job.gpus], planner.relays_of(job.gpus)
+    for work in {task.work for task in job.tasks}:
+        if isinstance(work, Collective | Exchange):
+            used += (load.rows for load in planner.plan(work, job.gpus, relays).loads)
+    return np.unique(np.concatenate(used))
 
 
 def _with_others_memory(runs: list[JobRun], cluster_gpus: int) -> list[JobRun]:

@@ -59,12 +59,12 @@ class TaskRun:
 
     @property
     def approximations(self) -> list[Approximation]:
-        if self.plan is None:
-            return []
-        used = [phase.approximation for phase in self.phases if phase.approximation]
-        if self.ran_as_planned:  # A weight matters only on a link that filled.
-            used = [name for name in used if name != "weighted-flow"]
-        return in_order([*self.plan.approximations, *used]) if used else self.plan.approximations
+        used = self.plan.approximations if self.plan else []
+        for phase in self.phases:
+            # A weight matters only on a link that filled.
+            if (name := phase.approximation) and not (name == "weighted-flow" and self.ran_as_planned):
+                used = in_order([*used, name])
+        return used
 
     @property
     def ran_as_planned(self) -> bool:
@@ -82,10 +82,11 @@ class JobRun:
     left_s: float | None = None  # when it was stopped, or its `driver` finished
     result: Any = None  # what its `driver` finished with
     others_memory_bytes: float = 0.0  # the most HBM that other jobs held on one of its GPUs while it ran
+    alone_s: float | None = None  # its time with no other job, if that is known without another run
 
-    @property
+    @cached_property
     def approximations(self) -> list[Approximation]:
-        used = {name for run in self.tasks for name in run.approximations}
+        used = {name for run in self.tasks if run.plan for name in run.approximations}
         if self.shorter:
             used.add("extrapolated")
         return in_order(used)

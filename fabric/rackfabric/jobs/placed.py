@@ -1,6 +1,6 @@
 """Put jobs on a cluster: give each its GPUs, and write out its tasks for the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -29,17 +29,24 @@ def place_jobs(
     def placed_on(number: int, gpus: Ints, others: Sequence[Ints], totals: Totals) -> PlacedJob:
         job = jobs[number]
         name = f"job{number}" if job.settings.name is None else job.settings.name
-        with located(f"job[{number}]"):
-            one_round = _one_round(
-                job, JobSite(cluster, gpus, others, faults, sharing), sharing, totals, jobs
+
+        def all_rounds(one_round: Callable[[], PlacedJob], totals: Totals) -> PlacedJob:
+            with located(f"job[{number}]"):
+                placed = _all_rounds(one_round(), name, job, totals)
+            if placed.extrapolation is None:
+                return placed
+            shorter, times, whole = placed.extrapolation
+            shorter = _all_rounds(shorter, name, job, Totals())
+            return replace(
+                placed, extrapolation=Extrapolation(shorter, times, lambda: all_rounds(whole, Totals()))
             )
-            late_s = delays_by_rank(job.settings.late, len(one_round.gpus), totals)
-            return _all_rounds(one_round, name, job, late_s, totals)
+
+        site = JobSite(cluster, gpus, others, faults, sharing)
+        return all_rounds(lambda: _one_round(job, site, totals, jobs), totals)
 
     def placed_at_start(number: int, free: Bools, others: Sequence[Ints]) -> PlacedJob:
         with located(f"at {format_time(jobs[number].settings.start)}"):
             gpus = gpus_among(cluster, jobs[number], number, free)
-        # Jobs that get their GPUs later may yet disturb it.
         return placed_on(number, gpus, [*others, gpus[:0]], Totals())
 
     held = [np.zeros(0, np.int64) if gpus is None else gpus for gpus in chosen]
@@ -58,32 +65,29 @@ def place_jobs(
     return list(placed.values())
 
 
-def _one_round(job: Job, site: JobSite, sharing: str, totals: Totals, all_jobs: Sequence[Job]) -> PlacedJob:
+def _one_round(job: Job, site: JobSite, totals: Totals, all_jobs: Sequence[Job]) -> PlacedJob:
     if job.workload is None:
         if not job.steps:
             raise InputError("the job has nothing to do. Add a step, or give it a workload.")
-        steps = StepTasks(job, len(site.gpus), site.cluster.seed, sharing == "fair", totals, all_jobs)
+        steps = StepTasks(job, len(site.gpus), site.cluster.seed, site.sharing == "fair", totals, all_jobs)
         return PlacedJob("", site.gpus, steps.tasks, on_end=steps.on_end)
     if job.steps:
         raise InputError("a job has either steps or a workload. Put the steps in a job of their own.")
     if job.settings.groups:
         raise InputError("`groups` are for steps; a model's layout makes its own. Remove them.")
     with located(job.workload.kind):
-        placed = job.workload.placed_on(site)
-    waits = sum(len(task.after) for task in placed.tasks)
-    totals.add(steps=len(placed.tasks) * job.settings.repeat, dependencies=waits * job.settings.repeat)
-    return placed
+        return job.workload.placed_on(site)
 
 
-def _all_rounds(
-    placed: PlacedJob, name: str, job: Job, late_s: dict[int, float], totals: Totals
-) -> PlacedJob:
-    if (extrapolation := placed.extrapolation) is not None:
-        shorter = _all_rounds(extrapolation.shorter, name, job, late_s, Totals())
-        placed = replace(placed, extrapolation=Extrapolation(shorter, extrapolation.times))
-    tasks = placed.tasks if job.settings.repeat == 1 else _repeated(placed.tasks, job.settings.repeat, totals)
+def _all_rounds(placed: PlacedJob, name: str, job: Job, totals: Totals) -> PlacedJob:
+    settings = job.settings
+    if job.workload is not None:  # Steps were counted as they were written.
+        waits = sum([len(task.after) for task in placed.tasks])
+        totals.add(steps=len(placed.tasks) * settings.repeat, dependencies=waits * settings.repeat)
+    late_s = delays_by_rank(settings.late, len(placed.gpus), totals)
+    tasks = placed.tasks if settings.repeat == 1 else _repeated(placed.tasks, settings.repeat, totals)
     return replace(
-        placed, name=name, tasks=tasks, start_s=job.settings.start, late_s=late_s, weight=job.settings.weight
+        placed, name=name, tasks=tasks, start_s=settings.start, late_s=late_s, weight=settings.weight
     )
 
 

@@ -19,7 +19,7 @@ class Delay:
     time_s: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # Never changed. Frozen, it would take three times as long to make.
 class KernelTime:
     """How long some kernels take, one after another, on a healthy GPU that does nothing else."""
 
@@ -119,7 +119,7 @@ Transfer = Collective | Exchange
 Work = Delay | Kernels | Transfer
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Task:
     """Work that starts when the tasks numbered in `after` have ended. `late_s` holds some ranks back."""
 
@@ -130,10 +130,14 @@ class Task:
 
 
 class Extrapolation(NamedTuple):
-    """A job too long to run whole takes its own time, plus `times` what it takes more than `shorter`."""
+    """A long job whose tasks are cut short takes their time, plus `times` what they take more than `shorter`.
+
+    That holds only while nothing disturbs the job. Otherwise the engine runs the job that `whole` returns.
+    """
 
     shorter: "PlacedJob"
     times: float
+    whole: "Callable[[], PlacedJob]"
 
 
 @dataclass(frozen=True, eq=False)

@@ -137,9 +137,10 @@ def simulate_jobs(
     with progress.stage(1):
         for done, together in enumerate(timeline.jobs):
             progress.report("each job alone", done, len(jobs))
-            has_neighbours = len(jobs) > 1 and bool(together.tasks or together.job.driver)
-            alone = run_jobs(planner, [together.job], faults).jobs[0] if has_neighbours else together
-            result, bottleneck = _job_result(planner, shared, together, alone.time_s)
+            alone_s = together.alone_s or together.time_s
+            if len(jobs) > 1 and together.alone_s is None and (together.tasks or together.job.driver):
+                alone_s = run_jobs(planner, [together.job], faults).jobs[0].time_s
+            result, bottleneck = _job_result(planner, shared, together, alone_s)
             simulated.results.append(result)
             simulated.bottlenecks.append(bottleneck)
     return simulated

@@ -45,7 +45,7 @@ def in_sequence(*parts: ConcurrentOps) -> Pass:
     return tuple(part for part in parts if part)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class ModelTask(Task):
     """A task with its operation's `kind`, its `lane`, and whether it is `overlapped` with kernels."""
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -32,7 +33,17 @@ class Breakdown:
         return self.compute_s + self.interference_s + sum(self.exposed_s.values()) + self.bubble_s
 
 
-def weighted_sum(breakdowns: Sequence[Breakdown], weights: Sequence[float]) -> Breakdown:
+def step_breakdown(run: JobRun, repeats: int = 1) -> Breakdown:
+    """Return the mean over a job's repeats of a step, extended to all micro-batches if it was cut short."""
+    each = [_break_down(one) for one in run.rounds(len(run.tasks) // repeats)]
+    mean = _weighted_sum(each, [1 / len(each)] * len(each))
+    if not (run.shorter and run.job.extrapolation):
+        return mean
+    times = run.job.extrapolation.times
+    return _weighted_sum([mean, step_breakdown(run.shorter, repeats)], [1 + times, -times])
+
+
+def _weighted_sum(breakdowns: Sequence[Breakdown], weights: Sequence[float]) -> Breakdown:
     """A negative weight extrapolates. A part that would fall below zero is 0, and the total is kept."""
     rows = [
         [one.compute_s, one.interference_s, one.bubble_s, *(one.exposed_s[kind] for kind in PARALLELISMS)]
@@ -46,8 +57,9 @@ def weighted_sum(breakdowns: Sequence[Breakdown], weights: Sequence[float]) -> B
     return Breakdown(compute_s, interference_s, dict(zip(PARALLELISMS, exposed_s, strict=True)), bubble_s)
 
 
-def break_down(tasks: Sequence[ModelTask], run: JobRun) -> Breakdown:
-    """Return the parts of one run of a step's `tasks`."""
+def _break_down(run: JobRun) -> Breakdown:
+    """Return the parts of one repeat of a step."""
+    tasks = cast(list[ModelTask], [task_run.task for task_run in run.tasks])
     runs, busy = run.tasks, _busy_over_time(tasks, run)
     stages = len({stage for stage, _ in busy})
     in_kernels_s = sum(task.time_s for task in runs if task.kernels) / stages

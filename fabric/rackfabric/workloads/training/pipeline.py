@@ -108,8 +108,8 @@ def write_step(writer: TaskWriter, pipeline: Pipeline) -> None:
     if (tasks := count_tasks(pipeline)) > limits.MAX_TASKS:
         raise InputError(
             f"a step of {pipeline.micro_batches:,} micro-batches has {tasks:,} passes and transfers, over "
-            f"the limit of {limits.MAX_TASKS:,}. A step is extrapolated only if it has the cluster to "
-            "itself and no timed fault. Run it so, or use a smaller global batch, pp or interleave."
+            f"the limit of {limits.MAX_TASKS:,}. A step is extrapolated only if no other job or timed "
+            "fault touches its GPUs or links. Run it so, or use a smaller global batch, pp or interleave."
         )
     interleave = len(pipeline.chunks) // pipeline.stages
     stages = []

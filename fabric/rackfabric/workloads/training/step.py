@@ -17,12 +17,12 @@ from rackfabric.jobs.tasks import Extrapolation, PlacedJob
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.gpu import Gpu
 from rackfabric.workloads.llm.fitted import band_factors
-from rackfabric.workloads.llm.passes import ModelTask, TaskWriter
+from rackfabric.workloads.llm.passes import TaskWriter
 from rackfabric.workloads.llm.roofline import Roofline
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import TrainOptions
 from rackfabric.workloads.results import ModelResult, does_not_fit
-from rackfabric.workloads.training.breakdown import Breakdown, break_down, weighted_sum
+from rackfabric.workloads.training.breakdown import step_breakdown
 from rackfabric.workloads.training.layout import TrainLayout, TrainSettings, megatron_objection
 from rackfabric.workloads.training.memory import Memory, peak_memory, whole_model
 from rackfabric.workloads.training.pipeline import Pipeline, count_tasks, write_step
@@ -125,35 +125,20 @@ class TrainingStep:
         is_long = (
             rounds > _FEWER_ROUNDS + _MORE_ROUNDS and count_tasks(self.pipeline) > THRESHOLDS.training_tasks
         )
-        if is_long and layout.extrapolate and site.is_undisturbed:
-            shorter_tasks, tasks = (self._tasks(n * layout.pp) for n in (_FEWER_ROUNDS, _MORE_ROUNDS))
-            extrapolation = Extrapolation(PlacedJob("", self.gpus, [*shorter_tasks]), rounds - _MORE_ROUNDS)
-        else:
-            shorter_tasks, tasks, extrapolation = [], self._tasks(layout.micro_batches), None
-        return PlacedJob(
-            "",
-            self.gpus,
-            [*tasks],
-            summarize=partial(self._summary, site, tasks, shorter_tasks),
-            extrapolation=extrapolation,
-            memory_bytes=self.memory.total,
-        )
+        whole = partial(self._job, site, layout.micro_batches)
+        if not (is_long and layout.extrapolate):
+            return whole()
+        shorter, longer = (self._job(site, n * layout.pp) for n in (_FEWER_ROUNDS, _MORE_ROUNDS))
+        return replace(longer, extrapolation=Extrapolation(shorter, rounds - _MORE_ROUNDS, whole))
 
-    def _tasks(self, micro_batches: int) -> list[ModelTask]:
+    def _job(self, site: JobSite, micro_batches: int) -> PlacedJob:
         writer = TaskWriter([self.layout.ranks_of(stage) for stage in range(self.layout.pp)])
         write_step(writer, replace(self.pipeline, micro_batches=micro_batches))
-        return writer.tasks
+        summarize = partial(self._result, site, len(writer.tasks))
+        return PlacedJob("", self.gpus, [*writer.tasks], summarize=summarize, memory_bytes=self.memory.total)
 
-    def _summary(
-        self, site: JobSite, tasks: list[ModelTask], shorter_tasks: list[ModelTask], run: JobRun
-    ) -> TrainResult:
-        parts = _mean_breakdown(tasks, run)
-        if run.shorter and run.job.extrapolation:
-            times = run.job.extrapolation.times
-            parts = weighted_sum([parts, _mean_breakdown(shorter_tasks, run.shorter)], [1 + times, -times])
-        return self._result(site, run, parts)
-
-    def _result(self, site: JobSite, run: JobRun, parts: Breakdown) -> TrainResult:
+    def _result(self, site: JobSite, step_tasks: int, run: JobRun) -> TrainResult:
+        parts = step_breakdown(run, repeats=len(run.tasks) // step_tasks)
         shape, layout, roofline, step_s = self.shape, self.layout, self.roofline, parts.step_s
         memory = self.memory
         fits = memory.total + run.others_memory_bytes <= roofline.hbm_bytes
@@ -236,9 +221,3 @@ class TrainingStep:
                 f"{self.shape.positions:,} learned positions."
             )
         return warnings
-
-
-def _mean_breakdown(tasks: list[ModelTask], run: JobRun) -> Breakdown:
-    """Return the mean over a job's repeats of a step."""
-    each = [break_down(tasks, one) for one in run.rounds(len(tasks))]
-    return weighted_sum(each, [1 / len(each)] * len(each))
