@@ -130,17 +130,14 @@ class _GraphmlDocument:
         except InputError as error:
             raise InputError(f"{at_line(self._path, self._line)}: {error}") from None
 
-    def _update_line(self) -> None:
-        self._line = self._parser.CurrentLineNumber + self._skipped_lines
-
     def _refuse_doctype(self, *_: object) -> None:
-        self._update_line()
+        self._line = self._parser.CurrentLineNumber + self._skipped_lines
         raise InputError(
             "a DOCTYPE is refused, because it can define entities. GraphML needs none: remove it."
         )
 
     def _start(self, name: str, given: dict[str, str]) -> None:
-        self._update_line()
+        self._line = self._parser.CurrentLineNumber + self._skipped_lines
         if len(self._open) > limits.MAX_NESTING:
             raise too_deep()
         parent = self._open[-1]

@@ -9,7 +9,8 @@ COLUMNS = {"part_name": ("part", "item"), "time_us": (), "bytes": ("size",)}
 
 def read(path):
     table = read_table(path, COLUMNS, optional=["bytes"])
-    return table.text("part_name"), table.numbers("time_us").tolist(), table.sizes("bytes", empty=0).tolist()
+    sizes = table.sizes("bytes") if "bytes" in table else table.numbers("bytes", empty=0)
+    return table.text("part_name"), table.numbers("time_us").tolist(), sizes.tolist()
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,8 @@ from rackfabric.base.units import parse_number, quoted, quoted_list
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 
 _SIGNATURE = re.compile(r"(?im)^[ \t]*podsize\b")
-_USED_KEYS = {
-    "downlink_speed_gbps",
-    "radix_down",
-    "radix_up",
-    "downlink_latency_ns",
-    "switch_latency_ns",
-    "bundle",
-}
+_LATENCY_KEYS = ("downlink_latency_ns", "switch_latency_ns")
+_KNOWN_KEYS = {"downlink_speed_gbps", "radix_down", "radix_up", "bundle", "oversubscribed", *_LATENCY_KEYS}
 
 
 class Tier(NamedTuple):
@@ -54,9 +48,10 @@ def parse_topo(text: str, path: str | Path) -> Site | None:
                 f"Tiers is {count}, and {len(blocks) - 1} are described. htsim has two or three."
             )
         tiers = [_tier(block, is_top=block is blocks[-1]) for block in blocks[1:]]
-        unused = sorted({key for block in blocks[1:] for key in block} - _USED_KEYS - {"oversubscribed"})
+        unused = sorted({key for block in blocks[1:] for key in block} - _KNOWN_KEYS)
         notes = (f"These keys are not used: {quoted_list(unused)}.",) if unused else ()
-        switches, adapters, trunks = _cables(hosts, hosts_per_pod, tiers)
+        adapters, trunks = map(tuple, _cables(hosts, hosts_per_pod, tiers))
+        switches = tuple(dict.fromkeys(cable.switch for cable in adapters + trunks))
         return Site(str(path), switches, adapters, trunks, servers={"rack.gpus": 1}, notes=notes)
 
 
@@ -67,7 +62,7 @@ def _whole_number(block: dict[str, float], key: str) -> int:
 
 
 def _tier(block: dict[str, float], is_top: bool) -> Tier:
-    latency_ns = block.get("downlink_latency_ns", 0) + block.get("switch_latency_ns", 0)
+    latency_ns = sum(block.get(key, 0) for key in _LATENCY_KEYS)
     if latency_ns < 0:
         raise InputError("a latency is negative.")
     return Tier(
@@ -79,10 +74,8 @@ def _tier(block: dict[str, float], is_top: bool) -> Tier:
     )
 
 
-def _cables(
-    hosts: int, hosts_per_pod: int, tiers: Sequence[Tier]
-) -> tuple[tuple[str, ...], tuple[Cable, ...], tuple[Cable, ...]]:
-    """Return the switches, the cables from hosts, and the cables between switches."""
+def _cables(hosts: int, hosts_per_pod: int, tiers: Sequence[Tier]) -> tuple[list[Cable], list[Cable]]:
+    """Return the cables from hosts, and the cables between switches."""
     leaf, spine, core = tiers[0], tiers[1], tiers[2] if len(tiers) == 3 else None
     leaves, pods, spines = hosts_per_pod // leaf.down, hosts // hosts_per_pod, leaf.up // spine.bundle
     cores = spine.up // core.bundle if core else 0
@@ -92,10 +85,8 @@ def _cables(
         raise InputError(
             "the nodes, radices and bundles do not make a whole fat tree. Check that they multiply out."
         )
-    check_size(
-        pods * (leaves + spines) + spines * cores,
-        hosts * leaf.bundle + pods * (leaves * leaf.up + spines * spine.up),
-    )
+    switches = pods * (leaves + spines) + spines * cores
+    check_size(switches, hosts * leaf.bundle + pods * (leaves * leaf.up + spines * spine.up))
 
     def cable(start: str, switch: str, tier: Tier) -> Cable:
         return Cable(start, switch, tier.rate_bytes_per_s, tier.latency_s)
@@ -112,7 +103,7 @@ def _cables(
             for n in range(pods * spines)
             for k in range(spine.up)
         ]
-    return tuple(dict.fromkeys(link.switch for link in adapters + trunks)), tuple(adapters), tuple(trunks)
+    return adapters, trunks
 
 
 def no_htsim_form(why: str) -> NoAnswerError:

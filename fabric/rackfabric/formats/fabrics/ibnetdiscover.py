@@ -28,6 +28,8 @@ _PORTS_LINE = re.compile(
 )
 # An adapter's factory description, which names no host.
 _NO_HOST = re.compile(r"(mt[0-9]{4,5}|mellanox|nvidia|connectx.*|unknown)?", re.I)
+# A managed switch calls itself "MF0;NAME:MODEL/U1". Unmanaged ones all have their model's name.
+_MANAGED = re.compile(r"^\w+;(.*):[^:]*$")
 _Port = tuple[str, int]  # A node's GUID, and the port's number.
 
 
@@ -80,24 +82,20 @@ def _lanes_and_rate(lanes: str, speed: str) -> tuple[int, float]:
 def _site(
     origin: str, nodes: dict[str, tuple[bool, str]], cables: dict[tuple[_Port, ...], tuple[int, float]]
 ) -> Site:
-    # A managed switch calls itself "MF0;NAME:MODEL/U1". Unmanaged ones all have their model's name.
-    short = {
-        node: re.sub(r"^\w+;(.*):[^:]*$", r"\1", text)
-        for node, (is_switch, text) in nodes.items()
-        if is_switch
-    }
+    short = {node: _MANAGED.sub(r"\1", text) for node, (is_switch, text) in nodes.items() if is_switch}
     uses = Counter(short.values())
     names = {
         node: name.replace("/", "-") if name and uses[name] == 1 else node for node, name in short.items()
     }
-    adapters, trunks, unnamed, notes = [], [], [], []
+    adapters, trunks, unnamed = [], [], []
+    notes: tuple[str, ...] = ()
     described = Counter(description for _, description in nodes.values())
     for ends, (lanes, rate) in cables.items():
         (start, port), (switch, _) = sorted(ends, key=lambda end: end[0] in names)
         description = nodes[start][1]
         host, _, adapter = description.strip().partition(" ")
         if switch not in names or start == switch:
-            notes.append("A cable that joins two adapters, or a switch to itself, is left out.")
+            notes = ("A cable that joins two adapters, or a switch to itself, is left out.",)
         elif start in names:
             trunks.append(Cable(names[start], names[switch], rate, lanes=lanes))
         elif "aggregation node" in description.lower():
@@ -107,11 +105,5 @@ def _site(
         else:
             label = (adapter.strip() or start) + (f":{port}" if port > 1 else "")
             adapters.append(Cable(host, names[switch], rate, adapter=label, lanes=lanes))
-    return Site(
-        origin,
-        switches=tuple(names.values()),
-        adapters=tuple(adapters),
-        trunks=tuple(trunks),
-        unnamed=tuple(unnamed),
-        notes=tuple(dict.fromkeys(notes)),
-    )
+    switches = tuple(names.values())
+    return Site(origin, switches, tuple(adapters), tuple(trunks), unnamed=tuple(unnamed), notes=notes)

@@ -17,11 +17,9 @@ _WORDS_PER_LINK = 5
 
 def parse_simai(text: str, path: str | Path) -> Site | None:
     """Return the network, or None if the text is in another format."""
-    if not _HEADER.match(_COMMENT.sub("", text[:4096])):
-        return None
     text = _COMMENT.sub("", text)
-    header = _HEADER.match(text)
-    assert header
+    if not (header := _HEADER.match(text)):
+        return None
     counts, words = [int(word) for word in header[1].split()[:5]], text[header.end() :].split()
     if len(counts) == 3:  # HPCC has one GPU to a host, and so no scale-up switches.
         counts[1:1] = [1, 0]
@@ -35,45 +33,49 @@ def parse_simai(text: str, path: str | Path) -> Site | None:
             )
         scale_up, scale_out = set(words[:scale_up_count]), dict.fromkeys(words[scale_up_count:switches])
         nic_links, trunks, scale_up_links, has_error_rates = [], [], [], False
+        scale_up_rate = ""
         for link in range(links):
             first = switches + _WORDS_PER_LINK * link
-            *ends, rate_text, latency_text, error_rate = words[first : first + _WORDS_PER_LINK]
+            *ends, rate, latency, error_rate = words[first : first + _WORDS_PER_LINK]
             start, end = sorted(ends, key=lambda node: node in scale_out or node in scale_up)  # A GPU first.
             with located(f"link {link + 1:,}"):
                 are_nodes = all(re.fullmatch("[0-9]{1,9}", node) and int(node) < nodes for node in ends)
                 if not are_nodes or start == end:
                     raise InputError(f"{quoted(start)} and {quoted(end)} are not two of the {nodes:,} nodes.")
-                rate, latency_s = parse_rate(rate_text), parse_time(latency_text)
+                cable = Cable(start, end, parse_rate(rate), parse_time(latency))
                 has_error_rates |= parse_number(error_rate) > 0
                 if end in scale_up and start not in scale_out and start not in scale_up:
-                    scale_up_links.append((start, end, rate, latency_s))
+                    scale_up_links.append(cable)
+                    scale_up_rate = rate
                 elif end not in scale_out or start in scale_up:
                     raise InputError("it joins no host to a switch, and no two switches between servers.")
                 elif start in scale_out:
-                    trunks.append(Cable(start, end, rate, latency_s))
+                    trunks.append(cable)
                 else:
-                    nic_links.append((int(start), end, rate, latency_s))
+                    nic_links.append(cable)
         notes = ["The links' error rates are not used."] if has_error_rates else []
         if extra := len(words) - switches - _WORDS_PER_LINK * links:
             notes.append(f"{extra:,} words follow the last link that the file counts, and are not used.")
-        rank_of = {gpu: rank for rank, gpu in enumerate(sorted({gpu for gpu, *_ in nic_links}))}
+        rank_of = {gpu: rank for rank, gpu in enumerate(sorted({int(cable.start) for cable in nic_links}))}
         adapters = []
-        for number, (gpu, switch, rate, latency_s) in enumerate(nic_links if gpus_per_server else ()):
+        for number, cable in enumerate(nic_links if gpus_per_server else ()):
+            gpu = int(cable.start)
             host = f"server{rank_of[gpu] // gpus_per_server}" if gpus_per_server > 1 else str(gpu)
-            adapters.append(Cable(host, switch, rate, latency_s, adapter=f"{gpu}.{number}"))
-        servers = _server_settings(gpus_per_server, len(rank_of), scale_up_links)
+            adapters.append(cable._replace(start=host, adapter=f"{gpu}.{number}"))
+        servers = _server_settings(gpus_per_server, len(rank_of), scale_up_links, scale_up_rate)
         return Site(
             str(path), tuple(scale_out), tuple(adapters), tuple(trunks), servers=servers, notes=tuple(notes)
         )
 
 
-def _server_settings(gpus: int, all_gpus: int, links: list[tuple[str, str, float, float]]) -> dict[str, Any]:
-    """Return the settings of a server of `gpus`. Each scale-up link is (GPU, switch, rate, latency)."""
+def _server_settings(gpus: int, all_gpus: int, links: list[Cable], written_rate: str) -> dict[str, Any]:
+    """Return the settings of a server of `gpus` with these scale-up links, as a topology file writes them."""
     if gpus <= 1:
         return {"rack.gpus": 1}
-    links_of_gpu = Counter(gpu for gpu, *_ in links)
-    gpus_of_switch = Counter(switch for _, switch in {link[:2] for link in links})
-    are_alike = len({link[2:] for link in links}) == len(set(links_of_gpu.values())) == 1
+    links_of_gpu = Counter(link.start for link in links)
+    gpus_of_switch = Counter(switch for _, switch in {(link.start, link.switch) for link in links})
+    figures = {(link.rate_bytes_per_s, link.latency_s) for link in links}
+    are_alike = len(figures) == len(set(links_of_gpu.values())) == 1
     if not are_alike or len(links_of_gpu) != all_gpus or set(gpus_of_switch.values()) != {gpus}:
         raise InputError(f"each server must have {gpus} GPUs, all with the same links to its own switches.")
     switches = len(gpus_of_switch) * gpus // all_gpus
@@ -81,6 +83,6 @@ def _server_settings(gpus: int, all_gpus: int, links: list[tuple[str, str, float
         "rack.gpus": gpus,
         "scale_up.switches": switches,
         "scale_up.links_per_switch": len(links) // all_gpus // switches,
-        "scale_up.link_rate": f"{links[0][2]!r} B/s",
-        "scale_up.latency": f"{2 * links[0][3]!r} s",
+        "scale_up.link_rate": written_rate,
+        "scale_up.latency": f"{2 * links[0].latency_s!r} s",  # From GPU to GPU, over two links.
     }

@@ -62,15 +62,12 @@ def parse_slurm_yaml(text: str, path: str | Path) -> Site | None:
         defaults = (entry for entry in topologies if str(entry.get("cluster_default")).lower() == "true")
         chosen = next(defaults, topologies[0])
         name = quoted(chosen.get("topology", ""))
-        notes = (
-            [f"Of the file's {len(topologies)} topologies, {name} is used."] if len(topologies) > 1 else []
-        )
+        count = len(topologies)
+        notes = [f"Of the file's {count} topologies, {name} is used."] if count > 1 else []
         for kind, list_key, name_key in (("tree", "switches", "switch"), ("block", "blocks", "block")):
             if isinstance(chosen.get(kind), Mapping):
-                entries = [
-                    _yaml_entry(table, name_key) for table in _tables(chosen[kind].get(list_key), list_key)
-                ]
-                return _site(path, entries, kind == "block", notes)
+                tables = _tables(chosen[kind].get(list_key), list_key)
+                return _site(path, [_yaml_entry(table, name_key) for table in tables], kind == "block", notes)
         raise InputError(f"the topology {name} is no tree and no block, so it does not tell the wiring.")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,8 @@ from rackfabric.base import limits
 from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import InputError, at_line, choose
 from rackfabric.base.files.text import read_text
-from rackfabric.formats.logs import environment, identify, launcher, printed, records
-from rackfabric.formats.logs.run import COLLECTIVES, LoggedRun, LogRow
+from rackfabric.formats.logs import environment, identify, printed, records
+from rackfabric.formats.logs.run import COLLECTIVES, LoggedRun, LogRow, without_colours
 
 # Each takes the text and its path, and returns None for text in another format. Text that none of them
 # recognises is read as a printed table, which may lie anywhere in a job's output.
@@ -49,8 +50,7 @@ class Sweep:
     forced: tuple[tuple[str, str], ...] = ()
 
 
-@dataclass(frozen=True)
-class _LogFlags:
+class _LogFlags(NamedTuple):
     collective: str | None
     ranks: int | None
     nodes: int | None
@@ -69,19 +69,20 @@ def read_log(
             raise InputError(f"{flag} must be {least} or more, not {value}.")
     flags = _LogFlags(collective and choose("collective", collective, COLLECTIVES), ranks, nodes)
     sweeps: list[Sweep] = []
-    refused: list[InputError] = []
+    refused: list[str] = []
     for run in _read_runs(path):
         for rows in _split(run.rows, path) or [[]]:
+            where = at_line(path, rows[0].line if rows else run.line)
             try:
                 _check_success(run, rows)
                 if rows:
-                    sweeps.append(_sweep(run, rows, path, flags))
+                    sweeps.append(_sweep(run, rows, where, flags))
             except identify.MissingFlagError as error:
-                raise InputError(f"{at_line(path, rows[0].line)}: {error}") from None
+                raise InputError(f"{where}: {error}") from None
             except InputError as error:
-                refused.append(InputError(f"{at_line(path, rows[0].line if rows else run.line)}: {error}"))
+                refused.append(f"{where}: {error}")
     if refused and not sweeps:
-        raise refused[0]
+        raise InputError(refused[0])
     if not sweeps:
         raise InputError(
             f"{path}: there are no rows of results. Give the output of an nccl-tests or rccl-tests program, "
@@ -92,7 +93,7 @@ def read_log(
 
 
 def _read_runs(path: str | Path) -> list[LoggedRun]:
-    text = launcher.without_colours(read_text(path, drop_nuls=True))
+    text = without_colours(read_text(path, drop_nuls=True))
     for parse in _READERS:
         if (runs := parse(text, path)) is not None:
             return runs
@@ -119,7 +120,7 @@ def _split(rows: list[LogRow], path: str | Path) -> list[list[LogRow]]:
     return parts
 
 
-def _sweep(run: LoggedRun, rows: list[LogRow], path: str | Path, flags: _LogFlags) -> Sweep:
+def _sweep(run: LoggedRun, rows: list[LogRow], where: str, flags: _LogFlags) -> Sweep:
     notes = list(run.notes)
     if run.stopped_at_line:
         notes.append(f"The run failed at line {run.stopped_at_line}; the rows before that are used.")
@@ -136,17 +137,14 @@ def _sweep(run: LoggedRun, rows: list[LogRow], path: str | Path, flags: _LogFlag
         notes.append(f"The run had {' '.join(map('='.join, forced))}, and so has the prediction.")
     if run.aggregated > 1:
         notes.append(f"The run made {run.aggregated} calls as one, and so does the prediction.")
-    size_bytes = np.array([row.size_bytes for row in valid], dtype=np.float64)
-    time_s = np.array([row.time_s for row in valid])
-    size_bytes.flags.writeable = time_s.flags.writeable = False
     return Sweep(
         collective=collective,
         ranks=ranks,
         nodes=nodes,
         gpu_name=identify.gpu_name(run),
-        size_bytes=size_bytes,
-        time_s=time_s,
-        source=at_line(path, rows[0].line),
+        size_bytes=np.array([row.size_bytes for row in valid], dtype=np.float64),
+        time_s=np.array([row.time_s for row in valid]),
+        source=where,
         notes=tuple(notes),
         groups=groups,
         aggregated=run.aggregated,

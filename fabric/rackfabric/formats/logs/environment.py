@@ -4,8 +4,7 @@ import re
 from collections import deque
 from collections.abc import Iterable
 
-from rackfabric.formats.logs.launcher import without_colours
-from rackfabric.formats.logs.run import LoggedRun
+from rackfabric.formats.logs.run import LoggedRun, without_colours
 
 _NAME = r"(?<!\w)(NCCL_(?:ALGO|PROTO|NVLS_ENABLE|COLLNET_ENABLE|PXN_DISABLE))\b"
 # A value is a list such as "^LL,LL128" or "ring;allreduce:tree". It ends before the next NAME= or command.

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import chain
@@ -15,6 +15,11 @@ from rackfabric.formats.logs.run import COLLECTIVES, LoggedGpu, LoggedRun, LogRo
 _ANY_RANKS = range(1, 10**7)
 # These count one rank's piece in the `count` column, and the whole buffer in `size`.
 _IN_PIECES = ("all-gather", "reduce-scatter", "all-to-all", "gather", "scatter")
+_REDUCING = ("all-reduce", "reduce-scatter", "reduce")
+_ONE_RANK = (
+    "the run had one rank, so nothing crossed a link. "
+    "Run it with -g above 1, or built with MPI=1 under mpirun."
+)
 _TYPE_BYTES = {"char": 1, "uchar": 1, "half": 2, "int": 4, "uint": 4, "float": 4, "double": 8}
 
 
@@ -47,18 +52,19 @@ def infer_collective(
         if flag not in (None, named):
             raise InputError(f"--collective is {flag}, but the log says {named}. Leave the flag out.")
         return named
-    possible = [name for name in COLLECTIVES if _allows_several_ranks(possible_ranks(name, clues))]
+    possible = [name for name in COLLECTIVES if any(n > 1 for n in possible_ranks(name, clues))]
     likely = [name for name in possible if _matches_columns(name, clues)]
     # The number of ranks helps: only on two does all-reduce print the same bandwidths as send-recv.
     stated = _listed_ranks(run) or ranks
     if stated:
         likely = [name for name in likely if stated in possible_ranks(name, clues)] or likely
+    candidates = " or ".join(likely or possible)
     if flag:
-        if flag not in possible or (likely and flag not in likely and clues.reduces != _reduces(flag)):
-            fit = f"those of {_either(likely or possible)}" if possible else "not its"
+        if flag not in possible or (likely and flag not in likely and clues.reduces != (flag in _REDUCING)):
+            fit = f"those of {candidates}" if possible else "not its"
             raise InputError(f"--collective is {flag}, but the columns are {fit}. Check the flag.")
         if likely and flag not in likely:
-            notes.append(f"Read as {flag}, as asked, though the columns look like {_either(likely)}.")
+            notes.append(f"Read as {flag}, as asked, though the columns look like {candidates}.")
         return flag
     if len(likely) == 1:
         notes.append(f"The log does not name its collective; its columns are those of {likely[0]}.")
@@ -67,8 +73,8 @@ def infer_collective(
         notes.append(f"The collective, {min(run.mentioned)}, is taken from the command that the log shows.")
         return min(run.mentioned)
     if not possible and (_listed_ranks(run) == 1 or clues.bus_factor[0] <= 0):  # One rank's busbw is zero.
-        raise _one_rank_error()
-    fit = f"fit {_either(likely or possible)}" if possible else "fit none"
+        raise InputError(_ONE_RANK)
+    fit = f"fit {candidates}" if possible else "fit none"
     raise MissingFlagError(f"the log does not name its collective, and its columns {fit}. Give --collective.")
 
 
@@ -82,7 +88,7 @@ def infer_ranks(run: LoggedRun, possible: range, flag: int | None, notes: list[s
         caveat = f", though its list of ranks shows {listed}" if listed else ""
         notes.append(f"The log's columns tell that there were {stated} ranks{caveat}.")
     if stated == 1:
-        raise _one_rank_error()
+        raise InputError(_ONE_RANK)
     if flag is not None and flag != stated:
         # The list of ranks may be truncated, so a larger --ranks is accepted if the columns allow it.
         only_listed = stated == listed and len(possible) > 1 and flag > (listed or 0)
@@ -195,29 +201,10 @@ def _nodes_from_some_ranks(devices: dict[int, LoggedGpu], ranks: int) -> int | N
     return ranks // block_sizes[0] if len(block_sizes) == 1 and max(devices) < ranks else None
 
 
-def _allows_several_ranks(ranks: range) -> bool:
-    return bool(ranks) and ranks[-1] > 1
-
-
-def _reduces(collective: str) -> bool:
-    return "reduce" in collective
-
-
-def _either(names: Iterable[str]) -> str:
-    return " or ".join(names)
-
-
-def _one_rank_error() -> InputError:
-    return InputError(
-        "the run had one rank, so nothing crossed a link. "
-        "Run it with -g above 1, or built with MPI=1 under mpirun."
-    )
-
-
 def gather_clues(rows: Sequence[LogRow], columns: Sequence[str]) -> ColumnClues:
     """Return the clues in `rows` and their header, `columns`. At least one row must have a size above 0."""
     largest = max(rows, key=lambda row: row.size_bytes)
-    counted_bytes = (largest.count or 0) * _type_bytes(largest.data_type)
+    counted_bytes = _counted_bytes(largest)
     whole = counted_bytes and largest.size_bytes % counted_bytes == 0
     checked = [row for row in rows if row.wrong is not None and row.has_in_place]
     return ColumnClues(
@@ -258,7 +245,7 @@ def _matches_columns(collective: str, clues: ColumnClues) -> bool:
         return False
     if collective == "send-recv":  # Its test prints "sum", except in the old versions.
         return not (clues.old_columns and clues.reduces)
-    return clues.reduces == (collective in ("all-reduce", "reduce-scatter", "reduce"))
+    return clues.reduces == (collective in _REDUCING)
 
 
 def is_consistent(row: LogRow) -> bool:
@@ -268,15 +255,16 @@ def is_consistent(row: LogRow) -> bool:
     expected = row.size_bytes / row.time_s / 1e9
     least, most = _rounding_range(row.algbw)
     slack = 1.02 + 1e-8 / row.time_s  # Times are printed to 0.01 us at best.
-    counted_bytes = (row.count or 0) * _type_bytes(row.data_type)
+    counted_bytes = _counted_bytes(row)
     # Old versions leave a rank's own piece out of the algbw of a gather.
     without_own = 1 - counted_bytes / row.size_bytes if 0 < counted_bytes < row.size_bytes else 1
     return any(least <= rate * slack and rate <= most * slack for rate in (expected, expected * without_own))
 
 
-def _type_bytes(data_type: str) -> int:
-    bits = re.search("8|16|32|64", data_type)
-    return int(bits[0]) // 8 if bits else _TYPE_BYTES.get(data_type, 0)
+def _counted_bytes(row: LogRow) -> int:
+    """Return the count times the size of the data type, or 0 if either is not known."""
+    bits = re.search("8|16|32|64", row.data_type)
+    return (row.count or 0) * (int(bits[0]) // 8 if bits else _TYPE_BYTES.get(row.data_type, 0))
 
 
 def _rounding_range(printed: Decimal) -> tuple[float, float]:
@@ -289,10 +277,8 @@ def _bus_factor(rows: Sequence[LogRow]) -> tuple[float, float]:
     """Return the range of busbw / algbw that is consistent with all the rows."""
     spans = []
     for row in rows:
-        (algbw_least, algbw_most), (busbw_least, busbw_most) = (
-            _rounding_range(row.algbw),
-            _rounding_range(row.busbw),
-        )
+        algbw_least, algbw_most = _rounding_range(row.algbw)
+        busbw_least, busbw_most = _rounding_range(row.busbw)
         if algbw_least > 0:
             spans.append((busbw_least / algbw_most, busbw_most / algbw_least))
     if not spans:

@@ -8,8 +8,8 @@ from pathlib import Path
 from rackfabric.base import limits, progress
 from rackfabric.base.errors import InputError, at_line
 from rackfabric.formats.logs.environment import EnvironmentTracker
-from rackfabric.formats.logs.launcher import without_label, without_tags
 from rackfabric.formats.logs.run import (
+    BRACKETED_LABEL,
     NUMBER,
     ONLY_IN_PLACE,
     LoggedGpu,
@@ -20,6 +20,9 @@ from rackfabric.formats.logs.run import (
     wrong_count,
 )
 
+# mpirun tags each write. A row is written in three parts, so tags also fall inside it.
+_TAG = re.compile(r"(?:\w{3} \w{3} \d\d? [\d:]{8} \d{4})?(?:\[[\w,.:@-]{1,80}\]){0,3} ?<std(?:out|err)>:?")
+_MAX_LABEL_WORDS = 8
 _AGGREGATED = re.compile(r"\bagg iters: ?([1-9][0-9]{0,5})\b")
 _TYPE = r"u?int\d{0,2}|u?char|half|b?float\d{0,2}|double|bf16|b?fp?(?:4|8|16|32|64)\w{0,8}|float8\w{1,8}"
 # The start of a row of results: its size, count and data type.
@@ -59,9 +62,7 @@ class _PartialRow:
     """A row whose first columns have been printed, and whose results may follow some lines later."""
 
     line: int
-    size_bytes: int
-    count: int
-    data_type: str
+    start: re.Match[str]  # Its size, count and data type.
     label: str  # The text before it on its line.
     fields: list[str]
 
@@ -121,7 +122,9 @@ class _PrintedLogReader:
         if only_debug or not line.strip():
             return
         self._line = number
-        line = without_tags(" ".join(line.replace("|", " ").split()))
+        line = " ".join(line.replace("|", " ").split())
+        if "<std" in line:
+            line = " ".join(_TAG.sub(" ", line).split())
         starts = list(_ROW.finditer(line))
         label = line[: starts[0].start()].strip() if starts else ""
         for start, following in zip(starts, [*starts[1:], None], strict=False):
@@ -178,9 +181,8 @@ class _PrintedLogReader:
         elif kind == "header":
             self._record_line("header", "row")
             self._run.columns = marker["header"].lower().split()
-            self._unit_s = _SECONDS[
-                "ms" if self._run.columns[0] == "bytes" else "us"
-            ]  # The tests of 2017 printed ms.
+            is_of_2017 = self._run.columns[0] == "bytes"
+            self._unit_s = _SECONDS["ms" if is_of_2017 else "us"]
         elif kind == "units":
             self._unit_s = _SECONDS[marker["unit"].lower()]
         elif kind == "in_place":
@@ -210,8 +212,7 @@ class _PrintedLogReader:
 
     def _read_communicator(self, line: str) -> None:
         """Take the numbers of ranks and nodes from NCCL's message about a new communicator."""
-        match = None if self._run.rows else _COMMUNICATOR.search(line)
-        if match:
+        if not self._run.rows and (match := _COMMUNICATOR.search(line)):
             self._run.rank_claims = [int(match[1])]
             self._run.node_claim = int(match[2]) if match[2] else self._run.node_claim
 
@@ -231,10 +232,7 @@ class _PrintedLogReader:
             self._environment.apply_all(self._run)
         self._environment.apply_reported(self._run)
         self._line_kinds.add("row")
-        fields = _fields(rest, label)
-        self._partial_row = _PartialRow(
-            self._line, int(start[1]), int(start[2]), start[3].lower(), label, fields
-        )
+        self._partial_row = _PartialRow(self._line, start, label, _fields(rest, label))
         self._finish_row(self._partial_row)
 
     def _continue_row(self, partial_row: _PartialRow, line: str) -> None:
@@ -250,8 +248,7 @@ class _PrintedLogReader:
             self._finish_row(replace(partial_row, fields=partial_row.fields + results))
 
     def _finish_row(self, partial_row: _PartialRow) -> None:
-        row = _parse_row(partial_row, self._run.columns, self._unit_s)
-        if row:
+        if row := _parse_row(partial_row, self._run.columns, self._unit_s):
             self._run.rows.append(row)
             self._partial_row = None
 
@@ -280,9 +277,18 @@ def _before_debug(text: str, *, keep_field: bool = True) -> str:
 
 
 def _fields(text: str, label: str) -> list[str]:
-    """Return a row's fields. A word with a colon is a launcher's label or a time stamp, and is dropped."""
-    fields = without_label(_before_debug(text[:1000]), label).split()
-    return [field.replace(",", ".") for field in fields if ":" not in field]
+    """Return a row's fields, without the repeats of `label`, which is what came before the row on its line.
+
+    A launcher may put a label such as "[0]" or "3:" before each write, joined to the field before it. Another
+    program may have put a time stamp before that, once a line, so any ending of `label` counts too.
+    """
+    text = _before_debug(text[:1000])
+    if label.endswith(tuple("]):>")):
+        words = label.split()[-_MAX_LABEL_WORDS:]
+        for first in range(len(words)):
+            text = f"{text} ".replace(" ".join(words[first:]) + " ", " ")
+    # A word with a colon is another label or a time stamp.
+    return [field.replace(",", ".") for field in BRACKETED_LABEL.sub(" ", text).split() if ":" not in field]
 
 
 def _out_of_place_width(columns: list[str], results: list[str]) -> int:
@@ -297,6 +303,7 @@ def _out_of_place_width(columns: list[str], results: list[str]) -> int:
 
 def _parse_row(partial_row: _PartialRow, columns: list[str], unit_s: float) -> LogRow | None:
     """Return the row of `[redop] [root] time algbw busbw wrong ...`, or None if it is not all there."""
+    size_bytes, count, data_type = partial_row.start.groups()
     fields, redop, root = partial_row.fields, "", None
     if fields and fields[0].isalpha():
         redop, fields = fields[0].lower(), fields[1:]
@@ -304,7 +311,7 @@ def _parse_row(partial_row: _PartialRow, columns: list[str], unit_s: float) -> L
         root, fields = int(fields[0]), fields[1:]
     if len(fields) < 3 or not NUMBER.fullmatch(fields[0]):
         return None
-    if not partial_row.size_bytes:  # Zero bytes in no time are printed as nan GB/s.
+    if not int(size_bytes):  # Zero bytes in no time are printed as nan GB/s.
         fields = [fields[0], "0.00", "0.00", *fields[3:]]
     cut_short = len(fields) == 3 and not re.search(r"\.\d\d", fields[2])
     if cut_short or not (NUMBER.fullmatch(fields[1]) and NUMBER.fullmatch(fields[2])):
@@ -320,12 +327,12 @@ def _parse_row(partial_row: _PartialRow, columns: list[str], unit_s: float) -> L
     wrong, wrong_in_place = [*checks, None, None][:2]
     return LogRow(
         line=partial_row.line,
-        size_bytes=partial_row.size_bytes,
+        size_bytes=int(size_bytes),
         time_s=float(Decimal(fields[0]) * Decimal(str(unit_s))),
         algbw=Decimal(fields[1]),
         busbw=Decimal(fields[2]),
-        data_type=partial_row.data_type,
-        count=partial_row.count,
+        data_type=data_type.lower(),
+        count=int(count),
         redop=redop,
         root=root,
         wrong=wrong,
@@ -340,11 +347,8 @@ def _is_truncated_spread(fields: list[str]) -> bool:
         return False
     time, algbw, least, most, p99 = (float(fields[index]) for index in (0, 1, 4, 5, 6))
     # In-place results would have the same product of time and algbw.
-    return (
-        least <= p99 <= most
-        and least <= time <= most
-        and abs(least * most - time * algbw) > time * algbw / 10
-    )
+    is_not_in_place = abs(least * most - time * algbw) > time * algbw / 10
+    return is_not_in_place and least <= p99 <= most and least <= time <= most
 
 
 def _starts_with_root(fields: list[str], columns: list[str]) -> bool:

@@ -14,14 +14,13 @@ from typing import Any
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, at_line, located
-from rackfabric.base.files import cells
 from rackfabric.base.files.json_yaml import parse_json
-from rackfabric.base.files.table import find_header, fold_name
+from rackfabric.base.files.table import find_header, fold_name, split_grid
 from rackfabric.base.units import format_size
 from rackfabric.formats.logs.environment import apply_preceding_variables, forced_in_entries
-from rackfabric.formats.logs.launcher import embedded_csv, embedded_json
 from rackfabric.formats.logs.printed import parse_printed
 from rackfabric.formats.logs.run import (
+    BRACKETED_LABEL,
     NUMBER,
     ONLY_IN_PLACE,
     LoggedGpu,
@@ -34,6 +33,12 @@ from rackfabric.formats.logs.run import (
 _Record = Mapping[str, Any]
 _CSV_COLUMNS = {"collective": ("name",), "size": (), "time": (), "algbw": (), "busbw": (), "inplace": ()}
 _CSV_NEEDED = {"size", "time", "algbw", "busbw"}
+# In these two, the group is the label that a launcher put before the first line of results.
+_JSON_START = re.compile(r'^([^{"\n]{0,200}?)\[?\{[ \t]*+(?:"|\r?\n[^{"]{0,2000}+")', re.MULTILINE)
+_CSV_START = re.compile(r"^([^\n]{0,200}?[ \t\]>:])numCycle, ?collective,", re.MULTILINE)
+_JSON_KEY = re.compile(r'"(?:results|busBw|env|args)"\s*:', re.IGNORECASE)
+_PRINTED_HEADER = re.compile(r"size[ \t|]++count[ \t|]++type\b")
+_DEBUG_LINE = re.compile(r'[^"]{0,500}?(?:[NR]CCL (?:INFO|WARN|version)|UCX +(?:WARN|ERROR|INFO))')
 _OBJECT_START = re.compile(r'^[ \t]*+(?:\[\s*+)?\{\s*+"', re.MULTILINE)
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
 _PROGRAM = re.compile(r"(?:^|[/\\])([a-z_]{1,30}_perf)[\w.]{0,10}$")
@@ -45,12 +50,13 @@ def parse_json_log(log: str, path: str | Path) -> list[LoggedRun] | None:
 
     nccl-tests writes one document for each run, and rccl-tests one record for each row.
     """
-    if (text := embedded_json(log)) is None:
+    key = _JSON_KEY.search(log)
+    start = key and _JSON_START.search(log, 0, key.end())
+    if not start or _PRINTED_HEADER.search(log):  # Any JSON beside a printed table is the launcher's.
         return None
-    if len(text) > limits.MAX_JSON_BYTES:
-        raise InputError(
-            f"{path}: the file is larger than the limit of {format_size(limits.MAX_JSON_BYTES)}."
-        )
+    text = _program_output(log, label=start[1])
+    if len(text) > (most_bytes := limits.MAX_JSON_BYTES):
+        raise InputError(f"{path}: the file is larger than the limit of {format_size(most_bytes)}.")
     runs, records = [], []
     notes: list[str] = []
     for line, value in _json_values(text, path, notes):
@@ -64,7 +70,8 @@ def parse_json_log(log: str, path: str | Path) -> list[LoggedRun] | None:
 
 def parse_csv_log(log: str, path: str | Path) -> list[LoggedRun] | None:
     """Return the runs in a CSV log, or None if the log has no such header."""
-    text = embedded_csv(log)
+    start = _CSV_START.search(log) if "numCycle" in log else None
+    text = _program_output(log, label=start[1]) if start else log
     header = find_header(text, path, _CSV_COLUMNS) if re.search(r"(?i)busbw", text[:50_000]) else None
     if header is None or header.separator == " " or not header.positions.keys() >= _CSV_NEEDED:
         return None
@@ -73,18 +80,38 @@ def parse_csv_log(log: str, path: str | Path) -> list[LoggedRun] | None:
         # This is the printed table, saved with another separator than spaces.
         runs = parse_printed(text.replace(header.separator, " ").replace('"', " "), path)
         return apply_preceding_variables(runs, log)
-    grid = cells.split_grid(text, path, header.separator, header.end)
+    grid = split_grid(text, path, header.separator, header.end)
     records, notes = [], []
     for index in range(len(grid)):
         row, line = grid.row(index), int(grid.lines[index])
         if [fold_name(cell) for cell in row] == names:
             continue
-        record = _csv_record(row, names)
         if index and index == len(grid) - 1 and sum(map(bool, row)) < sum(map(bool, grid.row(index - 1))):
             notes.append(incomplete_row_note(line))
         else:
-            records.append((line, record))
+            records.append((line, _csv_record(row, names)))
     return apply_preceding_variables(_record_runs(records, path, notes), log)
+
+
+def _program_output(log: str, label: str) -> str:
+    """Return the lines that start with a launcher's `label`, without it. Numbers in a label may change.
+
+    Debug lines and all others are left empty, so that each line keeps its number.
+    """
+    lines = log.split("\n")
+    if label.strip() not in ("", "["):
+        pieces = re.split(r"\s*\d+", label.strip())
+        start = re.compile(r"\s*+" + r"\s*+\d++".join(map(re.escape, pieces)))
+        lines = [line[found.end() :] if (found := start.match(line)) else "" for line in lines]
+        # Long output is written in blocks, so a label may fall inside a line. There, only brackets reveal it.
+        if BRACKETED_LABEL.match(last_word := label.split()[-1]):
+            inside = f"{last_word} " if label.endswith(" ") and last_word.endswith("]") else last_word
+            lines = [line.replace(inside, "") for line in lines]
+    return "\n".join("" if _is_debug(line) else line for line in lines)
+
+
+def _is_debug(line: str) -> bool:
+    return ("CCL " in line or "UCX " in line) and bool(_DEBUG_LINE.match(line))
 
 
 def _csv_record(row: list[str], names: list[str]) -> _Record:
@@ -179,15 +206,12 @@ def _document_run(document: _Record, line: int) -> LoggedRun:
     arguments = _list_or_empty(document.get("args"))
     program = _PROGRAM.search(arguments[0][-200:]) if arguments and isinstance(arguments[0], str) else None
     run.test = program[1] if program else None
+    config = _with_folded_keys(document.get("config"))
     with located("config"):
-        run.aggregated = max(
-            _optional_whole_number(_with_folded_keys(document.get("config")), "aggregatediterations") or 1, 1
-        )
+        run.aggregated = max(_optional_whole_number(config, "aggregatediterations") or 1, 1)
     environment = _list_or_empty(document.get("env"))
     run.forced, run.states_environment = forced_in_entries(environment), bool(environment)
-    for index, device in enumerate(
-        map(_with_folded_keys, _list_or_empty(_with_folded_keys(document.get("config")).get("devices")))
-    ):
+    for index, device in enumerate(map(_with_folded_keys, _list_or_empty(config.get("devices")))):
         with located(f"config.devices[{index}]"):
             run.devices[_whole_number(device, "rank")] = LoggedGpu(
                 host=_text(device, "hostname"),
@@ -197,10 +221,7 @@ def _document_run(document: _Record, line: int) -> LoggedRun:
                 group=_optional_whole_number(device, "group") or 0,
             )
     for index, result in enumerate(map(_with_folded_keys, _list_or_empty(document["results"]))):
-        out_of_place, in_place = (
-            _with_folded_keys(result.get("outofplace")),
-            _with_folded_keys(result.get("inplace")),
-        )
+        out_of_place, in_place = (_with_folded_keys(result.get(key)) for key in ("outofplace", "inplace"))
         with located(f"results[{index}]"):
             row = _row(line, result, out_of_place or in_place)
         wrong = wrong_count(_text(in_place, "nwrong"))

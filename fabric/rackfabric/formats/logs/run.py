@@ -1,4 +1,4 @@
-"""One run of a benchmark as its log states it, before anything is inferred."""
+"""One run of a benchmark as its log states it, before anything is inferred, and its readers' helpers."""
 
 import re
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ COLLECTIVES = (
 ONLY_IN_PLACE = "The log has only in-place times, so those are used."
 _BY_LETTERS = {name.replace("-", ""): name for name in COLLECTIVES}
 NUMBER = re.compile(r"-?[0-9]{1,19}(?:\.[0-9]{0,20})?(?:e[-+]?[0-9]{1,2})?", re.IGNORECASE)
+BRACKETED_LABEL = re.compile(r"\[[\w,.:@-]{1,80}\]:?")  # A launcher's label, such as [1,0].
+_COLOUR = re.compile(r"(?:\x1b|\\e|\\033|\\u001b|\^\[|\u241b)\[[0-9;?]{0,30}[A-Za-z]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,3 +84,8 @@ def incomplete_row_note(line: int) -> str:
 def wrong_count(text: str) -> float | None:
     """Return the number in a cell of the #wrong column, or None for N/A."""
     return float(text) if NUMBER.fullmatch(text) else None
+
+
+def without_colours(text: str) -> str:
+    """Return text without a terminal's colour codes, even those that another log has escaped."""
+    return _COLOUR.sub("", text)

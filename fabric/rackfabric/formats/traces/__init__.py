@@ -2,13 +2,11 @@
 
 import codecs
 import gzip
-import io
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
 
 from rackfabric.base import limits, progress
 from rackfabric.base.errors import InputError, located, note
@@ -21,50 +19,33 @@ from rackfabric.formats.traces.recording import OpenTrace, RankTrace, Recording
 # Each returns None for a file in another format. A file that none of them recognises is read as Chakra's,
 # which has no signature.
 _READERS: tuple[Callable[[OpenTrace], RankTrace | None], ...] = (read_kineto,)
+_BLOCK_BYTES = 2**20
 _TRACE_NAME = re.compile(r"[^.].*\.(json|et)(\.gz)?", re.I)
 # What follows the rank in a file's name. The PyTorch profiler adds a time stamp.
 _AFTER_RANK = re.compile(r"(\.[0-9]{10,})?(\.pt\.trace)?\.(json|et)(\.gz)?$", re.I)
 
 
-class _SizeLimitedFile(io.RawIOBase):
-    """A file, unzipped if need be and without a byte order mark, that raises once `max_bytes` are read."""
-
-    def __init__(self, path: Path, max_bytes: int) -> None:
-        with path.open("rb") as file:
-            is_zipped = file.read(2) == b"\x1f\x8b"
-        self._file = gzip.open(path) if is_zipped else path.open("rb")  # noqa: SIM115 (closed in `close`)
-        self._bytes_left, self._max_bytes = max_bytes, max_bytes
+def _blocks(path: Path, max_bytes: int) -> Iterator[bytes]:
+    """Yield a file's bytes in blocks: unzipped if need be, and without a byte order mark."""
+    too_large = InputError(
+        f"unzipped, the trace is over the limit of {format_size(max_bytes)}. Record fewer steps."
+    )
+    with path.open("rb") as raw:
+        is_zipped = raw.peek(2).startswith(b"\x1f\x8b")
         if not is_zipped and path.stat().st_size > max_bytes:
-            self._bytes_left = -1
-        if self._file.read(3) != codecs.BOM_UTF8:
-            self._file.seek(0)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count: int = self._file.readinto(buffer)
-        self._bytes_left -= count
-        if self._bytes_left < 0:
-            raise InputError(
-                f"unzipped, the trace is over the limit of {format_size(self._max_bytes)}. "
-                "Record fewer steps."
-            )
-        return count
-
-    def close(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
-        super().close()
-
-
-def _opened(path: Path, max_bytes: int) -> IO[bytes]:
-    return io.BufferedReader(_SizeLimitedFile(path, max_bytes), 1 << 20)
+            raise too_large
+        file = gzip.GzipFile(fileobj=raw) if is_zipped else raw
+        block = file.read(_BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
+        while block:
+            if file.tell() > max_bytes:
+                raise too_large
+            yield block
+            block = file.read(_BLOCK_BYTES)
 
 
 def _read_rank(path: Path) -> RankTrace:
     """Read one rank's file. If the trace does not state its rank, take the last number in the file's name."""
-    open_trace = partial(_opened, path)
+    open_trace = partial(_blocks, path)
     with located(path):
         try:
             if not path.is_file():

@@ -54,8 +54,7 @@ def read_chakra(open_trace: OpenTrace) -> RankTrace:
     """Return one rank's trace. The format has no signature, so any other file is refused here."""
     from google.protobuf.message import DecodeError
 
-    with open_trace(limits.MAX_CHAKRA_BYTES) as file:
-        data = io.BytesIO(file.read())
+    data = io.BytesIO(b"".join(open_trace(limits.MAX_CHAKRA_BYTES)))
     try:
         trace = _rank_trace(_node_messages(data))
     except InputError:

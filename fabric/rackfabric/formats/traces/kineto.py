@@ -5,51 +5,30 @@ A communication kernel's recorded duration is never used: the simulator times th
 
 import re
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from math import isfinite, prod
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
-from rackfabric.formats.traces.recording import OpenTrace, RankTrace, Transfer
-from rackfabric.formats.traces.streams import Streams
+from rackfabric.formats.traces.recording import Node, OpenTrace, RankTrace, Transfer
 
 _GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _HOST_CATEGORIES = ("cuda_runtime", "cuda_driver", "runtime")
 _USED_CALL = re.compile("launch|memcpy|memset|waitevent|synchronize", re.I)
 _NCCL_KERNEL = re.compile(r"^(void )?(\w+::)*([nr]ccl|msccl)", re.I)
 _CUSTOM_COMMUNICATION = re.compile("cross_device|all_?reduce|all_?to_?all|nvshmem|deep_ep", re.I)
-_BLOCK_BYTES = 2**20
-_COLLECTIVES = {
-    "allreduce": "all-reduce",
-    "allgather": "all-gather",
-    "reducescatter": "reduce-scatter",
-    "alltoall": "all-to-all",
-    "broadcast": "broadcast",
-    "barrier": "barrier",
-    "reduce": "reduce",
-    "gather": "gather",
-    "scatter": "scatter",
-    "send": "send",
-    "recv": "recv",
-}
-# The first of these words that is in a data type's name gives its size.
-_TYPE_BYTES = {
-    "float8": 1,
-    "half": 2,
-    "16": 2,
-    "short": 2,
-    "double": 8,
-    "long": 8,
-    "64": 8,
-    "char": 1,
-    "byte": 1,
-    "bool": 1,
-    "int8": 1,
-    "float": 4,
-    "int": 4,
-}
+# A kernel runs the first of these that its name starts with, whatever its punctuation.
+_COLLECTIVES = (
+    *("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "broadcast", "barrier"),
+    *("reduce", "gather", "scatter", "send", "recv"),
+)
+# The first of these patterns that is in a data type's name gives its size.
+_TYPE_BYTES = {"float8": 1, "half|16|short": 2, "double|long|64": 8, "char|byte|bool|int8": 1, "float|int": 4}
 
 
 class _Kernel(NamedTuple):
@@ -78,25 +57,28 @@ class _HostEvent(NamedTuple):
         return "waitevent" in self.name.lower()
 
 
+_Launch = tuple[_HostEvent | None, _Kernel]  # A kernel, after the host's call that launched it if known.
+
+
 def read_kineto(open_trace: OpenTrace) -> RankTrace | None:
     """Return one rank's trace, or None if the file is not a JSON object."""
-    with open_trace(limits.MAX_TRACE_BYTES) as file:
-        if not re.match(rb'\s*\{\s*"', file.read(4096)):
-            return None
+    blocks = partial(open_trace, limits.MAX_TRACE_BYTES)
+    if not re.match(rb'\s*\{\s*"', next(blocks(), b"")):
+        return None
     import ijson
 
     def items(prefix: str) -> Iterator[Any]:
-        with open_trace(limits.MAX_TRACE_BYTES) as file:
-            yield from ijson.items(file, prefix, use_float=True, buf_size=_BLOCK_BYTES)
+        unread = blocks()
+        file = SimpleNamespace(read=lambda size: next(unread, b"") if size else b"")  # ijson takes a file.
+        yield from ijson.items(file, prefix, use_float=True)
 
     def first(prefix: str) -> Any:
         # Looking for an absent key would parse the whole trace, so search the bytes first.
         key, tail = f'"{prefix.partition(".")[0]}"'.encode(), b""
-        with open_trace(limits.MAX_TRACE_BYTES) as file:
-            while block := file.read(_BLOCK_BYTES):
-                if key in tail + block:
-                    return next(items(prefix), None)
-                tail = block[-len(key) :]
+        for block in blocks():
+            if key in tail + block:
+                return next(items(prefix), None)
+            tail = block[-len(key) :]
         return None
 
     try:
@@ -118,6 +100,87 @@ def read_kineto(open_trace: OpenTrace) -> RankTrace | None:
             "an event lacks a field, or has one of the wrong kind. Is it from the PyTorch profiler?"
         ) from None
     return trace
+
+
+@dataclass
+class _KernelBatch:
+    """Consecutive compute kernels of one stream. The fields are those of `Node`."""
+
+    after: tuple[int, ...]
+    launches_s: list[tuple[float, float]] = field(default_factory=list)
+    kernels_s: float = 0.0
+
+
+class _Streams:
+    """Appends to `nodes` as the host's actions are reported. `main` is the stream with the most compute.
+
+    Consecutive compute kernels of a stream become one node, so a trace has few nodes for each transfer.
+    The host launches at its recorded times, counted from the end of its latest wait for the GPU.
+    """
+
+    def __init__(self, nodes: list[Node], main: Hashable) -> None:
+        self.current = main  # A trace does not name the current stream, so take that of the latest kernel.
+        self._nodes, self._main = nodes, main
+        self._host_after: tuple[int, ...] = ()  # The nodes that ended the host's latest wait.
+        self._host_resumed_s = 0.0  # When that wait ended in the trace.
+        self._last_node: dict[Hashable, int] = {}
+        self._open_batch: dict[Hashable, _KernelBatch] = {}
+        self._unawaited: deque[int] = deque()  # Transfers that nothing waits for yet.
+        self._awaited: list[int] = []  # Transfers that the next kernel waits for.
+
+    def all(self) -> list[Hashable]:
+        """Return the streams that have had a kernel."""
+        return [*self._last_node, *self._open_batch]
+
+    def launch_compute(self, at_s: float, stream: Hashable, kernel_s: float) -> None:
+        if self._awaited or stream not in self._open_batch:
+            self._open_batch[stream] = _KernelBatch((*self._end_batch(stream), *self._awaited))
+            self._awaited = []
+        batch, self.current = self._open_batch[stream], stream
+        batch.launches_s.append((self._since_resumed_s(at_s), batch.kernels_s))
+        batch.kernels_s += kernel_s
+
+    def launch_transfer(self, at_s: float, stream: Hashable, transfer: Transfer, after_compute: bool) -> None:
+        """Add a transfer. With `after_compute`, it also waits for the kernels of the current stream."""
+        on_stream, on_current = self._end_batch(stream), self._end_batch(self.current)
+        before = (*on_stream, *on_current) if after_compute else on_stream
+        launched = self._add(Node(self._host_after, host_s=self._since_resumed_s(at_s)))
+        self._last_node[stream] = self._add(Node((*before, *self._awaited, launched), transfer))
+        if stream != self.current:
+            self._unawaited.append(self._last_node[stream])
+
+    def wait_for_a_transfer(self) -> None:
+        """A trace does not say which event a stream waits for. PyTorch waits for its transfers in order."""
+        if self._unawaited:
+            self._awaited.append(self._unawaited.popleft())
+
+    def block_host(self, at_s: float, until_s: float, streams: Iterable[Hashable]) -> None:
+        """Make the host wait for `streams`, however long they take in the simulation."""
+        ends = [node for stream in streams for node in self._end_batch(stream)]
+        self.end_batches()
+        arrived = self._add(Node(self._host_after, host_s=self._since_resumed_s(at_s)))
+        self._host_after = (arrived, *dict.fromkeys([*ends, *self._awaited]))
+        self._host_resumed_s = max(until_s, self._host_resumed_s)
+
+    def end_batches(self) -> None:
+        """Add the nodes of all the batches that are still open."""
+        for stream in list(self._open_batch):
+            self._end_batch(stream)
+
+    def _end_batch(self, stream: Hashable) -> tuple[int, ...]:
+        """Add the nodes of a stream's open batch. Return the stream's last node, if it has any."""
+        if batch := self._open_batch.pop(stream, None):
+            launched = self._add(Node(self._host_after, launches_s=tuple(batch.launches_s)))
+            kernels = Node((*batch.after, launched), kernels_s=batch.kernels_s, beside=stream != self._main)
+            self._last_node[stream] = self._add(kernels)
+        return (self._last_node[stream],) if stream in self._last_node else ()
+
+    def _since_resumed_s(self, at_s: float) -> float:
+        return max(at_s - self._host_resumed_s, 0.0)
+
+    def _add(self, node: Node) -> int:
+        self._nodes.append(node)
+        return len(self._nodes) - 1
 
 
 class _ProfilerEvents:
@@ -178,7 +241,7 @@ class _ProfilerEvents:
         for kernel in kernels:
             if kernel.transfer_arguments is None:
                 compute_us[kernel.stream] += kernel.end_us - kernel.start_us
-        streams = Streams(trace.nodes, main=max(compute_us, key=compute_us.__getitem__))
+        streams = _Streams(trace.nodes, main=max(compute_us, key=compute_us.__getitem__))
         shows_waits = any(call.waits_for_event for call in self._calls) or len(compute_us) == 1
         if shows_waits and any(call for call, _ in launches):
             self._order_by_host_calls(streams, launches)
@@ -189,9 +252,7 @@ class _ProfilerEvents:
             self._order_by_kernel_times(streams, launches)
         streams.end_batches()
 
-    def _order_by_host_calls(
-        self, streams: Streams, launches: list[tuple[_HostEvent | None, _Kernel]]
-    ) -> None:
+    def _order_by_host_calls(self, streams: _Streams, launches: list[_Launch]) -> None:
         """Follow the host's launches and waits. Kernels that were launched before the trace come first."""
         threads = {call.thread for call, _ in launches if call}
         last_us = first_us = min(call.start_us for call, _ in launches if call)
@@ -220,9 +281,7 @@ class _ProfilerEvents:
             _enclosing(self._operators, call) or _enclosing(self._annotations, call)
         )
 
-    def _order_by_kernel_times(
-        self, streams: Streams, launches: list[tuple[_HostEvent | None, _Kernel]]
-    ) -> None:
+    def _order_by_kernel_times(self, streams: _Streams, launches: list[_Launch]) -> None:
         """Assume that each kernel waits for all that ended before it started, plus the recorded gap."""
         first_us = previous_us = launches[0][1].start_us
         running: dict[Any, float] = {}  # When the latest kernel of each stream ends.
@@ -236,7 +295,7 @@ class _ProfilerEvents:
             running[kernel.stream], previous_us = kernel.end_us, kernel.start_us
 
     def _launch(
-        self, streams: Streams, at_s: float, call: _HostEvent | None, kernel: _Kernel, after_compute: bool
+        self, streams: _Streams, at_s: float, call: _HostEvent | None, kernel: _Kernel, after_compute: bool
     ) -> None:
         if kernel.transfer_arguments is None:
             streams.launch_compute(at_s, kernel.stream, (kernel.end_us - kernel.start_us) * 1e-6)
@@ -250,7 +309,7 @@ class _ProfilerEvents:
         annotated_name = annotation.name.removeprefix("nccl:") if annotation else ""
         written = str(arguments.get("Collective name") or annotated_name)
         letters = re.sub("[^a-z]", "", written.lower())
-        name = next((known for start, known in _COLLECTIVES.items() if letters.startswith(start)), None)
+        name = next((known for known in _COLLECTIVES if letters.startswith(known.replace("-", ""))), None)
         count, value_bytes = _count_and_value_bytes(arguments, annotation)
         size_bytes, group = count * value_bytes, self._group(arguments)
         if len(set(re.findall("[0-9]+", str(arguments.get("In split size", ""))))) > 1:
@@ -272,9 +331,7 @@ class _ProfilerEvents:
         if listed := self._groups.get(str(arguments.get("Process Group Name"))):
             return tuple(map(int, listed))
         size = int(arguments.get("Group size", 0))
-        ranks = [
-            int(rank) for rank in re.findall("[0-9]{1,9}", str(arguments.get("Process Group Ranks", "")))
-        ]
+        ranks = list(map(int, re.findall("[0-9]{1,9}", str(arguments.get("Process Group Ranks", "")))))
         if 1 < len(ranks) < size <= limits.MAX_NAMED_RANKS:
             stride = ranks[1] - ranks[0]
             return tuple(range(ranks[0], ranks[0] + size * stride, stride))
@@ -300,7 +357,8 @@ def _count_and_value_bytes(arguments: Mapping[str, Any], annotation: _HostEvent 
         count, data_type = float(prod(map(int, shapes["Input Dims"][0]))), shapes["Input type"][0]
     else:
         return 0.0, 0
-    return count, next((size for word, size in _TYPE_BYTES.items() if word in str(data_type).lower()), 0)
+    sizes = (size for words, size in _TYPE_BYTES.items() if re.search(words, str(data_type).lower()))
+    return count, next(sizes, 0)
 
 
 def _enclosing(by_thread: Mapping[Any, list[_HostEvent]], call: _HostEvent) -> _HostEvent | None:

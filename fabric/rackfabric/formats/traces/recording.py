@@ -1,12 +1,12 @@
 """The plain data that every reader of traces returns."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
-# Opens a trace's file, unzipped. Reading more than the given number of bytes raises InputError.
-OpenTrace = Callable[[int], IO[bytes]]
+# Yields a trace's file in blocks, unzipped. Reading more than the given number of bytes raises InputError.
+OpenTrace = Callable[[int], Iterator[bytes]]
 
 
 class Transfer(NamedTuple):

@@ -15,7 +15,8 @@ from rackfabric.formats.traffic.flows import TIME_UNITS_S, Flows, out_of_range
 _SIGNATURE = re.compile(r"(?im)^[ \t]*connections[ \t]+[0-9]+[ \t]*$")
 _FLOW = re.compile(r"([0-9]{1,9})\s*->\s*([0-9]{1,9})(?:\s+(.*))?")
 _FIRING_KEYS = ("send_done_trigger", "recv_done_trigger")
-_USED_KEYS = {"id", "size", "start", "trigger", *_FIRING_KEYS}
+_TRIGGER_KINDS = ("oneshot", "multishot", "barrier")
+_USED_KEYS = {"src", "dst", "id", "size", "start", "trigger", *_FIRING_KEYS}
 
 
 def parse_connections(text: str, path: str | Path, ranks: int, start_unit: str | None) -> Flows | None:
@@ -28,25 +29,22 @@ def parse_connections(text: str, path: str | Path, ranks: int, start_unit: str |
     for number, raw_line in enumerate(text.lower().split("\n"), start=1):
         line, where = raw_line.partition("#")[0].strip(), at_line(path, number)
         words = line.split()
-        if flow := _FLOW.fullmatch(line):
-            if (highest := max(int(flow[1]), int(flow[2]))) >= ranks:
-                raise out_of_range(where, highest, ranks)
-            with located(where):
+        with located(where):
+            if flow := _FLOW.fullmatch(line):
+                if (highest := max(int(flow[1]), int(flow[2]))) >= ranks:
+                    raise out_of_range(where, highest, ranks)
                 keys = _key_values((flow[3] or "").split(), "size")
-            flows.append({"src": int(flow[1]), "dst": int(flow[2]), **keys})
-        elif words[:1] == ["trigger"]:
-            kind = next((word for word in words if word in ("oneshot", "multishot", "barrier")), "oneshot")
-            with located(where):
+                flows.append({"src": int(flow[1]), "dst": int(flow[2]), **keys})
+            elif words[:1] == ["trigger"]:
+                kind = next((word for word in words if word in _TRIGGER_KINDS), "oneshot")
                 keys = _key_values([word for word in words[1:] if word != kind], "id")
-            triggers[keys["id"]] = kind, keys.get("count", 1)
-        elif len(words) == 2 and words[0] in ("nodes", "connections", "triggers"):
-            if words[0] == "connections":
-                with located(where):
-                    stated_flows = parse_number(words[1])
-        elif words:
-            raise InputError(
-                f"{where}: {quoted(line)} is no flow, such as 0->1 start 0 size 1000, and no trigger."
-            )
+                triggers[keys["id"]] = kind, keys.get("count", 1)
+            elif len(words) == 2 and words[0] == "connections":
+                stated_flows = parse_number(words[1])
+            elif words and not (len(words) == 2 and words[0] in ("nodes", "triggers")):
+                raise InputError(
+                    f"{quoted(line)} is no flow, such as 0->1 start 0 size 1000, and no trigger."
+                )
     with located(path):
         if len(flows) != stated_flows or not any(flow["size"] for flow in flows):
             raise InputError(
@@ -61,7 +59,7 @@ def parse_connections(text: str, path: str | Path, ranks: int, start_unit: str |
         if starts_s.max() > limits.MAX_START_S:
             raise InputError("a start is over ten years away. Check start_unit.")
         after = _dependencies(flows, triggers)
-    if unused := sorted({key for flow in flows for key in flow} - _USED_KEYS - {"src", "dst"}):
+    if unused := sorted({key for flow in flows for key in flow} - _USED_KEYS):
         note(f"{path}: these keys are not used: {quoted_list(unused)}.")
     src, dst = (np.array([flow[key] for flow in flows], np.int64) for key in ("src", "dst"))
     return Flows(src, dst, np.array([flow["size"] for flow in flows]), starts_s, after)

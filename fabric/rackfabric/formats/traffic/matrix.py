@@ -10,7 +10,15 @@ from numpy.typing import NDArray
 from rackfabric.base import limits
 from rackfabric.base.arrays import Ints, expand
 from rackfabric.base.errors import InputError, note
-from rackfabric.base.files import cells
+from rackfabric.base.files.table import (
+    CellGrid,
+    first_lines,
+    is_total,
+    read_numbers,
+    separators,
+    split_grid,
+    split_line,
+)
 from rackfabric.base.units import parse_size
 from rackfabric.formats.traffic.flows import Flows, out_of_range
 
@@ -24,7 +32,7 @@ _ADVICE = (
 
 def parse_matrix(text: str, path: str | Path, ranks: int) -> Flows:
     """Return a flow for each cell above zero."""
-    grid = cells.split_grid(text, path, _separator(text))
+    grid = split_grid(text, path, _separator(text))
     rows, block = _without_totals(*_find_matrix(grid), grid)
     top, left = _label_margins(block, grid, rows, ranks)
     body = block[top:, left:]
@@ -36,12 +44,12 @@ def parse_matrix(text: str, path: str | Path, ranks: int) -> Flows:
     def where(at: int) -> str:
         return f"{grid.where(rows[top + row[at]])}: to rank {receivers[column[at]]}"
 
-    size_bytes = cells.read_numbers(body[row, column].tolist(), parse_size, grid, where)
+    size_bytes = read_numbers(body[row, column].tolist(), parse_size, grid, where)
     sent = size_bytes > 0
     return Flows(senders[row[sent]], receivers[column[sent]], size_bytes[sent])
 
 
-def _without_totals(rows: Ints, block: NDArray[Any], grid: cells.CellGrid) -> tuple[Ints, NDArray[Any]]:
+def _without_totals(rows: Ints, block: NDArray[Any], grid: CellGrid) -> tuple[Ints, NDArray[Any]]:
     """Leave out a row and a column of totals, which would otherwise be read as one more rank."""
     if min(block.shape) < 3:
         return rows, block
@@ -61,17 +69,16 @@ def _without_totals(rows: Ints, block: NDArray[Any], grid: cells.CellGrid) -> tu
     return rows[:height], block[:height, :width]
 
 
-def _ends_with_sums(block: NDArray[Any], grid: cells.CellGrid) -> bool:
+def _ends_with_sums(block: NDArray[Any], grid: CellGrid) -> bool:
     """Return whether the last row sums the rows above it, of which the first may be labels."""
     stride = max(block.shape[1] // _COLUMNS_CHECKED, 1)
     columns = block[:, 1:-1:stride].T  # The outer columns may be labels or totals themselves.
     return any(map(_is_nonzero, columns[:, -1])) and any(
-        all(cells.is_total(column[-1], list(column[first:-1]), grid) for column in columns)
-        for first in (0, 1)
+        all(is_total(column[-1], list(column[first:-1]), grid) for column in columns) for first in (0, 1)
     )
 
 
-def _sums_are_totals(block: NDArray[Any], grid: cells.CellGrid, has_row: bool, has_column: bool) -> bool:
+def _sums_are_totals(block: NDArray[Any], grid: CellGrid, has_row: bool, has_column: bool) -> bool:
     """Tell totals from a rank whose traffic is the sum of the others' by chance, as among three ranks.
 
     Such a rank has both a row and a column, is labelled like the others, and sends itself nothing.
@@ -82,9 +89,7 @@ def _sums_are_totals(block: NDArray[Any], grid: cells.CellGrid, has_row: bool, h
     if not (has_row and has_column):
         return bool(block.shape[0] - has_row == block.shape[1] - has_column)
     first_column = list(block[:, 0])
-    is_labelled = first_column[1:] == ["1", "2", "3"] or not cells.is_total(
-        first_column[-1], first_column[:-1], grid
-    )
+    is_labelled = first_column[1:] == ["1", "2", "3"] or not is_total(block[-1, 0], first_column[:-1], grid)
     return _is_nonzero(block[-1, -1]) or len(block) - is_labelled > 3
 
 
@@ -104,19 +109,19 @@ def _holds_amounts(row: list[str]) -> bool:
 
 def _separator(text: str) -> str:
     """Return the separator that splits the most lines into amounts."""
-    lines = [line[:200] for line, _ in cells.first_lines(text) if line[0] != "#"][:30]
+    lines = [line[:200] for line, _ in first_lines(text) if line[0] != "#"][:30]
 
     def clean_rows(separator: str) -> int:
-        rows = (cells.split_line(line, separator) for line in lines)
+        rows = (split_line(line, separator) for line in lines)
         return sum(
             _holds_amounts(row) and all(cell in ("", "-") or _is_amount(cell) for cell in row[1:])
             for row in rows
         )
 
-    return max(cells.separators(text), key=clean_rows)
+    return max(separators(text), key=clean_rows)
 
 
-def _find_matrix(grid: cells.CellGrid) -> tuple[Ints, NDArray[Any]]:
+def _find_matrix(grid: CellGrid) -> tuple[Ints, NDArray[Any]]:
     """Find the matrix in the grid. Return its row indices and cells, with labels but no empty columns."""
     widths = np.diff(grid.starts)
     starts = (row for row in range(min(len(grid), 200)) if _holds_amounts(grid.row(row)[:200]))
@@ -156,7 +161,7 @@ def _is_label_row(row: list[str], below: list[str], rows_below: int) -> bool:
     return labels in (rows_below, rows_below + 1) and len(row) >= len(below) - 1 and rows_below > 1
 
 
-def _label_margins(block: NDArray[Any], grid: cells.CellGrid, rows: Ints, ranks: int) -> tuple[int, int]:
+def _label_margins(block: NDArray[Any], grid: CellGrid, rows: Ints, ranks: int) -> tuple[int, int]:
     """Return how many rows of labels stand above the matrix, and how many columns of them to its left."""
     height, width = block.shape
     top_labels, left_labels = list(block[0]), list(block[:, 0])
@@ -182,9 +187,8 @@ def _label_margins(block: NDArray[Any], grid: cells.CellGrid, rows: Ints, ranks:
     flow_ends = _rank_numbers([*left_labels, *block[:, 1]]) if width == 3 else None
     if flow_ends and max(flow_ends) < ranks and any(cell != "0" for cell in block.diagonal()):
         raise InputError(f"{grid.path}: these 3 rows may be a matrix or a list of flows. {_ADVICE} Label it.")
-    if width > 2 and _rank_numbers(top_labels[1:]) == _rank_numbers(left_labels[1:]) == list(
-        range(width - 1)
-    ):
+    in_order = list(range(width - 1))
+    if width > 2 and _rank_numbers(top_labels[1:]) == _rank_numbers(left_labels[1:]) == in_order:
         raise InputError(f"{grid.path}: the first row and column may be labels. If so, empty their corner.")
     return 0, 0
 
@@ -202,7 +206,7 @@ def _are_labels(labels: list[str]) -> bool:
 
 
 def _label_ranks(
-    block: NDArray[Any], top: int, left: int, grid: cells.CellGrid, rows: Ints, ranks: int
+    block: NDArray[Any], top: int, left: int, grid: CellGrid, rows: Ints, ranks: int
 ) -> tuple[Ints, Ints]:
     """Return the rank of each row and column: the number in its label, or else its position."""
     top_labels = list(block[0, left:]) if top else list(block[:, 0]) if left else []
@@ -212,10 +216,8 @@ def _label_ranks(
     senders, receivers = _rank_numbers(left_labels), _rank_numbers(top_labels)
     if senders is None or receivers is None:
         rank_of = {label.casefold(): rank for rank, label in enumerate(left_labels)}
-        senders, receivers = (
-            list(range(len(left_labels))),
-            [rank_of.get(label.casefold(), -1) for label in top_labels],
-        )
+        senders = list(range(len(left_labels)))
+        receivers = [rank_of.get(label.casefold(), -1) for label in top_labels]
     if len(set(senders)) < len(senders) or sorted(senders) != sorted(receivers):
         raise InputError(
             f"{grid.where(rows[0])}: the rows and the columns must each name every rank once. {_ADVICE}"
