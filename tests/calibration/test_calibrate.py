@@ -125,6 +125,32 @@ def test_a_later_fit_of_the_preset_does_not_move_a_calibration(tmp_path, preset)
     assert times_and_bands_s(mine) == calibrated_s
 
 
+@pytest.mark.parametrize(
+    ("preset", "name", "value"),
+    [
+        ("tpu-v5p", "ll128_efficiency", 0.9),
+        ("h100", "direct_all_gather_limit", "2 KiB"),
+        ("helios", "tuner", "hopper"),
+    ],
+)
+def test_what_a_later_preset_adds_does_not_move_a_calibration(tmp_path, preset, name, value):
+    base, mine = tmp_path / "base.toml", tmp_path / "mine.toml"
+    base.write_text(f'extends = "{preset}"\nlibrary.software = "today"\n')
+    rackfabric.calibrate(quick_log(tmp_path), base, output=mine)
+    before = rackfabric.load_cluster(mine).settings
+    assert f"library.{name}" not in rackfabric.load_cluster(base).topology.figures
+    base.write_text(base.read_text() + f"library.{name} = {value!r}\n")
+    assert getattr(rackfabric.load_cluster(base).settings.library, name) != getattr(before.library, name)
+    assert rackfabric.load_cluster(mine).settings == before
+
+
+@pytest.mark.parametrize("word", ["none", "None"])
+def test_none_removes_a_protocol_that_the_preset_has(word):
+    assert rackfabric.load_cluster("h100").settings.library.ll128_efficiency
+    without = rackfabric.load_cluster("h100", settings={"library.ll128_efficiency": word})
+    assert without.settings.library.ll128_efficiency is None
+
+
 @pytest.mark.parametrize("preset", ["h100", "helios", "mi300x", "l40s", "tpu-v5p"])
 def test_figures_that_did_not_move_keep_their_status_source_and_range(tmp_path, preset):
     calibration = rackfabric.calibrate(quick_log(tmp_path), preset, output=tmp_path / "mine.toml")
@@ -139,9 +165,14 @@ def test_figures_that_did_not_move_keep_their_status_source_and_range(tmp_path, 
             elif key in base.figures:
                 assert figure == base.figures[key]
                 assert stored.get("sources", {}).get(figure.source) == base.sources.get(figure.source)
-            else:
+            elif figure.source.endswith("no cost"):
                 assert (figure.status, figure.source) == ("derived", f"left out of {preset}, so no cost")
                 assert figure.value in ("0 s", 0, 1)
+            else:
+                assert (figure.status, figure.source) == ("derived", f"left out of {preset}")
+    moved = {key.partition(".")[2] for key in calibration.settings}
+    unmoved = mine.settings().library.model_dump(exclude={*moved, "software", "algorithms", "today"})
+    assert unmoved.items() <= base.settings().library.model_dump().items()
 
 
 def test_the_file_gives_the_times_of_the_result(tmp_path):

@@ -5,15 +5,15 @@ from pathlib import Path
 import pytest
 
 from rackfabric.base.errors import InputError
-from rackfabric.calibration.matching import match_setups, read_logs
-from rackfabric.calibration.table import Setup
+from rackfabric.calibration.matching import read_logs
+from rackfabric.calibration.sweeps import Setup
 from rackfabric.topology.presets import read_topology
 
 CASES = Path(__file__).parents[1] / "formats" / "logs" / "cases"
 
 
 def matched(path, system=None, ranks=None):
-    return match_setups(read_logs(path, None, ranks, None), system, None, read_topology)
+    return read_logs(path, system, {"ranks": ranks}, read_topology)
 
 
 def changed(tmp_path, name, old, new):

@@ -8,10 +8,10 @@ from rackfabric.calibration.families import VENDORS, publisher_factors
 from rackfabric.calibration.fit import figures_of
 from rackfabric.calibration.held_out import hold_out
 from rackfabric.calibration.predict import Predictor
-from rackfabric.calibration.table import Setup, publishers
+from rackfabric.calibration.sweeps import Setup
+from rackfabric.calibration.table import publishers
 from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.topology.presets import read_topology
-from rackfabric.topology.settings import with_figures
 
 AMD = VENDORS[1]
 
@@ -27,9 +27,8 @@ def test_the_fit_prices_a_set_up_just_as_the_engine_does(system, domains, ranks)
     predictor = Predictor(read_topology)
     for collective in COLLECTIVES:
         setup = Setup(system, domains, ranks, collective)
-        routed = predictor.routed(setup, sizes)
-        settings = with_figures(routed.cluster.settings, {"library.ramp": 3e-6, "scale_up.efficiency": 0.5})
-        assert routed.times_s(settings) == pytest.approx(changed.times_s(setup, sizes))
+        times_s = predictor.routed(setup, sizes).times_s({"library.ramp": 3e-6, "scale_up.efficiency": 0.5})
+        assert times_s == pytest.approx(changed.times_s(setup, sizes))
 
 
 def test_a_publishers_factors_scale_the_presets_figures():

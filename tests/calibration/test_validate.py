@@ -6,7 +6,7 @@ import pytest
 
 import rackfabric
 from rackfabric.base.errors import InputError
-from rackfabric.calibration.score import mean_errors, scores
+from rackfabric.calibration.sweeps import mean_errors, scores
 from rackfabric.calibration.table import PUBLISHED, publishers
 
 GIVEN = Path(__file__).resolve().parents[3] / "shared" / "measured" / "sweeps.csv"

@@ -14,7 +14,7 @@ from rackfabric.base.errors import InputError
 from rackfabric.base.options import ClusterChanges, pick, takes_options
 from rackfabric.base.units import format_size
 from rackfabric.calibration.predict import Predictor, predict_options
-from rackfabric.calibration.table import Setup
+from rackfabric.calibration.sweeps import Setup
 from rackfabric.questions.cluster_summary import summary_of, where
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.presets import flatten, read_topology
@@ -119,12 +119,8 @@ def _scales(cluster: Cluster) -> dict[int, str]:
         is_on_first_leaf = nic_cables.upper[:, 0] == nic_cables.upper[0, 0]
         domains_under_a_leaf = len(np.unique(cluster.wiring.gpus.owners[is_on_first_leaf]))
     scales: dict[int, str] = {}
-    for name, domains in (
-        ("one domain", 1),
-        ("all", cluster.racks),
-        ("a pair", 2),
-        ("a leaf", domains_under_a_leaf),
-    ):
+    domains_of_scale = {"one domain": 1, "all": cluster.racks, "a pair": 2, "a leaf": domains_under_a_leaf}
+    for name, domains in domains_of_scale.items():
         scales.setdefault(min(domains, cluster.racks), name)
     return dict(sorted(scales.items()))
 
@@ -174,17 +170,11 @@ def _answer(sheet: Acceptance, cluster: Cluster, detail: Detail) -> Answer:
             "There, also hold the parts of the cluster against one another, or calibrate on one that you "
             "trust.",
         ]
-    bandwidths = [
-        [
-            test.scale,
-            f"{test.ranks:,}",
-            test.collective,
-            format_size(test.size_bytes),
-            f"{test.expected_busbw_bytes_per_s / 1e9:.1f}",
-            f"{test.least_busbw_bytes_per_s / 1e9:.1f}",
-        ]
-        for test in tests
-    ]
+    bandwidths = []
+    for test in tests:
+        run = test.scale, f"{test.ranks:,}", test.collective, format_size(test.size_bytes)
+        rates = test.expected_busbw_bytes_per_s, test.least_busbw_bytes_per_s
+        bandwidths.append([*run, *(f"{bytes_per_s / 1e9:.1f}" for bytes_per_s in rates)])
     columns = ["scale", "ranks", "collective", "size", "expected (GB/s)", "least (GB/s)"]
     commands = [[test.command] for test in tests]
     return Answer(
@@ -206,13 +196,8 @@ def _chart(tests: list[AcceptanceTest], title: str) -> Chart:
     positions = list(range(len(tests)))
     expected = [test.expected_busbw_bytes_per_s / 1e9 for test in tests]
     least = [test.least_busbw_bytes_per_s / 1e9 for test in tests]
-    panel = Panel(
-        "",
-        Axis("bus bandwidth (GB/s)"),
-        Axis(categories=[f"{test.scale}, {test.collective}" for test in tests]),
-        [
-            Bars("expected", positions, expected, thickness=0.8),
-            Points("least", least, positions, colour=ORANGE, marker="diamond"),
-        ],
-    )
+    bars = Bars("expected", positions, expected, thickness=0.8)
+    markers = Points("least", least, positions, colour=ORANGE, marker="diamond")
+    names = [f"{test.scale}, {test.collective}" for test in tests]
+    panel = Panel("", Axis("bus bandwidth (GB/s)"), Axis(categories=names), [bars, markers])
     return Chart(title, [panel], size_inches=(9, 1.6 + 0.3 * len(tests)))

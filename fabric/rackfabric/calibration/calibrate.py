@@ -14,24 +14,18 @@ from rackfabric.base.files.toml import FORMAT_VERSION, dumps, read_toml
 from rackfabric.base.files.write import write_text
 from rackfabric.base.options import ClusterChanges, LogOptions, SharingOptions, pick, takes_options
 from rackfabric.calibration.compare import (
+    Comparison,
+    compare_sweeps,
     logs_chart,
     sweep_in_words,
     unknown_gpu_sentences,
-    with_comparison_answer,
     wrong_cluster_sentences,
 )
-from rackfabric.calibration.comparison import Comparison, compare_sweeps
-from rackfabric.calibration.log_fit import (
-    BAND_SHARE,
-    SCALE_OUT_EFFICIENCY,
-    SCALE_UP_EFFICIENCY,
-    Change,
-    band_changes,
-    fitted_changes,
-)
-from rackfabric.calibration.matching import Logs, MatchedSweep, match_setups, paths_of, read_logs
+from rackfabric.calibration.fit import BAND_SHARE, LINK_EFFICIENCIES, Change, band_changes, fitted_changes
+from rackfabric.calibration.matching import Logs, paths_of, read_logs
 from rackfabric.calibration.predict import Predictor, predict_options
-from rackfabric.calibration.score import SIZES_IN_WORDS, score_table
+from rackfabric.calibration.sweeps import SIZES_IN_WORDS, MeasuredSweep, score_table
+from rackfabric.topology.library import NONE
 from rackfabric.topology.presets import GRAPH_SUFFIXES, Figure, Topology, flatten, read_topology
 from rackfabric.topology.settings import figure_kind, transfer_figures
 from rackfabric.topology.software import LIBRARY_CHOICES, SOFTWARE
@@ -116,18 +110,15 @@ def calibrate_to_logs(
     fixed = {key: figure.value for key, figure in flatten(options["settings"] or {})}
     predictor_with = partial(Predictor, read_topology, **predict_options(options))
     predictor = predictor_with(settings=fixed)
-    sweeps = read_logs(paths, options["collective"], options["ranks"], options["nodes"])
-    named = None if topology is None else str(topology)
-    matched = match_setups(sweeps, named, options["racks"], predictor.topology)
-    system = _one_system(matched)
+    sweeps = read_logs(paths, topology, options, predictor.topology)
+    system = _one_system(sweeps)
     if output is not None:
         _check_output(Path(output), [*paths, *_files_of(system)])
 
-    before = with_comparison_answer(*compare_sweeps(matched, predictor, Detail()))
-    changes = fitted_changes(matched, predictor, fixed)
-    changes += band_changes(matched, predictor_with(settings=fixed | _new_values(changes)), fixed)
-    calibrated = predictor_with(settings=fixed | _new_values(changes))
-    after = with_comparison_answer(*compare_sweeps(matched, calibrated, detail))
+    before = compare_sweeps(sweeps, predictor, Detail())
+    changes = fitted_changes(sweeps, predictor, fixed)
+    changes += band_changes(sweeps, predictor_with(settings=fixed | _new_values(changes)), fixed)
+    after = compare_sweeps(sweeps, predictor_with(settings=fixed | _new_values(changes)), detail)
     if output is not None:
         parent = _parent(system, Path(output))
         write_text(output, _file_text(parent, predictor.topology(system), fixed, changes, paths))
@@ -139,10 +130,10 @@ def _new_values(changes: list[Change]) -> dict[str, float | str]:
     return {change.setting: change.after for change in changes}
 
 
-def _one_system(matched: list[MatchedSweep]) -> str:
-    if len(matched) > limits.MAX_CALIBRATED_SWEEPS:
-        raise InputError(f"{len(matched):,} sweeps; the limit is {limits.MAX_CALIBRATED_SWEEPS}. Give fewer.")
-    systems = list(dict.fromkeys(one.setup.system for one in matched))
+def _one_system(sweeps: list[MeasuredSweep]) -> str:
+    if len(sweeps) > limits.MAX_CALIBRATED_SWEEPS:
+        raise InputError(f"{len(sweeps):,} sweeps; the limit is {limits.MAX_CALIBRATED_SWEEPS}. Give fewer.")
+    systems = list(dict.fromkeys(sweep.setup.system for sweep in sweeps))
     if len(systems) > 1:
         raise InputError(
             f"the logs point to different presets ({', '.join(systems)}). Give one cluster's logs, or -t."
@@ -234,10 +225,17 @@ def _underlying_figures(base: Topology, name: str) -> dict[str, Figure]:
         is_of_library = key.startswith("library.") and key not in LIBRARY_CHOICES
         if is_of_library or (key.startswith(("scale_up.", "scale_out.")) and figure_kind(key)):
             figures[key] = figure
-    for key, value in transfer_figures(base.settings()).items():
-        if key not in figures:
-            written = f"{value:g} s" if figure_kind(key) == "time" else value
-            figures[key] = Figure(value=written, status="derived", source=f"left out of {name}, so no cost")
+    # What the preset leaves out is stored too, since a later preset may add it.
+    settings = base.settings()
+    costs = transfer_figures(settings)
+    for key, value in (costs | {f"library.{field}": value for field, value in settings.library}).items():
+        if key not in figures and key not in LIBRARY_CHOICES:
+            if value is None:
+                value = NONE
+            elif figure_kind(key) == "time":
+                value = f"{value:g} s"
+            source = f"left out of {name}, so no cost" if key in costs else f"left out of {name}"
+            figures[key] = Figure(value=value, status="derived", source=source)
     return {key: figure for key, figure in figures.items() if figure.status != "user"}
 
 
@@ -284,7 +282,7 @@ def _finding(calibration: Calibration, output: str | Path | None) -> list[str]:
 
 def _fit_warnings(calibration: Calibration) -> Iterator[str]:
     for change in calibration.changes:
-        is_of_links = change.setting in (SCALE_UP_EFFICIENCY, SCALE_OUT_EFFICIENCY)
+        is_of_links = change.setting in LINK_EFFICIENCIES
         if is_of_links and float(change.after) < _SUSPECT_EFFICIENCY * float(change.before):
             yield (
                 f"{change.setting} fell to {change.after}. That suggests a fault or slower hardware: "

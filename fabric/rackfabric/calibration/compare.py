@@ -1,7 +1,8 @@
 """`compare`: say where a cluster's own benchmark logs fall short of the prediction."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -9,26 +10,117 @@ import numpy as np
 
 from rackfabric.base.options import LogOptions, pick, takes_options
 from rackfabric.base.units import format_size
-from rackfabric.calibration.comparison import ComparedSweep, Comparison, Verdict, compare_sweeps
-from rackfabric.calibration.matching import Logs, match_setups, read_logs
-from rackfabric.calibration.predict import PredictOptions, Predictor
-from rackfabric.calibration.score import SIZE_CLASSES
+from rackfabric.calibration.matching import Logs, read_logs
+from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, times_of
+from rackfabric.calibration.sweeps import SIZE_CLASSES, MeasuredSweep, Score, scores, size_class_numbers
+from rackfabric.collectives.catalog import bus_factor
+from rackfabric.questions.curves import BenchResult
 from rackfabric.topology.presets import read_topology
 from rackfabric.view.answer import Answer, ClusterSummary
 from rackfabric.view.chart import Area, Axis, Chart, Line, Mark, Panel, Points
 from rackfabric.view.detail import Detail
-from rackfabric.view.result import with_answer
-from rackfabric.view.style import BLACK, COLOURS, RED, Dash, Marker
-from rackfabric.view.table import Table
+from rackfabric.view.result import Result, with_answer
+from rackfabric.view.style import BLACK, COLOURS, RED, Dash
+from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted, shortened
 
+_ROUNDING = 0.98  # This allows for logs rounding their times, and cutting sizes to whole elements.
+_UNTESTED_ACROSS_DOMAINS = ("broadcast", "reduce")
 _FIXED_COSTS = {"launch": "the launch cost (host and harness)", "latency": "the latency of each step"}
 _MOST_SWEEPS_DRAWN = 6
-# By whether a row falls short: its name in the legend, and its colour, marker and marker size.
-_MEASURED_STYLES: dict[bool, tuple[str, str, Marker, float]] = {
-    False: ("measured", BLACK, "circle", 5),
-    True: ("measured, slow", RED, "x", 7),
-}
+
+
+@dataclass(frozen=True)
+class ComparedPoint:
+    """One row of a log. `limit` is what limits the predicted time.
+
+    `error` is predicted / measured - 1, or None at a size of zero. The row `falls_short` if it is slower than
+    `high_s`, the slow end of the prediction's error band.
+    """
+
+    source: str
+    collective: str
+    ranks: int
+    size_bytes: float
+    measured_s: float
+    predicted_s: float
+    error: float | None
+    measured_busbw_bytes_per_s: float
+    predicted_busbw_bytes_per_s: float
+    algorithm: str
+    limit: str
+    falls_short: bool
+    low_s: float
+    high_s: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One size class of one sweep, which `falls_short` if its median row does.
+
+    `time_ratio` is the median of measured / predicted time, and `allowed_ratio` that of `high_s` / predicted.
+    """
+
+    band: str  # The size class. The name is a JSON key, which users' programs read.
+    time_ratio: float
+    falls_short: bool
+    limit: str
+    allowed_ratio: float
+
+
+@dataclass(frozen=True)
+class ComparedSweep:
+    """One run over many sizes. Rows of size zero appear in `points`, but not in `verdicts` or `errors`.
+
+    `beats_the_links` means that the log is faster than the topology's links allow, so it must come from other
+    hardware. `by_default` means that neither the user nor the log chose the topology. `groups` is the number
+    of groups that ran at once, each with this many `ranks`.
+    """
+
+    source: str
+    topology: str
+    collective: str
+    ranks: int
+    racks: int
+    points: list[ComparedPoint]
+    verdicts: list[Verdict]
+    errors: dict[str, float]
+    beats_the_links: bool
+    by_default: bool
+    notes: tuple[str, ...]
+    groups: int
+
+    @property
+    def falls_short(self) -> bool:
+        return any(verdict.falls_short for verdict in self.verdicts)
+
+
+@dataclass(frozen=True)
+class Comparison(Result):
+    """The cluster has `passed` if no sweep is too slow in a size class, or faster than the links allow.
+
+    `passed` is None if there is no verdict, because a log's GPU is unknown and no topology was given.
+    """
+
+    sweeps: list[ComparedSweep]
+
+    @property
+    def points(self) -> list[ComparedPoint]:
+        return [point for sweep in self.sweeps for point in sweep.points]
+
+    @property
+    def rows(self) -> list[Row]:
+        return [dict(vars(point)) for point in self.points]
+
+    @property
+    def scores(self) -> list[Score]:
+        return scores(sweep.errors for sweep in self.sweeps)
+
+    @property
+    def passed(self) -> bool | None:
+        if any(sweep.beats_the_links or sweep.falls_short for sweep in self.sweeps):
+            return False
+        return None if any(sweep.by_default for sweep in self.sweeps) else True
 
 
 class CompareOptions(LogOptions, PredictOptions):
@@ -63,18 +155,91 @@ def compare_logs(
     logs: Logs, topology: str | Path | None, given: Mapping[str, Any], detail: Detail
 ) -> Comparison:
     """Do what `compare` does, with the `detail` that a command asks for."""
-    options = pick(CompareOptions, given)
-    predictor = Predictor(read_topology, **pick(PredictOptions, options))
-    sweeps = read_logs(logs, options["collective"], options["ranks"], options["nodes"])
-    system = None if topology is None else str(topology)
-    matched = match_setups(sweeps, system, options["racks"], predictor.topology)
-    return with_comparison_answer(*compare_sweeps(matched, predictor, detail))
+    predictor = Predictor(read_topology, **pick(PredictOptions, given))
+    return compare_sweeps(read_logs(logs, topology, given, predictor.topology), predictor, detail)
 
 
-def with_comparison_answer(comparison: Comparison, clusters: Sequence[ClusterSummary]) -> Comparison:
+def compare_sweeps(measured: list[MeasuredSweep], predictor: Predictor, detail: Detail) -> Comparison:
+    all_results, clusters = predictor.results_of_all(measured, detail)
+    comparison = Comparison(list(map(_compared_sweep, measured, all_results)))
+    return with_answer(comparison, _answer(comparison, clusters))
+
+
+def _compared_sweep(sweep: MeasuredSweep, results: list[BenchResult]) -> ComparedSweep:
+    setup, notes, is_judged = sweep.setup, sweep.notes, not sweep.by_default
+    bound_s = np.array([result.bound_s for result in results])
+    if setup.domains > 1 and setup.collective in _UNTESTED_ACROSS_DOMAINS:
+        notes += (
+            f"The presets were fitted to no {setup.collective} across domains, so a sound cluster may differ "
+            "from this prediction by a factor of 2 or more.",
+        )
+    return ComparedSweep(
+        source=sweep.where,
+        topology=results[0].topology,
+        collective=setup.collective,
+        ranks=setup.ranks_per_group,
+        racks=setup.domains,
+        points=list(_points(sweep, results)),
+        verdicts=list(_verdicts(sweep, results)) if is_judged else [],
+        errors=sweep.errors(times_of(results)),
+        beats_the_links=is_judged and bool((sweep.time_s < _ROUNDING * bound_s).any()),
+        by_default=sweep.by_default,
+        notes=notes,
+        groups=len(setup.groups) or 1,
+    )
+
+
+def _points(sweep: MeasuredSweep, results: list[BenchResult]) -> Iterator[ComparedPoint]:
+    for result, measured_s in zip(results, sweep.time_s.tolist(), strict=True):
+        size_bytes = float(result.size_bytes)
+        algbw_bytes_per_s = size_bytes / measured_s if size_bytes else 0.0
+        yield ComparedPoint(
+            source=sweep.where,
+            collective=result.collective,
+            ranks=result.ranks,
+            size_bytes=int_if_whole(size_bytes),
+            measured_s=measured_s,
+            predicted_s=result.time_s,
+            error=result.time_s / measured_s - 1 if size_bytes else None,
+            measured_busbw_bytes_per_s=algbw_bytes_per_s * bus_factor(result.collective, result.ranks),
+            predicted_busbw_bytes_per_s=result.busbw_bytes_per_s,
+            algorithm=result.algorithm,
+            limit=_limit(result),
+            falls_short=not sweep.by_default and size_bytes > 0 and measured_s > _slowest_allowed_s(result),
+            low_s=result.time_low_s,
+            high_s=result.time_high_s,
+        )
+
+
+def _verdicts(sweep: MeasuredSweep, results: list[BenchResult]) -> Iterator[Verdict]:
+    predicted_s, allowed_s = times_of(results), np.array(list(map(_slowest_allowed_s, results)))
+    for number, size_class in enumerate(SIZE_CLASSES):
+        if len(rows := np.flatnonzero(sweep.scored & (size_class_numbers(sweep.size_bytes) == number))):
+            yield Verdict(
+                band=size_class,
+                time_ratio=float(np.median(sweep.time_s[rows] / predicted_s[rows])),
+                falls_short=bool(np.median(sweep.time_s[rows] / allowed_s[rows]) > 1),
+                limit=_limit(results[rows[-1]]),
+                allowed_ratio=float(np.median(allowed_s[rows] / predicted_s[rows])),
+            )
+
+
+def _slowest_allowed_s(result: BenchResult) -> float:
+    """Return the slow end of the error band. An ideal prediction has no band, and allows only rounding."""
+    return max(result.time_high_s, result.time_s / _ROUNDING)
+
+
+def _limit(result: BenchResult) -> str:
+    return result.bottleneck if result.limited_by == "bandwidth" else result.limited_by
+
+
+# The answer
+
+
+def _answer(comparison: Comparison, clusters: Sequence[ClusterSummary]) -> Answer:
     title, rows = "Measured against predicted", comparison.rows
     verdicts = _verdicts_table(comparison)
-    answer = Answer(
+    return Answer(
         title=title,
         finding=[*unknown_gpu_sentences(comparison), *_verdict_sentences(comparison)],
         data={
@@ -90,16 +255,12 @@ def with_comparison_answer(comparison: Comparison, clusters: Sequence[ClusterSum
         clusters=clusters,
         warnings=_notes(comparison),
     )
-    return with_answer(comparison, answer)
 
 
 def _sweep_json(sweep: ComparedSweep) -> dict[str, Any]:
     """The JSON has the points and notes of all sweeps at its top level."""
     fields = {key: value for key, value in vars(sweep).items() if key not in ("points", "notes")}
     return fields | {"verdicts": list(map(asdict, sweep.verdicts))}
-
-
-# Words
 
 
 def sweep_in_words(sweep: ComparedSweep) -> str:
@@ -109,25 +270,21 @@ def sweep_in_words(sweep: ComparedSweep) -> str:
 
 def unknown_gpu_sentences(comparison: Comparison) -> list[str]:
     """Return what to say if no preset was found for a log, or else nothing."""
-    sweep = next((sweep for sweep in comparison.sweeps if sweep.by_default), None)
-    if sweep is None:
-        return []
-    return [
-        f"A log names no known GPU, so it gets no verdict, and is only set beside {sweep.topology}.",
-        "Give -t.",
-    ]
+    if sweep := next((sweep for sweep in comparison.sweeps if sweep.by_default), None):
+        problem = f"A log names no known GPU, so it gets no verdict, and is only set beside {sweep.topology}."
+        return [problem, "Give -t."]
+    return []
 
 
 def wrong_cluster_sentences(comparison: Comparison) -> list[str]:
     """Return what to say if a log is too fast to come from the cluster, or else nothing."""
-    sweep = next((sweep for sweep in comparison.sweeps if sweep.beats_the_links), None)
-    if sweep is None:
-        return []
-    return [
-        f"The log of {sweep_in_words(sweep)} ({sweep.source}) is faster than those links allow, so that is "
-        "not the cluster that was measured.",
-        "Check -t, --nodes, --racks and scale_out.nic_rate.",
-    ]
+    if sweep := next((sweep for sweep in comparison.sweeps if sweep.beats_the_links), None):
+        return [
+            f"The log of {sweep_in_words(sweep)} ({sweep.source}) is faster than those links allow, so that "
+            "is not the cluster that was measured.",
+            "Check -t, --nodes, --racks and scale_out.nic_rate.",
+        ]
+    return []
 
 
 def _verdict_sentences(comparison: Comparison) -> list[str]:
@@ -178,9 +335,6 @@ def _notes(comparison: Comparison) -> list[str]:
         f"{s.source}: faster than the links of {s.topology} allow." for s in sweeps if s.beats_the_links
     ]
     return list(dict.fromkeys(notes))
-
-
-# Tables and the chart
 
 
 def _points_table(sweep: ComparedSweep) -> Table:
@@ -242,27 +396,21 @@ def _sweep_panels(predictions: Mapping[str, ComparedSweep]) -> list[Panel]:
         points = [point for point in sweep.points if point.size_bytes]
         size_bytes = [point.size_bytes for point in points]
         gbytes_per_s = np.array([point.predicted_busbw_bytes_per_s / 1e9 for point in points])
-        time_s = np.array([point.predicted_s for point in points])
+        time_s, low_s, high_s = np.array([(p.predicted_s, p.low_s, p.high_s) for p in points]).T
         dash: Dash = "solid" if name == last_name else "dash"
         rates.append(Line(name, size_bytes, gbytes_per_s, colour=colour, dash=dash))
         times.append(Line(name, size_bytes, time_s, colour=colour, dash=dash))
-        if name == last_name:
-            low_s, high_s = np.array([p.low_s for p in points]), np.array([p.high_s for p in points])
-            slowest, fastest = gbytes_per_s * time_s / high_s, gbytes_per_s * time_s / low_s
-            rates.append(Area("error band", size_bytes, slowest, fastest, colour=colour, follows=name))
-            times.append(Area("error band", size_bytes, low_s, high_s, colour=colour, follows=name))
+    slowest, fastest = gbytes_per_s * time_s / high_s, gbytes_per_s * time_s / low_s
+    rates.append(Area("error band", size_bytes, slowest, fastest, colour=colour, follows=last_name))
+    times.append(Area("error band", size_bytes, low_s, high_s, colour=colour, follows=last_name))
 
-    sweep = predictions[last_name]
-    for is_slow, (name, colour, marker, marker_size) in _MEASURED_STYLES.items():
-        if points := [point for point in sweep.points if point.size_bytes and point.falls_short == is_slow]:
-            size_bytes = [point.size_bytes for point in points]
-            for marks, values in (
-                (rates, [point.measured_busbw_bytes_per_s / 1e9 for point in points]),
-                (times, [point.measured_s for point in points]),
-            ):
-                marks.append(
-                    Points(name, size_bytes, values, colour=colour, marker=marker, marker_size=marker_size)
-                )
+    sound_style = partial(Points, "measured", colour=BLACK, marker="circle", marker_size=5)
+    slow_style = partial(Points, "measured, slow", colour=RED, marker="x", marker_size=7)
+    for is_slow, styled in ((False, sound_style), (True, slow_style)):
+        if own := [point for point in points if point.falls_short == is_slow]:
+            size_bytes = [point.size_bytes for point in own]
+            rates.append(styled(size_bytes, [point.measured_busbw_bytes_per_s / 1e9 for point in own]))
+            times.append(styled(size_bytes, [point.measured_s for point in own]))
     title, sizes = shortened(sweep_in_words(sweep), 70), Axis("size", unit="bytes", is_log=True)
     return [
         Panel(title, sizes, Axis("bus bandwidth (GB/s)", low=0), rates, legend="inside"),

@@ -1,6 +1,9 @@
-"""Fit preset figures to measured times, by robust least squares on log time with a prior on each figure."""
+"""Fit figures to measured times, by robust least squares on log time with a prior on each figure.
 
-from collections.abc import Collection, Mapping, Sequence
+`fit` is the method. `fitted_changes` and `band_changes` apply it to one cluster's logs.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,9 +11,11 @@ import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.arrays import Floats
-from rackfabric.calibration.predict import RoutedSetup
-from rackfabric.calibration.score import size_class_numbers
-from rackfabric.topology.settings import figure_kind, figure_type, with_figures
+from rackfabric.base.errors import located
+from rackfabric.calibration.predict import Predictor, RoutedSetup
+from rackfabric.calibration.sweeps import MeasuredSweep, size_class_numbers
+from rackfabric.library.band import ends_of, usual_factors
+from rackfabric.topology.settings import figure_kind, figure_type, transfer_figures
 
 # The typical relative difference between two published sweeps of one set-up: large, medium, small sizes.
 _SCATTER = np.array([0.02, 0.12, 0.25])
@@ -75,16 +80,13 @@ class Observation:
         size_class = size_class_numbers(self.size_bytes)
         return _SCATTER[size_class], self.weight / np.bincount(size_class)[size_class]
 
-    def predicted_s(self, figures: Mapping[str, float]) -> Floats:
-        return self.routed.times_s(with_figures(self.routed.cluster.settings, figures))
-
     def residuals(self, figures: Mapping[str, float]) -> Floats:
         """Return pseudo-Huber residuals, which limit the influence of outliers.
 
         Their squares grow quadratically with errors smaller than the usual scatter, and linearly beyond.
         """
         scatter, weight = self._scatter_and_weight
-        error = np.log(self.predicted_s(figures) / self.time_s) / scatter
+        error = np.log(self.routed.times_s(figures) / self.time_s) / scatter
         residuals: Floats = error * np.sqrt(2 * weight / (1 + np.hypot(1, error)))
         return residuals
 
@@ -97,43 +99,6 @@ def figures_of(tags: Collection[str], parameters: Sequence[Parameter], values: F
             scaled = {key: figures[key] * value for key in parameter.scales if key in figures}
             figures |= scaled if parameter.scales else {parameter.key: value}
     return figures
-
-
-class _Problem:
-    """The least-squares problem: residuals as a function of the logarithms of the parameters."""
-
-    def __init__(self, parameters: Sequence[Parameter], observations: Sequence[Observation]) -> None:
-        self.parameters, self.observations = parameters, observations
-        self.prior = np.log([parameter.prior for parameter in parameters])
-        self.spread = np.array([parameter.spread for parameter in parameters])
-        self.lowest, self.highest = np.log([parameter.bounds for parameter in parameters]).T
-
-    def _sweep_residuals(self, sweep: Observation, logs: Floats) -> Floats:
-        return sweep.residuals(figures_of(sweep.tags, self.parameters, np.exp(logs)))
-
-    def residuals(self, logs: Floats) -> Floats:
-        of_sweeps = [self._sweep_residuals(sweep, logs) for sweep in self.observations]
-        return np.concatenate([*of_sweeps, (logs - self.prior) / self.spread])
-
-    def jacobian(self, logs: Floats) -> Floats:
-        """Return the Jacobian by finite differences.
-
-        To save time, each sweep uses only the parameters that apply to it and only its fastest forms.
-        """
-        blocks = []
-        for original in self.observations:
-            figures = figures_of(original.tags, self.parameters, np.exp(logs))
-            settings = with_figures(original.routed.cluster.settings, figures)
-            fastest = original.routed.with_fastest_forms(settings)
-            sweep = replace(original, routed=fastest)
-            here = self._sweep_residuals(sweep, logs)
-            block = np.zeros((len(here), len(logs)))
-            for column, parameter in enumerate(self.parameters):
-                if parameter.applies_to(sweep.tags):
-                    lower = logs - _STEP * (np.arange(len(logs)) == column)
-                    block[:, column] = (here - self._sweep_residuals(sweep, lower)) / _STEP
-            blocks.append(block)
-        return np.vstack([*blocks, np.diag(1 / self.spread)])
 
 
 def fit(
@@ -150,22 +115,180 @@ def fit(
     """
     from scipy.optimize import least_squares
 
-    problem = _Problem(parameters, observations)
+    prior, spread = np.log([p.prior for p in parameters]), np.array([p.spread for p in parameters])
+    lowest, highest = np.log([parameter.bounds for parameter in parameters]).T
     step_scale = np.array([0.15 if parameter.is_share else 0.8 for parameter in parameters])
-    starts = [np.log(guess) for guess in guesses] or [problem.prior]
+
+    def residuals(logs: Floats) -> Floats:
+        of_sweeps = [one.residuals(figures_of(one.tags, parameters, np.exp(logs))) for one in observations]
+        return np.concatenate([*of_sweeps, (logs - prior) / spread])
+
+    def jacobian(logs: Floats) -> Floats:
+        return np.vstack([*(_jacobian(one, parameters, logs) for one in observations), np.diag(1 / spread)])
+
+    starts = [np.log(guess) for guess in guesses] or [prior]
     starts += list(starts[0] + np.random.default_rng(0).normal(size=(restarts, len(parameters))) * step_scale)
-    found = []
-    for done, start in enumerate(starts):
+    found, bounds = [], (lowest, highest)
+    for done, start in enumerate(np.clip(starts, lowest + 1e-3, highest - 1e-3)):
         progress.report("fits", done, len(starts))
-        found.append(
-            least_squares(
-                problem.residuals,
-                np.clip(start, problem.lowest + 1e-3, problem.highest - 1e-3),
-                problem.jacobian,
-                (problem.lowest, problem.highest),
-                ftol=1e-5,
-                x_scale=step_scale,
-                max_nfev=_MOST_EVALUATIONS,
-            )
+        search = least_squares(
+            residuals, start, jacobian, bounds, ftol=1e-5, x_scale=step_scale, max_nfev=_MOST_EVALUATIONS
         )
+        found.append(search)
     return np.exp(min(found, key=lambda search: search.cost).x)
+
+
+def _jacobian(sweep: Observation, parameters: Sequence[Parameter], logs: Floats) -> Floats:
+    """Return the derivatives of a sweep's residuals by the parameters' logarithms, by finite differences.
+
+    To save time, it uses only the parameters that apply to the sweep, and only the sweep's fastest forms.
+    """
+    figures = figures_of(sweep.tags, parameters, np.exp(logs))
+    sweep = replace(sweep, routed=sweep.routed.with_fastest_forms(figures))
+    here = sweep.residuals(figures)
+    block = np.zeros((len(here), len(logs)))
+    for column, parameter in enumerate(parameters):
+        if parameter.applies_to(sweep.tags):
+            lower = np.exp(logs - _STEP * (np.arange(len(logs)) == column))
+            block[:, column] = (here - sweep.residuals(figures_of(sweep.tags, parameters, lower))) / _STEP
+    return block
+
+
+# One cluster's logs
+
+_SCALE_UP_EFFICIENCY, _SCALE_OUT_EFFICIENCY = "scale_up.efficiency", "scale_out.efficiency"
+LINK_EFFICIENCIES = _SCALE_UP_EFFICIENCY, _SCALE_OUT_EFFICIENCY
+BAND_SHARE = "library.band_share"
+
+_TAGS = ("logs",)  # Every sweep has this one tag, so every parameter applies to them all.
+# The spreads of the priors, in natural logarithms.
+_TIME_SPREAD, _SHARE_SPREAD, _ZERO_COST_SPREAD = 1.0, 0.1, 3.0
+# These efficiencies get wider priors than the rest, so the fit blames a slow cluster on its links first.
+_WIDER_SPREADS = {
+    _SCALE_UP_EFFICIENCY: 0.5,
+    _SCALE_OUT_EFFICIENCY: 1.0,
+    "library.low_latency_efficiency": 0.5,
+    "library.network_exchange_efficiency": 0.5,
+}
+_FIRST_WEIGHT, _MOST_WEIGHT = 8.0, 1e5  # of each size class of a sweep, where a prior weighs 1
+_MOST_ROUNDS = 8
+_CLOSE_ENOUGH = 0.003  # Runs of one benchmark differ by more than this.
+_NO_EFFECT = 1e-3  # A figure is left as it was if its fitted value moves no time by more than this.
+# The band keeps at least this share of its width: a fit flatters itself, and the logs lack some collectives.
+_LEAST_BAND_SHARE = 0.5
+_DIGITS = 4
+
+
+@dataclass(frozen=True)
+class Change:
+    """One setting that the fit changed, with its values written as in a topology file."""
+
+    setting: str
+    before: float | str
+    after: float | str
+
+
+def fitted_changes(sweeps: list[MeasuredSweep], predictor: Predictor, fixed: Collection[str]) -> list[Change]:
+    """Return the figures that the logs move. The keys in `fixed` are not fitted."""
+    observations = []
+    for sweep in sweeps:
+        size_bytes, time_s = sweep.size_bytes[sweep.scored], sweep.time_s[sweep.scored]
+        with located(sweep.where):
+            routed = predictor.routed(sweep.setup, size_bytes)
+        observations.append(Observation(_TAGS, routed, size_bytes, time_s, weight=1.0))
+    present = transfer_figures(observations[0].routed.cluster.settings)
+    has_one_domain = any(sweep.setup.domains == 1 for sweep in sweeps)
+    parameters = [
+        _parameter(key, value, has_one_domain) for key, value in present.items() if key not in fixed
+    ]
+    if not parameters:
+        return []
+    fitted = _drop_ineffective(_search(parameters, observations), observations)
+    return [
+        Change(p.key, p.written(present[p.key], _DIGITS), p.written(fitted[p.key], _DIGITS))
+        for p in parameters
+        if p.key in fitted
+    ]
+
+
+def _parameter(key: str, value: float, has_one_domain: bool) -> Parameter:
+    """Centre a prior on a figure's present value. `has_one_domain` says that some log stays in one domain."""
+    parameter = Parameter(key, _TAGS, value, _TIME_SPREAD)
+    if not value:
+        # Zero has no logarithm, so the prior is a very wide one around a small value.
+        prior = parameter.bounds[0] * (1 if parameter.is_share else 30)
+        return replace(parameter, prior=prior, spread=_ZERO_COST_SPREAD)
+    spread = _WIDER_SPREADS.get(key, _SHARE_SPREAD) if parameter.is_share else _TIME_SPREAD
+    if not has_one_domain and not parameter.is_of_network:
+        # No log tells a slow server from a slow network. Servers differ less between sites, so trust them.
+        spread /= 3
+    return replace(parameter, spread=spread)
+
+
+def _search(parameters: list[Parameter], observations: list[Observation]) -> dict[str, float]:
+    """Fit in rounds. The closer one round fits the logs, the more the next trusts them over the priors."""
+    size_classes = sum(len(np.unique(size_class_numbers(sweep.size_bytes))) for sweep in observations)
+    measured_s = np.concatenate([sweep.time_s for sweep in observations])
+    most_restarts = min(20 // len(observations), 5)
+    guesses = _slower_guesses(parameters, _SCALE_OUT_EFFICIENCY, (1, 3, 9))
+    weight, restarts = _FIRST_WEIGHT, 0
+    for _ in range(_MOST_ROUNDS):
+        values = fit(parameters, [replace(sweep, weight=weight) for sweep in observations], guesses, restarts)
+        guesses = [values]
+        figures = figures_of(_TAGS, parameters, values)
+        if np.abs(_times_s(figures, observations) / measured_s - 1).max() < _CLOSE_ENOUGH:
+            break
+        misfit = sum(float((sweep.residuals(figures) ** 2).sum()) for sweep in observations) / size_classes
+        new_weight = _FIRST_WEIGHT / max(misfit, _FIRST_WEIGHT / _MOST_WEIGHT)
+        if new_weight >= 2 * weight:
+            weight, restarts = new_weight, 0
+        elif restarts < most_restarts:  # The fit has stopped improving, so try more starting points.
+            restarts = most_restarts
+            guesses += _slower_guesses(parameters, _SCALE_UP_EFFICIENCY, (1, 1.3, 1.7))
+            guesses += _slower_guesses(parameters, _SCALE_OUT_EFFICIENCY, (1.5,))
+        else:
+            break
+    return figures
+
+
+def _slower_guesses(parameters: list[Parameter], key: str, factors: Iterable[float]) -> list[Floats]:
+    """Return starting points: the priors, with the efficiency `key` divided by each of `factors`.
+
+    The efficiency of a link that is not the bottleneck has zero gradient, so a search that starts at the
+    priors may never lower it.
+    """
+    return [np.array([p.prior / (factor if p.key == key else 1) for p in parameters]) for factor in factors]
+
+
+def _times_s(figures: Mapping[str, float], observations: list[Observation]) -> Floats:
+    return np.concatenate([sweep.routed.times_s(figures) for sweep in observations])
+
+
+def _drop_ineffective(figures: dict[str, float], observations: list[Observation]) -> dict[str, float]:
+    """Return the fitted figures, leaving out those that make no difference to the predicted times."""
+    fitted_s = _times_s(figures, observations)
+    for key in list(figures):
+        fewer = {other: value for other, value in figures.items() if other != key}
+        if np.abs(_times_s(fewer, observations) / fitted_s - 1).max() < _NO_EFFECT:
+            figures = fewer
+    return figures
+
+
+def band_changes(sweeps: list[MeasuredSweep], predictor: Predictor, fixed: Collection[str]) -> list[Change]:
+    """Return the share of the usual error band that holds nine in ten of the rows, and their most ranks."""
+    needed_shares = []
+    for sweep in sweeps:
+        setup, scored = sweep.setup, sweep.scored
+        call = setup.collective, setup.ranks_per_group, setup.domains
+        ratios = sweep.time_s[scored] / predictor.times_s(setup, sweep.size_bytes)[scored]
+        for size_bytes, ratio in zip(sweep.size_bytes[scored].tolist(), ratios.tolist(), strict=True):
+            low, high = ends_of(usual_factors(), *call, size_bytes)
+            usual_width = max(abs(np.log(high if ratio > 1 else low)), _NO_EFFECT)
+            needed_shares.append(abs(np.log(ratio)) / usual_width)
+    library = predictor.topology(sweeps[0].setup.system).settings().library
+    share = round(float(np.clip(np.quantile(needed_shares, 0.9), _LEAST_BAND_SHARE, 1)), 2)
+    changes = [
+        Change(BAND_SHARE, library.band_share, share),
+        Change("library.calibrated_ranks", library.calibrated_ranks, max(s.setup.ranks for s in sweeps)),
+    ]
+    return [change for change in changes if change.setting not in fixed and change.after != change.before]

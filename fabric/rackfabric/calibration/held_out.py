@@ -4,7 +4,7 @@ One publisher has 64 sweeps and another 1. So every publisher weighs the same, a
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -16,15 +16,15 @@ from rackfabric.base.files.write import write_text
 from rackfabric.calibration.families import VENDORS, Vendor
 from rackfabric.calibration.predict import Predictor
 from rackfabric.calibration.refit import fit_vendor, sweeps_of
-from rackfabric.calibration.score import (
+from rackfabric.calibration.sweeps import (
     SIZE_CLASSES,
-    mean_errors,
+    MeasuredSweep,
     medians_in_words,
     score_table,
     scores,
     size_class_numbers,
 )
-from rackfabric.calibration.table import MeasuredSweep, publishers
+from rackfabric.calibration.table import publishers
 from rackfabric.library.band import AT_SCALE_RANKS, BAND_FILE, KINDS, ends_of, kind_of
 from rackfabric.topology.presets import read_topology
 from rackfabric.view.answer import Answer
@@ -46,7 +46,7 @@ class HeldOutSweep:
 
     @property
     def errors(self) -> dict[str, float]:
-        return mean_errors(self.sweep.size_bytes, self.sweep.time_s, self.predicted_s)
+        return self.sweep.errors(self.predicted_s)
 
 
 @dataclass(frozen=True)
@@ -158,16 +158,15 @@ def write_band(held_out: Sequence[HeldOutSweep], folder: Path) -> None:
     write_text(folder / BAND_FILE.name, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def weighted_scores(held_out: Sequence[HeldOutSweep]) -> list[WeightedScore]:
+def weighted_scores(held_out: Sequence[HeldOutSweep]) -> Iterator[WeightedScore]:
     """Score each size class of all the sweeps, and then of those on many ranks."""
     points = _HeldOutPoints(held_out)
     in_band, error = points.are_in_band(), 1 / np.exp(points.log_ratio) - 1
-    found = []
     for sweeps, least_ranks in (("all", 1), (f"from {AT_SCALE_RANKS} ranks", AT_SCALE_RANKS)):
         for number, size_class in enumerate(SIZE_CLASSES):
             if (among := (points.ranks >= least_ranks) & (points.size_class == number)).any():
                 weights = points.weights(among)
-                score = WeightedScore(
+                yield WeightedScore(
                     sweeps=sweeps,
                     sizes=size_class,
                     publishers=round(weights.sum()),
@@ -175,28 +174,19 @@ def weighted_scores(held_out: Sequence[HeldOutSweep]) -> list[WeightedScore]:
                     median_bias=points.median_over_sweeps(error, weights),
                     in_band=float(weights @ in_band / weights.sum()),
                 )
-                found.append(score)
-    return found
 
 
 def held_out_answer(held_out: Sequence[HeldOutSweep]) -> Answer:
-    overall, weighted = scores(one.errors for one in held_out), weighted_scores(held_out)
+    overall, weighted = scores(one.errors for one in held_out), list(weighted_scores(held_out))
     by_publisher = []
     for name in sorted({one.publisher for one in held_out}, key=str.lower):
         errors = [one.errors for one in held_out if one.publisher == name]
         by_publisher.append(([name, str(len(errors))], scores(errors)))
     weighted_columns = ["sweeps", "sizes", "publishers", "median error", "median bias", "points in the band"]
-    weighted_rows = [
-        [
-            score.sweeps,
-            score.sizes,
-            str(score.publishers),
-            f"{score.median_error:.1%}",
-            f"{score.median_bias:+.1%}",
-            f"{score.in_band:.0%}",
-        ]
-        for score in weighted
-    ]
+    weighted_rows = []
+    for score in weighted:
+        shares = f"{score.median_error:.1%}", f"{score.median_bias:+.1%}", f"{score.in_band:.0%}"
+        weighted_rows.append([score.sweeps, score.sizes, str(score.publishers), *shares])
     return Answer(
         title="Each publisher, predicted by a fit that left it out",
         finding=[f"The median error is {medians_in_words(overall)}."],

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, choose, located
-from rackfabric.base.files.table import Columns, CsvTable, find_header, parse_table
+from rackfabric.base.files.table import Columns, CsvTable, find_header, read_table
 from rackfabric.base.files.text import read_text
 from rackfabric.workloads.llm.models import read_model
 from rackfabric.workloads.llm.shape import ModelShape
@@ -89,31 +89,21 @@ def kind_of_table(path: Path) -> str | None:
 
 
 def read_runs(path: Path, kind: str) -> list[MeasuredRun]:
-    text, columns = read_text(path), _COLUMNS[kind]
-    header = find_header(text, path, columns.all)
-    table = parse_table(text, path, header, columns.all, columns.all.keys() - columns.required)
+    columns = _COLUMNS[kind]
+    table = read_table(path, columns.all, columns.all.keys() - columns.required)
     if len(table) > limits.MAX_MODEL_RUNS:
         raise InputError(f"{path}: {len(table):,} rows; the limit is {limits.MAX_MODEL_RUNS:,}. Split it.")
     shape_of, runs = cache(lambda name: read_model(name, path.parent)), []
+    with_options = _with_training_options if kind == TRAINING else _with_serving_options
     for row, cells in enumerate(_filled_cells(table, columns)):
-        with located(table.where(row)):
+        with located(where := table.where(row)):
             _check_cells(cells, columns)
-            run = MeasuredRun(
-                run_id=cells["run_id"],
-                where=table.where(row),
-                system=cells["system"],
-                gpus=cells["gpus"],
-                shape=shape_of(cells["model"]),
-                options={},
-                settings={},
-                measured={name: cells[name] for name in columns.measured if name in cells},
-            )
-            run = (
-                _with_training_options(run, cells) if kind == TRAINING else _with_serving_options(run, cells)
-            )
-            if not run.measured:
+            shape = shape_of(cells["model"])
+            measured = {name: cells[name] for name in columns.measured if name in cells}
+            run = MeasuredRun(cells["run_id"], where, cells["system"], cells["gpus"], shape, {}, {}, measured)
+            runs.append(with_options(run, cells))
+            if not measured:
                 raise InputError(f"nothing is measured. Give one of: {', '.join(columns.measured)}.")
-        runs.append(run)
     return runs
 
 

@@ -1,9 +1,9 @@
-"""Predict a set-up's times with the ordinary engine. This module never sees the measured times."""
+"""Predict a set-up's times with the ordinary engine. This module never reads the measured times."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
@@ -12,19 +12,22 @@ from rackfabric.base import progress
 from rackfabric.base.arrays import Bools, Floats
 from rackfabric.base.errors import InputError, choose, located
 from rackfabric.base.options import SHARINGS, ClusterOptions, SharingOptions, pick
-from rackfabric.calibration.table import Setup
+from rackfabric.calibration.sweeps import MeasuredSweep, Setup
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.tasks import Collective
 from rackfabric.library.interface import Form, Way, library_class, library_of
 from rackfabric.library.timing import call_time_s
+from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.questions.curves import BenchResult, sweep_sizes
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.library import NCCL_ALGORITHMS, allowed_by
 from rackfabric.topology.presets import Topology, flatten
-from rackfabric.topology.settings import Settings
+from rackfabric.topology.settings import Settings, with_figures
 from rackfabric.topology.software import ALGORITHMS, SOFTWARE
+from rackfabric.view.answer import ClusterSummary
+from rackfabric.view.detail import Detail
 
 _KEPT_PLANNERS = 4  # A table's sweeps of one cluster mostly follow one another.
 _TIMES = ("time_s", "launch_s", "latency_s", "transfer_s", "bound_s", "time_low_s", "time_high_s")
@@ -38,7 +41,7 @@ class _RoutedForm(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RoutedSetup:
-    """A set-up that is routed once, so that a fit can time it repeatedly with different settings.
+    """A set-up that is routed once, so that a fit can time it repeatedly with different figures.
 
     Neither today's routes nor the tuner's choice depend on efficiencies or library costs. So `times_s` gives
     the planner's answer under paced sharing, but for all sizes at once. `calls` are grouped into one launch.
@@ -49,19 +52,18 @@ class RoutedSetup:
     calls: int
     forms: list[_RoutedForm]
 
-    def times_s(self, settings: Settings) -> Floats:
-        best_s: Floats = self._form_times_s(settings).min(axis=0) / self.calls
+    def times_s(self, figures: Mapping[str, float]) -> Floats:
+        best_s: Floats = self._form_times_s(figures).min(axis=0) / self.calls
         return best_s
 
-    def with_fastest_forms(self, settings: Settings) -> "RoutedSetup":
+    def with_fastest_forms(self, figures: Mapping[str, float]) -> "RoutedSetup":
         """Return a copy with only the forms that are the fastest for at least one size."""
-        return replace(
-            self, forms=[self.forms[n] for n in np.unique(self._form_times_s(settings).argmin(axis=0))]
-        )
+        fastest = np.unique(self._form_times_s(figures).argmin(axis=0))
+        return replace(self, forms=[self.forms[number] for number in fastest])
 
-    def _form_times_s(self, settings: Settings) -> Floats:
+    def _form_times_s(self, figures: Mapping[str, float]) -> Floats:
         """Return a forms x sizes array of times, each with its fastest protocol."""
-        library = library_of(replace(self.cluster, settings=settings))
+        library = library_of(replace(self.cluster, settings=with_figures(self.cluster.settings, figures)))
         times_s = np.full((len(self.forms), len(self.size_bytes)), np.inf)
         for best_s, (form, loads, allowed) in zip(times_s, self.forms, strict=True):
             for protocol, at_sizes in allowed.items():
@@ -98,14 +100,8 @@ class Predictor:
             lambda system: with_software(topology_of(system), options["software"]).overridden(settings or {})
         )
         self._sharing = choose("sharing", options["sharing"], SHARINGS)
-        self._load = partial(
-            load_cluster,
-            fabric=options["fabric"],
-            fail=options["fail"],
-            degrade=options["degrade"],
-            ideal=options["ideal"],
-            seed=options["seed"],
-        )
+        # `topology` has applied the settings and the software.
+        self._cluster_options = pick(ClusterOptions, {**options, "settings": None, "software": None})
         self._planner = lru_cache(maxsize=_KEPT_PLANNERS)(self._new_planner)
 
     def planner(self, setup: Setup) -> Planner:
@@ -115,7 +111,7 @@ class Predictor:
         topology = self.topology(setup.system)
         settings, gbps_per_gpu = topology.settings(), setup.scale_out_gbps_per_gpu
         implied = _forced_settings(setup, settings)
-        if gbps_per_gpu and (out := settings.scale_out) and not self._load.keywords["fabric"]:
+        if gbps_per_gpu and (out := settings.scale_out) and not self._cluster_options["fabric"]:
             implied["scale_out.nic_rate"] = f"{gbps_per_gpu * out.gpus_per_nic / out.nics_per_gpu!r} Gb/s"
             if out.breakout:  # "4x200" would no longer add up to the NIC's rate
                 implied["scale_out.breakout"] = out.breakout
@@ -124,7 +120,8 @@ class Predictor:
 
         def planner_with(implied: dict[str, Any]) -> Planner:
             changes = {key: value for key, value in implied.items() if key not in self._changed}
-            return Planner(self._load(topology.overridden(changes), setup.domains), self._sharing)
+            cluster = load_cluster(topology.overridden(changes), setup.domains, **self._cluster_options)
+            return Planner(cluster, self._sharing)
 
         planner = planner_with(implied)
         if "library.nccl_algo" in implied:
@@ -145,6 +142,20 @@ class Predictor:
         results = [_per_call(result, calls) for result in results] if calls > 1 else results
         return results * len(size_bytes) if setup.collective == "barrier" else results
 
+    def results_of_all(
+        self, sweeps: Sequence[MeasuredSweep], detail: Detail
+    ) -> tuple[list[list[BenchResult]], list[ClusterSummary]]:
+        """Return the `results` for each sweep's sizes, and a summary of each system's first cluster."""
+        results, clusters = [], {}
+        for done, sweep in enumerate(sweeps):
+            progress.report("sweeps", done, len(sweeps))
+            with located(sweep.where):
+                results.append(self.results(sweep.setup, sweep.size_bytes))
+            cluster = self.planner(sweep.setup).cluster
+            if cluster.name not in clusters:
+                clusters[cluster.name] = summary_of(cluster, detail)
+        return results, list(clusters.values())
+
     def times_s(self, setup: Setup, size_bytes: Floats) -> Floats:
         return times_of(self.results(setup, size_bytes))
 
@@ -154,9 +165,7 @@ class Predictor:
         work = Collective(setup.collective, np.array(setup.groups or [range(setup.ranks)]), 1.0)
         routes, relays = planner.routes, planner.relays_of(gpus)
         planner.plan(work, gpus, relays)  # If no form can run, this raises an error that says why.
-        size_bytes = (
-            np.zeros(len(size_bytes)) if setup.collective == "barrier" else size_bytes * setup.aggregated
-        )
+        size_bytes = size_bytes * (0 if setup.collective == "barrier" else setup.aggregated)
         forms, library = planner.forms(work, gpus), planner.library
         ways = [Way(form, protocol) for form, _ in forms for protocol in library.protocols(form)]
         chosen_at_each_size = [library.choose(ways, size) for size in size_bytes.tolist()]

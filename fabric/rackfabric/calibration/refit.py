@@ -14,7 +14,8 @@ from rackfabric.base.files.write import write_text
 from rackfabric.calibration.families import COPIED_FIGURES, VENDORS, Vendor, publisher_factors
 from rackfabric.calibration.fit import Observation, Parameter, fit
 from rackfabric.calibration.predict import Predictor, RoutedSetup
-from rackfabric.calibration.table import MeasuredSweep, publishers, read_sweeps
+from rackfabric.calibration.sweeps import MeasuredSweep
+from rackfabric.calibration.table import publishers, read_sweeps
 from rackfabric.topology.presets import read_topology
 from rackfabric.view.answer import Answer
 from rackfabric.view.table import Table

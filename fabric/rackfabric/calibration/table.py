@@ -1,23 +1,22 @@
 """Tables of measured collective times: a user's, or the published ones that come with rackfabric."""
 
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import Bools, Floats, Ints
+from rackfabric.base.arrays import Bools
 from rackfabric.base.errors import InputError, choose, collecting_notes, located
 from rackfabric.base.files.table import CsvTable, read_table
-from rackfabric.calibration.score import is_scored
+from rackfabric.calibration.sweeps import MeasuredSweep, Setup, is_scored
 from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.formats.logs.environment import forced_in
 
 PUBLISHED = Path(__file__).parent / "data" / "sweeps.csv"
 _SOURCES = PUBLISHED.with_name("sources.csv")
 _NIC_RATE = "scale_out_gbps_per_gpu"
-_COLUMNS = {  # Each has the other names by which a table may call it.
+_SWEEP_COLUMNS = {  # Each has the other names by which a table may call it.
     "sweep_id": ("sweep",),
     "system": ("topology", "preset"),
     "domains": ("racks", "nodes"),
@@ -30,36 +29,9 @@ _COLUMNS = {  # Each has the other names by which a table may call it.
 }
 
 
-@dataclass(frozen=True)
-class Setup:
-    """Which collective was run, and on what. A prediction depends only on this and the sizes."""
-
-    system: str
-    domains: int
-    ranks: int
-    collective: str
-    scale_out_gbps_per_gpu: float | None = None
-    groups: tuple[tuple[int, ...], ...] = ()  # each group's ranks, if several groups run at once
-    aggregated: int = 1  # the calls that are grouped into one launch
-    forced: tuple[tuple[str, str], ...] = ()  # NCCL's environment variables, with their values
-    in_network: bool = False  # whether the network's switches did the reduction (SHARP)
-
-
-@dataclass(frozen=True, eq=False)
-class MeasuredSweep:
-    """One set-up's measured times. `rows` are their indices in the table, and `where` names the first row."""
-
-    name: str
-    setup: Setup
-    size_bytes: Floats
-    time_s: Floats
-    rows: Ints
-    where: str
-
-
 def read_sweeps(path: str | Path = PUBLISHED) -> list[MeasuredSweep]:
     """Return a table's rows grouped by sweep and set-up, in order of first appearance."""
-    table = read_table(path, _COLUMNS, optional=(_NIC_RATE, "forced_env"))
+    table = read_table(path, _SWEEP_COLUMNS, optional=(_NIC_RATE, "forced_env"))
     if len(table) > limits.MAX_MEASUREMENTS:
         raise InputError(f"{path}: {len(table):,} rows; the limit is {limits.MAX_MEASUREMENTS:,}. Split it.")
     size_bytes, time_us = table.sizes("bytes"), table.numbers("time_us")
@@ -69,7 +41,7 @@ def read_sweeps(path: str | Path = PUBLISHED) -> list[MeasuredSweep]:
     _require(table, "sweep_id", np.array(names) != "", "name the sweep")
     _require(table, "system", np.array(systems) != "", "name a preset or a topology file")
     collectives = _collectives(table)
-    scored = is_scored(np.array(collectives), size_bytes) & (ranks != 1)
+    scored = is_scored(np.array(collectives), ranks, size_bytes)
     _require(table, "time_us", (time_us > 0) | (~scored & (time_us == 0)), "give a time above zero")
     _require(table, "domains", domains >= 1, "give 1 or more")
     _require(table, "ranks", ranks >= domains, "give at least one for each domain")
@@ -87,9 +59,7 @@ def read_sweeps(path: str | Path = PUBLISHED) -> list[MeasuredSweep]:
         setup = Setup(systems[row], int(domains[row]), int(ranks[row]), collective, rate, forced=forced[row])
         rows_of_sweep.setdefault((names[row], setup), []).append(row)
     return [
-        MeasuredSweep(
-            name, setup, size_bytes[rows], time_us[rows] / 1e6, np.array(rows), table.where(rows[0])
-        )
+        MeasuredSweep(table.where(rows[0]), setup, size_bytes[rows], time_us[rows] / 1e6, name, tuple(rows))
         for (name, setup), rows in rows_of_sweep.items()
     ]
 

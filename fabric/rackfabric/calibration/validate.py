@@ -1,7 +1,8 @@
 """Predict every row of a table of measurements, and score the predictions."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -9,23 +10,20 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from rackfabric.base import progress
-from rackfabric.base.errors import located
 from rackfabric.base.options import takes_options
 from rackfabric.calibration.model_runs import ModelValidation, validate_runs
 from rackfabric.calibration.model_tables import kind_of_table
 from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, predict_options, times_of
-from rackfabric.calibration.score import (
+from rackfabric.calibration.sweeps import (
     SIZE_CLASSES,
+    MeasuredSweep,
     Score,
-    is_scored,
-    mean_errors,
     medians_in_words,
     score_table,
     scores,
 )
-from rackfabric.calibration.table import PUBLISHED, MeasuredSweep, read_sweeps
-from rackfabric.questions.cluster_summary import summary_of
+from rackfabric.calibration.table import PUBLISHED, read_sweeps
+from rackfabric.questions.curves import BenchResult
 from rackfabric.topology.presets import read_topology
 from rackfabric.view.answer import Answer, ClusterSummary
 from rackfabric.view.chart import Axis, Chart, Line, Panel, Points, Rule
@@ -132,55 +130,38 @@ def validate_table(
         return validate_runs(path, kind, topology_of, options, detail)
 
     measured, sweeps = read_sweeps(path), []
+    all_results, clusters = predictor.results_of_all(measured, detail)
     points_by_row: dict[int, ValidatedPoint] = {}
-    clusters: dict[str, ClusterSummary] = {}
-    for done, sweep in enumerate(measured):
-        progress.report("sweeps", done, len(measured))
-        points, errors = _predict_sweep(sweep, predictor)
-        points_by_row.update(zip(sweep.rows.tolist(), points, strict=True))
-        cluster = predictor.planner(sweep.setup).cluster
-        sweeps.append(ValidatedSweep(sweep.name, cluster.name, errors))
-        if cluster.name not in clusters:
-            clusters[cluster.name] = summary_of(cluster, detail)
+    for sweep, results in zip(measured, all_results, strict=True):
+        sweeps.append(ValidatedSweep(sweep.name, results[0].topology, sweep.errors(times_of(results))))
+        points_by_row.update(zip(sweep.rows, _points(sweep, results), strict=True))
+    systems = sorted({sweep.system for sweep in sweeps})
     validation = Validation(
         [points_by_row[row] for row in sorted(points_by_row)],
         sweeps,
         scores(sweep.errors for sweep in sweeps),
-        {name: scores(sweep.errors for sweep in sweeps if sweep.system == name) for name in sorted(clusters)},
+        {name: scores(sweep.errors for sweep in sweeps if sweep.system == name) for name in systems},
     )
-    table_name = None if table is None else path.name
-    return with_answer(validation, _answer(validation, table_name, list(clusters.values())))
+    return with_answer(validation, _answer(validation, None if table is None else path.name, clusters))
 
 
-def _predict_sweep(
-    sweep: MeasuredSweep, predictor: Predictor
-) -> tuple[list[ValidatedPoint], dict[str, float]]:
-    """Return a point for each of the sweep's rows, and its mean errors."""
-    setup = sweep.setup
-    with located(sweep.where):
-        results = predictor.results(setup, sweep.size_bytes)
-    system = predictor.planner(setup).cluster.name
-    scored = is_scored(setup.collective, sweep.size_bytes) & (setup.ranks > 1)
-    points = [
-        ValidatedPoint(
+def _points(sweep: MeasuredSweep, results: list[BenchResult]) -> Iterator[ValidatedPoint]:
+    rows = zip(sweep.size_bytes.tolist(), sweep.time_s.tolist(), sweep.scored, results, strict=True)
+    for size_bytes, measured_s, is_scored, result in rows:
+        yield ValidatedPoint(
             sweep_id=sweep.name,
-            system=system,
-            collective=setup.collective,
-            domains=setup.domains,
-            ranks=setup.ranks,
+            system=result.topology,
+            collective=sweep.setup.collective,
+            domains=sweep.setup.domains,
+            ranks=sweep.setup.ranks,
             size_bytes=int_if_whole(size_bytes),
             measured_s=measured_s,
             predicted_s=result.time_s,
-            error=result.time_s / measured_s - 1 if row_is_scored else None,
+            error=result.time_s / measured_s - 1 if is_scored else None,
             algorithm=result.algorithm,
             low_s=result.time_low_s,
             high_s=result.time_high_s,
         )
-        for size_bytes, measured_s, result, row_is_scored in zip(
-            sweep.size_bytes.tolist(), sweep.time_s.tolist(), results, scored, strict=True
-        )
-    ]
-    return points, mean_errors(sweep.size_bytes[scored], sweep.time_s[scored], times_of(results)[scored])
 
 
 def _answer(validation: Validation, table_name: str | None, clusters: Sequence[ClusterSummary]) -> Answer:
@@ -188,10 +169,8 @@ def _answer(validation: Validation, table_name: str | None, clusters: Sequence[C
     title = f"Predictions against {table_name or 'published measurements'}"
     sweeps, rows = validation.sweeps, validation.rows
     scored_sweeps = counted(sum(bool(sweep.errors) for sweep in sweeps), "sweep")
-    by_system = [
-        ([name, str(sum(sweep.system == name for sweep in sweeps))], found)
-        for name, found in validation.scores_by_system.items()
-    ]
+    counts, of_system = Counter(sweep.system for sweep in sweeps), validation.scores_by_system
+    by_system = [([name, str(counts[name])], found) for name, found in of_system.items()]
     return Answer(
         title=title,
         finding=[
@@ -201,9 +180,7 @@ def _answer(validation: Validation, table_name: str | None, clusters: Sequence[C
         data={
             "in_band": validation.in_band,
             "scores": list(map(asdict, validation.scores)),
-            "scores_by_system": {
-                name: list(map(asdict, found)) for name, found in validation.scores_by_system.items()
-            },
+            "scores_by_system": {name: list(map(asdict, found)) for name, found in of_system.items()},
             "sweeps": list(map(asdict, sweeps)),
             "points": rows,
         },
@@ -245,9 +222,7 @@ def _accuracy_chart(validation: Validation, title: str) -> Chart:
     for number, (name, own) in enumerate(series):
         style, sized = series_style(number), own & (size_bytes > 0)
         times.append(Points(name, measured_s[own], predicted_s[own], marker_size=3, opacity=0.6, **style))
-        errors.append(
-            Points(name, size_bytes[sized], drawn_error[sized], marker_size=3, opacity=0.6, **style)
-        )
+        errors.append(replace(times[-1], x=size_bytes[sized], y=drawn_error[sized]))
 
     all_times_s = np.append(measured_s, predicted_s[predicted_s > 0])
     low_s, high_s = float(all_times_s.min()) / 1.5, float(all_times_s.max()) * 1.5

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from rackfabric.base.errors import choose
 from rackfabric.base.files.schema import Model, Rate, Share, Size, Time, one_of
@@ -14,6 +14,8 @@ from rackfabric.topology.software import ALL_ALGORITHMS, DEFAULT_TODAY, TODAYS_L
 NCCL_ALGORITHMS = ("ring", "tree", "nvls", "nvlstree", "pat", "collnetdirect", "collnetchain")
 NCCL_PROTOCOLS = ("ll", "ll128", "simple")
 _NCCL_COLLECTIVES = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce")
+# TOML has no null. This word stands for it, so that a file can remove a figure that it inherits.
+NONE = "none"
 
 
 @cache
@@ -36,10 +38,18 @@ def _list_of(names: tuple[str, ...]) -> AfterValidator:
     return AfterValidator(checked)
 
 
+def _none_from_word(given: object) -> object:
+    return None if isinstance(given, str) and given.strip().lower() == NONE else given
+
+
+_OR_NONE = BeforeValidator(_none_from_word)
+
+
 class LibrarySettings(Model):
     """Software costs. `library/` turns them into times, and docs/calibration.md explains each.
 
-    A figure that is left out costs nothing, and a protocol whose efficiency is left out does not exist.
+    A figure that is left out costs nothing, and a protocol whose efficiency is left out, or is "none",
+    does not exist.
     """
 
     # `software.py` resolves these three, and leaves the chosen library in `algorithms`.
@@ -59,7 +69,7 @@ class LibrarySettings(Model):
     ramp: Annotated[Time, COST] = 0.0
 
     # The low-latency protocol, which spends bandwidth on flags to save on every step.
-    low_latency_efficiency: Annotated[Efficiency, COST] | None = None
+    low_latency_efficiency: Annotated[Efficiency | None, COST, _OR_NONE] = None
     low_latency_scale_up_step: Annotated[Time, COST] = 0.0
     low_latency_scale_out_step: Annotated[Time, NETWORK_COST] = 0.0
 
@@ -81,14 +91,14 @@ class LibrarySettings(Model):
     tuner: Annotated[str, one_of("tuner", "none", "ampere", "hopper", "blackwell")] = "none"
     nccl_algo: Annotated[str, _list_of(NCCL_ALGORITHMS)] = ""
     nccl_proto: Annotated[str, _list_of(NCCL_PROTOCOLS)] = ""
-    ll128_efficiency: Annotated[Efficiency, COST] | None = None
+    ll128_efficiency: Annotated[Efficiency | None, COST, _OR_NONE] = None
     bulk_network_ring_step: Annotated[Time, NETWORK_COST] = 0.0
-    network_exchange_efficiency: Annotated[Efficiency, NETWORK_COST] | None = None
-    peer_channel_rate: Rate | None = None
+    network_exchange_efficiency: Annotated[Efficiency | None, NETWORK_COST, _OR_NONE] = None
+    peer_channel_rate: Annotated[Rate | None, _OR_NONE] = None
     pxn_from_ranks: Annotated[int, Field(ge=0)] = 0
-    direct_all_reduce_limit: Size | None = None
-    direct_all_gather_limit: Size | None = None
-    direct_reduce_scatter_limit: Size | None = None
+    direct_all_reduce_limit: Annotated[Size | None, _OR_NONE] = None
+    direct_all_gather_limit: Annotated[Size | None, _OR_NONE] = None
+    direct_reduce_scatter_limit: Annotated[Size | None, _OR_NONE] = None
     retry_interval: Annotated[Time, Field(gt=0)] = 4.3
     retries: Annotated[int, Field(ge=1, le=1000)] = 7
 
