@@ -1,5 +1,7 @@
 """Jobs come and go while a simulation runs. An ideal Helios GPU sends 1.8 GB within its rack in 1 ms."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from pytest import approx
@@ -139,6 +141,15 @@ def test_others_feel_a_standing_load_up_to_its_fair_share(sharing, busy, end_ms)
     assert (service.end_s, service.result, other.end_s * 1e3) == (10e-3, "served", approx(end_ms))
 
 
+def test_two_standing_works_on_the_same_routes_add_up():
+    def driver(job):
+        half = send(MS)
+        job.set_standing_load({half: 125, replace(half): 125})
+        job.at(10e-3, job.finish)
+
+    assert run_jobs(Planner(RACK), [driven(driver), sender(3 * MS)]).jobs[1].end_s == approx(4e-3)
+
+
 def test_standing_kernels_take_their_share_of_a_gpu():
     def kernels(ms):
         return Kernels(KernelTime(compute_s=ms / 1e3), np.array([0]))
@@ -156,7 +167,7 @@ def test_a_driver_hears_of_neighbours_and_faults_and_can_time_its_step_under_the
 
     def driver(job):
         job.set_standing_load({step.tasks[0].work: 100})
-        job.on_change(lambda now: heard.append((job.now_s * 1e3, run_under(now, step).time_s * 1e3)))
+        job.on_change(lambda now: heard.append((job.now_s * 1e3, run_under(now, step).end_s * 1e3)))
         job.at(20e-3, job.finish)
 
     fault = {"degrade": "rack0/gpu0=0.25", "at": "10 ms", "repair": "12 ms"}

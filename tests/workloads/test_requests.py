@@ -14,7 +14,7 @@ from rackfabric.jobs.job import JobSite
 from rackfabric.workloads.llm.models import read_model
 from rackfabric.workloads.options import ServeJobOptions
 from rackfabric.workloads.serving.load import load_of
-from rackfabric.workloads.serving.requests import Service
+from rackfabric.workloads.serving.service import Service
 
 SAMPLES = Path(__file__).resolve().parents[3] / "shared" / "samples" / "requests"
 LLAMA, H100 = "llama-3.1-70b", load_cluster("h100")
@@ -70,7 +70,9 @@ def test_interpolated_steps_are_those_of_the_engine(system, racks, model, layout
             prefills,
             rng.uniform(0.1, 1),
         )
-        errors.append(abs(steps.step_s(0, *shape) / steps.simulated_s(*shape)[0] - 1))
+        errors.append(
+            abs(steps.by_attention(0, shape[0], *shape[2:])(shape[1]) / steps.simulated_s(*shape)[0] - 1)
+        )
     assert np.median(errors) < 0.01 and max(errors) < 0.05
 
 
@@ -101,7 +103,8 @@ def test_caches_on_their_way_slow_the_experts_that_share_their_nics():
     steps = Service(
         JobSite(cluster, np.arange(24)), read_model("deepseek-v3"), options, load_of(options)
     ).decode_steps
-    assert steps.decode_s(0, 128, 1000, sending=8) > 1.02 * steps.decode_s(0, 128, 1000)
+    attention_s = steps.attention_by_context(128)(1000)
+    assert steps.by_attention(0, 128, False, sending=8)(attention_s) > 1.02 * steps.decode_s(128, 1000)
 
 
 def test_a_slow_gpu_slows_only_its_own_replica():
@@ -197,14 +200,12 @@ def test_a_public_trace_is_served_whole(name):
     assert serve(load_cluster(), LLAMA, tp=4, trace=str(SAMPLES / name)).requests == 2000
 
 
-def test_a_scenario_finds_its_trace_beside_it_and_needs_the_cluster_to_itself(tmp_path, cli):
+def test_a_scenario_finds_its_trace_beside_it(tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in" / "t.csv").write_text(CSV)
     text = f'[[job]]\nranks = 8\nserve = {{ model = "{LLAMA}", trace = "t.csv" }}\n'
     (tmp_path / "in" / "s.toml").write_text(text)
     assert rackfabric.run(tmp_path / "in" / "s.toml").jobs[0].figures["output_tokens"] == 23.5
-    (tmp_path / "in" / "s.toml").write_text(2 * text)
-    assert "with the cluster to themselves" in cli("run", tmp_path / "in" / "s.toml").err
 
 
 def test_the_command_shows_both_latencies_and_draws_them(cli):

@@ -13,6 +13,7 @@ Approximation = Literal[
     "routing-cut-short",
     "extrapolated",
     "interpolated-steps",
+    "standing-load",
     "replicated",
 ]
 
@@ -30,6 +31,10 @@ EXPLANATIONS: dict[Approximation, str] = {
     "routing-cut-short": "The search for balanced routes was cut short at this size.",
     "extrapolated": "A training step is extrapolated from its first rounds of micro-batches.",
     "interpolated-steps": "Serving steps are interpolated between the shapes that were simulated.",
+    "standing-load": (
+        "Other jobs feel a service's mean traffic and kernels, not its single steps. Its steps are timed as "
+        "if their present work went on."
+    ),
     "replicated": "A part of the cluster was simulated, and its figures are multiplied up.",
 }
 

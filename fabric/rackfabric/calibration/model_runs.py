@@ -26,10 +26,9 @@ from rackfabric.view.style import series_style
 from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted, shortened
 from rackfabric.workloads.options import ServeJobOptions
-from rackfabric.workloads.serving.deployment import first_token_band, token_band
 from rackfabric.workloads.serving.load import RequestLoad, load_of
-from rackfabric.workloads.serving.replicas import sequence_cache_bytes
-from rackfabric.workloads.serving.requests import Service, cache_room_bytes
+from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes
+from rackfabric.workloads.serving.service import Service
 
 # A closed benchmark sends about ten times its concurrency in requests. Large ones settle in fewer rounds.
 _MOST_ROUNDS, _FEWEST_ROUNDS, _ENOUGH_REQUESTS = 10, 3, 4000
@@ -216,17 +215,18 @@ def _predict_serving(run: MeasuredRun, cluster: Cluster, sharing: str) -> _Predi
     service, _ = service_at(1)
     input_tokens, output_tokens = run.options["context"], run.options["output_tokens"] or 0
     if run.load == "prefill-only":
-        return _predict_prefill(service, cluster, input_tokens)
+        return _predict_prefill(service, input_tokens)
 
-    decode, replicas = service.decode, len(service.decode.replicas)
+    decode = service.deployment.decode
+    replicas = len(decode.replicas)
     mean_context = (1 - run.options["length_spread"] / 2) * (input_tokens + output_tokens / 2)
     cached_tokens = mean_context if run.load == "decode-only" else input_tokens + output_tokens
     largest_batch = cache_room_bytes(decode) / sequence_cache_bytes(run.shape, decode.layout, cached_tokens)
     concurrency = run.options["concurrency"] or replicas * int(np.clip(largest_batch, 1, _FULL_BATCH))
     if run.load == "decode-only":
         batch = max(concurrency / replicas, 1)
-        time_s = service.decode_steps.decode_s(0, batch, mean_context) / decode.layout.tokens_a_step
-        low, high = token_band(cluster, decode, batch, mean_context, time_s, "time per token")
+        time_s = service.decode_steps.decode_s(batch, mean_context) / decode.layout.tokens_a_step
+        low, high = service.deployment.token_band(batch, mean_context, time_s, "time per token")
         times_s = time_s, low * time_s, high * time_s
         figures = {
             "tpot_s": _PredictedFigure(*times_s),
@@ -239,17 +239,17 @@ def _predict_serving(run: MeasuredRun, cluster: Cluster, sharing: str) -> _Predi
     return _predict_requests(*service_at(concurrency, requests=requests, warm_up=run.load == "offline"))
 
 
-def _predict_prefill(service: Service, cluster: Cluster, input_tokens: int) -> _PredictedRun:
+def _predict_prefill(service: Service, input_tokens: int) -> _PredictedRun:
     prompts = max(_FULL_PREFILL_TOKENS / input_tokens, 1)
     steps, tokens = service.prefill_steps, prompts * input_tokens
-    time_s = steps.step_s(0, tokens, prompts * steps.prefill_attention_s(input_tokens, 0), True)
-    low, high = first_token_band(cluster, service.decode, input_tokens)
-    rate = _rate(tokens / service.decode.layout.tp, time_s, time_s * low, time_s * high)
-    return _PredictedRun({"input_tokens_per_s_per_gpu": rate}, cache_room_bytes(service.decode) > 0)
+    time_s = steps.by_attention(0, tokens, True)(prompts * steps.prefill_attention_s(input_tokens, 0))
+    low, high = service.deployment.first_token_band(input_tokens)
+    rate = _rate(tokens / steps.pool.layout.tp, time_s, time_s * low, time_s * high)
+    return _PredictedRun({"input_tokens_per_s_per_gpu": rate}, cache_room_bytes(steps.pool) > 0)
 
 
 def _predict_requests(service: Service, load: RequestLoad) -> _PredictedRun:
-    served = service.serve(load)
+    _, served = service.serve_alone(load)
     output_rates = served.tokens_per_s, served.tokens_per_s_low, served.tokens_per_s_high
     input_rate = served.requests_per_s * served.input_tokens
     figures = {

@@ -4,14 +4,15 @@ Such a job takes millions of steps, too many to simulate one by one. So its driv
 present `Conditions`, sets timers by those times, and puts its mean traffic on the links as a standing load.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 
+from rackfabric.base.errors import NoAnswerError
 from rackfabric.engine.contention import Column
-from rackfabric.engine.events import Action, EventQueue
+from rackfabric.engine.events import EventQueue
 from rackfabric.engine.gpus import FULL_SPEED
-from rackfabric.engine.hardware import Hardware
+from rackfabric.engine.hardware import Hardware, change_times_s
 from rackfabric.engine.planning.load import Usage
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.planning.routes import Relays
@@ -19,6 +20,7 @@ from rackfabric.engine.runner import JobRunner
 from rackfabric.engine.streams import Stream
 from rackfabric.jobs.tasks import Kernels, PlacedJob, Transfer
 from rackfabric.library.timing import Efficiency
+from rackfabric.topology.cluster import Fault
 
 _ENDLESS_S = 1e9  # A standing load is a stream that would last so long. That is past any job's start.
 
@@ -28,50 +30,65 @@ class Conditions:
     """What a job's steps meet at one time. Equal conditions give equal times, so they can key a cache."""
 
     planner: Planner  # for the faults that are in force
-    neighbours: frozenset[Column]  # the other jobs' work that has a resource in common with the standing load
+    neighbours: frozenset[Column] = (
+        frozenset()
+    )  # other jobs' work that shares a resource with the standing load
+    stale_routes: Planner | None = None  # while the routes have not yet noticed a fault or a repair
+
+    @property
+    def faults(self) -> tuple[Fault, ...]:
+        """The faults that are in force, and those that the routes still avoid."""
+        avoided = self.stale_routes.cluster.faults if self.stale_routes else ()
+        return tuple(dict.fromkeys((*self.planner.cluster.faults, *avoided)))
 
 
 class DrivenJob:
-    """What a job's `driver` is given when the job starts. The job lasts until the driver calls `finish`."""
+    """What a job's `driver` is given when the job starts. The job lasts until the driver calls `finish`.
+
+    `at(time_s, action, *arguments)` sets a timer. Timers outlive the job, so actions must check `has_left`.
+    """
 
     def __init__(self, runner: JobRunner, events: EventQueue, hardware: Hardware) -> None:
+        self.at = events.at
         self._runner, self._events, self._hardware = runner, events, hardware
         self._standing: list[Stream] = []
         self._watchers: list[Callable[[Conditions], None]] = []
         self._told = self.conditions()
-        self._seen: tuple[object, int] | None = None  # the `Sharing`, and its count of changes
 
     @property
     def now_s(self) -> float:
         return self._events.now_s
 
-    def at(self, time_s: float, action: Action) -> None:
-        """Run an action at a time on the simulation's clock, unless the job has left by then."""
-        self._events.at(time_s, partial(self._run_if_present, action))
+    @property
+    def has_left(self) -> bool:
+        return self._runner.has_left
 
-    def _run_if_present(self, action: Action) -> None:
-        if not self._runner.has_left:
-            action()
+    @property
+    def faults_will_change(self) -> bool:
+        """Whether a fault, a repair or a rerouting is still to come."""
+        return any(time_s > self.now_s for fault in self._hardware.faults for time_s in change_times_s(fault))
 
     def set_standing_load(self, times_per_s: Mapping[Kernels | Transfer, float]) -> None:
         """From now on do each piece of work so many times a second, as far as the resources allow.
 
         This replaces the last standing load. It raises NoAnswerError if the fabric is cut for a transfer.
         """
-        runner, parts = self._runner, list[tuple[Usage, Efficiency, float]]()
-        for work, rate in times_per_s.items():
+        # Equal loads are one column with one limit on its rate, so their rates are added up.
+        runner, rates = self._runner, defaultdict[tuple[Usage, Efficiency], float](float)
+        for work, per_s in times_per_s.items():
             if isinstance(work, Kernels):
-                parts.append((runner.kernel_load(work), FULL_SPEED, rate))
+                rates[runner.kernel_load(work), FULL_SPEED] += per_s
             else:
                 plan = runner.plan(work)
-                sending = (phase.load for phase in plan.phases if phase.transfer_s)
-                parts += ((load, plan.mode.efficiency, rate * plan.size_bytes) for load in sending)
+                for phase in (phase for phase in plan.phases if phase.transfer_s):
+                    rates[phase.load, plan.mode.efficiency] += per_s * plan.size_bytes
         for stream in self._standing:
             self._hardware.cancel(stream)
             del runner.streams[stream]
+        runner.standing_work = list(times_per_s)
         self._standing = [
             endless_stream(load, efficiency, runner.job, rate, runner.relays)
-            for load, efficiency, rate in parts
+            for (load, efficiency), rate in rates.items()
             if rate
         ]
         for stream in self._standing:
@@ -89,7 +106,8 @@ class DrivenJob:
             for column in own:
                 mask |= column.footprint.mask
         neighbours = frozenset(column for column in others if mask and column.footprint.mask & mask)
-        return Conditions(self._hardware.actual, neighbours)
+        routes, actual = self._hardware.planner, self._hardware.actual
+        return Conditions(actual, neighbours, None if routes is actual else routes)
 
     def on_change(self, watcher: Callable[[Conditions], None]) -> None:
         """Have a function called with the new conditions whenever faults or neighbours change them."""
@@ -97,16 +115,16 @@ class DrivenJob:
 
     def tell_of_changes(self) -> bool:
         """Call the watchers if the conditions have changed, and tell whether they have."""
-        sharing = self._hardware.sharing
-        if not self._watchers or self._seen == (sharing, sharing.changes):
-            return False
-        self._seen, conditions = (sharing, sharing.changes), self.conditions()
-        if conditions == self._told:
+        if not self._watchers or self.has_left or (conditions := self.conditions()) == self._told:
             return False
         self._told = conditions
         for watcher in self._watchers:
             watcher(conditions)
         return True
+
+    def stop(self, reason: NoAnswerError) -> None:
+        """End the job now, with no result."""
+        self._runner.stop_with_name(reason)
 
     def finish(self, result: object = None) -> None:
         """End the job, once its tasks have ended too. Its `summarize` finds `result` in the `JobRun`."""

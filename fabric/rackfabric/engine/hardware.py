@@ -54,10 +54,14 @@ class Hardware:
 
     def _follow_faults(self, known: tuple[Fault, ...], real: tuple[Fault, ...]) -> None:
         self._followed = known, real
-        self.planner, self.actual = self._planner_for(known), self._planner_for(real)
+        self.use(self._planner_for(known), self._planner_for(real))
+
+    def use(self, planner: Planner, actual: Planner) -> None:
+        """Take the routes of one planner and the parts of another. No stream may be running."""
+        self.planner, self.actual = planner, actual
         self._kernel_loads: dict[tuple[KernelTime, bytes], KernelLoad] = {}
         resources = self.planner.router.resources
-        capacity = resources.capacity if known == real else resources.capacity_in(self.actual.cluster)
+        capacity = resources.capacity if planner is actual else resources.capacity_in(actual.cluster)
         self.contention = Contention(capacity, self.planner.sharing, self.planner.tolerance)
         self.sharing = Sharing(self._events, self.planner, self.contention, self.sent, self._detailed)
 

@@ -20,8 +20,8 @@ from rackfabric.engine.hardware import Hardware
 from rackfabric.engine.late import for_late_ranks, lateness_s
 from rackfabric.engine.planning.plan import Plan, PlannedPhase
 from rackfabric.engine.streams import LateRanks, Stream
-from rackfabric.engine.timeline import JobRun, PhaseRun, TaskRun
-from rackfabric.jobs.tasks import Delay, Kernels, PlacedJob, Transfer
+from rackfabric.engine.timeline import DrivenOutcome, JobRun, PhaseRun, TaskRun
+from rackfabric.jobs.tasks import Delay, Kernels, PlacedJob, Task, Transfer
 from rackfabric.library.interface import dead_nic_bundles
 from rackfabric.topology.cluster import Fault
 
@@ -43,6 +43,7 @@ class JobRunner:
         self.streams: dict[Stream, int | None] = {}  # each with its task's number, unless it is standing
         self.is_driven = job.driver is not None  # If so, the job lasts until its driver finishes.
         self.result: object = None
+        self.standing_work: list[Kernels | Transfer] = []  # what its driver keeps up
         self._left_s: float | None = None
         self._order: list[int] = []  # in which the tasks ended
         self._all_joined_s = job.start_s + max((job.late_s or {}).values(), default=0.0)
@@ -163,7 +164,7 @@ class JobRunner:
         dead = dead_nic_bundles(self._hardware.planner.cluster, fault)
         left = {run.task.work: n for n, run in reversed(list(enumerate(self.runs))) if run.end_s == inf}
         try:
-            for work, number in left.items():
+            for work, number in (*left.items(), *((work, None) for work in self.standing_work)):
                 if isinstance(work, _NOT_A_TRANSFER):
                     continue
                 if any(np.isin(load.rows, dead).any() for load in self.plan(work, number).loads):
@@ -181,6 +182,13 @@ class JobRunner:
         if not self.has_left:
             self.failure = reason
             self.leave()
+
+    def stop_with_name(self, reason: NoAnswerError) -> None:
+        try:
+            with self._named():
+                raise reason
+        except NoAnswerError as error:
+            self.stop(error)
 
     def leave_if_done(self) -> None:
         if not (self.unfinished or self.is_driven):
@@ -208,6 +216,8 @@ class JobRunner:
             if stream in self._hardware.blocked:
                 with self._named(number):
                     raise self._hardware.planner.cut_error(self._hardware.blocked[stream], self.job.gpus)
+        if self._hardware.actual is not self._hardware.planner:
+            raise NoAnswerError("a transfer waits on a dead link, which the routes have not noticed.")
 
     def job_run(self) -> JobRun:
         """Return what the job has done. Its `job` can run again, without calling any step's `then`."""
@@ -223,6 +233,12 @@ class JobRunner:
                 for n in order
             ]
             job, order = replace(job, tasks=[run.task for run in runs]), list(range(len(runs)))
+        if isinstance(self.result, DrivenOutcome):
+            job = replace(job, memory_bytes=self.result.memory_bytes)
+        if self.job.driver and not runs and self._left_s is not None:  # One span shows when it ran.
+            runs = [
+                TaskRun(Task("serve requests", Delay(self._left_s - job.start_s)), job.start_s, self._left_s)
+            ]
         return JobRun(job, runs, order, failure=self.failure, left_s=self._left_s, result=self.result)
 
     # Its tasks.

@@ -11,7 +11,6 @@ from rackfabric.base import progress
 from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.progress import garbage_collection_paused
-from rackfabric.engine.contention import Column
 from rackfabric.engine.driver import Conditions, DrivenJob, endless_stream
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.hardware import Hardware, change_times_s
@@ -57,14 +56,13 @@ def run_jobs(
     return timeline
 
 
-def run_under(conditions: Conditions, job: PlacedJob) -> JobRun:
+def run_under(conditions: Conditions, job: PlacedJob) -> Timeline:
     """Run a job from time 0 while the conditions last: each neighbour sends without end, as it does now."""
-    simulation = Simulation(conditions.planner, keeps_going=False)
-    for column in sorted(conditions.neighbours, key=lambda column: column.number):
-        simulation.add_background(column)
+    simulation = Simulation(conditions.stale_routes or conditions.planner, keeps_going=False)
+    simulation.keep_up(conditions)
     simulation.submit(job)
     simulation.run()
-    return simulation.timeline().jobs[0]
+    return simulation.timeline()
 
 
 class Simulation:
@@ -102,11 +100,16 @@ class Simulation:
             self._runners[job], self._unplaced = None, self._unplaced + 1
             self.events.at(job.start_s, self._place, job)
 
-    def add_background(self, column: Column) -> None:
-        """Let the work of a job from another simulation run here without end, as fast as it can alone."""
-        alone_s = float(column.load.busy_s(column.efficiency, column.load.router.resources.capacity).max())
-        rate, relays = min(1 / alone_s, column.most_rate), self._planner.relays_of(column.job.gpus)
-        self._hardware.start(endless_stream(column.load, column.efficiency, column.job, rate, relays))
+    def keep_up(self, conditions: Conditions) -> None:
+        """Start in another simulation's conditions. Its jobs' work runs without end, at full speed."""
+        if conditions.stale_routes:
+            self._hardware.use(conditions.stale_routes, conditions.planner)
+        for column in sorted(conditions.neighbours, key=lambda column: column.number):
+            alone_s = float(
+                column.load.busy_s(column.efficiency, column.load.router.resources.capacity).max()
+            )
+            rate, relays = min(1 / alone_s, column.most_rate), self._planner.relays_of(column.job.gpus)
+            self._hardware.start(endless_stream(column.load, column.efficiency, column.job, rate, relays))
 
     def stop(self, job: PlacedJob, reason: str) -> None:
         """Stop a submitted job now, and take its GPUs back. A job that has ended stays as it is."""
@@ -222,6 +225,7 @@ class Simulation:
     def run(self, until_s: float = inf) -> None:
         """Run until a time or, by default, until every job has left."""
         events, hardware, actions_to_report = self.events, self._hardware, 0
+        told_of, told_changes = hardware.sharing, -1  # the state of which drivers have last been told
         while self._present or self._unplaced or until_s < inf:
             if not actions_to_report:
                 actions_to_report = 64 + len(self._runners) // 4
@@ -229,8 +233,10 @@ class Simulation:
             if events.next_s > events.now_s:  # All that was due at this instant has happened.
                 if hardware.sharing.unsettled:
                     hardware.sharing.settle()
-                if self._driven and self._has_news_for_drivers():
-                    continue
+                if self._driven and (told_of is not hardware.sharing or told_changes != told_of.changes):
+                    told_of, told_changes = hardware.sharing, hardware.sharing.changes
+                    if self._has_news_for_drivers():
+                        continue
                 if hardware.sharing.solving.streams and hardware.sharing.run_solver(
                     min(events.next_s, until_s)
                 ):
@@ -251,7 +257,8 @@ class Simulation:
 
     def _report_progress(self) -> None:
         tasks = sum(len(runner.runs) for runner in self._runners.values() if runner is not None)
-        progress.report("simulating", tasks - sum(runner.unfinished for runner in self._present), tasks)
+        if tasks:  # Without any, the drivers report their own progress.
+            progress.report("simulating", tasks - sum(runner.unfinished for runner in self._present), tasks)
 
     def timeline(self) -> Timeline:
         """Return what the jobs have done, in the order of their submission."""

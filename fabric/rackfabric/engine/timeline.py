@@ -72,6 +72,16 @@ class TaskRun:
         return self.plan is not None and self.time_s <= self.plan.time_s * (1 + 1e-6)
 
 
+class DrivenOutcome(NamedTuple):
+    """What the driver of a job that serves requests finishes with."""
+
+    figures: Any  # for the job's `summarize`
+    request_s: float  # the mean time of a request
+    typical: "Timeline"  # a typical request as a job, under the conditions that lasted longest
+    memory_bytes: float  # the most HBM that it held on a GPU
+    approximations: list[Approximation]
+
+
 @dataclass(frozen=True, eq=False)
 class JobRun:
     job: PlacedJob
@@ -89,6 +99,8 @@ class JobRun:
         used = {name for run in self.tasks if run.plan for name in run.approximations}
         if self.shorter:
             used.add("extrapolated")
+        if isinstance(self.result, DrivenOutcome):
+            used.update(self.result.approximations)
         return in_order(used)
 
     @property
@@ -111,6 +123,13 @@ class JobRun:
     @property
     def time_s(self) -> float:
         return self.end_s - self.start_s
+
+    @property
+    def compared_s(self) -> float:
+        """The time that shows a slowdown. A service's is a request's, since arrivals set its own length."""
+        if isinstance(self.result, DrivenOutcome):
+            return self.result.request_s
+        return self.last_task_end_s - self.start_s if self.failure else self.time_s
 
     def summary(self) -> Any:
         """Return the workload's own result, such as a training step's figures; None for a job of steps."""

@@ -42,11 +42,6 @@ class JobSite:
     faults: Sequence[Fault] = ()
     sharing: str = "auto"
 
-    @property
-    def is_undisturbed(self) -> bool:
-        """Whether the job has the cluster to itself, and no part changes while it runs."""
-        return not self.other_jobs_gpus and all(fault.is_permanent for fault in self.faults)
-
 
 class Workload(Protocol):
     """Work, such as a language model's, whose tasks depend on where it runs."""

@@ -47,6 +47,7 @@ def place_jobs(
     def placed_at_start(number: int, free: Bools, others: Sequence[Ints]) -> PlacedJob:
         with located(f"at {format_time(jobs[number].settings.start)}"):
             gpus = gpus_among(cluster, jobs[number], number, free)
+        # The empty entry stands for jobs that get their GPUs later, and may yet disturb a service.
         return placed_on(number, gpus, [*others, gpus[:0]], Totals())
 
     held = [np.zeros(0, np.int64) if gpus is None else gpus for gpus in chosen]
@@ -81,6 +82,10 @@ def _one_round(job: Job, site: JobSite, totals: Totals, all_jobs: Sequence[Job])
 
 def _all_rounds(placed: PlacedJob, name: str, job: Job, totals: Totals) -> PlacedJob:
     settings = job.settings
+    if placed.driver and (settings.repeat > 1 or settings.late):
+        raise InputError(
+            "a job that serves requests has no `repeat` or `late`. Use `requests` or `start` instead."
+        )
     if job.workload is not None:  # Steps were counted as they were written.
         waits = sum([len(task.after) for task in placed.tasks])
         totals.add(steps=len(placed.tasks) * settings.repeat, dependencies=waits * settings.repeat)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rackfabric.base import progress
 from rackfabric.base.approximations import Approximation
@@ -13,7 +13,7 @@ from rackfabric.engine.planning.bottleneck import Bottleneck
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.shared_bottleneck import SharedBottlenecks
 from rackfabric.engine.simulation import run_jobs
-from rackfabric.engine.timeline import JobRun, TaskRun, Timeline
+from rackfabric.engine.timeline import DrivenOutcome, JobRun, TaskRun, Timeline
 from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob, Work
 from rackfabric.questions.curves import NO_BOTTLENECK, BenchResult
 from rackfabric.topology.cluster import Fault
@@ -61,6 +61,9 @@ class JobResult:
     the same or, for the network, names the links. `gain_if_doubled_s` estimates the time that each part would
     save at twice its speed. `time_low_s` and `time_high_s` are its time with every transfer at an end of its
     error band; they leave out any error in a model's kernels.
+
+    For a job that serves requests, `slowdown` compares a request's mean time. The job's time divides as a
+    typical request's does, and has no band.
 
     A job of steps lists them. A training or serving job has its own `figures` instead. `approximations`
     names the shortcuts that the simulation took.
@@ -137,9 +140,9 @@ def simulate_jobs(
     with progress.stage(1):
         for done, together in enumerate(timeline.jobs):
             progress.report("each job alone", done, len(jobs))
-            alone_s = together.alone_s or together.time_s
+            alone_s = together.alone_s or together.compared_s
             if len(jobs) > 1 and together.alone_s is None and (together.tasks or together.job.driver):
-                alone_s = run_jobs(planner, [together.job], faults).jobs[0].time_s
+                alone_s = run_jobs(planner, [together.job], faults).jobs[0].compared_s
             result, bottleneck = _job_result(planner, shared, together, alone_s)
             simulated.results.append(result)
             simulated.bottlenecks.append(bottleneck)
@@ -149,14 +152,16 @@ def simulate_jobs(
 def _job_result(
     planner: Planner, shared: SharedBottlenecks, run: JobRun, alone_s: float
 ) -> tuple[JobResult, Bottleneck | None]:
-    """Summarize one job of a timeline; `alone_s` is how long it takes without the others."""
+    """Summarize one job of a timeline; `alone_s` is its `compared_s` without the others."""
+    if isinstance(run.result, DrivenOutcome):
+        return _service_result(planner, run, run.result.typical, alone_s)
     summary = run.summary()
     transfers: dict[Work, list[TaskRun]] = defaultdict(list)
     for task_run in run.tasks:
         if task_run.phases:
             transfers[task_run.task.work].append(task_run)
     on_path_s: dict[Work, float] = defaultdict(float)
-    for task_run in (run.tasks[number] for number in (critical_path(run) if run.tasks else ())):
+    for task_run in (run.tasks[number] for number in (critical_path(run) if run.job.tasks else ())):
         on_path_s[task_run.task.work] += sum(phase.end_s - phase.start_s for phase in task_run.phases)
     # A step's delayed repeats share the slowest one's bottleneck: finding it takes a pass over the run.
     ranked = sorted(transfers, key=lambda work: -on_path_s[work])
@@ -166,20 +171,19 @@ def _job_result(
     }
     crowded_tier = {work: bottleneck.tier for work, bottleneck in bottlenecks.items()}
     blamed = (
-        blame(run, crowded_tier, planner.band) if run.tasks else Blame({}, {FAST_END: 0.0, SLOW_END: 0.0})
+        blame(run, crowded_tier, planner.band) if run.job.tasks else Blame({}, {FAST_END: 0.0, SLOW_END: 0.0})
     )
     slowest_tier = max(TIERS, key=lambda tier: blamed.split_s.get(tier, 0.0))
     links = min(bottlenecks.values(), key=lambda bottleneck: bottleneck.tier != slowest_tier, default=None)
     limiting = links if blamed.limited_by == "network" else None
     bounds_s: dict[Work, float] = {}
-    worked_s = run.last_task_end_s - run.start_s if run.failure else run.time_s
     result = JobResult(
         name=run.job.name,
         ranks=len(run.job.gpus),
         start_s=run.start_s,
         end_s=run.end_s,
         time_s=run.time_s,
-        slowdown=worked_s / alone_s if alone_s and worked_s else 1.0,
+        slowdown=run.compared_s / alone_s if alone_s and run.compared_s else 1.0,
         bottleneck=str(limiting or blamed.limited_by) if blamed.split_s else NO_BOTTLENECK,
         steps=[]
         if run.job.summarize
@@ -195,6 +199,29 @@ def _job_result(
         time_high_s=run.time_s - blamed.gain_s[SLOW_END],
         approximations=run.approximations,
         stopped=str(run.failure) if run.failure else None,
+    )
+    return result, limiting
+
+
+def _service_result(
+    planner: Planner, run: JobRun, typical: Timeline, alone_s: float
+) -> tuple[JobResult, Bottleneck | None]:
+    """Summarize a job that serves requests. Its time divides in the shares of a typical request's."""
+    request, limiting = _job_result(planner, SharedBottlenecks(typical), typical.jobs[0], 0.0)
+    scale = run.time_s / request.time_s
+    result = replace(
+        request,
+        name=run.job.name,
+        start_s=run.start_s,
+        end_s=run.end_s,
+        time_s=run.time_s,
+        time_low_s=run.time_s,
+        time_high_s=run.time_s,
+        slowdown=run.compared_s / alone_s,
+        figures=run.summary().rows[0],
+        time_split_s={part: time_s * scale for part, time_s in request.time_split_s.items()},
+        gain_if_doubled_s={part: time_s * scale for part, time_s in request.gain_if_doubled_s.items()},
+        approximations=run.approximations,
     )
     return result, limiting
 

@@ -263,7 +263,10 @@ class LoadOptions(TypedDict, total=False):
 
 class ServeJobOptions(ServeOptions, LoadOptions, total=False):
     tokens: Annotated[
-        int, Option("The decode steps that follow the prefill.", default=16, between=(1, 100_000))
+        int,
+        Option(
+            "The decode steps that follow the prefill of a fixed batch.", default=16, between=(1, 100_000)
+        ),
     ]
 
 

@@ -6,16 +6,18 @@ from typing import Any, Unpack
 
 from rackfabric.base.options import BenchOptions, PlotOptions, pick, takes_options
 from rackfabric.engine.planning.planner import Planner
+from rackfabric.engine.simulation import run_jobs
+from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.job import JobSite
 from rackfabric.questions.serve.fixed_batch import fixed_batch_answer
 from rackfabric.questions.serve.under_load import under_load_answer
-from rackfabric.questions.workload_answers import run_workload, wants_timeline, with_run_details
+from rackfabric.questions.workload_answers import wants_timeline, with_run_details
 from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 from rackfabric.workloads.llm.models import ModelSource
 from rackfabric.workloads.options import LoadOptions, ServeOptions
-from rackfabric.workloads.serving.deployment import ServeResult
+from rackfabric.workloads.serving.fixed_batch import FixedBatch, ServeResult
 from rackfabric.workloads.serving.requests import RequestsResult
 from rackfabric.workloads.serving.workload import Serving
 
@@ -64,20 +66,25 @@ def serve_with_answer(
     arguments = pick(_ServeArguments, options)
     planner = Planner(cluster, arguments["sharing"], arguments["tolerance"])
     serving = Serving(model, **pick(ServeOptions, arguments), **pick(LoadOptions, arguments), tokens=1)
-    gpus = cluster.spread_ranks(arguments["ranks"])
+    site = JobSite(cluster, cluster.spread_ranks(arguments["ranks"]), sharing=planner.sharing)
+    unused_gpus = cluster.gpus - len(site.gpus)
+
+    def run(load: FixedBatch, detailed: bool = False) -> Timeline:
+        return run_jobs(planner, [replace(load.job(), name=serving.kind)], detailed=detailed)
+
     result: ServeResult | RequestsResult
     if serving.load:
-        site = JobSite(cluster, gpus, sharing=planner.sharing)
-        served, at_mean_batch = serving.serve_requests(site, with_curve=True)
-        result = replace(served, idle_gpus=served.idle_gpus + cluster.gpus - len(gpus))
+        service, _, served = serving.serve_alone(site, with_curve=True)
+        result = replace(served, idle_gpus=served.idle_gpus + unused_gpus)
         answer = under_load_answer(result, cluster, detail)
-        timeline = run_workload(planner, gpus, at_mean_batch, detail) if wants_timeline(detail) else None
+        at_mean_batch = FixedBatch(service.deployment, max(round(served.mean_batch), 1))
+        timeline = run(at_mean_batch, detailed=True) if wants_timeline(detail) else None
     else:
-        deployment = replace(serving.on(cluster, gpus), offered_gpus=cluster.gpus)
-        timeline = run_workload(planner, gpus, deployment, detail)
-        curve = tuple(run_workload(planner, gpus, point).jobs[0].summary() for point in deployment.curve())
+        fixed = serving.fixed_batch(site)
+        timeline = run(fixed, wants_timeline(detail))
+        curve = tuple(run(point).jobs[0].summary() for point in fixed.curve())
         at_own_batch: ServeResult = timeline.jobs[0].summary()
-        result = replace(at_own_batch, curve=curve)
+        result = replace(at_own_batch, curve=curve, idle_gpus=at_own_batch.idle_gpus + unused_gpus)
         answer = fixed_batch_answer(result, cluster, detail)
     answer = with_run_details(answer, cluster, timeline, detail)
     return with_answer(result, replace(answer, inputs={"model": result.model, **arguments}))

@@ -16,7 +16,7 @@ from rackfabric.view.style import BLUE, GREEN, GREY, ORANGE, PALE_GREY, series_s
 from rackfabric.view.table import Table
 from rackfabric.view.words import counted, time_unit
 from rackfabric.workloads.results import gigabytes
-from rackfabric.workloads.serving.deployment import DecodePoint, ServeResult
+from rackfabric.workloads.serving.fixed_batch import DecodePoint, ServeResult
 
 _LIMIT_NAMES = {"hbm": "HBM", "compute": "compute", "network": "the network"}
 _LABEL_GAP = 0.05  # of the panel's height. Labels any closer would touch.

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric.base.arrays import Ints, distinct_pairs, expand
+from rackfabric.base.arrays import Ints, expand
 from rackfabric.base.errors import InputError, located
-from rackfabric.jobs.job import JobSite
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.fitted import fitted
 from rackfabric.workloads.llm.roofline import timed_precision
@@ -139,22 +138,6 @@ def choose_pools(
     with located("the prefill pool") if has_prefill_layout else nullcontext():
         tp, ep = options["prefill_tp"] or layout.tp, options["prefill_ep"] or layout.ep
         return pool_of(replace(layout, tp=tp, ep=ep, draft_tokens=0), pools.prefill), decode
-
-
-def split_by_disturbance(pool: ReplicaGroups, site: JobSite) -> list[ReplicaGroups]:
-    """Split a pool into sets of groups that the same faults and the same other jobs touch.
-
-    Groups do not wait for each other, so each set can be simulated once for all its groups.
-    """
-    groups = pool.ranks.reshape(-1, pool.layout.group_gpus * pool.layout.pp)
-    touched = [fault.parts.gpus_touched for fault in (*site.cluster.faults, *site.faults)]
-    kind = np.zeros(len(groups), np.int64)
-    for gpus in (*touched, *site.other_jobs_gpus):
-        is_touched = np.isin(site.gpus[groups], gpus).any(axis=1)
-        kind = distinct_pairs(kind, np.asarray(is_touched, np.int64))[2]
-    if not kind.any():
-        return [pool]  # The same object keeps its cached routes.
-    return [replace(pool, ranks=groups[kind == number].ravel()) for number in range(kind.max() + 1)]
 
 
 def _smallest_that_fits(

@@ -34,10 +34,16 @@ class RequestLoad:
     chunk_tokens: int = DEFAULT_CHUNK
     request_cost_s: float | None = None
     warm_up: bool = True
+    settling_requests: int = 0  # in place of the default number, once that has proved too few
 
     @property
     def has_limits(self) -> bool:
         return min(self.max_first_token_s, self.max_per_token_s) < inf
+
+    @property
+    def starts_warm(self) -> bool:
+        """Whether the first requests are decoding already at the start."""
+        return self.warm_up and bool(self.concurrency)
 
     def cost_s(self, ideal: bool, engine: str) -> float:
         """Return the time that the hosts add to each request."""
@@ -52,7 +58,7 @@ class RequestLoad:
         if self.trace:
             return min(self.requests or limits.MAX_REQUESTS, len(self.trace.arrival_s))
         enough = max(_FEWEST_REQUESTS, _ROUNDS * self.concurrency, round(self.arrival_rate * _ARRIVING_S))
-        return self.requests or min(enough, limits.MAX_REQUESTS)
+        return self.requests or self.settling_requests or min(enough, limits.MAX_REQUESTS)
 
     def generate(self, context: int, seed: int) -> Requests:
         """Return the requests. Under a concurrency, all but the first ones arrive when another ends."""

@@ -1,7 +1,8 @@
 """Turn a model and a layout into the passes and transfers of inference."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from rackfabric.workloads.llm.layers import NO_TIME, STATE_BYTES, LayerKernels
 from rackfabric.workloads.llm.passes import Pass, collective_ops, compute_ops, in_sequence, transfer_ops
 from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
 from rackfabric.workloads.llm.shape import ModelShape
+
+_CACHE_SHARE = 0.9  # of the HBM that the weights leave. Activations and buffers take the rest.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +94,11 @@ def most_sequences(shape: ModelShape, layout: ServeLayout, hbm_bytes: float) -> 
     return int(max(hbm_bytes - weight_bytes(shape, layout), 0) // max(sequence_cache_bytes(shape, layout), 1))
 
 
+def cache_room_bytes(pool: "ReplicaGroups") -> float:
+    """Return the room for requests' caches on each GPU, which is negative if the weights do not fit."""
+    return _CACHE_SHARE * (pool.roofline.hbm_bytes - weight_bytes(pool.shape, pool.layout))
+
+
 def serving_roofline(gpu: Gpu, layout: ServeLayout, ideal: bool = False) -> Roofline:
     """Return a GPU's roofline under an inference engine. A GPU without FP4 converts such weights to BF16."""
     changes = {"hbm_efficiency": gpu.serving_hbm_efficiency, "kernel_launch": gpu.graph_launch}
@@ -115,6 +123,12 @@ class ReplicaGroups:
     def replicas(self) -> Ints:
         """A row of ranks for each replica."""
         return self.ranks.reshape(-1, self.layout.tp)
+
+    @cached_property
+    def crosses_domains(self) -> bool:
+        """Whether some group, or pipeline, needs the scale-out network."""
+        domains = self.domain[self.ranks].reshape(-1, self.layout.group_gpus * self.layout.pp)
+        return bool(np.ptp(domains, axis=1).any())
 
     @cached_property
     def _routes(self) -> tuple[experts.ExpertRoutes, experts.ExpertRoutes] | None:
@@ -188,10 +202,14 @@ class ReplicaGroups:
         attention = self._layers(tokens / sub_batches).attention(done + tokens, self.shape.blocks, done)
         return sub_batches * self._layer_ratio * attention.forward
 
-    def transfers(self, tokens: float, prefills: bool) -> Pass:
-        """Return all layers' transfers when a replica has `tokens`."""
+    @cached_property
+    def _transfers(self) -> Callable[[float, bool, int], Pass]:
+        """Equal transfers are one object, so that the engine plans them once."""
+        return cache(self._new_transfers)
+
+    def _new_transfers(self, tokens: float, prefills: bool, repeats: int) -> Pass:
         shape, layout, sub_batches = self.shape, self.layout, self._sub_batches(tokens)
-        tokens, times = tokens / sub_batches, sub_batches * self._layer_ratio
+        tokens, times = tokens / sub_batches, repeats * sub_batches * self._layer_ratio
         moe, all_reduces = shape.blocks.moe, sum(shape.blocks) + 1  # and the embedding
         extra_copies = 0.0
         if layout.etp > 1:
@@ -207,7 +225,7 @@ class ReplicaGroups:
             operations += routes.operations(sent, shape.hidden, layout.precision, round(moe * times))
         if layout.pp > 1:
             send = Exchange(
-                self._to_next_stage, size_bytes / layout.tp, sub_batches * layout.pp, lockstep=True
+                self._to_next_stage, size_bytes / layout.tp, repeats * sub_batches * layout.pp, lockstep=True
             )
             operations.append(transfer_ops("pipeline", "send activations", [send]))
         in_graph = layout.graphs and not prefills
@@ -224,30 +242,10 @@ class ReplicaGroups:
     def prefill_time(self, tokens: float) -> KernelTime:
         return self.body_time(tokens, prefills=True) + self.prefill_attention(tokens)
 
-    def decode(self, batch: int) -> Pass:
-        tokens = batch * (1 + self.layout.draft_tokens)
-        return (
-            compute_ops("decode", self.decode_time(batch, self.layout.context)),
-            *self.transfers(tokens, False),
-        )
-
-    def prefill(self) -> Pass:
-        """Return the pass in which every replica takes in one prompt."""
-        tokens = self.layout.context
-        return (compute_ops("prefill", self.prefill_time(tokens)), *self.transfers(tokens, True))
+    def step(self, kernels: KernelTime, tokens: float, prefills: bool, repeats: int = 1) -> Pass:
+        """Return a step in which a replica has `tokens`, or several such steps as one."""
+        kernel_ops = compute_ops("prefill" if prefills else "decode", repeats * kernels)
+        return (kernel_ops, *self._transfers(tokens, prefills, repeats))
 
     def on(self, gpu: Gpu) -> "ReplicaGroups":
         return replace(self, roofline=serving_roofline(gpu, self.layout))
-
-
-def cache_transfer(
-    prefill: ReplicaGroups, decode: ReplicaGroups, size_bytes: float, sending: int | None = None
-) -> Pass:
-    """Return the transfer of a cache to a decode replica from each of `sending` prefill replicas, or all."""
-    senders, receivers = prefill.replicas, decode.replicas
-    count = sending or len(senders)
-    senders, receivers = (pool[np.arange(count) * len(pool) // count] for pool in (senders, receivers))
-    flows = max(prefill.layout.tp, decode.layout.tp)
-    source, target = (pool[:, np.arange(flows) * pool.shape[1] // flows] for pool in (senders, receivers))
-    work = Exchange(Pairs.of(source, target, decode.layout.tp / flows), size_bytes, lockstep=True)
-    return in_sequence(transfer_ops("cache", "KV cache transfer", [work]))

@@ -1,7 +1,8 @@
 """Continuous batching: requests queue, are prefilled in chunks beside decoding, and fill a cache.
 
 Each group of replicas works in lockstep. While a group only decodes, all its steps until the next request
-ends or arrives are one event, called a run.
+ends or arrives are one event on the engine's clock, called a run. Times here count from the job's start, so
+that their rounding, and with it the order of events, does not depend on when the job starts.
 """
 
 from collections import deque
@@ -10,45 +11,30 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from heapq import heappop, heappush, heapreplace
 from math import ceil, inf
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.arrays import Floats, Ints
-from rackfabric.base.progress import garbage_collection_paused
-from rackfabric.engine.events import EventQueue
+from rackfabric.engine.driver import DrivenJob
 from rackfabric.formats.requests import Requests
+from rackfabric.workloads.serving.step_times import StepTimes
 
-_CACHED_STEPS = 1 << 16
+_CACHED_SHAPES = 1 << 16
 _LONGEST_RUN = 256  # steps. Within a run, a step's time is taken to grow linearly with the caches.
+_REQUESTS_A_REPORT = 1024
 
-
-class StepTimer(Protocol):
-    """The times of a pool's steps. See `StepTimes`."""
-
-    def prefill_attention_s(self, tokens: float, done: float) -> float: ...
-
-    def step_s(
-        self,
-        number: int,
-        tokens: float,
-        attention_s: float,
-        prefills: bool,
-        mean_token_ratio: float,
-        sending: int,
-    ) -> float: ...
-
-    def decode_attention_s(self, sequences: float, context: float) -> float: ...
-
-    def cache_s_per_byte(self, sending: int) -> float: ...
+# A step's decoding sequences, its prompts' tokens on the busiest replica and on all, and caches under way.
+_Shape = tuple[int, int, int, int]
+# The busiest replica's tokens, its decoding's attention by the context, and the step's time by attention.
+_Timing = tuple[float, Callable[[float], float], Callable[[float], float]]
 
 
 class Pool(NamedTuple):
-    """Groups of `replicas` each. `sets[group]` is a group's set in `steps`. The limits are for a group."""
+    """Groups of `replicas` each. The limits are for a group."""
 
-    steps: StepTimer
-    sets: list[int]
+    steps: StepTimes
     replicas: int
     chunk_tokens: int
     most_sequences: float = inf
@@ -65,65 +51,52 @@ class Served(NamedTuple):
     end_s: Floats
     mean_batch: float  # of a replica, over the steps in which it decodes
     fullest_cache: float  # as a share of the room for it
-    waited_for_cache: bool = False
+    waited_for_cache: bool
 
 
-class _Prefill(NamedTuple):
-    """The chunks of prompts in one step: the most tokens and attention of any replica, and all tokens."""
-
-    most_tokens: int = 0
-    attention_s: float = 0.0
-    all_tokens: int = 0
-
-
-_NO_PREFILL = _Prefill()
-
-
-def _step_s(
-    pool: Pool, subset: int, sequences: int, context: float, prefill: _Prefill, sending: int
-) -> float:
-    """Return the time of a step in which a group decodes `sequences` of a mean `context`, and prefills."""
+def _timing(
+    pool: Pool, number: int, sequences: int, most_tokens: int, all_tokens: int, sending: int
+) -> _Timing:
     batch = max(sequences / pool.replicas, 1.0) if sequences else 0.0  # the busiest replica's sequences
-    tokens = batch * (1 + pool.drafts) + prefill.most_tokens
-    all_tokens = sequences * (1 + pool.drafts) + prefill.all_tokens
-    attention_s = prefill.attention_s
-    if sequences:
-        attention_s += pool.steps.decode_attention_s(batch, context)
-    mean_token_ratio = round(min(all_tokens / (tokens * pool.replicas), 1.0), 9)
-    return pool.steps.step_s(subset, tokens, attention_s, prefill.all_tokens > 0, mean_token_ratio, sending)
+    tokens = batch * (1 + pool.drafts) + most_tokens
+    mean_tokens = (sequences * (1 + pool.drafts) + all_tokens) / pool.replicas
+    by_attention = pool.steps.by_attention(
+        number, tokens, all_tokens > 0, round(min(mean_tokens / tokens, 1.0), 9), sending
+    )
+    return tokens, pool.steps.attention_by_context(batch or 1.0), by_attention
 
 
 @dataclass(eq=False, slots=True)
 class _ReplicaGroup:
     pool: Pool
     index: int
-    step_s: Callable[[int, float, _Prefill, int], float]  # `_step_s` for this group's pool and set
+    senders_free_s: list[float]  # a heap of when each replica can send again
+    timing: Callable[[int, int, int, int], _Timing] = field(init=False)  # of a `_Shape`
     queue: deque[int] = field(default_factory=deque)  # to prefill
     handed_over: deque[int] = field(default_factory=deque)  # prefilled elsewhere, and waiting for room
     decoding: list[tuple[int, int]] = field(default_factory=list)  # a heap of (last step, request)
-    senders_free_s: list[float] = field(default_factory=list)  # a heap of when each replica can send again
     admitted: int = 0
     held_bytes: float = 0.0
     cached_tokens: float = 0.0
     step: int = 0
-    run: "_RunOfSteps | None" = None
+    # The steps so far, with their tokens and their seconds of attention: without a prompt, and with one.
+    work: list[list[float]] = field(default_factory=lambda: [[0.0] * 3, [0.0] * 3])
+    # The present run has `steps` of `step_s` each, of which it had done `steps_done` at `since_s`.
+    is_idle: bool = True
+    steps: int = 0
+    step_s: float = 0.0
+    steps_done: float = 0.0
+    since_s: float = 0.0
+    shape: _Shape = (0, 0, 0, 0)
+    tokens: float = 0.0
+    attention_s: float = 0.0
+    prefilled: list[int] = field(default_factory=list)  # the requests whose prompts it ends
+    timers: int = 0  # how many were set for its ends. Only the last one counts.
 
 
-@dataclass(eq=False, slots=True)
-class _RunOfSteps:
-    start_s: float
-    step_s: float
-    steps: int
-    prefilled: list[int]
-
-
-def _groups_of(pool: Pool) -> list[_ReplicaGroup]:
-    # The groups of a set meet the same few shapes of step again and again.
-    step_s = {subset: lru_cache(_CACHED_STEPS)(partial(_step_s, pool, subset)) for subset in set(pool.sets)}
-    return [
-        _ReplicaGroup(pool, index, step_s[subset], senders_free_s=[0.0] * pool.replicas)
-        for index, subset in enumerate(pool.sets)
-    ]
+class _CacheUnderWay(NamedTuple):
+    sender: _ReplicaGroup
+    end_s: float
 
 
 class Scheduler:
@@ -135,6 +108,7 @@ class Scheduler:
 
     def __init__(
         self,
+        job: DrivenJob,
         decode: Pool,
         prefill: Pool | None,
         requests: Requests,
@@ -142,12 +116,13 @@ class Scheduler:
         cost_s: float,
         concurrency: int = 0,
     ) -> None:
-        self._events, self._cost_s, self._concurrency = EventQueue(), cost_s, concurrency
+        self._job, self._at, self._start_s, self._now_s = job, job.at, job.now_s, 0.0
+        self._cost_s, self._concurrency = cost_s, concurrency
         self._decoders = _groups_of(decode)
         self._prefillers = _groups_of(prefill) if prefill else self._decoders
         self._has_prefill_pool = prefill is not None
-        self._prompt_counts = np.zeros(len(self._prefillers), np.int64)
         self._request_counts = np.zeros(len(self._decoders), np.int64)
+        self._prompt_counts = np.zeros(len(self._prefillers), np.int64) if prefill else self._request_counts
         self._arrival_s, self._inputs, self._outputs = (column.tolist() for column in requests)
         self._prompt_bytes, self._whole_bytes = (sizes.tolist() for sizes in cache_bytes)
         count = len(self._inputs)
@@ -156,13 +131,14 @@ class Scheduler:
             np.ceil((requests.output_tokens - 1) / decode.tokens_a_step - 1e-9).astype(int).tolist()
         )
         self._next_arrival_s = inf  # if requests arrive at their own times
-        self._arrived = self._ended = self._sending = 0
-        self._decode_steps = self._sequence_steps = 0
+        self._sending: dict[int, _CacheUnderWay] = {}  # by request
+        self._arrived = self._ended = self._decode_steps = self._sequence_steps = 0
         self._fullest, self._waited_for_cache = 0.0, False
+        self.sent_bytes = 0.0  # to each GPU of the receiving replicas, summed over all caches
 
-    @garbage_collection_paused()
-    def run(self, until_ended: int, starts_warm: bool = False) -> Served:
+    def start(self, until_ended: int, starts_warm: bool, when_done: Callable[[Served], None]) -> None:
         """Serve until that many requests have ended. With `starts_warm`, the first ones skip prefill."""
+        self._until_ended, self._when_done = until_ended, when_done
         if not self._concurrency:
             self._await_arrival()
         for request in range(self._concurrency):
@@ -171,88 +147,127 @@ class Scheduler:
                 self._hand_to_decoding(request)
             else:
                 self._next_arrival()
-        reported = 0
-        while self._ended < until_ended and self._events.run_next():
-            if self._ended >= reported:
-                progress.report("requests", self._ended, until_ended)
-                reported += 1024
+
+    def _finish(self) -> None:
         self._arrival_s[self._arrived :] = [inf] * (len(self._inputs) - self._arrived)
         batch = self._sequence_steps / max(self._decode_steps, 1) / self._decoders[0].pool.replicas
         arrival_s, first_s, end_s = map(np.array, (self._arrival_s, self._first_s, self._end_s))
-        return Served(arrival_s, first_s, end_s, batch, self._fullest, self._waited_for_cache)
+        self._when_done(Served(arrival_s, first_s, end_s, batch, self._fullest, self._waited_for_cache))
+
+    # What the job asks between the events.
+
+    def work_done(self, by_prefill_pool: bool) -> Floats:
+        """Return a pool's `work` until now, as groups x (without a prompt, with one) x its three sums."""
+        groups = self._prefillers if by_prefill_pool else self._decoders
+        work, now_s = np.array([group.work for group in groups]), self._job.now_s - self._start_s
+        for group in groups:
+            if group.steps:
+                steps = group.steps_done + (now_s - group.since_s) / group.step_s
+                work[group.index, int(group.shape[2] > 0)] += (
+                    steps,
+                    steps * group.tokens,
+                    steps * group.attention_s,
+                )
+        return work
+
+    def change_times(self, prefill: StepTimes, decode: StepTimes) -> None:
+        """Go on at other step times. Steps and caches that are under way keep their progress."""
+        now_s, old_decode = self._job.now_s - self._start_s, self._decoders[0].pool.steps
+        pools = [(self._decoders, decode), (self._prefillers, prefill)]
+        for groups, steps in pools if self._has_prefill_pool else pools[:1]:
+            _use_times(groups, steps)
+            for group in (group for group in groups if group.steps):
+                if (step_s := group.timing(*group.shape)[2](group.attention_s)) != group.step_s:
+                    group.steps_done += (now_s - group.since_s) / group.step_s
+                    group.since_s, group.step_s = now_s, step_s
+                    self._set_end(group, now_s)
+        stretch: dict[_ReplicaGroup, float] = {}  # A sender's queue stretches as its first cache does.
+        for request, (sender, end_s) in self._sending.items():
+            if sender not in stretch:
+                old_s, new_s = (self._cache_s(steps, sender, request) for steps in (old_decode, decode))
+                stretch[sender] = new_s / old_s if old_s else 1.0
+            if stretch[sender] != 1:
+                self._await_cache(request, sender, now_s + (end_s - now_s) * stretch[sender])
+        for sender, times in stretch.items():
+            if times != 1:
+                sender.senders_free_s = [now_s + (free_s - now_s) * times for free_s in sender.senders_free_s]
+
+    # Arrivals.
 
     def _next_arrival(self) -> None:
         """Under a concurrency, let another request arrive now."""
         if (request := self._arrived) < len(self._inputs):
             self._arrived += 1
-            self._arrival_s[request] = self._events.now_s
-            self._events.at(self._events.now_s + self._cost_s, partial(self._arrive, request))
+            self._arrival_s[request], due_s = self._now_s, self._now_s + self._cost_s
+            self._at(self._start_s + due_s, self._arrive, request, due_s)
 
     def _await_arrival(self) -> None:
-        """Queue only the next of the timed arrivals. With all of them queued, every event is slower."""
+        """Set a timer for only the next of the timed arrivals. With all set, every event is slower."""
         is_last = self._arrived == len(self._inputs)
-        self._next_arrival_s = inf if is_last else self._arrival_s[self._arrived] + self._cost_s
-        self._events.at(self._next_arrival_s, self._take_arrivals)
+        due_s = self._next_arrival_s = inf if is_last else self._arrival_s[self._arrived] + self._cost_s
+        self._at(self._start_s + due_s, self._take_arrivals, due_s)
 
-    def _take_arrivals(self) -> None:
+    def _take_arrivals(self, now_s: float) -> None:
         """Take the timed arrivals that are due. They come before all else that happens at the same time."""
-        while self._next_arrival_s <= self._events.now_s:
-            self._arrive(self._arrived)
+        while self._next_arrival_s <= now_s:
+            self._arrive(self._arrived, now_s)
             self._arrived += 1
             self._await_arrival()
 
-    def _arrive(self, request: int) -> None:
-        counts = self._prompt_counts if self._has_prefill_pool else self._request_counts
-        group = self._prefillers[_least_busy(counts)]
+    def _arrive(self, request: int, now_s: float) -> None:
+        self._now_s, group = now_s, self._prefillers[_least_busy(self._prompt_counts)]
         group.queue.append(request)
         self._wake(group)
 
+    # Runs of steps.
+
     def _wake(self, group: _ReplicaGroup) -> None:
         """Have a group look at its queues: now if it is idle, and else when its current step ends."""
-        now_s, run = self._events.now_s, group.run
-        if run is None:  # An empty run, so that requests which arrive at this moment join the same step.
-            run = group.run = _RunOfSteps(now_s, 0.0, 0, [])
-        elif run.steps > 1 and (steps := max(ceil((now_s - run.start_s) / run.step_s), 1)) < run.steps:
-            run = group.run = _RunOfSteps(run.start_s, run.step_s, steps, [])
-        else:
-            return
-        self._events.at(max(run.start_s + run.steps * run.step_s, now_s), partial(self._end_run, group, run))
+        if group.is_idle:  # An empty run, so that requests which arrive at this moment join the same step.
+            group.is_idle, group.since_s, group.steps_done = False, self._now_s, 0.0
+            self._set_end(group, self._now_s)
+        elif group.steps > 1:
+            steps = max(ceil(group.steps_done + (self._now_s - group.since_s) / group.step_s), 1)
+            if steps < group.steps:
+                group.steps = steps
+                self._set_end(group, self._now_s)
 
-    def _admit(self, group: _ReplicaGroup, request: int) -> bool:
-        """Admit a request if its whole cache fits, so that none is ever evicted."""
-        pool, held_bytes = group.pool, group.held_bytes + self._whole_bytes[request]
-        if group.admitted and (group.admitted >= pool.most_sequences or held_bytes > pool.cache_bytes):
-            self._waited_for_cache |= held_bytes > pool.cache_bytes
-            return False
-        group.admitted += 1
-        group.held_bytes = held_bytes
-        self._fullest = max(self._fullest, held_bytes / pool.cache_bytes)
-        return True
+    def _set_end(self, group: _ReplicaGroup, now_s: float) -> None:
+        end_s = group.since_s + (group.steps - group.steps_done) * group.step_s
+        if end_s < now_s:  # by rounding
+            end_s = now_s
+        group.timers += 1
+        self._at(self._start_s + end_s, self._end_run, group, group.timers, end_s)
 
     def _start_run(self, group: _ReplicaGroup) -> None:
         while group.handed_over and self._admit(group, group.handed_over[0]):
             self._start_decoding(group, group.handed_over.popleft())
-        prefill, prefilled = self._take_chunks(group) if group.queue else (_NO_PREFILL, [])
-        sequences, steps, context = len(group.decoding), 1, 0.0
+        most_tokens, all_tokens, attention_s = self._take_chunks(group) if group.queue else (0, 0, 0.0)
+        sequences, steps = len(group.decoding), 1
+        if not (sequences or all_tokens):
+            group.is_idle, group.steps = True, 0
+            return
+        shape = group.shape = sequences, most_tokens, all_tokens, len(self._sending)
+        group.tokens, attention_by_context, by_attention = group.timing(*shape)
         if sequences:
-            if not prefill.all_tokens:
+            if not all_tokens:
                 steps = min(group.decoding[0][0] - group.step, _LONGEST_RUN)
             context = group.cached_tokens / sequences + (steps - 1) / 2 * group.pool.tokens_a_step
-        elif not prefill.all_tokens:
-            group.run = None
-            return
-        now_s, step_s = self._events.now_s, group.step_s(sequences, context, prefill, self._sending)
-        run = group.run = _RunOfSteps(now_s, step_s, steps, prefilled)
-        self._events.at(now_s + steps * step_s, partial(self._end_run, group, run))
+            attention_s += attention_by_context(context)
+        group.steps, group.step_s, group.attention_s = steps, by_attention(attention_s), attention_s
+        group.since_s, group.steps_done = self._now_s, 0.0
+        self._set_end(group, self._now_s)
 
-    def _take_chunks(self, group: _ReplicaGroup) -> tuple[_Prefill, list[int]]:
-        """Give each chunk of the queued prompts to the least busy replica. Also return those that end."""
+    def _take_chunks(self, group: _ReplicaGroup) -> tuple[int, int, float]:
+        """Give each chunk of the queued prompts to the least busy replica.
+
+        Return the most tokens of any replica, all the tokens, and the longest attention of any replica.
+        """
         pool, queue, sequences = group.pool, group.queue, len(group.decoding)
         decode_tokens = int(max(sequences / pool.replicas, 1.0) * (1 + pool.drafts)) if sequences else 0
         budget = max(pool.chunk_tokens - decode_tokens, 1)
         replicas = [(0, 0.0)] * pool.replicas  # a heap of each one's tokens and attention
         most_tokens, most_attention_s, all_tokens = 0, 0.0, 0
-        ended: list[int] = []
         unfinished: list[int] = []
         while queue and replicas[0][0] < budget:
             request, (tokens, attention_s) = queue[0], replicas[0]
@@ -266,33 +281,57 @@ class Scheduler:
             most_tokens, most_attention_s = max(most_tokens, tokens), max(most_attention_s, attention_s)
             all_tokens += taken
             self._prefilled[request] += taken
-            (ended if done + taken == self._inputs[request] else unfinished).append(queue.popleft())
+            (group.prefilled if done + taken == self._inputs[request] else unfinished).append(queue.popleft())
         queue.extendleft(reversed(unfinished))
-        return _Prefill(most_tokens, most_attention_s, all_tokens), ended
+        return most_tokens, all_tokens, most_attention_s
 
-    def _end_run(self, group: _ReplicaGroup, run: _RunOfSteps) -> None:
-        self._take_arrivals()
-        if group.run is not run:
-            return  # `_wake` has replaced it with a shorter run.
-        pool, decoding = group.pool, group.decoding
-        group.step += run.steps
+    def _end_run(self, group: _ReplicaGroup, timer: int, now_s: float) -> None:
+        if self._next_arrival_s <= now_s:
+            self._take_arrivals(now_s)
+        if timer != group.timers or self._job.has_left:
+            return
+        self._now_s, steps, decoding, tokens_a_step = (
+            now_s,
+            group.steps,
+            group.decoding,
+            group.pool.tokens_a_step,
+        )
+        group.step += steps
+        work = group.work[group.shape[2] > 0]
+        work[0] += steps
+        work[1] += steps * group.tokens
+        work[2] += steps * group.attention_s
         if decoding:
-            self._decode_steps += run.steps
-            self._sequence_steps += run.steps * len(decoding)
-            group.cached_tokens += run.steps * len(decoding) * pool.tokens_a_step
+            self._decode_steps += steps
+            self._sequence_steps += steps * len(decoding)
+            group.cached_tokens += steps * len(decoding) * tokens_a_step
         while decoding and decoding[0][0] <= group.step:
             request = heappop(decoding)[1]
-            group.cached_tokens -= self._inputs[request] + self._decode_steps_of[request] * pool.tokens_a_step
+            group.cached_tokens -= self._inputs[request] + self._decode_steps_of[request] * tokens_a_step
             self._end(group, request)
-        for request in run.prefilled:
-            if self._has_prefill_pool:
-                self._queue_cache(group, request)
-            else:
-                self._start_decoding(group, request)
+        if group.prefilled:
+            for request in group.prefilled:
+                (self._send_cache if self._has_prefill_pool else self._start_decoding)(group, request)
+            group.prefilled.clear()
         self._start_run(group)
+        if self._ended >= self._until_ended:
+            self._finish()
+
+    # A request's way through a group.
+
+    def _admit(self, group: _ReplicaGroup, request: int) -> bool:
+        """Admit a request if its whole cache fits, so that none is ever evicted."""
+        pool, held_bytes = group.pool, group.held_bytes + self._whole_bytes[request]
+        if group.admitted and (group.admitted >= pool.most_sequences or held_bytes > pool.cache_bytes):
+            self._waited_for_cache |= held_bytes > pool.cache_bytes
+            return False
+        group.admitted += 1
+        group.held_bytes = held_bytes
+        self._fullest = max(self._fullest, held_bytes / pool.cache_bytes)
+        return True
 
     def _start_decoding(self, group: _ReplicaGroup, request: int) -> None:
-        self._first_s[request] = self._events.now_s
+        self._first_s[request] = self._now_s
         if steps := self._decode_steps_of[request]:
             heappush(group.decoding, (group.step + steps, request))
             group.cached_tokens += self._inputs[request]
@@ -300,31 +339,62 @@ class Scheduler:
             self._end(group, request)
 
     def _end(self, group: _ReplicaGroup, request: int) -> None:
-        self._end_s[request], self._ended = self._events.now_s, self._ended + 1
+        if not self._ended % _REQUESTS_A_REPORT:
+            progress.report("requests", self._ended, self._until_ended)
+        self._end_s[request], self._ended = self._now_s, self._ended + 1
         group.admitted -= 1
         group.held_bytes -= self._whole_bytes[request]
         self._request_counts[group.index] -= 1
         if self._concurrency:
             self._next_arrival()
 
-    def _queue_cache(self, group: _ReplicaGroup, request: int) -> None:
+    # Caches between the pools.
+
+    def _send_cache(self, group: _ReplicaGroup, request: int) -> None:
         """A replica sends its caches one after another, at a rate that depends on how many are under way."""
         self._prompt_counts[group.index] -= 1
-        self._sending += 1
-        time_s = self._prompt_bytes[request] * self._decoders[0].pool.steps.cache_s_per_byte(self._sending)
-        end_s = max(group.senders_free_s[0], self._events.now_s) + time_s
+        self.sent_bytes += self._prompt_bytes[request]
+        self._sending[request] = _CacheUnderWay(group, inf)
+        time_s = self._cache_s(self._decoders[0].pool.steps, group, request)
+        end_s = max(group.senders_free_s[0], self._now_s) + time_s
         heapreplace(group.senders_free_s, end_s)
-        self._events.at(end_s, partial(self._cache_arrived, request))
+        self._await_cache(request, group, end_s)
 
-    def _cache_arrived(self, request: int) -> None:
-        self._take_arrivals()
-        self._sending -= 1
-        self._hand_to_decoding(request)
+    def _cache_s(self, steps: StepTimes, sender: _ReplicaGroup, request: int) -> float:
+        """A request gets its decode group only when its cache is there. Until then they take turns."""
+        receiver, size_bytes = request % len(self._decoders), self._prompt_bytes[request]
+        return float(size_bytes * steps.cache_s_per_byte(sender.index, receiver, len(self._sending)))
+
+    def _await_cache(self, request: int, sender: _ReplicaGroup, end_s: float) -> None:
+        cache = self._sending[request] = _CacheUnderWay(sender, end_s)
+        self._at(self._start_s + end_s, self._cache_arrived, request, cache)
+
+    def _cache_arrived(self, request: int, cache: _CacheUnderWay) -> None:
+        if self._sending.get(request) is cache:
+            self._take_arrivals(cache.end_s)
+            self._now_s = self._sending.pop(request).end_s
+            self._hand_to_decoding(request)
 
     def _hand_to_decoding(self, request: int) -> None:
         group = self._decoders[_least_busy(self._request_counts)]
         group.handed_over.append(request)
         self._wake(group)
+
+
+def _groups_of(pool: Pool) -> list[_ReplicaGroup]:
+    groups = [_ReplicaGroup(pool, index, [0.0] * pool.replicas) for index in range(len(pool.steps.set_of))]
+    _use_times(groups, pool.steps)
+    return groups
+
+
+def _use_times(groups: list[_ReplicaGroup], steps: StepTimes) -> None:
+    """The groups of a set meet the same few shapes of step again and again, so they share a cache."""
+    pool = groups[0].pool._replace(steps=steps)
+    timings = {
+        number: lru_cache(_CACHED_SHAPES)(partial(_timing, pool, number)) for number in set(steps.set_of)
+    }
+    for group, number in zip(groups, steps.set_of, strict=True):
+        group.pool, group.timing = pool, timings[number]
 
 
 def _least_busy(counts: Ints) -> int:

@@ -18,19 +18,23 @@ from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.units import format_time
+from rackfabric.engine.driver import Conditions
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.job import JobSite
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import ServeOptions
+from rackfabric.workloads.serving.deployment import Deployment
 from rackfabric.workloads.serving.layout import given_layout, split_pools, whole_groups
 from rackfabric.workloads.serving.load import RequestLoad
 from rackfabric.workloads.serving.replicas import (
     ReplicaGroups,
     ServeLayout,
+    cache_room_bytes,
     sequence_cache_bytes,
     serving_roofline,
 )
-from rackfabric.workloads.serving.requests import RequestsResult, Service, Tradeoff, cache_room_bytes
+from rackfabric.workloads.serving.requests import RequestsResult, Tradeoff
+from rackfabric.workloads.serving.service import Service
 from rackfabric.workloads.serving.step_times import StepTimes
 from rackfabric.workloads.training.layout import valid_tps
 
@@ -48,8 +52,8 @@ class _GroupRates:
     """The steady rates of one group of replicas in some layout, with the fabric to itself."""
 
     def __init__(self, planner: Planner, site: JobSite, pool: ReplicaGroups, load: RequestLoad) -> None:
-        self.layout, self._steps = pool.layout, StepTimes(planner, site, pool)
-        self.gpus = len(pool.ranks)
+        self.layout, self.gpus = pool.layout, len(pool.ranks)
+        self._steps = StepTimes(Deployment(site, pool, pool), pool, Conditions(planner))
         mean = 1 - load.length_spread / 2
         self._input, self.output = max(self.layout.context * mean, 1), max(load.output_tokens * mean, 1)
         whole_bytes = sequence_cache_bytes(pool.shape, self.layout, self.layout.context + load.output_tokens)
@@ -57,13 +61,13 @@ class _GroupRates:
         self._chunk_tokens = load.chunk_tokens
 
     def token_s(self, batch: int) -> float:
-        return self._steps.decode_s(0, batch, self._input + self.output / 2) / self.layout.tokens_a_step
+        return self._steps.decode_s(batch, self._input + self.output / 2) / self.layout.tokens_a_step
 
     def prompt_s(self, in_full_steps: bool) -> float:
         """Return a replica's time for a prompt: as one of many in full steps, or alone."""
         tokens = self._chunk_tokens if in_full_steps else min(self._input, self._chunk_tokens)
         attention_s = self._steps.prefill_attention_s(self._input, 0) * tokens / self._input
-        return self._steps.step_s(0, tokens, attention_s, True) * self._input / tokens
+        return self._steps.by_attention(0, tokens, True)(attention_s) * self._input / tokens
 
     def largest_batch(self, limit_s: float, pause_s: float, most_batch: float) -> int:
         """Return the largest batch within the limit, where each sequence adds `pause_s` to every token."""
@@ -86,28 +90,49 @@ class _ServiceCandidate(NamedTuple):
     options: ServeOptions
 
 
+class FoundService(NamedTuple):
+    """A service, the load that it took with the cluster to itself, and its figures."""
+
+    service: Service
+    load: RequestLoad
+    result: RequestsResult
+
+
 def best_service(
     site: JobSite, shape: ModelShape, options: ServeOptions, load: RequestLoad, with_curve: bool
-) -> tuple[Service, RequestsResult]:
+) -> FoundService:
     """Return the best service that was simulated, and its figures. Options that are given stay fixed."""
     if (part := _part_to_replicate(site, options)) is not None:
         with suppress(NoAnswerError):
-            service, result = best_service(replace(site, gpus=part), shape, options, load, with_curve)
-            note = (
-                f"The search ran on {len(part):,} GPUs, and the rest serve as copies of them. Traffic of "
-                "different copies is taken not to meet."
-            )
-            result = replace(result, warnings=(*result.warnings, note))
-            return service, result.replicated(len(site.gpus) / len(part))
+            found = best_service(replace(site, gpus=part), shape, options, load, with_curve)
+            return found._replace(result=found.result.replicated(len(site.gpus)))
     search = _ServiceSearch(site, shape, options, load)
-    found = search.best()
-    if found is None:
+    best = search.best()
+    if best is None:
         raise NoAnswerError(
             f"no layout of {shape.name} on {len(site.gpus):,} GPUs meets these limits. {search.advice()}"
         )
-    if with_curve:
-        return found[0], replace(found[1], curve=search.curve())
-    return found
+    return best._replace(result=replace(best.result, curve=search.curve())) if with_curve else best
+
+
+def on_whole_site(found: FoundService, site: JobSite, shape: ModelShape) -> tuple[Service, RequestLoad]:
+    """Return a service that was found on a part of a site, with its pools and its load grown to all of it."""
+    part, options = found.service.deployment, found.service.options
+    times = len(site.gpus) / len(part.site.gpus)
+    if times == 1:
+        return found.service, found.load
+    if part.has_prefill_pool:
+        group_gpus = part.prefill.layout.group_gpus * part.prefill.layout.pp
+        options = {
+            **options,
+            "prefill_gpus": round((options["prefill_gpus"] or 0) * times / group_gpus) * group_gpus,
+        }
+    load = replace(
+        found.load,
+        concurrency=round(found.load.concurrency * times),
+        settling_requests=round(found.load.count * times),
+    )
+    return Service(site, shape, options, load), load
 
 
 def _part_to_replicate(site: JobSite, options: ServeOptions) -> Ints | None:
@@ -231,26 +256,28 @@ class _ServiceSearch:
             }
             yield _ServiceCandidate(rate, max(round(under_way), 1), held | pool)
 
-    def _serve(self, service: Service, concurrency: int) -> RequestsResult:
+    def _serve(self, service: Service, concurrency: int) -> FoundService:
         with progress.watched_by(None):
-            self._simulated.append(service.serve(replace(self._load, concurrency=concurrency)))
-        return self._simulated[-1]
+            load, result = service.serve_alone(replace(self._load, concurrency=concurrency))
+        self._simulated.append(result)
+        return FoundService(service, load, result)
 
     def _service(self, candidate: _ServiceCandidate) -> Service:
         return Service(self._site, self._shape, candidate.options, self._load, self._planner)
 
-    def best(self) -> tuple[Service, RequestsResult] | None:
+    def best(self) -> FoundService | None:
         """Simulate the best candidates, and find the largest concurrency of each that meets the limits."""
         best, load = None, self._load
         for done, candidate in enumerate(self._candidates(load.max_per_token_s)):
-            is_promising = not best or candidate.tokens_per_s * _ESTIMATE_MARGIN >= best[1].tokens_per_s
+            is_promising = not best or candidate.tokens_per_s * _ESTIMATE_MARGIN >= best.result.tokens_per_s
             if best and (done >= _CANDIDATES_SIMULATED or not is_promising):
                 break
             progress.report("layouts", min(done, _CANDIDATES_SIMULATED), _CANDIDATES_SIMULATED + 1)
             service, concurrency = self._service(candidate), candidate.concurrency
             low, high = 0, inf  # concurrencies that are known to meet the limits, and to miss them
             for tried in range(2 * _TRIES):
-                result = self._serve(service, concurrency)
+                found = self._serve(service, concurrency)
+                result = found.result
                 share_of_limit = max(
                     result.time_per_token_s / load.max_per_token_s,
                     result.time_to_first_token_s / load.max_first_token_s,
@@ -259,8 +286,8 @@ class _ServiceSearch:
                     high = concurrency
                 else:
                     low = concurrency
-                    if not best or result.tokens_per_s > best[1].tokens_per_s:
-                        best = service, result
+                    if not best or result.tokens_per_s > best.result.tokens_per_s:
+                        best = found
                 is_close = 1 - _CLOSE <= share_of_limit <= 1 or high - low <= max(_CLOSE * low, 1)
                 if is_close or (best and tried + 1 >= _TRIES):
                     break

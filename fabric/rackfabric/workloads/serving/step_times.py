@@ -4,7 +4,7 @@ Serving takes millions of steps, so the engine times only the corners of a grid,
 """
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from itertools import product
 
@@ -12,13 +12,13 @@ import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.approximations import Approximation
-from rackfabric.engine.planning.planner import Planner
-from rackfabric.engine.simulation import run_jobs
-from rackfabric.jobs.job import JobSite
-from rackfabric.jobs.tasks import Delay, KernelTime, PlacedJob
-from rackfabric.workloads.llm.passes import Dependencies, ModelTask, Pass, TaskWriter, compute_ops
-from rackfabric.workloads.serving.layout import split_by_disturbance
-from rackfabric.workloads.serving.replicas import ReplicaGroups, cache_transfer, sequence_cache_bytes
+from rackfabric.base.errors import NoAnswerError
+from rackfabric.engine.driver import Conditions
+from rackfabric.engine.simulation import run_under
+from rackfabric.jobs.tasks import Delay, KernelTime
+from rackfabric.workloads.llm.passes import Dependencies, ModelTask, Pass, TaskWriter
+from rackfabric.workloads.serving.deployment import Deployment
+from rackfabric.workloads.serving.replicas import ReplicaGroups, sequence_cache_bytes
 
 # The axes of the grid: tokens, `mean_token_ratio`, caches under way, and the time of attention.
 _TOKENS = sorted({float(round(2 ** (n // 2) * (1.5 if n % 2 else 1))) for n in range(70)})
@@ -28,9 +28,11 @@ _SENDING = [0.0, *(4.0**n for n in range(12))]
 _ATTENTION_S, _OVERLAPPED_ATTENTION_S = [0.0, 1.0], [0.0, *(2.0**n for n in range(-12, 20))]
 # To time a step beside caches, endless ones start long before it. To time caches, some steps run beside them.
 _ENDLESS_BYTES, _HEAD_START_S, _STEPS_BESIDE = 1e15, 64.0, 8
+_STALLED_S = 1e18  # stands for work that cannot cross the fabric. It is finite, so that it interpolates.
+_CACHED_SHAPES = 1 << 16
 
 
-def _neighbours(nodes: Sequence[float], value: float) -> tuple[tuple[float, float], ...]:
+def _nodes_around(nodes: Sequence[float], value: float) -> tuple[tuple[float, float], ...]:
     """Return the grid's nodes on either side of a value, with their weights for linear interpolation."""
     above = min(bisect_right(nodes, value), len(nodes) - 1)
     low, high = nodes[above - 1], nodes[above]
@@ -42,74 +44,147 @@ def _neighbours(nodes: Sequence[float], value: float) -> tuple[tuple[float, floa
     return (low, 1 - share), (high, share)
 
 
-_token_neighbours, _ratio_neighbours, _sending_neighbours = (
-    lru_cache(1 << 14)(partial(_neighbours, nodes)) for nodes in (_TOKENS, _TOKEN_RATIOS, _SENDING)
-)
+class _Polyline:
+    """A function that is linear between its nodes. It is worked out at each node when first needed."""
+
+    __slots__ = ("_at_node", "_nodes", "_segments")
+
+    def __init__(self, nodes: Sequence[float], at_node: Callable[[float], float]) -> None:
+        self._nodes, self._at_node = nodes, at_node
+        self._segments: dict[int, tuple[float, float, float]] = {}
+
+    def at(self, x: float) -> float:
+        above = bisect_right(self._nodes, x, 1, len(self._nodes) - 1)
+        if above not in self._segments:
+            low, high = self._nodes[above - 1 : above + 1]
+            at_low = self._at_node(low)
+            self._segments[above] = low, at_low, (self._at_node(high) - at_low) / (high - low)
+        low, at_low, slope = self._segments[above]
+        return at_low + slope * (x - low)
 
 
 class StepTimes:
-    """The step times of one pool. `sets` are its groups, split by the faults that touch them.
+    """The times of one pool's steps, and of the caches that it receives, under some conditions.
 
-    `pools` are the prefill and the decode pool, if there are two. Their caches then share the fabric.
+    `undisturbed` are the pool's times with no neighbour and no timed fault. A set keeps those exactly unless
+    the conditions slow it, and then `is_slowed` turns true. `when_cut` hears why some work has stalled.
     """
 
     def __init__(
         self,
-        planner: Planner,
-        site: JobSite,
+        deployment: Deployment,
         pool: ReplicaGroups,
-        pools: tuple[ReplicaGroups, ReplicaGroups] | None = None,
+        conditions: Conditions,
+        undisturbed: "StepTimes | None" = None,
+        when_cut: Callable[[NoAnswerError], None] | None = None,
     ) -> None:
-        self.pool, self.sets = pool, split_by_disturbance(pool, site)
+        self.pool, (self.sets, self.set_of) = pool, deployment.sets[pool]
         self.approximations: set[Approximation] = {"interpolated-steps"}
-        self._planner, self._gpus, self._pools = planner, site.gpus, pools
-        groups = pool.domain[pool.ranks].reshape(-1, pool.layout.group_gpus * pool.layout.pp)
-        self._contends_with_caches = pools is not None and bool(np.ptp(groups, axis=1).any())
-        self._attention_s = _OVERLAPPED_ATTENTION_S if pool.layout.overlap else _ATTENTION_S
-        self._corner, self._body = cache(self.simulated_s), cache(pool.body_time)
-        self._transfers = cache(lambda subset, tokens, prefills: subset.transfers(tokens, prefills))
-        self._caches, self._cache_s = cache(self._sent_caches), cache(self._time_caches_s)
-        self._prefill_attention_s = lru_cache(1 << 16)(lambda *piece: pool.prefill_attention(*piece).time_s)
+        self.is_slowed = False
+        self._deployment, self._conditions = deployment, conditions
+        self._undisturbed, self._when_cut = undisturbed, when_cut
+        self._contends_with_caches = deployment.has_prefill_pool and pool.crosses_domains
+        self._corner, self._cache_corner = cache(self._time_corner), cache(self._time_cache_corner)
+        self._endless_caches = cache(self._send_endless_caches)
+        self.by_attention = lru_cache(_CACHED_SHAPES)(self._by_attention)
+        self.attention_by_context = lru_cache(_CACHED_SHAPES)(self._attention_by_context)
+        self.prefill_attention_s = lru_cache(_CACHED_SHAPES)(lambda *at: pool.prefill_attention(*at).time_s)
         self._decode_attention_s = cache(lambda *at: pool.decode_attention(*at).time_s)
+        if undisturbed:  # These depend on the model alone.
+            self.attention_by_context = undisturbed.attention_by_context
+            self.prefill_attention_s = undisturbed.prefill_attention_s
 
-    def step_s(
-        self,
-        number: int,
-        tokens: float,
-        attention_s: float,
-        prefills: bool,
-        mean_token_ratio: float = 1.0,
-        sending: int = 0,
-    ) -> float:
-        """Return a step of set `number`, by the tokens and the attention of its busiest replica.
+    # Interpolating.
 
-        The group's mean replica has `mean_token_ratio` times those tokens. `sending` caches are under way.
+    def _by_attention(
+        self, number: int, tokens: float, prefills: bool, mean_token_ratio: float = 1.0, sending: int = 0
+    ) -> Callable[[float], float]:
+        """Return the time of a step of set `number`, as a function of its busiest replica's attention.
+
+        That replica has `tokens`, and the mean one `mean_token_ratio` times those. `sending` caches are
+        under way.
         """
-        time_s = 0.0
-        for (t, t_weight), (r, r_weight), (a, a_weight), (n, n_weight) in product(
-            _token_neighbours(tokens),
-            _ratio_neighbours(mean_token_ratio),
-            _neighbours(self._attention_s, attention_s),
-            _sending_neighbours(sending if self._contends_with_caches else 0),
-        ):
-            weight = t_weight * r_weight * a_weight * n_weight
-            time_s += weight * self._corner(t, a, prefills, r, int(n))[number]
-        return time_s
-
-    def prefill_attention_s(self, tokens: float, done: float) -> float:
-        return self._prefill_attention_s(tokens, done)
-
-    def decode_attention_s(self, sequences: float, context: float) -> float:
-        corners = product(_token_neighbours(sequences), _neighbours(_TOKENS, context))
-        return float(sum(a * b * self._decode_attention_s(n, tokens) for (n, a), (tokens, b) in corners))
-
-    def decode_s(
-        self, number: int, sequences: float, context: float, mean_token_ratio: float = 1.0, sending: int = 0
-    ) -> float:
-        tokens = sequences * (1 + self.pool.layout.draft_tokens)
-        return self.step_s(
-            number, tokens, self.decode_attention_s(sequences, context), False, mean_token_ratio, sending
+        corners = product(
+            _nodes_around(_TOKENS, tokens),
+            _nodes_around(_TOKEN_RATIOS, mean_token_ratio),
+            _nodes_around(_SENDING, sending if self._contends_with_caches else 0),
         )
+        weighted = [(u * v * w, t, r, int(n)) for (t, u), (r, v), (n, w) in corners]
+        return _Polyline(
+            _OVERLAPPED_ATTENTION_S if self.pool.layout.overlap else _ATTENTION_S,
+            lambda a: sum(
+                weight * self._corner(t, a, prefills, r, n)[number] for weight, t, r, n in weighted
+            ),
+        ).at
+
+    def _attention_by_context(self, sequences: float) -> Callable[[float], float]:
+        """Return the time of the attention of a replica's sequences, as a function of their mean context."""
+        around = _nodes_around(_TOKENS, sequences)
+        return _Polyline(
+            _TOKENS,
+            lambda context: sum(weight * self._decode_attention_s(n, context) for n, weight in around),
+        ).at
+
+    def decode_s(self, sequences: float, context: float) -> float:
+        """Return the time of a step in which each replica of the first set decodes some sequences."""
+        tokens = sequences * (1 + self.pool.layout.draft_tokens)
+        return self.by_attention(0, tokens, False)(self.attention_by_context(sequences)(context))
+
+    def cache_s_per_byte(self, sender: int, receiver: int, sending: int) -> float:
+        """Return the time for a byte to each GPU of a replica, by the two groups and the caches under way."""
+        prefill = self._deployment.prefill
+        numbers, most = (
+            (self._deployment.sets[prefill].set_of[sender], self.set_of[receiver]),
+            len(prefill.replicas),
+        )
+        around = _nodes_around([n for n in _SENDING if n < most] + [most], min(sending, most))
+        return sum(weight * self._cache_corner(*numbers, int(node)) for node, weight in around)
+
+    # Timing the corners.
+
+    def _time_corner(
+        self, tokens: float, attention_s: float, prefills: bool, mean_token_ratio: float, sending: int
+    ) -> list[float]:
+        shape = tokens, attention_s, prefills, mean_token_ratio
+        if self._undisturbed is None:
+            return self.simulated_s(*shape, sending)
+        try:
+            times_s = self.simulated_s(*shape, sending)
+        except NoAnswerError:
+            times_s = [self._or_stalled_s(partial(self.simulated_s, *shape, 0, [one])) for one in self.sets]
+        usual_s, usual_set = self._undisturbed._corner(*shape, sending), self._undisturbed.set_of
+        return [
+            self._slower_s(time_s, usual_s[usual_set[self.set_of.index(number)]])
+            for number, time_s in enumerate(times_s)
+        ]
+
+    def _time_cache_corner(self, from_set: int, to_set: int, sending: int) -> float:
+        groups = (
+            self._deployment.sets[self._deployment.prefill].set_of.index(from_set),
+            self.set_of.index(to_set),
+        )
+        if self._undisturbed is None:
+            return self._caches_s(*groups, sending)[0]
+        try:
+            [time_s] = self._caches_s(*groups, sending)
+        except NoAnswerError:
+            time_s = self._or_stalled_s(partial(self._caches_s, *groups, sending, is_alone=True))
+        return self._slower_s(time_s, self._undisturbed.cache_s_per_byte(*groups, sending))
+
+    def _or_stalled_s(self, simulate: Callable[[], list[float]]) -> float:
+        try:
+            return simulate()[0]
+        except NoAnswerError as error:
+            assert self._when_cut
+            self._when_cut(error)
+            return _STALLED_S
+
+    def _slower_s(self, time_s: float, undisturbed_s: float) -> float:
+        """Drop differences of rounding, which would change the order of the requests' events."""
+        if time_s <= undisturbed_s * (1 + 1e-9):
+            return undisturbed_s
+        self.is_slowed = True
+        return time_s
 
     def simulated_s(
         self,
@@ -118,61 +193,57 @@ class StepTimes:
         prefills: bool,
         mean_token_ratio: float = 1.0,
         sending: int = 0,
+        sets: Sequence[ReplicaGroups] = (),
     ) -> list[float]:
-        """Return one step's time for each set, when all the pool's groups take it at once."""
-        writer = TaskWriter([subset.ranks for subset in self.sets])
+        """Return one step's time for each of some sets, by default all, when they take it at once."""
+        sets, after, start_s = sets or self.sets, Dependencies(), 0.0
+        writer = TaskWriter([groups.ranks for groups in sets])
         attention = KernelTime(compute_s=attention_s) if prefills else KernelTime(hbm_s=attention_s)
-        kernels = self._body(tokens, prefills, mean_token_ratio) + attention
-        if not sending:
-            return self._run(writer, self._write_steps(writer, tokens, kernels, prefills, 1))
-        writer.tasks.append(ModelTask("wait for the caches to flow", Delay(_HEAD_START_S)))
-        writer.add(self._caches(sending, _ENDLESS_BYTES), (), 0, in_background=True)
-        ends = self._write_steps(writer, tokens, kernels, prefills, 1, after=(0,))
-        return [end_s - _HEAD_START_S for end_s in self._run(writer, ends)]
+        kernels = self.pool.body_time(tokens, prefills, mean_token_ratio) + attention
+        if sending:
+            writer.tasks.append(ModelTask("wait for the caches to flow", Delay(_HEAD_START_S)))
+            writer.add(self._endless_caches(sending), (), 0, in_background=True)
+            after, start_s = (0,), _HEAD_START_S
+        ends = [
+            writer.add_step(groups.step(kernels, tokens, prefills), after, lane, groups.overlaps(tokens))
+            for lane, groups in enumerate(sets)
+        ]
+        return [end_s - start_s for end_s in self._run(writer, ends)]
 
-    def cache_s_per_byte(self, sending: int) -> float:
-        """Return the time for a byte to each GPU of a decode replica, with `sending` caches under way."""
-        assert self._pools
-        most = len(self._pools[0].replicas)
-        nodes = [n for n in _SENDING if n < most] + [most]
-        return sum(share * self._cache_s(int(node)) for node, share in _neighbours(nodes, min(sending, most)))
+    def _send_endless_caches(self, sending: int) -> Pass:
+        pairs = self._deployment.cache_pairs(min(sending, len(self._deployment.prefill.replicas)))
+        return self._deployment.cache_transfer(pairs, _ENDLESS_BYTES)
 
-    def _time_caches_s(self, sending: int) -> float:
-        """Time the caches of prompts of the layout's length, beside decoding if that crosses domains too."""
-        pool, writer = self.pool, TaskWriter([subset.ranks for subset in self.sets])
-        layout, size_bytes = pool.layout, max(sequence_cache_bytes(pool.shape, pool.layout), 1.0)
-        if self._contends_with_caches:
+    def _caches_s(self, sender: int, receiver: int, sending: int, is_alone: bool = False) -> list[float]:
+        """Time a byte of the caches between two groups' sets, beside the other caches and the decoding."""
+        deployment, pool, layout = self._deployment, self.pool, self.pool.layout
+        pairs, wanted = deployment.cache_pairs(sending), np.array([[sender], [receiver]])
+        replicas = np.array([[deployment.prefill.layout.ep], [layout.ep]])  # in a group of each pool
+        set_of = [np.array(deployment.sets[one].set_of) for one in (deployment.prefill, pool)]
+        is_own = np.all(
+            [of[at] == of[group] for of, at, group in zip(set_of, pairs // replicas, wanted, strict=True)],
+            axis=0,
+        )
+        own, others = pairs[:, is_own], pairs[:, ~is_own]
+        if not own.size:  # The even spread misses these two sets, so they take another pair's place.
+            own = wanted * replicas
+            others = others[:, (others != own).all(axis=0)][:, : sending - 1]
+
+        writer = TaskWriter([groups.ranks for groups in self.sets])
+        size_bytes = max(sequence_cache_bytes(pool.shape, layout), 1.0)
+        if self._contends_with_caches and not is_alone:
             kernels = pool.decode_time(layout.batch, layout.context)
-            self._write_steps(writer, float(layout.batch), kernels, False, _STEPS_BESIDE)
-        sent = writer.add(self._caches(sending, size_bytes), (), 0, in_background=True)
-        return self._run(writer, [sent])[0] / size_bytes
-
-    def _sent_caches(self, sending: int, size_bytes: float) -> Pass:
-        assert self._pools
-        return cache_transfer(*self._pools, size_bytes, min(sending, len(self._pools[0].replicas)))
-
-    def _write_steps(
-        self,
-        writer: TaskWriter,
-        tokens: float,
-        kernels: KernelTime,
-        prefills: bool,
-        steps: int,
-        after: Dependencies = (),
-    ) -> list[Dependencies]:
-        ends = []
-        for lane, subset in enumerate(self.sets):
-            step, last = (compute_ops("step", kernels), *self._transfers(subset, tokens, prefills)), after
-            for _ in range(steps):
-                last = writer.add_step(step, last, lane, subset.overlaps(tokens))
-            ends.append(last)
-        return ends
+            for lane, groups in enumerate(self.sets):
+                step, after = groups.step(kernels, float(layout.batch), prefills=False), Dependencies()
+                for _ in range(_STEPS_BESIDE):
+                    after = writer.add_step(step, after, lane, groups.overlaps(layout.batch))
+        if others.size and not is_alone:
+            writer.add(deployment.cache_transfer(others, size_bytes), (), 0, in_background=True)
+        sent = writer.add(deployment.cache_transfer(own, size_bytes), (), 0, in_background=True)
+        return [end_s / size_bytes for end_s in self._run(writer, [sent])]
 
     def _run(self, writer: TaskWriter, ends: list[Dependencies]) -> list[float]:
-        working = np.concatenate([one.ranks for one in self._pools or (self.pool,)])
         with progress.watched_by(None):
-            [run] = run_jobs(
-                self._planner, [PlacedJob("", self._gpus, [*writer.tasks], working_ranks=working)]
-            ).jobs
+            [run] = run_under(self._conditions, self._deployment.job(writer)).jobs
         self.approximations.update(run.approximations)
         return [max(run.tasks[number].end_s for number in last) for last in ends]

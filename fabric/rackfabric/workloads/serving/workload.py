@@ -2,22 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import gcd
+from functools import cache, partial
+from math import gcd, inf
 from typing import ClassVar, Unpack
 
-from rackfabric.base.arrays import Ints
-from rackfabric.base.errors import InputError
+import numpy as np
+
+from rackfabric.base.errors import located
 from rackfabric.base.options import checked, takes_options
+from rackfabric.engine.driver import DrivenJob
+from rackfabric.engine.timeline import JobRun
 from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import PlacedJob
-from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.models import ModelSource, read_model
 from rackfabric.workloads.options import ServeJobOptions
+from rackfabric.workloads.results import does_not_fit
 from rackfabric.workloads.serving.deployment import Deployment
-from rackfabric.workloads.serving.layout import choose_pools
-from rackfabric.workloads.serving.load import load_of
-from rackfabric.workloads.serving.requests import RequestsResult, Service
-from rackfabric.workloads.serving.search import best_service
+from rackfabric.workloads.serving.fixed_batch import FixedBatch
+from rackfabric.workloads.serving.load import RequestLoad, load_of
+from rackfabric.workloads.serving.requests import RequestsResult
+from rackfabric.workloads.serving.search import FoundService, best_service, on_whole_site
+from rackfabric.workloads.serving.service import Service, ServiceRun, may_need_more
 from rackfabric.workloads.training.defaults import USUAL_TP
 
 
@@ -25,8 +30,7 @@ from rackfabric.workloads.training.defaults import USUAL_TP
 class Serving:
     """One prefill, its cache's transfer and some decode steps, as the `workload` of a `Job`.
 
-    With a load or limits on latency, the job's figures are those of serving requests, and its tasks show
-    one prefill and the decode steps at their mean batch.
+    With a load or limits on latency, the job serves requests instead, until the last one has ended.
 
     Parameters
     ----------
@@ -53,27 +57,59 @@ class Serving:
         tp, ep = self._options["tp"], self._options["ep"]
         return (tp or 1, (tp or 1) * (ep or 1)) if tp or ep else (gcd(ranks, USUAL_TP),)
 
-    def on(self, cluster: Cluster, gpus: Ints) -> Deployment:
-        prefill, decode = choose_pools(cluster, cluster.domain[gpus], self._shape, self._options)
-        return Deployment(cluster, prefill, decode, len(gpus), self._options["tokens"])
+    def fixed_batch(self, site: JobSite) -> FixedBatch:
+        deployment = Deployment.of(site, self._shape, self._options)
+        return FixedBatch(deployment, deployment.decode.layout.batch, self._options["tokens"])
 
-    def serve_requests(self, site: JobSite, with_curve: bool = False) -> tuple[RequestsResult, Deployment]:
-        """Return the figures under the load, and the deployment that gives them, at its mean batch."""
+    def serve_alone(self, site: JobSite, with_curve: bool = False) -> FoundService:
+        """Serve the load on an undisturbed site, or find the service that best meets its limits."""
         assert self.load
-        if not site.is_undisturbed:
-            raise InputError(
-                "requests are served with the cluster to themselves: no other job, and no timed fault. Put "
-                "faults in [cluster], or use a fixed batch in place of the load."
-            )
         if self.load.has_limits:
-            service, result = best_service(site, self._shape, self._options, self.load, with_curve)
-        else:
-            service = Service(site, self._shape, self._options, self.load)
-            result = service.serve(self.load)
-        return result, replace(service.at_batch(result.mean_batch), tokens=self._options["tokens"])
+            return best_service(site, self._shape, self._options, self.load, with_curve)
+        service = Service(site, self._shape, self._options, self.load)
+        return FoundService(service, *service.serve_alone(self.load))
 
     def placed_on(self, site: JobSite) -> PlacedJob:
-        if self.load is None:
-            return self.on(site.cluster, site.gpus).placed_on(site)
-        result, deployment = self.serve_requests(site)
-        return replace(deployment.placed_on(site), summarize=lambda _: result)
+        if (load := self.load) is None:
+            return self.fixed_batch(site).job()
+        lasting = [fault for fault in site.faults if fault.is_permanent]
+        alone = JobSite(
+            site.cluster.with_faults(lasting) if lasting else site.cluster, site.gpus, sharing=site.sharing
+        )
+        service = None if load.has_limits else Service(alone, self._shape, self._options, load)
+
+        @cache
+        def planned() -> tuple[Service, RequestLoad]:
+            """Find the layout and the number of requests alone, so that no neighbour changes either."""
+            if service:
+                return service, service.serve_alone(load)[0] if may_need_more(load) else load
+            with located("serve"):
+                found = self.serve_alone(alone)
+            part = found.service.deployment.site.gpus
+            is_undisturbed = not (site.other_jobs_gpus or site.faults)
+            if is_undisturbed and np.array_equal(part, site.gpus[: len(part)]):
+                return found.service, found.load
+            return on_whole_site(found, alone, self._shape)
+
+        def drive(job: DrivenJob) -> None:
+            ServiceRun(job, *planned())
+
+        return PlacedJob(
+            "",
+            site.gpus,
+            [],
+            working_ranks=service.deployment.working_ranks if service else None,
+            summarize=partial(_figures, site.cluster.settings.gpu.hbm_capacity or inf),
+            driver=drive,
+        )
+
+
+def _figures(hbm_bytes: float, run: JobRun) -> RequestsResult:
+    """Return a service's figures for all the job's GPUs, and beside the other jobs' memory."""
+    result: RequestsResult = run.result.figures
+    if run.others_memory_bytes and run.job.memory_bytes + run.others_memory_bytes > hbm_bytes:
+        warning = does_not_fit(
+            run.job.memory_bytes, run.others_memory_bytes, hbm_bytes, "Use more GPUs for it."
+        )
+        result = replace(result, fits=False, warnings=(warning, *result.warnings))
+    return result.replicated(len(run.job.gpus))

@@ -1,0 +1,214 @@
+"""The load of a fixed batch: a prompt on every replica, its cache's transfer, and some decode steps.
+
+Those are few steps, so each is a task of the engine.
+"""
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from rackfabric.engine.timeline import JobRun, TaskRun
+from rackfabric.jobs.aligned import stranded_gpus
+from rackfabric.jobs.tasks import KernelTime, PlacedJob
+from rackfabric.workloads.llm.passes import Dependencies, ModelTask, TaskWriter
+from rackfabric.workloads.results import does_not_fit
+from rackfabric.workloads.serving.deployment import Deployment, DeploymentResult
+from rackfabric.workloads.serving.replicas import (
+    ServeLayout,
+    most_sequences,
+    sequence_cache_bytes,
+    weight_bytes,
+)
+
+_LARGEST_BATCH_ON_CURVE = 1 << 14
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodePoint:
+    """Decoding at one batch size. `time_per_token_s` is `compute_s + hbm_s + network_s + launch_s`.
+
+    Those are the kernels that arithmetic bounds, the kernels that HBM bounds, what transfers add, and the
+    kernels' fixed costs. `limited_by` names the largest of the first three. `tokens_per_s_per_gpu` counts
+    the decode GPUs in use.
+    """
+
+    batch: int
+    time_per_token_s: float
+    tokens_per_s: float
+    tokens_per_s_per_gpu: float
+    tokens_per_s_per_user: float
+    compute_s: float
+    hbm_s: float
+    network_s: float
+    launch_s: float
+    limited_by: str
+    fits: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeResult(DecodePoint, ServeLayout, DeploymentResult):
+    """A deployment at its own batch size, and from `serve` a `curve` of sizes up to the largest that fits.
+
+    `time_to_first_token_s` is `prefill_s + kv_transfer_s`, with no queue. Memory is a decode GPU's.
+    `stranded_gpus` are outside the job but in its racks, and too few there for another whole group.
+    """
+
+    stranded_gpus: int
+    replicas: int
+    parameters: int
+    active_parameters: int
+    data_mover: str
+    prefill_s: float
+    prefill_tokens_per_s_per_gpu: float
+    kv_transfer_s: float
+    kv_transfer_bytes: float
+    weight_bytes_per_gpu: float
+    kv_cache_bytes_per_gpu: float
+    memory_bytes_per_gpu: float
+    hbm_bytes: float
+    max_batch: int
+    curve: tuple[DecodePoint, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class FixedBatch:
+    """Every replica decodes `batch` sequences for some `steps`.
+
+    A load that `only_decodes` has a `DecodePoint` for its result.
+    """
+
+    deployment: Deployment
+    batch: int
+    steps: int = 1
+    only_decodes: bool = False
+
+    @cached_property
+    def _max_batch(self) -> int:
+        decode = self.deployment.decode
+        return most_sequences(decode.shape, decode.layout, decode.roofline.hbm_bytes)
+
+    def curve(self) -> list["FixedBatch"]:
+        """Return the decoding at each doubling of the batch that fits, and at this batch."""
+        most = min(self._max_batch, _LARGEST_BATCH_ON_CURVE)
+        doublings = (1 << n for n in range(most.bit_length()))
+        return [
+            replace(self, batch=b, only_decodes=True) for b in sorted({*doublings, most or 1, self.batch})
+        ]
+
+    def job(self, repeats_of_step: int = 1) -> PlacedJob:
+        """Return the tasks. Their lanes are the sets that prefill, the caches, and the sets that decode."""
+        deployment, ready = self.deployment, Dependencies()
+        prefill, decode = deployment.prefill, deployment.decode
+        prefillers, decoders = deployment.sets[prefill].sets, deployment.sets[decode].sets
+        writer = TaskWriter([groups.ranks for groups in (*prefillers, prefill, *decoders)])
+        context, cache_bytes = decode.layout.context, sequence_cache_bytes(decode.shape, decode.layout)
+        if not self.only_decodes:
+            for lane, groups in enumerate(prefillers):
+                step = groups.step(prefill.prefill_time(context), context, prefills=True)
+                ready += writer.add_step(step, (), lane, groups.overlaps(context))
+            if deployment.has_prefill_pool:
+                caches = deployment.cache_transfer(deployment.cache_pairs(len(prefill.replicas)), cache_bytes)
+                ready = writer.add(caches, ready, len(prefillers))
+        kernels, tokens = (
+            decode.decode_time(self.batch, context),
+            self.batch * (1 + decode.layout.draft_tokens),
+        )
+        for lane, groups in enumerate(decoders, len(prefillers) + 1):
+            step, after = groups.step(kernels, tokens, prefills=False, repeats=repeats_of_step), ready
+            for _ in range(self.steps):
+                after = writer.add_step(step, after, lane, groups.overlaps(tokens))
+        return replace(
+            deployment.job(writer),
+            summarize=partial(self._summary, writer.tasks),
+            memory_bytes=weight_bytes(decode.shape, decode.layout) + cache_bytes * self.batch,
+        )
+
+    def _summary(self, tasks: list[ModelTask], run: JobRun) -> DecodePoint:
+        """Return the figures, as means over the job's repeats. Times are the slowest set's."""
+        deployment, rounds = self.deployment, run.rounds(len(tasks))
+        decode, layout = deployment.decode, deployment.decode.layout
+        prefillers, decoders = deployment.sets[deployment.prefill].sets, deployment.sets[decode].sets
+        lanes: list[list[int]] = [[] for _ in range(len(prefillers) + 1 + len(decoders))]
+        for number, task in enumerate(tasks):
+            lanes[task.lane].append(number)
+        ends_s = np.mean(
+            [
+                [max((one.tasks[n].end_s - one.start_s for n in lane), default=0.0) for lane in lanes]
+                for one in rounds
+            ],
+            axis=0,
+        )
+        first_s = float(ends_s[: -len(decoders)].max())
+        tokens_s = (ends_s[-len(decoders) :] - first_s) / self.steps / layout.tokens_a_step
+        slowest = lanes[int(tokens_s.argmax()) - len(decoders)]
+        kernels = (
+            1 / layout.tokens_a_step * _mean_kernel_time([one.tasks[n] for one in rounds for n in slowest])
+        )
+        token_s = float(tokens_s.max())
+        rate = self.batch * float(([len(groups.replicas) for groups in decoders] / tokens_s).sum())
+        network_s = token_s - kernels.time_s if token_s > kernels.time_s * (1 + 1e-9) else 0.0
+        parts_s = {"compute": kernels.compute_s, "hbm": kernels.hbm_s, "network": network_s}
+        point = DecodePoint(
+            batch=self.batch,
+            time_per_token_s=token_s,
+            tokens_per_s=rate,
+            tokens_per_s_per_gpu=rate / len(decode.ranks),
+            tokens_per_s_per_user=1 / token_s,
+            compute_s=kernels.compute_s,
+            hbm_s=kernels.hbm_s,
+            network_s=network_s,
+            launch_s=kernels.launch_s,
+            limited_by=max(parts_s, key=parts_s.__getitem__),
+            fits=self.batch <= self._max_batch,
+        )
+        return (
+            point
+            if self.only_decodes
+            else self._result(run, point, ends_s[: len(prefillers)].tolist(), first_s)
+        )
+
+    def _result(
+        self, run: JobRun, point: DecodePoint, prefills_s: list[float], first_s: float
+    ) -> ServeResult:
+        deployment, site, prefill = self.deployment, self.deployment.site, self.deployment.prefill
+        shape, layout = deployment.decode.shape, deployment.decode.layout
+        token_s, cache_bytes = point.time_per_token_s, sequence_cache_bytes(shape, layout)
+        memory_bytes, hbm_bytes = run.job.memory_bytes, deployment.decode.roofline.hbm_bytes
+        fits = memory_bytes + run.others_memory_bytes <= hbm_bytes
+        warnings = deployment.layout_warnings()
+        if not fits:
+            advice = f"A batch of {self._max_batch:,} fits." if self._max_batch else "Use more GPUs for it."
+            warnings.insert(0, does_not_fit(memory_bytes, run.others_memory_bytes, hbm_bytes, advice))
+        prompts_per_s = sum(
+            len(groups.replicas) / time_s
+            for groups, time_s in zip(deployment.sets[prefill].sets, prefills_s, strict=True)
+        )
+        band = deployment.token_band(self.batch, layout.context, token_s, "time per token")
+        return ServeResult(
+            **deployment.figures(first_s, layout.context, token_s, band),
+            **(asdict(layout) | asdict(replace(point, fits=fits))),
+            stranded_gpus=stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, layout.group_gpus),
+            parameters=shape.parameters,
+            active_parameters=shape.active_parameters,
+            replicas=len(deployment.decode.replicas),
+            data_mover=site.cluster.settings.gpu.data_mover,
+            prefill_s=max(prefills_s),
+            prefill_tokens_per_s_per_gpu=layout.context * prompts_per_s / len(prefill.ranks),
+            kv_transfer_s=first_s - max(prefills_s),
+            kv_transfer_bytes=cache_bytes * layout.tp if deployment.has_prefill_pool else 0.0,
+            weight_bytes_per_gpu=weight_bytes(shape, layout),
+            kv_cache_bytes_per_gpu=cache_bytes * self.batch,
+            memory_bytes_per_gpu=memory_bytes,
+            hbm_bytes=hbm_bytes,
+            max_batch=self._max_batch,
+            curve=(),
+            approximations=run.approximations,
+            warnings=tuple(warnings),
+        )
+
+
+def _mean_kernel_time(runs: list[TaskRun]) -> KernelTime:
+    """Return the mean time of the kernels among some tasks, without the time lost to transfers."""
+    times = [(run.time_s - run.lost_s) / run.kernels.time_s * run.kernels for run in runs if run.kernels]
+    return 1 / len(times) * sum(times, KernelTime())

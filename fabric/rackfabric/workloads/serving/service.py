@@ -1,0 +1,206 @@
+"""A deployment that serves requests as a job on the engine's clock, among faults and other jobs."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from math import inf
+
+import numpy as np
+
+from rackfabric.base import progress
+from rackfabric.base.approximations import Approximation, in_order
+from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.errors import NoAnswerError
+from rackfabric.engine.driver import Conditions, DrivenJob
+from rackfabric.engine.planning.planner import Planner
+from rackfabric.engine.simulation import run_jobs, run_under
+from rackfabric.engine.timeline import DrivenOutcome, Timeline
+from rackfabric.formats.requests import Requests
+from rackfabric.jobs.job import JobSite
+from rackfabric.jobs.tasks import PlacedJob
+from rackfabric.topology.cluster import Fault
+from rackfabric.workloads.llm.shape import ModelShape
+from rackfabric.workloads.options import ServeOptions
+from rackfabric.workloads.serving.deployment import Deployment
+from rackfabric.workloads.serving.fixed_batch import FixedBatch
+from rackfabric.workloads.serving.load import RequestLoad
+from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes, weight_bytes
+from rackfabric.workloads.serving.requests import RequestsResult, is_unsettled, requests_result
+from rackfabric.workloads.serving.scheduler import Pool, Scheduler, Served
+from rackfabric.workloads.serving.standing_load import StandingLoad
+from rackfabric.workloads.serving.step_times import StepTimes
+
+_GROWTH, _MOST_REQUESTS_TO_SETTLE = 3, 60_000  # An unsettled run is repeated with more requests.
+
+
+class Service:
+    """A model on an undisturbed site. Its step times are kept from one load to the next."""
+
+    def __init__(
+        self,
+        site: JobSite,
+        shape: ModelShape,
+        options: ServeOptions,
+        load: RequestLoad,
+        planner: Planner | None = None,
+    ) -> None:
+        self.options = options
+        if load.trace:
+            options = {**options, "context": round(float(load.trace.input_tokens.mean()))}
+        self.deployment = Deployment.of(site, shape, options)
+        self.conditions = Conditions(planner or Planner(site.cluster, site.sharing))
+        steps = {pool: StepTimes(self.deployment, pool, self.conditions) for pool in self.deployment.sets}
+        self.prefill_steps, self.decode_steps = steps[self.deployment.prefill], steps[self.deployment.decode]
+
+    def serve_alone(self, load: RequestLoad) -> tuple[RequestLoad, RequestsResult]:
+        """Serve a load with the cluster to itself. Also return the load with the requests that it took."""
+        while True:
+            requests, served = self._run_alone(load)
+            if not (may_need_more(load) and is_unsettled(load, served)):
+                return load, self.result(load, requests, served)
+            load = replace(load, settling_requests=load.count * _GROWTH)
+
+    def _run_alone(self, load: RequestLoad) -> tuple[Requests, Served]:
+        deployment, requests = self.deployment, self.requests_of(load)
+        job = PlacedJob(
+            "",
+            deployment.site.gpus,
+            [],
+            working_ranks=deployment.working_ranks,
+            driver=lambda job: self.start(job, load, requests, job.finish),
+        )
+        return requests, run_jobs(self.conditions.planner, [job]).jobs[0].result
+
+    def requests_of(self, load: RequestLoad) -> Requests:
+        return load.generate(self.deployment.decode.layout.context, self.deployment.site.cluster.seed)
+
+    def start(
+        self, job: DrivenJob, load: RequestLoad, requests: Requests, when_done: Callable[[Served], None]
+    ) -> Scheduler:
+        deployment, decode = self.deployment, self.deployment.decode
+        sizes = (
+            self._cache_bytes(requests.input_tokens),
+            self._cache_bytes(requests.input_tokens + requests.output_tokens),
+        )
+        room_bytes, replicas = cache_room_bytes(decode), decode.layout.ep
+        decoding = _pool(self.decode_steps, load)._replace(
+            most_sequences=(self.options["batch"] or inf) * replicas,
+            cache_bytes=room_bytes * replicas if sizes[1].max() <= room_bytes else inf,
+        )
+        prefilling = _pool(self.prefill_steps, load) if deployment.has_prefill_pool else None
+        cost_s = load.cost_s(deployment.site.cluster.ideal, decode.layout.engine)
+        scheduler = Scheduler(job, decoding, prefilling, requests, sizes, cost_s, load.concurrency)
+        scheduler.start(load.count, load.starts_warm, when_done)
+        return scheduler
+
+    def _cache_bytes(self, tokens: Ints) -> Floats:
+        lengths, place = np.unique(tokens, return_inverse=True)
+        shape, layout = self.deployment.decode.shape, self.deployment.decode.layout
+        return np.array([sequence_cache_bytes(shape, layout, length) for length in lengths.tolist()])[place]
+
+    def result(
+        self, load: RequestLoad, requests: Requests, served: Served, slowed_s: float = inf
+    ) -> RequestsResult:
+        result = requests_result(self.deployment, self.decode_steps, load, requests, served, slowed_s)
+        return replace(
+            result,
+            approximations=in_order(self.prefill_steps.approximations | self.decode_steps.approximations),
+        )
+
+
+def may_need_more(load: RequestLoad) -> bool:
+    """Tell whether a load is served again with more requests, if its run has not settled."""
+    return (
+        load.warm_up
+        and not (load.requests or load.trace)
+        and load.count * _GROWTH <= _MOST_REQUESTS_TO_SETTLE
+    )
+
+
+def _pool(steps: StepTimes, load: RequestLoad) -> Pool:
+    layout = steps.pool.layout
+    return Pool(
+        steps, layout.ep, load.chunk_tokens, drafts=layout.draft_tokens, tokens_a_step=layout.tokens_a_step
+    )
+
+
+class ServiceRun:
+    """One run of a service among others. It times its steps again whenever faults or neighbours change."""
+
+    def __init__(self, job: DrivenJob, service: Service, load: RequestLoad) -> None:
+        self._job, self._service, self._load, self._requests = job, service, load, service.requests_of(load)
+        self._start_s = job.now_s
+        self._changes: list[tuple[float, Conditions]] = []  # each at a time from the job's start
+        self._split, self._times = cache(self._split_by), cache(self._times_under)
+        self._cuts: dict[Conditions, NoAnswerError] = {}
+        self._scheduler = service.start(job, load, self._requests, self._finish)
+        self._follow(job.conditions())
+        job.on_change(self._follow)
+        StandingLoad(job, self._scheduler, lambda: self._deployment_under(self._changes[-1][1]))
+
+    def _follow(self, conditions: Conditions) -> None:
+        self._changes.append((self._job.now_s - self._start_s, conditions))
+        self._scheduler.change_times(*self._times(conditions))
+        if conditions in self._cuts:
+            self._when_cut(self._cuts[conditions])
+
+    def _when_cut(self, error: NoAnswerError) -> None:
+        self._cuts[self._changes[-1][1]] = error
+        if not self._job.faults_will_change:
+            self._job.stop(error)
+
+    def _deployment_under(self, conditions: Conditions) -> Deployment:
+        lasting = self._service.deployment.site.cluster.faults
+        timed = [fault for fault in conditions.faults if fault not in lasting]
+        neighbours = sorted({column.job for column in conditions.neighbours}, key=lambda job: job.name)
+        return self._split(tuple(timed), tuple(neighbours))
+
+    def _split_by(self, faults: tuple[Fault, ...], neighbours: tuple[PlacedJob, ...]) -> Deployment:
+        deployment = self._service.deployment
+        if not (faults or neighbours):
+            return deployment
+        site = replace(deployment.site, faults=faults, other_jobs_gpus=[job.gpus for job in neighbours])
+        return replace(deployment, site=site)
+
+    def _times_under(self, conditions: Conditions) -> tuple[StepTimes, StepTimes]:
+        service, deployment = self._service, self._deployment_under(conditions)
+        if deployment is service.deployment:
+            return service.prefill_steps, service.decode_steps
+        times = cache(lambda usual: StepTimes(deployment, usual.pool, conditions, usual, self._when_cut))
+        return times(service.prefill_steps), times(service.decode_steps)
+
+    def _finish(self, served: Served) -> None:
+        service, decode = self._service, self._service.deployment.decode
+        lasted_s: dict[Conditions, float] = defaultdict(float)
+        slowed_s, approximations = inf, set[Approximation]()
+        ends_s = [*(time_s for time_s, _ in self._changes[1:]), self._job.now_s - self._start_s]
+        for (from_s, conditions), to_s in zip(self._changes, ends_s, strict=True):
+            if slowed := [times for times in self._times(conditions) if times.is_slowed]:
+                slowed_s = min(slowed_s, from_s)
+                approximations.update(*(times.approximations for times in slowed))
+                if conditions.neighbours:
+                    approximations.add("standing-load")
+            is_usual = not slowed or conditions in self._cuts
+            lasted_s[service.conditions if is_usual else conditions] += to_s - from_s
+        result = service.result(self._load, self._requests, served, slowed_s)
+        result = replace(result, approximations=in_order([*result.approximations, *approximations]))
+        has_ended = served.end_s < inf
+        cache_bytes = served.fullest_cache * max(cache_room_bytes(decode), 0.0)
+        outcome = DrivenOutcome(
+            result,
+            float((served.end_s[has_ended] - served.arrival_s[has_ended]).mean()),
+            self._typical_request(max(lasted_s, key=lasted_s.__getitem__), result),
+            weight_bytes(decode.shape, decode.layout) + cache_bytes,
+            result.approximations,
+        )
+        self._job.finish(outcome)
+
+    def _typical_request(self, conditions: Conditions, result: RequestsResult) -> Timeline:
+        """Run a prompt and its share of the decode steps. With one pool, it waits for others' prompts."""
+        deployment, batch = self._deployment_under(conditions), max(round(result.mean_batch), 1)
+        steps = result.output_tokens / deployment.decode.layout.tokens_a_step
+        if not deployment.has_prefill_pool:
+            steps /= batch
+        with progress.watched_by(None):
+            return run_under(conditions, FixedBatch(deployment, batch).job(max(round(steps), 1)))

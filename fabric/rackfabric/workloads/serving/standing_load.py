@@ -1,0 +1,93 @@
+"""The mean kernels and traffic of a service, which is what other jobs feel of it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from math import log2
+
+import numpy as np
+
+from rackfabric.base.arrays import Floats
+from rackfabric.base.errors import NoAnswerError
+from rackfabric.engine.driver import DrivenJob
+from rackfabric.jobs.tasks import Kernels, KernelTime, Transfer
+from rackfabric.workloads.serving.deployment import Deployment
+from rackfabric.workloads.serving.replicas import ReplicaGroups, sequence_cache_bytes
+from rackfabric.workloads.serving.scheduler import Scheduler
+
+# The mean is over a window that doubles from the shortest to the usual, and is longer only in a long run.
+_SHORTEST_WINDOW_S, _USUAL_WINDOW_S, _LEAST_SHARE_OF_RUN = 1e-4, 1.0, 1 / 256
+_RATES_PER_DOUBLING = 16  # Rates are rounded, because each new one is a new column for the engine.
+_LEAST_PER_S = 1e-4  # Even an idle service keeps a trace of each work, to hear of its neighbours.
+
+
+class StandingLoad:
+    """Measures a scheduler's work in each window of time, and has the job keep that up during the next.
+
+    `deployment` returns the deployment with its present sets of groups, which are held back separately.
+    """
+
+    def __init__(self, job: DrivenJob, scheduler: Scheduler, deployment: Callable[[], Deployment]) -> None:
+        self._job, self._scheduler, self._deployment = job, scheduler, deployment
+        self._start_s = self._since_s = job.now_s
+        self._done: dict[ReplicaGroups, Floats] = {}
+        self._sent_bytes = 0.0
+        self._load: dict[Kernels | Transfer, float] = {}
+        self._kernels = cache(lambda groups, *shape: Kernels(groups.body_time(*shape), groups.ranks))
+        pools = deployment()
+        self._cache_bytes = max(sequence_cache_bytes(pools.decode.shape, pools.decode.layout), 1.0)
+        self._caches = max(len(pools.prefill.replicas), len(pools.decode.replicas))
+        if pools.has_prefill_pool:
+            [[self._transfer]] = pools.cache_transfer(pools.cache_pairs(self._caches), self._cache_bytes)
+        self._update()
+
+    def _update(self) -> None:
+        job = self._job
+        if job.has_left:
+            return
+        window_s = max(job.now_s - self._since_s, _SHORTEST_WINDOW_S)
+        load = {work: _rounded(times / window_s) for work, times in self._work_in_window()}
+        if load != self._load:
+            with suppress(NoAnswerError):  # On a cut fabric, the steps themselves stall or stop the job.
+                job.set_standing_load(load)
+                self._load = load
+        age_s, self._since_s = job.now_s - self._start_s, job.now_s
+        window_s = max(min(age_s, _USUAL_WINDOW_S), age_s * _LEAST_SHARE_OF_RUN, _SHORTEST_WINDOW_S)
+        job.at(job.now_s + window_s, self._update)
+
+    def _work_in_window(self) -> Iterator[tuple[Kernels | Transfer, float]]:
+        deployment = self._deployment()
+        for pool, (sets, set_of) in deployment.sets.items():
+            done = self._scheduler.work_done(by_prefill_pool=pool is deployment.prefill)
+            work, self._done[pool] = done - self._done.get(pool, 0.0), done
+            for number, groups in enumerate(sets):
+                decoding, prefilling = work[np.equal(set_of, number)].mean(axis=0).tolist()
+                if pool is deployment.decode:
+                    yield from self._steps(groups, False, *decoding)
+                if pool is deployment.prefill:
+                    yield from self._steps(groups, True, *prefilling)
+        if deployment.has_prefill_pool:
+            sent_bytes, self._sent_bytes = (
+                self._scheduler.sent_bytes - self._sent_bytes,
+                self._scheduler.sent_bytes,
+            )
+            assert not isinstance(self._transfer.work, KernelTime)
+            yield self._transfer.work, sent_bytes / self._cache_bytes / self._caches
+
+    def _steps(
+        self, groups: ReplicaGroups, prefills: bool, steps: float, tokens: float, attention_s: float
+    ) -> Iterator[tuple[Kernels | Transfer, float]]:
+        """Yield the work of a step of about the mean size, and how many times it makes up a group's sums."""
+        mean_tokens = max(tokens / steps, 1.0) if steps > 0 else 1.0
+        near_tokens = float(2 ** round(log2(mean_tokens)))
+        kernels = self._kernels(groups, near_tokens, prefills)
+        kernels_s = steps * groups.body_time(mean_tokens, prefills).time_s + attention_s
+        yield kernels, kernels_s / kernels.time.time_s
+        for concurrent in groups.step(kernels.time, near_tokens, prefills):
+            for operation in concurrent:
+                if not isinstance(operation.work, KernelTime):
+                    yield operation.work, tokens / near_tokens
+
+
+def _rounded(per_s: float) -> float:
+    return float(2 ** (round(log2(max(per_s, _LEAST_PER_S)) * _RATES_PER_DOUBLING) / _RATES_PER_DOUBLING))
