@@ -4,10 +4,10 @@ import pytest
 from rackfabric.base.files import shipped
 from rackfabric.base.units import parse_time
 from rackfabric.calibration import refit
-from rackfabric.calibration.families import VENDORS, publisher_factors
 from rackfabric.calibration.fit import figures_of
 from rackfabric.calibration.held_out import hold_out
 from rackfabric.calibration.predict import Predictor
+from rackfabric.calibration.refit import VENDORS, publisher_factors
 from rackfabric.calibration.sweeps import Setup
 from rackfabric.calibration.table import publishers
 from rackfabric.collectives.names import COLLECTIVES

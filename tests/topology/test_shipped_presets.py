@@ -4,7 +4,7 @@ import pytest
 
 import rackfabric
 from rackfabric.base.files import shipped
-from rackfabric.calibration.families import COPIED_FIGURES, VENDORS
+from rackfabric.calibration.refit import COPIED_FIGURES, VENDORS
 from rackfabric.cost.materials import count_parts
 from rackfabric.topology.presets import is_label, read_topology
 

@@ -13,9 +13,8 @@ import numpy as np
 from rackfabric.base import progress
 from rackfabric.base.arrays import Bools, Floats, sum_by
 from rackfabric.base.files.write import write_text
-from rackfabric.calibration.families import VENDORS, Vendor
 from rackfabric.calibration.predict import Predictor
-from rackfabric.calibration.refit import fit_vendor, sweeps_of
+from rackfabric.calibration.refit import VENDORS, Vendor, fit_vendor, sweeps_of
 from rackfabric.calibration.sweeps import (
     SIZE_CLASSES,
     MeasuredSweep,
