@@ -223,6 +223,12 @@ def test_a_study_names_all_the_software_that_it_predicts_for(exchange, ask, vary
     assert ask(exchange | tables, workers=1).answer.json()["software"] == "today and tuned"
 
 
+def test_a_plan_names_the_software_of_every_condition(exchange):
+    exchange["vary"] = {"library.software": ["today", "tuned"]}
+    exchange["plan"] = {"across": ["library.software"], "contenders": 0}
+    assert plan(exchange, workers=1).answer.json()["software"] == "today and tuned"
+
+
 def test_an_option_does_not_replace_a_group_of_keys_that_has_its_name(exchange):
     exchange["vary"] = {"seed": [{NICS: 1}, {NICS: 3}]}
     assert [row["time_s"] for row in sweep(exchange, workers=1, cluster={"seed": 5})] == approx([0.03, 0.01])

@@ -79,7 +79,9 @@ class PointFigures:
 
     def columns(self) -> Row:
         of_each = {
-            f"{name}.{key}": value for name, own in self.workloads.items() for key, value in own.items()
+            f"{name}.{key}": value
+            for name, figures in self.workloads.items()
+            for key, value in figures.items()
         }
         return self.overall | of_each
 
@@ -169,7 +171,7 @@ def choice_in_words(axis: GridAxis, choice: Choice) -> str:
 def point_in_words(point: Point, axes: Iterable[GridAxis] | None = None) -> str:
     """Return a point's choices in some or all of its axes, as "2 NICs per GPU, size 1 GB"."""
     shown = point if axes is None else axes
-    return ", ".join(choice_in_words(own, point[own]) for own in shown) or "the design as written"
+    return ", ".join(choice_in_words(axis, point[axis]) for axis in shown) or "the design as written"
 
 
 def grouped_bars(name: str, number: int, series_count: int, lengths: Values, **options: Any) -> Bars:

@@ -231,7 +231,7 @@ def _key_figures(ran: Sequence[SweptCase]) -> list[KeyFigure]:
 def _warnings(study: Study, ran: Sequence[SweptCase]) -> list[str]:
     warnings = []
     workloads = (case.measured.workloads.values() for case in ran)
-    if too_large := sum(any(figures.get("fits") is False for figures in own) for own in workloads):
+    if too_large := sum(any(figures.get("fits") is False for figures in of_case) for of_case in workloads):
         warnings.append(
             f"In {counted(too_large, 'case')} a model does not fit HBM, and is timed as if it did."
         )

@@ -66,13 +66,13 @@ class _Arrangement:
     @classmethod
     def of(cls, grid_axes: Sequence[GridAxis]) -> "_Arrangement":
         """Put the numeric key with the most values on the x axis, or the first key if none is numeric."""
-        varied = [own for own in grid_axes if len(own.choices) > 1] or list(grid_axes)
-        varied = [own for own in varied if not _is_seed(own)] or varied
-        numeric = [own for own in varied if len(own.choices) > 2 and _as_numbers(own) is not None]
-        x = max(numeric, key=lambda own: len(own.choices)) if numeric else next(iter(varied), None)
-        rest = [own for own in varied if own is not x]
+        varied = [axis for axis in grid_axes if len(axis.choices) > 1] or list(grid_axes)
+        varied = [axis for axis in varied if not _is_seed(axis)] or varied
+        numeric = [axis for axis in varied if len(axis.choices) > 2 and _as_numbers(axis) is not None]
+        x = max(numeric, key=lambda axis: len(axis.choices)) if numeric else next(iter(varied), None)
+        rest = [axis for axis in varied if axis is not x]
         panels = rest.pop() if len(rest) > 1 and len(rest[-1].choices) <= _MOST_PANELS else None
-        averages_seeds = any(_is_seed(own) and own is not x for own in grid_axes)
+        averages_seeds = any(_is_seed(axis) and axis is not x for axis in grid_axes)
         return cls(x, _as_numbers(x) if x and numeric else None, panels, rest, averages_seeds)
 
 
@@ -154,8 +154,8 @@ def _chart(
     split = list(_split_into_panels(cases, arrangement.panels))
     columns = 2 if len(split) == 4 else min(len(split), 3)
     panels: list[Panel] = []
-    for panel_title, own_cases in split:
-        series = _series(own_cases, arrangement, figure)
+    for panel_title, panel_cases in split:
+        series = _series(panel_cases, arrangement, figure)
         drawn = dict(list(series.items())[:_MOST_SERIES])
         if arrangement.x and arrangement.positions is not None:
             x, marks = _lines(drawn, arrangement.x, arrangement.positions)
@@ -177,14 +177,14 @@ def _series(
     x_choices: Sequence[Choice | None] = x.choices if x else [None]
     found: dict[tuple[Choice, ...], dict[Choice | None, list[float]]] = defaultdict(lambda: defaultdict(list))
     for case in cases:
-        own = found[tuple(case.point[grid_axis] for grid_axis in arrangement.series)]
+        at_x = found[tuple(case.point[grid_axis] for grid_axis in arrangement.series)]
         if case.figure(figure.key) is not None:
-            own[case.point[x] if x else None].append(figure.value(case))
+            at_x[case.point[x] if x else None].append(figure.value(case))
 
     series = {}
-    for choices, own in found.items():
+    for choices, at_x in found.items():
         name = point_in_words(dict(zip(arrangement.series, choices, strict=True))) if choices else ""
-        by_x = (own[choice] or [nan] for choice in x_choices)
+        by_x = (at_x[choice] or [nan] for choice in x_choices)
         values = np.array([(sum(seeds) / len(seeds), min(seeds), max(seeds)) for seeds in by_x]).T
         if figure.is_relative and (values[0] > 0).any():
             values /= values[0][values[0] > 0].min()
@@ -252,15 +252,15 @@ def _bars(series: _SeriesValues, grid_axis: GridAxis | None) -> tuple[Axis, list
 def _tradeoff_chart(grid_axes: Sequence[GridAxis], cases: Sequence[PointFigures], title: str) -> Chart:
     """Chart what each GPU serves against what each user gets. Along a line, only the load varies."""
     ran = [case for case in cases if case.figure("tokens_per_s_per_user")]
-    others = [own for own in grid_axes if any(key.word not in _LOAD_KEYS for key in own.keys)]
+    others = [axis for axis in grid_axes if any(key.word not in _LOAD_KEYS for key in axis.keys)]
     split_by = others.pop() if len(others) > 1 and len(others[-1].choices) <= 3 else None
     names = list(dict.fromkeys(point_in_words(case.point, others) for case in ran))
     key = [f"{len(names) - _MOST_SERIES} more not drawn"] if len(names) > _MOST_SERIES else []
 
     panels: list[Panel] = []
-    for panel_title, own_cases in _split_into_panels(ran, split_by):
+    for panel_title, panel_cases in _split_into_panels(ran, split_by):
         points = defaultdict(list)
-        for case in own_cases:
+        for case in panel_cases:
             per_gpu = case.figure("tokens_per_s") / case.figure("gpus")
             points[point_in_words(case.point, others)].append((case.figure("tokens_per_s_per_user"), per_gpu))
         lines = []

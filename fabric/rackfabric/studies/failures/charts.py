@@ -85,7 +85,9 @@ def _exceedance_panel(designs: Sequence[TriedDesign], names: Sequence[str], key:
 def _singles_panel(designs: Sequence[TriedDesign]) -> Panel:
     """Chart each design's worst failure of each kind of part. One that stops the work has no bar."""
     # The failures come worst first, so reading them backwards leaves the worst of each kind.
-    worst = [{single.kind: single.slowdown or inf for single in reversed(own.singles)} for own in designs]
+    worst = [
+        {single.kind: single.slowdown or inf for single in reversed(design.singles)} for design in designs
+    ]
     kinds = sorted(
         dict.fromkeys(kind for slowdowns in worst for kind in slowdowns),
         key=lambda kind: -max(slowdowns.get(kind, 1) for slowdowns in worst),
@@ -135,7 +137,7 @@ def _intervals_panel(runs: Sequence[LongRun], names: Sequence[str], key: Sequenc
 def _spares_panel(run: LongRun, key: Sequence[str]) -> Panel:
     marks = []
     for number, (gpus, options) in enumerate(groupby(run.spares, lambda option: option.spare_gpus_a_rack)):
-        racks, shares = np.array([(own.spare_racks, own.useful_share_of_gpus) for own in options]).T
+        racks, shares = np.array([(option.spare_racks, option.useful_share_of_gpus) for option in options]).T
         marks.append(Line(f"{gpus} spare GPUs a rack", racks, 100 * shares, **series_style(number)))
     x_axis, y_axis = Axis("spare racks", unit="count"), Axis("useful share of all GPUs bought (%)")
     return Panel("Which spares pay", x_axis, y_axis, marks, legend="inside", key=key)

@@ -93,7 +93,7 @@ class TriedDesign:
     @cached_property
     def slowdowns(self) -> list[float]:
         """The slowdowns of the trials that can run, in ascending order."""
-        return sorted(own.slowdown for own in self.trials if own.slowdown is not None)
+        return sorted(trial.slowdown for trial in self.trials if trial.slowdown is not None)
 
     @cached_property
     def percentiles(self) -> dict[int, Estimate]:
@@ -135,7 +135,9 @@ def try_failures(
     try:
         outcomes = runner.run([Case(run_baseline, snapshot, kinds) for snapshot in snapshots], "designs")
         study.check_some_built((outcome["status"], outcome.get("reason")) for outcome in outcomes)
-        baselines = {n: Baseline.from_outcome(own) for n, own in enumerate(outcomes) if own["status"] == OK}
+        baselines = {
+            n: Baseline.from_outcome(outcome) for n, outcome in enumerate(outcomes) if outcome["status"] == OK
+        }
         with located(origin), located("resilience"):
             for kind in table.kinds_named_by_the_user():
                 reasons = [baseline.why_absent.get(kind) for baseline in baselines.values()]
@@ -164,21 +166,25 @@ def _try_design(
     def run_trials(failures: Sequence[FailedParts]) -> list[Trial]:
         outcomes = runner.run([Case(run_trial, snapshot, (down,)) for down in failures], activity)
         approximations.extend(name for outcome in outcomes for name in outcome.get("approximations", ()))
-        return [_read_trial(baseline, down, own) for down, own in zip(failures, outcomes, strict=True)]
+        return [
+            _read_trial(baseline, down, outcome) for down, outcome in zip(failures, outcomes, strict=True)
+        ]
 
-    chosen = [(kind, *part) for kind, own in found.items() for part in own.representatives]
+    chosen = [(kind, *part) for kind, count in found.items() for part in count.representatives]
     alone = run_trials([((kind, (index,)),) for kind, index, _ in chosen])
     singles = [
-        SingleFailure(own.which, kind, alike, own.slowdown, own.reason)
-        for (kind, _, alike), own in zip(chosen, alone, strict=True)
+        SingleFailure(trial.which, kind, alike, trial.slowdown, trial.reason)
+        for (kind, _, alike), trial in zip(chosen, alone, strict=True)
     ]
     rates = slowing = _rates_in(table, baseline)
     if table.duration:
-        cutting = {own.kind for own in singles if own.slowdown is None and not found[own.kind].gpus}
+        cutting = {
+            single.kind for single in singles if single.slowdown is None and not found[single.kind].gpus
+        }
         rates = [replace(r, effect=CUT) if r.kind in cutting and r.may_stop_the_job else r for r in rates]
         # A job that loses GPUs waits for them or restarts on others, so only the other parts slow it.
         slowing = [r for r in rates if r.effect == "slow" or (r.may_stop_the_job and not found[r.kind].gpus)]
-    counts = {kind: own.parts for kind, own in found.items()}
+    counts = {kind: count.parts for kind, count in found.items()}
     trials = run_trials(draw_trials(slowing, counts, table.trial_count, baseline.seed))
 
     shown_kinds = table.single_kinds()

@@ -112,8 +112,10 @@ def run_over_time(
 
     tray_gpus = cluster.settings.rack.gpus_per_tray if cluster.settings.rack else None
     step_gpus = max([tray_gpus or 1, *(model["tp"] for model in models if "tp" in model)])
-    in_own_racks = np.where(used > 0, working, 0)
-    spares = _spare_options(history, in_own_racks, ranks, group_gpus, step_gpus, checkpointing, speed)
+    working_in_used_racks = np.where(used > 0, working, 0)
+    spares = _spare_options(
+        history, working_in_used_racks, ranks, group_gpus, step_gpus, checkpointing, speed
+    )
     fits = [model["fits"] for model in models if "fits" in model]
     low, high = np.percentile(statistics.goodputs, [5, 95]).tolist()
     run = LongRun(
@@ -128,7 +130,7 @@ def run_over_time(
         fits=all(fits) if fits else None,
         model=models[0] if len(models) == 1 and all(fits) else {},
         spares=list(spares),
-        intervals=[(own_s, goodput_at(own_s)) for own_s in (best_s * _INTERVAL_FACTORS).tolist()],
+        intervals=[(time_s, goodput_at(time_s)) for time_s in (best_s * _INTERVAL_FACTORS).tolist()],
     )
     parts = count_parts(cluster)
     return {"run": vars(run), "parts": parts and asdict(parts)}

@@ -20,9 +20,9 @@ from rackfabric.studies.failures.rates import FailedParts, PartKind
 from rackfabric.topology.cluster import Fault
 from rackfabric.topology.parts import Parts
 
-_ALL_TRIED_UP_TO = 16  # parts of a kind
-_LOADS_TRIED = 6  # in each tier, of a kind with more parts
-_MOST_NAMED = 8  # of a trial's failed parts
+_ALL_TRIED_UP_TO = 16  # If a kind has no more parts than this, each is failed on its own.
+_LOADS_TRIED = 6  # Otherwise one part is failed for each of this many heaviest loads in each tier.
+_MOST_PARTS_NAMED = 8
 _cache = threading.local()  # Dask workers have several threads, which cannot share a planner.
 
 
@@ -41,10 +41,10 @@ class BuiltDesign:
 
 def built_design(snapshot: ScenarioSnapshot) -> BuiltDesign:
     """Return the design. The last one is cached, so that consecutive trials reuse its schedules."""
-    kept: BuiltDesign | None = getattr(_cache, "design", None)
-    if kept is None or kept.fingerprint != snapshot.fingerprint:
-        kept = _cache.design = BuiltDesign(snapshot.fingerprint, prepare(snapshot.scenario_or_raise()))
-    return kept
+    cached: BuiltDesign | None = getattr(_cache, "design", None)
+    if cached is None or cached.fingerprint != snapshot.fingerprint:
+        cached = _cache.design = BuiltDesign(snapshot.fingerprint, prepare(snapshot.scenario_or_raise()))
+    return cached
 
 
 def clear_design_cache() -> None:
@@ -115,12 +115,12 @@ def run_trial(snapshot: ScenarioSnapshot, down: FailedParts) -> Outcome:
         parts = design.parts(kind)
         dead = parts.only(np.bincount(numbers, minlength=len(parts)) > 0)
         faults.append(Fault(kind.name, dead))
-        names += dead.only(np.arange(len(numbers)) < _MOST_NAMED).names()
+        names += dead.only(np.arange(len(numbers)) < _MOST_PARTS_NAMED).names()
     try:
         times, _ = _run(_damaged(design.prepared, faults))
     except NoAnswerError as error:
         times = failed(error)
-    return {**times, "names": names[:_MOST_NAMED]}
+    return {**times, "names": names[:_MOST_PARTS_NAMED]}
 
 
 def _damaged(prepared: Prepared, faults: Sequence[Fault]) -> Prepared:

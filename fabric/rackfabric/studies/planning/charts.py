@@ -37,7 +37,7 @@ def plan_charts(decision: Decision, title: str) -> dict[str, Chart]:
 def _ranking_chart(decision: Decision, title: str) -> Chart:
     """Chart the designs as bars of the figure that ranks them, the best on top."""
     key, prices = decision.study.plan.ranked_by, decision.study.prices
-    scored = [(own, score) for own in decision.designs if (score := own.figure("score")) is not None]
+    scored = [(design, score) for design in decision.designs if (score := design.figure("score")) is not None]
     shown = sorted(scored, key=lambda pair: (not pair[0].meets, RANKINGS[key] * pair[1]))[:_MOST_RANKED]
 
     def colour_and_note(design: JudgedDesign) -> tuple[str, str]:
@@ -109,10 +109,10 @@ def _pareto_chart(decision: Decision, title: str) -> Chart:
         (False, "misses one", GREY, "x"),
     ]
     for meets, name, colour, marker in kinds:
-        if own := [design for design in plotted if design.meets == meets]:
-            captions = [point_in_words(design.point) for design in own]
+        if group := [design for design in plotted if design.meets == meets]:
+            captions = [point_in_words(design.point) for design in group]
             marks.append(
-                Points(name, *points(own), colour=colour, marker=marker, marker_size=6, captions=captions)
+                Points(name, *points(group), colour=colour, marker=marker, marker_size=6, captions=captions)
             )
     lettered = {design.number: design for design in front[:: ceil(len(front) / _MOST_LETTERED)]}
     if any(design is decision.subject for design in plotted):
@@ -155,7 +155,10 @@ def _phases_chart(decision: Decision, title: str) -> Chart:
                 way[0].point[decision.growth_axis].shown,
                 [at.figure(key) for at in way[: len(racks)]],
             )
-            lengths, texts = list(map(_scaled, values)), [cell(own, write) or "no result" for own in values]
+            lengths, texts = (
+                list(map(_scaled, values)),
+                [cell(value, write) or "no result" for value in values],
+            )
             marks.append(grouped_bars(name, number, len(ways), lengths, is_horizontal=False, texts=texts))
         return Panel(title, Axis(categories=[f"{count:,} racks" for count in racks]), Axis(ticks={}), marks)
 

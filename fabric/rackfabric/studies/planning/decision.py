@@ -56,8 +56,8 @@ class JudgedDesign(PointFigures):
 class Decision:
     """A plan's choice among the `designs`, and how that choice stands up to the uncertain inputs.
 
-    `at_each[design][across]` is a design at one value of `across`.
-    `subject` is the chosen design or, if none meets the targets, the nearest. `effects` come largest first.
+    `subject` is the design that the answer is about: the chosen one or, if none meets the targets, the
+    nearest. `at_each[design][across]` is a design at one value of `across`. `effects` come largest first.
     `wins` has the share of the draws that each design wins, where None means that no design will do.
     """
 
@@ -136,8 +136,8 @@ class Decision:
 
     def new_winners(self, effect: Effect) -> dict[int, int | None]:
         """Return the winner at each end of an input's range where it is not the plan's own choice."""
-        own = self.chosen.number if self.chosen else None
-        return {end: winner for end, winner in enumerate(effect.winners) if winner != own}
+        choice = self.chosen.number if self.chosen else None
+        return {end: winner for end, winner in enumerate(effect.winners) if winner != choice}
 
     def matters(self, effect: Effect) -> bool:
         return bool(self.new_winners(effect)) or effect.size >= LEAST_CHANGE_SHOWN
@@ -158,11 +158,12 @@ def decide(study: Study, runner: Runner) -> Decision:
     measurements, every_across = space.run_all(), range(len(space.across))
     with located(study.origin):
         bills = {
-            d: [study.bill(own[Condition(n)].parts) for n in every_across] for d, own in measurements.items()
+            design: [study.bill(runs[Condition(across)].parts) for across in every_across]
+            for design, runs in measurements.items()
         }
         growth = space.growth(bills)
         bills |= {design: [phase.bill for phase in phases] for design, phases in growth.items()}
-        has_run = any(own[Condition(0)].status == OK for own in measurements.values())
+        has_run = any(runs[Condition(0)].status == OK for runs in measurements.values())
         if has_run and not any(map(any, bills.values())):
             raise InputError("an imported graph has no bill of materials, so none is cheapest. Use sweep.")
         ranking = Ranking.of(study, measurements, bills)
@@ -196,9 +197,10 @@ def _judged_overall(
         space.study.size_and_cost(measurements[Condition(n)], bill)
         for n, bill in enumerate(ranking.bills[design])
     ]
+    largest = {key: max((at[key] for at in sizes if at[key] is not None), default=None) for key in sizes[0]}
     figures = {
         "pareto": is_on_pareto_front,
-        **{key: max((own[key] for own in sizes if own[key] is not None), default=None) for key in sizes[0]},
+        **largest,
         "score": ranking.scores[design],
         "of_target": verdict.of_target if verdict.of_target < inf else None,
         "slowdown": verdict.slowdown if verdict.slowdown < inf else None,
@@ -210,9 +212,8 @@ def _judged_at(
     space: DesignSpace, ranking: Ranking, design: int, across: int, growth: Sequence[Growth] | None
 ) -> JudgedDesign:
     """Return a design at one value of `across`, such as one size or phase."""
-    figures = space.study.size_and_cost(
-        ranking.measurements[design][Condition(across)], ranking.bills[design][across]
-    )
+    healthy, bill = ranking.measurements[design][Condition(across)], ranking.bills[design][across]
+    figures = space.study.size_and_cost(healthy, bill)
     if growth:
         phase = growth[across]
         figures |= {
@@ -236,16 +237,13 @@ def _judged(
         for condition, measured in ranking.measurements[design].items()
         if condition.across in across
     ]
-    runs: dict[str, list[Row]] = {}
-    if all(priced):  # A design that cannot run under some condition has no worst speed.
-        for name, own in (pair for workloads in priced for pair in workloads.items()):
-            runs.setdefault(name, []).append(own)
-    worst = {name: _worst_of(own) for name, own in runs.items()}
+    # A design that cannot run under some condition has no worst speed.
+    names = dict.fromkeys(name for workloads in priced for name in workloads) if all(priced) else {}
+    worst = {name: _worst_of([workloads.get(name, {}) for workloads in priced]) for name in names}
     misses = (miss for miss in ranking.verdicts[design].misses if miss.condition.across in across)
+    stopped_by = _misses_in_words(space, misses, is_built=any(bills))
     overall = figures | _worst_of(list(worst.values()))
-    return JudgedDesign(
-        point, overall, worst if len(worst) > 1 else {}, design, _misses_in_words(space, misses, any(bills))
-    )
+    return JudgedDesign(point, overall, worst if len(worst) > 1 else {}, design, stopped_by)
 
 
 def _worst_of(runs: Sequence[Row]) -> Row:
@@ -261,11 +259,11 @@ def _counts_in_words(counts: Mapping[str, int]) -> str | None:
 
 
 def _misses_in_words(space: DesignSpace, misses: Iterable[Check], is_built: bool) -> str | None:
-    """Tell the first, and so the worst, miss of each figure of each workload."""
-    said: dict[tuple[str | None, str | None], str] = {}
+    """Describe the worst miss of each figure of each workload. `misses` come worst first."""
+    texts: dict[tuple[str | None, str | None], str] = {}
     for miss in misses:
         key = miss.figure if isinstance(miss, TargetCheck) else None, miss.workload
-        if key in said:
+        if key in texts:
             continue
         text = _miss_in_words(miss, space.study.prices)
         if miss.workload:
@@ -273,8 +271,8 @@ def _misses_in_words(space: DesignSpace, misses: Iterable[Check], is_built: bool
         # A design that cannot be built fails under every condition, so naming one would mislead.
         if (is_built or miss.workload) and (condition := space.described(miss.condition)):
             text = f"{condition}, {text}"
-        said[key] = text
-    return "; ".join(said.values()) or None
+        texts[key] = text
+    return "; ".join(texts.values()) or None
 
 
 def _miss_in_words(miss: Check, prices: Prices) -> str:
@@ -298,8 +296,8 @@ def _cannot_build_warnings(space: DesignSpace, ranking: Ranking) -> list[str]:
     """Warn about designs that cannot be built. One may just be misspelt, and might have been the cheapest."""
     reasons = [
         (design, measured.reason)
-        for design, own in ranking.measurements.items()
-        for measured in own.values()
+        for design, runs in ranking.measurements.items()
+        for measured in runs.values()
         if measured.status == CANNOT_BUILD
     ]
     if not reasons:
@@ -318,8 +316,8 @@ def _absent_part_warnings(space: DesignSpace, ranking: Ranking) -> list[str]:
     for name in dict.fromkeys(name for failure in space.table.survive for name in failure):
         reasons = {
             design: measured.absent.get(name)
-            for design, own in ranking.measurements.items()
-            for condition, measured in own.items()
+            for design, runs in ranking.measurements.items()
+            for condition, measured in runs.items()
             if name in condition.failure and measured.absent is not None
         }
         lacking = [reason for reason in reasons.values() if reason]

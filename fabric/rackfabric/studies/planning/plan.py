@@ -134,7 +134,9 @@ def _plan_result(decision: Decision) -> PlanResult:
     rows = with_same_columns([design.row() for design in decision.designs])
     subject = rows[decision.subject.number]
     at_each = [
-        at.row(layout=decision.layouts(at.number, n)) for own in decision.at_each for n, at in enumerate(own)
+        at.row(layout=decision.layouts(at.number, across))
+        for of_design in decision.at_each
+        for across, at in enumerate(of_design)
     ]
     return PlanResult(
         chosen=subject if decision.chosen else None,
@@ -161,16 +163,16 @@ def _effect_row(effect: Effect) -> Row:
 
 def _answer(decision: Decision, result: PlanResult, detail: Detail) -> Answer:
     """`result` has the flat rows for the JSON and the CSV files. All else is made from the `decision`."""
-    space, ranking, subject = decision.space, decision.ranking, decision.subject
-    study, table = space.study, space.table
+    study, table, ranking, subject = decision.study, decision.study.plan, decision.ranking, decision.subject
     best = "cheapest" if table.ranked_by == "total_cost" else "best"
     default_title = f"{study.scenario.name}: the {best} of {counted(len(decision.designs), 'design')}"
     title = study.heading.title or default_title
 
     bills = ranking.bills[subject.number]
     bill = costliest(bills)
-    built = [number for number in (subject.number, *ranking.order) if ranking.bills[number][0]]
-    clusters = cluster_summaries(study, map(space.point, built), detail)
+    designs = (subject.number, *ranking.order)
+    built = (at for design in designs for at in decision.at_each[design] if at.figure("cost") is not None)
+    clusters = cluster_summaries(study, (at.point for at in built), detail)
     key_figures = _key_figures(decision, bill) if decision.chosen and bill else []
     doubts = []
     if any(figure.band for figure in key_figures):
@@ -180,7 +182,7 @@ def _answer(decision: Decision, result: PlanResult, detail: Detail) -> Answer:
         )
     if {cluster.software for cluster in clusters} == {"tuned"}:
         doubts.append("Today's software may lead to another choice. To see it, add `--software today`.")
-    runs = (measured for own in ranking.measurements.values() for measured in own.values())
+    runs = (measured for by_condition in ranking.measurements.values() for measured in by_condition.values())
     files: dict[str, str | Columns] = {}
     if detail.files:
         if len(bills) > 1:
@@ -194,7 +196,7 @@ def _answer(decision: Decision, result: PlanResult, detail: Detail) -> Answer:
             **{key: value for key, value in vars(result).items() if key != "warnings"},
             "ranked_by": table.ranked_by,
             "materials": bill and asdict(bill),
-            "materials_at_each": [own and asdict(own) for own in bills],
+            "materials_at_each": [each and asdict(each) for each in bills],
             "approximations": in_order(name for measured in runs for name in measured.approximations),
         },
         rows=result.designs,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from math import inf
 from statistics import geometric_mean
@@ -43,7 +44,7 @@ class TargetCheck:
 
 @dataclass(frozen=True)
 class CannotRun:
-    """Why a design, or one `workload` on it, cannot be held against the targets at all."""
+    """Why a design, or one `workload` on it, cannot be compared with the targets at all."""
 
     condition: Condition
     reason: str
@@ -77,9 +78,9 @@ class DesignVerdict:
 
     @property
     def meets(self) -> bool:
-        return self.excess <= _ROUNDING
+        return not any(map(_is_missed, self.checks))
 
-    @property
+    @cached_property
     def misses(self) -> list[Check]:
         """The checks that the design fails, the worst first."""
         return sorted(filter(_is_missed, self.checks), key=lambda check: -check.excess)
@@ -132,8 +133,8 @@ def _fastest_of(measurements: Mapping[int, Measurements], designs: Iterable[int]
         for (across, failure), measured in measurements[design].items():
             for name, figures in measured.workloads.items():
                 if not failure and figures.get("fits") is not False:
-                    own = time_per_work(figures), design
-                    fastest[across, name] = min(fastest.get((across, name), own), own)
+                    candidate = time_per_work(figures), design
+                    fastest[across, name] = min(fastest.get((across, name), candidate), candidate)
     return fastest
 
 
@@ -161,7 +162,7 @@ def _score(study: Study, measurements: Measurements, bills: Bills) -> float | No
         return whole - _saved_by_paying_later(table, bills)
     if any(measured.status != OK for measured in measurements.values()):
         return None
-    priced = (study.priced_workloads(measurements[Condition(n)], own) for n, own in enumerate(bills))
+    priced = (study.priced_workloads(measurements[Condition(n)], bill) for n, bill in enumerate(bills))
     values = [figures[key] for workloads in priced for figures in workloads.values() if key in figures]
     return geometric_mean(values) if values and min(values) > 0 else None
 
@@ -191,12 +192,12 @@ class Ranking:
         affordable = {
             design for design in priced if not any(map(_is_missed, _limit_checks(table, bills[design])))
         }
-        # An affordable design sets the pace if any can run the workload, and otherwise any design does.
+        # Slowdowns are against the fastest affordable design or, if none can run a workload, of any design.
         fastest = {**_fastest_of(measurements, priced), **_fastest_of(measurements, sorted(affordable))}
         verdicts = {
-            design: _verdict(table, own, bills[design], fastest) for design, own in measurements.items()
+            design: _verdict(table, runs, bills[design], fastest) for design, runs in measurements.items()
         }
-        scores = {design: _score(study, own, bills[design]) for design, own in measurements.items()}
+        scores = {design: _score(study, runs, bills[design]) for design, runs in measurements.items()}
 
         sign = RANKINGS[table.ranked_by]
         signed_scores = {design: inf if score is None else sign * score for design, score in scores.items()}

@@ -197,31 +197,31 @@ class Sensitivity:
             for key in _SPEED_KEYS
             if figures.get(key)
         ]
-        self._log_ratios, self._stops = self._run_ends()
+        self._log_ratios, self._failures = self._run_ends()
 
     def _run_ends(self) -> tuple[Floats, Floats]:
-        """Return two arrays of inputs x ends x speeds: the log of each speed's ratio, and 1 where it stops.
+        """Return two arrays of inputs x ends x speeds: each speed's log ratio, and 1 where the run fails.
 
         A figure is tried first on its system's best and slowest designs, and on the rest if it matters there.
         """
-        log_ratios, stops = np.zeros((2, len(self._inputs), 2, len(self._speeds)))
+        log_ratios, failures = np.zeros((2, len(self._inputs), 2, len(self._speeds)))
         probes = [
             {designs[0], max(designs, key=lambda design: self._ranking.verdicts[design].slowdown)}
             for _, designs in self._designs_using.values()
         ]
         first = [(number, design) for number, designs in enumerate(probes) for design in sorted(designs)]
-        self._record_effects(first, log_ratios, stops)
-        matters = (np.abs(log_ratios) + stops).max(axis=(1, 2), initial=0) > _NOTICEABLE_LOG_RATIO
+        self._record_effects(first, log_ratios, failures)
+        matters = (np.abs(log_ratios) + failures).max(axis=(1, 2), initial=0) > _NOTICEABLE_LOG_RATIO
         rest = [
             (number, design)
             for number, (_, designs) in enumerate(self._designs_using.values())
             for design in designs
             if matters[number] and design not in probes[number]
         ]
-        self._record_effects(rest, log_ratios, stops)
-        return log_ratios, stops
+        self._record_effects(rest, log_ratios, failures)
+        return log_ratios, failures
 
-    def _record_effects(self, pairs: Sequence[tuple[int, int]], log_ratios: Floats, stops: Floats) -> None:
+    def _record_effects(self, pairs: Sequence[tuple[int, int]], log_ratios: Floats, failures: Floats) -> None:
         """Run designs with a figure at each end. Later phases take the effect that it has on the first."""
         space = self._space
         first_phase = [condition for condition in space.conditions if not space.phase_of(condition.across)]
@@ -239,7 +239,7 @@ class Sensitivity:
             for number, end in product([number for number, moved in pairs if moved == design], (0, 1)):
                 after = found[number, end, design, tried].workloads.get(name)
                 if after is None or (after.get("fits") is False and before.get("fits")):
-                    stops[number, end, index] = 1
+                    failures[number, end, index] = 1
                 else:
                     log_ratios[number, end, index] = log(after[key] / before[key])
 
@@ -247,16 +247,16 @@ class Sensitivity:
         """Return the designs' measurements with their speeds interpolated to these positions."""
         nearer_ends = np.arange(len(positions)), (positions > 0).astype(np.int64)
         ratios = np.exp(abs(positions) @ self._log_ratios[nearer_ends])
-        stops = (abs(positions) > 0.5) @ self._stops[nearer_ends]
+        failures = (abs(positions) > 0.5) @ self._failures[nearer_ends]
 
-        def copied(own: Measurement) -> Measurement:
-            workloads = {name: dict(figures) for name, figures in own.workloads.items()}
-            return Measurement(own.status, own.reason, workloads=workloads, shares=own.shares)
+        def copied(measured: Measurement) -> Measurement:
+            workloads = {name: dict(figures) for name, figures in measured.workloads.items()}
+            return Measurement(measured.status, measured.reason, workloads=workloads, shares=measured.shares)
 
-        moved = {d: {c: copied(own) for c, own in self._measurements[d].items()} for d in self._designs}
+        moved = {d: {c: copied(run) for c, run in self._measurements[d].items()} for d in self._designs}
         for (design, condition, name, key), ratio in zip(self._speeds, ratios.tolist(), strict=True):
             moved[design][condition].workloads[name][key] *= ratio
-        for design, condition, _, _ in (self._speeds[index] for index in np.flatnonzero(stops)):
+        for design, condition, _, _ in (self._speeds[index] for index in np.flatnonzero(failures)):
             moved[design][condition] = Measurement(NO_ANSWER, "a figure is out of its range")
         return moved
 

@@ -95,7 +95,7 @@ class DesignSpace:
         axis = _racks_axis(sorted(set(most)))
         choice_of = {choice.shown: choice for choice in axis.choices}
         self.designs = [
-            {**own, axis: choice_of[racks]} for own, racks in zip(self.designs, most, strict=True)
+            {**design, axis: choice_of[racks]} for design, racks in zip(self.designs, most, strict=True)
         ]
         self.choices.append(axis)
 
@@ -125,19 +125,19 @@ class DesignSpace:
                 (design, condition, {}) for design in measured for condition in conditions
             ]
             found = self.run(requests, activity)
-            for (design, condition, _), own in zip(requests, found, strict=True):
-                measured[design][condition] = own
+            for (design, condition, _), measurement in zip(requests, found, strict=True):
+                measured[design][condition] = measurement
             return found
 
         healthy = [condition for condition in self.conditions if not condition.failure]
         found = run(healthy, "designs")
         for condition in healthy:
             self.study.check_some_built(
-                (own[condition].status, own[condition].reason) for own in measured.values()
+                (runs[condition].status, runs[condition].reason) for runs in measured.values()
             )
             # A failure or a moved figure must not start a new search for a layout.
-            for design, own in measured.items():
-                self._found_layouts[design, condition.across] = own[condition].workloads
+            for design, runs in measured.items():
+                self._found_layouts[design, condition.across] = runs[condition].workloads
         with located(self.study.origin), located("plan"):
             _check_targets_apply(self.table, found)
         run([condition for condition in self.conditions if condition.failure], "named failures")
@@ -162,14 +162,14 @@ class DesignSpace:
             scenario = _with_found_layouts(scenario, workloads)
         scenarios = _split_by_workload(scenario) if self.table.alone else [scenario]
         arguments = (condition.failure,) if condition.failure else ()
-        return [Case(measure, self.study.snapshot_builder.build(own), arguments) for own in scenarios]
+        return [Case(measure, self.study.snapshot_builder.build(part), arguments) for part in scenarios]
 
     def growth(self, bills: Mapping[int, Sequence[Bill | None]]) -> dict[int, list[Growth]]:
         """Return the growth at each value of `across`, for each design that can be built in every phase."""
         phases, every_across = self.table.phases, range(len(self.across))
         if not phases:
             return {}
-        grown: dict[int, list[Growth]] = {design: [] for design, own in bills.items() if all(own)}
+        grown: dict[int, list[Growth]] = {design: [] for design, at_each in bills.items() if all(at_each)}
         later_phases = [(design, n) for design in grown for n in every_across if self.phase_of(n)]
         snapshots = self.study.snapshots([self.point(design, across) for design, across in later_phases])
         cases = [
@@ -287,19 +287,19 @@ def _joined(alone: Sequence[Measurement]) -> Measurement:
 def _check_targets_apply(table: PlanTable, measurements: Iterable[Measurement]) -> None:
     figures: dict[str, set[str]] = {}
     for measured in measurements:
-        for name, own in measured.workloads.items():
-            figures.setdefault(name, set()).update(own)
+        for name, of_workload in measured.workloads.items():
+            figures.setdefault(name, set()).update(of_workload)
     if not figures:
         return
     if unknown_jobs := table.job.keys() - figures.keys():
         raise unknown("job", unknown_jobs.pop(), figures)
     needed = "step_time_s" if table.ranks_by_training else "tokens_per_s"
-    if table.ranks_by_tokens and not any(needed in own for own in figures.values()):
+    if table.ranks_by_tokens and not any(needed in keys for keys in figures.values()):
         raise InputError(f"no job has {table.ranked_by} to rank by: it takes a model's job. Add one.")
     scopes: list[tuple[str, Targets, set[str]]] = [("any workload", table, set().union(*figures.values()))]
-    scopes += [(f"job {name!r}", own, figures[name]) for name, own in table.job.items()]
-    for whose, targets, own_figures in scopes:
-        if missing := targets.speeds().keys() - own_figures:
+    scopes += [(f"job {name!r}", job, figures[name]) for name, job in table.job.items()]
+    for whose, targets, available in scopes:
+        if missing := targets.speeds().keys() - available:
             key = min(missing)
             needs = "a train or serve job" if key == "tokens_per_s" else "a collective step or a bench"
             raise InputError(f"{key} is not a figure of {whose}: it takes {needs}. Use `time` or `within`.")

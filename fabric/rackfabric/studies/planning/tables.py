@@ -46,7 +46,9 @@ def _design_tables(decision: Decision) -> Iterator[Table]:
     if decision.chosen:
         title = "The choice, then the runners-up" if decision.runners_up else "The choice"
         yield table_of(
-            title, choices, [(own.point, compared(own)) for own in [decision.chosen, *decision.runners_up]]
+            title,
+            choices,
+            [(design.point, compared(design)) for design in [decision.chosen, *decision.runners_up]],
         )
     yield from _tables_at_each(decision)
 
@@ -65,8 +67,8 @@ def _design_tables(decision: Decision) -> Iterator[Table]:
 
     if not ranks_by_tokens:  # Ranking by a model's figure already weighs cost against speed.
         rows = [
-            (own.point, compared(own) | {"meets": "yes" if own.meets else "no"})
-            for own in decision.pareto_front
+            (design.point, compared(design) | {"meets": "yes" if design.meets else "no"})
+            for design in decision.pareto_front
         ]
         yield table_of("Pareto front: nothing as cheap is faster", choices, rows)
 
@@ -157,7 +159,7 @@ def _targets_table(space: DesignSpace) -> Table:
     rows = [
         [each, line] for line in asked(table, DEFAULT_WITHIN if table.has_default_target else table.within)
     ]
-    rows += [[name, line] for name, own in table.job.items() for line in asked(own, own.within)]
+    rows += [[name, line] for name, job in table.job.items() for line in asked(job, job.within)]
     rows += [[heading_of(k), f"at most {figure_text(k, cap, prices)}"] for k, cap in table.caps().items()]
     rows += [["still met after losing", " and ".join(failure)] for failure in table.survive]
     rows += [

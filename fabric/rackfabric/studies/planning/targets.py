@@ -103,13 +103,13 @@ class PlanTable(Targets):
     @property
     def has_default_target(self) -> bool:
         """Whether nothing in the plan asks for speed, so that the slowest design would win."""
-        return self.is_empty and all(own.is_empty for own in self.job.values()) and not self.ranks_by_tokens
+        return self.is_empty and all(job.is_empty for job in self.job.values()) and not self.ranks_by_tokens
 
     def within_for(self, workload: str) -> float | None:
         if self.has_default_target:
             return DEFAULT_WITHIN
-        own = self.job.get(workload, self).within
-        return self.within if own is None else own
+        of_job = self.job.get(workload, self).within
+        return self.within if of_job is None else of_job
 
     def speeds_for(self, workload: str) -> dict[str, float]:
         return self.speeds() | self.job.get(workload, self).speeds()
