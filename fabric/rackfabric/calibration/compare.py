@@ -400,14 +400,16 @@ def _sweep_panels(predictions: Mapping[str, ComparedSweep]) -> list[Panel]:
         dash: Dash = "solid" if name == last_name else "dash"
         rates.append(Line(name, size_bytes, gbytes_per_s, colour=colour, dash=dash))
         times.append(Line(name, size_bytes, time_s, colour=colour, dash=dash))
-    slowest, fastest = gbytes_per_s * time_s / high_s, gbytes_per_s * time_s / low_s
-    rates.append(Area("error band", size_bytes, slowest, fastest, colour=colour, follows=last_name))
-    times.append(Area("error band", size_bytes, low_s, high_s, colour=colour, follows=last_name))
+        if name == last_name:
+            slowest, fastest = gbytes_per_s * time_s / high_s, gbytes_per_s * time_s / low_s
+            rates.append(Area("error band", size_bytes, slowest, fastest, colour=colour, follows=name))
+            times.append(Area("error band", size_bytes, low_s, high_s, colour=colour, follows=name))
 
+    sweep = predictions[last_name]
     sound_style = partial(Points, "measured", colour=BLACK, marker="circle", marker_size=5)
     slow_style = partial(Points, "measured, slow", colour=RED, marker="x", marker_size=7)
     for is_slow, styled in ((False, sound_style), (True, slow_style)):
-        if own := [point for point in points if point.falls_short == is_slow]:
+        if own := [point for point in sweep.points if point.size_bytes and point.falls_short == is_slow]:
             size_bytes = [point.size_bytes for point in own]
             rates.append(styled(size_bytes, [point.measured_busbw_bytes_per_s / 1e9 for point in own]))
             times.append(styled(size_bytes, [point.measured_s for point in own]))
