@@ -14,21 +14,21 @@ from typer.core import TyperGroup
 
 from rackfabric.base import __version__, progress
 from rackfabric.base.errors import TERMINAL_WIDTH, InputError, NoAnswerError, collecting_notes
-from rackfabric.cli import bench, calibration, catalog, describe, llm, replay, run
+from rackfabric.cli import calibration, llm, questions, run
 from rackfabric.cli.flags import with_flags
 from rackfabric.cli.output import say
 from rackfabric.cli.status import Status
 
 _COMMANDS_BY_QUESTION: dict[str, list[Any]] = {
-    "How fast will it run?": [bench.bench, llm.train, llm.serve, run.run, replay.replay],
-    "What should we buy?": [describe.describe, run.sweep, run.plan, run.resilience],
+    "How fast will it run?": [questions.bench, llm.train, llm.serve, run.run, questions.replay],
+    "What should we buy?": [questions.describe, run.sweep, run.plan, run.resilience],
     "Is our cluster as fast as it should be?": [
         calibration.acceptance,
         calibration.compare,
         calibration.calibrate,
     ],
-    "How far can the model be trusted?": [calibration.validate, calibration.fit, replay.export],
-    "Where do I start?": [catalog.list_shipped, catalog.init],
+    "How far can the model be trusted?": [calibration.validate, calibration.fit, questions.export],
+    "Where do I start?": [questions.list_shipped, questions.init],
 }
 
 
@@ -56,7 +56,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": TERMINAL_WIDTH},
 )
 for command in chain(*_COMMANDS_BY_QUESTION.values()):
-    app.command(_name(command))(command if command is catalog.init else with_flags(command))
+    app.command(_name(command))(command if command is questions.init else with_flags(command))
 
 
 def _show_version(asked: bool) -> None:
