@@ -1,4 +1,4 @@
-"""Tables of measured collective times: a user's, or the published ones that come with rackfabric."""
+"""Read tables of measurements: a user's, or the published ones that come with rackfabric."""
 
 from functools import cache
 from pathlib import Path

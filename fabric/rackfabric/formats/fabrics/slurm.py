@@ -1,4 +1,4 @@
-"""Slurm's topology.conf and topology.yaml, as a tree or as blocks, and `scontrol show topology`."""
+"""Slurm's formats: topology.conf and topology.yaml (a tree or blocks) and `scontrol show topology`."""
 
 import re
 from collections.abc import Iterable, Mapping
