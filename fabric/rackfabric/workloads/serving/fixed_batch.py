@@ -4,14 +4,17 @@ Those are few steps, so each is a task of the engine.
 """
 
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from rackfabric.base.arrays import Floats, ratio
+from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import JobRun, TaskRun
 from rackfabric.jobs.aligned import stranded_gpus
 from rackfabric.jobs.tasks import KernelTime, PlacedJob
-from rackfabric.workloads.llm.passes import Dependencies, ModelTask, TaskWriter
+from rackfabric.workloads.llm.passes import Dependencies, TaskWriter
 from rackfabric.workloads.results import does_not_fit
 from rackfabric.workloads.serving.deployment import Deployment, DeploymentResult
 from rackfabric.workloads.serving.replicas import (
@@ -71,6 +74,13 @@ class ServeResult(DecodePoint, ServeLayout, DeploymentResult):
     curve: tuple[DecodePoint, ...]
 
 
+class _SetTimes(NamedTuple):
+    prefills_s: Floats  # of each set that prefills
+    first_s: float  # until all the prompts' caches are in place
+    tokens_s: Floats  # of each set that decodes
+    kernels: KernelTime  # of a token of the slowest set
+
+
 @dataclass(frozen=True, eq=False)
 class FixedBatch:
     """Every replica decodes `batch` sequences for some `steps`.
@@ -82,6 +92,7 @@ class FixedBatch:
     batch: int
     steps: int = 1
     only_decodes: bool = False
+    repeats: int = 1  # of each step within its tasks, which then stand for a long answer
 
     @cached_property
     def _max_batch(self) -> int:
@@ -96,8 +107,9 @@ class FixedBatch:
             replace(self, batch=b, only_decodes=True) for b in sorted({*doublings, most or 1, self.batch})
         ]
 
-    def job(self, repeats_of_step: int = 1) -> PlacedJob:
-        """Return the tasks. Their lanes are the sets that prefill, the caches, and the sets that decode."""
+    @cached_property
+    def _writer(self) -> TaskWriter:
+        """The tasks. Their lanes are the sets that prefill, the caches, and the sets that decode."""
         deployment, ready = self.deployment, Dependencies()
         prefill, decode = deployment.prefill, deployment.decode
         prefillers, decoders = deployment.sets[prefill].sets, deployment.sets[decode].sets
@@ -115,38 +127,51 @@ class FixedBatch:
             self.batch * (1 + decode.layout.draft_tokens),
         )
         for lane, groups in enumerate(decoders, len(prefillers) + 1):
-            step, after = groups.step(kernels, tokens, prefills=False, repeats=repeats_of_step), ready
+            step, after = groups.step(kernels, tokens, prefills=False, repeats=self.repeats), ready
             for _ in range(self.steps):
                 after = writer.add_step(step, after, lane, groups.overlaps(tokens))
-        return replace(
-            deployment.job(writer),
-            summarize=partial(self._summary, writer.tasks),
-            memory_bytes=weight_bytes(decode.shape, decode.layout) + cache_bytes * self.batch,
-        )
+        return writer
 
-    def _summary(self, tasks: list[ModelTask], run: JobRun) -> DecodePoint:
-        """Return the figures, as means over the job's repeats. Times are the slowest set's."""
-        deployment, rounds = self.deployment, run.rounds(len(tasks))
-        decode, layout = deployment.decode, deployment.decode.layout
-        prefillers, decoders = deployment.sets[deployment.prefill].sets, deployment.sets[decode].sets
-        lanes: list[list[int]] = [[] for _ in range(len(prefillers) + 1 + len(decoders))]
-        for number, task in enumerate(tasks):
-            lanes[task.lane].append(number)
-        ends_s = np.mean(
-            [
-                [max((one.tasks[n].end_s - one.start_s for n in lane), default=0.0) for lane in lanes]
-                for one in rounds
-            ],
-            axis=0,
+    def job(self) -> PlacedJob:
+        shape, layout = self.deployment.decode.shape, self.deployment.decode.layout
+        memory_bytes = weight_bytes(shape, layout) + sequence_cache_bytes(shape, layout) * self.batch
+        return replace(self.deployment.job(self._writer), summarize=self._summary, memory_bytes=memory_bytes)
+
+    def _times(self, run: JobRun) -> _SetTimes:
+        """Return the times of a run of these tasks, as means over the job's repeats."""
+        deployment, tasks = self.deployment, self._writer.tasks
+        prefillers, rounds = len(deployment.sets[deployment.prefill].sets), run.rounds(len(tasks))
+        lanes = np.array([task.lane for task in tasks])
+        ends_s = np.zeros((len(rounds), lanes.max() + 1))
+        for lane_ends_s, one in zip(ends_s, rounds, strict=True):
+            np.maximum.at(lane_ends_s, lanes, [task.end_s - one.start_s for task in one.tasks])
+        before_s, decoded_s = np.split(ends_s.mean(axis=0), [prefillers + 1])
+        first_s, tokens_a_step = float(before_s.max()), deployment.decode.layout.tokens_a_step
+        in_slowest = np.flatnonzero(lanes == prefillers + 1 + decoded_s.argmax())
+        kernels = 1 / tokens_a_step * _mean_kernel_time([one.tasks[n] for one in rounds for n in in_slowest])
+        return _SetTimes(before_s[:-1], first_s, (decoded_s - first_s) / self.steps / tokens_a_step, kernels)
+
+    def _replicas_per_s(self, times: _SetTimes) -> tuple[float, float]:
+        """Return how many replicas a second prefill a prompt, and how many decode a token."""
+        deployment, prefills_s, tokens_s = self.deployment, times.prefills_s, times.tokens_s
+        if any(pool.crosses_domains and len(split.sets) > 1 for pool, split in deployment.sets.items()):
+            # Such groups may be unequal, and a set goes at its slowest one's pace. So that a disturbance
+            # cannot gain throughput by parting them, no set counts as faster than the healthy pool.
+            pools, planner = deployment.healthy
+            healthy = replace(self, deployment=pools, steps=1)
+            least = healthy._times(run_jobs(planner, [healthy.job()]).jobs[0])
+            prefills_s = np.maximum(prefills_s, least.prefills_s)
+            tokens_s = np.maximum(tokens_s, least.tokens_s)
+        prefillers, decoders = (
+            np.array([len(groups.replicas) for groups in deployment.sets[pool].sets], np.float64)
+            for pool in (deployment.prefill, deployment.decode)
         )
-        first_s = float(ends_s[: -len(decoders)].max())
-        tokens_s = (ends_s[-len(decoders) :] - first_s) / self.steps / layout.tokens_a_step
-        slowest = lanes[int(tokens_s.argmax()) - len(decoders)]
-        kernels = (
-            1 / layout.tokens_a_step * _mean_kernel_time([one.tasks[n] for one in rounds for n in slowest])
-        )
-        token_s = float(tokens_s.max())
-        rate = self.batch * float(([len(groups.replicas) for groups in decoders] / tokens_s).sum())
+        return float(ratio(prefillers, prefills_s).sum()), float((decoders / tokens_s).sum())
+
+    def _summary(self, run: JobRun) -> DecodePoint:
+        decode, times = self.deployment.decode, self._times(run)
+        prompts_per_s, tokens_per_s = self._replicas_per_s(times)
+        token_s, rate, kernels = float(times.tokens_s.max()), self.batch * tokens_per_s, times.kernels
         network_s = token_s - kernels.time_s if token_s > kernels.time_s * (1 + 1e-9) else 0.0
         parts_s = {"compute": kernels.compute_s, "hbm": kernels.hbm_s, "network": network_s}
         point = DecodePoint(
@@ -162,15 +187,10 @@ class FixedBatch:
             limited_by=max(parts_s, key=parts_s.__getitem__),
             fits=self.batch <= self._max_batch,
         )
-        return (
-            point
-            if self.only_decodes
-            else self._result(run, point, ends_s[: len(prefillers)].tolist(), first_s)
-        )
+        return point if self.only_decodes else self._result(run, point, times, prompts_per_s)
 
-    def _result(
-        self, run: JobRun, point: DecodePoint, prefills_s: list[float], first_s: float
-    ) -> ServeResult:
+    def _result(self, run: JobRun, point: DecodePoint, times: _SetTimes, prompts_per_s: float) -> ServeResult:
+        prefill_s, first_s = float(times.prefills_s.max()), times.first_s
         deployment, site, prefill = self.deployment, self.deployment.site, self.deployment.prefill
         shape, layout = deployment.decode.shape, deployment.decode.layout
         token_s, cache_bytes = point.time_per_token_s, sequence_cache_bytes(shape, layout)
@@ -180,10 +200,6 @@ class FixedBatch:
         if not fits:
             advice = f"A batch of {self._max_batch:,} fits." if self._max_batch else "Use more GPUs for it."
             warnings.insert(0, does_not_fit(memory_bytes, run.others_memory_bytes, hbm_bytes, advice))
-        prompts_per_s = sum(
-            len(groups.replicas) / time_s
-            for groups, time_s in zip(deployment.sets[prefill].sets, prefills_s, strict=True)
-        )
         band = deployment.token_band(self.batch, layout.context, token_s, "time per token")
         return ServeResult(
             **deployment.figures(first_s, layout.context, token_s, band),
@@ -193,9 +209,9 @@ class FixedBatch:
             active_parameters=shape.active_parameters,
             replicas=len(deployment.decode.replicas),
             data_mover=site.cluster.settings.gpu.data_mover,
-            prefill_s=max(prefills_s),
+            prefill_s=prefill_s,
             prefill_tokens_per_s_per_gpu=layout.context * prompts_per_s / len(prefill.ranks),
-            kv_transfer_s=first_s - max(prefills_s),
+            kv_transfer_s=first_s - prefill_s,
             kv_transfer_bytes=cache_bytes * layout.tp if deployment.has_prefill_pool else 0.0,
             weight_bytes_per_gpu=weight_bytes(shape, layout),
             kv_cache_bytes_per_gpu=cache_bytes * self.batch,

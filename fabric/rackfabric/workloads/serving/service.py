@@ -203,4 +203,4 @@ class ServiceRun:
         if not deployment.has_prefill_pool:
             steps /= batch
         with progress.watched_by(None):
-            return run_under(conditions, FixedBatch(deployment, batch).job(max(round(steps), 1)))
+            return run_under(conditions, FixedBatch(deployment, batch, repeats=max(round(steps), 1)).job())
