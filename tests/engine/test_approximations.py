@@ -121,3 +121,38 @@ def test_crossing_a_threshold_moves_no_time_by_more_than_three_per_cent(seed, mo
             patch.setattr(THRESHOLDS, threshold, 0)
             above_s = times_s(jobs, **cluster)
         assert above_s == approx(below_s, rel=0.03) and above_s != approx(below_s, rel=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_large_jobs_take_about_as_long_on_either_side_of_the_limit_on_flows(seed, monkeypatch):
+    rng, jobs = np.random.default_rng(seed), []
+    moe = {"pattern": "moe-dispatch", "tokens": 5000, "hidden": 7168, "experts": 256, "top_k": 8}
+    for number in range(2 + seed % 2):
+        step = ALL_TO_ALL | {"size": int(rng.uniform(2e8, 9e8)), "algorithm": "direct"}
+        jobs.append(
+            {
+                "ranks": 160,
+                "placement": str(rng.choice(["random", "packed"])),
+                "start": f"{rng.uniform(0, 1):.3f} ms",
+                "late": {"0": "2 ms"} if rng.random() < 0.3 else {},
+                "steps": [moe | {"skew": rng.random()} if number == 0 and seed < 2 else step],
+            }
+        )
+    cluster = FAT_TREE | {"racks": 7, "software": "today", "seed": seed}
+    above_s = times_s(jobs, **cluster)
+    monkeypatch.setattr(THRESHOLDS, "fair_flows", 160 * 159)
+    # Unequal flows are aggregated less exactly than equal ones.
+    assert above_s == approx(times_s(jobs, **cluster), rel=0.05 if seed < 2 else 0.03)
+
+
+def test_a_paced_transfer_of_unequal_flows_says_so():
+    step = {"pattern": "moe-dispatch", "tokens": 5000, "hidden": 7168, "experts": 256, "top_k": 8, "skew": 1}
+    assert run([{"steps": [step]}], sharing="paced")[0].approximations == ["paced"]
+    assert run([{"steps": [step]}], sharing="fair")[0].approximations == []
+    assert run([{"steps": [ALL_TO_ALL]}], sharing="paced")[0].approximations == []
+
+
+def test_a_ring_says_that_it_competes_as_one_flow_only_if_it_does():
+    ring = {"ranks": "0-7", "steps": [{"collective": "all-reduce", "size": "1 GB", "algorithm": "ring"}]}
+    assert run([ring, ring])[0].approximations == ["weighted-flow"]
+    assert run([ring, ring | {"ranks": "8-15"}])[0].approximations == []

@@ -23,7 +23,7 @@ EXPLANATIONS: dict[Approximation, str] = {
         "A pipelined or paced transfer competes with others as one weighted flow, which is approximate."
     ),
     "aggregated-flows": (
-        "A transfer's flows are aggregated by size, start time and uplink, which is usually within 3% of "
+        "A transfer's flows are aggregated by size, start time and route, which is usually within 3% of "
         "fair sharing. --sharing fair is exact, and slower."
     ),
     "tolerance": "Fair sharing is approximate, because a tolerance is set.",
@@ -51,6 +51,8 @@ class Thresholds:
     """Flows of all the transfers that contend at one time. Above it, a further transfer is aggregated."""
     contending_entries: int = 8_000_000
     """The same limit on flows times the links that each crosses."""
+    class_entries: int = 5_000_000
+    """Classes times links of an aggregated transfer, up to which each pair of domains has its own classes."""
     pacing_gain: float = 0.01
     """A library that balances routes also paces a phase, if fair sharing is slower by more than this."""
     routing_gap: float = 0.05

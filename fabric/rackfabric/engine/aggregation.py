@@ -4,21 +4,24 @@ As one paced column, a transfer errs in three ways. Its small flows trickle out 
 really they go first. All of it waits for a late rank. And all of it moves at the pace of its most crowded
 uplink, though only a few of its flows cross that.
 
-So its flows are put in *classes* of about one size and one start, and each class is a column. The classes
-are then *copied* for each link between switches. One copy shares only that link with other work, and the
-first copy shares only the GPUs' own links. Each copy is also held to the transfer's own tightest links, as if
-it had these to itself. The transfer ends when all copies have.
+So its flows are put in *classes* of about one size and one start, and each class is a column. If the transfer
+spans only a few scale-up domains, the flows of a class also have the same two domains.
+
+Otherwise the classes are *copied* for each link between switches. One copy shares only that link with other
+work, and the first copy shares only the GPUs' own links. Each copy is also held to the transfer's own
+tightest links, as if it had these to itself. The transfer ends when all copies have.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats, Ints, PatchedArray, distinct, ratio
+from rackfabric.base.arrays import Floats, Ints, PatchedArray, distinct, distinct_pairs, ratio
 from rackfabric.collectives.traffic import AllPairs, Pairs
-from rackfabric.engine.contention import Column
+from rackfabric.engine.contention import Column, has_few_domains
 from rackfabric.engine.peaks import is_between_switches
 from rackfabric.engine.planning.load import Load
 from rackfabric.library.timing import Efficiency
@@ -41,10 +44,11 @@ class FlowClasses(NamedTuple):
     sizes: Floats
     late_s: Floats
     usage: Floats
+    by_domains: bool  # whether each class is from one domain to one domain
 
     @classmethod
     def of(cls, load: Load, late_s: PatchedArray | None) -> "FlowClasses":
-        """Classify a load's flows. Those inside a domain are kept apart from those between domains."""
+        """Classify a load's flows. Flows inside a domain are always kept apart from those between two."""
         patterns = (leg.pattern.scaled(leg.times) for leg in load.phase.legs)
         parts = [
             (part, start_s)
@@ -53,22 +57,23 @@ class FlowClasses(NamedTuple):
             for together, start_s in _by_start(pattern, late_s)
             for part in _by_size(together)
         ]
+        domain = load.router.cluster.domain
+        by_domains = has_few_domains(load, len(parts))
         sizes, starts_s, usage = [], [], []
         for part, start_s in parts:
-            near = part.within(load.router.cluster.domain)
-            whole = load.per_unit if len(parts) == 1 else summed_loads(load.router, part).at(load.rows)
-            inside = summed_loads(load.router, near).at(load.rows)
-            across = np.where(whole - inside > 1e-9 * whole, whole - inside, 0.0)
-            (all_bytes, flows), (near_bytes, near_flows) = _bytes_and_flows(part), _bytes_and_flows(near)
-            for carried, sent, count in (
-                (inside, near_bytes, near_flows),
-                (across, all_bytes - near_bytes, flows - near_flows),
-            ):
-                if count and carried.any():
-                    sizes.append(sent / count)
+            if by_domains:
+                classes = [
+                    (summed_loads(load.router, own).at(load.rows), *_bytes_and_flows(own))
+                    for own in _by_domains(part, domain)
+                ]
+            else:
+                classes = _near_and_far(load, part, is_whole=len(parts) == 1)
+            for carried, sent, flows in classes:
+                if flows and carried.any():
+                    sizes.append(sent / flows)
                     starts_s.append(start_s)
                     usage.append(carried / sizes[-1])
-        return cls(np.array(sizes), np.array(starts_s), np.array(usage))
+        return cls(np.array(sizes), np.array(starts_s), np.array(usage), by_domains)
 
     def ends_s(self, load: Load, efficiency: Efficiency, size_bytes: float) -> Floats:
         """Return when each class ends, if the load has the fabric to itself."""
@@ -98,7 +103,7 @@ class AggregatedLoad(Load):
             load.payload_rates(column.efficiency, contention.capacity)[places],
         )
         busy_s = ratio(usage, rates)
-        is_inner = is_between_switches(load, places)
+        is_inner = is_between_switches(load, places) & (not classes.by_domains)
         inner, copied = np.flatnonzero(is_inner), np.flatnonzero(busy_s[:, is_inner].any(axis=1))
 
         # The first copy has a column for every class, and each other copy for those that cross switches.
@@ -147,6 +152,30 @@ def _tightest(busy_s: Floats, sizes: Floats) -> Floats:
     larger = sizes[None, :] >= sizes[:, None]
     mixes: Floats = np.concatenate((np.eye(len(sizes)), larger.astype(np.float64), sizes[None, :]))
     return busy_s[:, np.unique((mixes @ busy_s).argmax(axis=1))]
+
+
+def _near_and_far(load: Load, part: Pairs | AllPairs, is_whole: bool) -> list[tuple[Floats, float, int]]:
+    """Return the load on each row, the bytes and the flows of a part: inside domains, and between them."""
+    near = part.within(load.router.cluster.domain)
+    whole = load.per_unit if is_whole else summed_loads(load.router, part).at(load.rows)
+    inside = summed_loads(load.router, near).at(load.rows)
+    across = np.where(whole - inside > 1e-9 * whole, whole - inside, 0.0)
+    (all_bytes, flows), (near_bytes, near_flows) = _bytes_and_flows(part), _bytes_and_flows(near)
+    return [(inside, near_bytes, near_flows), (across, all_bytes - near_bytes, flows - near_flows)]
+
+
+def _by_domains(pattern: Pairs | AllPairs, domain: Ints) -> Iterator[Pairs | AllPairs]:
+    if isinstance(pattern, Pairs):
+        part = distinct_pairs(domain[pattern.source], domain[pattern.target])[2]
+        for own in np.split(np.argsort(part, kind="stable"), np.bincount(part).cumsum()[:-1]):
+            yield Pairs(pattern.source[own], pattern.target[own], pattern.amount[own])
+        return
+    home = domain[pattern.member]
+    for sender, receiver in product(
+        np.unique(home[pattern.sends > 0]), np.unique(home[pattern.receives > 0])
+    ):
+        sends, receives = pattern.sends * (home == sender), pattern.receives * (home == receiver)
+        yield replace(pattern, sends=sends, receives=receives).only(np.flatnonzero(sends + receives))
 
 
 def _bytes_and_flows(pattern: Pairs | AllPairs) -> tuple[float, int]:

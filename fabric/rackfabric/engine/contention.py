@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import Floats, Ints, PatchedArray, bit_mask, distinct, expand, offsets, sum_by
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine import peaks
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 _FEW_FLOWS = 1_000  # Routing so many flows singly takes no longer than routing their sum.
 _DENSE_ENTRIES = 20_000  # Up to this size a dense matrix is faster, since SciPy costs much for each call.
+_FLOWS_PER_CLASS = 40  # Routing a class of flows takes about as long as routing so many singly.
 _SEVERAL_JOBS = -1
 FEW_PEERS = 2  # of a rank. Such traffic has no more flows than links, so it is never aggregated.
 
@@ -334,7 +336,17 @@ def _needs_only_its_sum(column: Column) -> bool:
     if column.motion == "in-step" or (load := column.phase_load).phase.flows == 1:
         return True
     is_one_class = load.has_equal_flows and load.peers > FEW_PEERS and not column.has_late_ranks
-    return column.motion == "divisible" and is_one_class
+    return column.motion == "divisible" and is_one_class and not has_few_domains(load, parts=1)
+
+
+def has_few_domains(load: Load, parts: int) -> bool:
+    """Tell whether a load in so many parts can be aggregated with a class for each pair of domains."""
+    endpoints = np.concatenate([leg.pattern.endpoints for leg in load.phase.legs])
+    classes = parts * len(distinct(load.router.cluster.domain[endpoints])[0]) ** 2
+    return (
+        classes * len(load.rows) <= THRESHOLDS.class_entries
+        and classes * _FLOWS_PER_CLASS <= load.phase.flows
+    )
 
 
 def _probed_load(load: Load) -> Floats:
