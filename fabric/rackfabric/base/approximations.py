@@ -61,6 +61,11 @@ class Thresholds:
     """ECMP paths that are hashed one by one. More are estimated statistically."""
     training_tasks: int = 5_000
     """Tasks of a training step that is simulated whole. A longer one is extrapolated."""
+    uneven_rounds_sends: float = 0.05
+    """The share of a round spent waiting for pipeline sends, above which a step is extrapolated from more
+    rounds. This is for an interleaved step whose micro-batches are not a multiple of its stages."""
+    even_rounds_sends: float = 0.5
+    """The same for any other step."""
     serving_search_gpus: int = 288
     """GPUs on which a search for a serving layout runs. On more, it runs on a part."""
 

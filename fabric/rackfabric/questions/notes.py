@@ -46,7 +46,7 @@ def unused_compute_notes(faults: Iterable[Fault]) -> list[str]:
 def extrapolation_note(name: str) -> str:
     return (
         f"The step of {name} is extrapolated from its first rounds of micro-batches, and its trace and plots "
-        "show only three rounds. Turn `extrapolate` off to simulate it whole."
+        "show only those rounds. Turn `extrapolate` off to simulate it whole."
     )
 
 
