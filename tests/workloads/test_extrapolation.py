@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from rackfabric import Job, Training, load_cluster, simulate
+from rackfabric import Job, Training, load_cluster, simulate, train
 from rackfabric.base import limits
 from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.errors import InputError
@@ -83,6 +83,22 @@ def test_crossing_the_threshold_moves_the_time_by_less_than_3_percent(seed, monk
     whole = first_of([long_job(seed)])
     assert [job.figures["extrapolated"] for job in (extrapolated, whole)] == [True, False]
     assert extrapolated.time_s == approx(whole.time_s, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("nic_rate", "layout"),
+    [
+        ("50 Gb/s", {"pp": 6, "interleave": 2, "global_batch": 2 * 41}),  # Larger rounds hide the sends.
+        ("10 Gb/s", {"tp": 2, "pp": 3, "interleave": 1, "global_batch": 2 * 100}),  # Queues fill slowly.
+    ],
+)
+def test_a_pipeline_that_waits_for_its_sends_is_within_3_percent_too(nic_rate, layout):
+    slow = load_cluster(racks=3, settings=SETTINGS | {"scale_out.nic_rate": nic_rate})
+    model = DENSE | {"num_hidden_layers": 12}
+    quick, whole = (
+        train(slow, model, **layout, extrapolate=allowed, all_plots=False) for allowed in (True, False)
+    )
+    assert quick.step_time_s == approx(whole.step_time_s, rel=0.03)
 
 
 def test_a_job_that_comes_late_in_the_step_meets_it_whole():

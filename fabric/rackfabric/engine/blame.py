@@ -6,6 +6,7 @@ stay as they were, so a gain is an estimate. Change the cluster and run again fo
 
 from collections import defaultdict
 from collections.abc import Mapping
+from math import isclose
 from typing import NamedTuple
 
 from rackfabric.engine.planning.plan import Plan, PlannedPhase
@@ -66,13 +67,15 @@ class _TaskBlames:
     def __init__(self, run: JobRun, crowded_tier: Mapping[Work, str], band: Band) -> None:
         self._run, self._crowded_tier, self._band = run, crowded_tier, band
         self._alone: dict[Plan, list[tuple[PlannedPhase, str, Seconds]]] = {}
-        self._blames = [self._explain(task) for task in run.tasks]
-        # Each task in the order of ending: its number, those it waits for, when they had ended, and its end.
-        ends_s = [task.end_s for task in run.tasks]
-        self._in_order = [
-            (number, after, max((ends_s[before] for before in after), default=0.0), ends_s[number])
-            for number, after in ((number, run.tasks[number].task.after) for number in run.order)
-        ]
+        self._as_planned: dict[Plan, Blame] = {}
+        self._blames = list(map(self._explain, run.tasks))
+        # Each task in the order of ending: its number, those it waits for, its time since they had all ended,
+        # and its gains.
+        ends_s, self._in_order = [task.end_s for task in run.tasks], []
+        for number in run.order:
+            after = run.tasks[number].task.after
+            own_s = ends_s[number] - max(map(ends_s.__getitem__, after), default=0.0)
+            self._in_order.append((number, after, own_s, self._blames[number].gain_s))
 
     def blame(self) -> Blame:
         run, split_s = self._run, defaultdict[str, float](float)
@@ -94,12 +97,12 @@ class _TaskBlames:
     def _gain_s(self, part: str) -> float:
         """Return how much sooner the job ends if each task saves what it can on `part`."""
         new_ends_s = [0.0] * len(self._blames)
-        for number, after, ready_s, end_s in self._in_order:
-            if len(after) == 1:  # Most tasks wait for one other, and `max` is slow.
-                head_start_s = ready_s - new_ends_s[after[0]]
-            else:
-                head_start_s = ready_s - max((new_ends_s[before] for before in after), default=0.0)
-            new_ends_s[number] = end_s - (head_start_s + self._blames[number].gain_s.get(part, 0.0))
+        for number, after, own_s, gain_s in self._in_order:
+            ready_s = 0.0
+            for before in after:  # Most tasks wait for one or two others, and `max` is slow.
+                if new_ends_s[before] > ready_s:
+                    ready_s = new_ends_s[before]
+            new_ends_s[number] = ready_s + own_s - gain_s.get(part, 0.0)
         return self._run.last_task_end_s - max(new_ends_s)
 
     def _explain(self, run: TaskRun) -> Blame:
@@ -114,8 +117,12 @@ class _TaskBlames:
                 {"compute": compute_s, "hbm": hbm_s, "latency": launch_s},
                 {"compute": compute_s / 2, "hbm": hbm_gain_s, "latency": launch_s / 2},
             )
-        if run.plan:
-            return self._transfer(run, run.plan)
+        if plan := run.plan:
+            if run.task.late_s or self._run.job.late_s or not isclose(run.time_s, plan.time_s, rel_tol=1e-10):
+                return self._transfer(run, plan)
+            if plan not in self._as_planned:  # Most of a model's transfers repeat, and are not held back.
+                self._as_planned[plan] = self._transfer(run, plan)
+            return self._as_planned[plan]
         time_s = getattr(work, "time_s", 0.0)
         return Blame({"compute": time_s}, {"compute": time_s / 2})
 

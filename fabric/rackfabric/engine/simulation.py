@@ -290,10 +290,13 @@ def _extrapolated(planner: Planner, job: PlacedJob, detailed: bool) -> Timeline:
     """Run a long job alone in both of its short forms. The timeline is that of the longer."""
     assert job.extrapolation
     with progress.stage(0.6):
-        longer = run_jobs(planner, [replace(job, extrapolation=None)], detailed=detailed)
+        timeline = run_jobs(planner, [replace(job, extrapolation=None)], detailed=detailed)
     with progress.stage(1):
         [shorter] = run_jobs(planner, [job.extrapolation.shorter]).jobs
-    return replace(longer, jobs=[replace(longer.jobs[0], job=job, shorter=shorter)])
+    run = replace(timeline.jobs[0], job=job, shorter=shorter)
+    if longer := job.extrapolation.longer(run):
+        return run_jobs(planner, [longer], detailed=detailed)
+    return replace(timeline, jobs=[run])
 
 
 def _resources_of(planner: Planner, job: PlacedJob) -> Ints:

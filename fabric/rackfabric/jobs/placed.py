@@ -1,6 +1,6 @@
 """Put jobs on a cluster: give each its GPUs, and write out its tasks for the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -30,19 +30,23 @@ def place_jobs(
         job = jobs[number]
         name = f"job{number}" if job.settings.name is None else job.settings.name
 
-        def all_rounds(one_round: Callable[[], PlacedJob], totals: Totals) -> PlacedJob:
-            with located(f"job[{number}]"):
-                placed = _all_rounds(one_round(), name, job, totals)
+        def all_rounds(one_round: PlacedJob, totals: Totals) -> PlacedJob:
+            placed = _all_rounds(one_round, name, job, totals)
             if placed.extrapolation is None:
                 return placed
-            shorter, times, whole = placed.extrapolation
-            shorter = _all_rounds(shorter, name, job, Totals())
-            return replace(
-                placed, extrapolation=Extrapolation(shorter, times, lambda: all_rounds(whole, Totals()))
+            shorter, times, whole, longer = placed.extrapolation
+            extrapolation = Extrapolation(
+                all_rounds(shorter, Totals()),
+                times,
+                located(f"job[{number}]")(lambda: all_rounds(whole(), Totals())),
+                lambda run: (again := longer(run)) and all_rounds(again, Totals()),
             )
+            return replace(placed, extrapolation=extrapolation)
 
-        site = JobSite(cluster, gpus, others, faults, sharing)
-        return all_rounds(lambda: _one_round(job, site, totals, jobs), totals)
+        with located(f"job[{number}]"):
+            return all_rounds(
+                _one_round(job, JobSite(cluster, gpus, others, faults, sharing), totals, jobs), totals
+            )
 
     def placed_at_start(number: int, free: Bools, others: Sequence[Ints]) -> PlacedJob:
         with located(f"at {format_time(jobs[number].settings.start)}"):

@@ -138,6 +138,8 @@ class Extrapolation(NamedTuple):
     shorter: "PlacedJob"
     times: float
     whole: "Callable[[], PlacedJob]"
+    # Given the extrapolated run, it returns a job to run in its place if that run was too short to tell.
+    longer: "Callable[[Any], PlacedJob | None]" = lambda _: None
 
 
 @dataclass(frozen=True, eq=False)

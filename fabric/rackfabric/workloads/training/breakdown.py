@@ -43,6 +43,12 @@ def step_breakdown(run: JobRun, repeats: int = 1) -> Breakdown:
     return _weighted_sum([mean, step_breakdown(run.shorter, repeats)], [1 + times, -times])
 
 
+def pipeline_sends_s(run: JobRun) -> float:
+    """Return the time that the critical path spends in sends between stages."""
+    on_path = (run.tasks[number] for number in critical_path(run))
+    return sum(sent.time_s for sent in on_path if cast(ModelTask, sent.task).kind == "pipeline")
+
+
 def _weighted_sum(breakdowns: Sequence[Breakdown], weights: Sequence[float]) -> Breakdown:
     """A negative weight extrapolates. A part that would fall below zero is 0, and the total is kept."""
     rows = [

@@ -22,7 +22,7 @@ from rackfabric.workloads.llm.roofline import Roofline
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import TrainOptions
 from rackfabric.workloads.results import ModelResult, does_not_fit
-from rackfabric.workloads.training.breakdown import step_breakdown
+from rackfabric.workloads.training.breakdown import pipeline_sends_s, step_breakdown
 from rackfabric.workloads.training.layout import TrainLayout, TrainSettings, megatron_objection
 from rackfabric.workloads.training.memory import Memory, peak_memory, whole_model
 from rackfabric.workloads.training.pipeline import Pipeline, count_tasks, write_step
@@ -33,7 +33,8 @@ from rackfabric.workloads.training.stages import (
     training_roofline,
 )
 
-_FEWER_ROUNDS, _MORE_ROUNDS = 2, 3  # A round is as many micro-batches as there are stages.
+# The rounds of the two runs from which a step is extrapolated. A round has a micro-batch for each stage.
+_USUAL_ROUNDS, _MORE_ROUNDS = (2, 3), (8, 16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,16 +121,34 @@ class TrainingStep:
         something disturbs it. So a long step runs with two rounds and with three, and the engine repeats
         the difference.
         """
-        layout = self.layout
-        rounds = layout.micro_batches / layout.pp
-        is_long = (
-            rounds > _FEWER_ROUNDS + _MORE_ROUNDS and count_tasks(self.pipeline) > THRESHOLDS.training_tasks
-        )
-        whole = partial(self._job, site, layout.micro_batches)
-        if not (is_long and layout.extrapolate):
+        if not self.layout.extrapolate or count_tasks(self.pipeline) <= THRESHOLDS.training_tasks:
+            return self._job(site, self.layout.micro_batches)
+        return self._extrapolated(site, _USUAL_ROUNDS, 0)
+
+    def _extrapolated(self, site: JobSite, rounds: tuple[int, int], odd_micro_batches: int) -> PlacedJob:
+        micro_batches, stages = self.layout.micro_batches, self.layout.pp
+        whole = partial(self._job, site, micro_batches)
+        if micro_batches <= sum(rounds) * stages + 2 * odd_micro_batches:
             return whole()
-        shorter, longer = (self._job(site, n * layout.pp) for n in (_FEWER_ROUNDS, _MORE_ROUNDS))
-        return replace(longer, extrapolation=Extrapolation(shorter, rounds - _MORE_ROUNDS, whole))
+        fewer, more = (count * stages + odd_micro_batches for count in rounds)
+        extrapolation = Extrapolation(self._job(site, fewer), (micro_batches - more) / (more - fewer), whole)
+        if rounds == _USUAL_ROUNDS:
+            extrapolation = extrapolation._replace(longer=partial(self._with_more_rounds, site))
+        return replace(self._job(site, more), extrapolation=extrapolation)
+
+    def _with_more_rounds(self, site: JobSite, run: JobRun) -> PlacedJob | None:
+        """Return a longer job if the pipeline waits much for its sends, since it then settles slowly.
+
+        That job keeps the odd micro-batches. They make some interleaved rounds larger, which hides sends.
+        """
+        assert run.shorter
+        odd_micro_batches = self.layout.micro_batches % self.layout.pp
+        is_uneven = odd_micro_batches and self.layout.interleave > 1
+        most_share = THRESHOLDS.uneven_rounds_sends if is_uneven else THRESHOLDS.even_rounds_sends
+        round_s = run.last_task_end_s - run.shorter.end_s
+        if pipeline_sends_s(run) - pipeline_sends_s(run.shorter) <= most_share * round_s:
+            return None
+        return self._extrapolated(site, _MORE_ROUNDS, odd_micro_batches)
 
     def _job(self, site: JobSite, micro_batches: int) -> PlacedJob:
         writer = TaskWriter([self.layout.ranks_of(stage) for stage in range(self.layout.pp)])
