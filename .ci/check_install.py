@@ -23,7 +23,7 @@ FABRIC_WORKS = (
 )
 FINDS_CACHE_FOLDERS = """
 import platformdirs
-from rackfabric.studies.checkpoint import cache_file
+from rackfabric.studies.runner import cache_file
 assert cache_file("study").parent.is_dir()
 assert platformdirs.RuntimeDirWarning  # Releases without it do not check that the runtime folder is private.
 """
