@@ -1,6 +1,7 @@
 """Use rackfabric from a clone, with nothing installed but Python 3.11 or newer.
 
     python3 do.py test [PYTEST ARGUMENTS]   run the tests
+    python3 do.py test --quick              run a subset of about a minute
     python3 do.py check                     run ruff, mypy and import-linter
     python3 do.py tables                    rewrite the manual's tables of options
     python3 do.py gallery [NAMES]           remake the pictures in plots/
@@ -48,9 +49,9 @@ def main(arguments: list[str]) -> int:
     task, *rest = arguments or ["--help"]
     if task == "test":
         set_up("test")
-        return subprocess.call(
-            [PYTHON, "-m", "pytest", *(rest or ["-q", "-n", "auto", "--maxprocesses", "4"])], cwd=ROOT
-        )
+        if rest in ([], ["--quick"]):
+            rest += ["-q", "-n", "auto", "--maxprocesses", "4"]
+        return subprocess.call([PYTHON, "-m", "pytest", *rest], cwd=ROOT)
     if task == "check":
         set_up("dev")
         checks = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]

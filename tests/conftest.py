@@ -1,10 +1,31 @@
 import json
 import sys
+from collections import Counter
 from dataclasses import dataclass
 
 import pytest
 
 from rackfabric.cli import main
+
+QUICK_CASES = 2
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help=f"skip slow tests, and run {QUICK_CASES} cases of each other"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--quick"):
+        return
+    cases, kept, left_out = Counter(), [], []
+    for item in items:
+        cases[test := item.nodeid.partition("[")[0]] += 1
+        is_kept = cases[test] <= QUICK_CASES and not item.get_closest_marker("slow")
+        (kept if is_kept else left_out).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 @dataclass

@@ -1,3 +1,3 @@
 """What every other package needs: errors, units, arrays, limits, progress, options, and text files."""
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"

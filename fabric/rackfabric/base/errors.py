@@ -53,7 +53,7 @@ class InputNote(UserWarning):
 
 
 def note(text: str) -> None:
-    """Tell the user how the input was understood: as a collecting_notes note, or else as a Python warning."""
+    """Tell the user how the input was understood: as a collected note, or else as a Python warning."""
     if (notes := _notes.get()) is None:
         warnings.warn(text, InputNote, stacklevel=2)
     elif text not in notes:
@@ -61,7 +61,7 @@ def note(text: str) -> None:
 
 
 def collected_notes() -> list[str]:
-    """Return the notes that have been collecting_notes so far."""
+    """Return the notes that have been collected so far."""
     return list(_notes.get() or ())
 
 

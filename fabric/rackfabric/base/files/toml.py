@@ -105,9 +105,9 @@ def _check_version(version: object) -> None:
 
 def dumps(data: Mapping[str, Any]) -> str:
     """Return `data` as TOML. Keys whose value is None are left out, since TOML has no such value."""
-    import tomlkit
+    import tomli_w
 
-    return tomlkit.dumps(_toml_value(data))
+    return tomli_w.dumps(_toml_value(data))
 
 
 def _toml_value(value: Any) -> Any:
