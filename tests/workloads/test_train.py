@@ -162,7 +162,7 @@ def test_parts_add_up_and_bounds_lie_below_for_random_layouts():
         assert min(parts_s) >= 0
         assert sum(parts_s) == pytest.approx(simulate(cluster, [Job(workload=training)]).jobs[0].time_s)
         step = training.on(cluster, cluster.spread_ranks())
-        bounds = StepBounds(Planner(cluster), step.shape, step.layout, lambda _, gpus=step.gpus: gpus)
+        bounds = StepBounds(Planner(cluster), step.shape, step.layout, lambda *_, gpus=step.gpus: gpus)
         checks = (bounds.of_model_s, bounds.of_chunks_s, bounds.of_passes_s, bounds.of_step_s)
         rising_s = np.array([*(check(step.layout) for check in checks), result.step_time_s])
         assert (np.diff(rising_s) > -1e-9).all(), step.layout

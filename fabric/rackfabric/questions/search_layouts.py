@@ -1,7 +1,6 @@
 """`search_layouts`: rank the training layouts of a language model."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any, Unpack
 
 import numpy as np
@@ -24,7 +23,6 @@ from rackfabric.view.words import counted, time_unit
 from rackfabric.workloads.llm.models import ModelSource, read_model
 from rackfabric.workloads.options import PlacementOptions, SearchOptions, TrainOptions
 from rackfabric.workloads.results import gigabytes
-from rackfabric.workloads.training.layout import TrainLayout
 from rackfabric.workloads.training.search import SearchResult, rank_layouts
 from rackfabric.workloads.training.step import TrainResult
 
@@ -66,10 +64,9 @@ def search_with_answer(
     planner, shape = Planner(cluster, arguments["sharing"], arguments["tolerance"]), read_model(model)
     given, top = checked(TrainOptions, arguments), checked(SearchOptions, arguments)["top"]
     placement = checked(PlacementOptions, arguments)["placement"] or "aligned"
-    placed = cache(lambda count, group_sizes: gpus_alone(cluster, count, placement, group_sizes))
 
-    def place(layout: TrainLayout) -> Ints:
-        return placed(layout.gpus, layout.group_sizes)
+    def place(count: int, group_sizes: Sequence[int]) -> Ints:
+        return gpus_alone(cluster, count, placement, group_sizes)
 
     found = rank_layouts(planner, shape, given, arguments["ranks"], top, place)
     for layout in found.layouts:

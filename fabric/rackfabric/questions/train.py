@@ -98,7 +98,7 @@ def _run_step(cluster: Cluster, model: ModelSource, options: TrainArguments, det
     return run_workload(planner, gpus, replace(training.on(cluster, gpus), offered_gpus=cluster.gpus), detail)
 
 
-class StepPart(NamedTuple):
+class TimePart(NamedTuple):
     """A part of a step's time, with its `name` for tables and charts, and its `phrase` for a sentence."""
 
     name: str
@@ -107,24 +107,18 @@ class StepPart(NamedTuple):
     time_s: float
 
 
-def step_parts(result: TrainResult) -> list[StepPart]:
+def step_parts(result: TrainResult) -> list[TimePart]:
     """Return all parts of a step, compute first and always in the same order."""
-    exposed = [
-        StepPart(
-            f"exposed {kind}-parallel",
-            f"waiting for {kind}-parallel transfers that no compute hides",
-            _EXPOSED_COLOURS[kind],
-            time_s,
-        )
-        for kind, time_s in result.exposed_by_parallelism_s.items()
-    ]
     lost = "compute lost to collectives"
-    return [
-        StepPart("compute", "compute", BLUE, result.compute_s),
-        StepPart(lost, lost, SKY_BLUE, result.interference_s),
-        StepPart("pipeline bubble", "the pipeline bubble", PALE_GREY, result.bubble_s),
-        *exposed,
+    parts = [
+        TimePart("compute", "compute", BLUE, result.compute_s),
+        TimePart(lost, lost, SKY_BLUE, result.interference_s),
+        TimePart("pipeline bubble", "the pipeline bubble", PALE_GREY, result.bubble_s),
     ]
+    for kind, time_s in result.exposed_by_parallelism_s.items():
+        phrase = f"waiting for {kind}-parallel transfers that no compute hides"
+        parts.append(TimePart(f"exposed {kind}-parallel", phrase, _EXPOSED_COLOURS[kind], time_s))
+    return parts
 
 
 def layout_in_words(result: TrainResult) -> str:
@@ -152,7 +146,8 @@ def step_answer(result: TrainResult, cluster: Cluster, detail: Detail) -> Answer
     notes = [extrapolation_note(result.model)] if result.extrapolated else []
     notes += stranded_notes(result.model, result.stranded_gpus)
     times_s = result.step_time_s, result.step_time_low_s, result.step_time_high_s
-    panels = [_time_panel(result), _memory_panel(result)]
+    (time_table, time_panel), (memory_table, memory_panel) = _time_by_part(result), _memory_by_use(result)
+    panels = [time_panel, memory_panel]
     return Answer(
         title=title,
         finding=finding,
@@ -166,7 +161,7 @@ def step_answer(result: TrainResult, cluster: Cluster, detail: Detail) -> Answer
         ],
         data=json_data(result),
         rows=result.rows,
-        tables=[_summary_table(result), _time_table(result), _memory_table(result)],
+        tables=[_summary_table(result), time_table, memory_table],
         charts={"step": Chart(f"{title}: {layout_in_words(result)}", panels, size_inches=(10.5, 3.9))},
         clusters=[summary_of(cluster, detail)],
         warnings=[*result.warnings, *notes, *efficiency_notes(cluster)],
@@ -213,49 +208,23 @@ def _summary_table(result: TrainResult) -> Table:
     return Table("", ["figure", "value"], rows)
 
 
-def _time_table(result: TrainResult) -> Table:
-    rows = [
-        [part.name, format_time(part.time_s), f"{part.time_s / result.step_time_s:.1%}"]
-        for part in step_parts(result)
-        if part.time_s
-    ]
-    return Table("Where the time goes", ["part", "time", "of the step"], rows)
+def _time_by_part(result: TrainResult) -> tuple[Table, Panel]:
+    names, _, colours, times_s = zip(*(part for part in step_parts(result) if part.time_s), strict=True)
+    shares = [f"{time_s / result.step_time_s:.1%}" for time_s in times_s]
+    rows = list(map(list, zip(names, map(format_time, times_s), shares, strict=True)))
+    unit, per_s = time_unit(result.step_time_s)
+    bars = Bars("", range(len(names)), [s * per_s for s in times_s], colour=list(colours), texts=shares)
+    title = f"A step of {format_time(result.step_time_s)}"
+    panel = Panel(title, Axis(f"time ({unit})"), Axis(categories=list(names)), [bars])
+    return Table("Where the time goes", ["part", "time", "of the step"], rows), panel
 
 
-def _memory_table(result: TrainResult) -> Table:
+def _memory_by_use(result: TrainResult) -> tuple[Table, Panel]:
     sizes_bytes = {**result.memory_by_use_bytes, "total": result.memory_bytes_per_gpu}
     rows = [[use, gigabytes(size), f"{size / result.hbm_bytes:.0%}"] for use, size in sizes_bytes.items()]
-    return Table(f"The fullest GPU, of {gigabytes(result.hbm_bytes)}", ["use", "size", "of HBM"], rows)
-
-
-def _time_panel(result: TrainResult) -> Panel:
-    parts = [part for part in step_parts(result) if part.time_s]
-    unit, per_s = time_unit(result.step_time_s)
-    bars = Bars(
-        "",
-        range(len(parts)),
-        [part.time_s * per_s for part in parts],
-        colour=[part.colour for part in parts],
-        texts=[f"{part.time_s / result.step_time_s:.1%}" for part in parts],
-    )
-    names = Axis(categories=[part.name for part in parts])
-    return Panel(f"A step of {format_time(result.step_time_s)}", Axis(f"time ({unit})"), names, [bars])
-
-
-def _memory_panel(result: TrainResult) -> Panel:
-    sizes_bytes = {
-        **result.memory_by_use_bytes,
-        "total": result.memory_bytes_per_gpu,
-        "HBM": result.hbm_bytes,
-    }
-    sizes_gb = [size / 1e9 for size in sizes_bytes.values()]
-    colours = {"total": BLUE if result.fits else RED, "HBM": GREY}
-    bars = Bars(
-        "",
-        range(len(sizes_gb)),
-        sizes_gb,
-        colour=[colours.get(use, SKY_BLUE) for use in sizes_bytes],
-        texts=[f"{size:,.0f}" for size in sizes_gb],
-    )
+    table = Table(f"The fullest GPU, of {gigabytes(result.hbm_bytes)}", ["use", "size", "of HBM"], rows)
+    sizes_gb = [size / 1e9 for size in (*sizes_bytes.values(), result.hbm_bytes)]
+    colours = [SKY_BLUE] * len(result.memory_by_use_bytes) + [BLUE if result.fits else RED, GREY]
+    bars = Bars("", range(len(sizes_gb)), sizes_gb, colour=colours, texts=[f"{gb:,.0f}" for gb in sizes_gb])
     title = f"The fullest GPU {'fits' if result.fits else 'does not fit'}"
-    return Panel(title, Axis("memory (GB)"), Axis(categories=list(sizes_bytes)), [bars])
+    return table, Panel(title, Axis("memory (GB)"), Axis(categories=[*sizes_bytes, "HBM"]), [bars])

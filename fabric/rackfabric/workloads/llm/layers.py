@@ -21,7 +21,7 @@ NORMS, ACTIVATIONS, PROJECTIONS, FEED_FORWARD = MODULES
 NO_TIME = KernelTime()
 
 
-@dataclass(frozen=True)
+@dataclass
 class LayerTime:
     """The time of some layers' kernels in each direction.
 
@@ -39,7 +39,7 @@ class LayerTime:
         return LayerTime(*map(add, vars(self).values(), vars(other).values()))
 
     def __rmul__(self, times: float) -> "LayerTime":
-        return LayerTime(*(times * value for value in vars(self).values()))
+        return LayerTime(*[times * value for value in vars(self).values()]) if times else LayerTime()
 
 
 @dataclass(frozen=True, eq=False)

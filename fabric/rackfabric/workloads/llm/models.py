@@ -123,21 +123,12 @@ def _read_shape_file(path: Path) -> ModelShape:
     key_width = given.key_width or max(given.hidden // given.heads, 1)
     with located(path):
         _check_shape_file(given, key_width)
-    experts = None
+    experts, tables = None, ("experts", "latent", "state")
     if table := given.experts:
         moe = frozenset(range(table.first_layer, given.layers, table.every))
         experts = Experts(table.count, table.per_token, table.width, moe, table.shared_width)
     return ModelShape(
-        layers=given.layers,
-        hidden=given.hidden,
-        vocabulary=given.vocabulary,
-        heads=given.heads,
-        feed_forward=given.feed_forward,
-        gated=given.gated,
-        tied=given.tied,
-        window=given.window,
-        mixers=given.mixers,
-        narrow_experts_only=given.narrow_experts_only,
+        **given.model_dump(exclude={"kv_heads", "key_width", "value_width", "precision", *tables}),
         name=path.stem,
         kv_heads=given.kv_heads or given.heads,
         key_width=key_width,

@@ -53,12 +53,7 @@ class Roofline:
         return KernelTime(hbm_s=memory_s, launch_s=kernels * self.launch_s, hbm_bytes=moved_bytes)
 
     def matmul(
-        self,
-        rows: float,
-        inner: float,
-        columns: float,
-        copies: float = 1,
-        in_bf16: bool = False,
+        self, rows: float, inner: float, columns: float, copies: float = 1, in_bf16: bool = False
     ) -> KernelTime:
         """Return the time of `copies` products of rows x inner by inner x columns, in one kernel.
 

@@ -18,10 +18,6 @@ class WeightMatrix(NamedTuple):
     outputs: float
     is_replicated: bool = False
 
-    @property
-    def size(self) -> float:
-        return self.inputs * self.outputs
-
 
 class BlockCounts(NamedTuple):
     """The number of blocks of each kind in some layers.
@@ -217,7 +213,7 @@ class ModelShape:
         routed = self.blocks.moe * experts * self.expert_parameters()
         return round(self.block_parameters(self.blocks) + routed + self.end_parameters(True, True))
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return self._parameters_with(self.experts.count if self.experts else 0)
 
@@ -238,4 +234,4 @@ class ModelShape:
 
 
 def _size(matrices: list[WeightMatrix]) -> float:
-    return sum(matrix.size for matrix in matrices)
+    return sum(matrix.inputs * matrix.outputs for matrix in matrices)

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate
 
 from rackfabric.base.arrays import Ints
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.workloads.llm.layers import LayerKernels
-from rackfabric.workloads.llm.passes import ConcurrentOps, Pass
+from rackfabric.workloads.llm.passes import Pass
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.training.layout import TrainLayout
 from rackfabric.workloads.training.memory import ChunkContents, chunk_contents, whole_model
 from rackfabric.workloads.training.stages import StageBuilder, chunk_compute, layer_kernels, training_roofline
 
-Placer = Callable[[TrainLayout], Ints]  # gives the GPUs of a layout, in rank order
+Placer = Callable[[int, Sequence[int]], Ints]  # gives so many GPUs in rank order, for groups of these sizes
 
 
 class StepBounds:
@@ -24,13 +25,16 @@ class StepBounds:
     """
 
     def __init__(self, planner: Planner, shape: ModelShape, base: TrainLayout, place: Placer) -> None:
-        self._planner, self._shape, self._place = planner, shape, place
+        self._planner, self._shape, self._place = planner, shape, cache(place)
         self.roofline = training_roofline(planner.cluster, shape, base)
         self._layers: dict[tuple[float, ...], LayerKernels] = {}
         self._compute_s: dict[tuple[LayerKernels, Hashable, ChunkContents], float] = {}
         self._first_stages: dict[tuple[LayerKernels, Hashable, int, bytes], StageBuilder] = {}
         self._send_s: dict[Hashable, float] = {}
         self._passes_s: dict[tuple[StageBuilder, ChunkContents], list[float]] = {}
+
+    def gpus_of(self, layout: TrainLayout) -> Ints:
+        return self._place(layout.gpus, layout.group_sizes)
 
     def of_model_s(self, layout: TrainLayout) -> float:
         """Count the compute of equal stages, and the mean stage's wait for the smallest chunks."""
@@ -53,7 +57,7 @@ class StepBounds:
 
     def of_step_s(self, layout: TrainLayout) -> float:
         """Add the first stage's data-parallel traffic and its optimizer."""
-        chunks, gpus = chunk_contents(self._shape, layout), self._place(layout)
+        chunks, gpus = chunk_contents(self._shape, layout), self.gpus_of(layout)
         stage = self._stage(layout, 0, gpus)
         (gather_one_s, gather_others_s), (reduce_one_s, reduce_others_s) = (
             [self._pass_s(operations, gpus) for operations in buckets]
@@ -95,13 +99,13 @@ class StepBounds:
             return 0.0
         key = (layout.tokens, layout.gpus, layout.group_sizes)
         if key not in self._send_s:
-            gpus = self._place(layout)
-            self._send_s[key] = self._pass_s(self._stage(layout, layout.pp // 2 - 1, gpus).sends[1], gpus)
+            gpus = self.gpus_of(layout)
+            self._send_s[key] = self._pass_s(self._stage(layout, layout.pp // 2 - 1, gpus).send(1), gpus)
         return self._send_s[key]
 
     def _chunk_passes_s(self, layout: TrainLayout) -> list[list[float]]:
         """Time each chunk's two passes on the first group of GPUs alone, which many layouts share."""
-        gpus = self._place(layout)[: layout.group_gpus]
+        gpus = self.gpus_of(layout)[: layout.group_gpus]
         key = (self._layer_kernels(layout), self._recompute_key(layout), layout.cp, gpus.tobytes())
         if key not in self._first_stages:
             one_group = replace(layout, gpus=len(gpus) * layout.pp, fsdp=0)
@@ -113,17 +117,16 @@ class StepBounds:
         return [self._passes_s[stage, chunk] for chunk in chunks]
 
     def _pass_s(self, operations: Pass, gpus: Ints) -> float:
-        return sum(self._concurrent_s(concurrent, gpus) for concurrent in operations)
-
-    def _concurrent_s(self, concurrent: ConcurrentOps, gpus: Ints) -> float:
-        compute_s = transfer_s = 0.0
-        for _, _, work in concurrent:
-            if isinstance(work, KernelTime):
-                compute_s = work.time_s
-            else:  # Any GPU may relay here, so that the bound holds whichever GPUs the job has.
-                transfer_s = max(transfer_s, self._planner.plan(work, gpus).time_s)
-        lost_s = self._planner.cluster.settings.gpu.lost_to_collectives * transfer_s
-        return max(transfer_s, compute_s + lost_s)
+        total_s, lost_share = 0.0, self.roofline.gpu.lost_to_collectives
+        for concurrent in operations:
+            compute_s = transfer_s = 0.0
+            for _, _, work in concurrent:
+                if isinstance(work, KernelTime):
+                    compute_s = work.time_s
+                else:  # Any GPU may relay here, so that the bound holds whichever GPUs the job has.
+                    transfer_s = max(transfer_s, self._planner.plan(work, gpus).time_s)
+            total_s += max(transfer_s, compute_s + lost_share * transfer_s)
+        return total_s
 
 
 def _busiest_stage_s(chunks_s: Sequence[float], layout: TrainLayout) -> float:

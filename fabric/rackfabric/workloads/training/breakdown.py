@@ -35,12 +35,8 @@ class Breakdown:
 
 def step_breakdown(run: JobRun, repeats: int = 1) -> Breakdown:
     """Return the mean over a job's repeats of a step, extended to all micro-batches if it was cut short."""
-    each = [_break_down(one) for one in run.rounds(len(run.tasks) // repeats)]
-    mean = _weighted_sum(each, [1 / len(each)] * len(each))
-    if not (run.shorter and run.job.extrapolation):
-        return mean
-    times = run.job.extrapolation.times
-    return _weighted_sum([mean, step_breakdown(run.shorter, repeats)], [1 + times, -times])
+    compute_s, interference_s, bubble_s, *exposed_s = _mean_parts_s(run, repeats).tolist()
+    return Breakdown(compute_s, interference_s, dict(zip(PARALLELISMS, exposed_s, strict=True)), bubble_s)
 
 
 def pipeline_sends_s(run: JobRun) -> float:
@@ -49,22 +45,19 @@ def pipeline_sends_s(run: JobRun) -> float:
     return sum(sent.time_s for sent in on_path if cast(ModelTask, sent.task).kind == "pipeline")
 
 
-def _weighted_sum(breakdowns: Sequence[Breakdown], weights: Sequence[float]) -> Breakdown:
-    """A negative weight extrapolates. A part that would fall below zero is 0, and the total is kept."""
-    rows = [
-        [one.compute_s, one.interference_s, one.bubble_s, *(one.exposed_s[kind] for kind in PARALLELISMS)]
-        for one in breakdowns
-    ]
-    sums_s = np.array(weights, np.float64) @ np.array(rows)
-    kept_s = np.where(sums_s > 1e-9 * sums_s[0], sums_s, 0.0)
+def _mean_parts_s(run: JobRun, repeats: int) -> Floats:
+    """A part that is only rounding noise, or is extrapolated to below zero, is 0. The total is kept."""
+    parts_s = np.mean([_parts_s(one) for one in run.rounds(len(run.tasks) // repeats)], axis=0)
+    if run.shorter and run.job.extrapolation:
+        parts_s += run.job.extrapolation.times * (parts_s - _mean_parts_s(run.shorter, repeats))
+    kept_s = np.where(parts_s > 1e-9 * parts_s[0], parts_s, 0.0)
     if kept_s[1:].any():
-        kept_s[1:] *= max(sums_s[1:].sum(), 0.0) / kept_s[1:].sum()
-    compute_s, interference_s, bubble_s, *exposed_s = kept_s.tolist()
-    return Breakdown(compute_s, interference_s, dict(zip(PARALLELISMS, exposed_s, strict=True)), bubble_s)
+        kept_s[1:] *= max(parts_s[1:].sum(), 0.0) / kept_s[1:].sum()
+    return kept_s
 
 
-def _break_down(run: JobRun) -> Breakdown:
-    """Return the parts of one repeat of a step."""
+def _parts_s(run: JobRun) -> list[float]:
+    """Return the compute, the interference, the bubble and each exposed time of one repeat of a step."""
     tasks = cast(list[ModelTask], [task_run.task for task_run in run.tasks])
     runs, busy = run.tasks, _busy_over_time(tasks, run)
     stages = len({stage for stage, _ in busy})
@@ -89,17 +82,8 @@ def _break_down(run: JobRun) -> Breakdown:
     # The critical path hops between stages, and so can count more waiting than the mean stage has idle time.
     idle_s, exposed_s = max(run.time_s - in_kernels_s, 0.0), sum(spent_s[kind] for kind in PARALLELISMS)
     scale = min(idle_s / exposed_s, 1.0) if exposed_s else 0.0
-    rounding_noise_s = 1e-9 * in_kernels_s
-
-    def denoised(time_s: float) -> float:
-        return time_s if time_s > rounding_noise_s else 0.0
-
-    return Breakdown(
-        compute_s=in_kernels_s - lost_s,
-        interference_s=denoised(lost_s),
-        exposed_s={kind: denoised(spent_s[kind] * scale) for kind in PARALLELISMS},
-        bubble_s=denoised(idle_s - exposed_s * scale),
-    )
+    bubble_s = idle_s - exposed_s * scale
+    return [in_kernels_s - lost_s, lost_s, bubble_s, *(spent_s[kind] * scale for kind in PARALLELISMS)]
 
 
 def _busy_over_time(tasks: Sequence[ModelTask], run: JobRun) -> dict[tuple[int, str], tuple[Floats, Floats]]:
@@ -110,7 +94,7 @@ def _busy_over_time(tasks: Sequence[ModelTask], run: JobRun) -> dict[tuple[int, 
             spans[task.lane, task.kind].append((task_run.start_s, task_run.end_s))
     busy = {}
     for key, listed in spans.items():
-        # The legs of one exchange run concurrent, and count once.
+        # The legs of one exchange run at once, and count once.
         times_s = np.maximum.accumulate(np.array(listed).ravel())
         working = np.arange(len(times_s), dtype=np.float64) % 2
         busy[key] = times_s, np.cumsum(np.diff(times_s, prepend=0.0) * working)

@@ -12,6 +12,7 @@ from enum import IntEnum
 from heapq import heappop, heappush
 from itertools import count, product
 from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +63,7 @@ _REFINEMENTS_FOR_A_ROW = dict(zip(_Refinement, (400, 150, 30, 6), strict=True))
 _TASKS_FOR_A_ROW = 12_000
 _GPUS_ROUTED_FREE = 2048  # Routing each further GPU costs about as much as simulating a task.
 _LEAST_BUDGET_ROWS, _SHORT_BUDGET_ROWS = 10, 2
+_degrees = attrgetter("tp", "pp", "cp", "ep")
 
 
 @dataclass(frozen=True)
@@ -105,11 +107,7 @@ def best_layout(
     """Return the fastest layout that a short search finds. A study searches once for each of its designs."""
     search = _LayoutSearch(planner, shape, options, offered, len(offered), place)
     search.fill_queue()
-    return search.only_layout() or search.run_short()
-
-
-def _degrees(layout: TrainLayout) -> tuple[int, ...]:
-    return layout.tp, layout.pp, layout.cp, layout.ep
+    return search.run_short()
 
 
 def _is_worth_trying(interleave: int, stages: int, layers: int) -> bool:
@@ -146,7 +144,6 @@ class _LayoutSearch:
         check_divides_model(shape, replace(base, pp=options["pp"] or min(2, shape.layers)))
         self._planner, self._shape, self._options, self._base = planner, shape, options, base
         self._working_gpus = offered[planner.cluster.compute_health[offered] > 0]
-        self._place = place
         self._bounds = StepBounds(planner, shape, base, place)
         self._queue: list[_QueuedLayout] = []
         self._order = count()
@@ -170,11 +167,6 @@ class _LayoutSearch:
             )
         return len(degrees)
 
-    def only_layout(self) -> TrainLayout | None:
-        """Return the layout if the given options leave just one, which then needs no simulation."""
-        variants = list(self._variants(self._queue[0].layout)) if len(self._queue) == 1 else []
-        return variants[0] if len(variants) == 1 else None
-
     def run(self, top: int, budget_rows: int) -> float:
         """Work through the queue. Return the lowest bound of the layouts that the budget left untried."""
         to_beat_s = min((best.result.step_time_s for best in self._best.values()), default=inf)
@@ -185,7 +177,11 @@ class _LayoutSearch:
             if rival and bound_s >= rival.result.step_time_s:
                 continue
             # Past its budget, the search goes on only to fill the ranking.
-            if self._is_over_budget(refinement, budget_rows) and (rival or len(self._best) >= top):
+            is_over_budget = (
+                self.refinements[refinement] >= _REFINEMENTS_FOR_A_ROW[refinement] * budget_rows
+                or self._tasks >= _TASKS_FOR_A_ROW * budget_rows
+            )
+            if is_over_budget and (rival or len(self._best) >= top):
                 untried_s = min(untried_s, bound_s)
                 continue
             self.refinements[refinement] += 1
@@ -200,6 +196,8 @@ class _LayoutSearch:
 
     def run_short(self) -> TrainLayout:
         """Search with a small budget. Pipelines would use it all, so layouts without one get their own."""
+        if len(self._queue) == 1 and len(variants := list(self._variants(self._queue[0].layout))) == 1:
+            return variants[0]  # The options leave just one layout, which needs no simulation.
         queued = sorted(self._queue)
         for has_pipeline in (False, True):
             self._queue = [entry for entry in queued if (entry.layout.pp > 1) == has_pipeline]
@@ -279,10 +277,6 @@ class _LayoutSearch:
                     if not leaves_recompute_open(given) or variant.recompute == "none":
                         break
 
-    def _is_over_budget(self, refinement: _Refinement, rows: int) -> bool:
-        most = _REFINEMENTS_FOR_A_ROW[refinement] * rows
-        return self.refinements[refinement] >= most or self._tasks >= _TASKS_FOR_A_ROW * rows
-
     def _refine(self, refinement: _Refinement, layout: TrainLayout) -> None:
         if refinement == _Refinement.CHOOSE_VARIANTS:
             for variant in self._variants(layout):
@@ -297,7 +291,7 @@ class _LayoutSearch:
     @garbage_collection_paused()
     def _simulate(self, layout: TrainLayout) -> None:
         cluster = self._planner.cluster
-        step = TrainingStep(cluster, self._place(layout), self._shape, layout, cluster.gpus)
+        step = TrainingStep(cluster, self._bounds.gpus_of(layout), self._shape, layout, cluster.gpus)
         [run] = run_alone(self._planner, Job("train", step.gpus, workload=step)).jobs
         result: TrainResult = run.summary()
         self._tasks += len(run.tasks) + (len(run.shorter.tasks) if run.shorter else 0)

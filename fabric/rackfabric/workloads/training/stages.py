@@ -4,7 +4,7 @@ Each pipeline stage is simulated once, for all its replicas: each of its collect
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from math import ceil
 
 import numpy as np
@@ -24,7 +24,6 @@ from rackfabric.workloads.llm.passes import (
     collective_ops,
     compute_ops,
     in_sequence,
-    transfer_ops,
 )
 from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
 from rackfabric.workloads.llm.shape import ModelShape
@@ -167,19 +166,15 @@ class StageBuilder:
 
     def __init__(self, layers: LayerKernels, layout: TrainLayout, number: int, domain: Ints) -> None:
         self.number, self._layers, self._layout, self._domain = number, layers, layout, domain
-        self._shape = layers.shape
-        self._chunks: dict[ChunkContents, Chunk] = {}
+        self._shape, self._groups = layers.shape, partial(layout.groups, number)
+        self._sends = cache(self.send)
+        self.chunk = cache(self._chunk)
 
-    def chunk(self, contents: ChunkContents) -> Chunk:
-        if contents not in self._chunks:
-            self._chunks[contents] = Chunk(
-                *self.passes(contents),
-                self.sends[1],
-                self.sends[-1],
-                *self.data_parallel(contents),
-                self._between_copies(contents),
-            )
-        return self._chunks[contents]
+    def _chunk(self, contents: ChunkContents) -> Chunk:
+        sends = self._sends(1), self._sends(-1)
+        return Chunk(
+            *self.passes(contents), *sends, *self.data_parallel(contents), self._between_copies(contents)
+        )
 
     def passes(self, contents: ChunkContents) -> tuple[Pass, Pass]:
         """Return a chunk's forward and backward pass."""
@@ -204,7 +199,7 @@ class StageBuilder:
             ("expert copies", contents.expert_parameters / layout.expert_shards),
         ):
             size_bytes = parameters * gradient_bytes(layout)
-            sums.append(collective_ops("data", "all-reduce", layout.groups(self.number, kind), size_bytes))
+            sums.append(collective_ops("data", "all-reduce", self._groups(kind), size_bytes))
         return in_sequence(*sums)
 
     def optimizer_step(self, contents: tuple[ChunkContents, ...]) -> Pass:
@@ -266,20 +261,18 @@ class StageBuilder:
         repeat = ceil(collectives)
         size_bytes = copies / max(repeat, 1) * layout.tokens * self._shape.hidden * BF16_BYTES
         name = "all-gather" if layout.sequence_parallel else "all-reduce"
-        return collective_ops("tensor", name, layout.groups(self.number, "tensor"), size_bytes, repeat)
+        return collective_ops("tensor", name, self._groups("tensor"), size_bytes, repeat)
 
     def _context(self, repeat: int) -> ConcurrentOps:
         """Return the all-gathers of keys and values. The backward pass also sends their gradients."""
         layout = self._layout
         size_bytes = layout.micro_batch * layout.seq_len * self._shape.cached_values(layout.tp) * BF16_BYTES
-        return collective_ops(
-            "context", "all-gather", layout.groups(self.number, "context"), size_bytes, repeat
-        )
+        return collective_ops("context", "all-gather", self._groups("context"), size_bytes, repeat)
 
     @cached_property
     def _routes(self) -> ExpertRoutes:
         assert self._shape.experts
-        return forwarded_routes(self._shape.experts, self._layout.groups(self.number, "expert"), self._domain)
+        return forwarded_routes(self._shape.experts, self._groups("expert"), self._domain)
 
     def _with_experts(self, repeat: int, *parts: ConcurrentOps) -> Pass:
         """Return the pass of `parts`, with the traffic of `repeat` MoE blocks after it or overlapped."""
@@ -290,26 +283,19 @@ class StageBuilder:
                 traffic += self._routes.operations(tokens, shape.hidden, layout.precision, repeat)
             if layout.etp != layout.tp:  # An expert's GPUs gather its tokens, and sum its results.
                 size_bytes = tokens * layout.etp * shape.experts.per_token * shape.hidden * BF16_BYTES
-                groups = layout.groups(self.number, "expert tensor")
+                groups = self._groups("expert tensor")
                 traffic.append(collective_ops("expert", "all-gather", groups, size_bytes, 2 * repeat))
         if layout.overlap_experts:
             return _overlapped(in_sequence(*parts), in_sequence(*traffic))
         return in_sequence(*parts, *traffic)
 
-    @cached_property
-    def sends(self) -> dict[int, Pass]:
-        """The sends to the next stage (1) and the previous (-1). Each GPU sends 1/TP of the activations."""
-        layout = self._layout
+    def send(self, direction: int) -> Pass:
+        """Return the send to the next stage (1) or the one before (-1). Each GPU sends 1/TP of it."""
+        layout, name = self._layout, "send activations" if direction == 1 else "send gradients"
         size_bytes = layout.tokens * self._shape.hidden * BF16_BYTES / layout.tp
-        sends = {}
-        for direction, name in ((1, "send activations"), (-1, "send gradients")):
-            pairs = Pairs.of(
-                layout.ranks_of(self.number), layout.ranks_of((self.number + direction) % layout.pp), 1.0
-            )
-            sends[direction] = in_sequence(
-                transfer_ops("pipeline", name, [Exchange(pairs, size_bytes, lockstep=True)])
-            )
-        return sends
+        targets = layout.ranks_of((self.number + direction) % layout.pp)
+        work = Exchange(Pairs.of(layout.ranks_of(self.number), targets, 1.0), size_bytes, lockstep=True)
+        return ((Operation("pipeline", name, work),),)
 
     def _buckets(self, name: str, contents: ChunkContents, parameter_bytes: float) -> Buckets:
         """Return one layer's collective, and the other layers' in buckets large enough to fill the links."""
@@ -319,7 +305,7 @@ class StageBuilder:
             ("shards", contents.dense_parameters),
             ("expert shards", contents.expert_parameters),
         ):
-            groups, layer_bytes = layout.groups(self.number, kind), parameters * parameter_bytes / layers
+            groups, layer_bytes = self._groups(kind), parameters * parameter_bytes / layers
             others_bytes, buckets = layer_bytes * (layers - 1), layers - 1
             if layout.zero < 2:  # From ZeRO 2 on, memory has no room to collect several layers.
                 buckets = min(ceil(others_bytes / (groups.shape[1] * _BUCKET_BYTES_FOR_A_RANK)), buckets)

@@ -1,7 +1,7 @@
 """A language model's training as the workload of a job."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import partial
 from math import gcd
 from typing import ClassVar, Unpack
 
@@ -15,7 +15,6 @@ from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.models import ModelSource, read_model
 from rackfabric.workloads.options import TrainJobOptions, TrainOptions
 from rackfabric.workloads.training.defaults import USUAL_TP, choose_layout, gives_parallelism, with_defaults
-from rackfabric.workloads.training.layout import TrainLayout
 from rackfabric.workloads.training.search import best_layout
 from rackfabric.workloads.training.step import TrainingStep
 
@@ -62,10 +61,8 @@ class Training:
         """Return the layout that is fastest with the cluster to itself. It may leave some GPUs idle."""
         cluster = site.cluster
         working = site.gpus[cluster.compute_health[site.gpus] > 0]
-        aligned = cache(lambda count, group_sizes: aligned_gpus(cluster, working, count, group_sizes))
-
-        def place(layout: TrainLayout) -> Ints:
-            return aligned(layout.gpus, layout.group_sizes)
-
+        place = partial(aligned_gpus, cluster, working)
         layout = best_layout(Planner(cluster, site.sharing), self._shape, self._options, site.gpus, place)
-        return TrainingStep(cluster, place(layout), self._shape, layout, len(site.gpus))
+        return TrainingStep(
+            cluster, place(layout.gpus, layout.group_sizes), self._shape, layout, len(site.gpus)
+        )
