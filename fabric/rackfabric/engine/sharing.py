@@ -101,7 +101,7 @@ class Sharing:
         for stream in self.unsettled:  # The list grows while it is walked.
             if stream in running and running[stream] is None and stream not in solved:
                 group = self._connected(stream) if len(running) > 1 else [stream]
-                if len(group) == 1 and stream.motion == "in-step" and not self.solving.streams:
+                if len(group) == 1 and stream.motion == "in-step" and stream not in self.solving.streams:
                     self._run_steadily(group, contention.rates([stream.column]))
                 elif self._run_together(group):
                     solved.update(group)
@@ -111,11 +111,13 @@ class Sharing:
         """Return the running streams that are connected to `seed`, and itself."""
         reach, job = seed.mask, seed.job  # `reach` has the bits of the whole group
         while True:
-            group, reach_before = [stream for stream in self.running if stream.mask & reach], reach
-            for stream in group:
-                if stream.job is not job:
-                    return self._connected_among_jobs(seed)
-                reach |= stream.mask
+            group, reach_before = [], reach
+            for stream in self.running:
+                if stream.mask & reach:
+                    if stream.job is not job:
+                        return self._connected_among_jobs(seed)
+                    group.append(stream)
+                    reach |= stream.mask
             if reach == reach_before:
                 return group
 

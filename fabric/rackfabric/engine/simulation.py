@@ -228,18 +228,16 @@ class Simulation:
         told_of, told_changes = hardware.sharing, -1  # the state of which drivers have last been told
         while self._present or self._unplaced or until_s < inf:
             if not actions_to_report:
-                actions_to_report = 64 + len(self._runners) // 4
+                actions_to_report = 16 + len(self._runners) // 4
                 self._report_progress()
             if events.next_s > events.now_s:  # All that was due at this instant has happened.
-                if hardware.sharing.unsettled:
-                    hardware.sharing.settle()
-                if self._driven and (told_of is not hardware.sharing or told_changes != told_of.changes):
-                    told_of, told_changes = hardware.sharing, hardware.sharing.changes
+                if (sharing := hardware.sharing).unsettled:
+                    sharing.settle()
+                if self._driven and (told_of is not sharing or told_changes != sharing.changes):
+                    told_of, told_changes = sharing, sharing.changes
                     if self._has_news_for_drivers():
                         continue
-                if hardware.sharing.solving.streams and hardware.sharing.run_solver(
-                    min(events.next_s, until_s)
-                ):
+                if sharing.solving.streams and sharing.run_solver(min(events.next_s, until_s)):
                     continue
                 if events.next_s > until_s:
                     events.now_s = until_s
@@ -263,27 +261,25 @@ class Simulation:
     def timeline(self) -> Timeline:
         """Return what the jobs have done, in the order of their submission."""
         runners = [runner for runner in self._runners.values() if runner is not None]
-        users = np.zeros(self._planner.cluster.gpus, np.int64)
-        for runner in runners:
-            users[runner.job.gpus] += 1
+        cluster_gpus, have_met = self._planner.cluster.gpus, set(self._hardware.sharing.have_met)
+        if len(runners) > 1:
+            users = np.bincount(np.concatenate([runner.job.gpus for runner in runners]))
+            have_met.update(runner.job for runner in runners if (users[runner.job.gpus] > 1).any())
         runs, sent = [], self._hardware.sent
         for runner in runners:
-            run, job = runner.job_run(), runner.job
-            has_met = job in self._hardware.sharing.have_met or (users[job.gpus] > 1).any()
-            if not (has_met or self._faults or job.driver):
+            run, job, alone = runner.job_run(), runner.job, self._extrapolated.get(runner)
+            if not (job in have_met or self._faults or job.driver):
                 run = replace(run, alone_s=run.time_s)
-            if runner in self._extrapolated and runner.has_left and not run.failure:
+            if alone and runner.has_left and not run.failure:
                 if runner.has_started and run.alone_s is None:
-                    run = replace(
-                        run, alone_s=run_jobs(self._planner, [run.job], self._faults).jobs[0].time_s
-                    )
+                    [whole_alone] = run_jobs(self._planner, [run.job], self._faults).jobs
+                    run = replace(run, alone_s=whole_alone.time_s)
                 # Jobs that did not slow it must not change its time, so it is still extrapolated.
                 if not runner.has_started or isclose(run.alone_s or 0.0, run.time_s):
-                    alone = self._extrapolated[runner]
                     run = replace(alone.jobs[0], alone_s=alone.jobs[0].time_s)
                     sent = [record for record in sent if record.column.job is not job] + alone.sent
             runs.append(run)
-        return Timeline(_with_others_memory(runs, len(users)), sent, self._faults)
+        return Timeline(_with_others_memory(runs, cluster_gpus), sent, self._faults)
 
 
 def _extrapolated(planner: Planner, job: PlacedJob, detailed: bool) -> Timeline:
