@@ -3,12 +3,14 @@
 Each group of replicas works in lockstep. While a group only decodes, all its steps until the next request
 ends or arrives are one event on the engine's clock, called a run. Times here count from the job's start, so
 that their rounding, and with it the order of events, does not depend on when the job starts.
+
+A large service has a million events, so their code uses `if` where `min` and `max` would be slower.
 """
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from heapq import heappop, heappush, heapreplace
 from math import ceil, inf
 from typing import NamedTuple
@@ -66,12 +68,19 @@ def _timing(
     return tokens, pool.steps.attention_by_context(batch or 1.0), by_attention
 
 
+def _prompt_budget(pool: Pool, sequences: int) -> int:
+    """Return the prompts' tokens that a replica takes in a step in which its group decodes `sequences`."""
+    decode_tokens = int(max(sequences / pool.replicas, 1.0) * (1 + pool.drafts)) if sequences else 0
+    return max(pool.chunk_tokens - decode_tokens, 1)
+
+
 @dataclass(eq=False, slots=True)
 class _ReplicaGroup:
     pool: Pool
     index: int
     senders_free_s: list[float]  # a heap of when each replica can send again
     timing: Callable[[int, int, int, int], _Timing] = field(init=False)  # of a `_Shape`
+    prompt_budget: Callable[[int], int] = field(init=False)
     queue: deque[int] = field(default_factory=deque)  # to prefill
     handed_over: deque[int] = field(default_factory=deque)  # prefilled elsewhere, and waiting for room
     decoding: list[tuple[int, int]] = field(default_factory=list)  # a heap of (last step, request)
@@ -96,6 +105,7 @@ class _ReplicaGroup:
 
 class _CacheUnderWay(NamedTuple):
     sender: _ReplicaGroup
+    time_s: float  # without its wait for the sender
     end_s: float
 
 
@@ -121,8 +131,8 @@ class Scheduler:
         self._decoders = _groups_of(decode)
         self._prefillers = _groups_of(prefill) if prefill else self._decoders
         self._has_prefill_pool = prefill is not None
-        self._request_counts = np.zeros(len(self._decoders), np.int64)
-        self._prompt_counts = np.zeros(len(self._prefillers), np.int64) if prefill else self._request_counts
+        self._request_counts = np.zeros(len(self._decoders), np.int32)
+        self._prompt_counts = np.zeros(len(self._prefillers), np.int32) if prefill else self._request_counts
         self._arrival_s, self._inputs, self._outputs = (column.tolist() for column in requests)
         self._prompt_bytes, self._whole_bytes = (sizes.tolist() for sizes in cache_bytes)
         count = len(self._inputs)
@@ -133,7 +143,8 @@ class Scheduler:
         self._next_arrival_s = inf  # if requests arrive at their own times
         self._sending: dict[int, _CacheUnderWay] = {}  # by request
         self._arrived = self._ended = self._decode_steps = self._sequence_steps = 0
-        self._fullest, self._waited_for_cache = 0.0, False
+        self._most_held_bytes, self._waited_for_cache = 0.0, False
+        self._counts_work = False
         self.sent_bytes = 0.0  # to each GPU of the receiving replicas, summed over all caches
 
     def start(self, until_ended: int, starts_warm: bool, when_done: Callable[[Served], None]) -> None:
@@ -151,28 +162,27 @@ class Scheduler:
     def _finish(self) -> None:
         self._arrival_s[self._arrived :] = [inf] * (len(self._inputs) - self._arrived)
         batch = self._sequence_steps / max(self._decode_steps, 1) / self._decoders[0].pool.replicas
+        fullest = self._most_held_bytes / self._decoders[0].pool.cache_bytes
         arrival_s, first_s, end_s = map(np.array, (self._arrival_s, self._first_s, self._end_s))
-        self._when_done(Served(arrival_s, first_s, end_s, batch, self._fullest, self._waited_for_cache))
+        self._when_done(Served(arrival_s, first_s, end_s, batch, fullest, self._waited_for_cache))
 
     # What the job asks between the events.
 
     def work_done(self, by_prefill_pool: bool) -> Floats:
-        """Return a pool's `work` until now, as groups x (without a prompt, with one) x its three sums."""
+        """Return a pool's `work` since the first call, as groups x (without a prompt, with one) x 3 sums."""
+        self._counts_work = True
         groups = self._prefillers if by_prefill_pool else self._decoders
         work, now_s = np.array([group.work for group in groups]), self._job.now_s - self._start_s
-        for group in groups:
-            if group.steps:
-                steps = group.steps_done + (now_s - group.since_s) / group.step_s
-                work[group.index, int(group.shape[2] > 0)] += (
-                    steps,
-                    steps * group.tokens,
-                    steps * group.attention_s,
-                )
+        for group in (group for group in groups if group.steps):
+            steps, prefills = group.steps_done + (now_s - group.since_s) / group.step_s, group.shape[2] > 0
+            work[group.index, int(prefills)] += steps, steps * group.tokens, steps * group.attention_s
         return work
 
     def change_times(self, prefill: StepTimes, decode: StepTimes) -> None:
         """Go on at other step times. Steps and caches that are under way keep their progress."""
-        now_s, old_decode = self._job.now_s - self._start_s, self._decoders[0].pool.steps
+        now_s, before = self._job.now_s - self._start_s, self._decoders[0].pool.steps
+        if decode is before:
+            return
         pools = [(self._decoders, decode), (self._prefillers, prefill)]
         for groups, steps in pools if self._has_prefill_pool else pools[:1]:
             _use_times(groups, steps)
@@ -181,16 +191,17 @@ class Scheduler:
                     group.steps_done += (now_s - group.since_s) / group.step_s
                     group.since_s, group.step_s = now_s, step_s
                     self._set_end(group, now_s)
-        stretch: dict[_ReplicaGroup, float] = {}  # A sender's queue stretches as its first cache does.
-        for request, (sender, end_s) in self._sending.items():
-            if sender not in stretch:
-                old_s, new_s = (self._cache_s(steps, sender, request) for steps in (old_decode, decode))
-                stretch[sender] = new_s / old_s if old_s else 1.0
-            if stretch[sender] != 1:
-                self._await_cache(request, sender, now_s + (end_s - now_s) * stretch[sender])
-        for sender, times in stretch.items():
-            if times != 1:
-                sender.senders_free_s = [now_s + (free_s - now_s) * times for free_s in sender.senders_free_s]
+        stretch = {
+            request: self._s_per_byte(decode, sent.sender, request)
+            / self._s_per_byte(before, sent.sender, request)
+            for request, sent in self._sending.items()
+        }
+        changed = {self._sending[request].sender for request, times in stretch.items() if times != 1}
+        for sender in changed:
+            sender.senders_free_s = [now_s] * sender.pool.replicas
+        for request, (sender, time_s, end_s) in self._sending.items():
+            if sender in changed:
+                self._queue_cache(sender, request, min(time_s, end_s - now_s) * stretch[request])
 
     # Arrivals.
 
@@ -227,7 +238,7 @@ class Scheduler:
             group.is_idle, group.since_s, group.steps_done = False, self._now_s, 0.0
             self._set_end(group, self._now_s)
         elif group.steps > 1:
-            steps = max(ceil(group.steps_done + (self._now_s - group.since_s) / group.step_s), 1)
+            steps = ceil(group.steps_done + (self._now_s - group.since_s) / group.step_s) or 1
             if steps < group.steps:
                 group.steps = steps
                 self._set_end(group, self._now_s)
@@ -251,7 +262,9 @@ class Scheduler:
         group.tokens, attention_by_context, by_attention = group.timing(*shape)
         if sequences:
             if not all_tokens:
-                steps = min(group.decoding[0][0] - group.step, _LONGEST_RUN)
+                steps = group.decoding[0][0] - group.step
+                if steps > _LONGEST_RUN:
+                    steps = _LONGEST_RUN
             context = group.cached_tokens / sequences + (steps - 1) / 2 * group.pool.tokens_a_step
             attention_s += attention_by_context(context)
         group.steps, group.step_s, group.attention_s = steps, by_attention(attention_s), attention_s
@@ -263,9 +276,7 @@ class Scheduler:
 
         Return the most tokens of any replica, all the tokens, and the longest attention of any replica.
         """
-        pool, queue, sequences = group.pool, group.queue, len(group.decoding)
-        decode_tokens = int(max(sequences / pool.replicas, 1.0) * (1 + pool.drafts)) if sequences else 0
-        budget = max(pool.chunk_tokens - decode_tokens, 1)
+        pool, queue, budget = group.pool, group.queue, group.prompt_budget(len(group.decoding))
         replicas = [(0, 0.0)] * pool.replicas  # a heap of each one's tokens and attention
         most_tokens, most_attention_s, all_tokens = 0, 0.0, 0
         unfinished: list[int] = []
@@ -274,15 +285,21 @@ class Scheduler:
             done = self._prefilled[request]
             if not (done or self._has_prefill_pool or self._admit(group, request)):
                 break
-            taken = min(self._inputs[request] - done, budget - tokens)
+            taken = left = self._inputs[request] - done
+            if tokens + left > budget:
+                taken = budget - tokens
             tokens += taken
             attention_s += pool.steps.prefill_attention_s(taken, done)
             heapreplace(replicas, (tokens, attention_s))
-            most_tokens, most_attention_s = max(most_tokens, tokens), max(most_attention_s, attention_s)
+            if tokens > most_tokens:
+                most_tokens = tokens
+            if attention_s > most_attention_s:
+                most_attention_s = attention_s
             all_tokens += taken
             self._prefilled[request] += taken
-            (group.prefilled if done + taken == self._inputs[request] else unfinished).append(queue.popleft())
-        queue.extendleft(reversed(unfinished))
+            (group.prefilled if taken == left else unfinished).append(queue.popleft())
+        if unfinished:
+            queue.extendleft(reversed(unfinished))
         return most_tokens, all_tokens, most_attention_s
 
     def _end_run(self, group: _ReplicaGroup, timer: int, now_s: float) -> None:
@@ -290,21 +307,18 @@ class Scheduler:
             self._take_arrivals(now_s)
         if timer != group.timers or self._job.has_left:
             return
-        self._now_s, steps, decoding, tokens_a_step = (
-            now_s,
-            group.steps,
-            group.decoding,
-            group.pool.tokens_a_step,
-        )
+        self._now_s = now_s
+        steps, decoding, tokens_a_step = group.steps, group.decoding, group.pool.tokens_a_step
         group.step += steps
-        work = group.work[group.shape[2] > 0]
-        work[0] += steps
-        work[1] += steps * group.tokens
-        work[2] += steps * group.attention_s
+        if self._counts_work:
+            work = group.work[group.shape[2] > 0]
+            work[0] += steps
+            work[1] += steps * group.tokens
+            work[2] += steps * group.attention_s
         if decoding:
             self._decode_steps += steps
-            self._sequence_steps += steps * len(decoding)
-            group.cached_tokens += steps * len(decoding) * tokens_a_step
+            self._sequence_steps += (sequence_steps := steps * len(decoding))
+            group.cached_tokens += sequence_steps * tokens_a_step
         while decoding and decoding[0][0] <= group.step:
             request = heappop(decoding)[1]
             group.cached_tokens -= self._inputs[request] + self._decode_steps_of[request] * tokens_a_step
@@ -327,7 +341,8 @@ class Scheduler:
             return False
         group.admitted += 1
         group.held_bytes = held_bytes
-        self._fullest = max(self._fullest, held_bytes / pool.cache_bytes)
+        if held_bytes > self._most_held_bytes:
+            self._most_held_bytes = held_bytes
         return True
 
     def _start_decoding(self, group: _ReplicaGroup, request: int) -> None:
@@ -354,24 +369,23 @@ class Scheduler:
         """A replica sends its caches one after another, at a rate that depends on how many are under way."""
         self._prompt_counts[group.index] -= 1
         self.sent_bytes += self._prompt_bytes[request]
-        self._sending[request] = _CacheUnderWay(group, inf)
-        time_s = self._cache_s(self._decoders[0].pool.steps, group, request)
-        end_s = max(group.senders_free_s[0], self._now_s) + time_s
-        heapreplace(group.senders_free_s, end_s)
-        self._await_cache(request, group, end_s)
+        self._sending[request] = _CacheUnderWay(group, inf, inf)  # It counts itself.
+        s_per_byte = self._s_per_byte(self._decoders[0].pool.steps, group, request)
+        self._queue_cache(group, request, self._prompt_bytes[request] * s_per_byte)
 
-    def _cache_s(self, steps: StepTimes, sender: _ReplicaGroup, request: int) -> float:
-        """A request gets its decode group only when its cache is there. Until then they take turns."""
-        receiver, size_bytes = request % len(self._decoders), self._prompt_bytes[request]
-        return float(size_bytes * steps.cache_s_per_byte(sender.index, receiver, len(self._sending)))
+    def _s_per_byte(self, steps: StepTimes, sender: _ReplicaGroup, request: int) -> float:
+        """A request gets its decode group only when its cache is there. Until then, the groups take turns."""
+        return steps.cache_s_per_byte(sender.index, request % len(self._decoders), len(self._sending))
 
-    def _await_cache(self, request: int, sender: _ReplicaGroup, end_s: float) -> None:
-        cache = self._sending[request] = _CacheUnderWay(sender, end_s)
-        self._at(self._start_s + end_s, self._cache_arrived, request, cache)
+    def _queue_cache(self, sender: _ReplicaGroup, request: int, time_s: float) -> None:
+        end_s = max(sender.senders_free_s[0], self._now_s) + time_s
+        heapreplace(sender.senders_free_s, end_s)
+        sent = self._sending[request] = _CacheUnderWay(sender, time_s, end_s)
+        self._at(self._start_s + end_s, self._cache_arrived, request, sent)
 
-    def _cache_arrived(self, request: int, cache: _CacheUnderWay) -> None:
-        if self._sending.get(request) is cache:
-            self._take_arrivals(cache.end_s)
+    def _cache_arrived(self, request: int, sent: _CacheUnderWay) -> None:
+        if self._sending.get(request) is sent:
+            self._take_arrivals(sent.end_s)
             self._now_s = self._sending.pop(request).end_s
             self._hand_to_decoding(request)
 
@@ -393,8 +407,9 @@ def _use_times(groups: list[_ReplicaGroup], steps: StepTimes) -> None:
     timings = {
         number: lru_cache(_CACHED_SHAPES)(partial(_timing, pool, number)) for number in set(steps.set_of)
     }
+    prompt_budget = cache(partial(_prompt_budget, pool))
     for group, number in zip(groups, steps.set_of, strict=True):
-        group.pool, group.timing = pool, timings[number]
+        group.pool, group.timing, group.prompt_budget = pool, timings[number], prompt_budget
 
 
 def _least_busy(counts: Ints) -> int:

@@ -47,19 +47,22 @@ def _nodes_around(nodes: Sequence[float], value: float) -> tuple[tuple[float, fl
 class _Polyline:
     """A function that is linear between its nodes. It is worked out at each node when first needed."""
 
-    __slots__ = ("_at_node", "_nodes", "_segments")
+    __slots__ = ("_at_node", "_last", "_nodes", "_segments")
 
     def __init__(self, nodes: Sequence[float], at_node: Callable[[float], float]) -> None:
         self._nodes, self._at_node = nodes, at_node
-        self._segments: dict[int, tuple[float, float, float]] = {}
+        self._segments: dict[int, tuple[float, float, float, float]] = {}
+        self._last = (0.0, 0.0, 0.0, 0.0)  # Most calls fall in the same segment as the one before.
 
     def at(self, x: float) -> float:
-        above = bisect_right(self._nodes, x, 1, len(self._nodes) - 1)
-        if above not in self._segments:
-            low, high = self._nodes[above - 1 : above + 1]
-            at_low = self._at_node(low)
-            self._segments[above] = low, at_low, (self._at_node(high) - at_low) / (high - low)
-        low, at_low, slope = self._segments[above]
+        low, high, at_low, slope = self._last
+        if not low <= x < high:
+            above = bisect_right(self._nodes, x, 1, len(self._nodes) - 1)
+            if above not in self._segments:
+                low, high = self._nodes[above - 1 : above + 1]
+                at_low = self._at_node(low)
+                self._segments[above] = low, high, at_low, (self._at_node(high) - at_low) / (high - low)
+            low, high, at_low, slope = self._last = self._segments[above]
         return at_low + slope * (x - low)
 
 
