@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from rackfabric import InputError, Job, NoAnswerError, Serving, load_cluster, run, serve, simulate
+from rackfabric import InputError, Job, NoAnswerError, Serving, Training, load_cluster, run, serve, simulate
+from rackfabric.base.approximations import THRESHOLDS
+from rackfabric.jobs.placed import place_jobs
 
 LLAMA, MIXTRAL = "llama-3.1-70b", "mixtral-8x7b"
 FAT_TREE = {"scale_out.design": "fat-tree", "scale_out.switch_ports": 32}  # two servers on a leaf
@@ -48,8 +50,6 @@ def test_a_job_alone_has_the_figures_of_the_command_and_lasts_while_requests_com
 
 
 def test_nothing_is_simulated_while_a_job_is_placed(monkeypatch):
-    from rackfabric.jobs.placed import place_jobs
-
     monkeypatch.setattr("rackfabric.engine.simulation.Simulation.run", None)
     for load in ({"arrival_rate": 5}, {"max_time_per_token": "30 ms"}):
         assert place_jobs(load_cluster("h100"), [chat(8, **load)])[0].tasks == []
@@ -97,7 +97,7 @@ def test_a_fault_that_stops_any_job_stops_a_service(part, software, message):
         jobs_of(cluster, job, faults=[{"fail": part, "at": "100 ms"}])
 
 
-@pytest.mark.parametrize("at_s", [5, 50])  # during the warm-up, and after it
+@pytest.mark.parametrize("at_s", [5, 50, 86])  # during the warm-up, after it, and as the arrivals end
 def test_the_tail_feels_a_short_fault_and_the_median_hardly_does(at_s):
     cluster, options = load_cluster("h100"), {"tp": 8, "arrival_rate": 10, **SHORT}
     fault = {"degrade": "rack0/gpu0=0.2", "at": f"{at_s} s", "repair": f"{at_s + 3} s"}
@@ -135,6 +135,17 @@ def test_a_service_and_its_neighbour_slow_each_other_as_they_do_step_by_step(ide
         assert exact.slowdown > 1.05
         assert found.slowdown == approx(exact.slowdown, rel=0.01)
     assert by_grid[0].bottleneck == by_steps[0].bottleneck
+
+
+def test_a_service_and_training_on_the_same_gpus_slow_each_other_as_they_do_step_by_step():
+    training = Job("train", ranks="0-7", workload=Training(LLAMA, tp=8, global_batch=8, seq_len=2048))
+    closed = {"concurrency": 32, "requests": 32, "warm_up": False, "request_cost": "0 s"}
+    by_steps, by_grid = (
+        jobs_of(load_cluster(), chat("0-7", tp=8, context=1, **load), training)
+        for load in ({"batch": 32, "tokens": 200}, {**closed, "output_tokens": 201})
+    )
+    for exact, found in zip(by_steps, by_grid, strict=True):
+        assert exact.slowdown > 1.2 and found.slowdown == approx(exact.slowdown, rel=0.05)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -242,6 +253,28 @@ def test_a_search_beside_a_fault_serves_the_layout_that_is_best_alone():
     assert (
         slowed["tp"] == healthy["tp"] and healthy["time_per_token_s"] <= 0.03 < slowed["time_per_token_p99_s"]
     )
+
+
+LARGE_SEARCHES = [
+    ("helios", 8, {"tp": 8, "context": 32768, "max_time_per_token": "8 ms"}),
+    ("h100", 72, {"context": 8192, "output_tokens": 128, "max_time_per_token": "20 ms"}),
+]
+TIMES = ("time_per_token_s", "time_to_first_token_s", "end_to_end_s", "tokens_per_s")
+
+
+@pytest.mark.parametrize(("system", "racks", "options"), LARGE_SEARCHES)
+def test_searching_a_part_of_a_large_cluster_moves_no_time_by_much(system, racks, options, monkeypatch):
+    cluster = load_cluster(system, racks)
+    [copies] = jobs_of(cluster, chat(576, **options))
+    # Beside a fault, even one that never comes, the layout of the part is served on all the GPUs.
+    [grown] = jobs_of(cluster, chat(576, **options), faults=[{"degrade": "rack0/gpu0=0.5", "at": "1 d"}])
+    monkeypatch.setattr(THRESHOLDS, "serving_search_gpus", 576)
+    [whole] = jobs_of(cluster, chat(576, **options))
+    assert ["replicated" in job.approximations for job in (copies, grown, whole)] == [True, False, False]
+    for other in (grown, whole):
+        assert [copies.figures[key] for key in TIMES] == approx(
+            [other.figures[key] for key in TIMES], rel=0.03
+        )
 
 
 def test_a_service_has_a_timeline():

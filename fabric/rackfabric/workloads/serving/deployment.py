@@ -77,7 +77,8 @@ class Deployment:
     def cache_pairs(self, count: int) -> Ints:
         """Return two rows: `count` prefill replicas, and a decode replica for each, spread evenly."""
         replicas = np.array([[len(self.prefill.replicas)], [len(self.decode.replicas)]])
-        return np.arange(count) * replicas // count
+        pairs: Ints = np.arange(count) * replicas // count
+        return pairs
 
     def cache_transfer(self, pairs: Ints, size_bytes: float) -> Pass:
         """Return the transfer of a cache between each pair of replicas. Each receiver's GPU gets the size."""

@@ -119,8 +119,8 @@ def requests_result(
     decode, layout = deployment.decode, deployment.decode.layout
     counted, from_s, to_s = _counted_window(load, served)
     inputs, outputs = requests.input_tokens[counted], requests.output_tokens[counted]
-    # A disturbance during the warm-up must show in the latencies. Rates need the steady state.
-    timed = counted | ((served.end_s > slowed_s) & (served.end_s <= from_s))
+    # Rates need the steady state, but latencies must also show a disturbance before or after it.
+    timed = counted | ((slowed_s < served.end_s) & (served.end_s < inf))
     from_arrival = timed.copy()
     if load.starts_warm:  # The first requests had no prefill.
         from_arrival[: load.concurrency] = counted[: load.concurrency]

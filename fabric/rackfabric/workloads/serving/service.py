@@ -20,6 +20,7 @@ from rackfabric.formats.requests import Requests
 from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.topology.cluster import Fault
+from rackfabric.workloads.llm.passes import TaskWriter
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import ServeOptions
 from rackfabric.workloads.serving.deployment import Deployment
@@ -63,13 +64,11 @@ class Service:
 
     def _run_alone(self, load: RequestLoad) -> tuple[Requests, Served]:
         deployment, requests = self.deployment, self.requests_of(load)
-        job = PlacedJob(
-            "",
-            deployment.site.gpus,
-            [],
-            working_ranks=deployment.working_ranks,
-            driver=lambda job: self.start(job, load, requests, job.finish),
-        )
+
+        def drive(job: DrivenJob) -> None:
+            self.start(job, load, requests, job.finish)
+
+        job = replace(deployment.job(TaskWriter([])), driver=drive)
         return requests, run_jobs(self.conditions.planner, [job]).jobs[0].result
 
     def requests_of(self, load: RequestLoad) -> Requests:
@@ -103,19 +102,14 @@ class Service:
         self, load: RequestLoad, requests: Requests, served: Served, slowed_s: float = inf
     ) -> RequestsResult:
         result = requests_result(self.deployment, self.decode_steps, load, requests, served, slowed_s)
-        return replace(
-            result,
-            approximations=in_order(self.prefill_steps.approximations | self.decode_steps.approximations),
-        )
+        used = self.prefill_steps.approximations | self.decode_steps.approximations
+        return replace(result, approximations=in_order(used))
 
 
 def may_need_more(load: RequestLoad) -> bool:
     """Tell whether a load is served again with more requests, if its run has not settled."""
-    return (
-        load.warm_up
-        and not (load.requests or load.trace)
-        and load.count * _GROWTH <= _MOST_REQUESTS_TO_SETTLE
-    )
+    is_count_open = load.warm_up and not (load.requests or load.trace)
+    return is_count_open and load.count * _GROWTH <= _MOST_REQUESTS_TO_SETTLE
 
 
 def _pool(steps: StepTimes, load: RequestLoad) -> Pool:
@@ -126,11 +120,14 @@ def _pool(steps: StepTimes, load: RequestLoad) -> Pool:
 
 
 class ServiceRun:
-    """One run of a service among others. It times its steps again whenever faults or neighbours change."""
+    """One run of a service among others. It times its steps again whenever faults or neighbours change.
 
-    def __init__(self, job: DrivenJob, service: Service, load: RequestLoad) -> None:
+    If the job has more `gpus` than the service, the rest serve as copies of it.
+    """
+
+    def __init__(self, job: DrivenJob, service: Service, load: RequestLoad, gpus: int) -> None:
         self._job, self._service, self._load, self._requests = job, service, load, service.requests_of(load)
-        self._start_s = job.now_s
+        self._start_s, self._gpus = job.now_s, gpus
         self._changes: list[tuple[float, Conditions]] = []  # each at a time from the job's start
         self._split, self._times = cache(self._split_by), cache(self._times_under)
         self._cuts: dict[Conditions, NoAnswerError] = {}
@@ -183,7 +180,7 @@ class ServiceRun:
                     approximations.add("standing-load")
             is_usual = not slowed or conditions in self._cuts
             lasted_s[service.conditions if is_usual else conditions] += to_s - from_s
-        result = service.result(self._load, self._requests, served, slowed_s)
+        result = service.result(self._load, self._requests, served, slowed_s).replicated(self._gpus)
         result = replace(result, approximations=in_order([*result.approximations, *approximations]))
         has_ended = served.end_s < inf
         cache_bytes = served.fullest_cache * max(cache_room_bytes(decode), 0.0)

@@ -84,6 +84,8 @@ class StepTimes:
         self.pool, (self.sets, self.set_of) = pool, deployment.sets[pool]
         self.approximations: set[Approximation] = {"interpolated-steps"}
         self.is_slowed = False
+        self._sender_set_of = deployment.sets[deployment.prefill].set_of
+        self._senders = len(deployment.prefill.replicas)
         self._deployment, self._conditions = deployment, conditions
         self._undisturbed, self._when_cut = undisturbed, when_cut
         self._contends_with_caches = deployment.has_prefill_pool and pool.crosses_domains
@@ -93,7 +95,9 @@ class StepTimes:
         self.attention_by_context = lru_cache(_CACHED_SHAPES)(self._attention_by_context)
         self.prefill_attention_s = lru_cache(_CACHED_SHAPES)(lambda *at: pool.prefill_attention(*at).time_s)
         self._decode_attention_s = cache(lambda *at: pool.decode_attention(*at).time_s)
+        self._body_time: Callable[[float, bool, float], KernelTime] = cache(pool.body_time)
         if undisturbed:  # These depend on the model alone.
+            self._body_time = undisturbed._body_time
             self.attention_by_context = undisturbed.attention_by_context
             self.prefill_attention_s = undisturbed.prefill_attention_s
 
@@ -135,11 +139,7 @@ class StepTimes:
 
     def cache_s_per_byte(self, sender: int, receiver: int, sending: int) -> float:
         """Return the time for a byte to each GPU of a replica, by the two groups and the caches under way."""
-        prefill = self._deployment.prefill
-        numbers, most = (
-            (self._deployment.sets[prefill].set_of[sender], self.set_of[receiver]),
-            len(prefill.replicas),
-        )
+        numbers, most = (self._sender_set_of[sender], self.set_of[receiver]), self._senders
         around = _nodes_around([n for n in _SENDING if n < most] + [most], min(sending, most))
         return sum(weight * self._cache_corner(*numbers, int(node)) for node, weight in around)
 
@@ -162,17 +162,18 @@ class StepTimes:
         ]
 
     def _time_cache_corner(self, from_set: int, to_set: int, sending: int) -> float:
-        groups = (
-            self._deployment.sets[self._deployment.prefill].set_of.index(from_set),
-            self.set_of.index(to_set),
-        )
+        groups = self._sender_set_of.index(from_set), self.set_of.index(to_set)
+        caches_s = partial(self._caches_s, *groups, sending)
         if self._undisturbed is None:
-            return self._caches_s(*groups, sending)[0]
+            return caches_s(self._conditions)[0]
         try:
-            [time_s] = self._caches_s(*groups, sending)
+            [time_s] = caches_s(self._conditions)
         except NoAnswerError:
-            time_s = self._or_stalled_s(partial(self._caches_s, *groups, sending, is_alone=True))
-        return self._slower_s(time_s, self._undisturbed.cache_s_per_byte(*groups, sending))
+            time_s = self._or_stalled_s(partial(caches_s, self._conditions, is_alone=True))
+        # Other sets mean other pairs, which may be slower even when nothing disturbs them.
+        is_slowed = time_s > caches_s(self._undisturbed._conditions)[0] * (1 + 1e-9)
+        usual_s = self._undisturbed.cache_s_per_byte(*groups, sending)
+        return self._slower_s(time_s, usual_s) if is_slowed else usual_s
 
     def _or_stalled_s(self, simulate: Callable[[], list[float]]) -> float:
         try:
@@ -202,7 +203,7 @@ class StepTimes:
         sets, after, start_s = sets or self.sets, Dependencies(), 0.0
         writer = TaskWriter([groups.ranks for groups in sets])
         attention = KernelTime(compute_s=attention_s) if prefills else KernelTime(hbm_s=attention_s)
-        kernels = self.pool.body_time(tokens, prefills, mean_token_ratio) + attention
+        kernels = self._body_time(tokens, prefills, mean_token_ratio) + attention
         if sending:
             writer.tasks.append(ModelTask("wait for the caches to flow", Delay(_HEAD_START_S)))
             writer.add(self._endless_caches(sending), (), 0, in_background=True)
@@ -211,22 +212,22 @@ class StepTimes:
             writer.add_step(groups.step(kernels, tokens, prefills), after, lane, groups.overlaps(tokens))
             for lane, groups in enumerate(sets)
         ]
-        return [end_s - start_s for end_s in self._run(writer, ends)]
+        return [end_s - start_s for end_s in self._run(self._conditions, writer, ends)]
 
     def _send_endless_caches(self, sending: int) -> Pass:
-        pairs = self._deployment.cache_pairs(min(sending, len(self._deployment.prefill.replicas)))
+        pairs = self._deployment.cache_pairs(min(sending, self._senders))
         return self._deployment.cache_transfer(pairs, _ENDLESS_BYTES)
 
-    def _caches_s(self, sender: int, receiver: int, sending: int, is_alone: bool = False) -> list[float]:
+    def _caches_s(
+        self, sender: int, receiver: int, sending: int, conditions: Conditions, is_alone: bool = False
+    ) -> list[float]:
         """Time a byte of the caches between two groups' sets, beside the other caches and the decoding."""
         deployment, pool, layout = self._deployment, self.pool, self.pool.layout
         pairs, wanted = deployment.cache_pairs(sending), np.array([[sender], [receiver]])
         replicas = np.array([[deployment.prefill.layout.ep], [layout.ep]])  # in a group of each pool
-        set_of = [np.array(deployment.sets[one].set_of) for one in (deployment.prefill, pool)]
-        is_own = np.all(
-            [of[at] == of[group] for of, at, group in zip(set_of, pairs // replicas, wanted, strict=True)],
-            axis=0,
-        )
+        senders, receivers = pairs // replicas
+        is_own = np.take(self._sender_set_of, senders) == self._sender_set_of[sender]
+        is_own &= np.take(self.set_of, receivers) == self.set_of[receiver]
         own, others = pairs[:, is_own], pairs[:, ~is_own]
         if not own.size:  # The even spread misses these two sets, so they take another pair's place.
             own = wanted * replicas
@@ -243,10 +244,10 @@ class StepTimes:
         if others.size and not is_alone:
             writer.add(deployment.cache_transfer(others, size_bytes), (), 0, in_background=True)
         sent = writer.add(deployment.cache_transfer(own, size_bytes), (), 0, in_background=True)
-        return [end_s / size_bytes for end_s in self._run(writer, [sent])]
+        return [end_s / size_bytes for end_s in self._run(conditions, writer, [sent])]
 
-    def _run(self, writer: TaskWriter, ends: list[Dependencies]) -> list[float]:
+    def _run(self, conditions: Conditions, writer: TaskWriter, ends: list[Dependencies]) -> list[float]:
         with progress.watched_by(None):
-            [run] = run_under(self._conditions, self._deployment.job(writer)).jobs
+            [run] = run_under(conditions, self._deployment.job(writer)).jobs
         self.approximations.update(run.approximations)
         return [max(run.tasks[number].end_s for number in last) for last in ends]

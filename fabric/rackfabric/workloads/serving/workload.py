@@ -92,7 +92,7 @@ class Serving:
             return on_whole_site(found, alone, self._shape)
 
         def drive(job: DrivenJob) -> None:
-            ServiceRun(job, *planned())
+            ServiceRun(job, *planned(), len(site.gpus))
 
         return PlacedJob(
             "",
@@ -105,11 +105,11 @@ class Serving:
 
 
 def _figures(hbm_bytes: float, run: JobRun) -> RequestsResult:
-    """Return a service's figures for all the job's GPUs, and beside the other jobs' memory."""
+    """Return a service's figures, with the other jobs' memory counted in `fits`."""
     result: RequestsResult = run.result.figures
     if run.others_memory_bytes and run.job.memory_bytes + run.others_memory_bytes > hbm_bytes:
         warning = does_not_fit(
             run.job.memory_bytes, run.others_memory_bytes, hbm_bytes, "Use more GPUs for it."
         )
         result = replace(result, fits=False, warnings=(warning, *result.warnings))
-    return result.replicated(len(run.job.gpus))
+    return result
