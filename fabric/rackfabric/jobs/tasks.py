@@ -162,7 +162,7 @@ class PlacedJob:
     # then gives the job as it runs, from the GPUs that are free at its start and the other jobs' GPUs.
     place_at_start: "Callable[[Bools, Sequence[Ints]], PlacedJob] | None" = None
     # Called with an `engine.driver.DrivenJob` whenever the job starts. The job lasts until it finishes that.
-    driver: Callable[[Any], None] | None = None
+    driver: Callable[[Any], object] | None = None
 
     @property
     def working_gpus(self) -> Ints:
