@@ -13,7 +13,7 @@ import numpy as np
 from scipy.sparse import csc_array
 
 from rackfabric.base import progress
-from rackfabric.base.arrays import Floats, expand, offsets
+from rackfabric.base.arrays import Floats, offsets
 from rackfabric.solver.incremental import Indices, Records, record
 
 MOST_LINKS, MOST_FLOWS_ON_A_LINK, MOST_LINKS_OF_A_FLOW = 512, 512, 8
@@ -86,9 +86,10 @@ def suits(usage: csc_array, capacity: Floats) -> bool:
 
 def finish_times(usage: csc_array, capacity: Floats, size: Floats, start: Floats) -> Floats:
     """Return when each flow finishes, for a problem that `suits` this loop."""
-    from rackfabric.solver.few_links_loop import run
+    from rackfabric.solver.few_links_loop import index_pairs, run
 
     state = _initial_state(usage, capacity, size, start)
+    index_pairs(state)
     while not run(state, EVENTS_PER_CALL):
         progress.detail("Solving flows", int(state.cursor[0].finished), len(size))
     return state.finish
@@ -103,21 +104,11 @@ def _aligned_zeros(length: int) -> Floats:
 def _initial_state(usage: csc_array, capacity: Floats, size: Floats, start: Floats) -> FewLinksState:
     links, flows = usage.shape
     width = -(-links // ROW_STEP) * ROW_STEP
-    lengths = np.diff(usage.indptr)
-    flow = expand(lengths)[0]
-    entry, nth = expand(lengths[flow])
-    one, other = usage.indices[entry], usage.indices[usage.indptr[flow[entry]] + nth]
-    apart = one != other
-    pair = (one * width + other)[apart].astype(np.min_scalar_type(links * width))  # narrow keys sort faster
-    pair_counts = np.bincount(pair, minlength=links * width)
-    meets = pair_counts.reshape(links, -1, ROW_STEP).sum(axis=2) > 0
-
+    pairs = int(np.square(np.diff(usage.indptr)).sum())
     cursor, records = np.zeros(1, CURSOR), np.zeros(links, LINK)
     order = np.argsort(capacity / (usage @ np.ones(flows)), kind="stable")
     records["capacity"], records["place"] = capacity, np.argsort(order)
     records["first"] = offsets(np.bincount(usage.indices, minlength=links))[:-1]
-    records["low"] = ROW_STEP * meets.argmax(axis=1)
-    records["high"] = (width - ROW_STEP * meets[:, ::-1].argmax(axis=1)) * meets.any(axis=1)
     return FewLinksState(
         cursor=cursor,
         column=usage.indptr.astype(np.uint32),
@@ -139,6 +130,6 @@ def _initial_state(usage: csc_array, capacity: Floats, size: Floats, start: Floa
         wait=_aligned_zeros(width),
         width=width,
         summed=_aligned_zeros(links * width),
-        pair_first=offsets(pair_counts).astype(np.uint32),
-        pair_flows=flow[entry[apart]][np.argsort(pair, kind="stable")].astype(np.uint32),
+        pair_first=np.zeros(links * width + 1, np.uint32),
+        pair_flows=np.empty(pairs, np.uint32),
     )

@@ -9,7 +9,7 @@ import numpy as np
 from rackfabric.base.arrays import Floats
 from rackfabric.base.compiled import compiled_with, inlined
 from rackfabric.solver import few_links, incremental, reference
-from rackfabric.solver.few_links import FewLinksState
+from rackfabric.solver.few_links import ROW_STEP, FewLinksState
 from rackfabric.solver.incremental import signed, unsigned
 from rackfabric.solver.reference import TIE
 
@@ -172,6 +172,30 @@ def next_event(s: FewLinksState, start: float) -> None:
                     end_flow(s, flow)
                 else:
                     at += 1
+
+
+@compiled_with(few_links, incremental, reference)
+def index_pairs(s: FewLinksState) -> None:
+    """List the flows of each pair of links by a counting sort, and find the part of each row that is used."""
+    for is_counting in (True, False):
+        for flow in range(len(s.start) - 1, -1, -1):
+            for one in range(s.column[flow], s.column[flow + 1]):
+                for other in range(s.column[flow], s.column[flow + 1]):
+                    pair = unsigned(s.link[one] * s.width + s.link[other])
+                    if one != other and is_counting:
+                        s.pair_first[pair] += 1
+                    elif one != other:
+                        s.pair_first[pair] -= 1
+                        s.pair_flows[s.pair_first[pair]] = flow
+        if is_counting:
+            for pair in range(1, len(s.pair_first)):
+                s.pair_first[pair] += s.pair_first[pair - 1]
+    for link in range(len(s.links)):
+        record = s.links[link]
+        for low in range(0, s.width, ROW_STEP):
+            pair = link * s.width + low
+            if s.pair_first[pair + ROW_STEP] > s.pair_first[pair]:
+                record.low, record.high = record.low if record.high else low, low + ROW_STEP
 
 
 @compiled_with(few_links, incremental, reference)
