@@ -109,9 +109,7 @@ def main() -> int:
         parser.error("--limit is 1 second or more")
     version = None
     if not (options.no_simgrid or options.tolerances) and not (version := simgrid_version()):
-        parser.error(
-            f"{PYTHON} has no SimGrid: install python3-simgrid, set SIMGRID_PYTHON, or pass --no-simgrid"
-        )
+        parser.error(f"{PYTHON} has no SimGrid: set SIMGRID_PYTHON to one that has, or pass --no-simgrid")
     finish_times(*WORKLOADS["A"][1]())  # Compiling and loading are not what is measured.
     if options.tolerances:
         against_exact(names)

@@ -1,7 +1,7 @@
-"""Finish times from SimGrid, as an independent answer and a speed to beat.
+"""Finish times from SimGrid 4.1, as an independent answer and a speed to beat.
 
-SimGrid's bindings belong to the system's Python and allow one simulation for each process, so
-`simgrid_finish_times` runs this same file in a subprocess. That side needs no NumPy.
+SimGrid's bindings allow one simulation for each process, so `simgrid_finish_times` runs this same file in a
+subprocess, with the Python that SIMGRID_PYTHON names. That side needs no NumPy.
 """
 
 import json
@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 
-PYTHON = os.environ.get("SIMGRID_PYTHON", "/usr/bin/python3")
+PYTHON = os.environ.get("SIMGRID_PYTHON", sys.executable)
 # Plain max-min sharing: no TCP window, acknowledgements or correction factors. Full is the faster mode here.
 SETTINGS = {
     "network/model": "CM02",
@@ -22,8 +22,8 @@ SETTINGS = {
     "network/bandwidth-factor": 1,
     "network/weight-S": 0,
     "network/optim": "Full",
-    "maxmin/precision": 1e-12,
-    "surf/precision": 1e-15,
+    "precision/work-amount": 1e-12,
+    "precision/timing": 1e-15,
 }
 
 
@@ -63,16 +63,16 @@ def _simulate(paths: list[list[int]], capacity: list[float], size: list[int], li
     import simgrid
 
     engine = simgrid.Engine(["peer", *(f"--cfg={name}:{value}" for name, value in SETTINGS.items())])
-    zone = simgrid.NetZone.create_full_zone("zone")
+    zone = engine.netzone_root.add_netzone_full("zone")
     # Any latency would make SimGrid weight the flows.
-    links = [zone.create_link(f"link{at}", rate).set_latency(0).seal() for at, rate in enumerate(capacity)]
+    links = [zone.add_link(f"link{at}", rate).set_latency(0).seal() for at, rate in enumerate(capacity)]
     # A route belongs to a pair of hosts, so each flow gets its own pair from a square grid.
     side = math.isqrt(len(paths)) + 1
-    hosts = [zone.create_host(f"host{at}", 1e9).seal() for at in range(2 * side)]
+    hosts = [zone.add_host(f"host{at}", 1e9).seal() for at in range(2 * side)]
     pairs = [(hosts[flow // side], hosts[side + flow % side]) for flow in range(len(paths))]
     for (source, target), path in zip(pairs, paths, strict=True):
         route = [simgrid.LinkInRoute(links[link]) for link in path]
-        zone.add_route(source.netpoint, target.netpoint, None, None, route, False)
+        zone.add_route(source, target, route, False)
     zone.seal()
 
     def send_all() -> None:
@@ -89,7 +89,7 @@ def _simulate(paths: list[list[int]], capacity: list[float], size: list[int], li
         print(json.dumps([[send.finish_time for send in sends], cpu_s]), flush=True)
         os._exit(0)  # Taking the platform apart is slow, and proves nothing.
 
-    simgrid.Actor.create("sender", hosts[0], send_all)
+    hosts[0].add_actor("sender", send_all)
     engine.run()
 
 
