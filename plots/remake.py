@@ -11,7 +11,7 @@ from rackfabric.base.files.write import write_bytes, write_text
 from rackfabric.questions.scenario.source import read_scenario
 from rackfabric.studies.run import run_any
 from rackfabric.view.detail import Detail
-from rackfabric.view.folder import picture
+from rackfabric.view.write import picture
 
 GALLERY = Path(__file__).resolve().parent
 

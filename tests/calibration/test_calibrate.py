@@ -99,6 +99,7 @@ def with_other_figures(path):
                 figure["value"] = f"{2 * parse_time(figure['value']) + 1e-6} s"
     preset["library"]["in_switch_scaling"] = {"value": 0.5, "status": "fitted"}  # Neither preset has it.
     preset["scale_out"]["nic_rate"]["value"] = "100 Gb/s"
+    preset["scale_out"]["nic_cable"]["value"] = "50 m"
     path.write_text(preset.as_string())
 
 

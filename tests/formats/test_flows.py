@@ -4,6 +4,7 @@ import pytest
 from fuzzing import fuzz
 from rackfabric import run
 from rackfabric.base.errors import InputError, InputNote
+from rackfabric.formats import traffic
 from rackfabric.formats.traffic import read_flows
 
 FLOWS = [(0, 1, 1500), (0, 2, 20), (1, 0, 30.5), (2, 1, 40)]
@@ -125,3 +126,10 @@ def test_flows_start_at_their_times(column, late, saved):
 @pytest.mark.parametrize("text", ["0,5,5\n5,0,5\n5,5,0\n", ",1,2,3\n1,0,5,5\n2,5,0,5\n3,5,5,0\n"])
 def test_three_ranks_with_even_traffic_have_no_totals(text, saved):
     assert len(flows(saved(text))) == 6
+
+
+def test_a_rank_that_a_reader_let_through_is_refused(saved, monkeypatch):
+    careless = traffic.Flows(np.array([0]), np.array([99]), np.array([1.0]))
+    monkeypatch.setattr(traffic, "_READERS", (lambda *_: careless,))
+    with pytest.raises(InputError, match="no rank 99"):
+        traffic.read_flows(saved("anything"), 4)

@@ -119,7 +119,7 @@ class _HeldOutPoints:
             weights = self.weights(among & same_scale & same_collective & same_size)
             weights += similar * _SIMILAR_POINTS_WEIGHT / similar_publishers
             low, first, median, third, high = (_quantile(self.log_ratio, weights, q) for q in _QUANTILES)
-            # A few publishers spread less than all would, so each end moves out by its quartile's error.
+            # A small sample understates the spread, so each end moves out by its quartile's error.
             low -= (median - first) / np.sqrt(similar_publishers)
             high += (third - median) / np.sqrt(similar_publishers)
             ends[str(kind)] = float(np.exp(min(low, 0))), float(np.exp(max(high, 0)))

@@ -101,7 +101,7 @@ def emit(answer: "Answer", flags: FormatFlags) -> None:
     said = dict.fromkeys([*answer.warnings, *(answer.caveats if output["format"] != "table" else ())])
     say_notes(said)
     if plot or out:
-        from rackfabric.view.folder import picture, write_folder
+        from rackfabric.view.write import picture, write_folder
 
         if plot:
             write_bytes(plot, picture(answer, output["plot_kind"], plot.suffix[1:].lower()))

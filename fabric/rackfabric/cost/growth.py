@@ -34,13 +34,15 @@ def grow(bills: Sequence[Bill], moved: Sequence[dict[str, int]], prices: Prices)
     for bill, own_moves in zip(bills, moved, strict=True):
         needed = Counter[str]()
         for item in bill.items:
-            needed[_stock_name(item)] += item.count
-            last_seen[_stock_name(item)] = item
+            needed[item.stock_name] += item.count
+            last_seen[item.stock_name] = item
         bought, stranded = needed - stock, stock - needed
         stock, moves = stock | needed, moves + sum(own_moves.values())
         idle = [_idle(f"stranded {name}", last_seen[name], count) for name, count in stranded.items()]
         each = prices.ownership.cable_move
-        labour = [Item("moves of cables", "labour", moves, each, moves * each, 0.0, None, None, False, "")]
+        labour = [
+            Item("moves of cables", "labour", moves, each, moves * each, 0.0, None, None, False, "", "")
+        ]
         more = idle + labour if moves else idle
         extra = sum(item.cost for item in more)
         whole = replace(
@@ -52,12 +54,6 @@ def grow(bills: Sequence[Bill], moved: Sequence[dict[str, int]], prices: Prices)
         stranded_cost = float(sum(item.cost for item in idle))
         yield Growth(whole, whole.total_cost - spent, dict(bought), dict(stranded), stranded_cost, own_moves)
         spent = whole.total_cost
-
-
-def _stock_name(item: Item) -> str:
-    """Return a part's name without its role, since a leaf switch can be reused as a spine."""
-    name = item.part.partition(",")[0] if item.kind in ("cable", "gpu") else item.part
-    return name.partition(" ")[2] if item.kind == "switch" else name
 
 
 def _idle(name: str, item: Item, count: int) -> Item:

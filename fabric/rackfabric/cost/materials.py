@@ -5,7 +5,7 @@ Counting is separate from pricing, so that a study can be repriced without runni
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, log
 from typing import Any
 
@@ -51,6 +51,7 @@ class Item:
     """One line of the bill. `cost` and `power_w` are for all `count` parts.
 
     It is `scaled` if the prices have no entry of its speed, and the nearest was scaled by speed.
+    Parts of one `stock_name` can stand in for each other: a leaf switch can be reused as a spine.
     """
 
     part: str
@@ -63,6 +64,7 @@ class Item:
     spare_ports: int | None
     scaled: bool
     source: str
+    stock_name: str
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,9 @@ def bill_for(parts: Inventory, prices: Prices) -> Bill:
     network = list(_network(parts, prices))
     systems = {fold_key(name): entry for name, entry in prices.systems.items()}
     gpu = systems.get(fold_key(parts.topology), prices.gpu)
-    racks = _item("GPUs, with their racks and scale-up network", "gpu", parts.gpus, gpu, gpu.power)
+    racks = replace(
+        _item("GPUs", "gpu", parts.gpus, gpu, gpu.power), part="GPUs, with their racks and scale-up network"
+    )
     cost, power_w = sum(item.cost for item in network), sum(item.power_w for item in network)
     totals = cost + racks.cost, power_w + racks.power_w
     return Bill([*network, racks], float(cost), float(power_w), *totals, prices.currency, prices.illustrative)
@@ -191,8 +195,9 @@ def _network(parts: Inventory, prices: Prices) -> Iterator[Item]:
         return _item(part, kind, count, entry, entry.power, ports * rate / entry.bytes_per_s, spare)
 
     for role, count in parts.switches.items():
-        name = f"{role} switches, {parts.switch_ports} x {speed}"
-        yield rated(name, "switch", count, prices.switch, parts.switch_ports, parts.spare_ports[role])
+        name = f"switches, {parts.switch_ports} x {speed}"
+        switches = rated(name, "switch", count, prices.switch, parts.switch_ports, parts.spare_ports[role])
+        yield replace(switches, part=f"{role} {name}")
     yield rated(f"NICs, {speed}", "nic", parts.nics, prices.nic)
     counts_by_length: dict[tuple[str, str], dict[float, int]] = defaultdict(dict)
     optics: Counter[float] = Counter()
@@ -209,7 +214,7 @@ def _network(parts: Inventory, prices: Prices) -> Iterator[Item]:
 
 
 def cable_kind(length_m: float, prices: Prices) -> str:
-    """Return the first that reaches of copper, active copper and fibre. A length of 0 is an unknown one."""
+    """Return the first of copper, active copper and fibre that reaches this far. 0 is an unknown length."""
     for kind, entry in ((COPPER, prices.copper), (ACTIVE_COPPER, prices.active_copper)):
         if entry and 0 < length_m <= entry.reach:
             return kind
@@ -228,12 +233,13 @@ def optic_reach_m(length_m: float, prices: Prices) -> float:
 
 def _cables(name: str, kind: str, counts: dict[float, int], prices: Prices) -> Item:
     count, shortest_m, longest_m = sum(counts.values()), min(counts), max(counts)
-    if longest_m:
-        name += f", {shortest_m:g} m" if shortest_m == longest_m else f", {shortest_m:g} to {longest_m:g} m"
     if copper := {COPPER: prices.copper, ACTIVE_COPPER: prices.active_copper}.get(kind):
-        return _item(name, "cable", count, copper, copper.power)
-    mean_m = sum(length_m * n for length_m, n in counts.items()) / count
-    return _item(name, "cable", count, prices.fibre, extra=prices.fibre.per_metre * mean_m)
+        cables = _item(name, "cable", count, copper, copper.power)
+    else:
+        mean_m = sum(length_m * n for length_m, n in counts.items()) / count
+        cables = _item(name, "cable", count, prices.fibre, extra=prices.fibre.per_metre * mean_m)
+    lengths = f"{shortest_m:g}" if shortest_m == longest_m else f"{shortest_m:g} to {longest_m:g}"
+    return replace(cables, part=f"{name}, {lengths} m") if longest_m else cables
 
 
 def _item(
@@ -258,6 +264,7 @@ def _item(
         spare_ports=spare_ports,
         scaled=scale != 1,
         source=entry.source,
+        stock_name=part,
     )
 
 

@@ -69,7 +69,7 @@ class BenchResult(Result):
     time_low_s: float
     time_high_s: float
     other_software_time_s: float | None
-    approximations: list[Approximation]
+    approximations: tuple[Approximation, ...]
 
     @property
     def rows(self) -> list[Row]:
@@ -238,5 +238,5 @@ def _result(planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s
         time_low_s=max(low * run.time_s, min(bound_s, run.time_s)),
         time_high_s=high * run.time_s,
         other_software_time_s=None,
-        approximations=run.approximations,
+        approximations=tuple(run.approximations),
     )

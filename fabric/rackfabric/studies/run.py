@@ -13,8 +13,8 @@ from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, open_scenario
 from rackfabric.studies.sweep import run_sweep
 from rackfabric.view.detail import EVERYTHING, Detail
-from rackfabric.view.folder import write_folder
 from rackfabric.view.result import Showable
+from rackfabric.view.write import write_folder
 
 
 def run_study(study: Study, runner: Runner, detail: Detail) -> StudyRun[Showable]:

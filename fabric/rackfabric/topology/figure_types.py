@@ -7,10 +7,10 @@ from typing import Annotated, Literal, get_args, get_type_hints
 
 from pydantic import Field
 
-from rackfabric.base.files.schema import Model, Rate, Share, Time
+from rackfabric.base.files.schema import Length, Model, Rate, Share, Time
 
 # An efficiency is the share of a peak rate that is reached. "share" is any other fraction.
-FigureKind = Literal["time", "efficiency", "share", "rate"]
+FigureKind = Literal["time", "efficiency", "share", "rate", "length"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,13 @@ Efficiency = Annotated[PositiveShare, _IsEfficiency()]
 COST, NETWORK_COST = TransferCost(), TransferCost(of_network=True)
 
 # Each type is recognized by its last annotation. An efficiency is also a share, so it is tried first.
-_TYPES: dict[FigureKind, object] = {"efficiency": Efficiency, "share": Share, "time": Time, "rate": Rate}
+_TYPES: dict[FigureKind, object] = {
+    "efficiency": Efficiency,
+    "share": Share,
+    "time": Time,
+    "rate": Rate,
+    "length": Length,
+}
 
 
 @dataclass(frozen=True)

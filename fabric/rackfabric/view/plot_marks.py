@@ -124,8 +124,9 @@ def _draw_bars(axes: Axes, bars: Bars, along: Scale) -> None:
     if along.is_log:  # A logarithmic axis has no zero to start from.
         starts, ends = np.maximum(starts, along.start), np.maximum(ends, along.start)
     draw: Any = axes.barh if bars.is_horizontal else axes.bar
-    style = {"color": bars.colour, "hatch": bars.hatch, "edgecolor": "white", "label": plain(bars.name)}
-    draw(bars.positions, ends - starts, bars.thickness, starts, **style)
+    style = {"color": bars.colour, "hatch": bars.hatch, "label": plain(bars.name)}
+    # Hatching takes the edge's colour. The edge itself would hide a thin bar.
+    draw(bars.positions, ends - starts, bars.thickness, starts, edgecolor="white", linewidth=0, **style)
     if bars.whiskers:
         (axes.hlines if bars.is_horizontal else axes.vlines)(bars.positions, *bars.whiskers, color="black")
         ends = np.fmax(ends, bars.whiskers[1])

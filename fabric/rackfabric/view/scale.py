@@ -27,7 +27,7 @@ from rackfabric.view.chart import (
 
 _MARGIN = 0.05  # of the data's range, at each end
 _ROOM_A_LETTER, _MOST_ROOM = 0.018, 0.7  # the same, for the text beyond a horizontal bar
-_MOST_TICKS = 7
+_MOST_TICKS = 9
 _MOST_CATEGORIES_NAMED = 60
 
 
@@ -97,7 +97,7 @@ def legend_colours(panels: Sequence[Panel]) -> dict[str, set[str]]:
 def _scale(axis: Axis, marks: Sequence[Mark], is_x: bool) -> Scale:
     if axis.categories:
         every = ceil(len(axis.categories) / _MOST_CATEGORIES_NAMED)
-        ticks = {float(k): name for k, name in enumerate(axis.categories) if k % every == 0}
+        ticks = {float(k): name for k, name in enumerate(axis.categories) if name and k % every == 0}
         return _from_the_top(axis, -0.6, len(axis.categories) - 0.4, ticks, is_x)
     for mark in marks:
         if isinstance(mark, Heatmap):
@@ -185,7 +185,7 @@ def _log_ticks(axis: Axis, low: float, high: float) -> dict[float, str]:
     elif ratio <= 4:
         return _round_ticks(axis, low, high)
     else:
-        every = ceil(log10(ratio) / (_MOST_TICKS + 2))
+        every = ceil(log10(ratio) / _MOST_TICKS)
         decades = [k for k in range(floor(log10(low)), ceil(log10(high)) + 1) if k % every == 0]
         values = [float(f"{times}e{k}") for k in decades for times in ((1,) if ratio > 100 else (1, 2, 5))]
     return {value: _written(axis, value) for value in values}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.text import read_text
-from rackfabric.formats.traffic.flows import Flows, parse_flow_list
+from rackfabric.formats.traffic.flows import Flows, out_of_range, parse_flow_list
 from rackfabric.formats.traffic.htsim import parse_connections
 from rackfabric.formats.traffic.matrix import parse_matrix
 
@@ -24,6 +24,9 @@ def read_flows(path: str | Path, ranks: int, start_unit: str | None = None) -> F
     text = read_text(path)
     results = (parse(text, path, ranks, start_unit) for parse in _READERS)
     flows = next(filter(None, results), None) or parse_matrix(text, path, ranks)
+    for ends in (flows.src, flows.dst):  # Readers check this too where they can name the line.
+        if len(absent := ends[(ends < 0) | (ends >= ranks)]):
+            raise out_of_range(str(path), int(absent[0]), ranks)
     if not flows.size_bytes.any():
         raise InputError(f"{path}: there are no flows, since every size is zero.")
     return flows

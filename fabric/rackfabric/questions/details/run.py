@@ -263,8 +263,8 @@ def _flows_chart(timeline: Timeline, title: str) -> Chart:
         marked = times[percents.searchsorted([50, 99])]
         times, percents = _thinned(times, percents)
         x, y = np.concatenate((times[:1], times)), np.concatenate(([0.0], percents))
-        marks.append(Points(name, marked, [50, 99], marker_size=6, **look))
         marks.append(Line(name, x, y, colour=look["colour"], width=1.8, is_step=True))
+        marks.append(Points(name, marked, [50, 99], marker_size=6, **look))
     heading = "Markers: median and 99th percentile. Paced flows all end together."
     if not longest_s:
         heading = "No data crossed the network."

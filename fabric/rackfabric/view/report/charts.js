@@ -31,7 +31,7 @@
     };
     if (series.kind === "bars") {
       const { base, width, orientation } = series;
-      const marker = { color: colour, line: { color: "white", width: series.x.length < MOST_BARS_WITH_EDGES ? 0.5 : 0 } };
+      const marker = { color: colour, line: { color: "white", width: series.hasEdges && series.x.length < MOST_BARS_WITH_EDGES ? 0.5 : 0 } };
       return { ...own, type: "bar", base: base ?? undefined, width, orientation, marker };
     }
     if (series.kind === "area") {

@@ -197,6 +197,7 @@ def _spans(spans: Spans) -> Json:
         "y": _numbers(spans.rows),
         "base": _numbers(spans.starts),
         "width": 0.8,
+        "hasEdges": True,
         "orientation": "h",
         "colour": spans.colour,
         "hover": hover,
