@@ -43,6 +43,11 @@ def test_a_lone_request_takes_what_a_fixed_batch_of_one_does():
     )
 
 
+def test_results_can_be_hashed():
+    results = [serve(H100, LLAMA, all_plots=False, **load) for load in ({}, {}, {"concurrency": 1, **SHORT})]
+    assert len(set(results)) == 2
+
+
 def test_an_ideal_lone_token_reads_the_weights_once():
     # All but the input embedding, in BF16, at 3.35 TB/s on each of 8 GPUs.
     result = serve(load_cluster("h100", ideal=True), LLAMA, tp=8, concurrency=1, context=8, output_tokens=8)

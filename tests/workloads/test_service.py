@@ -11,6 +11,7 @@ from rackfabric.jobs.placed import place_jobs
 LLAMA, MIXTRAL = "llama-3.1-70b", "mixtral-8x7b"
 FAT_TREE = {"scale_out.design": "fat-tree", "scale_out.switch_ports": 32}  # two servers on a leaf
 SHORT = {"context": 512, "output_tokens": 64}
+TIMES = ("time_per_token_s", "time_to_first_token_s", "end_to_end_s", "tokens_per_s")
 # One request, whose prefill is over at once and whose decoding takes about half a second.
 LONE = {
     "concurrency": 1,
@@ -185,6 +186,22 @@ def test_a_neighbour_that_fills_no_shared_link_changes_nothing():
     assert (beside.figures, beside.approximations) == (alone.figures, alone.approximations)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_taking_many_decode_steps_as_one_moves_no_time_by_much(seed, monkeypatch):
+    options = {
+        "tp": 8,
+        "concurrency": 1 + 4 * seed,
+        "requests": 40,
+        "output_tokens": 1000,
+        "length_spread": 0.5,
+    }
+    cluster = load_cluster("h100", seed=seed)
+    at_once = serve(cluster, LLAMA, all_plots=False, **options).rows[0]
+    monkeypatch.setattr("rackfabric.workloads.serving.scheduler._LONGEST_RUN", 1)
+    singly = serve(cluster, LLAMA, all_plots=False, **options).rows[0]
+    assert [at_once[key] for key in TIMES] == approx([singly[key] for key in TIMES], rel=0.03)
+
+
 def test_thin_uplinks_of_one_leaf_cost_only_its_group_of_sixteen():
     def served(nodes, **faults):
         return serve(
@@ -259,7 +276,6 @@ LARGE_SEARCHES = [
     ("helios", 8, {"tp": 8, "context": 32768, "max_time_per_token": "8 ms"}),
     ("h100", 72, {"context": 8192, "output_tokens": 128, "max_time_per_token": "20 ms"}),
 ]
-TIMES = ("time_per_token_s", "time_to_first_token_s", "end_to_end_s", "tokens_per_s")
 
 
 @pytest.mark.parametrize(("system", "racks", "options"), LARGE_SEARCHES)

@@ -219,7 +219,7 @@ class FixedBatch:
             hbm_bytes=hbm_bytes,
             max_batch=self._max_batch,
             curve=(),
-            approximations=run.approximations,
+            approximations=tuple(run.approximations),
             warnings=tuple(warnings),
         )
 

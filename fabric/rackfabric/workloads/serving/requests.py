@@ -12,7 +12,7 @@ from rackfabric.formats.requests import Requests
 from rackfabric.workloads.serving.deployment import Deployment, DeploymentResult
 from rackfabric.workloads.serving.load import RequestLoad
 from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes
-from rackfabric.workloads.serving.scheduler import Served
+from rackfabric.workloads.serving.scheduler import RequestTimes
 from rackfabric.workloads.serving.step_times import StepTimes
 
 _WARM_UP_SHARE = 1 / 3
@@ -85,7 +85,7 @@ class RequestsResult(DeploymentResult):
             self,
             **{key: round(getattr(self, key) * times) for key in counts},
             **{key: getattr(self, key) * times for key in rates},
-            approximations=in_order([*self.approximations, "replicated"]),
+            approximations=tuple(in_order([*self.approximations, "replicated"])),
             warnings=(*self.warnings, note),
             curve=tuple(point._replace(concurrency=point.concurrency * times) for point in self.curve),
         )
@@ -112,7 +112,7 @@ def requests_result(
     steps: StepTimes,
     load: RequestLoad,
     requests: Requests,
-    served: Served,
+    served: RequestTimes,
     slowed_s: float,
 ) -> RequestsResult:
     """Return the figures. `steps` are the decode pool's. A fault or job first slowed it at `slowed_s`."""
@@ -174,12 +174,12 @@ def requests_result(
         first_token_percentiles_s=firsts_s,
         per_token_percentiles_s=tokens_s,
         curve=(),
-        approximations=[],
+        approximations=(),
         warnings=(*_warnings(deployment, load, served, fits), *deployment.layout_warnings()),
     )
 
 
-def _counted_window(load: RequestLoad, served: Served) -> tuple[Bools, float, float]:
+def _counted_window(load: RequestLoad, served: RequestTimes) -> tuple[Bools, float, float]:
     """Return which requests count, and the start and the end of the window in which those requests end."""
     ends_s = np.sort(served.end_s[served.end_s < inf])
     from_s, to_s = 0.0, float(ends_s[-1])
@@ -191,7 +191,7 @@ def _counted_window(load: RequestLoad, served: Served) -> tuple[Bools, float, fl
     return (counted, from_s, to_s) if counted.any() else (served.end_s < inf, 0.0, float(ends_s[-1]))
 
 
-def is_unsettled(load: RequestLoad, served: Served) -> bool:
+def is_unsettled(load: RequestLoad, served: RequestTimes) -> bool:
     """Tell whether requests still pile up somewhere. Once settled, as many arrive, start and end."""
     if load.trace or not load.warm_up or _is_overloaded(load, served):
         return False
@@ -200,7 +200,7 @@ def is_unsettled(load: RequestLoad, served: Served) -> bool:
     return bool(not from_s or min(counts) < (1 - _SETTLED_WITHIN) * max(counts))
 
 
-def _is_overloaded(load: RequestLoad, served: Served) -> bool:
+def _is_overloaded(load: RequestLoad, served: RequestTimes) -> bool:
     """Tell whether the wait for the first token keeps growing, by over 5% of the time that passes."""
     fifth = len(served.arrival_s) // 5
     if load.concurrency or fifth < 4:
@@ -211,7 +211,7 @@ def _is_overloaded(load: RequestLoad, served: Served) -> bool:
     return bool(waits_s[late].mean() - waits_s[early].mean() > 0.05 * passed_s)
 
 
-def _warnings(deployment: Deployment, load: RequestLoad, served: Served, fits: bool) -> list[str]:
+def _warnings(deployment: Deployment, load: RequestLoad, served: RequestTimes, fits: bool) -> list[str]:
     warnings = []
     if not fits:
         warnings.append(

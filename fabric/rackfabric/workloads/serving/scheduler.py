@@ -45,7 +45,7 @@ class Pool(NamedTuple):
     tokens_a_step: float = 1.0
 
 
-class Served(NamedTuple):
+class RequestTimes(NamedTuple):
     """Each request's times; inf for what had not happened when the run stopped."""
 
     arrival_s: Floats
@@ -147,7 +147,7 @@ class Scheduler:
         self._counts_work = False
         self.sent_bytes = 0.0  # to each GPU of the receiving replicas, summed over all caches
 
-    def start(self, until_ended: int, starts_warm: bool, when_done: Callable[[Served], None]) -> None:
+    def start(self, until_ended: int, starts_warm: bool, when_done: Callable[[RequestTimes], None]) -> None:
         """Serve until that many requests have ended. With `starts_warm`, the first ones skip prefill."""
         self._until_ended, self._when_done = until_ended, when_done
         if not self._concurrency:
@@ -164,7 +164,7 @@ class Scheduler:
         batch = self._sequence_steps / max(self._decode_steps, 1) / self._decoders[0].pool.replicas
         fullest = self._most_held_bytes / self._decoders[0].pool.cache_bytes
         arrival_s, first_s, end_s = map(np.array, (self._arrival_s, self._first_s, self._end_s))
-        self._when_done(Served(arrival_s, first_s, end_s, batch, fullest, self._waited_for_cache))
+        self._when_done(RequestTimes(arrival_s, first_s, end_s, batch, fullest, self._waited_for_cache))
 
     # What the job asks between the events.
 

@@ -28,7 +28,7 @@ from rackfabric.workloads.serving.fixed_batch import FixedBatch
 from rackfabric.workloads.serving.load import RequestLoad
 from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes, weight_bytes
 from rackfabric.workloads.serving.requests import RequestsResult, is_unsettled, requests_result
-from rackfabric.workloads.serving.scheduler import Pool, Scheduler, Served
+from rackfabric.workloads.serving.scheduler import Pool, RequestTimes, Scheduler
 from rackfabric.workloads.serving.standing_load import StandingLoad
 from rackfabric.workloads.serving.step_times import StepTimes
 
@@ -62,7 +62,7 @@ class Service:
                 return load, self.result(load, requests, served)
             load = replace(load, settling_requests=load.count * _GROWTH)
 
-    def _run_alone(self, load: RequestLoad) -> tuple[Requests, Served]:
+    def _run_alone(self, load: RequestLoad) -> tuple[Requests, RequestTimes]:
         deployment, requests = self.deployment, self.requests_of(load)
 
         def drive(job: DrivenJob) -> None:
@@ -75,7 +75,7 @@ class Service:
         return load.generate(self.deployment.decode.layout.context, self.deployment.site.cluster.seed)
 
     def start(
-        self, job: DrivenJob, load: RequestLoad, requests: Requests, when_done: Callable[[Served], None]
+        self, job: DrivenJob, load: RequestLoad, requests: Requests, when_done: Callable[[RequestTimes], None]
     ) -> Scheduler:
         deployment, decode = self.deployment, self.deployment.decode
         sizes = (
@@ -99,11 +99,11 @@ class Service:
         return np.array([sequence_cache_bytes(shape, layout, length) for length in lengths.tolist()])[place]
 
     def result(
-        self, load: RequestLoad, requests: Requests, served: Served, slowed_s: float = inf
+        self, load: RequestLoad, requests: Requests, served: RequestTimes, slowed_s: float = inf
     ) -> RequestsResult:
         result = requests_result(self.deployment, self.decode_steps, load, requests, served, slowed_s)
         used = self.prefill_steps.approximations | self.decode_steps.approximations
-        return replace(result, approximations=in_order(used))
+        return replace(result, approximations=tuple(in_order(used)))
 
 
 def may_need_more(load: RequestLoad) -> bool:
@@ -167,7 +167,7 @@ class ServiceRun:
         times = cache(lambda usual: StepTimes(deployment, usual.pool, conditions, usual, self._when_cut))
         return times(service.prefill_steps), times(service.decode_steps)
 
-    def _finish(self, served: Served) -> None:
+    def _finish(self, served: RequestTimes) -> None:
         service, decode = self._service, self._service.deployment.decode
         lasted_s: dict[Conditions, float] = defaultdict(float)
         slowed_s, approximations = inf, set[Approximation]()
@@ -181,7 +181,8 @@ class ServiceRun:
             is_usual = not slowed or conditions in self._cuts
             lasted_s[service.conditions if is_usual else conditions] += to_s - from_s
         result = service.result(self._load, self._requests, served, slowed_s).replicated(self._gpus)
-        result = replace(result, approximations=in_order([*result.approximations, *approximations]))
+        used = in_order([*result.approximations, *approximations])
+        result = replace(result, approximations=tuple(used))
         has_ended = served.end_s < inf
         cache_bytes = served.fullest_cache * max(cache_room_bytes(decode), 0.0)
         outcome = DrivenOutcome(
@@ -189,7 +190,7 @@ class ServiceRun:
             float((served.end_s[has_ended] - served.arrival_s[has_ended]).mean()),
             self._typical_request(max(lasted_s, key=lasted_s.__getitem__), result),
             weight_bytes(decode.shape, decode.layout) + cache_bytes,
-            result.approximations,
+            used,
         )
         self._job.finish(outcome)
 

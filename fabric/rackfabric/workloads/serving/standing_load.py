@@ -18,13 +18,13 @@ from rackfabric.workloads.serving.scheduler import Scheduler
 # The mean is over a window that doubles from the shortest to the usual, and is longer only in a long run.
 _SHORTEST_WINDOW_S, _USUAL_WINDOW_S, _LEAST_SHARE_OF_RUN = 1e-4, 1.0, 1 / 256
 _RATES_PER_DOUBLING = 16  # Rates are rounded, because each new one is a new column for the engine.
-_LEAST_PER_S = 1e-4  # Even an idle service keeps a trace of each work, to hear of its neighbours.
+_LEAST_PER_S = 1e-4  # An idle service still has a tiny load, since that is how it finds its neighbours.
 
 
 class StandingLoad:
-    """Measures a scheduler's work in each window of time, and has the job keep that up during the next.
+    """Measures a scheduler's work in each window of time, and puts that on the GPUs and links in the next.
 
-    `deployment` returns the deployment with its present sets of groups, which are held back separately.
+    `deployment` returns the deployment with its present sets of groups. Each set has a load of its own.
     """
 
     def __init__(self, job: DrivenJob, scheduler: Scheduler, deployment: Callable[[], Deployment]) -> None:
