@@ -14,7 +14,7 @@ class WorkloadResult(Result):
 
     topology: str
     software: str
-    approximations: list[Approximation]
+    approximations: tuple[Approximation, ...]
     warnings: tuple[str, ...]
 
     @property

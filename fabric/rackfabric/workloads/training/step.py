@@ -179,7 +179,7 @@ class TrainingStep:
             **{setting.name: getattr(layout, setting.name) for setting in fields(TrainSettings)},
             recompute_modules=",".join(layout.recompute_modules),
             extrapolated=run.shorter is not None,
-            approximations=run.approximations,
+            approximations=tuple(run.approximations),
             dp=layout.dp,
             micro_batches=layout.micro_batches,
             data_mover=self.cluster.settings.gpu.data_mover,
