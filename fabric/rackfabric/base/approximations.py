@@ -66,6 +66,8 @@ class Thresholds:
     rounds. This is for an interleaved step whose micro-batches are not a multiple of its stages."""
     even_rounds_sends: float = 0.5
     """The same for any other step."""
+    serving_run_steps: int = 256
+    """Decode steps that are timed as one, at their mean context. More are taken in several such runs."""
     serving_search_gpus: int = 288
     """GPUs on which a search for a serving layout runs. On more, it runs on a part."""
 

@@ -1,4 +1,4 @@
-"""Which columns contend for which resources, and how fast those that move in step then go.
+"""Find the resources that columns share, and the rates of columns that move in step.
 
 Resources that carry the same mix of columns are merged into one *row* of the solver. A column's *footprint*
 is its rows. Rows that have the same users share one *bit*, so that a footprint has a short *mask*, and two
@@ -77,6 +77,18 @@ class Column:
         assert isinstance(self.load, Load), "kernels have no flows"
         return self.load
 
+    @cached_property
+    def rate_alone(self) -> float:
+        """Its units a second when nothing else runs; 0 on a dead link."""
+        load, capacity = self.load, self.contention.capacity
+        if not isinstance(load, Load) or capacity is not load.router.resources.capacity:
+            alone_s = float(load.busy_s(self.efficiency, capacity).max())
+        elif self.motion == "fair":  # These two are known from planning, with no pass over the rows.
+            alone_s = load.fair_s(self.efficiency, self.contention.tolerance)
+        else:
+            alone_s = load.paced_s(self.efficiency)
+        return min(1 / alone_s, self.most_rate)
+
     @property
     def job_weight(self) -> float:
         """A job's weight is a traffic class, so it does not apply to kernels."""
@@ -97,7 +109,7 @@ class Contention:
     """The columns that run on one set of resource capacities."""
 
     def __init__(self, capacity: PatchedArray, sharing: str, tolerance: float) -> None:
-        self.capacity, self._sharing, self._tolerance = capacity, sharing, tolerance
+        self.capacity, self._sharing, self.tolerance = capacity, sharing, tolerance
         self.rows = 0
         self._columns: dict[tuple[Usage, Efficiency, PlacedJob, Motion, float, bool], Column] = {}
         self._unmerged: list[Column] = []
@@ -255,26 +267,21 @@ class Contention:
         """
         key = tuple([column.number for column in columns])
         if (rates := self._rates.get(key)) is None:
-            rates = [self._rate_alone(columns[0])] if len(key) == 1 else self._shared_rates(columns)
+            rates = [columns[0].rate_alone] if len(key) == 1 else self._shared_rates(columns)
             self._rates[key] = rates
         return rates
-
-    def _rate_alone(self, column: Column) -> float:
-        load = column.load
-        if isinstance(load, Load) and self.capacity is load.router.resources.capacity:
-            # The time is known from planning, with no pass over the rows.
-            alone_s = load.paced_s(column.efficiency)
-            if column.motion == "fair":
-                alone_s = load.fair_s(column.efficiency, self._tolerance)
-        else:
-            alone_s = float(load.busy_s(column.efficiency, self.capacity).max())
-        return min(1 / alone_s, column.most_rate)
 
     def _shared_rates(self, columns: Sequence[Column]) -> list[float]:
         from scipy.sparse import csc_array
 
         from rackfabric.solver.reference import max_min_rates
 
+        # Four in five of a training step's combinations fill no row together, and so need no weights.
+        if all(alone := [column.rate_alone for column in columns]):
+            shares = np.concatenate([column.footprint.busy_s * column.rate_alone for column in columns])
+            in_use = np.concatenate([column.footprint.rows for column in columns])
+            if sum_by(distinct(in_use)[1], shares, 0).max() <= 1 + 1e-13:
+                return alone
         weight = self.weights(columns, columns)
         if len({column.job for column in columns}) > 1:
             weight = {column: own * column.job_weight for column, own in weight.items()}

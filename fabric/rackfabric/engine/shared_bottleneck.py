@@ -48,7 +48,7 @@ class SharedBottlenecks:
         in_state = (beside >= first) & (beside < first + len(part))
         records, load, footprint = beside[in_state] - first, column.phase_load, column.footprint
         amounts = sum_by(part[records], amount[records] * inside[in_state], busy_s.shape[1])
-        on_rows_s = busy_s[footprint.rows] @ amounts
+        on_rows_s = np.asarray(busy_s[footprint.rows] @ amounts)
         on_rows_s[np.isinf(footprint.busy_s)] = np.inf
         on_resources_s = np.append(on_rows_s, 0.0)[footprint.merged_into]
         return busiest(load.router.resources, load.rows, on_resources_s, load.unevenness)
@@ -63,7 +63,7 @@ class SharedBottlenecks:
         records = [self._timeline.sent[number] for number in self._under[contention]]
         contention.update(sent.column for sent in records)
         parts: dict[Column | int, int] = {}
-        part, amount, rows, busy_s = [], [], [], []
+        part, amount, rows, busy_s = [], [], list[Ints](), []
         for number, sent in enumerate(records):
             is_by_flow = isinstance(sent.size_bytes, np.ndarray)
             part.append(parts.setdefault(number if is_by_flow else sent.column, len(parts)))
