@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from rackfabric.base.arrays import Ints
+from rackfabric.base.errors import InputError
 from rackfabric.base.options import SOFTWARE_NAMES
 from rackfabric.jobs.tasks import Collective, PlacedJob
 from rackfabric.library.timing import (
@@ -78,7 +79,11 @@ class Library:
     # Which algorithms the library has, and which it chooses.
 
     def offers(self, form: Form) -> bool:
-        """Tell whether `auto` may take this form, at any size. A user can still name a form that it lacks."""
+        """Tell whether `auto` may take this form, at any size.
+
+        If the library offers none of the forms of a collective, or of the algorithm that a user names, the
+        planner chooses among all of them.
+        """
         return True
 
     def schedule_options(self, form: Form) -> dict[str, bool]:
@@ -252,7 +257,10 @@ def library_class(settings: Settings) -> type[Library]:
 
 @cache
 def _load_backend(name: str) -> type[Library]:
-    backend: type[Library] = import_module(f"rackfabric.library.backends.{name}").LIBRARY
+    module = import_module(f"rackfabric.library.backends.{name}")
+    if not hasattr(module, "LIBRARY"):
+        raise InputError(f"{module.__file__} names no library. Set LIBRARY in it to its Library class.")
+    backend: type[Library] = module.LIBRARY
     return backend
 
 

@@ -216,8 +216,8 @@ def _figure_in_words(key: str, value: float | str | bool) -> tuple[str, str]:
     words = key.replace("_per_s", " a second").replace("_per_gpu", " a GPU").replace("_", " ")
     if isinstance(value, bool | str):
         return words, value if isinstance(value, str) else "yes" if value else "no"
-    if words.endswith(" s"):
+    if key.endswith("_s") and not key.endswith("_per_s"):
         return words.removesuffix(" s"), format_time(value)
-    if " bytes" in words:
+    if "_bytes" in key:
         return words.replace(" bytes", ""), format_size(float(f"{value:.4g}"))
     return words, f"{value:,.0f}" if abs(value) >= 1e5 else f"{value:,.6g}"

@@ -32,7 +32,7 @@ _PAIRS_AT_ONCE = 1 << 18
 _ENTRIES_AT_ONCE = 1 << 21
 _MOST_SHARES = 1 << 25
 _MOST_CACHED_KINDS = 6_000  # their table of widths takes 288 MB
-# A damaged fabric caches its table of widths only if that has at most so many entries for a pair asked for.
+# A damaged fabric caches its table of widths only if it has at most this many entries per requested pair.
 _TABLE_ENTRIES_FOR_A_PAIR = 16
 
 

@@ -52,7 +52,7 @@ class Transfers:
 class LoadRecorder:
     """Collects the load on each resource: summed, or with `flows` given, one column for each flow.
 
-    If the recorder `sprays`, traffic is spread evenly, even under ECMP.
+    With `sprays`, the traffic is sprayed: it is spread evenly, even under ECMP.
     """
 
     def __init__(self, resources: int, flows: int | None = None, sprays: bool = False) -> None:

@@ -24,7 +24,7 @@ _WORTH_A_SEARCH = 0.01
 # is arcs x targets, about a nanosecond each. Asking for `adaptive` buys ten times as much.
 _MOST_WORK_A_ROUND, _MOST_WORK = 4e6, 1e9
 _MOST_ROUNDS = 1_000
-_LARGE_GPUS = 4_000  # from which every attempt takes a noticeable time
+_LARGE_GPUS = 4_000  # On a cluster this large, every attempt at balancing takes a noticeable time.
 
 
 class Balanced(NamedTuple):
