@@ -89,7 +89,7 @@ class Sharing:
         self.changes += 1
 
     def settle(self) -> None:
-        """Find how the streams go on that have started, or whose neighbours have started or ended."""
+        """Recompute the rates of new streams and their neighbours."""
         running, contention = self.running, self._contention
         # A stream alone needs no footprint, which would take a pass over its rows.
         if self._masks_version != contention.version and len(running) > 1:
@@ -102,7 +102,7 @@ class Sharing:
             if stream in running and running[stream] is None and stream not in solved:
                 group = self._connected(stream) if len(running) > 1 else [stream]
                 if len(group) == 1 and stream.motion == "in-step" and stream not in self.solving.streams:
-                    self._run_steadily(group, contention.rates([stream.column]))
+                    self._run_steadily(group, [stream.column.rate_alone])
                 elif self._run_together(group):
                     solved.update(group)
         self.unsettled.clear()
