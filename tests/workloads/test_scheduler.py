@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.engine.events import EventQueue
 from rackfabric.formats.requests import Requests
 from rackfabric.workloads.serving.scheduler import Pool, Scheduler
@@ -117,7 +118,7 @@ def test_taking_many_steps_at_once_changes_no_time(seed, monkeypatch):
     pool = Pool(Steps(0.01, 1e-4, int(rng.integers(1, 4))), int(rng.integers(1, 4)), 300, cache_bytes=9)
     load = poisson(5, 60, seed), rng.integers(1, 900, 60), rng.integers(1, 200, 60)
     at_once = served(pool, *load, cache_bytes=(1.0, 1.0))
-    monkeypatch.setattr("rackfabric.workloads.serving.scheduler._LONGEST_RUN", 1)
+    monkeypatch.setattr(THRESHOLDS, "serving_run_steps", 1)
     assert served(pool, *load, cache_bytes=(1.0, 1.0)).end_s == approx(at_once.end_s)
 
 

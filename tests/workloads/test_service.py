@@ -197,7 +197,7 @@ def test_taking_many_decode_steps_as_one_moves_no_time_by_much(seed, monkeypatch
     }
     cluster = load_cluster("h100", seed=seed)
     at_once = serve(cluster, LLAMA, all_plots=False, **options).rows[0]
-    monkeypatch.setattr("rackfabric.workloads.serving.scheduler._LONGEST_RUN", 1)
+    monkeypatch.setattr(THRESHOLDS, "serving_run_steps", 1)
     singly = serve(cluster, LLAMA, all_plots=False, **options).rows[0]
     assert [at_once[key] for key in TIMES] == approx([singly[key] for key in TIMES], rel=0.03)
 

@@ -18,13 +18,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rackfabric.base import progress
+from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import Floats, Ints
 from rackfabric.engine.driver import DrivenJob
 from rackfabric.formats.requests import Requests
 from rackfabric.workloads.serving.step_times import StepTimes
 
 _CACHED_SHAPES = 1 << 16
-_LONGEST_RUN = 256  # steps. Within a run, a step's time is taken to grow linearly with the caches.
 _REQUESTS_A_REPORT = 1024
 
 # A step's decoding sequences, its prompts' tokens on the busiest replica and on all, and caches under way.
@@ -263,8 +263,8 @@ class Scheduler:
         if sequences:
             if not all_tokens:
                 steps = group.decoding[0][0] - group.step
-                if steps > _LONGEST_RUN:
-                    steps = _LONGEST_RUN
+                if steps > THRESHOLDS.serving_run_steps:
+                    steps = THRESHOLDS.serving_run_steps
             context = group.cached_tokens / sequences + (steps - 1) / 2 * group.pool.tokens_a_step
             attention_s += attention_by_context(context)
         group.steps, group.step_s, group.attention_s = steps, by_attention(attention_s), attention_s
