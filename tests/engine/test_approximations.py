@@ -156,3 +156,23 @@ def test_a_ring_says_that_it_competes_as_one_flow_only_if_it_does():
     ring = {"ranks": "0-7", "steps": [{"collective": "all-reduce", "size": "1 GB", "algorithm": "ring"}]}
     assert run([ring, ring])[0].approximations == ["weighted-flow"]
     assert run([ring, ring | {"ranks": "8-15"}])[0].approximations == []
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_aggregated_flows_follow_faults_and_late_ranks(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    jobs = [job | {"late": {"1": "4 ms"} if rng.random() < 0.3 else {}} for job in crowd(seed, 8, 36)]
+    slow = {"degrade": f"rack{seed}/gpu*=0.5", "at": "8 ms", "repair": "15 ms"}
+    dead = {"fail": "plane0/spine0", "at": "11 ms", "reroute_delay": "1 ms"}
+    cluster = FAT_TREE | {"racks": 6, "software": "today", "seed": seed}
+
+    def ends_s(sharing):
+        scenario = {
+            "cluster": cluster | {"sharing": sharing},
+            "job": jobs,
+            "fault": [slow, dead][: 1 + seed % 2],
+        }
+        return [job.time_s for job in rackfabric.run(scenario, all_plots=False).jobs]
+
+    monkeypatch.setattr(THRESHOLDS, "fair_flows", 0)
+    assert ends_s("auto") == approx(ends_s("fair"), rel=0.08)
