@@ -64,7 +64,7 @@ def jobs_notes(simulated: SimulatedJobs, approximations: Iterable[Approximation]
     plans = {run.plan for job in timeline.jobs for run in job.tasks if run.plan}
     rerouted = {move.load for move in timeline.sent if move.load.borrowed}
     notes = transfer_notes([*plans, *rerouted], approximations, planner.tolerance)
-    notes += [f"Job {job.name!r} was stopped: {job.stopped}" for job in jobs if job.stopped]
+    notes += [f"A fault stopped {job.stopped}" for job in jobs if job.stopped]
     notes += [f"Job {job.name!r} does not fit in HBM." for job in jobs if job.figures.get("fits") is False]
     notes += [extrapolation_note(f"job {job.name!r}") for job in jobs if job.figures.get("extrapolated")]
     for job in jobs:
