@@ -215,7 +215,7 @@ def test_a_job_that_a_fault_stops_is_not_shown_as_ended():
     assert answer.finding[1].startswith("Job spared ends last, at 10 ms")
     assert cells(answer, "Jobs", "end", "bottleneck")[0] == ["20 ms", "stopped by a fault"]
     assert [figure.label for figure in answer.key_figures] == ["time of job spared"]
-    assert any(note.startswith("Job 'hit' was stopped") for note in answer.warnings)
+    assert any(note.startswith("A fault stopped job 'hit'") for note in answer.warnings)
 
 
 def test_a_job_that_takes_no_time_has_no_bottleneck():
