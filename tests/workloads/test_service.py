@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from rackfabric import InputError, Job, NoAnswerError, Serving, Training, load_cluster, run, serve, simulate
+from rackfabric import (
+    InputError,
+    Job,
+    NoAnswerError,
+    Serving,
+    Training,
+    load_cluster,
+    run,
+    serve,
+    simulate,
+    sweep,
+)
 from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.jobs.placed import place_jobs
 
@@ -304,3 +315,9 @@ def test_a_service_has_a_timeline():
 def test_a_service_is_neither_repeated_nor_late(setting):
     with pytest.raises(InputError, match="has no `repeat` or `late`"):
         jobs_of(load_cluster(), Job(ranks=1, workload=Serving(LLAMA, **LONE), **setting))
+
+
+def test_a_study_ranks_a_service_by_the_time_of_a_request():
+    job = {"serve": {"model": LLAMA, "tp": 8, "arrival_rate": 5, "requests": 50, **SHORT}}
+    rows = sweep({"job": [job], "vary": {"topology": ["h100", "b200"]}}, workers=1).rows
+    assert [row["time_s"] for row in rows] == [row["end_to_end_s"] for row in rows]

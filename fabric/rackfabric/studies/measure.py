@@ -64,7 +64,7 @@ def _run(prepared: Prepared) -> Outcome:
         name = f"{curve.label} bench" if curve.label in workloads else curve.label
         workloads[name] = _bench_figures(curve)
     if jobs:
-        ends_s = {job.name: job.end_s for job in jobs}
+        ends_s = {job.name: _end_s(job) for job in jobs}
     else:
         ends_s = {name: figures["time_s"] for name, figures in workloads.items()}
     last = max(ends_s, key=ends_s.__getitem__)
@@ -79,9 +79,16 @@ def _run(prepared: Prepared) -> Outcome:
     }
 
 
+def _end_s(job: JobResult) -> float:
+    """A service counts with a request's mean time, since its own length is set by the arrivals."""
+    return job.start_s + float(job.figures["end_to_end_s"]) if "end_to_end_s" in job.figures else job.end_s
+
+
 def _job_figures(job: JobResult) -> Row:
     figures: Row = {"time_s": job.time_s, "slowdown": job.slowdown, "bottleneck": job.bottleneck}
     figures |= {key: getattr(job, key) for key in ("limited_by", "software", "time_low_s", "time_high_s")}
+    if "end_to_end_s" in job.figures:
+        figures |= dict.fromkeys(("time_s", "time_low_s", "time_high_s"), job.figures["end_to_end_s"])
     steps = [step for step in job.steps if step.busbw_bytes_per_s]
     if steps:
         bus_bytes = sum((step.busbw_bytes_per_s or 0) * step.time_s for step in steps)

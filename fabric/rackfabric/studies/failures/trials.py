@@ -137,7 +137,7 @@ def _damaged(prepared: Prepared, faults: Sequence[Fault]) -> Prepared:
 def _run(prepared: Prepared, is_traced: bool = False) -> tuple[Outcome, list[Sent]]:
     """Return the workloads' `times_s` and `approximations`, and with `is_traced` all that they send."""
     timeline = run_jobs(prepared.planner, prepared.placed, prepared.faults)
-    times_s, approximations = [run.time_s for run in timeline.jobs], timeline.approximations
+    times_s, approximations = [run.compared_s for run in timeline.jobs], timeline.approximations
     transfers = list(timeline.sent) if is_traced else []
     for curve in run_benches(prepared):
         times_s.append(curve.largest.time_s)
