@@ -19,9 +19,9 @@ from scipy.optimize import least_squares
 
 from rackfabric.base.options import pick
 from rackfabric.calibration.model_runs import cluster_for, points_of
-from rackfabric.calibration.model_tables import SERVING, TRAINING, MeasuredRun, read_runs
 from rackfabric.calibration.predict import PredictOptions
 from rackfabric.calibration.refit import write_presets
+from rackfabric.calibration.table import SERVING, TRAINING, MeasuredRun, read_runs
 from rackfabric.topology.presets import read_topology
 from rackfabric.workloads.llm.fitted import FITTED_FILE, UNNAMED, fitted
 from rackfabric.workloads.llm.models import read_model

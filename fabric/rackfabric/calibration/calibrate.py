@@ -25,10 +25,9 @@ from rackfabric.calibration.fit import BAND_SHARE, LINK_EFFICIENCIES, Change, ba
 from rackfabric.calibration.matching import Logs, paths_of, read_logs
 from rackfabric.calibration.predict import Predictor, predict_options
 from rackfabric.calibration.sweeps import SIZES_IN_WORDS, MeasuredSweep, score_table
-from rackfabric.topology.library import NONE
 from rackfabric.topology.presets import GRAPH_SUFFIXES, Figure, Topology, flatten, read_topology
 from rackfabric.topology.settings import figure_kind, transfer_figures
-from rackfabric.topology.software import LIBRARY_CHOICES, SOFTWARE
+from rackfabric.topology.software import LIBRARY_CHOICES, NONE, SOFTWARE
 from rackfabric.view.answer import Answer
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import Result, with_answer

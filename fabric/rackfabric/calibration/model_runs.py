@@ -11,8 +11,8 @@ import numpy as np
 from rackfabric.base import progress
 from rackfabric.base.errors import InputError, located
 from rackfabric.base.options import checked
-from rackfabric.calibration.model_tables import TRAINING, MeasuredRun, read_runs
 from rackfabric.calibration.predict import PredictOptions, with_software
+from rackfabric.calibration.table import TRAINING, MeasuredRun, read_runs
 from rackfabric.jobs.job import JobSite
 from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.questions.train import train_step

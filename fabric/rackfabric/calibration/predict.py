@@ -22,10 +22,9 @@ from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.questions.curves import BenchResult, sweep_sizes
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Cluster, load_cluster
-from rackfabric.topology.library import NCCL_ALGORITHMS, allowed_by
 from rackfabric.topology.presets import Topology, flatten
 from rackfabric.topology.settings import Settings, with_figures
-from rackfabric.topology.software import ALGORITHMS, SOFTWARE
+from rackfabric.topology.software import ALGORITHMS, NCCL_ALGORITHMS, SOFTWARE, allowed_by
 from rackfabric.view.answer import ClusterSummary
 from rackfabric.view.detail import Detail
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from rackfabric.base.options import takes_options
 from rackfabric.calibration.model_runs import ModelValidation, validate_runs
-from rackfabric.calibration.model_tables import kind_of_table
 from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, predict_options, times_of
 from rackfabric.calibration.sweeps import (
     SIZE_CLASSES,
@@ -22,7 +21,7 @@ from rackfabric.calibration.sweeps import (
     score_table,
     scores,
 )
-from rackfabric.calibration.table import PUBLISHED, read_sweeps
+from rackfabric.calibration.table import PUBLISHED, kind_of_table, read_sweeps
 from rackfabric.questions.curves import BenchResult
 from rackfabric.topology.presets import read_topology
 from rackfabric.view.answer import Answer, ClusterSummary

@@ -17,7 +17,7 @@ from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.sharing import Sharing
 from rackfabric.engine.streams import Stream
-from rackfabric.engine.timeline import Sent
+from rackfabric.engine.timeline import TrafficRecord
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Fault
@@ -28,7 +28,7 @@ class Hardware:
 
     def __init__(self, events: EventQueue, planner: Planner, faults: Sequence[Fault], detailed: bool) -> None:
         self.faults = list(faults)
-        self.sent: list[Sent] = []
+        self.sent: list[TrafficRecord] = []
         self.blocked: dict[Stream, CutError] = {}  # streams that the present routes cannot carry
         self.compute_units = ComputeUnits(planner.cluster.settings.gpu.lost_to_collectives)
         self._events, self._detailed = events, detailed

@@ -9,7 +9,7 @@ import numpy as np
 from rackfabric.base.arrays import Floats, Ints, offsets, ratio, sum_by
 from rackfabric.engine.contention import Column, Contention
 from rackfabric.engine.planning.bottleneck import Bottleneck, busiest
-from rackfabric.engine.timeline import PhaseRun, Sent, Timeline
+from rackfabric.engine.timeline import PhaseRun, Timeline, TrafficRecord
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -76,7 +76,7 @@ class SharedBottlenecks:
         return self._under[contention][0], np.array(part), np.array(amount), matrix.tocsr()
 
 
-def _flows_busy_s(sent: Sent) -> Floats:
+def _flows_busy_s(sent: TrafficRecord) -> Floats:
     """Return how long a record of flows kept each row of its column's footprint busy."""
     assert isinstance(sent.size_bytes, np.ndarray)
     footprint = sent.column.footprint

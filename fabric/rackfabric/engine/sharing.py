@@ -18,9 +18,9 @@ from rackfabric.engine.contention import FEW_PEERS, Contention
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.planner import Planner
-from rackfabric.engine.solving import FEW_STREAMS, SAMPLES, Solving
+from rackfabric.engine.solving import FEW_STREAMS, SAMPLES, SolverStreams
 from rackfabric.engine.streams import DONE, Stream
-from rackfabric.engine.timeline import Sent
+from rackfabric.engine.timeline import TrafficRecord
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.library.timing import Efficiency
 
@@ -45,12 +45,17 @@ class Sharing:
     """
 
     def __init__(
-        self, events: EventQueue, planner: Planner, contention: Contention, sent: list[Sent], detailed: bool
+        self,
+        events: EventQueue,
+        planner: Planner,
+        contention: Contention,
+        sent: list[TrafficRecord],
+        detailed: bool,
     ) -> None:
         self.running: dict[Stream, _SteadyGroup | None] = {}
         self.changes = 0  # how often streams have been added, been removed or ended
         self.unsettled: list[Stream] = []  # those that may now be connected to other streams than before
-        self.solving = Solving(events, planner.tolerance, sent, detailed)
+        self.solving = SolverStreams(events, planner.tolerance, sent, detailed)
         self.have_met: set[PlacedJob] = set()  # the jobs that have been connected to another
         self._events, self._planner, self._contention = events, planner, contention
         self._sent, self._detailed = sent, detailed
@@ -188,7 +193,7 @@ class Sharing:
             stream.left -= sent
             # A fair stream is recorded when it ends or is divided.
             if elapsed_s and stream.motion != "fair" and isinstance(stream.load, Load):
-                self._sent.append(Sent(since_s, now_s, stream.load, sent, stream.column))
+                self._sent.append(TrafficRecord(since_s, now_s, stream.load, sent, stream.column))
         self.unsettled += steady.streams
 
     def _end_steady(self, steady: _SteadyGroup) -> None:

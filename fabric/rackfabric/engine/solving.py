@@ -12,7 +12,7 @@ from rackfabric.engine.contention import Footprint
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.streams import Stream
-from rackfabric.engine.timeline import Sent
+from rackfabric.engine.timeline import TrafficRecord
 
 if TYPE_CHECKING:
     from rackfabric.solver.resumable import FlowSet, Solver
@@ -31,10 +31,12 @@ class _SolvedStream:
     since_s: float
 
 
-class Solving:
+class SolverStreams:
     """One solver takes all the streams that need it. It works only where an event changes rates."""
 
-    def __init__(self, events: EventQueue, tolerance: float, sent: list[Sent], detailed: bool) -> None:
+    def __init__(
+        self, events: EventQueue, tolerance: float, sent: list[TrafficRecord], detailed: bool
+    ) -> None:
         self.streams: dict[Stream, _SolvedStream] = {}
         self._events, self._tolerance, self._sent, self._detailed = events, tolerance, sent, detailed
         self._stream_of: dict[FlowSet, Stream] = {}
@@ -138,6 +140,6 @@ class Solving:
             sent, stream.parts_left = stream.parts_left - left, left
         has_moved, load = bool(np.any(sent)), stream.aggregated or stream.load
         if isinstance(load, Load) and (has_moved or now_s > solved.since_s):
-            self._sent.append(Sent(solved.since_s, now_s, load, sent, stream.column))
+            self._sent.append(TrafficRecord(solved.since_s, now_s, load, sent, stream.column))
         solved.since_s = now_s
         return has_moved

@@ -15,7 +15,7 @@ from rackfabric.engine.aggregation import AggregatedLoad, flow_starts_s
 from rackfabric.engine.contention import Column, Motion, entries_in_step
 from rackfabric.engine.planning.load import Load, Usage
 from rackfabric.engine.planning.routes import Relays
-from rackfabric.engine.timeline import Sent
+from rackfabric.engine.timeline import TrafficRecord
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.library.timing import Efficiency
 
@@ -70,21 +70,21 @@ class Stream:
     def is_done(self) -> bool:
         return self.left <= DONE * self.size if self.parts_left is None else not self.parts_left.any()
 
-    def sent_alone(self, now_s: float, tolerance: float, samples: int) -> list[Sent]:
+    def sent_alone(self, now_s: float, tolerance: float, samples: int) -> list[TrafficRecord]:
         """Return what a whole, fair stream has sent by its plan: flow by flow in `samples` parts, if any."""
         load, sent = self.phase_load, self.size - self.left
         elapsed_s = sent * load.fair_s(self.efficiency, tolerance)
         if not (samples and sent):
-            return [Sent(now_s - elapsed_s, now_s, load, sent, self.column)] if sent else []
+            return [TrafficRecord(now_s - elapsed_s, now_s, load, sent, self.column)] if sent else []
         times_s = np.linspace(0, elapsed_s, samples + 1)
         lefts = load.fair_progress(self.efficiency, tolerance, times_s / self.size)
         spans = zip(pairwise((now_s - elapsed_s + times_s).tolist()), pairwise(lefts), strict=True)
         return [
-            Sent(*span_s, load, (before - after) * self.size, self.column)
+            TrafficRecord(*span_s, load, (before - after) * self.size, self.column)
             for span_s, (before, after) in spans
         ]
 
-    def divide_into_flows(self, now_s: float, tolerance: float) -> list[Sent]:
+    def divide_into_flows(self, now_s: float, tolerance: float) -> list[TrafficRecord]:
         """Return what it has sent and not yet recorded. If fair, it has followed its plan until now."""
         load, self.approximation = self.phase_load, None
         self.parts_left, self.finish_s = load.pairs.amount * self.left, np.full(load.pairs.count, inf)

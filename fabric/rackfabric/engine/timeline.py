@@ -17,7 +17,7 @@ from rackfabric.jobs.tasks import KernelTime, PlacedJob, Task
 from rackfabric.topology.cluster import Fault
 
 
-class Sent(NamedTuple):
+class TrafficRecord(NamedTuple):
     """Bytes sent between two times: by each flow of the load, or as a part of the collective's size."""
 
     start_s: float
@@ -147,7 +147,7 @@ class JobRun:
 @dataclass(frozen=True, eq=False)
 class Timeline:
     jobs: list[JobRun]
-    sent: list[Sent]
+    sent: list[TrafficRecord]
     faults: Sequence[Fault] = ()
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Bools, Floats, Ints, distinct, ratio, sum_by
 from rackfabric.engine.planning.load import Load
-from rackfabric.engine.timeline import Sent, Timeline
+from rackfabric.engine.timeline import Timeline, TrafficRecord
 from rackfabric.routing.router import Router
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import TIERS, Wiring
@@ -18,7 +18,7 @@ _FEWEST_SPANS, _MOST_SPANS = 8, 240
 
 
 def _sizes_during(
-    sent: Iterable[Sent], start_s: float, end_s: float
+    sent: Iterable[TrafficRecord], start_s: float, end_s: float
 ) -> tuple[dict[Load, float], dict[Load, Floats]]:
     """Return the bytes sent between two times: by each load as one column, and by each flow of a load."""
     columns: dict[Load, float] = defaultdict(float)
@@ -36,7 +36,7 @@ def _sizes_during(
     return columns, flows
 
 
-def _during(sent: Iterable[Sent], start_s: float, end_s: float) -> dict[Load, Floats]:
+def _during(sent: Iterable[TrafficRecord], start_s: float, end_s: float) -> dict[Load, Floats]:
     """Return the payload bytes that each load put on its rows between two times."""
     columns, flows = _sizes_during(sent, start_s, end_s)
     carried = {load: load.per_unit * size_bytes for load, size_bytes in columns.items()}
@@ -45,7 +45,9 @@ def _during(sent: Iterable[Sent], start_s: float, end_s: float) -> dict[Load, Fl
     return carried
 
 
-def link_bytes(cluster: Cluster, sent: Iterable[Sent], start_s: float = 0.0, end_s: float = np.inf) -> Floats:
+def link_bytes(
+    cluster: Cluster, sent: Iterable[TrafficRecord], start_s: float = 0.0, end_s: float = np.inf
+) -> Floats:
     """Return the payload bytes that each link carried."""
     by_routes: dict[Router, list[tuple[Load, Floats]]] = defaultdict(list)
     for load, carried in _during(sent, start_s, end_s).items():
@@ -72,7 +74,7 @@ def span_edges_s(cluster: Cluster, timeline: Timeline, fewest: int, most: int) -
     return np.linspace(0, timeline.end_s, count + 1)
 
 
-def sent_during(timeline: Timeline, start_s: float, end_s: float) -> list[Sent]:
+def sent_during(timeline: Timeline, start_s: float, end_s: float) -> list[TrafficRecord]:
     overlaps = (timeline.sent_s[0] < end_s) & (timeline.sent_s[1] > start_s)
     return [timeline.sent[number] for number in overlaps.nonzero()[0].tolist()]
 
@@ -158,7 +160,7 @@ class LinkUsage:
             kept = (class_of_link[own] >= 0).nonzero()[0]
             self._terms[load] = place[kept], class_of_link[own[kept]], share[kept] * s_per_byte[own[kept]]
 
-    def _busy_s(self, sent: Iterable[Sent], start_s: float, end_s: float) -> Floats:
+    def _busy_s(self, sent: Iterable[TrafficRecord], start_s: float, end_s: float) -> Floats:
         """Return how long a link of each class was busy between two times."""
         columns, flows = _sizes_during(sent, start_s, end_s)
         busy_s = np.zeros(len(self._class_tier))

@@ -14,7 +14,7 @@ from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import TaskRun
 from rackfabric.formats.fabrics.htsim import Tier, fat_tree_text, no_htsim_form
 from rackfabric.formats.traffic.htsim import connections_text
-from rackfabric.questions.run import Prepared, prepare
+from rackfabric.questions.run import PreparedScenario, prepare
 from rackfabric.questions.scenario.source import ClusterChoice, ScenarioSource, read_scenario
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import Stage, Wiring
@@ -106,7 +106,7 @@ def _tiers(wiring: Wiring, stages: Sequence[Stage], bytes_per_s: float) -> list[
     return tiers[::-1]
 
 
-def _phases(prepared: Prepared, host: Ints) -> list[_Phase]:
+def _phases(prepared: PreparedScenario, host: Ints) -> list[_Phase]:
     """Run the jobs, and return their phases. Each waits for the last to end of the tasks before it."""
     phases: list[_Phase] = []
     flow_count = 0

@@ -34,7 +34,7 @@ from rackfabric.view.result import with_answer
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedScenario:
     """A scenario with everything checked and built, and nothing simulated."""
 
     scenario: Scenario
@@ -100,7 +100,7 @@ def run_scenario(scenario: Scenario, detail: Detail) -> RunResult:
     return _result(prepared, simulated, run_benches(prepared), detail)
 
 
-def prepare(scenario: Scenario, cluster: Cluster | None = None) -> Prepared:
+def prepare(scenario: Scenario, cluster: Cluster | None = None) -> PreparedScenario:
     """Check and build a scenario. `cluster` is that of its `[cluster]`, if it has been built already."""
     scenario.check()
     with located(scenario.origin):
@@ -111,7 +111,7 @@ def prepare(scenario: Scenario, cluster: Cluster | None = None) -> Prepared:
         planner, jobs = _planner(scenario, cluster), build_jobs(scenario)
         faults = build_faults(scenario.faults, planner.cluster)
         placed = place_jobs(planner.cluster, jobs, faults, planner.sharing)
-    return Prepared(scenario, planner, jobs, placed, faults)
+    return PreparedScenario(scenario, planner, jobs, placed, faults)
 
 
 def _same_software_for_benches(scenario: Scenario) -> dict[str, str]:
@@ -127,7 +127,7 @@ def _planner(scenario: Scenario, cluster: Cluster | None = None) -> Planner:
     return Planner(cluster or scenario.build_cluster(), options.sharing, options.tolerance)
 
 
-def run_benches(prepared: Prepared) -> list[Curve]:
+def run_benches(prepared: PreparedScenario) -> list[Curve]:
     found: list[Curve] = []
     scenario = prepared.scenario
     for number, bench in enumerate(scenario.benches):
@@ -146,7 +146,7 @@ def run_benches(prepared: Prepared) -> list[Curve]:
 
 
 def _result(
-    prepared: Prepared, simulated: SimulatedJobs | None, found: Sequence[Curve], detail: Detail
+    prepared: PreparedScenario, simulated: SimulatedJobs | None, found: Sequence[Curve], detail: Detail
 ) -> RunResult:
     """Return the result of a scenario's jobs and benches, with one answer for them all."""
     scenario, heading = prepared.scenario, prepared.scenario.heading

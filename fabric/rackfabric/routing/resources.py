@@ -67,7 +67,7 @@ class Resources:
         capacity = np.empty(self.count)
         capacity[self.first_hbm :] = self.hbm_bytes_per_s
         weight = capacity[: self.first_hbm]  # Weights are capacities, unless the policy differs.
-        for part, own, rate in self.wiring.bundle_parts():
+        for part, own, rate in self.wiring.bundle_slices():
             if rate is not None and not np.ptp(bundles.tier[part]):
                 weights = bundles.link_count[part] * _link_weights(healthy, slice(own.start, own.start + 1))
                 capacity[part] = bundles.link_count[part] * rate

@@ -16,9 +16,8 @@ from rackfabric.base.units import format_size, parse_numbers, parse_size, parse_
 from rackfabric.jobs.tables import KEYS_OF_STEP_KIND, STEP_KIND_KEYS, StepTable
 from rackfabric.questions.scenario.source import ClusterChoice, KeyPath, Scenario
 from rackfabric.questions.scenario.tables import WORKLOAD_TABLES, BenchTable, ClusterTable, JobTable
-from rackfabric.topology.applies import settings_unused_with
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.presets import setting_key
+from rackfabric.topology.presets import setting_key, settings_unused_with
 from rackfabric.topology.settings import Settings
 
 _EXAMPLE = '"scale_out.nics_per_gpu" = [1, 2, 3]'

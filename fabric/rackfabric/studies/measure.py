@@ -9,7 +9,7 @@ from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.cost.materials import count_parts
 from rackfabric.questions.curves import BenchResult, Curve
 from rackfabric.questions.job_results import JobResult
-from rackfabric.questions.run import Prepared, prepare, run_benches
+from rackfabric.questions.run import PreparedScenario, prepare, run_benches
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
 from rackfabric.view.table import Row
 
@@ -56,7 +56,7 @@ def measure(snapshot: ScenarioSnapshot, failure: Sequence[str] = ()) -> Outcome:
     return {**outcome, "parts": parts and asdict(parts), "absent": absent}
 
 
-def _run(prepared: Prepared) -> Outcome:
+def _run(prepared: PreparedScenario) -> Outcome:
     jobs = prepared.simulate_jobs().results if prepared.jobs else []
     workloads = {job.name: _job_figures(job) for job in jobs}
     curves = run_benches(prepared)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
-from rackfabric.base.files.schema import Length, Model, Rate, Time, one_of
+from rackfabric.base.files.schema import Flops, Length, Model, Rate, Share, Size, Time, one_of
 from rackfabric.base.units import parse_rate, parse_ratio
 from rackfabric.topology.figure_types import (
     COST,
@@ -18,10 +18,44 @@ from rackfabric.topology.figure_types import (
     FigureType,
     figure_types,
 )
-from rackfabric.topology.gpu import Gpu
-from rackfabric.topology.library import LibrarySettings
 from rackfabric.topology.policies import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
-from rackfabric.topology.software import software_of
+from rackfabric.topology.software import LibrarySettings, software_of
+
+
+class Gpu(Model):
+    """One GPU. An imported graph may leave everything out.
+
+    The efficiencies are shares of the peak rates; `workloads/llm/roofline.py` turns them into times.
+    `tensor_overlap` is the share of sequence parallelism's blocking transfers that the software pipelines
+    with the matrix products beside them. While a collective runs on compute units, compute beside it loses
+    `collective_share` of its speed; DMA engines take none.
+    """
+
+    name: str = "GPU"
+    hbm_capacity: Size | None = None
+    hbm_rate: Rate | None = None
+    bf16_flops: Flops | None = None
+    fp8_flops: Flops | None = None
+    fp4_flops: Flops | None = None
+    matmul_efficiency: Efficiency = 0.58
+    narrow_matmul_efficiency: Efficiency = 0.5
+    attention_efficiency: Efficiency = 0.35
+    hbm_efficiency: Efficiency = 0.8
+    elementwise_efficiency: Efficiency = 0.65
+    serving_hbm_efficiency: Efficiency = 0.8
+    kernel_launch: Time = 4e-6
+    graph_launch: Time = 4e-6  # of a kernel or a collective inside a recorded graph
+    host_rate: Rate | None = None  # to the host's memory, in one direction
+    fused_attention: bool = True
+    tensor_overlap: Share = 0.9
+    data_mover: Annotated[str, one_of("data mover", "dma", "compute-units")] = "compute-units"
+    collective_share: Annotated[Share, Field(lt=1)] = 0.12
+
+    @property
+    def lost_to_collectives(self) -> float:
+        """The share of their speed that kernels lose while a transfer runs beside them."""
+        return self.collective_share if self.data_mover == "compute-units" else 0.0
+
 
 Count = Annotated[int, Field(ge=1, le=limits.MAX_PORTS)]
 _RackCount = Annotated[int, Field(ge=1, le=limits.MAX_RACKS)]

@@ -1,4 +1,4 @@
-"""Resolve the three settings that choose a collective library to one library.
+"""The `[library]` table of a preset, and how its three choices resolve to one collective library.
 
 - `library.software` is `today` or `tuned`. It also sets the relay policy and the data mover.
 - `library.today` says which library `today` means.
@@ -8,12 +8,17 @@ The first two only set `library.algorithms`, so that is the one setting from whi
 """
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from pkgutil import iter_modules
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from rackfabric.base.errors import choose, folded, located
+from rackfabric.base.files.schema import Model, Rate, Share, Size, Time, one_of
 from rackfabric.base.options import SOFTWARES
+from rackfabric.topology.figure_types import COST, NETWORK_COST, Efficiency, PositiveShare
 
 SOFTWARE, TODAY, ALGORITHMS = "library.software", "library.today", "library.algorithms"
 LIBRARY_CHOICES = frozenset((SOFTWARE, TODAY, ALGORITHMS))
@@ -74,3 +79,99 @@ def implied_by_choice(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> I
     if only_today_is_new and not is_tuned:
         return ImpliedSettings({ALGORITHMS: today}, f"{TODAY} = {today}")
     return ImpliedSettings({})
+
+
+NCCL_ALGORITHMS = ("ring", "tree", "nvls", "nvlstree", "pat", "collnetdirect", "collnetchain")
+NCCL_PROTOCOLS = ("ll", "ll128", "simple")
+_NCCL_COLLECTIVES = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce")
+# TOML has no null. This word stands for it, so that a file can remove a figure that it inherits.
+NONE = "none"
+
+
+@cache
+def allowed_by(text: str, collective: str, names: tuple[str, ...]) -> frozenset[str]:
+    """Return the `names` that a list such as NCCL_ALGO="ring;allreduce:^tree" leaves for a collective."""
+    allowed = frozenset(names)
+    for part in filter(None, text.lower().replace(" ", "").split(";")):
+        scope, _, listed = part.rpartition(":")
+        chosen = {choose("name", name, names) for name in listed.removeprefix("^").split(",")}
+        if not scope or choose("collective", scope, _NCCL_COLLECTIVES) == collective.replace("-", ""):
+            allowed = frozenset(set(names) - chosen if listed.startswith("^") else chosen)
+    return allowed
+
+
+def _list_of(names: tuple[str, ...]) -> AfterValidator:
+    def checked(text: str) -> str:
+        allowed_by(text, "", names)
+        return text
+
+    return AfterValidator(checked)
+
+
+def _none_from_word(given: object) -> object:
+    return None if isinstance(given, str) and given.strip().lower() == NONE else given
+
+
+_OR_NONE = BeforeValidator(_none_from_word)
+
+
+class LibrarySettings(Model):
+    """Software costs. `library/` turns them into times, and docs/calibration.md explains each.
+
+    A figure that is left out costs nothing, and a protocol whose efficiency is left out, or is "none",
+    does not exist.
+    """
+
+    # `implied_by_choice` resolves these three, and leaves the chosen library in `algorithms`.
+    software: Annotated[str, one_of("software", *SOFTWARES)] | None = None
+    algorithms: Annotated[str, one_of("set of algorithms", ALL_ALGORITHMS, *TODAYS_LIBRARIES)] = (
+        ALL_ALGORITHMS
+    )
+    today: Annotated[str, one_of("library", *TODAYS_LIBRARIES)] = DEFAULT_TODAY
+
+    launch: Annotated[Time, COST] = 0.0
+    # Connections that a ring or tree opens on each hop. NCCL, and RCCL over a network, open up to 64.
+    channels: Annotated[int, Field(ge=1, le=1024)] = 64
+
+    # The bulk protocol.
+    scale_up_step: Annotated[Time, COST] = 0.0
+    scale_out_step: Annotated[Time, NETWORK_COST] = 0.0
+    ramp: Annotated[Time, COST] = 0.0
+
+    # The low-latency protocol, which spends bandwidth on flags to save on every step.
+    low_latency_efficiency: Annotated[Efficiency | None, COST, _OR_NONE] = None
+    low_latency_scale_up_step: Annotated[Time, COST] = 0.0
+    low_latency_scale_out_step: Annotated[Time, NETWORK_COST] = 0.0
+
+    network_ring_step: Annotated[Time, NETWORK_COST] = 0.0
+    two_network_efficiency: Annotated[Efficiency, NETWORK_COST] = 1.0
+    scale_up_message: Annotated[Time, COST] = 0.0
+    scale_out_message: Annotated[Time, NETWORK_COST] = 0.0
+
+    own_piece_cost: Annotated[Share, COST] = 0.0
+    tree_efficiency: Annotated[Efficiency, COST] = 1.0
+    exchange_efficiency: Annotated[Efficiency, COST] = 1.0
+
+    in_switch_step: Annotated[Time, COST] = 0.0
+    in_switch_efficiency: Annotated[Efficiency, COST] = 1.0
+    in_switch_scaling: Annotated[PositiveShare, COST] = 1.0
+    in_network_efficiency: Annotated[Efficiency, NETWORK_COST] = 1.0
+
+    # These apply to today's libraries.
+    tuner: Annotated[str, one_of("tuner", "none", "ampere", "hopper", "blackwell")] = "none"
+    nccl_algo: Annotated[str, _list_of(NCCL_ALGORITHMS)] = ""
+    nccl_proto: Annotated[str, _list_of(NCCL_PROTOCOLS)] = ""
+    ll128_efficiency: Annotated[Efficiency | None, COST, _OR_NONE] = None
+    bulk_network_ring_step: Annotated[Time, NETWORK_COST] = 0.0
+    network_exchange_efficiency: Annotated[Efficiency | None, NETWORK_COST, _OR_NONE] = None
+    peer_channel_rate: Annotated[Rate | None, _OR_NONE] = None
+    pxn_from_ranks: Annotated[int, Field(ge=0)] = 0
+    direct_all_reduce_limit: Annotated[Size | None, _OR_NONE] = None
+    direct_all_gather_limit: Annotated[Size | None, _OR_NONE] = None
+    direct_reduce_scatter_limit: Annotated[Size | None, _OR_NONE] = None
+    retry_interval: Annotated[Time, Field(gt=0)] = 4.3
+    retries: Annotated[int, Field(ge=1, le=1000)] = 7
+
+    # `calibrate` writes these: the share of the usual error band that held its logs, and their most ranks.
+    band_share: PositiveShare = 1.0
+    calibrated_ranks: Annotated[int, Field(ge=0)] = 0

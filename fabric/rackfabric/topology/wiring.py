@@ -160,7 +160,7 @@ class Wiring:
         place, nth = expand(self.bundles.link_count[bundles])
         return self.first_link[bundles][place] + nth, place
 
-    def bundle_parts(self) -> Iterator[tuple[slice, slice, float | None]]:
+    def bundle_slices(self) -> Iterator[tuple[slice, slice, float | None]]:
         """Yield the bundles in slices of bounded size, each with its links and their common rate or None.
 
         On a large cluster most slices have a common rate, which saves working link by link.

@@ -255,7 +255,7 @@ class Replay:
             communication_s=communication_s,
             compute_s=compute_s,
             transfers=tuple(kinds.values()),
-            approximations=run.approximations,
+            approximations=tuple(run.approximations),
             warnings=tuple(warnings),
         )
 

@@ -48,7 +48,7 @@ class BandwidthBounds:
 
         def of_all_links() -> Floats:
             sums = np.zeros((gpus, 2))
-            for part, own, link_rate in wiring.bundle_parts():
+            for part, own, link_rate in wiring.bundle_slices():
                 if not (in_tier := bundles.tier[part] == tier).any():
                     continue
                 if link_rate is None:

@@ -13,7 +13,7 @@ from rackfabric.collectives.trees import height
 from rackfabric.library.interface import BROADCAST_AND_REDUCE, IN_NETWORK, Form, Library, Way
 from rackfabric.library.timing import BULK, LL128, LOW_LATENCY, ChannelBuffers, Efficiency, HopCost
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.library import NCCL_ALGORITHMS, NCCL_PROTOCOLS, allowed_by
+from rackfabric.topology.software import NCCL_ALGORITHMS, NCCL_PROTOCOLS, allowed_by
 
 _ALL_REDUCES = ("all-reduce", "barrier")
 _GATHERS = ("all-gather", "reduce-scatter")  # A reduce-scatter is an all-gather run backwards.

@@ -12,7 +12,7 @@ from rackfabric.cost.materials import count_parts
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.placement import group_sizes_of
 from rackfabric.library.interface import library_of
-from rackfabric.questions.run import Prepared
+from rackfabric.questions.run import PreparedScenario
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot
 from rackfabric.studies.failures.goodput import (
     Checkpointing,
@@ -136,7 +136,7 @@ def run_over_time(
     return {"run": vars(run), "parts": parts and asdict(parts)}
 
 
-def _group_gpus(prepared: Prepared, models: Sequence[Row], used: Ints) -> int:
+def _group_gpus(prepared: PreparedScenario, models: Sequence[Row], used: Ints) -> int:
     """Return how many GPUs must stay together in a domain, so that each job's groups stay whole."""
     sizes = []
     for model, job, placed in zip(models, prepared.jobs, prepared.placed, strict=True):

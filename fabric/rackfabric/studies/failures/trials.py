@@ -11,10 +11,10 @@ from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.arrays import Floats, Ints, sum_by
 from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.engine.simulation import run_jobs
-from rackfabric.engine.timeline import Sent
+from rackfabric.engine.timeline import TrafficRecord
 from rackfabric.engine.usage import link_bytes
 from rackfabric.jobs.placed import place_jobs
-from rackfabric.questions.run import Prepared, prepare, run_benches
+from rackfabric.questions.run import PreparedScenario, prepare, run_benches
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
 from rackfabric.studies.failures.rates import FailedParts, PartKind
 from rackfabric.topology.cluster import Fault
@@ -29,7 +29,7 @@ _cache = threading.local()  # Dask workers have several threads, which cannot sh
 @dataclass
 class BuiltDesign:
     fingerprint: str
-    prepared: Prepared
+    prepared: PreparedScenario
     _parts: dict[PartKind, Parts] = field(default_factory=dict)
 
     def parts(self, kind: PartKind) -> Parts:
@@ -123,7 +123,7 @@ def run_trial(snapshot: ScenarioSnapshot, down: FailedParts) -> Outcome:
     return {**times, "names": names[:_MOST_PARTS_NAMED]}
 
 
-def _damaged(prepared: Prepared, faults: Sequence[Fault]) -> Prepared:
+def _damaged(prepared: PreparedScenario, faults: Sequence[Fault]) -> PreparedScenario:
     cluster, placed = prepared.cluster.with_faults(faults), prepared.placed
     if any(len(fault.parts.gpus) for fault in faults):
         # A job that asked for a count of GPUs is started on working ones, if there are enough.
@@ -134,7 +134,7 @@ def _damaged(prepared: Prepared, faults: Sequence[Fault]) -> Prepared:
     return replace(prepared, planner=prepared.planner.under(cluster), placed=placed)
 
 
-def _run(prepared: Prepared, is_traced: bool = False) -> tuple[Outcome, list[Sent]]:
+def _run(prepared: PreparedScenario, is_traced: bool = False) -> tuple[Outcome, list[TrafficRecord]]:
     """Return the workloads' `times_s` and `approximations`, and with `is_traced` all that they send."""
     timeline = run_jobs(prepared.planner, prepared.placed, prepared.faults)
     times_s, approximations = [run.compared_s for run in timeline.jobs], timeline.approximations

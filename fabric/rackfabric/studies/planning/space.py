@@ -18,7 +18,7 @@ from rackfabric.studies.measure import Measurement, measure
 from rackfabric.studies.planning.targets import PlanTable, Targets
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study
-from rackfabric.topology.applies import is_wiring
+from rackfabric.topology.presets import is_wiring
 from rackfabric.view.table import Row
 
 # Keys that a buyer does not choose. A design must meet its targets at every value of these. If they were

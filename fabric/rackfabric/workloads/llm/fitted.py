@@ -12,7 +12,7 @@ from typing import Any
 
 from rackfabric.base.units import parse_share
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.gpu import Gpu
+from rackfabric.topology.settings import Gpu
 
 FITTED_FILE = Path(__file__).with_name("fitted.json")
 UNNAMED = "unnamed"  # stands for the training framework when the user names none

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rackfabric.base.errors import InputError
 from rackfabric.jobs.tasks import KernelTime
-from rackfabric.topology.gpu import Gpu
+from rackfabric.topology.settings import Gpu
 
 BYTES_PER_VALUE = {"bf16": 2.0, "fp8": 1.0, "mxfp8": 1.0, "fp4": 0.5}
 BF16_BYTES = BYTES_PER_VALUE["bf16"]

@@ -9,7 +9,7 @@ import numpy as np
 from rackfabric.base.arrays import Ints
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.jobs.tasks import Exchange, KernelTime
-from rackfabric.topology.gpu import Gpu
+from rackfabric.topology.settings import Gpu
 from rackfabric.workloads.llm import experts
 from rackfabric.workloads.llm.fitted import fitted, slowness_of
 from rackfabric.workloads.llm.layers import NO_TIME, STATE_BYTES, LayerKernels

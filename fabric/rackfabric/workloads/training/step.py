@@ -15,7 +15,7 @@ from rackfabric.jobs.aligned import stranded_gpus
 from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import Extrapolation, PlacedJob
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.gpu import Gpu
+from rackfabric.topology.settings import Gpu
 from rackfabric.workloads.llm.fitted import band_factors
 from rackfabric.workloads.llm.passes import TaskWriter
 from rackfabric.workloads.llm.roofline import Roofline
