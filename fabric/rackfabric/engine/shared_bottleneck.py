@@ -1,6 +1,8 @@
 """Name the bottleneck of a phase that other work, or a fault, held back."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -21,7 +23,7 @@ class SharedBottlenecks:
     """Sums a timeline's traffic on the solver's rows, of which a job has far fewer than it has links."""
 
     def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline
+        self._timeline = timeline = replace(timeline, sent=_merged(timeline.sent))
         self._of_phase: dict[Phase, list[int]] = defaultdict(list)
         self._under: dict[Contention, list[int]] = defaultdict(list)
         for number, sent in enumerate(timeline.sent):
@@ -74,6 +76,17 @@ class SharedBottlenecks:
         entries = np.nan_to_num(np.concatenate(busy_s), posinf=0.0), np.concatenate(rows)
         matrix = csc_array((*entries, offsets(np.array(list(map(len, rows))))), (contention.rows, len(rows)))
         return self._under[contention][0], np.array(part), np.array(amount), matrix.tocsr()
+
+
+def _merged(records: Iterable[TrafficRecord]) -> list[TrafficRecord]:
+    """Sum what one column sent between the same two times. N steps that run at once leave N^2 records."""
+    first: dict[object, TrafficRecord] = {}
+    total_bytes: dict[object, Floats | float] = defaultdict(float)
+    for sent in records:
+        key = sent.start_s, sent.end_s, sent.load, sent.column
+        first.setdefault(key, sent)
+        total_bytes[key] += sent.size_bytes
+    return [sent._replace(size_bytes=total_bytes[key]) for key, sent in first.items()]
 
 
 def _flows_busy_s(sent: TrafficRecord) -> Floats:
