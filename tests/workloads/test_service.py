@@ -1,5 +1,7 @@
 """Serving beside faults and other jobs, against hand arithmetic and the engine's step-by-step run."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from pytest import approx
@@ -11,12 +13,14 @@ from rackfabric import (
     Serving,
     Training,
     load_cluster,
+    resilience,
     run,
     serve,
     simulate,
     sweep,
 )
 from rackfabric.base.approximations import THRESHOLDS
+from rackfabric.base.units import format_time
 from rackfabric.jobs.placed import place_jobs
 
 LLAMA, MIXTRAL = "llama-3.1-70b", "mixtral-8x7b"
@@ -292,9 +296,11 @@ LARGE_SEARCHES = [
 @pytest.mark.parametrize(("system", "racks", "options"), LARGE_SEARCHES)
 def test_searching_a_part_of_a_large_cluster_moves_no_time_by_much(system, racks, options, monkeypatch):
     cluster = load_cluster(system, racks)
+    monkeypatch.setattr(THRESHOLDS, "serving_search_gpus", 288)
     [copies] = jobs_of(cluster, chat(576, **options))
-    # Beside a fault, even one that never comes, the layout of the part is served on all the GPUs.
-    [grown] = jobs_of(cluster, chat(576, **options), faults=[{"degrade": "rack0/gpu0=0.5", "at": "1 d"}])
+    # Once a fault slows it, however little, the layout of the part is served on all the GPUs.
+    slight = {"degrade": "rack0/gpu0=0.9999", "at": "1 us"}
+    [grown] = jobs_of(cluster, chat(576, **options), faults=[slight])
     monkeypatch.setattr(THRESHOLDS, "serving_search_gpus", 576)
     [whole] = jobs_of(cluster, chat(576, **options))
     assert ["replicated" in job.approximations for job in (copies, grown, whole)] == [True, False, False]
@@ -304,11 +310,86 @@ def test_searching_a_part_of_a_large_cluster_moves_no_time_by_much(system, racks
         )
 
 
-def test_a_service_has_a_timeline():
+LONG_PROMPTS = {"context": 32768, "output_tokens": 256, "max_time_to_first_token": "5 s"}
+
+
+# On these, a search of half the GPUs ends at another split of the pools, or at another layout.
+@pytest.mark.parametrize(
+    ("system", "racks", "model", "options"),
+    [
+        ("h100", 72, LLAMA, {"context": 4096, "output_tokens": 256, "max_time_per_token": "40 ms"}),
+        ("gb300-nvl72", 8, "deepseek-v3", {**LONG_PROMPTS, "max_time_per_token": "25 ms"}),
+        ("helios", 8, "llama-3.1-405b", {**LONG_PROMPTS, "max_time_per_token": "25 ms"}),
+    ],
+)
+def test_the_rack_that_makes_a_search_use_copies_moves_no_time(system, racks, model, options):
+    clusters = [load_cluster(system, count) for count in (racks, racks + 1)]
+    [whole], [copies] = (jobs_of(cluster, chat(cluster.gpus, model, **options)) for cluster in clusters)
+    assert ["replicated" in job.approximations for job in (whole, copies)] == [False, True]
+    for key in TIMES:
+        growth = (racks + 1) / racks if key == "tokens_per_s" else 1
+        assert copies.figures[key] == approx(whole.figures[key] * growth)
+
+
+@pytest.mark.parametrize("racks", [9, 12, 16])
+def test_an_unrelated_job_or_fault_changes_nothing_in_copies(racks):
+    cluster, gpus = load_cluster("helios", racks + 1), 72 * racks
+    service = chat(f"0-{gpus - 1}", "llama-3.1-405b", **LONG_PROMPTS, max_time_per_token="25 ms")
+    [alone] = jobs_of(cluster, service)
+    assert "replicated" in alone.approximations
+    for others, faults in (
+        ([sender(f"{gpus}-{gpus + 71}", "20 GB", 1)], []),
+        ([sender("0-7", "1 GB", "1 h")], []),
+        ([], [{"degrade": f"rack{racks}/gpu1=0.5", "at": "1 s"}]),
+        ([], [{"degrade": "rack0/gpu1=0.5", "at": "1 h"}]),
+    ):
+        beside = jobs_of(cluster, service, *others, faults=faults)[0]
+        assert (beside.time_s, beside.slowdown) == approx((alone.time_s, 1), rel=1e-9)
+        assert numbers_of(beside) == approx(numbers_of(alone), rel=1e-9)
+        assert (beside.approximations, beside.bottleneck) == (alone.approximations, alone.bottleneck)
+
+
+def test_copies_feel_what_happens_outside_the_part_that_was_searched():
+    cluster = load_cluster("helios", 16)
+    service = chat("0-1151", "llama-3.1-405b", **LONG_PROMPTS, max_time_per_token="25 ms")
+    [alone] = jobs_of(cluster, service)
+    [slowed] = jobs_of(cluster, service, faults=[{"degrade": "rack15/gpu*=0.5", "at": "1 s"}])
+    assert slowed.figures["time_per_token_p99_s"] > 1.5 * alone.figures["time_per_token_p99_s"]
+    brief = Job("brief", ranks="1144-1151", start="5 s", workload=Serving(LLAMA, tp=8, **LONE))
+    beside = jobs_of(cluster, service, brief)[0]
+    assert "standing-load" in beside.approximations and beside.slowdown == approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "nic_speed", "limit"),
+    [
+        # Seven servers multiply long prompts, though a request spends most of its time in decoding.
+        ({"prefill_racks": 7, "context": 16384, "output_tokens": 512, "concurrency": 48}, 1, "compute"),
+        # A step of one short prompt waits for the host, but a busy replica takes many prompts in a step.
+        ({"prefill_racks": 4, "context": 64, "output_tokens": 2, "concurrency": 2000}, 1, "compute"),
+        # At 50 MB/s a NIC, a cache of 168 MB a GPU takes 3.4 s, which is ten times its prefill.
+        ({"prefill_racks": 4, "context": 4096, "output_tokens": 8, "concurrency": 16}, 0.001, "network"),
+    ],
+)
+def test_a_service_is_limited_by_what_keeps_its_gpus_busy(options, nic_speed, limit):
+    cluster = load_cluster("h100", 8, degrade={"rack*/gpu*/nic0": nic_speed} if nic_speed < 1 else {})
+    [job] = jobs_of(cluster, chat(64, tp=8, request_cost="0 s", **options))
+    assert job.limited_by == limit
+
+
+def test_a_stopped_service_has_no_known_bottleneck():
+    jobs = chat("0-7", tp=8, arrival_rate=10, **SHORT), sender("8-15", "1 GB")
+    stopped, _ = jobs_of(load_cluster("h100", 2), *jobs, faults=[{"fail": "rack0/gpu3", "at": "1 s"}])
+    assert stopped.stopped and (stopped.limited_by, stopped.bottleneck) == ("unknown", "unknown")
+
+
+def test_a_service_has_a_timeline_and_its_latencies_are_in_the_finding():
     job = {"name": "chat", "ranks": 8, "serve": {"model": LLAMA, "tp": 8, "arrival_rate": 10, **SHORT}}
     result = run({"job": [job], "cluster": {"topology": "h100"}})
     steps, links = result.answer.charts["timeline"].panels
     assert steps.marks[0].texts == ["serve requests"] and max(links.marks[0].y) > 0
+    tail = format_time(result.jobs[0].figures["time_per_token_p99_s"])
+    assert "99th percentile" in result.answer.finding[-1] and tail in result.answer.finding[-1]
 
 
 @pytest.mark.parametrize("setting", [{"repeat": 2}, {"late": {"0": "1 ms"}}])
@@ -321,3 +402,25 @@ def test_a_study_ranks_a_service_by_the_time_of_a_request():
     job = {"serve": {"model": LLAMA, "tp": 8, "arrival_rate": 5, "requests": 50, **SHORT}}
     rows = sweep({"job": [job], "vary": {"topology": ["h100", "b200"]}}, workers=1).rows
     assert [row["time_s"] for row in rows] == [row["end_to_end_s"] for row in rows]
+    for row, end in product(rows, ("low", "high")):  # An answer has 63 tokens after its first.
+        expected_s = row[f"time_to_first_token_{end}_s"] + 63 * row[f"time_per_token_{end}_s"]
+        assert row[f"time_{end}_s"] == approx(expected_s)
+        assert row["time_low_s"] < row["time_s"] < row["time_high_s"]
+
+
+def test_failures_slow_a_service_by_the_time_of_a_request():
+    # Requests come too seldom to meet, so the run is as long with a switch down. Their transfers are not.
+    load = {"tp": 4, "arrival_rate": 0.01, "requests": 6, "warm_up": False, "output_tokens": 2}
+    cluster, job = (
+        {"ideal": True, "rack.gpus": 4, "scale_up.switches": 4},
+        {"serve": {"model": LLAMA, **load}},
+    )
+    table = {"trials": 1, "part": [{"name": "rack0/switch*", "down": "1%"}]}
+    result = resilience({"cluster": cluster, "job": [job], "resilience": table}, workers=1)
+    healthy, damaged = (
+        run({"job": [job]}, cluster=cluster | down).jobs[0] for down in ({}, {"fail": "rack0/switch0"})
+    )
+    slowdown = damaged.figures["end_to_end_s"] / healthy.figures["end_to_end_s"]
+    assert damaged.time_s == approx(healthy.time_s, rel=1e-3) and slowdown > 1.01
+    assert result.rows[0]["time_s"] == approx(healthy.figures["end_to_end_s"])
+    assert result.singles[0]["slowdown"] == approx(slowdown)

@@ -68,7 +68,7 @@ class Thresholds:
     """The same for any other step."""
     serving_run_steps: int = 256
     """Decode steps that are timed as one, at their mean context. More are taken in several such runs."""
-    serving_search_gpus: int = 288
+    serving_search_gpus: int = 576
     """GPUs on which a search for a serving layout runs. On more, it runs on a part."""
 
 

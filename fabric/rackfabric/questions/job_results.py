@@ -62,14 +62,14 @@ class JobResult:
     save at twice its speed. `time_low_s` and `time_high_s` are its time with every transfer at an end of its
     error band; they leave out any error in a model's kernels.
 
-    For a job that serves requests, `slowdown` compares a request's mean time. The job's time divides as a
-    typical request's does, and has no band.
+    For a job that serves requests, `slowdown` compares a request's mean time. The job's time divides as the
+    working time of its GPUs does, and has no band.
 
     A job of steps lists them. A training or serving job has its own `figures` instead. `approximations`
     names the shortcuts that the simulation took.
 
     If a fault `stopped` the job, that says why, and `end_s` says when. Everything else is then about the
-    steps that had ended.
+    steps that had ended. If none had, as in a service, `limited_by` and `bottleneck` are "unknown".
     """
 
     name: str
@@ -176,6 +176,9 @@ def _job_result(
     slowest_tier = max(TIERS, key=lambda tier: blamed.split_s.get(tier, 0.0))
     links = min(bottlenecks.values(), key=lambda bottleneck: bottleneck.tier != slowest_tier, default=None)
     limiting = links if blamed.limited_by == "network" else None
+    limited_by, bottleneck = blamed.limited_by, str(limiting or blamed.limited_by)
+    if not blamed.split_s:
+        limited_by, bottleneck = ("unknown", "unknown") if run.failure else (limited_by, NO_BOTTLENECK)
     bounds_s: dict[Work, float] = {}
     result = JobResult(
         name=run.job.name,
@@ -184,12 +187,12 @@ def _job_result(
         end_s=run.end_s,
         time_s=run.time_s,
         slowdown=run.compared_s / alone_s if alone_s and run.compared_s else 1.0,
-        bottleneck=str(limiting or blamed.limited_by) if blamed.split_s else NO_BOTTLENECK,
+        bottleneck=bottleneck,
         steps=[]
         if run.job.summarize
         else [_step(planner, run, task, bottlenecks, bounds_s) for task in run.tasks],
         figures=summary.rows[0] if summary else {},
-        limited_by=blamed.limited_by,
+        limited_by=limited_by,
         time_split_s=blamed.split_s,
         gain_if_doubled_s={
             part: time_s for part, time_s in blamed.gain_s.items() if part not in (FAST_END, SLOW_END)
@@ -206,11 +209,11 @@ def _job_result(
 def _service_result(
     planner: Planner, run: JobRun, typical: Timeline, alone_s: float
 ) -> tuple[JobResult, Bottleneck | None]:
-    """Summarize a job that serves requests. Its time divides in the shares of a typical request's."""
-    request, limiting = _job_result(planner, SharedBottlenecks(typical), typical.jobs[0], 0.0)
-    scale = run.time_s / request.time_s
+    """Summarize a job that serves requests. Its time divides as that of a sample of its work."""
+    sample, limiting = _job_result(planner, SharedBottlenecks(typical), typical.jobs[0], 0.0)
+    scale = run.time_s / sample.time_s
     result = replace(
-        request,
+        sample,
         name=run.job.name,
         start_s=run.start_s,
         end_s=run.end_s,
@@ -219,8 +222,8 @@ def _service_result(
         time_high_s=run.time_s,
         slowdown=run.compared_s / alone_s,
         figures=run.summary().rows[0],
-        time_split_s={part: time_s * scale for part, time_s in request.time_split_s.items()},
-        gain_if_doubled_s={part: time_s * scale for part, time_s in request.gain_if_doubled_s.items()},
+        time_split_s={part: time_s * scale for part, time_s in sample.time_split_s.items()},
+        gain_if_doubled_s={part: time_s * scale for part, time_s in sample.gain_if_doubled_s.items()},
         approximations=run.approximations,
     )
     return result, limiting

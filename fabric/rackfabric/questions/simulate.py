@@ -126,12 +126,25 @@ def _finding(simulated: SimulatedJobs) -> list[str]:
         )
     elif len(jobs) > 1:
         sentences.append("No job slows another.")
+    if services := [job for job in jobs if "end_to_end_s" in job.figures]:
+        sentences.append(_latencies_in_words(max(services, key=lambda job: job.slowdown)))
     if last.time_high_s > last.time_low_s and not last.figures:
         subject = last.name if len(sentences) > 1 else "it"
         sentences.append(
             f"Expect {subject} to take {format_time(last.time_low_s)} to {format_time(last.time_high_s)}."
         )
     return sentences
+
+
+def _latencies_in_words(service: JobResult) -> str:
+    first, first_p99, later, later_p99 = (
+        format_time(float(service.figures[f"time_{name}_s"]))
+        for name in ("to_first_token", "to_first_token_p99", "per_token", "per_token_p99")
+    )
+    return (
+        f"In job {service.name}, the first token takes {first} on average and each later one {later}; at the "
+        f"99th percentile, {first_p99} and {later_p99}."
+    )
 
 
 def _limit_in_words(job: JobResult, bottleneck: Bottleneck | None) -> str:

@@ -88,7 +88,7 @@ def _job_figures(job: JobResult) -> Row:
     figures: Row = {"time_s": job.time_s, "slowdown": job.slowdown, "bottleneck": job.bottleneck}
     figures |= {key: getattr(job, key) for key in ("limited_by", "software", "time_low_s", "time_high_s")}
     if "end_to_end_s" in job.figures:
-        figures |= dict.fromkeys(("time_s", "time_low_s", "time_high_s"), job.figures["end_to_end_s"])
+        figures |= _request_times(job)
     steps = [step for step in job.steps if step.busbw_bytes_per_s]
     if steps:
         bus_bytes = sum((step.busbw_bytes_per_s or 0) * step.time_s for step in steps)
@@ -97,6 +97,17 @@ def _job_figures(job: JobResult) -> Row:
         if used := dict.fromkeys(filter(None, (getattr(step, key) for step in job.steps))):
             figures[f"{key}_used"] = ", ".join(used)
     return figures | job.own_figures(figures)
+
+
+def _request_times(job: JobResult) -> Row:
+    """Return a request's mean time. Its band is the first token's plus that of all the later tokens."""
+    times = {key: float(value) for key, value in job.figures.items() if key.endswith("_s")}
+    later_tokens = (times["end_to_end_s"] - times["time_to_first_token_s"]) / times["time_per_token_s"]
+    return {
+        "time_s": times["end_to_end_s"],
+        "time_low_s": times["time_to_first_token_low_s"] + later_tokens * times["time_per_token_low_s"],
+        "time_high_s": times["time_to_first_token_high_s"] + later_tokens * times["time_per_token_high_s"],
+    }
 
 
 def _bench_figures(curve: Curve) -> Row:

@@ -92,7 +92,6 @@ class FixedBatch:
     batch: int
     steps: int = 1
     only_decodes: bool = False
-    repeats: int = 1  # of each step within its tasks, which then stand for a long answer
 
     @cached_property
     def _max_batch(self) -> int:
@@ -127,7 +126,7 @@ class FixedBatch:
             self.batch * (1 + decode.layout.draft_tokens),
         )
         for lane, groups in enumerate(decoders, len(prefillers) + 1):
-            step, after = groups.step(kernels, tokens, prefills=False, repeats=self.repeats), ready
+            step, after = groups.step(kernels, tokens, prefills=False), ready
             for _ in range(self.steps):
                 after = writer.add_step(step, after, lane, groups.overlaps(tokens))
         return writer

@@ -55,6 +55,12 @@ class RequestTimes(NamedTuple):
     fullest_cache: float  # as a share of the room for it
     waited_for_cache: bool
 
+    @property
+    def request_s(self) -> float:
+        """The mean time of the requests that ended."""
+        has_ended = self.end_s < inf
+        return float((self.end_s[has_ended] - self.arrival_s[has_ended]).mean())
+
 
 def _timing(
     pool: Pool, number: int, sequences: int, most_tokens: int, all_tokens: int, sending: int
@@ -164,6 +170,7 @@ class Scheduler:
         batch = self._sequence_steps / max(self._decode_steps, 1) / self._decoders[0].pool.replicas
         fullest = self._most_held_bytes / self._decoders[0].pool.cache_bytes
         arrival_s, first_s, end_s = map(np.array, (self._arrival_s, self._first_s, self._end_s))
+        self._until_ended = len(self._inputs) + 1  # If the job stays, the rest are served but not reported.
         self._when_done(RequestTimes(arrival_s, first_s, end_s, batch, fullest, self._waited_for_cache))
 
     # What the job asks between the events.

@@ -115,30 +115,11 @@ def best_service(
     return best._replace(result=replace(best.result, curve=search.curve())) if with_curve else best
 
 
-def on_whole_site(found: FoundService, site: JobSite, shape: ModelShape) -> tuple[Service, RequestLoad]:
-    """Return a service that was found on a part of a site, with its pools and its load grown to all of it."""
-    part, options = found.service.deployment, found.service.options
-    times = len(site.gpus) / len(part.site.gpus)
-    if times == 1:
-        return found.service, found.load
-    if part.has_prefill_pool:
-        group_gpus = part.prefill.layout.group_gpus * part.prefill.layout.pp
-        options = {
-            **options,
-            "prefill_gpus": round((options["prefill_gpus"] or 0) * times / group_gpus) * group_gpus,
-        }
-    load = replace(
-        found.load,
-        concurrency=round(found.load.concurrency * times),
-        settling_requests=round(found.load.count * times),
-    )
-    return Service(site, shape, options, load), load
-
-
 def _part_to_replicate(site: JobSite, options: ServeOptions) -> Ints | None:
     """Return the first few domains of a large and healthy site, if the options leave the pools open.
 
-    A search takes time in proportion to its GPUs, and few layouts span more than those.
+    A search takes time in proportion to its GPUs, and few layouts span more than those. The part is the
+    largest site that is searched whole, so that one more domain changes no latency.
     """
     most_gpus = THRESHOLDS.serving_search_gpus
     domain = site.cluster.domain[site.gpus]
@@ -146,8 +127,8 @@ def _part_to_replicate(site: JobSite, options: ServeOptions) -> Ints | None:
     kept = domains[: max(most_gpus // int(sizes[0]), 2)]
     groups = ((options["tp"], options["ep"]), (options["prefill_tp"], options["prefill_ep"]))
     held_gpus = sum((tp or 1) * (ep or 1) for tp, ep in groups) * (options["pp"] or 1)
-    is_open = not (options["prefill_racks"] or options["prefill_gpus"]) and held_gpus <= most_gpus // 2
-    if len(domains) < 2 * len(kept) or np.ptp(sizes) or site.cluster.faults or not is_open:
+    is_open = not (options["prefill_racks"] or options["prefill_gpus"]) and held_gpus <= most_gpus // 4
+    if len(domains) == len(kept) or np.ptp(sizes) or site.cluster.faults or not is_open:
         return None
     return site.gpus[np.isin(domain, kept)]
 

@@ -15,7 +15,7 @@ from rackfabric.base.errors import NoAnswerError
 from rackfabric.engine.driver import Conditions, DrivenJob
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs, run_under
-from rackfabric.engine.timeline import DrivenOutcome, Timeline
+from rackfabric.engine.timeline import DrivenOutcome, JobRun, Timeline
 from rackfabric.formats.requests import Requests
 from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import PlacedJob
@@ -24,12 +24,11 @@ from rackfabric.workloads.llm.passes import TaskWriter
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import ServeOptions
 from rackfabric.workloads.serving.deployment import Deployment
-from rackfabric.workloads.serving.fixed_batch import FixedBatch
 from rackfabric.workloads.serving.load import RequestLoad
 from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes, weight_bytes
 from rackfabric.workloads.serving.requests import RequestsResult, is_unsettled, requests_result
 from rackfabric.workloads.serving.scheduler import Pool, RequestTimes, Scheduler
-from rackfabric.workloads.serving.standing_load import StandingLoad
+from rackfabric.workloads.serving.standing_load import StandingLoad, sample_of_work
 from rackfabric.workloads.serving.step_times import StepTimes
 
 _GROWTH, _MOST_REQUESTS_TO_SETTLE = 3, 60_000  # An unsettled run is repeated with more requests.
@@ -57,19 +56,18 @@ class Service:
     def serve_alone(self, load: RequestLoad) -> tuple[RequestLoad, RequestsResult]:
         """Serve a load with the cluster to itself. Also return the load with the requests that it took."""
         while True:
-            requests, served = self._run_alone(load)
+            requests, served = self.run_alone(load)
             if not (may_need_more(load) and is_unsettled(load, served)):
                 return load, self.result(load, requests, served)
             load = replace(load, settling_requests=load.count * _GROWTH)
 
-    def _run_alone(self, load: RequestLoad) -> tuple[Requests, RequestTimes]:
-        deployment, requests = self.deployment, self.requests_of(load)
+    def run_alone(self, load: RequestLoad) -> tuple[Requests, RequestTimes]:
+        requests = self.requests_of(load)
+        return requests, self.driven_alone(lambda job: self.start(job, load, requests, job.finish)).result
 
-        def drive(job: DrivenJob) -> None:
-            self.start(job, load, requests, job.finish)
-
-        job = replace(deployment.job(TaskWriter([])), driver=drive)
-        return requests, run_jobs(self.conditions.planner, [job]).jobs[0].result
+    def driven_alone(self, drive: Callable[[DrivenJob], object]) -> JobRun:
+        job = replace(self.deployment.job(TaskWriter([])), driver=drive)
+        return run_jobs(self.conditions.planner, [job]).jobs[0]
 
     def requests_of(self, load: RequestLoad) -> Requests:
         return load.generate(self.deployment.decode.layout.context, self.deployment.site.cluster.seed)
@@ -122,12 +120,14 @@ def _pool(steps: StepTimes, load: RequestLoad) -> Pool:
 class ServiceRun:
     """One run of a service among others. It times its steps again whenever faults or neighbours change.
 
-    If the job has more `gpus` than the service, the rest serve as copies of it.
+    `when_done` gets the outcome once the last request has ended.
     """
 
-    def __init__(self, job: DrivenJob, service: Service, load: RequestLoad, gpus: int) -> None:
+    def __init__(
+        self, job: DrivenJob, service: Service, load: RequestLoad, when_done: Callable[[DrivenOutcome], None]
+    ) -> None:
         self._job, self._service, self._load, self._requests = job, service, load, service.requests_of(load)
-        self._start_s, self._gpus = job.now_s, gpus
+        self._start_s, self._when_done = job.now_s, when_done
         self._changes: list[tuple[float, Conditions]] = []  # each at a time from the job's start
         self._split, self._times = cache(self._split_by), cache(self._times_under)
         self._cuts: dict[Conditions, NoAnswerError] = {}
@@ -135,6 +135,11 @@ class ServiceRun:
         self._follow(job.conditions())
         job.on_change(self._follow)
         StandingLoad(job, self._scheduler, lambda: self._deployment_under(self._changes[-1][1]))
+
+    @property
+    def is_slowed(self) -> bool:
+        """Whether a fault or a neighbour has slowed any work so far."""
+        return any(times.is_slowed for _, conditions in self._changes for times in self._times(conditions))
 
     def _follow(self, conditions: Conditions) -> None:
         self._changes.append((self._job.now_s - self._start_s, conditions))
@@ -180,25 +185,21 @@ class ServiceRun:
                     approximations.add("standing-load")
             is_usual = not slowed or conditions in self._cuts
             lasted_s[service.conditions if is_usual else conditions] += to_s - from_s
-        result = service.result(self._load, self._requests, served, slowed_s).replicated(self._gpus)
+        result = service.result(self._load, self._requests, served, slowed_s)
         used = in_order([*result.approximations, *approximations])
         result = replace(result, approximations=tuple(used))
-        has_ended = served.end_s < inf
         cache_bytes = served.fullest_cache * max(cache_room_bytes(decode), 0.0)
         outcome = DrivenOutcome(
             result,
-            float((served.end_s[has_ended] - served.arrival_s[has_ended]).mean()),
-            self._typical_request(max(lasted_s, key=lasted_s.__getitem__), result),
+            served.request_s,
+            self._run_sample(max(lasted_s, key=lasted_s.__getitem__), result),
             weight_bytes(decode.shape, decode.layout) + cache_bytes,
             used,
         )
-        self._job.finish(outcome)
+        self._when_done(outcome)
 
-    def _typical_request(self, conditions: Conditions, result: RequestsResult) -> Timeline:
-        """Run a prompt and its share of the decode steps. With one pool, it waits for others' prompts."""
-        deployment, batch = self._deployment_under(conditions), max(round(result.mean_batch), 1)
-        steps = result.output_tokens / deployment.decode.layout.tokens_a_step
-        if not deployment.has_prefill_pool:
-            steps /= batch
+    def _run_sample(self, conditions: Conditions, result: RequestsResult) -> Timeline:
+        batch, context = max(result.mean_batch, 1.0), result.input_tokens + result.output_tokens / 2
+        sample = sample_of_work(self._deployment_under(conditions), self._scheduler, batch, context)
         with progress.watched_by(None):
-            return run_under(conditions, FixedBatch(deployment, batch, repeats=max(round(steps), 1)).job())
+            return run_under(conditions, sample)

@@ -1,4 +1,4 @@
-"""The mean kernels and traffic of a service, which is what other jobs feel of it."""
+"""The mean kernels and traffic of a service: what other jobs feel of it, and what limits it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,7 +10,8 @@ import numpy as np
 from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.engine.driver import DrivenJob
-from rackfabric.jobs.tasks import Kernels, KernelTime, Transfer
+from rackfabric.jobs.tasks import Kernels, KernelTime, PlacedJob, Transfer
+from rackfabric.workloads.llm.passes import Dependencies, TaskWriter
 from rackfabric.workloads.serving.deployment import Deployment
 from rackfabric.workloads.serving.replicas import ReplicaGroups, sequence_cache_bytes
 from rackfabric.workloads.serving.scheduler import Scheduler
@@ -19,6 +20,7 @@ from rackfabric.workloads.serving.scheduler import Scheduler
 _SHORTEST_WINDOW_S, _USUAL_WINDOW_S, _LEAST_SHARE_OF_RUN = 1e-4, 1.0, 1 / 256
 _RATES_PER_DOUBLING = 16  # Rates are rounded, because each new one is a new column for the engine.
 _LEAST_PER_S = 1e-4  # An idle service still has a tiny load, since that is how it finds its neighbours.
+_STEPS_SAMPLED = 10_000  # enough to count a rare and long kind of step
 
 
 class StandingLoad:
@@ -87,6 +89,36 @@ class StandingLoad:
             for operation in concurrent:
                 if not isinstance(operation.work, KernelTime):
                     yield operation.work, tokens / near_tokens
+
+
+def sample_of_work(deployment: Deployment, scheduler: Scheduler, batch: float, context: float) -> PlacedJob:
+    """Return a job whose time divides as the working time of a service's GPUs did.
+
+    It takes each pool's mean step without a prompt and with one, and then sends caches. Each is repeated in
+    proportion to the GPUs that it kept busy. A decoding replica has `batch` sequences of `context` tokens.
+    """
+    work = {pool: scheduler.work_done(pool is deployment.prefill).sum(axis=0) for pool in deployment.sets}
+    share = _STEPS_SAMPLED / sum(sums[:, 0].sum() * pool.layout.group_gpus for pool, sums in work.items())
+    lanes = [groups for split in deployment.sets.values() for groups in split.sets]
+    writer, after = TaskWriter([groups.ranks for groups in lanes]), Dependencies()
+    for pool, sums in work.items():
+        decoding = pool.decode_attention(batch if pool is deployment.decode else 0, context)
+        for prefills, (steps, tokens, attention_s) in zip((False, True), sums.tolist(), strict=True):
+            if not (repeats := round(steps * pool.layout.group_gpus * share)):
+                continue
+            tokens, attention_s, ends = tokens / steps, attention_s / steps, Dependencies()
+            kernels = pool.body_time(tokens, prefills) + decoding
+            if prefills:
+                kernels += KernelTime(compute_s=max(attention_s - decoding.time_s, 0.0))
+            for groups in deployment.sets[pool].sets:
+                step = groups.step(kernels, tokens, prefills, repeats)
+                ends += writer.add_step(step, after, lanes.index(groups), groups.overlaps(tokens))
+            after = ends
+    if scheduler.sent_bytes:
+        pairs = deployment.cache_pairs(len(deployment.prefill.replicas))
+        size_bytes = scheduler.sent_bytes * deployment.prefill.layout.tp * share
+        writer.add(deployment.cache_transfer(pairs, size_bytes), after, 0)
+    return deployment.job(writer)
 
 
 def _rounded(per_s: float) -> float:

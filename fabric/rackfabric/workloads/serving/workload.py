@@ -6,8 +6,6 @@ from functools import cache, partial
 from math import gcd, inf
 from typing import ClassVar, Unpack
 
-import numpy as np
-
 from rackfabric.base.errors import located
 from rackfabric.base.options import checked, takes_options
 from rackfabric.engine.driver import DrivenJob
@@ -17,11 +15,12 @@ from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.workloads.llm.models import ModelSource, read_model
 from rackfabric.workloads.options import ServeJobOptions
 from rackfabric.workloads.results import does_not_fit
+from rackfabric.workloads.serving.copies import serve_as_copies
 from rackfabric.workloads.serving.deployment import Deployment
 from rackfabric.workloads.serving.fixed_batch import FixedBatch
 from rackfabric.workloads.serving.load import RequestLoad, load_of
 from rackfabric.workloads.serving.requests import RequestsResult
-from rackfabric.workloads.serving.search import FoundService, best_service, on_whole_site
+from rackfabric.workloads.serving.search import FoundService, best_service
 from rackfabric.workloads.serving.service import Service, ServiceRun, may_need_more
 from rackfabric.workloads.training.defaults import USUAL_TP
 
@@ -85,14 +84,14 @@ class Serving:
                 return service, service.serve_alone(load)[0] if may_need_more(load) else load
             with located("serve"):
                 found = self.serve_alone(alone)
-            part = found.service.deployment.site.gpus
-            is_undisturbed = not (site.other_jobs_gpus or site.faults)
-            if is_undisturbed and np.array_equal(part, site.gpus[: len(part)]):
-                return found.service, found.load
-            return on_whole_site(found, alone, self._shape)
+            return found.service, found.load
 
         def drive(job: DrivenJob) -> None:
-            ServiceRun(job, *planned(), len(site.gpus))
+            chosen, its_load = planned()
+            if len(chosen.deployment.site.gpus) < len(site.gpus):
+                serve_as_copies(job, chosen, its_load, site)
+            else:
+                ServiceRun(job, chosen, its_load, job.finish)
 
         return PlacedJob(
             "",
