@@ -229,6 +229,7 @@ def test_thin_uplinks_of_one_leaf_cost_only_its_group_of_sixteen():
         speed = getattr(healthy, time) / getattr(slowed, time)
         assert speed < 0.6 and getattr(slowed, rate) / getattr(healthy, rate) == approx((15 + speed) / 16)
     assert 1 - slowed.tokens_per_s / healthy.tokens_per_s == approx(0.04, abs=0.005)
+    assert ["slowest group" in result.answer.headline for result in (healthy, slowed)] == [False, True]
 
 
 def test_groups_that_one_fault_slows_differently_keep_their_own_speeds():
@@ -379,7 +380,8 @@ def test_a_service_is_limited_by_what_keeps_its_gpus_busy(options, nic_speed, li
 
 def test_a_stopped_service_has_no_known_bottleneck():
     jobs = chat("0-7", tp=8, arrival_rate=10, **SHORT), sender("8-15", "1 GB")
-    stopped, _ = jobs_of(load_cluster("h100", 2), *jobs, faults=[{"fail": "rack0/gpu3", "at": "1 s"}])
+    result = simulate(load_cluster("h100", 2), jobs, [{"fail": "rack0/gpu3", "at": "1 s"}], all_plots=False)
+    stopped = result.jobs[0]
     assert stopped.stopped and (stopped.limited_by, stopped.bottleneck) == ("unknown", "unknown")
 
 

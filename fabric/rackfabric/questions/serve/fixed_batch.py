@@ -57,6 +57,8 @@ def _finding(result: ServeResult, layout: str) -> list[str]:
         finding.append(f"It is limited by {limit}.")
     if not result.fits:
         finding.append("It does not fit in HBM.")
+    if result.tokens_per_s > 1.001 * result.replicas * result.batch / result.time_per_token_s:
+        finding.append("The times are the slowest group's, and tokens/s counts each group at its own pace.")
     return finding
 
 
