@@ -8,7 +8,9 @@ import rackfabric
 from rackfabric.base.approximations import THRESHOLDS
 
 ALL_TO_ALL = {"collective": "all-to-all", "size": "1 GB"}
+MOE = {"pattern": "moe-dispatch", "tokens": 5000, "hidden": 7168, "experts": 256, "top_k": 8}
 FAT_TREE = {"scale_out.design": "fat-tree", "scale_out.oversubscription": "3:1"}
+H100 = {"topology": "h100", "racks": 40, "scale_out.switch_ports": 32}
 SMALL_RACKS = FAT_TREE | {"rack.gpus": 12, "scale_out.switch_ports": 32, "software": "today"}
 
 
@@ -112,9 +114,12 @@ def test_jobs_that_share_no_full_link_change_nothing(seed, monkeypatch):
     assert times_s(own + elsewhere + later, **cluster)[:3] == approx(times_s(own, **cluster), rel=1e-9)
 
 
+@pytest.mark.parametrize("skewed_jobs", [0, 6])
 @pytest.mark.parametrize("seed", range(2))
-def test_crossing_a_threshold_moves_no_time_by_more_than_three_per_cent(seed, monkeypatch):
+def test_crossing_a_threshold_moves_no_time_by_more_than_three_per_cent(seed, skewed_jobs, monkeypatch):
     jobs, cluster = crowd(seed, 12, 48), FAT_TREE | {"racks": 8, "software": "today"}
+    for job, skew in zip(jobs[::2], np.random.default_rng(seed).uniform(0, 0.6, skewed_jobs), strict=False):
+        job["steps"][1] = MOE | {"skew": float(skew)}
     below_s = times_s(jobs, **cluster)
     for threshold in ("fair_flows", "fair_entries", "contending_flows", "contending_entries"):
         with monkeypatch.context() as patch:
@@ -123,10 +128,10 @@ def test_crossing_a_threshold_moves_no_time_by_more_than_three_per_cent(seed, mo
         assert above_s == approx(below_s, rel=0.03) and above_s != approx(below_s, rel=1e-6)
 
 
+@pytest.mark.parametrize("is_skewed", [False, True])
 @pytest.mark.parametrize("seed", range(6))
-def test_large_jobs_take_about_as_long_on_either_side_of_the_limit_on_flows(seed, monkeypatch):
+def test_large_jobs_take_about_as_long_on_either_side_of_the_limit_on_flows(seed, is_skewed, monkeypatch):
     rng, jobs = np.random.default_rng(seed), []
-    moe = {"pattern": "moe-dispatch", "tokens": 5000, "hidden": 7168, "experts": 256, "top_k": 8}
     for number in range(2 + seed % 2):
         step = ALL_TO_ALL | {"size": int(rng.uniform(2e8, 9e8)), "algorithm": "direct"}
         jobs.append(
@@ -135,18 +140,51 @@ def test_large_jobs_take_about_as_long_on_either_side_of_the_limit_on_flows(seed
                 "placement": str(rng.choice(["random", "packed"])),
                 "start": f"{rng.uniform(0, 1):.3f} ms",
                 "late": {"0": "2 ms"} if rng.random() < 0.3 else {},
-                "steps": [moe | {"skew": rng.random()} if number == 0 and seed < 2 else step],
+                "steps": [MOE | {"skew": rng.random()} if number == 0 and is_skewed else step],
             }
         )
     cluster = FAT_TREE | {"racks": 7, "software": "today", "seed": seed}
     above_s = times_s(jobs, **cluster)
     monkeypatch.setattr(THRESHOLDS, "fair_flows", 160 * 159)
-    # Unequal flows are aggregated less exactly than equal ones.
-    assert above_s == approx(times_s(jobs, **cluster), rel=0.05 if seed < 2 else 0.03)
+    assert above_s == approx(times_s(jobs, **cluster), rel=0.03)
+
+
+@pytest.mark.parametrize("placement", ["packed", "random"])
+@pytest.mark.parametrize("skew", [0.1, 0.3])
+@pytest.mark.parametrize("cluster", [{"racks": 7}, H100])
+def test_too_many_unequal_flows_are_aggregated_even_alone(cluster, skew, placement):
+    jobs = [{"ranks": 160, "placement": placement, "steps": [MOE | {"skew": skew}]}]
+    [default], [exact] = (
+        run(jobs, **FAT_TREE | cluster, software="today", sharing=sharing) for sharing in ("auto", "fair")
+    )
+    assert default.time_s == approx(exact.time_s, rel=0.03)
+    assert default.approximations == ["aggregated-flows"]
+
+
+def test_unequal_flows_on_too_many_links_say_that_they_are_paced(monkeypatch):
+    monkeypatch.setattr(THRESHOLDS, "aggregated_links", 0)
+    [job] = run([{"ranks": 160, "steps": [MOE | {"skew": 0.3}]}], racks=3, software="today")
+    assert job.approximations == ["paced"]
+
+
+@pytest.mark.parametrize(
+    ("cluster", "degraded"),
+    [({"racks": 7}, "rack0/gpu*"), ({"racks": 7}, "rack6/gpu0"), (H100, "plane0/leaf0/link*")],
+)
+def test_unequal_flows_keep_their_progress_through_a_fault(cluster, degraded):
+    jobs = [{"ranks": 160, "steps": [MOE | {"skew": 0.3}]}]
+    cluster = FAT_TREE | cluster | {"software": "today"}
+    fault = {"degrade": f"{degraded}=0.5", "at": f"{0.5 * times_s(jobs, **cluster)[0]} s"}
+
+    def time_s(sharing):
+        scenario = {"cluster": cluster | {"sharing": sharing}, "job": jobs, "fault": [fault]}
+        return rackfabric.run(scenario, all_plots=False).jobs[0].time_s
+
+    assert time_s("auto") == approx(time_s("fair"), rel=0.03)
 
 
 def test_a_paced_transfer_of_unequal_flows_says_so():
-    step = {"pattern": "moe-dispatch", "tokens": 5000, "hidden": 7168, "experts": 256, "top_k": 8, "skew": 1}
+    step = MOE | {"skew": 1}
     assert run([{"steps": [step]}], sharing="paced")[0].approximations == ["paced"]
     assert run([{"steps": [step]}], sharing="fair")[0].approximations == []
     assert run([{"steps": [ALL_TO_ALL]}], sharing="paced")[0].approximations == []

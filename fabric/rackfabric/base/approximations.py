@@ -44,15 +44,19 @@ class Thresholds:
     """The sizes above which an approximation replaces the exact method."""
 
     fair_flows: int = 25_000
-    """Flows of one phase that `auto` sharing simulates singly. Unequal ones take about a second."""
+    """Flows of one phase that `auto` sharing simulates singly. More are paced, or aggregated if unequal."""
     fair_entries: int = 2_000_000
     """The same limit on flows times the links that each crosses."""
     contending_flows: int = 250_000
-    """Flows of all the transfers that contend at one time. Above it, a further transfer is aggregated."""
+    """Flows of all the transfers that contend at one time. Above it, further equal flows are aggregated."""
     contending_entries: int = 8_000_000
     """The same limit on flows times the links that each crosses."""
     class_entries: int = 5_000_000
     """Classes times links of an aggregated transfer, up to which each pair of domains has its own classes."""
+    zone_entries: int = 20_000_000
+    """The same for unequal flows, which have classes for each pair of up to 8 zones, and fewer above it."""
+    aggregated_links: int = 2_000_000
+    """Links of a phase of unequal flows, up to which it is aggregated even alone. One on more is paced."""
     pacing_gain: float = 0.01
     """A library that balances routes also paces a phase, if fair sharing is slower by more than this."""
     routing_gap: float = 0.05

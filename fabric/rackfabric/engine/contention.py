@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import Floats, Ints, PatchedArray, bit_mask, distinct, expand, offsets, sum_by
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine import peaks
+from rackfabric.engine.planning.classes import aggregated_s, has_few_domains
 from rackfabric.engine.planning.load import Load, Usage, hashed, probe_values
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.library.timing import Efficiency
@@ -29,14 +29,14 @@ if TYPE_CHECKING:
 
 _FEW_FLOWS = 1_000  # Routing so many flows singly takes no longer than routing their sum.
 _DENSE_ENTRIES = 20_000  # Up to this size a dense matrix is faster, since SciPy costs much for each call.
-_FLOWS_PER_CLASS = 40  # Routing a class of flows takes about as long as routing so many singly.
 _SEVERAL_JOBS = -1
 FEW_PEERS = 2  # of a rank. Such traffic has no more flows than links, so it is never aggregated.
 
 
 # "in-step": all of it moves at one pace. "fair": each flow has its own rate. "divisible": it is paced only to
-# simulate faster, and is divided if it contends with another job or has late ranks.
-Motion = Literal["in-step", "divisible", "fair"]
+# simulate faster, and is divided if it contends with another job or has late ranks. "aggregated": each class
+# of its unequal flows has its own rate, even alone.
+Motion = Literal["in-step", "divisible", "aggregated", "fair"]
 
 
 @dataclass(eq=False, slots=True)
@@ -83,8 +83,10 @@ class Column:
         load, capacity = self.load, self.contention.capacity
         if not isinstance(load, Load) or capacity is not load.router.resources.capacity:
             alone_s = float(load.busy_s(self.efficiency, capacity).max())
-        elif self.motion == "fair":  # These two are known from planning, with no pass over the rows.
+        elif self.motion == "fair":  # These three are known from planning, with no pass over the rows.
             alone_s = load.fair_s(self.efficiency, self.contention.tolerance)
+        elif self.motion == "aggregated":
+            alone_s = aggregated_s(load, self.efficiency)
         else:
             alone_s = load.paced_s(self.efficiency)
         return min(1 / alone_s, self.most_rate)
@@ -109,7 +111,7 @@ class Contention:
     """The columns that run on one set of resource capacities."""
 
     def __init__(self, capacity: PatchedArray, sharing: str, tolerance: float) -> None:
-        self.capacity, self._sharing, self.tolerance = capacity, sharing, tolerance
+        self.capacity, self.sharing, self.tolerance = capacity, sharing, tolerance
         self.rows = 0
         self._columns: dict[tuple[Usage, Efficiency, PlacedJob, Motion, float, bool], Column] = {}
         self._unmerged: list[Column] = []
@@ -185,7 +187,7 @@ class Contention:
         """Tell whether a column's flows have been routed singly, or soon can be."""
         if column.motion != "fair" or (load := column.phase_load).phase.flows == 1:
             return False
-        return self._sharing == "fair" or load.phase.flows <= _FEW_FLOWS or not load.has_equal_flows
+        return self.sharing == "fair" or load.phase.flows <= _FEW_FLOWS or not load.has_equal_flows
 
     def _peak(self, column: Column, places: Ints, busy_s: Floats) -> Floats:
         """Return the largest share of each resource that a column takes, as long as it meets nothing."""
@@ -259,6 +261,12 @@ class Contention:
             self._in_demand = in_demand
             self._contended = bit_mask(self._bit_of_row[self._demand > 1 + peaks.ROUNDING])
         return self._contended
+
+    def overfilled(self, rows: list[Ints], shares: list[Floats]) -> int:
+        """Return the mask of the rows on which some columns' shares sum to more than 1."""
+        used, row = distinct(np.concatenate(rows))
+        is_overfilled = sum_by(row, np.concatenate(shares), 0) > 1 + peaks.ROUNDING
+        return bit_mask(self._bit_of_row[used[is_overfilled]])
 
     def rates(self, columns: Sequence[Column]) -> list[float]:
         """Return the units a second of columns that run together, each as a whole; 0 on a dead link.
@@ -344,16 +352,6 @@ def _needs_only_its_sum(column: Column) -> bool:
         return True
     is_one_class = load.has_equal_flows and load.peers > FEW_PEERS and not column.has_late_ranks
     return column.motion == "divisible" and is_one_class and not has_few_domains(load, parts=1)
-
-
-def has_few_domains(load: Load, parts: int) -> bool:
-    """Tell whether a load in so many parts can be aggregated with a class for each pair of domains."""
-    endpoints = np.concatenate([leg.pattern.endpoints for leg in load.phase.legs])
-    classes = parts * len(distinct(load.router.cluster.domain[endpoints])[0]) ** 2
-    return (
-        classes * len(load.rows) <= THRESHOLDS.class_entries
-        and classes * _FLOWS_PER_CLASS <= load.phase.flows
-    )
 
 
 def _probed_load(load: Load) -> Floats:

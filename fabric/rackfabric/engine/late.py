@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from rackfabric.base.arrays import PatchedArray
-from rackfabric.engine.aggregation import FlowClasses, flow_starts_s
+from rackfabric.engine.planning.classes import FlowClasses, flow_starts_s
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.plan import Plan, PlannedPhase
 from rackfabric.engine.planning.planner import Planner

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 ROUNDING = 1e-9
 
 
-def is_between_switches(load: Usage, places: Ints) -> Bools:
+def is_between_switches(load: Usage, places: Ints | slice) -> Bools:
     tier = load.router.resources.tier[load.rows[places]]
     is_between: Bools = (tier > NIC) & (tier < HBM)
     return is_between

@@ -400,7 +400,9 @@ class JobRunner:
 def _motion(phase: PlannedPhase) -> Motion:
     if phase.fair:
         return "fair"
-    return "in-step" if phase.in_step else "divisible"
+    if phase.in_step:
+        return "in-step"
+    return "aggregated" if phase.aggregated else "divisible"
 
 
 def _check_no_cycle(job: PlacedJob) -> None:

@@ -14,7 +14,7 @@ from math import inf
 from operator import attrgetter
 
 from rackfabric.base.approximations import THRESHOLDS
-from rackfabric.engine.contention import FEW_PEERS, Contention
+from rackfabric.engine.contention import FEW_PEERS, Column, Contention
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.planner import Planner
@@ -59,6 +59,7 @@ class Sharing:
         self.have_met: set[PlacedJob] = set()  # the jobs that have been connected to another
         self._events, self._planner, self._contention = events, planner, contention
         self._sent, self._detailed = sent, detailed
+        self._fillable_masks: dict[tuple[int, ...], int] = {}
         self._masks_version = -1  # of the `Contention`, when the running streams last got their masks
 
     def add(self, stream: Stream) -> None:
@@ -90,6 +91,9 @@ class Sharing:
             self._after_leaving_solver()
         if stream.motion == "fair" and stream.parts_left is None and stream.left < stream.size:
             self._sent += stream.divide_into_flows(self._events.now_s, self._planner.tolerance)
+        elif stream.motion == "aggregated" and stream.parts_left is None and stream.left < stream.size:
+            self._contention.update([stream.column])
+            stream.aggregate()
         del self.running[stream]
         self.changes += 1
 
@@ -128,24 +132,36 @@ class Sharing:
 
     def _connected_among_jobs(self, seed: Stream) -> list[Stream]:
         contended = self._contention.contended([stream.column for stream in self.running])
-        group, streams, reach, reach_of = [], list(self.running), seed.mask, {seed.job: seed.mask}
-        while True:
-            others, reach_before = [], (reach, dict(reach_of))
-            for stream in streams:
-                if (common := stream.mask & reach) and (
-                    common & contended or common & reach_of.get(stream.job, 0)
-                ):
-                    group.append(stream)
-                    reach |= stream.mask
-                    reach_of[stream.job] = reach_of.get(stream.job, 0) | stream.mask
-                else:
-                    others.append(stream)
-            if not others or (reach, reach_of) == reach_before:
-                break
-            streams = others
-        if len(reach_of) > 1:
-            self.have_met.update(reach_of)
+        group = _reached(seed, list(self.running), contended)
+        jobs = {stream.job for stream in group}
+        in_step = [stream.job for stream in group if stream.motion == "in-step"]
+        if len(jobs) > 1 and len(set(in_step)) < len(in_step):
+            group = _reached(seed, group, contended & self._fillable(group))
+            jobs = {stream.job for stream in group}
+        if len(jobs) > 1:
+            self.have_met.update(jobs)
         return group
+
+    def _fillable(self, group: list[Stream]) -> int:
+        """Return the mask of the rows that a group could fill, given that a job's streams slow each other.
+
+        The sum of their peaks is too high where they also share the job's own NICs.
+        """
+        key = self._contention.version, *sorted(map(_column_number, group))
+        if key not in self._fillable_masks:
+            rows, shares, left = [], [], group
+            while left:
+                own = sorted(_reached(left[0], left, contended=0), key=_column_number)
+                left = [stream for stream in left if stream not in own]
+                columns: list[Column] = list(map(_column, own))
+                rows += [column.footprint.rows for column in columns]
+                is_steady = all(stream.motion == "in-step" for stream in own)
+                if is_steady and all(rates := self._contention.rates(columns)):
+                    shares += [c.footprint.busy_s * rate for c, rate in zip(columns, rates, strict=True)]
+                else:
+                    shares += [column.footprint.peak for column in columns]
+            self._fillable_masks[key] = self._contention.overfilled(rows, shares)
+        return self._fillable_masks[key]
 
     def _run_together(self, group: list[Stream]) -> bool:
         """Run connected streams, and tell whether they went to the solver."""
@@ -238,7 +254,7 @@ class Sharing:
             stream
             for stream in whole
             if stream.late is not None
-            or (stream.motion == "fair" and not is_alone)
+            or (stream.motion in ("fair", "aggregated") and not is_alone)
             or (stream.motion == "divisible" and has_rivals)
         ]
         if not dividing and len(whole) == len(group):
@@ -247,7 +263,9 @@ class Sharing:
             self._contention.update([group[0].column])
         is_crowded = bool(dividing) and has_rivals and self._is_crowded(group)
         for stream in dividing:
-            if stream.load.peers <= FEW_PEERS or (stream.motion == "fair" and not is_crowded):
+            # In a crowd, classes that follow unequal flows closely enough would cost more than the flows.
+            stays_fair = stream.motion == "fair" and not (is_crowded and stream.phase_load.has_equal_flows)
+            if stays_fair or stream.load.peers <= FEW_PEERS:
                 self._sent += stream.divide_into_flows(self._events.now_s, self._planner.tolerance)
                 continue
             if stream.motion == "fair":
@@ -265,3 +283,22 @@ class Sharing:
             if flows > THRESHOLDS.contending_flows or entries > THRESHOLDS.contending_entries:
                 return True
         return False
+
+
+def _reached(seed: Stream, streams: list[Stream], contended: int) -> list[Stream]:
+    """Return those of the streams that are connected to `seed`, if jobs meet only on the `contended` rows."""
+    group, reach, reach_of = [], seed.mask, {seed.job: seed.mask}
+    while True:
+        others, reach_before = [], (reach, dict(reach_of))
+        for stream in streams:
+            if (common := stream.mask & reach) and (
+                common & contended or common & reach_of.get(stream.job, 0)
+            ):
+                group.append(stream)
+                reach |= stream.mask
+                reach_of[stream.job] = reach_of.get(stream.job, 0) | stream.mask
+            else:
+                others.append(stream)
+        if not others or (reach, reach_of) == reach_before:
+            return group
+        streams = others

@@ -11,8 +11,9 @@ import numpy as np
 
 from rackfabric.base.approximations import Approximation
 from rackfabric.base.arrays import Floats, PatchedArray
-from rackfabric.engine.aggregation import AggregatedLoad, flow_starts_s
+from rackfabric.engine.aggregation import AggregatedLoad
 from rackfabric.engine.contention import Column, Motion, entries_in_step
+from rackfabric.engine.planning.classes import aggregated_s, flow_starts_s
 from rackfabric.engine.planning.load import Load, Usage
 from rackfabric.engine.planning.routes import Relays
 from rackfabric.engine.timeline import TrafficRecord
@@ -101,15 +102,21 @@ class Stream:
     def aggregate(self) -> None:
         """Divide it into aggregated columns, or move those to its column's present footprint."""
         before, footprint = self.aggregated, self.column.footprint
-        if footprint.aggregated is None or self.late is not None:
-            footprint.aggregated = AggregatedLoad(
-                self.column, None if self.late is None else self.late.late_s
-            )
-        self.aggregated = aggregated = footprint.aggregated
-        if before is None or self.parts_left is None:
-            self.parts_left = aggregated.sizes * self.left
+        late_s = None if self.late is None else self.late.late_s
+        if before is not None and before.zones is not None:  # New routes would give it other zones.
+            aggregated = AggregatedLoad(self.column, late_s, before.zones)
         else:
+            if footprint.aggregated is None or late_s is not None:
+                footprint.aggregated = AggregatedLoad(self.column, late_s)
+            aggregated = footprint.aggregated
+        self.aggregated = aggregated
+        if before is not None and self.parts_left is not None:
             self.parts_left = aggregated.carried_over(before, self.parts_left)
+        elif self.motion == "aggregated" and self.left < self.size:  # It has followed its plan until now.
+            elapsed_s = (1 - self.left / self.size) * aggregated_s(self.phase_load, self.efficiency)
+            self.parts_left = aggregated.left_after(self.efficiency, elapsed_s) * self.size
+        else:
+            self.parts_left = aggregated.sizes * self.left
         self.approximation = "aggregated-flows"
 
     def solver_columns(self) -> tuple["csc_array[np.float64]", Floats | None]:

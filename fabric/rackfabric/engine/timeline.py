@@ -77,7 +77,7 @@ class DrivenOutcome(NamedTuple):
 
     figures: Any  # for the job's `summarize`
     request_s: float  # the mean time of a request
-    typical: "Timeline"  # a typical request as a job, under the conditions that lasted longest
+    typical: "Timeline"  # a sample of its mean work as a job, under the conditions that lasted longest
     memory_bytes: float  # the most HBM that it held on a GPU
     approximations: list[Approximation]
 

@@ -108,6 +108,7 @@ class Load(Usage):
         self._network_s: list[float] = self.network_s.tolist()
         depths = np.array([leg.depth for leg in phase.legs])[:, None]
         self._unpipelined_legs_s: list[list[float]] = (legs_s.reshape(-1, len(NETWORKS)) * depths).tolist()
+        self.aggregated_s: dict[Efficiency, float] = {}  # the cache of `classes.aggregated_s`
         self._finish_s: dict[tuple[Efficiency, float], Floats] = {}
         self._bottlenecks: dict[Efficiency, Bottleneck] = {}
 

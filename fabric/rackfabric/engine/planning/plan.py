@@ -15,7 +15,7 @@ class PlannedPhase:
     """One phase: a wait for its latency, and then its transfer. If `fair`, each pair is a flow of its own.
 
     A phase that is neither `fair` nor `in_step` is paced only to simulate faster. The engine may split it
-    when it meets another job.
+    when it meets another job. If `aggregated`, its flows are unequal, and it is timed by classes of them.
     """
 
     load: Load
@@ -23,13 +23,13 @@ class PlannedPhase:
     latency_s: float
     transfer_s: float
     in_step: bool = True
+    aggregated: bool = False
 
     @cached_property
     def paces_unequal_flows(self) -> bool:
         """Whether fair sharing could give another time, even with the fabric to itself."""
-        return (
-            bool(self.transfer_s) and not self.fair and self.load.has_flows and not self.load.has_equal_flows
-        )
+        is_paced = bool(self.transfer_s) and not (self.fair or self.aggregated)
+        return is_paced and self.load.has_flows and not self.load.has_equal_flows
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +103,8 @@ class Plan:
         used: list[Approximation] = []
         if any(phase_plan.paces_unequal_flows for phase_plan in self.phases):
             used.append("paced")
+        if any(phase_plan.aggregated for phase_plan in self.phases):
+            used.append("aggregated-flows")
         if self.estimated:
             used.append("estimated-ecmp")
         if self.routing_gap > THRESHOLDS.routing_gap:

@@ -20,6 +20,7 @@ from rackfabric.collectives.matrices import Algorithm, algorithm_name, schedule_
 from rackfabric.collectives.schedule import Phase, Schedule, Steps
 from rackfabric.collectives.traffic import Pairs, ThroughSwitch
 from rackfabric.engine.planning.bounds import BandwidthBounds
+from rackfabric.engine.planning.classes import aggregated_s
 from rackfabric.engine.planning.plan import Plan, PlannedPhase
 from rackfabric.engine.planning.routes import Relays, Routes
 from rackfabric.jobs.tasks import Collective, Exchange, Transfer
@@ -290,6 +291,8 @@ class Planner:
                 p.transfer_s and not p.load.phase.pipelined for p in planned
             ):
                 sharing = "paced"
+        elif self.sharing == "auto":
+            planned = [self._aggregated(paced, mode, size_bytes * repeat) for paced in planned]
         plan = Plan(
             candidate.form,
             mode,
@@ -307,12 +310,24 @@ class Planner:
         if not (load.has_flows and paced.transfer_s):
             return paced
         transfer_s = total_bytes * load.fair_s(mode.efficiency, self.tolerance)
-        # Balanced phases are always paced. So with balancing, pace plain phases too where that is faster.
-        # Otherwise a fault that triggers balancing would speed the phase up.
-        may_pace = self.sharing == "auto" and self.routes.balances and load.phase.steps.across
-        if may_pace and transfer_s > paced.transfer_s * (1 + THRESHOLDS.pacing_gain):
+        if self._may_pace(load.phase) and transfer_s > paced.transfer_s * (1 + THRESHOLDS.pacing_gain):
             return paced
         return replace(paced, fair=True, transfer_s=transfer_s)
+
+    def _aggregated(self, paced: PlannedPhase, mode: Mode, total_bytes: float) -> PlannedPhase:
+        """Time a phase with too many flows for fair sharing by classes of flows, if pacing would differ."""
+        if paced.in_step or self._may_pace(paced.load.phase) or not paced.paces_unequal_flows:
+            return paced
+        if len(paced.load.rows) > THRESHOLDS.aggregated_links:
+            return paced
+        return replace(
+            paced, aggregated=True, transfer_s=total_bytes * aggregated_s(paced.load, mode.efficiency)
+        )
+
+    def _may_pace(self, phase: Phase) -> bool:
+        # Balanced phases are always paced. So with balancing, pace plain phases too where that is faster.
+        # Otherwise a fault that triggers balancing would speed the phase up.
+        return self.sharing == "auto" and self.routes.balances and bool(phase.steps.across)
 
     def sharing_for(self, phases: tuple[Phase, ...], lockstep: bool) -> str:
         """Return "fair" or "paced". Raise InputError if the user asked for fair, and it is too large."""

@@ -1,0 +1,243 @@
+"""Put a phase's flows in classes of about one size, start and route. The flows of a class move together."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+from math import isqrt
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from rackfabric.base.approximations import THRESHOLDS
+from rackfabric.base.arrays import Floats, Ints, PatchedArray, distinct, distinct_pairs, ratio
+from rackfabric.collectives.traffic import AllPairs, Pairs
+from rackfabric.engine.peaks import is_between_switches
+from rackfabric.engine.planning.load import Load, hashed, probe_values
+from rackfabric.library.timing import Efficiency
+from rackfabric.routing.loads import flow_loads, summed_loads
+from rackfabric.routing.router import CutError
+
+if TYPE_CHECKING:
+    from scipy.sparse import csc_array
+
+_FLOWS_PER_CLASS = 40  # Routing a class of flows takes about as long as routing so many singly.
+_MOST_SIZES, _MOST_STARTS, _MOST_ZONES = 12, 12, 8
+_ALIKE = 1.1  # sizes within this ratio are one class
+_WIDEST = 200.0  # flows this much smaller than the largest are all of the smallest class
+
+Zones = tuple[Ints, Ints]  # of each GPU of the cluster, as a sender and as a receiver
+
+
+class FlowClasses(NamedTuple):
+    """`sizes` is each class's mean flow, for one byte of the phase, and `late_s` is how late it starts.
+
+    `usage` is classes x the load's rows: the bytes on a row when each flow of a class sends one byte.
+    """
+
+    sizes: Floats
+    late_s: Floats
+    usage: Floats
+    by_place: bool  # whether each class is from one domain or zone to one other
+    zones: Zones | None
+
+    @classmethod
+    def of(
+        cls, load: Load, late_s: PatchedArray | None, is_rough: bool = False, zones: Zones | None = None
+    ) -> "FlowClasses":
+        """Classify a load's flows. Flows inside a domain are always kept apart from those between two.
+
+        Unequal flows are also split by zone, which takes about a second, unless the classes may be rough.
+        """
+        patterns = (leg.pattern.scaled(leg.times) for leg in load.phase.legs)
+        parts = [
+            (part, start_s)
+            for pattern in patterns
+            if isinstance(pattern, Pairs | AllPairs)
+            for together, start_s in _by_start(pattern, late_s)
+            for part in _by_size(together)
+        ]
+        domain = load.router.cluster.domain
+        most_zones = 0 if is_rough or load.has_equal_flows else _most_zones(load, len(parts))
+        by_domains = not zones and (has_few_domains(load, len(parts)) or _domains_of(load) <= most_zones)
+        if not (zones or by_domains) and most_zones > 1:
+            zones = _zones(load, most_zones)
+        sizes, starts_s, usage = [], [], []
+        for part, start_s in parts:
+            if by_domains:
+                classes = [
+                    (summed_loads(load.router, own).at(load.rows), *_bytes_and_flows(own))
+                    for own in _by_zones(part, domain, domain)
+                ]
+            elif zones:
+                classes = [
+                    one for own in _by_zones(part, *zones) for one in _near_and_far(load, own, is_whole=False)
+                ]
+            else:
+                classes = _near_and_far(load, part, is_whole=len(parts) == 1)
+            for carried, sent, flows in classes:
+                if flows and carried.any():
+                    sizes.append(sent / flows)
+                    starts_s.append(start_s)
+                    usage.append(carried / sizes[-1])
+        return cls(np.array(sizes), np.array(starts_s), np.array(usage), by_domains or bool(zones), zones)
+
+    def ends_s(self, load: Load, efficiency: Efficiency, size_bytes: float) -> Floats:
+        """Return when each class ends, if the load has the fabric to itself."""
+        from rackfabric.solver.batch import solve
+
+        return solve(*self._problem_alone(load, efficiency), self.sizes * size_bytes, self.late_s)
+
+    def left_after(self, load: Load, efficiency: Efficiency, elapsed_s: float) -> Floats:
+        """Return what is left of each class after it has run alone. Both are for one byte of the phase."""
+        from rackfabric.solver.resumable import Solver
+
+        usage, rates = self._problem_alone(load, efficiency)
+        solver = Solver(rates)
+        flows = solver.add(usage, self.sizes)
+        return np.zeros(len(self.sizes)) if solver.run_until(elapsed_s) else solver.remaining(flows)
+
+    def _problem_alone(self, load: Load, efficiency: Efficiency) -> tuple["csc_array[np.float64]", Floats]:
+        """Return the classes' usage of the resources that differ, and the rates of these."""
+        from scipy.sparse import csc_array
+
+        rates = load.payload_rates(efficiency, load.router.resources.capacity)
+        probed = probe_values(len(self.sizes)) @ self.usage
+        first = np.unique(hashed(ratio(probed, rates)), return_index=True)[1]
+        return csc_array(self.usage[:, first].T), rates[first]
+
+
+def aggregated_s(load: Load, efficiency: Efficiency) -> float:
+    """Return the seconds for each byte when a load's classes of flows have the fabric to themselves."""
+    if efficiency not in load.aggregated_s:
+        ends_s = FlowClasses.of(load, None).ends_s(load, efficiency, 1.0)
+        load.aggregated_s[efficiency] = float(ends_s.max(initial=load.paced_s(efficiency)))
+    return load.aggregated_s[efficiency]
+
+
+def has_few_domains(load: Load, parts: int) -> bool:
+    """Tell whether a load in so many parts can be aggregated with a class for each pair of domains."""
+    classes = parts * _domains_of(load) ** 2
+    return (
+        classes * len(load.rows) <= THRESHOLDS.class_entries
+        and classes * _FLOWS_PER_CLASS <= load.phase.flows
+    )
+
+
+def _most_zones(load: Load, parts: int) -> int:
+    return min(isqrt(THRESHOLDS.zone_entries // (max(parts, 1) * len(load.rows))), _MOST_ZONES)
+
+
+def _zones(load: Load, most: int) -> Zones:
+    """Put a load's GPUs in up to `most` zones.
+
+    The GPUs of a *zone* are behind about equally busy links between switches. A class moves at the pace of
+    its busiest link, so without zones one crowded leaf would hold back the largest flows everywhere.
+    """
+    gpus = _gpus_of(load)
+    busy_s = load.utilization(Efficiency()) * is_between_switches(load, slice(None))
+    crowding = np.zeros((2, len(gpus)))
+    for peer in gpus[[0, len(gpus) // 2, -1]]:
+        is_other = gpus != peer
+        others, peers = gpus[is_other], np.full(len(gpus) - 1, peer)
+        for way, ends in enumerate(((others, peers), (peers, others))):
+            with suppress(CutError):  # The load itself need not have these flows.
+                columns = flow_loads(load.router, *ends).columns()
+                crowding[way, is_other] += busy_s @ columns[load.rows]
+    zones = np.zeros((2, load.router.cluster.gpus), np.int64)
+    for zone, own in zip(zones, crowding, strict=True):
+        levels, level = np.unique(ratio(own, own.max()).round(9), return_inverse=True)
+        widest_gaps = np.argsort(-np.diff(levels), kind="stable")[: most - 1]
+        zone[gpus] = np.sort(widest_gaps).searchsorted(level)
+    return zones[0], zones[1]
+
+
+def _domains_of(load: Load) -> int:
+    return len(distinct(load.router.cluster.domain[_gpus_of(load)])[0])
+
+
+def _gpus_of(load: Load) -> Ints:
+    return distinct(np.concatenate([leg.pattern.endpoints for leg in load.phase.legs]))[0]
+
+
+def _near_and_far(load: Load, part: Pairs | AllPairs, is_whole: bool) -> list[tuple[Floats, float, int]]:
+    """Return the load on each row, the bytes and the flows of a part: inside domains, and between them."""
+    near = part.within(load.router.cluster.domain)
+    whole = load.per_unit if is_whole else summed_loads(load.router, part).at(load.rows)
+    inside = summed_loads(load.router, near).at(load.rows)
+    across = np.where(whole - inside > 1e-9 * whole, whole - inside, 0.0)
+    (all_bytes, flows), (near_bytes, near_flows) = _bytes_and_flows(part), _bytes_and_flows(near)
+    return [(inside, near_bytes, near_flows), (across, all_bytes - near_bytes, flows - near_flows)]
+
+
+def _by_zones(
+    pattern: Pairs | AllPairs, sender_zone: Ints, receiver_zone: Ints
+) -> Iterator[Pairs | AllPairs]:
+    if isinstance(pattern, Pairs):
+        part = distinct_pairs(sender_zone[pattern.source], receiver_zone[pattern.target])[2]
+        for own in np.split(np.argsort(part, kind="stable"), np.bincount(part).cumsum()[:-1]):
+            yield Pairs(pattern.source[own], pattern.target[own], pattern.amount[own])
+        return
+    sends_from, receives_in = sender_zone[pattern.member], receiver_zone[pattern.member]
+    for sender, receiver in product(
+        np.unique(sends_from[pattern.sends > 0]), np.unique(receives_in[pattern.receives > 0])
+    ):
+        sends, receives = pattern.sends * (sends_from == sender), pattern.receives * (receives_in == receiver)
+        yield replace(pattern, sends=sends, receives=receives).only(np.flatnonzero(sends + receives))
+
+
+def _bytes_and_flows(pattern: Pairs | AllPairs) -> tuple[float, int]:
+    return float(pattern.crossing().leaves.sum()), round(pattern.counted().crossing().leaves.sum())
+
+
+def _by_start(
+    pattern: Pairs | AllPairs, late_s: PatchedArray | None
+) -> Iterator[tuple[Pairs | AllPairs, float]]:
+    """Split a pattern by when its flows start. A part starts with the latest of its flows."""
+    if late_s is None:
+        yield pattern, 0.0
+        return
+    starts_s = flow_starts_s(pattern, late_s) if isinstance(pattern, Pairs) else late_s[pattern.member]
+    period = np.ceil(ratio(starts_s, starts_s.max()) * _MOST_STARTS)
+    for number in np.unique(period):
+        is_now, is_earlier = period == number, period < number
+        start_s = float(starts_s[is_now].max())
+        if isinstance(pattern, Pairs):
+            yield Pairs.of(pattern.source, pattern.target, pattern.amount * is_now), start_s
+            continue
+        for senders, receivers in ((is_now, is_now | is_earlier), (is_earlier, is_now)):
+            yield (
+                replace(pattern, sends=pattern.sends * senders, receives=pattern.receives * receivers),
+                start_s,
+            )
+
+
+def flow_starts_s(pairs: Pairs, late_s: PatchedArray) -> Floats:
+    """Return how late each flow starts: it needs both of its ends."""
+    later_s: Floats = np.maximum(late_s[pairs.source], late_s[pairs.target])
+    return later_s
+
+
+def _by_size(pattern: Pairs | AllPairs) -> Iterator[Pairs | AllPairs]:
+    if isinstance(pattern, Pairs):
+        size_class = _size_classes(pattern.amount, _MOST_SIZES)
+        for number in range(size_class.max(initial=-1) + 1):
+            yield Pairs.of(pattern.source, pattern.target, pattern.amount * (size_class == number))
+        return
+    both_vary = all(_size_classes(side, 2).max() > 0 for side in (pattern.sends, pattern.receives))
+    most = round(_MOST_SIZES**0.5) + 1 if both_vary else _MOST_SIZES
+    senders, receivers = _size_classes(pattern.sends, most), _size_classes(pattern.receives, most)
+    for sender in range(senders.max() + 1):
+        for receiver in range(receivers.max() + 1):
+            sends, receives = pattern.sends * (senders == sender), pattern.receives * (receivers == receiver)
+            yield replace(pattern, sends=sends, receives=receives)
+
+
+def _size_classes(sizes: Floats, most: int) -> Ints:
+    """Number up to `most` classes, which are equally wide on a log scale, from 0. A size of 0 gets -1."""
+    numbers, some = np.full(len(sizes), -1), sizes > 0
+    if some.any():
+        below = np.log(np.minimum(sizes.max() / sizes[some], _WIDEST))
+        width = max(below.max() / most * (1 + 1e-9), np.log(_ALIKE))
+        numbers[some] = distinct((below / width).astype(np.int64))[1]
+    return numbers
