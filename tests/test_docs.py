@@ -68,6 +68,7 @@ def sections(page):
 
 
 @pytest.mark.parametrize("text", [text for page in RUN_AS_WRITTEN for text in sections(page)])
+@pytest.mark.slow
 def test_commands_run_and_print_what_follows_them(cli, text):
     printed, ran = "", 0
     for language, body in BLOCK.findall(text):
@@ -95,6 +96,7 @@ def test_python_examples_hold(code):
     exec(code, {})
 
 
+@pytest.mark.slow
 def test_the_example_notebook_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cells, names = json.loads((ROOT / "docs/tour.ipynb").read_text())["cells"], {}

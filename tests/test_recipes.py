@@ -69,6 +69,7 @@ def results_of(command, checkout):
 
 
 @pytest.mark.parametrize("title", RECIPES)
+@pytest.mark.slow
 def test_a_recipe_gives_the_time_that_hand_arithmetic_gives(title, checkout):
     commands, printed = follow(RECIPES[title], checkout)
     for command in commands:
@@ -77,6 +78,7 @@ def test_a_recipe_gives_the_time_that_hand_arithmetic_gives(title, checkout):
         assert f"takes {format_time(result['time_s'])} with {result['algorithm']}".startswith(printed)
 
 
+@pytest.mark.slow
 def test_the_routing_recipe_also_works_between_racks(checkout):
     follow(RECIPES["A routing policy"].replace("SCALE_UP_POLICIES", "SCALE_OUT_POLICIES"), checkout)
     command = "rackfabric bench send-recv --racks 2 --ranks 2 --size 2.25GB --ideal"

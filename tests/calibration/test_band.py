@@ -82,6 +82,7 @@ def test_a_healthy_rccl_log_does_not_fall_short_of_tuned_software(tmp_path):
     assert max(abs(point.error) for point in rackfabric.compare(log).points) < 1e-3
 
 
+@pytest.mark.slow
 def test_polaris_calibrated_on_its_smallest_runs_predicts_its_largest(tmp_path):
     sweeps = [sweep for sweep in read_sweeps() if sweep.setup.system == "polaris"]
     logs = [

@@ -21,6 +21,7 @@ SLOWER = {"library.launch": "27 us", "scale_up.efficiency": 0.66, "scale_out.eff
         ("helios", {"library.launch": "80 us", "library.ramp": "5 us"}, [("all-to-all", 1, 4)]),
     ],
 )
+@pytest.mark.slow
 def test_times_from_known_figures_are_recovered_within_two_percent(tmp_path, topology, settings, runs):
     truths_s = [simulated_s(topology, *run, settings) for run in runs]
     logs = [
@@ -33,6 +34,7 @@ def test_times_from_known_figures_are_recovered_within_two_percent(tmp_path, top
         assert simulated_s(tmp_path / "mine.toml", *run) == pytest.approx(truth_s, rel=0.02)
 
 
+@pytest.mark.slow
 def test_noise_and_a_warm_up_row_do_not_bend_the_fit(tmp_path):
     truth_s = np.array(simulated_s("mi300x", "all-gather", 1, 8, SLOWER))
     noisy_s = truth_s * np.random.default_rng(1).lognormal(0, 0.02, len(SIZES))
@@ -73,6 +75,7 @@ def test_logs_of_different_systems_are_refused(tmp_path, log):
         rackfabric.calibrate([log, other])
 
 
+@pytest.mark.slow
 def test_slow_nics_are_not_put_down_to_the_scale_up_links(tmp_path):
     # On two A100 servers the prediction is limited by NVLink, and the measurement by its NICs.
     times_s = simulated_s("a100", "all-reduce", 2, 16, {"scale_out.efficiency": 0.98 / 8})
@@ -115,6 +118,7 @@ def times_and_bands_s(topology):
 
 
 @pytest.mark.parametrize("preset", ["h100", "helios"])
+@pytest.mark.slow
 def test_a_later_fit_of_the_preset_does_not_move_a_calibration(tmp_path, preset):
     base, mine = tmp_path / "base.toml", tmp_path / "mine.toml"
     rackfabric.init(preset, base)
@@ -176,6 +180,7 @@ def test_figures_that_did_not_move_keep_their_status_source_and_range(tmp_path, 
     assert unmoved.items() <= base.settings().library.model_dump().items()
 
 
+@pytest.mark.slow
 def test_the_file_gives_the_times_of_the_result(tmp_path):
     calibration = rackfabric.calibrate(quick_log(tmp_path), "helios", output=tmp_path / "mine.toml")
     settings = {"library.software": "today"} | calibration.settings

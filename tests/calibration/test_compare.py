@@ -28,6 +28,7 @@ def test_a_cluster_that_runs_as_predicted_passes(tmp_path):
     assert max(abs(point.error) for point in comparison.points) < 1e-3
 
 
+@pytest.mark.slow
 def test_slow_nics_fail_the_large_sizes_and_are_told_from_slow_scale_up(cli):
     logs = [h100_log(Path(f"{nodes}.log"), nodes, {"scale_out.nic_rate": "200 Gb/s"}) for nodes in (1, 2)]
     answer = cli("compare", *logs, "--format", "json").json
@@ -44,6 +45,7 @@ def words(text):
     return " ".join(text.split())
 
 
+@pytest.mark.slow
 def test_a_log_that_beats_the_wires_is_another_cluster_and_does_not_pass(cli):
     log = h100_log(Path("a.log"), 1)  # about 360 GB/s, where an A100 has 300
     assert not cli("compare", log, "-t", "a100", "--format", "json").json["passed"]
@@ -61,6 +63,7 @@ def test_an_unknown_gpu_gets_its_rows_and_no_verdict(cli):
     assert cli("compare", log, "-t", "helios", "--format", "json").json["passed"] is False
 
 
+@pytest.mark.slow
 def test_a_row_of_no_bytes_in_no_time_is_shown_and_not_judged(cli):
     log = h100_log(Path("a.log"), 1)
     empty = "0 0 float none -1 0.00 -nan -nan 0 0.00 -nan -nan 0\n"
@@ -97,6 +100,7 @@ def test_the_collectives_called_untested_across_domains_are_those_with_no_publis
         assert any("fitted to no" in note for note in sweep.notes) == (collective not in tested)
 
 
+@pytest.mark.slow
 def test_a_calibration_says_what_its_logs_lack_and_what_it_still_misses(cli):
     sizes = [2**28, 2**30, 2**32]
     times_s = np.array(simulated_s("h100", "all-gather", 1, 8, sizes=sizes))
@@ -156,6 +160,7 @@ def test_impossible_racks_are_refused(tmp_path, keywords, message):
 
 
 @needs_samples
+@pytest.mark.slow
 def test_every_public_log_gives_its_rows_or_names_the_cause(cli):
     flags = {
         "a100_srun_label_info.log": ["--collective", "scatter"],
@@ -179,6 +184,7 @@ def test_every_public_log_gives_its_rows_or_names_the_cause(cli):
 
 
 @needs_samples
+@pytest.mark.slow
 def test_a_json_logs_environment_is_never_shown_or_stored(cli):
     log = json.loads((SAMPLES / "nccl_json_allreduce.json").read_text())
     log["env"] = ["TOKEN=hunter2"]

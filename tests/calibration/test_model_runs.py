@@ -84,6 +84,7 @@ def medians(validation):
     return {(score.figure, score.models): score.median_error for score in validation.scores}
 
 
+@pytest.mark.slow
 def test_the_published_training_runs_meet_their_targets():
     validation = rackfabric.validate(MEASURED / "training.csv")
     found, steps = medians(validation), [p for p in validation.points if p.figure == "step_time_s"]
@@ -91,6 +92,7 @@ def test_the_published_training_runs_meet_their_targets():
     assert len(steps) == 93 and sum(not point.fits for point in steps) <= 9
 
 
+@pytest.mark.slow
 def test_the_published_serving_runs_meet_their_targets():
     found = medians(rackfabric.validate(MEASURED / "serving.csv"))
     assert found["tpot_s", "all"] <= 0.13 and found["output_tokens_per_s_per_gpu", "all"] <= 0.16

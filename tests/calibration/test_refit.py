@@ -39,6 +39,7 @@ def test_a_publishers_factors_scale_the_presets_figures():
         assert (theirs["library.launch"], theirs["library.ramp"], others["library.launch"]) == (6, 2, 2)
 
 
+@pytest.mark.slow
 def test_the_fit_gives_the_shipped_amd_figures():
     def number(value):
         return parse_time(value) if isinstance(value, str) else value
@@ -49,6 +50,7 @@ def test_the_fit_gives_the_shipped_amd_figures():
             assert number(value) == pytest.approx(number(present[key].value), rel=0.02), key
 
 
+@pytest.mark.slow
 def test_a_held_out_publisher_is_no_part_of_its_own_fit(monkeypatch):
     seen = []
 

@@ -32,6 +32,7 @@ def validated(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_presets_meet_their_targets_on_the_published_sweeps(published):
     large, medium, small = published.scores
     assert len(published.sweeps) == 222

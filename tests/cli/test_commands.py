@@ -68,6 +68,7 @@ def test_describe_shows_the_makers_figures_beside_its_own(cli):
     assert (data["gpus"], data["scale_out_switches"], data["scale_out_tiers"]) == (2048, 96, 2)
 
 
+@pytest.mark.slow
 def test_an_exported_cluster_runs_as_a_graph(cli):
     assert cli("describe", "--fail", "rack0/switch3", "--graphml", "rack.graphml").status == 0
     [result] = cli(*RING, "-t", "rack.graphml", "--format", "json").json["results"]
@@ -100,6 +101,7 @@ def test_several_topologies_share_one_plot(cli):
 @pytest.mark.parametrize(
     ("name", "start"), [("p.PNG", b"\x89PNG"), ("p.pdf", b"%PDF"), ("new/p.svg", b"<?xml")]
 )
+@pytest.mark.slow
 def test_plots_come_in_three_formats_and_equal_runs_give_equal_bytes(cli, name, start):
     files = []
     for _ in range(2):
@@ -109,6 +111,7 @@ def test_plots_come_in_three_formats_and_equal_runs_give_equal_bytes(cli, name, 
     assert files[0] == files[1]
 
 
+@pytest.mark.slow
 def test_out_holds_links_ranks_inputs_and_a_trace(cli):
     assert (
         cli(
@@ -147,6 +150,7 @@ def test_out_holds_links_ranks_inputs_and_a_trace(cli):
     assert (event["name"], event["ts"], event["dur"]) == ("send-recv", 0, approx(1000))
 
 
+@pytest.mark.slow
 def test_users_text_stays_text(cli):
     names = ["<script>", "=1+1", "$x_$", "[red]", "_a\u001b[2J"]
     jobs = "".join(
@@ -256,6 +260,7 @@ def test_slow_libraries_load_only_when_used(words, unwanted):
     assert not imported & set(unwanted.split())
 
 
+@pytest.mark.slow
 def test_python_writes_what_out_writes(tmp_path):
     job = {"ranks": 2, "steps": [{"collective": "send-recv", "size": "1.8 GB"}]}
     report = rackfabric.write_report({"job": [job]}, tmp_path, cluster={"ideal": True, "rack.gpus": 4})

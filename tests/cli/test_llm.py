@@ -52,6 +52,7 @@ def test_a_search_is_ranked_and_plotted(cli, tmp_path):
 
 
 @pytest.mark.parametrize(("command", "drawn"), [("train", "fullest GPU"), ("serve", "tokens/s a GPU")])
+@pytest.mark.slow
 def test_the_defaults_work_and_plot(cli, tmp_path, command, drawn):
     found = cli(command, "deepseek-v3", "--format", "json", "--plot", "a.svg").json
     assert found["fits"] and found["tokens_per_s"] > 0

@@ -62,6 +62,7 @@ def crowd(seed, jobs, ranks):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_a_crowd_is_within_a_few_per_cent_of_fair_and_says_that_it_is_aggregated(seed, monkeypatch):
     jobs, cluster = crowd(seed, 30, 12), SMALL_RACKS | {"racks": 30}
     exact, default = run(jobs, **cluster, sharing="fair"), run(jobs, **cluster)
@@ -116,6 +117,7 @@ def test_jobs_that_share_no_full_link_change_nothing(seed, monkeypatch):
 
 @pytest.mark.parametrize("skewed_jobs", [0, 6])
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_crossing_a_threshold_moves_no_time_by_more_than_three_per_cent(seed, skewed_jobs, monkeypatch):
     jobs, cluster = crowd(seed, 12, 48), FAT_TREE | {"racks": 8, "software": "today"}
     for job, skew in zip(jobs[::2], np.random.default_rng(seed).uniform(0, 0.6, skewed_jobs), strict=False):
@@ -130,6 +132,7 @@ def test_crossing_a_threshold_moves_no_time_by_more_than_three_per_cent(seed, sk
 
 @pytest.mark.parametrize("is_skewed", [False, True])
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_large_jobs_take_about_as_long_on_either_side_of_the_limit_on_flows(seed, is_skewed, monkeypatch):
     rng, jobs = np.random.default_rng(seed), []
     for number in range(2 + seed % 2):
@@ -197,6 +200,7 @@ def test_a_ring_says_that_it_competes_as_one_flow_only_if_it_does():
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_aggregated_flows_follow_faults_and_late_ranks(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     jobs = [job | {"late": {"1": "4 ms"} if rng.random() < 0.3 else {}} for job in crowd(seed, 8, 36)]

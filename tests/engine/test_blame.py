@@ -52,6 +52,7 @@ def test_decoding_at_a_small_batch_is_limited_by_hbm():
 
 
 @pytest.mark.parametrize("batch", [144, 7200])  # The second is extrapolated.
+@pytest.mark.slow
 def test_the_parts_add_up_and_a_gain_is_near_what_a_new_run_gives(batch):
     job = Job(workload=Training("deepseek-v3", ep=8, pp=3, global_batch=batch, precision="fp8"))
     slow, fast = (
@@ -120,6 +121,7 @@ def test_a_ring_beside_an_all_to_all_weighs_as_its_connections(channels, slowdow
     assert simulate(cluster, [ring, exchange], sharing=sharing).jobs[0].slowdown == approx(slowdown)
 
 
+@pytest.mark.slow
 def test_paced_is_near_fair_for_uneven_jobs_side_by_side():
     settings = NEEDED | {"scale_out.design": "fat-tree", "scale_out.oversubscription": "4:1"}
     errors = []

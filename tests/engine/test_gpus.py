@@ -225,6 +225,7 @@ LONG = {"tp": 2, "pp": 4, "global_batch": 400}
 EIGHT = load_cluster(settings={"rack.gpus": 8})
 
 
+@pytest.mark.slow
 def test_a_long_step_is_extrapolated_alike_by_train_and_by_a_scenario(saved):
     alone = rackfabric.train(EIGHT, TINY, **LONG)
     job = {"ranks": 8, "placement": "packed", "train": {"model": str(saved(json.dumps(TINY))), **LONG}}
@@ -251,6 +252,7 @@ def test_a_fault_late_in_a_long_step_is_not_extrapolated_away():
     assert (slowed.time_s, slowed.figures["extrapolated"]) == (approx(1.5 * step_s, rel=0.01), False)
 
 
+@pytest.mark.slow
 def test_a_scenario_takes_a_step_of_more_tasks_than_the_engine_would_run():
     def step_s(micro_batches):
         train = {"model": LLAMA, "tp": 2, "pp": 4, "global_batch": micro_batches}

@@ -91,6 +91,7 @@ def test_compared_systems_all_get_the_same_software():
 
 
 @pytest.mark.parametrize(("name", "racks"), [("helios", 2), ("h100", 4), ("mi355x", 8), ("polaris", 4)])
+@pytest.mark.slow
 def test_tuned_software_is_never_slower_at_large_sizes(name, racks):
     today, tuned = (load_cluster(name, racks, software=software) for software in ("today", "tuned"))
     for collective in COLLECTIVES:

@@ -226,6 +226,7 @@ def test_a_reader_of_stored_results_finds_the_same_keys_in_new_ones(release, res
     assert key_paths(stored) - key_paths(new) == set()
 
 
+@pytest.mark.slow
 def test_a_run_knows_the_files_in_an_earlier_output_folder_from_the_users_own(tmp_path):
     folder = Path(shutil.copytree(SECOND / "results", tmp_path / "results"))
     (folder / "ranks.csv").write_text("my notes")

@@ -70,6 +70,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_rows_of_one_even_if_a_worker_is_killed(study, ran):
     alone, before = sweep(study, workers=1), set(psutil.Process().children())
     killed = []
@@ -86,6 +87,7 @@ def test_two_processes_give_the_rows_of_one_even_if_a_worker_is_killed(study, ra
     assert set(psutil.Process().children()) <= before
 
 
+@pytest.mark.slow
 def test_workers_do_not_run_the_users_script_again(study):
     script = study.with_name("script.py")
     script.write_text(
@@ -111,6 +113,7 @@ cli.main()
 
 @posix
 @pytest.mark.parametrize(("stop", "out"), [("SIGKILL", ["--out", "out"]), ("SIGINT", [])])
+@pytest.mark.slow
 def test_a_stopped_study_leaves_no_worker_and_resumes_with_no_case_repeated(
     study, cache, cli, ran, monkeypatch, stop, out
 ):
@@ -142,6 +145,7 @@ def test_a_stopped_study_leaves_no_worker_and_resumes_with_no_case_repeated(
     assert resumed.json["rows"] == sweep(study, workers=1)
 
 
+@pytest.mark.slow
 def test_only_cases_whose_inputs_and_version_are_unchanged_are_reused(study, ran, monkeypatch):
     def rerun(**options):
         ran.clear()
@@ -207,6 +211,7 @@ def distributed(monkeypatch):
     return module
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_rows_without_the_users_files_and_with_a_worker_killed(
     study, tmp_path, ran, exchange, monkeypatch, distributed
 ):

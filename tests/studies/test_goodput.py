@@ -31,6 +31,7 @@ def daly(mean_s, interval_s, write_s, restart_s):
 @pytest.mark.parametrize(
     ("mean_h", "interval_min", "write_min", "restart_min"), [(3, 60, 5, 20), (0.5, 30, 5, 15), (24, 10, 1, 0)]
 )
+@pytest.mark.slow
 def test_with_ample_spares_goodput_is_dalys(mean_h, interval_min, write_min, restart_min):
     times = {"checkpoint_interval": interval_min, "checkpoint_write": write_min, "restart": restart_min}
     [row] = run_of(gpus(200 * mean_h), **{key: f"{value} min" for key, value in times.items()}).rows
@@ -45,6 +46,7 @@ def test_with_ample_spares_goodput_is_dalys(mean_h, interval_min, write_min, res
 
 
 @pytest.mark.parametrize("spares", [0, 1, 3])
+@pytest.mark.slow
 def test_a_job_waits_while_more_gpus_are_down_than_are_spare(spares):
     [row] = run_of(gpus(288 * 12, "24 h"), {"ranks": 288 - spares}).rows  # 2 are down on average
     assert row["waiting_share"] == approx(poisson.sf(spares, 2), abs=0.01)
@@ -58,6 +60,7 @@ def test_a_group_that_fills_a_rack_needs_a_whole_spare_rack():
     assert row["waiting_share"] == approx(1 - whole**4 - 4 * whole**3 * (1 - whole), abs=0.005)
 
 
+@pytest.mark.slow
 def test_spares_pay_only_where_repairs_are_slow():
     quick, slow = (run_of(gpus(5000, repair), {"ranks": 288}).rows[0] for repair in ("1 s", "48 h"))
     assert (quick["best_spare_gpus_a_rack"], quick["best_spare_racks"]) == (0, 0)

@@ -25,6 +25,7 @@ class Page(HTMLParser):
 
 
 @pytest.mark.parametrize("command", ["sweep", "plan", "resilience"])
+@pytest.mark.slow
 def test_names_of_jobs_and_choices_stay_text(cli, written, exchange, tmp_path, command):
     study = exchange | {
         "job": [exchange["job"][0] | {"name": name} for name in NAMES],

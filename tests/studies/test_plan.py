@@ -32,6 +32,7 @@ def brute(settings, fail=()):
     return bill.cost, bill.power_w, time_s
 
 
+@pytest.mark.slow
 def test_plan_picks_what_brute_force_picks(tmp_path):
     designs = [dict(zip(CHOICES, values, strict=True)) for values in product(*CHOICES.values())]
     whole = np.array([brute(design) for design in designs])
@@ -210,6 +211,7 @@ def test_a_slip_in_the_plan_is_refused(exchange, table, message):
         planned(exchange, **table)
 
 
+@pytest.mark.slow
 def test_run_plans_then_tries_failures_on_the_choice(cli, written, uncertain, tmp_path):
     study = uncertain | {"finding": "Mine.", "plan": {"time": "20 ms"}, "resilience": {"trials": 5}}
     found = cli("run", written(study), "--out", "out", "--format", "json").json

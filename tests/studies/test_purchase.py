@@ -137,6 +137,7 @@ def test_a_plan_finds_the_most_racks_within_a_limit():
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_the_choice_meets_every_limit_and_target_when_run_again_alone(seed):
     rng = np.random.default_rng(seed)
     vary = {
@@ -230,6 +231,7 @@ def test_the_most_racks_fit_at_every_value_across(systems):
     assert chosen["racks"] == 3  # A Helios rack draws about 250 kW.
 
 
+@pytest.mark.slow
 def test_with_the_final_spine_no_cable_moves_or_changes_port(cli, tmp_path):
     text = """
     cluster = { scale_out.nics_per_gpu = 1, halls.count = %d }

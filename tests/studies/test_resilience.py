@@ -91,6 +91,7 @@ def test_the_one_loaded_link_among_thousands_is_found():
     )
 
 
+@pytest.mark.slow
 def test_a_study_with_only_vary_takes_the_default_rates(cli, written, exchange):
     found = cli("resilience", written(exchange), "--format", "json").json
     assert [(row["scale_out.nics_per_gpu"], row["trials"]) for row in found["rows"]] == [

@@ -39,6 +39,7 @@ def with_layout(name, places, **layout):
     return [row["time_s"] for row in sweep(study, workers=1)]
 
 
+@pytest.mark.slow
 def test_one_nic_is_enough_until_experts_must_span_racks():
     one_s, three_s = times_s("nics-per-gpu", {NICS: [0, 2], "workload": [0]})
     assert one_s == approx(three_s, rel=0.01)
@@ -46,6 +47,7 @@ def test_one_nic_is_enough_until_experts_must_span_racks():
     assert (one_s / three_s, two_s / three_s) == approx((1.4, 1.1), abs=0.03)
 
 
+@pytest.mark.slow
 def test_the_oversubscription_that_each_job_bears():
     tree = {RATIO: [0, 1, 3], DESIGN: [1]}
     whole_s, _, thin_s = with_layout("oversubscription", tree | {"workload": [1]}, tp=1, pp=1, cp=1, ep=2)
@@ -75,6 +77,7 @@ def test_two_tiers_end_at_half_the_square_of_the_radix(switches, radix):
     assert (two.tiers, three.tiers) == (2, 3) and each[1] > 1.5 * each[0]
 
 
+@pytest.mark.slow
 def test_helios_leads_by_about_its_peak_rate():
     helios, mi355x, rubin = with_layout(
         "helios-vs-rivals", {"workload": [0], "library.software": [1]}, pp=1, cp=1
@@ -106,6 +109,7 @@ def test_the_final_spine_moves_no_cable_and_costs_half_at_once():
     assert rows[3]["cost"] / rows[5]["cost"] == approx(0.5, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_few_spare_racks_beat_spare_gpus_in_every_rack():
     study = narrowed("spares", {"use": [0, 2, 3]})
     none, racks, gpus = resilience(
@@ -114,6 +118,7 @@ def test_a_few_spare_racks_beat_spare_gpus_in_every_rack():
     assert none["waiting_share"] > 0.5 and racks["cost_per_million_tokens"] < gpus["cost_per_million_tokens"]
 
 
+@pytest.mark.slow
 def test_one_nic_serves_as_much_as_three_and_helios_leads_by_about_its_fp8_peak():
     study = narrowed("serving-tradeoff", {"system": [0, 2, 3], "max_time_per_token": [3], "model": [1]})
     three, one, gb300 = (row["tokens_per_s"] for row in sweep(study, workers=1))
@@ -135,6 +140,7 @@ def test_the_cheapest_network_has_two_nics_and_the_thinnest_spines():
     assert (chosen[NICS], chosen[RATIO]) == (2, "7:1")
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_make_one_study_that_runs():
     text = (Path(__file__).parents[2] / "docs" / "studies.md").read_text(encoding="utf-8")
     study = tomllib.loads("\n".join(re.findall(r"```toml\n(.*?)```", text, re.DOTALL)))

@@ -65,6 +65,7 @@ def test_a_preset_without_sweeps_says_so_and_has_its_own_price(name):
 
 
 @pytest.mark.parametrize(("name", "most", "nics"), [("polaris", 560, 2), ("gh200", 2688, 4)])
+@pytest.mark.slow
 def test_a_real_machine_builds_at_any_size(name, most, nics):
     for nodes in (*range(1, most, most // 40), most):
         assert count_parts(rackfabric.load_cluster(name, nodes)).nics == nodes * nics

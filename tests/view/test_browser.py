@@ -69,6 +69,7 @@ def hovered(page, point):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.slow
 def test_on_a_phone_it_works_offline_keeps_names_as_text_and_does_not_scroll_sideways(opened, name):
     page, _, troubles = opened(name, width=400)
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
@@ -126,6 +127,7 @@ def test_the_map_opens_down_to_a_failed_link(opened):
     assert follow_the_damage(page, 3) == (["the cluster", "racks", "rack1", "gpu2"], ["nic1\ndead"])
 
 
+@pytest.mark.slow
 def test_the_map_follows_the_time_slider(opened):
     page, results, troubles = opened("timed")
     page.locator("#map input").fill("0")

@@ -66,6 +66,7 @@ def test_runs_at_once_do_not_mix(tmp_path):
 
 
 @pytest.mark.parametrize("is_closed", [False, True])
+@pytest.mark.slow
 def test_the_folder_is_written_though_nobody_reads_the_output(tmp_path, is_closed):
     reader, writer = os.pipe()
     os.close(reader)
@@ -77,6 +78,7 @@ def test_the_folder_is_written_though_nobody_reads_the_output(tmp_path, is_close
     assert (tmp_path / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_file_that_the_run_read_stays(cli, tmp_path):
     cli("describe", "-t", "polaris", "--out", "out")
     assert (

@@ -89,6 +89,7 @@ def test_list_prints_each_name_beside_its_description(cli):
         "train --help",
     ],
 )
+@pytest.mark.slow
 def test_the_terminal_fits_100_columns_and_says_nothing_twice(cli, command):
     done = cli(*command.split())
     assert done.status == 0

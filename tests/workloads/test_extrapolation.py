@@ -57,6 +57,7 @@ def first_of(jobs, faults=(), cluster=CLUSTER):
 
 
 @pytest.mark.parametrize("seed", range(1, 5))
+@pytest.mark.slow
 def test_unrelated_jobs_and_faults_change_nothing(seed):
     job = long_job(seed)
     alone = first_of([job])
@@ -93,6 +94,7 @@ def test_crossing_the_threshold_moves_the_time_by_less_than_3_percent(seed, monk
         ("10 Gb/s", {"tp": 2, "pp": 3, "interleave": 1, "global_batch": 2 * 100}),  # Queues fill slowly.
     ],
 )
+@pytest.mark.slow
 def test_a_pipeline_that_waits_for_its_sends_is_within_3_percent_too(nic_rate, layout):
     slow = load_cluster(racks=3, settings=SETTINGS | {"scale_out.nic_rate": nic_rate})
     model = DENSE | {"num_hidden_layers": 12}
@@ -102,6 +104,7 @@ def test_a_pipeline_that_waits_for_its_sends_is_within_3_percent_too(nic_rate, l
     assert quick.step_time_s == approx(whole.step_time_s, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_job_that_comes_late_in_the_step_meets_it_whole():
     step_s = first_of([long_job(0)]).time_s
     rival = sender("0-11", "10 GB", start=0.8 * step_s)

@@ -26,6 +26,7 @@ HELIOS = load_cluster()
 
 
 @pytest.mark.skipif(not INDEX, reason="the sample configs are not beside the checkout")
+@pytest.mark.slow
 def test_every_sample_is_read_runs_and_has_its_published_size():
     for row in INDEX:
         shape = read_model(SAMPLES / row["file"])

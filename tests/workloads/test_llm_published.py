@@ -22,6 +22,7 @@ PEAK_FLOPS = {HELIOS: 5.03e15, MI355X: 2.5e15, RUBIN: 4e15}
 SCALE_UP_RATE = {HELIOS: 1800e9, MI355X: 7 * 76.5e9, RUBIN: 1800e9}
 
 
+@pytest.mark.slow
 def test_simulated_training_runs_are_within_10_percent_on_average_and_15_at_worst():
     # Most of this test's time goes to the four pipelines of 35 and 64 stages. They have one replica each,
     # so there is no smaller run that is equivalent.
@@ -43,6 +44,7 @@ def study(name, *keys):
     return finding, {tuple(row[key] for key in keys): row for row in rackfabric.sweep(name, workers=1)}
 
 
+@pytest.mark.slow
 def test_llama_trains_at_the_pace_of_each_gpus_arithmetic():
     finding, rows = study("llama-405b-training", "system", "precision")
     speed = {system: rows[system, "bf16"]["tokens_per_s"] for system in PEAK_FLOPS}

@@ -160,6 +160,7 @@ def test_damaged_traces_give_a_result_or_a_clear_error(tmp_path):
 
 
 @needs_samples
+@pytest.mark.slow
 def test_samples_give_the_counts_of_their_index():
     for row in csv.DictReader((SAMPLES / "INDEX.csv").read_text().splitlines()):
         if "/rank" in row["file"] and row["rank"] != "0":
@@ -172,6 +173,7 @@ def test_samples_give_the_counts_of_their_index():
 
 
 @needs_samples
+@pytest.mark.slow
 def test_megatron_on_a100():
     result = replay(load_cluster("a100"), SAMPLES / "kineto_megatron_tp8")
     assert result.measured_s == approx(0.6305, rel=1e-3)

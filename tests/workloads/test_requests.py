@@ -137,6 +137,7 @@ def test_stages_divide_the_weights_and_whole_experts_need_no_exchange():
     assert (whole.weight_bytes_per_gpu, whole.network_s) == approx((cut.weight_bytes_per_gpu, cut.network_s))
 
 
+@pytest.mark.slow
 def test_a_search_meets_its_limits_and_no_plain_layout_beats_it():
     best = serve(H100, LLAMA, max_time_per_token="30 ms", max_time_to_first_token="1 s", **SHORT)
     assert best.time_per_token_s <= 0.03 and best.time_to_first_token_s <= 1
@@ -254,6 +255,7 @@ def test_a_search_finds_the_light_load_that_meets_a_tight_limit():
         serve(load_cluster("h100", 2), "llama-3.1-70b", requests=20, **limits)
 
 
+@pytest.mark.slow
 def test_a_large_cluster_serves_as_copies_of_a_part():
     job = {"serve": {"model": "llama-3.1-70b", "tp": 8, "context": 32768, "max_time_per_token": "8 ms"}}
     part, whole = (rackfabric.run({"job": [job]}, cluster={"racks": n}).jobs[0].figures for n in (4, 10))

@@ -68,6 +68,7 @@ def poisson(rate, count, seed=0):
 
 @pytest.mark.parametrize("load", [0.3, 0.7])
 @pytest.mark.parametrize("spread", [0, 9])
+@pytest.mark.slow
 def test_one_request_at_a_time_waits_as_pollaczek_and_khinchine_say(load, spread):
     outputs = np.random.default_rng(1).integers(10 - spread, 11 + spread, 40_000)
     service_s = outputs * 0.1

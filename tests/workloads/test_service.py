@@ -114,6 +114,7 @@ def test_a_fault_that_stops_any_job_stops_a_service(part, software, message):
 
 
 @pytest.mark.parametrize("at_s", [5, 50, 86])  # during the warm-up, after it, and as the arrivals end
+@pytest.mark.slow
 def test_the_tail_feels_a_short_fault_and_the_median_hardly_does(at_s):
     cluster, options = load_cluster("h100"), {"tp": 8, "arrival_rate": 10, **SHORT}
     fault = {"degrade": "rack0/gpu0=0.2", "at": f"{at_s} s", "repair": f"{at_s + 3} s"}
@@ -137,6 +138,7 @@ def test_services_on_the_same_gpus_share_the_memory():
 
 
 @pytest.mark.parametrize("ideal", [True, False])
+@pytest.mark.slow
 def test_a_service_and_its_neighbour_slow_each_other_as_they_do_step_by_step(ideal):
     # Both jobs cross the thin uplinks between two leaves. The neighbour ends last.
     cluster = load_cluster("h100", 4, ideal=ideal, settings=FAT_TREE | {"scale_out.oversubscription": 8})
@@ -277,6 +279,7 @@ def test_slow_nics_delay_only_the_caches_that_cross_them(rack):
     assert slowed[1] == approx(healthy[1]) and slowed[80] - healthy[80] == approx(9 * cache_s, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_search_beside_a_fault_serves_the_layout_that_is_best_alone():
     cluster, limits = load_cluster("h100"), {"max_time_per_token": "30 ms", **SHORT}
     fault = {"degrade": "rack0/gpu*=0.2", "at": "500 ms"}
@@ -295,6 +298,7 @@ LARGE_SEARCHES = [
 
 
 @pytest.mark.parametrize(("system", "racks", "options"), LARGE_SEARCHES)
+@pytest.mark.slow
 def test_searching_a_part_of_a_large_cluster_moves_no_time_by_much(system, racks, options, monkeypatch):
     cluster = load_cluster(system, racks)
     monkeypatch.setattr(THRESHOLDS, "serving_search_gpus", 288)

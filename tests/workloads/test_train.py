@@ -155,6 +155,7 @@ def random_steps(count):
         yield cluster, model, options | {"recompute": rng.choice(["none", "full"]), "zero": zero}
 
 
+@pytest.mark.slow
 def test_parts_add_up_and_bounds_lie_below_for_random_layouts():
     for cluster, model, options in random_steps(10):
         result, training = train(cluster, model, **options), Training(model, **options)
@@ -175,6 +176,7 @@ def test_a_long_step_is_extrapolated_to_what_the_whole_takes(rack):
     assert quick.step_time_s == pytest.approx(whole.step_time_s, rel=0.005)
 
 
+@pytest.mark.slow
 def test_the_search_finds_what_trying_everything_finds():
     cluster, held = load_cluster("h100", 2), {"cp": 1, "micro_batch": 1, "recompute": "full", "zero": 1}
     model, tried = GPT | {"n_layer": 4, "n_embd": 16384}, {}
@@ -245,6 +247,7 @@ def test_a_precision_that_the_gpu_lacks_is_refused():
         train(load_cluster("a100"), GPT, precision="fp8")
 
 
+@pytest.mark.slow
 def test_a_scenario_job_gives_the_commands_figures_and_feels_its_neighbour(rack):
     options = {"tp": 8, "pp": 3, "seq_len": 1024}
     job = {"name": "llm", "train": {"model": "llama-3.1-70b", **options}}

@@ -118,6 +118,7 @@ def test_the_default_interleave_is_the_most_that_megatron_runs():
     assert "not a multiple of its 4 stages" in step(pp=4, tp=8, global_batch=10, interleave=5).warnings[0]
 
 
+@pytest.mark.slow
 def test_llama_405b_fits_and_is_near_its_published_step_with_the_defaults():
     result = train(load_cluster("h100", 1024), "llama-3.1-405b", tp=8, pp=16, seq_len=8192, global_batch=2048)
     assert result.fits and result.interleave == 8

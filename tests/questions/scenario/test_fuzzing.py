@@ -188,6 +188,7 @@ def setting(rng):
 
 
 @pytest.mark.parametrize("attempt", [scenario, topology, part_name, setting])
+@pytest.mark.slow
 def test_damaged_input_gets_finite_numbers_or_a_message(attempt):
     answers, messages = [], []
     for seed in range(80):
