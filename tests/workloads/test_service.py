@@ -408,6 +408,7 @@ def test_a_study_ranks_a_service_by_the_time_of_a_request():
     job = {"serve": {"model": LLAMA, "tp": 8, "arrival_rate": 5, "requests": 50, **SHORT}}
     rows = sweep({"job": [job], "vary": {"topology": ["h100", "b200"]}}, workers=1).rows
     assert [row["time_s"] for row in rows] == [row["end_to_end_s"] for row in rows]
+    assert not any("busbw_bytes_per_s" in row for row in rows)  # A service has figures, and no steps.
     for row, end in product(rows, ("low", "high")):  # An answer has 63 tokens after its first.
         expected_s = row[f"time_to_first_token_{end}_s"] + 63 * row[f"time_per_token_{end}_s"]
         assert row[f"time_{end}_s"] == approx(expected_s)

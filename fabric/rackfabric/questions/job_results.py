@@ -221,6 +221,7 @@ def _service_result(
         time_low_s=run.time_s,
         time_high_s=run.time_s,
         slowdown=run.compared_s / alone_s,
+        steps=[],  # The sample's steps are not the job's.
         figures=run.summary().rows[0],
         time_split_s={part: time_s * scale for part, time_s in sample.time_split_s.items()},
         gain_if_doubled_s={part: time_s * scale for part, time_s in sample.gain_if_doubled_s.items()},
