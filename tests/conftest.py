@@ -7,12 +7,12 @@ import pytest
 
 from rackfabric.cli import main
 
-QUICK_CASES = 2
+QUICK_CASES = 1
 
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--quick", action="store_true", help=f"skip slow tests, and run {QUICK_CASES} cases of each other"
+        "--quick", action="store_true", help=f"skip slow tests, and run {QUICK_CASES} case of each other"
     )
 
 

@@ -89,6 +89,7 @@ def test_the_routing_recipe_also_works_between_racks(checkout):
     assert result["time_s"] == pytest.approx(2.25e9 / ((2 + 0.5**2) * 100e9), rel=1e-9)
 
 
+@pytest.mark.slow
 def test_a_new_library_can_be_a_presets_software_of_today(checkout):
     [command], _ = follow(RECIPES["A library"], checkout)
     as_today = command.replace("--set library.algorithms=", "--software today --set library.today=")

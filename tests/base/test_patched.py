@@ -104,6 +104,7 @@ def test_a_fault_state_holds_only_the_rows_of_its_part(clusters, part, links, gp
         assert len(Planner(state).router.resources.capacity.rows) == links
 
 
+@pytest.mark.slow
 def test_a_transfer_through_a_fault_keeps_about_as_much_memory_on_many_racks_as_on_two(clusters):
     def kept_bytes(cluster):
         job, fault = one_way(cluster), {"fail": "rack0/gpu0/nic0", "at": "4 ms"}

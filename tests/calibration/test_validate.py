@@ -41,6 +41,7 @@ def test_the_presets_meet_their_targets_on_the_published_sweeps(published):
     assert small.median_error <= 0.30
 
 
+@pytest.mark.slow
 def test_the_manual_gives_the_present_scores(published):
     manual = (Path(__file__).resolve().parents[2] / "docs" / "accuracy.md").read_text()
     for name, found in {**published.scores_by_system, "All": published.scores}.items():
@@ -87,6 +88,7 @@ def test_points_keep_the_files_order_and_are_what_bench_gives(validated):
     assert points[1].predicted_s == rackfabric.bench(cluster, "all-to-all", 2**28)[0].time_s
 
 
+@pytest.mark.slow
 def test_neither_the_measured_time_nor_the_sweeps_name_moves_a_prediction(validated):
     rows = [line.split(",")[:8] for line in PUBLISHED.read_text().splitlines()[1::197]]
     other = [[f"x{number}", *row[1:-1], str(3.0 + number)] for number, row in enumerate(rows)]

@@ -78,6 +78,7 @@ def played(collective, algorithm, layout, variant):
 
 
 @pytest.mark.parametrize(("collective", "algorithm"), ALGORITHMS)
+@pytest.mark.slow
 def test_the_compact_form_is_the_explicit_schedule(collective, algorithm):
     for layout in LAYOUTS + (MESHES if algorithm == "ring" else MESHES[-3:]):
         for schedule in compact(collective, algorithm, layout):

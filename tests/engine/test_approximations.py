@@ -35,6 +35,7 @@ def test_many_small_jobs_elsewhere_and_later_change_nothing():
     assert times_s(pair + others, **cluster)[:2] == approx(exact_s, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_one_rank_more_does_not_make_a_whole_job_wait_for_its_late_rank():
     jobs = [
         {"ranks": "0-158", "late": {"0": "20 ms"}, "steps": [ALL_TO_ALL | {"algorithm": "direct"}]},
@@ -174,6 +175,7 @@ def test_unequal_flows_on_too_many_links_say_that_they_are_paced(monkeypatch):
     ("cluster", "degraded"),
     [({"racks": 7}, "rack0/gpu*"), ({"racks": 7}, "rack6/gpu0"), (H100, "plane0/leaf0/link*")],
 )
+@pytest.mark.slow
 def test_unequal_flows_keep_their_progress_through_a_fault(cluster, degraded):
     jobs = [{"ranks": 160, "steps": [MOE | {"skew": 0.3}]}]
     cluster = FAT_TREE | cluster | {"software": "today"}

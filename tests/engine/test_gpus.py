@@ -243,6 +243,7 @@ def test_a_long_step_is_extrapolated_alike_by_train_and_by_a_scenario(saved):
         assert getattr(alone, part) == approx(getattr(whole, part), rel=1e-3), part
 
 
+@pytest.mark.slow
 def test_a_fault_late_in_a_long_step_is_not_extrapolated_away():
     # With the whole rack at half speed from half time on, the second half takes twice as long.
     cluster = load_cluster(ideal=True, settings={"rack.gpus": 8})

@@ -277,6 +277,7 @@ def test_the_other_samples():
 
 
 @needs_samples
+@pytest.mark.slow
 def test_the_audit_of_the_real_dump():
     cluster = load_cluster("h100", fabric=SAMPLES / "ibnetdiscover/ndr_dgx.txt")
     counts = Counter({finding.kind: finding.count for finding in describe(cluster).audit})

@@ -60,6 +60,7 @@ def test_ranks_get_distinct_working_gpus_and_groups_stay_whole_where_they_fit(se
     assert (np.ptp(gpus.reshape(-1, size) // 8, axis=1) == 0).all() == fits
 
 
+@pytest.mark.slow
 def test_a_dead_gpu_costs_training_nothing_if_there_are_spares():
     job = {"ranks": 256, "train": {"model": "llama-3.1-70b", "tp": 8, "pp": 2, "global_batch": 128}}
     whole, damaged = (

@@ -71,6 +71,7 @@ def test_killing_the_hot_experts_nics_is_no_gain():
     assert damaged.time_s / whole.time_s == approx((0.89 * 1800 + 0.95 * 300) / (0.89 * 1800), rel=0.01)
 
 
+@pytest.mark.slow
 def test_spines_never_hurt_experts_across_racks():
     train = {"model": "deepseek-v3", "ep": 128, "precision": "fp8", "global_batch": 4608}
     rail_only_s, with_spines_s = (
@@ -125,6 +126,7 @@ def test_only_the_jobs_own_gpus_relay(ranks, rate):
     assert not any("outside the job" in note for note in result.answer.warnings)
 
 
+@pytest.mark.slow
 def test_a_gpu_with_no_way_out_borrows_one_nics_rate_and_the_result_says_so():
     results = [
         bench(

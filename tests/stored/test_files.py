@@ -158,6 +158,7 @@ def test_a_calibration_is_its_preset_with_its_figures(release, preset, raw_bytes
 # Studies and prices
 
 
+@pytest.mark.slow
 def test_study_and_prices_of_1_0():
     # Two NICs of two ports make four planes of one switch, for 16 NICs and 8 GPUs in all.
     chosen = rackfabric.plan(FIRST / "study.toml", workers=1).chosen

@@ -181,6 +181,7 @@ def test_each_systems_figures_move_alone_and_the_choice_flips_where_the_rates_cr
     assert result.wins == planned(study, time="100 ms", contenders=2).wins
 
 
+@pytest.mark.slow
 def test_a_job_that_searches_is_as_fast_as_a_full_search_and_keeps_its_layout_after_a_failure():
     job = {"train": {"model": "llama-3.1-70b", "global_batch": 16, "search": True}}
     cluster = load_cluster(racks=2, settings={"rack.gpus": 8})

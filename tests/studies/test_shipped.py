@@ -85,6 +85,7 @@ def test_helios_leads_by_about_its_peak_rate():
     assert rubin / helios == approx(5.03 / 4, abs=0.1) and mi355x / helios > 2
 
 
+@pytest.mark.slow
 def test_thin_rails_give_cheaper_tokens_than_a_thin_tree_of_the_same_price():
     study = narrowed("network-worth", {NICS: [0]})
     study["job"][0]["train"] |= {"tp": 1, "pp": 1, "cp": 1, "ep": 4}
@@ -94,6 +95,7 @@ def test_thin_rails_give_cheaper_tokens_than_a_thin_tree_of_the_same_price():
     )
 
 
+@pytest.mark.slow
 def test_distance_between_halls_shows_in_the_price_and_not_in_the_time():
     study = narrowed("two-halls", {"halls.distance": [0, 2], "halls.oversubscription": [0, 2]})
     study["job"][0]["train"] |= {"tp": 2, "pp": 1, "cp": 1}
@@ -101,6 +103,7 @@ def test_distance_between_halls_shows_in_the_price_and_not_in_the_time():
     assert far_and_thin["time_s"] == approx(near["time_s"], rel=0.005) and far["cost"] > 4 * near["cost"]
 
 
+@pytest.mark.slow
 def test_the_final_spine_moves_no_cable_and_costs_half_at_once():
     study = narrowed("growth", {"scale_out.striping": [1]})
     rows = plan(study | {"plan": study["plan"] | {"contenders": 0}}, workers=1).at_each
@@ -134,6 +137,7 @@ def test_a_dead_nic_costs_its_share_of_the_racks_nics_and_a_leaf_four_times_that
     )
 
 
+@pytest.mark.slow
 def test_the_cheapest_network_has_two_nics_and_the_thinnest_spines():
     study = narrowed("cheapest-network", {DESIGN: [0], NICS: [0, 1], RATIO: [0, 2, 3]})
     chosen = plan(study | {"plan": study["plan"] | {"contenders": 0}}, workers=1).chosen

@@ -85,6 +85,7 @@ def test_on_a_phone_it_works_offline_keeps_names_as_text_and_does_not_scroll_sid
     assert troubles == []
 
 
+@pytest.mark.slow
 def test_a_sweeps_hover_gives_the_stored_time_and_its_series_can_be_hidden(opened):
     page, results, troubles = opened("sweep")
     panel, result = page.locator("#plot-sweep .panel").nth(1), results["results"][3]
@@ -96,6 +97,7 @@ def test_a_sweeps_hover_gives_the_stored_time_and_its_series_can_be_hidden(opene
     assert troubles == []
 
 
+@pytest.mark.slow
 def test_a_plan_leads_with_its_choice_and_each_design_has_its_time_on_hover(opened):
     page, results, _ = opened("plan")
     assert (
@@ -108,6 +110,7 @@ def test_a_plan_leads_with_its_choice_and_each_design_has_its_time_on_hover(open
     assert "2 NICs per GPU" in text and f"{results['chosen']['time_s'] * 1e3:.6g}" in text
 
 
+@pytest.mark.slow
 def test_tables_sort_by_value_whatever_the_unit(opened):
     page, results, _ = opened("sweep")
     for _ in range(2):
@@ -122,6 +125,7 @@ def follow_the_damage(page, depth):
     return page.locator("#map nav button").all_inner_texts(), page.locator("#map .damaged").all_inner_texts()
 
 
+@pytest.mark.slow
 def test_the_map_opens_down_to_a_failed_link(opened):
     page, _, _ = opened("sweep")
     assert follow_the_damage(page, 3) == (["the cluster", "racks", "rack1", "gpu2"], ["nic1\ndead"])

@@ -111,6 +111,7 @@ def test_a_picture_has_every_text_as_it_was_written():
     assert "tiny" not in texts  # a thousandth of the axis has no room for it
 
 
+@pytest.mark.slow
 def test_equal_charts_give_equal_files():
     assert picture_of(EVERY_SERIES, "svg") == picture_of(EVERY_SERIES, "svg")
 

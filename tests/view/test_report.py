@@ -36,6 +36,7 @@ def test_the_terminal_prints_the_cells_that_the_report_holds(shown):
         assert printed[first : first + len(rows)] == rows
 
 
+@pytest.mark.slow
 def test_numbers_are_set_flush_right_and_words_flush_left(shown):
     terminal, page = shown
     assert '<tr><td>GPUs</td><td class="number">8</td></tr>' in page

@@ -114,6 +114,7 @@ def test_a_job_that_comes_late_in_the_step_meets_it_whole():
     assert (met.time_s, met.slowdown) == approx((whole.time_s, whole.slowdown), rel=1e-9)
 
 
+@pytest.mark.slow
 def test_an_extrapolated_job_holds_its_gpus_to_its_end():
     step_s = first_of([long_job(0)]).time_s
     assert first_of([long_job(0), sender(32, start=1.01 * step_s)]).time_s == approx(step_s, rel=1e-9)
@@ -121,6 +122,7 @@ def test_an_extrapolated_job_holds_its_gpus_to_its_end():
         first_of([long_job(0), sender(32, start=0.95 * step_s)])
 
 
+@pytest.mark.slow
 def test_a_step_over_the_limit_of_tasks_runs_beside_a_job_on_other_links():
     job = long_job(0, global_batch=12 * limits.MAX_TASKS)
     assert first_of([job, sender("16-31")]).time_s == approx(first_of([job]).time_s, rel=1e-9)

@@ -79,6 +79,7 @@ def assert_expert_traffic_takes_its_bytes_over_the_rate(row, share, bytes_per_s)
     assert least_s < row["network_s"] < most_s
 
 
+@pytest.mark.slow
 def test_deepseek_decodes_slower_where_expert_traffic_crosses_nics():
     finding, rows = study("deepseek-v3-decoding", "system", "batch")
     for batch in (256, 512):
@@ -95,6 +96,7 @@ def test_deepseek_decodes_slower_where_expert_traffic_crosses_nics():
     assert 0.45 / 0.58 < speed[HELIOS] / speed[RUBIN] < 0.58 / 0.45
 
 
+@pytest.mark.slow
 def test_experts_that_leave_the_rack_lose_the_time_that_their_bytes_take_through_the_nics():
     finding, rows = study("experts-across-racks", "racks", "scale_out.nics_per_gpu")
     assert (

@@ -90,6 +90,7 @@ def test_the_command_adds_the_racks_that_the_job_needs_unless_they_are_given(fol
     assert refused.status == 2 and "Add racks" in refused.err
 
 
+@pytest.mark.slow
 def test_a_trace_is_a_job_of_a_scenario_or_a_study(folder, cli):
     scenario = {"cluster": {"ideal": True}, "job": [{"replay": {"trace": str(folder)}}]}
     assert run(scenario, cluster={"degrade": ["rack0/gpu1/compute=0.5"]}).jobs[0].time_s == approx(0.031)
@@ -147,6 +148,7 @@ def test_a_chakra_ring(tmp_path):
     assert replay(RACK, tmp_path).predicted_s == approx(2 * 0.003)
 
 
+@pytest.mark.slow
 def test_damaged_traces_give_a_result_or_a_clear_error(tmp_path):
     fuzz(read_recording, kineto(0), tmp_path / "a.json", 400)
     rng, ends = random.Random(0), Counter()
@@ -182,6 +184,7 @@ def test_megatron_on_a100():
 
 
 @needs_samples
+@pytest.mark.slow
 def test_the_recorded_chakra_trace_runs_one_kernel_at_a_time():
     result = replay(load_cluster("a100"), SAMPLES / "chakra_pytorch")
     assert result.compute_s == approx(0.292828, rel=0.01)

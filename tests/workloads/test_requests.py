@@ -214,6 +214,7 @@ def test_a_scenario_finds_its_trace_beside_it(tmp_path):
     assert rackfabric.run(tmp_path / "in" / "s.toml").jobs[0].figures["output_tokens"] == 23.5
 
 
+@pytest.mark.slow
 def test_the_command_shows_both_latencies_and_draws_them(cli):
     command = (
         "serve",
@@ -233,6 +234,7 @@ def test_the_command_shows_both_latencies_and_draws_them(cli):
     assert Path("r/report.html").is_file()
 
 
+@pytest.mark.slow
 def test_long_answers_are_served_until_the_run_has_settled():
     result = serve(load_cluster(), "llama-3.1-70b", arrival_rate=10, context=512, output_tokens=8000)
     assert result.tokens_per_s == approx(10 * 8000, rel=0.05) and not result.warnings
@@ -242,12 +244,14 @@ def test_long_answers_are_served_until_the_run_has_settled():
     assert "has not settled" in cut_short.warnings[0]
 
 
+@pytest.mark.slow
 def test_no_concurrency_gets_more_than_the_prefill_pool_can_give():
     cluster, layout = load_cluster("h100", 2), {"tp": 4, "prefill_gpus": 8}
     rates = [serve(cluster, "llama-3.1-70b", concurrency=n, **layout).tokens_per_s for n in (128, 366, 1000)]
     assert rates == approx([rates[0]] * 3, rel=0.025)
 
 
+@pytest.mark.slow
 def test_a_search_finds_the_light_load_that_meets_a_tight_limit():
     limits = {"max_time_per_token": "50 ms", "max_time_to_first_token": "300 ms"}
     assert serve(load_cluster("h100", 2), "llama-3.1-70b", **limits).time_to_first_token_s <= 0.3

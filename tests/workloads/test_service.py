@@ -327,6 +327,7 @@ LONG_PROMPTS = {"context": 32768, "output_tokens": 256, "max_time_to_first_token
         ("helios", 8, "llama-3.1-405b", {**LONG_PROMPTS, "max_time_per_token": "25 ms"}),
     ],
 )
+@pytest.mark.slow
 def test_the_rack_that_makes_a_search_use_copies_moves_no_time(system, racks, model, options):
     clusters = [load_cluster(system, count) for count in (racks, racks + 1)]
     [whole], [copies] = (jobs_of(cluster, chat(cluster.gpus, model, **options)) for cluster in clusters)
@@ -337,6 +338,7 @@ def test_the_rack_that_makes_a_search_use_copies_moves_no_time(system, racks, mo
 
 
 @pytest.mark.parametrize("racks", [9, 12, 16])
+@pytest.mark.slow
 def test_an_unrelated_job_or_fault_changes_nothing_in_copies(racks):
     cluster, gpus = load_cluster("helios", racks + 1), 72 * racks
     service = chat(f"0-{gpus - 1}", "llama-3.1-405b", **LONG_PROMPTS, max_time_per_token="25 ms")
@@ -354,6 +356,7 @@ def test_an_unrelated_job_or_fault_changes_nothing_in_copies(racks):
         assert (beside.approximations, beside.bottleneck) == (alone.approximations, alone.bottleneck)
 
 
+@pytest.mark.slow
 def test_copies_feel_what_happens_outside_the_part_that_was_searched():
     cluster = load_cluster("helios", 16)
     service = chat("0-1151", "llama-3.1-405b", **LONG_PROMPTS, max_time_per_token="25 ms")
@@ -415,6 +418,7 @@ def test_a_study_ranks_a_service_by_the_time_of_a_request():
         assert row["time_low_s"] < row["time_s"] < row["time_high_s"]
 
 
+@pytest.mark.slow
 def test_failures_slow_a_service_by_the_time_of_a_request():
     # Requests come too seldom to meet, so the run is as long with a switch down. Their transfers are not.
     load = {"tp": 4, "arrival_rate": 0.01, "requests": 6, "warm_up": False, "output_tokens": 2}
