@@ -6,7 +6,6 @@ from itertools import count
 from math import inf
 from typing import TypeVarTuple
 
-Action = Callable[[], None]
 Arguments = TypeVarTuple("Arguments")
 
 

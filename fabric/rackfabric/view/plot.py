@@ -19,7 +19,7 @@ from matplotlib.ticker import NullLocator
 from rackfabric.base.errors import note, printable
 from rackfabric.view.chart import Box, Chart, Heatmap, Panel, Wires
 from rackfabric.view.plot_marks import draw_mark, legend_entry, plain
-from rackfabric.view.scale import Scale, legend_colours, scales_of
+from rackfabric.view.scale import Scale, legend_colours, scales_of, size_inches
 from rackfabric.view.style import GREY
 
 _DOTS_AN_INCH = 110
@@ -76,7 +76,7 @@ def picture_of(chart: Chart, file_format: str, caveats: Iterable[str] = ()) -> b
 def _drawn(chart: Chart, caveats: Iterable[str]) -> Figure:
     columns = chart.columns or len(chart.panels)
     rows = ceil(len(chart.panels) / columns)
-    width, height = chart.size_inches or (3 + 4.2 * columns, 1.4 + 3.1 * rows)
+    width, height = size_inches(chart)
     figure = _NotebookFigure(figsize=(width, height), layout="constrained")
     title = fill(printable(chart.title)[:300], int(width * 10))
     figure.suptitle(title, x=0.01, ha="left", weight="bold", size=11.5)

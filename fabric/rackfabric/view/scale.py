@@ -70,6 +70,12 @@ def scales_of(chart: Chart) -> list[tuple[Scale, Scale]]:
     ]
 
 
+def size_inches(chart: Chart) -> tuple[float, float]:
+    """Return a chart's width and height. By default they grow with its grid of panels."""
+    columns = chart.columns or len(chart.panels)
+    return chart.size_inches or (3 + 4.2 * columns, 1.4 + 3.1 * ceil(len(chart.panels) / columns))
+
+
 def bar_extents(bars: Bars) -> tuple[Floats, Floats]:
     """Return where each bar starts and ends. A missing bar ends where it starts."""
     starts = np.zeros(len(bars.lengths)) if bars.starts is None else np.asarray(bars.starts, np.float64)

@@ -24,7 +24,7 @@ from rackfabric.view.chart import (
     Strip,
     Values,
 )
-from rackfabric.view.scale import Scale, bar_extents, legend_colours, scales_of, spans_with_room
+from rackfabric.view.scale import Scale, bar_extents, legend_colours, scales_of, size_inches, spans_with_room
 from rackfabric.view.style import BLACK, GREY
 
 Json = dict[str, Any]
@@ -41,7 +41,7 @@ def panels_of(chart: Chart) -> list[Json]:
     if any(isinstance(mark, PictureMark) for mark in marks) or sum(map(_point_count, marks)) > _MOST_POINTS:
         return []
     rows = chart.panels[:: chart.columns or len(chart.panels)]
-    inches = chart.size_inches[1] if chart.size_inches else 1.4 + 3.1 * len(rows)
+    _, inches = size_inches(chart)
     pixels = (inches - _INCHES_FOR_TITLES) * _PIXELS_AN_INCH / sum(panel.height for panel in rows)
     return [
         _panel(panel, x, y, round(pixels * panel.height))
