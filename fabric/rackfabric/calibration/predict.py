@@ -114,6 +114,10 @@ class Predictor:
             implied["scale_out.nic_rate"] = f"{gbps_per_gpu * out.gpus_per_nic / out.nics_per_gpu!r} Gb/s"
             if out.breakout:  # "4x200" would no longer add up to the NIC's rate
                 implied["scale_out.breakout"] = out.breakout
+        if setup.transport and settings.scale_out:
+            implied["scale_out.transport"] = setup.transport
+        if setup.library_version:
+            implied["library.version"] = setup.library_version
         if setup.in_network and settings.scale_out:
             implied["scale_out.in_switch_reduction"] = True
 

@@ -29,6 +29,8 @@ class Setup:
     aggregated: int = 1  # the calls that are grouped into one launch
     forced: tuple[tuple[str, str], ...] = ()  # NCCL's environment variables, with their values
     in_network: bool = False  # whether the network's switches did the reduction (SHARP)
+    transport: str = ""  # `scale_out.transport`, if the log or the table tells it
+    library_version: str = ""  # `library.version`, likewise
 
     @property
     def ranks_per_group(self) -> int:

@@ -20,6 +20,7 @@ from rackfabric.topology.figure_types import (
 )
 from rackfabric.topology.policies import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
 from rackfabric.topology.software import LibrarySettings, software_of
+from rackfabric.topology.transports import DEFAULT_TRANSPORT, TRANSPORTS
 
 
 class Gpu(Model):
@@ -127,6 +128,7 @@ class ScaleOut(Model):
     design: Annotated[
         str, one_of("scale-out design", "rail-optimized", "fat-tree", "rail-only", "dragonfly")
     ] = "rail-optimized"
+    transport: Annotated[str, one_of("transport", *TRANSPORTS)] = DEFAULT_TRANSPORT
     nics_per_gpu: Annotated[int, Field(ge=1, le=16)] = 1
     gpus_per_nic: Count = 1  # the neighbouring GPUs that share one set of `nics_per_gpu` NICs
     max_nics_per_gpu: Count | None = None

@@ -7,6 +7,7 @@
 The first two only set `library.algorithms`, so that is the one setting from which the choice is read.
 """
 
+import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from rackfabric.base.errors import choose, folded, located
+from rackfabric.base.errors import InputError, choose, folded, located
 from rackfabric.base.files.schema import Model, Rate, Share, Size, Time, one_of
 from rackfabric.base.options import SOFTWARES
 from rackfabric.topology.figure_types import COST, NETWORK_COST, Efficiency, PositiveShare
@@ -114,6 +115,22 @@ def _none_from_word(given: object) -> object:
 
 _OR_NONE = BeforeValidator(_none_from_word)
 
+NEWEST_VERSION = "2.30"  # the newest NCCL and RCCL whose rules are modelled
+_VERSION = re.compile(r"(?:[nr]ccl\s*)?v?(\d{1,2}\.\d{1,3}(?:\.\d{1,3})?)(?:[-+.][\w.+:-]*)?")
+_VERSION_CODE = re.compile(r"(\d)(\d\d)(\d\d)")  # as ncclGetVersion returns it
+
+
+def library_version(given: object) -> str:
+    """Return a version such as "2.27.3" from that, from "NCCL 2.27.3+cuda12.8" or from the code 22703."""
+    text = str(given).strip().lower()
+    if isinstance(given, float) and re.fullmatch(r"\d\.\d", text):
+        raise InputError(f'as a number, {text} may mean {text}0. Write the version in quotes: "{text}0".')
+    if code := _VERSION_CODE.fullmatch(text):
+        return ".".join(str(int(part)) for part in code.groups())
+    if not (found := _VERSION.fullmatch(text)):
+        raise InputError(f'{str(given)[:40]!r} is not a version of NCCL or RCCL. Write one such as "2.27".')
+    return found[1]
+
 
 class LibrarySettings(Model):
     """Software costs. `library/` turns them into times, and docs/calibration.md explains each.
@@ -128,6 +145,7 @@ class LibrarySettings(Model):
         ALL_ALGORITHMS
     )
     today: Annotated[str, one_of("library", *TODAYS_LIBRARIES)] = DEFAULT_TODAY
+    version: Annotated[str, BeforeValidator(library_version)] = NEWEST_VERSION
 
     launch: Annotated[Time, COST] = 0.0
     # Connections that a ring or tree opens on each hop. NCCL, and RCCL over a network, open up to 64.
@@ -175,3 +193,7 @@ class LibrarySettings(Model):
     # `calibrate` writes these: the share of the usual error band that held its logs, and their most ranks.
     band_share: PositiveShare = 1.0
     calibrated_ranks: Annotated[int, Field(ge=0)] = 0
+
+    def is_at_least(self, major: int, minor: int) -> bool:
+        """Tell whether the library's version is this one or a later one."""
+        return tuple(map(int, self.version.split("."))) >= (major, minor)
