@@ -102,59 +102,77 @@ class PlannedCall(Protocol):
 
 
 # Planners of one cluster share the modes at the ends of its ranges, which took a quarter of a small run.
-_ModesAtEnds = dict[tuple[Form, str, bool], list[list[Mode]]]
+_ModesAtEnds = dict[tuple[Form, str, bool], dict[str, tuple[Mode, Mode]]]
 _MODES_AT_ENDS: WeakKeyDictionary[Cluster, _ModesAtEnds] = WeakKeyDictionary()
 
 
+Errors = dict[str, tuple[float, float]]
+"""For each independent source of error, the change in log(time) at its first end and at its second.
+
+A source is a setting's key, whose ends are those of its `range`, or the model's own error for a kind of
+transfer, whose name starts with `MODEL_ERROR`. Transfers that name the same source share that error.
+"""
+MODEL_ERROR = "model error"
+
+
+def band_factors(errors: Errors) -> tuple[float, float]:
+    """Return the band's ends as multiples of the time. Independent errors add in quadrature."""
+    below = hypot(*(min(*ends, 0.0) for ends in errors.values()))
+    above = hypot(*(max(*ends, 0.0) for ends in errors.values()))
+    return exp(-below), exp(above)
+
+
 class Band:
-    """Gives the factors by which a plan's time on one cluster may be too long or too short."""
+    """Gives the errors of the plans on one cluster."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._modes_at_ends = _MODES_AT_ENDS.setdefault(cluster, {})
-        self._factors: dict[PlannedCall, tuple[float, float]] = {}
+        self._errors: dict[PlannedCall, Errors] = {}
 
     def factors(self, plan: PlannedCall) -> tuple[float, float]:
-        """Return the band's ends as multiples of the plan's time. An ideal cluster is exact."""
-        if self._cluster.ideal or not plan.time_s:
-            return 1.0, 1.0
-        if plan not in self._factors:
-            self._factors[plan] = self._combine_errors(plan)
-        return self._factors[plan]
+        """Return the band's ends as multiples of the plan's time."""
+        return band_factors(self.errors(plan))
 
-    def _combine_errors(self, plan: PlannedCall) -> tuple[float, float]:
-        """Add the usual error and the effect of each range in quadrature, on a logarithmic scale."""
+    def errors(self, plan: PlannedCall) -> Errors:
+        """Return what each source of error does to the plan's time. An ideal cluster is exact."""
+        if self._cluster.ideal or not plan.time_s:
+            return {}
+        if plan not in self._errors:
+            self._errors[plan] = self._model_error(plan) | self._errors_of_ranges(plan)
+        return self._errors[plan]
+
+    def _model_error(self, plan: PlannedCall) -> Errors:
         form, library = plan.form, self._cluster.settings.library
-        usual = ends_of(
-            usual_factors(), form.collective, form.ranks, form.domains, plan.size_bytes / plan.repeat
-        )
+        call = form.collective, form.ranks, form.domains, plan.size_bytes / plan.repeat
+        low, high = ends_of(usual_factors(), *call)
         # A calibration narrows the band less for more ranks than its logs had.
         share = library.band_share ** (1 if form.ranks <= library.calibrated_ranks else 0.5)
-        below, above = ([share * abs(log(factor))] for factor in usual)
-        central_s = _time_in_s(plan.mode, plan)
-        for ends in self._modes_at_ends_of_ranges(plan):
-            changes = [log(_time_in_s(mode, plan) / central_s) for mode in ends]
-            below.append(min(*changes, 0.0))
-            above.append(max(*changes, 0.0))
-        return exp(-hypot(*below)), exp(hypot(*above))
+        kind = kind_of(*call)
+        return {f"{MODEL_ERROR}: {kind.scale}, {kind.collective}": (share * log(low), share * log(high))}
 
-    def _modes_at_ends_of_ranges(self, plan: PlannedCall) -> list[list[Mode]]:
-        """Return the plan's costs at both ends of each range that changes them."""
-        way = plan.form, plan.mode.protocol, plan.in_graph
+    def _errors_of_ranges(self, plan: PlannedCall) -> Errors:
+        way, central_s = (plan.form, plan.mode.protocol, plan.in_graph), _time_in_s(plan.mode, plan)
         if way not in self._modes_at_ends:
-            modes = ([library_of(cluster).cost(*way) for cluster in ends] for ends in self._at_ends_of_ranges)
-            self._modes_at_ends[way] = [ends for ends in modes if any(mode != plan.mode for mode in ends)]
-        return self._modes_at_ends[way]
+            self._modes_at_ends[way] = {}
+            for key, clusters in self._at_ends_of_ranges.items():
+                first, second = (library_of(cluster).cost(*way) for cluster in clusters)
+                if not first == second == plan.mode:
+                    self._modes_at_ends[way][key] = first, second
+        return {
+            key: (log(_time_in_s(first, plan) / central_s), log(_time_in_s(second, plan) / central_s))
+            for key, (first, second) in self._modes_at_ends[way].items()
+        }
 
     @cached_property
-    def _at_ends_of_ranges(self) -> list[list[Cluster]]:
+    def _at_ends_of_ranges(self) -> dict[str, list[Cluster]]:
         """For each figure that has a range and affects transfers, the cluster at both ends of that range."""
         cluster = self._cluster
-        return [
-            [replace(cluster, settings=_with_value(cluster.settings, key, end)) for end in figure.range]
+        return {
+            key: [replace(cluster, settings=_with_value(cluster.settings, key, end)) for end in figure.range]
             for key, figure in cluster.topology.figures.items()
             if figure.range and (key in _LINK_RATES or figure_type(key).cost)
-        ]
+        }
 
 
 def _time_in_s(mode: Mode, plan: PlannedCall) -> float:
