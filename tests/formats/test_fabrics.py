@@ -309,3 +309,21 @@ def test_an_export_chains_only_steps_that_wait(tmp_path):
     assert (
         "trigger" not in export_htsim({"job": [{"steps": steps}]}, tmp_path, cluster=cluster)[1].read_text()
     )
+
+
+def test_the_aggregated_blocks_that_scontrol_prints_are_passed_over(tmp_path):
+    (tmp_path / "blocks.txt").write_text(
+        "BlockName=b1 BlockIndex=0 Nodes=n[01-18] BlockSize=18\n"
+        "BlockName=b2 BlockIndex=1 Nodes=n[19-36] BlockSize=18\n"
+        "AggregatedBlock=b[1-2] BlockIndex=2 Nodes=n[01-36] BlockSize=36\n"
+    )
+    cluster = load_cluster("gb200-nvl72", fabric=tmp_path / "blocks.txt")
+    assert (cluster.racks, cluster.gpus) == (2, 144)
+
+
+def test_a_host_under_two_leaves_gets_a_note(tmp_path):
+    (tmp_path / "one.conf").write_text(TREE)
+    (tmp_path / "two.conf").write_text(TREE.replace("n[03-04]", "n[02-04]"))
+    assert not read_site(tmp_path / "one.conf").notes
+    [note] = read_site(tmp_path / "two.conf").notes
+    assert "'n02' under more than one leaf" in note

@@ -1,13 +1,14 @@
 """Slurm's formats: topology.conf and topology.yaml (a tree or blocks) and `scontrol show topology`."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from rackfabric.base.errors import InputError, at_line, located
 from rackfabric.base.files.json_yaml import parse_yaml
-from rackfabric.base.units import quoted
+from rackfabric.base.units import quoted, quoted_list
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 from rackfabric.formats.hostlist import expand_hosts
 
@@ -38,8 +39,10 @@ def parse_slurm_conf(text: str, path: str | Path) -> Site | None:
                 entries[kind].append((keys[kind], hosts, below))
                 cables += len(hosts) + len(below)
                 check_size(0, cables)
+            elif "aggregatedblock" in keys:
+                continue  # It repeats the nodes of the blocks in it.
             elif keys.keys() & {"nodes", "switches"} or (
-                line and not keys.keys() & {"blocksizes", "aggregatedblock"} and any(entries.values())
+                line and "blocksizes" not in keys and any(entries.values())
             ):
                 raise InputError(
                     f"{quoted(line)} names no switch and no block. Start it with SwitchName= or BlockName=."
@@ -91,10 +94,20 @@ def _site(path: str | Path, entries: list[_Entry], are_blocks: bool, notes: Iter
         raise InputError(
             f"the switch {quoted(min(absent))} is listed, but has no line. Is this only an excerpt?"
         )
+    adapters = tuple(Cable(host, name) for name, hosts, _ in entries for host in dict.fromkeys(hosts))
+    if repeated := [
+        host for host, leaves in Counter(cable.start for cable in adapters).items() if leaves > 1
+    ]:
+        above = "block" if are_blocks else "leaf"
+        notes = [
+            *notes,
+            f"The file puts {quoted_list(repeated, 4)} under more than one {above}, "
+            "so such a host's NICs are shared out among them. If that is a slip, list each host once.",
+        ]
     return Site(
         str(path),
         switches,
-        tuple(Cable(host, name) for name, hosts, _ in entries for host in dict.fromkeys(hosts)),
+        adapters,
         tuple(Cable(first, second) for first, second in sorted(pairs)),
         has_rates=False,
         blocks=tuple(tuple(hosts) for _, hosts, _ in entries if are_blocks and hosts),

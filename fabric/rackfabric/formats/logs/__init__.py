@@ -4,7 +4,7 @@ Every reader returns the runs as the log states them. This module checks them, a
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,15 @@ from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import InputError, at_line, choose
 from rackfabric.base.files.text import read_text
 from rackfabric.formats.logs import environment, identify, printed, records
-from rackfabric.formats.logs.run import COLLECTIVES, LoggedRun, LogRow, without_colours
+from rackfabric.formats.logs.causes import StatedCause
+from rackfabric.formats.logs.run import (
+    COLLECTIVES,
+    LoggedGpu,
+    LoggedRun,
+    LogRow,
+    collective_of,
+    without_colours,
+)
 
 # Each takes the text and its path, and returns None for text in another format. Text that none of them
 # recognises is read as a printed table, which may lie anywhere in a job's output.
@@ -25,6 +33,23 @@ _READERS: tuple[Callable[[str, str | Path], list[LoggedRun] | None], ...] = (
     records.parse_csv_log,
 )
 _MAX_NOTES = 10
+
+
+@dataclass(frozen=True)
+class Participants:
+    """The GPUs that a log lists, host by host, and the faults that their messages state.
+
+    In a log of the acceptance script, `places` are their numbers in a cluster of `racks`.
+    """
+
+    gpus: tuple[LoggedGpu, ...] = ()
+    places: tuple[int, ...] = ()
+    racks: int = 0
+    stated_causes: tuple[StatedCause, ...] = ()
+
+    @property
+    def hosts(self) -> list[str]:
+        return list(dict.fromkeys(gpu.host for gpu in self.gpus if gpu.host))
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +73,26 @@ class Sweep:
     groups: tuple[tuple[int, ...], ...] = ()
     aggregated: int = 1
     forced: tuple[tuple[str, str], ...] = ()
+    participants: Participants = Participants()
+
+
+@dataclass(frozen=True)
+class FailedRun:
+    """A run that crashed, hung or computed wrong values. `collective` is None if the log does not name it."""
+
+    source: str
+    collective: str | None
+    reason: str
+    participants: Participants
+
+
+@dataclass
+class LogContents:
+    """A log's runs. `refused` says why each run that has no sweep was left out, whether it failed or not."""
+
+    sweeps: list[Sweep] = field(default_factory=list)
+    failed: list[FailedRun] = field(default_factory=list)
+    refused: list[str] = field(default_factory=list)
 
 
 class _LogFlags(NamedTuple):
@@ -64,36 +109,51 @@ def read_log(
     A run that failed, is of another test or contradicts `collective` or `ranks` is left out with a note on
     the first sweep. If that leaves no sweep, it is an error.
     """
+    contents = parse_log(log_text(path), path, collective=collective, ranks=ranks, nodes=nodes)
+    if not contents.sweeps:
+        raise InputError(contents.refused[0])
+    first, *others = contents.sweeps
+    left_out = _truncate_notes([f"Left out: {error}" for error in contents.refused])
+    return [replace(first, notes=(*first.notes, *left_out)), *others]
+
+
+def log_text(path: str | Path) -> str:
+    return without_colours(read_text(path, drop_nuls=True))
+
+
+def parse_log(
+    text: str, path: str | Path, *, collective: str | None, ranks: int | None, nodes: int | None
+) -> LogContents:
+    """Return every run in a `log_text`. It is an error if there is none."""
     for flag, value, least in (("--ranks", ranks, 2), ("--nodes", nodes, 1)):
         if value is not None and value < least:
             raise InputError(f"{flag} must be {least} or more, not {value}.")
     flags = _LogFlags(collective and choose("collective", collective, COLLECTIVES), ranks, nodes)
-    sweeps: list[Sweep] = []
-    refused: list[str] = []
-    for run in _read_runs(path):
+    contents = LogContents()
+    for run in _parse_runs(text, path):
+        # A test that is not modelled says nothing, even by failing: hypercube_perf fails on sound servers.
+        named = collective_of(run.test or "")
+        if (reason := _failure(run)) and (named or not run.test):
+            contents.failed.append(FailedRun(at_line(path, run.line), named, reason, _participants(run)))
         for rows in _split(run.rows, path) or [[]]:
             where = at_line(path, rows[0].line if rows else run.line)
             try:
                 _check_success(run, rows)
                 if rows:
-                    sweeps.append(_sweep(run, rows, where, flags))
+                    contents.sweeps.append(_sweep(run, rows, where, flags))
             except identify.MissingFlagError as error:
                 raise InputError(f"{where}: {error}") from None
             except InputError as error:
-                refused.append(f"{where}: {error}")
-    if refused and not sweeps:
-        raise InputError(refused[0])
-    if not sweeps:
+                contents.refused.append(f"{where}: {error}")
+    if not (contents.sweeps or contents.refused):
         raise InputError(
             f"{path}: there are no rows of results. Give the output of an nccl-tests or rccl-tests program, "
             "with its columns size, count, type, time, algbw and busbw, or its CSV or JSON."
         )
-    left_out = _truncate_notes([f"Left out: {error}" for error in refused])
-    return [replace(sweeps[0], notes=(*sweeps[0].notes, *left_out)), *sweeps[1:]]
+    return contents
 
 
-def _read_runs(path: str | Path) -> list[LoggedRun]:
-    text = without_colours(read_text(path, drop_nuls=True))
+def _parse_runs(text: str, path: str | Path) -> list[LoggedRun]:
     for parse in _READERS:
         if (runs := parse(text, path)) is not None:
             return runs
@@ -149,11 +209,47 @@ def _sweep(run: LoggedRun, rows: list[LogRow], where: str, flags: _LogFlags) -> 
         groups=groups,
         aggregated=run.aggregated,
         forced=forced,
+        participants=_participants(run),
     )
 
 
+def _participants(run: LoggedRun) -> Participants:
+    """The script's names of hosts come before the log's own, which may be shortened or absent."""
+    ranks, stamp, causes = identify.ranks_host_by_host(run), run.stamp, tuple(sorted(run.stated_causes))
+    if stamp and not run.rows and len(ranks) != len(stamp.gpus):
+        return Participants(
+            tuple(LoggedGpu(host, 0) for host in stamp.hosts), stamp.gpus, stamp.racks, causes
+        )
+    if stamp and sorted(ranks) == list(range(len(stamp.gpus))):
+        gpus = tuple(replace(run.devices[rank], host=stamp.hosts[rank]) for rank in ranks)
+        return Participants(gpus, tuple(stamp.gpus[rank] for rank in ranks), stamp.racks, causes)
+    listed = [run.devices[rank] for rank in ranks] or [LoggedGpu(run.failing_host, 0)][
+        : len(run.failing_host)
+    ]
+    return Participants(tuple(listed), stated_causes=causes)
+
+
+def _has_wrong_values(run: LoggedRun, rows: list[LogRow]) -> bool:
+    return run.wrong_results or any(max(row.wrong or 0, row.wrong_in_place or 0) >= 1 for row in rows)
+
+
+def _failure(run: LoggedRun) -> str | None:
+    """Return how a run failed, or None if it did not."""
+    if _has_wrong_values(run, run.rows):
+        return "computed wrong values"
+    if run.stopped_at_line:
+        return f"crashed or timed out at line {run.stopped_at_line}"
+    if not run.rows:
+        return "hung, or its log was cut short" if run.test or run.devices or run.columns else None
+    if not run.has_footer and run.rows[-1].size_bytes < run.last_size_bytes:
+        return "hung before its last size, or its log was cut short"
+    if run.stamp and len(run.devices) != len(run.stamp.gpus):
+        return f"ran on {len(run.devices):,} of its {len(run.stamp.gpus):,} ranks"
+    return None
+
+
 def _check_success(run: LoggedRun, rows: list[LogRow]) -> None:
-    if run.wrong_results or any(max(row.wrong or 0, row.wrong_in_place or 0) >= 1 for row in rows):
+    if _has_wrong_values(run, rows):
         raise InputError(
             "the run FAILED its own check: it computed wrong values (#wrong, or out of bounds), so its times "
             "mean nothing. Fix the cause and run it again."

@@ -116,17 +116,22 @@ def check_groups(run: LoggedRun) -> None:
         )
 
 
+def ranks_host_by_host(run: LoggedRun) -> list[int]:
+    """Return the listed ranks, with those of each host together."""
+    hosts: dict[str, list[int]] = {}
+    for rank in sorted(run.devices):
+        hosts.setdefault(run.devices[rank].host, []).append(rank)
+    return list(chain.from_iterable(hosts.values()))
+
+
 def groups_of(run: LoggedRun, ranks: int, notes: list[str]) -> tuple[tuple[int, ...], ...]:
     """Return the ranks of each group of a split run; none if it was not split, or its list does not tell.
 
     Ranks are numbered host by host, as a prediction places them, even if they were launched round-robin.
     """
-    hosts: dict[str, list[LoggedGpu]] = {}
-    for rank in sorted(run.devices):
-        hosts.setdefault(run.devices[rank].host, []).append(run.devices[rank])
     groups: dict[int, list[int]] = {}
-    for position, device in enumerate(chain.from_iterable(hosts.values())):
-        groups.setdefault(device.group, []).append(position)
+    for position, rank in enumerate(ranks_host_by_host(run)):
+        groups.setdefault(run.devices[rank].group, []).append(position)
     if len(groups) < 2:
         return ()
     if any(len(group) != ranks for group in groups.values()) or _has_gaps(run):

@@ -6,7 +6,8 @@ from decimal import Decimal
 from pathlib import Path
 
 from rackfabric.base import limits, progress
-from rackfabric.base.errors import InputError, at_line
+from rackfabric.base.errors import InputError, at_line, located
+from rackfabric.formats.logs.causes import StatedCause, stated_cause
 from rackfabric.formats.logs.environment import EnvironmentTracker
 from rackfabric.formats.logs.run import (
     BRACKETED_LABEL,
@@ -19,11 +20,14 @@ from rackfabric.formats.logs.run import (
     incomplete_row_note,
     wrong_count,
 )
+from rackfabric.formats.logs.stamp import parse_exit_status, parse_stamp
 
 # mpirun tags each write. A row is written in three parts, so tags also fall inside it.
 _TAG = re.compile(r"(?:\w{3} \w{3} \d\d? [\d:]{8} \d{4})?(?:\[[\w,.:@-]{1,80}\]){0,3} ?<std(?:out|err)>:?")
 _MAX_LABEL_WORDS = 8
 _AGGREGATED = re.compile(r"\bagg iters: ?([1-9][0-9]{0,5})\b")
+_SIZES = re.compile(r"maxBytes ([0-9]{1,19}) step: ([1-9][0-9]{0,18})\((factor|bytes)\)")
+_FAILING_HOST = re.compile(r"([^\s:\]>]{1,100})(?: pid \d+)?: Test ")
 _TYPE = r"u?int\d{0,2}|u?char|half|b?float\d{0,2}|double|bf16|b?fp?(?:4|8|16|32|64)\w{0,8}|float8\w{1,8}"
 # The start of a row of results: its size, count and data type.
 _ROW = re.compile(rf"(?<![\w.])([0-9]{{1,19}}) ([0-9]{{1,19}}) ({_TYPE})(?![a-z0-9_])", re.IGNORECASE)
@@ -33,7 +37,7 @@ _DEBUG_START = re.compile(
     r"(?<!\S)(\S{0,300}?)(?::\d{1,9}:\d{1,9} \[\d|\[\d{4}-\d\d-\d\d |\[\d{10}\.|[NR]CCL version)"
 )
 _DEVICE = re.compile(
-    r"\bRank ?([0-9]{1,7}) (?:Group ?([0-9]{1,7}) )?(?:Pid ?\d+ )?on (\S+) "
+    r"\bRank ?([0-9]{1,7}) (?:Group ?([0-9]{1,7}) )?(?:Pid ?\d+ )?on (\S.{0,99}?) "
     r"device ?([0-9]{1,4}) ?(?:\[(\S{0,30})\])?(.*)",
     re.IGNORECASE,
 )
@@ -83,6 +87,7 @@ def parse_printed(text: str, path: str | Path) -> list[LoggedRun]:
         if not number % 50_000:
             progress.detail("Reading a log", number, lines)
     reader.drop_partial_row()
+    reader.runs[-1].stated_causes |= reader.stated_causes
     return reader.runs
 
 
@@ -100,6 +105,7 @@ class _PrintedLogReader:
 
     def __init__(self, path: str | Path) -> None:
         self.runs = [LoggedRun(1)]
+        self.stated_causes: set[StatedCause] = set()  # Those after a run's end, which are about the next.
         self._path = path
         self._line = 0
         self._line_kinds: set[str] = set()  # The kinds of line that the current run has had.
@@ -118,6 +124,11 @@ class _PrintedLogReader:
 
     def read(self, number: int, line: str) -> None:
         self._environment.read(line)
+        if cause := stated_cause(line):
+            (self.stated_causes if "footer" in self._line_kinds else self._run.stated_causes).add(cause)
+        if "# rackfabric " in line:
+            self._read_stamp(number, line)
+            return
         only_debug = "NCCL INFO" in line and not self._partial_row and not _MORE_THAN_DEBUG.search(line)
         if only_debug or not line.strip():
             return
@@ -143,6 +154,18 @@ class _PrintedLogReader:
         elif "_perf" in line:
             self._mentioned.update(filter(None, map(collective_of, _PROGRAM.findall(line))))
 
+    def _read_stamp(self, number: int, line: str) -> None:
+        self._line = number
+        with located(at_line(self._path, number)):
+            stamp = parse_stamp(line)
+        if stamp:
+            if self._line_kinds:
+                self._line_kinds.add("footer")  # The script has ended the run before this one.
+            self._record_line("stamp")
+            self._run.stamp, self._run.test = stamp, stamp.program
+        elif parse_exit_status(line):
+            self._run.stopped_at_line = self._run.stopped_at_line or number
+
     def _record_line(self, kind: str, *later_kinds: str) -> None:
         """Record a line of this `kind`. Start a new run if this one already has that or a later kind."""
         if self._line_kinds & {kind, *later_kinds, "footer"}:
@@ -155,8 +178,8 @@ class _PrintedLogReader:
             self._previous_lacks_footer = kind != "header" and not ended and bool(previous.columns)
             if "footer" not in self._line_kinds and not previous.rows:
                 self._environment.apply_reported(previous)
-            self.runs.append(LoggedRun(self._line))
-            self._line_kinds = set()
+            self.runs.append(LoggedRun(self._line, stated_causes=self.stated_causes))
+            self._line_kinds, self.stated_causes = set(), set()
         self._line_kinds.add(kind)
         self._environment.apply_all(self._run)
         self._apply_mentioned()
@@ -170,14 +193,21 @@ class _PrintedLogReader:
         kind = marker.lastgroup
         if kind == "starting":
             self._record_line("starting", "banner", "header", "row")
-            self._run.test = _test_name(marker["test"])
+            self._run.test = _test_name(marker["test"]) or self._run.test
         elif kind == "concluded":
             self._run.test = self._run.test or _test_name(marker["ended"])
+            self._run.has_footer = True
             self._line_kinds.add("footer")
         elif kind == "banner":
             self._record_line("banner", "header", "row")
             if aggregated := _AGGREGATED.search(marker.string):
                 self._run.aggregated = int(aggregated[1])
+            if sizes := _SIZES.search(marker.string):
+                # Sizes are cut to whole elements for each rank, so a row may be a little below its step.
+                most, step = 0.99 * int(sizes[1]), int(sizes[2])
+                self._run.last_size_bytes = (
+                    1.02 * most / max(step, 2) if sizes[3] == "factor" else most - step
+                )
         elif kind == "header":
             self._record_line("header", "row")
             self._run.columns = marker["header"].lower().split()
@@ -189,6 +219,8 @@ class _PrintedLogReader:
             self._in_place_only = marker.string.lower().count("place") == 1 and marker[0].lower()[0] == "i"
         elif kind == "failure":
             self._run.stopped_at_line = self._run.stopped_at_line or self._line
+            if host := _FAILING_HOST.search(marker.string):
+                self._run.failing_host = self._run.failing_host or host[1]
         else:
             self._read_footer(marker)
 
@@ -198,6 +230,7 @@ class _PrintedLogReader:
             raise interleaved_error(at_line(self._path, self._line))
         self._environment.apply_reported(self._run)
         self._line_kinds.update(("footer", "average") if marker["average"] else ("footer",))
+        self._run.has_footer = True
         if (marker["wrong"] or "").strip("0"):
             self._run.wrong_results = True
 

@@ -209,6 +209,9 @@ def _document_run(document: _Record, line: int) -> LoggedRun:
     config = _with_folded_keys(document.get("config"))
     with located("config"):
         run.aggregated = max(_optional_whole_number(config, "aggregatediterations") or 1, 1)
+        threads, gpus = (_optional_whole_number(config, key) or 1 for key in ("nthreads", "ngpus"))
+        if not 1 <= (ranks_per_process := threads * gpus) <= limits.MAX_PORTS:
+            raise InputError(f"nthreads times ngpus must be from 1 to {limits.MAX_PORTS:,}.")
     environment = _list_or_empty(document.get("env"))
     run.forced, run.states_environment = forced_in_entries(environment), bool(environment)
     for index, device in enumerate(map(_with_folded_keys, _list_or_empty(config.get("devices")))):
@@ -220,6 +223,7 @@ def _document_run(document: _Record, line: int) -> LoggedRun:
                 name=_text(device, "deviceinfo"),
                 group=_optional_whole_number(device, "group") or 0,
             )
+    _list_every_rank(run.devices, ranks_per_process)
     for index, result in enumerate(map(_with_folded_keys, _list_or_empty(document["results"]))):
         out_of_place, in_place = (_with_folded_keys(result.get(key)) for key in ("outofplace", "inplace"))
         with located(f"results[{index}]"):
@@ -230,6 +234,16 @@ def _document_run(document: _Record, line: int) -> LoggedRun:
             run.notes = [ONLY_IN_PLACE]
     run.wrong_results = bool(wrong_count(_text(_with_folded_keys(document.get("outofbounds")), "count")))
     return run
+
+
+def _list_every_rank(devices: dict[int, LoggedGpu], ranks_per_process: int) -> None:
+    """nccl-tests lists only the first GPU of each process. Add the others, which follow it."""
+    if len(devices) * ranks_per_process > limits.MAX_LISTED_NUMBERS:
+        raise InputError(f"the run has more ranks than the limit of {limits.MAX_LISTED_NUMBERS:,}.")
+    if all(rank % ranks_per_process == 0 for rank in devices):
+        for rank, first in list(devices.items()):
+            for nth in range(1, ranks_per_process):
+                devices[rank + nth] = replace(first, number=first.number + nth, bus="")
 
 
 def _record_runs(records: list[tuple[int, _Record]], path: str | Path, notes: list[str]) -> list[LoggedRun]:

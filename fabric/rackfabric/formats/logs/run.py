@@ -4,6 +4,9 @@ import re
 from dataclasses import dataclass, field
 from decimal import Decimal
 
+from rackfabric.formats.logs.causes import StatedCause
+from rackfabric.formats.logs.stamp import Stamp
+
 COLLECTIVES = (
     "all-reduce",
     "all-gather",
@@ -69,6 +72,11 @@ class LoggedRun:
     states_environment: bool = False  # It lists every variable, so the lines around it add none.
     wrong_results: bool = False
     stopped_at_line: int | None = None
+    failing_host: str = ""  # The first to report the failure.
+    last_size_bytes: float = 0  # The least that the last row's size can be, by the banner.
+    has_footer: bool = False
+    stamp: Stamp | None = None
+    stated_causes: set[StatedCause] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
 
 

@@ -1,0 +1,105 @@
+"""What a log tells besides its times: who took part, whether the run failed, and why."""
+
+import json
+
+import pytest
+
+from rackfabric.formats.logs import causes, parse_log, read_log
+from rackfabric.formats.logs.perftest import parse_perftest
+
+BANNER = """# Collective test starting: all_reduce_perf
+# nThread 1 nGpus 1 minBytes 1000000 maxBytes 4000000 step: 2(factor) warmup iters: 5 iters: 20
+"""
+DEVICES = """#  Rank  0 Group  0 Pid 7 on HOST ONE device  0 [0x18] NVIDIA H100
+#  Rank  1 Group  0 Pid 8 on       b device  3 [0x48] NVIDIA H100
+"""
+HEADER = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong\n"
+ROWS = [
+    f"{n}000000 {n * 250000} float sum -1 {n}00.0 10.00 10.00 0 {n}00.0 10.00 10.00 0\n" for n in (1, 2, 4)
+]
+FOOTER = "# Out of bounds values : 0 OK\n# Avg bus bandwidth : 10\n"
+START = BANNER + DEVICES + HEADER
+WHOLE = START + "".join(ROWS) + FOOTER
+STAMP = "# rackfabric run: all_reduce_perf racks=4 gpus=8,27 hosts=a.site,b.site\n"
+
+
+def parsed(text):
+    return parse_log(text, "a.log", collective=None, ranks=None, nodes=None)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (WHOLE, None),
+        (START + "".join(ROWS), None),
+        (START + ROWS[0] + FOOTER, None),  # The test lowers its largest size to fit the memory.
+        (START + ROWS[0] + ROWS[1], "hung before its last size"),
+        (START, "hung"),
+        (START + "b: Test NCCL failure common.cu:401 'remote process exited'\n", "crashed"),
+        (START + ROWS[0] + "Segmentation fault\n", "crashed"),
+        (WHOLE.replace("10.00 0\n", "10.00 12\n"), "wrong values"),
+        (WHOLE + "# rackfabric exit status: 0\n", None),
+        (WHOLE + "# rackfabric exit status: 124\n", "timed out"),
+    ],
+)
+def test_a_run_that_crashed_hung_or_computed_wrong_values_is_a_failed_run(text, reason):
+    failed = parsed(text).failed
+    assert len(failed) == bool(reason)
+    for run in failed:
+        assert reason in run.reason
+        assert (run.collective, run.participants.hosts) == ("all-reduce", ["HOST ONE", "b"])
+
+
+def test_the_scripts_stamp_gives_the_hosts_and_their_places_even_if_nothing_else_was_printed():
+    contents = parsed(STAMP + "srun: error: no nodes\n" + STAMP + WHOLE)
+    [failed], [sweep] = contents.failed, contents.sweeps
+    for participants in (failed.participants, sweep.participants):
+        assert (participants.hosts, participants.places) == (["a.site", "b.site"], (8, 27))
+        assert participants.racks == 4
+    assert [gpu.number for gpu in sweep.participants.gpus] == [0, 3]
+
+
+def test_a_cause_that_a_debug_line_states_belongs_to_its_own_run_and_host():
+    normal = "b:8:8 [0] NCCL INFO NET/IB : No device found.\n"
+    line = "[1,1]<stdout>:b:8:8 [0] NCCL INFO Using network Socket\n"
+    first, second = parsed(normal + WHOLE + line + WHOLE).sweeps
+    assert first.participants.stated_causes == ()
+    assert second.participants.stated_causes == ((causes.TCP, "b"),)
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_json_lists_one_device_for_a_process_with_eight_gpus(tmp_path, hosts):
+    timing = {"time": 100, "alg_bw": 10, "bus_bw": 10, "nwrong": 0}
+    result = {"size": 10**6, "count": 250000, "type": "float", "redop": "none", "root": "0"}
+    devices = [{"rank": 8 * n, "hostname": f"node{n}", "device": 0} for n in range(hosts)]
+    document = {
+        "args": ["./broadcast_perf", "-g", "8"],
+        "config": {"nthreads": 1, "ngpus": 8, "devices": devices},
+        "results": [result | {"out_of_place": timing}],
+    }
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    [sweep] = read_log(tmp_path / "a.json")
+    assert (sweep.ranks, sweep.nodes) == (8 * hosts, hosts)
+
+
+def perftest(title, unit, rows):
+    return (
+        f"     RDMA_Write {title} Test\n Dual-port : OFF\t\tDevice : mlx5_3\n"
+        f" #bytes #iterations BW peak[{unit}/sec] BW average[{unit}/sec] MsgRate[Mpps]\n{rows}\n-----\n"
+    )
+
+
+def test_perftest_gives_the_rate_of_one_direction_at_its_largest_size():
+    text = (
+        "server=a  client=b\n"
+        + perftest("BW", "MB", " 2 1000 9.00 8.00 4.1\n 65536 1000 0.00 1000.00 0.1")
+        + "Picking device No. 0\n"
+        + perftest("Bidirectional BW", "Gb", " 65536 1000 810.00 800.00 0.1")
+        + "deallocating GPU buffer 00007ff3\n"
+        + perftest("BW", "Gb", " Completion with error at client")
+    )
+    runs = parse_perftest(text, "a.txt")
+    assert [run.rate_bytes_per_s for run in runs] == [1000 * 2**20, 50e9, 0]
+    assert [run.uses_gpu_memory for run in runs] == [False, True, False]
+    assert {(run.hosts, run.adapter) for run in runs} == {(("a", "b"), "mlx5_3")}
+    assert parse_perftest(WHOLE, "a.log") is None
