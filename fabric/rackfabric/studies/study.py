@@ -18,7 +18,6 @@ from rackfabric.questions.scenario.source import (
     Scenario,
     ScenarioSource,
     read_scenario,
-    same_software,
 )
 from rackfabric.studies.cases import CANNOT_BUILD, ScenarioSnapshot, SnapshotBuilder
 from rackfabric.studies.failures.rates import ResilienceTable
@@ -31,12 +30,10 @@ from rackfabric.studies.grid import (
     overridden,
     read_axes,
     scenario_at,
-    varied_settings,
 )
 from rackfabric.studies.measure import Measurement
 from rackfabric.studies.planning.targets import read_plan
 from rackfabric.studies.runner import Runner
-from rackfabric.topology.presets import Topology
 from rackfabric.view.table import Row
 
 StudyKind = Literal["sweep", "plan", "resilience"]
@@ -88,9 +85,8 @@ class Study:
             plots = [choose("plot", name, _PLOTS[own_kind]) for name in scenario.heading.plots]
 
         self.axes = read_axes(scenario)
-        chosen_keys = [*scenario.cluster.settings, *varied_settings(self.axes)]
-        software = same_software(_varied_topologies(scenario, self.axes), chosen_keys)
-        self.scenario = scenario.with_heading(plots=plots).with_cluster(software)
+        _check_varied_topologies(scenario, self.axes)
+        self.scenario = scenario.with_heading(plots=plots)
         self.origin, self.heading = self.scenario.origin, self.scenario.heading
         self.prices = (
             read_prices(self.heading.prices, scenario.files.base) if prices is None else read_prices(prices)
@@ -171,15 +167,13 @@ class Study:
         }
 
 
-def _varied_topologies(scenario: Scenario, axes: Sequence[GridAxis]) -> list[Topology]:
-    """Return the topologies that are varied. One that cannot be read is a typo, so it stops the study."""
-    topologies = []
+def _check_varied_topologies(scenario: Scenario, axes: Sequence[GridAxis]) -> None:
+    """A topology that cannot be read is a typo, so it stops the study."""
     for axis in axes:
         for key, value in assignments(axis.choices):
             if key.cluster == "topology":
                 with located(scenario.origin), located("vary"), located(axis.name):
-                    topologies.append(scenario.with_cluster({"topology": value}).topology())
-    return topologies
+                    scenario.with_cluster({"topology": value}).topology()
 
 
 @contextmanager
