@@ -189,9 +189,9 @@ def test_both_kinds_of_trace_give_the_same_requests(tmp_path, text):
     ("text", "message"),
     [
         (CSV.replace("500", "-1"), "line 3: context_tokens"),
-        (CSV.replace("48.0", "x"), "line 3: timestamp"),
+        (CSV.replace("48.0", "x"), "line 3: TIMESTAMP"),
         (LINES[:-9], "line 2: not valid JSON"),
-        (LINES.replace("500,", '"a",'), "line 1: "),
+        (LINES.replace(" 500,", ' "a",'), "line 1: "),
     ],
 )
 def test_a_bad_request_is_named(tmp_path, text, message):

@@ -133,6 +133,8 @@ def _docstring_entry(name: str, option: Option) -> str:
 
 
 SHARINGS = ("auto", "fair", "paced")
+DATE_ORDERS = ("day-first", "month-first")
+TIME_FORMATS = ("s", "ms", "us", "ns", "ps", "min", "h", "d", *DATE_ORDERS)
 SOFTWARES = ("today", "tuned")
 SOFTWARE_NAMES = {"today": "today's software", "tuned": "tuned software"}
 PLACEMENTS = ("aligned", "packed", "scattered", "random")

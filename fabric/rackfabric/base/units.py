@@ -19,7 +19,8 @@ def _factors_by_name(*units: tuple[str, int | str]) -> _Units:
     return {name: Decimal(factor) for names, factor in units for name in names.split()}
 
 
-_TIMES = _factors_by_name(
+TIME_UNITS = _factors_by_name(
+    ("ps", "1e-12"),
     ("ns nsec nanosecond nanoseconds", "1e-9"),
     ("us μs usec μsec microsecond microseconds", "1e-6"),
     ("ms msec millisecond milliseconds", "1e-3"),
@@ -169,7 +170,7 @@ def parse_rate(value: object) -> float:
 
 def parse_time(value: object) -> float:
     """Return seconds. Only zero needs no unit, and a year is 365 days."""
-    return _parse_with_unit(value, "time", _TIMES, "'5 ms' (ns, us, ms, s, min, h, d or y)")
+    return _parse_with_unit(value, "time", TIME_UNITS, "'5 ms' (ns, us, ms, s, min, h, d or y)")
 
 
 def parse_length(value: object) -> float:
@@ -304,7 +305,9 @@ def _in_best_unit(amount: float, units: Sequence[tuple[str, float]]) -> str:
 
 
 _BYTE_UNITS = [(name, 1000.0**power) for power, name in enumerate(["B", "kB", "MB", "GB", "TB", "PB", "EB"])]
-_TIME_UNITS = [(name, float(_TIMES[name])) for name in ("ns", "us", "ms", "s", "min", "h", "d", "y")]
+_SHOWN_TIME_UNITS = [
+    (name, float(TIME_UNITS[name])) for name in ("ns", "us", "ms", "s", "min", "h", "d", "y")
+]
 
 
 def format_size(size_bytes: float) -> str:
@@ -322,7 +325,7 @@ def format_rate(bytes_per_s: float) -> str:
 
 def format_time(time_s: float) -> str:
     """Return a time such as "4.8 ms"."""
-    return _in_best_unit(time_s, _TIME_UNITS) if time_s else "0 s"
+    return _in_best_unit(time_s, _SHOWN_TIME_UNITS) if time_s else "0 s"
 
 
 def format_power(power_w: float) -> str:

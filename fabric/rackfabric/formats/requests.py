@@ -1,26 +1,33 @@
-"""Traces of inference requests: Azure's CSV and Mooncake's JSON lines, told apart by their content."""
+"""Traces of inference requests, as CSV, JSON lines or a JSON array. The content tells which."""
 
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Floats, Ints
-from rackfabric.base.errors import InputError, at_line
+from rackfabric.base.errors import InputError, at_line, note
 from rackfabric.base.files.json_yaml import parse_json
 from rackfabric.base.files.shipped import resolve
-from rackfabric.base.files.table import CsvTable, find_header, fold_name, parse_table
+from rackfabric.base.files.table import CsvTable, find_header, fold_name, parse_table, table_of_records
 from rackfabric.base.files.text import read_text
-from rackfabric.base.units import quoted
+from rackfabric.base.files.times import read_moments
+from rackfabric.base.units import format_time
 
+_TIME, _INPUT, _OUTPUT = "timestamp_s", "context_tokens", "generated_tokens"
 _COLUMNS = {
-    "timestamp": ("arrival", "arrival_s", "time_s"),
-    "context_tokens": ("input_tokens", "input_length", "prompt_tokens"),
-    "generated_tokens": ("output_tokens", "output_length"),
+    _TIME: ("arrival", "arrival_time", "arrived_at", "time", "start_time", "created", "created_at"),
+    _INPUT: (
+        *("input_tokens", "input_length", "input_len", "prompt_tokens", "prompt_len", "request_tokens"),
+        *("num_prefill_tokens", "isl"),
+    ),
+    _OUTPUT: (
+        *("output_tokens", "output_length", "output_len", "completion_tokens", "response_tokens"),
+        *("num_decode_tokens", "osl"),
+    ),
 }
-_MAX_BY_JSON_KEY = {"timestamp": 1e18, "input_length": limits.MAX_TOKENS, "output_length": limits.MAX_TOKENS}
+_MOONCAKE_HEADINGS = ["timestamp", "inputlength", "outputlength"]
 
 
 class Requests(NamedTuple):
@@ -31,72 +38,57 @@ class Requests(NamedTuple):
     output_tokens: Ints
 
 
-def read_requests(name: str | Path, base: Path | None = None) -> Requests:
+def read_requests(name: str | Path, base: Path | None = None, time_format: str | None = None) -> Requests:
     """Return the requests in a file, whose path is relative to `base`."""
     path = resolve(name, base)
     text = read_text(path)
-    parse = _from_json_lines if text.lstrip().startswith("{") else _from_csv
-    arrival_s, inputs, outputs = parse(text, path)
-    if len(arrival_s) > limits.MAX_REQUESTS:
+    if is_json := text.lstrip().startswith(("{", "[")):
+        table = table_of_records(*_records(text, path), path, _COLUMNS)
+    else:
+        table = parse_table(text, path, find_header(text, path, _COLUMNS), _COLUMNS)
+    if len(table) > limits.MAX_REQUESTS:
         raise InputError(
-            f"{path}: {len(arrival_s):,} requests; the limit is {limits.MAX_REQUESTS:,}. Shorten it."
+            f"{path}: {len(table):,} requests; the limit is {limits.MAX_REQUESTS:,}. Shorten it."
         )
-    if np.ptp(arrival_s) > limits.MAX_START_S:
-        raise InputError(f"{path}: the requests are over ten years apart. Check the timestamps.")
-    order = np.argsort(arrival_s, kind="stable")
-    # An empty prompt still has a start token, and an empty answer an end token.
-    return Requests(
-        arrival_s[order] - arrival_s.min(), np.maximum(inputs[order], 1), np.maximum(outputs[order], 1)
-    )
+    moments = read_moments(table, _TIME, time_format, "time_format", _usual_unit(table, is_json))
+    order = np.argsort(moments.times_s, kind="stable")
+    arrival_s = moments.times_s[order] - moments.times_s.min()
+    requests = Requests(arrival_s, _tokens(table, _INPUT)[order], _tokens(table, _OUTPUT)[order])
+    span_s = arrival_s[-1]
+    pace = f"over {format_time(span_s)}, {len(table) / span_s:.3g} a second" if span_s else "all at once"
+    note(f"{path}: with the times read as {moments.read_as}, {len(table):,} requests arrive {pace}.")
+    return requests
 
 
-def _from_csv(text: str, path: Path) -> tuple[Floats, Ints, Ints]:
-    table = parse_table(text, path, find_header(text, path, _COLUMNS), _COLUMNS)
-    return _times_s(table), _tokens(table, "context_tokens"), _tokens(table, "generated_tokens")
+def _usual_unit(table: CsvTable, is_json: bool) -> str | None:
+    """Return the unit of a bare number, or None if the file's other signs disagree.
+
+    Mooncake's traces are JSON lines in whole milliseconds. The public tables count seconds.
+    """
+    is_mooncake = [fold_name(table.heading(name)) for name in _COLUMNS] == _MOONCAKE_HEADINGS
+    is_whole = all(cell.removesuffix(".0").isdigit() for cell in table.text(_TIME))
+    if is_mooncake:
+        return "ms" if is_json or is_whole else None
+    return None if is_json and is_whole else "s"
 
 
 def _tokens(table: CsvTable, column: str) -> Ints:
     counts = table.integers(column)
     if len(wrong := np.flatnonzero((counts < 0) | (counts > limits.MAX_TOKENS))):
         raise InputError(f"{table.where(wrong[0], column)}: give a number from 0 to {limits.MAX_TOKENS:,}.")
-    return counts
+    return np.maximum(counts, 1)  # An empty prompt still has a start token, and an empty answer an end token.
 
 
-def _times_s(table: CsvTable) -> Floats:
-    """Return the timestamps, which are dates with a time of day, or numbers of seconds."""
-    cells = table.text("timestamp")
-    if ":" not in cells[0]:
-        return table.numbers("timestamp")
-    times_s = []
-    for row, cell in enumerate(cells):
+def _records(text: str, path: Path) -> tuple[list[Any], list[int] | None]:
+    """Return the requests of a JSON array, or those of JSON lines with each one's line."""
+    if text.lstrip().startswith("["):
+        return parse_json(text, path), None
+    lines = {number: line for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
+    records = []
+    for number, line in lines.items():
         try:
-            moment = datetime.fromisoformat(cell)
-        except ValueError:
-            raise InputError(
-                f"{table.where(row, 'timestamp')}: {quoted(cell)} is not a time such as "
-                "2023-11-16 18:15:46.68, or a number of seconds."
-            ) from None
-        times_s.append(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
-    return np.array(times_s)
-
-
-def _from_json_lines(text: str, path: Path) -> tuple[Floats, Ints, Ints]:
-    lines = enumerate(text.splitlines(), start=1)
-    rows = [_json_request(line, at_line(path, number)) for number, line in lines if line.strip()]
-    time_ms, inputs, outputs = np.array(rows, np.float64).T
-    return time_ms / 1e3, inputs.astype(np.int64), outputs.astype(np.int64)
-
-
-def _json_request(line: str, where: str) -> list[float]:
-    try:
-        record = parse_json(line, where)
-    except InputError:
-        raise InputError(f"{where}: not valid JSON. Give one whole request on each line.") from None
-    values = {fold_name(key): value for key, value in record.items()} if isinstance(record, dict) else {}
-    row = []
-    for key, most in _MAX_BY_JSON_KEY.items():
-        value = values.get(fold_name(key))
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= most:
-            raise InputError(f"{where}: {key} must be a number from 0 to {most:,.0f}, without quotes.")
-        row.append(value)
-    return row
+            records.append(parse_json(line, path))
+        except InputError:
+            where = at_line(path, number)
+            raise InputError(f"{where}: not valid JSON. Give one whole request on each line.") from None
+    return records, list(lines)

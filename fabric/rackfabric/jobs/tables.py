@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, choose
 from rackfabric.base.files.schema import Model, Names, Size, Time, advice_for, exactly_one, fold_key, one_of
-from rackfabric.base.options import PLACEMENTS
+from rackfabric.base.options import PLACEMENTS, TIME_FORMATS
 from rackfabric.base.units import quoted
 from rackfabric.collectives.matrices import Matrix, read_matrix
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
@@ -91,7 +91,7 @@ class StepTable(Model):
     collective: CollectiveName | None = None
     traffic: Annotated[str | Matrix, PlainValidator(_traffic)] | None = None
     pattern: Annotated[str, one_of("pattern", *_PATTERNS)] | None = None
-    start_unit: Annotated[str, one_of("unit", "s", "ms", "us", "ns", "ps")] | None = None
+    start_unit: Annotated[str, one_of("unit", *TIME_FORMATS)] | None = None
     size: Size | None = None
     algorithm: Annotated[str | Callable[..., Any], PlainValidator(_algorithm)] = "auto"
     ranks: Numbers | None = None

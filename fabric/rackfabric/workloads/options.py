@@ -3,7 +3,7 @@
 from typing import Annotated, TypedDict
 
 from rackfabric.base import limits
-from rackfabric.base.options import PLACEMENTS, Option
+from rackfabric.base.options import PLACEMENTS, TIME_FORMATS, Option
 
 RECOMPUTES = ("none", "selective", "partial", "full", "auto")
 MODULES = ("norms", "activations", "projections", "feed-forward")
@@ -226,7 +226,15 @@ class LoadOptions(TypedDict, total=False):
     ]
     trace: Annotated[
         str | None,
-        Option("Serve the requests of a file, as Azure's CSV or Mooncake's JSON lines.", metavar="FILE"),
+        Option("Serve the requests of a file, as CSV or JSON.", metavar="FILE"),
+    ]
+    time_format: Annotated[
+        str | None,
+        Option(
+            "The unit of a trace's times, or the order of its dates.",
+            left_out="as the file shows",
+            choices=TIME_FORMATS,
+        ),
     ]
     max_time_per_token: Annotated[
         str | None,

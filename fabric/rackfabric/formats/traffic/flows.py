@@ -8,20 +8,16 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Floats, Ints
-from rackfabric.base.errors import InputError, located
+from rackfabric.base.errors import InputError
 from rackfabric.base.files.table import CsvHeader, CsvTable, find_header, parse_table
-from rackfabric.base.units import parse_time
+from rackfabric.base.files.times import read_moments
 
-TIME_UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "ps": 1e-12}
-_START_COLUMNS = {
-    f"start{unit}": tuple(word + unit for word in ("start_time", "begin", "at", "timestamp"))
-    for unit in ("", *(f"_{unit}" for unit in TIME_UNITS_S))
-}
+_START = "start_s"
 _COLUMNS = {
     "src": ("source", "from", "sender", "src_rank", "source_rank", "src_gpu"),
     "dst": ("dest", "destination", "target", "to", "receiver", "dst_rank", "destination_rank", "dst_gpu"),
     "bytes": ("size", "size_bytes", "nbytes", "num_bytes"),
-    **_START_COLUMNS,
+    _START: ("start_time", "begin", "at", "timestamp"),
 }
 
 
@@ -45,31 +41,21 @@ def parse_flow_list(text: str, path: str | Path, ranks: int, start_unit: str | N
     header = find_header(text, path, _COLUMNS)
     if header is None or not _is_flow_list_header(header):
         return None
-    table = parse_table(text, path, header, _COLUMNS, optional=_START_COLUMNS)
+    table = parse_table(text, path, header, _COLUMNS, optional=[_START])
     src, dst = _ranks(table, "src", ranks), _ranks(table, "dst", ranks)
     return Flows(src, dst, table.sizes("bytes"), _starts_s(table, start_unit))
 
 
 def _starts_s(table: CsvTable, start_unit: str | None) -> Floats | None:
-    """Return the start times, if any. Their unit is in the column's name, each cell or `start_unit`."""
-    if not (names := [name for name in _START_COLUMNS if name in table]):
+    """Return the start times, if any. Dates and epoch times count from the earliest."""
+    if _START not in table:
         return None
-    if len(names) > 1:
-        raise InputError(f"{table.grid.path}: {names[0]} and {names[1]} both give the start. Keep one.")
-    [name], texts = names, table.text(names[0])
-    unit = name.partition("_")[2] or start_unit
-    if start_unit not in (None, unit):
-        raise InputError(f"{table.grid.path}: the column {name} is not in {start_unit}. Remove start_unit.")
-    if unit and not any(text[-1:].isalpha() for text in texts):
-        starts_s = table.numbers(name, empty=0.0) * TIME_UNITS_S[unit]
-        if len(outside := np.flatnonzero((starts_s < 0) | (starts_s > limits.MAX_START_S))):
-            raise InputError(f"{table.where(outside[0], name)}: a start is from 0 to ten years.")
-        return starts_s
-    known_s = {"": 0.0}
-    for text in dict.fromkeys(filter(None, texts)):
-        with located(table.where(texts.index(text), name) if not text[-1:].isalpha() else table.grid.path):
-            known_s[text] = parse_time(f"{text} {unit}" if unit and text[-1].isdigit() else text)
-    return np.array([known_s[text] for text in texts])
+    moments = read_moments(table, _START, start_unit, "start_unit", may_be_empty=True)
+    first_s = np.nanmin(moments.times_s) if moments.on_calendar else 0.0
+    starts_s = np.nan_to_num(moments.times_s - first_s)
+    if len(outside := np.flatnonzero((starts_s < 0) | (starts_s > limits.MAX_START_S))):
+        raise InputError(f"{table.where(outside[0], _START)}: a start is from 0 to ten years.")
+    return starts_s
 
 
 def _is_flow_list_header(header: CsvHeader) -> bool:
@@ -81,7 +67,7 @@ def _is_flow_list_header(header: CsvHeader) -> bool:
     if header.separator == " ":
         has_all = positions.keys() >= {"src", "dst", "bytes"}
         return has_all and abs(positions["src"] - positions["dst"]) == 1
-    return len(positions.keys() - _START_COLUMNS.keys()) > 1
+    return len(positions.keys() - {_START}) > 1
 
 
 def _ranks(table: CsvTable, name: str, ranks: int) -> Ints:

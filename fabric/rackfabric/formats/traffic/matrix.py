@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rackfabric.base import limits
 from rackfabric.base.arrays import Ints, expand
 from rackfabric.base.errors import InputError, note
-from rackfabric.base.files.table import (
+from rackfabric.base.files.grid import (
     CellGrid,
     first_lines,
     is_total,

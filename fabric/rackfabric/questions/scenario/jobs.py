@@ -66,7 +66,10 @@ def _workload_arguments(table: JobTable, files: FileCache) -> dict[str, Any]:
         options = dict(model_job)
         options["model"] = files.get(("model", model_job.model), partial(read_model, model_job.model))
         if requests := options.get("trace"):
-            options["trace"] = files.get(("trace", requests), partial(read_requests, requests))
+            told = options["time_format"]
+            options["trace"] = files.get(
+                ("trace", requests, told), partial(read_requests, requests, time_format=told)
+            )
         return options
     return {}
 

@@ -92,6 +92,8 @@ def load_of(options: ServeJobOptions) -> RequestLoad | None:
             )
         return None
     trace, rate = options["trace"], options["arrival_rate"]
+    if (time_format := options["time_format"]) and trace is None:
+        raise InputError("time_format is for the times of a trace. Give trace too, or leave it out.")
     lengths = [name for name in ("context", "output_tokens", "length_spread") if options.get(name)]
     if trace is not None and lengths:
         raise InputError(f"a trace gives each request's lengths. Leave {lengths[0]} out.")
@@ -111,7 +113,9 @@ def load_of(options: ServeJobOptions) -> RequestLoad | None:
     return RequestLoad(
         concurrency=options["concurrency"] or 0,
         arrival_rate=rate or 0.0,
-        trace=trace if trace is None or isinstance(trace, Requests) else read_requests(trace),
+        trace=trace
+        if trace is None or isinstance(trace, Requests)
+        else read_requests(trace, None, time_format),
         max_first_token_s=times_s.get(_LIMITS[0], inf),
         max_per_token_s=times_s.get(_LIMITS[1], inf),
         output_tokens=options["output_tokens"] or DEFAULT_OUTPUT,

@@ -1,0 +1,184 @@
+"""A table's column of moments, for files of requests, flows and jobs: dates, epoch times or plain numbers."""
+
+import re
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import numpy as np
+
+from rackfabric.base import limits, progress
+from rackfabric.base.arrays import Floats
+from rackfabric.base.errors import InputError, located
+from rackfabric.base.files.table import CsvTable
+from rackfabric.base.options import DATE_ORDERS
+from rackfabric.base.units import parse_time, quoted
+
+_EPOCH_UNITS = ("s", "ms", "us", "ns")
+_EPOCH_RANGE_S = (0.9e9, 4.1e9)  # The years 1998 to 2099.
+_SERIAL_RANGE_DAYS = (36_526, 73_050)  # The years 2000 to 2099, as a spreadsheet counts days.
+_SERIAL_OF_EPOCH = 25_569
+_DAY_S = 86_400
+_NUMBER = re.compile(r"[-+]?[\d.,' ]+(?:[eE][-+]?\d+)?")
+_NUMBER_WITH_UNIT = re.compile(rf"{_NUMBER.pattern} *[^\W\d]+")
+_DAY_AND_MONTH = re.compile(r"(\d\d?)([/.-])(\d\d?)\2\d\d")
+_NO_DATE = datetime(1, 1, 1)
+
+
+class Moments(NamedTuple):
+    """Times in seconds, with NaN for an empty cell, and how they were read, as in "dates".
+
+    If they are `on_calendar`, they count from 1970. Dates without a time zone are taken as UTC.
+    """
+
+    times_s: Floats
+    read_as: str
+    on_calendar: bool
+
+
+def read_moments(
+    table: CsvTable,
+    name: str,
+    told: str | None,
+    option: str,
+    usual_unit: str | None = None,
+    may_be_empty: bool = False,
+) -> Moments:
+    """Return a column whose name ends in `_s`.
+
+    `told` is the unit, or the order of day and month, that the user gave with the `option`. Numbers
+    take their unit from the header, else from `told`, else from their size if they are epoch times or
+    a spreadsheet's dates, else from `usual_unit`.
+    """
+    cells = table.text(name)
+    if not may_be_empty and "" in cells:
+        raise InputError(f"{table.where(cells.index(''), name)}: the cell is empty. Fill it in.")
+    first = next(filter(None, cells), "0")
+    is_date = not _NUMBER_WITH_UNIT.fullmatch(first) and (
+        not _NUMBER.fullmatch(first) or _DAY_AND_MONTH.match(first)
+    )
+    if told and bool(is_date) != (told in DATE_ORDERS):
+        holds = "dates" if is_date else "numbers"
+        raise InputError(
+            f"{table.grid.path}: the times are {holds}, so {told} does not apply. Remove {option}."
+        )
+    if is_date:
+        moments = _dates(table, name, told, option)
+    else:
+        moments = _numbers(table, name, told, option, usual_unit)
+    known_s = moments.times_s[~np.isnan(moments.times_s)]
+    if len(known_s) and np.ptp(known_s) > limits.MAX_START_S:
+        raise InputError(
+            f"{table.grid.path}: read as {moments.read_as}, the times are over ten years apart. "
+            f"Correct them, or give {option}."
+        )
+    return moments
+
+
+def _numbers(table: CsvTable, name: str, told: str | None, option: str, usual_unit: str | None) -> Moments:
+    unit, cells = table.header.units.get(name, told), table.text(name)
+    if unit and told and parse_time(f"1 {unit}") != parse_time(f"1 {told}"):
+        raise InputError(f"{table.grid.path}: the header gives the times in {unit}. Remove {option}.")
+    if any(cell[-1:].isalpha() for cell in cells):
+        return Moments(_with_own_units(table, name, unit), "times with units", on_calendar=False)
+
+    values = table.numbers_as_written(name, empty=np.nan)
+    known = values[~np.isnan(values)]
+    if not known.any():
+        return Moments(values, "seconds", on_calendar=False)
+    unit = unit or _unit_from_size(table, name, known, option) or usual_unit
+    if unit is None:
+        raise InputError(
+            f"{table.where(int(np.nanargmax(values)), name)}: the time has no unit. "
+            f"Put it in the header, as in {quoted(table.heading(name) + ' (ms)')}, or give {option}."
+        )
+    unit_s = parse_time(f"1 {unit}")
+    if unit_s == _DAY_S and _lie_within(known, _SERIAL_RANGE_DAYS):
+        return Moments((values - _SERIAL_OF_EPOCH) * _DAY_S, "a spreadsheet's dates", on_calendar=True)
+    is_epoch = _lie_within(known * unit_s, _EPOCH_RANGE_S)
+    return Moments(values * unit_s, f"{unit} since 1970" if is_epoch else unit, is_epoch)
+
+
+def _lie_within(values: Floats, ends: tuple[float, float]) -> bool:
+    return bool(ends[0] <= values.min() and values.max() <= ends[1])
+
+
+def _unit_from_size(table: CsvTable, name: str, values: Floats, option: str) -> str | None:
+    """Return the unit of epoch times or of a spreadsheet's dates, or None for other numbers."""
+    for unit in _EPOCH_UNITS:
+        if _lie_within(values * parse_time(f"1 {unit}"), _EPOCH_RANGE_S):
+            return unit
+    # A spreadsheet needs five decimals for a second.
+    if not _lie_within(values, _SERIAL_RANGE_DAYS) or np.allclose(values, values.round(3), rtol=0, atol=1e-9):
+        return None
+    # No trace lasts under a second, and only days fall on whole seconds when they are multiplied out.
+    as_days_s = values * _DAY_S
+    if np.ptp(values) < 1 or (len(values) > 2 and np.abs(as_days_s - as_days_s.round()).max() < 1e-3):
+        return "d"
+    raise InputError(
+        f"{table.where(0, name)}: {quoted(table.text(name)[0])} may be seconds, or a spreadsheet's date. "
+        f"Give {option} as s or d."
+    )
+
+
+def _with_own_units(table: CsvTable, name: str, unit: str | None) -> Floats:
+    """Return cells such as "5 ms". Those that are bare numbers are in `unit`."""
+    cells, known_s = table.text(name), {"": np.nan}
+    for row, cell in enumerate(cells):
+        if cell not in known_s:
+            with located(table.where(row, name)):
+                known_s[cell] = parse_time(f"{cell} {unit}" if unit and cell[-1].isdigit() else cell)
+    return np.array([known_s[cell] for cell in cells])
+
+
+def _dates(table: CsvTable, name: str, told: str | None, option: str) -> Moments:
+    from dateutil import parser
+
+    cells, known_s = table.text(name), {"": np.nan}
+    is_day_first = told == "day-first" if told else _is_day_first(table, name, option)
+    for row, cell in enumerate(cells):
+        if cell in known_s:
+            continue
+        try:
+            moment = parser.parse(
+                re.sub(r"(UTC|GMT)(?=[-+])", "", cell[:80]),  # dateutil takes UTC+2 for two hours west.
+                default=_NO_DATE,
+                dayfirst=is_day_first and bool(_DAY_AND_MONTH.match(cell)),
+                tzinfos=_offset_s,
+            )
+            known_s[cell] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        except (ValueError, ArithmeticError):
+            moment = _NO_DATE
+        if moment.year == _NO_DATE.year:
+            raise InputError(
+                f"{table.where(row, name)}: {quoted(cell)} is not a date with its time. "
+                "Write it like 2023-11-16 18:15:46.68, with any time zone as +01:00."
+            )
+        if not row % 10_000:
+            progress.detail("Reading dates", row, len(cells))
+    return Moments(np.array([known_s[cell] for cell in cells]), "dates", on_calendar=True)
+
+
+def _offset_s(zone: str | None, offset_s: int | None) -> int | None:
+    """Refuse a zone that is only named, since a name such as CST has several meanings."""
+    if zone and offset_s is None:
+        raise ValueError(zone)
+    return offset_s
+
+
+def _is_day_first(table: CsvTable, name: str, option: str) -> bool:
+    """Return the order of dates such as 01/02/2024, if the column shows it or it makes no difference."""
+    matches = filter(None, map(_DAY_AND_MONTH.match, table.text(name)))
+    dates = {(int(match[1]), int(match[3]), match[2]) for match in matches}
+    day_first = any(first > 12 or mark == "." for first, _, mark in dates)
+    month_first = any(second > 12 for _, second, _ in dates)
+    if day_first and month_first:
+        raise InputError(
+            f"{table.grid.path}: some dates start with the day, and some with the month. Use one."
+        )
+    if not day_first and not month_first and len(dates) > 1:
+        cell = next(cell for cell in table.text(name) if _DAY_AND_MONTH.match(cell))
+        raise InputError(
+            f"{table.where(table.text(name).index(cell), name)}: {quoted(cell)} may start with the day or "
+            f"the month. Give {option} as {' or '.join(DATE_ORDERS)}."
+        )
+    return day_first
