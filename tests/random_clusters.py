@@ -15,7 +15,8 @@ DESIGNS = ("rail-optimized", "fat-tree", "rail-only", "dragonfly")
 
 @cache
 def helios():
-    return read_topology("helios")
+    """Helios with tuned software, which has every algorithm and way of relaying."""
+    return read_topology("helios").overridden({"library.software": "tuned"})
 
 
 def pick(rng, *choices):

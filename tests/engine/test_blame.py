@@ -107,7 +107,9 @@ def test_a_neighbour_moves_the_blame_to_the_links_that_they_share():
     ],
 )
 def test_a_bottleneck_is_named_as_the_widest_whole_that_is_full(collective, options, name):
-    [result] = bench(load_cluster(ideal=True, **options), collective, "1 GB", algorithm="direct")
+    [result] = bench(
+        load_cluster(ideal=True, software="tuned", **options), collective, "1 GB", algorithm="direct"
+    )
     assert result.bottleneck == name
 
 
@@ -141,8 +143,8 @@ def test_paced_is_near_fair_for_uneven_jobs_side_by_side():
 
 def test_relays_move_to_the_tier_that_is_doubled():
     # 143 GB reach one GPU over its 1,800 GB/s of scale-up and its 300 of NICs.
-    step = {"pattern": "incast", "size": "1 GB"}
-    [job] = rackfabric.run({"cluster": {"racks": 2, "ideal": True}, "job": [{"steps": [step]}]}).jobs
+    step, cluster = {"pattern": "incast", "size": "1 GB"}, {"racks": 2, "ideal": True, "software": "tuned"}
+    [job] = rackfabric.run({"cluster": cluster, "job": [{"steps": [step]}]}).jobs
     assert job.bottleneck.split(":")[0] in job.time_split_s
     for tier, rate in (("scale-up", 3900), ("nic", 2400)):
         assert job.time_s - job.gain_if_doubled_s[tier] == pytest.approx(143 / rate, rel=0.01)

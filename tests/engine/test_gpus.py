@@ -170,7 +170,7 @@ def test_jobs_on_one_gpu_end_as_under_processor_sharing(seed):
     ],
 )
 def test_kernels_share_hbm_with_a_transfer_only_as_far_as_they_use_it(hbm_rate, work, ms, sharing):
-    cluster = load_cluster(ideal=True, settings={"gpu.hbm_rate": hbm_rate})
+    cluster = load_cluster(ideal=True, settings={"gpu.hbm_rate": hbm_rate, "gpu.data_mover": "dma"})
     assert ends_ms(job_of(kernels(**work), send(0, 1, 5e9)), cluster=cluster, sharing=sharing) == approx(ms)
 
 

@@ -17,7 +17,9 @@ def job(step, late, faults=(), **cluster):
 @pytest.mark.parametrize("at", ["0.1 ms", "50 ms", "101 ms"])
 def test_a_fault_lets_no_late_rank_send_early(part, at):
     # Rank 0 sends 0.72 GB to the other rack, in 2.4 ms.
-    assert job(ALL_TO_ALL, {"0": "100 ms"}, [{"fail": part, "at": at}]).time_s >= 0.1024 * (1 - 1e-9)
+    assert job(ALL_TO_ALL, {"0": "100 ms"}, [{"fail": part, "at": at}], software="tuned").time_s >= 0.1024 * (
+        1 - 1e-9
+    )
 
 
 def test_the_wait_for_a_late_rank_is_not_blamed_on_the_network():

@@ -74,6 +74,6 @@ def test_planning_again_after_an_early_fault_does_not_push_the_bar_ahead():
     with progress.watched_by(
         lambda activity, done, _: activity == "simulating" and seen.append((done, progress.share_done()))
     ):
-        run(scenario, cluster={"racks": 2, "rack.gpus": 4})
+        run(scenario, cluster={"racks": 2, "rack.gpus": 4, "software": "tuned"})
     first, last = next(share for done, share in seen if done), seen[-1][1]
     assert first - seen[0][1] < 0.1 * (last - seen[0][1]) and first < 0.3

@@ -10,9 +10,9 @@ from rackfabric.jobs.tasks import Collective
 
 SIZES = [1e3, 1e6, 1e8, 1e10]
 CLUSTERS = {
-    "one rack": lambda: load_cluster("helios", settings={"rack.gpus": 12}),
+    "one rack": lambda: load_cluster("helios", software="tuned", settings={"rack.gpus": 12}),
     "damaged": lambda: load_cluster(
-        "helios", 3, settings={"rack.gpus": 8}, fail=["rack1/gpu2/nic*", "rack0/switch3"]
+        "helios", 3, software="tuned", settings={"rack.gpus": 8}, fail=["rack1/gpu2/nic*", "rack0/switch3"]
     ),
     "rail-only": lambda: load_cluster(
         "h100", 3, settings={"scale_out.design": "rail-only", "library.algorithms": "all"}
@@ -60,7 +60,7 @@ def test_slow_hbm_becomes_the_bottleneck():
 
 
 def test_one_dead_nic_among_140_racks_is_named():
-    cluster = load_cluster(racks=140, fail=["rack77/gpu5/nic1"], ideal=True)
+    cluster = load_cluster(racks=140, software="tuned", fail=["rack77/gpu5/nic1"], ideal=True)
     [result] = bench(cluster, "all-to-all", 1.4e9, algorithm="direct")
     assert result.time_s == approx(139 / 140 * 1.4e9 * 72 / (215 * 100e9), rel=0.005)  # the rack's other NICs
     assert "rack77" in result.bottleneck

@@ -1,5 +1,7 @@
 """Today's libraries and tuned ones. The expected values are hand arithmetic, or NCCL's and RCCL's rules."""
 
+from pathlib import Path
+
 import pytest
 from pytest import approx
 
@@ -10,6 +12,8 @@ from rackfabric.library.interface import library_of
 
 MIB = 2**20
 
+PRESETS = Path(__file__).parents[2] / "topologies"
+
 
 def one(name, racks, collective, size="1 GB", ranks=None, **options):
     return rackfabric.bench(load_cluster(name, racks, **options), collective, size, ranks=ranks)[0]
@@ -18,9 +22,9 @@ def one(name, racks, collective, size="1 GB", ranks=None, **options):
 @pytest.mark.parametrize(
     ("name", "software", "expected"),
     [
-        ("helios", None, ("tuned", "all", "balanced", "dma")),
-        ("helios", "today", ("today", "rccl", "rails", "compute-units")),
-        ("vera-rubin-nvl72", "today", ("today", "nccl", "rails", "compute-units")),
+        ("helios", "tuned", ("tuned", "all", "balanced", "dma")),
+        ("helios", None, ("today", "rccl", "rails", "compute-units")),
+        ("vera-rubin-nvl72", None, ("today", "nccl", "rails", "compute-units")),
         ("h100", None, ("today", "nccl", "rails", "compute-units")),
         ("mi355x", "tuned", ("tuned", "all", "balanced", "dma")),
     ],
@@ -42,8 +46,8 @@ def test_a_setting_beside_the_software_wins():
 @pytest.mark.parametrize(
     ("name", "software", "settings", "library"),
     [
-        ("helios", None, {}, "Tuned"),
-        ("helios", None, {"library.today": "nccl"}, "Tuned"),
+        ("helios", None, {}, "Rccl"),
+        ("helios", "tuned", {"library.today": "nccl"}, "Tuned"),
         ("helios", "today", {"library.today": "nccl"}, "Nccl"),
         ("h100", None, {"library.today": "RCCL"}, "Rccl"),
         ("h100", None, {"library.software": "today", "library.today": "rccl"}, "Rccl"),
@@ -55,7 +59,6 @@ def test_a_setting_beside_the_software_wins():
 def test_the_three_settings_choose_one_library(name, software, settings, library):
     cluster = load_cluster(name, software=software, settings=settings)
     assert type(library_of(cluster)).__name__ == library
-    assert cluster.topology.software == cluster.settings.software
 
 
 @pytest.mark.parametrize("key", ["library.software", "library.today", "library.algorithms"])
@@ -69,7 +72,9 @@ def test_a_setting_that_the_library_ignores_gets_a_note(ideal):
     def notes(name, settings):
         return " ".join(library_of(load_cluster(name, settings=settings, ideal=ideal)).notes_on_settings())
 
-    assert "no effect on tuned software" in notes("helios", {"library.nccl_algo": "ring"})
+    assert "no effect on tuned software" in notes(
+        "helios", {"library.software": "tuned", "library.nccl_algo": "ring"}
+    )
     assert not notes("h100", {"library.nccl_algo": "ring"})
     assert "overrides" in notes("h100", {"library.software": "today", "library.algorithms": "all"})
 
@@ -77,11 +82,17 @@ def test_a_setting_that_the_library_ignores_gets_a_note(ideal):
 def test_bench_names_its_software_and_shows_the_others_time(cli):
     command = ("bench", "all-gather", "--size", "1GB", "--racks", "4")
     [tuned], [today] = (
-        cli(*command, *more, "--format", "json").json["results"] for more in ((), ("--software", "today"))
+        cli(*command, *more, "--format", "json").json["results"] for more in (("--software", "tuned"), ())
     )
     assert (tuned["software"], today["software"]) == ("tuned", "today")
     assert tuned["other_software_time_s"] == today["time_s"] > tuned["time_s"]
-    assert "Predicted for tuned software" in cli(*command).out
+    assert today["other_software_time_s"] == tuned["time_s"]
+    assert "Predicted for today's software" in cli(*command).out
+
+
+@pytest.mark.parametrize("path", sorted(PRESETS.glob("*.toml")), ids=lambda path: path.stem)
+def test_every_preset_runs_todays_software(path):
+    assert load_cluster(path.stem).settings.software == "today"
 
 
 def test_compared_systems_all_get_the_same_software():

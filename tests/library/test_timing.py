@@ -110,7 +110,7 @@ def test_an_algorithm_that_the_library_lacks_still_runs_by_name():
 
 @pytest.mark.parametrize(("name", "ideal"), [("helios", False), ("vera-rubin-nvl72", False), ("h100", True)])
 def test_with_every_algorithm_allowed_auto_is_the_fastest(name, ideal):
-    cluster, sizes = rackfabric.load_cluster(name, 3, ideal=ideal), "1KiB,1MiB,64MiB,4GiB"
+    cluster, sizes = rackfabric.load_cluster(name, 3, software="tuned", ideal=ideal), "1KiB,1MiB,64MiB,4GiB"
 
     def times_s(algorithm):
         return [

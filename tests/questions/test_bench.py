@@ -82,10 +82,9 @@ def test_each_topology_has_its_own_bar_and_row():
     ("flags", "software"),
     [({}, "today"), ({"software": "tuned"}, "tuned"), ({"settings": {"library.software": "tuned"}}, "tuned")],
 )
-def test_compared_topologies_get_the_same_software_and_say_so_unless_it_was_chosen(flags, software):
+def test_compared_topologies_get_the_same_software(flags, software):
     answer = command(["helios", "h100"], flags, "send-recv", "1MB", ranks=2, detail=Detail())
     assert [row["software"] for row in answer.rows] == [software] * 2
-    assert any("so that they compare" in note for note in answer.warnings) == (not flags)
 
 
 def test_each_algorithm_has_its_own_line_and_a_crossover_is_marked_where_two_lines_meet():

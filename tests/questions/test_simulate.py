@@ -192,7 +192,7 @@ def test_the_trace_and_the_tables_give_each_steps_start_and_time(two_jobs):
     assert trade == ["swap", "trade", "10 ms", "10 ms", "3 GB", "300 GB/s"]
     assert out[:4] == ["fan", "out", "5 ms", "4 ms"]
     assert two_jobs.finding[0].startswith("Job swap ends last, at 20 ms; its bottleneck is compute")
-    assert "rack1/switch0 runs at 50% from 12 ms to 16 ms" in two_jobs.finding[1]
+    assert "rack1/switch0 runs at 50% from 12 ms to 16 ms" in two_jobs.headline
 
 
 def test_jobs_on_the_same_links_show_their_slowdown():

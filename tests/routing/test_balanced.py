@@ -17,11 +17,12 @@ from random_clusters import DESIGNS, helios, pick, random_settings, with_random_
 from routing.least_time import least_time_s
 
 NICS, RELAY = "scale_out.nics_per_gpu", "routing.relay"
+TUNED = {"software": "tuned"}
 ADAPTIVE = {"routing.scale_out": "adaptive"}
 
 
 def all_to_all_s(racks=16, algorithm="auto", **options):
-    return bench(load_cluster("helios", racks, **options), "all-to-all", "1 GB", algorithm=algorithm)[
+    return bench(load_cluster(helios(), racks, **options), "all-to-all", "1 GB", algorithm=algorithm)[
         0
     ].time_s
 
@@ -56,7 +57,7 @@ def test_a_slow_nic_is_no_worse_than_a_dead_one():
 
 def test_slow_scale_up_is_no_worse_than_dead():
     def time_s(**faults):
-        return bench(load_cluster(ideal=True, **faults), "send-recv", "3 GB", ranks=2)[0].time_s
+        return bench(load_cluster(helios(), ideal=True, **faults), "send-recv", "3 GB", ranks=2)[0].time_s
 
     assert time_s(degrade={"rack0/gpu0/link*": 0.01}) == approx(3e9 / 300e9)  # over its NICs
 
@@ -64,7 +65,7 @@ def test_slow_scale_up_is_no_worse_than_dead():
 def test_killing_the_hot_experts_nics_is_no_gain():
     step = {"pattern": "moe-dispatch", "tokens": 4096, "hidden": 7168, "experts": 288, "top_k": 8, "skew": 1}
     whole, damaged = (
-        rackfabric.run({"job": [{"steps": [step]}]}, cluster={"racks": 2, "fail": fail}).jobs[0]
+        rackfabric.run({"job": [{"steps": [step]}]}, cluster=TUNED | {"racks": 2, "fail": fail}).jobs[0]
         for fail in ([], ["rack0/gpu27/nic*"])
     )
     assert "rack0/gpu27" in whole.bottleneck
@@ -76,7 +77,7 @@ def test_spines_never_hurt_experts_across_racks():
     train = {"model": "deepseek-v3", "ep": 128, "precision": "fp8", "global_batch": 4608}
     rail_only_s, with_spines_s = (
         rackfabric.run(
-            {"job": [{"train": train}]}, cluster={"racks": 16, NICS: 1, "scale_out.design": design}
+            {"job": [{"train": train}]}, cluster=TUNED | {"racks": 16, NICS: 1, "scale_out.design": design}
         )
         .jobs[0]
         .time_s
@@ -90,7 +91,7 @@ def test_relays_leave_room_for_the_experts_traffic_inside_racks():
         ranks=1024, placement="packed", workload=rackfabric.Training("deepseek-v3", ep=64, precision="fp8")
     )
     balanced_s, needed_s = (
-        simulate(load_cluster(racks=16, settings={RELAY: relay}), [job]).jobs[0].time_s
+        simulate(load_cluster(helios(), racks=16, settings={RELAY: relay}), [job]).jobs[0].time_s
         for relay in ("balanced", "needed")
     )
     assert balanced_s < needed_s
@@ -100,7 +101,7 @@ def test_relays_leave_room_for_the_experts_traffic_inside_racks():
 @pytest.mark.parametrize("racks", [1, 4])
 def test_even_traffic_on_a_healthy_fabric_keeps_its_routes(collective, racks):
     balanced, needed = (
-        bench(load_cluster(racks=racks, settings={RELAY: relay}), collective, "1KiB:1GiB:32")
+        bench(load_cluster(helios(), racks=racks, settings={RELAY: relay}), collective, "1KiB:1GiB:32")
         for relay in ("balanced", "needed")
     )
     assert [result.time_s for result in balanced] == [result.time_s for result in needed]
@@ -108,20 +109,22 @@ def test_even_traffic_on_a_healthy_fabric_keeps_its_routes(collective, racks):
 
 
 def test_balanced_is_the_default_only_with_a_library_that_has_every_algorithm():
-    assert load_cluster("helios").settings.relay == "balanced"
-    assert load_cluster("helios", settings={"library.algorithms": "rccl"}).settings.relay == "rails"
+    assert load_cluster("helios", software="tuned").settings.relay == "balanced"
+    assert load_cluster("helios").settings.relay == "rails"
     assert load_cluster("h100").settings.relay == "rails"
 
 
 def test_a_small_transfer_is_not_relayed_where_that_only_adds_latency():
-    small, large = bench(load_cluster(racks=2), "scatter", [1e3, 1e10])
+    small, large = bench(load_cluster(helios(), racks=2), "scatter", [1e3, 1e10])
     assert (small.relayed, large.relayed) == (False, True)
 
 
 @pytest.mark.parametrize(("ranks", "rate"), [("0,72", 300e9), ("0-1,72-73", 600e9), ("0-71,72-143", 2100e9)])
 def test_only_the_jobs_own_gpus_relay(ranks, rate):
     count = len(rackfabric.base.units.parse_numbers(ranks, below=144))
-    result = run_traffic(load_cluster(racks=2, ideal=True), one_flow(count, 0, count // 2, 1e9), ranks)
+    result = run_traffic(
+        load_cluster(helios(), racks=2, ideal=True), one_flow(count, 0, count // 2, 1e9), ranks
+    )
     assert result.jobs[0].time_s == approx(1e9 / rate, rel=0.006)
     assert not any("outside the job" in note for note in result.answer.warnings)
 
@@ -130,7 +133,7 @@ def test_only_the_jobs_own_gpus_relay(ranks, rate):
 def test_a_gpu_with_no_way_out_borrows_one_nics_rate_and_the_result_says_so():
     results = [
         bench(
-            load_cluster(racks=2, fail=[f"rack0/gpu0/nic{n}" for n in range(dead)], ideal=True),
+            load_cluster(helios(), racks=2, fail=[f"rack0/gpu0/nic{n}" for n in range(dead)], ideal=True),
             "send-recv",
             "3 GB",
             ranks=2,
@@ -139,12 +142,14 @@ def test_a_gpu_with_no_way_out_borrows_one_nics_rate_and_the_result_says_so():
     ]
     assert [result.time_s for result in results] == approx([0.01, 0.015, 0.03, 0.03])
     assert [result.borrowed for result in results] == [False, False, False, True]
-    result = run_traffic(load_cluster(racks=2, fail=["rack0/gpu0/nic*"]), one_flow(2, 0, 1, 1e9), "0,72")
+    result = run_traffic(
+        load_cluster(helios(), racks=2, fail=["rack0/gpu0/nic*"]), one_flow(2, 0, 1, 1e9), "0,72"
+    )
     assert any("another tenant's hardware" in note for note in result.answer.warnings)
 
 
 def test_across_rails_that_do_not_meet_a_lone_gpu_borrows_at_its_own_nics_rate():
-    cluster = load_cluster(racks=2, settings={"scale_out.design": "rail-only"}, ideal=True)
+    cluster = load_cluster(helios(), racks=2, settings={"scale_out.design": "rail-only"}, ideal=True)
     job = Job("job", [0, *range(73, 81)])
     job.collective("scatter", "9 GB")
     assert simulate(cluster, [job]).jobs[0].time_s == approx(8e9 / 300e9)
@@ -155,7 +160,7 @@ def test_a_nic_that_dies_during_a_transfer_is_balanced_around(sharing):
     job = Job()
     job.collective("all-to-all", "6 GB", algorithm="direct")  # 10 ms
     fault = {"fail": "rack0/gpu5/nic1", "at": "4 ms"}
-    [result] = simulate(load_cluster(racks=2, ideal=True), [job], [fault], sharing=sharing).jobs
+    [result] = simulate(load_cluster(helios(), racks=2, ideal=True), [job], [fault], sharing=sharing).jobs
     assert result.time_s == approx(0.004 + 0.006 * 216 / 215, rel=0.002)
 
 
@@ -178,7 +183,8 @@ def test_adaptive_paths_take_detours_on_a_dragonfly(relay):
     sent_bytes[[0, 1, 2], [3, 4, 5]] = 1e9
     minimal_s, adaptive_s = (
         run_traffic(
-            load_cluster(racks=4, settings=settings | {"scale_out.pods": 4} | more, ideal=True), sent_bytes
+            load_cluster(helios(), racks=4, settings=settings | {"scale_out.pods": 4} | more, ideal=True),
+            sent_bytes,
         )
         .jobs[0]
         .time_s
@@ -315,5 +321,5 @@ def test_more_nics_more_spines_and_less_oversubscription_are_never_slower(racks,
 @pytest.mark.parametrize(("racks", "policy"), [(64, "spray"), (2, "ecmp"), (2, "even")])
 def test_relayed_traffic_is_spread_even_where_scale_up_is_full(racks, policy):
     # Each GPU sends 1.8 GB over scale-up, in 1 ms, and relays about 1/72 more.
-    cluster = load_cluster("helios", racks, ideal=True, settings={"routing.scale_out": policy})
+    cluster = load_cluster(helios(), racks, ideal=True, settings={"routing.scale_out": policy})
     assert rackfabric.bench(cluster, "send-recv", "1.8 GB")[0].time_s == pytest.approx(1e-3, rel=0.05)

@@ -48,7 +48,7 @@ def test_scenario_of_1_0():
     # The job starts at 1 ms, rank 0 is 1 ms late, and it computes twice. Each ring sends 1.5 GB at 100 GB/s.
     # Rank 0 then sends 0.5 GB: at 25 GB/s through its degraded NIC, and at 100 GB/s through its neighbours.
     # Last, rank 1 receives 0.3 GB at 100 GB/s.
-    result = rackfabric.run(FIRST / "scenario.toml")
+    result = rackfabric.run(FIRST / "scenario.toml", cluster={"software": "tuned"})
     assert step_ends_ms(result.jobs[0]) == approx([3, 4, 4 + 15, 4 + 15, 19 + 4, 23 + 3], rel=1e-3)
     assert result.benches["line"][0].time_s == approx(1e9 / 50e9)
 

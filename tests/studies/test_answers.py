@@ -172,7 +172,7 @@ def test_a_plan_draws_each_design_at_its_cost_in_the_unit_of_the_target(target, 
 
 def test_a_plan_shows_what_each_uncertain_figure_does_to_the_choice():
     study = SWAP | {
-        "cluster": {"racks": 2, "rack.gpus": 4},
+        "cluster": {"racks": 2, "rack.gpus": 4, "software": "tuned"},
         "vary": {NICS: [2, 3]},
         "plan": {"time": "17 ms"},
     }

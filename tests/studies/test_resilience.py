@@ -47,7 +47,7 @@ def test_trials_follow_the_seed_and_more_only_add_to_fewer():
 
 
 def test_a_trial_is_what_run_gives_with_those_parts_failed():
-    cluster = {"racks": 3, "rack.gpus": 4, "scale_out.switch_ports": 8}
+    cluster = {"racks": 3, "rack.gpus": 4, "scale_out.switch_ports": 8, "software": "tuned"}
     job = {"steps": [{"collective": "all-to-all", "size": "64 MB"}]}
     parts = [{"name": "scale-out-links", "down": "2%"}, {"name": "scale-up-links", "down": "0.3%"}]
     result = tried(cluster, {"trials": 8, "part": parts, "singles": []}, job)

@@ -72,7 +72,7 @@ def test_keys_that_vary_together(exchange):
 def test_a_group_of_keys_that_is_named_as_a_result_hides_nothing(exchange):
     exchange["vary"] = {"software": [{"label": "thin", NICS: 1}]}
     [row] = sweep(exchange, workers=1)
-    assert (row["software"], row["result.software"]) == ("thin", "tuned")
+    assert (row["software"], row["result.software"]) == ("thin", "today")
 
 
 def test_ranges_of_sizes_and_seeds(exchange):
@@ -214,7 +214,7 @@ def test_a_plain_scenario_is_one_row_without_the_plots_that_it_lists_for_run(cli
     [
         {"library.software": ["today", "tuned"]},
         {"library.algorithms": ["all", "rccl"]},
-        {"stack": [{"library.software": "today"}, {NICS: 2}]},
+        {"stack": [{"library.software": "tuned"}, {NICS: 2}]},
     ],
 )
 @pytest.mark.parametrize("ask", [sweep, plan, resilience])

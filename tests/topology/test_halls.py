@@ -57,7 +57,7 @@ def test_an_all_reduce_crosses_once_each_way_and_a_ring_twice():
 def test_only_the_steps_that_cross_pay_for_the_distance(collective, algorithm, crossings):
     near_s, far_s = (
         bench(
-            load_cluster(racks=8, settings=HALLS | {"halls.distance": km}),
+            load_cluster(racks=8, software="tuned", settings=HALLS | {"halls.distance": km}),
             collective,
             "1 kB",
             algorithm=algorithm,

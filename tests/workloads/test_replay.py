@@ -21,7 +21,7 @@ SAMPLES = Path(__file__).resolve().parents[3] / "shared" / "samples" / "traces"
 needs_samples = pytest.mark.skipif(
     not SAMPLES.is_dir(), reason="the public samples are not beside the checkout"
 )
-RACK = load_cluster(ideal=True)
+RACK = load_cluster(ideal=True, software="tuned")
 
 
 def kineto(rank, recorded_us=50_000, waits=True):

@@ -120,8 +120,8 @@ def test_with_no_cut_given_the_least_that_fits_is_taken(rack):
 
 
 def test_compute_units_cost_compute_and_dma_engines_do_not(rack):
-    units = load_cluster("helios", settings={"gpu.data_mover": "compute-units"})
-    by_dma, by_units = (train(cluster, "llama-3.1-70b", tp=8) for cluster in (rack, units))
+    dma = load_cluster("helios", settings={"gpu.data_mover": "dma"})
+    by_dma, by_units = (train(cluster, "llama-3.1-70b", tp=8) for cluster in (dma, rack))
     assert by_dma.interference_s == 0 < by_units.interference_s
     assert by_units.compute_s == pytest.approx(by_dma.compute_s) and by_units.step_time_s > by_dma.step_time_s
 

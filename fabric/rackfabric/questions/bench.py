@@ -3,22 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from math import inf
 from typing import Any, Unpack
 
 from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.files.schema import Sizes, read_sizes
-from rackfabric.base.options import SOFTWARE_NAMES, BenchOptions, PlotOptions, takes_options
+from rackfabric.base.options import BenchOptions, PlotOptions, takes_options
 from rackfabric.base.units import format_rate, format_size, format_time
 from rackfabric.collectives.matrices import Algorithm, algorithm_name
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
-from rackfabric.questions.curves import OTHER_SOFTWARE, BenchResult, Curve, beside_other_software, curves
+from rackfabric.questions.curves import BenchResult, Curve, beside_healthy, beside_other_software, curves
 from rackfabric.questions.details.run import RunDetails
 from rackfabric.questions.details.sweeps import sweep_charts
 from rackfabric.questions.notes import transfer_notes, unused_compute_notes
-from rackfabric.questions.scenario.source import same_software
+from rackfabric.questions.what_if import cost_of_faults, headroom, other_software_name
 from rackfabric.topology.cluster import Cluster, load_cluster
-from rackfabric.topology.presets import flatten, read_topology
 from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.chart import Chart
 from rackfabric.view.detail import Detail
@@ -28,6 +28,7 @@ from rackfabric.view.words import counted
 
 _DEFAULT_SIZES = "1KiB:16GiB"
 _MOST_EXPLAINED = 4
+_NOTABLE = 1.01
 _OPTIONAL_COLUMNS = ("launch (us)", "latency (us)", "transfer (us)", "sharing", "algbw (GB/s)", "bottleneck")
 
 
@@ -80,6 +81,7 @@ def bench(
     """
     planner = Planner(cluster, options["sharing"], options["tolerance"])
     found = curves(planner, collective, read_sizes(sizes), [algorithm], options["ranks"], cluster.name)
+    found = list(map(beside_healthy, found))
     detail = Detail.for_python(options["all_plots"], cluster.gpus)
     if options["all_plots"] is False:
         return bench_results(found, detail, each_size_plots=False)
@@ -111,20 +113,13 @@ def bench_topologies(
     """Answer the command, which can compare topologies. `cluster_options` are those of `load_cluster`."""
     sizes_bytes = read_sizes(_DEFAULT_SIZES if sizes is None else sizes)
     names, notes = list(dict.fromkeys(topologies)), []
-    compared, settings = list(map(read_topology, names)), cluster_options.get("settings") or {}
-    chosen_keys = [key for key, _ in flatten(settings)]
-    if not cluster_options.get("software") and (same := same_software(compared, chosen_keys)):
-        cluster_options = {**cluster_options, "settings": {**same, **settings}}
-        notes.append(
-            "Every system has today's software, so that they compare. --software tuned gives all tuned."
-        )
-    clusters = [load_cluster(topology, **cluster_options) for topology in compared]
+    clusters = [load_cluster(name, **cluster_options) for name in names]
     labels = [cluster.name for cluster in clusters]
     found: list[Curve] = []
     for cluster, label in zip(clusters, labels if len(set(labels)) == len(labels) else names, strict=True):
         planner = Planner(cluster, options["sharing"], options["tolerance"])
         own = curves(planner, collective, sizes_bytes, algorithms, options["ranks"], label)
-        found += map(beside_other_software, own)
+        found += (beside_other_software(beside_healthy(curve)) for curve in own)
     if sizes is not None and any(sizes_bytes) and found[0].largest.collective == "barrier":
         notes.append("A barrier moves no data, so it has one time whatever the size.")
     answer = bench_answer(found, detail)
@@ -172,6 +167,7 @@ def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = Non
         clusters=[summary_of(cluster, detail) for cluster in clusters],
         inputs={"sharing": first.planner.sharing, "tolerance": first.planner.tolerance},
         warnings=_notes(found, approximations),
+        cost_of_faults=_cost_of_faults(found),
     )
 
 
@@ -188,8 +184,14 @@ def _notes(found: Sequence[Curve], approximations: Sequence[Approximation]) -> l
     return list(dict.fromkeys(notes))
 
 
-def _other_software_name(result: BenchResult) -> str:
-    return SOFTWARE_NAMES[OTHER_SOFTWARE[result.software]]
+def _cost_of_faults(found: Sequence[Curve]) -> str:
+    """Return what the faults cost the curve that they slow most."""
+    worst = max(found, key=lambda curve: curve.largest.time_s / (curve.largest.healthy_time_s or inf))
+    result = worst.largest
+    subject = f"the {result.collective}" if len(found) == 1 else worst.label
+    if len(worst.results) > 1:
+        subject += f" of {format_size(result.size_bytes)}"
+    return cost_of_faults(subject, result.time_s, result.healthy_time_s)
 
 
 def _finding(curve: Curve) -> list[str]:
@@ -199,16 +201,15 @@ def _finding(curve: Curve) -> list[str]:
     if bottleneck is None:
         return [f"{what} takes {time} with {result.algorithm}; no data crosses the network."]
     limit = bottleneck.in_words if result.limited_by == "bandwidth" else result.limited_by
+    if result.limited_by == "bandwidth" and result.time_s > _NOTABLE * (result.healthy_time_s or inf):
+        limit = f"the damage, whose load falls on {limit}"
     sentences = [
         f"{what} takes {time} with {result.algorithm} ({format_rate(result.busbw_bytes_per_s)} busbw).",
         f"That is {result.fraction_of_bound:.0%} of the bandwidth bound, and the limit is {limit}.",
     ]
     if result.time_high_s > result.time_low_s:
         sentences.append(f"Expect {format_time(result.time_low_s)} to {format_time(result.time_high_s)}.")
-        if result.other_software_time_s is not None:
-            other_time = format_time(result.other_software_time_s)
-            takes = "the same" if other_time == time else other_time
-            sentences.append(f"With {_other_software_name(result)} it would take {takes}.")
+        sentences += headroom(result.software, "it", result.time_s, result.other_software_time_s)
     return sentences
 
 
@@ -240,7 +241,7 @@ def _key_figures(found: Sequence[Curve]) -> list[KeyFigure]:
         figures.append(KeyFigure.of_rate("bus bandwidth", only.busbw_bytes_per_s, times_s, format_rate))
         figures.append(KeyFigure("share of the bandwidth bound", f"{only.fraction_of_bound:.0%}"))
         if only.other_software_time_s:
-            label = f"time with {_other_software_name(only)}"
+            label = f"time with {other_software_name(only.software)}"
             figures.append(KeyFigure.of_time(label, only.other_software_time_s))
     return figures
 
@@ -270,7 +271,11 @@ def _columns(results: Sequence[BenchResult]) -> dict[str, list[str]]:
         columns["likely (us)"] = [f"{r.time_low_s * 1e6:.0f}-{r.time_high_s * 1e6:.0f}" for r in results]
     others_s = [r.other_software_time_s for r in results if r.other_software_time_s is not None]
     if len(others_s) == len(results):
-        columns[f"{_other_software_name(results[0])} (us)"] = [f"{time_s * 1e6:.2f}" for time_s in others_s]
+        columns[f"{other_software_name(results[0].software)} (us)"] = [
+            f"{time_s * 1e6:.2f}" for time_s in others_s
+        ]
+    if all(r.healthy_time_s for r in results):
+        columns["healthy (us)"] = [f"{(r.healthy_time_s or 0) * 1e6:.2f}" for r in results]
     return columns | {
         "algbw (GB/s)": [_in_gigabytes(r.algbw_bytes_per_s) for r in results],
         "busbw (GB/s)": [_in_gigabytes(r.busbw_bytes_per_s) for r in results],

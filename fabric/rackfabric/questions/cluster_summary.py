@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from rackfabric.library.interface import library_of
 from rackfabric.questions.details.drawing import cluster_chart, pairs_chart
+from rackfabric.questions.what_if import faults_in_words
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import is_label
 from rackfabric.view.answer import ClusterSummary
@@ -80,8 +81,9 @@ def _cached(build: Callable[[Cluster], Chart], cluster: Cluster) -> Chart:
 def summary_of(cluster: Cluster, detail: Detail) -> ClusterSummary:
     """Return an entry for `Answer.clusters`. It has the assumptions and inputs only with `detail.files`."""
     name, software, caveats = cluster.name, cluster.settings.software, list(_caveats(cluster))
+    faults = faults_in_words(cluster.faults)
     if not detail.files:
-        return ClusterSummary(name, software, caveats)
+        return ClusterSummary(name, software, caveats, faults)
     unpublished = [
         [setting_in_words(row["setting"]), *_cells(row)]
         for row in setting_rows(cluster)
@@ -92,6 +94,7 @@ def summary_of(cluster: Cluster, detail: Detail) -> ClusterSummary:
         name,
         software,
         caveats,
+        faults,
         assumptions=Table(name, ["figure", *_SETTING_COLUMNS], unpublished) if unpublished else None,
         sources=[f"{key}: {text}" for key, text in cluster.topology.sources.items() if key in cited],
         inputs=_inputs(cluster),

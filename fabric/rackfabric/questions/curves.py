@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.approximations import Approximation
 from rackfabric.base.arrays import Ints
-from rackfabric.base.errors import RackfabricError, choose
+from rackfabric.base.errors import choose
 from rackfabric.collectives.catalog import algorithms_for, bus_factor
 from rackfabric.collectives.matrices import Algorithm, algorithm_name
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
@@ -21,12 +21,12 @@ from rackfabric.engine.timeline import TaskRun, Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import Collective, PlacedJob
+from rackfabric.questions.what_if import with_other_software
+from rackfabric.topology.cluster import Cluster
 from rackfabric.view.result import Result
 from rackfabric.view.table import Row
 
 NO_BOTTLENECK = "none: no data crosses the network"
-OTHER_SOFTWARE = {"today": "tuned", "tuned": "today"}
-_MOST_RANKS_TIMED_TWICE = 10_000  # Beyond this, timing the other software too would double a long wait.
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class BenchResult(Result):
     `routing_gap` is the share of the time that better balanced routes might still save. Nine
     measurements in ten should lie between `time_low_s` and `time_high_s`. `software` is "today" or "tuned".
     `other_software_time_s` is the time with the other of the two, or None if that was not simulated.
+    `healthy_time_s` is the time without the cluster's faults, or None if it has none.
     `approximations` names the shortcuts that the simulation took.
     """
 
@@ -69,6 +70,7 @@ class BenchResult(Result):
     time_low_s: float
     time_high_s: float
     other_software_time_s: float | None
+    healthy_time_s: float | None
     approximations: tuple[Approximation, ...]
 
     @property
@@ -137,18 +139,27 @@ def curves(
 
 def beside_other_software(curve: Curve) -> Curve:
     """Return a curve whose results also have their time with the other software, if the cluster has one."""
+    others_s = with_other_software(curve.planner.cluster, len(curve.gpus), partial(_times_on, curve))
+    return _with_times(curve, "other_software_time_s", others_s) if others_s else curve
+
+
+def beside_healthy(curve: Curve) -> Curve:
+    """Return a curve whose results also have their time without the faults, if there are any."""
     cluster = curve.planner.cluster
-    if cluster.ideal or cluster.settings.rack is None or len(curve.gpus) > _MOST_RANKS_TIMED_TWICE:
+    if not cluster.faults:
         return curve
-    try:
-        other = cluster.with_software(OTHER_SOFTWARE[cluster.settings.software])
-        planner = Planner(other, curve.planner.sharing, curve.planner.tolerance)
-        runs = list(_run_each(planner, [point.job for point in curve.points]))
-    except RackfabricError:  # Only the other software cannot run, so the run that was asked for stands.
-        return curve
+    return _with_times(curve, "healthy_time_s", _times_on(curve, cluster.without_faults()))
+
+
+def _times_on(curve: Curve, cluster: Cluster) -> list[float]:
+    planner = Planner(cluster, curve.planner.sharing, curve.planner.tolerance)
+    return [run.time_s for run in _run_each(planner, [point.job for point in curve.points])]
+
+
+def _with_times(curve: Curve, name: str, times_s: Sequence[Any]) -> Curve:
     points = [
-        point._replace(result=replace(point.result, other_software_time_s=run.time_s))
-        for point, run in zip(curve.points, runs, strict=True)
+        point._replace(result=replace(point.result, **{name: time_s}))
+        for point, time_s in zip(curve.points, times_s, strict=True)
     ]
     return replace(curve, points=points)
 
@@ -238,5 +249,6 @@ def _result(planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s
         time_low_s=max(low * run.time_s, min(bound_s, run.time_s)),
         time_high_s=high * run.time_s,
         other_software_time_s=None,
+        healthy_time_s=None,
         approximations=tuple(run.approximations),
     )

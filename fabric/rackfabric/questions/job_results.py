@@ -14,6 +14,8 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.shared_bottleneck import SharedBottlenecks
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import DrivenOutcome, JobRun, TaskRun, Timeline
+from rackfabric.jobs.job import Job
+from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob, Work
 from rackfabric.questions.curves import NO_BOTTLENECK, BenchResult
 from rackfabric.topology.cluster import Fault
@@ -65,6 +67,8 @@ class JobResult:
     For a job that serves requests, `slowdown` compares a request's mean time. The job's time divides as the
     working time of its GPUs does, and has no band.
 
+    `healthy_time_s` is its time, beside the same jobs, without any fault; or None if there is no fault.
+
     A job of steps lists them. A training or serving job has its own `figures` instead. `approximations`
     names the shortcuts that the simulation took.
 
@@ -87,6 +91,7 @@ class JobResult:
     software: str
     time_low_s: float
     time_high_s: float
+    healthy_time_s: float | None
     approximations: list[Approximation]
     stopped: str | None
 
@@ -109,6 +114,7 @@ class RunResult(Result):
         for job in self.jobs:
             own = {key: value for key, value in vars(job).items() if isinstance(value, str | int | float)}
             own["approximations"] = " ".join(job.approximations)
+            own["healthy_time_s"] = job.healthy_time_s
             own["stopped"] = job.stopped or ""
             rows.append(own | job.own_figures(own))
         return rows + [{"label": label, **r.rows[0]} for label, sweep in self.benches.items() for r in sweep]
@@ -116,12 +122,16 @@ class RunResult(Result):
 
 @dataclass(frozen=True)
 class SimulatedJobs:
-    """What an answer is made from. A job's entry in `bottlenecks` is None unless the network limits it."""
+    """What an answer is made from. A job's entry in `bottlenecks` is None unless the network limits it.
+
+    `healthy` is the run without the faults, if that was asked for.
+    """
 
     planner: Planner
     timeline: Timeline
     results: list[JobResult]
     bottlenecks: list[Bottleneck | None]
+    healthy: Timeline | None = None
 
 
 @garbage_collection_paused()
@@ -147,6 +157,22 @@ def simulate_jobs(
             simulated.results.append(result)
             simulated.bottlenecks.append(bottleneck)
     return simulated
+
+
+def with_healthy_times(
+    simulated: SimulatedJobs, jobs: Sequence[Job], faults: Sequence[Fault]
+) -> SimulatedJobs:
+    """If there are faults, place and run the same jobs without them."""
+    damaged = simulated.planner
+    if not faults and not damaged.cluster.faults:
+        return simulated
+    planner = Planner(damaged.cluster.without_faults(), damaged.sharing, damaged.tolerance)
+    healthy = run_jobs(planner, place_jobs(planner.cluster, jobs, (), planner.sharing))
+    results = [
+        replace(result, healthy_time_s=run.time_s)
+        for result, run in zip(simulated.results, healthy.jobs, strict=True)
+    ]
+    return replace(simulated, results=results, healthy=healthy)
 
 
 def _job_result(
@@ -200,6 +226,7 @@ def _job_result(
         software=planner.cluster.settings.software,
         time_low_s=run.time_s - blamed.gain_s[FAST_END],
         time_high_s=run.time_s - blamed.gain_s[SLOW_END],
+        healthy_time_s=None,
         approximations=run.approximations,
         stopped=str(run.failure) if run.failure else None,
     )

@@ -16,15 +16,20 @@ from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.questions.bench import bench_answer, bench_results
 from rackfabric.questions.cluster_summary import where
-from rackfabric.questions.curves import Curve, curves
-from rackfabric.questions.job_results import JobResult, RunResult, SimulatedJobs, simulate_jobs
+from rackfabric.questions.curves import Curve, beside_healthy, curves
+from rackfabric.questions.job_results import (
+    JobResult,
+    RunResult,
+    SimulatedJobs,
+    simulate_jobs,
+    with_healthy_times,
+)
 from rackfabric.questions.scenario.jobs import build_faults, build_jobs
 from rackfabric.questions.scenario.source import (
     ClusterChoice,
     Scenario,
     ScenarioSource,
     read_scenario,
-    same_software,
 )
 from rackfabric.questions.simulate import jobs_answer
 from rackfabric.topology.cluster import Cluster, Fault
@@ -81,7 +86,7 @@ def run(
         )
     prepared = prepare(source, cluster if isinstance(cluster, Cluster) else None)
     simulated = prepared.simulate_jobs(detailed=True, keeps_going=True) if prepared.jobs else None
-    found = run_benches(prepared)
+    found = list(map(beside_healthy, run_benches(prepared)))
     most_gpus = max([prepared.cluster.gpus, *(curve.planner.cluster.gpus for curve in found)])
     result = _result(prepared, simulated, found, Detail.for_python(options["all_plots"], most_gpus))
     for curve in found:
@@ -97,7 +102,7 @@ def run_scenario(scenario: Scenario, detail: Detail) -> RunResult:
     prepared = prepare(scenario)
     draws_timeline = detail.main_plot or detail.wants("timeline")
     simulated = prepared.simulate_jobs(detailed=draws_timeline, keeps_going=True) if prepared.jobs else None
-    return _result(prepared, simulated, run_benches(prepared), detail)
+    return _result(prepared, simulated, list(map(beside_healthy, run_benches(prepared))), detail)
 
 
 def prepare(scenario: Scenario, cluster: Cluster | None = None) -> PreparedScenario:
@@ -106,20 +111,10 @@ def prepare(scenario: Scenario, cluster: Cluster | None = None) -> PreparedScena
     with located(scenario.origin):
         if scenario.heading.training_tokens:
             raise InputError("training_tokens is for a study. Use sweep or plan, or remove the key.")
-        if software := _same_software_for_benches(scenario):
-            scenario, cluster = scenario.with_cluster(software), None
         planner, jobs = _planner(scenario, cluster), build_jobs(scenario)
         faults = build_faults(scenario.faults, planner.cluster)
         placed = place_jobs(planner.cluster, jobs, faults, planner.sharing)
     return PreparedScenario(scenario, planner, jobs, placed, faults)
-
-
-def _same_software_for_benches(scenario: Scenario) -> dict[str, str]:
-    if not any(bench.cluster and "topology" in bench.cluster.written() for bench in scenario.benches):
-        return {}
-    compared = [scenario.for_bench(bench) for bench in scenario.benches]
-    chosen_keys = [key for one in compared for key in one.cluster.settings]
-    return same_software([one.topology() for one in compared], chosen_keys)
 
 
 def _planner(scenario: Scenario, cluster: Cluster | None = None) -> Planner:
@@ -155,6 +150,7 @@ def _result(
     if simulated is None:
         jobs, answer = [], bench_answer(found, detail, title)
     else:
+        simulated = with_healthy_times(simulated, prepared.jobs, prepared.faults)
         jobs = _with_cost_of_tokens(simulated.results, *priced) if priced else simulated.results
         answer = jobs_answer(replace(simulated, results=jobs), title, detail)
         if found:
@@ -176,6 +172,7 @@ def _joined(jobs: Answer, benches: Answer) -> Answer:
         jobs,
         finding=[*jobs.finding, *benches.finding],
         reasons=benches.reasons,
+        cost_of_faults=f"{jobs.cost_of_faults} {benches.cost_of_faults}".strip(),
         data={**jobs.data, **benches.data, "approximations": approximations},
         rows=[*jobs.rows, *benches.rows],
         tables=[*jobs.tables, *benches.tables],

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from typing import Any, Unpack
 
+import numpy as np
+
 from rackfabric.base.approximations import in_order
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.schema import validate
@@ -16,11 +18,18 @@ from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
 from rackfabric.questions.details.run import RunDetails
-from rackfabric.questions.job_results import JobResult, RunResult, SimulatedJobs, simulate_jobs
+from rackfabric.questions.job_results import (
+    JobResult,
+    RunResult,
+    SimulatedJobs,
+    simulate_jobs,
+    with_healthy_times,
+)
 from rackfabric.questions.notes import jobs_notes
 from rackfabric.questions.scenario.jobs import build_faults
 from rackfabric.questions.scenario.tables import FaultTables
-from rackfabric.topology.cluster import Cluster, Fault
+from rackfabric.questions.what_if import avoided_gpus, cost_of_faults, faults_in_words
+from rackfabric.topology.cluster import Cluster
 from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
@@ -73,7 +82,7 @@ def simulate(
     given = list(faults) if isinstance(faults, Iterable) and not isinstance(faults, Mapping | str) else faults
     timed = build_faults(validate(FaultTables, {"fault": given or []}, "").fault, cluster)
     placed = place_jobs(cluster, listed, timed, planner.sharing)
-    simulated = simulate_jobs(planner, placed, timed, keeps_going=True)
+    simulated = with_healthy_times(simulate_jobs(planner, placed, timed, keeps_going=True), listed, timed)
     title = f"{counted(len(listed), 'job')} on {where(cluster)}"
     answer = jobs_answer(simulated, title, Detail.for_python(options["all_plots"], cluster.gpus))
     return with_answer(RunResult(simulated.results, {}), answer)
@@ -105,6 +114,8 @@ def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
         load_map=details.load_map(),
         clusters=[summary_of(cluster, detail)],
         warnings=jobs_notes(simulated, approximations),
+        timed_faults=faults_in_words(simulated.timeline.faults),
+        cost_of_faults=_cost_of_faults(simulated),
     )
 
 
@@ -118,8 +129,6 @@ def _finding(simulated: SimulatedJobs) -> list[str]:
         first = min(stopped, key=lambda job: job.end_s)
         more = f", and {counted(len(stopped) - 1, 'more job')} by the end" if len(stopped) > 1 else ""
         sentences.insert(0, f"A fault stops job {first.name} at {format_time(first.end_s)}{more}.")
-    if faults := [fault for fault in simulated.timeline.faults if fault.at_s < last.end_s]:
-        sentences.append(_faults_in_words(faults))
     if (worst := max(jobs, key=lambda job: job.slowdown)).slowdown > _NOTABLE_SLOWDOWN:
         sentences.append(
             f"Job {worst.name} suffers most from the others: {worst.slowdown:.2f} times its time alone."
@@ -155,12 +164,17 @@ def _limit_in_words(job: JobResult, bottleneck: Bottleneck | None) -> str:
     return f"its bottleneck is {'HBM' if job.limited_by == 'hbm' else job.limited_by}"
 
 
-def _faults_in_words(faults: Sequence[Fault]) -> str:
-    first, more = min(faults, key=lambda fault: fault.at_s), len(faults) - 1
-    state = f"runs at {first.factor:.0%}" if first.factor else "is dead"
-    until = "on" if first.repair_s == inf else f"to {format_time(first.repair_s)}"
-    others = f", and there {'is' if more == 1 else 'are'} {counted(more, 'more fault')}" if more else ""
-    return f"Meanwhile {first.name} {state} from {format_time(first.at_s)} {until}{others}."
+def _cost_of_faults(simulated: SimulatedJobs) -> str:
+    """Return what the faults cost the job that they slow most. A service's time is a request's."""
+    if simulated.healthy is None:
+        return ""
+    runs = simulated.timeline.jobs
+    ended = [pair for pair in zip(runs, simulated.healthy.jobs, strict=True) if not pair[0].failure]
+    worst, healthy = max(ended, key=lambda pair: pair[0].compared_s / (pair[1].compared_s or inf))
+    subject = f"a request of job {worst.job.name}" if worst.job.driver else f"job {worst.job.name}"
+    used = np.concatenate([run.job.gpus for run in runs])
+    avoided = avoided_gpus((*simulated.planner.cluster.faults, *simulated.timeline.faults), used)
+    return cost_of_faults(subject, worst.compared_s, healthy.compared_s, avoided)
 
 
 def _jobs_table(jobs: Sequence[JobResult]) -> Table:

@@ -143,6 +143,9 @@ class Cluster:
         """Return this cluster with these faults too, all of them in force."""
         return replace(self, faults=(*self.faults, *faults))
 
+    def without_faults(self) -> "Cluster":
+        return replace(self, faults=())
+
     def with_software(self, software: str) -> "Cluster":
         """Return the same hardware and faults under other software."""
         topology = self.topology.overridden({SOFTWARE: software})

@@ -21,12 +21,9 @@ from rackfabric.topology.graphs import ImportedGraph, grid, import_graph
 from rackfabric.topology.settings import Settings
 from rackfabric.topology.site import adapter_settings, host_gpus_of, settings_fixed_by
 from rackfabric.topology.software import (
-    ALGORITHMS,
-    ALL_ALGORITHMS,
     LIBRARY_CHOICES,
     SOFTWARE,
     implied_by_choice,
-    software_of,
 )
 
 # Each entry is (setting, values, others): when the setting has one of the values, the others have no effect.
@@ -138,12 +135,6 @@ class Topology:
     @property
     def is_torus(self) -> bool:
         return _is_torus(self.figures)
-
-    @property
-    def software(self) -> str:
-        """Either "today" or "tuned". Unlike `settings().software`, this needs no valid settings."""
-        figure = self.figures.get(ALGORITHMS)
-        return software_of(figure.value if figure else ALL_ALGORITHMS)
 
     def on_site(self, site: Site) -> "Topology":
         """Return these servers or racks on a real fabric, whose file decides the scale-out wiring."""

@@ -15,6 +15,7 @@ from rackfabric.view.words import band_in_words
 
 SCHEMA_VERSION = 1
 HEADLINE_SENTENCES = 3
+_MOST_FAULTS_NAMED = 4
 Columns = Mapping[str, list[Any]]  # a long CSV file, column by column
 
 
@@ -50,13 +51,14 @@ class KeyFigure(NamedTuple):
 class ClusterSummary:
     """What an answer tells about a cluster that was simulated. The `caveats` go wherever the answer does.
 
-    The rest is for `--out` alone: the report's table of `assumptions` and the `sources` that it cites, and
-    the cluster's entry in inputs.json.
+    `faults` has a phrase for each faulty part's name. The rest is for `--out` alone: the report's table of
+    `assumptions` and the `sources` that it cites, and the cluster's entry in inputs.json.
     """
 
     name: str
     software: str
     caveats: Sequence[str]
+    faults: Mapping[str, str] = field(default_factory=dict)
     assumptions: Table | None = None
     sources: Sequence[str] = ()
     inputs: Mapping[str, Any] = field(default_factory=dict)
@@ -69,7 +71,8 @@ class Answer:
     `finding` is a list of sentences, of which the first `headline_sentences` lead everywhere. `data` is the
     JSON object and `rows` the CSV. A terminal shows only `short_tables`, by default the first of `tables`.
     The first of `charts` is the main one, and None stands for a chart that was not asked for.
-    `clusters` has the main one first. `warnings` are about this run alone.
+    `clusters` has the main one first. `warnings` are about this run alone. The faults that all `clusters`
+    share, the `timed_faults` and the `cost_of_faults` are told before the finding.
 
     Only the report shows `key_figures`, `assumptions` and the `load_map`. It and `--details` show the
     `reasons` and `doubts`. `files` are more files for `--out`, by name, and `inputs` go into inputs.json.
@@ -92,10 +95,23 @@ class Answer:
     files: Mapping[str, str | Columns] = field(default_factory=dict)
     inputs: Mapping[str, Any] = field(default_factory=dict)
     headline_sentences: int = HEADLINE_SENTENCES
+    timed_faults: Mapping[str, str] = field(default_factory=dict)
+    cost_of_faults: str = ""
+
+    @property
+    def faults(self) -> dict[str, str]:
+        """A phrase for each faulty part's name."""
+        own = [cluster.faults for cluster in self.clusters] or [{}]
+        shared = {name: words for name, words in own[0].items() if all(c.get(name) == words for c in own)}
+        return shared | dict(self.timed_faults)
 
     @property
     def headline(self) -> str:
-        return " ".join(self.finding[: self.headline_sentences])
+        phrases = list(self.faults.values())
+        if len(phrases) > _MOST_FAULTS_NAMED:
+            phrases[_MOST_FAULTS_NAMED - 1 :] = [f"and {len(phrases) - _MOST_FAULTS_NAMED + 1:,} more"]
+        damage = f"{'Faults' if len(phrases) > 1 else 'Fault'}: {'; '.join(phrases)}." if phrases else ""
+        return " ".join(filter(None, [damage, self.cost_of_faults, *self.finding[: self.headline_sentences]]))
 
     @property
     def rest_of_finding(self) -> str:
@@ -147,6 +163,7 @@ class Answer:
         return {
             **version_keys(),
             "software": " and ".join(self.software),
+            **({"faults": list(self.faults)} if self.clusters else {}),
             **self.data,
             "notes": list(dict.fromkeys([*self.warnings, *self.caveats])),
         }

@@ -29,7 +29,6 @@ from rackfabric.questions.scenario.tables import (
 )
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.presets import Topology, each_once, read_topology
-from rackfabric.topology.software import ALGORITHMS, SOFTWARE
 
 ScenarioSource = str | Path | Mapping[str, Any]
 ClusterChoice = Mapping[str, Any] | Cluster
@@ -238,16 +237,6 @@ def read_scenario(source: ScenarioSource) -> Scenario:
     heading = Heading.model_construct(**{key: getattr(file, key) for key in Heading.model_fields})
     study = {key: getattr(file, key) for key in STUDY_TABLES if key in file.model_fields_set}
     return Scenario(origin, heading, cluster, entries, study, FileCache(folder))
-
-
-def same_software(topologies: Iterable[Topology], chosen_keys: Iterable[str | None]) -> dict[str, str]:
-    """Return the settings that give compared systems the same software, which is then today's.
-
-    There are none if the systems agree already, or if one of the user's `chosen_keys` picks the software.
-    """
-    if {SOFTWARE, ALGORITHMS} & set(chosen_keys):
-        return {}
-    return {SOFTWARE: "today"} if len({topology.software for topology in topologies}) > 1 else {}
 
 
 def _respelled(table: Any, schema: type[Model]) -> Any:
