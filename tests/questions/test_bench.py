@@ -30,10 +30,10 @@ def test_an_ideal_ring_is_drawn_and_tabulated_at_the_link_rate():
         assert panel.y.unit == "seconds"
         assert xy(named(panel, Line, "helios")) == approx(np.array([sizes, times_s]))
 
-    headings = ("size", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "of bound", "transfer (us)", "algorithm")
+    headings = ("size", "time", "algbw (GB/s)", "busbw (GB/s)", "of bound", "transfer", "algorithm")
     assert cells(answer, "helios, 4 ranks", *headings) == [
-        ["1.2 GB", "1000.00", "1200.00", "1800.00", "100.0%", "1000.0", "ring"],
-        ["12 GB", "10000.00", "1200.00", "1800.00", "100.0%", "10000.0", "ring"],
+        ["1.2 GB", "1 ms", "1,200", "1,800", "100.0%", "1 ms", "ring"],
+        ["12 GB", "10 ms", "1,200", "1,800", "100.0%", "10 ms", "ring"],
     ]
     assert answer.finding[0] == "12 GB all-reduce takes 10 ms with ring (1.8 TB/s busbw)."
     # The files about links and ranks describe the largest size.
@@ -58,8 +58,8 @@ def test_the_breakdown_and_the_table_split_a_time_into_launch_latency_and_transf
     }
     assert named(panel, Points, "bandwidth bound").x == approx([1])
     assert named(panel, Bars, "transfer").texts == ["2.4 ms, 750 GB/s busbw"]
-    headings = ("time (us)", "launch (us)", "latency (us)", "transfer (us)", "of bound")
-    assert cells(answer, "helios", *headings)[1] == ["2400.00", "300.0", "100.0", "2000.0", "41.7%"]
+    headings = ("time", "launch", "latency", "transfer", "of bound")
+    assert cells(answer, "helios", *headings)[1] == ["2.4 ms", "300 us", "100 us", "2 ms", "41.7%"]
 
     [panel] = answer.chart("bandwidth").panels
     assert named(panel, Line, "helios").y == approx([0.9 / 1.4e-3, 750])
@@ -72,9 +72,9 @@ def test_each_topology_has_its_own_bar_and_row():
     [panel] = answer.chart("breakdown").panels
     assert (panel.x.label, panel.y.categories) == ("time (us) for 90 MB", ["h100", "b200"])
     assert named(panel, Bars, "transfer").lengths == approx([200, 100])
-    assert cells(answer, "", "case", "ranks", "time (us)", "busbw (GB/s)") == [
-        ["h100", "2", "200.00", "450.00"],
-        ["b200", "2", "100.00", "900.00"],
+    assert cells(answer, "", "case", "ranks", "time", "busbw (GB/s)") == [
+        ["h100", "2", "200 us", "450"],
+        ["b200", "2", "100 us", "900"],
     ]
 
 
@@ -139,7 +139,7 @@ def test_without_all_plots_nothing_is_simulated_twice():
     results = bench(load_cluster("h100"), "all-reduce", ["1 MB", "2 MB"], all_plots=False)
     assert [result.other_software_time_s for result in results] == [None, None]
     built = [name for name, chart in results.answer.charts.items() if chart]
-    assert built == ["sweep", "bandwidth", "latency", "breakdown"]
+    assert built == ["sweep", "bandwidth", "latency", "breakdown", "rates"]
     with pytest.raises(InputError, match="all_plots=True"):
         results.plot("links")
     with pytest.raises(InputError, match="Did you mean 'latency'"):

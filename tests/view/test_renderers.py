@@ -136,12 +136,13 @@ def test_a_name_of_several_colours_has_one_grey_entry_in_the_legend():
     assert [series["colour"] for series in listed if series["name"] == "ceiling"] == [GREY]
 
 
-def test_diagrams_and_heatmaps_are_pictures_in_the_report():
+def test_a_diagram_is_a_picture_in_the_report_and_a_heatmap_has_its_cells():
     box = Box("gpu0", 0.5, 0.5, colour=ORANGE, size=(0.2, 0.2), is_highlighted=True, name="damaged")
     wires = Wires(np.array([[[0, 0], [1.0, 1]]]), has_arrows=True)
     diagram = Chart("", [Panel("", Axis(low=0, high=1), Axis(low=0, high=1), [box, wires])])
     heatmap = Chart("", [Panel("", Axis(), Axis(), [Heatmap(np.array([[1, nan], [2, 3]]), "GB/s")])])
-    assert panels_of(diagram) == panels_of(heatmap) == []
+    assert panels_of(diagram) == []
+    assert panels_of(heatmap)[0]["series"][0]["values"] == [[1, None], [2, 3]]
     assert {"gpu0", "damaged"} <= svg_texts(diagram) and "GB/s" in svg_texts(heatmap)
 
 

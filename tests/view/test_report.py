@@ -14,7 +14,10 @@ def table(page, title):
     """Return the rows, headings first, of the page's first table whose title starts with `title`."""
     body = re.search(rf"<h3>{title}[^<]*</h3>\s*<div[^>]*><table>(.*?)</table>", page, re.S)[1]
     return [
-        [unescape(cell) for cell in re.findall(r"<t[hd]\b[^>]*>(.*?)</t[hd]>", row)]
+        [
+            unescape(cell)
+            for cell in re.findall(r"<t[hd]\b[^>]*>(?:<button disabled>)?(.*?)(?:</button>)?</t[hd]>", row)
+        ]
         for row in re.findall(r"<tr>(.*?)</tr>", body)
     ]
 
@@ -48,9 +51,9 @@ def test_numbers_are_set_flush_right_and_words_flush_left(shown):
 
 def test_the_report_holds_each_picture_and_lists_what_no_maker_has_published(shown):
     _, page = shown
-    pictures = re.findall(r'base64,([^"]*)"></div>\s*<figcaption[^>]*>.*? (\S+\.png)', page)
+    pictures = re.findall(r'base64,([^"]*)"></div>.*?<figcaption[^>]*>.*? (\S+\.png)', page, re.S)
     assert {name: b64decode(picture) for picture, name in pictures} == {
-        name: Path("out", name).read_bytes() for name in ("cluster.png", "pairs.png")
+        name: Path("out", name).read_bytes() for name in ["cluster.png"]
     }
 
     def figures(title):

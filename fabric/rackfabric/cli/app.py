@@ -20,6 +20,7 @@ from rackfabric.cli.output import say
 from rackfabric.cli.status import Status
 
 _COMMANDS_BY_QUESTION: dict[str, list[Any]] = {
+    "Where do I start?": [questions.list_shipped, questions.init],
     "How fast will it run?": [questions.bench, llm.train, llm.serve, run.run, questions.replay],
     "What should we buy?": [questions.describe, run.sweep, run.plan, run.resilience],
     "Is our cluster as fast as it should be?": [
@@ -27,8 +28,8 @@ _COMMANDS_BY_QUESTION: dict[str, list[Any]] = {
         calibration.compare,
         calibration.calibrate,
     ],
-    "How far can the model be trusted?": [calibration.validate, calibration.fit, questions.export],
-    "Where do I start?": [questions.list_shipped, questions.init],
+    "How far can the model be trusted?": [calibration.validate, questions.export],
+    "For maintainers": [calibration.fit],
 }
 
 

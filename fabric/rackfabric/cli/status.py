@@ -1,5 +1,6 @@
 """Progress on standard error: one line in a terminal, an occasional one in a log, none for a quick run."""
 
+import shutil
 import sys
 import time
 from contextlib import suppress
@@ -32,6 +33,8 @@ class Status:
             return
         self._next_s = now_s + (_TERMINAL_EVERY_S if self._terminal else _LOG_EVERY_S)
         line = f"[{now_s - self._started_s:.0f} s] {progress.share_done():.0%}: {activity}"
+        if self._terminal:  # A line that wraps could not be wiped.
+            line = line[: shutil.get_terminal_size().columns - 1]
         with suppress(BrokenPipeError):
             print(f"\r\x1b[K{line}" if self._terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
         _showing = self._terminal

@@ -21,15 +21,15 @@ from rackfabric.questions.what_if import cost_of_faults, headroom, other_softwar
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.chart import Chart
-from rackfabric.view.detail import Detail
+from rackfabric.view.detail import MOST_GPUS_WITH_ALL_PLOTS, Detail
 from rackfabric.view.result import ResultList, with_answer
 from rackfabric.view.table import Row, Table
-from rackfabric.view.words import counted
+from rackfabric.view.words import band_in_words, counted
 
 _DEFAULT_SIZES = "1KiB:16GiB"
-_MOST_EXPLAINED = 4
+_MOST_EXPLAINED, _MOST_MAPS = 4, 12
 _NOTABLE = 1.01
-_OPTIONAL_COLUMNS = ("launch (us)", "latency (us)", "transfer (us)", "sharing", "algbw (GB/s)", "bottleneck")
+_OPTIONAL_COLUMNS = ("launch", "latency", "transfer", "sharing", "algbw (GB/s)", "bottleneck")
 
 
 class PythonBenchOptions(BenchOptions, PlotOptions):
@@ -134,14 +134,20 @@ def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = Non
     title = title or f"{largest.collective} on {where(clusters[0])}{others}"
 
     @cache
-    def details() -> RunDetails:
-        run_title = f"{largest.collective} of {format_size(largest.size_bytes)} on {where(clusters[0])}"
-        return RunDetails(clusters[0], first.largest_run(detailed=detail.files), run_title, detail)
+    def details(curve: Curve) -> RunDetails:
+        cluster, result = curve.planner.cluster, curve.largest
+        run_title = f"{result.collective} of {format_size(result.size_bytes)} on {where(cluster)}"
+        if curve.label not in (result.collective, cluster.name):
+            run_title = f"{curve.label}: {run_title}"
+        return RunDetails(cluster, curve.largest_run(detailed=detail.files), run_title, detail)
 
+    mapped = (
+        found[: _MOST_MAPS if clusters[0].gpus <= MOST_GPUS_WITH_ALL_PLOTS else 1] if detail.files else []
+    )
     charts: dict[str, Chart | Callable[[], Chart]] = {
         **sweep_charts(found, title),
-        "links": lambda: details().charts()["links"](),
-        "flows": lambda: details().charts()["flows"](),
+        "links": lambda: details(first).charts()["links"](),
+        "flows": lambda: details(first).charts()["flows"](),
         **cluster_charts(clusters[0]),
     }
     labelled = [(curve.label, result) for curve in found for result in curve.results]
@@ -162,8 +168,8 @@ def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = Non
         tables=side_by_side if side_by_side and not has_sweeps else list(map(_sweep_table, found)),
         short_tables=side_by_side,
         charts=detail.build(charts),
-        files=details().files() if detail.files else {},
-        load_map=details().load_map(is_timed=False) if detail.files else None,
+        files=details(first).files() if detail.files else {},
+        load_maps=[own for curve in mapped for own in details(curve).load_maps(is_timed=False)],
         clusters=[summary_of(cluster, detail) for cluster in clusters],
         inputs={"sharing": first.planner.sharing, "tolerance": first.planner.tolerance},
         warnings=_notes(found, approximations),
@@ -208,7 +214,7 @@ def _finding(curve: Curve) -> list[str]:
         f"That is {result.fraction_of_bound:.0%} of the bandwidth bound, and the limit is {limit}.",
     ]
     if result.time_high_s > result.time_low_s:
-        sentences.append(f"Expect {format_time(result.time_low_s)} to {format_time(result.time_high_s)}.")
+        sentences.append(f"Expect {band_in_words(result.time_low_s, result.time_high_s)}.")
         sentences += headroom(result.software, "it", result.time_s, result.other_software_time_s)
     return sentences
 
@@ -262,27 +268,27 @@ def _table(title: str, columns: Mapping[str, list[str]], optional: Sequence[str]
 
 
 def _columns(results: Sequence[BenchResult]) -> dict[str, list[str]]:
-    """Return the cells under each heading. The error band and the other software's time may be absent."""
+    """Return the cells under each heading. The error band and the times to compare may be absent."""
     columns = {
         "size": [format_size(r.size_bytes) for r in results],
-        "time (us)": [f"{r.time_s * 1e6:.2f}" for r in results],
+        "time": [format_time(r.time_s) for r in results],
     }
     if any(r.time_high_s > r.time_low_s for r in results):
-        columns["likely (us)"] = [f"{r.time_low_s * 1e6:.0f}-{r.time_high_s * 1e6:.0f}" for r in results]
-    others_s = [r.other_software_time_s for r in results if r.other_software_time_s is not None]
-    if len(others_s) == len(results):
-        columns[f"{other_software_name(results[0].software)} (us)"] = [
-            f"{time_s * 1e6:.2f}" for time_s in others_s
-        ]
-    if all(r.healthy_time_s for r in results):
-        columns["healthy (us)"] = [f"{(r.healthy_time_s or 0) * 1e6:.2f}" for r in results]
+        columns["likely"] = [band_in_words(r.time_low_s, r.time_high_s) for r in results]
+    beside_s = {
+        "healthy": [r.healthy_time_s for r in results],
+        other_software_name(results[0].software): [r.other_software_time_s for r in results],
+    }
+    for name, times_s in beside_s.items():
+        if None not in times_s:
+            columns[name] = [format_time(time_s or 0.0) for time_s in times_s]
     return columns | {
         "algbw (GB/s)": [_in_gigabytes(r.algbw_bytes_per_s) for r in results],
         "busbw (GB/s)": [_in_gigabytes(r.busbw_bytes_per_s) for r in results],
         "of bound": [f"{r.fraction_of_bound:.1%}" for r in results],
-        "launch (us)": [f"{r.launch_s * 1e6:.1f}" for r in results],
-        "latency (us)": [f"{r.latency_s * 1e6:.1f}" for r in results],
-        "transfer (us)": [f"{r.transfer_s * 1e6:.1f}" for r in results],
+        "launch": [format_time(r.launch_s) for r in results],
+        "latency": [format_time(r.latency_s) for r in results],
+        "transfer": [format_time(r.transfer_s) for r in results],
         "algorithm": [r.algorithm for r in results],
         "sharing": [r.sharing for r in results],
         "bottleneck": [r.bottleneck if r.limited_by == "bandwidth" else r.limited_by for r in results],
@@ -290,5 +296,5 @@ def _columns(results: Sequence[BenchResult]) -> dict[str, list[str]]:
 
 
 def _in_gigabytes(bytes_per_s: float) -> str:
-    """Return GB/s with two decimals, or with two digits if that would show too few."""
-    return f"{bytes_per_s / 1e9:.2g}" if 0 < bytes_per_s < 1e8 else f"{bytes_per_s / 1e9:.2f}"
+    """Return GB/s to four digits, or to two for the smallest sizes."""
+    return f"{float(f'{bytes_per_s / 1e9:.{2 if bytes_per_s < 1e8 else 4}g}'):,g}"

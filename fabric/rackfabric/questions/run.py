@@ -16,7 +16,7 @@ from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.questions.bench import bench_answer, bench_results
 from rackfabric.questions.cluster_summary import where
-from rackfabric.questions.curves import Curve, beside_healthy, curves
+from rackfabric.questions.curves import Curve, beside_healthy, beside_other_software, curves
 from rackfabric.questions.job_results import (
     JobResult,
     RunResult,
@@ -87,6 +87,8 @@ def run(
     prepared = prepare(source, cluster if isinstance(cluster, Cluster) else None)
     simulated = prepared.simulate_jobs(detailed=True, keeps_going=True) if prepared.jobs else None
     found = list(map(beside_healthy, run_benches(prepared)))
+    if options["all_plots"] is not False:
+        found = list(map(beside_other_software, found))
     most_gpus = max([prepared.cluster.gpus, *(curve.planner.cluster.gpus for curve in found)])
     result = _result(prepared, simulated, found, Detail.for_python(options["all_plots"], most_gpus))
     for curve in found:
@@ -102,7 +104,8 @@ def run_scenario(scenario: Scenario, detail: Detail) -> RunResult:
     prepared = prepare(scenario)
     draws_timeline = detail.main_plot or detail.wants("timeline")
     simulated = prepared.simulate_jobs(detailed=draws_timeline, keeps_going=True) if prepared.jobs else None
-    return _result(prepared, simulated, list(map(beside_healthy, run_benches(prepared))), detail)
+    found = [beside_other_software(beside_healthy(curve)) for curve in run_benches(prepared)]
+    return _result(prepared, simulated, found, detail)
 
 
 def prepare(scenario: Scenario, cluster: Cluster | None = None) -> PreparedScenario:
@@ -172,6 +175,7 @@ def _joined(jobs: Answer, benches: Answer) -> Answer:
         jobs,
         finding=[*jobs.finding, *benches.finding],
         reasons=benches.reasons,
+        load_maps=[*jobs.load_maps, *benches.load_maps],
         cost_of_faults=f"{jobs.cost_of_faults} {benches.cost_of_faults}".strip(),
         data={**jobs.data, **benches.data, "approximations": approximations},
         rows=[*jobs.rows, *benches.rows],

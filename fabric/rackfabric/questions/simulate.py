@@ -34,7 +34,7 @@ from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 from rackfabric.view.table import Table
-from rackfabric.view.words import counted
+from rackfabric.view.words import band_in_words, counted
 
 _MOST_STEPS_SHOWN = 60
 _MOST_JOBS_EXPLAINED, _MOST_KEY_FIGURES = 8, 4
@@ -111,7 +111,7 @@ def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
         tables=[table for table in tables if table.rows],
         charts=detail.build(details.charts() | cluster_charts(cluster)),
         files=details.files(),
-        load_map=details.load_map(),
+        load_maps=details.load_maps(),
         clusters=[summary_of(cluster, detail)],
         warnings=jobs_notes(simulated, approximations),
         timed_faults=faults_in_words(simulated.timeline.faults),
@@ -139,9 +139,7 @@ def _finding(simulated: SimulatedJobs) -> list[str]:
         sentences.append(_latencies_in_words(max(services, key=lambda job: job.slowdown)))
     if last.time_high_s > last.time_low_s and not last.figures:
         subject = last.name if len(sentences) > 1 else "it"
-        sentences.append(
-            f"Expect {subject} to take {format_time(last.time_low_s)} to {format_time(last.time_high_s)}."
-        )
+        sentences.append(f"Expect {subject} to take {band_in_words(last.time_low_s, last.time_high_s)}.")
     return sentences
 
 
@@ -218,7 +216,7 @@ def _steps_table(jobs: Sequence[JobResult]) -> Table:
             step.name,
             format_time(step.start_s),
             format_time(step.time_s),
-            format_time(step.delay_s) if step.delay_s else "",
+            _delay_in_words(step.delay_s),
             format_size(step.size_bytes) if step.size_bytes else "",
             format_rate(step.busbw_bytes_per_s) if step.busbw_bytes_per_s else "",
             *(text or "" for text in (step.algorithm, step.sharing, step.bottleneck)),
@@ -231,6 +229,13 @@ def _steps_table(jobs: Sequence[JobResult]) -> Table:
     optional = ["sharing", "bottleneck"]
     columns = ["job", "step", "start", "time", "of it delay", "size", "busbw", "algorithm", *optional]
     return Table(title, columns, rows, optional)
+
+
+def _delay_in_words(delay_s: float | None) -> str:
+    """A step that starts on damaged parts ends early if they are repaired meanwhile."""
+    if not delay_s:
+        return ""
+    return format_time(delay_s) if delay_s > 0 else f"{format_time(-delay_s)} saved by a repair"
 
 
 def _figures_table(jobs: Sequence[JobResult]) -> Table:

@@ -41,7 +41,7 @@ def with_run_details(
     details = RunDetails(cluster, timeline, answer.title, detail, not_drawn)
     own_charts = {name: chart for name, chart in answer.charts.items() if chart}
     charts = detail.build({**own_charts, **details.charts()})
-    return replace(answer, charts=charts, files=details.files(), load_map=details.load_map())
+    return replace(answer, charts=charts, files=details.files(), load_maps=details.load_maps())
 
 
 def json_data(result: WorkloadResult) -> dict[str, Any]:

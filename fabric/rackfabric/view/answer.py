@@ -74,7 +74,7 @@ class Answer:
     `clusters` has the main one first. `warnings` are about this run alone. The faults that all `clusters`
     share, the `timed_faults` and the `cost_of_faults` are told before the finding.
 
-    Only the report shows `key_figures`, `assumptions` and the `load_map`. It and `--details` show the
+    Only the report shows `key_figures`, `assumptions` and the `load_maps`. It and `--details` show the
     `reasons` and `doubts`. `files` are more files for `--out`, by name, and `inputs` go into inputs.json.
     """
 
@@ -91,7 +91,7 @@ class Answer:
     reasons: Sequence[str] = ()
     doubts: Sequence[str] = ()
     assumptions: Sequence[Table] = ()
-    load_map: Mapping[str, Any] | None = None
+    load_maps: Sequence[Mapping[str, Any]] = ()
     files: Mapping[str, str | Columns] = field(default_factory=dict)
     inputs: Mapping[str, Any] = field(default_factory=dict)
     headline_sentences: int = HEADLINE_SENTENCES

@@ -205,8 +205,8 @@ class Wires:
 
 Series = Line | Points | Bars | Spans | Area | Rule | Strip
 # The report shows a chart with one of these as a picture.
-PictureMark = Heatmap | Box | Wires
-Mark = Series | Label | PictureMark
+PictureMark = Box | Wires
+Mark = Series | Label | Heatmap | PictureMark
 
 
 @dataclass(frozen=True)
@@ -222,7 +222,7 @@ class Panel:
     y: Axis
     marks: Sequence[Mark]
     _: KW_ONLY
-    legend: Literal["shared", "inside", "right", "none"] = "shared"
+    legend: Literal["shared", "inside", "right", "above", "none"] = "shared"
     key: Sequence[str] = ()
     height: float = 1.0
 
@@ -238,3 +238,8 @@ class Chart:
     size_inches: tuple[float, float] | None = None
     shares_y: bool = False
     section: Literal["why", "certainty", "cluster"] = "why"
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether the panels lie above each other on one x axis."""
+        return self.columns == 1 and all(panel.x == self.panels[0].x for panel in self.panels)

@@ -88,10 +88,13 @@ def _drawn(chart: Chart, caveats: Iterable[str]) -> Figure:
         _set_up_axes(axes, panel, x, y, (width - 2) / columns)
         for mark in panel.marks:
             draw_mark(axes, mark, x, y)
-        if panel.legend in ("inside", "right") and (own := _legend([panel])):
-            beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-            inside = {"loc": "best", "frameon": True, "edgecolor": "none", "ncols": ceil(len(own) / 8)}
-            axes.legend(list(own.values()), list(own), **(beside if panel.legend == "right" else inside))
+        if panel.legend not in ("shared", "none") and (own := _legend([panel])):
+            places: dict[str, dict[str, Any]] = {
+                "right": {"loc": "upper left", "bbox_to_anchor": (1, 1)},
+                "above": {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 3},
+                "inside": {"loc": "best", "frameon": True, "edgecolor": "none", "ncols": ceil(len(own) / 8)},
+            }
+            axes.legend(list(own.values()), list(own), **places[panel.legend])
     if shared := _legend([panel for panel in chart.panels if panel.legend == "shared"]):
         place: Any = "outside upper right" if _is_diagram(chart.panels[0]) else "outside right center"
         figure.legend(list(shared.values()), list(shared), loc=place)

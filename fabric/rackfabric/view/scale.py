@@ -51,6 +51,12 @@ class Scale:
             return float(self.start * (self.end / self.start) ** share)
         return self.start + (self.end - self.start) * share
 
+    def shares(self, values: Values) -> Floats:
+        """Return how far along the axis each value lies, from 0 to 1."""
+        along = np.array([self.start, self.end, *values], np.float64)
+        along = np.log(np.maximum(along, np.finfo(np.float64).tiny)) if self.is_log else along
+        return np.asarray((along[2:] - along[0]) / (along[1] - along[0]))
+
     def written(self, value: float) -> str:
         """Return a value as a reader would say it: its category, its tick's name, or a number."""
         if names := self.axis.categories:

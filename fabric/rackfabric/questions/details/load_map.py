@@ -1,10 +1,12 @@
 """The data of the report's load map: a tree from halls down to links, with the state of each at every moment.
 
-A state is one byte: the load on the busiest link in per cent, plus 128 if a part is damaged. A dead link's
-is 255. A large cluster keeps every rack's state, but the devices of only the damaged and the busiest racks.
+A state is one byte: the load on the busiest link in per cent, plus 128 if a part is slow or holds a fault.
+A dead part's is 255. A large cluster keeps every rack's state, but the devices of only the damaged and the
+busiest racks.
 """
 
 from base64 import b64encode
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -12,16 +14,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rackfabric.base.arrays import Ints, offsets
+from rackfabric.base.arrays import Bools, Ints, offsets
 from rackfabric.base.units import format_time
 from rackfabric.engine import usage
 from rackfabric.engine.timeline import Timeline
+from rackfabric.questions.what_if import faults_in_words
 from rackfabric.topology.cluster import Cluster
 
 _States = NDArray[np.uint8]  # parts x moments
 _Node = dict[str, Any]
 _DAMAGED, _DEAD = 128, 255
 _MOST_TILES = 64
+_MOST_FAULTS_MARKED = 12
+_STATES_AN_END = 3  # The room that a cable's far end takes in the page.
 _MOMENTS = 4, 24  # the fewest and the most
 _MOST_OPENED_DEVICES, _MOST_OPENED_STATES = 3_000, 900_000
 _PLURALS = {"leaf": "leaves", "switch": "switches", "gpu": "GPUs"}
@@ -30,26 +35,38 @@ _PLURALS = {"leaf": "leaves", "switch": "switches", "gpu": "GPUs"}
 def load_map(cluster: Cluster, timeline: Timeline, title: str, is_timed: bool) -> dict[str, Any]:
     fewest, most = _MOMENTS if is_timed and timeline.end_s else (1, 1)
     spans_s = list(pairwise(usage.span_edges_s(cluster, timeline, fewest, most).tolist()))
-    tree = _MapTree(cluster, _link_states(cluster, timeline, spans_s))
+    tree = _MapTree(cluster, *_states(cluster, timeline, spans_s))
+    starts_s = [start_s for start_s, _ in spans_s]
+    faults = sorted((fault for fault in timeline.faults if fault.at_s < timeline.end_s), key=lambda f: f.at_s)
     return {
         "title": title,
         "moments": [f"{format_time(start_s)} to {format_time(end_s)}" for start_s, end_s in spans_s],
         "root": tree.root(),
         "cableNames": list(tree.cable_names),
+        "endNames": list(map(cluster.wiring.node_name, tree.ends)),
+        "faults": [
+            {"moment": bisect_right(starts_s, fault.at_s) - 1, "words": faults_in_words([fault])[fault.name]}
+            for fault in faults[:_MOST_FAULTS_MARKED]
+        ],
     }
 
 
-def _link_states(cluster: Cluster, timeline: Timeline, spans_s: list[tuple[float, float]]) -> _States:
-    """Return the state of each link's cable, which is that of its busier direction."""
+def _states(
+    cluster: Cluster, timeline: Timeline, spans_s: list[tuple[float, float]]
+) -> tuple[_States, _States]:
+    """Return the state of each link's cable, which is that of its busier direction, and each GPU's damage."""
     states = np.empty((len(cluster.link_health), len(spans_s)), np.uint8)
+    gpus = np.zeros((cluster.gpus, len(spans_s)), np.uint8)
     for moment, (start_s, end_s) in enumerate(spans_s):
         used = usage.utilization_during(cluster, timeline, start_s, end_s)
         loads = np.rint(100 * np.minimum(used, 1)).astype(np.uint8)
         states[:, moment] = loads = np.maximum(loads, loads[cluster.wiring.links.reverse])
         faults = [fault for fault in timeline.faults if fault.at_s < end_s and fault.repair_s > start_s]
-        health = (cluster.with_faults(faults) if faults else cluster).link_health
+        damaged = cluster.with_faults(faults) if faults else cluster
+        health, compute = damaged.link_health, damaged.compute_health
         states[health.rows, moment] = np.where(health.values > 0, loads[health.rows] + _DAMAGED, _DEAD)
-    return states
+        gpus[compute.rows, moment] = np.where(compute.values > 0, _DAMAGED, _DEAD)
+    return states, gpus
 
 
 def _combined(states: _States, first: Ints) -> _States:
@@ -63,16 +80,36 @@ def _base64(states: _States) -> str:
 
 
 class _MapTree:
-    def __init__(self, cluster: Cluster, link_states: _States) -> None:
+    def __init__(self, cluster: Cluster, link_states: _States, gpu_damage: _States) -> None:
         self._cluster, self._link_states, wiring = cluster, link_states, cluster.wiring
         source = wiring.bundles.source[wiring.links.bundle]
         self._links = np.argsort(source, kind="stable")
         self._first = offsets(np.bincount(source, minlength=wiring.node_count))
         self._states = np.zeros((wiring.node_count, link_states.shape[1]), np.uint8)
+        self._is_slow = np.zeros(self._states.shape, np.bool_)
+        self._far_end = wiring.bundles.target[wiring.links.bundle]
         if (is_cabled := np.diff(self._first) > 0).any():
-            self._states[is_cabled] = _combined(link_states[self._links], self._first[:-1][is_cabled])
+            self._find_device_states(is_cabled, gpu_damage)
+        self.ends: dict[int, int] = {}
         self.cable_names: dict[tuple[str, ...], int] = {}
         self._names_by_ports: dict[bytes, tuple[str, ...]] = {}
+
+    def _find_device_states(self, is_cabled: Bools, gpu_damage: _States) -> None:
+        """A switch is dead or slow if all its links are. No device is marked for another's fault."""
+        states, first, links = self._link_states, self._first[:-1][is_cabled], self._cluster.wiring.links
+        least = np.zeros_like(self._states)
+        least[is_cabled] = np.minimum.reduceat(states[self._links], first)
+        least[: len(gpu_damage)] = gpu_damage
+        is_dead, is_whole = least == _DEAD, least >= _DAMAGED
+        # A cable belongs to the end after which it is named.
+        is_own = ((links.port >= 0) | (links.port[links.reverse] < 0))[:, None] & ~is_whole[self._far_end]
+        own_states = np.where(is_own, states, np.where(states == _DEAD, 0, states % _DAMAGED)).astype(
+            np.uint8
+        )
+        self._states[is_cabled] = _combined(own_states[self._links], first)
+        self._is_slow = is_whole & ~is_dead
+        self._states[self._is_slow] |= _DAMAGED
+        self._states[is_dead] = _DEAD
 
     def root(self) -> _Node:
         units = list(self._units())
@@ -82,7 +119,7 @@ class _MapTree:
         for number in sorted(range(len(units)), key=lambda n: (-int(states[n].max()), n)):
             devices = units[number][2]
             devices_left -= len(devices)
-            states_left -= int(np.diff(self._first)[devices].sum()) * len(states[number])
+            states_left -= int(np.diff(self._first)[devices].sum()) * (len(states[number]) + _STATES_AN_END)
             if opened and min(devices_left, states_left) < 0:
                 break
             opened.add(number)
@@ -126,6 +163,8 @@ class _MapTree:
         return {
             "name": name if wiring.site or wiring.given_names else name.partition("/")[2],
             "bytes": self._states[node],
+            "slowAt": np.flatnonzero(self._is_slow[node]).tolist(),
+            "cableEnds": [self.ends.setdefault(end, len(self.ends)) for end in self._far_end[links].tolist()],
             "cables": self.cable_names.setdefault(names, len(self.cable_names)),
             "cableStates": _base64(self._link_states[links]),
         }

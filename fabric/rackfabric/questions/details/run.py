@@ -66,9 +66,9 @@ class RunDetails:
             return {}
         return {"links.csv": self._links(), "ranks.csv": self._ranks(), "trace.json": self._trace()}
 
-    def load_map(self, is_timed: bool = True) -> dict[str, Any] | None:
+    def load_maps(self, is_timed: bool = True) -> list[dict[str, Any]]:
         """Return the report's map, if it is wanted. It shows the run moment by moment if it `is_timed`."""
-        return load_map(self._cluster, self._timeline, self._title, is_timed) if self._detail.files else None
+        return [load_map(self._cluster, self._timeline, self._title, is_timed)] if self._detail.files else []
 
     def _links(self) -> Columns:
         cluster, wiring = self._cluster, self._cluster.wiring

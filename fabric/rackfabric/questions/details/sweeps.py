@@ -11,32 +11,37 @@ import numpy as np
 from rackfabric.base import progress
 from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import RackfabricError
+from rackfabric.base.options import SOFTWARE_NAMES
 from rackfabric.base.units import format_rate, format_size, format_time
 from rackfabric.collectives.catalog import algorithms_for
 from rackfabric.collectives.names import ALGORITHMS
 from rackfabric.questions.curves import BenchResult, Curve, time_alone_s
-from rackfabric.view.chart import Area, Axis, Bars, Chart, Line, Mark, Panel, Points, Rule, Strip
-from rackfabric.view.style import BLACK, BLUE, GREY, ORANGE, SeriesStyle, series_style
+from rackfabric.view.chart import Area, Axis, Bars, Chart, Label, Line, Mark, Panel, Points, Rule, Strip
+from rackfabric.view.style import BLACK, BLUE, GREY, ORANGE, PALE_GREY, SeriesStyle, series_style
 from rackfabric.view.words import shortened, time_unit
 
 _SIZE_AXIS = Axis("size", unit="bytes", is_log=True)
-_ERROR_BAND = "error band (9 in 10)"
+_ERROR_BAND = "error band (4 in 5)"
+_MOST_LINEAR_RATIO = 100  # With rates further apart, the small sizes would lie on the zero line.
+_LEAST_GAIN, _ROOM_FOR_TEXT = 1.01, 1.4
 _ROOM_FOR_STRIP = 2  # times the longest time, at the top of the chart of algorithms
 
 
 def sweep_charts(curves: Sequence[Curve], title: str) -> dict[str, Chart | Callable[[], Chart]]:
     """Return the charts for `Detail.build`. Those over sizes need two sizes or more in every curve."""
-    breakdown = _breakdown(curves, title)
+    largest = {"breakdown": _breakdown(curves, title)}
+    if all(curve.largest.busbw_bytes_per_s for curve in curves):
+        largest["rates"] = _rates(curves, title)
     sweeps = [(shortened(curve.label), _by_size(curve)) for curve in curves]
     if any(len(results) < 2 for _, results in sweeps):
-        return {"breakdown": breakdown}
+        return {**largest}
     bandwidth, latency = _bandwidth_and_latency(sweeps)
     return {
         "sweep": Chart(title, [bandwidth, latency]),
         "bandwidth": Chart(title, [bandwidth], size_inches=(9, 4.8)),
         "latency": Chart(title, [latency], size_inches=(9, 4.8)),
         "algorithms": partial(_algorithms, curves, title),
-        "breakdown": breakdown,
+        **largest,
     }
 
 
@@ -66,7 +71,9 @@ def _bandwidth_and_latency(sweeps: Sequence[tuple[str, list[BenchResult]]]) -> t
             rule = Rule("hardware ceiling", ceiling, colour=style["colour"], dash="dash", follows=name)
             ceilings.setdefault(ceiling, rule)
     longest_s = max(result.time_s for _, results in sweeps for result in results)
-    rate_axis = Axis("bus bandwidth (GB/s)", low=0)
+    all_rates = [result.busbw_bytes_per_s for _, results in sweeps for result in results]
+    is_log = 0 < min(all_rates) < max(all_rates) / _MOST_LINEAR_RATIO
+    rate_axis = Axis("bus bandwidth (GB/s)", is_log=is_log, low=None if is_log else 0)
     return (
         Panel("Bus bandwidth", _SIZE_AXIS, rate_axis, [*rate_lines, *ceilings.values(), *rate_bands]),
         Panel("Latency", _SIZE_AXIS, _time_axis(longest_s), [*time_lines, *time_bands]),
@@ -129,6 +136,41 @@ def _crossovers(sizes: list[float], times_s: Mapping[str, Floats]) -> list[Mark]
             Rule("", start, is_vertical=True, dash="dot", text=text, text_at="top" if is_left else "bottom")
         )
     return marks
+
+
+def _rates(curves: Sequence[Curve], title: str) -> Chart:
+    """Draw each case's bus bandwidth at its largest size, with what tuned software would add."""
+    results, rows = [curve.largest for curve in curves], range(len(curves))
+    rates = np.array([result.busbw_bytes_per_s / 1e9 for result in results])
+    times_s = np.array([(r.time_s, r.time_high_s, r.time_low_s, _tuned_s(r)) for r in results]).T
+    _, lowest, highest, tuned = rates * times_s[0] / times_s
+    gains = np.where(tuned > _LEAST_GAIN * rates, tuned - rates, 0.0)
+    texts = [
+        f" {rate:,.0f}, and {rate + gain:,.0f} tuned" if gain else f" {rate:,.0f}"
+        for rate, gain in zip(rates, gains, strict=True)
+    ]
+    softwares = {result.software for result in results}
+    name = SOFTWARE_NAMES[softwares.pop()] if len(softwares) == 1 else "predicted"
+    added = "what tuned software would add" if gains.any() else ""
+    ends = np.maximum(rates + gains, highest)
+    marks: list[Mark] = [
+        Bars(name, rows, rates, thickness=0.6, whiskers=(lowest, highest)),
+        Bars(added, rows, gains, starts=rates, thickness=0.6, colour=PALE_GREY),
+        *(Label(texts[row], ends[row], row) for row in rows),
+    ]
+    sizes = {format_size(result.size_bytes) for result in results}
+    size = sizes.pop() if len(sizes) == 1 else "the largest size"
+    x = Axis(
+        f"bus bandwidth at {size} (GB/s); the whisker is the {_ERROR_BAND}",
+        low=0,
+        high=_ROOM_FOR_TEXT * max(*highest, *tuned),
+    )
+    panel = Panel("", x, Axis(categories=[shortened(curve.label) for curve in curves]), marks, legend="above")
+    return Chart(title, [panel], size_inches=(7.5, 2.2 + 0.42 * len(curves)))
+
+
+def _tuned_s(result: BenchResult) -> float:
+    return (result.other_software_time_s if result.software == "today" else None) or result.time_s
 
 
 def _breakdown(curves: Sequence[Curve], title: str) -> Chart:

@@ -1,17 +1,18 @@
 """Turn a `Chart` into the data that charts.js hands to plotly.js: one object for each panel."""
 
-from collections.abc import Iterator, Sequence
-from math import ceil, isfinite
+from collections.abc import Iterator, Mapping, Sequence
+from math import ceil, floor, isfinite, log2
 from typing import Any
 
 import numpy as np
 
 from rackfabric.base.errors import printable
-from rackfabric.base.units import format_time
+from rackfabric.base.units import format_size, format_time
 from rackfabric.view.chart import (
     Area,
     Bars,
     Chart,
+    Heatmap,
     Label,
     Line,
     Mark,
@@ -31,6 +32,8 @@ Json = dict[str, Any]
 _MOST_POINTS = 40_000  # A chart with more is shown as a picture.
 _MOST_POINTS_OF_A_CURVE = 500  # A longer one is thinned, unless its points are marked.
 _MOST_TEXTS = 80
+_MOST_POINTS_JOINED, _MOST_HOVERS_JOINED = 2_000, 8
+_COINCIDING_SHARE = 0.012  # of an axis: about a marker's width
 _PIXELS_AN_INCH, _PIXELS_A_POINT = 92, 1.4
 _INCHES_FOR_TITLES = 0.7
 
@@ -50,18 +53,25 @@ def panels_of(chart: Chart) -> list[Json]:
 
 
 def _point_count(mark: Mark) -> int:
+    if isinstance(mark, Heatmap):
+        return 2 * mark.values.size
     if isinstance(mark, Spans | Bars):
         return 5 * len(mark.lengths)
     return len(_thinned(mark)[0]) if isinstance(mark, Line | Points) else 1
 
 
 def _panel(panel: Panel, x: Scale, y: Scale, height_pixels: int) -> Json:
-    series = [mark for mark in panel.marks if isinstance(mark, Series)]
+    series = [mark for mark in panel.marks if isinstance(mark, Series | Heatmap)]
     traces = [
-        {"name": printable(mark.name), "follows": printable(getattr(mark, "follows", "")), **trace}
+        {
+            "name": printable(getattr(mark, "name", "")),
+            "follows": printable(getattr(mark, "follows", "")),
+            **trace,
+        }
         for mark in series
         for trace in _traces(mark, x, y)
     ]
+    _join_hovers_that_coincide(traces, x, y)
     # The last trace of each name stands for it in the legend. A name of several colours gets a grey one.
     mixed = {printable(name) for name, colours in legend_colours([panel]).items() if len(colours) > 1}
     firsts = {trace["name"]: trace for trace in reversed(traces) if trace["name"] in mixed}
@@ -86,10 +96,48 @@ def _axis(scale: Scale) -> Json:
         "label": printable(scale.axis.label, keep="\n"),
         "isLog": scale.is_log,
         "range": [scale.start, scale.end],
-        "ticks": list(map(float, scale.ticks)),
-        "names": [printable(name, keep="\n") for name in scale.ticks.values()],
+        "unit": scale.axis.unit,
+        "ticks": _ticks(scale.ticks),
+        "zoomedTicks": _zoomed_ticks(scale),
         "hasGrid": scale.has_grid,
     }
+
+
+def _ticks(names: Mapping[float, str]) -> list[tuple[float, str]]:
+    return [(float(at), printable(name, keep="\n")) for at, name in names.items()]
+
+
+def _zoomed_ticks(scale: Scale) -> list[tuple[float, str]] | None:
+    """Return the ticks to choose from on a zoomed axis, or None if plotly.js can write them."""
+    axis = scale.axis
+    if axis.categories:
+        return _ticks({float(at): name for at, name in enumerate(axis.categories) if name})
+    if axis.unit == "bytes" and scale.is_log:
+        powers = range(floor(log2(scale.start)), ceil(log2(scale.end)) + 1)
+        return _ticks({2.0**power: format_size(2.0**power) for power in powers})
+    return None if axis.ticks is None else _ticks(axis.ticks)
+
+
+def _join_hovers_that_coincide(traces: Sequence[Json], x: Scale, y: Scale) -> None:
+    """Let a point's hover text tell of all the points that it covers, the lowest first."""
+    points = [
+        (trace, at)
+        for trace in traces
+        if trace["kind"] == "line"
+        for at, text in enumerate(trace.get("hover") or ())
+        if text
+    ]
+    if not 1 < len(points) <= _MOST_POINTS_JOINED:
+        return
+    texts = [trace["hover"][at] for trace, at in points]
+    xs, ys = (scale.shares([trace[name][at] for trace, at in points]) for name, scale in (("x", x), ("y", y)))
+    is_near = (np.abs(xs[:, None] - xs) < _COINCIDING_SHARE) & (np.abs(ys[:, None] - ys) < _COINCIDING_SHARE)
+    for (trace, at), row in zip(points, is_near, strict=True):
+        near = list(dict.fromkeys(texts[k] for k in sorted(np.flatnonzero(row), key=lambda k: ys[k])))
+        if len(near) > _MOST_HOVERS_JOINED:
+            near[_MOST_HOVERS_JOINED:] = [f"and {len(near) - _MOST_HOVERS_JOINED} more: see the table"]
+        if len(near) > 1:
+            trace["hover"][at] = "\n".join(text.replace("\n", "; ") for text in near)
 
 
 def _numbers(values: Values) -> list[float | None]:
@@ -124,8 +172,10 @@ def _area(xs: Values, ys: Values, colour: str, opacity: float) -> Json:
     return {"kind": "area", "x": _numbers(xs), "y": _numbers(ys), "colour": colour, "opacity": opacity}
 
 
-def _traces(mark: Series, x: Scale, y: Scale) -> Iterator[Json]:
+def _traces(mark: Series | Heatmap, x: Scale, y: Scale) -> Iterator[Json]:
     match mark:
+        case Heatmap():
+            yield _cells(mark, x, y)
         case Line() | Points():
             yield _curve(mark, x, y)
         case Bars():
@@ -147,6 +197,20 @@ def _traces(mark: Series, x: Scale, y: Scale) -> Iterator[Json]:
             bottom = y.at_share(1 - mark.height)
             corners = [mark.low, mark.high, mark.high, mark.low], [bottom, bottom, y.end, y.end]
             yield _area(*corners, mark.colour, mark.opacity)
+
+
+def _cells(cells: Heatmap, x: Scale, y: Scale) -> Json:
+    rows, columns = (
+        [_reading(s, at) for at in range(n)] for s, n in zip((y, x), cells.values.shape, strict=True)
+    )
+    hover = [
+        [
+            printable(f"{row}\n{column}\n{value:.4g} {cells.unit}", keep="\n")
+            for column, value in zip(columns, values, strict=True)
+        ]
+        for row, values in zip(rows, cells.values.tolist(), strict=True)
+    ]
+    return {"kind": "cells", "values": list(map(_numbers, cells.values)), "unit": cells.unit, "hover": hover}
 
 
 def _curve(mark: Line | Points, x: Scale, y: Scale) -> Json:

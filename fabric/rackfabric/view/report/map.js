@@ -1,61 +1,139 @@
 // The map of the load, which opens from halls to racks to links. load_map.py describes its data.
 if (document.getElementById("map")) {
-  const DAMAGED = 128;
+  const HOLDS_FAULT = 128;
   const DEAD = 255;
   const section = document.getElementById("map");
-  const data = JSON.parse(section.querySelector("script").textContent);
+  const maps = JSON.parse(section.querySelector("script").textContent);
   const slider = section.querySelector("input");
-  const moments = data.moments.length;
-  let path = [data.root];
+  const choice = section.querySelector("select");
+  let data = maps[0];
+  let path = []; // the number of the open part at each level
 
   const bytesOf = (text) => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
+  const statesOf = (node) => (node.bytes ??= bytesOf(node.states));
+  const loadOf = (state) => (state === DEAD ? 0 : state % HOLDS_FAULT);
 
   function partsOf(node) {
     if (node.cables !== undefined && !node.parts) {
-      const states = bytesOf(node.cableStates);
+      const [states, moments] = [bytesOf(node.cableStates), data.moments.length];
       node.parts = data.cableNames[node.cables].map((name, number) => ({
         name,
-        isLink: true,
+        leadsTo: data.endNames[node.cableEnds[number]],
         bytes: states.subarray(number * moments, (number + 1) * moments),
       }));
     }
     return node.parts ?? [];
   }
 
+  // Another collective's map may open less deep.
+  function nodesOnPath() {
+    const nodes = [data.root];
+    for (const number of path) {
+      const next = partsOf(nodes.at(-1))[number];
+      if (!next) break;
+      nodes.push(next);
+    }
+    return nodes;
+  }
+
   function element(tag, className, text) {
     return Object.assign(document.createElement(tag), { className, textContent: text });
   }
 
-  function tile(node) {
-    const state = (node.bytes ??= bytesOf(node.states))[slider.value];
-    const load = state === DEAD ? 0 : state % DAMAGED;
-    const damage = state < DAMAGED ? "" : node.isLink ? ", slow" : ", has a fault";
-    const own = element(node.isLink ? "div" : "button", damage ? "tile damaged" : "tile", node.name);
+  function tile(node, number) {
+    const state = statesOf(node)[slider.value];
+    const load = loadOf(state);
+    const isSlow = node.leadsTo || node.slowAt?.includes(Number(slider.value));
+    const damage = state < HOLDS_FAULT ? "" : isSlow ? ", slow" : ", has a fault";
+    const own = element(node.leadsTo ? "div" : "button", damage ? "tile damaged" : "tile", node.name);
     own.append(element("b", "", state === DEAD ? "dead" : `${load}%${damage}`));
     own.style.background = `hsl(205 75% ${96 - 0.68 * load}%)`;
     own.style.color = load > 60 ? "white" : "black";
-    if (!node.isLink) own.onclick = () => show([...path, node]);
+    if (node.leadsTo) own.append(element("small", "", `to ${node.leadsTo}`));
+    else {
+      own.onclick = () => {
+        goDown([number]);
+        followReader();
+      };
+    }
     return own;
   }
 
-  function show(newPath) {
-    path = newPath;
-    const steps = path.map((node, depth) => {
+  function show() {
+    const nodes = nodesOnPath();
+    const steps = nodes.map((node, depth) => {
       const step = element("button", "", node.name);
-      step.onclick = () => show(path.slice(0, depth + 1));
+      step.onclick = () => depth < path.length && history.go(depth - path.length);
       return step;
     });
-    const tiles = partsOf(path.at(-1)).map(tile);
+    const tiles = partsOf(nodes.at(-1)).map(tile);
     const nothing = element("p", "note", "To stay quick, the map opens only the damaged and the busiest parts of so large a cluster. See links.csv.");
     section.querySelector("nav").replaceChildren(...steps);
     section.querySelector(".tiles").replaceChildren(...(tiles.length ? tiles : [nothing]));
     section.querySelector("output").textContent = data.moments[slider.value];
   }
 
-  slider.max = moments - 1;
-  const loads = [...bytesOf(data.root.states)].map((state) => state % DAMAGED);
-  slider.value = loads.indexOf(Math.max(...loads));
-  slider.parentElement.hidden = moments === 1;
-  slider.oninput = () => show(path);
-  show(path);
+  // Each level is an entry in the browser's history, so Back goes up one.
+  function goDown(numbers) {
+    for (const number of numbers) {
+      path = [...path, number];
+      history.pushState(path, "");
+    }
+    show();
+  }
+
+  // The tile that had the focus is gone, and a shorter map may have left the screen.
+  function followReader() {
+    section.querySelector("nav button:last-child").focus({ preventScroll: true });
+    const { top } = section.querySelector("nav").getBoundingClientRect();
+    if (top < 0 || top > innerHeight / 2) section.querySelector("nav").scrollIntoView();
+  }
+
+  // The way to the first part that is itself dead or slow, or to the device that has such a link.
+  function wayToFault(node) {
+    const number = partsOf(node).findIndex((part) => statesOf(part)[slider.value] >= HOLDS_FAULT);
+    const part = partsOf(node)[number];
+    const isItself = part && (part.leadsTo || statesOf(part)[slider.value] === DEAD || part.slowAt?.includes(Number(slider.value)));
+    return !part || isItself ? [] : [number, ...wayToFault(part)];
+  }
+
+  function setUpSlider() {
+    const loads = [...statesOf(data.root)].map(loadOf);
+    slider.max = data.moments.length - 1;
+    slider.value = data.faults[0]?.moment ?? loads.indexOf(Math.max(...loads));
+    slider.parentElement.hidden = data.moments.length === 1;
+    section.querySelector("datalist").replaceChildren(...data.faults.map(({ moment }) => new Option("", moment)));
+    const jumps = data.faults.map(({ moment, words }) => {
+      const jump = element("button", "", words);
+      jump.onclick = () => {
+        slider.value = moment;
+        show();
+      };
+      return jump;
+    });
+    section.querySelector(".faults").replaceChildren(...jumps);
+  }
+
+  slider.oninput = show;
+  if (choice) {
+    choice.onchange = () => {
+      data = maps[choice.selectedIndex];
+      setUpSlider();
+      show();
+    };
+  }
+  history.scrollRestoration = "manual";
+  addEventListener("popstate", ({ state }) => {
+    path = state ?? [];
+    show();
+    followReader();
+  });
+  setUpSlider();
+  if (history.state) {
+    path = history.state; // The page was loaded again.
+    show();
+  } else {
+    history.replaceState(path, "");
+    goDown(wayToFault(data.root));
+  }
 }

@@ -16,7 +16,9 @@ from rackfabric.base import __version__
 from rackfabric.base.errors import printable
 from rackfabric.base.files.toml import dumps
 from rackfabric.view.answer import Answer
+from rackfabric.view.report.chart_tables import table_of_panel
 from rackfabric.view.report.charts import Json, panels_of
+from rackfabric.view.scale import scales_of
 from rackfabric.view.table import Table
 
 _HERE = Path(__file__).parent
@@ -34,6 +36,8 @@ class _PagePlot(NamedTuple):
     section: str
     panels: Sequence[Json]
     png: bytes
+    tables: Sequence[tuple[Table, bool]]  # each panel's data, and whether that is all of it
+    is_stacked: bool
 
 
 @cache
@@ -83,7 +87,7 @@ def report_html(answer: Answer, pictures: Mapping[str, bytes], command: str) -> 
             main_tables=main_tables,
             tables=[table for table in answer.tables if table not in main_tables],
             assumptions=list(_assumptions(answer)),
-            load_map=answer.load_map,
+            load_maps=list(answer.load_maps),
             command=command,
             scenario=scenario if scenario.count("\n") <= _MOST_INPUT_LINES else None,
             most_rows=_MOST_ROWS,
@@ -108,7 +112,9 @@ def _plots(answer: Answer, pictures: Mapping[str, bytes]) -> Iterator[_PagePlot]
         chart = answer.chart(name)
         panels = panels_of(chart)
         if not panels or not all(panel["series"] in seen for panel in panels):
-            yield _PagePlot(name, chart.title, chart.section, panels, png)
+            scales = zip(chart.panels, scales_of(chart), strict=True)
+            tables = [table_of_panel(panel, x, y) for panel, (x, y) in scales]
+            yield _PagePlot(name, chart.title, chart.section, panels, png, tables, chart.is_stacked)
         seen += [panel["series"] for panel in panels]
 
 

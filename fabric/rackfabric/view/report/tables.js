@@ -30,12 +30,12 @@
     body.append(...[...body.rows].sort((a, b) => sign * compare(text(a), text(b))));
   }
 
+  // Each heading holds a button, whose click by mouse or keyboard arrives here.
   for (const heading of document.querySelectorAll("th")) {
-    heading.tabIndex = 0;
+    heading.querySelector("button").disabled = false;
     heading.onclick = () => sortBy(heading);
-    heading.onkeydown = (event) => event.key === "Enter" && sortBy(heading);
   }
 
-  // Paper cannot be clicked, so everything is unfolded for it.
-  addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((d) => (d.open = true)));
+  // Paper cannot be clicked, so everything is unfolded for it but the charts' tables.
+  addEventListener("beforeprint", () => document.querySelectorAll("details:not(.on-screen)").forEach((d) => (d.open = true)));
 }
