@@ -10,8 +10,8 @@ from typing import Any, Unpack
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
 from rackfabric.base.files import shipped
+from rackfabric.base.files.existing import write_output
 from rackfabric.base.files.toml import FORMAT_VERSION, dumps, read_toml
-from rackfabric.base.files.write import write_text
 from rackfabric.base.options import ClusterChanges, LogOptions, SharingOptions, pick, takes_options
 from rackfabric.calibration.compare import (
     Comparison,
@@ -120,7 +120,7 @@ def calibrate_to_logs(
     after = compare_sweeps(sweeps, predictor_with(settings=fixed | _new_values(changes)), detail)
     if output is not None:
         parent = _parent(system, Path(output))
-        write_text(output, _file_text(parent, predictor.topology(system), fixed, changes, paths))
+        output = write_output(output, _file_text(parent, predictor.topology(system), fixed, changes, paths))
     calibration = Calibration(changes, before, after)
     return with_answer(calibration, _answer(calibration, output))
 
