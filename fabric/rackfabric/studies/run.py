@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rackfabric.base.errors import NoAnswerError
+from rackfabric.base.files.existing import keeping_inputs
 from rackfabric.questions.run import run_scenario
 from rackfabric.questions.scenario.source import ClusterChoice, Scenario, ScenarioSource
 from rackfabric.studies.answers import StudyRun
@@ -36,6 +37,7 @@ def run_any(scenario: Scenario, detail: Detail) -> StudyRun[Showable]:
         return run_study(study, runner, detail)
 
 
+@keeping_inputs()
 def write_report(
     scenario: ScenarioSource, folder: str | Path, *, cluster: ClusterChoice | None = None
 ) -> Path:
