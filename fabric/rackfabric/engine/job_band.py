@@ -1,0 +1,123 @@
+"""What the errors of a job's transfers do to the job's time.
+
+Every band is read from `Errors` with `band_factors`. The errors keep their sources, so that those which two
+designs share cancel in the ratio of their times.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from math import exp, log
+
+from rackfabric.engine.planning.plan import Plan
+from rackfabric.engine.timeline import JobRun
+from rackfabric.jobs.tasks import Work
+from rackfabric.library.band import Band, Errors, band_factors
+
+
+def job_errors(run: JobRun, band: Band, bounds_s: Mapping[Work, float] | None = None) -> Errors:
+    """Return errors whose band is the job's time with every transfer at one end of its own band.
+
+    No transfer gets faster than its entry in `bounds_s`.
+    """
+    if not run.tasks or not run.time_s:
+        return {}
+    saved_s, added_s, on_path_s = _at_both_ends(run, band, bounds_s or {})
+    if run.shorter and (extrapolation := run.job.extrapolation):
+        fewer_saved_s, fewer_added_s, _ = _at_both_ends(run.shorter, band, bounds_s or {})
+        saved_s = max(saved_s + extrapolation.times * (saved_s - fewer_saved_s), 0.0)
+        added_s = max(added_s + extrapolation.times * (added_s - fewer_added_s), 0.0)
+    mixed = _mixed([(time_s, band.errors(plan)) for plan, time_s in on_path_s.items()])
+    return _scaled_to(mixed, 1 - saved_s / run.time_s, 1 + added_s / run.time_s)
+
+
+def in_sequence(parts: Sequence[tuple[float, Errors]]) -> Errors:
+    """Return the errors of a sum of times, each given with its own errors. The ends of their bands add up."""
+    if not (total_s := sum(time_s for time_s, _ in parts)):
+        return {}
+    low, high = (
+        sum(time_s * band_factors(errors)[end] for time_s, errors in parts) / total_s for end in (0, 1)
+    )
+    return _scaled_to(_mixed(parts), low, high)
+
+
+def weighted_sum(terms: Iterable[tuple[float, Errors]]) -> Errors:
+    """Return the errors of a product of powers, each given as its exponent and its errors.
+
+    The ratio of two figures has the exponents 1 and -1, so an error that both have alike drops out.
+    """
+    total: Errors = {}
+    for exponent, errors in terms:
+        for source, (first, second) in errors.items():
+            first_so_far, second_so_far = total.get(source, (0.0, 0.0))
+            total[source] = first_so_far + exponent * first, second_so_far + exponent * second
+    return total
+
+
+def _at_both_ends(
+    run: JobRun, band: Band, bounds_s: Mapping[Work, float]
+) -> tuple[float, float, dict[Plan, float]]:
+    """Replay the tasks with every transfer at the fast end of its band, and at the slow end.
+
+    Return the time saved, the time added, and each plan's time on the critical path at the slow end.
+    """
+    factors = {plan: band.factors(plan) for plan in {task.plan for task in run.tasks} if plan}
+    if not factors:
+        return 0.0, 0.0, {}
+    tasks, ends_s = run.tasks, [task.end_s for task in run.tasks]
+    fast_ends_s, slow_ends_s = [0.0] * len(tasks), [0.0] * len(tasks)
+    for number in run.order:
+        task, ready_s, fast_s, slow_s = tasks[number], 0.0, 0.0, 0.0
+        for before in task.task.after:  # Most tasks wait for one or two others, and `max` is slow.
+            if ends_s[before] > ready_s:
+                ready_s = ends_s[before]
+            if fast_ends_s[before] > fast_s:
+                fast_s = fast_ends_s[before]
+            if slow_ends_s[before] > slow_s:
+                slow_s = slow_ends_s[before]
+        if task.plan:
+            (low, high), time_s = factors[task.plan], task.time_s
+            fast_s -= time_s - max(low * time_s, min(bounds_s.get(task.task.work, 0.0), time_s))
+            slow_s += (high - 1) * time_s
+        own_s = ends_s[number] - ready_s
+        fast_ends_s[number], slow_ends_s[number] = fast_s + own_s, slow_s + own_s
+
+    on_path_s: dict[Plan, float] = defaultdict(float)
+    candidates: Sequence[int] = range(len(tasks))
+    while candidates:
+        task = tasks[max(candidates, key=slow_ends_s.__getitem__)]
+        if task.plan:
+            on_path_s[task.plan] += task.time_s
+        candidates = task.task.after
+    end_s = max(ends_s)
+    return max(end_s - max(fast_ends_s), 0.0), max(max(slow_ends_s) - end_s, 0.0), on_path_s
+
+
+def _mixed(parts: Sequence[tuple[float, Errors]]) -> Errors:
+    """Return what each source alone does to a sum of times."""
+    total_s = sum(time_s for time_s, _ in parts)
+    added_s: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for time_s, errors in parts:
+        for source, ends in errors.items():
+            for end, change in enumerate(ends):
+                added_s[source][end] += time_s * (exp(change) - 1)
+    return {
+        source: (_log(1 + first_s / total_s), _log(1 + second_s / total_s))
+        for source, (first_s, second_s) in added_s.items()
+        if first_s or second_s
+    }
+
+
+def _scaled_to(errors: Errors, low: float, high: float) -> Errors:
+    """Scale the errors that shorten a time and those that lengthen it, so that the band has these factors."""
+    down, up = (
+        _log(wanted) / log(found) if found != 1 else 0.0
+        for wanted, found in zip((low, high), band_factors(errors), strict=True)
+    )
+    return {
+        source: (first * (down if first < 0 else up), second * (down if second < 0 else up))
+        for source, (first, second) in errors.items()
+    }
+
+
+def _log(factor: float) -> float:
+    return log(max(factor, 1e-30))  # A range may end at no time at all.
