@@ -39,7 +39,7 @@ def test_bench_gives_the_same_time_in_each_format(cli):
     assert (result["sharing"], result["bottleneck"][:8]) == ("paced", "scale-up")
     [row] = csv.DictReader(io.StringIO(cli(*RING, "--format", "csv").out))
     assert float(row["time_s"]) == approx(71 / 9e3)
-    assert "7888.89" in cli(*RING).out
+    assert "7.889 ms" in cli(*RING).out
 
 
 @pytest.mark.parametrize("format", ["table", "json", "csv"])
@@ -55,7 +55,7 @@ def test_a_narrow_terminal_breaks_no_number_and_says_what_it_leaves_out(cli, mon
     monkeypatch.setenv("TERM", "xterm")
     text = re.sub(r"\x1b\[[\d;]*m", "", cli(*RING, "--details").out)
     assert max(map(len, text.splitlines())) <= width
-    assert all(word in text for word in ("7888.89", "1800.00"))
+    assert all(word in text for word in ("7.889 ms", "1,800"))
     assert ("A wider terminal" in text) == (width < 120)
 
 

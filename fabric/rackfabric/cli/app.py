@@ -14,6 +14,7 @@ from typer.core import TyperGroup
 
 from rackfabric.base import __version__, progress
 from rackfabric.base.errors import TERMINAL_WIDTH, InputError, NoAnswerError, collecting_notes
+from rackfabric.base.files.existing import keeping_inputs
 from rackfabric.cli import calibration, llm, questions, run
 from rackfabric.cli.flags import with_flags
 from rackfabric.cli.output import say
@@ -99,7 +100,7 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        with Status() as status, progress.watched_by(status.show), collecting_notes():
+        with Status() as status, progress.watched_by(status.show), collecting_notes(), keeping_inputs():
             app(prog_name="rackfabric")
     except InputError as error:
         _fail(str(error), 2)

@@ -11,6 +11,7 @@ from textwrap import wrap
 from typing import TYPE_CHECKING, Annotated, Any, TextIO, TypedDict
 
 from rackfabric.base.errors import TERMINAL_WIDTH, InputError, collected_notes, printable
+from rackfabric.base.files.existing import write_output
 from rackfabric.base.options import Option, checked, pick
 from rackfabric.cli import status
 
@@ -82,7 +83,7 @@ def detail_for(flags: FormatFlags) -> "Detail":
 
 
 def emit(answer: "Answer", flags: FormatFlags) -> None:
-    from rackfabric.base.files.write import csv_text, json_text, write_bytes
+    from rackfabric.base.files.write import csv_text, json_text
 
     output = pick(OutputFlags, flags)
     plot, out = output["plot"], output["out"]
@@ -104,8 +105,8 @@ def emit(answer: "Answer", flags: FormatFlags) -> None:
         from rackfabric.view.write import picture, write_folder
 
         if plot:
-            write_bytes(plot, picture(answer, output["plot_kind"], plot.suffix[1:].lower()))
-            say(f"Wrote {plot}")
+            drawn = picture(answer, output["plot_kind"], plot.suffix[1:].lower())
+            say(f"Wrote {write_output(plot, drawn)}")
         if out:
             say(f"Wrote {write_folder(answer, out, _command())}, with the data and plots beside it")
         say_notes(note for note in collected_notes() if note not in said)

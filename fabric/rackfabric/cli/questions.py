@@ -90,13 +90,12 @@ def describe(
     Example:
       rackfabric describe --racks 16 --set scale_out.nics_per_gpu=2 --plot cluster.png
     """
-    from rackfabric.base.files.write import write_text
+    from rackfabric.base.files.existing import write_output
     from rackfabric.questions.describe import describe_cluster, graphml_text
 
     built = cluster_of(topology, cluster)
     if graphml:
-        write_text(graphml, graphml_text(built))
-        say(f"Wrote {graphml}")
+        say(f"Wrote {write_output(graphml, graphml_text(built))}")
     emit(describe_cluster(built, priced.get("prices"), detail_for(output)).answer, output)
 
 
@@ -170,7 +169,9 @@ def init(
     ] = None,
     file: Annotated[Path | None, Argument(help="Where to write it.  [default: NAME.toml]")] = None,
     output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="The same as FILE.")] = None,
-    force: Annotated[bool, Option("--force", help="Replace a file that is already there.")] = False,
+    force: Annotated[
+        bool, Option("--force", help="Replace a file that is already there, and keep it as NAME.old.")
+    ] = False,
 ) -> None:
     """Write a commented copy of a shipped scenario or topology, to edit.
 

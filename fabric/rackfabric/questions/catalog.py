@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rackfabric.base.errors import InputError, choose
 from rackfabric.base.files import shipped
+from rackfabric.base.files.existing import digest_of, free_path
 from rackfabric.base.files.toml import read_toml
 from rackfabric.base.files.write import write_bytes
 from rackfabric.collectives.catalog import BUILDERS
@@ -74,7 +75,7 @@ def init(name: str = "starter", path: str | Path | None = None, *, force: bool =
     path
         The file or folder to write to. By default NAME.toml.
     force
-        Replace a file that is already there.
+        Replace a file that is already there. If it differs, it is kept with ".old" added to its name.
 
     Examples
     --------
@@ -94,7 +95,11 @@ def init(name: str = "starter", path: str | Path | None = None, *, force: bool =
             raise InputError(f"{copy} is already there. Name another file, or pass --force to replace it.")
     for copy, original in copies.items():
         content = original.read_bytes()
-        write_bytes(copy, _with_heading_commented_out(content) if copy == target else content)
+        content = _with_heading_commented_out(content) if copy == target else content
+        if copy.is_file() and (old := copy.read_bytes()) != content:
+            kept = copy.with_name(f"{copy.name}.old")
+            write_bytes(free_path(kept, digest_of(copy), lambda _: False), old)
+        write_bytes(copy, content)
     return list(copies)
 
 

@@ -112,7 +112,9 @@ class RunResult(Result):
         """A row for each job, with a model's figures, and one for each size of each benchmark."""
         rows = []
         for job in self.jobs:
-            own = {key: value for key, value in vars(job).items() if isinstance(value, str | int | float)}
+            own: Row = {
+                key: value for key, value in vars(job).items() if isinstance(value, str | int | float)
+            }
             own["approximations"] = " ".join(job.approximations)
             own["healthy_time_s"] = job.healthy_time_s
             own["stopped"] = job.stopped or ""

@@ -1,5 +1,6 @@
 """Read a topology (a preset, a file that may extend one, or a graph), and refuse settings with no effect."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -41,6 +42,7 @@ _UNUSED = (
 )
 TORUS_KEYS = tuple(f"scale_up.{key}" for key in ("design", "shape", "wrap", "link_rate", "latency"))
 _BETWEEN_DOMAINS = ("routing.scale_out", "routing.connections")
+_TOML_SIGNS = r"(?mi)^\s*(extends\s*=|format_version\s*=|\[(gpu|rack|scale_up|scale_out|library)\])"
 
 
 def settings_unused_with(choice: str, value: object) -> list[str]:
@@ -232,6 +234,8 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
     is_shipped = path.parent == shipped.folder("topologies")
     origin = path.stem if is_shipped else str(path)
     name = {"name": Figure(value=path.stem)}
+    if path.suffix.lower() == ".xml" and "graphml" not in read_text(path):
+        raise _not_a_topology(path)
     if path.suffix.lower() in GRAPH_SUFFIXES:
         return Topology(origin, name, graph=_read_graph(path))
     if path.suffix.lower() != ".toml" and (network := _read_simulator_network(path, name)):
@@ -242,7 +246,7 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
         why = "extends itself" if is_cycle else f"is over {limits.MAX_EXTENDS} files deep"
         raise InputError(f"the topology {why}: {chain}. Extend a shipped preset or another file.")
 
-    table = read_toml(path)
+    table = _read_topology_table(path)
     header_keys = [key for key in table if key.lower() in _FileHeader.model_fields]
     header = validate(_FileHeader, {key.lower(): table.pop(key) for key in header_keys}, origin)
     with located(origin):
@@ -257,6 +261,23 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
         inherited = _without(inherited, is_wiring)
     sources = {**parent.sources, **header.sources}
     return Topology(origin, _layered(inherited, name | own), sources, graph, parent.site)
+
+
+def _read_topology_table(path: Path) -> dict[str, Any]:
+    try:
+        return read_toml(path)
+    except InputError:
+        if path.suffix.lower() == ".toml" or re.search(_TOML_SIGNS, read_text(path)):
+            raise
+    raise _not_a_topology(path)
+
+
+def _not_a_topology(path: Path) -> InputError:
+    return InputError(
+        f"{path}: this is not a topology. -t takes a preset's name, a TOML or GraphML file, or the network "
+        "of htsim, SimAI or ASTRA-sim. For a real fabric, give a preset with -t, and with --fabric the "
+        "output of ibnetdiscover, Slurm's topology or a table of cables."
+    )
 
 
 def _read_simulator_network(path: Path, name: Mapping[str, Figure]) -> Topology | None:

@@ -5,17 +5,16 @@ so that the next run can replace them.
 """
 
 import json
-import os
 import shutil
 import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from hashlib import file_digest
 from pathlib import Path
 from threading import current_thread, main_thread
 
-from rackfabric.base.errors import InputError, note
+from rackfabric.base.errors import InputError
+from rackfabric.base.files.existing import digest_of, free_path, is_input
 
 MANIFEST, PAGE = ".rackfabric.json", "report.html"
 _STAGING = ".rackfabric-arriving"
@@ -38,11 +37,6 @@ def whole_run(folder: Path) -> Iterator[tuple[Path, dict[str, Path]]]:
             raise InputError(f"{folder}: cannot write the folder: {why}. Name another.") from None
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return file_digest(file, "sha256").hexdigest()
-
-
 def _is_regular_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
 
@@ -53,31 +47,20 @@ def _earlier_files(folder: Path) -> _Digests:
         listed = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
         listed_files = (path for path in folder.iterdir() if path.name in listed and _is_regular_file(path))
         return {
-            path.name: [digest] for path in listed_files if (digest := _digest(path)) in listed[path.name]
+            path.name: [digest] for path in listed_files if (digest := digest_of(path)) in listed[path.name]
         }
     return {}
 
 
 def _move_into(scratch: Path, folder: Path) -> dict[str, Path]:
     """Replace the earlier run's files with those in `scratch`. Return the final path of each."""
-    # An earlier file that this run has read is its input, and stays.
-    inputs_file = scratch / "inputs.json"
-    inputs = inputs_file.read_text(encoding="utf-8") if inputs_file.exists() else ""
-    prefix = "" if folder.resolve() == Path.cwd().resolve() else f"{folder.resolve().name}/"
-    earlier = {
-        name: digests for name, digests in _earlier_files(folder).items() if f"{prefix}{name}" not in inputs
-    }
+    earlier = {name: own for name, own in _earlier_files(folder).items() if not is_input(folder / name)}
     staging = folder / _STAGING
     targets, new = {}, _Digests()
     for path in sorted(scratch.iterdir(), key=lambda path: (path.name == PAGE, path.name)):
-        name, digest = path.name, _digest(path)
-        while name not in earlier and os.path.lexists(folder / name):
-            if _is_regular_file(folder / name) and _digest(folder / name) == digest:
-                break
-            name = f"{Path(name).stem}.new{path.suffix}"
-        if name != path.name:
-            note(f"{folder / path.name} is your own, or you changed it. It stays, and this run's is {name}.")
-        targets[path.name], new[name] = folder / name, [digest]
+        digest = digest_of(path)
+        target = free_path(folder / path.name, digest, lambda there: there.name in earlier)
+        targets[path.name], new[target.name] = target, [digest]
 
     def write_manifest(files: _Digests) -> None:
         (staging / MANIFEST).write_text(json.dumps(files, indent=0, sort_keys=True), encoding="utf-8")

@@ -10,6 +10,7 @@ from typing import TypeVar, cast
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, located
+from rackfabric.base.files.existing import record_input
 from rackfabric.base.units import format_size
 
 _BINARY_FORMATS = {
@@ -62,6 +63,7 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
         raise InputError(f"cannot read the file: {getattr(error, 'strerror', None) or error}.") from None
     if len(data) > max_bytes:
         raise too_large
+    record_input(path)
     return data
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from rackfabric.base import limits, progress
 from rackfabric.base.errors import InputError, located, note
 from rackfabric.base.files import shipped
+from rackfabric.base.files.existing import record_input
 from rackfabric.base.units import format_size, quoted_list
 from rackfabric.formats.traces.chakra import read_chakra
 from rackfabric.formats.traces.kineto import read_kineto
@@ -30,6 +31,7 @@ def _blocks(path: Path, max_bytes: int) -> Iterator[bytes]:
     too_large = InputError(
         f"unzipped, the trace is over the limit of {format_size(max_bytes)}. Record fewer steps."
     )
+    record_input(path)
     with path.open("rb") as raw:
         is_zipped = raw.peek(2).startswith(b"\x1f\x8b")
         if not is_zipped and path.stat().st_size > max_bytes:
