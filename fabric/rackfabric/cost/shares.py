@@ -11,11 +11,12 @@ from rackfabric.cost.prices import format_money
 
 
 class Tenancy(NamedTuple):
-    """The GPUs that a job holds, and when."""
+    """The GPUs that a job holds, and when. It was also given `unused_gpus`, which its layout left out."""
 
     gpus: Ints
     start_s: float
     end_s: float
+    unused_gpus: int = 0
 
 
 def cluster_shares(jobs: Sequence[Tenancy], cluster_gpus: int) -> list[float]:
@@ -30,13 +31,15 @@ def cluster_shares(jobs: Sequence[Tenancy], cluster_gpus: int) -> list[float]:
         else:
             held = np.concatenate([job.gpus[:0], *(jobs[number].gpus for number in beside)])
             at_once = np.bincount(held, minlength=cluster_gpus)
-        shares.append(float((1 / np.maximum(at_once[job.gpus], 1)).sum()) / cluster_gpus)
+        gpus = float((1 / np.maximum(at_once[job.gpus], 1)).sum()) + job.unused_gpus
+        shares.append(gpus / cluster_gpus)
     return shares
 
 
 def idle_gpus(jobs: Sequence[Tenancy], cluster_gpus: int) -> int:
-    """Return the number of GPUs that no job ever holds."""
-    return cluster_gpus - int(np.count_nonzero(np.bincount(np.concatenate([job.gpus for job in jobs]))))
+    """Return the number of GPUs that no job is ever given."""
+    held = int(np.count_nonzero(np.bincount(np.concatenate([job.gpus for job in jobs]))))
+    return max(cluster_gpus - held - sum(job.unused_gpus for job in jobs), 0)
 
 
 def idle_cost(idle: int, cluster_gpus: int, bill: Bill) -> float:

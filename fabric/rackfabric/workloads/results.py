@@ -1,9 +1,11 @@
 """What the results of training, serving and replay have in common."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
 
 from rackfabric.base.approximations import Approximation
 from rackfabric.base.units import format_size
+from rackfabric.library.band import Errors
 from rackfabric.view.result import Result
 from rackfabric.view.table import Row
 
@@ -21,7 +23,7 @@ class WorkloadResult(Result):
     def rows(self) -> list[Row]:
         """One flat row, without lists. `exposed_by_parallelism_s["data"]` becomes `exposed_data_s`."""
         row: Row = {}
-        for name in (field.name for field in fields(self)):
+        for name in (member.name for member in fields(self)):
             value = getattr(self, name)
             if isinstance(value, dict):
                 subject, *_, unit = name.split("_")
@@ -31,9 +33,20 @@ class WorkloadResult(Result):
         return [row]
 
 
+class JobErrors(NamedTuple):
+    """The errors behind a job's bands: those `of_time`, and those of the time that it takes for each token.
+
+    The time of a job that serves requests is a request's mean time.
+    """
+
+    of_time: Errors
+    of_token: Errors
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelResult(WorkloadResult):
     model: str
+    errors: JobErrors = field(default=JobErrors({}, {}), repr=False, compare=False)
 
 
 def gigabytes(size_bytes: float) -> str:

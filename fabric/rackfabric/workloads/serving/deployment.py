@@ -11,7 +11,8 @@ from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import Exchange, PlacedJob
-from rackfabric.workloads.llm.fitted import band_factors
+from rackfabric.library.band import Errors, band_factors
+from rackfabric.workloads.llm.band import model_errors
 from rackfabric.workloads.llm.passes import Pass, TaskWriter, in_sequence, transfer_ops
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import ServeOptions
@@ -90,29 +91,31 @@ class Deployment:
         work = Exchange(Pairs.of(source, target, self.decode.layout.tp / flows), size_bytes, lockstep=True)
         return in_sequence(transfer_ops("cache", "KV cache transfer", [work]))
 
-    def token_band(self, batch: float, context: float, token_s: float, kind: str) -> tuple[float, float]:
-        """Return the band's factors for a figure of decoding, where a token takes `token_s` in all."""
+    def token_errors(self, batch: float, context: float, token_s: float, kind: str) -> Errors:
+        """Return the errors of a figure of decoding, where a token takes `token_s` in all."""
         decode = self.decode
         kernels_s = decode.decode_time(batch, context).time_s / decode.layout.tokens_a_step
-        network_share = min(max(1 - kernels_s / token_s, 0.0), 0.99)
-        return band_factors(
+        return model_errors(
             self.site.cluster,
+            decode.shape.name,
             kind,
             lambda gpu: decode.on(gpu).decode_time(batch, context).time_s,
-            network_share,
+            1 - kernels_s / token_s,
         )
 
-    def first_token_band(self, tokens: float) -> tuple[float, float]:
+    def first_token_errors(self, tokens: float) -> Errors:
         prefill, kind = self.prefill, "time to first token"
-        return band_factors(
-            self.site.cluster, kind, lambda gpu: prefill.on(gpu).prefill_time(tokens).time_s, 0.0
+        return model_errors(
+            self.site.cluster,
+            prefill.shape.name,
+            kind,
+            lambda gpu: prefill.on(gpu).prefill_time(tokens).time_s,
+            0.0,
         )
 
-    def figures(
-        self, first_s: float, prompt_tokens: float, token_s: float, token_band: tuple[float, float]
-    ) -> dict[str, Any]:
-        """Return the fields of a `DeploymentResult`, without its approximations and warnings."""
-        cluster, first_band = self.site.cluster, self.first_token_band(prompt_tokens)
+    def figures(self, first_s: float, of_first: Errors, token_s: float, of_token: Errors) -> dict[str, Any]:
+        """Return the fields of a `DeploymentResult`, without its errors, approximations and warnings."""
+        cluster, first_band, token_band = self.site.cluster, band_factors(of_first), band_factors(of_token)
         return {
             "model": self.decode.shape.name,
             "topology": cluster.name,

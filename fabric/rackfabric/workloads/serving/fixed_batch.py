@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rackfabric.base.arrays import Floats, ratio
+from rackfabric.engine.job_band import in_sequence
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import JobRun, TaskRun
 from rackfabric.jobs.aligned import stranded_gpus
 from rackfabric.jobs.tasks import KernelTime, PlacedJob
 from rackfabric.workloads.llm.passes import Dependencies, TaskWriter
-from rackfabric.workloads.results import does_not_fit
+from rackfabric.workloads.results import JobErrors, does_not_fit
 from rackfabric.workloads.serving.deployment import Deployment, DeploymentResult
 from rackfabric.workloads.serving.replicas import (
     ServeLayout,
@@ -199,9 +200,12 @@ class FixedBatch:
         if not fits:
             advice = f"A batch of {self._max_batch:,} fits." if self._max_batch else "Use more GPUs for it."
             warnings.insert(0, does_not_fit(memory_bytes, run.others_memory_bytes, hbm_bytes, advice))
-        band = deployment.token_band(self.batch, layout.context, token_s, "time per token")
+        of_first = deployment.first_token_errors(layout.context)
+        of_token = deployment.token_errors(self.batch, layout.context, token_s, "time per token")
+        decoding_s = self.steps * layout.tokens_a_step * token_s
         return ServeResult(
-            **deployment.figures(first_s, layout.context, token_s, band),
+            **deployment.figures(first_s, of_first, token_s, of_token),
+            errors=JobErrors(in_sequence([(first_s, of_first), (decoding_s, of_token)]), of_token),
             **(asdict(layout) | asdict(replace(point, fits=fits))),
             stranded_gpus=stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, layout.group_gpus),
             parameters=shape.parameters,

@@ -8,7 +8,10 @@ import numpy as np
 
 from rackfabric.base.approximations import in_order
 from rackfabric.base.arrays import Bools
+from rackfabric.engine.job_band import in_sequence
 from rackfabric.formats.requests import Requests
+from rackfabric.library.band import band_factors
+from rackfabric.workloads.results import JobErrors
 from rackfabric.workloads.serving.deployment import Deployment, DeploymentResult
 from rackfabric.workloads.serving.load import RequestLoad
 from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes
@@ -133,9 +136,12 @@ def requests_result(
         per_token_s = np.array([steps.decode_s(1, context) / layout.tokens_a_step])
     token_s, rate = float(per_token_s.mean()), float(outputs.sum()) / (to_s - from_s)
     step_s = steps.decode_s(batch, context) / layout.tokens_a_step
-    token_band, rate_band = (
-        deployment.token_band(batch, context, step_s, kind) for kind in ("time per token", "tokens a second")
+    of_token, of_rate = (
+        deployment.token_errors(batch, context, step_s, kind)
+        for kind in ("time per token", "tokens a second")
     )
+    of_first, rate_band = deployment.first_token_errors(float(inputs.mean())), band_factors(of_rate)
+    wait_s, request_s = float(waits_s.mean()), float((end_s - arrival_s).mean())
     under_way_s = np.clip(served.end_s, from_s, to_s) - np.clip(served.arrival_s, from_s, to_s)
     # Where requests arrive on their own, a faster service has no more to serve.
     could_serve_more = load.concurrency or _is_overloaded(load, served)
@@ -147,7 +153,8 @@ def requests_result(
         tuple(np.percentile(times_s, PERCENTILES).tolist()) for times_s in (waits_s, per_token_s)
     )
     return RequestsResult(
-        **deployment.figures(float(waits_s.mean()), float(inputs.mean()), token_s, token_band),
+        **deployment.figures(wait_s, of_first, token_s, of_token),
+        errors=JobErrors(in_sequence([(wait_s, of_first), (request_s - wait_s, of_token)]), of_rate),
         **{
             key: getattr(layout, key)
             for key in ("tp", "ep", "expert_tp", "pp", "precision", "cache_precision")
@@ -167,7 +174,7 @@ def requests_result(
         time_per_token_s=token_s,
         time_per_token_median_s=tokens_s[50],
         time_per_token_p99_s=tokens_s[99],
-        end_to_end_s=float((end_s - arrival_s).mean()),
+        end_to_end_s=request_s,
         mean_batch=served.mean_batch,
         fullest_cache_share=served.fullest_cache,
         fits=fits,
