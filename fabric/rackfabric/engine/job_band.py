@@ -76,7 +76,9 @@ def _at_both_ends(
                 slow_s = slow_ends_s[before]
         if task.plan:
             (low, high), time_s = factors[task.plan], task.time_s
-            fast_s -= time_s - max(low * time_s, min(bounds_s.get(task.task.work, 0.0), time_s))
+            if bounds_s and time_s:
+                low = max(low, min(bounds_s.get(task.task.work, 0.0) / time_s, 1.0))
+            fast_s += (low - 1) * time_s
             slow_s += (high - 1) * time_s
         own_s = ends_s[number] - ready_s
         fast_ends_s[number], slow_ends_s[number] = fast_s + own_s, slow_s + own_s
@@ -84,7 +86,7 @@ def _at_both_ends(
     on_path_s: dict[Plan, float] = defaultdict(float)
     candidates: Sequence[int] = range(len(tasks))
     while candidates:
-        task = tasks[max(candidates, key=slow_ends_s.__getitem__)]
+        task = tasks[candidates[0] if len(candidates) == 1 else max(candidates, key=slow_ends_s.__getitem__)]
         if task.plan:
             on_path_s[task.plan] += task.time_s
         candidates = task.task.after

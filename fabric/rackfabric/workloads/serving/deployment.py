@@ -12,7 +12,7 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import Exchange, PlacedJob
 from rackfabric.library.band import Errors, band_factors
-from rackfabric.workloads.llm.band import model_errors
+from rackfabric.workloads.llm.band import ModelKernels, model_errors
 from rackfabric.workloads.llm.passes import Pass, TaskWriter, in_sequence, transfer_ops
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import ServeOptions
@@ -95,23 +95,19 @@ class Deployment:
         """Return the errors of a figure of decoding, where a token takes `token_s` in all."""
         decode = self.decode
         kernels_s = decode.decode_time(batch, context).time_s / decode.layout.tokens_a_step
-        return model_errors(
-            self.site.cluster,
-            decode.shape.name,
-            kind,
+        kernels = ModelKernels(
+            decode.shape,
+            (decode.layout, batch, context),
             lambda gpu: decode.on(gpu).decode_time(batch, context).time_s,
-            1 - kernels_s / token_s,
         )
+        return model_errors(self.site.cluster, kind, kernels, 1 - kernels_s / token_s)
 
     def first_token_errors(self, tokens: float) -> Errors:
-        prefill, kind = self.prefill, "time to first token"
-        return model_errors(
-            self.site.cluster,
-            prefill.shape.name,
-            kind,
-            lambda gpu: prefill.on(gpu).prefill_time(tokens).time_s,
-            0.0,
+        prefill = self.prefill
+        kernels = ModelKernels(
+            prefill.shape, (prefill.layout, tokens), lambda gpu: prefill.on(gpu).prefill_time(tokens).time_s
         )
+        return model_errors(self.site.cluster, "time to first token", kernels, 0.0)
 
     def figures(self, first_s: float, of_first: Errors, token_s: float, of_token: Errors) -> dict[str, Any]:
         """Return the fields of a `DeploymentResult`, without its errors, approximations and warnings."""
