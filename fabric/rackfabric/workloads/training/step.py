@@ -10,18 +10,20 @@ import numpy as np
 from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import Ints
 from rackfabric.base.options import declared_in
+from rackfabric.engine.job_band import job_errors
 from rackfabric.engine.timeline import JobRun
 from rackfabric.jobs.aligned import stranded_gpus
 from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import Extrapolation, PlacedJob
+from rackfabric.library.band import Band, band_factors
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.settings import Gpu
-from rackfabric.workloads.llm.fitted import band_factors
+from rackfabric.workloads.llm.band import ModelKernels, model_errors
 from rackfabric.workloads.llm.passes import TaskWriter
 from rackfabric.workloads.llm.roofline import Roofline
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import TrainOptions
-from rackfabric.workloads.results import ModelResult, does_not_fit
+from rackfabric.workloads.results import JobErrors, ModelResult, does_not_fit
 from rackfabric.workloads.training.breakdown import pipeline_sends_s, step_breakdown
 from rackfabric.workloads.training.layout import TrainLayout, TrainSettings, megatron_objection
 from rackfabric.workloads.training.memory import Memory, peak_memory, whole_model
@@ -163,11 +165,13 @@ class TrainingStep:
         fits = memory.total + run.others_memory_bytes <= roofline.hbm_bytes
         tokens = layout.global_batch * layout.seq_len
         flops = tokens * shape.training_flops(layout.seq_len)
-        network_share = min(sum(parts.exposed_s.values()) / step_s, 0.99)
-        low, high = band_factors(
-            self.cluster, "expert step" if shape.experts else "dense step", self._kernels_s, network_share
-        )
+        kind = "expert step" if shape.experts else "dense step"
+        network_share = sum(parts.exposed_s.values()) / step_s
+        kernels = ModelKernels(shape, layout, self._kernels_s)
+        errors = model_errors(self.cluster, kind, kernels, network_share, job_errors(run, Band(self.cluster)))
+        low, high = band_factors(errors)
         return TrainResult(
+            errors=JobErrors(errors, errors),
             step_time_low_s=low * step_s,
             step_time_high_s=high * step_s,
             model=shape.name,
