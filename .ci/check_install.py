@@ -132,6 +132,16 @@ def use_every_dependency(env: Environment) -> None:
     (env.folder / "compute.et").write_bytes(CHAKRA_TRACE)
     assert json.loads(env.rackfabric("replay compute.et --recorded-ranks 2 --format json"))["predicted_s"] > 0
 
+    # msgspec
+    kernel = {"ph": "X", "cat": "kernel", "name": "gemm", "ts": 0, "dur": 100}
+    (env.folder / "kernel.json").write_text(json.dumps({"traceEvents": [kernel, kernel]}))
+    assert "takes" in env.rackfabric("replay kernel.json --recorded-ranks 2")
+
+    # python-dateutil
+    (env.folder / "dated.csv").write_text("src,dst,bytes,start\n0,1,10,1 May 2024 10:00\n")
+    (env.folder / "dated.toml").write_text('job = [{ steps = [{ traffic = "dated.csv" }] }]')
+    env.rackfabric("run dated.toml")
+
     # platformdirs
     env.run("python", "-c", FINDS_CACHE_FOLDERS, XDG_CACHE_HOME=str(env.folder / "cache"))
 

@@ -96,7 +96,7 @@ def slurm_tree() -> str:
     return "bench all-reduce --size 1GB -t gh200 --fabric topology.conf"
 
 
-def large_trace(kernels: int = 530_000, operators: int = 5) -> str:
+def large_trace(kernels: int = 670_000, operators: int = 5) -> str:
     """Write operators, launches and kernels in about a real trace's proportions: by default, 1 GB."""
 
     def event(category: str, name: str, number: int, **arguments: object) -> str:

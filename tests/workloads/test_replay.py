@@ -58,7 +58,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("recorded_us", [10, 50_000])
-def test_the_recorded_time_of_a_transfer_plays_no_part(recorded_us, saved):
+def test_a_recorded_time_that_a_network_could_explain_plays_no_part(recorded_us, saved):
     result = replay(RACK, saved(kineto(0, recorded_us)))
     assert (result.predicted_s, result.communication_s) == approx((0.016, 0.001))
     assert result.measured_s == approx(0.015 + recorded_us * 1e-6)
@@ -148,6 +148,27 @@ def test_a_chakra_ring(tmp_path):
     assert replay(RACK, tmp_path).predicted_s == approx(2 * 0.003)
 
 
+def chakra_node(number, kind, after=(), inputs=b"", **attributes):
+    own = [
+        (10, message((1, k.encode()), (29 if isinstance(v, bytes) else 9, v))) for k, v in attributes.items()
+    ]
+    record = message((1, number), (3, kind), *((5, n) for n in after), (8, message((1, inputs))), *own)
+    return varint(len(record)) + record
+
+
+def test_chakras_process_groups_and_a_send_without_a_peer(tmp_path):
+    for rank in range(4):
+        pair = json.dumps([{"pg_name": "2", "ranks": [rank % 2, rank % 2 + 2]}]).encode()
+        nodes = [
+            chakra_node(1, 1, inputs=b"['" + pair + b"']"),
+            chakra_node(2, 7, [1], comm_size=1_800_000_000, pg_name=b"2"),
+            chakra_node(3, 5 if rank < 2 else 6, [2], comm_size=3_600_000_000, pg_name=b"2"),
+        ]
+        (tmp_path / f"job.{rank}.et").write_bytes(b"\x07\n\x050.0.4" + b"".join(nodes))
+    # An all-reduce of two ranks takes 1 ms, where four would take 1.5. The send takes 2 ms.
+    assert replay(RACK, tmp_path).predicted_s == approx(0.003)
+
+
 @pytest.mark.slow
 def test_damaged_traces_give_a_result_or_a_clear_error(tmp_path):
     fuzz(read_recording, kineto(0), tmp_path / "a.json", 400)
@@ -172,6 +193,17 @@ def test_samples_give_the_counts_of_their_index():
         counts = Counter(t.name.replace("-", "_").replace("unknown", "unlabelled") for t in transfers)
         assert "; ".join(f"{name}={n}" for name, n in sorted(counts.items())) == row["collectives"]
         assert sum(t.size_bytes for t in transfers if t.name != "recv") == int(row["total_bytes"])
+
+
+@needs_samples
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "system"), [("dlrm_8ranks", "a100"), ("a100_ddp", "a100"), ("mi300x_ddp", "mi300x")]
+)
+def test_a_real_trace_on_its_own_hardware_takes_its_recorded_time(name, system):
+    result = replay(load_cluster(system), SAMPLES / f"kineto_{name}", all_plots=False)
+    assert result.predicted_s == approx(result.measured_s, rel=0.1)
+    assert result.predicted_low_s <= result.predicted_s <= result.predicted_high_s
 
 
 @needs_samples

@@ -213,9 +213,9 @@ def _finding(curve: Curve) -> list[str]:
         f"{what} takes {time} with {result.algorithm} ({format_rate(result.busbw_bytes_per_s)} busbw).",
         f"That is {result.fraction_of_bound:.0%} of the bandwidth bound, and the limit is {limit}.",
     ]
-    if result.time_high_s > result.time_low_s:
-        sentences.append(f"Expect {band_in_words(result.time_low_s, result.time_high_s)}.")
-        sentences += headroom(result.software, "it", result.time_s, result.other_software_time_s)
+    if band := band_in_words(result.time_low_s, result.time_high_s):
+        sentences.append(f"Expect {band}.")
+    sentences += headroom(result.software, "it", result.time_s, result.other_software_time_s)
     return sentences
 
 

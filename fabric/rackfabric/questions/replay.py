@@ -1,26 +1,28 @@
 """`replay`: run a recorded job on a cluster."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Unpack
 
 from rackfabric.base.options import EngineOptions, PlotOptions, pick, takes_options
-from rackfabric.base.units import format_size, format_time
+from rackfabric.base.units import format_numbers, format_size, format_time
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.jobs.job import Job
 from rackfabric.questions.cluster_summary import summary_of, where
+from rackfabric.questions.what_if import cost_of_faults
 from rackfabric.questions.workload_answers import with_run_details
 from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 from rackfabric.view.table import Row, Table
-from rackfabric.view.words import counted
+from rackfabric.view.words import band_in_words, counted, shortened
 from rackfabric.workloads.options import ReplayOptions
 from rackfabric.workloads.replay import Replay, ReplayResult
 
+_NOTABLE_SHARE, _LEAST_SHARE_TOLD = 0.1, 0.01
 _TASKS_NOT_DRAWN = ("host", "recv", "unknown")
 
 
@@ -66,6 +68,11 @@ def replay_with_answer(
     timeline = run_alone(planner, Job("replay", workload=workload))
     result: ReplayResult = timeline.jobs[0].summary()
     answer = _answer(result, cluster, detail)
+    if cluster.faults:
+        healthy = Planner(cluster.without_faults(), planner.sharing, planner.tolerance)
+        healthy_s = run_alone(healthy, Job("replay", workload=workload)).end_s
+        cost = cost_of_faults("the job", result.predicted_s, healthy_s)
+        answer = replace(answer, cost_of_faults=cost, data={**answer.data, "healthy_time_s": healthy_s})
     return with_answer(result, with_run_details(answer, cluster, timeline, detail, _TASKS_NOT_DRAWN))
 
 
@@ -76,6 +83,14 @@ def _answer(result: ReplayResult, cluster: Cluster, detail: Detail) -> Answer:
         "in kernels": result.compute_s,
         "in transfers, without waiting": result.communication_s,
     }
+    band_s = result.predicted_low_s, result.predicted_high_s
+    key_figures = [
+        KeyFigure.of_time(name, time_s, *(band_s if name == "predicted" else ()))
+        for name, time_s in times_s.items()
+        if time_s
+    ]
+    others_s = {"waiting for slower ranks": result.waiting_s, "waiting for hosts": result.host_s}
+    times_s |= {name: time_s for name, time_s in (others_s | _kept_s(result)).items() if time_s}
     rows = [[name, "-" if time_s is None else format_time(time_s)] for name, time_s in times_s.items()]
     tables = [Table("Times", ["", "time"], rows)]
     if result.transfers:
@@ -84,7 +99,7 @@ def _answer(result: ReplayResult, cluster: Cluster, detail: Detail) -> Answer:
     return Answer(
         title=f"{Path(result.trace).name} on {counted(result.ranks, 'GPU')} in {where(cluster)}",
         finding=_finding(result),
-        key_figures=[KeyFigure.of_time(name, time_s) for name, time_s in times_s.items() if time_s],
+        key_figures=key_figures,
         data=asdict(result),
         rows=result.rows,
         tables=tables,
@@ -108,4 +123,29 @@ def _finding(result: ReplayResult) -> list[str]:
     scale = result.compute_scale
     kernels = "as recorded" if scale == 1 else f"at {scale:g} times their recorded time"
     transfers = format_time(result.communication_s)
-    return [f"{times}.", f"Here, transfers take {transfers}, and kernels are {kernels}."]
+    finding = [f"{times}.", f"Here, transfers take {transfers}, and kernels are {kernels}."]
+    if band := band_in_words(result.predicted_low_s, result.predicted_high_s):
+        finding.insert(1, f"Expect {band}.")
+    if result.waiting_s > _NOTABLE_SHARE * result.predicted_s:
+        noun = "ranks" if len(result.slow_ranks) > 1 else "rank"
+        which = f"{noun} {shortened(format_numbers(result.slow_ranks))}"
+        finding.append(f"A GPU waits {format_time(result.waiting_s)} on average for the slower {which}.")
+    if result.host_s > result.predicted_s / 2:
+        finding.append(
+            "The hosts' launches set most of the time, so a faster GPU or network gains little. "
+            "`host_scale` makes the hosts faster."
+        )
+    least_s = _LEAST_SHARE_TOLD * result.predicted_s
+    if kept := [
+        f"{format_time(time_s)} {name}" for name, time_s in _kept_s(result).items() if time_s > least_s
+    ]:
+        finding.append(f"Kept from the recording, on any cluster: {'; '.join(kept)}.")
+    return finding
+
+
+def _kept_s(result: ReplayResult) -> dict[str, float]:
+    return {
+        "until the last rank starts": result.late_start_s,
+        "waiting for ranks without a trace": result.untraced_wait_s,
+        "that the trace does not explain": result.unexplained_s,
+    }

@@ -137,9 +137,9 @@ def _finding(simulated: SimulatedJobs) -> list[str]:
         sentences.append("No job slows another.")
     if services := [job for job in jobs if "end_to_end_s" in job.figures]:
         sentences.append(_latencies_in_words(max(services, key=lambda job: job.slowdown)))
-    if last.time_high_s > last.time_low_s and not last.figures:
+    if band := band_in_words(last.time_low_s, last.time_high_s):
         subject = last.name if len(sentences) > 1 else "it"
-        sentences.append(f"Expect {subject} to take {band_in_words(last.time_low_s, last.time_high_s)}.")
+        sentences.append(f"Expect {subject} to take {band}.")
     return sentences
 
 

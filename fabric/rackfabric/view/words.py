@@ -20,9 +20,9 @@ def shortened(text: str, width: int = 48) -> str:
 
 
 def band_in_words(low_s: float, high_s: float) -> str:
-    """Return an error band as "1.04 ms to 6.37 ms", or nothing if it has no width."""
-    ends = (format_time(float(f"{end_s:.3g}")) for end_s in (low_s, high_s))
-    return " to ".join(ends) if high_s > low_s else ""
+    """Return an error band as "1.04 ms to 6.37 ms", or nothing if its ends read the same."""
+    low, high = (format_time(float(f"{end_s:.3g}")) for end_s in (low_s, high_s))
+    return f"{low} to {high}" if high_s > low_s and low != high else ""
 
 
 def time_unit(longest_s: float) -> tuple[str, float]:

@@ -62,6 +62,7 @@ def _read_rank(path: Path) -> RankTrace:
     return trace
 
 
+@progress.garbage_collection_paused()
 def read_recording(source: str | Path, base: Path | None = None) -> Recording:
     """Return the traces in a file or a folder, whose path is relative to `base`."""
     path = shipped.resolve(source, base)

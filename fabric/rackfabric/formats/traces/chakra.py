@@ -1,6 +1,7 @@
 """Chakra execution traces: a header and then the nodes, as length-prefixed protobuf messages."""
 
 import io
+import re
 from collections.abc import Hashable
 from functools import cache
 from typing import Any
@@ -17,8 +18,10 @@ _SCHEMA = {
         "ctrl_deps": (4, "repeated uint64"),
         "data_deps": (5, "repeated uint64"),
         "duration_micros": (7, "uint64"),
+        "inputs": (8, "Inputs"),
         "attr": (10, "repeated Attribute"),
     },
+    "Inputs": {"values": (1, "bytes")},
     "Attribute": {
         "name": (1, "bytes"),
         "int32_val": (7, "int32"),
@@ -105,12 +108,12 @@ def _node_messages(data: io.BytesIO) -> list[Any]:
 
 
 def _attributes(message: Any) -> dict[str, Any]:
-    """Return a node's attributes that are whole numbers, truth values or text."""
+    """Return a node's attributes that are whole numbers, truth values or text. A zero may be left out."""
     return {
-        attribute.name.decode(errors="replace"): value
+        attribute.name.decode(errors="replace"): next(
+            (value for field, value in attribute.ListFields() if field.name != "name"), 0
+        )
         for attribute in message.attr
-        for field, value in attribute.ListFields()
-        if field.name != "name"
     }
 
 
@@ -119,7 +122,7 @@ def _rank_trace(messages: list[Any]) -> RankTrace:
     index_of = {message.id: index for index, message in enumerate(messages)}
     # A recorded trace's control dependencies only name each node's caller, so its data dependencies count.
     has_data_deps = any(message.data_deps for message in messages)
-    groups, stream_of = set(), {}
+    groups, unlisted, stream_of = _process_groups(messages), set(), {}
     for index, message in enumerate(messages):
         ids = message.data_deps if has_data_deps else message.ctrl_deps
         after = tuple(index_of[node_id] for node_id in ids if node_id in index_of)
@@ -133,9 +136,13 @@ def _rank_trace(messages: list[Any]) -> RankTrace:
         if attributes.get("is_cpu_op") or message.type == _METADATA:
             trace.nodes.append(Node(after, host_s=time_s))
         elif message.type in (_SEND, _RECEIVE, _COLLECTIVE):
-            trace.nodes.append(Node(after, _transfer(message.type, attributes)))
-            if message.type == _COLLECTIVE:
-                groups.add(attributes.get("pg_name"))
+            name = attributes.get("pg_name")
+            transfer = _transfer(message.type, attributes)._replace(
+                group=groups.get(name, ()), recorded_s=time_s
+            )
+            trace.nodes.append(Node(after, transfer))
+            if message.type == _COLLECTIVE and name not in groups:
+                unlisted.add(name)
         else:
             trace.nodes.append(Node(after, kernels_s=time_s))
             if message.type != _COMPUTE:
@@ -144,10 +151,24 @@ def _rank_trace(messages: list[Any]) -> RankTrace:
                 trace.unread["compute nodes have operations and no duration, and take no time"] += 1
     if stream_of:
         _queue_on_streams(trace.nodes, stream_of)
-    if len(groups) > 1:
+    if len(unlisted) > 1 or (groups and unlisted - {None}):
         problem = "process groups are named without their ranks, and each is taken to hold all"
-        trace.unread[problem] = len(groups)
+        trace.unread[problem] = len(unlisted)
     return trace
+
+
+def _process_groups(messages: list[Any]) -> dict[bytes | None, tuple[int, ...]]:
+    """Return each group's ranks, which a metadata node lists as JSON. The whole job's list is empty."""
+    groups: dict[bytes | None, tuple[int, ...]] = {}
+    for message in (message for message in messages if message.type == _METADATA):
+        for entry in re.findall(rb"\{[^{}]*\}", re.sub(rb'\\+"', b'"', message.inputs.values)):
+            name, ranks = (
+                re.search(rb'"pg_name": *"([^"]*)"', entry),
+                re.search(rb'"ranks": *"?\[([0-9, ]*)\]', entry),
+            )
+            if name and ranks:
+                groups[name[1]] = tuple(map(int, re.findall(rb"[0-9]{1,9}", ranks[1])))
+    return groups
 
 
 def _transfer(node_type: int, attributes: dict[str, Any]) -> Transfer:
@@ -157,8 +178,8 @@ def _transfer(node_type: int, attributes: dict[str, Any]) -> Transfer:
     if node_type == _COLLECTIVE:
         return Transfer(_COLLECTIVES[attributes.get("comm_type", 0)], size_bytes)
     name, peer_key = ("send", "comm_dst") if node_type == _SEND else ("recv", "comm_src")
-    peer, tag = int(attributes.get(peer_key, 0)), int(attributes.get("comm_tag", 0))
-    return Transfer(name, size_bytes, peer=peer, tag=tag)
+    peer = int(attributes[peer_key]) if peer_key in attributes else None
+    return Transfer(name, size_bytes, peer=peer, tag=int(attributes.get("comm_tag", 0)))
 
 
 def _queue_on_streams(nodes: list[Node], stream_of: dict[int, Hashable]) -> None:

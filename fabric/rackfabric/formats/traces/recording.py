@@ -10,19 +10,25 @@ OpenTrace = Callable[[int], Iterator[bytes]]
 
 
 class Transfer(NamedTuple):
-    """A collective, a "send" or a "recv". `size_bytes` is this rank's input."""
+    """A collective, a "send", a "recv", or "unknown". `size_bytes` is this rank's input.
+
+    `recorded_s` is how long its kernel ran, waiting for other ranks included.
+    """
 
     name: str
     size_bytes: float
     group: tuple[int, ...] = ()  # Empty for all ranks.
-    peer: int = -1
+    peer: int | None = None
     tag: int = 0
+    splits_bytes: tuple[float, ...] = ()  # What an uneven all-to-all sends to each rank of the group.
+    recorded_s: float = 0.0
 
 
 class Node(NamedTuple):
     """Something that one rank does once the nodes `after` have ended.
 
-    It is a transfer, `kernels_s` of compute on the GPU, or `host_s` of work on the host. Kernels that ran
+    It is a transfer, `kernels_s` of compute on the GPU, `host_s` of work on the host, or `unexplained_s` in
+    which nothing that the trace shows held the GPU back. Kernels that ran
     `beside` those of the main stream were recorded already slowed by them, so they do not occupy the GPU.
     """
 
@@ -31,6 +37,7 @@ class Node(NamedTuple):
     kernels_s: float = 0.0
     beside: bool = False
     host_s: float = 0.0
+    unexplained_s: float = 0.0
     # Only in the node before a batch of kernels: each one's launch time, and the compute time before it.
     launches_s: tuple[tuple[float, float], ...] = ()
 
@@ -43,6 +50,8 @@ class RankTrace:
     ranks: int = 0
     nodes: list[Node] = field(default_factory=list)
     measured_s: float | None = None
+    start_s: float = 0.0  # on its host's clock
+    lead_s: float | None = None  # from its start to the end of its first collective of all ranks
     device: str = ""
     steps: int = 0
     events: int = 0
