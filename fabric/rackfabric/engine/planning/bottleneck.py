@@ -27,7 +27,7 @@ class Bottleneck:
     @property
     def in_words(self) -> str:
         """The end of a sentence such as "The limit is ...". Some parts' names already tell their tier."""
-        if self.tier in ("scale-up", "nic", "hbm"):
+        if self.tier in ("scale-up", "nic", "hbm", "storage"):
             return self.parts
         return f"in the {self.tier} tier: {self.parts}"
 
