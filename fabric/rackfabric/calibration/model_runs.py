@@ -14,6 +14,7 @@ from rackfabric.base.options import checked
 from rackfabric.calibration.predict import PredictOptions, with_software
 from rackfabric.calibration.table import TRAINING, MeasuredRun, read_runs
 from rackfabric.jobs.job import JobSite
+from rackfabric.library.band import band_factors
 from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.questions.train import train_step
 from rackfabric.topology.cluster import Cluster, load_cluster
@@ -226,7 +227,8 @@ def _predict_serving(run: MeasuredRun, cluster: Cluster, sharing: str) -> _Predi
     if run.load == "decode-only":
         batch = max(concurrency / replicas, 1)
         time_s = service.decode_steps.decode_s(batch, mean_context) / decode.layout.tokens_a_step
-        low, high = service.deployment.token_band(batch, mean_context, time_s, "time per token")
+        errors = service.deployment.token_errors(batch, mean_context, time_s, "time per token")
+        low, high = band_factors(errors)
         times_s = time_s, low * time_s, high * time_s
         figures = {
             "tpot_s": _PredictedFigure(*times_s),
@@ -243,7 +245,7 @@ def _predict_prefill(service: Service, input_tokens: int) -> _PredictedRun:
     prompts = max(_FULL_PREFILL_TOKENS / input_tokens, 1)
     steps, tokens = service.prefill_steps, prompts * input_tokens
     time_s = steps.by_attention(0, tokens, True)(prompts * steps.prefill_attention_s(input_tokens, 0))
-    low, high = service.deployment.first_token_band(input_tokens)
+    low, high = band_factors(service.deployment.first_token_errors(input_tokens))
     rate = _rate(tokens / steps.pool.layout.tp, time_s, time_s * low, time_s * high)
     return _PredictedRun({"input_tokens_per_s_per_gpu": rate}, cache_room_bytes(steps.pool) > 0)
 
