@@ -14,3 +14,13 @@ ALGORITHMS = {
     "hierarchical": "hierarchical:BUILDERS",
     "in-switch": "hierarchical:IN_SWITCH_BUILDERS",
 }
+
+# The two exchanges of a mixture of experts, and the ways in which libraries move their tokens.
+DISPATCH, COMBINE = EXPERT_EXCHANGES = ("moe-dispatch", "moe-combine")
+PER_DOMAIN, PER_GPU, PER_EXPERT, ALL_DOMAINS, ALL_TO_ALL = DISPATCHERS = (
+    "per-domain",
+    "per-gpu",
+    "per-expert",
+    "all-domains",
+    "all-to-all",
+)
