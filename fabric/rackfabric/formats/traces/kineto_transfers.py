@@ -91,7 +91,7 @@ class TransferReader:
         """The splits count rows of the tensor, and not its values, so only their shares are used."""
         written = str(arguments.get("In split size", ""))
         splits = _numbers(written)
-        if "..." not in written and sum(splits) and len(splits) == (len(group) or self._trace.ranks):
+        if "..." not in written and any(splits) and len(splits) == (len(group) or self._trace.ranks):
             return tuple(size_bytes * split / sum(splits) for split in splits) if len(set(splits)) > 1 else ()
         if len(set(splits)) > 1:
             self._trace.unread[
