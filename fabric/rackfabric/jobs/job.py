@@ -223,13 +223,49 @@ class Job:
         """
         return self._add("traffic", {"traffic": flows, "start_unit": start_unit, **options})
 
+    @takes_options
+    def checkpoint(self, size: str | float, **options: Unpack[TransferOptions]) -> Step:
+        """Add a write to the cluster's shared store, and return its handle.
+
+        Parameters
+        ----------
+        size
+            What the ranks write in all, as "600 GB" or in bytes.
+        **options
+            `name`, `after`, `repeat`, `late`, `then`, `ranks` and `group`.
+
+        Examples
+        --------
+        >>> Job().checkpoint("600 GB")
+        <Step checkpoint>
+        """
+        return self._add("checkpoint", {"checkpoint": size, **options})
+
+    @takes_options
+    def restore(self, size: str | float, **options: Unpack[TransferOptions]) -> Step:
+        """Add a read from the cluster's shared store, and return its handle.
+
+        Parameters
+        ----------
+        size
+            What the ranks read in all, as "600 GB" or in bytes.
+        **options
+            `name`, `after`, `repeat`, `late`, `then`, `ranks` and `group`.
+
+        Examples
+        --------
+        >>> Job().restore("600 GB")
+        <Step restore>
+        """
+        return self._add("restore", {"restore": size, **options})
+
     def pattern(self, pattern: str, **keys: Any) -> Step:
         """Add generated traffic, and return its handle.
 
         Parameters
         ----------
         pattern
-            "incast", "permutation", "moe-dispatch" or "moe-combine".
+            "incast", "permutation", "weight-sync", "moe-dispatch" or "moe-combine".
         **keys
             The pattern's keys as in a scenario file, such as `size`, and the options of `traffic`.
 

@@ -15,11 +15,12 @@ from rackfabric.base.files import shipped
 from rackfabric.collectives import patterns
 from rackfabric.collectives.matrices import Matrix
 from rackfabric.collectives.traffic import AllPairs, Pairs
+from rackfabric.collectives.weights import weight_sync
 from rackfabric.formats.traffic import Flows, read_flows
 from rackfabric.jobs.groups import delays_by_rank, group_table
 from rackfabric.jobs.job import Job, Step
 from rackfabric.jobs.tables import StepTable
-from rackfabric.jobs.tasks import Collective, Delay, Exchange, Task, Totals, Work
+from rackfabric.jobs.tasks import Collective, Delay, Exchange, StoreTransfer, Task, Totals, Work
 
 
 class StepPart(NamedTuple):
@@ -149,6 +150,8 @@ class StepTasks:
         """Return a step's work for each set of its groups and, within that, for each part of its traffic."""
         if step.compute is not None:
             return [Delay(step.compute)]
+        if step.kind in ("checkpoint", "restore"):
+            return [StoreTransfer(step.kind, rows, step.checkpoint or step.restore or 0.0) for rows in sets]
         if step.collective is not None:
             return [Collective(step.collective, rows, step.size or 0.0, step.algorithm) for rows in sets]
         flows, groups = (
@@ -179,6 +182,8 @@ class StepTasks:
         rng = np.random.default_rng(self._seed)
         if step.pattern == "incast":
             return patterns.incast(ranks, step.size or 0.0, step.target)
+        if step.pattern == "weight-sync":
+            return weight_sync(ranks, step.size or 0.0, step.trainers, step.replicas)
         if step.pattern == "permutation":
             return patterns.permutation(ranks, step.size or 0.0, rng)
         odds = patterns.expert_odds(step.experts, step.top_k, step.skew)

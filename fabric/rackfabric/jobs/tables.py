@@ -60,9 +60,16 @@ class StridedGroups(Model):
 
 Groups = Annotated[StridedGroups | Numbers | list[Numbers], BeforeValidator(_as_list)]
 _MOE_KEYS = {"tokens", "hidden", "experts", "top_k"}
-_PATTERNS = ("moe-dispatch", "moe-combine", "incast", "permutation")
+_PATTERNS = ("moe-dispatch", "moe-combine", "incast", "permutation", "weight-sync")
 _RANK_KEYS = {"ranks", "group"}
-STEP_KIND_KEYS = ("collective", "compute", "traffic", "pattern")  # A step has exactly one of these.
+STEP_KIND_KEYS = (
+    "collective",
+    "compute",
+    "traffic",
+    "pattern",
+    "checkpoint",
+    "restore",
+)  # A step has exactly one of these.
 
 
 class StepKeys(NamedTuple):
@@ -76,6 +83,9 @@ KEYS_OF_STEP_KIND = {
     "collective": StepKeys({"size"}, _RANK_KEYS | {"algorithm"}),
     "traffic": StepKeys(set(), _RANK_KEYS | {"start_unit"}),
     "incast": StepKeys({"size"}, _RANK_KEYS | {"target"}),
+    "checkpoint": StepKeys(set(), _RANK_KEYS),
+    "restore": StepKeys(set(), _RANK_KEYS),
+    "weight-sync": StepKeys({"size", "trainers"}, _RANK_KEYS | {"replicas"}),
     "permutation": StepKeys({"size"}, _RANK_KEYS),
     "moe-dispatch": StepKeys(_MOE_KEYS, _RANK_KEYS | {"skew", "bytes_per_value"}),
     "moe-combine": StepKeys(_MOE_KEYS, _RANK_KEYS | {"skew", "bytes_per_value"}),
@@ -91,12 +101,16 @@ class StepTable(Model):
     collective: CollectiveName | None = None
     traffic: Annotated[str | Matrix, PlainValidator(_traffic)] | None = None
     pattern: Annotated[str, one_of("pattern", *_PATTERNS)] | None = None
+    checkpoint: Size | None = None
+    restore: Size | None = None
     start_unit: Annotated[str, one_of("unit", *TIME_FORMATS)] | None = None
     size: Size | None = None
     algorithm: Annotated[str | Callable[..., Any], PlainValidator(_algorithm)] = "auto"
     ranks: Numbers | None = None
     group: str | Groups | None = None
     target: Annotated[int, Field(ge=0)] = 0
+    trainers: Positive = 1
+    replicas: Positive = 1
     tokens: Positive = 1
     hidden: Positive = 1
     experts: Annotated[int, Field(ge=1, le=1_000_000)] = 1
@@ -136,7 +150,8 @@ class StepTable(Model):
 
     @property
     def kind(self) -> str:
-        return self.collective or self.pattern or ("traffic" if self.traffic is not None else "compute")
+        given = (key for key in STEP_KIND_KEYS if getattr(self, key) is not None)
+        return self.collective or self.pattern or next(given, "compute")
 
     @model_validator(mode="after")
     def _has_the_keys_of_its_kind(self) -> Self:

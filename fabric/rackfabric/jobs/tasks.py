@@ -89,6 +89,14 @@ class Collective:
         return self.ranks
 
 
+class StoreTransfer(Collective):
+    """Each group writes `size_bytes` to the shared store in a "checkpoint", or reads it in a "restore"."""
+
+    @property
+    def writes(self) -> bool:
+        return self.name == "checkpoint"
+
+
 @dataclass(frozen=True, eq=False)
 class Exchange:
     """Transfers that start together, `repeat` times back to back. Each is its amount x `scale_bytes`.

@@ -16,7 +16,7 @@ from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import DrivenOutcome, JobRun, TaskRun, Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
-from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob, Work
+from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob, StoreTransfer, Work
 from rackfabric.questions.curves import NO_BOTTLENECK, BenchResult
 from rackfabric.topology.cluster import Fault
 from rackfabric.topology.wiring import TIERS
@@ -277,7 +277,8 @@ def _step(
         return StepResult(run.task.name, "compute", run.start_s, run.end_s, time_s)
     size_bytes = _bytes_sent(work) if isinstance(work, Exchange) else plan.size_bytes
     algbw = size_bytes / time_s if time_s else 0.0
-    if isinstance(work, Collective) and work not in bounds_s:
+    is_stored = isinstance(work, StoreTransfer)
+    if isinstance(work, Collective) and not is_stored and work not in bounds_s:
         groups = job.job.gpus[work.groups]
         bounds_s[work] = size_bytes * planner.bounds.bound_s(
             work.name, groups, relayed=plan.relayed, in_switch=planner.in_switch
@@ -294,7 +295,7 @@ def _step(
         size_bytes=size_bytes,
         algbw_bytes_per_s=algbw,
         busbw_bytes_per_s=algbw * bus_factor(work.name, work.groups.shape[1])
-        if isinstance(work, Collective)
+        if isinstance(work, Collective) and not is_stored
         else None,
         launch_s=plan.launch_s,
         latency_s=plan.latency_s,

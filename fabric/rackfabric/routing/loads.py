@@ -22,12 +22,14 @@ from rackfabric.base.arrays import (
     values_at,
 )
 from rackfabric.collectives.traffic import AllPairs, Pairs, Pattern, ThroughSwitch
+from rackfabric.collectives.weights import WithStore
 from rackfabric.routing.all_pairs import route_groups_across
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.collisions import estimate_collisions
 from rackfabric.routing.recorder import LoadRecorder, Transfers, remainder
 from rackfabric.routing.resources import NETWORKS, Resources
 from rackfabric.routing.router import CutError, Router
+from rackfabric.routing.store import load_store
 
 # Below this many pairs in a group, listing them is quicker than grouping its GPUs by kind (see `clos.py`).
 FEW_PAIRS = 6_000
@@ -102,7 +104,9 @@ def summed_loads(router: Router, pattern: Pattern) -> Routed:
 def load_links(router: Router, pattern: Pattern, recorder: LoadRecorder) -> None:
     if not pattern.count:
         return
-    if isinstance(pattern, ThroughSwitch):
+    if isinstance(pattern, WithStore):
+        load_store(router, pattern, recorder)
+    elif isinstance(pattern, ThroughSwitch):
         _through_switches(router, pattern, recorder)
     elif isinstance(pattern, AllPairs):
         _all_pairs(router, pattern, recorder)

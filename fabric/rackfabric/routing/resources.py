@@ -6,6 +6,7 @@ Resources are numbered in this order:
   link that fills first;
 - each GPU's HBM, and then each GPU's time for kernels;
 - each rack's loan: the rate at which it lends NICs to a job whose own are dead (see `borrowing.py`);
+- the shared store's rate of writing, and of reading;
 - each single link, but only where a policy pins flows to links.
 """
 
@@ -22,10 +23,10 @@ from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.policies import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
 from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS
 
-RESOURCE_TIERS = (*TIERS, "hbm", "compute")
-HBM, COMPUTE = len(TIERS), len(TIERS) + 1
+RESOURCE_TIERS = (*TIERS, "hbm", "compute", "storage")
+HBM, COMPUTE, STORAGE = range(len(TIERS), len(RESOURCE_TIERS))
 NETWORKS = ("scale-up", "scale-out", "hbm", "compute")
-NETWORK_OF_TIER = np.array([0, *[1] * (len(TIERS) - 1), 2, 3], np.int8)
+NETWORK_OF_TIER = np.array([0, *[1] * (len(TIERS) - 1), 2, 3, 2], np.int8)  # A store is memory, like HBM.
 
 
 class _HealthyTables(NamedTuple):
@@ -48,12 +49,14 @@ class Resources:
         self.first_hbm = len(wiring.bundles.source)
         self.first_compute = self.first_hbm + cluster.gpus
         self.first_loan = self.first_compute + cluster.gpus  # two for each rack: out, and in
-        self.first_link = self.first_loan + 2 * cluster.racks
+        self.first_store = self.first_loan + 2 * cluster.racks
+        self.first_link = self.first_store + 2
         self.has_links = routing.scale_up == "hashed" or routing.scale_out == "ecmp"
         self.count = self.first_link + (len(wiring.links.bundle) if self.has_links else 0)
         self.hbm_bytes_per_s = cluster.settings.gpu.hbm_rate or 1.0  # with no rate, nothing loads HBM
 
-        self._healthy = wiring.shared(("resources", routing, self.hbm_bytes_per_s), self._healthy_tables)
+        key = ("resources", routing, self.hbm_bytes_per_s, cluster.settings.storage)
+        self._healthy = wiring.shared(key, self._healthy_tables)
         self.tier = self._healthy.tier
         self._damaged = _damaged_bundles(cluster)
         links, place = wiring.links_of(self._damaged)
@@ -80,9 +83,11 @@ class Resources:
                 weight = weight.copy()
             weight[part] = weights
         tier = [self.wiring.bundles.tier, np.repeat(np.array([HBM, COMPUTE], np.int8), gpus)]
-        out, loans = self.cluster.settings.scale_out, self.first_link - self.first_loan
-        capacity[self.first_loan : self.first_link] = out.nic_rate if out else 0.0
-        tier.append(np.full(loans, NIC, np.int8))
+        out, loans = self.cluster.settings.scale_out, self.first_store - self.first_loan
+        capacity[self.first_loan : self.first_store] = out.nic_rate if out else 0.0
+        storage = self.cluster.settings.storage
+        capacity[self.first_store : self.first_link] = storage.rate if storage else 0.0
+        tier += [np.full(loans, NIC, np.int8), np.full(2, STORAGE, np.int8)]
         if self.has_links:
             capacity[self.first_link :] = links.rate_bytes_per_s.whole()
             tier.append(self.wiring.link_tier)
@@ -143,6 +148,8 @@ class Resources:
         """Return the name of a link or a loan, or of a bundle's tightest link."""
         if resource >= self.first_link:
             return self.wiring.link_name(resource - self.first_link)
+        if resource >= self.first_store:
+            return f"the store's rate of {'reading' if resource > self.first_store else 'writing'}"
         if resource >= self.first_loan:
             return f"the NICs that rack{(resource - self.first_loan) // 2} lends"
         links = self.wiring.links_of(np.array([resource]))[0]

@@ -231,6 +231,13 @@ class Halls(Model):
         return self.oversubscription or 1.0
 
 
+class Storage(Model):
+    """One store that all jobs share. `rate` is all that it can write, and also all that it can read."""
+
+    rate: Rate
+    attach: Annotated[str, one_of("network", "front-end", "scale-out")] = "front-end"
+
+
 class Routing(Model):
     """How transfers are spread over links."""
 
@@ -261,6 +268,7 @@ class Settings(Model):
     scale_up: ScaleUp = Field(default_factory=ScaleUp)
     scale_out: ScaleOut | None = None
     halls: Halls = Field(default_factory=Halls)
+    storage: Storage | None = None
     routing: Routing = Field(default_factory=Routing)
     library: LibrarySettings = Field(default_factory=LibrarySettings)
     advertised: Advertised = Field(default_factory=Advertised)

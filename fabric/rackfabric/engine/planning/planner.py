@@ -17,16 +17,17 @@ from rackfabric.base.options import SHARINGS
 from rackfabric.base.units import format_numbers
 from rackfabric.collectives import catalog
 from rackfabric.collectives.matrices import Algorithm, algorithm_name, schedule_of
-from rackfabric.collectives.schedule import Phase, Schedule, Steps
+from rackfabric.collectives.schedule import Leg, Phase, Schedule, Steps
 from rackfabric.collectives.traffic import Pairs, ThroughSwitch
+from rackfabric.collectives.weights import with_store
 from rackfabric.engine.planning.bounds import BandwidthBounds
 from rackfabric.engine.planning.classes import aggregated_s
 from rackfabric.engine.planning.plan import Plan, PlannedPhase
 from rackfabric.engine.planning.routes import Relays, Routes
-from rackfabric.jobs.tasks import Collective, Exchange, Transfer
+from rackfabric.jobs.tasks import Collective, Exchange, StoreTransfer, Transfer
 from rackfabric.library.band import Band
 from rackfabric.library.interface import Form, Way, library_of, may_use_custom_all_reduce
-from rackfabric.library.timing import Mode, phase_time, ramp_loss_s, software_latency_s
+from rackfabric.library.timing import Efficiency, Mode, phase_time, ramp_loss_s, software_latency_s
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, as_cluster
@@ -116,6 +117,8 @@ class Planner:
 
     def _fastest(self, work: Transfer, gpus: Ints, relays: Relays | None) -> Plan:
         self.check_alive(gpus, work.ranks)
+        if isinstance(work, StoreTransfer):
+            return self._with_store(work, gpus)
         if isinstance(work, Exchange):
             size_bytes = work.scale_bytes
         else:
@@ -145,6 +148,17 @@ class Planner:
         if best is None:
             raise self.cut_error(cuts[0], gpus)
         return best
+
+    def _with_store(self, work: StoreTransfer, gpus: Ints) -> Plan:
+        """No collective library takes part, so only the links' own efficiency counts."""
+        out = self.cluster.settings.scale_out
+        mode = Mode(
+            "storage", Efficiency(scale_out=out.efficiency if out and not self.cluster.ideal else 1.0)
+        )
+        phase = Phase((Leg(with_store(gpus[work.groups], work.writes)),), Steps(), pipelined=True)
+        load = self.routes.plain(phase)
+        planned = PlannedPhase(load, False, 0.0, work.size_bytes * load.paced_s(mode.efficiency))
+        return Plan(Form(work.name, "direct"), mode, "paced", 1, work.size_bytes, 0.0, (planned,))
 
     def _tighter_bound_s(self, candidate: _Candidate, relays: Relays | None, size_bytes: float) -> float:
         """Return a bound that also counts the job's own NICs, the ramp, and the hop to a leaf and back."""

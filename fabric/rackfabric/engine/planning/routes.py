@@ -181,7 +181,7 @@ class Routes:
 
     def _might_gain(self, plain: Load, efficiency: Efficiency) -> bool:
         """Tell at little cost whether other routes could be faster."""
-        if not self._depends_on_load or not len(plain.rows):
+        if not self._depends_on_load or not len(plain.rows) or not self.bound_s(plain.phase):
             return False
         network = int((plain.network_s / efficiency).argmax())
         if network == 0:

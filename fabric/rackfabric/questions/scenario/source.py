@@ -234,9 +234,13 @@ def read_scenario(source: ScenarioSource) -> Scenario:
                 cluster = ClusterSpec().with_hardware_of(file.cluster)
             else:
                 cluster = ClusterSpec.parse(file.cluster)
+    scenario_storage = {f"storage.{key}": value for key, value in (file.storage or {}).items()}
     heading = Heading.model_construct(**{key: getattr(file, key) for key in Heading.model_fields})
     study = {key: getattr(file, key) for key in STUDY_TABLES if key in file.model_fields_set}
-    return Scenario(origin, heading, cluster, entries, study, FileCache(folder))
+    scenario = Scenario(origin, heading, cluster, entries, study, FileCache(folder))
+    if twice := scenario_storage.keys() & cluster.settings.keys():
+        raise InputError(f"{origin}: {min(twice)} is in [storage] and in [cluster]. Give it once.")
+    return scenario.with_cluster(scenario_storage)
 
 
 def _respelled(table: Any, schema: type[Model]) -> Any:

@@ -217,6 +217,7 @@ class ScenarioFile(Heading):
     job: Annotated[_Tables, Field(max_length=limits.MAX_JOBS)] = Field(default_factory=list)
     bench: Annotated[_Tables, Field(max_length=limits.MAX_JOBS)] = Field(default_factory=list)
     fault: Annotated[_Tables, Field(max_length=limits.MAX_TIMED_FAULTS)] = Field(default_factory=list)
+    storage: dict[Any, Any] | None = None
     vary: Any = None
     plan: Any = None
     resilience: Any = None
