@@ -152,15 +152,20 @@ def test_a_plan_draws_each_design_at_its_cost_in_the_unit_of_the_target(target, 
     assert points(drawn["the choice"]) == approx(designs[1:2])
     assert (drawn["target"].at, drawn["budget"].at) == approx((level, 700_000))
     letters = {mark.text: (mark.x, mark.y) for mark in panel.marks if isinstance(mark, Label)}
-    assert letters["B"] == approx(designs[1]) and "B: 2 NICs per GPU" in panel.key
+    assert letters["A"] == approx(designs[1]) and "A: 2 NICs per GPU" in panel.key
 
     headings = ("NICs per GPU", "network cost", "network power", "time", "busbw", "of time allowed")
     assert cells(found, "The choice", *headings) == [
         ["2", "$424,960", "7.6 kW", "15 ms", "200 GB/s", "75.0%"],
         ["3", "$637,440", "11.4 kW", "10 ms", "300 GB/s", "50.0%"],
     ]
-    assert cells(found, "Pareto front", "NICs per GPU", "meets") == [["1", "no"], ["2", "yes"], ["3", "yes"]]
-    assert cells(found, "Cheaper designs", "NICs per GPU", "network cost") == [["1", "$212,480"]]
+    assert cells(found, "All 3 designs", "", "network cost", "NICs per GPU") == [
+        ["A", "$424,960", "2"],
+        ["B", "$637,440", "3"],
+        ["C", "$212,480", "1"],
+    ]
+    chosen, dearer, slow = (verdict for [verdict] in cells(found, "All 3 designs", "verdict"))
+    assert chosen == "the choice" and dearer.endswith("% dearer") and slow == found.rows[0]["stopped_by"]
     assert ["network cost", "at most $700,000"] in cells(found, "Targets")
     # A plane has a switch at $120,000 to $500,000, and 8 NICs at $1,200 to $3,500, each with 2 optics at $700
     # to $1,400 and a fibre of $60.
@@ -180,14 +185,16 @@ def test_a_plan_shows_what_each_uncertain_figure_does_to_the_choice():
     [panel] = found.chart("sensitivity").panels
     low, high = (marks(panel)[f"at its {end} end"].lengths for end in ("low", "high"))
     drawn = dict(zip(panel.y.categories, zip(low, high, strict=True), strict=True))
-    # Each plane's switch costs $120,000 to $500,000 instead of $180,000.
-    assert drawn["switch prices"] == approx((-100 * 60_000 / PLANE_COST, 100 * 320_000 / PLANE_COST))
+    # Each plane's switch costs $120,000 to $500,000 instead of $180,000. Every price moves the total cost,
+    # which includes 8 GPUs at $73,000.
+    total = 2 * PLANE_COST + 8 * 73_000
+    assert drawn["switch prices"] == approx((-100 * 2 * 60_000 / total, 100 * 2 * 320_000 / total))
     # NICs are 85% to 97% efficient instead of 95%. At 85% two take 15 / 0.85 = 17.6 ms, so three are chosen.
     changes = 100 * (0.95 / 0.85 - 1), 100 * (0.95 / 0.97 - 1)
     assert drawn["scale-out efficiency *"] == approx(changes, rel=0.01)
     assert panel.x.label.endswith("(%); * changes the choice")
     rows = {figure: rest for figure, *rest in cells(found, "Each uncertain figure")}
-    assert rows["switch prices"][1:] == ["cost", "-28.2%", "+150.6%", "same", ""]
+    assert rows["switch prices"][1:] == ["total cost", "-11.9%", "+63.4%", "same", ""]
     assert rows["scale-out efficiency"] == [
         "0.85 to 0.97",
         "time",

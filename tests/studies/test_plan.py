@@ -149,10 +149,10 @@ def test_a_choice_that_survives_and_effects_largest_first(uncertain):
 
 
 def test_dearer_parts_can_break_the_budget(uncertain):
-    cost = planned(uncertain, time="1 s").chosen["cost"]
-    result = planned(uncertain, time="1 s", budget=cost, contenders=9)
+    chosen = planned(uncertain, time="1 s").chosen
+    result = planned(uncertain, time="1 s", budget=chosen["cost"], contenders=9)
     [nics] = [effect for effect in result.sensitivity if effect["figure"] == "NIC prices"]
-    assert nics["change_at_high"] == approx(8 * (3500 - 2000) / cost)
+    assert nics["change_at_high"] == approx(8 * (3500 - 2000) / chosen["total_cost"])
     assert (nics["choice_at_low"], nics["choice_at_high"], result.survives) == (0, None, False)
 
 

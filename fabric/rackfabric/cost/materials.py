@@ -14,7 +14,7 @@ import numpy as np
 from rackfabric.base.arrays import Floats, distinct_pairs, ratio, sum_by
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.schema import fold_key
-from rackfabric.cost.prices import Priced, Prices, Rated
+from rackfabric.cost.prices import Copper, Optic, Powered, Priced, Prices, Rated
 from rackfabric.topology.clos import hall_legs_m, tier_count
 from rackfabric.topology.clos_sizing import size_plane
 from rackfabric.topology.cluster import Cluster
@@ -173,14 +173,46 @@ def _on_the_floor_m(cluster: Cluster, out: ScaleOut) -> Floats:
 
 def bill_for(parts: Inventory, prices: Prices) -> Bill:
     network = list(_network(parts, prices))
-    systems = {fold_key(name): entry for name, entry in prices.systems.items()}
-    gpu = systems.get(fold_key(parts.topology), prices.gpu)
+    gpu = _gpu_entry(parts, prices)
     racks = replace(
         _item("GPUs", "gpu", parts.gpus, gpu, gpu.power), part="GPUs, with their racks and scale-up network"
     )
     cost, power_w = sum(item.cost for item in network), sum(item.power_w for item in network)
     totals = cost + racks.cost, power_w + racks.power_w
     return Bill([*network, racks], float(cost), float(power_w), *totals, prices.currency, prices.illustrative)
+
+
+def entries_used(parts: Inventory, prices: Prices) -> Iterator[Priced]:
+    """Yield the entries of the prices from which these parts are billed."""
+    yield _gpu_entry(parts, prices)
+    if not parts.nics:
+        return
+    rate = parts.port_bytes_per_s
+    yield _nearest(prices.switch, rate, parts.switch_ports)
+    yield _nearest(prices.nic, rate)
+    for _, length_m, _ in parts.lengths:
+        if copper := _copper(prices, cable_kind(length_m, prices)):
+            yield copper
+        else:
+            yield prices.fibre
+            yield _nearest(_optics(prices, optic_reach_m(length_m, prices)), rate)
+
+
+def _gpu_entry(parts: Inventory, prices: Prices) -> Powered:
+    systems = {fold_key(name): entry for name, entry in prices.systems.items()}
+    return systems.get(fold_key(parts.topology), prices.gpu)
+
+
+def _nearest(entries: Sequence[Rated], rate: float, ports: int = 1) -> Rated:
+    return min(entries, key=lambda entry: (abs(log(ports * rate / entry.bytes_per_s)), entry.rate != rate))
+
+
+def _optics(prices: Prices, reach_m: float) -> list[Optic]:
+    return [entry for entry in prices.optic if (entry.reach or inf) == reach_m]
+
+
+def _copper(prices: Prices, kind: str) -> Copper | None:
+    return {COPPER: prices.copper, ACTIVE_COPPER: prices.active_copper}.get(kind)
 
 
 def _network(parts: Inventory, prices: Prices) -> Iterator[Item]:
@@ -191,7 +223,7 @@ def _network(parts: Inventory, prices: Prices) -> Iterator[Item]:
     def rated(
         part: str, kind: str, count: int, entries: Sequence[Rated], ports: int = 1, spare: int | None = None
     ) -> Item:
-        entry = min(entries, key=lambda e: (abs(log(ports * rate / e.bytes_per_s)), e.rate != rate))
+        entry = _nearest(entries, rate, ports)
         return _item(part, kind, count, entry, entry.power, ports * rate / entry.bytes_per_s, spare)
 
     for role, count in parts.switches.items():
@@ -209,7 +241,7 @@ def _network(parts: Inventory, prices: Prices) -> Iterator[Item]:
     for (tier, kind), counts in counts_by_length.items():
         yield _cables(f"{tier} {kind}s", kind, counts, prices)
     for reach_m, count in sorted(optics.items()):
-        entries = [entry for entry in prices.optic if (entry.reach or inf) == reach_m]
+        entries = _optics(prices, reach_m)
         yield rated(f"optics, {speed} {entries[0].name}".strip(), "optic", count, entries)
 
 
@@ -233,7 +265,7 @@ def optic_reach_m(length_m: float, prices: Prices) -> float:
 
 def _cables(name: str, kind: str, counts: dict[float, int], prices: Prices) -> Item:
     count, shortest_m, longest_m = sum(counts.values()), min(counts), max(counts)
-    if copper := {COPPER: prices.copper, ACTIVE_COPPER: prices.active_copper}.get(kind):
+    if copper := _copper(prices, kind):
         cables = _item(name, "cable", count, copper, copper.power)
     else:
         mean_m = sum(length_m * n for length_m, n in counts.items()) / count

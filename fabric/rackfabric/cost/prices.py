@@ -1,5 +1,6 @@
 """The prices file: what each part costs and draws."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -26,20 +27,36 @@ _MULTIPLES = {
     "trillion": 1e12,
 }
 _SYMBOLS = {"USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "CNY": "¥"}
+_ONE_GROUP = re.compile(r"[1-9]\d{0,2}([.,])(\d{3})")  # "700,000": thousands, or three decimals?
 _MONEY_KEYS = ("price", "per_metre", "budget", "total_budget", "electricity_per_kwh", "cable_move")
 
 
 def parse_amount(value: object) -> float:
-    """Return a sum of money or a count, written as 2500000, "$2.5M" or "2.5 million"."""
+    """Return a sum of money or a count, written as 2500000, "$700,000", "$2.5M" or "2.5 million"."""
     written, multiple = value, 1.0
     if isinstance(value, str):
         text = value.strip().strip("$€£¥").strip()
         suffix = next((s for s in _MULTIPLES if text.lower().endswith(s)), "")
         written, multiple = text[: len(text) - len(suffix)], _MULTIPLES.get(suffix, 1.0)
+        if grouped := _ONE_GROUP.fullmatch(written.strip()):
+            written = _without_thousands(grouped, value, has_multiple=bool(suffix))
     amount = parse_number(written) * multiple
     if amount < 0:
         raise InputError(f"{quoted(value)} is negative. Give 0 or more.")
     return amount
+
+
+def _without_thousands(grouped: re.Match[str], value: str, has_multiple: bool) -> str:
+    """Drop a separator that must be one of thousands. Sums in $, £ and ¥ have no decimal comma."""
+    number, separator, is_round = grouped[0], grouped[1], grouped[2] == "000" and not has_multiple
+    if separator == "," and (is_round or set(value) & set("$£¥")):
+        return number.replace(",", "")
+    if separator == "." and "€" in value and not has_multiple:
+        raise InputError(
+            f"{quoted(value)} is ambiguous: the point may be a decimal point or separate thousands. "
+            f"Write {number.replace('.', '')} or {number}, with no sign."
+        )
+    return number
 
 
 def check_currency(given: object, currency: str) -> None:

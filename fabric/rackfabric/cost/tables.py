@@ -1,5 +1,6 @@
 """Cost as tables: the bill of materials, the prices behind it, and the list of cables to install."""
 
+from collections.abc import Collection
 from functools import partial
 from math import inf
 
@@ -43,7 +44,9 @@ def bill_table(bill: Bill, title: str = "Bill of materials") -> Table:
     return Table(title, columns, rows)
 
 
-def prices_table(prices: Prices) -> Table:
+def prices_table(prices: Prices, used: Collection[Priced] = ()) -> Table:
+    """List the prices, or only those `used` if any are given."""
+
     def speed(entry: Rated) -> str:
         return f"{entry.rate * 8 / 1e9:g}G"
 
@@ -70,7 +73,7 @@ def prices_table(prices: Prices) -> Table:
             entry.source,
         ]
         for name, entry in entries.items()
-        if entry
+        if entry and (not used or entry in used)
     ]
     ownership = prices.ownership
     terms = f"a life of {format_time(ownership.life)}, and a PUE of {ownership.pue:g}"

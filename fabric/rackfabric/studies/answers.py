@@ -7,11 +7,15 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from rackfabric.base.units import format_power, format_rate, format_time
+from rackfabric.cost.materials import Inventory, entries_used
 from rackfabric.cost.prices import Prices
+from rackfabric.cost.shares import idle_in_words
 from rackfabric.cost.tables import price_notes, prices_table
 from rackfabric.questions.cluster_summary import summary_of
+from rackfabric.questions.scenario.source import Scenario
 from rackfabric.studies.grid import Choice, GridAxis, Point, assignments, point_columns, varied_settings
-from rackfabric.studies.study import Study
+from rackfabric.studies.measure import Measurement
+from rackfabric.studies.study import Study, uses_setting
 from rackfabric.topology.presets import Figure
 from rackfabric.topology.software import LIBRARY_CHOICES
 from rackfabric.view.answer import Answer, ClusterSummary
@@ -37,7 +41,6 @@ _FORMATS: dict[str, tuple[str, Callable[[Any], str] | None]] = {
     "time_per_token_s": ("each later", format_time),
     "prefill_gpus": ("prefill GPUs", str),
     "decode_gpus": ("decode GPUs", str),
-    "fits": ("fits HBM", lambda fits: "yes" if fits else "no"),
     "scale_out_tiers": ("tiers", str),
     "cost": ("network cost", None),
     "power_w": ("network power", format_power),
@@ -49,7 +52,6 @@ _FORMATS: dict[str, tuple[str, Callable[[Any], str] | None]] = {
     "training_days": ("days to train", "{:,.1f}".format),
     "training_cost": ("cost to train", None),
     "of_target": ("of time allowed", "{:.1%}".format),
-    "bottleneck": ("bottleneck", str),
 }
 Cells = dict[str, str | None]  # a table's row: each cell's text by its heading, or None if it has no value
 _Result_co = TypeVar("_Result_co", covariant=True)
@@ -104,19 +106,28 @@ def cell(value: Any, write: Callable[[Any], str] = str) -> str | None:
     return None if value is None else write(value)
 
 
-def table_of(title: str, axes: Collection[GridAxis], rows: Sequence[tuple[Point, Cells]]) -> Table:
-    """Return a table whose rows start with their point's values. Columns with no value are left out."""
+def table_of(
+    title: str, axes: Collection[GridAxis], rows: Sequence[tuple[Point, Cells]], leading: int = 0
+) -> Table:
+    """Return a table whose rows have their point's values after the `leading` cells.
+
+    Any other column that has no value is left out.
+    """
     shown = rows[:_MOST_ROWS_SHOWN]
     if len(rows) > len(shown):
         title += f" (the first {len(shown)} of {len(rows):,}; JSON and CSV have all)"
     filled = {heading for _, cells in shown for heading, text in cells.items() if text is not None}
-    headings = [heading for heading in shown[0][1] if heading in filled] if shown else []
-    texts = [
-        [value_in_words(point[axis].shown) for axis in axes]
-        + ["-" if (text := cells[heading]) is None else text for heading in headings]
+    listed = list(shown[0][1]) if shown else []
+    first, rest = listed[:leading], [heading for heading in listed[leading:] if heading in filled]
+
+    def texts(cells: Cells, headings: Sequence[str]) -> list[str]:
+        return ["-" if (text := cells[heading]) is None else text for heading in headings]
+
+    lines = [
+        [*texts(cells, first), *(value_in_words(point[axis].shown) for axis in axes), *texts(cells, rest)]
         for point, cells in shown
     ]
-    return Table(title, [*map(axis_in_words, axes), *headings], texts)
+    return Table(title, [*first, *map(axis_in_words, axes), *rest], lines)
 
 
 def flat_row(point: Point, figures: Row) -> Row:
@@ -187,16 +198,32 @@ def as_authored(answer: Answer, study: Study, finding: str) -> Answer:
     return answer.as_authored(finding, [name for name in study.heading.plots if name in answer.charts])
 
 
-def with_inputs(answer: Answer, study: Study, detail: Detail, is_priced: bool = True) -> Answer:
-    """Add the study's tables to an answer, and its prices if the answer depends on them."""
+def idle_notes(found: PointFigures, whose: str, prices: Prices) -> list[str]:
+    """Name the idle GPUs of a design whose tokens are priced, since those prices leave them out."""
+    has_prices = any("cost_per_million_tokens" in each for each in (found.overall, *found.workloads.values()))
+    if not (has_prices and (idle := found.figure("cluster_idle_gpus"))):
+        return []
+    words = idle_in_words(idle, found.figure("gpus"), found.figure("cluster_idle_cost"), prices.currency)
+    return [f"With {whose}, {words}"]
+
+
+def with_inputs(
+    answer: Answer, study: Study, detail: Detail, is_priced: bool = True, billed: Iterable[Measurement] = ()
+) -> Answer:
+    """Add the study's tables to an answer, and its prices if the answer depends on them.
+
+    If the `billed` designs are given, only the prices that they use are listed.
+    """
     inputs: dict[str, Any] = {"scenario": study.scenario.written()}
     if is_priced:
         inputs["prices"] = study.prices.model_dump()
+        parts = (Inventory(**measured.parts) for measured in billed if measured.parts)
+        used = {entry for each in parts for entry in entries_used(each, study.prices)}
         answer = replace(
             answer,
             data={**answer.data, "currency": study.prices.currency},
             warnings=[*answer.warnings, *price_notes(study.prices.illustrative)],
-            assumptions=[prices_table(study.prices)],
+            assumptions=[prices_table(study.prices, used)],
         )
     return replace(answer, inputs=inputs) if detail.files else answer
 
@@ -218,11 +245,21 @@ def cluster_summaries(
         first_of_each.setdefault(system, point)
 
     summaries, mark = [], Figure(value="varied", source="see the tables")
-    for point in first_of_each.values():
-        cluster = study.at(point).build_cluster()
+    varies_faults = {"fail", "degrade"} & set(varied_settings(study.axes))
+    for scenario in (own for point in first_of_each.values() for own in _on_each_cluster(study.at(point))):
+        cluster = scenario.build_cluster()
         figures = dict(cluster.topology.figures)
         figures |= {key: mark for key in varied_settings(varied) if key in figures}
-        summaries.append(
-            summary_of(replace(cluster, topology=replace(cluster.topology, figures=figures)), detail)
-        )
+        summary = summary_of(replace(cluster, topology=replace(cluster.topology, figures=figures)), detail)
+        if table := summary.assumptions:
+            column = table.columns.index("setting")
+            used = [row for row in table.rows if uses_setting(scenario, row[column])]
+            summary = replace(summary, assumptions=replace(table, rows=used))
+        summaries.append(replace(summary, faults={}) if varies_faults else summary)
     return summaries
+
+
+def _on_each_cluster(scenario: Scenario) -> list[Scenario]:
+    """Return a scenario on each cluster that runs something: its own, and those that its benches set."""
+    of_benches = [scenario.for_bench(bench) for bench in scenario.benches if bench.cluster]
+    return [scenario, *of_benches] if scenario.jobs or len(of_benches) < len(scenario.benches) else of_benches

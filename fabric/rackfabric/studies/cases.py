@@ -22,6 +22,7 @@ from rackfabric.questions.scenario.source import Scenario
 _T = TypeVar("_T")
 Outcome = dict[str, Any]  # plain JSON, whether it comes from this process, a worker or a checkpoint
 OK, CANNOT_BUILD, NO_ANSWER = "ok", "cannot be built", "no answer"
+DOES_NOT_FIT = "does not fit"  # the status of a sweep's row whose model is timed as if it did
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,14 @@ from rackfabric.topology.settings import Settings
 _EXAMPLE = '"scale_out.nics_per_gpu" = [1, 2, 3]'
 _KEYS_THAT_TAKE_A_TABLE = ("degrade", "late", "groups")
 _OTHER_SIZE_KEY = {"size": "sizes", "sizes": "size"}  # A bench may have only one of the two.
+# Keys that a buyer does not choose. A design must meet its targets at every value of these. If they were
+# treated as design choices, the smallest job or the luckiest seed would always win.
+_CONDITION_KEYS = {
+    *("seed", "fail", "degrade", "ideal", "sharing", "tolerance", "at", "repair"),
+    *("size", "sizes", "collective", "pattern", "traffic", "compute", "steps", "repeat", "late", "start"),
+    *("model", "tokens", "hidden", "experts", "top_k", "skew", "seq_len", "context"),
+    *("ranks", "global_batch", "bytes_per_value", "reroute_delay"),
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,12 @@ class GridAxis:
     def is_group(self) -> bool:
         """Whether the name is the user's own, for keys that vary together."""
         return self.name not in self.choices[0].sets
+
+    @property
+    def is_condition(self) -> bool:
+        """Whether it varies the workload or the faults, and nothing of the cluster that is bought."""
+        choices = [key for key in self.keys if key.word not in _CONDITION_KEYS]
+        return len(choices) < len(self.keys) and not any(key.cluster for key in choices)
 
 
 Point = Mapping[GridAxis, Choice]

@@ -5,34 +5,57 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rackfabric.base.approximations import Approximation, in_order
-from rackfabric.base.errors import InputError, NoAnswerError
+from rackfabric.base.errors import InputError, NoAnswerError, located
 from rackfabric.cost.materials import count_parts
+from rackfabric.cost.shares import cluster_shares, idle_gpus
+from rackfabric.engine.job_band import in_sequence, job_errors
+from rackfabric.engine.simulation import run_jobs
+from rackfabric.library.band import Errors, band_factors
 from rackfabric.questions.curves import BenchResult, Curve
-from rackfabric.questions.job_results import JobResult
+from rackfabric.questions.job_results import JobResult, simulate_jobs
 from rackfabric.questions.run import PreparedScenario, prepare, run_benches
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
+from rackfabric.topology.cluster import Cluster
 from rackfabric.view.table import Row
+from rackfabric.workloads.results import JobErrors
+
+TIMES = ("time_s", "time_low_s", "time_high_s")
 
 
 @dataclass(frozen=True)
 class Measurement:
     """What `measure` found. A design that did not run has a `reason`, and at most its `parts`.
 
-    `time_s` is when the last job ends. `workloads` has the figures of each job and bench, by its name.
-    `shares` has each job's share of the cluster's cost, which is in proportion to its ranks.
+    `time_s` is when the last job ends, and `time_errors` are that job's. `workloads` has the figures of each
+    job and bench, by its name, and `errors` the errors of its time or, for a model, of its time for a token.
+    `shares` has each job's share of the cluster, and `idle_gpus` counts the GPUs that are no job's.
     `absent` has the parts that were to fail and do not exist, each with the message that says so.
     """
 
     status: str
     reason: str | None = None
     time_s: float | None = None
+    time_low_s: float | None = None
+    time_high_s: float | None = None
+    time_errors: Errors = field(default_factory=dict)
     bottleneck: str | None = None
     gpus: int | None = None
+    idle_gpus: int = 0
     parts: Mapping[str, Any] | None = None
     workloads: Mapping[str, Row] = field(default_factory=dict)
+    errors: Mapping[str, Errors] = field(default_factory=dict)
     shares: Mapping[str, float] = field(default_factory=dict)
     approximations: Sequence[Approximation] = ()
     absent: Mapping[str, str] | None = None
+
+    @property
+    def system(self) -> str:
+        return str(self.parts["topology"]) if self.parts else ""
+
+    @property
+    def too_large(self) -> list[str]:
+        """The names of the models that do not fit HBM."""
+        return [name for name, figures in self.workloads.items() if figures.get("fits") is False]
 
 
 def measure(snapshot: ScenarioSnapshot, failure: Sequence[str] = ()) -> Outcome:
@@ -57,38 +80,52 @@ def measure(snapshot: ScenarioSnapshot, failure: Sequence[str] = ()) -> Outcome:
 
 
 def _run(prepared: PreparedScenario) -> Outcome:
-    jobs = prepared.simulate_jobs().results if prepared.jobs else []
-    workloads = {job.name: _job_figures(job) for job in jobs}
+    cluster, jobs, outcome = prepared.cluster, list[JobResult](), Outcome()
+    workloads: dict[str, Row] = {}
+    errors: dict[str, JobErrors] = {}
+    if prepared.jobs:
+        with located(prepared.scenario.origin):
+            simulated = simulate_jobs(prepared.planner, prepared.placed, prepared.faults, with_gains=False)
+        jobs, tenancies = simulated.results, simulated.tenancies
+        for job, of_job in zip(jobs, simulated.errors, strict=True):
+            workloads[job.name], errors[job.name] = _job_figures(job, of_job), _on_hardware(of_job, cluster)
+        shares = dict(zip(workloads, cluster_shares(tenancies, cluster.gpus), strict=True))
+        outcome = {"shares": shares, "idle_gpus": idle_gpus(tenancies, cluster.gpus)}
     curves = run_benches(prepared)
     for curve in curves:
         name = f"{curve.label} bench" if curve.label in workloads else curve.label
-        workloads[name] = _bench_figures(curve)
-    if jobs:
-        ends_s = {job.name: _end_s(job) for job in jobs}
-    else:
-        ends_s = {name: figures["time_s"] for name, figures in workloads.items()}
-    last = max(ends_s, key=ends_s.__getitem__)
+        workloads[name], errors[name] = _bench_figures(curve), _bench_errors(curve)
+
+    starts_s = {job.name: job.start_s for job in jobs} or dict.fromkeys(workloads, 0.0)
+    last = max(starts_s, key=lambda name: starts_s[name] + workloads[name]["time_s"])
     reported: list[JobResult | BenchResult] = [*jobs, *(curve.largest for curve in curves)]
-    return {
-        "time_s": ends_s[last],
+    return outcome | {
+        **{key: max(start_s + workloads[name][key] for name, start_s in starts_s.items()) for key in TIMES},
+        "time_errors": in_sequence([(starts_s[last], {}), (workloads[last]["time_s"], errors[last].of_time)]),
         "bottleneck": workloads[last]["bottleneck"],
-        "gpus": prepared.cluster.gpus,
+        "gpus": cluster.gpus,
         "workloads": workloads,
-        "shares": {job.name: job.ranks / sum(other.ranks for other in jobs) for job in jobs},
+        "errors": {name: of_each.of_token or of_each.of_time for name, of_each in errors.items()},
         "approximations": in_order(name for result in reported for name in result.approximations),
     }
 
 
-def _end_s(job: JobResult) -> float:
-    """A service counts with a request's mean time, since its own length is set by the arrivals."""
-    return job.start_s + float(job.figures["end_to_end_s"]) if "end_to_end_s" in job.figures else job.end_s
+def _on_hardware(errors: JobErrors, cluster: Cluster) -> JobErrors:
+    """Name the GPU in each source, since systems with different GPUs share no error."""
+    gpu = cluster.settings.gpu.name
+    return JobErrors(
+        *({f"{source} on {gpu}": ends for source, ends in each.items() if any(ends)} for each in errors)
+    )
 
 
-def _job_figures(job: JobResult) -> Row:
+def _job_figures(job: JobResult, errors: JobErrors) -> Row:
     figures: Row = {"time_s": job.time_s, "slowdown": job.slowdown, "bottleneck": job.bottleneck}
     figures |= {key: getattr(job, key) for key in ("limited_by", "software", "time_low_s", "time_high_s")}
-    if "end_to_end_s" in job.figures:
-        figures |= _request_times(job)
+    if "end_to_end_s" in job.figures:  # A service counts with a request's time: arrivals set its own length.
+        factors = 1, *band_factors(errors.of_time)
+        figures |= {
+            key: f * float(job.figures["end_to_end_s"]) for key, f in zip(TIMES, factors, strict=True)
+        }
     steps = [step for step in job.steps if step.busbw_bytes_per_s]
     if steps:
         bus_bytes = sum((step.busbw_bytes_per_s or 0) * step.time_s for step in steps)
@@ -99,15 +136,12 @@ def _job_figures(job: JobResult) -> Row:
     return figures | job.own_figures(figures)
 
 
-def _request_times(job: JobResult) -> Row:
-    """Return a request's mean time. Its band is the first token's plus that of all the later tokens."""
-    times = {key: float(value) for key, value in job.figures.items() if key.endswith("_s")}
-    later_tokens = (times["end_to_end_s"] - times["time_to_first_token_s"]) / times["time_per_token_s"]
-    return {
-        "time_s": times["end_to_end_s"],
-        "time_low_s": times["time_to_first_token_low_s"] + later_tokens * times["time_per_token_low_s"],
-        "time_high_s": times["time_to_first_token_high_s"] + later_tokens * times["time_per_token_high_s"],
-    }
+def _bench_errors(curve: Curve) -> JobErrors:
+    """The planner has kept the bench's plan, so this run routes nothing."""
+    planner, point = curve.planner, next(point for point in curve.points if point.result is curve.largest)
+    [run] = run_jobs(planner, [point.job]).jobs
+    bounds_s = {task.work: point.result.bound_s for task in point.job.tasks}
+    return _on_hardware(JobErrors(job_errors(run, planner.band, bounds_s), {}), planner.cluster)
 
 
 def _bench_figures(curve: Curve) -> Row:
@@ -119,5 +153,5 @@ def _bench_figures(curve: Curve) -> Row:
         "size_bytes": result.size_bytes,
         "algorithm_used": result.algorithm,
         "sharing_used": result.sharing,
-        **{key: getattr(result, key) for key in ("software", "time_low_s", "time_high_s")},
+        **{key: getattr(result, key) for key in ("limited_by", "software", "time_low_s", "time_high_s")},
     }

@@ -12,6 +12,7 @@ from rackfabric.base.files.schema import validate
 from rackfabric.base.options import PricedStudyOptions, pick
 from rackfabric.cost.materials import Bill, Inventory, bill_for, ownership_cost, token_figures
 from rackfabric.cost.prices import PriceSource, read_prices
+from rackfabric.cost.shares import idle_cost
 from rackfabric.questions.scenario.source import (
     ClusterChoice,
     Entries,
@@ -34,6 +35,7 @@ from rackfabric.studies.grid import (
 from rackfabric.studies.measure import Measurement
 from rackfabric.studies.planning.targets import read_plan
 from rackfabric.studies.runner import Runner
+from rackfabric.topology.settings import figure_kind
 from rackfabric.view.table import Row
 
 StudyKind = Literal["sweep", "plan", "resilience"]
@@ -97,6 +99,8 @@ class Study:
         valid = self._first_valid_scenario()
         jobs, benches = (valid.jobs, valid.benches) if valid else ([], [])
         self.searches_layouts = any(job.train and dict(job.train)["search"] for job in jobs)
+        loads = [dict(job.serve) for job in jobs if job.serve]
+        self.has_own_arrivals = any((s["arrival_rate"] or s["trace"]) and not s["concurrency"] for s in loads)
         self.has_bench_of_several_sizes = any(len(bench.sizes_bytes) > 1 for bench in benches)
         with located(self.origin):
             if self.heading.training_tokens and valid and not any(job.train for job in jobs):
@@ -164,7 +168,18 @@ class Study:
                 key: bill and getattr(bill, key) for key in ("cost", "power_w", "total_cost", "total_power_w")
             },
             "ownership_cost": bill and ownership_cost(bill, self.prices),
+            "cluster_idle_gpus": measured.idle_gpus if measured.shares else None,
+            "cluster_idle_cost": idle_cost(measured.idle_gpus, measured.gpus, bill)
+            if bill and measured.gpus and measured.shares
+            else None,
         }
+
+
+def uses_setting(scenario: Scenario, key: str) -> bool:
+    """Tell whether a setting can matter. Of a GPU's figures, transfers feel only the rates of its memory."""
+    if key.partition(".")[0] != "gpu" or figure_kind(key) == "rate":
+        return True
+    return any(job.steps is None for job in scenario.jobs)
 
 
 def _check_varied_topologies(scenario: Scenario, axes: Sequence[GridAxis]) -> None:

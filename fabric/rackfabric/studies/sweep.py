@@ -9,6 +9,7 @@ from rackfabric.base.approximations import in_order
 from rackfabric.base.errors import InputError
 from rackfabric.base.options import PricedStudyOptions, takes_options
 from rackfabric.base.units import format_time, parse_size
+from rackfabric.library.band import band_factors
 from rackfabric.questions.scenario.source import ScenarioSource
 from rackfabric.studies.answers import (
     Cells,
@@ -18,14 +19,16 @@ from rackfabric.studies.answers import (
     cell,
     cluster_summaries,
     flat_row,
+    idle_notes,
     point_in_words,
     table_of,
     with_inputs,
     with_same_columns,
 )
-from rackfabric.studies.cases import OK, Case
+from rackfabric.studies.cases import DOES_NOT_FIT, OK, Case
 from rackfabric.studies.grid import Point, grid
-from rackfabric.studies.measure import Measurement, measure
+from rackfabric.studies.measure import TIMES, Measurement, measure
+from rackfabric.studies.ratios import Estimate, Ratio, ratio_columns
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, open_study
 from rackfabric.studies.sweep_charts import sweep_charts
@@ -36,7 +39,7 @@ from rackfabric.view.table import Row, Table
 from rackfabric.view.words import band_in_words, counted
 
 _MOST_JOBS_SHOWN = 4
-_BAND_HEADING = "likely"
+_BAND_HEADING, _RATIO_HEADING = "likely", "over the best"
 _SERVING_FIGURES = ("time_to_first_token_s", "time_per_token_s", "prefill_gpus", "decode_gpus")
 
 
@@ -52,7 +55,8 @@ class SweepRows(ResultList[Row]):
 def sweep(study: ScenarioSource, **options: Unpack[PricedStudyOptions]) -> SweepRows:
     """Return a flat row for each combination in a study's `[vary]`, with `time_s`, cost and power.
 
-    A row with no time has a `status` and a `reason`.
+    `ratio` is a row's time over the best row's, and `ratio_low` and `ratio_high` are its band. A row that
+    cannot run has no ratio, but a `status` and a `reason`.
 
     Parameters
     ----------
@@ -77,12 +81,16 @@ class SweptCase(PointFigures):
     """One case. `overall` has its time, size and cost, and then the figures of its only workload."""
 
     measured: Measurement
+    ratio: Ratio | None = None
 
     @classmethod
     def of(cls, study: Study, point: Point, measured: Measurement) -> "SweptCase":
         bill = study.bill(measured.parts)
         workloads = study.priced_workloads(measured, bill)
         overall = {"time_s": measured.time_s, "status": measured.status, "reason": measured.reason}
+        if too_large := measured.too_large:
+            overall |= {"status": DOES_NOT_FIT, "reason": f"the model of {too_large[0]} does not fit HBM."}
+        overall |= {key: getattr(measured, key) for key in TIMES} | ratio_columns(None)
         overall |= {**study.size_and_cost(measured, bill), "bottleneck": measured.bottleneck}
         if len(workloads) == 1:
             _, figures = workloads.popitem()
@@ -91,21 +99,36 @@ class SweptCase(PointFigures):
         return cls(point, overall, workloads, measured)
 
     @property
+    def runs(self) -> bool:
+        return bool(self.figure("status") == OK)
+
+    @property
     def time_s(self) -> float:
         """When the last job ends. Only a case that ran has a time."""
         return float(self.overall["time_s"])
 
     @property
     def band_s(self) -> tuple[float, float]:
-        """The ends of the time's error band. It has no width with several jobs, or one that starts late."""
-        low_s, high_s = self.figure("time_low_s"), self.figure("time_high_s")
-        has_band = low_s is not None and high_s is not None and low_s <= self.time_s <= high_s
-        return (low_s, high_s) if has_band else (self.time_s, self.time_s)
+        return self.figure("time_low_s"), self.figure("time_high_s")
 
     @property
     def serves_requests(self) -> bool:
-        """Whether the case is a model under a load, whose job's time is only that of a sample step."""
+        """Whether the case is a model under a load, whose time is a request's."""
         return bool(self.figure("time_to_first_token_p99_s"))
+
+    def compared_time(self, by_token: bool) -> Estimate:
+        if not by_token:
+            return Estimate(self.time_s, self.measured.time_errors)
+        [errors] = self.measured.errors.values()
+        return Estimate(1 / self.figure("tokens_per_s"), errors)
+
+    def drawn(self) -> PointFigures:
+        """Return the figures to chart. A case that cannot run has only those of its network."""
+        if self.runs:
+            return self
+        return PointFigures(
+            self.point, {key: self.figure(key) for key in ("status", "gpus", "cost", "power_w")}, {}
+        )
 
     def row(self) -> Row:
         figures: Row = {}
@@ -114,7 +137,7 @@ class SweptCase(PointFigures):
                 with suppress(InputError):  # The case's `reason` tells what is wrong with the size.
                     figures[f"{name}_bytes"] = parse_size(value)
         figures |= {key: value for key, value in self.columns().items() if key not in figures}
-        return flat_row(self.point, figures)
+        return flat_row(self.point, figures | ratio_columns(self.ratio))
 
 
 def run_sweep(study: Study, runner: Runner, detail: Detail) -> StudyRun[SweepRows]:
@@ -125,36 +148,61 @@ def run_sweep(study: Study, runner: Runner, detail: Detail) -> StudyRun[SweepRow
         for point, outcome in zip(points, outcomes, strict=True)
     ]
     study.check_some_built((case.measured.status, case.measured.reason) for case in cases)
+    by_token = _compares_tokens(study, [case for case in cases if case.runs])
+    cases = _with_ratios(cases, by_token)
     rows = with_same_columns([case.row() for case in cases], points)
-    ran = [case for case in cases if case.measured.status == OK]
-    missed = [case for case in cases if case.measured.status != OK]
+    ran, missed = [case for case in cases if case.runs], [case for case in cases if not case.runs]
+    timed = [case for case in cases if case.measured.status == OK]
 
     title = study.heading.title or f"{study.scenario.name}: a sweep of {counted(len(cases), 'case')}"
-    finding = [_finding(ran)] if ran else ["No case has a result."]
-    if ran and missed:
-        finding.append(f"{counted(len(missed), 'case')} of {len(cases):,} had no result.")
-    reasons = [
-        (case.point, {"status": case.measured.status, "reason": case.measured.reason}) for case in missed
-    ]
+    finding = [_range_in_words(ran, by_token), *_lead_in_words(study, ran, by_token)] if ran else []
+    if missed:
+        finding.append(_missed_in_words(missed, len(cases)))
+    reasons = [(case.point, {key: case.figure(key) for key in ("status", "reason")}) for case in missed]
     tables = [_results_table(study, ran), table_of("No result", study.axes, reasons)]
     answer = Answer(
         title=title,
         finding=finding,
-        key_figures=_key_figures(ran),
+        key_figures=_key_figures(ran, by_token),
         data={
             "varied": [axis.name for axis in study.axes],
             "rows": rows,
-            "approximations": in_order(name for case in ran for name in case.measured.approximations),
+            "approximations": in_order(name for case in timed for name in case.measured.approximations),
         },
         rows=rows,
         tables=[table for table in tables if table.rows],
-        charts=sweep_charts(study, cases, title) if ran else {},
-        clusters=cluster_summaries(study, (case.point for case in ran), detail, study.axes),
+        charts=sweep_charts(study, [case.drawn() for case in cases], title) if ran else {},
+        clusters=cluster_summaries(study, (case.point for case in timed), detail, study.axes),
         warnings=_warnings(study, ran),
     )
-    answer = as_authored(with_inputs(answer, study, detail), study, study.heading.finding if ran else "")
-    why_no_answer = None if ran else f"no case has a result. The first: {cases[0].measured.reason}"
+    answer = with_inputs(answer, study, detail, billed=(case.measured for case in cases))
+    answer = as_authored(answer, study, study.heading.finding if ran else "")
+    why_no_answer = None if timed else f"no case has a result. The first: {cases[0].measured.reason}"
     return StudyRun(with_answer(SweepRows(rows), answer), why_no_answer)
+
+
+def _compares_tokens(study: Study, ran: Sequence[SweptCase]) -> bool:
+    """Tell whether cases are compared by their time for each token, because their runs do unequal work."""
+    if study.has_own_arrivals or not all(case.figure("tokens_per_s") for case in ran):
+        return False
+    batches = {
+        (
+            case.figure("global_batch"),
+            case.figure("seq_len"),
+            (case.figure("batch") or 0) * (case.figure("replicas") or 0),
+        )
+        for case in ran
+    }
+    return len(batches) > 1 or any(case.serves_requests for case in ran)
+
+
+def _with_ratios(cases: Sequence[SweptCase], by_token: bool) -> list[SweptCase]:
+    """Give a ratio to each case that runs and takes some time. Of equal cases, the cheapest is the best."""
+    times = {n: case.compared_time(by_token) for n, case in enumerate(cases) if case.runs and case.time_s}
+    if not times:
+        return list(cases)
+    best = times[min(times, key=lambda n: (times[n].value, cases[n].figure("cost") or 0))]
+    return [replace(case, ratio=times[n].over(best)) if n in times else case for n, case in enumerate(cases)]
 
 
 def _results_table(study: Study, ran: Sequence[SweptCase]) -> Table:
@@ -173,8 +221,6 @@ def _results_table(study: Study, ran: Sequence[SweptCase]) -> Table:
         degrees = {
             key.upper(): key for key in ("tp", "pp", "cp", "ep") if any(case.figure(key) != 1 for case in ran)
         }
-    if any(case.figure("fits") is False for case in ran):
-        others.append("fits")
     if differs("scale_out_tiers"):
         others.append("scale_out_tiers")
     if len({case.figure("cost") for case in ran} - {None}) > 1:
@@ -186,31 +232,41 @@ def _results_table(study: Study, ran: Sequence[SweptCase]) -> Table:
         cells: Cells = {}
         if not serves_requests:
             cells = {"time": format_time(case.time_s), _BAND_HEADING: band_in_words(*case.band_s) or None}
+        cells[_RATIO_HEADING] = case.ratio.as_cell() if case.ratio and len(ran) > 1 else None
         for job in jobs:
             cells |= case.cells(["time_s"], study.prices, job)
         cells |= case.cells(speeds, study.prices)
         cells |= {heading: cell(case.figure(key)) for heading, key in degrees.items()}
-        return cells | case.cells([*others, "bottleneck"], study.prices)
+        # A bench always names its busiest link, though latency or the launch may be its limit.
+        limit = "limited_by" if case.figure("limited_by") in ("latency", "launch") else "bottleneck"
+        return cells | case.cells(others, study.prices) | {"bottleneck": case.figure(limit)}
 
     table = table_of("Results", study.axes, [(case.point, row(case)) for case in ran])
-    return replace(table, optional=[_BAND_HEADING])
+    return replace(table, optional=[_RATIO_HEADING, _BAND_HEADING])
 
 
-def _fastest_and_slowest(ran: Sequence[SweptCase]) -> tuple[SweptCase, SweptCase]:
-    """Of cases whose times read the same, the cheapest counts as the fastest."""
-    fastest = min(ran, key=lambda case: (float(f"{case.time_s:.4g}"), case.figure("cost") or 0, case.time_s))
-    return fastest, max(ran, key=lambda case: case.time_s)
+def _fastest_first(ran: Sequence[SweptCase], by_token: bool) -> list[SweptCase]:
+    """Of cases whose times read the same, the cheapest comes first."""
+
+    def order(case: SweptCase) -> tuple[float, ...]:
+        time_s = case.compared_time(by_token).value
+        return float(f"{time_s:.4g}"), case.figure("cost") or 0, time_s
+
+    return sorted(ran, key=order)
 
 
-def _finding(ran: Sequence[SweptCase]) -> str:
-    if all(case.serves_requests for case in ran):
+def _range_in_words(ran: Sequence[SweptCase], by_token: bool) -> str:
+    if by_token or all(case.serves_requests for case in ran):
         least, most = (pick(ran, key=lambda case: case.figure("tokens_per_s")) for pick in (min, max))
         return (
             f"Throughput runs from {least.figure('tokens_per_s'):,.0f} tokens/s "
             f"({point_in_words(least.point)}) to {most.figure('tokens_per_s'):,.0f} "
             f"({point_in_words(most.point)})."
         )
-    fastest, slowest = _fastest_and_slowest(ran)
+    ordered = _fastest_first(ran, by_token)
+    fastest, slowest = ordered[0], ordered[-1]
+    if len(ran) == 1 and fastest.point:
+        return f"With {point_in_words(fastest.point)}, the run takes {format_time(fastest.time_s)}."
     if format_time(slowest.time_s) == format_time(fastest.time_s):
         return f"{'Every' if len(ran) > 1 else 'The'} run takes {format_time(fastest.time_s)}."
     return (
@@ -219,22 +275,63 @@ def _finding(ran: Sequence[SweptCase]) -> str:
     )
 
 
-def _key_figures(ran: Sequence[SweptCase]) -> list[KeyFigure]:
+def _lead_in_words(study: Study, ran: Sequence[SweptCase], by_token: bool) -> list[str]:
+    """Compare the fastest case with the next and the slowest of those that face the same conditions."""
+    if not (ordered := _fastest_first([case for case in ran if case.ratio], by_token)):
+        return []
+    best, conditions = ordered[0], [axis for axis in study.axes if axis.is_condition]
+    rivals = [
+        case for case in ordered[1:] if all(case.point[axis] is best.point[axis] for axis in conditions)
+    ]
+    if not rivals:
+        return []
+    shown = rivals if len(rivals) == 1 else [rivals[0], rivals[-1]]
+    differing = [
+        axis for axis in study.axes if any(case.point[axis] is not best.point[axis] for case in shown)
+    ]
+    own = point_in_words(best.point, differing)
+    if conditions:
+        own += f" ({point_in_words(best.point, conditions)})"
+    leads, ties = [], []
+    for rival in shown:
+        speed = rival.compared_time(by_token).over(best.compared_time(by_token))
+        other = point_in_words(rival.point, differing)
+        if speed.is_too_close:
+            ties.append(f"{other} ({speed.tie_in_words()})")
+        else:
+            leads.append(f"{speed.speed_in_words()} than with {other}")
+    sentences = [f"With {own} it is {', and '.join(leads)}."] if leads else []
+    if ties:
+        sentences.append(f"It is too close to call for {own} against {' or '.join(ties)}.")
+    return sentences
+
+
+def _missed_in_words(missed: Sequence[SweptCase], cases: int) -> str:
+    if all(case.figure("status") == DOES_NOT_FIT for case in missed):
+        which = "any case" if len(missed) == cases else f"{counted(len(missed), 'case')} of {cases:,}"
+        return f"The model does not fit HBM in {which}."
+    if len(missed) == cases:
+        return "No case has a result."
+    return f"{counted(len(missed), 'case')} of {cases:,} had no result."
+
+
+def _key_figures(ran: Sequence[SweptCase], by_token: bool) -> list[KeyFigure]:
     if len(ran) < 2 or any(case.serves_requests for case in ran):
         return []
-    return [
-        KeyFigure.of_time(f"{word}: {point_in_words(case.point)}", case.time_s, *case.band_s)
-        for word, case in zip(("fastest", "slowest"), _fastest_and_slowest(ran), strict=True)
-    ]
+    ordered, figures = _fastest_first(ran, by_token), []
+    for word, case in (("fastest", ordered[0]), ("slowest", ordered[-1])):
+        label = f"{word}: {point_in_words(case.point)}"
+        if by_token:
+            times = 1, *band_factors(case.compared_time(by_token).errors)
+            figures.append(KeyFigure.of_rate(f"tokens a second, {label}", case.figure("tokens_per_s"), times))
+        else:
+            figures.append(KeyFigure.of_time(label, case.time_s, *case.band_s))
+    return figures
 
 
 def _warnings(study: Study, ran: Sequence[SweptCase]) -> list[str]:
-    warnings = []
-    workloads = (case.measured.workloads.values() for case in ran)
-    if too_large := sum(any(figures.get("fits") is False for figures in of_case) for of_case in workloads):
-        warnings.append(
-            f"In {counted(too_large, 'case')} a model does not fit HBM, and is timed as if it did."
-        )
+    most_idle = max(ran, key=lambda case: case.figure("cluster_idle_cost") or 0, default=None)
+    warnings = idle_notes(most_idle, point_in_words(most_idle.point), study.prices) if most_idle else []
     if study.has_bench_of_several_sizes:
         warnings.append("A bench counts at its largest size. Put `size` in [vary] for a row at each size.")
     return warnings

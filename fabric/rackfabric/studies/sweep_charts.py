@@ -20,11 +20,12 @@ from rackfabric.studies.answers import (
     point_in_words,
     value_in_words,
 )
+from rackfabric.studies.cases import DOES_NOT_FIT
 from rackfabric.studies.grid import Choice, GridAxis
 from rackfabric.studies.study import Study
 from rackfabric.view.chart import Area, Axis, Chart, Line, Mark, Panel
 from rackfabric.view.style import DASHES, series_style
-from rackfabric.view.words import shortened, time_unit
+from rackfabric.view.words import counted, shortened, time_unit
 
 _MOST_PANELS = 6
 _MOST_SERIES = 16
@@ -164,6 +165,9 @@ def _chart(
         is_leftmost = len(panels) % columns == 0
         y = Axis(label if is_leftmost else "", is_log=bool(is_log), low=0 if starts_at_zero else None)
         key = [f"{len(series) - len(drawn)} more not drawn"] if len(series) > len(drawn) else []
+        too_large = sum(case.figure("status") == DOES_NOT_FIT for case in cases)
+        if too_large and not panels and not figure.is_per_gpu:
+            key.append(f"not drawn: {counted(too_large, 'case')} too large for HBM")
         panels.append(Panel(panel_title, x, y, marks, key=key))
     size_inches = 6 + 2.7 * columns, 1.7 + 3.1 * ceil(len(panels) / columns)
     return Chart(title, panels, columns=columns, size_inches=size_inches, shares_y=True)

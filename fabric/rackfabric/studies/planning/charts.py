@@ -2,23 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import ceil, nan
-from string import ascii_uppercase
+from math import dist, nan
 from typing import NamedTuple
 
+import numpy as np
+
+from rackfabric.base.arrays import Floats
 from rackfabric.studies.answers import cell, figure_text, grouped_bars, point_in_words, value_in_words
 from rackfabric.studies.planning.decision import ENDS, Decision, JudgedDesign, has_several_systems
 from rackfabric.studies.planning.sensitivity import Effect
 from rackfabric.studies.planning.targets import RANKINGS
 from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel, Points, Rule
-from rackfabric.view.scale import scales_of
+from rackfabric.view.scale import Scale, scales_of
 from rackfabric.view.style import BLACK, BLUE, COLOURS, GREY, HATCHES, ORANGE, RED, Marker
-from rackfabric.view.words import shortened, time_unit
+from rackfabric.view.words import counted, shortened, time_unit
 
 _MOST_RANKED = 24
-_MOST_LETTERED = 12
+_MOST_LETTERED = 26
+_PANEL_POINTS = 520, 330  # about the width and height of the Pareto chart's axes
+_SAME_SPOT_POINTS, _LETTER_POINTS = 5, 9
+_SIDES = ((1, 0), (-1, 0), (0, 1), (0, -1))  # where a letter may stand beside its dot, in order of preference
 _MOST_INPUTS = 14  # beyond these, only the inputs that change the choice are drawn
 _LOG_RATIO = 5  # An axis whose values span such a ratio is logarithmic.
+_Dots = tuple[list[float], list[float]]  # their x and their y
 
 
 def plan_charts(decision: Decision, title: str) -> dict[str, Chart]:
@@ -37,8 +43,9 @@ def plan_charts(decision: Decision, title: str) -> dict[str, Chart]:
 def _ranking_chart(decision: Decision, title: str) -> Chart:
     """Chart the designs as bars of the figure that ranks them, the best on top."""
     key, prices = decision.study.plan.ranked_by, decision.study.prices
-    scored = [(design, score) for design in decision.designs if (score := design.figure("score")) is not None]
-    shown = sorted(scored, key=lambda pair: (not pair[0].meets, RANKINGS[key] * pair[1]))[:_MOST_RANKED]
+    designs = (decision.designs[number] for number in decision.letters)
+    scored = [(design, score) for design in designs if (score := design.figure("score")) is not None]
+    shown = scored[:_MOST_RANKED]
 
     def colour_and_note(design: JudgedDesign) -> tuple[str, str]:
         if design is decision.chosen:
@@ -50,9 +57,13 @@ def _ranking_chart(decision: Decision, title: str) -> Chart:
     texts = [f"{figure_text(key, score, prices)}{note}" for score, note in zip(scores, notes, strict=True)]
     words = "tokens a second" if key == "tokens_per_s" else key.replace("_", " ")
     x = Axis(f"{words} ({'less' if RANKINGS[key] > 0 else 'more'} is better)")
-    y = Axis(categories=[shortened(point_in_words(design.point), 70) for design, _ in shown])
+    y = Axis(categories=[shortened(_lettered_name(decision, design), 70) for design, _ in shown])
     bars = Bars("", list(range(len(shown))), scores, colour=colours, texts=texts)
     return Chart(title, [Panel("", x, y, [bars])], size_inches=(10.5, 1.8 + 0.34 * len(shown)))
+
+
+def _lettered_name(decision: Decision, design: JudgedDesign) -> str:
+    return f"{decision.letters[design.number]}: {point_in_words(design.point)}"
 
 
 class _SpeedAxis(NamedTuple):
@@ -97,7 +108,7 @@ def _pareto_chart(decision: Decision, title: str) -> Chart:
         d for d in decision.designs if d.figure("of_target") is not None and d.figure(cost_key) is not None
     ]
 
-    def points(designs: Sequence[JudgedDesign]) -> tuple[list[float], list[float]]:
+    def points(designs: Sequence[JudgedDesign]) -> _Dots:
         heights = [_scaled(design.figure(speed.key), speed.scale) for design in designs]
         return [design.figure(cost_key) for design in designs], heights
 
@@ -110,25 +121,25 @@ def _pareto_chart(decision: Decision, title: str) -> Chart:
     ]
     for meets, name, colour, marker in kinds:
         if group := [design for design in plotted if design.meets == meets]:
-            captions = [point_in_words(design.point) for design in group]
+            captions = [_lettered_name(decision, design) for design in group]
             marks.append(
                 Points(name, *points(group), colour=colour, marker=marker, marker_size=6, captions=captions)
             )
-    lettered = {design.number: design for design in front[:: ceil(len(front) / _MOST_LETTERED)]}
     if any(design is decision.subject for design in plotted):
         name = "the choice" if decision.chosen else "the nearest"
         marks.append(Points(name, *points([decision.subject]), colour=RED, marker_size=14, is_hollow=True))
-        lettered[decision.subject.number] = decision.subject
     marks.append(Rule("target", speed.target, colour=RED, dash="dash"))
     if (budget := space.table.caps().get(cost_key)) is not None:
         marks.append(Rule("budget", budget, is_vertical=True, colour=ORANGE, dash="dot"))
 
     # Whole names would overlap, so a letter marks each design and the legend names it.
-    key, by_cost = [], sorted(lettered.values(), key=lambda design: design.figure(cost_key))
-    for number, (design, cost, height) in enumerate(zip(by_cost, *points(by_cost), strict=True)):
-        letter = ascii_uppercase[number]
-        marks.append(Label(letter, cost, height, offset=(10, 11 if number % 2 else -11), is_bold=True))
-        key.append(f"{letter}: {shortened(point_in_words(design.point), 100)}")
+    place = {number: place for place, number in enumerate(decision.letters)}
+    leading = {decision.subject.number, *(design.number for design in front)}
+    lettered = sorted(plotted, key=lambda d: (d.number not in leading, place[d.number]))[:_MOST_LETTERED]
+    lettered.sort(key=lambda design: place[design.number])
+    key = [shortened(_lettered_name(decision, design), 100) for design in lettered]
+    if off_chart := len(decision.designs) - len(plotted):
+        key.append(f"not drawn: {counted(off_chart, 'design')} that cannot run")
 
     x_label = "network cost" if cost_key == "cost" else "cost with the GPUs"
     if prices.illustrative:
@@ -139,9 +150,47 @@ def _pareto_chart(decision: Decision, title: str) -> Chart:
     heights = [speed.target, *points(plotted)[1]]
     y = Axis(f"{speed.label}\n{direction}", is_log=max(heights) > _LOG_RATIO * min(heights) > 0)
     panel = Panel("", Axis(f"{x_label}; left is cheaper"), y, marks, key=key)
-    [(x_scale, _)] = scales_of(Chart("", [panel]))
-    ticks = {cost: prices.money(cost) for cost in x_scale.ticks if cost >= 0}
-    return Chart(title, [replace(panel, x=replace(panel.x, ticks=ticks))], size_inches=(11.5, 5.2))
+    [scales] = scales_of(Chart("", [panel]))
+    letters = [decision.letters[design.number] for design in lettered]
+    labels = _letter_labels(letters, points(lettered), points(plotted), scales)
+    ticks = {cost: prices.money(cost) for cost in scales[0].ticks if cost >= 0}
+    panel = replace(panel, x=replace(panel.x, ticks=ticks), marks=[*marks, *labels])
+    return Chart(title, [panel], size_inches=(11.5, max(5.2, 2 + 0.19 * len(key))))
+
+
+def _letter_labels(
+    letters: Sequence[str], own: _Dots, every: _Dots, scales: tuple[Scale, Scale]
+) -> list[Label]:
+    """Put each letter on the side of its dot that has most room. Dots on one spot share a label."""
+
+    def on_paper(dots: _Dots) -> Floats:
+        shares = [scale.shares(values) for scale, values in zip(scales, dots, strict=True)]
+        return np.column_stack(shares) * np.array(_PANEL_POINTS, np.float64)
+
+    spots, taken = on_paper(own), on_paper(every)
+    at_spot: dict[int, list[str]] = {}
+    for number, letter in enumerate(letters):
+        near = (first for first in at_spot if dist(spots[first], spots[number]) < _SAME_SPOT_POINTS)
+        at_spot.setdefault(next(near, number), []).append(letter)
+    labels = []
+    for number, together in at_spot.items():
+        others = taken[np.linalg.norm(taken - spots[number], axis=1) >= _SAME_SPOT_POINTS]
+        places = spots[number] + _LETTER_POINTS * np.array(_SIDES)
+        room = np.linalg.norm(places[:, None] - others, axis=2).min(axis=1, initial=2 * _LETTER_POINTS)
+        side = int(room.argmax())
+        right, up = _SIDES[side]
+        labels.append(
+            Label(
+                ", ".join(together),
+                own[0][number],
+                own[1][number],
+                align="left" if right > 0 else "right" if right < 0 else "center",
+                offset=(right * _LETTER_POINTS, up * _LETTER_POINTS),
+                is_bold=True,
+            )
+        )
+        taken = np.vstack([taken, places[side]])
+    return labels
 
 
 def _phases_chart(decision: Decision, title: str) -> Chart:
@@ -199,7 +248,7 @@ def _sensitivity_chart(decision: Decision, title: str) -> Chart:
     whose = "chosen" if decision.chosen else "nearest"
     if has_several_systems(shown):
         whose = "system's best"
-    x_label = f"change in the {whose} design's time, or for prices its cost (%)"
+    x_label = f"change in the {whose} design's time, or for prices its total cost (%)"
     if any(map(decision.new_winners, shown)):
         x_label += "; * changes the choice"
     panel = Panel("", Axis(x_label), Axis(categories=names), marks)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
+from string import ascii_uppercase
 from typing import Any
 
 from rackfabric.base.errors import InputError, located
@@ -16,8 +17,10 @@ from rackfabric.studies.answers import PointFigures, flat_row, point_in_words
 from rackfabric.studies.cases import CANNOT_BUILD, OK
 from rackfabric.studies.grid import GridAxis, Point
 from rackfabric.studies.planning.ranking import CannotRun, Check, Ranking, TargetCheck
+from rackfabric.studies.planning.rivals import TunedChoice, score_ratios, tuned_choice
 from rackfabric.studies.planning.sensitivity import Effect, Sensitivity, contenders_in
 from rackfabric.studies.planning.space import Condition, DesignSpace
+from rackfabric.studies.ratios import Ratio, ratio_columns
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study
 from rackfabric.view.table import Row
@@ -59,6 +62,7 @@ class Decision:
     `subject` is the design that the answer is about: the chosen one or, if none meets the targets, the
     nearest. `at_each[design][across]` is a design at one value of `across`. `effects` come largest first.
     `wins` has the share of the draws that each design wins, where None means that no design will do.
+    `ratios` has each design's score over the subject's.
     """
 
     space: DesignSpace
@@ -69,6 +73,8 @@ class Decision:
     effects: Sequence[Effect]
     wins: Mapping[int | None, float]
     warnings: Sequence[str]
+    ratios: Mapping[int, Ratio]
+    tuned: TunedChoice | None
 
     @property
     def study(self) -> Study:
@@ -77,6 +83,13 @@ class Decision:
     @cached_property
     def chosen(self) -> JudgedDesign | None:
         return self.subject if self.subject.number == self.ranking.winner else None
+
+    @cached_property
+    def letters(self) -> dict[int, str]:
+        """The designs' names in tables and charts, in order: first those that meet the targets, by rank."""
+        ranking = self.ranking
+        numbers = dict.fromkeys([*ranking.feasible, *ranking.order, *range(len(self.designs))])
+        return {number: _letter(place) for place, number in enumerate(numbers)}
 
     @property
     def runners_up(self) -> list[JudgedDesign]:
@@ -148,6 +161,12 @@ class Decision:
         return f"{name} of {system}" if system and has_several_systems(self.effects) else name
 
 
+def _letter(place: int) -> str:
+    """Count as a spreadsheet's columns do: A to Z, then AA."""
+    rounds, rest = divmod(place, len(ascii_uppercase))
+    return (_letter(rounds - 1) if rounds else "") + ascii_uppercase[rest]
+
+
 def has_several_systems(effects: Sequence[Effect]) -> bool:
     return len({effect.input.system for effect in effects if effect.input.system}) > 1
 
@@ -171,6 +190,7 @@ def decide(study: Study, runner: Runner) -> Decision:
 
     subject = ranking.nearest if ranking.winner is None else ranking.winner
     effects: list[Effect] = []
+    contenders: list[int] = []
     wins: dict[int | None, float] = {}
     if study.plan.contenders and ranking.verdicts[subject].excess < inf:
         contenders = contenders_in(space, ranking, study.plan.contenders)
@@ -180,16 +200,19 @@ def decide(study: Study, runner: Runner) -> Decision:
         if runnable > len(contenders):
             warnings.append(
                 f"With each figure moved, the choice was made again among the {len(contenders)} likeliest "
-                f"of {runnable:,} designs. Raise `contenders` in [plan] to try more."
+                f"of the {len(measurements):,} designs. Raise `contenders` in [plan] to try more."
             )
-    front = set(ranking.pareto_front)
-    designs = [_judged_overall(space, ranking, design, design in front) for design in measurements]
+    front, ratios = set(ranking.pareto_front), score_ratios(study, ranking, subject)
+    designs = [_judged_overall(space, ranking, d, d in front, ratios.get(d)) for d in measurements]
     at_each = [[_judged_at(space, ranking, d, n, growth.get(d)) for n in every_across] for d in measurements]
-    return Decision(space, ranking, designs, at_each, designs[subject], effects, wins, warnings)
+    tuned = tuned_choice(space, ranking, contenders)
+    return Decision(
+        space, ranking, designs, at_each, designs[subject], effects, wins, warnings, ratios, tuned
+    )
 
 
 def _judged_overall(
-    space: DesignSpace, ranking: Ranking, design: int, is_on_pareto_front: bool
+    space: DesignSpace, ranking: Ranking, design: int, is_on_pareto_front: bool, ratio: Ratio | None
 ) -> JudgedDesign:
     """Return a design under all the conditions, with the largest of each figure of its size and cost."""
     verdict, measurements = ranking.verdicts[design], ranking.measurements[design]
@@ -202,6 +225,7 @@ def _judged_overall(
         "pareto": is_on_pareto_front,
         **largest,
         "score": ranking.scores[design],
+        **ratio_columns(ratio),
         "of_target": verdict.of_target if verdict.of_target < inf else None,
         "slowdown": verdict.slowdown if verdict.slowdown < inf else None,
     }
@@ -247,11 +271,13 @@ def _judged(
 
 
 def _worst_of(runs: Sequence[Row]) -> Row:
+    """Return the worst of each figure, and the limit of the longest run."""
+    longest = max(runs, key=lambda run: run.get("time_s", 0.0), default=Row())
     return {
         key: pick(values)
         for key, pick in _WORST.items()
         if (values := [run[key] for run in runs if key in run])
-    }
+    } | {key: longest[key] for key in ("limited_by", "bottleneck") if key in longest}
 
 
 def _counts_in_words(counts: Mapping[str, int]) -> str | None:

@@ -17,6 +17,7 @@ from rackfabric.studies.answers import (
     cluster_summaries,
     figure_text,
     heading_of,
+    idle_notes,
     point_in_words,
     value_in_words,
     with_inputs,
@@ -24,11 +25,12 @@ from rackfabric.studies.answers import (
 )
 from rackfabric.studies.failures.resilience import resilience_at
 from rackfabric.studies.planning.charts import plan_charts
-from rackfabric.studies.planning.decision import ENDS, Decision, JudgedDesign, decide
+from rackfabric.studies.planning.decision import ENDS, LEAST_CHANGE_SHOWN, Decision, JudgedDesign, decide
 from rackfabric.studies.planning.ranking import costliest
+from rackfabric.studies.planning.rivals import widest_speed_gap
 from rackfabric.studies.planning.sensitivity import Effect
-from rackfabric.studies.planning.tables import plan_tables
-from rackfabric.studies.planning.targets import DEFAULT_WITHIN
+from rackfabric.studies.planning.tables import lead_in_words, plan_tables
+from rackfabric.studies.planning.targets import DEFAULT_WITHIN, RANKINGS
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, open_study
 from rackfabric.view.answer import Answer, Columns, KeyFigure
@@ -39,6 +41,7 @@ from rackfabric.view.words import counted
 
 _MOST_FLIPS_NAMED = 2
 _SCORE_PHRASES = {
+    "total_cost": "{} in all",
     "ownership_cost": "{} to own",
     "cost_per_million_tokens": "{} for a million tokens",
     "training_cost": "{} for the training run",
@@ -56,7 +59,8 @@ class PlanResult(Result):
     and `nearest` says what it is `stopped_by`. `sensitivity` has a row for each uncertain figure and kind of
     price, the largest effect first; `survives` tells whether `chosen` wins at both ends of them all. `wins`
     says how often each design wins when all are drawn together. `at_each` has a row for each design at each
-    value of `across`, and phase.
+    value of `across`, and phase. `tuned` has the `number` and `score` of the design that would win with tuned
+    software, and its `saving`; it is None unless the plan is for today's software.
     """
 
     chosen: Row | None
@@ -69,6 +73,7 @@ class PlanResult(Result):
     warnings: list[str]
     wins: list[Row]
     at_each: list[Row]
+    tuned: Row | None
 
     @property
     def rows(self) -> list[Row]:
@@ -149,7 +154,19 @@ def _plan_result(decision: Decision) -> PlanResult:
         warnings=list(decision.warnings),
         wins=[{"number": number, "share": share} for number, share in decision.wins.items()],
         at_each=with_same_columns(at_each),
+        tuned=decision.tuned and {**decision.tuned._asdict(), "saving": _tuned_saving(decision)},
     )
+
+
+def _tuned_saving(decision: Decision) -> float | None:
+    """Return by how much the best score would be better with tuned software."""
+    if not (decision.chosen and decision.tuned) or None in (
+        decision.chosen.figure("score"),
+        decision.tuned.score,
+    ):
+        return None
+    sign = RANKINGS[decision.study.plan.ranked_by]
+    return max(0.0, float(sign * (decision.chosen.figure("score") - decision.tuned.score)))
 
 
 def _effect_row(effect: Effect) -> Row:
@@ -182,7 +199,9 @@ def _answer(decision: Decision, result: PlanResult, detail: Detail) -> Answer:
         )
     if {cluster.software for cluster in clusters} == {"tuned"}:
         doubts.append("Today's software may lead to another choice. To see it, add `--software today`.")
-    runs = (measured for by_condition in ranking.measurements.values() for measured in by_condition.values())
+    runs = [measured for by_condition in ranking.measurements.values() for measured in by_condition.values()]
+    most_idle = max(decision.at_each[subject.number], key=lambda at: at.figure("cluster_idle_cost") or 0)
+    idle = idle_notes(most_idle, point_in_words(most_idle.point), study.prices)
     files: dict[str, str | Columns] = {}
     if detail.files:
         if len(bills) > 1:
@@ -204,10 +223,10 @@ def _answer(decision: Decision, result: PlanResult, detail: Detail) -> Answer:
         charts=plan_charts(decision, title),
         files=files,
         clusters=clusters,
-        warnings=[*decision.warnings, *_notes_on_defaults(decision)],
+        warnings=[*decision.warnings, *idle, *_notes_on_defaults(decision)],
         doubts=doubts,
     )
-    return with_inputs(answer, study, detail)
+    return with_inputs(answer, study, detail, billed=runs)
 
 
 def _cable_lists(decision: Decision) -> dict[str, Columns]:
@@ -231,7 +250,7 @@ def _finding(decision: Decision) -> list[str]:
     flips = _flips_in_words(decision)
     if (chosen := decision.chosen) is None:
         sentences = ["No design meets the targets.", _nearest_in_words(decision)]
-        return [*sentences, f"One would with {flips}."] if flips else sentences
+        return [*sentences, *([f"One would with {flips}."] if flips else []), *_tuned_in_words(decision)]
 
     prices, ranked_by = decision.study.prices, decision.study.plan.ranked_by
 
@@ -244,13 +263,15 @@ def _finding(decision: Decision) -> list[str]:
     best = "The cheapest design that meets the targets" if ranked_by == "total_cost" else "The best design"
     sentences = [f"{best} is {described(chosen)}."]
     if decision.runners_up:
-        sentences.append(f"The runner-up is {described(decision.runners_up[0])}.")
+        second = decision.runners_up[0]
+        sentences.append(f"The runner-up is {described(second)}{_gap_in_words(decision, second)}.")
     if decision.survives:
         sentences.append(
             f"The choice survives each of {len(decision.effects)} uncertain figures over its range."
         )
     elif decision.effects:
         sentences.append(f"The choice would change with {flips}.")
+    sentences += _tuned_in_words(decision)
     cost, power = prices.money(chosen.figure("cost")), format_power(chosen.figure("power_w"))
     sentences.append(f"The chosen network costs {cost} and draws {power}.")
     meeting = sum(design.meets for design in decision.designs)
@@ -261,6 +282,38 @@ def _finding(decision: Decision) -> list[str]:
             f"{decision.wins.get(chosen.number, 0):.0%} of the time."
         )
     return sentences
+
+
+def _gap_in_words(decision: Decision, rival: JudgedDesign) -> str:
+    """Say how far a rival is behind the choice and, if only cost ranks them, how its speed compares."""
+    lead = lead_in_words(decision, rival.number)
+    gap = widest_speed_gap(decision.ranking, rival.number, decision.subject.number)
+    if decision.study.plan.ranks_by_tokens or gap is None:
+        return f": {lead}"
+    name, speed = gap
+    if speed.is_too_close:
+        return f": {lead}; in speed it is too close to call"
+    return f": {lead}, and {speed.speed_in_words()}" + (f" for {name}" if rival.workloads else "")
+
+
+def _tuned_in_words(decision: Decision) -> list[str]:
+    if (tuned := decision.tuned) is None:
+        return []
+    table, prices, saving = decision.study.plan, decision.study.prices, _tuned_saving(decision)
+    if tuned.number is None:
+        return [] if table.ranks_by_tokens else ["None would with tuned software either."]
+    score = _SCORE_PHRASES[table.ranked_by].format(figure_text(table.ranked_by, tuned.score, prices))
+    is_same = tuned.number == decision.ranking.winner
+    name = "the choice" if is_same else decision.name_of(tuned.number)
+    if saving is None:
+        return [f"With tuned software, {name} would meet them, at {score}."]
+    share = saving / (decision.subject.figure("score") or 1)
+    if is_same and share <= LEAST_CHANGE_SHOWN:
+        return ["Tuned software would save nothing here."]
+    if not table.ranks_by_tokens:
+        return [f"Tuned software would save {prices.money(saving)}: {name} would then do, at {score}."]
+    verb = "save" if RANKINGS[table.ranked_by] > 0 else "gain"
+    return [f"Tuned software would {verb} {share:.1%}: {name} would then come to {score}."]
 
 
 def _flips_in_words(decision: Decision) -> str:

@@ -160,11 +160,25 @@ def _score(study: Study, measurements: Measurements, bills: Bills) -> float | No
     if bill and not table.ranks_by_tokens:
         whole = bill.total_cost if key == "total_cost" else ownership_cost(bill, study.prices)
         return whole - _saved_by_paying_later(table, bills)
-    if any(measured.status != OK for measured in measurements.values()):
+    if any(measured.status != OK or measured.too_large for measured in measurements.values()):
         return None
     priced = (study.priced_workloads(measurements[Condition(n)], bill) for n, bill in enumerate(bills))
     values = [figures[key] for workloads in priced for figures in workloads.values() if key in figures]
     return geometric_mean(values) if values and min(values) > 0 else None
+
+
+def _needless_size(measurements: Mapping[int, Measurements], every_across: int) -> dict[int, float]:
+    """Return each design's GPUs over the fewest of any design of its system whose jobs hold as many.
+
+    Jobs do not bear idle GPUs, so without this a plan might buy idle racks to fill its switches better.
+    """
+    sizes, fewest = {}, dict[tuple[object, ...], int]()
+    for design, by_condition in measurements.items():
+        runs = [by_condition[Condition(across)] for across in range(every_across)]
+        use = tuple((run.system, (run.gpus or 0) - run.idle_gpus) for run in runs)
+        sizes[design] = use, (gpus := sum(run.gpus or 0 for run in runs))
+        fewest[use] = min(fewest.get(use, gpus), gpus)
+    return {design: gpus / fewest[use] for design, (use, gpus) in sizes.items()}
 
 
 @dataclass(frozen=True)
@@ -185,15 +199,23 @@ class Ranking:
 
     @classmethod
     def of(
-        cls, study: Study, measurements: Mapping[int, Measurements], bills: Mapping[int, Bills]
+        cls,
+        study: Study,
+        measurements: Mapping[int, Measurements],
+        bills: Mapping[int, Bills],
+        fastest: Fastest | None = None,
     ) -> "Ranking":
+        """`fastest` sets the times that `within` refers to, in place of these designs' own."""
         table = study.plan
         priced = [design for design in measurements if any(bills[design])]
         affordable = {
             design for design in priced if not any(map(_is_missed, _limit_checks(table, bills[design])))
         }
         # Slowdowns are against the fastest affordable design or, if none can run a workload, of any design.
-        fastest = {**_fastest_of(measurements, priced), **_fastest_of(measurements, sorted(affordable))}
+        fastest = fastest or {
+            **_fastest_of(measurements, priced),
+            **_fastest_of(measurements, sorted(affordable)),
+        }
         verdicts = {
             design: _verdict(table, runs, bills[design], fastest) for design, runs in measurements.items()
         }
@@ -201,6 +223,10 @@ class Ranking:
 
         sign = RANKINGS[table.ranked_by]
         signed_scores = {design: inf if score is None else sign * score for design, score in scores.items()}
+        if table.ranks_by_tokens and table.ranked_by not in _BY_SPEED_ALONE:
+            meeting = {design: measurements[design] for design in priced if verdicts[design].meets}
+            for design, factor in _needless_size(meeting, len(next(iter(bills.values())))).items():
+                signed_scores[design] *= factor**sign
         best = min((signed_scores[d] for d in priced if verdicts[d].meets), default=inf)
         margin = _SAME_SPEED * abs(best) if table.ranked_by in _BY_SPEED_ALONE and best < inf else 0.0
 

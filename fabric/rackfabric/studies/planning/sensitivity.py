@@ -23,6 +23,7 @@ from rackfabric.studies.measure import Measurement
 from rackfabric.studies.planning.ranking import Ranking, costliest
 from rackfabric.studies.planning.space import Condition, DesignSpace
 from rackfabric.studies.planning.targets import time_per_work
+from rackfabric.studies.study import uses_setting
 from rackfabric.topology.presets import Figure
 from rackfabric.topology.settings import figure_kind
 
@@ -91,11 +92,9 @@ def _system_of(space: DesignSpace, design: int) -> str:
 def _uncertain_figures(space: DesignSpace, design: int) -> list[UncertainInput]:
     """Return the uncertain figures of a design's topology, less those that the study sets itself."""
     scenario, system = space.study.at(space.point(design)), _system_of(space, design)
-    runs_a_model = any(job.train or job.serve for job in scenario.jobs)
     uncertain = []
     for key, figure in scenario.topology().figures.items():
-        is_of_arithmetic = key.startswith("gpu.") and "hbm" not in key
-        if key in scenario.cluster.settings or (is_of_arithmetic and not runs_a_model):
+        if key in scenario.cluster.settings or not uses_setting(scenario, key):
             continue
         if ends := figure.range or (None if scenario.cluster.options.ideal else _default_range(key, figure)):
             uncertain.append(UncertainInput(key, system, "time", ends, figure.value))
@@ -130,9 +129,9 @@ def _uncertain_prices(bills: Iterable[tuple[str, Bill]]) -> list[UncertainInput]
 class Effect:
     """What happens when one input is set to the low and to the high end of its range.
 
-    `changes` are the relative changes in the time or cost of its system's best design, or None where that no
-    longer runs. `winners` are the designs chosen at each end, or None where no design meets the targets.
-    `flips` are the values at which the choice changes on the way there.
+    `changes` are the relative changes in the time or total cost of its system's best design, or None where
+    that no longer runs. `winners` are the designs chosen at each end, or None where no design meets the
+    targets. `flips` are the values at which the choice changes on the way there.
     """
 
     input: UncertainInput
@@ -251,7 +250,7 @@ class Sensitivity:
 
         def copied(measured: Measurement) -> Measurement:
             workloads = {name: dict(figures) for name, figures in measured.workloads.items()}
-            return Measurement(measured.status, measured.reason, workloads=workloads, shares=measured.shares)
+            return replace(measured, workloads=workloads)
 
         moved = {d: {c: copied(run) for c, run in self._measurements[d].items()} for d in self._designs}
         for (design, condition, name, key), ratio in zip(self._speeds, ratios.tolist(), strict=True):
@@ -300,14 +299,12 @@ class Sensitivity:
         return high
 
     def _change(self, uncertain: UncertainInput, positions: Floats) -> float | None:
-        """Return the change in a cost, or the largest in any workload's time."""
+        """Return the change in the total cost, or the largest in any workload's time."""
         designs = (*self._designs, *self._ranking.order)
         design = next(d for d in designs if uncertain.system in ("", self._system[d]))
         if uncertain.kind:
             bills = self._ranking.bills[design], self._bills_at(design, positions)
-            before, after = (
-                getattr(costliest(each), "total_cost" if uncertain.system else "cost") for each in bills
-            )
+            before, after = (bill.total_cost if bill else 0.0 for bill in map(costliest, bills))
             return after / before - 1 if before else 0.0
         changes, moved = [0.0], self._measurements_at(positions)[design]
         for condition, measured in self._measurements[design].items():

@@ -21,14 +21,6 @@ from rackfabric.studies.study import Study
 from rackfabric.topology.presets import is_wiring
 from rackfabric.view.table import Row
 
-# Keys that a buyer does not choose. A design must meet its targets at every value of these. If they were
-# treated as design choices, the smallest job or the luckiest seed would always win.
-_CONDITION_KEYS = {
-    *("seed", "fail", "degrade", "ideal", "sharing", "tolerance", "at", "repair"),
-    *("size", "sizes", "collective", "pattern", "traffic", "compute", "steps", "repeat", "late", "start"),
-    *("model", "tokens", "hidden", "experts", "top_k", "skew", "seq_len", "context"),
-    *("ranks", "global_batch", "bytes_per_value", "reroute_delay"),
-}
 _LAYOUT_KEYS = ("tp", "pp", "cp", "ep", "micro_batch", "interleave", "zero")
 _BUILT_FOR = "scale_out.built_for_racks"
 _FIRST_SIZES_TRIED = 16  # A design with pods cannot always be built with fewer racks.
@@ -66,7 +58,7 @@ class DesignSpace:
                     "judged. Put that key in [cluster] or [vary]."
                 )
         if table.across is None:
-            condition_axes = [axis for axis in axes if _is_condition(axis)]
+            condition_axes = [axis for axis in axes if axis.is_condition]
         else:
             names = [choose("varied key", name, [axis.name for axis in axes]) for name in table.across]
             condition_axes = [axis for axis in axes if axis.name in names]
@@ -191,12 +183,6 @@ def measure_moves(snapshot: ScenarioSnapshot, racks_before: int) -> Outcome:
     return {"moved": moved_cables(before.build_cluster(), after.build_cluster())}
 
 
-def _is_condition(axis: GridAxis) -> bool:
-    """Tell whether an axis varies the workload or the faults, and nothing of the cluster that is bought."""
-    choices = [key for key in axis.keys if key.word not in _CONDITION_KEYS]
-    return len(choices) < len(axis.keys) and not any(key.cluster for key in choices)
-
-
 def _racks_axis(counts: Sequence[int]) -> GridAxis:
     return cluster_axis("racks", {racks: {"racks": racks} for racks in counts})
 
@@ -279,7 +265,9 @@ def _joined(alone: Sequence[Measurement]) -> Measurement:
     return replace(
         max(alone, key=lambda measured: measured.time_s or 0),
         workloads={name: figures for measured in alone for name, figures in measured.workloads.items()},
-        shares={},
+        errors={name: errors for measured in alone for name, errors in measured.errors.items()},
+        shares={name: share for measured in alone for name, share in measured.shares.items()},
+        idle_gpus=min((measured.idle_gpus for measured in alone if measured.shares), default=0),
         approximations=in_order(name for measured in alone for name in measured.approximations),
     )
 

@@ -1,6 +1,6 @@
 """A plan's tables: the choice and its rivals, the choice in each phase, the targets and the bills."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rackfabric.cost.tables import bill_table
 from rackfabric.studies.answers import (
@@ -15,7 +15,7 @@ from rackfabric.studies.answers import (
 from rackfabric.studies.planning.decision import ENDS, LEAST_CHANGE_SHOWN, Decision, JudgedDesign
 from rackfabric.studies.planning.sensitivity import DRAWS, Effect
 from rackfabric.studies.planning.space import DesignSpace
-from rackfabric.studies.planning.targets import DEFAULT_WITHIN, Targets
+from rackfabric.studies.planning.targets import DEFAULT_WITHIN, RANKINGS, Targets
 from rackfabric.view.table import Table
 
 _MOST_MISSES_SHOWN = 5
@@ -40,37 +40,54 @@ def plan_tables(decision: Decision) -> list[Table]:
 
 
 def _design_tables(decision: Decision) -> Iterator[Table]:
-    """Yield the best designs, the subject at each value of `across`, the near misses and the Pareto front."""
-    ranking, choices, compared = decision.ranking, decision.space.choices, _comparison(decision)
-    ranks_by_tokens = decision.study.plan.ranks_by_tokens
+    """Yield the best designs or the nearest, all the designs, and the subject at each value of `across`."""
+    ranking, compared = decision.ranking, _comparison(decision)
+
+    def table(title: str, numbers: Iterable[int], with_verdicts: bool) -> Table:
+        rows = []
+        for design in (decision.designs[number] for number in numbers):
+            cells: Cells = {"": decision.letters[design.number], **compared(design)}
+            rows.append(
+                (design.point, cells | {"verdict": _verdict(decision, design) if with_verdicts else None})
+            )
+        return table_of(title, decision.space.choices, rows, leading=2)
+
     if decision.chosen:
         title = "The choice, then the runners-up" if decision.runners_up else "The choice"
-        yield table_of(
-            title,
-            choices,
-            [(design.point, compared(design)) for design in [decision.chosen, *decision.runners_up]],
+        yield table(title, [design.number for design in (decision.chosen, *decision.runners_up)], False)
+    else:
+        nearest = sorted(ranking.order, key=lambda number: ranking.verdicts[number].excess)
+        rows = []
+        for design in (decision.designs[number] for number in nearest[:_MOST_MISSES_SHOWN]):
+            heading, score = next(iter(compared(design).items()))
+            cells = {"": decision.letters[design.number], heading: score, "stopped by": design.stopped_by}
+            rows.append((design.point, cells))
+        yield table_of("The nearest designs", decision.space.choices, rows, leading=2)
+    if len(decision.designs) > 1:
+        yield table(
+            f"All {len(decision.designs):,} designs, and why each won or lost", decision.letters, True
         )
     yield from _tables_at_each(decision)
 
-    title, missed = "The nearest designs", ranking.order
-    if decision.chosen:
-        title = (
-            "Better designs that miss a target" if ranks_by_tokens else "Cheaper designs that come nearest"
-        )
-        missed = ranking.order[: ranking.order.index(decision.chosen.number)]
-    rows = []
-    for number in sorted(missed, key=lambda number: ranking.verdicts[number].excess)[:_MOST_MISSES_SHOWN]:
-        design = decision.designs[number]
-        heading, score = next(iter(compared(design).items()))
-        rows.append((design.point, {heading: score, "stopped by": design.stopped_by}))
-    yield table_of(title, choices, rows)
 
-    if not ranks_by_tokens:  # Ranking by a model's figure already weighs cost against speed.
-        rows = [
-            (design.point, compared(design) | {"meets": "yes" if design.meets else "no"})
-            for design in decision.pareto_front
-        ]
-        yield table_of("Pareto front: nothing as cheap is faster", choices, rows)
+def _verdict(decision: Decision, design: JudgedDesign) -> str:
+    if design is decision.chosen:
+        return "the choice"
+    return design.stopped_by or f"meets the targets; {lead_in_words(decision, design.number)}"
+
+
+def lead_in_words(decision: Decision, rival: int) -> str:
+    """Say how a design that meets the targets compares with the choice, by the figure that ranks them."""
+    table, ratio = decision.study.plan, decision.ratios.get(rival)
+    if ratio is None:
+        return f"has no {heading_of(table.ranked_by)} to rank by"
+    if ratio.is_too_close:
+        return "too close to call" if table.ranks_by_tokens else "too close to call in cost"
+    if (ratio.value > 1) != (RANKINGS[table.ranked_by] > 0):
+        return "better, but by too little for its higher price"
+    if table.ranked_by in ("tokens_per_s", "training_days"):
+        return (ratio if table.ranked_by == "tokens_per_s" else ratio.inverse).speed_in_words()
+    return ratio.change_in_words("dearer", "less efficient")
 
 
 def _speed_keys(designs: Sequence[JudgedDesign]) -> dict[str, str]:
@@ -188,7 +205,7 @@ def _sensitivity_table(decision: Decision) -> Table:
         return [
             decision.input_name(effect),
             " to ".join(map(value_in_words, effect.input.ends)),
-            effect.input.affects,
+            "total cost" if effect.input.affects == "cost" else "time",
             *("cannot run" if change is None else f"{change:+.1%}" for change in effect.changes),
             "; ".join(flips) or "same",
             effect.input.figure if effect.input.affects == "time" else "",
