@@ -20,8 +20,13 @@ from rackfabric.view.words import counted, shortened, time_unit
 _MOST_RANKED = 24
 _MOST_LETTERED = 26
 _PANEL_POINTS = 520, 330  # about the width and height of the Pareto chart's axes
-_SAME_SPOT_POINTS, _LETTER_POINTS = 5, 9
-_SIDES = ((1, 0), (-1, 0), (0, 1), (0, -1))  # where a letter may stand beside its dot, in order of preference
+_SAME_SPOT_POINTS, _LETTER_POINTS = 5, 6
+_SIDES = (
+    (1, 1),
+    (-1, -1),
+    (-1, 1),
+    (1, -1),
+)  # where a letter may stand beside its dot, the best first
 _MOST_INPUTS = 14  # beyond these, only the inputs that change the choice are drawn
 _LOG_RATIO = 5  # An axis whose values span such a ratio is logarithmic.
 _Dots = tuple[list[float], list[float]]  # their x and their y
@@ -176,7 +181,7 @@ def _letter_labels(
     for number, together in at_spot.items():
         others = taken[np.linalg.norm(taken - spots[number], axis=1) >= _SAME_SPOT_POINTS]
         places = spots[number] + _LETTER_POINTS * np.array(_SIDES)
-        room = np.linalg.norm(places[:, None] - others, axis=2).min(axis=1, initial=2 * _LETTER_POINTS)
+        room = np.linalg.norm(places[:, None] - others, axis=2).min(axis=1, initial=3 * _LETTER_POINTS)
         side = int(room.argmax())
         right, up = _SIDES[side]
         labels.append(
@@ -184,7 +189,7 @@ def _letter_labels(
                 ", ".join(together),
                 own[0][number],
                 own[1][number],
-                align="left" if right > 0 else "right" if right < 0 else "center",
+                align="left" if right > 0 else "right",
                 offset=(right * _LETTER_POINTS, up * _LETTER_POINTS),
                 is_bold=True,
             )

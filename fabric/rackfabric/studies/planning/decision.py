@@ -1,7 +1,7 @@
 """Choose the best design that meets a study's targets, test the choice, and gather each design's figures."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
 from string import ascii_uppercase
@@ -143,6 +143,16 @@ class Decision:
             if bill and bill not in bills.values():
                 bills[across] = bill
         return bills
+
+    def misses_in_brief(self, design: int) -> str | None:
+        """Return a design's `stopped_by`, with only the tier of each bottleneck."""
+        misses = [
+            replace(miss, bottleneck=miss.bottleneck.partition(":")[0])
+            if isinstance(miss, TargetCheck) and miss.bottleneck
+            else miss
+            for miss in self.ranking.verdicts[design].misses
+        ]
+        return _misses_in_words(self.space, misses, is_built=any(self.ranking.bills[design]))
 
     def name_of(self, number: int | None) -> str:
         return "no design" if number is None else point_in_words(self.designs[number].point)

@@ -290,10 +290,11 @@ def _gap_in_words(decision: Decision, rival: JudgedDesign) -> str:
     gap = widest_speed_gap(decision.ranking, rival.number, decision.subject.number)
     if decision.study.plan.ranks_by_tokens or gap is None:
         return f": {lead}"
-    name, speed = gap
+    name, condition, speed = gap
     if speed.is_too_close:
         return f": {lead}; in speed it is too close to call"
-    return f": {lead}, and {speed.speed_in_words()}" + (f" for {name}" if rival.workloads else "")
+    where = f"for {name}" if rival.workloads else "", decision.space.described(condition)
+    return " ".join(filter(None, [f": {lead}, and {speed.speed_in_words()}", *where]))
 
 
 def _tuned_in_words(decision: Decision) -> list[str]:

@@ -70,22 +70,20 @@ def _price_errors(bill: Bill, cost: float, system: str) -> Errors:
     }
 
 
-def widest_speed_gap(ranking: Ranking, design: int, other: int) -> tuple[str, Ratio] | None:
-    """Return the workload whose speed differs most, and its speed on one design over that on the other."""
+def widest_speed_gap(ranking: Ranking, design: int, other: int) -> tuple[str, Condition, Ratio] | None:
+    """Return the workload and the condition in which two designs differ most, and the ratio of speeds."""
 
     def time_on(number: int, condition: Condition, name: str) -> Estimate:
         measured = ranking.measurements[number][condition]
         return Estimate(time_per_work(measured.workloads[name]), measured.errors[name])
 
     gaps = [
-        (name, time_on(other, condition, name).over(time_on(design, condition, name)))
+        (name, condition, time_on(other, condition, name).over(time_on(design, condition, name)))
         for condition, measured in ranking.measurements[design].items()
         for name, figures in measured.workloads.items()
-        if not condition.failure
-        and figures["time_s"]
-        and ranking.measurements[other][condition].workloads.get(name, {}).get("time_s")
+        if figures["time_s"] and ranking.measurements[other][condition].workloads.get(name, {}).get("time_s")
     ]
-    return max(gaps, key=lambda gap: abs(log(gap[1].value)), default=None)
+    return max(gaps, key=lambda gap: abs(log(gap[2].value)), default=None)
 
 
 class TunedChoice(NamedTuple):

@@ -73,7 +73,10 @@ def _design_tables(decision: Decision) -> Iterator[Table]:
 def _verdict(decision: Decision, design: JudgedDesign) -> str:
     if design is decision.chosen:
         return "the choice"
-    return design.stopped_by or f"meets the targets; {lead_in_words(decision, design.number)}"
+    return (
+        decision.misses_in_brief(design.number)
+        or f"meets the targets; {lead_in_words(decision, design.number)}"
+    )
 
 
 def lead_in_words(decision: Decision, rival: int) -> str:
@@ -87,7 +90,9 @@ def lead_in_words(decision: Decision, rival: int) -> str:
         return "better, but by too little for its higher price"
     if table.ranked_by in ("tokens_per_s", "training_days"):
         return (ratio if table.ranked_by == "tokens_per_s" else ratio.inverse).speed_in_words()
-    return ratio.change_in_words("dearer", "less efficient")
+    return ratio.change_in_words(
+        "dearer in all" if table.ranked_by == "total_cost" else "dearer", "less efficient"
+    )
 
 
 def _speed_keys(designs: Sequence[JudgedDesign]) -> dict[str, str]:
