@@ -5,19 +5,16 @@ stay as they were, so a gain is an estimate. Change the cluster and run again fo
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import isclose
 from typing import NamedTuple
 
 from rackfabric.engine.planning.plan import Plan, PlannedPhase
 from rackfabric.engine.timeline import JobRun, TaskRun
 from rackfabric.jobs.tasks import Kernels, Work
-from rackfabric.library.band import Band
 from rackfabric.topology.wiring import TIERS
 
 LIMITS = ("compute", "hbm", "network", "latency")
-# The gains with every transfer at one end of its error band. The second is negative.
-FAST_END, SLOW_END = "fast end", "slow end"
 Seconds = dict[str, float]
 
 
@@ -43,12 +40,12 @@ def critical_path(run: JobRun) -> list[int]:
     return path
 
 
-def blame(run: JobRun, crowded_tier: Mapping[Work, str], band: Band) -> Blame:
+def blame(run: JobRun, crowded_tier: Mapping[Work, str], with_gains: bool = True) -> Blame:
     """Explain a job. `crowded_tier` is where other traffic held back some of its transfers."""
-    own = _TaskBlames(run, crowded_tier, band).blame()
+    own = _TaskBlames(run, crowded_tier).blame(with_gains)
     if not (run.shorter and run.job.extrapolation):
         return own
-    times, shorter = run.job.extrapolation.times, _TaskBlames(run.shorter, crowded_tier, band).blame()
+    times, shorter = run.job.extrapolation.times, _TaskBlames(run.shorter, crowded_tier).blame(with_gains)
     split_s, gain_s = (
         {part: _extrapolated_s(time_s, fewer.get(part, 0.0), times) for part, time_s in more.items()}
         for more, fewer in zip(own, shorter, strict=True)
@@ -64,23 +61,17 @@ def _extrapolated_s(more_s: float, fewer_s: float, times: float) -> float:
 
 
 class _TaskBlames:
-    def __init__(self, run: JobRun, crowded_tier: Mapping[Work, str], band: Band) -> None:
-        self._run, self._crowded_tier, self._band = run, crowded_tier, band
+    def __init__(self, run: JobRun, crowded_tier: Mapping[Work, str]) -> None:
+        self._run, self._crowded_tier = run, crowded_tier
         self._alone: dict[Plan, list[tuple[PlannedPhase, str, Seconds]]] = {}
         self._as_planned: dict[Plan, Blame] = {}
-        self._blames = list(map(self._explain, run.tasks))
-        # Each task in the order of ending: its number, those it waits for, its time since they had all ended,
-        # and its gains.
-        ends_s, self._in_order = [task.end_s for task in run.tasks], []
-        for number in run.order:
-            after = run.tasks[number].task.after
-            own_s = ends_s[number] - max(map(ends_s.__getitem__, after), default=0.0)
-            self._in_order.append((number, after, own_s, self._blames[number].gain_s))
 
-    def blame(self) -> Blame:
+    def blame(self, with_gains: bool) -> Blame:
         run, split_s = self._run, defaultdict[str, float](float)
-        for number in critical_path(run):
-            for part, time_s in self._blames[number].split_s.items():
+        path = critical_path(run)
+        blames = {n: self._explain(run.tasks[n]) for n in (range(len(run.tasks)) if with_gains else path)}
+        for number in path:
+            for part, time_s in blames[number].split_s.items():
                 split_s[part] += time_s
         # The rest is launches and the latency of steps, and any wait for late ranks or for a repair.
         total_s = run.last_task_end_s - run.start_s
@@ -90,20 +81,32 @@ class _TaskBlames:
             for part in ("compute", "hbm", *TIERS, "latency")
             if split_s[part] > 1e-9 * total_s
         }
-        gaining = [tier for tier in TIERS if any(task.gain_s.get(tier) for task in self._blames)]
-        parts = [FAST_END, SLOW_END, *kept_s, *([*gaining, "network"] if kept_s.keys() & set(TIERS) else [])]
-        return Blame(kept_s, {part: self._gain_s(part) for part in dict.fromkeys(parts)})
+        if not with_gains:
+            return Blame(kept_s, {})
+        gaining = [tier for tier in TIERS if any(task.gain_s.get(tier) for task in blames.values())]
+        parts = [*kept_s, *([*gaining, "network"] if kept_s.keys() & set(TIERS) else [])]
+        return Blame(kept_s, self._gains_s(dict.fromkeys(parts), blames))
 
-    def _gain_s(self, part: str) -> float:
-        """Return how much sooner the job ends if each task saves what it can on `part`."""
-        new_ends_s = [0.0] * len(self._blames)
-        for number, after, own_s, gain_s in self._in_order:
-            ready_s = 0.0
-            for before in after:  # Most tasks wait for one or two others, and `max` is slow.
-                if new_ends_s[before] > ready_s:
-                    ready_s = new_ends_s[before]
-            new_ends_s[number] = ready_s + own_s - gain_s.get(part, 0.0)
-        return self._run.last_task_end_s - max(new_ends_s)
+    def _gains_s(self, parts: Iterable[str], blames: Mapping[int, Blame]) -> Seconds:
+        """Return, for each part, how much sooner the job ends if each task saves what it can on it."""
+        # Each task in the order of ending: its number, those it waits for, its time since they had all ended,
+        # and its gains.
+        run, in_order, gains_s = self._run, [], {}
+        ends_s = [task.end_s for task in run.tasks]
+        for number in run.order:
+            after = run.tasks[number].task.after
+            own_s = ends_s[number] - max(map(ends_s.__getitem__, after), default=0.0)
+            in_order.append((number, after, own_s, blames[number].gain_s))
+        for part in parts:
+            new_ends_s = [0.0] * len(ends_s)
+            for number, after, own_s, gain_s in in_order:
+                ready_s = 0.0
+                for before in after:  # Most tasks wait for one or two others, and `max` is slow.
+                    if new_ends_s[before] > ready_s:
+                        ready_s = new_ends_s[before]
+                new_ends_s[number] = ready_s + own_s - gain_s.get(part, 0.0)
+            gains_s[part] = max(ends_s) - max(new_ends_s)
+        return gains_s
 
     def _explain(self, run: TaskRun) -> Blame:
         work = run.task.work
@@ -143,9 +146,6 @@ class _TaskBlames:
                 gain_s[faster] += max(time_s - max([left * time_s, *held_s]), 0.0)
             if tier in TIERS:
                 gain_s["network"] += max(time_s - max(time_s / 2, tier_s.get("hbm", 0.0)), 0.0)
-        gain_s[FAST_END], gain_s[SLOW_END] = (
-            (1 - factor) * run.time_s for factor in self._band.factors(plan)
-        )
         gain_s["latency"] = (plan.launch_s + plan.latency_s) / 2
         return Blame(split_s, gain_s)
 

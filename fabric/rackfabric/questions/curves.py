@@ -33,7 +33,8 @@ NO_BOTTLENECK = "none: no data crosses the network"
 class BenchResult(Result):
     """One collective at one size. Size, algbw and busbw mean what they mean in nccl-tests.
 
-    `time_s` is `launch_s + latency_s + transfer_s`, and `limited_by` names the largest of them.
+    `time_s` is `launch_s + latency_s + transfer_s`. `limited_by` is "bandwidth" if the transfer takes at
+    least half of it, and else the larger of "latency" and "launch".
     `bottleneck` is the busiest link. `bound_s` is the least that any algorithm could take at the raw
     link rates, and `fraction_of_bound` is `bound_s / time_s`. Where no time passes, bandwidths are 0.
     `relayed` is true if GPUs carry each other's traffic, and `borrowed` if some of them are not ranks.
@@ -221,7 +222,9 @@ def _result(planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s
     assert plan
     low, high = planner.band.factors(plan)
     per_second = 1 / run.time_s if run.time_s else 0.0
-    parts = {"bandwidth": plan.transfer_s, "latency": plan.latency_s, "launch": plan.launch_s}
+    limit = "latency" if plan.latency_s >= plan.launch_s else "launch"
+    if plan.transfer_s >= plan.latency_s + plan.launch_s:  # as in a job, which counts those two together
+        limit = "bandwidth"
     return BenchResult(
         topology=planner.cluster.name,
         collective=collective,
@@ -236,7 +239,7 @@ def _result(planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s
         launch_s=plan.launch_s,
         latency_s=plan.latency_s,
         transfer_s=plan.transfer_s,
-        limited_by=max(parts, key=parts.__getitem__) if run.time_s else "nothing",
+        limited_by=limit if run.time_s else "nothing",
         bottleneck=str(plan.bottleneck or NO_BOTTLENECK),
         bound_s=bound_s,
         fraction_of_bound=bound_s * per_second,

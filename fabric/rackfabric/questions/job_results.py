@@ -8,7 +8,9 @@ from rackfabric.base import progress
 from rackfabric.base.approximations import Approximation
 from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.collectives.catalog import bus_factor
-from rackfabric.engine.blame import FAST_END, SLOW_END, Blame, blame, critical_path
+from rackfabric.cost.shares import Tenancy
+from rackfabric.engine.blame import Blame, blame, critical_path
+from rackfabric.engine.job_band import job_errors
 from rackfabric.engine.planning.bottleneck import Bottleneck
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.shared_bottleneck import SharedBottlenecks
@@ -17,11 +19,13 @@ from rackfabric.engine.timeline import DrivenOutcome, JobRun, TaskRun, Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob, StoreTransfer, Work
+from rackfabric.library.band import band_factors
 from rackfabric.questions.curves import NO_BOTTLENECK, BenchResult
 from rackfabric.topology.cluster import Fault
 from rackfabric.topology.wiring import TIERS
 from rackfabric.view.result import Result
 from rackfabric.view.table import Row
+from rackfabric.workloads.results import JobErrors, ModelResult
 
 # Of a model's transfers, only the longest are searched for a bottleneck that they share with other traffic.
 _MOST_MODEL_TRANSFERS_SEARCHED = 4
@@ -61,8 +65,8 @@ class JobResult:
     `time_split_s` divides the time along the critical path among compute, HBM, each tier of the network and
     latency. `limited_by` is the largest of "compute", "hbm", "network" and "latency", and `bottleneck` says
     the same or, for the network, names the links. `gain_if_doubled_s` estimates the time that each part would
-    save at twice its speed. `time_low_s` and `time_high_s` are its time with every transfer at an end of its
-    error band; they leave out any error in a model's kernels.
+    save at twice its speed. `time_low_s` and `time_high_s` are the ends of its error band, which for a
+    model is the one that `train` or `serve` gives.
 
     For a job that serves requests, `slowdown` compares a request's mean time. The job's time divides as the
     working time of its GPUs does, and has no band.
@@ -133,7 +137,16 @@ class SimulatedJobs:
     timeline: Timeline
     results: list[JobResult]
     bottlenecks: list[Bottleneck | None]
+    errors: list[JobErrors]
     healthy: Timeline | None = None
+
+    @property
+    def tenancies(self) -> list[Tenancy]:
+        tenancies = []
+        for run, result in zip(self.timeline.jobs, self.results, strict=True):
+            offered = sum(int(result.figures.get(key, 0)) for key in ("gpus", "idle_gpus"))
+            tenancies.append(Tenancy(run.job.gpus, run.start_s, run.end_s, max(offered - result.ranks, 0)))
+        return tenancies
 
 
 @garbage_collection_paused()
@@ -143,11 +156,15 @@ def simulate_jobs(
     faults: Sequence[Fault],
     detailed: bool = False,
     keeps_going: bool = False,
+    with_gains: bool = True,
 ) -> SimulatedJobs:
-    """With `keeps_going`, a job that a fault stops is a result and no error, if another job ends."""
+    """With `keeps_going`, a job that a fault stops is a result and no error, if another job ends.
+
+    Without `with_gains`, each job's `gain_if_doubled_s` may be empty.
+    """
     with progress.stage(0.9):
         timeline = run_jobs(planner, jobs, faults, detailed, keeps_going)
-    simulated = SimulatedJobs(planner, timeline, [], [])
+    simulated = SimulatedJobs(planner, timeline, [], [], [])
     shared = SharedBottlenecks(timeline)
     with progress.stage(1):
         for done, together in enumerate(timeline.jobs):
@@ -155,9 +172,10 @@ def simulate_jobs(
             alone_s = together.alone_s or together.compared_s
             if len(jobs) > 1 and together.alone_s is None and (together.tasks or together.job.driver):
                 alone_s = run_jobs(planner, [together.job], faults).jobs[0].compared_s
-            result, bottleneck = _job_result(planner, shared, together, alone_s)
+            result, bottleneck, errors = _job_result(planner, shared, together, alone_s, with_gains)
             simulated.results.append(result)
             simulated.bottlenecks.append(bottleneck)
+            simulated.errors.append(errors)
     return simulated
 
 
@@ -178,8 +196,8 @@ def with_healthy_times(
 
 
 def _job_result(
-    planner: Planner, shared: SharedBottlenecks, run: JobRun, alone_s: float
-) -> tuple[JobResult, Bottleneck | None]:
+    planner: Planner, shared: SharedBottlenecks, run: JobRun, alone_s: float, with_gains: bool = True
+) -> tuple[JobResult, Bottleneck | None, JobErrors]:
     """Summarize one job of a timeline; `alone_s` is its `compared_s` without the others."""
     if isinstance(run.result, DrivenOutcome):
         return _service_result(planner, run, run.result.typical, alone_s)
@@ -198,9 +216,7 @@ def _job_result(
         for work in (ranked[:_MOST_MODEL_TRANSFERS_SEARCHED] if summary else ranked)
     }
     crowded_tier = {work: bottleneck.tier for work, bottleneck in bottlenecks.items()}
-    blamed = (
-        blame(run, crowded_tier, planner.band) if run.job.tasks else Blame({}, {FAST_END: 0.0, SLOW_END: 0.0})
-    )
+    blamed = blame(run, crowded_tier, with_gains) if run.job.tasks else Blame({}, {})
     slowest_tier = max(TIERS, key=lambda tier: blamed.split_s.get(tier, 0.0))
     links = min(bottlenecks.values(), key=lambda bottleneck: bottleneck.tier != slowest_tier, default=None)
     limiting = links if blamed.limited_by == "network" else None
@@ -208,6 +224,11 @@ def _job_result(
     if not blamed.split_s:
         limited_by, bottleneck = ("unknown", "unknown") if run.failure else (limited_by, NO_BOTTLENECK)
     bounds_s: dict[Work, float] = {}
+    listed = [] if run.job.summarize else run.tasks
+    steps = [_step(planner, run, task, bottlenecks, bounds_s) for task in listed]
+    is_model = isinstance(summary, ModelResult)
+    errors = summary.errors if is_model else JobErrors(job_errors(run, planner.band, bounds_s), {})
+    low, high = band_factors(errors.of_time)
     result = JobResult(
         name=run.job.name,
         ranks=len(run.job.gpus),
@@ -216,31 +237,27 @@ def _job_result(
         time_s=run.time_s,
         slowdown=run.compared_s / alone_s if alone_s and run.compared_s else 1.0,
         bottleneck=bottleneck,
-        steps=[]
-        if run.job.summarize
-        else [_step(planner, run, task, bottlenecks, bounds_s) for task in run.tasks],
+        steps=steps,
         figures=summary.rows[0] if summary else {},
         limited_by=limited_by,
         time_split_s=blamed.split_s,
-        gain_if_doubled_s={
-            part: time_s for part, time_s in blamed.gain_s.items() if part not in (FAST_END, SLOW_END)
-        },
+        gain_if_doubled_s=blamed.gain_s,
         software=planner.cluster.settings.software,
-        time_low_s=run.time_s - blamed.gain_s[FAST_END],
-        time_high_s=run.time_s - blamed.gain_s[SLOW_END],
+        time_low_s=low * run.time_s,
+        time_high_s=high * run.time_s,
         healthy_time_s=None,
         approximations=run.approximations,
         stopped=str(run.failure) if run.failure else None,
     )
-    return result, limiting
+    return result, limiting, errors
 
 
 def _service_result(
     planner: Planner, run: JobRun, typical: Timeline, alone_s: float
-) -> tuple[JobResult, Bottleneck | None]:
+) -> tuple[JobResult, Bottleneck | None, JobErrors]:
     """Summarize a job that serves requests. Its time divides as that of a sample of its work."""
-    sample, limiting = _job_result(planner, SharedBottlenecks(typical), typical.jobs[0], 0.0)
-    scale = run.time_s / sample.time_s
+    sample, limiting, _ = _job_result(planner, SharedBottlenecks(typical), typical.jobs[0], 0.0)
+    scale, summary = run.time_s / sample.time_s, run.summary()
     result = replace(
         sample,
         name=run.job.name,
@@ -251,12 +268,12 @@ def _service_result(
         time_high_s=run.time_s,
         slowdown=run.compared_s / alone_s,
         steps=[],  # The sample's steps are not the job's.
-        figures=run.summary().rows[0],
+        figures=summary.rows[0],
         time_split_s={part: time_s * scale for part, time_s in sample.time_split_s.items()},
         gain_if_doubled_s={part: time_s * scale for part, time_s in sample.gain_if_doubled_s.items()},
         approximations=run.approximations,
     )
-    return result, limiting
+    return result, limiting, summary.errors
 
 
 def _bottleneck(shared: SharedBottlenecks, run: TaskRun) -> Bottleneck:

@@ -9,6 +9,7 @@ from rackfabric.base.errors import InputError, located
 from rackfabric.base.options import PlotOptions, takes_options
 from rackfabric.cost.materials import Bill, bill_for, count_parts, token_figures
 from rackfabric.cost.prices import Prices, read_prices
+from rackfabric.cost.shares import cluster_shares, idle_cost, idle_gpus, idle_in_words
 from rackfabric.cost.tables import bill_table, price_notes
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.job import Job
@@ -154,8 +155,10 @@ def _result(
         jobs, answer = [], bench_answer(found, detail, title)
     else:
         simulated = with_healthy_times(simulated, prepared.jobs, prepared.faults)
-        jobs = _with_cost_of_tokens(simulated.results, *priced) if priced else simulated.results
+        jobs = _with_cost_of_tokens(simulated, *priced) if priced else simulated.results
         answer = jobs_answer(replace(simulated, results=jobs), title, detail)
+        if priced and any("tokens_per_s" in job.figures for job in jobs):
+            answer = _with_idle_note(answer, simulated, priced[0])
         if found:
             answer = _joined(answer, bench_answer(found, detail, title))
     # Only `--out` needs the inputs. Python's may hold functions, which an answer must not.
@@ -198,15 +201,20 @@ def _bill(scenario: Scenario, cluster: Cluster) -> tuple[Bill, Prices] | None:
         return bill_for(parts, prices), prices
 
 
-def _with_cost_of_tokens(jobs: Sequence[JobResult], bill: Bill, prices: Prices) -> list[JobResult]:
-    """Add what each model's tokens cost. The jobs share the cluster's cost in proportion to their ranks."""
-    ranks = sum(job.ranks for job in jobs)
+def _with_cost_of_tokens(simulated: SimulatedJobs, bill: Bill, prices: Prices) -> list[JobResult]:
+    shares = cluster_shares(simulated.tenancies, simulated.planner.cluster.gpus)
     return [
-        replace(
-            job, figures={**job.figures, **token_figures(bill, prices, job.figures, job.ranks / ranks, None)}
-        )
-        for job in jobs
+        replace(job, figures={**job.figures, **token_figures(bill, prices, job.figures, share, None)})
+        for job, share in zip(simulated.results, shares, strict=True)
     ]
+
+
+def _with_idle_note(answer: Answer, simulated: SimulatedJobs, bill: Bill) -> Answer:
+    gpus = simulated.planner.cluster.gpus
+    if not (idle := idle_gpus(simulated.tenancies, gpus)):
+        return answer
+    note = idle_in_words(idle, gpus, idle_cost(idle, gpus, bill), bill.currency)
+    return replace(answer, warnings=[*answer.warnings, note])
 
 
 def _with_bill(answer: Answer, bill: Bill) -> Answer:

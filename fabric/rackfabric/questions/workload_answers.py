@@ -46,7 +46,7 @@ def with_run_details(
 
 def json_data(result: WorkloadResult) -> dict[str, Any]:
     """Return a result's JSON object. Its warnings are left out, because the answer's `notes` have them."""
-    return {key: value for key, value in asdict(result).items() if key != "warnings"}
+    return {key: value for key, value in asdict(result).items() if key not in ("warnings", "errors")}
 
 
 def efficiency_notes(cluster: Cluster) -> list[str]:

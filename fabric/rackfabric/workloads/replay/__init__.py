@@ -12,8 +12,8 @@ import numpy as np
 from rackfabric.base.errors import InputError
 from rackfabric.base.options import checked, takes_options
 from rackfabric.collectives.traffic import Pairs
-from rackfabric.engine.blame import FAST_END, SLOW_END, blame, critical_path
-from rackfabric.engine.planning.planner import Planner
+from rackfabric.engine.blame import critical_path
+from rackfabric.engine.job_band import job_errors
 from rackfabric.engine.timeline import JobRun
 from rackfabric.formats.traces import read_recording
 from rackfabric.formats.traces.recording import Node as Node
@@ -31,6 +31,7 @@ from rackfabric.jobs.tasks import Delay as Delay
 from rackfabric.jobs.tasks import KernelTime as KernelTime
 from rackfabric.jobs.tasks import Task as Task
 from rackfabric.jobs.tasks import Work as Work
+from rackfabric.library.band import Band, band_factors
 from rackfabric.view.table import Row
 from rackfabric.workloads.options import ReplayOptions
 from rackfabric.workloads.replay.tasks import HOST, LATE_START, UNEXPLAINED, UNTRACED, ReplayTasks
@@ -142,7 +143,8 @@ class Replay:
         on_path_s: dict[str, float] = defaultdict(float)
         for number in critical_path(run):
             on_path_s[run.tasks[number].task.name] += run.tasks[number].time_s / rounds
-        caused_s, gain_s = _waits_s(replayed, run), blame(run, {}, Planner(site.cluster).band).gain_s
+        caused_s = _waits_s(replayed, run)
+        low, high = band_factors(job_errors(run, Band(site.cluster)))
         least_s = _NOTABLE_SHARE * max(caused_s.values(), default=0.0)
         return ReplayResult(
             trace=self._recording.origin,
@@ -157,8 +159,8 @@ class Replay:
             host_scale=self._options["host_scale"],
             measured_s=max((trace.measured_s for trace in traces.values() if trace.measured_s), default=None),
             predicted_s=run.time_s / rounds,
-            predicted_low_s=(run.time_s - gain_s[FAST_END]) / rounds,
-            predicted_high_s=(run.time_s - gain_s[SLOW_END]) / rounds,
+            predicted_low_s=low * run.time_s / rounds,
+            predicted_high_s=high * run.time_s / rounds,
             communication_s=communication_s,
             waiting_s=sum(caused_s.values()) / len(traces),
             slow_ranks=tuple(sorted(rank for rank, time_s in caused_s.items() if time_s > least_s)),
