@@ -1,5 +1,7 @@
 """What a buyer decides on: shares of the cost, ratios with their bands, and what tuning would save."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from pytest import approx
@@ -9,8 +11,8 @@ from rackfabric.cost.prices import SHIPPED_PRICES, parse_amount
 from rackfabric.cost.shares import Tenancy, cluster_shares, idle_gpus
 from rackfabric.studies.ratios import Estimate, Ratio
 from rackfabric.view.chart import Label
-from studies.small_model import LLAMA_8B
 
+LLAMA_8B = str(Path(__file__).with_name("llama-8b.json"))
 NICS = "scale_out.nics_per_gpu"
 MODEL = {"model": LLAMA_8B, "tp": 2, "global_batch": 4, "seq_len": 1024}
 SMALL = {"rack.gpus": 4, NICS: 1}

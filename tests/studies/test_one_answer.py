@@ -1,5 +1,7 @@
 """One job has one time, band, cost and limit, whichever function is asked. The jobs are seeded and random."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from pytest import approx
@@ -7,8 +9,8 @@ from pytest import approx
 from rackfabric import Job, Training, bench, load_cluster, plan, run, serve, simulate, sweep, train
 from rackfabric.cost.prices import SHIPPED_PRICES
 from random_clusters import pick
-from studies.small_model import LLAMA_8B
 
+LLAMA_8B = str(Path(__file__).with_name("llama-8b.json"))
 TIMES = ("time_s", "time_low_s", "time_high_s")
 COSTS = ("cost_per_million_tokens", "tokens_per_joule")
 TOPOLOGIES = ("helios", "gb300-nvl72", "h100", "b200", "mi300x", "a100")
@@ -90,9 +92,10 @@ def test_a_training_step(seed):
 def test_a_served_model(seed):
     rng = np.random.default_rng(200 + seed)
     cluster, table = random_cluster(rng)
-    load = {"batch": 8, "tokens": 3} if seed % 2 else {"concurrency": 16, "requests": 64, "output_tokens": 8}
+    load = {"batch": 8} if seed % 2 else {"concurrency": 16, "requests": 64, "output_tokens": 8}
     options = {"tp": pick(rng, 2, 4), "context": 512, **load}
     alone = serve(cluster, LLAMA_8B, **options)
+    options |= {"tokens": 3} if "batch" in load else {}
     ran, swept, planned = asked_everywhere(
         {"cluster": table, "job": [{"serve": {"model": LLAMA_8B, **options}}]}
     )
