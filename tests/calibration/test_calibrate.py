@@ -101,6 +101,8 @@ def with_other_figures(path):
             elif name.endswith(("launch", "step", "message", "ramp", "latency")):
                 figure["value"] = f"{2 * parse_time(figure['value']) + 1e-6} s"
     preset["library"]["in_switch_scaling"] = {"value": 0.5, "status": "fitted"}  # Neither preset has it.
+    for name in ("scale_out_step", "low_latency_scale_out_step", "scale_out_message"):  # the transport's
+        preset["library"][name] = {"value": "100 us", "status": "fitted"}
     preset["scale_out"]["nic_rate"]["value"] = "100 Gb/s"
     preset["scale_out"]["nic_cable"]["value"] = "50 m"
     path.write_text(preset.as_string())

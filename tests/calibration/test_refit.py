@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,13 +9,10 @@ from rackfabric.calibration import refit
 from rackfabric.calibration.fit import figures_of
 from rackfabric.calibration.held_out import hold_out
 from rackfabric.calibration.predict import Predictor
-from rackfabric.calibration.refit import VENDORS, publisher_factors
 from rackfabric.calibration.sweeps import Setup
-from rackfabric.calibration.table import publishers
+from rackfabric.calibration.table import publishers, sick_sweeps
 from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.topology.presets import read_topology
-
-AMD = VENDORS[1]
 
 
 @pytest.mark.parametrize(
@@ -32,41 +31,37 @@ def test_the_fit_prices_a_set_up_just_as_the_engine_does(system, domains, ranks)
 
 
 def test_a_publishers_factors_scale_the_presets_figures():
-    for vendor in VENDORS:
-        parameters = [*vendor.parameters, *publisher_factors("them")]
-        values = np.array([3.0 if parameter.scales else 2.0 for parameter in parameters])
-        theirs, others = (figures_of((vendor.systems[0], who), parameters, values) for who in ("them", "us"))
-        assert (theirs["library.launch"], theirs["library.ramp"], others["library.launch"]) == (6, 2, 2)
+    parameters = [*refit.AMD_PARAMETERS, *refit.publisher_factors("them")]
+    values = np.array([3.0 if parameter.scales else 2.0 for parameter in parameters])
+    theirs, others = (figures_of(("mi300x", who), parameters, values) for who in ("them", "us"))
+    assert (theirs["library.launch"], theirs["library.ramp"], others["library.launch"]) == (6, 2, 2)
 
 
 @pytest.mark.slow
-def test_the_fit_gives_the_shipped_amd_figures():
+def test_the_fit_gives_the_shipped_figures_inside_amds_servers():
     def number(value):
         return parse_time(value) if isinstance(value, str) else value
 
-    for name, figures in refit.fit_vendor(AMD).items():
-        present = read_topology(name).figures
-        for key, value in figures.items():
-            assert number(value) == pytest.approx(number(present[key].value), rel=0.02), key
+    sweeps = [s for s in refit.healthy_sweeps() if s.setup.system in refit.INSTINCT and s.setup.domains == 1]
+    fitted = refit.PresetFit(sweeps).figures()
+    for parameter in refit.AMD_PARAMETERS:
+        for name in parameter.scope:
+            present = read_topology(name).figures[parameter.key].value
+            assert number(fitted[name][parameter.key]) == pytest.approx(number(present), rel=0.02)
 
 
 @pytest.mark.slow
-def test_a_held_out_publisher_is_no_part_of_its_own_fit(monkeypatch):
-    seen = []
+def test_a_held_out_publisher_is_no_part_of_its_own_fit():
+    sweeps = [s for s in refit.healthy_sweeps() if s.setup.system == "mi300x"]
+    of_amd = [publishers()[sweep.name].startswith("AMD") for sweep in sweeps]
+    slowed = [replace(s, time_s=s.time_s * 2) if own else s for s, own in zip(sweeps, of_amd, strict=True)]
+    for before, after in zip(hold_out(sweeps), hold_out(slowed), strict=True):
+        assert (before.predicted_s == after.predicted_s).all() == before.publisher.startswith("AMD")
 
-    def spy(parameters, observations):
-        seen.append({sweep.tags[1] for sweep in observations})
-        return np.array([parameter.prior for parameter in parameters])
 
-    monkeypatch.setattr(refit, "fit", spy)
-    held_out = hold_out([AMD])
-    left_out = list(dict.fromkeys(sweep.publisher for sweep in held_out))
-    # Each fit has two stages: one domain, and then all sweeps.
-    assert seen[1::2] == [set(left_out) - {name} for name in left_out]
-    assert all(first <= second for first, second in zip(seen[::2], seen[1::2], strict=True))
-    assert sorted(s.sweep.name for s in held_out) == sorted(
-        name for name in publishers() if name.startswith("mi3")
-    )
+def test_each_sick_sweep_has_its_evidence_and_is_left_out():
+    sick, names = sick_sweeps(), {sweep.name for sweep in refit.healthy_sweeps()}
+    assert 0 < len(sick) <= 5 and names == publishers().keys() - sick.keys()
 
 
 def test_writing_changes_the_value_and_nothing_else(tmp_path):

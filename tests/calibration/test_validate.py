@@ -35,7 +35,7 @@ def validated(tmp_path):
 @pytest.mark.slow
 def test_the_presets_meet_their_targets_on_the_published_sweeps(published):
     large, medium, small = published.scores
-    assert len(published.sweeps) == 222
+    assert len(published.sweeps) == 240
     assert large.median_error <= 0.055 and large.p90_error <= 0.3
     assert medium.median_error <= 0.18
     assert small.median_error <= 0.30
@@ -49,9 +49,9 @@ def test_the_manual_gives_the_present_scores(published):
         assert all(f"{s.median_error:.1%} ({s.p90_error:.0%})" in row for s in found), row
 
 
-def test_the_band_holds_about_nine_published_points_in_ten(published):
+def test_the_band_holds_about_four_published_points_in_five(published):
     inside = [point.low_s <= point.measured_s <= point.high_s for point in published.points]
-    assert 0.8 <= np.mean(inside) <= 0.98
+    assert 0.72 <= np.mean(inside) <= 0.92
     assert published.in_band == pytest.approx(np.mean(inside), abs=0.01)
 
 
@@ -67,7 +67,7 @@ def test_the_shipped_table_leaves_out_no_collected_row():
         with path.open(encoding="utf-8") as file:
             return {(row["sweep_id"], row["bytes"], row["time_us"]) for row in csv.DictReader(file)}
 
-    collected = points(GIVEN) | points(GIVEN.with_name("large-sweeps.csv"))
+    collected = set().union(*map(points, GIVEN.parent.glob("*sweeps.csv")))
     assert points(PUBLISHED) <= collected
     assert all("sharp" in name for name, _, _ in collected - points(PUBLISHED))
 

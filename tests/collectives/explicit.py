@@ -115,6 +115,9 @@ def _trees(layout):
 
 
 def tree_all_reduce(layout):
+    if layout.mesh and layout.domains == 1 and layout.ranks > 2:
+        chains = [(share / len(ring), top, ring) for share, ring in _rings(layout) for top in ring]
+        return [_there_and_back(share, _chain(ring, top)) for share, top, ring in chains]
     return [_there_and_back(share, _outwards(root, edges)) for share, _, root, edges in _trees(layout)]
 
 

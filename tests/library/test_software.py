@@ -157,9 +157,10 @@ def test_pat_serves_one_rank_a_server_at_small_sizes():
     assert one("h100", 64, "all-gather", "64 KiB", ranks=128).algorithm == "ring"
 
 
-def test_a_peer_gets_fewer_channels_as_peers_multiply():
+def test_before_version_2_30_a_peer_gets_fewer_channels_as_peers_multiply():
     # Together AI's B200 cluster gives 44, 26 and 15 GB/s on 4, 8 and 16 servers.
-    rates = [one("b200", nodes, "send-recv", "8 GiB").busbw_bytes_per_s for nodes in (4, 8, 16)]
+    old = {"library.version": "2.29.7"}
+    rates = [one("b200", nodes, "send-recv", "8 GiB", settings=old).busbw_bytes_per_s for nodes in (4, 8, 16)]
     assert rates == approx([44e9, 26e9, 15e9], rel=0.12)
 
 

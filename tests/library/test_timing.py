@@ -85,12 +85,12 @@ def test_nccls_tree_is_a_chain_inside_a_server(timed):
 @pytest.mark.parametrize(
     ("name", "racks", "collective", "expected"),
     [
-        ("h100", 1, "all-reduce", {"ring", "in-switch"}),
+        ("h100", 1, "all-reduce", {"ring", "tree", "in-switch"}),
         ("h100", 4, "all-reduce", {"ring", "tree", "in-switch"}),
         ("h100", 4, "all-gather", {"ring"}),
         ("h100", 4, "all-to-all", {"direct"}),
         ("h100", 4, "broadcast", {"ring"}),
-        ("a100", 1, "all-reduce", {"ring"}),
+        ("a100", 1, "all-reduce", {"ring", "tree"}),
         ("gb200-nvl72", 2, "all-reduce", {"ring", "tree", "in-switch"}),
         ("mi300x", 1, "all-gather", {"ring", "direct"}),
     ],

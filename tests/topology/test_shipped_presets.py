@@ -4,16 +4,28 @@ import pytest
 
 import rackfabric
 from rackfabric.base.files import shipped
-from rackfabric.calibration.refit import COPIED_FIGURES, VENDORS
+from rackfabric.calibration.refit import (
+    AMD_PARAMETERS,
+    AMPERE,
+    BLACKWELL,
+    COPIED_FIGURES,
+    HOPPER,
+    INSTINCT,
+    NETWORK_PARAMETERS,
+    NVIDIA_PARAMETERS,
+    shipped_figures,
+)
 from rackfabric.cost.materials import count_parts
 from rackfabric.topology.presets import is_label, read_topology
+
+PARAMETERS = (*NVIDIA_PARAMETERS, *AMD_PARAMETERS, *NETWORK_PARAMETERS)
 
 # GPUs in a domain, scale-up GB/s and scale-out Gb/s for one GPU, HBM GB, and BF16 TFLOP/s.
 SYSTEMS = {
     "helios": (72, 1800, 2400, 432, 5030),
     "mi355x": (8, 535.5, 400, 288, 2500),
     "mi300x": (8, 448, 400, 192, 1300),
-    "vera-rubin-nvl72": (72, 1800, 1600, 288, 4000),
+    "vera-rubin-nvl72": (72, 36 * 41.67, 1600, 288, 4000),
     "gb300-nvl72": (72, 900, 800, 288, 2500),
     "gb200-nvl72": (72, 900, 400, 186, 2500),
     "b200": (8, 900, 400, 180, 2250),
@@ -54,7 +66,7 @@ def test_every_figure_says_where_it_comes_from(name):
         assert is_label(key) or (figure.status != "user" and figure.source), key
 
 
-@pytest.mark.parametrize("name", ["gh200", "b300", "mi325x", "l40s", "rtx-pro-6000"])
+@pytest.mark.parametrize("name", ["b300", "mi325x", "l40s", "rtx-pro-6000"])
 def test_a_preset_without_sweeps_says_so_and_has_its_own_price(name):
     cluster = rackfabric.load_cluster(name, 2)
     efficiency = cluster.topology.figures["scale_up.efficiency"]
@@ -71,24 +83,37 @@ def test_a_real_machine_builds_at_any_size(name, most, nics):
         assert count_parts(rackfabric.load_cluster(name, nodes)).nics == nodes * nics
 
 
+def fitted_keys(name):
+    return {k for k, f in shipped_figures(name).items() if f.status == "fitted" and not k.startswith("gpu.")}
+
+
 @pytest.mark.parametrize("name", COPIED_FIGURES)
 def test_unmeasured_hardware_borrows_its_library_and_says_so(name):
     lender, own = COPIED_FIGURES[name]
-    figures, lent = read_topology(name).figures, read_topology(lender).figures
-    borrowed = {p.key for vendor in VENDORS for p in vendor.parameters if lender in p.scope} - set(own)
+    figures, lent = shipped_figures(name), shipped_figures(lender)
+    borrowed = {p.key for p in PARAMETERS if lender in p.scope and not p.scales} - set(own)
     assert borrowed
     for key in borrowed:
         assert (figures[key].value, figures[key].status) == (lent[key].value, "assumed"), key
-    assert figures["caveat"].value.startswith("No ")
+    assert name == "uec" or figures["caveat"].value.startswith("No ")
 
 
-def test_the_figures_marked_fitted_are_those_of_the_fit_and_they_are_few():
-    for vendor in VENDORS:
-        for name in vendor.systems:
-            figures = read_topology(name).figures
-            marked = {k for k, f in figures.items() if f.status == "fitted" and not k.startswith("gpu.")}
-            assert marked == {parameter.key for parameter in vendor.parameters if name in parameter.scope}
-            assert len(marked) <= 20
+@pytest.mark.parametrize("name", [*AMPERE, *HOPPER, *BLACKWELL, *INSTINCT])
+def test_the_figures_marked_fitted_are_those_of_the_fit_and_they_are_few(name):
+    own = {p.key for p in PARAMETERS if name in p.scope and not p.scales}
+    assert fitted_keys(name) == own | fitted_keys(read_topology(name).settings().scale_out.transport)
+    assert len(fitted_keys(name)) <= 20
+
+
+def test_vera_rubin_has_the_rates_of_its_first_production_system_and_those_of_its_launch_in_range():
+    cluster = rackfabric.load_cluster("vera-rubin-nvl72")
+    settings, figures = cluster.settings, cluster.topology.figures
+    assert 72 * 36 * 2 * settings.scale_up.link_rate == pytest.approx(216e12, rel=0.001)
+    assert 72 * settings.gpu.hbm_rate == pytest.approx(1400e12, rel=0.003)
+    assert (figures["scale_up.link_rate"].range[1], figures["gpu.hbm_rate"].range[1]) == (
+        "50 GB/s",
+        "22 TB/s",
+    )
 
 
 def test_helios_moves_3_2_terabytes_a_second_both_ways_in_a_rack():

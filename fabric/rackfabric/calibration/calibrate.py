@@ -26,8 +26,9 @@ from rackfabric.calibration.matching import Logs, paths_of, read_logs
 from rackfabric.calibration.predict import Predictor, predict_options
 from rackfabric.calibration.sweeps import SIZES_IN_WORDS, MeasuredSweep, score_table
 from rackfabric.topology.presets import GRAPH_SUFFIXES, Figure, Topology, flatten, read_topology
-from rackfabric.topology.settings import figure_kind, transfer_figures
+from rackfabric.topology.settings import Settings, figure_kind, transfer_figures
 from rackfabric.topology.software import LIBRARY_CHOICES, NONE, SOFTWARE
+from rackfabric.topology.transports import TRANSPORT
 from rackfabric.view.answer import Answer
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import Result, with_answer
@@ -115,7 +116,9 @@ def calibrate_to_logs(
         _check_output(Path(output), [*paths, *_files_of(system)])
 
     before = compare_sweeps(sweeps, predictor, Detail())
-    changes = fitted_changes(sweeps, predictor, fixed)
+    changes = _told_by_logs(sweeps, predictor.topology(system).settings(), fixed)
+    predictor = predictor_with(settings=fixed | _new_values(changes))
+    changes += fitted_changes(sweeps, predictor, fixed)
     changes += band_changes(sweeps, predictor_with(settings=fixed | _new_values(changes)), fixed)
     after = compare_sweeps(sweeps, predictor_with(settings=fixed | _new_values(changes)), detail)
     if output is not None:
@@ -127,6 +130,20 @@ def calibrate_to_logs(
 
 def _new_values(changes: list[Change]) -> dict[str, float | str]:
     return {change.setting: change.after for change in changes}
+
+
+def _told_by_logs(sweeps: list[MeasuredSweep], settings: Settings, fixed: Mapping[str, Any]) -> list[Change]:
+    """Return the transport and the library's version, where the logs agree on others than the preset's."""
+    changes = []
+    transports = sorted({sweep.setup.transport for sweep in sweeps} - {""})
+    if transports and settings.scale_out and TRANSPORT not in fixed and not settings.library.calibrated_ranks:
+        if len(transports) > 1:
+            raise InputError(f"the logs ran on {' and '.join(transports)}. Give those of one network.")
+        changes.append(Change(TRANSPORT, settings.scale_out.transport, transports[0]))
+    versions = {sweep.setup.library_version for sweep in sweeps} - {""}
+    if len(versions) == 1 and "library.version" not in fixed:
+        changes.append(Change("library.version", settings.library.version, versions.pop()))
+    return [change for change in changes if change.after != change.before]
 
 
 def _one_system(sweeps: list[MeasuredSweep]) -> str:

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,7 @@ from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import located
 from rackfabric.calibration.predict import Predictor, RoutedSetup
 from rackfabric.calibration.sweeps import MeasuredSweep, size_class_numbers
-from rackfabric.library.band import ends_of, usual_factors
+from rackfabric.library.band import HELD_SHARE, ends_of, usual_factors
 from rackfabric.topology.settings import figure_kind, figure_type, transfer_figures
 
 # The typical relative difference between two published sweeps of one set-up: large, medium, small sizes.
@@ -29,8 +29,6 @@ class Parameter:
 
     It applies to the sweeps that have a tag in `scope`. If `scales` names earlier parameters, this one is
     instead a factor that multiplies them, such as one publisher's factor on the launch cost.
-
-    `is_fitted_between_domains` marks a cost that is no network's, but that sweeps in one domain cannot tell.
     """
 
     key: str
@@ -38,7 +36,6 @@ class Parameter:
     prior: float
     spread: float
     scales: tuple[str, ...] = ()
-    is_fitted_between_domains: bool = False
 
     @property
     def is_share(self) -> bool:
@@ -47,8 +44,8 @@ class Parameter:
     @property
     def is_of_network(self) -> bool:
         """Whether only sweeps between domains determine this parameter."""
-        costs = (figure_type(key).cost for key in self.scales or (self.key,))
-        return self.is_fitted_between_domains or any(cost and cost.of_network for cost in costs)
+        cost = figure_type(self.key).cost
+        return bool(cost and cost.of_network)
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -61,19 +58,23 @@ class Parameter:
 
     def written(self, value: float, digits: int = 3) -> float | str:
         """Return a value in the form that a preset file uses."""
-        rounded = float(f"{value if self.is_share else value * 1e6:.{digits}g}")
+        rounded = float(f"{min(value, 1.0) if self.is_share else value * 1e6:.{digits}g}")
         return rounded if self.is_share else f"{rounded:g} us"
 
 
 @dataclass(frozen=True, eq=False)
 class Observation:
-    """One measured sweep to fit to. Each of its size classes counts `weight` times as much as a prior."""
+    """One measured sweep to fit to. Each of its size classes counts `weight` times as much as a prior.
+
+    `known` figures come from an earlier fit.
+    """
 
     tags: tuple[str, ...]
     routed: RoutedSetup
     size_bytes: Floats
     time_s: Floats
     weight: float
+    known: Mapping[str, float] = field(default_factory=dict)
 
     @cached_property
     def _scatter_and_weight(self) -> tuple[Floats, Floats]:
@@ -86,7 +87,7 @@ class Observation:
         Their squares grow quadratically with errors smaller than the usual scatter, and linearly beyond.
         """
         scatter, weight = self._scatter_and_weight
-        error = np.log(self.routed.times_s(figures) / self.time_s) / scatter
+        error = np.log(self.routed.times_s({**self.known, **figures}) / self.time_s) / scatter
         residuals: Floats = error * np.sqrt(2 * weight / (1 + np.hypot(1, error)))
         return residuals
 
@@ -141,16 +142,21 @@ def fit(
 def _jacobian(sweep: Observation, parameters: Sequence[Parameter], logs: Floats) -> Floats:
     """Return the derivatives of a sweep's residuals by the parameters' logarithms, by finite differences.
 
-    To save time, it uses only the parameters that apply to the sweep, and only the sweep's fastest forms.
+    To save time, it varies each figure once, however many parameters act on it, and times only the sweep's
+    fastest ways.
     """
     figures = figures_of(sweep.tags, parameters, np.exp(logs))
-    sweep = replace(sweep, routed=sweep.routed.with_fastest_forms(figures))
+    sweep = replace(sweep, routed=sweep.routed.with_fastest_ways({**sweep.known, **figures}))
     here = sweep.residuals(figures)
-    block = np.zeros((len(here), len(logs)))
+    columns_of: dict[str, list[int]] = {}
     for column, parameter in enumerate(parameters):
         if parameter.applies_to(sweep.tags):
-            lower = np.exp(logs - _STEP * (np.arange(len(logs)) == column))
-            block[:, column] = (here - sweep.residuals(figures_of(sweep.tags, parameters, lower))) / _STEP
+            scaled = {key: [*columns_of[key], column] for key in parameter.scales if key in columns_of}
+            columns_of |= scaled if parameter.scales else {parameter.key: [column]}
+    block = np.zeros((len(here), len(logs)))
+    for key, columns in columns_of.items():
+        lower = sweep.residuals(figures | {key: figures[key] * np.exp(-_STEP)})
+        block[:, columns] += (here - lower)[:, None] / _STEP
     return block
 
 
@@ -174,8 +180,7 @@ _FIRST_WEIGHT, _MOST_WEIGHT = 8.0, 1e5  # of each size class of a sweep, where a
 _MOST_ROUNDS = 8
 _CLOSE_ENOUGH = 0.003  # Runs of one benchmark differ by more than this.
 _NO_EFFECT = 1e-3  # A figure is left as it was if its fitted value moves no time by more than this.
-# The band keeps at least this share of its width: a fit flatters itself, and the logs lack some collectives.
-_LEAST_BAND_SHARE = 0.5
+_LEAST_BAND_SHARE = 0.3  # Runs of one benchmark on one cluster differ by about this share of the band.
 _DIGITS = 4
 
 
@@ -226,7 +231,10 @@ def _parameter(key: str, value: float, has_one_domain: bool) -> Parameter:
 
 
 def _search(parameters: list[Parameter], observations: list[Observation]) -> dict[str, float]:
-    """Fit in rounds. The closer one round fits the logs, the more the next trusts them over the priors."""
+    """Fit in rounds. The closer one round fits the logs, the more the next trusts them over the priors.
+
+    So erratic logs cannot drag a figure that only a few of their rows show.
+    """
     size_classes = sum(len(np.unique(size_class_numbers(sweep.size_bytes))) for sweep in observations)
     measured_s = np.concatenate([sweep.time_s for sweep in observations])
     most_restarts = min(20 // len(observations), 5)
@@ -240,7 +248,7 @@ def _search(parameters: list[Parameter], observations: list[Observation]) -> dic
             break
         misfit = sum(float((sweep.residuals(figures) ** 2).sum()) for sweep in observations) / size_classes
         new_weight = _FIRST_WEIGHT / max(misfit, _FIRST_WEIGHT / _MOST_WEIGHT)
-        if new_weight >= 2 * weight:
+        if new_weight >= 2 * weight or (weight == _FIRST_WEIGHT and new_weight <= weight / 2):
             weight, restarts = new_weight, 0
         elif restarts < most_restarts:  # The fit has stopped improving, so try more starting points.
             restarts = most_restarts
@@ -275,20 +283,28 @@ def _drop_ineffective(figures: dict[str, float], observations: list[Observation]
 
 
 def band_changes(sweeps: list[MeasuredSweep], predictor: Predictor, fixed: Collection[str]) -> list[Change]:
-    """Return the share of the usual error band that holds nine in ten of the rows, and their most ranks."""
+    """Return the share of the usual error band that the logs justify, and their scale.
+
+    A fit flatters itself, and the logs lack some set-ups. So the share that holds four in five of their rows
+    is averaged with the whole band, which counts as much as one set-up of the logs.
+    """
+    settings = predictor.topology(sweeps[0].setup.system).settings()
+    transport = settings.scale_out.transport if settings.scale_out else ""
     needed_shares = []
     for sweep in sweeps:
-        setup, scored = sweep.setup, sweep.scored
-        call = setup.collective, setup.ranks_per_group, setup.domains
-        ratios = sweep.time_s[scored] / predictor.times_s(setup, sweep.size_bytes)[scored]
-        for size_bytes, ratio in zip(sweep.size_bytes[scored].tolist(), ratios.tolist(), strict=True):
-            low, high = ends_of(usual_factors(), *call, size_bytes)
-            usual_width = max(abs(np.log(high if ratio > 1 else low)), _NO_EFFECT)
-            needed_shares.append(abs(np.log(ratio)) / usual_width)
-    library = predictor.topology(sweeps[0].setup.system).settings().library
-    share = round(float(np.clip(np.quantile(needed_shares, 0.9), _LEAST_BAND_SHARE, 1)), 2)
+        ratios = sweep.time_s / np.where(sweep.scored, predictor.times_s(sweep.setup, sweep.size_bytes), 1.0)
+        for row, call in enumerate(sweep.calls(transport)):
+            if sweep.scored[row]:
+                end = ends_of(usual_factors(), call)[int(ratios[row] > 1)]
+                needed_shares.append(abs(np.log(ratios[row])) / max(abs(np.log(end)), _NO_EFFECT))
+    setups = len({(sweep.setup.collective, sweep.setup.ranks, sweep.setup.domains) for sweep in sweeps})
+    share = np.sqrt((setups * np.quantile(needed_shares, HELD_SHARE) ** 2 + 1) / (setups + 1))
+    library = settings.library
     changes = [
-        Change(BAND_SHARE, library.band_share, share),
+        Change(BAND_SHARE, library.band_share, round(float(np.clip(share, _LEAST_BAND_SHARE, 1)), 2)),
         Change("library.calibrated_ranks", library.calibrated_ranks, max(s.setup.ranks for s in sweeps)),
+        Change(
+            "library.calibrated_domains", library.calibrated_domains, max(s.setup.domains for s in sweeps)
+        ),
     ]
     return [change for change in changes if change.setting not in fixed and change.after != change.before]

@@ -3,18 +3,19 @@
 One publisher has 64 sweeps and another 1. So every publisher weighs the same, and so do its own sweeps.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
+from math import exp, sqrt
 from pathlib import Path
 
 import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.arrays import Bools, Floats, sum_by
-from rackfabric.base.files.write import write_text
+from rackfabric.base.files.existing import write_output
 from rackfabric.calibration.predict import Predictor
-from rackfabric.calibration.refit import VENDORS, Vendor, fit_vendor, sweeps_of
+from rackfabric.calibration.refit import PresetFigures, PresetFit, healthy_sweeps
 from rackfabric.calibration.sweeps import (
     SIZE_CLASSES,
     MeasuredSweep,
@@ -23,16 +24,31 @@ from rackfabric.calibration.sweeps import (
     scores,
     size_class_numbers,
 )
-from rackfabric.calibration.table import publishers
-from rackfabric.library.band import AT_SCALE_RANKS, BAND_FILE, KINDS, ends_of, kind_of
-from rackfabric.topology.presets import read_topology
+from rackfabric.calibration.table import publishers, sick_sweeps
+from rackfabric.library.band import (
+    A_FEW_DOMAINS,
+    AT_SCALE,
+    AT_SCALE_RANKS,
+    BAND_FILE,
+    HELD_SHARE,
+    KINDS,
+    ErrorKind,
+    ends_of,
+    kind_of,
+)
+from rackfabric.topology.presets import Topology, read_topology
+from rackfabric.topology.transports import DEFAULT_TRANSPORT
 from rackfabric.view.answer import Answer
 from rackfabric.view.table import Table
 
-_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+# Every transport's band also rests on these two, which most sweeps use. No other widens theirs.
+_COMMON_TRANSPORTS = ("infiniband", "roce")
 # Some kinds of prediction have few publishers. So each kind also takes in the points of all collectives at
 # its scale and size, which together weigh as much as this many publishers.
-_SIMILAR_POINTS_WEIGHT = 1.0
+_SIMILAR_POINTS_WEIGHT = 3.0
+# A kind with no more publishers than this rests only on those points. With so many, its variance doubles.
+_FEW_PUBLISHERS = 3
+_SKEW = 1.15  # Measurements stray further to the slow side: the ends are this much further out, and in.
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,25 +79,28 @@ class WeightedScore:
     in_band: float
 
 
-def hold_out(vendors: Iterable[Vendor] = VENDORS) -> list[HeldOutSweep]:
-    """Predict each publisher's sweeps, with the ordinary engine, from a fit that left that publisher out."""
-    publisher = publishers()
-    folds = [
-        (vendor, name)
-        for vendor in vendors
-        for name in sorted({publisher[sweep.name] for sweep in sweeps_of(vendor)})
-    ]
-    held_out = []
-    for done, (vendor, name) in enumerate(folds):
-        progress.report("fits", done, len(folds))
-        fitted = {s: read_topology(s).overridden(figures) for s, figures in fit_vendor(vendor, name).items()}
-        predictor = Predictor(fitted.__getitem__)
-        held_out += [
-            HeldOutSweep(sweep, name, predictor.times_s(sweep.setup, sweep.size_bytes))
-            for sweep in sweeps_of(vendor)
-            if publisher[sweep.name] == name
-        ]
+def hold_out(sweeps: Sequence[MeasuredSweep] | None = None) -> list[HeldOutSweep]:
+    """Predict each publisher's sweeps, with the ordinary engine, from a fit that left that publisher out.
+
+    By default they are all the healthy published sweeps.
+    """
+    sweeps = healthy_sweeps() if sweeps is None else sweeps
+    publisher, fit = publishers(), PresetFit(sweeps)
+    names, held_out = sorted({publisher[sweep.name] for sweep in sweeps}), []
+    for done, name in enumerate(names):
+        progress.report("fits", done, len(names))
+        figures, predictors = fit.figures(without=name), dict[str, Predictor]()
+        for sweep in (sweep for sweep in sweeps if publisher[sweep.name] == name):
+            if (transport := sweep.setup.transport) not in predictors:
+                predictors[transport] = Predictor(partial(_with_figures, figures, transport))
+            held_out.append(
+                HeldOutSweep(sweep, name, predictors[transport].times_s(sweep.setup, sweep.size_bytes))
+            )
     return held_out
+
+
+def _with_figures(figures: PresetFigures, transport: str, system: str) -> Topology:
+    return read_topology(system).overridden(figures.get(transport, {}) | figures[system])
 
 
 class _HeldOutPoints:
@@ -89,51 +108,53 @@ class _HeldOutPoints:
 
     def __init__(self, held_out: Sequence[HeldOutSweep]) -> None:
         self.sweep = np.repeat(np.arange(len(held_out)), [len(one.predicted_s) for one in held_out])
-        self.publisher = np.array([one.publisher for one in held_out])[self.sweep]
+        self.publisher = np.unique([one.publisher for one in held_out], return_inverse=True)[1][self.sweep]
         self.ranks = np.array([one.sweep.setup.ranks for one in held_out])[self.sweep]
         self.size_class = np.concatenate([size_class_numbers(one.sweep.size_bytes) for one in held_out])
         self.log_ratio = np.concatenate([np.log(one.sweep.time_s / one.predicted_s) for one in held_out])
-        self.calls = [
-            (one.sweep.setup.collective, one.sweep.setup.ranks, one.sweep.setup.domains, size_bytes)
-            for one in held_out
-            for size_bytes in one.sweep.size_bytes.tolist()
-        ]
-        self.kind = np.array([kind_of(*call) for call in self.calls])
+        self.calls = [call for one in held_out for call in one.sweep.calls(DEFAULT_TRANSPORT)]
+        self.kind = np.array([kind_of(call) for call in self.calls])
 
     def weights(self, among: Bools) -> Floats:
         """Return a weight for each point: 0 outside `among`, and adding up to 1 for each publisher in it."""
         points_of_sweep = np.bincount(self.sweep[among], minlength=self.sweep[-1] + 1)[self.sweep]
-        _, first_points = np.unique(self.sweep[among], return_index=True)
-        sweep_counts = Counter(self.publisher[among][first_points].tolist())
-        sweeps_of_publisher = np.array([sweep_counts[name] for name in self.publisher.tolist()])
-        return np.where(among, 1 / np.maximum(points_of_sweep * sweeps_of_publisher, 1), 0.0)
+        of_sweep = np.where(among, 1 / np.maximum(points_of_sweep, 1), 0.0)
+        return of_sweep / np.maximum(np.bincount(self.publisher, of_sweep)[self.publisher], 1e-30)
 
     def error_band(self, among: Bools) -> dict[str, tuple[float, float]]:
         """Return the ends of measured / predicted time for each kind, from the points `among`."""
-        ends = {}
-        for kind in KINDS:
-            same_scale, same_collective, same_size = (self.kind == np.array(kind)).T
-            widening = (among & same_scale & same_size, among & same_size, among)
-            similar = self.weights(next(points for points in widening if points.any()))
-            similar_publishers = similar.sum()
-            weights = self.weights(among & same_scale & same_collective & same_size)
-            weights += similar * _SIMILAR_POINTS_WEIGHT / similar_publishers
-            low, first, median, third, high = (_quantile(self.log_ratio, weights, q) for q in _QUANTILES)
-            # A small sample understates the spread, so each end moves out by its quartile's error.
-            low -= (median - first) / np.sqrt(similar_publishers)
-            high += (third - median) / np.sqrt(similar_publishers)
-            ends[str(kind)] = float(np.exp(min(low, 0))), float(np.exp(max(high, 0)))
+        usual, ends = {kind: self._usual_error(kind, among) for kind in KINDS}, {}
+        for kind, error in usual.items():
+            if kind.scale == AT_SCALE:  # Fewer publishers have run it, which does not make it more certain.
+                error = max(error, usual[kind._replace(scale=A_FEW_DOMAINS)])
+            ends[str(kind)] = exp(-error / _SKEW), exp(error * _SKEW)
         return ends
 
-    def are_in_band(self) -> Bools:
-        """Return which points lie within an error band that was made without their publisher."""
-        in_band, ratio = np.zeros(len(self.sweep), np.bool_), np.exp(self.log_ratio)
-        for name in np.unique(self.publisher).tolist():
-            own = self.publisher == name
-            ends = self.error_band(~own)
-            low, high = np.array([ends_of(ends, *self.calls[point]) for point in np.flatnonzero(own)]).T
-            in_band[own] = (low <= ratio[own]) & (ratio[own] <= high)
-        return in_band
+    def _usual_error(self, kind: ErrorKind, among: Bools) -> float:
+        """Return the |log(measured / predicted)| within which four in five points of a kind should lie."""
+        same_transport, same_scale, same_collective, same_size = (self.kind == np.array(kind)).T
+        related = among & (same_transport | np.isin(self.kind[:, 0], _COMMON_TRANSPORTS)) & same_scale
+        alike = related & same_collective & same_size
+        similar = self.weights(next(p for p in (related & same_size, among & same_size, among) if p.any()))
+        weights = similar * _SIMILAR_POINTS_WEIGHT / similar.sum()
+        if (publishers := len(np.unique(self.publisher[alike]))) > _FEW_PUBLISHERS:
+            weights += self.weights(alike) + self.weights(alike & same_transport)
+
+        of_each = [(self.publisher == p) & (weights > 0) for p in np.unique(self.publisher[weights > 0])]
+        errors = np.array([_quantile(abs(self.log_ratio[own]), weights[own], HELD_SHARE) for own in of_each])
+        errors = np.minimum(errors, np.sort(errors)[-2:][0])  # The worst publisher counts as the next worst.
+        variance = np.average(errors**2, weights=[weights[own].sum() for own in of_each])
+        # A few publishers spread less than all would.
+        return sqrt(variance * (1 + _FEW_PUBLISHERS / max(publishers, 1)))
+
+    def bands_without_their_publishers(self) -> Floats:
+        """Return 2 x points: the ends of an error band that was made without each point's publisher."""
+        ends = np.zeros((len(self.sweep), 2))
+        for number in np.unique(self.publisher).tolist():
+            own = self.publisher == number
+            band = self.error_band(~own)
+            ends[own] = [ends_of(band, self.calls[point]) for point in np.flatnonzero(own)]
+        return ends.T
 
     def median_over_sweeps(self, values: Floats, weights: Floats) -> float:
         """Return the weighted median of the sweeps' means of `values`."""
@@ -154,13 +175,14 @@ def write_band(held_out: Sequence[HeldOutSweep], folder: Path) -> None:
     points = _HeldOutPoints(held_out)
     ends = points.error_band(np.ones(len(points.sweep), np.bool_))
     lines = [f'  "{kind}": [{low:.3f}, {high:.3f}]' for kind, (low, high) in sorted(ends.items())]
-    write_text(folder / BAND_FILE.name, "{\n" + ",\n".join(lines) + "\n}\n")
+    write_output(folder / BAND_FILE.name, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def weighted_scores(held_out: Sequence[HeldOutSweep]) -> Iterator[WeightedScore]:
     """Score each size class of all the sweeps, and then of those on many ranks."""
     points = _HeldOutPoints(held_out)
-    in_band, error = points.are_in_band(), 1 / np.exp(points.log_ratio) - 1
+    (low, high), ratio = points.bands_without_their_publishers(), np.exp(points.log_ratio)
+    in_band, error = (low <= ratio) & (ratio <= high), 1 / ratio - 1
     for sweeps, least_ranks in (("all", 1), (f"from {AT_SCALE_RANKS} ranks", AT_SCALE_RANKS)):
         for number, size_class in enumerate(SIZE_CLASSES):
             if (among := (points.ranks >= least_ranks) & (points.size_class == number)).any():
@@ -191,6 +213,7 @@ def held_out_answer(held_out: Sequence[HeldOutSweep]) -> Answer:
         finding=[f"The median error is {medians_in_words(overall)}."],
         data={
             "scores": list(map(asdict, overall)),
+            "sick": sick_sweeps(),
             "publishers_weighed_equally": list(map(asdict, weighted)),
             "sweeps": [
                 {"sweep_id": one.sweep.name, "publisher": one.publisher, "errors": one.errors}
@@ -201,5 +224,6 @@ def held_out_answer(held_out: Sequence[HeldOutSweep]) -> Answer:
         tables=[
             score_table(["publisher", "sweeps"], [*by_publisher, (["all", str(len(held_out))], overall)]),
             Table("With every publisher weighing the same", weighted_columns, weighted_rows),
+            Table("Left out as sick", ["sweep", "evidence"], list(map(list, sick_sweeps().items()))),
         ],
     )

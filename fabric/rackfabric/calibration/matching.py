@@ -13,7 +13,8 @@ from rackfabric.base.options import LogOptions, pick
 from rackfabric.calibration.sweeps import MeasuredSweep, Setup
 from rackfabric.formats.logs import Sweep, read_log
 from rackfabric.topology.presets import Topology
-from rackfabric.topology.settings import Rack
+from rackfabric.topology.settings import Rack, ScaleOut
+from rackfabric.topology.software import library_version
 
 Logs = str | Path | Iterable[str | Path]
 
@@ -84,6 +85,7 @@ def _matched(
         if domains > ranks:
             raise InputError(f"--racks is {domains}, more than the log's {ranks} ranks. Check it.")
     setup = Setup(system, domains, ranks, sweep.collective, None, groups, sweep.aggregated, sweep.forced)
+    setup = _with_software(setup, sweep, topology_of(system).settings().scale_out, notes)
     if domains > 1 and _asks_for_collnet(dict(sweep.forced)):
         setup = replace(setup, in_network=True)
         notes.append(
@@ -93,6 +95,19 @@ def _matched(
     return MeasuredSweep(
         sweep.source, setup, sweep.size_bytes, sweep.time_s, notes=tuple(notes), by_default=by_default
     )
+
+
+def _with_software(setup: Setup, sweep: Sweep, scale_out: ScaleOut | None, notes: list[str]) -> Setup:
+    """Add the library's version and the transport, if the log tells them."""
+    setup = replace(setup, library_version=sweep.library_version and library_version(sweep.library_version))
+    # To the library, an Ultra Ethernet NIC looks like RoCE.
+    if setup.domains == 1 or not scale_out or (sweep.transport, scale_out.transport) == ("roce", "uec"):
+        return setup
+    if sweep.transport not in ("", scale_out.transport):
+        notes.append(
+            f"The log's transport is {sweep.transport}, where the topology has {scale_out.transport}."
+        )
+    return replace(setup, transport=sweep.transport)
 
 
 def _asks_for_collnet(forced: Mapping[str, str]) -> bool:

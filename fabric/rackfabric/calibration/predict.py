@@ -16,7 +16,7 @@ from rackfabric.calibration.sweeps import MeasuredSweep, Setup
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.tasks import Collective
-from rackfabric.library.interface import Form, Way, library_class, library_of
+from rackfabric.library.interface import Way, library_class, library_of
 from rackfabric.library.timing import call_time_s
 from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.questions.curves import BenchResult, sweep_sizes
@@ -25,6 +25,7 @@ from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.presets import Topology, flatten
 from rackfabric.topology.settings import Settings, with_figures
 from rackfabric.topology.software import ALGORITHMS, NCCL_ALGORITHMS, SOFTWARE, allowed_by
+from rackfabric.topology.transports import TRANSPORT
 from rackfabric.view.answer import ClusterSummary
 from rackfabric.view.detail import Detail
 
@@ -32,10 +33,10 @@ _KEPT_PLANNERS = 4  # A table's sweeps of one cluster mostly follow one another.
 _TIMES = ("time_s", "launch_s", "latency_s", "transfer_s", "bound_s", "time_low_s", "time_high_s")
 
 
-class _RoutedForm(NamedTuple):
-    form: Form
+class _RoutedWay(NamedTuple):
+    way: Way
     loads: list[Load]
-    allowed: dict[str, Bools]  # for each protocol, the sizes at which the library may take it
+    is_allowed: Bools  # the sizes at which the library may take it
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,25 +50,23 @@ class RoutedSetup:
     cluster: Cluster
     size_bytes: Floats
     calls: int
-    forms: list[_RoutedForm]
+    ways: list[_RoutedWay]
 
     def times_s(self, figures: Mapping[str, float]) -> Floats:
-        best_s: Floats = self._form_times_s(figures).min(axis=0) / self.calls
+        best_s: Floats = self._times_of_ways_s(figures).min(axis=0) / self.calls
         return best_s
 
-    def with_fastest_forms(self, figures: Mapping[str, float]) -> "RoutedSetup":
-        """Return a copy with only the forms that are the fastest for at least one size."""
-        fastest = np.unique(self._form_times_s(figures).argmin(axis=0))
-        return replace(self, forms=[self.forms[number] for number in fastest])
+    def with_fastest_ways(self, figures: Mapping[str, float]) -> "RoutedSetup":
+        """Return a copy with only the ways that are the fastest for at least one size."""
+        fastest = np.unique(self._times_of_ways_s(figures).argmin(axis=0))
+        return replace(self, ways=[self.ways[number] for number in fastest])
 
-    def _form_times_s(self, figures: Mapping[str, float]) -> Floats:
-        """Return a forms x sizes array of times, each with its fastest protocol."""
+    def _times_of_ways_s(self, figures: Mapping[str, float]) -> Floats:
+        """Return a ways x sizes array of times."""
         library = library_of(replace(self.cluster, settings=with_figures(self.cluster.settings, figures)))
-        times_s = np.full((len(self.forms), len(self.size_bytes)), np.inf)
-        for best_s, (form, loads, allowed) in zip(times_s, self.forms, strict=True):
-            for protocol, at_sizes in allowed.items():
-                time_s = call_time_s(library.cost(form, protocol), loads, self.size_bytes)
-                np.minimum(best_s, time_s, out=best_s, where=at_sizes)
+        times_s = np.full((len(self.ways), len(self.size_bytes)), np.inf)
+        for row, (way, loads, is_allowed) in zip(times_s, self.ways, strict=True):
+            np.copyto(row, call_time_s(library.cost(*way), loads, self.size_bytes), where=is_allowed)
         return times_s
 
 
@@ -114,8 +113,9 @@ class Predictor:
             implied["scale_out.nic_rate"] = f"{gbps_per_gpu * out.gpus_per_nic / out.nics_per_gpu!r} Gb/s"
             if out.breakout:  # "4x200" would no longer add up to the NIC's rate
                 implied["scale_out.breakout"] = out.breakout
-        if setup.transport and settings.scale_out:
-            implied["scale_out.transport"] = setup.transport
+        # A calibration has measured this very network, so no transport's usual figures replace its own.
+        if setup.transport and settings.scale_out and not settings.library.calibrated_ranks:
+            implied[TRANSPORT] = setup.transport
         if setup.library_version:
             implied["library.version"] = setup.library_version
         if setup.in_network and settings.scale_out:
@@ -183,7 +183,7 @@ class Predictor:
                 efficiency = library.cost(form, protocols[0]).efficiency
                 with suppress(CutError):
                     loads = [routes.for_bandwidth(phase, relays, efficiency) for phase in schedule.phases]
-                    routed.append(_RoutedForm(form, loads, allowed))
+                    routed += [_RoutedWay(Way(form, name), loads, at) for name, at in allowed.items()]
         return RoutedSetup(cluster, size_bytes, setup.aggregated, routed)
 
 
@@ -199,10 +199,12 @@ def _forced_settings(setup: Setup, settings: Settings) -> dict[str, Any]:
     forced, implied = dict(setup.forced), dict[str, Any]()
     with located("NCCL_ALGO"):
         allowed = set(allowed_by(forced.get("NCCL_ALGO", ""), setup.collective, NCCL_ALGORITHMS))
-    switches = {
-        "NCCL_NVLS_ENABLE": ("nvls", "nvlstree"),
-        "NCCL_COLLNET_ENABLE": ("collnetdirect", "collnetchain"),
-    }
+    # A switch matters only where the hardware has what it turns on or off.
+    switches: dict[str, tuple[str, ...]] = {}
+    if settings.scale_up.in_switch_reduction:
+        switches["NCCL_NVLS_ENABLE"] = ("nvls", "nvlstree")
+    if setup.in_network or (settings.scale_out and settings.scale_out.in_switch_reduction):
+        switches["NCCL_COLLNET_ENABLE"] = ("collnetdirect", "collnetchain")
     allowed -= {name for variable, names in switches.items() if forced.get(variable) == "0" for name in names}
     if "NCCL_ALGO" not in forced and forced.get("NCCL_NVLS_ENABLE", "0") == "0":
         allowed &= allowed_by(settings.library.nccl_algo, setup.collective, NCCL_ALGORITHMS)
@@ -212,6 +214,8 @@ def _forced_settings(setup: Setup, settings: Settings) -> dict[str, Any]:
         implied["library.nccl_proto"] = forced["NCCL_PROTO"]
     if "NCCL_PXN_DISABLE" in forced:
         implied["library.pxn_from_ranks"] = 2 if forced["NCCL_PXN_DISABLE"] == "0" else 0
+    if (peer_channels := forced.get("NCCL_NCHANNELS_PER_NET_PEER", "")).isdecimal() and int(peer_channels):
+        implied["library.peer_channels"] = int(peer_channels)
     if setup.aggregated > 1:
         implied |= library_class(settings).GROUPED_CALL_SETTINGS
     return implied

@@ -1,4 +1,4 @@
-"""`fit`: fit the shipped presets to the published sweeps.
+"""`fit`: fit the shipped presets and transports to the published sweeps.
 
 The priors for times are those that NCCL 2.30 uses to rank its algorithms (src/graph/tuning.cc), minus the
 time on the wire. The priors for efficiencies come from NCCL's usable link rates and from the plateaus in Stas
@@ -6,58 +6,42 @@ Bekman's Machine Learning Engineering. A spread of 0.5 means "likely within a fa
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tomlkit
 
 from rackfabric.base import progress
 from rackfabric.base.files import shipped
+from rackfabric.base.files.existing import write_output
 from rackfabric.base.files.text import read_text
-from rackfabric.base.files.write import write_text
-from rackfabric.calibration.fit import Observation, Parameter, fit
+from rackfabric.calibration.fit import Observation, Parameter, figures_of, fit
 from rackfabric.calibration.predict import Predictor, RoutedSetup
 from rackfabric.calibration.sweeps import MeasuredSweep
-from rackfabric.calibration.table import publishers, read_sweeps
-from rackfabric.topology.presets import read_topology
+from rackfabric.calibration.table import publishers, read_sweeps, sick_sweeps
+from rackfabric.topology.presets import Figure, flatten, read_topology
+from rackfabric.topology.transports import TRANSPORTS, TRANSPORTS_FILE, transport_tables
 from rackfabric.view.answer import Answer
 from rackfabric.view.table import Table
 
-# The parameters: which presets share each one, and its prior
+# The parameters: which presets or transports share each one, and its prior
 
 _US = 1e-6
 AMPERE = ("a100", "polaris")
-HOPPER = ("h100", "h200", "h800")
+HOPPER = ("h100", "h200", "h800", "gh200")
 BLACKWELL = ("b200", "gb200-nvl72", "gb300-nvl72")
 INSTINCT = ("mi300x", "mi355x")
+_NVIDIA = AMPERE + HOPPER + BLACKWELL
+_FAMILY = {system: family for family in (AMPERE, HOPPER, BLACKWELL, INSTINCT) for system in family}
+_MEASURED_TRANSPORTS = ("infiniband", "roce", "slingshot", "efa")
 
-_NETWORK_STEPS = (
-    *("library.scale_out_step", "library.low_latency_scale_out_step"),
-    *("library.network_ring_step", "library.bulk_network_ring_step"),
-)
-
-
-@dataclass(frozen=True)
-class Vendor:
-    """Presets that run one library, and so are fitted together."""
-
-    families: tuple[tuple[str, ...], ...]
-    parameters: tuple[Parameter, ...]
-
-    @property
-    def systems(self) -> tuple[str, ...]:
-        return sum(self.families, ())
-
-
-def _vendor_parameters(scope: tuple[str, ...]) -> list[Parameter]:
-    """Return the parameters that all of a vendor's presets share, because few sweeps cross a network."""
-    return [
-        Parameter("library.scale_out_step", scope, 12 * _US, 0.12),
-        Parameter("library.low_latency_scale_out_step", scope, 5 * _US, 0.12),
-        Parameter("library.scale_up_message", scope, 0.2 * _US, 0.7),
-        Parameter("library.two_network_efficiency", scope, 0.96, 0.06),
-    ]
+_STEPS = ("library.scale_out_step", "library.low_latency_scale_out_step")
+_MESSAGES = ("library.scale_out_message", "library.network_ring_step")
+_BULK_GAP = "library.bulk_network_ring_step"
+_EXCHANGE = "library.network_exchange_efficiency"
 
 
 def _family_parameters(scope: tuple[str, ...], launch_s: float) -> list[Parameter]:
@@ -72,72 +56,63 @@ def _family_parameters(scope: tuple[str, ...], launch_s: float) -> list[Paramete
     ]
 
 
-def _nccl_network_parameters(scope: tuple[str, ...], spread: float = 1.0) -> list[Parameter]:
-    """Return the costs of NCCL's work between domains, with priors `spread` times as wide as usual."""
+def _transport_factors(transport: str, spread: float) -> list[Parameter]:
+    """Return how a transport differs from InfiniBand. With no sweeps of its own, it does not."""
     return [
-        Parameter("library.network_ring_step", scope, 1.5 * _US, 0.7 * spread),
-        Parameter("library.bulk_network_ring_step", scope, 5 * _US, 0.7 * spread),
-        Parameter("library.scale_out_message", scope, 1 * _US, 0.3 * spread),
-        Parameter("library.network_exchange_efficiency", scope, 0.95, 0.04 * spread**2),
+        Parameter("steps", (transport,), 1.0, spread, scales=_STEPS),
+        Parameter("messages", (transport,), 1.0, spread, scales=_MESSAGES),
+        Parameter("bulk gap", (transport,), 1.0, spread, scales=(_BULK_GAP,)),
+        Parameter("exchanges", (transport,), 1.0, spread / 15, scales=(_EXCHANGE,)),
     ]
 
 
-_NVIDIA = AMPERE + HOPPER + BLACKWELL
-VENDORS = (
-    Vendor(
-        (AMPERE, HOPPER, BLACKWELL),
-        (
-            *_vendor_parameters(_NVIDIA),
-            *_nccl_network_parameters(_NVIDIA),
-            # Slingshot is driven through libfabric, and this machine's NICs hang off its CPU.
-            *_nccl_network_parameters(("polaris",), spread=3),
-            Parameter("scale_out.efficiency", ("polaris",), 0.9, 0.3),
-            Parameter("library.scale_out_step", ("polaris",), 12 * _US, 0.5),
-            Parameter("library.low_latency_scale_out_step", ("polaris",), 5 * _US, 0.5),
-            # The prior comes from 384 GB/s measured where 640 were expected.
-            Parameter("library.ll128_efficiency", BLACKWELL, 0.6, 0.15, is_fitted_between_domains=True),
-            *(p for family in (AMPERE, HOPPER, BLACKWELL) for p in _family_parameters(family, 10 * _US)),
-            Parameter("scale_up.efficiency", AMPERE, 0.8, 0.04),
-            Parameter("scale_up.efficiency", HOPPER, 0.82, 0.04),
-            Parameter("scale_up.efficiency", BLACKWELL, 0.78, 0.04),
-            Parameter("library.in_switch_efficiency", HOPPER, 0.85, 0.06),
-            Parameter("library.in_switch_efficiency", BLACKWELL, 0.77, 0.06),
-            Parameter("library.in_switch_step", HOPPER + BLACKWELL, 12 * _US, 0.25),
-            Parameter("library.in_switch_scaling", BLACKWELL, 0.97, 0.04),
-        ),
-    ),
-    Vendor(
-        (INSTINCT,),
-        (
-            *_vendor_parameters(INSTINCT),
-            Parameter("library.network_exchange_efficiency", INSTINCT, 0.95, 0.04),
-            *_family_parameters(INSTINCT, 15 * _US),
-            Parameter("scale_up.efficiency", ("mi300x",), 0.73, 0.04),
-            Parameter("scale_up.efficiency", ("mi355x",), 0.73, 0.04),
-        ),
-    ),
+# The figures inside a domain are fitted to sweeps of one domain, so that no network distorts them.
+NVIDIA_PARAMETERS = (
+    Parameter("library.scale_up_message", _NVIDIA, 0.2 * _US, 0.7),
+    *(p for family in (AMPERE, HOPPER, BLACKWELL) for p in _family_parameters(family, 10 * _US)),
+    Parameter("scale_up.efficiency", AMPERE, 0.8, 0.04),
+    Parameter("scale_up.efficiency", HOPPER, 0.82, 0.04),
+    Parameter("scale_up.efficiency", ("gh200",), 0.82, 0.04),
+    Parameter("scale_up.efficiency", BLACKWELL, 0.78, 0.04),
+    Parameter("library.in_switch_efficiency", HOPPER, 0.85, 0.06),
+    Parameter("library.in_switch_efficiency", BLACKWELL, 0.77, 0.06),
+    Parameter("library.in_switch_step", HOPPER + BLACKWELL, 12 * _US, 0.25),
+    Parameter("library.in_switch_scaling", BLACKWELL, 0.97, 0.04),
+)
+AMD_PARAMETERS = (
+    Parameter("library.scale_up_message", INSTINCT, 0.2 * _US, 0.7),
+    *_family_parameters(INSTINCT, 15 * _US),
+    Parameter("scale_up.efficiency", ("mi300x",), 0.73, 0.04),
+    Parameter("scale_up.efficiency", ("mi355x",), 0.73, 0.04),
+)
+NETWORK_PARAMETERS = (
+    Parameter("library.scale_out_step", _MEASURED_TRANSPORTS, 12 * _US, 0.2),
+    Parameter("library.low_latency_scale_out_step", _MEASURED_TRANSPORTS, 5 * _US, 0.2),
+    Parameter("library.scale_out_message", _MEASURED_TRANSPORTS, 1.5 * _US, 0.4),
+    Parameter("library.network_ring_step", _MEASURED_TRANSPORTS, 1.5 * _US, 0.7),
+    Parameter(_BULK_GAP, _MEASURED_TRANSPORTS, 20 * _US, 0.7),
+    Parameter(_EXCHANGE, _MEASURED_TRANSPORTS, 0.95, 0.04),
+    # RoCE uses InfiniBand's verbs. The others go through libfabric.
+    *_transport_factors("roce", 0.2),
+    *_transport_factors("slingshot", 1.0),
+    *_transport_factors("efa", 1.0),
+    Parameter("library.two_network_efficiency", _NVIDIA, 0.96, 0.06),
+    Parameter("library.two_network_efficiency", INSTINCT, 0.96, 0.06),
+    # The prior comes from 384 GB/s measured where 640 were expected.
+    Parameter("library.ll128_efficiency", BLACKWELL, 0.6, 0.15),
+    Parameter("scale_out.efficiency", ("gh200",), 0.94, 0.03),
+    # This machine's NICs hang off its CPU.
+    Parameter("scale_out.efficiency", ("polaris",), 0.9, 0.3),
+    Parameter(_EXCHANGE, ("polaris",), 0.8, 0.4),
 )
 
-_AMPERE_INSIDE = ("scale_up.efficiency", *(p.key for p in _family_parameters(AMPERE, 0.0)))
-_NOT_FROM_POLARIS = (
-    *("scale_out.efficiency", "library.network_exchange_efficiency"),  # Its NICs are behind its CPU.
-    *("library.scale_up_message", "library.two_network_efficiency"),  # All NVIDIA presets share these.
-)
-# Presets of hardware that nobody has measured copy their fitted figures from a similar preset. Each entry
-# gives that preset, and the figures that are not copied.
+_OF_HELIOS_ITSELF = ("launch", "ramp", "own_piece_cost", "exchange_efficiency")
+# What nobody has measured copies its fitted figures from a similar preset or transport. Each entry gives
+# that one, and the figures that are not copied.
 COPIED_FIGURES = {
     "vera-rubin-nvl72": ("b200", ()),
-    "gh200": ("polaris", (*_AMPERE_INSIDE, *_NOT_FROM_POLARIS)),
-    "helios": (
-        "mi355x",
-        (
-            "scale_up.efficiency",
-            "library.launch",
-            "library.ramp",
-            "library.own_piece_cost",
-            "library.exchange_efficiency",
-        ),
-    ),
+    "helios": ("mi355x", ("scale_up.efficiency", *(f"library.{name}" for name in _OF_HELIOS_ITSELF))),
+    "uec": ("roce", ()),
 }
 
 
@@ -149,109 +124,130 @@ def publisher_factors(publisher: str) -> list[Parameter]:
     """
     return [
         Parameter("harness", (publisher,), 1.0, 0.5, scales=("library.launch",)),
-        Parameter("network", (publisher,), 1.0, 0.5, scales=_NETWORK_STEPS),
-        Parameter("hosts", (publisher,), 1.0, 0.08, scales=("library.two_network_efficiency",)),
+        Parameter("network", (publisher,), 1.0, 0.3, scales=(*_STEPS, *_MESSAGES, _BULK_GAP)),
+        Parameter("hosts", (publisher,), 1.0, 0.05, scales=("library.two_network_efficiency",)),
     ]
 
 
 # The fit
 
 PresetFigures = dict[str, dict[str, float | str]]
-"""For each preset, its fitted figures as they are written."""
+"""For each preset and each transport, its fitted figures as they are written."""
 
 # In each size class, all of one publisher's sweeps of one GPU family together weigh this many times a prior.
 _PUBLISHER_WEIGHT = 8.0
-_KNOWN_SPREAD = 0.003  # the spread of a prior that keeps a figure at the value from the first stage
-_PRESETS_SHOWN = ("a100", "h100", "b200", "polaris", "mi300x", "mi355x")  # one of each set of figures
+_PRESETS_SHOWN = ("a100", "h100", "b200", "mi300x", "mi355x")  # one of each set of figures
+
+
+def healthy_sweeps() -> list[MeasuredSweep]:
+    sick = sick_sweeps()
+    return [sweep for sweep in read_sweeps() if sweep.name not in sick]
+
+
+class PresetFit:
+    """Fits to some published sweeps. They are routed once, for all the fits that leave a publisher out."""
+
+    def __init__(self, sweeps: Sequence[MeasuredSweep]) -> None:
+        self._sweeps, self._publisher = {sweep.name: sweep for sweep in sweeps}, publishers()
+        predictor = Predictor(read_topology)
+        self._routed: dict[str, RoutedSetup] = {
+            sweep.name: predictor.routed(sweep.setup, sweep.size_bytes) for sweep in sweeps
+        }
+        self._inside = cache(self._fit_inside)
+
+    def figures(self, without: str | None = None) -> PresetFigures:
+        """Return the fitted figures, leaving out the sweeps of the publisher `without`."""
+        kept = [sweep for name, sweep in self._sweeps.items() if self._publisher[name] != without]
+        fitted: dict[Parameter, float] = {}
+        for parameters in (NVIDIA_PARAMETERS, AMD_PARAMETERS):
+            own = (s for s in kept if s.setup.domains == 1 and s.setup.system in parameters[0].scope)
+            fitted |= self._inside(parameters, tuple(sweep.name for sweep in own))
+        fitted |= self._fit(NETWORK_PARAMETERS, [sweep for sweep in kept if sweep.setup.domains > 1], fitted)
+
+        figures: PresetFigures = {}
+        for name in (*_FAMILY, *_MEASURED_TRANSPORTS):
+            found = _figures_of((name,), fitted)
+            figures[name] = {p.key: p.written(found[p.key]) for p in fitted if p.key in found}
+        del figures["slingshot"][_EXCHANGE]  # Only Polaris has such sweeps, and it has its own figure.
+        for name, (original, not_copied) in COPIED_FIGURES.items():
+            figures[name] = {key: value for key, value in figures[original].items() if key not in not_copied}
+        return figures
+
+    def _fit_inside(self, parameters: Sequence[Parameter], names: Sequence[str]) -> dict[Parameter, float]:
+        return self._fit(parameters, [self._sweeps[name] for name in names], {})
+
+    def _fit(
+        self, own: Sequence[Parameter], sweeps: Sequence[MeasuredSweep], known: Mapping[Parameter, float]
+    ) -> dict[Parameter, float]:
+        """Return the values of some parameters, and of the publishers' factors on them."""
+        groups = [(self._publisher[sweep.name], _FAMILY[sweep.setup.system]) for sweep in sweeps]
+        counts, keys = Counter(groups), {parameter.key for parameter in own}
+        factors = (factor for name in sorted(dict(groups)) for factor in publisher_factors(name))
+        parameters = [*own, *(factor for factor in factors if factor.scales[0] in keys)]
+        observations = []
+        for sweep, group in zip(sweeps, groups, strict=True):
+            tags = sweep.setup.system, sweep.setup.transport, group[0]
+            measured = self._routed[sweep.name], sweep.size_bytes, sweep.time_s
+            weight = _PUBLISHER_WEIGHT / counts[group]
+            observations.append(Observation(tags, *measured, weight, _figures_of(tags, known)))
+        with progress.watched_by(None):
+            return dict(zip(parameters, fit(parameters, observations).tolist(), strict=True))
+
+
+def _figures_of(tags: Sequence[str], values: Mapping[Parameter, float]) -> dict[str, float]:
+    return figures_of(tags, list(values), np.array(list(values.values())))
 
 
 def fit_presets() -> PresetFigures:
-    """Return the fitted figures of every preset, including the presets that copy them from another."""
-    figures: PresetFigures = {}
-    for done, vendor in enumerate(VENDORS):
-        progress.report("fits", done, len(VENDORS))
-        figures |= fit_vendor(vendor)
-    for preset, (original, not_copied) in COPIED_FIGURES.items():
-        figures[preset] = {key: value for key, value in figures[original].items() if key not in not_copied}
-    return figures
-
-
-def fit_vendor(vendor: Vendor, without: str | None = None) -> PresetFigures:
-    """Fit a vendor's presets to the published sweeps, leaving out those of the publisher `without`."""
-    publisher, routed = publishers(), _routed_sweeps(vendor)
-    sweeps = [sweep for sweep in sweeps_of(vendor) if publisher[sweep.name] != without]
-    family = {system: members for members in vendor.families for system in members}
-    counts = Counter((publisher[sweep.name], family[sweep.setup.system]) for sweep in sweeps)
-    observations = [
-        Observation(
-            (sweep.setup.system, publisher[sweep.name]),
-            routed[sweep.name],
-            sweep.size_bytes,
-            sweep.time_s,
-            _PUBLISHER_WEIGHT / counts[publisher[sweep.name], family[sweep.setup.system]],
-        )
-        for sweep in sweeps
-    ]
-    factors = [factor for name in sorted({name for name, _ in counts}) for factor in publisher_factors(name)]
-    with progress.watched_by(None):
-        values = _fit_in_two_stages([*vendor.parameters, *factors], observations)
-    fitted = list(zip(vendor.parameters, values, strict=False))  # The publishers' factors are dropped.
-    return {
-        system: {p.key: p.written(value) for p, value in fitted if system in p.scope}
-        for system in vendor.systems
-    }
-
-
-def _fit_in_two_stages(parameters: list[Parameter], observations: list[Observation]) -> list[float]:
-    """Fit the figures inside a domain first, to sweeps of one domain, so that no network distorts them."""
-    inside = [parameter for parameter in parameters if not parameter.is_of_network]
-    in_one_domain = [sweep for sweep in observations if sweep.routed.cluster.racks == 1]
-    known = dict(zip(inside, fit(inside, in_one_domain).tolist(), strict=True))
-    second_stage = [
-        replace(p, prior=known[p], spread=_KNOWN_SPREAD) if p in known and not p.scales else p
-        for p in parameters
-    ]
-    values: list[float] = fit(second_stage, observations).tolist()
-    return values
-
-
-def sweeps_of(vendor: Vendor) -> list[MeasuredSweep]:
-    return [sweep for sweep in read_sweeps() if sweep.setup.system in vendor.systems]
-
-
-@lru_cache(maxsize=1)
-def _routed_sweeps(vendor: Vendor) -> dict[str, RoutedSetup]:
-    """This is cached because every fit that leaves out a publisher uses the same routes."""
-    predictor = Predictor(read_topology)
-    return {sweep.name: predictor.routed(sweep.setup, sweep.size_bytes) for sweep in sweeps_of(vendor)}
+    """Return the fitted figures of every preset and transport, including those that copy another's."""
+    return PresetFit(healthy_sweeps()).figures()
 
 
 def write_presets(figures: PresetFigures, folder: Path) -> None:
-    """Write the shipped presets into `folder` with these figures, keeping their comments and layout."""
+    """Write the shipped presets and transports into `folder` with these figures, keeping their layout."""
+    transports = tomlkit.parse(read_text(TRANSPORTS_FILE))
     for name, own in figures.items():
-        preset = tomlkit.parse(read_text(shipped.find("topologies", name)))
-        for key, value in own.items():
-            table, _, setting = key.partition(".")
-            # A preset that inherits a figure has no entry for it.
-            if figure := preset.get(table, {}).get(setting):
-                figure["value"] = value
-        write_text(folder / f"{name}.toml", preset.as_string())
+        if name in TRANSPORTS:
+            _set_values({"library": transports[name]}, own)
+        else:
+            preset = tomlkit.parse(read_text(shipped.find("topologies", name)))
+            _set_values(preset, own)
+            write_output(folder / f"{name}.toml", preset.as_string())
+    write_output(folder / TRANSPORTS_FILE.name, transports.as_string())
+
+
+def _set_values(tables: Mapping[str, Any], values: Mapping[str, float | str]) -> None:
+    for key, value in values.items():
+        table, _, setting = key.partition(".")
+        # A preset that inherits a figure has no entry for it.
+        if figure := tables.get(table, {}).get(setting):
+            figure["value"] = value
+
+
+def shipped_figures(name: str) -> Mapping[str, Figure]:
+    """Return the figures of a preset or a transport."""
+    if name in TRANSPORTS:
+        return dict(flatten(transport_tables()[name], "library."))
+    return read_topology(name).figures
 
 
 def fit_answer(figures: PresetFigures) -> Answer:
-    presets = {name: read_topology(name).figures for name in figures}
+    present = {name: shipped_figures(name) for name in figures}
     rows = [
-        {"preset": name, "setting": key, "shipped": presets[name][key].value, "fitted": value}
+        {"preset": name, "setting": key, "shipped": present[name][key].value, "fitted": value}
         for name, own in figures.items()
         for key, value in own.items()
     ]
     differing = sum(row["shipped"] != row["fitted"] for row in rows)
-    keys = dict.fromkeys(key for own in figures.values() for key in own)
-    cells = [[key, *(str(figures[name].get(key, "-")) for name in _PRESETS_SHOWN)] for key in keys]
+    tables = []
+    for names in (_PRESETS_SHOWN, _MEASURED_TRANSPORTS):
+        keys = dict.fromkeys(key for name in names for key in figures[name])
+        cells = [[key, *(str(figures[name].get(key, "-")) for name in names)] for key in keys]
+        tables.append(Table("", ["setting", *names], cells))
     return Answer(
-        title="The presets, fitted to the published sweeps",
+        title="The presets and transports, fitted to the published sweeps",
         finding=[f"{differing} of {len(rows)} figures differ from those that are shipped."],
         data={"figures": rows},
         rows=rows,
-        tables=[Table("", ["setting", *_PRESETS_SHOWN], cells)],
+        tables=tables,
     )

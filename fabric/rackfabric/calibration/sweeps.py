@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rackfabric.base.arrays import Bools, Floats, Ints
+from rackfabric.library.band import Call
 from rackfabric.view.table import Table
 
 SIZE_CLASSES = ("large", "medium", "small")
@@ -54,6 +55,12 @@ class MeasuredSweep:
     def scored(self) -> Bools:
         """Which rows count towards the score."""
         return is_scored(self.setup.collective, self.setup.ranks, self.size_bytes)
+
+    def calls(self, transport: str) -> list[Call]:
+        """Return what the error band needs to know of each row. `transport` counts if the set-up has none."""
+        setup = self.setup
+        call = setup.collective, setup.ranks_per_group, setup.domains, setup.transport or transport
+        return [Call(*call, size_bytes) for size_bytes in self.size_bytes.tolist()]
 
     def errors(self, predicted_s: Floats) -> dict[str, float]:
         """Return the mean error of the scored rows in each size class."""

@@ -1,7 +1,7 @@
 """Tables of measurements: collective times, and training and serving runs."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,8 @@ from rackfabric.base.files.text import read_text
 from rackfabric.calibration.sweeps import MeasuredSweep, Setup, is_scored
 from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.formats.logs.environment import forced_in
+from rackfabric.topology.software import library_version
+from rackfabric.topology.transports import TRANSPORTS
 from rackfabric.workloads.llm.models import read_model
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import ENGINES, FRAMEWORKS
@@ -34,12 +36,16 @@ _SWEEP_COLUMNS = {  # Each has the other names by which a table may call it.
     "bytes": ("size", "size_bytes"),
     "time_us": ("time_µs",),
     "forced_env": (),
+    "transport": (),
+    "library_version": (),
 }
 
 
 def read_sweeps(path: str | Path = PUBLISHED) -> list[MeasuredSweep]:
     """Return a table's rows grouped by sweep and set-up, in order of first appearance."""
-    table = read_table(path, _SWEEP_COLUMNS, optional=(_NIC_RATE, "forced_env"))
+    table = read_table(
+        path, _SWEEP_COLUMNS, optional=(_NIC_RATE, "forced_env", "transport", "library_version")
+    )
     if len(table) > limits.MAX_MEASUREMENTS:
         raise InputError(f"{path}: {len(table):,} rows; the limit is {limits.MAX_MEASUREMENTS:,}. Split it.")
     size_bytes, time_us = table.sizes("bytes"), table.numbers("time_us")
@@ -48,7 +54,9 @@ def read_sweeps(path: str | Path = PUBLISHED) -> list[MeasuredSweep]:
     names, systems = table.text("sweep_id"), table.text("system")
     _require(table, "sweep_id", np.array(names) != "", "name the sweep")
     _require(table, "system", np.array(systems) != "", "name a preset or a topology file")
-    collectives = _collectives(table)
+    collectives = _checked(table, "collective", _collective)
+    transports = _checked(table, "transport", lambda cell: cell and choose("transport", cell, TRANSPORTS))
+    versions = _checked(table, "library_version", lambda cell: cell and library_version(cell))
     scored = is_scored(np.array(collectives), ranks, size_bytes)
     _require(table, "time_us", (time_us > 0) | (~scored & (time_us == 0)), "give a time above zero")
     _require(table, "domains", domains >= 1, "give 1 or more")
@@ -64,7 +72,12 @@ def read_sweeps(path: str | Path = PUBLISHED) -> list[MeasuredSweep]:
     rows_of_sweep: dict[tuple[str, Setup], list[int]] = {}
     for row, collective in enumerate(collectives):
         rate = float(gbps[row]) if domains[row] > 1 and gbps[row] else None
-        setup = Setup(systems[row], int(domains[row]), int(ranks[row]), collective, rate, forced=forced[row])
+        setup = Setup(
+            *(systems[row], int(domains[row]), int(ranks[row]), collective, rate),
+            forced=forced[row],
+            transport=transports[row],
+            library_version=versions[row],
+        )
         rows_of_sweep.setdefault((names[row], setup), []).append(row)
     return [
         MeasuredSweep(table.where(rows[0]), setup, size_bytes[rows], time_us[rows] / 1e6, name, tuple(rows))
@@ -74,18 +87,32 @@ def read_sweeps(path: str | Path = PUBLISHED) -> list[MeasuredSweep]:
 
 def publishers() -> dict[str, str]:
     """Return who published each sweep of the shipped table."""
+    return _about_sweeps("publisher")
+
+
+def sick_sweeps() -> dict[str, str]:
+    """Return the shipped sweeps that other measurements show to be sick, each with that evidence."""
+    return {name: reason for name, reason in _about_sweeps("sick").items() if reason}
+
+
+def _about_sweeps(column: str) -> dict[str, str]:
     with collecting_notes():  # The file has more columns, which need no note that they are unused.
-        table = read_table(_SOURCES, {"sweep_id": (), "publisher": ()})
-    return dict(zip(table.text("sweep_id"), table.text("publisher"), strict=True))
+        table = read_table(_SOURCES, {"sweep_id": (), column: ()})
+    return dict(zip(table.text("sweep_id"), table.text(column), strict=True))
 
 
-def _collectives(table: CsvTable) -> list[str]:
-    cells = table.text("collective")
+def _collective(cell: str) -> str:
+    return choose("collective", cell.lower().removesuffix("_perf"), COLLECTIVES)
+
+
+def _checked(table: CsvTable, column: str, read: Callable[[str], str]) -> list[str]:
+    """Return a column's cells as `read` gives them. It sees each distinct cell once."""
+    cells = table.text(column)
     known: dict[str, str] = {}
     for row, cell in enumerate(cells):
         if cell not in known:
             with located(table.where(row)):
-                known[cell] = choose("collective", cell.lower().removesuffix("_perf"), COLLECTIVES)
+                known[cell] = read(cell)
     return [known[cell] for cell in cells]
 
 

@@ -45,7 +45,7 @@ _LARGEST_ERROR_DRAWN = 1.5
 class ValidatedPoint:
     """One row of the table. `error` is predicted / measured - 1, or None at a size of zero or on one rank.
 
-    Nine measurements in ten should lie between `low_s` and `high_s`.
+    Four in five measurements of healthy clusters should lie between `low_s` and `high_s`.
     """
 
     sweep_id: str
@@ -100,7 +100,8 @@ def validate(
     ----------
     table
         A CSV file with the columns `sweep_id`, `system`, `domains`, `ranks`, `collective`, `bytes`, `time_us`
-        and perhaps `scale_out_gbps_per_gpu`. By default the published sweeps that come with rackfabric. Or a
+        and perhaps `scale_out_gbps_per_gpu`, `transport`, `library_version` and `forced_env`. By default the
+        published sweeps that come with rackfabric. Or a
         table of training or serving runs, which is recognized by its columns: see docs/calibration.md.
     topology
         A preset's name or a file, to use in place of every row's `system`.

@@ -7,7 +7,7 @@ is the root of a binary tree in its own domain.
 import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints
-from rackfabric.collectives.rings import rotated_hops
+from rackfabric.collectives.rings import ring_hops, rotated_hops
 from rackfabric.collectives.schedule import Layout, Leg, Phase, Schedule, Steps
 from rackfabric.collectives.traffic import Pairs
 
@@ -97,6 +97,10 @@ def broadcast_among_leaders(layout: Layout) -> Phase:
 
 
 def all_reduce(layout: Layout) -> list[Schedule]:
+    if layout.domains == 1 and layout.mesh and layout.ranks > 2:
+        # Two trees would use few of a mesh's links. So each of its rings is cut into a chain, up and down.
+        hops = ring_hops(layout).scaled(2 * (layout.ranks - 1) / layout.ranks)
+        return [Schedule((_streaming(hops, Steps(inside=2 * (layout.ranks - 1))),))]
     if layout.domains == 1:
         return [Schedule((all_reduce_among_leaders(layout),))]
     hops = Pairs.joined([_leader_hops(layout, both_ways=True), _in_racks(layout, both_ways=True)])

@@ -1,4 +1,4 @@
-"""The error band of a predicted transfer, meant to hold nine measurements in ten.
+"""The error band of a predicted transfer, meant to hold four in five measurements of healthy clusters.
 
 The band starts from the model's errors on publishers that were left out of the presets' fit. They are in
 `band.json`, which `rackfabric fit --held-out --write` makes. Calibration narrows the band. The range of each
@@ -19,10 +19,13 @@ from rackfabric.library.interface import Form, library_of
 from rackfabric.library.timing import Mode, RoutedPhase, call_time_s
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.settings import Settings, figure_type, with_figures
+from rackfabric.topology.software import LibrarySettings
+from rackfabric.topology.transports import DEFAULT_TRANSPORT, TRANSPORTS
 
 BAND_FILE = Path(__file__).with_name("band.json")
-AT_SCALE_RANKS = 96
-# Between domains latency still counts at 1 GiB, so very large sizes have a size class of their own there.
+HELD_SHARE = 0.8
+A_FEW_DOMAINS, AT_SCALE, AT_SCALE_RANKS = "a few domains", "at scale", 96
+# In rings and trees between domains latency still counts at 1 GiB, so very large sizes are a class there.
 _SIZE_CLASSES: Sequence[tuple[str, int]] = (
     ("very large", 2 * 2**30),
     ("large", 64 * 2**20),
@@ -31,33 +34,48 @@ _SIZE_CLASSES: Sequence[tuple[str, int]] = (
 )
 _NARROWING_BYTES = (2**29, 2**32)  # Between these sizes, the band narrows gradually.
 _SENDS = ("all-to-all", "send-recv", "gather", "scatter", "traffic")
+_NOTICEABLE = 0.2  # of the band's whole width
 _LINK_RATES = ("scale_up.link_rate", "scale_out.nic_rate")
+
+
+class Call(NamedTuple):
+    """What the model's usual error depends on."""
+
+    collective: str
+    ranks: int
+    domains: int
+    transport: str
+    size_bytes: float
 
 
 class ErrorKind(NamedTuple):
     """A group of predictions whose errors are alike. Its text is its key in `band.json`."""
 
+    transport: str  # empty in one domain
     scale: str
     collective: str
     size: str
 
     def __str__(self) -> str:
-        return ", ".join(self)
+        return ", ".join(filter(None, self))
 
 
-def kind_of(collective: str, ranks: int, domains: int, size_bytes: float) -> ErrorKind:
-    if domains == 1:
-        scale, size_classes = "one domain", _SIZE_CLASSES[1:]
-    else:
-        scale, size_classes = "at scale" if ranks >= AT_SCALE_RANKS else "a few domains", _SIZE_CLASSES
-    size = next(name for name, least_bytes in size_classes if size_bytes >= least_bytes)
-    return ErrorKind(scale, "sends" if collective in _SENDS else "rings and trees", size)
+def kind_of(call: Call) -> ErrorKind:
+    collective = "sends" if call.collective in _SENDS else "rings and trees"
+    has_very_large = call.domains > 1 and collective != "sends"
+    size_classes = _SIZE_CLASSES if has_very_large else _SIZE_CLASSES[1:]
+    size = next(name for name, least_bytes in size_classes if call.size_bytes >= least_bytes)
+    if call.domains == 1:
+        return ErrorKind("", "one domain", collective, size)
+    scale = AT_SCALE if call.ranks >= AT_SCALE_RANKS else A_FEW_DOMAINS
+    return ErrorKind(call.transport, scale, collective, size)
 
 
 KINDS = {
-    kind_of(collective, ranks, domains, size_bytes)
+    kind_of(Call(collective, ranks, domains, transport, size_bytes))
     for collective in ("all-reduce", "all-to-all")
     for ranks, domains in ((2, 1), (2, 2), (AT_SCALE_RANKS, 2))
+    for transport in TRANSPORTS
     for _, size_bytes in _SIZE_CLASSES
 }
 
@@ -69,16 +87,13 @@ def usual_factors() -> dict[str, list[float]]:
     return factors
 
 
-def ends_of(
-    factors: Mapping[str, Sequence[float]], collective: str, ranks: int, domains: int, size_bytes: float
-) -> tuple[float, float]:
+def ends_of(factors: Mapping[str, Sequence[float]], call: Call) -> tuple[float, float]:
     """Return the low and the high factor for one prediction, from a table such as `usual_factors()`."""
-    kind, (first_bytes, last_bytes) = kind_of(collective, ranks, domains, size_bytes), _NARROWING_BYTES
-    low, high = factors[str(kind)]
-    if domains == 1 or not first_bytes < size_bytes < last_bytes:
-        return low, high
+    first_bytes, last_bytes = _NARROWING_BYTES
+    size_bytes = min(max(call.size_bytes, first_bytes), last_bytes)
     share = log(size_bytes / first_bytes) / log(last_bytes / first_bytes)
-    wide, narrow = (factors[str(kind._replace(size=size))] for size in ("large", "very large"))
+    wide = factors[str(kind_of(call._replace(size_bytes=min(call.size_bytes, first_bytes))))]
+    narrow = factors[str(kind_of(call._replace(size_bytes=last_bytes)))]
     return wide[0] * (narrow[0] / wide[0]) ** share, wide[1] * (narrow[1] / wide[1]) ** share
 
 
@@ -122,6 +137,14 @@ def band_factors(errors: Errors) -> tuple[float, float]:
     return exp(-below), exp(above)
 
 
+def widest_figure(errors: Errors) -> str | None:
+    """Return the key of the figure whose range widens the band most, if one does so noticeably."""
+    widths = {key: abs(first - second) for key, (first, second) in errors.items()}
+    noticeable = _NOTICEABLE * hypot(*widths.values())
+    ranges = [key for key in widths if not key.startswith(MODEL_ERROR) and widths[key] > noticeable]
+    return max(ranges, key=widths.__getitem__, default=None)
+
+
 class Band:
     """Gives the errors of the plans on one cluster."""
 
@@ -143,13 +166,11 @@ class Band:
         return self._errors[plan]
 
     def _model_error(self, plan: PlannedCall) -> Errors:
-        form, library = plan.form, self._cluster.settings.library
-        call = form.collective, form.ranks, form.domains, plan.size_bytes / plan.repeat
-        low, high = ends_of(usual_factors(), *call)
-        # A calibration narrows the band less for more ranks than its logs had.
-        share = library.band_share ** (1 if form.ranks <= library.calibrated_ranks else 0.5)
-        kind = kind_of(*call)
-        return {f"{MODEL_ERROR}: {kind.scale}, {kind.collective}": (share * log(low), share * log(high))}
+        form, settings = plan.form, self._cluster.settings
+        transport = settings.scale_out.transport if settings.scale_out else DEFAULT_TRANSPORT
+        call = Call(form.collective, form.ranks, form.domains, transport, plan.size_bytes / plan.repeat)
+        (low, high), share = ends_of(usual_factors(), call), _calibrated_share(settings.library, form)
+        return {f"{MODEL_ERROR}: {kind_of(call)._replace(size='')}": (share * log(low), share * log(high))}
 
     def _errors_of_ranges(self, plan: PlannedCall) -> Errors:
         way, central_s = (plan.form, plan.mode.protocol, plan.in_graph), _time_in_s(plan.mode, plan)
@@ -173,6 +194,16 @@ class Band:
             for key, figure in cluster.topology.figures.items()
             if figure.range and (key in _LINK_RATES or figure_type(key).cost)
         }
+
+
+def _calibrated_share(library: LibrarySettings, form: Form) -> float:
+    """Return the share of the usual error that a calibration leaves. It tells less beyond its logs' scale."""
+    if not library.calibrated_ranks:
+        return library.band_share
+    if form.crosses and library.calibrated_domains == 1:
+        return 1.0
+    reach = min(log(max(library.calibrated_ranks, 2)) / log(max(form.ranks, 2)), 1.0)
+    return float(library.band_share ** (reach**2))
 
 
 def _time_in_s(mode: Mode, plan: PlannedCall) -> float:

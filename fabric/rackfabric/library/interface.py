@@ -25,6 +25,7 @@ from rackfabric.library.timing import (
     Efficiency,
     HopCost,
     Mode,
+    RingGap,
 )
 from rackfabric.topology.cluster import Cluster, Fault
 from rackfabric.topology.settings import Settings
@@ -119,7 +120,7 @@ class Library:
             message=HopCost(settings.scale_up_message, settings.scale_out_message),
             chunk_s=self._protocol_step(protocol).inside_s,
             ramp_s=0.0 if protocol == LOW_LATENCY else settings.ramp,
-            ring_gap_s=self.ring_gap_s(form, protocol),
+            ring_gap=self.ring_gap(form, protocol),
             buffers=self.buffers(form, protocol),
         )
 
@@ -146,13 +147,9 @@ class Library:
             return HopCost(self.settings.in_switch_step, step.across_s)
         return step
 
-    def ring_gap_s(self, form: Form, protocol: str) -> float:
-        """Return the least time between two steps of a ring. Its network hops handle one step at a time."""
-        if form.algorithm != "ring" or not form.crosses:
-            return 0.0
-        least_s, bulk_s = self.settings.network_ring_step, self.settings.bulk_network_ring_step
-        towards_bulk = {LOW_LATENCY: 0.0, LL128: _LL128_ACROSS, BULK: 1.0}[protocol]
-        return least_s + towards_bulk * max(bulk_s - least_s, 0.0)
+    def ring_gap(self, form: Form, protocol: str) -> RingGap:
+        """Return the least time between two steps of a ring. By default there is none."""
+        return RingGap()
 
     def buffers(self, form: Form, protocol: str) -> ChannelBuffers:
         """Return the limits that the channels' buffers set. By default there are none."""

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from math import inf
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from rackfabric.base.arrays import Floats
 from rackfabric.collectives.schedule import Phase
 
@@ -36,7 +38,17 @@ class ChannelBuffers(NamedTuple):
 
     in_flight_bytes: float = inf  # the most that all channels together move in one round trip
     chunk_bytes: float = 0.0  # one chunk on every channel, or 0 if the library adapts chunks to the size
-    chunk_hops: float = 0.0  # the hops that a chunk of that fixed size takes, one after another
+    # A chunk of that fixed size takes these hops between domains, and this long for those inside them.
+    chunk_hops: float = 0.0
+    inside_s_per_byte: float = 0.0
+
+
+class RingGap(NamedTuple):
+    """The least time between two steps of a ring. Larger sizes use more channels, which lengthens it."""
+
+    least_s: float = 0.0
+    most_s: float = 0.0
+    s_per_byte: float = 0.0  # of the collective's size, between those two
 
 
 class Mode(NamedTuple):
@@ -49,7 +61,7 @@ class Mode(NamedTuple):
     message: HopCost = HopCost()  # for each further peer that a rank addresses in a step
     chunk_s: float = 0.0  # for each further chunk of a pipeline
     ramp_s: float = 0.0  # a transfer of T seconds loses sqrt(ramp_s x T) to filling and draining
-    ring_gap_s: float = 0.0  # the least time between two steps of a ring
+    ring_gap: RingGap = RingGap()
     buffers: ChannelBuffers = ChannelBuffers()
 
     @property
@@ -129,20 +141,38 @@ def _latency_s(mode: Mode, load: RoutedPhase, size_bytes: _Amount, s_per_byte: f
 
     transfer_s = size_bytes * s_per_byte
     total_s: _Amount = fixed_s + ramp_loss_s(mode, transfer_s)
-    if mode.ring_gap_s:
-        # The gaps overlap the transfer, so the longer of the two counts. The norm is a smooth maximum.
-        moving_s, gaps_s = fixed_s + transfer_s, mode.ring_gap_s * (steps.inside + steps.across)
-        total_s = total_s + (moving_s**2 + gaps_s**2) ** 0.5 - moving_s
+    if mode.ring_gap.most_s and steps.across:
+        total_s = total_s + _wait_for_gaps_s(
+            mode, steps.inside + steps.across, size_bytes, transfer_s, fixed_s
+        )
     # On a long path, a sender with full buffers waits for the round trip.
     total_s = total_s + size_bytes * max(2 * across_s / buffers.in_flight_bytes - s_per_byte, 0.0)
 
-    if buffers.chunk_bytes:
-        return total_s + buffers.chunk_hops * _at_most(size_bytes, buffers.chunk_bytes) * s_per_byte
     chunk_s = mode.chunk_s + inside_s  # Several chunks are in flight, so the network's latency is paid once.
-    if not load.phase.pipelined or not chunk_s:
-        return total_s
-    unpipelined_extra_s = size_bytes * max(load.unpipelined_s(mode.efficiency) - s_per_byte, 0.0)
-    return total_s + _pipeline_fill_s(unpipelined_extra_s, chunk_s)
+    if buffers.chunk_bytes:
+        path_s_per_byte = buffers.chunk_hops * s_per_byte + buffers.inside_s_per_byte
+        total_s = total_s + _at_most(size_bytes, buffers.chunk_bytes) * path_s_per_byte
+    elif load.phase.pipelined and chunk_s:
+        unpipelined_extra_s = size_bytes * max(load.unpipelined_s(mode.efficiency) - s_per_byte, 0.0)
+        total_s = total_s + _pipeline_fill_s(unpipelined_extra_s, chunk_s)
+    return total_s
+
+
+def _wait_for_gaps_s(
+    mode: Mode, steps: float, size_bytes: _Amount, transfer_s: _Amount, fixed_s: float
+) -> _Amount:
+    """Return what the gaps between a ring's steps add to its time.
+
+    The hosts post a step's messages while the bytes of earlier steps move, so the slower of the two counts.
+    Nothing hides the bytes of the last step.
+    """
+    gap = mode.ring_gap
+    gap_s = _at_least(_at_most(size_bytes * gap.s_per_byte, gap.most_s), gap.least_s)
+    posting_s, moving_s = steps * gap_s + transfer_s / steps, fixed_s + transfer_s
+    if mode.protocol != LL128:
+        return _at_least(posting_s - moving_s, 0.0)
+    wait_s: _Amount = (posting_s**2 + moving_s**2) ** 0.5 - moving_s  # Its steps overlap only in part.
+    return wait_s
 
 
 def _pipeline_fill_s(unpipelined_extra_s: _Amount, chunk_s: float) -> _Amount:
@@ -158,4 +188,8 @@ def _pipeline_fill_s(unpipelined_extra_s: _Amount, chunk_s: float) -> _Amount:
 
 def _at_most(amount: _Amount, limit: float) -> _Amount:
     """Return the minimum. Unlike `np.minimum`, this keeps one number a Python float."""
-    return min(amount, limit) if isinstance(amount, float | int) else amount.clip(max=limit)
+    return min(amount, limit) if isinstance(amount, float | int) else np.minimum(amount, limit)
+
+
+def _at_least(amount: _Amount, limit: float) -> _Amount:
+    return max(amount, limit) if isinstance(amount, float | int) else np.maximum(amount, limit)

@@ -12,7 +12,7 @@ from rackfabric.base.options import BenchOptions, PlotOptions, takes_options
 from rackfabric.base.units import format_rate, format_size, format_time
 from rackfabric.collectives.matrices import Algorithm, algorithm_name
 from rackfabric.engine.planning.planner import Planner
-from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
+from rackfabric.questions.cluster_summary import cluster_charts, setting_in_words, summary_of, where
 from rackfabric.questions.curves import BenchResult, Curve, beside_healthy, beside_other_software, curves
 from rackfabric.questions.details.run import RunDetails
 from rackfabric.questions.details.sweeps import sweep_charts
@@ -215,6 +215,8 @@ def _finding(curve: Curve) -> list[str]:
     ]
     if band := band_in_words(result.time_low_s, result.time_high_s):
         sentences.append(f"Expect {band}.")
+        if result.band_widened_by:
+            sentences.append(f"The uncertain {setting_in_words(result.band_widened_by)} widens that most.")
     sentences += headroom(result.software, "it", result.time_s, result.other_software_time_s)
     return sentences
 

@@ -21,6 +21,7 @@ from rackfabric.engine.timeline import TaskRun, Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import Collective, PlacedJob
+from rackfabric.library.band import widest_figure
 from rackfabric.questions.what_if import with_other_software
 from rackfabric.topology.cluster import Cluster
 from rackfabric.view.result import Result
@@ -38,8 +39,9 @@ class BenchResult(Result):
     `bottleneck` is the busiest link. `bound_s` is the least that any algorithm could take at the raw
     link rates, and `fraction_of_bound` is `bound_s / time_s`. Where no time passes, bandwidths are 0.
     `relayed` is true if GPUs carry each other's traffic, and `borrowed` if some of them are not ranks.
-    `routing_gap` is the share of the time that better balanced routes might still save. Nine
-    measurements in ten should lie between `time_low_s` and `time_high_s`. `software` is "today" or "tuned".
+    `routing_gap` is the share of the time that better balanced routes might still save. Four in five
+    measurements of healthy clusters should lie between `time_low_s` and `time_high_s`. `band_widened_by` is
+    the assumed setting that widens that band most, or None. `software` is "today" or "tuned".
     `other_software_time_s` is the time with the other of the two, or None if that was not simulated.
     `healthy_time_s` is the time without the cluster's faults, or None if it has none.
     `approximations` names the shortcuts that the simulation took.
@@ -70,6 +72,7 @@ class BenchResult(Result):
     software: str
     time_low_s: float
     time_high_s: float
+    band_widened_by: str | None
     other_software_time_s: float | None
     healthy_time_s: float | None
     approximations: tuple[Approximation, ...]
@@ -251,6 +254,7 @@ def _result(planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s
         software=planner.cluster.settings.software,
         time_low_s=max(low * run.time_s, min(bound_s, run.time_s)),
         time_high_s=high * run.time_s,
+        band_widened_by=widest_figure(planner.band.errors(plan)),
         other_software_time_s=None,
         healthy_time_s=None,
         approximations=tuple(run.approximations),

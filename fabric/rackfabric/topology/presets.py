@@ -26,6 +26,7 @@ from rackfabric.topology.software import (
     SOFTWARE,
     implied_by_choice,
 )
+from rackfabric.topology.transports import DEFAULT_TRANSPORT, TRANSPORT, transport_tables
 
 # Each entry is (setting, values, others): when the setting has one of the values, the others have no effect.
 _UNUSED = (
@@ -101,6 +102,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 GRAPH_SUFFIXES = (".graphml", ".xml")
+_LAUNCH = "library.launch"  # A topology without it is bare wires, and pays for no transport either.
 _LABELS = ("name", "description", "caveat", "gpu.name")
 
 
@@ -319,6 +321,8 @@ def _layered(earlier: Mapping[str, Figure], later: Mapping[str, Figure]) -> dict
         implied = implied_by_choice(_values(earlier), _values(later))
         earlier = _without(earlier, lambda key: key in implied.outdated)
         later = _derived(implied.values, implied.source) | dict(later)
+    if TRANSPORT in later and _LAUNCH in {**earlier, **later}:
+        earlier = _on_transport(earlier, fold_key(later[TRANSPORT].value))
     if _is_torus(later):
         earlier = _without(earlier, lambda key: is_wiring(key) and key not in TORUS_KEYS)
     dropped = {key for choice, figure in later.items() for key in settings_unused_with(choice, figure.value)}
@@ -326,6 +330,17 @@ def _layered(earlier: Mapping[str, Figure], later: Mapping[str, Figure]) -> dict
     # study that compares policies deliberately gives them all the same `routing.connections`.
     kept = {key for key in later if not key.startswith("routing.")}
     return _without({**earlier, **later}, lambda key: key in dropped and key not in kept)
+
+
+def _on_transport(figures: Mapping[str, Figure], transport: str) -> dict[str, Figure]:
+    """Add a transport's figures. They replace those of another transport, but none that a user wrote."""
+    own = dict(flatten(transport_tables().get(transport, {}), "library."))
+    before = fold_key(figures[TRANSPORT].value) if TRANSPORT in figures else DEFAULT_TRANSPORT
+    return own | {
+        key: figure
+        for key, figure in figures.items()
+        if key not in own or before == transport or figure.status == "user"
+    }
 
 
 def is_label(key: str) -> bool:

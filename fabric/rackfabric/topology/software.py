@@ -116,15 +116,15 @@ def _none_from_word(given: object) -> object:
 _OR_NONE = BeforeValidator(_none_from_word)
 
 NEWEST_VERSION = "2.30"  # the newest NCCL and RCCL whose rules are modelled
-_VERSION = re.compile(r"(?:[nr]ccl\s*)?v?(\d{1,2}\.\d{1,3}(?:\.\d{1,3})?)(?:[-+.][\w.+:-]*)?")
+_VERSION = re.compile(r"(?:[nr]ccl\s*)?v?(\d{1,2}\.\d{1,3}(?:\.\d{1,3})?)(?:[-+.,\s].*)?")
 _VERSION_CODE = re.compile(r"(\d)(\d\d)(\d\d)")  # as ncclGetVersion returns it
 
 
 def library_version(given: object) -> str:
     """Return a version such as "2.27.3" from that, from "NCCL 2.27.3+cuda12.8" or from the code 22703."""
     text = str(given).strip().lower()
-    if isinstance(given, float) and re.fullmatch(r"\d\.\d", text):
-        raise InputError(f'as a number, {text} may mean {text}0. Write the version in quotes: "{text}0".')
+    if isinstance(given, float) and re.fullmatch(r"\d\.[1-4]", text):
+        text += "0"  # As a number, 2.30 has lost its zero. Releases before 2.5 are too old to be meant.
     if code := _VERSION_CODE.fullmatch(text):
         return ".".join(str(int(part)) for part in code.groups())
     if not (found := _VERSION.fullmatch(text)):
@@ -183,16 +183,21 @@ class LibrarySettings(Model):
     bulk_network_ring_step: Annotated[Time, NETWORK_COST] = 0.0
     network_exchange_efficiency: Annotated[Efficiency | None, NETWORK_COST, _OR_NONE] = None
     peer_channel_rate: Annotated[Rate | None, _OR_NONE] = None
+    peer_channels: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, _OR_NONE] = None
     pxn_from_ranks: Annotated[int, Field(ge=0)] = 0
     direct_all_reduce_limit: Annotated[Size | None, _OR_NONE] = None
     direct_all_gather_limit: Annotated[Size | None, _OR_NONE] = None
     direct_reduce_scatter_limit: Annotated[Size | None, _OR_NONE] = None
+    direct_reduce_scatter_limit_per_rank: Annotated[Size | None, _OR_NONE] = None
+    network_all_gather_limit: Annotated[Size | None, _OR_NONE] = None
+    network_all_gather_limit_per_domain: Annotated[Size | None, _OR_NONE] = None
     retry_interval: Annotated[Time, Field(gt=0)] = 4.3
     retries: Annotated[int, Field(ge=1, le=1000)] = 7
 
-    # `calibrate` writes these: the share of the usual error band that held its logs, and their most ranks.
+    # `calibrate` writes these: the share of the usual error band that its logs justify, and their scale.
     band_share: PositiveShare = 1.0
     calibrated_ranks: Annotated[int, Field(ge=0)] = 0
+    calibrated_domains: Annotated[int, Field(ge=0)] = 0
 
     def is_at_least(self, major: int, minor: int) -> bool:
         """Tell whether the library's version is this one or a later one."""

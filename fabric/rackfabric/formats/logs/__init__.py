@@ -15,7 +15,7 @@ from rackfabric.base import limits
 from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import InputError, at_line, choose
 from rackfabric.base.files.text import read_text
-from rackfabric.formats.logs import environment, identify, printed, records
+from rackfabric.formats.logs import environment, identify, printed, records, software
 from rackfabric.formats.logs.causes import StatedCause
 from rackfabric.formats.logs.run import (
     COLLECTIVES,
@@ -60,6 +60,7 @@ class Sweep:
     inferred or left out, and is meant to be shown. If the run was split, `groups` of `ranks` each all ran at
     once on those hosts, with the ranks numbered host by host. `aggregated` calls were grouped into
     each launch, and `forced` holds the environment variables that forced NCCL's choices.
+    `library_version` and `transport` are empty where the log does not tell them.
     """
 
     collective: str
@@ -74,6 +75,8 @@ class Sweep:
     aggregated: int = 1
     forced: tuple[tuple[str, str], ...] = ()
     participants: Participants = Participants()
+    library_version: str = ""
+    transport: str = ""
 
 
 @dataclass(frozen=True)
@@ -195,6 +198,7 @@ def _sweep(run: LoggedRun, rows: list[LogRow], where: str, flags: _LogFlags) -> 
     forced = environment.sorted_variables(run.forced)
     if forced:
         notes.append(f"The run had {' '.join(map('='.join, forced))}, and so has the prediction.")
+    notes += software.unmodelled_notes(name for name, value in run.forced.items() if value)
     if run.aggregated > 1:
         notes.append(f"The run made {run.aggregated} calls as one, and so does the prediction.")
     return Sweep(
@@ -210,6 +214,8 @@ def _sweep(run: LoggedRun, rows: list[LogRow], where: str, flags: _LogFlags) -> 
         aggregated=run.aggregated,
         forced=forced,
         participants=_participants(run),
+        library_version=run.forced.get(software.VERSION, ""),
+        transport=run.forced.get(software.TRANSPORT, ""),
     )
 
 

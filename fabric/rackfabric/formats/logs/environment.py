@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Iterable
 
 from rackfabric.formats.logs.run import LoggedRun, without_colours
+from rackfabric.formats.logs.software import MODELLED, reported_software, unmodelled_in
 
-_NAME = r"(?<!\w)(NCCL_(?:ALGO|PROTO|NVLS_ENABLE|COLLNET_ENABLE|PXN_DISABLE))\b"
+_NAME = rf"(?<!\w)({MODELLED})\b"
 # A value is a list such as "^LL,LL128" or "ring;allreduce:tree". It ends before the next NAME= or command.
 _WORD = r"\^?\w{1,30}+(?!=)"
 _LIST = rf"{_WORD}(?:(?:[,:]|;(?=\w{{1,30}}:)){_WORD}){{0,40}}"
@@ -29,13 +30,18 @@ def forced_in(text: str) -> tuple[tuple[str, str], ...]:
 
 def forced_in_entries(entries: Iterable[object]) -> dict[str, str]:
     """Return the variables among a process's NAME=value entries. Mentions in other values do not count."""
-    found = (_ASSIGNED.match(entry.replace(" ", "")) for entry in entries if isinstance(entry, str))
-    return {match[1]: _value(match) for match in found if match}
+    found = {}
+    for entry in (entry.replace(" ", "") for entry in entries if isinstance(entry, str)):
+        name, _, value = entry.partition("=")
+        if match := _ASSIGNED.match(entry):
+            found[name] = _value(match)
+        found |= reported_software(entry) if name == "FI_PROVIDER" else unmodelled_in(f"{name}={value[:1]}")
+    return found
 
 
 def sorted_variables(forced: dict[str, str]) -> tuple[tuple[str, str], ...]:
-    """Return the variables in order of their names, without those that were set to nothing."""
-    return tuple(sorted((name, value) for name, value in forced.items() if value))
+    """Return the modelled variables in order of their names, without those that were set to nothing."""
+    return tuple(sorted(item for item in forced.items() if item[1] and re.fullmatch(MODELLED, item[0])))
 
 
 class EnvironmentTracker:
@@ -55,19 +61,22 @@ class EnvironmentTracker:
         return bool(self._commanded)
 
     def read(self, line: str) -> None:
-        if "NCCL_" not in line:
-            return
         line = line[:_MAX_LINE_CHARACTERS]
+        self._reported |= reported_software(line)
+        if "CCL_" not in line:
+            return
         self._reported.update(_REPORTED.findall(line))
+        if "set by environment" in line:
+            self._reported |= unmodelled_in(line)
         if _ADVICE.search(line):  # The library's messages suggest settings that the run did not have.
             return
         for statement in _STATEMENT_END.split(_COMMENT.sub("", _ROOT_PROMPT.sub("", line))):
             word = _SHELL_WORD.search(statement)
             if not word:
-                self._commanded |= _assigned(_BY_HYDRA.sub(r"\1=", statement))
+                self._commanded |= _assigned(_BY_HYDRA.sub(r"\1=", statement)) | unmodelled_in(statement)
                 continue
-            unset = dict.fromkeys(re.findall(_NAME, statement), "")
-            changed = unset if word[1] == "unset" else _assigned(statement)
+            unset = dict.fromkeys(re.findall(r"[NR]CCL_\w+", statement), "")
+            changed = unset if word[1] == "unset" else _assigned(statement) | unmodelled_in(statement)
             self._exported |= changed
             self._commanded = {name: value for name, value in self._commanded.items() if name not in changed}
 
@@ -85,8 +94,8 @@ class EnvironmentTracker:
 
 def apply_preceding_variables(runs: list[LoggedRun], text: str) -> list[LoggedRun]:
     """Apply to each run the variables set on earlier lines of `text`, unless it lists its own environment."""
-    lines = enumerate(text.split("\n"), start=1) if "NCCL_" in text else ()
-    unread = deque((number, line) for number, line in lines if "NCCL_" in line and not _is_json_string(line))
+    lines = enumerate(text.split("\n"), start=1) if "CCL" in text else ()
+    unread = deque((number, line) for number, line in lines if "CCL" in line and not _is_json_string(line))
     environment = EnvironmentTracker()
     for run in sorted(runs, key=lambda run: run.line):
         while unread and unread[0][0] < run.line:
@@ -97,7 +106,7 @@ def apply_preceding_variables(runs: list[LoggedRun], text: str) -> list[LoggedRu
 
 
 def _is_json_string(line: str) -> bool:
-    return '"' in line[: line.index("NCCL_")] and line.rstrip().endswith(('",', '"', "}", "]"))
+    return '"' in line[: line.index("CCL")] and line.rstrip().endswith(('",', '"', "}", "]"))
 
 
 def _assigned(text: str) -> dict[str, str]:

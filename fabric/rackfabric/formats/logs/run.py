@@ -68,7 +68,7 @@ class LoggedRun:
     columns: list[str] = field(default_factory=list)
     rows: list[LogRow] = field(default_factory=list)
     aggregated: int = 1  # How many calls were grouped into one launch.
-    forced: dict[str, str] = field(default_factory=dict)  # NCCL's environment variables.
+    forced: dict[str, str] = field(default_factory=dict)  # NCCL's variables, and what `software.py` finds.
     states_environment: bool = False  # It lists every variable, so the lines around it add none.
     wrong_results: bool = False
     stopped_at_line: int | None = None

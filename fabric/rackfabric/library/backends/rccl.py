@@ -10,6 +10,8 @@ from rackfabric.topology.wiring import Mesh
 # The hierarchical all-gather: the fewest domains, and the most bytes on that many.
 _HIERARCHICAL_LIMITS = ((32, 128 * 2**20), (16, 64 * 2**20), (8, 32 * 2**20))
 _MOST_DOMAINS_GATHERED_DIRECTLY = 16  # Beyond this, the hierarchical all-gather has a ring on each rail.
+_TREE_BYTES_PER_RANK = 2**20  # Up to this, AMD's sweeps in one switched domain favour the tree.
+_RANKS_DIVISOR = 8  # The all-gather that sends to every peer needs a multiple of so many ranks.
 _DIRECT_LIMITS = {
     "all-reduce": "direct_all_reduce_limit",
     "all-gather": "direct_all_gather_limit",
@@ -31,7 +33,8 @@ class Rccl(Nccl):
     def offers_gather_between_domains(self, form: Form) -> bool:
         on_rails = "direct" if form.domains <= _MOST_DOMAINS_GATHERED_DIRECTLY else "ring"
         is_hierarchical = (form.algorithm, form.variant) == ("hierarchical", f"{on_rails} on rails")
-        return form.collective == "all-gather" and is_hierarchical
+        is_direct = form.algorithm == "direct" and form.ranks % _RANKS_DIVISOR == 0
+        return form.collective == "all-gather" and (is_hierarchical or is_direct)
 
     def schedule_options(self, form: Form) -> dict[str, bool]:
         return super().schedule_options(form) | {"pat": False}
@@ -40,7 +43,11 @@ class Rccl(Nccl):
         """Take a kernel of RCCL's own whenever the size is within its limit, and otherwise never."""
         limits = [(way, self._limit_bytes(way.form)) for way in ways]
         within_limit = [way for way, limit_bytes in limits if limit_bytes and size_bytes <= limit_bytes]
-        return within_limit or [way for way, limit_bytes in limits if limit_bytes is None] or ways
+        rest = [way for way, limit_bytes in limits if limit_bytes is None] or ways
+        is_switched = not isinstance(self.cluster.wiring.scale_up, Mesh)
+        if is_switched and size_bytes <= _TREE_BYTES_PER_RANK * ways[0].form.ranks:
+            return within_limit or rest
+        return within_limit or super().apply_size_limits(rest, size_bytes)
 
     def _limit_bytes(self, form: Form) -> float | None:
         """Return the size up to which RCCL takes a form, 0 if it never does here, or None for no limit."""
@@ -48,7 +55,22 @@ class Rccl(Nccl):
             return next((size for domains, size in _HIERARCHICAL_LIMITS if form.domains >= domains), 0)
         if form.algorithm != "direct" or form.collective not in _DIRECT_LIMITS:
             return None
-        limit_bytes: float | None = getattr(self.settings, _DIRECT_LIMITS[form.collective])
+        settings = self.settings
+        if form.crosses:
+            per_domain_bytes = settings.network_all_gather_limit_per_domain or 0
+            has_hierarchy = form.domains >= _HIERARCHICAL_LIMITS[-1][0]
+            return (
+                0
+                if has_hierarchy
+                else max(settings.network_all_gather_limit or 0, per_domain_bytes * form.domains)
+            )
+        limit_bytes: float | None = getattr(settings, _DIRECT_LIMITS[form.collective])
+        if (
+            limit_bytes
+            and form.collective == "reduce-scatter"
+            and settings.direct_reduce_scatter_limit_per_rank
+        ):
+            limit_bytes = min(limit_bytes, settings.direct_reduce_scatter_limit_per_rank * form.ranks)
         rack = self.cluster.settings.rack
         is_part_of_mesh = isinstance(self.cluster.wiring.scale_up, Mesh) and rack and form.ranks < rack.gpus
         if limit_bytes is not None and is_part_of_mesh:

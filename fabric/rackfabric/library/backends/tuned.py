@@ -1,7 +1,7 @@
 """Tuned software: a library written for the hardware, which has every algorithm and takes the fastest.
 
 Its other algorithms beat NCCL's rings, so it needs none of NCCL's ring kernels. The exception is broadcast
-and reduce between domains, where NCCL's chain is hard to beat. There it keeps NCCL's LL128 and ring gaps.
+and reduce between domains, where NCCL's chain is hard to beat. There it keeps NCCL's LL128.
 """
 
 from rackfabric.library.interface import BROADCAST_AND_REDUCE, Form, Library
@@ -23,9 +23,6 @@ class Tuned(Library):
         if form.algorithm == "ring" and form.crosses and not _keeps_nccl_kernels(form):
             return HopCost(step.inside_s + self.settings.network_ring_step, step.across_s)
         return step
-
-    def ring_gap_s(self, form: Form, protocol: str) -> float:
-        return super().ring_gap_s(form, protocol) if _keeps_nccl_kernels(form) else 0.0
 
     def notes_on_settings(self) -> list[str]:
         notes, figures = super().notes_on_settings(), self.cluster.topology.figures
