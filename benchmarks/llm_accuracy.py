@@ -73,7 +73,8 @@ def h100_runs():
         layout = {"tp": tp, "pp": pp, "global_batch": batch, "interleave": 4 if pp > 1 else 1}
         model = gpt(layers, hidden, hidden // 128, sequence, vocabulary)
         yield Run(f"GPT {name}", "h100", gpus, model, layout, flops / (gpus * teraflops * 1e12), True)
-    flops = 2048 * 8192 * read_model("llama-3.1-405b").training_flops(8192)
+    llama = read_model("llama-3.1-405b")  # Both sources count the masked half of attention too.
+    flops = 2048 * 8192 * (llama.training_flops(8192) + 6 * llama.layers * llama.hidden * 8192)
     layout = {"tp": 8, "pp": 16, "seq_len": 8192, "global_batch": 2048, "interleave": 8}
     pods = {
         "scale_out.switch_ports": 128,

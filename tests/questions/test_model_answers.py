@@ -108,7 +108,7 @@ def test_a_search_shows_each_layout_as_a_bar_of_its_parts_and_as_a_row():
         return [quantity(cell) for [cell] in columns(found, f"{found.considered:,} combinations", heading)]
 
     fields = {"TP": "tp", "PP": "pp", "DP": "dp", "micro": "micro_batch", "chunks": "interleave"}
-    fields |= {"ZeRO": "zero", "step": "step_time_s", "tokens/s": "tokens_per_s", "MFU": "mfu_with_idle"}
+    fields |= {"ZeRO": "zero", "step": "step_time_s", "tokens/s": "tokens_per_s", "MFU": "mfu"}
     for heading, field in (fields | {"memory": "memory_bytes_per_gpu"}).items():
         assert column(heading) == approx([getattr(layout, field) for layout in layouts], rel=5e-3), heading
     for heading, field in {"exposed": "exposed_communication_s", "bubble": "bubble_s"}.items():

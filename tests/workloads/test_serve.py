@@ -150,6 +150,6 @@ def test_what_has_no_effect_is_warned_of(ideal):
         config = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 64, "vocab_size": 100}
         return serve(ideal, config | {"quantization_config": {"quant_method": method}})
 
-    assert "not modelled" in served("awq").warnings[0]
+    assert "not modelled" in served("aqlm").warnings[0]
     assert (served("fbgemm_fp8").precision, served("fbgemm_fp8").warnings) == ("fp8", ())
     assert "changes nothing" in serve(ideal, LLAMA, tp=1, overlap=True).warnings[0]

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 from rackfabric import InputError, Job, NoAnswerError, load_cluster, run, search_layouts, simulate, train
+from rackfabric.base.options import checked
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.workloads.llm.models import read_model
+from rackfabric.workloads.options import TrainOptions
 from rackfabric.workloads.training.bounds import StepBounds
+from rackfabric.workloads.training.candidates import Candidates, Sizes
 from rackfabric.workloads.training.workload import Training
 
 H, LAYERS, SEQUENCE, VOCABULARY = 4096, 8, 2048, 32000
@@ -42,13 +45,13 @@ def test_ideal_compute_is_the_flops_over_the_peak():
         result = train(cluster, GPT, ranks=1, global_batch=3, recompute=recompute)
         assert result.step_time_s == pytest.approx(3 * (flops + extra) / 5.03e15, rel=1e-6)
         assert result.tokens_per_s == pytest.approx(3 * SEQUENCE / result.step_time_s)
-        assert result.mfu == pytest.approx((flops + 2.5 * LAYERS * attention) / (flops + extra), rel=1e-3)
+        assert result.mfu == pytest.approx((flops - 0.5 * LAYERS * attention) / (flops + extra), rel=1e-3)
 
 
 @pytest.mark.parametrize(("zero", "halves"), [(0, 2), (1, 2), (2, 1 + 2), (3, 3 * 2)])
 def test_data_parallel_traffic_is_zeros(wires, zero, halves):
     # Halves of an all-reduce of the BF16 parameters, in a step of two micro-batches.
-    result = train(wires, GPT, ranks=8, global_batch=16, zero=zero)
+    result = train(wires, GPT, tp=1, ranks=8, global_batch=16, zero=zero)
     expected_s = halves * 7 / 8 * 2 * result.parameters / SCALE_UP
     assert (result.step_time_s, result.exposed_by_parallelism_s["data"]) == pytest.approx(
         [expected_s] * 2, rel=1e-4
@@ -113,12 +116,6 @@ def test_a_layout_that_does_not_fit_is_timed_with_a_warning(rack):
     assert "does not fit" in result.warnings[0]
 
 
-def test_with_no_cut_given_the_least_that_fits_is_taken(rack):
-    assert train(rack, GPT).dp == 72
-    result = train(rack, "llama-3.1-405b")
-    assert result.fits and (result.tp, result.pp) == (8, 1)
-
-
 def test_compute_units_cost_compute_and_dma_engines_do_not(rack):
     dma = load_cluster("helios", settings={"gpu.data_mover": "dma"})
     by_dma, by_units = (train(cluster, "llama-3.1-70b", tp=8) for cluster in (dma, rack))
@@ -145,7 +142,7 @@ def test_a_stage_computes_at_the_pace_of_its_slowest_gpu(rack):
 
 
 def random_steps(count):
-    rng, cluster = np.random.default_rng(5), load_cluster("h100", 3)
+    rng, cluster = np.random.default_rng(5), load_cluster("h100", 3, settings={"gpu.hbm_capacity": "2 TB"})
     for _ in range(count):
         model, ep = [("llama-3.1-70b", 1), ("mixtral-8x7b", 2)][rng.integers(2)]
         tp, pp, cp = rng.choice([1, 2]), rng.choice([1, 3]), rng.choice([1, 2])
@@ -163,10 +160,14 @@ def test_parts_add_up_and_bounds_lie_below_for_random_layouts():
         assert min(parts_s) >= 0
         assert sum(parts_s) == pytest.approx(simulate(cluster, [Job(workload=training)]).jobs[0].time_s)
         step = training.on(cluster, cluster.spread_ranks())
-        bounds = StepBounds(Planner(cluster), step.shape, step.layout, lambda *_, gpus=step.gpus: gpus)
-        checks = (bounds.of_model_s, bounds.of_chunks_s, bounds.of_passes_s, bounds.of_step_s)
-        rising_s = np.array([*(check(step.layout) for check in checks), result.step_time_s])
-        assert (np.diff(rising_s) > -1e-9).all(), step.layout
+        candidates = Candidates(cluster, step.shape, checked(TrainOptions, options), step.gpus, 24)
+        bounds = StepBounds(Planner(cluster), candidates, lambda *_, gpus=step.gpus: gpus)
+        layout = step.layout
+        sizes = Sizes(*np.array([[layout.pp], [layout.gpus], [layout.global_batch]]))
+        [group] = (one for one in candidates.groups() if (one.micro_batch, one.expert_tp) == (1, 0))
+        bounds_s = [*bounds.of_kernels_s(group, sizes), *bounds.of_model_s(group, sizes)]
+        bounds_s += [bounds.of_chunks_s(layout), bounds.of_schedule_s(layout)]
+        assert min(bounds_s) > 0 and max(bounds_s) <= result.step_time_s * (1 + 1e-9), layout
 
 
 def test_a_long_step_is_extrapolated_to_what_the_whole_takes(rack):

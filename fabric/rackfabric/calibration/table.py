@@ -126,6 +126,7 @@ TRAINING, SERVING = "training", "serving"
 _LOADS = ("closed", "static", "offline", "decode-only", "prefill-only")
 
 _COMMON = ("run_id", "system", "gpus", "model")
+_TRAINING_WORDS = ("precision", "recompute", "gradient_precision", "gather_precision")
 _TRAINING_COUNTS = (
     *("seq_len", "global_batch", "micro_batch"),
     *("tp", "pp", "cp", "ep", "expert_tp", "interleave", "fsdp", "zero"),
@@ -157,7 +158,7 @@ _COLUMNS = {
         required=(*_COMMON, "seq_len", "global_batch"),
         counts=("gpus", *_TRAINING_COUNTS),
         measured=("step_time_s", "tokens_per_s_per_gpu", "peak_memory_bytes"),
-        words=("framework", "precision", "recompute", "hbm_capacity", "hbm_rate"),
+        words=("framework", *_TRAINING_WORDS, "hbm_capacity", "hbm_rate"),
     ),
     SERVING: _RunColumns(
         required=(*_COMMON, "input_tokens"),
@@ -245,13 +246,13 @@ def _named_in(text: str, names: tuple[str, ...]) -> str | None:
 
 
 def _with_training_options(run: MeasuredRun, cells: dict[str, Any]) -> MeasuredRun:
-    options = {name: cells[name] for name in (*_TRAINING_COUNTS, "precision", "recompute") if name in cells}
+    options = {name: cells[name] for name in (*_TRAINING_COUNTS, *_TRAINING_WORDS) if name in cells}
     options["framework"] = _named_in(cells.get("framework", ""), FRAMEWORKS)
     release = re.search(r"\b\d\d\.\d\d", cells.get("framework", ""))
     if options["framework"] == "megatron" and release and release[0] >= "26.06":
         options["framework"] = "megatron-26.06"  # With experts, it is a third faster than earlier ones.
-    if options["framework"] == "torchtitan":
-        options["gradient_precision"] = "fp32"  # This is its default. The others' benchmarks use BF16.
+    if "bridge" in cells.get("framework", "").lower():  # Its performance recipes change Megatron's defaults.
+        options = {"gradient_precision": "bf16", "gather_precision": "fp8"} | options
     replicas = run.gpus // (options.get("tp", 1) * options.get("pp", 1) * options.get("cp", 1))
     # Frameworks that give experts a device-mesh axis of their own report the FSDP degree divided by EP.
     options["fsdp"] = min(options.get("fsdp", 0) * options.get("ep", 1), replicas) or None

@@ -1,6 +1,7 @@
 """`search_layouts`: rank the training layouts of a language model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,7 +12,15 @@ from rackfabric.base.units import format_time
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.placement import gpus_alone
 from rackfabric.questions.cluster_summary import summary_of, where
-from rackfabric.questions.train import TrainArguments, layout_in_words, step_answer, step_parts
+from rackfabric.questions.train import (
+    TrainArguments,
+    gpus_in_words,
+    layout_in_words,
+    step_answer,
+    step_parts,
+    train_step,
+)
+from rackfabric.questions.what_if import avoided_gpus
 from rackfabric.questions.workload_answers import NO_DETAIL, efficiency_notes
 from rackfabric.topology.cluster import Cluster
 from rackfabric.view.answer import Answer
@@ -23,6 +32,7 @@ from rackfabric.view.words import counted, time_unit
 from rackfabric.workloads.llm.models import ModelSource, read_model
 from rackfabric.workloads.options import PlacementOptions, SearchOptions, TrainOptions
 from rackfabric.workloads.results import gigabytes
+from rackfabric.workloads.training.layout import given_layout
 from rackfabric.workloads.training.search import SearchResult, rank_layouts
 from rackfabric.workloads.training.step import TrainResult
 
@@ -69,8 +79,18 @@ def search_with_answer(
         return gpus_alone(cluster, count, placement, group_sizes)
 
     found = rank_layouts(planner, shape, given, arguments["ranks"], top, place)
+    best, avoided = found.layouts[0], []
+    if cluster.faults:
+        same = {**pick(TrainArguments, arguments), **best.options, "ranks": best.gpus}
+        found.layouts[0] = replace(
+            best, healthy_time_s=train_step(cluster.without_faults(), shape, same).step_time_s
+        )
+        avoided = avoided_gpus(
+            cluster.faults,
+            place(best.gpus, given_layout(checked(TrainOptions, same), shape, best.gpus).group_sizes),
+        )
     for layout in found.layouts:
-        with_answer(layout, step_answer(layout, cluster, NO_DETAIL))
+        with_answer(layout, step_answer(layout, cluster, NO_DETAIL, avoided))
     return with_answer(found, _answer(found, cluster, arguments, detail))
 
 
@@ -86,10 +106,11 @@ def _answer(found: SearchResult, cluster: Cluster, arguments: _SearchArguments, 
     return Answer(
         title=title,
         finding=[
-            f"The best is {layout_in_words(best)}, with {counted(best.idle_gpus, 'GPU')} idle: "
-            f"{best.tokens_per_s:,.0f} tokens/s, or {best.mfu_with_idle:.1%} MFU of all GPUs.",
+            f"The best is {layout_in_words(best)}{gpus_in_words(best)}: "
+            f"{best.tokens_per_s:,.0f} tokens/s at {best.mfu:.1%} MFU.",
             f"Run it with {_flags(best)}.",
         ],
+        cost_of_faults=best.answer.cost_of_faults,
         key_figures=best.answer.key_figures,
         data={**vars(found), "layouts": [layout.answer.data for layout in found.layouts]},
         rows=found.rows,
@@ -134,7 +155,7 @@ def _ranking_table(found: SearchResult) -> Table:
             "idle": result.idle_gpus,
             "step": format_time(result.step_time_s),
             "tokens/s": f"{result.tokens_per_s:,.0f}",
-            "MFU": f"{result.mfu_with_idle:.1%}",
+            "MFU": f"{result.mfu:.1%}",
             "exposed": f"{result.exposed_communication_s / result.step_time_s:.1%}",
             "bubble": f"{result.bubble_fraction:.1%}",
             "memory": gigabytes(result.memory_bytes_per_gpu),
@@ -142,8 +163,7 @@ def _ranking_table(found: SearchResult) -> Table:
         for rank, result in enumerate(found.layouts, 1)
     ]
     return Table(
-        f"{counted(found.considered, 'combination')} considered, {found.simulated:,} simulated; "
-        "MFU counts idle GPUs",
+        f"{counted(found.considered, 'combination')} considered, {found.simulated:,} simulated",
         list(rows[0]),
         [list(map(str, row.values())) for row in rows],
         optional=["bubble", "exposed", "idle", "memory"],

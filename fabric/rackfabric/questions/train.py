@@ -1,6 +1,6 @@
 """`train`: time one training step of a language model, with the cluster to itself."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Unpack
 
@@ -12,6 +12,7 @@ from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.placement import gpus_alone
 from rackfabric.questions.cluster_summary import summary_of, where
 from rackfabric.questions.notes import extrapolation_note, stranded_notes
+from rackfabric.questions.what_if import avoided_gpus, cost_of_faults, headroom, with_other_software
 from rackfabric.questions.workload_answers import (
     NO_DETAIL,
     efficiency_notes,
@@ -30,7 +31,7 @@ from rackfabric.view.words import counted, time_unit
 from rackfabric.workloads.llm.models import ModelSource
 from rackfabric.workloads.options import PlacementOptions, TrainOptions
 from rackfabric.workloads.results import gigabytes
-from rackfabric.workloads.training.step import TrainResult
+from rackfabric.workloads.training.step import TrainingStep, TrainResult
 from rackfabric.workloads.training.workload import Training
 
 _EXPOSED_COLOURS = {"tensor": ORANGE, "context": GREEN, "expert": RED, "pipeline": PINK, "data": YELLOW}
@@ -48,8 +49,8 @@ class _TrainKeywords(TrainArguments, PlotOptions):
 def train(cluster: Cluster, model: ModelSource, **options: Unpack[_TrainKeywords]) -> TrainResult:
     """Simulate one training step of a language model.
 
-    If none of `tp`, `pp`, `cp` and `ep` is given, the model is split just enough to fit. Otherwise those
-    left out are 1. Data parallelism is the GPUs / (tp x pp x cp).
+    If none of `tp`, `pp`, `cp` and `ep` is given, a short search finds the fastest layout, which may leave
+    GPUs idle. Otherwise those left out are 1. Data parallelism is the GPUs / (tp x pp x cp).
 
     Parameters
     ----------
@@ -67,35 +68,60 @@ def train(cluster: Cluster, model: ModelSource, **options: Unpack[_TrainKeywords
     9
     """
     cluster = as_cluster(cluster)
-    return train_with_answer(cluster, model, options, Detail.for_python(options["all_plots"], cluster.gpus))
+    detail = Detail.for_python(options["all_plots"], cluster.gpus)
+    return train_with_answer(cluster, model, options, detail, options["all_plots"] is not False)
 
 
 def train_with_answer(
-    cluster: Cluster, model: ModelSource, options: Mapping[str, Any], detail: Detail
+    cluster: Cluster,
+    model: ModelSource,
+    options: Mapping[str, Any],
+    detail: Detail,
+    compares_software: bool = True,
 ) -> TrainResult:
     arguments = pick(TrainArguments, options)
-    timeline = _run_step(cluster, model, arguments, detail)
+    step = _placed_step(cluster, model, arguments)
+    timeline = _run(step, arguments, detail)
     result: TrainResult = timeline.jobs[0].summary()
-    answer = with_run_details(step_answer(result, cluster, detail), cluster, timeline, detail)
+
+    def step_s(other: TrainingStep) -> float:
+        return _run(other, arguments).jobs[0].time_s
+
+    if cluster.faults:
+        result = replace(
+            result, healthy_time_s=step_s(_placed_step(cluster.without_faults(), model, arguments))
+        )
+    if compares_software:
+        other_s = with_other_software(
+            cluster, result.gpus, lambda other: step_s(replace(step, cluster=other))
+        )
+        result = replace(result, other_software_time_s=other_s)
+    answer = step_answer(result, cluster, detail, avoided_gpus(cluster.faults, step.gpus))
+    answer = with_run_details(answer, cluster, timeline, detail)
     return with_answer(result, replace(answer, inputs={"model": result.model, **arguments}))
 
 
 def train_step(cluster: Cluster, model: ModelSource, options: Mapping[str, Any]) -> TrainResult:
     """Return the figures of `train` without an answer. Options that are left out get their defaults."""
-    timeline = _run_step(cluster, model, pick(TrainArguments, options), NO_DETAIL)
-    result: TrainResult = timeline.jobs[0].summary()
+    arguments = pick(TrainArguments, options)
+    result: TrainResult = _run(_placed_step(cluster, model, arguments), arguments).jobs[0].summary()
     return result
 
 
-def _run_step(cluster: Cluster, model: ModelSource, options: TrainArguments, detail: Detail) -> Timeline:
-    planner = Planner(cluster, options["sharing"], options["tolerance"])
+def _placed_step(cluster: Cluster, model: ModelSource, options: TrainArguments) -> TrainingStep:
     training, ranks = Training(model, **pick(TrainOptions, options)), options["ranks"]
     placement = checked(PlacementOptions, options)["placement"]
     if placement and ranks is None:
         raise InputError("placement says which GPUs a number of ranks takes. Give ranks too.")
     sizes = training.group_sizes(len(cluster.spread_ranks(ranks)))
     gpus = gpus_alone(cluster, ranks, placement or "aligned", sizes)
-    return run_workload(planner, gpus, replace(training.on(cluster, gpus), offered_gpus=cluster.gpus), detail)
+    return replace(training.on(cluster, gpus), offered_gpus=cluster.gpus)
+
+
+def _run(step: TrainingStep, options: TrainArguments, detail: Detail = NO_DETAIL) -> Timeline:
+    return run_workload(
+        Planner(step.cluster, options["sharing"], options["tolerance"]), step.gpus, step, detail
+    )
 
 
 class TimePart(NamedTuple):
@@ -132,17 +158,25 @@ def layout_in_words(result: TrainResult) -> str:
     return text
 
 
-def step_answer(result: TrainResult, cluster: Cluster, detail: Detail) -> Answer:
-    """Return what the figures of a step tell, without the details of its run."""
-    title = f"Training {result.model} on {where(cluster)}"
+def gpus_in_words(result: TrainResult) -> str:
+    """Return " on 64 of 72 GPUs", or nothing if all are in use."""
+    return f" on {result.gpus:,} of {result.gpus + result.idle_gpus:,} GPUs" if result.idle_gpus else ""
+
+
+def step_answer(result: TrainResult, cluster: Cluster, detail: Detail, avoided: Sequence[str] = ()) -> Answer:
+    """Return what the figures of a step tell, without the details of its run. `avoided` are faulty GPUs."""
+    title, step_s = f"Training {result.model} on {where(cluster)}", result.step_time_s
+    band = "" if cluster.ideal else f" (likely {_band_in_words(result)})"
+    limit = max(step_parts(result), key=lambda part: part.time_s)
     finding = [
-        f"A step takes {format_time(result.step_time_s)} with {layout_in_words(result)}: "
+        f"A step takes {format_time(step_s)}{band} with {layout_in_words(result)}{gpus_in_words(result)}: "
         f"{result.tokens_per_s:,.0f} tokens/s at {result.mfu:.1%} MFU.",
-        f"Exposed communication is {result.exposed_communication_s / result.step_time_s:.1%} of it, and the "
-        f"bubble {result.bubble_fraction:.1%}.",
+        f"It is limited by {limit.phrase}: exposed communication is "
+        f"{result.exposed_communication_s / step_s:.1%} of it, and the bubble {result.bubble_fraction:.1%}.",
     ]
     if not result.fits:
         finding.append("It does not fit in HBM.")
+    finding += headroom(result.software, "a step", step_s, result.other_software_time_s)
     notes = [extrapolation_note(result.model)] if result.extrapolated else []
     notes += stranded_notes(result.model, result.stranded_gpus)
     times_s = result.step_time_s, result.step_time_low_s, result.step_time_high_s
@@ -151,6 +185,7 @@ def step_answer(result: TrainResult, cluster: Cluster, detail: Detail) -> Answer
     return Answer(
         title=title,
         finding=finding,
+        cost_of_faults=cost_of_faults("a step", step_s, result.healthy_time_s, avoided),
         reasons=[_where_time_goes(result)],
         doubts=[f"MFU, the share of the GPUs' peak that the model uses, counts {result.mfu_convention}."],
         key_figures=[
@@ -166,6 +201,10 @@ def step_answer(result: TrainResult, cluster: Cluster, detail: Detail) -> Answer
         clusters=[summary_of(cluster, detail)],
         warnings=[*result.warnings, *notes, *efficiency_notes(cluster)],
     )
+
+
+def _band_in_words(result: TrainResult) -> str:
+    return f"{format_time(result.step_time_low_s)} to {format_time(result.step_time_high_s)}"
 
 
 def _where_time_goes(result: TrainResult) -> str:
@@ -191,7 +230,6 @@ def _memory_savings(result: TrainResult) -> str:
 
 def _summary_table(result: TrainResult) -> Table:
     active = "" if result.active_parameters == result.parameters else f", {result.active_parameters:,} active"
-    band = f"{format_time(result.step_time_low_s)} to {format_time(result.step_time_high_s)}"
     rows = [
         ["parameters", f"{result.parameters:,}{active}"],
         ["GPUs", f"{result.gpus:,} in use, {result.idle_gpus:,} idle"],
@@ -200,7 +238,7 @@ def _summary_table(result: TrainResult) -> Table:
         ["memory saved by", _memory_savings(result)],
         ["a step", f"{result.global_batch:,} sequences of {result.seq_len:,} tokens"],
         ["a replica", f"{counted(result.micro_batches, 'micro-batch')} of {result.micro_batch}"],
-        ["likely step time", band],
+        ["likely step time", _band_in_words(result)],
         ["tokens/s a GPU", f"{result.tokens_per_s_per_gpu:,.0f}"],
         ["MFU", f"{result.mfu:.1%}"],
         ["data moved by", result.data_mover],

@@ -13,7 +13,7 @@ DEFAULT_SEQ_LEN = DEFAULT_CONTEXT = 4096
 DEFAULT_BATCH, DEFAULT_OUTPUT, DEFAULT_CHUNK = 64, 512, 8192
 DEFAULT_ACCEPTANCE = 0.85  # DeepSeek reports 85 to 90% for its second token, in arXiv 2412.19437.
 _PRECISIONS = ("bf16", "fp16", "fp8", "fp4")
-_JUST_ENOUGH = "1, or just enough to fit if no parallelism is given"
+_SEARCHED = "1, or the fastest if no parallelism is given"
 
 
 def _count(meaning: str, left_out: str) -> Option:
@@ -28,12 +28,12 @@ _SKEW = "The standard deviation of the experts' popularity, over its mean. 0 is 
 
 
 class TrainOptions(TypedDict, total=False):
-    tp: Annotated[int | None, _count("Tensor parallelism: the GPUs that split each layer.", _JUST_ENOUGH)]
-    pp: Annotated[int | None, _count("Pipeline parallelism: the number of stages.", _JUST_ENOUGH)]
+    tp: Annotated[int | None, _count("Tensor parallelism: the GPUs that split each layer.", _SEARCHED)]
+    pp: Annotated[int | None, _count("Pipeline parallelism: the number of stages.", _SEARCHED)]
     cp: Annotated[int | None, _count("Context parallelism: the GPUs that split each sequence.", "1")]
     ep: Annotated[
         int | None,
-        _count("Expert parallelism: the parts into which a layer's experts are divided.", _JUST_ENOUGH),
+        _count("Expert parallelism: the parts into which a layer's experts are divided.", _SEARCHED),
     ]
     expert_tp: Annotated[
         int | None,
@@ -42,7 +42,7 @@ class TrainOptions(TypedDict, total=False):
     seq_len: Annotated[
         int | None, _count("Tokens in a sequence.", f"{DEFAULT_SEQ_LEN:,}, or GPT-2's n_positions")
     ]
-    global_batch: Annotated[int | None, _count("Sequences in a step.", "a micro-batch for each GPU")]
+    global_batch: Annotated[int | None, _count("Sequences in a step.", "a micro-batch for each GPU in use")]
     micro_batch: Annotated[int | None, _count("Sequences in a pass.", "1")]
     interleave: Annotated[
         int | None, _count("Chunks of layers on each stage.", "the most, up to 8, that divide evenly")
@@ -91,9 +91,19 @@ class TrainOptions(TypedDict, total=False):
         ),
     ]
     gradient_precision: Annotated[
-        str,
+        str | None,
         Option(
-            "The precision in which gradients are kept and reduced.", default="bf16", choices=("bf16", "fp32")
+            "The precision in which gradients are kept and reduced.",
+            left_out="bf16, or fp32 in megatron and torchtitan",
+            choices=("bf16", "fp32"),
+        ),
+    ]
+    gather_precision: Annotated[
+        str | None,
+        Option(
+            "The precision in which ZeRO gathers the weights of an fp8 run.",
+            left_out="fp8, or bf16 in megatron",
+            choices=("fp8", "bf16"),
         ),
     ]
     overlap_experts: Annotated[
@@ -104,7 +114,7 @@ class TrainOptions(TypedDict, total=False):
     framework: Annotated[
         str | None,
         Option(
-            "Scale the kernels' time as fitted for a framework.", left_out="a typical one", choices=FRAMEWORKS
+            "Take a framework's fitted speed and its defaults.", left_out="a typical one", choices=FRAMEWORKS
         ),
     ]
     sequence_parallel: Annotated[
@@ -161,7 +171,12 @@ class ServeOptions(TypedDict, total=False):
         _count("Tokens in a prompt, and so in its cache.", f"{DEFAULT_CONTEXT:,}, or GPT-2's n_positions"),
     ]
     precision: Annotated[
-        str | None, Option("The precision of the weights.", left_out="the model's own", choices=_PRECISIONS)
+        str | None,
+        Option(
+            "The precision of the weights. int8 and int4 are multiplied in BF16.",
+            left_out="the model's own",
+            choices=(*_PRECISIONS, "int8", "int4"),
+        ),
     ]
     cache_precision: Annotated[
         str, Option("The precision of the KV cache.", default="bf16", choices=_PRECISIONS)

@@ -7,6 +7,7 @@ from typing import Any
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, choose
 from rackfabric.base.files.schema import fold_key
+from rackfabric.workloads.llm.quantization import leaves_attention_out, stored_precision
 from rackfabric.workloads.llm.shape import (
     FULL,
     NO_MIXER,
@@ -25,7 +26,6 @@ _SYNONYMS = (
     ("num_experts_per_tok", "experts_per_token"),
     ("head_dim", "attention_head_dim"),
 )
-_FOUR_BITS = ("fp4", "mxfp4", "nvfp4")
 
 
 class ModelConfig:
@@ -71,19 +71,6 @@ class ModelConfig:
         """Return the config with a family's default values, which its files leave out."""
         return ModelConfig(defaults | self.values)
 
-    @property
-    def stored_precision(self) -> str | None:
-        """The precision of the checkpoint's weights, or None if their quantization is not known."""
-        stored = self.values.get("quantization_config")
-        if not isinstance(stored, Mapping):
-            return None if stored else "bf16"
-        named = " ".join(str(stored.get(key)) for key in ("quant_method", "quant_algo", "format")).lower()
-        if any(name in named for name in _FOUR_BITS):
-            return "fp4"
-        if "fp8" in named or "float-quantized" in named:
-            return "fp8"
-        return None if stored else "bf16"
-
 
 _GPT2_KEYS = {"n_embd", "n_layer", "n_head"}
 _LAYER_TYPES = {
@@ -91,6 +78,12 @@ _LAYER_TYPES = {
     "sliding_attention": WINDOW,
     "chunked_attention": WINDOW,
     "linear_attention": STATE,
+}
+_NEMOTRON_BLOCKS = {
+    **dict.fromkeys(("linear_attention", "mamba", "M"), STATE),
+    **dict.fromkeys(("full_attention", "attention", "*"), FULL),
+    **dict.fromkeys(("mlp", "-"), "dense"),
+    **dict.fromkeys(("moe", "E"), "moe"),
 }
 _WRITE_A_SHAPE_FILE = 'For any other, write its shape in a .toml file: see "Shape files" in docs/llm.md.'
 
@@ -234,20 +227,32 @@ def _qwen_hybrid(config: ModelConfig, name: str) -> ModelShape:
 
 
 def _nemotron_h(config: ModelConfig, name: str) -> ModelShape:
-    shape, pattern = _llama_like(config, name), config.values.get("hybrid_override_pattern")
-    mixer_of = {"M": STATE, "*": FULL, "-": NO_MIXER}
-    if not isinstance(pattern, str) or len(pattern) != shape.layers or set(pattern) - mixer_of.keys():
+    """Each layer is one block. Files list the blocks by name, and older ones as a string of letters."""
+    key = "layers_block_type" if "layers_block_type" in config.values else "hybrid_override_pattern"
+    listed = config.values.get(key)
+    blocks = [_NEMOTRON_BLOCKS.get(str(one)) for one in listed] if isinstance(listed, str | list) else []
+    if not blocks or None in blocks or len(blocks) != config.count("num_hidden_layers", len(blocks)):
         raise InputError(
-            f"hybrid_override_pattern must have one of M, * and - for each layer. {_WRITE_A_SHAPE_FILE}"
+            f"{key} must have one of these for each layer: {', '.join(_NEMOTRON_BLOCKS)}. "
+            f"{_WRITE_A_SHAPE_FILE}"
+        )
+    shape, experts = _llama_like(config.with_defaults(num_hidden_layers=len(blocks)), name), None
+    if moe := [layer for layer, block in enumerate(blocks) if block == "moe"]:
+        if "moe_latent_size" in config.values:
+            raise InputError(f"experts that work on a latent vector are not modelled. {_WRITE_A_SHAPE_FILE}")
+        experts = _experts(config, "n_routed_experts", "moe_intermediate_size", moe)
+        experts = replace(
+            experts, shared_width=config.count("moe_shared_expert_intermediate_size", 0, least=0)
         )
     return replace(
         shape,
         gated=False,
+        experts=experts,
         state=RecurrentState(
             *map(config.count, ("n_groups", "ssm_state_size", "mamba_num_heads", "mamba_head_dim"))
         ),
-        mixers=tuple(mixer_of[letter] for letter in pattern),
-        mixer_only=frozenset(layer for layer, letter in enumerate(pattern) if letter != "-"),
+        mixers=tuple(block if block in (STATE, FULL) else NO_MIXER for block in blocks),
+        mixer_only=frozenset(layer for layer, block in enumerate(blocks) if block in (STATE, FULL)),
     )
 
 
@@ -301,8 +306,24 @@ def _deepseek_v3(config: ModelConfig, name: str) -> ModelShape:
 
 
 def _deepseek_sparse(config: ModelConfig, name: str) -> ModelShape:
-    indexer = Indexer(*map(config.count, ("index_n_heads", "index_head_dim", "index_topk")))
-    return replace(_deepseek_v3(config, name), indexer=indexer)
+    shape = _deepseek_v3(config, name)
+    heads, width, top = map(config.count, ("index_n_heads", "index_head_dim", "index_topk"))
+    return replace(
+        shape, indexer=Indexer(heads, width, top, _indexing_layers(config, shape.layers) / shape.layers)
+    )
+
+
+def _indexing_layers(config: ModelConfig, layers: int) -> int:
+    """Count the layers with an indexer of their own. The others reuse the tokens that the last one picked."""
+    listed = config.values.get("indexer_types", config.values.get("index_topk_pattern"))
+    if listed is None:
+        period, first = config.count("index_topk_freq", 1), config.count("index_skip_topk_offset", 2, least=0)
+        return sum(max(layer - first + 1, 0) % period == 0 for layer in range(layers))
+    kinds = list(listed) if isinstance(listed, str | list) else []
+    own = kinds.count("full") + kinds.count("F")
+    if not own or len(kinds) != layers or own + kinds.count("shared") + kinds.count("S") != layers:
+        raise InputError('indexer_types must list "full" or "shared" for each of num_hidden_layers.')
+    return own
 
 
 def _gpt2(config: ModelConfig, name: str) -> ModelShape:
@@ -367,12 +388,13 @@ def shape_of(table: object, name: str) -> ModelShape:
         shape = replace(shape, experts=None)
     if (shape.blocks.state and not shape.state) or (shape.blocks.windowed and not shape.window):
         raise InputError(f"layer_types has a type that this family lacks. {_WRITE_A_SHAPE_FILE}")
-    stored = config.stored_precision
-    # Some FP4 checkpoints of mixtures quantize only the experts, and list attention as left out.
-    excludes_attention = "self_attn" in str(config.values.get("quantization_config"))
+    quantization = config.values.get("quantization_config")
+    stored = stored_precision(quantization)
+    # Some four-bit checkpoints of mixtures quantize only the experts, and list attention as left out.
+    has_narrow_experts = stored in ("fp4", "int4") and bool(shape.experts)
     return replace(
         shape,
-        narrow_experts_only=stored == "fp4" and excludes_attention and bool(shape.experts),
+        narrow_experts_only=has_narrow_experts and leaves_attention_out(quantization),
         stored_precision=stored or "bf16",
         unknown_quantization=stored is None,
     )

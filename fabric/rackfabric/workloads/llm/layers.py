@@ -216,12 +216,15 @@ class LayerKernels:
 
     def _indexing_flops(self, context: float) -> float:
         index = self.shape.indexer
-        return 2 * self.tokens * index.heads * index.width * context / self.tp if index else 0.0
+        return 2 * self.tokens * index.heads * index.mean_width * context / self.tp if index else 0.0
 
     def cached_attention(self, context: float, value_bytes: float, queries: int = 1) -> KernelTime:
         """Return all layers' attention in a decode step. A sequence has one query, and one for each draft."""
         shape, blocks, time = self.shape, self.shape.blocks, NO_TIME
-        width, index_width = shape.key_width + shape.value_width, shape.indexer.width if shape.indexer else 0
+        width, index_width = (
+            shape.key_width + shape.value_width,
+            shape.indexer.mean_width if shape.indexer else 0,
+        )
         if shape.latent:  # the heads work on the latent vector itself, so that it is never expanded
             width = 2 * shape.latent.kv_rank + shape.latent.rope_width
         for count, span in zip(blocks, shape.spans(context), strict=False):

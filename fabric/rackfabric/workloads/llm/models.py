@@ -111,7 +111,7 @@ class _ShapeFile(Model):
     tied: bool = False
     window: _Count | None = None
     mixers: tuple[Annotated[str, one_of("mixer", *MIXERS)], ...] = ()
-    precision: Annotated[str, one_of("precision", "bf16", "fp8", "fp4")] = "bf16"
+    precision: Annotated[str, one_of("precision", "bf16", "fp8", "fp4", "int8", "int4")] = "bf16"
     narrow_experts_only: bool = False
     experts: _ExpertsTable | None = None
     latent: _LatentTable | None = None

@@ -6,13 +6,18 @@ from rackfabric.base.errors import InputError
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.topology.settings import Gpu
 
-BYTES_PER_VALUE = {"bf16": 2.0, "fp8": 1.0, "mxfp8": 1.0, "fp4": 0.5}
+BYTES_PER_VALUE = {"bf16": 2.0, "fp8": 1.0, "mxfp8": 1.0, "fp4": 0.5, "int8": 1.0, "int4": 0.5}
 BF16_BYTES = BYTES_PER_VALUE["bf16"]
 
 
 def timed_precision(precision: str) -> str:
     """Return a key of `BYTES_PER_VALUE`. FP16 is timed as BF16, which has the same size and rate."""
     return "bf16" if precision == "fp16" else precision
+
+
+def arithmetic_precision(precision: str) -> str:
+    """Integer weights are widened as they are read, and everything else stays in BF16."""
+    return "bf16" if precision in ("int8", "int4") else precision
 
 
 class Roofline:
@@ -22,6 +27,7 @@ class Roofline:
     """
 
     def __init__(self, gpu: Gpu, precision: str, ideal: bool = False, slowness: float = 1.0) -> None:
+        self._weight_bytes, precision = BYTES_PER_VALUE[precision], arithmetic_precision(precision)
         self.precision, self.gpu, self.ideal, self.slowness = precision, gpu, ideal, slowness
         self.hbm_bytes = _required_figure(gpu, "hbm_capacity", "432GB")
         self.peak_flops = _required_figure(gpu, f"{precision.removeprefix('mx')}_flops", "5PFLOP/s")
@@ -64,7 +70,9 @@ class Roofline:
         flops_per_s = self._narrow_flops_per_s if narrow else self._bf16_flops_per_s
         value_bytes = BYTES_PER_VALUE[self.precision] if narrow else BF16_BYTES
         written_s = copies * rows * columns * BF16_BYTES / self._bytes_per_s
-        read_bytes = copies * (rows + columns) * inner * value_bytes
+        read_bytes = (
+            copies * inner * (rows * value_bytes + columns * (BF16_BYTES if in_bf16 else self._weight_bytes))
+        )
         return self._kernel(
             2 * copies * rows * inner * columns / flops_per_s + written_s,
             read_bytes + written_s * self._bytes_per_s,

@@ -55,11 +55,19 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class Indexer:
-    """Sparse attention: a few small heads score every token, and attention reads only the `top` ones."""
+    """Sparse attention: a few small heads score every token, and attention reads only the `top` ones.
+
+    A `share` of the layers have one, and the others reuse its choice. Its cost is spread over all layers.
+    """
 
     heads: int
     width: int
     top: int
+    share: float = 1.0
+
+    @property
+    def mean_width(self) -> float:
+        return self.width * self.share
 
 
 @dataclass(frozen=True)
@@ -153,10 +161,11 @@ class ModelShape:
             keys_and_values = self.kv_heads_on(tp) * (self.key_width + self.value_width)
             return [WeightMatrix(hidden, queries + keys_and_values), output]
         latent, index = self.latent, self.indexer or Indexer(0, 0, 0)
-        compressed = latent.query_rank + latent.kv_rank + latent.rope_width + index.width + index.heads
+        compressed: float = latent.query_rank + latent.kv_rank + latent.rope_width
+        compressed += index.share * (index.width + index.heads)
         return [
             WeightMatrix(hidden, compressed, is_replicated=True),
-            WeightMatrix(latent.query_rank or hidden, queries + index.heads * index.width / tp),
+            WeightMatrix(latent.query_rank or hidden, queries + index.heads * index.mean_width / tp),
             WeightMatrix(latent.kv_rank, heads * (self.key_width - latent.rope_width + self.value_width)),
             output,
         ]
@@ -180,7 +189,11 @@ class ModelShape:
     def cached_values(self, tp: int = 1) -> float:
         """Return how many KV cache values one of `tp` GPUs holds per token and attending layer."""
         if self.latent is not None:  # Every head needs the whole latent vector, so it is not split.
-            return self.latent.kv_rank + self.latent.rope_width + (self.indexer.width if self.indexer else 0)
+            return (
+                self.latent.kv_rank
+                + self.latent.rope_width
+                + (self.indexer.mean_width if self.indexer else 0)
+            )
         return self.kv_heads_on(tp) * (self.key_width + self.value_width)
 
     def expert_parameters(self, tp: int = 1) -> float:
@@ -227,9 +240,10 @@ class ModelShape:
         return min(tokens, self.indexer.top if self.indexer else tokens), min(tokens, self.window or tokens)
 
     def training_flops(self, sequence: int) -> float:
-        """Return the model FLOPs per token: 6 per weight multiplied, plus attention without a causal mask."""
+        """Return the model FLOPs per token, as Megatron-LM counts: attention only below the causal mask."""
         looked_up = (self.positions + (0 if self.tied else self.vocabulary)) * self.hidden
-        scores = self.heads * (self.key_width + self.value_width) * self.blocks.total(self.spans(sequence))
+        mean_spans = (span - span**2 / (2 * sequence) for span in self.spans(sequence))
+        scores = self.heads * (self.key_width + self.value_width) * self.blocks.total(mean_spans)
         return 6.0 * (self.active_parameters - looked_up + scores)
 
 

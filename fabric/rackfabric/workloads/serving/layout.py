@@ -90,7 +90,7 @@ def given_layout(cluster: Cluster, shape: ModelShape, options: ServeOptions) -> 
         ep=options["ep"] or 1,
         batch=options["batch"] or DEFAULT_BATCH,
         context=options["context"] or shape.positions or DEFAULT_CONTEXT,
-        precision=timed_precision(options["precision"] or ("bf16" if lacks_fp8 else shape.stored_precision)),
+        precision=timed_precision(options["precision"] or ("int8" if lacks_fp8 else shape.stored_precision)),
         cache_precision=timed_precision(options["cache_precision"]),
         overlap=options["overlap"],
         expert_tp=options["expert_tp"] or 0,

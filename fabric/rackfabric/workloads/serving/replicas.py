@@ -222,7 +222,7 @@ class ReplicaGroups:
         if self._routes:
             sent = tokens / layout.tp * self._layers(tokens).busiest_load_ratio
             routes = self._routes[1 if prefills else 0]
-            operations += routes.operations(sent, shape.hidden, layout.precision, round(moe * times))
+            operations += routes.operations(sent, shape.hidden, self.roofline.precision, round(moe * times))
         if layout.pp > 1:
             send = Exchange(
                 self._to_next_stage, size_bytes / layout.tp, repeats * sub_batches * layout.pp, lockstep=True

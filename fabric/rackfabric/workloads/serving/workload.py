@@ -22,7 +22,7 @@ from rackfabric.workloads.serving.load import RequestLoad, load_of
 from rackfabric.workloads.serving.requests import RequestsResult
 from rackfabric.workloads.serving.search import FoundService, best_service
 from rackfabric.workloads.serving.service import Service, ServiceRun, may_need_more
-from rackfabric.workloads.training.defaults import USUAL_TP
+from rackfabric.workloads.training.layout import USUAL_TP
 
 
 @takes_options

@@ -2,137 +2,209 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 
-from rackfabric.base.arrays import Ints
+import numpy as np
+
+from rackfabric.base.arrays import Floats, Ints
 from rackfabric.engine.planning.planner import Planner
-from rackfabric.jobs.tasks import KernelTime
+from rackfabric.jobs.aligned import aligned_gpus
+from rackfabric.jobs.tasks import Collective, KernelTime, Transfer
 from rackfabric.workloads.llm.layers import LayerKernels
 from rackfabric.workloads.llm.passes import Pass
-from rackfabric.workloads.llm.shape import ModelShape
-from rackfabric.workloads.training.layout import TrainLayout
-from rackfabric.workloads.training.memory import ChunkContents, chunk_contents, whole_model
-from rackfabric.workloads.training.stages import StageBuilder, chunk_compute, layer_kernels, training_roofline
+from rackfabric.workloads.training.candidates import Candidates, Sizes
+from rackfabric.workloads.training.layout import TrainLayout, gathers_every_pass
+from rackfabric.workloads.training.memory import (
+    ChunkContents,
+    chunk_contents,
+    gathered_bytes,
+    gradient_bytes,
+    least_state_bytes,
+    whole_model,
+)
+from rackfabric.workloads.training.pipeline import Buckets, Chunk, Pipeline
+from rackfabric.workloads.training.stages import StageBuilder, chunk_compute, layer_kernels
+from rackfabric.workloads.training.unhindered import hidden_traffic_s, lasting, unhindered_s
 
 Placer = Callable[[int, Sequence[int]], Ints]  # gives so many GPUs in rank order, for groups of these sizes
 
 
 class StepBounds:
-    """Four lower bounds on a step's time. Each takes longer to find, and is tighter, than the one before.
+    """Lower bounds for a search's candidates. Each is slower and tighter than the one before.
 
     Many layouts have the same kernels and transfers, so the times of those are cached.
     """
 
-    def __init__(self, planner: Planner, shape: ModelShape, base: TrainLayout, place: Placer) -> None:
-        self._planner, self._shape, self._place = planner, shape, cache(place)
-        self.roofline = training_roofline(planner.cluster, shape, base)
+    def __init__(self, planner: Planner, candidates: Candidates, place: Placer) -> None:
+        self._planner, self._candidates, self._place = planner, candidates, cache(place)
+        self._shape, self._roofline = candidates.shape, candidates.roofline
+        cluster, working = planner.cluster, candidates.working_gpus
+        self._place_group = cache(partial(aligned_gpus, cluster, working))
+        self._domain_gpus = int(np.bincount(cluster.domain).max())
+        nics_bytes_per_s = planner.bounds.nics_of(working).sum(axis=1).max(initial=0)
+        self._domain_bytes_per_s = self._domain_gpus * nics_bytes_per_s or np.inf
         self._layers: dict[tuple[float, ...], LayerKernels] = {}
-        self._compute_s: dict[tuple[LayerKernels, Hashable, ChunkContents], float] = {}
-        self._first_stages: dict[tuple[LayerKernels, Hashable, int, bytes], StageBuilder] = {}
-        self._send_s: dict[Hashable, float] = {}
+        self._groups: dict[Hashable, StageBuilder] = {}
         self._passes_s: dict[tuple[StageBuilder, ChunkContents], list[float]] = {}
+        self._transfers_s: dict[Hashable, float] = {}
+        self._send_s: dict[Hashable, float] = {}
 
     def gpus_of(self, layout: TrainLayout) -> Ints:
         return self._place(layout.gpus, layout.group_sizes)
 
-    def of_model_s(self, layout: TrainLayout) -> float:
-        """Count the compute of equal stages, and the mean stage's wait for the smallest chunks."""
-        model = whole_model(self._shape, layout)
-        layers_s = self._chunk_compute_s(layout, model._replace(has_embedding=False, has_output_layer=False))
-        smallest_share = self._shape.layers // (layout.pp * layout.interleave) / self._shape.layers
-        wait_s = layers_s * smallest_share * (layout.pp - 1) / 2
-        return self._chunk_compute_s(layout, model) * layout.micro_batches / layout.pp + wait_s
+    def of_kernels_s(self, group: TrainLayout, sizes: Sizes) -> Floats:
+        """Bound the steps of a group's pipelines by the whole model's kernels."""
+        compute = chunk_compute(self._layer_kernels(group), group, whole_model(self._shape, group))
+        return self._of_equal_stages_s(group, sizes, compute.forward.time_s + compute.backward.time_s, 0.0)
+
+    def of_model_s(self, group: TrainLayout, sizes: Sizes) -> Floats:
+        """Add the transfers within a pass."""
+        model = whole_model(self._shape, group)
+        layers = model._replace(has_embedding=False, has_output_layer=False)
+        model_s, layers_s = map(sum, self._chunk_passes_s(group, [model, layers]))
+        return self._of_equal_stages_s(group, sizes, model_s, layers_s / model.layers)
 
     def of_chunks_s(self, layout: TrainLayout) -> float:
-        """Count the compute of the real chunks."""
-        chunks = chunk_contents(self._shape, layout)
-        compute_s = {chunk: self._chunk_compute_s(layout, chunk) for chunk in set(chunks)}
-        return _busiest_stage_s([compute_s[chunk] for chunk in chunks], layout)
-
-    def of_passes_s(self, layout: TrainLayout) -> float:
-        """Add the transfers within a pass, and the sends of the middle stage, which may cross halls."""
-        passes_s = _busiest_stage_s([sum(both_s) for both_s in self._chunk_passes_s(layout)], layout)
-        return max(passes_s, self._middle_send_s(layout) * layout.micro_batches * layout.interleave)
-
-    def of_step_s(self, layout: TrainLayout) -> float:
-        """Add the first stage's data-parallel traffic and its optimizer."""
-        chunks, gpus = chunk_contents(self._shape, layout), self.gpus_of(layout)
-        stage = self._stage(layout, 0, gpus)
-        (gather_one_s, gather_others_s), (reduce_one_s, reduce_others_s) = (
-            [self._pass_s(operations, gpus) for operations in buckets]
-            for buckets in stage.data_parallel(chunks[0])
+        """Bound a step by its busiest stage, with one trip through the stages before it and back."""
+        chunks_s = list(map(sum, self._chunk_passes_s(layout, chunk_contents(self._shape, layout))))
+        waits_s = accumulate(chunks_s[: layout.pp - 1], initial=0.0)
+        stages_s = (
+            wait_s + layout.micro_batches * sum(chunks_s[stage :: layout.pp])
+            for stage, wait_s in enumerate(waits_s)
         )
-        # The first chunk's first forward pass comes before all else, and its last backward pass after.
-        forward_s, backward_s = self._chunk_passes_s(layout)[0]
-        exposed_s = gather_one_s + max(gather_others_s - forward_s, 0)
-        exposed_s = exposed_s + reduce_one_s + max(reduce_others_s - backward_s, 0)
-        per_micro_batch_s = reduce_one_s + reduce_others_s if layout.zero >= 2 else 0.0
-        if layout.gathers_every_pass:
-            per_micro_batch_s += 2 * (gather_one_s + gather_others_s)
-        passes_s = max(self.of_passes_s(layout) + exposed_s, per_micro_batch_s * layout.micro_batches)
-        return passes_s + self._pass_s(stage.optimizer_step(chunks[:: layout.pp]), gpus)
+        if layout.zero < 2:
+            return max(*stages_s, sum(chunks_s))
+        [crossing_s] = self._crossing_s(layout, np.array([layout.gpus // layout.pp])) / layout.pp
+        repeated_s = crossing_s * self._repeated_bytes(layout, layout.zero, layout.pp)
+        return max(*stages_s, sum(chunks_s), layout.micro_batches * float(repeated_s))
+
+    def of_schedule_s(self, layout: TrainLayout, estimates: bool = False) -> float:
+        """Follow the schedule, with the data-parallel traffic, as if no transfer slowed anything else.
+
+        Every stage's traffic is timed on the first stage's GPUs. If it `estimates`, it adds what that
+        traffic is likely to take from the compute beside it, and is then no longer sure to be a bound.
+        """
+        contents, gpus = chunk_contents(self._shape, layout), self.gpus_of(layout)
+        stage, timed = self._stage(layout, 0, gpus), {}
+        for chunk in set(contents):
+            [passes_s] = self._chunk_passes_s(layout, [chunk])
+            gather, reduce = (
+                Buckets(*(lasting(self._pass_s(part, gpus)) for part in buckets))
+                for buckets in stage.data_parallel(chunk)
+            )
+            timed[chunk] = lasting(passes_s[0]), lasting(passes_s[1]), gather, reduce
+        sends = list(map(lasting, self._sends_s(layout)))
+        chunks = [
+            Chunk(
+                *timed[chunk][:2],
+                sends[number % layout.pp],
+                sends[(number - 1) % layout.pp],
+                *timed[chunk][2:],
+            )
+            for number, chunk in enumerate(contents)
+        ]
+        pipeline = Pipeline(chunks, layout.pp, layout.micro_batches, layout.scheduled_zero)
+        optimizer_s = self._pass_s(stage.optimizer_step(contents[:: layout.pp]), gpus)
+        lost_s = self._roofline.gpu.lost_to_collectives * hidden_traffic_s(pipeline) if estimates else 0.0
+        return max(unhindered_s(pipeline), self.of_chunks_s(layout)) + optimizer_s + lost_s
+
+    def _of_equal_stages_s(self, group: TrainLayout, sizes: Sizes, model_s: float, layer_s: float) -> Floats:
+        """Bound steps by their mean stage, given a micro-batch's time. What cannot fit takes for ever."""
+        shape, (pp, gpus, batch) = self._shape, sizes
+        micro_batches = batch * pp * group.tp * group.cp // (gpus * group.micro_batch)
+        wait_s = layer_s * (shape.layers // (pp * self._candidates.most_interleave)) * (pp - 1) / 2
+        passes_s = np.maximum(model_s * micro_batches / pp + wait_s, model_s)
+        crossing_s = self._crossing_s(group, gpus // pp) / pp
+        # Only the first round's forward passes can hide the gathering, and the last round's the reducing.
+        later_micro_batches = micro_batches - np.ceil(micro_batches / np.maximum(micro_batches // pp, 1))
+        once_s = crossing_s * (gathered_bytes(group) + gradient_bytes(group))
+        passes_s = np.maximum(passes_s, once_s + model_s * later_micro_batches / pp)
+        steps_s = np.full(len(pp), np.inf)
+        for zero in self._candidates.zeros:
+            step_s = np.maximum(passes_s, micro_batches * crossing_s * self._repeated_bytes(group, zero, pp))
+            fits = least_state_bytes(shape, group, zero, pp, gpus) <= self._roofline.hbm_bytes
+            steps_s = np.minimum(steps_s, np.where(fits, step_s, np.inf))
+        return steps_s
+
+    def _repeated_bytes(self, layout: TrainLayout, zero: int, pp: int | Ints) -> float | Floats:
+        """Return the bytes of a parameter that cross between domains for every micro-batch."""
+        if zero < 2 or self._candidates.base.fsdp:  # With `fsdp`, they may all stay inside.
+            return 0.0
+        return gradient_bytes(layout) + 2 * gathered_bytes(layout) * gathers_every_pass(
+            zero, layout.reshard, pp
+        )
+
+    def _crossing_s(self, group: TrainLayout, stage_gpus: Ints) -> Floats:
+        """Return the least time for a byte of each parameter to enter each domain that holds it."""
+        model, crossing = whole_model(self._shape, group), np.zeros(len(stage_gpus))
+        in_domain = np.bincount(self._planner.cluster.domain[self._gpus_of_group(group)]).max()
+        for parameters, split in (
+            (model.dense_parameters, group.tp),
+            (model.expert_parameters, group.etp * group.ep),
+        ):
+            elsewhere = np.maximum(1 - max(split, self._domain_gpus) / stage_gpus, 0)
+            crossing += parameters * min(split, in_domain) * elsewhere
+        return crossing / self._domain_bytes_per_s
+
+    def _gpus_of_group(self, layout: TrainLayout) -> Ints:
+        return self._place_group(layout.group_gpus, layout.group_sizes[:3])
 
     def _layer_kernels(self, layout: TrainLayout) -> LayerKernels:
         key = (layout.tokens, layout.tp, layout.ep, layout.etp)
         if key not in self._layers:
-            self._layers[key] = layer_kernels(self._shape, layout, self.roofline)
+            self._layers[key] = layer_kernels(self._shape, layout, self._roofline)
         return self._layers[key]
 
     def _stage(self, layout: TrainLayout, number: int, gpus: Ints) -> StageBuilder:
         return StageBuilder(self._layer_kernels(layout), layout, number, self._planner.cluster.domain[gpus])
 
-    def _recompute_key(self, layout: TrainLayout) -> Hashable:
-        shares = layout.recomputed_share(self._shape), layout.offloaded_share(self._shape)
-        return layout.recompute, layout.recompute_modules, shares
-
-    def _chunk_compute_s(self, layout: TrainLayout, chunk: ChunkContents) -> float:
-        layers = self._layer_kernels(layout)
-        key = (layers, self._recompute_key(layout), chunk)
-        if key not in self._compute_s:
-            compute = chunk_compute(layers, layout, chunk)
-            self._compute_s[key] = compute.forward.time_s + compute.backward.time_s
-        return self._compute_s[key]
-
-    def _middle_send_s(self, layout: TrainLayout) -> float:
+    def _sends_s(self, layout: TrainLayout) -> list[float]:
+        """Time each stage's send to the next. Sends that leave a domain or a hall alike are timed once."""
         if layout.pp == 1:
-            return 0.0
-        key = (layout.tokens, layout.gpus, layout.group_sizes)
-        if key not in self._send_s:
-            gpus = self.gpus_of(layout)
-            self._send_s[key] = self._pass_s(self._stage(layout, layout.pp // 2 - 1, gpus).send(1), gpus)
-        return self._send_s[key]
+            return [0.0]
+        gpus, cluster, sends_s = self.gpus_of(layout), self._planner.cluster, []
+        places = np.stack([cluster.domain[gpus], cluster.hall[gpus]]).reshape(2, layout.pp, -1)
+        for stage, leaving in enumerate((places != np.roll(places, -1, axis=1)).mean(axis=2).T.tolist()):
+            key = layout.tokens / layout.tp, layout.gpus, *leaving
+            if key not in self._send_s:
+                self._send_s[key] = self._pass_s(self._stage(layout, stage, gpus).send(1), gpus)
+            sends_s.append(self._send_s[key])
+        return sends_s
 
-    def _chunk_passes_s(self, layout: TrainLayout) -> list[list[float]]:
-        """Time each chunk's two passes on the first group of GPUs alone, which many layouts share."""
-        gpus = self.gpus_of(layout)[: layout.group_gpus]
-        key = (self._layer_kernels(layout), self._recompute_key(layout), layout.cp, gpus.tobytes())
-        if key not in self._first_stages:
-            one_group = replace(layout, gpus=len(gpus) * layout.pp, fsdp=0)
-            self._first_stages[key] = self._stage(one_group, 0, gpus)
-        stage, chunks = self._first_stages[key], chunk_contents(self._shape, layout)
-        for chunk in chunks:
-            if (stage, chunk) not in self._passes_s:
-                self._passes_s[stage, chunk] = [self._pass_s(one, gpus) for one in stage.passes(chunk)]
-        return [self._passes_s[stage, chunk] for chunk in chunks]
+    def _chunk_passes_s(self, layout: TrainLayout, chunks: Sequence[ChunkContents]) -> list[list[float]]:
+        """Time each chunk's two passes on one group of GPUs, alone and placed at its best."""
+        gpus = self._gpus_of_group(layout)
+        shares = layout.recomputed_share(self._shape), layout.offloaded_share(self._shape)
+        key = (self._layer_kernels(layout), layout.cp, layout.recompute, layout.recompute_modules, shares)
+        if key not in self._groups:
+            self._groups[key] = self._stage(replace(layout, gpus=len(gpus) * layout.pp, fsdp=0), 0, gpus)
+        group, passes_s = self._groups[key], {}
+        for chunk in set(chunks):
+            if (group, chunk) not in self._passes_s:
+                self._passes_s[group, chunk] = [self._pass_s(one, gpus) for one in group.passes(chunk)]
+            passes_s[chunk] = self._passes_s[group, chunk]
+        return [passes_s[chunk] for chunk in chunks]
 
     def _pass_s(self, operations: Pass, gpus: Ints) -> float:
-        total_s, lost_share = 0.0, self.roofline.gpu.lost_to_collectives
+        total_s, lost_share = 0.0, self._roofline.gpu.lost_to_collectives
         for concurrent in operations:
             compute_s = transfer_s = 0.0
             for _, _, work in concurrent:
                 if isinstance(work, KernelTime):
                     compute_s = work.time_s
-                else:  # Any GPU may relay here, so that the bound holds whichever GPUs the job has.
-                    transfer_s = max(transfer_s, self._planner.plan(work, gpus).time_s)
+                else:
+                    transfer_s = max(transfer_s, self._transfer_s(work, gpus))
             total_s += max(transfer_s, compute_s + lost_share * transfer_s)
         return total_s
 
-
-def _busiest_stage_s(chunks_s: Sequence[float], layout: TrainLayout) -> float:
-    """Bound a step by its busiest stage: its passes, and one trip through the stages before it and back."""
-    waits_s = accumulate(chunks_s[: layout.pp - 1], initial=0.0)
-    return max(
-        wait_s + layout.micro_batches * sum(chunks_s[stage :: layout.pp])
-        for stage, wait_s in enumerate(waits_s)
-    )
+    def _transfer_s(self, work: Transfer, gpus: Ints) -> float:
+        """Any GPU may relay here, so that the bound holds whichever GPUs the job has."""
+        key: Hashable
+        if isinstance(work, Collective):
+            key = work.name, work.size_bytes, work.groups.shape, gpus[work.groups].tobytes()
+        else:
+            key = work.pattern, work.scale_bytes, gpus.tobytes()
+        if key not in self._transfers_s:
+            self._transfers_s[key] = self._planner.plan(work, gpus).time_s / work.repeat
+        return self._transfers_s[key] * work.repeat

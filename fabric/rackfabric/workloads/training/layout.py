@@ -3,12 +3,22 @@
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import gcd, lcm
+from typing import Any
 
 import numpy as np
 
-from rackfabric.base.arrays import Ints
-from rackfabric.base.errors import InputError
+from rackfabric.base.arrays import Bools, Ints
+from rackfabric.base.errors import InputError, choose
+from rackfabric.workloads.llm.roofline import timed_precision
 from rackfabric.workloads.llm.shape import ModelShape
+from rackfabric.workloads.options import DEFAULT_SEQ_LEN, MODULES, TrainOptions
+
+USUAL_TP = 8
+# From Megatron-LM's training/arguments.py at d98e8a64, and torchtitan's config_manager.py at 9dec370a.
+_FRAMEWORK_DEFAULTS = {
+    "megatron": {"gradient_precision": "fp32", "gather_precision": "bf16"},
+    "torchtitan": {"gradient_precision": "fp32"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +46,7 @@ class TrainSettings:
     reshard: str = "auto"
     precision: str = "bf16"
     gradient_precision: str = "bf16"
+    gather_precision: str = "fp8"
     overlap_experts: bool = False
     expert_skew: float = 0.0
     framework: str = ""
@@ -84,7 +95,12 @@ class TrainLayout(TrainSettings):
 
     @property
     def gathers_every_pass(self) -> bool:
-        return self.zero == 3 and (self.reshard == "always" or (self.reshard == "auto" and self.pp == 1))
+        return bool(gathers_every_pass(self.zero, self.reshard, self.pp))
+
+    @property
+    def scheduled_zero(self) -> int:
+        """ZeRO 3 that keeps its gathered weights has the traffic of ZeRO 2."""
+        return 2 if self.zero == 3 and not self.gathers_every_pass else self.zero
 
     def stage_layers(self, shape: ModelShape) -> int:
         """Return the number of layers of the largest stage."""
@@ -131,6 +147,37 @@ class TrainLayout(TrainSettings):
             "expert copies": (stage_size // (expert_shards * experts), expert_shards * experts),
         }[kind]
         return self.ranks_of(stage).reshape(-1, size, stride).swapaxes(1, 2).reshape(-1, size)
+
+
+def gathers_every_pass(zero: int, reshard: str, pp: int | Ints) -> bool | Bools:
+    return zero == 3 and (reshard == "always" or (reshard == "auto" and pp == 1))
+
+
+def given_layout(options: TrainOptions, shape: ModelShape, gpus: int) -> TrainLayout:
+    """Return the layout with the simplest default for each option left out. It is not yet checked."""
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    given = _FRAMEWORK_DEFAULTS.get(given.get("framework", "").partition("-")[0], {}) | given
+    given.setdefault("seq_len", shape.positions or DEFAULT_SEQ_LEN)
+    given.setdefault("global_batch", gpus * given.get("micro_batch", 1))
+    given.setdefault("zero", 3 if "fsdp" in given else 1)
+    given["precision"] = timed_precision(options["precision"])
+    if modules := given.pop("recompute_modules", None):
+        chosen = {choose("module", name.strip(), MODULES) for name in str(modules).split(",")}
+        given["recompute_modules"] = tuple(name for name in MODULES if name in chosen)
+    if leaves_recompute_open(options):
+        given["recompute"] = "none"
+    elif given.setdefault("recompute", "partial") != "partial" and (modules or options["recompute_layers"]):
+        raise InputError("recompute_modules and recompute_layers are kinds of partial. Leave recompute out.")
+    return TrainLayout(gpus=gpus, **given)
+
+
+def gives_parallelism(options: TrainOptions) -> bool:
+    return bool(options["tp"] or options["pp"] or options["cp"] or options["ep"])
+
+
+def leaves_recompute_open(options: TrainOptions) -> bool:
+    is_listed = options["recompute_modules"] or options["recompute_layers"]
+    return options["recompute"] in (None, "auto", "partial") and not is_listed
 
 
 def split_layers(layers: int, chunks: int) -> list[range]:

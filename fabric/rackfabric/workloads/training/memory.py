@@ -11,7 +11,7 @@ from rackfabric.base.arrays import Floats, Ints
 from rackfabric.workloads.llm.layers import ACTIVATIONS, FEED_FORWARD, NORMS, PROJECTIONS
 from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
 from rackfabric.workloads.llm.shape import BlockCounts, ModelShape
-from rackfabric.workloads.training.layout import TrainLayout, split_layers
+from rackfabric.workloads.training.layout import TrainLayout, gathers_every_pass, split_layers
 from rackfabric.workloads.training.pipeline import stage_order
 
 _OPTIMIZER_BYTES = 12  # Adam: an FP32 copy of the weight and two moments
@@ -81,6 +81,11 @@ def whole_model(shape: ModelShape, layout: TrainLayout) -> ChunkContents:
 
 def gradient_bytes(layout: TrainLayout) -> float:
     return 4.0 if layout.gradient_precision == "fp32" else BF16_BYTES
+
+
+def gathered_bytes(layout: TrainLayout) -> float:
+    """FP8 has one scale for a whole matrix, so its weights can be cast before they are gathered."""
+    return BYTES_PER_VALUE[layout.gather_precision] if layout.precision == "fp8" else BF16_BYTES
 
 
 def _block_activation_bytes(
@@ -180,6 +185,11 @@ def fits_in_hbm(shape: ModelShape, layout: TrainLayout, roofline: Roofline) -> b
     return peak_memory(shape, layout, roofline).total <= roofline.hbm_bytes
 
 
-def least_state_bytes(shape: ModelShape, gpus: int) -> float:
-    """Return a GPU's weights, gradients and optimizer state if nothing were held twice."""
-    return shape.parameters * (2 * BF16_BYTES + _OPTIMIZER_BYTES) / gpus
+def least_state_bytes(shape: ModelShape, group: TrainLayout, zero: int, pp: Ints, gpus: Ints) -> Floats:
+    """Return the mean GPU's weights, gradients and optimizer state, for several pipelines of a group."""
+    whole, owned = whole_model(shape, group).parameters / pp, shape.parameters / gpus
+    return (
+        BF16_BYTES * np.where(gathers_every_pass(zero, group.reshard, pp), owned, whole)
+        + gradient_bytes(group) * (owned if zero >= 2 else whole)
+        + _OPTIMIZER_BYTES * (owned if zero >= 1 else whole)
+    )

@@ -1,16 +1,17 @@
-"""Rank the training layouts that fit, by a best-first search that simulates only the promising ones.
+"""Find the fastest training layouts, by a best-first search that simulates only the promising ones.
 
-A layout's *degrees* are its TP, PP, CP and EP, and the ranking has the best layout for each choice of them.
-Layouts wait in a queue, ordered by a lower bound on their step time. The first in the queue gets a tighter
-and slower bound, and is queued again. A layout is simulated once it comes first with the tightest bound.
+A layout's *degrees* are its TP, PP, CP and EP, and a ranking has the best layout for each choice of them.
+Candidates wait in a queue, ordered by a lower bound on their *cost*, the seconds for each sequence. The first
+is refined: one more of its choices is made, or its bound is tightened, or at last it is simulated.
+
+Within its budget the search is exact. Past it, it allows itself a *slack* that grows with its work: it
+ignores what could gain no more than that.
 """
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from heapq import heappop, heappush
-from itertools import count, product
+from itertools import count
 from math import inf
 from operator import attrgetter
 from typing import NamedTuple
@@ -31,38 +32,34 @@ from rackfabric.view.table import Row
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import TrainOptions
 from rackfabric.workloads.training.bounds import Placer, StepBounds
-from rackfabric.workloads.training.defaults import leaves_recompute_open, with_defaults, with_least_recompute
-from rackfabric.workloads.training.layout import (
-    TrainLayout,
-    check_divides_model,
-    divisors,
-    is_valid,
-    valid_tps,
-)
-from rackfabric.workloads.training.memory import fits_in_hbm, least_state_bytes
+from rackfabric.workloads.training.candidates import Candidates
+from rackfabric.workloads.training.layout import TrainLayout
 from rackfabric.workloads.training.step import TrainingStep, TrainResult
+from rackfabric.workloads.training.unhindered import followed_micro_batches
 
 
 class _Refinement(IntEnum):
-    """What happens to a layout when it next comes first in the queue."""
+    """What happens to a candidate when it next comes first in the queue."""
 
-    CHOOSE_VARIANTS = 0
-    BOUND_PASSES = 1
-    BOUND_STEP = 2
-    SIMULATE = 3
+    BOUND_GROUP = 0
+    CHOOSE_STAGES = 1
+    CHOOSE_INTERLEAVE = 2
+    FIT_IN_MEMORY = 3
+    BOUND_SCHEDULE = 4
+    SIMULATE = 5
 
 
-_MICRO_BATCHES = (1, 2, 4)
-_INTERLEAVES = (1, 2, 3, 4, 5, 6, 7, 8)
-_MOST_STAGES = 32
-_FEWEST_CONTEXT_TOKENS = 2048
-_MOST_PASSES_A_ROUND = 576  # stages x stages x interleave, which the time to simulate a step follows
-# The budget of work is for each row of the ranking. It is in counts and not in seconds, so that the same
-# input gives the same ranking.
-_REFINEMENTS_FOR_A_ROW = dict(zip(_Refinement, (400, 150, 30, 6), strict=True))
-_TASKS_FOR_A_ROW = 12_000
+# Work is counted in simulated tasks and not in seconds, so that the same input gives the same ranking.
+_TASKS_OF_REFINEMENT = dict(zip(_Refinement, (100, 20, 20, 40, 50, 0), strict=True))
+_TASKS_FOR_A_STAGE = 700  # Planning its transfers, and solving their first meetings, costs as much.
+_PASSES_FOR_A_TASK = 6  # when a bound follows a schedule
 _GPUS_ROUTED_FREE = 2048  # Routing each further GPU costs about as much as simulating a task.
-_LEAST_BUDGET_ROWS, _SHORT_BUDGET_ROWS = 10, 2
+# The budget for each row of a ranking: for bounds, and as much for simulations. A short search has one row.
+_TASKS_FOR_A_ROW = 12_000
+_LEAST_BUDGET_ROWS = 10
+_SLACK_FOR_A_ROW = 0.15  # what each row's worth of work beyond the budget adds
+_LOOSENESS = dict(zip(_Refinement, (1, 1, 1, 0.6, 0.5, 0), strict=True))  # relative, of the bound before each
+_LOOSEST_BOUND = 1.2  # Few steps take longer than this times their last bound.
 _degrees = attrgetter("tp", "pp", "cp", "ep")
 
 
@@ -89,212 +86,206 @@ class SearchResult(Result):
 def rank_layouts(
     planner: Planner, shape: ModelShape, options: TrainOptions, ranks: int | None, top: int, place: Placer
 ) -> SearchResult:
+    """All layouts take the same batch. If it is left out, a short search chooses it."""
     cluster = planner.cluster
-    most_gpus = len(cluster.spread_ranks(ranks))
-    search = _LayoutSearch(planner, shape, options, np.arange(cluster.gpus), most_gpus, place)
-    considered = search.fill_queue()
-    untried_s = search.run(top, budget_rows=max(top, _LEAST_BUDGET_ROWS))
-    results = [best.result for best in search.ranking()[:top]]
-    certain = sum(result.step_time_s <= untried_s for result in results)
+    offered, most_gpus = np.arange(cluster.gpus), len(cluster.spread_ranks(ranks))
+    candidates = Candidates(cluster, shape, options, offered, most_gpus)
+    bounds = StepBounds(planner, candidates, place)
+    if not options["global_batch"]:
+        batch = _LayoutSearch(planner, candidates, bounds).best().global_batch
+        candidates = Candidates(cluster, shape, {**options, "global_batch": batch}, offered, most_gpus)
+    search = _LayoutSearch(planner, candidates, bounds, top)
+    ranking = search.ranking()
+    results = [best.result for best in ranking if best.result]
+    considered = {
+        (group.tp, pp, group.cp, group.ep)
+        for group in candidates.groups()
+        for pp in candidates.sizes(group).pp
+    }
+    certain = sum(best.cost_s <= search.least_untried_s for best in ranking)
     approximations = in_order(name for result in results for name in result.approximations)
-    simulated = search.refinements[_Refinement.SIMULATE]
-    return SearchResult(results, considered, simulated, certain, approximations)
+    return SearchResult(results, len(considered), search.simulated, certain, approximations)
 
 
 def best_layout(
     planner: Planner, shape: ModelShape, options: TrainOptions, offered: Ints, place: Placer
 ) -> TrainLayout:
-    """Return the fastest layout that a short search finds. A study searches once for each of its designs."""
-    search = _LayoutSearch(planner, shape, options, offered, len(offered), place)
-    search.fill_queue()
-    return search.run_short()
-
-
-def _is_worth_trying(interleave: int, stages: int, layers: int) -> bool:
-    if interleave in (5, 7) and layers % (stages * interleave):
-        return False  # These differ little from 4, 6 and 8, unless they make equal chunks.
-    return interleave == 1 or stages * stages * interleave <= _MOST_PASSES_A_ROUND
+    """Return the layout with the most tokens a second that a short search finds."""
+    candidates = Candidates(planner.cluster, shape, options, offered, len(offered))
+    bounds = StepBounds(planner, candidates, place)
+    return _LayoutSearch(planner, candidates, bounds).best()
 
 
 class _QueuedLayout(NamedTuple):
     bound_s: float
     order: int  # breaks ties
-    refinement: _Refinement
     layout: TrainLayout
 
 
 class _SimulatedLayout(NamedTuple):
+    cost_s: float
     layout: TrainLayout
-    result: TrainResult
+    result: TrainResult | None  # A short search needs none.
 
 
 class _LayoutSearch:
-    """A search among the layouts that use up to `most_gpus` of the `offered` GPUs."""
+    """A search for a `ranking` of the `top` layouts or, without `top`, a short one for the `best`."""
 
-    def __init__(
-        self,
-        planner: Planner,
-        shape: ModelShape,
-        options: TrainOptions,
-        offered: Ints,
-        most_gpus: int,
-        place: Placer,
-    ) -> None:
-        base = with_defaults(options, shape, most_gpus)
-        check_divides_model(shape, replace(base, pp=options["pp"] or min(2, shape.layers)))
-        self._planner, self._shape, self._options, self._base = planner, shape, options, base
-        self._working_gpus = offered[planner.cluster.compute_health[offered] > 0]
-        self._bounds = StepBounds(planner, shape, base, place)
-        self._queue: list[_QueuedLayout] = []
+    def __init__(self, planner: Planner, candidates: Candidates, bounds: StepBounds, top: int = 0) -> None:
+        self._planner, self._candidates, self._bounds = planner, candidates, bounds
+        self._top, self._is_short = top or 1, not top
+        self._budget_rows = max(top, _LEAST_BUDGET_ROWS) if top else 1
+        self._queues: dict[_Refinement, list[_QueuedLayout]] = {refinement: [] for refinement in _Refinement}
         self._order = count()
         self._best: dict[tuple[int, ...], _SimulatedLayout] = {}  # by degrees
-        self.refinements: Counter[_Refinement] = Counter()
-        self._tasks = 0
+        self._to_beat_s = inf  # the cost of the last row, once there are enough
+        self._bound_tasks = self._simulated_tasks = 0
+        self._has_valid_layouts = False
+        self.simulated, self.least_untried_s = 0, inf
 
-    def fill_queue(self) -> int:
-        """Queue each valid layout whose state could fit. Return the number of valid choices of degrees."""
-        degrees = set()
-        most_interleave = self._options["interleave"] or _INTERLEAVES[-1]
-        for layout in self._valid_layouts():
-            degrees.add(_degrees(layout))
-            if least_state_bytes(self._shape, layout.gpus) <= self._bounds.roofline.hbm_bytes:
-                bound_s = self._bounds.of_model_s(replace(layout, interleave=most_interleave))
-                self._enqueue(bound_s, _Refinement.CHOOSE_VARIANTS, layout)
-        if not degrees:
-            raise InputError(
-                f"no layout with these options divides {self._base.gpus:,} GPUs or fewer and a global "
-                f"batch of {self._base.global_batch:,}. Hold fewer options, or change the batch."
-            )
-        return len(degrees)
-
-    def run(self, top: int, budget_rows: int) -> float:
-        """Work through the queue. Return the lowest bound of the layouts that the budget left untried."""
-        to_beat_s = min((best.result.step_time_s for best in self._best.values()), default=inf)
-        untried_s = inf
-        while self._queue and self._queue[0].bound_s < to_beat_s:
-            bound_s, _, refinement, layout = heappop(self._queue)
-            rival = self._best.get(_degrees(layout))
-            if rival and bound_s >= rival.result.step_time_s:
-                continue
-            # Past its budget, the search goes on only to fill the ranking.
-            is_over_budget = (
-                self.refinements[refinement] >= _REFINEMENTS_FOR_A_ROW[refinement] * budget_rows
-                or self._tasks >= _TASKS_FOR_A_ROW * budget_rows
-            )
-            if is_over_budget and (rival or len(self._best) >= top):
-                untried_s = min(untried_s, bound_s)
-                continue
-            self.refinements[refinement] += 1
-            if refinement >= _Refinement.BOUND_STEP:
-                self._tasks += max(layout.gpus - _GPUS_ROUTED_FREE, 0)
-            progress.report("layouts", min(len(self._best), top), top)
-            with progress.watched_by(None):
-                self._refine(refinement, layout)
-            if refinement == _Refinement.SIMULATE and len(self._best) >= top:
-                to_beat_s = self.ranking()[top - 1].result.step_time_s
-        return untried_s
-
-    def run_short(self) -> TrainLayout:
-        """Search with a small budget. Pipelines would use it all, so layouts without one get their own."""
-        if len(self._queue) == 1 and len(variants := list(self._variants(self._queue[0].layout))) == 1:
-            return variants[0]  # The options leave just one layout, which needs no simulation.
-        queued = sorted(self._queue)
-        for has_pipeline in (False, True):
-            self._queue = [entry for entry in queued if (entry.layout.pp > 1) == has_pipeline]
-            self.refinements, self._tasks = Counter(), 0
-            self.run(1, _SHORT_BUDGET_ROWS)
-        return self.ranking()[0].layout
+    def best(self) -> TrainLayout:
+        return self._run() or self._ranked()[0].layout
 
     def ranking(self) -> list[_SimulatedLayout]:
-        if not self._best:
-            raise NoAnswerError(
-                f"no layout of {self._shape.name} with these options fits {self._base.gpus:,} GPUs with "
-                f"{format_size(self._bounds.roofline.hbm_bytes)} of HBM each. "
-                "Add racks, shorten the sequences, or hold fewer options."
+        self._run()
+        return self._ranked()
+
+    def _run(self) -> TrainLayout | None:
+        """Work through the queue. A short search may return a layout that has won without a run."""
+        for group in self._candidates.groups():
+            if not (self._is_short and self._candidates.is_outdone(group)):
+                self._enqueue_group(_Refinement.BOUND_GROUP, group)
+        while (refinement := self._next_refinement()) is not None:
+            bound_s, _, layout = heappop(self._queues[refinement])
+            rival = self._best.get(_degrees(layout)) if refinement > _Refinement.CHOOSE_STAGES else None
+            to_beat_s = min(self._to_beat_s, rival.cost_s if rival else inf)
+            slack = max(
+                self._slack(self._simulated_tasks),
+                self._slack(self._bound_tasks) * _LOOSENESS[refinement],
             )
-        # Rounded, so that layouts which take equally long keep the order in which they were found.
-        return sorted(self._best.values(), key=lambda best: float(f"{best.result.step_time_s:.9e}"))
+            if bound_s * (1 + slack) >= to_beat_s:
+                if bound_s < to_beat_s:
+                    self.least_untried_s = min(self.least_untried_s, bound_s)
+                continue
+            is_first_run = refinement == _Refinement.SIMULATE and not self._best
+            if is_first_run and self._is_short and self._wins_anyway(layout, bound_s):
+                return layout
+            progress.report("layouts", min(len(self._best), self._top), self._top)
+            with progress.watched_by(None):
+                self._refine(refinement, layout, bound_s)
+        return None
+
+    def _wins_anyway(self, layout: TrainLayout, bound_s: float) -> bool:
+        """Tell whether a layout leads clearly, counting the slack that its own run would earn."""
+        slack = self._slack(_tasks_to_simulate(self._step(layout)))
+        return bound_s * _LOOSEST_BOUND < self._least_bound_s() * (1 + slack)
+
+    def _slack(self, tasks: int) -> float:
+        return _SLACK_FOR_A_ROW * max(tasks / _TASKS_FOR_A_ROW - self._budget_rows, 0)
+
+    def _least_bound_s(self) -> float:
+        return min((queue[0].bound_s for queue in self._queues.values() if queue), default=inf)
+
+    def _next_refinement(self) -> _Refinement | None:
+        """Return the refinement with the least bound. With slack, looser bounds count as higher."""
+        if self._least_bound_s() >= self._to_beat_s:
+            return None
+        slack = self._slack(self._bound_tasks)
+        return min(
+            (kind for kind in reversed(_Refinement) if self._queues[kind]),
+            key=lambda kind: self._queues[kind][0].bound_s * (1 + slack * _LOOSENESS[kind]),
+        )
+
+    def _ranked(self) -> list[_SimulatedLayout]:
+        if self._best:
+            # Rounded, so that layouts which take equally long keep the order in which they were found.
+            return sorted(self._best.values(), key=lambda best: float(f"{best.cost_s:.9e}"))[: self._top]
+        candidates, base = self._candidates, self._candidates.base
+        if not self._has_valid_layouts:
+            raise InputError(
+                f"no layout with these options divides {base.gpus:,} GPUs or fewer and a global "
+                f"batch of {base.global_batch:,}. Hold fewer options, or change the batch."
+            )
+        raise NoAnswerError(
+            f"no layout of {candidates.shape.name} with these options fits {base.gpus:,} GPUs with "
+            f"{format_size(candidates.roofline.hbm_bytes)} of HBM each. "
+            "Add racks, shorten the sequences, or hold fewer options."
+        )
 
     def _enqueue(self, bound_s: float, refinement: _Refinement, layout: TrainLayout) -> None:
-        heappush(self._queue, _QueuedLayout(bound_s, next(self._order), refinement, layout))
+        heappush(self._queues[refinement], _QueuedLayout(bound_s, next(self._order), layout))
 
-    def _valid_layouts(self) -> Iterator[TrainLayout]:
-        """Yield each choice of degrees and micro-batch, on each number of GPUs that is worth trying."""
-        shape, given, base, cluster = self._shape, self._options, self._base, self._planner.cluster
-        in_racks = np.bincount(cluster.domain[self._working_gpus], minlength=1)
-        in_halls = np.bincount(cluster.hall[self._working_gpus], minlength=1)
-        most_gpus = min(base.gpus, len(self._working_gpus))
-        tps = [tp for tp in valid_tps(shape) if tp <= in_racks.max()]
-        pps = range(2 if base.interleave > 1 else 1, min(shape.layers, _MOST_STAGES) + 1)
-        cps = [cp for cp in divisors(base.seq_len) if cp == 1 or base.seq_len // cp >= _FEWEST_CONTEXT_TOKENS]
-        eps = divisors(shape.experts.count) if shape.experts else [1]
-        choices = (
-            (given["tp"], tps),
-            (given["pp"], pps),
-            (given["cp"], cps),
-            (given["ep"], eps),
-            (given["micro_batch"], _MICRO_BATCHES),
+    def _enqueue_group(self, refinement: _Refinement, group: TrainLayout) -> None:
+        """Queue a group by the least bound of its pipelines."""
+        if len((sizes := self._candidates.sizes(group)).pp):
+            self._has_valid_layouts = True
+            is_new = refinement == _Refinement.BOUND_GROUP
+            steps_s = (self._bounds.of_kernels_s if is_new else self._bounds.of_model_s)(group, sizes)
+            self._enqueue(float((steps_s / sizes.global_batch).min()), refinement, group)
+
+    def _refine(self, refinement: _Refinement, layout: TrainLayout, bound_s: float) -> None:
+        bounds, candidates = self._bounds, self._candidates
+
+        def enqueue(step_s: float, refinement: _Refinement, refined: TrainLayout) -> None:
+            self._enqueue(max(float(step_s) / refined.global_batch, bound_s), refinement, refined)
+
+        self._bound_tasks += _TASKS_OF_REFINEMENT[refinement]
+        match refinement:
+            case _Refinement.BOUND_GROUP:
+                self._enqueue_group(_Refinement.CHOOSE_STAGES, layout)
+            case _Refinement.CHOOSE_STAGES:
+                sizes = candidates.sizes(layout)
+                for step_s, pp, gpus, batch in zip(bounds.of_model_s(layout, sizes), *sizes, strict=True):
+                    if step_s / batch < self._to_beat_s:
+                        enqueue(
+                            step_s,
+                            _Refinement.CHOOSE_INTERLEAVE,
+                            candidates.sized(layout, int(pp), int(gpus)),
+                        )
+            case _Refinement.CHOOSE_INTERLEAVE:
+                for interleaved in candidates.interleavings(layout, self._is_short):
+                    enqueue(bounds.of_chunks_s(interleaved), _Refinement.FIT_IN_MEMORY, interleaved)
+            case _Refinement.FIT_IN_MEMORY:
+                if fitted := candidates.fitted(layout):
+                    enqueue(bounds.of_chunks_s(fitted), _Refinement.BOUND_SCHEDULE, fitted)
+                if sharded := candidates.more_sharded(layout, fitted):
+                    enqueue(bounds.of_chunks_s(sharded), _Refinement.FIT_IN_MEMORY, sharded)
+            case _Refinement.BOUND_SCHEDULE:
+                passes = (
+                    2
+                    * layout.pp
+                    * layout.interleave
+                    * followed_micro_batches(layout.pp, layout.micro_batches)
+                )
+                self._bound_tasks += passes // _PASSES_FOR_A_TASK + _tasks_to_route(layout) // layout.pp
+                enqueue(bounds.of_schedule_s(layout, estimates=self._is_short), _Refinement.SIMULATE, layout)
+            case _Refinement.SIMULATE:
+                self._simulate(self._step(layout))
+
+    def _step(self, layout: TrainLayout) -> TrainingStep:
+        cluster = self._planner.cluster
+        return TrainingStep(
+            cluster, self._bounds.gpus_of(layout), self._candidates.shape, layout, cluster.gpus
         )
-        dps = divisors(base.global_batch)[::-1]
-        for tp, pp, cp, ep, micro_batch in product(*([held] if held else free for held, free in choices)):
-            layouts = [replace(base, tp=tp, pp=pp, cp=cp, ep=ep, micro_batch=micro_batch)]
-            if tp > 1 and ep > 1 and not given["expert_tp"]:
-                layouts.append(replace(layouts[0], expert_tp=1))
-            for layout in layouts:
-                group = layout.group_gpus
-                sizes = [
-                    gpus
-                    for dp in dps
-                    if (gpus := dp * tp * pp * cp) <= most_gpus
-                    and gpus % (pp * group) == 0
-                    and base.global_batch % (dp * micro_batch) == 0
-                ]
-                # The most GPUs, and the most with which no tensor or expert group straddles racks or halls.
-                limits = [most_gpus]
-                for counts, unit in ((in_racks, tp), (in_racks, group), (in_halls, group)):
-                    limits.append(int((counts // unit).sum()) * unit)
-                largest = {next((gpus for gpus in sizes if gpus <= limit), 0) for limit in limits}
-                for gpus in sorted(largest - {0}):
-                    if is_valid(shape, sized := replace(layout, gpus=gpus)):
-                        yield sized
-
-    def _variants(self, layout: TrainLayout) -> Iterator[TrainLayout]:
-        """Yield each interleave with the least recomputation that fits.
-
-        If that is any at all, yield higher ZeRO stages too, which need less of it.
-        """
-        shape, given, roofline = self._shape, self._options, self._bounds.roofline
-        zeros = [layout.zero] if given["zero"] is not None or given["fsdp"] else [1, 2, 3]
-        for interleave in [layout.interleave] if given["interleave"] else _INTERLEAVES:
-            if not is_valid(shape, interleaved := replace(layout, interleave=interleave)):
-                break
-            if not given["interleave"] and not _is_worth_trying(interleave, layout.pp, shape.layers):
-                continue
-            for zero in zeros:
-                variant = with_least_recompute(shape, replace(interleaved, zero=zero), roofline, given)
-                if fits_in_hbm(shape, variant, roofline):
-                    yield variant
-                    if not leaves_recompute_open(given) or variant.recompute == "none":
-                        break
-
-    def _refine(self, refinement: _Refinement, layout: TrainLayout) -> None:
-        if refinement == _Refinement.CHOOSE_VARIANTS:
-            for variant in self._variants(layout):
-                self._enqueue(self._bounds.of_chunks_s(variant), _Refinement.BOUND_PASSES, variant)
-        elif refinement == _Refinement.BOUND_PASSES:
-            self._enqueue(self._bounds.of_passes_s(layout), _Refinement.BOUND_STEP, layout)
-        elif refinement == _Refinement.BOUND_STEP:
-            self._enqueue(self._bounds.of_step_s(layout), _Refinement.SIMULATE, layout)
-        else:
-            self._simulate(layout)
 
     @garbage_collection_paused()
-    def _simulate(self, layout: TrainLayout) -> None:
-        cluster = self._planner.cluster
-        step = TrainingStep(cluster, self._bounds.gpus_of(layout), self._shape, layout, cluster.gpus)
+    def _simulate(self, step: TrainingStep) -> None:
+        layout = step.layout
         [run] = run_alone(self._planner, Job("train", step.gpus, workload=step)).jobs
-        result: TrainResult = run.summary()
-        self._tasks += len(run.tasks) + (len(run.shorter.tasks) if run.shorter else 0)
-        rival = self._best.get(_degrees(layout))
-        if not rival or result.step_time_s < rival.result.step_time_s:
-            self._best[_degrees(layout)] = _SimulatedLayout(layout, result)
+        self.simulated += 1
+        self._simulated_tasks += max(_tasks_to_simulate(step), len(run.tasks))
+        cost_s, rival = run.time_s / layout.global_batch, self._best.get(_degrees(layout))
+        if not rival or cost_s < rival.cost_s:
+            self._best[_degrees(layout)] = _SimulatedLayout(
+                cost_s, layout, None if self._is_short else run.summary()
+            )
+            if len(self._best) >= self._top:
+                self._to_beat_s = self._ranked()[-1].cost_s
+
+
+def _tasks_to_route(layout: TrainLayout) -> int:
+    return max(layout.gpus - _GPUS_ROUTED_FREE, 0)
+
+
+def _tasks_to_simulate(step: TrainingStep) -> int:
+    return step.usual_tasks + _TASKS_FOR_A_STAGE * step.layout.pp + _tasks_to_route(step.layout)

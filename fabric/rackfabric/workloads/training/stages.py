@@ -25,10 +25,16 @@ from rackfabric.workloads.llm.passes import (
     compute_ops,
     in_sequence,
 )
-from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
+from rackfabric.workloads.llm.roofline import BF16_BYTES, Roofline
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.training.layout import TrainLayout
-from rackfabric.workloads.training.memory import ChunkContents, chunk_contents, gradient_bytes, kept_bytes
+from rackfabric.workloads.training.memory import (
+    ChunkContents,
+    chunk_contents,
+    gathered_bytes,
+    gradient_bytes,
+    kept_bytes,
+)
 from rackfabric.workloads.training.pipeline import Buckets, Chunk, Pipeline
 
 PARALLELISMS = ("tensor", "context", "expert", "pipeline", "data")
@@ -133,7 +139,7 @@ def training_pipeline(shape: ModelShape, layout: TrainLayout, roofline: Roofline
         chunks=[stages[number % layout.pp].chunk(part) for number, part in enumerate(contents)],
         stages=layout.pp,
         micro_batches=layout.micro_batches,
-        zero=2 if layout.zero == 3 and not layout.gathers_every_pass else layout.zero,
+        zero=layout.scheduled_zero,
         tied_embeddings=_tied_embeddings(shape, layout),
         optimizer_steps=[stage.optimizer_step(contents[stage.number :: layout.pp]) for stage in stages],
     )
@@ -186,9 +192,7 @@ class StageBuilder:
         layout, reduced_bytes = self._layout, gradient_bytes(self._layout)
         if not layout.zero:
             return Buckets(), self._buckets("all-reduce", contents, reduced_bytes)
-        # With one scale for a whole matrix, weights are cast before they are gathered.
-        gathered_bytes = BYTES_PER_VALUE["fp8"] if layout.precision == "fp8" else BF16_BYTES
-        gather = self._buckets("all-gather", contents, gathered_bytes)
+        gather = self._buckets("all-gather", contents, gathered_bytes(layout))
         return gather, self._buckets("reduce-scatter", contents, reduced_bytes)
 
     def _between_copies(self, contents: ChunkContents) -> Pass:

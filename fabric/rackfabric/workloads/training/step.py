@@ -1,7 +1,7 @@
 """One training step of a language model in a given layout: its tasks, and its result."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -50,6 +50,8 @@ class TrainResult(TrainSettings, ModelResult):
     `mfu` and `tokens_per_s_per_gpu` count the `gpus` in the layout. `idle_gpus` are the rest of those on
     offer, and `mfu_with_idle` counts them too. `stranded_gpus` are free and working GPUs in the job's racks
     that are too few for another whole group.
+
+    `train` also times the step with no faults (`healthy_time_s`), and with the other software.
     """
 
     recompute_modules: str
@@ -80,6 +82,8 @@ class TrainResult(TrainSettings, ModelResult):
     memory_by_use_bytes: dict[str, float]
     hbm_bytes: float
     fits: bool
+    healthy_time_s: float | None = None
+    other_software_time_s: float | None = field(default=None, compare=False)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -112,6 +116,14 @@ class TrainingStep:
     @cached_property
     def memory(self) -> Memory:
         return peak_memory(self.shape, self.layout, self.roofline)
+
+    @property
+    def usual_tasks(self) -> int:
+        """About how many tasks are simulated, if nothing disturbs the step."""
+        tasks, layout = count_tasks(self.pipeline), self.layout
+        if not layout.extrapolate or tasks <= THRESHOLDS.training_tasks:
+            return tasks
+        return min(tasks, tasks * sum(_USUAL_ROUNDS) * layout.pp // layout.micro_batches)
 
     def group_sizes(self, ranks: int) -> Sequence[int]:
         return self.layout.group_sizes
@@ -195,7 +207,7 @@ class TrainingStep:
             mfu=flops / (step_s * layout.gpus * roofline.peak_flops),
             mfu_with_idle=flops / (step_s * self.offered_gpus * roofline.peak_flops),
             mfu_convention=(
-                "6 FLOPs for each active weight and token, plus attention with its masked half, and no "
+                "6 FLOPs for each active weight and token, plus attention below the causal mask, and no "
                 f"recomputation, over the dense {layout.precision.upper()} peak of the GPUs in use"
             ),
             compute_s=parts.compute_s,

@@ -1,11 +1,15 @@
 """A language model's training as the workload of a job."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from math import gcd
 from typing import ClassVar, Unpack
 
-from rackfabric.base.arrays import Ints
+import numpy as np
+
+from rackfabric.base.arrays import Ints, expand
+from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.options import checked, takes_options
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.aligned import aligned_gpus
@@ -13,10 +17,25 @@ from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.models import ModelSource, read_model
+from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import TrainJobOptions, TrainOptions
-from rackfabric.workloads.training.defaults import USUAL_TP, choose_layout, gives_parallelism, with_defaults
+from rackfabric.workloads.training.candidates import MOST_INTERLEAVE, Candidates
+from rackfabric.workloads.training.layout import (
+    USUAL_TP,
+    TrainLayout,
+    check_layout,
+    given_layout,
+    gives_parallelism,
+    is_valid,
+    megatron_objection,
+)
+from rackfabric.workloads.training.memory import fits_in_hbm, peak_memory
+from rackfabric.workloads.training.recompute import with_least_recompute
 from rackfabric.workloads.training.search import best_layout
+from rackfabric.workloads.training.stages import training_roofline
 from rackfabric.workloads.training.step import TrainingStep
+
+_MOST_PASSES_A_ROUND = 2048  # stages x stages x interleave, which the time to simulate a step follows
 
 
 @takes_options
@@ -46,23 +65,86 @@ class Training:
 
     def group_sizes(self, ranks: int) -> Sequence[int]:
         if gives_parallelism(self._options):
-            return with_defaults(self._options, self._shape, ranks).group_sizes
+            return given_layout(self._options, self._shape, ranks).group_sizes
         return (gcd(ranks, USUAL_TP),)  # The layout is then chosen to suit the placement.
 
-    def on(self, cluster: Cluster, gpus: Ints) -> TrainingStep:
-        layout = choose_layout(cluster, gpus, self._shape, self._options)
-        return TrainingStep(cluster, gpus, self._shape, layout, len(gpus))
-
     def placed_on(self, site: JobSite) -> PlacedJob:
-        step = self._best_on(site) if self._searches else self.on(site.cluster, site.gpus)
-        return step.placed_on(site)
+        return self.on(site.cluster, site.gpus).placed_on(site)
 
-    def _best_on(self, site: JobSite) -> TrainingStep:
-        """Return the layout that is fastest with the cluster to itself. It may leave some GPUs idle."""
-        cluster = site.cluster
-        working = site.gpus[cluster.compute_health[site.gpus] > 0]
-        place = partial(aligned_gpus, cluster, working)
-        layout = best_layout(Planner(cluster, site.sharing), self._shape, self._options, site.gpus, place)
-        return TrainingStep(
-            cluster, place(layout.gpus, layout.group_sizes), self._shape, layout, len(site.gpus)
-        )
+    def on(self, cluster: Cluster, offered: Ints) -> TrainingStep:
+        """Return the step in its layout. One that is searched for may leave some of the GPUs idle."""
+        shape, options = self._shape, self._options
+        if self._searches:
+            layout = best_layout(Planner(cluster), shape, options, offered, partial(_among, cluster, offered))
+        elif gives_parallelism(options):
+            layout = _completed(cluster, shape, given_layout(options, shape, len(offered)), options)
+        else:
+            layout = _default_layout(cluster.without_faults(), shape, options, offered)
+        gpus = _among(cluster, offered, layout.gpus, layout.group_sizes)
+        return TrainingStep(cluster, gpus, shape, layout, len(offered))
+
+
+def _among(cluster: Cluster, offered: Ints, count: int, group_sizes: Sequence[int]) -> Ints:
+    """Return the GPUs for so many ranks. With too few that work, the run says which are dead."""
+    working = offered[cluster.compute_health[offered] > 0]
+    return aligned_gpus(cluster, working if count <= len(working) else offered, count, group_sizes)
+
+
+def _completed(
+    cluster: Cluster, shape: ModelShape, layout: TrainLayout, options: TrainOptions
+) -> TrainLayout:
+    """Return the checked layout, with its interleave and its recomputation chosen if they were left out."""
+    roofline = training_roofline(cluster, shape, layout)
+    check_layout(shape, layout)
+    # Interleaving keeps more activations, so it is dropped if the layout fits only without it.
+    candidates = [layout] if options["interleave"] else [_interleaved(shape, layout), layout]
+    candidates = [with_least_recompute(shape, candidate, roofline, options) for candidate in candidates]
+    return next((one for one in candidates if fits_in_hbm(shape, one, roofline)), candidates[0])
+
+
+def _interleaved(shape: ModelShape, layout: TrainLayout) -> TrainLayout:
+    """Return the layout with the most chunks that divide a stage's layers, and that Megatron-LM accepts."""
+    for interleave in range(min(MOST_INTERLEAVE, _MOST_PASSES_A_ROUND // layout.pp**2), 1, -1):
+        candidate = replace(layout, interleave=interleave)
+        is_even = layout.stage_layers(shape) % interleave == 0
+        if is_even and is_valid(shape, candidate) and not megatron_objection(candidate):
+            return candidate
+    return layout
+
+
+def _default_layout(healthy: Cluster, shape: ModelShape, options: TrainOptions, offered: Ints) -> TrainLayout:
+    """Return the best layout on a healthy cluster, so that a fault shows its cost and not another layout.
+
+    It is found on the first GPUs of the job's domains, and so serves every trial of a study of failures.
+    """
+    in_domains = np.bincount(healthy.domain[offered], minlength=int(healthy.domain.max()) + 1)
+
+    def search() -> TrainLayout:
+        by_domain = np.argsort(healthy.domain, kind="stable")
+        domain, place = expand(np.bincount(healthy.domain))
+        gpus = np.sort(by_domain[place < in_domains[domain]])
+        try:
+            return best_layout(Planner(healthy), shape, options, gpus, partial(_among, healthy, gpus))
+        except NoAnswerError:
+            return _smallest_layout(healthy, shape, options, gpus)
+
+    settings = repr(healthy.settings), healthy.ideal, healthy.seed
+    return healthy.wiring.shared(("layout", shape, *options.items(), *settings, in_domains.tobytes()), search)
+
+
+def _smallest_layout(cluster: Cluster, shape: ModelShape, options: TrainOptions, gpus: Ints) -> TrainLayout:
+    """Return the layout that comes closest to fitting. If none is valid, raise the simplest one's error."""
+    candidates = Candidates(cluster, shape, options, gpus, len(gpus))
+    layouts = (
+        candidates.sized(group, pp, count)
+        for group in candidates.groups()
+        if group.cp == 1 and group.micro_batch == candidates.base.micro_batch and group.tp <= USUAL_TP
+        for pp, count, _ in np.transpose(candidates.sizes(group)).tolist()
+        if count == candidates.most_gpus
+    )
+    smallest = min(
+        (layout for layout in layouts if is_valid(shape, layout)),
+        key=lambda layout: peak_memory(shape, layout, candidates.roofline).total,
+        default=candidates.base,
+    )
+    return _completed(cluster, shape, smallest, options)
