@@ -176,7 +176,6 @@ def test_a_plan_says_what_tuned_software_would_save():
 
 def test_every_design_has_a_letter_and_a_reason_and_only_used_inputs_are_listed(exchange):
     exchange["vary"][NICS].append(4)
-    exchange["cluster"]["ideal"] = False
     exchange["plan"] = {"time": "20 ms", "budget": "$700,000", "contenders": 0}
     answer = plan(exchange, workers=1).answer
     [table] = [table for table in answer.tables if table.title.startswith("All 4 designs")]

@@ -45,7 +45,7 @@ def test_a_collective(seed):
     rng = np.random.default_rng(seed)
     cluster, table = random_cluster(rng)
     collective = pick(rng, "all-reduce", "all-gather", "all-to-all", "broadcast", "send-recv")
-    size, ranks = int(2 ** rng.uniform(10, 33)), pick(rng, 8, 16, cluster.gpus)
+    size, ranks = int(2 ** rng.uniform(10, 33)), pick(rng, 2 * cluster.racks, cluster.gpus)
     [alone] = bench(cluster, collective, size, ranks=ranks)
     expected = approx(values(vars(alone), TIMES), rel=1e-9)
     assert alone.time_low_s < alone.time_s < alone.time_high_s
@@ -55,6 +55,7 @@ def test_a_collective(seed):
         assert values(row, TIMES) == expected
         assert (row["limited_by"], row["bottleneck"]) == (alone.limited_by, alone.bottleneck)
 
+    ranks = cluster.spread_ranks(ranks).tolist()  # A bench spreads a count of ranks; a job packs it.
     job = Job("mine", ranks=ranks)
     job.collective(collective, size)
     as_job = {"ranks": ranks, "steps": [{"collective": collective, "size": size}]}
