@@ -29,7 +29,7 @@ def cluster_shares(jobs: Sequence[Tenancy], cluster_gpus: int) -> list[float]:
         if len(beside) == len(jobs) or holders[job.gpus].max() == 1:
             at_once = holders
         else:
-            held = np.concatenate([job.gpus[:0], *(jobs[number].gpus for number in beside)])
+            held = np.concatenate([job.gpus[:0], *(jobs[number].gpus for number in beside.tolist())])
             at_once = np.bincount(held, minlength=cluster_gpus)
         gpus = float((1 / np.maximum(at_once[job.gpus], 1)).sum()) + job.unused_gpus
         shares.append(gpus / cluster_gpus)
