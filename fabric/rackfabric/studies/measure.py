@@ -6,6 +6,7 @@ from typing import Any
 
 from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.errors import InputError, NoAnswerError, located
+from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.cost.materials import count_parts
 from rackfabric.cost.shares import cluster_shares, idle_gpus
 from rackfabric.engine.job_band import in_sequence, job_errors
@@ -58,6 +59,7 @@ class Measurement:
         return [name for name, figures in self.workloads.items() if figures.get("fits") is False]
 
 
+@garbage_collection_paused()
 def measure(snapshot: ScenarioSnapshot, failure: Sequence[str] = ()) -> Outcome:
     """Return a `Measurement` as JSON, with the parts named in `failure` down."""
     scenario, absent = snapshot.scenario_or_raise(), {}

@@ -20,6 +20,7 @@ from rackfabric.questions.scenario.source import (
     ScenarioSource,
     read_scenario,
 )
+from rackfabric.questions.scenario.tables import JobTable
 from rackfabric.studies.cases import CANNOT_BUILD, ScenarioSnapshot, SnapshotBuilder
 from rackfabric.studies.failures.rates import ResilienceTable
 from rackfabric.studies.grid import (
@@ -98,7 +99,7 @@ class Study:
 
         valid = self._first_valid_scenario()
         jobs, benches = (valid.jobs, valid.benches) if valid else ([], [])
-        self.searches_layouts = any(job.train and dict(job.train)["search"] for job in jobs)
+        self.searches_layouts = any(map(searches_layout, jobs))
         loads = [dict(job.serve) for job in jobs if job.serve]
         self.has_own_arrivals = any((s["arrival_rate"] or s["trace"]) and not s["concurrency"] for s in loads)
         self.has_bench_of_several_sizes = any(len(bench.sizes_bytes) > 1 for bench in benches)
@@ -173,6 +174,12 @@ class Study:
             if bill and measured.gpus and measured.shares
             else None,
         }
+
+
+def searches_layout(job: JobTable) -> bool:
+    """Tell whether a training job's layout is found for it, because it asks for that or gives none."""
+    options = dict(job.train or {})
+    return bool(options) and (options["search"] or not any(options[key] for key in ("tp", "pp", "cp", "ep")))
 
 
 def uses_setting(scenario: Scenario, key: str) -> bool:

@@ -17,7 +17,7 @@ from rackfabric.studies.grid import GridAxis, Point, check_case_count, cluster_a
 from rackfabric.studies.measure import Measurement, measure
 from rackfabric.studies.planning.targets import PlanTable, Targets
 from rackfabric.studies.runner import Runner
-from rackfabric.studies.study import Study
+from rackfabric.studies.study import Study, searches_layout
 from rackfabric.topology.presets import is_wiring
 from rackfabric.view.table import Row
 
@@ -232,11 +232,13 @@ def _most_racks(study: Study, point: Point) -> int:
 def _with_found_layouts(scenario: Scenario, workloads: Mapping[str, Row]) -> Scenario:
     """Write the layout that each training job's search found into the keys that the job left open."""
     for number, job in enumerate(scenario.jobs):
-        if job.train and dict(job.train)["search"]:
+        if job.train and searches_layout(job):
             figures = workloads[f"job{number}" if job.name is None else job.name]
             layout = {key: figures[key] for key in _LAYOUT_KEYS if figures[key]}
             if figures["ep"] > 1:
                 layout["expert_tp"] = figures["expert_tp"] or figures["tp"]
+            # With one layout left to it, the search only finds again which GPUs stand idle.
+            scenario = scenario.with_value(("job", number, "train", "search"), True)
             for key, value in layout.items():
                 if key not in job.train.model_fields_set:
                     scenario = scenario.with_value(("job", number, "train", key), value)
