@@ -25,6 +25,7 @@ from rackfabric.calibration.fit import BAND_SHARE, LINK_EFFICIENCIES, Change, ba
 from rackfabric.calibration.matching import Logs, paths_of, read_logs
 from rackfabric.calibration.predict import Predictor, predict_options
 from rackfabric.calibration.sweeps import SIZES_IN_WORDS, MeasuredSweep, score_table
+from rackfabric.engine.planning.packets import has_packet_effects
 from rackfabric.topology.presets import GRAPH_SUFFIXES, Figure, Topology, flatten, read_topology
 from rackfabric.topology.settings import Settings, figure_kind, transfer_figures
 from rackfabric.topology.software import LIBRARY_CHOICES, NONE, SOFTWARE
@@ -208,6 +209,8 @@ def _file_text(
         )
     if SOFTWARE in base.figures:  # The fitted figures hold only for this software.
         entries[SOFTWARE] = settings.software
+    if has_packet_effects(base, settings):  # They were on in the fit, so its efficiency does not hold them.
+        entries["scale_out.packet_effects"] = True
     entries |= fixed
     for change in changes:
         entries[change.setting] = {"value": change.after, "status": "fitted", "source": log_names}

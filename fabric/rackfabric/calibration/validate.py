@@ -12,6 +12,7 @@ import numpy as np
 
 from rackfabric.base.options import takes_options
 from rackfabric.calibration.model_runs import ModelValidation, validate_runs
+from rackfabric.calibration.packet_runs import PacketValidation, is_packet_table, validate_packet_runs
 from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, predict_options, times_of
 from rackfabric.calibration.sweeps import (
     SIZE_CLASSES,
@@ -93,7 +94,7 @@ class Validation(Result):
 @takes_options
 def validate(
     table: str | Path | None = None, *, topology: str | Path | None = None, **options: Unpack[PredictOptions]
-) -> Validation | ModelValidation:
+) -> Validation | ModelValidation | PacketValidation:
     """Predict every row of a table of measured times, and score the predictions.
 
     Parameters
@@ -120,12 +121,14 @@ def validate(
 
 def validate_table(
     table: str | Path | None, topology: str | Path | None, given: Mapping[str, Any], detail: Detail
-) -> Validation | ModelValidation:
+) -> Validation | ModelValidation | PacketValidation:
     """Do what `validate` does, with the `detail` that a command asks for."""
     path, options = PUBLISHED if table is None else Path(table), predict_options(given)
     chosen = None if topology is None else read_topology(topology)
     topology_of = cache(lambda system: chosen or read_topology(system, path.parent))
     predictor = Predictor(topology_of, **options)  # This checks the options, for both kinds of table.
+    if is_packet_table(path):
+        return validate_packet_runs(path, topology is not None, options)
     if kind := kind_of_table(path):
         return validate_runs(path, kind, topology_of, options, detail)
 

@@ -70,6 +70,13 @@ class Mode(NamedTuple):
         return self.protocol != IDEAL
 
 
+class PacketDelay(Protocol):
+    """What a transport's packets cost a phase: see `engine/planning/packets.py`."""
+
+    def delay_s(self, wire_bytes: Floats | float, transfer_s: Floats | float) -> Floats:
+        """Return how much later the phase ends than a fluid does."""
+
+
 class RoutedPhase(Protocol):
     """What the formula needs to know of a phase's routes. The engine's `Load` provides it."""
 
@@ -79,6 +86,10 @@ class RoutedPhase(Protocol):
     @property
     def between_halls_s(self) -> float:
         """The latency that a path gains by leaving its hall."""
+
+    @property
+    def packet_effects(self) -> PacketDelay | None:
+        """None where packets are not simulated."""
 
     def paced_s(self, efficiency: Efficiency) -> float:
         """Return the seconds for each byte when everything moves in step."""
@@ -101,7 +112,11 @@ class PhaseTime(NamedTuple, Generic[_Amount]):
 def phase_time(mode: Mode, load: RoutedPhase, size_bytes: _Amount) -> PhaseTime[_Amount]:
     """Return the time of a phase that has the fabric to itself, and whose pairs move in step."""
     s_per_byte = load.paced_s(mode.efficiency)
-    return PhaseTime(_latency_s(mode, load, size_bytes, s_per_byte), size_bytes * s_per_byte)
+    latency_s, transfer_s = _latency_s(mode, load, size_bytes, s_per_byte), size_bytes * s_per_byte
+    if packets := load.packet_effects:
+        delay_s = packets.delay_s(size_bytes / mode.efficiency.scale_out, transfer_s)
+        latency_s = latency_s + (float(delay_s) if isinstance(size_bytes, float | int) else delay_s)
+    return PhaseTime(latency_s, transfer_s)
 
 
 def call_time_s(mode: Mode, loads: Iterable[RoutedPhase], size_bytes: _Amount) -> _Amount | float:

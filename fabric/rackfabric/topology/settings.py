@@ -129,6 +129,7 @@ class ScaleOut(Model):
         str, one_of("scale-out design", "rail-optimized", "fat-tree", "rail-only", "dragonfly")
     ] = "rail-optimized"
     transport: Annotated[str, one_of("transport", *TRANSPORTS)] = DEFAULT_TRANSPORT
+    packet_effects: bool | None = None  # of uec; by default on, unless the efficiency was fitted
     nics_per_gpu: Annotated[int, Field(ge=1, le=16)] = 1
     gpus_per_nic: Count = 1  # the neighbouring GPUs that share one set of `nics_per_gpu` NICs
     max_nics_per_gpu: Count | None = None

@@ -15,6 +15,7 @@ from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, distinct, 
 from rackfabric.collectives.schedule import Phase
 from rackfabric.collectives.traffic import AllPairs, Pairs, ThroughSwitch
 from rackfabric.engine.planning.bottleneck import Bottleneck, busiest, hottest
+from rackfabric.engine.planning.packets import PacketEffects, has_packet_effects
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import Routed, all_listed, flow_loads, summed_loads
 from rackfabric.routing.recorder import Hashes, rehash, uniform
@@ -124,6 +125,15 @@ class Load(Usage):
         if settings.scale_out is None or settings.halls.count == 1:
             return 0.0
         return between_halls_s(settings.scale_out, settings.halls)
+
+    @cached_property
+    def packet_effects(self) -> PacketEffects | None:
+        cluster = self.router.cluster
+        if cluster.ideal or not (
+            self._network_s[1] and has_packet_effects(cluster.topology, cluster.settings)
+        ):
+            return None
+        return PacketEffects(self.router.resources, self.phase, self.routed)
 
     def paced_s(self, efficiency: Efficiency) -> float:
         """Return the seconds for each byte when everything moves in step."""

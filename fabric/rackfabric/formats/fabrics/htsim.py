@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,7 +48,9 @@ def parse_topo(text: str, path: str | Path) -> Site | None:
             raise InputError(
                 f"Tiers is {count}, and {len(blocks) - 1} are described. htsim has two or three."
             )
-        tiers = [_tier(block, is_top=block is blocks[-1]) for block in blocks[1:]]
+        tiers = [
+            _tier(block, below, is_top=block is blocks[-1]) for below, block in pairwise([{}, *blocks[1:]])
+        ]
         unused = sorted({key for block in blocks[1:] for key in block} - _KNOWN_KEYS)
         notes = (f"These keys are not used: {quoted_list(unused)}.",) if unused else ()
         adapters, trunks = map(tuple, _cables(hosts, hosts_per_pod, tiers))
@@ -61,10 +64,12 @@ def _whole_number(block: dict[str, float], key: str) -> int:
     return int(value)
 
 
-def _tier(block: dict[str, float], is_top: bool) -> Tier:
-    latency_ns = sum(block.get(key, 0) for key in _LATENCY_KEYS)
-    if latency_ns < 0:
+def _tier(block: dict[str, float], below: dict[str, float], is_top: bool) -> Tier:
+    if any(block.get(key, 0) < 0 for key in _LATENCY_KEYS):
         raise InputError("a latency is negative.")
+    # A path enters a switch by one cable and leaves by another, so each cable bears half of its latency.
+    switches_ns = block.get("switch_latency_ns", 0) + below.get("switch_latency_ns", 0)
+    latency_ns = block.get("downlink_latency_ns", 0) + switches_ns / 2
     return Tier(
         up=0 if is_top else _whole_number(block, "radix_up"),
         bundle=_whole_number({"bundle": 1} | block, "bundle"),

@@ -12,7 +12,6 @@ from rackfabric.base.errors import InputError
 from rackfabric.base.files.table import CsvHeader, CsvTable, find_header, parse_table
 from rackfabric.base.files.times import read_moments
 
-TIME_UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "ps": 1e-12}
 _START = "start_s"
 _COLUMNS = {
     "src": ("source", "from", "sender", "src_rank", "source_rank", "src_gpu"),

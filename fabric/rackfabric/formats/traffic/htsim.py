@@ -9,8 +9,8 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, at_line, located, note
-from rackfabric.base.units import parse_number, quoted, quoted_list
-from rackfabric.formats.traffic.flows import TIME_UNITS_S, Flows, out_of_range
+from rackfabric.base.units import parse_number, parse_time, quoted, quoted_list
+from rackfabric.formats.traffic.flows import Flows, out_of_range
 
 _SIGNATURE = re.compile(r"(?im)^[ \t]*connections[ \t]+[0-9]+[ \t]*$")
 _FLOW = re.compile(r"([0-9]{1,9})\s*->\s*([0-9]{1,9})(?:\s+(.*))?")
@@ -55,7 +55,7 @@ def parse_connections(text: str, path: str | Path, ranks: int, start_unit: str |
             raise InputError(
                 'htsim reads `start` as picoseconds or microseconds. Give start_unit = "ps" or "us".'
             )
-        starts_s = starts * TIME_UNITS_S[start_unit or "s"]
+        starts_s = starts * parse_time(f"1 {start_unit or 's'}")
         if starts_s.max() > limits.MAX_START_S:
             raise InputError("a start is over ten years away. Check start_unit.")
         after = _dependencies(flows, triggers)
