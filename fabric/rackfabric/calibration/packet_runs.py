@@ -109,8 +109,8 @@ def read_packet_runs(path: Path) -> list[PacketRun]:
     return runs
 
 
-def predicted_s(run: PacketRun, options: PredictOptions) -> float:
-    """Return when the last byte arrives. `options` add to the run's own settings and faults."""
+def finish_times_s(run: PacketRun, options: PredictOptions) -> list[float]:
+    """Return when the last byte arrives, for each hash. `options` add to the run's own."""
     policy = _POLICIES[run.routing]
     settings = {"scale_out.transport": "uec", "scale_out.efficiency": 1 - _HEADER_BYTES / PACKET_BYTES}
     settings |= {"routing.scale_out": policy, **(options["settings"] or {})}
@@ -122,7 +122,7 @@ def predicted_s(run: PacketRun, options: PredictOptions) -> float:
     for seed in range(cluster.seed, cluster.seed + (_HASH_SEEDS if policy == "ecmp" else 1)):
         planner = Planner(replace(cluster, seed=seed), options["sharing"])
         times_s.append(max(task.end_s for task in run_jobs(planner, placed).jobs[0].tasks))
-    return median(times_s)
+    return times_s
 
 
 def validate_packet_runs(path: Path, has_topology: bool, options: PredictOptions) -> PacketValidation:
@@ -132,7 +132,7 @@ def validate_packet_runs(path: Path, has_topology: bool, options: PredictOptions
     for done, run in enumerate(runs):
         progress.report("runs", done, len(runs))
         with located(run.where), progress.watched_by(None):
-            time_s = predicted_s(run, options)
+            time_s = median(finish_times_s(run, options))
         points.append(
             PacketPoint(run.case, run.pattern, run.routing, run.time_s, time_s, time_s / run.time_s - 1)
         )

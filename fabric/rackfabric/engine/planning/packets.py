@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats, Ints, distinct, ratio, sum_by, sum_by_key
+from rackfabric.base.arrays import Floats, Ints, distinct, distinct_pairs, ratio, sum_by, sum_by_key
 from rackfabric.collectives.schedule import Phase
 from rackfabric.routing.loads import Routed
 from rackfabric.routing.resources import Resources
@@ -37,11 +37,20 @@ _SLOWEST_SIMULATED = 0.25  # of a link's rate. Below it, senders are taken to gi
 class Overflow(NamedTuple):
     """What congestion control loses once a queue has overflowed. `benchmarks/packets.py` fits it."""
 
-    share: float = 0.15  # of the backlog that the queue cannot hold
-    most_round_trips: float = 2.0
+    share: float = 0.14  # of the link's busy time beyond two round trips
+    most_round_trips: float = 2.25
 
 
 OVERFLOW = Overflow()
+_ONSET = 0.5  # The loss is at most this share of what the queue cannot hold, so that it sets in gradually.
+
+
+class _SlowTrunks(NamedTuple):
+    """An entry for each slow link between switches."""
+
+    busy_s_per_byte: Floats
+    mean_health: Floats  # of the working links among which its switch sprays
+    delay_ratio: Floats  # the time that an even share adds, over its time at the full rate
 
 
 def has_packet_effects(topology: Topology, settings: Settings) -> bool:
@@ -85,21 +94,25 @@ class PacketEffects:
         """
         sending_s = wire_bytes * self._sending_s_per_byte
         nics_s, trunks_s = wire_bytes * self._nics_s_per_byte, wire_bytes * self._trunks_s_per_byte
-        end_s = np.maximum(transfer_s, nics_s + self._overflow_s(nics_s, sending_s))
+        end_s = np.maximum(transfer_s, nics_s + self._overflow_s(nics_s, nics_s - sending_s))
         if self._trunks_s_per_byte:
-            lost_s = self._overflow_s(trunks_s, sending_s) + self._unevenness_s(trunks_s)
+            lost_s = self._overflow_s(trunks_s, trunks_s - sending_s) + self._unevenness_s(trunks_s)
             end_s = np.maximum(end_s, trunks_s + lost_s)
-        for health, s_per_byte in self._slow_trunks:
-            end_s = np.maximum(end_s, self._first_windows_s(health, wire_bytes * s_per_byte))
+        if self._slow_trunks is not None:
+            end_s = np.maximum(end_s, self._slow_trunks_end_s(self._slow_trunks, wire_bytes))
         # At each step a switch stores a whole packet before it forwards it.
         storing_s = np.minimum(max(self._phase.steps.across, 1) * self._packet_s, sending_s)
         delay_s: Floats = end_s - transfer_s + self._switches * storing_s
         return delay_s
 
-    def _overflow_s(self, busy_s: Floats | float, sending_s: Floats | float) -> Floats:
-        """Return what a link loses when senders start at their full rate. Its queue holds one round trip."""
-        lost_s = OVERFLOW.share * np.maximum(busy_s - sending_s - self._round_trip_s, 0.0)
-        return np.minimum(lost_s, OVERFLOW.most_round_trips * self._round_trip_s)
+    def _overflow_s(self, busy_s: Floats | float, backlog_s: Floats | float) -> Floats:
+        """Return what congestion control loses on a link, whose queue holds one round trip of the backlog.
+
+        The backlog is what the link would have left if its senders never slowed down.
+        """
+        round_trip_s = self._round_trip_s
+        lost_s = np.minimum(OVERFLOW.share * (busy_s - 2 * round_trip_s), _ONSET * (backlog_s - round_trip_s))
+        return np.minimum(np.maximum(lost_s, 0.0), OVERFLOW.most_round_trips * round_trip_s)
 
     def _unevenness_s(self, busy_s: Floats | float) -> Floats | float:
         """Return the time for the further packets that the unluckiest sprayed link gets.
@@ -113,10 +126,14 @@ class PacketEffects:
         more_s = np.sqrt(2 * log(links) * (1 - 1 / uplinks) * self._packet_s * busy_s)
         return np.minimum(more_s, (uplinks - 1) * busy_s)  # at most all the packets of the leaf
 
-    def _first_windows_s(self, health: float, even_share_s: Floats | float) -> Floats:
-        """Return when a slow link has sent its even share of what left before any sender knew of it."""
-        slowdown = min(1 / health, health / _SLOWEST_SIMULATED**2)
-        return slowdown * np.minimum(even_share_s, self._round_trip_s)
+    def _slow_trunks_end_s(self, slow: _SlowTrunks, wire_bytes: Floats | float) -> Floats:
+        """Return when the last slow link ends. It gets an even share until its senders hear of it."""
+        each_bytes = np.expand_dims(wire_bytes, -1)
+        busy_s = each_bytes * slow.busy_s_per_byte
+        more_s = slow.delay_ratio * np.minimum(busy_s * slow.mean_health, self._round_trip_s)
+        lost_s = self._overflow_s(busy_s, busy_s + more_s - each_bytes * self._sending_s_per_byte)
+        end_s: Floats = (busy_s + more_s + lost_s).max(axis=-1)
+        return end_s
 
     @cached_property
     def _senders(self) -> tuple[Ints, Floats]:
@@ -143,32 +160,39 @@ class PacketEffects:
         """A leaf's uplinks, and the links up from the senders' leaves and down again."""
         wiring = self._cluster.wiring
         assert wiring.scale_out
-        uplinks = wiring.shared("uplinks of a leaf", lambda: _mean_uplinks(wiring))
-        leaves = len(distinct(wiring.scale_out.upper[self._senders[0]].ravel())[0])
-        return uplinks, 2 * uplinks * max(leaves, 1)
+        leaves = distinct(wiring.scale_out.upper[self._senders[0]].ravel())[0]
+        uplinks = float(_uplinks(wiring)[leaves].max(initial=1))
+        return uplinks, 2 * uplinks * max(len(leaves), 1)
 
     @cached_property
-    def _slow_trunks(self) -> list[tuple[float, float]]:
-        """Each health of a slow, sprayed trunk, with the largest even share of one at its healthy rate."""
-        cluster, resources = self._cluster, self._resources
-        wiring, health = cluster.wiring, cluster.link_health
-        is_slow = (health.values > 0) & (health.values < 1) & (wiring.link_tier[health.rows] > NIC)
-        if cluster.settings.routing.scale_out != "spray" or not is_slow.any():
-            return []
-        links, left = health.rows[is_slow], health.values[is_slow]
-        bundles = wiring.links.bundle[links]
-        # Spraying by capacity has left it only `left` of an even share, so both take the same time.
-        busy_s = ratio(self._routed.at(bundles), resources.capacity[bundles])
-        healths, kind = np.unique(left, return_inverse=True)
-        busiest_s = np.zeros(len(healths))
-        np.maximum.at(busiest_s, kind, busy_s)
-        return list(zip(healths.tolist(), busiest_s.tolist(), strict=True))
+    def _slow_trunks(self) -> _SlowTrunks | None:
+        cluster, wiring, health = self._cluster, self._cluster.wiring, self._cluster.link_health
+        is_trunk = wiring.link_tier[health.rows] > NIC
+        left, bundles = health.values[is_trunk], wiring.links.bundle[health.rows[is_trunk]]
+        if cluster.settings.routing.scale_out != "spray" or not left.any():
+            return None
+        # A link's peers are those of its lower switch, which has the lower number, in the same direction.
+        source, target = wiring.bundles.source[bundles], wiring.bundles.target[bundles]
+        lower, _, peers = distinct_pairs(np.minimum(source, target), (source < target).astype(np.int64))
+        working = _uplinks(wiring)[lower] - np.bincount(peers, left == 0)
+        mean_health = 1 - ratio(np.bincount(peers, (1 - left) * (left > 0)), np.maximum(working, 1))
+        mean_health, bundles, left = mean_health[peers[left > 0]], bundles[left > 0], left[left > 0]
+        fading = np.minimum(left / _SLOWEST_SIMULATED, 1) ** 2
+        return _SlowTrunks(
+            ratio(self._routed.at(bundles), self._resources.capacity[bundles]),
+            mean_health,
+            np.maximum(1 / left - 1 / mean_health, 0) * fading,
+        )
 
 
-def _mean_uplinks(wiring: Wiring) -> float:
-    """Return the mean number of links from a leaf to other switches."""
-    nics, bundles = wiring.scale_out, wiring.bundles
-    assert nics
-    trunks = slice(nics.first_bundle + 2 * nics.upper.size, None)
-    links = sum_by(bundles.source[trunks], bundles.link_count[trunks].astype(np.float64), wiring.node_count)
-    return max(float(links[distinct(nics.upper.ravel())[0]].mean()), 1.0)
+def _uplinks(wiring: Wiring) -> Floats:
+    """Return each node's number of links to switches with a higher number."""
+
+    def counted() -> Floats:
+        nics, bundles = wiring.scale_out, wiring.bundles
+        assert nics
+        trunks = slice(nics.first_bundle + 2 * nics.upper.size, None)
+        source, links = bundles.source[trunks], bundles.link_count[trunks].astype(np.float64)
+        return sum_by(source, links * (source < bundles.target[trunks]), wiring.node_count)
+
+    return wiring.shared("uplinks", counted)

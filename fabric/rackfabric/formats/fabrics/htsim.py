@@ -3,12 +3,16 @@
 import re
 from collections.abc import Sequence
 from itertools import pairwise
+from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
 from rackfabric.base.errors import InputError, NoAnswerError, at_line, located
 from rackfabric.base.units import parse_number, quoted, quoted_list
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
+
+# htsim aborts beyond these.
+MOST_HOSTS_ON_A_LEAF, MOST_PORTS_WITH_CORE_LINKS = 96, 64
 
 _SIGNATURE = re.compile(r"(?im)^[ \t]*podsize\b")
 _LATENCY_KEYS = ("downlink_latency_ns", "switch_latency_ns")
@@ -113,19 +117,12 @@ def _cables(hosts: int, hosts_per_pod: int, tiers: Sequence[Tier]) -> tuple[list
 
 def no_htsim_form(why: str) -> NoAnswerError:
     """Return the error for a fabric that a .topo file cannot describe."""
-    return NoAnswerError(
-        f"htsim has no form for this fabric: {why}. It takes a whole, regular fat tree of two or three tiers."
-    )
+    return NoAnswerError(f"htsim has no form for this fabric: {why}. It takes a healthy leaf-spine fabric.")
 
 
-def fat_tree_text(hosts: int, tiers: Sequence[Tier]) -> str:
-    """Return a .topo file, or raise NoAnswerError if the format cannot describe these tiers."""
-    if len(tiers) == 1:
-        raise no_htsim_form("it has one tier")
-    if any(tier.up and tier.down % tier.up for tier in tiers):
-        raise no_htsim_form("its oversubscription is no whole number")
-    hosts_per_pod = tiers[0].down * tiers[1].down // tiers[1].bundle
-    lines = [f"Nodes {hosts}", f"Tiers {len(tiers)}", f"Podsize {hosts_per_pod}"]
+def fat_tree_text(tiers: Sequence[Tier]) -> str:
+    """Return a .topo file. Each tier's downlinks must be a multiple of its uplinks."""
+    lines = [f"Nodes {hosts_under(tiers)}", f"Tiers {len(tiers)}", f"Podsize {hosts_under(tiers[:2])}"]
     for number, tier in enumerate(tiers):
         lines += ["", f"Tier {number}", f"Downlink_speed_Gbps {round(tier.rate_bytes_per_s * 8 / 1e9)}"]
         lines.append(f"Radix_Down {tier.down}")
@@ -137,3 +134,8 @@ def fat_tree_text(hosts: int, tiers: Sequence[Tier]) -> str:
         if tier.bundle > 1:
             lines.append(f"Bundle {tier.bundle}")
     return "\n".join([*lines, ""])
+
+
+def hosts_under(tiers: Sequence[Tier]) -> int:
+    """Return the hosts below one switch of the highest of these tiers."""
+    return prod(tier.down // tier.bundle for tier in tiers)

@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,14 @@ _FLOW = re.compile(r"([0-9]{1,9})\s*->\s*([0-9]{1,9})(?:\s+(.*))?")
 _FIRING_KEYS = ("send_done_trigger", "recv_done_trigger")
 _TRIGGER_KINDS = ("oneshot", "multishot", "barrier")
 _USED_KEYS = {"src", "dst", "id", "size", "start", "trigger", *_FIRING_KEYS}
+MOST_FLOW_BYTES = 2_000_000_000  # htsim reads a size into 32 signed bits.
+
+
+class FlowStep(NamedTuple):
+    """Flows that start together, once all those of the step numbered `after` have ended."""
+
+    flows: Sequence[tuple[int, int, int]]  # each a source, a target and bytes
+    after: int | None
 
 
 def parse_connections(text: str, path: str | Path, ranks: int, start_unit: str | None) -> Flows | None:
@@ -97,20 +106,23 @@ def _dependencies(
     return after
 
 
-def connections_text(
-    nodes: int, phases: Iterable[tuple[Sequence[tuple[int, int, int]], Sequence[int]]]
-) -> str:
-    """Return a .cm file. Each phase is a list of (source, target, bytes), and the phases that it follows."""
-    listed = list(phases)
-    awaited = sorted({before for _, after in listed for before in after})
+def connections_text(nodes: int, steps: Sequence[FlowStep]) -> str:
+    """Return a .cm file. A flow that is too large for htsim is sent in pieces, one after another."""
+    awaited = sorted({step.after for step in steps if step.after is not None})
+    trigger_of = {number: trigger for trigger, number in enumerate(awaited, start=1)}
+    triggers = [f"trigger id {trigger_of[n]} barrier count {len(steps[n].flows)}" for n in awaited]
     lines: list[str] = []
-    for number, (flows, after) in enumerate(listed):
-        start = f"trigger {after[0] + 1}" if after else "start 0"
-        fires = f" send_done_trigger {number + 1}" if number in awaited else ""
-        for source, target, size_bytes in flows:
+    for number, step in enumerate(steps):
+        for source, target, size_bytes in step.flows:
+            start = "start 0" if step.after is None else f"trigger {trigger_of[step.after]}"
+            while size_bytes > MOST_FLOW_BYTES:
+                triggers.append(f"trigger id {len(triggers) + 1} oneshot")
+                piece = f"size {MOST_FLOW_BYTES} send_done_trigger {len(triggers)}"
+                lines.append(f"{source}->{target} id {len(lines) + 1} {start} {piece}")
+                start, size_bytes = f"trigger {len(triggers)}", size_bytes - MOST_FLOW_BYTES
+            fires = f" send_done_trigger {trigger_of[number]}" if number in trigger_of else ""
             lines.append(f"{source}->{target} id {len(lines) + 1} {start} size {size_bytes}{fires}")
     head = [f"Nodes {nodes}", f"Connections {len(lines)}"]
-    if awaited:
-        head.append(f"Triggers {len(awaited)}")
-    triggers = [f"trigger id {number + 1} barrier count {len(listed[number][0])}" for number in awaited]
+    if triggers:
+        head.append(f"Triggers {len(triggers)}")
     return "\n".join([*head, *lines, *triggers, ""])
