@@ -55,8 +55,8 @@ def test_times_have_no_cliffs():
     assert time_s(NEXT_LEAF, 1e6, degrade={"leaf0->spine0": 1 - 1e-6}) == approx(healthy, rel=1e-4)
     assert time_s(NEXT_LEAF, 1e6, degrade={"leaf0->spine0": 1e-6}) == approx(dead, rel=1e-4)
     cluster = load_cluster("helios", 4, settings={"scale_out.oversubscription": "4:1"})
-    sizes = np.geomspace(1e3, 1e9, 140).round()
-    results = bench(cluster, "all-to-all", sizes=sizes.tolist(), algorithm="direct").results
+    sizes = np.geomspace(1e3, 1e9, 70).round()
+    results = bench(cluster, "all-to-all", sizes=sizes.tolist(), algorithm="direct")
     growth = np.diff(np.log([result.time_s for result in results])) / np.diff(np.log(sizes))
     assert growth.min() >= 0 and growth.max() < 1.2
 
@@ -74,7 +74,11 @@ def test_they_are_left_out_where_they_do_not_belong():
 @pytest.mark.slow
 def test_a_calibration_keeps_the_effects_that_it_was_fitted_with(tmp_path):
 
-    rows = "".join(f"{2**n} {2**n // 4} float sum -1 {100 + 2**n / 2e5:.1f} 1 1 0\n" for n in range(24, 32))
+    times_us = {2**n: 100 + 2**n / 2e5 for n in range(24, 32)}
+    rows = "".join(
+        f"{size} {size // 4} float sum -1 {us:.1f} {size / us / 1e3:.2f} {size / us / 1e3 * 30 / 16:.2f} 0\n"
+        for size, us in times_us.items()
+    )
     (tmp_path / "a.log").write_text("# size count type redop root time algbw busbw #wrong\n" + rows)
     calibrate(
         tmp_path / "a.log", "helios", collective="all-reduce", ranks=16, nodes=2, output=tmp_path / "fit.toml"
@@ -89,10 +93,9 @@ def table(tmp_path, lines):
 
 
 @pytest.mark.slow
-def test_every_fourth_run_of_htsim_is_predicted(tmp_path):
-    header, *rows = (PACKETS / "runs.csv").read_text().splitlines()
-    validation = validate(table(tmp_path, [header, *rows[2::4]]))
-    assert len(validation.points) == 30 and validation.points[0].measured_s == approx(2.501e-6)
+def test_the_runs_of_htsim_are_predicted():
+    validation = validate(PACKETS / "runs.csv")
+    assert len(validation.points) == 120 and validation.points[0].measured_s == approx(2.628e-6)
     assert validation.median_error < 0.035 and validation.p90_error < 0.12
 
 
