@@ -74,14 +74,14 @@ def test_they_are_left_out_where_they_do_not_belong():
 @pytest.mark.slow
 def test_a_calibration_keeps_the_effects_that_it_was_fitted_with(tmp_path):
 
-    times_us = {2**n: 100 + 2**n / 2e5 for n in range(24, 32)}
+    times_us = {2**n: 100 + 2**n / 2e5 for n in range(28, 32)}
     rows = "".join(
-        f"{size} {size // 4} float sum -1 {us:.1f} {size / us / 1e3:.2f} {size / us / 1e3 * 30 / 16:.2f} 0\n"
+        f"{size} {size // 4} float sum -1 {us:.1f} {size / us / 1e3:.2f} {size / us / 1e3:.2f} 0\n"
         for size, us in times_us.items()
     )
     (tmp_path / "a.log").write_text("# size count type redop root time algbw busbw #wrong\n" + rows)
     calibrate(
-        tmp_path / "a.log", "helios", collective="all-reduce", ranks=16, nodes=2, output=tmp_path / "fit.toml"
+        tmp_path / "a.log", "helios", collective="send-recv", ranks=2, nodes=2, output=tmp_path / "fit.toml"
     )
     assert load_cluster(tmp_path / "fit.toml").settings.scale_out.packet_effects is True
 
