@@ -14,7 +14,7 @@ from rackfabric.engine.timeline import JobRun, TaskRun
 from rackfabric.jobs.tasks import Kernels, Work
 from rackfabric.topology.wiring import TIERS
 
-LIMITS = ("compute", "hbm", "network", "latency")
+LIMITS = ("compute", "hbm", "network", "storage", "latency")
 Seconds = dict[str, float]
 
 

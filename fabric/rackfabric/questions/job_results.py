@@ -63,8 +63,8 @@ class JobResult:
     """One job. `slowdown` is its time over its time with no other job, under the same faults.
 
     `time_split_s` divides the time along the critical path among compute, HBM, each tier of the network and
-    latency. `limited_by` is the largest of "compute", "hbm", "network" and "latency", and `bottleneck` says
-    the same or, for the network, names the links. `gain_if_doubled_s` estimates the time that each part would
+    latency. `limited_by` is the largest of "compute", "hbm", "network", "storage" and "latency", and
+    `bottleneck` says the same or names the links. `gain_if_doubled_s` estimates the time that each part would
     save at twice its speed. `time_low_s` and `time_high_s` are the ends of its error band, which for a
     model is the one that `train` or `serve` gives.
 
@@ -217,9 +217,9 @@ def _job_result(
     }
     crowded_tier = {work: bottleneck.tier for work, bottleneck in bottlenecks.items()}
     blamed = blame(run, crowded_tier, with_gains) if run.job.tasks else Blame({}, {})
-    slowest_tier = max(TIERS, key=lambda tier: blamed.split_s.get(tier, 0.0))
+    slowest_tier = max((*TIERS, "storage"), key=lambda tier: blamed.split_s.get(tier, 0.0))
     links = min(bottlenecks.values(), key=lambda bottleneck: bottleneck.tier != slowest_tier, default=None)
-    limiting = links if blamed.limited_by == "network" else None
+    limiting = links if blamed.limited_by in ("network", "storage") else None
     limited_by, bottleneck = blamed.limited_by, str(limiting or blamed.limited_by)
     if not blamed.split_s:
         limited_by, bottleneck = ("unknown", "unknown") if run.failure else (limited_by, NO_BOTTLENECK)
