@@ -43,12 +43,15 @@ def critical_path(run: JobRun) -> list[int]:
 def blame(run: JobRun, crowded_tier: Mapping[Work, str], with_gains: bool = True) -> Blame:
     """Explain a job. `crowded_tier` is where other traffic held back some of its transfers."""
     own = _TaskBlames(run, crowded_tier).blame(with_gains)
-    if not (run.shorter and run.job.extrapolation):
+    if not (run.other_form and run.job.extrapolation):
         return own
-    times, shorter = run.job.extrapolation.times, _TaskBlames(run.shorter, crowded_tier).blame(with_gains)
+    times, other_form = (
+        run.job.extrapolation.times,
+        _TaskBlames(run.other_form, crowded_tier).blame(with_gains),
+    )
     split_s, gain_s = (
         {part: _extrapolated_s(time_s, fewer.get(part, 0.0), times) for part, time_s in more.items()}
-        for more, fewer in zip(own, shorter, strict=True)
+        for more, fewer in zip(own, other_form, strict=True)
     )
     scale = run.time_s / sum(split_s.values())
     return Blame({part: time_s * scale for part, time_s in split_s.items()}, gain_s)

@@ -22,8 +22,8 @@ def job_errors(run: JobRun, band: Band, bounds_s: Mapping[Work, float] | None = 
     if not run.tasks or not run.time_s:
         return {}
     saved_s, added_s, on_path_s = _at_both_ends(run, band, bounds_s or {})
-    if run.shorter and (extrapolation := run.job.extrapolation):
-        fewer_saved_s, fewer_added_s, _ = _at_both_ends(run.shorter, band, bounds_s or {})
+    if run.other_form and (extrapolation := run.job.extrapolation):
+        fewer_saved_s, fewer_added_s, _ = _at_both_ends(run.other_form, band, bounds_s or {})
         saved_s = max(saved_s + extrapolation.times * (saved_s - fewer_saved_s), 0.0)
         added_s = max(added_s + extrapolation.times * (added_s - fewer_added_s), 0.0)
     mixed = _mixed([(time_s, band.errors(plan)) for plan, time_s in on_path_s.items()])

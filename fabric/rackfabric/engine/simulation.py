@@ -283,13 +283,16 @@ class Simulation:
 
 
 def _extrapolated(planner: Planner, job: PlacedJob, detailed: bool) -> Timeline:
-    """Run a long job alone in both of its short forms. The timeline is that of the longer."""
+    """Run a long job alone in both of its short forms. The timeline is that of its own tasks."""
     assert job.extrapolation
     with progress.stage(0.6):
         timeline = run_jobs(planner, [replace(job, extrapolation=None)], detailed=detailed)
-    with progress.stage(1):
-        [shorter] = run_jobs(planner, [job.extrapolation.shorter]).jobs
-    run = replace(timeline.jobs[0], job=job, shorter=shorter)
+    if job.extrapolation.like:
+        other_form = timeline.jobs[0].retimed(job.extrapolation.other_form, job.extrapolation.like)
+    else:
+        with progress.stage(1):
+            [other_form] = run_jobs(planner, [job.extrapolation.other_form]).jobs
+    run = replace(timeline.jobs[0], job=job, other_form=other_form)
     if longer := job.extrapolation.longer(run):
         return run_jobs(planner, [longer], detailed=detailed)
     return replace(timeline, jobs=[run])

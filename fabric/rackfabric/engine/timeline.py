@@ -87,7 +87,7 @@ class JobRun:
     job: PlacedJob
     tasks: list[TaskRun]
     order: Sequence[int] = ()  # in which the tasks ended
-    shorter: "JobRun | None" = None  # the run of the job's `extrapolation`
+    other_form: "JobRun | None" = None  # the run of the job's `extrapolation`
     failure: NoAnswerError | None = None  # why it was stopped. Then `tasks` are those that had ended.
     left_s: float | None = None  # when it was stopped, or its `driver` finished
     result: Any = None  # what its `driver` finished with
@@ -97,7 +97,7 @@ class JobRun:
     @cached_property
     def approximations(self) -> list[Approximation]:
         used = {name for run in self.tasks if run.plan for name in run.approximations}
-        if self.shorter:
+        if self.other_form:
             used.add("extrapolated")
         if isinstance(self.result, DrivenOutcome):
             used.update(self.result.approximations)
@@ -116,8 +116,8 @@ class JobRun:
         if self.left_s is not None:
             return self.left_s
         end_s, extrapolation = self.last_task_end_s, self.job.extrapolation
-        if self.shorter and extrapolation:
-            return end_s + extrapolation.times * (end_s - self.shorter.end_s)
+        if self.other_form and extrapolation:
+            return end_s + extrapolation.times * (end_s - self.other_form.end_s)
         return end_s
 
     @property
@@ -134,6 +134,23 @@ class JobRun:
     def summary(self) -> Any:
         """Return the workload's own result, such as a training step's figures; None for a job of steps."""
         return self.job.summarize(self) if self.job.summarize and not self.failure else None
+
+    def retimed(self, job: PlacedJob, like: Sequence[int]) -> "JobRun":
+        """Return a run of another job, whose n-th task waits and lasts as this run's task `like[n]` did."""
+        ready_s = [
+            max([self.tasks[before].end_s for before in run.task.after], default=self.start_s)
+            for run in self.tasks
+        ]
+        runs: list[TaskRun] = []
+        for task, number in zip(job.tasks, like, strict=True):
+            run, start_s = self.tasks[number], job.start_s
+            for before in task.after:  # Most tasks wait for one or two others, and `max` is slow.
+                if runs[before].end_s > start_s:
+                    start_s = runs[before].end_s
+            start_s += run.start_s - ready_s[number]
+            end_s = start_s + run.end_s - run.start_s
+            runs.append(TaskRun(task, start_s, end_s, run.plan, run.phases, run.kernels, run.lost_s))
+        return JobRun(job, runs, range(len(runs)))
 
     def rounds(self, tasks: int) -> list["JobRun"]:
         """Cut a repeated job's run into rounds of so many tasks. Each starts when the one before ends."""

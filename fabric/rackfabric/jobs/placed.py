@@ -34,12 +34,13 @@ def place_jobs(
             placed = _all_rounds(one_round, name, job, totals)
             if placed.extrapolation is None:
                 return placed
-            shorter, times, whole, longer = placed.extrapolation
+            other_form, times, whole, longer, like = placed.extrapolation
             extrapolation = Extrapolation(
-                all_rounds(shorter, Totals()),
+                all_rounds(other_form, Totals()),
                 times,
                 located(f"job[{number}]")(lambda: all_rounds(whole(), Totals())),
                 lambda run: (again := longer(run)) and all_rounds(again, Totals()),
+                [first + n for first in range(0, len(placed.tasks), len(one_round.tasks)) for n in like],
             )
             return replace(placed, extrapolation=extrapolation)
 

@@ -138,16 +138,20 @@ class Task:
 
 
 class Extrapolation(NamedTuple):
-    """A long job whose tasks are cut short takes their time, plus `times` what they take more than `shorter`.
+    """A long job that is cut short takes its tasks' time, plus `times` what they take beyond `other_form`.
+
+    `times` is negative if the other form is the longer one. With `like`, that form is not simulated: each of
+    its tasks lasts as long as the job's own task of that number did.
 
     That holds only while nothing disturbs the job. Otherwise the engine runs the job that `whole` returns.
     """
 
-    shorter: "PlacedJob"
+    other_form: "PlacedJob"
     times: float
     whole: "Callable[[], PlacedJob]"
     # Given the extrapolated run, it returns a job to run in its place if that run was too short to tell.
     longer: "Callable[[Any], PlacedJob | None]" = lambda _: None
+    like: Sequence[int] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -48,8 +48,8 @@ def pipeline_sends_s(run: JobRun) -> float:
 def _mean_parts_s(run: JobRun, repeats: int) -> Floats:
     """A part that is only rounding noise, or is extrapolated to below zero, is 0. The total is kept."""
     parts_s = np.mean([_parts_s(one) for one in run.rounds(len(run.tasks) // repeats)], axis=0)
-    if run.shorter and run.job.extrapolation:
-        parts_s += run.job.extrapolation.times * (parts_s - _mean_parts_s(run.shorter, repeats))
+    if run.other_form and run.job.extrapolation:
+        parts_s += run.job.extrapolation.times * (parts_s - _mean_parts_s(run.other_form, repeats))
     kept_s = np.where(parts_s > 1e-9 * parts_s[0], parts_s, 0.0)
     if kept_s[1:].any():
         kept_s[1:] *= max(parts_s[1:].sum(), 0.0) / kept_s[1:].sum()

@@ -103,8 +103,8 @@ def count_tasks(pipeline: Pipeline) -> int:
     return pipeline.micro_batches * sum(len(concurrent) for operations in passes for concurrent in operations)
 
 
-def write_step(writer: TaskWriter, pipeline: Pipeline) -> None:
-    """Append one step's tasks. Each stage is a lane, simulated once for all its replicas."""
+def write_step(writer: TaskWriter, pipeline: Pipeline) -> dict[PipelinePass, range]:
+    """Append one step's tasks, and return those of each pass. A stage is a lane, for all its replicas."""
     if (tasks := count_tasks(pipeline)) > limits.MAX_TASKS:
         raise InputError(
             f"a step of {pipeline.micro_batches:,} micro-batches has {tasks:,} passes and transfers, over "
@@ -120,15 +120,31 @@ def write_step(writer: TaskWriter, pipeline: Pipeline) -> None:
     arrived: dict[PipelinePass, Dependencies] = {
         PipelinePass(False, 0, batch): () for batch in range(pipeline.micro_batches)
     }
+    tasks_of = {}
     while arrived:
         ready = [stage for stage in stages if stage.passes and stage.passes[0] in arrived]
         assert ready, "1F1B never deadlocks"
         for stage in ready:
+            next_pass, first = stage.passes[0], len(writer.tasks)
             stage.write_next_pass(arrived)
+            tasks_of[next_pass] = range(first, len(writer.tasks))
     ends = tuple(task for stage in stages for task in (*stage.last_pass_end, *stage.last_data_traffic))
     ends = writer.add(pipeline.tied_embeddings, ends, 0)
     for number, optimizer_step in enumerate(pipeline.optimizer_steps):
         writer.add(optimizer_step, ends, number)
+    return tasks_of
+
+
+def like_in_two_rounds(one: PipelinePass, stages: int) -> PipelinePass:
+    """Return the pass of a step of two rounds that runs as this pass of a step of three does.
+
+    Up to ZeRO 1, only the first round's forward passes meet data-parallel traffic, and the last round's
+    backward ones. The middle round is like the others.
+    """
+    first_later = 2 * stages if one.backward else stages
+    return PipelinePass(
+        one.backward, one.chunk, one.micro_batch % stages + stages * (one.micro_batch >= first_later)
+    )
 
 
 @dataclass

@@ -27,7 +27,13 @@ from rackfabric.workloads.results import JobErrors, ModelResult, does_not_fit
 from rackfabric.workloads.training.breakdown import pipeline_sends_s, step_breakdown
 from rackfabric.workloads.training.layout import TrainLayout, TrainSettings, megatron_objection
 from rackfabric.workloads.training.memory import Memory, peak_memory, whole_model
-from rackfabric.workloads.training.pipeline import Pipeline, count_tasks, write_step
+from rackfabric.workloads.training.pipeline import (
+    Pipeline,
+    PipelinePass,
+    count_tasks,
+    like_in_two_rounds,
+    write_step,
+)
 from rackfabric.workloads.training.stages import (
     chunk_compute,
     layer_kernels,
@@ -119,7 +125,7 @@ class TrainingStep:
 
     @property
     def usual_tasks(self) -> int:
-        """About how many tasks are simulated, if nothing disturbs the step."""
+        """About how many tasks are timed, if nothing disturbs the step."""
         tasks, layout = count_tasks(self.pipeline), self.layout
         if not layout.extrapolate or tasks <= THRESHOLDS.training_tasks:
             return tasks
@@ -145,30 +151,46 @@ class TrainingStep:
         if micro_batches <= sum(rounds) * stages + 2 * odd_micro_batches:
             return whole()
         fewer, more = (count * stages + odd_micro_batches for count in rounds)
-        extrapolation = Extrapolation(self._job(site, fewer), (micro_batches - more) / (more - fewer), whole)
-        if rounds == _USUAL_ROUNDS:
-            extrapolation = extrapolation._replace(longer=partial(self._with_more_rounds, site))
-        return replace(self._job(site, more), extrapolation=extrapolation)
+        (shorter, its_tasks), (longer, longer_tasks) = (self._written(site, count) for count in (fewer, more))
+        job, extrapolation = longer, Extrapolation(shorter, (micro_batches - more) / (more - fewer), whole)
+        if rounds != _USUAL_ROUNDS:
+            return replace(job, extrapolation=extrapolation)
+        if self._repeats_passes:
+            like = [task for one in longer_tasks for task in its_tasks[like_in_two_rounds(one, stages)]]
+            like += range(len(shorter.tasks) - (len(longer.tasks) - len(like)), len(shorter.tasks))
+            job, extrapolation = shorter, Extrapolation(longer, 2 - micro_batches / stages, whole, like=like)
+        return replace(
+            job, extrapolation=extrapolation._replace(longer=partial(self._with_more_rounds, site))
+        )
+
+    @property
+    def _repeats_passes(self) -> bool:
+        """Whether two rounds hold every pass of three, so that those need not be simulated."""
+        return self.pipeline.zero <= 1 and self.layout.pp > 1
 
     def _with_more_rounds(self, site: JobSite, run: JobRun) -> PlacedJob | None:
         """Return a longer job if the pipeline waits much for its sends, since it then settles slowly.
 
         That job keeps the odd micro-batches. They make some interleaved rounds larger, which hides sends.
         """
-        assert run.shorter
+        assert run.other_form
         odd_micro_batches = self.layout.micro_batches % self.layout.pp
         is_uneven = odd_micro_batches and self.layout.interleave > 1
         most_share = THRESHOLDS.uneven_rounds_sends if is_uneven else THRESHOLDS.even_rounds_sends
-        round_s = run.last_task_end_s - run.shorter.end_s
-        if pipeline_sends_s(run) - pipeline_sends_s(run.shorter) <= most_share * round_s:
+        round_s = run.last_task_end_s - run.other_form.end_s
+        if (pipeline_sends_s(run) - pipeline_sends_s(run.other_form)) / round_s <= most_share:
             return None
         return self._extrapolated(site, _MORE_ROUNDS, odd_micro_batches)
 
     def _job(self, site: JobSite, micro_batches: int) -> PlacedJob:
+        return self._written(site, micro_batches)[0]
+
+    def _written(self, site: JobSite, micro_batches: int) -> tuple[PlacedJob, dict[PipelinePass, range]]:
         writer = TaskWriter([self.layout.ranks_of(stage) for stage in range(self.layout.pp)])
-        write_step(writer, replace(self.pipeline, micro_batches=micro_batches))
+        tasks_of = write_step(writer, replace(self.pipeline, micro_batches=micro_batches))
         summarize = partial(self._result, site, len(writer.tasks))
-        return PlacedJob("", self.gpus, [*writer.tasks], summarize=summarize, memory_bytes=self.memory.total)
+        job = PlacedJob("", self.gpus, [*writer.tasks], summarize=summarize, memory_bytes=self.memory.total)
+        return job, tasks_of
 
     def _result(self, site: JobSite, step_tasks: int, run: JobRun) -> TrainResult:
         parts = step_breakdown(run, repeats=len(run.tasks) // step_tasks)
@@ -194,7 +216,7 @@ class TrainingStep:
             stranded_gpus=stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, layout.group_gpus),
             **{setting.name: getattr(layout, setting.name) for setting in fields(TrainSettings)},
             recompute_modules=",".join(layout.recompute_modules),
-            extrapolated=run.shorter is not None,
+            extrapolated=run.other_form is not None,
             approximations=tuple(run.approximations),
             dp=layout.dp,
             micro_batches=layout.micro_batches,

@@ -21,6 +21,7 @@ class _EndTimes(TaskWriter):
     """Writes no tasks, and only notes when each pass would end. A pass is one `lasting` operation."""
 
     def __init__(self) -> None:
+        super().__init__([])
         self.ends_s: list[float] = []
 
     def add(
