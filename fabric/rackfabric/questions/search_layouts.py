@@ -32,7 +32,7 @@ from rackfabric.view.words import counted, time_unit
 from rackfabric.workloads.llm.models import ModelSource, read_model
 from rackfabric.workloads.options import PlacementOptions, SearchOptions, TrainOptions
 from rackfabric.workloads.results import gigabytes
-from rackfabric.workloads.training.layout import given_layout
+from rackfabric.workloads.training.layout import TrainSettings, given_layout
 from rackfabric.workloads.training.search import SearchResult, rank_layouts
 from rackfabric.workloads.training.step import TrainResult
 
@@ -128,7 +128,8 @@ def _flags(result: TrainResult) -> str:
     for name, value in result.options.items():
         _, option = declared_in(TrainOptions)[name]
         [flag] = flags_of(name, option)
-        if value == option.default:
+        is_usual_precision = not result.framework and name.endswith("_precision")
+        if value == (getattr(TrainSettings, name) if is_usual_precision else option.default):
             continue
         if isinstance(value, bool):
             flags.append(flag if value else flag.replace("--", "--no-"))
