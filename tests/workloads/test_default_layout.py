@@ -47,7 +47,7 @@ def test_deepseek_loses_nothing_by_more_memory():
 
 
 @pytest.mark.slow
-def test_the_default_is_near_the_best_of_a_search_and_is_what_a_scenario_runs():
+def test_the_default_is_near_the_best_of_a_search_and_its_options_repeat_it():
     cluster = load_cluster("h100", 3)
     default, [best] = step(cluster, MIXTURE), search_layouts(cluster, MIXTURE, top=1).layouts
     assert 0.9 * best.tokens_per_s <= default.tokens_per_s <= best.tokens_per_s * (1 + 1e-9)

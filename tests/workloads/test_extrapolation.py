@@ -128,3 +128,12 @@ def test_a_step_over_the_limit_of_tasks_runs_beside_a_job_on_other_links():
     assert first_of([job, sender("16-31")]).time_s == approx(first_of([job]).time_s, rel=1e-9)
     with pytest.raises(InputError, match=r"job\[0\].*touches its GPUs or links"):
         first_of([job, sender("0-11")])
+
+
+def test_a_third_round_taken_from_the_first_two_gives_the_whole_steps_parts():
+    layout = {"tp": 2, "pp": 2, "interleave": 2, "global_batch": 2 * 12, "ranks": 8, "all_plots": False}
+    quick, whole = (train(CLUSTER, DENSE, **layout, extrapolate=allowed) for allowed in (True, False))
+    assert quick.extrapolated and quick.compute_s == approx(whole.compute_s)
+    assert quick.step_time_s == approx(whole.step_time_s, rel=1e-3)
+    [twice] = simulate(CLUSTER, [Job(ranks=8, repeat=2, workload=Training(DENSE, **quick.options))]).jobs
+    assert twice.time_s == approx(2 * quick.step_time_s)

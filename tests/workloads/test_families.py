@@ -36,7 +36,7 @@ def test_every_sample_is_read_runs_and_has_its_published_size():
                 float(total[:-1]) * {"B": 1e9, "T": 1e12}[total[-1]], rel=0.03
             ), row["file"]
         assert (
-            train(HELIOS, shape, ranks=8, global_batch=8).step_time_s
+            train(HELIOS, shape, tp=1, ranks=8, global_batch=8, all_plots=False).step_time_s
             > serve(HELIOS, shape, ranks=8, batch=1).time_per_token_s
             > 0
         )

@@ -138,8 +138,8 @@ class TrainingStep:
         """Return the step's tasks.
 
         Once the pipeline is full, every round of micro-batches takes as long as the one before, unless
-        something disturbs it. So a long step runs with two rounds and with three, and the engine repeats
-        the difference.
+        something disturbs it. So a long step is timed with two rounds and with three, and the engine
+        repeats the difference.
         """
         if not self.layout.extrapolate or count_tasks(self.pipeline) <= THRESHOLDS.training_tasks:
             return self._job(site, self.layout.micro_batches)
