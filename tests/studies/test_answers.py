@@ -165,7 +165,8 @@ def test_a_plan_draws_each_design_at_its_cost_in_the_unit_of_the_target(target, 
         ["C", "$212,480", "1"],
     ]
     chosen, dearer, slow = (verdict for [verdict] in cells(found, "All 3 designs", "verdict"))
-    assert chosen == "the choice" and dearer.endswith("% dearer") and slow == found.rows[0]["stopped_by"]
+    assert chosen == "the choice" and dearer.endswith("% dearer in all")
+    assert slow.startswith("swap ") and slow.endswith("(bottleneck nic)")
     assert ["network cost", "at most $700,000"] in cells(found, "Targets")
     # A plane has a switch at $120,000 to $500,000, and 8 NICs at $1,200 to $3,500, each with 2 optics at $700
     # to $1,400 and a fibre of $60.
@@ -195,15 +196,18 @@ def test_a_plan_shows_what_each_uncertain_figure_does_to_the_choice():
     assert panel.x.label.endswith("(%); * changes the choice")
     rows = {figure: rest for figure, *rest in cells(found, "Each uncertain figure")}
     assert rows["switch prices"][1:] == ["total cost", "-11.9%", "+63.4%", "same", ""]
+    # Two NICs take 15 ms / efficiency, and some tens of microseconds more, of the 17 ms that are allowed.
+    [flip] = (e["flips_at_low"] for e in found.data["sensitivity"] if e["figure"] == "scale_out.efficiency")
+    assert 15 / 17 < flip < 15 / 16.9
     assert rows["scale-out efficiency"] == [
         "0.85 to 0.97",
         "time",
         "+11.7%",
         "-2.1%",
-        "at low: 3 NICs per GPU (from about 0.885)",
+        f"at low: 3 NICs per GPU (from about {flip})",
         "scale_out.efficiency",
     ]
-    assert "The choice would change with scale-out efficiency below about 0.885" in found.headline
+    assert f"The choice would change with scale-out efficiency below about {flip}" in found.headline
 
 
 def test_a_figure_at_which_the_design_cannot_run_has_no_bar(tmp_path):
