@@ -9,7 +9,9 @@ from pytest import approx
 from rackfabric import InputError, load_cluster, plan, run, sweep, train
 from rackfabric.cost.prices import SHIPPED_PRICES, parse_amount
 from rackfabric.cost.shares import Tenancy, cluster_shares, idle_gpus
+from rackfabric.studies.planning.space import Condition, DesignSpace
 from rackfabric.studies.ratios import Estimate, Ratio
+from rackfabric.studies.study import open_study
 from rackfabric.view.chart import Label
 
 LLAMA_8B = str(Path(__file__).with_name("llama-8b.json"))
@@ -221,3 +223,32 @@ def test_a_sum_with_thousands_is_read(written, amount):
 def test_a_sum_that_may_have_three_decimals_is_refused(written):
     with pytest.raises(InputError, match="ambiguous"):
         parse_amount(written)
+
+
+@pytest.mark.slow
+def test_a_default_layout_and_its_batch_stay_when_a_design_runs_again():
+    study = {"cluster": {"racks": 2}, "job": [{"ranks": 100, "train": {"model": "qwen3-235b-a22b"}}]}
+    with open_study(study, "plan", {"workers": 1}) as (opened, runner):
+        space = DesignSpace(opened, runner)
+        found = space.run_all()[0][Condition(0)]
+        [held] = space.run([(0, Condition(0), {})], "again")
+        assert runner.computed == 2 and held.time_s == found.time_s
+
+
+def test_a_figure_with_no_noticeable_effect_breaks_no_tie(tmp_path):
+    # One switch joins the racks in either design, so they are the same network.
+    (tmp_path / "own.toml").write_text(
+        """
+        rack.gpus = 2
+        scale_up = { switches = 1, links_per_switch = 1, link_rate = "1 TB/s" }
+        scale_out.nic_rate = "100 GB/s"
+        scale_out.switch_latency = { value = "300 ns", range = ["150 ns", "600 ns"] }
+        """
+    )
+    study = {
+        "cluster": {"topology": str(tmp_path / "own.toml"), "racks": 2},
+        "job": [{"steps": [{"collective": "all-to-all", "size": "10 GB"}]}],
+        "vary": {"scale_out.design": ["fat-tree", "rail-optimized"]},
+    }
+    result = planned(study, time="1 s", contenders=2)
+    assert result.survives and result.wins == [{"number": 0, "share": 1}]

@@ -286,7 +286,7 @@ def _finding(decision: Decision) -> list[str]:
 
 def _gap_in_words(decision: Decision, rival: JudgedDesign) -> str:
     """Say how far a rival is behind the choice and, if only cost ranks them, how its speed compares."""
-    lead = lead_in_words(decision, rival.number)
+    lead = lead_in_words(decision, rival.number).removesuffix(" in all")
     gap = widest_speed_gap(decision.ranking, rival.number, decision.subject.number)
     if decision.study.plan.ranks_by_tokens or gap is None:
         return f": {lead}"

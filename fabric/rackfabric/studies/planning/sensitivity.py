@@ -211,6 +211,7 @@ class Sensitivity:
         first = [(number, design) for number, designs in enumerate(probes) for design in sorted(designs)]
         self._record_effects(first, log_ratios, failures)
         matters = (np.abs(log_ratios) + failures).max(axis=(1, 2), initial=0) > _NOTICEABLE_LOG_RATIO
+        log_ratios[~matters] = 0  # A tiny effect on the probed designs alone would break ties with the rest.
         rest = [
             (number, design)
             for number, (_, designs) in enumerate(self._designs_using.values())

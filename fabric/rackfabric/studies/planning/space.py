@@ -77,7 +77,7 @@ class DesignSpace:
             self._give_each_design_its_most_racks()
         failures = dict.fromkeys([(), *map(tuple, table.survive)])
         self.conditions = [Condition(n, failure) for n in range(len(self.across)) for failure in failures]
-        self._found_layouts: dict[tuple[int, int], Mapping[str, Row]] = {}
+        self._found_layouts: dict[tuple[int, Condition], Mapping[str, Row]] = {}
 
     def _give_each_design_its_most_racks(self) -> None:
         most = [
@@ -119,6 +119,7 @@ class DesignSpace:
             found = self.run(requests, activity)
             for (design, condition, _), measurement in zip(requests, found, strict=True):
                 measured[design][condition] = measurement
+                self._found_layouts[design, condition] = measurement.workloads
             return found
 
         healthy = [condition for condition in self.conditions if not condition.failure]
@@ -127,9 +128,6 @@ class DesignSpace:
             self.study.check_some_built(
                 (runs[condition].status, runs[condition].reason) for runs in measured.values()
             )
-            # A failure or a moved figure must not start a new search for a layout.
-            for design, runs in measured.items():
-                self._found_layouts[design, condition.across] = runs[condition].workloads
         with located(self.study.origin), located("plan"):
             _check_targets_apply(self.table, found)
         run([condition for condition in self.conditions if condition.failure], "named failures")
@@ -150,8 +148,11 @@ class DesignSpace:
         if settings.get(_BUILT_FOR) == settings.get("racks"):
             # Both ways to grow end with the same cluster, so the last phase is one case.
             scenario = scenario.without_settings([_BUILT_FOR])
-        if workloads := self._found_layouts.get((design, condition.across)):
-            scenario = _with_found_layouts(scenario, workloads)
+        # Neither a moved figure nor a failure may lead to another layout.
+        if workloads := self._found_layouts.get((design, condition)):
+            scenario = _with_found_layouts(scenario, workloads, after_failure=False)
+        elif workloads := self._found_layouts.get((design, Condition(condition.across))):
+            scenario = _with_found_layouts(scenario, workloads, after_failure=True)
         scenarios = _split_by_workload(scenario) if self.table.alone else [scenario]
         arguments = (condition.failure,) if condition.failure else ()
         return [Case(measure, self.study.snapshot_builder.build(part), arguments) for part in scenarios]
@@ -229,12 +230,17 @@ def _most_racks(study: Study, point: Point) -> int:
     return max(within, smallest) * halls
 
 
-def _with_found_layouts(scenario: Scenario, workloads: Mapping[str, Row]) -> Scenario:
-    """Write the layout that each training job's search found into the keys that the job left open."""
+def _with_found_layouts(scenario: Scenario, workloads: Mapping[str, Row], after_failure: bool) -> Scenario:
+    """Write the layout that each training job's search found into the keys that the job left open.
+
+    `after_failure`, the batch may follow the GPUs that are left. A default layout is then left alone, since
+    it is found on the healthy cluster anyway.
+    """
+    keys = _LAYOUT_KEYS if after_failure else (*_LAYOUT_KEYS, "global_batch")
     for number, job in enumerate(scenario.jobs):
-        if job.train and searches_layout(job):
+        if job.train and (dict(job.train)["search"] if after_failure else searches_layout(job)):
             figures = workloads[f"job{number}" if job.name is None else job.name]
-            layout = {key: figures[key] for key in _LAYOUT_KEYS if figures[key]}
+            layout = {key: figures[key] for key in keys if figures[key]}
             if figures["ep"] > 1:
                 layout["expert_tp"] = figures["expert_tp"] or figures["tp"]
             # With one layout left to it, the search only finds again which GPUs stand idle.

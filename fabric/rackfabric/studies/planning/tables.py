@@ -1,6 +1,7 @@
 """A plan's tables: the choice and its rivals, the choice in each phase, the targets and the bills."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import isclose
 
 from rackfabric.cost.tables import bill_table
 from rackfabric.studies.answers import (
@@ -84,6 +85,8 @@ def lead_in_words(decision: Decision, rival: int) -> str:
     table, ratio = decision.study.plan, decision.ratios.get(rival)
     if ratio is None:
         return f"has no {heading_of(table.ranked_by)} to rank by"
+    if not table.ranks_by_tokens and isclose(ratio.low, 1) and isclose(ratio.high, 1):
+        return "the same cost"
     if ratio.is_too_close:
         return "too close to call" if table.ranks_by_tokens else "too close to call in cost"
     if (ratio.value > 1) != (RANKINGS[table.ranked_by] > 0):
