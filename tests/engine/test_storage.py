@@ -43,7 +43,7 @@ def test_the_store_is_named_as_the_limit_and_a_write_can_overlap_compute():
     mine.checkpoint("600 GB")
     mine.compute("4 s", after=[])
     [result] = simulate(load_cluster(settings={"storage.rate": "100 GB/s"}), [mine]).jobs
-    assert (result.time_s, result.limited_by) == (approx(6), "storage")
+    assert (result.time_s, result.time_high_s, result.limited_by) == (approx(6), approx(6), "storage")
     assert result.bottleneck == "storage: the store's rate of writing"
 
 

@@ -81,7 +81,7 @@ class _TaskBlames:
         split_s["latency"] += max(total_s - sum(split_s.values()), 0.0)
         kept_s = {
             part: split_s[part]
-            for part in ("compute", "hbm", *TIERS, "latency")
+            for part in ("compute", "hbm", *TIERS, "storage", "latency")
             if split_s[part] > 1e-9 * total_s
         }
         if not with_gains:

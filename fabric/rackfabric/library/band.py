@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 from rackfabric.base.units import parse_rate, parse_share, parse_time
 from rackfabric.library.interface import Form, library_of
-from rackfabric.library.timing import Mode, RoutedPhase, call_time_s
+from rackfabric.library.timing import STORAGE, Mode, RoutedPhase, call_time_s
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.settings import Settings, figure_type, with_figures
 from rackfabric.topology.software import LibrarySettings
@@ -158,8 +158,8 @@ class Band:
         return band_factors(self.errors(plan))
 
     def errors(self, plan: PlannedCall) -> Errors:
-        """Return what each source of error does to the plan's time. An ideal cluster is exact."""
-        if self._cluster.ideal or not plan.time_s:
+        """Return what each source of error does to the plan's time. Ideal links and a store are exact."""
+        if self._cluster.ideal or not plan.time_s or plan.mode.protocol == STORAGE:
             return {}
         if plan not in self._errors:
             self._errors[plan] = self._model_error(plan) | self._errors_of_ranges(plan)

@@ -13,6 +13,7 @@ from rackfabric.base.arrays import Floats
 from rackfabric.collectives.schedule import Phase
 
 BULK, LL128, LOW_LATENCY, IDEAL = "bulk", "LL128", "low-latency", "ideal"  # the protocols
+STORAGE = "storage"  # in place of a protocol, for transfers to and from the shared store
 
 _Amount = TypeVar("_Amount", float, Floats)
 

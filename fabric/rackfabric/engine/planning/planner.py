@@ -27,7 +27,7 @@ from rackfabric.engine.planning.routes import Relays, Routes
 from rackfabric.jobs.tasks import Collective, Exchange, StoreTransfer, Transfer
 from rackfabric.library.band import Band
 from rackfabric.library.interface import Form, Way, library_of, may_use_custom_all_reduce
-from rackfabric.library.timing import Efficiency, Mode, phase_time, ramp_loss_s, software_latency_s
+from rackfabric.library.timing import STORAGE, Efficiency, Mode, phase_time, ramp_loss_s, software_latency_s
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, as_cluster
@@ -152,9 +152,7 @@ class Planner:
     def _with_store(self, work: StoreTransfer, gpus: Ints) -> Plan:
         """No collective library takes part, so only the links' own efficiency counts."""
         out = self.cluster.settings.scale_out
-        mode = Mode(
-            "storage", Efficiency(scale_out=out.efficiency if out and not self.cluster.ideal else 1.0)
-        )
+        mode = Mode(STORAGE, Efficiency(scale_out=out.efficiency if out and not self.cluster.ideal else 1.0))
         phase = Phase((Leg(with_store(gpus[work.groups], work.writes)),), Steps(), pipelined=True)
         load = self.routes.plain(phase)
         planned = PlannedPhase(load, False, 0.0, work.size_bytes * load.paced_s(mode.efficiency))
