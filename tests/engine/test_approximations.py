@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from pytest import approx
+from scipy.sparse import coo_array
 
 import rackfabric
 from rackfabric.base.approximations import THRESHOLDS
+from rackfabric.engine import symmetry
 
 ALL_TO_ALL = {"collective": "all-to-all", "size": "1 GB"}
 MOE = {"pattern": "moe-dispatch", "tokens": 5000, "hidden": 7168, "experts": 256, "top_k": 8}
@@ -114,6 +116,90 @@ def test_jobs_that_share_no_full_link_change_nothing(seed, monkeypatch):
     elsewhere = random_jobs(rng, np.r_[24:48, 432:456], 3)
     later = [job | {"start": "1 s"} for job in random_jobs(rng, np.r_[0:36, 444:480], 3)]
     assert times_s(own + elsewhere + later, **cluster)[:3] == approx(times_s(own, **cluster), rel=1e-9)
+
+
+@pytest.mark.parametrize("seed", [1, 3, 4, 5, 7, 10, 12, 13])
+@pytest.mark.slow
+def test_neighbours_that_could_fill_an_uplink_but_hold_each_other_back_change_nothing(seed, monkeypatch):
+    # Each rack's uplinks carry as much as the NICs of 4 of its 12 GPUs. The job has 2 GPUs in each rack, and
+    # the neighbours all share 1, so no uplink is ever full. Their separate peaks add up to 5 or 6.
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(THRESHOLDS, "fair_flows", [0, 10**9][seed % 2])
+    monkeypatch.setattr(THRESHOLDS, "contending_flows", [0, 10**9][seed // 2 % 2])
+    # Copies of classes for each uplink can overstate unlike neighbours, as docs/accuracy.md says.
+    monkeypatch.setattr("rackfabric.engine.planning.classes._FLOWS_PER_CLASS", 0)
+    cluster = SMALL_RACKS | {"racks": 8, "sharing": "paced" if seed % 5 == 0 else "auto"}
+    firsts, ring = 12 * np.arange(8), {"collective": "all-reduce", "algorithm": "ring"}
+
+    def steps(count):
+        rings = [ring | {"size": rng.uniform(1e9, 4e9), "ranks": "0-5"}]
+        return [(random_step(rng) if seed < 12 and n else rings[0]) | {"after": []} for n in range(count)]
+
+    own = {"ranks": np.sort(np.r_[firsts, firsts + 1]).tolist(), "weight": 1 + seed % 3}
+    own["steps"] = [*steps(2), ring | {"size": rng.uniform(1e9, 4e9), "after": []}]
+    neighbours = [
+        {"ranks": (firsts + 2).tolist(), "start": f"{rng.uniform(0, 1):.3f} ms", "steps": steps(2)}
+        for _ in range(3 + seed % 2)
+    ]
+    together, [alone] = run([own, *neighbours], **cluster), run([own], **cluster)
+    assert together[1].slowdown > 1.5
+    assert [s.end_s for s in together[0].steps] == approx([s.end_s for s in alone.steps], rel=1e-9)
+
+
+def test_aggregated_neighbours_on_the_same_gpus_do_not_overfill_an_uplink():
+    # As above, the uplinks carry 4 GPUs' traffic, and get that of 2 + 1.
+    firsts, cluster = 12 * np.arange(8), SMALL_RACKS | {"racks": 8, "sharing": "paced"}
+    step = ALL_TO_ALL | {"algorithm": "direct"}
+    own = {"ranks": np.sort(np.r_[firsts, firsts + 1]).tolist(), "steps": [step]}
+    neighbours = [{"ranks": (firsts + 2).tolist(), "steps": [step]}] * 5
+    assert times_s([own, *neighbours], **cluster)[0] == approx(times_s([own], **cluster)[0], rel=1e-9)
+
+
+def sparse_job(seed, ranks, peers):
+    rng = np.random.default_rng(seed)
+    source = np.repeat(np.arange(ranks), peers)
+    target = (source + rng.integers(1, ranks, len(source))) % ranks
+    job = rackfabric.Job("sparse", ranks=ranks)
+    job.traffic(coo_array((rng.lognormal(16, 1, len(source)), (source, target)), (ranks, ranks)))
+    return job
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_sparse_matrix_moves_in_time_steps_within_one_per_cent_of_fair(seed, monkeypatch):
+    monkeypatch.setattr(THRESHOLDS, "fair_flows", 1000)
+    monkeypatch.setattr("rackfabric.engine.planning.load._FLOWS_AT_ONCE", [1500, 10**9][seed % 2])
+    cluster = rackfabric.load_cluster("helios", racks=5, software="today", settings=FAT_TREE)
+    rival = rackfabric.Job("rival", ranks=list(range(60, 84)), start="0.5 ms")
+    rival.collective("all-to-all", "1 GB", algorithm="direct")
+    fault = {"degrade": "rack1/gpu*=0.5", "at": "1 ms"}
+
+    def first(sharing, others=(), faults=()):
+        jobs = [sparse_job(seed, 280, 16), *others]
+        return rackfabric.simulate(cluster, jobs, faults, sharing=sharing, all_plots=False).jobs[0]
+
+    case = [{}, {"others": [rival]}, {"faults": [fault]}][seed]
+    stepped, exact = first("auto", **case), first("fair", **case)
+    assert stepped.time_s == approx(exact.time_s, rel=0.01)
+    assert (stepped.approximations, exact.approximations) == (["time-steps"], [])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_merging_interchangeable_flows_changes_no_time(seed, monkeypatch):
+    jobs, cluster = crowd(seed, 4, 24), SMALL_RACKS | {"racks": 8, "sharing": "fair"}
+    jobs[0]["steps"].append({"collective": "all-reduce", "size": "1 GB", "algorithm": "ring", "after": []})
+    jobs.append({"ranks": [0, 13, 50], "start": "6 ms", "steps": [ALL_TO_ALL]})  # on the others' GPUs
+    jobs[:4] = [
+        job | {"ranks": sorted(ranks.tolist())}
+        for job, ranks in zip(jobs, np.random.default_rng(seed).permutation(96).reshape(4, -1), strict=False)
+    ]
+    for job in jobs[:4]:
+        del job["placement"]
+    kinds, found = [], symmetry._found
+    monkeypatch.setattr(symmetry, "_found", lambda *given: kinds.append(found(*given)) or kinds[-1])
+    merged_s = times_s(jobs, **cluster)
+    assert any(kinds)
+    monkeypatch.setattr(symmetry, "_FEWEST_FLOWS", 10**9)
+    assert merged_s == approx(times_s(jobs, **cluster), rel=1e-9)
 
 
 @pytest.mark.parametrize("skewed_jobs", [0, 6])

@@ -8,6 +8,7 @@ Approximation = Literal[
     "paced",
     "weighted-flow",
     "aggregated-flows",
+    "time-steps",
     "tolerance",
     "estimated-ecmp",
     "routing-cut-short",
@@ -25,6 +26,10 @@ EXPLANATIONS: dict[Approximation, str] = {
     "aggregated-flows": (
         "A transfer's flows are aggregated by size, start time and route, which is usually within 3% of "
         "fair sharing. --sharing fair is exact, and slower."
+    ),
+    "time-steps": (
+        "A large matrix's rates are updated in time steps, which adds up to about 1% to its time. "
+        "--sharing fair is exact, and slower."
     ),
     "tolerance": "Fair sharing is approximate, because a tolerance is set.",
     "estimated-ecmp": "ECMP collisions are estimated statistically at this size, not hashed path by path.",
@@ -44,9 +49,12 @@ class Thresholds:
     """The sizes above which an approximation replaces the exact method."""
 
     fair_flows: int = 25_000
-    """Flows of one phase that `auto` sharing simulates singly. More are paced, or aggregated if unequal."""
+    """Flows of one phase that `auto` sharing simulates exactly. More are paced if they are equal, and
+    otherwise stepped or aggregated."""
     fair_entries: int = 2_000_000
     """The same limit on flows times the links that each crosses."""
+    stepped_flows: int = 2_000_000
+    """Listed flows of one phase, as from a matrix, that stay single and move in time steps."""
     contending_flows: int = 250_000
     """Flows of all the transfers that contend at one time. Above it, further equal flows are aggregated."""
     contending_entries: int = 8_000_000

@@ -53,8 +53,15 @@ class AggregatedLoad(Load):
         self._column_at[np.ix_(copied, inner)] = copies.T
         self._copied_resources = np.repeat(self.rows[places[inner]], len(copied))
 
-        tightest_s = _tightest(busy_s[copied], classes.sizes[copied])
-        own_rows = contention.new_rows((len(inner) + 1) * tightest_s.shape[1]).reshape(len(inner) + 1, -1)
+        tightest = _tightest(busy_s[copied], classes.sizes[copied])
+        tightest_s = busy_s[np.ix_(copied, tightest)]
+        own_rows = contention.new_rows((len(inner) + 1) * len(tightest)).reshape(len(inner) + 1, -1)
+        # Jobs on the same GPUs hold each other back, so their copies for one link must do so too.
+        if (is_shared := self.footprint.is_shared) is not None:
+            for k in np.flatnonzero((is_shared & ~is_inner)[tightest]):
+                for copy, link in enumerate(rows[inner].tolist(), 1):
+                    key = link, int(rows[tightest[k]])
+                    own_rows[copy, k] = contention.copied_rows.setdefault(key, int(own_rows[copy, k]))
         shared = np.broadcast_arrays(busy_s, rows, self._column_at[:, :-1])
         own = np.broadcast_arrays(tightest_s, own_rows[:, None, :], np.vstack((copied, copies))[:, :, None])
         data, row, flow = (np.concatenate((a.ravel(), b.ravel())) for a, b in zip(shared, own, strict=True))
@@ -84,14 +91,14 @@ class AggregatedLoad(Load):
         )
 
     def carried(self, flow_bytes: Floats, places: Ints | slice = slice(None)) -> Floats:
-        sent = flow_bytes[self._column_at[:, self.footprint.merged_into[places]]]
-        return np.asarray((self._classes.usage[:, places] * sent).sum(axis=0))
+        sent = flow_bytes[self._column_at].take(self.footprint.merged_into[places], axis=1)
+        return np.asarray(np.einsum("cr,cr->r", self._classes.usage[:, places], sent))
 
 
-def _tightest(busy_s: Floats, sizes: Floats) -> Floats:
+def _tightest(busy_s: Floats, sizes: Floats) -> Ints:
     """Return those columns of classes x links that limit a class alone, the larger ones, or all in step."""
     if not busy_s.size:
-        return busy_s[:, :0]
+        return np.zeros(0, np.int64)
     larger = sizes[None, :] >= sizes[:, None]
     mixes: Floats = np.concatenate((np.eye(len(sizes)), larger.astype(np.float64), sizes[None, :]))
-    return busy_s[:, np.unique((mixes @ busy_s).argmax(axis=1))]
+    return np.unique((mixes @ busy_s).argmax(axis=1))

@@ -1,12 +1,11 @@
-"""Find the resources that columns share, and the rates of columns that move in step.
+"""Find the resources that columns share.
 
 Resources that carry the same mix of columns are merged into one *row* of the solver. A column's *footprint*
 is its rows. Rows that have the same users share one *bit*, so that a footprint has a short *mask*, and two
 columns have a resource in common if their masks have a bit in common.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from math import inf
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats, Ints, PatchedArray, bit_mask, distinct, expand, offsets, sum_by
+from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, bit_mask, distinct
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine import peaks
 from rackfabric.engine.planning.classes import aggregated_s, has_few_domains
@@ -28,9 +27,8 @@ if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
 _FEW_FLOWS = 1_000  # Routing so many flows singly takes no longer than routing their sum.
-_DENSE_ENTRIES = 20_000  # Up to this size a dense matrix is faster, since SciPy costs much for each call.
 _SEVERAL_JOBS = -1
-FEW_PEERS = 2  # of a rank. Such traffic has no more flows than links, so it is never aggregated.
+_FEW_PEERS = 2  # of a rank. Such traffic has no more flows than links.
 
 
 # "in-step": all of it moves at one pace. "fair": each flow has its own rate. "divisible": it is paced only to
@@ -49,10 +47,11 @@ class Footprint:
     busy_s: Floats  # for one unit; inf on a dead resource
     peak: Floats  # the largest share of each row that the column takes when it runs alone
     mask: int = 0
-    meets_other_jobs: bool = False
+    is_shared: Bools | None = None  # whether other jobs use each row too; None if they use none
     checksum: int = 0  # of its resources' signatures, to tell when newer columns have outdated it
     flow_busy_s: "csc_array[np.float64] | None" = None  # `rows` x flows, once it has been needed
     aggregated: Any = None  # the column's `AggregatedLoad`, likewise
+    alike: dict[bytes, Any] = field(default_factory=dict)  # its `AlikeFlows`, by `is_shared`
 
 
 @dataclass(eq=False)
@@ -77,6 +76,10 @@ class Column:
         assert isinstance(self.load, Load), "kernels have no flows"
         return self.load
 
+    @property
+    def mask(self) -> int:
+        return self.footprint.mask
+
     @cached_property
     def rate_alone(self) -> float:
         """Its units a second when nothing else runs; 0 on a dead link."""
@@ -90,11 +93,6 @@ class Column:
         else:
             alone_s = load.paced_s(self.efficiency)
         return min(1 / alone_s, self.most_rate)
-
-    @property
-    def job_weight(self) -> float:
-        """A job's weight is a traffic class, so it does not apply to kernels."""
-        return self.job.weight if isinstance(self.load, Load) else 1.0
 
 
 class _ResourceTables:
@@ -113,6 +111,7 @@ class Contention:
     def __init__(self, capacity: PatchedArray, sharing: str, tolerance: float) -> None:
         self.capacity, self.sharing, self.tolerance = capacity, sharing, tolerance
         self.rows = 0
+        self.copied_rows: dict[tuple[int, int], int] = {}  # by an inner link's row and a GPU link's row
         self._columns: dict[tuple[Usage, Efficiency, PlacedJob, Motion, float, bool], Column] = {}
         self._unmerged: list[Column] = []
         self.version = 0  # how many columns are known, so that a new one outdates all footprints
@@ -122,8 +121,8 @@ class Contention:
         self._demand: Floats = np.zeros(0)  # the sum of the peaks of `_in_demand` on each row
         self._in_demand: set[Footprint] = set()
         self._contended: int | None = None
+        self.contended_rows: Ints = np.zeros(0, np.int64)  # as `contended` last found them
         self._has_late_ranks = cache(lambda job: bool(job.late_s) or any(task.late_s for task in job.tasks))
-        self._rates: dict[tuple[int, ...], list[float]] = {}
 
     @cached_property
     def _tables(self) -> _ResourceTables:
@@ -225,7 +224,8 @@ class Contention:
         bits = np.array([self._bits.setdefault(key, len(self._bits)) for key in user_sets.tolist()])
         self._bit_of_row[rows], self._contended = bits[user_set], None
         column.footprint.mask, column.footprint.checksum = bit_mask(bits), int(signature.sum())
-        column.footprint.meets_other_jobs = bool((tables.job[resources] == _SEVERAL_JOBS).any())
+        is_shared = tables.job[resources] == _SEVERAL_JOBS
+        column.footprint.is_shared = is_shared if is_shared.any() else None
 
     def flow_busy_s(self, column: Column) -> "csc_array[np.float64]":
         """Return the footprint's rows x flows: the seconds that one byte of each flow keeps each row busy."""
@@ -252,105 +252,32 @@ class Contention:
         """Return the mask of the rows that jobs share, and that the running columns together could fill."""
         if len(self._job_numbers) < 2:
             return 0
-        in_demand = {column.footprint for column in running if column.footprint.meets_other_jobs}
+        in_demand = {column.footprint for column in running if column.footprint.is_shared is not None}
         if self._contended is None or in_demand != self._in_demand:
             for footprint in self._in_demand - in_demand:
                 self._demand[footprint.rows] -= footprint.peak
             for footprint in in_demand - self._in_demand:
                 self._demand[footprint.rows] += footprint.peak
             self._in_demand = in_demand
-            self._contended = bit_mask(self._bit_of_row[self._demand > 1 + peaks.ROUNDING])
+            self.contended_rows = np.flatnonzero(self._demand > 1 + peaks.ROUNDING)
+            self._contended = self.mask_of(self.contended_rows)
         return self._contended
 
-    def overfilled(self, rows: list[Ints], shares: list[Floats]) -> int:
-        """Return the mask of the rows on which some columns' shares sum to more than 1."""
-        used, row = distinct(np.concatenate(rows))
-        is_overfilled = sum_by(row, np.concatenate(shares), 0) > 1 + peaks.ROUNDING
-        return bit_mask(self._bit_of_row[used[is_overfilled]])
-
-    def rates(self, columns: Sequence[Column]) -> list[float]:
-        """Return the units a second of columns that run together, each as a whole; 0 on a dead link.
-
-        A training step meets the same few columns in thousands of combinations, so the rates are cached.
-        """
-        key = tuple([column.number for column in columns])
-        if (rates := self._rates.get(key)) is None:
-            rates = [columns[0].rate_alone] if len(key) == 1 else self._shared_rates(columns)
-            self._rates[key] = rates
-        return rates
-
-    def _shared_rates(self, columns: Sequence[Column]) -> list[float]:
-        from scipy.sparse import csc_array
-
-        from rackfabric.solver.reference import max_min_rates
-
-        # Four in five of a training step's combinations fill no row together, and so need no weights.
-        if all(alone := [column.rate_alone for column in columns]):
-            shares = np.concatenate([column.footprint.busy_s * column.rate_alone for column in columns])
-            in_use = np.concatenate([column.footprint.rows for column in columns])
-            if sum_by(distinct(in_use)[1], shares, 0).max() <= 1 + 1e-13:
-                return alone
-        weight = self.weights(columns, columns)
-        if len({column.job for column in columns}) > 1:
-            weight = {column: own * column.job_weight for column, own in weight.items()}
-        moving = [column for column in weight if np.isfinite(column.footprint.busy_s).all()]
-        rate = dict.fromkeys(weight, 0.0)
-        if moving:
-            copies = Counter(columns)
-            rows, busy_s = zip(*map(entries_in_step, moving), strict=True)
-            lengths = np.array([len(own) for own in rows])
-            used, row = distinct(np.concatenate(rows))
-            scale = np.repeat([weight[column] * copies[column] for column in moving], lengths)
-            data, shape = np.concatenate(busy_s) * scale, (len(used), len(moving))
-            usage: Any
-            if len(used) * len(moving) <= _DENSE_ENTRIES:
-                usage = np.zeros(shape)
-                usage[row, expand(lengths)[0]] = data
-            else:
-                usage = csc_array((data, row, offsets(lengths)), shape)
-            for column, level in zip(moving, max_min_rates(usage, np.ones(len(used))).tolist(), strict=True):
-                rate[column] = level * weight[column]
-        return [rate[column] for column in columns]
-
-    def weights(self, wanted: Iterable[Column], together: Sequence[Column]) -> dict[Column, float]:
-        """Return each wanted column's flows for a unit at its bottleneck, the row that is most in demand.
-
-        A ring's bottleneck alone is scale-up, where it is one large flow. Beside a neighbour on the NICs it
-        is there, where the same ring is many small flows.
-        """
-        copies = Counter(together)
-        lengths = np.array([len(column.footprint.rows) for column in copies])
-        first, owner = offsets(lengths)[:-1], np.repeat(np.arange(len(copies)), lengths)
-        busy_s = np.concatenate([column.footprint.busy_s for column in copies])
-        busy_s[np.isinf(np.maximum.reduceat(busy_s, first))[owner]] = 1.0
-        wants = busy_s / np.maximum.reduceat(busy_s, first)[owner]
-        row = distinct(np.concatenate([column.footprint.rows for column in copies]))[1]
-        demand = sum_by(row, wants * np.array(list(copies.values()))[owner], 0)[row] + 1e-6 * wants
-        is_most = demand >= np.maximum.reduceat(demand, first)[owner] * (1 - 1e-11)
-        most = np.minimum.reduceat(np.where(is_most, np.arange(len(row)), len(row)), first) - first
-        bottleneck = dict(zip(copies, most.tolist(), strict=True))
-        peers, weights = max(column.load.peers for column in copies), {}
-        for column in wanted:
-            key = int(column.footprint.places[bottleneck[column]]), peers
-            if key not in column.weights:
-                column.weights[key] = column.load.weight(*key)
-            weights[column] = column.weights[key]
-        return weights
+    def mask_of(self, rows: Ints) -> int:
+        """Return the mask of some rows of footprints."""
+        return bit_mask(self._bit_of_row[rows])
 
 
-def entries_in_step(column: Column) -> tuple[Ints, Floats]:
-    """Return the rows of a column that moves as a whole, and the seconds that one unit keeps each busy."""
-    rows, busy_s = column.footprint.rows, column.footprint.busy_s
-    if column.limit_row is None:
-        return rows, busy_s
-    return np.append(rows, column.limit_row), np.append(busy_s, 1 / column.most_rate)
+def stays_flows(load: Load) -> bool:
+    """Tell whether a load is never aggregated, because classes would not follow its flows."""
+    return load.peers <= _FEW_PEERS or load.is_stepped
 
 
 def _needs_only_its_sum(column: Column) -> bool:
     """Tell whether a column will never be more than one whole, or one class of aggregated flows."""
     if column.motion == "in-step" or (load := column.phase_load).phase.flows == 1:
         return True
-    is_one_class = load.has_equal_flows and load.peers > FEW_PEERS and not column.has_late_ranks
+    is_one_class = load.has_equal_flows and not stays_flows(load) and not column.has_late_ranks
     return column.motion == "divisible" and is_one_class and not has_few_domains(load, parts=1)
 
 

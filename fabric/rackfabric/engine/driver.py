@@ -77,22 +77,22 @@ class DrivenJob:
         runner, rates = self._runner, defaultdict[tuple[Usage, Efficiency], float](float)
         for work, per_s in times_per_s.items():
             if isinstance(work, Kernels):
-                rates[runner.kernel_load(work), FULL_SPEED] += per_s
+                rates[runner.work.kernel_load(work), FULL_SPEED] += per_s
             else:
-                plan = runner.plan(work)
+                plan = runner.work.plan(work)
                 for phase in (phase for phase in plan.phases if phase.transfer_s):
                     rates[phase.load, plan.mode.efficiency] += per_s * plan.size_bytes
         for stream in self._standing:
             self._hardware.cancel(stream)
-            del runner.streams[stream]
+            del runner.work.streams[stream]
         runner.standing_work = list(times_per_s)
         self._standing = [
-            endless_stream(load, efficiency, runner.job, rate, runner.relays)
+            endless_stream(load, efficiency, runner.job, rate, runner.work.relays)
             for (load, efficiency), rate in rates.items()
             if rate
         ]
         for stream in self._standing:
-            runner.streams[stream] = None
+            runner.work.streams[stream] = None
             self._hardware.start(stream)
 
     def conditions(self) -> Conditions:

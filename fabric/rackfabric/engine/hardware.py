@@ -124,6 +124,7 @@ class Hardware:
     def _reroute(self, stream: Stream) -> None:
         routes, before = self.planner.routes, stream.phase_load
         load = routes.for_bandwidth(before.phase, stream.relays, stream.efficiency)
+        load.has_many_flows |= before.has_many_flows
         keeps_flows = load.has_flows if stream.late is None else may_go_ahead(self.planner, load)
         if not keeps_flows:
             if stream.motion == "fair" and stream.parts_left is None:

@@ -7,15 +7,21 @@ connected to, directly or through others:
 - Alone, it runs as it was planned.
 - If all of them move in step, their rates are steady until one ends, and are cached.
 - Otherwise they go to the one solver, which keeps its state from event to event.
+
+That a resource *could* fill only brings jobs into one solve. Weights and aggregation, which are approximate,
+follow the rivals with which a job shares a resource that *is* full. So no other job can change its time.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from math import inf
 from operator import attrgetter
 
 from rackfabric.base.approximations import THRESHOLDS
-from rackfabric.engine.contention import FEW_PEERS, Column, Contention
+from rackfabric.engine.connections import parts, reached
+from rackfabric.engine.contention import Contention, stays_flows
 from rackfabric.engine.events import EventQueue
+from rackfabric.engine.in_step import job_weight, steady_rates, weights
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.solving import FEW_STREAMS, SAMPLES, SolverStreams
@@ -24,7 +30,7 @@ from rackfabric.engine.timeline import TrafficRecord
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.library.timing import Efficiency
 
-_column, _column_number = attrgetter("column"), attrgetter("column.number")
+_column_number, _job = attrgetter("column.number"), attrgetter("job")
 
 
 @dataclass(eq=False, slots=True)
@@ -59,7 +65,8 @@ class Sharing:
         self.have_met: set[PlacedJob] = set()  # the jobs that have been connected to another
         self._events, self._planner, self._contention = events, planner, contention
         self._sent, self._detailed = sent, detailed
-        self._fillable_masks: dict[tuple[int, ...], int] = {}
+        # By the columns' numbers. A training step meets the same few columns in thousands of combinations.
+        self._steady_rates: dict[tuple[int, ...], list[float]] = {}
         self._masks_version = -1  # of the `Contention`, when the running streams last got their masks
 
     def add(self, stream: Stream) -> None:
@@ -74,6 +81,8 @@ class Sharing:
         self.running[stream] = None
         self.unsettled.append(stream)
         self.changes += 1
+        if stream.late is not None and stream.late.last_ready_s > self._events.now_s:
+            self._events.at(stream.late.last_ready_s, self._unsettle_whole_streams)  # More may be full then.
 
     def set_efficiency(self, kernels: Stream, efficiency: Efficiency) -> None:
         """Change the efficiency of kernels that are under way, or have just ended."""
@@ -88,7 +97,7 @@ class Sharing:
             self._dissolve(steady)
         elif stream in self.solving.streams:
             self.solving.take_out(stream)
-            self._after_leaving_solver()
+            self._unsettle_whole_streams()
         if stream.motion == "fair" and stream.parts_left is None and stream.left < stream.size:
             self._sent += stream.divide_into_flows(self._events.now_s, self._planner.tolerance)
         elif stream.motion == "aggregated" and stream.parts_left is None and stream.left < stream.size:
@@ -132,36 +141,10 @@ class Sharing:
 
     def _connected_among_jobs(self, seed: Stream) -> list[Stream]:
         contended = self._contention.contended([stream.column for stream in self.running])
-        group = _reached(seed, list(self.running), contended)
-        jobs = {stream.job for stream in group}
-        in_step = [stream.job for stream in group if stream.motion == "in-step"]
-        if len(jobs) > 1 and len(set(in_step)) < len(in_step):
-            group = _reached(seed, group, contended & self._fillable(group))
-            jobs = {stream.job for stream in group}
-        if len(jobs) > 1:
+        group = reached(seed, list(self.running), contended)[0]
+        if len(jobs := {stream.job for stream in group}) > 1:
             self.have_met.update(jobs)
         return group
-
-    def _fillable(self, group: list[Stream]) -> int:
-        """Return the mask of the rows that a group could fill, given that a job's streams slow each other.
-
-        The sum of their peaks is too high where they also share the job's own NICs.
-        """
-        key = self._contention.version, *sorted(map(_column_number, group))
-        if key not in self._fillable_masks:
-            rows, shares, left = [], [], group
-            while left:
-                own = sorted(_reached(left[0], left, contended=0), key=_column_number)
-                left = [stream for stream in left if stream not in own]
-                columns: list[Column] = list(map(_column, own))
-                rows += [column.footprint.rows for column in columns]
-                is_steady = all(stream.motion == "in-step" for stream in own)
-                if is_steady and all(rates := self._contention.rates(columns)):
-                    shares += [c.footprint.busy_s * rate for c, rate in zip(columns, rates, strict=True)]
-                else:
-                    shares += [column.footprint.peak for column in columns]
-            self._fillable_masks[key] = self._contention.overfilled(rows, shares)
-        return self._fillable_masks[key]
 
     def _run_together(self, group: list[Stream]) -> bool:
         """Run connected streams, and tell whether they went to the solver."""
@@ -173,19 +156,55 @@ class Sharing:
                 may_divide = True
             if is_shared and stream.motion != "fair" and stream.parts_left is None:
                 stream.approximation = "weighted-flow"
-        if may_divide and self._divide(group):
-            whole = [stream.column for stream in group if stream.parts_left is None]
-            weights = self._contention.weights(whole, [stream.column for stream in group]) if whole else {}
-            for stream in group:
-                own_weight = weights[stream.column] if stream.parts_left is None else 1.0
-                self.solving.put(stream, own_weight * stream.column.job_weight)
-            return True
+        if may_divide:
+            whole = [stream for stream in group if stream.parts_left is None]
+            if self._divide(group, whole):
+                self._solve(group)
+                self._keep_apart(group, whole)
+                return True
         group.sort(key=_column_number)
         for stream in group if self.solving.streams else ():
             if stream in self.solving.streams:
                 self.solving.take_out(stream)
-        self._run_steadily(group, self._contention.rates(list(map(_column, group))))
+        if (rates := self._steady_rates.get(key := tuple(map(_column_number, group)))) is None:
+            rates = self._steady_rates[key] = steady_rates([stream.column for stream in group])
+        self._run_steadily(group, rates)
         return False
+
+    def _solve(self, group: list[Stream]) -> None:
+        """Put streams in the solver, weighted as rivals of one another."""
+        whole = [stream.column for stream in group if stream.parts_left is None]
+        own_weights = weights(whole, [stream.column for stream in group]) if whole else {}
+        streams_of = Counter(map(_job, group))
+        for stream in group:
+            # Among its own streams a job's weight must not matter, so its kernels then have it too.
+            weight = job_weight(stream.column) if len(streams_of) > 1 else stream.job.weight
+            if stream.parts_left is None:
+                weight *= own_weights[stream.column]
+            self.solving.put(stream, weight, streams_of[stream.job] > 1)
+
+    def _keep_apart(self, group: list[Stream], were_whole: list[Stream]) -> None:
+        """Divide and weight streams again, if only a part of their group shares full rows with them."""
+        approximate = [s for s in were_whole if s.motion != "fair" or s.aggregated is not None]
+        if not approximate or all(stream.job is group[0].job for stream in group):
+            return
+        full = self._contention.mask_of(self.solving.full_rows(self._contention.contended_rows))
+        for part in parts(approximate, group, full):
+            if len(part) == len(group):
+                return
+            has_rivals = _has_rivals(part)
+            is_crowded = has_rivals and self._is_crowded(part)
+            divided = set(part).intersection(s for s in approximate if s.parts_left is not None)
+            for stream in (stream for stream in part if stream in divided):
+                if stream.motion == "fair" and not is_crowded:
+                    self.solving.take_out(stream)
+                    stream.aggregated = None
+                    stream.divide_into_flows(self._events.now_s, self._planner.tolerance)  # already recorded
+                elif stream.motion == "divisible" and stream.late is None and not has_rivals:
+                    self.solving.take_out(stream)
+                    stream.parts_left = stream.aggregated = stream.finish_s = None
+                    stream.approximation = "weighted-flow" if len(part) > 1 else None
+            self._solve(part)
 
     def _run_steadily(self, group: list[Stream], rates: list[float]) -> None:
         steady = _SteadyGroup(group, rates, self._events.now_s, inf)
@@ -236,19 +255,17 @@ class Sharing:
         """Let the solver run until a time. If streams end sooner, move the clock there and return True."""
         if not (ended := self.solving.run_until(until_s)):
             return False
-        self._after_leaving_solver()
+        self._unsettle_whole_streams()
         self._end(ended)
         return True
 
-    def _after_leaving_solver(self) -> None:
+    def _unsettle_whole_streams(self) -> None:
         # The weights of whole streams depend on their neighbours, and they may need the solver no longer.
         self.unsettled += (stream for stream in self.solving.streams if stream.parts_left is None)
 
-    def _divide(self, group: list[Stream]) -> bool:
+    def _divide(self, group: list[Stream], whole: list[Stream]) -> bool:
         """Divide the streams of a group that cannot go on whole. Tell whether it then has any divided."""
-        whole = [stream for stream in group if stream.parts_left is None]
-        first_job = next(stream.job for stream in group if isinstance(stream.load, Load))
-        has_rivals = any(stream.job is not first_job and isinstance(stream.load, Load) for stream in group)
+        has_rivals = _has_rivals(group)
         is_alone = len(group) == 1 and self._contention.capacity is group[0].load.router.resources.capacity
         dividing = [
             stream
@@ -263,9 +280,11 @@ class Sharing:
             self._contention.update([group[0].column])
         is_crowded = bool(dividing) and has_rivals and self._is_crowded(group)
         for stream in dividing:
+            if stream in self.solving.streams:
+                self.solving.take_out(stream)
             # In a crowd, classes that follow unequal flows closely enough would cost more than the flows.
             stays_fair = stream.motion == "fair" and not (is_crowded and stream.phase_load.has_equal_flows)
-            if stays_fair or stream.load.peers <= FEW_PEERS:
+            if stays_fair or stays_flows(stream.phase_load):
                 self._sent += stream.divide_into_flows(self._events.now_s, self._planner.tolerance)
                 continue
             if stream.motion == "fair":
@@ -285,20 +304,8 @@ class Sharing:
         return False
 
 
-def _reached(seed: Stream, streams: list[Stream], contended: int) -> list[Stream]:
-    """Return those of the streams that are connected to `seed`, if jobs meet only on the `contended` rows."""
-    group, reach, reach_of = [], seed.mask, {seed.job: seed.mask}
-    while True:
-        others, reach_before = [], (reach, dict(reach_of))
-        for stream in streams:
-            if (common := stream.mask & reach) and (
-                common & contended or common & reach_of.get(stream.job, 0)
-            ):
-                group.append(stream)
-                reach |= stream.mask
-                reach_of[stream.job] = reach_of.get(stream.job, 0) | stream.mask
-            else:
-                others.append(stream)
-        if not others or (reach, reach_of) == reach_before:
-            return group
-        streams = others
+def _has_rivals(group: list[Stream]) -> bool:
+    """Tell whether several jobs have transfers in a group."""
+    jobs = (stream.job for stream in group if isinstance(stream.load, Load))
+    first = next(jobs, None)
+    return any(job is not first for job in jobs)

@@ -124,7 +124,7 @@ class Simulation:
         runner = self._runners[submitted] = JobRunner(job, self.events, self._hardware, self._leave)
         self._present[runner] = None
         self.allocator.take(job.gpus)
-        runner.plan_ahead(jobs_done, jobs)
+        runner.work.plan_ahead(jobs_done, jobs)
         self.events.at(job.start_s, self._start, submitted, runner)
         return runner
 
@@ -246,7 +246,7 @@ class Simulation:
                 break
             actions_to_report -= 1
         for runner in self._present:
-            runner.raise_if_stuck()
+            runner.work.raise_if_stuck()
         assert not self._present, "a job is neither running nor waiting for anything"
 
     def _has_news_for_drivers(self) -> bool:

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats
+from rackfabric.base.arrays import Floats, Ints
 from rackfabric.engine.contention import Footprint
 from rackfabric.engine.events import EventQueue
+from rackfabric.engine.peaks import ROUNDING
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.streams import Stream
+from rackfabric.engine.symmetry import AlikeFlows, alike_flows
 from rackfabric.engine.timeline import TrafficRecord
 
 if TYPE_CHECKING:
@@ -29,6 +31,11 @@ class _SolvedStream:
     footprint: Footprint
     weight: float
     since_s: float
+    alike: AlikeFlows | None  # the kinds of its flows
+    is_merged: bool  # whether the solver has only one flow of each kind
+
+    def of_each_flow(self, values: Floats) -> Floats:
+        return values[self.alike.kind] if self.alike and self.is_merged else values
 
 
 class SolverStreams:
@@ -48,11 +55,16 @@ class SolverStreams:
 
         return Solver(np.ones(0), self._tolerance)
 
-    def put(self, stream: Stream, weight: float) -> None:
-        """Put a stream in the solver, unless it is there with its present rows and this weight."""
-        footprint, solver = stream.column.footprint, self._solver
+    def put(self, stream: Stream, weight: float, has_siblings: bool) -> None:
+        """Put a stream in the solver, unless it is there already with its present rows and this weight.
+
+        Its *siblings* are the other streams of its job to which it is connected.
+        """
+        footprint, solver, alike = stream.column.footprint, self._solver, None
+        if stream.finish_s is not None and stream.late is None and not has_siblings:
+            alike = alike_flows(stream.column)
         if (solved := self.streams.get(stream)) is not None:
-            if solved.footprint is footprint and solved.weight == weight:
+            if solved.footprint is footprint and solved.weight == weight and solved.alike is alike:
                 return
             self.take_out(stream)
         if stream.aggregated is not None and stream.aggregated.footprint is not footprint:
@@ -62,11 +74,22 @@ class SolverStreams:
         if not self.streams:
             solver.run_until(self._events.now_s)
         self._record_change()
-        usage, starts_s = stream.solver_columns()
         left = np.array([stream.left]) if stream.parts_left is None else stream.parts_left
-        flows = solver.add(usage if weight == 1 else usage * weight, left / weight, starts_s)
-        self.streams[stream] = _SolvedStream(flows, footprint, weight, self._events.now_s)
+        is_merged, steps = False, None
+        if alike and alike.fits(left):
+            usage, starts_s, left, is_merged = alike.matrix, None, left[alike.first], True
+        else:
+            usage, starts_s = stream.solver_columns()
+        if stream.finish_s is not None:
+            steps = stream.phase_load.time_steps(stream.efficiency, stream.size, stream.start_s)
+        flows = solver.add(usage if weight == 1 else usage * weight, left / weight, starts_s, steps)
+        self.streams[stream] = _SolvedStream(flows, footprint, weight, self._events.now_s, alike, is_merged)
         self._stream_of[flows] = stream
+
+    def full_rows(self, rows: Ints) -> Ints:
+        """Return those of some rows that are full now."""
+        rows = rows[rows < len(self._solver.capacity)]
+        return rows[self._solver.loads(rows) >= 1 - ROUNDING]
 
     def take_out(self, stream: Stream) -> None:
         """Take a stream out before its end, with its progress brought up to now."""
@@ -77,10 +100,10 @@ class SolverStreams:
         self._forget(stream)
 
     def _forget(self, stream: Stream) -> None:
-        flows = self.streams.pop(stream).flows
-        del self._stream_of[flows]
+        solved = self.streams.pop(stream)
+        del self._stream_of[solved.flows]
         if stream.finish_s is not None:
-            stream.finish_s = np.minimum(stream.finish_s, flows.finish_s)
+            stream.finish_s = np.minimum(stream.finish_s, solved.of_each_flow(solved.flows.finish_s))
 
     def run_until(self, until_s: float) -> list[Stream]:
         """Let the solver run until a time. If streams end sooner, move the clock there and return them."""
@@ -132,7 +155,7 @@ class SolverStreams:
 
     def _record(self, stream: Stream, remaining: Floats, now_s: float) -> bool:
         solved = self.streams[stream]
-        left = remaining * solved.weight
+        left = solved.of_each_flow(remaining * solved.weight)
         sent: Floats | float
         if stream.parts_left is None:
             sent, stream.left = stream.left - float(left[0]), float(left[0])

@@ -12,7 +12,8 @@ import numpy as np
 from rackfabric.base.approximations import Approximation
 from rackfabric.base.arrays import Floats, PatchedArray
 from rackfabric.engine.aggregation import AggregatedLoad
-from rackfabric.engine.contention import Column, Motion, entries_in_step
+from rackfabric.engine.contention import Column, Motion
+from rackfabric.engine.in_step import entries_in_step
 from rackfabric.engine.planning.classes import aggregated_s, flow_starts_s
 from rackfabric.engine.planning.load import Load, Usage
 from rackfabric.engine.planning.routes import Relays
@@ -55,6 +56,7 @@ class Stream:
     relays: Relays | None = None
     late: LateRanks | None = None
     most_rate: float = inf
+    start_s: float = 0.0  # of a phase, once its latency has passed
     parts_left: Floats | None = None
     aggregated: AggregatedLoad | None = None
     finish_s: Floats | None = None  # of each flow, once it is divided into them

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rackfabric.base.arrays import Bools, Floats, Ints, distinct, ratio, sum_by
-from rackfabric.engine.planning.load import Load
+from rackfabric.engine.planning.load import Load, probe_values
 from rackfabric.engine.timeline import Timeline, TrafficRecord
 from rackfabric.routing.router import Router
 from rackfabric.topology.cluster import Cluster
@@ -121,25 +121,27 @@ class LinkUsage:
     def __init__(self, cluster: Cluster, timeline: Timeline) -> None:
         self._cluster, self._timeline, wiring = cluster, timeline, cluster.wiring
         loads, empty = list(dict.fromkeys(sent.load for sent in timeline.sent)), np.zeros(0, np.int32)
-        by_flow = {move.load for move in timeline.sent if isinstance(move.size_bytes, np.ndarray)}
+        # Single flows differ in their rates. With random sizes, only links with the same flows are equal.
+        flows = {s.load: len(s.size_bytes) for s in timeline.sent if isinstance(s.size_bytes, np.ndarray)}
+        amounts = {
+            own: own.carried(probe_values(flows[own])) if own in flows else own.per_unit for own in loads
+        }
         is_split = _split_bundles(cluster, loads)
         # Consecutive bundles are mostly equal under every load, so only the first of each run is looked at.
-        edges = np.unique(
-            np.concatenate([empty, *(_run_edges(own, is_split, own in by_flow) for own in loads)])
-        )
         starts_run = np.zeros(len(is_split) + 1, np.bool_)
-        starts_run[edges] = True
+        for load in loads:
+            starts_run[_run_edges(load, amounts[load], is_split)] = True
+        edges = np.flatnonzero(starts_run)
         entries = {load: _link_entries(load, starts_run, is_split) for load in loads}
         links, link_of_entry = distinct(np.concatenate([empty, *(link for _, link, _ in entries.values())]))
         bundles = wiring.links.bundle[links]
         tiers = wiring.bundles.tier[bundles]
         s_per_byte = ratio(np.ones(1), wiring.links.rate_bytes_per_s[links] * cluster.link_health[links])
 
-        # Equal sums of the loads, under unrelated weights, show equal links. Single flows may differ in
-        # their rates, so each link that they cross gets a weight of its own.
+        # Equal sums of the loads, under unrelated weights, show equal links.
         weighted = [
-            load.per_unit[place] * share * (2 + np.sin(link if load in by_flow else k)) / load.per_unit.max()
-            for k, (load, (place, link, share)) in enumerate(entries.items())
+            amounts[load][place] * share * (2 + np.sin(k)) / amounts[load].max()
+            for k, (load, (place, _, share)) in enumerate(entries.items())
         ]
         sums = sum_by(link_of_entry, np.concatenate([empty, *weighted]), len(links)) * s_per_byte
         stands_for, whole = np.ones(len(links), np.int64), ~is_split[bundles]
@@ -242,19 +244,18 @@ def _rows_below(load: Load, resource: int) -> int:
     return int(load.rows.searchsorted(load.rows.dtype.type(resource)))
 
 
-def _run_edges(load: Load, is_split: Bools, is_by_flow: bool) -> Ints:
+def _run_edges(load: Load, amounts: Floats, is_split: Bools) -> Ints:
     """Return the bundles at which a load's runs start, and those just past their ends.
 
-    A run is consecutive bundles of one tier, width and rate, on which the load puts the same bytes.
+    A run is consecutive bundles of one tier, width and rate, on which the load puts the same `amounts`.
     """
     wiring, count = load.router.resources.wiring, _rows_below(load, load.router.resources.first_hbm)
-    bundles, amounts = load.rows[:count], load.per_unit[:count]
+    bundles, amounts = load.rows[:count], amounts[:count]
     is_edge = np.ones(count + 1, np.bool_)
-    if not is_by_flow:
-        is_new_kind = wiring.shared("bundles unlike the one before", lambda: _unlike_the_one_before(wiring))
-        alone = is_split[bundles]
-        is_edge[1:-1] = (bundles[1:] != bundles[:-1] + 1) | (amounts[1:] != amounts[:-1])
-        is_edge[1:-1] |= is_new_kind[bundles[1:]] | alone[1:] | alone[:-1]
+    is_new_kind = wiring.shared("bundles unlike the one before", lambda: _unlike_the_one_before(wiring))
+    alone = is_split[bundles]
+    is_edge[1:-1] = (bundles[1:] != bundles[:-1] + 1) | (amounts[1:] != amounts[:-1])
+    is_edge[1:-1] |= is_new_kind[bundles[1:]] | alone[1:] | alone[:-1]
     return np.concatenate((bundles[is_edge[:-1]], bundles[is_edge[1:]] + 1))
 
 

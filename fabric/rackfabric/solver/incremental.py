@@ -6,6 +6,9 @@ A *link* is a resource. Each running flow has one *owner*, which is its bottlene
 owner run at the same rate, the owner's *level* (as in water-filling). So they can share one *byte clock*,
 which counts the bytes that each has been sent, and one *row*, which sums their usage of every other link. A
 *cell* is one entry of a row.
+
+A group of flows may have *time steps*. A flow of it that has ended is *held*: it keeps its share until the
+step is over, so that all the flows of one step cost one update of the rates.
 """
 
 from collections.abc import Callable
@@ -23,6 +26,8 @@ from rackfabric.base.errors import InputError
 WORK_PER_CALL = 5_000_000
 # Indices are 32 bits wide, and the largest array has up to 12 elements for each entry of `usage`.
 MOST_ENTRIES = 300_000_000
+# The share of its size that a held flow is said to have left, so that a new loop holds it again.
+HELD_SHARE = 1e-10
 
 Records = NDArray[Any]
 # Unsigned, so that numba leaves out its test for a negative index.
@@ -59,8 +64,12 @@ CROSSING = record("share", "flow")
 # A heap node: a flow keyed by the byte clock reading at which it ends, or a link keyed by its level.
 NODE = record("key", "index")
 FASTER = record("share level", "flow")
+HELD = record("until", "flow")
+STEPS = record("origin length", "")  # of a group; the length is 0 if it has none
 #   epoch         when flows were last added; the tolerance is a fraction of the time since
 #   stale_until   completions up to this time need no new rates
+#   release_at    when the first held flow leaves its links; `held` counts them
+#   settles       whether the rates are brought up to date even at `until`
 #   starting      flows that have started at this instant; `finished` counts all that have ended
 #   started       how many flows of `by_start` have started
 #   queued        the length of `queue`; `cells` counts the cells handed out
@@ -68,8 +77,8 @@ FASTER = record("share level", "flow")
 #   work          steps since the last pause
 #   shift         a block of `due` holds 2**shift links
 CURSOR = record(
-    "now until tolerance epoch stale_until",
-    "starting started finished queued cells free work shift",
+    "now until tolerance epoch stale_until release_at",
+    "starting started finished queued cells free work shift held settles",
     integer="i8",
 )
 
@@ -91,6 +100,8 @@ class IncrementalState(NamedTuple):
     place: Indices
     """Where in `heap` the flow is."""
     unfinished: Ints
+    steps: Records
+    held: Records
     # For each link.
     gauges: Records
     links: Records
@@ -149,13 +160,14 @@ class IncrementalLoop:
         entries = slice(self.entries, self.entries + usage.nnz)
         self.flows, self.entries, s = flows.stop, entries.stop, self._state
         check_size(self.flows, self.entries)
-        for_flows = ("start", "group", "remaining", "finish", "owner", "place")
+        for_flows = ("start", "group", "remaining", "finish", "owner", "place", "held")
         s = s._replace(
             **{name: _grown(getattr(s, name), self.flows) for name in for_flows},
             **{name: _grown(getattr(s, name), self.entries) for name in ("link", "share", "sum_of")},
             column=_grown(s.column, self.flows + 1),
             sums=_grown(s.sums, len(s.links) + self.entries + 1),
             unfinished=_grown(s.unfinished, int(group.max(initial=0)) + 1),
+            steps=_grown(s.steps, int(group.max(initial=0)) + 1),
         )
         s.column[flows.start : flows.stop + 1] = entries.start + usage.indptr
         s.link[entries], s.share[entries] = usage.indices, usage.data
@@ -174,6 +186,9 @@ class IncrementalLoop:
             self._make_space(s.link[joining].astype(np.int64), s.share[joining])
         else:
             self._make_space(usage.indices, usage.data)
+
+    def set_steps(self, group: int, origin: float, length: float) -> None:
+        self._state.steps[group] = origin, length
 
     def _make_space(self, link: Ints, share: Floats) -> None:
         """Give each link space for the entries that will join it, by moving its lists to the free end."""
@@ -214,12 +229,19 @@ class IncrementalLoop:
         s.cursor["started"] = 0
         self._state = s._replace(by_start=waiting[(waiting < flows.start) | (waiting >= flows.stop)])
 
-    def run_until(self, until: float) -> None:
+    def loads(self, links: Ints) -> Floats:
+        """Return the bytes a second that some links carry now."""
+        self.run_until(self.now, settles=True)
+        gauges, own = self._state.gauges, self._state.sums
+        loads: Floats = gauges["load"][links] + own["high"][links] * gauges["level"][links]
+        return loads
+
+    def run_until(self, until: float, settles: bool = False) -> None:
         """Run until `until`, or until a group has finished."""
         from rackfabric.solver.incremental_loop import run
 
         cursor = self._state.cursor
-        cursor["until"] = until
+        cursor["until"], cursor["settles"] = until, settles
         while True:
             if cursor["cells"][0] > len(self._state.cells) - self._spare_cells:
                 self._pack_rows()
@@ -245,7 +267,9 @@ class IncrementalLoop:
         owner, links = s.owner[flows][running], s.links
         served = links["served"][owner] + s.gauges["level"][owner] * (self.now - links["since"][owner])
         ends_at = s.heap["key"][links["first"][owner] + s.place[flows][running]]
-        left[running] = np.maximum(ends_at - served, 0)
+        left[running] = np.where(
+            ends_at < np.inf, np.maximum(ends_at - served, 0), HELD_SHARE * left[running]
+        )
         return left
 
 
@@ -255,6 +279,7 @@ def _empty_state(capacity: Floats, tolerance: float) -> IncrementalState:
     blocks = (links >> shift) + 1
     cursor = np.zeros(1, CURSOR)
     cursor["tolerance"], cursor["shift"], cursor["free"] = tolerance, shift, links
+    cursor["release_at"] = np.inf
     # Two more gauges stand for the owners of flows that have no rate yet, and of finished flows.
     gauges = np.zeros(links + 2, GAUGE)
     gauges["level"][links] = np.inf
@@ -274,6 +299,8 @@ def _empty_state(capacity: Floats, tolerance: float) -> IncrementalState:
         owner=no_indices,
         place=no_indices,
         unfinished=np.zeros(0, np.int64),
+        steps=np.zeros(0, STEPS),
+        held=np.zeros(0, HELD),
         gauges=gauges,
         links=records,
         queue=np.empty(links + 1, NODE),

@@ -19,6 +19,7 @@ from rackfabric.solver.incremental_owners import (
     leave,
     read_clock,
     schedule,
+    sift,
     take_over,
 )
 from rackfabric.solver.reference import TIE
@@ -30,6 +31,8 @@ OVERSHOOT = 64.0
 # Up to this many flows that start at one instant go straight to the slowest owner among their links. That
 # saves scanning all those links.
 FEW_STARTS = 8
+# A flow that ends within this share of a step after one is over belongs to that one: the rest is rounding.
+STEP_TIE = 1e-6
 
 
 @inlined
@@ -142,13 +145,55 @@ def set_level(s: IncrementalState, link: int, level: float) -> None:
 
 @inlined
 def end_flow(s: IncrementalState, flow: int) -> None:
+    s.remaining[flow], s.owner[flow] = 0.0, len(s.links) + 1
+    count_as_finished(s, flow)
+
+
+@inlined
+def count_as_finished(s: IncrementalState, flow: int) -> None:
     cursor = s.cursor[0]
-    s.finish[flow], s.remaining[flow], s.owner[flow] = cursor.now, 0.0, len(s.links) + 1
+    s.finish[flow] = cursor.now
     cursor.finished += 1
     cursor.work += 16 + 8 * (s.column[flow + 1] - s.column[flow])
     s.unfinished[s.group[flow]] -= 1
     if s.unfinished[s.group[flow]] == 0:
         cursor.until = cursor.now
+
+
+@inlined
+def hold(s: IncrementalState, flow: int) -> None:
+    """End `flow`, which is first in its owner's heap, but leave it on its links until its step is over."""
+    cursor, record, steps = s.cursor[0], s.links[s.owner[flow]], s.steps[s.group[flow]]
+    sift(s.heap, s.place, signed(record.first), signed(record.owned), signed(0), np.inf, flow)
+    count_as_finished(s, flow)
+    held = s.held[cursor.held]
+    held.flow = flow
+    held.until = steps.origin + steps.length * np.ceil((cursor.now - steps.origin) / steps.length - STEP_TIE)
+    cursor.held += 1
+    cursor.release_at = min(cursor.release_at, held.until)
+
+
+@inlined
+def release_held(s: IncrementalState) -> None:
+    cursor = s.cursor[0]
+    count, cursor.held, cursor.release_at = cursor.held, 0, np.inf
+    for at in range(count):
+        flow, until = s.held[at].flow, s.held[at].until
+        if until > cursor.now:
+            s.held[cursor.held].flow, s.held[cursor.held].until = flow, until
+            cursor.held += 1
+            cursor.release_at = min(cursor.release_at, until)
+        else:
+            drop_flow(s, flow)
+
+
+@inlined
+def drop_flow(s: IncrementalState, flow: int) -> None:
+    owner = s.owner[flow]
+    if owner < len(s.links):
+        leave(s, flow)
+        schedule(s, owner)
+    s.remaining[flow], s.owner[flow] = 0.0, len(s.links) + 1
 
 
 @inlined
@@ -189,8 +234,11 @@ def end_flows_due(s: IncrementalState) -> None:
             for link in range(block << shift, block + 1 << shift):
                 while s.due[link] <= limit:
                     flow = s.heap[s.links[link].first].index
-                    leave(s, flow)
-                    end_flow(s, flow)
+                    if s.steps[s.group[flow]].length:
+                        hold(s, flow)
+                    else:
+                        leave(s, flow)
+                        end_flow(s, flow)
                     schedule(s, unsigned(link))
 
 
@@ -199,7 +247,7 @@ def next_event(s: IncrementalState, start: float) -> None:
     """Move the clock to the next start or end of a flow, unless the rates must be updated first."""
     cursor = s.cursor[0]
     cursor.work += 2 * len(s.block_due)
-    then = min(first_due(s.due, s.block_due, cursor.shift), start)
+    then = min(first_due(s.due, s.block_due, cursor.shift), start, cursor.release_at)
     if cursor.queued and then > cursor.stale_until:
         cursor.stale_until = -1.0
         return
@@ -210,6 +258,8 @@ def next_event(s: IncrementalState, start: float) -> None:
         cursor.stale_until = then + cursor.tolerance * (then - cursor.epoch)
     cursor.now, cursor.starting = max(cursor.now, min(then, cursor.until)), 0
     end_flows_due(s)
+    if cursor.release_at <= cursor.now:
+        release_held(s)
 
 
 @compiled_with(incremental, incremental_owners, reference)
@@ -227,9 +277,9 @@ def run(s: IncrementalState, work: int, last_cell: int) -> bool:
         if starts:
             owner = start_flow(s, s.by_start[cursor.started])
             link, count = unsigned(max(owner, 0)), int(owner >= 0)
-        elif cursor.now >= cursor.until:
+        elif cursor.now >= cursor.until and not (cursor.settles and cursor.queued):
             return True
-        elif cursor.queued and cursor.stale_until <= cursor.now:
+        elif cursor.queued and (cursor.stale_until <= cursor.now or cursor.settles):
             link = unsigned(dequeue(s.cursor, s.queue))
             count = update_link(s, link)
         else:
@@ -247,9 +297,5 @@ def run(s: IncrementalState, work: int, last_cell: int) -> bool:
 @compiled_with(incremental, incremental_owners, reference)
 def drop_flows(s: IncrementalState, first: int, end: int) -> None:
     for flow in range(first, end):
-        owner = s.owner[flow]
-        if owner < len(s.links):
-            leave(s, unsigned(flow))
-            schedule(s, owner)
-        s.owner[flow] = len(s.links) + 1
+        drop_flow(s, unsigned(flow))
     s.cursor[0].stale_until = -1.0

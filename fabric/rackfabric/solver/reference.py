@@ -65,14 +65,8 @@ class WaterFilling:
         """Run until `until`, or until a group has finished. After OutOfRounds the state is still valid."""
         last_round = self.rounds_used + rounds
         while not self._end_flows() and self.now < until:
-            if self._rates is None:
-                # Flows with n distinct rates usually end at n different times, which takes about n * n / 2
-                # rounds in all. Limiting this fill to sqrt(2 * rounds) gives up early on such a problem.
-                running = (self._start <= self.now) & (self._remaining > 0)
-                most_rounds = (2 * max(last_round - self.rounds_used, 0)) ** 0.5
-                self._rates, used = _fill(self._usage, self._capacity, running, most_rounds)
-                self.rounds_used += used
-            rates, never = self._rates, np.full(len(self._rates), np.inf)
+            rates = self._present_rates(last_round - self.rounds_used)
+            never = np.full(len(rates), np.inf)
             ends = self.now + np.divide(self._remaining, rates, out=never, where=rates > 0)
             if not self.now and _ends_ahead(ends, self._group, until) > last_round - self.rounds_used:
                 raise OutOfRounds
@@ -85,6 +79,21 @@ class WaterFilling:
             self.now = then
             if event <= then * (1 + TIE):
                 self._rates = None
+
+    def loads(self, resources: Ints, rounds: float) -> Floats:
+        """Return the bytes a second that some resources carry now."""
+        return np.asarray(self._usage @ np.where(self._is_unlimited, 0, self._present_rates(rounds)))[
+            resources
+        ]
+
+    def _present_rates(self, rounds: float) -> Floats:
+        if self._rates is None:
+            # Flows with n distinct rates usually end at n different times, which takes about n * n / 2
+            # rounds in all. Limiting this fill to sqrt(2 * rounds) gives up early on such a problem.
+            running = (self._start <= self.now) & (self._remaining > 0)
+            self._rates, used = _fill(self._usage, self._capacity, running, (2 * max(rounds, 0)) ** 0.5)
+            self.rounds_used += used
+        return self._rates
 
     def _end_flows(self) -> bool:
         """End the flows that have nothing left to send, and tell whether that finishes a group."""

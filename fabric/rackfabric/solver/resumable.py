@@ -1,6 +1,7 @@
 """A solver that keeps its state: flows come and go, and capacities change, while it runs."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csc_array
@@ -16,6 +17,16 @@ NUMPY_BUDGET_ENTRIES = 50_000_000
 STALE_ENTRIES = 4_000_000
 
 
+class TimeSteps(NamedTuple):
+    """A flow that ends within a step keeps its share until the step is over, or until its set has ended.
+
+    Unlike a tolerance, this depends on no other set.
+    """
+
+    from_s: float
+    length_s: float
+
+
 @dataclass(eq=False)
 class FlowSet:
     """Flows that were added together. `finish_s` is complete once they have ended or been removed."""
@@ -24,6 +35,7 @@ class FlowSet:
     size: Floats  # what was left of each flow when the present method took it
     start_s: Floats | None
     finish_s: Floats
+    steps: TimeSteps | None
     place: slice | None = None  # among the flows of the present method, once it has taken them
 
 
@@ -53,9 +65,13 @@ class Solver:
         self._groups: list[FlowSet | None] = []  # by group number; None once it has ended or been removed
         self._entries = 0  # of the sets that have not ended
 
-    def add(self, usage: csc_array, size: Floats, start_s: Floats | None = None) -> FlowSet:
+    def add(
+        self, usage: csc_array, size: Floats, start_s: Floats | None = None, steps: TimeSteps | None = None
+    ) -> FlowSet:
         """Add one or more flows, which start at `start_s` or else now. `usage` has no duplicate or zero."""
-        self._new.append(FlowSet(usage, size, start_s, np.full(len(size), np.inf)))
+        if steps and not self._is_compiled:  # Steps are for sets that are too large for NumPy.
+            self._use_compiled_loop()
+        self._new.append(FlowSet(usage, size, start_s, np.full(len(size), np.inf), steps))
         self._entries += usage.nnz
         return self._new[-1]
 
@@ -81,6 +97,17 @@ class Solver:
             flows.size if self._method is None or flows.place is None else self._method.remaining(flows.place)
         )
 
+    def loads(self, resources: Ints) -> Floats:
+        """Return the bytes a second that some resources carry now. There must be a set."""
+        method = self._method_with_new_flows()
+        if isinstance(method, IncrementalLoop):
+            return method.loads(resources)
+        try:
+            return method.loads(resources, reference.trial_rounds(self._entries))
+        except OutOfRounds:
+            self._use_compiled_loop()
+            return self.loads(resources)
+
     def run_until(self, until_s: float) -> list[FlowSet]:
         """Run until `until_s`, or until all flows of a set have ended. Return the sets that have.
 
@@ -95,7 +122,7 @@ class Solver:
         if isinstance(method, WaterFilling):
             if not self._ran_in_numpy(method, until):
                 return self.run_until(until_s)
-        else:
+        elif method.unfinished[: len(self._groups)].all():  # `loads` may have ended a set that had no bytes.
             method.run_until(until)
         self.now_s = max(
             self.now_s, until_s if method.now >= until else min(self._origin_s + method.now, until_s)
@@ -104,6 +131,8 @@ class Solver:
         method.unfinished[numbers] = -1  # so that each set is found only once
         ended = [flows for number in numbers.tolist() if (flows := self._groups[number]) is not None]
         for flows in ended:
+            if flows.steps and flows.place is not None and isinstance(method, IncrementalLoop):
+                method.drop(flows.place)
             self._release(flows)
             self._entries -= flows.usage.nnz
         return ended
@@ -116,12 +145,15 @@ class Solver:
             method.run_until(until, reference.trial_rounds(self._entries) if has_budget else 0)
         except OutOfRounds:
             self.now_s = max(self.now_s, self._origin_s + method.now)
-            self._drop_method()
-            self._is_compiled = True
+            self._use_compiled_loop()
             return False
         rounds = method.rounds_used - rounds_before
         self._numpy_entries += rounds * (self._entries + reference.ROUND_OVERHEAD_ENTRIES)
         return True
+
+    def _use_compiled_loop(self) -> None:
+        self._drop_method()
+        self._is_compiled = True
 
     def _method_with_new_flows(self) -> WaterFilling | IncrementalLoop:
         if self._method is not None and not self._new:
@@ -165,6 +197,9 @@ class Solver:
             method if isinstance(method, IncrementalLoop) else IncrementalLoop(self.capacity, self._tolerance)
         )
         loop.append(usage, size, start, group)
+        for flows in sets:
+            if flows.steps:
+                loop.set_steps(self._taken[flows], flows.steps.from_s - self._origin_s, flows.steps.length_s)
         return loop
 
     def _release(self, flows: FlowSet) -> None:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, distinct, distinct_rows, ratio
+from rackfabric.base.approximations import THRESHOLDS
+from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, distinct, distinct_rows, ratio, slices
 from rackfabric.collectives.schedule import Phase
 from rackfabric.collectives.traffic import AllPairs, Pairs, ThroughSwitch
 from rackfabric.engine.planning.bottleneck import Bottleneck, busiest, hottest
@@ -26,7 +27,11 @@ from rackfabric.topology.clos import between_halls_s
 if TYPE_CHECKING:
     from scipy.sparse import csc_array, csr_array
 
+    from rackfabric.solver.resumable import TimeSteps
+
 _LEAST_UNEVENNESS, _MOST_UNEVENNESS = 0.002, 0.02
+_TIME_STEPS = 400  # in the time that a stepped phase would take if it were paced
+_FLOWS_AT_ONCE = 50_000  # Before equal rows are merged, a striped flow has hundreds of entries.
 
 
 def hashed(values: Floats) -> Hashes:
@@ -102,6 +107,7 @@ class Load(Usage):
         self.wire_latency_s, self.relayed, self.estimated = routed.latency_s, routed.relayed, routed.estimated
         self.borrowed = False  # whether GPUs outside the job relay
         self.balanced = False  # whether balancing changed the routes
+        self.has_many_flows = False  # whether `auto` sharing has found too many to simulate exactly
         self.routing_gap = 0.0  # how much faster the best routes might be, as a share of the time
         # For each tier, the share of the time that would remain if its rate doubled and relays used that.
         self.left_if_doubled: dict[str, float] = {}
@@ -117,6 +123,23 @@ class Load(Usage):
     def has_flows(self) -> bool:
         """Whether each pair can move at a rate of its own. A phase that the library schedules cannot."""
         return not (self.phase.pipelined or self.borrowed or self.balanced)
+
+    @property
+    def is_stepped(self) -> bool:
+        """Whether its many flows move in time steps. Classes would miss the few that decide the time."""
+        return (
+            self.has_many_flows
+            and self.phase.flows <= THRESHOLDS.stepped_flows
+            and all(isinstance(leg.pattern, Pairs) for leg in self.phase.legs)
+        )
+
+    def time_steps(
+        self, efficiency: Efficiency, size_bytes: float, from_s: float = 0.0
+    ) -> "TimeSteps | None":
+        from rackfabric.solver.resumable import TimeSteps
+
+        length_s = size_bytes * self.paced_s(efficiency) / _TIME_STEPS
+        return TimeSteps(from_s, length_s) if self.is_stepped else None
 
     @cached_property
     def between_halls_s(self) -> float:
@@ -157,16 +180,25 @@ class Load(Usage):
     @cached_property
     def flow_usage(self) -> DistinctRows:
         """`rows` x flows: the payload bytes that one byte of each flow puts on each resource."""
+        from scipy.sparse import hstack
+
+        parts = [self._usage_of(flows) for flows in slices(self.pairs.count, _FLOWS_AT_ONCE)]
+        if len(parts) == 1:
+            return parts[0]
+        first, kind = distinct_rows(np.stack([part.kind for part in parts], axis=1))
+        return DistinctRows(kind, hstack([part.usage[part.kind[first]] for part in parts], format="csr"))
+
+    def _usage_of(self, flows: slice) -> DistinctRows:
         from scipy.sparse import csc_array
 
-        whole = flow_loads(self.router, self.pairs.source, self.pairs.target).columns()
+        whole = flow_loads(self.router, self.pairs.source[flows], self.pairs.target[flows]).columns()
         # A share too small to show in the summed loads has no row, and no effect.
         resources, resource = distinct(whole.indices)
         row, is_known = self.places_of(resources)
         entries = whole.data * is_known[resource], row[resource], whole.indptr
-        usage = csc_array(entries, (len(self.rows), self.pairs.count))
+        usage = csc_array(entries, (len(self.rows), whole.shape[1]))
         usage.eliminate_zeros()
-        products = usage @ probe_values(3 * self.pairs.count).reshape(-1, 3)
+        products = usage @ probe_values(3 * whole.shape[1]).reshape(-1, 3)
         first, kind = distinct_rows(hashed(np.asarray(products)))
         return DistinctRows(kind, usage[first].tocsr())
 
@@ -216,8 +248,14 @@ class Load(Usage):
     ) -> Floats:
         """Return when each flow ends under max-min sharing, given its size and its start."""
         from rackfabric.solver.batch import solve
+        from rackfabric.solver.resumable import Solver
 
-        return solve(*self._problem_alone(efficiency), sizes, starts_s, tolerance)
+        usage, capacity = self._problem_alone(efficiency)
+        if not (steps := self.time_steps(efficiency, sizes.sum() / self.pairs.amount.sum())):
+            return solve(usage, capacity, sizes, starts_s, tolerance)
+        solver = Solver(capacity, tolerance)
+        solver.add(usage, sizes, starts_s, steps)
+        return solver.run_until(np.inf)[0].finish_s
 
     def fair_progress(self, efficiency: Efficiency, tolerance: float, times_s: Floats) -> list[Floats]:
         """Return what is left of each flow at some ascending times. Sizes and times are for each byte."""
@@ -230,7 +268,10 @@ class Load(Usage):
             )
         usage, capacity = self._problem_alone(efficiency)
         solver = Solver(capacity, tolerance)
-        flows, lefts = solver.add(usage, self.pairs.amount), list[Floats]()
+        flows, lefts = (
+            solver.add(usage, self.pairs.amount, steps=self.time_steps(efficiency, 1.0)),
+            list[Floats](),
+        )
         for time_s in times_s.tolist():
             if solver.run_until(time_s):
                 break

@@ -304,7 +304,8 @@ class Planner:
             ):
                 sharing = "paced"
         elif self.sharing == "auto":
-            planned = [self._aggregated(paced, mode, size_bytes * repeat) for paced in planned]
+            planned = [self._with_many_flows(paced, mode, size_bytes * repeat) for paced in planned]
+            sharing = "fair" if any(p.fair for p in planned) else sharing
         plan = Plan(
             candidate.form,
             mode,
@@ -326,10 +327,15 @@ class Planner:
             return paced
         return replace(paced, fair=True, transfer_s=transfer_s)
 
-    def _aggregated(self, paced: PlannedPhase, mode: Mode, total_bytes: float) -> PlannedPhase:
-        """Time a phase with too many flows for fair sharing by classes of flows, if pacing would differ."""
-        if paced.in_step or self._may_pace(paced.load.phase) or not paced.paces_unequal_flows:
+    def _with_many_flows(self, paced: PlannedPhase, mode: Mode, total_bytes: float) -> PlannedPhase:
+        """Time a phase with too many flows for exact sharing by steps or classes, unless pacing will do."""
+        if paced.in_step:
             return paced
+        paced.load.has_many_flows = True
+        if self._may_pace(paced.load.phase) or not paced.paces_unequal_flows:
+            return paced
+        if paced.load.is_stepped:
+            return self._shared_fairly(paced, mode, total_bytes)
         if len(paced.load.rows) > THRESHOLDS.aggregated_links:
             return paced
         return replace(
