@@ -3,7 +3,8 @@
     .venv/bin/python benchmarks/thresholds.py                # all; about ten minutes
     .venv/bin/python benchmarks/thresholds.py zone_entries   # those whose line has one of these words
 
-Each case lies within a factor of two of the real threshold. It runs with the threshold halved and doubled.
+Each case runs with its threshold halved and doubled. "none" means that no time differed, perhaps because the
+case is too far from the real threshold.
 """
 
 import sys
@@ -48,8 +49,8 @@ def crowd(jobs: int) -> list[float]:
 
 def training(batch: int) -> list[float]:
     cluster = rackfabric.load_cluster("helios", racks=2, settings=FAT_TREE)
-    layout = {"tp": 4, "pp": 4, "dp": 8, "micro_batch": 1, "global_batch": batch}
-    return [rackfabric.train(cluster, "llama-3.1-70b", all_plots=False, **layout).time_s]
+    layout = {"tp": 4, "pp": 4, "micro_batch": 1, "global_batch": batch}
+    return [rackfabric.train(cluster, "llama-3.1-70b", all_plots=False, **layout).step_time_s]
 
 
 CASES = [
@@ -71,8 +72,8 @@ CASES = [
     ("aggregated_links", "skewed experts on 65,536 ranks", partial(steps, 65_536, EXPERTS)),
     (
         "hashed_paths",
-        "all-to-all on 1,100 ranks",
-        partial(steps, 1100, ALL_TO_ALL, **{"routing.scale_out": "ecmp"}),
+        "all-to-all on 2,000 ranks",
+        partial(steps, 2000, ALL_TO_ALL, **{"routing.scale_out": "ecmp"}),
     ),
     ("training_tasks", "Llama 70B on 128 GPUs", partial(training, 256)),
 ]
