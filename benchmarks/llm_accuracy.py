@@ -8,15 +8,9 @@ import argparse
 from dataclasses import dataclass, field
 from statistics import fmean
 
-import numpy as np
-
 import rackfabric
-from rackfabric.engine.planning.planner import Planner
-from rackfabric.engine.simulation import run_jobs
-from rackfabric.jobs.tasks import PlacedJob
-from rackfabric.workloads.llm import experts
+from rackfabric.collectives.names import EXPERT_EXCHANGES
 from rackfabric.workloads.llm.models import read_model
-from rackfabric.workloads.llm.passes import TaskWriter
 
 
 @dataclass(frozen=True)
@@ -92,13 +86,12 @@ DEEPEP_US = {8: (77, 114), 16: (118, 195), 32: (155, 273), 64: (173, 314), 128: 
 
 def deepep_us(ranks):
     """Return one layer's dispatch and combine as `serve` runs them."""
-    shape, gpus = read_model("deepseek-v3"), np.arange(ranks)
-    routes = experts.direct_routes(shape.experts, gpus[None, :])
-    writer, tokens = TaskWriter([gpus]), 128 * experts.busiest_load_ratio(shape.experts, ranks, 128)
-    writer.add(routes.operations(tokens, shape.hidden, "fp8"), (), 0)
-    planner = Planner(rackfabric.load_cluster("h800", ranks // 8))
-    [run] = run_jobs(planner, [PlacedJob("deepep", gpus, writer.tasks)]).jobs
-    return [task.time_s * 1e6 for task in run.tasks]
+    cluster, options = (
+        rackfabric.load_cluster("h800", ranks // 8),
+        {"tokens": 128, "dispatcher": "per-expert"},
+    )
+    results = (rackfabric.bench(cluster, name, all_plots=False, **options) for name in EXPERT_EXCHANGES)
+    return [result.time_s * 1e6 for [result] in results]
 
 
 def fit():

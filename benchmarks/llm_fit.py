@@ -23,6 +23,7 @@ from rackfabric.calibration.predict import PredictOptions
 from rackfabric.calibration.refit import write_presets
 from rackfabric.calibration.table import SERVING, TRAINING, MeasuredRun, read_runs
 from rackfabric.topology.presets import read_topology
+from rackfabric.topology.transports import TRANSPORTS_FILE
 from rackfabric.workloads.llm.fitted import FITTED_FILE, UNNAMED, fitted
 from rackfabric.workloads.llm.models import read_model
 from rackfabric.workloads.options import ENGINES, FRAMEWORKS
@@ -113,7 +114,7 @@ FIGURES = [
     Figure("slowness", UNNAMED, 1.0, 0.1),
     *(Figure("request", name, 1.0, 0.7) for name in ENGINES),
     Figure("training", "routing_s", 4e-4, 0.7),
-    Figure("serving", "expert_skew", 0.6, 0.5, only_serving=True),
+    Figure("serving", "expert_skew", 0.4, 0.5, only_serving=True),
     *(
         Figure("serving", name, prior, 0.7, only_serving=True)
         for name, prior in (("request_s", 0.05), ("eager_kernel_s", 5e-5), ("sequence_s", 1e-5))
@@ -215,6 +216,7 @@ def main(pool, write):
             presets.setdefault(name, {})[f"gpu.{figure.name}"] = figure.written(value)
     if write:
         write_presets(presets, HERE.parent / "topologies")
+        (HERE.parent / "topologies" / TRANSPORTS_FILE.name).unlink()  # These figures change no transport.
         FITTED_FILE.write_text(json.dumps(fitted() | {"bands": bands}, indent=2) + "\n")
 
 

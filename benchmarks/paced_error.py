@@ -21,6 +21,7 @@ CLUSTER = {"racks": 2, "ideal": True, "scale_out": {"design": "fat-tree", "overs
 def random_step(rng: np.random.Generator) -> dict:
     size = float(rng.uniform(0.5e9, 2e9))
     moe = {"pattern": "moe-dispatch", "tokens": int(size / 1e5), "hidden": 7168, "experts": 256, "top_k": 8}
+    moe["dispatcher"] = "per-expert"
     steps = [
         {"collective": "all-to-all", "size": size, "algorithm": "direct"},
         {"collective": "all-reduce", "size": size * 8, "algorithm": "ring"},

@@ -103,7 +103,7 @@ TRAIN |= {"sequence_parallel": False, "extrapolate": False}
 TRAIN |= {"expert_tp": 1, "recompute_modules": "norms", "recompute_layers": 1, "offload_layers": 1, "fsdp": 1}
 TRAIN |= {"gradient_precision": "fp32", "gather_precision": "bf16"}
 TRAIN |= {"reshard": "never", "overlap_experts": True, "expert_skew": 0.5}
-TRAIN |= {"framework": "maxtext"}
+TRAIN |= {"framework": "maxtext", "dispatcher": "per-gpu", "domain_limit": 2}
 SERVE = {"tp": 2, "ep": 2, "batch": 6, "context": 512, "precision": "fp4", "cache_precision": "fp8"}
 SERVE |= {
     "prefill_racks": 0,
@@ -121,6 +121,7 @@ SERVE |= {
     "graphs": False,
     "engine": "vllm",
 }
+SERVE |= {"dispatcher": "per-gpu", "prefill_dispatcher": "all-to-all", "domain_limit": 2}
 HARDWARE = {"racks": 2, "rack.gpus": 8, "routing.relay": "needed", "gpu.host_rate": "50GB/s"}
 
 

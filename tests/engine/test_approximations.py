@@ -11,6 +11,7 @@ from rackfabric.engine import symmetry
 
 ALL_TO_ALL = {"collective": "all-to-all", "size": "1 GB"}
 MOE = {"pattern": "moe-dispatch", "tokens": 5000, "hidden": 7168, "experts": 256, "top_k": 8}
+MOE["dispatcher"] = "per-expert"
 FAT_TREE = {"scale_out.design": "fat-tree", "scale_out.oversubscription": "3:1"}
 H100 = {"topology": "h100", "racks": 40, "scale_out.switch_ports": 32}
 SMALL_RACKS = FAT_TREE | {"rack.gpus": 12, "scale_out.switch_ports": 32, "software": "today"}
@@ -82,7 +83,7 @@ def test_a_crowd_is_within_a_few_per_cent_of_fair_and_says_that_it_is_aggregated
 
 def random_step(rng):
     size = float(rng.uniform(2e8, 1e9))
-    moe = {"pattern": "moe-dispatch", "tokens": int(size / 1e5), "hidden": 7168, "experts": 256, "top_k": 8}
+    moe = MOE | {"tokens": int(size / 1e5)}
     steps = [
         {"collective": "all-to-all", "size": size, "algorithm": "direct"},
         {"collective": "all-reduce", "size": size, "algorithm": "direct"},

@@ -130,7 +130,8 @@ def test_paced_is_near_fair_for_uneven_jobs_side_by_side():
     for seed in range(12):
         rng = np.random.default_rng(seed)
         jobs = [Job(ranks=int(rng.integers(16, 65)), placement="random") for _ in range(2)]
-        jobs[0].pattern("moe-dispatch", tokens=10_000, hidden=7168, experts=256, top_k=8, skew=rng.random())
+        shape = {"tokens": 10_000, "hidden": 7168, "experts": 256, "top_k": 8}
+        jobs[0].pattern("moe-dispatch", **shape, skew=rng.random(), dispatcher="per-expert")
         jobs[1].collective(
             *(("all-reduce", "8 GB"), ("all-to-all", "1 GB"))[seed % 2],
             algorithm=("ring", "direct")[seed % 2],

@@ -136,7 +136,9 @@ def test_a_generated_incast_fills_its_targets_links():
 def test_an_even_dispatch_over_two_racks_sends_half_of_its_tokens_across(group, sharing):
     # A rank sends 2 copies of 150,000 tokens of 2 kB. Half of the 600 MB leave its rack, at 300 GB/s.
     job = Job()
-    job.pattern("moe-dispatch", tokens=150_000, hidden=1000, experts=8, top_k=2, group=group)
+    job.pattern(
+        "moe-dispatch", tokens=150_000, hidden=1000, experts=8, top_k=2, group=group, dispatcher="per-expert"
+    )
     assert simulate(SMALL, job, sharing=sharing).jobs[0].time_s == approx(1e-3)
 
 

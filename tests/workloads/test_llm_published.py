@@ -33,9 +33,9 @@ def test_simulated_training_runs_are_within_10_percent_on_average_and_15_at_wors
     assert -0.05 <= fmean(errors.values()) <= 0.05, errors  # neither fast nor slow throughout
 
 
-@pytest.mark.parametrize("ranks", [16, 32, 64, 128, 256])
-def test_deepep_decode_times_are_within_25_percent(ranks):
-    assert PUBLISHED["deepep_us"](ranks) == approx(PUBLISHED["DEEPEP_US"][ranks], rel=0.25)
+@pytest.mark.parametrize("ranks", [8, 16, 32, 64, 128, 256])
+def test_deepep_decode_times_are_within_10_percent(ranks):
+    assert PUBLISHED["deepep_us"](ranks) == approx(PUBLISHED["DEEPEP_US"][ranks], rel=0.10)
 
 
 def study(name, *keys):

@@ -102,9 +102,8 @@ def test_caches_wait_for_a_thin_network():
 
 def test_caches_on_their_way_slow_the_experts_that_share_their_nics():
     cluster = load_cluster("h200", 3)
-    options = checked(
-        ServeJobOptions, {"tp": 1, "ep": 16, "prefill_racks": 1, "prefill_ep": 8, "concurrency": 1}
-    )
+    layout = {"tp": 1, "ep": 16, "prefill_racks": 1, "prefill_ep": 8, "expert_skew": 0}
+    options = checked(ServeJobOptions, layout | {"concurrency": 1})
     steps = Service(
         JobSite(cluster, np.arange(24)), read_model("deepseek-v3"), options, load_of(options)
     ).decode_steps

@@ -1,5 +1,6 @@
 """Folding, sharding, precision and ways to save memory, against hand arithmetic."""
 
+import numpy as np
 import pytest
 from pytest import approx
 
@@ -108,9 +109,11 @@ def test_overlap_hides_the_expert_exchange_and_skew_slows_the_step():
         for more in ({}, {"overlap_experts": True}, {"expert_skew": 0.3})
     )
     assert plain.exposed_by_parallelism_s["expert"] > 0 == overlapped.exposed_by_parallelism_s["expert"]
-    # The busiest of 64 GPUs is 2.3 deviations up, and two experts on each divide the deviation by sqrt(2).
+    # Popularities of i^-0.26 have that spread. The busiest GPU holds the hottest expert and a middling one.
+    popularity = np.arange(1, 129) ** -0.26 / np.mean(np.arange(1, 129) ** -0.26)
+    assert popularity.std() == approx(0.3, abs=0.01)
     ratio = skewed.exposed_by_parallelism_s["expert"] / plain.exposed_by_parallelism_s["expert"]
-    assert ratio == approx(1 + 2.33 * 0.3 / 2**0.5, rel=0.03)
+    assert ratio == approx((popularity[0] + popularity[64]) / 2, rel=0.03)
 
 
 def test_the_default_interleave_is_the_most_that_megatron_runs():

@@ -126,7 +126,7 @@ TRAINING, SERVING = "training", "serving"
 _LOADS = ("closed", "static", "offline", "decode-only", "prefill-only")
 
 _COMMON = ("run_id", "system", "gpus", "model")
-_TRAINING_WORDS = ("precision", "recompute", "gradient_precision", "gather_precision")
+_TRAINING_WORDS = ("dispatcher", "precision", "recompute", "gradient_precision", "gather_precision")
 _TRAINING_COUNTS = (
     *("seq_len", "global_batch", "micro_batch"),
     *("tp", "pp", "cp", "ep", "expert_tp", "interleave", "fsdp", "zero"),
@@ -167,7 +167,7 @@ _COLUMNS = {
             *("ttft_s", "tpot_s", "output_tokens_per_s_per_gpu"),
             *("ttft_median_s", "e2e_s", "input_tokens_per_s_per_gpu"),
         ),
-        words=("engine", "weights_dtype", "kv_dtype", "speculative", "load", "overlap"),
+        words=("engine", "weights_dtype", "kv_dtype", "speculative", "load", "overlap", "dispatcher"),
         shares=("length_ratio",),
     ),
 }
@@ -290,6 +290,7 @@ def _with_serving_options(run: MeasuredRun, cells: dict[str, Any]) -> MeasuredRu
         "draft_tokens": 0 if speculative == "none" else 1,
         "overlap": choose("overlap", cells.get("overlap", "no"), ("yes", "no")) == "yes",
         "engine": _named_in(cells.get("engine", ""), ENGINES),
+        "dispatcher": cells.get("dispatcher"),
     }
     if "prefill_gpus" in cells and not load.endswith("only"):
         prefill_expert_gpus = cells.get("prefill_ep", expert_gpus)

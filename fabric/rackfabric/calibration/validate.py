@@ -11,6 +11,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from rackfabric.base.options import takes_options
+from rackfabric.calibration.expert_runs import has_expert_runs, validate_expert_runs
 from rackfabric.calibration.model_runs import ModelValidation, validate_runs
 from rackfabric.calibration.packet_runs import PacketValidation, is_packet_table, validate_packet_runs
 from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, predict_options, times_of
@@ -103,7 +104,7 @@ def validate(
         A CSV file with the columns `sweep_id`, `system`, `domains`, `ranks`, `collective`, `bytes`, `time_us`
         and perhaps `scale_out_gbps_per_gpu`, `transport`, `library_version` and `forced_env`. By default the
         published sweeps that come with rackfabric. Or a
-        table of training or serving runs, which is recognized by its columns: see docs/calibration.md.
+        table of training, serving or expert runs, recognized by its columns: see docs/calibration.md.
     topology
         A preset's name or a file, to use in place of every row's `system`.
     **options
@@ -126,9 +127,11 @@ def validate_table(
     path, options = PUBLISHED if table is None else Path(table), predict_options(given)
     chosen = None if topology is None else read_topology(topology)
     topology_of = cache(lambda system: chosen or read_topology(system, path.parent))
-    predictor = Predictor(topology_of, **options)  # This checks the options, for both kinds of table.
+    predictor = Predictor(topology_of, **options)  # This checks the options, for every kind of table.
     if is_packet_table(path):
         return validate_packet_runs(path, topology is not None, options)
+    if has_expert_runs(path):
+        return validate_expert_runs(path, predictor, detail)
     if kind := kind_of_table(path):
         return validate_runs(path, kind, topology_of, options, detail)
 

@@ -1,12 +1,12 @@
 """The commands `bench`, `describe`, `replay`, `export`, `list` and `init`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from rackfabric.base.errors import InputError, collected_notes
-from rackfabric.base.options import BenchOptions, EngineOptions, PriceOptions, pick
+from rackfabric.base.options import BenchOptions, EngineOptions, PriceOptions, declared_in, pick
 from rackfabric.cli.flags import (
     ClusterFlags,
     ScenarioFlags,
@@ -18,15 +18,21 @@ from rackfabric.cli.flags import (
     topology_flag,
 )
 from rackfabric.cli.output import FormatFlags, OutputFlags, detail_for, emit, say, say_notes
-from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
-from rackfabric.workloads.options import ReplayOptions
+from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES, EXPERT_EXCHANGES
+from rackfabric.workloads.options import ExpertBenchOptions, ExpertShapeOptions, ReplayOptions
 
 _ALGORITHMS = ["auto", *ALGORITHMS, "all"]
+_BENCHMARKS = [*COLLECTIVES, *EXPERT_EXCHANGES]
+
+
+def _repeatable(name: str, metavar: str) -> Any:
+    _, option = declared_in(ExpertBenchOptions)[name]
+    return Option(f"--{name}", metavar=metavar, help=option.help_with_default)
 
 
 def bench(
     collective: Annotated[
-        str, Argument(help=f"One of {', '.join(COLLECTIVES)}.", autocompletion=lambda: list(COLLECTIVES))
+        str, Argument(help=f"One of {', '.join(_BENCHMARKS)}.", autocompletion=lambda: _BENCHMARKS)
     ],
     size: Annotated[
         str | None, Option("--size", metavar="SIZE", help="One size, such as 1GB, 256MiB or 8G.")
@@ -45,7 +51,10 @@ def bench(
         ),
     ] = None,
     topology: Annotated[list[str] | None, topology_flag("helios", " Repeat it to compare.")] = None,
+    tokens: Annotated[list[str] | None, _repeatable("tokens", "FROM:TO")] = None,
+    dispatcher: Annotated[list[str] | None, _repeatable("dispatcher", "NAME")] = None,
     *,
+    shape: ExpertShapeOptions,
     cluster: ClusterFlags,
     engine: BenchOptions,
     output: OutputFlags,
@@ -56,6 +65,7 @@ def bench(
     Examples:
       rackfabric bench all-reduce --racks 16 --sizes 1KiB:16GiB --plot all-reduce.png
       rackfabric bench all-to-all --size 1GB -t helios -t vera-rubin-nvl72 --racks 2
+      rackfabric bench moe-dispatch --racks 2 --model deepseek-v3 --tokens 128,4096 --dispatcher all
     """
     if size is not None and sizes is not None:
         raise InputError("give --size or --sizes, not both.")
@@ -68,7 +78,7 @@ def bench(
         collective,
         sizes if size is None else size,
         algorithm or ["auto"],
-        pick(BenchOptions, engine),
+        {**pick(BenchOptions, engine), **shape, "tokens": tokens or None, "dispatcher": dispatcher or None},
         detail_for(output),
     )
     emit(answer, output)

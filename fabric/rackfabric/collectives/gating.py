@@ -5,7 +5,7 @@ Everything here is an expected value, in closed form. No token is ever drawn.
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import comb
+from math import comb, log
 
 import numpy as np
 
@@ -60,17 +60,16 @@ class Gating:
         """
         ranks, mean_held = int(sizes.sum()), self.experts / len(sizes)
         missed = _missed(_dealt_odds(self, ranks), self.top_k, offsets(sizes) * self.experts / ranks)
-        limits = [(self.groups, self.groups_per_token), (domains, self.domain_limit or domains)]
-        if limited := [
-            _missed_if_limited(self, *limit, mean_held) for limit in limits if limit[1] < limit[0]
-        ]:
-            # A limit is worked out for a mean set of equally popular experts. It acts on each real set as
-            # if that held fewer experts in the same proportion.
-            free = _missed_by_draws(mean_held, self.experts, self.top_k)
-            if free > 0 and max(limited) > 0:
-                missed = missed ** (np.log(max(limited)) / np.log(free))
-            else:
-                missed = np.maximum(missed, max(limited))
+        limits = (self.groups, self.groups_per_token), (domains, self.domain_limit or domains)
+        limited = [
+            _missed_if_limited(self, groups, most, mean_held)
+            for groups, most in limits
+            if most < min(groups, self.top_k)
+        ]
+        # A limit is worked out for a mean set of equally popular experts. It acts on each real set as if that
+        # held fewer experts in the same proportion.
+        if limited and max(limited) > (free := _missed_by_draws(mean_held, self.experts, self.top_k)):
+            missed = missed ** log(max(limited), free) if free else np.maximum(missed, max(limited))
         return 1 - missed
 
 
@@ -129,7 +128,8 @@ def _picks(odds: Floats, ranks: int) -> Floats:
 
 
 def _odds_before(odds: Floats, places: Floats) -> Floats:
-    return np.interp(places, np.arange(len(odds) + 1), np.append(0, odds.cumsum()))
+    before: Floats = np.interp(places, np.arange(len(odds) + 1), np.append(0, odds.cumsum()))
+    return before
 
 
 def _missed(odds: Floats, top_k: int, ends: Floats) -> Floats:
@@ -139,7 +139,7 @@ def _missed(odds: Floats, top_k: int, ends: Floats) -> Floats:
     that gives the hypergeometric distribution exactly.
     """
     if (odds == odds[0]).all():
-        held, place = np.unique(np.diff(ends).round(9), return_inverse=True)
+        held, place = np.unique(np.diff(ends).round(12), return_inverse=True)
         return np.array([_missed_by_draws(own, len(odds), top_k) for own in held.tolist()])[place]
     cuts = np.union1d(ends, np.arange(len(odds) + 1))
     pieces, owner = np.diff(_odds_before(odds, cuts)), ends.searchsorted(cuts[:-1], side="right") - 1
@@ -150,8 +150,13 @@ def _missed(odds: Floats, top_k: int, ends: Floats) -> Floats:
 
 
 def _missed_by_draws(held: float, experts: float, draws: int) -> float:
-    """Return the chance that some draws from equally likely experts all miss `held` of them."""
-    return float(np.maximum(1 - held / (experts - np.arange(draws)), 0).prod())
+    """Return the chance that some draws from equally likely experts all miss `held` of them.
+
+    A fraction of an expert is a copy that gets that share of its tokens.
+    """
+    whole, part = divmod(held, 1)
+    fewer, more = (np.maximum(1 - n / (experts - np.arange(draws)), 0).prod() for n in (whole, whole + 1))
+    return float((1 - part) * fewer + part * more)
 
 
 @lru_cache(maxsize=1024)
@@ -180,7 +185,8 @@ def _missed_if_limited(gating: Gating, groups: int, most_groups: int, held: floa
 def _groups_visited(experts: int, top_k: int, groups: int, most_groups: int) -> Floats:
     """Return the chance that a token's picks lie in 0, 1, 2 and up to `most_groups` groups."""
     visited = np.arange(min(most_groups, top_k) + 1)
-    chances, unvisited_experts = (visited == 0) * 1.0, (groups - visited[:-1]) * experts / groups
+    chances: Floats = (visited == 0) * 1.0
+    unvisited_experts = (groups - visited[:-1]) * experts / groups
     for pick in range(top_k):
         onward = chances[:-1] * np.minimum(unvisited_experts / (experts - pick), 1)
         chances[:-1] -= onward

@@ -46,14 +46,12 @@ class Phase:
 
     `steps` are the hops that follow one another, each paying a latency. `messages` count the peers that
     a rank sends to in those steps, beyond the first. A `pipelined` phase is one column under any sharing.
-    `beside` is other traffic inside domains at the same time, for which balancing must leave capacity.
     """
 
     legs: tuple[Leg, ...]
     steps: Steps
     messages: Steps = Steps()
     pipelined: bool = False
-    beside: tuple[Pattern, ...] = ()
 
     @cached_property
     def flows(self) -> int:

@@ -13,7 +13,10 @@ from rackfabric.base.arrays import Ints, distinct, distinct_pairs, offsets
 from rackfabric.base.errors import InputError, located, unknown
 from rackfabric.base.files import shipped
 from rackfabric.collectives import patterns
+from rackfabric.collectives.experts import Dispatcher
+from rackfabric.collectives.gating import Gating
 from rackfabric.collectives.matrices import Matrix
+from rackfabric.collectives.names import EXPERT_EXCHANGES
 from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.collectives.weights import weight_sync
 from rackfabric.formats.traffic import Flows, read_flows
@@ -93,7 +96,8 @@ class StepTasks:
         """Append one step's tasks, and return those with which it ends."""
         table = step.table
         sets = np.split(groups, len(groups) if self._apart else 1)
-        parts = self._parts(table, groups.shape[1]) if table.traffic is not None or table.pattern else []
+        has_flows = table.traffic is not None or table.pattern not in (None, *EXPERT_EXCHANGES)
+        parts = self._parts(table, groups.shape[1]) if has_flows else []
         works = self._works(table, parts, sets)
         late_s = delays_by_rank(table.late, self._ranks, self._totals)
         if late_s and len(absent := np.setdiff1d(list(late_s), groups)):
@@ -154,6 +158,15 @@ class StepTasks:
             return [StoreTransfer(step.kind, rows, step.checkpoint or step.restore or 0.0) for rows in sets]
         if step.collective is not None:
             return [Collective(step.collective, rows, step.size or 0.0, step.algorithm) for rows in sets]
+        if step.kind in EXPERT_EXCHANGES:
+            # All steps share the seed, so that a combine meets the experts where its dispatch left them.
+            gating = Gating(
+                step.experts, step.top_k, step.skew, domain_limit=step.domain_limit, seed=self._seed
+            )
+            size_bytes = step.tokens * step.hidden * step.bytes_per_value
+            return [
+                Collective(step.kind, rows, size_bytes, Dispatcher(step.dispatcher, gating)) for rows in sets
+            ]
         flows, groups = (
             sum(p.pattern.count for p in parts if isinstance(p.pattern, Pairs)),
             sum(map(len, sets)),
@@ -178,17 +191,11 @@ class StepTasks:
         ]
 
     def _pattern(self, step: StepTable, ranks: int) -> Pairs | AllPairs:
-        # Every step draws the same numbers, so that a combine meets the experts where its dispatch left them.
-        rng = np.random.default_rng(self._seed)
         if step.pattern == "incast":
             return patterns.incast(ranks, step.size or 0.0, step.target)
         if step.pattern == "weight-sync":
             return weight_sync(ranks, step.size or 0.0, step.trainers, step.replicas)
-        if step.pattern == "permutation":
-            return patterns.permutation(ranks, step.size or 0.0, rng)
-        odds = patterns.expert_odds(step.experts, step.top_k, step.skew)
-        dispatch = patterns.moe_dispatch(ranks, step.tokens * step.hidden * step.bytes_per_value, odds, rng)
-        return dispatch if step.pattern == "moe-dispatch" else dispatch.reversed()
+        return patterns.permutation(ranks, step.size or 0.0, np.random.default_rng(self._seed))
 
 
 def _read_parts(path: Path, ranks: int, start_unit: str | None) -> list[StepPart]:

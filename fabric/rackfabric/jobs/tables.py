@@ -12,7 +12,7 @@ from rackfabric.base.files.schema import Model, Names, Size, Time, advice_for, e
 from rackfabric.base.options import PLACEMENTS, TIME_FORMATS
 from rackfabric.base.units import quoted
 from rackfabric.collectives.matrices import Matrix, read_matrix
-from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
+from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES, DISPATCHERS, PER_DOMAIN
 
 
 def _as_list(given: Any) -> Any:
@@ -60,6 +60,7 @@ class StridedGroups(Model):
 
 Groups = Annotated[StridedGroups | Numbers | list[Numbers], BeforeValidator(_as_list)]
 _MOE_KEYS = {"tokens", "hidden", "experts", "top_k"}
+_OPTIONAL_MOE_KEYS = {"skew", "bytes_per_value", "dispatcher", "domain_limit"}
 _PATTERNS = ("moe-dispatch", "moe-combine", "incast", "permutation", "weight-sync")
 _RANK_KEYS = {"ranks", "group"}
 STEP_KIND_KEYS = (
@@ -87,8 +88,8 @@ KEYS_OF_STEP_KIND = {
     "restore": StepKeys(set(), _RANK_KEYS),
     "weight-sync": StepKeys({"size", "trainers"}, _RANK_KEYS | {"replicas"}),
     "permutation": StepKeys({"size"}, _RANK_KEYS),
-    "moe-dispatch": StepKeys(_MOE_KEYS, _RANK_KEYS | {"skew", "bytes_per_value"}),
-    "moe-combine": StepKeys(_MOE_KEYS, _RANK_KEYS | {"skew", "bytes_per_value"}),
+    "moe-dispatch": StepKeys(_MOE_KEYS, _RANK_KEYS | _OPTIONAL_MOE_KEYS),
+    "moe-combine": StepKeys(_MOE_KEYS, _RANK_KEYS | _OPTIONAL_MOE_KEYS),
 }
 
 
@@ -117,6 +118,8 @@ class StepTable(Model):
     top_k: Positive = 1
     skew: Annotated[float, Field(ge=0, le=10)] = 0.0
     bytes_per_value: Annotated[float, Field(gt=0, le=16)] = 2.0
+    dispatcher: Annotated[str, one_of("dispatcher", *DISPATCHERS)] = PER_DOMAIN
+    domain_limit: Positive | None = None
 
     _guesses = advice_for(
         {

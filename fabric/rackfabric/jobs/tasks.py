@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rackfabric.base import limits
 from rackfabric.base.arrays import Bools, Ints, distinct
 from rackfabric.base.errors import InputError
+from rackfabric.collectives.experts import Dispatcher
 from rackfabric.collectives.matrices import Algorithm
 from rackfabric.collectives.traffic import AllPairs, Pairs
 
@@ -70,12 +71,13 @@ class Collective:
     Tasks that share one of these objects, or its `groups`, share the work of routing it. So a training
     step names each distinct collective once, on all its groups. `lockstep` asks for paced sharing unless
     the user chose otherwise. A transfer `in_graph` was recorded beforehand, so the host does not launch it.
+    A dispatch or a combine has a `Dispatcher` for its algorithm, and one rank's tokens for its size.
     """
 
     name: str
     groups: Ints
     size_bytes: float
-    algorithm: str | Algorithm = "auto"
+    algorithm: str | Algorithm | Dispatcher = "auto"
     repeat: int = 1
     lockstep: bool = False
     in_graph: bool = False
@@ -99,19 +101,12 @@ class StoreTransfer(Collective):
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
-    """Transfers that start together, `repeat` times back to back. Each is its amount x `scale_bytes`.
-
-    A `posted` exchange's kernel addresses all peers at once, as expert-parallel libraries do, and so does
-    not pay the collective library's cost for each further peer. `beside` is the pattern of an exchange
-    inside domains that starts with it, at the same scale, and for which balancing must leave room.
-    """
+    """Transfers that start together, `repeat` times back to back. Each is its amount x `scale_bytes`."""
 
     pattern: Pairs | AllPairs
     scale_bytes: float = 1.0
     repeat: int = 1
     lockstep: bool = False
-    posted: bool = False
-    beside: Pairs | AllPairs | None = None
     in_graph: bool = False
 
     @cached_property

@@ -15,6 +15,8 @@ from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from rackfabric.base.units import parse_rate, parse_share, parse_time
+from rackfabric.collectives.names import EXPERT_EXCHANGES
+from rackfabric.library import experts
 from rackfabric.library.interface import Form, library_of
 from rackfabric.library.timing import STORAGE, Mode, RoutedPhase, call_time_s
 from rackfabric.topology.cluster import Cluster
@@ -166,6 +168,9 @@ class Band:
         return self._errors[plan]
 
     def _model_error(self, plan: PlannedCall) -> Errors:
+        if plan.form.collective in EXPERT_EXCHANGES:
+            low, high = experts.USUAL_FACTORS
+            return {f"{MODEL_ERROR}: expert kernels": (log(low), log(high))}
         form, settings = plan.form, self._cluster.settings
         transport = settings.scale_out.transport if settings.scale_out else DEFAULT_TRANSPORT
         call = Call(form.collective, form.ranks, form.domains, transport, plan.size_bytes / plan.repeat)

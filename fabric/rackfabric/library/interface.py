@@ -15,7 +15,9 @@ import numpy as np
 from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import InputError
 from rackfabric.base.options import SOFTWARE_NAMES
+from rackfabric.collectives.names import EXPERT_EXCHANGES
 from rackfabric.jobs.tasks import Collective, PlacedJob
+from rackfabric.library.experts import expert_kernel_cost
 from rackfabric.library.timing import (
     BULK,
     IDEAL,
@@ -94,7 +96,11 @@ class Library:
     def protocols(self, form: Form) -> list[str]:
         """Return the protocols in which a form can run."""
         has_no_flags = form.algorithm == "in-switch" or form.variant in ("PAT", IN_NETWORK)
-        if has_no_flags or self.settings.low_latency_efficiency is None:
+        if (
+            has_no_flags
+            or form.collective in EXPERT_EXCHANGES
+            or self.settings.low_latency_efficiency is None
+        ):
             return [BULK]
         if self.settings.ll128_efficiency and form.algorithm in ("ring", "tree"):
             return [BULK, LOW_LATENCY, LL128]
@@ -111,6 +117,8 @@ class Library:
 
     def cost(self, form: Form, protocol: str, in_graph: bool = False) -> Mode:
         """Return the costs of one call. A call `in_graph` is replayed from a recorded graph."""
+        if form.collective in EXPERT_EXCHANGES:
+            return expert_kernel_cost(self.cluster.settings, form.collective)
         settings, graph_launch_s = self.settings, self.cluster.settings.gpu.graph_launch
         return Mode(
             protocol=protocol,

@@ -7,15 +7,19 @@ from math import inf
 from typing import Any, Unpack
 
 from rackfabric.base.approximations import Approximation, in_order
+from rackfabric.base.errors import InputError, choose
 from rackfabric.base.files.schema import Sizes, read_sizes
-from rackfabric.base.options import BenchOptions, PlotOptions, takes_options
+from rackfabric.base.options import BenchOptions, PlotOptions, declared_in, takes_options
 from rackfabric.base.units import format_rate, format_size, format_time
 from rackfabric.collectives.matrices import Algorithm, algorithm_name
+from rackfabric.collectives.names import COLLECTIVES, EXPERT_EXCHANGES
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.questions.cluster_summary import cluster_charts, setting_in_words, summary_of, where
 from rackfabric.questions.curves import BenchResult, Curve, beside_healthy, beside_other_software, curves
+from rackfabric.questions.details.experts import expert_charts, with_expert_words
 from rackfabric.questions.details.run import RunDetails
 from rackfabric.questions.details.sweeps import sweep_charts
+from rackfabric.questions.expert_curves import expert_curves
 from rackfabric.questions.notes import transfer_notes, unused_compute_notes
 from rackfabric.questions.what_if import cost_of_faults, headroom, other_software_name
 from rackfabric.topology.cluster import Cluster, load_cluster
@@ -25,14 +29,15 @@ from rackfabric.view.detail import MOST_GPUS_WITH_ALL_PLOTS, Detail
 from rackfabric.view.result import ResultList, with_answer
 from rackfabric.view.table import Row, Table
 from rackfabric.view.words import band_in_words, counted
+from rackfabric.workloads.options import ExpertBenchOptions
 
-_DEFAULT_SIZES = "1KiB:16GiB"
+_DEFAULT_SIZE, _DEFAULT_SIZES = "1 GB", "1KiB:16GiB"
 _MOST_EXPLAINED, _MOST_MAPS = 4, 12
 _NOTABLE = 1.01
 _OPTIONAL_COLUMNS = ("launch", "latency", "transfer", "sharing", "algbw (GB/s)", "bottleneck")
 
 
-class PythonBenchOptions(BenchOptions, PlotOptions):
+class PythonBenchOptions(BenchOptions, PlotOptions, ExpertBenchOptions):
     """The keywords of `bench`."""
 
 
@@ -48,7 +53,7 @@ class BenchResults(ResultList[BenchResult]):
 def bench(
     cluster: Cluster,
     collective: str,
-    sizes: Sizes = "1 GB",
+    sizes: Sizes = _DEFAULT_SIZE,
     *,
     algorithm: str | Algorithm = "auto",
     **options: Unpack[PythonBenchOptions],
@@ -62,7 +67,7 @@ def bench(
     cluster
         A cluster from `load_cluster`.
     collective
-        Its name, such as "all-reduce".
+        Its name, such as "all-reduce". "moe-dispatch" and "moe-combine" take `tokens` in place of sizes.
     sizes
         One size, as "1 GB" or in bytes; a doubling range, as "1KiB:16GiB"; or a list.
     algorithm
@@ -70,7 +75,7 @@ def bench(
         Or your own function. It takes a group, with a count of `ranks` and each rank's rack in `domain`,
         and returns a matrix for each phase: what each rank (row) sends to each, in shares of the size.
     **options
-        `ranks`, `sharing`, `tolerance` and `all_plots`.
+        `ranks`, `sharing`, `tolerance` and `all_plots`, and those of a dispatch or a combine.
 
     Examples
     --------
@@ -80,12 +85,34 @@ def bench(
     7.889
     """
     planner = Planner(cluster, options["sharing"], options["tolerance"])
-    found = curves(planner, collective, read_sizes(sizes), [algorithm], options["ranks"], cluster.name)
+    given = None if sizes is _DEFAULT_SIZE else sizes
+    found = _curves(planner, collective, given, _DEFAULT_SIZE, [algorithm], options, cluster.name)
     found = list(map(beside_healthy, found))
     detail = Detail.for_python(options["all_plots"], cluster.gpus)
     if options["all_plots"] is False:
         return bench_results(found, detail, each_size_plots=False)
     return bench_results(list(map(beside_other_software, found)), detail)
+
+
+def _curves(
+    planner: Planner,
+    name: str,
+    sizes: Sizes | None,
+    default_sizes: str,
+    algorithms: Sequence[str | Algorithm],
+    options: Mapping[str, Any],
+    label: str,
+) -> list[Curve]:
+    """Return the curves of a collective, or of a dispatch or a combine. Each refuses the other's options."""
+    name = choose("collective", name, (*COLLECTIVES, *EXPERT_EXCHANGES))
+    if name in EXPERT_EXCHANGES:
+        if sizes is not None or list(algorithms) != ["auto"]:
+            raise InputError(f"{name} has no size or algorithm. Give tokens and a dispatcher instead.")
+        return expert_curves(planner, name, options, options["ranks"], label)
+    if given := [key for key in declared_in(ExpertBenchOptions) if options.get(key) is not None]:
+        raise InputError(f"{given[0]} is for moe-dispatch and moe-combine, not for {name}. Leave it out.")
+    sizes_bytes = read_sizes(default_sizes if sizes is None else sizes)
+    return curves(planner, name, sizes_bytes, algorithms, options["ranks"], label)
 
 
 def bench_results(found: Sequence[Curve], detail: Detail, each_size_plots: bool = True) -> BenchResults:
@@ -107,20 +134,20 @@ def bench_topologies(
     collective: str,
     sizes: Sizes | None,
     algorithms: Sequence[str],
-    options: BenchOptions,
+    options: Mapping[str, Any],
     detail: Detail,
 ) -> Answer:
     """Answer the command, which can compare topologies. `cluster_options` are those of `load_cluster`."""
-    sizes_bytes = read_sizes(_DEFAULT_SIZES if sizes is None else sizes)
+    sizes_bytes = [] if sizes is None else read_sizes(sizes)
     names, notes = list(dict.fromkeys(topologies)), []
     clusters = [load_cluster(name, **cluster_options) for name in names]
     labels = [cluster.name for cluster in clusters]
     found: list[Curve] = []
     for cluster, label in zip(clusters, labels if len(set(labels)) == len(labels) else names, strict=True):
         planner = Planner(cluster, options["sharing"], options["tolerance"])
-        own = curves(planner, collective, sizes_bytes, algorithms, options["ranks"], label)
+        own = _curves(planner, collective, sizes, _DEFAULT_SIZES, algorithms, options, label)
         found += (beside_other_software(beside_healthy(curve)) for curve in own)
-    if sizes is not None and any(sizes_bytes) and found[0].largest.collective == "barrier":
+    if any(sizes_bytes) and found[0].largest.collective == "barrier":
         notes.append("A barrier moves no data, so it has one time whatever the size.")
     answer = bench_answer(found, detail)
     return replace(answer, warnings=[*notes, *answer.warnings])
@@ -144,8 +171,9 @@ def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = Non
     mapped = (
         found[: _MOST_MAPS if clusters[0].gpus <= MOST_GPUS_WITH_ALL_PLOTS else 1] if detail.files else []
     )
+    is_of_experts = largest.collective in EXPERT_EXCHANGES
     charts: dict[str, Chart | Callable[[], Chart]] = {
-        **sweep_charts(found, title),
+        **(expert_charts if is_of_experts else sweep_charts)(found, title),
         "links": lambda: details(first).charts()["links"](),
         "flows": lambda: details(first).charts()["flows"](),
         **cluster_charts(clusters[0]),
@@ -155,7 +183,7 @@ def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = Non
     is_comparison = len(found) > 1
     side_by_side = [_side_by_side(found)] if is_comparison else None
     has_sweeps = any(len(curve.results) > 1 for curve in found)
-    return Answer(
+    answer = Answer(
         title=title,
         finding=_fastest_and_slowest(found) if is_comparison else _finding(first),
         reasons=[_named_finding(curve) for curve in found[:_MOST_EXPLAINED]] if is_comparison else [],
@@ -175,6 +203,7 @@ def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = Non
         warnings=_notes(found, approximations),
         cost_of_faults=_cost_of_faults(found),
     )
+    return with_expert_words(answer, found) if is_of_experts else answer
 
 
 def _notes(found: Sequence[Curve], approximations: Sequence[Approximation]) -> list[str]:

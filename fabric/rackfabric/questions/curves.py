@@ -157,7 +157,7 @@ def beside_healthy(curve: Curve) -> Curve:
 
 def _times_on(curve: Curve, cluster: Cluster) -> list[float]:
     planner = Planner(cluster, curve.planner.sharing, curve.planner.tolerance)
-    return [run.time_s for run in _run_each(planner, [point.job for point in curve.points])]
+    return [run.time_s for run in run_each(planner, [point.job for point in curve.points])]
 
 
 def _with_times(curve: Curve, name: str, times_s: Sequence[Any]) -> Curve:
@@ -189,7 +189,7 @@ def time_alone_s(planner: Planner, collective: str, size_bytes: float, algorithm
     return planner.plan(work, gpus, planner.relays_of(gpus)).time_s
 
 
-def _run_each(planner: Planner, jobs: Sequence[PlacedJob]) -> Iterator[TaskRun]:
+def run_each(planner: Planner, jobs: Sequence[PlacedJob]) -> Iterator[TaskRun]:
     """Run each size on a clock of its own, so that its time does not depend on the other sizes."""
     for done, job in enumerate(jobs):
         progress.report("sizes", done, len(jobs))
@@ -212,15 +212,16 @@ def _points(
     members = gpus[np.array(groups)] if groups else gpus[None, :]
     s_per_byte = cache(partial(planner.bounds.bound_s, collective, members, in_switch=planner.in_switch))
     points = []
-    for job, run in zip(jobs, _run_each(planner, jobs), strict=True):
+    for job, run in zip(jobs, run_each(planner, jobs), strict=True):
         assert run.plan
         bound_s = run.plan.size_bytes * s_per_byte(relayed=run.plan.relayed)
-        result = _result(planner, collective, members.shape[1], run, bound_s)
+        result = result_of(planner, collective, members.shape[1], run, bound_s)
         points.append(CurvePoint(result, run.plan.bottleneck, job))
     return points
 
 
-def _result(planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s: float) -> BenchResult:
+def result_of(planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s: float) -> BenchResult:
+    """Return the result of one size's run."""
     plan = run.plan
     assert plan
     low, high = planner.band.factors(plan)

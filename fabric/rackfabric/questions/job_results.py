@@ -8,17 +8,19 @@ from rackfabric.base import progress
 from rackfabric.base.approximations import Approximation
 from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.collectives.catalog import bus_factor
+from rackfabric.collectives.names import COLLECTIVES, EXPERT_EXCHANGES
 from rackfabric.cost.shares import Tenancy
 from rackfabric.engine.blame import Blame, blame, critical_path
 from rackfabric.engine.job_band import job_errors
 from rackfabric.engine.planning.bottleneck import Bottleneck
+from rackfabric.engine.planning.plan import Plan
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.shared_bottleneck import SharedBottlenecks
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import DrivenOutcome, JobRun, TaskRun, Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
-from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob, StoreTransfer, Work
+from rackfabric.jobs.tasks import Collective, PlacedJob, Work
 from rackfabric.library.band import band_factors
 from rackfabric.questions.curves import NO_BOTTLENECK, BenchResult
 from rackfabric.topology.cluster import Fault
@@ -292,18 +294,19 @@ def _step(
     work, plan, time_s = run.task.work, run.plan, run.time_s
     if plan is None:
         return StepResult(run.task.name, "compute", run.start_s, run.end_s, time_s)
-    size_bytes = _bytes_sent(work) if isinstance(work, Exchange) else plan.size_bytes
+    kind = work.name if isinstance(work, Collective) and work.name not in EXPERT_EXCHANGES else "traffic"
+    size_bytes = _bytes_sent(plan) if kind == "traffic" else plan.size_bytes
     algbw = size_bytes / time_s if time_s else 0.0
-    is_stored = isinstance(work, StoreTransfer)
-    if isinstance(work, Collective) and not is_stored and work not in bounds_s:
-        groups = job.job.gpus[work.groups]
+    collective = work if isinstance(work, Collective) and work.name in COLLECTIVES else None
+    if collective and work not in bounds_s:
+        groups = job.job.gpus[collective.groups]
         bounds_s[work] = size_bytes * planner.bounds.bound_s(
-            work.name, groups, relayed=plan.relayed, in_switch=planner.in_switch
+            collective.name, groups, relayed=plan.relayed, in_switch=planner.in_switch
         )
     delay_s = time_s - plan.time_s
     return StepResult(
         run.task.name,
-        work.name if isinstance(work, Collective) else "traffic",
+        kind,
         run.start_s,
         run.end_s,
         time_s,
@@ -311,8 +314,8 @@ def _step(
         sharing=plan.sharing,
         size_bytes=size_bytes,
         algbw_bytes_per_s=algbw,
-        busbw_bytes_per_s=algbw * bus_factor(work.name, work.groups.shape[1])
-        if isinstance(work, Collective) and not is_stored
+        busbw_bytes_per_s=algbw * bus_factor(collective.name, collective.groups.shape[1])
+        if collective
         else None,
         launch_s=plan.launch_s,
         latency_s=plan.latency_s,
@@ -323,5 +326,6 @@ def _step(
     )
 
 
-def _bytes_sent(work: Exchange) -> float:
-    return float(work.pattern.crossing().leaves.sum()) * work.scale_bytes * work.repeat
+def _bytes_sent(plan: Plan) -> float:
+    legs = (leg for load in plan.loads for leg in load.phase.legs)
+    return sum(float(leg.pattern.crossing().leaves.sum()) for leg in legs) * plan.size_bytes

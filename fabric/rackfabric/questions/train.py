@@ -148,11 +148,11 @@ def step_parts(result: TrainResult) -> list[TimePart]:
 
 
 def layout_in_words(result: TrainResult) -> str:
-    """Return the layout as "TP 8 x PP 2 x DP 4, EP 4"."""
+    """Return the layout as "TP 8 x PP 2 x DP 4, EP 4 (per-domain)"."""
     degrees = {"TP": result.tp, "PP": result.pp, "CP": result.cp, "DP": result.dp}
     text = " x ".join(f"{name} {size:,}" for name, size in degrees.items() if size > 1 or name == "DP")
     if result.ep > 1:
-        text += f", EP {result.ep}"
+        text += f", EP {result.ep} ({result.dispatcher})"
     if result.expert_tp not in (0, result.tp):
         text += f", expert TP {result.expert_tp}"
     return text

@@ -82,12 +82,6 @@ class Routed:
     def scaled(self, factor: float) -> "Routed":
         return self if factor == 1 else replace(self, amounts=self.amounts * factor)
 
-    def without(self, part: "Routed") -> "Routed":
-        """Return these loads less a part of them."""
-        left = self.amounts - part.at(self.rows)
-        kept = left > 1e-9 * self.amounts  # Anything less is rounding error.
-        return replace(self, rows=self.rows[kept], amounts=left[kept])
-
     def at(self, resources: Ints) -> Floats:
         """Return the bytes on some resources, which need not be among `rows`."""
         return values_at(self.rows, self.amounts, resources)

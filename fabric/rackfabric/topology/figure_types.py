@@ -22,15 +22,18 @@ class _IsEfficiency:
 class TransferCost:
     """Marks a figure that calibration fits, and whose range widens the error band.
 
-    A cost `of_network` shows only in transfers between domains.
+    A cost `of_network` shows only in transfers between domains. A cost `of_experts` shows in no benchmark of
+    a collective, so calibration leaves it alone.
     """
 
     of_network: bool = False
+    of_experts: bool = False
 
 
 PositiveShare = Annotated[Share, Field(gt=0)]
 Efficiency = Annotated[PositiveShare, _IsEfficiency()]
 COST, NETWORK_COST = TransferCost(), TransferCost(of_network=True)
+EXPERT_COST = TransferCost(of_experts=True)
 
 # Each type is recognized by its last annotation. An efficiency is also a share, so it is tried first.
 _TYPES: dict[FigureKind, object] = {

@@ -320,7 +320,7 @@ def transfer_figures(settings: Settings) -> dict[str, float]:
     figures = {}
     for table in ("library", "scale_up", "scale_out"):
         for name, value in getattr(settings, table) or ():
-            if value is not None and figure_type(f"{table}.{name}").cost:
+            if value is not None and figure_type(f"{table}.{name}").cost in (COST, NETWORK_COST):
                 figures[f"{table}.{name}"] = value
     return figures
 

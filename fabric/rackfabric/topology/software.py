@@ -19,7 +19,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from rackfabric.base.errors import InputError, choose, folded, located
 from rackfabric.base.files.schema import Model, Rate, Share, Size, Time, one_of
 from rackfabric.base.options import SOFTWARES
-from rackfabric.topology.figure_types import COST, NETWORK_COST, Efficiency, PositiveShare
+from rackfabric.topology.figure_types import COST, EXPERT_COST, NETWORK_COST, Efficiency, PositiveShare
 
 SOFTWARE, TODAY, ALGORITHMS = "library.software", "library.today", "library.algorithms"
 LIBRARY_CHOICES = frozenset((SOFTWARE, TODAY, ALGORITHMS))
@@ -174,6 +174,14 @@ class LibrarySettings(Model):
     in_switch_efficiency: Annotated[Efficiency, COST] = 1.0
     in_switch_scaling: Annotated[PositiveShare, COST] = 1.0
     in_network_efficiency: Annotated[Efficiency, NETWORK_COST] = 1.0
+
+    # The kernels of expert-parallel libraries. Left out, each of these is that of a typical system.
+    dispatch_floor: Annotated[Time, EXPERT_COST] = 25.7e-6
+    combine_floor: Annotated[Time, EXPERT_COST] = 21.9e-6
+    expert_efficiency: Annotated[Efficiency, EXPERT_COST] = 0.834
+    expert_chunk: Annotated[Time, EXPERT_COST] = 6.36e-6
+    expert_network_floor: Annotated[Time, EXPERT_COST] = 22.9e-6
+    expert_network_efficiency: Annotated[Efficiency, EXPERT_COST] = 0.908
 
     # These apply to today's libraries.
     tuner: Annotated[str, one_of("tuner", "none", "ampere", "hopper", "blackwell")] = "none"

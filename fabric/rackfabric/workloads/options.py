@@ -1,9 +1,11 @@
 """The options of training, serving and replay. None stands for one that was left out."""
 
+from collections.abc import Iterable
 from typing import Annotated, TypedDict
 
 from rackfabric.base import limits
 from rackfabric.base.options import PLACEMENTS, TIME_FORMATS, Option
+from rackfabric.collectives.names import DISPATCHERS
 
 RECOMPUTES = ("none", "selective", "partial", "full", "auto")
 MODULES = ("norms", "activations", "projections", "feed-forward")
@@ -12,6 +14,7 @@ ENGINES = ("vllm", "sglang", "trtllm")
 DEFAULT_SEQ_LEN = DEFAULT_CONTEXT = 4096
 DEFAULT_BATCH, DEFAULT_OUTPUT, DEFAULT_CHUNK = 64, 512, 8192
 DEFAULT_ACCEPTANCE = 0.85  # DeepSeek reports 85 to 90% for its second token, in arXiv 2412.19437.
+DEFAULT_BENCH_MODEL, DEFAULT_BENCH_TOKENS = "deepseek-v3", "1:8192"
 _PRECISIONS = ("bf16", "fp16", "fp8", "fp4")
 _SEARCHED = "1, or the fastest if no parallelism is given"
 
@@ -24,7 +27,16 @@ def _layers(meaning: str) -> Option:
     return Option(meaning, between=(0, limits.MAX_MODEL_LAYERS))
 
 
+def _experts(meaning: str) -> Option:
+    return Option(meaning, left_out="the model's", between=(1, limits.MAX_EXPERTS))
+
+
 _SKEW = "The standard deviation of the experts' popularity, over its mean. 0 is balanced routing."
+_DOMAIN_LIMIT = _count("The most scale-up domains that one token may visit.", "only the model's own groups")
+
+
+def _dispatcher(meaning: str, left_out: str) -> Option:
+    return Option(meaning, left_out=left_out, choices=DISPATCHERS)
 
 
 class TrainOptions(TypedDict, total=False):
@@ -111,6 +123,8 @@ class TrainOptions(TypedDict, total=False):
         Option("Exchange one micro-batch's tokens with the experts beside another's compute.", default=False),
     ]
     expert_skew: Annotated[float, Option(_SKEW, default=0.0, between=(0, 100), metavar="X")]
+    dispatcher: Annotated[str | None, _dispatcher("How tokens reach their experts.", "the framework's usual")]
+    domain_limit: Annotated[int | None, _DOMAIN_LIMIT]
     framework: Annotated[
         str | None,
         Option(
@@ -216,6 +230,11 @@ class ServeOptions(TypedDict, total=False):
         ),
     ]
     expert_skew: Annotated[float | None, Option(_SKEW, left_out="as fitted", between=(0, 100), metavar="X")]
+    dispatcher: Annotated[str | None, _dispatcher("How tokens reach their experts.", "the engine's usual")]
+    prefill_dispatcher: Annotated[
+        str | None, _dispatcher("The same for prompts alone.", "dispatcher, or else per-domain")
+    ]
+    domain_limit: Annotated[int | None, _DOMAIN_LIMIT]
     graphs: Annotated[bool, Option("Launch each decode step as one recorded graph.", default=True)]
     engine: Annotated[
         str | None,
@@ -290,6 +309,39 @@ class ServeJobOptions(ServeOptions, LoadOptions, total=False):
         Option(
             "The decode steps that follow the prefill of a fixed batch.", default=16, between=(1, 100_000)
         ),
+    ]
+
+
+class ExpertShapeOptions(TypedDict, total=False):
+    model: Annotated[
+        str | None,
+        Option("For moe-*: the model whose experts to take.", left_out=DEFAULT_BENCH_MODEL, metavar="NAME"),
+    ]
+    hidden: Annotated[int | None, _count("For moe-*: the values in a token.", "the model's")]
+    top_k: Annotated[int | None, _experts("For moe-*: the experts that a token picks.")]
+    experts: Annotated[int | None, _experts("For moe-*: the experts of a layer.")]
+    bytes_per_value: Annotated[
+        float | None,
+        Option("For moe-*: a value's size.", left_out="the model's, or 2", between=(0, 16), metavar="X"),
+    ]
+    skew: Annotated[
+        float | None,
+        Option("For moe-*: the i-th expert's popularity is i^-skew.", between=(0, 10), metavar="X"),
+    ]
+    domain_limit: Annotated[int | None, _count("For moe-*: the most domains that a token may visit.", "")]
+
+
+class ExpertBenchOptions(ExpertShapeOptions, total=False):
+    tokens: Annotated[
+        int | str | Iterable[int | str] | None,
+        Option(
+            "For moe-*: the tokens on each GPU, as a number, a list or a doubling range.",
+            left_out=DEFAULT_BENCH_TOKENS,
+        ),
+    ]
+    dispatcher: Annotated[
+        str | Iterable[str] | None,
+        Option(f"For moe-*: one or more of {', '.join(DISPATCHERS)}, or all.", left_out=DISPATCHERS[0]),
     ]
 
 

@@ -176,10 +176,10 @@ def test_uneven_racks_wait_for_the_nics_of_the_smaller():
     [
         ({"pattern": "incast", "size": "1.8 GB", "target": 3}, 71e-3),
         ({"pattern": "permutation", "size": "1.8 GB"}, 1e-3),
-        # 1,000 tokens x 9,000 values x 2 bytes x 4 picks, of which 71/72 leave the GPU.
+        # 1,000 tokens x 9,000 values x 2 bytes go to each of 71 GPUs, unless all 4 picks miss its 2 experts.
         (
             {"pattern": "moe-combine", "tokens": 1000, "hidden": 9000, "experts": 144, "top_k": 4},
-            71e6 / 1.8e12,
+            71 * 18e6 * (1 - 140 * 139 / (144 * 143)) / 1.8e12,
         ),
         # So skewed that every token picks the hottest expert, whose GPU hears all 71 others in full.
         (

@@ -16,7 +16,9 @@ from rackfabric.base.errors import InputError, NoAnswerError, choose
 from rackfabric.base.options import SHARINGS
 from rackfabric.base.units import format_numbers
 from rackfabric.collectives import catalog
+from rackfabric.collectives.experts import Dispatcher
 from rackfabric.collectives.matrices import Algorithm, algorithm_name, schedule_of
+from rackfabric.collectives.names import ALL_TO_ALL
 from rackfabric.collectives.schedule import Leg, Phase, Schedule, Steps
 from rackfabric.collectives.traffic import Pairs, ThroughSwitch
 from rackfabric.collectives.weights import with_store
@@ -191,6 +193,8 @@ class Planner:
         if isinstance(work, Exchange):
             return self._exchange(work, gpus)
         groups = gpus[work.groups]
+        if isinstance(work.algorithm, Dispatcher):
+            return self._experts(work.name, work.algorithm, groups)
         if not isinstance(work.algorithm, str):
             return self._collective(work.name, [work.algorithm], groups)
         algorithms = catalog.algorithms_for(work.name, work.algorithm, in_switch=self.in_switch)
@@ -220,6 +224,17 @@ class Planner:
                 self._schedules[key] = built(algorithm)
             found += self._schedules[key]
         return found
+
+    def _experts(self, name: str, dispatcher: Dispatcher, groups: Ints) -> _Forms:
+        """Only `all-to-all` goes through the collective library. The others have kernels of their own."""
+        if (key := (name, dispatcher, groups.shape, groups.tobytes())) not in self._schedules:
+            form = self._direct_form("all-to-all" if dispatcher.name == ALL_TO_ALL else name, groups)
+            pxn = self.library.schedule_options(form).get("pxn", False)
+            schedule = dispatcher.schedule(name, catalog.lay_out(name, groups, self.cluster.domain), pxn)
+            self._schedules[key] = [
+                (form._replace(label=dispatcher.name, variant=schedule.variant), schedule)
+            ]
+        return self._schedules[key]
 
     def _direct_form(self, name: str, groups: Ints) -> Form:
         group, _, cell = distinct_pairs(
@@ -256,12 +271,9 @@ class Planner:
         return forms[name]
 
     def _exchange(self, work: Exchange, gpus: Ints) -> _Forms:
-        key = (work.pattern, work.posted, work.beside, gpus[work.ranks].tobytes())
+        key = (work.pattern, gpus[work.ranks].tobytes())
         if key not in self._schedules:
             phase = catalog.exchange(work.pattern.placed(gpus[None, :]), self.cluster.domain)
-            phase = replace(phase, messages=Steps()) if work.posted else phase
-            if work.beside is not None:
-                phase = replace(phase, beside=(work.beside.placed(gpus[None, :]),))
             schedule = Schedule((phase,) if work.pattern.count else ())
             self._schedules[key] = [(Form("traffic", "direct"), schedule)]
         return self._schedules[key]

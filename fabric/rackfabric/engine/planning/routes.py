@@ -196,7 +196,7 @@ class Routes:
             if relays is not None:
                 plain = self.plain(phase, relays)
                 router = plain.router if plain.borrowed else router.relaying_through(relays.gpus)
-            self._demands[key] = Demand(router, _patterns(phase), Efficiency(scale_out=key[2]), phase.beside)
+            self._demands[key] = Demand(router, _patterns(phase), Efficiency(scale_out=key[2]))
         return self._demands[key]
 
     def _best(self, phase: Phase, relays: Relays | None, efficiency: Efficiency) -> Load:
@@ -204,15 +204,13 @@ class Routes:
         demand = self._demand(phase, relays, efficiency)
         if demand in self._balanced:
             return self._balanced[demand]
-        beside = [summed_loads(demand.router, pattern) for pattern in phase.beside]
-        plain = cache(lambda: Routed.joined([self.plain(phase, relays).routed, *beside]))
+        plain = cache(lambda: self.plain(phase, relays).routed)
         borrowed = None if relays is None else self._borrowed_traffic.get(self.plain(phase, relays))
         routed, bound_s = balance(demand, plain() if self._cached_plain(phase, relays) else plain, borrowed)
         if self._cached_plain(phase, relays) and routed is plain():
             load = self.plain(phase, relays)
         else:
-            own = routed.without(Routed.joined(beside)) if beside else routed
-            load = Load(demand.router, phase, own, _legs_s(demand, own))
+            load = Load(demand.router, phase, routed, _legs_s(demand, routed))
             load.balanced, load.borrowed = True, borrowed is not None
             if self.balances and not load.borrowed:
                 load.left_if_doubled = {

@@ -24,7 +24,9 @@ _LABEL_GAP = 0.05  # of the panel's height. Labels any closer would touch.
 
 def fixed_batch_answer(result: ServeResult, cluster: Cluster, detail: Detail) -> Answer:
     title = f"Serving {result.model} on {where(cluster)}"
-    layout = f"TP {result.tp}, EP {result.ep}" if result.ep > 1 else f"TP {result.tp}"
+    layout = f"TP {result.tp}"
+    if result.ep > 1:
+        layout += f", EP {result.ep} ({result.dispatcher})"
     token_s = result.time_per_token_s, result.time_per_token_low_s, result.time_per_token_high_s
     panels = [_throughput_panel(result), _shares_panel(result.curve)]
     return Answer(

@@ -24,7 +24,7 @@ class Demand:
 
     `gpus` ascend, and are all that may relay in the domains that the traffic touches. `domain` numbers
     those domains from 0. `inside` and `across` are [out, in] x `gpus` of the bytes that stay in a GPU's
-    domain and that do not. They include traffic inside domains that runs `beside`, on routes of its own.
+    domain and that do not.
     """
 
     def __init__(
@@ -32,12 +32,11 @@ class Demand:
         router: Router,
         patterns: Sequence[Pattern],
         efficiency: Sequence[float],
-        beside: Sequence[Pattern] = (),
     ) -> None:
         self.router, self.efficiency = router, np.array(efficiency, np.float64)
         self.given = patterns
         self.movable = [p for p in patterns if p.count and not isinstance(p, ThroughSwitch)]
-        self._fixed = [*(p for p in patterns if p.count and isinstance(p, ThroughSwitch)), *beside]
+        self._fixed = [p for p in patterns if p.count and isinstance(p, ThroughSwitch)]
         self.patterns = [*self.movable, *self._fixed]
         ends = np.concatenate([pattern.endpoints for pattern in self.patterns])
         relays = router.relays_in(distinct(router.domain[ends])[0])

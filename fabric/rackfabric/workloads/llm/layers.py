@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from math import log
 from operator import add
 
 from rackfabric.jobs.tasks import KernelTime
-from rackfabric.workloads.llm.experts import busiest_load_ratio
+from rackfabric.workloads.llm.experts import busiest_load_ratio, gating_of, unpicked_share
 from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
 from rackfabric.workloads.llm.shape import BlockCounts, Experts, ModelShape, WeightMatrix
 from rackfabric.workloads.options import MODULES
@@ -70,8 +69,9 @@ class LayerKernels:
     @property
     def busiest_load_ratio(self) -> float:
         """The tokens that the busiest experts' GPU gets, over the mean."""
-        experts = self.shape.experts
-        return busiest_load_ratio(experts, self.ep, self._tokens_for_experts, self.skew) if experts else 1.0
+        if not (experts := self.shape.experts):
+            return 1.0
+        return busiest_load_ratio(gating_of(experts, self.skew), self.ep, self._tokens_for_experts)
 
     @property
     def _tokens_for_experts(self) -> float:
@@ -161,9 +161,7 @@ class LayerKernels:
         """
         hidden, held = self.shape.hidden, -(-experts.count // self.ep)
         rows = self._tokens_for_experts * experts.per_token * self.busiest_load_ratio
-        missed = (1 - 1 / held) ** rows
-        if self.skew and held > 1:  # Popularity is taken to follow a gamma distribution.
-            missed = (1 - log(1 - 1 / held) * rows * self.skew**2) ** -(self.skew**-2)
+        missed = unpicked_share(gating_of(experts, self.skew), held, rows)
         picked = max(held * (1 - missed), min(rows, 1))
         products, activation = self._feed_forward(experts.width, rows / picked, picked)
         products += self._product(WeightMatrix(hidden, experts.count), self.local_tokens, in_bf16=True)

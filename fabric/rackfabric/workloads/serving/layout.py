@@ -10,6 +10,7 @@ import numpy as np
 from rackfabric.base.arrays import Ints, expand
 from rackfabric.base.errors import InputError, located
 from rackfabric.topology.cluster import Cluster
+from rackfabric.workloads.llm.experts import usual_dispatcher
 from rackfabric.workloads.llm.fitted import fitted
 from rackfabric.workloads.llm.roofline import timed_precision
 from rackfabric.workloads.llm.shape import ModelShape
@@ -98,11 +99,20 @@ def given_layout(cluster: Cluster, shape: ModelShape, options: ServeOptions) -> 
         draft_tokens=options["draft_tokens"],
         acceptance=acceptance if options["draft_tokens"] else 0.0,
         expert_skew=usual_skew if options["expert_skew"] is None else options["expert_skew"],
+        dispatcher=options["dispatcher"] or "",
+        prefill_dispatcher=options["prefill_dispatcher"] or "",
+        domain_limit=options["domain_limit"] or 0,
         graphs=options["graphs"],
         engine=options["engine"] or "",
     )
     _check_layout(shape, layout)
-    return layout
+    if not shape.experts:
+        return layout
+    return replace(
+        layout,
+        dispatcher=layout.dispatcher or usual_dispatcher(layout.engine, decodes=True),
+        prefill_dispatcher=layout.prefill_dispatcher or layout.dispatcher or usual_dispatcher(layout.engine),
+    )
 
 
 def choose_pools(
@@ -161,7 +171,8 @@ def _smallest_that_fits(
 
 def _check_layout(shape: ModelShape, layout: ServeLayout) -> None:
     check_tensor_parallel(shape, layout.tp)
-    check_has_experts(shape, layout.ep, expert_tp=layout.expert_tp, expert_skew=layout.expert_skew)
+    of_experts = ("expert_tp", "expert_skew", "dispatcher", "prefill_dispatcher", "domain_limit")
+    check_has_experts(shape, layout.ep, **{name: getattr(layout, name) for name in of_experts})
     if shape.experts and layout.expert_parts > shape.experts.count:
         parts = "ep" if layout.expert_parts == layout.ep else "ep x tp / expert_tp"
         raise InputError(

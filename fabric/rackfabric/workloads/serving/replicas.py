@@ -7,6 +7,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from rackfabric.base.arrays import Ints
+from rackfabric.collectives.experts import Dispatcher
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.jobs.tasks import Exchange, KernelTime
 from rackfabric.topology.settings import Gpu
@@ -41,6 +42,9 @@ class ServeLayout:
     draft_tokens: int = 0
     acceptance: float = 0.0
     expert_skew: float = 0.0
+    dispatcher: str = ""  # of decoding
+    prefill_dispatcher: str = ""
+    domain_limit: int = 0
     graphs: bool = True
     engine: str = ""
 
@@ -131,16 +135,10 @@ class ReplicaGroups:
         return bool(np.ptp(domains, axis=1).any())
 
     @cached_property
-    def _routes(self) -> tuple[experts.ExpertRoutes, experts.ExpertRoutes] | None:
-        """The routes for decoding and for prefill. A lone replica has none: all its GPUs have its tokens."""
-        layout, model_experts = self.layout, self.shape.experts
-        if not model_experts or layout.ep == 1:
-            return None
-        parts = layout.expert_parts
-        groups = self.ranks.reshape(-1, parts, layout.etp).swapaxes(1, 2).reshape(-1, parts)
-        return experts.direct_routes(model_experts, groups), experts.forwarded_routes(
-            model_experts, groups, self.domain
-        )
+    def _expert_groups(self) -> Ints:
+        """A row of ranks for each set of GPUs that exchange tokens."""
+        parts = self.layout.expert_parts
+        return self.ranks.reshape(-1, parts, self.layout.etp).swapaxes(1, 2).reshape(-1, parts)
 
     @cached_property
     def _to_next_stage(self) -> Pairs:
@@ -219,10 +217,17 @@ class ReplicaGroups:
         operations = [
             collective_ops("tensor", "all-reduce", self.replicas, summed_bytes, round(all_reduces * times))
         ]
-        if self._routes:
-            sent = tokens / layout.tp * self._layers(tokens).busiest_load_ratio
-            routes = self._routes[1 if prefills else 0]
-            operations += routes.operations(sent, shape.hidden, self.roofline.precision, round(moe * times))
+        if shape.experts and layout.ep > 1:  # In a lone replica, every GPU already has all the tokens.
+            operations += experts.expert_ops(
+                Dispatcher(
+                    layout.prefill_dispatcher if prefills else layout.dispatcher,
+                    experts.gating_of(shape.experts, layout.expert_skew, layout.domain_limit),
+                ),
+                self._expert_groups,
+                tokens / layout.tp * shape.hidden,
+                self.roofline.precision,
+                round(moe * times),
+            )
         if layout.pp > 1:
             send = Exchange(
                 self._to_next_stage, size_bytes / layout.tp, repeats * sub_batches * layout.pp, lockstep=True

@@ -50,6 +50,8 @@ class RequestsResult(DeploymentResult):
     pp: int
     precision: str
     cache_precision: str
+    dispatcher: str
+    prefill_dispatcher: str
     requests: int
     input_tokens: float
     output_tokens: float
@@ -96,17 +98,17 @@ class RequestsResult(DeploymentResult):
     @property
     def layout(self) -> str:
         """The layout in a few words."""
-        decode = _degrees_in_words(self.tp, self.ep, self.pp)
+        decode = _degrees_in_words(self.tp, self.ep, self.dispatcher, self.pp)
         if not self.prefill_gpus:
             return decode
-        prefill = _degrees_in_words(self.prefill_tp, self.prefill_ep)
+        prefill = _degrees_in_words(self.prefill_tp, self.prefill_ep, self.prefill_dispatcher)
         return (
             f"prefill on {self.prefill_gpus:,} with {prefill}, decode on {self.decode_gpus:,} with {decode}"
         )
 
 
-def _degrees_in_words(tp: int, ep: int, pp: int = 1) -> str:
-    others = [f"{name} {size}" for name, size in (("EP", ep), ("PP", pp)) if size > 1]
+def _degrees_in_words(tp: int, ep: int, dispatcher: str, pp: int = 1) -> str:
+    others = [words for words, size in ((f"EP {ep} ({dispatcher})", ep), (f"PP {pp}", pp)) if size > 1]
     return " ".join([f"TP {tp}", *others])
 
 
@@ -159,6 +161,8 @@ def requests_result(
             key: getattr(layout, key)
             for key in ("tp", "ep", "expert_tp", "pp", "precision", "cache_precision")
         },
+        dispatcher=layout.dispatcher,
+        prefill_dispatcher=layout.prefill_dispatcher,
         requests=len(inputs),
         input_tokens=float(inputs.mean()),
         output_tokens=float(outputs.mean()),

@@ -86,7 +86,7 @@ class StepBounds:
         traffic is likely to take from the compute beside it, and is then no longer sure to be a bound.
         """
         contents, gpus = chunk_contents(self._shape, layout), self.gpus_of(layout)
-        stage, timed = self._stage(layout, 0, gpus), {}
+        stage, timed = self._stage(layout, 0), {}
         for chunk in set(contents):
             [passes_s] = self._chunk_passes_s(layout, [chunk])
             gather, reduce = (
@@ -156,8 +156,8 @@ class StepBounds:
             self._layers[key] = layer_kernels(self._shape, layout, self._roofline)
         return self._layers[key]
 
-    def _stage(self, layout: TrainLayout, number: int, gpus: Ints) -> StageBuilder:
-        return StageBuilder(self._layer_kernels(layout), layout, number, self._planner.cluster.domain[gpus])
+    def _stage(self, layout: TrainLayout, number: int) -> StageBuilder:
+        return StageBuilder(self._layer_kernels(layout), layout, number)
 
     def _sends_s(self, layout: TrainLayout) -> list[float]:
         """Time each stage's send to the next. Sends that leave a domain or a hall alike are timed once."""
@@ -168,7 +168,7 @@ class StepBounds:
         for stage, leaving in enumerate((places != np.roll(places, -1, axis=1)).mean(axis=2).T.tolist()):
             key = layout.tokens / layout.tp, layout.gpus, *leaving
             if key not in self._send_s:
-                self._send_s[key] = self._pass_s(self._stage(layout, stage, gpus).send(1), gpus)
+                self._send_s[key] = self._pass_s(self._stage(layout, stage).send(1), gpus)
             sends_s.append(self._send_s[key])
         return sends_s
 
@@ -178,7 +178,7 @@ class StepBounds:
         shares = layout.recomputed_share(self._shape), layout.offloaded_share(self._shape)
         key = (self._layer_kernels(layout), layout.cp, layout.recompute, layout.recompute_modules, shares)
         if key not in self._groups:
-            self._groups[key] = self._stage(replace(layout, gpus=len(gpus) * layout.pp, fsdp=0), 0, gpus)
+            self._groups[key] = self._stage(replace(layout, gpus=len(gpus) * layout.pp, fsdp=0), 0)
         group, passes_s = self._groups[key], {}
         for chunk in set(chunks):
             if (group, chunk) not in self._passes_s:

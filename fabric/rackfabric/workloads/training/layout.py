@@ -9,6 +9,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Bools, Ints
 from rackfabric.base.errors import InputError, choose
+from rackfabric.workloads.llm.experts import usual_dispatcher
 from rackfabric.workloads.llm.roofline import timed_precision
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import DEFAULT_SEQ_LEN, MODULES, TrainOptions
@@ -49,6 +50,8 @@ class TrainSettings:
     gather_precision: str = "fp8"
     overlap_experts: bool = False
     expert_skew: float = 0.0
+    dispatcher: str = ""
+    domain_limit: int = 0
     framework: str = ""
     sequence_parallel: bool = True
 
@@ -160,6 +163,8 @@ def given_layout(options: TrainOptions, shape: ModelShape, gpus: int) -> TrainLa
     given.setdefault("seq_len", shape.positions or DEFAULT_SEQ_LEN)
     given.setdefault("global_batch", gpus * given.get("micro_batch", 1))
     given.setdefault("zero", 3 if "fsdp" in given else 1)
+    if shape.experts:
+        given.setdefault("dispatcher", usual_dispatcher(given.get("framework", "")))
     given["precision"] = timed_precision(options["precision"])
     if modules := given.pop("recompute_modules", None):
         chosen = {choose("module", name.strip(), MODULES) for name in str(modules).split(",")}
@@ -206,7 +211,7 @@ def check_tensor_parallel(shape: ModelShape, tp: int) -> None:
         )
 
 
-def check_has_experts(shape: ModelShape, ep: int, **expert_options: float) -> None:
+def check_has_experts(shape: ModelShape, ep: int, **expert_options: float | str) -> None:
     """For a model without experts, refuse an `ep` above 1 and any of `expert_options` that is set."""
     for name, value in {"ep": ep if ep > 1 else 0, **expert_options}.items():
         if value and shape.experts is None:
@@ -272,6 +277,8 @@ def check_divides_model(shape: ModelShape, layout: TrainLayout) -> None:
         layout.ep,
         expert_tp=layout.expert_tp,
         expert_skew=layout.expert_skew,
+        dispatcher=layout.dispatcher,
+        domain_limit=layout.domain_limit,
         overlap_experts=layout.overlap_experts,
     )
     if shape.experts and shape.experts.count % layout.ep:

@@ -4,17 +4,17 @@ Each pipeline stage is simulated once, for all its replicas: each of its collect
 """
 
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from math import ceil
 
 import numpy as np
 
-from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import InputError
+from rackfabric.collectives.experts import Dispatcher
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.jobs.tasks import Collective, Exchange, KernelTime
 from rackfabric.topology.cluster import Cluster
-from rackfabric.workloads.llm.experts import ExpertRoutes, extra_tensor_copies, forwarded_routes
+from rackfabric.workloads.llm.experts import expert_ops, extra_tensor_copies, gating_of
 from rackfabric.workloads.llm.fitted import UNNAMED, fitted, slowness_of
 from rackfabric.workloads.llm.layers import FEED_FORWARD, NO_TIME, LayerKernels, LayerTime
 from rackfabric.workloads.llm.passes import (
@@ -131,10 +131,10 @@ def layer_kernels(shape: ModelShape, layout: TrainLayout, roofline: Roofline) ->
     )
 
 
-def training_pipeline(shape: ModelShape, layout: TrainLayout, roofline: Roofline, domain: Ints) -> Pipeline:
-    """Return a step's work. `domain` gives each rank's scale-up domain."""
+def training_pipeline(shape: ModelShape, layout: TrainLayout, roofline: Roofline) -> Pipeline:
+    """Return a step's work."""
     layers, contents = layer_kernels(shape, layout, roofline), chunk_contents(shape, layout)
-    stages = [StageBuilder(layers, layout, number, domain) for number in range(layout.pp)]
+    stages = [StageBuilder(layers, layout, number) for number in range(layout.pp)]
     return Pipeline(
         chunks=[stages[number % layout.pp].chunk(part) for number, part in enumerate(contents)],
         stages=layout.pp,
@@ -170,8 +170,8 @@ def _overlapped(operations: Pass, traffic: Pass) -> Pass:
 class StageBuilder:
     """Builds the chunks of one pipeline stage. Equal chunks are one object, and so are planned once."""
 
-    def __init__(self, layers: LayerKernels, layout: TrainLayout, number: int, domain: Ints) -> None:
-        self.number, self._layers, self._layout, self._domain = number, layers, layout, domain
+    def __init__(self, layers: LayerKernels, layout: TrainLayout, number: int) -> None:
+        self.number, self._layers, self._layout = number, layers, layout
         self._shape, self._groups = layers.shape, partial(layout.groups, number)
         self._sends = cache(self.send)
         self.chunk = cache(self._chunk)
@@ -273,20 +273,18 @@ class StageBuilder:
         size_bytes = layout.micro_batch * layout.seq_len * self._shape.cached_values(layout.tp) * BF16_BYTES
         return collective_ops("context", "all-gather", self._groups("context"), size_bytes, repeat)
 
-    @cached_property
-    def _routes(self) -> ExpertRoutes:
-        assert self._shape.experts
-        return forwarded_routes(self._shape.experts, self._groups("expert"), self._domain)
-
     def _with_experts(self, repeat: int, *parts: ConcurrentOps) -> Pass:
         """Return the pass of `parts`, with the traffic of `repeat` MoE blocks after it or overlapped."""
         layout, shape, traffic = self._layout, self._shape, []
         if repeat and shape.experts:
-            tokens = layout.tokens / layout.tp * self._layers.busiest_load_ratio
+            values = layout.tokens / layout.tp * shape.hidden
             if layout.ep > 1:
-                traffic += self._routes.operations(tokens, shape.hidden, layout.precision, repeat)
+                gating = gating_of(shape.experts, layout.expert_skew, layout.domain_limit)
+                dispatcher = Dispatcher(layout.dispatcher, gating)
+                traffic += expert_ops(dispatcher, self._groups("expert"), values, layout.precision, repeat)
             if layout.etp != layout.tp:  # An expert's GPUs gather its tokens, and sum its results.
-                size_bytes = tokens * layout.etp * shape.experts.per_token * shape.hidden * BF16_BYTES
+                copies = layout.etp * shape.experts.per_token * self._layers.busiest_load_ratio
+                size_bytes = copies * values * BF16_BYTES
                 groups = self._groups("expert tensor")
                 traffic.append(collective_ops("expert", "all-gather", groups, size_bytes, 2 * repeat))
         if layout.overlap_experts:

@@ -117,7 +117,7 @@ class TrainingStep:
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        return training_pipeline(self.shape, self.layout, self.roofline, self.cluster.domain[self.gpus])
+        return training_pipeline(self.shape, self.layout, self.roofline)
 
     @cached_property
     def memory(self) -> Memory:
