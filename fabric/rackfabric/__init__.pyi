@@ -15,6 +15,7 @@ from .questions.catalog import init as init
 from .questions.catalog import list_shipped as list_shipped
 from .questions.describe import describe as describe
 from .questions.export import export_htsim as export_htsim
+from .questions.queue import queue as queue
 from .questions.replay import replay as replay
 from .questions.run import run as run
 from .questions.search_layouts import search_layouts as search_layouts

@@ -16,6 +16,8 @@ Approximation = Literal[
     "interpolated-steps",
     "standing-load",
     "replicated",
+    "random-phases",
+    "alike-placements",
 ]
 
 EXPLANATIONS: dict[Approximation, str] = {
@@ -41,6 +43,14 @@ EXPLANATIONS: dict[Approximation, str] = {
         "if their present work went on."
     ),
     "replicated": "A part of the cluster was simulated, and its figures are multiplied up.",
+    "random-phases": (
+        "A queued job's step is timed at the share of the links that its neighbours leave it, whose steps "
+        "are taken to be at random phases."
+    ),
+    "alike-placements": (
+        "Queued jobs that lie alike share one timing, and their traffic is spread evenly over each switch's "
+        "uplinks."
+    ),
 }
 
 
@@ -82,6 +92,8 @@ class Thresholds:
     """Decode steps that are timed as one, at their mean context. More are taken in several such runs."""
     serving_search_gpus: int = 576
     """GPUs on which a search for a serving layout runs. On more, it runs on a part."""
+    queued_placements: int = 100
+    """Jobs of a queue that may span racks, up to which each is timed on its own GPUs."""
 
 
 THRESHOLDS = Thresholds()

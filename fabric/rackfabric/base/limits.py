@@ -27,6 +27,7 @@ MAX_TASKS = 1_000_000  # Steps of all jobs, repeats counted; each takes about 0.
 MAX_MEASUREMENTS = 100_000  # Measured times to predict at once; each takes about 0.3 ms.
 MAX_START_S = 3650 * 86_400  # A float resolves 60 ns here; far later, a whole job would round to 0 s.
 MAX_JOBS = 1_000  # Jobs, or benchmarks, in a scenario; each job is also run alone for its slowdown.
+MAX_QUEUED_JOBS = 1_000_000  # Jobs of a queue; each takes about 0.3 ms and 1.5 kB.
 MAX_TIMED_FAULTS = 1_000  # Names in all [[fault]] tables; each fault and repair routes everything again.
 MAX_FAULT_NAMES = 10_000  # Names or patterns of dead and slow parts; each takes a pass over the links.
 MAX_NAMED_RANKS = 5_000_000  # Ranks in all `groups`, `late` and steps' `ranks`; up to 100 bytes each.

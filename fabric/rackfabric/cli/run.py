@@ -50,6 +50,10 @@ def run(
         raise InputError(
             f"--{next(iter(execution), 'fresh')} is for a study, and this scenario is one run. Leave it out."
         )
+    elif opened.queue:
+        from rackfabric.questions.queue import queue_with_answer
+
+        emit(queue_with_answer(opened, detail_for(output)).answer, output)
     else:
         emit(run_scenario(opened, detail_for(output)).answer, output)
 

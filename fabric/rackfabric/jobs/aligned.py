@@ -28,7 +28,7 @@ def aligned_gpus(cluster: Cluster, free: Ints, count: int, group_sizes: Sequence
                 for n in np.flatnonzero(shares)
             ]
         )
-    health = _health(cluster)
+    health = gpu_health(cluster)
     sound = free[health[free] == health.max()]
     block, largest = 1, int(np.bincount(cluster.domain[free]).max())
     for size in group_sizes:
@@ -78,7 +78,7 @@ def _holds(cluster: Cluster, gpus: Ints, block: int, count: int) -> bool:
     return bool((np.bincount(cluster.domain[gpus]) // block).sum() * block >= count)
 
 
-def _health(cluster: Cluster) -> Floats:
+def gpu_health(cluster: Cluster) -> Floats:
     """Score each GPU from 0 to 1: its arithmetic counts most, then its scale-up links, then its NICs."""
     wiring, links = cluster.wiring, cluster.link_health
     score = cluster.compute_health.whole().copy()
@@ -99,11 +99,18 @@ def _fewest_domains(cluster: Cluster, room: Ints, blocks: int) -> Ints:
         levels.append(distinct(node)[1])
         stage = stage.above if isinstance(stage.above, Stage) else None
     chosen = np.ones(len(room), np.int64)
-    for owner in levels[::-1]:
+    # A job that one domain holds does not care which switches are above it.
+    for owner in levels[::-1] if blocks > room.max() else levels[:1]:
         held = np.bincount(owner, weights=room * chosen)
         largest_first = np.argsort(-held, kind="stable")
-        needed = int(np.searchsorted(np.cumsum(held[largest_first]), blocks)) + 1
-        chosen *= np.isin(owner, largest_first[:needed])
+        whole = largest_first[: np.searchsorted(np.cumsum(held[largest_first]), blocks)]
+        # The last one is the fullest that will do, which keeps empty ones for later jobs. Several domains
+        # get equal parts, so there it must not be smaller than its part.
+        rest = blocks - held[whole].sum()
+        if owner is levels[0] and len(whole):
+            rest = min(max(rest, blocks // (len(whole) + 1)), held[largest_first[len(whole)]])
+        held[whole] = 0
+        chosen *= np.isin(owner, np.append(whole, np.where(held >= rest, held, np.inf).argmin()))
     return chosen
 
 

@@ -113,6 +113,8 @@ def prepare(scenario: Scenario, cluster: Cluster | None = None) -> PreparedScena
     """Check and build a scenario. `cluster` is that of its `[cluster]`, if it has been built already."""
     scenario.check()
     with located(scenario.origin):
+        if scenario.queue:
+            raise InputError("this scenario has a [queue]. Use `queue`, `sweep` or `plan`.")
         if scenario.heading.training_tokens:
             raise InputError("training_tokens is for a study. Use sweep or plan, or remove the key.")
         planner, jobs = _planner(scenario, cluster), build_jobs(scenario)

@@ -17,6 +17,7 @@ from rackfabric.base.files.text import FileCache
 from rackfabric.base.files.write import json_text
 from rackfabric.questions.run import prepare
 from rackfabric.questions.scenario.jobs import read_workload_files
+from rackfabric.questions.scenario.queue import read_queue_files
 from rackfabric.questions.scenario.source import Scenario
 
 _T = TypeVar("_T")
@@ -119,7 +120,9 @@ def _read_files(scenario: Scenario) -> None:
         on_cluster.topology()
         on_cluster.real_fabric()
     read_workload_files(scenario)
-    if any(isinstance(step.traffic, str) for job in scenario.jobs for step in job.steps or ()):
+    if scenario.queue:
+        read_queue_files(scenario)
+    elif any(isinstance(step.traffic, str) for job in scenario.jobs for step in job.steps or ()):
         prepare(scenario)  # A traffic file can be read only once its job has been given its ranks.
 
 

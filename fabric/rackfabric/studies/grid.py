@@ -14,7 +14,7 @@ from rackfabric.base.errors import InputError, located, unknown
 from rackfabric.base.files.schema import Model, fold_key
 from rackfabric.base.units import format_size, parse_numbers, parse_size, parse_sizes, quoted
 from rackfabric.jobs.tables import KEYS_OF_STEP_KIND, STEP_KIND_KEYS, StepTable
-from rackfabric.questions.scenario.source import ClusterChoice, KeyPath, Scenario
+from rackfabric.questions.scenario.source import QUEUE_TABLES, ClusterChoice, KeyPath, Scenario
 from rackfabric.questions.scenario.tables import WORKLOAD_TABLES, BenchTable, ClusterTable, JobTable
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import setting_key, settings_unused_with
@@ -30,6 +30,7 @@ _CONDITION_KEYS = {
     *("size", "sizes", "collective", "pattern", "traffic", "compute", "steps", "repeat", "late", "start"),
     *("model", "tokens", "hidden", "experts", "top_k", "skew", "seq_len", "context"),
     *("ranks", "global_batch", "bytes_per_value", "reroute_delay"),
+    *("trace", "load", "duration", "failures"),
 }
 
 
@@ -272,6 +273,8 @@ def _find_key(name: str, scenario: Scenario) -> VariedKey:
     prefix, word = re.sub(r"\[(\d+)\]", r".\1", prefix.strip()).casefold(), fold_key(word)
     sections = list(_sections(scenario))
     matches = [section for section in sections if word in section.keys and prefix in section.prefixes]
+    # `placement` and `trace` are keys of a queue, and of the jobs that are its templates.
+    matches = [section for section in matches if section.path[0] == "queue"] or matches
     # `ranks` and `repeat` are keys of a job and of its steps. Unless a step is named, the job is meant.
     outer = [section.path for section in matches if "steps" not in section.path]
     steps = [section.path for section in matches if "steps" in section.path and section.path[:2] not in outer]
@@ -300,6 +303,9 @@ class _Section(NamedTuple):
 
 
 def _sections(scenario: Scenario) -> Iterator[_Section]:
+    for kind, schema in QUEUE_TABLES.items():
+        if kind in scenario.entries:
+            yield _Section((kind, 0), frozenset(schema.model_fields), ("", kind))
     for number, job in enumerate(scenario.entries.get("job", ())):
         yield from _job_sections(number, job.written)
     for number, bench in enumerate(scenario.entries.get("bench", ())):

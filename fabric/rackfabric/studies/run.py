@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.files.existing import keeping_inputs
+from rackfabric.questions.queue import queue_with_answer
 from rackfabric.questions.run import run_scenario
 from rackfabric.questions.scenario.source import ClusterChoice, Scenario, ScenarioSource
 from rackfabric.studies.answers import StudyRun
@@ -31,7 +32,8 @@ def run_study(study: Study, runner: Runner, detail: Detail) -> StudyRun[Showable
 def run_any(scenario: Scenario, detail: Detail) -> StudyRun[Showable]:
     """Run a plain scenario, or all that a study's tables ask on this machine's cores."""
     if not scenario.study:
-        return StudyRun(run_scenario(scenario, detail), None)
+        ask = queue_with_answer if scenario.queue else run_scenario
+        return StudyRun(ask(scenario, detail), None)
     study = Study(scenario)
     with Runner() as runner:
         return run_study(study, runner, detail)

@@ -22,7 +22,6 @@ from rackfabric.questions.scenario.source import (
 )
 from rackfabric.questions.scenario.tables import JobTable
 from rackfabric.studies.cases import CANNOT_BUILD, ScenarioSnapshot, SnapshotBuilder
-from rackfabric.studies.failures.rates import ResilienceTable
 from rackfabric.studies.grid import (
     Choice,
     GridAxis,
@@ -38,6 +37,7 @@ from rackfabric.studies.planning.targets import read_plan
 from rackfabric.studies.runner import Runner
 from rackfabric.topology.settings import figure_kind
 from rackfabric.view.table import Row
+from rackfabric.workloads.queue.rates import ResilienceTable
 
 StudyKind = Literal["sweep", "plan", "resilience"]
 # The plots that a study's `plots` may name. Which of them an answer has depends on the results.
@@ -85,7 +85,14 @@ class Study:
         if prices is not None:  # At other prices, the author's finding may no longer hold.
             scenario = scenario.with_heading(finding="")
         with located(scenario.origin), located("plots"):
-            plots = [choose("plot", name, _PLOTS[own_kind]) for name in scenario.heading.plots]
+            known = ("tenants",) if "queue" in scenario.entries else _PLOTS[own_kind]
+            plots = [choose("plot", name, known) for name in scenario.heading.plots]
+        self.has_queue = "queue" in scenario.entries
+        if self.has_queue and self.kind == "resilience":
+            raise InputError(f"{scenario.origin}: a [queue] meets its own failures. Use `queue`, or `sweep`.")
+        if self.has_queue and "recorded_on" not in scenario.entries["queue"][0].written:
+            # Every design must do the same work: that which the trace's jobs do on the study's own cluster.
+            scenario = scenario.with_value(("queue", 0, "recorded_on"), scenario.cluster.written())
 
         self.axes = read_axes(scenario)
         _check_varied_topologies(scenario, self.axes)
@@ -107,6 +114,7 @@ class Study:
             if self.heading.training_tokens and valid and not any(job.train for job in jobs):
                 raise InputError("training_tokens is for a train job, and there is none.")
             self.plan = read_plan(tables.get("plan", {}), self.prices.currency, self.heading.training_tokens)
+            self.plan = self.plan.for_queue() if self.has_queue else self.plan.without_queue()
             self.resilience = validate(ResilienceTable, tables.get("resilience", {}), "resilience")
         if prices is not None and self.kind == "resilience" and not self.resilience.duration:
             raise InputError(

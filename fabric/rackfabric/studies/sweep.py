@@ -28,6 +28,7 @@ from rackfabric.studies.answers import (
 from rackfabric.studies.cases import DOES_NOT_FIT, OK, Case
 from rackfabric.studies.grid import Point, grid
 from rackfabric.studies.measure import TIMES, Measurement, measure
+from rackfabric.studies.queues import sweep_queues
 from rackfabric.studies.ratios import Estimate, Ratio, ratio_columns
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, open_study
@@ -141,6 +142,9 @@ class SweptCase(PointFigures):
 
 
 def run_sweep(study: Study, runner: Runner, detail: Detail) -> StudyRun[SweepRows]:
+    if study.has_queue:
+        rows, answer, why_no_answer = sweep_queues(study, runner, detail)
+        return StudyRun(with_answer(SweepRows(rows), answer), why_no_answer)
     points = grid(study.axes)
     outcomes = runner.run([Case(measure, snapshot) for snapshot in study.snapshots(points)], "cases")
     cases = [

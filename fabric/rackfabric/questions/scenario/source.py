@@ -25,10 +25,12 @@ from rackfabric.questions.scenario.tables import (
     FaultTable,
     Heading,
     JobTable,
+    QueueTable,
     ScenarioFile,
 )
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.presets import Topology, each_once, read_topology
+from rackfabric.workloads.queue.rates import QueueFailuresTable
 
 ScenarioSource = str | Path | Mapping[str, Any]
 ClusterChoice = Mapping[str, Any] | Cluster
@@ -63,7 +65,9 @@ class Entry(Generic[_Table]):
         return self.of(self.schema, self.path, written) if holds_tables else replace(self, written=written)
 
 
-Entries = Mapping[str, Sequence[Entry[Any]]]  # under "job", "bench" and "fault"
+Entries = Mapping[str, Sequence[Entry[Any]]]  # under "job", "bench" and "fault", and those below
+# A queue's two tables are entries too, so that a study can vary their keys.
+QUEUE_TABLES: dict[str, type[Model]] = {"queue": QueueTable, "resilience": QueueFailuresTable}
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,15 @@ class Scenario:
     def faults(self) -> list[FaultTable]:
         return self._parsed("fault")
 
+    @property
+    def queue(self) -> QueueTable | None:
+        return next(iter(self._parsed("queue")), None)
+
+    @property
+    def failure_rates(self) -> QueueFailuresTable | None:
+        """The `[resilience]` of a scenario with a queue."""
+        return next(iter(self._parsed("resilience")), None)
+
     def _parsed(self, kind: str) -> list[Any]:
         with located(self.origin):
             return [entry.parsed for entry in self.entries.get(kind, ())]
@@ -105,7 +118,9 @@ class Scenario:
         """Raise InputError for any mistake that can be found without building the cluster."""
         faults, jobs, benches = self.faults, self.jobs, self.benches
         with located(self.origin):
-            if not jobs and not benches:
+            if self.queue and (benches or faults):
+                raise InputError("a [queue] has no [[bench]] or [[fault]]. Give failures in [resilience].")
+            if not jobs and not benches and not self.queue:
                 raise InputError(
                     "there is nothing to run. Add a [[job]] or a [[bench]]; `rackfabric init` writes an "
                     "example."
@@ -120,7 +135,9 @@ class Scenario:
         """Return the tables of a file that says the same. `read_scenario` reads them back."""
         heading = self.heading.model_dump(exclude_defaults=True)
         listed = {
-            kind: [entry.written for entry in entries] for kind, entries in self.entries.items() if entries
+            kind: entries[0].written if kind in QUEUE_TABLES else [entry.written for entry in entries]
+            for kind, entries in self.entries.items()
+            if entries
         }
         return {**heading, "cluster": self.cluster.written(), **listed, **self.study}
 
@@ -237,6 +254,10 @@ def read_scenario(source: ScenarioSource) -> Scenario:
     scenario_storage = {f"storage.{key}": value for key, value in (file.storage or {}).items()}
     heading = Heading.model_construct(**{key: getattr(file, key) for key in Heading.model_fields})
     study = {key: getattr(file, key) for key in STUDY_TABLES if key in file.model_fields_set}
+    for kind, schema in QUEUE_TABLES.items() if file.queue is not None else ():
+        if (table := getattr(file, kind)) is not None:
+            entries[kind] = [Entry(schema, (kind,), _respelled(table, schema))]
+            study.pop(kind, None)
     scenario = Scenario(origin, heading, cluster, entries, study, FileCache(folder))
     if twice := scenario_storage.keys() & cluster.settings.keys():
         raise InputError(f"{origin}: {min(twice)} is in [storage] and in [cluster]. Give it once.")

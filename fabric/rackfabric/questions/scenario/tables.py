@@ -29,6 +29,7 @@ from rackfabric.jobs.tables import CollectiveName, JobSettings, StepTable
 from rackfabric.topology.cluster import Cluster, shares_by_name
 from rackfabric.topology.presets import each_once, flatten
 from rackfabric.workloads.options import ReplayOptions, ServeJobOptions, TrainJobOptions
+from rackfabric.workloads.queue.options import QueueOptions
 
 Shares = Annotated[dict[str, Share], BeforeValidator(shares_by_name)]
 
@@ -138,10 +139,15 @@ class TraceTable(Model):
     trace: str
 
 
+class QueueSource(TraceTable):
+    recorded_on: dict[str, Any] | None = None  # the `[cluster]` for which the trace's durations hold
+
+
 if TYPE_CHECKING:
     ReplayTable = TraceTable
     TrainTable = ModelTable
     ServeTable = ModelTable
+    QueueTable = QueueSource
 else:
     # Each is a subclass, because pickle finds a class by its name in a module.
     class ReplayTable(table_of(ReplayOptions, TraceTable)):
@@ -152,6 +158,9 @@ else:
 
     class ServeTable(table_of(ServeJobOptions, ModelTable)):
         """A job's `serve` table."""
+
+    class QueueTable(table_of(QueueOptions, QueueSource)):
+        """A scenario's `[queue]`."""
 
 
 WORKLOAD_TABLES: dict[str, type[Model]] = {"train": TrainTable, "serve": ServeTable, "replay": ReplayTable}
@@ -218,6 +227,7 @@ class ScenarioFile(Heading):
     bench: Annotated[_Tables, Field(max_length=limits.MAX_JOBS)] = Field(default_factory=list)
     fault: Annotated[_Tables, Field(max_length=limits.MAX_TIMED_FAULTS)] = Field(default_factory=list)
     storage: dict[Any, Any] | None = None
+    queue: dict[Any, Any] | None = None
     vary: Any = None
     plan: Any = None
     resilience: Any = None

@@ -11,11 +11,11 @@ import numpy as np
 from rackfabric.studies.answers import grouped_bars, point_in_words
 from rackfabric.studies.failures.designs import TriedDesign, best_over_time
 from rackfabric.studies.failures.over_time import LongRun
-from rackfabric.studies.failures.rates import PartKind
 from rackfabric.studies.grid import GridAxis
-from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel
-from rackfabric.view.style import COLOURS, DASHES, series_style
+from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel, Points
+from rackfabric.view.style import BLACK, COLOURS, DASHES, Marker, series_style
 from rackfabric.view.words import shortened
+from rackfabric.workloads.queue.rates import PartKind
 
 # The fields of `TimeShares`, in words.
 TIME_USES = ("useful", "slowed", "checkpoints", "lost work", "restarts", "waiting for parts")
@@ -135,9 +135,14 @@ def _intervals_panel(runs: Sequence[LongRun], names: Sequence[str], key: Sequenc
 
 
 def _spares_panel(run: LongRun, key: Sequence[str]) -> Panel:
-    marks = []
+    marks: list[Mark] = []
     for number, (gpus, options) in enumerate(groupby(run.spares, lambda option: option.spare_gpus_a_rack)):
         racks, shares = np.array([(option.spare_racks, option.useful_share_of_gpus) for option in options]).T
         marks.append(Line(f"{gpus} spare GPUs a rack", racks, 100 * shares, **series_style(number)))
+    for verdict, name in (("best", "the best"), ("tie", "a tie with it")):
+        if own := [(o.spare_racks, 100 * o.useful_share_of_gpus) for o in run.spares if o.verdict == verdict]:
+            x, y = zip(*own, strict=True)
+            marker: Marker = "circle" if verdict == "best" else "square"
+            marks.append(Points(name, x, y, colour=BLACK, marker=marker, marker_size=11, is_hollow=True))
     x_axis, y_axis = Axis("spare racks", unit="count"), Axis("useful share of all GPUs bought (%)")
     return Panel("Which spares pay", x_axis, y_axis, marks, legend="inside", key=key)

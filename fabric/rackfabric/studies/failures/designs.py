@@ -3,35 +3,32 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import ceil, fsum, inf
+from math import ceil, fsum, hypot, inf
 from typing import NamedTuple
 
 import numpy as np
 
 from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.errors import InputError, located
-from rackfabric.base.units import quoted
 from rackfabric.cost.materials import token_figures
 from rackfabric.studies.cases import CANNOT_BUILD, OK, Case, Outcome, ScenarioSnapshot
 from rackfabric.studies.failures.over_time import LongRun, run_over_time
-from rackfabric.studies.failures.rates import (
-    CUT,
-    SERVERS,
-    TRAYS,
-    FailedParts,
-    FailureRate,
-    PartKind,
-    ResilienceTable,
-    draw_trials,
-)
+from rackfabric.studies.failures.standing import CONFIDENCE, NEGLIGIBLE, margin_of_mean
 from rackfabric.studies.failures.trials import Baseline, clear_design_cache, run_baseline, run_trial
 from rackfabric.studies.grid import Point, check_case_count
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study
+from rackfabric.workloads.queue.rates import (
+    CUT,
+    FailedParts,
+    FailureRate,
+    PartKind,
+    draw_trials,
+)
 
 PERCENTILES = (50, 95, 99)
-_CONFIDENCE = 0.95
-_TAIL = (1 - _CONFIDENCE) / 2
+_TAIL = (1 - CONFIDENCE) / 2
+_MOST_DOUBLINGS = 3  # of the runs of designs that might be the best
 
 
 class Estimate(NamedTuple):
@@ -89,6 +86,7 @@ class TriedDesign:
     approximations: Sequence[Approximation]
     long_run: LongRun | None = None
     tokens: Mapping[str, float] = field(default_factory=dict)
+    effort: int = 1
 
     @cached_property
     def slowdowns(self) -> list[float]:
@@ -112,13 +110,45 @@ class TriedDesign:
         """The mean of 1 / slowdown, with 0 for a trial that cannot run."""
         return fsum(1 / slowdown for slowdown in self.slowdowns) / len(self.trials)
 
+    @property
+    def margins(self) -> tuple[float, float]:
+        """The doubt about its goodput, as shares of it: from the number of runs, and that of trials."""
+        assert self.long_run
+        speeds = np.array([1 / (trial.slowdown or inf) for trial in self.trials])
+        of_runs = self.long_run.goodput_margin / (self.long_run.goodput or inf)
+        return of_runs, margin_of_mean(speeds) / (self.mean_speed or inf)
+
+
+def _merits(designs: Sequence[TriedDesign]) -> list[float]:
+    """Return each design's tokens for its money or, with no model, its share of useful GPUs."""
+    if all(design.tokens.get("cost_per_million_tokens") for design in designs):
+        return [1 / design.tokens["cost_per_million_tokens"] for design in designs]
+    runs = [design.long_run for design in designs if design.long_run]
+    return [run.goodput / (1 + run.spare_gpus / run.gpus_in_use) for run in runs]
+
 
 def best_over_time(designs: Sequence[TriedDesign]) -> tuple[TriedDesign, LongRun]:
-    """Return the design with the cheapest tokens or, with no model, the most useful GPUs, and its run."""
-    runs = [(design, design.long_run) for design in designs if design.long_run]
-    if all(design.tokens.get("cost_per_million_tokens") for design in designs):
-        return min(runs, key=lambda pair: pair[0].tokens["cost_per_million_tokens"])
-    return max(runs, key=lambda pair: pair[1].goodput / (1 + pair[1].spare_gpus / pair[1].gpus_in_use))
+    best = designs[int(np.argmax(_merits(designs)))]
+    assert best.long_run
+    return best, best.long_run
+
+
+def leads_of_best(designs: Sequence[TriedDesign]) -> list[tuple[float, float]]:
+    """Return the share by which each design falls short of the best, and the margin of that share."""
+    merits, best = _merits(designs), best_over_time(designs)[0]
+    return [
+        (1 - merit / (max(merits) or inf), 0.0 if design is best else hypot(*design.margins, *best.margins))
+        for merit, design in zip(merits, designs, strict=True)
+    ]
+
+
+def verdicts(designs: Sequence[TriedDesign]) -> list[str]:
+    """Return "best", "tie" or "worse" for each design's long run."""
+    best = best_over_time(designs)[0]
+    return [
+        "best" if design is best else "tie" if lead <= max(margin, NEGLIGIBLE) else "worse"
+        for design, (lead, margin) in zip(designs, leads_of_best(designs), strict=True)
+    ]
 
 
 def try_failures(
@@ -131,7 +161,6 @@ def try_failures(
     # Over time, single failures also tell which parts cut the fabric, whether or not they are to be shown.
     may_cut = [rate.kind for rate in rates if rate.may_stop_the_job] if table.duration else []
     kinds = [rate.kind for rate in rates], table.single_kinds(), may_cut
-    designs: list[TriedDesign | UnrunnableDesign] = []
     try:
         outcomes = runner.run([Case(run_baseline, snapshot, kinds) for snapshot in snapshots], "designs")
         study.check_some_built((outcome["status"], outcome.get("reason")) for outcome in outcomes)
@@ -143,28 +172,49 @@ def try_failures(
                 reasons = [baseline.why_absent.get(kind) for baseline in baselines.values()]
                 if reasons and all(reasons):
                     raise InputError(reasons[0])
-        for number, (point, outcome) in enumerate(zip(points, outcomes, strict=True)):
-            if number not in baselines:
-                designs.append(UnrunnableDesign(point, outcome["status"], outcome["reason"]))
-                continue
+
+        def tried(number: int, before: TriedDesign | None = None) -> TriedDesign:
             activity = f"design {number + 1} of {len(points)}, trials" if len(points) > 1 else "trials"
             with located(origin):
-                designs.append(
-                    _try_design(study, point, snapshots[number], baselines[number], runner, activity)
+                return _try_design(
+                    study, points[number], snapshots[number], baselines[number], runner, activity, before
                 )
+
+        designs = {number: tried(number) for number in baselines}
+        for _ in range(_MOST_DOUBLINGS if table.duration and len(designs) > 1 else 0):
+            leads = dict(zip(designs, leads_of_best(list(designs.values())), strict=True))
+            if not any(margin - lead > NEGLIGIBLE for lead, margin in leads.values()):
+                break
+            for number, (lead, margin) in leads.items():
+                if margin - lead > NEGLIGIBLE or not lead:
+                    designs[number] = tried(number, designs[number])
     finally:
         clear_design_cache()
-    return designs
+    return [
+        designs.get(number) or UnrunnableDesign(point, outcome["status"], outcome["reason"])
+        for number, (point, outcome) in enumerate(zip(points, outcomes, strict=True))
+    ]
 
 
 def _try_design(
-    study: Study, point: Point, snapshot: ScenarioSnapshot, baseline: Baseline, runner: Runner, activity: str
+    study: Study,
+    point: Point,
+    snapshot: ScenarioSnapshot,
+    baseline: Baseline,
+    runner: Runner,
+    activity: str,
+    before: TriedDesign | None,
 ) -> TriedDesign:
-    """`activity` is what the progress bar calls this design's trials."""
+    """`activity` is what the progress bar calls this design's trials.
+
+    A design that was tried `before` gets twice the runs, and twice the trials if those left more doubt.
+    """
     table, found, approximations = study.resilience, baseline.counts, list(baseline.approximations)
+    times_s: list[Sequence[float] | None] = []  # of each workload, in each of the latest trials
 
     def run_trials(failures: Sequence[FailedParts]) -> list[Trial]:
         outcomes = runner.run([Case(run_trial, snapshot, (down,)) for down in failures], activity)
+        times_s[:] = [outcome.get("times_s") for outcome in outcomes]
         approximations.extend(name for outcome in outcomes for name in outcome.get("approximations", ()))
         return [
             _read_trial(baseline, down, outcome) for down, outcome in zip(failures, outcomes, strict=True)
@@ -176,7 +226,7 @@ def _try_design(
         SingleFailure(trial.which, kind, alike, trial.slowdown, trial.reason)
         for (kind, _, alike), trial in zip(chosen, alone, strict=True)
     ]
-    rates = slowing = _rates_in(table, baseline)
+    rates = slowing = table.rates_of({kind: (count.parts, count.gpus) for kind, count in found.items()})
     if table.duration:
         cutting = {
             single.kind for single in singles if single.slowdown is None and not found[single.kind].gpus
@@ -185,7 +235,13 @@ def _try_design(
         # A job that loses GPUs waits for them or restarts on others, so only the other parts slow it.
         slowing = [r for r in rates if r.effect == "slow" or (r.may_stop_the_job and not found[r.kind].gpus)]
     counts = {kind: count.parts for kind, count in found.items()}
-    trials = run_trials(draw_trials(slowing, counts, table.trial_count, baseline.seed))
+    trial_count, effort = table.trial_count, 1
+    if before:
+        trial_count, effort = (
+            len(before.trials) * (1 + (before.margins[1] > before.margins[0])),
+            2 * before.effort,
+        )
+    trials = run_trials(draw_trials(slowing, counts, trial_count, baseline.seed))
 
     shown_kinds = table.single_kinds()
     shown = [single for single in singles if single.kind in shown_kinds]
@@ -194,15 +250,22 @@ def _try_design(
     if not table.duration:
         return design
 
-    [outcome] = runner.run([Case(run_over_time, snapshot, (table, rates, design.mean_speed))], "the long run")
+    speeds = [
+        fsum((healthy_s / of_trial[n] if healthy_s else 1.0) for of_trial in times_s if of_trial)
+        / len(trials)
+        for n, healthy_s in enumerate(baseline.times_s)
+    ]
+    [outcome] = runner.run([Case(run_over_time, snapshot, (table, rates, speeds, effort))], "the long run")
     if outcome["status"] != OK:
         raise InputError(outcome["reason"])
     run, tokens = LongRun.from_json(outcome["run"]), {}
+    if before and before.long_run:
+        run = replace(run, spares=before.long_run.spares)
     if "tokens_per_s" in run.model:
         tokens = {"tokens_per_s": run.model["tokens_per_s"] * run.goodput}
         bill, training_tokens = study.bill(outcome["parts"]), study.heading.training_tokens
         tokens |= token_figures(bill, study.prices, run.model | tokens, 1.0, training_tokens)
-    return replace(design, long_run=run, tokens=tokens)
+    return replace(design, long_run=run, tokens=tokens, effort=effort)
 
 
 def _read_trial(baseline: Baseline, down: FailedParts, outcome: Outcome) -> Trial:
@@ -214,23 +277,6 @@ def _read_trial(baseline: Baseline, down: FailedParts, outcome: Outcome) -> Tria
     pairs = zip(baseline.times_s, outcome["times_s"], strict=True)
     slowdown = max((after_s / before_s for before_s, after_s in pairs if before_s), default=1.0)
     return Trial(parts_down, which, slowdown, None)
-
-
-def _rates_in(table: ResilienceTable, baseline: Baseline) -> list[FailureRate]:
-    """Return the rates of the parts that a design has, each with the MTBF of one whole part."""
-    rates = []
-    for rate in table.rates():
-        # The default rates list both kinds of host. A design with trays has no servers.
-        is_other_host = rate.is_per_gpu and rate.kind == SERVERS and TRAYS in baseline.counts
-        if (found := baseline.counts.get(rate.kind)) is None or is_other_host:
-            continue
-        if table.duration and rate.down == 1 and found.gpus:
-            raise InputError(f"{quoted(rate.kind.name)} is always down. Put it in `fail`, in [cluster].")
-        if rate.is_per_gpu and rate.mtbf_s and rate.repair_s is not None:
-            mtbf_s = rate.mtbf_s * found.parts / found.gpus
-            rate = replace(rate, mtbf_s=mtbf_s, down=rate.repair_s / (mtbf_s + rate.repair_s))
-        rates.append(rate)
-    return rates
 
 
 def quantile(values: Sequence[float], share: float) -> Estimate:

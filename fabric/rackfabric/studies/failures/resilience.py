@@ -8,7 +8,7 @@ from rackfabric.base.approximations import in_order
 from rackfabric.base.files.write import csv_text
 from rackfabric.base.options import PricedStudyOptions, takes_options
 from rackfabric.base.units import format_time
-from rackfabric.questions.scenario.source import ScenarioSource
+from rackfabric.questions.scenario.source import Scenario, ScenarioSource
 from rackfabric.studies.answers import (
     Cells,
     StudyRun,
@@ -31,10 +31,12 @@ from rackfabric.studies.failures.designs import (
     TriedDesign,
     UnrunnableDesign,
     best_over_time,
+    leads_of_best,
     try_failures,
+    verdicts,
 )
 from rackfabric.studies.failures.over_time import LongRun
-from rackfabric.studies.failures.rates import FailureRate, PartKind, ResilienceTable
+from rackfabric.studies.failures.spares import spares_in_words
 from rackfabric.studies.grid import Point, grid
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, open_study
@@ -43,9 +45,11 @@ from rackfabric.view.detail import Detail
 from rackfabric.view.result import Result, with_answer
 from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted
+from rackfabric.workloads.queue.rates import FailureRate, PartKind, ResilienceTable
 
 _MOST_SINGLES_SHOWN, _MOST_SINGLES_OF_A_DESIGN = 30, 12
 _PERCENTILE_NAMES = {50: "median", 95: "worst 1 in 20", 99: "worst 1 in 100"}
+_MOST_TIES_NAMED = 3
 _MUCH_WAITING = 0.05  # of a run's time
 _HOUR_S = 3600
 
@@ -103,15 +107,31 @@ def _key_figures(design: TriedDesign) -> list[KeyFigure]:
 
 def _long_run_finding(study: Study, tried: Sequence[TriedDesign]) -> tuple[list[str], list[KeyFigure]]:
     design, run = best_over_time(tried)
-    opening, label = "Over the run", "useful share of the time"
+    opening, label, finding = "Over the run", "useful share of the time", []
     if len(tried) > 1:
         name = point_in_words(design.point, study.axes)
         opening, label = f"In the best design ({name})", f"{label}: {name}"
-    finding = [
+        if ties := [other for other, verdict in zip(tried, verdicts(tried), strict=True) if verdict == "tie"]:
+            names = [f"({point_in_words(other.point, study.axes)})" for other in (design, *ties)]
+            more = f" and {len(names) - _MOST_TIES_NAMED:,} more" if len(names) > _MOST_TIES_NAMED else ""
+            finding.append(f"It is a tie between {' and '.join(names[:_MOST_TIES_NAMED])}{more}.")
+            opening = "In the first"
+    finding.append(
         f"{opening}, {run.goodput:.1%} of the time is useful, with about {run.interruptions:,.0f} "
-        "interruptions.",
-        f"The best checkpoint interval is {_rough_time(run.best_checkpoint_interval_s)}.",
-        f"Spares that pay for themselves: {_best_spares_in_words(run)}.",
+        "interruptions."
+    )
+    if len(tried) > 1 and len(finding) == 1:
+        lead = sorted(lead for lead, _ in leads_of_best(tried))[1]
+        is_within_luck = run.goodput * (1 - lead) > run.goodput_range[0]
+        luck = ", though a single run may be a tie or go the other way" if is_within_luck else ""
+        finding.append(f"On average it leads the next by {lead:.1%}{luck}.")
+    whose = ""
+    if len(run.goodputs) > 1:
+        worst, whose = min(run.goodputs, key=run.goodputs.__getitem__), " of the largest job"
+        finding.append(f"Job {worst} fares worst, with {run.goodputs[worst]:.1%}.")
+    finding += [
+        f"Spares that pay for themselves: {spares_in_words(run.spares)}.",
+        f"The best checkpoint interval{whose} is {_rough_time(run.best_checkpoint_interval_s)}.",
     ]
     return finding, [
         KeyFigure(label, f"{run.goodput:.1%}"),
@@ -146,18 +166,28 @@ def _long_run_tables(study: Study, tried: Sequence[TriedDesign], duration_s: flo
             "interruptions": f"{run.interruptions:,.1f}",
             "best interval": _rough_time(run.best_checkpoint_interval_s),
             "spare GPUs": f"{run.spare_gpus:,}",
-            "spares that pay": _best_spares_in_words(run),
+            "spares that pay": spares_in_words(run.spares),
             **{heading_of(key): figure_text(key, tokens.get(key), study.prices) for key in priced},
         }
 
     runs = [(design, design.long_run) for design in tried if design.long_run]
-    rows = [(design.point, cells(run, design.tokens)) for design, run in runs]
+    rows = [
+        (design.point, cells(run, design.tokens) | {"verdict": verdict if len(runs) > 1 else None})
+        for (design, run), verdict in zip(runs, verdicts(tried), strict=True)
+    ]
     yield table_of(f"A run of {format_time(duration_s)}", study.axes, rows)
     rows = [
         (design.point, {use: f"{share:.1%}" for use, share in zip(TIME_USES, run.shares, strict=True)})
         for design, run in runs
     ]
     yield table_of("Where the time goes", study.axes, rows)
+    rows = [
+        (design.point, {"job": name, "goodput": f"{goodput:.1%}"})
+        for design, run in runs
+        for name, goodput in run.goodputs.items()
+        if len(run.goodputs) > 1
+    ]
+    yield table_of("Each job", study.axes, rows)
 
 
 def _slowdown_cells(design: TriedDesign) -> Cells:
@@ -203,7 +233,7 @@ def _rate_cells(design: TriedDesign, rate: FailureRate) -> Cells:
     }
 
 
-def _notes(table: ResilienceTable, tried: Sequence[TriedDesign]) -> list[str]:
+def _notes(table: ResilienceTable, tried: Sequence[TriedDesign], has_store: bool) -> list[str]:
     notes = ["Parts fail independently, and the slowdowns are those of the trials that can run."]
     if not table.duration and any(
         design.slowdowns and design.percentiles[99].high is None for design in tried
@@ -212,14 +242,15 @@ def _notes(table: ResilienceTable, tried: Sequence[TriedDesign]) -> list[str]:
             "Too few trials ran to be sure of the worst moment in 100, which may be far worse. That "
             "takes 368. Raise `trials` in [resilience]."
         )
-    if not table.part:
-        coverage = "" if table.duration else "They cover the network and not the GPUs. "
+    if table.duration:
+        notes += table.assumptions(has_store)
+    elif not table.part:
         notes.append(
-            f"The failure rates are defaults, measured on other hardware. {coverage}"
-            "Give your own in [[resilience.part]]."
+            "The failure rates are defaults, measured on other hardware. They cover the network and not the "
+            "GPUs. Give your own in [[resilience.part]]."
         )
     uses_default_repair = any(rate.repair_s == table.repair for rate in table.rates())
-    if "repair" not in table.model_fields_set and uses_default_repair:
+    if "repair" not in table.model_fields_set and uses_default_repair and not table.duration:
         notes.append("A repair is assumed to take 24 h. Set `repair` in [resilience].")
     runs = [design.long_run for design in tried if design.long_run]
     if any(run.fits is False for run in runs):
@@ -230,11 +261,11 @@ def _notes(table: ResilienceTable, tried: Sequence[TriedDesign]) -> list[str]:
         notes.append(
             "With too few spares, the job waits for repairs. Give it fewer `ranks` than there are GPUs."
         )
-    assumed = [key for key in ("checkpoint_write", "restart") if key not in table.model_fields_set]
-    if runs and assumed:
-        times = " and ".join(f"{key} = {format_time(getattr(table, key))}" for key in assumed)
-        notes.append(f"Assumed: {times}. Set your own in [resilience].")
     return notes
+
+
+def _has_store(scenario: Scenario) -> bool:
+    return "storage.rate" in scenario.cluster.settings or "storage.rate" in scenario.topology().figures
 
 
 def _percent(share: float) -> str:
@@ -263,15 +294,6 @@ def _rough_time(time_s: float) -> str:
     return format_time(float(f"{time_s / unit_s:.2g}") * unit_s)
 
 
-def _best_spares_in_words(run: LongRun) -> str:
-    best, spares = run.best_spares, []
-    if best.spare_gpus_a_rack:
-        spares.append(f"{counted(best.spare_gpus_a_rack, 'GPU')} in each rack")
-    if best.spare_racks:
-        spares.append(counted(best.spare_racks, "whole rack"))
-    return " and ".join(spares) or "none"
-
-
 @dataclass(frozen=True)
 class ResilienceResult(Result):
     """Flat rows, each starting with its design's varied keys.
@@ -280,8 +302,9 @@ class ResilienceResult(Result):
     `cannot_run`, the chance that one cannot; each has `_low` and `_high`, a 95% confidence interval.
     `singles` are single failures, the worst first. `rates` say how often each kind of part is down.
 
-    With a `duration`, a row also has the run's `goodput` and `interruptions`. `spares` and `intervals` give
-    the goodput with other spares, and at other checkpoint intervals.
+    With a `duration`, a row also has each job's `NAME.goodput`, their mean `goodput`, the `interruptions` and
+    a `verdict`: best, tie or worse. `spares` and `intervals` give the goodput with other spares, and at other
+    checkpoint intervals.
     """
 
     rows: list[Row]
@@ -331,6 +354,11 @@ def resilience_at(study: Study, points: Sequence[Point], runner: Runner, detail:
     for design in designs:
         for name, rows in _rows_of(design).items():
             lists[name] += [flat_row(design.point, row) for row in rows]
+    if tried and study.resilience.duration:
+        for row, verdict in zip(
+            (r for r in lists["rows"] if "goodput_margin" in r), verdicts(tried), strict=True
+        ):
+            row.setdefault("verdict", verdict)
     lists = {name: with_same_columns(rows, points) for name, rows in lists.items()}
 
     title = study.heading.title or f"{study.scenario.name}: what failures cost"
@@ -354,7 +382,7 @@ def resilience_at(study: Study, points: Sequence[Point], runner: Runner, detail:
         charts=failure_charts(study.axes, tried, title) if tried else {},
         files={"trials.csv": csv_text(lists["trials"])} if detail.files else {},
         clusters=cluster_summaries(study, (design.point for design in tried), detail, study.axes),
-        warnings=_notes(study.resilience, tried),
+        warnings=_notes(study.resilience, tried, any(map(_has_store, map(study.at, points)))),
     )
     is_priced = any(design.tokens.get("cost_per_million_tokens") for design in tried)
     return with_answer(ResilienceResult(**lists), with_inputs(answer, study, detail, is_priced))
@@ -392,6 +420,8 @@ def _rate_row(rate: FailureRate, count: int) -> Row:
 def _long_run_columns(run: LongRun) -> Row:
     row = {
         "goodput": run.goodput,
+        **{f"{name}.goodput": goodput for name, goodput in run.goodputs.items()},
+        "goodput_margin": run.goodput_margin,
         "goodput_low": run.goodput_range[0],
         "goodput_high": run.goodput_range[1],
         "interruptions": run.interruptions,

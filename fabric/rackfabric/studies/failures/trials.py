@@ -16,9 +16,9 @@ from rackfabric.engine.usage import link_bytes
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.questions.run import PreparedScenario, prepare, run_benches
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
-from rackfabric.studies.failures.rates import FailedParts, PartKind
 from rackfabric.topology.cluster import Fault
 from rackfabric.topology.parts import Parts
+from rackfabric.workloads.queue.rates import FailedParts, PartKind
 
 _ALL_TRIED_UP_TO = 16  # If a kind has no more parts than this, each is failed on its own.
 _LOADS_TRIED = 6  # Otherwise one part is failed for each of this many heaviest loads in each tier.
@@ -34,8 +34,7 @@ class BuiltDesign:
 
     def parts(self, kind: PartKind) -> Parts:
         if kind not in self._parts:
-            parts = self.prepared.cluster.find_parts(kind.pattern)
-            self._parts[kind] = replace(parts, part=parts.part // kind.together)
+            self._parts[kind] = kind.parts_of(self.prepared.cluster)
         return self._parts[kind]
 
 

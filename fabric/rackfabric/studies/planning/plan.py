@@ -31,6 +31,7 @@ from rackfabric.studies.planning.rivals import widest_speed_gap
 from rackfabric.studies.planning.sensitivity import Effect
 from rackfabric.studies.planning.tables import lead_in_words, plan_tables
 from rackfabric.studies.planning.targets import DEFAULT_WITHIN, RANKINGS
+from rackfabric.studies.queues import plan_queues
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, open_study
 from rackfabric.view.answer import Answer, Columns, KeyFigure
@@ -103,6 +104,10 @@ def plan(study: ScenarioSource, **options: Unpack[PricedStudyOptions]) -> PlanRe
 
 
 def run_plan(study: Study, runner: Runner, detail: Detail) -> StudyRun[PlanResult]:
+    if study.has_queue:
+        found, answer, why_not = plan_queues(study, runner, detail)
+        untested: Row = {"pareto": [], "sensitivity": [], "survives": None, "wins": [], "tuned": None}
+        return StudyRun(with_answer(PlanResult(**found, **untested, warnings=[]), answer), why_not)
     decision = decide(study, runner)
     result = _plan_result(decision)
     answer = _answer(decision, result, detail)

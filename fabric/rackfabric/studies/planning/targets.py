@@ -15,12 +15,15 @@ DEFAULT_WITHIN = 0.05
 # The keys of `[plan]` that set a target or a limit, and the figure that each applies to.
 _SPEEDS = {"time": "time_s", "busbw": "busbw_bytes_per_s", "tokens_per_s": "tokens_per_s"}
 _CAPS = {"budget": "cost", "power": "power_w", "total_budget": "total_cost", "total_power": "total_power_w"}
+_QUEUE_TARGETS = {"slowdown_p99": "slowdown_p99", "wait_p99": "wait_p99_s", "goodput": "goodput"}
+_NOT_FOR_A_QUEUE = (*_SPEEDS, "within", "job", "survive", "alone", "contenders", "discount")
 # The figures that a plan can rank by: 1 where less is better, and -1 where more is.
 RANKINGS = {
     **dict.fromkeys(
         ("total_cost", "ownership_cost", "cost_per_million_tokens", "training_cost", "training_days"), 1
     ),
     **dict.fromkeys(("tokens_per_joule", "tokens_per_s"), -1),
+    "cost_per_gpu_hour": 1,
 }
 _Money = Annotated[Amount, Field(gt=0)]
 _Watts = Annotated[Power, Field(gt=0)]
@@ -65,6 +68,9 @@ class PlanTable(Targets):
     ] = Field(default_factory=list)
     growth: Annotated[str, one_of("growth", "both", "as-you-go", "final-spine")] | None = None
     discount: Share = 0.1
+    slowdown_p99: Annotated[float, Field(gt=0)] | None = None
+    wait_p99: Annotated[Time, Field(gt=0)] | None = None
+    goodput: Share | None = None
 
     @model_validator(mode="after")
     def _sizes_make_sense(self) -> Self:
@@ -95,6 +101,24 @@ class PlanTable(Targets):
     @property
     def grows(self) -> bool:
         return len(self.phases) > 1
+
+    def queue_targets(self) -> dict[str, float]:
+        return {key: value for name, key in _QUEUE_TARGETS.items() if (value := getattr(self, name))}
+
+    def for_queue(self) -> Self:
+        rank_by = self.rank_by or "cost_per_gpu_hour"
+        unused = [key for key in _NOT_FOR_A_QUEUE if key in self.model_fields_set and getattr(self, key)]
+        if unused or rank_by not in ("cost_per_gpu_hour", "total_cost", "ownership_cost"):
+            raise InputError(
+                f"plan: {(unused or [rank_by])[0]} does not apply to a [queue]. Its targets are "
+                f"{', '.join(_QUEUE_TARGETS)}, and it ranks by cost_per_gpu_hour or total_cost."
+            )
+        return self.model_copy(update={"rank_by": rank_by})
+
+    def without_queue(self) -> Self:
+        for key in (*self.queue_targets(), *{"cost_per_gpu_hour"} & {self.ranked_by}):
+            raise InputError(f"plan: {key.removesuffix('_s')} is for a [queue], and there is none.")
+        return self
 
     def caps(self) -> dict[str, float]:
         """Return the limits that are set, keyed by the figure of the bill that each applies to."""

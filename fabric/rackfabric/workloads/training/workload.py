@@ -16,6 +16,7 @@ from rackfabric.jobs.aligned import aligned_gpus
 from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.topology.cluster import Cluster
+from rackfabric.workloads.llm.checkpoint import checkpoint_bytes
 from rackfabric.workloads.llm.models import ModelSource, read_model
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import TrainJobOptions, TrainOptions
@@ -62,6 +63,10 @@ class Training:
     def __init__(self, model: ModelSource, **options: Unpack[TrainJobOptions]) -> None:
         self._options, self._shape = checked(TrainOptions, options), read_model(model)
         self._searches = checked(TrainJobOptions, options)["search"]
+
+    @property
+    def checkpoint_bytes(self) -> float:
+        return checkpoint_bytes(self._shape.parameters)
 
     def group_sizes(self, ranks: int) -> Sequence[int]:
         if gives_parallelism(self._options):

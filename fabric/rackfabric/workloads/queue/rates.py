@@ -1,9 +1,9 @@
-"""A study's `[resilience]` table, and the parts that are down in each trial."""
+"""A scenario's `[resilience]` table: how often parts fail, and those that are down at a random moment."""
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
@@ -11,6 +11,9 @@ from pydantic import BeforeValidator, Field, model_validator
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.schema import Model, Names, Share, Time, exactly_one, one_of, one_or_many
+from rackfabric.base.units import format_time, quoted
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.parts import Parts
 
 _HOUR_S = 3600.0
 _LINK = 1.28e6 * _HOUR_S, "Alibaba HPN, SIGCOMM 2024: 0.057% of NIC-to-leaf links fail a month"
@@ -42,6 +45,10 @@ class PartKind(NamedTuple):
     @property
     def name(self) -> str:
         return self.pattern if self.together == 1 else f"{self.pattern}, {self.together} at a time"
+
+    def parts_of(self, cluster: Cluster) -> Parts:
+        parts = cluster.find_parts(self.pattern)
+        return replace(parts, part=parts.part // self.together)
 
 
 TRAYS, SERVERS = PartKind("rack*/tray*"), PartKind("rack*")
@@ -105,6 +112,9 @@ class ResilienceTable(Model):
     checkpoint_interval: Annotated[Time, Field(gt=0)] | None = None
     checkpoint_write: Time = 60.0
     restart: Time = 600.0
+    checkpoint: Annotated[str, one_of("way to checkpoint", "stall", "overlap")] = "stall"
+
+    needs_duration: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -112,14 +122,38 @@ class ResilienceTable(Model):
             raise InputError(
                 "two [[resilience.part]] tables have the same name. Keep one, or give each its own `cause`."
             )
-        keys = ("checkpoint_interval", "checkpoint_write", "restart")
+        keys = ("checkpoint_interval", "checkpoint_write", "restart", "checkpoint")
         over_time: list[str] = [key for key in keys if key in self.model_fields_set]
         over_time += ["effect" for part in self.part if part.effect]
-        if over_time and not self.duration:
+        if over_time and self.needs_duration and not self.duration:
             raise InputError(
                 f'{over_time[0]} is for a run over time. Give its duration too, such as "30 days".'
             )
         return self
+
+    @property
+    def overlaps(self) -> bool:
+        return self.checkpoint == "overlap"
+
+    def assumptions(self, has_store: bool) -> list[str]:
+        """Return notes on what a run over time takes for granted."""
+        notes = []
+        if not self.part:
+            notes.append(
+                "The failure rates are defaults, measured on other hardware. Give your own in "
+                "[[resilience.part]]."
+            )
+        uses_repair = any(rate.repair_s in (None, self.repair) for rate in self.rates())
+        keys = [*(["repair"] if uses_repair else []), *([] if has_store else ["checkpoint_write"]), "restart"]
+        if assumed := [key for key in keys if key not in self.model_fields_set]:
+            times = ", ".join(f"{key} = {format_time(getattr(self, key))}" for key in assumed)
+            notes.append(f"Assumed: {times}. Set your own in [resilience].")
+        if has_store:
+            notes.append(
+                "A training job's checkpoints go to the store at their real size. Any other job's take "
+                f"checkpoint_write, {format_time(self.checkpoint_write)}."
+            )
+        return notes
 
     @property
     def trial_count(self) -> int:
@@ -134,6 +168,25 @@ class ResilienceTable(Model):
             for pattern, (mtbf_s, source) in _DEFAULT_MTBF_S.items()
         ]
         return network + self._default_rates_over_time() if self.duration else network
+
+    def rates_of(self, counts: Mapping[PartKind, tuple[int, int]]) -> list[FailureRate]:
+        """Return the rates of the parts that a design has, each with the MTBF of one whole part.
+
+        `counts` has the number of parts of each kind, and the GPUs that they hold in all.
+        """
+        rates = []
+        for rate in self.rates():
+            # The default rates list both kinds of host. A design with trays has no servers.
+            if rate.kind not in counts or (rate.is_per_gpu and rate.kind == SERVERS and TRAYS in counts):
+                continue
+            parts, gpus = counts[rate.kind]
+            if self.duration and rate.down == 1 and gpus:
+                raise InputError(f"{quoted(rate.kind.name)} is always down. Put it in `fail`, in [cluster].")
+            if rate.is_per_gpu and rate.mtbf_s and rate.repair_s is not None:
+                mtbf_s = rate.mtbf_s * parts / gpus
+                rate = replace(rate, mtbf_s=mtbf_s, down=rate.repair_s / (mtbf_s + rate.repair_s))
+            rates.append(rate)
+        return rates
 
     def _rate_of(self, part: PartTable) -> FailureRate:
         if part.mtbf is None:
@@ -168,6 +221,15 @@ class ResilienceTable(Model):
 
     def kinds_named_by_the_user(self) -> list[PartKind]:
         return [*(part.kind for part in self.part), *map(PartKind, self.singles or ())]
+
+
+class QueueFailuresTable(ResilienceTable):
+    """The `[resilience]` of a scenario with a `[queue]`, which runs for as long as its jobs do."""
+
+    needs_duration: ClassVar[bool] = False
+
+    def lasting(self, span_s: float) -> Self:
+        return self.model_copy(update={"duration": span_s})
 
 
 def draw_trials(

@@ -1,0 +1,251 @@
+"""`queue`: a cluster that many tenants share over weeks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+from rackfabric.base.approximations import EXPLANATIONS
+from rackfabric.base.errors import InputError, located
+from rackfabric.base.files import shipped
+from rackfabric.base.options import PriceOptions, pick, takes_options
+from rackfabric.base.progress import garbage_collection_paused
+from rackfabric.base.units import format_time, quoted_list
+from rackfabric.cost.materials import bill_for, count_parts
+from rackfabric.cost.prices import Prices, PriceSource, read_prices
+from rackfabric.cost.tables import price_notes
+from rackfabric.questions.cluster_summary import summary_of, where
+from rackfabric.questions.queue.charts import occupancy_chart, slowdowns_chart, waits_chart
+from rackfabric.questions.queue.figures import QueueFigures, cost_per_gpu_hour, sizes_in_words
+from rackfabric.questions.queue.simulate import QueueRun, run_queue
+from rackfabric.questions.scenario.source import ClusterChoice, Scenario, ScenarioSource, read_scenario
+from rackfabric.topology.cluster import Cluster
+from rackfabric.view.answer import Answer, KeyFigure
+from rackfabric.view.detail import Detail
+from rackfabric.view.result import Result, with_answer
+from rackfabric.view.table import Row, Table
+from rackfabric.view.words import counted
+from rackfabric.workloads.queue.options import QueueOptions
+
+_MOST_NAMED = 5
+_USES_IN_WORDS = {
+    "useful": "useful work",
+    "placement": "slowed by placement and hardware",
+    "neighbours": "slowed by neighbours",
+    "checkpoints": "checkpoints",
+    "failures": "lost work, restarts and stalls",
+    "repairs": "awaiting repair",
+    "stranded": "stranded: idle while jobs wait",
+    "idle": "idle, with no job waiting",
+}
+
+
+@dataclass(frozen=True)
+class QueueResult(Result):
+    """`jobs` has a row for each job that ran, `sizes` one for each class of sizes, and `never_fit` the ids.
+
+    `utilization`, `stranded` and the `time_shares` are shares of all GPUs' time, from the first submission to
+    the last end. `goodput` is the useful share of the time that jobs held. A slowdown is a job's time at work
+    over its time alone and well placed. `figures` has all of these numbers, and more.
+    """
+
+    utilization: float
+    stranded: float
+    wait_p50_s: float
+    wait_p99_s: float
+    slowdown_p99: float
+    goodput: float
+    cost_per_gpu_hour: float | None
+    overloaded: bool
+    time_shares: Mapping[str, float]
+    never_fit: list[str]
+    sizes: list[Row]
+    jobs: list[Row]
+    figures: Row
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.jobs
+
+    def __repr__(self) -> str:
+        return f"<QueueResult: {counted(len(self.jobs), 'job')}, utilization {self.utilization:.1%}>"
+
+
+class _QueueKeywords(QueueOptions, PriceOptions):
+    """The keywords of `queue`."""
+
+
+@takes_options
+def queue(
+    trace: ScenarioSource, *, cluster: ClusterChoice | None = None, **options: Unpack[_QueueKeywords]
+) -> QueueResult:
+    """Run many jobs through a shared cluster: who waits, who is slowed, and what a useful GPU-hour costs.
+
+    Parameters
+    ----------
+    trace
+        A file of jobs, the mix "kalos", or a scenario with a `[queue]`, whose keys the options replace.
+    cluster
+        A `Cluster` to run it on, or changes to keys of `[cluster]`, as `{"racks": 32}`.
+    **options
+        `policy`, `placement`, `segment`, `load`, `duration`, `traffic`, `failures`, `time_format`, `prices`.
+
+    Examples
+    --------
+    >>> result = queue("kalos", cluster={"racks": 16}, load="50%", duration="6 h", traffic="none")
+    >>> result.slowdown_p99
+    1.0
+    """
+    scenario = with_queue_options(queue_scenario(trace).with_cluster(cluster), options)
+    if scenario.study:
+        table = next(iter(scenario.study))
+        raise InputError(f"{scenario.origin}: this is a study, with a [{table}] table. Use sweep or plan.")
+    built = cluster if isinstance(cluster, Cluster) else None
+    return queue_with_answer(scenario, Detail(all_plots=True, main_plot=True), options["prices"], built)
+
+
+def queue_scenario(source: ScenarioSource) -> Scenario:
+    """Return the scenario that a source is, or else one whose queue has that source as its trace."""
+    if not isinstance(source, str | Path | Mapping):
+        raise InputError("the first argument is a trace or a scenario. Give a cluster as cluster=...")
+    is_scenario = isinstance(source, Mapping) or str(source).lower().endswith(".toml")
+    if not is_scenario and str(source) not in shipped.names("scenarios"):
+        return replace(read_scenario({"queue": {"trace": str(source)}}), origin="")
+    if (scenario := read_scenario(source)).queue is None:
+        raise InputError(f'{scenario.origin}: there is no [queue]. Add one, with trace = "kalos" or a file.')
+    return scenario
+
+
+def with_queue_options(scenario: Scenario, options: Mapping[str, Any]) -> Scenario:
+    given = {key: value for key, value in pick(QueueOptions, options).items() if value is not None}
+    for key, value in given.items():
+        scenario = scenario.with_value(("queue", 0, key), value)
+    return scenario.with_heading(finding="") if given else scenario
+
+
+@garbage_collection_paused()
+def queue_with_answer(
+    scenario: Scenario, detail: Detail, prices: PriceSource | None = None, cluster: Cluster | None = None
+) -> QueueResult:
+    heading = scenario.heading
+    priced = read_prices(heading.prices, scenario.files.base) if prices is None else read_prices(prices)
+    run = run_queue(scenario, cluster)
+    figures, parts = QueueFigures(run), count_parts(run.cluster)
+    overall, bill = figures.overall(), bill_for(parts, priced) if parts else None
+    overall["cost_per_gpu_hour"] = cost_per_gpu_hour(overall, run.cluster.gpus, bill, priced)
+    available_s = figures.span_s * run.cluster.gpus or float("inf")
+    lists: Row = {
+        "time_shares": {use: gpu_s / available_s for use, gpu_s in figures.uses_gpu_s.items()},
+        "never_fit": [name for name, _ in run.never_fit],
+        "sizes": figures.by_size(),
+        "jobs": figures.jobs(),
+    }
+    named = {member.name: overall[member.name] for member in fields(QueueResult) if member.name in overall}
+    result = QueueResult(**named, **lists, figures=overall)
+    assert scenario.queue
+    answer = Answer(
+        title=heading.title or f"{Path(scenario.queue.trace).name} on {where(run.cluster)}",
+        finding=_finding(run, result, priced),
+        headline_sentences=6,
+        key_figures=_key_figures(result, priced),
+        data={**overall, "currency": priced.currency, **lists, "approximations": run.approximations},
+        rows=result.jobs,
+        tables=(tables := [_sizes_table(result.sizes), _uses_table(result.time_shares)]),
+        short_tables=tables,
+        charts=detail.led_by(heading.plots[:1]).build(
+            {
+                "occupancy": partial(occupancy_chart, figures, overall),
+                "waits": waits_chart(result.sizes),
+                "slowdowns": partial(slowdowns_chart, figures, overall),
+            }
+        ),
+        clusters=[summary_of(run.cluster, detail)],
+        warnings=[*queue_notes(run), *(price_notes(bill.illustrative) if bill else ())],
+        reasons=[EXPLANATIONS[name] for name in run.approximations],
+        inputs={"scenario": scenario.written(), "prices": priced.model_dump()} if detail.files else {},
+    )
+    with located(scenario.origin):
+        return with_answer(result, answer.as_authored(heading.finding, heading.plots))
+
+
+def rough_time(time_s: float) -> str:
+    return format_time(float(f"{time_s:.3g}"))
+
+
+def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
+    overall, sentences = result.figures, []
+    if result.overloaded:
+        sentences.append(
+            f"The queue is overloaded: the jobs ask for {overall['offered_load']:.0%} of the GPUs' time "
+            f"and get {overall['useful_share']:.0%}, so waits grow for as long as jobs arrive."
+        )
+    cost = result.cost_per_gpu_hour
+    sentences.append(
+        f"Over {rough_time(overall['time_s'])}, {counted(len(result.jobs), 'job')} "
+        f"{'uses' if len(result.jobs) == 1 else 'use'} {result.utilization:.1%} of the GPUs' time"
+        + (f", and a useful GPU-hour costs {prices.money(cost)}." if cost else ".")
+    )
+    if result.wait_p99_s:
+        half = f"wait up to {rough_time(result.wait_p50_s)}" if result.wait_p50_s else "start at once"
+        sentences.append(f"Half of them {half}, and 1 in 100 waits {rough_time(result.wait_p99_s)} or more.")
+    else:
+        sentences.append("Hardly any job waits." if overall["wait_mean_s"] else "No job waits.")
+    if cause := overall["slowdown_cause"]:
+        sentences.append(
+            f"Work takes {overall['slowdown_mean']:.2f} times as long as alone and well placed, and "
+            f"the worst job {overall['slowdown_max']:.2f} times, mostly because of {cause}."
+        )
+    if run.failures:
+        stops = counted(overall["interruptions"], "time")
+        sentences.append(f"Failures stop a job {stops}, and goodput is {result.goodput:.1%}.")
+    if run.never_fit:
+        names = quoted_list(result.never_fit, _MOST_NAMED)
+        smallest = min(gpus for _, gpus in run.never_fit)
+        sentences.append(
+            f"{counted(len(run.never_fit), 'job')} can never fit, with {smallest:,} GPUs or more: {names}."
+        )
+    return sentences
+
+
+def _key_figures(result: QueueResult, prices: Prices) -> list[KeyFigure]:
+    figures = [
+        KeyFigure("utilization", f"{result.utilization:.1%}", f"{result.stranded:.1%} stranded"),
+        KeyFigure("longest wait in 100", rough_time(result.wait_p99_s)),
+        KeyFigure("worst slowdown in 100", f"{result.slowdown_p99:.2f}"),
+    ]
+    if result.cost_per_gpu_hour:
+        figures.append(KeyFigure("a useful GPU-hour", prices.money(result.cost_per_gpu_hour)))
+    return figures
+
+
+def _sizes_table(sizes: Sequence[Row]) -> Table:
+    rows = [
+        [
+            sizes_in_words(row),
+            f"{row['jobs']:,}",
+            f"{row['share_of_work']:.1%}",
+            *(rough_time(row[f"wait_p{percent}_s"]) for percent in (50, 99)),
+            *(f"{row[f'slowdown_p{percent}']:.2f}" for percent in (50, 99)),
+        ]
+        for row in sizes
+    ]
+    columns = ["GPUs", "jobs", "of the work", "median wait", "p99 wait", "median slowdown", "p99 slowdown"]
+    return Table("By size", columns, rows)
+
+
+def _uses_table(shares: Mapping[str, float]) -> Table:
+    rows = [[_USES_IN_WORDS[use], f"{share:.1%}"] for use, share in shares.items() if abs(share) >= 5e-4]
+    return Table("Where the GPUs' time goes", ["use", "share"], rows)
+
+
+def queue_notes(run: QueueRun) -> list[str]:
+    notes = []
+    if run.uses_shipped_templates:
+        notes.append(
+            "What the jobs run is assumed: fine-tunes, dense and expert training, and serving. Give your own "
+            "as [[job]] tables in a scenario."
+        )
+    if run.failures:
+        notes += run.failures.assumptions(has_store=run.cluster.settings.storage is not None)
+    return notes

@@ -1,0 +1,107 @@
+"""The charts of a queue: the racks over time, the waits by size, and the slowdowns."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rackfabric.base.arrays import Floats
+from rackfabric.base.units import format_time
+from rackfabric.questions.queue.figures import QueueFigures, sizes_in_words
+from rackfabric.view.chart import Axis, Bars, Chart, Heatmap, Line, Panel
+from rackfabric.view.style import BLUE, GREY, ORANGE
+from rackfabric.view.table import Row
+
+_COLUMNS, _ROWS, _TICKS = 256, 128, 8
+_MOST_POINTS = 400
+
+
+def _unit(longest_s: float) -> tuple[str, float]:
+    """Return a unit of time that suits an axis, and its seconds."""
+    units = (("days", 86_400.0), ("hours", 3600.0), ("minutes", 60.0))
+    return next((unit for unit in units if longest_s >= 3 * unit[1]), ("seconds", 1.0))
+
+
+def _round_step(length: float) -> float:
+    steps = 10 ** np.floor(np.log10(length / _TICKS)) * np.array([1, 2, 5, 10])
+    return float(steps[length / steps <= _TICKS][0])
+
+
+def _occupancy(figures: QueueFigures) -> Floats:
+    """Return racks x spans of time: the share of each rack's GPUs that jobs hold."""
+    stays, rack_gpus = figures.run.history.stays, np.bincount(figures.run.cluster.domain)
+    pieces = [len(stay.racks) for stay in stays]
+    rack = np.array([rack for stay in stays for rack in stay.racks])
+    gpus = np.array([gpus for stay in stays for gpus in stay.gpus])
+    changes = np.zeros((len(rack_gpus), _COLUMNS + 2))
+    for sign, times_s in ((1, [stay.start_s for stay in stays]), (-1, [stay.end_s for stay in stays])):
+        at = (np.repeat(times_s, pieces) - figures.submit_s[0]) / (figures.span_s or 1) * _COLUMNS
+        column = at.astype(np.int64)
+        np.add.at(changes, (rack, column), sign * gpus * (1 - at + column))
+        np.add.at(changes, (rack, column + 1), sign * gpus * (at - column))
+    held: Floats = changes.cumsum(axis=1)[:, :_COLUMNS] / rack_gpus[:, None]
+    return held
+
+
+def occupancy_chart(figures: QueueFigures, overall: Row) -> Chart:
+    held = _occupancy(figures)
+    racks, first_rack = len(held), np.arange(_ROWS) * len(held) // _ROWS
+    rows = np.add.reduceat(held, first_rack) / np.maximum(np.diff(first_rack, append=racks), 1)[:, None]
+    unit, unit_s = _unit(figures.span_s)
+    length = figures.span_s / unit_s or 1.0
+    times = np.arange(0, length, _round_step(length)).tolist()
+    x = Axis(
+        f"{unit} from the first submission", ticks={at / length * _COLUMNS - 0.5: f"{at:g}" for at in times}
+    )
+    shown = range(0, racks, max(int(_round_step(racks)), 1))
+    y = Axis("rack", ticks={(rack + 0.5) * _ROWS / racks - 0.5: str(rack) for rack in shown})
+    heatmap = Heatmap(np.clip(100 * rows, 0, 100).round(1).astype(np.float32), "% of the rack's GPUs held")
+    title = (
+        f"Jobs use {overall['utilization']:.0%} of the GPUs' time, and {overall['stranded']:.0%} is idle "
+        "while jobs wait"
+    )
+    return Chart(title, [Panel("", x, y, [heatmap])], size_inches=(11, 5.4))
+
+
+def waits_chart(sizes: Sequence[Row]) -> Chart:
+    longest = max(sizes, key=lambda row: row["wait_p99_s"])
+    unit, unit_s = _unit(longest["wait_p99_s"])
+    marks = [
+        Bars(
+            name,
+            [place + shift for place in range(len(sizes))],
+            [row[key] / unit_s for row in sizes],
+            thickness=0.38,
+            colour=colour,
+            hatch=hatch,
+            texts=[format_time(float(f"{row[key]:.3g}")) for row in sizes],
+        )
+        for name, key, shift, colour, hatch in (
+            ("median", "wait_p50_s", -0.2, BLUE, ""),
+            ("longest 1 in 100", "wait_p99_s", 0.2, ORANGE, "//"),
+        )
+    ]
+    title = (
+        f"Jobs of {sizes_in_words(longest)} GPUs wait longest" if longest["wait_p99_s"] else "No job waits"
+    )
+    y = Axis("GPUs of a job", categories=list(map(sizes_in_words, sizes)))
+    return Chart(title, [Panel("", Axis(f"wait ({unit})", low=0), y, marks)])
+
+
+def slowdowns_chart(figures: QueueFigures, overall: Row) -> Chart:
+    """Chart the share of the work that is slowed by more than each factor, with and without neighbours."""
+    marks, work = [], figures.work_gpu_s + 1e-30
+    styles = (("in all", BLUE, "solid"), ("without neighbours", GREY, "dash"))
+    for slowdowns, (name, colour, dash) in zip(figures.slowdowns, styles, strict=True):
+        values, place = np.unique(slowdowns.round(3), return_inverse=True)
+        above = 1 - np.cumsum(np.bincount(place, work)) / work.sum()
+        kept = np.unique(np.linspace(0, len(values) - 1, _MOST_POINTS).astype(np.int64))
+        x, y = np.append(values[0], values[kept]), np.append(1.0, np.maximum(above[kept], 0))
+        marks.append(Line(name, x, y, colour=colour, dash=dash, is_step=True))  # type: ignore[arg-type]
+    title = "No job is slowed"
+    if cause := overall["slowdown_cause"]:
+        title = (
+            f"Work takes {overall['slowdown_mean']:.2f} times as long on average, mostly because of {cause}"
+        )
+    x_axis = Axis("time over that alone and well placed")
+    y_axis = Axis("share of the work that is slower", unit="share", low=0, high=1)
+    return Chart(title, [Panel("", x_axis, y_axis, marks, legend="inside")])

@@ -1,0 +1,176 @@
+"""The figures of a queue that has run. Every command and study reads them here."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rackfabric.base.arrays import Floats, Ints, ratio
+from rackfabric.cost.materials import Bill, ownership_cost
+from rackfabric.cost.prices import Prices
+from rackfabric.questions.queue.simulate import QueueRun
+from rackfabric.view.table import Row
+from rackfabric.workloads.queue.tenant import TimeShares
+
+_HOUR_S = 3600
+_LARGEST_OF_CLASS = (1, 8, 72, 256, 512, 1024, 4096)
+_FEWEST_JOBS_TO_TELL = 20
+_GROWING_BACKLOG = 0.03  # of all the work
+_NEARLY_ALL = 0.99
+
+
+def percentile(values: Floats, percent: float) -> float:
+    return float(np.percentile(values, percent))
+
+
+@dataclass(frozen=True)
+class QueueFigures:
+    run: QueueRun
+
+    def _column(self, name: str) -> Floats:
+        return np.array([getattr(tenant, name) for tenant in self.run.tenants], np.float64)
+
+    @cached_property
+    def gpus(self) -> Ints:
+        return self._column("gpus").astype(np.int64)
+
+    @cached_property
+    def submit_s(self) -> Floats:
+        return self._column("submit_s")
+
+    @cached_property
+    def wait_s(self) -> Floats:
+        return self._column("start_s") - self.submit_s
+
+    @cached_property
+    def work_gpu_s(self) -> Floats:
+        return self._column("duration_s") * self.gpus
+
+    @cached_property
+    def span_s(self) -> float:
+        return float(self._column("end_s").max() - self.submit_s[0])
+
+    @cached_property
+    def slowdowns(self) -> tuple[Floats, Floats]:
+        """Each job's time at work over its duration, and the same without its neighbours."""
+        work_s = self._column("duration_s") + self._column("lost_work_s")
+        # The clock's sums leave rounding errors, which must not read as a slowdown.
+        whole, alone = (
+            np.where(work_s > 0, ratio(self._column(name), work_s), 1.0).round(6)
+            for name in ("working_s", "working_alone_s")
+        )
+        return whole, alone
+
+    @cached_property
+    def uses_gpu_s(self) -> dict[str, float]:
+        """What became of all the GPUs' time, from the first submission to the last end."""
+        history, cluster = self.run.history, self.run.cluster
+        times_s = np.array([tenant.times_s(tenant.end_s) for tenant in self.run.tenants])
+        held = TimeShares(*(self.gpus @ times_s).tolist())
+        lasts_s = np.diff(history.times_s, append=history.times_s[-1])
+        dead = int((cluster.compute_health.whole() == 0).sum())
+        idle = np.maximum(cluster.gpus - dead - np.add(history.used, history.down), 0)
+        stranded_s = float(idle * np.greater(history.waiting, 0) @ lasts_s)
+        whole, alone = self.slowdowns
+        by_placement_s = float((alone - 1) @ self.work_gpu_s)
+        by_neighbours_s = float((whole - alone) @ self.work_gpu_s)
+        return {
+            "useful": held.useful,
+            "placement": by_placement_s,
+            "neighbours": by_neighbours_s,
+            "checkpoints": held.checkpoints,
+            "failures": held.lost + held.restarting + float(self._column("stalled_s") @ self.gpus),
+            "repairs": float(np.add(history.down, dead) @ lasts_s),
+            "stranded": stranded_s,
+            "idle": float(idle @ lasts_s) - stranded_s,
+        }
+
+    @cached_property
+    def offered_load(self) -> float | None:
+        arriving_s = float(np.ptp(self.submit_s))
+        return float(self.work_gpu_s.sum()) / self.run.cluster.gpus / arriving_s if arriving_s else None
+
+    @cached_property
+    def is_overloaded(self) -> bool:
+        """Whether the work that waits keeps growing for as long as jobs arrive."""
+        if len(self.gpus) < _FEWEST_JOBS_TO_TELL or not self.offered_load:
+            return False
+        start_s = self.submit_s + self.wait_s
+        moments_s = np.linspace(self.submit_s[0], self.submit_s[-1], 41)[1:]
+        backlog = [self.work_gpu_s[(self.submit_s <= at_s) & (start_s > at_s)].sum() for at_s in moments_s]
+        _, second, _, last = np.reshape(backlog, (4, -1)) / self.work_gpu_s.sum()
+        grows = last.min() > 0 and last.mean() > max(1.5 * second.mean(), _GROWING_BACKLOG)
+        return bool(grows or (self.offered_load > 1.01 and backlog[-1]))
+
+    def overall(self) -> Row:
+        """Return the figures of the whole queue. All but the cost, so that a study can be priced again."""
+        available_s, uses = self.span_s * self.run.cluster.gpus or np.inf, self.uses_gpu_s
+        held_s, (slowdowns, _) = float(self._column("held_s") @ self.gpus), self.slowdowns
+        causes = {cause: uses[cause] for cause in ("placement", "neighbours")}
+        by_end = np.argsort(self._column("end_s"))
+        done = np.cumsum(self.work_gpu_s[by_end])
+        nearly_done_s = self._column("end_s")[by_end[done.searchsorted(_NEARLY_ALL * done[-1])]]
+        return {
+            "job_count": len(self.gpus),
+            "never_fit_count": len(self.run.never_fit),
+            "offered_load": self.offered_load,
+            "overloaded": self.is_overloaded,
+            "time_s": self.span_s,
+            "time_to_99_percent_s": float(nearly_done_s - self.submit_s[0]),
+            "utilization": held_s / available_s,
+            "stranded": uses["stranded"] / available_s,
+            "goodput": uses["useful"] / held_s if held_s else 1.0,
+            "useful_share": uses["useful"] / available_s,
+            "wait_mean_s": float(self.wait_s.mean()),
+            **{f"wait_p{percent}_s": percentile(self.wait_s, percent) for percent in (50, 99)},
+            **{f"slowdown_p{percent}": percentile(slowdowns, percent) for percent in (50, 99)},
+            "slowdown_max": float(slowdowns.max()),
+            "slowdown_mean": float(np.average(slowdowns, weights=self.work_gpu_s + 1e-30)),
+            "slowdown_cause": max(causes, key=causes.__getitem__) if slowdowns.max() > 1.0005 else None,
+            "interruptions": int(self._column("interruptions").sum()),
+        }
+
+    def by_size(self) -> list[Row]:
+        size_class, rows = np.searchsorted(_LARGEST_OF_CLASS, self.gpus), []
+        for own in (size_class == number for number in np.unique(size_class)):
+            row: Row = {"fewest_gpus": int(self.gpus[own].min()), "most_gpus": int(self.gpus[own].max())}
+            row["jobs"] = int(own.sum())
+            row["share_of_work"] = float(self.work_gpu_s[own].sum() / (self.work_gpu_s.sum() or np.inf))
+            row |= {f"wait_p{p}_s": percentile(self.wait_s[own], p) for p in (50, 99)}
+            rows.append(row | {f"slowdown_p{p}": percentile(self.slowdowns[0][own], p) for p in (50, 99)})
+        return rows
+
+    def jobs(self) -> list[Row]:
+        run, (whole, alone) = self.run, self.slowdowns
+        return [
+            {
+                "id": name,
+                "gpus": tenant.gpus,
+                "submit_s": tenant.submit_s,
+                "start_s": tenant.start_s,
+                "end_s": tenant.end_s,
+                "racks": tenant.racks,
+                "slowdown": slowdown,
+                "slowdown_alone": slowdown_alone,
+                "duration_s": tenant.duration_s,
+                "interruptions": tenant.interruptions,
+                "template": template,
+            }
+            for name, tenant, slowdown, slowdown_alone, template in zip(
+                run.ids, run.tenants, whole.tolist(), alone.tolist(), run.templates, strict=True
+            )
+        ]
+
+
+def cost_per_gpu_hour(figures: Row, gpus: int, bill: Bill | None, prices: Prices) -> float | None:
+    """Return what owning the cluster costs for each useful GPU-hour. The jobs bear the idle time too."""
+    if bill is None or not figures["useful_share"]:
+        return None
+    return float(
+        ownership_cost(bill, prices) / prices.ownership.life * _HOUR_S / gpus / figures["useful_share"]
+    )
+
+
+def sizes_in_words(size_class: Row) -> str:
+    fewest, most = size_class["fewest_gpus"], size_class["most_gpus"]
+    return f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"

@@ -1,0 +1,216 @@
+"""Run a scenario's queue, and work out its figures."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rackfabric.base import limits
+from rackfabric.base.approximations import Approximation, in_order
+from rackfabric.base.errors import InputError, NoAnswerError, located, note
+from rackfabric.base.options import checked
+from rackfabric.base.units import parse_number, parse_time, quoted
+from rackfabric.engine.planning.planner import Planner
+from rackfabric.formats.jobs.trace import JobMix, JobTrace
+from rackfabric.jobs.job import Job
+from rackfabric.questions.scenario.jobs import build_jobs
+from rackfabric.questions.scenario.queue import as_recorded, read_queue_jobs
+from rackfabric.questions.scenario.source import Scenario
+from rackfabric.topology.cluster import Cluster
+from rackfabric.workloads.queue import mix
+from rackfabric.workloads.queue.checkpoints import Saver, plan_checkpoints
+from rackfabric.workloads.queue.clock import Clock, Failure, History
+from rackfabric.workloads.queue.crowd import Crowd
+from rackfabric.workloads.queue.failures import FailureDraws, check_failure_count, failing_parts
+from rackfabric.workloads.queue.options import DEFAULTS, MIX_DURATION, MIX_LOAD, QueueOptions
+from rackfabric.workloads.queue.pool import Pool, set_of
+from rackfabric.workloads.queue.rates import QueueFailuresTable, ResilienceTable
+from rackfabric.workloads.queue.templates import Templates
+from rackfabric.workloads.queue.tenant import Tenant
+from rackfabric.workloads.queue.timings import ReferenceTimings, Timings, is_few
+
+_MOST_LOAD = 100
+
+
+@dataclass(frozen=True)
+class QueueRun:
+    """A queue that has emptied. `ids` and `templates` go with the `tenants`, which all ran.
+
+    `failures` is the table of their rates, if parts failed. `never_fit` has each such job's id and GPUs.
+    """
+
+    cluster: Cluster
+    ids: Sequence[str]
+    tenants: Sequence[Tenant]
+    templates: Sequence[str | None]
+    never_fit: Sequence[tuple[str, int]]
+    history: History
+    failures: ResilienceTable | None
+    approximations: Sequence[Approximation]
+    uses_shipped_templates: bool
+
+
+def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
+    """`cluster` is that of the scenario's `[cluster]`, if it has been built already."""
+    scenario.check()
+    assert scenario.queue
+    with located(scenario.origin):
+        given = {key: value for key, value in scenario.queue if value is not None}
+        options, source = checked(QueueOptions, DEFAULTS | given), read_queue_jobs(scenario)
+        cluster, engine = cluster or scenario.build_cluster(), scenario.cluster.options
+        planner, pool = Planner(cluster, engine.sharing, engine.tolerance), _pool(cluster, options)
+        trace = _jobs(source, cluster, options)
+        ids, tenants, never_fit = _tenants(trace, pool, options["segment"])
+
+        crowd, own = None, None
+        if options["traffic"] != "none":
+            own = Timings(planner, exact=is_few(tenants, pool))
+            templates = Templates(build_jobs(scenario), cluster.gpus)
+            crowd = Crowd(pool, tenants, templates, own, _reference(scenario, own))
+        fails_by_default = scenario.failure_rates is not None or (isinstance(source, JobMix) and bool(crowd))
+        table, failures = None, iter(list[Failure]())
+        if options["failures"] == "random" or (options["failures"] is None and fails_by_default):
+            with located("resilience"):
+                span_s = max(t.submit_s + t.duration_s for t in tenants) - tenants[0].submit_s or 1.0
+                table = (scenario.failure_rates or QueueFailuresTable()).lasting(span_s)
+                failures = _prepare_for_failures(planner, table, tenants, crowd, span_s)
+        if scenario.failure_rates:
+            for key in sorted(scenario.failure_rates.model_fields_set & {"duration", "trials", "singles"}):
+                note(f"A queue does not use `{key}` of [resilience]: it runs once, until its last job ends.")
+        history = History()
+        Clock(pool, str(options["policy"]), tenants, failures, crowd, history).run()
+    names = [crowd.template_of[tenant].name if crowd else None for tenant in tenants]
+    used = in_order(own.approximations if own else ())
+    is_assumed = any(template.is_shipped for template in crowd.template_of.values()) if crowd else False
+    return QueueRun(cluster, ids, tenants, names, never_fit, history, table, used, is_assumed)
+
+
+def _pool(cluster: Cluster, options: QueueOptions) -> Pool:
+    if cluster.vpods:
+        raise InputError("a queue may place a job anywhere, and vPods are isolated. Remove `vpods`.")
+    rack, working = cluster.settings.rack, set_of(cluster.compute_health.whole() > 0)
+    tray_gpus = (rack.gpus_per_tray if rack else None) or 1
+    pool = Pool(np.bincount(cluster.domain), working, str(options["placement"]), tray_gpus)
+    if (segment := options["segment"] or 0) > pool.largest_rack:
+        raise InputError(
+            f"a segment of {segment:,} GPUs must lie in one rack, which has {pool.largest_rack:,}. "
+            "Give a smaller one."
+        )
+    return pool
+
+
+def _jobs(source: JobTrace | JobMix, cluster: Cluster, options: QueueOptions) -> JobTrace:
+    """Return the jobs that arrive. Those that are larger than the cluster add nothing to its load."""
+    is_mix, gpus = isinstance(source, JobMix), cluster.gpus
+    with located("load"):
+        load = _load(MIX_LOAD if is_mix and options["load"] is None else options["load"])
+    with located("duration"):
+        duration = MIX_DURATION if is_mix and options["duration"] is None else options["duration"]
+        span_s = np.inf if duration is None else parse_time(duration)
+        if duration is not None and not 0 < span_s <= limits.MAX_START_S:
+            raise InputError(f"{quoted(duration)} is out of range. Give more than 0, and up to ten years.")
+    if not (fits := source.gpus <= gpus).any():
+        raise NoAnswerError(
+            f"no job can ever run: the smallest has {source.gpus.min():,} GPUs, and the cluster {gpus:,}. "
+            "Add racks."
+        )
+    if isinstance(source, JobMix):
+        if not fits.all():
+            note(f"The mix's jobs of {source.gpus[~fits].min():,} GPUs or more never fit, and are left out.")
+        fitting = JobMix(source.gpus[fits], source.jobs[fits], source.mean_duration_s[fits])
+        assert load
+        return mix.draw_jobs(fitting, gpus, load, span_s, cluster.seed)
+    trace = source if load is None else mix.scaled_to(source, gpus, load)
+    return trace.only(np.flatnonzero(trace.submit_s - trace.submit_s[0] <= span_s))
+
+
+def _load(given: Any) -> float | None:
+    if given is None:
+        return None
+    text = str(given).strip()
+    load = parse_number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 1e-4 <= load <= (_MOST_LOAD if text.endswith("%") else 5):
+        raise InputError(f"{quoted(given)} is out of range. Give a share of the GPUs' time, such as 90%.")
+    return load
+
+
+def _tenants(
+    trace: JobTrace, pool: Pool, segment: int | None
+) -> tuple[list[str], list[Tenant], list[tuple[str, int]]]:
+    """Return the ids of the jobs that can run, those jobs, and the others' ids and GPUs."""
+    ids, tenants, never_fit = [], list[Tenant](), []
+    columns = (trace.gpus, trace.segment, trace.limit_s, trace.submit_s, trace.duration_s)
+    for name, gpus, own_segment, *times_s in zip(trace.ids, *(c.tolist() for c in columns), strict=True):
+        piece = min(own_segment or segment or 0, gpus)
+        if pool.can_ever_hold(gpus, piece):
+            ids.append(name)
+            tenants.append(Tenant(len(tenants), gpus, piece, *times_s))
+        else:
+            never_fit.append((name, gpus))
+    if not tenants:
+        raise NoAnswerError(
+            "no job can ever run, even on the empty cluster. Add racks, or shrink the segments."
+        )
+    return ids, tenants, never_fit
+
+
+def _reference(scenario: Scenario, own: Timings) -> ReferenceTimings:
+    """A job that the recorded cluster is too small to place well is timed on as many racks as it needs."""
+    recorded, racks = as_recorded(scenario), own.cluster.racks
+    if recorded.cluster.written() == scenario.cluster.written():
+        return lambda _: own
+
+    @cache
+    def on(racks: int | None) -> Timings:
+        cluster = recorded.with_cluster({"racks": racks} if racks else None).build_cluster()
+        return Timings(Planner(cluster, own.planner.sharing, own.planner.tolerance), exact=True)
+
+    def for_size(gpus: int) -> Timings:
+        written = on(None).cluster
+        if gpus <= written.gpus:
+            return on(None)
+        return on(max(racks, -(-own.cluster.gpus * written.racks // written.gpus)))
+
+    return cache(for_size)
+
+
+def _prepare_for_failures(
+    planner: Planner, table: ResilienceTable, tenants: Sequence[Tenant], crowd: Crowd | None, span_s: float
+) -> Iterator[Failure]:
+    """Give the tenants their checkpoints, and return the failures."""
+    cluster, found = planner.cluster, {}
+    for rate in table.rates():
+        try:
+            found[rate.kind] = rate.kind.parts_of(cluster)
+        except InputError:
+            if table.part:
+                raise
+    kinds = []
+    for rate in table.rates_of({kind: (len(parts), len(parts.gpus)) for kind, parts in found.items()}):
+        if kind := failing_parts(cluster, found[rate.kind], rate, table.repair, drains=True):
+            kinds.append(kind)
+        elif table.part:
+            note(f"Failures of {quoted(rate.kind.name)} stop no job, so the queue leaves them out.")
+    check_failure_count(kinds, span_s)
+    draws = FailureDraws(kinds, cluster.seed).endless(tenants[0].submit_s, span_s)
+
+    rack_gpus = int(np.bincount(cluster.domain).max())
+
+    @cache
+    def stops_per_s(gpus: int) -> float:
+        return sum(kind.stops_per_s(np.arange(cluster.gpus) < gpus, gpus > rack_gpus) for kind in kinds)
+
+    likes = [(crowd.template_of[tenant].job if crowd else None, tenant.gpus) for tenant in tenants]
+    copies = defaultdict[tuple[Job | None, int], float](float)
+    for like, tenant in zip(likes, tenants, strict=True):
+        if tenant.duration_s**2 * stops_per_s(tenant.gpus) > 1:  # A far shorter job writes no checkpoint.
+            copies[like] += tenant.duration_s / span_s
+    savers = {like: Saver(*like, stops_per_s(like[1]), copies[like]) for like in dict.fromkeys(likes)}
+    planned = dict(zip(savers, plan_checkpoints(planner, table, list(savers.values()), span_s), strict=True))
+    for like, tenant in zip(likes, tenants, strict=True):
+        tenant.checkpointing = planned[like][0]
+        tenant.limit_s = max(tenant.limit_s, tenant.time_left_s())
+    return draws if kinds else iter(())

@@ -1,0 +1,190 @@
+"""What each kind of part does to tenants when it fails, and when the failures come."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from rackfabric.base import limits
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct_pairs, expand, offsets
+from rackfabric.base.errors import InputError, NoAnswerError
+from rackfabric.library.interface import library_of
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.parts import Parts
+from rackfabric.topology.wiring import NIC
+from rackfabric.workloads.queue.clock import Failure
+from rackfabric.workloads.queue.pool import set_of_numbers
+from rackfabric.workloads.queue.rates import CUT, FailureRate
+
+# A queue is given up once it has met this many times the failures of its own span, and this many more.
+_MOST_SPANS, _SPARE_FAILURES = 10, 20_000
+
+
+@dataclass(frozen=True)
+class FailingParts:
+    """Parts that each fail once in `mtbf_s`. Part `part[i]` serves `gpu[i]`, and `part` ascends.
+
+    `effect` is any one of their failures, without its time and GPUs.
+    """
+
+    name: str
+    mtbf_s: float
+    effect: Failure
+    part: Ints
+    gpu: Ints
+
+    @property
+    def parts(self) -> int:
+        return int(self.part[-1]) + 1
+
+    @property
+    def per_s(self) -> float:
+        return self.parts / self.mtbf_s
+
+    def stops_per_s(self, in_use: Bools, spans_racks: bool) -> float:
+        """Return how often these parts stop a job on some GPUs."""
+        if self.effect.stalls or (self.effect.of_network and not spans_racks):
+            return 0.0
+        return len(np.unique(self.part[in_use[self.gpu]])) / self.mtbf_s
+
+
+def failing_parts(
+    cluster: Cluster, parts: Parts, rate: FailureRate, default_repair_s: float, drains: bool
+) -> FailingParts | None:
+    """Return what a kind of part does to tenants, or None if it only slows them.
+
+    A site that `drains` gives no job a GPU with a dead NIC. Otherwise the job restarts there, and is slower.
+    """
+    if rate.effect == "slow" or (rate.mtbf_s is None and not 0 < rate.down < 1):
+        return None
+    repair_s = default_repair_s if rate.repair_s is None else rate.repair_s
+    effect = Failure(0.0, 0, repair_s, stalls=rate.effect == "stall")
+    if (is_gpu := (parts.member < cluster.gpus) & parts.of_nodes).any():
+        part, gpu = parts.part[is_gpu], parts.member[is_gpu]
+        if rate.is_per_gpu and repair_s:
+            part, gpu = _with_their_hosts(cluster, part, gpu)
+    else:
+        part, gpu, of_network = _gpus_served(cluster, parts, only_by_nics=not rate.effect)
+        if not len(part) or not (rate.effect or library_of(cluster).retries_dead_nics):
+            return None
+        takes_gpus = rate.effect == CUT or (drains and not rate.effect)
+        effect = effect._replace(of_network=of_network, takes_gpus=takes_gpus)
+    part, gpu, _ = distinct_pairs(np.unique(part, return_inverse=True)[1], gpu)
+    mtbf_s = rate.mtbf_s or max(repair_s, 1.0) * (1 - rate.down) / rate.down
+    return FailingParts(rate.kind.name + rate.cause, mtbf_s, effect, part, gpu)
+
+
+def _with_their_hosts(cluster: Cluster, part: Ints, gpu: Ints) -> tuple[Ints, Ints]:
+    """A GPU is repaired by taking out its whole tray, or its server."""
+    gpus, rack = cluster.wiring.gpus, cluster.settings.rack
+    if rack is None:
+        return part, gpu
+    host = distinct_pairs(gpus.owners, gpus.numbers // (rack.gpus_per_tray or rack.gpus))[2]
+    sizes = np.bincount(host)
+    entry, nth = expand(sizes[host[gpu]])
+    return part[entry], offsets(sizes)[host[gpu[entry]]] + nth
+
+
+def _gpus_served(cluster: Cluster, parts: Parts, only_by_nics: bool) -> tuple[Ints, Ints, bool]:
+    """Return pairs of a switch or cable and a GPU that it serves, and whether it is of the scale-out network.
+
+    A switch above the leaves serves every GPU. Cables there are dealt out evenly to the GPUs.
+    """
+    wiring, bundles = cluster.wiring, cluster.wiring.bundles
+    gpu = np.minimum(bundles.source, bundles.target)
+    is_at_gpu = (gpu < cluster.gpus) & (bundles.link_count > 0) & ((bundles.tier == NIC) | (not only_by_nics))
+    if parts.of_nodes:
+        part_of_node = np.full(wiring.node_count, -1)
+        part_of_node[parts.member] = parts.part
+        bundle = np.flatnonzero(is_at_gpu & (part_of_node[bundles.target] >= 0))
+        part = part_of_node[bundles.target[bundle]]
+    else:
+        bundle = wiring.links.bundle[parts.member]
+        part, bundle = parts.part[is_at_gpu[bundle]], bundle[is_at_gpu[bundle]]
+    above = np.setdiff1d(part if only_by_nics else parts.part, part)
+    if parts.of_nodes:
+        served = np.tile(np.arange(cluster.gpus), len(above))
+        above = np.repeat(above, cluster.gpus)
+    else:
+        served = np.arange(len(above)) * cluster.gpus // max(len(above), 1)
+    return np.append(part, above), np.append(gpu[bundle], served), bool((bundles.tier[bundle] >= NIC).all())
+
+
+def check_failure_count(kinds: Sequence[FailingParts], span_s: float) -> float:
+    """Return the number of failures to expect in a span, with those whose repairs last into it."""
+    expected = sum(kind.per_s * (span_s + kind.effect.repair_s) for kind in kinds)
+    if expected > limits.MAX_FAILURES_IN_A_RUN:
+        raise InputError(
+            f"these rates make about {expected:,.0f} failures in a run, over the limit of "
+            f"{limits.MAX_FAILURES_IN_A_RUN:,}. Shorten the duration, or lower the rates."
+        )
+    return expected
+
+
+class FailureDraws:
+    """Draws failures. Each kind of part has its own random stream, so designs meet the same luck."""
+
+    def __init__(self, kinds: Sequence[FailingParts], seed: int) -> None:
+        self._kinds = kinds
+        self._streams = [np.random.default_rng([seed, zlib.crc32(ascii(k.name).encode())]) for k in kinds]
+        self._first = [offsets(np.bincount(kind.part)) for kind in kinds]
+        self._repairs_s = np.array([kind.effect.repair_s for kind in kinds])
+
+    def runs(self, runs: int, duration_s: float) -> Iterator[list[Failure]]:
+        """Yield the failures of some runs from time 0. Each starts with the usual parts under repair.
+
+        The runs' numbers of failures are spread evenly over Poisson's distribution, so means settle sooner.
+        """
+        from scipy.special import pdtrik
+
+        counts = np.zeros((runs, len(self._kinds)), np.int64)
+        for number, (kind, rng) in enumerate(zip(self._kinds, self._streams, strict=True)):
+            quantiles = (rng.permutation(runs) + rng.random(runs)) / runs
+            counts[:, number] = np.ceil(pdtrik(quantiles, kind.per_s * (duration_s + kind.effect.repair_s)))
+        for of_run in counts:
+            yield list(self._failures(of_run, -self._repairs_s, 0.0, duration_s, {}))
+
+    def endless(self, start_s: float, span_s: float) -> Iterator[Failure]:
+        """Yield failures from a time on, for a queue whose jobs would end within a span if none waited."""
+        most = _MOST_SPANS * check_failure_count(self._kinds, span_s) + _SPARE_FAILURES
+        per_s, repaired_s = np.array([kind.per_s for kind in self._kinds]), dict[tuple[int, int], float]()
+        from_s, drawn = start_s - self._repairs_s, 0
+        for lap in count():
+            end_s = start_s + span_s * 2**lap
+            means = (per_s * (end_s - from_s)).tolist()
+            counts = np.array([rng.poisson(mean) for rng, mean in zip(self._streams, means, strict=True)])
+            yield from self._failures(counts, from_s, start_s, end_s, repaired_s)
+            from_s, drawn = np.full(len(per_s), end_s), drawn + int(counts.sum())
+            if drawn > most:
+                raise NoAnswerError(
+                    f"after {drawn:,} failures the queue has still not emptied: its jobs hardly ever get "
+                    "enough working GPUs for long enough. Add racks, or lower the rates of failure."
+                )
+
+    def _failures(
+        self,
+        counts: Ints,
+        from_s: Floats,
+        start_s: float,
+        end_s: float,
+        repaired_s: dict[tuple[int, int], float],
+    ) -> Iterator[Failure]:
+        """Yield so many failures of each kind. Of one before `start_s`, the rest of its repair counts."""
+        drawn = []
+        for number in np.flatnonzero(counts).tolist():
+            rng, size = self._streams[number], int(counts[number])
+            times_s = rng.uniform(from_s[number], end_s, size).tolist()
+            parts = rng.integers(self._kinds[number].parts, size=size).tolist()
+            drawn += [(at_s, number, part) for at_s, part in zip(times_s, parts, strict=True)]
+        for at_s, number, part in sorted(drawn):
+            kind, first = self._kinds[number], self._first[number]
+            _, _, repair_s, takes_gpus, stalls, of_network = kind.effect
+            if not stalls:
+                if at_s < repaired_s.get((number, part), at_s):
+                    continue
+                repaired_s[number, part] = at_s + repair_s
+            gpus = set_of_numbers(kind.gpu[first[part] : first[part + 1]])
+            left_s = repair_s - max(start_s - at_s, 0.0)
+            yield Failure(max(at_s, start_s), gpus, left_s, takes_gpus, stalls, of_network)

@@ -1,0 +1,105 @@
+"""What a job's step puts on the links that it may share with other jobs."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct, ratio, sum_by
+from rackfabric.engine.planning.load import Load
+from rackfabric.engine.timeline import Timeline
+from rackfabric.library.timing import Efficiency
+from rackfabric.routing.resources import HBM, Resources
+from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.wiring import NIC, SCALE_UP, Graph
+
+
+class Footprint(NamedTuple):
+    """For the share `duty` of its time, a job alone takes `peak` of each of `links`, with so many `flows`."""
+
+    links: Ints
+    peak: Floats
+    duty: Floats
+    flows: Floats
+
+
+def is_shared(cluster: Cluster, tier: Ints) -> Bools:
+    """Tell which tiers' links several jobs may cross: those above the NICs, and all of a plain graph."""
+    shared: Bools = ((tier > NIC) & (tier < HBM)) | (
+        (tier == SCALE_UP) & isinstance(cluster.wiring.scale_up, Graph)
+    )
+    return shared
+
+
+def footprint_of(timeline: Timeline, uplinks: "Uplinks | None") -> Footprint:
+    """Return a job's footprint on the engine's resources or, given `uplinks`, on each switch's as a whole."""
+    sent_bytes: dict[tuple[Load, Efficiency], float] = defaultdict(float)
+    sending_s: dict[tuple[Load, Efficiency], float] = defaultdict(float)
+    for start_s, end_s, load, size, column in timeline.sent:
+        whole = size.sum() / load.pairs.amount.sum() if isinstance(size, np.ndarray) else size
+        sent_bytes[load, column.efficiency] += whole
+        sending_s[load, column.efficiency] += end_s - start_s
+
+    links, columns = [np.zeros(0, np.int64)], [np.zeros((3, 0))]
+    for (load, efficiency), size_bytes in sent_bytes.items():
+        resources = load.router.resources
+        places = np.flatnonzero(is_shared(resources.cluster, resources.tier[load.rows]))
+        if not len(places) or not sending_s[load, efficiency]:
+            continue
+        rows, busy_s = load.rows[places], load.utilization(efficiency)[places] * size_bytes
+        # A rival with many peers makes a ring count all of its channels. Two rings keep their ratio.
+        flows = load.per_unit[places] * load.weight(int(places[busy_s.argmax()]), np.inf)
+        if uplinks:
+            rows, busy_s, flows = uplinks.summed(resources, rows, busy_s, flows)
+        peak = np.minimum(busy_s / sending_s[load, efficiency], 1.0)
+        links.append(rows)
+        columns.append(np.array([busy_s, busy_s * peak, busy_s * flows]))
+    used, link = distinct(np.concatenate(links))
+    busy_s, peak_s, flows_s = (sum_by(link, column, len(used)) for column in np.hstack(columns))
+    peak = ratio(peak_s, busy_s)
+    duty = np.minimum(ratio(busy_s, peak * timeline.end_s), 1.0)
+    return Footprint(used[peak > 0], peak[peak > 0], duty[peak > 0], ratio(flows_s, busy_s)[peak > 0])
+
+
+class Uplinks:
+    """Each switch's links upward, as one. `switches[level, gpu]` is the first switch above each GPU there."""
+
+    def __init__(self, cluster: Cluster, resources: Resources) -> None:
+        wiring, bundles = cluster.wiring, cluster.wiring.bundles
+        lowest_tier = np.full(wiring.node_count, HBM)
+        np.minimum.at(lowest_tier, bundles.source, bundles.tier)
+        lowest_tier[: cluster.gpus] = SCALE_UP
+        self._is_up = (bundles.tier > lowest_tier[bundles.source]) & (bundles.link_count > 0)
+        up = np.flatnonzero(self._is_up)
+        self._capacity = sum_by(bundles.source[up], resources.capacity[up], wiring.node_count)
+        above = np.arange(wiring.node_count)
+        above[bundles.source[up[::-1]]] = bundles.target[up[::-1]]
+        levels = [above[wiring.nic_holder(np.arange(cluster.gpus))]]
+        while (lowest_tier[above[levels[-1]]] > lowest_tier[levels[-1]]).all():
+            levels.append(above[levels[-1]])
+        self.switches = np.array(levels[: max(len(levels) - 1, 1)])
+
+    def summed(
+        self, resources: Resources, rows: Ints, busy_s: Floats, flows: Floats
+    ) -> tuple[Ints, Floats, Floats]:
+        """Return the switches of some resources, how long all their uplinks are busy, and their flows."""
+        bundle, is_link = rows.astype(np.int64), rows >= resources.first_link
+        bundle[is_link] = resources.wiring.links.bundle[rows[is_link] - resources.first_link]
+        is_up = self._is_up[bundle]
+        switches, switch = distinct(resources.wiring.bundles.source[bundle[is_up]])
+        carried = sum_by(switch, (busy_s * resources.capacity[rows])[is_up], len(switches))
+        return switches, ratio(carried, self._capacity[switches]), sum_by(switch, flows[is_up], len(switches))
+
+    def moved(self, footprint: Footprint, from_gpus: Ints, to_gpus: Ints) -> Footprint:
+        """Return a footprint for other GPUs. Each rank takes along its share of its switches' traffic."""
+        before, after = self.switches[:, from_gpus].ravel(), self.switches[:, to_gpus].ravel()
+        place = np.minimum(footprint.links.searchsorted(before), len(footprint.links) - 1)
+        has_traffic = footprint.links[place] == before
+        place, (switches, switch) = place[has_traffic], distinct(after[has_traffic])
+        ranks = np.bincount(place)[place]
+        peak, busy, flows = (
+            sum_by(switch, column[place] / ranks, len(switches))
+            for column in (footprint.peak, footprint.peak * footprint.duty, footprint.flows)
+        )
+        peak = np.minimum(peak, 1.0)
+        return Footprint(switches, peak, np.minimum(busy / peak, 1.0), flows)

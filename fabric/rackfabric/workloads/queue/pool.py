@@ -1,0 +1,172 @@
+"""Which of the free GPUs a queued job gets: Slurm's blocks with segments, whole racks, or any.
+
+A set of GPUs is a Python int with a bit for each. Planning ahead intersects millions of such sets, and an int
+does that ten times as fast as an array of 9,216 booleans.
+"""
+
+from functools import cache, lru_cache
+
+import numpy as np
+
+from rackfabric.base.arrays import Bools, Ints, offsets
+
+GpuSet = int
+
+
+def set_of(is_member: Bools) -> GpuSet:
+    return int.from_bytes(np.packbits(is_member, bitorder="little").tobytes(), "little")
+
+
+def set_of_numbers(gpus: Ints) -> GpuSet:
+    """Return the set of some distinct GPUs in ascending order."""
+    first, last = int(gpus[0]), int(gpus[-1])
+    if last - first + 1 == len(gpus):
+        return ((1 << len(gpus)) - 1) << first
+    return set_of(np.bincount(gpus - first) > 0) << first
+
+
+def lowest(gpus: GpuSet, count: int) -> GpuSet:
+    """Return the `count` lowest-numbered GPUs of a set that has at least so many."""
+    if count == 1:
+        return gpus & -gpus
+    low, high = count, gpus.bit_length()
+    while low < high:
+        middle = (low + high) // 2
+        if (gpus & ((1 << middle) - 1)).bit_count() < count:
+            low = middle + 1
+        else:
+            high = middle
+    return gpus & ((1 << low) - 1)
+
+
+class Pool:
+    """Racks of `rack_gpus` GPUs each, numbered rack by rack, of which the `usable` ones can ever work.
+
+    Under `block`, a job that is larger than a rack takes whole trays of `tray_gpus`, which are Slurm's nodes.
+    """
+
+    def __init__(self, rack_gpus: Ints, usable: GpuSet, placement: str, tray_gpus: int = 1) -> None:
+        self.rack_gpus, self.usable, self.placement = rack_gpus, usable, placement
+        self.gpus, self.largest_rack = int(rack_gpus.sum()), int(rack_gpus.max())
+        self.rack = np.repeat(np.arange(len(rack_gpus)), rack_gpus)
+        self._first = offsets(rack_gpus)[:-1]
+        self._tray_gpus = 1 if (rack_gpus % tray_gpus).any() else tray_gpus
+        self._tray_starts = set_of(np.arange(self.gpus) % self._tray_gpus == 0)
+        self._usable_in_rack = self._in_each_rack(self.members(usable))
+        self._room = lru_cache(8)(lambda free: self._in_each_rack(self.members(free)))
+        self._fewest_racks = cache(self._count_fewest_racks)
+        self.can_ever_hold = cache(lambda gpus, segment: bool(self.take(usable, gpus, segment)))
+
+    def members(self, gpus: GpuSet) -> Bools:
+        packed = np.frombuffer(gpus.to_bytes(-(-self.gpus // 8), "little"), np.uint8)
+        return np.unpackbits(packed, count=self.gpus, bitorder="little").view(np.bool_)
+
+    def numbers(self, gpus: GpuSet) -> Ints:
+        return np.flatnonzero(self.members(gpus))
+
+    def racks_of(self, gpus: GpuSet) -> int:
+        return len(self.by_rack(gpus)[0])
+
+    def by_rack(self, gpus: GpuSet) -> tuple[list[int], list[int]]:
+        """Return the racks that a set touches, and its GPUs in each."""
+        rack = int(self.rack[gpus.bit_length() - 1])
+        first = int(self._first[rack])
+        if (in_last := gpus >> first) << first == gpus:
+            return [rack], [in_last.bit_count()]
+        counts = self._in_each_rack(self.members(gpus))
+        return np.flatnonzero(counts).tolist(), counts[counts > 0].tolist()
+
+    def take(self, free: GpuSet, gpus: int, segment: int) -> GpuSet:
+        """Return the GPUs that a job would hold, or none if it must wait. A `segment` of 0 is none.
+
+        Each `segment` of the job's GPUs lies in one rack, and so does the rest that makes no whole one.
+        """
+        if free.bit_count() < gpus:
+            return 0
+        if self.placement == "any" and segment <= 1:
+            return lowest(free, gpus)
+        if self.placement == "block" and gpus <= (segment or self.largest_rack):
+            return self._in_one_rack(free, gpus)
+        if self.placement == "block" and gpus % self._tray_gpus == 0 == segment % self._tray_gpus:
+            free = self._whole_trays(free)
+        room = self._room(free)
+        if self.placement == "whole-racks":
+            taken = self._whole_racks(room, gpus, segment)
+        else:
+            taken = self._segments(room, gpus, segment) if segment else self._blocks(room, gpus)
+        if taken is None:
+            return 0
+        is_whole = taken == room
+        chosen = free & set_of(np.repeat(is_whole, self.rack_gpus))
+        for rack in np.flatnonzero(~is_whole & (taken > 0)).tolist():
+            chosen |= self._first_in_rack(free, rack, int(taken[rack]))
+        return chosen
+
+    def _in_each_rack(self, is_member: Bools) -> Ints:
+        return np.add.reduceat(is_member.view(np.uint8), self._first, dtype=np.uint16).astype(np.int64)
+
+    def _first_in_rack(self, free: GpuSet, rack: int, count: int) -> GpuSet:
+        first = int(self._first[rack])
+        return lowest((free >> first) & ((1 << int(self.rack_gpus[rack])) - 1), count) << first
+
+    def _whole_trays(self, free: GpuSet) -> GpuSet:
+        starts = self._tray_starts
+        for place in range(self._tray_gpus):
+            starts &= free >> place
+        return starts * ((1 << self._tray_gpus) - 1)
+
+    def _in_one_rack(self, free: GpuSet, gpus: int) -> GpuSet:
+        rack = _best_fit(self._room(free), gpus)
+        return 0 if rack is None else self._first_in_rack(free, rack, gpus)
+
+    def _count_fewest_racks(self, gpus: int) -> int:
+        usable = self._whole_trays(self.usable) if gpus % self._tray_gpus == 0 else self.usable
+        largest_first = np.sort(self._in_each_rack(self.members(usable)))[::-1]
+        return int(np.searchsorted(np.cumsum(largest_first), gpus)) + 1
+
+    def _blocks(self, room: Ints, gpus: int) -> Ints | None:
+        """Fill the emptiest racks, and put the rest where it fits best. No more racks than it must have."""
+        emptiest = np.argsort(room, kind="stable")[::-1][: self._fewest_racks(gpus)]
+        if room[emptiest].sum() < gpus:
+            return None
+        taken = np.zeros_like(room)
+        taken[emptiest[:-1]] = room[emptiest[:-1]]
+        rest = gpus - int(taken.sum())
+        taken[_best_fit(room - taken, rest)] = rest
+        return taken
+
+    def _segments(self, room: Ints, gpus: int, segment: int) -> Ints | None:
+        """Place one segment after another: in the fullest rack that has room or, for `any`, the first."""
+        pieces, rest = divmod(gpus, segment)
+        holds = room // segment
+        if holds.sum() < pieces:
+            return None
+        racks = np.arange(len(room))
+        order = racks if self.placement == "any" else np.lexsort((-racks, room))
+        taken, holds = np.zeros_like(room), holds[order]
+        taken[order] = np.minimum(holds, np.maximum(pieces - np.cumsum(holds) + holds, 0)) * segment
+        if rest:
+            if (rack := _best_fit(room - taken, rest)) is None:
+                return None
+            taken[rack] += rest
+        return taken
+
+    def _whole_racks(self, room: Ints, gpus: int, segment: int) -> Ints | None:
+        """Take the first racks that are wholly free. One with a part under repair is not."""
+        room = room * (room == self._usable_in_rack)
+        piece = min(segment, gpus) or 1
+        holds = room // piece * piece
+        if holds.sum() < gpus:
+            return None
+        largest_first = np.argsort(-holds, kind="stable")
+        racks = largest_first[: np.searchsorted(np.cumsum(holds[largest_first]), gpus) + 1]
+        taken: Ints = np.zeros_like(room)
+        taken[racks] = room[racks]
+        return taken
+
+
+def _best_fit(room: Ints, gpus: int) -> int | None:
+    """Return the rack with the least room that suffices. As in Slurm, a tie goes to the later one."""
+    # As unsigned numbers, the racks that are short of room come out largest.
+    rack = len(room) - 1 - int((room - gpus).view(np.uint64)[::-1].argmin())
+    return rack if room[rack] >= gpus else None

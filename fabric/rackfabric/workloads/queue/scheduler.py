@@ -1,0 +1,257 @@
+"""Decide which waiting jobs start: first come first served, EASY, or conservative backfill as in Slurm.
+
+Jobs are taken in order. One that cannot start reserves the earliest slot with room for its whole time limit,
+and a reservation names its GPUs. A later job starts early only if it takes none of those. The policies differ
+in how many jobs may reserve. Reservations are made lazily: only those that could stand in the way of a job
+that is about to start.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import islice
+from math import inf
+from operator import and_, attrgetter, itemgetter
+
+from rackfabric.workloads.queue.pool import GpuSet, Pool
+
+JOBS_TESTED = 500  # Slurm's bf_max_job_test. Jobs further back are tried only when they arrive.
+# "greedy" is for jobs that never end, which no reservation could wait for.
+_RESERVATIONS = {"fcfs": 0, "greedy": 0, "easy": 1, "backfill": JOBS_TESTED}
+# When a job ends early, up to so many reservations move up one by one, as in Batsim. A longer queue is
+# planned afresh, as in each of Slurm's cycles, which can be done lazily.
+_MOST_MOVED_UP = 40
+_SHORTEST_LIMIT_S = 1e-6
+_ORDER = attrgetter("order")
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """What a job asks of the scheduler. A lower `order` goes first.
+
+    With no reservations to respect, it goes into the first of its `homes` that has room.
+    """
+
+    order: int
+    gpus: int
+    segment: int
+    limit_s: float
+    homes: tuple[GpuSet, ...] = field(default=(), kw_only=True)
+
+    def planned_end_s(self, start_s: float) -> float:
+        return start_s + max(self.limit_s, _SHORTEST_LIMIT_S)
+
+
+class _Timetable:
+    """The GPUs that are `free[i]` from `times_s[i]` until the next time, and their `counts`."""
+
+    def __init__(self, now_s: float, usable: GpuSet, holds: list[tuple[float, GpuSet]]) -> None:
+        self.times_s, self.free = list[float](), list[GpuSet]()
+        for until_s, gpus in sorted(holds, key=itemgetter(0), reverse=True):
+            if not self.times_s or until_s < self.times_s[-1]:
+                self.times_s.append(until_s)
+                self.free.append(usable)
+            usable ^= usable & gpus
+        self.times_s, self.free = [now_s, *self.times_s[::-1]], [usable, *self.free[::-1]]
+        self.counts = list(map(int.bit_count, self.free))
+
+    def advance(self, now_s: float) -> None:
+        past = bisect_right(self.times_s, now_s) - 1
+        del self.times_s[:past], self.free[:past], self.counts[:past]
+        self.times_s[0] = now_s
+
+    def slots_before(self, end_s: float, first: int = 0) -> int:
+        return bisect_left(self.times_s, end_s, first + 1)
+
+    def free_until(self, end_s: float) -> GpuSet:
+        return reduce(and_, self.free[: self.slots_before(end_s)])
+
+    def book(self, start_s: float, end_s: float, gpus: GpuSet, sign: int = 1) -> None:
+        """Take GPUs that are free between two times or, with a `sign` of -1, give them back."""
+        first, end, count = self._slot_from(start_s), self._slot_from(end_s), sign * gpus.bit_count()
+        self.free[first:end] = [free ^ gpus for free in self.free[first:end]]
+        self.counts[first:end] = [free - count for free in self.counts[first:end]]
+        for slot in (end, first) if sign < 0 and first < end else ():
+            if slot and self.free[slot] == self.free[slot - 1]:
+                del self.times_s[slot], self.free[slot], self.counts[slot]
+
+    def _slot_from(self, time_s: float) -> int:
+        slot = bisect_left(self.times_s, time_s)
+        if slot and self.times_s[slot : slot + 1] != [time_s]:
+            self.times_s.insert(slot, time_s)
+            self.free.insert(slot, self.free[slot - 1])
+            self.counts.insert(slot, self.counts[slot - 1])
+        return slot
+
+    def earliest(self, request: Request, pool: Pool, before_s: float = inf) -> tuple[float, GpuSet]:
+        """Return the first time at which a job has room for its whole limit, and its GPUs; inf for none."""
+        counts, gpus, first = self.counts, request.gpus, 0
+        last = bisect_left(self.times_s, before_s)
+        while first < last:
+            if counts[first] >= gpus:
+                end = self.slots_before(request.planned_end_s(self.times_s[first]), first)
+                if min(counts[first:end]) < gpus:  # No start before the last such slot can do.
+                    first = next(slot for slot in range(end - 1, first, -1) if counts[slot] < gpus)
+                elif taken := pool.take(reduce(and_, self.free[first:end]), gpus, request.segment):
+                    return self.times_s[first], taken
+            first += 1
+        return inf, 0
+
+
+class Scheduler:
+    """The `waiting` jobs in order, and who holds which GPUs until when."""
+
+    def __init__(self, pool: Pool, policy: str) -> None:
+        self.waiting: list[Request] = []
+        self._pool, self._is_strict, self._most_reserved = pool, policy == "fcfs", _RESERVATIONS[policy]
+        self._holds: dict[Request | int, tuple[float, GpuSet]] = {}
+        self._timetable: _Timetable | None = None  # None once something has not gone to plan
+        self._reserved: dict[Request, tuple[float, GpuSet]] = {}  # always the first of `waiting`
+        self._arrived: list[Request] = []
+        self._has_freed = self._may_move_up = False
+
+    def submit(self, request: Request) -> None:
+        if self.waiting and request.order < self.waiting[-1].order:
+            self._replan()
+        insort(self.waiting, request, key=_ORDER)
+        self._arrived.append(request)
+
+    def hold(self, holder: Request | int, gpus: GpuSet, until_s: float) -> None:
+        """Note that a job overruns its limit, or that GPUs are under repair."""
+        if self._holds.get(holder) != (until_s, gpus):
+            self._holds[holder] = until_s, gpus
+            self._replan()
+
+    def release(self, holder: Request | int, now_s: float) -> None:
+        """Take back the GPUs of a job, or of a numbered repair."""
+        (until_s, gpus), timetable, self._has_freed = self._holds.pop(holder), self._timetable, True
+        if until_s == now_s and not self._may_move_up:
+            return
+        is_short = 0 < len(self.waiting) <= min(_MOST_MOVED_UP, self._most_reserved - 1)
+        if timetable is None or not is_short or self._has_repairs_on(gpus):
+            self._replan()
+            return
+        timetable.advance(now_s)
+        for request in self.waiting[len(self._reserved) :]:  # as they would have when they arrived
+            self._reserve(request, timetable)
+        timetable.book(now_s, until_s, gpus, -1)
+        self._may_move_up = True
+
+    def _has_repairs_on(self, gpus: GpuSet) -> bool:
+        return any(held & gpus for holder, (_, held) in self._holds.items() if isinstance(holder, int))
+
+    def _replan(self) -> None:
+        self._timetable, self._has_freed, self._may_move_up = None, True, False
+        self._reserved.clear()
+
+    def _reserve(self, request: Request, timetable: _Timetable) -> None:
+        start_s, gpus = self._reserved[request] = timetable.earliest(request, self._pool)
+        timetable.book(start_s, request.planned_end_s(start_s), gpus)
+
+    def _move_up(self, timetable: _Timetable) -> None:
+        """Plan each reservation again while the others stand, so that none can get later."""
+        before = dict(self._reserved)
+        for request, (start_s, gpus) in before.items():
+            timetable.book(start_s, request.planned_end_s(start_s), gpus, -1)
+            self._reserve(request, timetable)
+        self._may_move_up = self._reserved != before
+
+    def starts(self, now_s: float) -> list[tuple[Request, GpuSet]]:
+        """Return the jobs that start now. Each then holds its GPUs until it is released."""
+        arrived, self._arrived = self._arrived, []
+        if not self.waiting or not (arrived or self._has_freed):
+            return []
+        if not self._most_reserved:  # With no reservations, only the present matters.
+            return self._starts_without_reservations(now_s)
+        if self._timetable is None:
+            self._timetable = _Timetable(now_s, self._pool.usable, list(self._holds.values()))
+        timetable, started = self._timetable, []
+        timetable.advance(now_s)
+        if self._may_move_up and self._has_freed:
+            self._move_up(timetable)
+        too_long: dict[tuple[int, int], float] = {}  # for each shape, the shortest limit that had no room
+        for request in self._candidates(arrived, timetable):
+            shape, end_s = (request.gpus, request.segment), request.planned_end_s(now_s)
+            if request in self._reserved:
+                gpus = self._reserved.pop(request)[1]
+            elif request.limit_s >= too_long.get(shape, inf):
+                continue
+            elif gpus := self._room_now(request, timetable, end_s):
+                timetable.book(now_s, end_s, gpus)
+            else:
+                has_room = self._pool.take(timetable.free[0], *shape)
+                too_long[shape] = request.limit_s if has_room else 0.0
+                continue
+            started.append(self._start(request, gpus, now_s))
+        return started
+
+    def _candidates(self, arrived: list[Request], timetable: _Timetable) -> Iterator[Request]:
+        """Yield, in order, the jobs whose reservation is due, and then those that may fit without one."""
+        has_freed, self._has_freed = self._has_freed, False
+        if has_freed:
+            now_s = timetable.times_s[0]
+            yield from [request for request, (start_s, _) in self._reserved.items() if start_s <= now_s]
+            place, free = len(self._reserved), timetable.counts[0]
+            while free and place < min(len(self.waiting), JOBS_TESTED):
+                tested = self.waiting[place:JOBS_TESTED]
+                yield from [request for request in tested if request.gpus <= free]
+                place, free = bisect_right(self.waiting, tested[-1].order, key=_ORDER), timetable.counts[0]
+        for request in arrived:
+            place = self._place_of(request)
+            is_tested = has_freed and place < JOBS_TESTED
+            if not is_tested and self.waiting[place : place + 1] == [request]:
+                yield request
+
+    def _room_now(self, request: Request, timetable: _Timetable, end_s: float) -> GpuSet:
+        """Return the GPUs on which a job can start now, once those before it have reserved theirs."""
+        ahead = self.waiting[len(self._reserved) : min(self._place_of(request), self._most_reserved)]
+        gpus = self._pool.take(timetable.free_until(end_s), request.gpus, request.segment)
+        while gpus and ahead and self._may_start_before(ahead, timetable, end_s):
+            batch = max(len(self._reserved) // 2, 4)  # The test above costs as much as a few reservations.
+            for other in ahead[:batch]:
+                self._reserve(other, timetable)
+            del ahead[:batch]
+            gpus = self._pool.take(timetable.free_until(end_s), request.gpus, request.segment)
+        return gpus
+
+    def _may_start_before(self, requests: list[Request], timetable: _Timetable, end_s: float) -> bool:
+        """Tell whether any of these jobs, none of which can start now, might start before a time."""
+        most_free = max(islice(timetable.counts, 1, timetable.slots_before(end_s)), default=0)
+        shortest: dict[tuple[int, int], Request] = {}
+        for request in [request for request in requests if request.gpus <= most_free]:
+            shape = request.gpus, request.segment
+            if shape not in shortest or request.limit_s < shortest[shape].limit_s:
+                shortest[shape] = request
+        return any(timetable.earliest(request, self._pool, end_s)[1] for request in shortest.values())
+
+    def _starts_without_reservations(self, now_s: float) -> list[tuple[Request, GpuSet]]:
+        free, started, place, self._has_freed = self._pool.usable, [], 0, False
+        for _, gpus in self._holds.values():
+            free ^= free & gpus
+        while place < len(self.waiting):
+            request = self.waiting[place]
+            if gpus := self._room_among(free, request):
+                free ^= gpus
+                started.append(self._start(request, gpus, now_s))
+            elif self._is_strict:
+                break
+            else:
+                place += 1
+        return started
+
+    def _room_among(self, free: GpuSet, request: Request) -> GpuSet:
+        for home in request.homes:
+            if free & home == home and home.bit_count() == request.gpus:
+                return home
+            if gpus := self._pool.take(free & home, request.gpus, request.segment):
+                return gpus
+        return self._pool.take(free, request.gpus, request.segment)
+
+    def _place_of(self, request: Request) -> int:
+        return bisect_left(self.waiting, request.order, key=_ORDER)
+
+    def _start(self, request: Request, gpus: GpuSet, now_s: float) -> tuple[Request, GpuSet]:
+        del self.waiting[self._place_of(request)]
+        self._holds[request] = request.planned_end_s(now_s), gpus
+        return request, gpus

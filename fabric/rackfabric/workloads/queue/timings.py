@@ -1,0 +1,158 @@
+"""Time a queued job's step on the engine: well placed, where it lies, and with less of the shared links."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from math import ceil, log
+from typing import SupportsFloat
+
+import numpy as np
+
+from rackfabric.base import progress
+from rackfabric.base.approximations import THRESHOLDS, Approximation
+from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.errors import InputError
+from rackfabric.engine.driver import Conditions
+from rackfabric.engine.planning.planner import Planner
+from rackfabric.engine.simulation import run_jobs, run_under
+from rackfabric.engine.timeline import Timeline
+from rackfabric.jobs.aligned import aligned_gpus, gpu_health
+from rackfabric.jobs.placed import place_jobs
+from rackfabric.jobs.placement import group_sizes_of
+from rackfabric.jobs.tasks import PlacedJob
+from rackfabric.topology.cluster import Cluster, Fault
+from rackfabric.topology.parts import Parts
+from rackfabric.topology.wiring import Graph
+from rackfabric.workloads.queue.footprint import Footprint, Uplinks, footprint_of, is_shared
+from rackfabric.workloads.queue.pool import Pool
+from rackfabric.workloads.queue.templates import Template
+from rackfabric.workloads.queue.tenant import Tenant
+
+_PLANS_KEPT = 12  # The routes of a large job take some megabytes.
+
+
+@dataclass(eq=False)
+class Timing:
+    """A step alone on some GPUs. `time_per_work` compares steps that may differ in their tokens.
+
+    `slowdowns[k]` is its slowdown with the shared links at `Timings.step ** -k` of their rate.
+    """
+
+    template: Template
+    gpus: Ints
+    step_s: float
+    time_per_work: float
+    footprint: Footprint
+    slowdowns: dict[int, float] = field(default_factory=dict)
+
+
+class Timings:
+    """The timings on one cluster. Unless they are `exact`, jobs that lie alike share one."""
+
+    def __init__(self, planner: Planner, exact: bool) -> None:
+        self.planner, self.cluster = planner, planner.cluster
+        self.approximations: set[Approximation] = set()
+        self.position_matters = isinstance(self.cluster.wiring.scale_up, Graph)  # even inside a rack
+        is_exact = exact or self.position_matters or self.cluster.wiring.scale_out is None
+        self._uplinks = None if is_exact else Uplinks(self.cluster, planner.router.resources)
+        self._step = 2**0.5 if is_exact else 2.0
+        self._health = gpu_health(self.cluster)
+        self._timings: dict[Hashable, Timing] = {}
+        self._planned = lru_cache(_PLANS_KEPT)(self._plan)
+        self._with_slower_links = cache(self._slow_links)
+
+    def well_placed(self, template: Template, ranks: int) -> Timing:
+        """Return the timing on the GPUs that `aligned` takes of an empty cluster."""
+        if (key := (template, ranks)) not in self._timings:
+            working = np.flatnonzero(self._health)
+            gpus = aligned_gpus(self.cluster, working, ranks, group_sizes_of(template.job, ranks))
+            self._timings[key] = self._timings[template, self._likeness(template, gpus)] = self._time(
+                template, gpus
+            )
+        return self._timings[key]
+
+    def on(self, template: Template, gpus: Ints) -> tuple[Timing, Footprint]:
+        if (key := (template, self._likeness(template, gpus))) not in self._timings:
+            self._timings[key] = self._time(template, gpus)
+        timing = self._timings[key]
+        if self._uplinks is None or not len(timing.footprint.links):
+            return timing, timing.footprint
+        return timing, self._uplinks.moved(timing.footprint, timing.gpus, gpus)
+
+    def _likeness(self, template: Template, gpus: Ints) -> Hashable:
+        """Return what a step's time mostly depends on: how racks cut its groups, and the switches above."""
+        domain, health = self.cluster.domain[gpus], float(self._health[gpus].min())
+        cuts = np.flatnonzero(np.diff(domain)) + 1  # the ranks that start another rack
+        if not len(cuts) and not self.position_matters:
+            return len(gpus), health
+        if self._uplinks is None:
+            return gpus.tobytes()
+        self.approximations.add("alike-placements")
+        # A group's transfers between racks are as slow as its smallest piece, which has the fewest NICs.
+        smallest_pieces = []
+        for size in sorted({*group_sizes_of(template.job, len(gpus)), len(gpus)} - {1}):
+            edges = np.union1d(cuts, np.append(np.arange(0, len(gpus), size), len(gpus)))
+            smallest_pieces.append(_rounded(np.diff(edges).min() / size))
+        racks = np.count_nonzero(np.bincount(domain))
+        switches = [np.count_nonzero(np.bincount(level[gpus])) for level in self._uplinks.switches]
+        return len(gpus), health, _rounded(racks), *smallest_pieces, *map(_rounded, switches)
+
+    def _plan(self, template: Template, gpus: bytes) -> tuple[Planner, PlacedJob]:
+        """A planner keeps all that it has routed, so each placement has its own."""
+        planner = Planner(self.cluster, self.planner.sharing, self.planner.tolerance)
+        job = template.on(np.frombuffer(gpus, np.int64))
+        try:
+            return planner, place_jobs(self.cluster, [job], (), planner.sharing)[0]
+        except InputError as error:
+            raise InputError(str(error).removeprefix("job[0]: ")) from None
+
+    @progress.watched_by(None)
+    def _time(self, template: Template, gpus: Ints) -> Timing:
+        planner, job = self._planned(template, gpus.astype(np.int64).tobytes())
+        timeline = run_jobs(planner, [job])
+        self.approximations.update(timeline.approximations)
+        [run] = timeline.jobs
+        summary = None if template.is_fixed else run.summary()
+        tokens_per_s = summary.rows[0].get("tokens_per_s") if summary else None
+        time_per_work = 1 / tokens_per_s if tokens_per_s else run.compared_s
+        return Timing(template, gpus, run.compared_s, time_per_work, footprint_of(timeline, self._uplinks))
+
+    def slowdowns(self, timing: Timing, crowding: Floats) -> Floats:
+        """Return a step's slowdowns if the links that jobs share were so many times slower."""
+        unfelt = 1 / float(timing.footprint.peak.max())  # Up to here, its busiest link has room.
+        first, last = (ceil(log(end, self._step) - 1e-9) for end in (unfelt * 1.001, crowding.max()))
+        knots = range(first, last + 1)
+        for knot in knots:
+            if knot not in timing.slowdowns:
+                slowed_s = self._run_slowed(timing, knot).jobs[0].compared_s
+                timing.slowdowns[knot] = max(slowed_s / timing.step_s, 1.0)
+        slowdowns = [1.0, *(timing.slowdowns[knot] for knot in knots)]
+        return np.interp(crowding, [unfelt, *(self._step**knot for knot in knots)], slowdowns)
+
+    @progress.watched_by(None)
+    def _run_slowed(self, timing: Timing, knot: int) -> Timeline:
+        """A library does not know of its neighbours, so the step keeps its algorithms and routes."""
+        planner, job = self._planned(timing.template, timing.gpus.astype(np.int64).tobytes())
+        return run_under(Conditions(Planner(self._with_slower_links(knot)), stale_routes=planner), job)
+
+    def _slow_links(self, knot: int) -> Cluster:
+        wiring = self.cluster.wiring
+        links = np.flatnonzero(is_shared(self.cluster, wiring.link_tier))
+        parts = Parts(wiring, np.arange(len(links)), links, False, wiring.link_name)
+        return self.cluster.with_faults([Fault("neighbours", parts, self._step**-knot)])
+
+
+def is_few(tenants: Sequence[Tenant], pool: Pool) -> bool:
+    """Tell whether each tenant that may span racks can be timed on its own GPUs."""
+    most_in_one = 1 if pool.placement == "any" else pool.largest_rack
+    may_span = sum(tenant.gpus > (tenant.segment or most_in_one) for tenant in tenants)
+    return may_span <= THRESHOLDS.queued_placements
+
+
+def _rounded(value: SupportsFloat) -> int:
+    """Return the power of 2 that a number reaches."""
+    return int(np.floor(np.log2(float(value)) + 1e-9))
+
+
+ReferenceTimings = Callable[[int], Timings]
+"""For a job of so many GPUs, the timings on the cluster for which a trace's durations hold."""
