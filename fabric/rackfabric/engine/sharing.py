@@ -196,6 +196,8 @@ class Sharing:
             is_crowded = has_rivals and self._is_crowded(part)
             divided = set(part).intersection(s for s in approximate if s.parts_left is not None)
             for stream in (stream for stream in part if stream in divided):
+                if stream.motion == "fair" and len(part) == 1 and stream.late is None:
+                    continue  # Alone, equal flows take as long in classes, which are far cheaper to route.
                 if stream.motion == "fair" and not is_crowded:
                     self.solving.take_out(stream)
                     stream.aggregated = None
