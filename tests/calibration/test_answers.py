@@ -139,10 +139,7 @@ def sheet():
 
 def test_acceptance_shows_each_test_in_gigabytes_a_second(sheet):
     [panel] = sheet.answer.chart("acceptance").panels
-    collectives = ("all-reduce", "all-gather", "all-to-all")
-    assert panel.y.categories == [
-        f"{scale}, {name}" for scale in ("one domain", "all") for name in collectives
-    ]
+    assert panel.y.categories == [test.name for test in sheet.tests]
     marks = marks_of(panel)
     assert marks["expected"].lengths == approx(
         [test.expected_busbw_bytes_per_s / 1e9 for test in sheet.tests]

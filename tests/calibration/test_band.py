@@ -1,4 +1,4 @@
-"""The error band, the acceptance sheet that rests on it, and what calibration carries over."""
+"""The error band, and what calibration carries over."""
 
 import json
 from pathlib import Path
@@ -116,19 +116,6 @@ def large_error(topology, sweep):
     large, cluster = sweep.size_bytes >= 2**26, load_cluster(topology, sweep.setup.domains)
     results = rackfabric.bench(cluster, sweep.setup.collective, sweep.size_bytes[large].tolist())
     return np.abs([r.time_s for r in results] / sweep.time_s[large] - 1).mean()
-
-
-@pytest.mark.parametrize(("name", "racks"), [("h100", 4), ("helios", 2)])
-def test_compare_judges_by_the_figures_of_the_acceptance_sheet(tmp_path, name, racks):
-    for test in rackfabric.acceptance(name, racks).tests:
-        assert f"-np {test.ranks} " in test.command
-        factor = (test.ranks - 1) / test.ranks * (2 if test.collective == "all-reduce" else 1)
-        for share, passed in ((1.01, True), (0.99, False)):
-            time_s = test.size_bytes * factor / (share * test.least_busbw_bytes_per_s)
-            log = write_log(
-                tmp_path / "a.log", test.collective, test.ranks, test.hosts, [time_s], [test.size_bytes]
-            )
-            assert rackfabric.compare(log, name).passed is passed, test
 
 
 def test_a_healthy_rccl_log_does_not_fall_short_of_tuned_software(tmp_path):

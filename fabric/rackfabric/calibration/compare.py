@@ -1,21 +1,21 @@
-"""`compare`: say where a cluster's own benchmark logs fall short of the prediction."""
+"""Logs beside their predictions, row by row, as `compare` and `calibrate` show them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any, Unpack
+from statistics import median
+from typing import Any
 
 import numpy as np
 
-from rackfabric.base.options import LogOptions, pick, takes_options
+from rackfabric.base.arrays import Floats
 from rackfabric.base.units import format_size
-from rackfabric.calibration.matching import Logs, read_logs
-from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, times_of
+from rackfabric.calibration.pass_marks import ROUNDING, fills_links, loads_one_tier, slowest_allowed_s
+from rackfabric.calibration.predict import Predictor, int_if_whole, times_of
 from rackfabric.calibration.sweeps import SIZE_CLASSES, MeasuredSweep, Score, scores, size_class_numbers
 from rackfabric.collectives.catalog import bus_factor
+from rackfabric.formats.hostlist import compress_hosts
 from rackfabric.questions.curves import BenchResult
-from rackfabric.topology.presets import read_topology
 from rackfabric.view.answer import Answer, ClusterSummary
 from rackfabric.view.chart import Area, Axis, Chart, Line, Mark, Panel, Points
 from rackfabric.view.detail import Detail
@@ -24,10 +24,9 @@ from rackfabric.view.style import BLACK, COLOURS, RED, Dash
 from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted, shortened
 
-_ROUNDING = 0.98  # This allows for logs rounding their times, and cutting sizes to whole elements.
 _UNTESTED_ACROSS_DOMAINS = ("broadcast", "reduce")
-_FIXED_COSTS = {"launch": "the launch cost (host and harness)", "latency": "the latency of each step"}
-_MOST_SWEEPS_DRAWN = 6
+FIXED_COSTS = {"launch": "the launch cost (host and harness)", "latency": "the latency of each step"}
+_MOST_SWEEPS_DRAWN, _MOST_SWEEPS_TABULATED = 6, 100
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,11 @@ class ComparedPoint:
     """One row of a log. `limit` is what limits the predicted time.
 
     `error` is predicted / measured - 1, or None at a size of zero. The row `falls_short` if it is slower than
-    `high_s`, the slow end of the prediction's error band.
+    `allowed_s`, its pass mark. `low_s` and `high_s` are the prediction's error band. `hosts` is a Slurm list.
     """
 
     source: str
+    hosts: str
     collective: str
     ranks: int
     size_bytes: float
@@ -52,13 +52,15 @@ class ComparedPoint:
     falls_short: bool
     low_s: float
     high_s: float
+    allowed_s: float
 
 
 @dataclass(frozen=True)
 class Verdict:
     """One size class of one sweep, which `falls_short` if its median row does.
 
-    `time_ratio` is the median of measured / predicted time, and `allowed_ratio` that of `high_s` / predicted.
+    `time_ratio` is the median of measured / predicted time, and `allowed_ratio` that of `allowed_s` /
+    predicted. It `advises` if it passes, but is slower than the error band.
     """
 
     band: str  # The size class. The name is a JSON key, which users' programs read.
@@ -66,6 +68,7 @@ class Verdict:
     falls_short: bool
     limit: str
     allowed_ratio: float
+    advises: bool
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class ComparedSweep:
     """
 
     source: str
+    hosts: list[str]
     topology: str
     collective: str
     ranks: int
@@ -96,13 +100,26 @@ class ComparedSweep:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """A run that crashed, hung or computed wrong values."""
+
+    source: str
+    hosts: list[str]
+    collective: str | None
+    reason: str
+
+
+@dataclass(frozen=True)
 class Comparison(Result):
-    """The cluster has `passed` if no sweep is too slow in a size class, or faster than the links allow.
+    """The cluster has `passed` if no run failed, and no sweep is too slow or faster than the links allow.
 
     `passed` is None if there is no verdict, because a log's GPU is unknown and no topology was given.
+    `unread` says why each file or run that has no verdict was left out.
     """
 
     sweeps: list[ComparedSweep]
+    failed_runs: list[Failure] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
 
     @property
     def points(self) -> list[ComparedPoint]:
@@ -118,54 +135,28 @@ class Comparison(Result):
 
     @property
     def passed(self) -> bool | None:
-        if any(sweep.beats_the_links or sweep.falls_short for sweep in self.sweeps):
+        if self.failed_runs or any(sweep.beats_the_links or sweep.falls_short for sweep in self.sweeps):
             return False
         return None if any(sweep.by_default for sweep in self.sweeps) else True
 
 
-class CompareOptions(LogOptions, PredictOptions):
-    pass
-
-
-@takes_options
-def compare(logs: Logs, topology: str | Path | None = None, **options: Unpack[CompareOptions]) -> Comparison:
-    """Predict each row of some benchmark logs, and say where the cluster falls short.
-
-    Parameters
-    ----------
-    logs
-        One file or several, with the output of nccl-tests or rccl-tests: text, CSV or JSON.
-    topology
-        A preset's name or a file. By default each log takes the preset of the GPU that it names.
-    **options
-        What a log does not tell, those of `load_cluster`, and `sharing`.
-
-    Examples
-    --------
-    >>> header = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong"
-    >>> row = "1800000000 450000000 float none -1 2000 900 900 0 2000 900 900 0"
-    >>> _ = Path("slow.log").write_text(f"{header}\\n{row}\\n")
-    >>> compare("slow.log", "helios", collective="send-recv", ranks=2, nodes=1).passed
-    False
-    """
-    return compare_logs(logs, topology, options, Detail())
-
-
-def compare_logs(
-    logs: Logs, topology: str | Path | None, given: Mapping[str, Any], detail: Detail
-) -> Comparison:
-    """Do what `compare` does, with the `detail` that a command asks for."""
-    predictor = Predictor(read_topology, **pick(PredictOptions, given))
-    return compare_sweeps(read_logs(logs, topology, given, predictor.topology), predictor, detail)
-
-
 def compare_sweeps(measured: list[MeasuredSweep], predictor: Predictor, detail: Detail) -> Comparison:
     all_results, clusters = predictor.results_of_all(measured, detail)
-    comparison = Comparison(list(map(_compared_sweep, measured, all_results)))
-    return with_answer(comparison, _answer(comparison, clusters))
+    sweeps = []
+    for sweep, results in zip(measured, all_results, strict=True):
+        setup, cluster = sweep.setup, predictor.planner(sweep.setup).cluster
+        is_one_tier = loads_one_tier(
+            cluster, setup.collective, cluster.spread_ranks(setup.ranks), setup.groups
+        )
+        sweeps.append(compared_sweep(sweep, results, is_one_tier, []))
+    comparison = Comparison(sweeps)
+    return with_answer(comparison, comparison_answer(comparison, clusters))
 
 
-def _compared_sweep(sweep: MeasuredSweep, results: list[BenchResult]) -> ComparedSweep:
+def compared_sweep(
+    sweep: MeasuredSweep, results: list[BenchResult], is_one_tier: bool, hosts: list[str]
+) -> ComparedSweep:
+    allowed_s = np.array([slowest_allowed_s(result, is_one_tier) for result in results])
     setup, notes, is_judged = sweep.setup, sweep.notes, not sweep.by_default
     bound_s = np.array([result.bound_s for result in results])
     if setup.domains > 1 and setup.collective in _UNTESTED_ACROSS_DOMAINS:
@@ -175,26 +166,30 @@ def _compared_sweep(sweep: MeasuredSweep, results: list[BenchResult]) -> Compare
         )
     return ComparedSweep(
         source=sweep.where,
+        hosts=hosts,
         topology=results[0].topology,
         collective=setup.collective,
         ranks=setup.ranks_per_group,
         racks=setup.domains,
-        points=list(_points(sweep, results)),
-        verdicts=list(_verdicts(sweep, results)) if is_judged else [],
+        points=list(_points(sweep, results, allowed_s, compress_hosts(hosts))),
+        verdicts=list(_verdicts(sweep, results, allowed_s)) if is_judged else [],
         errors=sweep.errors(times_of(results)),
-        beats_the_links=is_judged and bool((sweep.time_s < _ROUNDING * bound_s).any()),
+        beats_the_links=is_judged and bool((sweep.time_s < ROUNDING * bound_s).any()),
         by_default=sweep.by_default,
         notes=notes,
         groups=len(setup.groups) or 1,
     )
 
 
-def _points(sweep: MeasuredSweep, results: list[BenchResult]) -> Iterator[ComparedPoint]:
-    for result, measured_s in zip(results, sweep.time_s.tolist(), strict=True):
+def _points(
+    sweep: MeasuredSweep, results: list[BenchResult], allowed_s: Floats, hosts: str
+) -> Iterator[ComparedPoint]:
+    for result, measured_s, slowest_s in zip(results, sweep.time_s.tolist(), allowed_s.tolist(), strict=True):
         size_bytes = float(result.size_bytes)
         algbw_bytes_per_s = size_bytes / measured_s if size_bytes else 0.0
         yield ComparedPoint(
             source=sweep.where,
+            hosts=hosts,
             collective=result.collective,
             ranks=result.ranks,
             size_bytes=int_if_whole(size_bytes),
@@ -205,28 +200,31 @@ def _points(sweep: MeasuredSweep, results: list[BenchResult]) -> Iterator[Compar
             predicted_busbw_bytes_per_s=result.busbw_bytes_per_s,
             algorithm=result.algorithm,
             limit=_limit(result),
-            falls_short=not sweep.by_default and size_bytes > 0 and measured_s > _slowest_allowed_s(result),
+            falls_short=not sweep.by_default and size_bytes > 0 and measured_s > slowest_s,
             low_s=result.time_low_s,
             high_s=result.time_high_s,
+            allowed_s=slowest_s,
         )
 
 
-def _verdicts(sweep: MeasuredSweep, results: list[BenchResult]) -> Iterator[Verdict]:
-    predicted_s, allowed_s = times_of(results), np.array(list(map(_slowest_allowed_s, results)))
+def _verdicts(sweep: MeasuredSweep, results: list[BenchResult], allowed_s: Floats) -> Iterator[Verdict]:
+    predicted_s, high_s = times_of(results), np.array([result.time_high_s for result in results])
+    fills = np.array(list(map(fills_links, results)))
     for number, size_class in enumerate(SIZE_CLASSES):
-        if len(rows := np.flatnonzero(sweep.scored & (size_class_numbers(sweep.size_bytes) == number))):
-            yield Verdict(
-                band=size_class,
-                time_ratio=float(np.median(sweep.time_s[rows] / predicted_s[rows])),
-                falls_short=bool(np.median(sweep.time_s[rows] / allowed_s[rows]) > 1),
-                limit=_limit(results[rows[-1]]),
-                allowed_ratio=float(np.median(allowed_s[rows] / predicted_s[rows])),
-            )
-
-
-def _slowest_allowed_s(result: BenchResult) -> float:
-    """Return the slow end of the error band. An ideal prediction has no band, and allows only rounding."""
-    return max(result.time_high_s, result.time_s / _ROUNDING)
+        if not len(rows := np.flatnonzero(sweep.scored & (size_class_numbers(sweep.size_bytes) == number))):
+            continue
+        # The rows that fill the links are predicted best, so smaller ones do not outvote them.
+        if (filling := rows[fills[rows]]).size and median(sweep.time_s[filling] / allowed_s[filling]) > 1:
+            rows = filling
+        falls_short = bool(median(sweep.time_s[rows] / allowed_s[rows]) > 1)
+        yield Verdict(
+            band=size_class,
+            time_ratio=float(median(sweep.time_s[rows] / predicted_s[rows])),
+            falls_short=falls_short,
+            limit=_limit(results[rows[-1]]),
+            allowed_ratio=float(median(allowed_s[rows] / predicted_s[rows])),
+            advises=not falls_short and number > 0 and bool(median(sweep.time_s[rows] / high_s[rows]) > 1),
+        )
 
 
 def _limit(result: BenchResult) -> str:
@@ -236,12 +234,13 @@ def _limit(result: BenchResult) -> str:
 # The answer
 
 
-def _answer(comparison: Comparison, clusters: Sequence[ClusterSummary]) -> Answer:
+def comparison_answer(comparison: Comparison, clusters: Sequence[ClusterSummary]) -> Answer:
+    """Return the rows beside their predictions. The sweeps that fall short are shown first."""
     title, rows = "Measured against predicted", comparison.rows
-    verdicts = _verdicts_table(comparison)
+    shown = sorted(comparison.sweeps, key=lambda sweep: not sweep.falls_short)
     return Answer(
         title=title,
-        finding=[*unknown_gpu_sentences(comparison), *_verdict_sentences(comparison)],
+        finding=unknown_gpu_sentences(comparison),
         data={
             "passed": comparison.passed,
             "scores": list(map(asdict, comparison.scores)),
@@ -249,11 +248,10 @@ def _answer(comparison: Comparison, clusters: Sequence[ClusterSummary]) -> Answe
             "points": rows,
         },
         rows=rows,
-        tables=[table for table in (*map(_points_table, comparison.sweeps), verdicts) if table.rows],
-        short_tables=[verdicts] if verdicts.rows else None,
-        charts={"logs": logs_chart({"predicted": comparison}, title)},
+        tables=list(map(_points_table, shown[:_MOST_SWEEPS_TABULATED])),
+        charts={"logs": logs_chart({"predicted": Comparison(shown)}, title)} if shown else {},
         clusters=clusters,
-        warnings=_notes(comparison),
+        warnings=_notes(comparison) if shown else [],
     )
 
 
@@ -287,54 +285,19 @@ def wrong_cluster_sentences(comparison: Comparison) -> list[str]:
     return []
 
 
-def _verdict_sentences(comparison: Comparison) -> list[str]:
-    if wrong_cluster := wrong_cluster_sentences(comparison):
-        return ["The cluster does not pass.", *wrong_cluster]
-    sweeps = comparison.sweeps
-    if not any(sweep.verdicts for sweep in sweeps):
-        return []
-    slow_sweeps = [sweep for sweep in sweeps if sweep.falls_short]
-    if not slow_sweeps:
-        return ["The cluster keeps up with the prediction: no sizes are slower than its error band."]
-    # The worst shortfall in the largest size class leads, since large sizes are predicted best.
-    verdict, sweep = min(
-        ((verdict, sweep) for sweep in slow_sweeps for verdict in sweep.verdicts if verdict.falls_short),
-        key=lambda pair: (SIZE_CLASSES.index(pair[0].band), -pair[0].time_ratio),
-    )
-    return [
-        f"The cluster falls short in {len(slow_sweeps)} of {counted(len(sweeps), 'sweep')}.",
-        f"At {verdict.band} sizes, {sweep_in_words(sweep)} takes {verdict.time_ratio:.2f} times as long as "
-        "predicted.",
-        _advice(verdict, sweep, comparison),
-    ]
-
-
-def _advice(verdict: Verdict, sweep: ComparedSweep, comparison: Comparison) -> str:
-    """Suggest where to look for the slowness, which need not be at the predicted bottleneck."""
-    if verdict.limit in _FIXED_COSTS:
-        return f"Look first at {_FIXED_COSTS[verdict.limit]}."
-    in_one_domain = [
-        v for s in comparison.sweeps if s.racks == 1 for v in s.verdicts if v.band == verdict.band
-    ]
-    if sweep.racks == 1 or any(other.falls_short for other in in_one_domain):
-        return "Look first at the scale-up links: a run within one domain is slow."
-    network = "the NICs and the network between domains (is scale_out.nic_rate yours?)"
-    if in_one_domain:
-        return f"Runs within one domain keep up, so look at {network}."
-    return f"Look first at {network}; a log from one domain would rule out the scale-up links."
-
-
 def _notes(comparison: Comparison) -> list[str]:
     """Return each note once, naming its log if it is not true of every sweep."""
-    sweeps = comparison.sweeps
-    shared = set.intersection(*(set(sweep.notes) for sweep in sweeps))
-    notes = [
-        note if note in shared else f"{sweep.source}: {note}" for sweep in sweeps for note in sweep.notes
-    ]
-    notes += [
-        f"{s.source}: faster than the links of {s.topology} allow." for s in sweeps if s.beats_the_links
-    ]
-    return list(dict.fromkeys(notes))
+    sweeps, sources = comparison.sweeps, dict[str, list[str]]()
+    for sweep in sweeps:
+        too_fast = [f"faster than the links of {sweep.topology} allow."] if sweep.beats_the_links else []
+        for note in dict.fromkeys([*sweep.notes, *too_fast]):
+            sources.setdefault(note, []).append(sweep.source)
+    notes = []
+    for note, own in sources.items():
+        others = f" and {len(own) - 1:,} more" if len(own) > 1 else ""
+        is_shared = len(own) == len(sweeps) and note in sweeps[0].notes
+        notes.append(note if is_shared else f"{own[0]}{others}: {note}")
+    return notes
 
 
 def _points_table(sweep: ComparedSweep) -> Table:
@@ -343,7 +306,7 @@ def _points_table(sweep: ComparedSweep) -> Table:
     rows = [
         [
             format_size(point.size_bytes),
-            *(f"{time_s * 1e6:.1f}" for time_s in (point.measured_s, point.predicted_s, point.high_s)),
+            *(f"{time_s * 1e6:.1f}" for time_s in (point.measured_s, point.predicted_s, point.allowed_s)),
             "-" if point.error is None else f"{point.error:+.1%}",
             f"{point.measured_busbw_bytes_per_s / 1e9:.2f}",
             f"{point.predicted_busbw_bytes_per_s / 1e9:.2f}",
@@ -353,23 +316,6 @@ def _points_table(sweep: ComparedSweep) -> Table:
         for point in sweep.points
     ]
     return Table(f"{sweep_in_words(sweep)} ({sweep.source})", columns, rows)
-
-
-def _verdicts_table(comparison: Comparison) -> Table:
-    columns = ["sweep", "sizes", "measured / predicted time", "allowed", "verdict", "predicted limit"]
-    rows = [
-        [
-            sweep_in_words(sweep),
-            verdict.band,
-            f"{verdict.time_ratio:.2f}",
-            f"{verdict.allowed_ratio:.2f}",
-            "FALLS SHORT" if verdict.falls_short else "ok",
-            _FIXED_COSTS.get(verdict.limit, verdict.limit),
-        ]
-        for sweep in comparison.sweeps
-        for verdict in sweep.verdicts
-    ]
-    return Table("Verdict", columns, rows)
 
 
 def logs_chart(predictions: Mapping[str, Comparison], title: str) -> Chart:

@@ -1,8 +1,8 @@
 """Read logs, and match each to a set-up: the preset it was measured on, and the domains that it spans."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -12,32 +12,14 @@ from rackfabric.base.errors import InputError, located
 from rackfabric.base.options import LogOptions, pick
 from rackfabric.calibration.sweeps import MeasuredSweep, Setup
 from rackfabric.formats.logs import Sweep, read_log
+from rackfabric.topology.gpu_names import PRESET_OF_GPU, preset_of_gpu
 from rackfabric.topology.presets import Topology
-from rackfabric.topology.settings import Rack, ScaleOut
+from rackfabric.topology.settings import Rack, ScaleOut, Settings
 from rackfabric.topology.software import library_version
 
 Logs = str | Path | Iterable[str | Path]
 
 _DEFAULT = "helios"  # the preset for a log whose GPU is unknown
-_PRESET_OF_GPU = {
-    "MI455X": "helios",
-    "MI355X": "mi355x",
-    "MI325X": "mi325x",
-    "MI300X": "mi300x",
-    "GB300": "gb300-nvl72",
-    "GB200": "gb200-nvl72",
-    "GH200": "gh200",
-    "B300": "b300",
-    "B200": "b200",
-    "L40S": "l40s",
-    "RTX PRO 6000": "rtx-pro-6000",
-    "H200": "h200",
-    "H100": "h100",
-    "H800": "h800",
-    "A100": "a100",
-}
-# Words in the names of cards that have no NVSwitch, and so match no preset.
-_WITHOUT_NVSWITCH = {"PCIE", "NVL"}
 
 
 def paths_of(logs: Logs) -> list[Path]:
@@ -61,21 +43,29 @@ def read_logs(
         raise InputError("give at least one log of nccl-tests or rccl-tests.")
     if (racks := flags["racks"]) is not None and racks < 1:
         raise InputError(f"--racks must be 1 or more, not {racks}.")
-    return [_matched(sweep, None if system is None else str(system), racks, topology_of) for sweep in sweeps]
+    settings_of = cache(lambda name: topology_of(name).settings())
+    return [matched(sweep, None if system is None else str(system), racks, settings_of) for sweep in sweeps]
 
 
-def _matched(
-    sweep: Sweep, system: str | None, racks: int | None, topology_of: Callable[[str], Topology]
+def matched(
+    sweep: Sweep,
+    system: str | None,
+    racks: int | None,
+    settings_of: Callable[[str], Settings],
+    known_domains: int | None = None,
 ) -> MeasuredSweep:
-    preset_in_log = _preset_of(sweep.gpu_name)
+    """`racks` is the user's count of domains, and `known_domains` that which the wiring tells."""
+    preset_in_log = preset_of_gpu(sweep.gpu_name)
     notes = [*sweep.notes, *_system_notes(sweep, preset_in_log, system)]
     by_default = system is None and preset_in_log is None
     if system is None:
         system = preset_in_log or _DEFAULT
-    rack, groups = topology_of(system).settings().rack, sweep.groups
+    rack, groups = settings_of(system).rack, sweep.groups
     ranks = sweep.ranks * max(len(groups), 1)
     with located(sweep.source):
-        if racks:
+        if known_domains:
+            domains = known_domains
+        elif racks:
             domains = racks
             notes += _racks_notes(ranks, sweep.nodes, rack, racks)
         elif by_default and rack and sweep.nodes is None:
@@ -85,7 +75,7 @@ def _matched(
         if domains > ranks:
             raise InputError(f"--racks is {domains}, more than the log's {ranks} ranks. Check it.")
     setup = Setup(system, domains, ranks, sweep.collective, None, groups, sweep.aggregated, sweep.forced)
-    setup = _with_software(setup, sweep, topology_of(system).settings().scale_out, notes)
+    setup = _with_software(setup, sweep, settings_of(system).scale_out, notes)
     if domains > 1 and _asks_for_collnet(dict(sweep.forced)):
         setup = replace(setup, in_network=True)
         notes.append(
@@ -115,16 +105,9 @@ def _asks_for_collnet(forced: Mapping[str, str]) -> bool:
     return forced.get("NCCL_COLLNET_ENABLE") == "1" or algorithm.startswith("collnet")
 
 
-def _preset_of(gpu_name: str | None) -> str | None:
-    words = set(re.findall("[A-Z0-9]+", (gpu_name or "").upper()))
-    if words & _WITHOUT_NVSWITCH:
-        return None
-    return next((preset for gpu, preset in _PRESET_OF_GPU.items() if set(gpu.split()) <= words), None)
-
-
 def _system_notes(sweep: Sweep, preset_in_log: str | None, given: str | None) -> list[str]:
     if given is not None:
-        differs = preset_in_log not in (None, given) and given in _PRESET_OF_GPU.values()
+        differs = preset_in_log not in (None, given) and given in PRESET_OF_GPU.values()
         return [f"-t is {given}, but the log's GPU is that of {preset_in_log}."] if differs else []
     if preset_in_log:
         return [f"The preset is {preset_in_log}, from the GPU's name in the log; -t chooses another."]

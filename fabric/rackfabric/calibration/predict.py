@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from rackfabric.base import progress
-from rackfabric.base.arrays import Bools, Floats
+from rackfabric.base.arrays import Bools, Floats, Ints
 from rackfabric.base.errors import InputError, choose, located
 from rackfabric.base.options import SHARINGS, ClusterOptions, SharingOptions, pick
 from rackfabric.calibration.sweeps import MeasuredSweep, Setup
@@ -136,10 +136,11 @@ class Predictor:
                 return planner_with(implied | {"library.nccl_algo": "ring"})
         return planner
 
-    def results(self, setup: Setup, size_bytes: Floats) -> list[BenchResult]:
-        """Return what `bench` gives for each size. Aggregated calls run as one, and share its time."""
+    def results(self, setup: Setup, size_bytes: Floats, gpus: Ints | None = None) -> list[BenchResult]:
+        """Return what `bench` gives for each size, perhaps on given `gpus`. Aggregated calls share a time."""
         planner, calls = self.planner(setup), setup.aggregated
-        gpus, sizes_bytes = planner.cluster.spread_ranks(setup.ranks), (size_bytes * calls).tolist()
+        gpus = planner.cluster.spread_ranks(setup.ranks) if gpus is None else gpus
+        sizes_bytes = (size_bytes * calls).tolist()
         with progress.watched_by(None):
             results = sweep_sizes(planner, setup.collective, sizes_bytes, "auto", gpus, setup.groups)
         results = [_per_call(result, calls) for result in results] if calls > 1 else results

@@ -27,6 +27,7 @@ _COMMANDS_BY_QUESTION: dict[str, list[Any]] = {
     "Is our cluster as fast as it should be?": [
         calibration.acceptance,
         calibration.compare,
+        calibration.diagnose,
         calibration.calibrate,
     ],
     "How far can the model be trusted?": [calibration.validate, questions.export],
@@ -78,7 +79,7 @@ def _rackfabric(
 
     \b
     Example: rackfabric bench all-reduce --racks 16 --sizes 1KiB:16GiB
-    Exit status: 0 done; 2 bad input; 3 valid input with no answer.
+    Exit status: 0 done; 1 failed --check; 2 bad input; 3 valid input with no answer.
     """
 
 

@@ -1,17 +1,19 @@
-"""`rackfabric validate`, `acceptance`, `compare`, `calibrate` and `fit`."""
+"""`rackfabric validate`, `acceptance`, `compare`, `diagnose`, `calibrate` and `fit`."""
 
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from rackfabric.base.options import ClusterChanges, ClusterOptions, LogOptions, SharingOptions
 from rackfabric.cli.flags import Racks, Topology, topology_flag
 from rackfabric.cli.output import FormatFlags, OutputFlags, detail_for, emit, say
+from rackfabric.diagnosis.options import DiagnoseOptions
 
 _Logs = Annotated[
     list[Path], Argument(metavar="LOG...", help="Output of nccl-tests or rccl-tests: text, CSV or JSON.")
 ]
+_Check = Annotated[bool, Option("--check", help="Exit with status 1 unless the cluster passes.")]
 _LogTopology = Annotated[str | None, topology_flag("that of the GPU in the log, if it is known")]
 
 
@@ -49,7 +51,7 @@ def acceptance(
     \b
     Example: rackfabric acceptance -t mi355x --nodes 64 --out sheet
     """
-    from rackfabric.calibration.acceptance import acceptance_sheet
+    from rackfabric.diagnosis.acceptance import acceptance_sheet
 
     emit(acceptance_sheet(topology or "helios", size["racks"], cluster, detail_for(output)).answer, output)
 
@@ -57,6 +59,7 @@ def acceptance(
 def compare(
     logs: _Logs,
     topology: _LogTopology = None,
+    check: _Check = False,
     *,
     log: LogOptions,
     cluster: ClusterOptions,
@@ -65,14 +68,45 @@ def compare(
 ) -> None:
     """Show where a cluster's benchmark logs fall short of the prediction.
 
-    The exit status is 0 either way; in JSON, `passed` is the verdict.
+    A folder stands for the logs in it. In JSON, `passed` is the verdict.
 
     \b
     Example: rackfabric compare all_reduce.log alltoall.log -t mi355x --plot logs.png
     """
-    from rackfabric.calibration.compare import compare_logs
+    from rackfabric.diagnosis.compare import compare_logs
 
-    emit(compare_logs(logs, topology, {**log, **cluster, **engine}, detail_for(output)).answer, output)
+    comparison = compare_logs(logs, topology, {**log, **cluster, **engine}, detail_for(output))
+    emit(comparison.answer, output)
+    if check and not comparison.passed:
+        raise Exit(1)
+
+
+def diagnose(
+    paths: Annotated[
+        list[Path],
+        Argument(
+            metavar="PATH...",
+            help="Logs of nccl-tests, rccl-tests or perftest, folders of them, or a CSV with the columns "
+            "hosts, collective, ranks, size and busbw_gbytes_per_s.",
+        ),
+    ],
+    topology: _LogTopology = None,
+    check: _Check = False,
+    *,
+    options: DiagnoseOptions,
+    output: OutputFlags,
+) -> None:
+    """Find the hosts, NICs, switches or cables that explain a cluster's slow and failed tests.
+
+    \b
+    Example: rackfabric diagnose logs -t h100 --fabric topology.conf --out findings
+    """
+    from rackfabric.diagnosis.diagnose import diagnose_logs
+
+    diagnosis = diagnose_logs(paths, topology, options, detail_for(output))
+    emit(diagnosis.answer, output)
+    if check and not diagnosis.passed:
+        raise Exit(1)
 
 
 def calibrate(

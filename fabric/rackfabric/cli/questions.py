@@ -89,6 +89,9 @@ def describe(
     *,
     cluster: ClusterFlags,
     priced: PriceOptions,
+    planned: Annotated[
+        Path | None, Option("--planned", metavar="FILE", help="Audit --fabric against this list of cables.")
+    ] = None,
     graphml: Annotated[
         Path | None, Option("--graphml", metavar="FILE", help="Write the cluster as GraphML.")
     ] = None,
@@ -106,7 +109,7 @@ def describe(
     built = cluster_of(topology, cluster)
     if graphml:
         say(f"Wrote {write_output(graphml, graphml_text(built))}")
-    emit(describe_cluster(built, priced.get("prices"), detail_for(output)).answer, output)
+    emit(describe_cluster(built, priced.get("prices"), detail_for(output), planned).answer, output)
 
 
 def replay(

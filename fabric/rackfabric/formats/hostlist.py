@@ -1,6 +1,7 @@
 """Slurm's host lists, such as `a[001-016,020],b7`."""
 
 import re
+from collections.abc import Iterable
 from itertools import product
 from math import prod
 
@@ -9,6 +10,7 @@ from rackfabric.base.errors import InputError
 from rackfabric.base.units import quoted
 
 _NAME = re.compile(r"(?:[^,\[\]\s]|\[[^\[\]]*\])++")
+_LAST_NUMBER = re.compile(r"(|.*[^0-9])([0-9]{1,9})([^0-9]*+)", re.DOTALL)
 _RANGE = re.compile(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*")
 
 
@@ -36,6 +38,23 @@ def _ranges(text: str) -> list[tuple[range, int]]:
     if len(ranges) < len(found) or not all(numbers for numbers, _ in ranges):
         raise InputError(f"{quoted(f'[{text}]')} is no list of numbers, such as [01-16,20].")
     return ranges
+
+
+def compress_hosts(names: Iterable[str]) -> str:
+    """Return names as a Slurm list, in their natural order."""
+    numbers: dict[tuple[str, str], list[list[str]]] = {}
+    for name in sorted(set(names), key=natural_order):
+        last = _LAST_NUMBER.fullmatch(name)
+        spans = numbers.setdefault((last[1], last[3]) if last else (name, ","), [])
+        if last and spans and f"{int(spans[-1][-1]) + 1:0{len(spans[-1][0])}d}" == last[2]:
+            spans[-1][1:] = [last[2]]
+        elif last:
+            spans.append([last[2]])
+    listed = []
+    for (start, end), spans in numbers.items():
+        inside = ",".join(map("-".join, spans))
+        listed.append(start if not spans else f"{start}{inside if inside.isdigit() else f'[{inside}]'}{end}")
+    return ",".join(listed)
 
 
 def natural_order(name: str) -> tuple[str, ...]:

@@ -5,16 +5,19 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import cycle, islice, product
+from pathlib import Path
 from typing import TypeVar
 
-from rackfabric.base.errors import NoAnswerError
-from rackfabric.base.units import format_size
+from rackfabric.base.errors import InputError, NoAnswerError
+from rackfabric.base.units import format_size, quoted
 from rackfabric.engine.planning.planner import Planner
+from rackfabric.formats.fabrics import read_site
 from rackfabric.formats.fabrics.site import Cable, Site
+from rackfabric.formats.hostlist import natural_order
 from rackfabric.questions.curves import time_alone_s
-from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.racks import wire_site
-from rackfabric.topology.site import PlacedSite, most_common
+from rackfabric.topology.site import PlacedSite, completed, most_common
 from rackfabric.view.table import Table
 
 _K = TypeVar("_K")
@@ -23,6 +26,12 @@ _MISSING, _SLOW, _SHORT = "missing cables", "slow or narrow links", "hosts short
 _WRONG_RAIL = "adapters on the wrong rail"
 _UNEVEN = "leaves with fewer uplinks"
 _UNNAMED = "adapters with no host name"
+_OFF_PLAN = (
+    "planned cables that are missing",
+    "cables on the wrong switch",
+    "cables that are not in the plan",
+    "cables slower than planned",
+)
 _LEAST_CABLED = 0.5  # If this share of the switch pairs between two tiers is cabled, all are meant to be.
 _LEAST_ON_RAIL = 0.7  # If this share of the adapters is on its rail, the fabric is meant to have rails.
 
@@ -167,7 +176,8 @@ class AuditFinding:
     """A kind of flaw, and where it is.
 
     A cost is the share by which this kind slows a collective on all GPUs, with the other kinds repaired.
-    It is None if the collective cannot run, and for adapters that are left out.
+    It is None if the collective cannot run, and for adapters that are left out. Against a plan, only all the
+    kinds together are costed.
     """
 
     kind: str
@@ -177,11 +187,18 @@ class AuditFinding:
     all_to_all_cost: float | None
 
 
-def audit(cluster: Cluster) -> list[AuditFinding] | None:
-    """Return the findings for a fabric whose file has its cables, or else None."""
+def audit(cluster: Cluster, planned: str | Path | None = None) -> list[AuditFinding] | None:
+    """Return the findings for a fabric whose file has its cables, or else None.
+
+    The cables are held against the `planned` ones, or else against what is usual in the same fabric.
+    """
     site = cluster.topology.site
     if site is None or cluster.placed is None or not site.has_rates:
+        if planned is not None:
+            raise InputError("--planned needs the cables as built. Give them with --fabric.")
         return None
+    if planned is not None:
+        return _against_plan(cluster, site, read_site(Path(planned)))
     audited = _Auditor(site, cluster.placed)
     places = audited.flaws()
     costly = frozenset(places.keys() - {_UNNAMED})
@@ -210,6 +227,88 @@ def audit(cluster: Cluster) -> list[AuditFinding] | None:
     return findings
 
 
+def _against_plan(cluster: Cluster, built: Site, plan: Site) -> list[AuditFinding]:
+    """Cables are matched by their ends' names, so which port of a switch a cable uses does not count."""
+    if not plan.has_rates:
+        raise InputError(
+            f"{plan.origin} does not list single cables. Give the cable list that `plan` writes."
+        )
+    plan = completed(plan, cluster.settings)
+    if plan.takes_presets_rate:  # The cluster's settings now have the rate of one lane, and not of a NIC.
+        rate = most_common(cable.rate_bytes_per_s for cable in built.adapters)
+        adapters, trunks = (
+            tuple(c._replace(rate_bytes_per_s=rate) for c in own) for own in (plan.adapters, plan.trunks)
+        )
+        plan = replace(plan, adapters=adapters, trunks=trunks)
+    if 2 * len(set(plan.switches) & set(built.switches)) < len(built.switches):
+        raise InputError(
+            f"{plan.origin} has switches such as {quoted(plan.switches[0])}, and {built.origin} such as "
+            f"{quoted(built.switches[0])}. Use the same names in both."
+        )
+    names_adapters = bool({c.adapter for c in plan.adapters} & {c.adapter for c in built.adapters} - {""})
+
+    def rates_by_ends(site: Site) -> dict[tuple[str, ...], list[float]]:
+        nics = (
+            ((f"{c.start}/{c.adapter}" if names_adapters else c.start, c.switch), c) for c in site.adapters
+        )
+        trunks = ((tuple(sorted(c[:2], key=natural_order)), c) for c in site.trunks)
+        return _grouped((ends, cable.rate_bytes_per_s) for ends, cable in (*nics, *trunks))
+
+    wanted, found = rates_by_ends(plan), rates_by_ends(built)
+    missing = [ends for ends, rates in wanted.items() for _ in rates[len(found.get(ends, ())) :]]
+    extra = [ends for ends, rates in found.items() for _ in rates[len(wanted.get(ends, ())) :]]
+    # A cable that starts as planned and ends elsewhere is one flaw, and not two.
+    meant_for, moved, unplanned = _grouped((start, end) for start, end in missing), [], []
+    for start, end in extra:
+        if meant_for.get(start):
+            moved.append(f"{start}->{end} (planned: {meant_for[start].pop()})")
+        else:
+            unplanned.append(f"{start}->{end}")
+    places = {
+        _OFF_PLAN[0]: [f"{start}->{end}" for start, ends in meant_for.items() for end in ends],
+        _OFF_PLAN[1]: moved,
+        _OFF_PLAN[2]: unplanned,
+        _OFF_PLAN[3]: [
+            f"{'->'.join(ends)} ({rate * 8 / 1e9:g} Gb/s)"
+            for ends, rates in found.items()
+            for rate in rates
+            if rate < min(wanted.get(ends, [0.0]))
+        ],
+    }
+    findings = [AuditFinding(kind, len(where), where, None, None) for kind, where in places.items() if where]
+    if not findings:
+        return []
+    as_planned = load_cluster(cluster.topology.on_site(plan), ideal=cluster.ideal, seed=cluster.seed)
+    planners = [Planner(replace(one, faults=())) for one in (cluster, as_planned)]
+    times_s = ([_time_s(planner, collective) for planner in planners] for collective in _COLLECTIVES)
+    costs = [built_s / planned_s - 1 if built_s and planned_s else None for built_s, planned_s in times_s]
+    if len(findings) == 1:
+        return [AuditFinding(findings[0].kind, findings[0].count, findings[0].where, *costs)]
+    return [*findings, AuditFinding("all of these", sum(found.count for found in findings), [], *costs)]
+
+
+def repaired_site(cluster: Cluster) -> Site | None:
+    """Return the cluster's fabric as it was meant to be, or None if it has no flaw that can be told."""
+    site = cluster.topology.site
+    if site is None or cluster.placed is None or not site.has_rates:
+        return None
+    audited = _Auditor(site, cluster.placed)
+    if not audited.flaws().keys() - {_UNNAMED}:
+        return None
+    repaired = audited.repaired()
+    cabled = [(slot, c) for slots in repaired.slots.values() for slot, c in enumerate(slots) if c]
+    usual_names = {
+        slot: most_common(names) for slot, names in _grouped((s, c.adapter) for s, c in cabled).items()
+    }
+    return replace(
+        site,
+        switches=tuple(repaired.level),
+        adapters=tuple(cable._replace(adapter=cable.adapter or usual_names[slot]) for slot, cable in cabled),
+        trunks=tuple(repaired.trunks),
+        notes=(*site.notes, "The figures are for the fabric with its flaws repaired. `describe` lists them."),
+    )
+
+
 def _time_s(planner: Planner, collective: str) -> float | None:
     try:
         return time_alone_s(planner, collective, _SIZE_BYTES, "auto", planner.cluster.spread_ranks())
@@ -225,7 +324,13 @@ def audit_in_words(findings: Sequence[AuditFinding]) -> str:
 def audit_table(findings: Sequence[AuditFinding]) -> Table:
     rows = []
     for found in findings:
-        no_cost = "left out" if found.kind == _UNNAMED else "cannot run"
+        no_cost = (
+            "left out"
+            if found.kind == _UNNAMED
+            else "-"
+            if found.kind in _OFF_PLAN and len(findings) > 1
+            else "cannot run"
+        )
         shares = found.all_reduce_cost, found.all_to_all_cost
         costs = [no_cost if share is None else f"{share:+z.1%}" for share in shares]
         rows.append([found.kind, f"{found.count:,}", *costs, found.where[0] if found.where else ""])

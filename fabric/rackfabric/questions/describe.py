@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from io import BytesIO
+from pathlib import Path
 from typing import Unpack
 
 import numpy as np
@@ -79,7 +80,10 @@ class Description(Result):
 
 @takes_options
 def describe(
-    cluster: Cluster, prices: PriceSource | None = None, **options: Unpack[PlotOptions]
+    cluster: Cluster,
+    prices: PriceSource | None = None,
+    planned: str | Path | None = None,
+    **options: Unpack[PlotOptions],
 ) -> Description:
     """Return a cluster's parts, rates, latencies, cost and power.
 
@@ -89,6 +93,8 @@ def describe(
         A cluster from `load_cluster`.
     prices
         A file of your prices and watts, or its tables as a dict. By default the shipped, illustrative ones.
+    planned
+        A list of the cables as planned, against which the audit holds those of the cluster's fabric.
     **options
         `all_plots`.
 
@@ -99,10 +105,12 @@ def describe(
     129600000000000.0
     """
     detail = Detail.for_python(options["all_plots"], as_cluster(cluster).gpus)
-    return describe_cluster(cluster, prices, detail)
+    return describe_cluster(cluster, prices, detail, planned)
 
 
-def describe_cluster(cluster: Cluster, prices: PriceSource | None, detail: Detail) -> Description:
+def describe_cluster(
+    cluster: Cluster, prices: PriceSource | None, detail: Detail, planned: str | Path | None = None
+) -> Description:
     wiring, out, hbm = cluster.wiring, cluster.settings.scale_out, cluster.settings.gpu.hbm_capacity
     parts = count_parts(cluster)
     if parts is None and prices is not None:
@@ -131,7 +139,7 @@ def describe_cluster(cluster: Cluster, prices: PriceSource | None, detail: Detai
         scale_up_latency_s=_latency_s(router, last_in_rack),
         scale_out_latency_s=_latency_s(router, cluster.gpus - 1) if cluster.racks > 1 else None,
         materials=materials,
-        audit=audit(cluster),
+        audit=audit(cluster, planned),
     )
     return with_answer(found, _answer(cluster, found, priced, detail))
 

@@ -2,7 +2,7 @@
 
 import re
 
-_PRESET_OF_GPU = {
+PRESET_OF_GPU = {
     "MI455X": "helios",
     "MI355X": "mi355x",
     "MI325X": "mi325x",
@@ -27,4 +27,4 @@ def preset_of_gpu(gpu_name: str | None) -> str | None:
     words = set(re.findall("[A-Z0-9]+", (gpu_name or "").upper()))
     if words & _WITHOUT_NVSWITCH:
         return None
-    return next((preset for gpu, preset in _PRESET_OF_GPU.items() if set(gpu.split()) <= words), None)
+    return next((preset for gpu, preset in PRESET_OF_GPU.items() if set(gpu.split()) <= words), None)

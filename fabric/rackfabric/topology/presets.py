@@ -20,7 +20,7 @@ from rackfabric.formats.fabrics import parse_network
 from rackfabric.formats.fabrics.site import Site
 from rackfabric.topology.graphs import ImportedGraph, grid, import_graph
 from rackfabric.topology.settings import Settings
-from rackfabric.topology.site import adapter_settings, host_gpus_of, settings_fixed_by
+from rackfabric.topology.site import adapter_settings, completed, host_gpus_of, settings_fixed_by
 from rackfabric.topology.software import (
     LIBRARY_CHOICES,
     SOFTWARE,
@@ -155,6 +155,8 @@ class Topology:
             raise InputError(
                 f"{site.origin} has no rates, and nor has {self.origin}. Set scale_out.nic_rate."
             )
+        if site.has_rates:
+            site = completed(site, self.settings() if site.takes_presets_rate else settings)
         adapters = adapter_settings(site, host_gpus_of(settings)) if site.has_rates else {}
         return replace(self, figures=kept | _derived(adapters, "the fabric's file"), site=site)
 

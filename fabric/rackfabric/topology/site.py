@@ -1,5 +1,6 @@
 """Put a preset's servers or racks on a real fabric: which host is where, what is assumed, and the wiring."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import numpy as np
 
 from rackfabric.base.errors import InputError
 from rackfabric.base.units import quoted
+from rackfabric.formats.fabrics.cables import PLANNED_RACK
 from rackfabric.formats.fabrics.site import Cable, Site, check_size
 from rackfabric.formats.hostlist import natural_order
 from rackfabric.topology.builder import WiringBuilder
@@ -57,6 +59,8 @@ def settings_fixed_by(site: Site) -> list[str]:
 
 def refuse_fixed_settings(site: Site, given: Collection[str]) -> None:
     for key in given:
+        if key == "scale_out.nic_rate" and site.takes_presets_rate:
+            continue
         if key in settings_fixed_by(site) or key.startswith("halls.") or key == "rack.populated":
             raise InputError(
                 f"{key} has no meaning with the fabric {site.origin}, which gives the wiring. Remove it."
@@ -67,6 +71,30 @@ def host_gpus_of(settings: Settings) -> int:
     """Return the GPUs of one host, which is a tray of a rack, or else a whole server."""
     assert settings.rack
     return settings.rack.gpus_per_tray or settings.rack.gpus
+
+
+def completed(site: Site, settings: Settings) -> Site:
+    """Return a list of cables with what only the preset tells: a planned rack's trays, and absent rates."""
+    assert settings.rack
+    adapters, trunks, notes = site.adapters, site.trunks, site.notes
+
+    def in_tray(cable: Cable) -> Cable:
+        gpu = re.match(r"gpu([0-9]+)/", cable.adapter) if PLANNED_RACK.fullmatch(cable.start) else None
+        return cable._replace(start=f"{cable.start}-tray{int(gpu[1]) // host_gpus}") if gpu else cable
+
+    if (host_gpus := host_gpus_of(settings)) < settings.rack.gpus:
+        adapters = tuple(map(in_tray, adapters))
+    if not adapters[0].rate_bytes_per_s:
+        if settings.scale_out is None:
+            raise InputError(f"{site.origin} has no rates, and nor has the preset. Add a column `rate`.")
+        # `plan` lists each lane of a NIC that is split, as in nic0/port1.
+        lanes = len({c.adapter.rpartition("/")[2] for c in adapters if re.search(r"nic\d+/port", c.adapter)})
+        rate = settings.scale_out.nic_rate / max(lanes, 1)
+        adapters, trunks = (
+            tuple(c._replace(rate_bytes_per_s=rate) for c in own) for own in (adapters, trunks)
+        )
+        notes += (f"The file has no rates, so every cable is taken to carry {rate * 8 / 1e9:g} Gb/s.",)
+    return replace(site, adapters=adapters, trunks=trunks, notes=notes)
 
 
 def adapter_settings(site: Site, host_gpus: int) -> dict[str, Any]:

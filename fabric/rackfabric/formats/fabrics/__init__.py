@@ -6,6 +6,7 @@ from pathlib import Path
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.text import read_text
 from rackfabric.formats.fabrics.astra import Dimension, parse_astra
+from rackfabric.formats.fabrics.cables import parse_cables
 from rackfabric.formats.fabrics.htsim import parse_topo
 from rackfabric.formats.fabrics.ibnetdiscover import parse_ibnetdiscover
 from rackfabric.formats.fabrics.simai import parse_simai
@@ -30,11 +31,13 @@ def parse_network(text: str, path: Path) -> Site | list[Dimension] | None:
 
 def read_site(path: Path) -> Site:
     """Return the scale-out network in a file that `--fabric` names."""
-    network = parse_network(read_text(path), path)
+    text = read_text(path)
+    network = parse_network(text, path) or parse_cables(text, path)
     if network is None:
         raise InputError(
             f"{path}: this is no fabric that rackfabric knows. Give the output of ibnetdiscover or of "
-            "`scontrol show topology`, or Slurm's topology.conf or topology.yaml."
+            "`scontrol show topology`, Slurm's topology.conf or topology.yaml, or a CSV of cables with the "
+            "columns from and to."
         )
     if isinstance(network, list) or network.servers.get("rack.gpus", 1) > 1:
         raise InputError(f"{path}: this file describes the GPUs' own network too. Give it with -t.")

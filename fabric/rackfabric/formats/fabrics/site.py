@@ -32,6 +32,7 @@ class Site:
     unnamed: tuple[Cable, ...] = ()  # Cables from adapters whose host is not known.
     servers: Mapping[str, Any] = field(default_factory=dict)  # Settings, if the file describes its hosts too.
     notes: tuple[str, ...] = ()
+    takes_presets_rate: bool = False  # The file lists every cable, but not how fast they are.
 
     def __post_init__(self) -> None:
         if not self.adapters:

@@ -91,11 +91,12 @@ class FailedRun:
 
 @dataclass
 class LogContents:
-    """A log's runs. `refused` says why each run that has no sweep was left out, whether it failed or not."""
+    """A log's runs. `refused` says why each run has no sweep, and `left_out` omits those that failed."""
 
     sweeps: list[Sweep] = field(default_factory=list)
     failed: list[FailedRun] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
 
 class _LogFlags(NamedTuple):
@@ -136,7 +137,7 @@ def parse_log(
     for run in _parse_runs(text, path):
         # A test that is not modelled says nothing, even by failing: hypercube_perf fails on sound servers.
         named = collective_of(run.test or "")
-        if (reason := _failure(run)) and (named or not run.test):
+        if reason := _failure(run) if named or not run.test else None:
             contents.failed.append(FailedRun(at_line(path, run.line), named, reason, _participants(run)))
         for rows in _split(run.rows, path) or [[]]:
             where = at_line(path, rows[0].line if rows else run.line)
@@ -148,6 +149,7 @@ def parse_log(
                 raise InputError(f"{where}: {error}") from None
             except InputError as error:
                 contents.refused.append(f"{where}: {error}")
+                contents.left_out += [] if reason else contents.refused[-1:]
     if not (contents.sweeps or contents.refused):
         raise InputError(
             f"{path}: there are no rows of results. Give the output of an nccl-tests or rccl-tests program, "

@@ -14,8 +14,9 @@ from typing import Any
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, at_line, located
+from rackfabric.base.files.grid import split_grid
 from rackfabric.base.files.json_yaml import parse_json
-from rackfabric.base.files.table import find_header, fold_name, split_grid
+from rackfabric.base.files.table import find_header, fold_name
 from rackfabric.base.units import format_size
 from rackfabric.formats.logs.environment import apply_preceding_variables, forced_in_entries
 from rackfabric.formats.logs.printed import parse_printed

@@ -1,0 +1,343 @@
+"""The sheet for signing off a delivered cluster: the tests to run, and what each must reach."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from math import floor
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+
+from rackfabric.base import progress
+from rackfabric.base.errors import InputError
+from rackfabric.base.options import ClusterChanges, pick, takes_options
+from rackfabric.base.units import format_numbers, format_size
+from rackfabric.calibration.pass_marks import fills_links, loads_one_tier, slowest_allowed_s
+from rackfabric.calibration.predict import Predictor, predict_options
+from rackfabric.calibration.sweeps import Setup
+from rackfabric.diagnosis.commands import mpirun_command, variables_of
+from rackfabric.diagnosis.fleet import as_designed
+from rackfabric.diagnosis.rounds import Round, rounds_of
+from rackfabric.diagnosis.script import script_text
+from rackfabric.diagnosis.tiers import ON_POD_UPLINKS, ON_UPLINKS, Tiers, busy_shares
+from rackfabric.engine.planning.planner import Planner
+from rackfabric.questions.cluster_summary import summary_of, where
+from rackfabric.questions.curves import BenchResult, sweep_sizes
+from rackfabric.topology.cluster import Cluster, load_cluster, shares_by_name
+from rackfabric.topology.presets import flatten, read_topology
+from rackfabric.view.answer import Answer
+from rackfabric.view.chart import Axis, Bars, Chart, Panel, Points
+from rackfabric.view.detail import Detail
+from rackfabric.view.result import Result, with_answer
+from rackfabric.view.style import ORANGE
+from rackfabric.view.table import Row, Table
+from rackfabric.view.words import counted
+
+_SCRIPT = "acceptance.sh"
+_BUFFERS = 4  # The tests take three, and the library some room.
+_MOST_WAVES = 64
+_LEAST_CONTENTION = 1.02
+
+
+@dataclass(frozen=True)
+class AcceptanceTest:
+    """`runs` that go at once, each on `hosts` hosts in `racks` domains. Each must reach the least bandwidth.
+
+    A run has `groups` groups of `ranks` ranks, and prints the bus bandwidth of its slowest. `command` starts
+    one run. `job` is all the runs as a scenario's job, whose time is that of the slowest group. `assumes` has
+    the settings and the environment on which the figures rest.
+    """
+
+    name: str
+    tier: str
+    scale: str
+    runs: int
+    racks: int
+    hosts: int
+    groups: int
+    ranks: int
+    collective: str
+    size_bytes: int
+    expected_busbw_bytes_per_s: float
+    least_busbw_bytes_per_s: float
+    detects: str
+    assumes: str
+    command: str
+    job: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Acceptance(Result):
+    """The tests, from the scale-up links up to the whole cluster, and the shell `script` that runs them."""
+
+    tests: list[AcceptanceTest]
+    script: str
+
+    @property
+    def rows(self) -> list[Row]:
+        return [{key: value for key, value in vars(test).items() if key != "job"} for test in self.tests]
+
+
+@takes_options
+def acceptance(
+    topology: str | Path = "helios", racks: int | None = None, **options: Unpack[ClusterChanges]
+) -> Acceptance:
+    """Return the rccl-tests or nccl-tests runs for signing off a cluster, with the bandwidth that each needs.
+
+    The figures are those by which `compare` and `diagnose` judge the logs.
+
+    Parameters
+    ----------
+    topology
+        A preset's name or a file.
+    racks
+        The number of scale-up domains that were delivered.
+    **options
+        `fabric`, `settings`, `software`, `fail`, `degrade` and `seed`.
+
+    Examples
+    --------
+    >>> list(dict.fromkeys(test.tier for test in acceptance("h100", racks=64).tests))
+    ['scale-up', 'nic', 'rail', 'spine', 'all']
+    """
+    return acceptance_sheet(topology, racks, options, Detail())
+
+
+def acceptance_sheet(
+    topology: str | Path, racks: int | None, given: ClusterChanges, detail: Detail
+) -> Acceptance:
+    """Do what `acceptance` does, with the `detail` that a command asks for."""
+    options = predict_options(given)
+    whole = load_cluster(topology, racks, **pick(ClusterChanges, options))
+    rack = whole.settings.rack
+    if rack is None or rack.populated or whole.vpods:
+        raise InputError(
+            "acceptance needs equal racks or servers: no imported graph, rack.populated or vPods."
+        )
+    if whole.gpus == 1:
+        raise InputError("one GPU has no network to test. Give more racks.")
+    options["settings"] = {key: f.value for key, f in flatten(options["settings"] or {}) if key != "racks"}
+    flags = _flags(topology, options)
+    predictor = Predictor(read_topology, **as_designed(whole, options))
+    planner = predictor.planner(Setup(str(topology), whole.racks, whole.gpus, "all-reduce"))
+    tiers, healthy = Tiers(planner.cluster), planner.under(replace(planner.cluster, faults=()))
+
+    rounds, tests, whole_rounds = list[Round](), [], list(rounds_of(tiers))
+    for done, one in enumerate(whole_rounds):
+        progress.report("tests", done, len(whole_rounds))
+        with progress.watched_by(None):
+            rounds += (waves := list(_in_waves(healthy, _large_enough(healthy, one))))
+            tests += [_test(planner, tiers, wave) for wave in waves]
+    sheet = Acceptance(tests, script_text(rounds, tiers, variables_of(planner.cluster.settings), flags))
+    return with_answer(sheet, _answer(sheet, len({one.stage for one in rounds}), planner.cluster, detail))
+
+
+def _flags(topology: str | Path, options: Mapping[str, Any]) -> list[str]:
+    """Return the flags with which another command predicts the same cluster."""
+    flags = ["-t", str(topology)]
+    for name in ("fabric", "software"):
+        flags += [f"--{name}", str(options[name])] if options[name] else []
+    for key, value in options["settings"].items():
+        flags += ["--set", f"{key}={str(value).lower() if isinstance(value, bool) else value}"]
+    for part in [options["fail"]] if isinstance(options["fail"], str) else options["fail"]:
+        flags += ["--fail", part]
+    for part, share in shares_by_name(options["degrade"] or {}).items():
+        flags += ["--degrade", f"{part}={share}"]
+    return flags
+
+
+def _groups(one: Round) -> list[list[int]]:
+    """Return each group's ranks, where the ranks are on `one.members` in order."""
+    groups, ranks = one.members.shape
+    return [list(range(group * ranks, (group + 1) * ranks)) for group in range(groups)]
+
+
+def _predicted(planner: Planner, one: Round) -> BenchResult:
+    return sweep_sizes(planner, one.collective, [one.size_bytes], "auto", one.members.ravel(), _groups(one))[
+        0
+    ]
+
+
+def _in_waves(planner: Planner, whole: Round) -> Iterator[Round]:
+    """Yield a round in as many parts as keep its runs from slowing one another, as on a thin spine tier."""
+    waves, runs = 1, sorted(whole.runs, key=lambda run: run[0])
+    is_luck = whole.tier == "spine" and planner.cluster.settings.routing.scale_out == "ecmp"
+    if whole.tier != "scale-up" and len(runs) > 1 and not is_luck:
+        alone_s = max(_predicted(planner, replace(whole, runs=[run])).time_s for run in (runs[0], runs[-1]))
+        while waves < _MOST_WAVES:
+            if _predicted(planner, replace(whole, runs=runs[::waves])).time_s < alone_s * _LEAST_CONTENTION:
+                break
+            waves *= 2
+    for wave in range(min(waves, len(runs))):
+        part = f"-part-{wave + 1}" if waves > 1 else ""
+        yield replace(whole, stage=whole.stage + part, runs=runs[wave::waves])
+
+
+def _large_enough(planner: Planner, one: Round) -> Round:
+    """On thousands of ranks latency still counts at the usual size, so take a larger one if it fits."""
+    larger, hbm_bytes = replace(one, size_bytes=4 * one.size_bytes), planner.cluster.settings.gpu.hbm_capacity
+    fits = _BUFFERS * larger.size_bytes <= (hbm_bytes or 0)
+    return larger if one.tier == "all" and fits and not fills_links(_predicted(planner, one)) else one
+
+
+def _test(planner: Planner, tiers: Tiers, one: Round) -> AcceptanceTest:
+    cluster, first, gpus = planner.cluster, one.runs[0], one.members.ravel()
+    result, variables = _predicted(planner, one), variables_of(cluster.settings)
+    is_one_tier = loads_one_tier(cluster, one.collective, gpus, _groups(one))
+    least_share = result.time_s / slowest_allowed_s(result, is_one_tier)
+    hosts, devices = (numbers.tolist() for numbers in np.divmod(first, tiers.host_gpus))
+    command = mpirun_command(
+        one.collective,
+        list(map(str, hosts)),
+        devices,
+        variables,
+        split=one.split,
+        size_bytes=one.size_bytes,
+        hostfile="hosts",
+    )
+    ranks = one.members.shape[1]
+    return AcceptanceTest(
+        name=one.name,
+        tier=one.tier,
+        scale=one.scale,
+        runs=len(one.runs),
+        racks=len(np.unique(cluster.domain[first])),
+        hosts=len(set(hosts)),
+        groups=one.split,
+        ranks=ranks,
+        collective=one.collective,
+        size_bytes=one.size_bytes,
+        expected_busbw_bytes_per_s=result.busbw_bytes_per_s,
+        least_busbw_bytes_per_s=result.busbw_bytes_per_s * least_share,
+        detects=_detects(planner, tiers, one, 1 - (1 - least_share) * result.time_s / result.transfer_s),
+        assumes="; ".join([*_assumed(cluster, one.tier), *map("=".join, variables.items())]),
+        command=f"{command} > {one.name}.log",
+        job={
+            "name": one.name,
+            "ranks": format_numbers(gpus.tolist()),
+            "groups": {"runs": {"size": ranks}},
+            "steps": [{"collective": one.collective, "size": one.size_bytes, "group": "runs"}],
+        },
+    )
+
+
+def _detects(planner: Planner, tiers: Tiers, one: Round, least_share: float) -> str:
+    """Return the smallest faults that leave a test's busiest links less than `least_share` of their rate."""
+    settings, gpus = planner.cluster.settings, one.members.ravel()
+
+    def dead(count: int, busy_share: float = 1.0) -> str:
+        return f"{min(floor(count * (1 - least_share * busy_share)) + 1, count)} of"
+
+    if one.tier == "scale-up":
+        if (switches := settings.scale_up.switches) is None or settings.scale_up.design != "switched":
+            return f"a scale-up link below {least_share:.0%} of its rate"
+        links = int(tiers.wiring.bundles.link_count[tiers.wiring.scale_up_bundles(gpus[:1])].sum())
+        return (
+            f"{dead(links)} a GPU's {links} scale-up links dead, or {dead(switches)} the {switches} switches"
+        )
+    if one.tier == "all":
+        return f"whatever costs the whole cluster {1 - least_share:.0%} of its rate"
+    assert settings.scale_out
+    if one.tier in ("nic", "rail"):
+        nics, planes = settings.scale_out.nics_per_gpu, tiers.leaves.shape[1]
+        count, part = (
+            (nics, "NIC") if one.tier == "nic" else (planes, "leaf or plane" if planes > 1 else "leaf")
+        )
+        left = 1 - count * (1 - least_share)
+        return (
+            f"one {part} below {left:.0%} of its rate" if left > 0 else f"{dead(count)} {count} {part}s dead"
+        )
+    busy = busy_shares(planner, tiers, one.collective, one.size_bytes, gpus, _groups(one))
+    if one.tier == "core":
+        return (
+            f"the tiers above the spines below {least_share * busy[ON_POD_UPLINKS].max():.0%} of their rate"
+        )
+    busiest = int(busy[ON_UPLINKS].argmax())
+    uplinks = int(tiers.uplinks[np.unique(tiers.leaves[gpus[busiest]])].sum())
+    whose = "a leaf's" if tiers.leaves.shape[1] == 1 else "a rail's"
+    return f"{dead(uplinks, busy[ON_UPLINKS, busiest])} {whose} {uplinks} uplinks dead"
+
+
+def _assumed(cluster: Cluster, tier: str) -> Iterator[str]:
+    settings, out = cluster.settings, cluster.settings.scale_out
+    if tier in ("scale-up", "all") and settings.scale_up.link_rate:
+        reduces = ", with reduction in the switches" if settings.scale_up.in_switch_reduction else ""
+        yield f"scale-up links of {settings.scale_up.link_rate / 1e9:g} GB/s{reduces}"
+    if out and tier != "scale-up":
+        users = "a GPU" if out.gpus_per_nic == 1 else f"for {out.gpus_per_nic} GPUs"
+        nics = counted(out.nics_per_gpu, "NIC")
+        yield f"{nics} of {out.nic_rate * 8 / 1e9:g} Gb/s {users}, with GPUDirect RDMA"
+        if tier in ("spine", "core", "all"):
+            ratios = " and ".join(f"{ratio:g}:1" for ratio in out.oversubscription)
+            wiring = "the fabric's wiring" if cluster.placed else f"{out.design} at {ratios}"
+            yield f"{wiring}, with {settings.routing.scale_out} routing"
+    if settings.software != "today":
+        yield "a tuned library"
+    elif settings.library.version:
+        yield f"library version {settings.library.version}"
+
+
+def _answer(sheet: Acceptance, rounds: int, cluster: Cluster, detail: Detail) -> Answer:
+    title, tests = f"Acceptance tests for {where(cluster)}", sheet.tests
+    finding = [
+        f"Run {counted(sum(test.runs for test in tests), 'test')} in {counted(rounds, 'round')}; each "
+        "must reach its least bus bandwidth.",
+        f"--out writes {_SCRIPT}, which runs them with Slurm or mpirun.",
+        "Give its logs to `rackfabric diagnose`, with the same -t, --fabric and --set.",
+    ]
+    rates, assumed = [], dict[str, list[str]]()
+    for test in tests:
+        figures = test.expected_busbw_bytes_per_s, test.least_busbw_bytes_per_s
+        rates.append([test.name, f"{test.runs:,}", *(f"{rate / 1e9:,.1f}" for rate in figures), test.detects])
+        for assumption in test.assumes.split("; ") if test.assumes else ():
+            assumed.setdefault(assumption, []).append(test.tier)
+    shapes = [
+        [
+            t.name,
+            t.collective,
+            format_size(t.size_bytes),
+            *(f"{n:,}" for n in (t.hosts, t.groups, t.ranks)),
+            t.command,
+        ]
+        for t in tests
+    ]
+    tables = [
+        Table(
+            "Bus bandwidth, in GB/s",
+            ["round", "runs", "expected", "least", "detects"],
+            rates,
+        ),
+        Table(
+            "What the figures assume",
+            ["setting", "tiers"],
+            [[text, ", ".join(dict.fromkeys(tiers))] for text, tiers in assumed.items()],
+        ),
+        Table(
+            "One run of each round, with its hosts in the file `hosts`",
+            ["round", "collective", "size", "hosts", "groups", "ranks", "command"],
+            shapes,
+        ),
+    ]
+    return Answer(
+        title=title,
+        finding=finding,
+        data={"tests": list(map(asdict, tests))},
+        rows=sheet.rows,
+        tables=tables,
+        short_tables=tables[:2],
+        charts={"acceptance": _chart(tests, title)},
+        files={_SCRIPT: sheet.script} if detail.files else {},
+        clusters=[summary_of(cluster, detail)],
+    )
+
+
+def _chart(tests: list[AcceptanceTest], title: str) -> Chart:
+    """Return each test's expected bus bandwidth as a bar, and its least as a marker."""
+    positions = list(range(len(tests)))
+    expected = [test.expected_busbw_bytes_per_s / 1e9 for test in tests]
+    least = [test.least_busbw_bytes_per_s / 1e9 for test in tests]
+    bars = Bars("expected", positions, expected, thickness=0.8)
+    markers = Points("least", least, positions, colour=ORANGE, marker="diamond")
+    names = Axis(categories=[test.name for test in tests])
+    panel = Panel("", Axis("bus bandwidth (GB/s)"), names, [bars, markers])
+    return Chart(title, [panel], size_inches=(9, 1.6 + 0.3 * len(tests)))

@@ -1,0 +1,249 @@
+"""The cluster that was measured: its preset, where each host is wired, and what each run should take."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.errors import InputError, located
+from rackfabric.base.options import ClusterOptions, pick
+from rackfabric.base.units import quoted_list
+from rackfabric.calibration.matching import matched
+from rackfabric.calibration.pass_marks import loads_one_tier
+from rackfabric.calibration.predict import PredictOptions, Predictor, predict_options
+from rackfabric.calibration.sweeps import MeasuredSweep, Setup
+from rackfabric.diagnosis.reading import Evidence
+from rackfabric.diagnosis.tiers import Tiers, busy_shares
+from rackfabric.engine.planning.planner import Planner
+from rackfabric.formats.hostlist import natural_order
+from rackfabric.formats.logs import Participants, Sweep
+from rackfabric.questions.audit import repaired_site
+from rackfabric.questions.curves import BenchResult
+from rackfabric.topology.cluster import Cluster, load_cluster
+from rackfabric.topology.gpu_names import preset_of_gpu
+from rackfabric.topology.presets import read_topology
+from rackfabric.topology.site import host_gpus_of
+
+_ANY_SERVER = "h100"  # It carries a fabric's hosts if their GPU is unknown. Its times are never used.
+
+
+def as_designed(cluster: Cluster, options: PredictOptions) -> PredictOptions:
+    """Return the options with a fabric's flaws repaired, which would otherwise lower what is expected."""
+    site = repaired_site(cluster) if options["fabric"] else None
+    changed: Any = {**options, "fabric": site} if site else options
+    return predict_options(changed)
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """What runs of one shape should take. It was made on `gpus`, which lie as theirs do."""
+
+    setup: Setup
+    gpus: Ints
+    planner: Planner
+    results: list[BenchResult]
+
+    @cached_property
+    def is_one_tier(self) -> bool:
+        return loads_one_tier(self.planner.cluster, self.setup.collective, self.gpus, self.setup.groups)
+
+    def busy_shares(self, tiers: Tiers | None) -> Floats:
+        """Return the `busy_shares` of the last size. Without the true `tiers`, no uplink counts."""
+        setup, size_bytes = self.setup, self.results[-1].size_bytes * self.setup.aggregated
+        own = tiers or Tiers(self.planner.cluster)
+        shares = busy_shares(self.planner, own, setup.collective, size_bytes, self.gpus, setup.groups)
+        return shares if tiers else shares * np.array([[1], [1], [0], [0]])
+
+
+class Fleet:
+    """The hosts that were tested, and the model of their cluster.
+
+    `system` is None if neither the user nor a log names it. The wiring, `tiers`, is known from a fabric's
+    file, from the acceptance script's stamps, or from `whole_racks`, which the hosts fill in the order of
+    their names. Otherwise it is None. With `needs_wiring`, a fabric is read even if the system is unknown.
+    """
+
+    def __init__(
+        self,
+        evidence: Evidence,
+        topology: str | Path | None,
+        given: Mapping[str, Any],
+        whole_racks: int | None = None,
+        needs_wiring: bool = False,
+    ) -> None:
+        self._given = None if topology is None else str(topology)
+        named = Counter(filter(None, (preset_of_gpu(sweep.gpu_name) for sweep in evidence.sweeps)))
+        self.system = self._given or next((name for name, _ in named.most_common(1)), None)
+        everyone, options = evidence.participants, predict_options(given)
+        hosts = {gpu.host for run in everyone for gpu in run.gpus if gpu.host}
+        self.hosts = sorted(hosts.union(*(run.hosts for run in evidence.perftests)), key=natural_order)
+        self.notes: list[str] = []
+        self.tiers: Tiers | None = None
+        self._position: dict[str, int] = {}
+        self._slot_of_bus = _slots_of_buses(everyone)
+        self._predictions: dict[Hashable, Prediction] = {}
+        self.predictor = Predictor(read_topology, **options)
+        self.settings = cache(lambda system: self.predictor.topology(system).settings())
+
+        stamped = Counter(run.racks for run in everyone if run.racks)
+        racks = (
+            next((racks for racks, _ in stamped.most_common(1)), None) if whole_racks is None else whole_racks
+        )
+        system = self.system or (_ANY_SERVER if needs_wiring and options["fabric"] else None)
+        if system and options["fabric"]:
+            built = load_cluster(system, **pick(ClusterOptions, options))
+            self.predictor, racks = Predictor(read_topology, **as_designed(built, options)), built.racks
+        if system and racks is not None and (cluster := self._cluster(system, racks)).settings.rack:
+            self.tiers = Tiers(cluster)
+            self._locate(self.tiers, [run for run in everyone if run.racks == racks])
+        elif whole_racks is not None:
+            raise InputError("--racks needs a preset of racks or servers. Give one with -t.")
+
+    def _cluster(self, system: str, racks: int) -> Cluster:
+        return self.predictor.planner(Setup(system, racks, 0, "")).cluster
+
+    @cached_property
+    def modelled_tiers(self) -> Tiers | None:
+        """The true wiring, or else the system's own for so many hosts, if it has one."""
+        if self.tiers or not (self.system and (rack := self.settings(self.system).rack)):
+            return self.tiers
+        gpus = max(len(self.hosts), 1) * host_gpus_of(self.settings(self.system))
+        with suppress(InputError):
+            return Tiers(self._cluster(self.system, ceil(gpus / rack.gpus)))
+        return None
+
+    def modelled_position(self, host: str) -> int | None:
+        """Return a host's number in `modelled_tiers`."""
+        return self._position.get(host) if self.tiers else self._by_name.get(host)
+
+    @cached_property
+    def _by_name(self) -> dict[str, int]:
+        return {host: number for number, host in enumerate(self.hosts)}
+
+    @property
+    def gpus_per_nic(self) -> int:
+        out = self.settings(self.system).scale_out if self.system else None
+        return self.tiers.wiring.gpus_per_nic if self.tiers else out.gpus_per_nic if out else 1
+
+    def knows_system(self, sweep: Sweep) -> bool:
+        return bool(self._given or preset_of_gpu(sweep.gpu_name) or (self.system and sweep.gpu_name is None))
+
+    def are_apart(self, host: str, others: Sequence[str]) -> bool:
+        """Tell whether a host is in another domain than some others, as far as is known."""
+        if not (self.tiers and host in self._position):
+            return host not in others
+        first_gpus = [
+            self._position[own] * self.tiers.host_gpus for own in (host, *others) if own in self._position
+        ]
+        domain, *domains = self.tiers.cluster.domain[first_gpus].tolist()
+        return domain not in domains
+
+    def slot_of_adapter(self, host: str, adapter: str) -> int | None:
+        """Return the number in its host of the GPU that an adapter serves, if the fabric names it."""
+        if not (self.tiers and (site := self.tiers.wiring.site) and host in self._position and adapter):
+            return None
+        count = len(site.adapters) // len(site.hosts)
+        own = site.adapters[self._position[host] * count :][:count]
+        return own.index(adapter) * site.host_gpus // count if adapter in own else None
+
+    def _locate(self, tiers: Tiers, stamped: list[Participants]) -> None:
+        count = tiers.cluster.gpus // tiers.host_gpus
+        if site := tiers.wiring.site:
+            # A log has a host's name only up to its first dot.
+            short = {name.lower().partition(".")[0]: number for number, name in enumerate(site.hosts)}
+            exact = {name: number for number, name in enumerate(site.hosts)}
+            found = {host: exact.get(host, short.get(host.lower().partition(".")[0])) for host in self.hosts}
+            self._position = {host: number for host, number in found.items() if number is not None}
+            if absent := [host for host in self.hosts if host not in self._position]:
+                self.notes.append(
+                    f"The fabric lacks {quoted_list(absent, 4)}, so no switch is blamed for them."
+                )
+        elif stamped:
+            for run in stamped:
+                self._position |= {
+                    g.host: p // tiers.host_gpus for g, p in zip(run.gpus, run.places, strict=True)
+                }
+            if max(self._position.values()) >= count or len(set(self._position.values())) < len(
+                self._position
+            ):
+                raise InputError(
+                    f"the logs' GPUs do not fit {tiers.cluster.racks:,} racks of {tiers.cluster.name}. "
+                    "Give the -t and --set of the acceptance sheet, and the logs of one list of hosts."
+                )
+        elif len(self.hosts) == count:
+            self._position = self._by_name
+            self.notes.append("The hosts are taken to be wired in the order of their names.")
+        else:
+            raise InputError(
+                f"{tiers.cluster.racks:,} racks of {tiers.cluster.name} have {count:,} hosts, and the logs "
+                f"name {len(self.hosts):,}. Leave out --racks, or give the wiring with --fabric."
+            )
+
+    def slots(self, run: Participants) -> list[int]:
+        """Return each GPU's number in its host."""
+        if run.places and self.tiers:
+            return [place % self.tiers.host_gpus for place in run.places]
+        slots = [self._slot_of_bus.get((gpu.host, gpu.bus), gpu.number) for gpu in run.gpus]
+        if len({(gpu.host, slot) for gpu, slot in zip(run.gpus, slots, strict=True)}) == len(slots):
+            return slots
+        # Each rank saw only its own GPU, and called it 0.
+        seen = Counter[str]()
+        for index, gpu in enumerate(run.gpus):
+            slots[index] = seen[gpu.host]
+            seen[gpu.host] += 1
+        return slots
+
+    def places(self, run: Participants) -> Ints | None:
+        """Return each GPU's number in the cluster, if the wiring is known and has them all."""
+        if not (self.tiers and run.gpus and all(gpu.host in self._position for gpu in run.gpus)):
+            return None
+        hosts, slots = np.array([self._position[gpu.host] for gpu in run.gpus]), np.array(self.slots(run))
+        return hosts * self.tiers.host_gpus + slots if slots.max() < self.tiers.host_gpus else None
+
+    def places_of(self, sweep: Sweep) -> Ints | None:
+        is_own = (self._given or preset_of_gpu(sweep.gpu_name) or self.system) == self.system
+        is_whole = len(sweep.participants.gpus) == sweep.ranks * max(len(sweep.groups), 1)
+        return self.places(sweep.participants) if is_own and is_whole else None
+
+    def predict(
+        self, sweep: Sweep, racks: int | None = None, system: str | None = None
+    ) -> tuple[MeasuredSweep, Prediction]:
+        """Predict a sweep where it ran. If that is unknown, or `racks` is given, it fills domains in turn."""
+        places, domains, likeness = None if racks else self.places_of(sweep), None, b""
+        if places is not None and self.tiers:
+            domains, likeness = (
+                len(set(self.tiers.cluster.domain[places].tolist())),
+                self.tiers.likeness(places),
+            )
+        measured = matched(sweep, self._given or system, racks, self.settings, domains)
+        if (key := (measured.setup, sweep.size_bytes.tobytes(), likeness)) not in self._predictions:
+            setup = measured.setup
+            if places is not None and self.tiers:
+                setup = replace(setup, domains=self.tiers.cluster.racks)
+            with located(sweep.source):
+                planner = self.predictor.planner(setup)
+                gpus = planner.cluster.spread_ranks(setup.ranks) if places is None else places
+                results = self.predictor.results(setup, sweep.size_bytes, gpus)
+            self._predictions[key] = Prediction(measured.setup, gpus, planner, results)
+        return measured, self._predictions[key]
+
+
+def _slots_of_buses(runs: list[Participants]) -> dict[tuple[str, str], int]:
+    """A run that sees only some GPUs numbers them from 0. The host's fullest run has the true numbers."""
+    fullest: dict[str, dict[str, int]] = {}
+    for run in runs:
+        own: dict[str, dict[str, int]] = {}
+        for gpu in run.gpus:
+            if gpu.bus:
+                own.setdefault(gpu.host, {})[gpu.bus] = gpu.number
+        for host, numbers in own.items():
+            if len(set(numbers.values())) == len(numbers) > max(len(fullest.get(host, ())), 1):
+                fullest[host] = numbers
+    return {(host, bus): number for host, numbers in fullest.items() for bus, number in numbers.items()}

@@ -1,0 +1,154 @@
+"""Every test as one observation: which GPUs ran it, which tiers it kept busy, and what it reached."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from math import log2
+
+import numpy as np
+
+from rackfabric.base import progress
+from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.errors import InputError
+from rackfabric.calibration.pass_marks import ONE_TIER_SHARE, slowest_allowed_s
+from rackfabric.calibration.sweeps import Setup
+from rackfabric.collectives.catalog import bus_factor
+from rackfabric.diagnosis.fleet import Fleet, Prediction
+from rackfabric.diagnosis.reading import Evidence
+from rackfabric.formats.logs import FailedRun, Participants, Sweep
+from rackfabric.formats.logs.causes import StatedCause
+from rackfabric.formats.logs.perftest import PerftestRun
+from rackfabric.formats.logs.run import LoggedGpu
+from rackfabric.topology.gpu_names import preset_of_gpu
+
+_LEVELLED_OFF = 30  # Tests of 2**30 bytes or more are one another's peers.
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """GPU i is number `slots[i]` of `gpu_hosts[i]`, and number `places[i]` of the cluster if that is known.
+
+    `busy` is their `busy_shares`. Observations with one `kind` are peers. `rate` is the bus bandwidth at the
+    largest size, and 0 if the test failed. `expected` and `least` are 0 if there is no prediction.
+    """
+
+    source: str
+    name: str  # the collective, or perftest's variant
+    gpu_hosts: list[str]
+    slots: list[int]
+    places: Ints | None
+    busy: Floats
+    kind: Hashable = None
+    size_bytes: float = 0.0
+    rate: float = 0.0
+    expected: float = 0.0
+    least: float = 0.0
+    setup: Setup | None = None
+    perftest: PerftestRun | None = None
+    adapter: str = ""  # perftest's, if it is not known which GPU has it
+    failure: str = ""
+    stated_causes: tuple[StatedCause, ...] = field(default=())
+
+    @property
+    def hosts(self) -> list[str]:
+        return [host for host in dict.fromkeys(self.gpu_hosts) if host]
+
+
+def observe(evidence: Evidence, fleet: Fleet, notes: list[str]) -> list[Observation]:
+    """Return the observations. `notes` gets what was assumed in predicting them."""
+    busy_of: dict[Prediction, Floats] = {}
+    observations = []
+    for done, sweep in enumerate(evidence.sweeps):
+        progress.report("predicting", done, len(evidence.sweeps))
+        observations.append(_of_sweep(sweep, fleet, busy_of, notes))
+    observations += [_of_failure(run, fleet) for run in evidence.failed]
+    best_rate = max((run.rate_bytes_per_s for run in evidence.perftests), default=0.0)
+    if evidence.perftests and fleet.system and (out := fleet.settings(fleet.system).scale_out):
+        best_rate = out.port_rate * out.efficiency
+        if fleet.tiers and (wired := fleet.tiers.cluster.settings.scale_out):
+            best_rate = wired.port_rate * wired.efficiency
+    return observations + [_of_perftest(run, best_rate, fleet) for run in evidence.perftests]
+
+
+def _unpredicted(source: str, name: str, run: Participants, fleet: Fleet) -> Observation:
+    """Return an observation that is taken to fill its scale-up links in one host, and else its NICs."""
+    hosts, places = [gpu.host for gpu in run.gpus], fleet.places(run)
+    leaves_host, tiers = len(set(hosts)) > 1, fleet.tiers
+    crosses = [not leaves_host, leaves_host, False, False]
+    if tiers and places is not None:
+        leaves_domain = len(set(tiers.cluster.domain[places].tolist())) > 1
+        # A ring or a split run stays on its rails, so only GPUs of one slot count as partners.
+        partners = places[tiers.wiring.gpus.numbers[places] == tiers.wiring.gpus.numbers[places[0]]]
+        partners = partners if len(partners) == len(set(hosts)) else places
+        above = [
+            leaves_domain and len(set(level[partners].tolist())) > 1 for level in (tiers.leaf, tiers.pod)
+        ]
+        crosses = [not leaves_domain, leaves_domain, *above]
+    busy = np.repeat(np.array(crosses, np.float64)[:, None], len(hosts), axis=1)
+    return Observation(source, name, hosts, fleet.slots(run), places, busy, stated_causes=run.stated_causes)
+
+
+def _of_sweep(sweep: Sweep, fleet: Fleet, busy_of: dict[Prediction, Floats], notes: list[str]) -> Observation:
+    size_bytes, run = float(sweep.size_bytes[-1]), sweep.participants
+    shape = sweep.collective, sweep.ranks, len(sweep.groups), sweep.nodes, sweep.forced, sweep.aggregated
+    system = preset_of_gpu(sweep.gpu_name)
+    plain = replace(
+        _unpredicted(sweep.source, sweep.collective, run, fleet),
+        kind=(*shape, system or sweep.gpu_name, min(round(log2(size_bytes)), _LEVELLED_OFF)),
+        size_bytes=size_bytes,
+        rate=size_bytes / float(sweep.time_s[-1]) * bus_factor(sweep.collective, sweep.ranks),
+    )
+    if not fleet.knows_system(sweep):
+        return plain
+    try:
+        largest = replace(sweep, size_bytes=sweep.size_bytes[-1:], time_s=sweep.time_s[-1:])
+        measured, prediction = fleet.predict(largest, system=fleet.system if sweep.gpu_name is None else None)
+    except InputError as error:
+        notes.append(
+            f"Some runs are held only against their peers: {str(error).removeprefix(f'{sweep.source}: ')}"
+        )
+        return replace(plain, kind=(plain.kind, "unpredicted"))
+    notes += measured.notes[len(sweep.notes) :]
+    places, [result] = fleet.places_of(sweep), prediction.results
+    if prediction not in busy_of:
+        busy_of[prediction] = prediction.busy_shares(None if places is None else fleet.tiers)
+    busy = busy_of[prediction]
+    if busy.shape[1] != len(run.gpus):  # The log lists only some of its ranks.
+        busy = np.repeat(busy.max(axis=1, keepdims=True), len(run.gpus), axis=1)
+    return replace(
+        plain,
+        kind=(plain.kind, measured.setup.domains > 1, prediction.is_one_tier),
+        places=places,
+        busy=busy if len(run.gpus) else busy_of[prediction].max(axis=1, keepdims=True),
+        expected=result.busbw_bytes_per_s,
+        least=result.busbw_bytes_per_s * result.time_s / slowest_allowed_s(result, prediction.is_one_tier),
+        setup=measured.setup,
+    )
+
+
+def _of_failure(run: FailedRun, fleet: Fleet) -> Observation:
+    plain = _unpredicted(run.source, run.collective or "run", run.participants, fleet)
+    return replace(plain, failure=run.reason)
+
+
+def _of_perftest(run: PerftestRun, best_rate: float, fleet: Fleet) -> Observation:
+    slots = [fleet.slot_of_adapter(host, run.adapter) for host in run.hosts]
+    gpus = tuple(LoggedGpu(host, slot or 0) for host, slot in zip(run.hosts, slots, strict=True))
+    memory, ways = "GPU" if run.uses_gpu_memory else "host", "both ways" if run.is_both_ways else "one way"
+    plain = _unpredicted(run.source, f"perftest, {memory} memory, {ways}", Participants(gpus), fleet)
+    is_placed = None not in slots and plain.places is not None
+    busy = plain.busy if is_placed else np.repeat([[0.0], [1.0], [0.0], [0.0]], max(len(gpus), 1), axis=1)
+    # A small message does not fill a NIC, whatever its health.
+    expected = best_rate if run.size_bytes >= 2**16 else 0.0
+    return replace(
+        plain,
+        places=plain.places if is_placed else None,
+        busy=busy,
+        kind=(plain.name, min(run.size_bytes, 2**16)),
+        size_bytes=run.size_bytes,
+        rate=run.rate_bytes_per_s,
+        expected=expected,
+        least=expected * ONE_TIER_SHARE,
+        perftest=run,
+        adapter="" if is_placed else run.adapter,
+        failure="" if run.rate_bytes_per_s else "gave no result",
+    )

@@ -1,0 +1,250 @@
+"""The result of `diagnose`, and its sentences, tables and charts."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from rackfabric.base.units import format_size
+from rackfabric.calibration.compare import Failure
+from rackfabric.diagnosis.compare import failures_table, hosts_in_words, unread_notes, unread_table
+from rackfabric.diagnosis.next_tests import NextTest
+from rackfabric.diagnosis.suspects import SEVERAL_FIT, Suspect
+from rackfabric.formats.hostlist import compress_hosts, natural_order
+from rackfabric.view.answer import Answer, ClusterSummary
+from rackfabric.view.chart import Axis, Chart, Heatmap, Mark, Panel, Points
+from rackfabric.view.result import Result
+from rackfabric.view.style import BLUE, RED, Marker
+from rackfabric.view.table import Row, Table
+from rackfabric.view.words import counted, shortened
+
+_MOST_HOSTS_DRAWN, _MOST_KINDS_DRAWN, _MOST_NOTES = 48, 24, 5
+
+
+@dataclass(frozen=True)
+class JudgedTest:
+    """One test at its largest size. Its usual rate is that of its sound peers, or else the prediction."""
+
+    source: str
+    hosts: list[str]
+    collective: str
+    ranks: int
+    groups: int
+    size_bytes: int
+    busbw_bytes_per_s: float | None
+    expected_busbw_bytes_per_s: float | None
+    share_of_usual: float
+    verdict: Literal["ok", "slow", "failed"]
+    is_explained: bool
+
+
+@dataclass(frozen=True)
+class Diagnosis(Result):
+    """The `suspects` come likeliest first. `unread` says why each file that was not judged was left out."""
+
+    suspects: list[Suspect]
+    next_tests: list[NextTest]
+    tests: list[JudgedTest]
+    failed_runs: list[Failure]
+    unread: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.suspects and all(test.verdict == "ok" for test in self.tests)
+
+    @property
+    def rows(self) -> list[Row]:
+        return [vars(test) | {"hosts": compress_hosts(test.hosts)} for test in self.tests]
+
+
+def diagnosis_answer(
+    diagnosis: Diagnosis,
+    clusters: Sequence[ClusterSummary],
+    maps: Sequence[Mapping[str, Any]],
+    notes: Sequence[str],
+) -> Answer:
+    hosts = {host for test in diagnosis.tests for host in test.hosts}
+    leading = [_suspects_table(diagnosis), _mending_table(diagnosis), _next_table(diagnosis)]
+    others = [failures_table(diagnosis.failed_runs), _slow_table(diagnosis), unread_table(diagnosis.unread)]
+    charts = {"hosts": _matrix(diagnosis), "tests": _tests_chart(diagnosis)}
+    return Answer(
+        title=f"Diagnosis of {counted(len(diagnosis.tests), 'test')} on {counted(len(hosts), 'named host')}",
+        finding=list(_sentences(diagnosis)),
+        data={
+            "passed": diagnosis.passed,
+            "suspects": list(map(asdict, diagnosis.suspects)),
+            "next_tests": list(map(asdict, diagnosis.next_tests)),
+            "failed_runs": list(map(asdict, diagnosis.failed_runs)),
+            "unread": diagnosis.unread,
+            "tests": [dict(vars(test)) for test in diagnosis.tests],
+        },
+        rows=diagnosis.rows,
+        tables=[table for table in (*leading, *others) if table.rows],
+        short_tables=[table for table in leading if table.rows],
+        charts={name: chart for name, chart in charts.items() if chart},
+        clusters=clusters,
+        load_maps=maps,
+        warnings=[*list(dict.fromkeys(notes))[:_MOST_NOTES], *unread_notes(diagnosis.unread)],
+    )
+
+
+def _subject(suspect: Suspect) -> str:
+    parts = suspect.parts
+    if suspect.kind == "between":
+        return f"the path between {hosts_in_words(parts)} and {hosts_in_words(suspect.other_parts)}"
+    if suspect.kind == "cluster":
+        return "the whole cluster"
+    *names, last = [shortened(part, 40) for part in parts[:3]]
+    if len(parts) > 3:
+        names, last = [*names, last], f"{len(parts) - 3:,} more"
+    listed = f"{', '.join(names)} and {last}" if names else last
+    return f"one of {listed}" if suspect.is_tied else listed
+
+
+def _sentences(diagnosis: Diagnosis) -> Iterator[str]:
+    suspects, tests = diagnosis.suspects, diagnosis.tests
+    bad = sum(test.verdict != "ok" for test in tests)
+    unexplained = sum(not test.is_explained for test in tests)
+    if not suspects and not bad:
+        model = " and the model" if any(test.expected_busbw_bytes_per_s for test in tests) else ""
+        yield f"No fault was found: every test keeps up with its peers{model}."
+    for order, suspect in zip(("likeliest", "next"), suspects, strict=False):
+        rate = f", at {_percent(suspect.rate_left)} of its rate" if 0 < suspect.rate_left < 1 else ""
+        is_told = suspect.kind != "between" and not suspect.cause.startswith(SEVERAL_FIT)
+        yield f"The {order} suspect is {_subject(suspect)}{rate}{f': {suspect.cause}' if is_told else ''}."
+    if len(suspects) > 2:
+        yield f"There are {len(suspects):,} suspects in all."
+    if unexplained and not suspects:
+        hosts = hosts_in_words([host for test in tests if not test.is_explained for host in test.hosts])
+        yield f"No one part explains {counted(bad, 'slow or failed test')}, on {hosts}."
+    elif unexplained:
+        yield f"No lasting fault explains {unexplained:,} of the {counted(bad, 'slow or failed test')}."
+    if any(suspect.is_tied for suspect in suspects):
+        yield "Only more tests can tell the tied suspects apart."
+    if any(suspect.kind != "cluster" for suspect in suspects):
+        yield "A fault hides lesser ones in the same tests, so test again once it is mended."
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if 0 < share < 0.01 else f"{share:.0%}"
+
+
+def _suspects_table(diagnosis: Diagnosis) -> Table:
+    rows = [
+        [_subject(s), s.kind, _percent(s.rate_left), f"{s.confidence:.0%}", f"{s.tests:,}", s.cause]
+        for s in diagnosis.suspects
+    ]
+    return Table(
+        "Suspects", ["suspect", "kind", "rate left", "sure", "tests", "cause"], rows, optional=["kind"]
+    )
+
+
+def _mending_table(diagnosis: Diagnosis) -> Table:
+    rows = []
+    for suspect in (suspect for suspect in diagnosis.suspects if suspect.degrade):
+        gains = [
+            "-" if gain is None else f"{1 + gain:,.2f}x"
+            for gain in (suspect.all_reduce_gain, suspect.all_to_all_gain)
+        ]
+        simulated = "-" if suspect.simulated_share is None else f"{suspect.simulated_share:.0%}"
+        flags = shlex.join(
+            word for part, left in suspect.degrade.items() for word in ("--degrade", f"{part}={left:g}")
+        )
+        rows.append([_subject(suspect), *gains, f"{suspect.measured_share:.0%}", simulated, flags])
+    columns = ["suspect", "all-reduce", "all-to-all", "worst test", "simulated", "to reproduce"]
+    return Table(
+        "How much faster the whole cluster would be with each mended", columns, rows, optional=columns[3:5]
+    )
+
+
+def _next_table(diagnosis: Diagnosis) -> Table:
+    return Table("Next tests", ["purpose", "command"], [[t.purpose, t.command] for t in diagnosis.next_tests])
+
+
+def _slow_table(diagnosis: Diagnosis) -> Table:
+    slow = sorted(
+        (test for test in diagnosis.tests if test.verdict == "slow"), key=lambda test: test.share_of_usual
+    )
+    rows = []
+    for test in slow:
+        rates = (
+            f"{rate / 1e9:,.1f}" if rate else "-"
+            for rate in (test.busbw_bytes_per_s, test.expected_busbw_bytes_per_s)
+        )
+        run = hosts_in_words(test.hosts), test.collective, format_size(test.size_bytes)
+        rows.append(
+            [*run, *rates, f"{test.share_of_usual:.0%}", "yes" if test.is_explained else "no", test.source]
+        )
+    columns = ["hosts", "test", "size", "GB/s", "predicted", "of usual", "explained", "file"]
+    return Table("Slow tests", columns, rows)
+
+
+def _point(diagnosis: Diagnosis) -> str:
+    if not diagnosis.suspects:
+        return "No host stands out"
+    first = diagnosis.suspects[0]
+    return (
+        "Pairs are slow between two groups of hosts"
+        if first.kind == "between"
+        else f"The first suspect is {_subject(first)}"
+    )
+
+
+def _kind(test: JudgedTest) -> str:
+    groups = f" in {test.groups:,} groups" if test.groups > 1 else ""
+    return f"{test.collective}, {test.ranks:,} ranks{groups} on {counted(len(test.hosts), 'host')}"
+
+
+def _share(test: JudgedTest, of_prediction: bool) -> float:
+    rate, expected = test.busbw_bytes_per_s, test.expected_busbw_bytes_per_s
+    return rate / expected if of_prediction and rate and expected else test.share_of_usual
+
+
+def _matrix(diagnosis: Diagnosis) -> Chart | None:
+    """Return hosts x hosts of the worst test of each pair. A test inside one host is on the diagonal."""
+    tests = [test for test in diagnosis.tests if 1 <= len(test.hosts) <= 2]
+    first = diagnosis.suspects[0] if diagnosis.suspects else None
+    groups = [first.parts, first.other_parts] if first and first.kind == "between" else []
+    if first and groups:  # Only some kinds of test are heavy enough to show the split.
+        shown = next(_kind(test) for test in tests if test.source == first.source and test.verdict == "slow")
+        tests = [test for test in tests if _kind(test) == shown]
+    worst_first = sorted(tests, key=lambda test: test.share_of_usual if test.verdict != "ok" else np.inf)
+    drawn = list(dict.fromkeys(host for test in worst_first for host in test.hosts))
+    if not drawn:
+        return None
+    side = {host: number for number, group in enumerate(groups) for host in group}
+    hosts = sorted(drawn[:_MOST_HOSTS_DRAWN], key=lambda host: (side.get(host, 2), natural_order(host)))
+    index, shares = {host: n for n, host in enumerate(hosts)}, np.full((len(hosts), len(hosts)), np.nan)
+    is_throughout = bool(first and first.kind == "cluster")
+    for test in (test for test in tests if all(host in index for host in test.hosts)):
+        row, column, share = index[test.hosts[0]], index[test.hosts[-1]], _share(test, is_throughout)
+        shares[row, column] = shares[column, row] = np.fmin(shares[row, column], 100 * min(share, 1))
+    names = Axis(categories=[shortened(host, 24) for host in hosts])
+    unit = f"% of the {'predicted' if is_throughout else 'usual'} rate (0: failed; white: not tested)"
+    part = f" ({len(hosts)} of {len(drawn):,} hosts)" if len(drawn) > len(hosts) else ""
+    inches = 4.5 + 0.11 * len(hosts)
+    panel = Panel("", names, names, [Heatmap(shares, unit)])
+    return Chart(_point(diagnosis) + part, [panel], size_inches=(inches + 2, inches))
+
+
+def _tests_chart(diagnosis: Diagnosis) -> Chart | None:
+    """Return each test as a point in the row of its kind."""
+    tests = [test for test in diagnosis.tests if test.busbw_bytes_per_s]
+    is_predicted = all(test.expected_busbw_bytes_per_s for test in tests)
+    kinds = {name: row for row, name in enumerate(list(dict.fromkeys(map(_kind, tests)))[:_MOST_KINDS_DRAWN])}
+    marks: list[Mark] = []
+    styles: list[tuple[str, str, Marker]] = [("ok", BLUE, "circle"), ("slow", RED, "x")]
+    for verdict, colour, marker in styles:
+        if own := [test for test in tests if test.verdict == verdict and _kind(test) in kinds]:
+            shares = [_share(test, is_predicted) for test in own]
+            rows, hosts = [kinds[_kind(test)] for test in own], [hosts_in_words(test.hosts) for test in own]
+            marks.append(
+                Points(verdict, shares, rows, colour=colour, marker=marker, opacity=0.6, captions=hosts)
+            )
+    x = Axis(f"share of the {'predicted' if is_predicted else 'usual'} rate", unit="share", low=0)
+    slow = sum(test.verdict == "slow" for test in tests)
+    title = f"{slow:,} of {counted(len(tests), 'finished test')} {'is' if slow == 1 else 'are'} slow"
+    panel = Panel("", x, Axis(categories=list(kinds)), marks)
+    return Chart(title, [panel], size_inches=(9, 1.8 + 0.35 * len(kinds))) if marks else None

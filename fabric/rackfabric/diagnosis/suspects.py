@@ -1,0 +1,248 @@
+"""Turn a finding into a suspect: the parts' names, what is wrong, and the fault that reproduces it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from math import exp
+from typing import Literal
+
+import numpy as np
+
+from rackfabric.base.arrays import Ints
+from rackfabric.diagnosis.candidates import WHOLE_HOST, Part
+from rackfabric.diagnosis.fleet import Fleet
+from rackfabric.diagnosis.observations import Observation
+from rackfabric.diagnosis.search import Finding, Option
+from rackfabric.diagnosis.tiers import Tiers
+from rackfabric.formats.hostlist import natural_order
+from rackfabric.topology.wiring import NIC
+
+SuspectKind = Literal["host", "switch", "link", "between", "cluster"]
+MOST_CONFIDENCE = 0.99
+_SLACK = 0.04  # of a share that was estimated from noisy tests
+SEVERAL_FIT = "one of these fits: "
+_ONE_KIND_CONFIDENCE = 0.7  # for a part that keeps up in other kinds of test
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """One cause. If `is_tied`, it is one of `parts`, and the tests cannot tell which. Otherwise it is all.
+
+    `rate_left` is the share of its rate that the first part has left, and `confidence` the probability that
+    it is at fault. `tests` counts the tests that it explains, the worst of which is `source`. That reached
+    `measured_share` of its usual rate, and `simulated_share` is the same under `degrade`, which reproduces
+    the fault. A gain is how much faster that collective would run on the whole cluster once the fault is
+    mended, if it were the only one. What was not simulated is None.
+    """
+
+    kind: SuspectKind
+    parts: list[str]
+    other_parts: list[str]
+    rate_left: float
+    confidence: float
+    cause: str
+    is_tied: bool = False
+    tests: int = 0
+    source: str = ""
+    degrade: dict[str, float] = field(default_factory=dict)
+    measured_share: float = 0.0
+    simulated_share: float | None = None
+    all_reduce_gain: float | None = None
+    all_to_all_gain: float | None = None
+
+
+def distinct_options(finding: Finding) -> list[Option]:
+    """Return the options, where a host that is one stands for all of its parts too."""
+    whole = {option.part.host for option in finding.options if option.part.kind in WHOLE_HOST}
+    kept: dict[object, Option] = {}
+    for option in finding.options:
+        host = option.part.host
+        if host not in whole:
+            kept.setdefault((host, option.part.number, option.part.adapter) if host else option.part, option)
+        elif option.part.kind in WHOLE_HOST:
+            kept.setdefault(host, option)
+    return list(kept.values())
+
+
+def suspect_of(finding: Finding, observations: Sequence[Observation], fleet: Fleet) -> Suspect:
+    options, tests = distinct_options(finding), [observations[row] for row in finding.rows.tolist()]
+    if stating := [o for o in options if o.part.host and stated_cause(tests, o.part.host, alone=True)]:
+        options = stating
+    first, *others = (_named(option.part, option.left, fleet) for option in options)
+    top = options[0].score
+    odds = sum(exp(option.score - top) for option in options) + exp(min(finding.chance - top, 0))
+    most_sure = _ONE_KIND_CONFIDENCE if finding.is_of_one_kind else MOST_CONFIDENCE
+    parts = first.parts
+    if first.kind not in ("between", "cluster"):
+        parts = list(dict.fromkeys(name for one in (first, *others) for name in one.parts))
+    return replace(
+        first,
+        parts=parts,
+        rate_left=round(first.rate_left, 3),
+        confidence=round(min(1 / odds / (len(first.parts) if first.is_tied else 1), most_sure), 2),
+        cause=_cause(finding, options[0].part, tests) or first.cause,
+        is_tied=first.is_tied or len(parts) > len(first.parts),
+        tests=len(tests),
+        degrade={} if finding.passes else {name: round(left, 3) for name, left in first.degrade.items()},
+    )
+
+
+def _cause(finding: Finding, part: Part, tests: Sequence[Observation]) -> str:
+    """Return what the tests tell of the cause, beyond the kind of part."""
+    if stated := stated_cause(tests, part.host):
+        return f"{stated}, as its log states"
+    if finding.failures:
+        [(how, _)] = Counter(test.failure.partition(" at line")[0] for test in tests).most_common(1)
+        total = finding.failures + finding.passes
+        return f"its only test {how}" if total == 1 else f"{finding.failures:,} of its {total:,} tests {how}"
+    if finding.is_of_one_kind:
+        return f"it is often slow in {tests[0].name} on {len(tests[0].slots):,} ranks, but not in other tests"
+    return _cause_in_host(finding, part) if part.kind in WHOLE_HOST else ""
+
+
+def stated_cause(tests: Sequence[Observation], host: str = "", alone: bool = False) -> str:
+    """Return the cause that most of some tests' logs state. With `alone`, no other host may state one."""
+    counts = Counter[str]()
+    for test in tests:
+        if not alone or {stated.host for stated in test.stated_causes} == {host}:
+            counts.update(
+                {
+                    s.cause
+                    for s in test.stated_causes
+                    if not host or s.host in ("", host.partition(".")[0], host)
+                }
+            )
+    return next((cause for cause, count in sorted(counts.most_common(1)) if 2 * count >= len(tests)), "")
+
+
+def _cause_in_host(finding: Finding, best: Part) -> str:
+    kinds = {option.part.kind for option in finding.options if option.part.host == best.host}
+    on_nics, on_scale_up = "host's NICs" in kinds, "host's scale-up" in kinds
+    if on_nics and on_scale_up:
+        return "its NICs or its scale-up links are slow"
+    if on_nics:
+        return "one or more of its NICs are slow" if "GPU's NICs" in kinds else "all its NICs are slow"
+    return (
+        "its scale-up links or a GPU are slow" if on_scale_up else "its NICs and its scale-up links are slow"
+    )
+
+
+def _one_or_all(kind: SuspectKind, names: list[str], left: float, what: str) -> Suspect:
+    """Return a suspect among parts that share the traffic evenly: one of them, if that could cost so much."""
+    if len(names) == 1:
+        return Suspect(kind, names, [], left, 0, f"the {what} is slow", degrade={names[0]: left})
+    if left < 1 - 1 / len(names) - min(_SLACK, 0.5 / len(names)):
+        plural = "leaves" if what == "leaf" else f"{what}s"
+        cause = f"several of these {len(names)} {plural} are slow or dead"
+        return Suspect(kind, names, [], left, 0, cause, degrade=dict.fromkeys(names, left))
+    own = max(1 - len(names) * (1 - left), 0.0)
+    return Suspect(
+        kind, names, [], own, 0, f"the {what} is slow or dead", is_tied=True, degrade={names[0]: own}
+    )
+
+
+def _named(part: Part, left: float, fleet: Fleet) -> Suspect:
+    if part.kind == "between":
+        first, second = sorted(sorted(side, key=natural_order) for side in part.sides)
+        return Suspect("between", first, second, left, 0, "the path between the two groups is slow")
+    if part.host:
+        return _in_host(part, left, fleet)
+    if part.kind == "rail":
+        cause = f"the NICs of GPU {part.number} are slow in every host"
+        degrade = {}
+        if tiers := fleet.modelled_tiers:
+            slots = np.unique(tiers.wiring.gpus.numbers)[part.number :: tiers.host_gpus].tolist()
+            degrade = {f"rack*/gpu[{','.join(map(str, slots))}]/nic*": left}
+        return Suspect("link", [f"*/gpu{part.number}/nic*"], [], left, 0, cause, degrade=degrade)
+    assert fleet.tiers
+    return _in_network(part, left, fleet.tiers)
+
+
+def _in_host(part: Part, left: float, fleet: Fleet) -> Suspect:
+    host, tiers, position = part.host, fleet.modelled_tiers, fleet.modelled_position(part.host)
+    is_whole, is_nic = part.kind in WHOLE_HOST, part.kind == "GPU's NICs"
+    name = host if is_whole else f"{host}/{part.adapter or f'gpu{part.number}'}"
+    cause = {"GPU": "its NICs and its scale-up links are slow", "GPU's NICs": "the NIC or its cable is slow"}
+    suspect = Suspect(
+        kind="link" if is_nic else "host",
+        parts=[f"{name}/nic0" if is_nic and not part.adapter else name],
+        other_parts=[],
+        rate_left=left,
+        confidence=0,
+        cause=cause.get(part.kind, "its scale-up links are slow"),
+    )
+    if tiers is None or position is None or part.adapter or part.number >= tiers.host_gpus:
+        return suspect
+    wiring, first = tiers.wiring, position * tiers.host_gpus + max(part.number, 0)
+    rack, slot = int(wiring.gpus.owners[first]), int(wiring.gpus.numbers[first])
+    gpus = f"rack{rack}/gpu[{slot}-{slot + tiers.host_gpus - 1}]" if is_whole else f"rack{rack}/gpu{slot}"
+    if is_nic and wiring.scale_out:
+        bundles = np.flatnonzero((wiring.bundles.source == first) & (wiring.bundles.tier == NIC))
+        modelled = list(
+            dict.fromkeys(n.partition("/port")[0] for n in wiring.link_names(wiring.links_of(bundles)[0]))
+        )
+        if not modelled:
+            return suspect
+        found = _one_or_all("link", modelled, left, "NIC")
+        own = modelled if wiring.site else [f"{name}/{nic.rpartition('/')[2]}" for nic in modelled]
+        return replace(found, parts=own, cause=found.cause.replace("NIC is", "NIC or its cable is"))
+    if part.kind in ("host", "GPU"):
+        if wiring.site:
+            gpus = name.replace(host, wiring.site.hosts[position], 1)
+        elif is_whole:
+            gpus = f"rack{rack}/tray{slot // tiers.host_gpus}" if tiers.has_trays else f"rack{rack}"
+        return replace(suspect, degrade={gpus: left})
+    return replace(suspect, degrade={f"{gpus}/{'nic' if part.kind == WHOLE_HOST[1] else 'link'}*": left})
+
+
+def _in_network(part: Part, left: float, tiers: Tiers) -> Suspect:
+    wiring = tiers.wiring
+
+    def names(nodes: Ints) -> list[str]:
+        return list(map(wiring.node_name, nodes.tolist()))
+
+    def uplinks(nodes: Ints) -> list[str]:
+        if wiring.site:
+            return [
+                f"{name}->{','.join(names(tiers.above(np.array([node]))))}"
+                for node, name in zip(nodes, names(nodes), strict=True)
+            ]
+        return [f"{name}/link*" for name in names(nodes)]
+
+    if part.kind == "rack's scale-up":
+        rack, switches = f"rack{part.number}", tiers.cluster.settings.scale_up.switches or 1
+        cause = f"as if {round(switches * (1 - left))} of its {switches} scale-up switches were dead"
+        return Suspect(
+            "switch", [f"{rack}/switch*"], [], left, 0, cause, degrade={f"{rack}/gpu*/link*": left}
+        )
+    if part.kind in ("leaf", "leaf's uplinks"):
+        leaves = np.unique(tiers.leaves[np.flatnonzero(tiers.leaf == part.number)[0]])
+        if part.kind == "leaf":
+            return _one_or_all("switch", names(leaves), left, "leaf")
+        found, cables = _one_or_all("link", uplinks(leaves), left, "uplink"), int(tiers.uplinks[leaves].sum())
+        return replace(
+            found,
+            cause=f"as if {max(round(cables * (1 - left)), 1)} of the leaf's {cables} uplinks were dead",
+        )
+    in_scope = tiers.pod == part.number if part.number >= 0 else np.ones(len(tiers.pod), np.bool_)
+    leaves = np.unique(tiers.leaves[in_scope])
+    spines = tiers.above(leaves)
+    if part.kind == "pod's uplinks":
+        cause, degrade = "the pod's uplinks are slow or too few", dict.fromkeys(uplinks(spines), left)
+        return Suspect("link", list(degrade), [], left, 0, cause, degrade=degrade)
+    is_above = part.kind == "all pods' uplinks"
+    found = _one_or_all(
+        "switch", names(tiers.above(spines) if is_above else spines), left, "core" if is_above else "spine"
+    )
+    if found.is_tied or len(found.parts) == 1 or (part.kind == "pod's spines" and tiers.has_pods):
+        return found
+    settings, role = tiers.cluster.settings.scale_out, "spine" if is_above else "leaf"
+    assert settings
+    ratio = (settings.spine_ratio if is_above else settings.leaf_ratio) / max(left, 1e-3)
+    cause = f"oversubscription: each {role}'s uplinks carry what those of a {ratio:.1f}:1 fabric would"
+    return replace(
+        found,
+        kind="cluster",
+        cause=cause,
+        degrade=found.degrade if wiring.site else {f"plane*/{role}*/link*": left},
+    )

@@ -1,0 +1,102 @@
+"""Simulate a suspect's fault: whether it gives what was measured, and what mending it would gain."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rackfabric.base import progress
+from rackfabric.base.arrays import Ints
+from rackfabric.base.errors import RackfabricError
+from rackfabric.diagnosis.commands import SIZE_BYTES
+from rackfabric.diagnosis.fleet import Fleet
+from rackfabric.diagnosis.observations import Observation
+from rackfabric.diagnosis.suspects import Suspect
+from rackfabric.engine.planning.planner import Planner
+from rackfabric.engine.simulation import run_jobs
+from rackfabric.jobs.job import Job
+from rackfabric.jobs.placed import place_jobs
+from rackfabric.jobs.tasks import Collective
+from rackfabric.questions.cluster_summary import summary_of
+from rackfabric.questions.details.load_map import load_map
+from rackfabric.view.answer import ClusterSummary
+from rackfabric.view.detail import Detail
+
+_LEAST_ON_MAP = 0.01  # A dead part would stop the run that the map shows.
+
+
+class WhatIf:
+    """Runs on the fleet's `modelled_tiers`, and does nothing if there are none."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._healthy_s: dict[str, float] = {}
+
+    @cached_property
+    def _planner(self) -> Planner | None:
+        tiers = self._fleet.modelled_tiers if self._fleet.system else None
+        return Planner(tiers.cluster) if tiers else None
+
+    def simulated(self, suspect: Suspect, worst: Observation) -> Suspect:
+        if not (suspect.degrade and suspect.rate_left + suspect.measured_share and self._planner):
+            return suspect
+        damaged, gains = _damaged(self._planner, suspect.degrade), []
+        everyone = np.arange(damaged.cluster.gpus)
+        for collective in ("all-reduce", "all-to-all"):
+            if collective not in self._healthy_s:
+                self._healthy_s[collective] = _time_s(self._planner, collective, SIZE_BYTES, everyone)
+            gains.append(
+                round(_time_s(damaged, collective, SIZE_BYTES, everyone) / self._healthy_s[collective] - 1, 3)
+            )
+        suspect = replace(suspect, all_reduce_gain=gains[0], all_to_all_gain=gains[1])
+        if (setup := worst.setup) and (gpus := self._gpus_of(worst)) is not None and len(gpus) == setup.ranks:
+            healthy = self._fleet.predictor.planner(replace(setup, domains=damaged.cluster.racks))
+            before_s, after_s = (
+                _time_s(planner, setup.collective, worst.size_bytes, gpus, setup.groups)
+                for planner in (healthy, _damaged(healthy, suspect.degrade))
+            )
+            suspect = replace(suspect, simulated_share=round(before_s / after_s, 3))
+        return suspect
+
+    def _gpus_of(self, test: Observation) -> Ints | None:
+        tiers, positions = (
+            self._fleet.modelled_tiers,
+            list(map(self._fleet.modelled_position, test.gpu_hosts)),
+        )
+        if not tiers or not positions or None in positions or max(test.slots) >= tiers.host_gpus:
+            return None
+        gpus: Ints = np.array(positions) * tiers.host_gpus + test.slots
+        return gpus
+
+    def load_maps(self, suspects: Sequence[Suspect]) -> list[dict[str, Any]]:
+        """Return the map of an all-to-all on the cluster with every suspect's fault."""
+        shares = {
+            part: max(left, _LEAST_ON_MAP) for suspect in suspects for part, left in suspect.degrade.items()
+        }
+        if shares and self._planner:
+            with suppress(RackfabricError):
+                damaged, job = _damaged(self._planner, shares), Job("all-to-all")
+                job.collective("all-to-all", SIZE_BYTES)
+                timeline = run_jobs(damaged, place_jobs(damaged.cluster, [job]), detailed=True)
+                return [
+                    load_map(damaged.cluster, timeline, "the suspects, under an all-to-all", is_timed=False)
+                ]
+        return []
+
+    def summaries(self, detail: Detail) -> list[ClusterSummary]:
+        return [summary_of(self._planner.cluster, detail)] if self._planner else []
+
+
+def _damaged(planner: Planner, degrade: Mapping[str, float]) -> Planner:
+    return planner.under(planner.cluster.damaged(degrade=dict(degrade)))
+
+
+def _time_s(
+    planner: Planner, collective: str, size_bytes: float, gpus: Ints, groups: Sequence[Sequence[int]] = ()
+) -> float:
+    work = Collective(collective, np.array(groups or [range(len(gpus))]), float(size_bytes))
+    with progress.watched_by(None):
+        return planner.plan(work, gpus, planner.relays_of(gpus)).time_s

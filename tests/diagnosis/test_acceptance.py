@@ -1,0 +1,196 @@
+"""The sheet's tests, run as jobs on sound and on damaged clusters, and its script, under mock launchers."""
+
+import os
+import runpy
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+import rackfabric
+from rackfabric.base.units import parse_numbers
+
+
+@cache
+def sheet_of(topology, racks, **settings):
+    return rackfabric.acceptance(topology, racks, settings=settings)
+
+
+def measured(test, **cluster):
+    """Return the bus bandwidth that nccl-tests would print for the slowest of a test's runs."""
+    [job] = rackfabric.run({"cluster": cluster, "job": [test.job]}, all_plots=False).jobs
+    laps = 2 if test.collective == "all-reduce" else 1
+    return test.size_bytes / job.time_s * laps * (test.ranks - 1) / test.ranks
+
+
+def test_each_tier_is_expected_to_carry_its_links_rate():
+    tests = {test.name: test for test in sheet_of("h100", 64).tests}
+    for name in ("nics-1", "nics-2", "rails", "spines-1", "spines-2"):
+        assert tests[name].expected_busbw_bytes_per_s == approx(50e9, rel=0.05)  # 400 Gb/s
+        assert tests[name].least_busbw_bytes_per_s == approx(0.9 * tests[name].expected_busbw_bytes_per_s)
+        assert sorted(parse_numbers(tests[name].job["ranks"])) == list(range(512))
+    assert tests["spines-1"].detects == "4 of a leaf's 32 uplinks dead"  # 3 of 32 are 9.4%
+    assert "-x NCCL_TESTS_SPLIT='MOD 8' all_reduce_perf -b 4G -e 4G -g 1 -a 3" in tests["nics-1"].command
+
+
+@pytest.mark.slow
+def test_a_tests_job_gives_its_expected_figure_and_detects_what_it_says():
+    tests = {test.name: test for test in sheet_of("h100", 64).tests}
+    for test in tests.values():
+        assert measured(test, topology="h100", racks=64) == approx(test.expected_busbw_bytes_per_s)
+    for name, passing, failing in [
+        ("spines-1", {"fail": "plane0/leaf3/link[0-2]"}, {"fail": "plane0/leaf3/link[0-3]"}),
+        ("nics-1", {"degrade": "rack9/gpu2/nic0=0.91"}, {"degrade": "rack9/gpu2/nic0=0.89"}),
+        ("scale-up-all-to-all", {"fail": "rack9/gpu2/link0"}, {"fail": "rack9/gpu2/link[0-1]"}),
+    ]:
+        rates = [measured(tests[name], topology="h100", racks=64, **faults) for faults in (passing, failing)]
+        assert rates[0] > tests[name].least_busbw_bytes_per_s > rates[1], name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("rails", {"fail": ["plane1", "plane2"]}),
+        ("nics-1", {"scale_out.nics_per_gpu": 1}),
+        ("nics-1", {"scale_out.nics_per_gpu": 1, "scale_out.nic_rate": "400 Gb/s"}),
+        ("nics-2", {"degrade": "rack17/gpu41/nic1=0.5"}),
+        ("nics-1", {"fail": "scale-out-links@5%"}),
+        ("spines-1", {"scale_out.oversubscription": "7:1"}),
+        ("spines-2", {"scale_out.design": "fat-tree", "scale_out.oversubscription": "4:1"}),
+        ("trays", {"fail": "rack*/switch[0-2]"}),
+        ("scale-up-all-to-all", {"fail": "rack*/switch[0-3]"}),
+    ],
+)
+def test_a_damaged_helios_fails_even_with_lucky_noise(name, damage):
+    [test] = [test for test in sheet_of("helios", 32).tests if test.name == name]
+    assert 1.03 * measured(test, topology="helios", racks=32, **damage) < test.least_busbw_bytes_per_s
+    assert test.least_busbw_bytes_per_s < 0.97 * test.expected_busbw_bytes_per_s
+
+
+@pytest.mark.parametrize(("topology", "racks", "host_gpus"), [("h100", 12, 8), ("helios", 2, 4)])
+def test_compare_judges_by_the_figures_of_the_sheet(tmp_path, topology, racks, host_gpus):
+    made = runpy.run_path(str(Path(__file__).resolve().parents[2] / "benchmarks" / "diagnosis_rates.py"))
+    sheet = sheet_of(topology, racks, **{"scale_out.oversubscription": "3:1"})
+    runs = {run.name.rpartition(".")[0]: run for run in made["runs_of"](sheet.script)}
+    for share, falls_short in ((1.01, False), (0.99, True)):
+        for test in sheet.tests:
+            bus_bytes = test.size_bytes * (2 if test.collective == "all-reduce" else 1) * (1 - 1 / test.ranks)
+            time_s = bus_bytes / (share * test.least_busbw_bytes_per_s)
+            (tmp_path / test.name).write_text(made["log_text"](runs[test.name], time_s, racks, host_gpus))
+        sweeps = rackfabric.compare(tmp_path, topology, settings={"scale_out.oversubscription": "3:1"}).sweeps
+        assert [sweep.falls_short for sweep in sweeps] == [falls_short] * len(sheet.tests)
+
+
+def test_runs_that_would_slow_one_another_on_a_thin_spine_tier_take_turns():
+    settings = {"scale_out.design": "fat-tree", "scale_out.oversubscription": "4:1"}
+    tests = [test for test in sheet_of("helios", 4, **settings).tests if test.name.startswith("nics-1")]
+    assert len(tests) >= 4
+    assert sum(test.runs for test in tests) == 4 * 18 // 2
+    assert [test.expected_busbw_bytes_per_s for test in tests] == approx([285e9] * len(tests), rel=0.02)
+
+
+def test_every_command_has_the_settings_that_its_figure_assumes(tmp_path):
+    (tmp_path / "ring.toml").write_text('extends = "h100"\n[library]\nnccl_algo = "ring"\n')
+    for topology, variable in (
+        (tmp_path / "ring.toml", "NCCL_ALGO=ring"),
+        ("gb200-nvl72", "NCCL_ALGO='^nvlstree'"),
+    ):
+        sheet = rackfabric.acceptance(topology, 2)
+        assert f"export {variable}" in sheet.script
+        assert all(
+            f"-x {variable}" in t.command and variable.replace("'", "") in t.assumes for t in sheet.tests
+        )
+
+
+# It starts each rank in turn, on the host that the file of hosts gives it.
+LAUNCHER = r"""#!/usr/bin/env bash
+variable=OMPI_COMM_WORLD_RANK
+[[ ${0##*/} == srun ]] && file=$SLURM_HOSTFILE variable=SLURM_PROCID
+while [[ $1 != bash ]]; do
+  case $1 in --hostfile) file=$2;; -np) RANKS=$2;; --ntasks=*) RANKS=${1#*=};; esac
+  shift
+done
+rank=0
+while read -r host; do
+  export "$variable=$rank" RANK=$((rank++)) RANKS HOST=$host
+  [[ $host == "$HUNG_HOST" ]] && exit 124
+  "$@" < /dev/null
+done < "$file"
+"""
+# It runs at 48 GB/s between hosts, and inside one at the rate that the environment gives.
+PROGRAM = r"""#!/usr/bin/env bash
+split=${NCCL_TESTS_SPLIT:-MOD 1}; split=${split#MOD }; n=$((RANKS / split)); size=$((${2%G} << 30))
+(( RANK == 0 )) && echo "# Collective test starting: ${0##*/}"
+echo "#  Rank $RANK Group $((RANK % split)) Pid 1 on short device $NCCL_TESTS_DEVICE [0x$RANK] NVIDIA H100"
+(( RANK == RANKS - 1 )) || exit 0
+if [[ $0 == *reduce* ]]; then laps=2 pieces=1 op=sum; else laps=1 pieces=$n op=none; fi
+name=RATE_${laps}_${RANKS}_$split; rate=$((${!name:-48}))
+us=$((size * laps * (n - 1) / n / rate / 1000)); algbw=$((size / us / 10))
+half="$us ${algbw%??}.${algbw: -2} $rate 0"
+echo "$size $((size / 4 / pieces)) float $op -1 $half $half"
+echo "# Out of bounds values : 0 OK"
+"""
+SMALL = {"rack.gpus": 2, "scale_out.switch_ports": 6}
+HOSTS = ["a$(touch${IFS}owned)", "b'c\"d", "<b>e;f&g</b>"]
+
+
+def run_script(folder, launcher, **variables):
+    sheet = sheet_of("h100", 3, **SMALL)
+    (tools := folder / "my tools").mkdir()
+    for name, text in {launcher: LAUNCHER, "all_reduce_perf": PROGRAM, "alltoall_perf": PROGRAM}.items():
+        (tools / name).write_text(text)
+        (tools / name).chmod(0o755)
+    for test in sheet.tests:
+        key = f"RATE_{2 if test.collective == 'all-reduce' else 1}_{test.ranks * test.groups}_{test.groups}"
+        variables[key] = f"{test.expected_busbw_bytes_per_s / 1e9:.0f}"
+    (folder / "acceptance.sh").write_text(sheet.script)
+    (folder / "hosts").write_text("# in order\r\n" + "".join(f"{host} slots=2\r\n" for host in HOSTS))
+    variables |= {"PATH": f"{tools}:{os.environ['PATH']}", "LAUNCHER": launcher}
+    command = ["bash", "acceptance.sh", "hosts", "my logs"]
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, check=True)
+    assert done.stdout.endswith(
+        "rackfabric diagnose my\\ logs -t h100 --set rack.gpus=2 --set scale_out.switch_ports=6\n"
+    )
+    assert len(list((folder / "my logs").iterdir())) == sum(test.runs for test in sheet.tests)
+    assert not list(folder.rglob("owned"))
+    again = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, check=False)
+    assert (again.returncode, "name a new folder" in again.stderr) == (2, True)
+    return folder / "my logs"
+
+
+needs_bash = pytest.mark.skipif(not (shutil.which("bash") and shutil.which("timeout")), reason="no bash here")
+
+
+@needs_bash
+@pytest.mark.slow
+def test_the_script_runs_every_test_under_slurm_and_its_logs_pass(tmp_path):
+    logs = run_script(tmp_path, "srun")
+    comparison = rackfabric.compare(logs, "h100", settings=SMALL)
+    assert (comparison.passed, comparison.unread) == (True, [])
+    assert {host for sweep in comparison.sweeps for host in sweep.hosts} == set(HOSTS)
+    assert rackfabric.diagnose(logs, "h100", settings=SMALL).passed
+    assert " device 1 " in (logs / "rails.1.log").read_text()
+    assert " device 0 " not in (logs / "rails.1.log").read_text()
+
+
+@needs_bash
+@pytest.mark.slow
+def test_a_host_that_hangs_under_mpirun_is_named_though_it_printed_nothing(tmp_path):
+    logs = run_script(tmp_path, "mpirun", HUNG_HOST=HOSTS[0])
+    assert not rackfabric.compare(logs, "h100", settings=SMALL).passed
+    [suspect] = rackfabric.diagnose(logs, "h100", settings=SMALL).suspects
+    assert (suspect.kind, suspect.parts, suspect.rate_left) == ("host", HOSTS[:1], 0)
+
+
+@needs_bash
+def test_names_from_a_fabrics_file_stay_text_in_the_script(cli):
+    name = "x'$(touch owned)`touch owned`"
+    Path(f"{name}.csv").write_text(f"from,to\n{name},leaf\nplain,leaf\n")
+    script = rackfabric.acceptance("h100", fabric=f"{name}.csv").script
+    settings = script[: script.index("\nfail()")] + '\nprintf "%s\\n" "${hosts[@]}"'
+    assert subprocess.check_output(["bash", "-c", settings], text=True).splitlines() == ["plain", name]
+    assert not Path("owned").exists()

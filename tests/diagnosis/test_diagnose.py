@@ -1,0 +1,228 @@
+"""`diagnose` on tables whose rates come from a plain rule: a test runs at the pace of its slowest part."""
+
+import csv
+import runpy
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pytest import approx
+
+import rackfabric
+from calibration.made_logs import write_log
+from rackfabric import InputError
+from rackfabric.formats.hostlist import compress_hosts, expand_hosts
+
+ROOT = Path(__file__).resolve().parents[2]
+SHARED = ROOT.parent / "shared"
+needs_samples = pytest.mark.skipif(not SHARED.is_dir(), reason="the samples are not beside the checkout")
+HEADER = ["hosts", "collective", "ranks", "size", "busbw_gbytes_per_s"]
+RING = 350  # GB/s: about what an all-gather reaches on two H100 servers
+HOSTS = [f"n{number:02d}" for number in range(12)]
+TREE = "".join(f"SwitchName=leaf{n} Nodes={','.join(HOSTS[4 * n :][:4])}\n" for n in range(3))
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("tree.conf").write_text(TREE + "SwitchName=top Switches=leaf[0-2]\n")
+
+
+def table(rates, collective="all-gather", gpus=8):
+    """Write the rate of each set of hosts, which is None for a test that failed."""
+    with Path("tests.csv").open("w", newline="") as file:
+        rows = [
+            [",".join(hosts), collective, gpus * len(hosts), "8GiB", rate] for hosts, rate in rates.items()
+        ]
+        csv.writer(file).writerows([HEADER, *rows])
+    return "tests.csv"
+
+
+def all_pairs(share, seed=0, hosts=HOSTS):
+    rng = np.random.default_rng(seed)
+    return table({pair: RING * share(*pair) * rng.normal(1, 0.03) for pair in combinations(hosts, 2)})
+
+
+def leaf(host):
+    return HOSTS.index(host) // 4
+
+
+def test_five_pairs_name_one_host_and_leave_two_tied_which_one_more_test_parts():
+    rates = {("n1", "n2"): 195, ("n3", "n4"): 350, ("n5", "n6"): 194, ("n4", "n1"): 194, ("n7", "n2"): 344}
+    diagnosis = rackfabric.diagnose(table(rates), "h100")
+    sure, tied = diagnosis.suspects
+    assert (sure.kind, sure.parts, sure.is_tied, sure.confidence) == ("host", ["n1"], False, 0.99)
+    assert (tied.kind, tied.parts, tied.is_tied, tied.confidence) == ("host", ["n5", "n6"], True, 0.5)
+    assert (sure.rate_left, sure.simulated_share) == approx((194.5 / 347, 194.5 / 347), abs=0.02)
+    assert sure.all_to_all_gain == approx(347 / 194.5 - 1, abs=0.05)
+    [test] = diagnosis.next_tests
+    assert test.hosts == ["n5", "n3"]
+    assert test.command == "mpirun -np 16 -N 8 -H n5:8,n3:8 all_gather_perf -b 8G -e 8G -g 1"
+    [again] = rackfabric.diagnose(table(rates | {("n5", "n3"): 349}), "h100").suspects[1:]
+    assert (again.parts, again.is_tied) == (["n6"], False)
+
+
+def test_eight_tied_hosts_take_three_tests_that_no_two_share():
+    rates = {
+        tuple(f"{name}{n}" for n in range(8)): rate for name, rate in zip("abc", (350, 348, 150), strict=True)
+    }
+    diagnosis = rackfabric.diagnose(table(rates))
+    [suspect] = diagnosis.suspects
+    assert len(diagnosis.next_tests) == 3
+    assert len({tuple(host in test.hosts for test in diagnosis.next_tests) for host in suspect.parts}) == 8
+
+
+@pytest.mark.parametrize("topology", [None, "h100"])
+def test_pairs_that_are_slow_between_two_groups_blame_no_host(topology):
+    path = all_pairs(lambda a, b: 0.7 if (a in HOSTS[::3]) != (b in HOSTS[::3]) else 1)
+    [suspect] = rackfabric.diagnose(path, topology).suspects
+    assert (suspect.kind, suspect.parts, len(suspect.other_parts)) == ("between", HOSTS[::3], 8)
+    assert suspect.rate_left == approx(0.7, abs=0.03)
+
+
+def test_two_slow_hosts_are_not_taken_for_a_group():
+    suspects = rackfabric.diagnose(all_pairs(lambda *pair: 0.6 if {"n02", "n07"} & set(pair) else 1)).suspects
+    assert sorted(suspect.parts for suspect in suspects) == [["n02"], ["n07"]]
+
+
+@pytest.mark.slow
+def test_a_fabric_tells_a_slow_leaf_from_its_uplinks_and_the_fault_reproduces_the_tests():
+    for kind, part, share in [
+        ("switch", "leaf1", lambda a, b: 0.5 if 1 in (leaf(a), leaf(b)) else 1),
+        ("link", "leaf1->top", lambda a, b: 0.5 if (leaf(a) == 1) != (leaf(b) == 1) else 1),
+        ("switch", "top", lambda a, b: 0.5 if leaf(a) != leaf(b) else 1),
+    ]:
+        [suspect] = rackfabric.diagnose(all_pairs(share), "h100", fabric="tree.conf").suspects
+        assert (suspect.kind, suspect.parts, list(suspect.degrade)) == (kind, [part], [part])
+        assert suspect.simulated_share == approx(0.5, abs=0.04)
+
+
+def test_a_fluke_is_to_be_run_again_and_is_no_suspect():
+    diagnosis = rackfabric.diagnose(all_pairs(lambda *pair: 0.5 if pair == ("n03", "n08") else 1))
+    assert (diagnosis.suspects, diagnosis.passed) == ([], False)
+    assert [test.hosts for test in diagnosis.next_tests] == [["n03", "n08"]]
+
+
+def test_healthy_tables_raise_no_alarm():
+    assert all(rackfabric.diagnose(all_pairs(lambda *_: 1, seed)).passed for seed in range(10))
+
+
+def test_crashes_are_evidence():
+    [suspect] = rackfabric.diagnose(
+        table({("n1", "n2"): 350, ("n3", "n4"): 349, ("n1", "n5"): None})
+    ).suspects
+    assert (suspect.parts, suspect.rate_left) == (["n5"], 0)
+    often = {pair: None if "n04" in pair and n % 2 else RING for n, pair in enumerate(combinations(HOSTS, 2))}
+    assert [suspect.parts for suspect in rackfabric.diagnose(table(often)).suspects] == [["n04"]]
+    [suspect] = rackfabric.diagnose(table(dict.fromkeys(combinations(HOSTS, 2)))).suspects
+    assert (suspect.kind, suspect.rate_left) == ("cluster", 0)
+
+
+@pytest.mark.parametrize(
+    ("rate", "fits", "does_not"),
+    [(2, "TCP", "ACS"), (190, "200 Gb/s in place of 400", "TCP"), (290, "6 of a host's 8", "GPUDirect")],
+)
+def test_a_cluster_that_is_slow_throughout_gets_the_causes_that_fit(rate, fits, does_not):
+    diagnosis = rackfabric.diagnose(
+        table(dict.fromkeys(zip(HOSTS[::2], HOSTS[1::2], strict=True), rate), "all-gather"),
+        "h100",
+        settings={"scale_up.link_rate": "50 GB/s"},
+    )
+    [suspect] = diagnosis.suspects
+    assert (suspect.kind, fits in suspect.cause, does_not in suspect.cause) == ("cluster", True, False)
+    assert suspect.rate_left == approx(rate / 385, rel=0.1)  # 8 NICs of 400 Gb/s, less their headers
+    assert any(fits in test.purpose and test.hosts for test in diagnosis.next_tests)
+
+
+def test_a_cause_that_a_log_states_is_given_and_breaks_a_tie():
+    for number, rate in enumerate((48e9, 48.2e9, 2e9)):
+        log = write_log(Path(f"{number}.log"), "all-reduce", 2, 2, [2**32 / rate], [2**32])
+        log.write_text(log.read_text().replace("host", f"pair{number}-"))
+    log.write_text("pair2-1:7:7 [0] NCCL INFO Using network Socket\n" + log.read_text())
+    [suspect] = rackfabric.diagnose(["0.log", "1.log", "2.log"]).suspects
+    assert (suspect.parts, suspect.cause) == (["pair2-1"], "TCP in place of RDMA, as its log states")
+    [suspect] = rackfabric.diagnose("2.log").suspects
+    assert (suspect.kind, suspect.cause) == ("cluster", "TCP in place of RDMA, as the logs state")
+
+
+def test_perftest_names_the_adapter_that_is_slow_with_every_partner():
+    text = ""
+    for first, second in combinations(HOSTS[:4], 2):
+        for adapter in ("mlx5_0", "mlx5_1"):
+            rate = 190 if "n02" in (first, second) and adapter == "mlx5_1" else 390
+            text += f"server={first} client={second}\n RDMA_Write BW Test\n Device : {adapter}\n"
+            text += (
+                f" #bytes #iterations BW peak[Gb/sec] BW average[Gb/sec]\n 65536 5000 {rate}.0 {rate}.0 0.7\n"
+            )
+    Path("ib.txt").write_text(text)
+    [suspect] = rackfabric.diagnose("ib.txt", "h100").suspects
+    assert (suspect.kind, suspect.parts, suspect.rate_left) == (
+        "link",
+        ["n02/mlx5_1"],
+        approx(0.487, abs=0.01),
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("n[1-2],all-gather,15,1GiB,3", "line 2: 15 ranks cannot be spread"),
+        ("n[1-2],all-gaffer,16,1GiB,3", "Did you mean 'all-gather'"),
+        ("n[1-2],all-gather,16,1GiB,fast", "line 2: busbw_gbytes_per_s"),
+        ("n[1-2,all-gather,16,1GiB,3", "brackets"),
+    ],
+)
+def test_a_bad_table_is_refused_alone_and_listed_beside_good_ones(row, message):
+    Path("bad.csv").write_text(f"{','.join(HEADER)}\n{row}\n")
+    with pytest.raises(InputError, match=message):
+        rackfabric.diagnose("bad.csv")
+    diagnosis = rackfabric.diagnose(["bad.csv", all_pairs(lambda *_: 1)])
+    assert (len(diagnosis.tests), len(diagnosis.unread)) == (66, 1)
+
+
+@pytest.mark.slow
+def test_the_report_has_the_matrix_and_the_map_and_keeps_names_as_text(cli):
+    name = "<img/src=x>$a$"
+    path = all_pairs(lambda *pair: 0.5 if name in pair else 1, hosts=[name, *HOSTS[:5]])
+    outcome = cli("diagnose", path, "-t", "h100", "--out", "out", "--check")
+    assert (outcome.status, f"The likeliest suspect is {name}," in outcome.prose) == (1, True)
+    page = Path("out/report.html").read_text()
+    assert "<img/src" not in page
+    assert "the suspects, under an all-to-all" in page
+    [matrix] = rackfabric.diagnose(path).answer.chart("hosts").panels[0].marks
+    assert matrix.values[0, 1:] == approx([50] * 5, abs=6)
+    assert np.nanmin(matrix.values[1:, 1:]) > 90
+
+
+def test_host_lists_are_written_as_they_are_read():
+    assert (
+        compress_hosts(["n10", "n09", "n11", "n13", "login", "r1-ib", "r2-ib"])
+        == "login,n[09-11,13],r[1-2]-ib"
+    )
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        names = {f"{rng.choice(['a', 'b1-'])}{rng.integers(12):0{rng.integers(1, 3)}d}" for _ in range(20)}
+        assert sorted(expand_hosts(compress_hosts(names))) == sorted(names)
+
+
+@pytest.mark.slow
+def test_hidden_faults_are_found_from_the_sheets_logs():
+    rates = runpy.run_path(str(ROOT / "benchmarks" / "diagnosis_rates.py"))["rates"]
+    counts = rates([("h100", 64, {})], trials=8)
+    for model in ("engine", "rival"):
+        assert (counts[model, "first"], counts[model, "sick"]) == (6, 6)
+        assert (counts[model, "no alarm"], counts[model, "healthy"]) == (2, 2)
+        assert counts[model, "faults found"] >= 10  # Of 12. A fault may hide a lesser one in the same tests.
+
+
+@needs_samples
+@pytest.mark.slow
+def test_the_real_17_servers_are_two_groups_and_the_10_beside_them_are_healthy():
+    folder = SHARED / "samples" / "diagnosis"
+    first = rackfabric.diagnose(folder / "nccl_pairs" / "h100_17_nodes_summary.csv").suspects[0]
+    assert (first.kind, compress_hosts(first.parts)) == ("between", "cnode2-[001-004,006,009,012,016-017]")
+    assert len(first.other_parts) == 8
+    assert rackfabric.diagnose(folder / "nccl_pairs" / "h100_10_nodes_summary.csv", "h100").passed
+    [suspect] = rackfabric.diagnose(folder / "perftest").suspects
+    assert ("both ways" in suspect.cause, suspect.rate_left) == (True, approx(436 / 2 / 380, abs=0.01))
