@@ -23,7 +23,7 @@ from rackfabric.calibration.expert_runs import (
 from rackfabric.calibration.predict import Predictor
 from rackfabric.calibration.refit import write_presets
 from rackfabric.jobs.tasks import Collective
-from rackfabric.library.experts import expert_kernel_cost
+from rackfabric.library.experts import LARGE_SHARE, SMALL_SHARE, expert_kernel_cost, floor_share
 from rackfabric.library.timing import call_time_s
 from rackfabric.topology.presets import read_topology
 from rackfabric.topology.settings import with_figures
@@ -112,6 +112,19 @@ def points(logs_without):
     return found
 
 
+def usual_factors(left_out):
+    """Yield the range that holds four runs in five where the floors are a small share, and a large one."""
+    runs = Counter(run.source for run in RUNS)
+    found = []
+    for run, point in zip(RUNS, left_out, strict=True):
+        mode = expert_kernel_cost(PREDICTOR.planner(run.setup).cluster.settings, run.setup.collective)
+        share = floor_share(mode, run.setup.domains > 1, point.predicted / 1e6)
+        found.append((point.measured / point.predicted, share, 1 / runs[run.source]))
+    ratios, shares, weights = np.array(sorted(found)).T
+    for own in (shares <= SMALL_SHARE, shares >= LARGE_SHARE):
+        yield np.interp([0.1, 0.9], weights[own].cumsum() / weights[own].sum(), ratios[own]).round(2)
+
+
 def written(key, value):
     return float(f"{value:.3g}") if key.endswith("efficiency") else f"{value * 1e6:.3g} us"
 
@@ -128,10 +141,7 @@ def main(write):
             f"| {out.models} | {out.runs} | {out.median_error:.1%} ({out.p90_error:.0%}) | "
             f"{out.median_bias:+.0%} | {inside.median_error:.1%} |"
         )
-    ratios = np.array([point.measured / point.predicted for point in left_out])
-    order = np.argsort(ratios)
-    shares = np.cumsum([1 / sources[RUNS[n].source] for n in order]) / len(sources)
-    print("\nUSUAL_FACTORS, for library/experts.py:", np.interp([0.1, 0.9], shares, ratios[order]).round(2))
+    print("\nThe factors of library/experts.py:", *usual_factors(left_out))
     print("Typical, for topology/software.py:", {k: written(k, v) for k, v in figures(logs).items()})
     presets = defaultdict(dict)
     for name, owner in PARAMETERS:

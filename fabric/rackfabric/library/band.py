@@ -169,8 +169,8 @@ class Band:
 
     def _model_error(self, plan: PlannedCall) -> Errors:
         if plan.form.collective in EXPERT_EXCHANGES:
-            low, high = experts.USUAL_FACTORS
-            return {f"{MODEL_ERROR}: expert kernels": (log(low), log(high))}
+            floors = experts.floor_share(plan.mode, plan.form.crosses, plan.time_s / plan.repeat)
+            return {f"{MODEL_ERROR}: expert kernels": experts.usual_log_errors(floors)}
         form, settings = plan.form, self._cluster.settings
         transport = settings.scale_out.transport if settings.scale_out else DEFAULT_TRANSPORT
         call = Call(form.collective, form.ranks, form.domains, transport, plan.size_bytes / plan.repeat)

@@ -19,7 +19,7 @@ from rackfabric.questions.curves import BenchResult, Curve, beside_healthy, besi
 from rackfabric.questions.details.experts import expert_charts, with_expert_words
 from rackfabric.questions.details.run import RunDetails
 from rackfabric.questions.details.sweeps import sweep_charts
-from rackfabric.questions.expert_curves import expert_curves
+from rackfabric.questions.expert_curves import ExpertResult, expert_curves
 from rackfabric.questions.notes import transfer_notes, unused_compute_notes
 from rackfabric.questions.what_if import cost_of_faults, headroom, other_software_name
 from rackfabric.topology.cluster import Cluster, load_cluster
@@ -224,7 +224,9 @@ def _cost_of_faults(found: Sequence[Curve]) -> str:
     worst = max(found, key=lambda curve: curve.largest.time_s / (curve.largest.healthy_time_s or inf))
     result = worst.largest
     subject = f"the {result.collective}" if len(found) == 1 else worst.label
-    if len(worst.results) > 1:
+    if len(worst.results) > 1 and isinstance(result, ExpertResult):
+        subject += f" with {counted(result.tokens, 'token')}"
+    elif len(worst.results) > 1:
         subject += f" of {format_size(result.size_bytes)}"
     return cost_of_faults(subject, result.time_s, result.healthy_time_s)
 

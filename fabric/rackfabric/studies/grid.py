@@ -29,7 +29,7 @@ _CONDITION_KEYS = {
     *("seed", "fail", "degrade", "ideal", "sharing", "tolerance", "at", "repair"),
     *("size", "sizes", "collective", "pattern", "traffic", "compute", "steps", "repeat", "late", "start"),
     *("model", "tokens", "hidden", "experts", "top_k", "skew", "seq_len", "context"),
-    *("ranks", "global_batch", "bytes_per_value", "reroute_delay"),
+    *("ranks", "global_batch", "bytes_per_value", "domain_limit", "reroute_delay"),
     *("trace", "load", "duration", "failures"),
 }
 
@@ -49,6 +49,22 @@ class VariedKey:
     def cluster(self) -> str | None:
         """The key of `[cluster]`, if this is one."""
         return self.word if self.paths[0][0] == "cluster" else None
+
+    @property
+    def is_of_several_kinds(self) -> bool:
+        """Whether it is a key such as `ep`, of a job that other varied keys make train or serve."""
+        tables = [path[:2] for path in self.paths if len(path) > 3 and path[2] in WORKLOAD_TABLES]
+        return len(set(tables)) < len(tables)
+
+    def paths_in(self, scenario: Scenario) -> list[KeyPath]:
+        """Return the paths to set. A key of several kinds goes only to the kind that its job has."""
+        if not self.is_of_several_kinds:
+            return list(self.paths)
+        jobs = scenario.entries["job"]
+        paths = [path for path in self.paths if path[0] != "job" or path[2] in jobs[int(path[1])].written]
+        if not paths:
+            raise InputError(f"`{self.word}` varies, but in some cases no job trains or serves. Remove it.")
+        return paths
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,8 +242,8 @@ def point_columns(point: Point) -> dict[str, Any]:
 def scenario_at(scenario: Scenario, point: Point) -> Scenario:
     """Return the ordinary scenario, with no study tables, that one point of the grid stands for."""
     scenario, unused = replace(scenario, study={}), []
-    for key, value in assignments(point.values()):
-        for path in key.paths:
+    for key, value in sorted(assignments(point.values()), key=lambda pair: pair[0].is_of_several_kinds):
+        for path in key.paths_in(scenario):
             scenario = scenario.with_value(path, value)
             if path[0] == "bench" and key.word in _OTHER_SIZE_KEY:
                 scenario = scenario.with_value((*path[:-1], _OTHER_SIZE_KEY[key.word]), None)
@@ -326,7 +342,7 @@ def _job_sections(number: int, job: Mapping[str, Any]) -> Iterator[_Section]:
             yield _Section(path, keys, ("", *in_job, *of_job, kind))
         elif not job.keys() & {"steps", *WORKLOAD_TABLES}:
             # The job has no kind of its own, so the varied keys may give it one.
-            yield _Section(path, keys, (*in_job, kind))
+            yield _Section(path, keys, ("", *in_job, kind))
     for index, step in enumerate(job.get("steps") or ()):
         if isinstance(step, Mapping):
             name = step.get("name")

@@ -8,13 +8,21 @@ import numpy as np
 
 from rackfabric.base.arrays import Ints
 from rackfabric.collectives.experts import Dispatcher
+from rackfabric.collectives.names import ALL_TO_ALL
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.jobs.tasks import Exchange, KernelTime
 from rackfabric.topology.settings import Gpu
 from rackfabric.workloads.llm import experts
 from rackfabric.workloads.llm.fitted import fitted, slowness_of
 from rackfabric.workloads.llm.layers import NO_TIME, STATE_BYTES, LayerKernels
-from rackfabric.workloads.llm.passes import Pass, collective_ops, compute_ops, in_sequence, transfer_ops
+from rackfabric.workloads.llm.passes import (
+    Operation,
+    Pass,
+    collective_ops,
+    compute_ops,
+    in_sequence,
+    transfer_ops,
+)
 from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
 from rackfabric.workloads.llm.shape import ModelShape
 
@@ -234,10 +242,13 @@ class ReplicaGroups:
             )
             operations.append(transfer_ops("pipeline", "send activations", [send]))
         in_graph = layout.graphs and not prefills
-        return tuple(
-            tuple(one._replace(work=replace(one.work, in_graph=in_graph)) for one in concurrent)  # type: ignore[arg-type]
-            for concurrent in in_sequence(*operations)
-        )
+
+        def launched(operation: Operation) -> Operation:
+            # The host must learn the sizes of an all-to-all's pieces, so no graph can hold it.
+            needs_host = operation.kind == "expert" and layout.dispatcher == ALL_TO_ALL
+            return operation._replace(work=replace(operation.work, in_graph=in_graph and not needs_host))  # type: ignore[call-arg]
+
+        return tuple(tuple(map(launched, concurrent)) for concurrent in in_sequence(*operations))
 
     def decode_time(self, batch: float, context: float) -> KernelTime:
         """Return the kernels of a step for a replica's sequences."""
