@@ -1,6 +1,6 @@
 """Fit the expert kernels' figures to the published runs, and score them on each source left out in turn.
 
-    .venv/bin/python benchmarks/experts_fit.py [--write]   # about 20 seconds
+    .venv/bin/python benchmarks/experts_fit.py [--write]   # about 10 seconds
 
 Each figure has a typical value, and a factor on it for each family of GPUs or each transport. A factor stays
 near 1 unless runs say otherwise. The fit is robust least squares on logarithms. Sources weigh equally.

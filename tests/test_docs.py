@@ -23,6 +23,7 @@ from rackfabric.cli.output import OutputFlags
 from rackfabric.jobs.job import TransferOptions
 from rackfabric.view.result import Showable
 from rackfabric.workloads.options import (
+    ExpertShapeOptions,
     LoadOptions,
     PlacementOptions,
     ReplayOptions,
@@ -51,6 +52,7 @@ DEFINITIONS = {
         *(ClusterFlags, BenchOptions, OutputFlags, TransferOptions),
         *(TrainOptions, PlacementOptions, SearchOptions, ServeOptions, LoadOptions, PricedStudyOptions),
         ReplayOptions,
+        ExpertShapeOptions,
     )
 }
 

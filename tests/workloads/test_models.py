@@ -40,9 +40,7 @@ QWEN = LLAMA | {
 @pytest.mark.parametrize("name", model_names())
 def test_shipped_models_have_their_exact_parameter_counts(name):
     shape = read_model(name)
-    if (
-        name == "deepseek-v3-288"
-    ):  # In 58 layers, 32 more experts each have a router row and a bias.
+    if name == "deepseek-v3-288":  # In 58 layers, 32 more experts each have a router row and a bias.
         _, parameters, active = COUNTS["deepseek-v3"]
         expected = parameters + 58 * 32 * (3 * 7168 * 2048 + 7169), active + 58 * 32 * 7169
     else:
