@@ -88,6 +88,11 @@ def log_text(run: Run, time_s: float, racks: int, host_gpus: int, stamped: bool 
     return "\n".join([*lines, "# Out of bounds values : 0 OK", "# Avg bus bandwidth : 1", ""])
 
 
+def time_of_s(planner: Planner, run: Run) -> float:
+    ranks = np.arange(run.groups.size).reshape(run.groups.shape)
+    return planner.plan(Collective(run.collective, ranks, float(run.size_bytes)), run.groups.ravel()).time_s
+
+
 class Bench:
     """One fleet, its sheet's runs, and their healthy logs."""
 
@@ -98,21 +103,15 @@ class Bench:
         self.host_gpus = rack.gpus_per_tray or rack.gpus
         self.leaves = self.wiring.scale_out.upper
         sheet = rackfabric.acceptance(system, racks, settings=settings)
-        self.runs, self.planner = runs_of(sheet.script), Planner(self.cluster)
+        self.runs, self.planner = runs_of(sheet.script), Planner(self.cluster, "paced")
         self.round = np.repeat(np.arange(len(sheet.tests)), [test.runs for test in sheet.tests])
         first_runs = np.unique(self.round, return_index=True)[1]
-        self.healthy_s = np.array([self._time_s(self.planner, self.runs[n]) for n in first_runs])[self.round]
+        self.healthy_s = np.array([time_of_s(self.planner, self.runs[n]) for n in first_runs])[self.round]
         paths = [folder / f"{run.name}.log" for run in self.runs]
         for path, run, time_s in zip(paths, self.runs, self.healthy_s, strict=True):
             path.write_text(log_text(run, time_s, racks, self.host_gpus))
         self.evidence = read_evidence(paths)
         self.fleet = Fleet(self.evidence, system, {"settings": settings})
-
-    def _time_s(self, planner: Planner, run: Run) -> float:
-        ranks = np.arange(run.groups.size).reshape(run.groups.shape)
-        return planner.plan(
-            Collective(run.collective, ranks, float(run.size_bytes)), run.groups.ravel()
-        ).time_s
 
     def fault(self, kind: str, rng: np.random.Generator) -> Fault:
         gpu, left = int(rng.integers(self.cluster.gpus)), float(rng.uniform(0.1, 0.85))
@@ -138,8 +137,10 @@ class Bench:
                 {f"rack{rack}/gpu{slot}/nic{plane}": own},
                 {f"{host}/gpu{slot - first}/nic{plane}"},
             )
-        name = leaf if kind == "leaf" else f"{leaf}/link*"
-        return Fault(kind, gpu, left, {name: own}, {name})
+        if kind == "leaf":
+            return Fault(kind, gpu, left, {leaf: own}, {leaf})
+        left = float(rng.uniform(0.1, 0.85))  # Above the leaves, the worst plane sets the pace.
+        return Fault(kind, gpu, left, {f"{leaf}/link*": left}, {f"{leaf}/link*"})
 
     def engine_times_s(self, faults: list[Fault]) -> np.ndarray:
         damaged = self.planner.under(
@@ -150,7 +151,7 @@ class Bench:
             is_touched |= self._under(fault)
         return np.array(
             [
-                self._time_s(damaged, run) if is_touched[run.groups].any() else time_s
+                time_of_s(damaged, run) if is_touched[run.groups].any() else time_s
                 for run, time_s in zip(self.runs, self.healthy_s, strict=True)
             ]
         )

@@ -71,6 +71,14 @@ def test_a_damaged_helios_fails_even_with_lucky_noise(name, damage):
     assert test.least_busbw_bytes_per_s < 0.97 * test.expected_busbw_bytes_per_s
 
 
+@pytest.mark.slow
+def test_the_uplinks_that_a_test_detects_are_those_of_one_plane():
+    [test] = [test for test in sheet_of("helios", 32).tests if test.name == "spines-1"]
+    assert test.detects == "7 of a leaf's 64 uplinks dead"
+    rates = [measured(test, topology="helios", racks=32, fail=f"plane1/leaf4/link[0-{n}]") for n in (5, 6)]
+    assert rates[0] > test.least_busbw_bytes_per_s > rates[1]
+
+
 @pytest.mark.parametrize(("topology", "racks", "host_gpus"), [("h100", 12, 8), ("helios", 2, 4)])
 def test_compare_judges_by_the_figures_of_the_sheet(tmp_path, topology, racks, host_gpus):
     made = runpy.run_path(str(Path(__file__).resolve().parents[2] / "benchmarks" / "diagnosis_rates.py"))

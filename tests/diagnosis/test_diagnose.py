@@ -12,6 +12,7 @@ from pytest import approx
 import rackfabric
 from calibration.made_logs import write_log
 from rackfabric import InputError
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.formats.hostlist import compress_hosts, expand_hosts
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -214,6 +215,25 @@ def test_hidden_faults_are_found_from_the_sheets_logs():
         assert (counts[model, "first"], counts[model, "sick"]) == (6, 6)
         assert (counts[model, "no alarm"], counts[model, "healthy"]) == (2, 2)
         assert counts[model, "faults found"] >= 10  # Of 12. A fault may hide a lesser one in the same tests.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("damage", "kind", "left", "words"),
+    [
+        ({"fail": ["plane1", "plane2"]}, "cluster", 1 / 3, "fewer NICs"),
+        ({"degrade": "plane*/leaf*/link*=0.25"}, "cluster", 0.25, "oversubscription"),
+        ({"fail": "rack1/switch[0-2]"}, "switch", 0.75, "3 of its 12"),
+    ],
+)
+def test_a_damaged_helios_gets_one_cause(damage, kind, left, words):
+    made = runpy.run_path(str(ROOT / "benchmarks" / "diagnosis_rates.py"))
+    planner = Planner(rackfabric.load_cluster("helios", 2, **damage), "paced")
+    Path("logs").mkdir()
+    for run in made["runs_of"](rackfabric.acceptance("helios", 2).script):
+        Path("logs", run.name).write_text(made["log_text"](run, made["time_of_s"](planner, run), 2, 4))
+    [suspect] = rackfabric.diagnose("logs", "helios").suspects
+    assert (suspect.kind, suspect.rate_left, words in suspect.cause) == (kind, approx(left, abs=0.03), True)
 
 
 @needs_samples

@@ -253,9 +253,8 @@ def _detects(planner: Planner, tiers: Tiers, one: Round, least_share: float) -> 
             f"the tiers above the spines below {least_share * busy[ON_POD_UPLINKS].max():.0%} of their rate"
         )
     busiest = int(busy[ON_UPLINKS].argmax())
-    uplinks = int(tiers.uplinks[np.unique(tiers.leaves[gpus[busiest]])].sum())
-    whose = "a leaf's" if tiers.leaves.shape[1] == 1 else "a rail's"
-    return f"{dead(uplinks, busy[ON_UPLINKS, busiest])} {whose} {uplinks} uplinks dead"
+    uplinks = int(tiers.uplinks[tiers.leaf[gpus[busiest]]])
+    return f"{dead(uplinks, busy[ON_UPLINKS, busiest])} a leaf's {uplinks} uplinks dead"
 
 
 def _assumed(cluster: Cluster, tier: str) -> Iterator[str]:

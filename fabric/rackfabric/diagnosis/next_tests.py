@@ -17,6 +17,7 @@ from rackfabric.formats.hostlist import compress_hosts
 from rackfabric.formats.logs.run import COLLECTIVES
 
 _MOST_PARTED = 8
+_PORTS = "iblinkinfo --switches-only; ibqueryerrors  # on Ethernet, read the switches' port counters"
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,11 @@ def parting(
     suspect: Suspect, options: Sequence[Option], worst: Observation, sound_hosts: Sequence[str], fleet: Fleet
 ) -> Iterator[NextTest]:
     """Yield the fewest tests that tell which of a suspect's parts it is."""
+    if suspect.kind == "between" or (suspect.kind == "cluster" and worst.hosts):
+        yield NextTest(
+            worst.hosts[:1], _PORTS, "confirm: see which switches' ports are down, slow or in error"
+        )
+        return
     if not suspect.is_tied or not worst.hosts:
         return
     hosts = list(dict.fromkeys(option.part.host for option in options if option.part.host))
@@ -136,9 +142,8 @@ def parting(
         command = _for_each_nic(host, _perftest(host, partner, '"$nic"'))
         yield NextTest([host, partner], command, "tell which NIC, and so which plane")
     elif not hosts:
-        command = "ibqueryerrors; iblinkinfo --switches-only"
         yield NextTest(
-            worst.hosts[:1], command, "no test parts these switches: read their ports' speeds and errors"
+            worst.hosts[:1], _PORTS, "no test parts these switches: read their ports' speeds and errors"
         )
 
 

@@ -92,7 +92,10 @@ class Peers:
         fills = (
             perftest.uses_gpu_memory and perftest.is_both_ways if perftest else name not in _FILLING_FEW_LINKS
         )
-        return fills and self.is_predicted and not self.is_low and self.tier == other.tier
+        if not (fills and self.is_predicted and not self.is_low and self.tier == other.tier):
+            return False
+        # Had the tier as little left as the other kind suggests, these tests would have missed their mark.
+        return bool(self.busy[self.tier] * self.least_share > other.busy[self.tier] * other.share)
 
     @property
     def may_be_slow_by_itself(self) -> bool:

@@ -95,7 +95,8 @@ def _files(logs: Logs) -> Iterator[Path]:
 
 def _table(text: str, path: Path) -> CsvTable | None:
     start = text[:20_000].lower()
-    if "algbw" in start and "hosts" not in start:  # The tests' own output, in which "nodes" is a count.
+    # In the tests' own output "nodes" is a count, and "hosts" may be the launcher's word.
+    if RUN_MARK in start or "#wrong" in start or ("algbw" in start and "hosts" not in start):
         return None
     header = find_header(text, path, _COLUMNS)
     if header is None or "hosts" not in header.positions or len(header.positions) < 3:

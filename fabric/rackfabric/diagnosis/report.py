@@ -133,7 +133,14 @@ def _percent(share: float) -> str:
 
 def _suspects_table(diagnosis: Diagnosis) -> Table:
     rows = [
-        [_subject(s), s.kind, _percent(s.rate_left), f"{s.confidence:.0%}", f"{s.tests:,}", s.cause]
+        [
+            _subject(s),
+            s.kind,
+            _percent(s.rate_left) if s.rate_left < 1 else "-",
+            f"{s.confidence:.0%}",
+            f"{s.tests:,}",
+            s.cause,
+        ]
         for s in diagnosis.suspects
     ]
     return Table(

@@ -22,7 +22,8 @@ _FLUKE = 5.0  # Any one test may be a fluke, so none counts for more than this a
 _TIE = 4.0  # An explanation that is less likely than the best by more than this is dropped.
 # How far a fault's effect may be from the predicted one, as a share of it. Congestion is the less regular.
 _MISFIT, _MISFIT_BETWEEN = 0.15, 0.5
-_HARSH = 3.5
+_HARSH = 3.5  # the loss of a test that is slower than its faults predict, but not beyond their harshest
+_MOST_REFUTING = 0.15
 _MOST_TRIALS = 7
 # Other things equal, a whole host is likelier than one of its parts, and known wiring than a guessed split.
 _PRIORS = {"host": 0.5, "between": -_TIE - 1, "rail": -1.0, "GPU": -1.0}
@@ -120,6 +121,10 @@ class SlowSearch:
         gains = (self._loss[rows] - self._losses(rows, predicted, _misfit(candidate))) * (predicted < now)
         best = int(gains.sum(axis=1).argmax())
         if not (is_explained := gains[best] > 0).any():
+            return _Fit(0.0, 0.0)
+        # A part that many tests cross would else stand in for scattered faults, though sound tests refute it.
+        is_refuting = (gains[best] < -_TIE) & (drop > predicted[best])
+        if not candidate.part.host and is_refuting.sum() > max(_MOST_REFUTING * is_explained.sum(), 1):
             return _Fit(0.0, 0.0)
         log_left = float(implied[is_explained].mean())
         is_large = log_left - log_busy[is_explained].max() < LEAST_DROP

@@ -14,7 +14,7 @@ from rackfabric.diagnosis.fleet import Fleet
 from rackfabric.diagnosis.observations import Observation
 from rackfabric.diagnosis.search import Finding, Option
 from rackfabric.diagnosis.tiers import Tiers
-from rackfabric.formats.hostlist import natural_order
+from rackfabric.formats.hostlist import compress_hosts, natural_order
 from rackfabric.topology.wiring import NIC
 
 SuspectKind = Literal["host", "switch", "link", "between", "cluster"]
@@ -127,18 +127,19 @@ def _cause_in_host(finding: Finding, best: Part) -> str:
     )
 
 
-def _one_or_all(kind: SuspectKind, names: list[str], left: float, what: str) -> Suspect:
-    """Return a suspect among parts that share the traffic evenly: one of them, if that could cost so much."""
+def _one_or_all(kind: SuspectKind, names: list[str], left: float, what: str, sharers: int = 0) -> Suspect:
+    """Return a suspect among parts of which `sharers`, by default all, share the traffic evenly.
+
+    It is one of them, if one could cost so much.
+    """
+    sharers = sharers or len(names)
     if len(names) == 1:
         return Suspect(kind, names, [], left, 0, f"the {what} is slow", degrade={names[0]: left})
-    if left < 1 - 1 / len(names) - min(_SLACK, 0.5 / len(names)):
-        plural = "leaves" if what == "leaf" else f"{what}s"
-        cause = f"several of these {len(names)} {plural} are slow or dead"
+    if left < 1 - 1 / sharers - min(_SLACK, 0.5 / sharers):
+        cause = f"several of these {len(names)} {'leaves' if what == 'leaf' else f'{what}s'} are slow or dead"
         return Suspect(kind, names, [], left, 0, cause, degrade=dict.fromkeys(names, left))
-    own = max(1 - len(names) * (1 - left), 0.0)
-    return Suspect(
-        kind, names, [], own, 0, f"the {what} is slow or dead", is_tied=True, degrade={names[0]: own}
-    )
+    own = max(1 - sharers * (1 - left), 0.0)
+    return Suspect(kind, names, [], own, 0, f"the {what} is slow or dead", True, degrade={names[0]: own})
 
 
 def _named(part: Part, left: float, fleet: Fleet) -> Suspect:
@@ -196,19 +197,7 @@ def _in_host(part: Part, left: float, fleet: Fleet) -> Suspect:
 
 
 def _in_network(part: Part, left: float, tiers: Tiers) -> Suspect:
-    wiring = tiers.wiring
-
-    def names(nodes: Ints) -> list[str]:
-        return list(map(wiring.node_name, nodes.tolist()))
-
-    def uplinks(nodes: Ints) -> list[str]:
-        if wiring.site:
-            return [
-                f"{name}->{','.join(names(tiers.above(np.array([node]))))}"
-                for node, name in zip(nodes, names(nodes), strict=True)
-            ]
-        return [f"{name}/link*" for name in names(nodes)]
-
+    """Only the NICs decide how traffic is split over planes, so above them the worst plane sets the pace."""
     if part.kind == "rack's scale-up":
         rack, switches = f"rack{part.number}", tiers.cluster.settings.scale_up.switches or 1
         cause = f"as if {round(switches * (1 - left))} of its {switches} scale-up switches were dead"
@@ -218,31 +207,36 @@ def _in_network(part: Part, left: float, tiers: Tiers) -> Suspect:
     if part.kind in ("leaf", "leaf's uplinks"):
         leaves = np.unique(tiers.leaves[np.flatnonzero(tiers.leaf == part.number)[0]])
         if part.kind == "leaf":
-            return _one_or_all("switch", names(leaves), left, "leaf")
-        found, cables = _one_or_all("link", uplinks(leaves), left, "uplink"), int(tiers.uplinks[leaves].sum())
-        return replace(
-            found,
-            cause=f"as if {max(round(cables * (1 - left)), 1)} of the leaf's {cables} uplinks were dead",
-        )
+            return _one_or_all("switch", _names(tiers, leaves), left, "leaf")
+        uplinks, cables = _uplinks(tiers, leaves), int(tiers.uplinks[part.number])
+        cause = f"as if {max(round(cables * (1 - left)), 1)} of the leaf's {cables} uplinks were dead"
+        return Suspect("link", uplinks, [], left, 0, cause, len(uplinks) > 1, degrade={uplinks[0]: left})
+
     in_scope = tiers.pod == part.number if part.number >= 0 else np.ones(len(tiers.pod), np.bool_)
-    leaves = np.unique(tiers.leaves[in_scope])
-    spines = tiers.above(leaves)
+    spines, of_one_plane = (tiers.above(np.unique(leaves[in_scope])) for leaves in (tiers.leaves, tiers.leaf))
     if part.kind == "pod's uplinks":
-        cause, degrade = "the pod's uplinks are slow or too few", dict.fromkeys(uplinks(spines), left)
+        cause, degrade = "the pod's uplinks are slow or too few", dict.fromkeys(_uplinks(tiers, spines), left)
         return Suspect("link", list(degrade), [], left, 0, cause, degrade=degrade)
-    is_above = part.kind == "all pods' uplinks"
+    if is_above := part.kind == "all pods' uplinks":
+        spines, of_one_plane = tiers.above(spines), tiers.above(of_one_plane)
     found = _one_or_all(
-        "switch", names(tiers.above(spines) if is_above else spines), left, "core" if is_above else "spine"
+        "switch", _names(tiers, spines), left, "core" if is_above else "spine", len(of_one_plane)
     )
     if found.is_tied or len(found.parts) == 1 or (part.kind == "pod's spines" and tiers.has_pods):
         return found
-    settings, role = tiers.cluster.settings.scale_out, "spine" if is_above else "leaf"
-    assert settings
-    ratio = (settings.spine_ratio if is_above else settings.leaf_ratio) / max(left, 1e-3)
-    cause = f"oversubscription: each {role}'s uplinks carry what those of a {ratio:.1f}:1 fabric would"
-    return replace(
-        found,
-        kind="cluster",
-        cause=cause,
-        degrade=found.degrade if wiring.site else {f"plane*/{role}*/link*": left},
-    )
+    role = "spine" if is_above else "leaf"
+    cause = f"oversubscription, or dead switches: every {role}'s uplinks are slow"
+    degrade = found.degrade if tiers.wiring.site else {f"plane*/{role}*/link*": left}
+    return replace(found, kind="cluster", cause=cause, degrade=degrade)
+
+
+def _names(tiers: Tiers, nodes: Ints) -> list[str]:
+    return list(map(tiers.wiring.node_name, nodes.tolist()))
+
+
+def _uplinks(tiers: Tiers, switches: Ints) -> list[str]:
+    """Return the name of all the uplinks of each switch."""
+    if tiers.wiring.site is None:
+        return [f"{name}/link*" for name in _names(tiers, switches)]
+    above = (compress_hosts(_names(tiers, tiers.above(switch))) for switch in switches[:, None])
+    return list(map("->".join, zip(_names(tiers, switches), above, strict=True)))

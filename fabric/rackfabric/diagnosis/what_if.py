@@ -38,7 +38,8 @@ class WhatIf:
     @cached_property
     def _planner(self) -> Planner | None:
         tiers = self._fleet.modelled_tiers if self._fleet.system else None
-        return Planner(tiers.cluster) if tiers else None
+        # A gain is set by the slowest link, which pacing finds too, and ten times sooner.
+        return Planner(tiers.cluster, "paced") if tiers else None
 
     def simulated(self, suspect: Suspect, worst: Observation) -> Suspect:
         if not (suspect.degrade and suspect.rate_left + suspect.measured_share and self._planner):

@@ -39,6 +39,7 @@ _JSON_START = re.compile(r'^([^{"\n]{0,200}?)\[?\{[ \t]*+(?:"|\r?\n[^{"]{0,2000}
 _CSV_START = re.compile(r"^([^\n]{0,200}?[ \t\]>:])numCycle, ?collective,", re.MULTILINE)
 _JSON_KEY = re.compile(r'"(?:results|busBw|env|args)"\s*:', re.IGNORECASE)
 _PRINTED_HEADER = re.compile(r"size[ \t|]++count[ \t|]++type\b")
+_SPACED_HEADER = re.compile(r"size ++count ++type\b")
 _DEBUG_LINE = re.compile(r'[^"]{0,500}?(?:[NR]CCL (?:INFO|WARN|version)|UCX +(?:WARN|ERROR|INFO))')
 _OBJECT_START = re.compile(r'^[ \t]*+(?:\[\s*+)?\{\s*+"', re.MULTILINE)
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
@@ -71,6 +72,8 @@ def parse_json_log(log: str, path: str | Path) -> list[LoggedRun] | None:
 
 def parse_csv_log(log: str, path: str | Path) -> list[LoggedRun] | None:
     """Return the runs in a CSV log, or None if the log has no such header."""
+    if _SPACED_HEADER.search(log) and "inplace" not in log[:50_000].lower():
+        return None  # The search for a CSV's header took a third of the time of reading a printed log.
     start = _CSV_START.search(log) if "numCycle" in log else None
     text = _program_output(log, label=start[1]) if start else log
     header = find_header(text, path, _CSV_COLUMNS) if re.search(r"(?i)busbw", text[:50_000]) else None
