@@ -45,6 +45,17 @@ def arcs_of(cluster, gpus):
         else:
             way = "up" if LEVEL[graph.nodes[a]["role"]] <= LEVEL[graph.nodes[b]["role"]] else "down"
             arcs.append(((a, way), (b, way), (a, b)))
+    if cluster.settings.scale_up.design == "pcie":  # The way to and from the NICs is over the GPU's own link.
+        switch = {a: b for (a, b), tier in tiers.items() if tier == "scale-up" and a in gpus}
+        arcs = [
+            arc
+            if tiers[arc[2]] == "scale-up"
+            else (*((end[0], "NIC " + end[1]) if end[0] in gpus else end for end in arc[:2]), arc[2])
+            for arc in arcs
+        ]
+        for gpu, own in switch.items():
+            arcs.append(((gpu, "sending"), (gpu, "NIC sending"), (gpu, own)))
+            arcs.append(((gpu, "NIC receiving"), (gpu, "receiving"), (own, gpu)))
     for node, data in graph.nodes(data=True):
         if data["role"] in ("leaf", "spine", "core"):
             arcs += [((node, "up" + rail), (node, "down" + rail), None) for rail in rails]

@@ -56,6 +56,7 @@ class Form(NamedTuple):
     local_ranks: int = 1  # the most ranks that share one domain
     domains: int = 1
     label: str = ""  # the name of a user's own algorithm
+    is_inherited: bool = False  # whether it runs as in the library that this one `builds_on`
 
     @property
     def crosses(self) -> bool:
@@ -80,6 +81,11 @@ class Library:
         self.cluster, self.settings = cluster, cluster.settings.library
 
     # Which algorithms the library has, and which it chooses.
+
+    @property
+    def builds_on(self) -> "Library | None":
+        """Another library, whose forms `auto` may take too."""
+        return None
 
     def offers(self, form: Form) -> bool:
         """Tell whether `auto` may take this form, at any size.

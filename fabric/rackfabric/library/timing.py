@@ -85,8 +85,8 @@ class RoutedPhase(Protocol):
     wire_latency_s: Floats  # of the longest path inside a domain, and across domains
 
     @property
-    def between_halls_s(self) -> float:
-        """The latency that a path gains by leaving its hall."""
+    def short_hops_s(self) -> float:
+        """The latency that steps save because they stay in a hall, or under a leaf."""
 
     @property
     def packet_effects(self) -> PacketDelay | None:
@@ -152,8 +152,8 @@ def _latency_s(mode: Mode, load: RoutedPhase, size_bytes: _Amount, s_per_byte: f
     if not steps.across:
         inside_s = max(inside_s, across_s)  # A hop inside a domain may have fallen back to scale-out.
     fixed_s = software_latency_s(mode, load.phase) + steps.inside * inside_s + steps.across * across_s
-    if steps.in_hall and across_s > load.between_halls_s:
-        fixed_s -= steps.in_hall * load.between_halls_s
+    if across_s:
+        fixed_s -= load.short_hops_s
 
     transfer_s = size_bytes * s_per_byte
     total_s: _Amount = fixed_s + ramp_loss_s(mode, transfer_s)

@@ -20,6 +20,7 @@ from rackfabric.questions.details.experts import expert_charts, with_expert_word
 from rackfabric.questions.details.run import RunDetails
 from rackfabric.questions.details.sweeps import sweep_charts
 from rackfabric.questions.expert_curves import ExpertResult, expert_curves
+from rackfabric.questions.gains import design_notes, why_faults_help
 from rackfabric.questions.notes import transfer_notes, unused_compute_notes
 from rackfabric.questions.what_if import cost_of_faults, headroom, other_software_name
 from rackfabric.topology.cluster import Cluster, load_cluster
@@ -209,6 +210,9 @@ def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = Non
 def _notes(found: Sequence[Curve], approximations: Sequence[Approximation]) -> list[str]:
     results = [result for curve in found for result in curve.results]
     notes = transfer_notes(results, approximations, found[0].planner.tolerance)
+    notes += [
+        note for curve in found for note in design_notes(curve.planner.cluster, [curve.largest_point.plan])
+    ]
     notes += unused_compute_notes(fault for curve in found for fault in curve.planner.cluster.faults)
     notes += [
         f"{algorithm_name(curve.algorithm)} beats the bandwidth bound, so it sends too little to be correct."
@@ -228,7 +232,12 @@ def _cost_of_faults(found: Sequence[Curve]) -> str:
         subject += f" with {counted(result.tokens, 'token')}"
     elif len(worst.results) > 1:
         subject += f" of {format_size(result.size_bytes)}"
-    return cost_of_faults(subject, result.time_s, result.healthy_time_s)
+    return cost_of_faults(
+        subject,
+        result.time_s,
+        result.healthy_time_s,
+        lambda: why_faults_help(worst.planner.cluster, worst.largest_run()),
+    )
 
 
 def _finding(curve: Curve) -> list[str]:

@@ -15,6 +15,7 @@ from rackfabric.collectives.catalog import algorithms_for, bus_factor
 from rackfabric.collectives.matrices import Algorithm, algorithm_name
 from rackfabric.collectives.names import ALGORITHMS, COLLECTIVES
 from rackfabric.engine.planning.bottleneck import Bottleneck
+from rackfabric.engine.planning.plan import Plan
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import TaskRun, Timeline
@@ -88,6 +89,7 @@ class CurvePoint(NamedTuple):
     result: BenchResult
     bottleneck: Bottleneck | None
     job: PlacedJob
+    plan: Plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,7 +218,7 @@ def _points(
         assert run.plan
         bound_s = run.plan.size_bytes * s_per_byte(relayed=run.plan.relayed)
         result = result_of(planner, collective, members.shape[1], run, bound_s)
-        points.append(CurvePoint(result, run.plan.bottleneck, job))
+        points.append(CurvePoint(result, run.plan.bottleneck, job, run.plan))
     return points
 
 

@@ -6,6 +6,7 @@ from rackfabric.base.approximations import EXPLANATIONS, THRESHOLDS, Approximati
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.plan import Plan
 from rackfabric.questions.curves import BenchResult
+from rackfabric.questions.gains import design_notes, plans_of
 from rackfabric.questions.job_results import SimulatedJobs
 from rackfabric.topology.cluster import Fault
 
@@ -61,9 +62,10 @@ def stranded_notes(name: str, stranded: object) -> list[str]:
 
 def jobs_notes(simulated: SimulatedJobs, approximations: Iterable[Approximation]) -> list[str]:
     jobs, timeline, planner = simulated.results, simulated.timeline, simulated.planner
-    plans = {run.plan for job in timeline.jobs for run in job.tasks if run.plan}
+    plans = plans_of(timeline)
     rerouted = {move.load for move in timeline.sent if move.load.borrowed}
     notes = transfer_notes([*plans, *rerouted], approximations, planner.tolerance)
+    notes += design_notes(planner.cluster, plans)
     notes += [f"A fault stopped {job.stopped}" for job in jobs if job.stopped]
     notes += [f"Job {job.name!r} does not fit in HBM." for job in jobs if job.figures.get("fits") is False]
     notes += [extrapolation_note(f"job {job.name!r}") for job in jobs if job.figures.get("extrapolated")]

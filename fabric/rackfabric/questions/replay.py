@@ -11,6 +11,7 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_alone
 from rackfabric.jobs.job import Job
 from rackfabric.questions.cluster_summary import summary_of, where
+from rackfabric.questions.gains import why_faults_help
 from rackfabric.questions.what_if import cost_of_faults
 from rackfabric.questions.workload_answers import with_run_details
 from rackfabric.topology.cluster import Cluster, as_cluster
@@ -71,7 +72,9 @@ def replay_with_answer(
     if cluster.faults:
         healthy = Planner(cluster.without_faults(), planner.sharing, planner.tolerance)
         healthy_s = run_alone(healthy, Job("replay", workload=workload)).end_s
-        cost = cost_of_faults("the job", result.predicted_s, healthy_s)
+        cost = cost_of_faults(
+            "the job", result.predicted_s, healthy_s, lambda: why_faults_help(cluster, timeline)
+        )
         answer = replace(answer, cost_of_faults=cost, data={**answer.data, "healthy_time_s": healthy_s})
     return with_answer(result, with_run_details(answer, cluster, timeline, detail, _TASKS_NOT_DRAWN))
 

@@ -25,6 +25,8 @@ from rackfabric.questions.job_results import (
     simulate_jobs,
     with_healthy_times,
 )
+from functools import partial
+from rackfabric.questions.gains import why_faults_help
 from rackfabric.questions.notes import jobs_notes
 from rackfabric.questions.scenario.jobs import build_faults
 from rackfabric.questions.scenario.tables import FaultTables
@@ -172,7 +174,8 @@ def _cost_of_faults(simulated: SimulatedJobs) -> str:
     subject = f"a request of job {worst.job.name}" if worst.job.driver else f"job {worst.job.name}"
     used = np.concatenate([run.job.gpus for run in runs])
     avoided = avoided_gpus((*simulated.planner.cluster.faults, *simulated.timeline.faults), used)
-    return cost_of_faults(subject, worst.compared_s, healthy.compared_s, avoided)
+    why = partial(why_faults_help, simulated.planner.cluster, simulated.timeline)
+    return cost_of_faults(subject, worst.compared_s, healthy.compared_s, why, avoided)
 
 
 def _jobs_table(jobs: Sequence[JobResult]) -> Table:

@@ -54,7 +54,13 @@ def faults_in_words(faults: Iterable[Fault]) -> dict[str, str]:
     return phrases
 
 
-def cost_of_faults(subject: str, time_s: float, healthy_s: float | None, avoided: Iterable[str] = ()) -> str:
+def cost_of_faults(
+    subject: str,
+    time_s: float,
+    healthy_s: float | None,
+    why_faster: Callable[[], str],
+    avoided: Iterable[str] = (),
+) -> str:
     """Return the sentences that follow the faults' names, for `Answer.cost_of_faults`."""
     if healthy_s is None:
         return ""
@@ -68,7 +74,8 @@ def cost_of_faults(subject: str, time_s: float, healthy_s: float | None, avoided
         cost = f"{-change:.1%} less time than"
     else:
         cost = f"{change:.1%} longer than" if change < 1 else f"{1 + change:.3g} times as long as"
-    return f"{placement}So {subject} takes {cost} the {format_time(healthy_s)} of a healthy cluster."
+    sentences = f"{placement}So {subject} takes {cost} the {format_time(healthy_s)} of a healthy cluster."
+    return f"{sentences} {why_faster()}" if change < 0 else sentences
 
 
 def avoided_gpus(faults: Iterable[Fault], used: Ints) -> list[str]:

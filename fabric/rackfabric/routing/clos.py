@@ -46,6 +46,7 @@ class ClosFabric:
         self.lanes = stage.upper.shape[1]
         self._joins_nics = stage is resources.wiring.scale_out
         self._is_shared = self._joins_nics and resources.wiring.gpus_per_nic > 1
+        self._is_behind_pcie = self._joins_nics and resources.cluster.settings.scale_up.design == "pcie"
         self.up, self.down = self._lane_weights(self.first_up), self._lane_weights(self.first_down)
         self._example, self.kind = self._kinds()
         self._widths: Floats | None = None
@@ -162,6 +163,9 @@ class ClosFabric:
         return shares, self.stage.upper[self._example[first]], self.stage.upper[self._example[second]], place
 
     def _load_ends(self, transfers: Transfers, shares: Floats, place: Ints, recorder: LoadRecorder) -> None:
+        if self._is_behind_pcie:
+            for way, end in enumerate((transfers.source, transfers.target)):
+                recorder.add(self._resources.pcie_links(end)[way], transfers.amount, transfers.flow)
         for first, end in ((self.first_up, transfers.source), (self.first_down, transfers.target)):
             row = self._nic_holders(end - self.stage.first_lower)
             low, high = int(row.min()), int(row.max()) + 1
@@ -239,6 +243,9 @@ class ClosFabric:
 
     def load_members(self, gpus: Ints, up: Floats, down: Floats, recorder: LoadRecorder) -> None:
         """Add summed loads, members x lanes, to the links of some lower nodes."""
+        if self._is_behind_pcie:
+            for links, amounts in zip(self._resources.pcie_links(gpus), (up, down), strict=True):
+                recorder.add(links[:, None], amounts)
         is_contiguous = len(gpus) > _FEW_MEMBERS and not self._is_shared and bool((np.diff(gpus) == 1).all())
         for first, amounts in ((self.first_up, up), (self.first_down, down)):
             if is_contiguous and recorder.is_dense_with(len(gpus) * self.lanes):

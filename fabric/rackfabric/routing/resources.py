@@ -21,7 +21,7 @@ import numpy as np
 from rackfabric.base.arrays import SLICE_LENGTH, Bools, Floats, Ints, PatchedArray, distinct, ratio, sum_by
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.policies import SCALE_OUT_POLICIES, SCALE_UP_POLICIES
-from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS
+from rackfabric.topology.wiring import NIC, SCALE_UP, TIERS, Stage
 
 RESOURCE_TIERS = (*TIERS, "hbm", "compute", "storage")
 HBM, COMPUTE, STORAGE = range(len(TIERS), len(RESOURCE_TIERS))
@@ -105,6 +105,18 @@ class Resources:
                     int(NETWORK_OF_TIER[self.tier[rows[start]]]),
                     slice(start, min(start + SLICE_LENGTH, end)),
                 )
+
+    def pcie_links(self, gpus: Ints) -> Ints:
+        """Return [up, down] x GPUs of the PCIe links that lead to their NICs. Without PCIe there are no rows."""
+        settings, stage = self.cluster.settings, self.wiring.scale_up
+        if settings.scale_up.design != "pcie" or not isinstance(stage, Stage):
+            return np.zeros((0, len(gpus)), np.int64)
+        bundles: Ints = stage.first_bundle + gpus + np.array([[0], [stage.upper.size]])
+        return (
+            self.first_link + self.wiring.first_link[bundles]
+            if settings.routing.scale_up == "hashed"
+            else bundles
+        )
 
     def link_share(self, links: Ints | slice) -> Floats:
         """Return each link's share of the traffic that is striped over its bundle."""

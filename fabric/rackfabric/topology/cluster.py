@@ -118,9 +118,24 @@ class Cluster:
         return self.wiring.shared("hall", lambda: self.wiring.gpus.owners // racks_in_a_hall)
 
     @cached_property
+    def _faults_and_their_effects(self) -> tuple[Fault, ...]:
+        """On PCIe a GPU has one link, to its host and its NICs too. Without that link it is dead."""
+        if not self.faults or self.settings.scale_up.design != "pcie":
+            return self.faults
+        links = np.concatenate([np.zeros(0, np.int64), *(f.parts.links for f in self.faults if not f.factor)])
+        ends = self.wiring.bundles.source[
+            self.wiring.links.bundle[links[self.wiring.link_tier[links] == SCALE_UP]]
+        ]
+        gpus = np.unique(ends[ends < self.gpus])
+        cut_off = Parts(self.wiring, np.arange(len(gpus)), gpus, True, self.wiring.node_name)
+        return (*self.faults, Fault("GPUs without a link", cut_off))
+
+    @cached_property
     def link_health(self) -> PatchedArray:
         """The share of its rate that each link has left."""
-        return _health(len(self.wiring.links.bundle), [(f.parts.links, f.factor) for f in self.faults])
+        return _health(
+            len(self.wiring.links.bundle), [(f.parts.links, f.factor) for f in self._faults_and_their_effects]
+        )
 
     @cached_property
     def has_damaged_scale_up(self) -> bool:
@@ -129,12 +144,15 @@ class Cluster:
     @cached_property
     def hbm_health(self) -> PatchedArray:
         """The share of its HBM rate that each GPU has left."""
-        return _health(self.gpus, [(f.parts.gpus, f.factor) for f in self.faults if not f.parts.compute_only])
+        return _health(
+            self.gpus,
+            [(f.parts.gpus, f.factor) for f in self._faults_and_their_effects if not f.parts.compute_only],
+        )
 
     @cached_property
     def compute_health(self) -> PatchedArray:
         """The share of its arithmetic that each GPU has left. A GPU with none is dead."""
-        return _health(self.gpus, [(f.parts.gpus, f.factor) for f in self.faults])
+        return _health(self.gpus, [(f.parts.gpus, f.factor) for f in self._faults_and_their_effects])
 
     def find_parts(self, name: str) -> Parts:
         return find_parts(self.wiring, self.settings, name, self.seed)

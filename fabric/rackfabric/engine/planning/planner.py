@@ -28,8 +28,8 @@ from rackfabric.engine.planning.plan import Plan, PlannedPhase
 from rackfabric.engine.planning.routes import Relays, Routes
 from rackfabric.jobs.tasks import Collective, Exchange, StoreTransfer, Transfer
 from rackfabric.library.band import Band
-from rackfabric.library.interface import Form, Way, library_of, may_use_custom_all_reduce
 from rackfabric.library.timing import STORAGE, Efficiency, Mode, phase_time, ramp_loss_s, software_latency_s
+from rackfabric.library.interface import Form, Library, Way, library_of, may_use_custom_all_reduce
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, as_cluster
@@ -38,6 +38,8 @@ from rackfabric.topology.wiring import Graph, Mesh
 _SURELY_FEW_FLOWS = 300
 _FEWEST_ENTRIES_PER_FLOW = 4
 _BYTES_PER_ENTRY = 60
+
+_OPTION_OF = {"direct": "pxn", "halving-doubling": "pat"}
 
 _Forms = list[tuple[Form, Schedule]]
 
@@ -180,13 +182,12 @@ class Planner:
         ]
         is_named = isinstance(work, Exchange) or work.algorithm != "auto"
         chosen = self.library.choose([way for way, _ in schedules], size_bytes, is_named)
-        candidates = []
+        candidates: dict[tuple[Schedule, Mode], _Candidate] = {}
         for way, schedule in schedules:
-            if way in chosen:
-                mode = self._cost(way.form, way.protocol, work.in_graph)
+            if way in chosen and (schedule, mode := self._cost(*way, work.in_graph)) not in candidates:
                 bounds_s = self._phase_bounds_s(schedule, mode, size_bytes)
-                candidates.append(_Candidate(way.form, schedule, mode, bounds_s))
-        return candidates
+                candidates[schedule, mode] = _Candidate(way.form, schedule, mode, bounds_s)
+        return list(candidates.values())
 
     def forms(self, work: Transfer, gpus: Ints) -> _Forms:
         """Return the forms that the library offers, or else those of the algorithm that the user named."""
@@ -201,9 +202,27 @@ class Planner:
         forms = self._collective(work.name, algorithms, groups)
         if "ring" in algorithms and isinstance(self.cluster.wiring.scale_up, Graph) and groups.shape[1] > 2:
             forms = self._rings_in_the_wiring(work.name, groups) + forms
-        return [(form, schedule) for form, schedule in forms if self.library.offers(form)] or forms
+        offered = [(form, schedule) for form, schedule in forms if self.library.offers(form)] or forms
+        if work.algorithm == "auto" and (other := self.library.builds_on):
+            offered += self._inherited(other, offered, groups)
+        return offered
 
-    def _collective(self, name: str, algorithms: Sequence[str | Algorithm], groups: Ints) -> _Forms:
+    def _inherited(self, other: Library, own: _Forms, groups: Ints) -> _Forms:
+        """Return the forms that another library offers. Only PAT and PXN need schedules of their own."""
+        name, options = own[0][0].collective, other.schedule_options(own[0][0])
+        differing = [algorithm for algorithm, option in _OPTION_OF.items() if options.get(option)]
+        differing = [
+            algorithm for algorithm in differing if any(form.algorithm == algorithm for form, _ in own)
+        ]
+        forms = [(form, schedule) for form, schedule in own if form.algorithm not in differing]
+        forms += self._collective(name, differing, groups, other)
+        return [
+            (form._replace(is_inherited=True), schedule) for form, schedule in forms if other.offers(form)
+        ]
+
+    def _collective(
+        self, name: str, algorithms: Sequence[str | Algorithm], groups: Ints, library: Library | None = None
+    ) -> _Forms:
         domain = self.cluster.domain
         hall = self.cluster.hall if self.cluster.settings.halls.count > 1 else None
         # All algorithms share these two. They are lazy, because cached schedules need neither.
@@ -214,12 +233,20 @@ class Planner:
             if not isinstance(algorithm, str):  # Each phase of a user's algorithm runs as a direct exchange.
                 form = direct()._replace(label=algorithm_name(algorithm))
                 return [(form, schedule_of(algorithm, groups, domain))]
-            schedules = catalog.schedules(name, algorithm, laid_out(), **self._schedule_options(direct()))
+            schedules = catalog.schedules(
+                name, algorithm, laid_out(), **self._schedule_options(direct(), library or self.library)
+            )
             return [(direct()._replace(algorithm=algorithm, variant=own.variant), own) for own in schedules]
 
         found, placement = [], groups.tobytes()
         for algorithm in algorithms:
-            key = name, algorithm if isinstance(algorithm, Hashable) else object(), groups.shape, placement
+            key = (
+                name,
+                algorithm if isinstance(algorithm, Hashable) else object(),
+                groups.shape,
+                placement,
+                library is None,
+            )
             if key not in self._schedules:
                 self._schedules[key] = built(algorithm)
             found += self._schedules[key]
@@ -244,12 +271,12 @@ class Planner:
             name, "direct", "", groups.shape[1], int(np.bincount(cell).max()), int(np.bincount(group).max())
         )
 
-    def _schedule_options(self, form: Form) -> dict[str, bool]:
+    def _schedule_options(self, form: Form, library: Library) -> dict[str, bool]:
         """Return what the hardware and the library add to the algorithms' schedules."""
         return {
             "mesh": isinstance(self.cluster.wiring.scale_up, Mesh),
             "reducing_network": self.in_network,
-            **self.library.schedule_options(form),
+            **library.schedule_options(form),
         }
 
     def _rings_in_the_wiring(self, name: str, groups: Ints) -> _Forms:

@@ -247,7 +247,7 @@ def slow_links(cluster: Cluster, bounds: BandwidthBounds) -> Ints:
     nics: Ints = links[
         is_nic & (left > 0) & (left <= _SLOW_NIC_SHARE) & (routing.scale_out in ("spray", "adaptive"))
     ]
-    if routing.scale_up != "topology-aware":
+    if routing.scale_up != "topology-aware" or cluster.settings.scale_up.design == "pcie":
         return nics
     is_mesh = isinstance(wiring.scale_up, Mesh)
     rate = wiring.links.rate_bytes_per_s[links] * left if is_mesh else bounds.scale_up[gpu][:, 0]

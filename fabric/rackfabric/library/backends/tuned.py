@@ -1,17 +1,31 @@
 """Tuned software: a library written for the hardware, which has every algorithm and takes the fastest.
 
-Its other algorithms beat NCCL's rings, so it needs none of NCCL's ring kernels. The exception is broadcast
-and reduce between domains, where NCCL's chain is hard to beat. There it keeps NCCL's LL128.
+It keeps the kernels of today's library too, so it is never the slower of the two.
 """
 
-from rackfabric.library.interface import BROADCAST_AND_REDUCE, Form, Library
-from rackfabric.library.timing import LL128, HopCost
+from dataclasses import replace
+from functools import cached_property
+
+from rackfabric.library.interface import BROADCAST_AND_REDUCE, Form, Library, library_of
+from rackfabric.library.timing import LL128, HopCost, Mode
 
 
 class Tuned(Library):
     """What a library could do on this hardware, with the costs that were measured for today's."""
 
+    @cached_property
+    def builds_on(self) -> Library:
+        library = self.settings.model_copy(update={"algorithms": self.settings.today})
+        return library_of(
+            replace(self.cluster, settings=self.cluster.settings.model_copy(update={"library": library}))
+        )
+
+    def cost(self, form: Form, protocol: str, in_graph: bool = False) -> Mode:
+        return (self.builds_on.cost if form.is_inherited else super().cost)(form, protocol, in_graph)
+
     def protocols(self, form: Form) -> list[str]:
+        if form.is_inherited:
+            return self.builds_on.protocols(form)
         protocols = super().protocols(form)
         return protocols if _keeps_nccl_kernels(form) else [name for name in protocols if name != LL128]
 

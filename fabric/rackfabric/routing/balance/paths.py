@@ -69,9 +69,17 @@ class Paths:
 
     def over_scale_out(self, gpus: Ints, start: Ints) -> Ints:
         assert self.router.scale_out
-        return self._over_level(
-            self.router.scale_out, gpus, start, 1.0, self.router.cluster.wiring.rail[gpus]
+        nics, rails, pcie = (
+            self.router.scale_out,
+            self.router.cluster.wiring.rail[gpus],
+            self.router.resources.pcie_links(gpus),
         )
+        if not len(pcie):
+            return self._over_level(nics, gpus, start, 1.0, rails)
+        self.add_arcs(start, at_nics := self.add_nodes(len(gpus)), bundle=pcie[0])
+        arrived = self._over_level(nics, gpus, at_nics, 1.0, rails)
+        self.add_arcs(arrived, end := self.add_nodes(len(gpus)), bundle=pcie[1])
+        return end
 
     def above_leaves(self, fabric: Fabric, switches: Ints, start: Ints) -> Ints:
         """Let traffic go between `switches` as the routing policy allows, or stay where it is."""

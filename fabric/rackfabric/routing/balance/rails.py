@@ -118,7 +118,10 @@ class RailSplit:
         carried = _carried(np.maximum(self._nic, 0).ravel(), self._spare.shape[1], out, into, per_unit)
         recorder.add(demand.nic_bundles.reshape(2, -1), carried)
         self._load_spines(self._between_leaves(out, into, per_unit), recorder)
-        return row_sums(carried.reshape(demand.nic_bundles.shape))
+        by_gpu = row_sums(carried.reshape(demand.nic_bundles.shape))
+        if len(pcie := demand.router.resources.pcie_links(demand.gpus)):
+            recorder.add(pcie, by_gpu)
+        return by_gpu
 
     def _between_leaves(self, out: Floats, into: Floats, per_unit: DomainMatrix) -> Pairs:
         """Return the bytes that each rail takes from one leaf to another."""

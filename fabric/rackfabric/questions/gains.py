@@ -1,0 +1,69 @@
+"""Name the mechanism where a fault or less hardware truly saves time.
+
+Today's libraries choose routes without looking at the load. So what forces other routes on them can help.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from rackfabric.engine.planning.load import Load
+from rackfabric.engine.planning.plan import Plan
+from rackfabric.engine.timeline import Timeline
+from rackfabric.topology.cluster import Cluster
+
+
+def plans_of(timeline: Timeline) -> set[Plan]:
+    return {run.plan for job in timeline.jobs for run in job.tasks if run.plan}
+
+
+def why_faults_help(cluster: Cluster, timeline: Timeline) -> str:
+    """Return the sentence for a run that is faster than on the healthy cluster."""
+    loads = {load for plan in plans_of(timeline) for load in plan.loads} | {s.load for s in timeline.sent}
+    relayed = [load for load in loads if load.relayed]
+    routing = cluster.settings.routing
+    if len(timeline.jobs) > 1 and not relayed:
+        return "The faults hold up or move the other jobs' traffic, which leaves it more of the links."
+    if any(map(_falls_back_on_nics, relayed)):
+        return (
+            "GPUs that lost their scale-up path send over their NICs, which here are faster or less busy. "
+            "The library leaves those unused while the path works."
+        )
+    if relayed and cluster.settings.relay != "balanced":
+        return (
+            "The faults make traffic leave by a neighbour's NIC, whose path is shorter or less busy. "
+            "The library does not look for that path while a GPU's own works, as tuned software would."
+        )
+    if routing.scale_out == "ecmp" or routing.scale_up == "hashed":
+        return "Flows are hashed anew over the links that are left, and happen to collide less. Try another seed."
+    return "The faults change the placement, the algorithm or the order in which transfers meet."
+
+
+def _falls_back_on_nics(load: Load) -> bool:
+    return bool(load.network_s[1]) and not load.phase.steps.across
+
+
+def design_notes(cluster: Cluster, plans: Iterable[Plan]) -> list[str]:
+    """Return a note where this fabric may beat one with more hardware."""
+    out, nics = cluster.settings.scale_out, cluster.wiring.scale_out
+    crossing = [plan for plan in plans if any(load.phase.steps.across for load in plan.loads)]
+    if not (out and nics and crossing) or cluster.placed:
+        return []
+    if out.design == "rail-only":
+        if cluster.settings.relay == "balanced" or cluster.faults or not any(p.relayed for p in crossing):
+            return []
+        return [
+            "Rail-only wiring forces sends through the neighbour on their target's rail, which spreads them "
+            "over more NICs. With spines the library would not relay them, so that fabric can be slower."
+        ]
+    is_latency_bound = sum(plan.latency_s - plan.transfer_s for plan in crossing) > 0
+    if out.leaf_ratio == 1 or out.design == "dragonfly" or not is_latency_bound:
+        return []
+    holders = np.unique(cluster.wiring.nic_holder(np.arange(cluster.gpus)))
+    ports = int(np.bincount(nics.upper[holders, 0]).max()) * out.ports_per_plane
+    if ports <= out.radix // 2:
+        return []
+    return [
+        f"With fewer uplinks a leaf holds {ports:,} NIC ports, and at 1:1 at most {out.radix // 2:,}. "
+        "So fewer hops cross a spine, and the latency can be lower than at 1:1."
+    ]
