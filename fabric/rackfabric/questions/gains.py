@@ -35,7 +35,7 @@ def why_faults_help(cluster: Cluster, timeline: Timeline) -> str:
             "The library does not look for that path while a GPU's own works, as tuned software would."
         )
     if routing.scale_out == "ecmp" or routing.scale_up == "hashed":
-        return "Flows are hashed anew over the links that are left, and happen to collide less. Try another seed."
+        return "Flows are hashed anew over the remaining links, and happen to collide less. Try another seed."
     return "The faults change the placement, the algorithm or the order in which transfers meet."
 
 

@@ -1,6 +1,7 @@
 """`simulate`: run jobs together, and say what limits each one."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from math import inf
 from typing import Any, Unpack
 
@@ -18,6 +19,7 @@ from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
 from rackfabric.questions.details.run import RunDetails
+from rackfabric.questions.gains import why_faults_help
 from rackfabric.questions.job_results import (
     JobResult,
     RunResult,
@@ -25,8 +27,6 @@ from rackfabric.questions.job_results import (
     simulate_jobs,
     with_healthy_times,
 )
-from functools import partial
-from rackfabric.questions.gains import why_faults_help
 from rackfabric.questions.notes import jobs_notes
 from rackfabric.questions.scenario.jobs import build_faults
 from rackfabric.questions.scenario.tables import FaultTables

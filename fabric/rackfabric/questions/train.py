@@ -11,6 +11,7 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.placement import gpus_alone
 from rackfabric.questions.cluster_summary import summary_of, where
+from rackfabric.questions.gains import design_notes, plans_of, why_faults_help
 from rackfabric.questions.notes import extrapolation_note, stranded_notes
 from rackfabric.questions.what_if import avoided_gpus, cost_of_faults, headroom, with_other_software
 from rackfabric.questions.workload_answers import (
@@ -96,7 +97,7 @@ def train_with_answer(
             cluster, result.gpus, lambda other: step_s(replace(step, cluster=other))
         )
         result = replace(result, other_software_time_s=other_s)
-    answer = step_answer(result, cluster, detail, avoided_gpus(cluster.faults, step.gpus))
+    answer = step_answer(result, cluster, detail, avoided_gpus(cluster.faults, step.gpus), timeline)
     answer = with_run_details(answer, cluster, timeline, detail)
     return with_answer(result, replace(answer, inputs={"model": result.model, **arguments}))
 
@@ -163,7 +164,13 @@ def gpus_in_words(result: TrainResult) -> str:
     return f" on {result.gpus:,} of {result.gpus + result.idle_gpus:,} GPUs" if result.idle_gpus else ""
 
 
-def step_answer(result: TrainResult, cluster: Cluster, detail: Detail, avoided: Sequence[str] = ()) -> Answer:
+def step_answer(
+    result: TrainResult,
+    cluster: Cluster,
+    detail: Detail,
+    avoided: Sequence[str] = (),
+    timeline: Timeline | None = None,
+) -> Answer:
     """Return what the figures of a step tell, without the details of its run. `avoided` are faulty GPUs."""
     title, step_s = f"Training {result.model} on {where(cluster)}", result.step_time_s
     band = "" if cluster.ideal else f" (likely {_band_in_words(result)})"
@@ -179,13 +186,17 @@ def step_answer(result: TrainResult, cluster: Cluster, detail: Detail, avoided: 
     finding += headroom(result.software, "a step", step_s, result.other_software_time_s)
     notes = [extrapolation_note(result.model)] if result.extrapolated else []
     notes += stranded_notes(result.model, result.stranded_gpus)
+    run = timeline or Timeline([], [])
+    notes += design_notes(cluster, plans_of(run))
     times_s = result.step_time_s, result.step_time_low_s, result.step_time_high_s
     (time_table, time_panel), (memory_table, memory_panel) = _time_by_part(result), _memory_by_use(result)
     panels = [time_panel, memory_panel]
     return Answer(
         title=title,
         finding=finding,
-        cost_of_faults=cost_of_faults("a step", step_s, result.healthy_time_s, avoided),
+        cost_of_faults=cost_of_faults(
+            "a step", step_s, result.healthy_time_s, lambda: why_faults_help(cluster, run), avoided
+        ),
         reasons=[_where_time_goes(result)],
         doubts=[f"MFU, the share of the GPUs' peak that the model uses, counts {result.mfu_convention}."],
         key_figures=[

@@ -107,7 +107,7 @@ class Resources:
                 )
 
     def pcie_links(self, gpus: Ints) -> Ints:
-        """Return [up, down] x GPUs of the PCIe links that lead to their NICs. Without PCIe there are no rows."""
+        """Return [up, down] x GPUs of the PCIe links that lead to their NICs; no rows without PCIe."""
         settings, stage = self.cluster.settings, self.wiring.scale_up
         if settings.scale_up.design != "pcie" or not isinstance(stage, Stage):
             return np.zeros((0, len(gpus)), np.int64)
