@@ -30,9 +30,13 @@ def worse_clusters(name, racks, settings, gpu):
     for slow in (f"{part}/nic0", "scale-up-links@1", "scale-out-links@10%"):
         with suppress(InputError):
             yield cluster.damaged(degrade={slow: 0.5})
-    less = [{"scale_up.link_rate": up.link_rate / 2}]
+    less = [{"scale_up.link_rate": f"{up.link_rate / 2} B/s"}]
     if out:
-        less += [{RATIO: "7:1"}, {"scale_out.nic_rate": out.nic_rate / 2}, {"scale_out.nics_per_gpu": 1}]
+        less += [
+            {RATIO: "7:1"},
+            {"scale_out.nic_rate": f"{out.nic_rate / 2} B/s"},
+            {"scale_out.nics_per_gpu": 1},
+        ]
     for change in less:
         yield load_cluster(preset(name), racks, settings=settings | change)
 
