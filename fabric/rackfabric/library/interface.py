@@ -84,7 +84,7 @@ class Library:
 
     @property
     def builds_on(self) -> "Library | None":
-        """Another library, whose forms `auto` may take too."""
+        """Another library, whose forms this one has too."""
         return None
 
     def offers(self, form: Form) -> bool:

@@ -203,7 +203,7 @@ class Planner:
         if "ring" in algorithms and isinstance(self.cluster.wiring.scale_up, Graph) and groups.shape[1] > 2:
             forms = self._rings_in_the_wiring(work.name, groups) + forms
         offered = [(form, schedule) for form, schedule in forms if self.library.offers(form)] or forms
-        if work.algorithm == "auto" and (other := self.library.builds_on):
+        if other := self.library.builds_on:
             offered += self._inherited(other, offered, groups)
         return offered
 

@@ -14,18 +14,22 @@ class Tuned(Library):
     """What a library could do on this hardware, with the costs that were measured for today's."""
 
     @cached_property
-    def builds_on(self) -> Library:
+    def builds_on(self) -> Library | None:
+        return None if isinstance(self._todays, Tuned) else self._todays
+
+    @cached_property
+    def _todays(self) -> Library:
         library = self.settings.model_copy(update={"algorithms": self.settings.today})
         return library_of(
             replace(self.cluster, settings=self.cluster.settings.model_copy(update={"library": library}))
         )
 
     def cost(self, form: Form, protocol: str, in_graph: bool = False) -> Mode:
-        return (self.builds_on.cost if form.is_inherited else super().cost)(form, protocol, in_graph)
+        return (self._todays.cost if form.is_inherited else super().cost)(form, protocol, in_graph)
 
     def protocols(self, form: Form) -> list[str]:
         if form.is_inherited:
-            return self.builds_on.protocols(form)
+            return self._todays.protocols(form)
         protocols = super().protocols(form)
         return protocols if _keeps_nccl_kernels(form) else [name for name in protocols if name != LL128]
 
