@@ -16,20 +16,19 @@ from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, distinct, 
 from rackfabric.collectives.schedule import Phase
 from rackfabric.collectives.traffic import AllPairs, Pairs, ThroughSwitch
 from rackfabric.engine.planning.bottleneck import Bottleneck, busiest, hottest
+from rackfabric.engine.planning.hops import short_hops_s
 from rackfabric.engine.planning.packets import PacketEffects, has_packet_effects
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import Routed, all_listed, flow_loads, summed_loads
 from rackfabric.routing.recorder import Hashes, rehash, uniform
 from rackfabric.routing.resources import NETWORK_OF_TIER, NETWORKS, RESOURCE_TIERS
 from rackfabric.routing.router import Router
-from rackfabric.topology.clos import between_halls_s
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array, csr_array
 
     from rackfabric.solver.resumable import TimeSteps
 
-_MOST_LAPS = 2  # how often a chunk of a ring or a tree can leave one domain
 _LEAST_UNEVENNESS, _MOST_UNEVENNESS = 0.002, 0.02
 _TIME_STEPS = 400  # in the time that a stepped phase would take if it were paced
 _FLOWS_AT_ONCE = 50_000  # Before equal rows are merged, a striped flow has hundreds of entries.
@@ -143,35 +142,8 @@ class Load(Usage):
         return TimeSteps(from_s, length_s) if self.is_stepped else None
 
     @cached_property
-    def between_halls_s(self) -> float:
-        """The latency that a path gains by leaving its hall."""
-        settings = self.router.cluster.settings
-        if settings.scale_out is None or settings.halls.count == 1:
-            return 0.0
-        return between_halls_s(settings.scale_out, settings.halls)
-
-    @cached_property
     def short_hops_s(self) -> float:
-        """The latency that steps save because they do not take the longest path between domains."""
-        steps, cluster, longest_s = self.phase.steps, self.router.cluster, float(self.wire_latency_s[1])
-        saved_s = 0.0
-        if steps.in_hall and longest_s > self.between_halls_s:
-            saved_s, longest_s = steps.in_hall * self.between_halls_s, longest_s - self.between_halls_s
-        nics, patterns = cluster.wiring.scale_out, [leg.pattern for leg in self.phase.legs]
-        if not (nics and self.phase.pipelined and steps.across > _MOST_LAPS):
-            return saved_s
-        spines_s = longest_s - 2 * nics.latency_s - 2 * self.relayed * self.router.relay_latency_s
-        if spines_s <= 1e-12 or not all(isinstance(pattern, Pairs | ThroughSwitch) for pattern in patterns):
-            return saved_s
-        leaves_its_leaf, domain = np.zeros(cluster.gpus, np.bool_), cluster.domain
-        for pairs in (
-            part for pattern in patterns if isinstance(pattern, Pairs) for part in pattern.listed()
-        ):
-            across = np.flatnonzero(domain[pairs.source] != domain[pairs.target])
-            source, target = pairs.source[across], pairs.target[across]
-            leaves_its_leaf[domain[source[(nics.upper[source] != nics.upper[target]).any(axis=1)]]] = True
-        under_a_leaf = max(steps.across - _MOST_LAPS * int(leaves_its_leaf.sum()), 0)
-        return saved_s + (min(under_a_leaf, steps.in_hall) if saved_s else under_a_leaf) * spines_s
+        return short_hops_s(self.router, self.phase, self.routed)
 
     @cached_property
     def packet_effects(self) -> PacketEffects | None:

@@ -28,8 +28,8 @@ from rackfabric.engine.planning.plan import Plan, PlannedPhase
 from rackfabric.engine.planning.routes import Relays, Routes
 from rackfabric.jobs.tasks import Collective, Exchange, StoreTransfer, Transfer
 from rackfabric.library.band import Band
-from rackfabric.library.timing import STORAGE, Efficiency, Mode, phase_time, ramp_loss_s, software_latency_s
 from rackfabric.library.interface import Form, Library, Way, library_of, may_use_custom_all_reduce
+from rackfabric.library.timing import STORAGE, Efficiency, Mode, phase_time, ramp_loss_s, software_latency_s
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, as_cluster
