@@ -108,7 +108,7 @@ def expert_points(
             printed_bytes_per_s=printed * plain.algbw_bytes_per_s,
             scale_up_bytes_per_s=inside * plain.algbw_bytes_per_s,
         )
-        points.append(CurvePoint(result, run.plan.bottleneck, job))
+        points.append(CurvePoint(result, run.plan.bottleneck, job, run.plan))
     return points
 
 
