@@ -66,10 +66,7 @@ def test_killing_the_hot_experts_nics_is_no_gain():
     step = {"pattern": "moe-dispatch", "tokens": 4096, "hidden": 7168, "experts": 288, "top_k": 8, "skew": 1}
     step["dispatcher"] = "per-expert"
     whole, damaged = (
-        rackfabric.run(
-            {"job": [{"steps": [step]}]},
-            cluster=TUNED | {"racks": 2, "fail": fail, "scale_out.packet_effects": False},
-        ).jobs[0]
+        rackfabric.run({"job": [{"steps": [step]}]}, cluster=TUNED | {"racks": 2, "fail": fail}).jobs[0]
         for fail in ([], ["rack0/gpu27/nic*"])
     )
     assert "rack0/gpu27" in whole.bottleneck

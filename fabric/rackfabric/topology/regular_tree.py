@@ -28,10 +28,10 @@ class RegularTree(NamedTuple):
 
 
 class _Level(NamedTuple):
-    """Hosts under leaves, or leaves in pods. There are `count` of those, each with these ports."""
+    """Hosts under leaves, or leaves in pods. There are `parents` of those, each with these ports."""
 
-    place: Ints  # of each host or leaf, among all the `count * down` places
-    count: int
+    place: Ints  # of each host or leaf, among all the `parents * down` places
+    parents: int
     down: int
     up: int
     split: int  # into how many each real one was cut
@@ -65,7 +65,7 @@ def regular_tree(cluster: Cluster) -> RegularTree:
     rate, latencies_s = out.port_rate, [stage.latency_s for stage in (*stages, stages[-1])]
     tiers = [Tier(leaves.down, leaves.up, 1, rate, latencies_s[0])]
     if len(stages) < 3:
-        tiers.append(Tier(max(leaves.count, 2) * bundle, 0, bundle, rate, latencies_s[1]))
+        tiers.append(Tier(max(leaves.parents, 2) * bundle, 0, bundle, rate, latencies_s[1]))
         return RegularTree(leaves.place[holder], tiers, notes)
 
     spines = stages[1].upper[switches - stages[1].first_lower]
@@ -74,7 +74,7 @@ def regular_tree(cluster: Cluster) -> RegularTree:
     # Each of a leaf's uplinks gets a spine of its own, which keeps the spines small.
     each_up = max(round(to_cores / leaves.up), 1)
     pods = _fitted(pod, np.arange(len(pod)), each_up, MOST_PORTS_WITH_CORE_LINKS, counts_uplinks=True)
-    if pods.count > MOST_PORTS_WITH_CORE_LINKS:
+    if pods.parents > MOST_PORTS_WITH_CORE_LINKS:
         raise no_htsim_form(f"its cores would need over {MOST_PORTS_WITH_CORE_LINKS} ports. Use fewer racks")
     if pods.split > 1:
         notes.append(
@@ -82,7 +82,7 @@ def regular_tree(cluster: Cluster) -> RegularTree:
             f"cut into {pods.split}. Traffic between those parts crosses a core."
         )
     tiers.append(Tier(pods.down, pods.up, 1, rate, latencies_s[1]))
-    tiers.append(Tier(max(pods.count, 2), 0, 1, rate, latencies_s[2]))
+    tiers.append(Tier(max(pods.parents, 2), 0, 1, rate, latencies_s[2]))
     own_leaf, port = np.divmod(leaves.place, leaves.down)
     return RegularTree((pods.place[own_leaf] * leaves.down + port)[holder], tiers, notes)
 

@@ -34,13 +34,14 @@ def _domains_with_long_hops(cluster: Cluster, phase: Phase) -> int:
     """Return the number of domains that send to another domain under another leaf."""
     nics, domain = cluster.wiring.scale_out, cluster.domain
     assert nics
+    leaves = nics.upper if cluster.placed else nics.upper[:, :1]  # Generated planes are all cabled alike.
     has_long_hop = np.zeros(cluster.gpus, np.bool_)
     for pattern in (leg.pattern for leg in phase.legs):
         if isinstance(pattern, Pairs):
             for pairs in pattern.listed():
                 across = np.flatnonzero(domain[pairs.source] != domain[pairs.target])
                 source, target = pairs.source[across], pairs.target[across]
-                has_long_hop[domain[source[(nics.upper[source] != nics.upper[target]).any(axis=1)]]] = True
+                has_long_hop[domain[source[(leaves[source] != leaves[target]).any(axis=1)]]] = True
         elif not isinstance(pattern, ThroughSwitch):
             crossing = pattern.crossing(domain)
             has_long_hop[crossing.sides[crossing.leaves > 0]] = True

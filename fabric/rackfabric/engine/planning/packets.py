@@ -15,6 +15,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints, distinct, distinct_pairs, ratio, sum_by, sum_by_key
 from rackfabric.collectives.schedule import Phase
+from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.routing.loads import Routed
 from rackfabric.routing.resources import Resources
 from rackfabric.topology.presets import Topology
@@ -138,13 +139,16 @@ class PacketEffects:
     @cached_property
     def _senders(self) -> tuple[Ints, Floats]:
         """The GPUs that send out of their domain, and the bytes of each for a byte of the size."""
-        gpus, amounts = [np.zeros(0, np.int64)], [np.zeros(0)]
+        gpus, amounts, domain = [np.zeros(0, np.int64)], [np.zeros(0)], self._cluster.domain
         for leg in self._phase.legs:
-            if not leg.pattern.crossing(self._cluster.domain).leaves.any():
-                continue
-            for sign, sent in ((1, leg.pattern.crossing()), (-1, leg.pattern.staying(self._cluster.domain))):
-                gpus.append(sent.sides)
-                amounts.append(sign * leg.times * sent.leaves)
+            if isinstance(pattern := leg.pattern, Pairs):
+                across = np.flatnonzero(domain[pattern.source] != domain[pattern.target])
+                gpus.append(pattern.source[across])
+                amounts.append(leg.times * pattern.amount[across])
+            elif isinstance(pattern, AllPairs) and pattern.crossing(domain).leaves.any():
+                for sign, sent in ((1, pattern.crossing()), (-1, pattern.staying(domain))):
+                    gpus.append(sent.sides)
+                    amounts.append(sign * leg.times * sent.leaves)
         senders, sent_bytes = sum_by_key(np.concatenate(gpus), np.concatenate(amounts))
         sends = sent_bytes > 1e-9 * sent_bytes.max(initial=0)
         return senders[sends], sent_bytes[sends]
@@ -175,7 +179,7 @@ class PacketEffects:
         source, target = wiring.bundles.source[bundles], wiring.bundles.target[bundles]
         lower, _, peers = distinct_pairs(np.minimum(source, target), (source < target).astype(np.int64))
         working = _uplinks(wiring)[lower] - np.bincount(peers, left == 0)
-        mean_health = 1 - ratio(np.bincount(peers, (1 - left) * (left > 0)), np.maximum(working, 1))
+        mean_health = 1 - ratio(sum_by(peers, (1 - left) * (left > 0), 0), np.maximum(working, 1))
         mean_health, bundles, left = mean_health[peers[left > 0]], bundles[left > 0], left[left > 0]
         fading = np.minimum(left / _SLOWEST_SIMULATED, 1) ** 2
         return _SlowTrunks(
