@@ -6,7 +6,7 @@ One publisher has 64 sweeps and another 1. So every publisher weighs the same, a
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from math import exp, sqrt
+from math import exp, hypot, sqrt
 from pathlib import Path
 
 import numpy as np
@@ -46,8 +46,8 @@ _COMMON_TRANSPORTS = ("infiniband", "roce")
 # Some kinds of prediction have few publishers. So each kind also takes in the points of all collectives at
 # its scale and size, which together weigh as much as this many publishers.
 _SIMILAR_POINTS_WEIGHT = 3.0
-# A kind with no more publishers than this rests only on those points. With so many, its variance doubles.
-_FEW_PUBLISHERS = 3
+_FEW_PUBLISHERS = 3  # A kind with no more than this rests only on those points.
+_UNSEEN_PUBLISHERS = 2.5  # A few spread less than all would, so the variance of n grows by this over n.
 _SKEW = 1.15  # Measurements stray further to the slow side: the ends are this much further out, and in.
 
 
@@ -125,8 +125,9 @@ class _HeldOutPoints:
         """Return the ends of measured / predicted time for each kind, from the points `among`."""
         usual, ends = {kind: self._usual_error(kind, among) for kind in KINDS}, {}
         for kind, error in usual.items():
-            if kind.scale == AT_SCALE:  # Fewer publishers have run it, which does not make it more certain.
-                error = max(error, usual[kind._replace(scale=A_FEW_DOMAINS)])
+            # The model's form at scale rests on these few clusters, whose errors therefore flatter it.
+            if kind.scale == AT_SCALE:
+                error = hypot(error, usual[kind._replace(scale=A_FEW_DOMAINS)])
             ends[str(kind)] = exp(-error / _SKEW), exp(error * _SKEW)
         return ends
 
@@ -144,8 +145,7 @@ class _HeldOutPoints:
         errors = np.array([_quantile(abs(self.log_ratio[own]), weights[own], HELD_SHARE) for own in of_each])
         errors = np.minimum(errors, np.sort(errors)[-2:][0])  # The worst publisher counts as the next worst.
         variance = np.average(errors**2, weights=[weights[own].sum() for own in of_each])
-        # A few publishers spread less than all would.
-        return sqrt(variance * (1 + _FEW_PUBLISHERS / max(publishers, 1)))
+        return sqrt(variance * (1 + _UNSEEN_PUBLISHERS / max(publishers, 1)))
 
     def bands_without_their_publishers(self) -> Floats:
         """Return 2 x points: the ends of an error band that was made without each point's publisher."""
