@@ -86,14 +86,14 @@ AMD_PARAMETERS = (
     Parameter("scale_up.efficiency", ("mi355x",), 0.73, 0.04),
 )
 NETWORK_PARAMETERS = (
-    Parameter("library.scale_out_step", _MEASURED_TRANSPORTS, 12 * _US, 0.2),
-    Parameter("library.low_latency_scale_out_step", _MEASURED_TRANSPORTS, 5 * _US, 0.2),
+    Parameter("library.scale_out_step", _MEASURED_TRANSPORTS, 12 * _US, 0.15),
+    Parameter("library.low_latency_scale_out_step", _MEASURED_TRANSPORTS, 5 * _US, 0.15),
     Parameter("library.scale_out_message", _MEASURED_TRANSPORTS, 1.5 * _US, 0.4),
     Parameter("library.network_ring_step", _MEASURED_TRANSPORTS, 1.5 * _US, 0.7),
     Parameter(_BULK_GAP, _MEASURED_TRANSPORTS, 20 * _US, 0.7),
     Parameter(_EXCHANGE, _MEASURED_TRANSPORTS, 0.95, 0.04),
     # RoCE uses InfiniBand's verbs. The others go through libfabric.
-    *_transport_factors("roce", 0.2),
+    *_transport_factors("roce", 0.1),
     *_transport_factors("slingshot", 1.0),
     *_transport_factors("efa", 1.0),
     Parameter("library.two_network_efficiency", _NVIDIA, 0.96, 0.06),
@@ -117,14 +117,15 @@ COPIED_FIGURES = {
 
 
 def publisher_factors(publisher: str) -> list[Parameter]:
-    """Return one publisher's own factors on the launch cost, the network's latency and the network's rate.
+    """Return one publisher's own factors on the launch cost and on the network's latency and rates.
 
     They are fitted and then discarded. This way a preset reflects a typical publisher, rather than the one
     who published the most sweeps.
     """
     return [
         Parameter("harness", (publisher,), 1.0, 0.5, scales=("library.launch",)),
-        Parameter("network", (publisher,), 1.0, 0.3, scales=(*_STEPS, *_MESSAGES, _BULK_GAP)),
+        Parameter("network", (publisher,), 1.0, 0.5, scales=_STEPS),
+        Parameter("posting", (publisher,), 1.0, 0.15, scales=(*_MESSAGES, _BULK_GAP)),
         Parameter("hosts", (publisher,), 1.0, 0.05, scales=("library.two_network_efficiency",)),
     ]
 

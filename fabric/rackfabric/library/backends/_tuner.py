@@ -95,7 +95,7 @@ class Tuner:
         self._total_rate = self.channels * self._nic_rate
         if self._total_rate > self.nvlink_rate:
             channel_rate = min(self._nic_rate, _CHANNEL_ON_NVLINK)
-            self.channels = min(ceil(self.nvlink_rate / channel_rate), MOST_CHANNELS)
+            self.channels = min(ceil(self.nvlink_rate / channel_rate), self.channels)
             self._total_rate = self.nvlink_rate
 
     def most_bus_rate(self, protocol: str) -> float:

@@ -179,9 +179,9 @@ class Nccl(Library):
         channel_share = settings.peer_channel_rate / (nics * nic_bytes_per_s)
         # A peer gets enough channels to fill the NICs, halved until the channels of all peers fit at once.
         channels = _power_of_two_from(1 / channel_share)
-        collective_channels, domain_nics = settings.channels, nics_of(self.cluster, form.local_ranks)[0]
+        collective_channels = settings.channels
         if settings.tuner != "none":
-            collective_channels = 2 * min(Tuner(self.cluster, form).channels, domain_nics)
+            collective_channels = 2 * Tuner(self.cluster, form).channels
         pool = max(_power_of_two_from(collective_channels), channels)
         peers = 2 if settings.is_at_least(*_TELLS_ITS_PEERS) else form.ranks
         while channels > 1 and channels * ceil(peers / _PEERS_ON_A_CHANNEL) > pool:
