@@ -134,6 +134,8 @@ class _HeldOutPoints:
     def _usual_error(self, kind: ErrorKind, among: Bools) -> float:
         """Return the |log(measured / predicted)| within which four in five points of a kind should lie."""
         same_transport, same_scale, same_collective, same_size = (self.kind == np.array(kind)).T
+        if kind.collective == "sends" and kind.size == "large":  # For sends, that class has no upper end.
+            same_size = self.size_class == 0
         related = among & (same_transport | np.isin(self.kind[:, 0], _COMMON_TRANSPORTS)) & same_scale
         alike = related & same_collective & same_size
         similar = self.weights(next(p for p in (related & same_size, among & same_size, among) if p.any()))
