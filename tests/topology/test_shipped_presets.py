@@ -84,7 +84,9 @@ def test_a_real_machine_builds_at_any_size(name, most, nics):
 
 
 def fitted_keys(name):
-    return {k for k, f in shipped_figures(name).items() if f.status == "fitted" and not k.startswith("gpu.")}
+    of_other_fits = ("gpu.", "library.expert_", "library.dispatch_", "library.combine_")
+    figures = shipped_figures(name).items()
+    return {key for key, figure in figures if figure.status == "fitted" and not key.startswith(of_other_fits)}
 
 
 @pytest.mark.parametrize("name", COPIED_FIGURES)

@@ -168,4 +168,4 @@ def fit(
     emit(fit_answer(figures), output)
     if write:
         write_presets(figures, write)
-        say(f"Wrote {len(figures)} presets to {write}")
+        say(f"Wrote the presets and transports to {write}")
