@@ -65,10 +65,6 @@ def test_a_gain_has_a_named_mechanism(name, software):
             # Balancing stops within 2% of the best routes.
             if time_s(worse) < healthy_s * (0.98 if software == "tuned" else 1 - 1e-3):
                 results = bench(worse, collective, size_bytes, ranks=len(gpus))
-                # Known exception: on slower NVLink NCCL searches out more channels, and LL128 gains by them.
-                if results[0].protocol == "LL128" and worse.settings.scale_up != cluster.settings.scale_up:
-                    assert results[0].time_s > 0.9 * healthy_s
-                    continue
                 answer = results.answer
                 assert "NIC" in answer.cost_of_faults or "fewer hops" in " ".join(answer.warnings)
 

@@ -1,6 +1,7 @@
 """RCCL, AMD's fork of NCCL. It adds direct kernels and a hierarchical all-gather, each up to a fixed size."""
 
 from collections.abc import Mapping, Sequence
+from math import inf
 from typing import ClassVar
 
 from rackfabric.library.backends.nccl import Nccl
@@ -55,22 +56,14 @@ class Rccl(Nccl):
             return next((size for domains, size in _HIERARCHICAL_LIMITS if form.domains >= domains), 0)
         if form.algorithm != "direct" or form.collective not in _DIRECT_LIMITS:
             return None
-        settings = self.settings
+        settings, per_rank_bytes = self.settings, self.settings.direct_reduce_scatter_limit_per_rank
         if form.crosses:
-            per_domain_bytes = settings.network_all_gather_limit_per_domain or 0
+            in_all_bytes = (settings.network_all_gather_limit_per_domain or 0) * form.domains
             has_hierarchy = form.domains >= _HIERARCHICAL_LIMITS[-1][0]
-            return (
-                0
-                if has_hierarchy
-                else max(settings.network_all_gather_limit or 0, per_domain_bytes * form.domains)
-            )
+            return 0 if has_hierarchy else max(settings.network_all_gather_limit or 0, in_all_bytes)
         limit_bytes: float | None = getattr(settings, _DIRECT_LIMITS[form.collective])
-        if (
-            limit_bytes
-            and form.collective == "reduce-scatter"
-            and settings.direct_reduce_scatter_limit_per_rank
-        ):
-            limit_bytes = min(limit_bytes, settings.direct_reduce_scatter_limit_per_rank * form.ranks)
+        if per_rank_bytes and form.collective == "reduce-scatter":
+            limit_bytes = min(inf if limit_bytes is None else limit_bytes, per_rank_bytes * form.ranks)
         rack = self.cluster.settings.rack
         is_part_of_mesh = isinstance(self.cluster.wiring.scale_up, Mesh) and rack and form.ranks < rack.gpus
         if limit_bytes is not None and is_part_of_mesh:
