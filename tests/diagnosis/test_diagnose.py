@@ -109,9 +109,13 @@ def test_healthy_tables_raise_no_alarm():
     assert all(rackfabric.diagnose(all_pairs(lambda *_: 1, seed)).passed for seed in range(10))
 
 
+def test_one_test_of_an_unknown_gpu_gets_no_verdict():
+    assert rackfabric.diagnose(table({("a", "b"): 2})).passed is None
+
+
 def test_crashes_are_evidence():
     [suspect] = rackfabric.diagnose(
-        table({("n1", "n2"): 350, ("n3", "n4"): 349, ("n1", "n5"): None})
+        table({("n1", "n2"): 350, ("n3", "n4"): 349, ("n1", "n5"): "NaN"})
     ).suspects
     assert (suspect.parts, suspect.rate_left) == (["n5"], 0)
     often = {pair: None if "n04" in pair and n % 2 else RING for n, pair in enumerate(combinations(HOSTS, 2))}

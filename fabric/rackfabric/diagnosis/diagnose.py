@@ -29,6 +29,7 @@ from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 
 _MOST_SIMULATED, _MOST_FOLLOWED, _MOST_RERUN = 5, 10, 3
+_FAR_FASTER = 1.3
 
 
 @takes_options
@@ -84,6 +85,11 @@ def diagnose_evidence(evidence: Evidence, fleet: Fleet, detail: Detail, simulate
         next_tests.append(rerun(test, "run it again: no lasting fault explains it"))
     if any(kind.tests[0].name == "send-recv" and kind.tier == ON_NICS for kind in inquiry.excused):
         notes.insert(0, FEW_CHANNELS)
+    if any(
+        kind.is_predicted and kind.share > _FAR_FASTER and kind.tests[0].size_bytes >= 2**30
+        for kind in inquiry.kinds
+    ):
+        notes.insert(0, "Some large tests are far faster than predicted. Check -t and --set.")
     if not any(test.expected for test in tests) and not fleet.system:
         notes.insert(0, "No log names a known GPU, so the tests are held only against one another. Give -t.")
     diagnosis = Diagnosis(
@@ -124,7 +130,7 @@ def _leads(inquiry: Inquiry) -> list[Lead]:
 
 
 def _judged(inquiry: Inquiry) -> Iterator[JudgedTest]:
-    is_slow = inquiry.is_slow
+    is_slow, is_judged = inquiry.is_slow, inquiry.is_judged
     for row, test in enumerate(inquiry.tests):
         yield JudgedTest(
             source=test.source,
@@ -136,6 +142,12 @@ def _judged(inquiry: Inquiry) -> Iterator[JudgedTest]:
             busbw_bytes_per_s=test.rate or None,
             expected_busbw_bytes_per_s=test.expected or None,
             share_of_usual=inquiry.shares.item(row),
-            verdict="failed" if test.failure else "slow" if is_slow[row] else "ok",
+            verdict="failed"
+            if test.failure
+            else "slow"
+            if is_slow[row]
+            else "ok"
+            if is_judged[row]
+            else None,
             is_explained=not inquiry.is_unexplained[row],
         )

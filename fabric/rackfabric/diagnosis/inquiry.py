@@ -64,6 +64,14 @@ class Inquiry:
         return float(np.median(kind.log_shares - self._search.predicted[kind.rows])) < log(kind.least_share)
 
     @property
+    def is_judged(self) -> Bools:
+        """Which tests failed, or have a prediction or a peer to be held against."""
+        is_judged = self._has_failed.copy()
+        for kind in self.kinds:
+            is_judged[kind.rows] = kind.is_predicted or len(kind.rows) > 1
+        return is_judged
+
+    @property
     def is_slow(self) -> Bools:
         is_slow: Bools = self.is_unexplained | (self._search.is_slow & self._search.is_crossed)
         for kind in self.low:

@@ -35,16 +35,14 @@ class Lead(NamedTuple):
     next_tests: list[NextTest]
 
 
-def _command(
-    like: Observation, hosts: Sequence[str], slots: Sequence[int], more: Mapping[str, str] = {}
-) -> str:
+def _command(like: Observation, hosts: Sequence[str], slots: Sequence[int]) -> str:
     """Return the command of a test like an earlier one, on the same GPUs of each of some hosts."""
     is_split = bool(like.setup and like.setup.groups) and len(hosts) > 1
     return mpirun_command(
         like.name if like.name in COLLECTIVES else "all-reduce",
         [host for host in hosts for _ in slots],
         list(slots) * len(hosts),
-        {**dict(like.setup.forced if like.setup else ()), **more},
+        dict(like.setup.forced if like.setup else ()),
         split=len(slots) if is_split else 1,
         size_bytes=int(like.size_bytes) if like.size_bytes and not like.perftest else SIZE_BYTES,
     )
@@ -59,11 +57,8 @@ def rerun(test: Observation, purpose: str, more: Mapping[str, str] = {}) -> Next
     if test.perftest:
         return NextTest(hosts, _perftest(hosts[0], hosts[-1], shlex.quote(test.perftest.adapter)), purpose)
     setup, collective = test.setup, test.name if test.name in COLLECTIVES else "all-reduce"
-    groups = (
-        setup.groups
-        if setup and setup.groups and setup.ranks == len(test.slots)
-        else [range(len(test.slots))]
-    )
+    listed = setup.groups if setup and setup.ranks == len(test.slots) else ()
+    groups = listed or [range(len(test.slots))]
     ranks = [rank for nth in zip(*groups, strict=True) for rank in nth]
     command = mpirun_command(
         collective,
@@ -129,9 +124,8 @@ def parting(
             command = _command(worst, half + helpers, _slots(worst, half[0]) or _slots(worst, worst.hosts[0]))
             yield NextTest(half + helpers, command, f"slow or failing if it is {compress_hosts(half)}")
         return
-    for part in [option.part for option in options if option.part.host][
-        : min(len(options) - 1, _MOST_PARTED)
-    ]:
+    in_hosts = [option.part for option in options if option.part.host]
+    for part in in_hosts[: min(len(options) - 1, _MOST_PARTED)]:  # The last is told by elimination.
         slots = [part.number] if part.number >= 0 and helpers else _slots(worst, part.host) or [0]
         name = part.host if part.number < 0 else f"{part.host}/gpu{part.number}"
         yield NextTest(

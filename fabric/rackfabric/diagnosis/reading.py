@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from rackfabric.base import limits, progress
 from rackfabric.base.errors import InputError, choose, located
+from rackfabric.base.files.grid import read_numbers
 from rackfabric.base.files.table import CsvTable, find_header, parse_table
+from rackfabric.base.units import parse_number
 from rackfabric.calibration.matching import Logs, paths_of
 from rackfabric.collectives.catalog import bus_factor
 from rackfabric.formats.hostlist import expand_hosts, natural_order
@@ -18,6 +21,7 @@ from rackfabric.formats.logs.run import COLLECTIVES, LoggedGpu, collective_of
 from rackfabric.formats.logs.stamp import RUN_MARK
 
 _BUSBW = "busbw_gbytes_per_s"
+_NO_RESULT = ("", "-", "nan", "n/a", "fail", "failed", "timeout")
 _COLUMNS = {
     "hosts": ("host", "nodes", "nodelist", "hostlist"),
     "collective": ("test",),
@@ -106,7 +110,9 @@ def _table(text: str, path: Path) -> CsvTable | None:
 
 
 def _add_table(table: CsvTable, evidence: Evidence) -> None:
-    sizes_bytes, rates = table.sizes("size").tolist(), (table.numbers(_BUSBW, empty=0) * 1e9).tolist()
+    cells = ["0" if cell.lower() in _NO_RESULT else cell for cell in table.text(_BUSBW)]
+    rates = (read_numbers(cells, parse_number, table.grid, partial(table.where, name=_BUSBW)) * 1e9).tolist()
+    sizes_bytes = table.sizes("size").tolist()
     counts = table.integers("ranks" if "ranks" in table else "gpus_per_host").tolist()
     sweeps, failed, ranks_in_all = [], [], 0
     for row, (listed, test) in enumerate(zip(table.text("hosts"), table.text("collective"), strict=True)):

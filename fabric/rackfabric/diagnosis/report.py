@@ -25,7 +25,10 @@ _MOST_HOSTS_DRAWN, _MOST_KINDS_DRAWN, _MOST_NOTES = 48, 24, 5
 
 @dataclass(frozen=True)
 class JudgedTest:
-    """One test at its largest size. Its usual rate is that of its sound peers, or else the prediction."""
+    """One test at its largest size. Its usual rate is that of its sound peers, or else the prediction.
+
+    It has no `verdict` if it has neither.
+    """
 
     source: str
     hosts: list[str]
@@ -36,7 +39,7 @@ class JudgedTest:
     busbw_bytes_per_s: float | None
     expected_busbw_bytes_per_s: float | None
     share_of_usual: float
-    verdict: Literal["ok", "slow", "failed"]
+    verdict: Literal["ok", "slow", "failed"] | None
     is_explained: bool
 
 
@@ -51,8 +54,10 @@ class Diagnosis(Result):
     unread: list[str]
 
     @property
-    def passed(self) -> bool:
-        return not self.suspects and all(test.verdict == "ok" for test in self.tests)
+    def passed(self) -> bool | None:
+        """None if no test has a verdict."""
+        verdicts = {test.verdict for test in self.tests} - {None}
+        return False if self.suspects or verdicts - {"ok"} else bool(verdicts) or None
 
     @property
     def rows(self) -> list[Row]:
@@ -105,9 +110,11 @@ def _subject(suspect: Suspect) -> str:
 
 def _sentences(diagnosis: Diagnosis) -> Iterator[str]:
     suspects, tests = diagnosis.suspects, diagnosis.tests
-    bad = sum(test.verdict != "ok" for test in tests)
+    bad = sum(test.verdict in ("slow", "failed") for test in tests)
     unexplained = sum(not test.is_explained for test in tests)
-    if not suspects and not bad:
+    if diagnosis.passed is None:
+        yield "There is no verdict: no test has a peer or a prediction to be held against. Give -t."
+    elif diagnosis.passed:
         model = " and the model" if any(test.expected_busbw_bytes_per_s for test in tests) else ""
         yield f"No fault was found: every test keeps up with its peers{model}."
     for order, suspect in zip(("likeliest", "next"), suspects, strict=False):
@@ -217,7 +224,9 @@ def _matrix(diagnosis: Diagnosis) -> Chart | None:
     if first and groups:  # Only some kinds of test are heavy enough to show the split.
         shown = next(_kind(test) for test in tests if test.source == first.source and test.verdict == "slow")
         tests = [test for test in tests if _kind(test) == shown]
-    worst_first = sorted(tests, key=lambda test: test.share_of_usual if test.verdict != "ok" else np.inf)
+    worst_first = sorted(
+        tests, key=lambda test: test.share_of_usual if test.verdict in ("slow", "failed") else np.inf
+    )
     drawn = list(dict.fromkeys(host for test in worst_first for host in test.hosts))
     if not drawn:
         return None

@@ -65,7 +65,7 @@ def _slow_tier(inquiry: Inquiry, low: Sequence[Peers], left: float) -> Lead:
     known = fitting_causes(low, left, inquiry.kinds, fleet.settings(system) if system else None)
     cause = f"{SEVERAL_FIT if len(known) > 1 else ''}{'; '.join(one.cause for one in known)}"
     suspect = _shared_by(tests, usual, left, cause)
-    if system:
+    if system and fleet.modelled_tiers:
         tier = "nic" if low[0].tier == ON_NICS else "link"
         suspect = replace(suspect, degrade={f"rack*/gpu*/{tier}*": suspect.rate_left})
     if len(suspect.parts) == 1:

@@ -21,7 +21,7 @@ class Tiers:
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.wiring = cluster, cluster.wiring
-        self.host_gpus = host_gpus_of(cluster.settings)
+        self.host_gpus = host_gpus_of(cluster.settings) if cluster.settings.rack else 1
         self.holder = self.wiring.nic_holder(np.arange(cluster.gpus))
         nics = self.wiring.scale_out
         self.leaves: Ints = nics.upper if nics else np.zeros((cluster.gpus, 1), np.int64)  # GPUs x planes

@@ -18,7 +18,7 @@ _COLUMNS = {
     **dict.fromkeys(("tier", "length_m", "kind", "name"), ()),
 }
 _SWITCH_NAME = re.compile(r"leaf|spine|core|border|switch|(?<![a-z])(?:tor|sw|agg)(?![a-z])", re.IGNORECASE)
-_GIGABITS = re.compile(r"([0-9]+(?:[.,][0-9]+)?) ?(?:G|GE|GbE)?", re.IGNORECASE)
+_GIGABITS = re.compile(r"([0-9]+(?:[.,][0-9]+)?(?:E\+?[0-9]{1,2})?) ?(?:G|GE|GbE)?", re.IGNORECASE)
 _MOST_GBPS = 6400
 _GPU = re.compile(r"(.+)/(gpu[0-9]{1,4})")
 PLANNED_RACK = re.compile(r"rack[0-9]+")
