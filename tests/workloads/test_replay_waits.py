@@ -148,3 +148,9 @@ def test_a_trace_of_many_blocks_is_cut_only_between_events(tmp_path):
     )
     [read] = read_recording(tmp_path / "a.json").traces.values()
     assert (read.events, read.measured_s, read.device) == (3000, approx(0.03), "a")
+
+
+def test_the_measured_time_includes_a_late_start(replayed):
+    meet = transfer("allreduce", 1.8)
+    result = replayed(trace(0, 2, [10], [31, meet]), trace(1, 2, [10], [1, meet], [5], start_ms=30))
+    assert (result.measured_s, result.predicted_s) == approx((0.046, 0.046))

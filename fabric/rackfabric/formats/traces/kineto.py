@@ -22,7 +22,6 @@ _HOST_CATEGORIES = ("cuda_runtime", "cuda_driver", "runtime")
 _USED_CALL = re.compile("launch|memcpy|memset|waitevent|synchronize", re.I)
 _NCCL_KERNEL = re.compile(r"^(void )?(\w+::)*([nr]ccl|msccl)", re.I)
 _CUSTOM_COMMUNICATION = re.compile("cross_device|all_?reduce|all_?to_?all|nvshmem|deep_ep", re.I)
-_LEAST_UNEXPLAINED_US = 100  # A shorter gap is the usual latency of a launch.
 
 
 class _Kernel(NamedTuple):
@@ -128,8 +127,6 @@ class _ProfilerEvents:
         self._kernels.sort(key=lambda kernel: kernel.start_us)
         if not self._kernels:
             raise InputError("the trace has no GPU kernel. Record it with ProfilerActivity.CUDA.")
-        self._ends_us = sorted(kernel.end_us for kernel in self._kernels)
-        self._transfer_ending_at: dict[float, int] = {}  # The node of each, by its recorded end.
         self._last_transfer_us: dict[Any, float] = {}  # When each thread last launched a transfer.
 
     def _keep(self, event: "ProfilerEvent", kind: str) -> None:
@@ -174,7 +171,8 @@ class _ProfilerEvents:
         for kernel in kernels:
             if kernel.transfer_arguments is None:
                 compute_us[kernel.stream] += kernel.end_us - kernel.start_us
-        streams = Streams(trace.nodes, main=max(compute_us, key=compute_us.__getitem__))
+        trace.start_s = kernels[0].start_us * 1e-6
+        streams = Streams(max(compute_us, key=compute_us.__getitem__), kernels[0].start_us)
         shows_waits = any(call.waits_for_event for call in self._calls) or len(compute_us) == 1
         if shows_waits and any(call for call, _ in launches):
             self._order_by_host_calls(streams, launches)
@@ -183,13 +181,13 @@ class _ProfilerEvents:
                 "The trace lacks the host's calls, so the kernels' times tell what waits for what."
             )
             self._order_by_kernel_times(streams, launches)
-        streams.end_batches()
+        trace.nodes = streams.nodes()
 
     def _order_by_host_calls(self, streams: Streams, launches: list[_Launch]) -> None:
         """Follow the host's launches and waits. Kernels that were launched before the trace come first."""
         threads = {call.thread for call, _ in launches if call}
-        last_us = first_us = min(call.start_us for call, _ in launches if call)
-        self._trace.start_s = first_us * 1e-6
+        first_us = min(call.start_us for call, _ in launches if call)
+        last_us = min(first_us, launches[0][1].start_us)
         actions: list[tuple[float, _HostEvent | None, _Kernel | None]] = []
         for call, launched in launches:
             last_us = call.start_us if call else last_us
@@ -197,29 +195,14 @@ class _ProfilerEvents:
         for call in self._calls:
             if call.thread in threads and call.start_us > first_us and self._is_wait(call):
                 actions.append((call.start_us, call, None))
-        stream_ends_us: dict[Any, float] = {}
         for at_us, call, kernel in sorted(actions, key=lambda action: action[0]):
-            at_s = (at_us - first_us) * 1e-6
             if kernel:
-                ready_us = max(call.start_us if call else -inf, stream_ends_us.get(kernel.stream, -inf))
-                if kernel.start_us - _LEAST_UNEXPLAINED_US > ready_us > -inf:
-                    self._explain_delay(streams, at_s, kernel, ready_us)
-                stream_ends_us[kernel.stream] = kernel.end_us
-                self._launch(streams, at_s, call, kernel, after_compute=True)
+                self._launch(streams, at_us, call, kernel)
             if call and kernel is None and call.waits_for_event:
-                streams.wait_for_a_transfer()
+                streams.wait_for_event()
             elif call and (kernel is None or kernel.blocks_host):
-                if idle_s := self._unexplained_s(kernel.end_us if kernel else at_us, call.end_us):
-                    streams.hold(at_s, streams.current, idle_s)
                 awaited = streams.all() if "device" in call.name.lower() else [streams.current]
-                streams.block_host(at_s, (call.end_us - first_us) * 1e-6, awaited)
-
-    def _explain_delay(self, streams: Streams, at_s: float, kernel: _Kernel, ready_us: float) -> None:
-        """Make a kernel that started late wait for the transfer that ended just before, and keep the rest."""
-        if (node := self._transfer_ending_at.get(self._last_end_us(kernel.start_us))) is not None:
-            streams.wait_for(node)
-        if idle_s := self._unexplained_s(ready_us, kernel.start_us):
-            streams.hold(at_s, kernel.stream, idle_s)
+                streams.block_host(at_us, call.end_us, awaited)
 
     def _is_wait(self, call: _HostEvent) -> bool:
         """A wait inside a collective's own call only orders that collective, so it does not count."""
@@ -231,24 +214,19 @@ class _ProfilerEvents:
 
     def _order_by_kernel_times(self, streams: Streams, launches: list[_Launch]) -> None:
         """Assume that each kernel waits for all that ended before it started, plus the recorded gap."""
-        first_us = previous_us = launches[0][1].start_us
-        self._trace.start_s = first_us * 1e-6
+        previous_us = launches[0][1].start_us
         running: dict[Any, float] = {}  # When the latest kernel of each stream ends.
         for call, kernel in launches:
             ended = {stream: end_us for stream, end_us in running.items() if end_us <= kernel.start_us}
             if ended:
-                until_us = max(*ended.values(), previous_us)
-                streams.block_host((previous_us - first_us) * 1e-6, (until_us - first_us) * 1e-6, ended)
-            self._launch(streams, (kernel.start_us - first_us) * 1e-6, call, kernel, after_compute=False)
+                streams.block_host(previous_us, max(*ended.values(), previous_us), ended)
+            self._launch(streams, kernel.start_us, call, kernel)
             running = {stream: end_us for stream, end_us in running.items() if stream not in ended}
             running[kernel.stream], previous_us = kernel.end_us, kernel.start_us
 
-    def _launch(
-        self, streams: Streams, at_s: float, call: _HostEvent | None, kernel: _Kernel, after_compute: bool
-    ) -> None:
-        time_s = (kernel.end_us - kernel.start_us) * 1e-6
+    def _launch(self, streams: Streams, at_us: float, call: _HostEvent | None, kernel: _Kernel) -> None:
         if kernel.transfer_arguments is None:
-            streams.launch_compute(at_s, kernel.stream, time_s)
+            streams.launch(at_us, kernel.stream, kernel.start_us, kernel.end_us, ())
             return
         annotation = _enclosing(self._annotations, call) if call else None
         transfers = self._reader.transfers(
@@ -256,11 +234,9 @@ class _ProfilerEvents:
             annotation.name.removeprefix("nccl:") if annotation else "",
             (annotation.arguments if annotation else None) or {},
             self._described_before(call) if call else [],
-            time_s,
+            (kernel.end_us - kernel.start_us) * 1e-6,
         )
-        self._transfer_ending_at[kernel.end_us] = streams.launch_transfer(
-            at_s, kernel.stream, transfers, after_compute
-        )
+        streams.launch(at_us, kernel.stream, kernel.start_us, kernel.end_us, transfers)
         if self._trace.lead_s is None and self._reader.joins_all_ranks(transfers[0]):
             self._trace.lead_s = kernel.end_us * 1e-6 - self._trace.start_s
 
@@ -272,15 +248,6 @@ class _ProfilerEvents:
             bisect_right(events, at, key=lambda event: event.start_us) for at in (since_us, call.start_us)
         )
         return [event.arguments or {} for event in events[first:last]]
-
-    def _unexplained_s(self, from_us: float, until_us: float) -> float:
-        """Return how long a wait went on after the last kernel that ended during it, if that is notable."""
-        idle_us = until_us - max(from_us, self._last_end_us(until_us))
-        return idle_us * 1e-6 if idle_us >= _LEAST_UNEXPLAINED_US else 0.0
-
-    def _last_end_us(self, before_us: float) -> float:
-        ended = bisect_right(self._ends_us, before_us)
-        return self._ends_us[ended - 1] if ended else -inf
 
 
 def _start_and_end_us(event: "ProfilerEvent") -> tuple[float, float]:

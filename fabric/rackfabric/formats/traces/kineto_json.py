@@ -10,6 +10,8 @@ from msgspec.json import Decoder
 
 _EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_OBJECTS = re.compile(rb"\}\s*(,)\s*\{")
+# The profiler copies names into its JSON unescaped, with any control characters and bytes that are not UTF-8.
+_PLAIN_TEXT = b" " * 32 + bytes(range(32, 128)) + b"?" * 128
 _TAIL_BYTES, _MOST_CUTS_TRIED = 2**14, 4
 _MOST_UNPARSED_BYTES = 2**26  # No event is so long, so the JSON must be broken.
 
@@ -53,7 +55,7 @@ class ProfilerJson:
     def events(self) -> Iterator[ProfilerEvent]:
         head, unparsed = b"", b""
         for block in self._blocks:
-            unparsed += block
+            unparsed += block.translate(_PLAIN_TEXT)
             if not head and (start := _EVENTS_START.search(unparsed)):
                 head, unparsed = unparsed[: start.end()], unparsed[start.end() :]
             if head:

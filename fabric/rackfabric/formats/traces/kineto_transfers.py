@@ -15,7 +15,8 @@ _COLLECTIVES = (
     *("reduce", "gather", "scatter", "send", "recv"),
 )
 # The first of these patterns that is in a data type's name gives its size.
-_TYPE_BYTES = {"float8": 1, "half|16|short": 2, "double|long|64": 8, "char|byte|bool|int8": 1, "float|int": 4}
+_TYPE_BYTES = {"float[48]": 1, "complexdouble": 16, "complexfloat": 8, "complexhalf": 4}
+_TYPE_BYTES |= {"half|16|short": 2, "double|long|64": 8, "char|byte|bool|int8": 1, "float|int": 4}
 
 
 class TransferReader:

@@ -38,8 +38,8 @@ class Node(NamedTuple):
     beside: bool = False
     host_s: float = 0.0
     unexplained_s: float = 0.0
-    # Only in the node before a batch of kernels: each one's launch time, and the compute time before it.
-    launches_s: tuple[tuple[float, float], ...] = ()
+    # Only in the node before a batch of kernels: each one's launch time, and the compute and gaps before it.
+    launches_s: tuple[tuple[float, float, float], ...] = ()
 
 
 @dataclass

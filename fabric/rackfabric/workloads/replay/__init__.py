@@ -44,7 +44,7 @@ _NOTABLE_SHARE = 0.25  # of the waiting that the slowest rank causes
 class ReplayResult(WorkloadResult):
     """A recorded job on a cluster.
 
-    `measured_s` runs from the first kernel to the last, on the rank where that is longest, and is None if the
+    `measured_s` runs from the first kernel of any rank to the last, as the replay does, and is None if the
     trace does not tell. `communication_s` is a rank's predicted time in transfers, without waiting for other
     ranks, and `compute_s` its time in kernels: both are means over the ranks. `transfers` has a row for each
     kind. `warnings` tell what was not understood.
@@ -144,6 +144,9 @@ class Replay:
         for number in critical_path(run):
             on_path_s[run.tasks[number].task.name] += run.tasks[number].time_s / rounds
         caused_s = _waits_s(replayed, run)
+        ends_s = (
+            replayed.late_starts_s[rank] + own.measured_s for rank, own in traces.items() if own.measured_s
+        )
         low, high = band_factors(job_errors(run, Band(site.cluster)))
         least_s = _NOTABLE_SHARE * max(caused_s.values(), default=0.0)
         return ReplayResult(
@@ -157,7 +160,7 @@ class Replay:
             steps=first.steps,
             compute_scale=self._options["compute_scale"],
             host_scale=self._options["host_scale"],
-            measured_s=max((trace.measured_s for trace in traces.values() if trace.measured_s), default=None),
+            measured_s=max(ends_s, default=None),
             predicted_s=run.time_s / rounds,
             predicted_low_s=low * run.time_s / rounds,
             predicted_high_s=high * run.time_s / rounds,

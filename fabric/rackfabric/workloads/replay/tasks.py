@@ -49,6 +49,7 @@ class ReplayTasks:
         self._untraced = np.setdiff1d(np.arange(ranks), list(traces))
         self._cached_work: dict[Hashable, Work] = {}  # so that equal transfers are planned once
         self._as_recorded_s: dict[Hashable, float] = {}
+        self.late_starts_s = _late_starts_s(traces)
         self._build(sends_wait=True)
         if any(task.name == "send" for task in self.tasks) and self._has_cycle():
             self._build(sends_wait=False)
@@ -65,7 +66,7 @@ class ReplayTasks:
         self._after: list[list[int]] = []
         self.matched: dict[Hashable, MatchedTransfer] = {}
         busiest = max(sorted(traces), key=lambda rank: sum(node.kernels_s for node in traces[rank].nodes))
-        for rank, late_s in _late_starts_s(traces).items():
+        for rank, late_s in self.late_starts_s.items():
             acted = np.union1d(self._untraced, [rank]) if rank == busiest else np.array([rank])
             self._add_rank(rank, (self._replica_offsets + acted).ravel(), late_s)
         for matched in self.matched.values():
@@ -110,8 +111,8 @@ class ReplayTasks:
         if node.kernels_s * gpu and not node.beside:
             return self._add(COMPUTE, Kernels(KernelTime(compute_s=gpu * node.kernels_s), ranks))
         if node.launches_s:  # After this wait, the kernels can run back to back and end when they really do.
-            launched_s, before_s = np.array(node.launches_s).T
-            return self._add(HOST, Delay(float((host * launched_s - gpu * before_s).max())))
+            launched_s, before_s, gaps_s = np.array(node.launches_s).T
+            return self._add(HOST, Delay(float((host * launched_s - gpu * before_s - gaps_s).max())))
         return self._add(COMPUTE if node.beside else HOST, Delay(gpu * node.kernels_s + host * node.host_s))
 
     def _add_transfer(
