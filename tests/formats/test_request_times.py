@@ -61,9 +61,18 @@ def dated(form, hours=0):
                 "%d.%m.%Y %H:%M:%S",
                 "%Y/%m/%d %H:%M:%S,000",
                 "%d %b %Y %H:%M:%S UTC",
+                "%Y%m%d%H%M%S",
+                "%Y%m%d %H%M%S",
+                "%Y-%m-%d_%H-%M-%S",
+                "%Y-%m-%d %H:%M:%S.000 +0000 UTC",
+                "%a %b %d %Y %H:%M:%S GMT+0100 (Central European Standard Time)",
+                "%Y-%m-%dT%H:%M:%S+01:00[Europe/Paris]",
+                "[%d/%b/%Y:%H:%M:%S +0000]",
+                "%b %d, %Y @ %H:%M:%S.000",
             )
         ),
         (AZURE, dated("%Y-%m-%d %H:%M:%S%z", 2)[:2] + dated("%Y-%m-%d %H:%M:%S UTC%z", -5)[2:]),
+        (AZURE, dated("%a %b %d %H:%M:%S PDT %Y", -7)[:2] + dated("%a %b %d %H:%M:%S PST %Y", -8)[2:]),
     ],
 )
 def test_each_form_gives_the_same_requests(saved, write, header, times):

@@ -21,7 +21,19 @@ _DAY_S = 86_400
 _NUMBER = re.compile(r"[-+]?[\d.,' ]+(?:[eE][-+]?\d+)?")
 _NUMBER_WITH_UNIT = re.compile(rf"{_NUMBER.pattern} *[^\W\d]+")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([/.-])(\d\d?)\2\d\d")
+_DIGITS_OF_A_DATE = re.compile(r"20\d\d[01]\d[0-3]\d ?[0-2]\d[0-5]\d[0-5]\d(\.\d+)?")
 _NO_DATE = datetime(1, 1, 1)
+# Spellings that dateutil refuses or misreads, each with what it is rewritten to.
+_RESPELLINGS = (
+    (re.compile(r"^\[(.*)\]$"), r"\1"),
+    (re.compile(r"(?<=/\d{4}):| @ "), " "),  # Web servers' logs, and Kibana.
+    (re.compile(r"(UTC|GMT)(?=[-+])"), ""),  # dateutil takes UTC+2 for two hours west.
+    (re.compile(r"([-+]\d\d:?\d\d) ?([(\[].*| [A-Z]{3,5})$"), r"\1"),  # A zone's name after its offset.
+    (re.compile(r"^(20\d\d)(\D?)([01]\d)\2(\d\d)\D{0,2}(\d\d)([-.]?)(\d\d)\6(\d\d)"), r"\1-\3-\4 \5:\7:\8"),
+)
+# Names such as CST, IST and BST are left out, since each has several meanings.
+_ZONE_HOURS = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "EST": -5, "EDT": -4, "CET": 1, "CEST": 2}
+_ZONE_HOURS |= {"EET": 2, "EEST": 3, "HKT": 8, "SGT": 8, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11}
 
 
 class Moments(NamedTuple):
@@ -56,6 +68,8 @@ def read_moments(
     is_date = not _NUMBER_WITH_UNIT.fullmatch(first) and (
         not _NUMBER.fullmatch(first) or _DAY_AND_MONTH.match(first)
     )
+    if not told and name not in table.header.units:
+        is_date = is_date or all(map(_DIGITS_OF_A_DATE.fullmatch, filter(None, [first, *cells])))
     if told and bool(is_date) != (told in DATE_ORDERS):
         holds = "dates" if is_date else "numbers"
         raise InputError(
@@ -138,9 +152,12 @@ def _dates(table: CsvTable, name: str, told: str | None, option: str) -> Moments
     for row, cell in enumerate(cells):
         if cell in known_s:
             continue
+        spelled = cell[:120]
+        for pattern, replacement in _RESPELLINGS:
+            spelled = pattern.sub(replacement, spelled)
         try:
             moment = parser.parse(
-                re.sub(r"(UTC|GMT)(?=[-+])", "", cell[:80]),  # dateutil takes UTC+2 for two hours west.
+                spelled,
                 default=_NO_DATE,
                 dayfirst=is_day_first and bool(_DAY_AND_MONTH.match(cell)),
                 tzinfos=_offset_s,
@@ -159,9 +176,10 @@ def _dates(table: CsvTable, name: str, told: str | None, option: str) -> Moments
 
 
 def _offset_s(zone: str | None, offset_s: int | None) -> int | None:
-    """Refuse a zone that is only named, since a name such as CST has several meanings."""
     if zone and offset_s is None:
-        raise ValueError(zone)
+        if zone not in _ZONE_HOURS:
+            raise ValueError(zone)
+        return 3600 * _ZONE_HOURS[zone]
     return offset_s
 
 
