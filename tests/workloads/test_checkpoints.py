@@ -1,5 +1,7 @@
 """Configs as tools save them: quantized, with shared indexers, or with lists of blocks."""
 
+import json
+
 import pytest
 from pytest import approx
 
@@ -30,6 +32,8 @@ def quark(dtype, **more):
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "int4"),
         ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "int4"),
         ({"quant_method": "fbgemm_fp8"}, "fp8"),
+        ({"quant_method": "w4afp8"}, "int4"),
+        ({"config_groups": {str(n): {"weights": {"num_bits": n, "type": "float"}} for n in (8, 4)}}, "fp4"),
         (quark("fp4"), "fp4"),
         (quark("fp8_e4m3"), "fp8"),
         (quark("uint4", input_tensors=None), "int4"),
@@ -44,6 +48,33 @@ def quark(dtype, **more):
 def test_a_quantized_checkpoint_sets_its_precision(quantization, precision):
     shape = read_model(LLAMA | {"quantization_config": quantization})
     assert (shape.stored_precision, shape.unknown_quantization) == (precision or "bf16", precision is None)
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "precision"),
+    [
+        (
+            "hf_quant_config.json",
+            {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}},
+            "fp4",
+        ),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "fp8"),
+        ("quantize_config.json", {"bits": 8}, "int8"),
+        ("quant_config.json", {"w_bit": 4}, "int4"),
+        ("config.json", LLAMA | {"compression_config": compressed(8, "float", inputs=True)}, "fp8"),
+    ],
+)
+def test_quantization_is_found_wherever_its_tool_writes_it(tmp_path, name, written, precision):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / name).write_text(json.dumps(written))
+    assert read_model(tmp_path).stored_precision == precision
+
+
+@pytest.mark.parametrize(("part", "only_experts"), [("vision_model", False), ("language_model", True)])
+def test_only_the_language_models_attention_counts_as_left_out(part, only_experts):
+    config = LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+    stored = compressed(4, "int", inputs=False) | {"ignore": [f"{part}.layers.0.self_attn.q_proj"]}
+    assert read_model(config | {"quantization_config": stored}).narrow_experts_only == only_experts
 
 
 def test_awq_weights_take_half_a_byte_and_are_multiplied_in_bf16():

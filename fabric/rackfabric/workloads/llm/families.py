@@ -376,8 +376,11 @@ _FAMILIES: dict[str, Callable[[ModelConfig, str], ModelShape]] = {
 }
 
 
-def shape_of(table: object, name: str) -> ModelShape:
-    """Return the shape that a parsed config.json describes. A multimodal model gives its text part."""
+def shape_of(table: object, name: str, quantization: object = None) -> ModelShape:
+    """Return the shape that a parsed config.json describes. A multimodal model gives its text part.
+
+    `quantization` holds where the config tells of none.
+    """
     if not isinstance(table, Mapping):
         raise InputError("this is not a model's config.json: it must be one JSON object, in {braces}.")
     config = ModelConfig(table)
@@ -388,7 +391,8 @@ def shape_of(table: object, name: str) -> ModelShape:
         shape = replace(shape, experts=None)
     if (shape.blocks.state and not shape.state) or (shape.blocks.windowed and not shape.window):
         raise InputError(f"layer_types has a type that this family lacks. {_WRITE_A_SHAPE_FILE}")
-    quantization = config.values.get("quantization_config")
+    in_config = config.values.get("quantization_config") or config.values.get("compression_config")
+    quantization = in_config or quantization
     stored = stored_precision(quantization)
     # Some four-bit checkpoints of mixtures quantize only the experts, and list attention as left out.
     has_narrow_experts = stored in ("fp4", "int4") and bool(shape.experts)

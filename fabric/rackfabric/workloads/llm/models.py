@@ -14,6 +14,7 @@ from rackfabric.base.files.schema import Model, one_of, validate
 from rackfabric.base.files.shipped import resolve
 from rackfabric.base.files.toml import read_toml
 from rackfabric.workloads.llm.families import shape_of
+from rackfabric.workloads.llm.quantization import quantization_beside
 from rackfabric.workloads.llm.shape import (
     MIXERS,
     STATE,
@@ -50,8 +51,9 @@ def read_model(model: ModelSource, base: Path | None = None) -> ModelShape:
     if path.suffix.lower() == ".toml":
         return _read_shape_file(path)
     name = path.name.removesuffix(".json").removesuffix(".config")
+    beside = quantization_beside(path) if name == "config" else None
     with located(path):
-        return shape_of(read_json(path), path.resolve().parent.name if name == "config" else name)
+        return shape_of(read_json(path), path.resolve().parent.name if name == "config" else name, beside)
 
 
 def _find(model: str | Path, base: Path | None) -> Path:

@@ -2,9 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from math import inf
+from pathlib import Path
 from typing import Any
 
+from rackfabric.base.files.json_yaml import read_json
+
 _LEFT_OUT_KEYS = ("ignore", "ignored_layers", "exclude", "exclude_modules", "modules_to_not_convert")
+_OWN_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def stored_precision(config: object) -> str | None:
@@ -18,7 +23,8 @@ def stored_precision(config: object) -> str | None:
         return None
     # compressed-tensors has a scheme for each group of layers, and Quark one for all.
     groups = _table(config.get("config_groups")).values()
-    scheme = _table(next(iter(groups), config.get("global_quant_config")))
+    # Where groups differ, the narrowest is that of the feed-forward layers, which hold most of the weights.
+    scheme = _table(min(groups, key=_weight_bits, default=config.get("global_quant_config")))
     weights = _table(scheme.get("weights", scheme.get("weight")))
     words = [config.get(key) for key in ("quant_method", "quant_algo", "format")]
     words += [weights.get(key) for key in ("dtype", "mx_element_dtype")]
@@ -35,14 +41,30 @@ def stored_precision(config: object) -> str | None:
     keeps_wide_inputs = "a16" in named or not scheme.get(
         "input_activations", scheme.get("input_tensors", True)
     )
-    is_float = "fp" in named or "float" in named or weights.get("type") == "float"
+    is_float = bool(re.search(r"(?<!w4a)fp", named)) or "float" in named or weights.get("type") == "float"
     # INT8 inputs with INT8 weights run at the rate of FP8.
     has_int8_inputs = bits == 8 and (bool(scheme) or "w8a8" in named or "_sq" in named)
     return f"{'fp' if (is_float or has_int8_inputs) and not keeps_wide_inputs else 'int'}{int(bits)}"
 
 
 def leaves_attention_out(config: object) -> bool:
-    return any("self_attn" in str(_table(config).get(key)) for key in _LEFT_OUT_KEYS)
+    """Tell whether the language model's attention keeps its width. A vision tower's nearly always does."""
+    left_out = (re.findall(r"[^\s'\"]*self_attn", str(_table(config).get(key))) for key in _LEFT_OUT_KEYS)
+    return any(not re.search("vis(ion|ual)|audio|mtp", name) for names in left_out for name in names)
+
+
+def quantization_beside(config_path: Path) -> object:
+    """Return what a tool wrote to a file of its own, in the folder of a config.json."""
+    for name, method in _OWN_FILES.items():
+        if (path := config_path.with_name(name)).is_file():
+            written = _table(read_json(path))
+            return {"quant_method": method, **_table(written.get("quantization", written))}
+    return None
+
+
+def _weight_bits(scheme: object) -> float:
+    bits = _table(_table(scheme).get("weights")).get("num_bits")
+    return bits if isinstance(bits, int) else inf
 
 
 def _table(value: object) -> Mapping[str, Any]:
