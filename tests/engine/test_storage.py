@@ -106,3 +106,12 @@ def test_trainers_send_three_copies_through_their_nics():
     assert ends_s(job(32, **step), topology="h100", racks=4, ideal=True) == approx([3])
     with pytest.raises(InputError, match="equal replicas"):
         ends_s(job(31, **step), topology="h100", racks=4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["checkpoint", "restore"])
+def test_on_a_real_fabric_it_crosses_the_uplinks_too(saved, kind):
+    # A leaf's two servers have 800 GB/s of NICs, and its uplinks carry 200 GB/s.
+    fabric = saved("SwitchName=a Nodes=n[0-1]\nSwitchName=b Nodes=n[2-3]\nSwitchName=top Switches=a,b\n")
+    site = {"topology": "h100", "fabric": str(fabric), "ideal": True, "scale_out.oversubscription": "4:1"}
+    assert ends_s(job(16, **{kind: "400 GB"}), storage=ON_SCALE_OUT, **site) == approx([2])

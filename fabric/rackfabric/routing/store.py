@@ -8,6 +8,7 @@ from rackfabric.collectives.weights import WithStore
 from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.recorder import LoadRecorder
 from rackfabric.routing.router import Router
+from rackfabric.topology.wiring import Graph
 
 
 def load_store(router: Router, pattern: WithStore, recorder: LoadRecorder) -> None:
@@ -32,13 +33,38 @@ def _load_uplinks(
         lower = nodes - fabric.stage.first_lower
         weight = fabric.up[lower]
         if len(cut := np.flatnonzero(~weight.any(axis=1))):
-            name = router.cluster.wiring.node_name(int(nodes[cut[0]]))
-            raise NoAnswerError(
-                f"{name} cannot reach the store. Repair its links, or place the ranks elsewhere."
-            )
+            raise _cut_off(router, int(nodes[cut[0]]))
         on_lanes = amounts[:, None] * weight / weight.sum(axis=1, keepdims=True)
         is_used = on_lanes > 0
         bundles = fabric.bundles(fabric.first_up if is_upward else fabric.first_down, lower)
         recorder.add(bundles[is_used], on_lanes[is_used])
         nodes, place = distinct(fabric.stage.upper[lower][is_used])
         amounts, fabric = sum_by(place, on_lanes[is_used], len(nodes)), fabric.above
+    if graph := getattr(fabric, "graph", None):
+        _load_real_fabric(router, graph, nodes, amounts, recorder, is_upward)
+
+
+def _load_real_fabric(
+    router: Router, graph: Graph, nodes: Ints, amounts: Floats, recorder: LoadRecorder, is_upward: bool
+) -> None:
+    """Do the same from the leaves of a real fabric. A dragonfly has no levels, and so no higher tier."""
+    if (level := graph.level) is None:
+        return
+    own, bundles = graph.first_bundle + np.arange(graph.bundles), router.cluster.wiring.bundles
+    source, target = (end[own] - graph.first_node for end in (bundles.source, bundles.target))
+    lower, upper = (source, target) if is_upward else (target, source)
+    weight = router.resources.weight[graph.first_bundle : graph.first_bundle + graph.bundles]
+    held = sum_by(nodes - graph.first_node, amounts, graph.nodes)
+    for tier in np.unique(level):
+        used = np.flatnonzero((level[lower] == tier) & (level[upper] > tier) & (held[lower] > 0))
+        total = sum_by(lower[used], weight[used], graph.nodes)[lower[used]]
+        if not total.all():
+            raise _cut_off(router, graph.first_node + int(lower[used[total.argmin()]]))
+        loads = held[lower[used]] * weight[used] / total
+        recorder.add(own[used[loads > 0]], loads[loads > 0])
+        held += sum_by(upper[used], loads, graph.nodes)
+
+
+def _cut_off(router: Router, node: int) -> NoAnswerError:
+    name = router.cluster.wiring.node_name(node)
+    return NoAnswerError(f"{name} cannot reach the store. Repair its links, or place the ranks elsewhere.")
