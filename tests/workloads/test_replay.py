@@ -101,6 +101,15 @@ def test_a_trace_is_a_job_of_a_scenario_or_a_study(folder, cli):
     )
 
 
+def test_other_json_beside_the_traces_is_passed_over(folder):
+    (folder / "0-config.json").write_text('{"layers": 4}')
+    (folder / "trace.json").write_text('{"traceEvents": [{"ph": "M"}]}')
+    assert replay(RACK, folder).predicted_s == approx(0.016)
+    (folder / "a.json").write_text('{"distributedInfo": {"rank": 0}, "traceEvents": []}')
+    with pytest.raises(InputError, match=r"a\.json: the trace has no GPU kernel"):
+        read_recording(folder)
+
+
 def test_what_is_not_understood_is_reported(saved):
     result = replay(RACK, saved(kineto(0).replace("allreduce", "mystery")))
     assert any("mystery" in warning for warning in result.warnings)

@@ -15,7 +15,7 @@ from rackfabric.base.files.existing import record_input
 from rackfabric.base.units import format_size, quoted_list
 from rackfabric.formats.traces.chakra import read_chakra
 from rackfabric.formats.traces.kineto import read_kineto
-from rackfabric.formats.traces.recording import OpenTrace, RankTrace, Recording
+from rackfabric.formats.traces.recording import NoTraceError, OpenTrace, RankTrace, Recording
 
 # Each returns None for a file in another format. A file that none of them recognises is read as Chakra's,
 # which has no signature.
@@ -45,8 +45,11 @@ def _blocks(path: Path, max_bytes: int) -> Iterator[bytes]:
             block = file.read(_BLOCK_BYTES)
 
 
-def _read_rank(path: Path) -> RankTrace:
-    """Read one rank's file. If the trace does not state its rank, take the last number in the file's name."""
+def _read_rank(path: Path, may_be_other: bool) -> RankTrace | None:
+    """Read one rank's file. If the trace does not state its rank, take the last number in the file's name.
+
+    Return None for JSON that is no trace, if it `may_be_other`.
+    """
     open_trace = partial(_blocks, path)
     with located(path):
         try:
@@ -54,6 +57,10 @@ def _read_rank(path: Path) -> RankTrace:
                 raise InputError("no such file or folder. Check the path.")
             results = (read(open_trace) for read in _READERS)
             trace = next(filter(None, results), None) or read_chakra(open_trace)
+        except NoTraceError:
+            if may_be_other:
+                return None
+            raise
         except (OSError, EOFError, zlib.error) as error:
             why = getattr(error, "strerror", None) or "it is damaged or cut short"
             raise InputError(f"cannot read the file: {why}.") from None
@@ -66,18 +73,19 @@ def _read_rank(path: Path) -> RankTrace:
 def read_recording(source: str | Path, base: Path | None = None) -> Recording:
     """Return the traces in a file or a folder, whose path is relative to `base`."""
     path = shipped.resolve(source, base)
-    files = [path]
+    files, others = [path], []
     if path.is_dir():
         everything = sorted(file for file in path.iterdir() if not file.name.startswith("."))
         files = [file for file in everything if _TRACE_NAME.fullmatch(file.name)]
         if not files:
             raise InputError(f"{path}: the folder has no .json or .et file, zipped or not. Name a trace.")
-        if others := [file.name for file in everything if file not in files]:
-            note(f"{path}: these are not read as traces: {quoted_list(others, 5)}.")
+        others = [file.name for file in everything if file not in files]
     traces: dict[int, RankTrace] = {}
     for done, file in enumerate(files):
         progress.detail("reading traces", done, len(files))
-        trace = _read_rank(file)
+        if (trace := _read_rank(file, may_be_other=bool(traces) or file != files[-1])) is None:
+            others.append(file.name)
+            continue
         if (rank := trace.rank or 0) in traces:
             raise InputError(
                 f"{file}: another file is of rank {rank} too. Keep one trace for each rank in the folder."
@@ -88,9 +96,11 @@ def read_recording(source: str | Path, base: Path | None = None) -> Recording:
                 f"{path}: the traces have over {limits.MAX_TRACE_EVENTS:,} events. "
                 "Give one rank's file alone."
             )
+    if others:
+        note(f"{path}: these are not read as traces: {quoted_list(sorted(others), 5)}.")
     ranks = max(trace.ranks for trace in traces.values())
     if not ranks and len(traces) == 1:
-        return Recording(str(path), 0, {0: trace})
+        return Recording(str(path), 0, {0: traces[min(traces)]})
     ranks = ranks or max(traces) + 1
     if not 0 <= min(traces) <= max(traces) < ranks <= limits.MAX_NAMED_RANKS:
         raise InputError(

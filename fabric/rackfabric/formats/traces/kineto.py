@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
 from rackfabric.formats.traces.kineto_transfers import TransferReader
-from rackfabric.formats.traces.recording import OpenTrace, RankTrace
+from rackfabric.formats.traces.recording import NoTraceError, OpenTrace, RankTrace
 from rackfabric.formats.traces.streams import Streams
 
 if TYPE_CHECKING:
@@ -66,7 +66,11 @@ def read_kineto(open_trace: OpenTrace) -> RankTrace | None:
         document, trace = ProfilerJson(blocks()), RankTrace(rank=None)
         events = _ProfilerEvents(trace, document.events())
         job = document.job
-        trace.rank, trace.ranks = job.get("rank") and int(job["rank"]), int(job.get("world_size", 0))
+        if not events.has_kernels:
+            kind = InputError if job else NoTraceError
+            raise kind("the trace has no GPU kernel. Record it with ProfilerActivity.CUDA.")
+        trace.rank = None if job.get("rank") is None else int(job["rank"])
+        trace.ranks = int(job.get("world_size", 0))
         trace.device = document.device[:80]
         events.add_nodes(TransferReader(trace, job.get("pg_config") or ()))
     except InputError:
@@ -125,8 +129,7 @@ class _ProfilerEvents:
         for kept in (*by_thread, self._calls):
             kept.sort(key=lambda event: event.start_us)
         self._kernels.sort(key=lambda kernel: kernel.start_us)
-        if not self._kernels:
-            raise InputError("the trace has no GPU kernel. Record it with ProfilerActivity.CUDA.")
+        self.has_kernels = bool(self._kernels)
         self._last_transfer_us: dict[Any, float] = {}  # When each thread last launched a transfer.
 
     def _keep(self, event: "ProfilerEvent", kind: str) -> None:

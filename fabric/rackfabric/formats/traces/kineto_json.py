@@ -62,7 +62,9 @@ class ProfilerJson:
                 events, unparsed = _whole_events(unparsed)
                 yield from events
             if len(unparsed) > _MOST_UNPARSED_BYTES:
-                raise DecodeError
+                if head:
+                    raise DecodeError
+                return  # Long JSON of another kind, such as PyTorch's execution trace.
         rest = _DOCUMENT.decode(head + unparsed)
         self.job, self.device = rest.job or {}, str(rest.devices[0].get("name", "")) if rest.devices else ""
         yield from rest.events

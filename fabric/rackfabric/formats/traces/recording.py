@@ -5,8 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rackfabric.base.errors import InputError
+
 # Yields a trace's file in blocks, unzipped. Reading more than the given number of bytes raises InputError.
 OpenTrace = Callable[[int], Iterator[bytes]]
+
+
+class NoTraceError(InputError):
+    """JSON that holds no kernels and names no rank, such as a config that lies beside the traces."""
 
 
 class Transfer(NamedTuple):
