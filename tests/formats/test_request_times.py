@@ -109,6 +109,7 @@ def test_what_is_ambiguous_is_refused_until_the_option_settles_it(saved, text, t
         (["2024-01-02 10:00"], "ms", "ms does not apply"),
         ([1, 2], "day-first", "day-first does not apply"),
         ([0, 1e9], None, "over ten years apart"),
+        (["#DIV/0!", 1, 2], None, "line 2: TIMESTAMP: '#DIV/0!' is not a number"),
         ([0, ""], None, "line 3: TIMESTAMP: the cell is empty"),
     ],
 )

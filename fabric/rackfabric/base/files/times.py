@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -64,13 +65,11 @@ def read_moments(
     cells = table.text(name)
     if not may_be_empty and "" in cells:
         raise InputError(f"{table.where(cells.index(''), name)}: the cell is empty. Fill it in.")
-    first = next(filter(None, cells), "0")
-    is_date = not _NUMBER_WITH_UNIT.fullmatch(first) and (
-        not _NUMBER.fullmatch(first) or _DAY_AND_MONTH.match(first)
-    )
-    if not told and name not in table.header.units:
-        is_date = is_date or all(map(_DIGITS_OF_A_DATE.fullmatch, filter(None, [first, *cells])))
-    if told and bool(is_date) != (told in DATE_ORDERS):
+    first = list(islice(filter(None, cells), 9))  # Several, so that one bad cell is named for what it is.
+    is_date = 2 * sum(map(_is_date, first)) > len(first)
+    if first and not told and name not in table.header.units:
+        is_date = is_date or all(map(_DIGITS_OF_A_DATE.fullmatch, filter(None, cells)))
+    if told and is_date != (told in DATE_ORDERS):
         holds = "dates" if is_date else "numbers"
         raise InputError(
             f"{table.grid.path}: the times are {holds}, so {told} does not apply. Remove {option}."
@@ -86,6 +85,12 @@ def read_moments(
             f"Correct them, or give {option}."
         )
     return moments
+
+
+def _is_date(cell: str) -> bool:
+    if _NUMBER_WITH_UNIT.fullmatch(cell):
+        return False
+    return not _NUMBER.fullmatch(cell) or bool(_DAY_AND_MONTH.match(cell))
 
 
 def _numbers(table: CsvTable, name: str, told: str | None, option: str, usual_unit: str | None) -> Moments:
