@@ -1,6 +1,7 @@
 """How often `diagnose` finds hidden faults in the acceptance sheet's logs, and how often it cries wolf.
 
-    python benchmarks/diagnosis_rates.py [TRIALS]   # for each fleet and model; 20 take 3 minutes
+    python benchmarks/diagnosis_rates.py [TRIALS]   # for each fleet and model; the 24 take 5 minutes
+    python benchmarks/diagnosis_rates.py healthy    # 100 more healthy trials of each fleet
     python benchmarks/diagnosis_rates.py speed      # 5,000 logs of 2,000 hosts
 
 A trial hides 0 to 3 faults, each of which costs its host, GPU or leaf 15 to 90% of its rate. The tests' rates
@@ -21,6 +22,8 @@ import numpy as np
 import rackfabric
 from rackfabric.diagnosis.diagnose import diagnose_evidence
 from rackfabric.diagnosis.fleet import Fleet
+from rackfabric.diagnosis.inquiry import Inquiry
+from rackfabric.diagnosis.observations import observe
 from rackfabric.diagnosis.reading import Evidence, read_evidence
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.tasks import Collective
@@ -223,6 +226,23 @@ def rates(fleets: list, trials: int, seed: int = 0) -> Counter:
     return counts
 
 
+def false_alarms(trials: int = 100) -> None:
+    """Half of the trials are the rival's. Only the rates change, so the tests are predicted once."""
+    alarms = 0
+    for number, fleet in enumerate(FLEETS):
+        with tempfile.TemporaryDirectory() as folder:
+            bench = Bench(*fleet, Path(folder))
+        tests = observe(bench.evidence, bench.fleet, [])
+        for trial in range(trials):
+            rng = np.random.default_rng([1, number, trial])
+            shares = bench.healthy_s / bench.rival_times_s([], rng) if trial % 2 else 1
+            shares = shares * rng.normal(1, NOISE, len(tests))
+            noisy = [replace(test, rate=test.rate * share) for test, share in zip(tests, shares, strict=True)]
+            inquiry = Inquiry(noisy, bench.fleet)
+            alarms += bool(inquiry.findings or inquiry.is_slow.any())
+        print(f"{alarms} of {(number + 1) * trials} healthy trials raise an alarm", flush=True)
+
+
 def speed() -> None:
     """Time 5,000 logs of 26 sizes each, from pairs of 2,000 hosts, of which 20 are slow."""
     rng = np.random.default_rng(0)
@@ -248,8 +268,10 @@ def speed() -> None:
 if __name__ == "__main__":
     if sys.argv[1:] == ["speed"]:
         speed()
+    elif sys.argv[1:] == ["healthy"]:
+        false_alarms()
     else:
-        found = rates(FLEETS, int(sys.argv[1]) if sys.argv[1:] else 20)
+        found = rates(FLEETS, int(sys.argv[1]) if sys.argv[1:] else 24)
         for model in ("engine", "rival"):
             count = Counter({what: number for (own, what), number in found.items() if own == model})
             print(

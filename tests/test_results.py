@@ -97,6 +97,7 @@ MAKERS = {
     "validate": validated,
     "compare": lambda folder: rackfabric.compare(log_in(folder), topology="helios", ideal=True),
     "acceptance": lambda _: rackfabric.acceptance("h100", 2),
+    "diagnose": lambda folder: rackfabric.diagnose(log_in(folder), "helios"),
     "calibrate": lambda folder: rackfabric.calibrate(log_in(folder), topology="helios"),
 }
 

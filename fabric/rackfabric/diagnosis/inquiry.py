@@ -66,7 +66,7 @@ class Inquiry:
     @property
     def is_judged(self) -> Bools:
         """Which tests failed, or have a prediction or a peer to be held against."""
-        is_judged = self._has_failed.copy()
+        is_judged: Bools = self._has_failed.copy()
         for kind in self.kinds:
             is_judged[kind.rows] = kind.is_predicted or len(kind.rows) > 1
         return is_judged
@@ -76,4 +76,5 @@ class Inquiry:
         is_slow: Bools = self.is_unexplained | (self._search.is_slow & self._search.is_crossed)
         for kind in self.low:
             is_slow[kind.rows] = True
-        return is_slow & ~self._has_failed
+        is_slow[self._has_failed] = False
+        return is_slow
