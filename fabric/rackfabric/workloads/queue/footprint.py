@@ -15,12 +15,18 @@ from rackfabric.topology.wiring import NIC, SCALE_UP, Graph
 
 
 class Footprint(NamedTuple):
-    """For the share `duty` of its time, a job alone takes `peak` of each of `links`, with so many `flows`."""
+    """For the share `duty` of its time, a job alone takes `peak` of each of `links`, with so many `flows`.
+
+    Its ranks have so many `peers` at once. Against a rival with more, the engine counts more of its flows:
+    up to `most_flows` times as many, once the rival has a peer for each of the library's channels.
+    """
 
     links: Ints
     peak: Floats
     duty: Floats
     flows: Floats
+    peers: float = 1.0
+    most_flows: float = 1.0
 
 
 def is_shared(cluster: Cluster, tier: Ints) -> Bools:
@@ -41,14 +47,18 @@ def footprint_of(timeline: Timeline, uplinks: "Uplinks | None") -> Footprint:
         sending_s[load, column.efficiency] += end_s - start_s
 
     links, columns = [np.zeros(0, np.int64)], [np.zeros((3, 0))]
+    longest = 0.0, 1.0, 1.0  # the time, the peers and `most_flows` of the load that is busiest there
     for (load, efficiency), size_bytes in sent_bytes.items():
         resources = load.router.resources
         places = np.flatnonzero(is_shared(resources.cluster, resources.tier[load.rows]))
         if not len(places) or not sending_s[load, efficiency]:
             continue
         rows, busy_s = load.rows[places], load.utilization(efficiency)[places] * size_bytes
-        # A rival with many peers makes a ring count all of its channels. Two rings keep their ratio.
-        flows = load.per_unit[places] * load.weight(int(places[busy_s.argmax()]), np.inf)
+        fewest, most = (load.weight(int(places[busy_s.argmax()]), peers) for peers in (1.0, np.inf))
+        flows, longest = (
+            load.per_unit[places] * fewest,
+            max(longest, (busy_s.max(), load.peers, most / fewest)),
+        )
         if uplinks:
             rows, busy_s, flows = uplinks.summed(resources, rows, busy_s, flows)
         peak = np.minimum(busy_s / sending_s[load, efficiency], 1.0)
@@ -58,7 +68,8 @@ def footprint_of(timeline: Timeline, uplinks: "Uplinks | None") -> Footprint:
     busy_s, peak_s, flows_s = (sum_by(link, column, len(used)) for column in np.hstack(columns))
     peak = ratio(peak_s, busy_s)
     duty = np.minimum(ratio(busy_s, peak * timeline.end_s), 1.0)
-    return Footprint(used[peak > 0], peak[peak > 0], duty[peak > 0], ratio(flows_s, busy_s)[peak > 0])
+    kept = peak > 0
+    return Footprint(used[kept], peak[kept], duty[kept], ratio(flows_s, busy_s)[kept], *longest[1:])
 
 
 class Uplinks:
@@ -102,4 +113,4 @@ class Uplinks:
             for column in (footprint.peak, footprint.peak * footprint.duty, footprint.flows)
         )
         peak = np.minimum(peak, 1.0)
-        return Footprint(switches, peak, np.minimum(busy / peak, 1.0), flows)
+        return footprint._replace(links=switches, peak=peak, duty=np.minimum(busy / peak, 1.0), flows=flows)

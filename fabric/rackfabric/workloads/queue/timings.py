@@ -117,9 +117,10 @@ class Timings:
         time_per_work = 1 / tokens_per_s if tokens_per_s else run.compared_s
         return Timing(template, gpus, run.compared_s, time_per_work, footprint_of(timeline, self._uplinks))
 
-    def slowdowns(self, timing: Timing, crowding: Floats) -> Floats:
-        """Return a step's slowdowns if the links that jobs share were so many times slower."""
-        unfelt = 1 / float(timing.footprint.peak.max())  # Up to here, its busiest link has room.
+    def slowdowns(self, timing: Timing, stretches: Floats) -> Floats:
+        """Return a step's slowdowns if its transfers on the busiest shared link took so many times as long."""
+        unfelt = 1 / float(timing.footprint.peak.max())  # That link has room until it is so much slower.
+        crowding = stretches * unfelt
         first, last = (ceil(log(end, self._step) - 1e-9) for end in (unfelt * 1.001, crowding.max()))
         knots = range(first, last + 1)
         for knot in knots:
