@@ -10,7 +10,6 @@ from rackfabric.base.approximations import EXPLANATIONS
 from rackfabric.base.errors import InputError, located
 from rackfabric.base.files import shipped
 from rackfabric.base.options import PriceOptions, pick, takes_options
-from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.base.units import format_time, quoted_list
 from rackfabric.cost.materials import bill_for, count_parts
 from rackfabric.cost.prices import Prices, PriceSource, read_prices
@@ -124,7 +123,6 @@ def with_queue_options(scenario: Scenario, options: Mapping[str, Any]) -> Scenar
     return scenario.with_heading(finding="") if given else scenario
 
 
-@garbage_collection_paused()
 def queue_with_answer(
     scenario: Scenario, detail: Detail, prices: PriceSource | None = None, cluster: Cluster | None = None
 ) -> QueueResult:

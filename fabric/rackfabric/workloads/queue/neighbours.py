@@ -71,18 +71,17 @@ def slowed_by_neighbours(senders: Sequence[Sender], timings: Timings) -> Floats:
     timings.approximations.add("random-phases")
     jobs, job, own = shared.jobs, shared.job, [senders[number].timing for number in shared.jobs.tolist()]
     moments = _moments(len(jobs), int(np.clip(_SAMPLES // len(job), _FEWEST_MOMENTS, _MOST_MOMENTS)))[job]
-    # How far a job's bursts outlast its neighbours': 1 if theirs come and go during one of its own.
     burst_s = shared.duty * np.array([timing.step_s for timing in own])[job]
     theirs_s = shared.of_others(burst_s * shared.duty) / shared.of_others(shared.duty)
-    outlasts = (sum_by(job, burst_s / (burst_s + theirs_s), 0) / np.bincount(job))[:, None]
+    lengths = (sum_by(job, burst_s, 0) / sum_by(job, theirs_s, 0))[:, None]
     # A neighbour that is held up sends for longer. As in mean value analysis, the part of that which a job
     # causes itself is left out here.
     by_others, duty = 1 - 1 / shared.worst(shared.of_others(np.ones(len(job)))), shared.duty
     for _ in range(_ROUNDS):
-        stretch, work = _stretches(shared, moments < duty[:, None], outlasts)
+        stretch, work, outlasts = _stretches(shared, moments < duty[:, None], lengths)
         mean = (work * stretch).sum(axis=1, keepdims=True)
         for number, (timing, stretches) in enumerate(zip(own, np.hstack([stretch, mean]), strict=True)):
-            slowed, share = timings.slowdowns(timing, stretches), float(outlasts[number, 0])
+            slowed, share = timings.slowdowns(timing, stretches), float(outlasts[number])
             slowdowns[jobs[number]] = (1 - share) * (work[number] @ slowed[:-1]) + share * slowed[-1]
         longer = (1 + (mean[:, 0] - 1) * by_others) / (1 + (slowdowns[jobs] - 1) * by_others)
         duty, before = shared.duty * longer[job], duty
@@ -91,10 +90,11 @@ def slowed_by_neighbours(senders: Sequence[Sender], timings: Timings) -> Floats:
     return slowdowns.round(9)
 
 
-def _stretches(shared: _Contended, is_sending: Bools, outlasts: Floats) -> tuple[Floats, Floats]:
+def _stretches(shared: _Contended, is_sending: Bools, lengths: Floats) -> tuple[Floats, Floats, Floats]:
     """Return jobs x moments: how many times as long a job's transfers take, and its share of them sent then.
 
-    A short burst meets whoever is sending when it starts, so each moment has an equal share. A long one gets
+    `lengths` are each job's bursts over its neighbours'. The last array tells how far a job's outlast theirs,
+    from 0 to 1. A short burst meets whoever is sending when it starts, so each moment has an equal share. A long one gets
     less done at a crowded moment, but makes such moments last, since it holds up the neighbours.
     """
     peak, flows = shared.peak[:, None], shared.flows[:, None]
@@ -102,8 +102,10 @@ def _stretches(shared: _Contended, is_sending: Bools, outlasts: Floats) -> tuple
     rate = np.minimum(peak, np.maximum(flows / (flows + rivals), 1 - taken))
     held_up = np.maximum(np.minimum(taken, 1) / np.maximum(1 - rate, 1e-9), 1)
     stretch, lasts = shared.worst(peak / rate), shared.worst(1 + (held_up - 1) * count**2)
+    outlasts = lengths * stretch / (lengths * stretch + lasts)
     work = 1 - outlasts + outlasts * lasts / stretch
-    return stretch, work / work.sum(axis=1, keepdims=True)
+    work /= work.sum(axis=1, keepdims=True)
+    return stretch, work, (work * outlasts).sum(axis=1)
 
 
 @lru_cache(256)

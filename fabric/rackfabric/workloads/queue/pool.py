@@ -11,6 +11,7 @@ import numpy as np
 from rackfabric.base.arrays import Bools, Ints, offsets
 
 GpuSet = int
+_BITS_SET = bytes(byte.bit_count() for byte in range(256))
 
 
 def set_of(is_member: Bools) -> GpuSet:
@@ -52,8 +53,9 @@ class Pool:
         self._first = offsets(rack_gpus)[:-1]
         self._tray_gpus = 1 if (rack_gpus % tray_gpus).any() else tray_gpus
         self._tray_starts = set_of(np.arange(self.gpus) % self._tray_gpus == 0)
-        self._usable_in_rack = self._in_each_rack(self.members(usable))
-        self._room = lru_cache(8)(lambda free: self._in_each_rack(self.members(free)))
+        self._first_bytes = None if (rack_gpus % 8).any() else self._first // 8
+        self._usable_in_rack = self._in_each_rack(usable)
+        self._room = lru_cache(64)(self._in_each_rack)
         self._fewest_racks = cache(self._count_fewest_racks)
         self.can_ever_hold = cache(lambda gpus, segment: bool(self.take(usable, gpus, segment)))
 
@@ -73,7 +75,7 @@ class Pool:
         first = int(self._first[rack])
         if (in_last := gpus >> first) << first == gpus:
             return [rack], [in_last.bit_count()]
-        counts = self._in_each_rack(self.members(gpus))
+        counts = self._in_each_rack(gpus)
         return np.flatnonzero(counts).tolist(), counts[counts > 0].tolist()
 
     def take(self, free: GpuSet, gpus: int, segment: int) -> GpuSet:
@@ -102,8 +104,12 @@ class Pool:
             chosen |= self._first_in_rack(free, rack, int(taken[rack]))
         return chosen
 
-    def _in_each_rack(self, is_member: Bools) -> Ints:
-        return np.add.reduceat(is_member.view(np.uint8), self._first, dtype=np.uint16).astype(np.int64)
+    def _in_each_rack(self, gpus: GpuSet) -> Ints:
+        if self._first_bytes is None:
+            return np.add.reduceat(self.members(gpus), self._first, dtype=np.int64)
+        # Racks of whole bytes are counted three times as fast, and this is most of a scheduler's work.
+        in_each_byte = gpus.to_bytes(self.gpus // 8, "little").translate(_BITS_SET)
+        return np.add.reduceat(np.frombuffer(in_each_byte, np.uint8), self._first_bytes, dtype=np.int64)
 
     def _first_in_rack(self, free: GpuSet, rack: int, count: int) -> GpuSet:
         first = int(self._first[rack])
@@ -121,13 +127,13 @@ class Pool:
 
     def _count_fewest_racks(self, gpus: int) -> int:
         usable = self._whole_trays(self.usable) if gpus % self._tray_gpus == 0 else self.usable
-        largest_first = np.sort(self._in_each_rack(self.members(usable)))[::-1]
+        largest_first = np.sort(self._in_each_rack(usable))[::-1]
         return int(np.searchsorted(np.cumsum(largest_first), gpus)) + 1
 
     def _blocks(self, room: Ints, gpus: int) -> Ints | None:
         """Fill the emptiest racks, and put the rest where it fits best. No more racks than it must have."""
-        emptiest = np.argsort(room, kind="stable")[::-1][: self._fewest_racks(gpus)]
-        if room[emptiest].sum() < gpus:
+        emptiest = room.argsort(kind="stable")[: -1 - self._fewest_racks(gpus) : -1]
+        if sum(room[emptiest].tolist()) < gpus:
             return None
         taken = np.zeros_like(room)
         taken[emptiest[:-1]] = room[emptiest[:-1]]

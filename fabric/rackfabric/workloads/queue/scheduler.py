@@ -22,6 +22,10 @@ _RESERVATIONS = {"fcfs": 0, "greedy": 0, "easy": 1, "backfill": JOBS_TESTED}
 # When a job ends early, up to so many reservations move up one by one, as in Batsim. A longer queue is
 # planned afresh, as in each of Slurm's cycles, which can be done lazily.
 _MOST_MOVED_UP = 40
+# Planning a long queue afresh at every surprise would take quadratic time. So, as Slurm's cycle has a limit on
+# its time, such a queue gets so many reservations in all, and one more for each job that has to wait. While
+# those are used up, only its first jobs reserve.
+_RESERVATIONS_ALLOWED, _ALWAYS_RESERVED = 5_000, 10
 _SHORTEST_LIMIT_S = 1e-6
 _ORDER = attrgetter("order")
 
@@ -110,6 +114,7 @@ class Scheduler:
         self._reserved: dict[Request, tuple[float, GpuSet]] = {}  # always the first of `waiting`
         self._arrived: list[Request] = []
         self._has_freed = self._may_move_up = False
+        self._allowed = _RESERVATIONS_ALLOWED
 
     def submit(self, request: Request) -> None:
         if self.waiting and request.order < self.waiting[-1].order:
@@ -184,6 +189,7 @@ class Scheduler:
                 too_long[shape] = request.limit_s if has_room else 0.0
                 continue
             started.append(self._start(request, gpus, now_s))
+        self._allowed += sum(request not in self._holds for request in arrived)
         return started
 
     def _candidates(self, arrived: list[Request], timetable: _Timetable) -> Iterator[Request]:
@@ -205,14 +211,19 @@ class Scheduler:
 
     def _room_now(self, request: Request, timetable: _Timetable, end_s: float) -> GpuSet:
         """Return the GPUs on which a job can start now, once those before it have reserved theirs."""
-        ahead = self.waiting[len(self._reserved) : min(self._place_of(request), self._most_reserved)]
-        gpus = self._pool.take(timetable.free_until(end_s), request.gpus, request.segment)
+        if not (gpus := self._pool.take(timetable.free_until(end_s), request.gpus, request.segment)):
+            return 0
+        is_long, reserved = len(self.waiting) > _MOST_MOVED_UP, len(self._reserved)
+        most = min(self._most_reserved, max(reserved + self._allowed, _ALWAYS_RESERVED) if is_long else inf)
+        ahead = self.waiting[reserved : int(min(self._place_of(request), most))]
         while gpus and ahead and self._may_start_before(ahead, timetable, end_s):
             batch = max(len(self._reserved) // 2, 4)  # The test above costs as much as a few reservations.
             for other in ahead[:batch]:
                 self._reserve(other, timetable)
             del ahead[:batch]
             gpus = self._pool.take(timetable.free_until(end_s), request.gpus, request.segment)
+        if is_long:
+            self._allowed = max(self._allowed - len(self._reserved) + reserved, 0)
         return gpus
 
     def _may_start_before(self, requests: list[Request], timetable: _Timetable, end_s: float) -> bool:
