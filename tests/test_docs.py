@@ -31,6 +31,7 @@ from rackfabric.workloads.options import (
     ServeOptions,
     TrainOptions,
 )
+from rackfabric.workloads.queue.options import QueueOptions
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [
@@ -51,6 +52,7 @@ DEFINITIONS = {
     for definition in (
         *(ClusterFlags, BenchOptions, OutputFlags, TransferOptions),
         *(TrainOptions, PlacementOptions, SearchOptions, ServeOptions, LoadOptions, PricedStudyOptions),
+        QueueOptions,
         ReplayOptions,
         ExpertShapeOptions,
     )

@@ -75,6 +75,7 @@ def replayed(folder):
 
 MAKERS = {
     "replay": replayed,
+    "queue": lambda _: rackfabric.queue("kalos", duration="1 h", traffic="none"),
     "bench": lambda _: rackfabric.bench(CLUSTER, "send-recv", ["3 GB", "6 GB"], ranks=2),
     "one size": lambda _: rackfabric.bench(CLUSTER, "send-recv", ["3 GB", "6 GB"], ranks=2)[1],
     "own algorithm": lambda _: rackfabric.bench(

@@ -109,3 +109,9 @@ def test_a_stage_stays_whole_but_a_large_one_does_not_leave_racks_half_empty():
     free = np.arange(cluster.gpus)
     assert np.bincount(aligned_gpus(cluster, free, 192, (1, 1, 16, 48)) // 72).tolist() == [48] * 4
     assert len(np.unique(aligned_gpus(cluster, free, 400, (8, 8, 8, 400)) // 72)) == 6
+
+
+def test_a_small_job_fills_the_fullest_rack_and_leaves_an_empty_one_for_the_next():
+    jobs = [Job(ranks=ranks, placement="aligned") for ranks in (64, 64, 32, 16, 64)]
+    racks = [np.unique(gpus // 72).tolist() for gpus in choose_gpus(load_cluster(racks=4), jobs)]
+    assert racks == [[0], [1], [2], [2], [3]]

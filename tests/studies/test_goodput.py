@@ -113,3 +113,45 @@ def test_a_job_waits_for_the_repair_of_a_part_that_cuts_the_fabric(seed):
 def test_a_part_that_is_always_down_is_no_failure_over_time():
     with pytest.raises(InputError, match="always down"):
         run_of([{"name": "rack*/gpu*", "down": "100%"}])
+
+
+@pytest.mark.slow
+def test_a_failure_stops_only_the_tenant_that_it_hits():
+    jobs = [{"name": name, "ranks": ranks, "steps": STEP} for name, ranks in (("large", 192), ("small", 16))]
+    table = {"duration": "60 days", "part": gpus(2000), "singles": [], "checkpoint_interval": "1 h"}
+    result = resilience({"job": jobs, "resilience": table}, cluster={"racks": 4}, workers=1)
+    [row], (large, small) = result.rows, (daly(2000 * HOUR / n, HOUR, 60, 600) for n in (192, 16))
+    assert (row["large.goodput"], row["small.goodput"]) == approx((large, small), abs=0.002)
+    assert row["goodput"] == approx((192 * row["large.goodput"] + 16 * row["small.goodput"]) / 208)
+    best_s = row["best_checkpoint_interval_s"]
+    [at_best] = [point["goodput"] for point in result.intervals if point["checkpoint_interval_s"] == best_s]
+    assert at_best == approx(max(point["goodput"] for point in result.intervals)) and at_best > row["goodput"]
+
+
+@pytest.mark.slow
+def test_designs_that_differ_only_by_luck_tie_and_chart_and_table_name_the_same_spares():
+    vary = {"use": [{"label": "a", "seed": 1}, {"label": "b", "seed": 2}, {"label": "c", "racks": 6}]}
+    table = {"duration": "30 days", "part": gpus(20_000, "24 h"), "singles": [], "trials": 1}
+    study = {"job": [{"ranks": 280, "steps": STEP}], "vary": vary, "resilience": table}
+    result = resilience(study, cluster={"racks": 4}, workers=1)
+    assert sorted(row["verdict"] for row in result.rows[:2]) == ["best", "tie"]
+    assert result.rows[2]["verdict"] == "worse" and result.answer.headline.startswith("It is a tie")
+    [row] = [row for row in result.rows if row["verdict"] == "best"]
+    [best] = [
+        option for option in result.spares if (option["use"], option["verdict"]) == (row["use"], "best")
+    ]
+    [mark] = [mark for mark in result.answer.chart("goodput").panels[2].marks if mark.name == "the best"]
+    assert (*mark.x, *mark.y) == approx((row["best_spare_racks"], 100 * best["useful_share_of_gpus"]))
+
+
+@pytest.mark.slow
+def test_a_models_checkpoint_takes_its_size_over_the_stores_rate():
+    # Llama 70B has 70.55 billion parameters, at 14 bytes each: 98.8 s at 10 GB/s.
+    job = {"ranks": 64, "train": {"model": "llama-3.1-70b", "tp": 8}}
+    table = {"duration": "100 days", "part": gpus(1e9), "singles": [], "checkpoint_interval": "1000 s"}
+    study = {"job": [job], "storage": {"rate": "10 GB/s"}}
+    stalls, overlaps = (
+        resilience(study | {"resilience": table | {"checkpoint": way, "trials": 1}}, workers=1).rows[0]
+        for way in ("stall", "overlap")
+    )
+    assert (stalls["goodput"], overlaps["goodput"]) == approx((1000 / 1098.8, 1), abs=1e-3)

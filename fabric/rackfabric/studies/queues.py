@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from rackfabric.base.approximations import in_order
 from rackfabric.base.errors import InputError, collected_notes, collecting_notes, located
+from rackfabric.base.units import format_time
 from rackfabric.cost.materials import count_parts
-from rackfabric.questions.queue import queue_notes, rough_time
+from rackfabric.questions.queue import queue_notes
 from rackfabric.questions.queue.figures import QueueFigures, cost_per_gpu_hour
 from rackfabric.questions.queue.simulate import run_queue
 from rackfabric.studies.answers import (
@@ -38,13 +39,14 @@ from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted, shortened
 
 _MOST_DRAWN = 24
+_FAILINGS = ("never_fit_count", "overloaded")  # A design misses if it has more of these than another has.
 _COST = "cost_per_gpu_hour"
 # Each figure that is shown: its heading, how it is written, and which of several values is the worst.
 _FIGURES: dict[str, tuple[str, Callable[[Any], str], Callable[..., Any]]] = {
     "utilization": ("used", "{:.1%}".format, min),
     "stranded": ("stranded", "{:.1%}".format, max),
     "goodput": ("goodput", "{:.1%}".format, min),
-    "wait_p99_s": ("p99 wait", rough_time, max),
+    "wait_p99_s": ("p99 wait", format_time, max),
     "slowdown_p99": ("p99 slowdown", "{:.2f}".format, max),
     "overloaded": ("overloaded", lambda is_so: "yes" if is_so else "no", max),
 }
@@ -96,15 +98,15 @@ def _run_points(study: Study, points: Sequence[Point], runner: Runner) -> list[_
 
 
 def _ratio(rows: Sequence[Row], best: Sequence[Row], key: str) -> Ratio:
-    """Compare a figure under the same conditions. The band spans them, with and without the last jobs.
+    """Compare a figure under the same conditions. The band spans them, with and without the idle end.
 
-    When the last 1% of the work ends is a matter of luck, and it sets the time that the cluster is paid for.
+    How long the last few jobs keep a nearly empty cluster running is a matter of luck.
     """
     pairs = list(zip(rows, best, strict=True))
     ratios = [row[key] / other[key] for row, other in pairs]
     ends = list(ratios)
     if key in (_COST, "time_s"):
-        shares = [[each["time_to_99_percent_s"] / each["time_s"] for each in pair] for pair in pairs]
+        shares = [[1 - each["idle_at_end"] for each in pair] for pair in pairs]
         ends += [ratio * own / other for ratio, (own, other) in zip(ratios, shares, strict=True)]
     return Ratio(geometric_mean(ratios), min(ends), max(ends))
 
@@ -153,17 +155,19 @@ def plan_queues(study: Study, runner: Runner, detail: Detail) -> tuple[Row, Answ
     """Return the fields of a `PlanResult`, the answer, and why there is none if no design will do."""
     with located(study.origin), located("plan"):
         space = DesignSpace(study, runner)
+    axes = [axis for axis in space.choices if len(axis.choices) > 1]
+    names = [point_in_words(design, axes) for design in space.designs]
     every, key = len(space.across), study.plan.ranked_by
     points = [space.point(design, across) for design in range(len(space.designs)) for across in range(every)]
     cases = _run_points(study, points, runner)
     if any(case.is_ok and case.row["total_cost"] is None for case in cases):
         raise InputError(f"{study.origin}: an imported graph has no bill of materials. Use sweep.")
     at_each = [cases[first : first + every] for first in range(0, len(cases), every)]
-    fewest_unfit = [
-        min((case.row["never_fit_count"] for case in column if case.is_ok), default=0)
+    unavoidable = [
+        {key: min((case.row[key] for case in column if case.is_ok), default=0) for key in _FAILINGS}
         for column in zip(*at_each, strict=True)
     ]
-    designs = [_judged(study, space, number, own, fewest_unfit) for number, own in enumerate(at_each)]
+    designs = [_judged(study, space, own, unavoidable) for own in at_each]
     order = sorted(
         range(len(designs)),
         key=lambda n: (not designs[n]["meets"], designs[n]["excess"], designs[n]["score"] or inf),
@@ -173,19 +177,18 @@ def plan_queues(study: Study, runner: Runner, detail: Detail) -> tuple[Row, Answ
     ratios = {n: _ratio(figures[n], figures[best], key) for n in runnable}
     rows = with_same_columns(
         [
-            {"number": n}
-            | flat_row(space.designs[n], design | ratio_columns(ratios.get(n)) | {"excess": None})
+            {"number": n} | flat_row(space.designs[n], design | ratio_columns(ratios.get(n)))
             for n, design in enumerate(designs)
         ]
     )
     rows = [{name: value for name, value in row.items() if name != "excess"} for row in rows]
-    feasible, name = [n for n in order if designs[n]["meets"]], point_in_words(space.designs[best])
+    feasible, name = [n for n in order if designs[n]["meets"]], names[best]
     why_no_answer = None
     if feasible:
         finding = [f"The best design is {name}: {_outcome_in_words(study, designs[best])}."]
         for rival in feasible[1:2]:
             change = ratios[rival].change_in_words("dearer", "cheaper")
-            finding.append(f"The runner-up, {point_in_words(space.designs[rival])}, is {change}.")
+            finding.append(f"The runner-up, {names[rival]}, is {change}.")
         finding.append(f"Of {counted(len(designs), 'design')}, {len(feasible):,} would meet the targets.")
     else:
         finding = ["No design meets the targets.", f"The nearest is {name}: {designs[best]['stopped_by']}."]
@@ -202,41 +205,40 @@ def plan_queues(study: Study, runner: Runner, detail: Detail) -> tuple[Row, Answ
     tables = _plan_tables(study, space, [(space.designs[n], designs[n]) for n in order], at_each[best])
     title = f"{study.scenario.name}: the best of {counted(len(designs), 'design')} for a queue"
     answer = Answer(title, finding, {**fields, "ranked_by": key}, rows, tables)
-    drawn = [(point_in_words(space.designs[n]), designs[n]) for n in runnable]
+    drawn = [(names[n], designs[n]) for n in runnable]
     answer = _answer(study, cases, answer, drawn, detail)
     answer = replace(answer, reasons=[study.heading.finding] if study.heading.finding else [])
     return fields, as_authored(answer, study, ""), why_no_answer
 
 
-def _judged(
-    study: Study, space: DesignSpace, number: int, cases: Sequence[_Ran], fewest_unfit: Sequence[int]
-) -> Row:
+def _judged(study: Study, space: DesignSpace, cases: Sequence[_Ran], unavoidable: Sequence[Row]) -> Row:
     """Return a design's worst figures under all the conditions, and the targets that it misses."""
     misses: dict[str, tuple[float, str]] = {}
     for across, case in enumerate(cases):
         where = f"with {point_in_words(space.across[across])}, " if len(cases) > 1 else ""
-        for key, excess, words in _misses(study, case, fewest_unfit[across]):
+        for key, excess, words in _misses(study, case, unavoidable[across]):
             misses[key] = max(misses.get(key, (0.0, "")), (excess, where + words))
     row: Row = {"meets": not misses, "score": None}
     if all(case.is_ok for case in cases):
         rows, key = [case.row for case in cases], study.plan.ranked_by
-        row["score"] = geometric_mean([each[key] or inf for each in rows]) if key == _COST else None
         row[_COST] = geometric_mean([each[_COST] or inf for each in rows])
         row |= {name: max(each[name] for each in rows) for name in ("gpus", "cost", "total_cost", "power_w")}
-        row["score"] = row["score"] or max(each[key] for each in rows)
+        row["score"] = row[_COST] if key == _COST else max(each[key] for each in rows)
         row |= {name: worst(each[name] for each in rows) for name, (_, _, worst) in _FIGURES.items()}
     worst_first = sorted(misses.values(), reverse=True)
     row["stopped_by"] = "; ".join(words for _, words in worst_first) or None
     return row | {"excess": worst_first[0][0] if misses else 0.0}
 
 
-def _misses(study: Study, case: _Ran, fewest_unfit: int) -> list[tuple[str, float, str]]:
+def _misses(study: Study, case: _Ran, unavoidable: Row) -> list[tuple[str, float, str]]:
     """Return each figure that misses its target, by how much, and the same in words."""
     if not case.is_ok:
         return [("status", inf, f"cannot run: {str(case.row['reason']).rstrip('.')}")]
     row, misses = case.row, []
-    if row["never_fit_count"] > fewest_unfit:
+    if row["never_fit_count"] > unavoidable["never_fit_count"]:
         misses.append(("never_fit", 1e9, f"{counted(row['never_fit_count'], 'job')} can never fit"))
+    if row["overloaded"] > unavoidable["overloaded"]:
+        misses.append(("overloaded", 1.0, "the queue is overloaded"))
     for key, wanted in (study.plan.queue_targets() | study.plan.caps()).items():
         excess = (wanted / row[key] if key in ("goodput", "utilization") else row[key] / wanted) - 1
         if excess > 1e-9:
@@ -253,14 +255,15 @@ def _plan_tables(
     rows = [
         (point, _cells(study, row) | {"meets": "yes" if row["meets"] else "no"}) for point, row in designs
     ]
+    choices = [axis for axis in space.choices if len(axis.choices) > 1]
     worst = ", each at its worst" if len(space.across) > 1 else ""
     misses = [(point, {"stopped by": row["stopped_by"]}) for point, row in designs if not row["meets"]]
     axes: list[GridAxis] = list(space.across[0])
     at_each = [(case.point, _cells(study, case.row)) for case in of_best if axes]
     return [
-        table_of(f"The designs, the best first{worst}", space.choices, rows),
-        table_of(f"At each size and load: {point_in_words(designs[0][0])}", axes, at_each),
-        table_of("Why designs lost", space.choices, misses),
+        table_of(f"The designs, the best first{worst}", choices, rows),
+        table_of(f"At each size and load: {point_in_words(designs[0][0], choices)}", axes, at_each),
+        table_of("Why designs lost", choices, misses),
     ]
 
 
@@ -268,7 +271,7 @@ def _outcome_in_words(study: Study, row: Row) -> str:
     cost = f"a useful GPU-hour costs {study.prices.money(row[_COST])}, and " if row[_COST] else ""
     overload = ", but the queue is overloaded" if row["overloaded"] else ""
     return (
-        f"{cost}1 job in 100 waits {rough_time(row['wait_p99_s'])} and 1 in 100 takes "
+        f"{cost}1 job in 100 waits {format_time(row['wait_p99_s'])} and 1 in 100 takes "
         f"{row['slowdown_p99']:.2f} times as long{overload}"
     )
 
@@ -303,10 +306,12 @@ def _chart(study: Study, drawn: Sequence[tuple[str, Row]]) -> Chart:
     for key, label, scale, write in (
         (_COST, f"a useful GPU-hour ({study.prices.currency})", 1, study.prices.money),
         ("slowdown_p99", "p99 slowdown", 1, "{:.2f}".format),
-        ("wait_p99_s", "p99 wait (hours)", 3600, rough_time),
+        ("wait_p99_s", "p99 wait (hours)", 3600, format_time),
     ):
         lengths = [nan if row[key] is None else row[key] / scale for _, row in drawn]
         bars = grouped_bars("", 0, 1, lengths, texts=[cell(row[key], write) or "" for _, row in drawn])
-        panels.append(Panel("", Axis(label, low=0), Axis(categories=names), [bars]))
+        panels.append(
+            Panel("", Axis(label, low=0), Axis(categories=[""] * len(names) if panels else names), [bars])
+        )
     title = f"The best for this queue: {shortened(drawn[0][0], 80)}"
-    return Chart(title, panels, shares_y=True, size_inches=(13, 1.8 + 0.32 * len(drawn)))
+    return Chart(title, panels, size_inches=(13, 1.8 + 0.32 * len(drawn)))

@@ -1,17 +1,17 @@
 """The output of Slurm's `sacct`: parsable with any delimiter, in fixed columns, or saved again as CSV."""
 
-import csv
 import re
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from rackfabric.base.errors import InputError, at_line, note
-from rackfabric.base.files.grid import CellGrid, first_lines, split_grid
+from rackfabric.base.files.grid import CellGrid, first_lines, split_grid, split_line
 from rackfabric.base.files.table import CsvHeader, CsvTable, fold_name
 from rackfabric.base.files.times import read_moments
-from rackfabric.formats.jobs.table import durations_s
+from rackfabric.formats.jobs.table import TOTALS, durations_s
 from rackfabric.formats.jobs.trace import JobTrace, checked_trace
 
 _COMMAND = "sacct -a -X -P -o JobID,Submit,Start,End,ElapsedRaw,TimelimitRaw,AllocTRES"
@@ -59,6 +59,10 @@ def read_sacct(text: str, path: Path, time_format: str | None) -> JobTrace | Non
         note(f"{path}: {running:,} jobs were still running. They count with {counts}.")
     segment = table.integers("segment", 0) * gpus // nodes
     duration_s, limit_s = np.where(has_run, duration_s, np.nan), durations_s(table, "limit_s")
+    if table.header.units and len(wrong := np.flatnonzero(limit_s % 60 > 0)):
+        raise InputError(
+            f"{table.where(wrong[0], 'limit_s')}: give whole minutes, with no mark for thousands."
+        )
     trace = JobTrace(table.text("id"), submitted.times_s, gpus, duration_s, limit_s, segment)
     return checked_trace(trace, path, table.where, submitted.on_calendar)
 
@@ -86,15 +90,16 @@ def _records(text: str, path: Path) -> tuple[list[str], list[_Row]] | None:
         delimiter = re.search(r"(?<=\w)\"?([^\w\"]+)", line.strip())
         mark = (delimiter[1].strip(" ") or " ") if delimiter else "|"
         return _delimited(text, path, mark, line, end)
-    for line, end in head:
-        if _TRES.search(line):
-            for mark in "|\t;,":
-                if len(next(csv.reader([line[:20_000]], delimiter=mark))) >= len(_SONAR.split()):
-                    return _delimited(text, path, mark, mark.join(_SONAR.split()), 0)
-            raise InputError(
-                f"{at_line(path, text.count(chr(10), 0, end) + 1)}: this looks like sacct's output, but no "
-                f"header names its fields. Run {_COMMAND}."
-            )
+    if (with_tres := next((end for line, end in head if _TRES.search(line)), None)) is not None:
+        for (line, end), mark in product(head, "|\t;,"):
+            cells = split_line(line, mark)
+            if len(cells) >= len(_SONAR.split()) and cells[0][:1].isdigit():
+                names = [f'"{name}"' if line.startswith('"') else name for name in _SONAR.split()]
+                return _delimited(text, path, mark, mark.join(names), end - len(line))
+        raise InputError(
+            f"{at_line(path, text.count(chr(10), 0, with_tres) + 1)}: this looks like sacct's output, but no "
+            f"header names its fields. Run {_COMMAND}."
+        )
     return None
 
 
@@ -129,9 +134,10 @@ def _unquoted_records(text: str, path: Path, mark: str, names: list[str], start:
             while len(cells) > len(names) and not cells[-1].strip():
                 cells.pop()
             if extra := len(cells) - len(names):
-                if not free_text:
+                mended = (cells[:place] + cells[place + extra :] for place in free_text[::-1])
+                if (found := next((own for own in mended if _lines_up(own, names)), None)) is None:
                     break
-                del cells[free_text[-1] : free_text[-1] + extra]
+                cells = found
             yield first, cells
             cells = []
         elif cells and len(cells) - 1 not in free_text:
@@ -141,6 +147,11 @@ def _unquoted_records(text: str, path: Path, mark: str, names: list[str], start:
             f"{at_line(path, first)}: the job has {len(cells)} fields, and {len(names)} are expected. "
             f"Remove the line, or run {_COMMAND}."
         )
+
+
+def _lines_up(cells: list[str], names: list[str]) -> bool:
+    named = dict(zip(map(fold_name, names), cells, strict=True))
+    return named.get("submit", "0")[:1].isdigit() and "=" in (named.get("alloctres") or "=")
 
 
 def _table(names: list[str], rows: list[_Row], path: Path) -> CsvTable:
@@ -162,7 +173,7 @@ def _table(names: list[str], rows: list[_Row], path: Path) -> CsvTable:
     for (name, *rest), line in records.items():
         job, is_step, _ = name.partition(".")
         # A step repeats its job, so it counts only if the job's own line is missing.
-        if name != fields["id"] and not (is_step and job in listed):
+        if name != fields["id"] and name.lower() not in TOTALS and not (is_step and job in listed):
             listed.add(job)
             cells += [job, *rest]
             lines.append(line)

@@ -1,6 +1,7 @@
 """Jobs as a table: the plain one, the public traces with their own columns, or a mix of sizes."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,7 @@ _COLUMNS = {
     "worker_num": (),
 }
 _MIX_COLUMNS = {"gpus": _GPUS, "jobs": (), "gpu_seconds": (), "mean_duration_s": ("duration",)}
+TOTALS = ("total", "totals", "sum", "grand total")
 _CLOCK = re.compile(r"(?:(\d+)(?:-| days?,? ))?(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)")
 _NO_LIMIT = ("unlimited", "partitionlimit", "invalid", "infinite")
 
@@ -42,6 +44,9 @@ def read_job_table(text: str, path: Path, time_format: str | None) -> JobTrace |
     has_ends = "start_s" in given and "end_s" in given
     needed = ("submit_s", "gpus") if has_ends else ("submit_s", "gpus", "duration_s")
     table = parse_table(text, path, header, _COLUMNS, _COLUMNS.keys() - needed)
+    if len(table) > 1 and table.text("id")[-1].lower().rstrip(":") in TOTALS:
+        note(f"{table.where(len(table) - 1)}: this row holds totals, and is left out.")
+        table = replace(table, rows=table.rows[:-1])
     submitted = read_moments(table, "submit_s", time_format, "time_format", "s")
     if has_ends:  # Kalos's own `duration` includes the wait.
         start_s, end_s = (

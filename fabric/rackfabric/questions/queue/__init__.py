@@ -28,6 +28,7 @@ from rackfabric.view.words import counted
 from rackfabric.workloads.queue.options import QueueOptions
 
 _MOST_NAMED = 5
+_LONG_END = 0.05  # of the GPUs' time
 _USES_IN_WORDS = {
     "useful": "useful work",
     "placement": "slowed by placement and hardware",
@@ -159,16 +160,16 @@ def queue_with_answer(
             }
         ),
         clusters=[summary_of(run.cluster, detail)],
-        warnings=[*queue_notes(run), *(price_notes(bill.illustrative) if bill else ())],
+        warnings=[
+            *_notes_on_the_end(overall),
+            *queue_notes(run),
+            *(price_notes(bill.illustrative) if bill else ()),
+        ],
         reasons=[EXPLANATIONS[name] for name in run.approximations],
         inputs={"scenario": scenario.written(), "prices": priced.model_dump()} if detail.files else {},
     )
     with located(scenario.origin):
         return with_answer(result, answer.as_authored(heading.finding, heading.plots))
-
-
-def rough_time(time_s: float) -> str:
-    return format_time(float(f"{time_s:.3g}"))
 
 
 def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
@@ -180,13 +181,13 @@ def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
         )
     cost = result.cost_per_gpu_hour
     sentences.append(
-        f"Over {rough_time(overall['time_s'])}, {counted(len(result.jobs), 'job')} "
+        f"Over {format_time(overall['time_s'])}, {counted(len(result.jobs), 'job')} "
         f"{'uses' if len(result.jobs) == 1 else 'use'} {result.utilization:.1%} of the GPUs' time"
         + (f", and a useful GPU-hour costs {prices.money(cost)}." if cost else ".")
     )
     if result.wait_p99_s:
-        half = f"wait up to {rough_time(result.wait_p50_s)}" if result.wait_p50_s else "start at once"
-        sentences.append(f"Half of them {half}, and 1 in 100 waits {rough_time(result.wait_p99_s)} or more.")
+        half = f"wait up to {format_time(result.wait_p50_s)}" if result.wait_p50_s else "start at once"
+        sentences.append(f"Half of them {half}, and 1 in 100 waits {format_time(result.wait_p99_s)} or more.")
     else:
         sentences.append("Hardly any job waits." if overall["wait_mean_s"] else "No job waits.")
     if cause := overall["slowdown_cause"]:
@@ -209,7 +210,7 @@ def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
 def _key_figures(result: QueueResult, prices: Prices) -> list[KeyFigure]:
     figures = [
         KeyFigure("utilization", f"{result.utilization:.1%}", f"{result.stranded:.1%} stranded"),
-        KeyFigure("longest wait in 100", rough_time(result.wait_p99_s)),
+        KeyFigure("longest wait in 100", format_time(result.wait_p99_s)),
         KeyFigure("worst slowdown in 100", f"{result.slowdown_p99:.2f}"),
     ]
     if result.cost_per_gpu_hour:
@@ -223,7 +224,7 @@ def _sizes_table(sizes: Sequence[Row]) -> Table:
             sizes_in_words(row),
             f"{row['jobs']:,}",
             f"{row['share_of_work']:.1%}",
-            *(rough_time(row[f"wait_p{percent}_s"]) for percent in (50, 99)),
+            *(format_time(row[f"wait_p{percent}_s"]) for percent in (50, 99)),
             *(f"{row[f'slowdown_p{percent}']:.2f}" for percent in (50, 99)),
         ]
         for row in sizes
@@ -235,6 +236,15 @@ def _sizes_table(sizes: Sequence[Row]) -> Table:
 def _uses_table(shares: Mapping[str, float]) -> Table:
     rows = [[_USES_IN_WORDS[use], f"{share:.1%}"] for use, share in shares.items() if abs(share) >= 5e-4]
     return Table("Where the GPUs' time goes", ["use", "share"], rows)
+
+
+def _notes_on_the_end(overall: Row) -> list[str]:
+    if overall["idle_at_end"] < _LONG_END or not overall["offered_load"]:
+        return []
+    return [
+        f"{overall['idle_at_end']:.0%} of the GPUs' time is idle only because the last jobs run on alone. "
+        "That lowers utilization and raises the cost; a longer queue has less of it."
+    ]
 
 
 def queue_notes(run: QueueRun) -> list[str]:

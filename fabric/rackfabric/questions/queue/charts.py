@@ -73,7 +73,7 @@ def waits_chart(sizes: Sequence[Row]) -> Chart:
             thickness=0.38,
             colour=colour,
             hatch=hatch,
-            texts=[format_time(float(f"{row[key]:.3g}")) for row in sizes],
+            texts=[format_time(row[key]) for row in sizes],
         )
         for name, key, shift, colour, hatch in (
             ("median", "wait_p50_s", -0.2, BLUE, ""),

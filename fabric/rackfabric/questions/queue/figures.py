@@ -16,7 +16,6 @@ _HOUR_S = 3600
 _LARGEST_OF_CLASS = (1, 8, 72, 256, 512, 1024, 4096)
 _FEWEST_JOBS_TO_TELL = 20
 _GROWING_BACKLOG = 0.03  # of all the work
-_NEARLY_ALL = 0.99
 
 
 def percentile(values: Floats, percent: float) -> float:
@@ -107,16 +106,19 @@ class QueueFigures:
         available_s, uses = self.span_s * self.run.cluster.gpus or np.inf, self.uses_gpu_s
         held_s, (slowdowns, _) = float(self._column("held_s") @ self.gpus), self.slowdowns
         causes = {cause: uses[cause] for cause in ("placement", "neighbours")}
-        by_end = np.argsort(self._column("end_s"))
-        done = np.cumsum(self.work_gpu_s[by_end])
-        nearly_done_s = self._column("end_s")[by_end[done.searchsorted(_NEARLY_ALL * done[-1])]]
+        # Once the last job has started, GPUs fall idle only because the trace has ended.
+        history, last_start_s = self.run.history, float(self._column("start_s").max())
+        lasts_s = np.diff(history.times_s, append=history.times_s[-1]) * (
+            np.array(history.times_s) >= last_start_s
+        )
+        tail_s = float(lasts_s @ (1 - np.array(history.used) / self.run.cluster.gpus))
         return {
             "job_count": len(self.gpus),
             "never_fit_count": len(self.run.never_fit),
             "offered_load": self.offered_load,
             "overloaded": self.is_overloaded,
             "time_s": self.span_s,
-            "time_to_99_percent_s": float(nearly_done_s - self.submit_s[0]),
+            "idle_at_end": tail_s / (self.span_s or np.inf),
             "utilization": held_s / available_s,
             "stranded": uses["stranded"] / available_s,
             "goodput": uses["useful"] / held_s if held_s else 1.0,

@@ -41,7 +41,7 @@ def footprint_of(timeline: Timeline, uplinks: "Uplinks | None") -> Footprint:
     """Return a job's footprint on the engine's resources or, given `uplinks`, on each switch's as a whole."""
     sent_bytes: dict[tuple[Load, Efficiency], float] = defaultdict(float)
     sending_s: dict[tuple[Load, Efficiency], float] = defaultdict(float)
-    for start_s, end_s, load, size, column in timeline.sent:
+    for start_s, end_s, load, size, column in timeline.sent if not uplinks or len(uplinks.switches) else ():
         whole = size.sum() / load.pairs.amount.sum() if isinstance(size, np.ndarray) else size
         sent_bytes[load, column.efficiency] += whole
         sending_s[load, column.efficiency] += end_s - start_s
@@ -69,11 +69,16 @@ def footprint_of(timeline: Timeline, uplinks: "Uplinks | None") -> Footprint:
     peak = ratio(peak_s, busy_s)
     duty = np.minimum(ratio(busy_s, peak * timeline.end_s), 1.0)
     kept = peak > 0
+    if uplinks:
+        kept &= np.isin(used, uplinks.switches)
     return Footprint(used[kept], peak[kept], duty[kept], ratio(flows_s, busy_s)[kept], *longest[1:])
 
 
 class Uplinks:
-    """Each switch's links upward, as one. `switches[level, gpu]` is the first switch above each GPU there."""
+    """Each switch's links upward, as one. `switches[level, gpu]` is the first switch above each GPU there.
+
+    Levels that are not oversubscribed are left out, since evenly spread traffic cannot fill their uplinks.
+    """
 
     def __init__(self, cluster: Cluster, resources: Resources) -> None:
         wiring, bundles = cluster.wiring, cluster.wiring.bundles
@@ -88,7 +93,11 @@ class Uplinks:
         levels = [above[wiring.nic_holder(np.arange(cluster.gpus))]]
         while (lowest_tier[above[levels[-1]]] > lowest_tier[levels[-1]]).all():
             levels.append(above[levels[-1]])
-        self.switches = np.array(levels[: max(len(levels) - 1, 1)])
+        is_down = ~self._is_up & (bundles.tier >= NIC)
+        down = sum_by(bundles.source[is_down], resources.capacity[np.flatnonzero(is_down)], wiring.node_count)
+        is_thin = self._capacity < down * (1 - 1e-9)
+        thin = [level for level in levels[: max(len(levels) - 1, 1)] if is_thin[level].any()]
+        self.switches = np.array(thin, np.int64).reshape(len(thin), cluster.gpus)
 
     def summed(
         self, resources: Resources, rows: Ints, busy_s: Floats, flows: Floats

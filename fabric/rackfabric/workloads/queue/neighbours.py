@@ -94,8 +94,8 @@ def _stretches(shared: _Contended, is_sending: Bools, lengths: Floats) -> tuple[
     """Return jobs x moments: how many times as long a job's transfers take, and its share of them sent then.
 
     `lengths` are each job's bursts over its neighbours'. The last array tells how far a job's outlast theirs,
-    from 0 to 1. A short burst meets whoever is sending when it starts, so each moment has an equal share. A long one gets
-    less done at a crowded moment, but makes such moments last, since it holds up the neighbours.
+    from 0 to 1. A short burst meets whoever is sending when it starts, so each moment has an equal share. A
+    long one gets less done at a crowded moment, but makes such moments last, since it holds up the others.
     """
     peak, flows = shared.peak[:, None], shared.flows[:, None]
     taken, rivals, count = (shared.of_others(is_sending * each) for each in (peak, flows, 1.0))

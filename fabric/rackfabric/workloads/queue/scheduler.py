@@ -22,8 +22,8 @@ _RESERVATIONS = {"fcfs": 0, "greedy": 0, "easy": 1, "backfill": JOBS_TESTED}
 # When a job ends early, up to so many reservations move up one by one, as in Batsim. A longer queue is
 # planned afresh, as in each of Slurm's cycles, which can be done lazily.
 _MOST_MOVED_UP = 40
-# Planning a long queue afresh at every surprise would take quadratic time. So, as Slurm's cycle has a limit on
-# its time, such a queue gets so many reservations in all, and one more for each job that has to wait. While
+# Planning a long queue afresh at every surprise would take quadratic time. So, as Slurm limits its cycle's
+# time, such a queue gets so many reservations in all, and one more for each job that has to wait. While
 # those are used up, only its first jobs reserve.
 _RESERVATIONS_ALLOWED, _ALWAYS_RESERVED = 5_000, 10
 _SHORTEST_LIMIT_S = 1e-6

@@ -118,7 +118,7 @@ class Timings:
         return Timing(template, gpus, run.compared_s, time_per_work, footprint_of(timeline, self._uplinks))
 
     def slowdowns(self, timing: Timing, stretches: Floats) -> Floats:
-        """Return a step's slowdowns if its transfers on the busiest shared link took so many times as long."""
+        """Return a step's slowdowns if its transfers on its busiest link took so many times as long."""
         unfelt = 1 / float(timing.footprint.peak.max())  # That link has room until it is so much slower.
         crowding = stretches * unfelt
         first, last = (ceil(log(end, self._step) - 1e-9) for end in (unfelt * 1.001, crowding.max()))

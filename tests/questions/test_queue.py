@@ -1,0 +1,145 @@
+"""`queue`, and `sweep` and `plan` over one."""
+
+import numpy as np
+import pytest
+from pytest import approx
+
+import rackfabric
+from rackfabric import InputError, queue
+from rackfabric.base.approximations import THRESHOLDS
+from rackfabric.cost.prices import read_prices
+from rackfabric.workloads.queue.mix import MIXES, draw_jobs
+
+# Racks of 4 GPUs with one NIC each, at 100 GB/s. A pair inside a rack has 1,800 GB/s.
+SMALL = {"racks": 2, "rack.gpus": 4, "ideal": True, "scale_out.nics_per_gpu": 1}
+SEND = {"name": "send", "steps": [{"compute": "8 ms"}, {"collective": "send-recv", "size": "1.8 GB"}]}
+
+
+@pytest.fixture
+def trace(tmp_path):
+    def write(*jobs):
+        rows = [f"j{number},{at},{gpus},{time}" for number, (at, gpus, time) in enumerate(jobs)]
+        (tmp_path / "jobs.csv").write_text("\n".join(["id,submit_s,gpus,duration_s", *rows]))
+        return str(tmp_path / "jobs.csv")
+
+    return write
+
+
+def test_a_job_of_48_waits_while_two_racks_each_have_32_free(cli, trace):
+    path = trace((0, 40, 100), (0, 40, 200), (10, 48, 50), (20, 500, 1))
+    found = cli("queue", path, "--racks", 2, "--traffic", "none", "--format", "json").json
+    assert [(job["id"], job["start_s"], job["end_s"], job["racks"]) for job in found["jobs"]] == [
+        ("j0", 0, 100, 1),
+        ("j1", 0, 200, 1),
+        ("j2", 100, 150, 1),
+    ]
+    assert (found["utilization"], found["stranded"]) == approx((0.5, 64 * 90 / 144 / 200))
+    assert found["never_fit"] == ["j3"] and sum(found["time_shares"].values()) == approx(1)
+    assert "1 job can never fit, with 500 GPUs or more: 'j3'" in cli("queue", path, "--racks", 2).prose
+    assert queue(path, cluster={"racks": 2}, placement="any", traffic="none").jobs[2]["start_s"] == 10
+
+
+def test_segments_of_64_use_64_of_72_and_an_overloaded_queue_says_so(trace):
+    path = trace(*((at, 128, 100) for at in range(40)))
+    result = queue(path, cluster={"racks": 4}, segment=64, traffic="none")
+    assert (result.utilization, result.stranded) == approx((64 / 72, 8 / 72), abs=0.01)
+    assert result.overloaded and result.answer.headline.startswith("The queue is overloaded")
+    calm = queue(path, cluster={"racks": 4}, segment=64, traffic="none", load="50%")
+    assert not calm.overloaded and calm.jobs[-1]["submit_s"] == approx(40 * 128 * 100 / 288 / 0.5)
+
+
+def test_a_useful_gpu_hour_bears_the_idle_gpus(trace):
+    full, half = (queue(trace((0, gpus, 3600)), traffic="none") for gpus in (72, 36))
+    [row] = rackfabric.sweep({"job": [{"steps": [{"compute": "1 s"}]}]}, workers=1)
+    life_h = read_prices().ownership.life / 3600
+    assert full.cost_per_gpu_hour == approx(row["ownership_cost"] / life_h / 72)
+    assert half.cost_per_gpu_hour == approx(2 * full.cost_per_gpu_hour)
+
+
+def test_a_split_job_is_stretched_by_the_engine_and_a_template_serves_its_sizes(trace):
+    # The second job gets the last GPU of one rack and the first of the next: 8 + 18 ms, against 8 + 1.
+    jobs = [SEND | {"ranks": "2-2"}, {"name": "idle", "steps": [{"compute": "1 s"}]}]
+    scenario = {"cluster": SMALL, "job": jobs, "queue": {"trace": trace((0, 3, 900), (0, 2, 90))}}
+    first, second = queue(scenario, placement="any").jobs
+    assert (first["template"], first["slowdown"], second["template"]) == ("idle", 1, "send")
+    assert (second["racks"], second["slowdown"], second["end_s"]) == approx((2, 26 / 9, 260))
+    assert queue(scenario).slowdown_p99 == 1
+
+
+@pytest.mark.parametrize("exact_up_to", [0, 100])
+def test_neighbours_on_one_uplink_slow_each_other_until_one_ends(trace, monkeypatch, exact_up_to):
+    # Both jobs have GPUs in rack 1, and send all the time.
+    monkeypatch.setattr(THRESHOLDS, "queued_placements", exact_up_to)
+    thin = {"scale_out.design": "fat-tree", "scale_out.oversubscription": "7:1", "scale_out.switch_ports": 16}
+    steps = [{"collective": "all-to-all", "size": "1 GB"}]
+    jobs = trace((0, 20, 100), (0, 20, 1000))
+    scenario = {"cluster": SMALL | thin | {"racks": 4, "rack.gpus": 12}, "job": [{"steps": steps}]}
+    result = queue(scenario | {"queue": {"trace": jobs, "placement": "any"}})
+    short, long = result.jobs
+    together = rackfabric.run(scenario | {"job": [{"ranks": r, "steps": steps} for r in ("0-19", "20-39")]})
+    assert together.jobs[0].slowdown > 1.3
+    assert short["slowdown"] / short["slowdown_alone"] == approx(together.jobs[0].slowdown, rel=0.05)
+    assert long["slowdown_alone"] < long["slowdown"] < 1.2 * long["slowdown_alone"]
+    assert ("alike-placements" in result.answer.data["approximations"]) == (not exact_up_to)
+
+
+def test_a_mix_offers_its_load_in_the_published_shares():
+    jobs = draw_jobs(MIXES["kalos"], 2304, 0.9, 30 * 86_400, seed=0)
+    work = jobs.gpus * jobs.duration_s
+    assert work.sum() == approx(0.9 * 2304 * 30 * 86_400)
+    assert (np.mean(jobs.gpus == 1), work[jobs.gpus >= 256].sum() / work.sum()) == approx(
+        (0.863, 0.963), abs=0.005
+    )
+    assert np.median(jobs.duration_s[jobs.gpus == 1]) == approx(124, rel=0.03)
+
+
+def test_failures_in_a_queue_cost_what_daly_says(trace):
+    # Each job of 8 GPUs stops once in 10 h. With checkpoints of 5 min every hour and restarts of 12 min,
+    # Daly's expression is 1 / (10 e^0.02 (e^(65 / 600) - 1)).
+    part = {"name": "rack*/gpu*", "mtbf": "80 h", "repair": "0 s"}
+    table = {"part": [part], "checkpoint_interval": "1 h", "checkpoint_write": "5 min", "restart": "12 min"}
+    scenario = {"queue": {"trace": trace(*[(0, 8, 3000 * 3600)] * 8), "traffic": "none"}, "resilience": table}
+    result = queue(scenario)
+    assert result.goodput == approx(0.8567, abs=0.006) and result.slowdown_p99 == 1
+    assert sum(result.time_shares.values()) == approx(1)
+    assert queue(scenario, failures="none").goodput == 1
+
+
+def test_every_design_does_the_work_that_the_studys_own_cluster_does(trace):
+    # Across the racks, 1.8 GB take 6 ms with the study's own 3 NICs, and 18 ms with one.
+    job = {"steps": [{"compute": "8 ms"}, {"collective": "send-recv", "size": "1.8 GB", "ranks": "0,7"}]}
+    study = {
+        "cluster": SMALL | {"scale_out.nics_per_gpu": 3, "routing.relay": "never"},
+        "job": [job],
+        "queue": {"trace": trace((0, 8, 140), (0, 8, 140))},
+        "vary": {"scale_out.nics_per_gpu": [1, 2, 3], "policy": ["fcfs", "easy"]},
+    }
+    rows = rackfabric.sweep(study, workers=1)
+    assert [row["time_s"] for row in rows] == approx([520, 520, 340, 340, 280, 280], rel=1e-4)
+    assert min(row["ratio"] for row in rows) == 1
+    chosen = rackfabric.plan(
+        study | {"plan": {"slowdown_p99": 1.3, "rank_by": "total_cost"}}, workers=1
+    ).chosen
+    assert (chosen["scale_out.nics_per_gpu"], chosen["slowdown_p99"]) == approx((2, 17 / 14))
+    nearest = rackfabric.plan(study | {"plan": {"wait_p99": "1 min"}}, workers=1).nearest
+    assert nearest["scale_out.nics_per_gpu"] == 3 and "p99 wait" in nearest["stopped_by"]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "message"),
+    [
+        ({"queue": {"trace": "kalos", "load": 90}}, "such as 90%"),
+        ({"queue": {"trace": "kalos", "segment": 73}}, "must lie in one rack"),
+        ({"queue": {"trace": "kalos", "policy": "fifo"}}, "unknown policy"),
+        ({"queue": {"trace": "kalos", "duration": "9 y"}}, "over the limit of 1,000,000"),
+        (
+            {"queue": {"trace": "kalos", "duration": "1 h"}, "job": [SEND | {"start": "1 s"}]},
+            "Remove `start`",
+        ),
+        ({"queue": {"trace": "kalos"}, "resilience": {"reapir": "1 h"}}, "unknown key"),
+        ({"job": [SEND]}, r"there is no \[queue\]"),
+    ],
+)
+def test_a_slip_is_refused(scenario, message):
+    with pytest.raises(InputError, match=message):
+        queue(scenario)
