@@ -8,9 +8,18 @@ from scipy.optimize import minimize_scalar
 from scipy.stats import poisson
 
 from rackfabric import InputError, resilience
+from rackfabric.studies.failures import spares
 
 HOUR = 3600
 STEP = [{"compute": "1 s"}]
+
+
+@pytest.fixture(autouse=True)
+def few_spares(request, monkeypatch):
+    """Trying spares takes most of a run's time, so only the tests that are about them do."""
+    if "spares_pay" not in request.node.name and "same_spares" not in request.node.name:
+        monkeypatch.setattr(spares, "_SPARE_RACKS", (0,))
+        monkeypatch.setattr(spares, "_SPARE_GROUPS", (0,))
 
 
 def run_of(parts, job=None, racks=4, **table):
@@ -45,11 +54,11 @@ def test_with_ample_spares_goodput_is_dalys(mean_h, interval_min, write_min, res
     assert row["goodput"] + sum(value for key, value in row.items() if key.endswith("_share")) == approx(1)
 
 
-@pytest.mark.parametrize("spares", [0, 1, 3])
+@pytest.mark.parametrize("spare", [0, 1, 3])
 @pytest.mark.slow
-def test_a_job_waits_while_more_gpus_are_down_than_are_spare(spares):
-    [row] = run_of(gpus(288 * 12, "24 h"), {"ranks": 288 - spares}).rows  # 2 are down on average
-    assert row["waiting_share"] == approx(poisson.sf(spares, 2), abs=0.01)
+def test_a_job_waits_while_more_gpus_are_down_than_are_spare(spare):
+    [row] = run_of(gpus(288 * 12, "24 h"), {"ranks": 288 - spare}).rows  # 2 are down on average
+    assert row["waiting_share"] == approx(poisson.sf(spare, 2), abs=0.01)
 
 
 def test_a_group_that_fills_a_rack_needs_a_whole_spare_rack():
@@ -133,7 +142,7 @@ def test_designs_that_differ_only_by_luck_tie_and_chart_and_table_name_the_same_
     vary = {"use": [{"label": "a", "seed": 1}, {"label": "b", "seed": 2}, {"label": "c", "racks": 6}]}
     table = {"duration": "30 days", "part": gpus(20_000, "24 h"), "singles": [], "trials": 1}
     study = {"job": [{"ranks": 280, "steps": STEP}], "vary": vary, "resilience": table}
-    result = resilience(study, cluster={"racks": 4}, workers=1)
+    result = resilience(study | {"cluster": {"racks": 4}}, workers=1)
     assert sorted(row["verdict"] for row in result.rows[:2]) == ["best", "tie"]
     assert result.rows[2]["verdict"] == "worse" and result.answer.headline.startswith("It is a tie")
     [row] = [row for row in result.rows if row["verdict"] == "best"]
