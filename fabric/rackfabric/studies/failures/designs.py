@@ -183,10 +183,11 @@ def try_failures(
         designs = {number: tried(number) for number in baselines}
         for _ in range(_MOST_DOUBLINGS if table.duration and len(designs) > 1 else 0):
             leads = dict(zip(designs, leads_of_best(list(designs.values())), strict=True))
-            if not any(margin - lead > NEGLIGIBLE for lead, margin in leads.values()):
+            rivals = [n for n, (lead, margin) in leads.items() if margin >= max(lead, NEGLIGIBLE)]
+            if not rivals:
                 break
-            for number, (lead, margin) in leads.items():
-                if margin - lead > NEGLIGIBLE or not lead:
+            for number, (lead, _) in leads.items():
+                if number in rivals or not lead:
                     designs[number] = tried(number, designs[number])
     finally:
         clear_design_cache()

@@ -166,7 +166,7 @@ def _long_run_tables(study: Study, tried: Sequence[TriedDesign], duration_s: flo
             "interruptions": f"{run.interruptions:,.1f}",
             "best interval": _rough_time(run.best_checkpoint_interval_s),
             "spare GPUs": f"{run.spare_gpus:,}",
-            "spares that pay": spares_in_words(run.spares),
+            "spares that pay": spares_in_words(run.spares, names_ties=False),
             **{heading_of(key): figure_text(key, tokens.get(key), study.prices) for key in priced},
         }
 

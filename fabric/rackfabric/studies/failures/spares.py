@@ -92,10 +92,9 @@ def spare_options(site: SpareSite, jobs: Sequence[StandingJob], step_gpus: int) 
 
     for doublings in range(_MOST_DOUBLINGS + 1):
         best = max(options, key=lambda option: round(option.useful_shares.mean(), 6))
-        least_lead = -NEGLIGIBLE * best.useful_shares.mean()
-        rivals = [
-            option for option in options if option is not best and best.lead_over(option)[0] < least_lead
-        ]
+        leads = {option: best.lead_over(option) for option in options if option is not best}
+        negligible = NEGLIGIBLE * best.useful_shares.mean()
+        rivals = [option for option, (low, high) in leads.items() if low <= 0 and high - low > 2 * negligible]
         if not rivals or doublings == _MOST_DOUBLINGS:
             break
         failures += draws.runs(len(failures), site.duration_s)
@@ -113,7 +112,7 @@ def spare_options(site: SpareSite, jobs: Sequence[StandingJob], step_gpus: int) 
     ]
 
 
-def spares_in_words(options: Sequence[SpareOption]) -> str:
+def spares_in_words(options: Sequence[SpareOption], names_ties: bool = True) -> str:
     """Name the best option, and those that tie with it."""
 
     def in_words(option: SpareOption) -> str:
@@ -124,6 +123,8 @@ def spares_in_words(options: Sequence[SpareOption]) -> str:
         return " and ".join([*gpus, *racks]) or "none"
 
     best, *ties = (in_words(o) for verdict in ("best", "tie") for o in options if o.verdict == verdict)
+    if ties and not names_ties:
+        return f"{best} (a tie)"
     more = f" and {len(ties) - _MOST_TIES_NAMED:,} more" if len(ties) > _MOST_TIES_NAMED else ""
     return f"{best} (a tie with {' or '.join(ties[:_MOST_TIES_NAMED])}{more})" if ties else best
 
