@@ -196,8 +196,8 @@ def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
             f"the worst job {overall['slowdown_max']:.2f} times, mostly because of {cause}."
         )
     if run.failures:
-        stops = counted(overall["interruptions"], "time")
-        sentences.append(f"Failures stop a job {stops}, and goodput is {result.goodput:.1%}.")
+        stops = counted(overall["interruptions"], "stop")
+        sentences.append(f"Failures cause {stops}, and goodput is {result.goodput:.1%}.")
     if run.never_fit:
         names = quoted_list(result.never_fit, _MOST_NAMED)
         smallest = min(gpus for _, gpus in run.never_fit)
