@@ -113,6 +113,14 @@ def test_the_final_spine_moves_no_cable_and_costs_half_at_once():
 
 
 @pytest.mark.slow
+def test_segments_keep_a_clouds_tenants_fast_on_the_thinnest_network():
+    study = narrowed("gpu-cloud", {"network": [0], "use": [0, 1]})
+    study["queue"]["duration"], study["plan"] = "8 h", {"across": [], "slowdown_p99": 1.2}
+    blocks, segments = plan(study, workers=1).designs
+    assert blocks["slowdown_p99"] > 2 and segments["slowdown_p99"] < 1.1 and segments["meets"]
+
+
+@pytest.mark.slow
 def test_a_few_spare_racks_beat_spare_gpus_in_every_rack():
     study = narrowed("spares", {"use": [0, 2, 3]})
     none, racks, gpus = resilience(

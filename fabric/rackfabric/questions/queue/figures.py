@@ -85,6 +85,11 @@ class QueueFigures:
         }
 
     @cached_property
+    def goodput(self) -> float:
+        held_s = float(self._column("held_s") @ self.gpus)
+        return self.uses_gpu_s["useful"] / held_s if held_s else 1.0
+
+    @cached_property
     def offered_load(self) -> float | None:
         arriving_s = float(np.ptp(self.submit_s))
         return float(self.work_gpu_s.sum()) / self.run.cluster.gpus / arriving_s if arriving_s else None
@@ -99,7 +104,11 @@ class QueueFigures:
         backlog = [self.work_gpu_s[(self.submit_s <= at_s) & (start_s > at_s)].sum() for at_s in moments_s]
         _, second, _, last = np.reshape(backlog, (4, -1)) / self.work_gpu_s.sum()
         grows = last.min() > 0 and last.mean() > max(1.5 * second.mean(), _GROWING_BACKLOG)
-        return bool(grows or (self.offered_load > 1.01 and backlog[-1]))
+        # After a burst the backlog grows too, but the cluster then does more work than arrives on average.
+        history = self.run.history
+        lasts_s = np.diff(np.clip([*history.times_s, np.inf], moments_s[-11], moments_s[-1]))
+        done = float(np.average(history.used, weights=lasts_s)) * self.goodput / self.run.cluster.gpus
+        return bool((grows and done < self.offered_load) or (self.offered_load > 1.01 and backlog[-1]))
 
     def overall(self) -> Row:
         """Return the figures of the whole queue. All but the cost, so that a study can be priced again."""
@@ -121,7 +130,7 @@ class QueueFigures:
             "idle_at_end": tail_s / (self.span_s or np.inf),
             "utilization": held_s / available_s,
             "stranded": uses["stranded"] / available_s,
-            "goodput": uses["useful"] / held_s if held_s else 1.0,
+            "goodput": self.goodput,
             "useful_share": uses["useful"] / available_s,
             "wait_mean_s": float(self.wait_s.mean()),
             **{f"wait_p{percent}_s": percentile(self.wait_s, percent) for percent in (50, 99)},
