@@ -116,8 +116,9 @@ def test_the_final_spine_moves_no_cable_and_costs_half_at_once():
 def test_segments_keep_a_clouds_tenants_fast_on_the_thinnest_network():
     study = narrowed("gpu-cloud", {"network": [0], "use": [0, 1]})
     study["queue"]["duration"], study["plan"] = "8 h", {"across": [], "slowdown_p99": 1.2}
-    blocks, segments = plan(study, workers=1).designs
-    assert blocks["slowdown_p99"] > 2 and segments["slowdown_p99"] < 1.1 and segments["meets"]
+    result = plan(study, workers=1)
+    blocks, segments = (row["slowdown_max"] for row in result.at_each)  # So few jobs have no p99.
+    assert blocks > 2 and segments < 1.1 and result.chosen["segment"] == 64
 
 
 @pytest.mark.slow
