@@ -81,7 +81,7 @@ def alike() -> None:
         results = []
         for THRESHOLDS.queued_placements in (0, 10**6):
             cluster = {"racks": 32, **settings}
-            results.append(rackfabric.queue("kalos", cluster=cluster, duration="4 days", failures="none"))
+            results.append(rackfabric.queue("kalos", cluster=cluster, duration="2 days", failures="none"))
         print(name, *(f"{r.figures['slowdown_mean']:.3f} (p99 {r.slowdown_p99:.3f})" for r in results))
 
 

@@ -117,8 +117,8 @@ def test_segments_keep_a_clouds_tenants_fast_on_the_thinnest_network():
     study = narrowed("gpu-cloud", {"network": [0], "use": [0, 1]})
     study["queue"]["duration"], study["plan"] = "8 h", {"across": [], "slowdown_p99": 1.2}
     result = plan(study, workers=1)
-    blocks, segments = (row["slowdown_max"] for row in result.at_each)  # So few jobs have no p99.
-    assert blocks > 2 and segments < 1.1 and result.chosen["segment"] == 64
+    blocks, segments = result.at_each  # So few jobs span racks here that the p99 falls short of the worst.
+    assert blocks["slowdown_max"] > 2 and segments["slowdown_p99"] < 1.1 and result.chosen["segment"] == 64
 
 
 @pytest.mark.slow

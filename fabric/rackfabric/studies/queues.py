@@ -302,7 +302,7 @@ def _answer(
 
 def _chart(study: Study, drawn: Sequence[tuple[str, Row]]) -> Chart:
     names = [shortened(name, 60) + (" (misses)" if row.get("meets") is False else "") for name, row in drawn]
-    panels = []
+    panels: list[Panel] = []
     for key, label, scale, write in (
         (_COST, f"a useful GPU-hour ({study.prices.currency})", 1, study.prices.money),
         ("slowdown_p99", "p99 slowdown", 1, "{:.2f}".format),

@@ -60,7 +60,8 @@ class Runs:
     def shares(self) -> Floats:
         """Return runs x jobs x the fields of `TimeShares`."""
         times_s = np.array([[tenant.times_s(self.duration_s) for tenant in run] for run in self.tenants])
-        return times_s / self.duration_s
+        shares: Floats = times_s / self.duration_s
+        return shares
 
     def mean_shares(self) -> TimeShares:
         return TimeShares(*(self.weights @ self.shares().mean(axis=0)).tolist())
