@@ -7,7 +7,6 @@ import pytest
 from pytest import approx
 
 from rackfabric import InputError
-from rackfabric.base.errors import collected_notes, collecting_notes
 from rackfabric.formats.requests import read_requests
 from rackfabric.formats.traffic import read_flows
 
@@ -76,9 +75,8 @@ def dated(form, hours=0):
     ],
 )
 def test_each_form_gives_the_same_requests(saved, write, header, times):
-    with collecting_notes():
-        requests = read_requests(saved(write(header, times)))
-        assert "4 requests arrive over 9 s, 0.444 a second" in collected_notes()[-1]
+    requests = read_requests(saved(write(header, times)))
+    assert "4 requests arrive over 9 s, 0.444 a second" in requests.in_words
     assert requests.arrival_s == approx(ARRIVALS_S, abs=1e-4)
     assert requests.input_tokens.tolist() == [100, 101, 102, 103]
 

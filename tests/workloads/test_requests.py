@@ -177,7 +177,7 @@ def test_options_that_make_no_sense_together_are_refused(options, message):
 )
 def test_both_kinds_of_trace_give_the_same_requests(tmp_path, text):
     (tmp_path / "trace").write_text(text, encoding="utf-8")
-    assert [column.tolist() for column in read_requests(tmp_path / "trace")] == [
+    assert [column.tolist() for column in read_requests(tmp_path / "trace")[:3]] == [
         [0, 1.5],
         [300, 500],
         [40, 7],

@@ -5,9 +5,11 @@ present `Conditions`, sets timers by those times, and puts its mean traffic on t
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
+from rackfabric.base.approximations import Approximation
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.engine.contention import Column
 from rackfabric.engine.events import EventQueue
@@ -18,7 +20,7 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.planning.routes import Relays
 from rackfabric.engine.runner import JobRunner
 from rackfabric.engine.streams import Stream
-from rackfabric.jobs.tasks import Kernels, PlacedJob, Transfer
+from rackfabric.jobs.tasks import Kernels, KernelTime, PlacedJob, Transfer
 from rackfabric.library.timing import Efficiency
 from rackfabric.topology.cluster import Fault
 
@@ -54,6 +56,7 @@ class DrivenJob:
         self._standing: list[Stream] = []
         self._watchers: list[Callable[[Conditions], None]] = []
         self._told = self.conditions()
+        self._second_on_senders = cache(lambda work: Kernels(KernelTime(compute_s=1.0), work.senders))
 
     @property
     def now_s(self) -> float:
@@ -82,6 +85,10 @@ class DrivenJob:
                 plan = runner.work.plan(work)
                 for phase in (phase for phase in plan.phases if phase.transfer_s):
                     rates[phase.load, plan.mode.efficiency] += per_s * plan.size_bytes
+                if len(work.ranks) and (share := self._hardware.compute_units.share):
+                    # While it runs, a transfer takes this share of its senders' compute units.
+                    units = runner.work.kernel_load(self._second_on_senders(work))
+                    rates[units, FULL_SPEED] += per_s * plan.time_s * share
         for stream in self._standing:
             self._hardware.cancel(stream)
             del runner.work.streams[stream]
@@ -121,6 +128,10 @@ class DrivenJob:
         for watcher in self._watchers:
             watcher(conditions)
         return True
+
+    def declare(self, approximations: Callable[[], Sequence[Approximation]]) -> None:
+        """Give a function that lists the approximations so far. It is asked even if the job is stopped."""
+        self._runner.declared = approximations
 
     def stop(self, reason: NoAnswerError) -> None:
         """End the job now, with no result."""

@@ -1,12 +1,13 @@
 """Take one job through its tasks: start each when those before it have ended, and leave after the last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from math import inf
 
 import numpy as np
 
+from rackfabric.base.approximations import Approximation
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.base.units import format_time
 from rackfabric.engine.events import EventQueue
@@ -34,6 +35,7 @@ class JobRunner:
         self.is_driven = job.driver is not None  # If so, the job lasts until its driver finishes.
         self.result: object = None
         self.standing_work: list[Kernels | Transfer] = []  # what its driver keeps up
+        self.declared: Callable[[], Sequence[Approximation]] = tuple  # what its driver has used so far
         self._left_s: float | None = None
         self._order: list[int] = []  # in which the tasks ended
         self._waits_for: list[int] = []
@@ -149,7 +151,15 @@ class JobRunner:
             runs = [
                 TaskRun(Task("serve requests", Delay(self._left_s - job.start_s)), job.start_s, self._left_s)
             ]
-        return JobRun(job, runs, order, failure=self.failure, left_s=self._left_s, result=self.result)
+        return JobRun(
+            job,
+            runs,
+            order,
+            failure=self.failure,
+            left_s=self._left_s,
+            result=self.result,
+            declared=self.declared(),
+        )
 
     def _begin_those_ready(self, numbers: range) -> None:
         for number in numbers:

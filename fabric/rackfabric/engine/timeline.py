@@ -79,7 +79,6 @@ class DrivenOutcome(NamedTuple):
     request_s: float  # the mean time of a request
     typical: "Timeline"  # a sample of its mean work as a job, under the conditions that lasted longest
     memory_bytes: float  # the most HBM that it held on a GPU
-    approximations: list[Approximation]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,15 +92,14 @@ class JobRun:
     result: Any = None  # what its `driver` finished with
     others_memory_bytes: float = 0.0  # the most HBM that other jobs held on one of its GPUs while it ran
     alone_s: float | None = None  # its time with no other job, if that is known without another run
+    declared: Sequence[Approximation] = ()  # by its `driver`
 
     @cached_property
     def approximations(self) -> list[Approximation]:
         used = {name for run in self.tasks if run.plan for name in run.approximations}
         if self.other_form:
             used.add("extrapolated")
-        if isinstance(self.result, DrivenOutcome):
-            used.update(self.result.approximations)
-        return in_order(used)
+        return in_order([*used, *self.declared])
 
     @property
     def start_s(self) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Floats, Ints
-from rackfabric.base.errors import InputError, at_line, note
+from rackfabric.base.errors import InputError, at_line
 from rackfabric.base.files.json_yaml import parse_json
 from rackfabric.base.files.shipped import resolve
 from rackfabric.base.files.table import CsvTable, find_header, fold_name, parse_table, table_of_records
@@ -31,11 +31,20 @@ _MOONCAKE_HEADINGS = ["timestamp", "inputlength", "outputlength"]
 
 
 class Requests(NamedTuple):
-    """Requests in the order of their arrival, the first at 0."""
+    """Requests in the order of their arrival, the first at 0. `read_as` says how a file's times were read."""
 
     arrival_s: Floats
     input_tokens: Ints
     output_tokens: Ints
+    read_as: str = ""
+
+    @property
+    def in_words(self) -> str:
+        """A sentence from which users can tell whether the times were understood."""
+        count, span_s = len(self.arrival_s), float(self.arrival_s[-1])
+        pace = f"over {format_time(span_s)}, {count / span_s:.3g} a second" if span_s else "all at once"
+        arrive = "request arrives" if count == 1 else "requests arrive"
+        return f"With the trace's times read as {self.read_as or 's'}, {count:,} {arrive} {pace}."
 
 
 def read_requests(name: str | Path, base: Path | None = None, time_format: str | None = None) -> Requests:
@@ -53,11 +62,7 @@ def read_requests(name: str | Path, base: Path | None = None, time_format: str |
     moments = read_moments(table, _TIME, time_format, "time_format", _usual_unit(table, is_json))
     order = np.argsort(moments.times_s, kind="stable")
     arrival_s = moments.times_s[order] - moments.times_s.min()
-    requests = Requests(arrival_s, _tokens(table, _INPUT)[order], _tokens(table, _OUTPUT)[order])
-    span_s = arrival_s[-1]
-    pace = f"over {format_time(span_s)}, {len(table) / span_s:.3g} a second" if span_s else "all at once"
-    note(f"{path}: with the times read as {moments.read_as}, {len(table):,} requests arrive {pace}.")
-    return requests
+    return Requests(arrival_s, _tokens(table, _INPUT)[order], _tokens(table, _OUTPUT)[order], moments.read_as)
 
 
 def _usual_unit(table: CsvTable, is_json: bool) -> str | None:

@@ -70,6 +70,7 @@ class JobResult:
     save at twice its speed. `time_low_s` and `time_high_s` are the ends of its error band, which for a
     model is the one that `train` or `serve` gives.
 
+    Serving at a fixed batch has the `limited_by` of `serve`, which is that of decoding and may be "launch".
     For a job that serves requests, `slowdown` compares a request's mean time. The job's time divides as the
     working time of its GPUs does, and has no band.
 
@@ -102,8 +103,8 @@ class JobResult:
     stopped: str | None
 
     def own_figures(self, taken: Container[str]) -> Row:
-        """Return a model's figures whose names are not `taken`. Its `limited_by` replaces the job's."""
-        return {key: value for key, value in self.figures.items() if key not in taken or key == "limited_by"}
+        """Return a model's figures whose names are not `taken`."""
+        return {key: value for key, value in self.figures.items() if key not in taken}
 
 
 @dataclass(frozen=True)
@@ -221,8 +222,9 @@ def _job_result(
     blamed = blame(run, crowded_tier, with_gains) if run.job.tasks else Blame({}, {})
     slowest_tier = max((*TIERS, "storage"), key=lambda tier: blamed.split_s.get(tier, 0.0))
     links = min(bottlenecks.values(), key=lambda bottleneck: bottleneck.tier != slowest_tier, default=None)
-    limiting = links if blamed.limited_by in ("network", "storage") else None
-    limited_by, bottleneck = blamed.limited_by, str(limiting or blamed.limited_by)
+    limited_by = getattr(summary, "limited_by", blamed.limited_by)  # A fixed batch's is that of decoding.
+    limiting = links if limited_by == blamed.limited_by in ("network", "storage") else None
+    bottleneck = str(limiting or limited_by)
     if not blamed.split_s:
         limited_by, bottleneck = ("unknown", "unknown") if run.failure else (limited_by, NO_BOTTLENECK)
     bounds_s: dict[Work, float] = {}

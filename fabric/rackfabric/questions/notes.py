@@ -67,7 +67,11 @@ def jobs_notes(simulated: SimulatedJobs, approximations: Iterable[Approximation]
     notes = transfer_notes([*plans, *rerouted], approximations, planner.tolerance)
     notes += design_notes(planner.cluster, plans)
     notes += [f"A fault stopped {job.stopped}" for job in jobs if job.stopped]
-    notes += [f"Job {job.name!r} does not fit in HBM." for job in jobs if job.figures.get("fits") is False]
+    for job, run in zip(jobs, timeline.jobs, strict=True):
+        if run.job.driver and (service := run.summary()):
+            notes += [f"Job {job.name!r}: {text}" for text in (*service.input_notes, *service.warnings)]
+        elif job.figures.get("fits") is False:
+            notes.append(f"Job {job.name!r} does not fit in HBM.")
     notes += [extrapolation_note(f"job {job.name!r}") for job in jobs if job.figures.get("extrapolated")]
     for job in jobs:
         notes += stranded_notes(f"job {job.name!r}", job.figures.get("stranded_gpus"))

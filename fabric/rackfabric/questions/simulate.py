@@ -161,7 +161,8 @@ def _limit_in_words(job: JobResult, bottleneck: Bottleneck | None) -> str:
         return "no data crosses the network"
     if bottleneck:
         return f"its bottleneck is {bottleneck.in_words}"
-    return f"its bottleneck is {'HBM' if job.limited_by == 'hbm' else job.limited_by}"
+    limit = {"hbm": "HBM", "launch": "kernel launches"}.get(job.limited_by, job.limited_by)
+    return f"its bottleneck{' in decoding' if 'limited_by' in job.figures else ''} is {limit}"
 
 
 def _cost_of_faults(simulated: SimulatedJobs) -> str:

@@ -161,12 +161,15 @@ class SearchOptions(TypedDict, total=False):
 
 
 class ServeOptions(TypedDict, total=False):
-    tp: Annotated[int | None, _count("Tensor parallelism: the GPUs of a replica.", "the fewest that fit")]
+    tp: Annotated[
+        int | None,
+        _count("Tensor parallelism: the GPUs of a replica.", "the one with the most tokens a second"),
+    ]
     ep: Annotated[
         int | None,
         _count(
             "Expert parallelism: the replicas that share the experts.",
-            "as many as fill a rack, or more to fit",
+            "the same, over a rack or more",
         ),
     ]
     expert_tp: Annotated[

@@ -1,8 +1,8 @@
 """`serve`: time a language model's inference, with the cluster to itself."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 from rackfabric.base.options import BenchOptions, PlotOptions, pick, takes_options
 from rackfabric.engine.planning.planner import Planner
@@ -11,15 +11,20 @@ from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.job import JobSite
 from rackfabric.questions.serve.fixed_batch import fixed_batch_answer
 from rackfabric.questions.serve.under_load import under_load_answer
+from rackfabric.questions.what_if import avoided_gpus, cost_of_faults, with_other_software
 from rackfabric.questions.workload_answers import wants_timeline, with_run_details
 from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 from rackfabric.workloads.llm.models import ModelSource
 from rackfabric.workloads.options import LoadOptions, ServeOptions
+from rackfabric.workloads.serving.deployment import Deployment
 from rackfabric.workloads.serving.fixed_batch import FixedBatch, ServeResult
 from rackfabric.workloads.serving.requests import RequestsResult
 from rackfabric.workloads.serving.workload import Serving
+
+_MOST_REQUESTS_SERVED_TWICE = 50_000  # Beyond this, the other software would double a long wait.
+_Result = TypeVar("_Result", ServeResult, RequestsResult)
 
 
 class _ServeArguments(ServeOptions, LoadOptions, BenchOptions):
@@ -57,11 +62,16 @@ def serve(
     8
     """
     cluster = as_cluster(cluster)
-    return serve_with_answer(cluster, model, options, Detail.for_python(options["all_plots"], cluster.gpus))
+    detail = Detail.for_python(options["all_plots"], cluster.gpus)
+    return serve_with_answer(cluster, model, options, detail, options["all_plots"] is not False)
 
 
 def serve_with_answer(
-    cluster: Cluster, model: ModelSource, options: Mapping[str, Any], detail: Detail
+    cluster: Cluster,
+    model: ModelSource,
+    options: Mapping[str, Any],
+    detail: Detail,
+    compares_software: bool = True,
 ) -> ServeResult | RequestsResult:
     arguments = pick(_ServeArguments, options)
     planner = Planner(cluster, arguments["sharing"], arguments["tolerance"])
@@ -72,19 +82,57 @@ def serve_with_answer(
     def run(load: FixedBatch, detailed: bool = False) -> Timeline:
         return run_jobs(planner, [replace(load.job(), name=serving.kind)], detailed=detailed)
 
+    def compared(own: _Result, rerun: Callable[[Cluster], _Result], is_quick: bool = True) -> _Result:
+        own = replace(own, idle_gpus=own.idle_gpus + unused_gpus)
+        if cluster.faults:
+            healthy = rerun(cluster.without_faults())
+            own = replace(
+                own,
+                healthy_time_s=healthy.time_per_token_s,
+                healthy_time_to_first_token_s=healthy.time_to_first_token_s,
+            )
+        if compares_software and is_quick and (other := with_other_software(cluster, len(site.gpus), rerun)):
+            own = replace(own, other_software_time_s=other.time_per_token_s)
+        return own
+
     result: ServeResult | RequestsResult
     if serving.load:
-        service, _, served = serving.serve_alone(site, with_curve=True)
-        result = replace(served, idle_gpus=served.idle_gpus + unused_gpus)
+        found = serving.serve_alone(site, with_curve=True)
+        deployment, is_quick = found.service.deployment, found.load.count <= _MOST_REQUESTS_SERVED_TWICE
+        result = compared(found.result, lambda other: found.served_on(replace(site, cluster=other)), is_quick)
         answer = under_load_answer(result, cluster, detail)
-        at_mean_batch = FixedBatch(service.deployment, max(round(served.mean_batch), 1))
+        at_mean_batch = FixedBatch(deployment, max(round(result.mean_batch), 1))
         timeline = run(at_mean_batch, detailed=True) if wants_timeline(detail) else None
     else:
         fixed = serving.fixed_batch(site)
-        timeline = run(fixed, wants_timeline(detail))
+        deployment, timeline = fixed.deployment, run(fixed, wants_timeline(detail))
+
+        def fixed_on(other: Cluster) -> ServeResult:
+            job = replace(fixed, deployment=fixed.deployment.on(other)).job()
+            figures: ServeResult = (
+                run_jobs(Planner(other, planner.sharing, planner.tolerance), [job]).jobs[0].summary()
+            )
+            return figures
+
         curve = tuple(run(point).jobs[0].summary() for point in fixed.curve())
         at_own_batch: ServeResult = timeline.jobs[0].summary()
-        result = replace(at_own_batch, curve=curve, idle_gpus=at_own_batch.idle_gpus + unused_gpus)
+        result = compared(replace(at_own_batch, curve=curve), fixed_on)
         answer = fixed_batch_answer(result, cluster, detail)
-    answer = with_run_details(answer, cluster, timeline, detail)
-    return with_answer(result, replace(answer, inputs={"model": result.model, **arguments}))
+    answer = replace(
+        with_run_details(answer, cluster, timeline, detail),
+        cost_of_faults=_cost_of_faults(result, deployment, site),
+        inputs={"model": result.model, **arguments},
+    )
+    return with_answer(result, answer)
+
+
+def _cost_of_faults(result: ServeResult | RequestsResult, deployment: Deployment, site: JobSite) -> str:
+    """Return what the faults cost the latency that they slow more."""
+    if not (result.healthy_time_s and result.healthy_time_to_first_token_s):
+        return ""
+    later = "a token", result.time_per_token_s, result.healthy_time_s
+    first = "the first token", result.time_to_first_token_s, result.healthy_time_to_first_token_s
+    slowed = max(later, first, key=lambda times: round(times[1] / times[2], 3))
+    is_copied = len(deployment.site.gpus) < len(site.gpus)
+    used = site.gpus if is_copied else site.gpus[deployment.working_ranks]
+    return cost_of_faults(*slowed, avoided_gpus(site.cluster.faults, used))

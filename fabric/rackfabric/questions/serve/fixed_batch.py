@@ -7,6 +7,7 @@ import numpy as np
 
 from rackfabric.base.units import format_size, format_time
 from rackfabric.questions.cluster_summary import summary_of, where
+from rackfabric.questions.what_if import headroom
 from rackfabric.questions.workload_answers import efficiency_notes, json_data
 from rackfabric.topology.cluster import Cluster
 from rackfabric.view.answer import Answer, KeyFigure
@@ -14,11 +15,11 @@ from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel, P
 from rackfabric.view.detail import Detail
 from rackfabric.view.style import BLUE, GREEN, GREY, ORANGE, PALE_GREY, series_style
 from rackfabric.view.table import Table
-from rackfabric.view.words import counted, time_unit
+from rackfabric.view.words import band_in_words, counted, time_unit
 from rackfabric.workloads.results import gigabytes
 from rackfabric.workloads.serving.fixed_batch import DecodePoint, ServeResult
 
-_LIMIT_NAMES = {"hbm": "HBM", "compute": "compute", "network": "the network"}
+_LIMIT_NAMES = {"hbm": "HBM", "compute": "compute", "network": "the network", "launch": "kernel launches"}
 _LABEL_GAP = 0.05  # of the panel's height. Labels any closer would touch.
 
 
@@ -29,9 +30,11 @@ def fixed_batch_answer(result: ServeResult, cluster: Cluster, detail: Detail) ->
         layout += f", EP {result.ep} ({result.dispatcher})"
     token_s = result.time_per_token_s, result.time_per_token_low_s, result.time_per_token_high_s
     panels = [_throughput_panel(result), _shares_panel(result.curve)]
+    finding = _finding(result, layout)
     return Answer(
         title=title,
-        finding=_finding(result, layout),
+        finding=finding,
+        headline_sentences=len(finding),
         key_figures=[
             KeyFigure.of_time("first token", result.time_to_first_token_s),
             KeyFigure.of_time("each later token", *token_s),
@@ -48,20 +51,19 @@ def fixed_batch_answer(result: ServeResult, cluster: Cluster, detail: Detail) ->
 
 def _finding(result: ServeResult, layout: str) -> list[str]:
     first, later = format_time(result.time_to_first_token_s), format_time(result.time_per_token_s)
+    if band := band_in_words(result.time_per_token_low_s, result.time_per_token_high_s):
+        later += f" (likely {band})"
+    unfit = "" if result.fits else ", and does not fit in HBM"
     finding = [
         f"With {layout} and a batch of {result.batch:,}, the first token takes {first} and each later one "
-        f"{later}: {result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU."
+        f"{later}: {result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU.",
+        f"Decoding is limited by {_LIMIT_NAMES[result.limited_by]}{unfit}.",
     ]
-    limit = _LIMIT_NAMES[result.limited_by]
-    if result.launch_s > max(result.compute_s, result.hbm_s, result.network_s):
-        finding.append(f"Kernel launches take the most time, and {limit} comes next.")
-    else:
-        finding.append(f"It is limited by {limit}.")
-    if not result.fits:
-        finding.append("It does not fit in HBM.")
     if result.tokens_per_s > 1.001 * result.replicas * result.batch / result.time_per_token_s:
         finding.append("The times are the slowest group's, and tokens/s counts each group at its own pace.")
-    return finding
+    return finding + headroom(
+        result.software, "a token", result.time_per_token_s, result.other_software_time_s
+    )
 
 
 def _summary_table(result: ServeResult) -> Table:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from rackfabric.base.units import format_time
 from rackfabric.questions.cluster_summary import summary_of, where
+from rackfabric.questions.what_if import headroom
 from rackfabric.questions.workload_answers import efficiency_notes, json_data
 from rackfabric.topology.cluster import Cluster
 from rackfabric.view.answer import Answer, KeyFigure
@@ -11,7 +12,7 @@ from rackfabric.view.chart import Axis, Chart, Line, Mark, Panel, Points, Rule, 
 from rackfabric.view.detail import Detail
 from rackfabric.view.style import BLACK, GREY, series_style
 from rackfabric.view.table import Table
-from rackfabric.view.words import time_unit
+from rackfabric.view.words import band_in_words, time_unit
 from rackfabric.workloads.serving.requests import PERCENTILES, RequestsResult
 
 
@@ -23,6 +24,18 @@ class _RequestLatency(NamedTuple):
     low_s: float
     high_s: float
     percentiles_s: tuple[float, ...]
+    p99_low_s: float | None
+    p99_high_s: float | None
+
+    @property
+    def mean_in_words(self) -> str:
+        band = band_in_words(self.low_s, self.high_s)
+        return format_time(self.mean_s) + (f" (likely {band})" if band else "")
+
+    @property
+    def tail_in_words(self) -> str:
+        interval = band_in_words(self.p99_low_s or 0.0, self.p99_high_s or 0.0)
+        return format_time(self.percentiles_s[99]) + (f" ({interval} by chance)" if interval else "")
 
 
 def under_load_answer(result: RequestsResult, cluster: Cluster, detail: Detail) -> Answer:
@@ -33,6 +46,8 @@ def under_load_answer(result: RequestsResult, cluster: Cluster, detail: Detail) 
         result.time_to_first_token_low_s,
         result.time_to_first_token_high_s,
         result.first_token_percentiles_s,
+        result.time_to_first_token_p99_low_s,
+        result.time_to_first_token_p99_high_s,
     )
     later = _RequestLatency(
         "for each later token",
@@ -40,37 +55,53 @@ def under_load_answer(result: RequestsResult, cluster: Cluster, detail: Detail) 
         result.time_per_token_low_s,
         result.time_per_token_high_s,
         result.per_token_percentiles_s,
+        result.time_per_token_p99_low_s,
+        result.time_per_token_p99_high_s,
     )
-    finding = [
-        f"{'The best that was found is' if result.curve else 'The layout is'} {result.layout}.",
-        f"It serves {result.requests_per_s:,.1f} requests and {result.tokens_per_s:,.0f} tokens a second.",
-        f"On average the first token takes {format_time(first.mean_s)}, and each later one "
-        f"{format_time(later.mean_s)}.",
-    ]
+    finding = _finding(result, first, later)
     latencies = _latency_table([first, later])
     tables = [_summary_table(result), latencies]
     charts = {"latencies": Chart(title, [_latency_panel(first, has_legend=True), _latency_panel(later)])}
     if result.curve:
-        finding.append(f"Run it with {_flags(result)}.")
         tables.append(_tradeoff_table(result))
         charts = {"tradeoff": _tradeoff_chart(result, title), **charts}
     rate_band = _rate_band(result) if result.tokens_per_s_high > result.tokens_per_s_low else ""
+    data = json_data(result) | {"curve": [point._asdict() for point in result.curve]}
+    del data["input_notes"]  # They are among the answer's notes.
     return Answer(
         title=title,
         finding=finding,
+        headline_sentences=len(finding),
         key_figures=[
             KeyFigure("tokens a second", f"{result.tokens_per_s:,.0f}", band=rate_band),
             KeyFigure.of_time("first token, on average", first.mean_s, first.low_s, first.high_s),
             KeyFigure.of_time("each later token", later.mean_s, later.low_s, later.high_s),
         ],
-        data={**json_data(result), "curve": [point._asdict() for point in result.curve]},
+        data=data,
         rows=result.rows,
         tables=tables,
         short_tables=[latencies],
         charts=charts,
         clusters=[summary_of(cluster, detail)],
-        warnings=[*result.warnings, *efficiency_notes(cluster)],
+        warnings=[*result.input_notes, *result.warnings, *efficiency_notes(cluster)],
     )
+
+
+def _finding(result: RequestsResult, first: _RequestLatency, later: _RequestLatency) -> list[str]:
+    layout = f"The best that was found, {result.layout}," if result.curve else f"With {result.layout}, it"
+    finding = [
+        f"{layout} serves {result.requests_per_s:,.1f} requests and {result.tokens_per_s:,.0f} tokens a "
+        "second.",
+        f"On average the first token takes {first.mean_in_words}, and each later one {later.mean_in_words}.",
+    ]
+    if result.overloaded:
+        finding.insert(0, "This load never settles: the longer it lasts, the longer requests wait.")
+    elif result.curve:
+        finding.append(f"Run it with {_flags(result)}.")
+    else:
+        unsettled = "" if result.settled else ", but that has not settled"
+        finding.append(f"For 99% of requests the first token comes within {first.tail_in_words}{unsettled}.")
+    return finding + headroom(result.software, "a token", later.mean_s, result.other_software_time_s)
 
 
 def _rate_band(result: RequestsResult) -> str:
@@ -116,7 +147,8 @@ def _latency_table(latencies: list[_RequestLatency]) -> Table:
     rows = [
         [
             latency.name,
-            *map(format_time, (latency.mean_s, latency.percentiles_s[50], latency.percentiles_s[99])),
+            *map(format_time, (latency.mean_s, latency.percentiles_s[50])),
+            latency.tail_in_words,
             f"{format_time(latency.low_s)} to {format_time(latency.high_s)}",
         ]
         for latency in latencies

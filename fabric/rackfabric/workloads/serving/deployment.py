@@ -1,6 +1,6 @@
 """A model on its pools of GPUs, and what its results have in common under every kind of load."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import Exchange, PlacedJob
 from rackfabric.library.band import Errors, band_factors
+from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.band import ModelKernels, model_errors
 from rackfabric.workloads.llm.passes import Pass, TaskWriter, in_sequence, transfer_ops
 from rackfabric.workloads.llm.shape import ModelShape
@@ -24,7 +25,11 @@ from rackfabric.workloads.serving.replicas import ReplicaGroups
 
 @dataclass(frozen=True, kw_only=True)
 class DeploymentResult(ModelResult):
-    """The `_low_s` and `_high_s` figures are the ends of the error bands."""
+    """The `_low_s` and `_high_s` figures are the ends of the error bands.
+
+    `serve` also runs the same layout with no faults, and with the other software. `healthy_time_s` and
+    `other_software_time_s` are their times per token.
+    """
 
     prefill_tp: int
     prefill_ep: int
@@ -36,6 +41,9 @@ class DeploymentResult(ModelResult):
     time_to_first_token_s: float
     time_to_first_token_low_s: float
     time_to_first_token_high_s: float
+    healthy_time_s: float | None = None
+    healthy_time_to_first_token_s: float | None = None
+    other_software_time_s: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +56,7 @@ class Deployment:
 
     @classmethod
     def of(cls, site: JobSite, shape: ModelShape, options: ServeOptions) -> "Deployment":
-        return cls(site, *choose_pools(site.cluster, site.cluster.domain[site.gpus], shape, options))
+        return cls(site, *choose_pools(site, shape, options))
 
     @property
     def has_prefill_pool(self) -> bool:
@@ -60,13 +68,15 @@ class Deployment:
         pools = dict.fromkeys((self.prefill, self.decode))
         return {pool: split_by_disturbance(pool, self.site, self.has_prefill_pool) for pool in pools}
 
+    def on(self, cluster: Cluster) -> "Deployment":
+        """Return the same pools with no other job, under other faults or other software."""
+        return replace(self, site=JobSite(cluster, self.site.gpus, sharing=self.site.sharing))
+
     @cached_property
     def healthy(self) -> tuple["Deployment", Planner]:
         """The same pools with no fault and no other job, and a planner for them."""
-        cluster, sharing = replace(self.site.cluster, faults=()), self.site.sharing
-        return replace(self, site=JobSite(cluster, self.site.gpus, sharing=sharing)), Planner(
-            cluster, sharing
-        )
+        cluster = self.site.cluster.without_faults()
+        return self.on(cluster), Planner(cluster, self.site.sharing)
 
     @cached_property
     def working_ranks(self) -> Ints:

@@ -33,8 +33,8 @@ class DecodePoint:
     """Decoding at one batch size. `time_per_token_s` is `compute_s + hbm_s + network_s + launch_s`.
 
     Those are the kernels that arithmetic bounds, the kernels that HBM bounds, what transfers add, and the
-    kernels' fixed costs. `limited_by` names the largest of the first three. `tokens_per_s_per_gpu` counts
-    the decode GPUs in use.
+    kernels' fixed costs. `limited_by` names the largest: "compute", "hbm", "network" or "launch".
+    `tokens_per_s_per_gpu` counts the decode GPUs in use.
     """
 
     batch: int
@@ -173,7 +173,12 @@ class FixedBatch:
         prompts_per_s, tokens_per_s = self._replicas_per_s(times)
         token_s, rate, kernels = float(times.tokens_s.max()), self.batch * tokens_per_s, times.kernels
         network_s = token_s - kernels.time_s if token_s > kernels.time_s * (1 + 1e-9) else 0.0
-        parts_s = {"compute": kernels.compute_s, "hbm": kernels.hbm_s, "network": network_s}
+        parts_s = {
+            "compute": kernels.compute_s,
+            "hbm": kernels.hbm_s,
+            "network": network_s,
+            "launch": kernels.launch_s,
+        }
         point = DecodePoint(
             batch=self.batch,
             time_per_token_s=token_s,

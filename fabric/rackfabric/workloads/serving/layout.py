@@ -3,15 +3,22 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from rackfabric.base import progress
 from rackfabric.base.arrays import Ints, expand
 from rackfabric.base.errors import InputError, located
+from rackfabric.engine.planning.planner import Planner
+from rackfabric.engine.simulation import run_jobs
+from rackfabric.jobs.job import JobSite
+from rackfabric.jobs.tasks import KernelTime, PlacedJob
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.experts import usual_dispatcher
 from rackfabric.workloads.llm.fitted import fitted
+from rackfabric.workloads.llm.passes import TaskWriter
 from rackfabric.workloads.llm.roofline import timed_precision
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import DEFAULT_ACCEPTANCE, DEFAULT_BATCH, DEFAULT_CONTEXT, ServeOptions
@@ -24,8 +31,6 @@ from rackfabric.workloads.serving.replicas import (
     weight_bytes,
 )
 from rackfabric.workloads.training.layout import check_has_experts, check_tensor_parallel, valid_tps
-
-_NEARLY_THE_MOST = 0.9
 
 
 class PoolRanks(NamedTuple):
@@ -116,25 +121,12 @@ def given_layout(cluster: Cluster, shape: ModelShape, options: ServeOptions) -> 
 
 
 def choose_pools(
-    cluster: Cluster, domain: Ints, shape: ModelShape, options: ServeOptions
+    site: JobSite, shape: ModelShape, options: ServeOptions
 ) -> tuple[ReplicaGroups, ReplicaGroups]:
-    """Return the prefill and the decode pool, which may be the same. TP and EP default to just enough."""
+    """Return the prefill and the decode pool, which may be the same. TP and EP default to the fastest."""
+    cluster, domain = site.cluster, site.cluster.domain[site.gpus]
     pools, layout = split_pools(domain, options), given_layout(cluster, shape, options)
     roofline = serving_roofline(cluster.settings.gpu, layout, cluster.ideal)
-    has_prefill_layout = options["prefill_tp"] or options["prefill_ep"]
-    gpus = len(pools.decode) if has_prefill_layout else min(map(len, pools))
-    layouts = list(
-        _layouts_to_try(shape, layout, options, gpus // layout.pp, int(np.bincount(domain).max()))
-    ) or [layout]
-    layout = _smallest_that_fits(shape, layouts, roofline.hbm_bytes, options["batch"] is not None)
-    if layout.expert_tp and layout.tp % layout.expert_tp:
-        raise InputError(
-            f"expert_tp is {layout.expert_tp}, which does not divide tp, {layout.tp}. Change one."
-        )
-    if options["batch"] is None:
-        layout = replace(
-            layout, batch=max(min(layout.batch, most_sequences(shape, layout, roofline.hbm_bytes)), 1)
-        )
 
     def pool_of(own: ServeLayout, ranks: Ints) -> ReplicaGroups:
         _check_layout(shape, own)
@@ -142,6 +134,24 @@ def choose_pools(
             shape, own, roofline, whole_groups(ranks, domain, own.group_gpus * own.pp), domain
         )
 
+    def with_batch(own: ServeLayout) -> ServeLayout:
+        most = most_sequences(shape, own, roofline.hbm_bytes)
+        return replace(own, batch=options["batch"] or max(min(own.batch, most), 1))
+
+    has_prefill_layout = options["prefill_tp"] or options["prefill_ep"]
+    gpus = len(pools.decode) if has_prefill_layout else min(map(len, pools))
+    tried = _layouts_to_try(shape, layout, options, gpus // layout.pp, int(np.bincount(domain).max()))
+    layouts = [with_batch(one) for one in list(tried) or [layout]]
+    if fitting := [one for one in layouts if one.batch <= most_sequences(shape, one, roofline.hbm_bytes)]:
+        layout = _most_tokens(site, [pool_of(one, pools.decode) for one in fitting]).layout
+    else:
+        layout = min(
+            layouts, key=lambda one: weight_bytes(shape, one) + sequence_cache_bytes(shape, one) * one.batch
+        )
+    if layout.expert_tp and layout.tp % layout.expert_tp:
+        raise InputError(
+            f"expert_tp is {layout.expert_tp}, which does not divide tp, {layout.tp}. Change one."
+        )
     decode = pool_of(layout, pools.decode)
     if pools.prefill is pools.decode:
         return decode, decode
@@ -150,23 +160,33 @@ def choose_pools(
         return pool_of(replace(layout, tp=tp, ep=ep, draft_tokens=0), pools.prefill), decode
 
 
-def _smallest_that_fits(
-    shape: ModelShape, layouts: list[ServeLayout], hbm_bytes: float, is_batch_given: bool
-) -> ServeLayout:
-    """Return the first layout that fits its batch, or else the first with nearly the most sequences a GPU.
+def _most_tokens(site: JobSite, pools: list[ReplicaGroups]) -> ReplicaGroups:
+    """Return the pool that decodes the most tokens a second on the healthy cluster, judged by one group.
 
-    Beyond that layout, further GPUs only hold copies of the cache. They are added only to reach a batch that
-    the user gave.
+    More memory or more racks only add to the pools that are offered, so neither is ever a loss.
     """
-    most_batch = {one: most_sequences(shape, one, hbm_bytes) for one in layouts}
-    most = max(most_batch[one] / one.tp for one in layouts)
-    if not most:
-        return min(layouts, key=lambda one: weight_bytes(shape, one) + sequence_cache_bytes(shape, one))
-    densest = next(one for one in layouts if most_batch[one] / one.tp >= _NEARLY_THE_MOST * most)
-    return next(
-        (one for one in layouts if most_batch[one] >= one.batch and (is_batch_given or one.tp <= densest.tp)),
-        densest,
-    )
+    planner = Planner(site.cluster.without_faults(), site.sharing)
+
+    def kernels(pool: ReplicaGroups) -> KernelTime:
+        return pool.decode_time(pool.layout.batch, pool.layout.context)
+
+    def step_s(pool: ReplicaGroups) -> float:
+        layout = pool.layout
+        group = replace(pool, ranks=pool.ranks[: layout.group_gpus * layout.pp])
+        writer, tokens = TaskWriter([group.ranks]), layout.batch * (1 + layout.draft_tokens)
+        writer.add_step(group.step(kernels(pool), tokens, prefills=False), (), 0, group.overlaps(tokens))
+        with progress.watched_by(None):
+            return run_jobs(planner, [PlacedJob("", site.gpus, [*writer.tasks])]).jobs[0].time_s
+
+    # Transfers only add to a step, so its kernels bound the rate.
+    sequences = {pool: len(pool.replicas) * pool.layout.batch for pool in pools}
+    bounds = {pool: sequences[pool] / kernels(pool).time_s for pool in pools}
+    rate = cache(lambda pool: sequences[pool] / step_s(pool))
+    best, *others = sorted(pools, key=lambda pool: -bounds[pool])
+    for pool in others:
+        if bounds[pool] > rate(best) and rate(pool) > rate(best):
+            best = pool
+    return best
 
 
 def _check_layout(shape: ModelShape, layout: ServeLayout) -> None:
@@ -188,13 +208,16 @@ def _check_layout(shape: ModelShape, layout: ServeLayout) -> None:
 def _layouts_to_try(
     shape: ModelShape, layout: ServeLayout, options: ServeOptions, gpus: int, rack: int
 ) -> Iterator[ServeLayout]:
-    """Yield the layouts to try, in order: experts over a rack, then over more racks, then larger replicas."""
+    """Yield each TP with experts over a rack, and over each number of racks that leaves a GPU fewer."""
+    experts = shape.experts.count if shape.experts else 1
     for tp in [layout.tp] if options["tp"] else valid_tps(shape):
         if tp % (layout.expert_tp or 1):
             continue
         parts = tp // (layout.expert_tp or tp)
-        most = min(shape.experts.count // parts if shape.experts else 1, gpus // tp)
-        eps = (min(max(rack // tp, 1) << doublings, most) for doublings in range(most.bit_length()))
-        for ep in [layout.ep] if options["ep"] else dict.fromkeys(eps):
-            if tp * ep <= gpus:
+        most, in_rack = min(experts // parts, gpus // tp), max(rack // tp, 1)
+        fewest_for_held = {
+            -(-experts // (ep * parts)): ep for ep in [most, *reversed(range(in_rack, most, in_rack))] if ep
+        }
+        for ep in [layout.ep] if options["ep"] else sorted(fewest_for_held.values()):
+            if ep <= most:
                 yield replace(layout, tp=tp, ep=ep)

@@ -45,6 +45,11 @@ class RequestLoad:
         """Whether the first requests are decoding already at the start."""
         return self.warm_up and bool(self.concurrency)
 
+    @property
+    def seeks_steady_state(self) -> bool:
+        """Whether the requests are a sample of an endless load, and not all that there is to serve."""
+        return self.warm_up and not self.trace
+
     def cost_s(self, ideal: bool, engine: str) -> float:
         """Return the time that the hosts add to each request."""
         usual_s: float = (
@@ -63,7 +68,7 @@ class RequestLoad:
     def generate(self, context: int, seed: int) -> Requests:
         """Return the requests. Under a concurrency, all but the first ones arrive when another ends."""
         if self.trace:
-            return Requests(*(column[: self.count] for column in self.trace))  # type: ignore[arg-type]
+            return Requests(*(column[: self.count] for column in self.trace[:3]))  # type: ignore[arg-type]
         rng, count = np.random.default_rng(seed), self.count
         if self.warm_up:  # Further requests keep the load steady until the last counted one ends.
             count += self.concurrency

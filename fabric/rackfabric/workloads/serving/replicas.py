@@ -246,7 +246,7 @@ class ReplicaGroups:
         def launched(operation: Operation) -> Operation:
             # The host must learn the sizes of an all-to-all's pieces, so no graph can hold it.
             needs_host = operation.kind == "expert" and layout.dispatcher == ALL_TO_ALL
-            return operation._replace(work=replace(operation.work, in_graph=in_graph and not needs_host))  # type: ignore[call-arg]
+            return operation._replace(work=replace(operation.work, in_graph=in_graph and not needs_host))  # type: ignore[arg-type]
 
         return tuple(tuple(map(launched, concurrent)) for concurrent in in_sequence(*operations))
 

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, replace
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rackfabric.base.approximations import in_order
-from rackfabric.base.arrays import Bools
 from rackfabric.engine.job_band import in_sequence
 from rackfabric.formats.requests import Requests
 from rackfabric.library.band import band_factors
@@ -16,10 +15,9 @@ from rackfabric.workloads.serving.deployment import Deployment, DeploymentResult
 from rackfabric.workloads.serving.load import RequestLoad
 from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes
 from rackfabric.workloads.serving.scheduler import RequestTimes
+from rackfabric.workloads.serving.settling import counted_window, is_overloaded, shortfall, tail_interval_s
 from rackfabric.workloads.serving.step_times import StepTimes
 
-_WARM_UP_SHARE = 1 / 3
-_SETTLED_WITHIN = 0.02  # the share by which the counts of arrivals, first tokens and ends may differ
 _MANY_REPLICAS = 8
 PERCENTILES = tuple(range(101))
 
@@ -42,6 +40,10 @@ class RequestsResult(DeploymentResult):
     `tokens_per_s` counts answers' tokens, and `tokens_per_s_per_gpu` the GPUs of both pools. `concurrency` is
     the mean number of requests under way, waiting ones included. `_low` and `_high` are the ends of error
     bands. The percentiles run from 0 to 100. A search also gives the best `curve` that it found.
+
+    `_p99_low_s` and `_p99_high_s` are the interval that likely holds the 99th percentile of an endless
+    run. They are None unless the requests sample a steady state. A run that has not `settled` was too
+    short, or is `overloaded` and never will. `input_notes` say how a trace was read.
     """
 
     tp: int
@@ -64,13 +66,20 @@ class RequestsResult(DeploymentResult):
     tokens_per_s_per_user: float
     time_to_first_token_median_s: float
     time_to_first_token_p99_s: float
+    time_to_first_token_p99_low_s: float | None
+    time_to_first_token_p99_high_s: float | None
     time_per_token_s: float
     time_per_token_median_s: float
     time_per_token_p99_s: float
+    time_per_token_p99_low_s: float | None
+    time_per_token_p99_high_s: float | None
     end_to_end_s: float
     mean_batch: float
     fullest_cache_share: float
     fits: bool
+    settled: bool
+    overloaded: bool
+    input_notes: tuple[str, ...]
     first_token_percentiles_s: tuple[float, ...]
     per_token_percentiles_s: tuple[float, ...]
     curve: tuple[Tradeoff, ...]
@@ -93,6 +102,31 @@ class RequestsResult(DeploymentResult):
             approximations=tuple(in_order([*self.approximations, "replicated"])),
             warnings=(*self.warnings, note),
             curve=tuple(point._replace(concurrency=point.concurrency * times) for point in self.curve),
+        )
+
+    def changed_as(self, before: "RequestsResult", after: "RequestsResult") -> "RequestsResult":
+        """Return these figures, each changed in the proportion that it was between two other runs."""
+        if before == after:
+            return self
+        changed: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            old, new = getattr(before, name), getattr(after, name)
+            if isinstance(value, float) and old and new:
+                changed[name] = value * new / old
+        changed["fullest_cache_share"] = min(changed.get("fullest_cache_share", 0.0), 1.0)
+        for of, name in (("first_token", "time_to_first_token"), ("per_token", "time_per_token")):
+            own_s, old_s, new_s = (np.array(getattr(r, f"{of}_percentiles_s")) for r in (self, before, after))
+            times_s = tuple(np.sort(own_s * new_s / old_s).tolist())
+            changed |= {f"{of}_percentiles_s": times_s}
+            changed |= {f"{name}_median_s": times_s[50], f"{name}_p99_s": times_s[99]}
+        return replace(
+            self,
+            **changed,
+            approximations=tuple(in_order([*self.approximations, *after.approximations])),
+            warnings=(
+                *self.warnings,
+                *(w for w in after.warnings if w not in self.warnings + before.warnings),
+            ),
         )
 
     @property
@@ -122,17 +156,14 @@ def requests_result(
 ) -> RequestsResult:
     """Return the figures. `steps` are the decode pool's. A fault or job first slowed it at `slowed_s`."""
     decode, layout = deployment.decode, deployment.decode.layout
-    counted, from_s, to_s = _counted_window(load, served)
+    counted, from_s, to_s = counted_window(load, served)
     inputs, outputs = requests.input_tokens[counted], requests.output_tokens[counted]
     # Rates need the steady state, but latencies must also show a disturbance before or after it.
     timed = counted | ((slowed_s < served.end_s) & (served.end_s < inf))
     from_arrival = timed.copy()
     if load.starts_warm:  # The first requests had no prefill.
         from_arrival[: load.concurrency] = counted[: load.concurrency]
-    arrival_s, first_s, end_s = (column[from_arrival] for column in served[:3])
-    waits_s = first_s - arrival_s
-    timed &= requests.output_tokens > 1
-    per_token_s = (served.end_s[timed] - served.first_token_s[timed]) / (requests.output_tokens[timed] - 1)
+    waits_s, per_token_s = served.waits_s(from_arrival), served.per_token_s(timed, requests.output_tokens)
     context, batch = float(inputs.mean() + outputs.mean() / 2), max(served.mean_batch, 1.0)
     if not len(per_token_s):  # No answer has a second token, so this is what one would take.
         per_token_s = np.array([steps.decode_s(1, context) / layout.tokens_a_step])
@@ -143,10 +174,14 @@ def requests_result(
         for kind in ("time per token", "tokens a second")
     )
     of_first, rate_band = deployment.first_token_errors(float(inputs.mean())), band_factors(of_rate)
-    wait_s, request_s = float(waits_s.mean()), float((end_s - arrival_s).mean())
+    wait_s, request_s = (
+        float(waits_s.mean()),
+        float((served.end_s[from_arrival] - served.arrival_s[from_arrival]).mean()),
+    )
     under_way_s = np.clip(served.end_s, from_s, to_s) - np.clip(served.arrival_s, from_s, to_s)
     # Where requests arrive on their own, a faster service has no more to serve.
-    could_serve_more = load.concurrency or _is_overloaded(load, served)
+    overloaded = is_overloaded(load, served)
+    could_serve_more = load.concurrency or overloaded
     longest_bytes = sequence_cache_bytes(
         decode.shape, layout, int((requests.input_tokens + requests.output_tokens).max())
     )
@@ -154,6 +189,13 @@ def requests_result(
     firsts_s, tokens_s = (
         tuple(np.percentile(times_s, PERCENTILES).tolist()) for times_s in (waits_s, per_token_s)
     )
+    first_tail_s, token_tail_s = (
+        (load.seeks_steady_state and not overloaded and tail_interval_s(times_s)) or (None, None)
+        for times_s in (waits_s, per_token_s)
+    )
+    settled = not overloaded and shortfall(load, requests, served) <= 1
+    # A fault or a neighbour that comes or goes ends the steady state, and more requests would only hide it.
+    needs_more = not settled and slowed_s == inf
     return RequestsResult(
         **deployment.figures(wait_s, of_first, token_s, of_token),
         errors=JobErrors(in_sequence([(wait_s, of_first), (request_s - wait_s, of_token)]), of_rate),
@@ -175,68 +217,48 @@ def requests_result(
         tokens_per_s_per_user=1 / token_s,
         time_to_first_token_median_s=firsts_s[50],
         time_to_first_token_p99_s=firsts_s[99],
+        time_to_first_token_p99_low_s=first_tail_s[0],
+        time_to_first_token_p99_high_s=first_tail_s[1],
         time_per_token_s=token_s,
         time_per_token_median_s=tokens_s[50],
         time_per_token_p99_s=tokens_s[99],
+        time_per_token_p99_low_s=token_tail_s[0],
+        time_per_token_p99_high_s=token_tail_s[1],
         end_to_end_s=request_s,
         mean_batch=served.mean_batch,
         fullest_cache_share=served.fullest_cache,
         fits=fits,
+        settled=settled,
+        overloaded=overloaded,
+        input_notes=(load.trace.in_words,) if load.trace else (),
         first_token_percentiles_s=firsts_s,
         per_token_percentiles_s=tokens_s,
         curve=(),
         approximations=(),
-        warnings=(*_warnings(deployment, load, served, fits), *deployment.layout_warnings()),
+        warnings=(*_warnings(deployment, load, served, fits, needs_more), *deployment.layout_warnings()),
     )
 
 
-def _counted_window(load: RequestLoad, served: RequestTimes) -> tuple[Bools, float, float]:
-    """Return which requests count, and the start and the end of the window in which those requests end."""
-    ends_s = np.sort(served.end_s[served.end_s < inf])
-    from_s, to_s = 0.0, float(ends_s[-1])
-    if load.starts_warm and len(ends_s) > load.concurrency:
-        from_s = float(ends_s[max(int(_WARM_UP_SHARE * len(ends_s)), load.concurrency - 1)])
-    elif load.warm_up and load.arrival_rate and not _is_overloaded(load, served):
-        from_s, to_s = _WARM_UP_SHARE * float(served.arrival_s[-1]), float(served.arrival_s[-1])
-    counted = (served.end_s > from_s) & (served.end_s <= to_s)
-    return (counted, from_s, to_s) if counted.any() else (served.end_s < inf, 0.0, float(ends_s[-1]))
-
-
-def is_unsettled(load: RequestLoad, served: RequestTimes) -> bool:
-    """Tell whether requests still pile up somewhere. Once settled, as many arrive, start and end."""
-    if load.trace or not load.warm_up or _is_overloaded(load, served):
-        return False
-    _, from_s, to_s = _counted_window(load, served)
-    counts = [np.count_nonzero((from_s < times_s) & (times_s <= to_s)) for times_s in served[:3]]
-    return bool(not from_s or min(counts) < (1 - _SETTLED_WITHIN) * max(counts))
-
-
-def _is_overloaded(load: RequestLoad, served: RequestTimes) -> bool:
-    """Tell whether the wait for the first token keeps growing, by over 5% of the time that passes."""
-    fifth = len(served.arrival_s) // 5
-    if load.concurrency or fifth < 4:
-        return False
-    waits_s = served.first_token_s - served.arrival_s
-    early, late = slice(2 * fifth, 3 * fifth), slice(-fifth, None)
-    passed_s = served.arrival_s[late].mean() - served.arrival_s[early].mean()
-    return bool(waits_s[late].mean() - waits_s[early].mean() > 0.05 * passed_s)
-
-
-def _warnings(deployment: Deployment, load: RequestLoad, served: RequestTimes, fits: bool) -> list[str]:
+def _warnings(
+    deployment: Deployment, load: RequestLoad, served: RequestTimes, fits: bool, needs_more: bool
+) -> list[str]:
     warnings = []
     if not fits:
         warnings.append(
             "This layout does not fit: the weights and the longest request's cache are over a GPU's HBM. "
             "It is timed as if they did. Use more GPUs for a replica, or a narrower precision."
         )
-    if is_unsettled(load, served):
-        warnings.append("The run has not settled, so its figures still drift. Serve more `requests`.")
-    if _is_overloaded(load, served):
+    if overloaded := is_overloaded(load, served):
         warnings.append(
             "Requests arrive faster than they are served, so the queue grows, and the time to the first "
             "token with it. Add GPUs, or lower the load."
         )
-    elif served.waited_for_cache:
+    elif needs_more:
+        warnings.append(
+            f"The run has not settled after {load.count:,} requests, so its figures still drift. Serve more "
+            "`requests`, or lower a load that is close to the most that can be served."
+        )
+    if served.waited_for_cache and not overloaded:
         warnings.append("The KV cache fills up, so requests wait for room in it.")
     replicas = deployment.decode.layout.ep
     if replicas > _MANY_REPLICAS and not (deployment.has_prefill_pool or load.has_limits):

@@ -19,7 +19,7 @@ import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.approximations import THRESHOLDS
-from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.arrays import Bools, Floats, Ints
 from rackfabric.engine.driver import DrivenJob
 from rackfabric.formats.requests import Requests
 from rackfabric.workloads.serving.step_times import StepTimes
@@ -54,6 +54,16 @@ class RequestTimes(NamedTuple):
     mean_batch: float  # of a replica, over the steps in which it decodes
     fullest_cache: float  # as a share of the room for it
     waited_for_cache: bool
+    events: int  # a measure of what the run cost
+
+    def waits_s(self, chosen: Bools) -> Floats:
+        """Return some requests' times to the first token."""
+        return self.first_token_s[chosen] - self.arrival_s[chosen]
+
+    def per_token_s(self, chosen: Bools, output_tokens: Ints) -> Floats:
+        """Return the time for each later token, of those chosen requests that have any."""
+        chosen = chosen & (output_tokens > 1)
+        return (self.end_s[chosen] - self.first_token_s[chosen]) / (output_tokens[chosen] - 1)
 
     @property
     def request_s(self) -> float:
@@ -139,7 +149,7 @@ class Scheduler:
         self._has_prefill_pool = prefill is not None
         self._request_counts = np.zeros(len(self._decoders), np.int32)
         self._prompt_counts = np.zeros(len(self._prefillers), np.int32) if prefill else self._request_counts
-        self._arrival_s, self._inputs, self._outputs = (column.tolist() for column in requests)
+        self._arrival_s, self._inputs, self._outputs = (column.tolist() for column in requests[:3])
         self._prompt_bytes, self._whole_bytes = (sizes.tolist() for sizes in cache_bytes)
         count = len(self._inputs)
         self._first_s, self._end_s, self._prefilled = [inf] * count, [inf] * count, [0] * count
@@ -171,7 +181,10 @@ class Scheduler:
         fullest = self._most_held_bytes / self._decoders[0].pool.cache_bytes
         arrival_s, first_s, end_s = map(np.array, (self._arrival_s, self._first_s, self._end_s))
         self._until_ended = len(self._inputs) + 1  # If the job stays, the rest are served but not reported.
-        self._when_done(RequestTimes(arrival_s, first_s, end_s, batch, fullest, self._waited_for_cache))
+        events = sum(group.timers for group in {*self._prefillers, *self._decoders})
+        self._when_done(
+            RequestTimes(arrival_s, first_s, end_s, batch, fullest, self._waited_for_cache, events)
+        )
 
     # What the job asks between the events.
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from heapq import nlargest
-from math import inf
+from math import ceil, inf
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.job import JobSite
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import ServeOptions
+from rackfabric.workloads.serving.copies import copies_alone
 from rackfabric.workloads.serving.deployment import Deployment
 from rackfabric.workloads.serving.layout import given_layout, split_pools, whole_groups
 from rackfabric.workloads.serving.load import RequestLoad
@@ -44,6 +45,7 @@ _CANDIDATES_SIMULATED = 3
 _ESTIMATE_MARGIN = 1.1  # A candidate may serve this much more than its estimate.
 _TRIES = 5  # concurrencies for each candidate, and twice as many until one meets the limits
 _CLOSE = 0.03  # A latency within this share of its limit is close enough.
+_SHIFT, _MOST_SHIFTS, _TRIES_OF_A_SHIFT = 0.05, 3, 2  # The decode pool grows by at least this share.
 _CURVE_POINTS = 7
 _MOST_SPLITS = 96  # of the GPUs between the two pools
 
@@ -97,6 +99,14 @@ class FoundService(NamedTuple):
     load: RequestLoad
     result: RequestsResult
 
+    def served_on(self, site: JobSite) -> RequestsResult:
+        """Return the figures of the same layout and load, with other faults or other software."""
+        load = replace(self.load, settling_requests=0)
+        if len(self.service.deployment.site.gpus) == len(site.gpus):
+            return self.service.on(site.cluster).serve_alone(load)[1]
+        part = self.service.on(site.cluster.without_faults())
+        return copies_alone(part, *part.serve_alone(load), site)
+
 
 def best_service(
     site: JobSite, shape: ModelShape, options: ServeOptions, load: RequestLoad, with_curve: bool
@@ -104,8 +114,9 @@ def best_service(
     """Return the best service that was simulated, and its figures. Options that are given stay fixed."""
     if (part := _part_to_replicate(site, options)) is not None:
         with suppress(NoAnswerError):
-            found = best_service(replace(site, gpus=part), shape, options, load, with_curve)
-            return found._replace(result=found.result.replicated(len(site.gpus)))
+            healthy = replace(site, cluster=site.cluster.without_faults(), gpus=part)
+            if copies := _copies_within_limits(best_service(healthy, shape, options, load, with_curve), site):
+                return copies
     search = _ServiceSearch(site, shape, options, load)
     best = search.best()
     if best is None:
@@ -115,8 +126,27 @@ def best_service(
     return best._replace(result=replace(best.result, curve=search.curve())) if with_curve else best
 
 
+def _copies_within_limits(found: FoundService, site: JobSite) -> FoundService | None:
+    """Fill a site with copies of a part. If its faults take them over a limit, lower their load."""
+    part, load, result = found
+    for _ in range(_TRIES):
+        copies = copies_alone(part, load, result, site)
+        if (share := _share_of_limit(copies, load)) <= 1:
+            return FoundService(part, load, copies)
+        concurrency = max(min(int(load.concurrency / share**2), load.concurrency - 1), 1)
+        load, result = part.serve_alone(replace(load, concurrency=concurrency, settling_requests=0))
+        result = replace(result, curve=found.result.curve)
+    return None
+
+
+def _share_of_limit(result: RequestsResult, load: RequestLoad) -> float:
+    return max(
+        result.time_per_token_s / load.max_per_token_s, result.time_to_first_token_s / load.max_first_token_s
+    )
+
+
 def _part_to_replicate(site: JobSite, options: ServeOptions) -> Ints | None:
-    """Return the first few domains of a large and healthy site, if the options leave the pools open.
+    """Return the first few domains of a large site, if the options leave the pools open.
 
     A search takes time in proportion to its GPUs, and few layouts span more than those. The part is the
     largest site that is searched whole, so that one more domain changes no latency.
@@ -128,7 +158,7 @@ def _part_to_replicate(site: JobSite, options: ServeOptions) -> Ints | None:
     groups = ((options["tp"], options["ep"]), (options["prefill_tp"], options["prefill_ep"]))
     held_gpus = sum((tp or 1) * (ep or 1) for tp, ep in groups) * (options["pp"] or 1)
     is_open = not (options["prefill_racks"] or options["prefill_gpus"]) and held_gpus <= most_gpus // 4
-    if len(domains) == len(kept) or np.ptp(sizes) or site.cluster.faults or not is_open:
+    if len(domains) == len(kept) or np.ptp(sizes) or not is_open:
         return None
     return site.gpus[np.isin(domain, kept)]
 
@@ -254,31 +284,59 @@ class _ServiceSearch:
             if best and (done >= _CANDIDATES_SIMULATED or not is_promising):
                 break
             progress.report("layouts", min(done, _CANDIDATES_SIMULATED), _CANDIDATES_SIMULATED + 1)
-            service, concurrency = self._service(candidate), candidate.concurrency
-            low, high = 0, inf  # concurrencies that are known to meet the limits, and to miss them
-            for tried in range(2 * _TRIES):
-                found = self._serve(service, concurrency)
-                result = found.result
-                share_of_limit = max(
-                    result.time_per_token_s / load.max_per_token_s,
-                    result.time_to_first_token_s / load.max_first_token_s,
-                )
-                if share_of_limit > 1:
-                    high = concurrency
-                else:
-                    low = concurrency
-                    if not best or result.tokens_per_s > best.result.tokens_per_s:
-                        best = found
-                is_close = 1 - _CLOSE <= share_of_limit <= 1 or high - low <= max(_CLOSE * low, 1)
-                if is_close or (best and tried + 1 >= _TRIES):
-                    break
-                if low and high < inf:
-                    guess = (low + high) / 2
-                else:  # Latency grows more slowly than the load, until a queue forms.
-                    guess = concurrency * float(np.clip(share_of_limit**-1.5, 0.6, 1.3)) * (1 - _CLOSE / 2)
-                    if tried > 1 and not low:
-                        guess = min(guess, concurrency / 2)
-                concurrency = int(np.clip(round(guess), low + 1, high - 1))
+            best = self._best_load(candidate, best)
+        # The estimates keep the prefill pool less busy than the limits may allow.
+        for _ in range(_MOST_SHIFTS):
+            if not best or not (shifted := self._with_more_decoding(best)):
+                break
+            before, best = best, self._best_load(shifted, best, _TRIES_OF_A_SHIFT)
+            if best is before:
+                break
+        return best
+
+    def _with_more_decoding(self, found: FoundService) -> _ServiceCandidate | None:
+        """Return a service with some GPUs moved from prefill to decoding, if it is held back by decoding."""
+        deployment, result = found.service.deployment, found.result
+        is_held = self._options["prefill_racks"] or self._options["prefill_gpus"]
+        is_at_limit = result.time_per_token_s > (1 - 2 * _CLOSE) * self._load.max_per_token_s
+        if is_held or not (deployment.has_prefill_pool and is_at_limit):
+            return None
+        prefill, decode = (
+            pool.layout.group_gpus * pool.layout.pp for pool in (deployment.prefill, deployment.decode)
+        )
+        decode_gpus = result.decode_gpus + ceil(_SHIFT * result.decode_gpus / decode) * decode
+        prefill_gpus = (len(self._ranks) - decode_gpus) // prefill * prefill
+        gain = decode_gpus / result.decode_gpus
+        # Prefill's estimate has no more slack than this.
+        if prefill_gpus < _PREFILL_BUSY * result.prefill_gpus:
+            return None
+        options: ServeOptions = {**found.service.options, "prefill_gpus": prefill_gpus}
+        return _ServiceCandidate(gain * result.tokens_per_s, round(gain * found.load.concurrency), options)
+
+    def _best_load(
+        self, candidate: _ServiceCandidate, best: FoundService | None, tries: int = _TRIES
+    ) -> FoundService | None:
+        """Return the better of `best` and the candidate at its largest concurrency within the limits."""
+        service, concurrency = self._service(candidate), candidate.concurrency
+        low, high = 0, inf  # concurrencies that are known to meet the limits, and to miss them
+        for tried in range(2 * tries):
+            found = self._serve(service, concurrency)
+            if (share_of_limit := _share_of_limit(found.result, self._load)) > 1:
+                high = concurrency
+            else:
+                low = concurrency
+                if not best or found.result.tokens_per_s > best.result.tokens_per_s:
+                    best = found
+            is_close = 1 - _CLOSE <= share_of_limit <= 1 or high - low <= max(_CLOSE * low, 1)
+            if is_close or (best and tried + 1 >= tries):
+                break
+            if low and high < inf:
+                guess = (low + high) / 2
+            else:  # Latency grows more slowly than the load, until a queue forms.
+                guess = concurrency * float(np.clip(share_of_limit**-1.5, 0.6, 1.3)) * (1 - _CLOSE / 2)
+                if tried > 1 and not low:
+                    guess = min(guess, concurrency / 2)
+            concurrency = int(np.clip(round(guess), low + 1, high - 1))
         return best
 
     def curve(self) -> tuple[Tradeoff, ...]:

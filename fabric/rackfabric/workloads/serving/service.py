@@ -19,19 +19,18 @@ from rackfabric.engine.timeline import DrivenOutcome, JobRun, Timeline
 from rackfabric.formats.requests import Requests
 from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import PlacedJob
-from rackfabric.topology.cluster import Fault
+from rackfabric.topology.cluster import Cluster, Fault
 from rackfabric.workloads.llm.passes import TaskWriter
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import ServeOptions
 from rackfabric.workloads.serving.deployment import Deployment
 from rackfabric.workloads.serving.load import RequestLoad
 from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes, weight_bytes
-from rackfabric.workloads.serving.requests import RequestsResult, is_unsettled, requests_result
+from rackfabric.workloads.serving.requests import RequestsResult, requests_result
 from rackfabric.workloads.serving.scheduler import Pool, RequestTimes, Scheduler
+from rackfabric.workloads.serving.settling import requests_to_settle
 from rackfabric.workloads.serving.standing_load import StandingLoad, sample_of_work
 from rackfabric.workloads.serving.step_times import StepTimes
-
-_GROWTH, _MOST_REQUESTS_TO_SETTLE = 3, 60_000  # An unsettled run is repeated with more requests.
 
 
 class Service:
@@ -45,7 +44,7 @@ class Service:
         load: RequestLoad,
         planner: Planner | None = None,
     ) -> None:
-        self.options = options
+        self.options, self._load = options, load
         if load.trace:
             options = {**options, "context": round(float(load.trace.input_tokens.mean()))}
         self.deployment = Deployment.of(site, shape, options)
@@ -53,13 +52,19 @@ class Service:
         steps = {pool: StepTimes(self.deployment, pool, self.conditions) for pool in self.deployment.sets}
         self.prefill_steps, self.decode_steps = steps[self.deployment.prefill], steps[self.deployment.decode]
 
+    def on(self, cluster: Cluster) -> "Service":
+        """Return the same layout on the same GPUs, with other faults or other software."""
+        site, decode = replace(self.deployment.site, cluster=cluster), self.deployment.decode
+        held: ServeOptions = {**self.options, "tp": decode.layout.tp, "ep": decode.layout.ep}
+        return Service(site, decode.shape, held, self._load)
+
     def serve_alone(self, load: RequestLoad) -> tuple[RequestLoad, RequestsResult]:
         """Serve a load with the cluster to itself. Also return the load with the requests that it took."""
         while True:
             requests, served = self.run_alone(load)
-            if not (may_need_more(load) and is_unsettled(load, served)):
+            if not (count := requests_to_settle(load, requests, served)):
                 return load, self.result(load, requests, served)
-            load = replace(load, settling_requests=load.count * _GROWTH)
+            load = replace(load, settling_requests=count)
 
     def run_alone(self, load: RequestLoad) -> tuple[Requests, RequestTimes]:
         requests = self.requests_of(load)
@@ -104,12 +109,6 @@ class Service:
         return replace(result, approximations=tuple(in_order(used)))
 
 
-def may_need_more(load: RequestLoad) -> bool:
-    """Tell whether a load is served again with more requests, if its run has not settled."""
-    is_count_open = load.warm_up and not (load.requests or load.trace)
-    return is_count_open and load.count * _GROWTH <= _MOST_REQUESTS_TO_SETTLE
-
-
 def _pool(steps: StepTimes, load: RequestLoad) -> Pool:
     layout = steps.pool.layout
     return Pool(
@@ -131,15 +130,32 @@ class ServiceRun:
         self._changes: list[tuple[float, Conditions]] = []  # each at a time from the job's start
         self._split, self._times = cache(self._split_by), cache(self._times_under)
         self._cuts: dict[Conditions, NoAnswerError] = {}
+        job.declare(self._approximations)
         self._scheduler = service.start(job, load, self._requests, self._finish)
         self._follow(job.conditions())
         job.on_change(self._follow)
         StandingLoad(job, self._scheduler, lambda: self._deployment_under(self._changes[-1][1]))
 
     @property
+    def slowed_s(self) -> float:
+        """When a fault or a neighbour first slowed some work, counted from the start; inf if none has."""
+        return next((from_s for from_s, conditions in self._changes if self._slowed(conditions)), inf)
+
+    @property
     def is_slowed(self) -> bool:
-        """Whether a fault or a neighbour has slowed any work so far."""
-        return any(times.is_slowed for _, conditions in self._changes for times in self._times(conditions))
+        return self.slowed_s < inf
+
+    def _slowed(self, conditions: Conditions) -> list[StepTimes]:
+        return [times for times in self._times(conditions) if times.is_slowed]
+
+    def _approximations(self) -> list[Approximation]:
+        used = self._service.prefill_steps.approximations | self._service.decode_steps.approximations
+        for conditions in {conditions for _, conditions in self._changes}:
+            for times in self._slowed(conditions):
+                used |= times.approximations
+                if conditions.neighbours:
+                    used.add("standing-load")
+        return in_order(used)
 
     def _follow(self, conditions: Conditions) -> None:
         self._changes.append((self._job.now_s - self._start_s, conditions))
@@ -175,26 +191,18 @@ class ServiceRun:
     def _finish(self, served: RequestTimes) -> None:
         service, decode = self._service, self._service.deployment.decode
         lasted_s: dict[Conditions, float] = defaultdict(float)
-        slowed_s, approximations = inf, set[Approximation]()
         ends_s = [*(time_s for time_s, _ in self._changes[1:]), self._job.now_s - self._start_s]
         for (from_s, conditions), to_s in zip(self._changes, ends_s, strict=True):
-            if slowed := [times for times in self._times(conditions) if times.is_slowed]:
-                slowed_s = min(slowed_s, from_s)
-                approximations.update(*(times.approximations for times in slowed))
-                if conditions.neighbours:
-                    approximations.add("standing-load")
-            is_usual = not slowed or conditions in self._cuts
+            is_usual = not self._slowed(conditions) or conditions in self._cuts
             lasted_s[service.conditions if is_usual else conditions] += to_s - from_s
-        result = service.result(self._load, self._requests, served, slowed_s)
-        used = in_order([*result.approximations, *approximations])
-        result = replace(result, approximations=tuple(used))
+        result = service.result(self._load, self._requests, served, self.slowed_s)
+        result = replace(result, approximations=tuple(self._approximations()))
         cache_bytes = served.fullest_cache * max(cache_room_bytes(decode), 0.0)
         outcome = DrivenOutcome(
             result,
             served.request_s,
             self._run_sample(max(lasted_s, key=lasted_s.__getitem__), result),
             weight_bytes(decode.shape, decode.layout) + cache_bytes,
-            used,
         )
         self._when_done(outcome)
 

@@ -21,7 +21,8 @@ from rackfabric.workloads.serving.fixed_batch import FixedBatch
 from rackfabric.workloads.serving.load import RequestLoad, load_of
 from rackfabric.workloads.serving.requests import RequestsResult
 from rackfabric.workloads.serving.search import FoundService, best_service
-from rackfabric.workloads.serving.service import Service, ServiceRun, may_need_more
+from rackfabric.workloads.serving.service import Service, ServiceRun
+from rackfabric.workloads.serving.settling import may_need_more
 from rackfabric.workloads.training.layout import USUAL_TP
 
 
@@ -89,7 +90,7 @@ class Serving:
         def drive(job: DrivenJob) -> None:
             chosen, its_load = planned()
             if len(chosen.deployment.site.gpus) < len(site.gpus):
-                serve_as_copies(job, chosen, its_load, site)
+                serve_as_copies(job, chosen, its_load, site, alone)
             else:
                 ServiceRun(job, chosen, its_load, job.finish)
 
