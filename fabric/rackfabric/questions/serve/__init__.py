@@ -9,6 +9,7 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.job import JobSite
+from rackfabric.questions.gains import why_faults_help
 from rackfabric.questions.serve.fixed_batch import fixed_batch_answer
 from rackfabric.questions.serve.under_load import under_load_answer
 from rackfabric.questions.what_if import avoided_gpus, cost_of_faults, with_other_software
@@ -101,8 +102,8 @@ def serve_with_answer(
         deployment, is_quick = found.service.deployment, found.load.count <= _MOST_REQUESTS_SERVED_TWICE
         result = compared(found.result, lambda other: found.served_on(replace(site, cluster=other)), is_quick)
         answer = under_load_answer(result, cluster, detail)
-        at_mean_batch = FixedBatch(deployment, max(round(result.mean_batch), 1))
-        timeline = run(at_mean_batch, detailed=True) if wants_timeline(detail) else None
+        fixed = FixedBatch(deployment, max(round(result.mean_batch), 1))
+        timeline = run(fixed, detailed=True) if wants_timeline(detail) else None
     else:
         fixed = serving.fixed_batch(site)
         deployment, timeline = fixed.deployment, run(fixed, wants_timeline(detail))
@@ -120,13 +121,17 @@ def serve_with_answer(
         answer = fixed_batch_answer(result, cluster, detail)
     answer = replace(
         with_run_details(answer, cluster, timeline, detail),
-        cost_of_faults=_cost_of_faults(result, deployment, site),
+        cost_of_faults=_cost_of_faults(
+            result, deployment, site, lambda: why_faults_help(cluster, run(fixed))
+        ),
         inputs={"model": result.model, **arguments},
     )
     return with_answer(result, answer)
 
 
-def _cost_of_faults(result: ServeResult | RequestsResult, deployment: Deployment, site: JobSite) -> str:
+def _cost_of_faults(
+    result: ServeResult | RequestsResult, deployment: Deployment, site: JobSite, why_faster: Callable[[], str]
+) -> str:
     """Return what the faults cost the latency that they slow more."""
     if not (result.healthy_time_s and result.healthy_time_to_first_token_s):
         return ""
@@ -135,4 +140,4 @@ def _cost_of_faults(result: ServeResult | RequestsResult, deployment: Deployment
     slowed = max(later, first, key=lambda times: round(times[1] / times[2], 3))
     is_copied = len(deployment.site.gpus) < len(site.gpus)
     used = site.gpus if is_copied else site.gpus[deployment.working_ranks]
-    return cost_of_faults(*slowed, avoided_gpus(site.cluster.faults, used))
+    return cost_of_faults(*slowed, why_faster, avoided_gpus(site.cluster.faults, used))

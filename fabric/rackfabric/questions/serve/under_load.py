@@ -33,9 +33,8 @@ class _RequestLatency(NamedTuple):
         return format_time(self.mean_s) + (f" (likely {band})" if band else "")
 
     @property
-    def tail_in_words(self) -> str:
-        interval = band_in_words(self.p99_low_s or 0.0, self.p99_high_s or 0.0)
-        return format_time(self.percentiles_s[99]) + (f" ({interval} by chance)" if interval else "")
+    def tail_interval(self) -> str:
+        return band_in_words(self.p99_low_s or 0.0, self.p99_high_s or 0.0)
 
 
 def under_load_answer(result: RequestsResult, cluster: Cluster, detail: Detail) -> Answer:
@@ -99,8 +98,11 @@ def _finding(result: RequestsResult, first: _RequestLatency, later: _RequestLate
     elif result.curve:
         finding.append(f"Run it with {_flags(result)}.")
     else:
+        tail = format_time(first.percentiles_s[99])
+        if first.tail_interval:
+            tail += f" ({first.tail_interval} by chance)"
         unsettled = "" if result.settled else ", but that has not settled"
-        finding.append(f"For 99% of requests the first token comes within {first.tail_in_words}{unsettled}.")
+        finding.append(f"For 99% of requests the first token comes within {tail}{unsettled}.")
     return finding + headroom(result.software, "a token", later.mean_s, result.other_software_time_s)
 
 
@@ -148,12 +150,13 @@ def _latency_table(latencies: list[_RequestLatency]) -> Table:
         [
             latency.name,
             *map(format_time, (latency.mean_s, latency.percentiles_s[50])),
-            latency.tail_in_words,
+            format_time(latency.percentiles_s[99]),
+            latency.tail_interval,
             f"{format_time(latency.low_s)} to {format_time(latency.high_s)}",
         ]
         for latency in latencies
     ]
-    return Table("", ["time", "mean", "median", "99th percentile", "likely mean"], rows)
+    return Table("", ["time", "mean", "median", "99th percentile", "by chance", "likely mean"], rows)
 
 
 def _tradeoff_table(result: RequestsResult) -> Table:

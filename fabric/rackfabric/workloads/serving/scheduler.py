@@ -26,6 +26,7 @@ from rackfabric.workloads.serving.step_times import StepTimes
 
 _CACHED_SHAPES = 1 << 16
 _REQUESTS_A_REPORT = 1024
+_MOST_REQUESTS = 1 << 32
 
 # A step's decoding sequences, its prompts' tokens on the busiest replica and on all, and caches under way.
 _Shape = tuple[int, int, int, int]
@@ -99,7 +100,8 @@ class _ReplicaGroup:
     prompt_budget: Callable[[int], int] = field(init=False)
     queue: deque[int] = field(default_factory=deque)  # to prefill
     handed_over: deque[int] = field(default_factory=deque)  # prefilled elsewhere, and waiting for room
-    decoding: list[tuple[int, int]] = field(default_factory=list)  # a heap of (last step, request)
+    # A heap of last step x `_MOST_REQUESTS` + request. Numbers compare much faster than pairs.
+    decoding: list[int] = field(default_factory=list)
     admitted: int = 0
     held_bytes: float = 0.0
     cached_tokens: float = 0.0
@@ -282,14 +284,16 @@ class Scheduler:
         group.tokens, attention_by_context, by_attention = group.timing(*shape)
         if sequences:
             if not all_tokens:
-                steps = group.decoding[0][0] - group.step
+                steps = group.decoding[0] // _MOST_REQUESTS - group.step
                 if steps > THRESHOLDS.serving_run_steps:
                     steps = THRESHOLDS.serving_run_steps
             context = group.cached_tokens / sequences + (steps - 1) / 2 * group.pool.tokens_a_step
             attention_s += attention_by_context(context)
         group.steps, group.step_s, group.attention_s = steps, by_attention(attention_s), attention_s
         group.since_s, group.steps_done = self._now_s, 0.0
-        self._set_end(group, self._now_s)
+        group.timers += 1  # This is `_set_end`, without the cost of a call.
+        end_s = self._now_s + steps * group.step_s
+        self._at(self._start_s + end_s, self._end_run, group, group.timers, end_s)
 
     def _take_chunks(self, group: _ReplicaGroup) -> tuple[int, int, float]:
         """Give each chunk of the queued prompts to the least busy replica.
@@ -339,8 +343,8 @@ class Scheduler:
             self._decode_steps += steps
             self._sequence_steps += (sequence_steps := steps * len(decoding))
             group.cached_tokens += sequence_steps * tokens_a_step
-        while decoding and decoding[0][0] <= group.step:
-            request = heappop(decoding)[1]
+        while decoding and decoding[0] // _MOST_REQUESTS <= group.step:
+            request = heappop(decoding) % _MOST_REQUESTS
             group.cached_tokens -= self._inputs[request] + self._decode_steps_of[request] * tokens_a_step
             self._end(group, request)
         if group.prefilled:
@@ -368,7 +372,7 @@ class Scheduler:
     def _start_decoding(self, group: _ReplicaGroup, request: int) -> None:
         self._first_s[request] = self._now_s
         if steps := self._decode_steps_of[request]:
-            heappush(group.decoding, (group.step + steps, request))
+            heappush(group.decoding, (group.step + steps) * _MOST_REQUESTS + request)
             group.cached_tokens += self._inputs[request]
         else:
             self._end(group, request)
