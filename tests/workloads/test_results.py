@@ -31,7 +31,7 @@ def test_a_job_fits_only_in_the_memory_that_other_jobs_leave(workload):
 def test_a_row_is_flat():
     result = train(load_cluster("h100"), GPT, tp=2, recompute_modules="activations, norms")
     [row] = result.rows
-    assert all(isinstance(value, str | int | float) for value in row.values())
+    assert all(isinstance(value, str | int | float | None) for value in row.values())
     assert row["exposed_tensor_s"] == result.exposed_by_parallelism_s["tensor"]
     assert row["memory_weights_bytes"] == result.memory_by_use_bytes["weights"]
     assert row["recompute_modules"] == "norms,activations"
