@@ -45,7 +45,7 @@ _CANDIDATES_SIMULATED = 3
 _ESTIMATE_MARGIN = 1.1  # A candidate may serve this much more than its estimate.
 _TRIES = 5  # concurrencies for each candidate, and twice as many until one meets the limits
 _CLOSE = 0.03  # A latency within this share of its limit is close enough.
-_SHIFT, _MOST_SHIFTS, _TRIES_OF_A_SHIFT = 0.05, 3, 2  # The decode pool grows by at least this share.
+_SHIFT, _MOST_SHIFTS = 0.05, 3  # A shift grows the decode pool by at least this share.
 _CURVE_POINTS = 7
 _MOST_SPLITS = 96  # of the GPUs between the two pools
 
@@ -289,7 +289,8 @@ class _ServiceSearch:
         for _ in range(_MOST_SHIFTS):
             if not best or not (shifted := self._with_more_decoding(best)):
                 break
-            before, best = best, self._best_load(shifted, best, _TRIES_OF_A_SHIFT)
+            # The load grows with the decode pool. Any more would only queue for prefill.
+            before, best = best, self._best_load(shifted, best, may_rise=False)
             if best is before:
                 break
         return best
@@ -314,12 +315,12 @@ class _ServiceSearch:
         return _ServiceCandidate(gain * result.tokens_per_s, round(gain * found.load.concurrency), options)
 
     def _best_load(
-        self, candidate: _ServiceCandidate, best: FoundService | None, tries: int = _TRIES
+        self, candidate: _ServiceCandidate, best: FoundService | None, may_rise: bool = True
     ) -> FoundService | None:
         """Return the better of `best` and the candidate at its largest concurrency within the limits."""
         service, concurrency = self._service(candidate), candidate.concurrency
         low, high = 0, inf  # concurrencies that are known to meet the limits, and to miss them
-        for tried in range(2 * tries):
+        for tried in range(2 * _TRIES):
             found = self._serve(service, concurrency)
             if (share_of_limit := _share_of_limit(found.result, self._load)) > 1:
                 high = concurrency
@@ -328,7 +329,7 @@ class _ServiceSearch:
                 if not best or found.result.tokens_per_s > best.result.tokens_per_s:
                     best = found
             is_close = 1 - _CLOSE <= share_of_limit <= 1 or high - low <= max(_CLOSE * low, 1)
-            if is_close or (best and tried + 1 >= tries):
+            if is_close or (low and not may_rise) or (best and tried + 1 >= _TRIES):
                 break
             if low and high < inf:
                 guess = (low + high) / 2
