@@ -1,4 +1,7 @@
-"""Every setting of a cluster, as a preset file or `--set` gives it. Values are in bytes and seconds."""
+"""Every setting of a cluster, as a preset file or `--set` gives it. Values are in bytes and seconds.
+
+The docstrings of fields are the manual's table of settings, which `python3 do.py tables` writes.
+"""
 
 import re
 from collections.abc import Mapping
@@ -102,24 +105,38 @@ class Rack(Model):
     """One scale-up domain: a rack, or a server."""
 
     gpus: Count
+    """The GPUs in a full rack or server."""
     gpus_per_tray: Count | None = None
+    """The GPUs in a tray."""
     populated: Annotated[_Counts, Field(min_length=1, max_length=limits.MAX_RACKS)] | None = None
+    """The GPUs in each rack if they differ, as in `[72, 68]`. GPU numbers have no gaps."""
 
 
 class ScaleUp(Model):
     """The network inside a rack."""
 
     design: Annotated[str, one_of("scale-up design", "switched", "mesh", "pcie", "torus")] = "switched"
-    shape: Annotated[tuple[Count, ...], BeforeValidator(_sides), Field(max_length=8)] = ()  # of a torus
+    """A mesh has one link for each pair of GPUs."""
+    shape: Annotated[tuple[Count, ...], BeforeValidator(_sides), Field(max_length=8)] = ()
+    """A torus's sides, as in `"4x4x8"`."""
     wrap: bool = True
+    """Whether a torus's ends are joined."""
     link_rate: Rate | None = None
+    """A link's raw rate."""
     switches: Count | None = None
+    """The switches in a rack."""
     switches_per_tray: Count | None = None
+    """The switches in a tray."""
     links_per_switch: _Counts | None = None
-    host_rate: Rate | None = None  # from each PCIe switch to the host; by default the `link_rate`
+    """A GPU's links to each switch, as one number or a list."""
+    host_rate: Rate | None = None
+    """The raw rate from each PCIe switch to the host, by default `link_rate`."""
     latency: Time = 0.0
+    """The delay from GPU to GPU."""
     efficiency: Annotated[Efficiency, COST] = 1.0
+    """The usable share of the raw rate."""
     in_switch_reduction: bool = False
+    """Whether the switches can add up data and multicast it."""
 
 
 class ScaleOut(Model):
@@ -128,29 +145,53 @@ class ScaleOut(Model):
     design: Annotated[
         str, one_of("scale-out design", "rail-optimized", "fat-tree", "rail-only", "dragonfly")
     ] = "rail-optimized"
+    """The wiring."""
     transport: Annotated[str, one_of("transport", *TRANSPORTS)] = DEFAULT_TRANSPORT
-    packet_effects: bool | None = None  # of uec; by default on, unless the efficiency was fitted
+    """It sets the library's costs on this network."""
+    packet_effects: bool | None = None
+    """Whether `uec` pays for packet effects. By default it does, unless `efficiency` was fitted."""
     nics_per_gpu: Annotated[int, Field(ge=1, le=16)] = 1
-    gpus_per_nic: Count = 1  # the neighbouring GPUs that share one set of `nics_per_gpu` NICs
+    """The NICs that a GPU has."""
+    gpus_per_nic: Count = 1
+    """How many neighbouring GPUs share their NICs. It must divide `rack.gpus`."""
     max_nics_per_gpu: Count | None = None
+    """The most NICs that a GPU takes."""
     nic_rate: Rate
+    """A NIC's raw rate."""
     breakout: Annotated[int, BeforeValidator(_breakout), Field(ge=1, le=8)] | None = None
+    """A NIC's split into ports, from `1x800` to `8x100`, or only their number."""
     planes: Annotated[int, Field(ge=1, le=128)] | None = None
+    """The number of separate networks, by default one for each port of a GPU."""
     switch_ports: Annotated[int, Field(ge=2, le=limits.MAX_PORTS)] = 64
+    """A switch's ports at the NIC's full rate. They split as the NICs do."""
     tiers: Annotated[int, Field(ge=1, le=3)] | None = None
+    """The tiers of switches, by default the fewest."""
     pods: _RackCount | None = None
+    """The sets of leaves that share spines, by default the fewest."""
     oversubscription: Annotated[tuple[float, ...], BeforeValidator(_ratios)] = (1.0,)
+    """Downlinks to uplinks: `"4:1"` at the leaves, or `["1:1", "7:1"]` at leaves and spines."""
     striping: Annotated[str, one_of("striping", "even", "packed")] = "even"
-    hosts: str = ""  # the hosts of a real fabric that have GPUs
+    """`packed` uses the fewest spines."""
+    hosts: str = ""
+    """The hosts of a real fabric that have GPUs, as a Slurm list or with `*`. By default all do."""
     built_for_racks: _RackCount | None = None
+    """Build the spines and cores that this many racks would need."""
     efficiency: Annotated[Efficiency, NETWORK_COST] = 1.0
+    """The usable share of the raw rate."""
     nic_latency: Time = 0.0
+    """The delay of a NIC."""
     switch_latency: Time = 0.0
+    """The delay of a switch."""
     cable_latency_per_metre: Time = 4.9e-9
+    """The delay of a metre of cable."""
     nic_cable: Length = 0.0
+    """The length from NIC to leaf."""
     spine_cable: Length = 0.0
+    """The length from leaf to spine, or of a dragonfly's local cable."""
     core_cable: Length = 0.0
+    """The length from spine to core, or of a dragonfly's global cable."""
     in_switch_reduction: bool = False
+    """Whether the switches can add up data."""
 
     @property
     def ports_per_nic(self) -> int:
@@ -220,11 +261,17 @@ class Halls(Model):
     """Equal halls, and their floor plan. Without `racks_per_row`, each tier's cables have one length."""
 
     count: Annotated[int, Field(ge=1, le=limits.MAX_HALLS)] = 1
-    distance: Length = 500.0  # the length of the fibre between any two halls
+    """The number of halls."""
+    distance: Length = 500.0
+    """The fibre between any two halls, by default 500 m."""
     oversubscription: Annotated[float, BeforeValidator(_hall_ratio)] | None = None
+    """The rate of a hall's NICs over its rate out of the hall."""
     racks_per_row: _RackCount | None = None
+    """The racks in a row. With it, cable lengths follow from the floor plan."""
     rack_pitch: Length = 1.2
+    """The distance between racks, by default 1.2 m."""
     row_pitch: Length = 3.0
+    """The distance between rows, by default 3 m."""
 
     @property
     def ratio(self) -> float:
@@ -233,20 +280,27 @@ class Halls(Model):
 
 
 class Storage(Model):
-    """One store that all jobs share. `rate` is all that it can write, and also all that it can read."""
+    """One store that all jobs share."""
 
     rate: Rate
+    """All that the shared store can write, and also all that it can read."""
     attach: Annotated[str, one_of("network", "front-end", "scale-out")] = "front-end"
+    """By default only the store limits. On `scale-out`, its traffic crosses NICs and uplinks too."""
 
 
 class Routing(Model):
     """How transfers are spread over links."""
 
     scale_up: Annotated[str, one_of("scale-up routing", *SCALE_UP_POLICIES)] = "topology-aware"
+    """The policy inside a rack."""
     scale_out: Annotated[str, one_of("scale-out routing", *SCALE_OUT_POLICIES)] = "spray"
+    """The policy between racks."""
     connections: Annotated[int, Field(ge=1, le=256)] = 1
+    """The paths that a pair of ranks hashes onto."""
     relay: Annotated[str, one_of("relay policy", "balanced", "rails", "needed", "never")] | None = None
+    """By default it follows the software."""
     reroute_delay: Time = 0.0
+    """How long flows stall after a fault."""
 
 
 class Advertised(Model):
