@@ -1,4 +1,4 @@
-"""Predict the published training runs and DeepEP's transfers, and print the tables of docs/accuracy.md.
+"""Predict the published training runs and DeepEP's transfers, and print the tables of README.md.
 
 python benchmarks/llm_accuracy.py          # the tables
 python benchmarks/llm_accuracy.py --fit    # the A100's gpu.matmul_efficiency again; llm_fit.py has the H100's

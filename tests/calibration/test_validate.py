@@ -43,7 +43,7 @@ def test_the_presets_meet_their_targets_on_the_published_sweeps(published):
 
 @pytest.mark.slow
 def test_the_manual_gives_the_present_scores(published):
-    manual = (Path(__file__).resolve().parents[2] / "docs" / "accuracy.md").read_text()
+    manual = (Path(__file__).resolve().parents[2] / "benchmarks" / "README.md").read_text()
     for name, found in {**published.scores_by_system, "All": published.scores}.items():
         [row] = [line for line in manual.splitlines() if line.startswith(f"| {name} |")][-1:]
         assert all(f"{s.median_error:.1%} ({s.p90_error:.0%})" in row for s in found), row

@@ -16,7 +16,7 @@ PEER = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "solver" / 
 def test_simgrid_finds_the_same_finish_times(most_links, monkeypatch):
     monkeypatch.setattr(few_links, "MOST_LINKS", most_links)
     if not PEER["simgrid_version"]():
-        pytest.skip("SimGrid 4.1 is not installed: see docs/performance.md")
+        pytest.skip("SimGrid 4.1 is not installed: see benchmarks/README.md")
     for seed in range(4):
         usage, capacity, size, _ = random_case("ties", seed, 30, 300)
         size = np.random.default_rng(seed).integers(1, 10**seed + 1, len(size)) * 1e6
