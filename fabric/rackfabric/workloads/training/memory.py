@@ -62,11 +62,19 @@ class ChunkContents(NamedTuple):
 def _chunks(shape: ModelShape, count: int, tp: int, ep: int, etp: int) -> tuple[ChunkContents, ...]:
     per_moe_block = shape.experts.count // ep * shape.expert_parameters(etp) if shape.experts else 0.0
     chunks = []
-    for number, layers in enumerate(split_layers(shape.layers, count)):
-        blocks, first, last = shape.blocks_among(layers), number == 0, number == count - 1
-        dense = shape.block_parameters(blocks, tp) + shape.end_parameters(first, last, tp)
-        chunks.append(ChunkContents(len(layers), blocks, first, last, dense, blocks.moe * per_moe_block))
+    for number, (layers, blocks) in enumerate(_layers_and_blocks(shape, count)):
+        first, last = number == 0, number == count - 1
+        dense = _block_parameters(shape, blocks, tp) + shape.end_parameters(first, last, tp)
+        chunks.append(ChunkContents(layers, blocks, first, last, dense, blocks.moe * per_moe_block))
     return tuple(chunks)
+
+
+_block_parameters = cache(ModelShape.block_parameters)
+
+
+@cache
+def _layers_and_blocks(shape: ModelShape, chunks: int) -> list[tuple[int, BlockCounts]]:
+    return [(len(layers), shape.blocks_among(layers)) for layers in split_layers(shape.layers, chunks)]
 
 
 def chunk_contents(shape: ModelShape, layout: TrainLayout) -> tuple[ChunkContents, ...]:
@@ -158,27 +166,43 @@ def _first_passes(stage: int, stages: int, interleave: int, micro_batches: int) 
 
 def peak_memory(shape: ModelShape, layout: TrainLayout, roofline: Roofline) -> Memory:
     """Return the memory of the fullest GPU. ZeRO shards the optimizer, then gradients, then weights."""
-    all_chunks = chunk_contents(shape, layout)
     chunk_bytes, running_bytes = _activation_bytes(shape, layout, roofline.fused_attention)
+    shards, expert_shards, micro_batches = layout.shards, layout.expert_shards, layout.micro_batches
 
-    def memory_of(stage: int) -> Memory:
-        chunks = all_chunks[stage :: layout.pp]
-        parameters = sum(chunk.parameters for chunk in chunks)
-        owned = sum(chunk.sharded_parameters(layout) for chunk in chunks)
+    def memory_of(stage: int, layers: int, dense: float, expert: float) -> Memory:
+        parameters, owned = dense + expert, dense / shards + expert / expert_shards
         # Sharded weights or gradients are whole for two layers: one in use, and one in transfer.
-        two_layers = 2 * parameters / max(sum(chunk.layers for chunk in chunks), 2)
+        two_layers = 2 * parameters / max(layers, 2)
         sharded = min(owned + two_layers, parameters)
-        chunk_of_pass, sign = _first_passes(stage, layout.pp, layout.interleave, layout.micro_batches)
+        chunk_of_pass, sign = _first_passes(stage, layout.pp, layout.interleave, micro_batches)
         return Memory(
             weights=BF16_BYTES * (sharded if layout.gathers_every_pass else parameters),
             gradients=gradient_bytes(layout) * (sharded if layout.zero >= 2 else parameters),
             optimizer=_OPTIMIZER_BYTES * (owned if layout.zero >= 1 else parameters),
-            activations=running_bytes + float(np.cumsum(sign * chunk_bytes[chunk_of_pass]).max()),
+            activations=running_bytes + float((sign * chunk_bytes[chunk_of_pass]).cumsum().max()),
         )
 
+    stages = _distinct_stages(shape, layout.pp, layout.interleave, layout.tp, layout.ep, layout.etp)
+    return max((memory_of(*stage) for stage in stages), key=lambda memory: memory.total)
+
+
+@cache
+def _distinct_stages(
+    shape: ModelShape, pp: int, interleave: int, tp: int, ep: int, etp: int
+) -> list[tuple[int, int, float, float]]:
+    """Return each stage that may be the fullest, with its layers, and its dense and expert parameters."""
+    all_chunks = _chunks(shape, pp * interleave, tp, ep, etp)
     # Among stages with equal chunks, the first has the most micro-batches under way.
-    first_stages = {all_chunks[stage :: layout.pp]: stage for stage in reversed(range(layout.pp))}
-    return max(map(memory_of, first_stages.values()), key=lambda memory: memory.total)
+    first_stages = {all_chunks[stage::pp]: stage for stage in reversed(range(pp))}
+    return [
+        (
+            stage,
+            sum(chunk.layers for chunk in chunks),
+            sum(chunk.dense_parameters for chunk in chunks),
+            sum(chunk.expert_parameters for chunk in chunks),
+        )
+        for chunks, stage in first_stages.items()
+    ]
 
 
 def fits_in_hbm(shape: ModelShape, layout: TrainLayout, roofline: Roofline) -> bool:

@@ -4,7 +4,7 @@ Each pipeline stage is simulated once, for all its replicas: each of its collect
 """
 
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from math import ceil
 
 import numpy as np
@@ -26,7 +26,7 @@ from rackfabric.workloads.llm.passes import (
     in_sequence,
 )
 from rackfabric.workloads.llm.roofline import BF16_BYTES, Roofline
-from rackfabric.workloads.llm.shape import ModelShape
+from rackfabric.workloads.llm.shape import BlockCounts, ModelShape
 from rackfabric.workloads.training.layout import TrainLayout
 from rackfabric.workloads.training.memory import (
     ChunkContents,
@@ -59,12 +59,24 @@ class ChunkCompute:
     backward_products: KernelTime
 
 
+# A search asks for the same few blocks and ends under every kind of recomputation.
+@lru_cache(4096)
+def _attention_and_body(
+    layers: LayerKernels, seq_len: int, blocks: BlockCounts
+) -> tuple[LayerTime, LayerTime]:
+    attention = layers.attention(seq_len, blocks)
+    return attention, layers.body(blocks) + attention
+
+
+@lru_cache(1024)
+def _ends(layers: LayerKernels, has_embedding: bool, has_output_layer: bool) -> LayerTime:
+    ends = layers.embedding() if has_embedding else LayerTime()
+    return ends + (layers.logits(layers.tokens) + layers.loss()) if has_output_layer else ends
+
+
 def chunk_compute(layers: LayerKernels, layout: TrainLayout, contents: ChunkContents) -> ChunkCompute:
-    attention = layers.attention(layout.seq_len, contents.blocks)
-    body = layers.body(contents.blocks) + attention
-    ends = layers.embedding() if contents.has_embedding else LayerTime()
-    if contents.has_output_layer:
-        ends += layers.logits(layers.tokens) + layers.loss()
+    attention, body = _attention_and_body(layers, layout.seq_len, contents.blocks)
+    ends = _ends(layers, contents.has_embedding, contents.has_output_layer)
     share = layout.recomputed_share(layers.shape)
     # Unfused attention keeps its scores, which are so large that they are the first thing to recompute.
     recomputes_attention = layout.recompute == "selective" or (
@@ -74,12 +86,13 @@ def chunk_compute(layers: LayerKernels, layout: TrainLayout, contents: ChunkCont
         (layers.module(name, contents.blocks) for name in layout.recompute_modules),
         attention if recomputes_attention else LayerTime(),
     )
-    recomputed = share * body + (1 - share) * modules
-    whole = body + ends
-    forward, backward = whole.forward, whole.backward + recomputed.forward
+    recomputed = share * body.forward + (1 - share) * modules.forward
+    forward, backward = body.forward + ends.forward, body.backward + ends.backward + recomputed
     offloading_s = _offloading_s(layers, layout, contents)
     if _tensor_overlap(layers, layout):
-        backward_products = body.backward_products + recomputed.forward_products
+        backward_products = body.backward_products + (
+            share * body.forward_products + (1 - share) * modules.forward_products
+        )
     else:
         backward_products = body.backward_input_products
     return ChunkCompute(
@@ -172,7 +185,7 @@ class StageBuilder:
 
     def __init__(self, layers: LayerKernels, layout: TrainLayout, number: int) -> None:
         self.number, self._layers, self._layout = number, layers, layout
-        self._shape, self._groups = layers.shape, partial(layout.groups, number)
+        self._shape, self._groups = layers.shape, cache(partial(layout.groups, number))
         self._sends = cache(self.send)
         self.chunk = cache(self._chunk)
 
