@@ -127,8 +127,6 @@ def test_neighbours_that_could_fill_an_uplink_but_hold_each_other_back_change_no
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(THRESHOLDS, "fair_flows", [0, 10**9][seed % 2])
     monkeypatch.setattr(THRESHOLDS, "contending_flows", [0, 10**9][seed // 2 % 2])
-    # Copies of classes for each uplink can overstate unlike neighbours, as docs/accuracy.md says.
-    monkeypatch.setattr("rackfabric.engine.planning.classes._FLOWS_PER_CLASS", 0)
     cluster = SMALL_RACKS | {"racks": 8, "sharing": "paced" if seed % 5 == 0 else "auto"}
     firsts, ring = 12 * np.arange(8), {"collective": "all-reduce", "algorithm": "ring"}
 
@@ -156,6 +154,27 @@ def test_aggregated_neighbours_on_the_same_gpus_do_not_overfill_an_uplink():
     assert times_s([own, *neighbours], **cluster)[0] == approx(times_s([own], **cluster)[0], rel=1e-9)
 
 
+@pytest.mark.parametrize("seed", [4, 5])
+def test_aggregated_neighbours_with_different_busiest_links_do_not_overfill_an_uplink(seed):
+    # As above. Each neighbour has its hot experts on other GPUs.
+    rng = np.random.default_rng(seed)
+    firsts, cluster = 12 * np.arange(8), SMALL_RACKS | {"racks": 8, "sharing": "paced"}
+    own = {
+        "ranks": np.sort(np.r_[firsts, firsts + 1]).tolist(),
+        "steps": [ALL_TO_ALL | {"algorithm": "direct"}],
+    }
+    jobs = [own] + [
+        {
+            "ranks": rng.permutation(firsts + 2).tolist(),
+            "steps": [MOE | {"skew": rng.uniform(0.1, 0.6), "tokens": 20_000}],
+        }
+        for _ in range(4 + seed)
+    ]
+    paced_s = times_s(jobs, **cluster)
+    assert paced_s[0] == approx(times_s([own], **cluster)[0], rel=1e-9)
+    assert paced_s == approx(times_s(jobs, **cluster | {"sharing": "fair"}), rel=0.03)
+
+
 def sparse_job(seed, ranks, peers):
     rng = np.random.default_rng(seed)
     source = np.repeat(np.arange(ranks), peers)
@@ -168,6 +187,9 @@ def sparse_job(seed, ranks, peers):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_large_sparse_matrix_moves_in_time_steps_within_one_per_cent_of_fair(seed, monkeypatch):
     monkeypatch.setattr(THRESHOLDS, "fair_flows", 1000)
+    monkeypatch.setattr(
+        THRESHOLDS, "stepped_flows", [2000, 10**9][seed % 2]
+    )  # It is sparse, so that is no limit.
     monkeypatch.setattr("rackfabric.engine.planning.load._FLOWS_AT_ONCE", [1500, 10**9][seed % 2])
     cluster = rackfabric.load_cluster("helios", racks=5, software="today", settings=FAT_TREE)
     rival = rackfabric.Job("rival", ranks=list(range(60, 84)), start="0.5 ms")
@@ -250,12 +272,6 @@ def test_too_many_unequal_flows_are_aggregated_even_alone(cluster, skew, placeme
     )
     assert default.time_s == approx(exact.time_s, rel=0.03)
     assert default.approximations == ["aggregated-flows"]
-
-
-def test_unequal_flows_on_too_many_links_say_that_they_are_paced(monkeypatch):
-    monkeypatch.setattr(THRESHOLDS, "aggregated_links", 0)
-    [job] = run([{"ranks": 160, "steps": [MOE | {"skew": 0.3}]}], racks=3, software="today")
-    assert job.approximations == ["paced"]
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,8 @@ class Thresholds:
     """The same limit on flows times the links that each crosses."""
     stepped_flows: int = 2_000_000
     """Listed flows of one phase, as from a matrix, that stay single and move in time steps."""
+    stepped_peers: int = 1024
+    """More flows than that do so too, if the mean rank has fewer than this many."""
     contending_flows: int = 250_000
     """Flows of all the transfers that contend at one time. Above it, further equal flows are aggregated."""
     contending_entries: int = 8_000_000
@@ -73,8 +75,6 @@ class Thresholds:
     """Classes times links of an aggregated transfer, up to which each pair of domains has its own classes."""
     zone_entries: int = 20_000_000
     """The same for unequal flows, which have classes for each pair of up to 8 zones, and fewer above it."""
-    aggregated_links: int = 2_000_000
-    """Links of a phase of unequal flows, up to which it is aggregated even alone. One on more is paced."""
     pacing_gain: float = 0.01
     """A library that balances routes also paces a phase, if fair sharing is slower by more than this."""
     routing_gap: float = 0.05

@@ -11,43 +11,54 @@ among more domains have the same two zones instead (see planning/classes.py), un
 Otherwise the classes are *copied* for each link between switches. One copy shares only that link with other
 work, and the first copy shares only the GPUs' own links. Each copy is also held to the transfer's own
 tightest links, as if it had these to itself. The transfer ends when all copies have.
+
+So a copy does not feel other work on the GPUs' links, and would overstate its link's load beside such work.
+There only the links that are full get a copy, and the first copy takes the others.
 """
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats, Ints, PatchedArray, ratio
+from rackfabric.base.arrays import Floats, Ints, ratio
 from rackfabric.engine.contention import Column
-from rackfabric.engine.peaks import is_between_switches
-from rackfabric.engine.planning.classes import FlowClasses, Zones
+from rackfabric.engine.peaks import ROUNDING, is_between_switches
+from rackfabric.engine.planning.classes import FlowClasses
 from rackfabric.engine.planning.load import Load
 from rackfabric.library.timing import Efficiency
+
+NO_ROWS = np.zeros(0, np.int64)
+_AHEAD = 0.01  # of its size: how far a copy may lead by lacking the links that are not the tightest
 
 
 class AggregatedLoad(Load):
     """A load whose "flows" are the columns described above. It fits one footprint of its `Column`.
 
-    `matrix` is the solver's matrix, and `sizes` and `late_s` are for each of its columns.
+    `matrix` is the solver's matrix, and `sizes` and `late_s` are for each of its columns. The solver's rows
+    `uncopied` are links between switches that get no copy.
     """
 
-    def __init__(self, column: Column, late_s: PatchedArray | None, zones: Zones | None = None) -> None:
+    def __init__(self, column: Column, classes: FlowClasses, uncopied: Ints = NO_ROWS) -> None:
         from scipy.sparse import csc_array
 
         load, contention, self.footprint = column.phase_load, column.contention, column.footprint
         super().__init__(load.router, load.phase, load.routed, load.legs_s)
-        self._classes = classes = FlowClasses.of(load, late_s, contention.sharing == "paced", zones)
-        self.zones = classes.zones
+        self.classes, self.uncopied = classes, uncopied
         rows, places, count = self.footprint.rows, self.footprint.places, len(classes.sizes)
         usage, rates = (
             classes.usage[:, places],
             load.payload_rates(column.efficiency, contention.capacity)[places],
         )
         busy_s = ratio(usage, rates)
-        is_inner = is_between_switches(load, places) & (not classes.by_place)
+        is_between = is_between_switches(load, places)
+        is_inner = is_between & (not classes.by_place)
+        if len(uncopied):
+            is_inner &= ~np.isin(rows, uncopied)
         inner, copied = np.flatnonzero(is_inner), np.flatnonzero(busy_s[:, is_inner].any(axis=1))
 
         # The first copy has a column for every class, and each other copy for those that cross switches.
         copies = count + np.arange(len(inner) * len(copied)).reshape(len(inner), len(copied))
         self._class_of = np.concatenate((np.arange(count), np.tile(copied, len(inner))))
+        self._copies, self._copied_rows = copies, rows[inner]
+        self.may_copy = bool(len(inner) or len(uncopied))
         # For each class, the column that carries it on each row of the footprint, and last on other rows.
         self._column_at = np.repeat(np.arange(count)[:, None], len(places) + 1, axis=1)
         self._column_at[np.ix_(copied, inner)] = copies.T
@@ -58,7 +69,7 @@ class AggregatedLoad(Load):
         own_rows = contention.new_rows((len(inner) + 1) * len(tightest)).reshape(len(inner) + 1, -1)
         # Jobs on the same GPUs hold each other back, so their copies for one link must do so too.
         if (is_shared := self.footprint.is_shared) is not None:
-            for k in np.flatnonzero((is_shared & ~is_inner)[tightest]):
+            for k in np.flatnonzero((is_shared & ~is_between)[tightest]):
                 for copy, link in enumerate(rows[inner].tolist(), 1):
                     key = link, int(rows[tightest[k]])
                     own_rows[copy, k] = contention.copied_rows.setdefault(key, int(own_rows[copy, k]))
@@ -73,7 +84,14 @@ class AggregatedLoad(Load):
 
     def left_after(self, efficiency: Efficiency, elapsed_s: float) -> Floats:
         """Return what is left of each column after it has run alone. Both are for one byte of the phase."""
-        return self._classes.left_after(self, efficiency, elapsed_s)[self._class_of]
+        return self.classes.left_after(self, efficiency, elapsed_s)[self._class_of]
+
+    def rows_in_step(self, left_bytes: Floats) -> Ints:
+        """Return the links whose copies have kept pace with the first copy, and so can rejoin it."""
+        behind = (left_bytes[self._copies] - left_bytes[self._class_of[self._copies]]) / self.sizes[
+            self._copies
+        ]
+        return self._copied_rows[((behind <= ROUNDING) & (behind >= -_AHEAD)).all(axis=1)]
 
     def share_left(self, left_bytes: Floats) -> float:
         """Return the bytes of the phase that the column which is furthest behind has yet to send."""
@@ -81,8 +99,8 @@ class AggregatedLoad(Load):
 
     def carried_over(self, before: "AggregatedLoad", left_bytes: Floats) -> Floats:
         """Return what is left of each column, given that for the same flows on other rows."""
-        count = len(self._classes.sizes)
-        if count != len(before._classes.sizes):
+        count = len(self.classes.sizes)
+        if count != len(before.classes.sizes):
             return self.sizes * before.share_left(left_bytes)
         place, is_known = before.places_of(self._copied_resources)
         merged = np.where(is_known, before.footprint.merged_into[place], -1)
@@ -92,7 +110,7 @@ class AggregatedLoad(Load):
 
     def carried(self, flow_bytes: Floats, places: Ints | slice = slice(None)) -> Floats:
         sent = flow_bytes[self._column_at].take(self.footprint.merged_into[places], axis=1)
-        return np.asarray(np.einsum("cr,cr->r", self._classes.usage[:, places], sent))
+        return np.asarray(np.einsum("cr,cr->r", self.classes.usage[:, places], sent))
 
 
 def _tightest(busy_s: Floats, sizes: Floats) -> Ints:

@@ -6,21 +6,20 @@ columns have a resource in common if their masks have a bit in common.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from math import inf
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, bit_mask, distinct
-from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine import peaks
 from rackfabric.engine.planning.classes import aggregated_s, has_few_domains
-from rackfabric.engine.planning.load import Load, Usage, hashed, probe_values
+from rackfabric.engine.planning.load import Load, Usage, hashed
+from rackfabric.engine.planning.plan import Motion
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.library.timing import Efficiency
-from rackfabric.routing.loads import summed_loads
 from rackfabric.routing.recorder import Hashes, rehash
 
 if TYPE_CHECKING:
@@ -29,12 +28,6 @@ if TYPE_CHECKING:
 _FEW_FLOWS = 1_000  # Routing so many flows singly takes no longer than routing their sum.
 _SEVERAL_JOBS = -1
 _FEW_PEERS = 2  # of a rank. Such traffic has no more flows than links.
-
-
-# "in-step": all of it moves at one pace. "fair": each flow has its own rate. "divisible": it is paced only to
-# simulate faster, and is divided if it contends with another job or has late ranks. "aggregated": each class
-# of its unequal flows has its own rate, even alone.
-Motion = Literal["in-step", "divisible", "aggregated", "fair"]
 
 
 @dataclass(eq=False, slots=True)
@@ -47,6 +40,7 @@ class Footprint:
     busy_s: Floats  # for one unit; inf on a dead resource
     peak: Floats  # the largest share of each row that the column takes when it runs alone
     mask: int = 0
+    bits_at_gpus: tuple[int, ...] = ()  # of the rows that are not between switches
     is_shared: Bools | None = None  # whether other jobs use each row too; None if they use none
     checksum: int = 0  # of its resources' signatures, to tell when newer columns have outdated it
     flow_busy_s: "csc_array[np.float64] | None" = None  # `rows` x flows, once it has been needed
@@ -120,6 +114,7 @@ class Contention:
         self._bit_of_row: Ints = np.zeros(0, np.int64)
         self._demand: Floats = np.zeros(0)  # the sum of the peaks of `_in_demand` on each row
         self._in_demand: set[Footprint] = set()
+        self._shared: set[Footprint] = set()  # those with a row that another job uses too
         self._contended: int | None = None
         self.contended_rows: Ints = np.zeros(0, np.int64)  # as `contended` last found them
         self._has_late_ranks = cache(lambda job: bool(job.late_s) or any(task.late_s for task in job.tasks))
@@ -146,6 +141,10 @@ class Contention:
             self._unmerged.append(column)
             self.version += 1
         return column
+
+    def close(self) -> None:
+        """Forget the columns, which refer back to this. Those that records hold can still be updated."""
+        self._columns.clear()
 
     def new_rows(self, count: int) -> Ints:
         self.rows += count
@@ -175,7 +174,7 @@ class Contention:
         if self._lists_flows(column):
             use = use + rehash(column.phase_load.flow_usage.kind.astype(np.uint64), 1)
         elif not _needs_only_its_sum(column):
-            use = use + hashed(_probed_load(column.phase_load))
+            use = use + hashed(column.phase_load.probed())
         tables.signature[resources] += rehash(use ^ identity, 0)
         tables.users[resources] += identity
         job = self._job_numbers.setdefault(column.job, len(self._job_numbers) + 1)
@@ -224,8 +223,12 @@ class Contention:
         bits = np.array([self._bits.setdefault(key, len(self._bits)) for key in user_sets.tolist()])
         self._bit_of_row[rows], self._contended = bits[user_set], None
         column.footprint.mask, column.footprint.checksum = bit_mask(bits), int(signature.sum())
+        at_gpus = bits[user_set[~peaks.is_between_switches(load, places)]]
+        column.footprint.bits_at_gpus = tuple(set(at_gpus.tolist()))
         is_shared = tables.job[resources] == _SEVERAL_JOBS
         column.footprint.is_shared = is_shared if is_shared.any() else None
+        if column.footprint.is_shared is not None:
+            self._shared.add(column.footprint)
 
     def flow_busy_s(self, column: Column) -> "csc_array[np.float64]":
         """Return the footprint's rows x flows: the seconds that one byte of each flow keeps each row busy."""
@@ -248,11 +251,11 @@ class Contention:
 
     # Sharing the rows.
 
-    def contended(self, running: Iterable[Column]) -> int:
-        """Return the mask of the rows that jobs share, and that the running columns together could fill."""
+    def contended(self, running: Iterable[Footprint]) -> int:
+        """Return the mask of the rows that jobs share, and that these footprints together could fill."""
         if len(self._job_numbers) < 2:
             return 0
-        in_demand = {column.footprint for column in running if column.footprint.is_shared is not None}
+        in_demand = self._shared.intersection(running)
         if self._contended is None or in_demand != self._in_demand:
             for footprint in self._in_demand - in_demand:
                 self._demand[footprint.rows] -= footprint.peak
@@ -279,20 +282,6 @@ def _needs_only_its_sum(column: Column) -> bool:
         return True
     is_one_class = load.has_equal_flows and not stays_flows(load) and not column.has_late_ranks
     return column.motion == "divisible" and is_one_class and not has_few_domains(load, parts=1)
-
-
-def _probed_load(load: Load) -> Floats:
-    """Return the load if its flows had random sizes. It then tells resources with other flows apart."""
-    carried = np.zeros(len(load.rows))
-    for pattern in (leg.pattern for leg in load.phase.legs):
-        if isinstance(pattern, Pairs):
-            probe = summed_loads(load.router, replace(pattern, amount=probe_values(pattern.count)))
-        else:
-            sends, receives = probe_values(2 * len(pattern.member)).reshape(2, -1)
-            sends, receives = sends * (pattern.sends > 0), receives * (pattern.receives > 0)
-            probe = summed_loads(load.router, replace(pattern, sends=sends, receives=receives))
-        carried += probe.at(load.rows)
-    return carried
 
 
 def _identity(column: Column) -> Hashes:

@@ -24,6 +24,10 @@ class EventQueue:
             if time_s < self.next_s:
                 self.next_s = time_s
 
+    def clear(self) -> None:
+        self._due.clear()
+        self.next_s = inf
+
     def run_next(self) -> bool:
         """Run the next action, and tell whether there was one."""
         if not (due := self._due):

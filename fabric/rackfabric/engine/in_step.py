@@ -43,14 +43,15 @@ def _shares(columns: Sequence[Column], rates: Sequence[float]) -> tuple[Ints, Fl
 
 
 def _rates_together(columns: Sequence[Column]) -> list[float]:
-    from scipy.sparse import csc_array
-
-    from rackfabric.solver.reference import max_min_rates
-
     # Four in five of a training step's combinations fill no row together, and so need no weights.
     alone = [column.rate_alone for column in columns]
     if len(columns) == 1 or (all(alone) and _shares(columns, alone)[1].max() <= 1 + 1e-13):
         return alone
+
+    from scipy.sparse import csc_array
+
+    from rackfabric.solver.reference import max_min_rates
+
     weight = weights(columns, columns)
     if len({column.job for column in columns}) > 1:
         weight = {column: own * job_weight(column) for column, own in weight.items()}

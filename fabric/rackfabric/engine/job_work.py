@@ -10,12 +10,12 @@ from rackfabric.base import progress
 from rackfabric.base.arrays import PatchedArray, bit_mask
 from rackfabric.base.errors import InputError, NoAnswerError, RackfabricError
 from rackfabric.base.units import format_time
-from rackfabric.engine.contention import Motion
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.gpus import FULL_SPEED, KernelLoad
 from rackfabric.engine.hardware import Hardware
 from rackfabric.engine.late import for_late_ranks, lateness_s
-from rackfabric.engine.planning.plan import Plan, PlannedPhase
+from rackfabric.engine.planning.load import Load
+from rackfabric.engine.planning.plan import Plan
 from rackfabric.engine.streams import LateRanks, Stream
 from rackfabric.engine.timeline import PhaseRun, TaskRun
 from rackfabric.jobs.tasks import Delay, Kernels, PlacedJob, Transfer
@@ -67,9 +67,7 @@ class JobWork:
                 self._gpu_sets[work] = bit_mask(self.job.gpus[work.senders])
             for phase in plan.phases:
                 if phase.transfer_s:
-                    self._hardware.contention.column(
-                        phase.load, plan.mode.efficiency, self.job, _motion(phase)
-                    )
+                    self._hardware.contention.column(phase.load, plan.mode.efficiency, self.job, phase.motion)
         return plan
 
     def kernel_load(self, work: Kernels) -> KernelLoad:
@@ -111,7 +109,7 @@ class JobWork:
 
     def cancel(self) -> None:
         """Drop all that is under way."""
-        self._is_cancelled = True
+        self._is_cancelled, self._when_ended = True, lambda _: None
         for stream, number in self.streams.items():
             self._hardware.cancel(stream)
             if self._units and number is not None and isinstance(stream.load, KernelLoad):
@@ -166,8 +164,8 @@ class JobWork:
             else:
                 goes_ahead = bool(plan.phases) and plan.phases[0].fair
         self._runs[number].plan = plan
-        if work in self._gpu_sets:
-            gpus = self._on_units[number] = self._gpu_sets[work]
+        if gpus := self._gpu_sets.get(work):
+            self._on_units[number] = gpus
             self._change_compute_units(gpus, 1)
         if goes_ahead:
             self._enter_phase(number, plan, 0, now_s + plan.launch_s, ready_s + plan.launch_s, late_s)
@@ -194,10 +192,8 @@ class JobWork:
             self._events.at(from_s, self._end_transfer, number)
             return
         arrived = partial(self._phase_arrived, plan, index, all_ready_s, late_s)
-        size = plan.size_bytes
-        stream = Stream(
-            phase.load, plan.mode.efficiency, self.job, size, size, arrived, _motion(phase), self.relays
-        )
+        size, efficiency = plan.size_bytes, plan.mode.efficiency
+        stream = Stream(phase.load, efficiency, self.job, size, size, arrived, phase.motion, self.relays)
         stream.start_s = from_s
         if late_s is not None:
             stream.late = LateRanks(late_s, from_s)
@@ -214,17 +210,18 @@ class JobWork:
     ) -> None:
         if self._is_cancelled:
             return
-        number, now_s, load = self.streams.pop(stream), self._events.now_s, stream.phase_load
-        assert number is not None
-        tolerance, approximation = self._hardware.planner.tolerance, stream.approximation
-        if (stream.motion == "fair" or stream.finish_s is not None) and load.is_stepped:
-            approximation = approximation or "time-steps"
-        if tolerance and stream.motion == "fair":
-            approximation = approximation or "tolerance"
-        joined_s = 0.0
+        number, now_s, load = self.streams.pop(stream), self._events.now_s, stream.load
+        assert number is not None and isinstance(load, Load)
+        approximation, ends_s, joined_s = stream.approximation, None, 0.0
+        if stream.motion == "fair" or stream.finish_s is not None:
+            tolerance = self._hardware.planner.tolerance
+            ends_s = stream.flow_ends_s(stream.start_s, tolerance)
+            if load.is_stepped:
+                approximation = approximation or "time-steps"
+            if tolerance and stream.motion == "fair":
+                approximation = approximation or "tolerance"
         if late_s is not None:
             joined_s = max(float(late_s[leg.pattern.endpoints].max(initial=0)) for leg in load.phase.legs)
-        ends_s = stream.flow_ends_s(stream.start_s, tolerance)
         self._runs[number].phases.append(
             PhaseRun(load, stream.start_s, now_s, ends_s, joined_s, approximation)
         )
@@ -265,11 +262,3 @@ class JobWork:
         if number in self._on_units:
             self._change_compute_units(self._on_units.pop(number), -1)
         self._when_ended(number)
-
-
-def _motion(phase: PlannedPhase) -> Motion:
-    if phase.fair:
-        return "fair"
-    if phase.in_step:
-        return "in-step"
-    return "aggregated" if phase.aggregated else "divisible"

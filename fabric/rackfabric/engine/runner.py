@@ -41,7 +41,10 @@ class JobRunner:
         self._waits_for: list[int] = []
         self._followers: list[list[int]] = []
         self.work = JobWork(job, events, hardware, self.runs, self._end)
-        self._take_new_tasks()
+        if job.extrapolation:  # It only holds the GPUs. Another runner takes it through its tasks.
+            self.unfinished = len(job.tasks)
+        else:
+            self._take_new_tasks()
 
     def _take_new_tasks(self) -> range:
         """Take in the tasks that the job has gained, and return their numbers."""
@@ -129,7 +132,8 @@ class JobRunner:
         if self.failure or self.job.driver:
             self._left_s = max(self._events.now_s, self.job.start_s)
         self.work.cancel()
-        self._when_left(self)
+        when_left, self._when_left = self._when_left, lambda _: None  # See `Simulation.close`.
+        when_left(self)
 
     def job_run(self) -> JobRun:
         """Return what the job has done. Its `job` can run again, without calling any step's `then`."""

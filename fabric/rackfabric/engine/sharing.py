@@ -14,12 +14,15 @@ follow the rivals with which a job shares a resource that *is* full. So no other
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
+from itertools import filterfalse
 from math import inf
 from operator import attrgetter
 
 from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.engine.connections import parts, reached
 from rackfabric.engine.contention import Contention, stays_flows
+from rackfabric.engine.copies import choose_copies
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.in_step import job_weight, steady_rates, weights
 from rackfabric.engine.planning.load import Load
@@ -30,7 +33,7 @@ from rackfabric.engine.timeline import TrafficRecord
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.library.timing import Efficiency
 
-_column_number, _job = attrgetter("column.number"), attrgetter("job")
+_column_number, _footprint, _job = attrgetter("column.number"), attrgetter("footprint"), attrgetter("job")
 
 
 @dataclass(eq=False, slots=True)
@@ -75,7 +78,7 @@ class Sharing:
             stream.load, stream.efficiency, stream.job, stream.motion, stream.most_rate, is_late
         )
         if column.version == contention.version:
-            stream.mask = column.footprint.mask
+            stream.footprint, stream.mask = column.footprint, column.footprint.mask
         else:
             self._masks_version = -1
         self.running[stream] = None
@@ -86,10 +89,21 @@ class Sharing:
 
     def set_efficiency(self, kernels: Stream, efficiency: Efficiency) -> None:
         """Change the efficiency of kernels that are under way, or have just ended."""
-        if kernels in self.running:
-            self.remove(kernels)
-            kernels.efficiency = efficiency
-            self.add(kernels)
+        if kernels not in self.running:
+            return
+        steady, kernels.efficiency = self.running[kernels], efficiency
+        if steady is not None and len(steady.streams) == 1:
+            column = self._contention.column(kernels.load, efficiency, kernels.job, "in-step")
+            if column.version == self._contention.version and column.footprint.mask == kernels.mask:
+                steady.is_dissolved, now_s = True, self._events.now_s
+                is_over = now_s >= steady.since_s + steady.lasts_s
+                kernels.left = 0.0 if is_over else kernels.left - steady.rates[0] * (now_s - steady.since_s)
+                kernels.column, kernels.footprint = column, column.footprint
+                self.changes += 1
+                self._run_alone(kernels)
+                return
+        self.remove(kernels)
+        self.add(kernels)
 
     def remove(self, stream: Stream) -> None:
         """Take a stream out, with its progress brought up to now."""
@@ -113,16 +127,23 @@ class Sharing:
         if self._masks_version != contention.version and len(running) > 1:
             contention.update([stream.column for stream in running])
             for stream in running:
-                stream.mask = stream.column.footprint.mask
+                stream.footprint, stream.mask = stream.column.footprint, stream.column.footprint.mask
+            self.solving.aggregated.clear()
             self._masks_version = contention.version
         solved: set[Stream] = set()
         for stream in self.unsettled:  # The list grows while it is walked.
-            if stream in running and running[stream] is None and stream not in solved:
-                group = self._connected(stream) if len(running) > 1 else [stream]
-                if len(group) == 1 and stream.motion == "in-step" and stream not in self.solving.streams:
-                    self._run_steadily(group, [stream.column.rate_alone])
-                elif self._run_together(group):
-                    solved.update(group)
+            if running.get(stream, False) is not None or stream in solved:
+                continue
+            group, mask = None, stream.mask
+            for other in running:
+                if other.mask & mask and other is not stream:
+                    group = self._connected(stream)
+                    break
+            is_alone = group is None or len(group) == 1
+            if is_alone and stream.motion == "in-step" and stream not in self.solving.streams:
+                self._run_alone(stream)
+            elif self._run_together(group := group or [stream]):
+                solved.update(group)
         self.unsettled.clear()
 
     def _connected(self, seed: Stream) -> list[Stream]:
@@ -140,9 +161,9 @@ class Sharing:
                 return group
 
     def _connected_among_jobs(self, seed: Stream) -> list[Stream]:
-        contended = self._contention.contended([stream.column for stream in self.running])
+        contended = self._contention.contended(map(_footprint, self.running))
         group = reached(seed, list(self.running), contended)[0]
-        if len(jobs := {stream.job for stream in group}) > 1:
+        if len(jobs := set(map(_job, group))) > 1:
             self.have_met.update(jobs)
         return group
 
@@ -160,6 +181,7 @@ class Sharing:
             whole = [stream for stream in group if stream.parts_left is None]
             if self._divide(group, whole):
                 self._solve(group)
+                choose_copies(group, self.solving, partial(self._solve, group))
                 self._keep_apart(group, whole)
                 return True
         group.sort(key=_column_number)
@@ -173,10 +195,11 @@ class Sharing:
 
     def _solve(self, group: list[Stream]) -> None:
         """Put streams in the solver, weighted as rivals of one another."""
-        whole = [stream.column for stream in group if stream.parts_left is None]
+        changeable = list(filterfalse(self.solving.aggregated.__contains__, group))
+        whole = [stream.column for stream in changeable if stream.parts_left is None]
         own_weights = weights(whole, [stream.column for stream in group]) if whole else {}
         streams_of = Counter(map(_job, group))
-        for stream in group:
+        for stream in changeable:
             # Among its own streams a job's weight must not matter, so its kernels then have it too.
             weight = job_weight(stream.column) if len(streams_of) > 1 else stream.job.weight
             if stream.parts_left is None:
@@ -207,6 +230,25 @@ class Sharing:
                     stream.parts_left = stream.aggregated = stream.finish_s = None
                     stream.approximation = "weighted-flow" if len(part) > 1 else None
             self._solve(part)
+
+    def _run_alone(self, stream: Stream) -> None:
+        """Run a stream that moves in step and meets nothing, as five in six of a training step's do."""
+        rate, now_s = stream.column.rate_alone, self._events.now_s
+        lasts_s = 0.0 if stream.left <= DONE * stream.size else stream.left / rate if rate else inf
+        steady = self.running[stream] = _SteadyGroup([stream], [rate], now_s, lasts_s)
+        self._events.at(now_s + lasts_s, self._end_alone, steady)
+
+    def _end_alone(self, steady: _SteadyGroup) -> None:
+        if steady.is_dissolved:
+            return
+        [stream] = steady.streams
+        if steady.lasts_s and isinstance(load := stream.load, Load):
+            record = TrafficRecord(steady.since_s, self._events.now_s, load, stream.left, stream.column)
+            self._sent.append(record)
+        stream.left = 0.0
+        self.changes += 1
+        del self.running[stream]
+        stream.when_done(stream)
 
     def _run_steadily(self, group: list[Stream], rates: list[float]) -> None:
         steady = _SteadyGroup(group, rates, self._events.now_s, inf)
@@ -263,7 +305,9 @@ class Sharing:
 
     def _unsettle_whole_streams(self) -> None:
         # The weights of whole streams depend on their neighbours, and they may need the solver no longer.
-        self.unsettled += (stream for stream in self.solving.streams if stream.parts_left is None)
+        # So do the copies that an aggregated stream has left out.
+        self.unsettled += self.solving.whole
+        self.unsettled += self.solving.partly_copied
 
     def _divide(self, group: list[Stream], whole: list[Stream]) -> bool:
         """Divide the streams of a group that cannot go on whole. Tell whether it then has any divided."""
@@ -280,6 +324,7 @@ class Sharing:
             return False
         if len(group) == 1:
             self._contention.update([group[0].column])
+            self.solving.aggregated.clear()
         is_crowded = bool(dividing) and has_rivals and self._is_crowded(group)
         for stream in dividing:
             if stream in self.solving.streams:

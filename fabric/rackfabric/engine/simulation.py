@@ -50,6 +50,7 @@ def run_jobs(
     with progress.stage(1):
         simulation.run()
     timeline = simulation.timeline()
+    simulation.close()
     failures = [run.failure for run in timeline.jobs if run.failure]
     if failures and len(failures) == len(jobs):
         raise failures[0]
@@ -124,7 +125,8 @@ class Simulation:
         runner = self._runners[submitted] = JobRunner(job, self.events, self._hardware, self._leave)
         self._present[runner] = None
         self.allocator.take(job.gpus)
-        runner.work.plan_ahead(jobs_done, jobs)
+        if not job.extrapolation:
+            runner.work.plan_ahead(jobs_done, jobs)
         self.events.at(job.start_s, self._start, submitted, runner)
         return runner
 
@@ -249,12 +251,20 @@ class Simulation:
             runner.work.raise_if_stuck()
         assert not self._present, "a job is neither running nor waiting for anything"
 
+    def close(self) -> None:
+        """Break the last reference cycles of a run that is over.
+
+        Its many objects are then freed with its timeline. As garbage they took a tenth of the time.
+        """
+        self.events.clear()
+        self._hardware.contention.close()
+
     def _has_news_for_drivers(self) -> bool:
         told = [driven.tell_of_changes() for driven in list(self._driven.values())]
         return any(told)
 
     def _report_progress(self) -> None:
-        tasks = sum(len(runner.runs) for runner in self._runners.values() if runner is not None)
+        tasks = sum(len(runner.job.tasks) for runner in self._runners.values() if runner is not None)
         if tasks:  # Without any, the drivers report their own progress.
             progress.report("simulating", tasks - sum(runner.unfinished for runner in self._present), tasks)
 

@@ -45,6 +45,10 @@ class SolverStreams:
         self, events: EventQueue, tolerance: float, sent: list[TrafficRecord], detailed: bool
     ) -> None:
         self.streams: dict[Stream, _SolvedStream] = {}
+        # A crowd has thousands of streams, of which an event concerns few. These three find those few.
+        self.whole: dict[Stream, None] = {}
+        self.partly_copied: dict[Stream, None] = {}
+        self.aggregated: set[Stream] = set()  # They need no `put`. Clear this when footprints change.
         self._events, self._tolerance, self._sent, self._detailed = events, tolerance, sent, detailed
         self._stream_of: dict[FlowSet, Stream] = {}
         self._changed_s = self._recorded_s = self._record_due_s = 0.0
@@ -65,6 +69,8 @@ class SolverStreams:
             alike = alike_flows(stream.column)
         if (solved := self.streams.get(stream)) is not None:
             if solved.footprint is footprint and solved.weight == weight and solved.alike is alike:
+                if stream.aggregated is not None:
+                    self.aggregated.add(stream)
                 return
             self.take_out(stream)
         if stream.aggregated is not None and stream.aggregated.footprint is not footprint:
@@ -85,11 +91,20 @@ class SolverStreams:
         flows = solver.add(usage if weight == 1 else usage * weight, left / weight, starts_s, steps)
         self.streams[stream] = _SolvedStream(flows, footprint, weight, self._events.now_s, alike, is_merged)
         self._stream_of[flows] = stream
+        if stream.parts_left is None:
+            self.whole[stream] = None
+        elif stream.aggregated is not None and len(stream.aggregated.uncopied):
+            self.partly_copied[stream] = None
 
     def full_rows(self, rows: Ints) -> Ints:
         """Return those of some rows that are full now."""
         rows = rows[rows < len(self._solver.capacity)]
         return rows[self._solver.loads(rows) >= 1 - ROUNDING]
+
+    def left_now(self, stream: Stream) -> Floats:
+        """Return the bytes that each part of a divided stream has yet to send."""
+        solved = self.streams[stream]
+        return solved.of_each_flow(self._solver.remaining(solved.flows) * solved.weight)
 
     def take_out(self, stream: Stream) -> None:
         """Take a stream out before its end, with its progress brought up to now."""
@@ -102,6 +117,9 @@ class SolverStreams:
     def _forget(self, stream: Stream) -> None:
         solved = self.streams.pop(stream)
         del self._stream_of[solved.flows]
+        self.whole.pop(stream, None)
+        self.partly_copied.pop(stream, None)
+        self.aggregated.discard(stream)
         if stream.finish_s is not None:
             stream.finish_s = np.minimum(stream.finish_s, solved.of_each_flow(solved.flows.finish_s))
 

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from rackfabric.base.approximations import Approximation
-from rackfabric.base.arrays import Floats, PatchedArray
+from rackfabric.base.arrays import Floats, Ints, PatchedArray
 from rackfabric.engine.aggregation import AggregatedLoad
-from rackfabric.engine.contention import Column, Motion
+from rackfabric.engine.contention import Column, Footprint
 from rackfabric.engine.in_step import entries_in_step
-from rackfabric.engine.planning.classes import aggregated_s, flow_starts_s
+from rackfabric.engine.planning.classes import FlowClasses, aggregated_s, flow_starts_s
 from rackfabric.engine.planning.load import Load, Usage
+from rackfabric.engine.planning.plan import Motion
 from rackfabric.engine.planning.routes import Relays
 from rackfabric.engine.timeline import TrafficRecord
 from rackfabric.jobs.tasks import PlacedJob
@@ -62,7 +63,9 @@ class Stream:
     finish_s: Floats | None = None  # of each flow, once it is divided into them
     approximation: Approximation | None = None
     column: Column = field(init=False)
-    mask: int = 0  # of its column's footprint, copied here because every event reads it
+    # Its column's, once it runs beside another stream. They are copied here because every event reads them.
+    footprint: Footprint = field(init=False)
+    mask: int = 0
 
     @property
     def phase_load(self) -> Load:
@@ -105,11 +108,12 @@ class Stream:
         """Divide it into aggregated columns, or move those to its column's present footprint."""
         before, footprint = self.aggregated, self.column.footprint
         late_s = None if self.late is None else self.late.late_s
-        if before is not None and before.zones is not None:  # New routes would give it other zones.
-            aggregated = AggregatedLoad(self.column, late_s, before.zones)
+        classes = partial(FlowClasses.of, self.phase_load, late_s, self.column.contention.sharing == "paced")
+        if before is not None and before.classes.zones is not None:  # New routes would give it other zones.
+            aggregated = AggregatedLoad(self.column, classes(before.classes.zones))
         else:
             if footprint.aggregated is None or late_s is not None:
-                footprint.aggregated = AggregatedLoad(self.column, late_s)
+                footprint.aggregated = AggregatedLoad(self.column, classes())
             aggregated = footprint.aggregated
         self.aggregated = aggregated
         if before is not None and self.parts_left is not None:
@@ -120,6 +124,13 @@ class Stream:
         else:
             self.parts_left = aggregated.sizes * self.left
         self.approximation = "aggregated-flows"
+
+    def copy_all_but(self, rows: Ints) -> None:
+        """Give its aggregated columns a copy for each link between switches, but for these."""
+        before = self.aggregated
+        assert before is not None and self.parts_left is not None
+        self.aggregated = AggregatedLoad(self.column, before.classes, rows)
+        self.parts_left = self.aggregated.carried_over(before, self.parts_left)
 
     def solver_columns(self) -> tuple["csc_array[np.float64]", Floats | None]:
         """Return its columns on the solver's rows, and their starts. A stalled column starts at inf."""

@@ -105,9 +105,9 @@ class JobRun:
     def start_s(self) -> float:
         return self.job.start_s
 
-    @property
+    @cached_property
     def last_task_end_s(self) -> float:
-        return max((run.end_s for run in self.tasks), default=self.start_s)
+        return max([run.end_s for run in self.tasks], default=self.start_s)
 
     @property
     def end_s(self) -> float:
@@ -135,17 +135,17 @@ class JobRun:
 
     def retimed(self, job: PlacedJob, like: Sequence[int]) -> "JobRun":
         """Return a run of another job, whose n-th task waits and lasts as this run's task `like[n]` did."""
-        ready_s = [
-            max([self.tasks[before].end_s for before in run.task.after], default=self.start_s)
-            for run in self.tasks
-        ]
+        own = self.tasks
         runs: list[TaskRun] = []
         for task, number in zip(job.tasks, like, strict=True):
-            run, start_s = self.tasks[number], job.start_s
+            run, start_s, ready_s = own[number], job.start_s, self.start_s
+            for before in run.task.after:
+                if own[before].end_s > ready_s:
+                    ready_s = own[before].end_s
             for before in task.after:  # Most tasks wait for one or two others, and `max` is slow.
                 if runs[before].end_s > start_s:
                     start_s = runs[before].end_s
-            start_s += run.start_s - ready_s[number]
+            start_s += run.start_s - ready_s
             end_s = start_s + run.end_s - run.start_s
             runs.append(TaskRun(task, start_s, end_s, run.plan, run.phases, run.kernels, run.lost_s))
         return JobRun(job, runs, range(len(runs)))

@@ -32,7 +32,7 @@ Zones = tuple[Ints, Ints]  # of each GPU of the cluster, as a sender and as a re
 class FlowClasses(NamedTuple):
     """`sizes` is each class's mean flow, for one byte of the phase, and `late_s` is how late it starts.
 
-    `usage` is classes x the load's rows: the bytes on a row when each flow of a class sends one byte.
+    `usage` is classes x the load's `rows[places]`: the bytes on a row if each flow of a class sends one.
     """
 
     sizes: Floats
@@ -40,10 +40,16 @@ class FlowClasses(NamedTuple):
     usage: Floats
     by_place: bool  # whether each class is from one domain or zone to one other
     zones: Zones | None
+    places: Ints | slice
 
     @classmethod
     def of(
-        cls, load: Load, late_s: PatchedArray | None, is_rough: bool = False, zones: Zones | None = None
+        cls,
+        load: Load,
+        late_s: PatchedArray | None,
+        is_rough: bool = False,
+        zones: Zones | None = None,
+        places: Ints | slice = slice(None),
     ) -> "FlowClasses":
         """Classify a load's flows. Flows inside a domain are always kept apart from those between two.
 
@@ -79,8 +85,10 @@ class FlowClasses(NamedTuple):
                 if flows and carried.any():
                     sizes.append(sent / flows)
                     starts_s.append(start_s)
-                    usage.append(carried / sizes[-1])
-        return cls(np.array(sizes), np.array(starts_s), np.array(usage), by_domains or bool(zones), zones)
+                    usage.append(carried[places] / sizes[-1])
+        return cls(
+            np.array(sizes), np.array(starts_s), np.array(usage), by_domains or bool(zones), zones, places
+        )
 
     def ends_s(self, load: Load, efficiency: Efficiency, size_bytes: float) -> Floats:
         """Return when each class ends, if the load has the fabric to itself."""
@@ -101,7 +109,7 @@ class FlowClasses(NamedTuple):
         """Return the classes' usage of the resources that differ, and the rates of these."""
         from scipy.sparse import csc_array
 
-        rates = load.payload_rates(efficiency, load.router.resources.capacity)
+        rates = load.payload_rates(efficiency, load.router.resources.capacity)[self.places]
         probed = probe_values(len(self.sizes)) @ self.usage
         first = np.unique(hashed(ratio(probed, rates)), return_index=True)[1]
         return csc_array(self.usage[:, first].T), rates[first]
@@ -110,7 +118,10 @@ class FlowClasses(NamedTuple):
 def aggregated_s(load: Load, efficiency: Efficiency) -> float:
     """Return the seconds for each byte when a load's classes of flows have the fabric to themselves."""
     if efficiency not in load.aggregated_s:
-        ends_s = FlowClasses.of(load, None).ends_s(load, efficiency, 1.0)
+        # Of resources that are alike, one is kept. That takes a routing, and saves most of the memory.
+        rates = load.payload_rates(efficiency, load.router.resources.capacity)
+        places = np.unique(hashed(ratio(load.probed(), rates)), return_index=True)[1]
+        ends_s = FlowClasses.of(load, None, places=places).ends_s(load, efficiency, 1.0)
         load.aggregated_s[efficiency] = float(ends_s.max(initial=load.paced_s(efficiency)))
     return load.aggregated_s[efficiency]
 

@@ -4,6 +4,7 @@ Everything is for one byte of the collective's size, since time is linear in siz
 together. So one routing and one solve serve a whole sweep.
 """
 
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 from operator import truediv
@@ -129,8 +130,8 @@ class Load(Usage):
         """Whether its many flows move in time steps. Classes would miss the few that decide the time."""
         return (
             self.has_many_flows
-            and self.phase.flows <= THRESHOLDS.stepped_flows
             and all(isinstance(leg.pattern, Pairs) for leg in self.phase.legs)
+            and (self.phase.flows <= THRESHOLDS.stepped_flows or self.peers < THRESHOLDS.stepped_peers)
         )
 
     def time_steps(
@@ -202,13 +203,27 @@ class Load(Usage):
         """Return the payload bytes on `rows[places]` when each flow sends so many."""
         return np.asarray(self.flow_usage.usage @ flow_bytes)[self.flow_usage.kind[places]]
 
+    def probed(self) -> Floats:
+        """Return the load if its flows had random sizes. It then tells resources with other flows apart."""
+        carried = np.zeros(len(self.rows))
+        for pattern in (leg.pattern for leg in self.phase.legs):
+            if isinstance(pattern, Pairs):
+                probe = summed_loads(self.router, replace(pattern, amount=probe_values(pattern.count)))
+            else:
+                sends, receives = probe_values(2 * len(pattern.member)).reshape(2, -1)
+                sends, receives = sends * (pattern.sends > 0), receives * (pattern.receives > 0)
+                probe = summed_loads(self.router, replace(pattern, sends=sends, receives=receives))
+            carried += probe.at(self.rows)
+        return carried
+
     def places_of(self, resources: Ints) -> tuple[Ints, Bools]:
         """Return the index of each resource in `rows`, and whether it is in `rows` at all."""
         place = np.minimum(self.rows.searchsorted(resources), len(self.rows) - 1)
         return place, self.rows[place] == resources
 
     @cached_property
-    def has_equal_flows(self) -> bool:
+    def _flow_sizes(self) -> tuple[float, float]:
+        """The smallest flow and the largest."""
         smallest, largest = np.inf, 0.0
         for leg in self.phase.legs:
             pattern = leg.pattern
@@ -216,6 +231,11 @@ class Load(Usage):
             if isinstance(pattern, Pairs | AllPairs) and all(factor.any() for factor in factors):
                 smallest = min(smallest, leg.times * prod(factor[factor > 0].min() for factor in factors))
                 largest = max(largest, leg.times * prod(factor.max() for factor in factors))
+        return smallest, largest
+
+    @cached_property
+    def has_equal_flows(self) -> bool:
+        smallest, largest = self._flow_sizes
         return bool(largest <= smallest * (1 + 1e-13))
 
     def fair_s(self, efficiency: Efficiency, tolerance: float) -> float:
@@ -337,6 +357,9 @@ class Load(Usage):
             sent = sum(leg.pattern.crossing().leaves.sum() * leg.times for leg in self.phase.legs)
             flows_per_byte: float = self.phase.flows / sent
             return self.per_unit * flows_per_byte
+        is_counted = all(isinstance(leg.pattern, Pairs | AllPairs) for leg in self.phase.legs)
+        if is_counted and self.has_equal_flows and not (self.borrowed or self.estimated):
+            return self.per_unit / self._flow_sizes[1]  # This saves routing it again.
         flows = np.zeros(len(self.rows))
         for leg in self.phase.legs:
             flows += summed_loads(self.router, leg.pattern.counted()).at(self.rows)

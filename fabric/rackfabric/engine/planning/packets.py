@@ -93,6 +93,18 @@ class PacketEffects:
 
         `wire_bytes` is the collective's size over scale-out's efficiency.
         """
+        if not (isinstance(wire_bytes, float) and isinstance(transfer_s, float)):
+            return self._delay_s(wire_bytes, transfer_s)
+        # Most of a plan's protocols, and of the ends of its band, differ only in their latencies.
+        if (wire_bytes, transfer_s) not in self._delays_s:
+            self._delays_s[wire_bytes, transfer_s] = self._delay_s(wire_bytes, transfer_s)
+        return self._delays_s[wire_bytes, transfer_s]
+
+    @cached_property
+    def _delays_s(self) -> dict[tuple[float, float], Floats]:
+        return {}
+
+    def _delay_s(self, wire_bytes: Floats | float, transfer_s: Floats | float) -> Floats:
         sending_s = wire_bytes * self._sending_s_per_byte
         nics_s, trunks_s = wire_bytes * self._nics_s_per_byte, wire_bytes * self._trunks_s_per_byte
         end_s = np.maximum(transfer_s, nics_s + self._overflow_s(nics_s, nics_s - sending_s))

@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from rackfabric.base.approximations import THRESHOLDS, Approximation
 from rackfabric.engine.planning.bottleneck import Bottleneck
 from rackfabric.engine.planning.load import Load
 from rackfabric.library.interface import Form
 from rackfabric.library.timing import Mode
+
+# "in-step": all of it moves at one pace. "fair": each flow has its own rate. "divisible": it is paced only to
+# simulate faster, and is divided if it contends with another job or has late ranks. "aggregated": each class
+# of its unequal flows has its own rate, even alone.
+Motion = Literal["in-step", "divisible", "aggregated", "fair"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +30,14 @@ class PlannedPhase:
     transfer_s: float
     in_step: bool = True
     aggregated: bool = False
+
+    @cached_property
+    def motion(self) -> Motion:
+        if self.fair:
+            return "fair"
+        if self.in_step:
+            return "in-step"
+        return "aggregated" if self.aggregated else "divisible"
 
     @cached_property
     def paces_unequal_flows(self) -> bool:
@@ -65,7 +79,7 @@ class Plan:
     def transfer_s(self) -> float:
         return sum((phase_plan.transfer_s for phase_plan in self.phases), 0.0)
 
-    @property
+    @cached_property
     def time_s(self) -> float:
         return self.launch_s + self.latency_s + self.transfer_s
 

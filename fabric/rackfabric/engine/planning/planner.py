@@ -375,8 +375,6 @@ class Planner:
             return paced
         if paced.load.is_stepped:
             return self._shared_fairly(paced, mode, total_bytes)
-        if len(paced.load.rows) > THRESHOLDS.aggregated_links:
-            return paced
         return replace(
             paced, aggregated=True, transfer_s=total_bytes * aggregated_s(paced.load, mode.efficiency)
         )
