@@ -46,6 +46,7 @@ _ESTIMATE_MARGIN = 1.1  # A candidate may serve this much more than its estimate
 _TRIES = 5  # concurrencies for each candidate, and twice as many until one meets the limits
 _CLOSE = 0.03  # A latency within this share of its limit is close enough.
 _SHIFT, _MOST_SHIFTS = 0.05, 3  # A shift grows the decode pool by at least this share.
+_GAIN_OF_A_MISS = 1.5  # A near miss that serves this many times the best is shifted in its place.
 _CURVE_POINTS = 7
 _MOST_SPLITS = 96  # of the GPUs between the two pools
 
@@ -175,6 +176,7 @@ class _ServiceSearch:
             replace(self._base, draft_tokens=0), options["prefill_tp"], options["prefill_ep"]
         )
         self._simulated: list[RequestsResult] = []
+        self._near_misses: list[FoundService] = []  # just over a limit
 
     def _groups(self, base: ServeLayout, held_tp: int | None, held_ep: int | None) -> list[_GroupRates]:
         cluster, shape, groups = self._site.cluster, self._shape, []
@@ -287,7 +289,13 @@ class _ServiceSearch:
             best = self._best_load(candidate, best)
         # The estimates keep the prefill pool less busy than the limits may allow.
         for _ in range(_MOST_SHIFTS):
-            if not best or not (shifted := self._with_more_decoding(best)):
+            if not best:
+                break
+            # Where latency hardly falls with the load, the load may have been halved to meet a limit.
+            least_rate = _GAIN_OF_A_MISS * best.result.tokens_per_s
+            misses = [miss for miss in self._near_misses if miss.result.tokens_per_s > least_rate]
+            origin = max(misses, key=lambda miss: miss.result.tokens_per_s, default=best)
+            if not (shifted := self._with_more_decoding(origin)):
                 break
             # The load grows with the decode pool. Any more would only queue for prefill.
             before, best = best, self._best_load(shifted, best, may_rise=False)
@@ -324,6 +332,8 @@ class _ServiceSearch:
             found = self._serve(service, concurrency)
             if (share_of_limit := _share_of_limit(found.result, self._load)) > 1:
                 high = concurrency
+                if share_of_limit < 1 + _CLOSE:
+                    self._near_misses.append(found)
             else:
                 low = concurrency
                 if not best or found.result.tokens_per_s > best.result.tokens_per_s:
