@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from rackfabric import InputError, Job, NoAnswerError, bench, load_cluster, simulate
+from rackfabric import InputError, Job, NoAnswerError, bench, load_cluster, plan, run, simulate, sweep
 from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.questions.curves import time_alone_s
@@ -88,6 +88,58 @@ def test_a_rail_only_fabric_says_that_it_forces_relays():
         )
 
     assert "Rail-only wiring forces" in warnings("rail-only") and "Rail-only" not in warnings("fat-tree")
+
+
+@pytest.mark.parametrize("key", ["scale_up.link_rate", "scale_out.nic_rate"])
+def test_a_tuner_that_picks_better_on_slower_links_is_named_by_every_command(key):
+    full, (table, name) = load_cluster("b300", 2), key.split(".")
+    rate = getattr(getattr(full.settings, table), name)
+    fast, slow = (
+        bench(on, "all-gather", "16MiB")
+        for on in (full, load_cluster("b300", 2, settings={key: f"{rate / 2} B/s"}))
+    )
+    assert slow[0].time_s < fast[0].time_s
+    forced = load_cluster("b300", 2, settings={"library.nccl_proto": "LL128"})
+    forced = bench(forced, "all-gather", "16MiB")
+    assert forced[0].time_s <= slow[0].time_s and not forced.answer.warnings
+    [note] = fast.answer.warnings
+    assert f"ring (LL128) would take {1 - forced[0].time_s / fast[0].time_s:.0%} less" in note
+    job = {"steps": [{"collective": "all-gather", "size": "16MiB"}]}
+    study = {"cluster": {"topology": "b300", "racks": 2}, "job": [job]}
+    assert note in run(study).answer.warnings
+    swept = sweep(study | {"vary": {key: [f"{rate} B/s", f"{rate / 2} B/s"]}}, workers=1)
+    assert sum(note in warning for warning in swept.answer.warnings) == 1
+
+
+def test_slower_nvlink_gives_a_ring_no_more_channels():
+    full = load_cluster("b200", 5)
+    half = load_cluster(
+        "b200", 5, settings={"scale_up.link_rate": f"{full.settings.scale_up.link_rate / 2} B/s"}
+    )
+    for size_bytes in (2**20, 2**24, 2**28):
+        fast_s, slow_s = (
+            time_alone_s(Planner(on), "reduce", size_bytes, "auto", np.arange(40)) for on in (full, half)
+        )
+        assert fast_s <= slow_s
+
+
+@pytest.mark.parametrize(
+    ("cluster", "work", "vary", "words"),
+    [
+        (("mi300x", 4), ("scatter", "1GB", 32), {DESIGN: ["fat-tree", "rail-only"]}, "rail-only: Rail-only"),
+        (("b200", 40), ("reduce", 4096, 40), {RATIO: ["1:1", "4:1"]}, "4:1: Fewer uplinks"),
+    ],
+)
+def test_studies_say_why_the_cheaper_fabric_wins(cluster, work, vary, words):
+    study = {
+        "cluster": dict(zip(("topology", "racks"), cluster, strict=True)),
+        "bench": [dict(zip(("collective", "size", "ranks"), work, strict=True))],
+        "vary": vary,
+    }
+    swept = sweep(study, workers=1)
+    assert swept[1]["time_s"] < swept[0]["time_s"]
+    for result in (swept, plan(study | {"plan": {"contenders": 0}}, workers=1)):
+        assert sum(words in warning for warning in result.answer.warnings) == 1
 
 
 def test_a_chain_pays_for_a_spine_only_where_it_crosses_one():

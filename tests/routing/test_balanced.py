@@ -87,6 +87,16 @@ def test_spines_never_hurt_experts_across_racks():
     assert with_spines_s <= 1.001 * rail_only_s  # The way through a spine has more latency.
 
 
+@pytest.mark.slow
+def test_todays_software_says_why_experts_are_faster_without_spines():
+    # A group with 8 GPUs in a rack gets all its tokens through their 8 NICs, unless rails force relays.
+    train = {"model": "deepseek-v3", "ep": 128, "precision": "fp8", "global_batch": 4608}
+    study = {"job": [{"train": train}], "vary": {"scale_out.design": ["rail-only", "rail-optimized"]}}
+    rows = rackfabric.sweep(study, cluster={"racks": 16, NICS: 1}, workers=1)
+    assert rows[0]["time_s"] < rows[1]["time_s"]
+    assert any("rail-only: Rail-only wiring forces" in warning for warning in rows.answer.warnings)
+
+
 def test_relays_leave_room_for_the_experts_traffic_inside_racks():
     job = Job(
         ranks=1024, placement="packed", workload=rackfabric.Training("deepseek-v3", ep=64, precision="fp8")

@@ -119,6 +119,12 @@ class Library:
         """
         return ways
 
+    def ranked_by_tuner(
+        self, ways: Sequence[Way], size_bytes: float, is_named: bool = False
+    ) -> Sequence[Way]:
+        """Return the ways among which `choose` picks by a formula, which may miss the fastest."""
+        return []
+
     # What a way costs.
 
     def cost(self, form: Form, protocol: str, in_graph: bool = False) -> Mode:

@@ -20,8 +20,8 @@ from rackfabric.questions.details.experts import expert_charts, with_expert_word
 from rackfabric.questions.details.run import RunDetails
 from rackfabric.questions.details.sweeps import sweep_charts
 from rackfabric.questions.expert_curves import ExpertResult, expert_curves
-from rackfabric.questions.gains import design_notes, why_faults_help
-from rackfabric.questions.notes import transfer_notes, unused_compute_notes
+from rackfabric.questions.gains import why_faults_help
+from rackfabric.questions.notes import gains_of_bench, transfer_notes, unused_compute_notes
 from rackfabric.questions.what_if import cost_of_faults, headroom, other_software_name
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.view.answer import Answer, KeyFigure
@@ -210,9 +210,7 @@ def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = Non
 def _notes(found: Sequence[Curve], approximations: Sequence[Approximation]) -> list[str]:
     results = [result for curve in found for result in curve.results]
     notes = transfer_notes(results, approximations, found[0].planner.tolerance)
-    notes += [
-        note for curve in found for note in design_notes(curve.planner.cluster, [curve.largest_point.plan])
-    ]
+    notes += {name: note for curve in found[::-1] for name, note in gains_of_bench(curve).items()}.values()
     notes += unused_compute_notes(fault for curve in found for fault in curve.planner.cluster.faults)
     notes += [
         f"{algorithm_name(curve.algorithm)} beats the bandwidth bound, so it sends too little to be correct."

@@ -7,10 +7,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from rackfabric.base.units import format_size
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.plan import Plan
+from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.timeline import Timeline
+from rackfabric.jobs.tasks import Collective, PlacedJob
 from rackfabric.topology.cluster import Cluster
+
+_NOTED_TUNER_LOSS = 0.02
 
 
 def plans_of(timeline: Timeline) -> set[Plan]:
@@ -43,27 +48,52 @@ def _falls_back_on_nics(load: Load) -> bool:
     return bool(load.network_s[1]) and not load.phase.steps.across
 
 
-def design_notes(cluster: Cluster, plans: Iterable[Plan]) -> list[str]:
-    """Return a note where this fabric may beat one with more hardware."""
+def tuner_notes(planner: Planner, jobs: Iterable[PlacedJob]) -> dict[str, str]:
+    """Return a note, by its mechanism, if the tuner misses a faster way for the jobs' longest collective."""
+    if planner.cluster.settings.library.tuner == "none" or planner.cluster.faults:
+        return {}
+    planned = [
+        (planner.plan(work, job.gpus, planner.relays_of(job.gpus)), work, job.gpus)
+        for job in jobs
+        if not job.summarize  # A model's transfers mostly hide behind its kernels.
+        for work in dict.fromkeys(task.work for task in job.tasks)
+        if isinstance(work, Collective) and work.size_bytes and work.name != "barrier"
+    ]
+    if not planned:
+        return {}
+    plan, work, gpus = max(planned, key=lambda each: each[0].time_s)
+    if not (faster := planner.passed_over(work, gpus, (1 - _NOTED_TUNER_LOSS) * plan.time_s)):
+        return {}
+    return {
+        "tuner": "The library's tuner picks by a formula, not by timing. For the "
+        f"{format_size(work.size_bytes)} {work.name} it picks {plan.algorithm} ({plan.mode.protocol}), though "
+        f"{faster.algorithm} ({faster.mode.protocol}) would take {1 - faster.time_s / plan.time_s:.0%} less time. "
+        "So slower links that change its pick can save time, as can library.nccl_algo and library.nccl_proto."
+    }
+
+
+def design_notes(cluster: Cluster, plans: Iterable[Plan]) -> dict[str, str]:
+    """Return a note, by its mechanism, where this fabric may beat one with more hardware."""
     out, nics = cluster.settings.scale_out, cluster.wiring.scale_out
     crossing = [plan for plan in plans if any(load.phase.steps.across for load in plan.loads)]
     if not (out and nics and crossing) or cluster.placed:
-        return []
+        return {}
     if out.design == "rail-only":
         if cluster.settings.relay == "balanced" or cluster.faults or not any(p.relayed for p in crossing):
-            return []
-        return [
-            "Rail-only wiring forces sends through the neighbour on their target's rail, which spreads them "
-            "over more NICs. With spines the library would not relay them, so that fabric can be slower."
-        ]
+            return {}
+        return {
+            "rail-only": "Rail-only wiring forces sends through the neighbour on their target's rail, which "
+            "spreads them over more NICs. With spines the library would not relay them, so that fabric can "
+            "be slower."
+        }
     is_latency_bound = sum(plan.latency_s - plan.transfer_s for plan in crossing) > 0
     if out.leaf_ratio == 1 or out.design == "dragonfly" or not is_latency_bound:
-        return []
+        return {}
     holders = np.unique(cluster.wiring.nic_holder(np.arange(cluster.gpus)))
     ports = int(np.bincount(nics.upper[holders, 0]).max()) * out.ports_per_plane
     if ports <= out.radix // 2:
-        return []
-    return [
-        f"With fewer uplinks a leaf holds {ports:,} NIC ports, and at 1:1 at most {out.radix // 2:,}. "
-        "So fewer hops cross a spine, and the latency can be lower than at 1:1."
-    ]
+        return {}
+    return {
+        "short hops": f"Fewer uplinks let a leaf hold {ports:,} NIC ports, against {out.radix // 2:,} at "
+        "1:1. So fewer hops cross a spine, and the latency can be lower than at 1:1."
+    }

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from rackfabric.base.approximations import EXPLANATIONS, THRESHOLDS, Approximation
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.plan import Plan
-from rackfabric.questions.curves import BenchResult
-from rackfabric.questions.gains import design_notes, plans_of
+from rackfabric.questions.curves import BenchResult, Curve
+from rackfabric.questions.gains import design_notes, plans_of, tuner_notes
 from rackfabric.questions.job_results import SimulatedJobs
 from rackfabric.topology.cluster import Fault
 
@@ -60,12 +60,24 @@ def stranded_notes(name: str, stranded: object) -> list[str]:
     ]
 
 
+def gains_of_bench(curve: Curve) -> dict[str, str]:
+    """Return the notes on why less hardware can be faster, by their mechanisms."""
+    point = curve.largest_point
+    return design_notes(curve.planner.cluster, [point.plan]) | tuner_notes(curve.planner, [point.job])
+
+
+def gains_of_jobs(simulated: SimulatedJobs) -> dict[str, str]:
+    planner, timeline = simulated.planner, simulated.timeline
+    jobs = [] if timeline.faults else [run.job for run in timeline.jobs]
+    return design_notes(planner.cluster, plans_of(timeline)) | tuner_notes(planner, jobs)
+
+
 def jobs_notes(simulated: SimulatedJobs, approximations: Iterable[Approximation]) -> list[str]:
     jobs, timeline, planner = simulated.results, simulated.timeline, simulated.planner
     plans = plans_of(timeline)
     rerouted = {move.load for move in timeline.sent if move.load.borrowed}
     notes = transfer_notes([*plans, *rerouted], approximations, planner.tolerance)
-    notes += design_notes(planner.cluster, plans)
+    notes += gains_of_jobs(simulated).values()
     notes += [f"A fault stopped {job.stopped}" for job in jobs if job.stopped]
     for job, run in zip(jobs, timeline.jobs, strict=True):
         if run.job.driver and (service := run.summary()):

@@ -187,7 +187,7 @@ def step_answer(
     notes = [extrapolation_note(result.model)] if result.extrapolated else []
     notes += stranded_notes(result.model, result.stranded_gpus)
     run = timeline or Timeline([], [])
-    notes += design_notes(cluster, plans_of(run))
+    notes += design_notes(cluster, plans_of(run)).values()
     times_s = result.step_time_s, result.step_time_low_s, result.step_time_high_s
     (time_table, time_panel), (memory_table, memory_panel) = _time_by_part(result), _memory_by_use(result)
     panels = [time_panel, memory_panel]

@@ -207,6 +207,15 @@ def idle_notes(found: PointFigures, whose: str, prices: Prices) -> list[str]:
     return [f"With {whose}, {words}"]
 
 
+def gain_notes(cases: Iterable[tuple[Point, Measurement]]) -> list[str]:
+    """Tell each mechanism by which less hardware can be faster once, for the first case that has it."""
+    notes: dict[str, str] = {}
+    for point, measured in cases:
+        for mechanism, note in measured.gains.items():
+            notes.setdefault(mechanism, f"With {point_in_words(point)}: {note}" if point else note)
+    return list(notes.values())
+
+
 def with_inputs(
     answer: Answer, study: Study, detail: Detail, is_priced: bool = True, billed: Iterable[Measurement] = ()
 ) -> Answer:

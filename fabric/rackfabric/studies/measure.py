@@ -14,6 +14,7 @@ from rackfabric.engine.simulation import run_jobs
 from rackfabric.library.band import Errors, band_factors
 from rackfabric.questions.curves import BenchResult, Curve
 from rackfabric.questions.job_results import JobResult, simulate_jobs
+from rackfabric.questions.notes import gains_of_bench, gains_of_jobs
 from rackfabric.questions.run import PreparedScenario, prepare, run_benches
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
 from rackfabric.topology.cluster import Cluster
@@ -31,6 +32,7 @@ class Measurement:
     job and bench, by its name, and `errors` the errors of its time or, for a model, of its time for a token.
     `shares` has each job's share of the cluster, and `idle_gpus` counts the GPUs that are no job's.
     `absent` has the parts that were to fail and do not exist, each with the message that says so.
+    `gains` has the notes on why less hardware can be faster, by their mechanisms.
     """
 
     status: str
@@ -48,6 +50,7 @@ class Measurement:
     shares: Mapping[str, float] = field(default_factory=dict)
     approximations: Sequence[Approximation] = ()
     absent: Mapping[str, str] | None = None
+    gains: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def system(self) -> str:
@@ -85,10 +88,11 @@ def _run(prepared: PreparedScenario) -> Outcome:
     cluster, jobs, outcome = prepared.cluster, list[JobResult](), Outcome()
     workloads: dict[str, Row] = {}
     errors: dict[str, JobErrors] = {}
+    gains: dict[str, str] = {}
     if prepared.jobs:
         with located(prepared.scenario.origin):
             simulated = simulate_jobs(prepared.planner, prepared.placed, prepared.faults, with_gains=False)
-        jobs, tenancies = simulated.results, simulated.tenancies
+        jobs, tenancies, gains = simulated.results, simulated.tenancies, gains_of_jobs(simulated)
         for job, of_job in zip(jobs, simulated.errors, strict=True):
             workloads[job.name], errors[job.name] = _job_figures(job, of_job), _on_hardware(of_job, cluster)
         shares = dict(zip(workloads, cluster_shares(tenancies, cluster.gpus), strict=True))
@@ -97,6 +101,7 @@ def _run(prepared: PreparedScenario) -> Outcome:
     for curve in curves:
         name = f"{curve.label} bench" if curve.label in workloads else curve.label
         workloads[name], errors[name] = _bench_figures(curve), _bench_errors(curve)
+        gains |= gains_of_bench(curve)
 
     starts_s = {job.name: job.start_s for job in jobs} or dict.fromkeys(workloads, 0.0)
     last = max(starts_s, key=lambda name: starts_s[name] + workloads[name]["time_s"])
@@ -107,6 +112,7 @@ def _run(prepared: PreparedScenario) -> Outcome:
         "bottleneck": workloads[last]["bottleneck"],
         "gpus": cluster.gpus,
         "workloads": workloads,
+        "gains": gains,
         "errors": {name: of_each.of_token or of_each.of_time for name, of_each in errors.items()},
         "approximations": in_order(name for result in reported for name in result.approximations),
     }

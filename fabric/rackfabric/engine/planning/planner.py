@@ -1,6 +1,6 @@
 """Choose the fastest algorithm and protocol for a piece of work, routing each distinct phase once."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -42,6 +42,7 @@ _BYTES_PER_ENTRY = 60
 _OPTION_OF = {"direct": "pxn", "halving-doubling": "pat"}
 
 _Forms = list[tuple[Form, Schedule]]
+_Narrowing = Callable[[Sequence[Way], float, bool], Sequence[Way]]
 
 
 @dataclass(frozen=True)
@@ -127,31 +128,51 @@ class Planner:
             size_bytes = work.scale_bytes
         else:
             size_bytes = 0.0 if work.name == "barrier" else work.size_bytes
-        best: Plan | None = None
-        cuts: list[CutError] = []
-        candidates = self._candidates(work, gpus, size_bytes)
+        candidates = self._candidates(work, gpus, size_bytes, self.library.choose)
         if isinstance(work, Collective) and may_use_custom_all_reduce(work):
-            direct = self._candidates(replace(work, algorithm="direct"), gpus, size_bytes)
+            direct = self._candidates(
+                replace(work, algorithm="direct"), gpus, size_bytes, self.library.choose
+            )
             candidates += [candidate for candidate in direct if not candidate.form.crosses]
         if self.sharing == "fair" and size_bytes:
             # If fair sharing is too large, refuse at once rather than fall back on a pipelined algorithm.
             with suppress(CutError):
                 self.sharing_for(candidates[0].schedule.phases, lockstep=False)
+        best, cuts = self._best_of(candidates, work, relays, size_bytes)
+        if best is None:
+            raise self.cut_error(cuts[0], gpus)
+        return best
+
+    def passed_over(self, work: Collective, gpus: Ints, to_beat_s: float) -> Plan | None:
+        """Return the fastest way that the library's tuner could have picked, if it beats `to_beat_s`."""
+        candidates = self._candidates(work, gpus, work.size_bytes, self.library.ranked_by_tuner)
+        return self._best_of(candidates, work, self.relays_of(gpus), work.size_bytes, to_beat_s)[0]
+
+    def _best_of(
+        self,
+        candidates: Sequence[_Candidate],
+        work: Transfer,
+        relays: Relays | None,
+        size_bytes: float,
+        limit_s: float = np.inf,
+    ) -> tuple[Plan | None, list[CutError]]:
+        """Return the fastest plan within the limit, and the errors of the candidates that have no path."""
+        best: Plan | None = None
+        cuts: list[CutError] = []
         # Rounding keeps candidates with equal bounds in their listed order.
         for candidate in sorted(candidates, key=lambda c: float(f"{c.bound_s:.9e}")):
-            to_beat_s = best.time_s * (1 - 1e-9) if best else np.inf
+            to_beat_s = best.time_s * (1 - 1e-9) if best else limit_s
             if candidate.bound_s * work.repeat >= to_beat_s:
                 break
-            if best and self._tighter_bound_s(candidate, relays, size_bytes) * work.repeat >= to_beat_s:
+            has_rival = to_beat_s < np.inf
+            if has_rival and self._tighter_bound_s(candidate, relays, size_bytes) * work.repeat >= to_beat_s:
                 continue
             try:
                 with progress.stage(0.5):  # The number of candidates still to route is unknown.
                     best = self._timed(candidate, work, relays, size_bytes, to_beat_s) or best
             except CutError as error:
                 cuts.append(error)
-        if best is None:
-            raise self.cut_error(cuts[0], gpus)
-        return best
+        return best, cuts
 
     def _with_store(self, work: StoreTransfer, gpus: Ints) -> Plan:
         """No collective library takes part, so only the links' own efficiency counts."""
@@ -173,15 +194,17 @@ class Planner:
             total_s += software_s + phase.steps.across * hop_s + moving_s + ramp_loss_s(mode, moving_s)
         return total_s * (1 - 1e-12)
 
-    def _candidates(self, work: Transfer, gpus: Ints, size_bytes: float) -> list[_Candidate]:
-        """Return the ways to run `work` among which the library would take the fastest."""
+    def _candidates(
+        self, work: Transfer, gpus: Ints, size_bytes: float, narrow: _Narrowing
+    ) -> list[_Candidate]:
+        """Return the ways to run `work` that `narrow`, a method of the library, leaves."""
         schedules = [
             (Way(form, protocol), schedule)
             for form, schedule in self.forms(work, gpus)
             for protocol in self._protocols(form)
         ]
         is_named = isinstance(work, Exchange) or work.algorithm != "auto"
-        chosen = self.library.choose([way for way, _ in schedules], size_bytes, is_named)
+        chosen = narrow([way for way, _ in schedules], size_bytes, is_named)
         candidates: dict[tuple[Schedule, Mode], _Candidate] = {}
         for way, schedule in schedules:
             if way in chosen and (schedule, mode := self._cost(*way, work.in_graph)) not in candidates:

@@ -62,15 +62,23 @@ class Nccl(Library):
     # How it chooses.
 
     def choose(self, ways: Sequence[Way], size_bytes: float, is_named: bool = False) -> Sequence[Way]:
-        """Apply NCCL_ALGO and NCCL_PROTO, then any size limits, and then the tuner."""
-        if not any(name_in_nccl_algo(way.form) for way in ways):
-            return ways
-        ways = self._allowed_by_environment(ways, is_named)
-        if not is_named:
-            ways = self.apply_size_limits(ways, size_bytes)
+        ways = self._allowed(ways, size_bytes, is_named)
         if not all(self._tuner_ranks(way.form) for way in ways):
             return ways
         return [min(ways, key=lambda way: Tuner(self.cluster, way.form).estimate_s(way.protocol, size_bytes))]
+
+    def ranked_by_tuner(
+        self, ways: Sequence[Way], size_bytes: float, is_named: bool = False
+    ) -> Sequence[Way]:
+        ways = self._allowed(ways, size_bytes, is_named)
+        return ways if all(self._tuner_ranks(way.form) for way in ways) else []
+
+    def _allowed(self, ways: Sequence[Way], size_bytes: float, is_named: bool) -> Sequence[Way]:
+        """Apply NCCL_ALGO and NCCL_PROTO, and then any size limits."""
+        if not any(name_in_nccl_algo(way.form) for way in ways):
+            return ways
+        ways = self._allowed_by_environment(ways, is_named)
+        return ways if is_named else self.apply_size_limits(ways, size_bytes)
 
     def apply_size_limits(self, ways: Sequence[Way], size_bytes: float) -> Sequence[Way]:
         """Return the ways that fixed rules leave to the tuner. In one domain, a tree must be forced."""

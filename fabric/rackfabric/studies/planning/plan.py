@@ -16,6 +16,7 @@ from rackfabric.studies.answers import (
     as_authored,
     cluster_summaries,
     figure_text,
+    gain_notes,
     heading_of,
     idle_notes,
     point_in_words,
@@ -207,6 +208,11 @@ def _answer(decision: Decision, result: PlanResult, detail: Detail) -> Answer:
     runs = [measured for by_condition in ranking.measurements.values() for measured in by_condition.values()]
     most_idle = max(decision.at_each[subject.number], key=lambda at: at.figure("cluster_idle_cost") or 0)
     idle = idle_notes(most_idle, point_in_words(most_idle.point), study.prices)
+    gains = gain_notes(
+        (decision.space.point(design, condition.across), measured)
+        for design in designs
+        for condition, measured in ranking.measurements[design].items()
+    )
     files: dict[str, str | Columns] = {}
     if detail.files:
         if len(bills) > 1:
@@ -228,7 +234,7 @@ def _answer(decision: Decision, result: PlanResult, detail: Detail) -> Answer:
         charts=plan_charts(decision, title),
         files=files,
         clusters=clusters,
-        warnings=[*decision.warnings, *idle, *_notes_on_defaults(decision)],
+        warnings=[*decision.warnings, *idle, *gains, *_notes_on_defaults(decision)],
         doubts=doubts,
     )
     return with_inputs(answer, study, detail, billed=runs)

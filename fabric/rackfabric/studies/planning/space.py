@@ -275,6 +275,7 @@ def _joined(alone: Sequence[Measurement]) -> Measurement:
         workloads={name: figures for measured in alone for name, figures in measured.workloads.items()},
         errors={name: errors for measured in alone for name, errors in measured.errors.items()},
         shares={name: share for measured in alone for name, share in measured.shares.items()},
+        gains={name: note for measured in alone for name, note in measured.gains.items()},
         idle_gpus=min((measured.idle_gpus for measured in alone if measured.shares), default=0),
         approximations=in_order(name for measured in alone for name in measured.approximations),
     )
