@@ -22,6 +22,7 @@ from rackfabric.calibration.model_runs import cluster_for, points_of
 from rackfabric.calibration.predict import PredictOptions
 from rackfabric.calibration.refit import write_presets
 from rackfabric.calibration.table import SERVING, TRAINING, MeasuredRun, read_runs
+from rackfabric.library.band import HELD_SHARE
 from rackfabric.topology.presets import read_topology
 from rackfabric.topology.transports import TRANSPORTS_FILE
 from rackfabric.workloads.llm.fitted import FITTED_FILE, UNNAMED, fitted
@@ -202,7 +203,9 @@ def main(pool, write):
             f"{np.median(np.abs(inside)):.1%} |"
         )
         time_ratios = 1 + out if kind == "tokens a second" else 1 / (1 + out)
-        bands[kind] = np.round(np.percentile(time_ratios, [5, 95]), 2).tolist()
+        bands[kind] = np.round(
+            np.quantile(time_ratios, [0.5 - HELD_SHARE / 2, 0.5 + HELD_SHARE / 2]), 2
+        ).tolist()
     presets = {}
     for figure, value in zip(FIGURES, np.exp(logs).tolist(), strict=True):
         print(figure.table, figure.name, *figure.systems[:1], figure.written(value))
