@@ -77,14 +77,15 @@ def test_only_the_language_models_attention_counts_as_left_out(part, only_expert
     assert read_model(config | {"quantization_config": stored}).narrow_experts_only == only_experts
 
 
-def test_awq_weights_take_half_a_byte_and_are_multiplied_in_bf16():
+def test_awq_weights_take_half_a_byte_and_their_scales_and_are_multiplied_in_bf16():
     awq = LLAMA | {"quantization_config": {"quant_method": "awq", "bits": 4}}
     wide, narrow = (serve(IDEAL, model, tp=1, all_plots=False) for model in (LLAMA, awq))
     layer = 4 * 64 * 64 + 3 * 64 * 128 + 2 * 64
-    assert wide.weight_bytes_per_gpu - narrow.weight_bytes_per_gpu == 1.5 * 4 * layer
+    stored = (128 * 4 + 16 + 4) / 128 / 8  # a group's weights, its scale and its zero
+    assert wide.weight_bytes_per_gpu - narrow.weight_bytes_per_gpu == (2 - stored) * 4 * layer
     gpu, n = IDEAL.settings.gpu, 16_384
     int4 = Roofline(gpu, "int4", ideal=True)
-    assert int4.matmul(1, n, n).time_s == approx(0.5 * n * n / gpu.hbm_rate, rel=1e-3)
+    assert int4.matmul(1, n, n).time_s == approx(stored * n * n / gpu.hbm_rate, rel=1e-3)
     assert int4.matmul(n, n, n).time_s == approx(2 * n**3 / gpu.bf16_flops + 2 * n * n / gpu.hbm_rate)
 
 

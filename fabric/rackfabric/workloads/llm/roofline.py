@@ -6,7 +6,8 @@ from rackfabric.base.errors import InputError
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.topology.settings import Gpu
 
-BYTES_PER_VALUE = {"bf16": 2.0, "fp8": 1.0, "mxfp8": 1.0, "fp4": 0.5, "int8": 1.0, "int4": 0.5}
+_INT4_BYTES = 0.5 + 2.5 / 128  # AWQ and GPTQ keep a 16-bit scale and a 4-bit zero for every 128 weights.
+BYTES_PER_VALUE = {"bf16": 2.0, "fp8": 1.0, "mxfp8": 1.0, "fp4": 0.5, "int8": 1.0, "int4": _INT4_BYTES}
 BF16_BYTES = BYTES_PER_VALUE["bf16"]
 
 
