@@ -6,6 +6,7 @@ from typing import cast
 
 from rackfabric.base.units import format_rate, format_time
 from rackfabric.questions.curves import Curve
+from rackfabric.questions.details.sweeps import ERROR_BAND
 from rackfabric.questions.expert_curves import ExpertResult
 from rackfabric.questions.what_if import headroom
 from rackfabric.view.answer import Answer, KeyFigure
@@ -112,7 +113,9 @@ def expert_charts(found: Sequence[Curve], title: str) -> dict[str, Chart | Calla
         if len(found) <= _MOST_BANDS and all(0 < r.time_low_s < r.time_high_s for r in results):
             low_s, high_s = [r.time_low_s for r in results], [r.time_high_s for r in results]
             bands.append(
-                Area("error band (4 in 5)", tokens, low_s, high_s, colour=style["colour"], follows=name)
+                Area(
+                    ERROR_BAND, tokens, low_s, high_s, colour=style["colour"], follows=name, sets_limits=True
+                )
             )
     rates.append(Line("as DeepEP prints it", [], [], colour=GREY, dash="dash", width=1))
     counts = sorted(set(tokens))
@@ -123,8 +126,13 @@ def expert_charts(found: Sequence[Curve], title: str) -> dict[str, Chart | Calla
         "Latency", x, Axis("time to complete", unit="seconds", is_log=takes_time), [*times, *bands]
     )
     bandwidth = Panel("Bandwidth", x, Axis("rate on a GPU's wires (GB/s)", low=0), rates)
+    fastest = min(found, key=lambda curve: _results(curve)[-1].time_s)
+    most, who = _results(fastest)[-1], f" with {shortened(fastest.label)}" if len(found) > 1 else ""
+    at = f"at {counted(most.tokens, 'token')} a GPU{who}"
+    time_title = f"{title}: {format_time(most.time_s)} {at}"
+    rate_title = f"{title}: {format_rate(most.wire_bytes_per_s)} on the wire {at}"
     return {
-        "sweep": Chart(title, [bandwidth, latency]),
-        "bandwidth": Chart(title, [bandwidth], size_inches=(9, 4.8)),
-        "latency": Chart(title, [latency], size_inches=(9, 4.8)),
+        "sweep": Chart(time_title, [bandwidth, latency]),
+        "bandwidth": Chart(rate_title, [bandwidth], size_inches=(9, 4.8)),
+        "latency": Chart(time_title, [latency], size_inches=(9, 4.8)),
     }

@@ -21,7 +21,7 @@ from rackfabric.view.style import BLACK, BLUE, GREY, ORANGE, PALE_GREY, SeriesSt
 from rackfabric.view.words import shortened, time_unit
 
 _SIZE_AXIS = Axis("size", unit="bytes", is_log=True)
-_ERROR_BAND = "error band (4 in 5)"
+ERROR_BAND = "error band (4 in 5)"
 _MOST_LINEAR_RATIO = 100  # With rates further apart, the small sizes would lie on the zero line.
 _LEAST_GAIN, _ROOM_FOR_TEXT = 1.01, 1.4
 _ROOM_FOR_STRIP = 2  # times the longest time, at the top of the chart of algorithms
@@ -63,7 +63,7 @@ def _bandwidth_and_latency(sweeps: Sequence[tuple[str, list[BenchResult]]]) -> t
             ends_s = np.array([(result.time_low_s, result.time_high_s) for result in results]).T
             ends_s = np.where(ends_s > 0, ends_s, np.nan)  # An end that is 0 is not drawn.
             highest, lowest = np.array(rates) * times_s / ends_s
-            band = partial(Area, _ERROR_BAND, sizes, colour=style["colour"], follows=name)
+            band = partial(Area, ERROR_BAND, sizes, colour=style["colour"], follows=name)
             rate_bands.append(band(lowest, highest))
             time_bands.append(band(*ends_s))
         if results[-1].fraction_of_bound:
@@ -161,7 +161,7 @@ def _rates(curves: Sequence[Curve], title: str) -> Chart:
     sizes = {format_size(result.size_bytes) for result in results}
     size = sizes.pop() if len(sizes) == 1 else "the largest size"
     x = Axis(
-        f"bus bandwidth at {size} (GB/s); the whisker is the {_ERROR_BAND}",
+        f"bus bandwidth at {size} (GB/s); the whisker is the {ERROR_BAND}",
         low=0,
         high=_ROOM_FOR_TEXT * max(*highest, *tuned),
     )

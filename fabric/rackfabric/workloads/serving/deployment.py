@@ -14,6 +14,7 @@ from rackfabric.jobs.tasks import Exchange, PlacedJob
 from rackfabric.library.band import Errors, band_factors
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.band import ModelKernels, model_errors
+from rackfabric.workloads.llm.experts import skew_warnings
 from rackfabric.workloads.llm.passes import Pass, TaskWriter, in_sequence, transfer_ops
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import ServeOptions
@@ -164,4 +165,4 @@ class Deployment:
                 f"A context of {layout.context:,} tokens is longer than the model's "
                 f"{shape.positions:,} learned positions."
             )
-        return warnings
+        return warnings + skew_warnings(shape.experts, layout.expert_skew)

@@ -19,6 +19,7 @@ from rackfabric.library.band import Band, band_factors
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.settings import Gpu
 from rackfabric.workloads.llm.band import ModelKernels, model_errors
+from rackfabric.workloads.llm.experts import skew_warnings
 from rackfabric.workloads.llm.passes import TaskWriter
 from rackfabric.workloads.llm.roofline import Roofline
 from rackfabric.workloads.llm.shape import ModelShape
@@ -49,7 +50,7 @@ _USUAL_ROUNDS, _MORE_ROUNDS = (2, 3), (8, 16)
 class TrainResult(TrainSettings, ModelResult):
     """One step. `step_time_s` is `compute_s + interference_s + exposed_communication_s + bubble_s`.
 
-    `interference_s` is the compute lost to collectives on compute units. Nine measured steps in ten should
+    `interference_s` is the compute lost to collectives on compute units. Four measured steps in five should
     lie between `step_time_low_s` and `step_time_high_s`. A step is `extrapolated` if only its first rounds of
     micro-batches were simulated. Memory is that of the fullest GPU.
 
@@ -277,4 +278,4 @@ class TrainingStep:
                 f"Sequences of {self.layout.seq_len:,} tokens are longer than the model's "
                 f"{self.shape.positions:,} learned positions."
             )
-        return warnings
+        return warnings + skew_warnings(self.shape.experts, self.layout.expert_skew)
