@@ -44,7 +44,8 @@ def finish_times(
     Raises
     ------
     InputError
-        If the input is malformed.
+        If a shape is wrong, a number is neither 0 nor from 1e-80 to 1e80, or `usage` has over 300 million
+        entries. A solve allocates up to about 200 bytes for each entry.
     NoAnswerError
         If a flow crosses a resource of capacity 0.
 

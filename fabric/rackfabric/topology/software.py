@@ -133,7 +133,7 @@ def library_version(given: object) -> str:
 
 
 class LibrarySettings(Model):
-    """Software costs. `library/` turns them into times, and docs/calibration.md explains each.
+    """Software costs. `library/` turns them into times, and docs/settings.md explains each.
 
     A figure that is left out costs nothing, and a protocol whose efficiency is left out, or is "none",
     does not exist.
