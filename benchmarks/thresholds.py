@@ -73,7 +73,7 @@ CASES = [
     ("class_entries", "two all-to-alls of 400 ranks", partial(steps, 400, ALL_TO_ALL, ALL_TO_ALL), None),
     *(
         ("zone_entries", f"skewed experts on {ranks:,} ranks", partial(steps, ranks, PER_EXPERT), None)
-        for ranks in (1024, 4096)
+        for ranks in (1024, 4096, 8192)
     ),
     *(
         ("hashed_paths", f"all-to-all on {ranks:,} ranks", partial(steps, ranks, ALL_TO_ALL, **ECMP), {})

@@ -6,7 +6,7 @@ uplink, though only a few of its flows cross that.
 
 So its flows are put in *classes* of about one size and one start, and each class is a column. If the transfer
 spans only a few scale-up domains, the flows of a class also have the same two domains. Unequal flows
-among more domains have the same two zones instead (see planning/classes.py), unless the transfer is huge.
+among more domains have the same two zones instead (see planning/classes.py).
 
 Otherwise the classes are *copied* for each link between switches. One copy shares only that link with other
 work, and the first copy shares only the GPUs' own links. Each copy is also held to the transfer's own
@@ -44,7 +44,7 @@ class AggregatedLoad(Load):
         self.classes, self.uncopied = classes, uncopied
         rows, places, count = self.footprint.rows, self.footprint.places, len(classes.sizes)
         usage, rates = (
-            classes.usage[:, places],
+            classes.usage_at(places),
             load.payload_rates(column.efficiency, contention.capacity)[places],
         )
         busy_s = ratio(usage, rates)
@@ -110,7 +110,7 @@ class AggregatedLoad(Load):
 
     def carried(self, flow_bytes: Floats, places: Ints | slice = slice(None)) -> Floats:
         sent = flow_bytes[self._column_at].take(self.footprint.merged_into[places], axis=1)
-        return np.asarray(np.einsum("cr,cr->r", self.classes.usage[:, places], sent))
+        return np.asarray(np.einsum("cr,cr->r", self.classes.usage_at(places), sent))
 
 
 def _tightest(busy_s: Floats, sizes: Floats) -> Ints:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _FLOWS_PER_CLASS = 40  # Routing a class of flows takes about as long as routing so many singly.
 _MOST_SIZES, _MOST_STARTS, _MOST_ZONES = 12, 12, 8
+_FEWEST_ZONES = 2  # Without zones, skewed experts are up to 5% off.
 _ALIKE = 1.1  # sizes within this ratio are one class
 _WIDEST = 200.0  # flows this much smaller than the largest are all of the smallest class
 
@@ -32,7 +33,8 @@ Zones = tuple[Ints, Ints]  # of each GPU of the cluster, as a sender and as a re
 class FlowClasses(NamedTuple):
     """`sizes` is each class's mean flow, for one byte of the phase, and `late_s` is how late it starts.
 
-    `usage` is classes x the load's `rows[places]`: the bytes on a row if each flow of a class sends one.
+    `usage` is classes x kinds of rows: the bytes on a row when each flow of a class sends one byte. `kind` is
+    that of each of the load's rows, or None if each row is its own.
     """
 
     sizes: Floats
@@ -40,16 +42,11 @@ class FlowClasses(NamedTuple):
     usage: Floats
     by_place: bool  # whether each class is from one domain or zone to one other
     zones: Zones | None
-    places: Ints | slice
+    kind: Ints | None
 
     @classmethod
     def of(
-        cls,
-        load: Load,
-        late_s: PatchedArray | None,
-        is_rough: bool = False,
-        zones: Zones | None = None,
-        places: Ints | slice = slice(None),
+        cls, load: Load, late_s: PatchedArray | None, is_rough: bool = False, zones: Zones | None = None
     ) -> "FlowClasses":
         """Classify a load's flows. Flows inside a domain are always kept apart from those between two.
 
@@ -68,6 +65,10 @@ class FlowClasses(NamedTuple):
         by_domains = not zones and (has_few_domains(load, len(parts)) or _domains_of(load) <= most_zones)
         if not (zones or by_domains) and most_zones > 1:
             zones = _zones(load, most_zones)
+        kept: Ints | slice = slice(None)
+        kind = None
+        if not load.has_equal_flows:  # With so many classes, finding the equal rows saves most of the memory.
+            _, kept, kind = np.unique(hashed(load.probed()), return_index=True, return_inverse=True)
         sizes, starts_s, usage = [], [], []
         for part, start_s in parts:
             if by_domains:
@@ -85,10 +86,14 @@ class FlowClasses(NamedTuple):
                 if flows and carried.any():
                     sizes.append(sent / flows)
                     starts_s.append(start_s)
-                    usage.append(carried[places] / sizes[-1])
+                    usage.append(carried[kept] / sizes[-1])
         return cls(
-            np.array(sizes), np.array(starts_s), np.array(usage), by_domains or bool(zones), zones, places
+            np.array(sizes), np.array(starts_s), np.array(usage), by_domains or bool(zones), zones, kind
         )
+
+    def usage_at(self, places: Ints | slice) -> Floats:
+        """Return the usage as classes x the load's `rows[places]`."""
+        return self.usage[:, places if self.kind is None else self.kind[places]]
 
     def ends_s(self, load: Load, efficiency: Efficiency, size_bytes: float) -> Floats:
         """Return when each class ends, if the load has the fabric to itself."""
@@ -109,19 +114,17 @@ class FlowClasses(NamedTuple):
         """Return the classes' usage of the resources that differ, and the rates of these."""
         from scipy.sparse import csc_array
 
-        rates = load.payload_rates(efficiency, load.router.resources.capacity)[self.places]
+        rates = load.payload_rates(efficiency, load.router.resources.capacity)
         probed = probe_values(len(self.sizes)) @ self.usage
+        probed = probed if self.kind is None else probed[self.kind]
         first = np.unique(hashed(ratio(probed, rates)), return_index=True)[1]
-        return csc_array(self.usage[:, first].T), rates[first]
+        return csc_array(self.usage_at(first).T), rates[first]
 
 
 def aggregated_s(load: Load, efficiency: Efficiency) -> float:
     """Return the seconds for each byte when a load's classes of flows have the fabric to themselves."""
     if efficiency not in load.aggregated_s:
-        # Of resources that are alike, one is kept. That takes a routing, and saves most of the memory.
-        rates = load.payload_rates(efficiency, load.router.resources.capacity)
-        places = np.unique(hashed(ratio(load.probed(), rates)), return_index=True)[1]
-        ends_s = FlowClasses.of(load, None, places=places).ends_s(load, efficiency, 1.0)
+        ends_s = FlowClasses.of(load, None).ends_s(load, efficiency, 1.0)
         load.aggregated_s[efficiency] = float(ends_s.max(initial=load.paced_s(efficiency)))
     return load.aggregated_s[efficiency]
 
@@ -136,7 +139,8 @@ def has_few_domains(load: Load, parts: int) -> bool:
 
 
 def _most_zones(load: Load, parts: int) -> int:
-    return min(isqrt(THRESHOLDS.zone_entries // (max(parts, 1) * len(load.rows))), _MOST_ZONES)
+    affordable = isqrt(THRESHOLDS.zone_entries // (max(parts, 1) * len(load.rows)))
+    return min(max(affordable, _FEWEST_ZONES), _MOST_ZONES)
 
 
 def _zones(load: Load, most: int) -> Zones:
