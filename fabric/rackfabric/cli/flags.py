@@ -99,7 +99,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def _flag(name: str, kind: Any, option: Option) -> Parameter:
     flags, text = flags_of(name, option), option.help_with_default
-    typed: Any = next((one for one in (bool, int, float, Path, str) if one in (kind, *get_args(kind))), None)
+    # Text comes before numbers, since an option that takes both, such as a load of 90%, reads its own text.
+    typed: Any = next((one for one in (bool, Path, str, int, float) if one in (kind, *get_args(kind))), None)
     if name in ("settings", "fail", "degrade"):
         typed, text = list[str], f"{text} Repeatable."
     if typed is bool:
