@@ -281,8 +281,9 @@ def _answer(sheet: Acceptance, rounds: int, cluster: Cluster, detail: Detail) ->
     finding = [
         f"Run {counted(sum(test.runs for test in tests), 'test')} in {counted(rounds, 'round')}; each "
         "must reach its least bus bandwidth.",
-        f"--out writes {_SCRIPT}, which runs them with Slurm or mpirun.",
-        "Give its logs to `rackfabric diagnose`, with the same -t, --fabric and --set.",
+        f"{'The folder holds' if detail.files else '--out writes'} {_SCRIPT}, which runs them with Slurm or "
+        "mpirun.",
+        "Give its logs to `rackfabric compare` or `diagnose`, with the options that describe this cluster.",
     ]
     rates, assumed = [], dict[str, list[str]]()
     for test in tests:
