@@ -1,6 +1,6 @@
 """The manual's commands and examples run, and give what it says.
 
-Run as a script, which `python3 do.py tables` does, this file rewrites the manual's tables of options.
+Run as a script, which `python3 do.py tables` does, this file rewrites the manual's generated tables.
 """
 
 import ast
@@ -10,17 +10,23 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
+import typer
 
 import rackfabric
 from rackfabric.base.files import shipped
+from rackfabric.base.files.schema import Model
 from rackfabric.base.options import BenchOptions, PricedStudyOptions, declared_in, flags_of
+from rackfabric.cli.app import app
 from rackfabric.cli.flags import ClusterFlags
 from rackfabric.cli.output import OutputFlags
 from rackfabric.jobs.job import TransferOptions
+from rackfabric.topology import settings
 from rackfabric.view.result import Showable
 from rackfabric.workloads.options import (
     ExpertShapeOptions,
@@ -34,19 +40,23 @@ from rackfabric.workloads.options import (
 from rackfabric.workloads.queue.options import QueueOptions
 
 ROOT = Path(__file__).resolve().parents[1]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [
-    ROOT / "README.md",
+    *MANUAL,
     ROOT / "CHANGELOG.md",
-    ROOT / "plots" / "README.md",
-    *sorted((ROOT / "docs").glob("*.md")),
+    ROOT / "plots/README.md",
+    *sorted(ROOT.glob("benchmarks/**/README.md")),
 ]
-RUN_AS_WRITTEN = ("README.md", "docs/tutorial.md", "docs/model.md", "docs/accept.md")
-BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+RECIPES = ROOT / "docs" / "extend.md"  # They change the package, so test_recipes.py runs them on a copy.
+RUNS_THE_TESTS = re.compile(r"python3 do.py (test|check|tables|gallery)\b|bash .ci/run")
+BLOCK = re.compile(r"^ *```(\w*) ?(\S*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 OPTION_TABLE = re.compile(
-    r"^(<!-- (Flags|Keywords) of ([\w, ]+), written by `python3 do.py tables` -->\n)"
+    r"^(<!-- (Flags|Keywords|Settings) of ([\w, ]+), written by `python3 do.py tables` -->\n)"
     r".*?^(<!-- End of the table -->)",
     re.MULTILINE | re.DOTALL,
 )
+PROGRESS = re.compile(r"\[\d")  # What a slow machine logs when standard error is not a terminal.
+SCREEN_LINES = 41
 DEFINITIONS = {
     definition.__name__: definition
     for definition in (
@@ -59,45 +69,71 @@ DEFINITIONS = {
 }
 
 
-def blocks(text, language):
-    return [match[2] for match in BLOCK.finditer(text) if match[1] == language]
+def read(page):
+    return page.read_text(encoding="utf-8")
 
 
-def sections(page):
-    return [
-        pytest.param(text, id=text.split("\n")[0])
-        for text in (ROOT / page).read_text().split("\n## ")
-        if "```sh" in text
-    ]
+def write_the_readers_own_files():
+    """Write the logs, trace, fabric and jobs that the manual expects its reader to have."""
+    from calibration.made_logs import simulated_s, write_log
+
+    inputs = ROOT / "tests/stored/1.1/manual/inputs"
+    shutil.copytree(inputs / "traces", "traces")
+    shutil.copy(inputs / "topology.conf", ".")
+    Path("jobs.csv").write_text("submit_s,gpus,duration_s\n0,128,3600\n60,64,7200\n120,128,3600\n")
+    Path("logs").mkdir()
+    write_log(Path("logs/all_reduce.log"), "all-reduce", 16, 2, simulated_s("h100", "all-reduce", 2, 16))
 
 
-@pytest.mark.parametrize("text", [text for page in RUN_AS_WRITTEN for text in sections(page)])
-@pytest.mark.slow
-def test_commands_run_and_print_what_follows_them(cli, text):
-    printed, ran = "", 0
-    for language, body in BLOCK.findall(text):
-        if language == "toml":
-            Path(re.search(r"Save this as `(.+?)`", text)[1]).write_text(body)
-        for line in body.splitlines() if language == "sh" else []:
-            words = shlex.split(line.replace("python3 do.py", "rackfabric"), comments=True)
-            if words[1] != "test":
-                done = cli(*words[1:])
-                assert done.status == 0, done.err
-                assert all(
-                    Path(words[k + 1]).exists() for k, word in enumerate(words) if word in ("--out", "--plot")
-                )
-                printed, ran = done.prose, ran + 1
-        for line in body.splitlines() if language == "text" else []:
-            assert " ".join(line.split()) in printed
-    assert ran
+def run_command(cli, line):
+    """Run a line of the manual, hold its output to the rules of the terminal, and return that output."""
+    program, *typed = shlex.split(line.replace("python3 do.py", "rackfabric"), comments=True)
+    assert program == "rackfabric", f"Nothing runs: {line}"
+    words = [name for word in typed for name in (Path().glob(word) if "*." in word else [word])]
+    done = cli(*words)
+    assert done.status == 0, f"{line}\n{done.prose}"
+    for flag, path in pairwise(words):
+        assert flag not in ("--out", "--plot") or Path(path).exists(), line
+    shown = [text for text in f"{done.out}{done.err}".splitlines() if not PROGRESS.match(text)]
+    assert len(shown) <= SCREEN_LINES, line
+    assert set(words) & set(re.findall(r"--[\w-]+", done.prose)) == set(), "A hint names a given option."
+    caveats = [text for text in shown if text.startswith(("Note", "Warning"))]
+    assert [text for text in caveats if done.prose.count(" ".join(text.split()[1:])) > 1] == [], line
+    return done.prose
 
 
 @pytest.mark.parametrize(
-    "code", blocks((ROOT / "docs/python.md").read_text(), "python"), ids=lambda _: "example"
+    "page", [page for page in MANUAL if "```" in read(page) and page != RECIPES], ids=lambda page: page.name
 )
-def test_python_examples_hold(code):
-    assert "assert " in code
-    exec(code, {})
+@pytest.mark.slow
+def test_every_block_runs(cli, page):
+    """A block with a file's name is saved for a later one, other TOML is a scenario, and text is output."""
+    write_the_readers_own_files()
+    printed, found = "", BLOCK.findall(read(page))
+    for number, (language, name, body) in enumerate(found):
+        if name:
+            Path(name).write_text(body)
+            assert any(name in later for _, _, later in found[number + 1 :]), f"Nothing uses {name}."
+        elif language == "toml":
+            Path("scenario.toml").write_text(body)
+            printed = run_command(cli, "rackfabric run scenario.toml")
+        elif language == "python":
+            exec(body, {})
+        elif language == "sh":
+            lines = [line for line in body.splitlines() if not RUNS_THE_TESTS.match(line)]
+            printed = " ".join(run_command(cli, line) for line in lines)
+        else:
+            assert language == "text", f"Nothing runs this block:\n{body}"
+            for line in body.splitlines():
+                assert " ".join(line.split()) in printed
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_commands_in_the_prose_have_the_flags_that_they_show(page):
+    commands = typer.main.get_command(app).commands
+    for name, rest in re.findall(r"`rackfabric ([a-z]+)([^`]*)`", read(page)):
+        flags = {flag for parameter in commands[name].params for flag in parameter.opts}
+        assert set(re.findall(r"(?<=\s)--?[a-z][\w-]*", rest)) <= flags | {"--help"}, name
 
 
 @pytest.mark.slow
@@ -110,16 +146,6 @@ def test_the_example_notebook_runs(tmp_path, monkeypatch):
         shown = eval(ast.unparse(last), names)  # A notebook shows a cell's last line.
         assert shown._repr_png_() if hasattr(shown, "savefig") else shown._repr_html_()
     assert names["choice"].chosen["scale_out.nics_per_gpu"] == 2
-
-
-def test_the_references_example_files_load(tmp_path):
-    scenario, topology = (tmp_path / "scenario.toml"), (tmp_path / "topology.toml")
-    for path, text in zip(
-        (scenario, topology), blocks((ROOT / "docs/files.md").read_text(), "toml"), strict=True
-    ):
-        path.write_text(text)
-    assert [job.ranks for job in rackfabric.run(scenario).jobs] == [72, 36]
-    assert rackfabric.describe(rackfabric.load_cluster(topology)).scale_out_planes == 8
 
 
 def public_callables():
@@ -187,10 +213,35 @@ def option_table(form, definitions):
     return "\n".join(lines)
 
 
+def settings_table(tables):
+    """Write each field's choices and docstring. Python keeps no such docstring, so read the source."""
+    source = ast.parse(inspect.getsource(settings))
+    classes = {node.name.lower(): node.body for node in source.body if isinstance(node, ast.ClassDef)}
+    lines = ["| Setting | Meaning |", "|---|---|"]
+    for table in tables:
+        for field, docstring in pairwise([*classes[table.replace("_", "")], None]):
+            if isinstance(field, ast.AnnAssign):
+                key = f"{table}.{field.target.id}"
+                assert isinstance(docstring, ast.Expr), f"{key} needs a docstring."
+                lines.append(f"| `{key}` | {choices_of(field)}{docstring.value.value.removesuffix('.')} |")
+    return "\n".join(lines)
+
+
+def choices_of(field):
+    for node in ast.walk(field.annotation):
+        if isinstance(node, ast.Call) and node.func.id == "one_of":
+            *others, last = eval(ast.unparse(node), vars(settings) | {"one_of": lambda _, *words: words})
+            return f"{', '.join(f'`{word}`' for word in others)} or `{last}`. "
+    return ""
+
+
 def with_current_tables(text):
-    return OPTION_TABLE.sub(
-        lambda old: f"{old[1]}\n{option_table(old[2], old[3].split(', '))}\n\n{old[4]}", text
-    )
+    def current(old):
+        names = old[3].split(", ")
+        table = settings_table(names) if old[2] == "Settings" else option_table(old[2], names)
+        return f"{old[1]}\n{table}\n\n{old[4]}"
+
+    return OPTION_TABLE.sub(current, text)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -200,8 +251,17 @@ def test_tables_of_options_are_those_of_the_declarations(page):
 
 
 def test_each_definition_has_one_table():
-    tables = [table for page in PAGES for table in OPTION_TABLE.finditer(page.read_text(encoding="utf-8"))]
+    tables = [
+        table for page in PAGES for table in OPTION_TABLE.finditer(read(page)) if table[2] != "Settings"
+    ]
     assert sorted(name for table in tables for name in table[3].split(", ")) == sorted(DEFINITIONS)
+
+
+def test_every_setting_is_in_the_manual():
+    reference = " ".join(read(ROOT / "docs" / name) for name in ("options.md", "settings.md", "files.md"))
+    shown = set(re.findall(r"\w+", " ".join(re.findall(r"`(.+?)`", reference))))
+    tables = [one for one in vars(settings).values() if isinstance(one, type) and issubclass(one, Model)]
+    assert {key for table in tables for key in table.model_fields} - shown == set()
 
 
 def test_the_files_that_the_manual_names_exist():
