@@ -103,7 +103,7 @@ def test_a_tuner_that_picks_better_on_slower_links_is_named_by_every_command(key
     forced = bench(forced, "all-gather", "16MiB")
     assert forced[0].time_s <= slow[0].time_s and not forced.answer.warnings
     [note] = fast.answer.warnings
-    assert f"ring (LL128) would take {1 - forced[0].time_s / fast[0].time_s:.0%} less" in note
+    assert f"ring (LL128) is predicted to take {1 - forced[0].time_s / fast[0].time_s:.0%} less" in note
     job = {"steps": [{"collective": "all-gather", "size": "16MiB"}]}
     study = {"cluster": {"topology": "b300", "racks": 2}, "job": [job]}
     assert note in run(study).answer.warnings

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rackfabric import bench, load_cluster, serve, train
+from rackfabric import InputError, bench, load_cluster, run, serve, sweep, train
 from rackfabric.view.chart import Area
 
 
@@ -26,3 +26,12 @@ def test_a_dispatchs_charts_state_their_point_and_hold_the_whole_band():
     assert "50 GB/s on the wire" in ideal.chart("bandwidth").title
     [panel] = bench(load_cluster("h100", 2), "moe-dispatch", **shape).answer.chart("latency").panels
     assert [mark.sets_limits for mark in panel.marks if isinstance(mark, Area)] == [True]
+
+
+def test_a_scenarios_bench_of_experts_is_told_what_works():
+    with pytest.raises(InputError, match='pattern = "moe-dispatch", and put tokens in'):
+        run({"bench": [{"collective": "moe-dispatch"}]})
+    step = {"pattern": "moe-dispatch", "hidden": 7168, "experts": 256, "top_k": 8, "tokens": 1}
+    study = {"job": [{"steps": [step]}], "vary": {"tokens": [64, 128]}}
+    few, many = sweep(study, cluster={"ideal": True}, workers=1)
+    assert many["time_s"] == pytest.approx(2 * few["time_s"])

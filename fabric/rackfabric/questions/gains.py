@@ -67,9 +67,9 @@ def tuner_notes(planner: Planner, jobs: Iterable[PlacedJob]) -> dict[str, str]:
     picked, missed = (f"{each.algorithm} ({each.mode.protocol})" for each in (plan, faster))
     return {
         "tuner": "The library's tuner picks by a formula, not by timing. For the "
-        f"{format_size(work.size_bytes)} {work.name} it picks {picked}, though {missed} would take "
-        f"{1 - faster.time_s / plan.time_s:.0%} less time. So slower links that change its pick can save "
-        "time, as can library.nccl_algo and library.nccl_proto."
+        f"{format_size(work.size_bytes)} {work.name} it picks {picked}, though {missed} is predicted to "
+        f"take {1 - faster.time_s / plan.time_s:.0%} less time. So slower links that change its pick can "
+        "save time, as can library.nccl_algo and library.nccl_proto."
     }
 
 

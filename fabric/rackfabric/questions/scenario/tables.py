@@ -24,6 +24,7 @@ from rackfabric.base.files.schema import (
     validate,
 )
 from rackfabric.base.options import SHARINGS
+from rackfabric.collectives.names import EXPERT_EXCHANGES
 from rackfabric.cost.prices import Amount
 from rackfabric.jobs.tables import CollectiveName, JobSettings, StepTable
 from rackfabric.topology.cluster import Cluster, shares_by_name
@@ -192,6 +193,16 @@ class BenchTable(Model):
     ranks: int | None = None
     label: str | None = None
     cluster: Annotated[ClusterSpec, PlainValidator(ClusterSpec.parse)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_experts(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (name := data.get("collective")) in EXPERT_EXCHANGES:
+            raise InputError(
+                f"a [[bench]] sweeps sizes, and {name} has tokens. Give a [[job]] the step "
+                f'pattern = "{name}", and put tokens in [vary].'
+            )
+        return data
 
     @property
     def sizes_bytes(self) -> list[float]:
