@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from rackfabric.base.approximations import THRESHOLDS
-from rackfabric.base.arrays import Floats, Ints, PatchedArray, distinct, distinct_pairs, ratio
+from rackfabric.base.arrays import Floats, Ints, PatchedArray, distinct, distinct_pairs, ratio, slices
 from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.engine.peaks import is_between_switches
 from rackfabric.engine.planning.load import Load, hashed, probe_values
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _FLOWS_PER_CLASS = 40  # Routing a class of flows takes about as long as routing so many singly.
 _MOST_SIZES, _MOST_STARTS, _MOST_ZONES = 12, 12, 8
 _FEWEST_ZONES = 2  # Without zones, skewed experts are up to 5% off.
+_GPUS_AT_ONCE = 10_000  # whose flows are routed singly. Each can have a thousand entries.
 _ALIKE = 1.1  # sizes within this ratio are one class
 _WIDEST = 200.0  # flows this much smaller than the largest are all of the smallest class
 
@@ -149,21 +150,26 @@ def _zones(load: Load, most: int) -> Zones:
     The GPUs of a *zone* are behind about equally busy links between switches. A class moves at the pace of
     its busiest link, so without zones one crowded leaf would hold back the largest flows everywhere.
     """
-    gpus = _gpus_of(load)
+    cluster, all_gpus = load.router.cluster, _gpus_of(load)
+    gpus, like = all_gpus, np.arange(len(all_gpus))
+    if len(gpus) > _GPUS_AT_ONCE:  # One GPU then stands for those of its domain and rail.
+        place = distinct_pairs(cluster.domain[gpus], cluster.wiring.rail[gpus])[2]
+        _, first, like = np.unique(place, return_index=True, return_inverse=True)
+        gpus = gpus[first]
     busy_s = load.utilization(Efficiency()) * is_between_switches(load, slice(None))
     crowding = np.zeros((2, len(gpus)))
     for peer in gpus[[0, len(gpus) // 2, -1]]:
-        is_other = gpus != peer
-        others, peers = gpus[is_other], np.full(len(gpus) - 1, peer)
-        for way, ends in enumerate(((others, peers), (peers, others))):
-            with suppress(CutError):  # The load itself need not have these flows.
-                columns = flow_loads(load.router, *ends).columns()
-                crowding[way, is_other] += busy_s @ columns[load.rows]
-    zones = np.zeros((2, load.router.cluster.gpus), np.int64)
+        for part in slices(len(others := np.flatnonzero(gpus != peer)), _GPUS_AT_ONCE):
+            ends = gpus[others[part]], np.full(len(others[part]), peer)
+            for way, (source, target) in enumerate((ends, ends[::-1])):
+                with suppress(CutError):  # The load itself need not have these flows.
+                    columns = flow_loads(load.router, source, target).columns()
+                    crowding[way, others[part]] += busy_s @ columns[load.rows]
+    zones = np.zeros((2, cluster.gpus), np.int64)
     for zone, own in zip(zones, crowding, strict=True):
         levels, level = np.unique(ratio(own, own.max()).round(9), return_inverse=True)
         widest_gaps = np.argsort(-np.diff(levels), kind="stable")[: most - 1]
-        zone[gpus] = np.sort(widest_gaps).searchsorted(level)
+        zone[all_gpus] = np.sort(widest_gaps).searchsorted(level)[like]
     return zones[0], zones[1]
 
 
