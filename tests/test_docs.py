@@ -56,7 +56,7 @@ OPTION_TABLE = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 PROGRESS = re.compile(r"\[\d")  # What a slow machine logs when standard error is not a terminal.
-SCREEN_LINES = 41
+SCREEN_LINES = 36
 DEFINITIONS = {
     definition.__name__: definition
     for definition in (
@@ -126,6 +126,15 @@ def test_every_block_runs(cli, page):
             assert language == "text", f"Nothing runs this block:\n{body}"
             for line in body.splitlines():
                 assert " ".join(line.split()) in printed
+
+
+def test_a_long_sweep_shows_every_second_size_unless_details_are_asked_for(cli):
+    def sizes(*flags):
+        out = cli("bench", "send-recv", "--ranks", 2, "--sizes", "1KiB:16MiB", "--ideal", *flags).out
+        return re.findall(r"^ *(\d+ [KM])iB  ", out, re.MULTILINE)
+
+    assert sizes() == ["1 K", "4 K", "16 K", "64 K", "256 K", "1 M", "4 M", "16 M"]
+    assert len(sizes("--details")) == 15
 
 
 @pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)

@@ -254,7 +254,8 @@ def _finding(curve: Curve) -> list[str]:
     if band := band_in_words(result.time_low_s, result.time_high_s):
         sentences.append(f"Expect {band}.")
         if result.band_widened_by:
-            sentences.append(f"The uncertain {setting_in_words(result.band_widened_by)} widens that most.")
+            widest = setting_in_words(result.band_widened_by)
+            sentences.append(f"The uncertain {widest} widens the likely range most.")
     sentences += headroom(result.software, "it", result.time_s, result.other_software_time_s)
     return sentences
 
@@ -294,7 +295,7 @@ def _key_figures(found: Sequence[Curve]) -> list[KeyFigure]:
 
 def _sweep_table(curve: Curve) -> Table:
     title = f"{curve.label}, {counted(len(curve.gpus), 'rank')}"
-    return _table(title, _columns(curve.results), _OPTIONAL_COLUMNS)
+    return replace(_table(title, _columns(curve.results), _OPTIONAL_COLUMNS), is_series=True)
 
 
 def _side_by_side(found: Sequence[Curve]) -> Table:

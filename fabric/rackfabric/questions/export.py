@@ -75,7 +75,7 @@ def export_htsim(
         notes.append(f"{idle:,} of the {hosts:,} hosts are idle: they only make the tree regular.")
     note(
         f"{script} has htsim's command line. The files hold one plane and its share of the bytes. Scale-up, "
-        "relays, compute and start times are left out."
+        "relays, storage, compute and start times are left out."
     )
     for text in notes:
         note(text)

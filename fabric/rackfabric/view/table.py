@@ -12,13 +12,15 @@ _LONGEST_NUMBER = 23  # characters; a longer cell that starts with a digit is pr
 class Table:
     """Text for people to read. Columns whose cells start with a digit are set flush right.
 
-    The `optional` columns are left out where a terminal is too narrow for all.
+    The `optional` columns are left out where a terminal is too narrow for all. A long table that
+    `is_series`, such as a size sweep, shows rows from its whole range there, and not only its first.
     """
 
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     optional: Sequence[str] = ()
+    is_series: bool = False
 
     @property
     def numeric_columns(self) -> list[bool]:

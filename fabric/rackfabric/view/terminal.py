@@ -2,9 +2,10 @@
 
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from io import StringIO
+from math import ceil
 from typing import NamedTuple
 
 from rich import box
@@ -19,6 +20,7 @@ from rackfabric.view.table import Table
 from rackfabric.view.words import counted
 
 _MOST_ROWS = 30
+_MOST_ROWS_OF_A_SERIES = 13  # Every second size of the default sweep.
 _GAP = 2
 _LONGEST_WORD = 24  # a longer word, such as a URL, may be split over lines
 
@@ -43,7 +45,7 @@ def answer_text(answer: Answer, details: bool, has_report: bool = False) -> str:
         console.print()
         if table.title:
             prose(table.title, "bold")
-        rows = table.rows if details else table.rows[:_MOST_ROWS]
+        rows = table.rows if details else _rows_for_a_screen(table)
         shown, left_out = _fit_table(replace(table, rows=rows), width)
         console.print(shown)
         if len(rows) < len(table.rows):
@@ -66,6 +68,13 @@ def answer_text(answer: Answer, details: bool, has_report: bool = False) -> str:
     for note in notes:
         prose(note, "dim")
     return "".join(f"{line.rstrip(' ')}\n" for line in text.getvalue().splitlines())
+
+
+def _rows_for_a_screen(table: Table) -> Sequence[Sequence[str]]:
+    if not table.is_series:
+        return table.rows[:_MOST_ROWS]
+    stride = ceil(len(table.rows) / _MOST_ROWS_OF_A_SERIES)
+    return table.rows[::-stride][::-1]  # Counted from the last row, which the answer is about.
 
 
 class _Widths(NamedTuple):
