@@ -193,8 +193,8 @@ def test_a_model_jobs_row_has_the_models_figures_beside_the_jobs():
 @pytest.mark.parametrize(
     ("name", "shown"),
     [
-        ("bench", "300 us"),
-        ("one size", "300 us"),
+        ("bench", ">300<"),
+        ("one size", ">300<"),
         ("describe", "$637,440"),
         ("simulate", "15 ms"),
         ("run", "10 ms"),

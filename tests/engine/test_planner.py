@@ -101,3 +101,14 @@ def test_work_in_lockstep_is_paced_unless_the_user_chose_otherwise(chosen, locks
     gpus = np.arange(4)
     work = Collective("all-to-all", gpus[None, :], 1e9, "direct", lockstep=lockstep)
     assert Planner(load_cluster(), chosen).plan(work, gpus).sharing == sharing
+
+
+def test_a_model_keeps_a_ring_where_a_direct_collective_would_gain_under_two_per_cent():
+    # Beside a pipeline's sends, the direct form's 35 connections a NIC would take nearly all of each link.
+    planner, gpus = Planner(load_cluster("mi355x", 36, software="tuned")), np.arange(36) * 8
+    alone, in_model = (
+        planner.plan(Collective("reduce-scatter", np.arange(36)[None, :], 2.8e9, lockstep=lockstep), gpus)
+        for lockstep in (False, True)
+    )
+    assert in_model.algorithm == "ring" != alone.algorithm
+    assert alone.time_s < in_model.time_s < 1.02 * alone.time_s

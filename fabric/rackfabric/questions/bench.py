@@ -22,7 +22,7 @@ from rackfabric.questions.details.sweeps import sweep_charts
 from rackfabric.questions.expert_curves import ExpertResult, expert_curves
 from rackfabric.questions.gains import why_faults_help
 from rackfabric.questions.notes import gains_of_bench, transfer_notes, unused_compute_notes
-from rackfabric.questions.what_if import cost_of_faults, headroom, other_software_name
+from rackfabric.questions.what_if import cost_of_faults, faults_in_words, headroom, other_software_name
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.chart import Chart
@@ -222,7 +222,9 @@ def _notes(found: Sequence[Curve], approximations: Sequence[Approximation]) -> l
 
 
 def _cost_of_faults(found: Sequence[Curve]) -> str:
-    """Return what the faults cost the curve that they slow most."""
+    """Return what the faults cost the curve that they slow most. A comparison of faults says nothing."""
+    if len({tuple(faults_in_words(curve.planner.cluster.faults).values()) for curve in found}) > 1:
+        return ""
     worst = max(found, key=lambda curve: curve.largest.time_s / (curve.largest.healthy_time_s or inf))
     result = worst.largest
     subject = f"the {result.collective}" if len(found) == 1 else worst.label

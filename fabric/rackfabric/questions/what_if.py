@@ -15,6 +15,7 @@ from rackfabric.topology.cluster import Cluster, Fault
 OTHER_SOFTWARE = {"today": "tuned", "tuned": "today"}
 _MOST_RANKS_TIMED_TWICE = 10_000  # Beyond this, timing the other software too would double a long wait.
 _LEAST_CHANGE = 0.0005
+_TUNED_LOSS_TOLD = 1.01
 _MOST_AVOIDED_NAMED = 3
 _Timed = TypeVar("_Timed")
 
@@ -38,7 +39,14 @@ def headroom(software: str, subject: str, time_s: float, other_s: float | None) 
     if other_s is None:
         return []
     takes = "the same" if format_time(other_s) == format_time(time_s) else format_time(other_s)
-    return [f"With {other_software_name(software)} {subject} would take {takes}."]
+    sentence = f"With {other_software_name(software)} {subject} would take {takes}."
+    tuned_s, today_s = (other_s, time_s) if software == "today" else (time_s, other_s)
+    if tuned_s > _TUNED_LOSS_TOLD * today_s:
+        sentence += (
+            " Tuned software takes the algorithm that is fastest alone, and here that crowds out the job's "
+            "other transfers."
+        )
+    return [sentence]
 
 
 def faults_in_words(faults: Iterable[Fault]) -> dict[str, str]:

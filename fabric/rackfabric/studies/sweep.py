@@ -233,11 +233,14 @@ def _results_table(study: Study, ran: Sequence[SweptCase]) -> Table:
     if differs("total_cost") or study.heading.training_tokens:
         others += ["cost_per_million_tokens", "training_days", "training_cost"]
 
+    # Rows under different conditions, such as other workloads, are no rivals.
+    compares_rows = len(ran) > 1 and not any(axis.is_condition for axis in study.axes)
+
     def row(case: SweptCase) -> Cells:
         cells: Cells = {}
         if not serves_requests:
             cells = {"time": format_time(case.time_s), _BAND_HEADING: band_in_words(*case.band_s) or None}
-        cells[_RATIO_HEADING] = case.ratio.as_cell() if case.ratio and len(ran) > 1 else None
+        cells[_RATIO_HEADING] = case.ratio.as_cell() if case.ratio and compares_rows else None
         for job in jobs:
             cells |= case.cells(["time_s"], study.prices, job)
         cells |= case.cells(speeds, study.prices)

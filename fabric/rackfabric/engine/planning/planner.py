@@ -38,6 +38,7 @@ from rackfabric.topology.wiring import Graph, Mesh
 _SURELY_FEW_FLOWS = 300
 _FEWEST_ENTRIES_PER_FLOW = 4
 _BYTES_PER_ENTRY = 60
+_CLEAR_GAIN = 1.02
 
 _OPTION_OF = {"direct": "pxn", "halving-doubling": "pat"}
 
@@ -159,17 +160,20 @@ class Planner:
         """Return the fastest plan within the limit, and the errors of the candidates that have no path."""
         best: Plan | None = None
         cuts: list[CutError] = []
+        best_s = limit_s
         # Rounding keeps candidates with equal bounds in their listed order.
         for candidate in sorted(candidates, key=lambda c: float(f"{c.bound_s:.9e}")):
-            to_beat_s = best.time_s * (1 - 1e-9) if best else limit_s
-            if candidate.bound_s * work.repeat >= to_beat_s:
+            if candidate.bound_s * work.repeat >= best_s:
                 break
+            handicap = _handicap(candidate.form, work)
+            to_beat_s = best_s / handicap
             has_rival = to_beat_s < np.inf
             if has_rival and self._tighter_bound_s(candidate, relays, size_bytes) * work.repeat >= to_beat_s:
                 continue
             try:
                 with progress.stage(0.5):  # The number of candidates still to route is unknown.
-                    best = self._timed(candidate, work, relays, size_bytes, to_beat_s) or best
+                    if plan := self._timed(candidate, work, relays, size_bytes, to_beat_s):
+                        best, best_s = plan, handicap * plan.time_s * (1 - 1e-9)
             except CutError as error:
                 cuts.append(error)
         return best, cuts
@@ -472,6 +476,12 @@ class Planner:
         advice = cut.advice or "Repair a part between them, or place the ranks elsewhere."
         source, target = named(int(cut.source[0])), named(int(cut.target[0]))
         return NoAnswerError(f"the fabric is cut: {source} cannot reach {target}{others}. {advice}")
+
+
+def _handicap(form: Form, work: Transfer) -> float:
+    """A model's direct collective between domains must win clearly: its connections crowd out other sends."""
+    is_direct = "direct" in f"{form.algorithm} {form.variant}" and form.collective != "all-to-all"
+    return _CLEAR_GAIN if work.lockstep and is_direct and form.crosses else 1.0
 
 
 def _shortened(numbers: Ints) -> str:
