@@ -102,7 +102,63 @@ def test_failures_in_a_queue_cost_what_daly_says(trace):
     result = queue(scenario)
     assert result.goodput == approx(0.8567, abs=0.006) and result.slowdown_p99 == 1
     assert sum(result.time_shares.values()) == approx(1)
-    assert queue(scenario, failures="none").goodput == 1
+    assert queue(scenario, failures="none").goodput == approx(60 / 65, abs=1e-4)
+
+
+def test_the_wait_for_a_repair_counts_against_goodput(trace):
+    # The job needs every GPU. It stops once in 10 h, loses next to nothing, and waits 10 h.
+    part = {"name": "rack*/gpu*", "mtbf": "720 h", "repair": "10 h"}
+    table = {"part": [part], "checkpoint_write": "0 s", "restart": "0 s"}
+    result = queue({"queue": {"trace": trace((0, 72, 2000 * 3600)), "traffic": "none"}, "resilience": table})
+    # Each GPU works for 720 h in 730, and they fail whether the job runs or not.
+    assert result.goodput == approx((720 / 730) ** 72, abs=0.05)
+    assert "in all for GPUs" in result.answer.headline
+
+
+def test_only_the_jobs_that_fit_and_arrive_in_time_make_the_load(trace):
+    # In segments of 64, two racks cannot hold 140 GPUs. The two jobs of 72 are 100 s of the cluster's time.
+    path = trace((0, 500, 1), (10, 72, 100), (15, 140, 10**5), (20, 72, 100))
+    result = queue(path, cluster={"racks": 2}, segment=64, load="50%", traffic="none")
+    assert result.never_fit == ["j0", "j2"] and [job["submit_s"] for job in result.jobs] == [10, 210]
+    path = trace(*((at, 72, 10 if at < 50 else 1000) for at in range(100)))
+    result = queue(path, load="50%", duration="400 s", traffic="none")
+    assert (len(result.jobs), result.jobs[-1]["submit_s"]) == approx((20, 400))
+    with pytest.raises(InputError, match="Lengthen the duration"):
+        queue(path, load="50%", duration="1 s", traffic="none")
+
+
+def test_a_mix_counts_the_jobs_that_never_fit_and_the_rest_make_the_load(tmp_path):
+    (path := tmp_path / "mix.csv").write_text("gpus,jobs,mean_duration_s\n8,4,90\n140,1,90\n500,1,90\n")
+    result = queue(path, cluster={"racks": 2}, segment=64, load="50%", duration="1 h", traffic="none")
+    assert sum(job["gpus"] * job["duration_s"] for job in result.jobs) == approx(72 * 3600)
+    assert len(result.never_fit) == approx(len(result.jobs) / 2, abs=2)
+
+
+@pytest.mark.parametrize("attach", ["front-end", "scale-out"])
+def test_jobs_whose_steps_write_to_the_store_share_it(trace, attach):
+    # Both write all the time, so each has half the store until the first ends.
+    scenario = {"cluster": SMALL, "storage": {"rate": "10 GB/s", "attach": attach}}
+    scenario |= {"job": [{"steps": [{"checkpoint": "60 GB"}]}]}
+    result = queue(scenario | {"queue": {"trace": trace((0, 4, 100), (0, 4, 300))}})
+    assert [job["end_s"] for job in result.jobs] == approx([200, 400], rel=1e-3)
+
+
+def test_checkpoints_at_a_given_interval_share_the_store_though_nothing_fails(trace):
+    def writing_s(jobs):
+        scenario = {"storage": {"rate": "10 GB/s"}, "resilience": {"checkpoint_interval": "100 s"}}
+        scenario |= {"job": [{"train": {"model": "llama-3.1-70b"}}]}
+        result = queue(scenario | {"queue": {"trace": trace(*[(0, 8, 1e5)] * jobs), "failures": "none"}})
+        return (result.jobs[0]["end_s"] - 1e5) / 999
+
+    # 70.6e9 parameters of 14 bytes. Eight jobs ask for far more than the store has, so it is always busy.
+    assert writing_s(1) == approx(98.8, rel=0.01)
+    assert 100 + writing_s(8) == approx(8 * 98.8, rel=0.03)
+
+
+def test_a_template_that_none_of_its_jobs_can_run_is_refused(trace):
+    job = {"train": {"model": "llama-3.1-70b", "tp": 7}}
+    with pytest.raises(InputError, match="job0, on 80 GPUs: train: tp is 7"):
+        queue({"cluster": {"racks": 2}, "job": [job], "queue": {"trace": trace((0, 80, 100))}})
 
 
 def test_every_design_does_the_work_that_the_studys_own_cluster_does(trace):

@@ -77,6 +77,14 @@ def test_lazy_reservations_give_the_starts_of_booking_each_job_as_it_arrives(see
     assert [tenant.start_s for tenant in ran(pool, "backfill", jobs)] == [start for start, _, _ in booked]
 
 
+@pytest.mark.slow
+def test_backfill_protects_the_last_of_a_long_queue_however_often_it_is_planned_afresh():
+    # On 4 GPUs, 200 jobs of 3 each end early, after 1 s. The job of 4 behind them starts at 200 s, unless the
+    # last job takes the idle GPU for longer.
+    jobs = [*[(0, 3, 1, 2, 0)] * 200, (0, 4, 1, 1, 0), (0, 1, 1000, 1000, 0)]
+    assert [tenant.start_s for tenant in ran(pool_of(1, "any", 4), "backfill", jobs)[-2:]] == [200, 201]
+
+
 @pytest.mark.parametrize("policy", ["fcfs", "easy", "backfill"])
 def test_with_wrong_limits_and_failures_no_rack_is_overbooked_and_all_work_is_done(policy):
     rng, history = np.random.default_rng(1), History()

@@ -41,6 +41,13 @@ def test_a_stall_only_delays_and_the_network_spares_a_job_inside_a_rack():
     assert [tenant.end_s for tenant in two_tenants(2, failures, Checkpointing(500, 1, 1))] == [107, 100]
 
 
+def test_a_failure_in_the_idle_part_of_a_whole_rack_stops_nobody():
+    first, second = (Tenant(n, 2, 0, 100, 0.0, 100) for n in range(2))
+    pool = Pool(np.array([8]), 255, "whole-racks")
+    Clock(pool, "backfill", [first, second], iter([Failure(10, 1 << 7, 140)])).run()
+    assert (first.interruptions, first.end_s, second.start_s) == (0, 100, 150)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [2, 3, 7])
 def test_each_pace_in_a_small_crowd_is_within_5_percent_of_the_step_by_step_run(seed):

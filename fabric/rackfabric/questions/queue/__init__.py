@@ -16,7 +16,7 @@ from rackfabric.cost.prices import Prices, PriceSource, read_prices
 from rackfabric.cost.tables import price_notes
 from rackfabric.questions.cluster_summary import summary_of, where
 from rackfabric.questions.queue.charts import occupancy_chart, slowdowns_chart, waits_chart
-from rackfabric.questions.queue.figures import QueueFigures, cost_per_gpu_hour, sizes_in_words
+from rackfabric.questions.queue.figures import CAUSES, QueueFigures, cost_per_gpu_hour, sizes_in_words
 from rackfabric.questions.queue.simulate import QueueRun, run_queue
 from rackfabric.questions.scenario.source import ClusterChoice, Scenario, ScenarioSource, read_scenario
 from rackfabric.topology.cluster import Cluster
@@ -46,8 +46,8 @@ class QueueResult(Result):
     """`jobs` has a row for each job that ran, `sizes` one for each class of sizes, and `never_fit` the ids.
 
     `utilization`, `stranded` and the `time_shares` are shares of all GPUs' time, from the first submission to
-    the last end. `goodput` is the useful share of the time that jobs held. A slowdown is a job's time at work
-    over its time alone and well placed. `figures` has all of these numbers, and more.
+    the last end. `goodput` is the useful share of the jobs' time from start to end. A slowdown is a job's
+    time at work over its time alone and well placed. `figures` has all of these numbers, and more.
     """
 
     utilization: float
@@ -189,14 +189,17 @@ def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
         half = f"wait up to {format_time(result.wait_p50_s)}" if result.wait_p50_s else "start at once"
         sentences.append(f"Half of them {half}, and 1 in 100 waits {format_time(result.wait_p99_s)} or more.")
     else:
-        sentences.append("Hardly any job waits." if overall["wait_mean_s"] else "No job waits.")
+        who = "Hardly any job" if overall["wait_mean_s"] else "No job"
+        sentences.append(f"{who} waits{' for its first start' if overall['restart_wait_s'] else ''}.")
     if cause := overall["slowdown_cause"]:
         sentences.append(
             f"Work takes {overall['slowdown_mean']:.2f} times as long as alone and well placed, and "
-            f"the worst job {overall['slowdown_max']:.2f} times, mostly because of {cause}."
+            f"the worst job {overall['slowdown_max']:.2f} times, mostly because of {CAUSES[cause]}."
         )
     if run.failures:
         stops = counted(overall["interruptions"], "stop")
+        if waited_s := overall["restart_wait_s"]:
+            stops += f", after which jobs wait {format_time(waited_s)} in all for GPUs"
         sentences.append(f"Failures cause {stops}, and goodput is {result.goodput:.1%}.")
     if run.never_fit:
         names = quoted_list(result.never_fit, _MOST_NAMED)

@@ -6,7 +6,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Floats
 from rackfabric.base.units import format_time
-from rackfabric.questions.queue.figures import QueueFigures, sizes_in_words
+from rackfabric.questions.queue.figures import CAUSES, QueueFigures, sizes_in_words
 from rackfabric.view.chart import Axis, Bars, Chart, Heatmap, Line, Panel
 from rackfabric.view.style import BLUE, GREY, ORANGE
 from rackfabric.view.table import Row
@@ -99,9 +99,7 @@ def slowdowns_chart(figures: QueueFigures, overall: Row) -> Chart:
         marks.append(Line(name, x, y, colour=colour, dash=dash, is_step=True))  # type: ignore[arg-type]
     title = "No job is slowed"
     if cause := overall["slowdown_cause"]:
-        title = (
-            f"Work takes {overall['slowdown_mean']:.2f} times as long on average, mostly because of {cause}"
-        )
+        title = f"Work takes {overall['slowdown_mean']:.2f} times as long, mostly because of {CAUSES[cause]}"
     x_axis = Axis("time over that alone and well placed")
     y_axis = Axis("share of the work that is slower", unit="share", low=0, high=1)
     return Chart(title, [Panel("", x_axis, y_axis, marks, legend="inside")])

@@ -12,6 +12,7 @@ from rackfabric.questions.queue.simulate import QueueRun
 from rackfabric.view.table import Row
 from rackfabric.workloads.queue.tenant import TimeShares
 
+CAUSES = {"placement": "placement and hardware", "neighbours": "neighbours"}  # of a slowdown, in words
 _HOUR_S = 3600
 _LARGEST_OF_CLASS = (1, 8, 72, 256, 512, 1024, 4096)
 _FEWEST_JOBS_TO_TELL = 20
@@ -40,6 +41,12 @@ class QueueFigures:
     @cached_property
     def wait_s(self) -> Floats:
         return self._column("start_s") - self.submit_s
+
+    @cached_property
+    def restart_wait_s(self) -> Floats:
+        """Each job's time back in the queue, after failures."""
+        waited_s = self._column("end_s") - self._column("start_s") - self._column("held_s")
+        return np.where(self._column("interruptions") > 0, np.maximum(waited_s, 0.0), 0.0).round(6)
 
     @cached_property
     def work_gpu_s(self) -> Floats:
@@ -86,8 +93,9 @@ class QueueFigures:
 
     @cached_property
     def goodput(self) -> float:
-        held_s = float(self._column("held_s") @ self.gpus)
-        return self.uses_gpu_s["useful"] / held_s if held_s else 1.0
+        """The useful share of the jobs' time from start to end. As in `resilience`, waits for GPUs count."""
+        under_way_s = float((self._column("held_s") + self.restart_wait_s) @ self.gpus)
+        return self.uses_gpu_s["useful"] / under_way_s if under_way_s else 1.0
 
     @cached_property
     def offered_load(self) -> float | None:
@@ -107,14 +115,15 @@ class QueueFigures:
         # After a burst the backlog grows too, but the cluster then does more work than arrives on average.
         history = self.run.history
         lasts_s = np.diff(np.clip([*history.times_s, np.inf], moments_s[-11], moments_s[-1]))
-        done = float(np.average(history.used, weights=lasts_s)) * self.goodput / self.run.cluster.gpus
+        useful = self.uses_gpu_s["useful"] / float(self._column("held_s") @ self.gpus)
+        done = float(np.average(history.used, weights=lasts_s)) * useful / self.run.cluster.gpus
         return bool((grows and done < self.offered_load) or (self.offered_load > 1.01 and backlog[-1]))
 
     def overall(self) -> Row:
         """Return the figures of the whole queue. All but the cost, so that a study can be priced again."""
         available_s, uses = self.span_s * self.run.cluster.gpus or np.inf, self.uses_gpu_s
         held_s, (slowdowns, _) = float(self._column("held_s") @ self.gpus), self.slowdowns
-        causes = {cause: uses[cause] for cause in ("placement", "neighbours")}
+        causes = {cause: uses[cause] for cause in CAUSES}
         # Once the last job has started, GPUs fall idle only because the trace has ended.
         history, last_start_s = self.run.history, float(self._column("start_s").max())
         lasts_s = np.diff(history.times_s, append=history.times_s[-1]) * (
@@ -137,8 +146,9 @@ class QueueFigures:
             **{f"slowdown_p{percent}": percentile(slowdowns, percent) for percent in (50, 99)},
             "slowdown_max": float(slowdowns.max()),
             "slowdown_mean": float(np.average(slowdowns, weights=self.work_gpu_s + 1e-30)),
-            "slowdown_cause": max(causes, key=causes.__getitem__) if slowdowns.max() > 1.0005 else None,
+            "slowdown_cause": max(causes, key=causes.__getitem__) if slowdowns.max() > 1.005 else None,
             "interruptions": int(self._column("interruptions").sum()),
+            "restart_wait_s": float(self.restart_wait_s.sum()),
         }
 
     def by_size(self) -> list[Row]:

@@ -1,8 +1,8 @@
 """Run a scenario's queue, and work out its figures."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -24,7 +24,7 @@ from rackfabric.workloads.queue import mix
 from rackfabric.workloads.queue.checkpoints import Saver, plan_checkpoints
 from rackfabric.workloads.queue.clock import Clock, Failure, History
 from rackfabric.workloads.queue.crowd import Crowd
-from rackfabric.workloads.queue.failures import FailureDraws, check_failure_count, failing_parts
+from rackfabric.workloads.queue.failures import FailingParts, FailureDraws, check_failure_count, failing_parts
 from rackfabric.workloads.queue.options import DEFAULTS, MIX_DURATION, MIX_LOAD, QueueOptions
 from rackfabric.workloads.queue.pool import Pool, set_of
 from rackfabric.workloads.queue.rates import QueueFailuresTable, ResilienceTable
@@ -62,30 +62,39 @@ def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
         options, source = checked(QueueOptions, DEFAULTS | given), read_queue_jobs(scenario)
         cluster, engine = cluster or scenario.build_cluster(), scenario.cluster.options
         planner, pool = Planner(cluster, engine.sharing, engine.tolerance), _pool(cluster, options)
-        trace = _jobs(source, cluster, options)
-        ids, tenants, never_fit = _tenants(trace, pool, options["segment"])
+        trace, never_fit = _jobs(source, pool, options, cluster.seed)
+        columns = (trace.gpus, trace.segment, trace.limit_s, trace.submit_s, trace.duration_s)
+        tenants = [Tenant(n, *job) for n, job in enumerate(zip(*(c.tolist() for c in columns), strict=True))]
 
         crowd, own = None, None
         if options["traffic"] != "none":
             own = Timings(planner, exact=is_few(tenants, pool))
             templates = Templates(build_jobs(scenario), cluster.gpus)
             crowd = Crowd(pool, tenants, templates, own, _reference(scenario, own))
-        fails_by_default = scenario.failure_rates is not None or (isinstance(source, JobMix) and bool(crowd))
+        given_table = scenario.failure_rates
+        fails_by_default = given_table is not None or (isinstance(source, JobMix) and bool(crowd))
+        fails = options["failures"] == "random" or (options["failures"] is None and fails_by_default)
         table, failures = None, iter(list[Failure]())
-        if options["failures"] == "random" or (options["failures"] is None and fails_by_default):
+        if fails or (given_table and given_table.checkpoint_interval):
             with located("resilience"):
                 span_s = max(t.submit_s + t.duration_s for t in tenants) - tenants[0].submit_s or 1.0
-                table = (scenario.failure_rates or QueueFailuresTable()).lasting(span_s)
-                failures = _prepare_for_failures(planner, table, tenants, crowd, span_s)
-        if scenario.failure_rates:
-            for key in sorted(scenario.failure_rates.model_fields_set & {"duration", "trials", "singles"}):
+                table = (given_table or QueueFailuresTable()).lasting(span_s)
+                if kinds := _failing_parts(cluster, table, span_s) if fails else []:
+                    failures = FailureDraws(kinds, cluster.seed).endless(tenants[0].submit_s, span_s)
+                _give_checkpoints(planner, table, kinds, tenants, crowd, span_s)
+        elif cluster.settings.storage and not (crowd and crowd.may_use_the_store):
+            note("Nothing fails, so no job writes to [storage]. Add [resilience], for checkpoints.")
+        if given_table:
+            for key in sorted(given_table.model_fields_set & {"duration", "trials", "singles"}):
                 note(f"A queue does not use `{key}` of [resilience]: it runs once, until its last job ends.")
         history = History()
         Clock(pool, str(options["policy"]), tenants, failures, crowd, history).run()
     names = [crowd.template_of[tenant].name if crowd else None for tenant in tenants]
     used = in_order(own.approximations if own else ())
     is_assumed = any(template.is_shipped for template in crowd.template_of.values()) if crowd else False
-    return QueueRun(cluster, ids, tenants, names, never_fit, history, table, used, is_assumed)
+    return QueueRun(
+        cluster, trace.ids, tenants, names, never_fit, history, table if fails else None, used, is_assumed
+    )
 
 
 def _pool(cluster: Cluster, options: QueueOptions) -> Pool:
@@ -102,9 +111,11 @@ def _pool(cluster: Cluster, options: QueueOptions) -> Pool:
     return pool
 
 
-def _jobs(source: JobTrace | JobMix, cluster: Cluster, options: QueueOptions) -> JobTrace:
-    """Return the jobs that arrive. Those that are larger than the cluster add nothing to its load."""
-    is_mix, gpus = isinstance(source, JobMix), cluster.gpus
+def _jobs(
+    source: JobTrace | JobMix, pool: Pool, options: QueueOptions, seed: int
+) -> tuple[JobTrace, list[tuple[str, int]]]:
+    """Return the jobs that can run, and the others' ids and GPUs. Those add nothing to the load."""
+    is_mix, segment = isinstance(source, JobMix), options["segment"] or 0
     with located("load"):
         load = _load(MIX_LOAD if is_mix and options["load"] is None else options["load"])
     with located("duration"):
@@ -112,19 +123,28 @@ def _jobs(source: JobTrace | JobMix, cluster: Cluster, options: QueueOptions) ->
         span_s = np.inf if duration is None else parse_time(duration)
         if duration is not None and not 0 < span_s <= limits.MAX_START_S:
             raise InputError(f"{quoted(duration)} is out of range. Give more than 0, and up to ten years.")
-    if not (fits := source.gpus <= gpus).any():
+    own = source.segment if isinstance(source, JobTrace) else 0
+    segments = np.minimum(np.where(own, own, segment), source.gpus)
+    fits = np.array(list(map(pool.can_ever_hold, source.gpus.tolist(), segments.tolist())))
+    if not fits.any():
         raise NoAnswerError(
-            f"no job can ever run: the smallest has {source.gpus.min():,} GPUs, and the cluster {gpus:,}. "
-            "Add racks."
+            f"no job can ever run: the smallest has {source.gpus.min():,} GPUs, and the cluster "
+            f"{pool.usable.bit_count():,}. Add racks{', or shrink the segments' if segments.any() else ''}."
         )
     if isinstance(source, JobMix):
-        if not fits.all():
-            note(f"The mix's jobs of {source.gpus[~fits].min():,} GPUs or more never fit, and are left out.")
         fitting = JobMix(source.gpus[fits], source.jobs[fits], source.mean_duration_s[fits])
         assert load
-        return mix.draw_jobs(fitting, gpus, load, span_s, cluster.seed)
-    trace = source if load is None else mix.scaled_to(source, gpus, load)
-    return trace.only(np.flatnonzero(trace.submit_s - trace.submit_s[0] <= span_s))
+        trace = mix.draw_jobs(fitting, pool.gpus, load, span_s, seed)
+        others = enumerate(mix.too_large(source, fits, len(trace.ids)).tolist(), start=len(trace.ids))
+        return replace(trace, segment=np.minimum(trace.gpus, segment)), [(str(n), gpus) for n, gpus in others]
+    trace = replace(source, segment=segments)
+    if load is None:
+        trace = trace.only(np.flatnonzero(trace.submit_s - trace.submit_s[fits][0] <= span_s))
+    else:
+        trace = mix.scaled_to(trace, fits, pool.gpus, load, span_s)
+    fits = fits[: len(trace.ids)]
+    left_out = trace.only(np.flatnonzero(~fits))
+    return trace.only(np.flatnonzero(fits)), list(zip(left_out.ids, left_out.gpus.tolist(), strict=True))
 
 
 def _load(given: Any) -> float | None:
@@ -135,26 +155,6 @@ def _load(given: Any) -> float | None:
     if not 1e-4 <= load <= (_MOST_LOAD if text.endswith("%") else 5):
         raise InputError(f"{quoted(given)} is out of range. Give a share of the GPUs' time, such as 90%.")
     return load
-
-
-def _tenants(
-    trace: JobTrace, pool: Pool, segment: int | None
-) -> tuple[list[str], list[Tenant], list[tuple[str, int]]]:
-    """Return the ids of the jobs that can run, those jobs, and the others' ids and GPUs."""
-    ids, tenants, never_fit = [], list[Tenant](), []
-    columns = (trace.gpus, trace.segment, trace.limit_s, trace.submit_s, trace.duration_s)
-    for name, gpus, own_segment, *times_s in zip(trace.ids, *(c.tolist() for c in columns), strict=True):
-        piece = min(own_segment or segment or 0, gpus)
-        if pool.can_ever_hold(gpus, piece):
-            ids.append(name)
-            tenants.append(Tenant(len(tenants), gpus, piece, *times_s))
-        else:
-            never_fit.append((name, gpus))
-    if not tenants:
-        raise NoAnswerError(
-            "no job can ever run, even on the empty cluster. Add racks, or shrink the segments."
-        )
-    return ids, tenants, never_fit
 
 
 def _reference(scenario: Scenario, own: Timings) -> ReferenceTimings:
@@ -177,11 +177,8 @@ def _reference(scenario: Scenario, own: Timings) -> ReferenceTimings:
     return cache(for_size)
 
 
-def _prepare_for_failures(
-    planner: Planner, table: ResilienceTable, tenants: Sequence[Tenant], crowd: Crowd | None, span_s: float
-) -> Iterator[Failure]:
-    """Give the tenants their checkpoints, and return the failures."""
-    cluster, found = planner.cluster, {}
+def _failing_parts(cluster: Cluster, table: ResilienceTable, span_s: float) -> list[FailingParts]:
+    found = {}
     for rate in table.rates():
         try:
             found[rate.kind] = rate.kind.parts_of(cluster)
@@ -195,8 +192,18 @@ def _prepare_for_failures(
         elif table.part:
             note(f"Failures of {quoted(rate.kind.name)} stop no job, so the queue leaves them out.")
     check_failure_count(kinds, span_s)
-    draws = FailureDraws(kinds, cluster.seed).endless(tenants[0].submit_s, span_s)
+    return kinds
 
+
+def _give_checkpoints(
+    planner: Planner,
+    table: ResilienceTable,
+    kinds: Sequence[FailingParts],
+    tenants: Sequence[Tenant],
+    crowd: Crowd | None,
+    span_s: float,
+) -> None:
+    cluster = planner.cluster
     rack_gpus = int(np.bincount(cluster.domain).max())
 
     @cache
@@ -206,11 +213,12 @@ def _prepare_for_failures(
     likes = [(crowd.template_of[tenant].job if crowd else None, tenant.gpus) for tenant in tenants]
     copies = defaultdict[tuple[Job | None, int], float](float)
     for like, tenant in zip(likes, tenants, strict=True):
-        if tenant.duration_s**2 * stops_per_s(tenant.gpus) > 1:  # A far shorter job writes no checkpoint.
+        # Even a checkpoint of half a second is not worth writing sooner than this.
+        interval_s = table.checkpoint_interval or max(stops_per_s(tenant.gpus), 1e-30) ** -0.5
+        if tenant.duration_s > interval_s:
             copies[like] += tenant.duration_s / span_s
     savers = {like: Saver(*like, stops_per_s(like[1]), copies[like]) for like in dict.fromkeys(likes)}
     planned = dict(zip(savers, plan_checkpoints(planner, table, list(savers.values()), span_s), strict=True))
     for like, tenant in zip(likes, tenants, strict=True):
         tenant.checkpointing = planned[like][0]
         tenant.limit_s = max(tenant.limit_s, tenant.time_left_s())
-    return draws if kinds else iter(())

@@ -8,7 +8,7 @@ from math import inf
 from typing import NamedTuple, Protocol
 
 from rackfabric.base import progress
-from rackfabric.workloads.queue.pool import GpuSet, Pool
+from rackfabric.workloads.queue.pool import GpuSet, Pool, lowest
 from rackfabric.workloads.queue.scheduler import Scheduler
 from rackfabric.workloads.queue.tenant import Tenant
 
@@ -162,6 +162,8 @@ class Clock:
         now_s = failure.at_s
         for tenant in [tenant for tenant in self._running if tenant.held & failure.gpus]:
             if failure.of_network and tenant.racks == 1:
+                continue
+            if not lowest(tenant.held, tenant.gpus) & failure.gpus:  # It leaves part of a whole rack idle.
                 continue
             if failure.stalls:
                 tenant.advance(now_s)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
+from operator import attrgetter
 
 import numpy as np
 
@@ -10,11 +11,12 @@ from rackfabric.base.arrays import Ints, offsets
 from rackfabric.base.errors import InputError, note
 from rackfabric.jobs.aligned import aligned_gpus
 from rackfabric.jobs.placement import group_sizes_of
+from rackfabric.workloads.queue.footprint import Footprint
 from rackfabric.workloads.queue.neighbours import Sender, slowed_by_neighbours
 from rackfabric.workloads.queue.pool import Pool
 from rackfabric.workloads.queue.templates import Template, Templates, shipped_templates
 from rackfabric.workloads.queue.tenant import Tenant
-from rackfabric.workloads.queue.timings import ReferenceTimings, Timings
+from rackfabric.workloads.queue.timings import ReferenceTimings, Timing, Timings
 
 _NOTABLE_CHANGE = 1e-3  # A smaller one is not worth planning the queue again.
 
@@ -32,6 +34,7 @@ class Crowd:
     ) -> None:
         self._pool, self._own, self._reference = pool, own, reference
         self._senders: dict[Tenant, Sender] = {}
+        self._at_store: dict[Tenant, Sender] = {}
         self._has_changed = False
         self._laid_out = cache(self._lay_out)
         self.template_of: dict[Tenant, Template] = {}
@@ -41,10 +44,13 @@ class Crowd:
             self.template_of[tenant] = choices[turns[tenant.gpus] % len(choices)]
             turns[tenant.gpus] += 1
         self._in_one_rack: dict[tuple[Template, int], float] = {}
+        self._largest = {self.template_of[t]: t.gpus for t in sorted(tenants, key=attrgetter("gpus"))}
+        self.may_use_the_store = any(map(own.may_use_the_store, self._largest))
 
     def add(self, tenant: Tenant) -> float:
         own, key = self._own, (self.template_of[tenant], tenant.gpus)
         is_plain = tenant.racks == 1 and not own.position_matters and not own.cluster.faults
+        is_plain &= not own.may_use_the_store(key[0])
         if is_plain and self._reference(tenant.gpus) is own:
             return 1.0
         if is_plain and key in self._in_one_rack:
@@ -54,12 +60,17 @@ class Crowd:
         well_placed = self._reference(tenant.gpus).well_placed(template, ranks).time_per_work
         timing, footprint = own.on(template, self._ranked(tenant, template, ranks))
         slowdown = timing.time_per_work / well_placed if well_placed and timing.time_per_work else 1.0
+        if at_store := timing.at_store:
+            self._join(self._at_store, tenant, at_store, at_store.footprint)
         if len(footprint.links):
-            weighted = footprint._replace(flows=footprint.flows * template.job.settings.weight)
-            self._senders[tenant], self._has_changed = Sender(timing, weighted), True
+            self._join(self._senders, tenant, timing, footprint)
         elif is_plain and template is key[0]:
             self._in_one_rack[key] = slowdown
         return slowdown
+
+    def _join(self, crowd: dict[Tenant, Sender], tenant: Tenant, timing: Timing, alone: Footprint) -> None:
+        weighted = alone._replace(flows=alone.flows * timing.template.job.settings.weight)
+        crowd[tenant], self._has_changed = Sender(timing, weighted), True
 
     def _lay_out(self, template: Template, gpus: int) -> tuple[Template, int]:
         """Return the template and the ranks that it runs on. A layout may leave a job's last GPUs idle."""
@@ -73,6 +84,8 @@ class Crowd:
                 return template, ranks
         if template is (fallback := shipped_templates(gpus)[0]):
             raise errors[0]
+        if gpus == self._largest.get(template) and not template.is_shipped:  # so none of its jobs can run it
+            raise InputError(f"{template.name}, on {gpus:,} GPUs: {errors[0]}")
         note(f"Jobs of {gpus:,} GPUs run the shipped {fallback.name}, not {template.name}: {errors[0]}")
         return self._laid_out(fallback, gpus)
 
@@ -92,15 +105,20 @@ class Crowd:
         return gpus[:ranks]
 
     def remove(self, tenant: Tenant) -> None:
-        if self._senders.pop(tenant, None):
-            self._has_changed = True
+        for crowd in (self._senders, self._at_store):
+            if crowd.pop(tenant, None):
+                self._has_changed = True
 
     def changes(self) -> Iterable[tuple[Tenant, float]]:
         if not self._has_changed:
             return ()
         self._has_changed, changed = False, []
-        factors = slowed_by_neighbours(list(self._senders.values()), self._own)
-        for tenant, factor in zip(self._senders, factors.tolist(), strict=True):
+        factors: dict[Tenant, float] = {}
+        for crowd in (self._senders, self._at_store):
+            slowed = slowed_by_neighbours(list(crowd.values()), self._own).tolist()
+            for tenant, factor in zip(crowd, slowed, strict=True):  # The two delays add up.
+                factors[tenant] = factors.get(tenant, 1.0) - 1 + factor
+        for tenant, factor in factors.items():
             slowdown = tenant.slowdown_alone * factor
             if factor == 1 or abs(slowdown / tenant.slowdown - 1) > _NOTABLE_CHANGE:
                 changed.append((tenant, slowdown))

@@ -9,7 +9,7 @@ from rackfabric.base.arrays import Bools, Floats, Ints, distinct, ratio, sum_by
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.timeline import Timeline
 from rackfabric.library.timing import Efficiency
-from rackfabric.routing.resources import HBM, Resources
+from rackfabric.routing.resources import HBM, STORAGE, Resources
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP, Graph
 
@@ -37,8 +37,8 @@ def is_shared(cluster: Cluster, tier: Ints) -> Bools:
     return shared
 
 
-def footprint_of(timeline: Timeline, uplinks: "Uplinks | None") -> Footprint:
-    """Return a job's footprint on the engine's resources or, given `uplinks`, on each switch's as a whole."""
+def footprint_of(timeline: Timeline, uplinks: "Uplinks | None", of_store: bool = False) -> Footprint:
+    """Return a job's footprint on the store, on links or, given `uplinks`, on each switch's as a whole."""
     sent_bytes: dict[tuple[Load, Efficiency], float] = defaultdict(float)
     sending_s: dict[tuple[Load, Efficiency], float] = defaultdict(float)
     for start_s, end_s, load, size, column in timeline.sent if not uplinks or len(uplinks.switches) else ():
@@ -50,7 +50,8 @@ def footprint_of(timeline: Timeline, uplinks: "Uplinks | None") -> Footprint:
     longest = 0.0, 1.0, 1.0  # the time, the peers and `most_flows` of the load that is busiest there
     for (load, efficiency), size_bytes in sent_bytes.items():
         resources = load.router.resources
-        places = np.flatnonzero(is_shared(resources.cluster, resources.tier[load.rows]))
+        tier = resources.tier[load.rows]
+        places = np.flatnonzero(tier == STORAGE if of_store else is_shared(resources.cluster, tier))
         if not len(places) or not sending_s[load, efficiency]:
             continue
         rows, busy_s = load.rows[places], load.utilization(efficiency)[places] * size_bytes

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import expand
+from rackfabric.base.arrays import Bools, Ints, expand
 from rackfabric.base.errors import InputError
 from rackfabric.formats.jobs.trace import JobMix, JobTrace
 
@@ -39,11 +39,7 @@ def draw_jobs(mix: JobMix, gpus: int, load: float, span_s: float, seed: int) -> 
 
     offered_s = load * gpus * span_s
     expected = mix.jobs * offered_s / float((mix.jobs * mix.gpus) @ mix.mean_duration_s)
-    if expected.sum() > limits.MAX_QUEUED_JOBS:
-        raise InputError(
-            f"this makes {expected.sum():,.0f} jobs, over the limit of {limits.MAX_QUEUED_JOBS:,}. "
-            "Shorten the duration."
-        )
+    _check_count(float(expected.sum()))
     counts = np.diff(np.rint(np.cumsum(expected)), prepend=0).astype(np.int64)
     if not counts.any():
         raise InputError("no job arrives in so short a time. Lengthen the duration, or raise the load.")
@@ -66,15 +62,35 @@ def draw_jobs(mix: JobMix, gpus: int, load: float, span_s: float, seed: int) -> 
     return JobTrace(ids, submit_s, sizes, durations_s, durations_s, np.zeros_like(sizes))
 
 
-def offered_load(trace: JobTrace, gpus: int) -> float | None:
-    """Return the jobs' GPU time over the cluster's, between the first arrival and the last."""
-    span_s = float(np.ptp(trace.submit_s))
-    return float(trace.duration_s @ (trace.gpus * (trace.gpus <= gpus))) / gpus / span_s if span_s else None
+def too_large(mix: JobMix, fits: Bools, drawn: int) -> Ints:
+    """Return the GPUs of the jobs that never fit, which arrive along with so many that do."""
+    counts = np.ceil(mix.jobs[~fits] * drawn / mix.jobs[fits].sum()).astype(np.int64)
+    _check_count(float(counts.sum()))
+    return np.repeat(mix.gpus[~fits], counts)
 
 
-def scaled_to(trace: JobTrace, gpus: int, load: float) -> JobTrace:
-    """Return the same jobs, with the gaps between their arrivals stretched or shrunk alike."""
-    if not (offered := offered_load(trace, gpus)):
-        raise InputError("the jobs all arrive at once or take no time, so no load can be set. Leave it out.")
-    first_s = trace.submit_s.min()
-    return replace(trace, submit_s=first_s + (trace.submit_s - first_s) * offered / load)
+def _check_count(jobs: float) -> None:
+    if jobs > limits.MAX_QUEUED_JOBS:
+        raise InputError(
+            f"this makes {jobs:,.0f} jobs, over the limit of {limits.MAX_QUEUED_JOBS:,}. "
+            "Shorten the duration."
+        )
+
+
+def scaled_to(trace: JobTrace, fits: Bools, gpus: int, load: float, span_s: float) -> JobTrace:
+    """Return the first jobs, as many as offer a load over a span, with their gaps stretched or shrunk alike.
+
+    Only a job that `fits` adds to the load.
+    """
+    work_s = np.cumsum(trace.duration_s * trace.gpus * fits) / gpus / load
+    count = int(np.searchsorted(work_s, span_s * (1 + 1e-9), "right"))
+    arrivals_s = trace.submit_s[:count][fits[:count]]
+    if not len(arrivals_s) or arrivals_s[0] == arrivals_s[-1] or not work_s[count - 1]:
+        raise InputError(
+            "the jobs all arrive at once or take no time, so no load can be set. Leave it out."
+            if count == len(fits)
+            else "the trace's first jobs are too much work for this load and duration. Lengthen the duration."
+        )
+    trace, first_s = trace.only(np.arange(count)), arrivals_s[0]
+    stretch = work_s[count - 1] / (arrivals_s[-1] - first_s)
+    return replace(trace, submit_s=first_s + (trace.submit_s - first_s) * stretch)

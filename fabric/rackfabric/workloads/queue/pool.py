@@ -56,6 +56,7 @@ class Pool:
         self._first_bytes = None if (rack_gpus % 8).any() else self._first // 8
         self._usable_in_rack = self._in_each_rack(usable)
         self._room = lru_cache(64)(self._in_each_rack)
+        self.take = lru_cache(4096)(self._take)  # A queue that is planned afresh asks much the same again.
         self._fewest_racks = cache(self._count_fewest_racks)
         self.can_ever_hold = cache(lambda gpus, segment: bool(self.take(usable, gpus, segment)))
 
@@ -78,7 +79,7 @@ class Pool:
         counts = self._in_each_rack(gpus)
         return np.flatnonzero(counts).tolist(), counts[counts > 0].tolist()
 
-    def take(self, free: GpuSet, gpus: int, segment: int) -> GpuSet:
+    def _take(self, free: GpuSet, gpus: int, segment: int) -> GpuSet:
         """Return the GPUs that a job would hold, or none if it must wait. A `segment` of 0 is none.
 
         Each `segment` of the job's GPUs lies in one rack, and so does the rest that makes no whole one.

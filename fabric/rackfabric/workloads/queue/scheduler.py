@@ -22,10 +22,6 @@ _RESERVATIONS = {"fcfs": 0, "greedy": 0, "easy": 1, "backfill": JOBS_TESTED}
 # When a job ends early, up to so many reservations move up one by one, as in Batsim. A longer queue is
 # planned afresh, as in each of Slurm's cycles, which can be done lazily.
 _MOST_MOVED_UP = 40
-# Planning a long queue afresh at every surprise would take quadratic time. So, as Slurm limits its cycle's
-# time, such a queue gets so many reservations in all, and one more for each job that has to wait. While
-# those are used up, only its first jobs reserve.
-_RESERVATIONS_ALLOWED, _ALWAYS_RESERVED = 5_000, 10
 _SHORTEST_LIMIT_S = 1e-6
 _ORDER = attrgetter("order")
 
@@ -59,6 +55,9 @@ class _Timetable:
             usable ^= usable & gpus
         self.times_s, self.free = [now_s, *self.times_s[::-1]], [usable, *self.free[::-1]]
         self.counts = list(map(int.bit_count, self.free))
+        # For each shape of job, ascending limits, and the time before which a job of each has no room.
+        # Bookings only take room away, so a search need not pass over that time again.
+        self._no_room: dict[tuple[int, int], tuple[list[float], list[float]]] = {}
 
     def advance(self, now_s: float) -> None:
         past = bisect_right(self.times_s, now_s) - 1
@@ -76,9 +75,11 @@ class _Timetable:
         first, end, count = self._slot_from(start_s), self._slot_from(end_s), sign * gpus.bit_count()
         self.free[first:end] = [free ^ gpus for free in self.free[first:end]]
         self.counts[first:end] = [free - count for free in self.counts[first:end]]
-        for slot in (end, first) if sign < 0 and first < end else ():
-            if slot and self.free[slot] == self.free[slot - 1]:
-                del self.times_s[slot], self.free[slot], self.counts[slot]
+        if sign < 0 and first < end:
+            self._no_room.clear()
+            for slot in (end, first):
+                if slot and self.free[slot] == self.free[slot - 1]:
+                    del self.times_s[slot], self.free[slot], self.counts[slot]
 
     def _slot_from(self, time_s: float) -> int:
         slot = bisect_left(self.times_s, time_s)
@@ -90,8 +91,17 @@ class _Timetable:
 
     def earliest(self, request: Request, pool: Pool, before_s: float = inf) -> tuple[float, GpuSet]:
         """Return the first time at which a job has room for its whole limit, and its GPUs; inf for none."""
-        counts, gpus, first = self.counts, request.gpus, 0
-        last = bisect_left(self.times_s, before_s)
+        limits_s, starts_s = self._no_room.setdefault((request.gpus, request.segment), ([-inf], [-inf]))
+        place = bisect_right(limits_s, request.limit_s)
+        start_s, gpus = self._search(request, pool, starts_s[place - 1], before_s)
+        if (known_s := min(start_s, before_s)) > starts_s[place - 1]:
+            outdated = slice(place, bisect_right(starts_s, known_s))
+            limits_s[outdated], starts_s[outdated] = [request.limit_s], [known_s]
+        return start_s, gpus
+
+    def _search(self, request: Request, pool: Pool, from_s: float, before_s: float) -> tuple[float, GpuSet]:
+        counts, gpus = self.counts, request.gpus
+        first, last = bisect_left(self.times_s, from_s), bisect_left(self.times_s, before_s)
         while first < last:
             if counts[first] >= gpus:
                 end = self.slots_before(request.planned_end_s(self.times_s[first]), first)
@@ -114,7 +124,6 @@ class Scheduler:
         self._reserved: dict[Request, tuple[float, GpuSet]] = {}  # always the first of `waiting`
         self._arrived: list[Request] = []
         self._has_freed = self._may_move_up = False
-        self._allowed = _RESERVATIONS_ALLOWED
 
     def submit(self, request: Request) -> None:
         if self.waiting and request.order < self.waiting[-1].order:
@@ -189,7 +198,6 @@ class Scheduler:
                 too_long[shape] = request.limit_s if has_room else 0.0
                 continue
             started.append(self._start(request, gpus, now_s))
-        self._allowed += sum(request not in self._holds for request in arrived)
         return started
 
     def _candidates(self, arrived: list[Request], timetable: _Timetable) -> Iterator[Request]:
@@ -213,17 +221,13 @@ class Scheduler:
         """Return the GPUs on which a job can start now, once those before it have reserved theirs."""
         if not (gpus := self._pool.take(timetable.free_until(end_s), request.gpus, request.segment)):
             return 0
-        is_long, reserved = len(self.waiting) > _MOST_MOVED_UP, len(self._reserved)
-        most = min(self._most_reserved, max(reserved + self._allowed, _ALWAYS_RESERVED) if is_long else inf)
-        ahead = self.waiting[reserved : int(min(self._place_of(request), most))]
+        ahead = self.waiting[len(self._reserved) : min(self._place_of(request), self._most_reserved)]
         while gpus and ahead and self._may_start_before(ahead, timetable, end_s):
             batch = max(len(self._reserved) // 2, 4)  # The test above costs as much as a few reservations.
             for other in ahead[:batch]:
                 self._reserve(other, timetable)
             del ahead[:batch]
             gpus = self._pool.take(timetable.free_until(end_s), request.gpus, request.segment)
-        if is_long:
-            self._allowed = max(self._allowed - len(self._reserved) + reserved, 0)
         return gpus
 
     def _may_start_before(self, requests: list[Request], timetable: _Timetable, end_s: float) -> bool:

@@ -1,7 +1,7 @@
 """Time a queued job's step on the engine: well placed, where it lies, and with less of the shared links."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from math import ceil, log
 from typing import SupportsFloat
@@ -35,7 +35,8 @@ _PLANS_KEPT = 12  # The routes of a large job take some megabytes.
 class Timing:
     """A step alone on some GPUs. `time_per_work` compares steps that may differ in their tokens.
 
-    `slowdowns[k]` is its slowdown with the shared links at `Timings.step ** -k` of their rate.
+    `slowdowns[k]` is its slowdown with the shared links at `Timings.step ** -k` of their rate. A step that
+    uses the store has a second timing, `at_store`, in which the store takes the place of those links.
     """
 
     template: Template
@@ -44,6 +45,8 @@ class Timing:
     time_per_work: float
     footprint: Footprint
     slowdowns: dict[int, float] = field(default_factory=dict)
+    at_store: "Timing | None" = None
+    is_of_store: bool = False
 
 
 class Timings:
@@ -56,10 +59,16 @@ class Timings:
         is_exact = exact or self.position_matters or self.cluster.wiring.scale_out is None
         self._uplinks = None if is_exact else Uplinks(self.cluster, planner.router.resources)
         self._step = 2**0.5 if is_exact else 2.0
+        store = self.cluster.settings.storage
+        self._store_is_on_links = store is not None and store.attach == "scale-out"
         self._health = gpu_health(self.cluster)
         self._timings: dict[Hashable, Timing] = {}
         self._planned = lru_cache(_PLANS_KEPT)(self._plan)
         self._with_slower_links = cache(self._slow_links)
+
+    def may_use_the_store(self, template: Template) -> bool:
+        """A model's own step writes no checkpoint, but a list of steps may."""
+        return self.cluster.settings.storage is not None and template.job.workload is None
 
     def well_placed(self, template: Template, ranks: int) -> Timing:
         """Return the timing on the GPUs that `aligned` takes of an empty cluster."""
@@ -83,7 +92,8 @@ class Timings:
         """Return what a step's time mostly depends on: how racks cut its groups, and the switches above."""
         domain, health = self.cluster.domain[gpus], float(self._health[gpus].min())
         cuts = np.flatnonzero(np.diff(domain)) + 1  # the ranks that start another rack
-        if not len(cuts) and not self.position_matters:
+        sends_out = self.may_use_the_store(template) and self._store_is_on_links
+        if not len(cuts) and not self.position_matters and not sends_out:
             return len(gpus), health
         if self._uplinks is None:
             return gpus.tobytes()
@@ -115,7 +125,10 @@ class Timings:
         summary = None if template.is_fixed else run.summary()
         tokens_per_s = summary.rows[0].get("tokens_per_s") if summary else None
         time_per_work = 1 / tokens_per_s if tokens_per_s else run.compared_s
-        return Timing(template, gpus, run.compared_s, time_per_work, footprint_of(timeline, self._uplinks))
+        timing = Timing(template, gpus, run.compared_s, time_per_work, footprint_of(timeline, self._uplinks))
+        if self.may_use_the_store(template) and len((stored := footprint_of(timeline, None, True)).links):
+            timing.at_store = replace(timing, footprint=stored, slowdowns={}, is_of_store=True)
+        return timing
 
     def slowdowns(self, timing: Timing, stretches: Floats) -> Floats:
         """Return a step's slowdowns if its transfers on its busiest link took so many times as long."""
@@ -134,7 +147,15 @@ class Timings:
     def _run_slowed(self, timing: Timing, knot: int) -> Timeline:
         """A library does not know of its neighbours, so the step keeps its algorithms and routes."""
         planner, job = self._planned(timing.template, timing.gpus.astype(np.int64).tobytes())
+        if timing.is_of_store:
+            return run_jobs(Planner(self._with_slower_store(knot), planner.sharing, planner.tolerance), [job])
         return run_under(Conditions(Planner(self._with_slower_links(knot)), stale_routes=planner), job)
+
+    def _with_slower_store(self, knot: int) -> Cluster:
+        settings = self.cluster.settings
+        assert settings.storage
+        store = settings.storage.model_copy(update={"rate": settings.storage.rate * self._step**-knot})
+        return replace(self.cluster, settings=settings.model_copy(update={"storage": store}))
 
     def _slow_links(self, knot: int) -> Cluster:
         wiring = self.cluster.wiring
