@@ -48,6 +48,16 @@ def test_segments_of_64_use_64_of_72_and_an_overloaded_queue_says_so(trace):
     assert not calm.overloaded and calm.jobs[-1]["submit_s"] == approx(40 * 128 * 100 / 288 / 0.5)
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("load", "duration", "overloaded"), [("95%", "7 d", True), ("80%", "1 d", False)])
+def test_overload_is_told_from_the_swings_of_a_few_large_jobs(tmp_path, seed, load, duration, overloaded):
+    # Segments of 64 can use 88.9% of the GPUs.
+    sizes = ["64,130,8330", "256,242,18196", "504,36,29200", "512,346,8255", "1024,207,8994"]
+    (path := tmp_path / "mix.csv").write_text("\n".join(["gpus,jobs,mean_duration_s", *sizes]))
+    options = {"segment": 64, "load": load, "duration": duration, "traffic": "none"}
+    assert queue(path, cluster={"racks": 32, "seed": seed}, **options).overloaded == overloaded
+
+
 def test_a_useful_gpu_hour_bears_the_idle_gpus(trace):
     full, half = (queue(trace((0, gpus, 3600)), traffic="none") for gpus in (72, 36))
     [row] = rackfabric.sweep({"job": [{"steps": [{"compute": "1 s"}]}]}, workers=1)

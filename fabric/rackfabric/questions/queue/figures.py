@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats, Ints, ratio
+from rackfabric.base.arrays import Floats, Ints, ratio, sum_by
 from rackfabric.cost.materials import Bill, ownership_cost
 from rackfabric.cost.prices import Prices
 from rackfabric.questions.queue.simulate import QueueRun
@@ -15,8 +15,9 @@ from rackfabric.workloads.queue.tenant import TimeShares
 CAUSES = {"placement": "placement and hardware", "neighbours": "neighbours"}  # of a slowdown, in words
 _HOUR_S = 3600
 _LARGEST_OF_CLASS = (1, 8, 72, 256, 512, 1024, 4096)
-_FEWEST_JOBS_TO_TELL = 20
-_GROWING_BACKLOG = 0.03  # of all the work
+_FEWEST_JOBS_TO_TELL, _MOMENTS = 20, 4000
+# A backlog under this many standard deviations of the work that arrives is a few large jobs, and no trend.
+_LEAST_BACKLOG = 1 / 3
 
 
 def percentile(values: Floats, percent: float) -> float:
@@ -104,20 +105,29 @@ class QueueFigures:
 
     @cached_property
     def is_overloaded(self) -> bool:
-        """Whether the work that waits keeps growing for as long as jobs arrive."""
+        """Whether a backlog lasts to the last arrival, and work arrives faster than it is done meanwhile.
+
+        The backlog's own trend tells little, since a few large jobs move it more than weeks of overload do.
+        """
         if len(self.gpus) < _FEWEST_JOBS_TO_TELL or not self.offered_load:
             return False
-        start_s = self.submit_s + self.wait_s
-        moments_s = np.linspace(self.submit_s[0], self.submit_s[-1], 41)[1:]
-        backlog = [self.work_gpu_s[(self.submit_s <= at_s) & (start_s > at_s)].sum() for at_s in moments_s]
-        _, second, _, last = np.reshape(backlog, (4, -1)) / self.work_gpu_s.sum()
-        grows = last.min() > 0 and last.mean() > max(1.5 * second.mean(), _GROWING_BACKLOG)
-        # After a burst the backlog grows too, but the cluster then does more work than arrives on average.
-        history = self.run.history
-        lasts_s = np.diff(np.clip([*history.times_s, np.inf], moments_s[-11], moments_s[-1]))
+        history, work = self.run.history, self.work_gpu_s
+        moments_s = np.linspace(self.submit_s[0], self.submit_s[-1], _MOMENTS + 1)[1:]
+        start_s = self._column("start_s")
+        arrived, started = (
+            sum_by(moments_s.searchsorted(times_s), work * (start_s > self.submit_s), _MOMENTS + 1).cumsum()
+            for times_s in (self.submit_s, start_s)
+        )
+        backlog = ((arrived - started) / np.linalg.norm(work))[:_MOMENTS].round(9)
+        if self.offered_load > 1.01 and backlog[-1]:
+            return True
+        last = backlog[-_MOMENTS // 4 :]
+        if not last.all() or last.mean() < _LEAST_BACKLOG:
+            return False
+        # The deeper the backlog, the nearer the cluster is to the most that it can do.
+        used = np.array(history.used)[np.searchsorted(history.times_s, moments_s, "right") - 1]
         useful = self.uses_gpu_s["useful"] / float(self._column("held_s") @ self.gpus)
-        done = float(np.average(history.used, weights=lasts_s)) * useful / self.run.cluster.gpus
-        return bool((grows and done < self.offered_load) or (self.offered_load > 1.01 and backlog[-1]))
+        return bool(np.average(used, weights=backlog) * useful < self.offered_load * self.run.cluster.gpus)
 
     def overall(self) -> Row:
         """Return the figures of the whole queue. All but the cost, so that a study can be priced again."""
