@@ -57,7 +57,7 @@ GROWTH = {
 def measure(words: str, **variables: str) -> tuple[float, float]:
     """Return the CPU seconds and the peak GB of a command."""
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
-    command = [sys.executable, *(["-m", "rackfabric"] * (not words.endswith(".py"))), *words.split()]
+    command = [sys.executable, *([] if words.endswith(".py") else ["-m", "rackfabric"]), *words.split()]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     _, status, used = os.wait4(subprocess.Popen(command, env=environment | variables, **quiet).pid, 0)
     if status:

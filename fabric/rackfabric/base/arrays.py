@@ -113,6 +113,13 @@ def ratio(part: Floats, whole: Floats) -> Floats:
     return out
 
 
+def weighted_quantile(values: Floats, weights: Floats, share: float) -> float:
+    order = np.argsort(values)
+    order = order[weights[order] > 0]
+    middles = np.cumsum(weights[order]) - weights[order] / 2
+    return float(np.interp(share * weights.sum(), middles, values[order]))
+
+
 def slices(length: int, step: int) -> Iterator[slice]:
     """Cut `range(length)` into slices, to bound the memory that work on it takes."""
     step = max(step, 1)

@@ -13,6 +13,7 @@ _DECIMAL = {prefix: 1000**power for power, prefix in enumerate(["", *"kmgtpe"])}
 _BINARY = {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgtpe", start=1)}
 _PREFIXES = _DECIMAL | _BINARY
 _Units = Mapping[str, int | Decimal]
+HOUR_S, DAY_S = 3600, 86_400
 
 
 def _factors_by_name(*units: tuple[str, int | str]) -> _Units:
@@ -26,10 +27,10 @@ TIME_UNITS = _factors_by_name(
     ("ms msec millisecond milliseconds", "1e-3"),
     ("s sec secs second seconds", 1),
     ("min mins minute minutes", 60),
-    ("h hr hrs hour hours", 3600),
-    ("d day days", 86_400),
-    ("wk week weeks", 7 * 86_400),
-    ("y yr year years", 365 * 86_400),
+    ("h hr hrs hour hours", HOUR_S),
+    ("d day days", DAY_S),
+    ("wk week weeks", 7 * DAY_S),
+    ("y yr year years", 365 * DAY_S),
 )
 _LENGTHS = _factors_by_name(
     ("mm", "0.001"), ("cm", "0.01"), ("m metre metres meter meters", 1), ("km", 1000), ("ft feet", "0.3048")

@@ -34,6 +34,7 @@ from rackfabric.view.answer import Answer
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import Result, with_answer
 from rackfabric.view.table import Row, Table
+from rackfabric.view.words import first_few
 
 _MOST_LOGS_NAMED = 5
 _POOR_FIT = 0.15  # a sweep's mean error at large sizes
@@ -194,9 +195,7 @@ def _file_text(
     parent: str, base: Topology, fixed: Mapping[str, Any], changes: list[Change], logs: list[Path]
 ) -> str:
     """Return a topology file that extends `parent`. `base` is that parent as the fit started from it."""
-    log_names = ", ".join(log.name for log in logs[:_MOST_LOGS_NAMED])
-    if len(logs) > _MOST_LOGS_NAMED:
-        log_names += f" and {len(logs) - _MOST_LOGS_NAMED} more"
+    log_names = first_few([log.name for log in logs], _MOST_LOGS_NAMED)
     entries: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "extends": parent,

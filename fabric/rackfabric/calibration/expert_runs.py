@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rackfabric.base import limits, progress
+from rackfabric.base.arrays import weighted_quantile
 from rackfabric.base.errors import InputError, choose, located
 from rackfabric.base.files.table import find_header, read_table
 from rackfabric.base.files.text import read_text
@@ -88,16 +89,8 @@ def _score(name: str, points: Sequence[ExpertPoint]) -> ModelScore:
     """One source may give a long sweep, so a run weighs the less the more runs its source has."""
     runs = Counter(point.source for point in points)
     errors, weights = np.array([(point.error, 1 / runs[point.source]) for point in points]).T
-
-    def quantile(values: Any, share: float) -> float:
-        order = np.argsort(values)
-        middles = (weights[order].cumsum() - weights[order] / 2) / weights.sum()
-        return float(np.interp(share, middles, values[order]))
-
-    sizes = np.abs(errors)
-    return ModelScore(
-        _FIGURE, name, len(points), quantile(sizes, 0.5), quantile(sizes, 0.9), quantile(errors, 0.5)
-    )
+    median, p90 = (weighted_quantile(np.abs(errors), weights, share) for share in (0.5, 0.9))
+    return ModelScore(_FIGURE, name, len(points), median, p90, weighted_quantile(errors, weights, 0.5))
 
 
 def has_expert_runs(path: Path) -> bool:

@@ -63,7 +63,7 @@ class Parameter:
 
 
 @dataclass(frozen=True, eq=False)
-class Observation:
+class FittedSweep:
     """One measured sweep to fit to. Each of its size classes counts `weight` times as much as a prior.
 
     `known` figures come from an earlier fit.
@@ -104,7 +104,7 @@ def figures_of(tags: Collection[str], parameters: Sequence[Parameter], values: F
 
 def fit(
     parameters: Sequence[Parameter],
-    observations: Sequence[Observation],
+    observations: Sequence[FittedSweep],
     guesses: Sequence[Floats] = (),
     restarts: int = 0,
 ) -> Floats:
@@ -139,7 +139,7 @@ def fit(
     return np.exp(min(found, key=lambda search: search.cost).x)
 
 
-def _jacobian(sweep: Observation, parameters: Sequence[Parameter], logs: Floats) -> Floats:
+def _jacobian(sweep: FittedSweep, parameters: Sequence[Parameter], logs: Floats) -> Floats:
     """Return the derivatives of a sweep's residuals by the parameters' logarithms, by finite differences.
 
     To save time, it varies each figure once, however many parameters act on it, and times only the sweep's
@@ -200,7 +200,7 @@ def fitted_changes(sweeps: list[MeasuredSweep], predictor: Predictor, fixed: Col
         size_bytes, time_s = sweep.size_bytes[sweep.scored], sweep.time_s[sweep.scored]
         with located(sweep.where):
             routed = predictor.routed(sweep.setup, size_bytes)
-        observations.append(Observation(_TAGS, routed, size_bytes, time_s, weight=1.0))
+        observations.append(FittedSweep(_TAGS, routed, size_bytes, time_s, weight=1.0))
     present = transfer_figures(observations[0].routed.cluster.settings)
     has_one_domain = any(sweep.setup.domains == 1 for sweep in sweeps)
     parameters = [
@@ -230,7 +230,7 @@ def _parameter(key: str, value: float, has_one_domain: bool) -> Parameter:
     return replace(parameter, spread=spread)
 
 
-def _search(parameters: list[Parameter], observations: list[Observation]) -> dict[str, float]:
+def _search(parameters: list[Parameter], observations: list[FittedSweep]) -> dict[str, float]:
     """Fit in rounds. The closer one round fits the logs, the more the next trusts them over the priors.
 
     So erratic logs cannot drag a figure that only a few of their rows show.
@@ -268,11 +268,11 @@ def _slower_guesses(parameters: list[Parameter], key: str, factors: Iterable[flo
     return [np.array([p.prior / (factor if p.key == key else 1) for p in parameters]) for factor in factors]
 
 
-def _times_s(figures: Mapping[str, float], observations: list[Observation]) -> Floats:
+def _times_s(figures: Mapping[str, float], observations: list[FittedSweep]) -> Floats:
     return np.concatenate([sweep.routed.times_s(figures) for sweep in observations])
 
 
-def _drop_ineffective(figures: dict[str, float], observations: list[Observation]) -> dict[str, float]:
+def _drop_ineffective(figures: dict[str, float], observations: list[FittedSweep]) -> dict[str, float]:
     """Return the fitted figures, leaving out those that make no difference to the predicted times."""
     fitted_s = _times_s(figures, observations)
     for key in list(figures):

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from rackfabric.base import progress
-from rackfabric.base.arrays import Bools, Floats, sum_by
+from rackfabric.base.arrays import Bools, Floats, sum_by, weighted_quantile
 from rackfabric.base.files.existing import write_output
 from rackfabric.calibration.predict import Predictor
 from rackfabric.calibration.refit import PresetFigures, PresetFit, healthy_sweeps
@@ -144,7 +144,9 @@ class _HeldOutPoints:
             weights += self.weights(alike) + self.weights(alike & same_transport)
 
         of_each = [(self.publisher == p) & (weights > 0) for p in np.unique(self.publisher[weights > 0])]
-        errors = np.array([_quantile(abs(self.log_ratio[own]), weights[own], HELD_SHARE) for own in of_each])
+        errors = np.array(
+            [weighted_quantile(abs(self.log_ratio[own]), weights[own], HELD_SHARE) for own in of_each]
+        )
         errors = np.minimum(errors, np.sort(errors)[-2:][0])  # The worst publisher counts as the next worst.
         variance = np.average(errors**2, weights=[weights[own].sum() for own in of_each])
         return sqrt(variance * (1 + _UNSEEN_PUBLISHERS / max(publishers, 1)))
@@ -162,14 +164,7 @@ class _HeldOutPoints:
         """Return the weighted median of the sweeps' means of `values`."""
         sweep_weights = sum_by(self.sweep, weights, 0)
         means = np.bincount(self.sweep, weights * values) / np.maximum(sweep_weights, 1e-30)
-        return _quantile(means, sweep_weights, 0.5)
-
-
-def _quantile(values: Floats, weights: Floats, share: float) -> float:
-    order = np.argsort(values)
-    order = order[weights[order] > 0]
-    middles = np.cumsum(weights[order]) - weights[order] / 2
-    return float(np.interp(share * weights.sum(), middles, values[order]))
+        return weighted_quantile(means, sweep_weights, 0.5)
 
 
 def write_band(held_out: Sequence[HeldOutSweep], folder: Path) -> None:

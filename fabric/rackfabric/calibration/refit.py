@@ -18,7 +18,7 @@ from rackfabric.base import progress
 from rackfabric.base.files import shipped
 from rackfabric.base.files.existing import write_output
 from rackfabric.base.files.text import read_text
-from rackfabric.calibration.fit import Observation, Parameter, figures_of, fit
+from rackfabric.calibration.fit import FittedSweep, Parameter, figures_of, fit
 from rackfabric.calibration.predict import Predictor, RoutedSetup
 from rackfabric.calibration.sweeps import MeasuredSweep
 from rackfabric.calibration.table import publishers, read_sweeps, sick_sweeps
@@ -190,7 +190,7 @@ class PresetFit:
             tags = sweep.setup.system, sweep.setup.transport, group[0]
             measured = self._routed[sweep.name], sweep.size_bytes, sweep.time_s
             weight = _PUBLISHER_WEIGHT / counts[group]
-            observations.append(Observation(tags, *measured, weight, _figures_of(tags, known)))
+            observations.append(FittedSweep(tags, *measured, weight, _figures_of(tags, known)))
         with progress.watched_by(None):
             return dict(zip(parameters, fit(parameters, observations).tolist(), strict=True))
 

@@ -26,14 +26,14 @@ def _in_racks(layout: Layout, times: int = 1, skip_first: bool = False) -> Phase
     return Phase((Leg(pattern, times),), Steps(inside=times), Steps(inside=times * (max(layout.sizes) - 2)))
 
 
-def _in_switches(layout: Layout, reduce: bool, spread: bool) -> Phase:
-    """To reduce, a rank sends everything and gets its share back; to spread, the other way round."""
+def _in_switches(layout: Layout, reduce: bool) -> Phase:
+    """A rank sends its share and gets everything. To `reduce` first, it does the reverse too."""
     rank = np.flatnonzero(layout.size[layout.domain] > 1)
     if not len(rank):
         return _NOTHING
     share = 1 / layout.size[layout.domain[rank]]
-    pattern = ThroughSwitch.of(layout.domain[rank], rank, reduce + spread * share, reduce * share + spread)
-    return Phase((Leg(pattern),), Steps(inside=reduce + spread))
+    pattern = ThroughSwitch.of(layout.domain[rank], rank, reduce + share, reduce * share + 1)
+    return Phase((Leg(pattern),), Steps(inside=reduce + 1))
 
 
 def _rails(layout: Layout) -> tuple[Ints, Floats, Ints]:
@@ -130,11 +130,11 @@ def all_gather(layout: Layout) -> list[Schedule]:
 
 
 def all_reduce_in_switch(layout: Layout) -> list[Schedule]:
-    return _with_rail_stage(layout, _in_switches(layout, reduce=True, spread=True), _all_reduce_on_rails)
+    return _with_rail_stage(layout, _in_switches(layout, reduce=True), _all_reduce_on_rails)
 
 
 def all_gather_in_switch(layout: Layout) -> list[Schedule]:
-    return _with_rail_stage(layout, _in_switches(layout, reduce=False, spread=True), _all_gather_on_rails)
+    return _with_rail_stage(layout, _in_switches(layout, reduce=False), _all_gather_on_rails)
 
 
 def all_to_all(layout: Layout) -> list[Schedule]:

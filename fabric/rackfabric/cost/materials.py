@@ -14,6 +14,7 @@ import numpy as np
 from rackfabric.base.arrays import Floats, distinct_pairs, ratio, sum_by
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.schema import fold_key
+from rackfabric.base.units import DAY_S
 from rackfabric.cost.prices import Copper, Optic, Powered, Priced, Prices, Rated
 from rackfabric.topology.clos import hall_legs_m, tier_count
 from rackfabric.topology.clos_sizing import size_plane
@@ -24,7 +25,7 @@ from rackfabric.topology.wiring import BETWEEN_HALLS, NIC, TIERS
 COPPER, ACTIVE_COPPER, FIBRE = "copper cable", "active copper cable", "fibre"
 _INSIDE_A_RACK_M = 2.0
 _TO_THE_TRAY_AND_BACK_M = 3.0
-_JOULES_IN_A_KWH, _DAY_S = 3.6e6, 86_400
+_JOULES_IN_A_KWH = 3.6e6
 
 
 @dataclass(frozen=True)
@@ -318,6 +319,6 @@ def token_figures(
     if bill.total_power_w:
         figures["tokens_per_joule"] = tokens_per_s / (share * bill.total_power_w)
     if training_tokens and "step_time_s" in job:
-        figures["training_days"] = training_tokens / tokens_per_s / _DAY_S
+        figures["training_days"] = training_tokens / tokens_per_s / DAY_S
         figures["training_cost"] = training_tokens * cost_per_token
     return figures

@@ -279,7 +279,7 @@ def _against_plan(cluster: Cluster, built: Site, plan: Site) -> list[AuditFindin
     if not findings:
         return []
     as_planned = load_cluster(cluster.topology.on_site(plan), ideal=cluster.ideal, seed=cluster.seed)
-    planners = [Planner(replace(one, faults=())) for one in (cluster, as_planned)]
+    planners = [Planner(one.without_faults()) for one in (cluster, as_planned)]
     times_s = ([_time_s(planner, collective) for planner in planners] for collective in _COLLECTIVES)
     costs = [built_s / planned_s - 1 if built_s and planned_s else None for built_s, planned_s in times_s]
     if len(findings) == 1:

@@ -126,9 +126,9 @@ def setting_rows(cluster: Cluster) -> list[Row]:
     return [{"setting": key, **dict(figure)} for key, figure in figures.items() if not is_label(key)]
 
 
-def settings_table(title: str, rows: list[Row]) -> Table:
+def settings_table(rows: list[Row]) -> Table:
     """Return `setting_rows` as a table."""
-    return Table(title, _SETTING_COLUMNS, [_cells(row) for row in rows])
+    return Table("Where each figure comes from", _SETTING_COLUMNS, [_cells(row) for row in rows])
 
 
 def _cells(row: Row) -> list[str]:

@@ -184,7 +184,7 @@ def _answer(cluster: Cluster, found: Description, prices: Prices, detail: Detail
     flaws, rates = audit_table(found.audit or []), _rates_table(cluster, found)
     faults = _faults_table(cluster)
     tables = [flaws, rates, _parts_table(cluster, found), *([bill_table(bill)] if bill else []), faults]
-    tables.append(settings_table("Where each figure comes from", settings))
+    tables.append(settings_table(settings))
     tables.append(Table("Sources", ["key", "source"], list(sources.items())))
     return Answer(
         title=f"{counted(found.gpus, 'GPU')} in {where(cluster)}. {cluster.settings.description}".strip(),

@@ -11,6 +11,7 @@ from rackfabric.base.errors import RackfabricError
 from rackfabric.base.options import SOFTWARE_NAMES
 from rackfabric.base.units import format_time
 from rackfabric.topology.cluster import Cluster, Fault
+from rackfabric.view.words import first_few
 
 OTHER_SOFTWARE = {"today": "tuned", "tuned": "today"}
 _MOST_RANKS_TIMED_TWICE = 10_000  # Beyond this, timing the other software too would double a long wait.
@@ -73,8 +74,7 @@ def cost_of_faults(
     if healthy_s is None:
         return ""
     names = list(avoided)
-    more = " and more" if len(names) > _MOST_AVOIDED_NAMED else ""
-    placement = f"Placement avoided {', '.join(names[:_MOST_AVOIDED_NAMED])}{more}. " if names else ""
+    placement = f"Placement avoided {first_few(names, _MOST_AVOIDED_NAMED)}. " if names else ""
     change = time_s / healthy_s - 1 if healthy_s else 0.0
     if abs(change) < _LEAST_CHANGE:
         return f"{placement}{'So' if names else 'Even so,'} {subject} takes as long as on a healthy cluster."

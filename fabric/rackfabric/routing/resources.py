@@ -11,7 +11,6 @@ Resources are numbered in this order:
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -65,7 +64,7 @@ class Resources:
 
     def _healthy_tables(self) -> _HealthyTables:
         links, gpus = self.wiring.links, self.cluster.gpus
-        healthy, bundles = replace(self.cluster, faults=()), self.wiring.bundles
+        healthy, bundles = self.cluster.without_faults(), self.wiring.bundles
         # A GPU's time is counted in the unit of its HBM, so that kernels and flows share on one scale.
         capacity = np.empty(self.count)
         capacity[self.first_hbm :] = self.hbm_bytes_per_s
@@ -151,7 +150,7 @@ class Resources:
     def _every_link_share(self) -> PatchedArray:
         healthy = self.wiring.shared(
             ("link shares", self.cluster.settings.routing),
-            lambda: Resources(replace(self.cluster, faults=())).link_share(slice(None)),
+            lambda: Resources(self.cluster.without_faults()).link_share(slice(None)),
         )
         links = self.wiring.links_of(self._damaged)[0]
         return PatchedArray(healthy, links, self.link_share(links))

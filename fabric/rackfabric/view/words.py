@@ -1,5 +1,6 @@
 """Small pieces of the sentences and labels of answers."""
 
+from collections.abc import Sequence
 from textwrap import shorten
 
 from rackfabric.base.units import format_time
@@ -28,3 +29,9 @@ def band_in_words(low_s: float, high_s: float) -> str:
 def time_unit(longest_s: float) -> tuple[str, float]:
     """Return the unit that suits a linear axis of times, and how many of it make a second."""
     return ("s", 1.0) if longest_s >= 2 else ("ms", 1e3) if longest_s >= 2e-3 else ("us", 1e6)
+
+
+def first_few(names: Sequence[str], most: int, separator: str = ", ") -> str:
+    """Return "a, b and 3 more", with at most so many of the names."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return separator.join(names[:most]) + more

@@ -1,7 +1,7 @@
 """Tables with named columns, from CSV or from JSON objects."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -76,6 +76,15 @@ class CsvTable:
             return [""] * len(self)
         texts: list[str] = self.grid.column(self.header.positions[name])[self.rows].tolist()
         return texts
+
+    def parsed(self, name: str, parse: Callable[[str], float]) -> Floats:
+        """Return a column as `parse` reads it. It sees each distinct cell once, and errors name the cell."""
+        cells, known = self.text(name), dict[str, float]()
+        for row, cell in enumerate(cells):
+            if cell not in known:
+                with located(self.where(row, name)):
+                    known[cell] = parse(cell)
+        return np.array([known[cell] for cell in cells])
 
     def numbers(self, name: str, empty: float | None = None) -> Floats:
         """Return a column of finite numbers, with times in seconds.

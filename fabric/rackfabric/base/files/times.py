@@ -9,16 +9,15 @@ import numpy as np
 
 from rackfabric.base import limits, progress
 from rackfabric.base.arrays import Floats
-from rackfabric.base.errors import InputError, located
+from rackfabric.base.errors import InputError
 from rackfabric.base.files.table import CsvTable
 from rackfabric.base.options import DATE_ORDERS
-from rackfabric.base.units import parse_time, quoted
+from rackfabric.base.units import DAY_S, HOUR_S, parse_time, quoted
 
 _EPOCH_UNITS = ("s", "ms", "us", "ns")
 _EPOCH_RANGE_S = (0.9e9, 4.1e9)  # The years 1998 to 2099.
 _SERIAL_RANGE_DAYS = (36_526, 73_050)  # The years 2000 to 2099, as a spreadsheet counts days.
 _SERIAL_OF_EPOCH = 25_569
-_DAY_S = 86_400
 _NUMBER = re.compile(r"[-+]?[\d.,' ]+(?:[eE][-+]?\d+)?")
 _NUMBER_WITH_UNIT = re.compile(rf"{_NUMBER.pattern} *[^\W\d]+")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([/.-])(\d\d?)\2\d\d")
@@ -98,7 +97,8 @@ def _numbers(table: CsvTable, name: str, told: str | None, option: str, usual_un
     if unit and told and parse_time(f"1 {unit}") != parse_time(f"1 {told}"):
         raise InputError(f"{table.grid.path}: the header gives the times in {unit}. Remove {option}.")
     if any(cell[-1:].isalpha() for cell in cells):
-        return Moments(_with_own_units(table, name, unit), "times with units", on_calendar=False)
+        times_s = table.parsed(name, lambda cell: time_in_cell_s(cell, unit))
+        return Moments(times_s, "times with units", on_calendar=False)
 
     values = table.numbers_as_written(name, empty=np.nan)
     known = values[~np.isnan(values)]
@@ -111,8 +111,8 @@ def _numbers(table: CsvTable, name: str, told: str | None, option: str, usual_un
             f"Put it in the header, as in {quoted(table.heading(name) + ' (ms)')}, or give {option}."
         )
     unit_s = parse_time(f"1 {unit}")
-    if unit_s == _DAY_S and _lie_within(known, _SERIAL_RANGE_DAYS):
-        return Moments((values - _SERIAL_OF_EPOCH) * _DAY_S, "a spreadsheet's dates", on_calendar=True)
+    if unit_s == DAY_S and _lie_within(known, _SERIAL_RANGE_DAYS):
+        return Moments((values - _SERIAL_OF_EPOCH) * DAY_S, "a spreadsheet's dates", on_calendar=True)
     is_epoch = _lie_within(known * unit_s, _EPOCH_RANGE_S)
     return Moments(values * unit_s, f"{unit} since 1970" if is_epoch else unit, is_epoch)
 
@@ -130,7 +130,7 @@ def _unit_from_size(table: CsvTable, name: str, values: Floats, option: str) -> 
     if not _lie_within(values, _SERIAL_RANGE_DAYS) or np.allclose(values, values.round(3), rtol=0, atol=1e-9):
         return None
     # No trace lasts under a second, and only days fall on whole seconds when they are multiplied out.
-    as_days_s = values * _DAY_S
+    as_days_s = values * DAY_S
     if np.ptp(values) < 1 or (len(values) > 2 and np.abs(as_days_s - as_days_s.round()).max() < 1e-3):
         return "d"
     raise InputError(
@@ -139,14 +139,11 @@ def _unit_from_size(table: CsvTable, name: str, values: Floats, option: str) -> 
     )
 
 
-def _with_own_units(table: CsvTable, name: str, unit: str | None) -> Floats:
-    """Return cells such as "5 ms". Those that are bare numbers are in `unit`."""
-    cells, known_s = table.text(name), {"": np.nan}
-    for row, cell in enumerate(cells):
-        if cell not in known_s:
-            with located(table.where(row, name)):
-                known_s[cell] = parse_time(f"{cell} {unit}" if unit and cell[-1].isdigit() else cell)
-    return np.array([known_s[cell] for cell in cells])
+def time_in_cell_s(cell: str, unit: str | None) -> float:
+    """Return a cell such as "5 ms", or NaN for an empty one. A bare number is in `unit`."""
+    if not cell:
+        return np.nan
+    return parse_time(f"{cell} {unit}" if unit and cell[-1].isdigit() else cell)
 
 
 def _dates(table: CsvTable, name: str, told: str | None, option: str) -> Moments:
@@ -184,7 +181,7 @@ def _offset_s(zone: str | None, offset_s: int | None) -> int | None:
     if zone and offset_s is None:
         if zone not in _ZONE_HOURS:
             raise ValueError(zone)
-        return 3600 * _ZONE_HOURS[zone]
+        return HOUR_S * _ZONE_HOURS[zone]
     return offset_s
 
 

@@ -37,7 +37,8 @@ def parse_cables(text: str, path: str | Path) -> Site | None:
     starts, ends = (
         list(zip(table.text(end), table.text(f"{end}_port"), strict=True)) for end in ("from", "to")
     )
-    switches, rates = _switches(table), _rates(table)
+    switches = _switches(table)
+    rates = table.parsed("rate", _rate).tolist() if "rate" in table else [0.0] * len(table)
     adapters, trunks, far_end = [], [], dict[_End, _End]()
     for row, (start, end) in enumerate(zip(starts, ends, strict=True)):
         if (
@@ -80,17 +81,13 @@ def _switches(table: CsvTable) -> dict[str, None]:
     return switches
 
 
-def _rates(table: CsvTable) -> list[float]:
-    """Return each cable's bytes a second, or 0 without such a column. A bare number is in Gb/s."""
-    cells, known = table.text("rate"), {"": 0.0} if "rate" not in table else {}
-    for row, cell in enumerate(cells):
-        if cell not in known:
-            with located(table.where(row, "rate")):
-                bare = _GIGABITS.fullmatch(cell)
-                known[cell] = parse_number(bare[1].replace(",", ".")) * 1e9 / 8 if bare else parse_rate(cell)
-                if not 0 < known[cell] <= _MOST_GBPS * 1e9 / 8:
-                    raise InputError(f"{quoted(cell)} is no cable's rate. Write it as 400 or 400 Gb/s.")
-    return [known[cell] for cell in cells]
+def _rate(cell: str) -> float:
+    """Return a cable's bytes a second. A bare number is in Gb/s."""
+    bare = _GIGABITS.fullmatch(cell)
+    rate = parse_number(bare[1].replace(",", ".")) * 1e9 / 8 if bare else parse_rate(cell)
+    if not 0 < rate <= _MOST_GBPS * 1e9 / 8:
+        raise InputError(f"{quoted(cell)} is no cable's rate. Write it as 400 or 400 Gb/s.")
+    return rate
 
 
 def _plain(switch: str) -> str:

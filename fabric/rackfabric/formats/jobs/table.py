@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints
-from rackfabric.base.errors import InputError, located, note
+from rackfabric.base.errors import InputError, note
 from rackfabric.base.files.table import CsvTable, find_header, fold_name, parse_table
-from rackfabric.base.files.times import read_moments
-from rackfabric.base.units import parse_time, quoted
+from rackfabric.base.files.times import read_moments, time_in_cell_s
+from rackfabric.base.units import quoted
 from rackfabric.formats.jobs.trace import JobMix, JobTrace, checked_trace
 
 # The other names are those of Acme, SenseTime's Helios, Philly, ITP, Alibaba's spot trace and Batsim.
@@ -78,19 +78,14 @@ def durations_s(table: CsvTable, name: str) -> Floats:
     cells = table.text(name)
     if not any(":" in cell or cell[-1:].isalpha() for cell in cells):
         return table.numbers(name, empty=np.nan)
-    known_s, unit = {"": np.nan}, table.header.units.get(name, "s")
-    for row, cell in enumerate(cells):
-        if cell in known_s:
-            continue
-        if clock := _CLOCK.fullmatch(cell[:40]):
-            days, hours, minutes, seconds = (float(part or 0) for part in clock.groups())
-            known_s[cell] = ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-        elif fold_name(cell) in _NO_LIMIT:
-            known_s[cell] = np.nan
-        else:
-            with located(table.where(row, name)):
-                known_s[cell] = parse_time(f"{cell} {unit}" if cell[-1].isdigit() else cell)
-    return np.array([known_s[cell] for cell in cells])
+    return table.parsed(name, lambda cell: _duration_s(cell, table.header.units.get(name, "s")))
+
+
+def _duration_s(cell: str, unit: str) -> float:
+    if clock := _CLOCK.fullmatch(cell[:40]):
+        days, hours, minutes, seconds = (float(part or 0) for part in clock.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    return np.nan if fold_name(cell) in _NO_LIMIT else time_in_cell_s(cell, unit)
 
 
 def _mix(table: CsvTable) -> JobMix:

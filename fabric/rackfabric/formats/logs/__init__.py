@@ -231,9 +231,9 @@ def _participants(run: LoggedRun) -> Participants:
     if stamp and sorted(ranks) == list(range(len(stamp.gpus))):
         gpus = tuple(replace(run.devices[rank], host=stamp.hosts[rank]) for rank in ranks)
         return Participants(gpus, tuple(stamp.gpus[rank] for rank in ranks), stamp.racks, causes)
-    listed = [run.devices[rank] for rank in ranks] or [LoggedGpu(run.failing_host, 0)][
-        : len(run.failing_host)
-    ]
+    listed = [run.devices[rank] for rank in ranks]
+    if not listed and run.failing_host:
+        listed = [LoggedGpu(run.failing_host, 0)]
     return Participants(tuple(listed), stated_causes=causes)
 
 

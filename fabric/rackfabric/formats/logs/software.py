@@ -7,6 +7,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from rackfabric.view.words import first_few
+
 VERSION, TRANSPORT = "version", "transport"
 MODELLED = r"NCCL_(?:ALGO|PROTO|NVLS_ENABLE|COLLNET_ENABLE|PXN_DISABLE|NCHANNELS_PER_NET_PEER)"
 
@@ -45,6 +47,5 @@ def unmodelled_in(text: str) -> dict[str, str]:
 def unmodelled_notes(keys: Iterable[str]) -> list[str]:
     """Return a note that names any variables among `keys` that the prediction cannot follow."""
     names = sorted(key for key in keys if key not in (VERSION, TRANSPORT) and not re.fullmatch(MODELLED, key))
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    named = ", ".join(names[:_MOST_NAMED])
-    return [f"Not modelled, so the prediction has the default: {named}{more}."] if names else []
+    named = first_few(names, _MOST_NAMED)
+    return [f"Not modelled, so the prediction has the default: {named}."] if names else []

@@ -31,7 +31,7 @@ _TAIL = (1 - CONFIDENCE) / 2
 _MOST_DOUBLINGS = 3  # of the runs of designs that might be the best
 
 
-class Estimate(NamedTuple):
+class TrialEstimate(NamedTuple):
     """A value with its 95% confidence interval, which assumes no distribution."""
 
     value: float | None
@@ -94,7 +94,7 @@ class TriedDesign:
         return sorted(trial.slowdown for trial in self.trials if trial.slowdown is not None)
 
     @cached_property
-    def percentiles(self) -> dict[int, Estimate]:
+    def percentiles(self) -> dict[int, TrialEstimate]:
         return {percent: quantile(self.slowdowns, percent / 100) for percent in PERCENTILES}
 
     @property
@@ -102,7 +102,7 @@ class TriedDesign:
         return len(self.trials) - len(self.slowdowns)
 
     @property
-    def cannot_run(self) -> Estimate:
+    def cannot_run(self) -> TrialEstimate:
         return proportion(self.stopped_trials, len(self.trials))
 
     @property
@@ -280,7 +280,7 @@ def _read_trial(baseline: Baseline, down: FailedParts, outcome: Outcome) -> Tria
     return Trial(parts_down, which, slowdown, None)
 
 
-def quantile(values: Sequence[float], share: float) -> Estimate:
+def quantile(values: Sequence[float], share: float) -> TrialEstimate:
     """Return the smallest value that `share` of the values do not exceed, with its confidence interval.
 
     The number of values below the true quantile follows a binomial distribution, which tells which two sorted
@@ -290,20 +290,20 @@ def quantile(values: Sequence[float], share: float) -> Estimate:
 
     ordered, count = sorted(values), len(values)
     if not count:
-        return Estimate(None, None, None)
+        return TrialEstimate(None, None, None)
     at_most = bdtr(np.arange(count + 1), count, share)
     low, high = int(np.searchsorted(at_most, _TAIL, "right")) - 1, int(np.searchsorted(at_most, 1 - _TAIL))
-    return Estimate(
+    return TrialEstimate(
         ordered[ceil(share * count - 1e-9) - 1],
         ordered[low] if low >= 0 else None,
         ordered[high] if high < count else None,
     )
 
 
-def proportion(hits: int, trials: int) -> Estimate:
+def proportion(hits: int, trials: int) -> TrialEstimate:
     """Return `hits / trials` with its exact (Clopper-Pearson) confidence interval."""
     from scipy.special import betaincinv
 
     low = float(betaincinv(hits, trials - hits + 1, _TAIL)) if hits else 0.0
     high = float(betaincinv(hits + 1, trials - hits, 1 - _TAIL)) if hits < trials else 1.0
-    return Estimate(hits / trials, low, high)
+    return TrialEstimate(hits / trials, low, high)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Bools, Floats, Ints
 from rackfabric.studies.failures.standing import NEGLIGIBLE, Runs, StandingJob, margin_of_mean, runs_for
-from rackfabric.view.words import counted
+from rackfabric.view.words import counted, first_few
 from rackfabric.workloads.queue.clock import Failure
 from rackfabric.workloads.queue.failures import FailingParts, FailureDraws, check_failure_count
 from rackfabric.workloads.queue.pool import Pool, set_of
@@ -125,8 +125,7 @@ def spares_in_words(options: Sequence[SpareOption], names_ties: bool = True) -> 
     best, *ties = (in_words(o) for verdict in ("best", "tie") for o in options if o.verdict == verdict)
     if ties and not names_ties:
         return f"{best} (a tie)"
-    more = f" and {len(ties) - _MOST_TIES_NAMED:,} more" if len(ties) > _MOST_TIES_NAMED else ""
-    return f"{best} (a tie with {' or '.join(ties[:_MOST_TIES_NAMED])}{more})" if ties else best
+    return f"{best} (a tie with {first_few(ties, _MOST_TIES_NAMED, ' or ')})" if ties else best
 
 
 def _resized(

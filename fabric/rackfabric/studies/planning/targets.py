@@ -116,8 +116,9 @@ class PlanTable(Targets):
         return self.model_copy(update={"rank_by": rank_by})
 
     def without_queue(self) -> Self:
-        for key in (*self.queue_targets(), *{"cost_per_gpu_hour"} & {self.ranked_by}):
-            raise InputError(f"plan: {key.removesuffix('_s')} is for a [queue], and there is none.")
+        keys = [*self.queue_targets(), *{"cost_per_gpu_hour"} & {self.ranked_by}]
+        if keys:
+            raise InputError(f"plan: {keys[0].removesuffix('_s')} is for a [queue], and there is none.")
         return self
 
     def caps(self) -> dict[str, float]:

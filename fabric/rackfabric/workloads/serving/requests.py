@@ -14,7 +14,7 @@ from rackfabric.workloads.results import JobErrors
 from rackfabric.workloads.serving.deployment import Deployment, DeploymentResult
 from rackfabric.workloads.serving.load import RequestLoad
 from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes
-from rackfabric.workloads.serving.scheduler import RequestTimes
+from rackfabric.workloads.serving.request_times import RequestTimes
 from rackfabric.workloads.serving.settling import counted_window, is_overloaded, shortfall, tail_interval_s
 from rackfabric.workloads.serving.step_times import StepTimes
 

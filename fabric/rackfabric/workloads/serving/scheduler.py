@@ -19,9 +19,10 @@ import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.approximations import THRESHOLDS
-from rackfabric.base.arrays import Bools, Floats, Ints
+from rackfabric.base.arrays import Floats, Ints
 from rackfabric.engine.driver import DrivenJob
 from rackfabric.formats.requests import Requests
+from rackfabric.workloads.serving.request_times import RequestTimes
 from rackfabric.workloads.serving.step_times import StepTimes
 
 _CACHED_SHAPES = 1 << 16
@@ -34,7 +35,7 @@ _Shape = tuple[int, int, int, int]
 _Timing = tuple[float, Callable[[float], float], Callable[[float], float]]
 
 
-class Pool(NamedTuple):
+class PoolLimits(NamedTuple):
     """Groups of `replicas` each. The limits are for a group."""
 
     steps: StepTimes
@@ -46,35 +47,8 @@ class Pool(NamedTuple):
     tokens_a_step: float = 1.0
 
 
-class RequestTimes(NamedTuple):
-    """Each request's times; inf for what had not happened when the run stopped."""
-
-    arrival_s: Floats
-    first_token_s: Floats
-    end_s: Floats
-    mean_batch: float  # of a replica, over the steps in which it decodes
-    fullest_cache: float  # as a share of the room for it
-    waited_for_cache: bool
-    events: int  # a measure of what the run cost
-
-    def waits_s(self, chosen: Bools) -> Floats:
-        """Return some requests' times to the first token."""
-        return self.first_token_s[chosen] - self.arrival_s[chosen]
-
-    def per_token_s(self, chosen: Bools, output_tokens: Ints) -> Floats:
-        """Return the time for each later token, of those chosen requests that have any."""
-        chosen = chosen & (output_tokens > 1)
-        return (self.end_s[chosen] - self.first_token_s[chosen]) / (output_tokens[chosen] - 1)
-
-    @property
-    def request_s(self) -> float:
-        """The mean time of the requests that ended."""
-        has_ended = self.end_s < inf
-        return float((self.end_s[has_ended] - self.arrival_s[has_ended]).mean())
-
-
 def _timing(
-    pool: Pool, number: int, sequences: int, most_tokens: int, all_tokens: int, sending: int
+    pool: PoolLimits, number: int, sequences: int, most_tokens: int, all_tokens: int, sending: int
 ) -> _Timing:
     batch = max(sequences / pool.replicas, 1.0) if sequences else 0.0  # the busiest replica's sequences
     tokens = batch * (1 + pool.drafts) + most_tokens
@@ -85,7 +59,7 @@ def _timing(
     return tokens, pool.steps.attention_by_context(batch or 1.0), by_attention
 
 
-def _prompt_budget(pool: Pool, sequences: int) -> int:
+def _prompt_budget(pool: PoolLimits, sequences: int) -> int:
     """Return the prompts' tokens that a replica takes in a step in which its group decodes `sequences`."""
     decode_tokens = int(max(sequences / pool.replicas, 1.0) * (1 + pool.drafts)) if sequences else 0
     return max(pool.chunk_tokens - decode_tokens, 1)
@@ -93,7 +67,7 @@ def _prompt_budget(pool: Pool, sequences: int) -> int:
 
 @dataclass(eq=False, slots=True)
 class _ReplicaGroup:
-    pool: Pool
+    pool: PoolLimits
     index: int
     senders_free_s: list[float]  # a heap of when each replica can send again
     timing: Callable[[int, int, int, int], _Timing] = field(init=False)  # of a `_Shape`
@@ -127,7 +101,7 @@ class _CacheUnderWay(NamedTuple):
     end_s: float
 
 
-class Scheduler:
+class RequestScheduler:
     """Serves requests on a pool that decodes, and that also prefills unless there is a pool for that.
 
     `cache_bytes` are each request's cache after its prompt, and after its answer. With a `concurrency`, that
@@ -137,8 +111,8 @@ class Scheduler:
     def __init__(
         self,
         job: DrivenJob,
-        decode: Pool,
-        prefill: Pool | None,
+        decode: PoolLimits,
+        prefill: PoolLimits | None,
         requests: Requests,
         cache_bytes: tuple[Floats, Floats],
         cost_s: float,
@@ -151,7 +125,7 @@ class Scheduler:
         self._has_prefill_pool = prefill is not None
         self._request_counts = np.zeros(len(self._decoders), np.int32)
         self._prompt_counts = np.zeros(len(self._prefillers), np.int32) if prefill else self._request_counts
-        self._arrival_s, self._inputs, self._outputs = (column.tolist() for column in requests[:3])
+        self._arrival_s, self._inputs = requests.arrival_s.tolist(), requests.input_tokens.tolist()
         self._prompt_bytes, self._whole_bytes = (sizes.tolist() for sizes in cache_bytes)
         count = len(self._inputs)
         self._first_s, self._end_s, self._prefilled = [inf] * count, [inf] * count, [0] * count
@@ -419,7 +393,7 @@ class Scheduler:
         self._wake(group)
 
 
-def _groups_of(pool: Pool) -> list[_ReplicaGroup]:
+def _groups_of(pool: PoolLimits) -> list[_ReplicaGroup]:
     groups = [_ReplicaGroup(pool, index, [0.0] * pool.replicas) for index in range(len(pool.steps.set_of))]
     _use_times(groups, pool.steps)
     return groups

@@ -26,8 +26,9 @@ from rackfabric.workloads.options import ServeOptions
 from rackfabric.workloads.serving.deployment import Deployment
 from rackfabric.workloads.serving.load import RequestLoad
 from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes, weight_bytes
+from rackfabric.workloads.serving.request_times import RequestTimes
 from rackfabric.workloads.serving.requests import RequestsResult, requests_result
-from rackfabric.workloads.serving.scheduler import Pool, RequestTimes, Scheduler
+from rackfabric.workloads.serving.scheduler import PoolLimits, RequestScheduler
 from rackfabric.workloads.serving.settling import requests_to_settle
 from rackfabric.workloads.serving.standing_load import StandingLoad, sample_of_work
 from rackfabric.workloads.serving.step_times import StepTimes
@@ -79,7 +80,7 @@ class Service:
 
     def start(
         self, job: DrivenJob, load: RequestLoad, requests: Requests, when_done: Callable[[RequestTimes], None]
-    ) -> Scheduler:
+    ) -> RequestScheduler:
         deployment, decode = self.deployment, self.deployment.decode
         sizes = (
             self._cache_bytes(requests.input_tokens),
@@ -92,7 +93,7 @@ class Service:
         )
         prefilling = _pool(self.prefill_steps, load) if deployment.has_prefill_pool else None
         cost_s = load.cost_s(deployment.site.cluster.ideal, decode.layout.engine)
-        scheduler = Scheduler(job, decoding, prefilling, requests, sizes, cost_s, load.concurrency)
+        scheduler = RequestScheduler(job, decoding, prefilling, requests, sizes, cost_s, load.concurrency)
         scheduler.start(load.count, load.starts_warm, when_done)
         return scheduler
 
@@ -109,9 +110,9 @@ class Service:
         return replace(result, approximations=tuple(in_order(used)))
 
 
-def _pool(steps: StepTimes, load: RequestLoad) -> Pool:
+def _pool(steps: StepTimes, load: RequestLoad) -> PoolLimits:
     layout = steps.pool.layout
-    return Pool(
+    return PoolLimits(
         steps, layout.ep, load.chunk_tokens, drafts=layout.draft_tokens, tokens_a_step=layout.tokens_a_step
     )
 

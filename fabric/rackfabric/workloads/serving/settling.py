@@ -8,7 +8,7 @@ import numpy as np
 from rackfabric.base.arrays import Bools, Floats
 from rackfabric.formats.requests import Requests
 from rackfabric.workloads.serving.load import RequestLoad
-from rackfabric.workloads.serving.scheduler import RequestTimes
+from rackfabric.workloads.serving.request_times import RequestTimes
 
 _WARM_UP_SHARE = 1 / 3
 _COUNTS_WITHIN = 0.02  # the share by which the counts of arrivals, first tokens and ends may differ

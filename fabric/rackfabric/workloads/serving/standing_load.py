@@ -14,7 +14,7 @@ from rackfabric.jobs.tasks import Kernels, KernelTime, PlacedJob, Transfer
 from rackfabric.workloads.llm.passes import Dependencies, TaskWriter
 from rackfabric.workloads.serving.deployment import Deployment
 from rackfabric.workloads.serving.replicas import ReplicaGroups, sequence_cache_bytes
-from rackfabric.workloads.serving.scheduler import Scheduler
+from rackfabric.workloads.serving.scheduler import RequestScheduler
 
 # The mean is over a window that doubles from the shortest to the usual, and is longer only in a long run.
 _SHORTEST_WINDOW_S, _USUAL_WINDOW_S, _LEAST_SHARE_OF_RUN = 1e-4, 1.0, 1 / 256
@@ -29,7 +29,9 @@ class StandingLoad:
     `deployment` returns the deployment with its present sets of groups. Each set has a load of its own.
     """
 
-    def __init__(self, job: DrivenJob, scheduler: Scheduler, deployment: Callable[[], Deployment]) -> None:
+    def __init__(
+        self, job: DrivenJob, scheduler: RequestScheduler, deployment: Callable[[], Deployment]
+    ) -> None:
         self._job, self._scheduler, self._deployment = job, scheduler, deployment
         self._start_s = self._since_s = job.now_s
         self._done: dict[ReplicaGroups, Floats] = {}
@@ -91,7 +93,9 @@ class StandingLoad:
                     yield operation.work, tokens / near_tokens
 
 
-def sample_of_work(deployment: Deployment, scheduler: Scheduler, batch: float, context: float) -> PlacedJob:
+def sample_of_work(
+    deployment: Deployment, scheduler: RequestScheduler, batch: float, context: float
+) -> PlacedJob:
     """Return a job whose time divides as the working time of a service's GPUs did.
 
     It takes each pool's mean step without a prompt and with one, and then sends caches. Each is repeated in
