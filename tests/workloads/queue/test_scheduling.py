@@ -9,6 +9,7 @@ import pytest
 from pytest import approx
 
 import rackfabric
+from rackfabric.workloads.queue import scheduler
 from rackfabric.workloads.queue.clock import Clock, History
 from rackfabric.workloads.queue.failures import FailureDraws, failing_parts
 from rackfabric.workloads.queue.pool import Pool, set_of
@@ -77,7 +78,21 @@ def test_lazy_reservations_give_the_starts_of_booking_each_job_as_it_arrives(see
     assert [tenant.start_s for tenant in ran(pool, "backfill", jobs)] == [start for start, _, _ in booked]
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_with_wrong_limits_reserving_out_of_turn_gives_the_starts_of_reserving_in_turn(seed, monkeypatch):
+    def in_turn(self, request, timetable, _):
+        for other in self._unreserved(self._place_of(request)):
+            self._reserve(other, timetable)
+        return True
+
+    rng = np.random.default_rng(seed)
+    sizes, times = rng.choice([1, 2, 6, 8, 12, 20], 100).tolist(), rng.lognormal(2, 1.2, 100).tolist()
+    jobs = [(n / 2, sizes[n], times[n], times[n] * rng.choice([0.8, 1, 3]), 0) for n in range(100)]
+    lazy = [tenant.start_s for tenant in ran(pool_of(4, "block", 8), "backfill", jobs)]
+    monkeypatch.setattr(scheduler.Scheduler, "_reserve_before", in_turn)
+    assert lazy == [tenant.start_s for tenant in ran(pool_of(4, "block", 8), "backfill", jobs)]
+
+
 def test_backfill_protects_the_last_of_a_long_queue_however_often_it_is_planned_afresh():
     # On 4 GPUs, 200 jobs of 3 each end early, after 1 s. The job of 4 behind them starts at 200 s, unless the
     # last job takes the idle GPU for longer.

@@ -93,6 +93,8 @@ class _Timetable:
         """Return the first time at which a job has room for its whole limit, and its GPUs; inf for none."""
         limits_s, starts_s = self._no_room.setdefault((request.gpus, request.segment), ([-inf], [-inf]))
         place = bisect_right(limits_s, request.limit_s)
+        if starts_s[place - 1] >= before_s:
+            return inf, 0
         start_s, gpus = self._search(request, pool, starts_s[place - 1], before_s)
         if (known_s := min(start_s, before_s)) > starts_s[place - 1]:
             outdated = slice(place, bisect_right(starts_s, known_s))
@@ -121,7 +123,7 @@ class Scheduler:
         self._pool, self._is_strict, self._most_reserved = pool, policy == "fcfs", _RESERVATIONS[policy]
         self._holds: dict[Request | int, tuple[float, GpuSet]] = {}
         self._timetable: _Timetable | None = None  # None once something has not gone to plan
-        self._reserved: dict[Request, tuple[float, GpuSet]] = {}  # always the first of `waiting`
+        self._reserved: dict[Request, tuple[float, GpuSet]] = {}
         self._arrived: list[Request] = []
         self._has_freed = self._may_move_up = False
 
@@ -147,7 +149,7 @@ class Scheduler:
             self._replan()
             return
         timetable.advance(now_s)
-        for request in self.waiting[len(self._reserved) :]:  # as they would have when they arrived
+        for request in self._unreserved(len(self.waiting)):  # as they would have when they arrived
             self._reserve(request, timetable)
         timetable.book(now_s, until_s, gpus, -1)
         self._may_move_up = True
@@ -165,7 +167,7 @@ class Scheduler:
 
     def _move_up(self, timetable: _Timetable) -> None:
         """Plan each reservation again while the others stand, so that none can get later."""
-        before = dict(self._reserved)
+        before = {request: self._reserved[request] for request in sorted(self._reserved, key=_ORDER)}
         for request, (start_s, gpus) in before.items():
             timetable.book(start_s, request.planned_end_s(start_s), gpus, -1)
             self._reserve(request, timetable)
@@ -205,30 +207,47 @@ class Scheduler:
         has_freed, self._has_freed = self._has_freed, False
         if has_freed:
             now_s = timetable.times_s[0]
-            yield from [request for request, (start_s, _) in self._reserved.items() if start_s <= now_s]
-            place, free = len(self._reserved), timetable.counts[0]
+            due = [request for request, (start_s, _) in self._reserved.items() if start_s <= now_s]
+            yield from sorted(due, key=_ORDER)
+            place, free = 0, timetable.counts[0]
             while free and place < min(len(self.waiting), JOBS_TESTED):
                 tested = self.waiting[place:JOBS_TESTED]
-                yield from [request for request in tested if request.gpus <= free]
+                yield from [r for r in tested if r.gpus <= free and r not in self._reserved]
                 place, free = bisect_right(self.waiting, tested[-1].order, key=_ORDER), timetable.counts[0]
         for request in arrived:
             place = self._place_of(request)
             is_tested = has_freed and place < JOBS_TESTED
-            if not is_tested and self.waiting[place : place + 1] == [request]:
+            is_waiting = self.waiting[place : place + 1] == [request]
+            if is_waiting and not is_tested and request not in self._reserved:
                 yield request
 
     def _room_now(self, request: Request, timetable: _Timetable, end_s: float) -> GpuSet:
         """Return the GPUs on which a job can start now, once those before it have reserved theirs."""
         if not (gpus := self._pool.take(timetable.free_until(end_s), request.gpus, request.segment)):
             return 0
-        ahead = self.waiting[len(self._reserved) : min(self._place_of(request), self._most_reserved)]
-        while gpus and ahead and self._may_start_before(ahead, timetable, end_s):
-            batch = max(len(self._reserved) // 2, 4)  # The test above costs as much as a few reservations.
-            for other in ahead[:batch]:
-                self._reserve(other, timetable)
-            del ahead[:batch]
-            gpus = self._pool.take(timetable.free_until(end_s), request.gpus, request.segment)
+        if self._reserve_before(request, timetable, end_s):
+            return self._pool.take(timetable.free_until(end_s), request.gpus, request.segment)
         return gpus
+
+    def _unreserved(self, place: int) -> list[Request]:
+        return [request for request in self.waiting[:place] if request not in self._reserved]
+
+    def _reserve_before(self, request: Request, timetable: _Timetable, end_s: float) -> bool:
+        """Reserve for the jobs ahead of one that start before a time, and tell whether there were any.
+
+        A job may reserve out of turn once none of those that it passes over can start before its own end.
+        """
+        ahead = self._unreserved(min(self._place_of(request), self._most_reserved))
+        if not self._may_start_before(ahead, timetable, end_s):
+            return False
+        for other in ahead:
+            while (slot := timetable.earliest(other, self._pool, end_s))[1]:
+                until_s = other.planned_end_s(slot[0])
+                if until_s <= end_s or not self._reserve_before(other, timetable, until_s):
+                    self._reserved[other] = slot
+                    timetable.book(slot[0], until_s, slot[1])
+                    break
+        return True
 
     def _may_start_before(self, requests: list[Request], timetable: _Timetable, end_s: float) -> bool:
         """Tell whether any of these jobs, none of which can start now, might start before a time."""
