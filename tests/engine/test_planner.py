@@ -105,9 +105,9 @@ def test_work_in_lockstep_is_paced_unless_the_user_chose_otherwise(chosen, locks
 
 def test_a_model_keeps_a_ring_where_a_direct_collective_would_gain_under_two_per_cent():
     # Beside a pipeline's sends, the direct form's 35 connections a NIC would take nearly all of each link.
-    planner, gpus = Planner(load_cluster("mi355x", 36, software="tuned")), np.arange(36) * 8
+    planner, gpus = Planner(load_cluster("mi355x", 36, software="tuned")), np.arange(288)
     alone, in_model = (
-        planner.plan(Collective("reduce-scatter", np.arange(36)[None, :], 2.8e9, lockstep=lockstep), gpus)
+        planner.plan(Collective("reduce-scatter", gpus.reshape(36, 8).T, 2.8e9, lockstep=lockstep), gpus)
         for lockstep in (False, True)
     )
     assert in_model.algorithm == "ring" != alone.algorithm
