@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from itertools import islice
 from weakref import WeakKeyDictionary
 
@@ -11,38 +11,31 @@ import numpy as np
 
 from rackfabric.base import limits, progress
 from rackfabric.base.approximations import THRESHOLDS
-from rackfabric.base.arrays import Ints, distinct_pairs
+from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import InputError, NoAnswerError, choose
 from rackfabric.base.options import SHARINGS
 from rackfabric.base.units import format_numbers
-from rackfabric.collectives import catalog
-from rackfabric.collectives.experts import Dispatcher
-from rackfabric.collectives.matrices import Algorithm, algorithm_name, schedule_of
-from rackfabric.collectives.names import ALL_TO_ALL
 from rackfabric.collectives.schedule import Leg, Phase, Schedule, Steps
-from rackfabric.collectives.traffic import Pairs, ThroughSwitch
+from rackfabric.collectives.traffic import ThroughSwitch
 from rackfabric.collectives.weights import with_store
 from rackfabric.engine.planning.bounds import BandwidthBounds
 from rackfabric.engine.planning.classes import aggregated_s
+from rackfabric.engine.planning.forms import FormBuilder, Forms
 from rackfabric.engine.planning.plan import Plan, PlannedPhase
 from rackfabric.engine.planning.routes import Relays, Routes
 from rackfabric.jobs.tasks import Collective, Exchange, StoreTransfer, Transfer
 from rackfabric.library.band import Band
-from rackfabric.library.interface import Form, Library, Way, library_of, may_use_custom_all_reduce
+from rackfabric.library.interface import Form, Way, library_of, may_use_custom_all_reduce
 from rackfabric.library.timing import STORAGE, Efficiency, Mode, phase_time, ramp_loss_s, software_latency_s
 from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, as_cluster
-from rackfabric.topology.wiring import Graph, Mesh
 
 _SURELY_FEW_FLOWS = 300
 _FEWEST_ENTRIES_PER_FLOW = 4
 _BYTES_PER_ENTRY = 60
 _CLEAR_GAIN = 1.02
 
-_OPTION_OF = {"direct": "pxn", "halving-doubling": "pat"}
-
-_Forms = list[tuple[Form, Schedule]]
 _Narrowing = Callable[[Sequence[Way], float, bool], Sequence[Way]]
 
 
@@ -70,11 +63,10 @@ class Planner:
             )
         self.cluster, self.tolerance = as_cluster(cluster), tolerance
         self.sharing = choose("sharing", sharing, SHARINGS)
-        self._schedules: dict[Hashable, _Forms] = {}
-        self._rings: dict[Hashable, tuple[dict[str, list[Pairs]], dict[str, _Forms]]] = {}
         self._relays: dict[bytes, Relays] = {}
         self.routes = Routes(self.cluster)
         self.library = library_of(self.cluster)
+        self._forms = FormBuilder(self.cluster, self.library, self.routes)
         self._protocols, self._cost = cache(self.library.protocols), cache(self.library.cost)
         self._entries: dict[Phase, float] = {}
         self._plans: WeakKeyDictionary[Transfer, dict[Hashable, Plan]] = WeakKeyDictionary()
@@ -82,7 +74,7 @@ class Planner:
     def under(self, state: Cluster) -> "Planner":
         """Return a planner for the same wiring with other faults."""
         planner = Planner(state, self.sharing, self.tolerance)
-        planner._schedules, planner._relays = self._schedules, self._relays
+        planner._forms.schedules, planner._relays = self._forms.schedules, self._relays
         return planner
 
     @cached_property
@@ -99,13 +91,7 @@ class Planner:
 
     @property
     def in_switch(self) -> bool:
-        settings = self.cluster.settings
-        return settings.scale_up.in_switch_reduction and settings.routing.scale_up != "hashed"
-
-    @property
-    def in_network(self) -> bool:
-        out = self.cluster.settings.scale_out
-        return bool(out and out.in_switch_reduction)
+        return self._forms.in_switch
 
     def relays_of(self, gpus: Ints) -> Relays | None:
         """Return the GPUs that relay for a job on `gpus`, or None if any may."""
@@ -216,121 +202,8 @@ class Planner:
                 candidates[schedule, mode] = _Candidate(way.form, schedule, mode, bounds_s)
         return list(candidates.values())
 
-    def forms(self, work: Transfer, gpus: Ints) -> _Forms:
-        """Return the forms that the library offers, or else those of the algorithm that the user named."""
-        if isinstance(work, Exchange):
-            return self._exchange(work, gpus)
-        groups = gpus[work.groups]
-        if isinstance(work.algorithm, Dispatcher):
-            return self._experts(work.name, work.algorithm, groups)
-        if not isinstance(work.algorithm, str):
-            return self._collective(work.name, [work.algorithm], groups)
-        algorithms = catalog.algorithms_for(work.name, work.algorithm, in_switch=self.in_switch)
-        forms = self._collective(work.name, algorithms, groups)
-        if "ring" in algorithms and isinstance(self.cluster.wiring.scale_up, Graph) and groups.shape[1] > 2:
-            forms = self._rings_in_the_wiring(work.name, groups) + forms
-        offered = [(form, schedule) for form, schedule in forms if self.library.offers(form)] or forms
-        if other := self.library.builds_on:
-            offered += self._inherited(other, offered, groups)
-        return offered
-
-    def _inherited(self, other: Library, own: _Forms, groups: Ints) -> _Forms:
-        """Return the forms that another library offers. Only PAT and PXN need schedules of their own."""
-        name, options = own[0][0].collective, other.schedule_options(own[0][0])
-        differing = [algorithm for algorithm, option in _OPTION_OF.items() if options.get(option)]
-        differing = [
-            algorithm for algorithm in differing if any(form.algorithm == algorithm for form, _ in own)
-        ]
-        forms = [(form, schedule) for form, schedule in own if form.algorithm not in differing]
-        forms += self._collective(name, differing, groups, other)
-        return [
-            (form._replace(is_inherited=True), schedule) for form, schedule in forms if other.offers(form)
-        ]
-
-    def _collective(
-        self, name: str, algorithms: Sequence[str | Algorithm], groups: Ints, library: Library | None = None
-    ) -> _Forms:
-        domain = self.cluster.domain
-        hall = self.cluster.hall if self.cluster.settings.halls.count > 1 else None
-        # All algorithms share these two. They are lazy, because cached schedules need neither.
-        direct = cache(partial(self._direct_form, name, groups))
-        laid_out = cache(partial(catalog.lay_out, name, groups, domain, hall))
-
-        def built(algorithm: str | Algorithm) -> _Forms:
-            if not isinstance(algorithm, str):  # Each phase of a user's algorithm runs as a direct exchange.
-                form = direct()._replace(label=algorithm_name(algorithm))
-                return [(form, schedule_of(algorithm, groups, domain))]
-            schedules = catalog.schedules(
-                name, algorithm, laid_out(), **self._schedule_options(direct(), library or self.library)
-            )
-            return [(direct()._replace(algorithm=algorithm, variant=own.variant), own) for own in schedules]
-
-        found, placement = [], groups.tobytes()
-        for algorithm in algorithms:
-            key = (
-                name,
-                algorithm if isinstance(algorithm, Hashable) else object(),
-                groups.shape,
-                placement,
-                library is None,
-            )
-            if key not in self._schedules:
-                self._schedules[key] = built(algorithm)
-            found += self._schedules[key]
-        return found
-
-    def _experts(self, name: str, dispatcher: Dispatcher, groups: Ints) -> _Forms:
-        """Only `all-to-all` goes through the collective library. The others have kernels of their own."""
-        if (key := (name, dispatcher, groups.shape, groups.tobytes())) not in self._schedules:
-            form = self._direct_form("all-to-all" if dispatcher.name == ALL_TO_ALL else name, groups)
-            pxn = self.library.schedule_options(form).get("pxn", False)
-            schedule = dispatcher.schedule(name, catalog.lay_out(name, groups, self.cluster.domain), pxn)
-            self._schedules[key] = [
-                (form._replace(label=dispatcher.name, variant=schedule.variant), schedule)
-            ]
-        return self._schedules[key]
-
-    def _direct_form(self, name: str, groups: Ints) -> Form:
-        group, _, cell = distinct_pairs(
-            np.arange(groups.size) // groups.shape[1], self.cluster.domain[groups.ravel()]
-        )
-        return Form(
-            name, "direct", "", groups.shape[1], int(np.bincount(cell).max()), int(np.bincount(group).max())
-        )
-
-    def _schedule_options(self, form: Form, library: Library) -> dict[str, bool]:
-        """Return what the hardware and the library add to the algorithms' schedules."""
-        return {
-            "mesh": isinstance(self.cluster.wiring.scale_up, Mesh),
-            "reducing_network": self.in_network,
-            **library.schedule_options(form),
-        }
-
-    def _rings_in_the_wiring(self, name: str, groups: Ints) -> _Forms:
-        """Return the rings found in an imported graph. Unlike other schedules, they depend on the faults."""
-        from rackfabric.routing.rings.find import ring_families  # imports numba
-
-        key, ranks = (groups.shape, groups.tobytes()), groups.shape[1]
-        if key not in self._rings:
-            self._rings[key] = ring_families(self.router, groups), {}
-        families, forms = self._rings[key]
-        if name not in forms:
-            forms[name] = [
-                (
-                    Form(name, "ring", variant, ranks, ranks),
-                    catalog.ring_schedule(name, groups, hops, variant),
-                )
-                for variant, hops in families.items()
-            ]
-        return forms[name]
-
-    def _exchange(self, work: Exchange, gpus: Ints) -> _Forms:
-        key = (work.pattern, gpus[work.ranks].tobytes())
-        if key not in self._schedules:
-            phase = catalog.exchange(work.pattern.placed(gpus[None, :]), self.cluster.domain)
-            schedule = Schedule((phase,) if work.pattern.count else ())
-            self._schedules[key] = [(Form("traffic", "direct"), schedule)]
-        return self._schedules[key]
+    def forms(self, work: Transfer, gpus: Ints) -> Forms:
+        return self._forms.offered(work, gpus)
 
     def _phase_bounds_s(self, schedule: Schedule, mode: Mode, size_bytes: float) -> list[float]:
         """Return times that the phases cannot beat, so that schedules that cannot win are never routed."""
