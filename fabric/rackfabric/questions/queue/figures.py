@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints, ratio, sum_by
+from rackfabric.base.units import HOUR_S
 from rackfabric.cost.materials import Bill, ownership_cost
 from rackfabric.cost.prices import Prices
 from rackfabric.questions.queue.simulate import QueueRun
@@ -13,7 +14,6 @@ from rackfabric.view.table import Row
 from rackfabric.workloads.queue.tenant import TimeShares
 
 CAUSES = {"placement": "placement and hardware", "neighbours": "neighbours"}  # of a slowdown, in words
-_HOUR_S = 3600
 _LARGEST_OF_CLASS = (1, 8, 72, 256, 512, 1024, 4096)
 _FEWEST_JOBS_TO_TELL, _MOMENTS = 20, 4000
 # A backlog under this many standard deviations of the work that arrives is a few large jobs, and no trend.
@@ -199,7 +199,7 @@ def cost_per_gpu_hour(figures: Row, gpus: int, bill: Bill | None, prices: Prices
     if bill is None or not figures["useful_share"]:
         return None
     return float(
-        ownership_cost(bill, prices) / prices.ownership.life * _HOUR_S / gpus / figures["useful_share"]
+        ownership_cost(bill, prices) / prices.ownership.life * HOUR_S / gpus / figures["useful_share"]
     )
 
 

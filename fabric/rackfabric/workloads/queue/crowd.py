@@ -11,7 +11,7 @@ from rackfabric.base.arrays import Ints, offsets
 from rackfabric.base.errors import InputError, note
 from rackfabric.jobs.aligned import aligned_gpus
 from rackfabric.jobs.placement import group_sizes_of
-from rackfabric.workloads.queue.footprint import Footprint
+from rackfabric.workloads.queue.footprint import JobFootprint
 from rackfabric.workloads.queue.neighbours import Sender, slowed_by_neighbours
 from rackfabric.workloads.queue.pool import Pool
 from rackfabric.workloads.queue.templates import Template, Templates, shipped_templates
@@ -68,7 +68,7 @@ class Crowd:
             self._in_one_rack[key] = slowdown
         return slowdown
 
-    def _join(self, crowd: dict[Tenant, Sender], tenant: Tenant, timing: Timing, alone: Footprint) -> None:
+    def _join(self, crowd: dict[Tenant, Sender], tenant: Tenant, timing: Timing, alone: JobFootprint) -> None:
         weighted = alone._replace(flows=alone.flows * timing.template.job.settings.weight)
         crowd[tenant], self._has_changed = Sender(timing, weighted), True
 

@@ -1,6 +1,5 @@
 """What each kind of part does to tenants when it fails, and when the failures come."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -16,7 +15,7 @@ from rackfabric.topology.parts import Parts
 from rackfabric.topology.wiring import NIC
 from rackfabric.workloads.queue.clock import Failure
 from rackfabric.workloads.queue.pool import set_of_numbers
-from rackfabric.workloads.queue.rates import CUT, FailureRate
+from rackfabric.workloads.queue.rates import CUT, FailureRate, random_stream
 
 # A queue is given up once it has met this many times the failures of its own span, and this many more.
 _MOST_SPANS, _SPARE_FAILURES = 10, 20_000
@@ -128,7 +127,7 @@ class FailureDraws:
 
     def __init__(self, kinds: Sequence[FailingParts], seed: int) -> None:
         self._kinds = kinds
-        self._streams = [np.random.default_rng([seed, zlib.crc32(ascii(k.name).encode())]) for k in kinds]
+        self._streams = [random_stream(seed, kind.name) for kind in kinds]
         self._first = [offsets(np.bincount(kind.part)) for kind in kinds]
         self._repairs_s = np.array([kind.effect.repair_s for kind in kinds])
 

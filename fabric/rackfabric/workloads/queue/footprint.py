@@ -14,7 +14,7 @@ from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP, Graph
 
 
-class Footprint(NamedTuple):
+class JobFootprint(NamedTuple):
     """For the share `duty` of its time, a job alone takes `peak` of each of `links`, with so many `flows`.
 
     Its ranks have so many `peers` at once. Against a rival with more, the engine counts more of its flows:
@@ -37,7 +37,7 @@ def is_shared(cluster: Cluster, tier: Ints) -> Bools:
     return shared
 
 
-def footprint_of(timeline: Timeline, uplinks: "Uplinks | None", of_store: bool = False) -> Footprint:
+def footprint_of(timeline: Timeline, uplinks: "Uplinks | None", of_store: bool = False) -> JobFootprint:
     """Return a job's footprint on the store, on links or, given `uplinks`, on each switch's as a whole."""
     sent_bytes: dict[tuple[Load, Efficiency], float] = defaultdict(float)
     sending_s: dict[tuple[Load, Efficiency], float] = defaultdict(float)
@@ -72,7 +72,7 @@ def footprint_of(timeline: Timeline, uplinks: "Uplinks | None", of_store: bool =
     kept = peak > 0
     if uplinks:
         kept &= np.isin(used, uplinks.switches)
-    return Footprint(used[kept], peak[kept], duty[kept], ratio(flows_s, busy_s)[kept], *longest[1:])
+    return JobFootprint(used[kept], peak[kept], duty[kept], ratio(flows_s, busy_s)[kept], *longest[1:])
 
 
 class Uplinks:
@@ -111,7 +111,7 @@ class Uplinks:
         carried = sum_by(switch, (busy_s * resources.capacity[rows])[is_up], len(switches))
         return switches, ratio(carried, self._capacity[switches]), sum_by(switch, flows[is_up], len(switches))
 
-    def moved(self, footprint: Footprint, from_gpus: Ints, to_gpus: Ints) -> Footprint:
+    def moved(self, footprint: JobFootprint, from_gpus: Ints, to_gpus: Ints) -> JobFootprint:
         """Return a footprint for other GPUs. Each rank takes along its share of its switches' traffic."""
         before, after = self.switches[:, from_gpus].ravel(), self.switches[:, to_gpus].ravel()
         place = np.minimum(footprint.links.searchsorted(before), len(footprint.links) - 1)

@@ -13,7 +13,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Bools, Floats, distinct, offsets, sum_by
 from rackfabric.engine.planning.load import hashed, probe_values
-from rackfabric.workloads.queue.footprint import Footprint
+from rackfabric.workloads.queue.footprint import JobFootprint
 from rackfabric.workloads.queue.timings import Timing, Timings
 
 _FEWEST_MOMENTS, _MOST_MOMENTS, _SAMPLES = 24, 512, 20_000  # Samples are moments times entries.
@@ -23,7 +23,7 @@ _FULL = 1 + 1e-6
 
 class Sender(NamedTuple):
     timing: Timing
-    footprint: Footprint
+    footprint: JobFootprint
 
 
 class _Contended:

@@ -11,17 +11,16 @@ from pydantic import BeforeValidator, Field, model_validator
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.schema import Model, Names, Share, Time, exactly_one, one_of, one_or_many
-from rackfabric.base.units import format_time, quoted
+from rackfabric.base.units import DAY_S, HOUR_S, format_time, quoted
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.parts import Parts
 
-_HOUR_S = 3600.0
-_LINK = 1.28e6 * _HOUR_S, "Alibaba HPN, SIGCOMM 2024: 0.057% of NIC-to-leaf links fail a month"
-_LEAF = 1.43e6 * _HOUR_S, "Alibaba HPN, SIGCOMM 2024: 0.051% of leaves crash a month"
+_LINK = 1.28e6 * HOUR_S, "Alibaba HPN, SIGCOMM 2024: 0.057% of NIC-to-leaf links fail a month"
+_LEAF = 1.43e6 * HOUR_S, "Alibaba HPN, SIGCOMM 2024: 0.051% of leaves crash a month"
 _DEFAULT_MTBF_S = {
     "scale-up-links": (_LINK[0], "assumed: as a scale-out link"),
     "rack*/switch*": (_LEAF[0], "assumed: as a leaf"),
-    "rack*/gpu*/nic*": (3.0e6 * _HOUR_S, "Llama 3, arXiv 2407.21783: 7 stops in 54 days on 16,384 NICs"),
+    "rack*/gpu*/nic*": (3.0e6 * HOUR_S, "Llama 3, arXiv 2407.21783: 7 stops in 54 days on 16,384 NICs"),
     "scale-out-links": _LINK,
     "plane*/leaf*": _LEAF,
     "plane*/spine*": (_LEAF[0], "assumed: as a leaf"),
@@ -29,8 +28,8 @@ _DEFAULT_MTBF_S = {
     "plane*/border*": (_LEAF[0], "assumed: as a leaf"),
 }
 # A run over time adds what else stopped Llama 3's training: 16,384 GPUs for 54 days, in arXiv 2407.21783.
-_LLAMA_GPU_S = 16_384 * 54 * 24 * _HOUR_S
-_FLAP_MTBF_S, _FLAP_S = 100_000 * _HOUR_S, 10.0
+_LLAMA_GPU_S = 16_384 * 54 * DAY_S
+_FLAP_MTBF_S, _FLAP_S = 1e5 * HOUR_S, 10.0
 _TRIALS_OVER_TIME = 40  # A run over time needs only the trials' mean speed, so a few will do.
 _SWITCH_TRAYS = "rack*/switch-tray*"
 CUT = "cut"  # The effect of a part without which the fabric is cut: the job waits for its repair.
@@ -104,7 +103,7 @@ class FailureRate:
 
 class ResilienceTable(Model):
     trials: Annotated[int, Field(ge=1, le=limits.MAX_CASES)] = 1000
-    repair: Time = 24 * _HOUR_S
+    repair: Time = float(DAY_S)
     part: Annotated[list[PartTable], BeforeValidator(one_or_many)] = Field(default_factory=list)
     singles: Names | None = None
 
@@ -232,6 +231,11 @@ class QueueFailuresTable(ResilienceTable):
         return self.model_copy(update={"duration": span_s})
 
 
+def random_stream(seed: int, name: str) -> np.random.Generator:
+    """Return the draws of one kind of failure. They depend on no other kind, and on no process."""
+    return np.random.default_rng([seed, zlib.crc32(ascii(name).encode())])
+
+
 def draw_trials(
     rates: Sequence[FailureRate], counts: Mapping[PartKind, int], trials: int, seed: int
 ) -> list[FailedParts]:
@@ -245,10 +249,7 @@ def draw_trials(
             f"these rates put about {expected:,.0f} parts down over all trials, over the limit of "
             f"{limits.MAX_DRAWN_FAILURES:,}. Use fewer trials, or lower rates."
         )
-    streams = [
-        np.random.default_rng([seed, zlib.crc32(ascii(rate.kind.name + rate.cause).encode())])
-        for rate in rates
-    ]
+    streams = [random_stream(seed, rate.kind.name + rate.cause) for rate in rates]
 
     def draw() -> Iterator[tuple[PartKind, tuple[int, ...]]]:
         for rate, rng in zip(rates, streams, strict=True):

@@ -23,7 +23,7 @@ from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.topology.cluster import Cluster, Fault
 from rackfabric.topology.parts import Parts
 from rackfabric.topology.wiring import Graph
-from rackfabric.workloads.queue.footprint import Footprint, Uplinks, footprint_of, is_shared
+from rackfabric.workloads.queue.footprint import JobFootprint, Uplinks, footprint_of, is_shared
 from rackfabric.workloads.queue.pool import Pool
 from rackfabric.workloads.queue.templates import Template
 from rackfabric.workloads.queue.tenant import Tenant
@@ -43,7 +43,7 @@ class Timing:
     gpus: Ints
     step_s: float
     time_per_work: float
-    footprint: Footprint
+    footprint: JobFootprint
     slowdowns: dict[int, float] = field(default_factory=dict)
     at_store: "Timing | None" = None
     is_of_store: bool = False
@@ -80,7 +80,7 @@ class Timings:
             )
         return self._timings[key]
 
-    def on(self, template: Template, gpus: Ints) -> tuple[Timing, Footprint]:
+    def on(self, template: Template, gpus: Ints) -> tuple[Timing, JobFootprint]:
         if (key := (template, self._likeness(template, gpus))) not in self._timings:
             self._timings[key] = self._time(template, gpus)
         timing = self._timings[key]
