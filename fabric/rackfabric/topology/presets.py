@@ -258,13 +258,21 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
         if header.extends is not None:
             parent_path = shipped.find("topologies", header.extends, path.parent)
             parent = _read_file(parent_path, (*extended_by, path.resolve()))
-        own = each_once(flatten(table))
+        own = _with_fitted_growth(each_once(flatten(table)))
         graph = _read_graph(shipped.resolve(header.graph, path.parent)) if header.graph else parent.graph
     inherited = _without(parent.figures, lambda key: key == "description")
     if header.graph:  # A graph replaces the parent's wiring and keeps its GPU and library.
         inherited = _without(inherited, is_wiring)
     sources = {**parent.sources, **header.sources}
     return Topology(origin, _layered(inherited, name | own), sources, graph, parent.site)
+
+
+def _with_fitted_growth(own: dict[str, Figure]) -> dict[str, Figure]:
+    """A fit that names no growth had none. The transport's would slow its rings up to four times."""
+    step = own.get("library.network_ring_step")
+    if step is None or step.status != "fitted":
+        return own
+    return _derived({"library.network_ring_growth": 1}, "as network_ring_step was fitted") | own
 
 
 def _read_topology_table(path: Path) -> dict[str, Any]:

@@ -188,6 +188,8 @@ class LibrarySettings(Model):
     nccl_algo: Annotated[str, _list_of(NCCL_ALGORITHMS)] = ""
     nccl_proto: Annotated[str, _list_of(NCCL_PROTOCOLS)] = ""
     ll128_efficiency: Annotated[Efficiency | None, COST, _OR_NONE] = None
+    # A ring's step on all channels takes this many times `network_ring_step`, which is that on one.
+    network_ring_growth: Annotated[int, Field(ge=1, le=64)] = 1
     bulk_network_ring_step: Annotated[Time, NETWORK_COST] = 0.0
     network_exchange_efficiency: Annotated[Efficiency | None, NETWORK_COST, _OR_NONE] = None
     peer_channel_rate: Annotated[Rate | None, _OR_NONE] = None

@@ -18,9 +18,7 @@ _MOST_LOCAL_RANKS_WITH_SHARP = 8  # unless the domain's own switches reduce too
 
 _PEERS_ON_A_CHANNEL = 8
 _TELLS_ITS_PEERS = (2, 30)  # From this version, sendrecv_perf says that a rank has only two peers.
-# A low-latency ring takes a further channel for each 4 KiB of a step. Measured gaps between its steps grow
-# with them to four times the least, on InfiniBand and on Slingshot alike.
-_STEP_BYTES_ON_A_CHANNEL, _MESSAGES_IN_A_FULL_STEP = 4096, 4
+_STEP_BYTES_ON_A_CHANNEL = 4096  # A low-latency ring takes a further channel for each 4 KiB of a step.
 _SLOTS_IN_FLIGHT = 8  # on each channel
 _SLOT_BYTES = {LOW_LATENCY: 32 * 1024, LL128: 576_000, BULK: 512 * 1024}
 
@@ -142,7 +140,7 @@ class Nccl(Library):
         if not _has_gaps(form):
             return RingGap()
         message_s = self.settings.network_ring_step
-        full_s = _MESSAGES_IN_A_FULL_STEP * message_s
+        full_s = self.settings.network_ring_growth * message_s
         if protocol == LOW_LATENCY:
             return RingGap(message_s, full_s, message_s / (_STEP_BYTES_ON_A_CHANNEL * form.ranks))
         gap_s = max(full_s, self.settings.bulk_network_ring_step) if protocol == BULK else full_s
