@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from rackfabric import Job, export_htsim, load_cluster, run, simulate
+from rackfabric import Job, NoAnswerError, export_htsim, load_cluster, run, simulate
 from rackfabric.formats.fabrics.htsim import fat_tree_text, hosts_under, parse_topo
 from rackfabric.topology.regular_tree import regular_tree
 
@@ -93,3 +93,13 @@ def test_a_path_pays_each_switch_once(tmp_path, target, expected_us):
     assert simulate(load_cluster(tmp_path / "a.topo"), [job]).jobs[0].time_s == approx(
         (expected_us + 1) * 1e-6
     )
+
+
+def test_a_store_is_refused_on_the_fabric_and_said_to_be_left_out_beside_it(tmp_path):
+    steps = [{"checkpoint": "1 GB"}, {"pattern": "permutation", "size": "1 MB"}]
+    scenario, cluster = {"job": [{"steps": steps}]}, {**SMALL, "storage.rate": "100 GB/s"}
+    with pytest.raises(NoAnswerError, match="a store on its top tier"):
+        export_htsim(scenario, tmp_path, cluster={**cluster, "storage.attach": "scale-out"})
+    assert not list(tmp_path.iterdir())
+    with pytest.warns(UserWarning, match="storage, compute and start times are left out"):
+        export_htsim(scenario, tmp_path, cluster=cluster)

@@ -17,6 +17,7 @@ from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import TaskRun
 from rackfabric.formats.fabrics.htsim import Tier, fat_tree_text, hosts_under, no_htsim_form
 from rackfabric.formats.traffic.htsim import MOST_FLOW_BYTES, FlowStep, connections_text
+from rackfabric.library.timing import STORAGE
 from rackfabric.questions.run import PreparedScenario, prepare
 from rackfabric.questions.scenario.source import ClusterChoice, ScenarioSource, read_scenario
 from rackfabric.topology.cluster import Cluster
@@ -131,6 +132,8 @@ def _flows(cluster: Cluster, host: Ints, task: TaskRun) -> Iterator[_Flows]:
     assert cluster.settings.scale_out
     if not (plan := task.plan) or not plan.size_bytes:
         return
+    if plan.mode.protocol == STORAGE and (store := cluster.settings.storage) and store.attach == "scale-out":
+        raise no_htsim_form("a store on its top tier takes a checkpoint or a restore")
     for phase in (planned.load.phase for planned in plan.phases):
         legs = [(leg.pattern, leg.times) for leg in phase.legs if isinstance(leg.pattern, Pairs | AllPairs)]
         if sum(pattern.count for pattern, _ in legs) > 2 * limits.MAX_EXPORTED_FLOWS:
