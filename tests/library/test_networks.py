@@ -179,3 +179,11 @@ def test_a_table_may_name_its_transport_and_version(tmp_path):
     table.write_text(header + "a,h100,2,16,send-recv,1,1,myrinet,\n")
     with pytest.raises(InputError, match=r"line 2.*myrinet"):
         read_sweeps(table)
+
+
+@pytest.mark.parametrize(("version", "at_line_rate"), [("2.30", True), ("2.27", False)])
+def test_the_band_of_a_send_promises_no_more_than_its_nic_carries(version, at_line_rate):
+    result = one("h100", 16, "send-recv", 2**30, version=version)
+    wire_s = 2**30 / 50e9
+    assert wire_s * (1 - 1e-9) <= result.time_low_s < result.time_s
+    assert (result.time_low_s == approx(wire_s)) is at_line_rate

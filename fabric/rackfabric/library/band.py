@@ -18,7 +18,7 @@ from rackfabric.base.units import parse_rate, parse_share, parse_time
 from rackfabric.collectives.names import EXPERT_EXCHANGES
 from rackfabric.library import experts
 from rackfabric.library.interface import Form, library_of
-from rackfabric.library.timing import STORAGE, Mode, RoutedPhase, call_time_s
+from rackfabric.library.timing import STORAGE, Efficiency, Mode, RoutedPhase, call_time_s
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.settings import Settings, figure_type, with_figures
 from rackfabric.topology.software import LibrarySettings
@@ -175,7 +175,11 @@ class Band:
         transport = settings.scale_out.transport if settings.scale_out else DEFAULT_TRANSPORT
         call = Call(form.collective, form.ranks, form.domains, transport, plan.size_bytes / plan.repeat)
         (low, high), share = ends_of(usual_factors(), call), _calibrated_share(settings.library, form)
-        return {f"{MODEL_ERROR}: {kind_of(call)._replace(size='')}": (share * log(low), share * log(high))}
+        low, high = low**share, high**share
+        if form.collective in _SENDS:  # No other algorithm could take their place, so their links bound them.
+            at_line_rate_s = plan.size_bytes * sum(load.paced_s(Efficiency()) for load in plan.loads)
+            low = max(low, min(at_line_rate_s / plan.time_s, 1.0))
+        return {f"{MODEL_ERROR}: {kind_of(call)._replace(size='')}": (log(low), log(high))}
 
     def _errors_of_ranges(self, plan: PlannedCall) -> Errors:
         way, central_s = (plan.form, plan.mode.protocol, plan.in_graph), _time_in_s(plan.mode, plan)
