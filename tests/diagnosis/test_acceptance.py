@@ -183,6 +183,13 @@ def test_the_script_runs_every_test_under_slurm_and_its_logs_pass(tmp_path):
     assert rackfabric.diagnose(logs, "h100", settings=SMALL).passed
     assert " device 1 " in (logs / "rails.1.log").read_text()
     assert " device 0 " not in (logs / "rails.1.log").read_text()
+    # As if the job's time had run out before the last round.
+    stopped = (tmp_path / "acceptance.sh").read_text().replace("\nround whole", "\nwait; exit\nround whole")
+    (tmp_path / "acceptance.sh").write_text(stopped)
+    variables = {"PATH": f"{tmp_path / 'my tools'}:{os.environ['PATH']}", "LAUNCHER": "srun"}
+    subprocess.run(["bash", "acceptance.sh", "hosts", "some"], cwd=tmp_path, env=variables, check=True)
+    [why] = rackfabric.compare(tmp_path / "some", "h100", settings=SMALL).unread
+    assert "has not ended" in why
 
 
 @needs_bash
@@ -202,3 +209,9 @@ def test_names_from_a_fabrics_file_stay_text_in_the_script(cli):
     settings = script[: script.index("\nfail()")] + '\nprintf "%s\\n" "${hosts[@]}"'
     assert subprocess.check_output(["bash", "-c", settings], text=True).splitlines() == ["plain", name]
     assert not Path("owned").exists()
+
+
+def test_a_test_of_the_whole_cluster_detects_the_loss_that_its_mark_allows():
+    for test in (test for test in sheet_of("h100", 3, **SMALL).tests if test.tier == "all"):
+        loss = 1 - test.least_busbw_bytes_per_s / test.expected_busbw_bytes_per_s
+        assert f"{loss:.0%} of its rate" in test.detects

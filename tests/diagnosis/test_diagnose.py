@@ -82,6 +82,45 @@ def test_pairs_that_are_slow_between_two_groups_blame_no_host(topology):
     assert suspect.rate_left == approx(0.7, abs=0.03)
 
 
+def test_a_slow_path_between_two_groups_has_a_gain_and_a_fault_that_reproduces_it():
+    path = all_pairs(lambda a, b: 0.5 if (a in HOSTS[:4]) != (b in HOSTS[:4]) else 1)
+    [suspect] = (diagnosis := rackfabric.diagnose(path, "h100")).suspects
+    assert suspect.simulated_share == approx(0.5, abs=0.03)
+    # The path carries half of a host's 8 NICs. In an all-to-all, 32 x 64 pieces cross it, and 88 leave a NIC.
+    assert suspect.all_to_all_gain + 1 == approx(32 * 64 / 4 / 88, rel=0.05)
+    cluster = rackfabric.load_cluster("h100", settings=suspect.settings, degrade=suspect.degrade)
+    times_s = []
+    for partner in (7, 8):
+        job = rackfabric.Job(ranks=[*range(8), *range(8 * partner, 8 * partner + 8)])
+        job.collective("all-to-all", "8 GiB")
+        times_s.append(rackfabric.simulate(cluster, [job]).jobs[0].time_s)
+    assert times_s[0] / times_s[1] == approx(0.5, abs=0.03)
+    assert "--set racks=12" in diagnosis.answer.tables[1].rows[0][-1]
+
+
+def test_a_kind_of_test_that_is_flaky_everywhere_blames_no_part():
+    pairs = list(combinations(HOSTS, 2))
+    rows = [f'"{a},{b}",all-gather,2,8GiB,45' for a, b in pairs] * 3
+    rows += [f'"{a},{b}",all-gather,8,8GiB,{180 if (leaf(a) + int(b[1:])) % 4 else ""}' for a, b in pairs]
+    Path("tests.csv").write_text("\n".join([",".join(HEADER), *rows]))
+    diagnosis = rackfabric.diagnose("tests.csv")
+    assert (diagnosis.passed, diagnosis.suspects) == (False, [])
+
+
+def test_a_dead_plane_is_among_the_causes_that_fit():
+    # One of a GPU's two NICs of 400 Gb/s is left.
+    path = table(dict.fromkeys(zip(HOSTS[::2], HOSTS[1::2], strict=True), 48.6), gpus=1)
+    diagnosis = rackfabric.diagnose(path, "mi300x", settings={"scale_out.nics_per_gpu": 2})
+    [ports] = [test for test in diagnosis.next_tests if "dead planes: 1 of the 2" in test.purpose]
+    assert "slower NICs" in ports.purpose  # One command confirms either.
+
+
+def test_a_table_with_other_columns_is_told_which_it_needs():
+    Path("pairs.csv").write_text("host_a,host_b,busbw_GBs\nn1,n2,49\n")
+    with pytest.raises(InputError, match="needs the columns hosts, collective"):
+        rackfabric.diagnose("pairs.csv")
+
+
 def test_two_slow_hosts_are_not_taken_for_a_group():
     suspects = rackfabric.diagnose(all_pairs(lambda *pair: 0.6 if {"n02", "n07"} & set(pair) else 1)).suspects
     assert sorted(suspect.parts for suspect in suspects) == [["n02"], ["n07"]]

@@ -45,6 +45,27 @@ def test_a_crashed_run_fails_the_cluster_and_the_other_runs_keep_their_verdicts(
     assert "The all-gather on host[0-1] crashed" in checked.prose
 
 
+@pytest.mark.parametrize("command", ["compare", "diagnose"])
+@pytest.mark.parametrize("text", ["", "srun: job 7 queued and waiting for resources\n"])
+def test_a_cluster_does_not_pass_while_one_of_its_logs_cannot_be_read(cli, command, text):
+    Path("logs").mkdir()
+    log_of("logs/a.log", "all-to-all", 16, 2, {8 * GIB: 91.9})
+    assert cli(command, "logs", "--check").status == 0
+    Path("logs/b.log").write_text(text)
+    checked = cli(command, "logs", "--check")
+    assert (checked.status, "no verdict on the cluster, with 1 log left out" in checked.prose) == (1, True)
+    assert cli(command, "logs", "--format", "json").json["passed"] is None
+
+
+def test_a_run_that_the_user_leaves_out_does_not_stop_a_pass(tmp_path):
+    wanted = log_of(tmp_path / "a.log", "all-to-all", 16, 2, {8 * GIB: 91.9})
+    other = log_of(tmp_path / "b.log", "all-gather", 16, 2, {8 * GIB: 1})
+    wanted.write_text(wanted.read_text() + other.read_text())
+    comparison = rackfabric.compare(wanted, collective="all-to-all")
+    assert (comparison.passed, len(comparison.sweeps)) == (True, 1)
+    assert any(note.startswith("Left out") for note in comparison.answer.warnings)
+
+
 @pytest.mark.slow
 def test_a_crash_alone_is_a_verdict_with_a_report(cli):
     outcome = cli("compare", crashed("a.log"), "--out", "out", "--format", "json")

@@ -113,8 +113,8 @@ class Failure:
 class Comparison(Result):
     """The cluster has `passed` if no run failed, and no sweep is too slow or faster than the links allow.
 
-    `passed` is None if there is no verdict, because a log's GPU is unknown and no topology was given.
-    `unread` says why each file or run that has no verdict was left out.
+    Short of a failure, `passed` is None if some log has no verdict: its GPU is unknown and no topology was
+    given, or it is one of the `unread`, each of which says why.
     """
 
     sweeps: list[ComparedSweep]
@@ -137,7 +137,7 @@ class Comparison(Result):
     def passed(self) -> bool | None:
         if self.failed_runs or any(sweep.beats_the_links or sweep.falls_short for sweep in self.sweeps):
             return False
-        return None if any(sweep.by_default for sweep in self.sweeps) else True
+        return None if self.unread or any(sweep.by_default for sweep in self.sweeps) else True
 
 
 def compare_sweeps(measured: list[MeasuredSweep], predictor: Predictor, detail: Detail) -> Comparison:

@@ -209,7 +209,9 @@ def _test(planner: Planner, tiers: Tiers, one: Round) -> AcceptanceTest:
         size_bytes=one.size_bytes,
         expected_busbw_bytes_per_s=result.busbw_bytes_per_s,
         least_busbw_bytes_per_s=result.busbw_bytes_per_s * least_share,
-        detects=_detects(planner, tiers, one, 1 - (1 - least_share) * result.time_s / result.transfer_s),
+        detects=f"whatever costs the whole cluster {1 - least_share:.0%} of its rate"
+        if one.tier == "all"
+        else _detects(planner, tiers, one, 1 - (1 - least_share) * result.time_s / result.transfer_s),
         assumes="; ".join([*_assumed(cluster, one.tier), *map("=".join, variables.items())]),
         command=f"{command} > {one.name}.log",
         job={
@@ -235,8 +237,6 @@ def _detects(planner: Planner, tiers: Tiers, one: Round, least_share: float) -> 
         return (
             f"{dead(links)} a GPU's {links} scale-up links dead, or {dead(switches)} the {switches} switches"
         )
-    if one.tier == "all":
-        return f"whatever costs the whole cluster {1 - least_share:.0%} of its rate"
     assert settings.scale_out
     if one.tier in ("nic", "rail"):
         nics, planes = settings.scale_out.nics_per_gpu, tiers.leaves.shape[1]

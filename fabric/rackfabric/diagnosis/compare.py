@@ -89,7 +89,9 @@ def compare_logs(
     if not (sweeps or failed):
         raise InputError(unread[0])
     comparison = Comparison(sweeps, failed, unread)
-    return with_answer(comparison, _answer(comparison, clusters, fleet.notes))
+    return with_answer(
+        comparison, _answer(comparison, clusters, [*fleet.notes, *unread_notes(evidence.left_out)])
+    )
 
 
 def _compared(
@@ -162,6 +164,10 @@ def unread_table(unread: Sequence[str]) -> Table:
     return Table("Left out", ["file, and why"], [[why] for why in unread])
 
 
+def unread_sentence(unread: Sequence[str]) -> str:
+    return f"There is no verdict on the cluster, with {counted(len(unread), 'log')} left out."
+
+
 def unread_notes(unread: Sequence[str]) -> list[str]:
     notes = [f"Left out: {why}" for why in unread[:_MOST_LISTED]]
     more = len(unread) - len(notes)
@@ -183,6 +189,9 @@ def _sentences(comparison: Comparison) -> list[str]:
     slow_sweeps = [sweep for sweep in sweeps if sweep.falls_short]
     if not slow_sweeps:
         who = "The sweeps that finished keep" if failures else "The cluster keeps"
+        if comparison.unread and not failures:
+            sentences.append(unread_sentence(comparison.unread))
+            who = "The others keep"
         sentences.append(f"{who} up with the prediction.")
         if advising := sum(any(verdict.advises for verdict in sweep.verdicts) for sweep in sweeps):
             sentences.append(

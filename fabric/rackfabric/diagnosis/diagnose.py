@@ -13,10 +13,10 @@ from rackfabric.base.errors import RackfabricError
 from rackfabric.base.options import takes_options
 from rackfabric.calibration.compare import Failure
 from rackfabric.calibration.matching import Logs
-from rackfabric.diagnosis.compare import FEW_CHANNELS
+from rackfabric.diagnosis.compare import FEW_CHANNELS, unread_notes
 from rackfabric.diagnosis.fleet import Fleet
 from rackfabric.diagnosis.inquiry import Inquiry
-from rackfabric.diagnosis.next_tests import Lead, parting, rerun
+from rackfabric.diagnosis.next_tests import Lead, each_command_once, parting, rerun
 from rackfabric.diagnosis.observations import observe
 from rackfabric.diagnosis.options import DiagnoseOptions
 from rackfabric.diagnosis.reading import Evidence, read_evidence
@@ -69,7 +69,7 @@ def diagnose_logs(
 
 
 def diagnose_evidence(evidence: Evidence, fleet: Fleet, detail: Detail, simulates: bool = True) -> Diagnosis:
-    notes = list(fleet.notes)
+    notes = [*fleet.notes, *unread_notes(evidence.left_out)]
     tests, what_if = observe(evidence, fleet, notes), WhatIf(fleet)
     inquiry = Inquiry(tests, fleet)
     leads = sorted([*_leads(inquiry), *leads_throughout(inquiry)], key=lambda lead: -lead.suspect.confidence)
@@ -94,7 +94,7 @@ def diagnose_evidence(evidence: Evidence, fleet: Fleet, detail: Detail, simulate
         notes.insert(0, "No log names a known GPU, so the tests are held only against one another. Give -t.")
     diagnosis = Diagnosis(
         suspects=suspects,
-        next_tests=list({test.command: test for test in next_tests}.values()),
+        next_tests=each_command_once(next_tests),
         tests=list(_judged(inquiry)),
         failed_runs=[Failure(t.source, t.hosts, t.name, t.failure) for t in tests if t.failure],
         unread=evidence.unread,

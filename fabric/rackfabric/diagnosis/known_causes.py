@@ -95,6 +95,9 @@ def _of_network(low: Sequence[Peers], left: float, settings: Settings) -> Iterat
     yield from _slower_nics(left, settings)
     if 0 < (used := round(left * nics)) < nics and abs(left * nics / used - 1) < _NEAR:
         yield KnownCause(f"fewer NICs: {used} of a host's {nics} are in use", "grep 'NET/.* : Using'", True)
+    planes = out.plane_count
+    if 0 < (up := round(left * planes)) < planes and abs(left * planes / up - 1) < _NEAR:
+        yield KnownCause(f"dead planes: {planes - up} of the {planes}", _SPEEDS)
     if 0.08 < left < 0.75:
         yield from (_NO_GPU_DIRECT, _ACS)
     if left > 0.2:

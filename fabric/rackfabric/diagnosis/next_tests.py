@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rackfabric.diagnosis.candidates import WHOLE_HOST
@@ -33,6 +33,17 @@ class Lead(NamedTuple):
     suspect: Suspect
     worst: Observation
     next_tests: list[NextTest]
+
+
+def each_command_once(tests: Sequence[NextTest]) -> list[NextTest]:
+    """Return one test for each command, with all the purposes that it serves."""
+    alike: dict[str, list[NextTest]] = {}
+    for test in tests:
+        alike.setdefault(test.command, []).append(test)
+    return [
+        replace(own[0], purpose="; ".join(dict.fromkeys(test.purpose for test in own)))
+        for own in alike.values()
+    ]
 
 
 def _command(like: Observation, hosts: Sequence[str], slots: Sequence[int]) -> str:

@@ -15,10 +15,10 @@ from rackfabric.base.units import parse_number
 from rackfabric.calibration.matching import Logs, paths_of
 from rackfabric.collectives.catalog import bus_factor
 from rackfabric.formats.hostlist import expand_hosts, natural_order
-from rackfabric.formats.logs import FailedRun, Participants, Sweep, log_text, parse_log
+from rackfabric.formats.logs import FailedRun, LogContents, Participants, Sweep, log_text, parse_log
 from rackfabric.formats.logs.perftest import PerftestRun, parse_perftest
 from rackfabric.formats.logs.run import COLLECTIVES, LoggedGpu, collective_of
-from rackfabric.formats.logs.stamp import RUN_MARK
+from rackfabric.formats.logs.stamp import RUN_MARK, UNFINISHED_MARK
 
 _BUSBW = "busbw_gbytes_per_s"
 _NO_RESULT = ("", "-", "nan", "n/a", "fail", "failed", "timeout")
@@ -34,12 +34,13 @@ _COLUMNS = {
 
 @dataclass
 class Evidence:
-    """`unread` says why each file, or run in a file, gave neither a result nor a failure."""
+    """`unread` says why a file gave no result and no failure. `left_out` has such runs of the other files."""
 
     sweeps: list[Sweep] = field(default_factory=list)
     failed: list[FailedRun] = field(default_factory=list)
     perftests: list[PerftestRun] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
     @property
     def participants(self) -> list[Participants]:
@@ -56,15 +57,17 @@ def read_evidence(
         text, before = "", len(evidence.sweeps)
         try:
             text = log_text(path)
+            if text.startswith(UNFINISHED_MARK):
+                raise InputError(f"{path}: the acceptance script has not ended, so some tests have no log.")
             if perftests := parse_perftest(text, path):
                 evidence.perftests += perftests
             elif table := _table(text, path):
                 _add_table(table, evidence)
             else:
-                contents = parse_log(text, path, collective=collective, ranks=ranks, nodes=nodes)
+                contents = _log(text, path, collective, ranks, nodes)
                 evidence.sweeps += contents.sweeps
                 evidence.failed += contents.failed
-                evidence.unread += contents.left_out
+                evidence.left_out += contents.left_out
         except InputError as error:
             if RUN_MARK in text:  # The sheet's test did run, so it must not go unjudged.
                 reason = f"left a log that cannot be read ({str(error).removeprefix(f'{path}, ')})"
@@ -77,6 +80,13 @@ def read_evidence(
     if not (evidence.sweeps or evidence.failed or evidence.perftests):
         raise InputError(next(iter(evidence.unread), "give at least one log of nccl-tests or rccl-tests."))
     return evidence
+
+
+def _log(text: str, path: Path, collective: str | None, ranks: int | None, nodes: int | None) -> LogContents:
+    contents = parse_log(text, path, collective=collective, ranks=ranks, nodes=nodes)
+    if not (contents.sweeps or contents.failed):
+        raise InputError(contents.refused[0])
+    return contents
 
 
 def _files(logs: Logs) -> Iterator[Path]:
@@ -104,6 +114,10 @@ def _table(text: str, path: Path) -> CsvTable | None:
         return None
     header = find_header(text, path, _COLUMNS)
     if header is None or "hosts" not in header.positions or len(header.positions) < 3:
+        if path.suffix.lower() == ".csv" and "busbw" in start and "time" not in start:
+            raise InputError(
+                f"{path}: a table of tests needs the columns hosts, collective, ranks, size and {_BUSBW}."
+            )
         return None
     optional = ["ranks"] if "gpus_per_host" in header.positions else ["gpus_per_host"]
     return parse_table(text, path, header, _COLUMNS, optional)

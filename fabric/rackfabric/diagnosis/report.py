@@ -9,7 +9,13 @@ import numpy as np
 
 from rackfabric.base.units import format_size
 from rackfabric.calibration.compare import Failure
-from rackfabric.diagnosis.compare import failures_table, hosts_in_words, unread_notes, unread_table
+from rackfabric.diagnosis.compare import (
+    failures_table,
+    hosts_in_words,
+    unread_notes,
+    unread_sentence,
+    unread_table,
+)
 from rackfabric.diagnosis.next_tests import NextTest
 from rackfabric.diagnosis.suspects import SEVERAL_FIT, Suspect
 from rackfabric.formats.hostlist import compress_hosts, natural_order
@@ -55,9 +61,11 @@ class Diagnosis(Result):
 
     @property
     def passed(self) -> bool | None:
-        """None if no test has a verdict."""
+        """Short of a fault, None if no test has a verdict, or a log is `unread`."""
         verdicts = {test.verdict for test in self.tests} - {None}
-        return False if self.suspects or verdicts - {"ok"} else bool(verdicts) or None
+        if self.suspects or verdicts - {"ok"}:
+            return False
+        return True if verdicts and not self.unread else None
 
     @property
     def rows(self) -> list[Row]:
@@ -112,8 +120,10 @@ def _sentences(diagnosis: Diagnosis) -> Iterator[str]:
     suspects, tests = diagnosis.suspects, diagnosis.tests
     bad = sum(test.verdict in ("slow", "failed") for test in tests)
     unexplained = sum(not test.is_explained for test in tests)
-    if diagnosis.passed is None:
+    if not any(test.verdict for test in tests) and not suspects:
         yield "There is no verdict: no test has a peer or a prediction to be held against. Give -t."
+    elif diagnosis.passed is None:
+        yield f"{unread_sentence(diagnosis.unread)} The others show no fault."
     elif diagnosis.passed:
         model = " and the model" if any(test.expected_busbw_bytes_per_s for test in tests) else ""
         yield f"No fault was found: every test keeps up with its peers{model}."
@@ -163,9 +173,9 @@ def _mending_table(diagnosis: Diagnosis) -> Table:
             for gain in (suspect.all_reduce_gain, suspect.all_to_all_gain)
         ]
         simulated = "-" if suspect.simulated_share is None else f"{suspect.simulated_share:.0%}"
-        flags = shlex.join(
-            word for part, left in suspect.degrade.items() for word in ("--degrade", f"{part}={left:g}")
-        )
+        pairs = [("--set", f"{key}={value}") for key, value in suspect.settings.items()]
+        pairs += [("--degrade", f"{part}={left:g}") for part, left in suspect.degrade.items()]
+        flags = shlex.join(word for pair in pairs for word in pair)
         rows.append([_subject(suspect), *gains, f"{suspect.measured_share:.0%}", simulated, flags])
     columns = ["suspect", "all-reduce", "all-to-all", "worst test", "simulated", "to reproduce"]
     return Table(

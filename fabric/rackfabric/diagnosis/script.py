@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from rackfabric.diagnosis.commands import ON_DEVICE, arguments, program_of, repeating
 from rackfabric.diagnosis.rounds import Round
 from rackfabric.diagnosis.tiers import Tiers
-from rackfabric.formats.logs.stamp import EXIT_MARK, RUN_MARK
+from rackfabric.formats.logs.stamp import EXIT_MARK, RUN_MARK, UNFINISHED_MARK
 
 _USAGE = """#!/usr/bin/env bash
 # Runs the acceptance tests, and saves a log of each run.
@@ -40,6 +40,7 @@ command -v "$launcher" > /dev/null || fail "$launcher is not on the PATH."
 read -ra flags <<< "${LAUNCH_FLAGS:-}"
 logs=${2:-logs-$(date +%Y%m%d-%H%M%S)}
 mkdir -- "$logs" || fail "name a new folder for the logs."
+printf '%s\n' "$unfinished_mark" > "$logs/unfinished.txt"
 scratch=$(mktemp -d)
 trap 'rm -rf -- "$scratch"' EXIT
 export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
@@ -96,6 +97,7 @@ def script_text(
         "host_gpus": tiers.host_gpus,
         "run_mark": RUN_MARK,
         "exit_mark": EXIT_MARK,
+        "unfinished_mark": UNFINISHED_MARK,
         "on_device": ON_DEVICE,
         "cluster_flags": shlex.join(flags),
     }
@@ -111,4 +113,4 @@ def script_text(
             name = f"{one.name}.{number:0{len(str(len(one.runs) - 1))}d}"
             lines.append(shlex.join(["run", name, str(one.split), *(" ".join(map(str, n)) for n in lists)]))
     ending = r"""printf 'Now run: rackfabric diagnose %q %s\n' "$logs" "$cluster_flags" """.strip()
-    return "\n".join([_USAGE, *lines, "wait", ending, ""])
+    return "\n".join([_USAGE, *lines, "wait", 'rm -- "$logs/unfinished.txt"', ending, ""])

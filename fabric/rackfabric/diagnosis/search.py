@@ -224,18 +224,24 @@ def _tied(options: Iterable[Option]) -> list[Option]:
 
 
 def find_failing(
-    candidates: Sequence[Candidate], has_failed: Bools, hosts: int
+    candidates: Sequence[Candidate], has_failed: Bools, ranks: Ints, hosts: int
 ) -> tuple[list[Finding], Bools]:
-    """Return the parts with which tests fail always or too often, and the failures that they leave."""
+    """Return the parts with which tests fail always or too often, and the failures that they leave.
+
+    Larger tests fail more often by themselves, so "too often" is among tests of as many `ranks`.
+    """
     is_open, findings = has_failed.copy(), []
     passes = {candidate: int((~has_failed[candidate.rows]).sum()) for candidate in candidates}
-    all_passes = int((~has_failed).sum())
+    shape = np.unique(ranks, return_inverse=True)[1]
+    all_passes = np.bincount(shape, ~has_failed)
     while is_open.any():
-        options, all_failures = {}, int(is_open.sum())
+        options, all_failures = {}, np.bincount(shape, is_open)
         failures = {c: count for c in candidates if (count := int(is_open[c.rows].sum()))}
         for candidate in (candidates := list(failures)):
-            own, rest = (failures[candidate], passes[candidate]), all_failures - failures[candidate]
-            if (score := _failing_score(*own, rest, all_passes - own[1], hosts)) is not None:
+            own = failures[candidate], passes[candidate]
+            alike = np.unique(shape[candidate.rows] if own[1] else shape)
+            others = int(all_failures[alike].sum()) - own[0], int(all_passes[alike].sum()) - own[1]
+            if (score := _failing_score(*own, *others, hosts)) is not None:
                 prior = _PRIORS.get(candidate.part.kind, 0.0)
                 options[candidate] = Option(candidate.part, 1.0 if own[1] else 0.0, score + prior)
         if not options:

@@ -33,6 +33,9 @@ class Suspect:
     `measured_share` of its usual rate, and `simulated_share` is the same under `degrade`, which reproduces
     the fault. A gain is how much faster that collective would run on the whole cluster once the fault is
     mended, if it were the only one. What was not simulated is None.
+
+    The wiring has no part `between` two groups. So `settings` put each group under a leaf of its own, the
+    larger first, and `degrade` thins the path between the two.
     """
 
     kind: SuspectKind
@@ -45,6 +48,7 @@ class Suspect:
     tests: int = 0
     source: str = ""
     degrade: dict[str, float] = field(default_factory=dict)
+    settings: dict[str, int | str] = field(default_factory=dict)
     measured_share: float = 0.0
     simulated_share: float | None = None
     all_reduce_gain: float | None = None

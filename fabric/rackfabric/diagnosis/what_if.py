@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from rackfabric.diagnosis.commands import SIZE_BYTES
 from rackfabric.diagnosis.fleet import Fleet
 from rackfabric.diagnosis.observations import Observation
 from rackfabric.diagnosis.suspects import Suspect
+from rackfabric.diagnosis.tiers import ON_UPLINKS, Tiers, busy_shares
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.job import Job
@@ -22,6 +24,8 @@ from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import Collective
 from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.questions.details.load_map import load_map
+from rackfabric.topology.cluster import load_cluster
+from rackfabric.topology.site import host_gpus_of
 from rackfabric.view.answer import ClusterSummary
 from rackfabric.view.detail import Detail
 
@@ -42,6 +46,8 @@ class WhatIf:
         return Planner(tiers.cluster, "paced") if tiers else None
 
     def simulated(self, suspect: Suspect, worst: Observation) -> Suspect:
+        if suspect.kind == "between":
+            return self._between(suspect, worst)
         if not (suspect.degrade and suspect.rate_left + suspect.measured_share and self._planner):
             return suspect
         damaged, gains = _damaged(self._planner, suspect.degrade), []
@@ -62,6 +68,44 @@ class WhatIf:
             suspect = replace(suspect, simulated_share=round(before_s / after_s, 3))
         return suspect
 
+    def _between(self, suspect: Suspect, worst: Observation) -> Suspect:
+        """Put each group under its own leaf, and thin the uplinks until a pair across them is as slow."""
+        if not (setup := worst.setup) or setup.domains == 1 or setup.ranks != len(worst.slots):
+            return suspect
+        topology = self._fleet.predictor.topology(setup.system)
+        settings = topology.settings()
+        if not ((rack := settings.rack) and (out := settings.scale_out)):
+            return suspect
+        groups = suspect.parts, suspect.other_parts
+        fewer, more = sorted(ceil(len(hosts) * host_gpus_of(settings) / rack.gpus) for hosts in groups)
+        leaf_ports = more * rack.gpus * out.ports_per_plane / out.gpus_per_nic / out.ports_per_nic
+        apart: dict[str, int | str] = {
+            "racks": more + fewer,
+            "scale_out.design": "fat-tree",
+            "scale_out.tiers": 2,
+            "scale_out.built_for_racks": 2 * more,  # Otherwise the racks would be spread evenly.
+            "scale_out.switch_ports": ceil(leaf_ports * (1 + 1 / out.leaf_ratio)),
+        }
+        healthy = Planner(load_cluster(topology, settings=apart), "paced")
+        pair = (np.array(worst.gpu_hosts) != worst.hosts[0]) * (more + fewer - 1) * rack.gpus + worst.slots
+        test = setup.collective, worst.size_bytes, pair, setup.groups
+        if not (busy := busy_shares(healthy, Tiers(healthy.cluster), *test)[ON_UPLINKS, 0]):
+            return suspect
+        degrade = {"plane*/leaf0/link*": float(f"{suspect.rate_left * busy:.3g}")}
+        damaged, everyone = _damaged(healthy, degrade), np.arange(healthy.cluster.gpus)
+        all_reduce, all_to_all = (
+            _time_s(damaged, name, SIZE_BYTES, everyone) / _time_s(healthy, name, SIZE_BYTES, everyone) - 1
+            for name in ("all-reduce", "all-to-all")
+        )
+        return replace(
+            suspect,
+            settings=apart,
+            degrade=degrade,
+            simulated_share=round(_time_s(healthy, *test) / _time_s(damaged, *test), 3),
+            all_reduce_gain=round(all_reduce, 3),
+            all_to_all_gain=round(all_to_all, 3),
+        )
+
     def _gpus_of(self, test: Observation) -> Ints | None:
         tiers, positions = (
             self._fleet.modelled_tiers,
@@ -75,7 +119,10 @@ class WhatIf:
     def load_maps(self, suspects: Sequence[Suspect]) -> list[dict[str, Any]]:
         """Return the map of an all-to-all on the cluster with every suspect's fault."""
         shares = {
-            part: max(left, _LEAST_ON_MAP) for suspect in suspects for part, left in suspect.degrade.items()
+            part: max(left, _LEAST_ON_MAP)
+            for suspect in suspects
+            if not suspect.settings
+            for part, left in suspect.degrade.items()
         }
         if shares and self._planner:
             with suppress(RackfabricError):

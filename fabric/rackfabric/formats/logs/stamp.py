@@ -11,6 +11,8 @@ from rackfabric.base.errors import InputError
 from rackfabric.base.units import parse_numbers
 
 RUN_MARK, EXIT_MARK = "# rackfabric run:", "# rackfabric exit status:"
+# It starts a file that lies among the logs until the script ends, so that a part never passes for the whole.
+UNFINISHED_MARK = "# rackfabric: the acceptance tests have not ended"
 _RUN = re.compile(rf"{RUN_MARK} (\w{{1,40}}) racks=([1-9][0-9]{{0,5}}) gpus=([0-9,:-]+) hosts=(.*)")
 _EXIT = re.compile(rf"{EXIT_MARK} ([0-9]{{1,3}})")
 
