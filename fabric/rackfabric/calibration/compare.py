@@ -22,7 +22,7 @@ from rackfabric.view.detail import Detail
 from rackfabric.view.result import Result, with_answer
 from rackfabric.view.style import BLACK, COLOURS, RED, Dash
 from rackfabric.view.table import Row, Table
-from rackfabric.view.words import counted, shortened
+from rackfabric.view.words import counted, first_few, shortened
 
 _UNTESTED_ACROSS_DOMAINS = ("broadcast", "reduce")
 FIXED_COSTS = {"launch": "the launch cost (host and harness)", "latency": "the latency of each step"}
@@ -100,7 +100,7 @@ class ComparedSweep:
 
 
 @dataclass(frozen=True)
-class Failure:
+class RunFailure:
     """A run that crashed, hung or computed wrong values."""
 
     source: str
@@ -118,7 +118,7 @@ class Comparison(Result):
     """
 
     sweeps: list[ComparedSweep]
-    failed_runs: list[Failure] = field(default_factory=list)
+    failed_runs: list[RunFailure] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
 
     @property
@@ -294,9 +294,8 @@ def _notes(comparison: Comparison) -> list[str]:
             sources.setdefault(note, []).append(sweep.source)
     notes = []
     for note, own in sources.items():
-        others = f" and {len(own) - 1:,} more" if len(own) > 1 else ""
         is_shared = len(own) == len(sweeps) and note in sweeps[0].notes
-        notes.append(note if is_shared else f"{own[0]}{others}: {note}")
+        notes.append(note if is_shared else f"{first_few(own, 1)}: {note}")
     return notes
 
 

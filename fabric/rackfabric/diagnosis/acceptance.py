@@ -120,7 +120,7 @@ def acceptance_sheet(
     flags = _flags(topology, options)
     predictor = Predictor(read_topology, **as_designed(whole, options))
     planner = predictor.planner(Setup(str(topology), whole.racks, whole.gpus, "all-reduce"))
-    tiers, healthy = Tiers(planner.cluster), planner.under(replace(planner.cluster, faults=()))
+    tiers, healthy = Tiers(planner.cluster), planner.under(planner.cluster.without_faults())
 
     rounds, tests, whole_rounds = list[Round](), [], list(rounds_of(tiers))
     for done, one in enumerate(whole_rounds):

@@ -12,7 +12,7 @@ from rackfabric.calibration.compare import (
     FIXED_COSTS,
     ComparedSweep,
     Comparison,
-    Failure,
+    RunFailure,
     Verdict,
     compared_sweep,
     comparison_answer,
@@ -84,7 +84,7 @@ def compare_logs(
     fleet = Fleet(evidence, topology, given)
     sweeps, clusters, unread = _compared(evidence, fleet, racks, detail)
     failed = [
-        Failure(run.source, run.participants.hosts, run.collective, run.reason) for run in evidence.failed
+        RunFailure(run.source, run.participants.hosts, run.collective, run.reason) for run in evidence.failed
     ]
     if not (sweeps or failed):
         raise InputError(unread[0])
@@ -155,7 +155,7 @@ def hosts_in_words(hosts: Sequence[str]) -> str:
     return shortened(compress_hosts(hosts), 60) or "unnamed hosts"
 
 
-def failures_table(failures: Sequence[Failure]) -> Table:
+def failures_table(failures: Sequence[RunFailure]) -> Table:
     rows = [[hosts_in_words(run.hosts), run.collective or "-", run.reason, run.source] for run in failures]
     return Table("Failed runs", ["hosts", "collective", "what happened", "file"], rows)
 

@@ -11,7 +11,7 @@ import numpy as np
 from rackfabric.base import progress
 from rackfabric.base.errors import RackfabricError
 from rackfabric.base.options import takes_options
-from rackfabric.calibration.compare import Failure
+from rackfabric.calibration.compare import RunFailure
 from rackfabric.calibration.matching import Logs
 from rackfabric.diagnosis.compare import FEW_CHANNELS, unread_notes
 from rackfabric.diagnosis.fleet import Fleet
@@ -96,7 +96,7 @@ def diagnose_evidence(evidence: Evidence, fleet: Fleet, detail: Detail, simulate
         suspects=suspects,
         next_tests=each_command_once(next_tests),
         tests=list(_judged(inquiry)),
-        failed_runs=[Failure(t.source, t.hosts, t.name, t.failure) for t in tests if t.failure],
+        failed_runs=[RunFailure(t.source, t.hosts, t.name, t.failure) for t in tests if t.failure],
         unread=evidence.unread,
     )
     if not fleet.tiers and any(suspect.degrade for suspect in suspects) and (tiers := fleet.modelled_tiers):

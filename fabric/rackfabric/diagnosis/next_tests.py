@@ -10,7 +10,7 @@ from rackfabric.diagnosis.commands import SIZE_BYTES, mpirun_command
 from rackfabric.diagnosis.fleet import Fleet
 from rackfabric.diagnosis.known_causes import KnownCause
 from rackfabric.diagnosis.observations import Observation
-from rackfabric.diagnosis.search import Option
+from rackfabric.diagnosis.search import Explanation
 from rackfabric.diagnosis.suspects import Suspect
 from rackfabric.diagnosis.tiers import ON_NICS
 from rackfabric.formats.hostlist import compress_hosts
@@ -108,7 +108,11 @@ def confirming(known: KnownCause, test: Observation) -> NextTest:
 
 
 def parting(
-    suspect: Suspect, options: Sequence[Option], worst: Observation, sound_hosts: Sequence[str], fleet: Fleet
+    suspect: Suspect,
+    options: Sequence[Explanation],
+    worst: Observation,
+    sound_hosts: Sequence[str],
+    fleet: Fleet,
 ) -> Iterator[NextTest]:
     """Yield the fewest tests that tell which of a suspect's parts it is."""
     if suspect.kind == "between" or (suspect.kind == "cluster" and worst.hosts):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rackfabric.base.units import format_size
-from rackfabric.calibration.compare import Failure
+from rackfabric.calibration.compare import RunFailure
 from rackfabric.diagnosis.compare import (
     failures_table,
     hosts_in_words,
@@ -56,7 +56,7 @@ class Diagnosis(Result):
     suspects: list[Suspect]
     next_tests: list[NextTest]
     tests: list[JudgedTest]
-    failed_runs: list[Failure]
+    failed_runs: list[RunFailure]
     unread: list[str]
 
     @property

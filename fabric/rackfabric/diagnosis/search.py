@@ -31,7 +31,7 @@ _CHANCE_FAILURES = 0.002, 0.05  # the least and the most share of tests that fai
 _INTERMITTENT = -4.0
 
 
-class Option(NamedTuple):
+class Explanation(NamedTuple):
     """One part that would explain some tests, if it had the share `left` of its rate."""
 
     part: Part
@@ -43,7 +43,7 @@ class Option(NamedTuple):
 class Finding:
     """One cause of the tests `rows`. Its `options` cannot be told apart, and the likeliest is first."""
 
-    options: list[Option]
+    options: list[Explanation]
     rows: Ints
     chance: float  # the score of there being no lasting fault
     failures: int = 0
@@ -171,7 +171,7 @@ class SlowSearch:
         rivals = dict.fromkeys([chosen, *_sharing(rows, crossing)])
         fits = {rival: self._fit(rival) for rival in rivals if rival not in self._chosen}
         options = {
-            c: Option(c.part, exp(f.log_left), f.gain + _PRIORS.get(c.part.kind, 0.0))
+            c: Explanation(c.part, exp(f.log_left), f.gain + _PRIORS.get(c.part.kind, 0.0))
             for c, f in fits.items()
         }
         best = max(options, key=lambda candidate: options[candidate].score)
@@ -218,7 +218,7 @@ def _sharing(rows: Ints, crossing: dict[int, list[Candidate]]) -> list[Candidate
     return [candidate for candidate, count in counts.items() if 2 * count >= len(known)]
 
 
-def _tied(options: Iterable[Option]) -> list[Option]:
+def _tied(options: Iterable[Explanation]) -> list[Explanation]:
     ranked = sorted(options, key=lambda option: -round(option.score, 6))
     return [option for option in ranked if option.score > ranked[0].score - _TIE]
 
@@ -243,7 +243,7 @@ def find_failing(
             others = int(all_failures[alike].sum()) - own[0], int(all_passes[alike].sum()) - own[1]
             if (score := _failing_score(*own, *others, hosts)) is not None:
                 prior = _PRIORS.get(candidate.part.kind, 0.0)
-                options[candidate] = Option(candidate.part, 1.0 if own[1] else 0.0, score + prior)
+                options[candidate] = Explanation(candidate.part, 1.0 if own[1] else 0.0, score + prior)
         if not options:
             break
         best = max(options, key=lambda candidate: options[candidate].score)

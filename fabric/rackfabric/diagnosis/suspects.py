@@ -12,7 +12,7 @@ from rackfabric.base.arrays import Ints
 from rackfabric.diagnosis.candidates import WHOLE_HOST, Part
 from rackfabric.diagnosis.fleet import Fleet
 from rackfabric.diagnosis.observations import Observation
-from rackfabric.diagnosis.search import Finding, Option
+from rackfabric.diagnosis.search import Explanation, Finding
 from rackfabric.diagnosis.tiers import Tiers
 from rackfabric.formats.hostlist import compress_hosts, natural_order
 from rackfabric.topology.wiring import NIC
@@ -55,10 +55,10 @@ class Suspect:
     all_to_all_gain: float | None = None
 
 
-def distinct_options(finding: Finding) -> list[Option]:
+def distinct_options(finding: Finding) -> list[Explanation]:
     """Return the options, where a host that is one stands for all of its parts too."""
     whole = {option.part.host for option in finding.options if option.part.kind in WHOLE_HOST}
-    kept: dict[object, Option] = {}
+    kept: dict[object, Explanation] = {}
     for option in finding.options:
         host = option.part.host
         if host not in whole:

@@ -21,8 +21,8 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
-from rackfabric.jobs.tasks import Collective
 from rackfabric.questions.cluster_summary import summary_of
+from rackfabric.questions.curves import time_alone_s
 from rackfabric.questions.details.load_map import load_map
 from rackfabric.topology.cluster import load_cluster
 from rackfabric.topology.site import host_gpus_of
@@ -145,6 +145,5 @@ def _damaged(planner: Planner, degrade: Mapping[str, float]) -> Planner:
 def _time_s(
     planner: Planner, collective: str, size_bytes: float, gpus: Ints, groups: Sequence[Sequence[int]] = ()
 ) -> float:
-    work = Collective(collective, np.array(groups or [range(len(gpus))]), float(size_bytes))
     with progress.watched_by(None):
-        return planner.plan(work, gpus, planner.relays_of(gpus)).time_s
+        return time_alone_s(planner, collective, float(size_bytes), "auto", gpus, groups)

@@ -30,7 +30,7 @@ def job_errors(run: JobRun, band: Band, bounds_s: Mapping[Work, float] | None = 
     return _scaled_to(mixed, 1 - saved_s / run.time_s, 1 + added_s / run.time_s)
 
 
-def in_sequence(parts: Sequence[tuple[float, Errors]]) -> Errors:
+def errors_of_sum(parts: Sequence[tuple[float, Errors]]) -> Errors:
     """Return the errors of a sum of times, each given with its own errors. The ends of their bands add up."""
     if not (total_s := sum(time_s for time_s, _ in parts)):
         return {}

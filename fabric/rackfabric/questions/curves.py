@@ -185,9 +185,17 @@ def sweep_sizes(
     return [point.result for point in _points(planner, collective, sizes_bytes, algorithm, gpus, groups)]
 
 
-def time_alone_s(planner: Planner, collective: str, size_bytes: float, algorithm: str, gpus: Ints) -> float:
+def time_alone_s(
+    planner: Planner,
+    collective: str,
+    size_bytes: float,
+    algorithm: str,
+    gpus: Ints,
+    groups: Sequence[Sequence[int]] = (),
+) -> float:
     """Return only the time of one size. A collective that has the fabric to itself takes its plan's time."""
-    work = Collective(collective, np.arange(len(gpus))[None, :], size_bytes, algorithm)
+    ranks = np.array(groups) if groups else np.arange(len(gpus))[None, :]
+    work = Collective(collective, ranks, size_bytes, algorithm)
     return planner.plan(work, gpus, planner.relays_of(gpus)).time_s
 
 

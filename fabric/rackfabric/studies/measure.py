@@ -9,7 +9,7 @@ from rackfabric.base.errors import InputError, NoAnswerError, located
 from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.cost.materials import count_parts
 from rackfabric.cost.shares import cluster_shares, idle_gpus
-from rackfabric.engine.job_band import in_sequence, job_errors
+from rackfabric.engine.job_band import errors_of_sum, job_errors
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.library.band import Errors, band_factors
 from rackfabric.questions.curves import BenchResult, Curve
@@ -108,7 +108,9 @@ def _run(prepared: PreparedScenario) -> Outcome:
     reported: list[JobResult | BenchResult] = [*jobs, *(curve.largest for curve in curves)]
     return outcome | {
         **{key: max(start_s + workloads[name][key] for name, start_s in starts_s.items()) for key in TIMES},
-        "time_errors": in_sequence([(starts_s[last], {}), (workloads[last]["time_s"], errors[last].of_time)]),
+        "time_errors": errors_of_sum(
+            [(starts_s[last], {}), (workloads[last]["time_s"], errors[last].of_time)]
+        ),
         "bottleneck": workloads[last]["bottleneck"],
         "gpus": cluster.gpus,
         "workloads": workloads,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rackfabric.base.arrays import Floats, ratio
-from rackfabric.engine.job_band import in_sequence
+from rackfabric.engine.job_band import errors_of_sum
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import JobRun, TaskRun
 from rackfabric.jobs.aligned import stranded_gpus
@@ -210,7 +210,7 @@ class FixedBatch:
         decoding_s = self.steps * layout.tokens_a_step * token_s
         return ServeResult(
             **deployment.figures(first_s, of_first, token_s, of_token),
-            errors=JobErrors(in_sequence([(first_s, of_first), (decoding_s, of_token)]), of_token),
+            errors=JobErrors(errors_of_sum([(first_s, of_first), (decoding_s, of_token)]), of_token),
             **(asdict(layout) | asdict(replace(point, fits=fits))),
             stranded_gpus=stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, layout.group_gpus),
             parameters=shape.parameters,

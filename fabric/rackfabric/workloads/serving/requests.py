@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rackfabric.base.approximations import in_order
-from rackfabric.engine.job_band import in_sequence
+from rackfabric.engine.job_band import errors_of_sum
 from rackfabric.formats.requests import Requests
 from rackfabric.library.band import band_factors
 from rackfabric.workloads.results import JobErrors
@@ -198,7 +198,7 @@ def requests_result(
     needs_more = not settled and slowed_s == inf
     return RequestsResult(
         **deployment.figures(wait_s, of_first, token_s, of_token),
-        errors=JobErrors(in_sequence([(wait_s, of_first), (request_s - wait_s, of_token)]), of_rate),
+        errors=JobErrors(errors_of_sum([(wait_s, of_first), (request_s - wait_s, of_token)]), of_rate),
         **{
             key: getattr(layout, key)
             for key in ("tp", "ep", "expert_tp", "pp", "precision", "cache_precision")
