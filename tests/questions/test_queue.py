@@ -144,6 +144,14 @@ def test_a_mix_counts_the_jobs_that_never_fit_and_the_rest_make_the_load(tmp_pat
     assert len(result.never_fit) == approx(len(result.jobs) / 2, abs=2)
 
 
+def test_a_design_misses_if_it_turns_away_sizes_that_another_runs(tmp_path):
+    (path := tmp_path / "mix.csv").write_text("gpus,jobs,mean_duration_s\n8,50,90\n80,1,9\n500,5,90\n")
+    study = {"queue": {"trace": str(path), "duration": "1 h", "traffic": "none"}, "plan": {"wait_p99": "1 d"}}
+    designs = rackfabric.plan(study | {"vary": {"racks": [1, 2], "load": ["20%", "40%"]}}, workers=1).designs
+    assert {(row["racks"], row["meets"]) for row in designs} == {(1, False), (2, True)}
+    assert all(row["never_fit_count"] for row in designs)
+
+
 @pytest.mark.parametrize("attach", ["front-end", "scale-out"])
 def test_jobs_whose_steps_write_to_the_store_share_it(trace, attach):
     # Both write all the time, so each has half the store until the first ends.

@@ -39,7 +39,7 @@ from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted, shortened
 
 _MOST_DRAWN = 24
-_FAILINGS = ("never_fit_count", "overloaded")  # A design misses if it has more of these than another has.
+_FAILINGS = ("never_fit_sizes", "overloaded")  # A design misses if it has more of these than another has.
 _COST = "cost_per_gpu_hour"
 # Each figure that is shown: its heading, how it is written, and which of several values is the worst.
 _FIGURES: dict[str, tuple[str, Callable[[Any], str], Callable[..., Any]]] = {
@@ -119,7 +119,7 @@ def sweep_queues(study: Study, runner: Runner, detail: Detail) -> tuple[list[Row
     # A design that turns jobs away has less work to do, so it goes last.
     ran = sorted(
         (case for case in cases if case.row.get(key)),
-        key=lambda case: (case.row["never_fit_count"], case.row[key]),
+        key=lambda case: (case.row["never_fit_sizes"], case.row[key]),
     )
     ratios = {id(case): _ratio([case.row], [ran[0].row], key) for case in ran}
     rows = [flat_row(case.point, case.row | ratio_columns(ratios.get(id(case)))) for case in cases]
@@ -223,6 +223,7 @@ def _judged(study: Study, space: DesignSpace, cases: Sequence[_Ran], unavoidable
         rows, key = [case.row for case in cases], study.plan.ranked_by
         row[_COST] = geometric_mean([each[_COST] or inf for each in rows])
         row |= {name: max(each[name] for each in rows) for name in ("gpus", "cost", "total_cost", "power_w")}
+        row["never_fit_count"] = max(each["never_fit_count"] for each in rows)
         row["score"] = row[_COST] if key == _COST else max(each[key] for each in rows)
         row |= {name: worst(each[name] for each in rows) for name, (_, _, worst) in _FIGURES.items()}
     worst_first = sorted(misses.values(), reverse=True)
@@ -235,7 +236,7 @@ def _misses(study: Study, case: _Ran, unavoidable: Row) -> list[tuple[str, float
     if not case.is_ok:
         return [("status", inf, f"cannot run: {str(case.row['reason']).rstrip('.')}")]
     row, misses = case.row, []
-    if row["never_fit_count"] > unavoidable["never_fit_count"]:
+    if row["never_fit_sizes"] > unavoidable["never_fit_sizes"]:
         misses.append(("never_fit", 1e9, f"{counted(row['never_fit_count'], 'job')} can never fit"))
     if row["overloaded"] > unavoidable["overloaded"]:
         misses.append(("overloaded", 1.0, "the queue is overloaded"))
