@@ -172,6 +172,8 @@ def test_figures_that_did_not_move_keep_their_status_source_and_range(tmp_path, 
             elif key in base.figures:
                 assert figure == base.figures[key]
                 assert stored.get("sources", {}).get(figure.source) == base.sources.get(figure.source)
+            elif key == "scale_out.packet_effects":
+                assert (figure.value, figure.status) == (True, "derived")
             elif figure.source.endswith("no cost"):
                 assert (figure.status, figure.source) == ("derived", f"left out of {preset}, so no cost")
                 assert figure.value in ("0 s", 0, 1)

@@ -100,7 +100,8 @@ def test_graph_of_1_0():
         ([(0, 1)], {}, 1e9 / (0.8 * 50e9)),
         ([(0, 2)], {}, 1e9 / (0.8 * 25e9)),
         ([(0, 4), (1, 5)], {"halls.count": 1}, 2e9 / 50e9),
-        ([(0, 4), (2, 6)], {"halls.count": 1}, 1e9 / 50e9),
+        # A GPU's PCIe link is slower than its NIC.
+        ([(0, 4), (2, 6)], {"halls.count": 1}, 1e9 / (0.8 * 50e9)),
         # A hall's two NICs have half of their rate out of it. Light takes 49 us for 10 km.
         ([(0, 4), (2, 6)], {}, 2e9 / 50e9 + 49e-6),
     ],

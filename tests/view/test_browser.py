@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from itertools import combinations
 from pathlib import Path
 
 import pytest
@@ -44,6 +47,26 @@ SCENARIOS = {
 }
 
 
+def write(name, folder):
+    if name in SCENARIOS:
+        write_report(SCENARIOS[name] | {"title": HOSTILE}, folder)
+        return
+    table = folder.with_suffix(".csv")
+    if name == "queue":
+        table.write_text(
+            "submit_s,gpus,duration_s\n" + "".join(f"{60 * n},{4 + n % 5},200\n" for n in range(12))
+        )
+        write_report({"cluster": SMALL, "queue": {"trace": str(table), "traffic": "none"}}, folder)
+    else:
+        rows = [
+            f'"n[{a},{b}]",all-reduce,16,8GiB,{200 if a == 0 else 470}' for a, b in combinations(range(5), 2)
+        ]
+        table.write_text("\n".join(["hosts,collective,ranks,size,busbw_gbytes_per_s", *rows]))
+        subprocess.run(
+            [sys.executable, "-m", "rackfabric", "diagnose", table, "-t", "h100", "--out", folder], check=True
+        )
+
+
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     return tmp_path_factory.mktemp("reports")
@@ -68,7 +91,7 @@ def opened(browser, reports):
 
     def open_report(name, width=1200):
         if not (path := reports / name / "report.html").exists():
-            write_report(SCENARIOS[name] | {"title": HOSTILE}, path.parent)
+            write(name, path.parent)
         page.set_viewport_size({"width": width, "height": 900})
         page.set_default_timeout(30_000)
         page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
@@ -138,16 +161,16 @@ def test_a_plan_leads_with_its_choice_and_each_design_has_its_time_on_hover(open
     text = hovered(
         page, page.locator("#plot-pareto .scatterlayer .trace:has(.point)").first.locator(".point").first
     )
-    assert "B: 2 NICs per GPU" in page.inner_text("#plot-pareto")
+    assert "A: 2 NICs per GPU" in page.inner_text("#plot-pareto")
     assert "2 NICs per GPU" in text and f"{results['chosen']['time_s'] * 1e3:.6g}" in text
 
 
 CONTROLS = "button:enabled, summary, select, input, [tabindex='0']"
 
 
-@pytest.mark.parametrize("name", ["sweep", "plan"])
-def test_tab_reaches_every_control_and_a_heading_sorts_by_value(opened, name):
-    page, _, _ = opened(name)
+@pytest.mark.parametrize("name", ["sweep", "queue", "diagnose"])
+def test_tab_reaches_every_control_and_the_page_zooms_and_prints(opened, name):
+    page, _, troubles = opened(name)
     count = page.evaluate(
         """(controls) => {
             const all = [...document.querySelectorAll(controls)];
@@ -160,6 +183,28 @@ def test_tab_reaches_every_control_and_a_heading_sorts_by_value(opened, name):
     for _ in range(count + page.locator(".scroll:visible").count()):
         page.keyboard.press("Tab")
     assert count > 10 and page.evaluate("[...unvisited].map((part) => part.outerHTML)") == []
+
+    panel = page.locator(".panel").first
+    whole = shown_range(panel)
+    panel.get_by_label("Zoom in").click()  # The last Tab may have left the page, in Firefox.
+    page.set_viewport_size({"width": 700, "height": 900})
+    low, high = shown_range(panel)
+    assert high - low == pytest.approx((whole[1] - whole[0]) / 2)
+
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert page.locator("details:not([open], .data)").count() == 0 and troubles == []
+    if page.context.browser.browser_type.name == "chromium":
+        assert page.pdf().startswith(b"%PDF")
+
+
+def shown_range(panel):
+    return panel.locator(".chart").evaluate("(chart) => chart.layout.xaxis.range")
+
+
+def test_a_diagnosis_has_a_matrix_of_hosts_and_opens_its_map_at_the_suspect(opened):
+    page, results, _ = opened("diagnose")
+    assert results["suspects"][0]["parts"][0].startswith("n0")
+    assert page.locator(".heatmaplayer image").count() and page.locator("#map .damaged").count()
 
 
 def test_tables_sort_by_value_whatever_the_unit(opened):
@@ -178,12 +223,9 @@ def test_stacked_panels_line_up_and_zoom_together_by_key_and_by_mouse(opened):
     upper, lower = (panel.locator(".nsewdrag").bounding_box() for panel in (steps, links))
     assert (upper["x"], upper["width"]) == pytest.approx((lower["x"], lower["width"]), abs=1)
 
-    def shown_ms():
-        return links.locator(".chart").evaluate("(chart) => chart.layout.xaxis.range")
-
     end_ms = results["jobs"][0]["end_s"] * 1e3
     steps.get_by_label("Zoom in").press("Enter")
-    assert shown_ms() == pytest.approx([end_ms / 4, 3 * end_ms / 4])
+    assert shown_range(links) == pytest.approx([end_ms / 4, 3 * end_ms / 4])
     steps.get_by_text("Reset").click()
     steps.scroll_into_view_if_needed()
     box = steps.locator(".nsewdrag").bounding_box()
@@ -199,7 +241,7 @@ def test_stacked_panels_line_up_and_zoom_together_by_key_and_by_mouse(opened):
     page.wait_for_function(
         "() => document.querySelectorAll('#plot-timeline .chart')[1].layout.xaxis.range[0] > 0"
     )
-    assert shown_ms() == pytest.approx([end_ms / 2, 0.99 * end_ms], rel=0.01)
+    assert shown_range(links) == pytest.approx([end_ms / 2, 0.99 * end_ms], rel=0.01)
     assert troubles == []
 
 

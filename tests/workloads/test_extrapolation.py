@@ -65,7 +65,8 @@ def test_unrelated_jobs_and_faults_change_nothing(seed):
     unrelated = {
         "a job on other leaves": ([sender("16-31")], []),
         "a job on the same leaf, whose uplinks cannot fill": ([sender([12, 16], "100 GB")], []),
-        "an all-to-all on the same leaf, likewise": ([sender("12-31", "100 GB")], []),
+        # With the rack's fourth GPU too, the two jobs' eight NICs would just fill the eight uplinks.
+        "an all-to-all on the same leaf, likewise": ([sender("13-31", "100 GB")], []),
         "a later job on the same GPUs": ([sender("0-11", start=after)], []),
         "a fault on other GPUs": ([], [{"fail": "rack7/gpu0", "at": during}]),
         "a repair on other GPUs": ([], [{"degrade": "rack7/gpu*=0.5", "repair": during}]),

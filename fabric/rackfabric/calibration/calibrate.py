@@ -209,7 +209,7 @@ def _file_text(
     if SOFTWARE in base.figures:  # The fitted figures hold only for this software.
         entries[SOFTWARE] = settings.software
     if has_packet_effects(base, settings):  # They were on in the fit, so its efficiency does not hold them.
-        entries["scale_out.packet_effects"] = True
+        entries["scale_out.packet_effects"] = {"value": True, "status": "derived", "source": "on in the fit"}
     entries |= fixed
     for change in changes:
         entries[change.setting] = {"value": change.after, "status": "fitted", "source": log_names}
