@@ -39,6 +39,11 @@ def test_a_job_of_48_waits_while_two_racks_each_have_32_free(cli, trace):
     assert queue(path, cluster={"racks": 2}, placement="any", traffic="none").jobs[2]["start_s"] == 10
 
 
+def test_only_the_first_jobs_that_never_fit_are_named(cli, trace):
+    path = trace((0, 8, 100), *[(1, 500, 1)] * 7)
+    assert "'j4', 'j5' and 2 more." in cli("queue", path, "--traffic", "none").prose
+
+
 def test_segments_of_64_use_64_of_72_and_an_overloaded_queue_says_so(trace):
     path = trace(*((at, 128, 100) for at in range(40)))
     result = queue(path, cluster={"racks": 4}, segment=64, traffic="none")

@@ -10,7 +10,7 @@ from rackfabric.base.approximations import EXPLANATIONS
 from rackfabric.base.errors import InputError, located
 from rackfabric.base.files import shipped
 from rackfabric.base.options import PriceOptions, pick, takes_options
-from rackfabric.base.units import format_time, quoted_list
+from rackfabric.base.units import format_time, quoted
 from rackfabric.cost.materials import bill_for, count_parts
 from rackfabric.cost.prices import Prices, PriceSource, read_prices
 from rackfabric.cost.tables import price_notes
@@ -24,7 +24,7 @@ from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import Result, with_answer
 from rackfabric.view.table import Row, Table
-from rackfabric.view.words import counted
+from rackfabric.view.words import counted, first_few
 from rackfabric.workloads.queue.options import QueueOptions
 
 _MOST_NAMED = 5
@@ -202,7 +202,7 @@ def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
             stops += f", after which jobs wait {format_time(waited_s)} in all for GPUs"
         sentences.append(f"Failures cause {stops}, and goodput is {result.goodput:.1%}.")
     if run.never_fit:
-        names = quoted_list(result.never_fit, _MOST_NAMED)
+        names = first_few(list(map(quoted, result.never_fit)), _MOST_NAMED)
         smallest = min(gpus for _, gpus in run.never_fit)
         sentences.append(
             f"{counted(len(run.never_fit), 'job')} can never fit, with {smallest:,} GPUs or more: {names}."
@@ -254,8 +254,8 @@ def queue_notes(run: QueueRun) -> list[str]:
     notes = []
     if run.uses_shipped_templates:
         notes.append(
-            "What the jobs run is assumed: fine-tunes, dense and expert training, and serving. Give your own "
-            "as [[job]] tables in a scenario."
+            "Jobs of a size that no [[job]] table covers run assumed work: fine-tunes, dense and expert "
+            "training, and serving. A scenario can give your own."
         )
     if run.failures:
         notes += run.failures.assumptions(has_store=run.cluster.settings.storage is not None)
