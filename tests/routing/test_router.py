@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rackfabric.collectives.traffic import AllPairs, Pairs, ThroughSwitch
-from rackfabric.routing import loads
+from rackfabric.routing import all_pairs, loads
 from rackfabric.routing.loads import all_listed, flow_loads, summed_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import load_cluster
@@ -72,8 +72,9 @@ def test_summed_loads_are_the_sum_of_the_columns_and_are_cut_alike(seed, monkeyp
         has_way = way[pairs.source, pairs.target].all()
         columns = flow_loads(router, pairs.source, pairs.target) if has_way else None
         expected = columns.columns() @ pairs.amount if has_way else None
-        for form, few in ((pairs, 0), (pattern, 10**9), (pattern, 0)):
+        for form, few, leaves in ((pairs, 0, 0), (pattern, 10**9, 0), (pattern, 0, 10**9), (pattern, 0, 0)):
             monkeypatch.setattr(loads, "FEW_PAIRS", few)
+            monkeypatch.setattr(all_pairs, "_FEW_LEAVES", leaves)
             if not has_way:
                 with pytest.raises(CutError) as cut:
                     summed_loads(router, form)

@@ -27,6 +27,9 @@ from rackfabric.routing.clos import ClosFabric
 from rackfabric.routing.recorder import ROUNDING, LoadRecorder, Transfers, remainder
 from rackfabric.routing.router import Router
 
+_FEW_LEAVES = 48  # The traffic between fewer is quicker to route in a batch than as a table.
+_MOST_KEPT_WIDTHS = 1 << 25  # More are worked out twice, to save memory.
+
 
 class _SpineBatch:
     """Leaf-to-leaf traffic, collected from many small sums and routed in a few large batches.
@@ -47,6 +50,21 @@ class _SpineBatch:
         if self._count > 3 * PAIRS_AT_ONCE:
             self.flush()
 
+    def add_table(self, leaves: Ints, amounts: Floats, extra_s: float) -> None:
+        """Add leaves x leaves of amounts. The table is overwritten."""
+        above, recorder = self.nics.above, self.recorder
+        is_large = len(leaves) > _FEW_LEAVES and recorder.between_leaves is None
+        if not (is_large and isinstance(above, ClosFabric) and above.takes_table(leaves)):
+            source, target = np.nonzero(amounts)
+            self.add(leaves[source], leaves[target], amounts[source, target], extra_s)
+        elif amounts.any():
+            np.fill_diagonal(amounts, 0)
+            self._add_latency(above.spread_table(leaves, amounts, recorder), extra_s)
+
+    def _add_latency(self, above_s: Floats, extra_s: float) -> None:
+        latency_s = above_s.max(initial=0, keepdims=True) + 2 * self.nics.stage.latency_s + extra_s
+        self.recorder.add_latency(np.zeros(1, np.int64), latency_s, scale_out=True)
+
     def flush(self) -> None:
         for extra_s, parts in self._waiting.items():
             onward, latency_s = Transfers.of(Pairs.joined(parts)), np.zeros(1)
@@ -54,9 +72,7 @@ class _SpineBatch:
                 latency_s = self.nics.above.latency_s(onward.source, onward.target)
                 self.recorder.note_between_leaves(onward)
                 self.nics.above.spread(onward, self.recorder)
-            self.recorder.add_latency(
-                onward.flow, latency_s + 2 * self.nics.stage.latency_s + extra_s, scale_out=True
-            )
+            self._add_latency(latency_s, extra_s)
         self._waiting, self._count = {}, 0
 
 
@@ -68,6 +84,11 @@ class _GroupMembers:
     receives: Floats
     kind: Ints
     example: Ints  # one GPU of each kind
+
+    def only(self, kept: Bools) -> "_GroupMembers":
+        columns = self.gpu, self.domain, self.sends, self.receives, self.kind
+        gpu, domain, sends, receives, kind = (column[kept] for column in columns)
+        return _GroupMembers(gpu, domain, sends, receives, kind, self.example)
 
 
 def route_groups_across(router: Router, nics: ClosFabric, pattern: AllPairs, recorder: LoadRecorder) -> None:
@@ -92,6 +113,7 @@ def _route_group(router: Router, group: AllPairs, batch: _SpineBatch) -> None:
     members = _GroupMembers(gpu, router.domain[gpu], sends, receives, kind, example)
     cut = _route_direct(router, members, extra_s, batch)
     stranded = np.unique(members.domain[np.take(cut.any(axis=1), kind)])
+    members = members.only(np.take(cut.any(axis=0) | cut.any(axis=1), kind))
     for done, domain in enumerate(stranded.tolist()):
         progress.detail("relaying", done, len(stranded))
         _route_relayed(router, members, cut, domain, extra_s, batch)
@@ -135,9 +157,9 @@ def _lane_width(router: Router, nics: ClosFabric, example: Ints, lane: int) -> F
         _, one, kind = np.unique(kind, return_index=True, return_inverse=True)
         first, second = np.nonzero(leaf_rail[one][:, None] == leaf_rail[one])
         onward[first, second] = above.width(leaves[one[first]], leaves[one[second]])
-        onward = onward[kind][:, kind]
+        onward = onward.take(kind, axis=1).take(kind, axis=0)
     np.fill_diagonal(onward, np.inf)
-    width = onward[leaf][:, leaf]
+    width = onward.take(leaf, axis=1).take(leaf, axis=0)
     np.minimum(width, nics.up[example][:, lane, None], out=width)
     np.minimum(width, nics.down[example][:, lane], out=width)
     return width * (rail[:, None] == rail) if rail.any() else width
@@ -153,34 +175,35 @@ def _route_direct(router: Router, members: _GroupMembers, extra_s: float, batch:
     sends, receives = (sum_by(kind, x, kinds) for x in (subgroup_sends, subgroup_receives))
     # A subgroup is the GPUs of one kind in one domain. The product also counts pairs of subgroups in the
     # same domain, which must be subtracted.
-    subgroups_in = np.bincount(domain)
-    i, nth = expand(subgroups_in[domain])
-    j = offsets(subgroups_in)[domain[i]] + nth
-    same_domain = kind[i] * kinds + kind[j]
+    row, column = expand(np.bincount(distinct(domain)[1]))
+    shape = row[-1] + 1, column.max() + 1  # domains x subgroups, padded with ones that move nothing
+    kind_in, (sends_in, receives_in) = np.zeros(shape, np.int64), np.zeros((2, *shape))
+    for table, values in ((kind_in, kind), (sends_in, subgroup_sends), (receives_in, subgroup_receives)):
+        table[row, column] = values
+    same_domain = kind_in[:, :, None] * kinds + kind_in[:, None]
     traffic = remainder(
-        np.outer(sends, receives), sum_by(same_domain, subgroup_sends[i] * subgroup_receives[j], kinds**2)
+        np.outer(sends, receives),
+        sum_by(same_domain.ravel(), (sends_in[:, :, None] * receives_in[:, None]).ravel(), kinds**2),
     )
 
-    total = np.zeros((kinds, kinds))
+    total, widths = np.zeros((kinds, kinds)), list[Floats]()
     for lane in range(nics.lanes):
         progress.detail("routing", lane, 3 * nics.lanes)
-        total += _lane_width(router, nics, members.example, lane)
+        total += (width := _lane_width(router, nics, members.example, lane))
+        if (lane + 1) * width.size <= _MOST_KEPT_WIDTHS:
+            widths.append(width)
     up, down = np.empty((2, len(kind), nics.lanes))
     for lane in range(nics.lanes):
         progress.detail("routing", nics.lanes + 2 * lane, 3 * nics.lanes)
-        share = ratio(_lane_width(router, nics, members.example, lane), total)
-        same_domain_share = share.ravel()[same_domain]
-        up[:, lane] = remainder(
-            (share @ receives)[kind], sum_by(i, same_domain_share * subgroup_receives[j], len(kind))
-        )
-        down[:, lane] = remainder(
-            (sends @ share)[kind], sum_by(j, same_domain_share * subgroup_sends[i], len(kind))
-        )
+        share = widths.pop(0) if widths else _lane_width(router, nics, members.example, lane)
+        np.divide(share, total, out=share, where=total > 0)
+        share_in = share.take(same_domain)
+        up[:, lane] = remainder((share @ receives)[kind], (share_in @ receives_in[:, :, None])[row, column])
+        down[:, lane] = remainder((sends @ share)[kind], (sends_in[:, None] @ share_in)[row, 0, column])
         share *= traffic
         leaves, leaf = distinct(nics.stage.upper[members.example, lane])
         between = sum_by((leaf[:, None] * len(leaves) + leaf).ravel(), share.ravel(), len(leaves) ** 2)
-        used = np.flatnonzero(between)
-        batch.add(leaves[used // len(leaves)], leaves[used % len(leaves)], between[used], extra_s)
+        batch.add_table(leaves, between.reshape(len(leaves), -1), extra_s)
     nics.load_members(
         members.gpu,
         up[subgroup] * members.sends[:, None],

@@ -17,6 +17,7 @@ from rackfabric.base.arrays import (
     distinct,
     distinct_pairs,
     distinct_rows,
+    offsets,
     ratio,
     slices,
     sum_by,
@@ -180,6 +181,11 @@ class ClosFabric:
                 sent = coo_array((transfers.amount, (row - low, place)), shape=(high - low, len(shares)))
                 own = slice(first + low * self.lanes, first + high * self.lanes)
                 recorder.total[own] += np.asarray(sent @ shares).ravel()
+            elif recorder.kept is not None:
+                kept = recorder.kept[first + low * self.lanes : first + high * self.lanes]
+                lanes = np.flatnonzero(kept.reshape(-1, self.lanes).any(axis=0))
+                amounts = shares[:, lanes][place] * transfers.amount[:, None]
+                recorder.add(first + row[:, None] * self.lanes + lanes, amounts, transfers.flow[:, None])
             else:
                 bundles = self.bundles(first, row)
                 recorder.add(bundles, shares[place] * transfers.amount[:, None], transfers.flow[:, None])
@@ -201,6 +207,37 @@ class ClosFabric:
                 self.above.spread(onward, recorder)
             else:
                 self.above.spread(self._onward(some, shares, ingress, egress, place)[0], recorder)
+
+    def takes_table(self, nodes: Ints) -> bool:
+        """Tell whether some nodes are of few enough kinds for `spread_table`."""
+        return len(distinct(self.kind_of(nodes))[0]) ** 2 * self.lanes <= _MOST_SHARES
+
+    def spread_table(self, nodes: Ints, amounts: Floats, recorder: LoadRecorder) -> Floats:
+        """Sum the loads of nodes x nodes of amounts, without listing the pairs. Return the paths' latencies.
+
+        A node's links depend only on what it exchanges with each kind.
+        """
+        kinds, kind = distinct(self.kind_of(nodes))
+        order, starts = np.argsort(kind, kind="stable"), offsets(np.bincount(kind))[:-1]
+        to_kind = np.add.reduceat(amounts.take(order, axis=1), starts, axis=1)
+        from_kind, between = (np.add.reduceat(table[order], starts) for table in (amounts, to_kind))
+        first, second = np.nonzero(between)
+        widths = self._kind_widths(kinds[first], kinds[second])
+        shares = np.zeros((*between.shape, self.lanes))
+        shares[first, second] = np.divide(widths, widths.sum(axis=1, keepdims=True), out=widths)
+        up, down = np.empty((2, len(nodes), self.lanes))
+        for each, own in enumerate(np.split(order, starts[1:])):
+            up[own], down[own] = to_kind[own] @ shares[each], from_kind[:, own].T @ shares[:, each]
+        self.load_members(nodes - self.stage.first_lower, up, down, recorder)
+        example = self._example[kinds]
+        if self.above is not None:  # Kinds under the same switches go on together.
+            one, pod = distinct_rows(self.stage.upper[example])
+            upper, in_pod = self.stage.upper[example[one]], 1.0 * (pod == np.arange(len(one))[:, None])
+            shares *= between[:, :, None]
+            onward = in_pod @ np.tensordot(in_pod, shares, 1)
+            self.above.spread(Transfers.of(Pairs.of(upper[:, None], upper, onward)), recorder)
+        example = example + self.stage.first_lower
+        return self.latency_s(example[first], example[second])
 
     def _onward(
         self, transfers: Transfers, shares: Floats, ingress: Ints, egress: Ints, place: Ints

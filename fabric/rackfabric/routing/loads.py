@@ -10,6 +10,7 @@ from rackfabric.base import progress
 from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.base.arrays import (
     SLICE_LENGTH,
+    Bools,
     Floats,
     Ints,
     distinct_pairs,
@@ -116,10 +117,10 @@ def load_hbm(router: Router, pattern: Pattern, recorder: LoadRecorder) -> None:
         recorder.add(router.resources.first_hbm + gpus, sent + received)
 
 
-def flow_loads(router: Router, source: Ints, target: Ints) -> LoadRecorder:
-    """Return, for each pair of GPUs, how much of each resource one byte uses."""
+def flow_loads(router: Router, source: Ints, target: Ints, kept: Bools | None = None) -> LoadRecorder:
+    """Return, for each pair of GPUs, how much one byte uses of each resource, or of each that is `kept`."""
     flow, ones = np.arange(len(source)), np.ones(len(source))
-    recorder = LoadRecorder(router.resources.count, len(source))
+    recorder = LoadRecorder(router.resources.count, len(source), kept=kept)
     router.route(Transfers(source, target, ones, flow), recorder)
     if router.cluster.settings.gpu.hbm_rate:
         recorder.add(router.resources.first_hbm + np.stack((source, target)), ones, flow)

@@ -52,11 +52,14 @@ class Transfers:
 class LoadRecorder:
     """Collects the load on each resource: summed, or with `flows` given, one column for each flow.
 
-    With `sprays`, the traffic is sprayed: it is spread evenly, even under ECMP.
+    With `sprays`, the traffic is sprayed: it is spread evenly, even under ECMP. With `kept`, the columns
+    have entries only for the resources that it marks.
     """
 
-    def __init__(self, resources: int, flows: int | None = None, sprays: bool = False) -> None:
-        self.summed, self.sprays = flows is None, sprays
+    def __init__(
+        self, resources: int, flows: int | None = None, sprays: bool = False, kept: Bools | None = None
+    ) -> None:
+        self.summed, self.sprays, self.kept = flows is None, sprays, kept
         self._total: Floats | None = None
         self._listed = 0
         # Each flow's longest path: row 0 among paths that stay on scale-up, and row 1 among the others.
@@ -77,7 +80,7 @@ class LoadRecorder:
         if self.is_dense_with(0):
             np.add.at(self.total, resource.ravel(), amount.ravel())
         else:
-            used = amount > 0
+            used = amount > 0 if self.kept is None else (amount > 0) & self.kept[resource]
             flows = resource[:0] if self.summed else np.asarray(flow)[used].astype(np.int32)
             self._entries.append((resource[used].astype(np.int32), flows, amount[used]))
 

@@ -177,18 +177,28 @@ class Load(Usage):
     @cached_property
     def flow_usage(self) -> DistinctRows:
         """`rows` x flows: the payload bytes that one byte of each flow puts on each resource."""
+        return self._usage_of_few() if self.pairs.count <= _FLOWS_AT_ONCE else self._usage_of_many()
+
+    def _usage_of_many(self) -> DistinctRows:
+        """Find the equal rows first, from summed loads, so that only one of each is ever written out."""
         from scipy.sparse import hstack
 
-        parts = [self._usage_of(flows) for flows in slices(self.pairs.count, _FLOWS_AT_ONCE)]
-        if len(parts) == 1:
-            return parts[0]
-        first, kind = distinct_rows(np.stack([part.kind for part in parts], axis=1))
-        return DistinctRows(kind, hstack([part.usage[part.kind[first]] for part in parts], format="csr"))
+        pairs, router = self.pairs, self.router
+        probes = probe_values(3 * pairs.count).reshape(3, -1)
+        products = [summed_loads(router, Pairs(pairs.source, pairs.target, x)).at(self.rows) for x in probes]
+        first, kind = distinct_rows(hashed(np.column_stack(products)))
+        kept = np.zeros(router.resources.count, np.bool_)
+        kept[self.rows[first]] = True
+        parts = [
+            flow_loads(router, pairs.source[flows], pairs.target[flows], kept).columns()[self.rows[first]]
+            for flows in slices(pairs.count, _FLOWS_AT_ONCE)
+        ]
+        return DistinctRows(kind, hstack(parts, format="csr"))
 
-    def _usage_of(self, flows: slice) -> DistinctRows:
+    def _usage_of_few(self) -> DistinctRows:
         from scipy.sparse import csc_array
 
-        whole = flow_loads(self.router, self.pairs.source[flows], self.pairs.target[flows]).columns()
+        whole = flow_loads(self.router, self.pairs.source, self.pairs.target).columns()
         # A share too small to show in the summed loads has no row, and no effect.
         resources, resource = distinct(whole.indices)
         row, is_known = self.places_of(resources)
