@@ -81,7 +81,7 @@ def test_lazy_reservations_give_the_starts_of_booking_each_job_as_it_arrives(see
 @pytest.mark.parametrize("seed", range(3))
 def test_with_wrong_limits_reserving_out_of_turn_gives_the_starts_of_reserving_in_turn(seed, monkeypatch):
     def in_turn(self, request, timetable, _):
-        for other in self._unreserved(self._place_of(request)):
+        for other in self._unreserved(0, self._place_of(request)):
             self._reserve(other, timetable)
         return True
 

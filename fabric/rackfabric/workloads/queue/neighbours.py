@@ -33,6 +33,8 @@ class _Contended:
     """
 
     def __init__(self, senders: Sequence[Sender], channels: int) -> None:
+        from scipy.sparse import csr_array
+
         footprints = [sender.footprint for sender in senders]
         job = np.repeat(np.arange(len(senders)), [len(footprint.links) for footprint in footprints])
         link = distinct(np.concatenate([footprint.links for footprint in footprints]))[1]
@@ -44,18 +46,19 @@ class _Contended:
         kept = is_kept[link]
         self.jobs, self.job = distinct(job[kept])
         self.link, self.peak, self.duty = (np.cumsum(is_kept) - 1)[link[kept]], peak[kept], duty[kept]
-        self._by_link = np.argsort(self.link, kind="stable")
-        self._first_of_job, self._first_of_link = (
-            offsets(np.bincount(n))[:-1] for n in (self.job, self.link)
-        )
+        by_link, link_starts = np.argsort(self.link, kind="stable"), offsets(np.bincount(self.link))
+        shape = len(link_starts) - 1, len(by_link)
+        self._on_link = csr_array((np.ones(len(by_link)), by_link, link_starts), shape)
+        self._first_of_job = offsets(np.bincount(self.job))[:-1]
 
         peers, most_flows = np.array([(each.peers, each.most_flows) for each in footprints])[job[kept]].T
-        rival_peers = np.maximum.reduceat(peers[self._by_link], self._first_of_link)[self.link]
+        rival_peers = np.maximum.reduceat(peers[by_link], link_starts[:-1])[self.link]
         self.flows = flows[kept] * np.clip(most_flows * rival_peers / channels, 1, most_flows)
 
     def of_others(self, values: Floats) -> Floats:
         """Return for each entry the sum over the other entries on its link."""
-        others: Floats = np.add.reduceat(values[self._by_link], self._first_of_link)[self.link] - values
+        others: Floats = (self._on_link @ values).take(self.link, axis=0)
+        others -= values
         return others
 
     def worst(self, values: Floats) -> Floats:
@@ -80,9 +83,8 @@ def slowed_by_neighbours(senders: Sequence[Sender], timings: Timings) -> Floats:
     for _ in range(_ROUNDS):
         stretch, work, outlasts = _stretches(shared, moments < duty[:, None], lengths)
         mean = (work * stretch).sum(axis=1, keepdims=True)
-        for number, (timing, stretches) in enumerate(zip(own, np.hstack([stretch, mean]), strict=True)):
-            slowed, share = timings.slowdowns(timing, stretches), float(outlasts[number])
-            slowdowns[jobs[number]] = (1 - share) * (work[number] @ slowed[:-1]) + share * slowed[-1]
+        slowed = timings.slowdowns(own, np.hstack([stretch, mean]))
+        slowdowns[jobs] = (1 - outlasts) * (work * slowed[:, :-1]).sum(axis=1) + outlasts * slowed[:, -1]
         longer = (1 + (mean[:, 0] - 1) * by_others) / (1 + (slowdowns[jobs] - 1) * by_others)
         duty, before = shared.duty * longer[job], duty
         if np.abs(duty - before).max() < _SETTLED:
@@ -97,11 +99,18 @@ def _stretches(shared: _Contended, is_sending: Bools, lengths: Floats) -> tuple[
     from 0 to 1. A short burst meets whoever is sending when it starts, so each moment has an equal share. A
     long one gets less done at a crowded moment, but makes such moments last, since it holds up the others.
     """
-    peak, flows = shared.peak[:, None], shared.flows[:, None]
-    taken, rivals, count = (shared.of_others(is_sending * each) for each in (peak, flows, 1.0))
-    rate = np.minimum(peak, np.maximum(flows / (flows + rivals), 1 - taken))
-    held_up = np.maximum(np.minimum(taken, 1) / np.maximum(1 - rate, 1e-9), 1)
-    stretch, lasts = shared.worst(peak / rate), shared.worst(1 + (held_up - 1) * count**2)
+    # These arrays are large, so they are reused.
+    peak, flows, sending = shared.peak[:, None], shared.flows[:, None], is_sending.astype(np.float64)
+    taken, rivals, count = (shared.of_others(each) for each in (sending * peak, sending * flows, sending))
+    rivals += flows
+    rate = np.divide(flows, rivals, out=rivals)
+    np.minimum(peak, np.maximum(rate, 1 - taken, out=rate), out=rate)
+    stretch = shared.worst(peak / rate)
+    left = np.subtract(1, rate, out=rate).clip(1e-9, 1, out=rate)
+    held_up = np.divide(taken.clip(-1, 1, out=taken), left, out=taken)
+    held_up -= 1
+    held_up *= np.square(count, out=count)
+    lasts = 1 + np.maximum(shared.worst(held_up), 0)
     outlasts = lengths * stretch / (lengths * stretch + lasts)
     work = 1 - outlasts + outlasts * lasts / stretch
     work /= work.sum(axis=1, keepdims=True)

@@ -4,6 +4,7 @@ A set of GPUs is a Python int with a bit for each. Planning ahead intersects mil
 does that ten times as fast as an array of 9,216 booleans.
 """
 
+from bisect import bisect_left, bisect_right
 from functools import cache, lru_cache
 
 import numpy as np
@@ -51,6 +52,10 @@ class Pool:
         self.gpus, self.largest_rack = int(rack_gpus.sum()), int(rack_gpus.max())
         self.rack = np.repeat(np.arange(len(rack_gpus)), rack_gpus)
         self._first = offsets(rack_gpus)[:-1]
+        self._racks = [
+            (first, (1 << gpus) - 1)
+            for first, gpus in zip(self._first.tolist(), rack_gpus.tolist(), strict=True)
+        ]  # each one's first GPU, and its set shifted down to 0
         self._tray_gpus = 1 if (rack_gpus % tray_gpus).any() else tray_gpus
         self._tray_starts = set_of(np.arange(self.gpus) % self._tray_gpus == 0)
         self._first_bytes = None if (rack_gpus % 8).any() else self._first // 8
@@ -73,7 +78,7 @@ class Pool:
     def by_rack(self, gpus: GpuSet) -> tuple[list[int], list[int]]:
         """Return the racks that a set touches, and its GPUs in each."""
         rack = int(self.rack[gpus.bit_length() - 1])
-        first = int(self._first[rack])
+        first, _ = self._racks[rack]
         if (in_last := gpus >> first) << first == gpus:
             return [rack], [in_last.bit_count()]
         counts = self._in_each_rack(gpus)
@@ -92,11 +97,12 @@ class Pool:
             return self._in_one_rack(free, gpus)
         if self.placement == "block" and gpus % self._tray_gpus == 0 == segment % self._tray_gpus:
             free = self._whole_trays(free)
+        if self.placement != "whole-racks" and not segment:
+            return self._blocks(free, gpus)
         room = self._room(free)
-        if self.placement == "whole-racks":
-            taken = self._whole_racks(room, gpus, segment)
-        else:
-            taken = self._segments(room, gpus, segment) if segment else self._blocks(room, gpus)
+        taken = (self._whole_racks if self.placement == "whole-racks" else self._segments)(
+            room, gpus, segment
+        )
         if taken is None:
             return 0
         is_whole = taken == room
@@ -113,8 +119,8 @@ class Pool:
         return np.add.reduceat(np.frombuffer(in_each_byte, np.uint8), self._first_bytes, dtype=np.int64)
 
     def _first_in_rack(self, free: GpuSet, rack: int, count: int) -> GpuSet:
-        first = int(self._first[rack])
-        return lowest((free >> first) & ((1 << int(self.rack_gpus[rack])) - 1), count) << first
+        first, whole = self._racks[rack]
+        return lowest((free >> first) & whole, count) << first
 
     def _whole_trays(self, free: GpuSet) -> GpuSet:
         starts = self._tray_starts
@@ -131,16 +137,20 @@ class Pool:
         largest_first = np.sort(self._in_each_rack(usable))[::-1]
         return int(np.searchsorted(np.cumsum(largest_first), gpus)) + 1
 
-    def _blocks(self, room: Ints, gpus: int) -> Ints | None:
+    def _blocks(self, free: GpuSet, gpus: int) -> GpuSet:
         """Fill the emptiest racks, and put the rest where it fits best. No more racks than it must have."""
-        emptiest = room.argsort(kind="stable")[: -1 - self._fewest_racks(gpus) : -1]
-        if sum(room[emptiest].tolist()) < gpus:
-            return None
-        taken = np.zeros_like(room)
-        taken[emptiest[:-1]] = room[emptiest[:-1]]
-        rest = gpus - int(taken.sum())
-        taken[_best_fit(room - taken, rest)] = rest
-        return taken
+        room = self._room(free)
+        racks = room.argsort(kind="stable")
+        rooms, filled_from = room[racks].tolist(), len(room) + 1 - self._fewest_racks(gpus)
+        rest = gpus - sum(rooms[filled_from:])
+        if filled_from < 1 or rooms[filled_from - 1] < rest:
+            return 0
+        best = bisect_right(rooms, rooms[bisect_left(rooms, rest)], hi=filled_from) - 1
+        chosen = self._first_in_rack(free, int(racks[best]), rest)
+        for rack in racks[filled_from:].tolist():
+            first, whole = self._racks[rack]
+            chosen |= whole << first
+        return free & chosen
 
     def _segments(self, room: Ints, gpus: int, segment: int) -> Ints | None:
         """Place one segment after another: in the fullest rack that has room or, for `any`, the first."""
@@ -175,5 +185,5 @@ class Pool:
 def _best_fit(room: Ints, gpus: int) -> int | None:
     """Return the rack with the least room that suffices. As in Slurm, a tie goes to the later one."""
     # As unsigned numbers, the racks that are short of room come out largest.
-    rack = len(room) - 1 - int((room - gpus).view(np.uint64)[::-1].argmin())
+    rack = len(room) - 1 - int((room[::-1] - gpus).view(np.uint64).argmin())
     return rack if room[rack] >= gpus else None

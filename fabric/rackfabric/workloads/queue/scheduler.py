@@ -7,11 +7,12 @@ that is about to start.
 """
 
 from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import islice
-from math import inf
+from itertools import accumulate, islice
+from math import inf, nextafter
 from operator import and_, attrgetter, itemgetter
 
 from rackfabric.workloads.queue.pool import GpuSet, Pool
@@ -43,6 +44,22 @@ class Request:
         return start_s + max(self.limit_s, _SHORTEST_LIMIT_S)
 
 
+class _Bounds:
+    """Lower bounds, each of which holds for its key and for every greater one."""
+
+    def __init__(self) -> None:
+        self._keys, self._bounds = [-inf], [-inf]
+
+    def at(self, key: float) -> float:
+        return self._bounds[bisect_right(self._keys, key) - 1]
+
+    def raise_to(self, key: float, bound: float) -> None:
+        place = bisect_right(self._keys, key)
+        if bound > self._bounds[place - 1]:
+            outdated = slice(place, bisect_right(self._bounds, bound))
+            self._keys[outdated], self._bounds[outdated] = [key], [bound]
+
+
 class _Timetable:
     """The GPUs that are `free[i]` from `times_s[i]` until the next time, and their `counts`."""
 
@@ -55,20 +72,26 @@ class _Timetable:
             usable ^= usable & gpus
         self.times_s, self.free = [now_s, *self.times_s[::-1]], [usable, *self.free[::-1]]
         self.counts = list(map(int.bit_count, self.free))
-        # For each shape of job, ascending limits, and the time before which a job of each has no room.
-        # Bookings only take room away, so a search need not pass over that time again.
-        self._no_room: dict[tuple[int, int], tuple[list[float], list[float]]] = {}
+        # Bookings only take room away, so what a search has ruled out stays so. For each shape of job, and
+        # by its limit: the time before which it has no room.
+        self._no_room: dict[tuple[int, int], _Bounds] = defaultdict(_Bounds)
+        # By minus a time: the order up to which no job without a reservation can start before that time.
+        self.ruled_out = _Bounds()
 
     def advance(self, now_s: float) -> None:
         past = bisect_right(self.times_s, now_s) - 1
         del self.times_s[:past], self.free[:past], self.counts[:past]
         self.times_s[0] = now_s
 
-    def slots_before(self, end_s: float, first: int = 0) -> int:
-        return bisect_left(self.times_s, end_s, first + 1)
+    def slots_before(self, end_s: float) -> int:
+        return bisect_left(self.times_s, end_s, 1)
 
-    def free_until(self, end_s: float) -> GpuSet:
-        return reduce(and_, self.free[: self.slots_before(end_s)])
+    def room_until(self, end_s: float, request: Request, pool: Pool) -> GpuSet:
+        """Return the GPUs that a job would take of those that are free from now until a time."""
+        end = self.slots_before(end_s)
+        if min(self.counts[:end]) < request.gpus:
+            return 0
+        return pool.take(reduce(and_, self.free[:end]), request.gpus, request.segment)
 
     def book(self, start_s: float, end_s: float, gpus: GpuSet, sign: int = 1) -> None:
         """Take GPUs that are free between two times or, with a `sign` of -1, give them back."""
@@ -77,6 +100,7 @@ class _Timetable:
         self.counts[first:end] = [free - count for free in self.counts[first:end]]
         if sign < 0 and first < end:
             self._no_room.clear()
+            self.ruled_out = _Bounds()
             for slot in (end, first):
                 if slot and self.free[slot] == self.free[slot - 1]:
                     del self.times_s[slot], self.free[slot], self.counts[slot]
@@ -91,26 +115,30 @@ class _Timetable:
 
     def earliest(self, request: Request, pool: Pool, before_s: float = inf) -> tuple[float, GpuSet]:
         """Return the first time at which a job has room for its whole limit, and its GPUs; inf for none."""
-        limits_s, starts_s = self._no_room.setdefault((request.gpus, request.segment), ([-inf], [-inf]))
-        place = bisect_right(limits_s, request.limit_s)
-        if starts_s[place - 1] >= before_s:
+        no_room = self._no_room[request.gpus, request.segment]
+        if (from_s := no_room.at(request.limit_s)) >= before_s:
             return inf, 0
-        start_s, gpus = self._search(request, pool, starts_s[place - 1], before_s)
-        if (known_s := min(start_s, before_s)) > starts_s[place - 1]:
-            outdated = slice(place, bisect_right(starts_s, known_s))
-            limits_s[outdated], starts_s[outdated] = [request.limit_s], [known_s]
+        start_s, gpus = self._search(request, pool, from_s, before_s)
+        no_room.raise_to(request.limit_s, min(start_s, before_s))
         return start_s, gpus
 
     def _search(self, request: Request, pool: Pool, from_s: float, before_s: float) -> tuple[float, GpuSet]:
-        counts, gpus = self.counts, request.gpus
-        first, last = bisect_left(self.times_s, from_s), bisect_left(self.times_s, before_s)
+        times_s, counts, gpus = self.times_s, self.counts, request.gpus
+        first, last = bisect_left(times_s, from_s), bisect_left(times_s, before_s)
+        limit_s = request.planned_end_s(0.0)
         while first < last:
             if counts[first] >= gpus:
-                end = self.slots_before(request.planned_end_s(self.times_s[first]), first)
+                end = bisect_left(times_s, times_s[first] + limit_s, first + 1)
                 if min(counts[first:end]) < gpus:  # No start before the last such slot can do.
-                    first = next(slot for slot in range(end - 1, first, -1) if counts[slot] < gpus)
-                elif taken := pool.take(reduce(and_, self.free[first:end]), gpus, request.segment):
-                    return self.times_s[first], taken
+                    first = end - 1
+                    while counts[first] >= gpus:
+                        first -= 1
+                elif (free := reduce(and_, self.free[first:end])).bit_count() < gpus:
+                    # Nor can one from which too few stay free until that end.
+                    staying = list(accumulate(reversed(self.free[first:end]), and_))
+                    first = end - 1 - bisect_left(staying, True, key=lambda free: free.bit_count() < gpus)
+                elif taken := pool.take(free, gpus, request.segment):
+                    return times_s[first], taken
             first += 1
         return inf, 0
 
@@ -130,6 +158,8 @@ class Scheduler:
     def submit(self, request: Request) -> None:
         if self.waiting and request.order < self.waiting[-1].order:
             self._replan()
+        elif self._timetable and request.order <= self._timetable.ruled_out.at(inf):
+            self._timetable.ruled_out = _Bounds()
         insort(self.waiting, request, key=_ORDER)
         self._arrived.append(request)
 
@@ -149,7 +179,7 @@ class Scheduler:
             self._replan()
             return
         timetable.advance(now_s)
-        for request in self._unreserved(len(self.waiting)):  # as they would have when they arrived
+        for request in self._unreserved(0, len(self.waiting)):  # as they would have when they arrived
             self._reserve(request, timetable)
         timetable.book(now_s, until_s, gpus, -1)
         self._may_move_up = True
@@ -188,12 +218,12 @@ class Scheduler:
             self._move_up(timetable)
         too_long: dict[tuple[int, int], float] = {}  # for each shape, the shortest limit that had no room
         for request in self._candidates(arrived, timetable):
-            shape, end_s = (request.gpus, request.segment), request.planned_end_s(now_s)
+            shape = request.gpus, request.segment
             if request in self._reserved:
                 gpus = self._reserved.pop(request)[1]
             elif request.limit_s >= too_long.get(shape, inf):
                 continue
-            elif gpus := self._room_now(request, timetable, end_s):
+            elif gpus := self._room_now(request, timetable, end_s := request.planned_end_s(now_s)):
                 timetable.book(now_s, end_s, gpus)
             else:
                 has_room = self._pool.take(timetable.free[0], *shape)
@@ -209,7 +239,7 @@ class Scheduler:
             now_s = timetable.times_s[0]
             due = [request for request, (start_s, _) in self._reserved.items() if start_s <= now_s]
             yield from sorted(due, key=_ORDER)
-            place, free = 0, timetable.counts[0]
+            place, free = self._first_to_try(timetable, nextafter(now_s, inf)), timetable.counts[0]
             while free and place < min(len(self.waiting), JOBS_TESTED):
                 tested = self.waiting[place:JOBS_TESTED]
                 yield from [r for r in tested if r.gpus <= free and r not in self._reserved]
@@ -223,31 +253,36 @@ class Scheduler:
 
     def _room_now(self, request: Request, timetable: _Timetable, end_s: float) -> GpuSet:
         """Return the GPUs on which a job can start now, once those before it have reserved theirs."""
-        if not (gpus := self._pool.take(timetable.free_until(end_s), request.gpus, request.segment)):
-            return 0
-        if self._reserve_before(request, timetable, end_s):
-            return self._pool.take(timetable.free_until(end_s), request.gpus, request.segment)
+        gpus = timetable.room_until(end_s, request, self._pool)
+        if gpus and self._reserve_before(request, timetable, end_s):
+            return timetable.room_until(end_s, request, self._pool)
         return gpus
 
-    def _unreserved(self, place: int) -> list[Request]:
-        return [request for request in self.waiting[:place] if request not in self._reserved]
+    def _first_to_try(self, timetable: _Timetable, before_s: float) -> int:
+        """Return the place in the queue up to which only jobs with a reservation can start before a time."""
+        return bisect_right(self.waiting, timetable.ruled_out.at(-before_s), key=_ORDER)
+
+    def _unreserved(self, first: int, end: int) -> list[Request]:
+        return [request for request in self.waiting[first:end] if request not in self._reserved]
 
     def _reserve_before(self, request: Request, timetable: _Timetable, end_s: float) -> bool:
         """Reserve for the jobs ahead of one that start before a time, and tell whether there were any.
 
         A job may reserve out of turn once none of those that it passes over can start before its own end.
         """
-        ahead = self._unreserved(min(self._place_of(request), self._most_reserved))
-        if not self._may_start_before(ahead, timetable, end_s):
+        first = self._first_to_try(timetable, end_s)
+        if not (ahead := self._unreserved(first, min(self._place_of(request), self._most_reserved))):
             return False
-        for other in ahead:
+        reservations = len(self._reserved)
+        for other in ahead if self._may_start_before(ahead, timetable, end_s) else ():
             while (slot := timetable.earliest(other, self._pool, end_s))[1]:
                 until_s = other.planned_end_s(slot[0])
                 if until_s <= end_s or not self._reserve_before(other, timetable, until_s):
                     self._reserved[other] = slot
                     timetable.book(slot[0], until_s, slot[1])
                     break
-        return True
+        timetable.ruled_out.raise_to(-end_s, ahead[-1].order)
+        return len(self._reserved) > reservations
 
     def _may_start_before(self, requests: list[Request], timetable: _Timetable, end_s: float) -> bool:
         """Tell whether any of these jobs, none of which can start now, might start before a time."""

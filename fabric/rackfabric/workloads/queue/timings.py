@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from math import ceil, log
 from typing import SupportsFloat
 
@@ -48,6 +48,11 @@ class Timing:
     at_store: "Timing | None" = None
     is_of_store: bool = False
 
+    @cached_property
+    def unfelt(self) -> float:
+        """Its busiest link has room until it is so many times slower."""
+        return 1 / float(self.footprint.peak.max())
+
 
 class Timings:
     """The timings on one cluster. Unless they are `exact`, jobs that lie alike share one."""
@@ -65,6 +70,7 @@ class Timings:
         self._timings: dict[Hashable, Timing] = {}
         self._planned = lru_cache(_PLANS_KEPT)(self._plan)
         self._with_slower_links = cache(self._slow_links)
+        self._curve = cache(self._measure_curve)
 
     def may_use_the_store(self, template: Template) -> bool:
         """A model's own step writes no checkpoint, but a list of steps may."""
@@ -130,18 +136,22 @@ class Timings:
             timing.at_store = replace(timing, footprint=stored, slowdowns={}, is_of_store=True)
         return timing
 
-    def slowdowns(self, timing: Timing, stretches: Floats) -> Floats:
-        """Return a step's slowdowns if its transfers on its busiest link took so many times as long."""
-        unfelt = 1 / float(timing.footprint.peak.max())  # That link has room until it is so much slower.
-        crowding = stretches * unfelt
-        first, last = (ceil(log(end, self._step) - 1e-9) for end in (unfelt * 1.001, crowding.max()))
-        knots = range(first, last + 1)
+    def slowdowns(self, timings: Sequence[Timing], stretches: Floats) -> Floats:
+        """Return each step's row of slowdowns if its busiest link's transfers took so many times as long."""
+        crowding = stretches * np.array([timing.unfelt for timing in timings])[:, None]
+        last_knots = np.ceil(np.log(crowding.max(axis=1)) / log(self._step) - 1e-9).astype(np.int64).tolist()
+        curves = map(self._curve, timings, last_knots)
+        return np.array([np.interp(row, *curve) for row, curve in zip(crowding, curves, strict=True)])
+
+    def _measure_curve(self, timing: Timing, last_knot: int) -> tuple[Floats, Floats]:
+        """Return how many times slower the links are at each knot so far, and the step's slowdown there."""
+        knots = range(ceil(log(timing.unfelt * 1.001, self._step) - 1e-9), last_knot + 1)
         for knot in knots:
             if knot not in timing.slowdowns:
                 slowed_s = self._run_slowed(timing, knot).jobs[0].compared_s
                 timing.slowdowns[knot] = max(slowed_s / timing.step_s, 1.0)
-        slowdowns = [1.0, *(timing.slowdowns[knot] for knot in knots)]
-        return np.interp(crowding, [unfelt, *(self._step**knot for knot in knots)], slowdowns)
+        crowding = [timing.unfelt, *(self._step**knot for knot in knots)]
+        return np.array(crowding), np.array([1.0, *(timing.slowdowns[knot] for knot in knots)])
 
     @progress.watched_by(None)
     def _run_slowed(self, timing: Timing, knot: int) -> Timeline:
