@@ -13,6 +13,7 @@ from rackfabric.view.table import Row
 
 _COLUMNS, _ROWS, _TICKS = 256, 128, 8
 _MOST_POINTS = 400
+_MARGIN = 0.02  # beside the slowdowns, so that a curve shows even if they are all alike
 
 
 def _unit(longest_s: float) -> tuple[str, float]:
@@ -95,11 +96,12 @@ def slowdowns_chart(figures: QueueFigures, overall: Row) -> Chart:
         values, place = np.unique(slowdowns.round(3), return_inverse=True)
         above = 1 - np.cumsum(np.bincount(place, work)) / work.sum()
         kept = np.unique(np.linspace(0, len(values) - 1, _MOST_POINTS).astype(np.int64))
-        x, y = np.append(values[0], values[kept]), np.append(1.0, np.maximum(above[kept], 0))
+        x = np.r_[values[0] - _MARGIN, values[kept], values[-1] + _MARGIN]
+        y = np.r_[1.0, np.maximum(above[kept], 0), 0.0]
         marks.append(Line(name, x, y, colour=colour, dash=dash, is_step=True))  # type: ignore[arg-type]
     title = "No job is slowed"
     if cause := overall["slowdown_cause"]:
         title = f"Work takes {overall['slowdown_mean']:.2f} times as long, mostly because of {CAUSES[cause]}"
     x_axis = Axis("time over that alone and well placed")
-    y_axis = Axis("share of the work that is slower", unit="share", low=0, high=1)
+    y_axis = Axis("share of the work that is slower", unit="share", low=-0.03, high=1.03)
     return Chart(title, [Panel("", x_axis, y_axis, marks, legend="inside")])
