@@ -135,6 +135,7 @@ def test_only_the_jobs_that_fit_and_arrive_in_time_make_the_load(trace):
     path = trace((0, 500, 1), (10, 72, 100), (15, 140, 10**5), (20, 72, 100))
     result = queue(path, cluster={"racks": 2}, segment=64, load="50%", traffic="none")
     assert result.never_fit == ["j0", "j2"] and [job["submit_s"] for job in result.jobs] == [10, 210]
+    assert "'j2'; 1 would fit with a smaller `segment`." in result.answer.headline
     path = trace(*((at, 72, 10 if at < 50 else 1000) for at in range(100)))
     result = queue(path, load="50%", duration="400 s", traffic="none")
     assert (len(result.jobs), result.jobs[-1]["submit_s"]) == approx((20, 400))

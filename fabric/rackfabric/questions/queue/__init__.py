@@ -136,7 +136,7 @@ def queue_with_answer(
     available_s = figures.span_s * run.cluster.gpus or float("inf")
     lists: Row = {
         "time_shares": {use: gpu_s / available_s for use, gpu_s in figures.uses_gpu_s.items()},
-        "never_fit": [name for name, _ in run.never_fit],
+        "never_fit": [job.id for job in run.never_fit],
         "sizes": figures.by_size(),
         "jobs": figures.jobs(),
     }
@@ -203,10 +203,11 @@ def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
         sentences.append(f"Failures cause {stops}, and goodput is {result.goodput:.1%}.")
     if run.never_fit:
         names = first_few(list(map(quoted, result.never_fit)), _MOST_NAMED)
-        smallest = min(gpus for _, gpus in run.never_fit)
-        sentences.append(
-            f"{counted(len(run.never_fit), 'job')} can never fit, with {smallest:,} GPUs or more: {names}."
-        )
+        smallest = min(job.gpus for job in run.never_fit)
+        unfit = f"{counted(len(run.never_fit), 'job')} can never fit, with {smallest:,} GPUs or more: {names}"
+        if count := sum(job.for_its_segment for job in run.never_fit):
+            unfit += f"; {count:,} would fit with a smaller `segment`"
+        sentences.append(f"{unfit}.")
     return sentences
 
 

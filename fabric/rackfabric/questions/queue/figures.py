@@ -143,7 +143,7 @@ class QueueFigures:
         return {
             "job_count": len(self.gpus),
             "never_fit_count": len(self.run.never_fit),
-            "never_fit_sizes": len({gpus for _, gpus in self.run.never_fit}),
+            "never_fit_sizes": len({job.gpus for job in self.run.never_fit}),
             "offered_load": self.offered_load,
             "overloaded": self.is_overloaded,
             "time_s": self.span_s,

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,18 +35,26 @@ from rackfabric.workloads.queue.timings import ReferenceTimings, Timings, is_few
 _MOST_LOAD = 100
 
 
+class UnfitJob(NamedTuple):
+    """A job that can never fit. It is `for_its_segment` if it would fit without one."""
+
+    id: str
+    gpus: int
+    for_its_segment: bool
+
+
 @dataclass(frozen=True)
 class QueueRun:
     """A queue that has emptied. `ids` and `templates` go with the `tenants`, which all ran.
 
-    `failures` is the table of their rates, if parts failed. `never_fit` has each such job's id and GPUs.
+    `failures` is the table of their rates, if parts failed.
     """
 
     cluster: Cluster
     ids: Sequence[str]
     tenants: Sequence[Tenant]
     templates: Sequence[str | None]
-    never_fit: Sequence[tuple[str, int]]
+    never_fit: Sequence[UnfitJob]
     history: History
     failures: ResilienceTable | None
     approximations: Sequence[Approximation]
@@ -62,7 +70,8 @@ def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
         options, source = checked(QueueOptions, DEFAULTS | given), read_queue_jobs(scenario)
         cluster, engine = cluster or scenario.build_cluster(), scenario.cluster.options
         planner, pool = Planner(cluster, engine.sharing, engine.tolerance), _pool(cluster, options)
-        trace, never_fit = _jobs(source, pool, options, cluster.seed)
+        trace, left_out = _jobs(source, pool, options, cluster.seed)
+        never_fit = [UnfitJob(name, gpus, pool.can_ever_hold(gpus, 0)) for name, gpus in left_out]
         columns = (trace.gpus, trace.segment, trace.limit_s, trace.submit_s, trace.duration_s)
         tenants = [Tenant(n, *job) for n, job in enumerate(zip(*(c.tolist() for c in columns), strict=True))]
 
