@@ -187,13 +187,14 @@ class Load(Usage):
         probes = probe_values(3 * pairs.count).reshape(3, -1)
         products = [summed_loads(router, Pairs(pairs.source, pairs.target, x)).at(self.rows) for x in probes]
         first, kind = distinct_rows(hashed(np.column_stack(products)))
+        first, place = distinct(first)  # In the resources' own order, the solver is a fifth faster.
         kept = np.zeros(router.resources.count, np.bool_)
         kept[self.rows[first]] = True
         parts = [
             flow_loads(router, pairs.source[flows], pairs.target[flows], kept).columns()[self.rows[first]]
             for flows in slices(pairs.count, _FLOWS_AT_ONCE)
         ]
-        return DistinctRows(kind, hstack(parts, format="csr"))
+        return DistinctRows(place[kind], hstack(parts, format="csr"))
 
     def _usage_of_few(self) -> DistinctRows:
         from scipy.sparse import csc_array
