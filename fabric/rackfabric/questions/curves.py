@@ -24,7 +24,6 @@ from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import Collective, PlacedJob
 from rackfabric.library.band import widest_figure
 from rackfabric.questions.what_if import with_other_software
-from rackfabric.topology.cluster import Cluster
 from rackfabric.view.result import Result
 from rackfabric.view.table import Row
 
@@ -145,7 +144,12 @@ def curves(
 
 def beside_other_software(curve: Curve) -> Curve:
     """Return a curve whose results also have their time with the other software, if the cluster has one."""
-    others_s = with_other_software(curve.planner.cluster, len(curve.gpus), partial(_times_on, curve))
+    planner = curve.planner
+    others_s = with_other_software(
+        planner.cluster,
+        len(curve.gpus),
+        lambda other: _times_with(curve, Planner(other, planner.sharing, planner.tolerance)),
+    )
     return _with_times(curve, "other_software_time_s", others_s) if others_s else curve
 
 
@@ -154,11 +158,12 @@ def beside_healthy(curve: Curve) -> Curve:
     cluster = curve.planner.cluster
     if not cluster.faults:
         return curve
-    return _with_times(curve, "healthy_time_s", _times_on(curve, cluster.without_faults()))
+    return _with_times(
+        curve, "healthy_time_s", _times_with(curve, curve.planner.under(cluster.without_faults()))
+    )
 
 
-def _times_on(curve: Curve, cluster: Cluster) -> list[float]:
-    planner = Planner(cluster, curve.planner.sharing, curve.planner.tolerance)
+def _times_with(curve: Curve, planner: Planner) -> list[float]:
     return [run.time_s for run in run_each(planner, [point.job for point in curve.points])]
 
 
