@@ -311,8 +311,6 @@ def _chart(study: Study, drawn: Sequence[tuple[str, Row]]) -> Chart:
     ):
         lengths = [nan if row[key] is None else row[key] / scale for _, row in drawn]
         bars = grouped_bars("", 0, 1, lengths, texts=[cell(row[key], write) or "" for _, row in drawn])
-        panels.append(
-            Panel("", Axis(label, low=0), Axis(categories=[""] * len(names) if panels else names), [bars])
-        )
+        panels.append(Panel("", Axis(label, low=0), Axis(categories=names), [bars]))
     title = f"The best for this queue: {shortened(drawn[0][0], 80)}"
-    return Chart(title, panels, size_inches=(13, 1.8 + 0.32 * len(drawn)))
+    return Chart(title, panels, size_inches=(13, 1.8 + 0.32 * len(drawn)), shares_y=True)

@@ -20,6 +20,7 @@ from rackfabric.view.table import Table
 from rackfabric.view.words import counted
 
 _MOST_ROWS = 30
+_MOST_LINES = _MOST_ROWS + 5  # of a table whose cells wrap, with its headings
 _MOST_ROWS_OF_A_SERIES = 13  # Every second size of the default sweep.
 _GAP = 2
 _LONGEST_WORD = 24  # a longer word, such as a URL, may be split over lines
@@ -39,19 +40,19 @@ def answer_text(answer: Answer, details: bool, has_report: bool = False) -> str:
     if answer.headline:
         console.print()
         prose(answer.headline)
-    tables, more = list(answer.main_tables), dict[str, None]()
+    tables, hidden_rows, hides_columns = list(answer.main_tables), 0, False
     others = [table for table in answer.tables if table not in tables]
     for table in tables + others if details else tables:
         console.print()
         if table.title:
             prose(table.title, "bold")
-        rows = table.rows if details else _rows_for_a_screen(table)
+        rows = table.rows if details else _rows_for_a_screen(table, console)
         shown, left_out = _fit_table(replace(table, rows=rows), width)
         console.print(shown)
-        if len(rows) < len(table.rows):
-            more[counted(len(table.rows) - len(rows), "more row")] = None
-        if left_out:
-            more["more columns"] = None
+        hidden_rows += len(table.rows) - len(rows)
+        hides_columns |= bool(left_out)
+    more = [counted(hidden_rows, "more row")] if hidden_rows else []
+    more += ["more columns"] if hides_columns else []
     for words in [*answer.explanation, *answer.doubts] if details else filter(None, [answer.rest_of_finding]):
         console.print()
         prose(words)
@@ -60,7 +61,7 @@ def answer_text(answer: Answer, details: bool, has_report: bool = False) -> str:
         if more:
             notes.append("A wider terminal, or --format json, shows more columns.")
     elif more or others:
-        missing = [*more, counted(len(others), "more table")] if others else list(more)
+        missing = [*more, counted(len(others), "more table")] if others else more
         report = "" if has_report else ", and --out DIR writes a report"
         notes.append(f"--details adds {' and '.join(missing)}{report}.")
     if notes:
@@ -70,9 +71,15 @@ def answer_text(answer: Answer, details: bool, has_report: bool = False) -> str:
     return "".join(f"{line.rstrip(' ')}\n" for line in text.getvalue().splitlines())
 
 
-def _rows_for_a_screen(table: Table) -> Sequence[Sequence[str]]:
+def _rows_for_a_screen(table: Table, console: Console) -> Sequence[Sequence[str]]:
     if not table.is_series:
-        return table.rows[:_MOST_ROWS]
+        rows = table.rows[:_MOST_ROWS]
+        while len(rows) > 1:
+            shown, _ = _fit_table(replace(table, rows=rows), console.width)
+            if (lines := len(console.render_lines(shown))) <= _MOST_LINES:
+                break
+            rows = rows[: max(len(rows) * _MOST_LINES // lines, 1)]
+        return rows
     stride = ceil(len(table.rows) / _MOST_ROWS_OF_A_SERIES)
     return table.rows[::-stride][::-1]  # Counted from the last row, which the answer is about.
 

@@ -20,7 +20,8 @@ def table_of_panel(panel: Panel, x: Scale, y: Scale) -> tuple[Table, bool]:
         parts = [[box.text.replace("\n", " "), box.name] for box in boxes]
         return Table("", ["part", "kind"], parts[:_MOST_ROWS]), len(parts) <= _MOST_ROWS
     cells = next((mark for mark in panel.marks if isinstance(mark, Heatmap)), None)
-    x_name, y_name = (scale.axis.label.partition("\n")[0] or "of" for scale in (x, y))
+    x_name = x.axis.label.partition("\n")[0] or "column"
+    y_name = y.axis.label.partition("\n")[0] or "row"
     rows = list(islice((row for mark in panel.marks for row in _rows(mark, x, y)), _MOST_ROWS + 1))
     columns = [cells.unit if cells else "series", x_name, y_name]
     shown = [[cell.replace("\n", ", ") for cell in row] for row in rows[:_MOST_ROWS]]
