@@ -57,7 +57,7 @@ class _Contended:
 
     def of_others(self, values: Floats) -> Floats:
         """Return for each entry the sum over the other entries on its link."""
-        others: Floats = (self._on_link @ values).take(self.link, axis=0)
+        others: Floats = np.asarray(self._on_link @ values).take(self.link, axis=0)
         others -= values
         return others
 

@@ -52,7 +52,7 @@ class Pool:
         self.gpus, self.largest_rack = int(rack_gpus.sum()), int(rack_gpus.max())
         self.rack = np.repeat(np.arange(len(rack_gpus)), rack_gpus)
         self._first = offsets(rack_gpus)[:-1]
-        self._racks = [
+        self._racks: list[tuple[int, GpuSet]] = [
             (first, (1 << gpus) - 1)
             for first, gpus in zip(self._first.tolist(), rack_gpus.tolist(), strict=True)
         ]  # each one's first GPU, and its set shifted down to 0
