@@ -87,8 +87,13 @@ class StepBounds:
         """
         contents, gpus = chunk_contents(self._shape, layout), self.gpus_of(layout)
         stage, timed = self._stage(layout, 0), {}
+        # Of wide groups that do not fill whole domains, some lie far worse than the first, and set the pace.
+        lie_unevenly = layout.ep > self._domain_gpus and layout.ep % self._domain_gpus
         for chunk in set(contents):
             [passes_s] = self._chunk_passes_s(layout, [chunk])
+            if estimates and lie_unevenly:
+                all_stages = self._stage(replace(layout, pp=1), 0)
+                passes_s = [self._pass_s(one, gpus) for one in all_stages.passes(chunk)]
             gather, reduce = (
                 Buckets(*(lasting(self._pass_s(part, gpus)) for part in buckets))
                 for buckets in stage.data_parallel(chunk)
