@@ -63,7 +63,7 @@ def test_the_timeline_shows_each_step_the_utilization_and_the_fault(two_jobs):
         return step_values(line.x, line.y, times_ms)
 
     def mean(tier, *times_ms):
-        area = named(links, Area, f"{tier}, mean")
+        [area] = [area for area in marks(links, Area) if area.follows == f"{tier}, busiest link"]
         return step_values(area.x, area.high, times_ms)
 
     assert peak("scale-up", 4, 6, 8, 11) == approx([0, 100, 100, 0])

@@ -64,7 +64,7 @@ def test_a_sweep_over_numbers_draws_a_line_for_each_series():
     assert list(found.charts) == list(expected)
     for name, (label, series) in expected.items():
         [panel] = found.chart(name).panels
-        assert (panel.x.label, panel.y.label) == ("NICs per GPU", label)
+        assert (panel.x.label, panel.y.label.replace("\n", " ")) == ("NICs per GPU", label)
         assert np.array([(line.x, line.y) for line in panel.marks]) == approx(
             np.array([[[1, 2, 3], values] for values in series])
         )
@@ -247,7 +247,7 @@ def test_failure_trials_show_how_often_each_slowdown_is_exceeded_and_the_worst_s
     # Losing one plane of three makes the swap 1.5 times as long, and losing two 3 times. A dead GPU stops it.
     slowdowns = np.array([trial["slowdown"] or np.inf for trial in result.trials]).round(6)
     assert (len(slowdowns), set(slowdowns)) == (50, {1, 1.5, 3, np.inf})
-    moments, singles = found.chart("failures").panels
+    [moments], [singles] = found.chart("failures").panels, found.chart("singles").panels
     curve, label = moments.marks
     assert (curve.is_step, curve.x[-1], label.text) == (True, approx(200), "cannot run")
     for extra in (25, 100, 250):
@@ -278,7 +278,7 @@ def test_a_long_run_draws_where_its_time_goes():
     # A stall of 3 minutes an hour takes 5% of the time. Nothing stops the job, so it needs no checkpoint.
     flaps = {"name": "plane0/leaf0", "mtbf": "1 h", "repair": "3 min", "effect": "stall"}
     table = {"duration": "60 days", "part": [flaps], "singles": [], "checkpoint_write": "0 s"}
-    uses, _, _ = answer_of(resilience, SWAP | {"resilience": table}).chart().panels
+    [uses] = answer_of(resilience, SWAP | {"resilience": table}).chart().panels
     percents = {name: bars.lengths[0] for name, bars in marks(uses).items() if bars.lengths[0] > 1e-6}
     assert percents == approx({"useful": 95, "slowed": 5}, abs=0.3)
     assert marks(uses)["slowed"].starts == approx([percents["useful"]])

@@ -149,7 +149,7 @@ def test_designs_that_differ_only_by_luck_tie_and_chart_and_table_name_the_same_
     [best] = [
         option for option in result.spares if (option["use"], option["verdict"]) == (row["use"], "best")
     ]
-    [mark] = [mark for mark in result.answer.chart("goodput").panels[2].marks if mark.name == "the best"]
+    [mark] = [mark for mark in result.answer.chart("spares").panels[0].marks if mark.name == "the best"]
     assert (*mark.x, *mark.y) == approx((row["best_spare_racks"], 100 * best["useful_share_of_gpus"]))
 
 

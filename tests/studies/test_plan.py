@@ -216,7 +216,8 @@ def test_run_plans_then_tries_failures_on_the_choice(cli, written, uncertain, tm
     study = uncertain | {"finding": "Mine.", "plan": {"time": "20 ms"}, "resilience": {"trials": 5}}
     found = cli("run", written(study), "--out", "out", "--format", "json").json
     assert found["chosen"][NICS] == 2 and [row[NICS] for row in found["resilience"]["rows"]] == [2]
-    assert {path.stem for path in (tmp_path / "out").glob("*.png")} == {"pareto", "sensitivity", "failures"}
+    plots = {path.stem for path in (tmp_path / "out").glob("*.png")}
+    assert plots == {"pareto", "sensitivity", "failures", "singles"}
     page = (tmp_path / "out" / "report.html").read_text()
     assert page.index('<p class="finding">The cheapest design') < page.index('<p class="why">Mine.</p>')
     assert "Mine." not in cli("sweep", written(study)).out

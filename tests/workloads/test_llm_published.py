@@ -89,7 +89,7 @@ def test_deepseek_decodes_slower_where_expert_traffic_crosses_nics():
         assert_expert_traffic_takes_its_bytes_over_the_rate(rows[MI355X, batch], 64 / 72, 50e9)
 
     speed = {system: rows[system, 256]["tokens_per_s"] for system in PEAK_FLOPS}
-    assert "At a batch of 256, Helios and Vera Rubin decode three to four times as fast as MI355X" in finding
+    assert "at a batch of 256, Helios and Vera Rubin decode three to four times as fast as MI355X" in finding
     assert 3 < speed[HELIOS] / speed[MI355X] < 4 and 3 < speed[RUBIN] / speed[MI355X] < 4
     # Compute efficiency is assumed to be 0.58, and may be as low as 0.45.
     assert "the gap between those two is smaller than their assumptions" in finding

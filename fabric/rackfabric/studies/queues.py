@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from math import inf, nan
 from statistics import geometric_mean
+from textwrap import fill
 from typing import Any, NamedTuple
 
 from rackfabric.base.approximations import in_order
@@ -302,7 +303,10 @@ def _answer(
 
 
 def _chart(study: Study, drawn: Sequence[tuple[str, Row]]) -> Chart:
-    names = [shortened(name, 60) + (" (misses)" if row.get("meets") is False else "") for name, row in drawn]
+    names = [
+        fill(shortened(name, 60) + (" (misses)" if row.get("meets") is False else ""), 34)
+        for name, row in drawn
+    ]
     panels: list[Panel] = []
     for key, label, scale, write in (
         (_COST, f"a useful GPU-hour ({study.prices.currency})", 1, study.prices.money),
@@ -312,5 +316,5 @@ def _chart(study: Study, drawn: Sequence[tuple[str, Row]]) -> Chart:
         lengths = [nan if row[key] is None else row[key] / scale for _, row in drawn]
         bars = grouped_bars("", 0, 1, lengths, texts=[cell(row[key], write) or "" for _, row in drawn])
         panels.append(Panel("", Axis(label, low=0), Axis(categories=names), [bars]))
-    title = f"The best for this queue: {shortened(drawn[0][0], 80)}"
-    return Chart(title, panels, size_inches=(13, 1.8 + 0.32 * len(drawn)), shares_y=True)
+    title = study.heading.title or f"The best for this queue: {shortened(drawn[0][0], 80)}"
+    return Chart(title, panels, size_inches=(8.5, 1.6 + 0.42 * len(drawn)), shares_y=True)

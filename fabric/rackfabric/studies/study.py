@@ -41,13 +41,14 @@ from rackfabric.workloads.queue.rates import ResilienceTable
 
 StudyKind = Literal["sweep", "plan", "resilience"]
 # The plots that a study's `plots` may name. Which of them an answer has depends on the results.
+_FAILURE_PLOTS = "goodput", "checkpoints", "spares", "failures", "singles"
 _PLOTS = {
     "sweep": (
         *("time", "slowdown", "busbw", "tokens", "tokens-per-gpu", "tradeoff"),
         *("cost-of-tokens", "tokens-a-joule", "cost", "power"),
     ),
-    "plan": ("ranking", "pareto", "phases", "sensitivity", "goodput", "failures"),
-    "resilience": ("goodput", "failures"),
+    "plan": ("ranking", "pareto", "phases", "sensitivity", *_FAILURE_PLOTS),
+    "resilience": _FAILURE_PLOTS,
 }
 
 

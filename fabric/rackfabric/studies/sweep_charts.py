@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from math import ceil, nan
+from textwrap import fill
 from typing import NamedTuple
 
 import numpy as np
@@ -29,10 +30,12 @@ from rackfabric.view.words import counted, shortened, time_unit
 
 _MOST_PANELS = 6
 _MOST_SERIES = 16
+_MOST_GROUPS_SIDE_BY_SIDE = 3  # Panels with more groups of bars lie above each other.
 _MOST_TICKS = 16
 _MOST_BARS_WITH_TEXT = 24
 _LOG_X_RATIO, _LOG_Y_RATIO = 8, 100  # An axis whose values span such a ratio is logarithmic.
-_LINE_DASHES = DASHES[:3]
+_LABEL_WIDTH = 30  # letters along a y axis
+_LEAST_TOP_SLOWDOWN = 1.25  # On a shorter axis, a few per cent would look like a cliff.
 _PARSERS = (units.parse_ratio, units.parse_number, units.parse_size, units.parse_time, units.parse_rate)
 _LOAD_KEYS = ("concurrency", "arrival_rate", "max_time_per_token")
 # The mean, the least and the greatest value over the seeds, as three rows with a column for each x value.
@@ -99,7 +102,10 @@ def sweep_charts(study: Study, cases: Sequence[PointFigures], title: str) -> dic
         return len({case.figure(key) for case in cases} - {None}) > 1
 
     def add(name: str, figure: _ChartedFigure) -> None:
-        charts[name] = _chart(cases, arrangement, figure, title)
+        # An author's title states the point of the first plot only.
+        is_first = name == next(iter(study.heading.plots), "time")
+        own_title = _range_in_words(cases, figure) if study.heading.title and not is_first else title
+        charts[name] = _chart(cases, arrangement, figure, own_title)
 
     charts: dict[str, Chart] = {}
     arrangement = _Arrangement.of(study.axes)
@@ -130,6 +136,17 @@ def sweep_charts(study: Study, cases: Sequence[PointFigures], title: str) -> dic
     return charts
 
 
+def _range_in_words(cases: Sequence[PointFigures], figure: _ChartedFigure) -> str:
+    values = np.array([figure.value(case) for case in cases])
+    least, most = _value_text(np.nanmin(values)), _value_text(np.nanmax(values))
+    words = figure.label[0].upper() + figure.label[1:]
+    return words if figure.is_relative or least == most else f"{words} runs from {least} to {most}"
+
+
+def _value_text(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+
+
 def _split_into_panels(
     cases: Sequence[PointFigures], by: GridAxis | None
 ) -> Iterator[tuple[str, Sequence[PointFigures]]]:
@@ -148,28 +165,33 @@ def _chart(
     least, most = np.nanmin(values), np.nanmax(values)
     is_log = not figure.is_relative and least > 0 and most > _LOG_Y_RATIO * least
     starts_at_zero = not is_log and (not figure.is_relative or arrangement.positions is None)
-    label = shortened(figure.label, 70)
+    label = fill(shortened(figure.label, 70), _LABEL_WIDTH)
     if arrangement.averages_seeds:
         label += "\nmean and range over seeds"
 
     split = list(_split_into_panels(cases, arrangement.panels))
-    columns = 2 if len(split) == 4 else min(len(split), 3)
+    by_panel = [_series(panel_cases, arrangement, figure) for _, panel_cases in split]
+    is_crowded = arrangement.positions is None and len(by_panel[0]) > _MOST_GROUPS_SIDE_BY_SIDE
+    columns = 1 if is_crowded else 2 if len(split) == 4 else min(len(split), 3)
+    is_flat = not any((own > _LEAST_TOP_SLOWDOWN).any() for series in by_panel for own in series.values())
+    high = _LEAST_TOP_SLOWDOWN if figure.is_relative and is_flat else None
     panels: list[Panel] = []
-    for panel_title, panel_cases in split:
-        series = _series(panel_cases, arrangement, figure)
+    for (panel_title, _), series in zip(split, by_panel, strict=True):
         drawn = dict(list(series.items())[:_MOST_SERIES])
         if arrangement.x and arrangement.positions is not None:
             x, marks = _lines(drawn, arrangement.x, arrangement.positions)
         else:
             x, marks = _bars(drawn, arrangement.x)
         is_leftmost = len(panels) % columns == 0
-        y = Axis(label if is_leftmost else "", is_log=bool(is_log), low=0 if starts_at_zero else None)
+        y = Axis(
+            label if is_leftmost else "", is_log=bool(is_log), low=0 if starts_at_zero else None, high=high
+        )
         key = [f"{len(series) - len(drawn)} more not drawn"] if len(series) > len(drawn) else []
         too_large = sum(case.figure("status") == DOES_NOT_FIT for case in cases)
         if too_large and not panels and not figure.is_per_gpu:
             key.append(f"not drawn: {counted(too_large, 'case')} too large for HBM")
         panels.append(Panel(panel_title, x, y, marks, key=key))
-    size_inches = 6 + 2.7 * columns, 1.7 + 3.1 * ceil(len(panels) / columns)
+    size_inches = 5 + 1.4 * columns, 1.2 + 2.9 * ceil(len(panels) / columns)
     return Chart(title, panels, columns=columns, size_inches=size_inches, shares_y=True)
 
 
@@ -200,18 +222,22 @@ def _series(
     return series
 
 
+def _line(name: str, x: Floats, y: Floats, number: int) -> Line:
+    """Each series has smaller hollow markers than the last, so that overlapping series stay visible."""
+    size, dash = max(11 - 2 * number, 5), DASHES[number % len(DASHES)]
+    return Line(name, x, y, marker_size=size, is_hollow=True, dash=dash, **series_style(number))
+
+
 def _lines(series: _SeriesValues, grid_axis: GridAxis, positions: Floats) -> tuple[Axis, list[Mark]]:
     order = np.argsort(positions)
     x = positions[order]
     marks: list[Mark] = []
     for number, (whole_name, values) in enumerate(series.items()):
         mean, least, most = values[:, order]
-        name, style = shortened(whole_name) if len(series) > 1 else "", series_style(number)
-        # Each series has smaller hollow markers than the last, so that overlapping series stay visible.
-        size, dash = max(9 - 2 * number, 4), _LINE_DASHES[number % len(_LINE_DASHES)]
-        marks.append(Line(name, x, mean, marker_size=size, is_hollow=True, dash=dash, **style))
+        line = _line(shortened(whole_name) if len(series) > 1 else "", x, mean, number)
+        marks.append(line)
         if (most > least).any():
-            marks.append(Area("", x, least, most, colour=style["colour"], sets_limits=True, follows=name))
+            marks.append(Area("", x, least, most, colour=line.colour, sets_limits=True, follows=line.name))
 
     is_log = bool(x[0] > 0 and x[-1] / x[0] >= _LOG_X_RATIO)
     along = np.log(x) if is_log else x
@@ -238,9 +264,7 @@ def _bars(series: _SeriesValues, grid_axis: GridAxis | None) -> tuple[Axis, list
     def text(value: float) -> str:
         if np.isnan(value):
             return "no result"
-        if not has_room:
-            return ""
-        return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+        return _value_text(value) if has_room else ""
 
     marks: list[Mark] = []
     for number, name in enumerate(names):
@@ -270,8 +294,7 @@ def _tradeoff_chart(grid_axes: Sequence[GridAxis], cases: Sequence[PointFigures]
         lines = []
         for number, name in enumerate(names[:_MOST_SERIES]):
             x, y = np.reshape(sorted(points[name]), (-1, 2)).T
-            dash = _LINE_DASHES[number % len(_LINE_DASHES)]
-            lines.append(Line(shortened(name, 50), x, y, dash=dash, **series_style(number)))
+            lines.append(_line(shortened(name, 50), x, y, number))
         y_axis = Axis("" if panels else "tokens/s for each GPU", low=0)
         panels.append(Panel(panel_title, Axis("tokens/s for each user", low=0), y_axis, lines, key=key))
-    return Chart(title, panels, size_inches=(6 + 2.7 * len(panels), 4.8))
+    return Chart(title, panels, size_inches=(5 + 1.4 * len(panels), 4.1))

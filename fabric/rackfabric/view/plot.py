@@ -31,7 +31,7 @@ _STYLE: dict[Any, Any] = {
     "axes.titlelocation": "left",
     "axes.titley": 1.0,  # Finding room for a title measures every tick again.
     "grid.color": "#E3E6EA",
-    "font.size": 9.5,
+    "font.size": 10,
     "legend.frameon": False,
     "legend.fontsize": 8.5,
     "image.cmap": "viridis",
@@ -48,7 +48,11 @@ _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "pdf": {"metadata": {"CreationDate": None}},
 }
 _LETTERS_AN_INCH = 11  # of a tick's name
+_LETTER_INCHES_A_POINT = 0.0072  # a letter's mean width, for each point of the font's size
+_HANDLE_LETTERS = 8  # A legend's marker and gaps are as wide as so many letters.
+_MOST_LARGE_ENTRIES = 12
 _KEY_WIDTH = 58
+_CAVEAT_LINE_INCHES, _MARGIN_INCHES = 0.13, 0.05
 
 
 class _NotebookFigure(Figure):
@@ -78,14 +82,14 @@ def _drawn(chart: Chart, caveats: Iterable[str]) -> Figure:
     rows = ceil(len(chart.panels) / columns)
     width, height = size_inches(chart)
     figure = _NotebookFigure(figsize=(width, height), layout="constrained")
-    title = fill(printable(chart.title)[:300], int(width * 10))
-    figure.suptitle(title, x=0.01, ha="left", weight="bold", size=11.5)
+    title = fill(printable(chart.title)[:300], int(width * 9.3))
+    figure.suptitle(title, x=0.01, ha="left", weight="bold", size=12)
     grid = figure.add_gridspec(rows, columns, height_ratios=[p.height for p in chart.panels[::columns]])
 
     for number, (panel, (x, y)) in enumerate(zip(chart.panels, scales_of(chart), strict=True)):
         axes = figure.add_subplot(grid[number])
         axes.set_autoscale_on(False)
-        _set_up_axes(axes, panel, x, y, (width - 2) / columns)
+        _set_up_axes(axes, panel, x, y, (width - 0.8) / columns)
         if chart.shares_y and panel.y.categories and number % columns:
             axes.set_yticks([])  # The panel at the left names the rows.
         for mark in panel.marks:
@@ -97,12 +101,31 @@ def _drawn(chart: Chart, caveats: Iterable[str]) -> Figure:
                 "inside": {"loc": "best", "frameon": True, "edgecolor": "none", "ncols": ceil(len(own) / 8)},
             }
             axes.legend(list(own.values()), list(own), **places[panel.legend])
-    if shared := _legend([panel for panel in chart.panels if panel.legend == "shared"]):
-        place: Any = "outside upper right" if _is_diagram(chart.panels[0]) else "outside right center"
-        figure.legend(list(shared.values()), list(shared), loc=place)
-    if text := printable(" ".join(caveats)):
-        figure.supxlabel(fill(text, int(width * 17)), x=0.01, ha="left", size=7.5, color=GREY)
+    shared = _legend([panel for panel in chart.panels if panel.legend == "shared"])
+    _add_foot(figure, shared, printable(" ".join(caveats)))
     return figure
+
+
+def _add_foot(figure: Figure, legend: dict[str, Artist], caveat: str) -> None:
+    """Lengthen the figure by a legend and a caveat. Beside the panels, they would not fit a phone."""
+    width, height = map(float, figure.get_size_inches())
+    caveat = fill(caveat, int(width * 17))
+    caveat_inches = foot_inches = _MARGIN_INCHES + _CAVEAT_LINE_INCHES * len(caveat.splitlines())
+    if legend:
+        letters = max(len(line) for name in legend for line in name.splitlines()) + _HANDLE_LETTERS
+        points = 9.5 if len(legend) <= _MOST_LARGE_ENTRIES else 8
+        rows = ceil(len(legend) / max(int(width / (letters * points * _LETTER_INCHES_A_POINT)), 1))
+        columns = ceil(len(legend) / rows)
+        drawn = figure.legend(
+            [*legend.values()], [*legend], loc="lower center", ncols=columns, fontsize=points
+        )
+        foot_inches += drawn.get_window_extent().height / figure.dpi + _MARGIN_INCHES
+        drawn.set_bbox_to_anchor((0.5, caveat_inches / (height + foot_inches)))
+    height += foot_inches
+    figure.set_size_inches(width, height)
+    figure.set_layout_engine("constrained", rect=(0, foot_inches / height, 1, 1 - foot_inches / height))
+    if caveat:
+        figure.supxlabel(caveat, x=0.01, y=_MARGIN_INCHES / height, ha="left", size=7.5, color=GREY)
 
 
 def _is_diagram(panel: Panel) -> bool:

@@ -39,7 +39,7 @@ _MARKERS: dict[Marker | None, str] = {
     "line-ns": "|",
 }
 _DASHES: dict[Dash, Any] = {"solid": "-", "dash": "--", "dashdot": "-.", "dot": ":"}
-_TEXT_SIZE = 8
+_TEXT_SIZE = 9
 _MOST_SPANS_WITH_EDGES = 120  # Edges would hide any more.
 _LEAST_LEGEND_MARKER, _MOST_LEGEND_MARKER = 5, 12
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from functools import cached_property
 from heapq import heappop, heappush
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -163,11 +164,11 @@ def _timeline_chart(timeline: Timeline, used: OverTime, title: str, not_drawn: C
     height, names = 0.7 + 0.3 * len(rows), Axis(categories=[shortened(name, 24) for name, _ in rows])
     heading = f"Steps ({hidden:,} more rows are in trace.json)" if hidden else "Steps"
     spans = _step_spans([lane for _, lane in rows], scale)
-    steps = Panel(heading, time_axis, names, spans, legend="right", height=height)
+    steps = Panel(heading, time_axis, names, spans, height=height)
     marks = [*_utilization_marks(used, scale), *_fault_marks(timeline.faults, end_s, scale)]
     percent = Axis(_UTILIZATION, low=0, high=105)
-    links = Panel("Link utilization", time_axis, percent, marks, legend="right", height=2.3)
-    return Chart(title, [steps, links], columns=1, size_inches=(10.5, 3.6 + height))
+    links = Panel("Link utilization", time_axis, percent, marks, height=2.0)
+    return Chart(title, [steps, links], columns=1, size_inches=(7.5, 3.3 + height))
 
 
 def _step_spans(rows: Sequence[Sequence[TaskRun]], scale: float) -> list[Mark]:
@@ -195,11 +196,13 @@ def _step_spans(rows: Sequence[Sequence[TaskRun]], scale: float) -> list[Mark]:
 def _utilization_marks(used: OverTime, scale: float) -> list[Mark]:
     marks: list[Mark] = []
     edges, floor = used.edges_s * scale, np.zeros(len(used.edges_s))
-    for tier, colour in ((tier, _TIER_COLOURS[tier]) for tier in used.peak):
+    for tier, dash in zip(used.peak, cycle(style.DASHES)):
+        colour = _TIER_COLOURS[tier]
         # A step line needs a value at the last edge too.
         peak, mean = (100 * np.concatenate((v, v[-1:])) for v in (used.peak[tier], used.mean[tier]))
-        marks.append(Line(f"{tier}, busiest link", edges, peak, colour=colour, width=1.8, is_step=True))
-        marks.append(Area(f"{tier}, mean", edges, floor, mean, colour=colour, opacity=0.22, is_step=True))
+        name = f"{tier}, busiest link"
+        marks.append(Line(name, edges, peak, colour=colour, dash=dash, width=1.8, is_step=True))
+        marks.append(Area("mean", edges, floor, mean, colour=colour, is_step=True, follows=name))
     return marks
 
 
@@ -263,14 +266,15 @@ def _flows_chart(timeline: Timeline, title: str) -> Chart:
         marked = times[percents.searchsorted([50, 99])]
         times, percents = _thinned(times, percents)
         x, y = np.concatenate((times[:1], times)), np.concatenate(([0.0], percents))
-        marks.append(Line(name, x, y, colour=look["colour"], width=1.8, is_step=True))
+        dash = style.DASHES[number % len(style.DASHES)]
+        marks.append(Line(name, x, y, colour=look["colour"], dash=dash, width=1.8, is_step=True))
         marks.append(Points(name, marked, [50, 99], marker_size=6, **look))
     heading = "Markers: median and 99th percentile. Paced flows all end together."
     if not longest_s:
         heading = "No data crossed the network."
     x_axis = Axis(f"time in transfer ({unit})", low=0, high=longest_s * scale * 1.05 or 1)
     panel = Panel(heading, x_axis, Axis("flows finished (%)"), marks)
-    return Chart(f"Flow completion times: {title}", [panel], size_inches=(9, 4.6))
+    return Chart(f"Flow completion times: {title}", [panel], size_inches=(7, 4.2))
 
 
 def _flow_times_s(job: JobRun) -> tuple[Floats, Floats]:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from textwrap import fill
 
 import numpy as np
 
@@ -38,8 +39,8 @@ def sweep_charts(curves: Sequence[Curve], title: str) -> dict[str, Chart | Calla
     bandwidth, latency = _bandwidth_and_latency(sweeps)
     return {
         "sweep": Chart(title, [bandwidth, latency]),
-        "bandwidth": Chart(title, [bandwidth], size_inches=(9, 4.8)),
-        "latency": Chart(title, [latency], size_inches=(9, 4.8)),
+        "bandwidth": Chart(title, [bandwidth], size_inches=(7, 4.2)),
+        "latency": Chart(title, [latency], size_inches=(7, 4.2)),
         "algorithms": partial(_algorithms, curves, title),
         **largest,
     }
@@ -89,7 +90,7 @@ def _algorithms(curves: Sequence[Curve], title: str) -> Chart:
     cases = list({(c.planner, c.largest.collective, len(c.gpus)): c for c in curves}.values())
     rows, columns = 2 if len(cases) >= 4 else 1, min(len(cases), 2)
     panels = [_algorithms_panel(curve) for curve in cases[: rows * columns]]
-    return Chart(title, panels, columns=columns, size_inches=(3.5 + 4.5 * columns, 1.2 + 3.8 * rows))
+    return Chart(title, panels, columns=columns, size_inches=(3 + 3.8 * columns, 0.9 + 3.8 * rows))
 
 
 def _algorithms_panel(curve: Curve) -> Panel:
@@ -128,8 +129,8 @@ def _crossovers(sizes: list[float], times_s: Mapping[str, Floats]) -> list[Mark]
         Strip("", start, end, colour=_algorithm_style(name)["colour"], opacity=1, height=0.04)
         for name, (start, end) in zip(winners, pairwise([*edges, sizes[-1]]), strict=True)
     ]
-    for name, start in zip(winners[1:], edges[1:], strict=True):
-        text = f"{name} from {format_size(float(f'{start:.2g}'))}"
+    for name, start in zip(winners, edges, strict=True):
+        text = f"{name} from {format_size(float(f'{start:.2g}'))}" if start > sizes[0] else name
         # The curves are low on the left and high on the right, and the text keeps clear of them.
         is_left = start**3 < sizes[0] * sizes[-1] ** 2
         marks.append(
@@ -161,12 +162,13 @@ def _rates(curves: Sequence[Curve], title: str) -> Chart:
     sizes = {format_size(result.size_bytes) for result in results}
     size = sizes.pop() if len(sizes) == 1 else "the largest size"
     x = Axis(
-        f"bus bandwidth at {size} (GB/s); the whisker is the {ERROR_BAND}",
+        f"bus bandwidth at {size} (GB/s)\nthe whisker is the {ERROR_BAND}",
         low=0,
         high=_ROOM_FOR_TEXT * max(*highest, *tuned),
     )
-    panel = Panel("", x, Axis(categories=[shortened(curve.label) for curve in curves]), marks, legend="above")
-    return Chart(title, [panel], size_inches=(7.5, 2.2 + 0.42 * len(curves)))
+    names = [fill(shortened(curve.label), 26, break_on_hyphens=False) for curve in curves]
+    panel = Panel("", x, Axis(categories=names), marks)
+    return Chart(title, [panel], size_inches=(6.8, 1.7 + 0.45 * len(curves)))
 
 
 def _tuned_s(result: BenchResult) -> float:
@@ -185,7 +187,7 @@ def _breakdown(curves: Sequence[Curve], title: str) -> Chart:
     texts = [f"{format_time(r.time_s)}, {format_rate(r.busbw_bytes_per_s)} busbw" for r in results]
     marks: list[Mark] = [
         Bars("launch", rows, launch, thickness=0.62, colour=GREY),
-        Bars("latency", rows, latency, starts=launch, thickness=0.62, colour=ORANGE),
+        Bars("latency", rows, latency, starts=launch, thickness=0.62, colour=ORANGE, hatch="//"),
         Bars("transfer", rows, transfer, starts=waits, thickness=0.62, colour=BLUE, texts=texts),
         Points("bandwidth bound", bounds, rows, colour=BLACK, marker="line-ns", marker_size=17),
     ]
@@ -195,4 +197,4 @@ def _breakdown(curves: Sequence[Curve], title: str) -> Chart:
     else:
         names = [f"{curve.label}, {format_size(curve.largest.size_bytes)}" for curve in curves]
     panel = Panel("", Axis(x_label, low=0), Axis(categories=list(map(shortened, names))), marks)
-    return Chart(title, [panel], size_inches=(9.5, 2.2 + 0.36 * len(curves)))
+    return Chart(title, [panel], size_inches=(8, 1.6 + 0.36 * len(curves)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import cycle, groupby
 from math import inf, nan
 from textwrap import fill
 
@@ -11,16 +11,18 @@ import numpy as np
 from rackfabric.studies.answers import grouped_bars, point_in_words
 from rackfabric.studies.failures.designs import TriedDesign, best_over_time
 from rackfabric.studies.failures.over_time import LongRun
-from rackfabric.studies.grid import GridAxis
+from rackfabric.studies.study import Study
 from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel, Points
-from rackfabric.view.style import BLACK, COLOURS, DASHES, Marker, series_style
-from rackfabric.view.words import shortened
+from rackfabric.view.style import BLACK, COLOURS, DASHES, HATCHES, Marker, series_style
+from rackfabric.view.words import counted, shortened
 from rackfabric.workloads.queue.rates import PartKind
 
 # The fields of `TimeShares`, in words.
 TIME_USES = ("useful", "slowed", "checkpoints", "lost work", "restarts", "waiting for parts")
 _MOST_DESIGNS = 8
 _MOST_KINDS = 10
+_LEAST_SLOWDOWN = 1.005  # of a single failure that gets a bar
+_BAR_INCHES = 0.2
 _SLOWDOWN_LABEL = "slowdown against a healthy cluster (%)"
 # A pattern for only some parts of a kind stays as it was written.
 _PATTERNS_IN_WORDS = {
@@ -40,23 +42,27 @@ _PATTERNS_IN_WORDS = {
 }
 
 
-def failure_charts(axes: Sequence[GridAxis], tried: Sequence[TriedDesign], title: str) -> dict[str, Chart]:
-    drawn, charts = tried[:_MOST_DESIGNS], {}
+def failure_charts(study: Study, tried: Sequence[TriedDesign], title: str) -> dict[str, Chart]:
+    """The first chart takes the study's `title`, and each of the others that of its panel."""
+    axes, drawn, panels = study.axes, tried[:_MOST_DESIGNS], {}
     names = [point_in_words(design.point, axes) for design in drawn]
     key = [f"{len(tried) - len(drawn)} more not drawn"] if len(tried) > len(drawn) else []
     if runs := [design.long_run for design in drawn if design.long_run]:
         best, best_run = best_over_time(tried)
         whose = [f"for {shortened(point_in_words(best.point, axes), 40)}"] if len(tried) > 1 else []
-        panels = [
-            _time_uses_panel(runs, names),
-            _intervals_panel(runs, names, key),
-            _spares_panel(best_run, whose),
-        ]
-        charts["goodput"] = Chart(title, panels, size_inches=(14, 4.8))
-    panels = [_exceedance_panel(drawn, names, key)]
+        panels["goodput"] = _time_uses_panel(runs, names)
+        panels["checkpoints"] = _intervals_panel(runs, names, key)
+        panels["spares"] = _spares_panel(best_run, whose)
+    panels["failures"] = _exceedance_panel(drawn, names, key)
     if any(design.singles for design in drawn):
-        panels.append(_singles_panel(drawn))
-    charts["failures"] = Chart(title, panels, size_inches=(12 if len(panels) > 1 else 8.5, 5))
+        panels["singles"] = _singles_panel(drawn, names)
+    first = next(name for name in (*study.heading.plots, *panels) if name in panels)
+    charts = {}
+    for name, panel in panels.items():
+        bars = len(panel.y.categories) * len(drawn) if name == "singles" else 0
+        size_inches = 6.8, max(4.2, 1.5 + _BAR_INCHES * bars)
+        heading, shown = (title, panel) if name == first else (panel.title, replace(panel, title=""))
+        charts[name] = Chart(heading, [shown], size_inches=size_inches)
     return charts
 
 
@@ -78,20 +84,20 @@ def _exceedance_panel(designs: Sequence[TriedDesign], names: Sequence[str], key:
             label = Label("cannot run", x[-1], y[-1], offset=(0, -7), colour=colour)
             marks.append(replace(label, align="right") if x[-1] > 0 else label)
     y_axis = Axis("share of moments that are worse (%)", is_log=True, low=1.2 * floor, high=130)
-    title, x_axis = "At a random moment", Axis(_SLOWDOWN_LABEL)
-    return Panel(title, x_axis, y_axis, marks, legend="inside" if len(designs) > 1 else "none", key=key)
+    title, x_axis = "The slowdown at a random moment", Axis(_SLOWDOWN_LABEL)
+    return Panel(title, x_axis, y_axis, marks, legend="shared" if len(designs) > 1 else "none", key=key)
 
 
-def _singles_panel(designs: Sequence[TriedDesign]) -> Panel:
+def _singles_panel(designs: Sequence[TriedDesign], names: Sequence[str]) -> Panel:
     """Chart each design's worst failure of each kind of part. One that stops the work has no bar."""
     # The failures come worst first, so reading them backwards leaves the worst of each kind.
     worst = [
         {single.kind: single.slowdown or inf for single in reversed(design.singles)} for design in designs
     ]
-    kinds = sorted(
-        dict.fromkeys(kind for slowdowns in worst for kind in slowdowns),
-        key=lambda kind: -max(slowdowns.get(kind, 1) for slowdowns in worst),
-    )[:_MOST_KINDS]
+    most = {kind: max(each.get(kind, 1) for each in worst) for slowdowns in worst for kind in slowdowns}
+    ranked = sorted(most, key=lambda kind: -most[kind])
+    kinds = ([kind for kind in ranked if most[kind] >= _LEAST_SLOWDOWN] or ranked)[:_MOST_KINDS]
+    key = [f"not drawn: {counted(len(ranked) - len(kinds), 'milder kind')}"] if ranked != kinds else []
 
     def bar(slowdown: float | None) -> tuple[float, str]:
         if slowdown is None:  # The design has no such part.
@@ -103,9 +109,10 @@ def _singles_panel(designs: Sequence[TriedDesign]) -> Panel:
     marks = []
     for number, slowdowns in enumerate(worst):
         lengths, texts = zip(*(bar(slowdowns.get(kind)) for kind in kinds), strict=True)
-        marks.append(grouped_bars("", number, len(designs), lengths, texts=texts))
+        name = shortened(names[number], 60) if len(designs) > 1 else ""
+        marks.append(grouped_bars(name, number, len(designs), lengths, texts=texts))
     y_axis = Axis(categories=list(map(_kind_in_words, kinds)))
-    return Panel("The worst single failure of each kind", Axis(_SLOWDOWN_LABEL), y_axis, marks)
+    return Panel("The worst single failure of each kind", Axis(_SLOWDOWN_LABEL), y_axis, marks, key=key)
 
 
 def _kind_in_words(kind: PartKind) -> str:
@@ -117,11 +124,11 @@ def _time_uses_panel(runs: Sequence[LongRun], names: Sequence[str]) -> Panel:
     percents = 100 * np.array([run.shares for run in runs]).T
     starts, positions = np.cumsum(percents, axis=0) - percents, list(range(len(runs)))
     marks = [
-        Bars(use, positions, percents[number], starts=starts[number], thickness=0.6, colour=COLOURS[number])
-        for number, use in enumerate(TIME_USES)
+        Bars(use, positions, lengths, starts=start, thickness=0.6, colour=colour, hatch=hatch)
+        for use, lengths, start, colour, hatch in zip(TIME_USES, percents, starts, COLOURS, cycle(HATCHES))
     ]
     y_axis = Axis(categories=[fill(shortened(name, 60), 22) for name in names])
-    return Panel("Where the time goes", Axis("share of the run (%)", high=100), y_axis, marks, legend="right")
+    return Panel("Where the time goes", Axis("share of the run (%)", high=100), y_axis, marks)
 
 
 def _intervals_panel(runs: Sequence[LongRun], names: Sequence[str], key: Sequence[str]) -> Panel:
@@ -131,7 +138,7 @@ def _intervals_panel(runs: Sequence[LongRun], names: Sequence[str], key: Sequenc
         marks.append(Line(shortened(name, 40), intervals_s / 60, 100 * goodputs, **series_style(number)))
     x_axis, y_axis = Axis("work between checkpoints (min)", is_log=True), Axis("goodput (%)")
     title = "How often to checkpoint"
-    return Panel(title, x_axis, y_axis, marks, legend="inside" if len(runs) > 1 else "none", key=key)
+    return Panel(title, x_axis, y_axis, marks, legend="shared" if len(runs) > 1 else "none", key=key)
 
 
 def _spares_panel(run: LongRun, key: Sequence[str]) -> Panel:
@@ -145,4 +152,4 @@ def _spares_panel(run: LongRun, key: Sequence[str]) -> Panel:
             marker: Marker = "circle" if verdict == "best" else "square"
             marks.append(Points(name, x, y, colour=BLACK, marker=marker, marker_size=11, is_hollow=True))
     x_axis, y_axis = Axis("spare racks", unit="count"), Axis("useful share of all GPUs bought (%)")
-    return Panel("Which spares pay", x_axis, y_axis, marks, legend="inside", key=key)
+    return Panel("Which spares pay", x_axis, y_axis, marks, key=key)

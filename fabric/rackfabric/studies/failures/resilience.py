@@ -123,7 +123,7 @@ def resilience_at(study: Study, points: Sequence[Point], runner: Runner, detail:
         },
         rows=lists["rows"],
         tables=[table for table in tables if table.rows],
-        charts=failure_charts(study.axes, tried, title) if tried else {},
+        charts=failure_charts(study, tried, title) if tried else {},
         files={"trials.csv": csv_text(lists["trials"])} if detail.files else {},
         clusters=cluster_summaries(study, (design.point for design in tried), detail, study.axes),
         warnings=resilience_notes(study.resilience, tried, any(map(_has_store, map(study.at, points)))),

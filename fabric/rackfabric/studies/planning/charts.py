@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import dist, nan
+from textwrap import fill
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,13 @@ from rackfabric.studies.planning.sensitivity import Effect
 from rackfabric.studies.planning.targets import RANKINGS
 from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel, Points, Rule
 from rackfabric.view.scale import Scale, scales_of
-from rackfabric.view.style import BLACK, BLUE, COLOURS, GREY, HATCHES, ORANGE, RED, Marker
+from rackfabric.view.style import BLACK, BLUE, COLOURS, GREY, HATCHES, ORANGE, PALE_GREY, RED, Marker
 from rackfabric.view.words import counted, shortened, time_unit
 
 _MOST_RANKED = 24
+_NAME_WIDTH = 38
 _MOST_LETTERED = 26
-_PANEL_POINTS = 520, 330  # about the width and height of the Pareto chart's axes
+_PANEL_POINTS = 460, 270  # about the width and height of the Pareto chart's axes
 _SAME_SPOT_POINTS, _LETTER_POINTS = 5, 6
 _SIDES = (
     (1, 1),
@@ -33,19 +35,22 @@ _Dots = tuple[list[float], list[float]]  # their x and their y
 
 
 def plan_charts(decision: Decision, title: str) -> dict[str, Chart]:
+    """The first chart takes the study's `title`, and each of the others says what it shows."""
     table, charts = decision.study.plan, {}
     if table.ranks_by_tokens and any(design.figure("score") for design in decision.designs):
-        charts["ranking"] = _ranking_chart(decision, title)
+        charts["ranking"] = _ranking_chart(decision)
     if decision.pareto_front:
-        charts["pareto"] = _pareto_chart(decision, title)
+        charts["pareto"] = _pareto_chart(decision)
     if table.grows and decision.distinct_bills():
-        charts["phases"] = _phases_chart(decision, title)
+        charts["phases"] = _phases_chart(decision)
     if decision.effects:
-        charts["sensitivity"] = _sensitivity_chart(decision, title)
+        charts["sensitivity"] = _sensitivity_chart(decision)
+    if first := next((name for name in (*decision.study.heading.plots, *charts) if name in charts), None):
+        charts[first] = replace(charts[first], title=title)
     return charts
 
 
-def _ranking_chart(decision: Decision, title: str) -> Chart:
+def _ranking_chart(decision: Decision) -> Chart:
     """Chart the designs as bars of the figure that ranks them, the best on top."""
     key, prices = decision.study.plan.ranked_by, decision.study.prices
     designs = (decision.designs[number] for number in decision.letters)
@@ -55,16 +60,22 @@ def _ranking_chart(decision: Decision, title: str) -> Chart:
     def colour_and_note(design: JudgedDesign) -> tuple[str, str]:
         if design is decision.chosen:
             return RED, ", the choice"
-        return (BLUE, "") if design.meets else (GREY, ", misses a target")
+        return (BLUE, "") if design.meets else (PALE_GREY, ", misses a target")
 
     colours, notes = zip(*(colour_and_note(design) for design, _ in shown), strict=True)
     scores = [score for _, score in shown]
     texts = [f"{figure_text(key, score, prices)}{note}" for score, note in zip(scores, notes, strict=True)]
     words = "tokens a second" if key == "tokens_per_s" else key.replace("_", " ")
     x = Axis(f"{words} ({'less' if RANKINGS[key] > 0 else 'more'} is better)")
-    y = Axis(categories=[shortened(_lettered_name(decision, design), 70) for design, _ in shown])
+    y = Axis(categories=[_wrapped(_lettered_name(decision, design)) for design, _ in shown])
     bars = Bars("", list(range(len(shown))), scores, colour=colours, texts=texts)
-    return Chart(title, [Panel("", x, y, [bars])], size_inches=(10.5, 1.8 + 0.34 * len(shown)))
+    title = f"The designs by {words}"
+    return Chart(title, [Panel("", x, y, [bars])], size_inches=(7.5, 1.4 + 0.38 * len(shown)))
+
+
+def _wrapped(name: str) -> str:
+    """Return the name of a bar, in two lines if it is long."""
+    return fill(shortened(name, 70), _NAME_WIDTH)
 
 
 def _lettered_name(decision: Decision, design: JudgedDesign) -> str:
@@ -105,7 +116,7 @@ def _scaled(value: float | None, scale: float = 1.0) -> float:
     return nan if value is None else value * scale
 
 
-def _pareto_chart(decision: Decision, title: str) -> Chart:
+def _pareto_chart(decision: Decision) -> Chart:
     """Chart every design at its cost and speed, with the Pareto front, the target and the choice."""
     space, prices = decision.space, decision.study.prices
     cost_key, speed, front = decision.cost_key, _speed_axis(decision), decision.pareto_front
@@ -160,7 +171,7 @@ def _pareto_chart(decision: Decision, title: str) -> Chart:
     labels = _letter_labels(letters, points(lettered), points(plotted), scales)
     ticks = {cost: prices.money(cost) for cost in scales[0].ticks if cost >= 0}
     panel = replace(panel, x=replace(panel.x, ticks=ticks), marks=[*marks, *labels])
-    return Chart(title, [panel], size_inches=(11.5, max(5.2, 2 + 0.19 * len(key))))
+    return Chart("What each design costs, and how fast it is", [panel], size_inches=(7.5, 4.8))
 
 
 def _letter_labels(
@@ -198,7 +209,7 @@ def _letter_labels(
     return labels
 
 
-def _phases_chart(decision: Decision, title: str) -> Chart:
+def _phases_chart(decision: Decision) -> Chart:
     """Chart what each way to grow has spent on the network, and the cables that it moves, phase by phase."""
     racks, ways = decision.study.plan.phases, decision.ways_to_grow()
 
@@ -218,11 +229,10 @@ def _phases_chart(decision: Decision, title: str) -> Chart:
 
     spent = panel("spent on the network so far", "cost", decision.study.prices.money)
     moved = panel("cables moved", "cables_moved", "{:,.0f}".format)
-    panels = [replace(spent, legend="inside"), replace(moved, legend="none")]
-    return Chart(title, panels, size_inches=(11, 4.4))
+    return Chart("What each phase of growth takes", [spent, moved], columns=1, size_inches=(6.4, 5.6))
 
 
-def _sensitivity_chart(decision: Decision, title: str) -> Chart:
+def _sensitivity_chart(decision: Decision) -> Chart:
     """Chart how the design's time or cost changes at the low and the high end of each uncertain input."""
     mattering = list(filter(decision.matters, decision.effects)) or decision.effects
     shown = [*mattering[:_MOST_INPUTS], *filter(decision.new_winners, mattering[_MOST_INPUTS:])]
@@ -247,14 +257,17 @@ def _sensitivity_chart(decision: Decision, title: str) -> Chart:
     ]
     marks.append(Rule("", 0, is_vertical=True, colour=BLACK))
     names = [
-        shortened(decision.input_name(effect), 64) + (" *" if decision.new_winners(effect) else "")
+        _wrapped(decision.input_name(effect)) + (" *" if decision.new_winners(effect) else "")
         for effect in shown
     ]
     whose = "chosen" if decision.chosen else "nearest"
     if has_several_systems(shown):
         whose = "system's best"
-    x_label = f"change in the {whose} design's time, or for prices its total cost (%)"
-    if any(map(decision.new_winners, shown)):
+    x_label = f"change in the {whose} design's time,\nor for prices its total cost (%)"
+    title = "No one uncertain figure changes the choice"
+    if deciding := [decision.input_name(effect) for effect in shown if decision.new_winners(effect)]:
         x_label += "; * changes the choice"
+        others = f" and {counted(len(deciding) - 1, 'other figure')}" if deciding[1:] else ""
+        title = f"The choice depends on {deciding[0]}{others}"
     panel = Panel("", Axis(x_label), Axis(categories=names), marks)
-    return Chart(title, [panel], size_inches=(9.5, 2.2 + 0.32 * len(shown)), section="certainty")
+    return Chart(title, [panel], size_inches=(7.5, 1.6 + 0.38 * len(shown)), section="certainty")
