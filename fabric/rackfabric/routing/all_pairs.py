@@ -86,9 +86,8 @@ class _GroupMembers:
     example: Ints  # one GPU of each kind
 
     def only(self, kept: Bools) -> "_GroupMembers":
-        columns = self.gpu, self.domain, self.sends, self.receives, self.kind
-        gpu, domain, sends, receives, kind = (column[kept] for column in columns)
-        return _GroupMembers(gpu, domain, sends, receives, kind, self.example)
+        gpu, domain, kind = self.gpu[kept], self.domain[kept], self.kind[kept]
+        return _GroupMembers(gpu, domain, self.sends[kept], self.receives[kept], kind, self.example)
 
 
 def route_groups_across(router: Router, nics: ClosFabric, pattern: AllPairs, recorder: LoadRecorder) -> None:

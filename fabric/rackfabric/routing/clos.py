@@ -210,7 +210,7 @@ class ClosFabric:
 
     def takes_table(self, nodes: Ints) -> bool:
         """Tell whether some nodes are of few enough kinds for `spread_table`."""
-        return len(distinct(self.kind_of(nodes))[0]) ** 2 * self.lanes <= _MOST_SHARES
+        return bool(len(distinct(self.kind_of(nodes))[0]) ** 2 * self.lanes <= _MOST_SHARES)
 
     def spread_table(self, nodes: Ints, amounts: Floats, recorder: LoadRecorder) -> Floats:
         """Sum the loads of nodes x nodes of amounts, without listing the pairs. Return the paths' latencies.

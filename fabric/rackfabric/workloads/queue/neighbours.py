@@ -57,7 +57,8 @@ class _Contended:
 
     def of_others(self, values: Floats) -> Floats:
         """Return for each entry the sum over the other entries on its link."""
-        others: Floats = np.asarray(self._on_link @ values).take(self.link, axis=0)
+        on_link: Floats = np.asarray(self._on_link @ values)
+        others: Floats = on_link.take(self.link, axis=0)
         others -= values
         return others
 

@@ -120,7 +120,8 @@ class Pool:
 
     def _first_in_rack(self, free: GpuSet, rack: int, count: int) -> GpuSet:
         first, whole = self._racks[rack]
-        return lowest((free >> first) & whole, count) << first
+        found: GpuSet = lowest((free >> first) & whole, count) << first
+        return found
 
     def _whole_trays(self, free: GpuSet) -> GpuSet:
         starts = self._tray_starts
