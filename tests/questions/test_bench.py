@@ -97,7 +97,8 @@ def test_each_algorithm_has_its_own_line_and_a_crossover_is_marked_where_two_lin
         assert drawn_s == approx([result.time_s for result in expected]), name
 
     first, last = (min(times_s, key=lambda name: times_s[name][end]) for end in (0, 1))
-    [rule] = marks(panel, Rule)
+    opening, rule = marks(panel, Rule)
+    assert (opening.at, opening.text) == (1e3, first)
     assert np.interp(rule.at, sizes, times_s[first]) == approx(np.interp(rule.at, sizes, times_s[last]))
     name, size = rule.text.split(" from ")
     assert (name, parse_size(size)) == (last, approx(rule.at, rel=0.05))

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from rackfabric.base.units import format_size
+from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.plan import Plan
 from rackfabric.engine.planning.planner import Planner
@@ -57,7 +58,7 @@ def tuner_notes(planner: Planner, jobs: Iterable[PlacedJob]) -> dict[str, str]:
         for job in jobs
         if not job.summarize  # A model's transfers mostly hide behind its kernels.
         for work in dict.fromkeys(task.work for task in job.tasks)
-        if isinstance(work, Collective) and work.size_bytes and work.name != "barrier"
+        if isinstance(work, Collective) and work.size_bytes and work.name in set(COLLECTIVES) - {"barrier"}
     ]
     if not planned:
         return {}
