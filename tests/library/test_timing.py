@@ -36,6 +36,7 @@ def test_a_ring_pays_the_launch_once_and_every_step(timed):
 
 def test_a_ring_that_leaves_the_server_pays_more_for_local_steps_and_loses_bandwidth(timed):
     library = {"scale_out_step": "10 us", "network_ring_step": "1 us", "two_network_efficiency": 0.5}
+    library["network_ring_growth"] = 4  # As in the presets, so that NCCL's own ring is the slower.
     # The longest way of 15 hops leaves the first server and comes back to it.
     assert timed("all-gather", 0, "ring", library, racks=2).time_s == pytest.approx((13 + 2 * 10) * US)
     # 15 MB leave each server, over 8 NICs at half of 10 GB/s.
