@@ -13,6 +13,7 @@ import pytest
 from pytest import approx
 
 from fuzzing import damaged, fuzz
+from profiler import event
 from rackfabric import InputError, Job, NoAnswerError, load_cluster, replay, run, simulate, sweep
 from rackfabric.base import limits
 from rackfabric.formats.traces import read_recording
@@ -26,17 +27,6 @@ RACK = load_cluster(ideal=True, software="tuned")
 
 def kineto(rank, recorded_us=50_000, waits=True):
     """10 ms of compute, an all-reduce of 1.8 GB on its own stream, which takes 1 ms, and 5 ms more."""
-
-    def event(category, name, start_us, lasts_us, **arguments):
-        return {
-            "ph": "X",
-            "cat": category,
-            "name": name,
-            "tid": 1,
-            "ts": start_us,
-            "dur": lasts_us,
-            "args": arguments,
-        }
 
     about = {"Collective name": "allreduce", "In msg nelems": 900_000_000, "dtype": "BFloat16"}
     events = [

@@ -5,22 +5,11 @@ import json
 import pytest
 from pytest import approx
 
+from profiler import event
 from rackfabric import load_cluster, replay
 from rackfabric.formats.traces import read_recording
 
 RACK = load_cluster(ideal=True, software="tuned")
-
-
-def event(category, name, start_us, lasts_us, **arguments):
-    return {
-        "ph": "X",
-        "cat": category,
-        "name": name,
-        "tid": 1,
-        "ts": start_us,
-        "dur": lasts_us,
-        "args": arguments,
-    }
 
 
 def transfer(name, gigabytes, **more):

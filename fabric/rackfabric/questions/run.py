@@ -87,9 +87,7 @@ def run(
         )
     prepared = prepare(source, cluster if isinstance(cluster, Cluster) else None)
     simulated = prepared.simulate_jobs(detailed=True, keeps_going=True) if prepared.jobs else None
-    found = list(map(beside_healthy, run_benches(prepared)))
-    if options["all_plots"] is not False:
-        found = list(map(beside_other_software, found))
+    found = _compared_benches(prepared, with_other_software=options["all_plots"] is not False)
     most_gpus = max([prepared.cluster.gpus, *(curve.planner.cluster.gpus for curve in found)])
     result = _result(prepared, simulated, found, Detail.for_python(options["all_plots"], most_gpus))
     for curve in found:
@@ -105,8 +103,7 @@ def run_scenario(scenario: Scenario, detail: Detail) -> RunResult:
     prepared = prepare(scenario)
     draws_timeline = detail.main_plot or detail.wants("timeline")
     simulated = prepared.simulate_jobs(detailed=draws_timeline, keeps_going=True) if prepared.jobs else None
-    found = [beside_other_software(beside_healthy(curve)) for curve in run_benches(prepared)]
-    return _result(prepared, simulated, found, detail)
+    return _result(prepared, simulated, _compared_benches(prepared), detail)
 
 
 def prepare(scenario: Scenario, cluster: Cluster | None = None) -> PreparedScenario:
@@ -144,6 +141,12 @@ def run_benches(prepared: PreparedScenario) -> list[Curve]:
                     )
                 found.append(curve)
     return found
+
+
+def _compared_benches(prepared: PreparedScenario, with_other_software: bool = True) -> list[Curve]:
+    """Return the benches with their healthy times and, if asked, their times with the other software."""
+    found = list(map(beside_healthy, run_benches(prepared)))
+    return list(map(beside_other_software, found)) if with_other_software else found
 
 
 def _result(
