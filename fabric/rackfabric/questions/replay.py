@@ -21,7 +21,8 @@ from rackfabric.view.result import with_answer
 from rackfabric.view.table import Row, Table
 from rackfabric.view.words import band_in_words, counted, shortened
 from rackfabric.workloads.options import ReplayOptions
-from rackfabric.workloads.replay import Replay, ReplayResult
+from rackfabric.workloads.replay import Replay
+from rackfabric.workloads.replay.result import ReplayResult
 
 _NOTABLE_SHARE, _LEAST_SHARE_TOLD = 0.1, 0.01
 _TASKS_NOT_DRAWN = ("host", "recv", "unknown")

@@ -1,1 +1,1 @@
-"""Builders of jobs: training, serving and replay."""
+"""Builders of jobs: training, serving, replay, and the queue of tenants."""

@@ -92,15 +92,11 @@ def _not_from_the_profiler() -> InputError:
 
 @lru_cache(maxsize=2**16)
 def _kind_of(category: str, name: str) -> str:
-    """Return what an event is to a replay, or nothing. Names repeat, so each is examined once."""
+    """Return an event's kind, or "" if a replay does not use it. Names repeat, hence the cache."""
     if (category := category.lower()) in _GPU_CATEGORIES:
-        return (
-            "nccl"
-            if _NCCL_KERNEL.match(name)
-            else "custom"
-            if _CUSTOM_COMMUNICATION.search(name)
-            else "kernel"
-        )
+        if _NCCL_KERNEL.match(name):
+            return "nccl"
+        return "custom" if _CUSTOM_COMMUNICATION.search(name) else "kernel"
     if category in _HOST_CATEGORIES and _USED_CALL.search(name):
         return "call"
     if category != "gpu_user_annotation" and name.startswith(("nccl:", "c10d::")):
@@ -154,10 +150,12 @@ class _ProfilerEvents:
                 _HostEvent(*_start_and_end_us(event), thread, name, arguments.get("correlation"))
             )
         else:
-            kept = {"annotation": self._annotations, "operator": self._operators}.get(
-                kind, self._descriptions
-            )
-            kept[thread].append(_HostEvent(*_start_and_end_us(event), thread, name, None, arguments))
+            kept = {
+                "annotation": self._annotations,
+                "operator": self._operators,
+                "description": self._descriptions,
+            }
+            kept[kind][thread].append(_HostEvent(*_start_and_end_us(event), thread, name, None, arguments))
         self._trace.events += 1
         if self._trace.events > limits.MAX_TRACE_EVENTS:
             raise InputError(

@@ -61,10 +61,8 @@ class TransferReader:
 
     def joins_all_ranks(self, transfer: Transfer) -> bool:
         """Tell whether no rank can end the transfer before all have come to it."""
-        return transfer.name.startswith(("all-", "reduce-", "barrier")) and len(transfer.group) in (
-            0,
-            self._trace.ranks,
-        )
+        is_whole_job = len(transfer.group) in (0, self._trace.ranks)
+        return is_whole_job and transfer.name.startswith(("all-", "reduce-", "barrier"))
 
     def _transfer(self, written: str, arguments: _Arguments, shapes: _Arguments) -> Transfer | None:
         letters = re.sub("[^a-z]", "", written.lower())
@@ -78,9 +76,8 @@ class TransferReader:
         ):
             return None
         if name in ("send", "recv"):
-            peer = int(
-                arguments.get("Dst Rank" if name == "send" else "Src Rank", -1)
-            )  # It counts in the job.
+            # A peer's rank is its number in the whole job, not in the group.
+            peer = int(arguments.get("Dst Rank" if name == "send" else "Src Rank", -1))
             return Transfer(name, size_bytes, peer=peer) if peer >= 0 else None
         group = self._group(arguments)
         splits_bytes = self._splits_bytes(arguments, group, size_bytes) if name == "all-to-all" else ()

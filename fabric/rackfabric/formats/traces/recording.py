@@ -34,8 +34,8 @@ class Node(NamedTuple):
     """Something that one rank does once the nodes `after` have ended.
 
     It is a transfer, `kernels_s` of compute on the GPU, `host_s` of work on the host, or `unexplained_s` in
-    which nothing that the trace shows held the GPU back. Kernels that ran
-    `beside` those of the main stream were recorded already slowed by them, so they do not occupy the GPU.
+    which nothing that the trace shows held the GPU back. Kernels that ran `beside` those of the main
+    stream were recorded already slowed by them, so they do not occupy the GPU.
     """
 
     after: tuple[int, ...]

@@ -67,8 +67,8 @@ class ReplayTasks:
         self.matched: dict[Hashable, MatchedTransfer] = {}
         busiest = max(sorted(traces), key=lambda rank: sum(node.kernels_s for node in traces[rank].nodes))
         for rank, late_s in self.late_starts_s.items():
-            acted = np.union1d(self._untraced, [rank]) if rank == busiest else np.array([rank])
-            self._add_rank(rank, (self._replica_offsets + acted).ravel(), late_s)
+            stands_for = np.union1d(self._untraced, [rank]) if rank == busiest else np.array([rank])
+            self._add_rank(rank, (self._replica_offsets + stands_for).ravel(), late_s)
         for matched in self.matched.values():
             self._works[matched.task] = self._transfer(matched.parts)
             if wait_s := self._options["compute_scale"] * self._wait_for_untraced_s(matched):
@@ -89,13 +89,14 @@ class ReplayTasks:
         self._after.append(after or [])
         return len(self._works) - 1
 
-    def _add_rank(self, rank: int, acted: Ints, late_s: float) -> None:
+    def _add_rank(self, rank: int, stands_for: Ints, late_s: float) -> None:
+        """Add a traced rank's nodes. Its kernels run on all the ranks that it `stands_for`."""
         nodes, seen = self._traces[rank].nodes, Counter[Hashable]()
         start = [self._add(LATE_START, Delay(late_s))] if late_s else []
         added = [
             self._add_transfer(rank, node.transfer, seen)
             if node.transfer
-            else (self._add_local(node, acted), None)
+            else (self._add_local(node, stands_for), None)
             for node in nodes
         ]
         for node, (task, matched) in zip(nodes, added, strict=True):
@@ -118,7 +119,7 @@ class ReplayTasks:
     def _add_transfer(
         self, rank: int, transfer: Transfer, seen: Counter[Hashable]
     ) -> tuple[int, MatchedTransfer | None]:
-        """Return the task that ends this rank's part in a transfer, and the transfer if it holds that up."""
+        """Return the task that ends a rank's part in a transfer, and the transfer if it awaits the rank."""
         is_pair = transfer.name in ("send", "recv")
         if is_pair and transfer.peer is None:
             others = set(self._members(transfer)) - {rank}
