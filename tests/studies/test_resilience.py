@@ -3,10 +3,9 @@ import re
 import numpy as np
 import pytest
 from pytest import approx
-from scipy.stats import binom, binomtest
+from scipy.stats import binom
 
 from rackfabric import InputError, resilience, run
-from rackfabric.studies.failures.designs import proportion, quantile
 
 GATHER = {"steps": [{"collective": "all-gather", "size": "1 GB"}]}
 FOUR_SWITCHES = {"ideal": True, "rack.gpus": 4, "scale_up.switches": 4}
@@ -123,23 +122,6 @@ def test_a_p99_with_no_upper_bound_is_said_to_have_none(cli, written, exchange, 
 def test_a_slip_in_the_table_is_refused(table, message):
     with pytest.raises(InputError, match=re.escape(message)):
         tried({}, table)
-
-
-@pytest.mark.parametrize("share", [0.5, 0.95, 0.99])
-def test_a_quantiles_interval_holds_the_truth_19_times_in_20(share):
-    samples = np.random.default_rng(0).random((400, 500)).tolist()
-    held = [low <= share <= high for _, low, high in (quantile(sample, share) for sample in samples)]
-    assert 0.93 <= np.mean(held) < 0.995
-
-
-def test_quantiles_of_100_are_the_textbooks_order_statistics():
-    assert quantile(range(1, 101), 0.5) == (50, 40, 61)
-    assert quantile(range(1, 101), 0.99)[::2] == (99, None)  # 0.99^100 is 37%: all may lie below it
-
-
-@pytest.mark.parametrize("hits", [0, 7, 50])
-def test_the_chance_has_scipys_exact_interval(hits):
-    assert proportion(hits, 50)[1:] == approx(tuple(binomtest(hits, 50).proportion_ci()))
 
 
 def test_a_job_placed_again_keeps_its_fair_sharing():

@@ -3,17 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import ceil, fsum, hypot, inf
+from math import fsum, hypot, inf
 from typing import NamedTuple
 
 import numpy as np
 
 from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.errors import InputError, located
+from rackfabric.base.sampling import SampleEstimate, margin_of_mean, proportion, quantile
 from rackfabric.cost.materials import token_figures
 from rackfabric.studies.cases import CANNOT_BUILD, OK, Case, Outcome, ScenarioSnapshot
 from rackfabric.studies.failures.over_time import LongRun, run_over_time
-from rackfabric.studies.failures.standing import CONFIDENCE, NEGLIGIBLE, margin_of_mean
+from rackfabric.studies.failures.standing import NEGLIGIBLE
 from rackfabric.studies.failures.trials import Baseline, clear_design_cache, run_baseline, run_trial
 from rackfabric.studies.grid import Point, check_case_count
 from rackfabric.studies.runner import Runner
@@ -27,16 +28,7 @@ from rackfabric.workloads.queue.rates import (
 )
 
 PERCENTILES = (50, 95, 99)
-_TAIL = (1 - CONFIDENCE) / 2
 _MOST_DOUBLINGS = 3  # of the runs of designs that might be the best
-
-
-class TrialEstimate(NamedTuple):
-    """A value with its 95% confidence interval, which assumes no distribution."""
-
-    value: float | None
-    low: float | None
-    high: float | None
 
 
 class Trial(NamedTuple):
@@ -94,7 +86,7 @@ class TriedDesign:
         return sorted(trial.slowdown for trial in self.trials if trial.slowdown is not None)
 
     @cached_property
-    def percentiles(self) -> dict[int, TrialEstimate]:
+    def percentiles(self) -> dict[int, SampleEstimate]:
         return {percent: quantile(self.slowdowns, percent / 100) for percent in PERCENTILES}
 
     @property
@@ -102,7 +94,7 @@ class TriedDesign:
         return len(self.trials) - len(self.slowdowns)
 
     @property
-    def cannot_run(self) -> TrialEstimate:
+    def cannot_run(self) -> SampleEstimate:
         return proportion(self.stopped_trials, len(self.trials))
 
     @property
@@ -112,11 +104,14 @@ class TriedDesign:
 
     @property
     def margins(self) -> tuple[float, float]:
-        """The doubt about its goodput, as shares of it: from the number of runs, and that of trials."""
+        """The margins of its goodput, as shares of it: from the number of runs, and from that of trials.
+
+        A study that asks for a single trial takes that trial's speed as exact.
+        """
         assert self.long_run
         speeds = np.array([1 / (trial.slowdown or inf) for trial in self.trials])
         of_runs = self.long_run.goodput_margin / (self.long_run.goodput or inf)
-        return of_runs, margin_of_mean(speeds) / (self.mean_speed or inf)
+        return of_runs, margin_of_mean(speeds) / (self.mean_speed or inf) if len(speeds) > 1 else 0.0
 
 
 def _merits(designs: Sequence[TriedDesign]) -> list[float]:
@@ -278,32 +273,3 @@ def _read_trial(baseline: Baseline, down: FailedParts, outcome: Outcome) -> Tria
     pairs = zip(baseline.times_s, outcome["times_s"], strict=True)
     slowdown = max((after_s / before_s for before_s, after_s in pairs if before_s), default=1.0)
     return Trial(parts_down, which, slowdown, None)
-
-
-def quantile(values: Sequence[float], share: float) -> TrialEstimate:
-    """Return the smallest value that `share` of the values do not exceed, with its confidence interval.
-
-    The number of values below the true quantile follows a binomial distribution, which tells which two sorted
-    values bound it. An end of the interval is None if there are too few trials to find it.
-    """
-    from scipy.special import bdtr
-
-    ordered, count = sorted(values), len(values)
-    if not count:
-        return TrialEstimate(None, None, None)
-    at_most = bdtr(np.arange(count + 1), count, share)
-    low, high = int(np.searchsorted(at_most, _TAIL, "right")) - 1, int(np.searchsorted(at_most, 1 - _TAIL))
-    return TrialEstimate(
-        ordered[ceil(share * count - 1e-9) - 1],
-        ordered[low] if low >= 0 else None,
-        ordered[high] if high < count else None,
-    )
-
-
-def proportion(hits: int, trials: int) -> TrialEstimate:
-    """Return `hits / trials` with its exact (Clopper-Pearson) confidence interval."""
-    from scipy.special import betaincinv
-
-    low = float(betaincinv(hits, trials - hits + 1, _TAIL)) if hits else 0.0
-    high = float(betaincinv(hits + 1, trials - hits, 1 - _TAIL)) if hits < trials else 1.0
-    return TrialEstimate(hits / trials, low, high)

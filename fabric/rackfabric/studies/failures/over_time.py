@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rackfabric.base.arrays import Bools, Ints
+from rackfabric.base.sampling import margin_of_mean
 from rackfabric.cost.materials import count_parts
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.placement import group_sizes_of
 from rackfabric.questions.run import PreparedScenario
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot
 from rackfabric.studies.failures.spares import SpareOption, SpareSite, spare_options
-from rackfabric.studies.failures.standing import Runs, StandingJob, margin_of_mean, runs_for
+from rackfabric.studies.failures.standing import Runs, StandingJob, runs_for
 from rackfabric.studies.failures.trials import built_design
 from rackfabric.view.table import Row
 from rackfabric.workloads.queue.checkpoints import Saver, plan_checkpoints

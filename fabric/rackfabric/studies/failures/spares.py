@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rackfabric.base.arrays import Bools, Floats, Ints
-from rackfabric.studies.failures.standing import NEGLIGIBLE, Runs, StandingJob, margin_of_mean, runs_for
+from rackfabric.base.sampling import margin_of_mean
+from rackfabric.studies.failures.standing import NEGLIGIBLE, Runs, StandingJob, runs_for
 from rackfabric.view.words import counted, first_few
 from rackfabric.workloads.queue.clock import Failure
 from rackfabric.workloads.queue.failures import FailingParts, FailureDraws, check_failure_count

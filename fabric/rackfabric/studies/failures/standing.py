@@ -13,7 +13,6 @@ from rackfabric.workloads.queue.pool import GpuSet, Pool
 from rackfabric.workloads.queue.tenant import Checkpointing, Tenant, TimeShares
 
 _MOST_RUNS, _MOST_FAILURES = 1_000, 16_000
-CONFIDENCE = 0.95
 NEGLIGIBLE = 0.002  # A lead of this share is not worth more runs.
 
 
@@ -86,12 +85,3 @@ class Runs:
 def runs_for(failures_wanted: float, failures_a_run: float, fewest: int) -> int:
     affordable = max(int(_MOST_FAILURES / max(failures_a_run, 1)), 2)
     return min(max(ceil(failures_wanted / max(failures_a_run, 1)), fewest), affordable, _MOST_RUNS)
-
-
-def margin_of_mean(values: Floats) -> float:
-    """Return half the width of the confidence interval of a mean. One value tells nothing of it."""
-    from scipy.special import stdtrit
-
-    if len(values) < 2:
-        return 0.0
-    return float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2) * values.std(ddof=1) / len(values) ** 0.5)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from rackfabric.base.sampling import SampleEstimate
 from rackfabric.base.units import HOUR_S, format_time
 from rackfabric.studies.answers import (
     Cells,
@@ -14,7 +15,6 @@ from rackfabric.studies.answers import (
 from rackfabric.studies.failures.charts import TIME_USES
 from rackfabric.studies.failures.designs import (
     SingleFailure,
-    TrialEstimate,
     TriedDesign,
     best_over_time,
     leads_of_best,
@@ -253,7 +253,7 @@ def _slower(slowdown: float) -> str:
 
 
 def _estimate_in_words(
-    estimate: TrialEstimate, written: Callable[[float], str] = "{:.3f}".format
+    estimate: SampleEstimate, written: Callable[[float], str] = "{:.3f}".format
 ) -> str | None:
     value, low, high = (None if number is None else written(number) for number in estimate)
     if value is None:
