@@ -20,11 +20,11 @@ from typing import NamedTuple
 import numpy as np
 
 import rackfabric
+from rackfabric.calibration.evidence import Evidence, read_evidence
+from rackfabric.calibration.fleet import Fleet
 from rackfabric.diagnosis.diagnose import diagnose_evidence
-from rackfabric.diagnosis.fleet import Fleet
 from rackfabric.diagnosis.inquiry import Inquiry
 from rackfabric.diagnosis.observations import observe
-from rackfabric.diagnosis.reading import Evidence, read_evidence
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.tasks import Collective
 from rackfabric.view.detail import Detail

@@ -6,9 +6,9 @@ from .base.errors import InputError as InputError
 from .base.errors import NoAnswerError as NoAnswerError
 from .base.errors import RackfabricError as RackfabricError
 from .calibration.calibrate import calibrate as calibrate
+from .calibration.compare import compare as compare
 from .calibration.validate import validate as validate
 from .diagnosis.acceptance import acceptance as acceptance
-from .diagnosis.compare import compare as compare
 from .diagnosis.diagnose import diagnose as diagnose
 from .jobs.job import Job as Job
 from .questions.bench import bench as bench

@@ -13,7 +13,11 @@ from rackfabric.base.files import shipped
 from rackfabric.base.files.existing import write_output
 from rackfabric.base.files.toml import FORMAT_VERSION, dumps, read_toml
 from rackfabric.base.options import ClusterChanges, LogOptions, SharingOptions, pick, takes_options
-from rackfabric.calibration.compare import (
+from rackfabric.calibration.fit import BAND_SHARE, LINK_EFFICIENCIES, Change, band_changes, fitted_changes
+from rackfabric.calibration.matching import Logs, paths_of, read_logs
+from rackfabric.calibration.predict import Predictor, predict_options
+from rackfabric.calibration.sweeps import SIZES_IN_WORDS, MeasuredSweep, score_table
+from rackfabric.calibration.verdicts import (
     Comparison,
     compare_sweeps,
     logs_chart,
@@ -21,10 +25,6 @@ from rackfabric.calibration.compare import (
     unknown_gpu_sentences,
     wrong_cluster_sentences,
 )
-from rackfabric.calibration.fit import BAND_SHARE, LINK_EFFICIENCIES, Change, band_changes, fitted_changes
-from rackfabric.calibration.matching import Logs, paths_of, read_logs
-from rackfabric.calibration.predict import Predictor, predict_options
-from rackfabric.calibration.sweeps import SIZES_IN_WORDS, MeasuredSweep, score_table
 from rackfabric.engine.planning.packets import has_packet_effects
 from rackfabric.topology.presets import GRAPH_SUFFIXES, Figure, Topology, flatten, read_topology
 from rackfabric.topology.settings import Settings, figure_kind, transfer_figures

@@ -73,7 +73,7 @@ def compare(
     \b
     Example: rackfabric compare all_reduce.log alltoall.log -t mi355x --plot logs.png
     """
-    from rackfabric.diagnosis.compare import compare_logs
+    from rackfabric.calibration.compare import compare_logs
 
     comparison = compare_logs(logs, topology, {**log, **cluster, **engine}, detail_for(output))
     emit(comparison.answer, output)

@@ -12,14 +12,14 @@ from rackfabric.base import progress
 from rackfabric.base.errors import InputError
 from rackfabric.base.options import ClusterChanges, pick, takes_options
 from rackfabric.base.units import format_numbers, format_size
+from rackfabric.calibration.fleet import as_designed
 from rackfabric.calibration.pass_marks import fills_links, loads_one_tier, slowest_allowed_s
 from rackfabric.calibration.predict import Predictor, predict_options
 from rackfabric.calibration.sweeps import Setup
+from rackfabric.calibration.tiers import ON_POD_UPLINKS, ON_UPLINKS, Tiers, busy_shares
 from rackfabric.diagnosis.commands import mpirun_command, variables_of
-from rackfabric.diagnosis.fleet import as_designed
 from rackfabric.diagnosis.rounds import Round, rounds_of
 from rackfabric.diagnosis.script import script_text
-from rackfabric.diagnosis.tiers import ON_POD_UPLINKS, ON_UPLINKS, Tiers, busy_shares
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.questions.cluster_summary import summary_of, where
 from rackfabric.questions.curves import BenchResult, sweep_sizes

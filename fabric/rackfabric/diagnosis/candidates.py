@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from rackfabric.base.arrays import Bools, Floats, Ints
+from rackfabric.calibration.tiers import Tiers
 from rackfabric.diagnosis.observations import Observation
 from rackfabric.diagnosis.peers import Peers
-from rackfabric.diagnosis.tiers import Tiers
 
 PartKind = Literal[
     "host",

@@ -11,20 +11,20 @@ import numpy as np
 from rackfabric.base import progress
 from rackfabric.base.errors import RackfabricError
 from rackfabric.base.options import takes_options
-from rackfabric.calibration.compare import RunFailure
+from rackfabric.calibration.compare import FEW_CHANNELS, unread_notes
+from rackfabric.calibration.evidence import Evidence, read_evidence
+from rackfabric.calibration.fleet import Fleet
 from rackfabric.calibration.matching import Logs
-from rackfabric.diagnosis.compare import FEW_CHANNELS, unread_notes
-from rackfabric.diagnosis.fleet import Fleet
+from rackfabric.calibration.tiers import ON_NICS
+from rackfabric.calibration.verdicts import RunFailure
 from rackfabric.diagnosis.inquiry import Inquiry
 from rackfabric.diagnosis.next_tests import Lead, each_command_once, parting, rerun
 from rackfabric.diagnosis.observations import observe
 from rackfabric.diagnosis.options import DiagnoseOptions
-from rackfabric.diagnosis.reading import Evidence, read_evidence
 from rackfabric.diagnosis.report import Diagnosis, JudgedTest, diagnosis_answer
+from rackfabric.diagnosis.reproduce import WhatIf
 from rackfabric.diagnosis.suspects import distinct_options, suspect_of
 from rackfabric.diagnosis.throughout import leads_throughout
-from rackfabric.diagnosis.tiers import ON_NICS
-from rackfabric.diagnosis.what_if import WhatIf
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 

@@ -7,8 +7,8 @@ from math import log
 import numpy as np
 
 from rackfabric.base.arrays import Bools
+from rackfabric.calibration.fleet import Fleet
 from rackfabric.diagnosis.candidates import between_candidates, part_candidates
-from rackfabric.diagnosis.fleet import Fleet
 from rackfabric.diagnosis.observations import Observation
 from rackfabric.diagnosis.peers import Peers, drops, held_against_model, peers_of
 from rackfabric.diagnosis.search import Finding, SlowSearch, find_failing

@@ -6,8 +6,8 @@ The ranges are judgements from public reports of sick clusters, and overlap: fig
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from rackfabric.calibration.tiers import ON_NICS, ON_SCALE_UP
 from rackfabric.diagnosis.peers import Peers
-from rackfabric.diagnosis.tiers import ON_NICS, ON_SCALE_UP
 from rackfabric.formats.logs import causes
 from rackfabric.topology.settings import Settings
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from rackfabric.calibration.fleet import Fleet
+from rackfabric.calibration.tiers import ON_NICS
 from rackfabric.diagnosis.candidates import WHOLE_HOST
 from rackfabric.diagnosis.commands import SIZE_BYTES, mpirun_command
-from rackfabric.diagnosis.fleet import Fleet
 from rackfabric.diagnosis.known_causes import KnownCause
 from rackfabric.diagnosis.observations import Observation
 from rackfabric.diagnosis.search import Explanation
 from rackfabric.diagnosis.suspects import Suspect
-from rackfabric.diagnosis.tiers import ON_NICS
 from rackfabric.formats.hostlist import compress_hosts
 from rackfabric.formats.logs.run import COLLECTIVES
 

@@ -9,11 +9,11 @@ import numpy as np
 from rackfabric.base import progress
 from rackfabric.base.arrays import Floats, Ints
 from rackfabric.base.errors import InputError
+from rackfabric.calibration.evidence import Evidence
+from rackfabric.calibration.fleet import Fleet, Prediction
 from rackfabric.calibration.pass_marks import ONE_TIER_SHARE, slowest_allowed_s
 from rackfabric.calibration.sweeps import Setup
 from rackfabric.collectives.catalog import bus_factor
-from rackfabric.diagnosis.fleet import Fleet, Prediction
-from rackfabric.diagnosis.reading import Evidence
 from rackfabric.formats.logs import FailedRun, Participants, Sweep
 from rackfabric.formats.logs.causes import StatedCause
 from rackfabric.formats.logs.perftest import PerftestRun

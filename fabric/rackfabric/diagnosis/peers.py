@@ -8,8 +8,8 @@ from math import exp, hypot, log
 import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints
+from rackfabric.calibration.tiers import ON_NICS, ON_SCALE_UP
 from rackfabric.diagnosis.observations import Observation
-from rackfabric.diagnosis.tiers import ON_NICS, ON_SCALE_UP
 
 # The scatter of equal tests on sound hardware, as a share of their rate: what a few tests are taken to have,
 # how many tests that guess is worth, and the least that any number of tests is believed to have.

@@ -8,14 +8,14 @@ from typing import Any, Literal
 import numpy as np
 
 from rackfabric.base.units import format_size
-from rackfabric.calibration.compare import RunFailure
-from rackfabric.diagnosis.compare import (
+from rackfabric.calibration.compare import (
     failures_table,
     hosts_in_words,
     unread_notes,
     unread_sentence,
     unread_table,
 )
+from rackfabric.calibration.verdicts import RunFailure
 from rackfabric.diagnosis.next_tests import NextTest
 from rackfabric.diagnosis.suspects import SEVERAL_FIT, Suspect
 from rackfabric.formats.hostlist import compress_hosts, natural_order

@@ -10,8 +10,8 @@ from typing import TypeVar
 import numpy as np
 
 from rackfabric.base.arrays import Ints
+from rackfabric.calibration.tiers import Tiers
 from rackfabric.diagnosis.commands import SIZE_BYTES
-from rackfabric.diagnosis.tiers import Tiers
 
 _T = TypeVar("_T")
 _FEWEST_NEIGHBOURS = 3  # Two hosts alone cannot be told apart.

@@ -3,9 +3,9 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
+from rackfabric.calibration.tiers import Tiers
 from rackfabric.diagnosis.commands import ON_DEVICE, arguments, program_of, repeating
 from rackfabric.diagnosis.rounds import Round
-from rackfabric.diagnosis.tiers import Tiers
 from rackfabric.formats.logs.stamp import EXIT_MARK, RUN_MARK, UNFINISHED_MARK
 
 _USAGE = """#!/usr/bin/env bash

@@ -9,11 +9,11 @@ from typing import Literal
 import numpy as np
 
 from rackfabric.base.arrays import Ints
+from rackfabric.calibration.fleet import Fleet
+from rackfabric.calibration.tiers import Tiers
 from rackfabric.diagnosis.candidates import WHOLE_HOST, Part
-from rackfabric.diagnosis.fleet import Fleet
 from rackfabric.diagnosis.observations import Observation
 from rackfabric.diagnosis.search import Explanation, Finding
-from rackfabric.diagnosis.tiers import Tiers
 from rackfabric.formats.hostlist import compress_hosts, natural_order
 from rackfabric.topology.wiring import NIC
 

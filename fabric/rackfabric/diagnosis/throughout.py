@@ -6,13 +6,13 @@ from math import log
 
 import numpy as np
 
+from rackfabric.calibration.tiers import ON_NICS, ON_SCALE_UP
 from rackfabric.diagnosis.inquiry import Inquiry
 from rackfabric.diagnosis.known_causes import fitting_causes
 from rackfabric.diagnosis.next_tests import Lead, confirming, rerun
 from rackfabric.diagnosis.observations import Observation
 from rackfabric.diagnosis.peers import Peers
 from rackfabric.diagnosis.suspects import MOST_CONFIDENCE, SEVERAL_FIT, Suspect, stated_cause
-from rackfabric.diagnosis.tiers import ON_NICS, ON_SCALE_UP
 from rackfabric.formats.hostlist import natural_order
 from rackfabric.formats.logs import causes
 

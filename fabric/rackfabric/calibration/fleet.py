@@ -15,12 +15,12 @@ from rackfabric.base.arrays import Floats, Ints
 from rackfabric.base.errors import InputError, located
 from rackfabric.base.options import ClusterOptions, pick
 from rackfabric.base.units import quoted_list
+from rackfabric.calibration.evidence import Evidence
 from rackfabric.calibration.matching import matched
 from rackfabric.calibration.pass_marks import loads_one_tier
 from rackfabric.calibration.predict import PredictOptions, Predictor, predict_options
 from rackfabric.calibration.sweeps import MeasuredSweep, Setup
-from rackfabric.diagnosis.reading import Evidence
-from rackfabric.diagnosis.tiers import Tiers, busy_shares
+from rackfabric.calibration.tiers import Tiers, busy_shares
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.formats.hostlist import natural_order
 from rackfabric.formats.logs import Participants, Sweep

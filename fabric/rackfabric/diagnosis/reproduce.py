@@ -12,11 +12,11 @@ import numpy as np
 from rackfabric.base import progress
 from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import RackfabricError
+from rackfabric.calibration.fleet import Fleet
+from rackfabric.calibration.tiers import ON_UPLINKS, Tiers, busy_shares
 from rackfabric.diagnosis.commands import SIZE_BYTES
-from rackfabric.diagnosis.fleet import Fleet
 from rackfabric.diagnosis.observations import Observation
 from rackfabric.diagnosis.suspects import Suspect
-from rackfabric.diagnosis.tiers import ON_UPLINKS, Tiers, busy_shares
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.job import Job
