@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Floats, Ints, expand
@@ -77,9 +78,9 @@ class CsvTable:
         texts: list[str] = self.grid.column(self.header.positions[name])[self.rows].tolist()
         return texts
 
-    def parsed(self, name: str, parse: Callable[[str], float]) -> Floats:
+    def parsed(self, name: str, parse: Callable[[str], float | str]) -> NDArray[Any]:
         """Return a column as `parse` reads it. It sees each distinct cell once, and errors name the cell."""
-        cells, known = self.text(name), dict[str, float]()
+        cells, known = self.text(name), dict[str, float | str]()
         for row, cell in enumerate(cells):
             if cell not in known:
                 with located(self.where(row, name)):
