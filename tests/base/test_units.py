@@ -121,7 +121,8 @@ def test_numbers_must_be_below_the_bound():
 def test_quantities_are_shown_in_their_nearest_unit():
     sizes = [0, 999, 7.2e9, 2**24, 999_999, 1.024e6]
     assert [u.format_size(s) for s in sizes] == ["0 B", "999 B", "7.2 GB", "16 MiB", "1 MB", "1.024 MB"]
-    assert [u.format_time(t) for t in (0, 4.8e-3, 35e-6, 90)] == ["0 s", "4.8 ms", "35 us", "1.5 min"]
+    assert [u.format_time(t) for t in (0, 4.8e-3, 35e-6)] == ["0 s", "4.8 ms", "35 us"]
+    assert [u.format_time(t) for t in (100.4, 120, 630)] == ["100.4 s", "2 min", "10.5 min"]
     assert u.format_rate(1.8e12) == "1.8 TB/s"
     assert u.format_numbers([0, 1, 2, 80, 96, 98, 100, 102, 7]) == "0-2,80,96-102:2,7"
 

@@ -60,11 +60,10 @@ def test_a_stopped_job_frees_its_links_and_its_gpus(sharing):
     simulation.submit(sender(4 * MS))
     simulation.submit(doomed)
     simulation.events.at(2e-3, lambda: simulation.stop(doomed, "its time is up"))
-    simulation.run(until_s=3e-3)
-    assert simulation.allocator.free(RACK).sum() == 70
-    assert ends_ms(simulation) == approx([5, 2])
-    assert [str(run.failure) for run in simulation.timeline().jobs] == ["None", "its time is up"]
-    assert simulation.allocator.free(RACK).all()
+    later, holders = sender(MS, start_ms=3, gpus=(2, 3)), []
+    simulation.submit(replace(later, place_at_start=lambda _, held: holders.extend(held) or later))
+    assert ends_ms(simulation) == approx([5, 2, 4]) and len(holders) == 1
+    assert [str(run.failure) for run in simulation.timeline().jobs] == ["None", "its time is up", "None"]
 
 
 def test_a_dead_gpu_stops_its_job_and_the_others_go_on():

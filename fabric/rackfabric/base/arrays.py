@@ -227,8 +227,10 @@ class RunLengthArray:
         return self[:]
 
 
-def bit_mask(bits: Ints) -> int:
-    """Return the integer that has these bits set. Sets in this form are quick to intersect."""
-    is_set = np.zeros(int(bits.max(initial=0)) + 1, np.bool_)
-    is_set[bits] = True
+def bit_mask(bits: Ints | Bools) -> int:
+    """Return the integer that has these bits set, given by number or by flag. It is quick to intersect."""
+    is_set = bits
+    if bits.dtype != np.bool_:
+        is_set = np.zeros(int(bits.max(initial=0)) + 1, np.bool_)
+        is_set[bits] = True
     return int.from_bytes(np.packbits(is_set, bitorder="little").tobytes(), "little")

@@ -326,7 +326,10 @@ def format_rate(bytes_per_s: float) -> str:
 
 def format_time(time_s: float) -> str:
     """Return a time such as "4.8 ms"."""
-    return _in_best_unit(time_s, _SHOWN_TIME_UNITS) if time_s else "0 s"
+    if not time_s:
+        return "0 s"
+    is_few_minutes = 60 < time_s < 600 and time_s % 60  # "100.4 s" reads better than "1.673 min".
+    return f"{time_s:.4g} s" if is_few_minutes else _in_best_unit(time_s, _SHOWN_TIME_UNITS)
 
 
 def format_power(power_w: float) -> str:

@@ -19,7 +19,6 @@ from rackfabric.engine.runner import JobRunner
 from rackfabric.engine.timeline import JobRun, Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
-from rackfabric.jobs.placement import Allocator
 from rackfabric.jobs.tasks import Collective, Exchange, PlacedJob
 from rackfabric.topology.cluster import Fault
 
@@ -76,7 +75,6 @@ class Simulation:
         self, planner: Planner, faults: Sequence[Fault] = (), detailed: bool = False, keeps_going: bool = True
     ) -> None:
         self.events = EventQueue()
-        self.allocator = Allocator(planner.cluster)
         self._planner, self._faults, self._keeps_going = planner, faults, keeps_going
         self._hardware = Hardware(self.events, planner, faults, detailed)
         self._runners: dict[PlacedJob, JobRunner | None] = {}  # None until a job has its GPUs
@@ -124,7 +122,6 @@ class Simulation:
     def _admit(self, submitted: PlacedJob, job: PlacedJob, jobs_done: int = 0, jobs: int = 1) -> JobRunner:
         runner = self._runners[submitted] = JobRunner(job, self.events, self._hardware, self._leave)
         self._present[runner] = None
-        self.allocator.take(job.gpus)
         if not job.extrapolation:
             runner.work.plan_ahead(jobs_done, jobs)
         self.events.at(job.start_s, self._start, submitted, runner)
@@ -135,8 +132,8 @@ class Simulation:
             self.events.at(self.events.now_s, self._place, job, True)
         elif self._runners[job] is None and job.place_at_start is not None:
             self._unplaced -= 1
-            free = self.allocator.free(self._hardware.actual.cluster)
-            self._admit(job, job.place_at_start(free, [runner.job.gpus for runner in self._present]))
+            held = [runner.job.gpus for runner in self._present]
+            self._admit(job, job.place_at_start(self._hardware.actual.cluster, held))
 
     def _start(self, submitted: PlacedJob, runner: JobRunner) -> None:
         if runner.has_left:
@@ -202,7 +199,6 @@ class Simulation:
             raise runner.failure
         del self._present[runner]
         self._driven.pop(runner, None)
-        self.allocator.give_back(runner.job.gpus)
 
     def _change(self) -> None:
         if self._hardware.change():

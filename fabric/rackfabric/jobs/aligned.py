@@ -6,6 +6,7 @@ from math import gcd
 import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints, distinct, expand, offsets, sum_by
+from rackfabric.jobs.allocator import fewest_to_hold, free_gpus
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.wiring import NIC, SCALE_UP, Stage
 
@@ -50,21 +51,15 @@ def _shares_of_halls(cluster: Cluster, free: Ints, count: int, group_sizes: Sequ
     room = np.bincount(cluster.hall[free]) if cluster.settings.halls.count > 1 else np.array([len(free)])
     for size in sorted(group_sizes, reverse=True) if count > room.max() else ():
         if count % size == 0 and (room // size).sum() * size >= count:
-            largest_first = np.argsort(-room, kind="stable")
-            needed = int(np.searchsorted(np.cumsum(room[largest_first] // size), count // size)) + 1
-            return (
-                _evenly(room // size * np.isin(np.arange(len(room)), largest_first[:needed]), count // size)
-                * size
-            )
+            is_used = np.isin(np.arange(len(room)), fewest_to_hold(room // size, count // size))
+            return _evenly(room // size * is_used, count // size) * size
     return room[:0]
 
 
 def stranded_gpus(cluster: Cluster, gpus: Ints, others: Sequence[Ints], group_size: int) -> int:
     """Count the free, working GPUs in a job's domains that are too few there for one more whole group."""
     used = np.bincount(cluster.domain[gpus], minlength=int(cluster.domain.max()) + 1)
-    free = cluster.compute_health.whole() > 0
-    free[np.concatenate([gpus, *others])] = False
-    left = np.bincount(cluster.domain[free], minlength=len(used))
+    left = np.bincount(cluster.domain[free_gpus(cluster, [gpus, *others])], minlength=len(used))
     return int((left[used > 0] % gcd(group_size, *np.unique(used).tolist())).sum())
 
 
@@ -102,13 +97,13 @@ def _fewest_domains(cluster: Cluster, room: Ints, blocks: int) -> Ints:
     # A job that one domain holds does not care which switches are above it.
     for owner in levels[::-1] if blocks > room.max() else levels[:1]:
         held = np.bincount(owner, weights=room * chosen)
-        largest_first = np.argsort(-held, kind="stable")
-        whole = largest_first[: np.searchsorted(np.cumsum(held[largest_first]), blocks)]
+        fewest = fewest_to_hold(held, blocks)
+        whole = fewest[:-1]
         # The last one is the fullest that will do, which keeps empty ones for later jobs. Several domains
         # get equal parts, so there it must not be smaller than its part.
         rest = blocks - held[whole].sum()
         if owner is levels[0] and len(whole):
-            rest = min(max(rest, blocks // (len(whole) + 1)), held[largest_first[len(whole)]])
+            rest = min(max(rest, blocks // (len(whole) + 1)), held[fewest[-1]])
         held[whole] = 0
         chosen *= np.isin(owner, np.append(whole, np.where(held >= rest, held, np.inf).argmin()))
     return chosen

@@ -7,12 +7,13 @@ from functools import partial
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import Bools, Ints
+from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import InputError, located
 from rackfabric.base.units import format_time
+from rackfabric.jobs.allocator import free_gpus
 from rackfabric.jobs.groups import delays_by_rank
 from rackfabric.jobs.job import Job, JobSite
-from rackfabric.jobs.placement import Allocator, choose_gpus, gpus_among
+from rackfabric.jobs.placement import choose_gpus, gpus_among
 from rackfabric.jobs.steps import StepTasks
 from rackfabric.jobs.tasks import Extrapolation, PlacedJob, Task, Totals
 from rackfabric.topology.cluster import Cluster, Fault
@@ -49,9 +50,9 @@ def place_jobs(
                 _one_round(job, JobSite(cluster, gpus, others, faults, sharing), totals, jobs), totals
             )
 
-    def placed_at_start(number: int, free: Bools, others: Sequence[Ints]) -> PlacedJob:
+    def placed_at_start(number: int, now: Cluster, others: Sequence[Ints]) -> PlacedJob:
         with located(f"at {format_time(jobs[number].settings.start)}"):
-            gpus = gpus_among(cluster, jobs[number], number, free)
+            gpus = gpus_among(cluster, jobs[number], number, free_gpus(now, others))
         # The empty entry stands for jobs that get their GPUs later, and may yet disturb a service.
         return placed_on(number, gpus, [*others, gpus[:0]], Totals())
 
@@ -60,7 +61,7 @@ def place_jobs(
     for number, gpus in enumerate(chosen):
         others = held[:number] + held[number + 1 :]
         if gpus is None:  # It is placed as on an empty cluster, so that bad input fails at once.
-            gpus = gpus_among(cluster, jobs[number], number, Allocator(cluster).free(cluster))
+            gpus = gpus_among(cluster, jobs[number], number, cluster.is_working)
             job = replace(
                 placed_on(number, gpus, others, totals), place_at_start=partial(placed_at_start, number)
             )

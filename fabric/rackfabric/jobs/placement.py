@@ -1,4 +1,4 @@
-"""Give each job its GPUs, and take them back."""
+"""Give each of a scenario's jobs its GPUs: those that it lists, or a count of the free ones."""
 
 from collections.abc import Sequence
 from math import inf
@@ -13,24 +13,6 @@ from rackfabric.jobs.job import Job
 from rackfabric.jobs.tables import JobSettings, StridedGroups
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.parts import gpus_of_hosts
-
-
-class Allocator:
-    """Counts the jobs that hold each GPU. Jobs that list their GPUs may share them."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._holders = np.zeros(cluster.gpus, np.int32)
-
-    def take(self, gpus: Ints) -> None:
-        self._holders[gpus] += 1
-
-    def give_back(self, gpus: Ints) -> None:
-        self._holders[gpus] -= 1
-
-    def free(self, cluster: Cluster) -> Bools:
-        """Tell which GPUs no job holds, and work under the faults of `cluster`."""
-        is_free: Bools = (self._holders == 0) & (cluster.compute_health.whole() > 0)
-        return is_free
 
 
 def choose_gpus(cluster: Cluster, jobs: Sequence[Job]) -> list[Ints | None]:
@@ -51,16 +33,16 @@ def _in_turn(
     cluster: Cluster, jobs: Sequence[Job], order: Sequence[int], may_wait_after_s: float
 ) -> list[Ints | None]:
     """Give jobs their GPUs: first those that list them, and then the others until one does not fit."""
-    allocator, chosen = Allocator(cluster), dict[int, Ints]()
+    free, chosen = cluster.is_working, dict[int, Ints]()
     for number in sorted(order, key=lambda n: isinstance(jobs[n].settings.ranks, int)):
-        settings, free = jobs[number].settings, allocator.free(cluster)
+        settings = jobs[number].settings
         with located(f"job[{number}].ranks"):
             in_vpod = cluster.vpod == _vpod_number(cluster, settings.vpod)
         is_too_large = isinstance(settings.ranks, int) and settings.ranks > np.count_nonzero(free & in_vpod)
         if is_too_large and settings.start > may_wait_after_s:
             break
         chosen[number] = gpus_among(cluster, jobs[number], number, free)
-        allocator.take(chosen[number])
+        free[chosen[number]] = False
     return [chosen.get(number) for number in range(len(jobs))]
 
 
@@ -81,7 +63,7 @@ def gpus_alone(cluster: Cluster, count: int | None, placement: str, group_sizes:
     spread = cluster.spread_ranks(count)
     if count is None:
         return spread
-    working = np.flatnonzero((cluster.vpod == cluster.vpod[spread[0]]) & (cluster.compute_health.whole() > 0))
+    working = np.flatnonzero((cluster.vpod == cluster.vpod[spread[0]]) & cluster.is_working)
     # With too few working GPUs, the run says which ranks are dead.
     return _counted(cluster, count, placement, working, group_sizes, 0) if count <= len(working) else spread
 

@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import Bools, Ints, distinct
+from rackfabric.base.arrays import Ints, distinct
 from rackfabric.base.errors import InputError
 from rackfabric.collectives.experts import Dispatcher
 from rackfabric.collectives.matrices import Algorithm
 from rackfabric.collectives.traffic import AllPairs, Pairs
+from rackfabric.topology.cluster import Cluster
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,8 +167,8 @@ class PlacedJob:
     weight: float = 1.0  # its share of a contended link, against other jobs' weights
     memory_bytes: float = 0.0  # the HBM that it holds on each working GPU while it runs
     # If its GPUs are free only once other jobs have ended, `gpus` and `tasks` are provisional. This function
-    # then gives the job as it runs, from the GPUs that are free at its start and the other jobs' GPUs.
-    place_at_start: "Callable[[Bools, Sequence[Ints]], PlacedJob] | None" = None
+    # then gives the job as it runs, from the cluster as it is at its start and the running jobs' GPUs.
+    place_at_start: "Callable[[Cluster, Sequence[Ints]], PlacedJob] | None" = None
     # Called with an `engine.driver.DrivenJob` whenever the job starts. The job lasts until it finishes that.
     driver: Callable[[Any], object] | None = None
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import Ints, PatchedArray, distinct, distinct_pairs
+from rackfabric.base.arrays import Bools, Ints, PatchedArray, distinct, distinct_pairs
 from rackfabric.base.errors import InputError, located
 from rackfabric.base.files import shipped
 from rackfabric.base.options import ClusterOptions, takes_options
@@ -153,6 +153,12 @@ class Cluster:
     def compute_health(self) -> PatchedArray:
         """The share of its arithmetic that each GPU has left. A GPU with none is dead."""
         return _health(self.gpus, [(f.parts.gpus, f.factor) for f in self._faults_and_their_effects])
+
+    @property
+    def is_working(self) -> Bools:
+        """Whether each GPU is alive, however slow."""
+        is_working: Bools = self.compute_health.whole() > 0
+        return is_working
 
     def find_parts(self, name: str) -> Parts:
         return find_parts(self.wiring, self.settings, name, self.seed)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from textwrap import shorten
 
-from rackfabric.base.units import format_time
+from rackfabric.base.units import DAY_S, HOUR_S, format_time
 
 
 def counted(number: int, noun: str) -> str:
@@ -28,7 +28,8 @@ def band_in_words(low_s: float, high_s: float) -> str:
 
 def time_unit(longest_s: float) -> tuple[str, float]:
     """Return the unit that suits a linear axis of times, and how many of it make a second."""
-    return ("s", 1.0) if longest_s >= 2 else ("ms", 1e3) if longest_s >= 2e-3 else ("us", 1e6)
+    units = ("days", 1 / DAY_S), ("h", 1 / HOUR_S), ("min", 1 / 60), ("s", 1.0), ("ms", 1e3)
+    return next(((name, per_s) for name, per_s in units if longest_s * per_s >= 2), ("us", 1e6))
 
 
 def first_few(names: Sequence[str], most: int, separator: str = ", ") -> str:

@@ -9,32 +9,33 @@ import pytest
 from pytest import approx
 
 import rackfabric
+from rackfabric.base.arrays import bit_mask
+from rackfabric.jobs.allocator import Allocator
 from rackfabric.workloads.queue import scheduler
 from rackfabric.workloads.queue.clock import Clock, History
 from rackfabric.workloads.queue.failures import FailureDraws, failing_parts
-from rackfabric.workloads.queue.pool import Pool, set_of
 from rackfabric.workloads.queue.rates import TRAYS, FailureRate
 from rackfabric.workloads.queue.tenant import Tenant
 
 SAMPLES = Path(__file__).resolve().parents[4] / "shared" / "samples" / "jobs"
 
 
-def pool_of(racks, placement="block", rack_gpus=72):
-    return Pool(np.full(racks, rack_gpus), 2 ** (racks * rack_gpus) - 1, placement, 4)
+def allocator_of(racks, placement="block", rack_gpus=72):
+    return Allocator(np.full(racks, rack_gpus), 2 ** (racks * rack_gpus) - 1, placement, 4)
 
 
-def ran(pool, policy, jobs, history=None, failures=()):
+def ran(allocator, policy, jobs, history=None, failures=()):
     """Each job is its submission, GPUs, duration, limit and segment."""
     tenants = [Tenant(n, gpus, seg, limit, at, time) for n, (at, gpus, time, limit, seg) in enumerate(jobs)]
-    Clock(pool, policy, tenants, iter(failures), history=history).run()
+    Clock(allocator, policy, tenants, iter(failures), history=history).run()
     return tenants
 
 
 def taken(free_in_rack, gpus, segment=0, placement="block"):
-    pool = pool_of(len(free_in_rack), placement)
-    free = set_of((np.arange(72) >= 72 - np.array(free_in_rack)[:, None]).ravel())
+    allocator = allocator_of(len(free_in_rack), placement)
+    free = bit_mask((np.arange(72) >= 72 - np.array(free_in_rack)[:, None]).ravel())
     return np.bincount(
-        pool.numbers(pool.take(free, gpus, segment)) // 72, minlength=len(free_in_rack)
+        allocator.numbers(allocator.choose(free, gpus, segment)) // 72, minlength=len(free_in_rack)
     ).tolist()
 
 
@@ -54,7 +55,7 @@ def test_the_policies_differ_in_whom_a_later_job_may_delay():
     # On 4 GPUs, a holds 3 until 10. Then come b for 2, c for all 4, and d, which fits now but takes 30.
     jobs = [(0, 3, 10, 10, 0), (1, 2, 10, 10, 0), (2, 4, 10, 10, 0), (3, 1, 30, 30, 0), (4, 1, 5, 5, 0)]
     starts = {
-        policy: [tenant.start_s for tenant in ran(pool_of(1, "any", 4), policy, jobs)]
+        policy: [tenant.start_s for tenant in ran(allocator_of(1, "any", 4), policy, jobs)]
         for policy in ("fcfs", "easy", "backfill")
     }
     assert starts == {"fcfs": [0, 10, 20, 30, 30], "easy": [0, 10, 33, 3, 10], "backfill": [0, 10, 20, 30, 4]}
@@ -63,19 +64,21 @@ def test_the_policies_differ_in_whom_a_later_job_may_delay():
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("placement", ["block", "any", "whole-racks"])
 def test_lazy_reservations_give_the_starts_of_booking_each_job_as_it_arrives(seed, placement):
-    rng, pool, booked = np.random.default_rng(seed), pool_of(4, placement, 8), []
+    rng, allocator, booked = np.random.default_rng(seed), allocator_of(4, placement, 8), []
     sizes, times = rng.choice([1, 2, 4, 6, 8, 12, 20], 70).tolist(), rng.uniform(1, 30, 70).tolist()
     arrivals = np.sort(rng.uniform(0, 60, 70)).tolist()
     jobs = [(at, n, s, s, 4 * (n > 8 and seed % 2)) for at, n, s in zip(arrivals, sizes, times, strict=True)]
     for at, gpus, time, _, segment in jobs:
         for start in sorted({at, *(end for _, end, _ in booked if end > at)}):
-            free = pool.usable
+            free = allocator.usable
             for other_start, other_end, held in booked:
                 free &= ~held if other_start < start + time and start < other_end else free
-            if held := pool.take(free, gpus, segment):
+            if held := allocator.choose(free, gpus, segment):
                 booked.append((start, start + time, held))
                 break
-    assert [tenant.start_s for tenant in ran(pool, "backfill", jobs)] == [start for start, _, _ in booked]
+    assert [tenant.start_s for tenant in ran(allocator, "backfill", jobs)] == [
+        start for start, _, _ in booked
+    ]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -88,16 +91,16 @@ def test_with_wrong_limits_reserving_out_of_turn_gives_the_starts_of_reserving_i
     rng = np.random.default_rng(seed)
     sizes, times = rng.choice([1, 2, 6, 8, 12, 20], 100).tolist(), rng.lognormal(2, 1.2, 100).tolist()
     jobs = [(n / 2, sizes[n], times[n], times[n] * rng.choice([0.8, 1, 3]), 0) for n in range(100)]
-    lazy = [tenant.start_s for tenant in ran(pool_of(4, "block", 8), "backfill", jobs)]
+    lazy = [tenant.start_s for tenant in ran(allocator_of(4, "block", 8), "backfill", jobs)]
     monkeypatch.setattr(scheduler.Scheduler, "_reserve_before", in_turn)
-    assert lazy == [tenant.start_s for tenant in ran(pool_of(4, "block", 8), "backfill", jobs)]
+    assert lazy == [tenant.start_s for tenant in ran(allocator_of(4, "block", 8), "backfill", jobs)]
 
 
 def test_backfill_protects_the_last_of_a_long_queue_however_often_it_is_planned_afresh():
     # On 4 GPUs, 200 jobs of 3 each end early, after 1 s. The job of 4 behind them starts at 200 s, unless the
     # last job takes the idle GPU for longer.
     jobs = [*[(0, 3, 1, 2, 0)] * 200, (0, 4, 1, 1, 0), (0, 1, 1000, 1000, 0)]
-    assert [tenant.start_s for tenant in ran(pool_of(1, "any", 4), "backfill", jobs)[-2:]] == [200, 201]
+    assert [tenant.start_s for tenant in ran(allocator_of(1, "any", 4), "backfill", jobs)[-2:]] == [200, 201]
 
 
 @pytest.mark.parametrize("policy", ["fcfs", "easy", "backfill"])
@@ -110,7 +113,7 @@ def test_with_wrong_limits_and_failures_no_rack_is_overbooked_and_all_work_is_do
     jobs = [(n * 6.0, sizes[n], times[n], times[n] * rng.uniform(0.5, 3), 0) for n in range(150)]
     trays = TRAYS.parts_of(cluster := rackfabric.load_cluster(racks=3))
     kind = failing_parts(cluster, trays, FailureRate.from_mtbf(TRAYS, 20_000, 100, ""), 0, drains=True)
-    tenants = ran(pool_of(3), policy, jobs, history, FailureDraws([kind], 0).endless(0, 1000))
+    tenants = ran(allocator_of(3), policy, jobs, history, FailureDraws([kind], 0).endless(0, 1000))
     assert all(t.submit_s <= t.start_s <= t.end_s - t.duration_s + 1e-9 for t in tenants)
     assert sum(t.interruptions for t in tenants) > 3 and max(np.add(history.used, history.down)) <= 216
     for at_s in {stay.start_s for stay in history.stays}:
@@ -126,7 +129,7 @@ def test_the_mean_wait_is_erlangs():
     jobs = [(at, 1, s, s, 0) for at, s in zip(arrivals, rng.exponential(1, count).tolist(), strict=True)]
     busy = (servers * load) ** servers / factorial(servers) / (1 - load)
     waits = busy / (busy + sum((servers * load) ** n / factorial(n) for n in range(servers)))
-    tenants = ran(pool_of(1, "any", servers), "fcfs", jobs)
+    tenants = ran(allocator_of(1, "any", servers), "fcfs", jobs)
     assert np.mean([t.start_s - t.submit_s for t in tenants]) == approx(
         waits / servers / (1 - load), rel=0.08
     )
@@ -145,11 +148,11 @@ def test_slurms_blocks_by_hand():
 
 @pytest.mark.parametrize(("trays", "usable"), [(18, 0.578), (16, 0.875)])
 def test_what_segments_can_use_with_three_trays_in_100_down(trays, usable):
-    cluster, pool = rackfabric.load_cluster(racks=50), pool_of(50)
+    cluster, allocator = rackfabric.load_cluster(racks=50), allocator_of(50)
     rate = FailureRate(TRAYS, 0.03, None, None, "")
     kind, held = failing_parts(cluster, TRAYS.parts_of(cluster), rate, 1000, drains=True), 0
     for failures in FailureDraws([kind], 0).runs(60, 1e-6):
-        free = pool.usable & ~sum({failure.gpus for failure in failures})
-        while gpus := pool.take(free, 4 * trays, 4 * trays):
+        free = allocator.usable & ~sum({failure.gpus for failure in failures})
+        while gpus := allocator.choose(free, 4 * trays, 4 * trays):
             free, held = free ^ gpus, held + 4 * trays
     assert held / 60 / 3600 == approx(usable, abs=0.015)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from rackfabric.jobs.allocator import Allocator
 from rackfabric.workloads.queue.clock import Clock, Failure
-from rackfabric.workloads.queue.pool import Pool
 from rackfabric.workloads.queue.tenant import Checkpointing, Tenant
 
 BENCHMARK = Path(__file__).resolve().parents[3] / "benchmarks" / "queue_error.py"
@@ -16,7 +16,9 @@ BENCHMARK = Path(__file__).resolve().parents[3] / "benchmarks" / "queue_error.py
 
 def two_tenants(racks, failures, checkpointing):
     tenants = [Tenant(n, 8, 0, 100, 0.0, 100, checkpointing) for n in range(2)]
-    Clock(Pool(np.full(racks, 8), 2 ** (8 * racks) - 1, "block"), "backfill", tenants, iter(failures)).run()
+    Clock(
+        Allocator(np.full(racks, 8), 2 ** (8 * racks) - 1, "block"), "backfill", tenants, iter(failures)
+    ).run()
     return tenants
 
 
@@ -43,8 +45,8 @@ def test_a_stall_only_delays_and_the_network_spares_a_job_inside_a_rack():
 
 def test_a_failure_in_the_idle_part_of_a_whole_rack_stops_nobody():
     first, second = (Tenant(n, 2, 0, 100, 0.0, 100) for n in range(2))
-    pool = Pool(np.array([8]), 255, "whole-racks")
-    Clock(pool, "backfill", [first, second], iter([Failure(10, 1 << 7, 140)])).run()
+    allocator = Allocator(np.array([8]), 255, "whole-racks")
+    Clock(allocator, "backfill", [first, second], iter([Failure(10, 1 << 7, 140)])).run()
     assert (first.interruptions, first.end_s, second.start_s) == (0, 100, 150)
 
 

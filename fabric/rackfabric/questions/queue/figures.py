@@ -75,7 +75,7 @@ class QueueFigures:
         times_s = np.array([tenant.times_s(tenant.end_s) for tenant in self.run.tenants])
         held = TimeShares(*(self.gpus @ times_s).tolist())
         lasts_s = np.diff(history.times_s, append=history.times_s[-1])
-        dead = int((cluster.compute_health.whole() == 0).sum())
+        dead = int((~cluster.is_working).sum())
         idle = np.maximum(cluster.gpus - dead - np.add(history.used, history.down), 0)
         stranded_s = float(idle * np.greater(history.waiting, 0) @ lasts_s)
         whole, alone = self.slowdowns

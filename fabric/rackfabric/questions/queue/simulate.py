@@ -10,11 +10,13 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.approximations import Approximation, in_order
+from rackfabric.base.arrays import bit_mask
 from rackfabric.base.errors import InputError, NoAnswerError, located, note
 from rackfabric.base.options import checked
 from rackfabric.base.units import parse_number, parse_time, quoted
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.formats.jobs.trace import JobMix, JobTrace
+from rackfabric.jobs.allocator import Allocator
 from rackfabric.jobs.job import Job
 from rackfabric.questions.scenario.jobs import build_jobs
 from rackfabric.questions.scenario.queue import as_recorded, read_queue_jobs
@@ -26,7 +28,6 @@ from rackfabric.workloads.queue.clock import Clock, Failure, History
 from rackfabric.workloads.queue.crowd import Crowd
 from rackfabric.workloads.queue.failures import FailingParts, FailureDraws, check_failure_count, failing_parts
 from rackfabric.workloads.queue.options import DEFAULTS, MIX_DURATION, MIX_LOAD, QueueOptions
-from rackfabric.workloads.queue.pool import Pool, set_of
 from rackfabric.workloads.queue.rates import QueueFailuresTable, ResilienceTable
 from rackfabric.workloads.queue.templates import Templates
 from rackfabric.workloads.queue.tenant import Tenant
@@ -69,17 +70,17 @@ def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
         given = {key: value for key, value in scenario.queue if value is not None}
         options, source = checked(QueueOptions, DEFAULTS | given), read_queue_jobs(scenario)
         cluster, engine = cluster or scenario.build_cluster(), scenario.cluster.options
-        planner, pool = Planner(cluster, engine.sharing, engine.tolerance), _pool(cluster, options)
-        trace, left_out = _jobs(source, pool, options, cluster.seed)
-        never_fit = [UnfitJob(name, gpus, pool.can_ever_hold(gpus, 0)) for name, gpus in left_out]
+        planner, allocator = Planner(cluster, engine.sharing, engine.tolerance), _allocator(cluster, options)
+        trace, left_out = _jobs(source, allocator, options, cluster.seed)
+        never_fit = [UnfitJob(name, gpus, allocator.can_ever_hold(gpus, 0)) for name, gpus in left_out]
         columns = (trace.gpus, trace.segment, trace.limit_s, trace.submit_s, trace.duration_s)
         tenants = [Tenant(n, *job) for n, job in enumerate(zip(*(c.tolist() for c in columns), strict=True))]
 
         crowd, own = None, None
         if options["traffic"] != "none":
-            own = Timings(planner, exact=is_few(tenants, pool))
+            own = Timings(planner, exact=is_few(tenants, allocator))
             templates = Templates(build_jobs(scenario), cluster.gpus)
-            crowd = Crowd(pool, tenants, templates, own, _reference(scenario, own))
+            crowd = Crowd(allocator, tenants, templates, own, _reference(scenario, own))
         given_table = scenario.failure_rates
         fails_by_default = given_table is not None or (isinstance(source, JobMix) and bool(crowd))
         fails = options["failures"] == "random" or (options["failures"] is None and fails_by_default)
@@ -97,7 +98,7 @@ def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
             for key in sorted(given_table.model_fields_set & {"duration", "trials", "singles"}):
                 note(f"A queue does not use `{key}` of [resilience]: it runs once, until its last job ends.")
         history = History()
-        Clock(pool, str(options["policy"]), tenants, failures, crowd, history).run()
+        Clock(allocator, str(options["policy"]), tenants, failures, crowd, history).run()
     names = [crowd.template_of[tenant].name if crowd else None for tenant in tenants]
     used = in_order(own.approximations if own else ())
     is_assumed = any(template.is_shipped for template in crowd.template_of.values()) if crowd else False
@@ -106,22 +107,22 @@ def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
     )
 
 
-def _pool(cluster: Cluster, options: QueueOptions) -> Pool:
+def _allocator(cluster: Cluster, options: QueueOptions) -> Allocator:
     if cluster.vpods:
         raise InputError("a queue may place a job anywhere, and vPods are isolated. Remove `vpods`.")
-    rack, working = cluster.settings.rack, set_of(cluster.compute_health.whole() > 0)
+    rack, working = cluster.settings.rack, bit_mask(cluster.is_working)
     tray_gpus = (rack.gpus_per_tray if rack else None) or 1
-    pool = Pool(np.bincount(cluster.domain), working, str(options["placement"]), tray_gpus)
-    if (segment := options["segment"] or 0) > pool.largest_rack:
+    allocator = Allocator(np.bincount(cluster.domain), working, str(options["placement"]), tray_gpus)
+    if (segment := options["segment"] or 0) > allocator.largest_rack:
         raise InputError(
-            f"a segment of {segment:,} GPUs must lie in one rack, which has {pool.largest_rack:,}. "
+            f"a segment of {segment:,} GPUs must lie in one rack, which has {allocator.largest_rack:,}. "
             "Give a smaller one."
         )
-    return pool
+    return allocator
 
 
 def _jobs(
-    source: JobTrace | JobMix, pool: Pool, options: QueueOptions, seed: int
+    source: JobTrace | JobMix, allocator: Allocator, options: QueueOptions, seed: int
 ) -> tuple[JobTrace, list[tuple[str, int]]]:
     """Return the jobs that can run, and the others' ids and GPUs. Those add nothing to the load."""
     is_mix, segment = isinstance(source, JobMix), options["segment"] or 0
@@ -134,23 +135,24 @@ def _jobs(
             raise InputError(f"{quoted(duration)} is out of range. Give more than 0, and up to ten years.")
     own = source.segment if isinstance(source, JobTrace) else 0
     segments = np.minimum(np.where(own, own, segment), source.gpus)
-    fits = np.array(list(map(pool.can_ever_hold, source.gpus.tolist(), segments.tolist())))
+    fits = np.array(list(map(allocator.can_ever_hold, source.gpus.tolist(), segments.tolist())))
     if not fits.any():
+        advice = "Add racks, or shrink the segments" if segments.any() else "Add racks"
         raise NoAnswerError(
             f"no job can ever run: the smallest has {source.gpus.min():,} GPUs, and the cluster "
-            f"{pool.usable.bit_count():,}. Add racks{', or shrink the segments' if segments.any() else ''}."
+            f"{allocator.usable.bit_count():,}. {advice}."
         )
     if isinstance(source, JobMix):
         fitting = JobMix(source.gpus[fits], source.jobs[fits], source.mean_duration_s[fits])
         assert load
-        trace = mix.draw_jobs(fitting, pool.gpus, load, span_s, seed)
+        trace = mix.draw_jobs(fitting, allocator.gpus, load, span_s, seed)
         others = enumerate(mix.too_large(source, fits, len(trace.ids)).tolist(), start=len(trace.ids))
         return replace(trace, segment=np.minimum(trace.gpus, segment)), [(str(n), gpus) for n, gpus in others]
     trace = replace(source, segment=segments)
     if load is None:
         trace = trace.only(np.flatnonzero(trace.submit_s - trace.submit_s[fits][0] <= span_s))
     else:
-        trace = mix.scaled_to(trace, fits, pool.gpus, load, span_s)
+        trace = mix.scaled_to(trace, fits, allocator.gpus, load, span_s)
     fits = fits[: len(trace.ids)]
     left_out = trace.only(np.flatnonzero(~fits))
     return trace.only(np.flatnonzero(fits)), list(zip(left_out.ids, left_out.gpus.tolist(), strict=True))

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Ints
+from rackfabric.base.arrays import Bools, Ints, bit_mask
 from rackfabric.base.sampling import margin_of_mean
 from rackfabric.cost.materials import count_parts
 from rackfabric.engine.simulation import run_jobs
+from rackfabric.jobs.allocator import Allocator
 from rackfabric.jobs.placement import group_sizes_of
 from rackfabric.questions.run import PreparedScenario
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot
@@ -20,7 +21,6 @@ from rackfabric.studies.failures.trials import built_design
 from rackfabric.view.table import Row
 from rackfabric.workloads.queue.checkpoints import Saver, plan_checkpoints
 from rackfabric.workloads.queue.failures import FailureDraws, check_failure_count, failing_parts
-from rackfabric.workloads.queue.pool import Pool, set_of
 from rackfabric.workloads.queue.rates import FailureRate, ResilienceTable
 from rackfabric.workloads.queue.tenant import TimeShares
 
@@ -93,7 +93,7 @@ def run_over_time(
     models: list[Row] = [summary.rows[0] if summary else {} for summary in summaries]
     found = (failing_parts(cluster, design.parts(r.kind), r, table.repair, drains=False) for r in rates)
     kinds, rack = [kind for kind in found if kind], cluster.wiring.gpus.owners
-    is_working, holdings = cluster.compute_health.whole() > 0, _holdings(prepared)
+    is_working, holdings = cluster.is_working, _holdings(prepared)
     runs = effort * runs_for(_FAILURES_WANTED, check_failure_count(kinds, duration_s), _FEWEST_RUNS)
 
     savers = [
@@ -111,12 +111,12 @@ def run_over_time(
             group_gpus=_group_gpus(prepared, models, own, np.bincount(rack[in_use])),
             speed=min([speeds[number] for number in own] or speeds),
             checkpointing=checkpointing,
-            homes=(set_of(in_use), set_of(np.isin(rack, rack[in_use]))),
+            homes=(bit_mask(in_use), bit_mask(np.isin(rack, rack[in_use]))),
         )
         for (in_use, own), checkpointing in zip(holdings, checkpointings, strict=True)
     ]
-    pool = Pool(np.bincount(rack), set_of(is_working), "block")
-    ran = Runs.of(pool, jobs, list(FailureDraws(kinds, cluster.seed).runs(runs, duration_s)), duration_s)
+    allocator = Allocator(np.bincount(rack), bit_mask(is_working), "block")
+    ran = Runs.of(allocator, jobs, list(FailureDraws(kinds, cluster.seed).runs(runs, duration_s)), duration_s)
 
     spares: list[SpareOption] = []
     if effort == 1:
@@ -128,7 +128,7 @@ def run_over_time(
         stopping = [kind for kind in kinds if not kind.effect.stalls]
         tray_gpus = cluster.settings.rack.gpus_per_tray if cluster.settings.rack else None
         step_gpus = max([tray_gpus or 1, *(model["tp"] for model in models if "tp" in model)])
-        site = SpareSite(pool.rack_gpus, is_usable, stopping, duration_s, cluster.seed)
+        site = SpareSite(allocator.rack_gpus, is_usable, stopping, duration_s, cluster.seed)
         spares = spare_options(site, slowed, step_gpus)
 
     goodputs, of_jobs, largest = ran.goodputs(), ran.shares()[:, :, 0].mean(axis=0), int(ran.weights.argmax())
@@ -160,7 +160,7 @@ def run_over_time(
 
 def _holdings(prepared: PreparedScenario) -> list[_Holding]:
     """Return what each tenant holds, the largest first. Benches use every GPU."""
-    is_working, holdings = prepared.cluster.compute_health.whole() > 0, list[_Holding]()
+    is_working, holdings = prepared.cluster.is_working, list[_Holding]()
     for number, job in enumerate(prepared.placed):
         in_use = np.isin(np.arange(len(is_working)), job.gpus) & is_working
         joined = [_Holding(in_use, [number]), *(held for held in holdings if held.in_use[job.gpus].any())]

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Floats, Ints
+from rackfabric.base.arrays import Bools, Floats, Ints, bit_mask
 from rackfabric.base.sampling import margin_of_mean
+from rackfabric.jobs.allocator import Allocator
 from rackfabric.studies.failures.standing import NEGLIGIBLE, Runs, StandingJob, runs_for
 from rackfabric.view.words import counted, first_few
 from rackfabric.workloads.queue.clock import Failure
 from rackfabric.workloads.queue.failures import FailingParts, FailureDraws, check_failure_count
-from rackfabric.workloads.queue.pool import Pool, set_of
 
 _SPARE_RACKS = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _SPARE_GROUPS = (0, 1, 2, 4, 8)  # in each rack
@@ -44,19 +44,19 @@ class SpareSite(NamedTuple):
 class _Option:
     spare_gpus: int
     spare_racks: int
-    pool: Pool
+    allocator: Allocator
     jobs: Sequence[StandingJob]
     goodputs: Floats = field(default_factory=lambda: np.zeros(0))  # of each run so far
     waiting: float = 0.0
 
     @property
     def useful_shares(self) -> Floats:
-        return self.goodputs * sum(job.gpus for job in self.jobs) / self.pool.usable.bit_count()
+        return self.goodputs * sum(job.gpus for job in self.jobs) / self.allocator.usable.bit_count()
 
     def run(self, failures: Sequence[Sequence[Failure]], duration_s: float) -> None:
         """Go through those of the runs that it has not met yet."""
         if new := failures[len(self.goodputs) :]:
-            runs = Runs.of(self.pool, self.jobs, new, duration_s)
+            runs = Runs.of(self.allocator, self.jobs, new, duration_s)
             self.goodputs, self.waiting = (
                 np.append(self.goodputs, runs.goodputs()),
                 runs.mean_shares().waiting,
@@ -86,7 +86,9 @@ def spare_options(site: SpareSite, jobs: Sequence[StandingJob], step_gpus: int) 
         for count in counts:
             is_usable = np.append(site.is_usable, np.tile(site.is_usable[rack == copied], count))
             rack_gpus = np.append(site.rack_gpus, np.full(count, site.rack_gpus[copied]))
-            options.append(_Option(spare_gpus, count, Pool(rack_gpus, set_of(is_usable), "block"), resized))
+            options.append(
+                _Option(spare_gpus, count, Allocator(rack_gpus, bit_mask(is_usable), "block"), resized)
+            )
             options[-1].run(failures, site.duration_s)
             if options[-1].waiting < 0.1 * usable_in_rack[copied] / is_usable.sum():
                 break  # One more rack would cost ten times what it could save.

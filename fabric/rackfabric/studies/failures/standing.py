@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rackfabric.base.arrays import Floats
+from rackfabric.jobs.allocator import Allocator, GpuSet
 from rackfabric.workloads.queue.clock import Clock, Failure
-from rackfabric.workloads.queue.pool import GpuSet, Pool
 from rackfabric.workloads.queue.tenant import Checkpointing, Tenant, TimeShares
 
 _MOST_RUNS, _MOST_FAILURES = 1_000, 16_000
@@ -35,7 +35,11 @@ class Runs:
 
     @classmethod
     def of(
-        cls, pool: Pool, jobs: Sequence[StandingJob], failures: Sequence[Sequence[Failure]], duration_s: float
+        cls,
+        allocator: Allocator,
+        jobs: Sequence[StandingJob],
+        failures: Sequence[Sequence[Failure]],
+        duration_s: float,
     ) -> "Runs":
         runs = []
         for of_run in failures:
@@ -45,8 +49,8 @@ class Runs:
             ]
             for tenant, job in zip(tenants, jobs, strict=True):
                 tenant.slowdown = tenant.slowdown_alone = 1 / max(job.speed, 1e-9)
-            felt = (failure for failure in of_run if failure.gpus & pool.usable)
-            Clock(pool, "greedy", tenants, felt).run(duration_s)
+            felt = (failure for failure in of_run if failure.gpus & allocator.usable)
+            Clock(allocator, "greedy", tenants, felt).run(duration_s)
             runs.append(tenants)
         return cls(runs, duration_s)
 

@@ -8,7 +8,7 @@ from math import inf
 from typing import NamedTuple, Protocol
 
 from rackfabric.base import progress
-from rackfabric.workloads.queue.pool import GpuSet, Pool, lowest
+from rackfabric.jobs.allocator import Allocator, GpuSet, lowest
 from rackfabric.workloads.queue.scheduler import Scheduler
 from rackfabric.workloads.queue.tenant import Tenant
 
@@ -67,14 +67,14 @@ class Clock:
 
     def __init__(
         self,
-        pool: Pool,
+        allocator: Allocator,
         policy: str,
         tenants: Sequence[Tenant],
         failures: Iterator[Failure],
         traffic: Traffic | None = None,
         history: History | None = None,
     ) -> None:
-        self._pool, self._scheduler = pool, Scheduler(pool, policy)
+        self._allocator, self._scheduler = allocator, Scheduler(allocator, policy)
         self._tenants, self._failures, self._traffic, self._history = tenants, failures, traffic, history
         # The ends of jobs and of repairs. An end that has moved stays here, and is passed over.
         self._ends: list[tuple[float, int, Tenant | Failure]] = []
@@ -113,7 +113,7 @@ class Clock:
         for tenant, gpus in self._scheduler.starts(now_s):
             assert isinstance(tenant, Tenant)
             tenant.held, tenant.counted_until_s = gpus, now_s
-            tenant.racks = self._pool.racks_of(gpus)
+            tenant.racks = self._allocator.racks_of(gpus)
             if tenant.start_s is None:
                 tenant.start_s = now_s
             self._running[tenant] = now_s
@@ -154,7 +154,7 @@ class Clock:
             self._traffic.remove(tenant)
         start_s = self._running.pop(tenant)
         if self._history is not None:
-            self._history.stays.append(Stay(tenant, start_s, now_s, *self._pool.by_rack(tenant.held)))
+            self._history.stays.append(Stay(tenant, start_s, now_s, *self._allocator.by_rack(tenant.held)))
         self._used -= tenant.gpus
         tenant.held = 0
 
@@ -185,7 +185,7 @@ class Clock:
             down = 0
             for gpus in self._repairs.values():
                 down |= gpus
-            self._down = (down & self._pool.usable).bit_count()
+            self._down = (down & self._allocator.usable).bit_count()
 
     def _record(self, history: History, now_s: float) -> None:
         history.times_s.append(now_s)

@@ -10,10 +10,10 @@ import numpy as np
 from rackfabric.base.arrays import Ints, offsets
 from rackfabric.base.errors import InputError, note
 from rackfabric.jobs.aligned import aligned_gpus
+from rackfabric.jobs.allocator import Allocator
 from rackfabric.jobs.placement import group_sizes_of
 from rackfabric.workloads.queue.footprint import JobFootprint
 from rackfabric.workloads.queue.neighbours import Sender, slowed_by_neighbours
-from rackfabric.workloads.queue.pool import Pool
 from rackfabric.workloads.queue.templates import Template, Templates, shipped_templates
 from rackfabric.workloads.queue.tenant import Tenant
 from rackfabric.workloads.queue.timings import ReferenceTimings, Timing, Timings
@@ -26,13 +26,13 @@ class Crowd:
 
     def __init__(
         self,
-        pool: Pool,
+        allocator: Allocator,
         tenants: Sequence[Tenant],
         templates: Templates,
         own: Timings,
         reference: ReferenceTimings,
     ) -> None:
-        self._pool, self._own, self._reference = pool, own, reference
+        self._allocator, self._own, self._reference = allocator, own, reference
         self._senders: dict[Tenant, Sender] = {}
         self._at_store: dict[Tenant, Sender] = {}
         self._has_changed = False
@@ -91,14 +91,14 @@ class Crowd:
 
     def _ranked(self, tenant: Tenant, template: Template, ranks: int) -> Ints:
         """Return each rank's GPU: in the hosts' order, as Slurm gives them, and whole segments first."""
-        gpus = self._pool.numbers(tenant.held)
-        if self._pool.placement == "whole-racks":
+        gpus = self._allocator.numbers(tenant.held)
+        if self._allocator.placement == "whole-racks":
             sizes = [tenant.segment] if tenant.segment else []
             return aligned_gpus(
                 self._own.cluster, gpus, ranks, [*sizes, *group_sizes_of(template.job, ranks)]
             )
         if tenant.segment:
-            rack = self._pool.rack[gpus]
+            rack = self._allocator.rack[gpus]
             in_rack = np.bincount(rack)
             place = np.arange(len(gpus)) - offsets(in_rack)[rack]
             gpus = gpus[np.argsort(place >= in_rack[rack] // tenant.segment * tenant.segment, kind="stable")]

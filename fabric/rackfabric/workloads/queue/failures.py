@@ -7,14 +7,13 @@ from itertools import count
 import numpy as np
 
 from rackfabric.base import limits
-from rackfabric.base.arrays import Bools, Floats, Ints, distinct_pairs, expand, offsets
+from rackfabric.base.arrays import Bools, Floats, Ints, bit_mask, distinct_pairs, expand, offsets
 from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.library.interface import library_of
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.parts import Parts
 from rackfabric.topology.wiring import NIC
 from rackfabric.workloads.queue.clock import Failure
-from rackfabric.workloads.queue.pool import set_of_numbers
 from rackfabric.workloads.queue.rates import CUT, FailureRate, random_stream
 
 # A queue is given up once it has met this many times the failures of its own span, and this many more.
@@ -184,6 +183,7 @@ class FailureDraws:
                 if at_s < repaired_s.get((number, part), at_s):
                     continue
                 repaired_s[number, part] = at_s + repair_s
-            gpus = set_of_numbers(kind.gpu[first[part] : first[part + 1]])
+            served = kind.gpu[first[part] : first[part + 1]]
+            gpus = bit_mask(served - served[0]) << int(served[0])  # Its cost is then not the cluster's size.
             left_s = repair_s - max(start_s - at_s, 0.0)
             yield Failure(max(at_s, start_s), gpus, left_s, takes_gpus, stalls, of_network)

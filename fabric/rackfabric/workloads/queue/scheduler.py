@@ -15,7 +15,7 @@ from itertools import accumulate, islice
 from math import inf, nextafter
 from operator import and_, attrgetter, itemgetter
 
-from rackfabric.workloads.queue.pool import GpuSet, Pool
+from rackfabric.jobs.allocator import Allocator, GpuSet
 
 JOBS_TESTED = 500  # Slurm's bf_max_job_test. Jobs further back are tried only when they arrive.
 # "greedy" is for jobs that never end, which no reservation could wait for.
@@ -86,12 +86,12 @@ class _Timetable:
     def slots_before(self, end_s: float) -> int:
         return bisect_left(self.times_s, end_s, 1)
 
-    def room_until(self, end_s: float, request: Request, pool: Pool) -> GpuSet:
+    def room_until(self, end_s: float, request: Request, allocator: Allocator) -> GpuSet:
         """Return the GPUs that a job would take of those that are free from now until a time."""
         end = self.slots_before(end_s)
         if min(self.counts[:end]) < request.gpus:
             return 0
-        return pool.take(reduce(and_, self.free[:end]), request.gpus, request.segment)
+        return allocator.choose(reduce(and_, self.free[:end]), request.gpus, request.segment)
 
     def book(self, start_s: float, end_s: float, gpus: GpuSet, sign: int = 1) -> None:
         """Take GPUs that are free between two times or, with a `sign` of -1, give them back."""
@@ -113,16 +113,18 @@ class _Timetable:
             self.counts.insert(slot, self.counts[slot - 1])
         return slot
 
-    def earliest(self, request: Request, pool: Pool, before_s: float = inf) -> tuple[float, GpuSet]:
+    def earliest(self, request: Request, allocator: Allocator, before_s: float = inf) -> tuple[float, GpuSet]:
         """Return the first time at which a job has room for its whole limit, and its GPUs; inf for none."""
         no_room = self._no_room[request.gpus, request.segment]
         if (from_s := no_room.at(request.limit_s)) >= before_s:
             return inf, 0
-        start_s, gpus = self._search(request, pool, from_s, before_s)
+        start_s, gpus = self._search(request, allocator, from_s, before_s)
         no_room.raise_to(request.limit_s, min(start_s, before_s))
         return start_s, gpus
 
-    def _search(self, request: Request, pool: Pool, from_s: float, before_s: float) -> tuple[float, GpuSet]:
+    def _search(
+        self, request: Request, allocator: Allocator, from_s: float, before_s: float
+    ) -> tuple[float, GpuSet]:
         times_s, counts, gpus = self.times_s, self.counts, request.gpus
         first, last = bisect_left(times_s, from_s), bisect_left(times_s, before_s)
         limit_s = request.planned_end_s(0.0)
@@ -137,7 +139,7 @@ class _Timetable:
                     # Nor can one from which too few stay free until that end.
                     staying = list(accumulate(reversed(self.free[first:end]), and_))
                     first = end - 1 - bisect_left(staying, True, key=lambda free: free.bit_count() < gpus)
-                elif taken := pool.take(free, gpus, request.segment):
+                elif taken := allocator.choose(free, gpus, request.segment):
                     return times_s[first], taken
             first += 1
         return inf, 0
@@ -146,9 +148,13 @@ class _Timetable:
 class Scheduler:
     """The `waiting` jobs in order, and who holds which GPUs until when."""
 
-    def __init__(self, pool: Pool, policy: str) -> None:
+    def __init__(self, allocator: Allocator, policy: str) -> None:
         self.waiting: list[Request] = []
-        self._pool, self._is_strict, self._most_reserved = pool, policy == "fcfs", _RESERVATIONS[policy]
+        self._allocator, self._is_strict, self._most_reserved = (
+            allocator,
+            policy == "fcfs",
+            _RESERVATIONS[policy],
+        )
         self._holds: dict[Request | int, tuple[float, GpuSet]] = {}
         self._timetable: _Timetable | None = None  # None once something has not gone to plan
         self._reserved: dict[Request, tuple[float, GpuSet]] = {}
@@ -192,7 +198,7 @@ class Scheduler:
         self._reserved.clear()
 
     def _reserve(self, request: Request, timetable: _Timetable) -> None:
-        start_s, gpus = self._reserved[request] = timetable.earliest(request, self._pool)
+        start_s, gpus = self._reserved[request] = timetable.earliest(request, self._allocator)
         timetable.book(start_s, request.planned_end_s(start_s), gpus)
 
     def _move_up(self, timetable: _Timetable) -> None:
@@ -211,7 +217,7 @@ class Scheduler:
         if not self._most_reserved:  # With no reservations, only the present matters.
             return self._starts_without_reservations(now_s)
         if self._timetable is None:
-            self._timetable = _Timetable(now_s, self._pool.usable, list(self._holds.values()))
+            self._timetable = _Timetable(now_s, self._allocator.usable, list(self._holds.values()))
         timetable, started = self._timetable, []
         timetable.advance(now_s)
         if self._may_move_up and self._has_freed:
@@ -226,7 +232,7 @@ class Scheduler:
             elif gpus := self._room_now(request, timetable, end_s := request.planned_end_s(now_s)):
                 timetable.book(now_s, end_s, gpus)
             else:
-                has_room = self._pool.take(timetable.free[0], *shape)
+                has_room = self._allocator.choose(timetable.free[0], *shape)
                 too_long[shape] = request.limit_s if has_room else 0.0
                 continue
             started.append(self._start(request, gpus, now_s))
@@ -253,9 +259,9 @@ class Scheduler:
 
     def _room_now(self, request: Request, timetable: _Timetable, end_s: float) -> GpuSet:
         """Return the GPUs on which a job can start now, once those before it have reserved theirs."""
-        gpus = timetable.room_until(end_s, request, self._pool)
+        gpus = timetable.room_until(end_s, request, self._allocator)
         if gpus and self._reserve_before(request, timetable, end_s):
-            return timetable.room_until(end_s, request, self._pool)
+            return timetable.room_until(end_s, request, self._allocator)
         return gpus
 
     def _first_to_try(self, timetable: _Timetable, before_s: float) -> int:
@@ -275,7 +281,7 @@ class Scheduler:
             return False
         reservations = len(self._reserved)
         for other in ahead if self._may_start_before(ahead, timetable, end_s) else ():
-            while (slot := timetable.earliest(other, self._pool, end_s))[1]:
+            while (slot := timetable.earliest(other, self._allocator, end_s))[1]:
                 until_s = other.planned_end_s(slot[0])
                 if until_s <= end_s or not self._reserve_before(other, timetable, until_s):
                     self._reserved[other] = slot
@@ -292,10 +298,10 @@ class Scheduler:
             shape = request.gpus, request.segment
             if shape not in shortest or request.limit_s < shortest[shape].limit_s:
                 shortest[shape] = request
-        return any(timetable.earliest(request, self._pool, end_s)[1] for request in shortest.values())
+        return any(timetable.earliest(request, self._allocator, end_s)[1] for request in shortest.values())
 
     def _starts_without_reservations(self, now_s: float) -> list[tuple[Request, GpuSet]]:
-        free, started, place, self._has_freed = self._pool.usable, [], 0, False
+        free, started, place, self._has_freed = self._allocator.usable, [], 0, False
         for _, gpus in self._holds.values():
             free ^= free & gpus
         while place < len(self.waiting):
@@ -313,9 +319,9 @@ class Scheduler:
         for home in request.homes:
             if free & home == home and home.bit_count() == request.gpus:
                 return home
-            if gpus := self._pool.take(free & home, request.gpus, request.segment):
+            if gpus := self._allocator.choose(free & home, request.gpus, request.segment):
                 return gpus
-        return self._pool.take(free, request.gpus, request.segment)
+        return self._allocator.choose(free, request.gpus, request.segment)
 
     def _place_of(self, request: Request) -> int:
         return bisect_left(self.waiting, request.order, key=_ORDER)

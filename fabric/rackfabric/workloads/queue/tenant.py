@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import ceil, exp, inf
 from typing import NamedTuple
 
-from rackfabric.workloads.queue.pool import GpuSet
+from rackfabric.jobs.allocator import GpuSet
 from rackfabric.workloads.queue.scheduler import Request
 
 

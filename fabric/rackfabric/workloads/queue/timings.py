@@ -17,6 +17,7 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs, run_under
 from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.aligned import aligned_gpus, gpu_health
+from rackfabric.jobs.allocator import Allocator
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.placement import group_sizes_of
 from rackfabric.jobs.tasks import PlacedJob
@@ -24,7 +25,6 @@ from rackfabric.topology.cluster import Cluster, Fault
 from rackfabric.topology.parts import Parts
 from rackfabric.topology.wiring import Graph
 from rackfabric.workloads.queue.footprint import JobFootprint, Uplinks, footprint_of, is_shared
-from rackfabric.workloads.queue.pool import Pool
 from rackfabric.workloads.queue.templates import Template
 from rackfabric.workloads.queue.tenant import Tenant
 
@@ -174,9 +174,9 @@ class Timings:
         return self.cluster.with_faults([Fault("neighbours", parts, self._step**-knot)])
 
 
-def is_few(tenants: Sequence[Tenant], pool: Pool) -> bool:
+def is_few(tenants: Sequence[Tenant], allocator: Allocator) -> bool:
     """Tell whether each tenant that may span racks can be timed on its own GPUs."""
-    most_in_one = 1 if pool.placement == "any" else pool.largest_rack
+    most_in_one = 1 if allocator.placement == "any" else allocator.largest_rack
     may_span = sum(tenant.gpus > (tenant.segment or most_in_one) for tenant in tenants)
     return may_span <= THRESHOLDS.queued_placements
 

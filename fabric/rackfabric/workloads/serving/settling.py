@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rackfabric.base.arrays import Bools, Floats
+from rackfabric.base.sampling import margin_of_mean
 from rackfabric.formats.requests import Requests
 from rackfabric.workloads.serving.load import RequestLoad
 from rackfabric.workloads.serving.request_times import RequestTimes
 
 _WARM_UP_SHARE = 1 / 3
 _COUNTS_WITHIN = 0.02  # the share by which the counts of arrivals, first tokens and ends may differ
-# That is Student's t for 95%. Waits are skewed, so such an interval covers a little under 90%.
-_SECTIONS, _STUDENT_T = 10, 2.262
+_SECTIONS = 10  # Waits are skewed, so a 95% interval from so many covers a little under 90%.
 # A short run may look steady by luck, and half the error costs four times the requests.
 _SHORT_RUN_ERROR, _LONG_RUN_ERROR, _LONG_RUN_REQUESTS = 0.125, 0.25, 30_000
 _OVERLOAD_GROWTH = 0.05  # of the wait, as a share of the time that passes
@@ -55,8 +55,7 @@ def sampling_error(times_s: Floats, percentile: float | None = None) -> float:
         float(part.mean() if percentile is None else np.percentile(part, percentile))
         for part in (times_s, *np.array_split(times_s, _SECTIONS))
     )
-    variance = sum((time_s - whole_s) ** 2 for time_s in sections_s) / (_SECTIONS * (_SECTIONS - 1))
-    return _STUDENT_T * sqrt(variance) / whole_s
+    return margin_of_mean(np.array(sections_s), around=whole_s) / whole_s
 
 
 def tail_interval_s(times_s: Floats) -> tuple[float, float] | None:

@@ -1,30 +1,20 @@
-"""Which of the free GPUs a queued job gets: Slurm's blocks with segments, whole racks, or any.
+"""Which GPUs are free, and which a queued job gets: Slurm's blocks with segments, whole racks, or any.
 
-A set of GPUs is a Python int with a bit for each. Planning ahead intersects millions of such sets, and an int
-does that ten times as fast as an array of 9,216 booleans.
+A set of GPUs is a Python int with a bit for each, from `bit_mask`. Planning ahead intersects millions of such
+sets, and an int does that ten times as fast as an array of 9,216 booleans.
 """
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from functools import cache, lru_cache
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Ints, offsets
+from rackfabric.base.arrays import Bools, Floats, Ints, bit_mask, offsets
+from rackfabric.topology.cluster import Cluster
 
 GpuSet = int
 _BITS_SET = bytes(byte.bit_count() for byte in range(256))
-
-
-def set_of(is_member: Bools) -> GpuSet:
-    return int.from_bytes(np.packbits(is_member, bitorder="little").tobytes(), "little")
-
-
-def set_of_numbers(gpus: Ints) -> GpuSet:
-    """Return the set of some distinct GPUs in ascending order."""
-    first, last = int(gpus[0]), int(gpus[-1])
-    if last - first + 1 == len(gpus):
-        return ((1 << len(gpus)) - 1) << first
-    return set_of(np.bincount(gpus - first) > 0) << first
 
 
 def lowest(gpus: GpuSet, count: int) -> GpuSet:
@@ -41,8 +31,22 @@ def lowest(gpus: GpuSet, count: int) -> GpuSet:
     return gpus & ((1 << low) - 1)
 
 
-class Pool:
-    """Racks of `rack_gpus` GPUs each, numbered rack by rack, of which the `usable` ones can ever work.
+def free_gpus(cluster: Cluster, held: Sequence[Ints]) -> Bools:
+    """Tell which GPUs work, and are `held` by no job."""
+    is_free = cluster.is_working
+    for gpus in held:
+        is_free[gpus] = False
+    return is_free
+
+
+def fewest_to_hold(room: Ints | Floats, count: int) -> Ints:
+    """Return the fewest racks, or other places, whose `room` adds up to `count`, the roomiest first."""
+    largest_first = np.argsort(-room, kind="stable")
+    return largest_first[: np.searchsorted(np.cumsum(room[largest_first]), count) + 1]
+
+
+class Allocator:
+    """Chooses among racks of `rack_gpus` GPUs each, numbered rack by rack. Only the `usable` ones ever work.
 
     Under `block`, a job that is larger than a rack takes whole trays of `tray_gpus`, which are Slurm's nodes.
     """
@@ -52,18 +56,20 @@ class Pool:
         self.gpus, self.largest_rack = int(rack_gpus.sum()), int(rack_gpus.max())
         self.rack = np.repeat(np.arange(len(rack_gpus)), rack_gpus)
         self._first = offsets(rack_gpus)[:-1]
+        # Each rack's first GPU, and its set shifted down to start at 0.
         self._racks: list[tuple[int, GpuSet]] = [
             (first, (1 << gpus) - 1)
             for first, gpus in zip(self._first.tolist(), rack_gpus.tolist(), strict=True)
-        ]  # each one's first GPU, and its set shifted down to 0
+        ]
         self._tray_gpus = 1 if (rack_gpus % tray_gpus).any() else tray_gpus
-        self._tray_starts = set_of(np.arange(self.gpus) % self._tray_gpus == 0)
+        self._tray_starts = bit_mask(np.arange(self.gpus) % self._tray_gpus == 0)
         self._first_bytes = None if (rack_gpus % 8).any() else self._first // 8
         self._usable_in_rack = self._in_each_rack(usable)
         self._room = lru_cache(64)(self._in_each_rack)
-        self.take = lru_cache(4096)(self._take)  # A queue that is planned afresh asks much the same again.
+        # A queue that is planned afresh asks much the same again.
+        self.choose = lru_cache(4096)(self._choose)
         self._fewest_racks = cache(self._count_fewest_racks)
-        self.can_ever_hold = cache(lambda gpus, segment: bool(self.take(usable, gpus, segment)))
+        self.can_ever_hold = cache(lambda gpus, segment: bool(self.choose(usable, gpus, segment)))
 
     def members(self, gpus: GpuSet) -> Bools:
         packed = np.frombuffer(gpus.to_bytes(-(-self.gpus // 8), "little"), np.uint8)
@@ -84,10 +90,10 @@ class Pool:
         counts = self._in_each_rack(gpus)
         return np.flatnonzero(counts).tolist(), counts[counts > 0].tolist()
 
-    def _take(self, free: GpuSet, gpus: int, segment: int) -> GpuSet:
+    def _choose(self, free: GpuSet, gpus: int, segment: int) -> GpuSet:
         """Return the GPUs that a job would hold, or none if it must wait. A `segment` of 0 is none.
 
-        Each `segment` of the job's GPUs lies in one rack, and so does the rest that makes no whole one.
+        Each `segment` of the job's GPUs lies in one rack, and so does any remainder.
         """
         if free.bit_count() < gpus:
             return 0
@@ -100,13 +106,11 @@ class Pool:
         if self.placement != "whole-racks" and not segment:
             return self._blocks(free, gpus)
         room = self._room(free)
-        taken = (self._whole_racks if self.placement == "whole-racks" else self._segments)(
-            room, gpus, segment
-        )
-        if taken is None:
+        count_by_rack = self._whole_racks if self.placement == "whole-racks" else self._segments
+        if (taken := count_by_rack(room, gpus, segment)) is None:
             return 0
         is_whole = taken == room
-        chosen = free & set_of(np.repeat(is_whole, self.rack_gpus))
+        chosen = free & bit_mask(np.repeat(is_whole, self.rack_gpus))
         for rack in np.flatnonzero(~is_whole & (taken > 0)).tolist():
             chosen |= self._first_in_rack(free, rack, int(taken[rack]))
         return chosen
@@ -120,8 +124,7 @@ class Pool:
 
     def _first_in_rack(self, free: GpuSet, rack: int, count: int) -> GpuSet:
         first, whole = self._racks[rack]
-        found: GpuSet = lowest((free >> first) & whole, count) << first
-        return found
+        return lowest((free >> first) & whole, count) << first
 
     def _whole_trays(self, free: GpuSet) -> GpuSet:
         starts = self._tray_starts
@@ -135,11 +138,10 @@ class Pool:
 
     def _count_fewest_racks(self, gpus: int) -> int:
         usable = self._whole_trays(self.usable) if gpus % self._tray_gpus == 0 else self.usable
-        largest_first = np.sort(self._in_each_rack(usable))[::-1]
-        return int(np.searchsorted(np.cumsum(largest_first), gpus)) + 1
+        return len(fewest_to_hold(self._in_each_rack(usable), gpus))
 
     def _blocks(self, free: GpuSet, gpus: int) -> GpuSet:
-        """Fill the emptiest racks, and put the rest where it fits best. No more racks than it must have."""
+        """Use the fewest racks that could ever do: fill the emptiest, and put the rest where it fits best."""
         room = self._room(free)
         racks = room.argsort(kind="stable")
         rooms, filled_from = room[racks].tolist(), len(room) + 1 - self._fewest_racks(gpus)
@@ -176,8 +178,7 @@ class Pool:
         holds = room // piece * piece
         if holds.sum() < gpus:
             return None
-        largest_first = np.argsort(-holds, kind="stable")
-        racks = largest_first[: np.searchsorted(np.cumsum(holds[largest_first]), gpus) + 1]
+        racks = fewest_to_hold(holds, gpus)
         taken: Ints = np.zeros_like(room)
         taken[racks] = room[racks]
         return taken
