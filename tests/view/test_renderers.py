@@ -143,6 +143,8 @@ def test_a_diagram_is_a_picture_in_the_report_and_a_heatmap_has_its_cells():
     heatmap = Chart("", [Panel("", Axis(), Axis(), [Heatmap(np.array([[1, nan], [2, 3]]), "GB/s")])])
     assert panels_of(diagram) == []
     assert panels_of(heatmap)[0]["series"][0]["values"] == [[1, None], [2, 3]]
+    percents = Chart("", [Panel("", Axis(), Axis(), [Heatmap(np.zeros((2, 2)), "%", high=100)])])
+    assert [panels_of(chart)[0]["series"][0]["high"] for chart in (heatmap, percents)] == [3, 100]
     assert {"gpu0", "damaged"} <= svg_texts(diagram) and "GB/s" in svg_texts(heatmap)
 
 

@@ -170,10 +170,18 @@ class Label:
 
 @dataclass(frozen=True)
 class Heatmap:
-    """A matrix as coloured cells, with row 0 on top and a colour scale in `unit`. NaN is white."""
+    """A matrix as coloured cells, with row 0 on top. NaN is white.
+
+    The colour scale is in `unit`, and runs from 0 to `high`, by default the greatest value.
+    """
 
     values: NDArray[np.floating[Any]]
     unit: str
+    high: float | None = None
+
+    @property
+    def top_of_scale(self) -> float:
+        return self.high or float(np.nan_to_num(self.values).max()) or 1.0
 
 
 @dataclass(frozen=True)

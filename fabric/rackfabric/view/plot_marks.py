@@ -78,8 +78,7 @@ def draw_mark(axes: Axes, mark: Mark, x: Scale, y: Scale) -> None:
                 weight=weight,
             )
         case Heatmap():
-            highest = float(np.nan_to_num(mark.values).max()) or 1.0
-            image = axes.imshow(mark.values, vmin=0, vmax=highest, interpolation="nearest")
+            image = axes.imshow(mark.values, vmin=0, vmax=mark.top_of_scale, interpolation="nearest")
             axes.figure.colorbar(image, ax=axes, label=plain(mark.unit), shrink=0.85)
         case Box():
             _draw_box(axes, mark)

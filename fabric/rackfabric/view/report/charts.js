@@ -38,7 +38,7 @@
     };
     if (series.kind === "cells") {
       const colorbar = { thickness: 12, title: { text: label(series.unit, sizes.legend), side: "right" } };
-      return { ...own, type: "heatmap", z: series.values, colorscale: "Viridis", colorbar, hoverongaps: false };
+      return { ...own, type: "heatmap", z: series.values, zmin: 0, zmax: series.high, colorscale: "Viridis", colorbar, hoverongaps: false };
     }
     if (series.kind === "bars") {
       const { base, width, orientation } = series;

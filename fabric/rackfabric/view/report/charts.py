@@ -210,7 +210,8 @@ def _cells(cells: Heatmap, x: Scale, y: Scale) -> Json:
         ]
         for row, values in zip(rows, cells.values.tolist(), strict=True)
     ]
-    return {"kind": "cells", "values": list(map(_numbers, cells.values)), "unit": cells.unit, "hover": hover}
+    values = list(map(_numbers, cells.values))
+    return {"kind": "cells", "values": values, "high": cells.top_of_scale, "unit": cells.unit, "hover": hover}
 
 
 def _curve(mark: Line | Points, x: Scale, y: Scale) -> Json:
