@@ -30,7 +30,7 @@ from rackfabric.topology.wiring import Stage
 
 _FEW_MEMBERS = 256
 _PAIRS_AT_ONCE = 1 << 18
-_ENTRIES_AT_ONCE = 1 << 21
+_ENTRIES_AT_ONCE = 1 << 18
 _MOST_SHARES = 1 << 25
 _MOST_CACHED_KINDS = 6_000  # their table of widths takes 288 MB
 # A damaged fabric caches its table of widths only if it has at most this many entries per requested pair.
@@ -49,7 +49,7 @@ class ClosFabric:
         self._is_shared = self._joins_nics and resources.wiring.gpus_per_nic > 1
         self._is_behind_pcie = self._joins_nics and resources.cluster.settings.scale_up.design == "pcie"
         self.up, self.down = self._lane_weights(self.first_up), self._lane_weights(self.first_down)
-        self._example, self.kind = self._kinds()
+        self._healthy_example, self._example, self.kind = self._kinds()
         self._widths: Floats | None = None
         self.is_healthy: bool = not len(self.up.rows) and (
             above is None or (isinstance(above, ClosFabric) and above.is_healthy)
@@ -79,32 +79,39 @@ class ClosFabric:
         bundles: Ints = first_bundle + self._nic_holders(nodes)[:, None] * self.lanes + np.arange(self.lanes)
         return bundles
 
-    def _kinds(self) -> tuple[Ints, PatchedArray]:
-        """Return one node of each kind, and every node's kind. Damaged nodes get kinds of their own."""
+    def _kinds(self) -> tuple[Ints, Ints, PatchedArray]:
+        """Return one node of each healthy kind, one of each kind, and every node's kind.
+
+        Damaged nodes get kinds of their own.
+        """
         # A cable fails in both directions, so the uplinks alone decide a node's kind.
         up, cluster = self.up, self._resources.cluster
         # In a regular Clos a node's first switch determines the others. In a real fabric it need not.
         first_above = self.stage.upper if cluster.wiring.site and self._joins_nics else self.stage.upper[:, 0]
-        example, healthy = cluster.wiring.shared(
+        healthy_example, healthy = cluster.wiring.shared(
             ("kinds", self.first_up, cluster.settings.routing),
             lambda: distinct_rows(np.column_stack((up.base, first_above))),
         )
         if not len(up.rows):
-            return example, PatchedArray(healthy)
+            return healthy_example, healthy_example, PatchedArray(healthy)
         new_examples, new_kind = distinct_rows(np.column_stack((up.values, first_above[up.rows])))
-        kind = PatchedArray(healthy, up.rows, len(example) + new_kind)
-        example = np.zeros(len(example) + len(new_examples), np.int32)
+        kind = PatchedArray(healthy, up.rows, len(healthy_example) + new_kind)
+        example = np.zeros(len(healthy_example) + len(new_examples), np.int32)
         example[kind.whole()] = np.arange(len(kind))
-        return example, kind
+        return healthy_example, example, kind
 
     def lane_widths(self, source: Ints, target: Ints) -> Floats:
         """Return pairs x lanes of weights; `source` and `target` count from the first lower node."""
         widths: Floats = np.minimum(self.up[source], self.down[target])
-        ingress, egress = self.stage.upper[source], self.stage.upper[target]
+        # Damage makes many kinds, but leaves their switches the same. So the levels above are asked only
+        # about each pair of healthy kinds.
+        first, second, place = distinct_pairs(self.kind.base[source], self.kind.base[target])
+        ingress, egress = (self.stage.upper[self._healthy_example[kind]] for kind in (first, second))
         apart = ingress != egress
         if apart.any():
-            onward = self.above.width(ingress[apart], egress[apart]) if self.above else 0.0
-            widths[apart] = np.minimum(widths[apart], onward)
+            onward = np.full(apart.shape, np.inf)
+            onward[apart] = self.above.width(ingress[apart], egress[apart]) if self.above else 0.0
+            np.minimum(widths, onward.take(place, axis=0), out=widths)
         return widths
 
     def _kind_widths(self, source_kind: Ints, target_kind: Ints) -> Floats:
