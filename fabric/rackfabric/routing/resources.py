@@ -117,6 +117,12 @@ class Resources:
             else bundles
         )
 
+    def bundle_of(self, resources: Ints) -> Ints:
+        """Return the bundle of each of some resources, which must be bundles or single links."""
+        bundles, is_link = resources.astype(np.int64), resources >= self.first_link
+        bundles[is_link] = self.wiring.links.bundle[resources[is_link] - self.first_link]
+        return bundles
+
     def link_share(self, links: Ints | slice) -> Floats:
         """Return each link's share of the traffic that is striped over its bundle."""
         return ratio(_link_weights(self.cluster, links), self.weight[self.wiring.links.bundle[links]])
