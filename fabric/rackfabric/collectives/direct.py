@@ -12,14 +12,12 @@ from rackfabric.collectives.traffic import AllPairs, Pairs
 def at_once(pattern: AllPairs | Pairs, peers: Steps) -> Phase:
     """Return the phase of one step, in which the busiest rank sends to so many `peers`."""
     step = Steps(across=1) if peers.across else Steps(inside=1)
-    return Phase(
-        (Leg(pattern),), step, Steps(peers.inside - step.inside, peers.across - step.across) | Steps()
-    )
+    further_peers = Steps(max(peers.inside - step.inside, 0), peers.across - step.across)
+    return Phase((Leg(pattern),), step, further_peers)
 
 
 def _exchange(layout: Layout) -> Phase:
-    peers = Steps(max(layout.sizes) - 1, layout.ranks - min(layout.sizes))
-    return at_once(AllPairs.of(0, np.arange(layout.ranks), 1 / layout.ranks, 1.0), peers)
+    return at_once(AllPairs.of(0, np.arange(layout.ranks), 1 / layout.ranks, 1.0), layout.most_peers)
 
 
 def one_exchange(layout: Layout) -> list[Schedule]:

@@ -50,8 +50,7 @@ class Dispatcher:
             return Schedule(())
         to_domains, to_ranks = self.copies(layout)
         has_relays = layout.domains > 1 and max(layout.sizes) > 1
-        peers = Steps(max(layout.sizes) - 1, layout.ranks - min(layout.sizes))
-        phase = at_once(AllPairs.of(0, np.arange(layout.ranks), 1.0, to_ranks), peers)
+        phase = at_once(AllPairs.of(0, np.arange(layout.ranks), 1.0, to_ranks), layout.most_peers)
         if self.name == ALL_TO_ALL and has_relays and pxn:
             # PXN relays in the sender's domain both ways, so this combine is not the dispatch backwards.
             ones = np.ones(layout.ranks)
@@ -64,9 +63,8 @@ class Dispatcher:
 
 def _on_rails(layout: Layout, to_domains: Floats) -> Phase:
     """Each rank sends to the rank at its own position in every other domain."""
-    share, place = layout.rails
-    rail = np.arange(len(share))[:, None]
-    pattern = AllPairs.of(rail, layout.first + place, share[:, None] * layout.size, to_domains)
+    rail, share, ranks = layout.on_rails()
+    pattern = AllPairs.of(rail, ranks, share * layout.size, to_domains)
     return Phase((Leg(pattern),), Steps(across=1))
 
 
@@ -79,10 +77,8 @@ def _forwarded(layout: Layout, to_domains: Floats, to_ranks: Floats) -> Phase:
 
 def _by_way_of_rails(layout: Layout, sends: Floats, receives: Floats) -> tuple[Leg, Leg]:
     """Rank i's `sends[i] * receives[j]` go to its neighbour on rank j's rail, and from there to rank j."""
-    share, place = layout.rails
-    ranks = layout.first + place
-    on_rail = share[:, None] * layout.size * receives[ranks]
+    rail, share, ranks = layout.on_rails()
+    on_rail = share * layout.size * receives[ranks]
     relayed = np.bincount(ranks.ravel(), (on_rail.sum(axis=1, keepdims=True) - on_rail).ravel())
     inside = AllPairs.of(layout.domain, np.arange(layout.ranks), sends, receives + relayed)
-    rail = np.arange(len(share))[:, None]
     return Leg(inside), Leg(AllPairs.of(rail, ranks, np.add.reduceat(sends, layout.first), on_rail))

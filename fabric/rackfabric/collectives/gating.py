@@ -167,7 +167,8 @@ def _missed_if_limited(gating: Gating, groups: int, most_groups: int, held: floa
     the limit, or else just `most_groups`. The experts fill `whole` groups, and hold `rest` of one more.
     """
     size, top_k = gating.experts / groups, gating.top_k
-    whole, rest = int(held / size + 1e-9), max(held - int(held / size + 1e-9) * size, 0.0)
+    whole = int(held / size + 1e-9)
+    rest = max(held - whole * size, 0.0)
     others, missed = groups - whole - 1, 0.0
     for visited, chance in enumerate(_groups_visited(gating.experts, top_k, groups, most_groups).tolist()):
         if chance and others >= 0:

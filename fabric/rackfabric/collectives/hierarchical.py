@@ -36,21 +36,15 @@ def _in_switches(layout: Layout, reduce: bool) -> Phase:
     return Phase((Leg(pattern),), Steps(inside=reduce + 1))
 
 
-def _rails(layout: Layout) -> tuple[Ints, Floats, Ints]:
-    """Return each rail's number and share of the data as column vectors, and rails x domains of its ranks."""
-    share, place = layout.rails
-    return np.arange(len(share))[:, None], share[:, None], layout.first + place
-
-
 def _on_rails(layout: Layout, sends: Floats, receives: Floats | float, times: int = 1) -> Phase:
-    rail, share, ranks = _rails(layout)
+    rail, share, ranks = layout.on_rails()
     pattern = AllPairs.of(rail, ranks, share * sends, receives)
     return Phase((Leg(pattern, times),), Steps(across=times), Steps(across=times * (layout.domains - 2)))
 
 
 def _ring_on_rails(layout: Layout, owned: Floats, laps: int = 1) -> Phase:
     """A ring on each rail. A hop carries everything but what its receiver `owned` from the start."""
-    _, share, ranks = _rails(layout)
+    _, share, ranks = layout.on_rails()
     hops = Pairs.of(np.roll(ranks, 1, axis=1), ranks, share * (1 - owned)).merged()
     return Phase((Leg(hops, laps),), layout.across(laps * (layout.domains - 1), laps * len(layout.halls)))
 
@@ -60,7 +54,7 @@ def _by_halls(layout: Layout, times: int) -> dict[str, Phase]:
     if len(set(layout.halls)) != 1 or layout.halls[0] == 1 or not layout.equal:
         return {}
     halls, each = len(layout.halls), layout.halls[0]
-    ranks = _rails(layout)[2].reshape(-1, halls, each)
+    ranks = layout.on_rails()[2].reshape(-1, halls, each)
 
     def exchange(groups: Ints, amount: float) -> Leg:
         rows = groups.reshape(-1, groups.shape[2])
@@ -155,7 +149,7 @@ def broadcast(layout: Layout) -> list[Schedule]:
     )
     if layout.domains == 1:
         return [Schedule((pipeline(in_root_rack, Phase((), Steps(inside=1), Steps(inside=size - 2))),))]
-    _, share, ranks = _rails(layout)
+    _, share, ranks = layout.on_rails()
     hops = layout.domains - 1
     on_rails = {
         "chain": Phase(

@@ -159,6 +159,16 @@ class Layout:
         cuts = np.unique(np.concatenate([np.arange(size + 1) / size for size in set(self.sizes)]))
         return np.diff(cuts), ((cuts[:-1] + cuts[1:])[:, None] / 2 * self.size).astype(np.int64)
 
+    def on_rails(self) -> tuple[Ints, Floats, Ints]:
+        """Return each rail's number and share of the data as columns, and rails x domains of its ranks."""
+        share, place = self.rails
+        return np.arange(len(share))[:, None], share[:, None], self.first + place
+
+    @property
+    def most_peers(self) -> Steps:
+        """The most other ranks that one rank has inside its domain, and across domains."""
+        return Steps(max(self.sizes) - 1, self.ranks - min(self.sizes))
+
     def across(self, steps: float, between_halls: float) -> Steps:
         """Return steps between domains, of which at most `between_halls` leave their hall."""
         return Steps(across=steps, in_hall=max(steps - between_halls, 0) if self.halls else 0)

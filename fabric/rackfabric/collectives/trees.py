@@ -36,8 +36,8 @@ def _leaders(layout: Layout) -> tuple[Ints, Floats]:
     """Return rails x nodes of the ranks that the double trees join, and each rail's share of the data."""
     if layout.domains == 1:
         return np.arange(layout.ranks)[None, :], np.ones((1, 1))
-    share, place = layout.rails
-    return layout.first + place, share[:, None]
+    _, share, ranks = layout.on_rails()
+    return ranks, share
 
 
 def _leader_hops(layout: Layout, both_ways: bool) -> Pairs:
