@@ -223,7 +223,7 @@ def parse_sizes(value: object) -> list[float]:
                 "Use a decimal point, and put a space after each comma of a list."
             )
         value = [item for item in value.split(";" if ";" in value else ",") if item.strip()]
-    items = value if isinstance(value, list | tuple) else [value]
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
     if not 0 < len(items) <= limits.MAX_SIZES:
         raise InputError(f"give from 1 to {limits.MAX_SIZES:,} sizes, like '1KiB:16GiB' or '1 MB, 1 GB'.")
     return [parse_size(item) for item in items]

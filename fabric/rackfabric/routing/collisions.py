@@ -55,9 +55,8 @@ def _sample(pattern: AllPairs, random: np.random.Generator) -> Transfers:
 def _link_probability(router: Router, sample: Transfers) -> Floats:
     """Return, for each tier, the probability that a path takes the link that it took."""
     resources, out = router.resources, router.cluster.settings.scale_out
-    recorder = LoadRecorder(
-        resources.count, _SAMPLED_PAIRS, sprays=True
-    )  # A link's share is its probability.
+    # A link's share of a sprayed byte is the probability that a hashed path takes it.
+    recorder = LoadRecorder(resources.count, _SAMPLED_PAIRS, sprays=True)
     router.route_across(sample[router.domain[sample.source] != router.domain[sample.target]], recorder)
     columns = recorder.columns()
     striped = columns.indices < resources.first_hbm

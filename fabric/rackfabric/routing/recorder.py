@@ -52,8 +52,8 @@ class Transfers:
 class LoadRecorder:
     """Collects the load on each resource: summed, or with `flows` given, one column for each flow.
 
-    With `sprays`, the traffic is sprayed: it is spread evenly, even under ECMP. With `kept`, the columns
-    have entries only for the resources that it marks.
+    With `sprays`, traffic is spread over all its paths, even under ECMP. With the mask `kept`, columns have
+    entries only for the resources in that mask.
     """
 
     def __init__(

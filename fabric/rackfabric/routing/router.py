@@ -237,6 +237,7 @@ class Router:
             return
 
         def reached(via: Ints, domain: Ints, _target: Ints) -> Floats:
+            """Weigh a receiver's relay by the widest path to it from any GPU of the sender's domain."""
             domain, via, place = distinct_pairs(domain, via)
             senders = self.relays_in(domain, for_nics=True)
             widths = self.out_width(senders.ravel(), np.repeat(via, senders.shape[1])).reshape(senders.shape)

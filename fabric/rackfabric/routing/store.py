@@ -6,6 +6,7 @@ from rackfabric.base.arrays import Floats, Ints, distinct, sum_by
 from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.collectives.weights import WithStore
 from rackfabric.routing.clos import ClosFabric
+from rackfabric.routing.fabric import Fabric
 from rackfabric.routing.recorder import LoadRecorder
 from rackfabric.routing.router import Router
 from rackfabric.topology.wiring import Graph
@@ -26,9 +27,9 @@ def _load_uplinks(
     router: Router, nodes: Ints, amounts: Floats, recorder: LoadRecorder, is_upward: bool
 ) -> None:
     """Spread each node's bytes over its uplinks by their weights, tier by tier."""
-    fabric: object = router.scale_out
-    if fabric is None:
+    if (nics := router.scale_out) is None:
         raise InputError('this cluster has no scale-out network for the store. Use attach = "front-end".')
+    fabric: Fabric | None = nics
     while isinstance(fabric, ClosFabric):
         lower = nodes - fabric.stage.first_lower
         weight = fabric.up[lower]
@@ -40,14 +41,14 @@ def _load_uplinks(
         recorder.add(bundles[is_used], on_lanes[is_used])
         nodes, place = distinct(fabric.stage.upper[lower][is_used])
         amounts, fabric = sum_by(place, on_lanes[is_used], len(nodes)), fabric.above
-    if graph := getattr(fabric, "graph", None):
+    if isinstance(graph := nics.stage.above, Graph):
         _load_real_fabric(router, graph, nodes, amounts, recorder, is_upward)
 
 
 def _load_real_fabric(
     router: Router, graph: Graph, nodes: Ints, amounts: Floats, recorder: LoadRecorder, is_upward: bool
 ) -> None:
-    """Do the same from the leaves of a real fabric. A dragonfly has no levels, and so no higher tier."""
+    """Spread the leaves' bytes up a real fabric, level by level. A dragonfly has no higher level."""
     if (level := graph.level) is None:
         return
     own, bundles = graph.first_bundle + np.arange(graph.bundles), router.cluster.wiring.bundles

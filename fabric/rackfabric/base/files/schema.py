@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 import pydantic
 from pydantic import BeforeValidator
 
-from rackfabric.base import limits, units
+from rackfabric.base import units
 from rackfabric.base.errors import InputError, choose, located, unknown
 from rackfabric.base.options import declared_in
 from rackfabric.base.units import quoted
@@ -49,15 +49,7 @@ def one_of(what: str, *choices: str) -> BeforeValidator:
 def read_sizes(sizes: Sizes) -> list[float]:
     """Return sizes in bytes, from one size, a range such as "1KiB:16GiB", or a list."""
     with located("size"):
-        if isinstance(sizes, str):
-            return units.parse_sizes(sizes)
-        listed = [
-            units.parse_size(size)
-            for size in (sizes if isinstance(sizes, Iterable) and not isinstance(sizes, dict) else [sizes])
-        ]
-        if not 1 <= len(listed) <= limits.MAX_SIZES:
-            raise InputError(f"give 1 to {limits.MAX_SIZES:,} sizes, not {len(listed):,}.")
-        return listed
+        return units.parse_sizes(sizes)
 
 
 def one_or_many(value: Any) -> Any:

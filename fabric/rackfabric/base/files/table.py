@@ -96,7 +96,7 @@ class CsvTable:
         return self.numbers_as_written(name, empty) * parse_time(f"1 {unit}")
 
     def numbers_as_written(self, name: str, empty: float | None = None) -> Floats:
-        """Return the same without regard to the header's unit."""
+        """Like `numbers`, but ignore any unit in the header."""
         texts = self.text(name)
         filled = texts if empty is None else [cell or "0" for cell in texts]
         values = read_numbers(filled, parse_number, self.grid, partial(self.where, name=name))

@@ -21,7 +21,7 @@ from rackfabric.topology.wiring import NIC, TIERS, Mesh
 NOTICEABLE = 1e-3  # a smaller gain is not worth leaving the plain routes for
 _WORTH_A_SEARCH = 0.01
 # A search is limited by counts and not by the clock, so that the same input gives the same routes. Work
-# is arcs x targets, about a nanosecond each. Asking for `adaptive` buys ten times as much.
+# is arcs x targets, about a nanosecond each. `adaptive` routing may do ten times as much.
 _MOST_WORK_A_ROUND, _MOST_WORK = 4e6, 1e9
 _MOST_ROUNDS = 1_000
 _LARGE_GPUS = 4_000  # On a cluster this large, every attempt at balancing takes a noticeable time.
@@ -38,8 +38,7 @@ def balance(demand: Demand, plain: Routed | Callable[[], Routed], loans: Routed 
     """Return the best routes for a phase.
 
     `plain` are the routes that ignore load, which may be the best. Given as a function, they are found only
-    if needed.
-    `loans` are the loads on borrowed NICs, which `plain` includes and no routes can change.
+    if needed. `loans` are the loads on borrowed NICs, which `plain` includes and no routes can change.
     """
     return _Balancer(demand, plain, loans).run()
 
@@ -93,6 +92,7 @@ class _Balancer:
         self._best_s = self._demand.time_s(self._best)
 
     def _take_plain(self) -> None:
+        """Like `_offer`, except that the plain routes win a tie."""
         plain = self._plain()
         self._best = _best_mixture(self._demand, plain, self._best) if self._best else plain
         self._best_s = self._demand.time_s(self._best)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from rackfabric.base.arrays import (
+    Bools,
     Floats,
     Ints,
     distinct,
@@ -46,7 +47,7 @@ class RailSplit:
         self._weight = ratio(spare, largest[:, demand.domain, None]).reshape(2, -1)
         self._preference = np.where(on_rail, 1.0, _OFF_RAIL) * (self._nic >= 0)
 
-    def _nics_on_rails(self, working: Any) -> tuple[Ints, Any]:
+    def _nics_on_rails(self, working: Bools) -> tuple[Ints, Bools]:
         """Return domains x rails of NICs (indices into GPUs x planes, or -1), and which are on rail."""
         demand, planes = self._demand, working.shape[1]
         wiring = demand.router.cluster.wiring

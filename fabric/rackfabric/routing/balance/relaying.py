@@ -9,14 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rackfabric.base.arrays import (
-    Floats,
-    Ints,
-    distinct,
-    ratio,
-    row_sums,
-    sum_by,
-)
+from rackfabric.base.arrays import Floats, Ints, distinct, ratio, row_sums, sum_by
 from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.routing.balance.demand import Demand
 from rackfabric.routing.balance.rails import DomainMatrix, RailSplit
@@ -35,7 +28,7 @@ def with_overflow_relayed(demand: Demand) -> Routed | None:
     """Relay as little as reaches the bound. Return None if no GPU has more than its NICs can carry."""
     whole_rate = _known_nic_rate(demand)
     rate, goal_s = demand.own_part(whole_rate), demand.bound_s
-    if not np.allclose(rate, demand.nic_rate):  # The policy does not know the true bound.
+    if not np.allclose(rate, demand.nic_rate):  # The policy ignores slow links, so cannot meet the bound.
         goal_s = max(_sharing_s(demand, rate), demand.bounds_s[0])
     keep = np.minimum(ratio(goal_s * row_sums(rate) * (1 + 1e-9), demand.across_nics), 1.0)
     keep[demand.across == 0] = 1.0
