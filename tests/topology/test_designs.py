@@ -11,8 +11,9 @@ from rackfabric.base import limits
 from rackfabric.base.errors import InputError
 from rackfabric.routing.router import Router
 from rackfabric.topology.clos import clos_cables, tier_count
+from rackfabric.topology.clos_sizing import size_plane
 from rackfabric.topology.cluster import load_cluster
-from rackfabric.topology.dragonfly import dragonfly_cables
+from rackfabric.topology.dragonfly import size_dragonfly
 from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, LEAF_SPINE, NIC, SPINE_CORE, TIERS
 from random_clusters import DESIGNS, helios, pick, random_design, random_settings
 
@@ -54,10 +55,11 @@ def test_random_designs_keep_to_their_ports_ratios_and_tiers(design):
 
         if rack.populated is None:
             size = cluster.racks, rack.gpus
-            is_clos = design != "dragonfly"
-            cables = (
-                clos_cables(out, cluster.settings.halls, *size) if is_clos else dragonfly_cables(out, *size)
-            )
+            if design == "dragonfly":
+                cables = size_dragonfly(out, *size).cables
+            else:
+                halls = cluster.settings.halls
+                cables = clos_cables(out, halls, size_plane(out, halls, *size), rack.gpus)
             assert 1 <= (2 * cables * out.plane_count + 1) / (used[:, LEAF_SPINE:].sum() + 1) < 2
         ratios = (*out.oversubscription, 1)
         for role, down, up, ratio in (
@@ -132,7 +134,7 @@ def _changes(way, settings):
         change |= {"scale_out.tiers": None, "scale_out.pods": None}
     if change:
         return [change]
-    counts = [int(n) for n in re.findall(r"\d+", way.replace("one rack", "1"))]
+    counts = [int(n) for n in re.findall(r"\d+", way)]
     fewest = 1 if way.startswith("up to") else counts[0]
     return [{"racks": racks} for racks in {fewest, (fewest + counts[-1]) // 2, counts[-1]}]
 

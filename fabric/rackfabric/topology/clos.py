@@ -6,18 +6,19 @@ import numpy as np
 
 from rackfabric.base.arrays import Ints, distinct
 from rackfabric.topology.builder import WiringBuilder
-from rackfabric.topology.clos_sizing import UpperTier, size_plane
+from rackfabric.topology.clos_sizing import Plane, UpperTier, separate_rails
 from rackfabric.topology.settings import Halls, ScaleOut
 from rackfabric.topology.wiring import BETWEEN_HALLS, LEAF_SPINE, NIC, SPINE_CORE, Graph, Stage
 
 
-def add_clos(builder: WiringBuilder, out: ScaleOut, halls: Halls, racks: int, slots: int) -> Stage:
+def add_clos(
+    builder: WiringBuilder, out: ScaleOut, halls: Halls, plane: Plane, racks: int, slots: int
+) -> Stage:
     """Add every plane's switches and cables, and return the stage that the GPUs plug into.
 
     A fabric that is built for more racks has all its upper tiers, and only the leaves that are in use.
     """
-    rails = slots if out.design == "rail-only" else 1
-    plane, gpus = size_plane(out, halls, racks, slots), builder.nodes[0]
+    rails, gpus = separate_rails(out, slots), builder.nodes[0]
     hall_racks = (out.built_for_racks or racks) // halls.count
     rail, slot = np.divmod(gpus.numbers // out.gpus_per_nic, slots // rails)
     if not plane.spine_cables.size:
@@ -70,9 +71,9 @@ def between_halls_s(out: ScaleOut, halls: Halls) -> float:
     return 2 * switch_hop_s(out, _mean_leg_m(out, halls))
 
 
-def clos_cables(out: ScaleOut, halls: Halls, racks: int, slots: int) -> int:
-    """Return an upper bound on the cables between one plane's switches. Raise if it cannot be wired."""
-    plane, rails = size_plane(out, halls, racks, slots), slots if out.design == "rail-only" else 1
+def clos_cables(out: ScaleOut, halls: Halls, plane: Plane, slots: int) -> int:
+    """Return an upper bound on the cables between one plane's switches."""
+    rails = separate_rails(out, slots)
     to_cores, to_borders = (int(tier.cables.sum()) if tier else 0 for tier in (plane.cores, plane.borders))
     return rails * halls.count * (plane.pods * (int(plane.spine_cables.sum()) + to_cores) + to_borders)
 

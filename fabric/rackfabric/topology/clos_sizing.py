@@ -18,6 +18,7 @@ import numpy as np
 from rackfabric.base.arrays import Ints, expand, offsets
 from rackfabric.base.errors import InputError
 from rackfabric.topology.settings import Halls, ScaleOut
+from rackfabric.view.words import counted
 
 _T = TypeVar("_T")
 _ROUNDING = 1e-9  # so that a ratio such as 7:3 does not lose a port to rounding
@@ -55,18 +56,22 @@ class Plane:
         return leaves
 
 
-def size_plane(out: ScaleOut, halls: Halls, racks: int, slots: int) -> Plane:
+def separate_rails(out: ScaleOut, slots: int) -> int:
+    """Return into how many networks a plane falls. No spine joins the rails of a rail-only design."""
+    return slots if out.design == "rail-only" else 1
+
+
+def size_plane(out: ScaleOut, halls: Halls, racks: int, slots: int, noun: str = "rack") -> Plane:
     """Return the plane for a cluster's racks, or raise InputError with what would fit."""
-    rails = slots if out.design == "rail-only" else 1
 
     def size(out: ScaleOut, racks: int) -> Plane:
-        return _size(out, halls, ceil(racks / halls.count), slots // rails)
+        return _size(out, halls, ceil(racks / halls.count), slots // separate_rails(out, slots))
 
-    return size_or_explain(size, out, out.built_for_racks or racks)
+    return size_or_explain(size, out, out.built_for_racks or racks, noun)
 
 
-def size_or_explain(size: Callable[[ScaleOut, int], _T], out: ScaleOut, racks: int) -> _T:
-    """Return `size(out, racks)`, or raise an error that says what would fit instead."""
+def size_or_explain(size: Callable[[ScaleOut, int], _T], out: ScaleOut, racks: int, noun: str) -> _T:
+    """Return `size(out, racks)`, or raise an error that says what would fit. `noun` names a rack."""
 
     def fits(racks: int, **changes: int | None) -> bool:
         try:
@@ -78,32 +83,28 @@ def size_or_explain(size: Callable[[ScaleOut, int], _T], out: ScaleOut, racks: i
     try:
         return size(out, racks)
     except DoesNotFitError as error:
-        remedies = _what_would_fit(fits, out, racks) or ["only another design or oversubscription"]
+        remedies = _what_would_fit(fits, out, racks, noun) or ["only another design or oversubscription"]
         raise InputError(
-            f"the {out.design} design cannot be wired for {_racks(racks)} on {out.switch_ports}-port "
-            f"switches: {error}. What would fit: {'; or '.join(remedies)}."
+            f"the {out.design} design cannot be wired for {counted(racks, noun)} on "
+            f"{out.switch_ports}-port switches: {error}. What would fit: {'; or '.join(remedies)}."
         ) from None
 
 
-def _what_would_fit(fits: Callable[..., bool], out: ScaleOut, racks: int) -> list[str]:
+def _what_would_fit(fits: Callable[..., bool], out: ScaleOut, racks: int, noun: str) -> list[str]:
     unset = "leaving scale_out.tiers and scale_out.pods unset"
     remedies = [unset] if fits(racks, tiers=None, pods=None) else []
     fewest = out.pods or 1
     most = fewest - 1 + bisect_left(range(fewest, racks), True, key=lambda n: not fits(n))
     if most == fewest:
-        remedies.append(_racks(most))
+        remedies.append(counted(most, noun))
     elif most > fewest:
-        remedies.append(f"{fewest if fewest > 1 else 'up'} to {_racks(most)}")
+        remedies.append(f"{fewest if fewest > 1 else 'up'} to {counted(most, noun)}")
     larger = [2**k for k in range(2, 13) if 2**k > out.switch_ports]
     ports = next((n for n in larger if fits(racks, switch_ports=n)), None)
     if ports or remedies:
         return [*remedies, f"scale_out.switch_ports={ports}"] if ports else remedies
     ports = next((n for n in larger if fits(racks, switch_ports=n, tiers=None, pods=None)), None)
     return [f"{unset}, with scale_out.switch_ports={ports}"] if ports else []
-
-
-def _racks(count: int) -> str:
-    return f"{count:,} racks" if count > 1 else "one rack"
 
 
 def _size(out: ScaleOut, halls: Halls, racks: int, slots: int) -> Plane:
@@ -158,13 +159,11 @@ def _three_tiers(out: ScaleOut, racks: int, slots: int, core_ports: int) -> Plan
     largest = bisect_left(range(1, racks + 1), True, key=lambda n: _leaves_needed(out, n, slots) > downlinks)
     pods = out.pods or max(ceil(racks / max(largest, 1)), min(2, racks))
     if pods > racks:
-        raise DoesNotFitError(f"{pods} pods would leave one without a rack")
+        raise DoesNotFitError(f"{pods} pods would leave one without a GPU")
     racks_in_pod = ceil(racks / pods)
     leaves = _leaves_needed(out, racks_in_pod, slots)
     if leaves > downlinks:
-        raise DoesNotFitError(
-            f"a pod of {_racks(racks_in_pod)} needs {leaves:,} leaves, and a spine has {downlinks} downlinks"
-        )
+        raise DoesNotFitError(f"a pod needs {leaves:,} leaves, and a spine has {downlinks} downlinks")
     if pods > core_ports:
         raise DoesNotFitError(f"it takes {pods:,} pods, and a core switch has {core_ports} ports")
     plane = _pod(out, racks_in_pod, slots, leaves, pods, downlinks)

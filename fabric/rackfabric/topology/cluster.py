@@ -56,7 +56,7 @@ class Cluster:
     Examples
     --------
     >>> load_cluster("h100", racks=4)
-    <Cluster h100: 4 racks, 32 GPUs>
+    <Cluster h100: 4 servers, 32 GPUs>
     """
 
     topology: Topology
@@ -69,7 +69,7 @@ class Cluster:
     placed: PlacedSite | None = None  # the hosts and cables of a real fabric
 
     def __repr__(self) -> str:
-        return f"<Cluster {self.name}: {self.racks} racks, {self.gpus} GPUs>"
+        return f"<Cluster {self.name}: {self.racks_in_words}, {self.gpus} GPUs>"
 
     @property
     def name(self) -> str:
@@ -82,6 +82,11 @@ class Cluster:
     @property
     def racks(self) -> int:
         return int(self.wiring.gpus.owners[-1]) + 1
+
+    @property
+    def racks_in_words(self) -> str:
+        """Such as "4 racks" or "8 servers"."""
+        return counted(self.racks, self.settings.domain_noun)
 
     @cached_property
     def graph(self) -> "nx.MultiDiGraph[str]":
@@ -200,10 +205,11 @@ class Cluster:
         if isinstance(ranks, bool) or not isinstance(ranks, int | np.integer) or ranks < 1:
             raise InputError(f"ranks is {ranks!r}. Give a whole number from 1 to {self.gpus:,}.")
         if ranks > self.gpus:
-            more = f", or {-(-ranks * self.racks // self.gpus):,} racks" if self.wiring.scale_out else ""
+            needed = counted(-(-ranks * self.racks // self.gpus), self.settings.domain_noun)
+            more = f", or {needed}" if self.wiring.scale_out else ""
             raise InputError(
-                f"{ranks:,} ranks do not fit the {self.gpus:,} GPUs of "
-                f"{counted(self.racks, f'{self.name} rack')}. Use {self.gpus:,} ranks or fewer{more}."
+                f"{ranks:,} ranks do not fit the {self.gpus:,} GPUs of {self.racks_in_words} of {self.name}. "
+                f"Use {self.gpus:,} ranks or fewer{more}."
             )
         order = self.wiring.shared("spread", lambda: np.argsort(self.wiring.gpus.numbers, kind="stable"))
         gpus = np.sort(order[:ranks])

@@ -16,16 +16,23 @@ from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, Graph, Stage
 
 
 @dataclass(frozen=True)
-class _DragonflySize:
+class DragonflySize:
     count: int  # of groups
     switches: int  # in each group
     local_cables: int  # between two switches of a group
     global_cables: int  # between two groups
 
+    @property
+    def cables(self) -> int:
+        """The cables between the switches of one plane."""
+        local = self.count * comb(self.switches, 2) * self.local_cables
+        return local + comb(self.count, 2) * self.global_cables
 
-def add_dragonfly(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int) -> Stage:
+
+def add_dragonfly(
+    builder: WiringBuilder, out: ScaleOut, groups: DragonflySize, racks: int, slots: int
+) -> Stage:
     """Add every plane's switches and cables, and return the stage that the GPUs plug into."""
-    groups = size_or_explain(partial(_size, slots=slots), out, racks)
     switches, gpus, planes = groups.count * groups.switches, builder.nodes[0], out.plane_count
     switch_of_gpu = (gpus.owners * slots + gpus.numbers // out.gpus_per_nic) * switches // (racks * slots)
     nics = add_leaves(builder, out, switch_of_gpu, switches)
@@ -41,14 +48,12 @@ def add_dragonfly(builder: WiringBuilder, out: ScaleOut, racks: int, slots: int)
     return replace(nics, above=Graph(first_node, switches, first_bundle, bundles // planes, planes))
 
 
-def dragonfly_cables(out: ScaleOut, racks: int, slots: int) -> int:
-    """Return how many cables join the switches of one plane, or say why it cannot be wired."""
-    groups = size_or_explain(partial(_size, slots=slots), out, racks)
-    local = groups.count * comb(groups.switches, 2) * groups.local_cables
-    return local + comb(groups.count, 2) * groups.global_cables
+def size_dragonfly(out: ScaleOut, racks: int, slots: int, noun: str = "rack") -> DragonflySize:
+    """Return the groups for a cluster's racks, or raise InputError with what would fit."""
+    return size_or_explain(partial(_size, slots=slots), out, racks, noun)
 
 
-def _size(out: ScaleOut, racks: int, slots: int) -> _DragonflySize:
+def _size(out: ScaleOut, racks: int, slots: int) -> DragonflySize:
     """Split each switch's ports as Kim et al. do: two local ports and one global port for each NIC port."""
     if out.tiers:
         raise DoesNotFitError("a dragonfly has groups (scale_out.pods), not tiers")
@@ -73,10 +78,10 @@ def _size(out: ScaleOut, racks: int, slots: int) -> _DragonflySize:
             f"{count:,} groups cannot be joined with {each * global_ports:,} global ports each"
         )
     global_cables = each * global_ports // max(count - 1, 1)
-    return _DragonflySize(count, each, local_ports // max(each - 1, 1), global_cables)
+    return DragonflySize(count, each, local_ports // max(each - 1, 1), global_cables)
 
 
-def _links(groups: _DragonflySize) -> tuple[Ints, Ints]:
+def _links(groups: DragonflySize) -> tuple[Ints, Ints]:
     """Return the two ends of every directed link in one plane."""
     count, each = groups.count, groups.switches
     group, a, step, _ = np.indices((count, each, each - 1, groups.local_cables))

@@ -47,7 +47,7 @@ def import_graph(graph: "nx.Graph[Any]") -> ImportedGraph:
     by_kind: dict[str, list[Any]] = {"gpu": [], "switch": []}
     for node, data in graph.nodes(data=True):
         with located(f"node {node!r}"):
-            kind = _attribute(data, "kind", 'Set it to "gpu" or "switch".')
+            kind = _attributes(data, "kind", 'Set it to "gpu" or "switch".')["kind"]
             by_kind[choose("kind", str(kind), by_kind)].append(node)
     if not by_kind["gpu"]:
         raise InputError('the graph has no GPU. Set kind to "gpu" on at least one node.')
@@ -62,9 +62,8 @@ def import_graph(graph: "nx.Graph[Any]") -> ImportedGraph:
         with located(f"edge from {a!r} to {b!r}"):
             if a == b:
                 raise InputError("a link cannot join a node to itself. Remove it.")
-            bandwidth = _attribute(data, "bandwidth", 'Give one with its unit, such as "400 Gb/s".')
-            latency = _attribute({"latency": 0} | {str(k).lower(): v for k, v in data.items()}, "latency", "")
-            figures = rate(str(bandwidth)), time(str(latency))
+            given = _attributes(data, "bandwidth", 'Give one with its unit, such as "400 Gb/s".')
+            figures = rate(str(given["bandwidth"])), time(str(given.get("latency", 0)))
         links.append((number[a], number[b], *figures))
         if not graph.is_directed():
             links.append((number[b], number[a], *figures))
@@ -75,11 +74,12 @@ def import_graph(graph: "nx.Graph[Any]") -> ImportedGraph:
     return ImportedGraph(names, len(by_kind["gpu"]), source, target, table[:, 2], table[:, 3])
 
 
-def _attribute(data: Mapping[Any, Any], name: str, advice: str) -> Any:
-    for key, value in data.items():
-        if str(key).strip().lower() == name:
-            return value
-    raise InputError(f"it has no {name}. {advice}")
+def _attributes(data: Mapping[Any, Any], needed: str, advice: str) -> dict[str, Any]:
+    """Return a node's or an edge's attributes, with their names in small letters."""
+    given = {str(key).strip().lower(): value for key, value in data.items()}
+    if needed not in given:
+        raise InputError(f"it has no {needed}. {advice}")
+    return given
 
 
 def wire_graph(graph: ImportedGraph) -> Wiring:

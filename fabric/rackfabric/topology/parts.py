@@ -1,4 +1,7 @@
-"""Find the parts that a name stands for: `rack0/gpu5`, `rack*/gpu[0-3]/nic1`, `scale-out-links@0.5%`."""
+"""Find the parts that a name stands for: `rack0/gpu5`, `rack*/gpu[0-3]/nic1`, `scale-out-links@0.5%`.
+
+`server0` and `node0` are other spellings of `rack0`.
+"""
 
 import re
 import zlib
@@ -137,20 +140,21 @@ def _matching(wiring: Wiring, settings: Settings, pattern: str) -> Parts:
     if wiring.site and (found := _matching_in_site(wiring, wiring.site, pattern)) is not None:
         return found
     segments = [re.fullmatch(r"\s*([a-z-]*)\s*(.*?)\s*", segment, re.S) for segment in plain.split("/")]
-    words = tuple({"node": "rack"}.get(s[1], s[1]) for s in segments if s)
+    words = tuple("rack" if s[1] in ("server", "node") else s[1] for s in segments if s)
     kinds = _kinds(wiring, settings)
     if words not in kinds:
         if wiring.site:
             raise unknown("part", pattern, [*wiring.site.switches, *wiring.site.hosts])
-        raise unknown("part", pattern, ["/".join(f"{w}0" for w in kind) for kind in kinds] + _OTHER_NAMES)
+        examples = ["/".join(f"{w}0" for w in kind) for kind in kinds] + _OTHER_NAMES
+        raise unknown("part", pattern, [name.replace("rack", settings.domain_noun) for name in examples])
     members, numbers = kinds[words]()
     keep = np.ones(len(members), np.bool_)
-    for word, segment, number in zip(words, filter(None, segments), numbers, strict=True):
+    for segment, number in zip(filter(None, segments), numbers, strict=True):
         highest = int(number[keep].max())
         keep &= _matching_numbers(segment[2], int(number.max()))[number]
         if not keep.any():
             raise InputError(
-                f"no part is named {quoted(pattern)}: {word} numbers run from 0 to {highest} there."
+                f"no part is named {quoted(pattern)}: {segment[1]} numbers run from 0 to {highest} there."
             )
     members, numbers = members[keep], [number[keep] for number in numbers]
     is_shared = "nic" in words and wiring.gpus_per_nic > 1

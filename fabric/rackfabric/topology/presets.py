@@ -20,14 +20,18 @@ from rackfabric.formats.fabrics import parse_network
 from rackfabric.formats.fabrics.site import Site
 from rackfabric.topology.graphs import ImportedGraph, grid, import_graph
 from rackfabric.topology.settings import Settings
-from rackfabric.topology.site import adapter_settings, completed, host_gpus_of, settings_fixed_by
-from rackfabric.topology.software import (
-    LIBRARY_CHOICES,
-    SOFTWARE,
-    implied_by_choice,
-)
+from rackfabric.topology.site import adapter_settings, completed, settings_fixed_by
+from rackfabric.topology.software import LIBRARY_CHOICES, SOFTWARE, implied_by_choice
 from rackfabric.topology.transports import DEFAULT_TRANSPORT, TRANSPORT, transport_tables
 
+if TYPE_CHECKING:
+    import networkx as nx
+
+_T = TypeVar("_T")
+GRAPH_SUFFIXES = (".graphml", ".xml")
+_LAUNCH = "library.launch"  # A topology without it has no library costs, so a transport adds none either.
+_LABELS = ("name", "description", "caveat", "gpu.name")
+_OTHER_SPELLINGS = {"nodes": "racks", "servers": "racks", "software": SOFTWARE}
 # Each entry is (setting, values, others): when the setting has one of the values, the others have no effect.
 _UNUSED = (
     ("scale_up.design", ("mesh", "torus"), ("scale_up.switches",)),
@@ -41,7 +45,7 @@ _UNUSED = (
     ("routing.scale_out", ("spray", "adaptive", "even"), ("routing.connections",)),
     ("halls.count", ("1",), ("halls.distance", "halls.oversubscription")),
 )
-TORUS_KEYS = tuple(f"scale_up.{key}" for key in ("design", "shape", "wrap", "link_rate", "latency"))
+_TORUS_KEYS = tuple(f"scale_up.{key}" for key in ("design", "shape", "wrap", "link_rate", "latency"))
 _BETWEEN_DOMAINS = ("routing.scale_out", "routing.connections")
 _TOML_SIGNS = r"(?mi)^\s*(extends\s*=|format_version\s*=|\[(gpu|rack|scale_up|scale_out|library)\])"
 
@@ -66,7 +70,7 @@ def refuse_wiring_settings(given: Mapping[str, object]) -> None:
     """Raise InputError if an imported graph is given a setting of generated wiring."""
     is_torus = fold_key(given.get("scale_up.design")) == "torus"
     for key, value in given.items():
-        sets_wiring = is_wiring(key) and not (is_torus and key in TORUS_KEYS)
+        sets_wiring = is_wiring(key) and not (is_torus and key in _TORUS_KEYS)
         if sets_wiring or (key == "racks" and str(value).strip() != "1"):
             what = (
                 "a torus, which is one domain. Set scale_up.shape"
@@ -95,15 +99,6 @@ def refuse_unused_settings(settings: Settings, given: Collection[str]) -> None:
                 raise InputError(
                     f"{key} has no meaning when {choice} is {value}. Remove it, or change {choice}."
                 )
-
-
-if TYPE_CHECKING:
-    import networkx as nx
-
-_T = TypeVar("_T")
-GRAPH_SUFFIXES = (".graphml", ".xml")
-_LAUNCH = "library.launch"  # A topology without it is bare wires, and pays for no transport either.
-_LABELS = ("name", "description", "caveat", "gpu.name")
 
 
 def _end_of_range(given: Any) -> Any:
@@ -157,7 +152,7 @@ class Topology:
             )
         if site.has_rates:
             site = completed(site, self.settings() if site.takes_presets_rate else settings)
-        adapters = adapter_settings(site, host_gpus_of(settings)) if site.has_rates else {}
+        adapters = adapter_settings(site, settings.rack.host_gpus) if site.has_rates else {}
         return replace(self, figures=kept | _derived(adapters, "the fabric's file"), site=site)
 
     def overridden(self, settings: Mapping[str, Any]) -> "Topology":
@@ -194,11 +189,11 @@ class Topology:
 
 def setting_key(key: str) -> str:
     """Return a dotted key in its canonical spelling. A vPod's name keeps the user's spelling."""
-    head, dot, rest = key.strip().partition(".")
-    head = head.strip().lower().replace("-", "_").replace(" ", "_")
-    if head == "vpods" or not dot:
-        return {"nodes": "racks", "software": SOFTWARE}.get(head, head) + dot + rest
-    return f"{head}.{setting_key(rest)}".replace(f".{SOFTWARE}", ".software")
+    written = key.strip().split(".")
+    words = list(map(fold_key, written))
+    end = words.index("vpods") + 1 if "vpods" in words else len(words)
+    dotted = ".".join(words[:end] + written[end:])
+    return _OTHER_SPELLINGS.get(dotted, dotted)
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Figure]]:
@@ -268,7 +263,10 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Topology:
 
 
 def _with_fitted_growth(own: dict[str, Figure]) -> dict[str, Figure]:
-    """A fit that names no growth had none. The transport's would slow its rings up to four times."""
+    """Give `network_ring_growth` = 1 to a stored calibration that was fitted without that setting.
+
+    It would otherwise inherit its transport's growth, which slows its rings up to four times.
+    """
     step = own.get("library.network_ring_step")
     if step is None or step.status != "fitted":
         return own
@@ -334,7 +332,7 @@ def _layered(earlier: Mapping[str, Figure], later: Mapping[str, Figure]) -> dict
     if TRANSPORT in later and _LAUNCH in {**earlier, **later}:
         earlier = _on_transport(earlier, fold_key(later[TRANSPORT].value))
     if _is_torus(later):
-        earlier = _without(earlier, lambda key: is_wiring(key) and key not in TORUS_KEYS)
+        earlier = _without(earlier, lambda key: is_wiring(key) and key not in _TORUS_KEYS)
     dropped = {key for choice, figure in later.items() for key in settings_unused_with(choice, figure.value)}
     # Unused keys in `later` are kept, to be reported as errors. Routing keys are the exception, because a
     # study that compares policies deliberately gives them all the same `routing.connections`.

@@ -9,7 +9,8 @@ from rackfabric.base.arrays import Ints, RunLengthArray
 from rackfabric.base.errors import InputError
 from rackfabric.topology.builder import WiringBuilder
 from rackfabric.topology.clos import add_clos, clos_cables
-from rackfabric.topology.dragonfly import add_dragonfly, dragonfly_cables
+from rackfabric.topology.clos_sizing import size_plane
+from rackfabric.topology.dragonfly import add_dragonfly, size_dragonfly
 from rackfabric.topology.settings import Halls, Rack, ScaleOut, ScaleUp, Settings
 from rackfabric.topology.site import PlacedSite, add_site
 from rackfabric.topology.wiring import SCALE_UP, Bundles, Mesh, Stage, Wiring
@@ -22,9 +23,9 @@ def wire_racks(settings: Settings) -> Wiring:
             "rack.gpus and scale_up.link_rate are required. Give them, or start from a preset: "
             'extends = "helios".'
         )
-    racks = settings.racks or len(rack.populated or (1,))
+    racks, noun = settings.racks or len(rack.populated or (1,)), settings.domain_noun
     if out is None and racks > 1:
-        raise InputError(f"there is no scale-out network to join {racks} racks. Set scale_out.nic_rate.")
+        raise InputError(f"there is no scale-out network to join {racks} {noun}s. Set scale_out.nic_rate.")
     gpus = _gpus_in_each(rack, racks)
     # Count the cables first, so that a cluster that is too large is refused before it uses any memory.
     cables = _scale_up_cables(up, gpus, rack.gpus)
@@ -32,11 +33,15 @@ def wire_racks(settings: Settings) -> Wiring:
         _check_divides("scale_out.gpus_per_nic", out.gpus_per_nic, rack.gpus)
         cables += int((-(-gpus // out.gpus_per_nic)).sum()) * out.nics_per_gpu * out.ports_per_nic
         _check_link_count(cables)
-        _check_halls_and_growth(out, halls, racks)
+        _check_halls_and_growth(out, halls, racks, noun)
         slots = rack.gpus // out.gpus_per_nic
         is_clos = out.design != "dragonfly"
-        in_a_plane = clos_cables(out, halls, racks, slots) if is_clos else dragonfly_cables(out, racks, slots)
-        cables += out.plane_count * in_a_plane
+        if is_clos:
+            plane = size_plane(out, halls, racks, slots, noun)
+            cables += out.plane_count * clos_cables(out, halls, plane, slots)
+        else:
+            groups = size_dragonfly(out, racks, slots, noun)
+            cables += out.plane_count * groups.cables
     _check_link_count(cables)
 
     builder = WiringBuilder()
@@ -44,9 +49,10 @@ def wire_racks(settings: Settings) -> Wiring:
     rail = np.zeros(len(builder.nodes[0]), np.int64)
     if out is None:
         return Wiring(*builder.finish(), scale_up, None, rail)
-    scale_out = (
-        add_clos(builder, out, halls, racks, slots) if is_clos else add_dragonfly(builder, out, racks, slots)
-    )
+    if is_clos:
+        scale_out = add_clos(builder, out, halls, plane, racks, slots)
+    else:
+        scale_out = add_dragonfly(builder, out, groups, racks, slots)
     if out.design == "rail-only":
         rail = builder.nodes[0].numbers // out.gpus_per_nic
     return Wiring(*builder.finish(), scale_up, scale_out, rail, out.ports_per_nic, out.gpus_per_nic)
@@ -75,21 +81,22 @@ def _check_link_count(cables: int) -> None:
     if 2 * cables > limits.MAX_LINKS:
         raise InputError(
             f"this cluster has at least {2 * cables:,} links, over the limit of {limits.MAX_LINKS:,}. "
-            "Use fewer racks, links or NIC ports."
+            "Use fewer GPUs, links or NIC ports."
         )
 
 
-def _check_halls_and_growth(out: ScaleOut, halls: Halls, racks: int) -> None:
+def _check_halls_and_growth(out: ScaleOut, halls: Halls, racks: int, noun: str) -> None:
     if halls.count > 1 and out.design in ("rail-only", "dragonfly"):
         raise InputError(f"halls are joined at their spines, so a {out.design} design has only one hall.")
     if out.built_for_racks and (out.built_for_racks < racks or out.design == "dragonfly"):
         raise InputError(
-            f"scale_out.built_for_racks is for a leaf-spine design, and must be at least its {racks:,} racks."
+            "scale_out.built_for_racks is for a leaf-spine design, and must be at least its "
+            f"{racks:,} {noun}s."
         )
     for count in (racks, out.built_for_racks or racks):
         if count % halls.count:
             raise InputError(
-                f"{count:,} racks do not make {halls.count} equal halls. Use a multiple of {halls.count}."
+                f"{count:,} {noun}s do not make {halls.count} equal halls. Use a multiple of {halls.count}."
             )
 
 

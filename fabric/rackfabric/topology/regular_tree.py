@@ -75,7 +75,7 @@ def regular_tree(cluster: Cluster) -> RegularTree:
     each_up = max(round(to_cores / leaves.up), 1)
     pods = _fitted(pod, np.arange(len(pod)), each_up, MOST_PORTS_WITH_CORE_LINKS, counts_uplinks=True)
     if pods.parents > MOST_PORTS_WITH_CORE_LINKS:
-        raise no_htsim_form(f"its cores would need over {MOST_PORTS_WITH_CORE_LINKS} ports. Use fewer racks")
+        raise no_htsim_form(f"its cores would need over {MOST_PORTS_WITH_CORE_LINKS} ports. Use fewer GPUs")
     if pods.split > 1:
         notes.append(
             f"htsim takes at most {MOST_PORTS_WITH_CORE_LINKS} ports on a spine under cores, so each pod is "
@@ -88,12 +88,10 @@ def regular_tree(cluster: Cluster) -> RegularTree:
 
 
 def _stages(cluster: Cluster) -> list[Stage]:
-    out, stages, stage = cluster.settings.scale_out, [], cluster.wiring.scale_out
-    while isinstance(stage, Stage):
-        stages.append(stage)
-        stage = stage.above  # type: ignore[assignment]
-    is_leaf_spine = stage is None and not cluster.placed and not cluster.wiring.rail.any()
-    if out is None or not stages or not is_leaf_spine or cluster.settings.halls.count > 1:
+    out, nics = cluster.settings.scale_out, cluster.wiring.scale_out
+    stages = nics.and_above() if nics else []
+    is_leaf_spine = stages and stages[-1].above is None and not (cluster.placed or cluster.wiring.rail.any())
+    if out is None or not is_leaf_spine or cluster.settings.halls.count > 1:
         raise no_htsim_form("it is no generated leaf-spine design in one hall")
     if cluster.faults:
         raise no_htsim_form("it has faults")

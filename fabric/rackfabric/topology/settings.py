@@ -63,6 +63,7 @@ class Gpu(Model):
 
 Count = Annotated[int, Field(ge=1, le=limits.MAX_PORTS)]
 _RackCount = Annotated[int, Field(ge=1, le=limits.MAX_RACKS)]
+_MOST_SERVER_GPUS = 16  # as in a DGX-2
 
 
 def _listed(value: Any) -> list[Any]:
@@ -110,6 +111,11 @@ class Rack(Model):
     """The GPUs in a tray."""
     populated: Annotated[_Counts, Field(min_length=1, max_length=limits.MAX_RACKS)] | None = None
     """The GPUs in each rack if they differ, as in `[72, 68]`. GPU numbers have no gaps."""
+
+    @property
+    def host_gpus(self) -> int:
+        """The GPUs of one host, which is a tray of a rack, or else a whole server."""
+        return self.gpus_per_tray or self.gpus
 
 
 class ScaleUp(Model):
@@ -327,6 +333,12 @@ class Settings(Model):
     routing: Routing = Field(default_factory=Routing)
     library: LibrarySettings = Field(default_factory=LibrarySettings)
     advertised: Advertised = Field(default_factory=Advertised)
+
+    @property
+    def domain_noun(self) -> str:
+        """What answers call a scale-up domain: "server" if it is small and has no trays, or else "rack"."""
+        is_server = self.rack and not self.rack.gpus_per_tray and self.rack.gpus <= _MOST_SERVER_GPUS
+        return "server" if is_server else "rack"
 
     @property
     def software(self) -> str:

@@ -74,15 +74,15 @@ def host_gpus_of(settings: Settings) -> int:
 
 
 def completed(site: Site, settings: Settings) -> Site:
-    """Return a list of cables with what only the preset tells: a planned rack's trays, and absent rates."""
+    """Add to a table of cables what only the preset tells: a planned rack's trays, and any missing rates."""
     assert settings.rack
-    adapters, trunks, notes = site.adapters, site.trunks, site.notes
+    adapters, trunks, notes, host_gpus = site.adapters, site.trunks, site.notes, settings.rack.host_gpus
 
     def in_tray(cable: Cable) -> Cable:
         gpu = re.match(r"gpu([0-9]+)/", cable.adapter) if PLANNED_RACK.fullmatch(cable.start) else None
         return cable._replace(start=f"{cable.start}-tray{int(gpu[1]) // host_gpus}") if gpu else cable
 
-    if (host_gpus := host_gpus_of(settings)) < settings.rack.gpus:
+    if host_gpus < settings.rack.gpus:
         adapters = tuple(map(in_tray, adapters))
     if not adapters[0].rate_bytes_per_s:
         if settings.scale_out is None:
@@ -112,8 +112,10 @@ def adapter_settings(site: Site, host_gpus: int) -> dict[str, Any]:
 
 
 def place(site: Site, settings: Settings) -> PlacedSite:
-    rack, out, host_gpus = settings.rack, settings.scale_out, host_gpus_of(settings)
+    """Put the fabric's hosts into racks, and assume the cables and rates that its file leaves out."""
+    rack, out = settings.rack, settings.scale_out
     assert rack and out
+    host_gpus = rack.host_gpus
     if host_gpus % out.gpus_per_nic:
         raise InputError(f"scale_out.gpus_per_nic must divide the {host_gpus} GPUs of a host.")
     count, notes = host_gpus // out.gpus_per_nic * out.nics_per_gpu, list(site.notes)
@@ -150,7 +152,10 @@ def place(site: Site, settings: Settings) -> PlacedSite:
         racks = f", and {how}" if per_rack > 1 else ""
         notes.append(f"Each of the {len(hosts):,} hosts is taken to have {host_gpus} GPUs{racks}.")
     if (settings.racks or 0) > len(domains):
-        raise InputError(f"racks is {settings.racks:,}, and the fabric has only {len(domains):,}. Use fewer.")
+        raise InputError(
+            f"{settings.racks:,} {settings.domain_noun}s are asked for, and the fabric has only "
+            f"{len(domains):,}. Use fewer."
+        )
     domains = domains[: settings.racks]
     kept = {host: slots[host] for domain in domains for host in domain}
     return PlacedSite(domains, host_gpus, kept, trunks, level, notes)
@@ -197,7 +202,7 @@ def _levels(site: Site) -> dict[str, int]:
         for name, count in adapters.items()
     }
     level = {name: 0 for name in site.switches if is_leaf.get(name)}
-    for name in (waiting := list(level)):  # The list grows while it is walked.
+    for name in (waiting := list(level)):  # A breadth-first search: the list grows while it is walked.
         for other in neighbours[name]:
             if other not in level:
                 level[other] = level[name] + 1

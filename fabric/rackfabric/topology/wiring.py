@@ -52,6 +52,10 @@ class Stage:
     above: "Stage | Graph | None" = None
     shared_by: int = 1
 
+    def and_above(self) -> list["Stage"]:
+        """Return this stage and those above it, lowest first."""
+        return [self, *self.above.and_above()] if isinstance(self.above, Stage) else [self]
+
 
 @dataclass(frozen=True)
 class Mesh:
@@ -228,13 +232,8 @@ class Wiring:
 
     @cached_property
     def _stages(self) -> list[Stage]:
-        stages = []
-        for shape in (self.scale_up, self.scale_out):
-            level: Stage | Mesh | Graph | None = shape
-            while isinstance(level, Stage):
-                stages.append(level)
-                level = level.above
-        return stages
+        lowest = [shape for shape in (self.scale_up, self.scale_out) if isinstance(shape, Stage)]
+        return [stage for shape in lowest for stage in shape.and_above()]
 
     @cached_property
     def _sides(self) -> Ints:

@@ -1,0 +1,34 @@
+import pytest
+
+from rackfabric import InputError, load_cluster
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "words"),
+    [
+        ("h100", {}, "2 servers"),
+        ("gh200", {}, "2 servers"),
+        ("helios", {}, "2 racks"),
+        ("helios", {"rack.gpus": 8}, "2 racks"),  # It has trays.
+        ("h100", {"rack.gpus": 32}, "2 racks"),
+    ],
+)
+def test_a_small_domain_without_trays_is_a_server(preset, settings, words):
+    assert load_cluster(preset, 2, settings=settings).racks_in_words == words
+
+
+@pytest.mark.parametrize("word", ["rack", "server", "node"])
+def test_a_server_has_three_spellings(word):
+    cluster = load_cluster("h100", settings={f"{word}s": 8})
+    assert cluster.find_parts(f"{word}5").gpus.tolist() == list(range(40, 48))
+    with pytest.raises(InputError, match=f"{word} numbers run from 0 to 7"):
+        cluster.find_parts(f"{word}8/gpu0")
+
+
+def test_messages_count_servers():
+    with pytest.raises(
+        InputError, match=r"16 GPUs of 2 servers of h100\. Use 16 ranks or fewer, or 3 servers"
+    ):
+        load_cluster("h100", 2).spread_ranks(17)
+    with pytest.raises(InputError, match=r"for 9 servers on 64-port .* up to 8 servers"):
+        load_cluster("h100", 9, settings={"scale_out.tiers": 1})
