@@ -12,8 +12,10 @@ import runpy
 import shlex
 import shutil
 import sys
+import textwrap
 from itertools import pairwise
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import typer
@@ -51,10 +53,17 @@ RECIPES = ROOT / "docs" / "extend.md"  # They change the package, so test_recipe
 RUNS_THE_TESTS = re.compile(r"python3 do.py (test|check|tables|gallery)\b|bash .ci/run")
 BLOCK = re.compile(r"^ *```(\w*) ?(\S*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 OPTION_TABLE = re.compile(
-    r"^(<!-- (Flags|Keywords|Settings) of ([\w, ]+), written by `python3 do.py tables` -->\n)"
-    r".*?^(<!-- End of the table -->)",
-    re.MULTILINE | re.DOTALL,
+    r"^(<!-- (Flags|Keywords|Settings) of ([\w, ]+) -->\n).*?^(<!-- End -->)", re.MULTILINE | re.DOTALL
 )
+# These options have no row, only their name and choices: the manual's prose or `--help` explains them.
+NAMED_ONLY = """
+    expert_tp recompute_modules recompute_layers offload_layers fsdp reshard gradient_precision
+    gather_precision overlap_experts expert_skew dispatcher domain_limit sequence_parallel extrapolate top
+    prefill_gpus prefill_tp prefill_ep prefill_dispatcher acceptance graphs time_format length_spread
+    chunk_tokens request_cost warm_up concurrency arrival_rate trace max_time_per_token
+    max_time_to_first_token model hidden top_k experts bytes_per_value skew compute_scale host_scale replicas
+    join_replicas recorded_ranks sharing tolerance workers scheduler prices cluster checkpoint
+"""
 PROGRESS = re.compile(r"\[\d")  # What a slow machine logs when standard error is not a terminal.
 SCREEN_LINES = 36
 DEFINITIONS = {
@@ -208,39 +217,62 @@ def as_flags(name, kind, option):
     flags = flags_of(name, option)
     if kind is bool:
         return [flags[0], f"--no-{flags[0][2:]}"] if option.default else flags
-    return [f"{flag} {'|'.join(option.choices) or option.metavar}" for flag in flags]
+    value = "|".join(option.choices) or ("" if name in NAMED_ONLY.split() else option.metavar)
+    return [f"{flag} {value}".strip() for flag in flags]
+
+
+def in_words(words, conjunction):
+    *others, last = words
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def in_backticks(names):
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def option_table(form, definitions):
-    lines = ["| Option | Meaning | Default |", "|---|---|---|"]
+    rows, named = [], []
     for definition in definitions:
         for name, (kind, option) in declared_in(DEFINITIONS[definition]).items():
             spellings = as_flags(name, kind, option) if form == "Flags" else [name]
+            if name in NAMED_ONLY.split():
+                named += spellings
+                continue
             default = "off" if option.default is False else option.default_in_words
-            cells = [", ".join(f"`{one}`" for one in spellings), option.help.removesuffix("."), default]
-            lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
-    return "\n".join(lines)
+            cells = [in_backticks(spellings), option.help.removesuffix("."), default]
+            rows.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+    parts = ["\n".join(["| Option | Meaning | Default |", "|---|---|---|", *rows])] if rows else []
+    if named:
+        listed = in_words([f"`{name}`" for name in named], "and")
+        sentence = f"You can also give {listed}." if rows else f"The options are {listed}."
+        parts.append(textwrap.fill(sentence, 120, break_long_words=False, break_on_hyphens=False))
+    return "\n\n".join(parts)
 
 
 def settings_table(tables):
-    """Write each field's choices and docstring. Python keeps no such docstring, so read the source."""
-    source = ast.parse(inspect.getsource(settings))
-    classes = {node.name.lower(): node.body for node in source.body if isinstance(node, ast.ClassDef)}
+    """Write a row for each docstring, with the fields since the one before. Python drops such docstrings."""
     lines = ["| Setting | Meaning |", "|---|---|"]
     for table in tables:
-        for field, docstring in pairwise([*classes[table.replace("_", "")], None]):
+        hint = settings.Settings.model_fields[table].annotation
+        model = (*get_args(hint), hint)[0]
+        [source] = ast.parse(inspect.getsource(model)).body
+        keys = []
+        for field, docstring in pairwise([*source.body, None]):
             if isinstance(field, ast.AnnAssign):
-                key = f"{table}.{field.target.id}"
-                assert isinstance(docstring, ast.Expr), f"{key} needs a docstring."
-                lines.append(f"| `{key}` | {choices_of(field)}{docstring.value.value.removesuffix('.')} |")
+                keys.append(f"{table}.{field.target.id}" if len(tables) > 1 else field.target.id)
+                if isinstance(docstring, ast.Expr):
+                    meaning = " ".join(docstring.value.value.split()).removesuffix(".")
+                    lines.append(f"| {in_backticks(keys)} | {choices_of(field, model)}{meaning} |")
+                    keys = []
+        assert not keys, f"{keys} need a docstring."
     return "\n".join(lines)
 
 
-def choices_of(field):
+def choices_of(field, model):
+    names = vars(inspect.getmodule(model)) | {"one_of": lambda _, *words: words}
     for node in ast.walk(field.annotation):
         if isinstance(node, ast.Call) and node.func.id == "one_of":
-            *others, last = eval(ast.unparse(node), vars(settings) | {"one_of": lambda _, *words: words})
-            return f"{', '.join(f'`{word}`' for word in others)} or `{last}`. "
+            return in_words([f"`{word}`" for word in eval(ast.unparse(node), names)], "or") + ". "
     return ""
 
 
@@ -267,7 +299,7 @@ def test_each_definition_has_one_table():
 
 
 def test_every_setting_is_in_the_manual():
-    reference = " ".join(read(ROOT / "docs" / name) for name in ("options.md", "settings.md", "files.md"))
+    reference = " ".join(read(ROOT / "docs" / name) for name in ("settings.md", "files.md"))
     shown = set(re.findall(r"\w+", " ".join(re.findall(r"`(.+?)`", reference))))
     tables = [one for one in vars(settings).values() if isinstance(one, type) and issubclass(one, Model)]
     assert {key for table in tables for key in table.model_fields} - shown == set()

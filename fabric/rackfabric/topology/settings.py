@@ -1,6 +1,7 @@
 """Every setting of a cluster, as a preset file or `--set` gives it. Values are in bytes and seconds.
 
 The docstrings of fields are the manual's table of settings, which `python3 do.py tables` writes.
+Fields with no docstring share that of the next field that has one.
 """
 
 import re
@@ -30,30 +31,39 @@ class Gpu(Model):
     """One GPU. An imported graph may leave everything out.
 
     The efficiencies are shares of the peak rates; `workloads/llm/roofline.py` turns them into times.
-    `tensor_overlap` is the share of sequence parallelism's blocking transfers that the software pipelines
-    with the matrix products beside them. While a collective runs on compute units, compute beside it loses
-    `collective_share` of its speed; DMA engines take none.
     """
 
     name: str = "GPU"
     hbm_capacity: Size | None = None
     hbm_rate: Rate | None = None
+    """The GPU's name, and its memory's size and peak rate."""
     bf16_flops: Flops | None = None
     fp8_flops: Flops | None = None
     fp4_flops: Flops | None = None
+    """The dense peak at each precision."""
     matmul_efficiency: Efficiency = 0.58
     narrow_matmul_efficiency: Efficiency = 0.5
+    """The share of the BF16 peak, and of the FP8 and FP4 peaks, reached in matrix products."""
     attention_efficiency: Efficiency = 0.35
+    """The share of the BF16 peak reached in fused attention."""
     hbm_efficiency: Efficiency = 0.8
     elementwise_efficiency: Efficiency = 0.65
     serving_hbm_efficiency: Efficiency = 0.8
+    """The share of the memory's rate reached in training, in norms and activations, and in serving."""
     kernel_launch: Time = 4e-6
-    graph_launch: Time = 4e-6  # of a kernel or a collective inside a recorded graph
-    host_rate: Rate | None = None  # to the host's memory, in one direction
+    graph_launch: Time = 4e-6
+    """A kernel's fixed cost in training, and in serving. In a recorded graph, a collective's launch costs
+    only the second."""
+    host_rate: Rate | None = None
+    """The rate of offloading. The host's capacity is not checked."""
     fused_attention: bool = True
+    """If false, attention's scores pass through memory and are kept."""
     tensor_overlap: Share = 0.9
+    """The share of sequence parallelism's blocking transfers that runs beside matrix products."""
     data_mover: Annotated[str, one_of("data mover", "dma", "compute-units")] = "compute-units"
+    """`dma` is taken to cost compute nothing, even in a reduction."""
     collective_share: Annotated[Share, Field(lt=1)] = 0.12
+    """With `compute-units`, the share of its speed that compute loses while a transfer runs."""
 
     @property
     def lost_to_collectives(self) -> float:
@@ -106,9 +116,8 @@ class Rack(Model):
     """One scale-up domain: a rack, or a server."""
 
     gpus: Count
-    """The GPUs in a full rack or server."""
     gpus_per_tray: Count | None = None
-    """The GPUs in a tray."""
+    """The GPUs in a full rack or server, and in a tray."""
     populated: Annotated[_Counts, Field(min_length=1, max_length=limits.MAX_RACKS)] | None = None
     """The GPUs in each rack if they differ, as in `[72, 68]`. GPU numbers have no gaps."""
 
@@ -124,15 +133,13 @@ class ScaleUp(Model):
     design: Annotated[str, one_of("scale-up design", "switched", "mesh", "pcie", "torus")] = "switched"
     """A mesh has one link for each pair of GPUs."""
     shape: Annotated[tuple[Count, ...], BeforeValidator(_sides), Field(max_length=8)] = ()
-    """A torus's sides, as in `"4x4x8"`."""
     wrap: bool = True
-    """Whether a torus's ends are joined."""
+    """A torus's sides, as in `"4x4x8"`, and whether their ends are joined."""
     link_rate: Rate | None = None
     """A link's raw rate."""
     switches: Count | None = None
-    """The switches in a rack."""
     switches_per_tray: Count | None = None
-    """The switches in a tray."""
+    """The switches in a rack, and in a tray."""
     links_per_switch: _Counts | None = None
     """A GPU's links to each switch, as one number or a list."""
     host_rate: Rate | None = None
@@ -151,11 +158,12 @@ class ScaleOut(Model):
     design: Annotated[
         str, one_of("scale-out design", "rail-optimized", "fat-tree", "rail-only", "dragonfly")
     ] = "rail-optimized"
-    """The wiring."""
+    """The wiring of each plane."""
     transport: Annotated[str, one_of("transport", *TRANSPORTS)] = DEFAULT_TRANSPORT
-    """It sets the library's costs on this network."""
+    """It brings the library's costs between domains."""
     packet_effects: bool | None = None
-    """Whether `uec` pays for packet effects. By default it does, unless `efficiency` was fitted."""
+    """Whether `uec` pays for packet effects. By default it does, unless a fitted `efficiency` holds them
+    already."""
     nics_per_gpu: Annotated[int, Field(ge=1, le=16)] = 1
     """The NICs that a GPU has."""
     gpus_per_nic: Count = 1
@@ -171,9 +179,8 @@ class ScaleOut(Model):
     switch_ports: Annotated[int, Field(ge=2, le=limits.MAX_PORTS)] = 64
     """A switch's ports at the NIC's full rate. They split as the NICs do."""
     tiers: Annotated[int, Field(ge=1, le=3)] | None = None
-    """The tiers of switches, by default the fewest."""
     pods: _RackCount | None = None
-    """The sets of leaves that share spines, by default the fewest."""
+    """The number of tiers and of pods, by default the fewest."""
     oversubscription: Annotated[tuple[float, ...], BeforeValidator(_ratios)] = (1.0,)
     """Downlinks to uplinks: `"4:1"` at the leaves, or `["1:1", "7:1"]` at leaves and spines."""
     striping: Annotated[str, one_of("striping", "even", "packed")] = "even"
@@ -185,17 +192,14 @@ class ScaleOut(Model):
     efficiency: Annotated[Efficiency, NETWORK_COST] = 1.0
     """The usable share of the raw rate."""
     nic_latency: Time = 0.0
-    """The delay of a NIC."""
     switch_latency: Time = 0.0
-    """The delay of a switch."""
     cable_latency_per_metre: Time = 4.9e-9
-    """The delay of a metre of cable."""
+    """The delay of a NIC, a switch and a metre of cable."""
     nic_cable: Length = 0.0
-    """The length from NIC to leaf."""
     spine_cable: Length = 0.0
-    """The length from leaf to spine, or of a dragonfly's local cable."""
     core_cable: Length = 0.0
-    """The length from spine to core, or of a dragonfly's global cable."""
+    """The length of cable up to a leaf, a spine and a core. In a dragonfly, the last two are the local and
+    global cables."""
     in_switch_reduction: bool = False
     """Whether the switches can add up data."""
 
@@ -267,17 +271,15 @@ class Halls(Model):
     """Equal halls, and their floor plan. Without `racks_per_row`, each tier's cables have one length."""
 
     count: Annotated[int, Field(ge=1, le=limits.MAX_HALLS)] = 1
-    """The number of halls."""
     distance: Length = 500.0
-    """The fibre between any two halls, by default 500 m."""
+    """The number of halls, and the fibre between any two, by default 500 m."""
     oversubscription: Annotated[float, BeforeValidator(_hall_ratio)] | None = None
     """The rate of a hall's NICs over its rate out of the hall."""
     racks_per_row: _RackCount | None = None
-    """The racks in a row. With it, cable lengths follow from the floor plan."""
+    """This turns on a floor plan, which decides each cable's kind and price but not its latency."""
     rack_pitch: Length = 1.2
-    """The distance between racks, by default 1.2 m."""
     row_pitch: Length = 3.0
-    """The distance between rows, by default 3 m."""
+    """The distance between racks and between rows, by default 1.2 m and 3 m."""
 
     @property
     def ratio(self) -> float:
@@ -289,9 +291,9 @@ class Storage(Model):
     """One store that all jobs share."""
 
     rate: Rate
-    """All that the shared store can write, and also all that it can read."""
+    """The shared store's whole rate, in each direction."""
     attach: Annotated[str, one_of("network", "front-end", "scale-out")] = "front-end"
-    """By default only the store limits. On `scale-out`, its traffic crosses NICs and uplinks too."""
+    """The network that reaches the store."""
 
 
 class Routing(Model):
