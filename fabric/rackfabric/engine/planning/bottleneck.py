@@ -16,18 +16,19 @@ _NEARLY_ALL = 0.9
 
 @dataclass(frozen=True)
 class Bottleneck:
-    """What limits a transfer: a tier, and its busiest parts in words."""
+    """What limits a transfer: a tier, its busiest parts in words, and a remark on those that are faulty."""
 
     tier: str
     parts: str
+    damage: str = ""
 
     def __str__(self) -> str:
-        return f"{self.tier}: {self.parts}"
+        return f"{self.tier}: {self.parts}{self.damage}"
 
     @property
     def in_words(self) -> str:
-        """The end of a sentence such as "The limit is ...". Some parts' names already tell their tier."""
-        if self.tier in ("scale-up", "nic", "hbm", "storage"):
+        """The end of a sentence such as "The limit is ...", in an answer that has named the faults."""
+        if self.tier in ("scale-up", "nic", "hbm", "storage"):  # These parts' names tell their tier.
             return self.parts
         return f"in the {self.tier} tier: {self.parts}"
 
@@ -47,10 +48,10 @@ def busiest(resources: Resources, rows: Ints, busy_s: Floats, tolerance: float =
     tier = int(resources.tier[first])
     hot, used = hot[resources.tier[hot] == tier], rows[resources.tier[rows] == tier]
     if first < resources.first_hbm:
-        parts = _name_bundles(
+        return _name_bundles(
             resources, tier, hot[hot < resources.first_hbm], used[used < resources.first_hbm], first
         )
-    elif first < resources.first_compute:
+    if first < resources.first_compute:
         parts = _name_nodes(resources.wiring, hot - resources.first_hbm, len(used), "HBM")
     else:
         parts = _name_links(resources, hot, first)
@@ -68,7 +69,7 @@ def _name_links(resources: Resources, hot: Ints, first: int) -> str:
     return resources.name(first) if cables <= 1 else f"{cables:,} links, such as {resources.name(first)}"
 
 
-def _name_bundles(resources: Resources, tier: int, hot: Ints, used: Ints, first: int) -> str:
+def _name_bundles(resources: Resources, tier: int, hot: Ints, used: Ints, first: int) -> Bottleneck:
     """Name the largest unit whose links are all busy: every node, some racks, some nodes, or else links."""
     wiring = resources.wiring
     starts, lengths, hot_count = wiring.sides_of(hot)
@@ -79,7 +80,7 @@ def _name_bundles(resources: Resources, tier: int, hot: Ints, used: Ints, first:
     full = hot_count >= _NEARLY_ALL * working
     nodes = distinct(wiring.owner_of(starts[full]))[0]
     if not len(nodes) or (len(nodes) == 1 and resources.working_links[hot].sum() <= full.sum()):
-        return _name_links(resources, hot, first)
+        return Bottleneck(RESOURCE_TIERS[tier], _name_links(resources, hot, first))
     active, what = distinct(wiring.owner_of(wiring.sides_of(used)[0]))[0], _LINKS_OF_TIER[tier]
     role = wiring.nodes_holding(int(nodes[0]))
     if tier == SCALE_UP and wiring.role("host"):  # Both GPUs and PCIe switches have links of this tier.
@@ -93,12 +94,10 @@ def _name_bundles(resources: Resources, tier: int, hot: Ints, used: Ints, first:
         busy, working_gpus = (np.bincount(rack[gpus], minlength=rack[-1] + 1) for gpus in (nodes, active))
         if len(racks := np.flatnonzero((busy >= _NEARLY_ALL * working_gpus) & (busy > _MOST_NAMED))):
             names = [f"rack{number}" for number in racks[: _MOST_NAMED + 1]]
-            return _possessive(names, len(racks), "racks", what) + _damage_note(
-                resources, tier, np.flatnonzero(np.isin(rack, racks))
-            )
-    return _name_nodes(wiring, nodes, len(active), what) + _damage_note(
-        resources, tier, active if is_everywhere else nodes
-    )
+            damage = _damage_note(resources, tier, np.flatnonzero(np.isin(rack, racks)))
+            return Bottleneck(RESOURCE_TIERS[tier], _possessive(names, len(racks), "racks", what), damage)
+    damage = _damage_note(resources, tier, active if is_everywhere else nodes)
+    return Bottleneck(RESOURCE_TIERS[tier], _name_nodes(wiring, nodes, len(active), what), damage)
 
 
 def _name_nodes(wiring: Wiring, nodes: Ints, active: int, what: str) -> str:
