@@ -1,6 +1,7 @@
 import numpy as np
+from pytest import approx
 
-from rackfabric import load_cluster
+from rackfabric import load_cluster, run
 from rackfabric.topology.uplinks import uplinks_of
 
 
@@ -17,7 +18,7 @@ def test_three_tiers_have_half_their_ports_up_below_the_cores():
     wiring = on_8_port_switches(16, design="fat-tree")
     uplinks = uplinks_of(wiring)
     for role, count, above in (
-        ("gpu", 0, "gpu"),
+        ("gpu", 0, "leaf"),
         ("leaf", 4, "spine"),
         ("spine", 4, "core"),
         ("core", 0, "core"),
@@ -34,7 +35,7 @@ def test_every_switch_of_a_dragonfly_has_all_its_cables_as_uplinks_and_none_abov
     wiring = on_8_port_switches(5, design="dragonfly")
     uplinks = uplinks_of(wiring)
     assert sorted(of_role(wiring, "leaf", uplinks.count)) == [5] * 4 + [6] * 16
-    assert (uplinks.above == np.arange(wiring.node_count)).all()
+    assert of_role(wiring, "leaf", uplinks.above == np.arange(wiring.node_count)).all()
 
 
 def test_a_real_fabric_has_uplinks_on_all_its_levels(saved):
@@ -43,3 +44,17 @@ def test_a_real_fabric_has_uplinks_on_all_its_levels(saved):
     uplinks = uplinks_of(wiring)
     assert uplinks.count[-4:].tolist() == [2, 1, 1, 0]
     assert [wiring.node_name(node) for node in uplinks.above[-4:]] == ["sw1", "sw2", "sw3", "sw3"]
+
+
+def test_packets_cost_the_same_on_the_first_and_the_last_switches_of_a_dragonfly():
+    scale_out = {"design": "dragonfly", "transport": "uec", "packet_effects": True}
+    steps = [{"collective": "all-to-all", "size": "16 MB"}]
+    first, last = (
+        run(
+            {"job": [{"ranks": ranks, "steps": steps}]},
+            cluster={"topology": "h100", "racks": 20, "scale_out": scale_out},
+            all_plots=False,
+        ).jobs[0]
+        for ranks in ("0-7,16-23", "136-143,152-159")
+    )
+    assert first.time_s == approx(last.time_s, rel=1e-9)

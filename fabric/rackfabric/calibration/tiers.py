@@ -9,8 +9,8 @@ from rackfabric.base.arrays import Floats, Ints
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.tasks import Collective
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.site import host_gpus_of
-from rackfabric.topology.wiring import NIC, SCALE_UP
+from rackfabric.topology.uplinks import uplinks_of
+from rackfabric.topology.wiring import GROUP_GLOBAL, GROUP_LOCAL, SCALE_UP
 
 # The rows of `busy_shares`: a GPU's scale-up links, its NICs, its leaf's uplinks, and its spines' uplinks.
 ON_SCALE_UP, ON_NICS, ON_UPLINKS, ON_POD_UPLINKS = range(4)
@@ -21,35 +21,14 @@ class Tiers:
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.wiring = cluster, cluster.wiring
-        self.host_gpus = host_gpus_of(cluster.settings) if cluster.settings.rack else 1
+        self.host_gpus = cluster.settings.rack.host_gpus if cluster.settings.rack else 1
         self.holder = self.wiring.nic_holder(np.arange(cluster.gpus))
         nics = self.wiring.scale_out
         self.leaves: Ints = nics.upper if nics else np.zeros((cluster.gpus, 1), np.int64)  # GPUs x planes
         self.leaf = self.leaves[:, 0]
-
-    @cached_property
-    def _upward(self) -> Ints:
-        """The bundles from a switch to one above it. Higher tiers have higher numbers."""
-        bundles = self.wiring.bundles
-        return np.flatnonzero(
-            (bundles.tier > NIC) & (bundles.source < bundles.target) & (bundles.link_count > 0)
-        )
-
-    @cached_property
-    def uplinks(self) -> Ints:
-        """The number of cables that lead up from each node."""
-        bundles, up = self.wiring.bundles, self._upward
-        return np.bincount(bundles.source[up], bundles.link_count[up], self.wiring.node_count).astype(
-            np.int64
-        )
-
-    @cached_property
-    def pod(self) -> Ints:
-        """The first spine above each GPU's leaf, which stands for its pod; the leaf, if there is none."""
-        bundles, count = self.wiring.bundles, self.wiring.node_count
-        first_above = np.full(count, count)
-        np.minimum.at(first_above, bundles.source[self._upward], bundles.target[self._upward])
-        return np.where(first_above[self.leaf] < count, first_above[self.leaf], self.leaf)
+        self._upward, self.uplinks, above = uplinks_of(self.wiring)
+        # The first spine above a GPU's leaf stands for its pod. If there is no spine, the leaf does.
+        self.pod = above[self.leaf]
 
     @cached_property
     def has_trays(self) -> bool:
@@ -99,19 +78,17 @@ def busy_shares(
     for load in plan.loads:
         rows, seconds = load.rows, load.utilization(plan.mode.efficiency)
         total_s += seconds.max(initial=0)
-        is_link = rows >= resources.first_link
-        bundle = np.concatenate(
-            (rows[rows < resources.first_hbm], wiring.links.bundle[rows[is_link] - resources.first_link])
-        )
-        seconds = np.concatenate((seconds[rows < resources.first_hbm], seconds[is_link]))
+        on_links = (rows < resources.first_hbm) | (rows >= resources.first_link)
+        bundle, seconds = resources.bundle_of(rows[on_links]), seconds[on_links]
         tier, ends = (
             wiring.bundles.tier[bundle],
             (wiring.bundles.source[bundle], wiring.bundles.target[bundle]),
         )
         phase_s = np.zeros_like(busy_s)
-        np.maximum.at(phase_s, (np.minimum(tier, ON_UPLINKS), np.minimum(*ends)), seconds)
-        in_mesh = tier == SCALE_UP  # Both ends of such a link may be GPUs.
-        np.maximum.at(phase_s[ON_SCALE_UP], np.maximum(*ends)[in_mesh], seconds[in_mesh])
+        row = np.minimum(tier, ON_UPLINKS)
+        np.maximum.at(phase_s, (row, np.minimum(*ends)), seconds)
+        both = np.isin(tier, (SCALE_UP, GROUP_LOCAL, GROUP_GLOBAL))  # In a mesh a link belongs to both ends.
+        np.maximum.at(phase_s, (row[both], np.maximum(*ends)[both]), seconds[both])
         busy_s += phase_s
     has_spines = tiers.pod[gpus] != tiers.leaf[gpus]
     of_tiers = (

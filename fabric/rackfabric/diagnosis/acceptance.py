@@ -248,6 +248,8 @@ def _detects(planner: Planner, tiers: Tiers, one: Round, least_share: float) -> 
             f"one {part} below {left:.0%} of its rate" if left > 0 else f"{dead(count)} {count} {part}s dead"
         )
     busy = busy_shares(planner, tiers, one.collective, one.size_bytes, gpus, _groups(one))
+    if one.tier == "core" and (tiers.pod == tiers.leaf).all():  # a dragonfly
+        return f"the links between switches below {least_share * busy[ON_UPLINKS].max():.0%} of their rate"
     if one.tier == "core":
         return (
             f"the tiers above the spines below {least_share * busy[ON_POD_UPLINKS].max():.0%} of their rate"

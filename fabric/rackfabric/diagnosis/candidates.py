@@ -100,7 +100,8 @@ def _crossed(
         yield ("leaf", "", leaf), max(nics[gpu], uplinks[gpu])
         if uplinks[gpu]:
             yield ("leaf's uplinks", "", leaf), uplinks[gpu]
-            yield ("pod's spines", "", pod), max(uplinks[gpu], pod_uplinks[gpu])
+            if pod != leaf:  # A dragonfly has no spines.
+                yield ("pod's spines", "", pod), max(uplinks[gpu], pod_uplinks[gpu])
             yield ("pod's uplinks", "", pod), pod_uplinks[gpu]
             if tiers.has_pods:
                 yield ("all uplinks",), uplinks[gpu]

@@ -16,7 +16,7 @@ class SwitchUplinks(NamedTuple):
 
     bundles: Ints  # ascending
     count: Ints  # of each node's uplinks
-    above: Ints  # the first higher switch that each node has an uplink to, or else the node itself
+    above: Ints  # each switch's first higher switch, and each GPU's first leaf; without one, the node itself
 
 
 def uplinks_of(wiring: Wiring) -> SwitchUplinks:
@@ -35,6 +35,10 @@ def _find(wiring: Wiring) -> SwitchUplinks:
     count = sum_by(bundles.source[up], bundles.link_count[up].astype(np.float64), nodes)
     above = np.full(nodes, nodes)
     np.minimum.at(above, bundles.source[higher], bundles.target[higher])
+    if nics:
+        to_leaves = bundles.link_count[nics.first_bundle :][: nics.upper.size].reshape(nics.upper.shape)
+        first_leaf = np.where(to_leaves > 0, nics.upper, nodes).min(axis=1)
+        above[: len(first_leaf)] = first_leaf[wiring.nic_holder(np.arange(len(first_leaf)))]
     return SwitchUplinks(up, count.astype(np.int64), np.where(above < nodes, above, np.arange(nodes)))
 
 

@@ -20,7 +20,8 @@ from rackfabric.routing.loads import Routed
 from rackfabric.routing.resources import Resources
 from rackfabric.topology.presets import Topology
 from rackfabric.topology.settings import Settings
-from rackfabric.topology.wiring import NIC, TIERS, Wiring
+from rackfabric.topology.uplinks import uplinks_of
+from rackfabric.topology.wiring import NIC, TIERS
 
 PACKET_BYTES = 4150  # htsim's default, with its header
 # The switches on a path that reaches each tier.
@@ -177,7 +178,7 @@ class PacketEffects:
         wiring = self._cluster.wiring
         assert wiring.scale_out
         leaves = distinct(wiring.scale_out.upper[self._senders[0]].ravel())[0]
-        uplinks = float(_uplinks(wiring)[leaves].max(initial=1))
+        uplinks = float(uplinks_of(wiring).count[leaves].max(initial=1))
         return uplinks, 2 * uplinks * max(len(leaves), 1)
 
     @cached_property
@@ -190,7 +191,7 @@ class PacketEffects:
         # A link's peers are those of its lower switch, which has the lower number, in the same direction.
         source, target = wiring.bundles.source[bundles], wiring.bundles.target[bundles]
         lower, _, peers = distinct_pairs(np.minimum(source, target), (source < target).astype(np.int64))
-        working = _uplinks(wiring)[lower] - np.bincount(peers, left == 0)
+        working = uplinks_of(wiring).count[lower] - np.bincount(peers, left == 0)
         mean_health = 1 - ratio(sum_by(peers, (1 - left) * (left > 0), 0), np.maximum(working, 1))
         mean_health, bundles, left = mean_health[peers[left > 0]], bundles[left > 0], left[left > 0]
         fading = np.minimum(left / _SLOWEST_SIMULATED, 1) ** 2
@@ -199,16 +200,3 @@ class PacketEffects:
             mean_health,
             np.maximum(1 / left - 1 / mean_health, 0) * fading,
         )
-
-
-def _uplinks(wiring: Wiring) -> Floats:
-    """Return each node's number of links to switches with a higher number."""
-
-    def counted() -> Floats:
-        nics, bundles = wiring.scale_out, wiring.bundles
-        assert nics
-        trunks = slice(nics.first_bundle + 2 * nics.upper.size, None)
-        source, links = bundles.source[trunks], bundles.link_count[trunks].astype(np.float64)
-        return sum_by(source, links * (source < bundles.target[trunks]), wiring.node_count)
-
-    return wiring.shared("uplinks", counted)

@@ -11,6 +11,7 @@ from rackfabric.engine.timeline import Timeline
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.resources import HBM, STORAGE, Resources
 from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.uplinks import uplinks_of
 from rackfabric.topology.wiring import NIC, SCALE_UP, Graph
 
 
@@ -83,16 +84,12 @@ class Uplinks:
 
     def __init__(self, cluster: Cluster, resources: Resources) -> None:
         wiring, bundles = cluster.wiring, cluster.wiring.bundles
-        lowest_tier = np.full(wiring.node_count, HBM)
-        np.minimum.at(lowest_tier, bundles.source, bundles.tier)
-        lowest_tier[: cluster.gpus] = SCALE_UP
-        self._is_up = (bundles.tier > lowest_tier[bundles.source]) & (bundles.link_count > 0)
-        up = np.flatnonzero(self._is_up)
+        up, _, above = uplinks_of(wiring)
+        self._is_up = np.zeros(len(bundles.tier), np.bool_)
+        self._is_up[up] = True
         self._capacity = sum_by(bundles.source[up], resources.capacity[up], wiring.node_count)
-        above = np.arange(wiring.node_count)
-        above[bundles.source[up[::-1]]] = bundles.target[up[::-1]]
-        levels = [above[wiring.nic_holder(np.arange(cluster.gpus))]]
-        while (lowest_tier[above[levels[-1]]] > lowest_tier[levels[-1]]).all():
+        levels = [above[: cluster.gpus]]
+        while (above[levels[-1]] != levels[-1]).all():
             levels.append(above[levels[-1]])
         is_down = ~self._is_up & (bundles.tier >= NIC)
         down = sum_by(bundles.source[is_down], resources.capacity[np.flatnonzero(is_down)], wiring.node_count)
@@ -104,8 +101,7 @@ class Uplinks:
         self, resources: Resources, rows: Ints, busy_s: Floats, flows: Floats
     ) -> tuple[Ints, Floats, Floats]:
         """Return the switches of some resources, how long all their uplinks are busy, and their flows."""
-        bundle, is_link = rows.astype(np.int64), rows >= resources.first_link
-        bundle[is_link] = resources.wiring.links.bundle[rows[is_link] - resources.first_link]
+        bundle = resources.bundle_of(rows)
         is_up = self._is_up[bundle]
         switches, switch = distinct(resources.wiring.bundles.source[bundle[is_up]])
         carried = sum_by(switch, (busy_s * resources.capacity[rows])[is_up], len(switches))
