@@ -24,6 +24,7 @@ import rackfabric
 from rackfabric.base.files import shipped
 from rackfabric.base.files.schema import Model
 from rackfabric.base.options import BenchOptions, PricedStudyOptions, declared_in, flags_of
+from rackfabric.calibration import held_out, refit
 from rackfabric.cli.app import app
 from rackfabric.cli.flags import ClusterFlags
 from rackfabric.cli.output import OutputFlags
@@ -83,13 +84,12 @@ def read(page):
 
 
 def write_the_readers_own_files():
-    """Write the logs, trace, fabric and jobs that the manual expects its reader to have."""
+    """Write the logs, trace and fabric that the manual expects its reader to have."""
     from calibration.made_logs import simulated_s, write_log
 
     inputs = ROOT / "tests/stored/1.1/manual/inputs"
     shutil.copytree(inputs / "traces", "traces")
     shutil.copy(inputs / "topology.conf", ".")
-    Path("jobs.csv").write_text("submit_s,gpus,duration_s\n0,128,3600\n60,64,7200\n120,128,3600\n")
     Path("logs").mkdir()
     write_log(Path("logs/all_reduce.log"), "all-reduce", 16, 2, simulated_s("h100", "all-reduce", 2, 16))
 
@@ -152,6 +152,40 @@ def test_commands_in_the_prose_have_the_flags_that_they_show(page):
     for name, rest in re.findall(r"`rackfabric ([a-z]+)([^`]*)`", read(page)):
         flags = {flag for parameter in commands[name].params for flag in parameter.opts}
         assert set(re.findall(r"(?<=\s)--?[a-z][\w-]*", rest)) <= flags | {"--help"}, name
+
+
+def in_the_prose(pattern):
+    """Return each different span of code, outside the manual's blocks, that starts with `pattern`."""
+    spans = {span for page in MANUAL for span in re.findall(r"`([^`]+)`", BLOCK.sub("", read(page)))}
+    return sorted(span for span in spans if re.match(pattern, span))
+
+
+# --install-completion would edit the user's shell.
+@pytest.mark.parametrize("line", in_the_prose(r"rackfabric (?!--install-completion)"))
+@pytest.mark.slow
+def test_commands_in_the_prose_run(cli, line, monkeypatch):
+    if line.startswith("rackfabric fit"):  # On all the sweeps it takes minutes.
+        few = [sweep for sweep in refit.healthy_sweeps() if sweep.setup.system == "mi300x"]
+        for module in (refit, held_out):
+            monkeypatch.setattr(module, "healthy_sweeps", lambda: few)
+    shutil.copy(ROOT / "tests/stored/1.1/manual/inputs/table.csv", ".")
+    done = cli(*line.replace("NAME", "starter").replace("COMMAND", "train").split()[1:])
+    assert done.status == 0, done.prose
+
+
+def test_flags_settings_and_jobs_in_the_prose_exist():
+    commands = typer.main.get_command(app).commands.values()
+    flags = {flag for one in commands for given in one.params for flag in given.opts + given.secondary_opts}
+    others = {"--help", "--nthreads"}  # The second is Dask's.
+    assert {span.split()[0] for span in in_the_prose("--[a-z]")} - flags - others == set()
+
+    tables = "|".join(name for name in settings.Settings.model_fields if name != "vpods")
+    for span in in_the_prose(rf"(--set )?({tables})\.\w"):
+        table, key = re.search(r"(\w+)\.(\w+)", span).groups()
+        assert key in model_of(table).model_fields, span
+
+    [job] = in_the_prose(r"Job\(")
+    assert eval(job, {"Job": rackfabric.Job, "Training": rackfabric.Training}).workload
 
 
 @pytest.mark.slow
@@ -249,12 +283,16 @@ def option_table(form, definitions):
     return "\n\n".join(parts)
 
 
+def model_of(table):
+    hint = settings.Settings.model_fields[table].annotation
+    return (*get_args(hint), hint)[0]  # A table may be optional.
+
+
 def settings_table(tables):
     """Write a row for each docstring, with the fields since the one before. Python drops such docstrings."""
     lines = ["| Setting | Meaning |", "|---|---|"]
     for table in tables:
-        hint = settings.Settings.model_fields[table].annotation
-        model = (*get_args(hint), hint)[0]
+        model = model_of(table)
         [source] = ast.parse(inspect.getsource(model)).body
         keys = []
         for field, docstring in pairwise([*source.body, None]):
