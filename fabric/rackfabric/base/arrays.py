@@ -104,6 +104,16 @@ def distinct_rows(table: NDArray[Any]) -> tuple[Ints, Ints]:
     return heads[first], group[np.cumsum(starts_run) - 1]
 
 
+def groups_in_order(keys: NDArray[Any]) -> tuple[Ints, Ints]:
+    """Group equal keys, in the order of their first use. Return where that is, and each key's group."""
+    starts_run = np.ones(len(keys), np.bool_)  # Neighbours are mostly equal, so only runs are sorted.
+    starts_run[1:] = keys[1:] != keys[:-1]
+    heads = np.flatnonzero(starts_run)
+    _, first, group = np.unique(keys[heads], return_index=True, return_inverse=True)
+    first_heads, group = distinct(first[group])
+    return heads[first_heads], group[starts_run.cumsum() - 1]
+
+
 def ratio(part: Floats, whole: Floats) -> Floats:
     """Return `part / whole`, with 0 wherever `whole` is 0."""
     if whole.ndim and whole.min(initial=1) > 0:  # Division without a mask is three times as fast.

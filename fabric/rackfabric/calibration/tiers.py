@@ -76,7 +76,7 @@ def busy_shares(
     plan = planner.plan(work, gpus, planner.relays_of(gpus))
     busy_s, total_s = np.zeros((3, wiring.node_count)), 0.0
     for load in plan.loads:
-        rows, seconds = load.rows, load.utilization(plan.mode.efficiency)
+        rows, seconds = load.rows, load.busy_s(plan.mode.efficiency)
         total_s += seconds.max(initial=0)
         on_links = (rows < resources.first_hbm) | (rows >= resources.first_link)
         bundle, seconds = resources.bundle_of(rows[on_links]), seconds[on_links]

@@ -20,7 +20,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints, ratio
 from rackfabric.engine.contention import Column
-from rackfabric.engine.peaks import ROUNDING, is_between_switches
+from rackfabric.engine.peaks import ROUNDING
 from rackfabric.engine.planning.classes import FlowClasses
 from rackfabric.engine.planning.load import Load
 from rackfabric.library.timing import Efficiency
@@ -43,12 +43,10 @@ class AggregatedLoad(Load):
         super().__init__(load.router, load.phase, load.routed, load.legs_s)
         self.classes, self.uncopied = classes, uncopied
         rows, places, count = self.footprint.rows, self.footprint.places, len(classes.sizes)
-        usage, rates = (
-            classes.usage_at(places),
-            load.payload_rates(column.efficiency, contention.capacity)[places],
-        )
+        usage = classes.usage_at(places)
+        rates = load.payload_rates(column.efficiency, contention.capacity)[places]
         busy_s = ratio(usage, rates)
-        is_between = is_between_switches(load, places)
+        is_between = load.is_between_switches(places)
         is_inner = is_between & (not classes.by_place)
         if len(uncopied):
             is_inner &= ~np.isin(rows, uncopied)

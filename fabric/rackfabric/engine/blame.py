@@ -5,11 +5,12 @@ stay as they were, so a gain is an estimate. Change the cluster and run again fo
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from math import isclose
 from typing import NamedTuple
 
 from rackfabric.engine.planning.plan import Plan, PlannedPhase
+from rackfabric.engine.task_graph import critical_path, replayed_ends_s
 from rackfabric.engine.timeline import JobRun, TaskRun
 from rackfabric.jobs.tasks import Kernels, Work
 from rackfabric.topology.wiring import TIERS
@@ -30,25 +31,13 @@ class Blame(NamedTuple):
         return max(LIMITS, key=lambda limit: {**self.split_s, "network": network_s}.get(limit, 0.0))
 
 
-def critical_path(run: JobRun) -> list[int]:
-    """Return the task that ended last, the one that it waited for longest, and so on."""
-    # The job's own tasks are used, since in one round of a repeated job the tasks' numbers start again at 0.
-    ends_s = [task.end_s for task in run.tasks]
-    path = [max(range(len(ends_s)), key=ends_s.__getitem__)]
-    while after := run.job.tasks[path[-1]].after:
-        path.append(max(after, key=ends_s.__getitem__))
-    return path
-
-
 def blame(run: JobRun, crowded_tier: Mapping[Work, str], with_gains: bool = True) -> Blame:
     """Explain a job. `crowded_tier` is where other traffic held back some of its transfers."""
     own = _TaskBlames(run, crowded_tier).blame(with_gains)
     if not (run.other_form and run.job.extrapolation):
         return own
-    times, other_form = (
-        run.job.extrapolation.times,
-        _TaskBlames(run.other_form, crowded_tier).blame(with_gains),
-    )
+    times = run.job.extrapolation.times
+    other_form = _TaskBlames(run.other_form, crowded_tier).blame(with_gains)
     split_s, gain_s = (
         {part: _extrapolated_s(time_s, fewer.get(part, 0.0), times) for part, time_s in more.items()}
         for more, fewer in zip(own, other_form, strict=True)
@@ -88,28 +77,11 @@ class _TaskBlames:
             return Blame(kept_s, {})
         gaining = [tier for tier in TIERS if any(task.gain_s.get(tier) for task in blames.values())]
         parts = [*kept_s, *([*gaining, "network"] if kept_s.keys() & set(TIERS) else [])]
-        return Blame(kept_s, self._gains_s(dict.fromkeys(parts), blames))
-
-    def _gains_s(self, parts: Iterable[str], blames: Mapping[int, Blame]) -> Seconds:
-        """Return, for each part, how much sooner the job ends if each task saves what it can on it."""
-        # Each task in the order of ending: its number, those it waits for, its time since they had all ended,
-        # and its gains.
-        run, in_order, gains_s = self._run, [], {}
-        ends_s = [task.end_s for task in run.tasks]
-        for number in run.order:
-            after = run.tasks[number].task.after
-            own_s = ends_s[number] - max(map(ends_s.__getitem__, after), default=0.0)
-            in_order.append((number, after, own_s, blames[number].gain_s))
-        for part in parts:
-            new_ends_s = [0.0] * len(ends_s)
-            for number, after, own_s, gain_s in in_order:
-                ready_s = 0.0
-                for before in after:  # Most tasks wait for one or two others, and `max` is slow.
-                    if new_ends_s[before] > ready_s:
-                        ready_s = new_ends_s[before]
-                new_ends_s[number] = ready_s + own_s - gain_s.get(part, 0.0)
-            gains_s[part] = max(ends_s) - max(new_ends_s)
-        return gains_s
+        gains_s = {}
+        for part in dict.fromkeys(parts):
+            ends_s = replayed_ends_s(run, [-task.gain_s.get(part, 0.0) for task in blames.values()])
+            gains_s[part] = run.last_task_end_s - max(ends_s)
+        return Blame(kept_s, gains_s)
 
     def _explain(self, run: TaskRun) -> Blame:
         work = run.task.work

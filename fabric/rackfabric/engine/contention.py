@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, bit_mask, distinct
+from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, bit_mask, groups_in_order
 from rackfabric.engine import peaks
 from rackfabric.engine.planning.classes import aggregated_s, has_few_domains
 from rackfabric.engine.planning.load import Load, Usage, hashed
@@ -202,7 +202,7 @@ class Contention:
 
     def _renew_footprint(self, column: Column, signature: Hashes) -> None:
         tables, load = self._tables, column.load
-        places, merged_into = _first_of_each(signature)
+        places, merged_into = groups_in_order(signature)
         busy_s = load.busy_s(column.efficiency, self.capacity)[places]
         peak, users = self._peak(column, places, busy_s), tables.users[load.rows[places]]
         # A resource that only this column uses is dropped, if the peak is a bound that shows it cannot fill.
@@ -223,7 +223,7 @@ class Contention:
         bits = np.array([self._bits.setdefault(key, len(self._bits)) for key in user_sets.tolist()])
         self._bit_of_row[rows], self._contended = bits[user_set], None
         column.footprint.mask, column.footprint.checksum = bit_mask(bits), int(signature.sum())
-        at_gpus = bits[user_set[~peaks.is_between_switches(load, places)]]
+        at_gpus = bits[user_set[~load.is_between_switches(places)]]
         column.footprint.bits_at_gpus = tuple(set(at_gpus.tolist()))
         is_shared = tables.job[resources] == _SEVERAL_JOBS
         column.footprint.is_shared = is_shared if is_shared.any() else None
@@ -286,13 +286,3 @@ def _needs_only_its_sum(column: Column) -> bool:
 
 def _identity(column: Column) -> Hashes:
     return rehash(np.array([column.number], np.uint64), 0)
-
-
-def _first_of_each(values: Hashes) -> tuple[Ints, Ints]:
-    """Return where each distinct value first occurs, in ascending order, and each value's index in that."""
-    starts_run = np.ones(len(values), np.bool_)  # Neighbours are mostly equal, so only runs are sorted.
-    starts_run[1:] = values[1:] != values[:-1]
-    heads = np.flatnonzero(starts_run)
-    _, first, kind = np.unique(values[heads], return_index=True, return_inverse=True)
-    first_heads, kind = distinct(first[kind])
-    return heads[first_heads], kind[starts_run.cumsum() - 1]

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import exp, log
 
 from rackfabric.engine.planning.plan import Plan
+from rackfabric.engine.task_graph import critical_path, replayed_ends_s
 from rackfabric.engine.timeline import JobRun
 from rackfabric.jobs.tasks import Work
 from rackfabric.library.band import Band, Errors, band_factors
@@ -63,34 +64,20 @@ def _at_both_ends(
     factors = {plan: band.factors(plan) for plan in {task.plan for task in run.tasks} if plan}
     if not factors:
         return 0.0, 0.0, {}
-    tasks, ends_s = run.tasks, [task.end_s for task in run.tasks]
-    fast_ends_s, slow_ends_s = [0.0] * len(tasks), [0.0] * len(tasks)
-    for number in run.order:
-        task, ready_s, fast_s, slow_s = tasks[number], 0.0, 0.0, 0.0
-        for before in task.task.after:  # Most tasks wait for one or two others, and `max` is slow.
-            if ends_s[before] > ready_s:
-                ready_s = ends_s[before]
-            if fast_ends_s[before] > fast_s:
-                fast_s = fast_ends_s[before]
-            if slow_ends_s[before] > slow_s:
-                slow_s = slow_ends_s[before]
+    fast_s, slow_s = [0.0] * len(run.tasks), [0.0] * len(run.tasks)  # what each task's time changes by
+    for number, task in enumerate(run.tasks):
         if task.plan:
             (low, high), time_s = factors[task.plan], task.time_s
             if bounds_s and time_s:
                 low = max(low, min(bounds_s.get(task.task.work, 0.0) / time_s, 1.0))
-            fast_s += (low - 1) * time_s
-            slow_s += (high - 1) * time_s
-        own_s = ends_s[number] - ready_s
-        fast_ends_s[number], slow_ends_s[number] = fast_s + own_s, slow_s + own_s
+            fast_s[number], slow_s[number] = (low - 1) * time_s, (high - 1) * time_s
+    fast_ends_s, slow_ends_s = replayed_ends_s(run, fast_s), replayed_ends_s(run, slow_s)
 
     on_path_s: dict[Plan, float] = defaultdict(float)
-    candidates: Sequence[int] = range(len(tasks))
-    while candidates:
-        task = tasks[candidates[0] if len(candidates) == 1 else max(candidates, key=slow_ends_s.__getitem__)]
+    for task in map(run.tasks.__getitem__, critical_path(run, slow_ends_s)):
         if task.plan:
             on_path_s[task.plan] += task.time_s
-        candidates = task.task.after
-    end_s = max(ends_s)
+    end_s = run.last_task_end_s
     return max(end_s - max(fast_ends_s), 0.0), max(max(slow_ends_s) - end_s, 0.0), on_path_s
 
 

@@ -8,21 +8,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Floats, Ints, distinct, expand, ratio, sum_by
+from rackfabric.base.arrays import Floats, Ints, distinct, expand, ratio, sum_by
 from rackfabric.engine.planning.load import Usage
-from rackfabric.routing.resources import HBM
+from rackfabric.routing.resources import NETWORK_OF_TIER
 from rackfabric.topology.wiring import NIC
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
 ROUNDING = 1e-9
-
-
-def is_between_switches(load: Usage, places: Ints | slice) -> Bools:
-    tier = load.router.resources.tier[load.rows[places]]
-    is_between: Bools = (tier > NIC) & (tier < HBM)
-    return is_between
 
 
 def bound_for_flows(busy_s: "csc_array[np.float64]") -> Floats:
@@ -51,14 +45,14 @@ def bound_for_flows(busy_s: "csc_array[np.float64]") -> Floats:
 
 def first_burst(load: Usage, places: Ints, busy_s: Floats) -> Floats:
     """Return the share of each row that flows take at first, while all on a network have the same rate."""
-    burst, network = busy_s * load.flows_per_unit[places], load.network[places]
+    burst, network = busy_s * load.flows_per_unit[places], NETWORK_OF_TIER[load.tiers(places)]
     on_scale_up, on_scale_out = (burst[network == number].max(initial=0) for number in (0, 1))
     return ratio(burst, np.array([on_scale_up, on_scale_out, 0.0, 0.0])[network])
 
 
 def at_full_nics(load: Usage, places: Ints, busy_s: Floats) -> Floats:
     """Estimate the peak of equal flows without routing each: the load if every NIC ran flat out."""
-    on_nics_s = busy_s[load.router.resources.tier[load.rows[places]] == NIC]
+    on_nics_s = busy_s[load.tiers(places) == NIC]
     if not len(on_nics_s):
         return np.ones(len(places))
-    return np.where(is_between_switches(load, places), np.minimum(ratio(busy_s, on_nics_s.min()), 1.0), 1.0)
+    return np.where(load.is_between_switches(places), np.minimum(ratio(busy_s, on_nics_s.min()), 1.0), 1.0)

@@ -16,6 +16,7 @@ from rackfabric.engine.events import EventQueue
 from rackfabric.engine.hardware import Hardware, change_times_s
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.runner import JobRunner
+from rackfabric.engine.task_graph import run_like
 from rackfabric.engine.timeline import JobRun, Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
@@ -104,9 +105,7 @@ class Simulation:
         if conditions.stale_routes:
             self._hardware.use(conditions.stale_routes, conditions.planner)
         for column in sorted(conditions.neighbours, key=lambda column: column.number):
-            alone_s = float(
-                column.load.busy_s(column.efficiency, column.load.router.resources.capacity).max()
-            )
+            alone_s = float(column.load.busy_s(column.efficiency).max())
             rate, relays = min(1 / alone_s, column.most_rate), self._planner.relays_of(column.job.gpus)
             self._hardware.start(endless_stream(column.load, column.efficiency, column.job, rate, relays))
 
@@ -294,7 +293,7 @@ def _extrapolated(planner: Planner, job: PlacedJob, detailed: bool) -> Timeline:
     with progress.stage(0.6):
         timeline = run_jobs(planner, [replace(job, extrapolation=None)], detailed=detailed)
     if job.extrapolation.like:
-        other_form = timeline.jobs[0].retimed(job.extrapolation.other_form, job.extrapolation.like)
+        other_form = run_like(timeline.jobs[0], job.extrapolation.other_form, job.extrapolation.like)
     else:
         with progress.stage(1):
             [other_form] = run_jobs(planner, [job.extrapolation.other_form]).jobs

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rackfabric.base.arrays import Bools, Floats, Ints, expand, offsets
+from rackfabric.base.arrays import Bools, Floats, Ints, expand, groups_in_order, offsets
 from rackfabric.engine.contention import Column
 from rackfabric.engine.planning.load import hashed
 from rackfabric.routing.recorder import Hashes, rehash
@@ -67,7 +67,7 @@ def _found(column: Column, is_shared: Bools) -> AlikeFlows | None:
         if len(first) == kinds:
             break
         row_colour, kinds = _refined(row_colour, row, share + flow_colour[flow]), len(first)
-    kept = np.sort(np.unique(row_colour, return_index=True)[1])
+    kept = groups_in_order(row_colour)[0]
     of_kind = csc_array((np.ones(flows), np.argsort(kind), offsets(np.bincount(kind))), (flows, kinds))
     summed = csc_array(busy_s[kept] @ of_kind)
     entries = summed.data, column.footprint.rows[kept[summed.indices]], summed.indptr

@@ -106,6 +106,15 @@ class JobRun:
         return self.job.start_s
 
     @cached_property
+    def durations_s(self) -> list[float]:
+        """Each task's time since all that it waits for had ended. That includes any wait for late ranks."""
+        ends_s, start_s = [run.end_s for run in self.tasks], self.start_s
+        return [
+            run.end_s - (max(map(ends_s.__getitem__, after)) if (after := run.task.after) else start_s)
+            for run in self.tasks
+        ]
+
+    @cached_property
     def last_task_end_s(self) -> float:
         return max([run.end_s for run in self.tasks], default=self.start_s)
 
@@ -132,23 +141,6 @@ class JobRun:
     def summary(self) -> Any:
         """Return the workload's own result, such as a training step's figures; None for a job of steps."""
         return self.job.summarize(self) if self.job.summarize and not self.failure else None
-
-    def retimed(self, job: PlacedJob, like: Sequence[int]) -> "JobRun":
-        """Return a run of another job, whose n-th task waits and lasts as this run's task `like[n]` did."""
-        own = self.tasks
-        runs: list[TaskRun] = []
-        for task, number in zip(job.tasks, like, strict=True):
-            run, start_s, ready_s = own[number], job.start_s, self.start_s
-            for before in run.task.after:
-                if own[before].end_s > ready_s:
-                    ready_s = own[before].end_s
-            for before in task.after:  # Most tasks wait for one or two others, and `max` is slow.
-                if runs[before].end_s > start_s:
-                    start_s = runs[before].end_s
-            start_s += run.start_s - ready_s
-            end_s = start_s + run.end_s - run.start_s
-            runs.append(TaskRun(task, start_s, end_s, run.plan, run.phases, run.kernels, run.lost_s))
-        return JobRun(job, runs, range(len(runs)))
 
     def rounds(self, tasks: int) -> list["JobRun"]:
         """Cut a repeated job's run into rounds of so many tasks. Each starts when the one before ends."""

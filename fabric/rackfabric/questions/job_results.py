@@ -10,13 +10,14 @@ from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.collectives.catalog import bus_factor
 from rackfabric.collectives.names import COLLECTIVES, EXPERT_EXCHANGES
 from rackfabric.cost.shares import Tenancy
-from rackfabric.engine.blame import Blame, blame, critical_path
+from rackfabric.engine.blame import Blame, blame
 from rackfabric.engine.job_band import job_errors
 from rackfabric.engine.planning.bottleneck import Bottleneck
 from rackfabric.engine.planning.plan import Plan
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.shared_bottleneck import SharedBottlenecks
 from rackfabric.engine.simulation import run_jobs
+from rackfabric.engine.task_graph import critical_path
 from rackfabric.engine.timeline import DrivenOutcome, JobRun, TaskRun, Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs

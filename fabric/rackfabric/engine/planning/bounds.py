@@ -132,6 +132,16 @@ class BandwidthBounds:
         return np.tile(sum_by(place // bundles.shape[1], rate, len(gpus)), (2, 1))
 
 
+def most_link_bytes_per_s(cluster: Cluster) -> float:
+    """Return a rate that no GPU's links together can exceed, counting both directions, under any faults."""
+
+    def when_healthy() -> float:
+        bounds = BandwidthBounds(cluster.without_faults())
+        return sum(float(rates.base.sum(axis=1).max()) for rates in (bounds.scale_up, bounds.nics))
+
+    return cluster.wiring.shared("most link rate of a GPU", when_healthy)
+
+
 def _crossing(phase: Phase, side_of: Ints | None) -> tuple[Ints, Floats]:
     """Return the GPUs or domains (`side_of`) that a phase touches, and the [out, in] bytes of each."""
     if not phase.legs:

@@ -10,9 +10,17 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from rackfabric.base.approximations import THRESHOLDS
-from rackfabric.base.arrays import Floats, Ints, PatchedArray, distinct, distinct_pairs, ratio, slices
+from rackfabric.base.arrays import (
+    Floats,
+    Ints,
+    PatchedArray,
+    distinct,
+    distinct_pairs,
+    groups_in_order,
+    ratio,
+    slices,
+)
 from rackfabric.collectives.traffic import AllPairs, Pairs
-from rackfabric.engine.peaks import is_between_switches
 from rackfabric.engine.planning.load import Load, hashed, probe_values
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import flow_loads, summed_loads
@@ -69,7 +77,7 @@ class FlowClasses(NamedTuple):
         kept: Ints | slice = slice(None)
         kind = None
         if not load.has_equal_flows:  # With so many classes, finding the equal rows saves most of the memory.
-            _, kept, kind = np.unique(hashed(load.probed()), return_index=True, return_inverse=True)
+            kept, kind = groups_in_order(hashed(load.probed()))
         sizes, starts_s, usage = [], [], []
         for part, start_s in parts:
             if by_domains:
@@ -115,10 +123,10 @@ class FlowClasses(NamedTuple):
         """Return the classes' usage of the resources that differ, and the rates of these."""
         from scipy.sparse import csc_array
 
-        rates = load.payload_rates(efficiency, load.router.resources.capacity)
+        rates = load.payload_rates(efficiency)
         probed = probe_values(len(self.sizes)) @ self.usage
         probed = probed if self.kind is None else probed[self.kind]
-        first = np.unique(hashed(ratio(probed, rates)), return_index=True)[1]
+        first = groups_in_order(hashed(ratio(probed, rates)))[0]
         return csc_array(self.usage_at(first).T), rates[first]
 
 
@@ -154,9 +162,9 @@ def _zones(load: Load, most: int) -> Zones:
     gpus, like = all_gpus, np.arange(len(all_gpus))
     if len(gpus) > _GPUS_AT_ONCE:  # One GPU then stands for those of its domain and rail.
         place = distinct_pairs(cluster.domain[gpus], cluster.wiring.rail[gpus])[2]
-        _, first, like = np.unique(place, return_index=True, return_inverse=True)
+        first, like = groups_in_order(place)
         gpus = gpus[first]
-    busy_s = load.utilization(Efficiency()) * is_between_switches(load, slice(None))
+    busy_s = load.busy_s(Efficiency()) * load.is_between_switches()
     crowding = np.zeros((2, len(gpus)))
     for peer in gpus[[0, len(gpus) // 2, -1]]:
         for part in slices(len(others := np.flatnonzero(gpus != peer)), _GPUS_AT_ONCE):

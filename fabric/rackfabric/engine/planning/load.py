@@ -4,6 +4,7 @@ Everything is for one byte of the collective's size, since time is linear in siz
 together. So one routing and one solve serve a whole sweep.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -13,17 +14,19 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from rackfabric.base.approximations import THRESHOLDS
-from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, distinct, distinct_rows, ratio, slices
+from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, distinct, groups_in_order, ratio, slices
 from rackfabric.collectives.schedule import Phase
 from rackfabric.collectives.traffic import AllPairs, Pairs, ThroughSwitch
 from rackfabric.engine.planning.bottleneck import Bottleneck, busiest, hottest
+from rackfabric.engine.planning.bounds import most_link_bytes_per_s
 from rackfabric.engine.planning.hops import short_hops_s
 from rackfabric.engine.planning.packets import PacketEffects, has_packet_effects
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import Routed, all_listed, flow_loads, summed_loads
 from rackfabric.routing.recorder import Hashes, rehash, uniform
-from rackfabric.routing.resources import NETWORK_OF_TIER, NETWORKS, RESOURCE_TIERS
+from rackfabric.routing.resources import HBM, NETWORKS, RESOURCE_TIERS
 from rackfabric.routing.router import Router
+from rackfabric.topology.wiring import NIC
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array, csr_array
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 _LEAST_UNEVENNESS, _MOST_UNEVENNESS = 0.002, 0.02
 _TIME_STEPS = 400  # in the time that a stepped phase would take if it were paced
 _FLOWS_AT_ONCE = 50_000  # Before equal rows are merged, a striped flow has hundreds of entries.
+_PROBES = 3  # With only one, two of a million unequal rows could well have the same hash.
 
 
 def hashed(values: Floats) -> Hashes:
@@ -46,6 +50,15 @@ def probe_values(count: int) -> Floats:
     return 1 + uniform(rehash(np.arange(count, dtype=np.uint64), 0))
 
 
+def _equal_rows(flows: int, carried: Callable[[Floats], Floats]) -> tuple[Ints, Ints]:
+    """Group the resources that carry the same bytes for random sizes of the flows.
+
+    Return the first of each group, and each one's group. In this order, the solver is a fifth faster.
+    """
+    hashes = [hashed(carried(sizes)) for sizes in probe_values(_PROBES * flows).reshape(_PROBES, -1)]
+    return groups_in_order(np.bitwise_xor.reduce(hashes))
+
+
 class DistinctRows(NamedTuple):
     """A matrix of resources x flows without its repeated rows. Its row i is `usage[kind[i]]`.
 
@@ -57,25 +70,36 @@ class DistinctRows(NamedTuple):
 
 
 class Usage:
-    """One column of the solver: one unit of some work puts `per_unit` on each of the resources `rows`."""
+    """One column of the solver: one unit of some work puts `per_unit` on the ascending resources `rows`."""
 
     def __init__(self, router: Router, rows: Ints, per_unit: Floats) -> None:
         self.router, self.rows, self.per_unit = router, rows, per_unit
 
-    @cached_property
-    def network(self) -> Ints:
-        network: Ints = NETWORK_OF_TIER[self.router.resources.tier[self.rows]]
-        return network
+    def payload_rates(self, efficiency: Efficiency, capacity: PatchedArray | None = None) -> Floats:
+        """Return the useful bytes a second that each of `rows` can carry.
 
-    def payload_rates(self, efficiency: Efficiency, capacity: PatchedArray) -> Floats:
-        """Return the useful bytes a second that each of `rows` can carry."""
-        rates: Floats = capacity[self.rows] * np.array(efficiency, np.float64).take(self.network)
+        By default the resources have the capacities for which the routes were made.
+        """
+        resources = self.router.resources
+        rates: Floats = (resources.capacity if capacity is None else capacity).ascending(self.rows)
+        for network, part in resources.by_network(self.rows):
+            rates[part] *= efficiency[network]
         return rates
 
-    def busy_s(self, efficiency: Efficiency, capacity: PatchedArray) -> Floats:
+    def busy_s(self, efficiency: Efficiency, capacity: PatchedArray | None = None) -> Floats:
         """Return the seconds that one unit keeps each of `rows` busy; inf on a dead one."""
+        rates = self.payload_rates(efficiency, capacity)
         with np.errstate(divide="ignore"):
-            return self.per_unit / self.payload_rates(efficiency, capacity)
+            return np.divide(self.per_unit, rates, out=rates)
+
+    def tiers(self, places: Ints | slice = slice(None)) -> Ints:
+        """Return the tier of each of `rows[places]`."""
+        return self.router.resources.tier[self.rows[places]]
+
+    def is_between_switches(self, places: Ints | slice = slice(None)) -> Bools:
+        tier = self.tiers(places)
+        is_between: Bools = (tier > NIC) & (tier < HBM)
+        return is_between
 
     @cached_property
     def flows_per_unit(self) -> Floats:
@@ -184,19 +208,19 @@ class Load(Usage):
         from scipy.sparse import hstack
 
         pairs, router = self.pairs, self.router
-        probes = probe_values(3 * pairs.count).reshape(3, -1)
-        products = [summed_loads(router, Pairs(pairs.source, pairs.target, x)).at(self.rows) for x in probes]
-        first, kind = distinct_rows(hashed(np.column_stack(products)))
-        first, place = distinct(first)  # In the resources' own order, the solver is a fifth faster.
+        first, kind = _equal_rows(
+            pairs.count, lambda sizes: summed_loads(router, replace(pairs, amount=sizes)).at(self.rows)
+        )
         kept = np.zeros(router.resources.count, np.bool_)
         kept[self.rows[first]] = True
         parts = [
             flow_loads(router, pairs.source[flows], pairs.target[flows], kept).columns()[self.rows[first]]
             for flows in slices(pairs.count, _FLOWS_AT_ONCE)
         ]
-        return DistinctRows(place[kind], hstack(parts, format="csr"))
+        return DistinctRows(kind, hstack(parts, format="csr"))
 
     def _usage_of_few(self) -> DistinctRows:
+        """Write out every row, and then merge the equal ones. That routes the flows once, not four times."""
         from scipy.sparse import csc_array
 
         whole = flow_loads(self.router, self.pairs.source, self.pairs.target).columns()
@@ -206,8 +230,7 @@ class Load(Usage):
         entries = whole.data * is_known[resource], row[resource], whole.indptr
         usage = csc_array(entries, (len(self.rows), whole.shape[1]))
         usage.eliminate_zeros()
-        products = usage @ probe_values(3 * whole.shape[1]).reshape(-1, 3)
-        first, kind = distinct_rows(hashed(np.asarray(products)))
+        first, kind = _equal_rows(self.pairs.count, usage.dot)
         return DistinctRows(kind, usage[first].tocsr())
 
     def carried(self, flow_bytes: Floats, places: Ints | slice = slice(None)) -> Floats:
@@ -295,10 +318,8 @@ class Load(Usage):
             )
         usage, capacity = self._problem_alone(efficiency)
         solver = Solver(capacity, tolerance)
-        flows, lefts = (
-            solver.add(usage, self.pairs.amount, steps=self.time_steps(efficiency, 1.0)),
-            list[Floats](),
-        )
+        flows = solver.add(usage, self.pairs.amount, steps=self.time_steps(efficiency, 1.0))
+        lefts: list[Floats] = []
         for time_s in times_s.tolist():
             if solver.run_until(time_s):
                 break
@@ -306,25 +327,20 @@ class Load(Usage):
         return lefts + [np.zeros(self.pairs.count)] * (len(times_s) - len(lefts))
 
     def _problem_alone(self, efficiency: Efficiency) -> tuple["csc_array[np.float64]", Floats]:
-        """Return the flows' usage of the resources, and the capacities of these."""
-        rates = self.payload_rates(efficiency, self.router.resources.capacity)
+        """Return the flows' usage of the resources that can fill, and the capacities of these."""
+        rates = self.payload_rates(efficiency)
+        # HBM holds a third of the entries, and is usually faster than all of a GPU's links together.
+        rates[(self.tiers() == HBM) & (rates > most_link_bytes_per_s(self.router.cluster))] = np.inf
         kind, usage = self.flow_usage
         capacity = np.full(usage.shape[0], np.inf)
         np.minimum.at(capacity, kind, rates)
-        return usage.tocsc(), capacity
-
-    def utilization(self, efficiency: Efficiency) -> Floats:
-        """Return the seconds that one byte keeps each of `rows` busy."""
-        resources, busy_s = self.router.resources, np.empty(len(self.rows))
-        for network, part in resources.by_network(self.rows):
-            capacity = resources.capacity.ascending(self.rows[part])
-            busy_s[part] = ratio(self.per_unit[part] / efficiency[network], capacity)
-        return busy_s
+        can_fill = np.flatnonzero(capacity < np.inf)
+        return usage[can_fill].tocsc(), capacity[can_fill]
 
     def tier_s(self, efficiency: Efficiency) -> dict[str, float]:
         """Return the seconds that one byte keeps the busiest resource of each tier busy."""
         busy_s = np.zeros(len(RESOURCE_TIERS))
-        np.maximum.at(busy_s, self.router.resources.tier[self.rows], self.utilization(efficiency))
+        np.maximum.at(busy_s, self.tiers(), self.busy_s(efficiency))
         return {tier: time_s for tier, time_s in zip(RESOURCE_TIERS, busy_s.tolist(), strict=True) if time_s}
 
     @property
@@ -335,13 +351,13 @@ class Load(Usage):
     def busiest_tier(self, efficiency: Efficiency) -> str:
         """Return the tier of the bottleneck, without the work of naming it."""
         resources = self.router.resources
-        blamed = hottest(resources, self.rows, self.utilization(efficiency), self.unevenness)[1]
+        blamed = hottest(resources, self.rows, self.busy_s(efficiency), self.unevenness)[1]
         return RESOURCE_TIERS[int(resources.tier[blamed])]
 
     def bottleneck(self, efficiency: Efficiency) -> Bottleneck:
         if efficiency not in self._bottlenecks:
             self._bottlenecks[efficiency] = busiest(
-                self.router.resources, self.rows, self.utilization(efficiency), self.unevenness
+                self.router.resources, self.rows, self.busy_s(efficiency), self.unevenness
             )
         return self._bottlenecks[efficiency]
 

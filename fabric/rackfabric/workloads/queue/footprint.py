@@ -55,7 +55,7 @@ def footprint_of(timeline: Timeline, uplinks: "Uplinks | None", of_store: bool =
         places = np.flatnonzero(tier == STORAGE if of_store else is_shared(resources.cluster, tier))
         if not len(places) or not sending_s[load, efficiency]:
             continue
-        rows, busy_s = load.rows[places], load.utilization(efficiency)[places] * size_bytes
+        rows, busy_s = load.rows[places], load.busy_s(efficiency)[places] * size_bytes
         fewest, most = (load.weight(int(places[busy_s.argmax()]), peers) for peers in (1.0, np.inf))
         flows, longest = (
             load.per_unit[places] * fewest,

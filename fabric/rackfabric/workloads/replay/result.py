@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rackfabric.collectives.traffic import Pairs
-from rackfabric.engine.blame import critical_path
 from rackfabric.engine.job_band import job_errors
+from rackfabric.engine.task_graph import critical_path
 from rackfabric.engine.timeline import JobRun
 from rackfabric.formats.traces.recording import Recording
 from rackfabric.jobs.tasks import Collective, Exchange, Kernels

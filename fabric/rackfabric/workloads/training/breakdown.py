@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from rackfabric.base.arrays import Floats
-from rackfabric.engine.blame import critical_path
+from rackfabric.engine.task_graph import critical_path
 from rackfabric.engine.timeline import JobRun
 from rackfabric.workloads.llm.passes import COMPUTE, ModelTask
 from rackfabric.workloads.training.stages import PARALLELISMS

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
+from rackfabric.engine.task_graph import end_times_s
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.workloads.llm.passes import Dependencies, Pass, TaskWriter, compute_ops, in_sequence
 from rackfabric.workloads.training.pipeline import Chunk, Pipeline, write_step
@@ -17,24 +18,22 @@ def _time_s(one: Pass) -> float:
     return cast(KernelTime, one[0][0].work).compute_s if one else 0.0
 
 
-class _EndTimes(TaskWriter):
-    """Writes no tasks, and only notes when each pass would end. A pass is one `lasting` operation."""
+class _PassGraph(TaskWriter):
+    """Writes no tasks, only what each pass waits for and its time. A pass is one `lasting` operation."""
 
     def __init__(self) -> None:
         super().__init__([])
-        self.ends_s: list[float] = []
+        self.after: list[Dependencies] = []
+        self.durations_s: list[float] = []
 
     def add(
         self, operations: Pass, after: Dependencies, lane: int, in_background: bool = False
     ) -> Dependencies:
         if not operations:
             return after
-        ends_s, start_s = self.ends_s, 0.0
-        for before in after:
-            if ends_s[before] > start_s:
-                start_s = ends_s[before]
-        ends_s.append(start_s + _time_s(operations))
-        return (len(ends_s) - 1,)
+        self.after.append(after)
+        self.durations_s.append(_time_s(operations))
+        return (len(self.after) - 1,)
 
 
 def _busy_s(chunks: Sequence[Chunk]) -> tuple[float, float, float, float]:
@@ -51,7 +50,8 @@ def unhindered_s(pipeline: Pipeline) -> float:
     """Return the length of a schedule's first rounds, and for each further one the idlest stage's work."""
     micro_batches, zero = pipeline.micro_batches, pipeline.zero
     followed = followed_micro_batches(pipeline.stages, micro_batches)
-    write_step(ends := _EndTimes(), replace(pipeline, micro_batches=followed))
+    write_step(graph := _PassGraph(), replace(pipeline, micro_batches=followed))
+    followed_s = max(end_times_s(graph.after, graph.durations_s, range(len(graph.after))))
     work_s, queues_s = [], []  # A stage's sends are one queue, and so is its data-parallel traffic.
     for stage in range(pipeline.stages):
         forward_s, backward_s, gather_s, reduce_s = _busy_s(pipeline.chunks[stage :: pipeline.stages])
@@ -60,7 +60,7 @@ def unhindered_s(pipeline: Pipeline) -> float:
         queues_s.append(
             sum(_time_s(c.send_activations) for c in pipeline.chunks[stage : -1 : pipeline.stages])
         )
-    return max(max(ends.ends_s) + (micro_batches - followed) * min(work_s), micro_batches * max(queues_s))
+    return max(followed_s + (micro_batches - followed) * min(work_s), micro_batches * max(queues_s))
 
 
 def hidden_traffic_s(pipeline: Pipeline) -> float:
