@@ -6,6 +6,7 @@ from pytest import approx
 from rackfabric import InputError, describe, load_cluster
 from rackfabric.cost.materials import count_parts
 from rackfabric.cost.prices import SHIPPED_PRICES, parse_amount, read_prices
+from rackfabric.cost.tables import prices_table
 
 PRICES = """
 currency = "EUR"
@@ -133,3 +134,8 @@ def test_a_price_in_another_currency_is_refused(tmp_path):
         read_prices(tmp_path / "mine.toml")
     (tmp_path / "mine.toml").write_text(text.replace('"USD"', '"EUR"'), encoding="utf-8")
     assert read_prices(tmp_path / "mine.toml").gpu.price == 73_000
+
+
+def test_the_table_of_prices_has_the_power_that_an_active_cable_is_billed():
+    power = {row[0]: row[3] for row in prices_table(read_prices()).rows}
+    assert (power["active copper cable"], power["copper cable"]) == ("20 W", "")

@@ -40,10 +40,8 @@ def grow(bills: Sequence[Bill], moved: Sequence[dict[str, int]], prices: Prices)
         stock, moves = stock | needed, moves + sum(own_moves.values())
         idle = [_idle(f"stranded {name}", last_seen[name], count) for name, count in stranded.items()]
         each = prices.ownership.cable_move
-        labour = [
-            Item("moves of cables", "labour", moves, each, moves * each, 0.0, None, None, False, "", "")
-        ]
-        more = idle + labour if moves else idle
+        labour = Item("moves of cables", "labour", moves, unit_price=each, cost=moves * each)
+        more = [*idle, labour] if moves else idle
         extra = sum(item.cost for item in more)
         whole = replace(
             bill,

@@ -5,7 +5,7 @@ Counting is separate from pricing, so that a study can be repriced without runni
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import inf, log
 from typing import Any
 
@@ -15,7 +15,7 @@ from rackfabric.base.arrays import Floats, distinct_pairs, ratio, sum_by
 from rackfabric.base.errors import InputError
 from rackfabric.base.files.schema import fold_key
 from rackfabric.base.units import DAY_S
-from rackfabric.cost.prices import Copper, Optic, Powered, Priced, Prices, Rated
+from rackfabric.cost.prices import Powered, Priced, Prices, Rated
 from rackfabric.topology.clos import hall_legs_m, tier_count
 from rackfabric.topology.clos_sizing import size_plane
 from rackfabric.topology.cluster import Cluster
@@ -60,12 +60,15 @@ class Item:
     count: int
     unit_price: float
     cost: float
-    power_w: float
-    price_range: tuple[float, float] | None
-    spare_ports: int | None
-    scaled: bool
-    source: str
-    stock_name: str
+    power_w: float = 0.0
+    price_range: tuple[float, float] | None = None
+    spare_ports: int | None = None
+    scaled: bool = False
+    source: str = ""
+    stock_name: str = ""
+
+
+_Line = tuple[Item, Priced]  # with the entry of the prices that it is billed from
 
 
 @dataclass(frozen=True)
@@ -173,65 +176,41 @@ def _on_the_floor_m(cluster: Cluster, out: ScaleOut) -> Floats:
 
 
 def bill_for(parts: Inventory, prices: Prices) -> Bill:
-    network = list(_network(parts, prices))
-    gpu = _gpu_entry(parts, prices)
-    racks = replace(
-        _item("GPUs", "gpu", parts.gpus, gpu, gpu.power), part="GPUs, with their racks and scale-up network"
-    )
+    *network, racks = (item for item, _ in _lines(parts, prices))
     cost, power_w = sum(item.cost for item in network), sum(item.power_w for item in network)
     totals = cost + racks.cost, power_w + racks.power_w
     return Bill([*network, racks], float(cost), float(power_w), *totals, prices.currency, prices.illustrative)
 
 
-def entries_used(parts: Inventory, prices: Prices) -> Iterator[Priced]:
-    """Yield the entries of the prices from which these parts are billed."""
-    yield _gpu_entry(parts, prices)
-    if not parts.nics:
-        return
-    rate = parts.port_bytes_per_s
-    yield _nearest(prices.switch, rate, parts.switch_ports)
-    yield _nearest(prices.nic, rate)
-    for _, length_m, _ in parts.lengths:
-        if copper := _copper(prices, cable_kind(length_m, prices)):
-            yield copper
-        else:
-            yield prices.fibre
-            yield _nearest(_optics(prices, optic_reach_m(length_m, prices)), rate)
+def entries_used(parts: Inventory, prices: Prices) -> list[Priced]:
+    """Return the entries of the prices from which these parts are billed."""
+    return [entry for _, entry in _lines(parts, prices)]
 
 
-def _gpu_entry(parts: Inventory, prices: Prices) -> Powered:
+def _lines(parts: Inventory, prices: Prices) -> Iterator[_Line]:
+    if parts.nics:
+        yield from _network(parts, prices)
     systems = {fold_key(name): entry for name, entry in prices.systems.items()}
-    return systems.get(fold_key(parts.topology), prices.gpu)
+    gpu = systems.get(fold_key(parts.topology), prices.gpu)
+    yield _line("GPUs, with their racks and scale-up network", "gpu", parts.gpus, gpu, stock_name="GPUs")
 
 
-def _nearest(entries: Sequence[Rated], rate: float, ports: int = 1) -> Rated:
-    return min(entries, key=lambda entry: (abs(log(ports * rate / entry.bytes_per_s)), entry.rate != rate))
-
-
-def _optics(prices: Prices, reach_m: float) -> list[Optic]:
-    return [entry for entry in prices.optic if (entry.reach or inf) == reach_m]
-
-
-def _copper(prices: Prices, kind: str) -> Copper | None:
-    return {COPPER: prices.copper, ACTIVE_COPPER: prices.active_copper}.get(kind)
-
-
-def _network(parts: Inventory, prices: Prices) -> Iterator[Item]:
-    if not parts.nics:
-        return
+def _network(parts: Inventory, prices: Prices) -> Iterator[_Line]:
     rate, speed = parts.port_bytes_per_s, f"{parts.port_bytes_per_s * 8 / 1e9:g}G"
 
-    def rated(
-        part: str, kind: str, count: int, entries: Sequence[Rated], ports: int = 1, spare: int | None = None
-    ) -> Item:
-        entry = _nearest(entries, rate, ports)
-        return _item(part, kind, count, entry, entry.power, ports * rate / entry.bytes_per_s, spare)
+    def nearest(entries: Sequence[Rated], ports: int = 1) -> tuple[Rated, float]:
+        """Return the entry of the nearest speed, and the factor that scales it to the part's."""
+        entry = min(
+            entries, key=lambda entry: (abs(log(ports * rate / entry.bytes_per_s)), entry.rate != rate)
+        )
+        return entry, ports * rate / entry.bytes_per_s
 
+    name, switch = f"switches, {parts.switch_ports} x {speed}", nearest(prices.switch, parts.switch_ports)
     for role, count in parts.switches.items():
-        name = f"switches, {parts.switch_ports} x {speed}"
-        switches = rated(name, "switch", count, prices.switch, parts.switch_ports, parts.spare_ports[role])
-        yield replace(switches, part=f"{role} {name}")
-    yield rated(f"NICs, {speed}", "nic", parts.nics, prices.nic)
+        yield _line(
+            f"{role} {name}", "switch", count, *switch, stock_name=name, spare_ports=parts.spare_ports[role]
+        )
+    yield _line(f"NICs, {speed}", "nic", parts.nics, *nearest(prices.nic))
     counts_by_length: dict[tuple[str, str], dict[float, int]] = defaultdict(dict)
     optics: Counter[float] = Counter()
     for tier, length_m, count in parts.lengths:
@@ -242,8 +221,8 @@ def _network(parts: Inventory, prices: Prices) -> Iterator[Item]:
     for (tier, kind), counts in counts_by_length.items():
         yield _cables(f"{tier} {kind}s", kind, counts, prices)
     for reach_m, count in sorted(optics.items()):
-        entries = _optics(prices, reach_m)
-        yield rated(f"optics, {speed} {entries[0].name}".strip(), "optic", count, entries)
+        entries = [entry for entry in prices.optic if (entry.reach or inf) == reach_m]
+        yield _line(f"optics, {speed} {entries[0].name}".strip(), "optic", count, *nearest(entries))
 
 
 def cable_kind(length_m: float, prices: Prices) -> str:
@@ -264,41 +243,42 @@ def optic_reach_m(length_m: float, prices: Prices) -> float:
     return min(reach_m for reach_m in reaches_m if reach_m >= length_m)
 
 
-def _cables(name: str, kind: str, counts: dict[float, int], prices: Prices) -> Item:
+def _cables(name: str, kind: str, counts: dict[float, int], prices: Prices) -> _Line:
     count, shortest_m, longest_m = sum(counts.values()), min(counts), max(counts)
-    if copper := _copper(prices, kind):
-        cables = _item(name, "cable", count, copper, copper.power)
-    else:
-        mean_m = sum(length_m * n for length_m, n in counts.items()) / count
-        cables = _item(name, "cable", count, prices.fibre, extra=prices.fibre.per_metre * mean_m)
     lengths = f"{shortest_m:g}" if shortest_m == longest_m else f"{shortest_m:g} to {longest_m:g}"
-    return replace(cables, part=f"{name}, {lengths} m") if longest_m else cables
+    part = f"{name}, {lengths} m" if longest_m else name
+    if copper := {COPPER: prices.copper, ACTIVE_COPPER: prices.active_copper}.get(kind):
+        return _line(part, "cable", count, copper, stock_name=name)
+    mean_m = sum(length_m * n for length_m, n in counts.items()) / count
+    return _line(part, "cable", count, prices.fibre, stock_name=name, extra=prices.fibre.per_metre * mean_m)
 
 
-def _item(
+def _line(
     part: str,
     kind: str,
     count: int,
     entry: Priced,
-    power_w: float = 0.0,
     scale: float = 1.0,
+    *,
+    stock_name: str = "",
     spare_ports: int | None = None,
     extra: float = 0.0,
-) -> Item:
+) -> _Line:
     price = entry.price * scale + extra
-    return Item(
+    item = Item(
         part=part,
         kind=kind,
         count=count,
         unit_price=price,
         cost=count * price,
-        power_w=count * power_w * scale,
+        power_w=count * entry.power * scale if isinstance(entry, Powered) else 0.0,
         price_range=(entry.range[0] * scale + extra, entry.range[1] * scale + extra) if entry.range else None,
         spare_ports=spare_ports,
         scaled=scale != 1,
         source=entry.source,
-        stock_name=part,
+        stock_name=stock_name or part,
     )
+    return item, entry
 
 
 def ownership_cost(bill: Bill, prices: Prices) -> float:

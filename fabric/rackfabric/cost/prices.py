@@ -12,7 +12,7 @@ from rackfabric.base.errors import InputError, located
 from rackfabric.base.files import shipped
 from rackfabric.base.files.schema import Length, Model, Power, Rate, Time, fold_key, one_or_many, validate
 from rackfabric.base.files.toml import read_toml
-from rackfabric.base.units import parse_number, quoted
+from rackfabric.base.units import DAY_S, parse_number, quoted
 
 SHIPPED_PRICES = Path(__file__).with_name("data") / "prices.toml"
 PriceSource = str | Path | Mapping[str, Any]
@@ -128,7 +128,7 @@ class Fibre(Priced):
     per_metre: Amount = 0.0
 
 
-class Copper(Priced):
+class Copper(Powered):
     reach: Length
     power: Power = 0.0  # of the whole cable, if it is active
 
@@ -136,7 +136,7 @@ class Copper(Priced):
 class Ownership(Model):
     """What it costs to run a cluster. `pue` is the site's power divided by the equipment's."""
 
-    life: Annotated[Time, Field(gt=0)] = 5 * 365 * 86_400.0
+    life: Annotated[Time, Field(gt=0)] = 5.0 * 365 * DAY_S
     electricity_per_kwh: Amount = 0.08
     pue: Annotated[float, Field(ge=1, le=10)] = 1.3
     cable_move: Amount = 30.0

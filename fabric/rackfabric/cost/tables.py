@@ -69,7 +69,7 @@ def prices_table(prices: Prices, used: Collection[Priced] = ()) -> Table:
             name,
             prices.money(entry.price),
             " to ".join(map(prices.money, entry.range or ())),
-            format_power(entry.power) if isinstance(entry, Powered) else "",
+            format_power(entry.power) if isinstance(entry, Powered) and entry.power else "",
             entry.source,
         ]
         for name, entry in entries.items()
