@@ -47,6 +47,12 @@ def test_each_format_gives_the_same_two_jobs(saved, name):
     assert columns == [[0, 60], [8, 2], [60, 120], [600, 120]]
 
 
+def test_a_limit_is_read_as_slurm_reads_it(saved):
+    rows = [f"0,1,5,{limit}" for limit in ("12:30", "1-12:30", "1-00:12:30")]
+    trace = read_jobs(saved("\n".join(["submit_s,gpus,duration_s,limit_s", *rows])))
+    assert trace.limit_s.tolist() == [750, 36.5 * 3600, 86_400 + 750]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

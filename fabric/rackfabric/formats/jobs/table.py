@@ -74,7 +74,7 @@ def _gpus(table: CsvTable) -> Ints:
 
 
 def durations_s(table: CsvTable, name: str) -> Floats:
-    """Return a column of numbers, of times with their units, or of Slurm's 2-03:04:05. None is NaN."""
+    """Return a column of numbers, of times with their units, or of Slurm's 2-03:04:05. No time is NaN."""
     cells = table.text(name)
     if not any(":" in cell or cell[-1:].isalpha() for cell in cells):
         return table.numbers(name, empty=np.nan)
@@ -84,6 +84,9 @@ def durations_s(table: CsvTable, name: str) -> Floats:
 def _duration_s(cell: str, unit: str) -> float:
     if clock := _CLOCK.fullmatch(cell[:40]):
         days, hours, minutes, seconds = (float(part or 0) for part in clock.groups())
+        # Slurm reads 12:30 as minutes and seconds, but 1-12:30 as a day, hours and minutes.
+        if clock[1] and not clock[2]:
+            hours, minutes, seconds = minutes, seconds, 0.0
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
     return np.nan if fold_name(cell) in _NO_LIMIT else time_in_cell_s(cell, unit)
 
