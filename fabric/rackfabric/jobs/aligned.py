@@ -30,7 +30,7 @@ def aligned_gpus(cluster: Cluster, free: Ints, count: int, group_sizes: Sequence
             ]
         )
     health = gpu_health(cluster)
-    sound = free[health[free] == health.max()]
+    healthiest = free[health[free] == health.max()]
     block, largest = 1, int(np.bincount(cluster.domain[free]).max())
     for size in group_sizes:
         parts = [
@@ -39,7 +39,7 @@ def aligned_gpus(cluster: Cluster, free: Ints, count: int, group_sizes: Sequence
             if part == block or size <= largest or part >= _LEAST_FILL * largest
         ]
         block = next(part for part in parts if _holds(cluster, free, part, count))
-    usable = sound if _holds(cluster, sound, block, count) else free
+    usable = healthiest if _holds(cluster, healthiest, block, count) else free
     room = np.bincount(cluster.domain[usable], minlength=int(cluster.domain.max()) + 1) // block
     blocks = -(-count // block)
     taken = _evenly(room * _fewest_domains(cluster, room, blocks), blocks) * block

@@ -14,7 +14,7 @@ from rackfabric.jobs.tasks import Totals
 
 def listed_numbers(given: Numbers, below: int) -> Ints:
     """Return distinct numbers below a limit, from text such as "0-71" or from a list."""
-    # A sound list skips the parser, which takes 5 us for each number.
+    # A valid list skips the parser, which takes 5 us for each number.
     in_range = isinstance(given, list) and given and min(given) >= 0 and max(given) < below
     if in_range and len(set(given)) == len(given):
         return np.array(given, np.int64)

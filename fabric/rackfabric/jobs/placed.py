@@ -60,7 +60,7 @@ def place_jobs(
     placed: dict[str, PlacedJob] = {}
     for number, gpus in enumerate(chosen):
         others = held[:number] + held[number + 1 :]
-        if gpus is None:  # It is placed as on an empty cluster, so that bad input fails at once.
+        if gpus is None:  # Until its start it is placed as on an empty cluster, to check its input.
             gpus = gpus_among(cluster, jobs[number], number, cluster.is_working)
             job = replace(
                 placed_on(number, gpus, others, totals), place_at_start=partial(placed_at_start, number)

@@ -59,11 +59,9 @@ class StepTasks:
         for number, step in enumerate(steps, self._steps):
             with located(f"steps[{number}]"):
                 members.append(self._members(step.table))
-                parts = (
-                    len(self._parts(step.table, members[-1].shape[1]))
-                    if isinstance(step.table.traffic, str)
-                    else 1
-                )
+                # Only a file's flows may start at several times.
+                is_file = isinstance(step.table.traffic, str)
+                parts = len(self._parts(step.table, members[-1].shape[1])) if is_file else 1
             width = parts * (len(members[-1]) if self._apart else 1)
             self._totals.add(steps=step.table.repeat * width * self._job.settings.repeat)
             first += step.table.repeat * width
@@ -109,11 +107,10 @@ class StepTasks:
             first = len(self.tasks)
             for number, work in enumerate(works):
                 task = Task(table.name or table.kind, work, after, late_s)
-                self.tasks.append(
-                    _timed(task, parts[number % len(parts)], first + number - number % len(parts))
-                    if parts
-                    else task
-                )
+                if parts:
+                    part = number % len(parts)
+                    task = _timed(task, parts[part], first + number - part)
+                self.tasks.append(task)
             after = tuple(range(len(self.tasks) - len(works), len(self.tasks)))
         if step.then is not None:
             if self._job.settings.repeat > 1:
@@ -167,10 +164,8 @@ class StepTasks:
             return [
                 Collective(step.kind, rows, size_bytes, Dispatcher(step.dispatcher, gating)) for rows in sets
             ]
-        flows, groups = (
-            sum(p.pattern.count for p in parts if isinstance(p.pattern, Pairs)),
-            sum(map(len, sets)),
-        )
+        flows = sum(part.pattern.count for part in parts if isinstance(part.pattern, Pairs))
+        groups = sum(map(len, sets))
         if flows * groups > limits.MAX_STEP_FLOWS:
             raise InputError(
                 f"{flows:,} flows in each of {groups:,} groups are over the limit of "
@@ -184,11 +179,9 @@ class StepTasks:
             return self._job.files.get(
                 key, lambda base: _read_parts(shipped.resolve(file, base), ranks, step.start_unit)
             )
-        return [
-            StepPart(
-                step.traffic.among(ranks) if isinstance(step.traffic, Matrix) else self._pattern(step, ranks)
-            )
-        ]
+        if isinstance(step.traffic, Matrix):
+            return [StepPart(step.traffic.among(ranks))]
+        return [StepPart(self._pattern(step, ranks))]
 
     def _pattern(self, step: StepTable, ranks: int) -> Pairs | AllPairs:
         if step.pattern == "incast":
@@ -220,9 +213,8 @@ def _timed_parts(flows: Flows, path: Path) -> list[StepPart]:
     waits_for, role = np.zeros((2, count), np.int64)
     waits_for[list(after)] = [lists[waits] for waits in after.values()]
     role[list(awaited_by)] = [roles[own] for own in awaited_by.values()]
-    part = distinct_pairs(
-        distinct_pairs(np.unique(flows.start_s, return_inverse=True)[1], waits_for)[2], role
-    )[2]
+    start = np.unique(flows.start_s, return_inverse=True)[1]
+    part = distinct_pairs(distinct_pairs(start, waits_for)[2], role)[2]
     if part.max() >= limits.MAX_TIMED_PARTS:
         raise InputError(
             f"{path}: the flows start at {part.max() + 1:,} different moments, over the limit of "

@@ -63,14 +63,8 @@ _MOE_KEYS = {"tokens", "hidden", "experts", "top_k"}
 _OPTIONAL_MOE_KEYS = {"skew", "bytes_per_value", "dispatcher", "domain_limit"}
 _PATTERNS = ("moe-dispatch", "moe-combine", "incast", "permutation", "weight-sync")
 _RANK_KEYS = {"ranks", "group"}
-STEP_KIND_KEYS = (
-    "collective",
-    "compute",
-    "traffic",
-    "pattern",
-    "checkpoint",
-    "restore",
-)  # A step has exactly one of these.
+# A step has exactly one of these.
+STEP_KIND_KEYS = ("collective", "compute", "traffic", "pattern", "checkpoint", "restore")
 
 
 class StepKeys(NamedTuple):

@@ -159,7 +159,7 @@ class PlacedJob:
     tasks: list[Task]
     start_s: float = 0.0
     late_s: Mapping[int, float] | None = None  # ranks that join so long after the start
-    working_ranks: Ints | None = None  # if some are idle: the job outlives those
+    working_ranks: Ints | None = None  # if some ranks are idle, whose death it then survives
     # Each is called once, with the time, when the numbered task ends. It may append to `tasks`.
     on_end: dict[int, Callable[[float], None]] = field(default_factory=dict)
     summarize: Callable[[Any], Any] | None = None  # from the engine's run to a workload's own result
