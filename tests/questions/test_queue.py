@@ -81,6 +81,18 @@ def test_a_split_job_is_stretched_by_the_engine_and_a_template_serves_its_sizes(
     assert queue(scenario).slowdown_p99 == 1
 
 
+def test_better_hardware_than_the_traces_is_named_as_the_cause_of_a_speed_up(trace):
+    # Across the racks, 1.8 GB took 18 ms with one NIC, and take 6 ms with three: 14 ms for 26.
+    job = {"steps": [{"compute": "8 ms"}, {"collective": "send-recv", "size": "1.8 GB", "ranks": "0,7"}]}
+    recorded = SMALL | {"routing.relay": "never"}
+    table = {"trace": trace((0, 8, 260)), "recorded_on": recorded}
+    result = queue({"cluster": recorded | {"scale_out.nics_per_gpu": 3}, "job": [job], "queue": table})
+    assert (
+        "Jobs take 46.2% less time than the trace gives, mostly because of placement"
+        in result.answer.headline
+    )
+
+
 @pytest.mark.parametrize("exact_up_to", [0, 100])
 def test_neighbours_on_one_uplink_slow_each_other_until_one_ends(trace, monkeypatch, exact_up_to):
     # Both jobs have GPUs in rack 1, and send all the time.
@@ -95,7 +107,7 @@ def test_neighbours_on_one_uplink_slow_each_other_until_one_ends(trace, monkeypa
     assert together.jobs[0].slowdown > 1.3
     assert short["slowdown"] / short["slowdown_alone"] == approx(together.jobs[0].slowdown, rel=0.05)
     assert long["slowdown_alone"] < long["slowdown"] < 1.2 * long["slowdown_alone"]
-    assert ("alike-placements" in result.answer.data["approximations"]) == (not exact_up_to)
+    assert ("alike-placements" in result.approximations) == (not exact_up_to)
 
 
 def test_a_mix_offers_its_load_in_the_published_shares():

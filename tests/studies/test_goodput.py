@@ -8,7 +8,8 @@ from scipy.optimize import minimize_scalar
 from scipy.stats import poisson
 
 from rackfabric import InputError, resilience
-from rackfabric.studies.failures import spares
+from rackfabric.studies.failures import charts, spares
+from rackfabric.studies.failures.designs import Trial, TriedDesign
 
 HOUR = 3600
 STEP = [{"compute": "1 s"}]
@@ -164,3 +165,57 @@ def test_a_models_checkpoint_takes_its_size_over_the_stores_rate():
         for way in ("stall", "overlap")
     )
     assert (stalls["goodput"], overlaps["goodput"]) == approx((1000 / 1098.8, 1), abs=1e-3)
+
+
+def test_a_checkpoint_that_overlaps_is_best_written_again_at_once():
+    # A stop comes once in 10 h. It loses the restart, the write under way, and half an interval on average.
+    result = run_of(gpus(2000), checkpoint="overlap", checkpoint_write="2 min")
+    [row] = result.rows
+    assert row["best_checkpoint_interval_s"] == 120
+    assert row["goodput"] == approx(1 - (600 + 120 + 60) / (10 * HOUR), abs=0.001)
+
+
+def test_a_service_is_given_no_checkpoint_interval():
+    job = {"ranks": 8, "serve": {"model": "llama-3.1-70b", "tp": 8, "batch": 4}}
+    table = {"duration": "10 days", "part": gpus(1e5), "singles": [], "trials": 1}
+    result = resilience({"job": [job], "resilience": table}, workers=1)
+    assert result.rows[0]["best_checkpoint_interval_s"] is None and not result.intervals
+    assert "checkpoint" not in " ".join(result.answer.finding)
+
+
+@pytest.mark.slow
+def test_a_design_whose_model_does_not_fit_is_not_the_best():
+    # Llama 405B cannot train on 8 GPUs, though so few would seldom fail.
+    job = {"train": {"model": "llama-3.1-405b", "tp": 8, "pp": 1, "zero": 3}}
+    table = {"duration": "10 days", "part": gpus(1e4), "singles": [], "trials": 1}
+    use = [{"label": "small", "rack.gpus": 8}, {"label": "large", "rack.gpus": 64}]
+    rows = resilience({"job": [job], "vary": {"use": use}, "resilience": table}, workers=1).rows
+    assert rows[0]["goodput"] > rows[1]["goodput"]
+    assert [(row["fits"], row["verdict"]) for row in rows] == [(False, "worse"), (True, "best")]
+
+
+@pytest.mark.parametrize(
+    ("topology", "idle"), [("helios", "68 idle GPUs a rack"), ("h100", "4 idle GPUs a server")]
+)
+def test_gpus_that_several_jobs_leave_idle_are_not_said_to_pay(topology, idle):
+    table = {"duration": "10 days", "part": gpus(1e5), "singles": [], "trials": 1}
+    study = {"job": [{"ranks": 2, "steps": STEP}] * 2, "resilience": table}
+    result = resilience(study, cluster={"topology": topology}, workers=1)
+    assert f"Spares that pay for themselves: none beyond the {idle}." in result.answer.finding
+
+
+@pytest.mark.parametrize(("repair", "is_assumed"), [({}, True), ({"repair": "24 h"}, False)])
+def test_a_repair_is_called_assumed_only_if_no_table_gives_it(repair, is_assumed):
+    table = {"part": [{"name": "plane*", "mtbf": "1000 h", **repair}], "singles": [], "trials": 1}
+    result = resilience({"job": [{"steps": STEP}], "resilience": table}, cluster={"racks": 2}, workers=1)
+    assert any("repair = 1 d" in note for note in result.answer.warnings) == is_assumed
+
+
+def test_each_designs_curve_counts_its_own_trials():
+    def design(slowdowns):
+        trials = [Trial(0, "", slowdown, None) for slowdown in slowdowns]
+        return TriedDesign({}, 1.0, [], {}, [], trials, [])
+
+    # Half the trials of each are slowed, though one design had twice as many.
+    few, many = charts._exceedance_panel([design([1, 2]), design([1, 1, 2, 2])], ["few", "many"]).marks
+    assert (few.y[1], many.y[2]) == (50, 50)

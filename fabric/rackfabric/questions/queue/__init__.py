@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from rackfabric.base.approximations import EXPLANATIONS
+from rackfabric.base.approximations import EXPLANATIONS, Approximation
 from rackfabric.base.errors import InputError, located
 from rackfabric.base.files import shipped
 from rackfabric.base.options import PriceOptions, pick, takes_options
@@ -16,7 +16,7 @@ from rackfabric.cost.prices import Prices, PriceSource, read_prices
 from rackfabric.cost.tables import price_notes
 from rackfabric.questions.cluster_summary import summary_of, where
 from rackfabric.questions.queue.charts import occupancy_chart, slowdowns_chart, waits_chart
-from rackfabric.questions.queue.figures import CAUSES, QueueFigures, cost_per_gpu_hour, sizes_in_words
+from rackfabric.questions.queue.figures import QueueFigures, cost_per_gpu_hour, pace_in_words, sizes_in_words
 from rackfabric.questions.queue.simulate import QueueRun, run_queue
 from rackfabric.questions.scenario.source import ClusterChoice, Scenario, ScenarioSource, read_scenario
 from rackfabric.topology.cluster import Cluster
@@ -62,6 +62,7 @@ class QueueResult(Result):
     never_fit: list[str]
     sizes: list[Row]
     jobs: list[Row]
+    approximations: Sequence[Approximation]
     figures: Row
 
     @property
@@ -139,6 +140,7 @@ def queue_with_answer(
         "never_fit": [job.id for job in run.never_fit],
         "sizes": figures.by_size(),
         "jobs": figures.jobs(),
+        "approximations": run.approximations,
     }
     named = {member.name: overall[member.name] for member in fields(QueueResult) if member.name in overall}
     result = QueueResult(**named, **lists, figures=overall)
@@ -148,14 +150,14 @@ def queue_with_answer(
         finding=_finding(run, result, priced),
         headline_sentences=6,
         key_figures=_key_figures(result, priced),
-        data={**overall, "currency": priced.currency, **lists, "approximations": run.approximations},
+        data={**overall, "currency": priced.currency, **lists},
         rows=result.jobs,
         tables=(tables := [_sizes_table(result.sizes), _uses_table(result.time_shares)]),
         short_tables=tables,
         charts=detail.led_by(heading.plots[:1]).build(
             {
                 "occupancy": partial(occupancy_chart, figures, overall),
-                "waits": waits_chart(result.sizes),
+                "waits": waits_chart(result.sizes, overall),
                 "slowdowns": partial(slowdowns_chart, figures, overall),
             }
         ),
@@ -176,8 +178,8 @@ def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
     overall, sentences = result.figures, []
     if result.overloaded:
         sentences.append(
-            f"The queue is overloaded: the jobs ask for {overall['offered_load']:.0%} of the GPUs' time "
-            f"and get {overall['useful_share']:.0%}, so waits grow for as long as jobs arrive."
+            f"The queue is overloaded: the jobs ask for {overall['offered_load']:.0%} of the GPUs' time, "
+            f"and only {overall['useful_share']:.0%} does their work, so waits grow as long as jobs arrive."
         )
     cost = result.cost_per_gpu_hour
     sentences.append(
@@ -191,11 +193,10 @@ def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
     else:
         who = "Hardly any job" if overall["wait_mean_s"] else "No job"
         sentences.append(f"{who} waits{' for its first start' if overall['restart_wait_s'] else ''}.")
-    if cause := overall["slowdown_cause"]:
-        sentences.append(
-            f"Work takes {overall['slowdown_mean']:.2f} times as long as alone and well placed, and "
-            f"the worst job {overall['slowdown_max']:.2f} times, mostly because of {CAUSES[cause]}."
-        )
+    if overall["slowdown_cause"]:
+        worst = overall["slowdown_max"] - 1
+        tail = f"; the worst takes {worst:.1%} longer" if worst > 0 and len(result.jobs) > 1 else ""
+        sentences.append(f"{pace_in_words(overall)}{tail}.")
     if run.failures:
         stops = counted(overall["interruptions"], "stop")
         if waited_s := overall["restart_wait_s"]:
@@ -205,7 +206,7 @@ def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
         names = first_few(list(map(quoted, result.never_fit)), _MOST_NAMED)
         smallest = min(job.gpus for job in run.never_fit)
         unfit = f"{counted(len(run.never_fit), 'job')} can never fit, with {smallest:,} GPUs or more: {names}"
-        if count := sum(job.for_its_segment for job in run.never_fit):
+        if count := sum(job.fits_without_segment for job in run.never_fit):
             unfit += f"; {count:,} would fit with a smaller `segment`"
         sentences.append(f"{unfit}.")
     return sentences

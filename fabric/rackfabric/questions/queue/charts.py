@@ -6,20 +6,15 @@ import numpy as np
 
 from rackfabric.base.arrays import Floats
 from rackfabric.base.units import format_time
-from rackfabric.questions.queue.figures import CAUSES, QueueFigures, sizes_in_words
+from rackfabric.questions.queue.figures import QueueFigures, pace_in_words, sizes_in_words
 from rackfabric.view.chart import Axis, Bars, Chart, Heatmap, Line, Panel
-from rackfabric.view.style import BLUE, GREY, ORANGE
+from rackfabric.view.style import BLUE, GREY, ORANGE, Dash
 from rackfabric.view.table import Row
+from rackfabric.view.words import time_unit
 
 _COLUMNS, _ROWS, _TICKS = 256, 128, 8
 _MOST_POINTS = 400
 _MARGIN = 0.02  # beside the slowdowns, so that a curve shows even if they are all alike
-
-
-def _unit(longest_s: float) -> tuple[str, float]:
-    """Return a unit of time that suits an axis, and its seconds."""
-    units = (("days", 86_400.0), ("hours", 3600.0), ("minutes", 60.0))
-    return next((unit for unit in units if longest_s >= 3 * unit[1]), ("seconds", 1.0))
 
 
 def _round_step(length: float) -> float:
@@ -47,11 +42,12 @@ def occupancy_chart(figures: QueueFigures, overall: Row) -> Chart:
     held = _occupancy(figures)
     racks, first_rack = len(held), np.arange(_ROWS) * len(held) // _ROWS
     rows = np.add.reduceat(held, first_rack) / np.maximum(np.diff(first_rack, append=racks), 1)[:, None]
-    unit, unit_s = _unit(figures.span_s)
-    length = figures.span_s / unit_s or 1.0
+    unit, per_s = time_unit(figures.span_s)
+    length = figures.span_s * per_s or 1.0
     times = np.arange(0, length, _round_step(length)).tolist()
     x = Axis(
-        f"{unit} from the first submission", ticks={at / length * _COLUMNS - 0.5: f"{at:g}" for at in times}
+        f"time from the first submission ({unit})",
+        ticks={at / length * _COLUMNS - 0.5: f"{at:g}" for at in times},
     )
     shown = range(0, racks, max(int(_round_step(racks)), 1))
     y = Axis("rack", ticks={(rack + 0.5) * _ROWS / racks - 0.5: str(rack) for rack in shown})
@@ -60,17 +56,17 @@ def occupancy_chart(figures: QueueFigures, overall: Row) -> Chart:
         f"Jobs use {overall['utilization']:.0%} of the GPUs' time, and {overall['stranded']:.0%} is idle "
         "while jobs wait"
     )
-    return Chart(title, [Panel("", x, y, [heatmap])], size_inches=(11, 5.4))
+    return Chart(title, [Panel("", x, y, [heatmap])], size_inches=(6.8, 4.4))
 
 
-def waits_chart(sizes: Sequence[Row]) -> Chart:
+def waits_chart(sizes: Sequence[Row], overall: Row) -> Chart:
     longest = max(sizes, key=lambda row: row["wait_p99_s"])
-    unit, unit_s = _unit(longest["wait_p99_s"])
+    unit, per_s = time_unit(longest["wait_p99_s"])
     marks = [
         Bars(
             name,
             [place + shift for place in range(len(sizes))],
-            [row[key] / unit_s for row in sizes],
+            [row[key] * per_s for row in sizes],
             thickness=0.38,
             colour=colour,
             hatch=hatch,
@@ -81,9 +77,10 @@ def waits_chart(sizes: Sequence[Row]) -> Chart:
             ("longest 1 in 100", "wait_p99_s", 0.2, ORANGE, "//"),
         )
     ]
-    title = (
-        f"Jobs of {sizes_in_words(longest)} GPUs wait longest" if longest["wait_p99_s"] else "No job waits"
-    )
+    title = "Hardly any job waits" if overall["wait_mean_s"] else "No job waits"
+    if wait_s := longest["wait_p99_s"]:
+        size = f"{sizes_in_words(longest)} GPU{'' if longest['most_gpus'] == 1 else 's'}"
+        title = f"Jobs of {size} wait longest: 1 in 100 waits {format_time(wait_s)} or more"
     y = Axis("GPUs of a job", categories=list(map(sizes_in_words, sizes)))
     return Chart(title, [Panel("", Axis(f"wait ({unit})", low=0), y, marks)])
 
@@ -91,17 +88,14 @@ def waits_chart(sizes: Sequence[Row]) -> Chart:
 def slowdowns_chart(figures: QueueFigures, overall: Row) -> Chart:
     """Chart the share of the work that is slowed by more than each factor, with and without neighbours."""
     marks, work = [], figures.work_gpu_s + 1e-30
-    styles = (("in all", BLUE, "solid"), ("without neighbours", GREY, "dash"))
+    styles: list[tuple[str, str, Dash]] = [("in all", BLUE, "solid"), ("without neighbours", GREY, "dash")]
     for slowdowns, (name, colour, dash) in zip(figures.slowdowns, styles, strict=True):
         values, place = np.unique(slowdowns.round(3), return_inverse=True)
         above = 1 - np.cumsum(np.bincount(place, work)) / work.sum()
         kept = np.unique(np.linspace(0, len(values) - 1, _MOST_POINTS).astype(np.int64))
         x = np.r_[values[0] - _MARGIN, values[kept], values[-1] + _MARGIN]
         y = np.r_[1.0, np.maximum(above[kept], 0), 0.0]
-        marks.append(Line(name, x, y, colour=colour, dash=dash, is_step=True))  # type: ignore[arg-type]
-    title = "No job is slowed"
-    if cause := overall["slowdown_cause"]:
-        title = f"Work takes {overall['slowdown_mean']:.2f} times as long, mostly because of {CAUSES[cause]}"
-    x_axis = Axis("time over that alone and well placed")
-    y_axis = Axis("share of the work that is slower", unit="share", low=-0.03, high=1.03)
-    return Chart(title, [Panel("", x_axis, y_axis, marks, legend="inside")])
+        marks.append(Line(name, x, y, colour=colour, dash=dash, is_step=True))
+    x_axis = Axis("slowdown: a job's time, over its time alone and well placed")
+    y_axis = Axis("share of the work that is slowed more", unit="share", low=-0.03, high=1.03)
+    return Chart(pace_in_words(overall), [Panel("", x_axis, y_axis, marks, legend="inside")])

@@ -13,15 +13,16 @@ from rackfabric.questions.queue.simulate import QueueRun
 from rackfabric.view.table import Row
 from rackfabric.workloads.queue.tenant import TimeShares
 
-CAUSES = {"placement": "placement and hardware", "neighbours": "neighbours"}  # of a slowdown, in words
+_CAUSES = {"placement": "placement and hardware", "neighbours": "neighbours"}  # of a slowdown, in words
 _LARGEST_OF_CLASS = (1, 8, 72, 256, 512, 1024, 4096)
 _FEWEST_JOBS_TO_TELL, _MOMENTS = 20, 4000
 # A backlog under this many standard deviations of the work that arrives is a few large jobs, and no trend.
 _LEAST_BACKLOG = 1 / 3
 
 
-def percentile(values: Floats, percent: float) -> float:
-    return float(np.percentile(values, percent))
+def _percentiles(wait_s: Floats, slowdowns: Floats) -> Row:
+    waits = {f"wait_p{percent}_s": float(np.percentile(wait_s, percent)) for percent in (50, 99)}
+    return waits | {f"slowdown_p{percent}": float(np.percentile(slowdowns, percent)) for percent in (50, 99)}
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,11 @@ class QueueFigures:
         return float(self._column("end_s").max() - self.submit_s[0])
 
     @cached_property
+    def _lasts_s(self) -> Floats:
+        """How long each state of the history lasts."""
+        return np.diff(self.run.history.times_s, append=self.run.history.times_s[-1])
+
+    @cached_property
     def slowdowns(self) -> tuple[Floats, Floats]:
         """Each job's time at work over its duration, and the same without its neighbours."""
         work_s = self._column("duration_s") + self._column("lost_work_s")
@@ -71,10 +77,9 @@ class QueueFigures:
     @cached_property
     def uses_gpu_s(self) -> dict[str, float]:
         """What became of all the GPUs' time, from the first submission to the last end."""
-        history, cluster = self.run.history, self.run.cluster
+        history, cluster, lasts_s = self.run.history, self.run.cluster, self._lasts_s
         times_s = np.array([tenant.times_s(tenant.end_s) for tenant in self.run.tenants])
         held = TimeShares(*(self.gpus @ times_s).tolist())
-        lasts_s = np.diff(history.times_s, append=history.times_s[-1])
         dead = int((~cluster.is_working).sum())
         idle = np.maximum(cluster.gpus - dead - np.add(history.used, history.down), 0)
         stranded_s = float(idle * np.greater(history.waiting, 0) @ lasts_s)
@@ -133,13 +138,12 @@ class QueueFigures:
         """Return the figures of the whole queue. All but the cost, so that a study can be priced again."""
         available_s, uses = self.span_s * self.run.cluster.gpus or np.inf, self.uses_gpu_s
         held_s, (slowdowns, _) = float(self._column("held_s") @ self.gpus), self.slowdowns
-        causes = {cause: uses[cause] for cause in CAUSES}
+        # Hardware that is better than the trace's own makes jobs faster, so a cause may be negative.
+        cause = max(_CAUSES, key=lambda cause: abs(uses[cause])) if abs(slowdowns - 1).max() > 0.005 else None
         # Once the last job has started, GPUs fall idle only because the trace has ended.
-        history, last_start_s = self.run.history, float(self._column("start_s").max())
-        lasts_s = np.diff(history.times_s, append=history.times_s[-1]) * (
-            np.array(history.times_s) >= last_start_s
-        )
-        tail_s = float(lasts_s @ (1 - np.array(history.used) / self.run.cluster.gpus))
+        history = self.run.history
+        is_tail = np.array(history.times_s) >= self._column("start_s").max()
+        tail_s = float(self._lasts_s[is_tail] @ (1 - np.array(history.used)[is_tail] / self.run.cluster.gpus))
         return {
             "job_count": len(self.gpus),
             "never_fit_count": len(self.run.never_fit),
@@ -153,11 +157,10 @@ class QueueFigures:
             "goodput": self.goodput,
             "useful_share": uses["useful"] / available_s,
             "wait_mean_s": float(self.wait_s.mean()),
-            **{f"wait_p{percent}_s": percentile(self.wait_s, percent) for percent in (50, 99)},
-            **{f"slowdown_p{percent}": percentile(slowdowns, percent) for percent in (50, 99)},
+            **_percentiles(self.wait_s, slowdowns),
             "slowdown_max": float(slowdowns.max()),
             "slowdown_mean": float(np.average(slowdowns, weights=self.work_gpu_s + 1e-30)),
-            "slowdown_cause": max(causes, key=causes.__getitem__) if slowdowns.max() > 1.005 else None,
+            "slowdown_cause": cause,
             "interruptions": int(self._column("interruptions").sum()),
             "restart_wait_s": float(self.restart_wait_s.sum()),
         }
@@ -168,8 +171,7 @@ class QueueFigures:
             row: Row = {"fewest_gpus": int(self.gpus[own].min()), "most_gpus": int(self.gpus[own].max())}
             row["jobs"] = int(own.sum())
             row["share_of_work"] = float(self.work_gpu_s[own].sum() / (self.work_gpu_s.sum() or np.inf))
-            row |= {f"wait_p{p}_s": percentile(self.wait_s[own], p) for p in (50, 99)}
-            rows.append(row | {f"slowdown_p{p}": percentile(self.slowdowns[0][own], p) for p in (50, 99)})
+            rows.append(row | _percentiles(self.wait_s[own], self.slowdowns[0][own]))
         return rows
 
     def jobs(self) -> list[Row]:
@@ -201,6 +203,17 @@ def cost_per_gpu_hour(figures: Row, gpus: int, bill: Bill | None, prices: Prices
     return float(
         ownership_cost(bill, prices) / prices.ownership.life * HOUR_S / gpus / figures["useful_share"]
     )
+
+
+def pace_in_words(overall: Row) -> str:
+    """Tell by how much jobs are slowed, weighted by their work, and the main cause."""
+    if not (cause := overall["slowdown_cause"]):
+        return "No job is slowed"
+    change = overall["slowdown_mean"] - 1
+    how = f"{change:.1%} longer than they would alone and well placed"
+    if change < 0:
+        how = f"{-change:.1%} less time than the trace gives"
+    return f"Jobs take {how}, mostly because of {_CAUSES[cause]}"
 
 
 def sizes_in_words(size_class: Row) -> str:

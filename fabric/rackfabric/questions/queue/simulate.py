@@ -1,7 +1,6 @@
-"""Run a scenario's queue, and work out its figures."""
+"""Run a scenario's queue: choose its jobs, their traffic and their failures, and start the clock."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,31 +16,31 @@ from rackfabric.base.units import parse_number, parse_time, quoted
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.formats.jobs.trace import JobMix, JobTrace
 from rackfabric.jobs.allocator import Allocator
-from rackfabric.jobs.job import Job
 from rackfabric.questions.scenario.jobs import build_jobs
 from rackfabric.questions.scenario.queue import as_recorded, read_queue_jobs
 from rackfabric.questions.scenario.source import Scenario
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.queue import mix
-from rackfabric.workloads.queue.checkpoints import Saver, plan_checkpoints
+from rackfabric.workloads.queue.checkpoints import give_checkpoints
 from rackfabric.workloads.queue.clock import Clock, Failure, History
 from rackfabric.workloads.queue.crowd import Crowd
-from rackfabric.workloads.queue.failures import FailingParts, FailureDraws, check_failure_count, failing_parts
+from rackfabric.workloads.queue.failures import FailureDraws, check_failure_count, failing_kinds
 from rackfabric.workloads.queue.options import DEFAULTS, MIX_DURATION, MIX_LOAD, QueueOptions
 from rackfabric.workloads.queue.rates import QueueFailuresTable, ResilienceTable
 from rackfabric.workloads.queue.templates import Templates
 from rackfabric.workloads.queue.tenant import Tenant
-from rackfabric.workloads.queue.timings import ReferenceTimings, Timings, is_few
+from rackfabric.workloads.queue.timings import ReferenceTimings, Timings, can_time_each
 
-_MOST_LOAD = 100
+# A bare number over 5 is more likely a percentage that lacks its sign.
+_MOST_LOAD, _MOST_BARE_LOAD = 100, 5
 
 
 class UnfitJob(NamedTuple):
-    """A job that can never fit. It is `for_its_segment` if it would fit without one."""
+    """A job that can never fit."""
 
     id: str
     gpus: int
-    for_its_segment: bool
+    fits_without_segment: bool
 
 
 @dataclass(frozen=True)
@@ -73,38 +72,54 @@ def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
         planner, allocator = Planner(cluster, engine.sharing, engine.tolerance), _allocator(cluster, options)
         trace, left_out = _jobs(source, allocator, options, cluster.seed)
         never_fit = [UnfitJob(name, gpus, allocator.can_ever_hold(gpus, 0)) for name, gpus in left_out]
-        columns = (trace.gpus, trace.segment, trace.limit_s, trace.submit_s, trace.duration_s)
+        columns = (trace.gpus, trace.segment, trace.limit_s, trace.submit_s, trace.duration_s)  # as in Tenant
         tenants = [Tenant(n, *job) for n, job in enumerate(zip(*(c.tolist() for c in columns), strict=True))]
 
         crowd, own = None, None
         if options["traffic"] != "none":
-            own = Timings(planner, exact=is_few(tenants, allocator))
+            own = Timings(planner, exact=can_time_each(tenants, allocator))
             templates = Templates(build_jobs(scenario), cluster.gpus)
             crowd = Crowd(allocator, tenants, templates, own, _reference(scenario, own))
-        given_table = scenario.failure_rates
-        fails_by_default = given_table is not None or (isinstance(source, JobMix) and bool(crowd))
-        fails = options["failures"] == "random" or (options["failures"] is None and fails_by_default)
-        table, failures = None, iter(list[Failure]())
-        if fails or (given_table and given_table.checkpoint_interval):
-            with located("resilience"):
-                span_s = max(t.submit_s + t.duration_s for t in tenants) - tenants[0].submit_s or 1.0
-                table = (given_table or QueueFailuresTable()).lasting(span_s)
-                if kinds := _failing_parts(cluster, table, span_s) if fails else []:
-                    failures = FailureDraws(kinds, cluster.seed).endless(tenants[0].submit_s, span_s)
-                _give_checkpoints(planner, table, kinds, tenants, crowd, span_s)
-        elif cluster.settings.storage and not (crowd and crowd.may_use_the_store):
-            note("Nothing fails, so no job writes to [storage]. Add [resilience], for checkpoints.")
-        if given_table:
-            for key in sorted(given_table.model_fields_set & {"duration", "trials", "singles"}):
-                note(f"A queue does not use `{key}` of [resilience]: it runs once, until its last job ends.")
+        with located("resilience"):
+            by_default = isinstance(source, JobMix) and crowd is not None
+            table, failures = _failures(scenario, options, by_default, planner, tenants, crowd)
         history = History()
         Clock(allocator, str(options["policy"]), tenants, failures, crowd, history).run()
     names = [crowd.template_of[tenant].name if crowd else None for tenant in tenants]
     used = in_order(own.approximations if own else ())
     is_assumed = any(template.is_shipped for template in crowd.template_of.values()) if crowd else False
-    return QueueRun(
-        cluster, trace.ids, tenants, names, never_fit, history, table if fails else None, used, is_assumed
-    )
+    return QueueRun(cluster, trace.ids, tenants, names, never_fit, history, table, used, is_assumed)
+
+
+def _failures(
+    scenario: Scenario,
+    options: QueueOptions,
+    by_default: bool,
+    planner: Planner,
+    tenants: Sequence[Tenant],
+    crowd: Crowd | None,
+) -> tuple[ResilienceTable | None, Iterator[Failure]]:
+    """Give the tenants their checkpoints. Return the rates, if parts fail, and the failures.
+
+    Unless the options say, parts fail if the scenario has a `[resilience]`, or else `by_default`.
+    """
+    given, cluster = scenario.failure_rates, planner.cluster
+    for key in sorted(given.model_fields_set & {"duration", "trials", "singles"}) if given else ():
+        note(f"A queue does not use `{key}` of [resilience]: it runs once, until its last job ends.")
+    fails = options["failures"] == "random" if options["failures"] else given is not None or by_default
+    if not fails and not (given and given.checkpoint_interval):
+        if cluster.settings.storage and not (crowd and crowd.may_use_the_store):
+            note("Nothing fails, so no job writes to [storage]. Add [resilience], for checkpoints.")
+        return None, iter(())
+    first_s = tenants[0].submit_s
+    span_s = max(tenant.submit_s + tenant.duration_s for tenant in tenants) - first_s or 1.0
+    table = (given or QueueFailuresTable()).model_copy(update={"duration": span_s})
+    kinds = failing_kinds(cluster, table) if fails else []
+    check_failure_count(kinds, span_s)
+    jobs = [crowd.template_of[tenant].job if crowd else None for tenant in tenants]
+    give_checkpoints(planner, table, kinds, tenants, jobs, span_s)
+    failures = FailureDraws(kinds, cluster.seed).endless(first_s, span_s) if kinds else iter(())
+    return table if fails else None, failures
 
 
 def _allocator(cluster: Cluster, options: QueueOptions) -> Allocator:
@@ -163,13 +178,16 @@ def _load(given: Any) -> float | None:
         return None
     text = str(given).strip()
     load = parse_number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    if not 1e-4 <= load <= (_MOST_LOAD if text.endswith("%") else 5):
+    if not 1e-4 <= load <= (_MOST_LOAD if text.endswith("%") else _MOST_BARE_LOAD):
         raise InputError(f"{quoted(given)} is out of range. Give a share of the GPUs' time, such as 90%.")
     return load
 
 
 def _reference(scenario: Scenario, own: Timings) -> ReferenceTimings:
-    """A job that the recorded cluster is too small to place well is timed on as many racks as it needs."""
+    """Return the timings for which a trace's durations hold: those on the cluster that it was recorded on.
+
+    For a job that is larger than that cluster, it is given as many GPUs as the one simulated.
+    """
     recorded, racks = as_recorded(scenario), own.cluster.racks
     if recorded.cluster.written() == scenario.cluster.written():
         return lambda _: own
@@ -186,50 +204,3 @@ def _reference(scenario: Scenario, own: Timings) -> ReferenceTimings:
         return on(max(racks, -(-own.cluster.gpus * written.racks // written.gpus)))
 
     return cache(for_size)
-
-
-def _failing_parts(cluster: Cluster, table: ResilienceTable, span_s: float) -> list[FailingParts]:
-    found = {}
-    for rate in table.rates():
-        try:
-            found[rate.kind] = rate.kind.parts_of(cluster)
-        except InputError:
-            if table.part:
-                raise
-    kinds = []
-    for rate in table.rates_of({kind: (len(parts), len(parts.gpus)) for kind, parts in found.items()}):
-        if kind := failing_parts(cluster, found[rate.kind], rate, table.repair, drains=True):
-            kinds.append(kind)
-        elif table.part:
-            note(f"Failures of {quoted(rate.kind.name)} stop no job, so the queue leaves them out.")
-    check_failure_count(kinds, span_s)
-    return kinds
-
-
-def _give_checkpoints(
-    planner: Planner,
-    table: ResilienceTable,
-    kinds: Sequence[FailingParts],
-    tenants: Sequence[Tenant],
-    crowd: Crowd | None,
-    span_s: float,
-) -> None:
-    cluster = planner.cluster
-    rack_gpus = int(np.bincount(cluster.domain).max())
-
-    @cache
-    def stops_per_s(gpus: int) -> float:
-        return sum(kind.stops_per_s(np.arange(cluster.gpus) < gpus, gpus > rack_gpus) for kind in kinds)
-
-    likes = [(crowd.template_of[tenant].job if crowd else None, tenant.gpus) for tenant in tenants]
-    copies = defaultdict[tuple[Job | None, int], float](float)
-    for like, tenant in zip(likes, tenants, strict=True):
-        # Even a checkpoint of half a second is not worth writing sooner than this.
-        interval_s = table.checkpoint_interval or max(stops_per_s(tenant.gpus), 1e-30) ** -0.5
-        if tenant.duration_s > interval_s:
-            copies[like] += tenant.duration_s / span_s
-    savers = {like: Saver(*like, stops_per_s(like[1]), copies[like]) for like in dict.fromkeys(likes)}
-    planned = dict(zip(savers, plan_checkpoints(planner, table, list(savers.values()), span_s), strict=True))
-    for like, tenant in zip(likes, tenants, strict=True):
-        tenant.checkpointing = planned[like][0]
-        tenant.limit_s = max(tenant.limit_s, tenant.time_left_s())

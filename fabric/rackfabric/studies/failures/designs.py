@@ -9,23 +9,25 @@ from typing import NamedTuple
 import numpy as np
 
 from rackfabric.base.approximations import Approximation, in_order
+from rackfabric.base.arrays import ratio
 from rackfabric.base.errors import InputError, located
 from rackfabric.base.sampling import SampleEstimate, margin_of_mean, proportion, quantile
 from rackfabric.cost.materials import token_figures
 from rackfabric.studies.cases import CANNOT_BUILD, OK, Case, Outcome, ScenarioSnapshot
 from rackfabric.studies.failures.over_time import LongRun, run_over_time
 from rackfabric.studies.failures.standing import NEGLIGIBLE
-from rackfabric.studies.failures.trials import Baseline, clear_design_cache, run_baseline, run_trial
+from rackfabric.studies.failures.trials import (
+    Baseline,
+    FailedParts,
+    clear_design_cache,
+    draw_trials,
+    run_baseline,
+    run_trial,
+)
 from rackfabric.studies.grid import Point, check_case_count
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study
-from rackfabric.workloads.queue.rates import (
-    CUT,
-    FailedParts,
-    FailureRate,
-    PartKind,
-    draw_trials,
-)
+from rackfabric.workloads.queue.rates import CUT, FailureRate, PartKind
 
 PERCENTILES = (50, 95, 99)
 _MOST_DOUBLINGS = 3  # of the runs of designs that might be the best
@@ -76,6 +78,7 @@ class TriedDesign:
     singles: Sequence[SingleFailure]
     trials: Sequence[Trial]
     approximations: Sequence[Approximation]
+    domain_noun: str = "rack"
     long_run: LongRun | None = None
     tokens: Mapping[str, float] = field(default_factory=dict)
     effort: int = 1
@@ -115,11 +118,19 @@ class TriedDesign:
 
 
 def _merits(designs: Sequence[TriedDesign]) -> list[float]:
-    """Return each design's tokens for its money or, with no model, its share of useful GPUs."""
-    if all(design.tokens.get("cost_per_million_tokens") for design in designs):
-        return [1 / design.tokens["cost_per_million_tokens"] for design in designs]
+    """Return each design's tokens for its money or, with no model, its share of useful GPUs.
+
+    A design whose model does not fit in HBM has no merit, unless none fits.
+    """
     runs = [design.long_run for design in designs if design.long_run]
-    return [run.goodput / (1 + run.spare_gpus / run.gpus_in_use) for run in runs]
+    is_out = np.array([run.fits is False for run in runs])
+    is_out &= not is_out.all()
+    costs = np.array([design.tokens.get("cost_per_million_tokens", 0.0) for design in designs])
+    merits = np.array([run.goodput / (1 + run.spare_gpus / run.gpus_in_use) for run in runs])
+    if costs[~is_out].all():
+        merits = ratio(np.ones(len(costs)), costs)
+    merits[is_out] = 0.0
+    return list(map(float, merits))
 
 
 def best_over_time(designs: Sequence[TriedDesign]) -> tuple[TriedDesign, LongRun]:
@@ -203,21 +214,16 @@ def _try_design(
 ) -> TriedDesign:
     """`activity` is what the progress bar calls this design's trials.
 
-    A design that was tried `before` gets twice the runs, and twice the trials if those left more doubt.
+    A design that was tried `before` gets twice the runs, and twice the trials if their margin was wider.
     """
-    table, found, approximations = study.resilience, baseline.counts, list(baseline.approximations)
-    times_s: list[Sequence[float] | None] = []  # of each workload, in each of the latest trials
+    table, found = study.resilience, baseline.counts
 
-    def run_trials(failures: Sequence[FailedParts]) -> list[Trial]:
+    def run_trials(failures: Sequence[FailedParts]) -> tuple[list[Trial], list[Outcome]]:
         outcomes = runner.run([Case(run_trial, snapshot, (down,)) for down in failures], activity)
-        times_s[:] = [outcome.get("times_s") for outcome in outcomes]
-        approximations.extend(name for outcome in outcomes for name in outcome.get("approximations", ()))
-        return [
-            _read_trial(baseline, down, outcome) for down, outcome in zip(failures, outcomes, strict=True)
-        ]
+        return [_read_trial(baseline, *each) for each in zip(failures, outcomes, strict=True)], outcomes
 
     chosen = [(kind, *part) for kind, count in found.items() for part in count.representatives]
-    alone = run_trials([((kind, (index,)),) for kind, index, _ in chosen])
+    alone, of_singles = run_trials([((kind, (index,)),) for kind, index, _ in chosen])
     singles = [
         SingleFailure(trial.which, kind, alike, trial.slowdown, trial.reason)
         for (kind, _, alike), trial in zip(chosen, alone, strict=True)
@@ -233,22 +239,24 @@ def _try_design(
     counts = {kind: count.parts for kind, count in found.items()}
     trial_count, effort = table.trial_count, 1
     if before:
-        trial_count, effort = (
-            len(before.trials) * (1 + (before.margins[1] > before.margins[0])),
-            2 * before.effort,
-        )
-    trials = run_trials(draw_trials(slowing, counts, trial_count, baseline.seed))
+        of_runs, of_trials = before.margins
+        trial_count, effort = len(before.trials) * (2 if of_trials > of_runs else 1), 2 * before.effort
+    trials, outcomes = run_trials(draw_trials(slowing, counts, trial_count, baseline.seed))
+    used = [name for outcome in (*of_singles, *outcomes) for name in outcome.get("approximations", ())]
 
     shown_kinds = table.single_kinds()
     shown = [single for single in singles if single.kind in shown_kinds]
     shown.sort(key=lambda single: -round(single.slowdown or inf, 9))
-    design = TriedDesign(point, max(baseline.times_s), rates, counts, shown, trials, in_order(approximations))
+    approximations = in_order([*baseline.approximations, *used])
+    design = TriedDesign(
+        point, max(baseline.times_s), rates, counts, shown, trials, approximations, baseline.domain_noun
+    )
     if not table.duration:
         return design
 
+    times_s = [outcome["times_s"] for outcome in outcomes if outcome["status"] == OK]
     speeds = [
-        fsum((healthy_s / of_trial[n] if healthy_s else 1.0) for of_trial in times_s if of_trial)
-        / len(trials)
+        fsum(healthy_s / of_trial[n] if healthy_s else 1.0 for of_trial in times_s) / len(trials)
         for n, healthy_s in enumerate(baseline.times_s)
     ]
     [outcome] = runner.run([Case(run_over_time, snapshot, (table, rates, speeds, effort))], "the long run")

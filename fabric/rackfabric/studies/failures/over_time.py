@@ -19,8 +19,8 @@ from rackfabric.studies.failures.spares import SpareOption, SpareSite, spare_opt
 from rackfabric.studies.failures.standing import Runs, StandingJob, runs_for
 from rackfabric.studies.failures.trials import built_design
 from rackfabric.view.table import Row
-from rackfabric.workloads.queue.checkpoints import Saver, plan_checkpoints
-from rackfabric.workloads.queue.failures import FailureDraws, check_failure_count, failing_parts
+from rackfabric.workloads.queue.checkpoints import JobAtRisk, plan_checkpoints
+from rackfabric.workloads.queue.failures import FailureDraws, check_failure_count, failing_parts, stops_per_s
 from rackfabric.workloads.queue.rates import FailureRate, ResilienceTable
 from rackfabric.workloads.queue.tenant import TimeShares
 
@@ -33,10 +33,14 @@ class LongRun:
     """A design's jobs over the study's duration. A failure stops only the job that it hits.
 
     `shares` are the jobs' means, weighted by GPUs, and `goodputs` has each job's by its name. Nine runs in
-    ten have a goodput within `goodput_range`, and their mean is known to `goodput_margin`. The intervals and
-    `group_gpus` are the largest job's. `intervals` pairs other intervals, in seconds, with the goodput if
-    every job's moved alike. `fits` tells whether the language models fit in HBM, and is None with no model.
-    `model` has the figures of the only job, if that is a model that fits.
+    ten have a goodput within `goodput_range`, and their mean is known to `goodput_margin`.
+
+    `group_gpus` is the largest job's. The intervals are those of the largest job that writes checkpoints,
+    which a service does not. `intervals` pairs others, in seconds, with the goodput if every job's interval
+    changed by the same factor.
+
+    `fits` tells whether the language models fit in HBM, and is None with no model. `model` has the figures
+    of the only job, if that is a model that fits.
     """
 
     shares: TimeShares
@@ -44,15 +48,17 @@ class LongRun:
     goodput_range: tuple[float, float]
     goodput_margin: float
     interruptions: float
-    checkpoint_interval_s: float
-    best_checkpoint_interval_s: float
+    checkpoint_interval_s: float | None
+    best_checkpoint_interval_s: float | None
     gpus_in_use: int
+    racks_in_use: int
     spare_gpus: int
     group_gpus: int
     fits: bool | None
     model: Row
     spares: Sequence[SpareOption]
     intervals: Sequence[tuple[float, float]]
+    has_store: bool
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "LongRun":
@@ -84,7 +90,8 @@ def run_over_time(
 ) -> Outcome:
     """Return a `LongRun` as JSON under `run`, and the design's `parts`.
 
-    `speeds` are each workload's mean between stops. A greater `effort` takes more runs, and tries no spares.
+    `speeds` are each workload's mean between stops. `effort` multiplies the number of runs. Spares are tried
+    only at an effort of 1, since they have their own runs.
     """
     design = built_design(snapshot)
     prepared, cluster, duration_s = design.prepared, design.prepared.cluster, table.duration
@@ -96,15 +103,13 @@ def run_over_time(
     is_working, holdings = cluster.is_working, _holdings(prepared)
     runs = effort * runs_for(_FAILURES_WANTED, check_failure_count(kinds, duration_s), _FEWEST_RUNS)
 
-    savers = [
-        Saver(
-            prepared.jobs[own[0]] if own else None,
-            int(in_use.sum()),
-            sum(kind.stops_per_s(in_use, bool(np.ptp(rack[in_use]))) for kind in kinds),
+    at_risk = [
+        JobAtRisk(
+            prepared.jobs[own[0]] if own else None, int(in_use.sum()), stops_per_s(kinds, cluster, in_use)
         )
         for in_use, own in holdings
     ]
-    checkpointings, best_s = zip(*plan_checkpoints(prepared.planner, table, savers, duration_s), strict=True)
+    checkpointings, best_s = zip(*plan_checkpoints(prepared.planner, table, at_risk, duration_s), strict=True)
     jobs = [
         StandingJob(
             gpus=int(in_use.sum()),
@@ -119,20 +124,21 @@ def run_over_time(
     ran = Runs.of(allocator, jobs, list(FailureDraws(kinds, cluster.seed).runs(runs, duration_s)), duration_s)
 
     spares: list[SpareOption] = []
+    is_used_rack = np.isin(rack, rack[np.any([held.in_use for held in holdings], axis=0)])
     if effort == 1:
         # Stalls are most of the failures, and no spare helps with them, so there they count as lost speed.
         stalled_s, held_s = np.array([[(t.stalled_s, t.held_s) for t in run] for run in ran.tenants]).sum(0).T
         speeds_left = (1 - stalled_s / np.maximum(held_s, 1e-9)).tolist()
         slowed = [job._replace(speed=job.speed * left) for job, left in zip(jobs, speeds_left, strict=True)]
-        is_usable = is_working & np.isin(rack, rack[np.any([held.in_use for held in holdings], axis=0)])
         stopping = [kind for kind in kinds if not kind.effect.stalls]
         tray_gpus = cluster.settings.rack.gpus_per_tray if cluster.settings.rack else None
         step_gpus = max([tray_gpus or 1, *(model["tp"] for model in models if "tp" in model)])
-        site = SpareSite(allocator.rack_gpus, is_usable, stopping, duration_s, cluster.seed)
+        site = SpareSite(allocator.rack_gpus, is_working & is_used_rack, stopping, duration_s, cluster.seed)
         spares = spare_options(site, slowed, step_gpus)
 
-    goodputs, of_jobs, largest = ran.goodputs(), ran.shares()[:, :, 0].mean(axis=0), int(ran.weights.argmax())
-    at_intervals = ran.weights @ [ran.goodputs_at(n, s * _INTERVAL_FACTORS) for n, s in enumerate(best_s)]
+    goodputs, of_jobs = ran.goodputs(), ran.shares()[:, :, 0].mean(axis=0)
+    # The holdings come largest first, so this is the largest job that writes checkpoints.
+    writer = next((n for n, interval_s in enumerate(best_s) if interval_s), None)
     fits, gpus_in_use = [model["fits"] for model in models if "fits" in model], sum(job.gpus for job in jobs)
     low, high = np.percentile(goodputs, [5, 95]).tolist()
     by_job = {number: float(of_jobs[n]) for n, held in enumerate(holdings) for number in held.jobs}
@@ -142,20 +148,33 @@ def run_over_time(
         goodput_range=(low, high),
         goodput_margin=margin_of_mean(goodputs),
         interruptions=sum(tenant.interruptions for run in ran.tenants for tenant in run) / runs,
-        checkpoint_interval_s=checkpointings[largest].interval_s,
-        best_checkpoint_interval_s=best_s[largest],
+        checkpoint_interval_s=None if writer is None else checkpointings[writer].interval_s,
+        best_checkpoint_interval_s=None if writer is None else best_s[writer],
         gpus_in_use=gpus_in_use,
+        racks_in_use=len(np.unique(rack[is_used_rack])),
         spare_gpus=int(is_working.sum()) - gpus_in_use,
-        group_gpus=jobs[largest].group_gpus,
+        group_gpus=jobs[0].group_gpus,
         fits=all(fits) if fits else None,
         model=models[0] if len(models) == 1 and all(fits) else {},
         spares=spares,
-        intervals=list(
-            zip((best_s[largest] * _INTERVAL_FACTORS).tolist(), at_intervals.tolist(), strict=True)
-        ),
+        intervals=[] if writer is None else _at_other_intervals(ran, best_s, best_s[writer]),
+        has_store=cluster.settings.storage is not None,
     )
     parts = count_parts(cluster)
     return {"run": vars(run), "parts": parts and asdict(parts)}
+
+
+def _at_other_intervals(
+    ran: Runs, best_s: Sequence[float | None], shown_s: float
+) -> list[tuple[float, float]]:
+    """Return multiples of `shown_s`, each with the goodput at that multiple of every job's best interval."""
+    usual = ran.shares()[:, :, 0].mean(axis=0)
+    goodputs = np.zeros(len(_INTERVAL_FACTORS))
+    for job, (weight, interval_s) in enumerate(zip(ran.weights, best_s, strict=True)):
+        goodputs += weight * (
+            ran.goodputs_at(job, interval_s * _INTERVAL_FACTORS) if interval_s else usual[job]
+        )
+    return list(zip((shown_s * _INTERVAL_FACTORS).tolist(), goodputs.tolist(), strict=True))
 
 
 def _holdings(prepared: PreparedScenario) -> list[_Holding]:

@@ -1,13 +1,13 @@
 """`resilience`: how much each design slows down when parts fail, as flat rows and as an answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Unpack
 
 from rackfabric.base.approximations import in_order
 from rackfabric.base.files.write import csv_text
 from rackfabric.base.options import PricedStudyOptions, takes_options
-from rackfabric.questions.scenario.source import Scenario, ScenarioSource
+from rackfabric.questions.scenario.source import ScenarioSource
 from rackfabric.studies.answers import (
     Cells,
     StudyRun,
@@ -20,12 +20,7 @@ from rackfabric.studies.answers import (
 )
 from rackfabric.studies.cases import OK
 from rackfabric.studies.failures.charts import failure_charts
-from rackfabric.studies.failures.designs import (
-    TriedDesign,
-    UnrunnableDesign,
-    try_failures,
-    verdicts,
-)
+from rackfabric.studies.failures.designs import TriedDesign, UnrunnableDesign, try_failures, verdicts
 from rackfabric.studies.failures.over_time import LongRun
 from rackfabric.studies.failures.summary import finding_and_key_figures, resilience_notes, resilience_tables
 from rackfabric.studies.grid import Point, grid
@@ -88,7 +83,11 @@ def run_resilience(study: Study, runner: Runner, detail: Detail) -> StudyRun[Res
         return StudyRun(
             result, f"no design runs even with nothing down. The first: {result.rows[0]['reason']}"
         )
-    return StudyRun(with_answer(result, as_authored(result.answer, study, study.heading.finding)), None)
+    answer = as_authored(result.answer, study, study.heading.finding)
+    name, chart = next(iter(answer.charts.items()))
+    if chart and study.heading.title:  # The author's title states the point of the first plot.
+        answer = replace(answer, charts={**answer.charts, name: replace(chart, title=study.heading.title)})
+    return StudyRun(with_answer(result, answer), None)
 
 
 def resilience_at(study: Study, points: Sequence[Point], runner: Runner, detail: Detail) -> ResilienceResult:
@@ -99,9 +98,8 @@ def resilience_at(study: Study, points: Sequence[Point], runner: Runner, detail:
         for name, rows in _rows_of(design).items():
             lists[name] += [flat_row(design.point, row) for row in rows]
     if tried and study.resilience.duration:
-        for row, verdict in zip(
-            (r for r in lists["rows"] if "goodput_margin" in r), verdicts(tried), strict=True
-        ):
+        rows_tried = [row for row in lists["rows"] if "goodput_margin" in row]
+        for row, verdict in zip(rows_tried, verdicts(tried), strict=True):
             row.setdefault("verdict", verdict)
     lists = {name: with_same_columns(rows, points) for name, rows in lists.items()}
 
@@ -123,17 +121,13 @@ def resilience_at(study: Study, points: Sequence[Point], runner: Runner, detail:
         },
         rows=lists["rows"],
         tables=[table for table in tables if table.rows],
-        charts=failure_charts(study, tried, title) if tried else {},
+        charts=failure_charts(study, tried) if tried else {},
         files={"trials.csv": csv_text(lists["trials"])} if detail.files else {},
         clusters=cluster_summaries(study, (design.point for design in tried), detail, study.axes),
-        warnings=resilience_notes(study.resilience, tried, any(map(_has_store, map(study.at, points)))),
+        warnings=resilience_notes(study.resilience, tried),
     )
     is_priced = any(design.tokens.get("cost_per_million_tokens") for design in tried)
     return with_answer(ResilienceResult(**lists), with_inputs(answer, study, detail, is_priced))
-
-
-def _has_store(scenario: Scenario) -> bool:
-    return "storage.rate" in scenario.cluster.settings or "storage.rate" in scenario.topology().figures
 
 
 def _rows_of(design: TriedDesign | UnrunnableDesign) -> dict[str, list[Row]]:

@@ -10,13 +10,11 @@ from rackfabric.base.arrays import Bools, Floats, Ints, bit_mask
 from rackfabric.base.sampling import margin_of_mean
 from rackfabric.jobs.allocator import Allocator
 from rackfabric.studies.failures.standing import NEGLIGIBLE, Runs, StandingJob, runs_for
-from rackfabric.view.words import counted, first_few
 from rackfabric.workloads.queue.clock import Failure
 from rackfabric.workloads.queue.failures import FailingParts, FailureDraws, check_failure_count
 
 _SPARE_RACKS = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _SPARE_GROUPS = (0, 1, 2, 4, 8)  # in each rack
-_MOST_TIES_NAMED = 2
 _FIRST_FAILURES, _FEWEST_RUNS, _MOST_DOUBLINGS = 400, 4, 5
 
 
@@ -54,19 +52,18 @@ class _Option:
         return self.goodputs * sum(job.gpus for job in self.jobs) / self.allocator.usable.bit_count()
 
     def run(self, failures: Sequence[Sequence[Failure]], duration_s: float) -> None:
-        """Go through those of the runs that it has not met yet."""
+        """Simulate the runs that this option has not had yet."""
         if new := failures[len(self.goodputs) :]:
             runs = Runs.of(self.allocator, self.jobs, new, duration_s)
-            self.goodputs, self.waiting = (
-                np.append(self.goodputs, runs.goodputs()),
-                runs.mean_shares().waiting,
-            )
+            self.goodputs = np.append(self.goodputs, runs.goodputs())
+            self.waiting = runs.mean_shares().waiting
 
     def lead_over(self, other: "_Option") -> tuple[float, float]:
         """Return the ends of its lead's confidence interval. Both have met the same failures."""
         runs = min(len(self.goodputs), len(other.goodputs))
         leads = self.useful_shares[:runs] - other.useful_shares[:runs]
-        return leads.mean() - margin_of_mean(leads), leads.mean() + margin_of_mean(leads)
+        margin = margin_of_mean(leads)
+        return leads.mean() - margin, leads.mean() + margin
 
 
 def spare_options(site: SpareSite, jobs: Sequence[StandingJob], step_gpus: int) -> list[SpareOption]:
@@ -77,7 +74,7 @@ def spare_options(site: SpareSite, jobs: Sequence[StandingJob], step_gpus: int) 
     counts = [count for count in _SPARE_RACKS if count <= max(int((usable_in_rack > 0).sum()), 2)]
     kinds = [_with_copies(kind, rack == copied, counts[-1]) for kind in site.kinds]
     draws = FailureDraws(kinds, site.seed)
-    # Runs start with the usual parts under repair, so a part of a very eventful one tells as much.
+    # A run starts in the steady state, so one that would have very many failures is cut short.
     expected = check_failure_count(site.kinds, site.duration_s)
     site = site._replace(duration_s=site.duration_s * min(_FIRST_FAILURES / 2 / max(expected, 1), 1))
     runs = runs_for(_FIRST_FAILURES, expected, _FEWEST_RUNS)
@@ -113,22 +110,6 @@ def spare_options(site: SpareSite, jobs: Sequence[StandingJob], step_gpus: int) 
         )
         for option in options
     ]
-
-
-def spares_in_words(options: Sequence[SpareOption], names_ties: bool = True) -> str:
-    """Name the best option, and those that tie with it."""
-
-    def in_words(option: SpareOption) -> str:
-        gpus = (
-            [f"{counted(option.spare_gpus_a_rack, 'GPU')} in each rack"] if option.spare_gpus_a_rack else []
-        )
-        racks = [counted(option.spare_racks, "whole rack")] if option.spare_racks else []
-        return " and ".join([*gpus, *racks]) or "none"
-
-    best, *ties = (in_words(o) for verdict in ("best", "tie") for o in options if o.verdict == verdict)
-    if ties and not names_ties:
-        return f"{best} (a tie)"
-    return f"{best} (a tie with {first_few(ties, _MOST_TIES_NAMED, ' or ')})" if ties else best
 
 
 def _resized(

@@ -13,7 +13,7 @@ from rackfabric.workloads.queue.clock import Clock, Failure
 from rackfabric.workloads.queue.tenant import Checkpointing, Tenant, TimeShares
 
 _MOST_RUNS, _MOST_FAILURES = 1_000, 16_000
-NEGLIGIBLE = 0.002  # A lead of this share is not worth more runs.
+NEGLIGIBLE = 0.002  # A lead of this share is too small to be worth more runs.
 
 
 class StandingJob(NamedTuple):
@@ -87,5 +87,6 @@ class Runs:
 
 
 def runs_for(failures_wanted: float, failures_a_run: float, fewest: int) -> int:
+    """Return how many runs meet so many failures in all, within the bounds on their cost."""
     affordable = max(int(_MOST_FAILURES / max(failures_a_run, 1)), 2)
     return min(max(ceil(failures_wanted / max(failures_a_run, 1)), fewest), affordable, _MOST_RUNS)

@@ -1,6 +1,6 @@
 """The sentences, tables and notes that tell what failures cost each design."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rackfabric.base.sampling import SampleEstimate
 from rackfabric.base.units import HOUR_S, format_time
@@ -12,7 +12,6 @@ from rackfabric.studies.answers import (
     point_in_words,
     table_of,
 )
-from rackfabric.studies.failures.charts import TIME_USES
 from rackfabric.studies.failures.designs import (
     SingleFailure,
     TriedDesign,
@@ -21,16 +20,18 @@ from rackfabric.studies.failures.designs import (
     verdicts,
 )
 from rackfabric.studies.failures.over_time import LongRun
-from rackfabric.studies.failures.spares import spares_in_words
+from rackfabric.studies.failures.spares import SpareOption
 from rackfabric.studies.study import Study
 from rackfabric.view.answer import KeyFigure
 from rackfabric.view.table import Table
-from rackfabric.view.words import counted, first_few
+from rackfabric.view.words import counted, first_few, time_unit
 from rackfabric.workloads.queue.rates import FailureRate, PartKind, ResilienceTable
 
 _MOST_SINGLES_SHOWN, _MOST_SINGLES_OF_A_DESIGN = 30, 12
 _PERCENTILE_NAMES = {50: "median", 95: "worst 1 in 20", 99: "worst 1 in 100"}
-_MOST_TIES_NAMED = 3
+_MOST_TIES_NAMED, _MOST_TIED_SPARES_NAMED = 3, 2
+# The fields of `TimeShares`, in words.
+TIME_USES = ("useful", "slowed", "checkpoints", "lost work", "restarts", "waiting for parts")
 _MUCH_WAITING = 0.05  # of a run's time
 
 
@@ -40,14 +41,17 @@ def finding_and_key_figures(study: Study, tried: Sequence[TriedDesign]) -> tuple
         return ["No design runs even with nothing down."], []
     if study.resilience.duration:
         return _long_run_finding(study, tried)
-    design = max(
-        tried,
-        key=lambda design: (design.stopped_trials, design.percentiles[99].value or 0, -design.mean_speed),
-    )
-    subject = "The work"
+    design, subject = suffers_most(tried), "The work"
     if len(tried) > 1:
         subject = f"In the design that suffers most ({point_in_words(design.point, study.axes)}), the work"
     return _finding(subject, design), _key_figures(design)
+
+
+def suffers_most(tried: Sequence[TriedDesign]) -> TriedDesign:
+    return max(
+        tried,
+        key=lambda design: (design.cannot_run.value, design.percentiles[99].value or 0, -design.mean_speed),
+    )
 
 
 def _finding(subject: str, design: TriedDesign) -> list[str]:
@@ -55,7 +59,7 @@ def _finding(subject: str, design: TriedDesign) -> list[str]:
     typical, rare = design.percentiles[50].value, design.percentiles[99].value
     if typical is not None and rare is not None:
         sentences.append(
-            f"{subject} is {_slower(typical)} at a typical moment, and {_slower(rare)} at the worst moment "
+            f"{subject} is {slower(typical)} at a typical moment, and {slower(rare)} at the worst moment "
             "in 100."
         )
         subject = "It"
@@ -66,7 +70,7 @@ def _finding(subject: str, design: TriedDesign) -> list[str]:
         sentences.append(f"{subject} runs in all {trials}.")
     if design.singles:
         worst = design.singles[0]
-        effect = "stops it" if worst.slowdown is None else f"makes it {_slower(worst.slowdown)}"
+        effect = "stops it" if worst.slowdown is None else f"makes it {slower(worst.slowdown)}"
         sentences.append(f"The worst single failure, {worst.part}, {effect}.")
     return sentences
 
@@ -77,7 +81,7 @@ def _key_figures(design: TriedDesign) -> list[KeyFigure]:
         slowdown, _, high = design.percentiles[percent]
         if slowdown is not None:
             note = f"at most {high - 1:.1%}, with 95% confidence" if high else "too few trials to be sure"
-            figures.append(KeyFigure(label, _slower(slowdown), note))
+            figures.append(KeyFigure(label, slower(slowdown), note))
     share, _, high = design.cannot_run
     if share is not None and high is not None:
         note = f"at most {_percent(high)}, with 95% confidence"
@@ -101,17 +105,16 @@ def _long_run_finding(study: Study, tried: Sequence[TriedDesign]) -> tuple[list[
     )
     if len(tried) > 1 and len(finding) == 1:
         lead = sorted(lead for lead, _ in leads_of_best(tried))[1]
-        is_within_luck = run.goodput * (1 - lead) > run.goodput_range[0]
-        luck = ", though a single run may be a tie or go the other way" if is_within_luck else ""
-        finding.append(f"On average it leads the next by {lead:.1%}{luck}.")
+        is_within_spread = run.goodput * (1 - lead) > run.goodput_range[0]
+        caveat = ", though a single run may be a tie or go the other way" if is_within_spread else ""
+        finding.append(f"On average it leads the next by {lead:.1%}{caveat}.")
     whose = ""
     if len(run.goodputs) > 1:
-        worst, whose = min(run.goodputs, key=run.goodputs.__getitem__), " of the largest job"
+        worst, whose = min(run.goodputs, key=run.goodputs.__getitem__), " of the largest job that has one"
         finding.append(f"Job {worst} fares worst, with {run.goodputs[worst]:.1%}.")
-    finding += [
-        f"Spares that pay for themselves: {spares_in_words(run.spares)}.",
-        f"The best checkpoint interval{whose} is {_rough_time(run.best_checkpoint_interval_s)}.",
-    ]
+    finding.append(f"Spares that pay for themselves: {spares_in_words(run.spares, design.domain_noun)}.")
+    if interval_s := run.best_checkpoint_interval_s:
+        finding.append(f"The best checkpoint interval{whose} is {rough_time(interval_s)}.")
     return finding, [
         KeyFigure(label, f"{run.goodput:.1%}"),
         KeyFigure("interruptions", f"{run.interruptions:,.0f}"),
@@ -138,20 +141,20 @@ def resilience_tables(study: Study, tried: Sequence[TriedDesign]) -> Iterator[Ta
 
 
 def _long_run_tables(study: Study, tried: Sequence[TriedDesign], duration_s: float) -> Iterator[Table]:
-    def cells(run: LongRun, tokens: Mapping[str, float]) -> Cells:
+    def cells(design: TriedDesign, run: LongRun) -> Cells:
         priced = ("cost_per_million_tokens", "training_days")
         return {
             "goodput": f"{run.goodput:.1%}",
             "interruptions": f"{run.interruptions:,.1f}",
-            "best interval": _rough_time(run.best_checkpoint_interval_s),
+            "best interval": cell(run.best_checkpoint_interval_s, rough_time),
             "spare GPUs": f"{run.spare_gpus:,}",
-            "spares that pay": spares_in_words(run.spares, names_ties=False),
-            **{heading_of(key): figure_text(key, tokens.get(key), study.prices) for key in priced},
+            "spares that pay": spares_in_words(run.spares, design.domain_noun, names_ties=False),
+            **{heading_of(key): figure_text(key, design.tokens.get(key), study.prices) for key in priced},
         }
 
     runs = [(design, design.long_run) for design in tried if design.long_run]
     rows = [
-        (design.point, cells(run, design.tokens) | {"verdict": verdict if len(runs) > 1 else None})
+        (design.point, cells(design, run) | {"verdict": verdict if len(runs) > 1 else None})
         for (design, run), verdict in zip(runs, verdicts(tried), strict=True)
     ]
     yield table_of(f"A run of {format_time(duration_s)}", study.axes, rows)
@@ -212,7 +215,7 @@ def _rate_cells(design: TriedDesign, rate: FailureRate) -> Cells:
     }
 
 
-def resilience_notes(table: ResilienceTable, tried: Sequence[TriedDesign], has_store: bool) -> list[str]:
+def resilience_notes(table: ResilienceTable, tried: Sequence[TriedDesign]) -> list[str]:
     notes = ["Parts fail independently, and the slowdowns are those of the trials that can run."]
     if not table.duration and any(
         design.slowdowns and design.percentiles[99].high is None for design in tried
@@ -221,24 +224,16 @@ def resilience_notes(table: ResilienceTable, tried: Sequence[TriedDesign], has_s
             "Too few trials ran to be sure of the worst moment in 100, which may be far worse. That "
             "takes 368. Raise `trials` in [resilience]."
         )
-    if table.duration:
-        notes += table.assumptions(has_store)
-    elif not table.part:
-        notes.append(
-            "The failure rates are defaults, measured on other hardware. They cover the network and not the "
-            "GPUs. Give your own in [[resilience.part]]."
-        )
-    uses_default_repair = any(rate.repair_s == table.repair for rate in table.rates())
-    if "repair" not in table.model_fields_set and uses_default_repair and not table.duration:
-        notes.append("A repair is assumed to take 24 h. Set `repair` in [resilience].")
     runs = [design.long_run for design in tried if design.long_run]
+    notes += table.assumptions(has_store=any(run.has_store for run in runs))
     if any(run.fits is False for run in runs):
         notes.append(
             "The model does not fit in HBM in some designs, so they have no tokens and no cost for them."
         )
     if any(run.shares.waiting > _MUCH_WAITING for run in runs):
         notes.append(
-            "With too few spares, the job waits for repairs. Give it fewer `ranks` than there are GPUs."
+            f"{'In some designs, jobs' if len(runs) > 1 else 'Jobs'} wait for repairs for over "
+            f"{_MUCH_WAITING:.0%} of the time. If they use every GPU, give them fewer `ranks`."
         )
     return notes
 
@@ -248,7 +243,7 @@ def _percent(share: float) -> str:
     return f"{100 * share:.{4 if share > 0.9 else 3}g}%"
 
 
-def _slower(slowdown: float) -> str:
+def slower(slowdown: float) -> str:
     return f"{slowdown - 1:.1%} slower" if slowdown >= 1.0005 else "no slower"
 
 
@@ -265,7 +260,28 @@ def _estimate_in_words(
     return f"{value} (too few trials)"
 
 
-def _rough_time(time_s: float) -> str:
-    """Return a time in two digits of hours, minutes or seconds."""
-    unit_s = HOUR_S if time_s >= 2 * HOUR_S else 60 if time_s >= 120 else 1
-    return format_time(float(f"{time_s / unit_s:.2g}") * unit_s)
+def rough_time(time_s: float) -> str:
+    """Return a time in two digits."""
+    unit, per_s = time_unit(time_s)
+    return f"{float(f'{time_s * per_s:.2g}'):g} {unit}"
+
+
+def spares_in_words(options: Sequence[SpareOption], rack: str, names_ties: bool = True) -> str:
+    """Name the best option, and those that tie with it. `rack` is the noun for one, which may be "server"."""
+    # If every option leaves the same GPUs idle, nothing shows that those pay.
+    compares_gpus = len({option.spare_gpus_a_rack for option in options}) > 1
+
+    def in_words(option: SpareOption) -> str:
+        spares = []
+        if option.spare_gpus_a_rack and compares_gpus:
+            spares.append(f"{counted(option.spare_gpus_a_rack, 'GPU')} in each {rack}")
+        if option.spare_racks:
+            spares.append(counted(option.spare_racks, f"whole {rack}"))
+        return " and ".join(spares) or "none"
+
+    best, *ties = (in_words(o) for verdict in ("best", "tie") for o in options if o.verdict == verdict)
+    if not compares_gpus and options[0].spare_gpus_a_rack:
+        best += f" beyond the {counted(options[0].spare_gpus_a_rack, 'idle GPU')} a {rack}"
+    if ties and not names_ties:
+        return f"{best} (a tie)"
+    return f"{best} (a tie with {first_few(ties, _MOST_TIED_SPARES_NAMED, ' or ')})" if ties else best

@@ -1,12 +1,13 @@
 """The cases of a resilience study: a baseline run of each design, then a run for each set of failed parts."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from rackfabric.base import limits
 from rackfabric.base.approximations import Approximation, in_order
 from rackfabric.base.arrays import Floats, Ints, sum_by
 from rackfabric.base.errors import InputError, NoAnswerError
@@ -18,11 +19,12 @@ from rackfabric.questions.run import PreparedScenario, prepare, run_benches
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
 from rackfabric.topology.cluster import Fault
 from rackfabric.topology.parts import Parts
-from rackfabric.workloads.queue.rates import FailedParts, PartKind
+from rackfabric.workloads.queue.rates import FailureRate, PartKind, random_stream
 
 _ALL_TRIED_UP_TO = 16  # If a kind has no more parts than this, each is failed on its own.
 _LOADS_TRIED = 6  # Otherwise one part is failed for each of this many heaviest loads in each tier.
 _MOST_PARTS_NAMED = 8
+FailedParts = tuple[tuple[PartKind, tuple[int, ...]], ...]  # each kind, with the indices of its failed parts
 _cache = threading.local()  # Dask workers have several threads, which cannot share a planner.
 
 
@@ -68,6 +70,7 @@ class Baseline:
     times_s: Sequence[float]
     approximations: Sequence[Approximation]
     seed: int
+    domain_noun: str
     counts: Mapping[PartKind, PartCount]
     why_absent: Mapping[PartKind, str]
 
@@ -75,7 +78,8 @@ class Baseline:
     def from_outcome(cls, outcome: Outcome) -> "Baseline":
         counts = {PartKind(*kind): PartCount(*found) for kind, found in outcome["counts"]}
         why_absent = {PartKind(*kind): reason for kind, reason in outcome["why_absent"]}
-        return cls(outcome["times_s"], outcome["approximations"], outcome["seed"], counts, why_absent)
+        plain = {key: outcome[key] for key in ("times_s", "approximations", "seed", "domain_noun")}
+        return cls(**plain, counts=counts, why_absent=why_absent)
 
 
 def run_baseline(
@@ -104,7 +108,31 @@ def run_baseline(
         is_tried = kind in singles or (kind in may_cut and not len(parts.gpus))
         representatives = _representative_parts(parts, carried_bytes) if is_tried else []
         counts.append((kind, PartCount(len(parts), len(parts.gpus), representatives)))
-    return {**times, "seed": prepared.cluster.seed, "counts": counts, "why_absent": why_absent}
+    of_cluster = {"seed": prepared.cluster.seed, "domain_noun": prepared.cluster.settings.domain_noun}
+    return {**times, **of_cluster, "counts": counts, "why_absent": why_absent}
+
+
+def draw_trials(
+    rates: Sequence[FailureRate], counts: Mapping[PartKind, int], trials: int, seed: int
+) -> list[FailedParts]:
+    """Return the parts that are down at each of `trials` independent random moments.
+
+    Each rate has its own random stream, so more trials or another rate leave the earlier draws unchanged.
+    """
+    expected = trials * sum(rate.down * counts[rate.kind] for rate in rates)
+    if expected > limits.MAX_DRAWN_FAILURES:
+        raise InputError(
+            f"these rates put about {expected:,.0f} parts down over all trials, over the limit of "
+            f"{limits.MAX_DRAWN_FAILURES:,}. Use fewer trials, or lower rates."
+        )
+    streams = [random_stream(seed, rate.kind.name + rate.cause) for rate in rates]
+
+    def draw() -> Iterator[tuple[PartKind, tuple[int, ...]]]:
+        for rate, rng in zip(rates, streams, strict=True):
+            if down := rng.binomial(counts[rate.kind], rate.down):
+                yield rate.kind, tuple(sorted(rng.choice(counts[rate.kind], down, replace=False).tolist()))
+
+    return [tuple(draw()) for _ in range(trials)]
 
 
 def run_trial(snapshot: ScenarioSnapshot, down: FailedParts) -> Outcome:

@@ -18,7 +18,8 @@ _JOBS_BETWEEN_REPORTS = 64
 class Failure(NamedTuple):
     """A failure that stops the tenants on some GPUs, or `stalls` them until its repair.
 
-    If it `takes_gpus`, nobody can have them until then. One `of_network` spares the jobs inside one rack.
+    If it `takes_gpus`, nobody can have them until then. A failure `of_network`, the scale-out one, does
+    nothing to a job that lies inside one rack.
     """
 
     at_s: float
@@ -76,7 +77,7 @@ class Clock:
     ) -> None:
         self._allocator, self._scheduler = allocator, Scheduler(allocator, policy)
         self._tenants, self._failures, self._traffic, self._history = tenants, failures, traffic, history
-        # The ends of jobs and of repairs. An end that has moved stays here, and is passed over.
+        # A heap of the ends of jobs and of repairs. If a job's end moves, its old entry is skipped.
         self._ends: list[tuple[float, int, Tenant | Failure]] = []
         self._numbers = count()
         self._running: dict[Tenant, float] = {}  # each one's latest start
@@ -163,7 +164,8 @@ class Clock:
         for tenant in [tenant for tenant in self._running if tenant.held & failure.gpus]:
             if failure.of_network and tenant.racks == 1:
                 continue
-            if not lowest(tenant.held, tenant.gpus) & failure.gpus:  # It leaves part of a whole rack idle.
+            # A job that holds whole racks may leave some of their GPUs idle.
+            if not lowest(tenant.held, tenant.gpus) & failure.gpus:
                 continue
             if failure.stalls:
                 tenant.advance(now_s)

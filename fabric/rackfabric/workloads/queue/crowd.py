@@ -18,7 +18,7 @@ from rackfabric.workloads.queue.templates import Template, Templates, shipped_te
 from rackfabric.workloads.queue.tenant import Tenant
 from rackfabric.workloads.queue.timings import ReferenceTimings, Timing, Timings
 
-_NOTABLE_CHANGE = 1e-3  # A smaller one is not worth planning the queue again.
+_NOTABLE_CHANGE = 1e-3  # A smaller change of pace is not worth planning the queue again.
 
 
 class Crowd:
@@ -49,11 +49,12 @@ class Crowd:
 
     def add(self, tenant: Tenant) -> float:
         own, key = self._own, (self.template_of[tenant], tenant.gpus)
-        is_plain = tenant.racks == 1 and not own.position_matters and not own.cluster.faults
-        is_plain &= not own.may_use_the_store(key[0])
-        if is_plain and self._reference(tenant.gpus) is own:
+        # Most jobs lie in one healthy rack and share nothing, so their pace is the same wherever they are.
+        is_isolated = tenant.racks == 1 and not own.position_matters and not own.cluster.faults
+        is_isolated &= not own.may_use_the_store(key[0])
+        if is_isolated and self._reference(tenant.gpus) is own:
             return 1.0
-        if is_plain and key in self._in_one_rack:
+        if is_isolated and key in self._in_one_rack:
             return self._in_one_rack[key]
         template, ranks = self._laid_out(*key)
         self.template_of[tenant] = template
@@ -64,7 +65,7 @@ class Crowd:
             self._join(self._at_store, tenant, at_store, at_store.footprint)
         if len(footprint.links):
             self._join(self._senders, tenant, timing, footprint)
-        elif is_plain and template is key[0]:
+        elif is_isolated and template is key[0]:
             self._in_one_rack[key] = slowdown
         return slowdown
 

@@ -8,23 +8,24 @@ import numpy as np
 
 from rackfabric.base import limits
 from rackfabric.base.arrays import Bools, Floats, Ints, bit_mask, distinct_pairs, expand, offsets
-from rackfabric.base.errors import InputError, NoAnswerError
+from rackfabric.base.errors import InputError, NoAnswerError, note
+from rackfabric.base.units import quoted
 from rackfabric.library.interface import library_of
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.parts import Parts
 from rackfabric.topology.wiring import NIC
 from rackfabric.workloads.queue.clock import Failure
-from rackfabric.workloads.queue.rates import CUT, FailureRate, random_stream
+from rackfabric.workloads.queue.rates import CUT, FailureRate, ResilienceTable, random_stream
 
 # A queue is given up once it has met this many times the failures of its own span, and this many more.
-_MOST_SPANS, _SPARE_FAILURES = 10, 20_000
+_MOST_SPANS, _EXTRA_FAILURES = 10, 20_000
 
 
 @dataclass(frozen=True)
 class FailingParts:
     """Parts that each fail once in `mtbf_s`. Part `part[i]` serves `gpu[i]`, and `part` ascends.
 
-    `effect` is any one of their failures, without its time and GPUs.
+    `effect` is what each of their failures does; its time and GPUs are left blank.
     """
 
     name: str
@@ -41,11 +42,33 @@ class FailingParts:
     def per_s(self) -> float:
         return self.parts / self.mtbf_s
 
-    def stops_per_s(self, in_use: Bools, spans_racks: bool) -> float:
-        """Return how often these parts stop a job on some GPUs."""
-        if self.effect.stalls or (self.effect.of_network and not spans_racks):
-            return 0.0
-        return len(np.unique(self.part[in_use[self.gpu]])) / self.mtbf_s
+
+def stops_per_s(kinds: Sequence[FailingParts], cluster: Cluster, in_use: Bools) -> float:
+    """Return how often a job on some GPUs is stopped."""
+    spans_racks = np.ptp(cluster.wiring.gpus.owners[in_use]) > 0
+    return sum(
+        len(np.unique(kind.part[in_use[kind.gpu]])) / kind.mtbf_s
+        for kind in kinds
+        if not kind.effect.stalls and (spans_racks or not kind.effect.of_network)
+    )
+
+
+def failing_kinds(cluster: Cluster, table: ResilienceTable) -> list[FailingParts]:
+    """Return the kinds of part that stop a queue's jobs. A cluster need not have all the default ones."""
+    found = {}
+    for rate in table.rates():
+        try:
+            found[rate.kind] = rate.kind.parts_of(cluster)
+        except InputError:
+            if table.part:
+                raise
+    kinds = []
+    for rate in table.rates_of({kind: (len(parts), len(parts.gpus)) for kind, parts in found.items()}):
+        if kind := failing_parts(cluster, found[rate.kind], rate, table.repair, drains=True):
+            kinds.append(kind)
+        elif table.part:
+            note(f"Failures of {quoted(rate.kind.name)} stop no job, so the queue leaves them out.")
+    return kinds
 
 
 def failing_parts(
@@ -122,7 +145,7 @@ def check_failure_count(kinds: Sequence[FailingParts], span_s: float) -> float:
 
 
 class FailureDraws:
-    """Draws failures. Each kind of part has its own random stream, so designs meet the same luck."""
+    """Each kind of part has its own random stream, so designs meet the same failures."""
 
     def __init__(self, kinds: Sequence[FailingParts], seed: int) -> None:
         self._kinds = kinds
@@ -133,7 +156,7 @@ class FailureDraws:
     def runs(self, runs: int, duration_s: float) -> Iterator[list[Failure]]:
         """Yield the failures of some runs from time 0. Each starts with the usual parts under repair.
 
-        The runs' numbers of failures are spread evenly over Poisson's distribution, so means settle sooner.
+        The runs' numbers of failures are a stratified sample of Poisson's, so that means converge sooner.
         """
         from scipy.special import pdtrik
 
@@ -146,7 +169,7 @@ class FailureDraws:
 
     def endless(self, start_s: float, span_s: float) -> Iterator[Failure]:
         """Yield failures from a time on, for a queue whose jobs would end within a span if none waited."""
-        most = _MOST_SPANS * check_failure_count(self._kinds, span_s) + _SPARE_FAILURES
+        most = _MOST_SPANS * check_failure_count(self._kinds, span_s) + _EXTRA_FAILURES
         per_s, repaired_s = np.array([kind.per_s for kind in self._kinds]), dict[tuple[int, int], float]()
         from_s, drawn = start_s - self._repairs_s, 0
         for lap in count():
@@ -169,7 +192,7 @@ class FailureDraws:
         end_s: float,
         repaired_s: dict[tuple[int, int], float],
     ) -> Iterator[Failure]:
-        """Yield so many failures of each kind. Of one before `start_s`, the rest of its repair counts."""
+        """Yield so many failures of each kind. One before `start_s` is still under repair then."""
         drawn = []
         for number in np.flatnonzero(counts).tolist():
             rng, size = self._streams[number], int(counts[number])
@@ -184,6 +207,6 @@ class FailureDraws:
                     continue
                 repaired_s[number, part] = at_s + repair_s
             served = kind.gpu[first[part] : first[part + 1]]
-            gpus = bit_mask(served - served[0]) << int(served[0])  # Its cost is then not the cluster's size.
+            gpus = bit_mask(served - served[0]) << int(served[0])  # Shifted, it is quick on a huge cluster.
             left_s = repair_s - max(start_s - at_s, 0.0)
             yield Failure(max(at_s, start_s), gpus, left_s, takes_gpus, stalls, of_network)

@@ -24,9 +24,9 @@ MIXES = {
         mean_duration_s=np.array([gpu_s / gpus / jobs for gpus, jobs, gpu_s in _KALOS]),
     )
 }
-# Of the logarithm of a size's durations. Derived: Kalos's median job runs 124 s, and its jobs of one GPU,
-# which are 86% of all, 436 s on average. So this is the root of 2 ln(436 / 124).
-_SPREAD = 1.59
+# The standard deviation of the logarithm of a size's durations. Derived: Kalos's median job runs 124 s, and
+# its jobs of one GPU, which are 86% of all, 436 s on average. So this is the root of 2 ln(436 / 124).
+_LOG_SIGMA = 1.59
 
 
 def draw_jobs(mix: JobMix, gpus: int, load: float, span_s: float, seed: int) -> JobTrace:
@@ -44,7 +44,7 @@ def draw_jobs(mix: JobMix, gpus: int, load: float, span_s: float, seed: int) -> 
     if not counts.any():
         raise InputError("no job arrives in so short a time. Lengthen the duration, or raise the load.")
     # Each duration is the mean of its slice of the distribution, so that they add up to the size's mean.
-    shares = [np.diff(ndtr(ndtri(np.linspace(0, 1, n + 1)) - _SPREAD)) * n for n in counts.tolist()]
+    shares = [np.diff(ndtr(ndtri(np.linspace(0, 1, n + 1)) - _LOG_SIGMA)) * n for n in counts.tolist()]
     sizes = np.repeat(mix.gpus, counts)
     durations_s = np.concatenate(shares) * np.repeat(mix.mean_duration_s, counts)
     durations_s *= offered_s / float(durations_s @ sizes)
@@ -63,7 +63,7 @@ def draw_jobs(mix: JobMix, gpus: int, load: float, span_s: float, seed: int) -> 
 
 
 def too_large(mix: JobMix, fits: Bools, drawn: int) -> Ints:
-    """Return the GPUs of the jobs that never fit, which arrive along with so many that do."""
+    """Return the size of each job that never fits, in the mix's proportion to the `drawn` jobs that do."""
     counts = np.ceil(mix.jobs[~fits] * drawn / mix.jobs[fits].sum()).astype(np.int64)
     _check_count(float(counts.sum()))
     return np.repeat(mix.gpus[~fits], counts)

@@ -76,10 +76,10 @@ def slowed_by_neighbours(senders: Sequence[Sender], timings: Timings) -> Floats:
     jobs, job, own = shared.jobs, shared.job, [senders[number].timing for number in shared.jobs.tolist()]
     moments = _moments(len(jobs), int(np.clip(_SAMPLES // len(job), _FEWEST_MOMENTS, _MOST_MOMENTS)))[job]
     burst_s = shared.duty * np.array([timing.step_s for timing in own])[job]
-    theirs_s = shared.of_others(burst_s * shared.duty) / shared.of_others(shared.duty)
-    lengths = (sum_by(job, burst_s, 0) / sum_by(job, theirs_s, 0))[:, None]
-    # A neighbour that is held up sends for longer. As in mean value analysis, the part of that which a job
-    # causes itself is left out here.
+    rival_burst_s = shared.of_others(burst_s * shared.duty) / shared.of_others(shared.duty)
+    lengths = (sum_by(job, burst_s, 0) / sum_by(job, rival_burst_s, 0))[:, None]
+    # A neighbour that is held up sends for longer. As in mean value analysis, a job does not meet the part of
+    # that delay which it causes itself, so only the share `by_others` counts.
     by_others, duty = 1 - 1 / shared.worst(shared.of_others(np.ones(len(job)))), shared.duty
     for _ in range(_ROUNDS):
         stretch, work, outlasts = _stretches(shared, moments < duty[:, None], lengths)

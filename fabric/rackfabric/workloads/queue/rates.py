@@ -1,7 +1,7 @@
-"""A scenario's `[resilience]` table: how often parts fail, and those that are down at a random moment."""
+"""A scenario's `[resilience]` table: how often parts fail, and how jobs checkpoint and restart."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, NamedTuple, Self
 
@@ -51,7 +51,6 @@ class PartKind(NamedTuple):
 
 
 TRAYS, SERVERS = PartKind("rack*/tray*"), PartKind("rack*")
-FailedParts = tuple[tuple[PartKind, tuple[int, ...]], ...]  # each kind, with the indices of its failed parts
 
 
 class PartTable(Model):
@@ -135,15 +134,19 @@ class ResilienceTable(Model):
         return self.checkpoint == "overlap"
 
     def assumptions(self, has_store: bool) -> list[str]:
-        """Return notes on what a run over time takes for granted."""
+        """Return notes on the defaults that are used."""
         notes = []
         if not self.part:
+            scope = "" if self.duration else " They cover the network and not the GPUs."
             notes.append(
-                "The failure rates are defaults, measured on other hardware. Give your own in "
+                f"The failure rates are defaults, measured on other hardware.{scope} Give your own in "
                 "[[resilience.part]]."
             )
-        uses_repair = any(rate.repair_s in (None, self.repair) for rate in self.rates())
-        keys = [*(["repair"] if uses_repair else []), *([] if has_store else ["checkpoint_write"]), "restart"]
+        # A share of time `down` needs a repair time only in a run over time.
+        lacks_repair = any(part.repair is None and (part.mtbf or self.duration) for part in self.part)
+        keys = ["repair"] if lacks_repair or not self.part else []
+        if self.duration:
+            keys += ["restart"] if has_store else ["checkpoint_write", "restart"]
         if assumed := [key for key in keys if key not in self.model_fields_set]:
             times = ", ".join(f"{key} = {format_time(getattr(self, key))}" for key in assumed)
             notes.append(f"Assumed: {times}. Set your own in [resilience].")
@@ -227,33 +230,7 @@ class QueueFailuresTable(ResilienceTable):
 
     needs_duration: ClassVar[bool] = False
 
-    def lasting(self, span_s: float) -> Self:
-        return self.model_copy(update={"duration": span_s})
-
 
 def random_stream(seed: int, name: str) -> np.random.Generator:
     """Return the draws of one kind of failure. They depend on no other kind, and on no process."""
     return np.random.default_rng([seed, zlib.crc32(ascii(name).encode())])
-
-
-def draw_trials(
-    rates: Sequence[FailureRate], counts: Mapping[PartKind, int], trials: int, seed: int
-) -> list[FailedParts]:
-    """Return the parts that are down at each of `trials` independent random moments.
-
-    Each rate has its own random stream, so more trials or another rate leave the earlier draws unchanged.
-    """
-    expected = trials * sum(rate.down * counts[rate.kind] for rate in rates)
-    if expected > limits.MAX_DRAWN_FAILURES:
-        raise InputError(
-            f"these rates put about {expected:,.0f} parts down over all trials, over the limit of "
-            f"{limits.MAX_DRAWN_FAILURES:,}. Use fewer trials, or lower rates."
-        )
-    streams = [random_stream(seed, rate.kind.name + rate.cause) for rate in rates]
-
-    def draw() -> Iterator[tuple[PartKind, tuple[int, ...]]]:
-        for rate, rng in zip(rates, streams, strict=True):
-            if down := rng.binomial(counts[rate.kind], rate.down):
-                yield rate.kind, tuple(sorted(rng.choice(counts[rate.kind], down, replace=False).tolist()))
-
-    return [tuple(draw()) for _ in range(trials)]

@@ -31,7 +31,7 @@ _ORDER = attrgetter("order")
 class Request:
     """What a job asks of the scheduler. A lower `order` goes first.
 
-    With no reservations to respect, it goes into the first of its `homes` that has room.
+    `homes` are the GPUs that it prefers, the best first. Only a policy without reservations heeds them.
     """
 
     order: int
@@ -45,7 +45,7 @@ class Request:
 
 
 class _Bounds:
-    """Lower bounds, each of which holds for its key and for every greater one."""
+    """A rising step function of lower bounds. Each holds for its key and for every greater one."""
 
     def __init__(self) -> None:
         self._keys, self._bounds = [-inf], [-inf]
@@ -75,7 +75,8 @@ class _Timetable:
         # Bookings only take room away, so what a search has ruled out stays so. For each shape of job, and
         # by its limit: the time before which it has no room.
         self._no_room: dict[tuple[int, int], _Bounds] = defaultdict(_Bounds)
-        # By minus a time: the order up to which no job without a reservation can start before that time.
+        # The order up to which no job without a reservation can start before a time. That holds for earlier
+        # times too, so the key is the time negated.
         self.ruled_out = _Bounds()
 
     def advance(self, now_s: float) -> None:
@@ -156,7 +157,7 @@ class Scheduler:
             _RESERVATIONS[policy],
         )
         self._holds: dict[Request | int, tuple[float, GpuSet]] = {}
-        self._timetable: _Timetable | None = None  # None once something has not gone to plan
+        self._timetable: _Timetable | None = None  # None if it must be planned afresh
         self._reserved: dict[Request, tuple[float, GpuSet]] = {}
         self._arrived: list[Request] = []
         self._has_freed = self._may_move_up = False

@@ -66,13 +66,12 @@ class Templates:
 
 
 def shipped_templates(gpus: int) -> Sequence[Template]:
-    """No public trace says what its jobs ran, so these are assumed."""
+    """Return the work that jobs of a size take in turn. It is assumed, since no public trace tells it."""
     if gpus <= _LARGEST_SERVICE:
         return _shipped("fine-tune", 1), _shipped("serving", gcd(gpus, 32))
-    dense = _shipped("dense", gcd(gpus, 4))
-    return dense, _shipped("fine-tune", 1) if gpus <= _LARGEST_FINE_TUNE else _shipped(
-        "experts", gcd(gpus, 32)
-    )
+    if gpus <= _LARGEST_FINE_TUNE:
+        return _shipped("dense", gcd(gpus, 4)), _shipped("fine-tune", 1)
+    return _shipped("dense", gcd(gpus, 4)), _shipped("experts", gcd(gpus, 32))
 
 
 @cache

@@ -1,7 +1,7 @@
 """One job of a queue as it runs: its work, its checkpoints, and what became of its time."""
 
 from dataclasses import dataclass, field
-from math import ceil, exp, inf
+from math import ceil, inf
 from typing import NamedTuple
 
 from rackfabric.jobs.allocator import GpuSet
@@ -54,10 +54,13 @@ class Tenant(Request):
     interruptions: int = 0
     spans_s: list[float] = field(default_factory=list)
 
-    done_s: float = 0.0  # of `duration_s`
+    # Seconds of work, as `duration_s` counts them: done, safe in a checkpoint, and lost to failures.
+    done_s: float = 0.0
     saved_s: float = 0.0
     lost_work_s: float = 0.0
-    working_s: float = 0.0  # on the clock, like all that follow
+
+    # Seconds on the clock.
+    working_s: float = 0.0
     working_alone_s: float = 0.0  # what `working_s` would be without neighbours
     unsaved_working_s: float = 0.0
     lost_s: float = 0.0
@@ -128,15 +131,3 @@ class Tenant(Request):
         slowed_s = self.working_s - self.lost_s - self.done_s + self.stalled_s
         waiting_s = max(until_s - self.submit_s - self.held_s, 0.0)
         return TimeShares(self.done_s, slowed_s, self.writing_s, self.lost_s, self.restarting_s, waiting_s)
-
-
-def best_interval_s(stops_per_s: float, write_s: float, duration_s: float) -> float:
-    """Return the work between checkpoints that loses the least: the optimum of Daly's exact expression."""
-    from scipy.special import lambertw
-
-    if not stops_per_s:
-        return duration_s
-    share = write_s * stops_per_s
-    # Near its branch point Lambert's W is imprecise, and Young's first-order form is exact enough.
-    best = (2 * share) ** 0.5 if share < 1e-6 else 1 + lambertw(-exp(-1 - share)).real
-    return float(min(max(best / stops_per_s, 1.0), duration_s))

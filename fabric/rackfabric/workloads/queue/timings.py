@@ -35,7 +35,7 @@ _PLANS_KEPT = 12  # The routes of a large job take some megabytes.
 class Timing:
     """A step alone on some GPUs. `time_per_work` compares steps that may differ in their tokens.
 
-    `slowdowns[k]` is its slowdown with the shared links at `Timings.step ** -k` of their rate. A step that
+    `slowdowns[k]` is its slowdown with the shared links at `Timings._step ** -k` of their rate. A step that
     uses the store has a second timing, `at_store`, in which the store takes the place of those links.
     """
 
@@ -49,13 +49,13 @@ class Timing:
     is_of_store: bool = False
 
     @cached_property
-    def unfelt(self) -> float:
-        """Its busiest link has room until it is so many times slower."""
+    def headroom(self) -> float:
+        """How many times slower its busiest shared link may be before that link is full."""
         return 1 / float(self.footprint.peak.max())
 
 
 class Timings:
-    """The timings on one cluster. Unless they are `exact`, jobs that lie alike share one."""
+    """The timings on one cluster. Unless they are `exact`, jobs with similar placements share one."""
 
     def __init__(self, planner: Planner, exact: bool) -> None:
         self.planner, self.cluster = planner, planner.cluster
@@ -81,20 +81,19 @@ class Timings:
         if (key := (template, ranks)) not in self._timings:
             working = np.flatnonzero(self._health)
             gpus = aligned_gpus(self.cluster, working, ranks, group_sizes_of(template.job, ranks))
-            self._timings[key] = self._timings[template, self._likeness(template, gpus)] = self._time(
-                template, gpus
-            )
+            self._timings[key] = self._time(template, gpus)
+            self._timings[template, self._placement_key(template, gpus)] = self._timings[key]
         return self._timings[key]
 
     def on(self, template: Template, gpus: Ints) -> tuple[Timing, JobFootprint]:
-        if (key := (template, self._likeness(template, gpus))) not in self._timings:
+        if (key := (template, self._placement_key(template, gpus))) not in self._timings:
             self._timings[key] = self._time(template, gpus)
         timing = self._timings[key]
         if self._uplinks is None or not len(timing.footprint.links):
             return timing, timing.footprint
         return timing, self._uplinks.moved(timing.footprint, timing.gpus, gpus)
 
-    def _likeness(self, template: Template, gpus: Ints) -> Hashable:
+    def _placement_key(self, template: Template, gpus: Ints) -> Hashable:
         """Return what a step's time mostly depends on: how racks cut its groups, and the switches above."""
         domain, health = self.cluster.domain[gpus], float(self._health[gpus].min())
         cuts = np.flatnonzero(np.diff(domain)) + 1  # the ranks that start another rack
@@ -108,10 +107,10 @@ class Timings:
         smallest_pieces = []
         for size in sorted({*group_sizes_of(template.job, len(gpus)), len(gpus)} - {1}):
             edges = np.union1d(cuts, np.append(np.arange(0, len(gpus), size), len(gpus)))
-            smallest_pieces.append(_rounded(np.diff(edges).min() / size))
+            smallest_pieces.append(_floor_log2(np.diff(edges).min() / size))
         racks = np.count_nonzero(np.bincount(domain))
         switches = [np.count_nonzero(np.bincount(level[gpus])) for level in self._uplinks.switches]
-        return len(gpus), health, _rounded(racks), *smallest_pieces, *map(_rounded, switches)
+        return len(gpus), health, _floor_log2(racks), *smallest_pieces, *map(_floor_log2, switches)
 
     def _plan(self, template: Template, gpus: bytes) -> tuple[Planner, PlacedJob]:
         """A planner keeps all that it has routed, so each placement has its own."""
@@ -137,20 +136,20 @@ class Timings:
         return timing
 
     def slowdowns(self, timings: Sequence[Timing], stretches: Floats) -> Floats:
-        """Return each step's row of slowdowns if its busiest link's transfers took so many times as long."""
-        crowding = stretches * np.array([timing.unfelt for timing in timings])[:, None]
+        """Return steps x moments: the slowdown if the busiest link's transfers took `stretches` as long."""
+        crowding = stretches * np.array([timing.headroom for timing in timings])[:, None]
         last_knots = np.ceil(np.log(crowding.max(axis=1)) / log(self._step) - 1e-9).astype(np.int64).tolist()
         curves = map(self._curve, timings, last_knots)
         return np.array([np.interp(row, *curve) for row, curve in zip(crowding, curves, strict=True)])
 
     def _measure_curve(self, timing: Timing, last_knot: int) -> tuple[Floats, Floats]:
         """Return how many times slower the links are at each knot so far, and the step's slowdown there."""
-        knots = range(ceil(log(timing.unfelt * 1.001, self._step) - 1e-9), last_knot + 1)
+        knots = range(ceil(log(timing.headroom * 1.001, self._step) - 1e-9), last_knot + 1)
         for knot in knots:
             if knot not in timing.slowdowns:
                 slowed_s = self._run_slowed(timing, knot).jobs[0].compared_s
                 timing.slowdowns[knot] = max(slowed_s / timing.step_s, 1.0)
-        crowding = [timing.unfelt, *(self._step**knot for knot in knots)]
+        crowding = [timing.headroom, *(self._step**knot for knot in knots)]
         return np.array(crowding), np.array([1.0, *(timing.slowdowns[knot] for knot in knots)])
 
     @progress.watched_by(None)
@@ -174,15 +173,14 @@ class Timings:
         return self.cluster.with_faults([Fault("neighbours", parts, self._step**-knot)])
 
 
-def is_few(tenants: Sequence[Tenant], allocator: Allocator) -> bool:
+def can_time_each(tenants: Sequence[Tenant], allocator: Allocator) -> bool:
     """Tell whether each tenant that may span racks can be timed on its own GPUs."""
     most_in_one = 1 if allocator.placement == "any" else allocator.largest_rack
     may_span = sum(tenant.gpus > (tenant.segment or most_in_one) for tenant in tenants)
     return may_span <= THRESHOLDS.queued_placements
 
 
-def _rounded(value: SupportsFloat) -> int:
-    """Return the power of 2 that a number reaches."""
+def _floor_log2(value: SupportsFloat) -> int:
     return int(np.floor(np.log2(float(value)) + 1e-9))
 
 
