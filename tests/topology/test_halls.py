@@ -116,3 +116,20 @@ def test_every_port_is_used_once_and_no_switch_has_too_many(seed):
 def test_layouts_that_cannot_be_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         load_cluster(racks=4, settings=settings)
+
+
+def test_the_answer_says_why_a_thinner_link_between_halls_can_be_faster():
+    def step(ratio, protocols=""):
+        settings = {"scale_out.nics_per_gpu": 1, "library.nccl_proto": protocols}
+        cluster = load_cluster(
+            "helios", 16, settings=settings | {"halls": {"count": 2, "oversubscription": ratio}}
+        )
+        layout = {"tp": 4, "pp": 1, "cp": 1, "zero": 2, "micro_batch": 4, "global_batch": 1152}
+        result = train(cluster, "llama-3.1-405b", precision="fp8", all_plots=False, **layout)
+        return result.step_time_s, any("as if it ran alone" in note for note in result.answer.notes)
+
+    (full_s, is_noted), (thin_s, _) = step("1:1"), step("8:1")
+    assert thin_s < full_s and is_noted
+    # The note names the true cause: without the low-latency protocol, more fibre is no slower.
+    without_s, is_noted = step("1:1", "^LL")
+    assert without_s <= thin_s and not is_noted

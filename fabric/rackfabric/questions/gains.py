@@ -14,9 +14,10 @@ from rackfabric.engine.planning.plan import Plan
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.tasks import Collective, PlacedJob
+from rackfabric.library.timing import LOW_LATENCY
 from rackfabric.topology.cluster import Cluster
 
-_NOTED_TUNER_LOSS = 0.02
+_NOTED_LOSS = 0.02
 
 
 def plans_of(timeline: Timeline) -> set[Plan]:
@@ -63,7 +64,7 @@ def tuner_notes(planner: Planner, jobs: Iterable[PlacedJob]) -> dict[str, str]:
     if not planned:
         return {}
     plan, work, gpus = max(planned, key=lambda each: each[0].time_s)
-    if not (faster := planner.passed_over(work, gpus, (1 - _NOTED_TUNER_LOSS) * plan.time_s)):
+    if not (faster := planner.passed_over(work, gpus, (1 - _NOTED_LOSS) * plan.time_s)):
         return {}
     picked, missed = (f"{each.algorithm} ({each.mode.protocol})" for each in (plan, faster))
     return {
@@ -71,6 +72,25 @@ def tuner_notes(planner: Planner, jobs: Iterable[PlacedJob]) -> dict[str, str]:
         f"{format_size(work.size_bytes)} {work.name} it picks {picked}, though {missed} is predicted to "
         f"take {1 - faster.time_s / plan.time_s:.0%} less time. So slower links that change its pick can "
         "save time, as can library.nccl_algo and library.nccl_proto."
+    }
+
+
+def protocol_notes(timeline: Timeline) -> dict[str, str]:
+    """Return a note, by its mechanism, if the low-latency protocol loses much time to other transfers."""
+    lost_s = [
+        sum(
+            run.time_s - run.plan.time_s
+            for run in job.tasks
+            if run.plan and run.plan.mode.protocol == LOW_LATENCY and not any(p.late_s for p in run.phases)
+        )
+        for job in timeline.jobs
+    ]
+    if timeline.faults or max(lost_s, default=0.0) <= _NOTED_LOSS * timeline.end_s:
+        return {}
+    return {
+        "protocol": "The library picks a collective's protocol as if it ran alone. Here it picks the "
+        "low-latency one, whose flags take bandwidth from the transfers beside it. So slower links that "
+        "change its pick can save time."
     }
 
 

@@ -6,7 +6,7 @@ from rackfabric.base.approximations import EXPLANATIONS, THRESHOLDS, Approximati
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.plan import Plan
 from rackfabric.questions.curves import BenchResult, Curve
-from rackfabric.questions.gains import design_notes, plans_of, tuner_notes
+from rackfabric.questions.gains import design_notes, plans_of, protocol_notes, tuner_notes
 from rackfabric.questions.job_results import SimulatedJobs
 from rackfabric.topology.cluster import Fault
 
@@ -55,7 +55,7 @@ def stranded_notes(name: str, stranded: object) -> list[str]:
     if not stranded:
         return []
     return [
-        f"The placement of {name} strands {stranded:,} working GPUs: they are in its racks, and too few in "
+        f"The placement of {name} strands {stranded:,} working GPUs: they are in its domains, and too few in "
         "each for another whole group."
     ]
 
@@ -69,7 +69,11 @@ def gains_of_bench(curve: Curve) -> dict[str, str]:
 def gains_of_jobs(simulated: SimulatedJobs) -> dict[str, str]:
     planner, timeline = simulated.planner, simulated.timeline
     jobs = [] if timeline.faults else [run.job for run in timeline.jobs]
-    return design_notes(planner.cluster, plans_of(timeline)) | tuner_notes(planner, jobs)
+    return (
+        design_notes(planner.cluster, plans_of(timeline))
+        | tuner_notes(planner, jobs)
+        | protocol_notes(timeline)
+    )
 
 
 def jobs_notes(simulated: SimulatedJobs, approximations: Iterable[Approximation]) -> list[str]:

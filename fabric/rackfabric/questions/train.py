@@ -11,7 +11,7 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.placement import gpus_alone
 from rackfabric.questions.cluster_summary import summary_of, where
-from rackfabric.questions.gains import design_notes, plans_of, why_faults_help
+from rackfabric.questions.gains import design_notes, plans_of, protocol_notes, why_faults_help
 from rackfabric.questions.notes import extrapolation_note, stranded_notes
 from rackfabric.questions.what_if import avoided_gpus, cost_of_faults, headroom, with_other_software
 from rackfabric.questions.workload_answers import (
@@ -187,7 +187,7 @@ def step_answer(
     notes = [extrapolation_note(result.model)] if result.extrapolated else []
     notes += stranded_notes(result.model, result.stranded_gpus)
     run = timeline or Timeline([], [])
-    notes += design_notes(cluster, plans_of(run)).values()
+    notes += (design_notes(cluster, plans_of(run)) | protocol_notes(run)).values()
     times_s = result.step_time_s, result.step_time_low_s, result.step_time_high_s
     (time_table, time_panel), (memory_table, memory_panel) = _time_by_part(result), _memory_by_use(result)
     panels = [time_panel, memory_panel]
