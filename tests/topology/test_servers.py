@@ -32,3 +32,28 @@ def test_messages_count_servers():
         load_cluster("h100", 2).spread_ranks(17)
     with pytest.raises(InputError, match=r"for 9 servers on 64-port .* up to 8 servers"):
         load_cluster("h100", 9, settings={"scale_out.tiers": 1})
+
+
+def test_only_generated_parts_of_servers_get_another_label(saved):
+    assert load_cluster("h100", 2).part_label("rack1/gpu0/nic0") == "server1/gpu0/nic0"
+    assert load_cluster("helios").part_label("rack0/gpu0") == "rack0/gpu0"
+    real = load_cluster("h100", fabric=saved("from,to,rate\nrack1a,leaf0,400\nrack1b,leaf0,400\n"))
+    assert real.part_label("rack1a/gpu0") == "rack1a/gpu0"
+
+
+def test_an_answer_speaks_of_servers_and_its_data_keeps_the_parts_names(cli):
+    words = [
+        "bench",
+        "all-to-all",
+        "--size",
+        "1GB",
+        "-t",
+        "h100",
+        "--nodes",
+        "2",
+        "--degrade",
+        "server1/gpu0/nic0=0.5",
+    ]
+    text = cli(*words).out
+    assert "on 2 servers of h100" in text and "rack" not in text.replace("rackfabric", "")
+    assert "nic: rack1/gpu0/nic0" in cli(*words, "--format", "json").out

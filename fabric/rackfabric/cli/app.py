@@ -108,7 +108,7 @@ def main() -> None:
     except NoAnswerError as error:
         _fail(str(error), 3)
     except MemoryError:
-        _fail("this run needs more memory than is free. Use fewer racks, or --sharing paced.", 2)
+        _fail("this run needs more memory than is free. Use fewer GPUs, or --sharing paced.", 2)
     except OSError as error:  # Errors in files become InputError, so this is standard output.
         _fail(f"cannot write the output: {error.strerror or error}.", 2)
     except KeyboardInterrupt:

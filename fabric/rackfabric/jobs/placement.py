@@ -105,7 +105,7 @@ def _counted(
     if not 1 <= count <= len(free):
         raise InputError(
             f"the job asks for {count:,} ranks, and {len(free):,} working GPUs are free for it. Ask for 1 or "
-            'more but no more than are free, add racks, or list GPUs to share them, as ranks = "0-71".'
+            'more but no more than are free, add GPUs, or list those to share, as ranks = "0-71".'
         )
     if placement == "aligned":
         return aligned_gpus(cluster, free, count, group_sizes)

@@ -246,7 +246,8 @@ def _finding(curve: Curve) -> list[str]:
     time = format_time(result.time_s)
     if bottleneck is None:
         return [f"{what} takes {time} with {result.algorithm}; no data crosses the network."]
-    limit = bottleneck.in_words if result.limited_by == "bandwidth" else result.limited_by
+    parts = curve.planner.cluster.part_label(bottleneck.in_words)
+    limit = parts if result.limited_by == "bandwidth" else result.limited_by
     if result.limited_by == "bandwidth" and result.time_s > _NOTABLE * (result.healthy_time_s or inf):
         limit = f"the damage, whose load falls on {limit}"
     sentences = [
@@ -297,7 +298,9 @@ def _key_figures(found: Sequence[Curve]) -> list[KeyFigure]:
 
 def _sweep_table(curve: Curve) -> Table:
     title = f"{curve.label}, {counted(len(curve.gpus), 'rank')}"
-    return replace(_table(title, _columns(curve.results), _OPTIONAL_COLUMNS), is_series=True)
+    columns = _columns(curve.results)
+    columns["bottleneck"] = list(map(curve.planner.cluster.part_label, columns["bottleneck"]))
+    return replace(_table(title, columns, _OPTIONAL_COLUMNS), is_series=True)
 
 
 def _side_by_side(found: Sequence[Curve]) -> Table:

@@ -15,7 +15,6 @@ from rackfabric.view.answer import ClusterSummary
 from rackfabric.view.chart import Chart
 from rackfabric.view.detail import Detail
 from rackfabric.view.table import Row, Table
-from rackfabric.view.words import counted
 
 _SETTINGS = {
     "gpu.collective_share": "compute lost to collectives",
@@ -60,7 +59,7 @@ def setting_in_words(key: str) -> str:
 
 def where(cluster: Cluster) -> str:
     """Return the cluster as it stands in a title, such as "16 racks of helios"."""
-    return cluster.name if cluster.topology.graph else f"{counted(cluster.racks, 'rack')} of {cluster.name}"
+    return cluster.name if cluster.topology.graph else f"{cluster.racks_in_words} of {cluster.name}"
 
 
 def cluster_charts(cluster: Cluster) -> dict[str, Callable[[], Chart]]:

@@ -219,13 +219,14 @@ def _finding(found: Description, prices: Prices) -> list[str]:
 
 def _rates_table(cluster: Cluster, found: Description) -> Table:
     settings, rows = cluster.settings, []
+    noun = settings.domain_noun
     networks = [("scale-up", found.scale_up_bytes_per_s, settings.advertised.scale_up)]
     if settings.scale_out:
         networks.append(("scale-out", found.scale_out_bytes_per_s, settings.advertised.scale_out))
     for name, rate, advertised in networks:
         two_way = f"{format_rate(2 * rate)} two-way"
         if advertised:
-            two_way += f" (the maker quotes {format_rate(advertised)} a rack)"
+            two_way += f" (the maker quotes {format_rate(advertised)} a {noun})"
         rows.append([f"{name}, one way", format_rate(rate), format_rate(rate / found.gpus), two_way])
     if found.bisection_bytes_per_s is not None:
         bisection = format_rate(found.bisection_bytes_per_s)
@@ -233,7 +234,7 @@ def _rates_table(cluster: Cluster, found: Description) -> Table:
     if found.hbm_bytes:
         in_all = format_size(float(f"{found.hbm_bytes:.3g}"))
         rows.append(["HBM", in_all, format_size(settings.gpu.hbm_capacity or 0), ""])
-    latencies_s = {"in a rack": found.scale_up_latency_s, "across racks": found.scale_out_latency_s}
+    latencies_s = {f"in a {noun}": found.scale_up_latency_s, f"across {noun}s": found.scale_out_latency_s}
     rows += [
         [f"latency {name}", format_time(latency_s), "", "wires, NICs and switches; no software"]
         for name, latency_s in latencies_s.items()

@@ -66,7 +66,7 @@ def export_htsim(
     host, tiers, notes = regular_tree(prepared.cluster)
     steps = _steps(prepared, host)
     if not steps:
-        raise NoAnswerError("no traffic leaves a domain, so htsim has nothing to run. Add racks.")
+        raise NoAnswerError("no traffic leaves a domain, so htsim has nothing to run. Use more GPUs.")
     hosts = hosts_under(tiers)
     topo = write_output(Path(folder) / "fabric.topo", fat_tree_text(tiers))
     flows = write_output(Path(folder) / "traffic.cm", connections_text(hosts, steps))

@@ -96,7 +96,12 @@ def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
     details = RunDetails(cluster, simulated.timeline, title, detail)
     approximations = in_order(name for job in jobs for name in job.approximations)
     last_to_end = sorted(jobs, key=lambda job: -job.end_s)
-    tables = _jobs_table(jobs), _blame_table(last_to_end), _steps_table(jobs), _figures_table(jobs)
+    tables = (
+        _jobs_table(jobs, cluster),
+        _blame_table(last_to_end),
+        _steps_table(jobs, cluster),
+        _figures_table(jobs),
+    )
     return Answer(
         title=title,
         finding=_finding(simulated),
@@ -126,7 +131,8 @@ def _finding(simulated: SimulatedJobs) -> list[str]:
     ended = [pair for pair in zip(jobs, simulated.bottlenecks, strict=True) if not pair[0].stopped]
     last, bottleneck = max(ended, key=lambda pair: pair[0].end_s)
     ends = "ends last, at" if len(jobs) > 1 else "ends at"
-    sentences = [f"Job {last.name} {ends} {format_time(last.end_s)}; {_limit_in_words(last, bottleneck)}."]
+    limit = simulated.planner.cluster.part_label(_limit_in_words(last, bottleneck))
+    sentences = [f"Job {last.name} {ends} {format_time(last.end_s)}; {limit}."]
     if stopped := [job for job in jobs if job.stopped]:
         first = min(stopped, key=lambda job: job.end_s)
         more = f", and {counted(len(stopped) - 1, 'more job')} by the end" if len(stopped) > 1 else ""
@@ -179,14 +185,14 @@ def _cost_of_faults(simulated: SimulatedJobs) -> str:
     return cost_of_faults(subject, worst.compared_s, healthy.compared_s, why, avoided)
 
 
-def _jobs_table(jobs: Sequence[JobResult]) -> Table:
+def _jobs_table(jobs: Sequence[JobResult], cluster: Cluster) -> Table:
     rows = [
         [
             job.name,
             f"{job.ranks:,}",
             *map(format_time, (job.start_s, job.end_s, job.time_s)),
             f"{job.slowdown:.3f}",
-            "stopped by a fault" if job.stopped else job.bottleneck,
+            "stopped by a fault" if job.stopped else cluster.part_label(job.bottleneck),
         ]
         for job in jobs
     ]
@@ -212,7 +218,7 @@ def _blame_table(jobs: Sequence[JobResult]) -> Table:
     )
 
 
-def _steps_table(jobs: Sequence[JobResult]) -> Table:
+def _steps_table(jobs: Sequence[JobResult], cluster: Cluster) -> Table:
     shown = max(_MOST_STEPS_SHOWN // len(jobs), 1)
     rows = [
         [
@@ -223,7 +229,8 @@ def _steps_table(jobs: Sequence[JobResult]) -> Table:
             _delay_in_words(step.delay_s),
             format_size(step.size_bytes) if step.size_bytes else "",
             format_rate(step.busbw_bytes_per_s) if step.busbw_bytes_per_s else "",
-            *(text or "" for text in (step.algorithm, step.sharing, step.bottleneck)),
+            *(text or "" for text in (step.algorithm, step.sharing)),
+            cluster.part_label(step.bottleneck or ""),
         ]
         for job in jobs
         for step in job.steps[:shown]

@@ -1,5 +1,6 @@
 """A cluster: its settings, its wiring, and what is broken in it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -164,6 +165,14 @@ class Cluster:
         """Whether each GPU is alive, however slow."""
         is_working: Bools = self.compute_health.whole() > 0
         return is_working
+
+    def part_label(self, text: str) -> str:
+        """Return the part names in `text` for a reader: on servers, `rack5/gpu0` becomes `server5/gpu0`.
+
+        Both name the same part. Data keeps `rack5`, which programs rely on.
+        """
+        is_generated = not (self.wiring.site or self.wiring.given_names)
+        return re.sub(r"\brack(?=[0-9*\[])", self.settings.domain_noun, text) if is_generated else text
 
     def find_parts(self, name: str) -> Parts:
         return find_parts(self.wiring, self.settings, name, self.seed)

@@ -95,7 +95,8 @@ def _name_bundles(resources: Resources, tier: int, hot: Ints, used: Ints, first:
         if len(racks := np.flatnonzero((busy >= _NEARLY_ALL * working_gpus) & (busy > _MOST_NAMED))):
             names = [f"rack{number}" for number in racks[: _MOST_NAMED + 1]]
             damage = _damage_note(resources, tier, np.flatnonzero(np.isin(rack, racks)))
-            return Bottleneck(RESOURCE_TIERS[tier], _possessive(names, len(racks), "racks", what), damage)
+            plural = f"{resources.cluster.settings.domain_noun}s"
+            return Bottleneck(RESOURCE_TIERS[tier], _possessive(names, len(racks), plural, what), damage)
     damage = _damage_note(resources, tier, active if is_everywhere else nodes)
     return Bottleneck(RESOURCE_TIERS[tier], _name_nodes(wiring, nodes, len(active), what), damage)
 

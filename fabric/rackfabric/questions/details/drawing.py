@@ -40,7 +40,7 @@ def cluster_chart(cluster: Cluster) -> Chart:
     """Draw the first rack and, if there is a scale-out network, its first plane."""
     title = f"{cluster.name}: {counted(cluster.gpus, 'GPU')}"
     if not cluster.topology.graph:
-        title += f" in {counted(cluster.racks, 'rack')}"
+        title += f" in {cluster.racks_in_words}"
     has_rack_switches = bool(cluster.wiring.role("switch")) and not cluster.topology.graph
     damaged = _damaged_nodes(cluster)
     if cluster.topology.graph:
@@ -114,7 +114,7 @@ def _switched_rack(cluster: Cluster, damaged: Bools) -> Panel:
     link_counts, bytes_per_s = bundles.link_count[cables[0]].tolist(), settings.scale_up.link_rate or 0.0
     by_tray = ", tray by tray" if gpu_tray or switch_tray else ""
     title = (
-        f"Scale-up, rack 0{by_tray}. The cables of gpu0 are blue\n"
+        f"Scale-up, {settings.domain_noun} 0{by_tray}. The cables of gpu0 are blue\n"
         f"Each GPU has {' or '.join(map(str, sorted(set(link_counts))))} x {bytes_per_s * 8 / 1e9:g} Gb/s "
         f"to each of {counted(len(switches), 'switch')}: {format_rate(bytes_per_s * sum(link_counts))}"
     )
@@ -135,7 +135,7 @@ def _pcie_server(cluster: Cluster, damaged: Bools) -> Panel:
             text = f"{nodes.role}\n{k}" if len(shown) <= 16 else ""
             marks.append(_box(text, places[node], nodes.role, damaged[node], size))
     marks.append(Wires(_lines(*_scale_up_cables(cluster), places)))
-    title = f"Scale-up, rack 0: PCIe\nEach GPU has {format_rate(up.link_rate or 0)}"
+    title = f"Scale-up, {cluster.settings.domain_noun} 0: PCIe\nEach GPU has {format_rate(up.link_rate or 0)}"
     if len(rows) > 2:
         title += f", and each switch {format_rate(up.host_rate or up.link_rate or 0)} to the host"
     return Panel(title, Axis(low=0, high=1), Axis(low=-0.35, high=len(rows) - 0.65), marks)
@@ -151,7 +151,7 @@ def _mesh(cluster: Cluster, damaged: Bools) -> Panel:
     """Draw the first server's full mesh as a circle."""
     gpus = np.flatnonzero(cluster.wiring.gpus.owners == 0)[:_MOST_GRAPH_NODES].tolist()
     rate = format_rate(cluster.settings.scale_up.link_rate or 0)
-    title = f"Scale-up, rack 0: a full mesh\nEach pair has one link of {rate}"
+    title = f"Scale-up, {cluster.settings.domain_noun} 0: a full mesh\nEach pair has one link of {rate}"
     return _graph_panel(title, cluster, _on_a_circle(gpus), damaged)
 
 
@@ -221,7 +221,8 @@ def _plane(cluster: Cluster, damaged: Bools) -> Panel:
                 continue
             node = int(nodes[number])
             places[node] = place
-            marks.append(_box(f"{role}\n{number}", place, role, box_damaged[node], (0.88, 0.1 * len(rows))))
+            label = cluster.settings.domain_noun if role == "rack" else role
+            marks.append(_box(f"{label}\n{number}", place, role, box_damaged[node], (0.88, 0.1 * len(rows))))
         marks.append(Label(f"{len(nodes):,}\nin all", -0.15, y, align="right", is_bold=True))
     is_cabled = (bundles.tier >= NIC) & (bundles.link_count > 0) & (bundles.source < bundles.target)
     source, target = box_of[bundles.source[is_cabled]], box_of[bundles.target[is_cabled]]

@@ -56,7 +56,8 @@ def _finding(curve: Curve) -> list[str]:
     takes += f"{'s' if result.tokens == 1 else ''} {format_time(result.time_s)}"
     if bottleneck is None:
         return [f"{takes}; no data crosses the network."]
-    limit = bottleneck.in_words if result.limited_by == "bandwidth" else "the kernels' fixed cost"
+    parts = curve.planner.cluster.part_label(bottleneck.in_words)
+    limit = parts if result.limited_by == "bandwidth" else "the kernels' fixed cost"
     sentences = [
         f"{takes}; the limit is {limit}.",
         f"A GPU's {'NICs' if result.domains > 1 else 'links'} carry {format_rate(result.wire_bytes_per_s)}, "

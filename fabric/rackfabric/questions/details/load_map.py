@@ -43,7 +43,7 @@ def load_map(cluster: Cluster, timeline: Timeline, title: str, is_timed: bool) -
         "moments": [f"{format_time(start_s)} to {format_time(end_s)}" for start_s, end_s in spans_s],
         "root": tree.root(),
         "cableNames": list(tree.cable_names),
-        "endNames": list(map(cluster.wiring.node_name, tree.ends)),
+        "endNames": [cluster.part_label(cluster.wiring.node_name(end)) for end in tree.ends],
         "faults": [
             {"moment": bisect_right(starts_s, fault.at_s) - 1, "words": faults_in_words([fault])[fault.name]}
             for fault in faults[:_MOST_FAULTS_MARKED]
@@ -134,14 +134,15 @@ class _MapTree:
     def _units(self) -> Iterator[tuple[str, str, Ints]]:
         """Yield the branch, name and devices of each rack, and of each block of a plane's switches."""
         cluster, wiring = self._cluster, self._cluster.wiring
+        noun = cluster.settings.domain_noun
         in_racks = [nodes for nodes in wiring.nodes if nodes.owner == "rack" and not wiring.given_names]
         if in_racks:
             owners = np.concatenate([nodes.owners for nodes in in_racks])
             devices = np.concatenate([nodes.first + np.arange(len(nodes)) for nodes in in_racks])
             racks = np.split(devices[np.argsort(owners, kind="stable")], offsets(np.bincount(owners))[1:-1])
             for number, own in enumerate(racks):
-                hall = f"hall {cluster.hall[own[0]]}" if cluster.settings.halls.count > 1 else "racks"
-                name = wiring.node_name(int(own[0])).partition("/")[0] if wiring.site else f"rack{number}"
+                hall = f"hall {cluster.hall[own[0]]}" if cluster.settings.halls.count > 1 else f"{noun}s"
+                name = wiring.node_name(int(own[0])).partition("/")[0] if wiring.site else f"{noun}{number}"
                 yield hall, name, own
         for nodes in (nodes for nodes in wiring.nodes if not any(nodes is own for own in in_racks)):
             starts = np.flatnonzero(nodes.numbers % _MOST_TILES == 0).tolist()
@@ -158,7 +159,9 @@ class _MapTree:
         is_regular = (ports >= 0).all() and not (wiring.site or wiring.given_names or wiring.gpus_per_nic > 1)
         key = ports.tobytes() + wiring.link_tier[links].tobytes()
         if not (names := self._names_by_ports.get(key) if is_regular else None):
-            names = tuple(own.removeprefix(f"{name}/") for own in wiring.link_names(links))
+            names = tuple(
+                self._cluster.part_label(own.removeprefix(f"{name}/")) for own in wiring.link_names(links)
+            )
             self._names_by_ports[key] = names if is_regular else ()
         return {
             "name": name if wiring.site or wiring.given_names else name.partition("/")[2],

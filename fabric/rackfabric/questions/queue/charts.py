@@ -50,8 +50,9 @@ def occupancy_chart(figures: QueueFigures, overall: Row) -> Chart:
         ticks={at / length * _COLUMNS - 0.5: f"{at:g}" for at in times},
     )
     shown = range(0, racks, max(int(_round_step(racks)), 1))
-    y = Axis("rack", ticks={(rack + 0.5) * _ROWS / racks - 0.5: str(rack) for rack in shown})
-    heatmap = Heatmap(np.clip(100 * rows, 0, 100).round(1).astype(np.float32), "% of the rack's GPUs held")
+    noun = figures.run.cluster.settings.domain_noun
+    y = Axis(noun, ticks={(rack + 0.5) * _ROWS / racks - 0.5: str(rack) for rack in shown})
+    heatmap = Heatmap(np.clip(100 * rows, 0, 100).round(1).astype(np.float32), f"% of the {noun}'s GPUs held")
     title = (
         f"Jobs use {overall['utilization']:.0%} of the GPUs' time, and {overall['stranded']:.0%} is idle "
         "while jobs wait"

@@ -130,8 +130,8 @@ def _allocator(cluster: Cluster, options: QueueOptions) -> Allocator:
     allocator = Allocator(np.bincount(cluster.domain), working, str(options["placement"]), tray_gpus)
     if (segment := options["segment"] or 0) > allocator.largest_rack:
         raise InputError(
-            f"a segment of {segment:,} GPUs must lie in one rack, which has {allocator.largest_rack:,}. "
-            "Give a smaller one."
+            f"a segment of {segment:,} GPUs must lie in one {cluster.settings.domain_noun}, which has "
+            f"{allocator.largest_rack:,}. Give a smaller one."
         )
     return allocator
 
@@ -152,7 +152,7 @@ def _jobs(
     segments = np.minimum(np.where(own, own, segment), source.gpus)
     fits = np.array(list(map(allocator.can_ever_hold, source.gpus.tolist(), segments.tolist())))
     if not fits.any():
-        advice = "Add racks, or shrink the segments" if segments.any() else "Add racks"
+        advice = "Add GPUs, or shrink the segments" if segments.any() else "Add GPUs"
         raise NoAnswerError(
             f"no job can ever run: the smallest has {source.gpus.min():,} GPUs, and the cluster "
             f"{allocator.usable.bit_count():,}. {advice}."

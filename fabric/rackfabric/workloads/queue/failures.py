@@ -102,7 +102,7 @@ def _with_their_hosts(cluster: Cluster, part: Ints, gpu: Ints) -> tuple[Ints, In
     gpus, rack = cluster.wiring.gpus, cluster.settings.rack
     if rack is None:
         return part, gpu
-    host = distinct_pairs(gpus.owners, gpus.numbers // (rack.gpus_per_tray or rack.gpus))[2]
+    host = distinct_pairs(gpus.owners, gpus.numbers // rack.host_gpus)[2]
     sizes = np.bincount(host)
     entry, nth = expand(sizes[host[gpu]])
     return part[entry], offsets(sizes)[host[gpu[entry]]] + nth
@@ -181,7 +181,7 @@ class FailureDraws:
             if drawn > most:
                 raise NoAnswerError(
                     f"after {drawn:,} failures the queue has still not emptied: its jobs hardly ever get "
-                    "enough working GPUs for long enough. Add racks, or lower the rates of failure."
+                    "enough working GPUs for long enough. Add GPUs, or lower the rates of failure."
                 )
 
     def _failures(
