@@ -53,6 +53,13 @@ def test_on_scale_out_it_crosses_the_nics_and_the_uplinks():
     assert ends_s(job(16, checkpoint="400 GB"), storage=ON_SCALE_OUT, **THIN) == approx([2])
 
 
+@pytest.mark.parametrize("step", ["checkpoint", "restore"])
+def test_on_pcie_it_crosses_the_gpus_link_to_its_nic(step):
+    # The NIC carries 25 GB/s, and the GPU's PCIe link only 10.
+    server = {"topology": "l40s", "ideal": True, "scale_up.link_rate": "10 GB/s"}
+    assert ends_s(job("0", **{step: "50 GB"}), storage=ON_SCALE_OUT, **server) == approx([5])
+
+
 @pytest.mark.parametrize(("storage", "send_s"), [(ON_SCALE_OUT, 2), ({"rate": "10 TB/s"}, 1)])
 def test_only_a_store_on_scale_out_slows_other_traffic(storage, send_s):
     send = job("0,8", collective="send-recv", size="50 GB")

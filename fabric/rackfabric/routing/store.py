@@ -29,6 +29,8 @@ def _load_uplinks(
     """Spread each node's bytes over its uplinks by their weights, tier by tier."""
     if (nics := router.scale_out) is None:
         raise InputError('this cluster has no scale-out network for the store. Use attach = "front-end".')
+    if len(pcie := router.resources.pcie_links(nodes)):
+        recorder.add(pcie[0 if is_upward else 1], amounts)
     fabric: Fabric | None = nics
     while isinstance(fabric, ClosFabric):
         lower = nodes - fabric.stage.first_lower
