@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from rackfabric.base.approximations import THRESHOLDS
-from rackfabric.collectives.traffic import AllPairs
+from rackfabric.collectives.traffic import AllPairs, Pairs
+from rackfabric.routing.balance.demand import Demand
+from rackfabric.routing.balance.relaying import with_all_relayed
 from rackfabric.routing.loads import all_listed, flow_loads, summed_loads
 from rackfabric.routing.router import Router
 from rackfabric.topology.cluster import load_cluster
@@ -99,3 +101,12 @@ def test_the_estimate_finds_the_busiest_link_as_busy_as_hashing_does(settings, m
         assert all(estimated == (most_hashed == 0) for _, _, estimated in runs)
         busiest.append(np.mean([load[cluster.wiring.link_tier > NIC].max() for cluster, load, _ in runs]))
     assert busiest[1] == pytest.approx(busiest[0], rel=0.03)
+
+
+def test_relayed_traffic_is_hashed_once_for_each_port_as_direct_traffic_is():
+    scale_out = {"design": "fat-tree", "nics_per_gpu": 2, "planes": 1, "tiers": 2}
+    settings = {"rack.gpus": 2, "scale_out": scale_out, "routing.scale_out": "ecmp"}
+    router = Router(load_cluster("helios", 2, settings=settings))
+    routed = with_all_relayed(Demand(router, [Pairs.of(np.array([0]), 2, 1.0)], [1.0] * 4))
+    # Each of the rack's two GPUs takes half of the byte, and hashes that onto two paths.
+    assert routed.amounts[router.resources.tier[routed.rows] == NIC + 1].min() == pytest.approx(1 / 4)

@@ -130,7 +130,7 @@ def flow_loads(router: Router, source: Ints, target: Ints, kept: Bools | None = 
 def _all_pairs(router: Router, pattern: AllPairs, recorder: LoadRecorder) -> None:
     inside, out = pattern.within(router.domain), router.cluster.settings.scale_out
     across = pattern.count - inside.count
-    paths = router.policy.connections * (out.nics_per_gpu * out.ports_per_nic if out else 0)
+    paths = router.ecmp_paths * (out.plane_count if out else 0)
     is_estimated = router.policy.scale_out == "ecmp" and across * paths > THRESHOLDS.hashed_paths
     # An estimate starts from the even loads of this pattern alone.
     own = LoadRecorder(router.resources.count, sprays=True) if is_estimated else recorder

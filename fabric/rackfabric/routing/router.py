@@ -115,6 +115,12 @@ class Router:
     def relay_latency_s(self) -> float:
         return self.cluster.settings.scale_up.latency
 
+    @property
+    def ecmp_paths(self) -> int:
+        """The paths that ECMP hashes a pair onto in each plane: one for each connection of each port."""
+        out = self.cluster.settings.scale_out
+        return self.policy.connections * (out.ports_per_plane if out else 0)
+
     def route(self, transfers: Transfers, recorder: LoadRecorder) -> None:
         """Load the links with transfers between GPUs, or raise CutError."""
         inside = self.domain[transfers.source] == self.domain[transfers.target]
@@ -144,14 +150,12 @@ class Router:
             self.scale_up.spread(transfers, recorder)
 
     def _send_on_scale_out(self, transfers: Transfers, recorder: LoadRecorder, extra_s: float = 0.0) -> None:
-        out = self.cluster.settings.scale_out
-        if not len(transfers) or self.scale_out is None or out is None:
+        if not len(transfers) or self.scale_out is None:
             return
         latency_s = self.scale_out.latency_s(transfers.source, transfers.target)
         recorder.add_latency(transfers.flow, latency_s + extra_s, scale_out=True)
         if self.policy.scale_out == "ecmp" and not recorder.sprays:
-            paths = self.policy.connections * out.ports_per_plane
-            self.scale_out.spread_then_pin(transfers, self._hashes(transfers), paths, recorder)
+            self.scale_out.spread_then_pin(transfers, self._hashes(transfers), self.ecmp_paths, recorder)
         else:
             self.scale_out.spread(transfers, recorder)
 

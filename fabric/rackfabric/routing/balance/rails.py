@@ -160,7 +160,7 @@ class RailSplit:
                 hashes = rehash(
                     np.full(pieces.count, router.cluster.seed, np.uint64), np.arange(pieces.count)
                 )
-                for path in range(paths := router.policy.connections):
+                for path in range(paths := router.ecmp_paths):
                     nics.above.pin(Transfers.of(pieces.scaled(1 / paths)), rehash(hashes, path), recorder)
             else:
                 nics.above.spread(Transfers.of(pieces), recorder)
