@@ -57,3 +57,9 @@ def test_an_answer_speaks_of_servers_and_its_data_keeps_the_parts_names(cli):
     text = cli(*words).out
     assert "on 2 servers of h100" in text and "rack" not in text.replace("rackfabric", "")
     assert "nic: rack1/gpu0/nic0" in cli(*words, "--format", "json").out
+
+
+def test_a_host_has_no_more_gpus_than_its_rack(saved):
+    fabric = saved("from,to,rate\na,leaf0,400\nb,leaf0,400\n")
+    cluster = load_cluster("helios", fabric=fabric, settings={"rack.gpus": 2})  # Its trays take 4.
+    assert (cluster.racks, cluster.gpus) == (2, 4)

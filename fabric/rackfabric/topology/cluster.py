@@ -193,7 +193,7 @@ class Cluster:
         self, fail: Iterable[str] = (), degrade: Mapping[str, float | str] | None = None
     ) -> "Cluster":
         """Return this cluster with parts, given by name, dead or slowed as well."""
-        dead, slow = [fail] if isinstance(fail, str) else list(fail), shares_by_name(degrade or {})
+        dead, slow = [fail] if isinstance(fail, str) else list(fail or ()), shares_by_name(degrade or {})
         if len(dead) + len(slow) > limits.MAX_FAULT_NAMES:
             raise InputError(
                 f"fail and degrade have {len(dead) + len(slow):,} names, over the limit of "

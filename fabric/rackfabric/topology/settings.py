@@ -124,7 +124,7 @@ class Rack(Model):
     @property
     def host_gpus(self) -> int:
         """The GPUs of one host, which is a tray of a rack, or else a whole server."""
-        return self.gpus_per_tray or self.gpus
+        return min(self.gpus_per_tray or self.gpus, self.gpus)
 
 
 class ScaleUp(Model):
