@@ -173,7 +173,7 @@ class Band:
             return {f"{MODEL_ERROR}: expert kernels": experts.usual_log_errors(floors)}
         form, settings = plan.form, self._cluster.settings
         transport = settings.scale_out.transport if settings.scale_out else DEFAULT_TRANSPORT
-        call = Call(form.collective, form.ranks, form.domains, transport, plan.size_bytes / plan.repeat)
+        call = Call(form.collective, form.ranks, form.domains, transport, _call_bytes(plan))
         (low, high), share = ends_of(usual_factors(), call), _calibrated_share(settings.library, form)
         low, high = low**share, high**share
         if form.collective in _SENDS:  # No other algorithm could take their place, so their links bound them.
@@ -203,6 +203,15 @@ class Band:
             for key, figure in cluster.topology.figures.items()
             if figure.range and (key in _LINK_RATES or figure_type(key).cost)
         }
+
+
+def _call_bytes(plan: PlannedCall) -> float:
+    """Return the size of one call. For listed traffic it is the most that one GPU sends or receives."""
+    size_bytes = plan.size_bytes / plan.repeat
+    if plan.form.collective != "traffic":
+        return size_bytes
+    moved = (leg.pattern.crossing() for load in plan.loads for leg in load.phase.legs)
+    return size_bytes * max((float(max(gpus.leaves.max(), gpus.enters.max())) for gpus in moved), default=0.0)
 
 
 def _calibrated_share(library: LibrarySettings, form: Form) -> float:

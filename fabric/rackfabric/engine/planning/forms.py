@@ -147,6 +147,10 @@ class FormBuilder:
         key = (work.pattern, gpus[work.ranks].tobytes())
         if key not in self.schedules:
             phase = catalog.exchange(work.pattern.placed(gpus[None, :]), self._cluster.domain)
-            schedule = Schedule((phase,) if work.pattern.count else ())
-            self.schedules[key] = [(Form("traffic", "direct"), schedule)]
+            form, schedule = Form("traffic", "direct"), Schedule(())
+            if work.pattern.count:
+                form, schedule = self._direct_form("traffic", gpus[None, work.ranks]), Schedule((phase,))
+                if not phase.steps.across:  # Ranks in several domains may still send only inside their own.
+                    form = form._replace(ranks=form.local_ranks, domains=1)
+            self.schedules[key] = [(form, schedule)]
         return self.schedules[key]
