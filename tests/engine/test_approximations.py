@@ -217,8 +217,8 @@ def test_merging_interchangeable_flows_changes_no_time(seed, monkeypatch):
     ]
     for job in jobs[:4]:
         del job["placement"]
-    kinds, found = [], symmetry._found
-    monkeypatch.setattr(symmetry, "_found", lambda *given: kinds.append(found(*given)) or kinds[-1])
+    kinds, found = [], symmetry._find_kinds
+    monkeypatch.setattr(symmetry, "_find_kinds", lambda *given: kinds.append(found(*given)) or kinds[-1])
     merged_s = times_s(jobs, **cluster)
     assert any(kinds)
     monkeypatch.setattr(symmetry, "_FEWEST_FLOWS", 10**9)

@@ -8,12 +8,13 @@ So its flows are put in *classes* of about one size and one start, and each clas
 spans only a few scale-up domains, the flows of a class also have the same two domains. Unequal flows
 among more domains have the same two zones instead (see planning/classes.py).
 
-Otherwise the classes are *copied* for each link between switches. One copy shares only that link with other
-work, and the first copy shares only the GPUs' own links. Each copy is also held to the transfer's own
-tightest links, as if it had these to itself. The transfer ends when all copies have.
+Otherwise a class crosses many links between switches, and the most crowded would hold back all of it. So the
+classes are *copied*, once for each such link, and that copy competes with other work only there. The first
+copy competes on the GPUs' own links. Each copy is also held to the transfer's own tightest links, as if it
+had these to itself. The transfer ends when all copies have.
 
-So a copy does not feel other work on the GPUs' links, and would overstate its link's load beside such work.
-There only the links that are full get a copy, and the first copy takes the others.
+A link's copy is not slowed by other work on the GPUs' links, so beside such work it would overstate that
+link's load. Then only the links that are full get a copy, and the first copy takes the others (copies.py).
 """
 
 import numpy as np
@@ -26,7 +27,7 @@ from rackfabric.engine.planning.load import Load
 from rackfabric.library.timing import Efficiency
 
 NO_ROWS = np.zeros(0, np.int64)
-_AHEAD = 0.01  # of its size: how far a copy may lead by lacking the links that are not the tightest
+_MOST_LEAD = 0.01  # of its size. A copy lacks the links that are not the tightest, so it may lead a little.
 
 
 class AggregatedLoad(Load):
@@ -47,10 +48,10 @@ class AggregatedLoad(Load):
         rates = load.payload_rates(column.efficiency, contention.capacity)[places]
         busy_s = ratio(usage, rates)
         is_between = load.is_between_switches(places)
-        is_inner = is_between & (not classes.by_place)
+        has_copy = is_between & (not classes.by_place)
         if len(uncopied):
-            is_inner &= ~np.isin(rows, uncopied)
-        inner, copied = np.flatnonzero(is_inner), np.flatnonzero(busy_s[:, is_inner].any(axis=1))
+            has_copy &= ~np.isin(rows, uncopied)
+        inner, copied = np.flatnonzero(has_copy), np.flatnonzero(busy_s[:, has_copy].any(axis=1))
 
         # The first copy has a column for every class, and each other copy for those that cross switches.
         copies = count + np.arange(len(inner) * len(copied)).reshape(len(inner), len(copied))
@@ -86,17 +87,16 @@ class AggregatedLoad(Load):
 
     def rows_in_step(self, left_bytes: Floats) -> Ints:
         """Return the links whose copies have kept pace with the first copy, and so can rejoin it."""
-        behind = (left_bytes[self._copies] - left_bytes[self._class_of[self._copies]]) / self.sizes[
-            self._copies
-        ]
-        return self._copied_rows[((behind <= ROUNDING) & (behind >= -_AHEAD)).all(axis=1)]
+        copies = self._copies
+        behind = (left_bytes[copies] - left_bytes[self._class_of[copies]]) / self.sizes[copies]
+        return self._copied_rows[((behind <= ROUNDING) & (behind >= -_MOST_LEAD)).all(axis=1)]
 
     def share_left(self, left_bytes: Floats) -> float:
         """Return the bytes of the phase that the column which is furthest behind has yet to send."""
         return float((left_bytes / self.sizes).max())
 
     def carried_over(self, before: "AggregatedLoad", left_bytes: Floats) -> Floats:
-        """Return what is left of each column, given that for the same flows on other rows."""
+        """Return the bytes left in each column, from those left in the columns of an earlier aggregation."""
         count = len(self.classes.sizes)
         if count != len(before.classes.sizes):
             return self.sizes * before.share_left(left_bytes)
@@ -112,7 +112,10 @@ class AggregatedLoad(Load):
 
 
 def _tightest(busy_s: Floats, sizes: Floats) -> Ints:
-    """Return those columns of classes x links that limit a class alone, the larger ones, or all in step."""
+    """Return the links that can be the transfer's own bottleneck. `busy_s` is classes x links.
+
+    They are the busiest link of each class alone, of each class with all larger ones, and of the whole.
+    """
     if not busy_s.size:
         return np.zeros(0, np.int64)
     larger = sizes[None, :] >= sizes[:, None]

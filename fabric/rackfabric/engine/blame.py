@@ -112,12 +112,12 @@ class _TaskBlames:
             # Until the last rank has joined, the time beyond the transfer's own is a wait.
             time_s = min(time_s, max(time_s - phase.late_s, planned.transfer_s))
             split_s[tier] += time_s
-            relayed_left = {} if crowded else planned.load.left_if_doubled
-            for faster, left in {tier: 0.5, **relayed_left}.items():
-                # The phase speeds up only until another tier, whose traffic no relay moves, limits it.
-                held_s = [
-                    s for t, s in tier_s.items() if t != faster and not {t, faster} <= relayed_left.keys()
-                ]
+            # `left` is the share of the time that remains at twice a tier's rate. It is a half, unless relays
+            # balance the traffic over several tiers.
+            balanced = {} if crowded else planned.load.left_if_doubled
+            for faster, left in {tier: 0.5, **balanced}.items():
+                # The phase speeds up only until a tier that is not balanced with this one limits it.
+                held_s = [s for t, s in tier_s.items() if t != faster and not {t, faster} <= balanced.keys()]
                 gain_s[faster] += max(time_s - max([left * time_s, *held_s]), 0.0)
             if tier in TIERS:
                 gain_s["network"] += max(time_s - max(time_s / 2, tier_s.get("hbm", 0.0)), 0.0)

@@ -1,4 +1,8 @@
-"""Which work is connected: that of one job if it has a row in common, and other work through given rows."""
+"""Connected components of streams or columns.
+
+Two members of one job are connected if they have any row in common. Members of different jobs are connected
+only through the rows of a given mask, `meeting`.
+"""
 
 from collections.abc import Iterator
 from typing import Protocol, TypeVar
@@ -20,7 +24,7 @@ Member = TypeVar("Member", bound=OnRows)
 
 
 def reached(seed: Member, members: list[Member], meeting: int) -> tuple[list[Member], list[Member]]:
-    """Return the members that are connected to `seed` if jobs meet on the mask `meeting`, and the others."""
+    """Return the members that are connected to `seed`, and the others."""
     group, across, within = [], seed.mask & meeting, {seed.job: seed.mask}
     while True:
         others = []

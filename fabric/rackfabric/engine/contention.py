@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 
 _FEW_FLOWS = 1_000  # Routing so many flows singly takes no longer than routing their sum.
 _SEVERAL_JOBS = -1
-_FEW_PEERS = 2  # of a rank. Such traffic has no more flows than links.
+_FEW_PEERS = 2  # of a rank. Traffic with so few has no more flows than links.
 
 
 @dataclass(eq=False, slots=True)
 class Footprint:
-    """A column's rows. Each is one of its resources, which stands for all that are merged with it."""
+    """A column's rows in the solver. Of resources that are merged into one row, the first stands for all."""
 
     rows: Ints
     places: Ints  # of those resources in the load's `rows`
@@ -105,7 +105,7 @@ class Contention:
     def __init__(self, capacity: PatchedArray, sharing: str, tolerance: float) -> None:
         self.capacity, self.sharing, self.tolerance = capacity, sharing, tolerance
         self.rows = 0
-        self.copied_rows: dict[tuple[int, int], int] = {}  # by an inner link's row and a GPU link's row
+        self.copied_rows: dict[tuple[int, int], int] = {}  # by the rows of an uplink and of a GPU's link
         self._columns: dict[tuple[Usage, Efficiency, PlacedJob, Motion, float, bool], Column] = {}
         self._unmerged: list[Column] = []
         self.version = 0  # how many columns are known, so that a new one outdates all footprints
@@ -133,7 +133,7 @@ class Contention:
         has_late_ranks: bool = False,
     ) -> Column:
         """Return the column of some work. Making all columns known early saves merging rows again."""
-        # Late ranks matter only to how a load is aggregated. A job with any gets one column for both cases.
+        # Late ranks change only how a load is aggregated. A job that ever has any always uses this column.
         has_late_ranks = motion == "divisible" and (has_late_ranks or self._has_late_ranks(job))
         key = load, efficiency, job, motion, most_rate, has_late_ranks
         if (column := self._columns.get(key)) is None:
@@ -171,9 +171,9 @@ class Contention:
     def _merge(self, column: Column) -> None:
         tables, resources, identity = self._tables, column.load.rows, _identity(column)
         use = hashed(column.load.busy_s(column.efficiency, self.capacity))
-        if self._lists_flows(column):
+        if self._has_flow_matrix(column):
             use = use + rehash(column.phase_load.flow_usage.kind.astype(np.uint64), 1)
-        elif not _needs_only_its_sum(column):
+        elif not _has_one_rate(column):
             use = use + hashed(column.phase_load.probed())
         tables.signature[resources] += rehash(use ^ identity, 0)
         tables.users[resources] += identity
@@ -181,8 +181,8 @@ class Contention:
         before = tables.job[resources]
         tables.job[resources] = np.where((before == 0) | (before == job), job, _SEVERAL_JOBS)
 
-    def _lists_flows(self, column: Column) -> bool:
-        """Tell whether a column's flows have been routed singly, or soon can be."""
+    def _has_flow_matrix(self, column: Column) -> bool:
+        """Tell whether each of a column's flows has been routed singly already, or is cheap to route so."""
         if column.motion != "fair" or (load := column.phase_load).phase.flows == 1:
             return False
         return self.sharing == "fair" or load.phase.flows <= _FEW_FLOWS or not load.has_equal_flows
@@ -191,10 +191,10 @@ class Contention:
         """Return the largest share of each resource that a column takes, as long as it meets nothing."""
         if np.isinf(busy_s).any():
             return np.ones(len(places))
-        if self._lists_flows(column):
+        if self._has_flow_matrix(column):
             return peaks.bound_for_flows(self._flow_busy_s(column, places))
         in_step: Floats = busy_s * min(1 / busy_s.max(), column.most_rate)
-        if _needs_only_its_sum(column):
+        if _has_one_rate(column):
             return in_step
         if column.motion == "fair":
             return peaks.at_full_nics(column.load, places, busy_s)
@@ -205,9 +205,10 @@ class Contention:
         places, merged_into = groups_in_order(signature)
         busy_s = load.busy_s(column.efficiency, self.capacity)[places]
         peak, users = self._peak(column, places, busy_s), tables.users[load.rows[places]]
-        # A resource that only this column uses is dropped, if the peak is a bound that shows it cannot fill.
+        # Drop a resource that only this column uses, if another of its resources always fills first. That is
+        # known only where the peak is a bound, and not an estimate.
         is_kept = (users != _identity(column)) | (peak >= peak.max() * (1 - peaks.ROUNDING))
-        is_kept |= column.motion != "in-step" and not self._lists_flows(column)
+        is_kept |= column.motion != "in-step" and not self._has_flow_matrix(column)
         places, resources = places[is_kept], load.rows[places[is_kept]]
         is_new = tables.row[resources] == 0
         tables.row[resources[is_new]] = self.new_rows(int(is_new.sum())) + 1
@@ -271,16 +272,16 @@ class Contention:
         return bit_mask(self._bit_of_row[rows])
 
 
-def stays_flows(load: Load) -> bool:
-    """Tell whether a load is never aggregated, because classes would not follow its flows."""
+def is_never_aggregated(load: Load) -> bool:
+    """Tell whether a load is always divided into single flows, because classes would time it badly."""
     return load.peers <= _FEW_PEERS or load.is_stepped
 
 
-def _needs_only_its_sum(column: Column) -> bool:
-    """Tell whether a column will never be more than one whole, or one class of aggregated flows."""
+def _has_one_rate(column: Column) -> bool:
+    """Tell whether a column always has one rate: it is never divided, or only into one class of flows."""
     if column.motion == "in-step" or (load := column.phase_load).phase.flows == 1:
         return True
-    is_one_class = load.has_equal_flows and not stays_flows(load) and not column.has_late_ranks
+    is_one_class = load.has_equal_flows and not is_never_aggregated(load) and not column.has_late_ranks
     return column.motion == "divisible" and is_one_class and not has_few_domains(load, parts=1)
 
 

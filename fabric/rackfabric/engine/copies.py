@@ -12,7 +12,7 @@ from rackfabric.engine.aggregation import NO_ROWS
 from rackfabric.engine.solving import SolverStreams
 from rackfabric.engine.streams import Stream
 
-_MOST_ROUNDS = 8  # Each copy frees its stream, which may fill another link. After so many, all are copied.
+_MOST_ROUNDS = 8  # A new copy speeds its stream up, which may fill another link. After so many, copy all.
 _bits_at_gpus = attrgetter("footprint.bits_at_gpus")
 
 

@@ -32,9 +32,7 @@ class Conditions:
     """What a job's steps meet at one time. Equal conditions give equal times, so they can key a cache."""
 
     planner: Planner  # for the faults that are in force
-    neighbours: frozenset[Column] = (
-        frozenset()
-    )  # other jobs' work that shares a resource with the standing load
+    neighbours: frozenset[Column] = frozenset()  # other jobs' work on the standing load's resources
     stale_routes: Planner | None = None  # while the routes have not yet noticed a fault or a repair
 
     @property
@@ -55,7 +53,7 @@ class DrivenJob:
         self._runner, self._events, self._hardware = runner, events, hardware
         self._standing: list[Stream] = []
         self._watchers: list[Callable[[Conditions], None]] = []
-        self._told = self.conditions()
+        self._last_conditions = self.conditions()
         self._second_on_senders = cache(lambda work: Kernels(KernelTime(compute_s=1.0), work.senders))
 
     @property
@@ -120,11 +118,11 @@ class DrivenJob:
         """Have a function called with the new conditions whenever faults or neighbours change them."""
         self._watchers.append(watcher)
 
-    def tell_of_changes(self) -> bool:
+    def notify_watchers(self) -> bool:
         """Call the watchers if the conditions have changed, and tell whether they have."""
-        if not self._watchers or self.has_left or (conditions := self.conditions()) == self._told:
+        if not self._watchers or self.has_left or (conditions := self.conditions()) == self._last_conditions:
             return False
-        self._told = conditions
+        self._last_conditions = conditions
         for watcher in self._watchers:
             watcher(conditions)
         return True

@@ -82,7 +82,7 @@ class Hardware:
         return True
 
     def kernel_load(self, time: KernelTime, gpus: Ints) -> KernelLoad:
-        """Return the load of kernels on GPUs in ascending order. They feel a fault at once, unlike routes."""
+        """Return the load of kernels on GPUs in ascending order. A fault slows them with no delay."""
         key = (time, gpus.tobytes())
         if key not in self._kernel_loads:
             self._kernel_loads[key] = KernelLoad(self.actual, time, gpus)
@@ -129,28 +129,26 @@ class Hardware:
         if not keeps_flows:
             if stream.motion == "fair" and stream.parts_left is None:
                 stream.divide_into_flows(self._events.now_s, self.planner.tolerance)
-            load = self._in_step_on(stream, load)
+            load = self._without_flows(stream, load)
         stream.load = load
 
-    def _in_step_on(self, stream: Stream, balanced: Load) -> Load:
-        """Return the load on which a stream goes on, where the new routes are those of a balanced phase."""
+    def _without_flows(self, stream: Stream, balanced: Load) -> Load:
+        """Return the load on which a stream goes on, if its new routes give no flow a rate of its own."""
         routes, before, left_bytes = self.planner.routes, stream.phase_load, stream.parts_left
         if left_bytes is None:
-            stream.go_on_in_step(stream.left)
+            stream.continue_in_step(stream.left)
         elif stream.aggregated is not None:
-            stream.go_on_in_step(stream.aggregated.share_left(left_bytes))
+            stream.continue_in_step(stream.aggregated.share_left(left_bytes))
         elif (starts_s := stream.starts_s()) is not None:
             # Keep the flows apart on the plain routes, unless waiting for the last rank ends sooner.
-            plain, waits_s = (
-                routes.plain(before.phase, stream.relays),
-                np.maximum(starts_s - self._events.now_s, 0),
-            )
+            plain = routes.plain(before.phase, stream.relays)
+            waits_s = np.maximum(starts_s - self._events.now_s, 0)
             left = float((left_bytes / before.pairs.amount).max())
             if may_go_ahead(self.planner, plain):
                 ends_s = plain.flows_end_s(stream.efficiency, self.planner.tolerance, left_bytes, waits_s)
                 if ends_s[left_bytes > 0].max() <= waits_s.max() + left * balanced.paced_s(stream.efficiency):
                     return plain
-            stream.go_on_in_step(left)
+            stream.continue_in_step(left)
         else:
             # What is left of its flows is balanced anew, and goes on as a whole.
             rest = Pairs.of(before.pairs.source, before.pairs.target, left_bytes)
@@ -158,7 +156,7 @@ class Hardware:
                 replace(before.phase, legs=(Leg(rest),)), stream.relays, stream.efficiency
             )
             stream.size = 1.0
-            stream.go_on_in_step(1.0)
+            stream.continue_in_step(1.0)
         return balanced
 
 

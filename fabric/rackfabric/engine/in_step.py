@@ -18,7 +18,8 @@ _DENSE_ENTRIES = 20_000  # Up to this size a dense matrix is faster, since SciPy
 def steady_rates(columns: list[Column]) -> list[float]:
     """Return the units a second of columns that run together; 0 on a dead link.
 
-    A weight depends on the rivals. So jobs that turn out to share no full row are weighted apart.
+    A column's weight depends on the columns that it competes with. So if some jobs turn out to share no full
+    row, each connected part is solved again with weights of its own.
     """
     rates = _rates_together(columns)
     if len({column.job for column in columns}) == 1 or not all(rates):
@@ -58,11 +59,11 @@ def _rates_together(columns: Sequence[Column]) -> list[float]:
     moving = [column for column in weight if np.isfinite(column.footprint.busy_s).all()]
     rate = dict.fromkeys(weight, 0.0)
     if moving:
-        copies = Counter(columns)
+        counts = Counter(columns)
         rows, busy_s = zip(*map(entries_in_step, moving), strict=True)
         lengths = np.array([len(own) for own in rows])
         used, row = distinct(np.concatenate(rows))
-        scale = np.repeat([weight[column] * copies[column] for column in moving], lengths)
+        scale = np.repeat([weight[column] * counts[column] for column in moving], lengths)
         data, shape = np.concatenate(busy_s) * scale, (len(used), len(moving))
         usage: Any
         if len(used) * len(moving) <= _DENSE_ENTRIES:
@@ -81,23 +82,23 @@ def job_weight(column: Column) -> float:
 
 
 def weights(wanted: Iterable[Column], together: Sequence[Column]) -> dict[Column, float]:
-    """Return each wanted column's flows for a unit at its bottleneck, the row that is most in demand.
+    """Return the weight that gives each wanted column the share that its flows would get at its bottleneck.
 
-    A ring's bottleneck alone is scale-up, where it is one large flow. Beside a neighbour on the NICs it
-    is there, where the same ring is many small flows.
+    The bottleneck is the column's row that is most in demand, so it depends on what runs `together`. A ring
+    is one large flow on scale-up, but many small flows on the NICs.
     """
-    copies = Counter(together)
-    lengths = np.array([len(column.footprint.rows) for column in copies])
-    first, owner = offsets(lengths)[:-1], np.repeat(np.arange(len(copies)), lengths)
-    busy_s = np.concatenate([column.footprint.busy_s for column in copies])
+    counts = Counter(together)
+    lengths = np.array([len(column.footprint.rows) for column in counts])
+    first, owner = offsets(lengths)[:-1], np.repeat(np.arange(len(counts)), lengths)
+    busy_s = np.concatenate([column.footprint.busy_s for column in counts])
     busy_s[np.isinf(np.maximum.reduceat(busy_s, first))[owner]] = 1.0
     wants = busy_s / np.maximum.reduceat(busy_s, first)[owner]
-    row = distinct(np.concatenate([column.footprint.rows for column in copies]))[1]
-    demand = sum_by(row, wants * np.array(list(copies.values()))[owner], 0)[row] + 1e-6 * wants
+    row = distinct(np.concatenate([column.footprint.rows for column in counts]))[1]
+    demand = sum_by(row, wants * np.array(list(counts.values()))[owner], 0)[row] + 1e-6 * wants
     is_most = demand >= np.maximum.reduceat(demand, first)[owner] * (1 - 1e-11)
     most = np.minimum.reduceat(np.where(is_most, np.arange(len(row)), len(row)), first) - first
-    bottleneck = dict(zip(copies, most.tolist(), strict=True))
-    peers, found = max(column.load.peers for column in copies), {}
+    bottleneck = dict(zip(counts, most.tolist(), strict=True))
+    peers, found = max(column.load.peers for column in counts), {}
     for column in wanted:
         key = int(column.footprint.places[bottleneck[column]]), peers
         if key not in column.weights:

@@ -28,8 +28,8 @@ def lateness_s(job: PlacedJob, task: Task, start_s: float, cluster_gpus: int) ->
 def may_go_ahead(planner: Planner, load: Load) -> bool:
     """Tell whether a load's other flows need not wait for a late rank.
 
-    A balancing library schedules what it relays around a fault. Otherwise the late rank's traffic would have
-    all the rack's NICs to itself, and losing its own NICs would be a gain.
+    They must wait if a library that balances routes relays them around a fault. If they went ahead, the late
+    rank would later have all the rack's NICs to itself, and so would gain by losing its own NICs.
     """
     return load.has_flows and not (load.relayed and planner.routes.balances and planner.cluster.faults)
 

@@ -34,14 +34,14 @@ class JobRunner:
         self.failure: NoAnswerError | None = None
         self.is_driven = job.driver is not None  # If so, the job lasts until its driver finishes.
         self.result: object = None
-        self.standing_work: list[Kernels | Transfer] = []  # what its driver keeps up
+        self.standing_work: list[Kernels | Transfer] = []  # the work in its driver's standing load
         self.declared: Callable[[], Sequence[Approximation]] = tuple  # what its driver has used so far
         self._left_s: float | None = None
         self._order: list[int] = []  # in which the tasks ended
         self._waits_for: list[int] = []
         self._followers: list[list[int]] = []
         self.work = JobWork(job, events, hardware, self.runs, self._end)
-        if job.extrapolation:  # It only holds the GPUs. Another runner takes it through its tasks.
+        if job.extrapolation:  # This runner only holds the GPUs: see `Simulation._start_long_job`.
             self.unfinished = len(job.tasks)
         else:
             self._take_new_tasks()
@@ -68,12 +68,12 @@ class JobRunner:
 
     def start(self) -> None:
         self.has_started = True
-        if self._has_its_gpus():
+        if self._check_gpus():
             self._begin_those_ready(range(len(self.runs)))
             self.leave_if_done()
 
-    def _has_its_gpus(self) -> bool:
-        """Stop the job if one of its GPUs is dead. A repair does not help, since its state is gone."""
+    def _check_gpus(self) -> bool:
+        """Stop the job if a GPU is dead, and tell whether it goes on. No repair restores a GPU's state."""
         gpus, working = self.job.gpus, self.job.working_ranks
         try:
             with self.work.named():
@@ -85,10 +85,10 @@ class JobRunner:
     def after_change(self) -> None:
         """Follow a fault or a repair."""
         self.work.forget_plans()
-        if self.has_started and self._has_its_gpus():
+        if self.has_started and self._check_gpus():
             self.work.launch_held()
 
-    def stop_if_it_needs(self, fault: Fault) -> None:
+    def stop_if_it_uses(self, fault: Fault) -> None:
         """Stop the job if it started before some NICs died, and still has transfers on them."""
         if self.job.start_s >= fault.at_s:
             return

@@ -23,7 +23,7 @@ class SharedBottlenecks:
     """Sums a timeline's traffic on the solver's rows, of which a job has far fewer than it has links."""
 
     def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline = replace(timeline, sent=_merged(timeline.sent))
+        self._timeline = timeline = replace(timeline, sent=_summed_records(timeline.sent))
         self._of_phase: dict[Phase, list[int]] = defaultdict(list)
         self._under: dict[Contention, list[int]] = defaultdict(list)
         for number, sent in enumerate(timeline.sent):
@@ -78,7 +78,7 @@ class SharedBottlenecks:
         return self._under[contention][0], np.array(part), np.array(amount), matrix.tocsr()
 
 
-def _merged(records: Iterable[TrafficRecord]) -> list[TrafficRecord]:
+def _summed_records(records: Iterable[TrafficRecord]) -> list[TrafficRecord]:
     """Sum what one column sent between the same two times. N steps that run at once leave N^2 records."""
     first: dict[object, TrafficRecord] = {}
     total_bytes: dict[object, Floats | float] = defaultdict(float)

@@ -8,8 +8,9 @@ connected to, directly or through others:
 - If all of them move in step, their rates are steady until one ends, and are cached.
 - Otherwise they go to the one solver, which keeps its state from event to event.
 
-That a resource *could* fill only brings jobs into one solve. Weights and aggregation, which are approximate,
-follow the rivals with which a job shares a resource that *is* full. So no other job can change its time.
+A stream's *rivals* are the transfers of other jobs that it is connected to. A resource that *could* fill is
+enough to bring jobs into one solve. But weights and aggregation are approximate, so they depend only on the
+rivals on resources that *are* full. A job that fills nothing with another thus cannot change its time.
 """
 
 from collections import Counter
@@ -21,14 +22,14 @@ from operator import attrgetter
 
 from rackfabric.base.approximations import THRESHOLDS
 from rackfabric.engine.connections import parts, reached
-from rackfabric.engine.contention import Contention, stays_flows
+from rackfabric.engine.contention import Contention, is_never_aggregated
 from rackfabric.engine.copies import choose_copies
 from rackfabric.engine.events import EventQueue
 from rackfabric.engine.in_step import job_weight, steady_rates, weights
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.solving import FEW_STREAMS, SAMPLES, SolverStreams
-from rackfabric.engine.streams import DONE, Stream
+from rackfabric.engine.streams import DONE_SHARE, Stream
 from rackfabric.engine.timeline import TrafficRecord
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.library.timing import Efficiency
@@ -50,7 +51,8 @@ class _SteadyGroup:
 class Sharing:
     """Runs streams. Call `settle` after the changes of one instant, and `run_solver` to let time pass.
 
-    A training step has tens of thousands of streams, so the path of a steady stream avoids calls.
+    A training step has tens of thousands of streams, so the commonest cases have short paths: `_run_alone`,
+    `_connected` and `set_efficiency`. Without them, a step of Llama 405B takes 22%, 17% and 7% longer.
     """
 
     def __init__(
@@ -65,7 +67,7 @@ class Sharing:
         self.changes = 0  # how often streams have been added, been removed or ended
         self.unsettled: list[Stream] = []  # those that may now be connected to other streams than before
         self.solving = SolverStreams(events, planner.tolerance, sent, detailed)
-        self.have_met: set[PlacedJob] = set()  # the jobs that have been connected to another
+        self.contending_jobs: set[PlacedJob] = set()  # the jobs that have been connected to another
         self._events, self._planner, self._contention = events, planner, contention
         self._sent, self._detailed = sent, detailed
         # By the columns' numbers. A training step meets the same few columns in thousands of combinations.
@@ -147,7 +149,7 @@ class Sharing:
         self.unsettled.clear()
 
     def _connected(self, seed: Stream) -> list[Stream]:
-        """Return the running streams that are connected to `seed`, and itself."""
+        """Return the running streams connected to `seed`, with itself. The loop is `reached` for one job."""
         reach, job = seed.mask, seed.job  # `reach` has the bits of the whole group
         while True:
             group, reach_before = [], reach
@@ -164,7 +166,7 @@ class Sharing:
         contended = self._contention.contended(map(_footprint, self.running))
         group = reached(seed, list(self.running), contended)[0]
         if len(jobs := set(map(_job, group))) > 1:
-            self.have_met.update(jobs)
+            self.contending_jobs.update(jobs)
         return group
 
     def _run_together(self, group: list[Stream]) -> bool:
@@ -182,7 +184,7 @@ class Sharing:
             if self._divide(group, whole):
                 self._solve(group)
                 choose_copies(group, self.solving, partial(self._solve, group))
-                self._keep_apart(group, whole)
+                self._split_by_full_rows(group, whole)
                 return True
         group.sort(key=_column_number)
         for stream in group if self.solving.streams else ():
@@ -206,8 +208,8 @@ class Sharing:
                 weight *= own_weights[stream.column]
             self.solving.put(stream, weight, streams_of[stream.job] > 1)
 
-    def _keep_apart(self, group: list[Stream], were_whole: list[Stream]) -> None:
-        """Divide and weight streams again, if only a part of their group shares full rows with them."""
+    def _split_by_full_rows(self, group: list[Stream], were_whole: list[Stream]) -> None:
+        """Redo the approximations of each part of a group that shares no full row with the rest."""
         approximate = [s for s in were_whole if s.motion != "fair" or s.aggregated is not None]
         if not approximate or all(stream.job is group[0].job for stream in group):
             return
@@ -234,7 +236,7 @@ class Sharing:
     def _run_alone(self, stream: Stream) -> None:
         """Run a stream that moves in step and meets nothing, as five in six of a training step's do."""
         rate, now_s = stream.column.rate_alone, self._events.now_s
-        lasts_s = 0.0 if stream.left <= DONE * stream.size else stream.left / rate if rate else inf
+        lasts_s = 0.0 if stream.left <= DONE_SHARE * stream.size else stream.left / rate if rate else inf
         steady = self.running[stream] = _SteadyGroup([stream], [rate], now_s, lasts_s)
         self._events.at(now_s + lasts_s, self._end_alone, steady)
 
@@ -254,7 +256,7 @@ class Sharing:
         steady = _SteadyGroup(group, rates, self._events.now_s, inf)
         for stream, rate in zip(group, rates):  # noqa: B905 (checking the lengths is slow)
             self.running[stream] = steady
-            if stream.left <= DONE * stream.size:
+            if stream.left <= DONE_SHARE * stream.size:
                 steady.lasts_s = 0.0
             elif stream.left < steady.lasts_s * rate:
                 steady.lasts_s = stream.left / rate
@@ -281,11 +283,13 @@ class Sharing:
         self._dissolve(steady)
         ended = []
         for stream in steady.streams:
-            if stream.left <= DONE * stream.size:
+            if stream.left <= DONE_SHARE * stream.size:
                 ended.append(stream)
                 if stream.motion == "fair":
                     samples = SAMPLES if self._detailed and len(self.running) <= FEW_STREAMS else 0
-                    self._sent += stream.sent_alone(self._events.now_s, self._planner.tolerance, samples)
+                    self._sent += stream.records_as_planned(
+                        self._events.now_s, self._planner.tolerance, samples
+                    )
         self._end(ended)
 
     def _end(self, streams: list[Stream]) -> None:
@@ -304,13 +308,13 @@ class Sharing:
         return True
 
     def _unsettle_whole_streams(self) -> None:
-        # The weights of whole streams depend on their neighbours, and they may need the solver no longer.
-        # So do the copies that an aggregated stream has left out.
+        # A whole stream's weight depends on its neighbours, and without them it may leave the solver. Which
+        # links an aggregated stream copies depends on them too.
         self.unsettled += self.solving.whole
         self.unsettled += self.solving.partly_copied
 
     def _divide(self, group: list[Stream], whole: list[Stream]) -> bool:
-        """Divide the streams of a group that cannot go on whole. Tell whether it then has any divided."""
+        """Divide the streams of a group that cannot go on whole. Tell whether any stream is now divided."""
         has_rivals = _has_rivals(group)
         is_alone = len(group) == 1 and self._contention.capacity is group[0].load.router.resources.capacity
         dividing = [
@@ -331,11 +335,13 @@ class Sharing:
                 self.solving.take_out(stream)
             # In a crowd, classes that follow unequal flows closely enough would cost more than the flows.
             stays_fair = stream.motion == "fair" and not (is_crowded and stream.phase_load.has_equal_flows)
-            if stays_fair or stays_flows(stream.phase_load):
+            if stays_fair or is_never_aggregated(stream.phase_load):
                 self._sent += stream.divide_into_flows(self._events.now_s, self._planner.tolerance)
                 continue
             if stream.motion == "fair":
-                self._sent += stream.sent_alone(self._events.now_s, self._planner.tolerance, samples=0)
+                self._sent += stream.records_as_planned(
+                    self._events.now_s, self._planner.tolerance, samples=0
+                )
             stream.aggregate()
         return True
 

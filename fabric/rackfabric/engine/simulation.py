@@ -60,7 +60,7 @@ def run_jobs(
 def run_under(conditions: Conditions, job: PlacedJob) -> Timeline:
     """Run a job from time 0 while the conditions last: each neighbour sends without end, as it does now."""
     simulation = Simulation(conditions.stale_routes or conditions.planner, keeps_going=False)
-    simulation.keep_up(conditions)
+    simulation.start_under(conditions)
     simulation.submit(job)
     simulation.run()
     return simulation.timeline()
@@ -100,7 +100,7 @@ class Simulation:
             self._runners[job], self._unplaced = None, self._unplaced + 1
             self.events.at(job.start_s, self._place, job)
 
-    def keep_up(self, conditions: Conditions) -> None:
+    def start_under(self, conditions: Conditions) -> None:
         """Start in another simulation's conditions. Its jobs' work runs without end, at full speed."""
         if conditions.stale_routes:
             self._hardware.use(conditions.stale_routes, conditions.planner)
@@ -217,12 +217,12 @@ class Simulation:
 
     def _give_up(self, fault: Fault) -> None:
         for runner in list(self._present):
-            runner.stop_if_it_needs(fault)
+            runner.stop_if_it_uses(fault)
 
     def run(self, until_s: float = inf) -> None:
         """Run until a time or, by default, until every job has left."""
         events, hardware, actions_to_report = self.events, self._hardware, 0
-        told_of, told_changes = hardware.sharing, -1  # the state of which drivers have last been told
+        notified_of, notified_changes = hardware.sharing, -1  # the last state that drivers have seen
         while self._present or self._unplaced or until_s < inf:
             if not actions_to_report:
                 actions_to_report = 16 + len(self._runners) // 4
@@ -230,9 +230,9 @@ class Simulation:
             if events.next_s > events.now_s:  # All that was due at this instant has happened.
                 if (sharing := hardware.sharing).unsettled:
                     sharing.settle()
-                if self._driven and (told_of is not sharing or told_changes != sharing.changes):
-                    told_of, told_changes = sharing, sharing.changes
-                    if self._has_news_for_drivers():
+                if self._driven and (notified_of is not sharing or notified_changes != sharing.changes):
+                    notified_of, notified_changes = sharing, sharing.changes
+                    if self._notify_drivers():
                         continue
                 if sharing.solving.streams and sharing.run_solver(min(events.next_s, until_s)):
                     continue
@@ -249,14 +249,15 @@ class Simulation:
     def close(self) -> None:
         """Break the last reference cycles of a run that is over.
 
-        Its many objects are then freed with its timeline. As garbage they took a tenth of the time.
+        Reference counting then frees its many objects. The garbage collector would add a tenth to the time.
         """
         self.events.clear()
         self._hardware.contention.close()
 
-    def _has_news_for_drivers(self) -> bool:
-        told = [driven.tell_of_changes() for driven in list(self._driven.values())]
-        return any(told)
+    def _notify_drivers(self) -> bool:
+        """Tell each driver of any change in its conditions, and return whether there was one."""
+        changed = [driven.notify_watchers() for driven in list(self._driven.values())]
+        return any(changed)
 
     def _report_progress(self) -> None:
         tasks = sum(len(runner.job.tasks) for runner in self._runners.values() if runner is not None)
@@ -266,14 +267,17 @@ class Simulation:
     def timeline(self) -> Timeline:
         """Return what the jobs have done, in the order of their submission."""
         runners = [runner for runner in self._runners.values() if runner is not None]
-        cluster_gpus, have_met = self._planner.cluster.gpus, set(self._hardware.sharing.have_met)
+        cluster_gpus, contending_jobs = (
+            self._planner.cluster.gpus,
+            set(self._hardware.sharing.contending_jobs),
+        )
         if len(runners) > 1:
             users = np.bincount(np.concatenate([runner.job.gpus for runner in runners]))
-            have_met.update(runner.job for runner in runners if (users[runner.job.gpus] > 1).any())
+            contending_jobs.update(runner.job for runner in runners if (users[runner.job.gpus] > 1).any())
         runs, sent = [], self._hardware.sent
         for runner in runners:
             run, job, alone = runner.job_run(), runner.job, self._extrapolated.get(runner)
-            if not (job in have_met or self._faults or job.driver):
+            if not (job in contending_jobs or self._faults or job.driver):
                 run = replace(run, alone_s=run.time_s)
             if alone and runner.has_left and not run.failure:
                 if runner.has_started and run.alone_s is None:

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from rackfabric.solver.resumable import FlowSet, Solver
 
 SAMPLES = 16  # parts in which the progress of flows is recorded, for plots over time
-FEW_STREAMS = 12  # Of more, progress is recorded only now and then, since each record takes all their flows.
+# With more streams, their progress is not recorded at every event, since that takes a pass over all flows.
+FEW_STREAMS = 12
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +49,7 @@ class SolverStreams:
         # A crowd has thousands of streams, of which an event concerns few. These three find those few.
         self.whole: dict[Stream, None] = {}
         self.partly_copied: dict[Stream, None] = {}
-        self.aggregated: set[Stream] = set()  # They need no `put`. Clear this when footprints change.
+        self.aggregated: set[Stream] = set()  # Their entries are up to date, until footprints change.
         self._events, self._tolerance, self._sent, self._detailed = events, tolerance, sent, detailed
         self._stream_of: dict[FlowSet, Stream] = {}
         self._changed_s = self._recorded_s = self._record_due_s = 0.0

@@ -25,7 +25,7 @@ from rackfabric.library.timing import Efficiency
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
-DONE = 1e-12  # of its size: what rounding may leave of a stream that has ended
+DONE_SHARE = 1e-12  # of its size: what rounding may leave of a stream that has ended
 
 
 class LateRanks(NamedTuple):
@@ -74,10 +74,13 @@ class Stream:
 
     @property
     def is_done(self) -> bool:
-        return self.left <= DONE * self.size if self.parts_left is None else not self.parts_left.any()
+        return self.left <= DONE_SHARE * self.size if self.parts_left is None else not self.parts_left.any()
 
-    def sent_alone(self, now_s: float, tolerance: float, samples: int) -> list[TrafficRecord]:
-        """Return what a whole, fair stream has sent by its plan: flow by flow in `samples` parts, if any."""
+    def records_as_planned(self, now_s: float, tolerance: float, samples: int) -> list[TrafficRecord]:
+        """Return what a fair stream has sent while it ran as planned, without the solver.
+
+        That is one record of the whole or, with `samples`, so many records of each flow's bytes.
+        """
         load, sent = self.phase_load, self.size - self.left
         elapsed_s = sent * load.fair_s(self.efficiency, tolerance)
         if not (samples and sent):
@@ -91,21 +94,21 @@ class Stream:
         ]
 
     def divide_into_flows(self, now_s: float, tolerance: float) -> list[TrafficRecord]:
-        """Return what it has sent and not yet recorded. If fair, it has followed its plan until now."""
+        """Divide the stream into its flows. Return the record of what it has sent as planned, if fair."""
         load, self.approximation = self.phase_load, None
         self.parts_left, self.finish_s = load.pairs.amount * self.left, np.full(load.pairs.count, inf)
         if self.motion != "fair" or self.left == self.size:
             return []
-        [sent] = self.sent_alone(now_s, tolerance, samples=1)
+        [sent] = self.records_as_planned(now_s, tolerance, samples=1)
         whole = load.pairs.amount * self.size
-        self.parts_left = np.where(sent.size_bytes < whole * (1 - DONE), whole - sent.size_bytes, 0.0)
+        self.parts_left = np.where(sent.size_bytes < whole * (1 - DONE_SHARE), whole - sent.size_bytes, 0.0)
         if (has_ended := self.parts_left == 0).any():
             planned_s = _planned_ends_s(load, self.efficiency, tolerance, sent.start_s, self.size)
             self.finish_s[has_ended] = planned_s[has_ended]
         return [sent]
 
     def aggregate(self) -> None:
-        """Divide it into aggregated columns, or move those to its column's present footprint."""
+        """Divide the stream into aggregated columns, or rebuild those for its column's new footprint."""
         before, footprint = self.aggregated, self.column.footprint
         late_s = None if self.late is None else self.late.late_s
         classes = partial(FlowClasses.of, self.phase_load, late_s, self.column.contention.sharing == "paced")
@@ -126,7 +129,7 @@ class Stream:
         self.approximation = "aggregated-flows"
 
     def copy_all_but(self, rows: Ints) -> None:
-        """Give its aggregated columns a copy for each link between switches, but for these."""
+        """Give the aggregated columns a copy for each link between switches, except these `rows`."""
         before = self.aggregated
         assert before is not None and self.parts_left is not None
         self.aggregated = AggregatedLoad(self.column, before.classes, rows)
@@ -154,7 +157,7 @@ class Stream:
             busy_s = np.where(is_dead, 1.0, busy_s)
         return csc_array((busy_s, rows, first), shape=(column.contention.rows, len(first) - 1)), starts_s
 
-    def go_on_in_step(self, left: float) -> None:
+    def continue_in_step(self, left: float) -> None:
         self.motion, self.left = "in-step", left
         self.parts_left = self.aggregated = self.finish_s = None
 

@@ -44,12 +44,12 @@ def alike_flows(column: Column) -> AlikeFlows | None:
         np.zeros(len(footprint.rows), np.bool_) if footprint.is_shared is None else footprint.is_shared
     )
     if (key := is_shared.tobytes()) not in footprint.alike:
-        footprint.alike = {key: _found(column, is_shared)}
+        footprint.alike = {key: _find_kinds(column, is_shared)}
     alike: AlikeFlows | None = footprint.alike[key]
     return alike
 
 
-def _found(column: Column, is_shared: Bools) -> AlikeFlows | None:
+def _find_kinds(column: Column, is_shared: Bools) -> AlikeFlows | None:
     from scipy.sparse import csc_array
 
     busy_s = column.contention.flow_busy_s(column)

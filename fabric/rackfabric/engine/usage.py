@@ -36,27 +36,22 @@ def _sizes_during(
     return columns, flows
 
 
-def _during(sent: Iterable[TrafficRecord], start_s: float, end_s: float) -> dict[Load, Floats]:
-    """Return the payload bytes that each load put on its rows between two times."""
-    columns, flows = _sizes_during(sent, start_s, end_s)
-    carried = {load: load.per_unit * size_bytes for load, size_bytes in columns.items()}
-    for load, flow_bytes in flows.items():
-        carried[load] = carried.get(load, 0.0) + load.carried(flow_bytes)
-    return carried
-
-
 def link_bytes(
     cluster: Cluster, sent: Iterable[TrafficRecord], start_s: float = 0.0, end_s: float = np.inf
 ) -> Floats:
     """Return the payload bytes that each link carried."""
-    by_routes: dict[Router, list[tuple[Load, Floats]]] = defaultdict(list)
-    for load, carried in _during(sent, start_s, end_s).items():
-        by_routes[load.router].append((load, carried))
+    columns, flows = _sizes_during(sent, start_s, end_s)
+    by_routes: dict[Router, list[Load]] = defaultdict(list)
+    for load in {**columns, **flows}:
+        by_routes[load.router].append(load)
     total = np.zeros(len(cluster.link_health))
     for router, loads in by_routes.items():
         resource_bytes = np.zeros(router.resources.count)
-        for load, carried in loads:
-            resource_bytes[load.rows] += carried
+        for load in loads:
+            if load in columns:
+                resource_bytes[load.rows] += load.per_unit * columns[load]
+            if load in flows:
+                resource_bytes[load.rows] += load.carried(flows[load])
         total += router.resources.link_bytes(resource_bytes)
     return total
 
@@ -138,7 +133,7 @@ class LinkUsage:
         tiers = wiring.bundles.tier[bundles]
         s_per_byte = ratio(np.ones(1), wiring.links.rate_bytes_per_s[links] * cluster.link_health[links])
 
-        # Equal sums of the loads, under unrelated weights, show equal links.
+        # Links that every load keeps equally busy have the same sum of the loads under arbitrary weights.
         weighted = [
             amounts[load][place] * share * (2 + np.sin(k)) / amounts[load].max()
             for k, (load, (place, _, share)) in enumerate(entries.items())
@@ -149,7 +144,9 @@ class LinkUsage:
             wiring.first_link[edges[edges.searchsorted(bundles[whole], "right")]] - links[whole]
         )
         stands_for[s_per_byte == 0] = 0  # Dead links are not counted.
-        first, self._class_size = _classes(sums / (2 * sums.max(initial=0) or 1) + tiers, stands_for)
+        keys = tiers + sums / (2 * sums.max(initial=0) or 1)  # so that the classes are in order of tier
+        _, first, class_of_key = np.unique(keys, return_index=True, return_inverse=True)
+        self._class_size = sum_by(class_of_key, stands_for.astype(np.float64), len(first))
         self._class_tier = tiers[first]
 
         class_of_link = np.full(len(links), -1, np.int32)
@@ -252,14 +249,14 @@ def _run_edges(load: Load, amounts: Floats, is_split: Bools) -> Ints:
     wiring, count = load.router.resources.wiring, _rows_below(load, load.router.resources.first_hbm)
     bundles, amounts = load.rows[:count], amounts[:count]
     is_edge = np.ones(count + 1, np.bool_)
-    is_new_kind = wiring.shared("bundles unlike the one before", lambda: _unlike_the_one_before(wiring))
+    is_new_kind = wiring.shared("bundles unlike the one before", lambda: _starts_new_kind(wiring))
     alone = is_split[bundles]
     is_edge[1:-1] = (bundles[1:] != bundles[:-1] + 1) | (amounts[1:] != amounts[:-1])
     is_edge[1:-1] |= is_new_kind[bundles[1:]] | alone[1:] | alone[:-1]
     return np.concatenate((bundles[is_edge[:-1]], bundles[is_edge[1:]] + 1))
 
 
-def _unlike_the_one_before(wiring: Wiring) -> Bools:
+def _starts_new_kind(wiring: Wiring) -> Bools:
     tier, link_count = wiring.bundles.tier, wiring.bundles.link_count
     differs = np.ones(len(tier), np.bool_)
     differs[1:] = (tier[1:] != tier[:-1]) | (link_count[1:] != link_count[:-1])
@@ -291,9 +288,3 @@ def _link_entries(load: Load, starts_run: Bools, is_split: Bools) -> tuple[Ints,
         np.concatenate((entries[1], links, load.rows[pinned] - resources.first_link)),
         np.concatenate((entries[2], resources.link_share(links), np.ones(len(pinned)))),
     )
-
-
-def _classes(keys: Floats, counts: Ints) -> tuple[Ints, Floats]:
-    """Return the first place of each distinct key, by ascending key, and the sum of its `counts`."""
-    _, first, class_of_key = np.unique(keys, return_index=True, return_inverse=True)
-    return first, sum_by(class_of_key, counts.astype(np.float64), len(first))

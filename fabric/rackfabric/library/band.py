@@ -118,7 +118,7 @@ class PlannedCall(Protocol):
     def time_s(self) -> float: ...
 
 
-# Planners of one cluster share the modes at the ends of its ranges, which took a quarter of a small run.
+# The modes at the ends of a cluster's ranges take a quarter of a small run to find, so its bands share them.
 _ModesAtEnds = dict[tuple[Form, str, bool], dict[str, tuple[Mode, Mode]]]
 _MODES_AT_ENDS: WeakKeyDictionary[Cluster, _ModesAtEnds] = WeakKeyDictionary()
 

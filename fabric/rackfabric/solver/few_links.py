@@ -17,7 +17,7 @@ from rackfabric.base.arrays import Floats, offsets
 from rackfabric.solver.incremental import Indices, Records, record
 
 MOST_LINKS, MOST_FLOWS_ON_A_LINK, MOST_LINKS_OF_A_FLOW = 512, 512, 8
-# Its sums are plain ones, so they are exact enough only if all flows load their links about alike.
+# Its sums are not compensated, so they are exact enough only if all flows load their links about alike.
 MOST_UNEVENNESS = 256.0
 EVENTS_PER_CALL = 10_000
 ROW_STEP = 8  # Rows start and end at multiples of this, so that vector instructions leave nothing over.

@@ -82,9 +82,8 @@ class WaterFilling:
 
     def loads(self, resources: Ints, rounds: float) -> Floats:
         """Return the bytes a second that some resources carry now."""
-        return np.asarray(self._usage @ np.where(self._is_unlimited, 0, self._present_rates(rounds)))[
-            resources
-        ]
+        rates = np.where(self._is_unlimited, 0, self._present_rates(rounds))
+        return np.asarray(self._usage @ rates)[resources]
 
     def _present_rates(self, rounds: float) -> Floats:
         if self._rates is None:

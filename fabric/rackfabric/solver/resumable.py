@@ -13,7 +13,8 @@ from rackfabric.solver.reference import OutOfRounds, WaterFilling
 
 # NumPy hands over to compiled code once it has spent about as long as that code takes to load.
 NUMPY_BUDGET_ENTRIES = 50_000_000
-# The compiled loop keeps finished flows. It starts afresh once they hold this many entries, and most of all.
+# The compiled loop keeps finished flows. It starts afresh once they hold this many entries, beyond four times
+# the entries of the unfinished flows.
 STALE_ENTRIES = 4_000_000
 
 
@@ -42,7 +43,7 @@ class FlowSet:
 class Solver:
     """Max-min fair flows on a clock. Nothing here checks its input.
 
-    NumPy solves small problems, and the compiled loop takes over for good once NumPy is out of its depth.
+    NumPy solves small problems, and the compiled loop takes over for good once NumPy needs too many rounds.
     Either *method* counts time from its own start, which keeps short times exact late in a long run.
 
     >>> solver = Solver(np.array([10.0]))
@@ -54,10 +55,10 @@ class Solver:
     (True, 2.0, array([15.]))
     """
 
-    def __init__(self, capacity: Floats, tolerance: float = 0.0, now_s: float = 0.0) -> None:
-        self.capacity, self.now_s, self._tolerance = capacity, now_s, tolerance
+    def __init__(self, capacity: Floats, tolerance: float = 0.0) -> None:
+        self.capacity, self.now_s, self._tolerance = capacity, 0.0, tolerance
         self._method: WaterFilling | IncrementalLoop | None = None
-        self._origin_s = now_s
+        self._origin_s = 0.0
         self._is_compiled = False
         self._numpy_entries = 0
         self._new: list[FlowSet] = []  # added since the last run

@@ -33,8 +33,8 @@ _FLOWS_PER_CLASS = 40  # Routing a class of flows takes about as long as routing
 _MOST_SIZES, _MOST_STARTS, _MOST_ZONES = 12, 12, 8
 _FEWEST_ZONES = 2  # Without zones, skewed experts are up to 5% off.
 _GPUS_AT_ONCE = 10_000  # whose flows are routed singly. Each can have a thousand entries.
-_ALIKE = 1.1  # sizes within this ratio are one class
-_WIDEST = 200.0  # flows this much smaller than the largest are all of the smallest class
+_SAME_SIZE_RATIO = 1.1  # sizes within this ratio are one class
+_MOST_SIZE_RATIO = 200.0  # flows this much smaller than the largest are all of the smallest class
 
 Zones = tuple[Ints, Ints]  # of each GPU of the cluster, as a sender and as a receiver
 
@@ -55,11 +55,11 @@ class FlowClasses(NamedTuple):
 
     @classmethod
     def of(
-        cls, load: Load, late_s: PatchedArray | None, is_rough: bool = False, zones: Zones | None = None
+        cls, load: Load, late_s: PatchedArray | None, skips_zones: bool = False, zones: Zones | None = None
     ) -> "FlowClasses":
         """Classify a load's flows. Flows inside a domain are always kept apart from those between two.
 
-        Unequal flows are also split by zone, which takes about a second, unless the classes may be rough.
+        Unequal flows are also split by zone, which takes about a second, unless it `skips_zones`.
         """
         patterns = (leg.pattern.scaled(leg.times) for leg in load.phase.legs)
         parts = [
@@ -70,8 +70,8 @@ class FlowClasses(NamedTuple):
             for part in _by_size(together)
         ]
         domain = load.router.cluster.domain
-        most_zones = 0 if is_rough or load.has_equal_flows else _most_zones(load, len(parts))
-        by_domains = not zones and (has_few_domains(load, len(parts)) or _domains_of(load) <= most_zones)
+        most_zones = 0 if skips_zones or load.has_equal_flows else _most_zones(load, len(parts))
+        by_domains = not zones and (has_few_domains(load, len(parts)) or _domain_count(load) <= most_zones)
         if not (zones or by_domains) and most_zones > 1:
             zones = _zones(load, most_zones)
         kept: Ints | slice = slice(None)
@@ -140,7 +140,7 @@ def aggregated_s(load: Load, efficiency: Efficiency) -> float:
 
 def has_few_domains(load: Load, parts: int) -> bool:
     """Tell whether a load in so many parts can be aggregated with a class for each pair of domains."""
-    classes = parts * _domains_of(load) ** 2
+    classes = parts * _domain_count(load) ** 2
     return (
         classes * len(load.rows) <= THRESHOLDS.class_entries
         and classes * _FLOWS_PER_CLASS <= load.phase.flows
@@ -158,7 +158,7 @@ def _zones(load: Load, most: int) -> Zones:
     The GPUs of a *zone* are behind about equally busy links between switches. A class moves at the pace of
     its busiest link, so without zones one crowded leaf would hold back the largest flows everywhere.
     """
-    cluster, all_gpus = load.router.cluster, _gpus_of(load)
+    cluster, all_gpus = load.router.cluster, load.gpus
     gpus, like = all_gpus, np.arange(len(all_gpus))
     if len(gpus) > _GPUS_AT_ONCE:  # One GPU then stands for those of its domain and rail.
         place = distinct_pairs(cluster.domain[gpus], cluster.wiring.rail[gpus])[2]
@@ -181,12 +181,8 @@ def _zones(load: Load, most: int) -> Zones:
     return zones[0], zones[1]
 
 
-def _domains_of(load: Load) -> int:
-    return len(distinct(load.router.cluster.domain[_gpus_of(load)])[0])
-
-
-def _gpus_of(load: Load) -> Ints:
-    return distinct(np.concatenate([leg.pattern.endpoints for leg in load.phase.legs]))[0]
+def _domain_count(load: Load) -> int:
+    return len(distinct(load.router.cluster.domain[load.gpus])[0])
 
 
 def _near_and_far(load: Load, part: Pairs | AllPairs, is_whole: bool) -> list[tuple[Floats, float, int]]:
@@ -266,7 +262,7 @@ def _size_classes(sizes: Floats, most: int) -> Ints:
     """Number up to `most` classes, which are equally wide on a log scale, from 0. A size of 0 gets -1."""
     numbers, some = np.full(len(sizes), -1), sizes > 0
     if some.any():
-        below = np.log(np.minimum(sizes.max() / sizes[some], _WIDEST))
-        width = max(below.max() / most * (1 + 1e-9), np.log(_ALIKE))
+        below = np.log(np.minimum(sizes.max() / sizes[some], _MOST_SIZE_RATIO))
+        width = max(below.max() / most * (1 + 1e-9), np.log(_SAME_SIZE_RATIO))
         numbers[some] = distinct((below / width).astype(np.int64))[1]
     return numbers

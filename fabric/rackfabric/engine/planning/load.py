@@ -151,7 +151,7 @@ class Load(Usage):
 
     @property
     def is_stepped(self) -> bool:
-        """Whether its many flows move in time steps. Classes would miss the few that decide the time."""
+        """Whether its flows move in time steps. Classes would miss the few listed flows that end last."""
         return (
             self.has_many_flows
             and all(isinstance(leg.pattern, Pairs) for leg in self.phase.legs)
@@ -238,7 +238,7 @@ class Load(Usage):
         return np.asarray(self.flow_usage.usage @ flow_bytes)[self.flow_usage.kind[places]]
 
     def probed(self) -> Floats:
-        """Return the load if its flows had random sizes. It then tells resources with other flows apart."""
+        """Return the load for random sizes of the flows. Only resources with the same flows get the same."""
         carried = np.zeros(len(self.rows))
         for pattern in (leg.pattern for leg in self.phase.legs):
             if isinstance(pattern, Pairs):
@@ -361,15 +361,20 @@ class Load(Usage):
             )
         return self._bottlenecks[efficiency]
 
+    @property
+    def gpus(self) -> Ints:
+        """The GPUs that send or receive, in ascending order."""
+        return distinct(np.concatenate([leg.pattern.endpoints for leg in self.phase.legs]))[0]
+
     @cached_property
     def peers(self) -> float:
-        ranks = distinct(np.concatenate([leg.pattern.endpoints for leg in self.phase.legs]))[0]
-        return max(self.phase.flows / len(ranks), 1.0)
+        return max(self.phase.flows / len(self.gpus), 1.0)
 
     def weight(self, place: int, rival_peers: float) -> float:
-        """Count connections: rings, trees and relays open one on each hop for each of the library's channels.
+        """Weigh by connections: rings, trees and relays open one on each hop for each library channel.
 
-        A rival with few peers opens several connections to each, so the count is capped at `rival_peers`.
+        A rival with few peers would open several to each too, but is simulated as one flow for each peer. So
+        the count is capped at `rival_peers`.
         """
         weight = super().weight(place, rival_peers)
         connections = min(self.router.cluster.settings.library.channels, rival_peers)

@@ -33,7 +33,7 @@ _SWITCHES = {
     "spine-core": 5,
     "between-halls": 5,
 }
-_SLOWEST_SIMULATED = 0.25  # of a link's rate. Below it, senders are taken to give the link up by degrees.
+_SLOWEST_SIMULATED = 0.25  # of a link's rate. Below it the effect fades out, as senders avoid the link.
 
 
 class Overflow(NamedTuple):
@@ -79,12 +79,11 @@ class PacketEffects:
 
         self._nics_s_per_byte = self._trunks_s_per_byte = 0.0  # of the busiest; a trunk joins two switches
         self._switches = 1
+        self._delays_s: dict[tuple[float, float], Floats] = {}
         for part in (part for network, part in resources.by_network(routed.rows) if network == 1):
             rows = routed.rows[part]
-            busy_s, tier = (
-                ratio(routed.amounts[part], resources.capacity.ascending(rows)),
-                resources.tier[rows],
-            )
+            tier = resources.tier[rows]
+            busy_s = ratio(routed.amounts[part], resources.capacity.ascending(rows))
             self._nics_s_per_byte = float(busy_s.max(initial=self._nics_s_per_byte, where=tier == NIC))
             self._trunks_s_per_byte = float(busy_s.max(initial=self._trunks_s_per_byte, where=tier != NIC))
             self._switches = max(self._switches, _SWITCHES[TIERS[int(tier.max())]])
@@ -100,10 +99,6 @@ class PacketEffects:
         if (wire_bytes, transfer_s) not in self._delays_s:
             self._delays_s[wire_bytes, transfer_s] = self._delay_s(wire_bytes, transfer_s)
         return self._delays_s[wire_bytes, transfer_s]
-
-    @cached_property
-    def _delays_s(self) -> dict[tuple[float, float], Floats]:
-        return {}
 
     def _delay_s(self, wire_bytes: Floats | float, transfer_s: Floats | float) -> Floats:
         sending_s = wire_bytes * self._sending_s_per_byte

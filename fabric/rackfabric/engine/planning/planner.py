@@ -31,10 +31,11 @@ from rackfabric.routing.loads import flow_loads
 from rackfabric.routing.router import CutError, Router
 from rackfabric.topology.cluster import Cluster, as_cluster
 
-_SURELY_FEW_FLOWS = 300
+_SURELY_FEW_FLOWS = 300  # No pattern of so few comes near a limit on entries.
+_SAMPLED_FLOWS = 37
 _FEWEST_ENTRIES_PER_FLOW = 4
 _BYTES_PER_ENTRY = 60
-_CLEAR_GAIN = 1.02
+_DIRECT_HANDICAP = 1.02
 
 _Narrowing = Callable[[Sequence[Way], float, bool], Sequence[Way]]
 
@@ -158,7 +159,7 @@ class Planner:
                 continue
             try:
                 with progress.stage(0.5):  # The number of candidates still to route is unknown.
-                    if plan := self._timed(candidate, work, relays, size_bytes, to_beat_s):
+                    if plan := self._plan_if_faster(candidate, work, relays, size_bytes, to_beat_s):
                         best, best_s = plan, handicap * plan.time_s * (1 - 1e-9)
             except CutError as error:
                 cuts.append(error)
@@ -213,7 +214,7 @@ class Planner:
             for phase in schedule.phases
         ]
 
-    def _timed(
+    def _plan_if_faster(
         self,
         candidate: _Candidate,
         work: Transfer,
@@ -280,8 +281,10 @@ class Planner:
         )
 
     def _may_pace(self, phase: Phase) -> bool:
-        # Balanced phases are always paced. So with balancing, pace plain phases too where that is faster.
-        # Otherwise a fault that triggers balancing would speed the phase up.
+        """Tell whether a phase on plain routes may be paced, where that is faster than fair sharing.
+
+        Balanced phases are always paced. Otherwise a fault that sets off balancing could speed a phase up.
+        """
         return self.sharing == "auto" and self.routes.balances and bool(phase.steps.across)
 
     def sharing_for(self, phases: tuple[Phase, ...], lockstep: bool) -> str:
@@ -316,7 +319,7 @@ class Planner:
                 if pattern.count <= _SURELY_FEW_FLOWS or isinstance(pattern, ThroughSwitch):
                     continue
                 for pairs in islice((part for part in pattern.listed() if part.count), 1):
-                    sample = np.linspace(0, pairs.count - 1, 37).astype(np.int64)
+                    sample = np.linspace(0, pairs.count - 1, _SAMPLED_FLOWS).astype(np.int64)
                     columns = flow_loads(self.router, pairs.source[sample], pairs.target[sample]).columns()
                     entries += pattern.count * columns.nnz / len(sample)
             self._entries[phase] = entries
@@ -352,9 +355,13 @@ class Planner:
 
 
 def _handicap(form: Form, work: Transfer) -> float:
-    """A model's direct collective between domains must win clearly: its connections crowd out other sends."""
+    """Return the factor by which a form must beat the others to be chosen.
+
+    In a model's step, a direct collective between domains opens so many connections that it crowds out the
+    sends beside it. So it must win clearly.
+    """
     is_direct = "direct" in f"{form.algorithm} {form.variant}" and form.collective != "all-to-all"
-    return _CLEAR_GAIN if work.lockstep and is_direct and form.crosses else 1.0
+    return _DIRECT_HANDICAP if work.lockstep and is_direct and form.crosses else 1.0
 
 
 def _shortened(numbers: Ints) -> str:

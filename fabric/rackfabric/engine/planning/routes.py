@@ -185,7 +185,7 @@ class Routes:
             return False
         network = int((plain.network_s / efficiency).argmax())
         if network == 0:
-            return plain.relayed or (self.balances and not self._has_one_way_inside)
+            return plain.relayed or (self.balances and not self._has_one_route_inside)
         return network == 1 and plain.network_s[1] > self.bound_s(plain.phase) * (1 + NOTICEABLE)
 
     def _demand(self, phase: Phase, relays: Relays | None, efficiency: Efficiency) -> Demand:
@@ -222,8 +222,8 @@ class Routes:
         return load
 
     @cached_property
-    def _has_one_way_inside(self) -> bool:
-        """Whether every domain is on healthy switches, where traffic inside it has one best way."""
+    def _has_one_route_inside(self) -> bool:
+        """Whether every domain is on healthy switches, so that balancing cannot help inside it."""
         return not (isinstance(self.cluster.wiring.scale_up, Mesh) or self.cluster.has_damaged_scale_up)
 
     @cached_property

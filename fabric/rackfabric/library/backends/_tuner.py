@@ -76,9 +76,9 @@ class Tuner:
         settings, wiring = cluster.settings, cluster.wiring
         self._form, self._algorithm = form, name_in_nccl_algo(form)
         self._generation = _GENERATIONS[settings.library.tuner]
-        # NCCL does so on Blackwell with x86 hosts. Those are the servers; the racks have Arm hosts.
+        # NCCL derates its NVLS tree by size on Blackwell with x86 hosts, as in servers. Racks have Arm.
         is_server = not (settings.rack and settings.rack.gpus_per_tray)
-        self._corrects_nvls_tree = settings.library.tuner == "blackwell" and is_server
+        self._derates_nvls_tree = settings.library.tuner == "blackwell" and is_server
         # Two GPUs share a domain's links in a tree, unless it has one, or only one can reach each NIC.
         has_own_nic = isinstance(wiring.scale_up, Mesh) and wiring.gpus_per_nic == 1
         self.tree_share = _TREE_ON_ONE_GPU if form.local_ranks == 1 or has_own_nic else 1.0
@@ -129,7 +129,7 @@ class Tuner:
             heads = min(form.local_ranks, MOST_CHANNELS)
             in_switch_rate = self._generation.nvls_share * self.nvlink_rate * 2 * (heads - 1) / heads
             latency_us, rate = 25 + 2 * 20.9 * levels, min(in_switch_rate, most_bus_rate) * algbw_over_busbw
-            rate *= _tree_size_share(BULK, size_bytes) if self._corrects_nvls_tree else 1.0
+            rate *= _tree_size_share(BULK, size_bytes) if self._derates_nvls_tree else 1.0
         else:  # The network's switches reduce, so a NIC carries the data once.
             latency_us = 2 * (3.7 + 0.4 * (form.local_ranks - 1)) + 31
             rate = min(self._total_rate, self.nvlink_rate / 2)
