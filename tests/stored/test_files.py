@@ -1,7 +1,7 @@
 """What users stored with a release opens, whole, in every later one.
 
 Each folder is named for a release, and its files are never edited. That release wrote its `calibrated.toml`,
-`cases.jsonl`, results and `init/`. The other files are inputs that it read. Both have format version 1.
+`cases.jsonl`, results and `init/`. The other files are inputs that it read. All have format version 1.
 """
 
 import json
@@ -15,8 +15,8 @@ from pytest import approx
 import rackfabric
 
 STORED = Path(__file__).parent
-FIRST, SECOND = STORED / "1.0", STORED / "1.1"
-each_release = pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda folder: folder.name)
+FIRST, SECOND, THIRD = STORED / "1.0", STORED / "1.1", STORED / "1.2"
+each_release = pytest.mark.parametrize("release", [FIRST, SECOND, THIRD], ids=lambda folder: folder.name)
 
 
 def figures_in(path):
@@ -68,6 +68,15 @@ def test_scenario_of_1_1():
     assert [one.time_s for one in result.benches["pair"]] == approx([1e-3, 2e-3])
 
 
+def test_scenario_of_1_2():
+    heavy, light, saver, sync, experts = rackfabric.run(THIRD / "scenario.toml").jobs
+    # Three quarters of 1.8 TB/s go to the heavy job. The light one then has 1.8 GB left.
+    assert (step_ends_ms(heavy), step_ends_ms(light)) == (approx([2]), approx([2 + 1]))
+    assert step_ends_ms(saver) == approx([10, 10 + 20])
+    assert step_ends_ms(sync) == approx([1])  # The replica receives all 1.8 GB.
+    assert step_ends_ms(experts) == approx([2])  # Two copies of 0.3 GB leave on NICs of 300 GB/s.
+
+
 @each_release
 def test_the_starter_scenario(release):
     train, shuffle = rackfabric.run(release / "init/starter.toml").jobs
@@ -114,6 +123,13 @@ def test_topology_of_1_1(pairs, settings, after_launch_s):
     assert rackfabric.simulate(cluster, [job]).jobs[0].time_s == approx(1e-3 + after_launch_s)
 
 
+def test_topology_of_1_2():
+    job = rackfabric.Job(ranks=1)
+    job.checkpoint("1 GB")
+    cluster = rackfabric.load_cluster(THIRD / "topology.toml", ideal=True)
+    assert rackfabric.simulate(cluster, [job]).jobs[0].time_s == approx(1e9 / 50e9)  # through the GPU's NIC
+
+
 @each_release
 def test_a_copy_of_a_preset(release):
     cluster = rackfabric.load_cluster(release / "init/helios.toml", 2, settings={"routing.relay": "needed"})
@@ -139,8 +155,8 @@ def test_every_figure_of_a_topology_is_shown_with_its_status_and_source(release,
 
 @pytest.mark.parametrize(
     ("release", "preset", "raw_bytes_per_s"),
-    [(FIRST, "mi300x", 7 * 64e9), (SECOND, "h100", 450e9)],
-    ids=["1.0", "1.1"],
+    [(FIRST, "mi300x", 7 * 64e9), (SECOND, "h100", 450e9), (THIRD, "h100", 450e9)],
+    ids=["1.0", "1.1", "1.2"],
 )
 def test_a_calibration_is_its_preset_with_its_figures(release, preset, raw_bytes_per_s):
     values = {key: figure["value"] for key, figure in figures_in(release / "calibrated.toml").items()}
@@ -177,12 +193,23 @@ def test_study_and_prices_of_1_1():
     assert chosen["ownership_cost"] == approx(9208 + 8.376 * 2 * 1000 * 0.5)
 
 
+def test_study_of_1_2():
+    # The short job waits 180 s unless it may go first. Then the longest wait is the whole cluster's 90 s.
+    result = rackfabric.plan(THIRD / "study.toml", workers=1)
+    assert {design["policy"]: design["meets"] for design in result.designs} == {
+        "fcfs": False,
+        "backfill": True,
+    }
+    assert result.chosen["utilization"] == approx((400 + 800 + 200) / (8 * 200))
+
+
 @pytest.mark.parametrize(
     ("prices", "metres", "currency", "switch", "nic", "cable", "gpu"),
     [
         ("1.1/prices.toml", 300, "EUR", 500, 10, 2 * 70 + 4 + 30, 1000),
         ("1.1/init/prices.toml", 5, "USD", 180_000, 2000, 1800, 73_000),
         ("1.1/init/prices.toml", 300, "USD", 180_000, 2000, 2 * 1300 + 40 + 600, 73_000),
+        ("1.2/init/prices.toml", 5, "USD", 180_000, 2000, 1800, 73_000),
         # The first release had one optic for every length, and no active copper.
         ("1.0/init/prices.toml", 5, "USD", 180_000, 2000, 2 * 1000 + 40 + 10, 73_000),
         ("1.0/init/prices.toml", 300, "USD", 180_000, 2000, 2 * 1000 + 40 + 600, 73_000),
@@ -203,8 +230,9 @@ def test_prices(prices, metres, currency, switch, nic, cable, gpu):
     [
         (FIRST, [1e9 / (nics * 50e9) for nics in (1, 2, 3)]),
         (SECOND, [size / (nics * 100e9) for nics in (1, 2, 3) for size in (0.5e9, 1e9)]),
+        (THIRD, [100 + 100 + 50, 100 + 100]),
     ],
-    ids=["1.0", "1.1"],
+    ids=["1.0", "1.1", "1.2"],
 )
 def test_a_study_goes_on_from_a_checkpoint_and_keeps_its_cases(release, times_s, tmp_path):
     checkpoint = Path(shutil.copy(release / "cases.jsonl", tmp_path))
@@ -219,7 +247,9 @@ def test_a_study_goes_on_from_a_checkpoint_and_keeps_its_cases(release, times_s,
 
 
 @pytest.mark.parametrize(
-    ("release", "results"), [(FIRST, "results.json"), (SECOND, "results/results.json")], ids=["1.0", "1.1"]
+    ("release", "results"),
+    [(FIRST, "results.json"), (SECOND, "results/results.json"), (THIRD, "results/results.json")],
+    ids=["1.0", "1.1", "1.2"],
 )
 def test_a_reader_of_stored_results_finds_the_same_keys_in_new_ones(release, results, cli):
     stored = json.loads((release / results).read_text())
@@ -229,8 +259,9 @@ def test_a_reader_of_stored_results_finds_the_same_keys_in_new_ones(release, res
 
 
 @pytest.mark.slow
-def test_a_run_knows_the_files_in_an_earlier_output_folder_from_the_users_own(tmp_path):
-    folder = Path(shutil.copytree(SECOND / "results", tmp_path / "results"))
+@pytest.mark.parametrize("release", [SECOND, THIRD], ids=["1.1", "1.2"])
+def test_a_run_knows_the_files_in_an_earlier_output_folder_from_the_users_own(release, tmp_path):
+    folder = Path(shutil.copytree(release / "results", tmp_path / "results"))
     (folder / "ranks.csv").write_text("my notes")
     cluster = {"topology": str(FIRST / "topology.toml")}
     rackfabric.write_report(

@@ -1,7 +1,7 @@
 """A program that follows a release's manual keeps working.
 
-RELEASE/manual holds the examples and the names that the manual showed. They are never edited, except to
-record a break that the changelog explains.
+RELEASE/manual holds the examples and the names that its manual was the first to show. They are never edited,
+except to record a break that the changelog explains.
 """
 
 import inspect
