@@ -12,7 +12,6 @@ import runpy
 import shlex
 import shutil
 import sys
-import textwrap
 from itertools import pairwise
 from pathlib import Path
 from typing import get_args
@@ -56,15 +55,6 @@ BLOCK = re.compile(r"^ *```(\w*) ?(\S*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 OPTION_TABLE = re.compile(
     r"^(<!-- (Flags|Keywords|Settings) of ([\w, ]+) -->\n).*?^(<!-- End -->)", re.MULTILINE | re.DOTALL
 )
-# These options have no row, only their name and choices: the manual's prose or `--help` explains them.
-NAMED_ONLY = """
-    expert_tp recompute_modules recompute_layers offload_layers fsdp reshard gradient_precision
-    gather_precision overlap_experts expert_skew dispatcher domain_limit sequence_parallel extrapolate top
-    prefill_gpus prefill_tp prefill_ep prefill_dispatcher acceptance graphs time_format length_spread
-    chunk_tokens request_cost warm_up concurrency arrival_rate trace max_time_per_token
-    max_time_to_first_token model hidden top_k experts bytes_per_value skew compute_scale host_scale replicas
-    join_replicas recorded_ranks sharing tolerance workers scheduler prices cluster checkpoint
-"""
 PROGRESS = re.compile(r"\[\d")  # What a slow machine logs when standard error is not a terminal.
 SCREEN_LINES = 36
 DEFINITIONS = {
@@ -251,8 +241,8 @@ def as_flags(name, kind, option):
     flags = flags_of(name, option)
     if kind is bool:
         return [flags[0], f"--no-{flags[0][2:]}"] if option.default else flags
-    value = "|".join(option.choices) or ("" if name in NAMED_ONLY.split() else option.metavar)
-    return [f"{flag} {value}".strip() for flag in flags]
+    value = "|".join(option.choices) or option.metavar
+    return [f"{flag} {value}" for flag in flags]
 
 
 def in_words(words, conjunction):
@@ -265,22 +255,14 @@ def in_backticks(names):
 
 
 def option_table(form, definitions):
-    rows, named = [], []
+    rows = ["| Option | Meaning | Default |", "|---|---|---|"]
     for definition in definitions:
         for name, (kind, option) in declared_in(DEFINITIONS[definition]).items():
             spellings = as_flags(name, kind, option) if form == "Flags" else [name]
-            if name in NAMED_ONLY.split():
-                named += spellings
-                continue
             default = "off" if option.default is False else option.default_in_words
             cells = [in_backticks(spellings), option.help.removesuffix("."), default]
             rows.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
-    parts = ["\n".join(["| Option | Meaning | Default |", "|---|---|---|", *rows])] if rows else []
-    if named:
-        listed = in_words([f"`{name}`" for name in named], "and")
-        sentence = f"You can also give {listed}." if rows else f"The options are {listed}."
-        parts.append(textwrap.fill(sentence, 120, break_long_words=False, break_on_hyphens=False))
-    return "\n\n".join(parts)
+    return "\n".join(rows)
 
 
 def model_of(table):
