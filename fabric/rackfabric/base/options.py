@@ -145,7 +145,10 @@ class ClusterChanges(TypedDict, total=False):
 
     fabric: Annotated[
         str | Path | None,
-        Option("A real scale-out network: the output of ibnetdiscover, or Slurm's topology.", metavar="FILE"),
+        Option(
+            "A real scale-out network: ibnetdiscover's output, Slurm's topology or a CSV of cables.",
+            metavar="FILE",
+        ),
     ]
     settings: Annotated[
         Mapping[str, Any] | None,
@@ -157,7 +160,7 @@ class ClusterChanges(TypedDict, total=False):
         str | None,
         Option(
             "today is what NCCL or RCCL does now; tuned is a library written for the hardware.",
-            left_out="the preset's, or today against measurements",
+            left_out="today, or a topology file's own",
             choices=SOFTWARES,
         ),
     ]
