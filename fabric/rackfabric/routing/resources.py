@@ -36,7 +36,7 @@ class _HealthyTables(NamedTuple):
 
 
 class Resources:
-    """The resources of a cluster under one set of faults: bundles, HBM, compute, loans, perhaps links.
+    """The resources of a cluster under one set of faults: numbered as above.
 
     The healthy cluster's tables are built once. A set of faults adds only the rows that it changes.
     """

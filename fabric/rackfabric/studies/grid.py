@@ -17,8 +17,9 @@ from rackfabric.jobs.tables import KEYS_OF_STEP_KIND, STEP_KIND_KEYS, StepTable
 from rackfabric.questions.scenario.source import QUEUE_TABLES, ClusterChoice, KeyPath, Scenario
 from rackfabric.questions.scenario.tables import WORKLOAD_TABLES, BenchTable, ClusterTable, JobTable
 from rackfabric.topology.cluster import Cluster
-from rackfabric.topology.presets import setting_key, settings_unused_with
+from rackfabric.topology.presets import setting_key
 from rackfabric.topology.settings import Settings
+from rackfabric.topology.unused_settings import settings_unused_with
 
 _EXAMPLE = '"scale_out.nics_per_gpu" = [1, 2, 3]'
 _KEYS_THAT_TAKE_A_TABLE = ("degrade", "late", "groups")

@@ -18,7 +18,7 @@ from rackfabric.studies.measure import Measurement, measure
 from rackfabric.studies.planning.targets import PlanTable, Targets
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, searches_layout
-from rackfabric.topology.presets import is_wiring
+from rackfabric.topology.unused_settings import is_wiring
 from rackfabric.view.table import Row
 
 _LAYOUT_KEYS = ("tp", "pp", "cp", "ep", "micro_batch", "interleave", "zero")
