@@ -23,7 +23,7 @@ def test_three_tiers_have_half_their_ports_up_below_the_cores():
         ("spine", 4, "core"),
         ("core", 0, "core"),
     ):
-        assert set(of_role(wiring, role, uplinks.count)) == {count}
+        assert set(of_role(wiring, role, uplinks.counts)) == {count}
         assert {wiring.nodes_holding(node).role for node in of_role(wiring, role, uplinks.above)} == {above}
     # 128 GPUs at 1:1 have 128 cables up from the leaves, and 128 from the spines.
     assert wiring.bundles.link_count[uplinks.bundles].sum() == 256
@@ -34,7 +34,7 @@ def test_every_switch_of_a_dragonfly_has_all_its_cables_as_uplinks_and_none_abov
     # 10 global ports, and so 3 cables to each other group, which leaves one switch with a single one.
     wiring = on_8_port_switches(5, design="dragonfly")
     uplinks = uplinks_of(wiring)
-    assert sorted(of_role(wiring, "leaf", uplinks.count)) == [5] * 4 + [6] * 16
+    assert sorted(of_role(wiring, "leaf", uplinks.counts)) == [5] * 4 + [6] * 16
     assert of_role(wiring, "leaf", uplinks.above == np.arange(wiring.node_count)).all()
 
 
@@ -42,7 +42,7 @@ def test_a_real_fabric_has_uplinks_on_all_its_levels(saved):
     cables = "from,to,rate\na,sw0,400\nb,sw0,400\nsw0,sw1,400\nsw0,sw1,400\nsw1,sw2,400\nsw2,sw3,400\n"
     wiring = load_cluster("h100", fabric=saved(cables)).wiring
     uplinks = uplinks_of(wiring)
-    assert uplinks.count[-4:].tolist() == [2, 1, 1, 0]
+    assert uplinks.counts[-4:].tolist() == [2, 1, 1, 0]
     assert [wiring.node_name(node) for node in uplinks.above[-4:]] == ["sw1", "sw2", "sw3", "sw3"]
 
 

@@ -15,7 +15,7 @@ class SwitchUplinks(NamedTuple):
     """
 
     bundles: Ints  # ascending
-    count: Ints  # of each node's uplinks
+    counts: Ints  # of each node's uplinks
     above: Ints  # each switch's first higher switch, and each GPU's first leaf; without one, the node itself
 
 

@@ -173,7 +173,7 @@ class PacketEffects:
         wiring = self._cluster.wiring
         assert wiring.scale_out
         leaves = distinct(wiring.scale_out.upper[self._senders[0]].ravel())[0]
-        uplinks = float(uplinks_of(wiring).count[leaves].max(initial=1))
+        uplinks = float(uplinks_of(wiring).counts[leaves].max(initial=1))
         return uplinks, 2 * uplinks * max(len(leaves), 1)
 
     @cached_property
@@ -186,7 +186,7 @@ class PacketEffects:
         # A link's peers are those of its lower switch, which has the lower number, in the same direction.
         source, target = wiring.bundles.source[bundles], wiring.bundles.target[bundles]
         lower, _, peers = distinct_pairs(np.minimum(source, target), (source < target).astype(np.int64))
-        working = uplinks_of(wiring).count[lower] - np.bincount(peers, left == 0)
+        working = uplinks_of(wiring).counts[lower] - np.bincount(peers, left == 0)
         mean_health = 1 - ratio(sum_by(peers, (1 - left) * (left > 0), 0), np.maximum(working, 1))
         mean_health, bundles, left = mean_health[peers[left > 0]], bundles[left > 0], left[left > 0]
         fading = np.minimum(left / _SLOWEST_SIMULATED, 1) ** 2
