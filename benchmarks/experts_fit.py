@@ -14,14 +14,10 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from rackfabric.calibration.expert_runs import (
-    PUBLISHED_EXPERT_RUNS,
-    ExpertValidation,
-    predicted_point,
-    read_expert_runs,
-)
+from rackfabric.calibration.expert_runs import PUBLISHED_EXPERT_RUNS, predicted_point, read_expert_runs
 from rackfabric.calibration.predict import Predictor
 from rackfabric.calibration.refit import write_presets
+from rackfabric.calibration.run_scores import EXPERTS, RunValidation
 from rackfabric.jobs.tasks import Collective
 from rackfabric.library.experts import LARGE_SHARE, SMALL_SHARE, expert_kernel_cost, floor_share
 from rackfabric.library.timing import call_time_s
@@ -136,7 +132,9 @@ def main(write):
     errors = np.expm1(log_errors(logs, exchanges))
     fitted = [replace(point, error=error) for point, error in zip(left_out, errors, strict=True)]
     print("| Source | Runs | Left out: median (90th percentile) | Bias | Fitted |\n|---|---|---|---|---|")
-    for out, inside in zip(*(ExpertValidation("", each).scores for each in (left_out, fitted)), strict=True):
+    for out, inside in zip(
+        *(RunValidation(EXPERTS, each).scores for each in (left_out, fitted)), strict=True
+    ):
         print(
             f"| {out.models} | {out.runs} | {out.median_error:.1%} ({out.p90_error:.0%}) | "
             f"{out.median_bias:+.0%} | {inside.median_error:.1%} |"

@@ -19,9 +19,10 @@ from scipy.optimize import least_squares
 
 from rackfabric.base.options import pick
 from rackfabric.calibration.model_runs import cluster_for, points_of
+from rackfabric.calibration.model_table import MeasuredRun, read_runs
 from rackfabric.calibration.predict import PredictOptions
 from rackfabric.calibration.refit import write_presets
-from rackfabric.calibration.table import SERVING, TRAINING, MeasuredRun, read_runs
+from rackfabric.calibration.run_scores import SERVING, TRAINING
 from rackfabric.library.band import HELD_SHARE
 from rackfabric.topology.presets import read_topology
 from rackfabric.topology.transports import TRANSPORTS_FILE

@@ -11,6 +11,7 @@ from pytest import approx
 
 import rackfabric
 from calibration.made_logs import write_log
+from rackfabric.base.units import format_time
 
 MEASUREMENTS = """sweep_id,system,domains,ranks,collective,bytes,time_us
 a,helios,1,2,send-recv,180000000,125
@@ -22,6 +23,10 @@ b,h100,1,2,send-recv,450000000,800
 
 def marks_of(panel):
     return {mark.name: mark for mark in panel.marks}
+
+
+def curve_panels(result):
+    return [panel for name in ("logs", "times") for panel in result.answer.chart(name).panels]
 
 
 def xy(mark):
@@ -42,19 +47,12 @@ def validation(tmp_path):
 
 def test_validate_shows_each_prediction_against_its_measurement(validation):
     # The predictions are 100, 1,000, 10 and 1,000 us, so the errors are -20%, -50%, +400% and +25%.
-    times, errors = validation.answer.chart("accuracy").panels
-    assert (times.x.label, times.y.label) == ("measured time", "predicted time")
-    assert (times.x.unit, times.y.unit, errors.x.unit, errors.y.unit) == (
-        "seconds",
-        "seconds",
-        "bytes",
-        "share",
-    )
-    assert xy(marks_of(times)["helios"]) * 1e6 == approx(np.array([[125, 2000], [100, 1000]]))
-    assert xy(marks_of(times)["h100"]) * 1e6 == approx(np.array([[2, 800], [10, 1000]]))
-    assert np.array_equal(*xy(marks_of(times)["exact"]))
-    assert xy(marks_of(errors)["helios"]) == approx(np.array([[180e6, 1.8e9], [-0.2, -0.5]]))
-    assert xy(marks_of(errors)["h100"]) == approx(np.array([[4.5e6, 450e6], [1.5, 0.25]]))  # cut off at 150%
+    chart = validation.answer.chart("accuracy")
+    [panel] = chart.panels
+    assert chart.title == "The median error is 30.0% for large, 400.0% for medium sizes"
+    assert (panel.x.unit, panel.y.label) == ("bytes", "predicted / measured")
+    assert xy(marks_of(panel)["helios"]) == approx(np.array([[180e6, 1.8e9], [0.8, 0.5]]))
+    assert xy(marks_of(panel)["h100"]) == approx(np.array([[4.5e6, 450e6], [5, 1.25]]))
 
 
 def test_validate_tabulates_the_errors(validation):
@@ -81,7 +79,8 @@ def comparison(tmp_path):
 
 
 def test_compare_shows_a_log_beside_the_prediction_and_marks_the_slow_sizes(comparison):
-    panels = comparison.answer.chart("logs").panels
+    assert comparison.answer.chart().title.endswith("reaches 50% of its predicted rate")
+    panels = curve_panels(comparison)
     assert [panel.y.label for panel in panels] == ["bus bandwidth (GB/s)", "time"]
     rates, times = map(marks_of, panels)
     assert xy(rates["predicted"]) == approx(np.array([SIZES, [1800] * 3]))
@@ -93,14 +92,12 @@ def test_compare_shows_a_log_beside_the_prediction_and_marks_the_slow_sizes(comp
 
 
 def test_compare_tabulates_each_row_and_the_verdict(comparison):
-    times, rates = ("measured (us)", "predicted (us)"), ("measured busbw (GB/s)", "predicted (GB/s)")
+    times, rates = ("measured", "predicted"), ("measured busbw (GB/s)", "predicted (GB/s)")
     assert columns(comparison, "send-recv, 2 ranks", "size", *times, "error", *rates, "")[1:] == [
-        ["900 MB", "1000.0", "500.0", "-50.0%", "900.00", "1800.00", "slow"],
-        ["1.8 GB", "2000.0", "1000.0", "-50.0%", "900.00", "1800.00", "slow"],
+        ["900 MB", format_time(1e-3), format_time(5e-4), "-50.0%", "900.00", "1800.00", "slow"],
+        ["1.8 GB", format_time(2e-3), format_time(1e-3), "-50.0%", "900.00", "1800.00", "slow"],
     ]
-    assert columns(comparison, "Verdict", "sizes", "measured / predicted time", "verdict") == [
-        ["large", "2.00", "FALLS SHORT"]
-    ]
+    assert columns(comparison, "Verdict", "sizes", "ratio", "verdict") == [["large", "2.00", "SLOW"]]
 
 
 # Links that give half their rate, where the preset has 89%. The preset's fixed costs are about 33 us.
@@ -115,7 +112,7 @@ def calibration(tmp_path_factory):
 
 
 def test_calibrate_shows_the_prediction_before_and_after_the_fit(calibration):
-    rates, times = map(marks_of, calibration.answer.chart("logs").panels)
+    rates, times = map(marks_of, curve_panels(calibration))
     assert list(rates) == ["before", "after", "error band", "measured"]
     for name, times_s in (("before", BEFORE_S), ("after", MEASURED_S)):
         assert rates[name].y == approx(LARGE_SIZES / times_s / 1e9, rel=0.01)
@@ -141,10 +138,8 @@ def test_acceptance_shows_each_test_in_gigabytes_a_second(sheet):
     [panel] = sheet.answer.chart("acceptance").panels
     assert panel.y.categories == [test.name for test in sheet.tests]
     marks = marks_of(panel)
-    assert marks["expected"].lengths == approx(
-        [test.expected_busbw_bytes_per_s / 1e9 for test in sheet.tests]
-    )
-    assert marks["least"].x == approx([test.least_busbw_bytes_per_s / 1e9 for test in sheet.tests])
+    assert marks["expected"].x == approx([test.expected_busbw_bytes_per_s / 1e9 for test in sheet.tests])
+    assert marks["least"].lengths == approx([test.least_busbw_bytes_per_s / 1e9 for test in sheet.tests])
 
 
 @pytest.fixture
@@ -162,14 +157,11 @@ def training_runs(tmp_path):
 
 def test_validate_shows_the_ratio_for_each_run_of_a_model(training_runs):
     [panel] = training_runs.answer.chart("accuracy").panels
-    assert (panel.x.label, panel.y.label) == ("measured step time (s)", "predicted / measured")
+    assert (panel.x.label, panel.y.label) == ("measured step time", "predicted / measured")
     points = marks_of(panel)["h100"]
     assert (points.y, points.captions) == (approx([0.5, 4]), ["a", "b"])
     assert list(panel.y.ticks.values()) == ["0.5", "1", "2", "4"]
-    assert (
-        training_runs.answer.finding[0]
-        == "Over 2 runs, the median error is 175.0% in step time (with experts)."
-    )
+    assert "median error is 175.0% in step time (with experts)" in training_runs.answer.finding[0]
     assert columns(training_runs, "The worst", "run", "error") == [["b", "+300%"], ["a", "-50%"]]
 
 

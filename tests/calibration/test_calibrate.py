@@ -91,6 +91,31 @@ def quick_log(folder):
     return write_log(folder / "a.log", "send-recv", 2, 1, [2**30 / 200e9], [2**30])
 
 
+def test_calibrate_reads_a_folder_and_places_its_logs_as_compare_does(tmp_path):
+    # A leaf's 16 NICs of 50 GB/s share 4 uplinks, so this pair under two leaves reaches about 200 GB/s.
+    (tmp_path / "tree.conf").write_text(
+        "SwitchName=a Nodes=host0,other\nSwitchName=b Nodes=host[1-2]\nSwitchName=top Switches=a,b\n"
+    )
+    (logs := tmp_path / "logs").mkdir()
+    write_log(logs / "a.log", "all-gather", 16, 2, [2**33 * 15 / 16 / 190e9], [2**33])
+    cluster = {"fabric": tmp_path / "tree.conf", "settings": {"scale_out.oversubscription": "4:1"}}
+    calibration = rackfabric.calibrate(logs, "h100", **cluster)
+    assert calibration.before.points == rackfabric.compare(logs, "h100", **cluster).points
+    assert calibration.before.points[0].predicted_busbw_bytes_per_s == pytest.approx(200e9, rel=0.1)
+    assert calibration.after.points[0].error == pytest.approx(0, abs=0.01)
+
+
+def test_a_failed_run_is_left_out_and_an_unreadable_file_stops_the_fit(tmp_path):
+    hung = write_log(tmp_path / "hung.log", "all-reduce", 8, 1, [], [])
+    with pytest.raises(InputError, match="the run failed: it hung"):
+        rackfabric.calibrate(hung)
+    calibration = rackfabric.calibrate([quick_log(tmp_path), hung])
+    assert any(note.startswith("Left out") and "hung" in note for note in calibration.answer.warnings)
+    hung.write_text("nothing")
+    with pytest.raises(InputError, match="no rows of results"):
+        rackfabric.calibrate(tmp_path)
+
+
 def with_other_figures(path):
     """Change a topology file as a later fit might: halve its efficiencies and double its times."""
     preset = tomlkit.parse(path.read_text())

@@ -32,7 +32,7 @@ def test_an_even_router_never_picks_two_experts_of_one_gpu(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (",320", ",0", "time_us is 0"),
+        (",320", ",0", "time_us must be above zero"),
         (",320", ",", "time_us is empty"),
         ("dispatch", "gather", "phase"),
         (",8,256", ",300,256", "only 256 experts"),

@@ -5,15 +5,16 @@ from pathlib import Path
 import pytest
 
 from rackfabric.base.errors import InputError
-from rackfabric.calibration.matching import read_logs
+from rackfabric.calibration.evidence import read_evidence
+from rackfabric.calibration.fleet import Fleet
 from rackfabric.calibration.sweeps import Setup
-from rackfabric.topology.presets import read_topology
 
 CASES = Path(__file__).parents[1] / "formats" / "logs" / "cases"
 
 
 def matched(path, system=None, ranks=None):
-    return read_logs(path, system, {"ranks": ranks}, read_topology)
+    evidence = read_evidence(path, ranks=ranks)
+    return list(map(Fleet(evidence, system, {}).measured, evidence.sweeps))
 
 
 def changed(tmp_path, name, old, new):

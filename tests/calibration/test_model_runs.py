@@ -65,6 +65,7 @@ def test_a_table_reads_the_same_as_a_spreadsheet_saves_it_whatever_it_measured(v
         (TRAINING.replace(",8,", ",7,"), "line 2: tp is 7"),
         (SERVING.replace("static", "busy"), "line 2: unknown load"),
         (SERVING.replace("llama-3.1-70b", ""), "line 2: model is empty"),
+        (SERVING.replace("e2e_s", "prefill_gpus,decode_gpus").replace(",2\n", ",4,8\n"), "must add up"),
     ],
 )
 def test_a_bad_row_is_named(validated, text, message):
@@ -76,7 +77,7 @@ def test_the_command_gives_the_points_and_draws_them(cli):
     Path("t.csv").write_text(TRAINING)
     [point, _] = cli("validate", "t.csv", "--format", "json", "--plot", "p.svg").json["points"]
     assert {"run_id", "figure", "measured", "predicted", "fits"} <= point.keys()
-    drawn = rackfabric.validate("t.csv").plot().axes[0].lines[0]
+    drawn = rackfabric.validate("t.csv").plot().axes[0].lines[-1]
     assert drawn.get_xydata().tolist() == [[8, approx(point["predicted"] / 8)]]
 
 

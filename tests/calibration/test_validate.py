@@ -127,7 +127,7 @@ def test_a_table_reads_the_same_as_a_spreadsheet_saves_it(validated):
         ("s,h100,0,2,,all-reduce,8,1", "line 2: domains"),
         ("s,h100,99999999,99999999,,all-reduce,8,1", "line 2: .*racks"),
         ("s,h100,2,16,0,all-reduce,8,1", "line 2: scale_out_gbps_per_gpu"),
-        ("s,h100,1,8,,all-fold,8,1", "line 2: unknown collective"),
+        ("s,h100,1,8,,all-fold,8,1", "line 2: collective: unknown"),
         (",h100,1,8,,all-reduce,8,1", "line 2: sweep_id"),
     ],
 )
@@ -143,7 +143,7 @@ def test_the_command_gives_json_a_table_and_a_plot(cli):
     assert {"size_bytes", "measured_s", "predicted_s"} <= set(points[0])
     shown = cli("validate", "t.csv", "--plot", "p.svg")
     assert "Over 3 sweeps" in shown.out
-    assert "predicted time" in Path("p.svg").read_text()
+    assert "predicted / measured" in Path("p.svg").read_text()
     assert cli("validate", "t.csv", "--set", "racks=2").status == 2
 
 

@@ -95,8 +95,12 @@ def test_compare_judges_by_the_figures_of_the_sheet(tmp_path, topology, racks, h
 
 def test_runs_that_would_slow_one_another_on_a_thin_spine_tier_take_turns():
     settings = {"scale_out.design": "fat-tree", "scale_out.oversubscription": "4:1"}
-    tests = [test for test in sheet_of("helios", 4, **settings).tests if test.name.startswith("nics-1")]
+    sheet = sheet_of("helios", 4, **settings)
+    tests = [test for test in sheet.tests if test.name.startswith("nics-1")]
     assert len(tests) >= 4
+    assert "Its parts run in turn" in sheet.answer.rest_of_finding
+    rows = [row for row in sheet.answer.tables[0].rows if row[0].startswith("nics-1")]
+    assert len(rows) < len(tests) and sum(int(row[1]) for row in rows) == 4 * 18 // 2
     assert sum(test.runs for test in tests) == 4 * 18 // 2
     assert [test.expected_busbw_bytes_per_s for test in tests] == approx([285e9] * len(tests), rel=0.02)
 

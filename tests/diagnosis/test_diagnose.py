@@ -12,8 +12,14 @@ from pytest import approx
 import rackfabric
 from calibration.made_logs import write_log
 from rackfabric import InputError
+from rackfabric.calibration.evidence import read_evidence
+from rackfabric.calibration.fleet import Fleet
+from rackfabric.diagnosis.diagnose import diagnose_logs
+from rackfabric.diagnosis.next_tests import rerun
+from rackfabric.diagnosis.observations import observe
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.formats.hostlist import compress_hosts, expand_hosts
+from rackfabric.view.detail import Detail
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
@@ -95,7 +101,7 @@ def test_a_slow_path_between_two_groups_has_a_gain_and_a_fault_that_reproduces_i
         job.collective("all-to-all", "8 GiB")
         times_s.append(rackfabric.simulate(cluster, [job]).jobs[0].time_s)
     assert times_s[0] / times_s[1] == approx(0.5, abs=0.03)
-    assert "--set racks=12" in diagnosis.answer.tables[1].rows[0][-1]
+    assert "--set racks=12" in diagnosis.answer.tables[2].rows[0][-1]
 
 
 def test_a_kind_of_test_that_is_flaky_everywhere_blames_no_part():
@@ -235,8 +241,38 @@ def test_the_report_has_the_matrix_and_the_map_and_keeps_names_as_text(cli):
     assert "<img/src" not in page
     assert "the suspects, under an all-to-all" in page
     [matrix] = rackfabric.diagnose(path).answer.chart("hosts").panels[0].marks
+    assert matrix.high == 100
     assert matrix.values[0, 1:] == approx([50] * 5, abs=6)
     assert np.nanmin(matrix.values[1:, 1:]) > 90
+
+
+def names_on(node):
+    return [node["name"], *(name for part in node.get("parts", ()) for name in names_on(part))]
+
+
+def test_the_map_and_the_hint_give_a_hosts_own_name():
+    path = all_pairs(lambda *pair: 0.5 if "n02" in pair else 1, hosts=HOSTS[:5])
+    diagnosis = diagnose_logs(path, "h100", {}, Detail(files=True))
+    assert diagnosis.suspects[0].host_names == {"server2": "n02"}
+    assert diagnosis.answer.main_tables[-1].rows[0][-1].endswith("# server2 is n02")
+    names = names_on(diagnosis.answer.load_maps[0]["root"])
+    assert {*HOSTS[:5], "n02/gpu7", "plane0/leaf0"} <= set(names) and not {"rack2", "server2"} & set(names)
+
+
+def test_a_leaf_that_only_the_preset_names_is_told_by_its_hosts():
+    path = all_pairs(lambda a, b: 0.5 if 1 in (leaf(a), leaf(b)) else 1)
+    settings = {"scale_out.design": "fat-tree", "scale_out.switch_ports": 64}  # 4 hosts of 8 NICs a leaf
+    [suspect] = rackfabric.diagnose(path, "h100", racks=12, settings=settings).suspects
+    assert (suspect.parts, suspect.cause) == (["plane0/leaf1"], "the leaf is slow (it serves n[04-07])")
+
+
+def test_a_split_run_of_an_unknown_gpu_is_run_again_as_it_was():
+    text = (ROOT / "tests" / "formats" / "logs" / "cases" / "split-groups.log").read_text()
+    Path("a.log").write_text("export NCCL_PROTO=Simple\n" + text.replace("H100", "X1"))
+    evidence = read_evidence("a.log")
+    [test] = observe(evidence, Fleet(evidence, None, {}), [])
+    assert "-x NCCL_PROTO=Simple -x NCCL_TESTS_SPLIT='MOD 8'" in rerun(test, "").command
+    assert [(test.ranks, test.groups) for test in rackfabric.diagnose("a.log").tests] == [(16, 8)]
 
 
 def test_host_lists_are_written_as_they_are_read():

@@ -1,5 +1,6 @@
 """`compare` on sick and on healthy logs, whose rates are after figures in public reports."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,25 @@ def test_a_cluster_does_not_pass_while_one_of_its_logs_cannot_be_read(cli, comma
     checked = cli(command, "logs", "--check")
     assert (checked.status, "no verdict on the cluster, with 1 log left out" in checked.prose) == (1, True)
     assert cli(command, "logs", "--format", "json").json["passed"] is None
+
+
+@pytest.mark.parametrize("command", ["compare", "diagnose"])
+def test_a_log_whose_ranks_repeat_blames_nothing(cli, command):
+    good, bad = (log_of(name, "all-to-all", 16, 2, {8 * GIB: 91.9}) for name in ("a.log", "b.log"))
+    stamp = f"# rackfabric run: alltoall_perf racks=2 gpus=0-15 hosts={','.join('a' * 8 + 'b' * 8)}\n"
+    bad.write_text(stamp + re.sub(r"Rank \d+", "Rank 0", bad.read_text()))
+    alone = cli(command, bad)
+    assert (alone.status, "rank 0 is listed twice" in alone.prose) == (2, True)
+    answer = cli(command, good, bad, "--format", "json").json
+    assert (answer["passed"], answer["failed_runs"], len(answer["unread"])) == (None, [], 1)
+
+
+def test_another_hosts_scale_up_links_do_not_clear_or_blame_those_of_a_slow_pair(tmp_path):
+    pair = log_of(tmp_path / "a.log", "all-gather", 16, 2, {8 * GIB: 100})
+    own, other = (log_of(tmp_path / name, "all-gather", 8, 1, {8 * GIB: 360}) for name in ("b.log", "c.log"))
+    other.write_text(other.read_text().replace("host0", "elsewhere"))
+    assert "Runs within one domain keep up" in rackfabric.compare([pair, own]).answer.headline
+    assert "would rule out the scale-up links" in rackfabric.compare([pair, other]).answer.headline
 
 
 def test_a_run_that_the_user_leaves_out_does_not_stop_a_pass(tmp_path):

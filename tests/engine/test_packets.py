@@ -95,15 +95,15 @@ def table(tmp_path, lines):
 @pytest.mark.slow
 def test_the_runs_of_htsim_are_predicted():
     validation = validate(PACKETS / "runs.csv")
-    assert len(validation.points) == 120 and validation.points[0].measured_s == approx(2.628e-6)
-    assert validation.median_error < 0.035 and validation.p90_error < 0.12
+    assert len(validation.points) == 120 and validation.points[0].measured == approx(2.628e-6)
+    assert validation.scores[0].median_error < 0.035 and validation.scores[0].p90_error < 0.12
 
 
 @pytest.mark.parametrize(
     ("row", "message"),
     [
         ("a,topo/h32_o1_800g_500ns.topo,cm/ring_h32_16M.cm,magic,1", "line 2.*routing"),
-        ("a,topo/h32_o1_800g_500ns.topo,cm/ring_h32_16M.cm,reps,0", "line 2.*above 0"),
+        ("a,topo/h32_o1_800g_500ns.topo,cm/ring_h32_16M.cm,reps,0", "line 2.*above zero"),
         ("a,topo/h32_o1_800g_500ns.topo,cm/none.cm,reps,1", "line 2.*none.cm"),
         ("a,topo/h32_o1_800g_500ns.topo,cm/ring_h64_1M.cm,reps,1", "no rank 32"),
     ],

@@ -5,10 +5,10 @@ from pytest import approx
 
 import rackfabric
 from calibration.made_logs import write_log
+from formats.logs.reading import read_log
 from rackfabric import InputError, load_cluster
 from rackfabric.base.files import shipped
 from rackfabric.calibration.table import read_sweeps
-from rackfabric.formats.logs import read_log
 
 MIB = 2**20
 

@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -12,21 +11,23 @@ from rackfabric.base.errors import InputError
 from rackfabric.base.files import shipped
 from rackfabric.base.files.existing import write_output
 from rackfabric.base.files.toml import FORMAT_VERSION, dumps, read_toml
-from rackfabric.base.options import ClusterChanges, LogOptions, SharingOptions, pick, takes_options
-from rackfabric.calibration.fit import BAND_SHARE, LINK_EFFICIENCIES, Change, band_changes, fitted_changes
-from rackfabric.calibration.matching import Logs, paths_of, read_logs
-from rackfabric.calibration.predict import Predictor, predict_options
-from rackfabric.calibration.sweeps import SIZES_IN_WORDS, MeasuredSweep, score_table
-from rackfabric.calibration.verdicts import (
-    Comparison,
-    compare_sweeps,
-    logs_chart,
-    sweep_in_words,
+from rackfabric.base.options import ClusterChanges, LogOptions, SharingOptions, takes_options
+from rackfabric.calibration.compare import (
+    compare_evidence,
+    left_out_table,
+    read_logs,
     unknown_gpu_sentences,
     wrong_cluster_sentences,
 )
+from rackfabric.calibration.evidence import Evidence, Logs
+from rackfabric.calibration.fleet import Fleet
+from rackfabric.calibration.log_charts import curve_charts
+from rackfabric.calibration.log_fit import BAND_SHARE, LINK_EFFICIENCIES, Change, band_changes, fitted_changes
+from rackfabric.calibration.predict import predict_options
+from rackfabric.calibration.sweeps import SIZES_IN_WORDS, MeasuredSweep, score_table
+from rackfabric.calibration.verdicts import Comparison, sweep_in_words
 from rackfabric.engine.planning.packets import has_packet_effects
-from rackfabric.topology.presets import GRAPH_SUFFIXES, Figure, Topology, flatten, read_topology
+from rackfabric.topology.presets import GRAPH_SUFFIXES, Figure, Topology, flatten
 from rackfabric.topology.settings import Settings, figure_kind, transfer_figures
 from rackfabric.topology.software import LIBRARY_CHOICES, NONE, SOFTWARE
 from rackfabric.topology.transports import TRANSPORT
@@ -34,7 +35,7 @@ from rackfabric.view.answer import Answer
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import Result, with_answer
 from rackfabric.view.table import Row, Table
-from rackfabric.view.words import first_few
+from rackfabric.view.words import counted, first_few
 
 _MOST_LOGS_NAMED = 5
 _POOR_FIT = 0.15  # a sweep's mean error at large sizes
@@ -80,7 +81,7 @@ def calibrate(
     Parameters
     ----------
     logs
-        One file or several, with the output of nccl-tests or rccl-tests: text, CSV or JSON.
+        Files or folders with the output of nccl-tests or rccl-tests: text, CSV or JSON.
     topology
         A preset's name or a file. By default each log takes the preset of the GPU that it names.
     output
@@ -108,26 +109,48 @@ def calibrate_to_logs(
     detail: Detail,
 ) -> Calibration:
     """Do what `calibrate` does, with the `detail` that a command asks for."""
-    options, paths = pick(CalibrateOptions, given), paths_of(logs)
+    options, evidence = predict_options(given), _fittable(read_logs(logs, given))
     fixed = {key: figure.value for key, figure in flatten(options["settings"] or {})}
-    predictor_with = partial(Predictor, read_topology, **predict_options(options))
-    predictor = predictor_with(settings=fixed)
-    sweeps = read_logs(paths, topology, options, predictor.topology)
+    racks = given.get("racks")
+
+    def fleet_with(changes: list[Change]) -> Fleet:
+        # A fabric's flaws were there during the runs. Repaired, they would be fitted as a low efficiency.
+        return Fleet(evidence, topology, {**options, "settings": fixed | _new_values(changes)}, as_built=True)
+
+    fleet = fleet_with([])
+    sweeps = [fleet.measured(sweep, racks) for sweep in evidence.sweeps]
     system = _one_system(sweeps)
     if output is not None:
-        _check_output(Path(output), [*paths, *_files_of(system)])
+        _check_output(Path(output), [*evidence.paths, *_files_of(system)])
 
-    before = compare_sweeps(sweeps, predictor, Detail())
-    changes = _told_by_logs(sweeps, predictor.topology(system).settings(), fixed)
-    predictor = predictor_with(settings=fixed | _new_values(changes))
+    before = compare_evidence(evidence, fleet, racks, Detail())
+    if before.unread:
+        raise InputError(before.unread[0])
+    changes = _told_by_logs(sweeps, fleet.settings(system), fixed)
+    predictor = fleet_with(changes).predictor
     changes += fitted_changes(sweeps, predictor, fixed)
-    changes += band_changes(sweeps, predictor_with(settings=fixed | _new_values(changes)), fixed)
-    after = compare_sweeps(sweeps, predictor_with(settings=fixed | _new_values(changes)), detail)
+    changes += band_changes(sweeps, fleet_with(changes).predictor, fixed)
+    fleet = fleet_with(changes)
+    after = compare_evidence(evidence, fleet, racks, detail)
     if output is not None:
         parent = _parent(system, Path(output))
-        output = write_output(output, _file_text(parent, predictor.topology(system), fixed, changes, paths))
+        text = _file_text(parent, predictor.topology(system), fixed, changes, evidence.paths)
+        output = write_output(output, text)
     calibration = Calibration(changes, before, after)
-    return with_answer(calibration, _answer(calibration, output))
+    needs_whole_band = BAND_SHARE not in fixed and fleet.settings(system).library.band_share >= 1
+    finding = _finding(calibration, output, needs_whole_band)
+    return with_answer(calibration, _answer(calibration, finding, evidence.left_out))
+
+
+def _fittable(evidence: Evidence) -> Evidence:
+    """Return the evidence with its failed runs left out. A file that cannot be read stops the fit."""
+    failures = [f"{run.source}: the run failed: it {run.reason}." for run in evidence.failed]
+    if evidence.unread or not evidence.sweeps:
+        raise InputError(evidence.unread[0] if evidence.unread else f"{failures[0]} Run it again.")
+    if (count := len(evidence.sweeps)) > limits.MAX_CALIBRATED_SWEEPS:
+        raise InputError(f"{count:,} sweeps; the limit is {limits.MAX_CALIBRATED_SWEEPS}. Give fewer.")
+    # The rows that a run printed before it failed are still a sweep.
+    return replace(evidence, failed=[], left_out=[*failures, *evidence.left_out])
 
 
 def _new_values(changes: list[Change]) -> dict[str, float | str]:
@@ -149,8 +172,6 @@ def _told_by_logs(sweeps: list[MeasuredSweep], settings: Settings, fixed: Mappin
 
 
 def _one_system(sweeps: list[MeasuredSweep]) -> str:
-    if len(sweeps) > limits.MAX_CALIBRATED_SWEEPS:
-        raise InputError(f"{len(sweeps):,} sweeps; the limit is {limits.MAX_CALIBRATED_SWEEPS}. Give fewer.")
     systems = list(dict.fromkeys(sweep.setup.system for sweep in sweeps))
     if len(systems) > 1:
         raise InputError(
@@ -260,13 +281,16 @@ def _underlying_figures(base: Topology, name: str) -> dict[str, Figure]:
 # The answer
 
 
-def _answer(calibration: Calibration, output: str | Path | None) -> Answer:
+def _answer(calibration: Calibration, finding: list[str], left_out: list[str]) -> Answer:
     before, after, rows = calibration.before, calibration.after, calibration.rows
-    title, stages = f"Calibration of {before.sweeps[0].topology}", {"before": before, "after": after}
+    stages, old, new = {"before": before, "after": after}, before.scores[0], after.scores[0]
+    gain = (
+        f"The fit takes the error at {new.band} sizes from {old.median_error:.1%} to {new.median_error:.1%}"
+    )
     changes = [[change.setting, str(change.before), str(change.after)] for change in calibration.changes]
     return Answer(
-        title=title,
-        finding=_finding(calibration, output),
+        title=f"Calibration of {before.sweeps[0].topology}",
+        finding=finding,
         data={
             "changes": list(map(asdict, calibration.changes)),
             "scores_before": list(map(asdict, before.scores)),
@@ -277,14 +301,15 @@ def _answer(calibration: Calibration, output: str | Path | None) -> Answer:
         tables=[
             score_table([""], [([name], comparison.scores) for name, comparison in stages.items()]),
             Table("Figures that the logs moved", ["setting", "before", "after"], changes),
+            *([left_out_table(left_out)] if left_out else []),
         ],
-        charts={"logs": logs_chart(stages, title)},
+        charts=curve_charts({name: comparison.sweeps for name, comparison in stages.items()}, gain),
         clusters=after.answer.clusters,
-        warnings=[*after.answer.warnings, *_fit_warnings(calibration)],
+        warnings=[*_fit_warnings(calibration), *after.answer.warnings],
     )
 
 
-def _finding(calibration: Calibration, output: str | Path | None) -> list[str]:
+def _finding(calibration: Calibration, output: str | Path | None, needs_whole_band: bool) -> list[str]:
     errors = ", ".join(
         f"{old.median_error:.1%} to {new.median_error:.1%} for {new.band}"
         for old, new in zip(calibration.before.scores, calibration.after.scores, strict=True)
@@ -293,7 +318,7 @@ def _finding(calibration: Calibration, output: str | Path | None) -> list[str]:
     if wrong_cluster := wrong_cluster_sentences(calibration.after):
         return [*finding, "Do not use the result.", *wrong_cluster]
     finding.append(f"Use the result with -t {output}." if output else "Add -o mine.toml to keep the result.")
-    if BAND_SHARE not in calibration.settings:
+    if needs_whole_band:
         finding.append("The error band is no narrower, since the logs still need all of it.")
     return finding
 
@@ -306,12 +331,14 @@ def _fit_warnings(calibration: Calibration) -> Iterator[str]:
                 f"{change.setting} fell to {change.after}. That suggests a fault or slower hardware: "
                 "check the link rates, and give the right ones with --set."
             )
-    for sweep in calibration.after.sweeps:
-        if not sweep.beats_the_links and sweep.errors.get("large", 0.0) > _POOR_FIT:
-            yield (
-                f"The fit still misses {sweep_in_words(sweep)} by {sweep.errors['large']:.0%} at large "
-                "sizes: no figures explain it together with the rest."
-            )
+    plausible = (sweep for sweep in calibration.after.sweeps if not sweep.beats_the_links)
+    if missed := [sweep for sweep in plausible if sweep.errors.get("large", 0.0) > _POOR_FIT]:
+        worst = max(missed, key=lambda sweep: sweep.errors["large"])
+        yield (
+            f"The fit still misses {counted(len(missed), 'sweep')} at large sizes, which no figures explain "
+            f"together with the rest. The worst, by {worst.errors['large']:.0%}, is {sweep_in_words(worst)} "
+            f"({worst.source})."
+        )
     measured_classes = {score.band for score in calibration.after.scores}
     for size_class, figures in (("small", "launch and step costs"), ("large", "efficiencies")):
         if size_class not in measured_classes:

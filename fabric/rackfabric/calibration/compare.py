@@ -1,46 +1,43 @@
 """`compare`: say whether a cluster's own benchmark logs keep up with the prediction."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Unpack
 
 from rackfabric.base import limits, progress
 from rackfabric.base.errors import InputError
 from rackfabric.base.options import LogOptions, pick, takes_options
-from rackfabric.calibration.evidence import Evidence, read_evidence
+from rackfabric.base.units import format_size, format_time
+from rackfabric.calibration.evidence import Evidence, Logs, read_evidence
 from rackfabric.calibration.fleet import Fleet
-from rackfabric.calibration.matching import Logs
+from rackfabric.calibration.log_charts import comparison_charts
 from rackfabric.calibration.pass_marks import fills_links
 from rackfabric.calibration.predict import PredictOptions
 from rackfabric.calibration.sweeps import SIZE_CLASSES
 from rackfabric.calibration.verdicts import (
-    FIXED_COSTS,
     ComparedSweep,
     Comparison,
     RunFailure,
-    Verdict,
+    collective_in_words,
     compared_sweep,
-    comparison_answer,
+    hosts_in_words,
     sweep_in_words,
-    unknown_gpu_sentences,
-    wrong_cluster_sentences,
+    with_send_recv_excused,
 )
-from rackfabric.formats.hostlist import compress_hosts
 from rackfabric.questions.cluster_summary import summary_of
+from rackfabric.topology.cluster import Cluster
 from rackfabric.view.answer import Answer, ClusterSummary
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 from rackfabric.view.table import Table
-from rackfabric.view.words import counted, shortened
+from rackfabric.view.words import counted, first_few
 
 # These fill every NIC of their hosts both ways at once.
 _FILLING_NICS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all")
-FEW_CHANNELS = (
-    "Send-recv is slow, but other collectives fill the same NICs, so the hardware is sound. The library "
-    "gives a peer few channels: try NCCL_NCHANNELS_PER_NET_PEER=4."
-)
-_MOST_LISTED = 10
+_FIXED_COSTS = {"launch": "the launch cost (host and harness)", "latency": "the latency of each step"}
+_MOST_SWEEPS_TABULATED, _MOST_LEFT_OUT_NOTED = 100, 2
+_HOSTS_WIDTH = 24  # in a table
 
 
 class CompareOptions(LogOptions, PredictOptions):
@@ -75,103 +72,88 @@ def compare_logs(
     logs: Logs, topology: str | Path | None, given: Mapping[str, Any], detail: Detail
 ) -> Comparison:
     """Do what `compare` does, with the `detail` that a command asks for."""
+    evidence = read_logs(logs, given)
+    return compare_evidence(evidence, Fleet(evidence, topology, given), given.get("racks"), detail)
+
+
+def read_logs(logs: Logs, given: Mapping[str, Any]) -> Evidence:
+    """Read logs of which every row is to be predicted. `given` has the `LogOptions`."""
     flags = pick(LogOptions, given)
     if (racks := flags["racks"]) is not None and racks < 1:
         raise InputError(f"--racks must be 1 or more, not {racks}.")
     evidence = read_evidence(logs, flags["collective"], flags["ranks"], flags["nodes"])
     if sum(len(sweep.time_s) for sweep in evidence.sweeps) > limits.MAX_MEASUREMENTS:
         raise InputError(f"the logs have over {limits.MAX_MEASUREMENTS:,} rows. Give fewer, or use diagnose.")
-    fleet = Fleet(evidence, topology, given)
-    sweeps, clusters, unread = _compared(evidence, fleet, racks, detail)
+    evidence.unread += [f"{run.source}: give perftest's output to diagnose." for run in evidence.perftests]
+    return evidence
+
+
+def compare_evidence(evidence: Evidence, fleet: Fleet, racks: int | None, detail: Detail) -> Comparison:
+    sweeps, filling, unread, clusters = [], [], list(evidence.unread), dict[str, Cluster]()
+    for done, sweep in enumerate(evidence.sweeps):
+        progress.report("sweeps", done, len(evidence.sweeps))
+        try:
+            measured = fleet.measured(sweep, racks)
+            prediction = fleet.predict(measured)
+        except InputError as error:
+            unread.append(str(error))
+            continue
+        sweeps.append(one := compared_sweep(measured, prediction, sweep.participants.hosts))
+        clusters.setdefault(one.topology, prediction.planner.cluster)
+        fills_nics = one.racks > 1 and one.collective in _FILLING_NICS and fills_links(prediction.results[-1])
+        if fills_nics and not one.falls_short:
+            filling.append(one)
     failed = [
         RunFailure(run.source, run.participants.hosts, run.collective, run.reason) for run in evidence.failed
     ]
     if not (sweeps or failed):
         raise InputError(unread[0])
-    comparison = Comparison(sweeps, failed, unread)
-    return with_answer(
-        comparison, _answer(comparison, clusters, [*fleet.notes, *unread_notes(evidence.left_out)])
-    )
+    comparison = Comparison([with_send_recv_excused(sweep, filling) for sweep in sweeps], failed, unread)
+    summaries = [summary_of(cluster, detail) for cluster in clusters.values()]
+    return with_answer(comparison, _answer(comparison, summaries, fleet.notes, evidence.left_out))
 
 
-def _compared(
-    evidence: Evidence, fleet: Fleet, racks: int | None, detail: Detail
-) -> tuple[list[ComparedSweep], list[ClusterSummary], list[str]]:
-    sweeps, clusters, sound = [], {}, []
-    unread = [
-        *evidence.unread,
-        *(f"{run.source}: give perftest's output to diagnose." for run in evidence.perftests),
-    ]
-    for done, sweep in enumerate(evidence.sweeps):
-        progress.report("sweeps", done, len(evidence.sweeps))
-        try:
-            measured, prediction = fleet.predict(sweep, racks)
-        except InputError as error:
-            unread.append(str(error))
-            continue
-        one = compared_sweep(measured, prediction.results, prediction.is_one_tier, sweep.participants.hosts)
-        sweeps.append(one)
-        if (cluster := prediction.planner.cluster).name not in clusters:
-            clusters[cluster.name] = summary_of(cluster, detail)
-        is_proof = one.racks > 1 and one.collective in _FILLING_NICS and fills_links(prediction.results[-1])
-        if is_proof and not one.falls_short:
-            sound.append(one)
-    return [_excused(sweep, sound) for sweep in sweeps], list(clusters.values()), unread
+# The answer
 
 
-def _excused(sweep: ComparedSweep, sound: Sequence[ComparedSweep]) -> ComparedSweep:
-    """A slow send-recv only advises if another test has filled the same NICs."""
-    if not (sweep.collective == "send-recv" and sweep.falls_short and sweep.racks > 1 and sweep.hosts):
-        return sweep
-    ranks_per_host = sweep.ranks * sweep.groups / len(sweep.hosts)
-    proofs = (other for other in sound if other.ranks * other.groups >= ranks_per_host * len(other.hosts))
-    if not set(sweep.hosts) <= {host for other in proofs for host in other.hosts}:
-        return sweep
-    verdicts = [replace(v, falls_short=False, advises=v.advises or v.falls_short) for v in sweep.verdicts]
-    return replace(sweep, verdicts=verdicts, notes=(*sweep.notes, FEW_CHANNELS))
-
-
-def _answer(comparison: Comparison, clusters: Sequence[ClusterSummary], notes: Sequence[str]) -> Answer:
-    plain = comparison_answer(comparison, clusters)
-    leading = [
-        table for table in (failures_table(comparison.failed_runs), _verdicts(comparison)) if table.rows
-    ]
-    unread = unread_table(comparison.unread)
-    return replace(
-        plain,
+def _answer(
+    comparison: Comparison, clusters: Sequence[ClusterSummary], notes: Sequence[str], left_out: Sequence[str]
+) -> Answer:
+    sweeps, rows = sorted(comparison.sweeps, key=_worst_first), comparison.rows
+    left_out = [*comparison.unread, *left_out]
+    leading = [table for table in (failures_table(comparison.failed_runs), _verdicts(sweeps)) if table.rows]
+    others = [*map(_points_table, sweeps[:_MOST_SWEEPS_TABULATED]), left_out_table(left_out)]
+    return Answer(
+        title="Measured against predicted",
         finding=[*_sentences(comparison), *unknown_gpu_sentences(comparison)],
         data={
-            **plain.data,
+            "passed": comparison.passed,
+            "scores": list(map(asdict, comparison.scores)),
+            "sweeps": list(map(_sweep_json, comparison.sweeps)),
+            "points": rows,
             "failed_runs": list(map(asdict, comparison.failed_runs)),
             "unread": comparison.unread,
         },
-        tables=[*leading, *plain.tables, *([unread] if unread.rows else [])],
+        rows=rows,
+        tables=[*leading, *(table for table in others if table.rows)],
         short_tables=leading or None,
-        warnings=[*plain.warnings, *notes, *unread_notes(comparison.unread)],
+        charts=comparison_charts(sweeps),
+        clusters=clusters,
+        warnings=[*left_out_notes(left_out), *notes, *_notes(comparison.sweeps)],
     )
 
 
-def hosts_in_words(hosts: Sequence[str]) -> str:
-    return shortened(compress_hosts(hosts), 60) or "unnamed hosts"
+def _worst_first(sweep: ComparedSweep) -> tuple[int, float]:
+    """A shortfall at large sizes comes before any other, since those are predicted best."""
+    if not sweep.falls_short:
+        return len(SIZE_CLASSES), 0
+    return SIZE_CLASSES.index(sweep.main_verdict.band), -sweep.main_verdict.time_ratio
 
 
-def failures_table(failures: Sequence[RunFailure]) -> Table:
-    rows = [[hosts_in_words(run.hosts), run.collective or "-", run.reason, run.source] for run in failures]
-    return Table("Failed runs", ["hosts", "collective", "what happened", "file"], rows)
-
-
-def unread_table(unread: Sequence[str]) -> Table:
-    return Table("Left out", ["file, and why"], [[why] for why in unread])
-
-
-def unread_sentence(unread: Sequence[str]) -> str:
-    return f"There is no verdict on the cluster, with {counted(len(unread), 'log')} left out."
-
-
-def unread_notes(unread: Sequence[str]) -> list[str]:
-    notes = [f"Left out: {why}" for why in unread[:_MOST_LISTED]]
-    more = len(unread) - len(notes)
-    return [*notes, f"{more:,} more are left out, and --details lists them."] if more else notes
+def _sweep_json(sweep: ComparedSweep) -> dict[str, Any]:
+    """The JSON has the points and notes of all sweeps at its top level."""
+    fields = {key: value for key, value in vars(sweep).items() if key not in ("points", "notes")}
+    return fields | {"verdicts": list(map(asdict, sweep.verdicts))}
 
 
 def _sentences(comparison: Comparison) -> list[str]:
@@ -195,61 +177,124 @@ def _sentences(comparison: Comparison) -> list[str]:
         sentences.append(f"{who} up with the prediction.")
         if advising := sum(any(verdict.advises for verdict in sweep.verdicts) for sweep in sweeps):
             sentences.append(
-                f"Some sizes of {counted(advising, 'sweep')} are slower than usual, which only advises."
+                f"Some sizes of {counted(advising, 'sweep')} are slower than usual, but not enough to fail."
             )
         return sentences
-    # The worst shortfall in the largest size class leads, since large sizes are predicted best.
-    verdict, sweep = min(
-        ((verdict, sweep) for sweep in slow_sweeps for verdict in sweep.verdicts if verdict.falls_short),
-        key=lambda pair: (SIZE_CLASSES.index(pair[0].band), -pair[0].time_ratio),
-    )
+    worst = min(slow_sweeps, key=_worst_first)
+    verdict = worst.main_verdict
     return [
         *sentences,
         f"The cluster falls short in {len(slow_sweeps):,} of {counted(len(sweeps), 'sweep')}.",
-        f"At {verdict.band} sizes, {sweep_in_words(sweep)} on {hosts_in_words(sweep.hosts)} takes "
+        f"At {verdict.band} sizes, {sweep_in_words(worst)} on {hosts_in_words(worst.hosts)} takes "
         f"{verdict.time_ratio:.2f} times as long as predicted.",
-        f"{_advice(verdict, sweep, comparison)} `rackfabric diagnose` looks for the cause.",
+        f"{_advice(worst, sweeps)} `rackfabric diagnose` looks for the cause.",
     ]
 
 
-def _advice(verdict: Verdict, sweep: ComparedSweep, comparison: Comparison) -> str:
+def _advice(slow: ComparedSweep, sweeps: Sequence[ComparedSweep]) -> str:
     """Suggest where to look for the slowness, which need not be at the predicted bottleneck."""
-    if verdict.limit in FIXED_COSTS:
-        return f"Look first at {FIXED_COSTS[verdict.limit]}."
-    in_one_domain = [
-        v for s in comparison.sweeps if s.racks == 1 for v in s.verdicts if v.band == verdict.band
-    ]
-    if sweep.racks == 1 or any(other.falls_short for other in in_one_domain):
+    verdict = slow.main_verdict
+    if verdict.limit in _FIXED_COSTS:
+        return f"Look first at {_FIXED_COSTS[verdict.limit]}."
+    # Another host's scale-up links say nothing about these. Logs that name no hosts may be of the same.
+    related = (s for s in sweeps if not (s.hosts and slow.hosts and set(s.hosts).isdisjoint(slow.hosts)))
+    in_one_domain = [v for s in related if s.racks == 1 for v in s.verdicts if v.band == verdict.band]
+    if any(other.falls_short for other in in_one_domain):
         return "Look first at the scale-up links: a run within one domain is slow."
     network = "the NICs and the network between domains (is scale_out.nic_rate yours?)"
     if in_one_domain:
         return f"Runs within one domain keep up, so look at {network}."
-    return f"Look first at {network}; a log from one domain would rule out the scale-up links."
+    return f"Look first at {network}; a log from one of its domains would rule out the scale-up links."
 
 
-def _verdicts(comparison: Comparison) -> Table:
-    columns = [
-        "sweep",
-        "hosts",
-        "sizes",
-        "measured / predicted time",
-        "allowed",
-        "verdict",
-        "file",
-        "predicted limit",
+def unknown_gpu_sentences(comparison: Comparison) -> list[str]:
+    """Return what to say if no preset was found for a log, or else nothing."""
+    if sweep := next((sweep for sweep in comparison.sweeps if sweep.by_default), None):
+        problem = f"A log names no known GPU, so it gets no verdict, and is only set beside {sweep.topology}."
+        return [problem, "Give -t."]
+    return []
+
+
+def wrong_cluster_sentences(comparison: Comparison) -> list[str]:
+    """Return what to say if a log is too fast to come from the cluster, or else nothing."""
+    if sweep := next((sweep for sweep in comparison.sweeps if sweep.beats_the_links), None):
+        return [
+            f"The log of {sweep_in_words(sweep)} ({sweep.source}) is faster than those links allow, so that "
+            "is not the cluster that was measured.",
+            "Check -t, --nodes, --racks and scale_out.nic_rate.",
+        ]
+    return []
+
+
+def unread_sentence(unread: Sequence[str]) -> str:
+    return f"There is no verdict on the cluster, with {counted(len(unread), 'log')} left out."
+
+
+def left_out_notes(reasons: Sequence[str]) -> list[str]:
+    notes = [f"Left out: {why}" for why in reasons[:_MOST_LEFT_OUT_NOTED]]
+    if more := len(reasons) - len(notes):
+        notes.append(f"Left out: {more:,} more, which --details lists.")
+    return notes
+
+
+def _notes(sweeps: Sequence[ComparedSweep]) -> list[str]:
+    """Return each note once, naming its log if it is not true of every sweep."""
+    sources = dict[str, list[str]]()
+    for sweep in sweeps:
+        for note in dict.fromkeys(sweep.notes):
+            sources.setdefault(note, []).append(sweep.source)
+    return [
+        note if len(own) == len(sweeps) else f"{first_few(own, 1)}: {note}" for note, own in sources.items()
     ]
+
+
+def failures_table(failures: Sequence[RunFailure]) -> Table:
+    rows = [
+        [hosts_in_words(run.hosts, _HOSTS_WIDTH), run.collective or "-", run.reason, run.source]
+        for run in failures
+    ]
+    return Table("Failed runs", ["hosts", "collective", "what happened", "file"], rows)
+
+
+def left_out_table(reasons: Sequence[str]) -> Table:
+    return Table("Left out", ["file, and why"], [[why] for why in reasons])
+
+
+def _verdicts(sweeps: Sequence[ComparedSweep]) -> Table:
+    rows = []
+    for sweep in (sweep for sweep in sweeps if sweep.verdicts):
+        verdict = sweep.main_verdict
+        outcome = "SLOW" if verdict.falls_short else "ok, but slow" if verdict.advises else "ok"
+        rows.append(
+            [
+                "TOO FAST" if sweep.beats_the_links else outcome,
+                collective_in_words(sweep.collective, sweep.ranks, sweep.groups),
+                hosts_in_words(sweep.hosts, _HOSTS_WIDTH),
+                verdict.band,
+                f"{verdict.time_ratio:.2f}",
+                f"{verdict.allowed_ratio:.2f}",
+                sweep.source,
+                _FIXED_COSTS.get(verdict.limit, verdict.limit),
+            ]
+        )
+    columns = ["verdict", "sweep", "hosts", "sizes", "ratio", "allowed", "file", "predicted limit"]
+    title = "Verdicts, by the ratio of measured to predicted time"
+    return Table(title, columns, rows, optional=["predicted limit", "sizes"])
+
+
+def _points_table(sweep: ComparedSweep) -> Table:
+    times = ["measured", "predicted", "slowest allowed", "error"]
+    columns = ["size", *times, "measured busbw (GB/s)", "predicted (GB/s)", "algorithm", ""]
     rows = [
         [
-            sweep_in_words(sweep),
-            hosts_in_words(sweep.hosts),
-            verdict.band,
-            f"{verdict.time_ratio:.2f}",
-            f"{verdict.allowed_ratio:.2f}",
-            "FALLS SHORT" if verdict.falls_short else "ok, but slow" if verdict.advises else "ok",
-            sweep.source,
-            FIXED_COSTS.get(verdict.limit, verdict.limit),
+            format_size(point.size_bytes),
+            *map(format_time, (point.measured_s, point.predicted_s, point.allowed_s)),
+            "-" if point.error is None else f"{point.error:+.1%}",
+            f"{point.measured_busbw_bytes_per_s / 1e9:.2f}",
+            f"{point.predicted_busbw_bytes_per_s / 1e9:.2f}",
+            point.algorithm,
+            "slow" if point.falls_short else "",
         ]
-        for sweep in sorted(comparison.sweeps, key=lambda sweep: not sweep.falls_short)
-        for verdict in sweep.verdicts
+        for point in sweep.points
     ]
-    return Table("Verdict", columns, rows, optional=["predicted limit"])
+    return Table(f"{sweep_in_words(sweep)} ({sweep.source})", columns, rows, is_series=True)

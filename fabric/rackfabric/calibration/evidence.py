@@ -1,6 +1,6 @@
 """Read all that was measured: logs, folders of them, perftest's output, and plain tables of results."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,13 +12,15 @@ from rackfabric.base.errors import InputError, choose, located
 from rackfabric.base.files.grid import read_numbers
 from rackfabric.base.files.table import CsvTable, find_header, parse_table
 from rackfabric.base.units import parse_number
-from rackfabric.calibration.matching import Logs, paths_of
 from rackfabric.collectives.catalog import bus_factor
 from rackfabric.formats.hostlist import expand_hosts, natural_order
-from rackfabric.formats.logs import FailedRun, LogContents, Participants, Sweep, log_text, parse_log
+from rackfabric.formats.logs import FailedRun, Participants, Sweep, log_text, parse_log
 from rackfabric.formats.logs.perftest import PerftestRun, parse_perftest
 from rackfabric.formats.logs.run import COLLECTIVES, LoggedGpu, collective_of
 from rackfabric.formats.logs.stamp import RUN_MARK, UNFINISHED_MARK
+from rackfabric.view.words import counted
+
+Logs = str | Path | Iterable[str | Path]
 
 _BUSBW = "busbw_gbytes_per_s"
 _NO_RESULT = ("", "-", "nan", "n/a", "fail", "failed", "timeout")
@@ -34,8 +36,12 @@ _COLUMNS = {
 
 @dataclass
 class Evidence:
-    """`unread` says why a file gave no result and no failure. `left_out` has such runs of the other files."""
+    """All the runs in the files at `paths`.
 
+    `unread` says why a whole file could not be used, and `left_out` why a run in another file could not.
+    """
+
+    paths: list[Path] = field(default_factory=list)
     sweeps: list[Sweep] = field(default_factory=list)
     failed: list[FailedRun] = field(default_factory=list)
     perftests: list[PerftestRun] = field(default_factory=list)
@@ -51,10 +57,11 @@ def read_evidence(
     logs: Logs, collective: str | None = None, ranks: int | None = None, nodes: int | None = None
 ) -> Evidence:
     """Read every file. One that cannot be read is listed, unless that leaves nothing."""
-    evidence, paths, rows = Evidence(), list(_files(logs)), 0
+    paths = list(_files(logs))
+    evidence, rows = Evidence(paths), 0
     for done, path in enumerate(paths):
         progress.report("reading logs", done, len(paths))
-        text, before = "", len(evidence.sweeps)
+        before = len(evidence.sweeps)
         try:
             text = log_text(path)
             if text.startswith(UNFINISHED_MARK):
@@ -64,16 +71,12 @@ def read_evidence(
             elif table := _table(text, path):
                 _add_table(table, evidence)
             else:
-                contents = _log(text, path, collective, ranks, nodes)
+                contents = parse_log(text, path, collective=collective, ranks=ranks, nodes=nodes)
                 evidence.sweeps += contents.sweeps
                 evidence.failed += contents.failed
                 evidence.left_out += contents.left_out
         except InputError as error:
-            if RUN_MARK in text:  # The sheet's test did run, so it must not go unjudged.
-                reason = f"left a log that cannot be read ({str(error).removeprefix(f'{path}, ')})"
-                evidence.failed.append(FailedRun(str(path), None, reason, Participants()))
-            else:
-                evidence.unread.append(str(error))
+            evidence.unread.append(str(error))
         rows += sum(len(sweep.time_s) for sweep in evidence.sweeps[before:])
         if rows > limits.MAX_TABLE_ROWS:
             raise InputError(f"{path}: the logs have over {limits.MAX_TABLE_ROWS:,} rows. Give fewer.")
@@ -82,17 +85,10 @@ def read_evidence(
     return evidence
 
 
-def _log(text: str, path: Path, collective: str | None, ranks: int | None, nodes: int | None) -> LogContents:
-    contents = parse_log(text, path, collective=collective, ranks=ranks, nodes=nodes)
-    if not (contents.sweeps or contents.failed):
-        raise InputError(contents.refused[0])
-    return contents
-
-
 def _files(logs: Logs) -> Iterator[Path]:
     """Yield each file once. A folder stands for all the files under it that are not hidden."""
     seen: set[Path] = set()
-    for given in paths_of(logs):
+    for given in map(Path, [logs] if isinstance(logs, str | Path) else logs):
         if not given.exists():
             raise InputError(f"{given}: no such file. Check the path.")
         found = [given]
@@ -136,8 +132,8 @@ def _add_table(table: CsvTable, evidence: Evidence) -> None:
             ranks = counts[row] if "ranks" in table else counts[row] * len(hosts)
             if not hosts or ranks < 2 or ranks % len(hosts):
                 raise InputError(
-                    f"{ranks:,} ranks cannot be spread evenly over {len(hosts):,} hosts. Give the hosts as "
-                    "Slurm lists them, and the ranks of all of them together, at least 2."
+                    f"{counted(ranks, 'rank')} cannot be spread evenly over {counted(len(hosts), 'host')}. "
+                    "Give the hosts as Slurm lists them, and the ranks of all of them together, at least 2."
                 )
             if (ranks_in_all := ranks_in_all + ranks) > limits.MAX_NAMED_RANKS:
                 raise InputError(f"the tests have more ranks than the limit of {limits.MAX_NAMED_RANKS:,}.")

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from math import ceil
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from rackfabric.base.units import quoted_list
 from rackfabric.calibration.evidence import Evidence
 from rackfabric.calibration.matching import matched
 from rackfabric.calibration.pass_marks import loads_one_tier
-from rackfabric.calibration.predict import PredictOptions, Predictor, predict_options
+from rackfabric.calibration.predict import PredictOptions, Predictor, gpus_of, predict_options
 from rackfabric.calibration.sweeps import MeasuredSweep, Setup
 from rackfabric.calibration.tiers import Tiers, busy_shares
 from rackfabric.engine.planning.planner import Planner
@@ -29,7 +30,7 @@ from rackfabric.questions.curves import BenchResult
 from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.gpu_names import preset_of_gpu
 from rackfabric.topology.presets import read_topology
-from rackfabric.topology.site import host_gpus_of
+from rackfabric.view.words import counted
 
 _ANY_SERVER = "h100"  # It carries a fabric's hosts if their GPU is unknown. Its times are never used.
 
@@ -43,12 +44,15 @@ def as_designed(cluster: Cluster, options: PredictOptions) -> PredictOptions:
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """What runs of one shape should take. It was made on `gpus`, which lie as theirs do."""
+    """What the runs that lie alike in the wiring should take. `setup` is that of the first of them."""
 
     setup: Setup
-    gpus: Ints
     planner: Planner
     results: list[BenchResult]
+
+    @property
+    def gpus(self) -> Ints:
+        return gpus_of(self.setup, self.planner.cluster)
 
     @cached_property
     def is_one_tier(self) -> bool:
@@ -68,6 +72,7 @@ class Fleet:
     `system` is None if neither the user nor a log names it. The wiring, `tiers`, is known from a fabric's
     file, from the acceptance script's stamps, or from `whole_racks`, which the hosts fill in the order of
     their names. Otherwise it is None. With `needs_wiring`, a fabric is read even if the system is unknown.
+    A fabric's flaws are repaired, unless it is wanted `as_built`.
     """
 
     def __init__(
@@ -76,11 +81,13 @@ class Fleet:
         topology: str | Path | None,
         given: Mapping[str, Any],
         whole_racks: int | None = None,
+        *,
         needs_wiring: bool = False,
+        as_built: bool = False,
     ) -> None:
         self._given = None if topology is None else str(topology)
-        named = Counter(filter(None, (preset_of_gpu(sweep.gpu_name) for sweep in evidence.sweeps)))
-        self.system = self._given or next((name for name, _ in named.most_common(1)), None)
+        named = list(filter(None, (preset_of_gpu(sweep.gpu_name) for sweep in evidence.sweeps)))
+        self.system = self._given or (mode(named) if named else None)
         everyone, options = evidence.participants, predict_options(given)
         hosts = {gpu.host for run in everyone for gpu in run.gpus if gpu.host}
         self.hosts = sorted(hosts.union(*(run.hosts for run in evidence.perftests)), key=natural_order)
@@ -90,16 +97,17 @@ class Fleet:
         self._slot_of_bus = _slots_of_buses(everyone)
         self._predictions: dict[Hashable, Prediction] = {}
         self.predictor = Predictor(read_topology, **options)
-        self.settings = cache(lambda system: self.predictor.topology(system).settings())
+        self.settings = self.predictor.settings
 
-        stamped = Counter(run.racks for run in everyone if run.racks)
-        racks = (
-            next((racks for racks, _ in stamped.most_common(1)), None) if whole_racks is None else whole_racks
-        )
+        racks = whole_racks
+        if racks is None and (stamped := [run.racks for run in everyone if run.racks]):
+            racks = mode(stamped)
         system = self.system or (_ANY_SERVER if needs_wiring and options["fabric"] else None)
         if system and options["fabric"]:
             built = load_cluster(system, **pick(ClusterOptions, options))
-            self.predictor, racks = Predictor(read_topology, **as_designed(built, options)), built.racks
+            racks = built.racks
+            if not as_built:
+                self.predictor = Predictor(read_topology, **as_designed(built, options))
         if system and racks is not None and (cluster := self._cluster(system, racks)).settings.rack:
             self.tiers = Tiers(cluster)
             self._locate(self.tiers, [run for run in everyone if run.racks == racks])
@@ -114,7 +122,7 @@ class Fleet:
         """The true wiring, or else the system's own for so many hosts, if it has one."""
         if self.tiers or not (self.system and (rack := self.settings(self.system).rack)):
             return self.tiers
-        gpus = max(len(self.hosts), 1) * host_gpus_of(self.settings(self.system))
+        gpus = max(len(self.hosts), 1) * rack.host_gpus
         with suppress(InputError):
             return Tiers(self._cluster(self.system, ceil(gpus / rack.gpus)))
         return None
@@ -122,6 +130,11 @@ class Fleet:
     def modelled_position(self, host: str) -> int | None:
         """Return a host's number in `modelled_tiers`."""
         return self._position.get(host) if self.tiers else self._by_name.get(host)
+
+    @cached_property
+    def modelled_hosts(self) -> dict[int, str]:
+        """The name of each tested host, by its number in `modelled_tiers`."""
+        return {number: host for host, number in (self._position if self.tiers else self._by_name).items()}
 
     @cached_property
     def _by_name(self) -> dict[str, int]:
@@ -155,6 +168,7 @@ class Fleet:
 
     def _locate(self, tiers: Tiers, stamped: list[Participants]) -> None:
         count = tiers.cluster.gpus // tiers.host_gpus
+        size = f"{tiers.cluster.racks_in_words} of {tiers.cluster.name}"
         if site := tiers.wiring.site:
             # A log has a host's name only up to its first dot.
             short = {name.lower().partition(".")[0]: number for number, name in enumerate(site.hosts)}
@@ -167,14 +181,12 @@ class Fleet:
                 )
         elif stamped:
             for run in stamped:
-                self._position |= {
-                    g.host: p // tiers.host_gpus for g, p in zip(run.gpus, run.places, strict=True)
-                }
-            if max(self._position.values()) >= count or len(set(self._position.values())) < len(
-                self._position
-            ):
+                for gpu, place in zip(run.gpus, run.places, strict=True):
+                    self._position[gpu.host] = place // tiers.host_gpus
+            taken = set(self._position.values())
+            if max(taken) >= count or len(taken) < len(self._position):
                 raise InputError(
-                    f"the logs' GPUs do not fit {tiers.cluster.racks:,} racks of {tiers.cluster.name}. "
+                    f"the logs' GPUs do not fit {size}. "
                     "Give the -t and --set of the acceptance sheet, and the logs of one list of hosts."
                 )
         elif len(self.hosts) == count:
@@ -182,8 +194,8 @@ class Fleet:
             self.notes.append("The hosts are taken to be wired in the order of their names.")
         else:
             raise InputError(
-                f"{tiers.cluster.racks:,} racks of {tiers.cluster.name} have {count:,} hosts, and the logs "
-                f"name {len(self.hosts):,}. Leave out --racks, or give the wiring with --fabric."
+                f"the logs name {counted(len(self.hosts), 'host')}, not the {count:,} of {size}. "
+                "Leave out --racks or --nodes, or give the wiring with --fabric."
             )
 
     def slots(self, run: Participants) -> list[int]:
@@ -212,27 +224,24 @@ class Fleet:
         is_whole = len(sweep.participants.gpus) == sweep.ranks * max(len(sweep.groups), 1)
         return self.places(sweep.participants) if is_own and is_whole else None
 
-    def predict(
-        self, sweep: Sweep, racks: int | None = None, system: str | None = None
-    ) -> tuple[MeasuredSweep, Prediction]:
-        """Predict a sweep where it ran. If that is unknown, or `racks` is given, it fills domains in turn."""
-        places, domains, likeness = None if racks else self.places_of(sweep), None, b""
-        if places is not None and self.tiers:
-            domains, likeness = (
-                len(set(self.tiers.cluster.domain[places].tolist())),
-                self.tiers.likeness(places),
-            )
-        measured = matched(sweep, self._given or system, racks, self.settings, domains)
-        if (key := (measured.setup, sweep.size_bytes.tobytes(), likeness)) not in self._predictions:
-            setup = measured.setup
-            if places is not None and self.tiers:
-                setup = replace(setup, domains=self.tiers.cluster.racks)
-            with located(sweep.source):
-                planner = self.predictor.planner(setup)
-                gpus = planner.cluster.spread_ranks(setup.ranks) if places is None else places
-                results = self.predictor.results(setup, sweep.size_bytes, gpus)
-            self._predictions[key] = Prediction(measured.setup, gpus, planner, results)
-        return measured, self._predictions[key]
+    def measured(self, sweep: Sweep, racks: int | None = None, system: str | None = None) -> MeasuredSweep:
+        """Return a sweep where it ran. If that is unknown, or `racks` is given, it fills domains in turn."""
+        system, places = self._given or system, None if racks else self.places_of(sweep)
+        if places is None or self.tiers is None:
+            return matched(sweep, system, racks, self.settings, None)
+        cluster = self.tiers.cluster
+        measured = matched(sweep, system, None, self.settings, len(set(cluster.domain[places].tolist())))
+        setup = replace(measured.setup, cluster_racks=cluster.racks, gpus=tuple(places.tolist()))
+        return replace(measured, setup=setup)
+
+    def predict(self, sweep: MeasuredSweep) -> Prediction:
+        setup = sweep.setup
+        likeness = self.tiers.likeness(np.array(setup.gpus)) if self.tiers and setup.gpus else b""
+        if (key := (replace(setup, gpus=()), sweep.size_bytes.tobytes(), likeness)) not in self._predictions:
+            with located(sweep.where):
+                results = self.predictor.results(setup, sweep.size_bytes)
+            self._predictions[key] = Prediction(setup, self.predictor.planner(setup), results)
+        return self._predictions[key]
 
 
 def _slots_of_buses(runs: list[Participants]) -> dict[tuple[str, str], int]:

@@ -1,50 +1,18 @@
-"""Read logs, and match each to a set-up: the preset it was measured on, and the domains that it spans."""
+"""Match a log's sweep to a set-up: the preset that it was measured on, and the domains that it spans."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
 from math import ceil
-from pathlib import Path
-from typing import Any
 
-from rackfabric.base import limits
 from rackfabric.base.errors import InputError, located
-from rackfabric.base.options import LogOptions, pick
 from rackfabric.calibration.sweeps import MeasuredSweep, Setup
-from rackfabric.formats.logs import Sweep, read_log
+from rackfabric.formats.logs import Sweep
 from rackfabric.topology.gpu_names import PRESET_OF_GPU, preset_of_gpu
-from rackfabric.topology.presets import Topology
 from rackfabric.topology.settings import Rack, ScaleOut, Settings
 from rackfabric.topology.software import library_version
-
-Logs = str | Path | Iterable[str | Path]
+from rackfabric.view.words import counted
 
 _DEFAULT = "helios"  # the preset for a log whose GPU is unknown
-
-
-def paths_of(logs: Logs) -> list[Path]:
-    return [Path(log) for log in ([logs] if isinstance(logs, str | Path) else logs)]
-
-
-def read_logs(
-    logs: Logs, system: str | Path | None, given: Mapping[str, Any], topology_of: Callable[[str], Topology]
-) -> list[MeasuredSweep]:
-    """Return the logs' sweeps, each on `system`, or else on the preset of the GPU that its log names."""
-    flags = pick(LogOptions, given)
-    sweeps: list[Sweep] = []
-    rows = 0
-    for path in paths_of(logs):
-        found = read_log(path, collective=flags["collective"], ranks=flags["ranks"], nodes=flags["nodes"])
-        sweeps += found
-        rows += sum(len(sweep.time_s) for sweep in found)
-        if rows > limits.MAX_MEASUREMENTS:
-            raise InputError(f"{path}: the logs have over {limits.MAX_MEASUREMENTS:,} rows. Give fewer.")
-    if not sweeps:
-        raise InputError("give at least one log of nccl-tests or rccl-tests.")
-    if (racks := flags["racks"]) is not None and racks < 1:
-        raise InputError(f"--racks must be 1 or more, not {racks}.")
-    settings_of = cache(lambda name: topology_of(name).settings())
-    return [matched(sweep, None if system is None else str(system), racks, settings_of) for sweep in sweeps]
 
 
 def matched(
@@ -52,9 +20,12 @@ def matched(
     system: str | None,
     racks: int | None,
     settings_of: Callable[[str], Settings],
-    known_domains: int | None = None,
+    known_domains: int | None,
 ) -> MeasuredSweep:
-    """`racks` is the user's count of domains, and `known_domains` that which the wiring tells."""
+    """Return the sweep on `system`, or else on the preset of the GPU that its log names.
+
+    `racks` is the user's count of its domains, and `known_domains` the count that the wiring gives.
+    """
     preset_in_log = preset_of_gpu(sweep.gpu_name)
     notes = [*sweep.notes, *_system_notes(sweep, preset_in_log, system)]
     by_default = system is None and preset_in_log is None
@@ -71,7 +42,11 @@ def matched(
         elif by_default and rack and sweep.nodes is None:
             domains = ceil(ranks / rack.gpus)  # There will be no verdict, so do not ask for --nodes.
         else:
-            domains = _inferred_domains(ranks, sweep.nodes, rack, notes) if rack else 1
+            domains = (
+                _inferred_domains(ranks, sweep.nodes, rack, settings_of(system).domain_noun, notes)
+                if rack
+                else 1
+            )
         if domains > ranks:
             raise InputError(f"--racks is {domains}, more than the log's {ranks} ranks. Check it.")
     setup = Setup(system, domains, ranks, sweep.collective, None, groups, sweep.aggregated, sweep.forced)
@@ -115,14 +90,14 @@ def _system_notes(sweep: Sweep, preset_in_log: str | None, given: str | None) ->
     return [f"{why}, so there is no verdict, and the predictions are only those of {_DEFAULT}. Give -t."]
 
 
-def _inferred_domains(ranks: int, nodes: int | None, rack: Rack, notes: list[str]) -> int:
+def _inferred_domains(ranks: int, nodes: int | None, rack: Rack, noun: str, notes: list[str]) -> int:
     """Infer the number of scale-up domains. Each host is a domain, unless it is a tray of a rack."""
     if nodes is None:
         if ranks > rack.gpus and ranks % rack.gpus:
             raise InputError(f"the log does not tell how many nodes its {ranks} ranks ran on. Give --nodes.")
         notes.append(
-            f"The log does not tell its hosts, so its {ranks} ranks are taken to fill servers or "
-            f"racks of {rack.gpus} GPUs. Give --nodes if they did not."
+            f"The log does not tell its hosts, so its {ranks} ranks are taken to fill {noun}s "
+            f"of {rack.gpus} GPUs. Give --nodes if they did not."
         )
         return ceil(ranks / rack.gpus)
     if rack.gpus_per_tray is None or nodes == 1:
@@ -135,8 +110,7 @@ def _inferred_domains(ranks: int, nodes: int | None, rack: Rack, notes: list[str
         return nodes
     racks = ceil(nodes / max(rack.gpus // rack.gpus_per_tray, 1))
     notes.append(
-        f"Its {nodes} nodes are taken as trays of {racks} {'racks' if racks > 1 else 'rack'}; "
-        "give --racks if they lie in more."
+        f"Its {nodes} nodes are taken as trays of {counted(racks, 'rack')}; give --racks if they lie in more."
     )
     return racks
 

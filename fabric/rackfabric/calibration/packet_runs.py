@@ -1,39 +1,35 @@
 """Predict runs of the packet simulator htsim from their own .topo and .cm files."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-import numpy as np
-
-from rackfabric.base import progress
-from rackfabric.base.errors import InputError, choose, located
-from rackfabric.base.files.table import find_header, read_table
-from rackfabric.base.files.text import read_text
+from rackfabric.base.errors import InputError, choose
 from rackfabric.base.options import ClusterOptions, pick
 from rackfabric.calibration.predict import PredictOptions
+from rackfabric.calibration.run_scores import RunPoint
+from rackfabric.calibration.run_table import Cells, RunColumns, read_run_table
 from rackfabric.engine.planning.packets import PACKET_BYTES
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.topology.cluster import load_cluster
-from rackfabric.view.answer import Answer
-from rackfabric.view.chart import Axis, Chart, Panel, Points, Rule
-from rackfabric.view.result import Result, with_answer
-from rackfabric.view.style import series_style
-from rackfabric.view.table import Row, Table
-from rackfabric.view.words import counted, shortened
 
 _HEADER_BYTES = 64
 _HASH_SEEDS = 5  # htsim has a hash of its own, so ECMP is scored by the median of several of ours.
 _POLICIES = {"ecmp": "ecmp", "spray": "spray", "oblivious": "spray", "reps": "spray", "mixed": "spray"}
 _SLOW_SPINE = {"leaf*->spine0": 0.25}  # what htsim's `-failed 1` does
 _TIME = "last_byte_s"
-_OPTIONAL = ("pattern", "slow_spine", "mean_last_byte_s", "last_ack_s", "retransmit_share", "flags")
-_COLUMNS = dict.fromkeys(("case", "topo", "cm", "routing", _TIME, *_OPTIONAL), ())
+_COLUMNS = RunColumns(
+    # All but the first only record more of what htsim was given and printed.
+    words=("pattern", "mean_last_byte_s", "last_ack_s", "retransmit_share", "flags"),
+    counts=("slow_spine",),
+    amounts=(_TIME,),
+    required=("case", "topo", "cm", "routing", _TIME),
+    may_be_zero=("slow_spine",),
+)
 
 
 class PacketRun(NamedTuple):
@@ -50,63 +46,38 @@ class PacketRun(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PacketPoint:
-    """When a run's last byte arrived in htsim, and here. `error` is predicted / measured - 1."""
+class PacketPoint(RunPoint):
+    """When a run's last byte arrived in htsim, and here. Its `model` is its pattern of traffic."""
 
-    case: str
-    pattern: str
     routing: str
-    measured_s: float
-    predicted_s: float
-    error: float
-
-
-@dataclass(frozen=True)
-class PacketValidation(Result):
-    """`points` are in the table's order."""
-
-    points: list[PacketPoint]
 
     @property
-    def median_error(self) -> float:
-        return _errors(self.points)[0]
+    def group(self) -> str:
+        return self.model
 
     @property
-    def p90_error(self) -> float:
-        return _errors(self.points)[1]
-
-    @property
-    def rows(self) -> list[Row]:
-        return [dict(vars(point)) for point in self.points]
-
-
-def is_packet_table(path: Path) -> bool:
-    header = find_header(read_text(path), path, _COLUMNS)
-    return header is not None and not header.positions.keys().isdisjoint(("topo", "cm"))
+    def series(self) -> str:
+        return self.routing
 
 
 def read_packet_runs(path: Path) -> list[PacketRun]:
     """Read the table. The files that it names lie relative to it."""
-    table, runs = read_table(path, _COLUMNS, optional=_OPTIONAL), []
-    patterns = table.text("pattern") if "pattern" in table else [""] * len(table)
-    slow = table.integers("slow_spine", 0).tolist() if "slow_spine" in table else [0] * len(table)
-    texts = zip(*map(table.text, ("case", "topo", "cm", "routing")), strict=True)
-    for row, ((case, topo, cm, routing), time_s) in enumerate(
-        zip(texts, table.numbers(_TIME).tolist(), strict=True)
-    ):
-        with located(where := table.where(row)):
-            if time_s <= 0:
-                raise InputError("the time of the last byte must be above 0.")
-            if slow[row] not in (0, 1):
-                raise InputError("slow_spine is 1 for a slow first spine, or else 0.")
-            if not (topo and cm):
-                raise InputError("a run needs its fabric's file in `topo`, and its flows' file in `cm`.")
-            routing = choose("routing", routing.lower(), tuple(_POLICIES))
-        files = path.parent / topo, path.parent / cm
-        runs.append(
-            PacketRun(case, patterns[row] or "traffic", *files, routing, bool(slow[row]), time_s, where)
+
+    def run_of(cells: Cells, where: str) -> PacketRun:
+        if cells.get("slow_spine", 0) > 1:
+            raise InputError("slow_spine is 1 for a slow first spine, or else 0.")
+        return PacketRun(
+            case=cells["case"],
+            pattern=cells.get("pattern", "traffic"),
+            topo=path.parent / cells["topo"],
+            cm=path.parent / cells["cm"],
+            routing=choose("routing", cells["routing"], _POLICIES),
+            has_slow_spine=bool(cells.get("slow_spine")),
+            time_s=cells[_TIME],
+            where=where,
         )
-    return runs
+
+    return read_run_table(path, _COLUMNS, run_of)
 
 
 def finish_times_s(run: PacketRun, options: PredictOptions) -> list[float]:
@@ -125,60 +96,19 @@ def finish_times_s(run: PacketRun, options: PredictOptions) -> list[float]:
     return times_s
 
 
-def validate_packet_runs(path: Path, has_topology: bool, options: PredictOptions) -> PacketValidation:
-    if has_topology or options["fabric"] is not None:
-        raise InputError(f"{path}: each of these runs names its own fabric. Leave out -t and --fabric.")
-    runs, points = read_packet_runs(path), []
-    for done, run in enumerate(runs):
-        progress.report("runs", done, len(runs))
-        with located(run.where), progress.watched_by(None):
-            time_s = median(finish_times_s(run, options))
-        points.append(
-            PacketPoint(run.case, run.pattern, run.routing, run.time_s, time_s, time_s / run.time_s - 1)
-        )
-    validation = PacketValidation(points)
-    return with_answer(validation, _answer(validation, path.name))
-
-
-def _errors(points: Sequence[PacketPoint]) -> tuple[float, float]:
-    """Return the median and the 90th percentile of the errors' sizes."""
-    middle, high = np.percentile([abs(point.error) for point in points], [50, 90]).tolist()
-    return middle, high
-
-
-def _answer(validation: PacketValidation, table_name: str) -> Answer:
-    points, (middle, high) = validation.points, _errors(validation.points)
-    by_pattern: dict[str, list[PacketPoint]] = {}
-    for point in points:
-        by_pattern.setdefault(point.pattern, []).append(point)
-    rows = [
-        [name, str(len(own)), *(f"{error:.1%}" for error in _errors(own))]
-        for name, own in (*by_pattern.items(), ("all", points))
-    ]
-    worst = max(points, key=lambda point: abs(point.error))
-    return Answer(
-        title=f"Predictions against {table_name}",
-        finding=[
-            f"Over {counted(len(points), 'run')} of htsim, the finish time is off by {middle:.1%} in the "
-            f"median, and by {high:.1%} at the 90th percentile.",
-            f"The worst is {shortened(worst.case)}, at {worst.error:+.1%}.",
-        ],
-        data={"median_error": middle, "p90_error": high, "points": validation.rows},
-        rows=validation.rows,
-        tables=[Table("Error in the finish time", ["pattern", "runs", "median", "90th percentile"], rows)],
-        charts={"accuracy": _chart(points, f"Nine runs in ten are within {high:.1%} of htsim")},
+def packet_point(run: PacketRun, options: PredictOptions) -> PacketPoint:
+    time_s = median(finish_times_s(run, options))
+    return PacketPoint(
+        run_id=run.case,
+        system=run.topo.stem,
+        model=run.pattern,
+        has_experts=False,
+        figure=_TIME,
+        measured=run.time_s,
+        predicted=time_s,
+        error=time_s / run.time_s - 1,
+        low=None,
+        high=None,
+        fits=True,
+        routing=run.routing,
     )
-
-
-def _chart(points: Sequence[PacketPoint], title: str) -> Chart:
-    marks = []
-    for number, routing in enumerate(dict.fromkeys(point.routing for point in points)):
-        own = [point for point in points if point.routing == routing]
-        marks.append(
-            Points(routing, [p.measured_s for p in own], [p.error for p in own], **series_style(number))
-        )
-    x, y = (
-        Axis("htsim's finish time", unit="seconds", is_log=True),
-        Axis("predicted / htsim - 1", unit="share"),
-    )
-    return Chart(title, [Panel("", x, y, [*marks, Rule("", 0)])])

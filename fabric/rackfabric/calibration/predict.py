@@ -1,6 +1,6 @@
 """Predict a set-up's times with the ordinary engine. This module never reads the measured times."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -12,13 +12,12 @@ from rackfabric.base import progress
 from rackfabric.base.arrays import Bools, Floats, Ints
 from rackfabric.base.errors import InputError, choose, located
 from rackfabric.base.options import SHARINGS, ClusterOptions, SharingOptions, pick
-from rackfabric.calibration.sweeps import MeasuredSweep, Setup
+from rackfabric.calibration.sweeps import Setup
 from rackfabric.engine.planning.load import Load
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.tasks import Collective
 from rackfabric.library.interface import Way, library_class, library_of
 from rackfabric.library.timing import call_time_s
-from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.questions.curves import BenchResult, sweep_sizes
 from rackfabric.routing.router import CutError
 from rackfabric.topology.cluster import Cluster, load_cluster
@@ -26,10 +25,9 @@ from rackfabric.topology.presets import Topology, flatten
 from rackfabric.topology.settings import Settings, with_figures
 from rackfabric.topology.software import ALGORITHMS, NCCL_ALGORITHMS, SOFTWARE, allowed_by
 from rackfabric.topology.transports import TRANSPORT
-from rackfabric.view.answer import ClusterSummary
-from rackfabric.view.detail import Detail
 
 _KEPT_PLANNERS = 4  # A table's sweeps of one cluster mostly follow one another.
+_ALGORITHM = "library.nccl_algo"
 _TIMES = ("time_s", "launch_s", "latency_s", "transfer_s", "bound_s", "time_low_s", "time_high_s")
 
 
@@ -87,85 +85,57 @@ class Predictor:
 
     def __init__(self, topology_of: Callable[[str], Topology], **given: Unpack[PredictOptions]) -> None:
         options = predict_options(given)
-        settings = options["settings"]
-        self._changed = dict(flatten(settings or {}))
+        changes = options["settings"] or {}
+        self._changed = dict(flatten(changes))
         if "racks" in self._changed:
             raise InputError(
                 "settings: racks cannot be set here, as each measurement has its own. Remove it."
             )
         # Measurements were taken with today's software, so that is the default here.
         self.topology = cache(
-            lambda system: with_software(topology_of(system), options["software"]).overridden(settings or {})
+            lambda system: with_software(topology_of(system), options["software"]).overridden(changes)
         )
+        self.settings = cache(lambda system: self.topology(system).settings())
+        self._has_fabric = bool(options["fabric"])
         self._sharing = choose("sharing", options["sharing"], SHARINGS)
         # `topology` has applied the settings and the software.
         self._cluster_options = pick(ClusterOptions, {**options, "settings": None, "software": None})
         self._planner = lru_cache(maxsize=_KEPT_PLANNERS)(self._new_planner)
 
     def planner(self, setup: Setup) -> Planner:
-        return self._planner(setup if setup.forced else replace(setup, ranks=0, collective="", groups=()))
-
-    def _new_planner(self, setup: Setup) -> Planner:
-        topology = self.topology(setup.system)
-        settings, gbps_per_gpu = topology.settings(), setup.scale_out_gbps_per_gpu
-        implied = _forced_settings(setup, settings)
-        if gbps_per_gpu and (out := settings.scale_out) and not self._cluster_options["fabric"]:
-            implied["scale_out.nic_rate"] = f"{gbps_per_gpu * out.gpus_per_nic / out.nics_per_gpu!r} Gb/s"
-            if out.breakout:  # "4x200" would no longer add up to the NIC's rate
-                implied["scale_out.breakout"] = out.breakout
-        # A calibration has measured this very network, so no transport's usual figures replace its own.
-        if setup.transport and settings.scale_out and not settings.library.calibrated_ranks:
-            implied[TRANSPORT] = setup.transport
-        if setup.library_version:
-            implied["library.version"] = setup.library_version
-        if setup.in_network and settings.scale_out:
-            implied["scale_out.in_switch_reduction"] = True
-
-        def planner_with(implied: dict[str, Any]) -> Planner:
-            changes = {key: value for key, value in implied.items() if key not in self._changed}
-            cluster = load_cluster(topology.overridden(changes), setup.domains, **self._cluster_options)
-            return Planner(cluster, self._sharing)
-
-        planner = planner_with(implied)
-        if "library.nccl_algo" in implied:
+        """Return a planner for the set-up's cluster, with the settings that its measurement implies."""
+        implied = _implied_settings(setup, self.settings(setup.system), self._has_fabric)
+        implied = {key: value for key, value in implied.items() if key not in self._changed}
+        cluster = setup.system, setup.cluster_racks or setup.domains
+        planner = self._planner(*cluster, tuple(implied.items()))
+        if _ALGORITHM in implied:
             try:
-                gpus = planner.cluster.spread_ranks(setup.ranks)
+                gpus = gpus_of(setup, planner.cluster)
                 sweep_sizes(planner, setup.collective, [2.0**20], "auto", gpus, setup.groups)
             except InputError:
                 # The run did happen, so NCCL fell back on a ring, as versions before 2.24 do.
-                return planner_with(implied | {"library.nccl_algo": "ring"})
+                return self._planner(*cluster, tuple((implied | {_ALGORITHM: "ring"}).items()))
         return planner
 
-    def results(self, setup: Setup, size_bytes: Floats, gpus: Ints | None = None) -> list[BenchResult]:
-        """Return what `bench` gives for each size, perhaps on given `gpus`. Aggregated calls share a time."""
+    def _new_planner(self, system: str, racks: int, implied: tuple[tuple[str, Any], ...]) -> Planner:
+        topology = self.topology(system).overridden(dict(implied))
+        return Planner(load_cluster(topology, racks, **self._cluster_options), self._sharing)
+
+    def results(self, setup: Setup, size_bytes: Floats) -> list[BenchResult]:
+        """Return what `bench` gives for each size. Aggregated calls share a time."""
         planner, calls = self.planner(setup), setup.aggregated
-        gpus = planner.cluster.spread_ranks(setup.ranks) if gpus is None else gpus
-        sizes_bytes = (size_bytes * calls).tolist()
+        gpus, sizes_bytes = gpus_of(setup, planner.cluster), (size_bytes * calls).tolist()
         with progress.watched_by(None):
             results = sweep_sizes(planner, setup.collective, sizes_bytes, "auto", gpus, setup.groups)
         results = [_per_call(result, calls) for result in results] if calls > 1 else results
         return results * len(size_bytes) if setup.collective == "barrier" else results
-
-    def results_of_all(
-        self, sweeps: Sequence[MeasuredSweep], detail: Detail
-    ) -> tuple[list[list[BenchResult]], list[ClusterSummary]]:
-        """Return the `results` for each sweep's sizes, and a summary of each system's first cluster."""
-        results, clusters = [], {}
-        for done, sweep in enumerate(sweeps):
-            progress.report("sweeps", done, len(sweeps))
-            with located(sweep.where):
-                results.append(self.results(sweep.setup, sweep.size_bytes))
-            cluster = self.planner(sweep.setup).cluster
-            if cluster.name not in clusters:
-                clusters[cluster.name] = summary_of(cluster, detail)
-        return results, list(clusters.values())
 
     def times_s(self, setup: Setup, size_bytes: Floats) -> Floats:
         return times_of(self.results(setup, size_bytes))
 
     def routed(self, setup: Setup, size_bytes: Floats) -> RoutedSetup:
         planner = self.planner(setup)
-        cluster, gpus = planner.cluster, planner.cluster.spread_ranks(setup.ranks)
+        cluster, gpus = planner.cluster, gpus_of(setup, planner.cluster)
         work = Collective(setup.collective, np.array(setup.groups or [range(setup.ranks)]), 1.0)
         routes, relays = planner.routes, planner.relays_of(gpus)
         planner.plan(work, gpus, relays)  # If no form can run, this raises an error that says why.
@@ -188,11 +158,32 @@ class Predictor:
         return RoutedSetup(cluster, size_bytes, setup.aggregated, routed)
 
 
+def gpus_of(setup: Setup, cluster: Cluster) -> Ints:
+    return np.array(setup.gpus) if setup.gpus else cluster.spread_ranks(setup.ranks)
+
+
 def with_software(topology: Topology, asked: str | None) -> Topology:
     """Apply the software `asked` for, or by default today's. A topology with no library keeps none."""
     has_library = ALGORITHMS in topology.figures
     is_needed = asked or (has_library and topology.settings().software != "today")
     return topology.overridden({SOFTWARE: asked or "today"}) if is_needed else topology
+
+
+def _implied_settings(setup: Setup, settings: Settings, has_fabric: bool) -> dict[str, Any]:
+    """Return the changes to a preset's `settings` that a measurement implies."""
+    implied, out = _forced_settings(setup, settings), settings.scale_out
+    if (gbps_per_gpu := setup.scale_out_gbps_per_gpu) and out and not has_fabric:
+        implied["scale_out.nic_rate"] = f"{gbps_per_gpu * out.gpus_per_nic / out.nics_per_gpu!r} Gb/s"
+        if out.breakout:  # "4x200" would no longer add up to the NIC's rate
+            implied["scale_out.breakout"] = out.breakout
+    # A calibration has measured this very network, so no transport's usual figures replace its own.
+    if setup.transport and out and not settings.library.calibrated_ranks:
+        implied[TRANSPORT] = setup.transport
+    if setup.library_version:
+        implied["library.version"] = setup.library_version
+    if setup.in_network and out:
+        implied["scale_out.in_switch_reduction"] = True
+    return implied
 
 
 def _forced_settings(setup: Setup, settings: Settings) -> dict[str, Any]:
@@ -210,7 +201,7 @@ def _forced_settings(setup: Setup, settings: Settings) -> dict[str, Any]:
     if "NCCL_ALGO" not in forced and forced.get("NCCL_NVLS_ENABLE", "0") == "0":
         allowed &= allowed_by(settings.library.nccl_algo, setup.collective, NCCL_ALGORITHMS)
     if forced.keys() & {"NCCL_ALGO", *switches}:
-        implied["library.nccl_algo"] = ",".join(sorted(allowed))
+        implied[_ALGORITHM] = ",".join(sorted(allowed))
     if "NCCL_PROTO" in forced:
         implied["library.nccl_proto"] = forced["NCCL_PROTO"]
     if "NCCL_PXN_DISABLE" in forced:

@@ -32,6 +32,9 @@ class Setup:
     in_network: bool = False  # whether the network's switches did the reduction (SHARP)
     transport: str = ""  # `scale_out.transport`, if the log or the table tells it
     library_version: str = ""  # `library.version`, likewise
+    # Where the run lay in a larger cluster, if that is known. Otherwise its domains are the whole cluster.
+    cluster_racks: int = 0
+    gpus: tuple[int, ...] = ()  # of each rank
 
     @property
     def ranks_per_group(self) -> int:

@@ -1,20 +1,33 @@
 """Predict every row of a table of measurements, and score the predictions."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
-import numpy as np
-
+from rackfabric.base import progress
+from rackfabric.base.errors import InputError, located
+from rackfabric.base.files.table import find_header
+from rackfabric.base.files.text import read_text
 from rackfabric.base.options import takes_options
-from rackfabric.calibration.expert_runs import has_expert_runs, validate_expert_runs
-from rackfabric.calibration.model_runs import ModelValidation, validate_runs
-from rackfabric.calibration.packet_runs import PacketValidation, is_packet_table, validate_packet_runs
+from rackfabric.calibration.accuracy_chart import accuracy_chart
+from rackfabric.calibration.expert_runs import ExpertRun, predicted_point, read_expert_runs
+from rackfabric.calibration.model_runs import cluster_for, points_of
+from rackfabric.calibration.model_table import MeasuredRun, read_runs
+from rackfabric.calibration.packet_runs import PacketRun, packet_point, read_packet_runs
 from rackfabric.calibration.predict import PredictOptions, Predictor, int_if_whole, predict_options, times_of
+from rackfabric.calibration.run_scores import (
+    EXPERTS,
+    PACKETS,
+    SERVING,
+    TRAINING,
+    RunPoint,
+    RunValidation,
+    runs_answer,
+)
 from rackfabric.calibration.sweeps import (
     SIZE_CLASSES,
     MeasuredSweep,
@@ -23,24 +36,32 @@ from rackfabric.calibration.sweeps import (
     score_table,
     scores,
 )
-from rackfabric.calibration.table import PUBLISHED, kind_of_table, read_sweeps
+from rackfabric.calibration.table import PUBLISHED, read_sweeps
+from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.questions.curves import BenchResult
+from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import read_topology
 from rackfabric.view.answer import Answer, ClusterSummary
-from rackfabric.view.chart import Axis, Chart, Line, Panel, Points, Rule
+from rackfabric.view.chart import Axis, Chart
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import Result, with_answer
-from rackfabric.view.style import GREY, series_style
 from rackfabric.view.table import Row, Table
-from rackfabric.view.words import counted, shortened
+from rackfabric.view.words import counted
 
 _CREDIT = (
     "These are published sweeps, each credited in rackfabric/calibration/data/sources.csv. The presets were "
     "fitted to them: `rackfabric fit --held-out` gives the error on publishers left out of the fit."
 )
 _WORST_SWEEPS_SHOWN = 8
-_MOST_SYSTEMS_IN_LEGEND = 12
-_LARGEST_ERROR_DRAWN = 1.5
+# The columns that tell each kind of table of runs, and how many of them it takes. Any other is of sweeps.
+_TELLING_COLUMNS = {
+    PACKETS: ({"topo", "cm"}, 1),
+    EXPERTS: ({"phase", "tokens", "top_k", "experts"}, 3),
+    TRAINING: ({"seq_len", "global_batch"}, 1),
+    SERVING: ({"input_tokens", "tpot_s"}, 1),
+}
+_Run = TypeVar("_Run", bound=MeasuredSweep | MeasuredRun | ExpertRun | PacketRun)
+_Predicted = TypeVar("_Predicted")
 
 
 @dataclass(frozen=True)
@@ -95,16 +116,16 @@ class Validation(Result):
 @takes_options
 def validate(
     table: str | Path | None = None, *, topology: str | Path | None = None, **options: Unpack[PredictOptions]
-) -> Validation | ModelValidation | PacketValidation:
+) -> Validation | RunValidation:
     """Predict every row of a table of measured times, and score the predictions.
 
     Parameters
     ----------
     table
         A CSV file with the columns `sweep_id`, `system`, `domains`, `ranks`, `collective`, `bytes`, `time_us`
-        and perhaps `scale_out_gbps_per_gpu`, `transport`, `library_version` and `forced_env`. By default the
-        published sweeps that come with rackfabric. Or a
-        table of training, serving or expert runs, recognized by its columns: see docs/calibration.md.
+        and perhaps `scale_out_gbps_per_gpu`, `transport`, `library_version` and `forced_env`. Or a table of
+        training, serving, expert or htsim runs, recognized by its columns: see docs/calibration.md. By
+        default the published sweeps that come with rackfabric.
     topology
         A preset's name or a file, to use in place of every row's `system`.
     **options
@@ -122,22 +143,71 @@ def validate(
 
 def validate_table(
     table: str | Path | None, topology: str | Path | None, given: Mapping[str, Any], detail: Detail
-) -> Validation | ModelValidation | PacketValidation:
+) -> Validation | RunValidation:
     """Do what `validate` does, with the `detail` that a command asks for."""
     path, options = PUBLISHED if table is None else Path(table), predict_options(given)
     chosen = None if topology is None else read_topology(topology)
     topology_of = cache(lambda system: chosen or read_topology(system, path.parent))
     predictor = Predictor(topology_of, **options)  # This checks the options, for every kind of table.
-    if is_packet_table(path):
-        return validate_packet_runs(path, topology is not None, options)
-    if has_expert_runs(path):
-        return validate_expert_runs(path, predictor, detail)
-    if kind := kind_of_table(path):
-        return validate_runs(path, kind, topology_of, options, detail)
+    if (kind := _kind_of_table(path)) is None:
+        return _validate_sweeps(read_sweeps(path), None if table is None else path.name, predictor, detail)
 
-    measured, sweeps = read_sweeps(path), []
-    all_results, clusters = predictor.results_of_all(measured, detail)
-    points_by_row: dict[int, ValidatedPoint] = {}
+    def of_packets(run: PacketRun) -> tuple[list[RunPoint], None]:
+        return [packet_point(run, options)], None
+
+    def of_experts(run: ExpertRun) -> tuple[list[RunPoint], Cluster]:
+        return [predicted_point(run, predictor)], predictor.planner(run.setup).cluster
+
+    def of_model(run: MeasuredRun) -> tuple[list[RunPoint], Cluster]:
+        cluster = cluster_for(run, topology_of(run.system), options)
+        return points_of(run, cluster, options["sharing"]), cluster
+
+    if kind == PACKETS:
+        if topology is not None or options["fabric"] is not None:
+            raise InputError(f"{path}: each of these runs names its own fabric. Leave out -t and --fabric.")
+        points, clusters = _predict_each(read_packet_runs(path), of_packets, detail)
+    elif kind == EXPERTS:
+        points, clusters = _predict_each(read_expert_runs(path), of_experts, detail)
+    else:
+        points, clusters = _predict_each(read_runs(path, kind), of_model, detail)
+    validation = RunValidation(kind, [point for own in points for point in own])
+    return with_answer(validation, runs_answer(validation, path.name, clusters))
+
+
+def _kind_of_table(path: Path) -> str | None:
+    telling = (name for names, _ in _TELLING_COLUMNS.values() for name in names)
+    # The other columns help to tell the header from a title above it.
+    header = find_header(read_text(path), path, dict.fromkeys((*telling, "run_id", "system", "case"), ()))
+    present = header.positions.keys() if header else set[str]()
+    return next(
+        (kind for kind, (names, least) in _TELLING_COLUMNS.items() if len(names & present) >= least), None
+    )
+
+
+def _predict_each(
+    runs: Sequence[_Run], predict: Callable[[_Run], tuple[_Predicted, Cluster | None]], detail: Detail
+) -> tuple[list[_Predicted], list[ClusterSummary]]:
+    """Return each run's prediction, and a summary of each system's first cluster."""
+    predictions, summaries = [], {}
+    for done, run in enumerate(runs):
+        progress.report("runs", done, len(runs))
+        with located(run.where), progress.watched_by(None):
+            prediction, cluster = predict(run)
+        predictions.append(prediction)
+        if cluster and cluster.name not in summaries:
+            summaries[cluster.name] = summary_of(cluster, detail)
+    return predictions, list(summaries.values())
+
+
+def _validate_sweeps(
+    measured: Sequence[MeasuredSweep], table_name: str | None, predictor: Predictor, detail: Detail
+) -> Validation:
+    sweeps, points_by_row = [], dict[int, ValidatedPoint]()
+    all_results, clusters = _predict_each(
+        measured,
+        lambda one: (predictor.results(one.setup, one.size_bytes), predictor.planner(one.setup).cluster),
+        detail,
+    )
     for sweep, results in zip(measured, all_results, strict=True):
         sweeps.append(ValidatedSweep(sweep.name, results[0].topology, sweep.errors(times_of(results))))
         points_by_row.update(zip(sweep.rows, _points(sweep, results), strict=True))
@@ -148,7 +218,7 @@ def validate_table(
         scores(sweep.errors for sweep in sweeps),
         {name: scores(sweep.errors for sweep in sweeps if sweep.system == name) for name in systems},
     )
-    return with_answer(validation, _answer(validation, None if table is None else path.name, clusters))
+    return with_answer(validation, _answer(validation, table_name, clusters))
 
 
 def _points(sweep: MeasuredSweep, results: list[BenchResult]) -> Iterator[ValidatedPoint]:
@@ -172,13 +242,12 @@ def _points(sweep: MeasuredSweep, results: list[BenchResult]) -> Iterator[Valida
 
 def _answer(validation: Validation, table_name: str | None, clusters: Sequence[ClusterSummary]) -> Answer:
     """`table_name` is None for the published sweeps."""
-    title = f"Predictions against {table_name or 'published measurements'}"
     sweeps, rows = validation.sweeps, validation.rows
     scored_sweeps = counted(sum(bool(sweep.errors) for sweep in sweeps), "sweep")
     counts, of_system = Counter(sweep.system for sweep in sweeps), validation.scores_by_system
     by_system = [([name, str(counts[name])], found) for name, found in of_system.items()]
     return Answer(
-        title=title,
+        title=f"Predictions against {table_name or 'published measurements'}",
         finding=[
             f"Over {scored_sweeps}, the median error is {medians_in_words(validation.scores)}.",
             f"{validation.in_band:.0%} of the points lie within their error band.",
@@ -195,7 +264,7 @@ def _answer(validation: Validation, table_name: str | None, clusters: Sequence[C
             score_table(["system", "sweeps"], [*by_system, (["all", str(len(sweeps))], validation.scores)]),
             _worst_sweeps_table(validation),
         ],
-        charts={"accuracy": _accuracy_chart(validation, title)},
+        charts={"accuracy": _chart(validation)},
         clusters=clusters,
         warnings=[] if table_name else [_CREDIT],
     )
@@ -211,39 +280,13 @@ def _worst_sweeps_table(validation: Validation) -> Table:
     return Table(f"The worst sweeps at {largest} sizes: mean error", ["sweep", *SIZE_CLASSES], rows)
 
 
-def _accuracy_chart(validation: Validation, title: str) -> Chart:
-    """Return predicted against measured time, beside the error at each size."""
+def _chart(validation: Validation) -> Chart:
     points = [point for point in validation.points if point.error is not None]
-    systems = np.array([point.system for point in points])
-    size_bytes, measured_s, predicted_s, error = np.array(
-        [(point.size_bytes, point.measured_s, point.predicted_s, point.error) for point in points]
-    ).T
-    drawn_error = np.minimum(error, _LARGEST_ERROR_DRAWN)
-    if len(validation.scores_by_system) <= _MOST_SYSTEMS_IN_LEGEND:
-        series = [(shortened(name), systems == name) for name in validation.scores_by_system]
-    else:
-        series = [("all", np.ones(len(points), np.bool_))]
-
-    times, errors = [], []
-    for number, (name, own) in enumerate(series):
-        style, sized = series_style(number), own & (size_bytes > 0)
-        times.append(Points(name, measured_s[own], predicted_s[own], marker_size=3, opacity=0.6, **style))
-        errors.append(replace(times[-1], x=size_bytes[sized], y=drawn_error[sized]))
-
-    all_times_s = np.append(measured_s, predicted_s[predicted_s > 0])
-    low_s, high_s = float(all_times_s.min()) / 1.5, float(all_times_s.max()) * 1.5
-    times_panel = Panel(
-        "",
-        Axis("measured time", unit="seconds", is_log=True, low=low_s, high=high_s),
-        Axis("predicted time", unit="seconds", is_log=True, low=low_s, high=high_s),
-        [*times, Line("exact", [low_s, high_s], [low_s, high_s], colour=GREY, width=0.8)],
-        legend="inside",
-    )
-    errors_panel = Panel(
-        "",
+    return accuracy_chart(
+        f"The median error is {medians_in_words(validation.scores)}",
         Axis("size", unit="bytes", is_log=True),
-        Axis(f"predicted / measured - 1 (cut off at {_LARGEST_ERROR_DRAWN:.0%})", unit="share"),
-        [*errors, Rule("", 0)],
-        legend="none",
+        [max(point.size_bytes, 1) for point in points],  # A barrier has no size.
+        [point.predicted_s / point.measured_s for point in points],
+        [point.system for point in points],
+        [point.sweep_id for point in points],
     )
-    return Chart(title, [times_panel, errors_panel], size_inches=(11.4, 5.0))

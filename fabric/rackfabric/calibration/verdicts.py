@@ -1,32 +1,28 @@
-"""Logs beside their predictions, row by row, as `compare` and `calibrate` show them."""
+"""Hold each row of some logs against its prediction, and judge each sweep."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any
 
 import numpy as np
 
 from rackfabric.base.arrays import Floats
-from rackfabric.base.units import format_size
-from rackfabric.calibration.pass_marks import ROUNDING, fills_links, loads_one_tier, slowest_allowed_s
-from rackfabric.calibration.predict import Predictor, int_if_whole, times_of
+from rackfabric.calibration.fleet import Prediction
+from rackfabric.calibration.pass_marks import ROUNDING, fills_links, slowest_allowed_s
+from rackfabric.calibration.predict import int_if_whole, times_of
 from rackfabric.calibration.sweeps import SIZE_CLASSES, MeasuredSweep, Score, scores, size_class_numbers
 from rackfabric.collectives.catalog import bus_factor
 from rackfabric.formats.hostlist import compress_hosts
 from rackfabric.questions.curves import BenchResult
-from rackfabric.view.answer import Answer, ClusterSummary
-from rackfabric.view.chart import Area, Axis, Chart, Line, Mark, Panel, Points
-from rackfabric.view.detail import Detail
-from rackfabric.view.result import Result, with_answer
-from rackfabric.view.style import BLACK, COLOURS, RED, Dash
-from rackfabric.view.table import Row, Table
-from rackfabric.view.words import counted, first_few, shortened
+from rackfabric.view.result import Result
+from rackfabric.view.table import Row
+from rackfabric.view.words import counted, shortened
 
 _UNTESTED_ACROSS_DOMAINS = ("broadcast", "reduce")
-FIXED_COSTS = {"launch": "the launch cost (host and harness)", "latency": "the latency of each step"}
-_MOST_SWEEPS_DRAWN, _MOST_SWEEPS_TABULATED = 6, 100
+FEW_CHANNELS = (
+    "Send-recv is slow, but other collectives fill the same NICs, so the hardware is sound. The library "
+    "gives a peer few channels: try NCCL_NCHANNELS_PER_NET_PEER=4."
+)
 
 
 @dataclass(frozen=True)
@@ -98,6 +94,11 @@ class ComparedSweep:
     def falls_short(self) -> bool:
         return any(verdict.falls_short for verdict in self.verdicts)
 
+    @property
+    def main_verdict(self) -> Verdict:
+        """The worst verdict, and among equals that of the largest sizes, which are predicted best."""
+        return min(self.verdicts, key=lambda verdict: (not verdict.falls_short, not verdict.advises))
+
 
 @dataclass(frozen=True)
 class RunFailure:
@@ -118,8 +119,8 @@ class Comparison(Result):
     """
 
     sweeps: list[ComparedSweep]
-    failed_runs: list[RunFailure] = field(default_factory=list)
-    unread: list[str] = field(default_factory=list)
+    failed_runs: list[RunFailure]
+    unread: list[str]
 
     @property
     def points(self) -> list[ComparedPoint]:
@@ -140,23 +141,9 @@ class Comparison(Result):
         return None if self.unread or any(sweep.by_default for sweep in self.sweeps) else True
 
 
-def compare_sweeps(measured: list[MeasuredSweep], predictor: Predictor, detail: Detail) -> Comparison:
-    all_results, clusters = predictor.results_of_all(measured, detail)
-    sweeps = []
-    for sweep, results in zip(measured, all_results, strict=True):
-        setup, cluster = sweep.setup, predictor.planner(sweep.setup).cluster
-        is_one_tier = loads_one_tier(
-            cluster, setup.collective, cluster.spread_ranks(setup.ranks), setup.groups
-        )
-        sweeps.append(compared_sweep(sweep, results, is_one_tier, []))
-    comparison = Comparison(sweeps)
-    return with_answer(comparison, comparison_answer(comparison, clusters))
-
-
-def compared_sweep(
-    sweep: MeasuredSweep, results: list[BenchResult], is_one_tier: bool, hosts: list[str]
-) -> ComparedSweep:
-    allowed_s = np.array([slowest_allowed_s(result, is_one_tier) for result in results])
+def compared_sweep(sweep: MeasuredSweep, prediction: Prediction, hosts: list[str]) -> ComparedSweep:
+    results = prediction.results
+    allowed_s = np.array([slowest_allowed_s(result, prediction.is_one_tier) for result in results])
     setup, notes, is_judged = sweep.setup, sweep.notes, not sweep.by_default
     bound_s = np.array([result.bound_s for result in results])
     if setup.domains > 1 and setup.collective in _UNTESTED_ACROSS_DOMAINS:
@@ -231,135 +218,27 @@ def _limit(result: BenchResult) -> str:
     return result.bottleneck if result.limited_by == "bandwidth" else result.limited_by
 
 
-# The answer
+def with_send_recv_excused(sweep: ComparedSweep, filling: Sequence[ComparedSweep]) -> ComparedSweep:
+    """Let a slow send-recv only advise, if the sound sweeps that are `filling` their NICs cover its own."""
+    if not (sweep.collective == "send-recv" and sweep.falls_short and sweep.racks > 1 and sweep.hosts):
+        return sweep
+    ranks_per_host = sweep.ranks * sweep.groups / len(sweep.hosts)
+    proofs = (other for other in filling if other.ranks * other.groups >= ranks_per_host * len(other.hosts))
+    if not set(sweep.hosts) <= {host for other in proofs for host in other.hosts}:
+        return sweep
+    verdicts = [replace(v, falls_short=False, advises=v.advises or v.falls_short) for v in sweep.verdicts]
+    return replace(sweep, verdicts=verdicts, notes=(*sweep.notes, FEW_CHANNELS))
 
 
-def comparison_answer(comparison: Comparison, clusters: Sequence[ClusterSummary]) -> Answer:
-    """Return the rows beside their predictions. The sweeps that fall short are shown first."""
-    title, rows = "Measured against predicted", comparison.rows
-    shown = sorted(comparison.sweeps, key=lambda sweep: not sweep.falls_short)
-    return Answer(
-        title=title,
-        finding=unknown_gpu_sentences(comparison),
-        data={
-            "passed": comparison.passed,
-            "scores": list(map(asdict, comparison.scores)),
-            "sweeps": list(map(_sweep_json, comparison.sweeps)),
-            "points": rows,
-        },
-        rows=rows,
-        tables=list(map(_points_table, shown[:_MOST_SWEEPS_TABULATED])),
-        charts={"logs": logs_chart({"predicted": Comparison(shown)}, title)} if shown else {},
-        clusters=clusters,
-        warnings=_notes(comparison) if shown else [],
-    )
-
-
-def _sweep_json(sweep: ComparedSweep) -> dict[str, Any]:
-    """The JSON has the points and notes of all sweeps at its top level."""
-    fields = {key: value for key, value in vars(sweep).items() if key not in ("points", "notes")}
-    return fields | {"verdicts": list(map(asdict, sweep.verdicts))}
+def collective_in_words(collective: str, ranks: int, groups: int) -> str:
+    """Return "all-reduce, 16 ranks", or "all-reduce, 8 x 2 ranks" for 8 groups of 2 `ranks`."""
+    return f"{collective}, {f'{groups:,} x ' if groups > 1 else ''}{counted(ranks, 'rank')}"
 
 
 def sweep_in_words(sweep: ComparedSweep) -> str:
-    ranks = f"{sweep.groups} groups of {sweep.ranks} ranks" if sweep.groups > 1 else f"{sweep.ranks} ranks"
-    return f"{sweep.collective}, {ranks} in {counted(sweep.racks, 'domain')} of {sweep.topology}"
+    test = collective_in_words(sweep.collective, sweep.ranks, sweep.groups)
+    return f"{test} in {counted(sweep.racks, 'domain')} of {sweep.topology}"
 
 
-def unknown_gpu_sentences(comparison: Comparison) -> list[str]:
-    """Return what to say if no preset was found for a log, or else nothing."""
-    if sweep := next((sweep for sweep in comparison.sweeps if sweep.by_default), None):
-        problem = f"A log names no known GPU, so it gets no verdict, and is only set beside {sweep.topology}."
-        return [problem, "Give -t."]
-    return []
-
-
-def wrong_cluster_sentences(comparison: Comparison) -> list[str]:
-    """Return what to say if a log is too fast to come from the cluster, or else nothing."""
-    if sweep := next((sweep for sweep in comparison.sweeps if sweep.beats_the_links), None):
-        return [
-            f"The log of {sweep_in_words(sweep)} ({sweep.source}) is faster than those links allow, so that "
-            "is not the cluster that was measured.",
-            "Check -t, --nodes, --racks and scale_out.nic_rate.",
-        ]
-    return []
-
-
-def _notes(comparison: Comparison) -> list[str]:
-    """Return each note once, naming its log if it is not true of every sweep."""
-    sweeps, sources = comparison.sweeps, dict[str, list[str]]()
-    for sweep in sweeps:
-        too_fast = [f"faster than the links of {sweep.topology} allow."] if sweep.beats_the_links else []
-        for note in dict.fromkeys([*sweep.notes, *too_fast]):
-            sources.setdefault(note, []).append(sweep.source)
-    notes = []
-    for note, own in sources.items():
-        is_shared = len(own) == len(sweeps) and note in sweeps[0].notes
-        notes.append(note if is_shared else f"{first_few(own, 1)}: {note}")
-    return notes
-
-
-def _points_table(sweep: ComparedSweep) -> Table:
-    times = ["measured (us)", "predicted (us)", "slowest allowed (us)", "error"]
-    columns = ["size", *times, "measured busbw (GB/s)", "predicted (GB/s)", "algorithm", ""]
-    rows = [
-        [
-            format_size(point.size_bytes),
-            *(f"{time_s * 1e6:.1f}" for time_s in (point.measured_s, point.predicted_s, point.allowed_s)),
-            "-" if point.error is None else f"{point.error:+.1%}",
-            f"{point.measured_busbw_bytes_per_s / 1e9:.2f}",
-            f"{point.predicted_busbw_bytes_per_s / 1e9:.2f}",
-            point.algorithm,
-            "slow" if point.falls_short else "",
-        ]
-        for point in sweep.points
-    ]
-    return Table(f"{sweep_in_words(sweep)} ({sweep.source})", columns, rows)
-
-
-def logs_chart(predictions: Mapping[str, Comparison], title: str) -> Chart:
-    """Return each sweep's bus bandwidth and time: points for the log, and a line for each prediction.
-
-    The `predictions` are of the same logs, by their names in the legend.
-    """
-    count = len(next(iter(predictions.values())).sweeps)
-    shown = min(count, _MOST_SWEEPS_DRAWN)
-    if shown < count:
-        title += f" (the first {shown} of {count} sweeps)"
-    panels = []
-    for number in range(shown):
-        panels += _sweep_panels({name: comparison.sweeps[number] for name, comparison in predictions.items()})
-    return Chart(title, panels, columns=2, size_inches=(11.4, 1.2 + 2.9 * shown))
-
-
-def _sweep_panels(predictions: Mapping[str, ComparedSweep]) -> list[Panel]:
-    """The last prediction is the one that counts: it has the error band, and marks the slow rows."""
-    rates: list[Mark] = []
-    times: list[Mark] = []
-    last_name = list(predictions)[-1]
-    for colour, (name, sweep) in zip(COLOURS, predictions.items(), strict=False):
-        points = [point for point in sweep.points if point.size_bytes]
-        size_bytes = [point.size_bytes for point in points]
-        gbytes_per_s = np.array([point.predicted_busbw_bytes_per_s / 1e9 for point in points])
-        time_s, low_s, high_s = np.array([(p.predicted_s, p.low_s, p.high_s) for p in points]).T
-        dash: Dash = "solid" if name == last_name else "dash"
-        rates.append(Line(name, size_bytes, gbytes_per_s, colour=colour, dash=dash))
-        times.append(Line(name, size_bytes, time_s, colour=colour, dash=dash))
-        if name == last_name:
-            slowest, fastest = gbytes_per_s * time_s / high_s, gbytes_per_s * time_s / low_s
-            rates.append(Area("error band", size_bytes, slowest, fastest, colour=colour, follows=name))
-            times.append(Area("error band", size_bytes, low_s, high_s, colour=colour, follows=name))
-
-    sweep = predictions[last_name]
-    sound_style = partial(Points, "measured", colour=BLACK, marker="circle", marker_size=5)
-    slow_style = partial(Points, "measured, slow", colour=RED, marker="x", marker_size=7)
-    for is_slow, styled in ((False, sound_style), (True, slow_style)):
-        if own := [point for point in sweep.points if point.size_bytes and point.falls_short == is_slow]:
-            size_bytes = [point.size_bytes for point in own]
-            rates.append(styled(size_bytes, [point.measured_busbw_bytes_per_s / 1e9 for point in own]))
-            times.append(styled(size_bytes, [point.measured_s for point in own]))
-    title, sizes = shortened(sweep_in_words(sweep), 70), Axis("size", unit="bytes", is_log=True)
-    return [
-        Panel(title, sizes, Axis("bus bandwidth (GB/s)", low=0), rates, legend="inside"),
-        Panel("", sizes, Axis("time", unit="seconds", is_log=True), times, legend="none"),
-    ]
+def hosts_in_words(hosts: Sequence[str], width: int = 60) -> str:
+    return shortened(compress_hosts(hosts), width) or "unnamed hosts"

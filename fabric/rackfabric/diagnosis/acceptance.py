@@ -1,7 +1,7 @@
-"""The sheet for signing off a delivered cluster: the tests to run, and what each must reach."""
+"""`acceptance`: the tests for signing off a delivered cluster, and what each must reach."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from math import floor
 from pathlib import Path
 from typing import Any, Unpack
@@ -11,7 +11,7 @@ import numpy as np
 from rackfabric.base import progress
 from rackfabric.base.errors import InputError
 from rackfabric.base.options import ClusterChanges, pick, takes_options
-from rackfabric.base.units import format_numbers, format_size
+from rackfabric.base.units import format_numbers
 from rackfabric.calibration.fleet import as_designed
 from rackfabric.calibration.pass_marks import fills_links, loads_one_tier, slowest_allowed_s
 from rackfabric.calibration.predict import Predictor, predict_options
@@ -20,62 +20,18 @@ from rackfabric.calibration.tiers import ON_POD_UPLINKS, ON_UPLINKS, Tiers, busy
 from rackfabric.diagnosis.commands import mpirun_command, variables_of
 from rackfabric.diagnosis.rounds import Round, rounds_of
 from rackfabric.diagnosis.script import script_text
+from rackfabric.diagnosis.sheet import Acceptance, AcceptanceTest, sheet_answer
 from rackfabric.engine.planning.planner import Planner
-from rackfabric.questions.cluster_summary import summary_of, where
 from rackfabric.questions.curves import BenchResult, sweep_sizes
 from rackfabric.topology.cluster import Cluster, load_cluster, shares_by_name
 from rackfabric.topology.presets import flatten, read_topology
-from rackfabric.view.answer import Answer
-from rackfabric.view.chart import Axis, Bars, Chart, Panel, Points
 from rackfabric.view.detail import Detail
-from rackfabric.view.result import Result, with_answer
-from rackfabric.view.style import ORANGE
-from rackfabric.view.table import Row, Table
+from rackfabric.view.result import with_answer
 from rackfabric.view.words import counted
 
-_SCRIPT = "acceptance.sh"
 _BUFFERS = 4  # The tests take three, and the library some room.
-_MOST_WAVES = 64
+_MOST_PARTS = 64
 _LEAST_CONTENTION = 1.02
-
-
-@dataclass(frozen=True)
-class AcceptanceTest:
-    """`runs` that go at once, each on `hosts` hosts in `racks` domains. Each must reach the least bandwidth.
-
-    A run has `groups` groups of `ranks` ranks, and prints the bus bandwidth of its slowest. `command` starts
-    one run. `job` is all the runs as a scenario's job, whose time is that of the slowest group. `assumes` has
-    the settings and the environment on which the figures rest.
-    """
-
-    name: str
-    tier: str
-    scale: str
-    runs: int
-    racks: int
-    hosts: int
-    groups: int
-    ranks: int
-    collective: str
-    size_bytes: int
-    expected_busbw_bytes_per_s: float
-    least_busbw_bytes_per_s: float
-    detects: str
-    assumes: str
-    command: str
-    job: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Acceptance(Result):
-    """The tests, from the scale-up links up to the whole cluster, and the shell `script` that runs them."""
-
-    tests: list[AcceptanceTest]
-    script: str
-
-    @property
-    def rows(self) -> list[Row]:
-        return [{key: value for key, value in vars(test).items() if key != "job"} for test in self.tests]
 
 
 @takes_options
@@ -115,7 +71,7 @@ def acceptance_sheet(
             "acceptance needs equal racks or servers: no imported graph, rack.populated or vPods."
         )
     if whole.gpus == 1:
-        raise InputError("one GPU has no network to test. Give more racks.")
+        raise InputError("one GPU has no network to test. Use more GPUs.")
     options["settings"] = {key: f.value for key, f in flatten(options["settings"] or {}) if key != "racks"}
     flags = _flags(topology, options)
     predictor = Predictor(read_topology, **as_designed(whole, options))
@@ -126,10 +82,10 @@ def acceptance_sheet(
     for done, one in enumerate(whole_rounds):
         progress.report("tests", done, len(whole_rounds))
         with progress.watched_by(None):
-            rounds += (waves := list(_in_waves(healthy, _large_enough(healthy, one))))
-            tests += [_test(planner, tiers, wave) for wave in waves]
+            rounds += (parts := list(_in_parts(healthy, _large_enough(healthy, one))))
+            tests += [_test(planner, tiers, part) for part in parts]
     sheet = Acceptance(tests, script_text(rounds, tiers, variables_of(planner.cluster.settings), flags))
-    return with_answer(sheet, _answer(sheet, len({one.stage for one in rounds}), planner.cluster, detail))
+    return with_answer(sheet, sheet_answer(sheet, rounds, planner.cluster, detail))
 
 
 def _flags(topology: str | Path, options: Mapping[str, Any]) -> list[str]:
@@ -146,31 +102,24 @@ def _flags(topology: str | Path, options: Mapping[str, Any]) -> list[str]:
     return flags
 
 
-def _groups(one: Round) -> list[list[int]]:
-    """Return each group's ranks, where the ranks are on `one.members` in order."""
-    groups, ranks = one.members.shape
-    return [list(range(group * ranks, (group + 1) * ranks)) for group in range(groups)]
-
-
 def _predicted(planner: Planner, one: Round) -> BenchResult:
-    return sweep_sizes(planner, one.collective, [one.size_bytes], "auto", one.members.ravel(), _groups(one))[
-        0
-    ]
+    [result] = sweep_sizes(planner, one.collective, [one.size_bytes], "auto", one.members.ravel(), one.groups)
+    return result
 
 
-def _in_waves(planner: Planner, whole: Round) -> Iterator[Round]:
+def _in_parts(planner: Planner, whole: Round) -> Iterator[Round]:
     """Yield a round in as many parts as keep its runs from slowing one another, as on a thin spine tier."""
-    waves, runs = 1, sorted(whole.runs, key=lambda run: run[0])
-    is_luck = whole.tier == "spine" and planner.cluster.settings.routing.scale_out == "ecmp"
-    if whole.tier != "scale-up" and len(runs) > 1 and not is_luck:
+    parts, runs = 1, sorted(whole.runs, key=lambda run: run[0])
+    # Under ECMP, flows collide by their hashes, however few run at once.
+    is_hashed = whole.tier == "spine" and planner.cluster.settings.routing.scale_out == "ecmp"
+    if whole.tier != "scale-up" and len(runs) > 1 and not is_hashed:
         alone_s = max(_predicted(planner, replace(whole, runs=[run])).time_s for run in (runs[0], runs[-1]))
-        while waves < _MOST_WAVES:
-            if _predicted(planner, replace(whole, runs=runs[::waves])).time_s < alone_s * _LEAST_CONTENTION:
+        while parts < _MOST_PARTS:
+            if _predicted(planner, replace(whole, runs=runs[::parts])).time_s < alone_s * _LEAST_CONTENTION:
                 break
-            waves *= 2
-    for wave in range(min(waves, len(runs))):
-        part = f"-part-{wave + 1}" if waves > 1 else ""
-        yield replace(whole, stage=whole.stage + part, runs=runs[wave::waves])
+            parts *= 2
+    for part in range(min(parts, len(runs))):
+        yield replace(whole, part=part + 1 if parts > 1 else 0, runs=runs[part::parts])
 
 
 def _large_enough(planner: Planner, one: Round) -> Round:
@@ -183,7 +132,7 @@ def _large_enough(planner: Planner, one: Round) -> Round:
 def _test(planner: Planner, tiers: Tiers, one: Round) -> AcceptanceTest:
     cluster, first, gpus = planner.cluster, one.runs[0], one.members.ravel()
     result, variables = _predicted(planner, one), variables_of(cluster.settings)
-    is_one_tier = loads_one_tier(cluster, one.collective, gpus, _groups(one))
+    is_one_tier = loads_one_tier(cluster, one.collective, gpus, one.groups)
     least_share = result.time_s / slowest_allowed_s(result, is_one_tier)
     hosts, devices = (numbers.tolist() for numbers in np.divmod(first, tiers.host_gpus))
     command = mpirun_command(
@@ -247,7 +196,7 @@ def _detects(planner: Planner, tiers: Tiers, one: Round, least_share: float) -> 
         return (
             f"one {part} below {left:.0%} of its rate" if left > 0 else f"{dead(count)} {count} {part}s dead"
         )
-    busy = busy_shares(planner, tiers, one.collective, one.size_bytes, gpus, _groups(one))
+    busy = busy_shares(planner, tiers, one.collective, one.size_bytes, gpus, one.groups)
     if one.tier == "core" and (tiers.pod == tiers.leaf).all():  # a dragonfly
         return f"the links between switches below {least_share * busy[ON_UPLINKS].max():.0%} of their rate"
     if one.tier == "core":
@@ -276,70 +225,3 @@ def _assumed(cluster: Cluster, tier: str) -> Iterator[str]:
         yield "a tuned library"
     elif settings.library.version:
         yield f"library version {settings.library.version}"
-
-
-def _answer(sheet: Acceptance, rounds: int, cluster: Cluster, detail: Detail) -> Answer:
-    title, tests = f"Acceptance tests for {where(cluster)}", sheet.tests
-    finding = [
-        f"Run {counted(sum(test.runs for test in tests), 'test')} in {counted(rounds, 'round')}; each "
-        "must reach its least bus bandwidth.",
-        f"{'The folder holds' if detail.files else '--out writes'} {_SCRIPT}, which runs them with Slurm or "
-        "mpirun.",
-        "Give its logs to `rackfabric compare` or `diagnose`, with the options that describe this cluster.",
-    ]
-    rates, assumed = [], dict[str, list[str]]()
-    for test in tests:
-        figures = test.expected_busbw_bytes_per_s, test.least_busbw_bytes_per_s
-        rates.append([test.name, f"{test.runs:,}", *(f"{rate / 1e9:,.1f}" for rate in figures), test.detects])
-        for assumption in test.assumes.split("; ") if test.assumes else ():
-            assumed.setdefault(assumption, []).append(test.tier)
-    shapes = [
-        [
-            t.name,
-            t.collective,
-            format_size(t.size_bytes),
-            *(f"{n:,}" for n in (t.hosts, t.groups, t.ranks)),
-            t.command,
-        ]
-        for t in tests
-    ]
-    tables = [
-        Table(
-            "Bus bandwidth, in GB/s",
-            ["round", "runs", "expected", "least", "detects"],
-            rates,
-        ),
-        Table(
-            "What the figures assume",
-            ["setting", "tiers"],
-            [[text, ", ".join(dict.fromkeys(tiers))] for text, tiers in assumed.items()],
-        ),
-        Table(
-            "One run of each round, with its hosts in the file `hosts`",
-            ["round", "collective", "size", "hosts", "groups", "ranks", "command"],
-            shapes,
-        ),
-    ]
-    return Answer(
-        title=title,
-        finding=finding,
-        data={"tests": list(map(asdict, tests))},
-        rows=sheet.rows,
-        tables=tables,
-        short_tables=tables[:2],
-        charts={"acceptance": _chart(tests, title)},
-        files={_SCRIPT: sheet.script} if detail.files else {},
-        clusters=[summary_of(cluster, detail)],
-    )
-
-
-def _chart(tests: list[AcceptanceTest], title: str) -> Chart:
-    """Return each test's expected bus bandwidth as a bar, and its least as a marker."""
-    positions = list(range(len(tests)))
-    expected = [test.expected_busbw_bytes_per_s / 1e9 for test in tests]
-    least = [test.least_busbw_bytes_per_s / 1e9 for test in tests]
-    bars = Bars("expected", positions, expected, thickness=0.8)
-    markers = Points("least", least, positions, colour=ORANGE, marker="diamond")
-    names = Axis(categories=[test.name for test in tests])
-    panel = Panel("", Axis("bus bandwidth (GB/s)"), names, [bars, markers])
-    return Chart(title, [panel], size_inches=(9, 1.6 + 0.3 * len(tests)))

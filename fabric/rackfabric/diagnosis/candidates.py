@@ -47,7 +47,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """With the share r of its rate left, the part leaves test `rows[i]` the share r / `busy[i]`, or all."""
+    """A part, and the tests that cross it. At r of its rate, it slows test `rows[i]` to r / `busy[i]`."""
 
     part: Part
     rows: Ints
@@ -126,7 +126,7 @@ def between_candidates(kinds: Sequence[Peers], is_slow: Bools) -> list[Candidate
             partners[second].append((first, bool(is_slow[row])))
         seeds, failures = [row for row in pairs if is_slow[row]], 0
         while len(seeds) >= 4 and failures < _MOST_SEEDS and len(found) < _MOST_SPLITS:
-            side = _grown(*pairs[seeds.pop(len(seeds) // 2)], partners=partners)
+            side = _two_groups(*pairs[seeds.pop(len(seeds) // 2)], partners=partners)
             across = [row for row, (a, b) in pairs.items() if side.get(a, 0) * side.get(b, 0) < 0]
             if _are_groups(side, partners) and is_slow[across].sum() >= len(side):
                 sides = tuple(tuple(host for host in side if side[host] == sign) for sign in (1, -1))
@@ -137,7 +137,7 @@ def between_candidates(kinds: Sequence[Peers], is_slow: Bools) -> list[Candidate
     return found
 
 
-def _grown(*seed: str, partners: dict[str, list[tuple[str, bool]]]) -> dict[str, int]:
+def _two_groups(*seed: str, partners: dict[str, list[tuple[str, bool]]]) -> dict[str, int]:
     """Grow two groups, 1 and -1, from a slow pair. A host joins the group with which its tests agree."""
     side = dict(zip(seed, (1, -1), strict=True))
     for _ in range(20):
@@ -162,7 +162,9 @@ def _are_groups(side: dict[str, int], partners: dict[str, list[tuple[str, bool]]
     """Tell whether most hosts of each side are sound with one of their own. If not, the hosts are slow."""
     for sign in (1, -1):
         hosts = [host for host in side if side[host] == sign]
-        at_home = sum(any(side.get(other) == sign and not slow for other, slow in partners[h]) for h in hosts)
-        if 2 * at_home <= len(hosts):
+        sound_within = sum(
+            any(side.get(other) == sign and not slow for other, slow in partners[h]) for h in hosts
+        )
+        if 2 * sound_within <= len(hosts):
             return False
     return True

@@ -4,32 +4,31 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
 
 from rackfabric.base import progress
 from rackfabric.base.errors import RackfabricError
 from rackfabric.base.options import takes_options
-from rackfabric.calibration.compare import FEW_CHANNELS, unread_notes
-from rackfabric.calibration.evidence import Evidence, read_evidence
+from rackfabric.calibration.evidence import Evidence, Logs, read_evidence
 from rackfabric.calibration.fleet import Fleet
-from rackfabric.calibration.matching import Logs
 from rackfabric.calibration.tiers import ON_NICS
-from rackfabric.calibration.verdicts import RunFailure
+from rackfabric.calibration.verdicts import FEW_CHANNELS, RunFailure
+from rackfabric.diagnosis.cluster_wide import cluster_wide_leads
 from rackfabric.diagnosis.inquiry import Inquiry
-from rackfabric.diagnosis.next_tests import Lead, each_command_once, parting, rerun
+from rackfabric.diagnosis.next_tests import Lead, each_command_once, rerun, separating_tests
 from rackfabric.diagnosis.observations import observe
 from rackfabric.diagnosis.options import DiagnoseOptions
 from rackfabric.diagnosis.report import Diagnosis, JudgedTest, diagnosis_answer
-from rackfabric.diagnosis.reproduce import WhatIf
+from rackfabric.diagnosis.reproduce import FaultSimulator
 from rackfabric.diagnosis.suspects import distinct_options, suspect_of
-from rackfabric.diagnosis.throughout import leads_throughout
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 
 _MOST_SIMULATED, _MOST_FOLLOWED, _MOST_RERUN = 5, 10, 3
-_FAR_FASTER = 1.3
+_FAR_FASTER = 1.3  # times the predicted rate
+_SURELY_SOUND = 0.93  # of the usual rate, for a host to serve as a partner in further tests
 
 
 @takes_options
@@ -69,21 +68,23 @@ def diagnose_logs(
 
 
 def diagnose_evidence(evidence: Evidence, fleet: Fleet, detail: Detail, simulates: bool = True) -> Diagnosis:
-    notes = [*fleet.notes, *unread_notes(evidence.left_out)]
-    tests, what_if = observe(evidence, fleet, notes), WhatIf(fleet)
+    notes = list(fleet.notes)
+    tests, simulator = observe(evidence, fleet, notes), FaultSimulator(fleet)
     inquiry = Inquiry(tests, fleet)
-    leads = sorted([*_leads(inquiry), *leads_throughout(inquiry)], key=lambda lead: -lead.suspect.confidence)
+    leads = sorted(
+        [*_leads(inquiry), *cluster_wide_leads(inquiry)], key=lambda lead: -lead.suspect.confidence
+    )
     suspects = [lead.suspect for lead in leads]
     for number, lead in enumerate(leads[: _MOST_SIMULATED if simulates else 0]):
         progress.report("simulating suspects", number, min(len(leads), _MOST_SIMULATED))
         with suppress(RackfabricError):  # The figures stay None if the fault leaves nothing to time.
-            suspects[number] = what_if.simulated(lead.suspect, lead.worst)
+            suspects[number] = simulator.simulated(lead.suspect, lead.worst)
 
     next_tests = [test for lead in leads[:_MOST_FOLLOWED] for test in lead.next_tests]
     unexplained = sorted(np.flatnonzero(inquiry.is_unexplained).tolist(), key=inquiry.shares.item)
     for test in [tests[row] for row in unexplained if tests[row].hosts][:_MOST_RERUN]:
         next_tests.append(rerun(test, "run it again: no lasting fault explains it"))
-    if any(kind.tests[0].name == "send-recv" and kind.tier == ON_NICS for kind in inquiry.excused):
+    if any(kind.tests[0].name == "send-recv" and kind.tier == ON_NICS for kind in inquiry.slow_by_library):
         notes.insert(0, FEW_CHANNELS)
     if any(
         kind.is_predicted and kind.share > _FAR_FASTER and kind.tests[0].size_bytes >= 2**30
@@ -100,10 +101,13 @@ def diagnose_evidence(evidence: Evidence, fleet: Fleet, detail: Detail, simulate
         unread=evidence.unread,
     )
     if not fleet.tiers and any(suspect.degrade for suspect in suspects) and (tiers := fleet.modelled_tiers):
-        flags = f"-t {tiers.cluster.name} --racks {tiers.cluster.racks}"
+        size_flag = "--nodes" if tiers.cluster.settings.domain_noun == "server" else "--racks"
+        flags = f"-t {tiers.cluster.name} {size_flag} {tiers.cluster.racks}"
         notes.insert(0, f"Gains and --degrade are for {flags}, with the hosts in the order of their names.")
-    maps = what_if.load_maps(suspects) if detail.files else []
-    return with_answer(diagnosis, diagnosis_answer(diagnosis, what_if.summaries(detail), maps, notes))
+    maps = simulator.load_maps(suspects) if detail.files else []
+    return with_answer(
+        diagnosis, diagnosis_answer(diagnosis, simulator.summaries(detail), maps, notes, evidence.left_out)
+    )
 
 
 def _leads(inquiry: Inquiry) -> list[Lead]:
@@ -111,7 +115,9 @@ def _leads(inquiry: Inquiry) -> list[Lead]:
     tests, shares = inquiry.tests, inquiry.shares
     blamed = {option.part.host for finding in inquiry.findings for option in finding.options}
     sound = (
-        test for test, share in zip(tests, shares, strict=True) if share > 0.93 and test.busy[ON_NICS].any()
+        test
+        for test, share in zip(tests, shares, strict=True)
+        if share > _SURELY_SOUND and test.busy[ON_NICS].any()
     )
     sound_hosts = list(dict.fromkeys(host for test in sound for host in test.hosts if host not in blamed))
     leads: dict[tuple[str, ...], Lead] = {}
@@ -124,7 +130,9 @@ def _leads(inquiry: Inquiry) -> list[Lead]:
             merged = replace(earlier.suspect, tests=earlier.suspect.tests + suspect.tests, cause=cause)
             leads[key] = earlier._replace(suspect=merged)
         else:
-            more = parting(suspect, distinct_options(finding), tests[row], sound_hosts, inquiry.fleet)
+            more = separating_tests(
+                suspect, distinct_options(finding), tests[row], sound_hosts, inquiry.fleet
+            )
             leads[key] = Lead(suspect, tests[row], list(more))
     return list(leads.values())
 
@@ -132,22 +140,18 @@ def _leads(inquiry: Inquiry) -> list[Lead]:
 def _judged(inquiry: Inquiry) -> Iterator[JudgedTest]:
     is_slow, is_judged = inquiry.is_slow, inquiry.is_judged
     for row, test in enumerate(inquiry.tests):
+        groups = max(len(test.sweep.groups), 1) if test.sweep else 1
+        verdict: Literal["ok", "slow"] | None = "slow" if is_slow[row] else "ok" if is_judged[row] else None
         yield JudgedTest(
             source=test.source,
             hosts=test.hosts,
             collective=test.name,
-            ranks=test.setup.ranks if test.setup else len(test.slots),
-            groups=max(len(test.setup.groups), 1) if test.setup else 1,
+            ranks=test.sweep.ranks * groups if test.sweep else len(test.slots),
+            groups=groups,
             size_bytes=int(test.size_bytes),
             busbw_bytes_per_s=test.rate or None,
             expected_busbw_bytes_per_s=test.expected or None,
             share_of_usual=inquiry.shares.item(row),
-            verdict="failed"
-            if test.failure
-            else "slow"
-            if is_slow[row]
-            else "ok"
-            if is_judged[row]
-            else None,
+            verdict="failed" if test.failure else verdict,
             is_explained=not inquiry.is_unexplained[row],
         )

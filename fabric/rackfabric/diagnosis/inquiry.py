@@ -1,5 +1,8 @@
-"""Go from observations to findings: first the parts that are slower than their peers, then what is slow
-throughout, and last the parts with which tests fail."""
+"""Go from observations to findings.
+
+First come the parts that are slower than their peers, then the kinds of test that are slow on all hosts, and
+last the parts with which tests fail.
+"""
 
 from collections.abc import Sequence
 from math import log
@@ -10,14 +13,16 @@ from rackfabric.base.arrays import Bools
 from rackfabric.calibration.fleet import Fleet
 from rackfabric.diagnosis.candidates import between_candidates, part_candidates
 from rackfabric.diagnosis.observations import Observation
-from rackfabric.diagnosis.peers import Peers, drops, held_against_model, peers_of
+from rackfabric.diagnosis.peers import Peers, against_references, held_against_model, peers_of
 from rackfabric.diagnosis.search import Finding, SlowSearch, find_failing
 
 
 class Inquiry:
-    """`low` are the kinds of test that are slow throughout. The `excused` are too, by the library's doing.
+    """The search for faults among some tests, and its `findings`.
 
-    `shares` has each test's share of its usual rate.
+    `slow_kinds` are the kinds of test that are slow on all hosts, and that no finding explains. Those that
+    are `slow_by_library` are kept apart: other tests show their hardware to be sound. `shares` has each
+    test's share of its usual rate.
     """
 
     def __init__(self, tests: Sequence[Observation], fleet: Fleet) -> None:
@@ -29,8 +34,10 @@ class Inquiry:
         if still_low := set(filter(self._stays_low, on_model)):
             self._search, self.findings = self._searched([kind for kind in on_model if kind not in still_low])
         low = list(filter(self._stays_low, self.kinds))
-        self.excused = [kind for kind in low if kind.may_be_slow_by_itself and self._is_vouched_for(kind)]
-        self.low = [kind for kind in low if kind not in self.excused]
+        self.slow_by_library = [
+            kind for kind in low if kind.may_be_slow_by_itself and self._is_vouched_for(kind)
+        ]
+        self.slow_kinds = [kind for kind in low if kind not in self.slow_by_library]
 
         self.is_unexplained = self._search.is_unexplained
         self.all_failed = bool(self._has_failed.all()) and len({tuple(test.hosts) for test in tests}) > 2
@@ -42,7 +49,7 @@ class Inquiry:
             self.is_unexplained |= unexplained
 
     def _searched(self, on_model: Sequence[Peers]) -> tuple[SlowSearch, list[Finding]]:
-        drop, noise = drops(self.kinds, on_model, len(self.tests))
+        drop, noise = against_references(self.kinds, on_model, len(self.tests))
         self.shares = np.where(self._has_failed, 0.0, np.exp(drop))
         search = SlowSearch(drop, noise)
         parts = part_candidates(self.tests, search.is_slow, self.fleet.tiers, self.fleet.gpus_per_nic)
@@ -75,7 +82,7 @@ class Inquiry:
     @property
     def is_slow(self) -> Bools:
         is_slow: Bools = self.is_unexplained | (self._search.is_slow & self._search.is_crossed)
-        for kind in self.low:
+        for kind in self.slow_kinds:
             is_slow[kind.rows] = True
         is_slow[self._has_failed] = False
         return is_slow

@@ -16,7 +16,7 @@ from rackfabric.diagnosis.suspects import Suspect
 from rackfabric.formats.hostlist import compress_hosts
 from rackfabric.formats.logs.run import COLLECTIVES
 
-_MOST_PARTED = 8
+_MOST_SEPARATED = 8
 _PORTS = "iblinkinfo --switches-only; ibqueryerrors  # on Ethernet, read the switches' port counters"
 
 
@@ -48,12 +48,12 @@ def each_command_once(tests: Sequence[NextTest]) -> list[NextTest]:
 
 def _command(like: Observation, hosts: Sequence[str], slots: Sequence[int]) -> str:
     """Return the command of a test like an earlier one, on the same GPUs of each of some hosts."""
-    is_split = bool(like.setup and like.setup.groups) and len(hosts) > 1
+    is_split = bool(like.sweep and like.sweep.groups) and len(hosts) > 1
     return mpirun_command(
         like.name if like.name in COLLECTIVES else "all-reduce",
         [host for host in hosts for _ in slots],
         list(slots) * len(hosts),
-        dict(like.setup.forced if like.setup else ()),
+        dict(like.sweep.forced if like.sweep else ()),
         split=len(slots) if is_split else 1,
         size_bytes=int(like.size_bytes) if like.size_bytes and not like.perftest else SIZE_BYTES,
     )
@@ -67,15 +67,14 @@ def rerun(test: Observation, purpose: str, more: Mapping[str, str] = {}) -> Next
     hosts = test.hosts
     if test.perftest:
         return NextTest(hosts, _perftest(hosts[0], hosts[-1], shlex.quote(test.perftest.adapter)), purpose)
-    setup, collective = test.setup, test.name if test.name in COLLECTIVES else "all-reduce"
-    listed = setup.groups if setup and setup.ranks == len(test.slots) else ()
-    groups = listed or [range(len(test.slots))]
+    sweep, collective = test.sweep, test.name if test.name in COLLECTIVES else "all-reduce"
+    groups = (sweep and sweep.groups) or [range(len(test.slots))]
     ranks = [rank for nth in zip(*groups, strict=True) for rank in nth]
     command = mpirun_command(
         collective,
         [test.gpu_hosts[rank] for rank in ranks],
         [test.slots[rank] for rank in ranks],
-        {**dict(setup.forced if setup else ()), **more},
+        {**dict(sweep.forced if sweep else ()), **more},
         split=len(groups),
         size_bytes=int(test.size_bytes) or SIZE_BYTES,
     )
@@ -83,7 +82,7 @@ def rerun(test: Observation, purpose: str, more: Mapping[str, str] = {}) -> Next
 
 
 def _perftest(server: str, client: str, adapter: str) -> str:
-    """`adapter` is a word of the shell."""
+    """`adapter` must already be quoted for the shell."""
     one, other = shlex.quote(server), shlex.quote(client)
     test = f"ib_write_bw -d {adapter} -b --report_gbits"
     return (
@@ -92,7 +91,7 @@ def _perftest(server: str, client: str, adapter: str) -> str:
     )
 
 
-def confirming(known: KnownCause, test: Observation) -> NextTest:
+def confirming_test(known: KnownCause, test: Observation) -> NextTest:
     purpose, hosts = f"confirm: {known.cause}", test.hosts
     if not hosts:
         rerun_test = "NCCL_DEBUG=INFO THE_SAME_COMMAND 2>&1 | " if known.is_rerun else ""
@@ -107,7 +106,7 @@ def confirming(known: KnownCause, test: Observation) -> NextTest:
     )
 
 
-def parting(
+def separating_tests(
     suspect: Suspect,
     options: Sequence[Explanation],
     worst: Observation,
@@ -131,20 +130,22 @@ def parting(
             worst.hosts[:1], _for_each_nic(worst.hosts[0], loopback), "test one host's NICs by themselves"
         )
         return
-    helpers = [partner] if on_network and partner else []
+    partners = [partner] if on_network and partner else []
     if len(hosts) > 1 and all(option.part.kind in WHOLE_HOST for option in options):
         # Each test holds half of the hosts, so that their results spell the slow one's number in binary.
         for bit in range((len(hosts) - 1).bit_length()):
             half = [host for number, host in enumerate(hosts) if not number >> bit & 1]
-            command = _command(worst, half + helpers, _slots(worst, half[0]) or _slots(worst, worst.hosts[0]))
-            yield NextTest(half + helpers, command, f"slow or failing if it is {compress_hosts(half)}")
+            command = _command(
+                worst, half + partners, _slots(worst, half[0]) or _slots(worst, worst.hosts[0])
+            )
+            yield NextTest(half + partners, command, f"slow or failing if it is {compress_hosts(half)}")
         return
     in_hosts = [option.part for option in options if option.part.host]
-    for part in in_hosts[: min(len(options) - 1, _MOST_PARTED)]:  # The last is told by elimination.
-        slots = [part.number] if part.number >= 0 and helpers else _slots(worst, part.host) or [0]
+    for part in in_hosts[: min(len(options) - 1, _MOST_SEPARATED)]:  # The last is told by elimination.
+        slots = [part.number] if part.number >= 0 and partners else _slots(worst, part.host) or [0]
         name = part.host if part.number < 0 else f"{part.host}/gpu{part.number}"
         yield NextTest(
-            [part.host, *helpers], _command(worst, [part.host, *helpers], slots), f"slow if it is {name}"
+            [part.host, *partners], _command(worst, [part.host, *partners], slots), f"slow if it is {name}"
         )
     if partner and (len(options) == 1 or not hosts) and options[0].part.kind in ("GPU's NICs", "leaf"):
         host = (hosts or worst.hosts)[0]
@@ -152,7 +153,7 @@ def parting(
         yield NextTest([host, partner], command, "tell which NIC, and so which plane")
     elif not hosts:
         yield NextTest(
-            worst.hosts[:1], _PORTS, "no test parts these switches: read their ports' speeds and errors"
+            worst.hosts[:1], _PORTS, "no test tells these switches apart: read their ports' speeds and errors"
         )
 
 

@@ -1,7 +1,7 @@
 """Every test as one observation: which GPUs ran it, which tiers it kept busy, and what it reached."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from math import log2
 
 import numpy as np
@@ -20,7 +20,7 @@ from rackfabric.formats.logs.perftest import PerftestRun
 from rackfabric.formats.logs.run import LoggedGpu
 from rackfabric.topology.gpu_names import preset_of_gpu
 
-_LEVELLED_OFF = 30  # Tests of 2**30 bytes or more are one another's peers.
+_LEVELLED_OFF_POWER = 30  # The rate has levelled off at 2**30 bytes, so all larger tests are peers.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +42,12 @@ class Observation:
     rate: float = 0.0
     expected: float = 0.0
     least: float = 0.0
-    setup: Setup | None = None
+    sweep: Sweep | None = None
+    setup: Setup | None = None  # if the sweep was predicted
     perftest: PerftestRun | None = None
     adapter: str = ""  # perftest's, if it is not known which GPU has it
     failure: str = ""
-    stated_causes: tuple[StatedCause, ...] = field(default=())
+    stated_causes: tuple[StatedCause, ...] = ()
 
     @property
     def hosts(self) -> list[str]:
@@ -62,14 +63,14 @@ def observe(evidence: Evidence, fleet: Fleet, notes: list[str]) -> list[Observat
         observations.append(_of_sweep(sweep, fleet, busy_of, notes))
     observations += [_of_failure(run, fleet) for run in evidence.failed]
     best_rate = max((run.rate_bytes_per_s for run in evidence.perftests), default=0.0)
-    if evidence.perftests and fleet.system and (out := fleet.settings(fleet.system).scale_out):
-        best_rate = out.port_rate * out.efficiency
-        if fleet.tiers and (wired := fleet.tiers.cluster.settings.scale_out):
-            best_rate = wired.port_rate * wired.efficiency
+    if evidence.perftests and fleet.system:
+        settings = fleet.tiers.cluster.settings if fleet.tiers else fleet.settings(fleet.system)
+        if out := settings.scale_out:
+            best_rate = out.port_rate * out.efficiency
     return observations + [_of_perftest(run, best_rate, fleet) for run in evidence.perftests]
 
 
-def _unpredicted(source: str, name: str, run: Participants, fleet: Fleet) -> Observation:
+def _without_prediction(source: str, name: str, run: Participants, fleet: Fleet) -> Observation:
     """Return an observation that is taken to fill its scale-up links in one host, and else its NICs."""
     hosts, places = [gpu.host for gpu in run.gpus], fleet.places(run)
     leaves_host, tiers = len(set(hosts)) > 1, fleet.tiers
@@ -91,22 +92,24 @@ def _of_sweep(sweep: Sweep, fleet: Fleet, busy_of: dict[Prediction, Floats], not
     size_bytes, run = float(sweep.size_bytes[-1]), sweep.participants
     shape = sweep.collective, sweep.ranks, len(sweep.groups), sweep.nodes, sweep.forced, sweep.aggregated
     system = preset_of_gpu(sweep.gpu_name)
-    plain = replace(
-        _unpredicted(sweep.source, sweep.collective, run, fleet),
-        kind=(*shape, system or sweep.gpu_name, min(round(log2(size_bytes)), _LEVELLED_OFF)),
+    basic = replace(
+        _without_prediction(sweep.source, sweep.collective, run, fleet),
+        kind=(*shape, system or sweep.gpu_name, min(round(log2(size_bytes)), _LEVELLED_OFF_POWER)),
         size_bytes=size_bytes,
+        sweep=sweep,
         rate=size_bytes / float(sweep.time_s[-1]) * bus_factor(sweep.collective, sweep.ranks),
     )
     if not fleet.knows_system(sweep):
-        return plain
+        return basic
     try:
         largest = replace(sweep, size_bytes=sweep.size_bytes[-1:], time_s=sweep.time_s[-1:])
-        measured, prediction = fleet.predict(largest, system=fleet.system if sweep.gpu_name is None else None)
+        measured = fleet.measured(largest, system=fleet.system if sweep.gpu_name is None else None)
+        prediction = fleet.predict(measured)
     except InputError as error:
         notes.append(
             f"Some runs are held only against their peers: {str(error).removeprefix(f'{sweep.source}: ')}"
         )
-        return replace(plain, kind=(plain.kind, "unpredicted"))
+        return replace(basic, kind=(basic.kind, "refused"))
     notes += measured.notes[len(sweep.notes) :]
     places, [result] = fleet.places_of(sweep), prediction.results
     if prediction not in busy_of:
@@ -115,8 +118,8 @@ def _of_sweep(sweep: Sweep, fleet: Fleet, busy_of: dict[Prediction, Floats], not
     if busy.shape[1] != len(run.gpus):  # The log lists only some of its ranks.
         busy = np.repeat(busy.max(axis=1, keepdims=True), len(run.gpus), axis=1)
     return replace(
-        plain,
-        kind=(plain.kind, measured.setup.domains > 1, prediction.is_one_tier),
+        basic,
+        kind=(basic.kind, measured.setup.domains > 1, prediction.is_one_tier),
         places=places,
         busy=busy if len(run.gpus) else busy_of[prediction].max(axis=1, keepdims=True),
         expected=result.busbw_bytes_per_s,
@@ -126,24 +129,24 @@ def _of_sweep(sweep: Sweep, fleet: Fleet, busy_of: dict[Prediction, Floats], not
 
 
 def _of_failure(run: FailedRun, fleet: Fleet) -> Observation:
-    plain = _unpredicted(run.source, run.collective or "run", run.participants, fleet)
-    return replace(plain, failure=run.reason)
+    basic = _without_prediction(run.source, run.collective or "run", run.participants, fleet)
+    return replace(basic, failure=run.reason)
 
 
 def _of_perftest(run: PerftestRun, best_rate: float, fleet: Fleet) -> Observation:
     slots = [fleet.slot_of_adapter(host, run.adapter) for host in run.hosts]
     gpus = tuple(LoggedGpu(host, slot or 0) for host, slot in zip(run.hosts, slots, strict=True))
     memory, ways = "GPU" if run.uses_gpu_memory else "host", "both ways" if run.is_both_ways else "one way"
-    plain = _unpredicted(run.source, f"perftest, {memory} memory, {ways}", Participants(gpus), fleet)
-    is_placed = None not in slots and plain.places is not None
-    busy = plain.busy if is_placed else np.repeat([[0.0], [1.0], [0.0], [0.0]], max(len(gpus), 1), axis=1)
+    basic = _without_prediction(run.source, f"perftest, {memory} memory, {ways}", Participants(gpus), fleet)
+    is_placed = None not in slots and basic.places is not None
+    busy = basic.busy if is_placed else np.repeat([[0.0], [1.0], [0.0], [0.0]], max(len(gpus), 1), axis=1)
     # A small message does not fill a NIC, whatever its health.
     expected = best_rate if run.size_bytes >= 2**16 else 0.0
     return replace(
-        plain,
-        places=plain.places if is_placed else None,
+        basic,
+        places=basic.places if is_placed else None,
         busy=busy,
-        kind=(plain.name, min(run.size_bytes, 2**16)),
+        kind=(basic.name, min(run.size_bytes, 2**16)),
         size_bytes=run.size_bytes,
         rate=run.rate_bytes_per_s,
         expected=expected,

@@ -33,10 +33,15 @@ class Peers:
         return np.log([test.rate / (test.expected or 1.0) for test in self.tests])
 
     @cached_property
-    def _usual(self) -> tuple[float, float]:
-        """Most tests may be slow, so the sound ones are sought from the top down, and not at the median."""
+    def _level_and_noise(self) -> tuple[float, float]:
+        """The median and the standard deviation of the sound tests' `log_shares`.
+
+        Most tests may be slow, so the search starts near the fastest, and moves to the middle of those near.
+        """
         values = np.sort(self.log_shares)
-        level, noise = values[min(int(0.9 * len(values)), len(values) - 1 - (len(values) > 4))], 0.04
+        # Among five tests or more, the fastest may be an outlier.
+        start = len(values) - 1 if len(values) < 5 else min(int(0.9 * len(values)), len(values) - 2)
+        level, noise = values[start], 0.04
         if self.is_predicted:
             passing = values[values > log(self.least_share)]
             if np.median(values) > -noise:  # A few tests that beat the model do not make the others slow.
@@ -47,10 +52,8 @@ class Peers:
             near = values[np.abs(values - level) <= _WINDOW * noise]
             level = near[len(near) // 2]
             scatter = _MAD_TO_DEVIATION * np.median(np.abs(near - level))
-            variance = (len(near) * scatter**2 + _GUESS_WEIGHT * _USUAL_NOISE**2) / (
-                len(near) + _GUESS_WEIGHT
-            )
-            noise = max(variance**0.5, _LEAST_NOISE)
+            squares = len(near) * scatter**2 + _GUESS_WEIGHT * _USUAL_NOISE**2
+            noise = max((squares / (len(near) + _GUESS_WEIGHT)) ** 0.5, _LEAST_NOISE)
         # The estimate has an error of its own, and too small a one would raise alarms.
         return float(level), float(noise * (1 + (len(near) + _GUESS_WEIGHT) ** -0.5))
 
@@ -61,7 +64,7 @@ class Peers:
     @property
     def share(self) -> float:
         """The usual rate over the predicted one."""
-        return exp(self._usual[0])
+        return exp(self._level_and_noise[0])
 
     @property
     def least_share(self) -> float:
@@ -103,10 +106,10 @@ class Peers:
 
     def against_peers(self) -> tuple[Floats, float]:
         """Return the logarithm of each test's share of the usual rate, and the noise of that."""
-        return self.log_shares - self._usual[0], self._usual[1]
+        return self.log_shares - self._level_and_noise[0], self._level_and_noise[1]
 
     def against_model(self) -> tuple[Floats, float]:
-        """Return the like, against the prediction. Its error is such that the pass mark is just far out."""
+        """Return the same against the prediction. The pass mark lies 3.5 deviations of its error below."""
         return self.log_shares, hypot(_USUAL_NOISE, log(self.least_share) / 3.5)
 
     @property
@@ -136,15 +139,18 @@ def held_against_model(kinds: Sequence[Peers]) -> list[Peers]:
     return low + [kind for kind in kinds if kind.is_predicted and not kind.is_low and kind.is_alone]
 
 
-def drops(kinds: Sequence[Peers], on_model: Collection[Peers], count: int) -> tuple[Floats, Floats]:
+def against_references(
+    kinds: Sequence[Peers], on_model: Collection[Peers], count: int
+) -> tuple[Floats, Floats]:
     """Return the logarithm of each observation's share of its reference, and its noise.
 
-    One that tells nothing, as it failed or has neither peer nor prediction, has a huge noise.
+    The reference is the prediction for the kinds `on_model`, and else the peers. An observation that failed,
+    or has neither, gets so large a noise that it does not count.
     """
     drop, noise = np.zeros(count), np.full(count, 1e3)
     for kind in kinds:
-        if kind in on_model or not kind.is_alone or len(kind.rows) > 1:
-            drop[kind.rows], noise[kind.rows] = (
-                kind.against_model() if kind in on_model else kind.against_peers()
-            )
+        if kind in on_model:
+            drop[kind.rows], noise[kind.rows] = kind.against_model()
+        elif len(kind.rows) > 1:
+            drop[kind.rows], noise[kind.rows] = kind.against_peers()
     return drop, noise

@@ -8,25 +8,19 @@ from typing import Any, Literal
 import numpy as np
 
 from rackfabric.base.units import format_size
-from rackfabric.calibration.compare import (
-    failures_table,
-    hosts_in_words,
-    unread_notes,
-    unread_sentence,
-    unread_table,
-)
-from rackfabric.calibration.verdicts import RunFailure
+from rackfabric.calibration.compare import failures_table, left_out_notes, left_out_table, unread_sentence
+from rackfabric.calibration.log_charts import RatedTest, shares_chart
+from rackfabric.calibration.verdicts import RunFailure, collective_in_words, hosts_in_words
 from rackfabric.diagnosis.next_tests import NextTest
 from rackfabric.diagnosis.suspects import SEVERAL_FIT, Suspect
 from rackfabric.formats.hostlist import compress_hosts, natural_order
 from rackfabric.view.answer import Answer, ClusterSummary
-from rackfabric.view.chart import Axis, Chart, Heatmap, Mark, Panel, Points
+from rackfabric.view.chart import Axis, Chart, Heatmap, Panel
 from rackfabric.view.result import Result
-from rackfabric.view.style import BLUE, RED, Marker
 from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted, shortened
 
-_MOST_HOSTS_DRAWN, _MOST_KINDS_DRAWN, _MOST_NOTES = 48, 24, 5
+_MOST_HOSTS_DRAWN = 48
 
 
 @dataclass(frozen=True)
@@ -77,10 +71,12 @@ def diagnosis_answer(
     clusters: Sequence[ClusterSummary],
     maps: Sequence[Mapping[str, Any]],
     notes: Sequence[str],
+    left_out: Sequence[str],
 ) -> Answer:
+    left_out = [*diagnosis.unread, *left_out]
     hosts = {host for test in diagnosis.tests for host in test.hosts}
-    leading = [_suspects_table(diagnosis), _mending_table(diagnosis), _next_table(diagnosis)]
-    others = [failures_table(diagnosis.failed_runs), _slow_table(diagnosis), unread_table(diagnosis.unread)]
+    leading = [_suspects_table(diagnosis), _next_table(diagnosis), _mending_table(diagnosis)]
+    others = [failures_table(diagnosis.failed_runs), _slow_table(diagnosis), left_out_table(left_out)]
     charts = {"hosts": _matrix(diagnosis), "tests": _tests_chart(diagnosis)}
     return Answer(
         title=f"Diagnosis of {counted(len(diagnosis.tests), 'test')} on {counted(len(hosts), 'named host')}",
@@ -99,7 +95,7 @@ def diagnosis_answer(
         charts={name: chart for name, chart in charts.items() if chart},
         clusters=clusters,
         load_maps=maps,
-        warnings=[*list(dict.fromkeys(notes))[:_MOST_NOTES], *unread_notes(diagnosis.unread)],
+        warnings=[*left_out_notes(left_out), *dict.fromkeys(notes)],
     )
 
 
@@ -116,6 +112,11 @@ def _subject(suspect: Suspect) -> str:
     return f"one of {listed}" if suspect.is_tied else listed
 
 
+def _with_rate(suspect: Suspect) -> str:
+    rate = f", at {_percent(suspect.rate_left)} of its rate" if 0 < suspect.rate_left < 1 else ""
+    return _subject(suspect) + rate
+
+
 def _sentences(diagnosis: Diagnosis) -> Iterator[str]:
     suspects, tests = diagnosis.suspects, diagnosis.tests
     bad = sum(test.verdict in ("slow", "failed") for test in tests)
@@ -126,11 +127,13 @@ def _sentences(diagnosis: Diagnosis) -> Iterator[str]:
         yield f"{unread_sentence(diagnosis.unread)} The others show no fault."
     elif diagnosis.passed:
         model = " and the model" if any(test.expected_busbw_bytes_per_s for test in tests) else ""
-        yield f"No fault was found: every test keeps up with its peers{model}."
+        unjudged = sum(test.verdict is None for test in tests)
+        yield f"No fault was found: every {'judged ' if unjudged else ''}test keeps up with its peers{model}."
+        if unjudged:
+            yield f"There is no peer and no prediction for {counted(unjudged, 'test')}."
     for order, suspect in zip(("likeliest", "next"), suspects, strict=False):
-        rate = f", at {_percent(suspect.rate_left)} of its rate" if 0 < suspect.rate_left < 1 else ""
         is_told = suspect.kind != "between" and not suspect.cause.startswith(SEVERAL_FIT)
-        yield f"The {order} suspect is {_subject(suspect)}{rate}{f': {suspect.cause}' if is_told else ''}."
+        yield f"The {order} suspect is {_with_rate(suspect)}{f': {suspect.cause}' if is_told else ''}."
     if len(suspects) > 2:
         yield f"There are {len(suspects):,} suspects in all."
     if unexplained and not suspects:
@@ -176,6 +179,7 @@ def _mending_table(diagnosis: Diagnosis) -> Table:
         pairs = [("--set", f"{key}={value}") for key, value in suspect.settings.items()]
         pairs += [("--degrade", f"{part}={left:g}") for part, left in suspect.degrade.items()]
         flags = shlex.join(word for pair in pairs for word in pair)
+        flags += "".join(f"  # {place} is {host}" for place, host in suspect.host_names.items())
         rows.append([_subject(suspect), *gains, f"{suspect.measured_share:.0%}", simulated, flags])
     columns = ["suspect", "all-reduce", "all-to-all", "worst test", "simulated", "to reproduce"]
     return Table(
@@ -205,20 +209,17 @@ def _slow_table(diagnosis: Diagnosis) -> Table:
     return Table("Slow tests", columns, rows)
 
 
-def _point(diagnosis: Diagnosis) -> str:
+def _matrix_title(diagnosis: Diagnosis) -> str:
     if not diagnosis.suspects:
         return "No host stands out"
-    first = diagnosis.suspects[0]
-    return (
-        "Pairs are slow between two groups of hosts"
-        if first.kind == "between"
-        else f"The first suspect is {_subject(first)}"
-    )
+    if (first := diagnosis.suspects[0]).kind == "between":
+        return "Pairs are slow between two groups of hosts"
+    return f"The likeliest suspect is {_with_rate(first)}"
 
 
 def _kind(test: JudgedTest) -> str:
-    groups = f" in {test.groups:,} groups" if test.groups > 1 else ""
-    return f"{test.collective}, {test.ranks:,} ranks{groups} on {counted(len(test.hosts), 'host')}"
+    collective = collective_in_words(test.collective, test.ranks // test.groups, test.groups)
+    return f"{collective} on {counted(len(test.hosts), 'host')}" if test.hosts else collective
 
 
 def _share(test: JudgedTest, of_prediction: bool) -> float:
@@ -228,7 +229,7 @@ def _share(test: JudgedTest, of_prediction: bool) -> float:
 
 def _matrix(diagnosis: Diagnosis) -> Chart | None:
     """Return hosts x hosts of the worst test of each pair. A test inside one host is on the diagonal."""
-    tests = [test for test in diagnosis.tests if 1 <= len(test.hosts) <= 2]
+    tests = [test for test in diagnosis.tests if test.verdict and 1 <= len(test.hosts) <= 2]
     first = diagnosis.suspects[0] if diagnosis.suspects else None
     groups = [first.parts, first.other_parts] if first and first.kind == "between" else []
     if first and groups:  # Only some kinds of test are heavy enough to show the split.
@@ -243,34 +244,20 @@ def _matrix(diagnosis: Diagnosis) -> Chart | None:
     side = {host: number for number, group in enumerate(groups) for host in group}
     hosts = sorted(drawn[:_MOST_HOSTS_DRAWN], key=lambda host: (side.get(host, 2), natural_order(host)))
     index, shares = {host: n for n, host in enumerate(hosts)}, np.full((len(hosts), len(hosts)), np.nan)
-    is_throughout = bool(first and first.kind == "cluster")
+    of_prediction = bool(first and first.kind == "cluster")
     for test in (test for test in tests if all(host in index for host in test.hosts)):
-        row, column, share = index[test.hosts[0]], index[test.hosts[-1]], _share(test, is_throughout)
+        row, column, share = index[test.hosts[0]], index[test.hosts[-1]], _share(test, of_prediction)
         shares[row, column] = shares[column, row] = np.fmin(shares[row, column], 100 * min(share, 1))
     names = Axis(categories=[shortened(host, 24) for host in hosts])
-    unit = f"% of the {'predicted' if is_throughout else 'usual'} rate (0: failed; white: not tested)"
+    unit = f"% of the {'predicted' if of_prediction else 'usual'} rate (0: failed; white: not tested)"
     part = f" ({len(hosts)} of {len(drawn):,} hosts)" if len(drawn) > len(hosts) else ""
     inches = 4.5 + 0.11 * len(hosts)
-    panel = Panel("", names, names, [Heatmap(shares, unit)])
-    return Chart(_point(diagnosis) + part, [panel], size_inches=(inches + 2, inches))
+    panel = Panel("", names, names, [Heatmap(shares, unit, high=100)])
+    return Chart(_matrix_title(diagnosis) + part, [panel], size_inches=(inches + 2, inches))
 
 
 def _tests_chart(diagnosis: Diagnosis) -> Chart | None:
-    """Return each test as a point in the row of its kind."""
-    tests = [test for test in diagnosis.tests if test.busbw_bytes_per_s]
+    tests = [test for test in diagnosis.tests if test.verdict in ("ok", "slow")]
     is_predicted = all(test.expected_busbw_bytes_per_s for test in tests)
-    kinds = {name: row for row, name in enumerate(list(dict.fromkeys(map(_kind, tests)))[:_MOST_KINDS_DRAWN])}
-    marks: list[Mark] = []
-    styles: list[tuple[str, str, Marker]] = [("ok", BLUE, "circle"), ("slow", RED, "x")]
-    for verdict, colour, marker in styles:
-        if own := [test for test in tests if test.verdict == verdict and _kind(test) in kinds]:
-            shares = [_share(test, is_predicted) for test in own]
-            rows, hosts = [kinds[_kind(test)] for test in own], [hosts_in_words(test.hosts) for test in own]
-            marks.append(
-                Points(verdict, shares, rows, colour=colour, marker=marker, opacity=0.6, captions=hosts)
-            )
-    x = Axis(f"share of the {'predicted' if is_predicted else 'usual'} rate", unit="share", low=0)
-    slow = sum(test.verdict == "slow" for test in tests)
-    title = f"{slow:,} of {counted(len(tests), 'finished test')} {'is' if slow == 1 else 'are'} slow"
-    panel = Panel("", x, Axis(categories=list(kinds)), marks)
-    return Chart(title, [panel], size_inches=(9, 1.8 + 0.35 * len(kinds))) if marks else None
+    rated = [RatedTest(_kind(t), t.hosts, _share(t, is_predicted), t.verdict == "slow") for t in tests]
+    return shares_chart(rated, "finished test", "predicted" if is_predicted else "usual") if rated else None

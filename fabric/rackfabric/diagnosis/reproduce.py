@@ -1,9 +1,8 @@
 """Simulate a suspect's fault: whether it gives what was measured, and what mending it would gain."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from math import ceil
 from typing import Any
 
@@ -16,7 +15,7 @@ from rackfabric.calibration.fleet import Fleet
 from rackfabric.calibration.tiers import ON_UPLINKS, Tiers, busy_shares
 from rackfabric.diagnosis.commands import SIZE_BYTES
 from rackfabric.diagnosis.observations import Observation
-from rackfabric.diagnosis.suspects import Suspect
+from rackfabric.diagnosis.suspects import Suspect, place_name
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.job import Job
@@ -24,20 +23,21 @@ from rackfabric.jobs.placed import place_jobs
 from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.questions.curves import time_alone_s
 from rackfabric.questions.details.load_map import load_map
-from rackfabric.topology.cluster import load_cluster
-from rackfabric.topology.site import host_gpus_of
+from rackfabric.topology.cluster import Cluster, load_cluster
+from rackfabric.topology.wiring import SiteNames
 from rackfabric.view.answer import ClusterSummary
 from rackfabric.view.detail import Detail
 
+_Test = tuple[str, float, Ints, Sequence[Sequence[int]]]  # a collective, its size, its GPUs and its groups
 _LEAST_ON_MAP = 0.01  # A dead part would stop the run that the map shows.
 
 
-class WhatIf:
+class FaultSimulator:
     """Runs on the fleet's `modelled_tiers`, and does nothing if there are none."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._healthy_s: dict[str, float] = {}
+        self._healthy_s = cache(_whole_cluster_s)
 
     @cached_property
     def _planner(self) -> Planner | None:
@@ -48,25 +48,23 @@ class WhatIf:
     def simulated(self, suspect: Suspect, worst: Observation) -> Suspect:
         if suspect.kind == "between":
             return self._between(suspect, worst)
-        if not (suspect.degrade and suspect.rate_left + suspect.measured_share and self._planner):
+        is_dead = not (suspect.rate_left or suspect.measured_share)  # No run would end.
+        if is_dead or not (suspect.degrade and self._planner):
             return suspect
-        damaged, gains = _damaged(self._planner, suspect.degrade), []
-        everyone = np.arange(damaged.cluster.gpus)
-        for collective in ("all-reduce", "all-to-all"):
-            if collective not in self._healthy_s:
-                self._healthy_s[collective] = _time_s(self._planner, collective, SIZE_BYTES, everyone)
-            gains.append(
-                round(_time_s(damaged, collective, SIZE_BYTES, everyone) / self._healthy_s[collective] - 1, 3)
-            )
-        suspect = replace(suspect, all_reduce_gain=gains[0], all_to_all_gain=gains[1])
+        suspect = self._with_gains(suspect, self._planner)
         if (setup := worst.setup) and (gpus := self._gpus_of(worst)) is not None and len(gpus) == setup.ranks:
-            healthy = self._fleet.predictor.planner(replace(setup, domains=damaged.cluster.racks))
-            before_s, after_s = (
-                _time_s(planner, setup.collective, worst.size_bytes, gpus, setup.groups)
-                for planner in (healthy, _damaged(healthy, suspect.degrade))
-            )
-            suspect = replace(suspect, simulated_share=round(before_s / after_s, 3))
+            setup = replace(setup, cluster_racks=self._planner.cluster.racks, gpus=tuple(gpus.tolist()))
+            test = setup.collective, worst.size_bytes, gpus, setup.groups
+            suspect = _with_simulated_share(suspect, self._fleet.predictor.planner(setup), test)
         return suspect
+
+    def _with_gains(self, suspect: Suspect, healthy: Planner) -> Suspect:
+        damaged = _damaged(healthy, suspect.degrade)
+        all_reduce, all_to_all = (
+            round(_whole_cluster_s(damaged, name) / self._healthy_s(healthy, name) - 1, 3)
+            for name in ("all-reduce", "all-to-all")
+        )
+        return replace(suspect, all_reduce_gain=all_reduce, all_to_all_gain=all_to_all)
 
     def _between(self, suspect: Suspect, worst: Observation) -> Suspect:
         """Put each group under its own leaf, and thin the uplinks until a pair across them is as slow."""
@@ -77,7 +75,7 @@ class WhatIf:
         if not ((rack := settings.rack) and (out := settings.scale_out)):
             return suspect
         groups = suspect.parts, suspect.other_parts
-        fewer, more = sorted(ceil(len(hosts) * host_gpus_of(settings) / rack.gpus) for hosts in groups)
+        fewer, more = sorted(ceil(len(hosts) * rack.host_gpus / rack.gpus) for hosts in groups)
         leaf_ports = more * rack.gpus * out.ports_per_plane / out.gpus_per_nic / out.ports_per_nic
         apart: dict[str, int | str] = {
             "racks": more + fewer,
@@ -92,25 +90,12 @@ class WhatIf:
         if not (busy := busy_shares(healthy, Tiers(healthy.cluster), *test)[ON_UPLINKS, 0]):
             return suspect
         degrade = {"plane*/leaf0/link*": float(f"{suspect.rate_left * busy:.3g}")}
-        damaged, everyone = _damaged(healthy, degrade), np.arange(healthy.cluster.gpus)
-        all_reduce, all_to_all = (
-            _time_s(damaged, name, SIZE_BYTES, everyone) / _time_s(healthy, name, SIZE_BYTES, everyone) - 1
-            for name in ("all-reduce", "all-to-all")
-        )
-        return replace(
-            suspect,
-            settings=apart,
-            degrade=degrade,
-            simulated_share=round(_time_s(healthy, *test) / _time_s(damaged, *test), 3),
-            all_reduce_gain=round(all_reduce, 3),
-            all_to_all_gain=round(all_to_all, 3),
-        )
+        suspect = replace(suspect, settings=apart, degrade=degrade)
+        return _with_simulated_share(self._with_gains(suspect, healthy), healthy, test)
 
     def _gpus_of(self, test: Observation) -> Ints | None:
-        tiers, positions = (
-            self._fleet.modelled_tiers,
-            list(map(self._fleet.modelled_position, test.gpu_hosts)),
-        )
+        tiers = self._fleet.modelled_tiers
+        positions = list(map(self._fleet.modelled_position, test.gpu_hosts))
         if not tiers or not positions or None in positions or max(test.slots) >= tiers.host_gpus:
             return None
         gpus: Ints = np.array(positions) * tiers.host_gpus + test.slots
@@ -118,21 +103,33 @@ class WhatIf:
 
     def load_maps(self, suspects: Sequence[Suspect]) -> list[dict[str, Any]]:
         """Return the map of an all-to-all on the cluster with every suspect's fault."""
-        shares = {
-            part: max(left, _LEAST_ON_MAP)
-            for suspect in suspects
-            if not suspect.settings
-            for part, left in suspect.degrade.items()
+        suspects = [suspect for suspect in suspects if not suspect.settings]
+        shares = {part: max(left, _LEAST_ON_MAP) for s in suspects for part, left in s.degrade.items()}
+        if not (shares and self._planner):
+            return []
+        try:
+            damaged, job = _damaged(self._planner, shares), Job("all-to-all")
+            job.collective("all-to-all", SIZE_BYTES)
+            timeline = run_jobs(damaged, place_jobs(damaged.cluster, [job]), detailed=True)
+        except RackfabricError:  # The suspects stand without their map.
+            return []
+        names = {
+            part: f"{host} ({part})" for s in suspects for host in s.host_names.values() for part in s.degrade
         }
-        if shares and self._planner:
-            with suppress(RackfabricError):
-                damaged, job = _damaged(self._planner, shares), Job("all-to-all")
-                job.collective("all-to-all", SIZE_BYTES)
-                timeline = run_jobs(damaged, place_jobs(damaged.cluster, [job]), detailed=True)
-                return [
-                    load_map(damaged.cluster, timeline, "the suspects, under an all-to-all", is_timed=False)
-                ]
-        return []
+        faults = [replace(fault, name=names.get(fault.name, fault.name)) for fault in timeline.faults]
+        cluster, title = self._with_host_names(damaged.cluster), "the suspects, under an all-to-all"
+        return [load_map(cluster, replace(timeline, faults=faults), title, is_timed=False)]
+
+    def _with_host_names(self, cluster: Cluster) -> Cluster:
+        """Return the cluster with its hosts named as in the logs, as a fabric's file would name them."""
+        wiring, tiers = cluster.wiring, self._fleet.modelled_tiers
+        if wiring.site or not (tiers and (known := self._fleet.modelled_hosts)):
+            return cluster
+        positions = range(cluster.gpus // tiers.host_gpus)
+        hosts = tuple(known.get(n) or place_name(tiers, n).replace("/", "-") for n in positions)
+        switches = tuple(wiring.node_names[cluster.gpus :])
+        names = SiteNames(hosts, tiers.host_gpus, ("",) * tiers.leaves.size, switches)
+        return replace(cluster, wiring=replace(wiring, site=names))
 
     def summaries(self, detail: Detail) -> list[ClusterSummary]:
         return [summary_of(self._planner.cluster, detail)] if self._planner else []
@@ -142,8 +139,16 @@ def _damaged(planner: Planner, degrade: Mapping[str, float]) -> Planner:
     return planner.under(planner.cluster.damaged(degrade=dict(degrade)))
 
 
-def _time_s(
-    planner: Planner, collective: str, size_bytes: float, gpus: Ints, groups: Sequence[Sequence[int]] = ()
-) -> float:
+def _with_simulated_share(suspect: Suspect, healthy: Planner, test: _Test) -> Suspect:
+    share = _time_s(healthy, test) / _time_s(_damaged(healthy, suspect.degrade), test)
+    return replace(suspect, simulated_share=round(share, 3))
+
+
+def _whole_cluster_s(planner: Planner, collective: str) -> float:
+    return _time_s(planner, (collective, SIZE_BYTES, np.arange(planner.cluster.gpus), ()))
+
+
+def _time_s(planner: Planner, test: _Test) -> float:
+    collective, size_bytes, gpus, groups = test
     with progress.watched_by(None):
         return time_alone_s(planner, collective, float(size_bytes), "auto", gpus, groups)

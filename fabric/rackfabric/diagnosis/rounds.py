@@ -23,9 +23,10 @@ class Round:
     """Runs that go at once. Each lists its GPUs by rank, and rank r of a run is in its group r % `split`.
 
     Rounds of one `stage` go at once too. They differ in the size of their runs, which their `suffix` tells.
+    Runs that would slow one another are divided into parts, from 1, which go in turn.
     """
 
-    stage: str
+    base_name: str
     tier: str
     scale: str
     collective: str
@@ -33,10 +34,21 @@ class Round:
     split: int = 1
     size_bytes: int = SIZE_BYTES
     suffix: str = ""
+    part: int = 0
 
     @property
     def name(self) -> str:
-        return self.stage + self.suffix
+        return self.base_name + self.suffix + (f"-part-{self.part}" if self.part else "")
+
+    @property
+    def stage(self) -> str:
+        return replace(self, suffix="").name
+
+    @property
+    def groups(self) -> list[list[int]]:
+        """Each group's ranks, where the ranks are on `members` in order."""
+        groups, ranks = self.members.shape
+        return [list(range(group * ranks, (group + 1) * ranks)) for group in range(groups)]
 
     @property
     def members(self) -> Ints:
@@ -138,5 +150,5 @@ def _by_shape(whole: Round, in_pairs: bool = False) -> Iterator[Round]:
     """Yield a round for each size of run, as each size has its own expected rate."""
     for size in sorted({len(run) for run in whole.runs} - {1}, reverse=True):
         runs = [run for run in whole.runs if len(run) == size]
-        suffix = "" if len(runs) == len(whole.runs) else f"-of-{size}"
+        suffix = "" if len(runs) == len(whole.runs) else f"-{size}gpus"
         yield replace(whole, suffix=suffix, runs=runs, split=size // 2 if in_pairs else whole.split)

@@ -22,13 +22,15 @@ _FLUKE = 5.0  # Any one test may be a fluke, so none counts for more than this a
 _TIE = 4.0  # An explanation that is less likely than the best by more than this is dropped.
 # How far a fault's effect may be from the predicted one, as a share of it. Congestion is the less regular.
 _MISFIT, _MISFIT_BETWEEN = 0.15, 0.5
-_HARSH = 3.5  # the loss of a test that is slower than its faults predict, but not beyond their harshest
+# Faults may compound. A test that is slower than its worst fault predicts, but not than all its faults
+# together at their full effect, has at most this loss.
+_COMPOUND_LOSS = 3.5
 _MOST_REFUTING = 0.15
 _MOST_TRIALS = 7
 # Other things equal, a whole host is likelier than one of its parts, and known wiring than a guessed split.
 _PRIORS = {"host": 0.5, "between": -_TIE - 1, "rail": -1.0, "GPU": -1.0}
 _CHANCE_FAILURES = 0.002, 0.05  # the least and the most share of tests that fail for no lasting reason
-_INTERMITTENT = -4.0
+_INTERMITTENT_PRIOR = -4.0  # of a part that fails only now and then
 
 
 class Explanation(NamedTuple):
@@ -79,16 +81,17 @@ class SlowSearch:
     @property
     def is_crossed(self) -> Bools:
         """Which tests cross a part that was found."""
-        return self._harshest < 0
+        return self._compounded < 0
 
     def _losses(self, rows: Ints, predicted: Floats, misfit: float) -> Floats:
+        """Return the negative log-likelihood of each test, under Gaussian noise."""
         noise = self._noise[rows]
         spread = np.hypot(noise, misfit * predicted)
         losses = ((self.drop[rows] - predicted) / spread) ** 2 / 2 + np.log(spread / noise)
         return np.minimum(losses, self._threshold + _FLUKE)
 
     def _reset(self, without: Candidate | None = None) -> None:
-        self.predicted, self._harshest = np.zeros(len(self.drop)), np.zeros(len(self.drop))
+        self.predicted, self._compounded = np.zeros(len(self.drop)), np.zeros(len(self.drop))
         self._loss = self._losses(np.arange(len(self.drop)), self.predicted, 0.0)
         for candidate, log_left in self._chosen.items():
             if candidate is not without:
@@ -101,11 +104,11 @@ class SlowSearch:
         rows: Ints = candidate.rows[is_slowed]
         self.predicted[rows] = predicted[is_slowed]
         self._loss[rows] = self._losses(rows, predicted[is_slowed], _misfit(candidate))
-        # At the harshest, a test feels each of its faults in full. Up to that, it says little about others.
+        # A test that its faults could slow so much together says little about other parts.
         crossed = candidate.rows
-        self._harshest[crossed] += predicted.min()
-        is_within = self.drop[crossed] > (1 + 2 * _MISFIT) * self._harshest[crossed]
-        self._loss[crossed] = np.minimum(self._loss[crossed], np.where(is_within, _HARSH, np.inf))
+        self._compounded[crossed] += predicted.min()
+        is_within = self.drop[crossed] > (1 + 2 * _MISFIT) * self._compounded[crossed]
+        self._loss[crossed] = np.minimum(self._loss[crossed], np.where(is_within, _COMPOUND_LOSS, np.inf))
         return rows
 
     def _fit(self, candidate: Candidate) -> _Fit:
@@ -122,20 +125,19 @@ class SlowSearch:
         best = int(gains.sum(axis=1).argmax())
         if not (is_explained := gains[best] > 0).any():
             return _Fit(0.0, 0.0)
-        # A part that many tests cross would else stand in for scattered faults, though sound tests refute it.
+        # Without this, a part that many tests cross would stand in for scattered faults.
         is_refuting = (gains[best] < -_TIE) & (drop > predicted[best])
         if not candidate.part.host and is_refuting.sum() > max(_MOST_REFUTING * is_explained.sum(), 1):
             return _Fit(0.0, 0.0)
         log_left = float(implied[is_explained].mean())
         is_large = log_left - log_busy[is_explained].max() < LEAST_DROP
-        return _Fit(float(gains[best].sum()) * is_large, log_left)
+        return _Fit(float(gains[best].sum()) if is_large else 0.0, log_left)
 
     def _score(self, candidate: Candidate) -> float:
         """Return the candidate's score, or a bound on it if that is already too low."""
-        gain = self._bound(candidate)
-        return (self._fit(candidate).gain if gain > self._threshold else gain) + _PRIORS.get(
-            candidate.part.kind, 0.0
-        )
+        if (gain := self._bound(candidate)) > self._threshold:
+            gain = self._fit(candidate).gain
+        return gain + _PRIORS.get(candidate.part.kind, 0.0)
 
     def _bound(self, candidate: Candidate) -> float:
         """Return what a part could add at most: all the loss of its tests that are slower than predicted."""
@@ -160,15 +162,16 @@ class SlowSearch:
         # An early choice may have become needless, or no longer the best, beside the later ones.
         findings: list[Finding | None] = []
         for _ in range(2):
-            findings = [self._reviewed(c, crossing) for c in list(self._chosen) if c not in earlier]
+            findings = [self._reconsidered(c, crossing) for c in list(self._chosen) if c not in earlier]
         self._reset()
         return list(filter(None, findings))
 
-    def _reviewed(self, chosen: Candidate, crossing: dict[int, list[Candidate]]) -> Finding | None:
+    def _reconsidered(self, chosen: Candidate, crossing: dict[int, list[Candidate]]) -> Finding | None:
+        """Replace a chosen fault by the best for its tests, given all the others, or drop it."""
         self._reset(without=chosen)
         rows = chosen.rows[(self.drop < self.predicted - 1.5 * self._noise)[chosen.rows]]
         del self._chosen[chosen]
-        rivals = dict.fromkeys([chosen, *_sharing(rows, crossing)])
+        rivals = dict.fromkeys([chosen, *_crossed_by_most(rows, crossing)])
         fits = {rival: self._fit(rival) for rival in rivals if rival not in self._chosen}
         options = {
             c: Explanation(c.part, exp(f.log_left), f.gain + _PRIORS.get(c.part.kind, 0.0))
@@ -208,7 +211,7 @@ def _by_row(candidates: Sequence[Candidate], is_wanted: Bools) -> dict[int, list
     return crossing
 
 
-def _sharing(rows: Ints, crossing: dict[int, list[Candidate]]) -> list[Candidate]:
+def _crossed_by_most(rows: Ints, crossing: dict[int, list[Candidate]]) -> list[Candidate]:
     """Return the candidates that at least half of some tests cross."""
     counts: dict[Candidate, int] = defaultdict(int)
     known = [row for row in rows.tolist() if row in crossing]
@@ -269,4 +272,4 @@ def _failing_score(
     if failures < 3 or own <= chance or other_passes < passes:
         return None
     gain = failures * log(own / chance) + passes * log((1 - own) / (1 - chance))
-    return gain + _INTERMITTENT if gain > log(hosts + 1) + 3 else None
+    return gain + _INTERMITTENT_PRIOR if gain > log(hosts + 1) + 3 else None

@@ -11,6 +11,7 @@ import numpy as np
 from rackfabric.base.arrays import Ints
 from rackfabric.calibration.fleet import Fleet
 from rackfabric.calibration.tiers import Tiers
+from rackfabric.calibration.verdicts import hosts_in_words
 from rackfabric.diagnosis.candidates import WHOLE_HOST, Part
 from rackfabric.diagnosis.observations import Observation
 from rackfabric.diagnosis.search import Explanation, Finding
@@ -35,7 +36,8 @@ class Suspect:
     mended, if it were the only one. What was not simulated is None.
 
     The wiring has no part `between` two groups. So `settings` put each group under a leaf of its own, the
-    larger first, and `degrade` thins the path between the two.
+    larger first, and `degrade` thins the path between the two. Where `degrade` names a host by its place in
+    the preset, `host_names` tells which host that is, as in {"server5": "gpu06"}.
     """
 
     kind: SuspectKind
@@ -49,6 +51,7 @@ class Suspect:
     source: str = ""
     degrade: dict[str, float] = field(default_factory=dict)
     settings: dict[str, int | str] = field(default_factory=dict)
+    host_names: dict[str, str] = field(default_factory=dict)
     measured_share: float = 0.0
     simulated_share: float | None = None
     all_reduce_gain: float | None = None
@@ -56,7 +59,7 @@ class Suspect:
 
 
 def distinct_options(finding: Finding) -> list[Explanation]:
-    """Return the options, where a host that is one stands for all of its parts too."""
+    """Return one option for each part. If a whole host is among them, its parts are left out."""
     whole = {option.part.host for option in finding.options if option.part.kind in WHOLE_HOST}
     kept: dict[object, Explanation] = {}
     for option in finding.options:
@@ -109,13 +112,8 @@ def stated_cause(tests: Sequence[Observation], host: str = "", alone: bool = Fal
     counts = Counter[str]()
     for test in tests:
         if not alone or {stated.host for stated in test.stated_causes} == {host}:
-            counts.update(
-                {
-                    s.cause
-                    for s in test.stated_causes
-                    if not host or s.host in ("", host.partition(".")[0], host)
-                }
-            )
+            names = "", host, host.partition(".")[0]  # NCCL cuts a name at its first dot.
+            counts.update({s.cause for s in test.stated_causes if not host or s.host in names})
     return next((cause for cause, count in sorted(counts.most_common(1)) if 2 * count >= len(tests)), "")
 
 
@@ -157,30 +155,44 @@ def _named(part: Part, left: float, fleet: Fleet) -> Suspect:
         degrade = {}
         if tiers := fleet.modelled_tiers:
             slots = np.unique(tiers.wiring.gpus.numbers)[part.number :: tiers.host_gpus].tolist()
-            degrade = {f"rack*/gpu[{','.join(map(str, slots))}]/nic*": left}
+            degrade = {f"{tiers.cluster.settings.domain_noun}*/gpu[{','.join(map(str, slots))}]/nic*": left}
         return Suspect("link", [f"*/gpu{part.number}/nic*"], [], left, 0, cause, degrade=degrade)
     assert fleet.tiers
-    return _in_network(part, left, fleet.tiers)
+    suspect = _in_network(part, left, fleet.tiers)
+    return replace(suspect, cause=suspect.cause + _hosts_served(part, fleet.tiers, fleet))
+
+
+def _hosts_served(part: Part, tiers: Tiers, fleet: Fleet) -> str:
+    """Return the words that tell which rack or leaf is meant, where only the preset names it."""
+    is_of_leaf = part.kind in ("leaf", "leaf's uplinks")
+    if part.kind != "rack's scale-up" and not (is_of_leaf and tiers.wiring.site is None):
+        return ""
+    gpus = np.flatnonzero((tiers.leaf if is_of_leaf else tiers.cluster.domain) == part.number)
+    hosts = [fleet.modelled_hosts.get(number, "") for number in np.unique(gpus // tiers.host_gpus).tolist()]
+    return f" (it serves {hosts_in_words(list(filter(None, hosts)), 40)})"
 
 
 def _in_host(part: Part, left: float, fleet: Fleet) -> Suspect:
     host, tiers, position = part.host, fleet.modelled_tiers, fleet.modelled_position(part.host)
     is_whole, is_nic = part.kind in WHOLE_HOST, part.kind == "GPU's NICs"
     name = host if is_whole else f"{host}/{part.adapter or f'gpu{part.number}'}"
-    cause = {"GPU": "its NICs and its scale-up links are slow", "GPU's NICs": "the NIC or its cable is slow"}
+    causes = {"GPU": "its NICs and its scale-up links are slow", "GPU's NICs": "the NIC or its cable is slow"}
     suspect = Suspect(
         kind="link" if is_nic else "host",
         parts=[f"{name}/nic0" if is_nic and not part.adapter else name],
         other_parts=[],
         rate_left=left,
         confidence=0,
-        cause=cause.get(part.kind, "its scale-up links are slow"),
+        cause=causes.get(part.kind, "its scale-up links are slow"),
     )
     if tiers is None or position is None or part.adapter or part.number >= tiers.host_gpus:
         return suspect
     wiring, first = tiers.wiring, position * tiers.host_gpus + max(part.number, 0)
-    rack, slot = int(wiring.gpus.owners[first]), int(wiring.gpus.numbers[first])
-    gpus = f"rack{rack}/gpu[{slot}-{slot + tiers.host_gpus - 1}]" if is_whole else f"rack{rack}/gpu{slot}"
+    if wiring.site and part.kind in ("host", "GPU"):
+        return replace(suspect, degrade={name.replace(host, wiring.site.hosts[position], 1): left})
+    place, slot = place_name(tiers, position), int(wiring.gpus.numbers[first])
+    slots = f"[{slot}-{slot + tiers.host_gpus - 1}]" if is_whole else slot
+    gpus = f"{place.partition('/')[0]}/gpu{slots}"
     if is_nic and wiring.scale_out:
         bundles = np.flatnonzero((wiring.bundles.source == first) & (wiring.bundles.tier == NIC))
         modelled = list(
@@ -190,14 +202,18 @@ def _in_host(part: Part, left: float, fleet: Fleet) -> Suspect:
             return suspect
         found = _one_or_all("link", modelled, left, "NIC")
         own = modelled if wiring.site else [f"{name}/{nic.rpartition('/')[2]}" for nic in modelled]
-        return replace(found, parts=own, cause=found.cause.replace("NIC is", "NIC or its cable is"))
-    if part.kind in ("host", "GPU"):
-        if wiring.site:
-            gpus = name.replace(host, wiring.site.hosts[position], 1)
-        elif is_whole:
-            gpus = f"rack{rack}/tray{slot // tiers.host_gpus}" if tiers.has_trays else f"rack{rack}"
-        return replace(suspect, degrade={gpus: left})
-    return replace(suspect, degrade={f"{gpus}/{'nic' if part.kind == WHOLE_HOST[1] else 'link'}*": left})
+        cause = found.cause.replace("NIC is", "NIC or its cable is")
+        return replace(found, parts=own, cause=cause, host_names={} if wiring.site else {place: host})
+    links = "nic*" if part.kind == "host's NICs" else "link*"
+    slowed = {"host": place, "GPU": gpus}.get(part.kind, f"{gpus}/{links}")
+    return replace(suspect, degrade={slowed: left}, host_names={place: host})
+
+
+def place_name(tiers: Tiers, position: int) -> str:
+    """Return the preset's name for the host with this number, such as server5 or rack0/tray3."""
+    gpus, first = tiers.wiring.gpus, position * tiers.host_gpus
+    tray = f"/tray{gpus.numbers[first] // tiers.host_gpus}" if tiers.has_trays else ""
+    return f"{tiers.cluster.settings.domain_noun}{gpus.owners[first]}{tray}"
 
 
 def _in_network(part: Part, left: float, tiers: Tiers) -> Suspect:

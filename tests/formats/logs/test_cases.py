@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from formats.logs.reading import parsed, read_log
 from fuzzing import fuzz
 from rackfabric.base.errors import InputError
-from rackfabric.formats.logs import read_log
 
 CASES = Path(__file__).parent / "cases"
 TAGGED = (CASES / "tags-inside-rows.log").read_text()
@@ -62,7 +62,7 @@ def test_a_label_before_each_write_is_passed_over(read, label, stamp, interrupte
 
 @pytest.mark.parametrize("label", ["[0] ", "0: ", "x3001c0s1b0n0 0: "])
 def test_a_label_does_not_hide_wrong_values(read, label):
-    with pytest.raises(InputError, match="FAILED"):
+    with pytest.raises(InputError, match="wrong values"):
         read(TAGGED.replace("395.94       0[0]", "395.94      20[0]").replace("[0] ", label))
 
 
@@ -99,7 +99,7 @@ def test_a_log_of_single_iterations_can_be_cut_anywhere_in_its_last_row(read, ch
 @pytest.mark.parametrize("after", ["    124.9", "\n"], ids=["out of place", "in place"])
 def test_wrong_values_are_found_beside_the_times_of_single_iterations(read, change, after):
     times = f"    122.4    131.1    129.9    1.37{after}"
-    with pytest.raises(InputError, match="FAILED"):
+    with pytest.raises(InputError, match="wrong values"):
         read(change(PER_ITERATION).replace(f"0{times}", f"7{times}"))
 
 
@@ -146,7 +146,7 @@ def test_aggregated_calls_belong_to_their_own_run(read):
 def test_a_run_on_one_rank_is_left_out_and_the_others_are_read(read, run):
     (sweep,) = read(PLAIN + run)
     assert_is_the_all_reduce(sweep)
-    assert "one rank" in sweep.notes[0]
+    assert ["one rank" in why for why in parsed(PLAIN + run).left_out] == [True]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from rackfabric.formats.logs import causes, parse_log, read_log
+from formats.logs.reading import parsed, read_log
+from rackfabric import InputError
+from rackfabric.formats.logs import causes
 from rackfabric.formats.logs.perftest import parse_perftest
 
 BANNER = """# Collective test starting: all_reduce_perf
@@ -21,10 +23,6 @@ FOOTER = "# Out of bounds values : 0 OK\n# Avg bus bandwidth : 10\n"
 START = BANNER + DEVICES + HEADER
 WHOLE = START + "".join(ROWS) + FOOTER
 STAMP = "# rackfabric run: all_reduce_perf racks=4 gpus=8,27 hosts=a.site,b.site\n"
-
-
-def parsed(text):
-    return parse_log(text, "a.log", collective=None, ranks=None, nodes=None)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +46,49 @@ def test_a_run_that_crashed_hung_or_computed_wrong_values_is_a_failed_run(text, 
     for run in failed:
         assert reason in run.reason
         assert (run.collective, run.participants.hosts) == ("all-reduce", ["HOST ONE", "b"])
+
+
+TABLE = HEADER + "".join(ROWS) + FOOTER
+CRASH = "b: Test NCCL failure common.cu:401 'remote process exited'\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (WHOLE.replace("Rank  1", "Rank  0"), "line 4: rank 0 is listed twice"),
+        (STAMP + BANNER + DEVICES + DEVICES + TABLE, "line 6: rank 0 is listed twice"),
+        (DEVICES + DEVICES + TABLE, "line 3: rank 0 is listed twice"),
+        (WHOLE + WHOLE.replace("Rank  1 Group  0", "Rank  0 Group  1"), "line 14: rank 0 is listed twice"),
+        # Without MPI, each process is a run of its own. Here all start before the first prints its table.
+        ((BANNER + DEVICES) * 3 + TABLE * 3, "line 19: the rows of two or more runs are interleaved"),
+    ],
+    ids=["renumbered", "listed again", "no banner", "in a later run", "separate jobs"],
+)
+def test_ranks_that_repeat_in_one_run_are_refused_and_are_no_failed_runs(text, message):
+    with pytest.raises(InputError, match=message):
+        parsed(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "sweeps", "failures"),
+    [
+        (WHOLE * 2, 2, 0),
+        ((DEVICES + HEADER + "".join(ROWS)) * 2, 2, 0),
+        (BANNER + DEVICES + WHOLE, 1, 1),
+        (DEVICES + HEADER + DEVICES + TABLE, 1, 1),
+        (DEVICES + CRASH + DEVICES + TABLE, 1, 1),
+    ],
+    ids=["whole", "excerpts", "after a hang", "excerpt after a hang", "excerpt after a crash"],
+)
+def test_runs_that_follow_one_another_each_list_their_ranks(text, sweeps, failures):
+    contents = parsed(text)
+    assert ([sweep.ranks for sweep in contents.sweeps], len(contents.failed)) == ([2] * sweeps, failures)
+
+
+def test_ranks_that_repeat_in_json_are_refused():
+    devices = [{"rank": 0, "hostname": host, "device": 0} for host in "ab"]
+    with pytest.raises(InputError, match=r"devices\[1\]: rank 0 is listed twice"):
+        parsed(json.dumps({"config": {"devices": devices}, "results": []}))
 
 
 def test_the_scripts_stamp_gives_the_hosts_and_their_places_even_if_nothing_else_was_printed():

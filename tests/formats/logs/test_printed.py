@@ -5,10 +5,10 @@ from itertools import chain
 
 import pytest
 
+from formats.logs.reading import parsed, read_log
 from fuzzing import fuzz
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError
-from rackfabric.formats.logs import read_log
 
 SIZES = [2**12, 2**16, 2**20, 2**24, 2**28, 2**32]
 TIMES_US = [20.25, 21.5, 33.75, 170.5, 2500.5, 40000]
@@ -149,7 +149,7 @@ def test_a_flag_that_contradicts_the_log_is_refused(read, flags, named):
 
 def test_the_flag_for_nodes_wins_with_a_note(read):
     (sweep,) = read(log(), nodes=1)
-    assert (sweep.nodes, sweep.notes) == (1, ("Read as 1 nodes, as asked, though the log shows 2.",))
+    assert (sweep.nodes, sweep.notes) == (1, ("Read as 1 node, as asked, though the log shows 2.",))
 
 
 @pytest.mark.parametrize(("dropped", "nodes"), [(range(2, 30), 4), (range(9, 32), 4), (range(3, 32), None)])
@@ -171,12 +171,13 @@ def test_a_split_run_is_one_of_its_groups(read):
     assert "8 groups" in sweep.notes[-1]
 
 
-def test_tests_in_one_file_are_separate_sweeps_and_a_bad_one_is_noted(read):
+def test_tests_in_one_file_are_separate_sweeps_and_a_bad_one_is_a_failed_run():
     hung = log().partition(HEADER[0])[0]
     failed = log("reduce").replace("0 OK", "3 FAILED")
-    sweeps = read(hung + "".join(log(name, 8) for name in TESTS) + failed + log(named=False, listed=False))
-    assert [(s.collective, s.ranks) for s in sweeps] == [*((name, 8) for name in TESTS), ("all-reduce", 16)]
-    assert ["no complete row" in sweeps[0].notes[0], "FAILED" in sweeps[0].notes[1]] == [True, True]
+    found = parsed(hung + "".join(log(name, 8) for name in TESTS) + failed + log(named=False, listed=False))
+    shapes = [(sweep.collective, sweep.ranks) for sweep in found.sweeps]
+    assert shapes == [*((name, 8) for name in TESTS), ("all-reduce", 16)]
+    assert [run.reason for run in found.failed] == ["hung, or its log was cut short", "computed wrong values"]
 
 
 def test_each_cycle_and_data_type_is_a_sweep(read):
@@ -215,9 +216,12 @@ LINES = log().splitlines()
     ("text", "cause"),
     [
         ("", "no rows of results"),
-        (log().replace("0 OK", "2 FAILED"), "FAILED"),
-        (log().replace("  0\n", "  12\n", 1), "FAILED"),
-        (log().partition(HEADER[0])[0] + "host0: Test NCCL failure common.cu:1012", "failed at line 19"),
+        (log().replace("0 OK", "2 FAILED"), "wrong values"),
+        (log().replace("  0\n", "  12\n", 1), "wrong values"),
+        (
+            log().partition(HEADER[0])[0] + "host0: Test NCCL failure common.cu:1012",
+            "crashed or timed out at line 19",
+        ),
         (log().replace("all_reduce", "hypercube"), "not modelled"),
         (log(ranks=1), "one rank"),
         (log(ranks=1, named=False), "one rank"),

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from formats.logs.reading import read_log
 from fuzzing import fuzz
 from rackfabric.base.errors import InputError
-from rackfabric.formats.logs import read_log
 
 
 def result(size, time_us):
@@ -75,10 +75,10 @@ def test_every_form_gives_the_out_of_place_rows(path, text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (DOCUMENT.replace('"count": 0', '"count": 2'), "FAILED"),
+        (DOCUMENT.replace('"count": 0', '"count": 2'), "wrong values"),
         (DOCUMENT[:-40], "cut short"),
         (DOCUMENT.replace('"time": 500', '"time": NaN'), r"results\[1\]: time"),
-        (CSV.replace('7.50,"0"', '7.50,"9"'), "FAILED"),
+        (CSV.replace('7.50,"0"', '7.50,"9"'), "wrong values"),
         (CSV.replace("100.0", "fast"), "line 2: time"),
     ],
     ids=range(5),

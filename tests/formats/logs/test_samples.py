@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from formats.logs.reading import read_log
 from rackfabric.base.errors import InputError
-from rackfabric.formats.logs import read_log
 
 SAMPLES = Path(__file__).resolve().parents[4] / "shared" / "samples" / "logs"
 pytestmark = pytest.mark.skipif(

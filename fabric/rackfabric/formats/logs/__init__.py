@@ -15,6 +15,7 @@ from rackfabric.base import limits
 from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import InputError, at_line, choose
 from rackfabric.base.files.text import read_text
+from rackfabric.base.units import quoted
 from rackfabric.formats.logs import environment, identify, printed, records, software
 from rackfabric.formats.logs.causes import StatedCause
 from rackfabric.formats.logs.run import (
@@ -25,6 +26,7 @@ from rackfabric.formats.logs.run import (
     collective_of,
     without_colours,
 )
+from rackfabric.view.words import counted
 
 # Each takes the text and its path, and returns None for text in another format. Text that none of them
 # recognises is read as a printed table, which may lie anywhere in a job's output.
@@ -91,11 +93,10 @@ class FailedRun:
 
 @dataclass
 class LogContents:
-    """A log's runs. `refused` says why each run has no sweep, and `left_out` omits those that failed."""
+    """A log's runs. `left_out` says why each of the others is neither a sweep nor a failure."""
 
     sweeps: list[Sweep] = field(default_factory=list)
     failed: list[FailedRun] = field(default_factory=list)
-    refused: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
 
@@ -105,22 +106,6 @@ class _LogFlags(NamedTuple):
     nodes: int | None
 
 
-def read_log(
-    path: str | Path, *, collective: str | None = None, ranks: int | None = None, nodes: int | None = None
-) -> list[Sweep]:
-    """Return the sweeps in a log, in order. The keywords supply what the log does not tell.
-
-    A run that failed, is of another test or contradicts `collective` or `ranks` is left out with a note on
-    the first sweep. If that leaves no sweep, it is an error.
-    """
-    contents = parse_log(log_text(path), path, collective=collective, ranks=ranks, nodes=nodes)
-    if not contents.sweeps:
-        raise InputError(contents.refused[0])
-    first, *others = contents.sweeps
-    left_out = _truncate_notes([f"Left out: {error}" for error in contents.refused])
-    return [replace(first, notes=(*first.notes, *left_out)), *others]
-
-
 def log_text(path: str | Path) -> str:
     return without_colours(read_text(path, drop_nuls=True))
 
@@ -128,34 +113,45 @@ def log_text(path: str | Path) -> str:
 def parse_log(
     text: str, path: str | Path, *, collective: str | None, ranks: int | None, nodes: int | None
 ) -> LogContents:
-    """Return every run in a `log_text`. It is an error if there is none."""
+    """Return every run in a `log_text`. The keywords supply what the log does not tell.
+
+    A run that is of another test, or contradicts a keyword, is left out. If all are, it is an error.
+    """
     for flag, value, least in (("--ranks", ranks, 2), ("--nodes", nodes, 1)):
         if value is not None and value < least:
             raise InputError(f"{flag} must be {least} or more, not {value}.")
     flags = _LogFlags(collective and choose("collective", collective, COLLECTIVES), ranks, nodes)
     contents = LogContents()
     for run in _parse_runs(text, path):
-        # A test that is not modelled says nothing, even by failing: hypercube_perf fails on sound servers.
-        named = collective_of(run.test or "")
-        if reason := _failure(run) if named or not run.test else None:
-            contents.failed.append(FailedRun(at_line(path, run.line), named, reason, _participants(run)))
-        for rows in _split(run.rows, path) or [[]]:
-            where = at_line(path, rows[0].line if rows else run.line)
+        where, named, failure = at_line(path, run.line), collective_of(run.test or ""), _failure(run)
+        if run.test and not named:
+            # Such a test says nothing of the cluster, even by failing: hypercube_perf fails on sound servers.
+            failed = " FAILED, and" if failure else ""
+            contents.left_out.append(
+                f"{where}: the test {quoted(run.test)}{failed} is not modelled. "
+                f"Run one of: {', '.join(COLLECTIVES)}."
+            )
+            continue
+        if failure:
+            contents.failed.append(FailedRun(where, named, failure, _participants(run)))
+        for rows in _split(run.rows, path):
+            where = at_line(path, rows[0].line)
             try:
-                _check_success(run, rows)
-                if rows:
+                if not _has_wrong_values(run, rows):
                     contents.sweeps.append(_sweep(run, rows, where, flags))
             except identify.MissingFlagError as error:
                 raise InputError(f"{where}: {error}") from None
             except InputError as error:
-                contents.refused.append(f"{where}: {error}")
-                contents.left_out += [] if reason else contents.refused[-1:]
-    if not (contents.sweeps or contents.refused):
-        raise InputError(
-            f"{path}: there are no rows of results. Give the output of an nccl-tests or rccl-tests program, "
-            "with its columns size, count, type, time, algbw and busbw, or its CSV or JSON."
-        )
-    return contents
+                if not failure:
+                    contents.left_out.append(f"{where}: {error}")
+    if contents.sweeps or contents.failed:
+        return contents
+    if contents.left_out:
+        raise InputError(contents.left_out[0])
+    raise InputError(
+        f"{path}: there are no rows of results. Give the output of an nccl-tests or rccl-tests program, "
+        "with its columns size, count, type, time, algbw and busbw, or its CSV or JSON."
+    )
 
 
 def _parse_runs(text: str, path: str | Path) -> list[LoggedRun]:
@@ -252,22 +248,8 @@ def _failure(run: LoggedRun) -> str | None:
     if not run.has_footer and run.rows[-1].size_bytes < run.last_size_bytes:
         return "hung before its last size, or its log was cut short"
     if run.stamp and len(run.devices) != len(run.stamp.gpus):
-        return f"ran on {len(run.devices):,} of its {len(run.stamp.gpus):,} ranks"
+        return f"listed {counted(len(run.devices), 'rank')} where {len(run.stamp.gpus):,} were started"
     return None
-
-
-def _check_success(run: LoggedRun, rows: list[LogRow]) -> None:
-    if _has_wrong_values(run, rows):
-        raise InputError(
-            "the run FAILED its own check: it computed wrong values (#wrong, or out of bounds), so its times "
-            "mean nothing. Fix the cause and run it again."
-        )
-    if not rows and run.stopped_at_line:
-        raise InputError(
-            f"the run failed at line {run.stopped_at_line}, before it gave a result. Run it again."
-        )
-    if not rows and (run.test or run.devices or run.columns):
-        raise InputError("the run has no complete row of results. Did it hang, or was the log cut short?")
 
 
 def _valid_rows(run: LoggedRun, rows: list[LogRow], notes: list[str]) -> list[LogRow]:

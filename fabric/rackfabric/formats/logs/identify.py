@@ -9,8 +9,8 @@ from decimal import Decimal
 from itertools import chain
 
 from rackfabric.base.errors import InputError
-from rackfabric.base.units import quoted
 from rackfabric.formats.logs.run import COLLECTIVES, LoggedGpu, LoggedRun, LogRow, collective_of
+from rackfabric.view.words import counted
 
 _ANY_RANKS = range(1, 10**7)
 # These count one rank's piece in the `count` column, and the whole buffer in `size`.
@@ -43,12 +43,7 @@ def infer_collective(
     run: LoggedRun, clues: ColumnClues, flag: str | None, ranks: int | None, notes: list[str]
 ) -> str:
     """Return the collective: the one the log names, or else the flag's, or else the only one that fits."""
-    if run.test:
-        named = collective_of(run.test)
-        if named is None:
-            raise InputError(
-                f"the test {quoted(run.test)} is not modelled. Run one of: {', '.join(COLLECTIVES)}."
-            )
+    if named := collective_of(run.test or ""):
         if flag not in (None, named):
             raise InputError(f"--collective is {flag}, but the log says {named}. Leave the flag out.")
         return named
@@ -156,13 +151,13 @@ def infer_nodes(run: LoggedRun, ranks: int, flag: int | None, notes: list[str]) 
     elif stated is None and groups == 1:
         stated = _nodes_from_some_ranks(devices, ranks)
         if stated and flag is None:
-            notes.append(f"The list of ranks is shortened; the part shown implies {stated} nodes.")
+            notes.append(f"The list of ranks is shortened; the part shown implies {counted(stated, 'node')}.")
     if flag is None:
         return stated
     if flag > ranks:
         raise InputError(f"--nodes is {flag}, which is more than the log's {ranks} ranks. Check the flag.")
     if stated not in (None, flag):
-        notes.append(f"Read as {flag} nodes, as asked, though the log shows {stated}.")
+        notes.append(f"Read as {counted(flag, 'node')}, as asked, though the log shows {stated}.")
     return flag
 
 

@@ -114,8 +114,8 @@ class _PrintedLogReader:
         self._partial_row: _PartialRow | None = None
         self._unit_s = _SECONDS["us"]
         self._in_place_only = False
-        # Two signs that the previous run was still going when this one began.
-        self._previous_lacks_header = False
+        # Two signs that another run was still going when this one began.
+        self._earlier_lacks_header = False
         self._previous_lacks_footer = False
 
     @property
@@ -172,9 +172,10 @@ class _PrintedLogReader:
             self.drop_partial_row()
             previous = self._run
             ended = "footer" in self._line_kinds or previous.stopped_at_line is not None
-            if kind in ("header", "row") and not ended and self._previous_lacks_header:
+            # A table that has no banner of its own belongs to the earlier banner that has no table.
+            if kind in ("header", "row") and self._earlier_lacks_header:
                 raise interleaved_error(at_line(self._path, self._line))
-            self._previous_lacks_header = not ended and not previous.columns and not previous.rows
+            self._earlier_lacks_header |= not ended and not previous.columns and not previous.rows
             self._previous_lacks_footer = kind != "header" and not ended and bool(previous.columns)
             if "footer" not in self._line_kinds and not previous.rows:
                 self._environment.apply_reported(previous)
@@ -226,7 +227,7 @@ class _PrintedLogReader:
 
     def _read_footer(self, marker: re.Match[str]) -> None:
         is_second_average = marker["average"] and "average" in self._line_kinds
-        if is_second_average and (self._previous_lacks_header or self._previous_lacks_footer):
+        if is_second_average and (self._earlier_lacks_header or self._previous_lacks_footer):
             raise interleaved_error(at_line(self._path, self._line))
         self._environment.apply_reported(self._run)
         self._line_kinds.update(("footer", "average") if marker["average"] else ("footer",))
@@ -236,12 +237,16 @@ class _PrintedLogReader:
 
     def _read_device(self, match: re.Match[str]) -> None:
         rank = int(match[1])
-        if rank in self._run.devices or self._line_kinds & {"row", "footer"}:
+        # An excerpt may lack the banners, so a list that starts again after a header or a crash is a new run.
+        may_start_again = "header" in self._line_kinds or self._run.stopped_at_line is not None
+        if (rank in self._run.devices and may_start_again) or self._line_kinds & {"row", "footer"}:
             self._record_line("device", "row")
         self._line_kinds.add("device")
         name = _before_debug(match[6], keep_field=False).strip()
         name = "".join(c for c in name[:60] if c.isprintable())
-        self._run.devices[rank] = LoggedGpu(match[3], int(match[4]), match[5] or "", name, int(match[2] or 0))
+        gpu = LoggedGpu(match[3], int(match[4]), match[5] or "", name, int(match[2] or 0))
+        with located(at_line(self._path, self._line)):
+            self._run.add_device(rank, gpu)
 
     def _read_communicator(self, line: str) -> None:
         """Take the numbers of ranks and nodes from NCCL's message about a new communicator."""

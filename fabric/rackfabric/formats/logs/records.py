@@ -220,13 +220,14 @@ def _document_run(document: _Record, line: int) -> LoggedRun:
     run.forced, run.states_environment = forced_in_entries(environment), bool(environment)
     for index, device in enumerate(map(_with_folded_keys, _list_or_empty(config.get("devices")))):
         with located(f"config.devices[{index}]"):
-            run.devices[_whole_number(device, "rank")] = LoggedGpu(
+            gpu = LoggedGpu(
                 host=_text(device, "hostname"),
                 number=_optional_whole_number(device, "device") or 0,
                 bus=_text(device, "devicehex"),
                 name=_text(device, "deviceinfo"),
                 group=_optional_whole_number(device, "group") or 0,
             )
+            run.add_device(_whole_number(device, "rank"), gpu)
     _list_every_rank(run.devices, ranks_per_process)
     for index, result in enumerate(map(_with_folded_keys, _list_or_empty(document["results"]))):
         out_of_place, in_place = (_with_folded_keys(result.get(key)) for key in ("outofplace", "inplace"))

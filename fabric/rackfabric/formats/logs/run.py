@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from decimal import Decimal
 
+from rackfabric.base.errors import InputError
 from rackfabric.formats.logs.causes import StatedCause
 from rackfabric.formats.logs.stamp import Stamp
 
@@ -78,6 +79,15 @@ class LoggedRun:
     stamp: Stamp | None = None
     stated_causes: set[StatedCause] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+
+    def add_device(self, rank: int, gpu: LoggedGpu) -> None:
+        """Add a line of the list of ranks. A split run numbers its ranks across all its groups."""
+        if rank in self.devices:
+            raise InputError(
+                f"rank {rank} is listed twice for one run, so the log was edited, or several runs are "
+                "interleaved in it. Build the tests with MPI=1, and give each run its own log."
+            )
+        self.devices[rank] = gpu
 
 
 def collective_of(test: str) -> str | None:
