@@ -143,11 +143,13 @@ def _answer(
     )
 
 
-def _worst_first(sweep: ComparedSweep) -> tuple[int, float]:
-    """A shortfall at large sizes comes before any other, since those are predicted best."""
-    if not sweep.falls_short:
-        return len(SIZE_CLASSES), 0
-    return SIZE_CLASSES.index(sweep.main_verdict.band), -sweep.main_verdict.time_ratio
+def _worst_first(sweep: ComparedSweep) -> tuple[bool, bool, bool, int, float]:
+    """Among equal verdicts, one at large sizes comes first, since those are predicted best."""
+    if not sweep.verdicts:
+        return True, True, True, len(SIZE_CLASSES), 0
+    verdict = sweep.main_verdict
+    is_sound = not verdict.falls_short, not sweep.beats_the_links, not verdict.advises
+    return *is_sound, SIZE_CLASSES.index(verdict.band), -verdict.time_ratio
 
 
 def _sweep_json(sweep: ComparedSweep) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from rackfabric.view.result import Result
 from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted, shortened
 
-_MOST_HOSTS_DRAWN = 48
+_MOST_HOSTS_DRAWN = 18  # More names would not fit across a phone.
 
 
 @dataclass(frozen=True)
@@ -105,10 +105,11 @@ def _subject(suspect: Suspect) -> str:
         return f"the path between {hosts_in_words(parts)} and {hosts_in_words(suspect.other_parts)}"
     if suspect.kind == "cluster":
         return "the whole cluster"
-    *names, last = [shortened(part, 40) for part in parts[:3]]
-    if len(parts) > 3:
-        names, last = [*names, last], f"{len(parts) - 3:,} more"
-    listed = f"{', '.join(names)} and {last}" if names else last
+    if len(parts) > 3:  # Many parts mostly differ only in a number.
+        listed = hosts_in_words(parts)
+    else:
+        *names, last = [shortened(part, 40) for part in parts]
+        listed = f"{', '.join(names)} and {last}" if names else last
     return f"one of {listed}" if suspect.is_tied else listed
 
 
