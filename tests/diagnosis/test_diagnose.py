@@ -113,6 +113,14 @@ def test_a_kind_of_test_that_is_flaky_everywhere_blames_no_part():
     assert (diagnosis.passed, diagnosis.suspects) == (False, [])
 
 
+def test_failures_blame_no_nic_that_the_test_leaves_idle():
+    # A send-recv leaves each host by its last GPU's NIC, and enters by its first's.
+    rates = {pair: 45 if n % 5 else None for n, pair in enumerate(combinations(HOSTS, 2))}
+    diagnosis = rackfabric.diagnose(table(rates, "send-recv", gpus=4), "h100")
+    assert (diagnosis.passed, len(diagnosis.failed_runs)) == (False, 14)
+    assert not [suspect.parts for suspect in diagnosis.suspects if suspect.kind == "link"]
+
+
 def test_a_dead_plane_is_among_the_causes_that_fit():
     # One of a GPU's two NICs of 400 Gb/s is left.
     path = table(dict.fromkeys(zip(HOSTS[::2], HOSTS[1::2], strict=True), 48.6), gpus=1)
@@ -322,6 +330,8 @@ def test_the_real_17_servers_are_two_groups_and_the_10_beside_them_are_healthy()
     first = rackfabric.diagnose(folder / "nccl_pairs" / "h100_17_nodes_summary.csv").suspects[0]
     assert (first.kind, compress_hosts(first.parts)) == ("between", "cnode2-[001-004,006,009,012,016-017]")
     assert len(first.other_parts) == 8
+    with_model = rackfabric.diagnose(folder / "nccl_pairs" / "h100_17_nodes_summary.csv", "h100").suspects
+    assert not [suspect.parts for suspect in with_model if suspect.parts[0].startswith("*")]
     assert rackfabric.diagnose(folder / "nccl_pairs" / "h100_10_nodes_summary.csv", "h100").passed
     [suspect] = rackfabric.diagnose(folder / "perftest").suspects
     assert ("both ways" in suspect.cause, suspect.rate_left) == (True, approx(436 / 2 / 380, abs=0.01))

@@ -41,12 +41,12 @@ class Evidence:
     `unread` says why a whole file could not be used, and `left_out` why a run in another file could not.
     """
 
-    paths: list[Path] = field(default_factory=list)
     sweeps: list[Sweep] = field(default_factory=list)
     failed: list[FailedRun] = field(default_factory=list)
     perftests: list[PerftestRun] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
+    paths: list[Path] = field(default_factory=list)
 
     @property
     def participants(self) -> list[Participants]:
@@ -58,7 +58,7 @@ def read_evidence(
 ) -> Evidence:
     """Read every file. One that cannot be read is listed, unless that leaves nothing."""
     paths = list(_files(logs))
-    evidence, rows = Evidence(paths), 0
+    evidence, rows = Evidence(paths=paths), 0
     for done, path in enumerate(paths):
         progress.report("reading logs", done, len(paths))
         before = len(evidence.sweeps)

@@ -43,8 +43,9 @@ class Inquiry:
         self.all_failed = bool(self._has_failed.all()) and len({tuple(test.hosts) for test in tests}) > 2
         if not self.all_failed:
             candidates = part_candidates(tests, self._has_failed, fleet.tiers, fleet.gpus_per_nic)
-            ranks = np.array([len(test.slots) for test in tests])
-            failing, unexplained = find_failing(candidates, self._has_failed, ranks, len(fleet.hosts))
+            numbers = {shape: n for n, shape in enumerate(dict.fromkeys(test.shape for test in tests))}
+            shapes = np.array([numbers[test.shape] for test in tests])
+            failing, unexplained = find_failing(candidates, self._has_failed, shapes, len(fleet.hosts))
             self.findings += failing
             self.is_unexplained |= unexplained
 

@@ -1,18 +1,19 @@
 """Every test as one observation: which GPUs ran it, which tiers it kept busy, and what it reached."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from math import log2
 
 import numpy as np
 
 from rackfabric.base import progress
-from rackfabric.base.arrays import Floats, Ints
+from rackfabric.base.arrays import Bools, Floats, Ints
 from rackfabric.base.errors import InputError
 from rackfabric.calibration.evidence import Evidence
 from rackfabric.calibration.fleet import Fleet, Prediction
 from rackfabric.calibration.pass_marks import ONE_TIER_SHARE, slowest_allowed_s
 from rackfabric.calibration.sweeps import Setup
+from rackfabric.calibration.tiers import ON_NICS
 from rackfabric.collectives.catalog import bus_factor
 from rackfabric.formats.logs import FailedRun, Participants, Sweep
 from rackfabric.formats.logs.causes import StatedCause
@@ -53,6 +54,11 @@ class Observation:
     def hosts(self) -> list[str]:
         return [host for host in dict.fromkeys(self.gpu_hosts) if host]
 
+    @property
+    def shape(self) -> tuple[str, int, int]:
+        """What a failed run has in common with its peers: its test, and its numbers of ranks and hosts."""
+        return self.name, len(self.slots), len(self.hosts)
+
 
 def observe(evidence: Evidence, fleet: Fleet, notes: list[str]) -> list[Observation]:
     """Return the observations. `notes` gets what was assumed in predicting them."""
@@ -61,7 +67,7 @@ def observe(evidence: Evidence, fleet: Fleet, notes: list[str]) -> list[Observat
     for done, sweep in enumerate(evidence.sweeps):
         progress.report("predicting", done, len(evidence.sweeps))
         observations.append(_of_sweep(sweep, fleet, busy_of, notes))
-    observations += [_of_failure(run, fleet) for run in evidence.failed]
+    observations += _of_failures(evidence.failed, observations, fleet)
     best_rate = max((run.rate_bytes_per_s for run in evidence.perftests), default=0.0)
     if evidence.perftests and fleet.system:
         settings = fleet.tiers.cluster.settings if fleet.tiers else fleet.settings(fleet.system)
@@ -128,9 +134,23 @@ def _of_sweep(sweep: Sweep, fleet: Fleet, busy_of: dict[Prediction, Floats], not
     )
 
 
-def _of_failure(run: FailedRun, fleet: Fleet) -> Observation:
-    basic = _without_prediction(run.source, run.collective or "run", run.participants, fleet)
-    return replace(basic, failure=run.reason)
+def _of_failures(
+    runs: Sequence[FailedRun], finished: Sequence[Observation], fleet: Fleet
+) -> list[Observation]:
+    """A failed run is taken to cross only the NICs that the finished runs of its shape use.
+
+    Otherwise a NIC that such runs leave idle would be in all their failures and none of their passes.
+    """
+    uses_nics: dict[Hashable, Bools] = {}
+    for test in finished if runs else ():
+        if test.slots and (used := test.busy[ON_NICS] > 0).any():
+            uses_nics[test.shape] = used | uses_nics.get(test.shape, False)
+    failed = []
+    for run in runs:
+        test = _without_prediction(run.source, run.collective or "run", run.participants, fleet)
+        test.busy[ON_NICS] *= uses_nics.get(test.shape, True)
+        failed.append(replace(test, failure=run.reason))
+    return failed
 
 
 def _of_perftest(run: PerftestRun, best_rate: float, fleet: Fleet) -> Observation:

@@ -176,12 +176,12 @@ def _mending_table(diagnosis: Diagnosis) -> Table:
             "-" if gain is None else f"{1 + gain:,.2f}x"
             for gain in (suspect.all_reduce_gain, suspect.all_to_all_gain)
         ]
-        simulated = "-" if suspect.simulated_share is None else f"{suspect.simulated_share:.0%}"
+        simulated = "-" if suspect.simulated_share is None else _percent(suspect.simulated_share)
         pairs = [("--set", f"{key}={value}") for key, value in suspect.settings.items()]
         pairs += [("--degrade", f"{part}={left:g}") for part, left in suspect.degrade.items()]
         flags = shlex.join(word for pair in pairs for word in pair)
         flags += "".join(f"  # {place} is {host}" for place, host in suspect.host_names.items())
-        rows.append([_subject(suspect), *gains, f"{suspect.measured_share:.0%}", simulated, flags])
+        rows.append([_subject(suspect), *gains, _percent(suspect.measured_share), simulated, flags])
     columns = ["suspect", "all-reduce", "all-to-all", "worst test", "simulated", "to reproduce"]
     return Table(
         "How much faster the whole cluster would be with each mended", columns, rows, optional=columns[3:5]
@@ -204,7 +204,7 @@ def _slow_table(diagnosis: Diagnosis) -> Table:
         )
         run = hosts_in_words(test.hosts), test.collective, format_size(test.size_bytes)
         rows.append(
-            [*run, *rates, f"{test.share_of_usual:.0%}", "yes" if test.is_explained else "no", test.source]
+            [*run, *rates, _percent(test.share_of_usual), "yes" if test.is_explained else "no", test.source]
         )
     columns = ["hosts", "test", "size", "GB/s", "predicted", "of usual", "explained", "file"]
     return Table("Slow tests", columns, rows)

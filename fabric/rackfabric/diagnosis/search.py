@@ -227,15 +227,14 @@ def _tied(options: Iterable[Explanation]) -> list[Explanation]:
 
 
 def find_failing(
-    candidates: Sequence[Candidate], has_failed: Bools, ranks: Ints, hosts: int
+    candidates: Sequence[Candidate], has_failed: Bools, shape: Ints, hosts: int
 ) -> tuple[list[Finding], Bools]:
     """Return the parts with which tests fail always or too often, and the failures that they leave.
 
-    Larger tests fail more often by themselves, so "too often" is among tests of as many `ranks`.
+    Some tests fail more often by themselves, so "too often" is among those with the same number in `shape`.
     """
     is_open, findings = has_failed.copy(), []
     passes = {candidate: int((~has_failed[candidate.rows]).sum()) for candidate in candidates}
-    shape = np.unique(ranks, return_inverse=True)[1]
     all_passes = np.bincount(shape, ~has_failed)
     while is_open.any():
         options, all_failures = {}, np.bincount(shape, is_open)
