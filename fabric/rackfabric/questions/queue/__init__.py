@@ -198,7 +198,7 @@ def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
         tail = f"; the worst takes {worst:.1%} longer" if worst > 0 and len(result.jobs) > 1 else ""
         sentences.append(f"{pace_in_words(overall)}{tail}.")
     if run.failures:
-        stops = counted(overall["interruptions"], "stop")
+        stops = counted(overall["interruptions"], "stop") if overall["interruptions"] else "no stop"
         if waited_s := overall["restart_wait_s"]:
             stops += f", after which jobs wait {format_time(waited_s)} in all for GPUs"
         sentences.append(f"Failures cause {stops}, and goodput is {result.goodput:.1%}.")

@@ -57,7 +57,7 @@ def occupancy_chart(figures: QueueFigures, overall: Row) -> Chart:
         f"Jobs use {overall['utilization']:.0%} of the GPUs' time, and {overall['stranded']:.0%} is idle "
         "while jobs wait"
     )
-    return Chart(title, [Panel("", x, y, [heatmap])], size_inches=(6.8, 4.4))
+    return Chart(title, [Panel("", x, y, [heatmap])], size_inches=(6.8, 3.7))
 
 
 def waits_chart(sizes: Sequence[Row], overall: Row) -> Chart:

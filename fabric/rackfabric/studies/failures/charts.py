@@ -55,7 +55,8 @@ def failure_charts(study: Study, tried: Sequence[TriedDesign]) -> dict[str, Char
         if not_drawn:
             panel = replace(panel, title=f"Not drawn: {' and '.join(not_drawn)}")
         bars = sum(len(mark.positions) for mark in panel.marks if isinstance(mark, Bars) and mark.texts)
-        return Chart(point, [panel], size_inches=(6.8, max(4.2, 1.5 + _BAR_INCHES * bars)))
+        least_inches = min(1.8 + 0.6 * len(panel.y.categories), 4.2) if panel.y.categories else 4.2
+        return Chart(point, [panel], size_inches=(6.8, max(least_inches, 1.5 + _BAR_INCHES * bars)))
 
     charts = {}
     if runs := [design.long_run for design in drawn if design.long_run]:
@@ -63,7 +64,7 @@ def failure_charts(study: Study, tried: Sequence[TriedDesign]) -> dict[str, Char
         charts["goodput"] = chart(_goodput_point(runs), None, _time_uses_panel(runs, names), left_out)
         if interval_s := run.best_checkpoint_interval_s:
             point = f"The best checkpoint interval is {rough_time(interval_s)}"
-            charts["checkpoints"] = chart(point, best, _intervals_panel(runs, names), left_out)
+            charts["checkpoints"] = chart(point, best, _intervals_panel(runs, names, interval_s), left_out)
         spares = spares_in_words(run.spares, best.domain_noun, names_ties=False)
         point = f"Spares that pay for themselves: {spares}"
         charts["spares"] = chart(point, best, _spares_panel(run, best.domain_noun), ())
@@ -158,11 +159,14 @@ def _time_uses_panel(runs: Sequence[LongRun], names: Sequence[str]) -> Panel:
     return Panel("", Axis("share of the run (%)", high=100), y_axis, marks)
 
 
-def _intervals_panel(runs: Sequence[LongRun], names: Sequence[str]) -> Panel:
-    marks = []
+def _intervals_panel(runs: Sequence[LongRun], names: Sequence[str], best_s: float) -> Panel:
+    marks: list[Mark] = []
     for number, (run, name) in enumerate(zip(runs, names, strict=True)):
         intervals_s, goodputs = np.reshape(run.intervals, (-1, 2)).T
         marks.append(Line(shortened(name, 40), intervals_s / 60, 100 * goodputs, **series_style(number)))
+    marks.append(
+        Rule("", best_s / 60, is_vertical=True, dash="dot", text=rough_time(best_s), text_at="bottom")
+    )
     x_axis, y_axis = Axis("work between checkpoints (min)", is_log=True), Axis("goodput (%)")
     return Panel("", x_axis, y_axis, marks, legend="shared" if len(runs) > 1 else "none")
 
