@@ -33,7 +33,7 @@ def lowest(gpus: GpuSet, count: int) -> GpuSet:
 
 def free_gpus(cluster: Cluster, held: Sequence[Ints]) -> Bools:
     """Tell which GPUs work, and are `held` by no job."""
-    is_free = cluster.is_working
+    is_free = cluster.is_working.copy()
     for gpus in held:
         is_free[gpus] = False
     return is_free

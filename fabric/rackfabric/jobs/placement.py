@@ -33,7 +33,7 @@ def _in_turn(
     cluster: Cluster, jobs: Sequence[Job], order: Sequence[int], may_wait_after_s: float
 ) -> list[Ints | None]:
     """Give jobs their GPUs: first those that list them, and then the others until one does not fit."""
-    free, chosen = cluster.is_working, dict[int, Ints]()
+    free, chosen = cluster.is_working.copy(), dict[int, Ints]()
     for number in sorted(order, key=lambda n: isinstance(jobs[n].settings.ranks, int)):
         settings = jobs[number].settings
         with located(f"job[{number}].ranks"):
