@@ -52,7 +52,9 @@ def occupancy_chart(figures: QueueFigures, overall: Row) -> Chart:
     shown = range(0, racks, max(int(_round_step(racks)), 1))
     noun = figures.run.cluster.settings.domain_noun
     y = Axis(noun, ticks={(rack + 0.5) * _ROWS / racks - 0.5: str(rack) for rack in shown})
-    heatmap = Heatmap(np.clip(100 * rows, 0, 100).round(1).astype(np.float32), f"% of the {noun}'s GPUs held")
+    heatmap = Heatmap(
+        np.clip(100 * rows, 0, 100).round(1).astype(np.float32), f"% of the {noun}'s GPUs held", high=100
+    )
     title = (
         f"Jobs use {overall['utilization']:.0%} of the GPUs' time, and {overall['stranded']:.0%} is idle "
         "while jobs wait"
