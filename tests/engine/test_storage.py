@@ -6,7 +6,7 @@ from pytest import approx
 
 from rackfabric import InputError, Job, NoAnswerError, load_cluster, run, simulate, sweep
 from rackfabric.collectives.weights import weight_sync
-from rackfabric.workloads.llm.checkpoint import checkpoint_bytes
+from rackfabric.workloads.training.memory import checkpoint_bytes
 
 STORE = {"rate": "100 GB/s"}
 ON_SCALE_OUT = {"rate": "10 TB/s", "attach": "scale-out"}

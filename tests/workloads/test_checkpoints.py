@@ -14,8 +14,8 @@ LLAMA |= {"num_attention_heads": 4, "vocab_size": 100}
 IDEAL = load_cluster("helios", ideal=True)
 
 
-def compressed(bits, kind, inputs):
-    weights = {"num_bits": bits, "type": kind}
+def compressed(bits, kind, inputs, **more):
+    weights = {"num_bits": bits, "type": kind, **more}
     group = {"weights": weights, "input_activations": weights if inputs else None}
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
 
@@ -87,6 +87,32 @@ def test_awq_weights_take_half_a_byte_and_their_scales_and_are_multiplied_in_bf1
     int4 = Roofline(gpu, "int4", ideal=True)
     assert int4.matmul(1, n, n).time_s == approx(stored * n * n / gpu.hbm_rate, rel=1e-3)
     assert int4.matmul(n, n, n).time_s == approx(2 * n**3 / gpu.bf16_flops + 2 * n * n / gpu.hbm_rate)
+
+
+@pytest.mark.parametrize(
+    ("system", "stored", "bits"),
+    [
+        ("b200", None, 4.5),
+        ("mi355x", None, 4.25),
+        ("b200", quark("fp4", input_tensors={"scale_format": "e8m0"}), 4.25),
+        ("mi355x", compressed(4, "float", inputs=True, group_size=16), 4.5),
+    ],
+)
+def test_fp4_counts_a_scale_for_each_block_of_the_checkpoint_or_else_of_the_gpu(system, stored, bits):
+    cluster, model = load_cluster(system, ideal=True), LLAMA | {"quantization_config": stored}
+    wide, narrow = (
+        serve(cluster, model, tp=1, precision=one, cache_precision=one, all_plots=False)
+        for one in ("bf16", "fp4")
+    )
+    layer = 4 * 64 * 64 + 3 * 64 * 128 + 2 * 64
+    assert wide.weight_bytes_per_gpu - narrow.weight_bytes_per_gpu == (2 - bits / 8) * 4 * layer
+    assert narrow.kv_cache_bytes_per_gpu == wide.kv_cache_bytes_per_gpu * bits / 16
+
+
+def test_a_product_reads_fp4_weights_with_their_scales():
+    gpu, n = load_cluster("b200").settings.gpu, 16_384
+    read_s = Roofline(gpu, "fp4", ideal=True).matmul(1, n, n).time_s
+    assert read_s == approx(4.5 / 8 * n * n / gpu.hbm_rate, rel=1e-3)
 
 
 GLM = LLAMA | {"model_type": "glm_moe_dsa", "num_hidden_layers": 8, "moe_intermediate_size": 32}

@@ -49,13 +49,14 @@ def test_a_renamed_key_and_a_nested_config_read_the_same():
 
 
 @pytest.mark.parametrize(
-    "stored", [{"quant_method": "mxfp4"}, {"quant_method": "modelopt", "quant_algo": "NVFP4"}]
+    ("stored", "bits"),  # A block of 32 or 16 weights shares an 8-bit scale.
+    [({"quant_method": "mxfp4"}, 4.25), ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 4.5)],
 )
-def test_an_fp4_checkpoint_has_narrow_experts_and_wide_attention(stored):
+def test_an_fp4_checkpoint_has_narrow_experts_and_wide_attention(stored, bits):
     config = SMALL | EXPERTS | {"model_type": "qwen3_moe", "num_experts": 8}
     narrow = serve(HELIOS, config | {"quantization_config": stored | {"ignore": ["*.self_attn"]}}, tp=1, ep=1)
     saved = serve(HELIOS, config, tp=1, ep=1).weight_bytes_per_gpu - narrow.weight_bytes_per_gpu
-    assert narrow.precision == "fp4" and saved == 1.5 * 4 * 8 * 3 * 64 * 32
+    assert narrow.precision == "fp4" and saved == (2 - bits / 8) * 4 * 8 * 3 * 64 * 32
 
 
 def test_windows_and_states_cache_less_than_full_attention():

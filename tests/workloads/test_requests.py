@@ -108,7 +108,7 @@ def test_caches_on_their_way_slow_the_experts_that_share_their_nics():
         JobSite(cluster, np.arange(24)), read_model("deepseek-v3"), options, load_of(options)
     ).decode_steps
     attention_s = steps.attention_by_context(128)(1000)
-    assert steps.by_attention(0, 128, False, sending=8)(attention_s) > 1.02 * steps.decode_s(128, 1000)
+    assert steps.by_attention(0, 128, False, sending=8)(attention_s) > 1.02 * steps.token_s(128, 1000)
 
 
 def test_a_slow_gpu_slows_only_its_own_replica():

@@ -1,6 +1,7 @@
 import pytest
 
-from rackfabric import InputError, NoAnswerError, load_cluster, run, serve
+from rackfabric import InputError, NoAnswerError, Serving, load_cluster, run, serve
+from rackfabric.base.errors import InputNote
 
 LLAMA, LLAMA_PARAMETERS = "llama-3.1-70b", 70_553_706_496
 LLAMA_TOKEN_BYTES = 80 * 2 * 8 * 128 * 2  # layers x keys and values x heads x width x BF16
@@ -87,6 +88,20 @@ def test_experts_that_do_not_divide_are_padded_with_copies(ideal):
     padded, even = (serve(ideal, "deepseek-v3", ep=ep) for ep in (72, 64))
     assert padded.weight_bytes_per_gpu == even.weight_bytes_per_gpu  # four experts a layer either way
     assert "32 spare places" in padded.warnings[0] and not even.warnings
+
+
+@pytest.mark.parametrize("load", [{}, {"concurrency": 2, "requests": 4, "output_tokens": 2}])
+def test_a_prefill_pool_that_cannot_hold_the_weights_does_not_fit(load):
+    cluster = load_cluster("h100", 2, ideal=True)
+    for prefill_tp, fits in ((1, False), (2, True)):  # 141 GB of weights, on GPUs of 80 GB
+        result = serve(cluster, LLAMA, tp=8, prefill_racks=1, prefill_tp=prefill_tp, all_plots=False, **load)
+        assert result.fits == fits
+        assert sum("prefill pool" in warning for warning in result.warnings) == (not fits)
+
+
+def test_a_job_with_a_load_is_told_that_tokens_is_not_the_length_of_its_answers():
+    with pytest.warns(InputNote, match="output_tokens"):
+        Serving(LLAMA, concurrency=8, tokens=100)
 
 
 def test_defaults_fit_where_anything_does():

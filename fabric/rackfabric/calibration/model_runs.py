@@ -18,7 +18,6 @@ from rackfabric.topology.cluster import Cluster, load_cluster
 from rackfabric.topology.presets import Topology
 from rackfabric.workloads.options import ServeJobOptions
 from rackfabric.workloads.serving.load import RequestLoad, load_of
-from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes
 from rackfabric.workloads.serving.service import Service
 
 # A closed benchmark sends about ten times its concurrency in requests. Large ones settle in fewer rounds.
@@ -123,11 +122,11 @@ def _predict_serving(run: MeasuredRun, cluster: Cluster, sharing: str) -> _Predi
     replicas = len(decode.replicas)
     mean_context = (1 - run.options["length_spread"] / 2) * (input_tokens + output_tokens / 2)
     cached_tokens = mean_context if run.load == "decode-only" else input_tokens + output_tokens
-    largest_batch = cache_room_bytes(decode) / sequence_cache_bytes(run.shape, decode.layout, cached_tokens)
+    largest_batch = decode.cache_room_bytes / decode.cache_bytes(cached_tokens)
     concurrency = run.options["concurrency"] or replicas * int(np.clip(largest_batch, 1, _FULL_BATCH))
     if run.load == "decode-only":
         batch = max(concurrency / replicas, 1)
-        time_s = service.decode_steps.decode_s(batch, mean_context) / decode.layout.tokens_a_step
+        time_s = service.decode_steps.token_s(batch, mean_context)
         errors = service.deployment.token_errors(batch, mean_context, time_s, "time per token")
         low, high = band_factors(errors)
         times_s = time_s, low * time_s, high * time_s
@@ -143,12 +142,11 @@ def _predict_serving(run: MeasuredRun, cluster: Cluster, sharing: str) -> _Predi
 
 
 def _predict_prefill(service: Service, input_tokens: int) -> _PredictedRun:
-    prompts = max(_FULL_PREFILL_TOKENS / input_tokens, 1)
-    steps, tokens = service.prefill_steps, prompts * input_tokens
-    time_s = steps.by_attention(0, tokens, True)(prompts * steps.prefill_attention_s(input_tokens, 0))
+    steps = service.prefill_steps
+    time_s = steps.prompt_s(input_tokens, max(_FULL_PREFILL_TOKENS, input_tokens))
     low, high = band_factors(service.deployment.first_token_errors(input_tokens))
-    rate = _rate(tokens / steps.pool.layout.tp, time_s, time_s * low, time_s * high)
-    return _PredictedRun({"input_tokens_per_s_per_gpu": rate}, cache_room_bytes(steps.pool) > 0)
+    rate = _rate(input_tokens / steps.pool.layout.tp, time_s, time_s * low, time_s * high)
+    return _PredictedRun({"input_tokens_per_s_per_gpu": rate}, steps.pool.cache_room_bytes > 0)
 
 
 def _predict_requests(service: Service, load: RequestLoad) -> _PredictedRun:

@@ -41,6 +41,8 @@ class Gpu(Model):
     fp8_flops: Flops | None = None
     fp4_flops: Flops | None = None
     """The dense peak at each precision."""
+    fp4_block: Annotated[int, Field(ge=1)] = 16
+    """The FP4 values that share a one-byte scale: 16 in NVFP4, or 32 in MXFP4. A checkpoint's own holds."""
     matmul_efficiency: Efficiency = 0.58
     narrow_matmul_efficiency: Efficiency = 0.5
     """The share of the BF16 peak, and of the FP8 and FP4 peaks, reached in matrix products."""

@@ -12,7 +12,7 @@ MODULES = ("norms", "activations", "projections", "feed-forward")
 FRAMEWORKS = ("megatron", "megatron-26.06", "nemo", "torchtitan", "maxtext", "llm-foundry", "primus")
 ENGINES = ("vllm", "sglang", "trtllm")
 DEFAULT_SEQ_LEN = DEFAULT_CONTEXT = 4096
-DEFAULT_BATCH, DEFAULT_OUTPUT, DEFAULT_CHUNK = 64, 512, 8192
+DEFAULT_BATCH, DEFAULT_OUTPUT, DEFAULT_CHUNK, DEFAULT_DECODE_STEPS = 64, 512, 8192, 16
 DEFAULT_ACCEPTANCE = 0.85  # DeepSeek reports 85 to 90% for its second token, in arXiv 2412.19437.
 DEFAULT_BENCH_MODEL, DEFAULT_BENCH_TOKENS = "deepseek-v3", "1:8192"
 _PRECISIONS = ("bf16", "fp16", "fp8", "fp4")
@@ -169,7 +169,7 @@ class ServeOptions(TypedDict, total=False):
         int | None,
         _count(
             "Expert parallelism: the replicas that share the experts.",
-            "the same, over a rack or more",
+            "the one with the most tokens a second, over a rack or more",
         ),
     ]
     expert_tp: Annotated[
@@ -207,7 +207,7 @@ class ServeOptions(TypedDict, total=False):
         ),
     ]
     prefill_gpus: Annotated[
-        int | None, _count("The same for the first GPUs, in place of whole racks.", "none")
+        int | None, _count("The first GPUs only prefill. This is in place of prefill_racks.", "none")
     ]
     prefill_tp: Annotated[int | None, _count("tp in the prefill pool.", "as in decoding")]
     prefill_ep: Annotated[int | None, _count("ep in the prefill pool.", "as in decoding")]
@@ -235,7 +235,8 @@ class ServeOptions(TypedDict, total=False):
     expert_skew: Annotated[float | None, Option(_SKEW, left_out="as fitted", between=(0, 100), metavar="X")]
     dispatcher: Annotated[str | None, _dispatcher("How tokens reach their experts.", "the engine's usual")]
     prefill_dispatcher: Annotated[
-        str | None, _dispatcher("The same for prompts alone.", "dispatcher, or else per-domain")
+        str | None,
+        _dispatcher("How a prompt's tokens reach their experts.", "dispatcher, or else per-domain"),
     ]
     domain_limit: Annotated[int | None, _DOMAIN_LIMIT]
     graphs: Annotated[bool, Option("Launch each decode step as one recorded graph.", default=True)]
@@ -277,7 +278,9 @@ class LoadOptions(TypedDict, total=False):
         str | None,
         _time("Find the layout, pools and concurrency that serve the most within this mean time per token."),
     ]
-    max_time_to_first_token: Annotated[str | None, _time("The same, for the mean time to the first token.")]
+    max_time_to_first_token: Annotated[
+        str | None, _time("Find those that serve the most within this mean time to the first token.")
+    ]
     output_tokens: Annotated[int | None, _count("Tokens in an answer.", f"{DEFAULT_OUTPUT:,}")]
     length_spread: Annotated[
         float | None,
@@ -310,7 +313,9 @@ class ServeJobOptions(ServeOptions, LoadOptions, total=False):
     tokens: Annotated[
         int,
         Option(
-            "The decode steps that follow the prefill of a fixed batch.", default=16, between=(1, 100_000)
+            "The decode steps that follow the prefill of a fixed batch.",
+            default=DEFAULT_DECODE_STEPS,
+            between=(1, 100_000),
         ),
     ]
 

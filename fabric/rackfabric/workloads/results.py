@@ -8,6 +8,7 @@ from rackfabric.base.units import format_size
 from rackfabric.library.band import Errors
 from rackfabric.view.result import Result
 from rackfabric.view.table import Row
+from rackfabric.workloads.llm.shape import ModelShape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,22 @@ class JobErrors(NamedTuple):
 class ModelResult(WorkloadResult):
     model: str
     errors: JobErrors = field(default=JobErrors({}, {}), repr=False, compare=False)
+
+
+def model_warnings(shape: ModelShape, tokens: int, expert_skew: float) -> list[str]:
+    """Warn of sequences of more `tokens` than the model takes, and of a skew that no routing can have."""
+    warnings, experts = [], shape.experts
+    if 0 < shape.positions < tokens:
+        warnings.append(
+            f"Sequences of {tokens:,} tokens are longer than the model's {shape.positions:,} learned "
+            "positions."
+        )
+    if experts and expert_skew > (most := (experts.count / experts.per_token - 1) ** 0.5):
+        warnings.append(
+            f"An expert skew of {expert_skew:g} is timed as {most:.3g}, at which every token already picks "
+            f"the same {experts.per_token:,} of the {experts.count:,} experts."
+        )
+    return warnings
 
 
 def gigabytes(size_bytes: float) -> str:

@@ -38,16 +38,6 @@ def gating_of(experts: Experts, spread: float = 0.0, domain_limit: int | None = 
     )
 
 
-def skew_warnings(experts: Experts | None, spread: float) -> list[str]:
-    """Warn of a spread beyond that at which all tokens pick the same experts."""
-    if not experts or spread <= (most := (experts.count / experts.per_token - 1) ** 0.5):
-        return []
-    return [
-        f"An expert skew of {spread:g} is timed as {most:.3g}, at which every token already picks the same "
-        f"{experts.per_token:,} of the {experts.count:,} experts."
-    ]
-
-
 def dispatched_value_bytes(precision: str) -> float:
     """Return the size of a dispatched value. FP4 models send FP8; results always come back in BF16."""
     return 1 + _SCALE_BYTES if precision in ("fp8", "mxfp8", "fp4") else BF16_BYTES

@@ -7,7 +7,7 @@ from typing import Any
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, choose
 from rackfabric.base.files.schema import fold_key
-from rackfabric.workloads.llm.quantization import leaves_attention_out, stored_precision
+from rackfabric.workloads.llm.quantization import fp4_block, leaves_attention_out, stored_precision
 from rackfabric.workloads.llm.shape import (
     FULL,
     NO_MIXER,
@@ -400,6 +400,7 @@ def shape_of(table: object, name: str, quantization: object = None) -> ModelShap
         shape,
         narrow_experts_only=has_narrow_experts and leaves_attention_out(quantization),
         stored_precision=stored or "bf16",
+        fp4_block=fp4_block(quantization) if stored == "fp4" else None,
         unknown_quantization=stored is None,
     )
 

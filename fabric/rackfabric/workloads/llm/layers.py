@@ -6,7 +6,7 @@ from operator import add
 
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.workloads.llm.experts import busiest_load_ratio, gating_of, unpicked_share
-from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
+from rackfabric.workloads.llm.roofline import BF16_BYTES, Roofline
 from rackfabric.workloads.llm.shape import BlockCounts, Experts, ModelShape, WeightMatrix
 from rackfabric.workloads.options import MODULES
 
@@ -92,7 +92,7 @@ class LayerKernels:
             return product
         # MXFP8 scales blocks along one direction, so it writes a second copy for the other.
         written = 2 if precision == "mxfp8" else 1
-        cast_bytes = copies * rows * (BF16_BYTES + BYTES_PER_VALUE[precision] * written)
+        cast_bytes = copies * rows * (BF16_BYTES + self.roofline.input_bytes * written)
         elementwise = self.roofline.elementwise
         return product + LayerTime(
             elementwise(cast_bytes * inputs, kernels=0), elementwise(cast_bytes * outputs, kernels=0)

@@ -114,6 +114,7 @@ class _ShapeFile(Model):
     window: _Count | None = None
     mixers: tuple[Annotated[str, one_of("mixer", *MIXERS)], ...] = ()
     precision: Annotated[str, one_of("precision", "bf16", "fp8", "fp4", "int8", "int4")] = "bf16"
+    fp4_block: _Count | None = None
     narrow_experts_only: bool = False
     experts: _ExpertsTable | None = None
     latent: _LatentTable | None = None

@@ -76,11 +76,3 @@ class TaskWriter:
                     self.tasks.append(ModelTask(name, work, after, None, kind, lane, overlapped))
             after = tuple(range(first, len(self.tasks)))
         return after
-
-    def add_step(self, operations: Pass, after: Dependencies, lane: int, overlapped: bool) -> Dependencies:
-        """Append a serving step: its kernels and then its transfers, or both at once if `overlapped`."""
-        if not overlapped:
-            return self.add(operations, after, lane)
-        return self.add(operations[:1], after, lane) + self.add(
-            operations[1:], after, lane, in_background=True
-        )

@@ -47,6 +47,14 @@ def stored_precision(config: object) -> str | None:
     return f"{'fp' if (is_float or has_int8_inputs) and not keeps_wide_inputs else 'int'}{int(bits)}"
 
 
+def fp4_block(config: object) -> int | None:
+    """Return how many FP4 weights share a scale: 16 in NVFP4, and 32 in MXFP4, whose scales are E8M0."""
+    text = str(config).lower()
+    if re.search(r"nvfp4|group_size': 16\b", text):
+        return 16
+    return 32 if re.search(r"mxfp4|e8m0|group_size': 32\b", text) else None
+
+
 def leaves_attention_out(config: object) -> bool:
     """Tell whether the language model's attention keeps its width. A vision tower's nearly always does."""
     left_out = (re.findall(r"[^\s'\"]*self_attn", str(_table(config).get(key))) for key in _LEFT_OUT_KEYS)

@@ -6,13 +6,18 @@ from rackfabric.base.errors import InputError
 from rackfabric.jobs.tasks import KernelTime
 from rackfabric.topology.settings import Gpu
 
-_INT4_BYTES = 0.5 + 2.5 / 128  # AWQ and GPTQ keep a 16-bit scale and a 4-bit zero for every 128 weights.
-BYTES_PER_VALUE = {"bf16": 2.0, "fp8": 1.0, "mxfp8": 1.0, "fp4": 0.5, "int8": 1.0, "int4": _INT4_BYTES}
-BF16_BYTES = BYTES_PER_VALUE["bf16"]
+# With their scales. MXFP8 keeps a byte for every 32 values, and AWQ and GPTQ 20 bits for every 128.
+_BYTES_PER_VALUE = {"bf16": 2.0, "fp8": 1.0, "mxfp8": 1 + 1 / 32, "int8": 1.0, "int4": 0.5 + 2.5 / 128}
+BF16_BYTES = _BYTES_PER_VALUE["bf16"]
+
+
+def value_bytes(precision: str, fp4_block: int) -> float:
+    """Return the size of a value with its share of the scales. In FP4, a block shares a one-byte scale."""
+    return 0.5 + 1 / fp4_block if precision == "fp4" else _BYTES_PER_VALUE[precision]
 
 
 def timed_precision(precision: str) -> str:
-    """Return a key of `BYTES_PER_VALUE`. FP16 is timed as BF16, which has the same size and rate."""
+    """FP16 is timed as BF16, which has the same size and rate."""
     return "bf16" if precision == "fp16" else precision
 
 
@@ -28,7 +33,9 @@ class Roofline:
     """
 
     def __init__(self, gpu: Gpu, precision: str, ideal: bool = False, slowness: float = 1.0) -> None:
-        self._weight_bytes, precision = BYTES_PER_VALUE[precision], arithmetic_precision(precision)
+        self.weight_bytes = value_bytes(precision, gpu.fp4_block)
+        precision = arithmetic_precision(precision)
+        self.input_bytes = value_bytes(precision, gpu.fp4_block)  # of a value that enters a matrix product
         self.precision, self.gpu, self.ideal, self.slowness = precision, gpu, ideal, slowness
         self.hbm_bytes = _required_figure(gpu, "hbm_capacity", "432GB")
         self.peak_flops = _required_figure(gpu, f"{precision.removeprefix('mx')}_flops", "5PFLOP/s")
@@ -69,11 +76,11 @@ class Roofline:
         """
         narrow = self.precision != "bf16" and not in_bf16
         flops_per_s = self._narrow_flops_per_s if narrow else self._bf16_flops_per_s
-        value_bytes = BYTES_PER_VALUE[self.precision] if narrow else BF16_BYTES
-        written_s = copies * rows * columns * BF16_BYTES / self._bytes_per_s
-        read_bytes = (
-            copies * inner * (rows * value_bytes + columns * (BF16_BYTES if in_bf16 else self._weight_bytes))
+        input_bytes, weight_bytes = (
+            (BF16_BYTES, BF16_BYTES) if in_bf16 else (self.input_bytes, self.weight_bytes)
         )
+        written_s = copies * rows * columns * BF16_BYTES / self._bytes_per_s
+        read_bytes = copies * inner * (rows * input_bytes + columns * weight_bytes)
         return self._kernel(
             2 * copies * rows * inner * columns / flops_per_s + written_s,
             read_bytes + written_s * self._bytes_per_s,

@@ -122,6 +122,7 @@ class ModelShape:
     latent: LatentAttention | None = None
     experts: Experts | None = None
     stored_precision: str = "bf16"
+    fp4_block: int | None = None  # the FP4 weights that share a scale, if the checkpoint tells
     unknown_quantization: bool = False
     # A pattern that repeats over the layers. If empty, every layer has attention, within `window` if any.
     mixers: tuple[str, ...] = ()

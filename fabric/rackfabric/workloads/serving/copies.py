@@ -84,7 +84,7 @@ def _grown(part: Service, load: RequestLoad, gpus: Ints) -> tuple[Service, Reque
     deployment, options = part.deployment, part.options
     times = len(gpus) / len(deployment.site.gpus)
     if deployment.has_prefill_pool:
-        group_gpus = deployment.prefill.layout.group_gpus * deployment.prefill.layout.pp
+        group_gpus = deployment.prefill.layout.pipeline_gpus
         groups = round((options["prefill_gpus"] or 0) * times / group_gpus)
         options = {**options, "prefill_gpus": groups * group_gpus}
     load = replace(

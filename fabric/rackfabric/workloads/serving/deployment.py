@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,14 +14,32 @@ from rackfabric.jobs.tasks import Exchange, PlacedJob
 from rackfabric.library.band import Errors, band_factors
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.band import ModelKernels, model_errors
-from rackfabric.workloads.llm.experts import skew_warnings
 from rackfabric.workloads.llm.passes import Pass, TaskWriter, in_sequence, transfer_ops
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import ServeOptions
-from rackfabric.workloads.results import ModelResult
+from rackfabric.workloads.results import ModelResult, does_not_fit, model_warnings
 from rackfabric.workloads.serving.disturbance import GroupSets, split_by_disturbance
 from rackfabric.workloads.serving.layout import choose_pools
 from rackfabric.workloads.serving.replicas import ReplicaGroups
+
+_LAYOUT_FIELDS = (
+    "tp",
+    "ep",
+    "expert_tp",
+    "pp",
+    "precision",
+    "cache_precision",
+    "dispatcher",
+    "prefill_dispatcher",
+)
+
+
+class Latency(NamedTuple):
+    """A time with the ends of its error band."""
+
+    time_s: float
+    low_s: float
+    high_s: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +50,21 @@ class DeploymentResult(ModelResult):
     `other_software_time_s` are their times per token.
     """
 
+    tp: int
+    ep: int
+    expert_tp: int
+    pp: int
+    precision: str
+    cache_precision: str
+    dispatcher: str
+    prefill_dispatcher: str
     prefill_tp: int
     prefill_ep: int
     decode_gpus: int
     prefill_gpus: int
     idle_gpus: int
+    fits: bool
+    time_per_token_s: float
     time_per_token_low_s: float
     time_per_token_high_s: float
     time_to_first_token_s: float
@@ -45,6 +73,37 @@ class DeploymentResult(ModelResult):
     healthy_time_s: float | None = None
     healthy_time_to_first_token_s: float | None = None
     other_software_time_s: float | None = field(default=None, compare=False)
+
+    @property
+    def first_token(self) -> Latency:
+        band_s = self.time_to_first_token_low_s, self.time_to_first_token_high_s
+        return Latency(self.time_to_first_token_s, *band_s)
+
+    @property
+    def later_token(self) -> Latency:
+        band_s = self.time_per_token_low_s, self.time_per_token_high_s
+        return Latency(self.time_per_token_s, *band_s)
+
+    @property
+    def decode_layout(self) -> str:
+        """The decode pool's parallelism in a few words."""
+        return _degrees_in_words(self.tp, self.ep, self.dispatcher, self.pp)
+
+    @property
+    def layout(self) -> str:
+        """The layout of both pools in a few words."""
+        if not self.prefill_gpus:
+            return self.decode_layout
+        prefill = _degrees_in_words(self.prefill_tp, self.prefill_ep, self.prefill_dispatcher, self.pp)
+        return (
+            f"prefill on {self.prefill_gpus:,} with {prefill}, "
+            f"decode on {self.decode_gpus:,} with {self.decode_layout}"
+        )
+
+
+def _degrees_in_words(tp: int, ep: int, dispatcher: str, pp: int) -> str:
+    others = [words for words, size in ((f"EP {ep} ({dispatcher})", ep), (f"PP {pp}", pp)) if size > 1]
+    return " ".join([f"TP {tp}", *others])
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +121,11 @@ class Deployment:
     @property
     def has_prefill_pool(self) -> bool:
         return self.prefill is not self.decode
+
+    @property
+    def prefill_pool_fits(self) -> bool:
+        """Whether a pool for prefill, if there is one, holds its weights and one prompt's cache."""
+        return not self.has_prefill_pool or self.prefill.max_batch > 0
 
     @cached_property
     def sets(self) -> dict[ReplicaGroups, GroupSets]:
@@ -121,17 +185,19 @@ class Deployment:
         return model_errors(self.site.cluster, "time to first token", kernels, 0.0)
 
     def figures(self, first_s: float, of_first: Errors, token_s: float, of_token: Errors) -> dict[str, Any]:
-        """Return the fields of a `DeploymentResult`, without its errors, approximations and warnings."""
+        """Return the fields of a `DeploymentResult`, except `fits`, errors, approximations and warnings."""
         cluster, first_band, token_band = self.site.cluster, band_factors(of_first), band_factors(of_token)
         return {
             "model": self.decode.shape.name,
             "topology": cluster.name,
             "software": cluster.settings.software,
+            **{name: getattr(self.decode.layout, name) for name in _LAYOUT_FIELDS},
             "prefill_tp": self.prefill.layout.tp,
             "prefill_ep": self.prefill.layout.ep,
             "decode_gpus": len(self.decode.ranks),
             "prefill_gpus": len(self.working_ranks) - len(self.decode.ranks),
             "idle_gpus": len(self.site.gpus) - len(self.working_ranks),
+            "time_per_token_s": token_s,
             "time_per_token_low_s": token_band[0] * token_s,
             "time_per_token_high_s": token_band[1] * token_s,
             "time_to_first_token_s": first_s,
@@ -142,6 +208,11 @@ class Deployment:
     def layout_warnings(self) -> list[str]:
         """Return the warnings that hold under any load."""
         shape, layout, warnings = self.decode.shape, self.decode.layout, []
+        if not self.prefill_pool_fits:
+            advice = "That is in the prefill pool: raise prefill_tp or prefill_ep."
+            warnings.append(
+                does_not_fit(self.prefill.memory_bytes(1), 0, self.prefill.roofline.hbm_bytes, advice)
+            )
         if layout.precision == "fp4" and not self.site.cluster.settings.gpu.fp4_flops:
             warnings.append(
                 "This GPU has no FP4 arithmetic: the weights are read as FP4, and multiplied in BF16."
@@ -160,9 +231,4 @@ class Deployment:
                 "The config's quantization_config is not modelled: the weights are timed as "
                 f"{layout.precision.upper()}, which the precision option sets."
             )
-        if 0 < shape.positions < layout.context:
-            warnings.append(
-                f"A context of {layout.context:,} tokens is longer than the model's "
-                f"{shape.positions:,} learned positions."
-            )
-        return warnings + skew_warnings(shape.experts, layout.expert_skew)
+        return warnings + model_warnings(shape, layout.context, layout.expert_skew)

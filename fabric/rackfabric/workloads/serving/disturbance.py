@@ -1,8 +1,8 @@
 """Split a pool's groups into sets that faults and other jobs disturb in the same way.
 
 Groups do not wait for each other, so each set is simulated once for all its groups, at its own pace.
-A fault or a job leaves a mark, which is a small random number, on the GPUs and switches that it touches. A
-GPU also takes the marks of the switches above it. Groups whose GPUs have the same marks form a set.
+A fault or a job adds its *mark*, which is a hash, to the GPUs and switches that it touches. A GPU also takes
+the marks of the switches above it. Groups whose GPUs have the same marks form a set.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class _Hierarchy(NamedTuple):
 
 def split_by_disturbance(pool: ReplicaGroups, site: JobSite, sends_caches: bool) -> GroupSets:
     stages = pool.layout.pp
-    groups = pool.ranks.reshape(-1, pool.layout.group_gpus * stages)
+    groups = pool.ranks.reshape(-1, pool.layout.pipeline_gpus)
     if len(groups) > 1 and (site.cluster.faults or site.faults or site.other_jobs_gpus):
         marks = _gpu_marks(site, uses_scale_out=sends_caches or pool.crosses_domains)
         signature = _scrambled(marks[site.gpus[groups]]).sum(axis=1)

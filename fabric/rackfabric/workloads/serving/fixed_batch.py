@@ -1,6 +1,7 @@
 """The load of a fixed batch: a prompt on every replica, its cache's transfer, and some decode steps.
 
-Those are few steps, so each is a task of the engine.
+Those are few steps, so each is a task of the engine. A load of requests has the same steps, but so many that
+`step_times.py` interpolates between them.
 """
 
 from dataclasses import asdict, dataclass, replace
@@ -18,12 +19,7 @@ from rackfabric.jobs.tasks import KernelTime, PlacedJob
 from rackfabric.workloads.llm.passes import Dependencies, TaskWriter
 from rackfabric.workloads.results import JobErrors, does_not_fit
 from rackfabric.workloads.serving.deployment import Deployment, DeploymentResult
-from rackfabric.workloads.serving.replicas import (
-    ServeLayout,
-    most_sequences,
-    sequence_cache_bytes,
-    weight_bytes,
-)
+from rackfabric.workloads.serving.replicas import ServeLayout, write_decoding
 
 _LARGEST_BATCH_ON_CURVE = 1 << 14
 
@@ -94,14 +90,9 @@ class FixedBatch:
     steps: int = 1
     only_decodes: bool = False
 
-    @cached_property
-    def _max_batch(self) -> int:
-        decode = self.deployment.decode
-        return most_sequences(decode.shape, decode.layout, decode.roofline.hbm_bytes)
-
     def curve(self) -> list["FixedBatch"]:
         """Return the decoding at each doubling of the batch that fits, and at this batch."""
-        most = min(self._max_batch, _LARGEST_BATCH_ON_CURVE)
+        most = min(self.deployment.decode.max_batch, _LARGEST_BATCH_ON_CURVE)
         doublings = (1 << n for n in range(most.bit_length()))
         return [
             replace(self, batch=b, only_decodes=True) for b in sorted({*doublings, most or 1, self.batch})
@@ -114,27 +105,21 @@ class FixedBatch:
         prefill, decode = deployment.prefill, deployment.decode
         prefillers, decoders = deployment.sets[prefill].sets, deployment.sets[decode].sets
         writer = TaskWriter([groups.ranks for groups in (*prefillers, prefill, *decoders)])
-        context, cache_bytes = decode.layout.context, sequence_cache_bytes(decode.shape, decode.layout)
         if not self.only_decodes:
+            context = decode.layout.context
+            kernels = prefill.prefill_time(context)
             for lane, groups in enumerate(prefillers):
-                step = groups.step(prefill.prefill_time(context), context, prefills=True)
-                ready += writer.add_step(step, (), lane, groups.overlaps(context))
+                ready += groups.write_step(writer, lane, kernels, context, prefills=True)
             if deployment.has_prefill_pool:
-                caches = deployment.cache_transfer(deployment.cache_pairs(len(prefill.replicas)), cache_bytes)
-                ready = writer.add(caches, ready, len(prefillers))
-        kernels, tokens = (
-            decode.decode_time(self.batch, context),
-            self.batch * (1 + decode.layout.draft_tokens),
-        )
-        for lane, groups in enumerate(decoders, len(prefillers) + 1):
-            step, after = groups.step(kernels, tokens, prefills=False), ready
-            for _ in range(self.steps):
-                after = writer.add_step(step, after, lane, groups.overlaps(tokens))
+                pairs = deployment.cache_pairs(len(prefill.replicas))
+                ready = writer.add(
+                    deployment.cache_transfer(pairs, decode.cache_bytes()), ready, len(prefillers)
+                )
+        write_decoding(writer, decoders, self.batch, self.steps, ready, first_lane=len(prefillers) + 1)
         return writer
 
     def job(self) -> PlacedJob:
-        shape, layout = self.deployment.decode.shape, self.deployment.decode.layout
-        memory_bytes = weight_bytes(shape, layout) + sequence_cache_bytes(shape, layout) * self.batch
+        memory_bytes = self.deployment.decode.memory_bytes(self.batch)
         return replace(self.deployment.job(self._writer), summarize=self._summary, memory_bytes=memory_bytes)
 
     def _times(self, run: JobRun) -> _SetTimes:
@@ -190,42 +175,42 @@ class FixedBatch:
             network_s=network_s,
             launch_s=kernels.launch_s,
             limited_by=max(parts_s, key=parts_s.__getitem__),
-            fits=self.batch <= self._max_batch,
+            fits=self.batch <= decode.max_batch,
         )
         return point if self.only_decodes else self._result(run, point, times, prompts_per_s)
 
     def _result(self, run: JobRun, point: DecodePoint, times: _SetTimes, prompts_per_s: float) -> ServeResult:
         prefill_s, first_s = float(times.prefills_s.max()), times.first_s
-        deployment, site, prefill = self.deployment, self.deployment.site, self.deployment.prefill
-        shape, layout = deployment.decode.shape, deployment.decode.layout
-        token_s, cache_bytes = point.time_per_token_s, sequence_cache_bytes(shape, layout)
-        memory_bytes, hbm_bytes = run.job.memory_bytes, deployment.decode.roofline.hbm_bytes
+        deployment, site, decode = self.deployment, self.deployment.site, self.deployment.decode
+        shape, layout = decode.shape, decode.layout
+        token_s, cache_bytes = point.time_per_token_s, decode.cache_bytes()
+        memory_bytes, hbm_bytes = run.job.memory_bytes, decode.roofline.hbm_bytes
         fits = memory_bytes + run.others_memory_bytes <= hbm_bytes
         warnings = deployment.layout_warnings()
         if not fits:
-            advice = f"A batch of {self._max_batch:,} fits." if self._max_batch else "Use more GPUs for it."
+            advice = f"A batch of {decode.max_batch:,} fits." if decode.max_batch else "Use more GPUs for it."
             warnings.insert(0, does_not_fit(memory_bytes, run.others_memory_bytes, hbm_bytes, advice))
+        point = replace(point, fits=fits and deployment.prefill_pool_fits)
         of_first = deployment.first_token_errors(layout.context)
         of_token = deployment.token_errors(self.batch, layout.context, token_s, "time per token")
         decoding_s = self.steps * layout.tokens_a_step * token_s
         return ServeResult(
-            **deployment.figures(first_s, of_first, token_s, of_token),
+            **(asdict(layout) | asdict(point) | deployment.figures(first_s, of_first, token_s, of_token)),
             errors=JobErrors(errors_of_sum([(first_s, of_first), (decoding_s, of_token)]), of_token),
-            **(asdict(layout) | asdict(replace(point, fits=fits))),
             stranded_gpus=stranded_gpus(site.cluster, site.gpus, site.other_jobs_gpus, layout.group_gpus),
             parameters=shape.parameters,
             active_parameters=shape.active_parameters,
-            replicas=len(deployment.decode.replicas),
+            replicas=len(decode.replicas),
             data_mover=site.cluster.settings.gpu.data_mover,
             prefill_s=prefill_s,
-            prefill_tokens_per_s_per_gpu=layout.context * prompts_per_s / len(prefill.ranks),
+            prefill_tokens_per_s_per_gpu=layout.context * prompts_per_s / len(deployment.prefill.ranks),
             kv_transfer_s=first_s - prefill_s,
             kv_transfer_bytes=cache_bytes * layout.tp if deployment.has_prefill_pool else 0.0,
-            weight_bytes_per_gpu=weight_bytes(shape, layout),
+            weight_bytes_per_gpu=decode.weight_bytes,
             kv_cache_bytes_per_gpu=cache_bytes * self.batch,
             memory_bytes_per_gpu=memory_bytes,
             hbm_bytes=hbm_bytes,
-            max_batch=self._max_batch,
+            max_batch=decode.max_batch,
             curve=(),
             approximations=tuple(run.approximations),
             warnings=tuple(warnings),

@@ -14,23 +14,16 @@ from rackfabric.base.errors import InputError, located
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.job import JobSite
-from rackfabric.jobs.tasks import KernelTime, PlacedJob
+from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.topology.cluster import Cluster
 from rackfabric.workloads.llm.experts import usual_dispatcher
 from rackfabric.workloads.llm.fitted import fitted
+from rackfabric.workloads.llm.parallelism import check_has_experts, check_tensor_parallel, valid_tps
 from rackfabric.workloads.llm.passes import TaskWriter
 from rackfabric.workloads.llm.roofline import timed_precision
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import DEFAULT_ACCEPTANCE, DEFAULT_BATCH, DEFAULT_CONTEXT, ServeOptions
-from rackfabric.workloads.serving.replicas import (
-    ReplicaGroups,
-    ServeLayout,
-    most_sequences,
-    sequence_cache_bytes,
-    serving_roofline,
-    weight_bytes,
-)
-from rackfabric.workloads.training.layout import check_has_experts, check_tensor_parallel, valid_tps
+from rackfabric.workloads.serving.replicas import ReplicaGroups, ServeLayout, serving_roofline, write_decoding
 
 
 class PoolRanks(NamedTuple):
@@ -120,44 +113,45 @@ def given_layout(cluster: Cluster, shape: ModelShape, options: ServeOptions) -> 
     )
 
 
+def pool_of(site: JobSite, shape: ModelShape, layout: ServeLayout, ranks: Ints) -> ReplicaGroups:
+    """Return as many groups in a layout as some of a site's ranks make."""
+    _check_layout(shape, layout)
+    cluster, domain = site.cluster, site.cluster.domain[site.gpus]
+    roofline = serving_roofline(cluster.settings.gpu, shape, layout, cluster.ideal)
+    return ReplicaGroups(shape, layout, roofline, whole_groups(ranks, domain, layout.pipeline_gpus), domain)
+
+
 def choose_pools(
     site: JobSite, shape: ModelShape, options: ServeOptions
 ) -> tuple[ReplicaGroups, ReplicaGroups]:
     """Return the prefill and the decode pool, which may be the same. TP and EP default to the fastest."""
     cluster, domain = site.cluster, site.cluster.domain[site.gpus]
     pools, layout = split_pools(domain, options), given_layout(cluster, shape, options)
-    roofline = serving_roofline(cluster.settings.gpu, layout, cluster.ideal)
 
-    def pool_of(own: ServeLayout, ranks: Ints) -> ReplicaGroups:
-        _check_layout(shape, own)
-        return ReplicaGroups(
-            shape, own, roofline, whole_groups(ranks, domain, own.group_gpus * own.pp), domain
+    def with_batch(own: ServeLayout) -> ReplicaGroups:
+        pool = pool_of(site, shape, own, pools.decode)
+        return replace(
+            pool, layout=replace(own, batch=options["batch"] or max(min(own.batch, pool.max_batch), 1))
         )
-
-    def with_batch(own: ServeLayout) -> ServeLayout:
-        most = most_sequences(shape, own, roofline.hbm_bytes)
-        return replace(own, batch=options["batch"] or max(min(own.batch, most), 1))
 
     has_prefill_layout = options["prefill_tp"] or options["prefill_ep"]
     gpus = len(pools.decode) if has_prefill_layout else min(map(len, pools))
     tried = _layouts_to_try(shape, layout, options, gpus // layout.pp, int(np.bincount(domain).max()))
-    layouts = [with_batch(one) for one in list(tried) or [layout]]
-    if fitting := [one for one in layouts if one.batch <= most_sequences(shape, one, roofline.hbm_bytes)]:
-        layout = _most_tokens(site, [pool_of(one, pools.decode) for one in fitting]).layout
+    offered = [with_batch(one) for one in list(tried) or [layout]]
+    if fitting := [pool for pool in offered if pool.layout.batch <= pool.max_batch]:
+        decode = _most_tokens(site, fitting)
     else:
-        layout = min(
-            layouts, key=lambda one: weight_bytes(shape, one) + sequence_cache_bytes(shape, one) * one.batch
-        )
+        decode = min(offered, key=lambda pool: pool.memory_bytes(pool.layout.batch))
+    layout = decode.layout
     if layout.expert_tp and layout.tp % layout.expert_tp:
         raise InputError(
             f"expert_tp is {layout.expert_tp}, which does not divide tp, {layout.tp}. Change one."
         )
-    decode = pool_of(layout, pools.decode)
     if pools.prefill is pools.decode:
         return decode, decode
     with located("the prefill pool") if has_prefill_layout else nullcontext():
         tp, ep = options["prefill_tp"] or layout.tp, options["prefill_ep"] or layout.ep
-        return pool_of(replace(layout, tp=tp, ep=ep, draft_tokens=0), pools.prefill), decode
+        return pool_of(site, shape, replace(layout, tp=tp, ep=ep, draft_tokens=0), pools.prefill), decode
 
 
 def _most_tokens(site: JobSite, pools: list[ReplicaGroups]) -> ReplicaGroups:
@@ -167,20 +161,18 @@ def _most_tokens(site: JobSite, pools: list[ReplicaGroups]) -> ReplicaGroups:
     """
     planner = Planner(site.cluster.without_faults(), site.sharing)
 
-    def kernels(pool: ReplicaGroups) -> KernelTime:
-        return pool.decode_time(pool.layout.batch, pool.layout.context)
-
     def step_s(pool: ReplicaGroups) -> float:
-        layout = pool.layout
-        group = replace(pool, ranks=pool.ranks[: layout.group_gpus * layout.pp])
-        writer, tokens = TaskWriter([group.ranks]), layout.batch * (1 + layout.draft_tokens)
-        writer.add_step(group.step(kernels(pool), tokens, prefills=False), (), 0, group.overlaps(tokens))
+        group = pool.first_group()
+        write_decoding(writer := TaskWriter([group.ranks]), [group], pool.layout.batch)
         with progress.watched_by(None):
             return run_jobs(planner, [PlacedJob("", site.gpus, [*writer.tasks])]).jobs[0].time_s
 
     # Transfers only add to a step, so its kernels bound the rate.
     sequences = {pool: len(pool.replicas) * pool.layout.batch for pool in pools}
-    bounds = {pool: sequences[pool] / kernels(pool).time_s for pool in pools}
+    bounds = {
+        pool: count / pool.decode_time(pool.layout.batch, pool.layout.context).time_s
+        for pool, count in sequences.items()
+    }
     rate = cache(lambda pool: sequences[pool] / step_s(pool))
     best, *others = sorted(pools, key=lambda pool: -bounds[pool])
     for pool in others:
@@ -208,7 +200,7 @@ def _check_layout(shape: ModelShape, layout: ServeLayout) -> None:
 def _layouts_to_try(
     shape: ModelShape, layout: ServeLayout, options: ServeOptions, gpus: int, rack: int
 ) -> Iterator[ServeLayout]:
-    """Yield each TP with experts over a rack, and over each number of racks that leaves a GPU fewer."""
+    """Yield each TP, with the experts over a rack, and over more racks wherever a GPU then holds fewer."""
     experts = shape.experts.count if shape.experts else 1
     for tp in [layout.tp] if options["tp"] else valid_tps(shape):
         if tp % (layout.expert_tp or 1):

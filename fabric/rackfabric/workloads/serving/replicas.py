@@ -1,6 +1,6 @@
 """Turn a model and a layout into the passes and transfers of inference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -16,14 +16,16 @@ from rackfabric.workloads.llm import experts
 from rackfabric.workloads.llm.fitted import fitted, slowness_of
 from rackfabric.workloads.llm.layers import NO_TIME, STATE_BYTES, LayerKernels
 from rackfabric.workloads.llm.passes import (
+    Dependencies,
     Operation,
     Pass,
+    TaskWriter,
     collective_ops,
     compute_ops,
     in_sequence,
     transfer_ops,
 )
-from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
+from rackfabric.workloads.llm.roofline import BF16_BYTES, Roofline, value_bytes
 from rackfabric.workloads.llm.shape import ModelShape
 
 _CACHE_SHARE = 0.9  # of the HBM that the weights leave. Activations and buffers take the rest.
@@ -62,6 +64,11 @@ class ServeLayout:
         return self.tp * self.ep
 
     @property
+    def pipeline_gpus(self) -> int:
+        """The GPUs that serve a request together."""
+        return self.group_gpus * self.pp
+
+    @property
     def etp(self) -> int:
         """The tensor parallelism within an expert."""
         return min(self.expert_tp or self.tp, self.tp)
@@ -77,45 +84,12 @@ class ServeLayout:
         return sum(self.acceptance**accepted for accepted in range(self.draft_tokens + 1))
 
 
-def _has_narrow_experts_only(shape: ModelShape, layout: ServeLayout) -> bool:
-    return shape.narrow_experts_only and layout.precision == shape.stored_precision
-
-
-def weight_bytes(shape: ModelShape, layout: ServeLayout) -> float:
-    """Return the weights on a GPU. If the experts do not divide evenly, spare slots hold copies."""
-    held = -(-shape.experts.count // layout.expert_parts) if shape.experts else 0
-    value_bytes = BYTES_PER_VALUE[layout.precision]
-    routed = shape.blocks.moe * held * shape.expert_parameters(layout.etp) * value_bytes
-    common = shape.block_parameters(shape.blocks, layout.tp) * (
-        BF16_BYTES if _has_narrow_experts_only(shape, layout) else value_bytes
-    )
-    ends = shape.end_parameters(layout.pp == 1, True, layout.tp) * BF16_BYTES
-    return (common + routed) * -(-shape.layers // layout.pp) / shape.layers + ends
-
-
-def sequence_cache_bytes(shape: ModelShape, layout: ServeLayout, tokens: float | None = None) -> float:
-    """Return one sequence's KV cache and state on each GPU of its replica, by default at its context."""
-    blocks, tokens = shape.blocks, layout.context if tokens is None else tokens
-    cached = blocks.full * tokens + blocks.windowed * shape.spans(tokens)[1]
-    state_bytes = blocks.state * shape.state.values / layout.tp * STATE_BYTES if shape.state else 0.0
-    return cached * shape.cached_values(layout.tp) * BYTES_PER_VALUE[layout.cache_precision] + state_bytes
-
-
-def most_sequences(shape: ModelShape, layout: ServeLayout, hbm_bytes: float) -> int:
-    """Return the largest batch whose cache fits beside the weights."""
-    return int(max(hbm_bytes - weight_bytes(shape, layout), 0) // max(sequence_cache_bytes(shape, layout), 1))
-
-
-def cache_room_bytes(pool: "ReplicaGroups") -> float:
-    """Return the room for requests' caches on each GPU, which is negative if the weights do not fit."""
-    return _CACHE_SHARE * (pool.roofline.hbm_bytes - weight_bytes(pool.shape, pool.layout))
-
-
-def serving_roofline(gpu: Gpu, layout: ServeLayout, ideal: bool = False) -> Roofline:
+def serving_roofline(gpu: Gpu, shape: ModelShape, layout: ServeLayout, ideal: bool = False) -> Roofline:
     """Return a GPU's roofline under an inference engine. A GPU without FP4 converts such weights to BF16."""
     changes = {"hbm_efficiency": gpu.serving_hbm_efficiency, "kernel_launch": gpu.graph_launch}
     if layout.precision == "fp4" and gpu.bf16_flops and not gpu.fp4_flops:
         changes |= {"fp4_flops": gpu.bf16_flops, "narrow_matmul_efficiency": gpu.matmul_efficiency}
+    changes["fp4_block"] = shape.fp4_block or gpu.fp4_block
     # Every engine has a fused attention kernel, even on a GPU whose published training runs had none.
     served = gpu.model_copy(update={**changes, "fused_attention": True})
     return Roofline(served, layout.precision, ideal, slowness_of(layout.engine))
@@ -136,10 +110,14 @@ class ReplicaGroups:
         """A row of ranks for each replica."""
         return self.ranks.reshape(-1, self.layout.tp)
 
+    def first_group(self) -> "ReplicaGroups":
+        """Return the pool cut down to its first group, or to its first pipeline of groups."""
+        return replace(self, ranks=self.ranks[: self.layout.pipeline_gpus])
+
     @cached_property
     def crosses_domains(self) -> bool:
         """Whether some group, or pipeline, needs the scale-out network."""
-        domains = self.domain[self.ranks].reshape(-1, self.layout.group_gpus * self.layout.pp)
+        domains = self.domain[self.ranks].reshape(-1, self.layout.pipeline_gpus)
         return bool(np.ptp(domains, axis=1).any())
 
     @cached_property
@@ -153,11 +131,53 @@ class ReplicaGroups:
         stages = self.ranks.reshape(-1, self.layout.pp, self.layout.group_gpus)
         return Pairs.of(stages, np.roll(stages, -1, axis=1), 1.0)
 
-    def overlaps(self, tokens: float) -> bool:
-        return self.layout.overlap and tokens > 1 and self.layout.group_gpus > 1
+    # The memory of one GPU.
+
+    @property
+    def _has_narrow_experts_only(self) -> bool:
+        return self.shape.narrow_experts_only and self.layout.precision == self.shape.stored_precision
+
+    @cached_property
+    def _cache_value_bytes(self) -> float:
+        return value_bytes(self.layout.cache_precision, self.roofline.gpu.fp4_block)
+
+    @cached_property
+    def weight_bytes(self) -> float:
+        """If the experts do not divide evenly, spare slots hold copies."""
+        shape, layout, narrow_bytes = self.shape, self.layout, self.roofline.weight_bytes
+        held = -(-shape.experts.count // layout.expert_parts) if shape.experts else 0
+        routed = shape.blocks.moe * held * shape.expert_parameters(layout.etp) * narrow_bytes
+        common = shape.block_parameters(shape.blocks, layout.tp) * (
+            BF16_BYTES if self._has_narrow_experts_only else narrow_bytes
+        )
+        ends = shape.end_parameters(layout.pp == 1, True, layout.tp) * BF16_BYTES
+        return (common + routed) * -(-shape.layers // layout.pp) / shape.layers + ends
+
+    def cache_bytes(self, tokens: float | None = None) -> float:
+        """Return one sequence's KV cache and recurrent state, by default at the layout's context."""
+        shape, tp = self.shape, self.layout.tp
+        blocks, tokens = shape.blocks, self.layout.context if tokens is None else tokens
+        cached = blocks.full * tokens + blocks.windowed * shape.spans(tokens)[1]
+        state_bytes = blocks.state * shape.state.values / tp * STATE_BYTES if shape.state else 0.0
+        return cached * shape.cached_values(tp) * self._cache_value_bytes + state_bytes
+
+    def memory_bytes(self, batch: int) -> float:
+        return self.weight_bytes + self.cache_bytes() * batch
+
+    @property
+    def max_batch(self) -> int:
+        """The largest fixed batch whose cache fits beside the weights."""
+        return int(max(self.roofline.hbm_bytes - self.weight_bytes, 0) // max(self.cache_bytes(), 1))
+
+    @property
+    def cache_room_bytes(self) -> float:
+        """The room for the caches of requests. It is negative if the weights do not fit."""
+        return _CACHE_SHARE * (self.roofline.hbm_bytes - self.weight_bytes)
+
+    # The kernels and transfers of a step.
 
     def _sub_batches(self, tokens: float) -> int:
-        return 2 if self.overlaps(tokens) else 1
+        return 2 if self.layout.overlap and tokens > 1 and self.layout.group_gpus > 1 else 1
 
     def _layers(self, tokens: float, mean_token_ratio: float = 1.0) -> LayerKernels:
         shape, layout = self.shape, self.layout
@@ -170,7 +190,7 @@ class ReplicaGroups:
             expert_tp=layout.etp,
             skew=layout.expert_skew,
             mean_token_ratio=mean_token_ratio,
-            narrow_experts_only=_has_narrow_experts_only(shape, layout),
+            narrow_experts_only=self._has_narrow_experts_only,
         )
 
     @cached_property
@@ -197,8 +217,8 @@ class ReplicaGroups:
         if not sequences:
             return NO_TIME
         sub_batches, layout = self._sub_batches(sequences), self.layout
-        layers, value_bytes = self._layers(sequences / sub_batches), BYTES_PER_VALUE[layout.cache_precision]
-        attention = layers.cached_attention(context, value_bytes, 1 + layout.draft_tokens)
+        layers = self._layers(sequences / sub_batches)
+        attention = layers.cached_attention(context, self._cache_value_bytes, 1 + layout.draft_tokens)
         host_s = 0.0 if self.roofline.ideal else sequences * fitted()["serving"]["sequence_s"]
         return sub_batches * self._layer_ratio * attention + KernelTime(launch_s=host_s)
 
@@ -209,8 +229,8 @@ class ReplicaGroups:
         return sub_batches * self._layer_ratio * attention.forward
 
     @cached_property
-    def _transfers(self) -> Callable[[float, bool, int], Pass]:
-        """Equal transfers are one object, so that the engine plans them once."""
+    def transfers(self) -> Callable[[float, bool, int], Pass]:
+        """Gives a step's transfers. Equal ones are one object, so that the engine plans them once."""
         return cache(self._new_transfers)
 
     def _new_transfers(self, tokens: float, prefills: bool, repeats: int) -> Pass:
@@ -258,10 +278,44 @@ class ReplicaGroups:
     def prefill_time(self, tokens: float) -> KernelTime:
         return self.body_time(tokens, prefills=True) + self.prefill_attention(tokens)
 
-    def step(self, kernels: KernelTime, tokens: float, prefills: bool, repeats: int = 1) -> Pass:
-        """Return a step in which a replica has `tokens`, or several such steps as one."""
-        kernel_ops = compute_ops("prefill" if prefills else "decode", repeats * kernels)
-        return (kernel_ops, *self._transfers(tokens, prefills, repeats))
+    def write_step(
+        self,
+        writer: TaskWriter,
+        lane: int,
+        kernels: KernelTime,
+        tokens: float,
+        prefills: bool,
+        after: Dependencies = (),
+        repeats: int = 1,
+    ) -> Dependencies:
+        """Append a step in which a replica has `tokens`, or several such steps as one. Return its last tasks.
+
+        The transfers follow the kernels or, with two sub-batches, run beside them.
+        """
+        computed = writer.add(
+            (compute_ops("prefill" if prefills else "decode", repeats * kernels),), after, lane
+        )
+        transfers = self.transfers(tokens, prefills, repeats)
+        if self._sub_batches(tokens) == 1:
+            return writer.add(transfers, computed, lane)
+        return computed + writer.add(transfers, after, lane, in_background=True)
 
     def on(self, gpu: Gpu) -> "ReplicaGroups":
-        return replace(self, roofline=serving_roofline(gpu, self.layout))
+        return replace(self, roofline=serving_roofline(gpu, self.shape, self.layout))
+
+
+def write_decoding(
+    writer: TaskWriter,
+    sets: Sequence[ReplicaGroups],
+    batch: int,
+    steps: int = 1,
+    after: Dependencies = (),
+    first_lane: int = 0,
+) -> None:
+    """Append some steps of a batch at the layout's context. Each set of a pool's groups has its own lane."""
+    layout = sets[0].layout
+    kernels, tokens = sets[0].decode_time(batch, layout.context), batch * (1 + layout.draft_tokens)
+    for lane, groups in enumerate(sets, first_lane):
+        ended = after
+        for _ in range(steps):
+            ended = groups.write_step(writer, lane, kernels, tokens, False, ended)

@@ -13,7 +13,6 @@ from rackfabric.library.band import band_factors
 from rackfabric.workloads.results import JobErrors
 from rackfabric.workloads.serving.deployment import Deployment, DeploymentResult
 from rackfabric.workloads.serving.load import RequestLoad
-from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes
 from rackfabric.workloads.serving.request_times import RequestTimes
 from rackfabric.workloads.serving.settling import counted_window, is_overloaded, shortfall, tail_interval_s
 from rackfabric.workloads.serving.step_times import StepTimes
@@ -46,14 +45,6 @@ class RequestsResult(DeploymentResult):
     short, or is `overloaded` and never will. `input_notes` say how a trace was read.
     """
 
-    tp: int
-    ep: int
-    expert_tp: int
-    pp: int
-    precision: str
-    cache_precision: str
-    dispatcher: str
-    prefill_dispatcher: str
     requests: int
     input_tokens: float
     output_tokens: float
@@ -68,7 +59,6 @@ class RequestsResult(DeploymentResult):
     time_to_first_token_p99_s: float
     time_to_first_token_p99_low_s: float | None
     time_to_first_token_p99_high_s: float | None
-    time_per_token_s: float
     time_per_token_median_s: float
     time_per_token_p99_s: float
     time_per_token_p99_low_s: float | None
@@ -76,7 +66,6 @@ class RequestsResult(DeploymentResult):
     end_to_end_s: float
     mean_batch: float
     fullest_cache_share: float
-    fits: bool
     settled: bool
     overloaded: bool
     input_notes: tuple[str, ...]
@@ -105,7 +94,7 @@ class RequestsResult(DeploymentResult):
         )
 
     def changed_as(self, before: "RequestsResult", after: "RequestsResult") -> "RequestsResult":
-        """Return these figures, each changed in the proportion that it was between two other runs."""
+        """Return these figures, each multiplied by its ratio between two other runs: `after` / `before`."""
         if before == after:
             return self
         changed: dict[str, Any] = {}
@@ -129,22 +118,6 @@ class RequestsResult(DeploymentResult):
             ),
         )
 
-    @property
-    def layout(self) -> str:
-        """The layout in a few words."""
-        decode = _degrees_in_words(self.tp, self.ep, self.dispatcher, self.pp)
-        if not self.prefill_gpus:
-            return decode
-        prefill = _degrees_in_words(self.prefill_tp, self.prefill_ep, self.prefill_dispatcher)
-        return (
-            f"prefill on {self.prefill_gpus:,} with {prefill}, decode on {self.decode_gpus:,} with {decode}"
-        )
-
-
-def _degrees_in_words(tp: int, ep: int, dispatcher: str, pp: int = 1) -> str:
-    others = [words for words, size in ((f"EP {ep} ({dispatcher})", ep), (f"PP {pp}", pp)) if size > 1]
-    return " ".join([f"TP {tp}", *others])
-
 
 def requests_result(
     deployment: Deployment,
@@ -155,7 +128,6 @@ def requests_result(
     slowed_s: float,
 ) -> RequestsResult:
     """Return the figures. `steps` are the decode pool's. A fault or job first slowed it at `slowed_s`."""
-    decode, layout = deployment.decode, deployment.decode.layout
     counted, from_s, to_s = counted_window(load, served)
     inputs, outputs = requests.input_tokens[counted], requests.output_tokens[counted]
     # Rates need the steady state, but latencies must also show a disturbance before or after it.
@@ -166,11 +138,10 @@ def requests_result(
     waits_s, per_token_s = served.waits_s(from_arrival), served.per_token_s(timed, requests.output_tokens)
     context, batch = float(inputs.mean() + outputs.mean() / 2), max(served.mean_batch, 1.0)
     if not len(per_token_s):  # No answer has a second token, so this is what one would take.
-        per_token_s = np.array([steps.decode_s(1, context) / layout.tokens_a_step])
+        per_token_s = np.array([steps.token_s(1, context)])
     token_s, rate = float(per_token_s.mean()), float(outputs.sum()) / (to_s - from_s)
-    step_s = steps.decode_s(batch, context) / layout.tokens_a_step
     of_token, of_rate = (
-        deployment.token_errors(batch, context, step_s, kind)
+        deployment.token_errors(batch, context, steps.token_s(batch, context), kind)
         for kind in ("time per token", "tokens a second")
     )
     of_first, rate_band = deployment.first_token_errors(float(inputs.mean())), band_factors(of_rate)
@@ -179,13 +150,11 @@ def requests_result(
         float((served.end_s[from_arrival] - served.arrival_s[from_arrival]).mean()),
     )
     under_way_s = np.clip(served.end_s, from_s, to_s) - np.clip(served.arrival_s, from_s, to_s)
-    # Where requests arrive on their own, a faster service has no more to serve.
     overloaded = is_overloaded(load, served)
+    # Where requests arrive on their own, a faster service has no more to serve.
     could_serve_more = load.concurrency or overloaded
-    longest_bytes = sequence_cache_bytes(
-        decode.shape, layout, int((requests.input_tokens + requests.output_tokens).max())
-    )
-    fits = longest_bytes <= cache_room_bytes(decode) and cache_room_bytes(deployment.prefill) > 0
+    longest_tokens = int((requests.input_tokens + requests.output_tokens).max())
+    fits = deployment.decode.cache_bytes(longest_tokens) <= deployment.decode.cache_room_bytes
     firsts_s, tokens_s = (
         tuple(np.percentile(times_s, PERCENTILES).tolist()) for times_s in (waits_s, per_token_s)
     )
@@ -199,12 +168,6 @@ def requests_result(
     return RequestsResult(
         **deployment.figures(wait_s, of_first, token_s, of_token),
         errors=JobErrors(errors_of_sum([(wait_s, of_first), (request_s - wait_s, of_token)]), of_rate),
-        **{
-            key: getattr(layout, key)
-            for key in ("tp", "ep", "expert_tp", "pp", "precision", "cache_precision")
-        },
-        dispatcher=layout.dispatcher,
-        prefill_dispatcher=layout.prefill_dispatcher,
         requests=len(inputs),
         input_tokens=float(inputs.mean()),
         output_tokens=float(outputs.mean()),
@@ -219,7 +182,6 @@ def requests_result(
         time_to_first_token_p99_s=firsts_s[99],
         time_to_first_token_p99_low_s=first_tail_s[0],
         time_to_first_token_p99_high_s=first_tail_s[1],
-        time_per_token_s=token_s,
         time_per_token_median_s=tokens_s[50],
         time_per_token_p99_s=tokens_s[99],
         time_per_token_p99_low_s=token_tail_s[0],
@@ -227,7 +189,7 @@ def requests_result(
         end_to_end_s=request_s,
         mean_batch=served.mean_batch,
         fullest_cache_share=served.fullest_cache,
-        fits=fits,
+        fits=fits and deployment.prefill_pool_fits,
         settled=settled,
         overloaded=overloaded,
         input_notes=(load.trace.in_words,) if load.trace else (),

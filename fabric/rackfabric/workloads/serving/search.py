@@ -21,23 +21,17 @@ from rackfabric.base.units import format_time
 from rackfabric.engine.driver import Conditions
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.job import JobSite
+from rackfabric.workloads.llm.parallelism import valid_tps
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import ServeOptions
 from rackfabric.workloads.serving.copies import copies_alone
 from rackfabric.workloads.serving.deployment import Deployment
-from rackfabric.workloads.serving.layout import given_layout, split_pools, whole_groups
+from rackfabric.workloads.serving.layout import given_layout, pool_of, split_pools, whole_groups
 from rackfabric.workloads.serving.load import RequestLoad
-from rackfabric.workloads.serving.replicas import (
-    ReplicaGroups,
-    ServeLayout,
-    cache_room_bytes,
-    sequence_cache_bytes,
-    serving_roofline,
-)
+from rackfabric.workloads.serving.replicas import ReplicaGroups, ServeLayout
 from rackfabric.workloads.serving.requests import RequestsResult, Tradeoff
 from rackfabric.workloads.serving.service import Service
 from rackfabric.workloads.serving.step_times import StepTimes
-from rackfabric.workloads.training.layout import valid_tps
 
 _MOST_TP, _MOST_TP_BESIDE_EP, _LARGEST_BATCH = 16, 2, 1024
 _PREFILL_BUSY = 0.85  # A pool that is busier than this has a long queue.
@@ -45,8 +39,9 @@ _CANDIDATES_SIMULATED = 3
 _ESTIMATE_MARGIN = 1.1  # A candidate may serve this much more than its estimate.
 _TRIES = 5  # concurrencies for each candidate, and twice as many until one meets the limits
 _CLOSE = 0.03  # A latency within this share of its limit is close enough.
-_SHIFT, _MOST_SHIFTS = 0.05, 3  # A shift grows the decode pool by at least this share.
-_GAIN_OF_A_MISS = 1.5  # A near miss that serves this many times the best is shifted in its place.
+_SHIFT, _MOST_SHIFTS = 0.05, 3  # A shift moves GPUs from prefill to decoding, which grows by this share.
+# A run just over a limit is the next shift's start, if it serves this many times the best run within them.
+_GAIN_OF_A_MISS = 1.5
 _CURVE_POINTS = 7
 _MOST_SPLITS = 96  # of the GPUs between the two pools
 
@@ -59,18 +54,17 @@ class _GroupRates:
         self._steps = StepTimes(Deployment(site, pool, pool), pool, Conditions(planner))
         mean = 1 - load.length_spread / 2
         self._input, self.output = max(self.layout.context * mean, 1), max(load.output_tokens * mean, 1)
-        whole_bytes = sequence_cache_bytes(pool.shape, self.layout, self.layout.context + load.output_tokens)
-        self.most_batch = min(int(cache_room_bytes(pool) // max(whole_bytes, 1)), _LARGEST_BATCH)
+        whole_bytes = pool.cache_bytes(self.layout.context + load.output_tokens)
+        self.most_batch = min(int(pool.cache_room_bytes // max(whole_bytes, 1)), _LARGEST_BATCH)
         self._chunk_tokens = load.chunk_tokens
 
     def token_s(self, batch: int) -> float:
-        return self._steps.decode_s(batch, self._input + self.output / 2) / self.layout.tokens_a_step
+        return self._steps.token_s(batch, self._input + self.output / 2)
 
     def prompt_s(self, in_full_steps: bool) -> float:
         """Return a replica's time for a prompt: as one of many in full steps, or alone."""
         tokens = self._chunk_tokens if in_full_steps else min(self._input, self._chunk_tokens)
-        attention_s = self._steps.prefill_attention_s(self._input, 0) * tokens / self._input
-        return self._steps.by_attention(0, tokens, True)(attention_s) * self._input / tokens
+        return self._steps.prompt_s(self._input, tokens)
 
     def largest_batch(self, limit_s: float, pause_s: float, most_batch: float) -> int:
         """Return the largest batch within the limit, where each sequence adds `pause_s` to every token."""
@@ -179,14 +173,9 @@ class _ServiceSearch:
         self._near_misses: list[FoundService] = []  # just over a limit
 
     def _groups(self, base: ServeLayout, held_tp: int | None, held_ep: int | None) -> list[_GroupRates]:
-        cluster, shape, groups = self._site.cluster, self._shape, []
-        roofline = serving_roofline(cluster.settings.gpu, base, cluster.ideal)
-        for layout in self._layouts(base, held_tp, held_ep):
-            size = layout.group_gpus * layout.pp
-            pool = ReplicaGroups(
-                shape, layout, roofline, whole_groups(self._ranks, self._domain, size)[:size], self._domain
-            )
-            groups.append(_GroupRates(self._planner, self._site, pool, self._load))
+        layouts = self._layouts(base, held_tp, held_ep)
+        pools = (pool_of(self._site, self._shape, layout, self._ranks).first_group() for layout in layouts)
+        groups = (_GroupRates(self._planner, self._site, pool, self._load) for pool in pools)
         return [group for group in groups if group.most_batch > 0]
 
     def _layouts(self, base: ServeLayout, held_tp: int | None, held_ep: int | None) -> Iterator[ServeLayout]:
@@ -310,9 +299,7 @@ class _ServiceSearch:
         is_at_limit = result.time_per_token_s > (1 - 2 * _CLOSE) * self._load.max_per_token_s
         if is_held or not (deployment.has_prefill_pool and is_at_limit):
             return None
-        prefill, decode = (
-            pool.layout.group_gpus * pool.layout.pp for pool in (deployment.prefill, deployment.decode)
-        )
+        prefill, decode = deployment.prefill.layout.pipeline_gpus, deployment.decode.layout.pipeline_gpus
         decode_gpus = result.decode_gpus + ceil(_SHIFT * result.decode_gpus / decode) * decode
         prefill_gpus = (len(self._ranks) - decode_gpus) // prefill * prefill
         gain = decode_gpus / result.decode_gpus

@@ -25,7 +25,6 @@ from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import ServeOptions
 from rackfabric.workloads.serving.deployment import Deployment
 from rackfabric.workloads.serving.load import RequestLoad
-from rackfabric.workloads.serving.replicas import cache_room_bytes, sequence_cache_bytes, weight_bytes
 from rackfabric.workloads.serving.request_times import RequestTimes
 from rackfabric.workloads.serving.requests import RequestsResult, requests_result
 from rackfabric.workloads.serving.scheduler import PoolLimits, RequestScheduler
@@ -60,7 +59,7 @@ class Service:
         return Service(site, decode.shape, held, self._load)
 
     def serve_alone(self, load: RequestLoad) -> tuple[RequestLoad, RequestsResult]:
-        """Serve a load with the cluster to itself. Also return the load with the requests that it took."""
+        """Serve a load with the cluster to itself. Also return the load, lengthened until it settled."""
         while True:
             requests, served = self.run_alone(load)
             if not (count := requests_to_settle(load, requests, served)):
@@ -86,7 +85,7 @@ class Service:
             self._cache_bytes(requests.input_tokens),
             self._cache_bytes(requests.input_tokens + requests.output_tokens),
         )
-        room_bytes, replicas = cache_room_bytes(decode), decode.layout.ep
+        room_bytes, replicas = decode.cache_room_bytes, decode.layout.ep
         decoding = _pool(self.decode_steps, load)._replace(
             most_sequences=(self.options["batch"] or inf) * replicas,
             cache_bytes=room_bytes * replicas if sizes[1].max() <= room_bytes else inf,
@@ -99,15 +98,17 @@ class Service:
 
     def _cache_bytes(self, tokens: Ints) -> Floats:
         lengths, place = np.unique(tokens, return_inverse=True)
-        shape, layout = self.deployment.decode.shape, self.deployment.decode.layout
-        return np.array([sequence_cache_bytes(shape, layout, length) for length in lengths.tolist()])[place]
+        return np.array(list(map(self.deployment.decode.cache_bytes, lengths.tolist())))[place]
+
+    @property
+    def approximations(self) -> set[Approximation]:
+        return self.prefill_steps.approximations | self.decode_steps.approximations
 
     def result(
         self, load: RequestLoad, requests: Requests, served: RequestTimes, slowed_s: float = inf
     ) -> RequestsResult:
         result = requests_result(self.deployment, self.decode_steps, load, requests, served, slowed_s)
-        used = self.prefill_steps.approximations | self.decode_steps.approximations
-        return replace(result, approximations=tuple(in_order(used)))
+        return replace(result, approximations=tuple(in_order(self.approximations)))
 
 
 def _pool(steps: StepTimes, load: RequestLoad) -> PoolLimits:
@@ -150,7 +151,7 @@ class ServiceRun:
         return [times for times in self._times(conditions) if times.is_slowed]
 
     def _approximations(self) -> list[Approximation]:
-        used = self._service.prefill_steps.approximations | self._service.decode_steps.approximations
+        used = self._service.approximations
         for conditions in {conditions for _, conditions in self._changes}:
             for times in self._slowed(conditions):
                 used |= times.approximations
@@ -198,12 +199,12 @@ class ServiceRun:
             lasted_s[service.conditions if is_usual else conditions] += to_s - from_s
         result = service.result(self._load, self._requests, served, self.slowed_s)
         result = replace(result, approximations=tuple(self._approximations()))
-        cache_bytes = served.fullest_cache * max(cache_room_bytes(decode), 0.0)
+        cache_bytes = served.fullest_cache * max(decode.cache_room_bytes, 0.0)
         outcome = DrivenOutcome(
             result,
             served.request_s,
             self._run_sample(max(lasted_s, key=lasted_s.__getitem__), result),
-            weight_bytes(decode.shape, decode.layout) + cache_bytes,
+            decode.weight_bytes + cache_bytes,
         )
         self._when_done(outcome)
 

@@ -11,9 +11,9 @@ from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import NoAnswerError
 from rackfabric.engine.driver import DrivenJob
 from rackfabric.jobs.tasks import Kernels, KernelTime, PlacedJob, Transfer
-from rackfabric.workloads.llm.passes import Dependencies, TaskWriter
+from rackfabric.workloads.llm.passes import Dependencies, Pass, TaskWriter
 from rackfabric.workloads.serving.deployment import Deployment
-from rackfabric.workloads.serving.replicas import ReplicaGroups, sequence_cache_bytes
+from rackfabric.workloads.serving.replicas import ReplicaGroups
 from rackfabric.workloads.serving.scheduler import RequestScheduler
 
 # The mean is over a window that doubles from the shortest to the usual, and is longer only in a long run.
@@ -39,10 +39,10 @@ class StandingLoad:
         self._load: dict[Kernels | Transfer, float] = {}
         self._kernels = cache(lambda groups, *shape: Kernels(groups.body_time(*shape), groups.ranks))
         pools = deployment()
-        self._cache_bytes = max(sequence_cache_bytes(pools.decode.shape, pools.decode.layout), 1.0)
+        self._cache_bytes = max(pools.decode.cache_bytes(), 1.0)
         self._caches = max(len(pools.prefill.replicas), len(pools.decode.replicas))
         if pools.has_prefill_pool:
-            [[self._transfer]] = pools.cache_transfer(pools.cache_pairs(self._caches), self._cache_bytes)
+            self._transfer = pools.cache_transfer(pools.cache_pairs(self._caches), self._cache_bytes)
         self._update()
 
     def _update(self) -> None:
@@ -75,22 +75,22 @@ class StandingLoad:
                 self._scheduler.sent_bytes - self._sent_bytes,
                 self._scheduler.sent_bytes,
             )
-            assert not isinstance(self._transfer.work, KernelTime)
-            yield self._transfer.work, sent_bytes / self._cache_bytes / self._caches
+            yield from _repeated(self._transfer, sent_bytes / self._cache_bytes / self._caches)
 
     def _steps(
         self, groups: ReplicaGroups, prefills: bool, steps: float, tokens: float, attention_s: float
     ) -> Iterator[tuple[Kernels | Transfer, float]]:
-        """Yield the work of a step of about the mean size, and how many times it makes up a group's sums."""
+        """Yield the work of a step near the mean size, and how many such steps make up the work done."""
         mean_tokens = max(tokens / steps, 1.0) if steps > 0 else 1.0
         near_tokens = float(2 ** round(log2(mean_tokens)))
         kernels = self._kernels(groups, near_tokens, prefills)
         kernels_s = steps * groups.body_time(mean_tokens, prefills).time_s + attention_s
         yield kernels, kernels_s / kernels.time.time_s
-        for concurrent in groups.step(kernels.time, near_tokens, prefills):
-            for operation in concurrent:
-                if not isinstance(operation.work, KernelTime):
-                    yield operation.work, tokens / near_tokens
+        yield from _repeated(groups.transfers(near_tokens, prefills, 1), tokens / near_tokens)
+
+
+def _repeated(transfers: Pass, times: float) -> Iterator[tuple[Transfer, float]]:
+    return ((work, times) for ops in transfers for _, _, work in ops if not isinstance(work, KernelTime))
 
 
 def sample_of_work(
@@ -115,8 +115,9 @@ def sample_of_work(
             if prefills:
                 kernels += KernelTime(compute_s=max(attention_s - decoding.time_s, 0.0))
             for groups in deployment.sets[pool].sets:
-                step = groups.step(kernels, tokens, prefills, repeats)
-                ends += writer.add_step(step, after, lanes.index(groups), groups.overlaps(tokens))
+                ends += groups.write_step(
+                    writer, lanes.index(groups), kernels, tokens, prefills, after, repeats
+                )
             after = ends
     if scheduler.sent_bytes:
         pairs = deployment.cache_pairs(len(deployment.prefill.replicas))

@@ -18,7 +18,7 @@ from rackfabric.engine.simulation import run_under
 from rackfabric.jobs.tasks import Delay, KernelTime
 from rackfabric.workloads.llm.passes import Dependencies, ModelTask, Pass, TaskWriter
 from rackfabric.workloads.serving.deployment import Deployment
-from rackfabric.workloads.serving.replicas import ReplicaGroups, sequence_cache_bytes
+from rackfabric.workloads.serving.replicas import ReplicaGroups, write_decoding
 
 # The axes of the grid: tokens, `mean_token_ratio`, caches under way, and the time of attention.
 _TOKENS = sorted({float(round(2 ** (n // 2) * (1.5 if n % 2 else 1))) for n in range(70)})
@@ -26,7 +26,8 @@ _TOKEN_RATIOS = [4.0**-n for n in range(16, -1, -1)]
 _SENDING = [0.0, *(4.0**n for n in range(12))]
 # A step's time is a straight line in its attention's, unless transfers run beside the kernels.
 _ATTENTION_S, _OVERLAPPED_ATTENTION_S = [0.0, 1.0], [0.0, *(2.0**n for n in range(-12, 20))]
-# To time a step beside caches, endless ones start long before it. To time caches, some steps run beside them.
+# A step is timed beside cache transfers that start long before it and never end. A cache transfer is timed
+# beside a few decode steps.
 _ENDLESS_BYTES, _HEAD_START_S, _STEPS_BESIDE = 1e15, 64.0, 8
 _STALLED_S = 1e18  # stands for work that cannot cross the fabric. It is finite, so that it interpolates.
 _CACHED_SHAPES = 1 << 16
@@ -69,8 +70,9 @@ class _Polyline:
 class StepTimes:
     """The times of one pool's steps, and of the caches that it receives, under some conditions.
 
-    `undisturbed` are the pool's times with no neighbour and no timed fault. A set keeps those exactly unless
-    the conditions slow it, and then `is_slowed` turns true. `when_cut` hears why some work has stalled.
+    A set is some groups that faults and neighbours touch alike. `undisturbed` are the pool's times with no
+    neighbour and no timed fault. A set keeps those exactly unless the conditions slow it, and then
+    `is_slowed` turns true. `when_cut` is called with the error if a fault leaves some transfer no route.
     """
 
     def __init__(
@@ -132,10 +134,17 @@ class StepTimes:
             lambda context: sum(weight * self._decode_attention_s(n, context) for n, weight in around),
         ).at
 
-    def decode_s(self, sequences: float, context: float) -> float:
-        """Return the time of a step in which each replica of the first set decodes some sequences."""
-        tokens = sequences * (1 + self.pool.layout.draft_tokens)
-        return self.by_attention(0, tokens, False)(self.attention_by_context(sequences)(context))
+    def token_s(self, sequences: float, context: float) -> float:
+        """Return the time per token when each replica of the first set decodes some sequences."""
+        layout, attention_s = self.pool.layout, self.attention_by_context(sequences)(context)
+        step_s = self.by_attention(0, sequences * (1 + layout.draft_tokens), False)(attention_s)
+        return step_s / layout.tokens_a_step
+
+    def prompt_s(self, prompt_tokens: float, step_tokens: float) -> float:
+        """Return a replica's time for each prompt, when it prefills `step_tokens` in every step."""
+        prompts = step_tokens / prompt_tokens
+        attention_s = prompts * self.prefill_attention_s(prompt_tokens, 0)
+        return self.by_attention(0, step_tokens, True)(attention_s) / prompts
 
     def cache_s_per_byte(self, sender: int, receiver: int, sending: int) -> float:
         """Return the time for a byte to each GPU of a replica, by the two groups and the caches under way."""
@@ -209,7 +218,7 @@ class StepTimes:
             writer.add(self._endless_caches(sending), (), 0, in_background=True)
             after, start_s = (0,), _HEAD_START_S
         ends = [
-            writer.add_step(groups.step(kernels, tokens, prefills), after, lane, groups.overlaps(tokens))
+            groups.write_step(writer, lane, kernels, tokens, prefills, after)
             for lane, groups in enumerate(sets)
         ]
         return [end_s - start_s for end_s in self._run(self._conditions, writer, ends)]
@@ -234,13 +243,9 @@ class StepTimes:
             others = others[:, (others != own).all(axis=0)][:, : sending - 1]
 
         writer = TaskWriter([groups.ranks for groups in self.sets])
-        size_bytes = max(sequence_cache_bytes(pool.shape, layout), 1.0)
+        size_bytes = max(pool.cache_bytes(), 1.0)
         if self._contends_with_caches and not is_alone:
-            kernels = pool.decode_time(layout.batch, layout.context)
-            for lane, groups in enumerate(self.sets):
-                step, after = groups.step(kernels, float(layout.batch), prefills=False), Dependencies()
-                for _ in range(_STEPS_BESIDE):
-                    after = writer.add_step(step, after, lane, groups.overlaps(layout.batch))
+            write_decoding(writer, self.sets, layout.batch, _STEPS_BESIDE)
         if others.size and not is_alone:
             writer.add(deployment.cache_transfer(others, size_bytes), (), 0, in_background=True)
         sent = writer.add(deployment.cache_transfer(own, size_bytes), (), 0, in_background=True)

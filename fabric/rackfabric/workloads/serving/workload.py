@@ -6,14 +6,15 @@ from functools import cache, partial
 from math import gcd, inf
 from typing import ClassVar, Unpack
 
-from rackfabric.base.errors import located
+from rackfabric.base.errors import located, note
 from rackfabric.base.options import checked, takes_options
 from rackfabric.engine.driver import DrivenJob
 from rackfabric.engine.timeline import JobRun
 from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.workloads.llm.models import ModelSource, read_model
-from rackfabric.workloads.options import ServeJobOptions
+from rackfabric.workloads.llm.parallelism import USUAL_TP
+from rackfabric.workloads.options import DEFAULT_DECODE_STEPS, ServeJobOptions
 from rackfabric.workloads.results import does_not_fit
 from rackfabric.workloads.serving.copies import serve_as_copies
 from rackfabric.workloads.serving.deployment import Deployment
@@ -23,7 +24,6 @@ from rackfabric.workloads.serving.requests import RequestsResult
 from rackfabric.workloads.serving.search import FoundService, best_service
 from rackfabric.workloads.serving.service import Service, ServiceRun
 from rackfabric.workloads.serving.settling import may_need_more
-from rackfabric.workloads.training.layout import USUAL_TP
 
 
 @takes_options
@@ -52,6 +52,8 @@ class Serving:
     def __init__(self, model: ModelSource, **options: Unpack[ServeJobOptions]) -> None:
         self._options, self._shape = checked(ServeJobOptions, options), read_model(model)
         self.load = load_of(self._options)
+        if self.load and self._options["tokens"] != DEFAULT_DECODE_STEPS:
+            note("tokens is only for a fixed batch. The length of a request's answer is output_tokens.")
 
     def group_sizes(self, ranks: int) -> Sequence[int]:
         tp, ep = self._options["tp"], self._options["ep"]

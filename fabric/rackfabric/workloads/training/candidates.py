@@ -11,17 +11,15 @@ import numpy as np
 
 from rackfabric.base.arrays import Ints
 from rackfabric.topology.cluster import Cluster
-from rackfabric.workloads.llm.roofline import Roofline
+from rackfabric.workloads.llm.parallelism import divisors, valid_tps
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import TrainOptions
 from rackfabric.workloads.training.layout import (
     TrainLayout,
     check_divides_model,
-    divisors,
     given_layout,
     is_valid,
     leaves_recompute_open,
-    valid_tps,
 )
 from rackfabric.workloads.training.memory import fits_in_hbm
 from rackfabric.workloads.training.recompute import with_least_recompute
@@ -53,7 +51,7 @@ class Candidates:
     ) -> None:
         self.shape, self.options, self.base = shape, options, given_layout(options, shape, most_gpus)
         check_divides_model(shape, replace(self.base, pp=options["pp"] or min(2, shape.layers)))
-        self.roofline: Roofline = training_roofline(cluster, shape, self.base)
+        self.roofline = training_roofline(cluster, shape, self.base)
         working = self.working_gpus = offered[cluster.compute_health[offered] > 0]
         self.most_gpus = min(most_gpus, len(working))
         self._in_domains = np.sort(np.bincount(cluster.domain[working], minlength=1))[::-1]

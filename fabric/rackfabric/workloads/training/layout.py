@@ -10,11 +10,15 @@ import numpy as np
 from rackfabric.base.arrays import Bools, Ints
 from rackfabric.base.errors import InputError, choose
 from rackfabric.workloads.llm.experts import usual_dispatcher
+from rackfabric.workloads.llm.parallelism import (
+    check_expert_parallel,
+    check_has_experts,
+    check_tensor_parallel,
+)
 from rackfabric.workloads.llm.roofline import timed_precision
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import DEFAULT_SEQ_LEN, MODULES, TrainOptions
 
-USUAL_TP = 8
 # From Megatron-LM's training/arguments.py at d98e8a64, and torchtitan's config_manager.py at 9dec370a.
 _FRAMEWORK_DEFAULTS = {
     "megatron": {"gradient_precision": "fp32", "gather_precision": "bf16"},
@@ -193,33 +197,6 @@ def split_layers(layers: int, chunks: int) -> list[range]:
     return [range(*edges) for edges in pairwise(accumulate(sizes, initial=0))]
 
 
-def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
-
-
-def valid_tps(shape: ModelShape) -> list[int]:
-    """Return the numbers of GPUs over which the attention heads split evenly."""
-    return [tp for tp in divisors(shape.heads) if shape.kv_heads % tp == 0 or tp % shape.kv_heads == 0]
-
-
-def check_tensor_parallel(shape: ModelShape, tp: int) -> None:
-    if tp not in valid_tps(shape):
-        raise InputError(
-            f"tp is {tp}, which does not divide the {shape.heads} attention heads and {shape.kv_heads} "
-            f"key/value heads of {shape.name}. Use one of: {_listed(valid_tps(shape))}."
-        )
-
-
-def check_has_experts(shape: ModelShape, ep: int, **expert_options: float | str) -> None:
-    """For a model without experts, refuse an `ep` above 1 and any of `expert_options` that is set."""
-    for name, value in {"ep": ep if ep > 1 else 0, **expert_options}.items():
-        if value and shape.experts is None:
-            raise InputError(
-                f"{name} is {str(value).lower()}, but {shape.name} has no experts. Leave {name} out."
-            )
-
-
 def check_layout(shape: ModelShape, layout: TrainLayout) -> None:
     """Raise InputError unless the layout divides the model, the GPUs and the batch evenly."""
     check_divides_model(shape, layout)
@@ -281,11 +258,7 @@ def check_divides_model(shape: ModelShape, layout: TrainLayout) -> None:
         domain_limit=layout.domain_limit,
         overlap_experts=layout.overlap_experts,
     )
-    if shape.experts and shape.experts.count % layout.ep:
-        raise InputError(
-            f"ep is {layout.ep}, which does not divide the {shape.experts.count} experts of {shape.name}. "
-            f"Use one of: {_listed(divisors(shape.experts.count))}."
-        )
+    check_expert_parallel(shape, layout.ep)
     if layout.interleave > 1 and layout.pp == 1:
         raise InputError(
             f"interleave is {layout.interleave}, but pp is 1. Raise pp, or leave interleave out."
@@ -316,7 +289,3 @@ def _advice_on_ranks(layout: TrainLayout) -> str:
     return (
         f"Change the layout, leave some GPUs idle with --ranks {layout.gpus // unit * unit}, or try --search."
     )
-
-
-def _listed(numbers: list[int]) -> str:
-    return ", ".join(map(str, numbers[:16]))

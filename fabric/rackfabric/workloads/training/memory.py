@@ -9,7 +9,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Floats, Ints
 from rackfabric.workloads.llm.layers import ACTIVATIONS, FEED_FORWARD, NORMS, PROJECTIONS
-from rackfabric.workloads.llm.roofline import BF16_BYTES, BYTES_PER_VALUE, Roofline
+from rackfabric.workloads.llm.roofline import BF16_BYTES, Roofline
 from rackfabric.workloads.llm.shape import BlockCounts, ModelShape
 from rackfabric.workloads.training.layout import TrainLayout, gathers_every_pass, split_layers
 from rackfabric.workloads.training.pipeline import stage_order
@@ -87,13 +87,18 @@ def whole_model(shape: ModelShape, layout: TrainLayout) -> ChunkContents:
     return _chunks(shape, 1, layout.tp, layout.ep, layout.etp)[0]
 
 
+def checkpoint_bytes(parameters: int) -> float:
+    """Return the size of the BF16 weights and of Adam's state. MLPerf Storage's sizes are the same."""
+    return (BF16_BYTES + _OPTIMIZER_BYTES) * parameters
+
+
 def gradient_bytes(layout: TrainLayout) -> float:
     return 4.0 if layout.gradient_precision == "fp32" else BF16_BYTES
 
 
 def gathered_bytes(layout: TrainLayout) -> float:
     """FP8 has one scale for a whole matrix, so its weights can be cast before they are gathered."""
-    return BYTES_PER_VALUE[layout.gather_precision] if layout.precision == "fp8" else BF16_BYTES
+    return 1.0 if layout.precision == layout.gather_precision == "fp8" else BF16_BYTES
 
 
 def _block_activation_bytes(
@@ -105,7 +110,7 @@ def _block_activation_bytes(
     hidden value of Korthikanti et al., arXiv 2205.05198. A product's input has the product's precision.
     """
     tp, heads = layout.tp, shape.heads / layout.tp
-    input_bytes = max(BYTES_PER_VALUE[layout.precision], 1)
+    input_bytes = BF16_BYTES if layout.precision == "bf16" else 1.0
     normed_bytes = 0 if NORMS in recomputed else input_bytes
     activated_bytes = 0 if ACTIVATIONS in recomputed else input_bytes
     dropout_mask_bytes = 1 if shape.dropout else 0

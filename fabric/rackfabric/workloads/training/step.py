@@ -19,12 +19,11 @@ from rackfabric.library.band import Band, band_factors
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.settings import Gpu
 from rackfabric.workloads.llm.band import ModelKernels, model_errors
-from rackfabric.workloads.llm.experts import skew_warnings
 from rackfabric.workloads.llm.passes import TaskWriter
 from rackfabric.workloads.llm.roofline import Roofline
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import TrainOptions
-from rackfabric.workloads.results import JobErrors, ModelResult, does_not_fit
+from rackfabric.workloads.results import JobErrors, ModelResult, does_not_fit, model_warnings
 from rackfabric.workloads.training.breakdown import pipeline_sends_s, step_breakdown
 from rackfabric.workloads.training.layout import TrainLayout, TrainSettings, megatron_objection
 from rackfabric.workloads.training.memory import Memory, peak_memory, whole_model
@@ -273,9 +272,4 @@ class TrainingStep:
             warnings.append("reshard has no effect, since only ZeRO 3 gathers weights.")
         if objection := megatron_objection(self.layout):
             warnings.append(f"Megatron-LM would not interleave this layout by default: {objection}.")
-        if 0 < self.shape.positions < self.layout.seq_len:
-            warnings.append(
-                f"Sequences of {self.layout.seq_len:,} tokens are longer than the model's "
-                f"{self.shape.positions:,} learned positions."
-            )
-        return warnings + skew_warnings(self.shape.experts, self.layout.expert_skew)
+        return warnings + model_warnings(self.shape, self.layout.seq_len, self.layout.expert_skew)

@@ -16,13 +16,12 @@ from rackfabric.jobs.aligned import aligned_gpus
 from rackfabric.jobs.job import JobSite
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.topology.cluster import Cluster
-from rackfabric.workloads.llm.checkpoint import checkpoint_bytes
 from rackfabric.workloads.llm.models import ModelSource, read_model
+from rackfabric.workloads.llm.parallelism import USUAL_TP
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import TrainJobOptions, TrainOptions
 from rackfabric.workloads.training.candidates import MOST_INTERLEAVE, Candidates
 from rackfabric.workloads.training.layout import (
-    USUAL_TP,
     TrainLayout,
     check_layout,
     given_layout,
@@ -30,7 +29,7 @@ from rackfabric.workloads.training.layout import (
     is_valid,
     megatron_objection,
 )
-from rackfabric.workloads.training.memory import fits_in_hbm, peak_memory
+from rackfabric.workloads.training.memory import checkpoint_bytes, fits_in_hbm, peak_memory
 from rackfabric.workloads.training.recompute import with_least_recompute
 from rackfabric.workloads.training.search import best_layout
 from rackfabric.workloads.training.stages import training_roofline
