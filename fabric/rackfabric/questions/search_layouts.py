@@ -22,7 +22,7 @@ from rackfabric.questions.train import (
 )
 from rackfabric.questions.what_if import avoided_gpus
 from rackfabric.questions.workload_answers import NO_DETAIL, efficiency_notes
-from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.cluster import Cluster, as_cluster
 from rackfabric.view.answer import Answer
 from rackfabric.view.chart import Axis, Bars, Chart, Label, Mark, Panel
 from rackfabric.view.detail import Detail
@@ -64,7 +64,7 @@ def search_layouts(cluster: Cluster, model: ModelSource, **options: Unpack[_Sear
     >>> [layout.fits for layout in found.layouts]
     [True, True]
     """
-    return search_with_answer(cluster, model, options, NO_DETAIL)
+    return search_with_answer(as_cluster(cluster), model, options, NO_DETAIL)
 
 
 def search_with_answer(
@@ -96,7 +96,7 @@ def search_with_answer(
 
 def _answer(found: SearchResult, cluster: Cluster, arguments: _SearchArguments, detail: Detail) -> Answer:
     best = found.layouts[0]
-    title = f"The fastest layouts for {best.model} on {where(cluster)}"
+    subject = f"{best.model} on {where(cluster)}"
     warnings = list(best.warnings)
     if found.certain < len(found.layouts):
         warnings.append(
@@ -104,7 +104,7 @@ def _answer(found: SearchResult, cluster: Cluster, arguments: _SearchArguments, 
             "simulate may belong in the list. Hold some options to narrow it."
         )
     return Answer(
-        title=title,
+        title=f"The fastest layouts for {subject}",
         finding=[
             f"The best is {layout_in_words(best)}{gpus_in_words(best)}: "
             f"{best.tokens_per_s:,.0f} tokens/s at {best.mfu:.1%} MFU.",
@@ -115,7 +115,9 @@ def _answer(found: SearchResult, cluster: Cluster, arguments: _SearchArguments, 
         data={**vars(found), "layouts": [layout.answer.data for layout in found.layouts]},
         rows=found.rows,
         tables=[_ranking_table(found)],
-        charts={"layouts": _layouts_chart(found.layouts, title)},
+        charts={
+            "layouts": _layouts_chart(found.layouts, f"{subject}: {layout_in_words(best)} is the fastest")
+        },
         clusters=[summary_of(cluster, detail)],
         inputs={"model": best.model, **arguments},
         warnings=[*warnings, *efficiency_notes(cluster)],

@@ -8,17 +8,19 @@ from rackfabric.base.errors import InputError
 from rackfabric.base.options import BenchOptions, PlotOptions, checked, pick, takes_options
 from rackfabric.base.units import format_time
 from rackfabric.engine.planning.planner import Planner
+from rackfabric.engine.simulation import run_alone
 from rackfabric.engine.timeline import Timeline
+from rackfabric.jobs.job import Job
 from rackfabric.jobs.placement import gpus_alone
-from rackfabric.questions.cluster_summary import summary_of, where
+from rackfabric.questions.cluster_summary import where
 from rackfabric.questions.gains import design_notes, plans_of, protocol_notes, why_faults_help
 from rackfabric.questions.notes import extrapolation_note, stranded_notes
 from rackfabric.questions.what_if import avoided_gpus, cost_of_faults, headroom, with_other_software
 from rackfabric.questions.workload_answers import (
     NO_DETAIL,
-    efficiency_notes,
-    json_data,
-    run_workload,
+    model_answer,
+    time_with_band,
+    wants_timeline,
     with_run_details,
 )
 from rackfabric.topology.cluster import Cluster, as_cluster
@@ -120,9 +122,8 @@ def _placed_step(cluster: Cluster, model: ModelSource, options: TrainArguments) 
 
 
 def _run(step: TrainingStep, options: TrainArguments, detail: Detail = NO_DETAIL) -> Timeline:
-    return run_workload(
-        Planner(step.cluster, options["sharing"], options["tolerance"]), step.gpus, step, detail
-    )
+    planner = Planner(step.cluster, options["sharing"], options["tolerance"])
+    return run_alone(planner, Job(step.kind, step.gpus, workload=step), detailed=wants_timeline(detail))
 
 
 class TimePart(NamedTuple):
@@ -172,11 +173,11 @@ def step_answer(
     timeline: Timeline | None = None,
 ) -> Answer:
     """Return what the figures of a step tell, without the details of its run. `avoided` are faulty GPUs."""
-    title, step_s = f"Training {result.model} on {where(cluster)}", result.step_time_s
-    band = "" if cluster.ideal else f" (likely {_band_in_words(result)})"
+    subject, step_s = f"{result.model} on {where(cluster)}", result.step_time_s
+    times_s = step_s, result.step_time_low_s, result.step_time_high_s
     limit = max(step_parts(result), key=lambda part: part.time_s)
     finding = [
-        f"A step takes {format_time(step_s)}{band} with {layout_in_words(result)}{gpus_in_words(result)}: "
+        f"A step takes {time_with_band(*times_s)} with {layout_in_words(result)}{gpus_in_words(result)}: "
         f"{result.tokens_per_s:,.0f} tokens/s at {result.mfu:.1%} MFU.",
         f"It is limited by {limit.phrase}: exposed communication is "
         f"{result.exposed_communication_s / step_s:.1%} of it, and the bubble {result.bubble_fraction:.1%}.",
@@ -188,11 +189,12 @@ def step_answer(
     notes += stranded_notes(result.model, result.stranded_gpus)
     run = timeline or Timeline([], [])
     notes += (design_notes(cluster, plans_of(run)) | protocol_notes(run)).values()
-    times_s = result.step_time_s, result.step_time_low_s, result.step_time_high_s
     (time_table, time_panel), (memory_table, memory_panel) = _time_by_part(result), _memory_by_use(result)
-    panels = [time_panel, memory_panel]
-    return Answer(
-        title=title,
+    point = f"{limit.name} takes {limit.time_s / step_s:.0%} of a step with {layout_in_words(result)}"
+    answer = model_answer(result, cluster, detail)
+    return replace(
+        answer,
+        title=f"Training {subject}",
         finding=finding,
         cost_of_faults=cost_of_faults(
             "a step", step_s, result.healthy_time_s, lambda: why_faults_help(cluster, run), avoided
@@ -205,17 +207,10 @@ def step_answer(
             KeyFigure("share of the GPUs' peak (MFU)", f"{result.mfu:.1%}"),
             KeyFigure("memory of the fullest GPU", gigabytes(result.memory_bytes_per_gpu)),
         ],
-        data=json_data(result),
-        rows=result.rows,
         tables=[_summary_table(result), time_table, memory_table],
-        charts={"step": Chart(f"{title}: {layout_in_words(result)}", panels, size_inches=(10.5, 3.9))},
-        clusters=[summary_of(cluster, detail)],
-        warnings=[*result.warnings, *notes, *efficiency_notes(cluster)],
+        charts={"step": Chart(f"{subject}: {point}", [time_panel, memory_panel], size_inches=(10.5, 3.9))},
+        warnings=[*answer.warnings, *notes],
     )
-
-
-def _band_in_words(result: TrainResult) -> str:
-    return f"{format_time(result.step_time_low_s)} to {format_time(result.step_time_high_s)}"
 
 
 def _where_time_goes(result: TrainResult) -> str:
@@ -249,7 +244,6 @@ def _summary_table(result: TrainResult) -> Table:
         ["memory saved by", _memory_savings(result)],
         ["a step", f"{result.global_batch:,} sequences of {result.seq_len:,} tokens"],
         ["a replica", f"{counted(result.micro_batches, 'micro-batch')} of {result.micro_batch}"],
-        ["likely step time", _band_in_words(result)],
         ["tokens/s a GPU", f"{result.tokens_per_s_per_gpu:,.0f}"],
         ["MFU", f"{result.mfu:.1%}"],
         ["data moved by", result.data_mover],

@@ -2,18 +2,16 @@
 
 from collections.abc import Container
 from dataclasses import asdict, replace
-from typing import Any
 
-from rackfabric.base.arrays import Ints
-from rackfabric.engine.planning.planner import Planner
-from rackfabric.engine.simulation import run_alone
+from rackfabric.base.units import format_time
 from rackfabric.engine.timeline import Timeline
-from rackfabric.jobs.job import Job, Workload
+from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.questions.details.run import RunDetails
 from rackfabric.topology.cluster import Cluster
 from rackfabric.view.answer import Answer
 from rackfabric.view.detail import Detail
-from rackfabric.workloads.results import WorkloadResult
+from rackfabric.view.words import band_in_words
+from rackfabric.workloads.results import ModelResult
 
 _RUN_CHARTS = ("timeline", "links", "flows")
 NO_DETAIL = Detail()
@@ -21,11 +19,6 @@ NO_DETAIL = Detail()
 
 def wants_timeline(detail: Detail) -> bool:
     return detail.files or any(map(detail.wants, _RUN_CHARTS))
-
-
-def run_workload(planner: Planner, gpus: Ints, workload: Workload, detail: Detail = NO_DETAIL) -> Timeline:
-    """Run a workload with the cluster to itself."""
-    return run_alone(planner, Job(workload.kind, gpus, workload=workload), detailed=wants_timeline(detail))
 
 
 def with_run_details(
@@ -44,9 +37,23 @@ def with_run_details(
     return replace(answer, charts=charts, files=details.files(), load_maps=details.load_maps())
 
 
-def json_data(result: WorkloadResult) -> dict[str, Any]:
-    """Return a result's JSON object. Its warnings are left out, because the answer's `notes` have them."""
-    return {key: value for key, value in asdict(result).items() if key not in ("warnings", "errors")}
+def model_answer(result: ModelResult, cluster: Cluster, detail: Detail) -> Answer:
+    """Return an answer with a model's data and warnings. The caller adds its words, tables and charts."""
+    return Answer(
+        title="",
+        finding=[],
+        data={key: value for key, value in asdict(result).items() if key not in ("warnings", "errors")},
+        rows=result.rows,
+        tables=[],
+        clusters=[summary_of(cluster, detail)],
+        warnings=[*result.warnings, *efficiency_notes(cluster)],
+    )
+
+
+def time_with_band(time_s: float, low_s: float, high_s: float) -> str:
+    """Return "2 ms (likely 1.5 ms to 3 ms)", or only the time if it has no error band."""
+    band = band_in_words(low_s, high_s)
+    return format_time(time_s) + (f" (likely {band})" if band else "")
 
 
 def efficiency_notes(cluster: Cluster) -> list[str]:

@@ -10,8 +10,7 @@ from rackfabric.engine.simulation import run_jobs
 from rackfabric.engine.timeline import Timeline
 from rackfabric.jobs.job import JobSite
 from rackfabric.questions.gains import why_faults_help
-from rackfabric.questions.serve.fixed_batch import fixed_batch_answer
-from rackfabric.questions.serve.under_load import under_load_answer
+from rackfabric.questions.serve.answer import serving_answer
 from rackfabric.questions.what_if import avoided_gpus, cost_of_faults, with_other_software
 from rackfabric.questions.workload_answers import wants_timeline, with_run_details
 from rackfabric.topology.cluster import Cluster, as_cluster
@@ -76,7 +75,7 @@ def serve_with_answer(
 ) -> ServeResult | RequestsResult:
     arguments = pick(_ServeArguments, options)
     planner = Planner(cluster, arguments["sharing"], arguments["tolerance"])
-    serving = Serving(model, **pick(ServeOptions, arguments), **pick(LoadOptions, arguments), tokens=1)
+    serving = Serving(model, **pick(ServeOptions, arguments), **pick(LoadOptions, arguments))
     site = JobSite(cluster, cluster.spread_ranks(arguments["ranks"]), sharing=planner.sharing)
     unused_gpus = cluster.gpus - len(site.gpus)
 
@@ -99,14 +98,13 @@ def serve_with_answer(
     result: ServeResult | RequestsResult
     if serving.load:
         found = serving.serve_alone(site, with_curve=True)
-        deployment, is_quick = found.service.deployment, found.load.count <= _MOST_REQUESTS_SERVED_TWICE
+        is_quick = found.load.count <= _MOST_REQUESTS_SERVED_TWICE
         result = compared(found.result, lambda other: found.served_on(replace(site, cluster=other)), is_quick)
-        answer = under_load_answer(result, cluster, detail)
-        fixed = FixedBatch(deployment, max(round(result.mean_batch), 1))
+        fixed = FixedBatch(found.service.deployment, max(round(result.mean_batch), 1))
         timeline = run(fixed, detailed=True) if wants_timeline(detail) else None
     else:
-        fixed = serving.fixed_batch(site)
-        deployment, timeline = fixed.deployment, run(fixed, wants_timeline(detail))
+        fixed = replace(serving.fixed_batch(site), steps=1)
+        timeline = run(fixed, wants_timeline(detail))
 
         def fixed_on(other: Cluster) -> ServeResult:
             job = replace(fixed, deployment=fixed.deployment.on(other)).job()
@@ -118,11 +116,10 @@ def serve_with_answer(
         curve = tuple(run(point).jobs[0].summary() for point in fixed.curve())
         at_own_batch: ServeResult = timeline.jobs[0].summary()
         result = compared(replace(at_own_batch, curve=curve), fixed_on)
-        answer = fixed_batch_answer(result, cluster, detail)
     answer = replace(
-        with_run_details(answer, cluster, timeline, detail),
+        with_run_details(serving_answer(result, cluster, detail), cluster, timeline, detail),
         cost_of_faults=_cost_of_faults(
-            result, deployment, site, lambda: why_faults_help(cluster, run(fixed))
+            result, fixed.deployment, site, lambda: why_faults_help(cluster, run(fixed))
         ),
         inputs={"model": result.model, **arguments},
     )
