@@ -48,7 +48,7 @@ def split_pools(domain: Ints, options: ServeOptions) -> PoolRanks:
     if prefill_racks >= len(racks):
         raise InputError(
             f"prefill_racks is {prefill_racks:,}, which leaves none of the {len(racks):,} for decoding. "
-            f"Use {prefill_racks + 1:,} racks or more, or fewer for prefill."
+            "Lower it, or add GPUs."
         )
     gpus = gpus or int(np.count_nonzero(domain < racks[prefill_racks]))
     if gpus >= len(ranks):
@@ -66,7 +66,7 @@ def whole_groups(ranks: Ints, domain: Ints, group: int) -> Ints:
         return ranks[place < (sizes // group * group)[rack]]
     if group > len(ranks):
         raise InputError(
-            f"tp x ep x pp is {group:,} GPUs, and only {len(ranks):,} are there. Lower it, or add racks."
+            f"tp x ep x pp is {group:,} GPUs, and only {len(ranks):,} are there. Lower it, or add GPUs."
         )
     # Each group gets whole racks if it can, so that its traffic stays off other groups' NICs.
     span = -(-group // int(sizes.max()))

@@ -358,7 +358,7 @@ class _ServiceSearch:
 
     def advice(self) -> str:
         if not self._decoders or not self._prefillers:
-            return "None fits in HBM: add racks, or use a narrower precision."
+            return "None fits in HBM: add GPUs, or use a narrower precision."
         token_s = min(group.token_s(1) for group in self._decoders)
         first_s = min(group.prompt_s(in_full_steps=False) for group in self._prefillers) + self._cost_s
         return (

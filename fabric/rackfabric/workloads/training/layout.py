@@ -285,7 +285,7 @@ def megatron_objection(layout: TrainLayout) -> str | None:
 def _advice_on_ranks(layout: TrainLayout) -> str:
     unit = layout.group_gpus * layout.pp
     if unit > layout.gpus:
-        return f"This layout needs a multiple of {unit:,} GPUs: add racks, or lower it."
+        return f"This layout needs a multiple of {unit:,} GPUs: add GPUs, or lower it."
     return (
         f"Change the layout, leave some GPUs idle with --ranks {layout.gpus // unit * unit}, or try --search."
     )

@@ -209,7 +209,7 @@ class _LayoutSearch:
         raise NoAnswerError(
             f"no layout of {candidates.shape.name} with these options fits {base.gpus:,} GPUs with "
             f"{format_size(candidates.roofline.hbm_bytes)} of HBM each. "
-            "Add racks, shorten the sequences, or hold fewer options."
+            "Add GPUs, shorten the sequences, or hold fewer options."
         )
 
     def _enqueue(self, bound_s: float, refinement: _Refinement, layout: TrainLayout) -> None:

@@ -258,9 +258,10 @@ class TrainingStep:
                 does_not_fit(self.memory.total, run.others_memory_bytes, self.roofline.hbm_bytes, advice)
             )
         if np.ptp(self.cluster.domain[self.gpus].reshape(-1, self.layout.tp), axis=1).any():
+            domain = self.cluster.settings.domain_noun
             warnings.append(
-                f"A tensor-parallel group of {self.layout.tp} GPUs spans racks, so its stage waits for the "
-                "scale-out network in every layer. Use a tp that divides each rack's ranks."
+                f"A tensor-parallel group of {self.layout.tp} GPUs spans {domain}s, so its stage waits for "
+                f"the scale-out network in every layer. Use a tp that divides each {domain}'s ranks."
             )
         if np.ptp(self.cluster.hall[self.gpus].reshape(-1, self.layout.group_gpus), axis=1).any():
             warnings.append(
