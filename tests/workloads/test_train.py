@@ -208,11 +208,12 @@ def test_a_search_with_every_option_held_considers_and_simulates_one_layout(rack
     assert (len(found.layouts), found.considered, found.simulated, found.certain) == (1, 1, 1, 1)
 
 
-def test_a_search_interleaves_a_deep_pipeline_only_as_far_as_it_can_afford_to_simulate(rack):
-    # Three chunks would shrink the bubble further, but 16 x 16 x 3 passes a round are over the limit of 576.
-    held = {"tp": 1, "pp": 16, "cp": 1, "micro_batch": 1, "global_batch": 16}
-    [best] = search_layouts(rack, GPT | {"n_layer": 96}, ranks=16, top=1, **held).layouts
-    assert best.interleave == 2
+def test_a_search_tries_as_many_chunks_on_a_deep_pipeline_as_train_takes(rack):
+    # The bubble shrinks with each chunk, until every chunk is one of a stage's 48 / 16 layers.
+    held = {"tp": 1, "pp": 16, "cp": 1, "micro_batch": 1, "global_batch": 16, "ranks": 16}
+    model = GPT | {"n_layer": 48}
+    [best] = search_layouts(rack, model, top=1, **held).layouts
+    assert best.interleave == train(rack, model, all_plots=False, **held).interleave == 3
 
 
 def test_a_search_with_nothing_that_fits_has_no_answer():

@@ -25,11 +25,19 @@ from rackfabric.workloads.training.memory import fits_in_hbm
 from rackfabric.workloads.training.recompute import with_least_recompute
 from rackfabric.workloads.training.stages import training_roofline
 
-MOST_INTERLEAVE = 8
+_MOST_INTERLEAVE = 8
 _MICRO_BATCHES = (1, 2, 4)
 _MOST_STAGES = 32
 _FEWEST_CONTEXT_TOKENS = 2048
-_MOST_PASSES_A_ROUND = 576  # stages x stages x interleave, which the time to simulate a step follows
+# The time to simulate a step follows stages x stages x interleave. With the full limit, the short search for
+# a default layout took three times as long, and found nothing faster.
+_MOST_PASSES_A_ROUND, _MOST_PASSES_IF_BRIEF = 2048, 576
+
+
+def most_interleave(stages: int, is_brief: bool = False) -> int:
+    """Return the most chunks on a stage that are tried, unless the user gives `interleave`."""
+    most_passes = _MOST_PASSES_IF_BRIEF if is_brief else _MOST_PASSES_A_ROUND
+    return max(min(most_passes // stages**2, _MOST_INTERLEAVE), 1)
 
 
 class Sizes(NamedTuple):
@@ -59,7 +67,7 @@ class Candidates:
         self._batch_divisors = divisors(self.base.global_batch)
         fewest_stages, most_stages = 2 if self.base.interleave > 1 else 1, min(shape.layers, _MOST_STAGES)
         self._pps = [options["pp"]] if options["pp"] else range(fewest_stages, most_stages + 1)
-        self.most_interleave = options["interleave"] or MOST_INTERLEAVE
+        self.most_interleave = options["interleave"] or _MOST_INTERLEAVE
         self.zeros = [self.base.zero] if options["zero"] is not None or options["fsdp"] else [1, 2, 3]
         self._sizes, self._limits = cache(self._find_sizes), cache(self._find_limits)
 
@@ -99,15 +107,13 @@ class Candidates:
 
     def interleavings(self, layout: TrainLayout, is_brief: bool) -> Iterator[TrainLayout]:
         held, stages = self.options["interleave"], layout.pp
-        for interleave in [held] if held else range(1, MOST_INTERLEAVE + 1):
+        most = most_interleave(stages, is_brief and not self.options["pp"])
+        # These differ little from their neighbours, so they are tried only if they make equal chunks.
+        close = (3, 5, 6, 7) if is_brief else (5, 7)
+        for interleave in [held] if held else range(1, most + 1):
             if not is_valid(self.shape, interleaved := replace(layout, interleave=interleave)):
                 break
-            # These differ little from their neighbours, unless they make equal chunks.
-            is_needless = interleave in ((3, 5, 6, 7) if is_brief else (5, 7)) and self.shape.layers % (
-                stages * interleave
-            )
-            is_too_long = interleave > 1 and stages * stages * interleave > _MOST_PASSES_A_ROUND
-            if held or not (is_needless or is_too_long):
+            if held or interleave not in close or self.shape.layers % (stages * interleave) == 0:
                 yield interleaved
 
     def fitted(self, layout: TrainLayout) -> TrainLayout | None:

@@ -20,7 +20,7 @@ from rackfabric.workloads.llm.models import ModelSource, read_model
 from rackfabric.workloads.llm.parallelism import USUAL_TP
 from rackfabric.workloads.llm.shape import ModelShape
 from rackfabric.workloads.options import TrainJobOptions, TrainOptions
-from rackfabric.workloads.training.candidates import MOST_INTERLEAVE, Candidates
+from rackfabric.workloads.training.candidates import Candidates, most_interleave
 from rackfabric.workloads.training.layout import (
     TrainLayout,
     check_layout,
@@ -34,8 +34,6 @@ from rackfabric.workloads.training.recompute import with_least_recompute
 from rackfabric.workloads.training.search import best_layout
 from rackfabric.workloads.training.stages import training_roofline
 from rackfabric.workloads.training.step import TrainingStep
-
-_MOST_PASSES_A_ROUND = 2048  # stages x stages x interleave, which the time to simulate a step follows
 
 
 @takes_options
@@ -108,7 +106,7 @@ def _completed(
 
 def _interleaved(shape: ModelShape, layout: TrainLayout) -> TrainLayout:
     """Return the layout with the most chunks that divide a stage's layers, and that Megatron-LM accepts."""
-    for interleave in range(min(MOST_INTERLEAVE, _MOST_PASSES_A_ROUND // layout.pp**2), 1, -1):
+    for interleave in range(most_interleave(layout.pp), 1, -1):
         candidate = replace(layout, interleave=interleave)
         is_even = layout.stage_layers(shape) % interleave == 0
         if is_even and is_valid(shape, candidate) and not megatron_objection(candidate):
