@@ -67,12 +67,6 @@ def refuse_fixed_settings(site: Site, given: Collection[str]) -> None:
             )
 
 
-def host_gpus_of(settings: Settings) -> int:
-    """Return the GPUs of one host, which is a tray of a rack, or else a whole server."""
-    assert settings.rack
-    return settings.rack.gpus_per_tray or settings.rack.gpus
-
-
 def completed(site: Site, settings: Settings) -> Site:
     """Add to a table of cables what only the preset tells: a planned rack's trays, and any missing rates."""
     assert settings.rack
