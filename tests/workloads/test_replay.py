@@ -77,7 +77,7 @@ def test_the_command_adds_the_racks_that_the_job_needs_unless_they_are_given(fol
     command = ("replay", folder, "-t", "h100", "--replicas", 5, "--format", "json")
     assert cli(*command).json["ranks"] == 10  # on two servers of 8
     refused = cli(*command, "--racks", 1)
-    assert refused.status == 2 and "Add racks" in refused.err
+    assert refused.status == 2 and "Add GPUs" in refused.err
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ class Replay:
         ranks = self._recorded_ranks or max(len(site.gpus) // replicas, 1)
         if ranks * replicas > len(site.gpus):
             raise InputError(
-                f"the trace takes {ranks * replicas:,} GPUs, and there are {len(site.gpus):,}. Add racks."
+                f"the trace takes {ranks * replicas:,} GPUs, and there are {len(site.gpus):,}. Add GPUs."
             )
         replayed = ReplayTasks(self._recording.traces, ranks, self._options)
         warnings = self._warnings(ranks, replayed)
