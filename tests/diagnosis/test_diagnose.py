@@ -1,6 +1,7 @@
 """`diagnose` on tables whose rates come from a plain rule: a test runs at the pace of its slowest part."""
 
 import csv
+import re
 import runpy
 from itertools import combinations
 from pathlib import Path
@@ -264,7 +265,8 @@ def test_the_map_and_the_hint_give_a_hosts_own_name():
     assert diagnosis.suspects[0].host_names == {"server2": "n02"}
     assert diagnosis.answer.main_tables[-1].rows[0][-1].endswith("# server2 is n02")
     names = names_on(diagnosis.answer.load_maps[0]["root"])
-    assert {*HOSTS[:5], "n02/gpu7", "plane0/leaf0"} <= set(names) and not {"rack2", "server2"} & set(names)
+    assert {*HOSTS[:5], "n02/gpu7", "n02/switch0", "plane0/leaf0"} <= set(names)
+    assert not re.search(r"(rack|server)\d", str([names, diagnosis.answer.load_maps[0]["endNames"]]))
 
 
 def test_a_leaf_that_only_the_preset_names_is_told_by_its_hosts():

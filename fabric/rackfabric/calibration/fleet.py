@@ -176,9 +176,7 @@ class Fleet:
             found = {host: exact.get(host, short.get(host.lower().partition(".")[0])) for host in self.hosts}
             self._position = {host: number for host, number in found.items() if number is not None}
             if absent := [host for host in self.hosts if host not in self._position]:
-                self.notes.append(
-                    f"The fabric lacks {quoted_list(absent, 4)}, so no switch is blamed for them."
-                )
+                self.notes.append(f"The fabric lacks {quoted_list(absent, 4)}, so their wiring is not known.")
         elif stamped:
             for run in stamped:
                 for gpu, place in zip(run.gpus, run.places, strict=True):

@@ -113,12 +113,8 @@ class FaultSimulator:
             timeline = run_jobs(damaged, place_jobs(damaged.cluster, [job]), detailed=True)
         except RackfabricError:  # The suspects stand without their map.
             return []
-        names = {
-            part: f"{host} ({part})" for s in suspects for host in s.host_names.values() for part in s.degrade
-        }
-        faults = [replace(fault, name=names.get(fault.name, fault.name)) for fault in timeline.faults]
         cluster, title = self._with_host_names(damaged.cluster), "the suspects, under an all-to-all"
-        return [load_map(cluster, replace(timeline, faults=faults), title, is_timed=False)]
+        return [load_map(cluster, timeline, title, is_timed=False)]
 
     def _with_host_names(self, cluster: Cluster) -> Cluster:
         """Return the cluster with its hosts named as in the logs, as a fabric's file would name them."""
@@ -127,7 +123,10 @@ class FaultSimulator:
             return cluster
         positions = range(cluster.gpus // tiers.host_gpus)
         hosts = tuple(known.get(n) or place_name(tiers, n).replace("/", "-") for n in positions)
-        switches = tuple(wiring.node_names[cluster.gpus :])
+        # A server's own switches go by its name too.
+        owners = {} if tiers.has_trays else {f"rack{number}": host for number, host in enumerate(hosts)}
+        parts = (name.partition("/") for name in wiring.node_names[cluster.gpus :])
+        switches = tuple(f"{owners.get(owner, owner)}/{switch}" for owner, _, switch in parts)
         names = SiteNames(hosts, tiers.host_gpus, ("",) * tiers.leaves.size, switches)
         return replace(cluster, wiring=replace(wiring, site=names))
 

@@ -256,7 +256,7 @@ class Wiring:
         nodes = self.nodes_holding(node)
         if self.site and nodes.role == "gpu":
             return f"{self.site.hosts[node // self.site.host_gpus]}/gpu{node % self.site.host_gpus}"
-        if self.site and nodes.owner == "plane":
+        if self.site and node >= self.node_count - len(self.site.switches):
             return self.site.switches[node - self.node_count]
         i = node - nodes.first
         return f"{nodes.owner}{nodes.owners[i]}/{nodes.role}{nodes.numbers[i]}"

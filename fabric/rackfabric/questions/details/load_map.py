@@ -142,8 +142,8 @@ class _MapTree:
             racks = np.split(devices[np.argsort(owners, kind="stable")], offsets(np.bincount(owners))[1:-1])
             for number, own in enumerate(racks):
                 hall = f"hall {cluster.hall[own[0]]}" if cluster.settings.halls.count > 1 else f"{noun}s"
-                name = wiring.node_name(int(own[0])).partition("/")[0] if wiring.site else f"{noun}{number}"
-                yield hall, name, own
+                hosts = wiring.site.hosts if wiring.site else ()
+                yield hall, hosts[number] if len(hosts) == len(racks) else f"{noun}{number}", own
         for nodes in (nodes for nodes in wiring.nodes if not any(nodes is own for own in in_racks)):
             starts = np.flatnonzero(nodes.numbers % _MOST_TILES == 0).tolist()
             for start, end in pairwise([*starts, len(nodes)]):
