@@ -36,7 +36,7 @@ SCENARIOS = {
                 "steps": [{"name": HOSTILE, "compute": "6 ms"}, {"collective": "all-to-all", "size": "2 GB"}],
             }
         ],
-        "fault": [{"fail": "rack3/switch7", "at": "7 ms"}],
+        "fault": [{"fail": "rack3/switch7", "at": "7 ms"}, {"degrade": "rack0/gpu1/nic2=0.5", "at": "8 ms"}],
     },
     "plan": {
         "cluster": SMALL,
@@ -216,6 +216,13 @@ def test_tables_sort_by_value_whatever_the_unit(opened):
     cells = table.locator("td:first-child").all_inner_texts()
     assert cells == ["1 GiB", "256 MiB", "64 MiB", "16 MiB", "4 MiB", "1 MiB"]
 
+    times = ["2 y", "1.262 d", "13.71 h", "51.37 min", "59 s", "3 ms"]
+    table.locator("td:first-child").evaluate_all(
+        "(cells, times) => cells.forEach((cell, number) => (cell.textContent = times[number]))", times
+    )
+    table.locator("th button", has_text="size").press("Enter")
+    assert table.locator("td:first-child").all_inner_texts() == times[::-1]
+
 
 def test_stacked_panels_line_up_and_zoom_together_by_key_and_by_mouse(opened):
     page, results, troubles = opened("timed")
@@ -266,4 +273,11 @@ def test_the_map_marks_the_fault_in_time_and_only_the_dead_part(opened):
     assert page.locator("#map .damaged").count() == 0
     assert set(page.locator("#map .tile b").all_inner_texts()) == {"0%"}  # It computes at first.
     page.locator("#map .faults").get_by_text("rack3/switch7 is dead from 7 ms on").click()
-    assert on_the_map(page)[1] == ["switch7\ndead"] and troubles == []
+    assert on_the_map(page)[1] == ["switch7\ndead"]
+
+    page.locator("#map .faults").get_by_text("rack0/gpu1/nic2").press("Enter")
+    page.locator("#map .damaged", has_text="nic2").wait_for()
+    assert on_the_map(page)[0] == ["the cluster", "hall 0", "rack0", "gpu1"]
+    page.evaluate("history.back()")
+    page.locator("#map .damaged", has_text="gpu1").wait_for()
+    assert troubles == []

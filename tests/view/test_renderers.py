@@ -29,6 +29,7 @@ from rackfabric.view.chart import (
 )
 from rackfabric.view.detail import EVERYTHING, Detail
 from rackfabric.view.plot import figure_of, picture_of
+from rackfabric.view.report.chart_tables import table_of_panel
 from rackfabric.view.report.charts import panels_of
 from rackfabric.view.result import Result, ResultList, with_answer
 from rackfabric.view.scale import scales_of
@@ -129,6 +130,14 @@ def test_the_report_has_the_charts_values_and_says_them_on_hover():
     assert ring["hover"][1] == "ring\nsize: 1 MiB\ntime: 100 us"
     assert bars["series"][1]["hover"][1] == "transfer\ntime (ms): 8\nsecond"
     assert gantt["series"][0]["hover"][2] == "backward\n9 ms, from 1 ms"
+
+
+def test_in_the_report_bars_keep_their_hatching_their_legend_entry_and_their_whiskers():
+    assert panels_of(EVERY_SERIES)[1]["series"][1]["hatch"] == "/"
+    panel = Panel("", Axis("rate"), Axis(categories=["a"]), [Bars("today", [0], [5], whiskers=([4], [7]))])
+    [drawn], [(x, y)] = panels_of(Chart("", [panel])), scales_of(Chart("", [panel]))
+    assert [series["kind"] for series in drawn["series"] if series.get("isInLegend")] == ["bars"]
+    assert table_of_panel(panel, x, y)[0].rows == [["today", "5 (4 to 7)", "a"]]
 
 
 def test_a_name_of_several_colours_has_one_grey_entry_in_the_legend():

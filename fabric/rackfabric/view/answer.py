@@ -14,7 +14,7 @@ from rackfabric.view.table import Table
 from rackfabric.view.words import band_in_words
 
 SCHEMA_VERSION = 1
-HEADLINE_SENTENCES = 3
+_HEADLINE_SENTENCES = 3
 _MOST_FAULTS_NAMED = 4
 Columns = Mapping[str, list[Any]]  # a long CSV file, column by column
 
@@ -69,7 +69,8 @@ class Answer:
     """Everything that a command prints, draws or writes. It holds no function and no cluster.
 
     `finding` is a list of sentences, of which the first `headline_sentences` lead everywhere. `data` is the
-    JSON object and `rows` the CSV. A terminal shows only `short_tables`, by default the first of `tables`.
+    JSON object and `rows` the CSV. A terminal shows the `short_tables`, by default the first of `tables`,
+    and cuts their last rows and the last `warnings` to fit one screen.
     The first of `charts` is the main one, and None stands for a chart that was not asked for.
     `clusters` has the main one first. `warnings` are about this run alone. The faults that all `clusters`
     share, the `timed_faults` and the `cost_of_faults` are told before the finding.
@@ -94,7 +95,7 @@ class Answer:
     load_maps: Sequence[Mapping[str, Any]] = ()
     files: Mapping[str, str | Columns] = field(default_factory=dict)
     inputs: Mapping[str, Any] = field(default_factory=dict)
-    headline_sentences: int = HEADLINE_SENTENCES
+    headline_sentences: int = _HEADLINE_SENTENCES
     timed_faults: Mapping[str, str] = field(default_factory=dict)
     cost_of_faults: str = ""
 
@@ -128,6 +129,11 @@ class Answer:
     @property
     def main_tables(self) -> Sequence[Table]:
         return self.tables[:1] if self.short_tables is None else self.short_tables
+
+    @property
+    def all_tables(self) -> list[Table]:
+        """The main tables, and then the others."""
+        return [*self.main_tables, *(table for table in self.tables if table not in self.main_tables)]
 
     @property
     def caveats(self) -> list[str]:
@@ -168,15 +174,22 @@ class Answer:
             "notes": list(dict.fromkeys([*self.warnings, *self.caveats])),
         }
 
-    def as_authored(self, finding: str, plots: Sequence[str]) -> "Answer":
-        """Put a scenario file's own `finding` before the computed one, and its `plots` first."""
+    def as_authored(self, finding: str, plots: Sequence[str], title: str = "") -> "Answer":
+        """Put a scenario file's own `finding` before the computed one, and its `plots` first.
+
+        Its `title` heads the answer and the main chart. The other charts keep their own points.
+        """
         with located("plots"):
             first = [choose("plot", name, self.charts) for name in plots]
         sentences = re.split(r"(?<=\.) +(?=\S)", finding.strip()) if finding.strip() else []
+        charts = {name: self.charts[name] for name in [*first, *self.charts]}
+        if title and (main := charts.get(name := next(iter(charts), ""))):
+            charts[name] = replace(main, title=title)
         return replace(
             self,
+            title=title or self.title,
             finding=[*sentences, *self.finding],
-            charts={name: self.charts[name] for name in [*first, *self.charts]},
+            charts=charts,
             headline_sentences=min(len(sentences), self.headline_sentences) or self.headline_sentences,
         )
 

@@ -19,14 +19,14 @@ from rackfabric.base.units import format_time
 from rackfabric.engine import usage
 from rackfabric.engine.timeline import Timeline
 from rackfabric.questions.what_if import faults_in_words
-from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.cluster import Cluster, Fault
+from rackfabric.view.words import first_few
 
 _States = NDArray[np.uint8]  # parts x moments
 _Node = dict[str, Any]
 _DAMAGED, _DEAD = 128, 255
 _MOST_TILES = 64
-_MOST_FAULTS_MARKED = 12
-_STATES_AN_END = 3  # The room that a cable's far end takes in the page.
+_STATES_AN_END = 3  # In the page, a cable's far end takes the room of so many states.
 _MOMENTS = 4, 24  # the fewest and the most
 _MOST_OPENED_DEVICES, _MOST_OPENED_STATES = 3_000, 900_000
 _PLURALS = {"leaf": "leaves", "switch": "switches", "gpu": "GPUs"}
@@ -37,7 +37,10 @@ def load_map(cluster: Cluster, timeline: Timeline, title: str, is_timed: bool) -
     spans_s = list(pairwise(usage.span_edges_s(cluster, timeline, fewest, most).tolist()))
     tree = _MapTree(cluster, *_states(cluster, timeline, spans_s))
     starts_s = [start_s for start_s, _ in spans_s]
-    faults = sorted((fault for fault in timeline.faults if fault.at_s < timeline.end_s), key=lambda f: f.at_s)
+    beginning: dict[int, list[Fault]] = {}  # the faults that begin at each moment
+    for fault in sorted(timeline.faults, key=lambda fault: fault.at_s):
+        if fault.at_s < timeline.end_s:
+            beginning.setdefault(bisect_right(starts_s, fault.at_s) - 1, []).append(fault)
     return {
         "title": title,
         "moments": [f"{format_time(start_s)} to {format_time(end_s)}" for start_s, end_s in spans_s],
@@ -45,8 +48,8 @@ def load_map(cluster: Cluster, timeline: Timeline, title: str, is_timed: bool) -
         "cableNames": list(tree.cable_names),
         "endNames": [cluster.part_label(cluster.wiring.node_name(end)) for end in tree.ends],
         "faults": [
-            {"moment": bisect_right(starts_s, fault.at_s) - 1, "words": faults_in_words([fault])[fault.name]}
-            for fault in faults[:_MOST_FAULTS_MARKED]
+            {"moment": moment, "words": first_few(list(faults_in_words(faults).values()), 1)}
+            for moment, faults in beginning.items()
         ],
     }
 

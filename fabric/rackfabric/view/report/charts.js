@@ -5,9 +5,11 @@
   const MOST_ZOOMED_TICKS = 9;
   const LETTER_PIXELS = 7.5;
   const AXIS_PIXELS = 70; // what an axis takes beside the names of its ticks
+  const BARE_AXIS_PIXELS = 16; // the same, if it has no label
+  const LONGEST_WORD = 14; // A longer one may be split.
   // The letters at which each kind of label wraps, and the pixels for a named row.
   const WIDE = { hover: 60, legend: 44, tick: 44, text: 60, row: 0, legendColumns: 3 };
-  const NARROW = { hover: 40, legend: 40, tick: 18, text: 9, row: 38, legendColumns: 1.5 };
+  const NARROW = { hover: 40, legend: 40, tick: 14, text: 9, row: 38, legendColumns: 1 };
   const ZOOMED_FORMATS = { seconds: { tickformat: "~s", ticksuffix: "s" }, share: { tickformat: "~%" } };
   // What each button and key does to a range: how much of its width is kept, and how far it moves.
   const MOVES = { in: [0.5, 0], out: [2, 0], left: [1, -0.25], right: [1, 0.25] };
@@ -18,7 +20,8 @@
 
   // plotly.js reads tags in its labels, so users' text is escaped. Long labels are wrapped.
   function label(text, width) {
-    const lines = text.split("\n").flatMap((line) => line.match(new RegExp(`\\S.{0,${width}}(?=\\s|$)|\\S+`, "g")) ?? []);
+    const oneLine = new RegExp(`\\S.{0,${width}}(?=\\s|$)|\\S{1,${Math.max(width, LONGEST_WORD)}}`, "gu");
+    const lines = text.split("\n").flatMap((line) => line.match(oneLine) ?? []);
     const escape = (line) => line.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
     return lines.map(escape).join("<br>");
   }
@@ -43,6 +46,7 @@
     if (series.kind === "bars") {
       const { base, width, orientation } = series;
       const marker = { color: colour, line: { color: "white", width: series.hasEdges && series.x.length < MOST_BARS_WITH_EDGES ? 0.5 : 0 } };
+      if (series.hatch) marker.pattern = { shape: series.hatch, fillmode: "overlay", fgcolor: "white", size: 6 };
       return { ...own, type: "bar", base: base ?? undefined, width, orientation, marker };
     }
     if (series.kind === "area") {
@@ -90,9 +94,10 @@
   // Panels that lie above each other share their x axis: they line up, and zoom together.
   const stackOf = (panel) => [...(panel.closest(".stacked")?.querySelectorAll(".panel") ?? [panel])];
 
-  function namePixels(panel, sizes) {
-    const letters = Math.max(0, ...views.get(panel).chart.y.ticks.map(([, name]) => name.length));
-    return LETTER_PIXELS * Math.min(letters, sizes.tick);
+  function leftMargin(panel, sizes) {
+    const { y } = views.get(panel).chart;
+    const letters = Math.max(0, ...y.ticks.map(([, name]) => name.length));
+    return LETTER_PIXELS * Math.min(letters, sizes.tick + 1) + (y.label ? AXIS_PIXELS : BARE_AXIS_PIXELS);
   }
 
   async function draw(panel) {
@@ -114,7 +119,7 @@
     const legendRows = traces.filter((own) => own.showlegend).length / sizes.legendColumns;
     const height = Math.max(sizes.row * (chart.y.hasGrid ? 0 : chart.y.ticks.length) + AXIS_PIXELS, chart.height);
     const stack = stackOf(panel);
-    const left = Math.max(...stack.map((other) => namePixels(other, sizes))) + AXIS_PIXELS;
+    const left = Math.max(...stack.map((other) => leftMargin(other, sizes)));
     const layout = {
       width: panel.clientWidth,
       height: height + 20 * Math.ceil(legendRows),

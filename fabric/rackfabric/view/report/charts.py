@@ -238,13 +238,14 @@ def _bars(bars: Bars, x: Scale, y: Scale) -> Iterator[Json]:
         "width": bars.thickness,
         "orientation": "h" if bars.is_horizontal else "v",
         "colour": bars.colour if isinstance(bars.colour, str) else list(bars.colour),
+        "hatch": bars.hatch[:1],
         "hover": _hover([bars.name] * len(xs), xs, ys, x, y),
     }
     if bars.whiskers:  # One line, with a gap after each whisker.
         along = np.column_stack((*bars.whiskers, np.full(len(xs), np.nan)))
         across = np.repeat(bars.positions, 3)
         xs, ys = (along, across) if bars.is_horizontal else (across, along)
-        yield _line(xs, ys, BLACK, dash="solid", width=1.5)
+        yield _line(xs, ys, BLACK, dash="solid", width=1.5, name="", follows=printable(bars.name))
 
 
 def _spans(spans: Spans) -> Json:

@@ -7,6 +7,7 @@ if (document.getElementById("map")) {
   const slider = section.querySelector("input");
   const choice = section.querySelector("select");
   let data = maps[0];
+  let wayFromTop = null; // where to go down to, once the browser has gone back to the top
   let path = []; // the number of the open part at each level
 
   const bytesOf = (text) => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
@@ -89,12 +90,27 @@ if (document.getElementById("map")) {
     if (top < 0 || top > innerHeight / 2) section.querySelector("nav").scrollIntoView();
   }
 
-  // The way to the first part that is itself dead or slow, or to the device that has such a link.
-  function wayToFault(node) {
-    const number = partsOf(node).findIndex((part) => statesOf(part)[slider.value] >= HOLDS_FAULT);
-    const part = partsOf(node)[number];
-    const isItself = part && (part.leadsTo || statesOf(part)[slider.value] === DEAD || part.slowAt?.includes(Number(slider.value)));
-    return !part || isItself ? [] : [number, ...wayToFault(part)];
+  // The way to a part that is itself dead or slow, or to the device that has such a link. Null if there is none.
+  function wayToFault(node, mustBeNew) {
+    const moment = Number(slider.value);
+    const isFaulty = (part, at) => statesOf(part)[at] === DEAD || (part.leadsTo ? statesOf(part)[at] >= HOLDS_FAULT : part.slowAt?.includes(at));
+    const damaged = [...partsOf(node).entries()].filter(([, part]) => statesOf(part)[moment] >= HOLDS_FAULT);
+    for (const [number, part] of damaged) {
+      const isEnd = isFaulty(part, moment) || !partsOf(part).length;
+      if (isEnd && !(mustBeNew && statesOf(part)[moment - 1] >= HOLDS_FAULT)) return [];
+      const rest = wayToFault(part, mustBeNew);
+      if (rest) return [number, ...rest];
+    }
+    return null;
+  }
+
+  // Open the map at a fault of this moment, and if possible at one that has just begun.
+  function goToFault() {
+    const way = wayToFault(data.root, true) ?? wayToFault(data.root, false);
+    if (!way || String(way) === String(path)) return show();
+    if (!path.length) return goDown(way);
+    wayFromTop = way;
+    history.go(-path.length);
   }
 
   function setUpSlider() {
@@ -107,7 +123,7 @@ if (document.getElementById("map")) {
       const jump = element("button", "", words);
       jump.onclick = () => {
         slider.value = moment;
-        show();
+        goToFault();
       };
       return jump;
     });
@@ -119,14 +135,15 @@ if (document.getElementById("map")) {
     choice.onchange = () => {
       data = maps[choice.selectedIndex];
       setUpSlider();
-      show();
+      goToFault();
     };
   }
   history.scrollRestoration = "manual";
   addEventListener("popstate", ({ state }) => {
     path = state ?? [];
-    show();
-    followReader();
+    goDown(wayFromTop ?? []);
+    if (!wayFromTop) followReader();
+    wayFromTop = null;
   });
   setUpSlider();
   if (history.state) {
@@ -134,6 +151,6 @@ if (document.getElementById("map")) {
     show();
   } else {
     history.replaceState(path, "");
-    goDown(wayToFault(data.root));
+    goToFault();
   }
 }

@@ -23,7 +23,7 @@ from rackfabric.view.table import Table
 
 _HERE = Path(__file__).parent
 _MOST_ROWS, _MOST_NOTEBOOK_ROWS = 500, 60
-_MOST_ROWS_UNFOLDED = 16
+_MOST_ROWS_UNFOLDED = 32
 _MOST_INPUT_LINES = 400
 _SCRIPTS = ("tables.js", "charts.js", "map.js")
 
@@ -74,7 +74,9 @@ def report_html(answer: Answer, pictures: Mapping[str, bytes], command: str) -> 
     library, library_hash = _chart_library() if any(plot.panels for plot in plots) else (b"", "")
     script = "\n".join((_HERE / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     scenario = dumps(answer.inputs["scenario"]) if answer.inputs.get("scenario") else ""
-    main_tables = [table for table in answer.main_tables[:1] if len(table.rows) <= _MOST_ROWS_UNFOLDED]
+    # A page has room for the table of which a terminal shows an excerpt, such as that of all designs.
+    leading = [*(table for table in answer.tables[:1] if not table.is_series), *answer.main_tables[:1]]
+    main_tables = [table for table in leading if len(table.rows) <= _MOST_ROWS_UNFOLDED][:1]
     return (
         _templates()
         .get_template("page.html")
@@ -85,7 +87,7 @@ def report_html(answer: Answer, pictures: Mapping[str, bytes], command: str) -> 
             certainty_plots=[plot for plot in plots[1:] if plot.section == "certainty"],
             cluster_plots=[plot for plot in plots[1:] if plot.section == "cluster"],
             main_tables=main_tables,
-            tables=[table for table in answer.tables if table not in main_tables],
+            tables=[table for table in answer.all_tables if table not in main_tables],
             assumptions=list(_assumptions(answer)),
             load_maps=list(answer.load_maps),
             command=command,

@@ -2,7 +2,7 @@
 // Tables sort by a click on a heading. A cell such as "1.5 ms" or "$2.4M" sorts by its value.
 {
   const PREFIXES = { n: 1e-9, u: 1e-6, m: 1e-3, k: 1e3, K: 1e3, M: 1e6, G: 1e9, T: 1e12, P: 1e15 };
-  const TIMES = { min: 60, h: 3600, day: 86400, days: 86400 };
+  const TIMES = { min: 60, h: 3600, d: 86400, day: 86400, days: 86400, y: 31557600 };
 
   function valueOf(text) {
     const found = /^([-+]?)(\$?)([\d,]*\.?\d+(?:e[-+]?\d+)?) ?([A-Za-z]*)/.exec(text);
