@@ -75,11 +75,11 @@ def _rackfabric(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
     ] = False,
 ) -> None:
-    """Simulate GPU cluster networks: how fast collectives run, what limits them, and what to buy.
+    """Simulate GPU cluster networks: their speed, their limits, and what to buy.
 
     \b
     Example: rackfabric bench all-reduce --racks 16 --sizes 1KiB:16GiB
-    Exit status: 0 done; 1 failed --check; 2 bad input; 3 valid input with no answer.
+    Exit status: 0 done; 1 failed --check; 2 bad input; 3 no answer exists.
     """
 
 

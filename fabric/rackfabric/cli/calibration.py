@@ -46,7 +46,7 @@ def validate(
 def acceptance(
     topology: Topology = None, *, size: Racks, cluster: ClusterChanges, output: OutputFlags
 ) -> None:
-    """Write the sheet for signing off a delivered cluster: the tests to run, and what each must reach.
+    """Write the tests and pass marks for signing off a new cluster.
 
     \b
     Example: rackfabric acceptance -t mi355x --nodes 64 --out sheet
@@ -66,7 +66,7 @@ def compare(
     engine: SharingOptions,
     output: OutputFlags,
 ) -> None:
-    """Show where a cluster's benchmark logs fall short of the prediction.
+    """Show where benchmark logs fall short of the prediction.
 
     A folder stands for the logs in it. In JSON, `passed` is the verdict.
 
@@ -96,7 +96,7 @@ def diagnose(
     options: DiagnoseOptions,
     output: OutputFlags,
 ) -> None:
-    """Find the hosts, NICs, switches or cables that explain a cluster's slow and failed tests.
+    """Find the hosts, switches or cables behind slow or failed tests.
 
     \b
     Example: rackfabric diagnose logs -t h100 --fabric topology.conf --out findings
@@ -149,7 +149,7 @@ def fit(
     *,
     output: FormatFlags,
 ) -> None:
-    """Repeat the fit of the shipped presets to the published sweeps.
+    """Fit the shipped presets to the published sweeps again.
 
     \b
     Example: rackfabric fit --held-out

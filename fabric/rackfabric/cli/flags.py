@@ -89,7 +89,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(**typed: Any) -> None:
         given = {block: _given(options, typed) for block, options in blocks.items()}
         if "output" in given:
-            given["output"] = dict(checked_output(given["output"]))
+            output = checked_output(given["output"])
+            given["output"] = {name: value for name, value in output.items() if name in blocks["output"]}
         command(**typed, **given)
 
     run.__dict__["__signature__"] = signature(command).replace(parameters=parameters)

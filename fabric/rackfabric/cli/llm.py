@@ -47,10 +47,10 @@ def train(
     engine: BenchOptions,
     output: OutputFlags,
 ) -> None:
-    """Time a language model's training step, or search for its best layout.
+    """Time a model's training step, or search for its best layout.
 
-    Data parallelism is GPUs / (TP x PP x CP). With none of --tp, --pp, --cp and --ep, the model is split just
-    enough to fit; with any of them, the others are 1.
+    Data parallelism is GPUs / (TP x PP x CP). With none of --tp, --pp, --cp and --ep, a fast layout that fits
+    is chosen; with any of them, the others are 1.
 
     \b
     Examples:
@@ -78,7 +78,7 @@ def serve(
     engine: BenchOptions,
     output: OutputFlags,
 ) -> None:
-    """Time a language model's inference: first token, later tokens, throughput and what limits it.
+    """Time a model's inference: latency, throughput and limits.
 
     \b
     Examples:

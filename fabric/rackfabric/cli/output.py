@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from io import TextIOWrapper
 from pathlib import Path
-from textwrap import wrap
 from typing import TYPE_CHECKING, Annotated, Any, TextIO, TypedDict
 
 from rackfabric.base.errors import TERMINAL_WIDTH, InputError, collected_notes, printable
@@ -30,15 +29,10 @@ def say(message: str) -> None:
 
 
 def say_notes(texts: Iterable[str]) -> None:
-    for text in texts:
-        for line in wrap(
-            f"Note: {printable(text)}",
-            TERMINAL_WIDTH,
-            subsequent_indent="  ",
-            break_on_hyphens=False,
-            break_long_words=False,
-        ):
-            say(line)
+    from rackfabric.view.words import note_lines
+
+    for line in note_lines(texts, min(status.columns(), TERMINAL_WIDTH)):
+        say(line)
 
 
 class FormatFlags(TypedDict, total=False):
@@ -92,15 +86,20 @@ def emit(answer: "Answer", flags: FormatFlags) -> None:
         answer.chart(output["plot_kind"])  # A wrong name is refused before anything is printed.
     status.clear()
     if output["format"] == "table":
-        from rackfabric.view.terminal import answer_text
+        from rackfabric.view.terminal import screen_text, screen_warnings, whole_text
 
-        _print(answer_text(answer, output["details"], has_report=bool(out)))
+        # A command without --details, such as `list`, could never show what a screen left out.
+        if output["details"] or "details" not in flags:
+            _print(whole_text(answer, may_be_wide=output["details"]))
+            say_notes(dict.fromkeys(answer.warnings))
+        else:
+            _print(screen_text(answer, has_report=bool(out)))
+            say_notes(screen_warnings(answer))
     else:
         if isinstance(sys.stdout, TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # data, whatever the locale
         _print(json_text(answer.json()) if output["format"] == "json" else csv_text(answer.rows))
-    said = dict.fromkeys([*answer.warnings, *(answer.caveats if output["format"] != "table" else ())])
-    say_notes(said)
+        say_notes(dict.fromkeys([*answer.warnings, *answer.caveats]))
     if plot or out:
         from rackfabric.view.write import picture, write_folder
 
@@ -109,7 +108,7 @@ def emit(answer: "Answer", flags: FormatFlags) -> None:
             say(f"Wrote {write_output(plot, drawn)}")
         if out:
             say(f"Wrote {write_folder(answer, out, _command())}, with the data and plots beside it")
-        say_notes(note for note in collected_notes() if note not in said)
+        say_notes(note for note in collected_notes() if note not in answer.warnings)
 
 
 def _print(text: str) -> None:

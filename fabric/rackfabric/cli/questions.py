@@ -46,7 +46,7 @@ def bench(
         Option(
             "--algorithm",
             metavar="NAME",
-            help=f"One of {', '.join(_ALGORITHMS)}. Repeatable.  [default: auto, the fastest]",
+            help=f"One of {', '.join(_ALGORITHMS)}. Repeatable.  [default: auto, the library's choice]",
             autocompletion=lambda: _ALGORITHMS,
         ),
     ] = None,
@@ -97,7 +97,7 @@ def describe(
     ] = None,
     output: OutputFlags,
 ) -> None:
-    """Show a cluster: rates, latency, parts, cost, and the source of each figure.
+    """Show a cluster's rates, latency, parts, cost and sources.
 
     \b
     Example:
@@ -146,7 +146,7 @@ def export(
     *,
     cluster: ScenarioFlags,
 ) -> None:
-    """Write a scenario as htsim's files, to check it packet by packet.
+    """Write a scenario as htsim's files, to check it by packets.
 
     \b
     Example:
@@ -161,7 +161,7 @@ def export(
 
 
 def list_shipped(output: FormatFlags) -> None:
-    """List the shipped topologies, scenarios and models, and the algorithms.
+    """List the shipped topologies, scenarios, models and algorithms.
 
     \b
     Example:
@@ -186,7 +186,7 @@ def init(
         bool, Option("--force", help="Replace a file that is already there, and keep it as NAME.old.")
     ] = False,
 ) -> None:
-    """Write a commented copy of a shipped scenario or topology, to edit.
+    """Copy a shipped scenario or topology, with comments, to edit.
 
     \b
     Examples:

@@ -26,7 +26,7 @@ def queue(
     priced: PriceOptions,
     output: OutputFlags,
 ) -> None:
-    """Run many tenants' jobs for weeks: waits, slowdowns and the cost of a GPU-hour.
+    """Run many tenants' jobs for weeks: waits, slowdowns and cost.
 
     A plain trace is a CSV with submit_s, gpus and duration_s, and perhaps id, limit_s and segment. A duration
     is the job's time alone and well placed.

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from io import StringIO
+from itertools import accumulate
 from math import ceil
 from typing import NamedTuple
 
@@ -17,71 +18,132 @@ from rich.text import Text
 from rackfabric.base.errors import TERMINAL_WIDTH, printable
 from rackfabric.view.answer import Answer
 from rackfabric.view.table import Table
-from rackfabric.view.words import counted
+from rackfabric.view.words import counted, note_lines
 
-_MOST_ROWS = 30
-_MOST_LINES = _MOST_ROWS + 5  # of a table whose cells wrap, with its headings
-_MOST_ROWS_OF_A_SERIES = 13  # Every second size of the default sweep.
+SCREEN_LINES = 36
+_LINES_AFTERWARDS = 1  # to say which files were written
+_MOST_NOTE_LINES = 10
+_FEWEST_ROWS = 4  # A table is not cut further, even if a narrow screen then overflows.
+_MOST_ROWS_OF_A_SERIES = 14  # The default sweep of sizes then shows every second one.
+_WIDER = "A wider terminal, or --format json, shows more columns."
+_HINT_LETTERS = 120  # at most
 _GAP = 2
 _LONGEST_WORD = 24  # a longer word, such as a URL, may be split over lines
 
 
-def answer_text(answer: Answer, details: bool, has_report: bool = False) -> str:
-    """Return the answer, one small table, and where to find more. `details` gives every table, whole."""
-    is_terminal = sys.stdout.isatty()
-    room = shutil.get_terminal_size().columns if is_terminal else 10_000
-    width = room if details else min(room, TERMINAL_WIDTH)
-    console = Console(file=(text := StringIO()), highlight=False, width=width, force_terminal=is_terminal)
+class _PrintedTable(NamedTuple):
+    lines: list[str]
+    hidden_rows: int
+    hides_columns: bool
 
-    def prose(words: str, style: str = "") -> None:
-        console.print(Text(printable(words), style), width=min(width, TERMINAL_WIDTH))
 
-    prose(answer.title, "bold")
-    if answer.headline:
-        console.print()
-        prose(answer.headline)
-    tables, hidden_rows, hides_columns = list(answer.main_tables), 0, False
-    others = [table for table in answer.tables if table not in tables]
-    for table in tables + others if details else tables:
-        console.print()
-        if table.title:
-            prose(table.title, "bold")
-        rows = table.rows if details else _rows_for_a_screen(table, console)
-        shown, left_out = _fit_table(replace(table, rows=rows), width)
-        console.print(shown)
-        hidden_rows += len(table.rows) - len(rows)
-        hides_columns |= bool(left_out)
-    more = [counted(hidden_rows, "more row")] if hidden_rows else []
-    more += ["more columns"] if hides_columns else []
-    for words in [*answer.explanation, *answer.doubts] if details else filter(None, [answer.rest_of_finding]):
-        console.print()
-        prose(words)
-    notes = [note for note in answer.footnotes if note not in answer.warnings]
-    if details:
-        if more:
-            notes.append("A wider terminal, or --format json, shows more columns.")
-    elif more or others:
-        missing = [*more, counted(len(others), "more table")] if others else more
+class _Printer:
+    """Turns prose and tables into lines. A pipe has room for tables of any width, if they may be wide."""
+
+    def __init__(self, may_be_wide: bool) -> None:
+        is_terminal = sys.stdout.isatty()
+        self.room = shutil.get_terminal_size().columns if is_terminal else 10_000
+        self.prose_width = min(self.room, TERMINAL_WIDTH)
+        width = self.room if may_be_wide else self.prose_width
+        self._console = Console(file=StringIO(), highlight=False, width=width, force_terminal=is_terminal)
+
+    def _lines(self, shown: Text | RichTable, width: int | None = None) -> list[str]:
+        with self._console.capture() as captured:
+            self._console.print(shown, width=width)
+        return [line.rstrip(" ") for line in captured.get().splitlines()]
+
+    def prose(self, texts: Iterable[str], style: str = "") -> list[str]:
+        wrapped = (self._lines(Text(printable(text), style), self.prose_width) for text in texts if text)
+        return [line for lines in wrapped for line in lines]
+
+    def paragraphs(self, texts: Iterable[str]) -> list[str]:
+        return [line for text in texts if text for line in ("", *self.prose([text]))]
+
+    def table(self, table: Table, most_rows: int) -> _PrintedTable:
+        rows = table.rows[:most_rows]
+        if table.is_series and rows:  # Counted from the last row, which the answer is about.
+            rows = table.rows[:: -ceil(len(table.rows) / most_rows)][::-1]
+        fitted = _fit_table(replace(table, rows=rows), self._console.width)
+        lines = ["", *self.prose([table.title], "bold"), *self._lines(fitted)]
+        return _PrintedTable(lines, len(table.rows) - len(rows), len(fitted.columns) < len(table.columns))
+
+
+def whole_text(answer: Answer, may_be_wide: bool) -> str:
+    """Return the answer with every row of every table, and its reasons and doubts."""
+    printer = _Printer(may_be_wide)
+    tables = [printer.table(table, len(table.rows)) for table in answer.all_tables]
+    notes = _footnotes(answer)
+    if any(table.hides_columns for table in tables):
+        notes.append(_WIDER)
+    return _text(
+        [
+            *_opening(printer, answer),
+            *(line for table in tables for line in table.lines),
+            *printer.paragraphs([*answer.explanation, *answer.doubts]),
+        ],
+        printer.prose(notes, "dim"),
+    )
+
+
+def screen_text(answer: Answer, has_report: bool = False) -> str:
+    """Return the answer, as much of its main tables as leaves room for `screen_warnings`, and a hint."""
+    printer, warnings = _Printer(may_be_wide=False), screen_warnings(answer)
+    opening, closing = _opening(printer, answer), printer.paragraphs([answer.rest_of_finding])
+    notes = printer.prose(_footnotes(answer), "dim")
+    taken = len([*opening, *closing, "", *notes, *note_lines(warnings, printer.prose_width)])
+    hint_lines = ceil(_HINT_LETTERS / printer.prose_width)
+    tables = _tables_within(
+        SCREEN_LINES - taken - hint_lines - _LINES_AFTERWARDS, answer.main_tables, printer
+    )
+    hidden = {
+        "row": sum(table.hidden_rows for table in tables),
+        "table": len(answer.all_tables) - len(tables),
+        "note": len(set(answer.warnings)) - len(warnings),
+    }
+    more = [counted(count, f"more {noun}") for noun, count in hidden.items() if count]
+    hides_columns = any(table.hides_columns for table in tables)
+    if hides_columns and printer.room > printer.prose_width:
+        more.append("more columns")
+    if more:
+        listed = " and ".join(filter(None, [", ".join(more[:-1]), more[-1]]))
         report = "" if has_report else ", and --out DIR writes a report"
-        notes.append(f"--details adds {' and '.join(missing)}{report}.")
-    if notes:
-        console.print()
-    for note in notes:
-        prose(note, "dim")
-    return "".join(f"{line.rstrip(' ')}\n" for line in text.getvalue().splitlines())
+        notes += printer.prose([f"--details adds {listed}{report}."], "dim")
+    elif hides_columns:
+        notes += printer.prose([_WIDER], "dim")
+    return _text([*opening, *(line for table in tables for line in table.lines), *closing], notes)
 
 
-def _rows_for_a_screen(table: Table, console: Console) -> Sequence[Sequence[str]]:
-    if not table.is_series:
-        rows = table.rows[:_MOST_ROWS]
-        while len(rows) > 1:
-            shown, _ = _fit_table(replace(table, rows=rows), console.width)
-            if (lines := len(console.render_lines(shown))) <= _MOST_LINES:
-                break
-            rows = rows[: max(len(rows) * _MOST_LINES // lines, 1)]
-        return rows
-    stride = ceil(len(table.rows) / _MOST_ROWS_OF_A_SERIES)
-    return table.rows[::-stride][::-1]  # Counted from the last row, which the answer is about.
+def screen_warnings(answer: Answer) -> list[str]:
+    """Return the first warnings, as many as share a screen with the answer."""
+    warnings = list(dict.fromkeys(answer.warnings))
+    lines = accumulate(len(note_lines([text])) for text in warnings)
+    return warnings[: max(sum(so_far <= _MOST_NOTE_LINES for so_far in lines), 1)]
+
+
+def _opening(printer: _Printer, answer: Answer) -> list[str]:
+    return [*printer.prose([answer.title], "bold"), *printer.paragraphs([answer.headline])]
+
+
+def _footnotes(answer: Answer) -> list[str]:
+    return [note for note in answer.footnotes if note not in answer.warnings]
+
+
+def _text(body: list[str], notes: list[str]) -> str:
+    return "\n".join([*body, "", *notes] if notes else body) + "\n"
+
+
+def _tables_within(lines: int, tables: Sequence[Table], printer: _Printer) -> list[_PrintedTable]:
+    """Cut rows from the longest tables until all fit. If that is not enough, the last tables go."""
+    counts = [min(len(t.rows), _MOST_ROWS_OF_A_SERIES if t.is_series else SCREEN_LINES) for t in tables]
+    printed = list(map(printer.table, tables, counts))
+    while (excess := sum(len(table.lines) for table in printed) - lines) > 0:
+        if not (long := [k for k, count in enumerate(counts) if count > _FEWEST_ROWS]):
+            return _tables_within(lines, tables[:-1], printer) if len(tables) > 1 else printed
+        k = max(long, key=lambda k: len(printed[k].lines))
+        too_many = ceil(excess * counts[k] / len(printed[k].lines))
+        counts[k] = max(counts[k] - too_many, counts[k] // 2, _FEWEST_ROWS)
+        printed[k] = printer.table(tables[k], counts[k])
+    return printed
 
 
 class _Widths(NamedTuple):
@@ -106,8 +168,8 @@ def _table_width(widths: Iterable[int]) -> int:
     return sum(width + _GAP for width in widths) - _GAP
 
 
-def _fit_table(table: Table, room: int) -> tuple[RichTable, list[str]]:
-    """Fit a table into `room` characters. Return it, and the names of the columns that were left out.
+def _fit_table(table: Table, room: int) -> RichTable:
+    """Fit a table into `room` characters.
 
     A table that is too wide first has its headings wrapped, then loses optional columns, and then has its
     widest text columns wrapped. Numbers are never split, so as a last resort it loses its last columns.
@@ -116,13 +178,11 @@ def _fit_table(table: Table, room: int) -> tuple[RichTable, list[str]]:
     cells = [[printable(row[k]) for row in table.rows] for k in range(len(headings))]
     choices = {k: _widths(headings[k], cells[k], table.is_numeric(k)) for k in range(len(headings))}
 
-    left_out = []
     for optional in table.optional:
         if _table_width(column.heading_wrapped for column in choices.values()) > room:
-            left_out.append(optional)
             choices = {k: column for k, column in choices.items() if table.columns[k] != optional}
     while len(choices) > 1 and _table_width(column.all_wrapped for column in choices.values()) > room:
-        left_out.append(table.columns[choices.popitem()[0]])
+        choices.popitem()
     widths = {k: column.unwrapped for k, column in choices.items()}
     if _table_width(widths.values()) > room:
         widths = {k: column.heading_wrapped for k, column in choices.items()}
@@ -140,4 +200,4 @@ def _fit_table(table: Table, room: int) -> tuple[RichTable, list[str]]:
         )
     for row in zip(*(cells[k] for k in widths), strict=True):
         shown.add_row(*map(Text, row))
-    return shown, left_out
+    return shown

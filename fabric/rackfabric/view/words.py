@@ -1,8 +1,9 @@
 """Small pieces of the sentences and labels of answers."""
 
-from collections.abc import Sequence
-from textwrap import shorten
+from collections.abc import Iterable, Sequence
+from textwrap import wrap
 
+from rackfabric.base.errors import TERMINAL_WIDTH, printable
 from rackfabric.base.units import DAY_S, HOUR_S, format_time
 
 
@@ -14,10 +15,11 @@ def counted(number: int, noun: str) -> str:
 
 
 def shortened(text: str, width: int = 48) -> str:
-    """Cut users' text to `width` characters, between words where it has any."""
+    """Cut users' text to `width` characters. The middle goes, since names often differ only at their ends."""
     if len(text) <= width:
         return text
-    return shorten(text, width, placeholder="...") if " " in text[:width] else f"{text[: width - 3]}..."
+    head, tail = text[: width - width // 3 - len("...")], text[-(width // 3) :]
+    return f"{head.rsplit(' ', 1)[0]}...{tail.split(' ', 1)[-1]}"
 
 
 def band_in_words(low_s: float, high_s: float) -> str:
@@ -36,3 +38,18 @@ def first_few(names: Sequence[str], most: int, separator: str = ", ") -> str:
     """Return "a, b and 3 more", with at most so many of the names."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return separator.join(names[:most]) + more
+
+
+def note_lines(notes: Iterable[str], width: int = TERMINAL_WIDTH) -> list[str]:
+    """Return notes as they are printed. A path or a flag is never split, so that it can be copied."""
+    return [
+        line
+        for text in notes
+        for line in wrap(
+            f"Note: {printable(text)}",
+            width,
+            subsequent_indent="  ",
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+    ]
