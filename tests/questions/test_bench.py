@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 
 from questions.reading_answers import cells, marks, named, xy
-from rackfabric import InputError, bench, load_cluster
+from rackfabric import InputError, bench, load_cluster, run
 from rackfabric.base.units import parse_size
 from rackfabric.questions.bench import bench_topologies
 from rackfabric.view.chart import Bars, Line, Points, Rule, Strip
@@ -145,6 +145,34 @@ def test_without_all_plots_nothing_is_simulated_twice():
         results.plot("links")
     with pytest.raises(InputError, match="Did you mean 'latency'"):
         results.plot("latncy")
+
+
+def test_each_charts_title_states_its_own_point_and_only_the_main_one_has_the_authors():
+    # A step of 100 us, and then 1.8 GB in 1 ms. So 0.18 GB take 200 us, at half the link's rate.
+    costs = {"launch": "0us", "scale_up_step": "100us", "low_latency_scale_up_step": "100us"}
+    cluster = {
+        "rack.gpus": 2,
+        "scale_up": {"latency": "0us", "efficiency": 1},
+        "library": costs | {"scale_up_message": "0us"},
+    }
+    sweep = {"collective": "send-recv", "sizes": ["18MB", "0.18GB", "1.8GB"]}
+    answer = run({"title": "Mine", "plots": ["rates"], "cluster": cluster, "bench": [sweep]}).answer
+    assert answer.title == answer.chart().title == answer.chart("rates").title == "Mine"
+    points = {name: chart.title.partition(": ")[2] for name, chart in answer.charts.items()}
+    assert points["bandwidth"] == "the bus bandwidth reaches 1.636 TB/s, and half of that by 180 MB"
+    assert points["latency"] == "110 us at 18 MB, and 1.1 ms at 1.8 GB"
+    assert points["breakdown"] == "it takes 1.1 ms, of which 91% is transfer"
+    assert points["algorithms"] == "the fastest algorithm is direct"
+    assert points["links"] == "the busiest link, in the scale-up tier, is 90.9% used"
+    assert points["flows"] == "the longest flow takes 1 ms"
+    assert points["pairs"] == "a transfer between two GPUs gets 1.8 TB/s"
+
+
+def test_a_comparison_gives_the_healthy_time_of_the_one_case_that_has_a_fault():
+    sweep = {"collective": "send-recv", "size": "3.6GB", "ranks": 2}
+    slow = sweep | {"label": "slow", "cluster": {"degrade": {"rack0/gpu0": 0.5}}}
+    answer = run({"cluster": {"ideal": True}, "bench": [sweep, slow]}, all_plots=False).answer
+    assert cells(answer, "", "time", "healthy") == [["2 ms", "-"], ["4 ms", "2 ms"]]
 
 
 def test_a_bottleneck_above_the_nics_is_told_with_its_tier():

@@ -77,7 +77,8 @@ def test_a_model_gives_its_shape_and_its_precision():
 def test_a_sweep_has_its_plots_and_can_be_pickled():
     results = pickle.loads(pickle.dumps(bench(load_cluster("h100", 2), "moe-combine", tokens=["1:4", 100])))
     assert [result.tokens for result in results] == [1, 2, 4, 100]
-    wire, printed, _ = results.answer.chart("bandwidth").panels[0].marks
+    wire, printed, *_ = results.answer.chart("bandwidth").panels[0].marks
+    assert (wire.x, printed.name) == ([1, 2, 4, 100], "as DeepEP prints it")
     assert printed.y == approx([2 * rate for rate in wire.y])
     assert results.answer.chart("latency").panels[0].marks[0].y == [result.time_s for result in results]
 

@@ -4,6 +4,8 @@ import pytest
 from pytest import approx
 
 from rackfabric import Job, bench, describe, load_cluster, run, simulate
+from rackfabric.base.units import format_time
+from rackfabric.questions.what_if import headroom
 
 SEND = {"ranks": "0-1", "steps": [{"collective": "send-recv", "size": "3.6 GB"}]}
 
@@ -16,6 +18,36 @@ def test_a_bench_names_its_dead_nic_and_the_healthy_time(cli):
     assert well["results"][0]["healthy_time_s"] is None
     assert ill["results"][0]["healthy_time_s"] == well["results"][0]["time_s"] < ill["results"][0]["time_s"]
     assert "of h100 Fault: rack2/gpu3/nic0 is dead. So the all-reduce takes" in cli(*damaged).prose
+
+
+def test_a_bench_tells_the_dead_part_and_the_tuned_time_once(cli):
+    command = ("bench", "all-to-all", "--racks", "2", "--size", "1GB", "--fail", "rack1/gpu5/nic1")
+    [result], prose = cli(*command, "--format", "json").json["results"], cli(*command).prose
+    assert "rack1/gpu5/nic1 is dead" in result["bottleneck"]
+    assert prose.count("rack1/gpu5/nic1") == prose.count(format_time(result["other_software_time_s"])) == 1
+
+
+def test_no_unchecked_cause_is_given_where_tuned_software_is_slower():
+    assert headroom("today", "a step", 1.0, 2.0) == ["With tuned software a step would take 2 s."]
+
+
+def test_a_fault_that_helps_a_job_is_put_down_to_its_neighbours_only_if_it_gains_nothing_alone():
+    # Both jobs send through one NIC. The fault stops the neighbour, so 1 GB has all 50 GB/s from 2 ms on.
+    send = [{"collective": "send-recv", "size": "1 GB"}]
+    cluster = {"topology": "h100", "racks": 2, "ideal": True, "scale_out.gpus_per_nic": 2}
+    jobs = [{"name": "mine", "ranks": "0,8", "steps": send}, {"ranks": "1,9", "steps": send}]
+    scenario = {"cluster": cluster, "job": jobs, "fault": [{"fail": "rack0/gpu1", "at": "2 ms"}]}
+    result = run(scenario, all_plots=False)
+    assert (result.jobs[0].time_s, result.jobs[0].healthy_time_s) == approx((0.021, 0.040))
+    assert "Alone it would gain nothing" in result.answer.headline
+
+
+def test_a_part_that_fails_often_is_told_briefly_and_all_faults_are_drawn():
+    faults = [{"degrade": "rack0/gpu0=0.5", "at": f"{n}00 us", "repair": f"{n}50 us"} for n in range(1, 16)]
+    answer = run({"job": [SEND], "fault": faults}, cluster={"ideal": True, "rack.gpus": 2}).answer
+    assert "Fault: rack0/gpu0 runs at 50% from 100 us to 150 us and has 14 more faults. So" in answer.headline
+    drawn = answer.chart("timeline").panels[1].marks[-1]
+    assert drawn.x[::3] == approx([n / 10 for n in range(1, 16)])
 
 
 def test_half_the_rate_costs_twice_the_time():

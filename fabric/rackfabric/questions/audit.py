@@ -206,12 +206,10 @@ def audit(cluster: Cluster, planned: str | Path | None = None) -> list[AuditFind
     @cache
     def times_s(flaws: frozenset[str]) -> list[float | None]:
         wiring = wire_site(cluster.settings, audited.repaired(keep=flaws))
-        planner = Planner(replace(cluster, wiring=wiring, faults=()))
-        return [_time_s(planner, collective) for collective in _COLLECTIVES]
+        return _times_s(replace(cluster, wiring=wiring, faults=()))
 
     def costs(flaws: frozenset[str], baseline: frozenset[str] = frozenset()) -> list[float | None]:
-        pairs = zip(times_s(flaws), times_s(baseline), strict=True)
-        return [time_s / baseline_s - 1 if time_s and baseline_s else None for time_s, baseline_s in pairs]
+        return _added_shares(times_s(flaws), times_s(baseline))
 
     def costs_of(kind: str) -> list[float | None]:
         if kind == _UNNAMED:
@@ -279,9 +277,7 @@ def _against_plan(cluster: Cluster, built: Site, plan: Site) -> list[AuditFindin
     if not findings:
         return []
     as_planned = load_cluster(cluster.topology.on_site(plan), ideal=cluster.ideal, seed=cluster.seed)
-    planners = [Planner(one.without_faults()) for one in (cluster, as_planned)]
-    times_s = ([_time_s(planner, collective) for planner in planners] for collective in _COLLECTIVES)
-    costs = [built_s / planned_s - 1 if built_s and planned_s else None for built_s, planned_s in times_s]
+    costs = _added_shares(_times_s(cluster.without_faults()), _times_s(as_planned))
     if len(findings) == 1:
         return [AuditFinding(findings[0].kind, findings[0].count, findings[0].where, *costs)]
     return [*findings, AuditFinding("all of these", sum(found.count for found in findings), [], *costs)]
@@ -309,28 +305,33 @@ def repaired_site(cluster: Cluster) -> Site | None:
     )
 
 
-def _time_s(planner: Planner, collective: str) -> float | None:
-    try:
-        return time_alone_s(planner, collective, _SIZE_BYTES, "auto", planner.cluster.spread_ranks())
-    except NoAnswerError:
-        return None
+def _times_s(cluster: Cluster) -> list[float | None]:
+    """Return the time of each of `_COLLECTIVES` on all GPUs, or None for one that cannot run."""
+    planner, times_s = Planner(cluster), list[float | None]()
+    for collective in _COLLECTIVES:
+        try:
+            times_s.append(time_alone_s(planner, collective, _SIZE_BYTES, "auto", cluster.spread_ranks()))
+        except NoAnswerError:
+            times_s.append(None)
+    return times_s
+
+
+def _added_shares(times_s: list[float | None], baselines_s: list[float | None]) -> list[float | None]:
+    pairs = zip(times_s, baselines_s, strict=True)
+    return [time_s / baseline_s - 1 if time_s and baseline_s else None for time_s, baseline_s in pairs]
 
 
 def audit_in_words(findings: Sequence[AuditFinding]) -> str:
-    flaws = [f"{finding.count:,} {finding.kind}" for finding in findings if finding.where]
+    flaws = [f"{finding.kind} ({finding.count:,})" for finding in findings if finding.where]
     return f"The fabric has {', '.join(flaws) or 'no missing, slow or stray cable'}."
 
 
 def audit_table(findings: Sequence[AuditFinding]) -> Table:
     rows = []
     for found in findings:
-        no_cost = (
-            "left out"
-            if found.kind == _UNNAMED
-            else "-"
-            if found.kind in _OFF_PLAN and len(findings) > 1
-            else "cannot run"
-        )
+        no_cost = "left out" if found.kind == _UNNAMED else "cannot run"
+        if found.kind in _OFF_PLAN and len(findings) > 1:
+            no_cost = "-"  # Only all the kinds together are costed.
         shares = found.all_reduce_cost, found.all_to_all_cost
         costs = [no_cost if share is None else f"{share:+z.1%}" for share in shares]
         rows.append([found.kind, f"{found.count:,}", *costs, found.where[0] if found.where else ""])

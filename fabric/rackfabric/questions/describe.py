@@ -184,15 +184,17 @@ def _answer(cluster: Cluster, found: Description, prices: Prices, detail: Detail
     flaws, rates = audit_table(found.audit or []), _rates_table(cluster, found)
     faults = _faults_table(cluster)
     tables = [flaws, rates, _parts_table(cluster, found), *([bill_table(bill)] if bill else []), faults]
+    # The headline names a few faults, so their table leads only if it tells more.
+    tells_more = len(cluster.faults) > 1 or any(len(fault.parts) > 1 for fault in cluster.faults)
     tables.append(settings_table(settings))
     tables.append(Table("Sources", ["key", "source"], list(sources.items())))
     return Answer(
         title=f"{counted(found.gpus, 'GPU')} in {where(cluster)}. {cluster.settings.description}".strip(),
-        finding=_finding(found, prices) if found.audit is None else [audit_in_words(found.audit)],
+        finding=_finding(cluster, found, prices) if found.audit is None else [audit_in_words(found.audit)],
         data=asdict(found) | {"figures": settings, "sources": sources},
         rows=found.rows,
         tables=[table for table in tables if table.rows],
-        short_tables=[table for table in (flaws, rates, faults) if table.rows],
+        short_tables=[table for table in (flaws, rates, *([faults] if tells_more else [])) if table.rows],
         charts=detail.build(cluster_charts(cluster)),
         files=_files(cluster, prices) if detail.files else {},
         clusters=[summary_of(cluster, detail)],
@@ -206,11 +208,11 @@ def _files(cluster: Cluster, prices: Prices) -> dict[str, str | Columns]:
     return {**graph, **cable_files("cables.csv", cluster, prices)}
 
 
-def _finding(found: Description, prices: Prices) -> list[str]:
+def _finding(cluster: Cluster, found: Description, prices: Prices) -> list[str]:
     rates = f"{format_rate(found.scale_up_bytes_per_s / found.gpus)} of scale-up"
     if found.scale_out_bytes_per_s:
         rates += f" and {format_rate(found.scale_out_bytes_per_s / found.gpus)} of scale-out"
-    sentences = [f"A GPU has {rates}, each way."]
+    sentences = [f"{'On average a' if cluster.faults else 'A'} GPU has {rates}, each way."]
     if bill := found.materials:
         cost, power = prices.money(bill.total_cost), format_power(bill.total_power_w)
         sentences.append(f"The cluster costs {cost} and draws {power}.")

@@ -29,8 +29,6 @@ def why_faults_help(cluster: Cluster, timeline: Timeline) -> str:
     loads = {load for plan in plans_of(timeline) for load in plan.loads} | {s.load for s in timeline.sent}
     relayed = [load for load in loads if load.relayed]
     routing = cluster.settings.routing
-    if len(timeline.jobs) > 1 and not relayed:
-        return "The faults hold up or move the other jobs' traffic, which leaves it more of the links."
     if any(map(_falls_back_on_nics, relayed)):
         return (
             "GPUs that lost their scale-up path send over their NICs, which here are faster or less busy. "
@@ -42,8 +40,8 @@ def why_faults_help(cluster: Cluster, timeline: Timeline) -> str:
             "The library does not look for that path while a GPU's own works, as tuned software would."
         )
     if routing.scale_out == "ecmp" or routing.scale_up == "hashed":
-        return "Flows are hashed anew over the remaining links, and happen to collide less. Try another seed."
-    return "The faults change the placement, the algorithm or the order in which transfers meet."
+        return "Flows are hashed anew over the remaining links, and may collide less. Try another seed."
+    return "Faults can change the placement, the algorithm or the order in which transfers meet."
 
 
 def _falls_back_on_nics(load: Load) -> bool:

@@ -190,7 +190,7 @@ def with_healthy_times(
     damaged = simulated.planner
     if not faults and not damaged.cluster.faults:
         return simulated
-    planner = Planner(damaged.cluster.without_faults(), damaged.sharing, damaged.tolerance)
+    planner = damaged.under(damaged.cluster.without_faults())
     healthy = run_jobs(planner, place_jobs(planner.cluster, jobs, (), planner.sharing))
     results = [
         replace(result, healthy_time_s=run.time_s)

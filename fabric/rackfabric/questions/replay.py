@@ -71,7 +71,7 @@ def replay_with_answer(
     result: ReplayResult = timeline.jobs[0].summary()
     answer = _answer(result, cluster, detail)
     if cluster.faults:
-        healthy = Planner(cluster.without_faults(), planner.sharing, planner.tolerance)
+        healthy = planner.under(cluster.without_faults())
         healthy_s = run_alone(healthy, Job("replay", workload=workload)).end_s
         cost = cost_of_faults(
             "the job", result.predicted_s, healthy_s, lambda: why_faults_help(cluster, timeline)

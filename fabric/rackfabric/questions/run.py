@@ -86,10 +86,9 @@ def run(
             "Use sweep, plan or resilience."
         )
     prepared = prepare(source, cluster if isinstance(cluster, Cluster) else None)
-    simulated = prepared.simulate_jobs(detailed=True, keeps_going=True) if prepared.jobs else None
     found = _compared_benches(prepared, with_other_software=options["all_plots"] is not False)
     most_gpus = max([prepared.cluster.gpus, *(curve.planner.cluster.gpus for curve in found)])
-    result = _result(prepared, simulated, found, Detail.for_python(options["all_plots"], most_gpus))
+    result = _result(prepared, found, Detail.for_python(options["all_plots"], most_gpus))
     for curve in found:
         # Each bench plots its own sweep. The charts that need more simulation stay with the whole result.
         result.benches[curve.label] = bench_results(
@@ -101,9 +100,7 @@ def run(
 def run_scenario(scenario: Scenario, detail: Detail) -> RunResult:
     """Run a scenario that is no study, and work out as much of its answer as `detail` asks for."""
     prepared = prepare(scenario)
-    draws_timeline = detail.main_plot or detail.wants("timeline")
-    simulated = prepared.simulate_jobs(detailed=draws_timeline, keeps_going=True) if prepared.jobs else None
-    return _result(prepared, simulated, _compared_benches(prepared), detail)
+    return _result(prepared, _compared_benches(prepared), detail)
 
 
 def prepare(scenario: Scenario, cluster: Cluster | None = None) -> PreparedScenario:
@@ -149,16 +146,16 @@ def _compared_benches(prepared: PreparedScenario, with_other_software: bool = Tr
     return list(map(beside_other_software, found)) if with_other_software else found
 
 
-def _result(
-    prepared: PreparedScenario, simulated: SimulatedJobs | None, found: Sequence[Curve], detail: Detail
-) -> RunResult:
-    """Return the result of a scenario's jobs and benches, with one answer for them all."""
+def _result(prepared: PreparedScenario, found: Sequence[Curve], detail: Detail) -> RunResult:
+    """Run a scenario's jobs, and return one result and one answer for them and for its benches, `found`."""
     scenario, heading = prepared.scenario, prepared.scenario.heading
-    title = heading.title or f"{scenario.name} on {where(prepared.cluster)}"
+    # This is what each chart is about. The author's title is the point of the main one alone.
+    title = scenario.name if heading.title else f"{scenario.name} on {where(prepared.cluster)}"
     detail, priced = detail.led_by(heading.plots[:1]), _bill(scenario, prepared.cluster)
-    if simulated is None:
+    if not prepared.jobs:
         jobs, answer = [], bench_answer(found, detail, title)
     else:
+        simulated = prepared.simulate_jobs(detail.main_plot or detail.wants("timeline"), keeps_going=True)
         simulated = with_healthy_times(simulated, prepared.jobs, prepared.faults)
         jobs = _with_cost_of_tokens(simulated, *priced) if priced else simulated.results
         answer = jobs_answer(replace(simulated, results=jobs), title, detail)
@@ -172,7 +169,7 @@ def _result(
     if priced:
         answer = _with_bill(answer, priced[0])
     with located(scenario.origin):
-        answer = answer.as_authored(heading.finding, heading.plots)
+        answer = answer.as_authored(heading.finding, heading.plots, heading.title)
     return with_answer(RunResult(jobs, {curve.label: curve.results for curve in found}), answer)
 
 
@@ -182,9 +179,11 @@ def _joined(jobs: Answer, benches: Answer) -> Answer:
     return replace(
         jobs,
         finding=[*jobs.finding, *benches.finding],
+        headline_sentences=min(len(jobs.finding), jobs.headline_sentences),
         reasons=benches.reasons,
+        doubts=benches.doubts,
         load_maps=[*jobs.load_maps, *benches.load_maps],
-        cost_of_faults=f"{jobs.cost_of_faults} {benches.cost_of_faults}".strip(),
+        cost_of_faults=jobs.cost_of_faults or benches.cost_of_faults,
         data={**jobs.data, **benches.data, "approximations": approximations},
         rows=[*jobs.rows, *benches.rows],
         tables=[*jobs.tables, *benches.tables],

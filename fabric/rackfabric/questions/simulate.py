@@ -1,7 +1,6 @@
 """`simulate`: run jobs together, and say what limits each one."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from math import inf
 from typing import Any, Unpack
 
@@ -15,8 +14,10 @@ from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.base.units import format_rate, format_size, format_time
 from rackfabric.engine.planning.bottleneck import Bottleneck
 from rackfabric.engine.planning.planner import Planner
+from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
+from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
 from rackfabric.questions.details.run import RunDetails
 from rackfabric.questions.gains import why_faults_help
@@ -36,9 +37,10 @@ from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 from rackfabric.view.table import Table
-from rackfabric.view.words import band_in_words, counted
+from rackfabric.view.words import band_in_words, counted, shortened
 
 _MOST_STEPS_SHOWN = 60
+_LONGEST_NAME = 32
 _MOST_JOBS_EXPLAINED, _MOST_KEY_FIGURES = 8, 4
 _NOTABLE_SLOWDOWN = 1.0005
 
@@ -84,10 +86,11 @@ def simulate(
     given = list(faults) if isinstance(faults, Iterable) and not isinstance(faults, Mapping | str) else faults
     timed = build_faults(validate(FaultTables, {"fault": given or []}, "").fault, cluster)
     placed = place_jobs(cluster, listed, timed, planner.sharing)
-    simulated = with_healthy_times(simulate_jobs(planner, placed, timed, keeps_going=True), listed, timed)
+    detail = Detail.for_python(options["all_plots"], cluster.gpus)
+    simulated = simulate_jobs(planner, placed, timed, detailed=detail.all_plots, keeps_going=True)
+    simulated = with_healthy_times(simulated, listed, timed)
     title = f"{counted(len(listed), 'job')} on {where(cluster)}"
-    answer = jobs_answer(simulated, title, Detail.for_python(options["all_plots"], cluster.gpus))
-    return with_answer(RunResult(simulated.results, {}), answer)
+    return with_answer(RunResult(simulated.results, {}), jobs_answer(simulated, title, detail))
 
 
 @garbage_collection_paused()
@@ -106,7 +109,7 @@ def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
         title=title,
         finding=_finding(simulated),
         key_figures=[
-            KeyFigure.of_time(f"time of job {job.name}", job.time_s, job.time_low_s, job.time_high_s)
+            KeyFigure.of_time(f"time of job {_name(job)}", job.time_s, job.time_low_s, job.time_high_s)
             for job in last_to_end[:_MOST_KEY_FIGURES]
             if not job.stopped
         ],
@@ -126,27 +129,32 @@ def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
     )
 
 
+def _name(job: JobResult | PlacedJob) -> str:
+    """Return a job's name for a sentence. Tables have it whole."""
+    return shortened(job.name, _LONGEST_NAME)
+
+
 def _finding(simulated: SimulatedJobs) -> list[str]:
     jobs = simulated.results
     ended = [pair for pair in zip(jobs, simulated.bottlenecks, strict=True) if not pair[0].stopped]
     last, bottleneck = max(ended, key=lambda pair: pair[0].end_s)
     ends = "ends last, at" if len(jobs) > 1 else "ends at"
     limit = simulated.planner.cluster.part_label(_limit_in_words(last, bottleneck))
-    sentences = [f"Job {last.name} {ends} {format_time(last.end_s)}; {limit}."]
+    sentences = [f"Job {_name(last)} {ends} {format_time(last.end_s)}; {limit}."]
     if stopped := [job for job in jobs if job.stopped]:
         first = min(stopped, key=lambda job: job.end_s)
         more = f", and {counted(len(stopped) - 1, 'more job')} by the end" if len(stopped) > 1 else ""
-        sentences.insert(0, f"A fault stops job {first.name} at {format_time(first.end_s)}{more}.")
+        sentences.insert(0, f"A fault stops job {_name(first)} at {format_time(first.end_s)}{more}.")
     if (worst := max(jobs, key=lambda job: job.slowdown)).slowdown > _NOTABLE_SLOWDOWN:
         sentences.append(
-            f"Job {worst.name} suffers most from the others: {worst.slowdown:.2f} times its time alone."
+            f"Job {_name(worst)} suffers most from the others: {worst.slowdown:.2f} times its time alone."
         )
     elif len(jobs) > 1:
         sentences.append("No job slows another.")
     if services := [job for job in jobs if "end_to_end_s" in job.figures]:
         sentences.append(_latencies_in_words(max(services, key=lambda job: job.slowdown)))
     if band := band_in_words(last.time_low_s, last.time_high_s):
-        subject = last.name if len(sentences) > 1 else "it"
+        subject = _name(last) if len(sentences) > 1 else "it"
         sentences.append(f"Expect {subject} to take {band}.")
     return sentences
 
@@ -157,8 +165,8 @@ def _latencies_in_words(service: JobResult) -> str:
         for name in ("to_first_token", "to_first_token_p99", "per_token", "per_token_p99")
     )
     return (
-        f"In job {service.name}, the first token takes {first} on average and each later one {later}; at the "
-        f"99th percentile, {first_p99} and {later_p99}."
+        f"In job {_name(service)}, the first token takes {first} on average and each later one {later}; "
+        f"at the 99th percentile, {first_p99} and {later_p99}."
     )
 
 
@@ -178,14 +186,27 @@ def _cost_of_faults(simulated: SimulatedJobs) -> str:
     runs = simulated.timeline.jobs
     ended = [pair for pair in zip(runs, simulated.healthy.jobs, strict=True) if not pair[0].failure]
     worst, healthy = max(ended, key=lambda pair: pair[0].compared_s / (pair[1].compared_s or inf))
-    subject = f"a request of job {worst.job.name}" if worst.job.driver else f"job {worst.job.name}"
+    subject = f"a request of job {_name(worst.job)}" if worst.job.driver else f"job {_name(worst.job)}"
     used = np.concatenate([run.job.gpus for run in runs])
     avoided = avoided_gpus((*simulated.planner.cluster.faults, *simulated.timeline.faults), used)
-    why = partial(why_faults_help, simulated.planner.cluster, simulated.timeline)
-    return cost_of_faults(subject, worst.compared_s, healthy.compared_s, why, avoided)
+
+    def why_faster() -> str:
+        damaged, timeline = simulated.planner, simulated.timeline
+        if len(runs) > 1:
+            alone = run_jobs(damaged, [worst.job], timeline.faults).jobs[0]
+            healthy_alone = run_jobs(damaged.under(damaged.cluster.without_faults()), [healthy.job]).jobs[0]
+            if alone.compared_s >= (1 - 1e-9) * healthy_alone.compared_s:
+                return "Alone it would gain nothing, but with the faults the other jobs are less in its way."
+        return why_faults_help(damaged.cluster, timeline)
+
+    return cost_of_faults(subject, worst.compared_s, healthy.compared_s, why_faster, avoided)
 
 
 def _jobs_table(jobs: Sequence[JobResult], cluster: Cluster) -> Table:
+    title = "Jobs"
+    if len(jobs) > _MOST_JOBS_EXPLAINED:  # A screen may show only the first rows.
+        title = "Jobs, the worst hit first"
+        jobs = sorted(jobs, key=lambda job: (not job.stopped, -round(job.slowdown, 3)))
     rows = [
         [
             job.name,
@@ -196,7 +217,7 @@ def _jobs_table(jobs: Sequence[JobResult], cluster: Cluster) -> Table:
         ]
         for job in jobs
     ]
-    return Table("Jobs", ["job", "ranks", "start", "end", "time", "slowdown", "bottleneck"], rows)
+    return Table(title, ["job", "ranks", "start", "end", "time", "slowdown", "bottleneck"], rows)
 
 
 def _blame_table(jobs: Sequence[JobResult]) -> Table:
@@ -250,7 +271,12 @@ def _delay_in_words(delay_s: float | None) -> str:
 
 
 def _figures_table(jobs: Sequence[JobResult]) -> Table:
-    rows = [[job.name, *_figure_in_words(key, value)] for job in jobs for key, value in job.figures.items()]
+    rows = [
+        [job.name, *_figure_in_words(key, value)]
+        for job in jobs
+        for key, value in job.figures.items()
+        if value is not None
+    ]
     return Table("Figures", ["job", "figure", "value"], rows)
 
 

@@ -11,12 +11,12 @@ from rackfabric.base.errors import RackfabricError
 from rackfabric.base.options import SOFTWARE_NAMES
 from rackfabric.base.units import format_time
 from rackfabric.topology.cluster import Cluster, Fault
-from rackfabric.view.words import first_few
+from rackfabric.view.words import first_few, shortened
 
 OTHER_SOFTWARE = {"today": "tuned", "tuned": "today"}
 _MOST_RANKS_TIMED_TWICE = 10_000  # Beyond this, timing the other software too would double a long wait.
 _LEAST_CHANGE = 0.0005
-_TUNED_LOSS_TOLD = 1.01
+_MOST_STATES_TOLD = 2  # of one part
 _MOST_AVOIDED_NAMED = 3
 _Timed = TypeVar("_Timed")
 
@@ -40,27 +40,22 @@ def headroom(software: str, subject: str, time_s: float, other_s: float | None) 
     if other_s is None:
         return []
     takes = "the same" if format_time(other_s) == format_time(time_s) else format_time(other_s)
-    sentence = f"With {other_software_name(software)} {subject} would take {takes}."
-    tuned_s, today_s = (other_s, time_s) if software == "today" else (time_s, other_s)
-    if tuned_s > _TUNED_LOSS_TOLD * today_s:
-        sentence += (
-            " Tuned software takes the algorithm that is fastest alone, and here that crowds out the job's "
-            "other transfers."
-        )
-    return [sentence]
+    return [f"With {other_software_name(software)} {subject} would take {takes}."]
 
 
 def faults_in_words(faults: Iterable[Fault]) -> dict[str, str]:
     """Return a phrase for each faulty part's name, such as "rack0/gpu1 is dead from 2 ms on"."""
-    phrases: dict[str, str] = {}
+    states: dict[str, list[str]] = {}
     for fault in sorted(faults, key=lambda fault: fault.at_s):
         state = f"runs at {100 * fault.factor:.3g}%" if fault.factor else "is dead"
         if not fault.is_permanent:
             until = "on" if fault.repair_s == inf else f"to {format_time(fault.repair_s)}"
             state += f" from {format_time(fault.at_s)} {until}"
-        earlier = phrases.get(fault.name)
-        phrases[fault.name] = f"{earlier} and {state}" if earlier else f"{fault.name} {state}"
-    return phrases
+        states.setdefault(fault.name, []).append(state)
+    for own in states.values():
+        if len(own) > _MOST_STATES_TOLD:
+            own[1:] = [f"has {len(own) - 1:,} more faults"]
+    return {name: f"{shortened(name)} {' and '.join(own)}" for name, own in states.items()}
 
 
 def cost_of_faults(

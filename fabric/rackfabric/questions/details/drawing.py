@@ -261,8 +261,12 @@ def pairs_chart(cluster: Cluster) -> Chart:
         "Wire latency": Heatmap((latency_s * 1e6).astype(np.float32), "us"),
         "Bandwidth of one transfer alone": Heatmap((bytes_per_s / 1e9).astype(np.float32), "GB/s, raw"),
     }
+    point = "no GPU reaches another"
+    if len(rates := bytes_per_s[np.isfinite(bytes_per_s)]):
+        span = " to ".join(dict.fromkeys(map(format_rate, (rates.min(), rates.max()))))
+        point = f"a transfer between two GPUs gets {span}"
     return Chart(
-        f"Rank to rank on {cluster.name}{sample}",
+        f"{cluster.name}{sample}: {point}",
         [Panel(f"{name} (white: no path)", *axes, [heatmap]) for name, heatmap in heatmaps.items()],
         size_inches=(11, 5.1),
         section="cluster",

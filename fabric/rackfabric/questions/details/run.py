@@ -12,6 +12,7 @@ import numpy as np
 from rackfabric.base import limits
 from rackfabric.base.arrays import Floats
 from rackfabric.base.files.write import json_text
+from rackfabric.base.units import format_time
 from rackfabric.engine import usage
 from rackfabric.engine.timeline import JobRun, TaskRun, Timeline, gpu_finish_s
 from rackfabric.engine.usage import OverTime, TierUsage
@@ -27,7 +28,7 @@ from rackfabric.view.style import BLUE, GREEN, ORANGE, PINK, RED, SKY_BLUE, YELL
 from rackfabric.view.words import shortened, time_unit
 
 _MOST_ROWS = 32
-_MOST_JOBS = _MOST_FAULTS = 8
+_MOST_JOBS = 8
 _MOST_POINTS = 1000  # of a distribution
 _TIER_COLOURS = dict(zip(TIERS, style.COLOURS, strict=False))
 _TRANSFER_COLOURS = SKY_BLUE, ORANGE, GREEN, PINK, RED, YELLOW, BLUE
@@ -153,22 +154,30 @@ def _lanes(job: JobRun, left_out: Container[str] = ()) -> list[list[TaskRun]]:
 
 def _timeline_chart(timeline: Timeline, used: OverTime, title: str, not_drawn: Container[str]) -> Chart:
     """Return a Gantt chart of the steps, above the utilization of each tier."""
-    jobs = [(run.job.name, _lanes(run, not_drawn)) for run in timeline.jobs]
-    rows_per_job = max(_MOST_ROWS // len(jobs), 1)
+    jobs = [(run.job.name, _lanes(run, not_drawn)) for run in _last_to_end(timeline, _MOST_ROWS)]
+    rows_per_job = _MOST_ROWS // len(jobs)
     rows = [("" if k else name, lane) for name, own in jobs for k, lane in enumerate(own[:rows_per_job])]
-    rows = rows[:_MOST_ROWS]
     hidden = sum(len(own) for _, own in jobs) - len(rows)
     end_s = float(used.edges_s[-1])
     unit, scale = time_unit(end_s)
     time_axis = Axis(f"time ({unit})", low=0, high=end_s * scale or 1)
     height, names = 0.7 + 0.3 * len(rows), Axis(categories=[shortened(name, 24) for name, _ in rows])
     heading = f"Steps ({hidden:,} more rows are in trace.json)" if hidden else "Steps"
+    if len(jobs) < len(timeline.jobs):
+        heading = f"Steps of the last {len(jobs)} jobs to end (trace.json has all {len(timeline.jobs):,})"
     spans = _step_spans([lane for _, lane in rows], scale)
     steps = Panel(heading, time_axis, names, spans, height=height)
     marks = [*_utilization_marks(used, scale), *_fault_marks(timeline.faults, end_s, scale)]
     percent = Axis(_UTILIZATION, low=0, high=105)
     links = Panel("Link utilization", time_axis, percent, marks, height=2.0)
-    return Chart(title, [steps, links], columns=1, size_inches=(7.5, 3.3 + height))
+    point = f"the last step ends at {format_time(timeline.end_s)}"
+    return Chart(f"{title}: {point}", [steps, links], columns=1, size_inches=(7.5, 3.3 + height))
+
+
+def _last_to_end(timeline: Timeline, most: int) -> list[JobRun]:
+    """Return at most so many of the jobs, those that end last, in their own order."""
+    latest = np.argsort([-run.end_s for run in timeline.jobs], kind="stable")[:most]
+    return [timeline.jobs[number] for number in sorted(latest)]
 
 
 def _step_spans(rows: Sequence[Sequence[TaskRun]], scale: float) -> list[Mark]:
@@ -207,12 +216,16 @@ def _utilization_marks(used: OverTime, scale: float) -> list[Mark]:
 
 
 def _fault_marks(faults: Sequence[Fault], end_s: float, scale: float) -> list[Mark]:
-    """Outline the time for which each of the first few faults held."""
+    """Outline the time for which each fault held. Many faults share one line along the top."""
+    faults = [fault for fault in faults if fault.at_s < end_s]
+    spans = [(fault.at_s * scale, min(fault.repair_s, end_s) * scale) for fault in faults]
+    if len(faults) > len(_FAULT_DASHES):
+        x = [at for span in spans for at in (*span, np.nan)]
+        name = f"while one of {len(faults):,} faults holds"
+        return [Line(name, x, [102] * len(x), colour=RED, marker="line-ns", marker_size=6, width=2.5)]
     marks: list[Mark] = []
-    for number, fault in enumerate(fault for fault in faults[:_MOST_FAULTS] if fault.at_s < end_s):
-        start, end = fault.at_s * scale, min(fault.repair_s, end_s) * scale
+    for fault, (start, end), dash in zip(faults, spans, _FAULT_DASHES, strict=False):
         name = f"{shortened(fault.name, 24)} {f'at {fault.factor:.0%}' if fault.factor else 'dead'}"
-        dash = _FAULT_DASHES[number % len(_FAULT_DASHES)]
         marks.append(Line(name, [start, start, end, end], [0, 102, 102, 0], colour=RED, dash=dash))
     return marks
 
@@ -238,7 +251,11 @@ def _links_chart(tiers: Sequence[TierUsage], title: str) -> Chart:
     by_tier = Panel("By tier", payload, names, bars, legend="inside")
     axes = Axis("links of the tier (%)"), Axis(_UTILIZATION, low=-2, high=105)
     by_link = Panel("Every link, busiest first", *axes, curves, legend="right")
-    return Chart(f"Link utilization: {title}", [by_tier, by_link], size_inches=(11, 4.2))
+    point = "no link is used"
+    if any(peaks):
+        busiest = max(tiers, key=lambda tier: tier.peak)
+        point = f"the busiest link, in the {busiest.name} tier, is {max(peaks):.3g}% used"
+    return Chart(f"{title}: {point}", [by_tier, by_link], size_inches=(11, 4.2))
 
 
 def _thinned(values: Floats, shares: Floats) -> tuple[Floats, Floats]:
@@ -254,7 +271,7 @@ def _thinned(values: Floats, shares: Floats) -> tuple[Floats, Floats]:
 
 def _flows_chart(timeline: Timeline, title: str) -> Chart:
     """Return the cumulative distribution of each job's flow completion times."""
-    jobs = [(run.job.name, *_flow_times_s(run)) for run in timeline.jobs[:_MOST_JOBS]]
+    jobs = [(run.job.name, *_flow_times_s(run)) for run in _last_to_end(timeline, _MOST_JOBS)]
     longest_s = max((float(times_s[-1]) for _, times_s, _ in jobs if len(times_s)), default=0.0)
     unit, scale = time_unit(longest_s)
     marks: list[Mark] = []
@@ -270,11 +287,12 @@ def _flows_chart(timeline: Timeline, title: str) -> Chart:
         marks.append(Line(name, x, y, colour=look["colour"], dash=dash, width=1.8, is_step=True))
         marks.append(Points(name, marked, [50, 99], marker_size=6, **look))
     heading = "Markers: median and 99th percentile. Paced flows all end together."
-    if not longest_s:
-        heading = "No data crossed the network."
+    point = f"the longest flow takes {format_time(longest_s)}" if longest_s else "no data crosses the network"
+    if len(jobs) < len(timeline.jobs):
+        point = f"in the last {len(jobs)} jobs to end, {point}"
     x_axis = Axis(f"time in transfer ({unit})", low=0, high=longest_s * scale * 1.05 or 1)
     panel = Panel(heading, x_axis, Axis("flows finished (%)"), marks)
-    return Chart(f"Flow completion times: {title}", [panel], size_inches=(7, 4.2))
+    return Chart(f"{title}: {point}", [panel], size_inches=(7, 4.2))
 
 
 def _flow_times_s(job: JobRun) -> tuple[Floats, Floats]:
