@@ -38,10 +38,10 @@ def _rows(mark: Mark, x: Scale, y: Scale) -> Iterator[tuple[str, str, str]]:
         case Bars():
             along, across = (x, y) if mark.is_horizontal else (y, x)
             for k in np.flatnonzero(np.isfinite(mark.lengths)).tolist():
-                length, place = along.written(mark.lengths[k]), across.written(mark.positions[k])
+                value, place = along.written(mark.lengths[k]), across.written(mark.positions[k])
                 if mark.whiskers and (low := mark.whiskers[0][k]) < (high := mark.whiskers[1][k]):
-                    length += f" ({along.written(low)} to {along.written(high)})"
-                yield (mark.name, length, place) if mark.is_horizontal else (mark.name, place, length)
+                    value += f" ({along.written(low)} to {along.written(high)})"
+                yield (mark.name, value, place) if mark.is_horizontal else (mark.name, place, value)
         case Spans():
             names = mark.texts or [mark.name] * len(mark.rows)
             for name, row, start, length in zip(names, mark.rows, mark.starts, mark.lengths, strict=True):
