@@ -19,6 +19,15 @@ def command(topologies, cluster, collective, sizes, algorithm="auto", ranks=None
     return bench_topologies(topologies, cluster, collective, sizes, [algorithm], options, detail)
 
 
+def two_gpus(launch, step, latency, efficiency):
+    costs = {"launch": launch, "scale_up_step": step, "low_latency_scale_up_step": step}
+    return {
+        "rack.gpus": 2,
+        "scale_up": {"latency": latency, "efficiency": efficiency},
+        "library": costs | {"scale_up_message": "0us"},
+    }
+
+
 def test_an_ideal_ring_is_drawn_and_tabulated_at_the_link_rate():
     answer = command(["helios"], FOUR_GPUS, "all-reduce", "1.2GB,12GB", "ring")
     # Each of 4 ranks sends 2 x 3/4 of the size: 1.8 GB in 1 ms, and 18 GB in 10 ms.
@@ -41,12 +50,7 @@ def test_an_ideal_ring_is_drawn_and_tabulated_at_the_link_rate():
 
 
 def test_the_breakdown_and_the_table_split_a_time_into_launch_latency_and_transfer():
-    costs = {"launch": "300us", "scale_up_step": "60us", "low_latency_scale_up_step": "60us"}
-    settings = {
-        "rack.gpus": 2,
-        "scale_up": {"latency": "40us", "efficiency": 0.5},
-        "library": costs | {"scale_up_message": "0us"},
-    }
+    settings = two_gpus(launch="300us", step="60us", latency="40us", efficiency=0.5)
     answer = bench(load_cluster(settings=settings), "send-recv", "0.9GB,1.8GB").answer
     # One step of 60 + 40 us, and 1.8 GB at half of 1,800 GB/s: 0.3 + 0.1 + 2 = 2.4 ms, or 750 GB/s.
     [panel] = answer.chart("breakdown").panels
@@ -149,12 +153,7 @@ def test_without_all_plots_nothing_is_simulated_twice():
 
 def test_each_charts_title_states_its_own_point_and_only_the_main_one_has_the_authors():
     # A step of 100 us, and then 1.8 GB in 1 ms. So 0.18 GB take 200 us, at half the link's rate.
-    costs = {"launch": "0us", "scale_up_step": "100us", "low_latency_scale_up_step": "100us"}
-    cluster = {
-        "rack.gpus": 2,
-        "scale_up": {"latency": "0us", "efficiency": 1},
-        "library": costs | {"scale_up_message": "0us"},
-    }
+    cluster = two_gpus(launch="0us", step="100us", latency="0us", efficiency=1)
     sweep = {"collective": "send-recv", "sizes": ["18MB", "0.18GB", "1.8GB"]}
     answer = run({"title": "Mine", "plots": ["rates"], "cluster": cluster, "bench": [sweep]}).answer
     assert answer.title == answer.chart().title == answer.chart("rates").title == "Mine"

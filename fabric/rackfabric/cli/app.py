@@ -15,7 +15,7 @@ from typer.core import TyperGroup
 from rackfabric.base import __version__, progress
 from rackfabric.base.errors import TERMINAL_WIDTH, InputError, NoAnswerError, collecting_notes
 from rackfabric.base.files.existing import keeping_inputs
-from rackfabric.cli import calibration, llm, questions, queue, run
+from rackfabric.cli import calibration, llm, questions, run
 from rackfabric.cli.flags import with_flags
 from rackfabric.cli.output import say
 from rackfabric.cli.status import Status
@@ -23,7 +23,7 @@ from rackfabric.cli.status import Status
 _COMMANDS_BY_QUESTION: dict[str, list[Any]] = {
     "Where do I start?": [questions.list_shipped, questions.init],
     "How fast will it run?": [questions.bench, llm.train, llm.serve, run.run, questions.replay],
-    "What should we buy?": [questions.describe, run.sweep, run.plan, run.resilience, queue.queue],
+    "What should we buy?": [questions.describe, run.sweep, run.plan, run.resilience, run.queue],
     "Is our cluster as fast as it should be?": [
         calibration.acceptance,
         calibration.compare,

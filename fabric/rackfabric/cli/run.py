@@ -1,4 +1,4 @@
-"""`rackfabric run`, and `sweep`, `plan` and `resilience`, which also take a scenario's file."""
+"""The commands that take a scenario's file: `run`, `queue`, `sweep`, `plan` and `resilience`."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +9,7 @@ from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.base.options import PriceOptions, WorkerOptions
 from rackfabric.cli.flags import ScenarioFlags, Topology, scenario_changes, shipped_scenarios
 from rackfabric.cli.output import OutputFlags, detail_for, emit, say
+from rackfabric.workloads.queue.options import QueueOptions
 
 if TYPE_CHECKING:
     from rackfabric.questions.scenario.source import Scenario
@@ -50,12 +51,49 @@ def run(
         raise InputError(
             f"--{next(iter(execution), 'fresh')} is for a study, and this scenario is one run. Leave it out."
         )
-    elif opened.queue:
+    elif opened.queue:  # `studies.run.run_any` would import every kind of study first.
         from rackfabric.questions.queue import queue_with_answer
 
         emit(queue_with_answer(opened, detail_for(output)).answer, output)
     else:
         emit(run_scenario(opened, detail_for(output)).answer, output)
+
+
+def queue(
+    trace: Annotated[
+        str,
+        Argument(
+            metavar="TRACE",
+            help="sacct's output, a CSV or SWF file of jobs, the mix kalos, or a scenario with a [queue].",
+        ),
+    ],
+    *,
+    options: QueueOptions,
+    topology: Topology = None,
+    cluster: ScenarioFlags,
+    priced: PriceOptions,
+    output: OutputFlags,
+) -> None:
+    """Run many tenants' jobs for weeks: waits, slowdowns and cost.
+
+    A plain trace is a CSV with submit_s, gpus and duration_s, and perhaps id, limit_s and segment. A duration
+    is the job's time alone and well placed.
+
+    \b
+    Examples:
+      rackfabric queue kalos --racks 32 --load 80% --segment 64 --plot racks.png
+      rackfabric queue sacct.txt -t h100 --nodes 256 --policy easy --traffic none
+    """
+    from rackfabric.questions.queue import queue_scenario, queue_with_answer, with_queue_options
+
+    changes = scenario_changes(topology, cluster)
+    scenario = with_queue_options(
+        queue_scenario(trace).marked_as_changed(changes).with_cluster(changes), options
+    )
+    if scenario.study:
+        table = next(iter(scenario.study))
+        raise InputError(f"{scenario.origin}: this is a study, with a [{table}] table. Use `rackfabric run`.")
+    emit(queue_with_answer(scenario, detail_for(output), priced.get("prices")).answer, output)
 
 
 def _study_command(kind: "StudyKind", about: str, *examples: str) -> Callable[..., None]:

@@ -190,7 +190,7 @@ class AuditFinding:
 def audit(cluster: Cluster, planned: str | Path | None = None) -> list[AuditFinding] | None:
     """Return the findings for a fabric whose file has its cables, or else None.
 
-    The cables are held against the `planned` ones, or else against what is usual in the same fabric.
+    The cables are compared with the `planned` ones, or else with what is usual in the same fabric.
     """
     site = cluster.topology.site
     if site is None or cluster.placed is None or not site.has_rates:

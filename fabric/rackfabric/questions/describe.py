@@ -94,7 +94,7 @@ def describe(
     prices
         A file of your prices and watts, or its tables as a dict. By default the shipped, illustrative ones.
     planned
-        A list of the cables as planned, against which the audit holds those of the cluster's fabric.
+        A list of the cables as planned, with which the audit compares those of the cluster's fabric.
     **options
         `all_plots`.
 

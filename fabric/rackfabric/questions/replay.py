@@ -132,8 +132,10 @@ def _finding(result: ReplayResult) -> list[str]:
         finding.insert(1, f"Expect {band}.")
     if result.waiting_s > _NOTABLE_SHARE * result.predicted_s:
         noun = "ranks" if len(result.slow_ranks) > 1 else "rank"
-        which = f"{noun} {shortened(format_numbers(result.slow_ranks))}"
-        finding.append(f"A GPU waits {format_time(result.waiting_s)} on average for the slower {which}.")
+        which = f"the slower {noun} {shortened(format_numbers(result.slow_ranks))}"
+        if len(result.slow_ranks) >= result.ranks:
+            which += ", which take turns to be last"
+        finding.append(f"A GPU waits {format_time(result.waiting_s)} on average for {which}.")
     if result.host_s > result.predicted_s / 2:
         finding.append(
             "The hosts' launches set most of the time, so a faster GPU or network gains little. "

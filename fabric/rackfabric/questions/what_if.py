@@ -1,4 +1,4 @@
-"""What an answer is held against: the same work without the faults, and with the other software."""
+"""What an answer is compared with: the same work without the faults, and with the other software."""
 
 from collections.abc import Callable, Iterable
 from math import inf

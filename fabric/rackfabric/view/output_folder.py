@@ -118,15 +118,15 @@ def _removed_on_sigterm(scratch: str) -> Iterator[None]:
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
     """Defer SIGINT (Ctrl-C) and SIGTERM until the block is over."""
-    held: list[int] = []
+    deferred: list[int] = []
     before = {}
     with suppress(ValueError):  # Only the main thread can set signal handlers.
         for number in (signal.SIGINT, signal.SIGTERM):
-            before[number] = signal.signal(number, lambda received, _: held.append(received))
+            before[number] = signal.signal(number, lambda received, _: deferred.append(received))
     try:
         yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-        for received in held:
+        for received in deferred:
             signal.raise_signal(received)
