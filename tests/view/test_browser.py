@@ -259,6 +259,7 @@ def on_the_map(page):
 def test_the_map_opens_at_a_failed_link_goes_up_on_back_and_stays_in_view(opened):
     page, _, _ = opened("sweep", width=400)
     assert on_the_map(page) == (["the cluster", "racks", "rack1", "gpu2"], ["nic1\ndead\nto plane1/leaf0"])
+    assert page.locator("#map .tile").first.inner_text().startswith("nic1")
     page.evaluate("history.back()")
     page.locator("#map .damaged", has_text="gpu2").click()
     assert -1 < page.locator("#map nav").bounding_box()["y"] < 450

@@ -67,7 +67,10 @@ if (document.getElementById("map")) {
       step.onclick = () => depth < path.length && history.go(depth - path.length);
       return step;
     });
-    const tiles = partsOf(nodes.at(-1)).map(tile);
+    // Faulty parts come first, or a phone would hide them. They stay there at every moment, so that no tile jumps.
+    const parts = partsOf(nodes.at(-1));
+    const isEverFaulty = (number) => statesOf(parts[number]).some((state) => state >= HOLDS_FAULT);
+    const tiles = [...parts.keys()].sort((a, b) => isEverFaulty(b) - isEverFaulty(a)).map((number) => tile(parts[number], number));
     const nothing = element("p", "note", "To stay quick, the map opens only the damaged and the busiest parts of so large a cluster. See links.csv.");
     section.querySelector("nav").replaceChildren(...steps);
     section.querySelector(".tiles").replaceChildren(...(tiles.length ? tiles : [nothing]));
