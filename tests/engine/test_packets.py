@@ -30,6 +30,19 @@ def test_each_switch_stores_one_packet():
     assert time_s([(0, 8)], 100) == approx(2e-6 + 4 * 100 / RATE)
 
 
+@pytest.mark.parametrize(("racks", "has_cores", "switches"), [(8, False, 5), (32, True, 7)])
+def test_a_packet_between_halls_is_stored_in_every_tier_of_both(racks, has_cores, switches):
+    small = {"rack.gpus": 4, "scale_out.switch_ports": 8, "scale_out.nics_per_gpu": 1, "halls.count": 2}
+    small |= {"scale_out.design": "fat-tree", "routing.scale_out": "adaptive", "routing.relay": "needed"}
+    job, times_s = Job(ranks=[0, 4 * racks - 1]), []
+    job.traffic([[0, 1e4], [0, 0]])
+    for has_effects in (False, True):
+        cluster = load_cluster(racks=racks, settings=small | {"scale_out.packet_effects": has_effects})
+        times_s.append(simulate(cluster, job).jobs[0].time_s)
+    assert bool(cluster.wiring.role("core")) == has_cores
+    assert times_s[1] - times_s[0] == approx(switches * PACKET_S)
+
+
 def test_the_unluckiest_sprayed_link_ends_last():
     packets = 1000  # on each of 128 links, and a packet takes one of 8 uplinks
     most = packets + sqrt(2 * log(128) * packets * 7 / 8)

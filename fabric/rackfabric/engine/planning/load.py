@@ -230,7 +230,7 @@ class Load(Usage):
         entries = whole.data * is_known[resource], row[resource], whole.indptr
         usage = csc_array(entries, (len(self.rows), whole.shape[1]))
         usage.eliminate_zeros()
-        first, kind = _equal_rows(self.pairs.count, usage.dot)
+        first, kind = _equal_rows(self.pairs.count, lambda sizes: np.asarray(usage @ sizes))
         return DistinctRows(kind, usage[first].tocsr())
 
     def carried(self, flow_bytes: Floats, places: Ints | slice = slice(None)) -> Floats:

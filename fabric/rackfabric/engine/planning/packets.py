@@ -18,21 +18,15 @@ from rackfabric.collectives.schedule import Phase
 from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.routing.loads import Routed
 from rackfabric.routing.resources import Resources
+from rackfabric.topology.clos import tier_count
 from rackfabric.topology.presets import Topology
 from rackfabric.topology.settings import Settings
 from rackfabric.topology.uplinks import uplinks_of
-from rackfabric.topology.wiring import NIC, TIERS
+from rackfabric.topology.wiring import BETWEEN_HALLS, NIC, TIERS, Wiring
 
 PACKET_BYTES = 4150  # htsim's default, with its header
-# The switches on a path that reaches each tier.
-_SWITCHES = {
-    "nic": 1,
-    "group-local": 2,
-    "leaf-spine": 3,
-    "group-global": 4,
-    "spine-core": 5,
-    "between-halls": 5,
-}
+# The switches on a path that reaches each tier, inside a hall.
+_SWITCHES = {"nic": 1, "group-local": 2, "leaf-spine": 3, "group-global": 4, "spine-core": 5}
 _SLOWEST_SIMULATED = 0.25  # of a link's rate. Below it the effect fades out, as senders avoid the link.
 
 
@@ -66,6 +60,12 @@ def has_packet_effects(topology: Topology, settings: Settings) -> bool:
     return efficiency is None or efficiency.status != "fitted"
 
 
+def _switches_on_path(wiring: Wiring, highest_tier: int) -> int:
+    if highest_tier == BETWEEN_HALLS:  # It climbs all tiers of both halls, which a border switch joins.
+        return 2 * tier_count(wiring.scale_out) + 1
+    return _SWITCHES[TIERS[highest_tier]]
+
+
 class PacketEffects:
     """A phase's scale-out links, reduced to those that can end last. Times are at the links' raw rates."""
 
@@ -86,7 +86,7 @@ class PacketEffects:
             busy_s = ratio(routed.amounts[part], resources.capacity.ascending(rows))
             self._nics_s_per_byte = float(busy_s.max(initial=self._nics_s_per_byte, where=tier == NIC))
             self._trunks_s_per_byte = float(busy_s.max(initial=self._trunks_s_per_byte, where=tier != NIC))
-            self._switches = max(self._switches, _SWITCHES[TIERS[int(tier.max())]])
+            self._switches = max(self._switches, _switches_on_path(cluster.wiring, int(tier.max())))
 
     def delay_s(self, wire_bytes: Floats | float, transfer_s: Floats | float) -> Floats:
         """Return how much later the phase ends than a fluid does, which takes `transfer_s`.
