@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from rackfabric import Job, load_cluster, simulate
 from rackfabric.collectives.schedule import Leg, Phase, Steps
 from rackfabric.collectives.traffic import Pairs
 from rackfabric.engine.planning.routes import Routes
@@ -23,3 +24,11 @@ def test_merged_rows_hold_what_each_flow_puts_on_each_link(seed, monkeypatch):
     kind, usage = load.flow_usage
     whole = flow_loads(load.router, source, target).columns().toarray()
     assert np.abs(usage.toarray()[kind] - whole[load.rows]).max(initial=0) < 1e-9
+
+
+@pytest.mark.parametrize(("hbm_rate", "time_s"), [("100 GB/s", 4 / 100), ("3 TB/s", 4 / 450)])
+def test_hbm_limits_unequal_flows_only_if_it_is_slower_than_the_links(hbm_rate, time_s):
+    job = Job(ranks=3)
+    job.traffic([[0, 1e9, 3e9], [0, 0, 0], [0, 0, 0]])
+    cluster = load_cluster("h100", ideal=True, settings={"gpu.hbm_rate": hbm_rate})
+    assert simulate(cluster, job, sharing="fair").jobs[0].time_s == pytest.approx(time_s)
