@@ -99,19 +99,17 @@ def distinct_rows(table: NDArray[Any]) -> tuple[Ints, Ints]:
     starts_run = np.ones(len(rows), dtype=np.bool_)
     starts_run[1:] = (rows[1:] != rows[:-1]).any(axis=1)
     heads = np.flatnonzero(starts_run)
-    row_bytes = rows[heads].view(np.dtype((np.void, rows.dtype.itemsize * rows.shape[1]))).ravel()
-    _, first, group = np.unique(row_bytes, return_index=True, return_inverse=True)
+    # A row is sorted as a string of bytes, unless it is one number, which sorts faster.
+    row_type = np.dtype((np.void, rows.dtype.itemsize * rows.shape[1])) if rows.shape[1] > 1 else rows.dtype
+    _, first, group = np.unique(rows[heads].view(row_type).ravel(), return_index=True, return_inverse=True)
     return heads[first], group[np.cumsum(starts_run) - 1]
 
 
 def groups_in_order(keys: NDArray[Any]) -> tuple[Ints, Ints]:
     """Group equal keys, in the order of their first use. Return where that is, and each key's group."""
-    starts_run = np.ones(len(keys), np.bool_)  # Neighbours are mostly equal, so only runs are sorted.
-    starts_run[1:] = keys[1:] != keys[:-1]
-    heads = np.flatnonzero(starts_run)
-    _, first, group = np.unique(keys[heads], return_index=True, return_inverse=True)
-    first_heads, group = distinct(first[group])
-    return heads[first_heads], group[starts_run.cumsum() - 1]
+    first, group = distinct_rows(keys[:, None])
+    first, place = distinct(first)
+    return first, place[group]
 
 
 def ratio(part: Floats, whole: Floats) -> Floats:
