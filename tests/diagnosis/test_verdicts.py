@@ -77,6 +77,22 @@ def test_another_hosts_scale_up_links_do_not_clear_or_blame_those_of_a_slow_pair
     assert "would rule out the scale-up links" in rackfabric.compare([pair, other]).answer.headline
 
 
+@pytest.mark.parametrize(
+    ("command", "answer"), [("compare", "The cluster does not pass"), ("diagnose", "The likeliest suspect")]
+)
+def test_the_answer_leads_one_screen_however_much_is_wrong(cli, command, answer):
+    (folder := Path("a-long-folder-name-" * 6)).mkdir()
+    for n in range(12):
+        slow = log_of(folder / f"slow{n}.log", "all-gather", 16, 2, {8 * GIB: 100 + n})
+        for log in (slow, crashed(folder / f"crashed{n}.log")):
+            hosts = f"{log.stem}-of-a-site-with-long-names.example.org-"
+            log.write_text(f"export NCCL_OTHER_{n}=1\n" + log.read_text().replace("host", hosts))
+        (folder / f"notes{n}.txt").write_text("nothing")
+    outcome = cli(command, folder)
+    assert outcome.out.splitlines()[2].startswith(answer)
+    assert len((outcome.out + outcome.err).splitlines()) <= 36
+
+
 def test_a_run_that_the_user_leaves_out_does_not_stop_a_pass(tmp_path):
     wanted = log_of(tmp_path / "a.log", "all-to-all", 16, 2, {8 * GIB: 91.9})
     other = log_of(tmp_path / "b.log", "all-gather", 16, 2, {8 * GIB: 1})

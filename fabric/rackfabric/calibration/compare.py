@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from os.path import commonprefix, sep
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -36,7 +37,7 @@ from rackfabric.view.words import counted, first_few
 # These fill every NIC of their hosts both ways at once.
 _FILLING_NICS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all")
 _FIXED_COSTS = {"launch": "the launch cost (host and harness)", "latency": "the latency of each step"}
-_MOST_SWEEPS_TABULATED, _MOST_LEFT_OUT_NOTED = 100, 2
+_MOST_SWEEPS_TABULATED = 100
 _HOSTS_WIDTH = 24  # in a table
 
 
@@ -233,10 +234,8 @@ def unread_sentence(unread: Sequence[str]) -> str:
 
 
 def left_out_notes(reasons: Sequence[str]) -> list[str]:
-    notes = [f"Left out: {why}" for why in reasons[:_MOST_LEFT_OUT_NOTED]]
-    if more := len(reasons) - len(notes):
-        notes.append(f"Left out: {more:,} more, which --details lists.")
-    return notes
+    more = f" --details lists {len(reasons) - 1:,} more." if len(reasons) > 1 else ""
+    return [f"Left out: {reasons[0]}{more}"] if reasons else []
 
 
 def _notes(sweeps: Sequence[ComparedSweep]) -> list[str]:
@@ -250,10 +249,16 @@ def _notes(sweeps: Sequence[ComparedSweep]) -> list[str]:
     ]
 
 
+def _without_shared_folder(sources: Sequence[str]) -> list[str]:
+    """A table has no room for the folder that all its files lie in."""
+    start = commonprefix(list(sources)).rfind(sep) + 1
+    return [source[start:] for source in sources]
+
+
 def failures_table(failures: Sequence[RunFailure]) -> Table:
     rows = [
-        [hosts_in_words(run.hosts, _HOSTS_WIDTH), run.collective or "-", run.reason, run.source]
-        for run in failures
+        [hosts_in_words(run.hosts, _HOSTS_WIDTH), run.collective or "-", run.reason, file]
+        for run, file in zip(failures, _without_shared_folder([run.source for run in failures]), strict=True)
     ]
     return Table("Failed runs", ["hosts", "collective", "what happened", "file"], rows)
 
@@ -263,8 +268,8 @@ def left_out_table(reasons: Sequence[str]) -> Table:
 
 
 def _verdicts(sweeps: Sequence[ComparedSweep]) -> Table:
-    rows = []
-    for sweep in (sweep for sweep in sweeps if sweep.verdicts):
+    rows, judged = [], [sweep for sweep in sweeps if sweep.verdicts]
+    for sweep, file in zip(judged, _without_shared_folder([sweep.source for sweep in judged]), strict=True):
         verdict = sweep.main_verdict
         outcome = "SLOW" if verdict.falls_short else "ok, but slow" if verdict.advises else "ok"
         rows.append(
@@ -275,7 +280,7 @@ def _verdicts(sweeps: Sequence[ComparedSweep]) -> Table:
                 verdict.band,
                 f"{verdict.time_ratio:.2f}",
                 f"{verdict.allowed_ratio:.2f}",
-                sweep.source,
+                file,
                 _FIXED_COSTS.get(verdict.limit, verdict.limit),
             ]
         )

@@ -21,6 +21,7 @@ from rackfabric.view.table import Row, Table
 from rackfabric.view.words import counted, shortened
 
 _MOST_HOSTS_DRAWN = 18  # More names would not fit across a phone.
+_TABLE_NAME_WIDTH = 36
 
 
 @dataclass(frozen=True)
@@ -99,23 +100,23 @@ def diagnosis_answer(
     )
 
 
-def _subject(suspect: Suspect) -> str:
-    parts = suspect.parts
+def _subject(suspect: Suspect, width: int = _TABLE_NAME_WIDTH) -> str:
+    """Name a suspect. A list of names is cut to `width`."""
     if suspect.kind == "between":
-        return f"the path between {hosts_in_words(parts)} and {hosts_in_words(suspect.other_parts)}"
+        first, second = (hosts_in_words(hosts, width) for hosts in (suspect.parts, suspect.other_parts))
+        return f"the path between {first} and {second}"
     if suspect.kind == "cluster":
         return "the whole cluster"
-    if len(parts) > 3:  # Many parts mostly differ only in a number.
-        listed = hosts_in_words(parts)
-    else:
-        *names, last = [shortened(part, 40) for part in parts]
-        listed = f"{', '.join(names)} and {last}" if names else last
+    *names, last = suspect.parts
+    listed = f"{', '.join(names)} and {last}" if names else last
+    if len(listed) > width:
+        listed = hosts_in_words(suspect.parts, width)
     return f"one of {listed}" if suspect.is_tied else listed
 
 
 def _with_rate(suspect: Suspect) -> str:
     rate = f", at {_percent(suspect.rate_left)} of its rate" if 0 < suspect.rate_left < 1 else ""
-    return _subject(suspect) + rate
+    return _subject(suspect, 60) + rate
 
 
 def _sentences(diagnosis: Diagnosis) -> Iterator[str]:
