@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from os.path import commonprefix, sep
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -251,8 +250,10 @@ def _notes(sweeps: Sequence[ComparedSweep]) -> list[str]:
 
 def _without_shared_folder(sources: Sequence[str]) -> list[str]:
     """A table has no room for the folder that all its files lie in."""
-    start = commonprefix(list(sources)).rfind(sep) + 1
-    return [source[start:] for source in sources]
+    paths = list(map(Path, sources))
+    if len({path.parent for path in paths}) == 1:
+        return [path.name for path in paths]
+    return list(sources)
 
 
 def failures_table(failures: Sequence[RunFailure]) -> Table:

@@ -137,7 +137,7 @@ def _with_serving_options(run: MeasuredRun, cells: Cells) -> MeasuredRun:
     if "prefill_gpus" in cells and not load.endswith("only"):
         if "decode_gpus" in cells and cells["prefill_gpus"] + cells["decode_gpus"] != run.gpus:
             raise InputError(f"prefill_gpus and decode_gpus must add up to gpus, which is {run.gpus:,}.")
-        prefill_expert_gpus: int = cells.get("prefill_ep", expert_gpus)
+        prefill_expert_gpus = cells.get("prefill_ep") or expert_gpus
         options |= {
             "prefill_gpus": cells["prefill_gpus"],
             "prefill_tp": cells.get("prefill_tp", tp),

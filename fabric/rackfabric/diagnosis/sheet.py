@@ -72,20 +72,20 @@ def sheet_answer(sheet: Acceptance, rounds: Sequence[Round], cluster: Cluster, d
         "Give its logs to `rackfabric compare` or `diagnose`, with the options that describe this cluster.",
         *_names_explained(rounds),
     ]
+    if (assumptions := _assumptions_table(tests)).rows:  # A screen has room for them only as a sentence.
+        finding.append(f"The figures assume {'; '.join(setting for setting, _ in assumptions.rows)}.")
     merged = _with_equal_parts_merged(tests, rounds)
     rates = Table(
         "Bus bandwidth, in GB/s",
         ["round", "runs", "expected", "least", "detects"],
         [[test.name, f"{test.runs:,}", *_figures(test)] for test in merged],
     )
-    tables = [rates, _assumptions_table(tests), _commands_table(tests)]
     return Answer(
         title=f"Acceptance tests for {where(cluster)}",
         finding=finding,
         data={"tests": list(map(asdict, tests))},
         rows=sheet.rows,
-        tables=tables,
-        short_tables=tables[:2],
+        tables=[rates, assumptions, _commands_table(tests)],
         charts={"acceptance": _chart(merged)},
         files={_SCRIPT: sheet.script} if detail.files else {},
         clusters=[summary_of(cluster, detail)],
