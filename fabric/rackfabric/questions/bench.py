@@ -181,7 +181,6 @@ def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = Non
         title=title,
         finding=sweep_words.finding(found),
         reasons=sweep_words.reasons(found),
-        doubts=sweep_words.doubts(found),
         key_figures=sweep_words.key_figures(found),
         data={
             "results": [{"label": label, **vars(result)} for label, result in labelled],

@@ -181,7 +181,6 @@ def _joined(jobs: Answer, benches: Answer) -> Answer:
         finding=[*jobs.finding, *benches.finding],
         headline_sentences=min(len(jobs.finding), jobs.headline_sentences),
         reasons=benches.reasons,
-        doubts=benches.doubts,
         load_maps=[*jobs.load_maps, *benches.load_maps],
         cost_of_faults=jobs.cost_of_faults or benches.cost_of_faults,
         data={**jobs.data, **benches.data, "approximations": approximations},

@@ -42,12 +42,6 @@ def reasons(curves: Sequence[Curve]) -> list[str]:
     return [f"{curve.label}: {' '.join(_one_finding(curve))}" for curve in curves[:_MOST_EXPLAINED]]
 
 
-def doubts(curves: Sequence[Curve]) -> list[str]:
-    settings = dict.fromkeys(curve.largest.band_widened_by for curve in curves[:_MOST_EXPLAINED])
-    words = " or ".join(setting_in_words(setting) for setting in settings if setting)
-    return [f"The uncertain {words} widens the likely range most."] if words else []
-
-
 def _one_finding(curve: Curve) -> list[str]:
     result, bottleneck = curve.largest, curve.largest_point.bottleneck
     time = format_time(result.time_s)
@@ -74,6 +68,9 @@ def _one_finding(curve: Curve) -> list[str]:
         ]
     if band := band_in_words(result.time_low_s, result.time_high_s):
         sentences.append(f"Expect {band}.")
+        if result.band_widened_by:
+            widest = setting_in_words(result.band_widened_by)
+            sentences.append(f"The uncertain {widest} widens the likely range most.")
     return sentences
 
 
