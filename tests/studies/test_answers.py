@@ -96,6 +96,27 @@ def test_a_sweep_over_few_values_draws_bars_and_a_third_key_makes_panels():
     assert fast.y.low == 0 and chart.shares_y
 
 
+def test_each_title_states_a_point_and_the_authors_goes_to_the_first_plot():
+    study = SWAP | {"vary": {NICS: [1, 2, 3], "size": ["3 GB", "6 GB"]}}
+    titles = {name: chart.title for name, chart in answer_of(sweep, study).charts.items()}
+    assert titles["time"] == "Time peaks with 1 NIC per GPU, size 6 GB: 6.0 times the lowest"
+    assert titles["busbw"] == "Bus bandwidth peaks with 3 NICs per GPU: 3.0 times the lowest"
+    authored = answer_of(sweep, study | {"title": "Mine", "plots": ["busbw"]})
+    assert (authored.chart().title, authored.chart("time").title) == ("Mine", titles["time"])
+    same = answer_of(sweep, SWAP | {"vary": {"seed": [0, 1]}})
+    assert same.chart("time").title == "Time (ms) is 10 in every case"
+
+
+def test_a_group_may_be_left_out_of_the_plots_but_not_of_the_rows():
+    groups = [{"label": f"{n} wide", NICS: n, "plot": n != 2} for n in (1, 2, 3)]
+    found = answer_of(sweep, SWAP | {"vary": {"network": groups}})
+    [panel] = found.chart("time").panels
+    assert (panel.x.categories, list(panel.marks[0].lengths)) == (["1 wide", "3 wide"], approx([30, 10]))
+    assert [row["time_s"] for row in found.rows] == approx([0.03, 0.015, 0.01])
+    with pytest.raises(InputError, match="plot is true or false"):
+        sweep(SWAP | {"vary": {"network": [{"plot": "no"}]}}, workers=1)
+
+
 def test_a_case_with_no_result_is_marked_and_not_drawn_as_zero():
     found = answer_of(sweep, SWAP | {"vary": {NICS: [2, 4]}})  # Helios takes 3 NICs at most
     [bars] = found.chart("time").panels[0].marks
@@ -155,7 +176,7 @@ def test_a_plan_draws_each_design_at_its_cost_in_the_unit_of_the_target(target, 
     assert letters["A"] == approx(designs[1]) and "A: 2 NICs per GPU" in panel.key
 
     headings = ("NICs per GPU", "network cost", "network power", "time", "busbw", "of time allowed")
-    assert cells(found, "The choice", *headings) == [
+    assert cells(found, "All 3 designs", *headings)[:2] == [
         ["2", "$424,960", "7.6 kW", "15 ms", "200 GB/s", "75.0%"],
         ["3", "$637,440", "11.4 kW", "10 ms", "300 GB/s", "50.0%"],
     ]

@@ -117,7 +117,9 @@ def test_a_sweep_gives_each_row_over_the_best(exchange):
     assert [(row["ratio_low"], row["ratio"], row["ratio_high"]) for row in rows] == [
         approx((ratio,) * 3) for ratio in (3, 1.5, 1)
     ]
-    assert "With 3 NICs per GPU it is 50% faster than with 2 NICs per GPU, and 200%" in rows.answer.headline
+    assert (
+        "With 3 NICs per GPU it is 50% faster than with 2 NICs per GPU, and 3.0 times" in rows.answer.headline
+    )
 
 
 def test_a_ratios_band_is_far_narrower_than_a_times_unless_the_systems_differ(exchange):

@@ -24,6 +24,7 @@ def test_throughput_steps_down_at_the_racks_edge():
         assert speed[workload, one, 72] == approx(speed[workload, three, 72], rel=0.02)
     assert 1 / 4 < loss("decoding", three) < 1 / 3 and 1 / 2 < loss("decoding", one) < 0.6
     assert (loss("training", three), loss("training", one)) == approx((1 / 20, 1 / 6), abs=0.025)
+    assert "decoding" not in rows.answer.finding[-1]  # The best case trains, and so do its rivals.
     assert speed["decoding", forwarded, 144] > speed["decoding", three, 144]
 
 

@@ -163,6 +163,13 @@ def test_a_design_cannot_lose_a_part_that_it_lacks_and_the_plan_says_so(exchange
     assert "The choice" not in planned(exchange, time="29 ms", survive=["plane1"]).warnings[0]
 
 
+def test_a_discount_that_the_ranking_does_not_use_is_named():
+    job = {"serve": {"model": "llama-3.1-70b", "tp": 1, "batch": 8, "tokens": 1}}
+    study = {"cluster": {"rack.gpus": 2, "ideal": True}, "job": [job]}
+    result = planned(study, rank_by="tokens_per_s", phases=[1, 2], discount="20%")
+    assert "`discount` is not used" in " ".join(result.answer.notes)
+
+
 def test_a_misspelt_choice_is_not_dropped_in_silence(exchange):
     exchange["vary"]["scale_out.design"] = ["rail-onyl", "fat-tree"]
     (warning,) = planned(exchange, time="30 ms").warnings

@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from rackfabric.base.units import format_power, format_rate, format_time
+from rackfabric.base.units import HOUR_S, format_power, format_rate, format_time
 from rackfabric.cost.materials import Inventory, entries_used
 from rackfabric.cost.prices import Prices
 from rackfabric.cost.shares import idle_in_words
@@ -19,10 +19,11 @@ from rackfabric.studies.study import Study, uses_setting
 from rackfabric.topology.presets import Figure
 from rackfabric.topology.software import LIBRARY_CHOICES
 from rackfabric.view.answer import Answer, ClusterSummary
-from rackfabric.view.chart import Bars, Values
+from rackfabric.view.chart import Bars, Chart, Values
 from rackfabric.view.detail import Detail
 from rackfabric.view.style import COLOURS, HATCHES
 from rackfabric.view.table import Row, Table
+from rackfabric.view.words import counted, time_unit
 
 _MOST_ROWS_SHOWN = 200
 # Keys whose values are counts of something, with the words for one and for several.
@@ -31,8 +32,8 @@ _COUNTS = {
     "gpus_per_nic": ("GPU per NIC", "GPUs per NIC"),
     "rack.gpus": ("GPU per rack", "GPUs per rack"),
 }
-# Each figure's heading in a table, and the function that writes it. None stands for a sum of money.
-_FORMATS: dict[str, tuple[str, Callable[[Any], str] | None]] = {
+# Each figure's heading in a table, and the function that writes it, or None for a sum of money.
+_FORMATS: dict[str, tuple[str, Callable[[Any], str | None] | None]] = {
     "time_s": ("time", format_time),
     "busbw_bytes_per_s": ("busbw", format_rate),
     "tokens_per_s": ("tokens/s", "{:,.0f}".format),
@@ -52,7 +53,28 @@ _FORMATS: dict[str, tuple[str, Callable[[Any], str] | None]] = {
     "training_days": ("days to train", "{:,.1f}".format),
     "training_cost": ("cost to train", None),
     "of_target": ("of time allowed", "{:.1%}".format),
+    "cost_per_gpu_hour": ("a useful GPU-hour", None),
+    "slowdown_p99": ("p99 slowdown", "{:.2f}".format),
+    "wait_p99_s": ("p99 wait", format_time),
+    "goodput": ("goodput", "{:.1%}".format),
+    "utilization": ("used", "{:.1%}".format),
+    "stranded": ("stranded", "{:.1%}".format),
+    "overloaded": ("overloaded", lambda is_so: "yes" if is_so else None),
+    "never_fit_count": ("never fit", lambda count: f"{count:,}" if count else None),
 }
+# Each figure's name on a chart's axis, its unit there, and the factor that converts it to that unit.
+_AXES = {
+    "busbw_bytes_per_s": ("bus bandwidth", "GB/s", 1e-9),
+    "tokens_per_s": ("tokens/s", "thousands", 1e-3),
+    "tokens_per_s_per_gpu": ("tokens/s for each GPU", "", 1),
+    "cost_per_million_tokens": ("cost of a million tokens", "", 1),
+    "cost_per_gpu_hour": ("cost of a useful GPU-hour", "", 1),
+    "power_w": ("network power", "W", 1),
+    "wait_p99_s": ("p99 wait", "hours", 1 / HOUR_S),
+}
+QUEUE_COLUMNS = (
+    *("slowdown_p99", "wait_p99_s", "goodput", "utilization", "stranded", "overloaded", "never_fit_count"),
+)
 Cells = dict[str, str | None]  # a table's row: each cell's text by its heading, or None if it has no value
 _Result_co = TypeVar("_Result_co", covariant=True)
 
@@ -102,7 +124,48 @@ def figure_text(key: str, value: Any, prices: Prices) -> str | None:
     return cell(value, _FORMATS[key][1] or prices.money)
 
 
-def cell(value: Any, write: Callable[[Any], str] = str) -> str | None:
+class ChartedFigure(NamedTuple):
+    """The axis of a chart: the figure of this `key`, times `scale`, which gives it in `unit`."""
+
+    key: str
+    name: str
+    unit: str = ""
+    scale: float = 1.0
+
+    @classmethod
+    def of(cls, key: str, drawn: Iterable[PointFigures], prices: Prices) -> "ChartedFigure":
+        if key == "time_s":
+            return cls(key, "time", *time_unit(max(found.figure(key) or 0 for found in drawn)))
+        name, unit, scale = _AXES.get(key, (heading_of(key), "", 1))
+        is_money = _FORMATS[key][1] is None
+        units = [prices.currency if is_money else unit]
+        if prices.illustrative and (is_money or key in ("power_w", "tokens_per_joule")):
+            units.append("illustrative")
+        return cls(key, name, ", ".join(filter(None, units)), scale)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.unit})" if self.unit else self.name
+
+    def value(self, found: PointFigures) -> float:
+        """A missing value is NaN, which is not drawn."""
+        return np.nan if (figure := found.figure(self.key)) is None else float(figure * self.scale)
+
+
+def queue_in_words(found: PointFigures, targets: Mapping[str, float], prices: Prices) -> str:
+    """Say how a queue's jobs fare, beside the `targets` that are set for those figures."""
+    phrases = []
+    for key in dict.fromkeys(["slowdown_p99", "wait_p99_s", *targets]):
+        target = f" (target {figure_text(key, targets[key], prices)})" if key in targets else ""
+        phrases.append(f"{heading_of(key)} is {figure_text(key, found.figure(key), prices)}{target}")
+    failings = ["the queue is overloaded"] if found.figure("overloaded") else []
+    if count := found.figure("never_fit_count"):
+        failings.append(f"{counted(count, 'job')} can never fit")
+    but = f", but {' and '.join(failings)}" if failings else ""
+    return f"Its {', '.join(phrases[:-1])} and {phrases[-1]}{but}."
+
+
+def cell(value: Any, write: Callable[[Any], str | None] = str) -> str | None:
     return None if value is None else write(value)
 
 
@@ -198,6 +261,14 @@ def as_authored(answer: Answer, study: Study, finding: str) -> Answer:
     return answer.as_authored(finding, [name for name in study.heading.plots if name in answer.charts])
 
 
+def titled(charts: Mapping[str, Chart], study: Study) -> dict[str, Chart]:
+    """Give the author's title to the first plot, whose point it states. The others keep their own."""
+    first = next((name for name in (*study.heading.plots, *charts) if name in charts), None)
+    if first is None or not study.heading.title:
+        return dict(charts)
+    return {**charts, first: replace(charts[first], title=study.heading.title)}
+
+
 def idle_notes(found: PointFigures, whose: str, prices: Prices) -> list[str]:
     """Name the idle GPUs of a design whose tokens are priced, since those prices leave them out."""
     has_prices = any("cost_per_million_tokens" in each for each in (found.overall, *found.workloads.values()))
@@ -207,13 +278,13 @@ def idle_notes(found: PointFigures, whose: str, prices: Prices) -> list[str]:
     return [f"With {whose}, {words}"]
 
 
-def gain_notes(cases: Iterable[tuple[Point, Measurement]]) -> list[str]:
-    """Tell each mechanism by which less hardware can be faster once, for the first case that has it."""
-    notes: dict[str, str] = {}
+def case_notes(cases: Sequence[tuple[Point, Measurement]]) -> list[str]:
+    """Tell each note once. A reason why less hardware can be faster names the first case that has it."""
+    gains: dict[str, str] = {}
     for point, measured in cases:
         for mechanism, note in measured.gains.items():
-            notes.setdefault(mechanism, f"With {point_in_words(point)}: {note}" if point else note)
-    return list(notes.values())
+            gains.setdefault(mechanism, f"With {point_in_words(point)}: {note}" if point else note)
+    return [*gains.values(), *dict.fromkeys(note for _, measured in cases for note in measured.notes)]
 
 
 def with_inputs(
@@ -271,4 +342,5 @@ def cluster_summaries(
 def _on_each_cluster(scenario: Scenario) -> list[Scenario]:
     """Return a scenario on each cluster that runs something: its own, and those that its benches set."""
     of_benches = [scenario.for_bench(bench) for bench in scenario.benches if bench.cluster]
-    return [scenario, *of_benches] if scenario.jobs or len(of_benches) < len(scenario.benches) else of_benches
+    uses_own = scenario.jobs or scenario.queue or len(of_benches) < len(scenario.benches)
+    return [scenario, *of_benches] if uses_own else of_benches

@@ -73,11 +73,12 @@ class Choice:
     """One value of an axis.
 
     `shown` is how it appears in result rows. `sets` maps each name that the user wrote to the key which that
-    name means and the value to give it.
+    name means and the value to give it. A group with `plot = false` is left out of a sweep's charts.
     """
 
     shown: Any
     sets: Mapping[str, tuple[VariedKey, Any]]
+    is_plotted: bool = True
 
     @property
     def changes_entries(self) -> bool:
@@ -104,6 +105,10 @@ class GridAxis:
     def is_group(self) -> bool:
         """Whether the name is the user's own, for keys that vary together."""
         return self.name not in self.choices[0].sets
+
+    @property
+    def is_seed(self) -> bool:
+        return [key.cluster for key in self.keys] == ["seed"]
 
     @property
     def is_condition(self) -> bool:
@@ -213,9 +218,11 @@ def _group_choice(given: Mapping[str, Any], scenario: Scenario) -> Choice:
     """Return the choice for one table of keys that vary together."""
     values = dict(_flatten_keys(given))
     labels = [values.pop(name) for name in list(values) if fold_key(name) in ("label", "name")]
+    if not isinstance(is_plotted := values.pop("plot", True), bool):
+        raise InputError(f"plot is true or false, not {quoted(is_plotted)}.")
     sets = {name: (_find_key(name, scenario), value) for name, value in values.items()}
     unlabelled = _as_cell(values, 0)
-    return Choice(_as_cell(labels[0], 0) if labels else unlabelled, sets)
+    return Choice(_as_cell(labels[0], 0) if labels else unlabelled, sets, is_plotted)
 
 
 def assignments(choices: Iterable[Choice]) -> list[tuple[VariedKey, Any]]:

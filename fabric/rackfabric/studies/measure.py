@@ -1,11 +1,12 @@
-"""The case of a sweep or a plan: run one design, and keep the figures that studies compare."""
+"""The case of a sweep or a plan: run a design's jobs, benches or queue, and keep the figures to compare."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from math import log
 from typing import Any
 
 from rackfabric.base.approximations import Approximation, in_order
-from rackfabric.base.errors import InputError, NoAnswerError, located
+from rackfabric.base.errors import InputError, NoAnswerError, collected_notes, collecting_notes, located
 from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.cost.materials import count_parts
 from rackfabric.cost.shares import cluster_shares, idle_gpus
@@ -15,13 +16,18 @@ from rackfabric.library.band import Errors, band_factors
 from rackfabric.questions.curves import BenchResult, Curve
 from rackfabric.questions.job_results import JobResult, simulate_jobs
 from rackfabric.questions.notes import gains_of_bench, gains_of_jobs
-from rackfabric.questions.run import PreparedScenario, prepare, run_benches
+from rackfabric.questions.queue import queue_notes
+from rackfabric.questions.queue.figures import QueueFigures
+from rackfabric.questions.queue.simulate import run_queue
+from rackfabric.questions.run import prepare, run_benches
+from rackfabric.questions.scenario.source import Scenario
 from rackfabric.studies.cases import Outcome, ScenarioSnapshot, failed
 from rackfabric.topology.cluster import Cluster
 from rackfabric.view.table import Row
 from rackfabric.workloads.results import JobErrors
 
 TIMES = ("time_s", "time_low_s", "time_high_s")
+QUEUE = "queue"  # the name of a queue, which is its case's only workload
 
 
 @dataclass(frozen=True)
@@ -29,10 +35,10 @@ class Measurement:
     """What `measure` found. A design that did not run has a `reason`, and at most its `parts`.
 
     `time_s` is when the last job ends, and `time_errors` are that job's. `workloads` has the figures of each
-    job and bench, by its name, and `errors` the errors of its time or, for a model, of its time for a token.
+    job, bench or queue, by its name, and `errors` the errors of its time or, for a model, of a token's time.
     `shares` has each job's share of the cluster, and `idle_gpus` counts the GPUs that are no job's.
     `absent` has the parts that were to fail and do not exist, each with the message that says so.
-    `gains` has the notes on why less hardware can be faster, by their mechanisms.
+    `gains` has the notes on why less hardware can be faster, by their mechanisms. `notes` are a queue's.
     """
 
     status: str
@@ -51,10 +57,17 @@ class Measurement:
     approximations: Sequence[Approximation] = ()
     absent: Mapping[str, str] | None = None
     gains: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[str] = ()
 
     @property
     def system(self) -> str:
         return str(self.parts["topology"]) if self.parts else ""
+
+    @property
+    def queue(self) -> Row | None:
+        """The queue's figures, if one ran. A job that is named like it has no waits."""
+        figures = self.workloads.get(QUEUE, {})
+        return figures if "wait_p99_s" in figures else None
 
     @property
     def too_large(self) -> list[str]:
@@ -62,7 +75,6 @@ class Measurement:
         return [name for name, figures in self.workloads.items() if figures.get("fits") is False]
 
 
-@garbage_collection_paused()
 def measure(snapshot: ScenarioSnapshot, failure: Sequence[str] = ()) -> Outcome:
     """Return a `Measurement` as JSON, with the parts named in `failure` down."""
     scenario, absent = snapshot.scenario_or_raise(), {}
@@ -75,8 +87,7 @@ def measure(snapshot: ScenarioSnapshot, failure: Sequence[str] = ()) -> Outcome:
                 absent[name] = str(error)
         scenario = scenario.with_cluster({"fail": [name for name in failure if name not in absent]})
     try:
-        prepared = prepare(scenario)
-        cluster, outcome = prepared.cluster, _run(prepared)
+        cluster, outcome = _run_queue(scenario) if scenario.queue else _run_jobs_and_benches(scenario)
     except (InputError, NoAnswerError) as error:
         # A design that is disconnected, or too small for its job, still has a price.
         cluster, outcome = scenario.build_cluster(), failed(error)
@@ -84,13 +95,34 @@ def measure(snapshot: ScenarioSnapshot, failure: Sequence[str] = ()) -> Outcome:
     return {**outcome, "parts": parts and asdict(parts), "absent": absent}
 
 
-def _run(prepared: PreparedScenario) -> Outcome:
+def _run_queue(scenario: Scenario) -> tuple[Cluster, Outcome]:
+    with collecting_notes():
+        run = run_queue(scenario)
+        notes = [*collected_notes(), *queue_notes(run)]
+    figures = QueueFigures(run).overall()
+    # How long the last few jobs keep a nearly empty cluster running is luck. Without that idle end, the
+    # queue would be shorter and its GPU-hours cheaper.
+    errors = {"the idle end of the queue": (log(max(1 - figures["idle_at_end"], 1e-9)), 0.0)}
+    return run.cluster, {
+        "time_s": figures["time_s"],
+        "time_errors": errors,
+        "gpus": run.cluster.gpus,
+        "workloads": {QUEUE: figures | {"software": run.cluster.settings.software}},
+        "errors": {QUEUE: errors},
+        "approximations": run.approximations,
+        "notes": notes,
+    }
+
+
+@garbage_collection_paused()
+def _run_jobs_and_benches(scenario: Scenario) -> tuple[Cluster, Outcome]:
+    prepared = prepare(scenario)
     cluster, jobs, outcome = prepared.cluster, list[JobResult](), Outcome()
     workloads: dict[str, Row] = {}
     errors: dict[str, JobErrors] = {}
     gains: dict[str, str] = {}
     if prepared.jobs:
-        with located(prepared.scenario.origin):
+        with located(scenario.origin):
             simulated = simulate_jobs(prepared.planner, prepared.placed, prepared.faults, with_gains=False)
         jobs, tenancies, gains = simulated.results, simulated.tenancies, gains_of_jobs(simulated)
         for job, of_job in zip(jobs, simulated.errors, strict=True):
@@ -106,7 +138,7 @@ def _run(prepared: PreparedScenario) -> Outcome:
     starts_s = {job.name: job.start_s for job in jobs} or dict.fromkeys(workloads, 0.0)
     last = max(starts_s, key=lambda name: starts_s[name] + workloads[name]["time_s"])
     reported: list[JobResult | BenchResult] = [*jobs, *(curve.largest for curve in curves)]
-    return outcome | {
+    return cluster, outcome | {
         **{key: max(start_s + workloads[name][key] for name, start_s in starts_s.items()) for key in TIMES},
         "time_errors": errors_of_sum(
             [(starts_s[last], {}), (workloads[last]["time_s"], errors[last].of_time)]

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rackfabric.base import progress
-from rackfabric.base.errors import InputError, choose, located
+from rackfabric.base.errors import InputError, choose, folded, located
 from rackfabric.base.files.schema import validate
 from rackfabric.base.options import PricedStudyOptions, pick
 from rackfabric.cost.materials import Bill, Inventory, bill_for, ownership_cost, token_figures
 from rackfabric.cost.prices import PriceSource, read_prices
 from rackfabric.cost.shares import idle_cost
+from rackfabric.engine.job_band import weighted_sum
+from rackfabric.library.band import Errors
+from rackfabric.questions.queue.figures import cost_per_gpu_hour
 from rackfabric.questions.scenario.source import (
     ClusterChoice,
     Entries,
@@ -32,8 +35,9 @@ from rackfabric.studies.grid import (
     read_axes,
     scenario_at,
 )
-from rackfabric.studies.measure import Measurement
-from rackfabric.studies.planning.targets import read_plan
+from rackfabric.studies.measure import QUEUE, Measurement
+from rackfabric.studies.planning.targets import GPU_HOUR_COST, read_plan, sign_of
+from rackfabric.studies.ratios import price_errors
 from rackfabric.studies.runner import Runner
 from rackfabric.topology.settings import figure_kind
 from rackfabric.view.table import Row
@@ -50,6 +54,11 @@ _PLOTS = {
     "plan": ("ranking", "pareto", "phases", "sensitivity", *_FAILURE_PLOTS),
     "resilience": _FAILURE_PLOTS,
 }
+_QUEUE_PLOTS = {
+    "sweep": ("tenants", "slowdowns", "waits", "time", "cost", "power"),
+    "plan": ("tenants", "slowdowns", "waits", "pareto", "phases", "sensitivity"),
+}
+_COSTS_OF_OUTPUT = ("cost_per_million_tokens", "training_cost", GPU_HOUR_COST)
 
 
 def open_scenario(
@@ -85,10 +94,10 @@ class Study:
             scenario = scenario.with_heading(title="", finding="", plots=[])
         if prices is not None:  # At other prices, the author's finding may no longer hold.
             scenario = scenario.with_heading(finding="")
-        with located(scenario.origin), located("plots"):
-            known = ("tenants",) if "queue" in scenario.entries else _PLOTS[own_kind]
-            plots = [choose("plot", name, known) for name in scenario.heading.plots]
         self.has_queue = "queue" in scenario.entries
+        with located(scenario.origin), located("plots"):
+            known = (_QUEUE_PLOTS if self.has_queue else _PLOTS)[own_kind]
+            plots = [choose("plot", name, known) for name in scenario.heading.plots]
         if self.has_queue and self.kind == "resilience":
             raise InputError(f"{scenario.origin}: a [queue] meets its own failures. Use `queue`, or `sweep`.")
         if self.has_queue and "recorded_on" not in scenario.entries["queue"][0].written:
@@ -106,16 +115,18 @@ class Study:
         self._entries: dict[tuple[Choice, ...], Entries] = {}
 
         valid = self._first_valid_scenario()
-        jobs, benches = (valid.jobs, valid.benches) if valid else ([], [])
+        # A queue's [[job]] tables are only templates, which have no figures of their own.
+        jobs, benches = (valid.jobs, valid.benches) if valid and not self.has_queue else ([], [])
         self.searches_layouts = any(map(searches_layout, jobs))
         loads = [dict(job.serve) for job in jobs if job.serve]
         self.has_own_arrivals = any((s["arrival_rate"] or s["trace"]) and not s["concurrency"] for s in loads)
         self.has_bench_of_several_sizes = any(len(bench.sizes_bytes) > 1 for bench in benches)
         with located(self.origin):
             if self.heading.training_tokens and valid and not any(job.train for job in jobs):
-                raise InputError("training_tokens is for a train job, and there is none.")
-            self.plan = read_plan(tables.get("plan", {}), self.prices.currency, self.heading.training_tokens)
-            self.plan = self.plan.for_queue() if self.has_queue else self.plan.without_queue()
+                raise InputError("training_tokens is for a train job outside a queue, and there is none.")
+            self.plan = read_plan(
+                tables.get("plan", {}), self.prices.currency, self.heading.training_tokens, self.has_queue
+            )
             self.resilience = validate(ResilienceTable, tables.get("resilience", {}), "resilience")
         if prices is not None and self.kind == "resilience" and not self.resilience.duration:
             raise InputError(
@@ -160,12 +171,22 @@ class Study:
         return bill_for(Inventory(**parts), self.prices) if parts else None
 
     def priced_workloads(self, measured: Measurement, bill: Bill | None) -> dict[str, Row]:
-        """Return each workload's figures, with what a model's tokens cost."""
+        """Return each workload's figures, with what a model's tokens or a queue's GPU-hours cost."""
+        if measured.queue and measured.gpus:
+            cost = cost_per_gpu_hour(measured.queue, measured.gpus, bill, self.prices)
+            return {QUEUE: {GPU_HOUR_COST: cost, **measured.queue}}
         tokens = self.heading.training_tokens
         return {
             name: figures | token_figures(bill, self.prices, figures, measured.shares.get(name, 1.0), tokens)
             for name, figures in measured.workloads.items()
         }
+
+    def errors_of(self, key: str, measured: Measurement, workload: str, bill: Bill | None) -> Errors:
+        """Return the errors of a workload's figure: a time, a speed, or a cost over a speed."""
+        terms = [(sign_of(key), measured.errors[workload])]
+        if bill and key in _COSTS_OF_OUTPUT:
+            terms.append((1, price_errors(bill, ownership_cost(bill, self.prices), measured.system)))
+        return weighted_sum(terms)
 
     def size_and_cost(self, measured: Measurement, bill: Bill | None) -> Row:
         """Return the columns of a design's size, cost and power. Without a bill, all but `gpus` are None."""
@@ -191,8 +212,16 @@ def searches_layout(job: JobTable) -> bool:
     return bool(options) and (options["search"] or not any(options[key] for key in ("tp", "pp", "cp", "ep")))
 
 
+def has_traffic(scenario: Scenario) -> bool:
+    """Tell whether the engine times anything. A queue's jobs may only hold their GPUs."""
+    queues = scenario.entries.get("queue", ())  # As written, since a design's may be invalid.
+    return all(folded(str(queue.written.get("traffic", ""))) != "none" for queue in queues)
+
+
 def uses_setting(scenario: Scenario, key: str) -> bool:
     """Tell whether a setting can matter. Of a GPU's figures, transfers feel only the rates of its memory."""
+    if scenario.queue:  # Its shipped templates run models.
+        return has_traffic(scenario) or key.partition(".")[0] not in ("gpu", "library")
     if key.partition(".")[0] != "gpu" or figure_kind(key) == "rate":
         return True
     return any(job.steps is None for job in scenario.jobs)

@@ -12,16 +12,19 @@ from rackfabric.base.units import format_time, parse_size
 from rackfabric.library.band import band_factors
 from rackfabric.questions.scenario.source import ScenarioSource
 from rackfabric.studies.answers import (
+    QUEUE_COLUMNS,
     Cells,
     PointFigures,
     StudyRun,
     as_authored,
+    case_notes,
     cell,
     cluster_summaries,
+    figure_text,
     flat_row,
-    gain_notes,
     idle_notes,
     point_in_words,
+    queue_in_words,
     table_of,
     with_inputs,
     with_same_columns,
@@ -29,8 +32,8 @@ from rackfabric.studies.answers import (
 from rackfabric.studies.cases import DOES_NOT_FIT, OK, Case
 from rackfabric.studies.grid import Point, grid
 from rackfabric.studies.measure import TIMES, Measurement, measure
-from rackfabric.studies.queues import sweep_queues
-from rackfabric.studies.ratios import Estimate, Ratio, ratio_columns
+from rackfabric.studies.planning.targets import GPU_HOUR_COST, sign_of
+from rackfabric.studies.ratios import LEAST_DIFFERENCE, Estimate, Ratio, ratio_columns, tied_with_best
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, open_study
 from rackfabric.studies.sweep_charts import sweep_charts
@@ -41,6 +44,7 @@ from rackfabric.view.table import Row, Table
 from rackfabric.view.words import band_in_words, counted
 
 _MOST_JOBS_SHOWN = 4
+_NOT_COMPARED = Estimate(0.0, {})
 _BAND_HEADING, _RATIO_HEADING = "likely", "over the best"
 _SERVING_FIGURES = ("time_to_first_token_s", "time_per_token_s", "prefill_gpus", "decode_gpus")
 
@@ -58,7 +62,7 @@ def sweep(study: ScenarioSource, **options: Unpack[PricedStudyOptions]) -> Sweep
     """Return a flat row for each combination in a study's `[vary]`, with `time_s`, cost and power.
 
     `ratio` is a row's time over the best row's, and `ratio_low` and `ratio_high` are its band. A row that
-    cannot run has no ratio, but a `status` and a `reason`.
+    cannot run has no ratio, but a `status` and a `reason`. Queues are compared by `cost_per_gpu_hour`.
 
     Parameters
     ----------
@@ -80,9 +84,13 @@ def sweep(study: ScenarioSource, **options: Unpack[PricedStudyOptions]) -> Sweep
 
 @dataclass(frozen=True)
 class SweptCase(PointFigures):
-    """One case. `overall` has its time, size and cost, and then the figures of its only workload."""
+    """One case. `overall` has its time, size and cost, and then the figures of its only workload.
+
+    `compared` is the figure by which the cases are compared, turned so that less is better.
+    """
 
     measured: Measurement
+    compared: Estimate = _NOT_COMPARED
     ratio: Ratio | None = None
 
     @classmethod
@@ -118,11 +126,23 @@ class SweptCase(PointFigures):
         """Whether the case is a model under a load, whose time is a request's."""
         return bool(self.figure("time_to_first_token_p99_s"))
 
-    def compared_time(self, by_token: bool) -> Estimate:
-        if not by_token:
-            return Estimate(self.time_s, self.measured.time_errors)
-        [errors] = self.measured.errors.values()
-        return Estimate(1 / self.figure("tokens_per_s"), errors)
+    @property
+    def sizes_turned_away(self) -> int:
+        """A queue that turns jobs away has less work to do, so it ranks behind those that run them."""
+        return self.figure("never_fit_sizes") or 0
+
+    def does_the_work_of(self, other: "SweptCase") -> bool:
+        """Training is no rival of serving, nor a queue of one that turns more jobs away."""
+        trains, other_trains = ("step_time_s" in case.overall for case in (self, other))
+        return trains == other_trains and self.sizes_turned_away == other.sizes_turned_away
+
+    def compared_by(self, key: str, study: Study) -> "SweptCase":
+        if key == "time_s":
+            return replace(self, compared=Estimate(self.time_s, self.measured.time_errors))
+        [workload] = self.measured.workloads
+        errors = study.errors_of(key, self.measured, workload, study.bill(self.measured.parts))
+        figure = Estimate(self.figure(key), errors)
+        return replace(self, compared=figure if sign_of(key) > 0 else figure.inverse)
 
     def drawn(self) -> PointFigures:
         """Return the figures to chart. A case that cannot run has only those of its network."""
@@ -143,9 +163,6 @@ class SweptCase(PointFigures):
 
 
 def run_sweep(study: Study, runner: Runner, detail: Detail) -> StudyRun[SweepRows]:
-    if study.has_queue:
-        rows, answer, why_no_answer = sweep_queues(study, runner, detail)
-        return StudyRun(with_answer(SweepRows(rows), answer), why_no_answer)
     points = grid(study.axes)
     outcomes = runner.run([Case(measure, snapshot) for snapshot in study.snapshots(points)], "cases")
     cases = [
@@ -153,22 +170,21 @@ def run_sweep(study: Study, runner: Runner, detail: Detail) -> StudyRun[SweepRow
         for point, outcome in zip(points, outcomes, strict=True)
     ]
     study.check_some_built((case.measured.status, case.measured.reason) for case in cases)
-    by_token = _compares_tokens(study, [case for case in cases if case.runs])
-    cases = _with_ratios(cases, by_token)
+    key = _compared_figure(study, [case for case in cases if case.runs])
+    cases = _with_ratios([case.compared_by(key, study) if case.runs else case for case in cases])
     rows = with_same_columns([case.row() for case in cases], points)
     ran, missed = [case for case in cases if case.runs], [case for case in cases if not case.runs]
     timed = [case for case in cases if case.measured.status == OK]
 
-    title = study.heading.title or f"{study.scenario.name}: a sweep of {counted(len(cases), 'case')}"
-    finding = [_range_in_words(ran, by_token), *_lead_in_words(study, ran, by_token)] if ran else []
+    finding = [*_overview(study, ran, key), *_lead_in_words(study, ran, key)] if ran else []
     if missed:
         finding.append(_missed_in_words(missed, len(cases)))
-    reasons = [(case.point, {key: case.figure(key) for key in ("status", "reason")}) for case in missed]
-    tables = [_results_table(study, ran), table_of("No result", study.axes, reasons)]
+    reasons = [(case.point, {name: case.figure(name) for name in ("status", "reason")}) for case in missed]
+    tables = [_results_table(study, ran, key), table_of("No result", study.axes, reasons)]
     answer = Answer(
-        title=title,
+        title=study.heading.title or f"{study.scenario.name}: a sweep of {counted(len(cases), 'case')}",
         finding=finding,
-        key_figures=_key_figures(ran, by_token),
+        key_figures=_key_figures(study, ran, key),
         data={
             "varied": [axis.name for axis in study.axes],
             "rows": rows,
@@ -176,7 +192,7 @@ def run_sweep(study: Study, runner: Runner, detail: Detail) -> StudyRun[SweepRow
         },
         rows=rows,
         tables=[table for table in tables if table.rows],
-        charts=sweep_charts(study, [case.drawn() for case in cases], title) if ran else {},
+        charts=sweep_charts(study, [case.drawn() for case in cases]),
         clusters=cluster_summaries(study, (case.point for case in timed), detail, study.axes),
         warnings=_warnings(study, ran),
     )
@@ -186,10 +202,12 @@ def run_sweep(study: Study, runner: Runner, detail: Detail) -> StudyRun[SweepRow
     return StudyRun(with_answer(SweepRows(rows), answer), why_no_answer)
 
 
-def _compares_tokens(study: Study, ran: Sequence[SweptCase]) -> bool:
-    """Tell whether cases are compared by their time for each token, because their runs do unequal work."""
+def _compared_figure(study: Study, ran: Sequence[SweptCase]) -> str:
+    """Return the figure to compare cases by. It is their tokens a second if their runs do unequal work."""
+    if study.has_queue and all(case.figure(GPU_HOUR_COST) for case in ran):
+        return GPU_HOUR_COST
     if study.has_own_arrivals or not all(case.figure("tokens_per_s") for case in ran):
-        return False
+        return "time_s"
     batches = {
         (
             case.figure("global_batch"),
@@ -198,19 +216,29 @@ def _compares_tokens(study: Study, ran: Sequence[SweptCase]) -> bool:
         )
         for case in ran
     }
-    return len(batches) > 1 or any(case.serves_requests for case in ran)
+    return "tokens_per_s" if len(batches) > 1 or any(case.serves_requests for case in ran) else "time_s"
 
 
-def _with_ratios(cases: Sequence[SweptCase], by_token: bool) -> list[SweptCase]:
-    """Give a ratio to each case that runs and takes some time. Of equal cases, the cheapest is the best."""
-    times = {n: case.compared_time(by_token) for n, case in enumerate(cases) if case.runs and case.time_s}
-    if not times:
+def _with_ratios(cases: Sequence[SweptCase]) -> list[SweptCase]:
+    """Give a ratio to each case that runs and takes some time."""
+    if not (ordered := _best_first([case for case in cases if case.compared.value], margin=0)):
         return list(cases)
-    best = times[min(times, key=lambda n: (times[n].value, cases[n].figure("cost") or 0))]
-    return [replace(case, ratio=times[n].over(best)) if n in times else case for n, case in enumerate(cases)]
+    best = ordered[0].compared
+    return [replace(case, ratio=case.compared.over(best)) if case.compared.value else case for case in cases]
 
 
-def _results_table(study: Study, ran: Sequence[SweptCase]) -> Table:
+def _best_first(ran: Sequence[SweptCase], margin: float = LEAST_DIFFERENCE) -> list[SweptCase]:
+    """Of the cases that tie with the best, the cheapest comes first."""
+    _, best = min(((case.sizes_turned_away, case.compared.value) for case in ran), default=(0, 0.0))
+
+    def order(case: SweptCase) -> tuple[float, ...]:
+        value = case.compared.value
+        return case.sizes_turned_away, tied_with_best(value, best, margin), case.figure("cost") or 0, value
+
+    return sorted(ran, key=order)
+
+
+def _results_table(study: Study, ran: Sequence[SweptCase], compared: str) -> Table:
     def differs(key: str) -> bool:
         return len({case.figure(key) for case in ran}) > 1
 
@@ -219,7 +247,9 @@ def _results_table(study: Study, ran: Sequence[SweptCase]) -> Table:
     speeds, degrees, others = ["busbw_bytes_per_s", "tokens_per_s"], {}, []
     if differs("gpus"):
         speeds.append("tokens_per_s_per_gpu")
-    if serves_requests:
+    if study.has_queue:
+        speeds += QUEUE_COLUMNS
+    elif serves_requests:
         speeds += _SERVING_FIGURES
         degrees = {"tp": "tp", "ep": "ep"}
     elif study.searches_layouts:
@@ -238,7 +268,9 @@ def _results_table(study: Study, ran: Sequence[SweptCase]) -> Table:
 
     def row(case: SweptCase) -> Cells:
         cells: Cells = {}
-        if not serves_requests:
+        if study.has_queue:
+            cells = case.cells([compared], study.prices)
+        elif not serves_requests:
             cells = {"time": format_time(case.time_s), _BAND_HEADING: band_in_words(*case.band_s) or None}
         cells[_RATIO_HEADING] = case.ratio.as_cell() if case.ratio and compares_rows else None
         for job in jobs:
@@ -250,28 +282,29 @@ def _results_table(study: Study, ran: Sequence[SweptCase]) -> Table:
         return cells | case.cells(others, study.prices) | {"bottleneck": case.figure(limit)}
 
     table = table_of("Results", study.axes, [(case.point, row(case)) for case in ran])
-    return replace(table, optional=[_RATIO_HEADING, _BAND_HEADING])
+    return replace(table, optional=["stranded", "used", _RATIO_HEADING, _BAND_HEADING])
 
 
-def _fastest_first(ran: Sequence[SweptCase], by_token: bool) -> list[SweptCase]:
-    """Of cases whose times read the same, the cheapest comes first."""
+def _overview(study: Study, ran: Sequence[SweptCase], key: str) -> list[str]:
+    if not study.has_queue:
+        return [_range_in_words(ran, key)]
+    best = _best_first(ran)[0]
+    figure = "a useful GPU-hour costs" if key == GPU_HOUR_COST else "the last job ends after"
+    return [
+        f"With {point_in_words(best.point)}, {figure} {figure_text(key, best.figure(key), study.prices)}.",
+        queue_in_words(best, {}, study.prices),
+    ]
 
-    def order(case: SweptCase) -> tuple[float, ...]:
-        time_s = case.compared_time(by_token).value
-        return float(f"{time_s:.4g}"), case.figure("cost") or 0, time_s
 
-    return sorted(ran, key=order)
-
-
-def _range_in_words(ran: Sequence[SweptCase], by_token: bool) -> str:
-    if by_token or all(case.serves_requests for case in ran):
+def _range_in_words(ran: Sequence[SweptCase], key: str) -> str:
+    if key == "tokens_per_s" or all(case.serves_requests for case in ran):
         least, most = (pick(ran, key=lambda case: case.figure("tokens_per_s")) for pick in (min, max))
         return (
             f"Throughput runs from {least.figure('tokens_per_s'):,.0f} tokens/s "
             f"({point_in_words(least.point)}) to {most.figure('tokens_per_s'):,.0f} "
             f"({point_in_words(most.point)})."
         )
-    ordered = _fastest_first(ran, by_token)
+    ordered = _best_first(ran)
     fastest, slowest = ordered[0], ordered[-1]
     if len(ran) == 1 and fastest.point:
         return f"With {point_in_words(fastest.point)}, the run takes {format_time(fastest.time_s)}."
@@ -283,13 +316,15 @@ def _range_in_words(ran: Sequence[SweptCase], by_token: bool) -> str:
     )
 
 
-def _lead_in_words(study: Study, ran: Sequence[SweptCase], by_token: bool) -> list[str]:
-    """Compare the fastest case with the next and the slowest of those that face the same conditions."""
-    if not (ordered := _fastest_first([case for case in ran if case.ratio], by_token)):
+def _lead_in_words(study: Study, ran: Sequence[SweptCase], key: str) -> list[str]:
+    """Compare the best case with the next and the worst of those that face the same conditions."""
+    if not (ordered := _best_first([case for case in ran if case.ratio])):
         return []
     best, conditions = ordered[0], [axis for axis in study.axes if axis.is_condition]
     rivals = [
-        case for case in ordered[1:] if all(case.point[axis] is best.point[axis] for axis in conditions)
+        case
+        for case in ordered[1:]
+        if all(case.point[axis] is best.point[axis] for axis in conditions) and case.does_the_work_of(best)
     ]
     if not rivals:
         return []
@@ -298,16 +333,20 @@ def _lead_in_words(study: Study, ran: Sequence[SweptCase], by_token: bool) -> li
         axis for axis in study.axes if any(case.point[axis] is not best.point[axis] for case in shown)
     ]
     own = point_in_words(best.point, differing)
-    if conditions:
-        own += f" ({point_in_words(best.point, conditions)})"
+    if held := [axis for axis in study.axes if axis not in differing and len(axis.choices) > 1]:
+        own += f" ({point_in_words(best.point, held)})"
     leads, ties = [], []
     for rival in shown:
-        speed = rival.compared_time(by_token).over(best.compared_time(by_token))
-        other = point_in_words(rival.point, differing)
-        if speed.is_too_close:
-            ties.append(f"{other} ({speed.tie_in_words()})")
+        lead, other = rival.compared.over(best.compared), point_in_words(rival.point, differing)
+        if key == GPU_HOUR_COST:
+            gap = lead.inverse.change_in_words("dearer", "cheaper")
+            band = lead.inverse.tie_in_words("cheaper", "dearer", "the same cost")
         else:
-            leads.append(f"{speed.speed_in_words()} than with {other}")
+            gap, band = lead.speed_in_words(), lead.tie_in_words("slower", "faster", "the same speed")
+        if lead.is_too_close:
+            ties.append(f"{other} ({band})")
+        else:
+            leads.append(f"{gap} than with {other}")
     sentences = [f"With {own} it is {', and '.join(leads)}."] if leads else []
     if ties:
         sentences.append(f"It is too close to call for {own} against {' or '.join(ties)}.")
@@ -323,15 +362,15 @@ def _missed_in_words(missed: Sequence[SweptCase], cases: int) -> str:
     return f"{counted(len(missed), 'case')} of {cases:,} had no result."
 
 
-def _key_figures(ran: Sequence[SweptCase], by_token: bool) -> list[KeyFigure]:
-    if len(ran) < 2 or any(case.serves_requests for case in ran):
+def _key_figures(study: Study, ran: Sequence[SweptCase], key: str) -> list[KeyFigure]:
+    if len(ran) < 2 or study.has_queue or any(case.serves_requests for case in ran):
         return []
-    ordered, figures = _fastest_first(ran, by_token), []
+    ordered, figures = _best_first(ran), []
     for word, case in (("fastest", ordered[0]), ("slowest", ordered[-1])):
         label = f"{word}: {point_in_words(case.point)}"
-        if by_token:
-            times = 1, *band_factors(case.compared_time(by_token).errors)
-            figures.append(KeyFigure.of_rate(f"tokens a second, {label}", case.figure("tokens_per_s"), times))
+        if key == "tokens_per_s":
+            times = 1, *band_factors(case.compared.errors)
+            figures.append(KeyFigure.of_rate(f"tokens a second, {label}", case.figure(key), times))
         else:
             figures.append(KeyFigure.of_time(label, case.time_s, *case.band_s))
     return figures
@@ -340,7 +379,7 @@ def _key_figures(ran: Sequence[SweptCase], by_token: bool) -> list[KeyFigure]:
 def _warnings(study: Study, ran: Sequence[SweptCase]) -> list[str]:
     most_idle = max(ran, key=lambda case: case.figure("cluster_idle_cost") or 0, default=None)
     warnings = idle_notes(most_idle, point_in_words(most_idle.point), study.prices) if most_idle else []
-    warnings += gain_notes((case.point, case.measured) for case in ran)
+    warnings += case_notes([(case.point, case.measured) for case in ran])
     if study.has_bench_of_several_sizes:
         warnings.append("A bench counts at its largest size. Put `size` in [vary] for a row at each size.")
     return warnings

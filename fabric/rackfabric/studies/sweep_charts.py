@@ -14,19 +14,23 @@ from rackfabric.base import units
 from rackfabric.base.arrays import Floats
 from rackfabric.base.errors import InputError
 from rackfabric.studies.answers import (
+    ChartedFigure,
     PointFigures,
     axis_in_words,
     choice_in_words,
     grouped_bars,
     point_in_words,
+    titled,
     value_in_words,
 )
-from rackfabric.studies.cases import DOES_NOT_FIT
+from rackfabric.studies.cases import DOES_NOT_FIT, OK
 from rackfabric.studies.grid import Choice, GridAxis
+from rackfabric.studies.planning.targets import GPU_HOUR_COST
+from rackfabric.studies.ratios import LEAST_DIFFERENCE, percent_text
 from rackfabric.studies.study import Study
 from rackfabric.view.chart import Area, Axis, Chart, Line, Mark, Panel
 from rackfabric.view.style import DASHES, series_style
-from rackfabric.view.words import counted, shortened, time_unit
+from rackfabric.view.words import counted, shortened
 
 _MOST_PANELS = 6
 _MOST_SERIES = 16
@@ -37,24 +41,21 @@ _LOG_X_RATIO, _LOG_Y_RATIO = 8, 100  # An axis whose values span such a ratio is
 _LABEL_WIDTH = 30  # letters along a y axis
 _LEAST_TOP_SLOWDOWN = 1.25  # On a shorter axis, a few per cent would look like a cliff.
 _PARSERS = (units.parse_ratio, units.parse_number, units.parse_size, units.parse_time, units.parse_rate)
+_SPELT_OUT = {f"{kind[0]}p": f"{kind} parallel size" for kind in ("tensor", "pipeline", "context", "expert")}
 _LOAD_KEYS = ("concurrency", "arrival_rate", "max_time_per_token")
 # The mean, the least and the greatest value over the seeds, as three rows with a column for each x value.
 _SeriesValues = dict[str, Floats]
 
 
-class _ChartedFigure(NamedTuple):
-    """The y axis of a chart: the figure of this `key`, times `scale`."""
+class _Quantity(NamedTuple):
+    """What a chart shows: a figure as it is, for each GPU, or relative to the least value of its series."""
 
-    key: str
-    label: str
-    scale: float = 1.0
+    figure: ChartedFigure
     is_per_gpu: bool = False
-    is_relative: bool = False  # to the least value of its series
+    is_relative: bool = False
 
     def value(self, case: PointFigures) -> float:
-        if (figure := case.figure(self.key)) is None:
-            return nan
-        return float(figure * self.scale / (case.figure("gpus") if self.is_per_gpu else 1))
+        return self.figure.value(case) / ((case.figure("gpus") or nan) if self.is_per_gpu else 1)
 
 
 @dataclass(frozen=True)
@@ -71,29 +72,30 @@ class _Arrangement:
     def of(cls, grid_axes: Sequence[GridAxis]) -> "_Arrangement":
         """Put the numeric key with the most values on the x axis, or the first key if none is numeric."""
         varied = [axis for axis in grid_axes if len(axis.choices) > 1] or list(grid_axes)
-        varied = [axis for axis in varied if not _is_seed(axis)] or varied
+        varied = [axis for axis in varied if not axis.is_seed] or varied
         numeric = [axis for axis in varied if len(axis.choices) > 2 and _as_numbers(axis) is not None]
         x = max(numeric, key=lambda axis: len(axis.choices)) if numeric else next(iter(varied), None)
         rest = [axis for axis in varied if axis is not x]
         panels = rest.pop() if len(rest) > 1 and len(rest[-1].choices) <= _MOST_PANELS else None
-        averages_seeds = any(_is_seed(axis) and axis is not x for axis in grid_axes)
+        averages_seeds = any(axis.is_seed and axis is not x for axis in grid_axes)
         return cls(x, _as_numbers(x) if x and numeric else None, panels, rest, averages_seeds)
-
-
-def _is_seed(grid_axis: GridAxis) -> bool:
-    return [key.cluster for key in grid_axis.keys] == ["seed"]
 
 
 def _as_numbers(grid_axis: GridAxis) -> Floats | None:
     """Return a key's values as numbers, or None if they are not all quantities of one kind."""
     for parse in _PARSERS:
         with suppress(InputError):
-            return np.array([parse(choice.shown) for choice in grid_axis.choices])
+            return np.array([parse(choice.shown) for choice in _plotted(grid_axis)])
     return None
 
 
-def sweep_charts(study: Study, cases: Sequence[PointFigures], title: str) -> dict[str, Chart]:
-    """Return the charts that these cases have figures for. At least one case has run."""
+def sweep_charts(study: Study, every_case: Sequence[PointFigures]) -> dict[str, Chart]:
+    """Return the charts that the cases have figures for."""
+    cases = [case for case in every_case if all(choice.is_plotted for choice in case.point.values())]
+    if not any(case.figure("status") == OK for case in cases):
+        return {}
+    charts: dict[str, Chart] = {}
+    arrangement = _Arrangement.of(study.axes)
 
     def has(key: str) -> bool:
         return any(case.figure(key) for case in cases)
@@ -101,46 +103,77 @@ def sweep_charts(study: Study, cases: Sequence[PointFigures], title: str) -> dic
     def differs(key: str) -> bool:
         return len({case.figure(key) for case in cases} - {None}) > 1
 
-    def add(name: str, figure: _ChartedFigure) -> None:
-        # An author's title states the point of the first plot only.
-        is_first = name == next(iter(study.heading.plots), "time")
-        own_title = _range_in_words(cases, figure) if study.heading.title and not is_first else title
-        charts[name] = _chart(cases, arrangement, figure, own_title)
+    def add(name: str, key: str) -> None:
+        charts[name] = _chart(cases, arrangement, _Quantity(ChartedFigure.of(key, cases, study.prices)))
 
-    charts: dict[str, Chart] = {}
-    arrangement = _Arrangement.of(study.axes)
-    unit, per_second = time_unit(max(case.figure("time_s") or 0 for case in cases))
-    note = ", illustrative" if study.prices.illustrative else ""
-    money = study.prices.currency + note
-    add("time", _ChartedFigure("time_s", f"time ({unit})", per_second))
-    if study.axes and has("time_s"):
-        label = "time, as a multiple of the fastest in its series"
-        add("slowdown", _ChartedFigure("time_s", label, is_relative=True))
+    if has(GPU_HOUR_COST):
+        add("tenants", GPU_HOUR_COST)
+    if study.has_queue:
+        add("slowdowns", "slowdown_p99")
+        add("waits", "wait_p99_s")
+    add("time", "time_s")
+    if study.axes and has("time_s") and not study.has_queue:
+        relative = ChartedFigure("time_s", "time, as a multiple of the fastest in its series")
+        charts["slowdown"] = _chart(cases, arrangement, _Quantity(relative, is_relative=True))
     if has("busbw_bytes_per_s"):
-        add("busbw", _ChartedFigure("busbw_bytes_per_s", "bus bandwidth (GB/s)", 1e-9))
+        add("busbw", "busbw_bytes_per_s")
     if has("tokens_per_s"):
-        add("tokens", _ChartedFigure("tokens_per_s", "tokens/s (thousands)", 1e-3))
+        add("tokens", "tokens_per_s")
     if has("tokens_per_s_per_gpu") and differs("gpus"):
-        add("tokens-per-gpu", _ChartedFigure("tokens_per_s_per_gpu", "tokens/s for each GPU"))
+        add("tokens-per-gpu", "tokens_per_s_per_gpu")
     if has("time_to_first_token_p99_s") and differs("tokens_per_s_per_user"):
-        charts["tradeoff"] = _tradeoff_chart(study.axes, cases, title)
+        charts["tradeoff"] = _tradeoff_chart(study.axes, cases)
     if differs("cost_per_million_tokens"):
-        label = f"cost of a million tokens ({money})"
-        add("cost-of-tokens", _ChartedFigure("cost_per_million_tokens", label))
+        add("cost-of-tokens", "cost_per_million_tokens")
     if differs("tokens_per_joule"):
-        add("tokens-a-joule", _ChartedFigure("tokens_per_joule", f"tokens a joule{note}"))
-    if differs("cost"):
-        add("cost", _ChartedFigure("cost", f"network cost for each GPU ({money})", is_per_gpu=True))
-    if differs("power_w"):
-        add("power", _ChartedFigure("power_w", f"network power for each GPU (W{note})", is_per_gpu=True))
-    return charts
+        add("tokens-a-joule", "tokens_per_joule")
+    for name, key in (("cost", "cost"), ("power", "power_w")):
+        if differs(key):
+            figure = ChartedFigure.of(key, cases, study.prices)
+            per_gpu = figure._replace(name=f"{figure.name} for each GPU")
+            charts[name] = _chart(cases, arrangement, _Quantity(per_gpu, is_per_gpu=True))
+    return titled(charts, study)
 
 
-def _range_in_words(cases: Sequence[PointFigures], figure: _ChartedFigure) -> str:
-    values = np.array([figure.value(case) for case in cases])
-    least, most = _value_text(np.nanmin(values)), _value_text(np.nanmax(values))
-    words = figure.label[0].upper() + figure.label[1:]
-    return words if figure.is_relative or least == most else f"{words} runs from {least} to {most}"
+def _peak_in_words(
+    quantity: _Quantity, x: GridAxis | None, by_panel: Sequence[tuple[str, _SeriesValues]]
+) -> str:
+    """Return a chart's title: where its figure is highest, and how far above the lowest."""
+    x_names = [choice_in_words(x, choice) for choice in _plotted(x)] if x else [""]
+    drawn = {
+        (at_x, name, panel): mean
+        for panel, series in by_panel
+        for name, values in series.items()
+        for at_x, mean in zip(x_names, values[0].tolist(), strict=True)
+        if not np.isnan(mean)
+    }
+    figure, least, most = quantity.figure, min(drawn.values()), max(drawn.values())
+    subject = "Time" if quantity.is_relative else figure.name[0].upper() + figure.name[1:]
+    if most <= least * (1 + LEAST_DIFFERENCE):
+        if quantity.is_relative:
+            return "Time is the same throughout each series"
+        cases = " in every case" if len(drawn) > 1 else ""
+        return f"{figure.label[0].upper()}{figure.label[1:]} is {_value_text(most)}{cases}"
+    # A key on which the peak does not depend is not named.
+    peaks = [where for where, value in drawn.items() if value * (1 + LEAST_DIFFERENCE) >= most]
+    names = [
+        name
+        for part, name in enumerate(peaks[0])
+        if {where[part] for where in peaks} != {where[part] for where in drawn}
+    ]
+    title = f"{subject} peaks with {', '.join(filter(None, names or peaks[0]))}"
+    if not least:
+        return title
+    gap = (
+        f"{most / least:,.1f} times"
+        if most >= 2 * least
+        else f"{percent_text(100 * (most / least - 1))}% above"
+    )
+    return f"{title}: {gap} the lowest{' of its series' if quantity.is_relative else ''}"
+
+
+def _plotted(grid_axis: GridAxis) -> list[Choice]:
+    return [choice for choice in grid_axis.choices if choice.is_plotted]
 
 
 def _value_text(value: float) -> str:
@@ -154,29 +187,27 @@ def _split_into_panels(
     if by is None:
         yield "", cases
         return
-    for choice in by.choices:
+    for choice in _plotted(by):
         yield shortened(choice_in_words(by, choice)), [case for case in cases if case.point[by] is choice]
 
 
-def _chart(
-    cases: Sequence[PointFigures], arrangement: _Arrangement, figure: _ChartedFigure, title: str
-) -> Chart:
-    values = np.array([figure.value(case) for case in cases])
+def _chart(cases: Sequence[PointFigures], arrangement: _Arrangement, quantity: _Quantity) -> Chart:
+    values = np.array([quantity.value(case) for case in cases])
     least, most = np.nanmin(values), np.nanmax(values)
-    is_log = not figure.is_relative and least > 0 and most > _LOG_Y_RATIO * least
-    starts_at_zero = not is_log and (not figure.is_relative or arrangement.positions is None)
-    label = fill(shortened(figure.label, 70), _LABEL_WIDTH)
+    is_log = not quantity.is_relative and least > 0 and most > _LOG_Y_RATIO * least
+    starts_at_zero = not is_log and (not quantity.is_relative or arrangement.positions is None)
+    label = fill(shortened(quantity.figure.label, 70), _LABEL_WIDTH)
     if arrangement.averages_seeds:
         label += "\nmean and range over seeds"
 
     split = list(_split_into_panels(cases, arrangement.panels))
-    by_panel = [_series(panel_cases, arrangement, figure) for _, panel_cases in split]
-    is_crowded = arrangement.positions is None and len(by_panel[0]) > _MOST_GROUPS_SIDE_BY_SIDE
+    by_panel = [(name, _series(panel_cases, arrangement, quantity)) for name, panel_cases in split]
+    is_crowded = arrangement.positions is None and len(by_panel[0][1]) > _MOST_GROUPS_SIDE_BY_SIDE
     columns = 1 if is_crowded else 2 if len(split) == 4 else min(len(split), 3)
-    is_flat = not any((own > _LEAST_TOP_SLOWDOWN).any() for series in by_panel for own in series.values())
-    high = _LEAST_TOP_SLOWDOWN if figure.is_relative and is_flat else None
+    is_flat = not any((own > _LEAST_TOP_SLOWDOWN).any() for _, series in by_panel for own in series.values())
+    high = _LEAST_TOP_SLOWDOWN if quantity.is_relative and is_flat else None
     panels: list[Panel] = []
-    for (panel_title, _), series in zip(split, by_panel, strict=True):
+    for panel_title, series in by_panel:
         drawn = dict(list(series.items())[:_MOST_SERIES])
         if arrangement.x and arrangement.positions is not None:
             x, marks = _lines(drawn, arrangement.x, arrangement.positions)
@@ -188,36 +219,40 @@ def _chart(
         )
         key = [f"{len(series) - len(drawn)} more not drawn"] if len(series) > len(drawn) else []
         too_large = sum(case.figure("status") == DOES_NOT_FIT for case in cases)
-        if too_large and not panels and not figure.is_per_gpu:
+        if too_large and not panels and not quantity.is_per_gpu:
             key.append(f"not drawn: {counted(too_large, 'case')} too large for HBM")
         panels.append(Panel(panel_title, x, y, marks, key=key))
-    size_inches = 5 + 1.4 * columns, 1.2 + 2.9 * ceil(len(panels) / columns)
+    size_inches = _width_inches(columns), 1.2 + 2.9 * ceil(len(panels) / columns)
+    title = _peak_in_words(quantity, arrangement.x, by_panel)
     return Chart(title, panels, columns=columns, size_inches=size_inches, shares_y=True)
 
 
-def _series(
-    cases: Sequence[PointFigures], arrangement: _Arrangement, figure: _ChartedFigure
-) -> _SeriesValues:
+def _width_inches(columns: int) -> float:
+    """A narrower chart has larger letters on a phone."""
+    return max(6.4, 2 + 2.4 * columns)
+
+
+def _series(cases: Sequence[PointFigures], arrangement: _Arrangement, quantity: _Quantity) -> _SeriesValues:
     """Return the values of each series, by its name. NaN means no result."""
     x = arrangement.x
-    x_choices: Sequence[Choice | None] = x.choices if x else [None]
+    x_choices: Sequence[Choice | None] = _plotted(x) if x else [None]
     found: dict[tuple[Choice, ...], dict[Choice | None, list[float]]] = defaultdict(lambda: defaultdict(list))
     for case in cases:
         at_x = found[tuple(case.point[grid_axis] for grid_axis in arrangement.series)]
-        if case.figure(figure.key) is not None:
-            at_x[case.point[x] if x else None].append(figure.value(case))
+        if case.figure(quantity.figure.key) is not None:
+            at_x[case.point[x] if x else None].append(quantity.value(case))
 
     series = {}
     for choices, at_x in found.items():
         name = point_in_words(dict(zip(arrangement.series, choices, strict=True))) if choices else ""
         by_x = (at_x[choice] or [nan] for choice in x_choices)
         values = np.array([(sum(seeds) / len(seeds), min(seeds), max(seeds)) for seeds in by_x]).T
-        if figure.is_relative and (values[0] > 0).any():
+        if quantity.is_relative and (values[0] > 0).any():
             values /= values[0][values[0] > 0].min()
         series[name] = values
     # Series that differ only in their workload have the same network, so one line shows its cost or power.
     first = next(iter(series.values()))
-    if figure.is_per_gpu and all(np.array_equal(first, other, equal_nan=True) for other in series.values()):
+    if quantity.is_per_gpu and all(np.array_equal(first, other, equal_nan=True) for other in series.values()):
         return {"": first}
     return series
 
@@ -245,8 +280,9 @@ def _lines(series: _SeriesValues, grid_axis: GridAxis, positions: Floats) -> tup
     for place in range(1, len(x)):
         if along[place] - along[named[-1]] >= (along[-1] - along[0]) / _MOST_TICKS:
             named.append(place)
-    ticks = {float(x[k]): shortened(value_in_words(grid_axis.choices[order[k]].shown), 14) for k in named}
-    return Axis(shortened(axis_in_words(grid_axis)), is_log=is_log, ticks=ticks), marks
+    ticks = {float(x[k]): shortened(value_in_words(_plotted(grid_axis)[order[k]].shown), 14) for k in named}
+    label = _SPELT_OUT.get(grid_axis.name) or shortened(axis_in_words(grid_axis))
+    return Axis(label, is_log=is_log, ticks=ticks), marks
 
 
 def _bars(series: _SeriesValues, grid_axis: GridAxis | None) -> tuple[Axis, list[Mark]]:
@@ -254,7 +290,7 @@ def _bars(series: _SeriesValues, grid_axis: GridAxis | None) -> tuple[Axis, list
 
     With only one series, or too many values to colour, each value is a group instead.
     """
-    names = [choice_in_words(grid_axis, choice) for choice in grid_axis.choices] if grid_axis else [""]
+    names = [choice_in_words(grid_axis, choice) for choice in _plotted(grid_axis)] if grid_axis else [""]
     groups = list(series)
     values = np.array(list(series.values()))  # groups x (mean, least, greatest) x names
     if len(groups) == 1 or len(names) > _MOST_SERIES:
@@ -277,7 +313,7 @@ def _bars(series: _SeriesValues, grid_axis: GridAxis | None) -> tuple[Axis, list
     return Axis(categories=[shortened(group, 30 if len(groups) > 6 else 48) for group in groups]), marks
 
 
-def _tradeoff_chart(grid_axes: Sequence[GridAxis], cases: Sequence[PointFigures], title: str) -> Chart:
+def _tradeoff_chart(grid_axes: Sequence[GridAxis], cases: Sequence[PointFigures]) -> Chart:
     """Chart what each GPU serves against what each user gets. Along a line, only the load varies."""
     ran = [case for case in cases if case.figure("tokens_per_s_per_user")]
     others = [axis for axis in grid_axes if any(key.word not in _LOAD_KEYS for key in axis.keys)]
@@ -297,4 +333,6 @@ def _tradeoff_chart(grid_axes: Sequence[GridAxis], cases: Sequence[PointFigures]
             lines.append(_line(shortened(name, 50), x, y, number))
         y_axis = Axis("" if panels else "tokens/s for each GPU", low=0)
         panels.append(Panel(panel_title, Axis("tokens/s for each user", low=0), y_axis, lines, key=key))
-    return Chart(title, panels, size_inches=(5 + 1.4 * len(panels), 4.1))
+    best = max(ran, key=lambda case: case.figure("tokens_per_s") / case.figure("gpus"))
+    title = f"A GPU serves most with {point_in_words(best.point)}"
+    return Chart(title, panels, size_inches=(_width_inches(len(panels)), 4.1))

@@ -110,7 +110,7 @@ class LocalWorkers:
                     answer = _run_on_worker(pipes := self._start_worker(), case)
                 self._done.put((case, answer))
         except _WORKER_DIED:
-            advice = "It may have run out of memory. Run the study again with --workers 1, or fewer racks."
+            advice = "It may have run out of memory. Run the study again with --workers 1, or fewer GPUs."
             self._done.put((None, InputError(f"a worker died, or could not start. {advice}")))
         except Exception as error:
             self._done.put((None, error))

@@ -4,73 +4,146 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import dist, nan
 from textwrap import fill
-from typing import NamedTuple
 
 import numpy as np
 
 from rackfabric.base.arrays import Floats
-from rackfabric.studies.answers import cell, figure_text, grouped_bars, point_in_words, value_in_words
+from rackfabric.studies.answers import (
+    ChartedFigure,
+    cell,
+    figure_text,
+    grouped_bars,
+    heading_of,
+    value_in_words,
+)
+from rackfabric.studies.grid import GridAxis
+from rackfabric.studies.planning.checks import TargetCheck
 from rackfabric.studies.planning.decision import ENDS, Decision, JudgedDesign, has_several_systems
+from rackfabric.studies.planning.finding import target_in_words
 from rackfabric.studies.planning.sensitivity import Effect
-from rackfabric.studies.planning.targets import RANKINGS
-from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel, Points, Rule
+from rackfabric.studies.planning.targets import sign_of
+from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel, Points, Rule, Strip
 from rackfabric.view.scale import Scale, scales_of
-from rackfabric.view.style import BLACK, BLUE, COLOURS, GREY, HATCHES, ORANGE, PALE_GREY, RED, Marker
-from rackfabric.view.words import counted, shortened, time_unit
+from rackfabric.view.style import BLACK, BLUE, GREY, ORANGE, PALE_GREY, RED, Marker
+from rackfabric.view.words import counted, shortened
 
 _MOST_RANKED = 24
-_NAME_WIDTH = 38
-_MOST_LETTERED = 26
-_PANEL_POINTS = 460, 270  # about the width and height of the Pareto chart's axes
+_NAME_WIDTH = 30
+_MOST_LETTERED, _MOST_NAMED = 26, 4
+_PANEL_POINTS = 380, 250  # about the width and height of the Pareto chart's axes
 _SAME_SPOT_POINTS, _LETTER_POINTS = 5, 6
-_SIDES = (
-    (1, 1),
-    (-1, -1),
-    (-1, 1),
-    (1, -1),
-)  # where a letter may stand beside its dot, the best first
+_SIDES = (1, 1), (-1, -1), (-1, 1), (1, -1)  # where a letter may stand beside its dot, the best first
 _MOST_INPUTS = 14  # beyond these, only the inputs that change the choice are drawn
 _LOG_RATIO = 5  # An axis whose values span such a ratio is logarithmic.
 _Dots = tuple[list[float], list[float]]  # their x and their y
 
 
-def plan_charts(decision: Decision, title: str) -> dict[str, Chart]:
-    """The first chart takes the study's `title`, and each of the others says what it shows."""
-    table, charts = decision.study.plan, {}
-    if table.ranks_by_tokens and any(design.figure("score") for design in decision.designs):
-        charts["ranking"] = _ranking_chart(decision)
+def plan_charts(decision: Decision) -> dict[str, Chart]:
+    table, has_queue, charts = decision.study.plan, decision.study.has_queue, {}
+    if (table.ranks_by_output or has_queue) and any(design.figure("score") for design in decision.designs):
+        charts["tenants" if has_queue else "ranking"] = _ranking_chart(decision)
+    for name, key in (("slowdowns", "slowdown_p99"), ("waits", "wait_p99_s")):
+        if any(design.figure(key) is not None for design in decision.designs):
+            charts[name] = _queue_figure_chart(decision, key)
     if decision.pareto_front:
         charts["pareto"] = _pareto_chart(decision)
-    if table.grows and decision.distinct_bills():
-        charts["phases"] = _phases_chart(decision)
+    if decision.space.growth_axis and decision.distinct_bills():
+        charts["phases"] = _phases_chart(decision, decision.space.growth_axis)
     if decision.effects:
         charts["sensitivity"] = _sensitivity_chart(decision)
-    if first := next((name for name in (*decision.study.heading.plots, *charts) if name in charts), None):
-        charts[first] = replace(charts[first], title=title)
     return charts
 
 
+def _choice_in_words(decision: Decision) -> str:
+    name = shortened(decision.space.name_of(decision.subject.number), 90)
+    if decision.chosen is None:
+        return f"No design meets the targets, and the nearest is {name}"
+    best = "best" if decision.study.plan.ranks_by_output else "cheapest"
+    return f"The {best} design that meets the targets is {name}"
+
+
 def _ranking_chart(decision: Decision) -> Chart:
-    """Chart the designs as bars of the figure that ranks them, the best on top."""
-    key, prices = decision.study.plan.ranked_by, decision.study.prices
+    """Chart the figure that ranks the designs. A design that misses a target has its worst miss beside it."""
+    table, prices = decision.study.plan, decision.study.prices
+
+    def text(design: JudgedDesign) -> str:
+        score = str(figure_text(table.ranked_by, design.figure("score"), prices))
+        match decision.ranking.verdicts[design.number].misses:
+            case []:
+                return score
+            case [TargetCheck(figure="offered_load"), *_]:
+                return f"{score}, overloaded"
+            case [TargetCheck(figure=key, got=got), *_] if key != "slowdown":
+                return f"{score}, {heading_of(key)} {figure_text(key, got, prices)}"
+        return f"{score}, misses"
+
+    name = ChartedFigure.of(table.ranked_by, [], prices).name
+    figure = ChartedFigure(
+        "score", f"{name} ({'less' if sign_of(table.ranked_by) > 0 else 'more'} is better)"
+    )
+    targets = table.queue_targets() | table.caps()
+    key = [f"target: {target_in_words(key, value, prices)}" for key, value in targets.items()]
+    room = 1.3 if all(design.meets for design in decision.designs) else 2.0
+    return _bars_of_designs(decision, _choice_in_words(decision), figure, text, room=room, key=key)
+
+
+def _queue_figure_chart(decision: Decision, key: str) -> Chart:
+    """Chart the designs' worst slowdown or wait, against its target if it has one."""
+    prices, target = decision.study.prices, decision.study.plan.queue_targets().get(key)
+    figure = ChartedFigure.of(key, decision.designs, prices)
+    ran = [design for design in decision.designs if design.figure(key) is not None]
+
+    def text(design: JudgedDesign) -> str:
+        return str(figure_text(key, design.figure(key), prices))
+
+    if target is None:
+        least = min(ran, key=figure.value)
+        title = f"The {figure.name} is least with {decision.space.name_of(least.number)}: {text(least)}"
+        return _bars_of_designs(decision, title, figure, text)
+    passing = sum(design.figure(key) <= target for design in ran)
+    wanted = target_in_words(key, target, prices)
+    title = f"The target, {wanted}, is met by {passing:,} of {counted(len(decision.designs), 'design')}"
+    return _bars_of_designs(decision, title, figure, text, limit=(wanted, target * figure.scale))
+
+
+def _bars_of_designs(
+    decision: Decision,
+    title: str,
+    figure: ChartedFigure,
+    text: Callable[[JudgedDesign], str],
+    room: float = 1.3,
+    limit: tuple[str, float] | None = None,
+    key: Sequence[str] = (),
+) -> Chart:
+    """Give each design that has the figure a bar, in the order of their letters.
+
+    The axis is `room` times as long as the longest bar, for the texts. What lies over a `limit` is shaded.
+    """
     designs = (decision.designs[number] for number in decision.letters)
-    scored = [(design, score) for design in designs if (score := design.figure("score")) is not None]
-    shown = scored[:_MOST_RANKED]
-
-    def colour_and_note(design: JudgedDesign) -> tuple[str, str]:
-        if design is decision.chosen:
-            return RED, ", the choice"
-        return (BLUE, "") if design.meets else (PALE_GREY, ", misses a target")
-
-    colours, notes = zip(*(colour_and_note(design) for design, _ in shown), strict=True)
-    scores = [score for _, score in shown]
-    texts = [f"{figure_text(key, score, prices)}{note}" for score, note in zip(scores, notes, strict=True)]
-    words = "tokens a second" if key == "tokens_per_s" else key.replace("_", " ")
-    x = Axis(f"{words} ({'less' if RANKINGS[key] > 0 else 'more'} is better)")
-    y = Axis(categories=[_wrapped(_lettered_name(decision, design)) for design, _ in shown])
-    bars = Bars("", list(range(len(shown))), scores, colour=colours, texts=texts)
-    title = f"The designs by {words}"
-    return Chart(title, [Panel("", x, y, [bars])], size_inches=(7.5, 1.4 + 0.38 * len(shown)))
+    shown = [design for design in designs if design.figure(figure.key) is not None][:_MOST_RANKED]
+    kinds = [
+        ("the choice", RED, "//", [design for design in shown if design is decision.chosen]),
+        ("meets the targets", BLUE, "", [d for d in shown if d.meets and d is not decision.chosen]),
+        ("misses a target", PALE_GREY, "", [design for design in shown if not design.meets]),
+    ]
+    marks: list[Mark] = [
+        Bars(
+            name,
+            [shown.index(design) for design in own],
+            list(map(figure.value, own)),
+            colour=colour,
+            hatch=hatch,
+            texts=list(map(text, own)),
+        )
+        for name, colour, hatch, own in kinds
+        if own
+    ]
+    y = Axis(categories=[_wrapped(_lettered_name(decision, design)) for design in shown])
+    high = room * max([*map(figure.value, shown), limit[1] if limit else 0.0]) or None
+    if limit and high:
+        marks.insert(0, Strip(f"beyond the target: {limit[0]}", limit[1], high, colour=RED))
+    panel = Panel("", Axis(figure.label, low=0, high=high), y, marks, key=key)
+    return Chart(title, [panel], size_inches=(6.4, 1.4 + 0.4 * len(shown)))
 
 
 def _wrapped(name: str) -> str:
@@ -79,36 +152,26 @@ def _wrapped(name: str) -> str:
 
 
 def _lettered_name(decision: Decision, design: JudgedDesign) -> str:
-    return f"{decision.letters[design.number]}: {point_in_words(design.point)}"
+    return f"{decision.letters[design.number]}: {decision.space.name_of(design.number)}"
 
 
-class _SpeedAxis(NamedTuple):
-    """The y axis of the Pareto chart: the figure of this `key` and its `target`, both times `scale`."""
+def _speed_axis(decision: Decision) -> tuple[ChartedFigure, float | None]:
+    """Return the y axis of the Pareto chart, and the target on it.
 
-    label: str
-    key: str
-    scale: float
-    target: float
-
-
-def _speed_axis(decision: Decision) -> _SpeedAxis:
-    """With one workload and one target, the axis is in the target's own unit, such as ms.
-
-    Otherwise it is the time that a design takes, as a percentage of the time that its targets allow.
+    With one workload and one target, it is in the target's own unit, such as ms. Otherwise it is a percentage
+    of what the targets allow or, with no target, of the fastest design's time.
     """
     table, job = decision.study.plan, next(iter(decision.study.plan.job), "")
+    if not (table.has_target or table.has_default_target):
+        return ChartedFigure("of_target", "time over the fastest design's", "%", 100), None
     has_one_workload = len(decision.space.across) == 1 and not any(d.workloads for d in decision.designs)
-    targets = table.speeds_for(job)
+    targets = table.speeds_for(job) | table.queue_targets()
     if not has_one_workload or len(targets) != 1 or table.within_for(job) is not None:
-        return _SpeedAxis("the slowest job's time over its target (%)", "of_target", 100, 100.0)
+        subject = "worst figure" if decision.study.has_queue else "slowest job"
+        return ChartedFigure("of_target", f"{subject} against its target", "%", 100), 100.0
     [(key, target)] = targets.items()
-    unit, per_second = time_unit(max(design.figure("time_s") or 0 for design in decision.designs))
-    label, scale = {
-        "tokens_per_s": ("tokens a second (thousands)", 1e-3),
-        "time_s": (f"time ({unit})", per_second),
-        "busbw_bytes_per_s": ("bus bandwidth (GB/s)", 1e-9),
-    }[key]
-    return _SpeedAxis(label, key, scale, target * scale)
+    figure = ChartedFigure.of(key, decision.designs, decision.study.prices)
+    return figure, target * figure.scale
 
 
 def _scaled(value: float | None, scale: float = 1.0) -> float:
@@ -119,14 +182,13 @@ def _scaled(value: float | None, scale: float = 1.0) -> float:
 def _pareto_chart(decision: Decision) -> Chart:
     """Chart every design at its cost and speed, with the Pareto front, the target and the choice."""
     space, prices = decision.space, decision.study.prices
-    cost_key, speed, front = decision.cost_key, _speed_axis(decision), decision.pareto_front
+    cost_key, (speed, target), front = decision.cost_key, _speed_axis(decision), decision.pareto_front
     plotted = [
         d for d in decision.designs if d.figure("of_target") is not None and d.figure(cost_key) is not None
     ]
 
     def points(designs: Sequence[JudgedDesign]) -> _Dots:
-        heights = [_scaled(design.figure(speed.key), speed.scale) for design in designs]
-        return [design.figure(cost_key) for design in designs], heights
+        return [design.figure(cost_key) for design in designs], list(map(speed.value, designs))
 
     marks: list[Mark] = [
         Line("the fastest for each cost", *points(front), colour=GREY, width=1, is_step=True)
@@ -144,26 +206,29 @@ def _pareto_chart(decision: Decision) -> Chart:
     if any(design is decision.subject for design in plotted):
         name = "the choice" if decision.chosen else "the nearest"
         marks.append(Points(name, *points([decision.subject]), colour=RED, marker_size=14, is_hollow=True))
-    marks.append(Rule("target", speed.target, colour=RED, dash="dash"))
+    if target is not None:
+        marks.append(Rule("target", target, colour=RED, dash="dash"))
     if (budget := space.table.caps().get(cost_key)) is not None:
         marks.append(Rule("budget", budget, is_vertical=True, colour=ORANGE, dash="dot"))
 
-    # Whole names would overlap, so a letter marks each design and the legend names it.
+    # Whole names would overlap, so a letter marks each design, and the legend names the first few.
     place = {number: place for place, number in enumerate(decision.letters)}
     leading = {decision.subject.number, *(design.number for design in front)}
     lettered = sorted(plotted, key=lambda d: (d.number not in leading, place[d.number]))[:_MOST_LETTERED]
     lettered.sort(key=lambda design: place[design.number])
-    key = [shortened(_lettered_name(decision, design), 100) for design in lettered]
+    key = [shortened(_lettered_name(decision, design), 100) for design in lettered[:_MOST_NAMED]]
+    if len(lettered) > _MOST_NAMED:
+        key.append("The table of all designs names the other letters.")
     if off_chart := len(decision.designs) - len(plotted):
         key.append(f"not drawn: {counted(off_chart, 'design')} that cannot run")
 
     x_label = "network cost" if cost_key == "cost" else "cost with the GPUs"
     if prices.illustrative:
         x_label += ", at illustrative prices"
-    direction = "lower is faster" if speed.key in ("time_s", "of_target") else "higher is faster"
+    direction = "lower is better" if sign_of(speed.key) > 0 else "higher is better"
     if len(space.conditions) > 1:
-        direction = f"in the worst condition; {direction}"
-    heights = [speed.target, *points(plotted)[1]]
+        direction = f"at its worst; {direction}"
+    heights = [*filter(None, [target]), *points(plotted)[1]]
     y = Axis(f"{speed.label}\n{direction}", is_log=max(heights) > _LOG_RATIO * min(heights) > 0)
     panel = Panel("", Axis(f"{x_label}; left is cheaper"), y, marks, key=key)
     [scales] = scales_of(Chart("", [panel]))
@@ -171,7 +236,7 @@ def _pareto_chart(decision: Decision) -> Chart:
     labels = _letter_labels(letters, points(lettered), points(plotted), scales)
     ticks = {cost: prices.money(cost) for cost in scales[0].ticks if cost >= 0}
     panel = replace(panel, x=replace(panel.x, ticks=ticks), marks=[*marks, *labels])
-    return Chart("What each design costs, and how fast it is", [panel], size_inches=(7.5, 4.8))
+    return Chart(_choice_in_words(decision), [panel], size_inches=(6.4, 4.5))
 
 
 def _letter_labels(
@@ -209,27 +274,28 @@ def _letter_labels(
     return labels
 
 
-def _phases_chart(decision: Decision) -> Chart:
+def _phases_chart(decision: Decision, growth_axis: GridAxis) -> Chart:
     """Chart what each way to grow has spent on the network, and the cables that it moves, phase by phase."""
     racks, ways = decision.study.plan.phases, decision.ways_to_grow()
+    own = decision.at_each[decision.subject.number][: len(racks)]
+    built = next(at for at in decision.at_each[decision.subject.number] if at.figure("cost") is not None)
+    noun = decision.study.at(built.point).build_cluster().settings.domain_noun
 
     def panel(title: str, key: str, write: Callable[[float], str]) -> Panel:
         marks = []
         for number, way in enumerate(ways):
-            name, values = (
-                way[0].point[decision.growth_axis].shown,
-                [at.figure(key) for at in way[: len(racks)]],
-            )
-            lengths, texts = (
-                list(map(_scaled, values)),
-                [cell(value, write) or "no result" for value in values],
-            )
+            name, values = way[0].point[growth_axis].shown, [at.figure(key) for at in way[: len(racks)]]
+            lengths = list(map(_scaled, values))
+            texts = [cell(value, write) or "no result" for value in values]
             marks.append(grouped_bars(name, number, len(ways), lengths, is_horizontal=False, texts=texts))
-        return Panel(title, Axis(categories=[f"{count:,} racks" for count in racks]), Axis(ticks={}), marks)
+        return Panel(title, Axis(categories=[counted(count, noun) for count in racks]), Axis(ticks={}), marks)
 
     spent = panel("spent on the network so far", "cost", decision.study.prices.money)
     moved = panel("cables moved", "cables_moved", "{:,.0f}".format)
-    return Chart("What each phase of growth takes", [spent, moved], columns=1, size_inches=(6.4, 5.6))
+    cables = counted(sum(at.figure("cables_moved") or 0 for at in own), "cable")
+    subject = "choice" if decision.chosen else "nearest design"
+    title = f"On the way to {counted(racks[-1], noun)}, the {subject} moves {cables}"
+    return Chart(title, [spent, moved], columns=1, size_inches=(6.4, 5.6))
 
 
 def _sensitivity_chart(decision: Decision) -> Chart:
@@ -243,18 +309,11 @@ def _sensitivity_chart(decision: Decision) -> Chart:
         # A kind of price covers several parts, so it has no single value to write beside its bar.
         return shortened(value_in_words(effect.input.ends[end]), 12) if effect.input.affects == "time" else ""
 
-    marks: list[Mark] = [
-        Bars(
-            f"at its {ENDS[end]} end",
-            [place + shift for place in range(len(shown))],
-            [_scaled(effect.changes[end], 100) for effect in shown],
-            thickness=0.38,
-            colour=COLOURS[end],
-            hatch=HATCHES[end],
-            texts=[text(effect, end) for effect in shown],
-        )
-        for end, shift in enumerate((-0.19, 0.19))
-    ]
+    marks: list[Mark] = []
+    for end, word in enumerate(ENDS):
+        lengths = [_scaled(effect.changes[end], 100) for effect in shown]
+        texts = [text(effect, end) for effect in shown]
+        marks.append(grouped_bars(f"at its {word} end", end, len(ENDS), lengths, texts=texts))
     marks.append(Rule("", 0, is_vertical=True, colour=BLACK))
     names = [
         _wrapped(decision.input_name(effect)) + (" *" if decision.new_winners(effect) else "")
@@ -264,10 +323,10 @@ def _sensitivity_chart(decision: Decision) -> Chart:
     if has_several_systems(shown):
         whose = "system's best"
     x_label = f"change in the {whose} design's time,\nor for prices its total cost (%)"
-    title = "No one uncertain figure changes the choice"
+    title = f"None of the {decision.inputs_in_words} alone changes the choice"
     if deciding := [decision.input_name(effect) for effect in shown if decision.new_winners(effect)]:
         x_label += "; * changes the choice"
         others = f" and {counted(len(deciding) - 1, 'other figure')}" if deciding[1:] else ""
         title = f"The choice depends on {deciding[0]}{others}"
     panel = Panel("", Axis(x_label), Axis(categories=names), marks)
-    return Chart(title, [panel], size_inches=(7.5, 1.6 + 0.38 * len(shown)), section="certainty")
+    return Chart(title, [panel], size_inches=(6.4, 1.6 + 0.38 * len(shown)), section="certainty")

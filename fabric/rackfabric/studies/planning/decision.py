@@ -1,39 +1,38 @@
 """Choose the best design that meets a study's targets, test the choice, and gather each design's figures."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
+from statistics import geometric_mean
 from string import ascii_uppercase
 from typing import Any
 
 from rackfabric.base.errors import InputError, located
-from rackfabric.base.units import format_power, format_rate, format_time
 from rackfabric.cost.growth import Growth
 from rackfabric.cost.materials import Bill
-from rackfabric.cost.prices import Prices
 from rackfabric.questions.cluster_summary import setting_in_words
-from rackfabric.studies.answers import PointFigures, flat_row, point_in_words
+from rackfabric.studies.answers import QUEUE_COLUMNS, PointFigures, flat_row
 from rackfabric.studies.cases import CANNOT_BUILD, OK
-from rackfabric.studies.grid import GridAxis, Point
-from rackfabric.studies.planning.ranking import CannotRun, Check, Ranking, TargetCheck
+from rackfabric.studies.grid import Point
+from rackfabric.studies.planning.checks import TargetCheck, misses_in_words
+from rackfabric.studies.planning.ranking import Ranking
 from rackfabric.studies.planning.rivals import TunedChoice, score_ratios, tuned_choice
 from rackfabric.studies.planning.sensitivity import Effect, Sensitivity, contenders_in
 from rackfabric.studies.planning.space import Condition, DesignSpace
-from rackfabric.studies.ratios import Ratio, ratio_columns
+from rackfabric.studies.planning.targets import GPU_HOUR_COST, sign_of
+from rackfabric.studies.ratios import LEAST_DIFFERENCE, Ratio, ratio_columns
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study
 from rackfabric.view.table import Row
 
 ENDS = ("low", "high")  # of an uncertain input's range, in the order of an `Effect`'s pairs
-LEAST_CHANGE_SHOWN = 0.0005
 _RUNNERS_UP = 5
-# The figures that a plan reports, each with the function that picks its worst value.
-_WORST = {
-    **dict.fromkeys(("time_s", "time_low_s", "time_high_s"), max),
-    **dict.fromkeys(("busbw_bytes_per_s", "tokens_per_s", "tokens_per_joule"), min),
-    **dict.fromkeys(("cost_per_million_tokens", "training_days", "training_cost"), max),
-}
+# The figures of workloads that a plan reports, each at its worst.
+_REPORTED = (
+    *("time_s", "time_low_s", "time_high_s", "busbw_bytes_per_s", "tokens_per_s", "tokens_per_joule"),
+    *("cost_per_million_tokens", "training_days", "training_cost", *QUEUE_COLUMNS),
+)
 
 
 @dataclass(frozen=True)
@@ -86,9 +85,13 @@ class Decision:
 
     @cached_property
     def letters(self) -> dict[int, str]:
-        """The designs' names in tables and charts, in order: first those that meet the targets, by rank."""
+        """The designs' names in tables and charts, in order: first those that meet the targets, by rank.
+
+        If none does, the nearest come first.
+        """
         ranking = self.ranking
-        numbers = dict.fromkeys([*ranking.feasible, *ranking.order, *range(len(self.designs))])
+        first = ranking.feasible or ranking.nearest_first
+        numbers = dict.fromkeys([*first, *ranking.order, *range(len(self.designs))])
         return {number: _letter(place) for place, number in enumerate(numbers)}
 
     @property
@@ -114,13 +117,22 @@ class Decision:
         return "total_cost" if len(gpu_costs) > 1 else "cost"
 
     @property
-    def growth_axis(self) -> GridAxis:
-        """The ways to grow, which a plan with several phases adds as its last choice."""
-        return self.space.choices[-1]
+    def inputs_in_words(self) -> str:
+        """What the test of the choice has moved."""
+        has_figures = any(effect.input.affects == "time" for effect in self.effects)
+        return "uncertain figures" if has_figures else "uncertain prices"
+
+    @property
+    def tuned_saving(self) -> float | None:
+        """By how much the best score would be better with tuned software."""
+        today = self.chosen.figure("score") if self.chosen else None
+        if today is None or self.tuned is None or self.tuned.score is None:
+            return None
+        return max(0.0, float(sign_of(self.study.plan.ranked_by) * (today - self.tuned.score)))
 
     def ways_to_grow(self) -> list[Sequence[JudgedDesign]]:
         """Return the phases of the subject, and of each design that differs from it only in how it grows."""
-        others = [axis for axis in self.space.choices if axis is not self.growth_axis]
+        others = [axis for axis in self.space.choices if axis is not self.space.growth_axis]
         return [
             self.at_each[design.number]
             for design in self.designs
@@ -145,17 +157,15 @@ class Decision:
         return bills
 
     def misses_in_brief(self, design: int) -> str | None:
-        """Return a design's `stopped_by`, with only the tier of each bottleneck."""
+        """Return a design's worst miss, with only the tier of its bottleneck, and count the others."""
         misses = [
             replace(miss, bottleneck=miss.bottleneck.partition(":")[0])
             if isinstance(miss, TargetCheck) and miss.bottleneck
             else miss
             for miss in self.ranking.verdicts[design].misses
         ]
-        return _misses_in_words(self.space, misses, is_built=any(self.ranking.bills[design]))
-
-    def name_of(self, number: int | None) -> str:
-        return "no design" if number is None else point_in_words(self.designs[number].point)
+        texts = misses_in_words(self.space, misses, is_built=any(self.ranking.bills[design]))
+        return f"{texts[0]}; {len(texts) - 1} more missed" if texts[1:] else next(iter(texts), None)
 
     def new_winners(self, effect: Effect) -> dict[int, int | None]:
         """Return the winner at each end of an input's range where it is not the plan's own choice."""
@@ -163,7 +173,7 @@ class Decision:
         return {end: winner for end, winner in enumerate(effect.winners) if winner != choice}
 
     def matters(self, effect: Effect) -> bool:
-        return bool(self.new_winners(effect)) or effect.size >= LEAST_CHANGE_SHOWN
+        return bool(self.new_winners(effect)) or effect.size >= LEAST_DIFFERENCE
 
     def input_name(self, effect: Effect) -> str:
         """Name an uncertain input, with its system if there are several."""
@@ -207,15 +217,15 @@ def decide(study: Study, runner: Runner) -> Decision:
         test = Sensitivity(space, ranking, subject, contenders)
         effects, wins = sorted(test.effects(), key=lambda effect: -effect.size), test.wins()
         runnable = sum(ranking.verdicts[design].excess < inf for design in ranking.affordable)
-        if runnable > len(contenders):
+        if runnable > len(contenders) and space.reruns_contenders:
             warnings.append(
                 f"With each figure moved, the choice was made again among the {len(contenders)} likeliest "
                 f"of the {len(measurements):,} designs. Raise `contenders` in [plan] to try more."
             )
-    front, ratios = set(ranking.pareto_front), score_ratios(study, ranking, subject)
+    front, ratios = set(ranking.pareto_front), score_ratios(space, ranking, subject)
     designs = [_judged_overall(space, ranking, d, d in front, ratios.get(d)) for d in measurements]
     at_each = [[_judged_at(space, ranking, d, n, growth.get(d)) for n in every_across] for d in measurements]
-    tuned = tuned_choice(space, ranking, contenders)
+    tuned = tuned_choice(space, ranking, contenders if space.reruns_contenders else [])
     return Decision(
         space, ranking, designs, at_each, designs[subject], effects, wins, warnings, ratios, tuned
     )
@@ -248,6 +258,8 @@ def _judged_at(
     """Return a design at one value of `across`, such as one size or phase."""
     healthy, bill = ranking.measurements[design][Condition(across)], ranking.bills[design][across]
     figures = space.study.size_and_cost(healthy, bill)
+    if space.study.has_queue:
+        figures |= {"status": healthy.status, "reason": healthy.reason, **(healthy.queue or {})}
     if growth:
         phase = growth[across]
         figures |= {
@@ -255,10 +267,15 @@ def _judged_at(
             "bought": _counts_in_words(phase.bought),
             "cables_moved": sum(phase.moved.values()),
             "moved": _counts_in_words(phase.moved),
-            "stranded": _counts_in_words(phase.stranded),
+            stranded_parts_key(space.study): _counts_in_words(phase.stranded),
             "stranded_cost": phase.stranded_cost,
         }
     return _judged(space, ranking, design, space.point(design, across), figures, [across])
+
+
+def stranded_parts_key(study: Study) -> str:
+    """In a queue's rows, `stranded` is already the share of the GPUs that stand idle while jobs wait."""
+    return "stranded_parts" if study.has_queue else "stranded"
 
 
 def _judged(
@@ -275,57 +292,24 @@ def _judged(
     names = dict.fromkeys(name for workloads in priced for name in workloads) if all(priced) else {}
     worst = {name: _worst_of([workloads.get(name, {}) for workloads in priced]) for name in names}
     misses = (miss for miss in ranking.verdicts[design].misses if miss.condition.across in across)
-    stopped_by = _misses_in_words(space, misses, is_built=any(bills))
+    stopped_by = "; ".join(misses_in_words(space, misses, is_built=any(bills))) or None
     overall = figures | _worst_of(list(worst.values()))
     return JudgedDesign(point, overall, worst if len(worst) > 1 else {}, design, stopped_by)
 
 
 def _worst_of(runs: Sequence[Row]) -> Row:
-    """Return the worst of each figure, and the limit of the longest run."""
+    """Return the worst of each figure and the limit of the longest run, but a GPU-hour's mean cost."""
+    worst: Row = {}
+    for key in (*_REPORTED, GPU_HOUR_COST):
+        if values := [run[key] for run in runs if run.get(key) is not None]:
+            pick = max if sign_of(key) > 0 else min
+            worst[key] = geometric_mean(values) if key == GPU_HOUR_COST and all(values) else pick(values)
     longest = max(runs, key=lambda run: run.get("time_s", 0.0), default=Row())
-    return {
-        key: pick(values)
-        for key, pick in _WORST.items()
-        if (values := [run[key] for run in runs if key in run])
-    } | {key: longest[key] for key in ("limited_by", "bottleneck") if key in longest}
+    return worst | {key: longest[key] for key in ("limited_by", "bottleneck") if key in longest}
 
 
 def _counts_in_words(counts: Mapping[str, int]) -> str | None:
     return "; ".join(f"{count:,} {name}" for name, count in counts.items()) or None
-
-
-def _misses_in_words(space: DesignSpace, misses: Iterable[Check], is_built: bool) -> str | None:
-    """Describe the worst miss of each figure of each workload. `misses` come worst first."""
-    texts: dict[tuple[str | None, str | None], str] = {}
-    for miss in misses:
-        key = miss.figure if isinstance(miss, TargetCheck) else None, miss.workload
-        if key in texts:
-            continue
-        text = _miss_in_words(miss, space.study.prices)
-        if miss.workload:
-            text = f"{miss.workload} {text}"
-        # A design that cannot be built fails under every condition, so naming one would mislead.
-        if (is_built or miss.workload) and (condition := space.described(miss.condition)):
-            text = f"{condition}, {text}"
-        texts[key] = text
-    return "; ".join(texts.values()) or None
-
-
-def _miss_in_words(miss: Check, prices: Prices) -> str:
-    if isinstance(miss, CannotRun):
-        return f"cannot run: {miss.reason.rstrip('.')}"
-    money, got, wanted = prices.money, miss.got, miss.wanted
-    text = {
-        "time_s": f"takes {format_time(got)}, against {format_time(wanted)}",
-        "busbw_bytes_per_s": f"gets {format_rate(got)}, against {format_rate(wanted)}",
-        "tokens_per_s": f"gets {got:,.0f} tokens/s, against {wanted:,.0f}",
-        "slowdown": f"is {got - 1:.1%} slower than on the fastest design, against {100 * (wanted - 1):.4g}%",
-        "cost": f"the network costs {money(got)}, against {money(wanted)}",
-        "total_cost": f"the cluster costs {money(got)}, against {money(wanted)}",
-        "power_w": f"the network draws {format_power(got)}, against {format_power(wanted)}",
-        "total_power_w": f"the cluster draws {format_power(got)}, against {format_power(wanted)}",
-    }[miss.figure]
-    return f"{text} (bottleneck {miss.bottleneck})" if miss.bottleneck else text
 
 
 def _cannot_build_warnings(space: DesignSpace, ranking: Ranking) -> list[str]:
@@ -339,10 +323,9 @@ def _cannot_build_warnings(space: DesignSpace, ranking: Ranking) -> list[str]:
     if not reasons:
         return []
     design, reason = reasons[0]
-    first = ", ".join(f"{axis.name} {choice.shown}" for axis, choice in space.designs[design].items())
     return [
         f"{len(dict(reasons)):,} of the {len(space.designs):,} designs cannot be built, and so cannot be "
-        f"chosen. The first is {first or 'the design as written'}: {reason}"
+        f"chosen. The first is {space.name_of(design)}: {reason}"
     ]
 
 

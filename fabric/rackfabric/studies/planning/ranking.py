@@ -1,129 +1,30 @@
-"""Judge designs against a plan's targets and limits, and put them in order."""
+"""Score a plan's designs, and put them in order."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from math import inf
 from statistics import geometric_mean
-from typing import Any
 
 from rackfabric.cost.materials import Bill, ownership_cost
 from rackfabric.studies.cases import OK
+from rackfabric.studies.planning.checks import (
+    BestAchieved,
+    Bills,
+    DesignVerdict,
+    Fastest,
+    is_affordable,
+    verdict_on,
+)
 from rackfabric.studies.planning.space import Condition, Measurements
-from rackfabric.studies.planning.targets import RANKINGS, PlanTable, time_per_work
+from rackfabric.studies.planning.targets import PlanTable, sign_of, time_per_work
+from rackfabric.studies.ratios import LEAST_DIFFERENCE, tied_with_best, without_rounding_error
 from rackfabric.studies.study import Study
+from rackfabric.view.table import Row
 
-# Maps (across, workload) to the lowest `time_per_work` and the design that achieves it.
-Fastest = Mapping[tuple[int, str], tuple[float, int]]
-Bills = Sequence[Bill | None]  # a design's, at each value of `across`
 _BY_SPEED_ALONE = ("tokens_per_s", "training_days")
-_SAME_SPEED = 0.005  # Designs this close to the fastest tie with it, and the cheaper wins.
-_ROUNDING = 1e-9  # A design that meets a target exactly must not miss it through floating-point error.
-
-
-@dataclass(frozen=True)
-class TargetCheck:
-    """A figure that a design `got`, against the one `wanted`. Limits on the bill have no `workload`.
-
-    `excess` is the fraction by which the target is missed, and is negative if it is met.
-    """
-
-    condition: Condition
-    figure: str
-    got: float
-    wanted: float
-    workload: str | None = None
-    bottleneck: str | None = None
-
-    @property
-    def excess(self) -> float:
-        is_floor = self.figure in ("busbw_bytes_per_s", "tokens_per_s")
-        return (self.wanted / self.got if is_floor else self.got / self.wanted) - 1
-
-
-@dataclass(frozen=True)
-class CannotRun:
-    """Why a design, or one `workload` on it, cannot be compared with the targets at all."""
-
-    condition: Condition
-    reason: str
-    workload: str | None = None
-    excess = inf
-
-
-Check = TargetCheck | CannotRun
-
-
-def _is_missed(check: Check) -> bool:
-    return check.excess > _ROUNDING
-
-
-@dataclass(frozen=True)
-class DesignVerdict:
-    """How one design does against the targets.
-
-    `slowdown` is relative to the fastest affordable design. `of_target` is the time taken as a fraction of
-    the time that the speed targets allow or, with no such target, the slowdown. Both are for the worst
-    workload and condition, and are infinite if the design cannot run.
-    """
-
-    checks: Sequence[Check]
-    slowdown: float
-    of_target: float
-
-    @property
-    def excess(self) -> float:
-        return max((check.excess for check in self.checks), default=0.0)
-
-    @property
-    def meets(self) -> bool:
-        return not any(map(_is_missed, self.checks))
-
-    @cached_property
-    def misses(self) -> list[Check]:
-        """The checks that the design fails, the worst first."""
-        return sorted(filter(_is_missed, self.checks), key=lambda check: -check.excess)
-
-
-def _limit_checks(table: PlanTable, bills: Bills) -> list[Check]:
-    return [
-        TargetCheck(Condition(across), key, getattr(bill, key), cap)
-        for across, bill in enumerate(bills)
-        if bill
-        for key, cap in table.caps().items()
-    ]
-
-
-def _speed_checks(
-    table: PlanTable, condition: Condition, workload: str, figures: Mapping[str, Any], slowdown: float
-) -> Iterator[Check]:
-    """Compare a workload's figures with each target that applies to them."""
-    if figures.get("fits") is False:
-        yield CannotRun(condition, "the model does not fit HBM", workload)
-    for key, wanted in table.speeds_for(workload).items():
-        if (got := figures.get(key)) is not None:
-            yield TargetCheck(condition, key, got, wanted, workload, figures["bottleneck"])
-    if (within := table.within_for(workload)) is not None:
-        yield TargetCheck(condition, "slowdown", slowdown, 1 + within, workload, figures["bottleneck"])
-
-
-def _verdict(table: PlanTable, measurements: Measurements, bills: Bills, fastest: Fastest) -> DesignVerdict:
-    checks: list[Check] = []
-    worst_slowdown = 0.0
-    for condition, measured in measurements.items():
-        if measured.status != OK:
-            checks.append(CannotRun(condition, str(measured.reason)))
-            worst_slowdown = inf
-        elif bills[condition.across] is None:
-            checks.append(CannotRun(condition, "an imported graph has no bill of materials, and so no cost"))
-        for name, figures in measured.workloads.items():
-            least, _ = fastest.get((condition.across, name), (0.0, None))
-            slowdown = time_per_work(figures) / least if least else 1.0
-            worst_slowdown = max(worst_slowdown, inf if figures.get("fits") is False else slowdown)
-            checks += _speed_checks(table, condition, name, figures, slowdown)
-    of_target = 1 + max(check.excess for check in checks) if checks else worst_slowdown
-    return DesignVerdict(checks + _limit_checks(table, bills), worst_slowdown, of_target)
+# Where price is no part of the score, a design must be faster by more than this share to be worth its price.
+_SAME_SPEED = 0.005
 
 
 def _fastest_of(measurements: Mapping[int, Measurements], designs: Iterable[int]) -> Fastest:
@@ -138,13 +39,24 @@ def _fastest_of(measurements: Mapping[int, Measurements], designs: Iterable[int]
     return fastest
 
 
-def _rounded(value: float) -> float:
-    """Drop the floating-point error, so that equal costs and scores tie."""
-    return float(f"{value:.12g}")
+def _unavoidable(measurements: Mapping[int, Measurements]) -> dict[Condition, Row]:
+    least: dict[Condition, Row] = {}
+    for condition, measured in (run for runs in measurements.values() for run in runs.items()):
+        if queue := measured.queue:
+            so_far = least.get(condition, queue)
+            least[condition] = {
+                key: min(so_far[key], queue[key]) for key in ("never_fit_sizes", "overloaded")
+            }
+    return least
 
 
 def costliest(bills: Bills) -> Bill | None:
     return max(filter(None, bills), key=lambda bill: bill.total_cost, default=None)
+
+
+def price_of(study: Study, bill: Bill) -> float:
+    """Return the price that a plan ranks by: that of buying the cluster, or of owning it."""
+    return bill.total_cost if study.plan.ranked_by == "total_cost" else ownership_cost(bill, study.prices)
 
 
 def _saved_by_paying_later(table: PlanTable, bills: Bills) -> float:
@@ -155,19 +67,25 @@ def _saved_by_paying_later(table: PlanTable, bills: Bills) -> float:
 
 
 def _score(study: Study, measurements: Measurements, bills: Bills) -> float | None:
-    """Return the figure to rank by: the costliest bill's, or a geometric mean over models and conditions."""
-    table, key, bill = study.plan, study.plan.ranked_by, costliest(bills)
-    if bill and not table.ranks_by_tokens:
-        whole = bill.total_cost if key == "total_cost" else ownership_cost(bill, study.prices)
-        return whole - _saved_by_paying_later(table, bills)
+    """Return the figure to rank by: the costliest bill's, or the mean of what the money buys."""
+    if (bill := costliest(bills)) and not study.plan.ranks_by_output:
+        return price_of(study, bill) - _saved_by_paying_later(study.plan, bills)
     if any(measured.status != OK or measured.too_large for measured in measurements.values()):
         return None
-    priced = (study.priced_workloads(measurements[Condition(n)], bill) for n, bill in enumerate(bills))
+    return mean_output(study, measurements, bills, range(len(bills)))
+
+
+def mean_output(
+    study: Study, measurements: Measurements, bills: Bills, across: Iterable[int]
+) -> float | None:
+    """Return the geometric mean of the figure to rank by, over the workloads and these values of `across`."""
+    key = study.plan.ranked_by
+    priced = (study.priced_workloads(measurements[Condition(n)], bills[n]) for n in across)
     values = [figures[key] for workloads in priced for figures in workloads.values() if key in figures]
-    return geometric_mean(values) if values and min(values) > 0 else None
+    return geometric_mean(values) if values and all(values) else None
 
 
-def _needless_size(measurements: Mapping[int, Measurements], every_across: int) -> dict[int, float]:
+def _oversize_factors(measurements: Mapping[int, Measurements], every_across: int) -> dict[int, float]:
     """Return each design's GPUs over the fewest of any design of its system whose jobs hold as many.
 
     Jobs do not bear idle GPUs, so without this a plan might buy idle racks to fill its switches better.
@@ -191,7 +109,7 @@ class Ranking:
 
     measurements: Mapping[int, Measurements]
     bills: Mapping[int, Bills]
-    fastest: Fastest
+    best: BestAchieved
     verdicts: Mapping[int, DesignVerdict]
     scores: Mapping[int, float | None]
     order: Sequence[int]
@@ -204,40 +122,40 @@ class Ranking:
         measurements: Mapping[int, Measurements],
         bills: Mapping[int, Bills],
         fastest: Fastest | None = None,
+        unavoidable: Mapping[Condition, Row] | None = None,
     ) -> "Ranking":
-        """`fastest` sets the times that `within` refers to, in place of these designs' own."""
+        """Relative targets refer to the `fastest` and the `unavoidable`, by default of these designs."""
         table = study.plan
         priced = [design for design in measurements if any(bills[design])]
-        affordable = {
-            design for design in priced if not any(map(_is_missed, _limit_checks(table, bills[design])))
-        }
+        affordable = {design for design in priced if is_affordable(table, bills[design])}
         # Slowdowns are against the fastest affordable design or, if none can run a workload, of any design.
         fastest = fastest or {
             **_fastest_of(measurements, priced),
             **_fastest_of(measurements, sorted(affordable)),
         }
-        verdicts = {
-            design: _verdict(table, runs, bills[design], fastest) for design, runs in measurements.items()
-        }
+        achieved = BestAchieved(fastest, unavoidable or _unavoidable(measurements))
+        verdicts = {d: verdict_on(table, runs, bills[d], achieved) for d, runs in measurements.items()}
         scores = {design: _score(study, runs, bills[design]) for design, runs in measurements.items()}
 
-        sign = RANKINGS[table.ranked_by]
+        sign = sign_of(table.ranked_by)
         signed_scores = {design: inf if score is None else sign * score for design, score in scores.items()}
-        if table.ranks_by_tokens and table.ranked_by not in _BY_SPEED_ALONE:
+        if table.ranks_by_output and table.ranked_by not in _BY_SPEED_ALONE:
             meeting = {design: measurements[design] for design in priced if verdicts[design].meets}
-            for design, factor in _needless_size(meeting, len(next(iter(bills.values())))).items():
+            for design, factor in _oversize_factors(meeting, len(next(iter(bills.values())))).items():
                 signed_scores[design] *= factor**sign
         best = min((signed_scores[d] for d in priced if verdicts[d].meets), default=inf)
-        margin = _SAME_SPEED * abs(best) if table.ranked_by in _BY_SPEED_ALONE and best < inf else 0.0
+        margin = 0.0  # A price is a sum, and no prediction.
+        if table.ranks_by_output:
+            margin = _SAME_SPEED if table.ranked_by in _BY_SPEED_ALONE else LEAST_DIFFERENCE
 
         def sort_key(design: int) -> tuple[float, ...]:
-            signed = best if 0 < signed_scores[design] - best <= margin else signed_scores[design]
-            spent = sum(bill.total_cost for bill in bills[design] if bill)
-            return _rounded(signed), _rounded(spent), round(verdicts[design].of_target, 9)
+            spent = without_rounding_error(sum(bill.total_cost for bill in bills[design] if bill))
+            score = tied_with_best(signed_scores[design], best, margin)
+            return score, spent, round(verdicts[design].of_target, 9)
 
         order = sorted(priced, key=sort_key)
         return cls(
-            measurements, bills, fastest, verdicts, scores, order, [d for d in order if d in affordable]
+            measurements, bills, achieved, verdicts, scores, order, [d for d in order if d in affordable]
         )
 
     @property
@@ -251,13 +169,21 @@ class Ranking:
 
     @property
     def nearest(self) -> int:
-        """The design that comes closest to meeting its targets. Ties go to the best ranked."""
-        return min(self.order or [0], key=lambda design: round(self.verdicts[design].excess, 9))
+        return next(iter(self.nearest_first), 0)
+
+    @property
+    def nearest_first(self) -> list[int]:
+        """The designs by how close they come to meeting their targets. Ties go to the best ranked."""
+        return sorted(self.order, key=lambda design: round(self.verdicts[design].excess, 9))
 
     @property
     def pareto_front(self) -> list[int]:
         """The designs for which no other is both as cheap and faster, going by `of_target`."""
-        costs = {d: _rounded(bill.total_cost) for d in self.order if (bill := costliest(self.bills[d]))}
+        costs = {
+            d: without_rounding_error(bill.total_cost)
+            for d in self.order
+            if (bill := costliest(self.bills[d]))
+        }
         pareto_front, least = [], inf
         for design in sorted(costs, key=lambda d: (costs[d], round(self.verdicts[d].of_target, 9))):
             if (of_target := self.verdicts[design].of_target) < least * (1 - 1e-9):

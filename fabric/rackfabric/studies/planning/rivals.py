@@ -5,69 +5,65 @@ from collections.abc import Sequence
 from math import log
 from typing import NamedTuple
 
-from rackfabric.cost.materials import Bill, ownership_cost
+import numpy as np
+
+from rackfabric.base.sampling import margin_of_mean
 from rackfabric.engine.job_band import weighted_sum
 from rackfabric.library.band import Errors
 from rackfabric.studies.cases import CANNOT_BUILD
 from rackfabric.studies.grid import varied_settings
 from rackfabric.studies.measure import Measurement
-from rackfabric.studies.planning.ranking import Ranking, costliest
+from rackfabric.studies.planning.ranking import Ranking, costliest, mean_output, price_of
 from rackfabric.studies.planning.space import Condition, DesignSpace
-from rackfabric.studies.planning.targets import RANKINGS, time_per_work
-from rackfabric.studies.ratios import Estimate, Ratio
-from rackfabric.studies.study import Study
+from rackfabric.studies.planning.targets import time_per_work
+from rackfabric.studies.ratios import Estimate, Ratio, price_errors
+from rackfabric.studies.study import Study, has_traffic
 from rackfabric.topology.software import LIBRARY_CHOICES, SOFTWARE
 
-_COSTS_OF_TOKENS = ("cost_per_million_tokens", "training_cost")
 _TUNED_AT_ONCE = 8  # A fixed number, so that the cases that run do not depend on the workers.
 
 
-def score_ratios(study: Study, ranking: Ranking, subject: int) -> dict[int, Ratio]:
+def score_ratios(space: DesignSpace, ranking: Ranking, subject: int) -> dict[int, Ratio]:
     """Return each design's score over the subject's. A design with no score has no entry."""
     scores = {
-        design: Estimate(score, _score_errors(study, ranking, design))
+        design: Estimate(score, _score_errors(space.study, ranking, design))
         for design, score in ranking.scores.items()
         if score
     }
-    return {design: score.over(scores[subject]) for design, score in scores.items() if subject in scores}
+    ratios = {}
+    for design, (score, errors) in scores.items() if subject in scores else ():
+        luck = _margin_over_seeds(space, ranking, design, subject)
+        ratios[design] = Estimate(score, errors | {"seeds": (-luck, luck)}).over(scores[subject])
+    return ratios
 
 
 def _score_errors(study: Study, ranking: Ranking, design: int) -> Errors:
-    """A score is a cost, or a geometric mean of models' figures. Each of those is a cost over a speed."""
+    """A score is a price, or a geometric mean of workloads' figures."""
     key, bills = study.plan.ranked_by, ranking.bills[design]
     runs = [ranking.measurements[design][Condition(across)] for across in range(len(bills))]
-
-    def of_cost(across: int) -> Errors:
-        if (bill := bills[across]) is None:
-            return {}
-        cost = bill.total_cost if key == "total_cost" else ownership_cost(bill, study.prices)
-        return _price_errors(bill, cost, runs[across].system)
-
-    if not study.plan.ranks_by_tokens:
-        return of_cost(bills.index(costliest(bills)))
-    models = [
-        (across, name)
-        for across, measured in enumerate(runs)
-        for name, figures in study.priced_workloads(measured, bills[across]).items()
+    if (bill := costliest(bills)) and not study.plan.ranks_by_output:
+        return price_errors(bill, price_of(study, bill), runs[bills.index(bill)].system)
+    terms = [
+        study.errors_of(key, measured, name, bill)
+        for measured, bill in zip(runs, bills, strict=True)
+        for name, figures in study.priced_workloads(measured, bill).items()
         if key in figures
     ]
-    terms = [(RANKINGS[key] / len(models), runs[across].errors[name]) for across, name in models]
-    if key in _COSTS_OF_TOKENS:
-        terms += [(1 / len(models), of_cost(across)) for across, _ in models]
-    return weighted_sum(terms)
+    return weighted_sum((1 / len(terms), errors) for errors in terms)
 
 
-def _price_errors(bill: Bill, cost: float, system: str) -> Errors:
-    """Return what each kind of price does to a `cost` that includes the bill. GPUs are priced by system."""
-    added: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for item in bill.items:
-        for end, price in enumerate(item.price_range or ()):
-            added[f"{system} GPUs" if item.kind == "gpu" else item.kind][end] += (
-                item.count * price - item.cost
-            )
-    return {
-        kind: (log(max(1 + low / cost, 1e-9)), log(1 + high / cost)) for kind, (low, high) in added.items()
-    }
+def _margin_over_seeds(space: DesignSpace, ranking: Ranking, design: int, other: int) -> float:
+    """Return the sampling error of the logarithm of two scores' ratio, if the plan has several seeds."""
+    by_seed = defaultdict(list)
+    for across, point in enumerate(space.across):
+        by_seed[tuple(choice for axis, choice in point.items() if axis.is_seed)].append(across)
+    if len(by_seed) < 2 or not space.table.ranks_by_output:
+        return 0.0
+    own, others = (
+        [mean_output(space.study, ranking.measurements[d], ranking.bills[d], at) for at in by_seed.values()]
+        for d in (design, other)
+    )
+    return margin_of_mean(np.log(np.array(own, np.float64) / np.array(others, np.float64)))
 
 
 def widest_speed_gap(ranking: Ranking, design: int, other: int) -> tuple[str, Condition, Ratio] | None:
@@ -96,15 +92,16 @@ class TunedChoice(NamedTuple):
 def tuned_choice(space: DesignSpace, ranking: Ranking, contenders: Sequence[int]) -> TunedChoice | None:
     """Choose again with tuned software, for the same targets. Return None unless the plan is for today's.
 
-    By cost, the cheaper designs are tried until one will do. By a model's figure, the `contenders` are.
+    By price, the cheaper designs are tried until one will do. By what the money buys, the `contenders` are.
     """
     study, winner = space.study, ranking.winner
     runs = [measured for by_condition in ranking.measurements.values() for measured in by_condition.values()]
     software = {figures["software"] for measured in runs for figures in measured.workloads.values()}
-    is_ideal = study.at(space.point(ranking.nearest)).cluster.options.ideal
-    if software != {"today"} or is_ideal or LIBRARY_CHOICES & set(varied_settings(study.axes)):
+    scenario = study.at(space.point(ranking.nearest))
+    uses_a_library = has_traffic(scenario) and not scenario.cluster.options.ideal
+    if software != {"today"} or not uses_a_library or LIBRARY_CHOICES & set(varied_settings(study.axes)):
         return None
-    if space.table.ranks_by_tokens:
+    if space.table.ranks_by_output:
         batches = [list(dict.fromkeys([ranking.nearest if winner is None else winner, *contenders]))]
     else:
         cheaper = ranking.affordable[: None if winner is None else ranking.affordable.index(winner)]
@@ -131,6 +128,6 @@ def _ranked_when_tuned(space: DesignSpace, today: Ranking, designs: Sequence[int
             requests, space.run(requests, "tuned software"), strict=True
         ):
             measured[design][condition] = found
-        ranking = Ranking.of(space.study, {d: measured[d] for d in designs}, today.bills, today.fastest)
+        ranking = Ranking.of(space.study, {d: measured[d] for d in designs}, today.bills, *today.best)
         designs = ranking.feasible
     return ranking

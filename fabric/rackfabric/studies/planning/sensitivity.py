@@ -1,7 +1,7 @@
 """The test of the choice: move each uncertain input alone, then all together, and choose again.
 
 Designs are run with one figure at a time at each end of its range. Between the ends, and for several figures
-at once, their effects on each time are interpolated and multiplied.
+at once, their effects on each workload's figures are interpolated and combined.
 """
 
 from collections import Counter
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
-from math import inf, log
+from math import exp, inf, log
 from typing import Any
 
 import numpy as np
@@ -23,16 +23,22 @@ from rackfabric.studies.measure import Measurement
 from rackfabric.studies.planning.ranking import Ranking, costliest
 from rackfabric.studies.planning.space import Condition, DesignSpace
 from rackfabric.studies.planning.targets import time_per_work
-from rackfabric.studies.study import uses_setting
+from rackfabric.studies.ratios import price_swings
+from rackfabric.studies.study import has_traffic, uses_setting
 from rackfabric.topology.presets import Figure
 from rackfabric.topology.settings import figure_kind
 
 DRAWS = 400
 _BEST_FEASIBLE_KEPT = 3
-_NOTICEABLE_LOG_RATIO = 1e-4
-_SPEED_KEYS = ("time_s", "busbw_bytes_per_s", "tokens_per_s")
+_NOTICEABLE_CHANGE = 1e-4
+# The figures of a workload that decide a plan. Changes multiply, except in those that may be zero.
+_MULTIPLIED = (
+    *("time_s", "busbw_bytes_per_s", "tokens_per_s"),
+    *("slowdown_mean", "slowdown_p99", "goodput", "useful_share"),
+)
+_ADDED = ("wait_p99_s", "overloaded")
 _BISECTION_STEPS = 10
-_Speed = tuple[int, Condition, str, str]  # a design, a condition, a workload, and one of its speeds
+_Outcome = tuple[int, Condition, str, str]  # a design, a condition, a workload, and the key of a figure
 _PRICE_NAMES = {"switch": "switch", "optic": "optic", "nic": "NIC", "cable": "cable", "gpu": "GPU"}
 _QUANTITIES = (
     (units.parse_number, lambda number: float(f"{number:.3g}")),
@@ -92,6 +98,8 @@ def _system_of(space: DesignSpace, design: int) -> str:
 def _uncertain_figures(space: DesignSpace, design: int) -> list[UncertainInput]:
     """Return the uncertain figures of a design's topology, less those that the study sets itself."""
     scenario, system = space.study.at(space.point(design)), _system_of(space, design)
+    if not (space.reruns_contenders and has_traffic(scenario)):
+        return []
     uncertain = []
     for key, figure in scenario.topology().figures.items():
         if key in scenario.cluster.settings or not uses_setting(scenario, key):
@@ -115,10 +123,7 @@ def _default_range(key: str, figure: Figure) -> tuple[Any, Any] | None:
 def _uncertain_prices(bills: Iterable[tuple[str, Bill]]) -> list[UncertainInput]:
     """Return each kind of price that has a range in some system's bill."""
     kinds = dict.fromkeys(
-        (item.kind, system if item.kind == "gpu" else "")
-        for system, bill in bills
-        for item in bill.items
-        if item.price_range
+        (kind, system if kind == "gpu" else "") for system, bill in bills for kind in price_swings(bill)
     )
     return [
         UncertainInput(f"{_PRICE_NAMES[kind]} prices", system, "cost", kind=kind) for kind, system in kinds
@@ -176,7 +181,9 @@ class Sensitivity:
         self._space, self._measurements, self._ranking = space, ranking.measurements, ranking
         # A `within` target is relative to the fastest designs, so those must be run again too.
         relative = (
-            d for (_, name), (_, d) in ranking.fastest.items() if space.table.within_for(name) is not None
+            d
+            for (_, name), (_, d) in ranking.best.fastest.items()
+            if space.table.within_for(name) is not None
         )
         self._designs = list(dict.fromkeys([subject, *contenders, *relative]))
         self._system = {design: _system_of(space, design) for design in self._measurements}
@@ -188,40 +195,41 @@ class Sensitivity:
         self._figures = [figure for figure, _ in self._designs_using.values()]
         bills = ((self._system[d], bill) for d in ranking.order for bill in ranking.bills[d] if bill)
         self._inputs = [*self._figures, *_uncertain_prices(bills)]
-        self._speeds: list[_Speed] = [
+        self._outcomes: list[_Outcome] = [
             (design, condition, name, key)
             for design in self._designs
             for condition, measured in self._measurements[design].items()
             for name, figures in measured.workloads.items()
-            for key in _SPEED_KEYS
-            if figures.get(key)
+            for key in figures
+            if key in _ADDED or (key in _MULTIPLIED and figures[key])
         ]
-        self._log_ratios, self._failures = self._run_ends()
+        self._changes, self._failures = self._run_ends()
 
     def _run_ends(self) -> tuple[Floats, Floats]:
-        """Return two arrays of inputs x ends x speeds: each speed's log ratio, and 1 where the run fails.
+        """Return two arrays of inputs x ends x outcomes: each change, and 1 where the run fails.
 
+        A change is the logarithm of a ratio or, for the `_ADDED` figures, a difference.
         A figure is tried first on its system's best and slowest designs, and on the rest if it matters there.
         """
-        log_ratios, failures = np.zeros((2, len(self._inputs), 2, len(self._speeds)))
+        changes, failures = np.zeros((2, len(self._inputs), 2, len(self._outcomes)))
         probes = [
             {designs[0], max(designs, key=lambda design: self._ranking.verdicts[design].slowdown)}
             for _, designs in self._designs_using.values()
         ]
         first = [(number, design) for number, designs in enumerate(probes) for design in sorted(designs)]
-        self._record_effects(first, log_ratios, failures)
-        matters = (np.abs(log_ratios) + failures).max(axis=(1, 2), initial=0) > _NOTICEABLE_LOG_RATIO
-        log_ratios[~matters] = 0  # A tiny effect on the probed designs alone would break ties with the rest.
+        self._record_effects(first, changes, failures)
+        matters = (np.abs(changes) + failures).max(axis=(1, 2), initial=0) > _NOTICEABLE_CHANGE
+        changes[~matters] = 0  # A tiny effect on the probed designs alone would break ties with the rest.
         rest = [
             (number, design)
             for number, (_, designs) in enumerate(self._designs_using.values())
             for design in designs
             if matters[number] and design not in probes[number]
         ]
-        self._record_effects(rest, log_ratios, failures)
-        return log_ratios, failures
+        self._record_effects(rest, changes, failures)
+        return changes, failures
 
-    def _record_effects(self, pairs: Sequence[tuple[int, int]], log_ratios: Floats, failures: Floats) -> None:
+    def _record_effects(self, pairs: Sequence[tuple[int, int]], changes: Floats, failures: Floats) -> None:
         """Run designs with a figure at each end. Later phases take the effect that it has on the first."""
         space = self._space
         first_phase = [condition for condition in space.conditions if not space.phase_of(condition.across)]
@@ -231,7 +239,7 @@ class Sensitivity:
             for number, end, design, condition in cases
         ]
         found = dict(zip(cases, space.run(requests, "moving assumed figures"), strict=True))
-        for index, (design, condition, name, key) in enumerate(self._speeds):
+        for index, (design, condition, name, key) in enumerate(self._outcomes):
             tried = condition._replace(across=condition.across - space.phase_of(condition.across))
             before = self._measurements[design][tried].workloads.get(name)
             if not before:
@@ -240,13 +248,15 @@ class Sensitivity:
                 after = found[number, end, design, tried].workloads.get(name)
                 if after is None or (after.get("fits") is False and before.get("fits")):
                     failures[number, end, index] = 1
+                elif key in _ADDED:
+                    changes[number, end, index] = after[key] - before[key]
                 else:
-                    log_ratios[number, end, index] = log(after[key] / before[key])
+                    changes[number, end, index] = log(after[key] / before[key])
 
     def _measurements_at(self, positions: Floats) -> dict[int, dict[Condition, Measurement]]:
-        """Return the designs' measurements with their speeds interpolated to these positions."""
+        """Return the designs' measurements with their figures interpolated to these positions."""
         nearer_ends = np.arange(len(positions)), (positions > 0).astype(np.int64)
-        ratios = np.exp(abs(positions) @ self._log_ratios[nearer_ends])
+        changes = abs(positions) @ self._changes[nearer_ends]
         failures = (abs(positions) > 0.5) @ self._failures[nearer_ends]
 
         def copied(measured: Measurement) -> Measurement:
@@ -254,9 +264,15 @@ class Sensitivity:
             return replace(measured, workloads=workloads)
 
         moved = {d: {c: copied(run) for c, run in self._measurements[d].items()} for d in self._designs}
-        for (design, condition, name, key), ratio in zip(self._speeds, ratios.tolist(), strict=True):
-            moved[design][condition].workloads[name][key] *= ratio
-        for design, condition, _, _ in (self._speeds[index] for index in np.flatnonzero(failures)):
+        for (design, condition, name, key), change in zip(self._outcomes, changes.tolist(), strict=True):
+            figures = moved[design][condition].workloads[name]
+            if key == "overloaded":
+                figures[key] = figures[key] + change > 0.5
+            elif key in _ADDED:
+                figures[key] = max(figures[key] + change, 0.0)
+            else:
+                figures[key] *= exp(change)
+        for design, condition, _, _ in (self._outcomes[index] for index in np.flatnonzero(failures)):
             moved[design][condition] = Measurement(NO_ANSWER, "a figure is out of its range")
         return moved
 
@@ -272,9 +288,9 @@ class Sensitivity:
         """Return the design that is chosen. If only prices move, no time changes and all designs compete."""
         only_prices = not positions[: len(self._figures)].any()
         measurements = self._measurements if only_prices else self._measurements_at(positions)
-        return Ranking.of(
-            self._space.study, measurements, {d: self._bills_at(d, positions) for d in measurements}
-        ).winner
+        bills = {design: self._bills_at(design, positions) for design in measurements}
+        unavoidable = self._ranking.best.unavoidable
+        return Ranking.of(self._space.study, measurements, bills, unavoidable=unavoidable).winner
 
     def effects(self) -> Iterator[Effect]:
         for uncertain, alone in zip(self._inputs, np.eye(len(self._inputs)), strict=True):
@@ -324,12 +340,12 @@ class Sensitivity:
 
 
 def _repriced(bill: Bill, system: str, moved: Sequence[tuple[UncertainInput, float]]) -> Bill:
-    extra_costs = [
-        (item.kind, item.count * abs(position) * (item.price_range[position > 0] - item.unit_price))
+    swings = price_swings(bill) if moved else {}
+    extra_costs = {
+        price.kind: abs(position) * swings[price.kind][position > 0]
         for price, position in moved
-        for item in bill.items
-        if item.price_range and item.kind == price.kind and price.system in ("", system)
-    ]
-    network = sum(amount for kind, amount in extra_costs if kind != "gpu")
-    total = sum(amount for _, amount in extra_costs)
+        if price.kind in swings and price.system in ("", system)
+    }
+    total = sum(extra_costs.values())
+    network = total - extra_costs.get("gpu", 0.0)
     return replace(bill, cost=bill.cost + network, total_cost=bill.total_cost + total)

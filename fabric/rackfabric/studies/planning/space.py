@@ -11,13 +11,16 @@ from rackfabric.base.approximations import in_order
 from rackfabric.base.errors import InputError, choose, located, unknown
 from rackfabric.cost.growth import Growth, grow, moved_cables
 from rackfabric.cost.materials import Bill, bill_for, count_parts
+from rackfabric.questions.scenario.queue import as_recorded
 from rackfabric.questions.scenario.source import Scenario
+from rackfabric.studies.answers import point_in_words
 from rackfabric.studies.cases import OK, Case, Outcome, ScenarioSnapshot
 from rackfabric.studies.grid import GridAxis, Point, check_case_count, cluster_axis, grid, varied_settings
 from rackfabric.studies.measure import Measurement, measure
-from rackfabric.studies.planning.targets import PlanTable, Targets
+from rackfabric.studies.planning.targets import GPU_HOUR_COST, PlanTable, Targets
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, searches_layout
+from rackfabric.topology.software import SOFTWARE
 from rackfabric.topology.unused_settings import is_wiring
 from rackfabric.view.table import Row
 
@@ -45,7 +48,7 @@ class DesignSpace:
 
     `choices` are the axes that the buyer chooses, and `designs` are their combinations. `across` holds the
     combinations of the other axes. `conditions` pairs each of those with no failure and with each failure to
-    survive. Phases are the last of the other axes.
+    survive. Phases are the last of the other axes. The `growth_axis` is a choice if it has both ways to grow.
     """
 
     def __init__(self, study: Study, runner: Runner) -> None:
@@ -69,9 +72,11 @@ class DesignSpace:
         self.choices = [axis for axis in axes if axis not in condition_axes]
         if table.phases:
             condition_axes.append(_racks_axis(table.phases))
-        if table.grows:
-            self.choices.append(_growth_axis(table))
-        self.designs, self.across = grid(self.choices), grid(condition_axes)
+        self.growth_axis = _growth_axis(table) if table.grows else None
+        self.designs = grid([*self.choices, *filter(None, [self.growth_axis])])
+        self.across = grid(condition_axes)
+        if self.growth_axis and len(self.growth_axis.choices) > 1:
+            self.choices.append(self.growth_axis)
         check_case_count(len(self.designs) * len(self.across) * (1 + len(table.survive)))
         if table.racks:
             self._give_each_design_its_most_racks()
@@ -91,8 +96,19 @@ class DesignSpace:
         ]
         self.choices.append(axis)
 
+    @property
+    def reruns_contenders(self) -> bool:
+        """Whether the contenders run again, with each uncertain figure moved and with tuned software.
+
+        That is some hundreds of runs. A queue's run takes seconds, so its plan must ask for them.
+        """
+        return not self.study.has_queue or "contenders" in self.table.model_fields_set
+
     def point(self, design: int, across: int = 0) -> Point:
         return {**self.designs[design], **self.across[across]}
+
+    def name_of(self, design: int | None) -> str:
+        return "no design" if design is None else point_in_words(self.designs[design], self.choices)
 
     def phase_of(self, across: int) -> int:
         return across % (len(self.table.phases) or 1)
@@ -148,8 +164,10 @@ class DesignSpace:
         if settings.get(_BUILT_FOR) == settings.get("racks"):
             # Both ways to grow end with the same cluster, so the last phase is one case.
             scenario = scenario.without_settings([_BUILT_FOR])
+        if scenario.queue:
+            scenario = _recorded_with(scenario, {key: changes[key] for key in changes.keys() - {SOFTWARE}})
         # Neither a moved figure nor a failure may lead to another layout.
-        if workloads := self._found_layouts.get((design, condition)):
+        elif workloads := self._found_layouts.get((design, condition)):
             scenario = _with_found_layouts(scenario, workloads, after_failure=False)
         elif workloads := self._found_layouts.get((design, Condition(condition.across))):
             scenario = _with_found_layouts(scenario, workloads, after_failure=True)
@@ -251,6 +269,18 @@ def _with_found_layouts(scenario: Scenario, workloads: Mapping[str, Row], after_
     return scenario
 
 
+def _recorded_with(scenario: Scenario, figures: Mapping[str, Any]) -> Scenario:
+    """Move a system's figures also on the cluster for which a queue's durations hold, if it is that system.
+
+    The trace's durations are given. Otherwise slower GPUs would read as a slowdown that the design causes.
+    """
+    recorded = as_recorded(scenario)
+    if not figures or recorded.topology().figures["name"].value != scenario.topology().figures["name"].value:
+        return scenario
+    unset = {key: value for key, value in figures.items() if key not in recorded.cluster.settings}
+    return scenario.with_value(("queue", 0, "recorded_on"), recorded.with_cluster(unset).cluster.written())
+
+
 def _split_by_workload(scenario: Scenario) -> list[Scenario]:
     """Split a scenario into one for each job, with the timed faults, and one for all its benches."""
     jobs, benches, faults = (scenario.entries.get(kind, ()) for kind in ("job", "bench", "fault"))
@@ -286,12 +316,12 @@ def _check_targets_apply(table: PlanTable, measurements: Iterable[Measurement]) 
     for measured in measurements:
         for name, of_workload in measured.workloads.items():
             figures.setdefault(name, set()).update(of_workload)
-    if not figures:
+    if not figures or table.ranked_by == GPU_HOUR_COST:
         return
     if unknown_jobs := table.job.keys() - figures.keys():
         raise unknown("job", unknown_jobs.pop(), figures)
     needed = "step_time_s" if table.ranks_by_training else "tokens_per_s"
-    if table.ranks_by_tokens and not any(needed in keys for keys in figures.values()):
+    if table.ranks_by_output and not any(needed in keys for keys in figures.values()):
         raise InputError(f"no job has {table.ranked_by} to rank by: it takes a model's job. Add one.")
     scopes: list[tuple[str, Targets, set[str]]] = [("any workload", table, set().union(*figures.values()))]
     scopes += [(f"job {name!r}", job, figures[name]) for name, job in table.job.items()]

@@ -1,10 +1,11 @@
-"""A plan's tables: the choice and its rivals, the choice in each phase, the targets and the bills."""
+"""A plan's tables: all the designs, the choice in each phase, the targets and the bills."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from math import isclose
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from rackfabric.cost.tables import bill_table
 from rackfabric.studies.answers import (
+    QUEUE_COLUMNS,
     Cells,
     cell,
     figure_text,
@@ -13,62 +14,45 @@ from rackfabric.studies.answers import (
     table_of,
     value_in_words,
 )
-from rackfabric.studies.planning.decision import ENDS, LEAST_CHANGE_SHOWN, Decision, JudgedDesign
+from rackfabric.studies.planning.decision import ENDS, Decision, JudgedDesign, stranded_parts_key
+from rackfabric.studies.planning.finding import lead_in_words, target_in_words
 from rackfabric.studies.planning.sensitivity import DRAWS, Effect
 from rackfabric.studies.planning.space import DesignSpace
-from rackfabric.studies.planning.targets import DEFAULT_WITHIN, RANKINGS, Targets
+from rackfabric.studies.planning.targets import DEFAULT_WITHIN, GPU_HOUR_COST, Targets
+from rackfabric.studies.ratios import LEAST_DIFFERENCE
 from rackfabric.view.table import Table
 
-_MOST_MISSES_SHOWN = 5
 _MOST_JOBS_SHOWN, _MOST_JOBS_SHOWN_AT_EACH = 4, 3
 _LEAST_WINS_SHOWN = 0.005
 
 
 def plan_tables(decision: Decision) -> list[Table]:
     tables = [
-        *_design_tables(decision),
+        _designs_table(decision),
+        *_tables_at_each(decision),
         _targets_table(decision.space),
         _wins_table(decision),
         _sensitivity_table(decision),
     ]
     bills = decision.distinct_bills()
     for across, bill in bills.items():
-        title = f"Bill of materials: {point_in_words(decision.subject.point)}"
+        title = f"Bill of materials: {decision.space.name_of(decision.subject.number)}"
         if len(bills) > 1:
             title += f", {point_in_words(decision.space.across[across])}"
         tables.append(bill_table(bill, title))
     return [table for table in tables if table.rows]
 
 
-def _design_tables(decision: Decision) -> Iterator[Table]:
-    """Yield the best designs or the nearest, all the designs, and the subject at each value of `across`."""
-    ranking, compared = decision.ranking, _comparison(decision)
-
-    def table(title: str, numbers: Iterable[int], with_verdicts: bool) -> Table:
-        rows = []
-        for design in (decision.designs[number] for number in numbers):
-            cells: Cells = {"": decision.letters[design.number], **compared(design)}
-            rows.append(
-                (design.point, cells | {"verdict": _verdict(decision, design) if with_verdicts else None})
-            )
-        return table_of(title, decision.space.choices, rows, leading=2)
-
-    if decision.chosen:
-        title = "The choice, then the runners-up" if decision.runners_up else "The choice"
-        yield table(title, [design.number for design in (decision.chosen, *decision.runners_up)], False)
-    else:
-        nearest = sorted(ranking.order, key=lambda number: ranking.verdicts[number].excess)
-        rows = []
-        for design in (decision.designs[number] for number in nearest[:_MOST_MISSES_SHOWN]):
-            heading, score = next(iter(compared(design).items()))
-            cells = {"": decision.letters[design.number], heading: score, "stopped by": design.stopped_by}
-            rows.append((design.point, cells))
-        yield table_of("The nearest designs", decision.space.choices, rows, leading=2)
-    if len(decision.designs) > 1:
-        yield table(
-            f"All {len(decision.designs):,} designs, and why each won or lost", decision.letters, True
-        )
-    yield from _tables_at_each(decision)
+def _designs_table(decision: Decision) -> Table:
+    compared, rows = _comparison(decision), []
+    for number, letter in decision.letters.items():
+        design = decision.designs[number]
+        rows.append((design.point, {"": letter, **compared(design), "verdict": _verdict(decision, design)}))
+    title = f"All {len(rows):,} designs, and why each won or lost" if len(rows) > 1 else "The design"
+    table = table_of(title, decision.space.choices, rows, leading=2)
+    # To leave room for the verdict, a narrow terminal may drop all but the first two figures.
+    figures = table.columns[2 + len(decision.space.choices) : -1]
+    return replace(table, optional=figures[2:][::-1])
 
 
 def _verdict(decision: Decision, design: JudgedDesign) -> str:
@@ -77,24 +61,6 @@ def _verdict(decision: Decision, design: JudgedDesign) -> str:
     return (
         decision.misses_in_brief(design.number)
         or f"meets the targets; {lead_in_words(decision, design.number)}"
-    )
-
-
-def lead_in_words(decision: Decision, rival: int) -> str:
-    """Say how a design that meets the targets compares with the choice, by the figure that ranks them."""
-    table, ratio = decision.study.plan, decision.ratios.get(rival)
-    if ratio is None:
-        return f"has no {heading_of(table.ranked_by)} to rank by"
-    if not table.ranks_by_tokens and isclose(ratio.low, 1) and isclose(ratio.high, 1):
-        return "the same cost"
-    if ratio.is_too_close:
-        return "too close to call" if table.ranks_by_tokens else "too close to call in cost"
-    if (ratio.value > 1) != (RANKINGS[table.ranked_by] > 0):
-        return "better, but by too little for its higher price"
-    if table.ranked_by in ("tokens_per_s", "training_days"):
-        return (ratio if table.ranked_by == "tokens_per_s" else ratio.inverse).speed_in_words()
-    return ratio.change_in_words(
-        "dearer in all" if table.ranked_by == "total_cost" else "dearer", "less efficient"
     )
 
 
@@ -109,15 +75,16 @@ def _speed_keys(designs: Sequence[JudgedDesign]) -> dict[str, str]:
 def _comparison(decision: Decision) -> Callable[[JudgedDesign], Cells]:
     """Return the function that gives the cells by which designs are compared, the ranking figure first."""
     table, prices, jobs = decision.study.plan, decision.study.prices, _speed_keys(decision.designs)
-    totals, is_discounted = ["total_cost", "cost", "total_power_w"], table.grows and not table.ranks_by_tokens
+    totals, is_discounted = ["total_cost", "cost", "total_power_w"], table.grows and not table.ranks_by_output
+    has_queue = decision.study.has_queue
+    of_queue = [*table.queue_targets(), *QUEUE_COLUMNS, GPU_HOUR_COST, "total_cost"]
     costs = totals if decision.cost_key == "total_cost" else ["cost", "power_w"]
 
     def by_score(design: JudgedDesign) -> Cells:
         heading = heading_of(table.ranked_by) + (", discounted" if is_discounted else "")
-        return {
-            heading: figure_text(table.ranked_by, design.figure("score"), prices),
-            **design.cells(totals, prices),
-        }
+        score = figure_text(table.ranked_by, design.figure("score"), prices)
+        others = design.cells(of_queue if has_queue else totals, prices)
+        return {heading: score} | {other: text for other, text in others.items() if other != heading}
 
     def by_cost_and_speed(design: JudgedDesign) -> Cells:
         if 0 < len(jobs) <= _MOST_JOBS_SHOWN:
@@ -128,9 +95,9 @@ def _comparison(decision: Decision) -> Callable[[JudgedDesign], Cells]:
             speeds = design.cells(["time_s", "busbw_bytes_per_s", "tokens_per_s"], prices)
         if len(decision.space.conditions) > 1:
             speeds = {f"worst {heading}": text for heading, text in speeds.items()}
-        return design.cells(costs, prices) | speeds | design.cells(["of_target"], prices)
+        return design.cells([costs[0], "of_target"], prices) | speeds | design.cells(costs[1:], prices)
 
-    return by_score if table.ranked_by != "total_cost" or is_discounted else by_cost_and_speed
+    return by_score if table.ranked_by != "total_cost" or is_discounted or has_queue else by_cost_and_speed
 
 
 def _tables_at_each(decision: Decision) -> Iterator[Table]:
@@ -140,17 +107,21 @@ def _tables_at_each(decision: Decision) -> Iterator[Table]:
     if not axes and not decision.layouts(subject.number, 0):
         return
     jobs: dict[str | None, str] = dict(list(_speed_keys(at_each).items())[:_MOST_JOBS_SHOWN_AT_EACH])
-    if not jobs:
+    if decision.study.has_queue:
+        jobs[None] = GPU_HOUR_COST
+    elif not jobs:
         jobs[None] = "tokens_per_s" if any(at.figure("tokens_per_s") for at in at_each) else "time_s"
     rows = []
     for across, at in enumerate(at_each):
         cells = at.cells(["total_cost", "total_power_w"], prices)
         for job, key in jobs.items():
             cells |= at.cells([key, "training_days"], prices, job)
+        if decision.study.has_queue:
+            cells |= at.cells(QUEUE_COLUMNS, prices)
         cells |= {"layout": decision.layouts(subject.number, across), "stopped by": at.stopped_by}
         rows.append((at.point, cells))
-    yield table_of(f"At each size and load: {point_in_words(subject.point)}", axes, rows)
-    if not decision.study.plan.grows:
+    yield table_of(f"At each size and load: {decision.space.name_of(subject.number)}", axes, rows)
+    if (growth_axis := decision.space.growth_axis) is None:
         return
 
     def spending(at: JudgedDesign) -> Cells:
@@ -164,8 +135,9 @@ def _tables_at_each(decision: Decision) -> Iterator[Table]:
         }
 
     rows = [(at.point, spending(at)) for way in decision.ways_to_grow() for at in way]
-    yield table_of("The ways to grow", [decision.growth_axis, *axes], rows)
-    rows = [(at.point, {key: at.figure(key) for key in ("bought", "moved", "stranded")}) for at in at_each]
+    yield table_of("The ways to grow", [growth_axis, *axes], rows)
+    keys = {"bought": "bought", "moved": "moved", "stranded": stranded_parts_key(decision.study)}
+    rows = [(at.point, {heading: at.figure(key) for heading, key in keys.items()}) for at in at_each]
     yield table_of("What each phase buys, moves and strands", axes, rows)
 
 
@@ -173,9 +145,7 @@ def _targets_table(space: DesignSpace) -> Table:
     table, prices = space.table, space.study.prices
 
     def asked(targets: Targets, within: float | None) -> Iterator[str]:
-        for key, value in targets.speeds().items():
-            bound = "at most" if key == "time_s" else "at least"
-            yield f"{heading_of(key)} {bound} {figure_text(key, value, prices)}"
+        yield from (target_in_words(key, value, prices) for key, value in targets.speeds().items())
         if within is not None:
             fastest = "the fastest design within the limits" if table.caps() else "the fastest design"
             yield f"at most {100 * within:.4g}% slower than on {fastest}"
@@ -184,6 +154,7 @@ def _targets_table(space: DesignSpace) -> Table:
     rows = [
         [each, line] for line in asked(table, DEFAULT_WITHIN if table.has_default_target else table.within)
     ]
+    rows += [["the queue", target_in_words(k, value, prices)] for k, value in table.queue_targets().items()]
     rows += [[name, line] for name, job in table.job.items() for line in asked(job, job.within)]
     rows += [[heading_of(k), f"at most {figure_text(k, cap, prices)}"] for k, cap in table.caps().items()]
     rows += [["still met after losing", " and ".join(failure)] for failure in table.survive]
@@ -196,18 +167,19 @@ def _targets_table(space: DesignSpace) -> Table:
 
 def _wins_table(decision: Decision) -> Table:
     rows = [
-        [decision.name_of(number), f"{share:.0%}"]
+        [decision.space.name_of(number), f"{share:.0%}"]
         for number, share in decision.wins.items()
         if share >= _LEAST_WINS_SHOWN
     ]
-    title = f"Who wins when all the uncertain figures are drawn together, {DRAWS} times"
+    title = f"Who wins when all the {decision.inputs_in_words} are drawn together, {DRAWS} times"
     return Table(title, ["design", "wins"], rows)
 
 
 def _sensitivity_table(decision: Decision) -> Table:
     def row(effect: Effect) -> list[str]:
+        name_of = decision.space.name_of
         flips = (
-            f"at {ENDS[end]}: {decision.name_of(winner)} (from about {value_in_words(effect.flips[end])})"
+            f"at {ENDS[end]}: {name_of(winner)} (from about {value_in_words(effect.flips[end])})"
             for end, winner in decision.new_winners(effect).items()
         )
         return [
@@ -222,5 +194,5 @@ def _sensitivity_table(decision: Decision) -> Table:
     rows = [row(effect) for effect in decision.effects if decision.matters(effect)]
     title = "Each uncertain figure over its range"
     if rest := len(decision.effects) - len(rows):
-        title += f" ({rest} more change under {LEAST_CHANGE_SHOWN:.2%})"
+        title += f" ({rest} more change under {LEAST_DIFFERENCE:.2%})"
     return Table(title, ["figure", "range", "changes", "at low", "at high", "choice", "setting"], rows)

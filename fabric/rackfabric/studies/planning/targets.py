@@ -16,17 +16,25 @@ DEFAULT_WITHIN = 0.05
 _SPEEDS = {"time": "time_s", "busbw": "busbw_bytes_per_s", "tokens_per_s": "tokens_per_s"}
 _CAPS = {"budget": "cost", "power": "power_w", "total_budget": "total_cost", "total_power": "total_power_w"}
 _QUEUE_TARGETS = {"slowdown_p99": "slowdown_p99", "wait_p99": "wait_p99_s", "goodput": "goodput"}
-_NOT_FOR_A_QUEUE = (*_SPEEDS, "within", "job", "survive", "alone", "contenders", "discount")
-# The figures that a plan can rank by: 1 where less is better, and -1 where more is.
-RANKINGS = {
-    **dict.fromkeys(
-        ("total_cost", "ownership_cost", "cost_per_million_tokens", "training_cost", "training_days"), 1
-    ),
-    **dict.fromkeys(("tokens_per_joule", "tokens_per_s"), -1),
-    "cost_per_gpu_hour": 1,
-}
+_NOT_FOR_A_QUEUE = (*_SPEEDS, "job", "alone")
+# A plan ranks designs by their price, or by what the money buys: a model's tokens or a queue's GPU-hours.
+_PRICES = ("total_cost", "ownership_cost")
+_OF_A_MODEL = (
+    "cost_per_million_tokens",
+    "training_cost",
+    "training_days",
+    "tokens_per_joule",
+    "tokens_per_s",
+)
+GPU_HOUR_COST = "cost_per_gpu_hour"
+_MORE_IS_BETTER = ("busbw_bytes_per_s", "tokens_per_s", "tokens_per_joule", "goodput", "utilization")
 _Money = Annotated[Amount, Field(gt=0)]
 _Watts = Annotated[Power, Field(gt=0)]
+
+
+def sign_of(key: str) -> int:
+    """Return 1 for a figure of which less is better, and -1 for one of which more is."""
+    return -1 if key in _MORE_IS_BETTER else 1
 
 
 class Targets(Model):
@@ -59,7 +67,7 @@ class PlanTable(Targets):
     alone: bool = False
     across: Names | None = None
     contenders: Annotated[int, Field(ge=0, le=10_000)] = 12
-    rank_by: Annotated[str, one_of("figure to rank by", *RANKINGS)] | None = None
+    rank_by: Annotated[str, one_of("figure to rank by", *_PRICES, *_OF_A_MODEL, GPU_HOUR_COST)] | None = None
     racks: Annotated[str, one_of("way to find the racks", "most")] | None = None
     phases: Annotated[
         list[Annotated[int, Field(ge=1, le=limits.MAX_RACKS)]],
@@ -90,9 +98,9 @@ class PlanTable(Targets):
         return self.rank_by or ("tokens_per_s" if self.racks else "total_cost")
 
     @property
-    def ranks_by_tokens(self) -> bool:
-        """Whether the figure to rank by is a language model's, which already rewards speed."""
-        return self.ranked_by not in ("total_cost", "ownership_cost")
+    def ranks_by_output(self) -> bool:
+        """Whether the figure to rank by is of tokens or GPU-hours, and so already rewards speed."""
+        return self.ranked_by not in _PRICES
 
     @property
     def ranks_by_training(self) -> bool:
@@ -105,30 +113,18 @@ class PlanTable(Targets):
     def queue_targets(self) -> dict[str, float]:
         return {key: value for name, key in _QUEUE_TARGETS.items() if (value := getattr(self, name))}
 
-    def for_queue(self) -> Self:
-        rank_by = self.rank_by or "cost_per_gpu_hour"
-        unused = [key for key in _NOT_FOR_A_QUEUE if key in self.model_fields_set and getattr(self, key)]
-        if unused or rank_by not in ("cost_per_gpu_hour", "total_cost", "ownership_cost"):
-            raise InputError(
-                f"plan: {(unused or [rank_by])[0]} does not apply to a [queue]. Its targets are "
-                f"{', '.join(_QUEUE_TARGETS)}, and it ranks by cost_per_gpu_hour or total_cost."
-            )
-        return self.model_copy(update={"rank_by": rank_by})
-
-    def without_queue(self) -> Self:
-        keys = [*self.queue_targets(), *{"cost_per_gpu_hour"} & {self.ranked_by}]
-        if keys:
-            raise InputError(f"plan: {keys[0].removesuffix('_s')} is for a [queue], and there is none.")
-        return self
-
     def caps(self) -> dict[str, float]:
         """Return the limits that are set, keyed by the figure of the bill that each applies to."""
         return {key: value for name, key in _CAPS.items() if (value := getattr(self, name)) is not None}
 
     @property
+    def has_target(self) -> bool:
+        return bool(self.queue_targets()) or not all(each.is_empty for each in (self, *self.job.values()))
+
+    @property
     def has_default_target(self) -> bool:
         """Whether nothing in the plan asks for speed, so that the slowest design would win."""
-        return self.is_empty and all(job.is_empty for job in self.job.values()) and not self.ranks_by_tokens
+        return not self.has_target and not self.ranks_by_output
 
     def within_for(self, workload: str) -> float | None:
         if self.has_default_target:
@@ -140,10 +136,16 @@ class PlanTable(Targets):
         return self.speeds() | self.job.get(workload, self).speeds()
 
 
-def read_plan(given: Any, currency: str, training_tokens: float | None) -> PlanTable:
+def read_plan(given: Any, currency: str, training_tokens: float | None, has_queue: bool) -> PlanTable:
     table = validate(PlanTable, given, "plan")
     with located("plan"):
         check_currency(given, currency)
+        if has_queue:
+            return _for_queue(table)
+        if of_a_queue := [name for name in _QUEUE_TARGETS if getattr(table, name) is not None]:
+            raise InputError(f"{of_a_queue[0]} is for a [queue], and there is none.")
+        if table.rank_by == GPU_HOUR_COST:
+            raise InputError(f"{GPU_HOUR_COST} is for a [queue], and there is none.")
         if table.ranks_by_training and not training_tokens:
             raise InputError(
                 f'{table.ranked_by} needs training_tokens = "15T", or so, at the top of the file.'
@@ -151,9 +153,22 @@ def read_plan(given: Any, currency: str, training_tokens: float | None) -> PlanT
     return table
 
 
-def time_per_work(figures: Mapping[str, Any]) -> float:
-    """Return seconds per token if the workload has tokens, and otherwise its total time.
+def _for_queue(table: PlanTable) -> PlanTable:
+    unused = [key for key in _NOT_FOR_A_QUEUE if getattr(table, key)]
+    if unused or table.rank_by in _OF_A_MODEL:
+        raise InputError(
+            f"{unused[0] if unused else table.rank_by} does not apply to a [queue]. Its targets are "
+            f"{', '.join(_QUEUE_TARGETS)} and within, and it ranks by {GPU_HOUR_COST} or total_cost."
+        )
+    return table.model_copy(update={"rank_by": table.rank_by or GPU_HOUR_COST})
 
-    Step times alone cannot be compared, because a larger cluster may run a larger batch.
+
+def time_per_work(figures: Mapping[str, Any]) -> float:
+    """Return what a workload's speed is compared by: a token's time, a queue's mean slowdown, or its time.
+
+    A model's step time will not do, because a larger cluster may run a larger batch. Nor will a queue's
+    length, which its arrivals mostly set.
     """
-    return 1 / float(figures["tokens_per_s"]) if figures.get("tokens_per_s") else float(figures["time_s"])
+    if figures.get("tokens_per_s"):
+        return 1 / float(figures["tokens_per_s"])
+    return float(figures.get("slowdown_mean") or figures["time_s"])
