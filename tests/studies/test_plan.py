@@ -113,6 +113,8 @@ def test_no_design_meets_it_so_the_nearest_is_shown_with_what_stops_it(cli, writ
     found = json.loads(outcome.out)
     assert (outcome.status, found["chosen"], found["nearest"][NICS]) == (3, None, 3)
     assert "swap takes 10 ms, against 5 ms (bottleneck nic:" in outcome.err
+    printed = cli("plan", "study.toml")
+    assert printed.status == 3 and (printed.out + printed.err).count("The nearest is") == 1
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Answers stay readable in a terminal's one screen, and in a report whose panels lie above each other."""
+"""Answers stay readable in a terminal's one screen."""
 
 import os
 import sys
@@ -6,25 +6,10 @@ from pathlib import Path
 
 import pytest
 
-import rackfabric
 from rackfabric.view.answer import Answer
-from rackfabric.view.plot import figure_of
-from rackfabric.view.report.charts import panels_of
 from rackfabric.view.table import Table
 from rackfabric.view.terminal import screen_text, whole_text
 from rackfabric.view.words import shortened
-
-STUDY = """
-[queue]
-trace = "jobs.csv"
-traffic = "none"
-
-[vary]
-scale_out.nics_per_gpu = [1, 3]
-
-[plan]
-slowdown_p99 = 1.1
-"""
 
 
 def test_all_tables_share_one_screen_and_hidden_rows_are_summed():
@@ -92,12 +77,3 @@ def test_progress_fits_the_terminal_of_standard_error_while_the_output_is_piped(
 def test_shortened_names_keep_the_ends_that_tell_them_apart():
     assert shortened("pretraining-of-a-large-model-17", 24) == "pretraining-o...model-17"
     assert shortened("rail-optimized with two NICs at 7:1", 30) == "rail-optimized...at 7:1"
-
-
-def test_each_panel_of_a_queues_plan_names_its_designs_in_the_report_and_the_picture_does_once(tmp_path):
-    Path(tmp_path, "jobs.csv").write_text("submit_s,gpus,duration_s\n0,8,3600\n")
-    Path(tmp_path, "cloud.toml").write_text(STUDY)
-    chart = rackfabric.plan(tmp_path / "cloud.toml", workers=1).answer.charts["tenants"]
-    names = [[name for _, name in panel["y"]["ticks"]] for panel in panels_of(chart)]
-    assert names == [["1 NIC per GPU", "3 NICs per GPU"]] * 3
-    assert [len(axes.get_yticks()) for axes in figure_of(chart).axes] == [2, 0, 0]

@@ -171,4 +171,6 @@ def _run_study(
     if saved and not output["out"]:
         saved.unlink(missing_ok=True)
     if why_no_answer:
-        raise NoAnswerError(why_no_answer)
+        verdict, _, reason = why_no_answer.partition(". ")
+        is_printed = output["format"] == "table" and reason in result.answer.headline
+        raise NoAnswerError(f"{verdict}." if is_printed else why_no_answer)

@@ -90,8 +90,6 @@ def _drawn(chart: Chart, caveats: Iterable[str]) -> Figure:
         axes = figure.add_subplot(grid[number])
         axes.set_autoscale_on(False)
         _set_up_axes(axes, panel, x, y, (width - 0.8) / columns)
-        if chart.shares_y and panel.y.categories and number % columns:
-            axes.set_yticks([])  # The panel at the left names the rows.
         for mark in panel.marks:
             draw_mark(axes, mark, x, y)
         if panel.legend not in ("shared", "none") and (own := _legend([panel])):
