@@ -221,7 +221,7 @@ Mark = Series | Label | Heatmap | PictureMark
 class Panel:
     """One pair of axes. A panel of boxes and wires uses only their limits, and shows no axes.
 
-    A `shared` legend stands right of the whole chart. `key` is lines of text for the legend, such as what
+    A `shared` legend stands under the whole chart. `key` is lines of text for the legend, such as what
     the letters on the panel stand for. `height` is relative to the chart's other rows.
     """
 
@@ -230,7 +230,7 @@ class Panel:
     y: Axis
     marks: Sequence[Mark]
     _: KW_ONLY
-    legend: Literal["shared", "inside", "right", "above", "none"] = "shared"
+    legend: Literal["shared", "inside", "right", "none"] = "shared"
     key: Sequence[str] = ()
     height: float = 1.0
 

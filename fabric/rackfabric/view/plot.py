@@ -95,7 +95,6 @@ def _drawn(chart: Chart, caveats: Iterable[str]) -> Figure:
         if panel.legend not in ("shared", "none") and (own := _legend([panel])):
             places: dict[str, dict[str, Any]] = {
                 "right": {"loc": "upper left", "bbox_to_anchor": (1, 1)},
-                "above": {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 3},
                 "inside": {"loc": "best", "frameon": True, "edgecolor": "none", "ncols": ceil(len(own) / 8)},
             }
             axes.legend(list(own.values()), list(own), **places[panel.legend])
