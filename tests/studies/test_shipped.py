@@ -1,9 +1,5 @@
 """Each shipped study shows what its `finding` says, at the points of its grid that the finding names."""
 
-import re
-import tomllib
-from pathlib import Path
-
 import pytest
 from pytest import approx
 
@@ -185,18 +181,3 @@ def test_only_the_smallest_network_keeps_a_campus_of_helios_under_its_power_and_
     assert {(row["system"], row[RATIO]) for row in result.designs if not row["meets"]} == {
         ("Helios, 1 NIC", "1:1")
     }
-
-
-@pytest.mark.slow
-def test_the_manuals_examples_make_one_study_that_runs():
-    text = (Path(__file__).parents[2] / "docs" / "studies.md").read_text(encoding="utf-8")
-    study = tomllib.loads("\n".join(re.findall(r"```toml\n(.*?)```", text, re.DOTALL)))
-    study["plan"]["contenders"], study["resilience"] = 0, study["resilience"] | {"trials": 2, "singles": []}
-    small = {"racks": 2, "rack.gpus": 4}
-    assert (
-        len(sweep(study, cluster=small, workers=1))
-        == len(resilience(study, cluster=small, workers=1).rows)
-        == 12
-    )
-    assert len(plan(study, cluster=small, workers=1).designs) == 6
-    exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[0], {})

@@ -213,7 +213,7 @@ def decide(study: Study, runner: Runner) -> Decision:
     contenders: list[int] = []
     wins: dict[int | None, float] = {}
     if study.plan.contenders and ranking.verdicts[subject].excess < inf:
-        contenders = contenders_in(space, ranking, study.plan.contenders)
+        contenders = contenders_in(ranking, study.plan.contenders)
         test = Sensitivity(space, ranking, subject, contenders)
         effects, wins = sorted(test.effects(), key=lambda effect: -effect.size), test.wins()
         runnable = sum(ranking.verdicts[design].excess < inf for design in ranking.affordable)

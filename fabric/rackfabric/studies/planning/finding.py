@@ -82,7 +82,7 @@ def lead_in_words(decision: Decision, rival: int) -> str:
     """Say how a design that meets the targets compares with the choice, by the figure that ranks them."""
     table, ratio = decision.study.plan, decision.ratios.get(rival)
     if ratio is None:
-        return f"has no {heading_of(table.ranked_by)} to rank by"
+        return "has no figure to rank by"
     if not table.ranks_by_output and isclose(ratio.low, 1) and isclose(ratio.high, 1):
         return "the same cost"
     if ratio.is_too_close:

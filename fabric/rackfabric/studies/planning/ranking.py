@@ -158,6 +158,10 @@ class Ranking:
             measurements, bills, achieved, verdicts, scores, order, [d for d in order if d in affordable]
         )
 
+    def system_of(self, design: int) -> str:
+        """Return the name of a design's topology, or nothing if the design cannot be built."""
+        return max(measured.system for measured in self.measurements[design].values())
+
     @property
     def feasible(self) -> list[int]:
         """The designs that meet every target, the best first."""

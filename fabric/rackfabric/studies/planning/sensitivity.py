@@ -91,13 +91,9 @@ class UncertainInput:
         return write(float(f"{start * (stop / start) ** share:.3g}"))
 
 
-def _system_of(space: DesignSpace, design: int) -> str:
-    return str(space.study.at(space.point(design)).topology().figures["name"].value)
-
-
-def _uncertain_figures(space: DesignSpace, design: int) -> list[UncertainInput]:
+def _uncertain_figures(space: DesignSpace, design: int, system: str) -> list[UncertainInput]:
     """Return the uncertain figures of a design's topology, less those that the study sets itself."""
-    scenario, system = space.study.at(space.point(design)), _system_of(space, design)
+    scenario = space.study.at(space.point(design))
     if not (space.reruns_contenders and has_traffic(scenario)):
         return []
     uncertain = []
@@ -149,7 +145,7 @@ class Effect:
         return max(inf if change is None else abs(change) for change in self.changes)
 
 
-def contenders_in(space: DesignSpace, ranking: Ranking, most: int) -> list[int]:
+def contenders_in(ranking: Ranking, most: int) -> list[int]:
     """Return the designs that are the likeliest to win when a figure changes, the best ranked first.
 
     Their number is at most `most`, unless more are needed to include the best design of each system.
@@ -162,7 +158,7 @@ def contenders_in(space: DesignSpace, ranking: Ranking, most: int) -> list[int]:
     better_ranked = runnable[: runnable.index(feasible[0])] if feasible else runnable
     safest = [min(feasible, key=excess.__getitem__)] if feasible else []
     worst_first = [*sorted(runnable, key=lambda design: -excess[design]), *feasible[::-1]]
-    best_of_system = {_system_of(space, design): design for design in worst_first}
+    best_of_system = {ranking.system_of(design): design for design in worst_first}
     likeliest_first = [
         *best_of_system.values(),
         *safest,
@@ -186,11 +182,11 @@ class Sensitivity:
             if space.table.within_for(name) is not None
         )
         self._designs = list(dict.fromkeys([subject, *contenders, *relative]))
-        self._system = {design: _system_of(space, design) for design in self._measurements}
+        self._system = {design: ranking.system_of(design) for design in self._measurements}
         # Each figure, by system and name, with the designs that use it.
         self._designs_using: dict[tuple[str, str], tuple[UncertainInput, list[int]]] = {}
         for design in self._designs:
-            for figure in _uncertain_figures(space, design):
+            for figure in _uncertain_figures(space, design, self._system[design]):
                 self._designs_using.setdefault((figure.system, figure.figure), (figure, []))[1].append(design)
         self._figures = [figure for figure, _ in self._designs_using.values()]
         bills = ((self._system[d], bill) for d in ranking.order for bill in ranking.bills[d] if bill)
