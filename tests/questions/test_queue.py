@@ -1,4 +1,4 @@
-"""`queue`, and `sweep` and `plan` over one."""
+"""`queue`. Sweeps and plans over one are in tests/studies."""
 
 import numpy as np
 import pytest
@@ -162,14 +162,6 @@ def test_a_mix_counts_the_jobs_that_never_fit_and_the_rest_make_the_load(tmp_pat
     assert len(result.never_fit) == approx(len(result.jobs) / 2, abs=2)
 
 
-def test_a_design_misses_if_it_turns_away_sizes_that_another_runs(tmp_path):
-    (path := tmp_path / "mix.csv").write_text("gpus,jobs,mean_duration_s\n8,50,90\n80,1,9\n500,5,90\n")
-    study = {"queue": {"trace": str(path), "duration": "1 h", "traffic": "none"}, "plan": {"wait_p99": "1 d"}}
-    designs = rackfabric.plan(study | {"vary": {"racks": [1, 2], "load": ["20%", "40%"]}}, workers=1).designs
-    assert {(row["racks"], row["meets"]) for row in designs} == {(1, False), (2, True)}
-    assert all(row["never_fit_count"] for row in designs)
-
-
 @pytest.mark.parametrize("attach", ["front-end", "scale-out"])
 def test_jobs_whose_steps_write_to_the_store_share_it(trace, attach):
     # Both write all the time, so each has half the store until the first ends.
@@ -195,26 +187,6 @@ def test_a_template_that_none_of_its_jobs_can_run_is_refused(trace):
     job = {"train": {"model": "llama-3.1-70b", "tp": 7}}
     with pytest.raises(InputError, match="job0, on 80 GPUs: train: tp is 7"):
         queue({"cluster": {"racks": 2}, "job": [job], "queue": {"trace": trace((0, 80, 100))}})
-
-
-def test_every_design_does_the_work_that_the_studys_own_cluster_does(trace):
-    # Across the racks, 1.8 GB take 6 ms with the study's own 3 NICs, and 18 ms with one.
-    job = {"steps": [{"compute": "8 ms"}, {"collective": "send-recv", "size": "1.8 GB", "ranks": "0,7"}]}
-    study = {
-        "cluster": SMALL | {"scale_out.nics_per_gpu": 3, "routing.relay": "never"},
-        "job": [job],
-        "queue": {"trace": trace((0, 8, 140), (0, 8, 140))},
-        "vary": {"scale_out.nics_per_gpu": [1, 2, 3], "policy": ["fcfs", "easy"]},
-    }
-    rows = rackfabric.sweep(study, workers=1)
-    assert [row["time_s"] for row in rows] == approx([520, 520, 340, 340, 280, 280], rel=1e-4)
-    assert min(row["ratio"] for row in rows) == 1
-    chosen = rackfabric.plan(
-        study | {"plan": {"slowdown_p99": 1.3, "rank_by": "total_cost"}}, workers=1
-    ).chosen
-    assert (chosen["scale_out.nics_per_gpu"], chosen["slowdown_p99"]) == approx((2, 17 / 14))
-    nearest = rackfabric.plan(study | {"plan": {"wait_p99": "1 min"}}, workers=1).nearest
-    assert nearest["scale_out.nics_per_gpu"] == 3 and "p99 wait" in nearest["stopped_by"]
 
 
 @pytest.mark.parametrize(
