@@ -208,6 +208,7 @@ def test_a_search_with_every_option_held_considers_and_simulates_one_layout(rack
     assert (len(found.layouts), found.considered, found.simulated, found.certain) == (1, 1, 1, 1)
 
 
+@pytest.mark.slow
 def test_a_search_tries_as_many_chunks_on_a_deep_pipeline_as_train_takes(rack):
     # The bubble shrinks with each chunk, until every chunk is one of a stage's 48 / 16 layers.
     held = {"tp": 1, "pp": 16, "cp": 1, "micro_batch": 1, "global_batch": 16, "ranks": 16}

@@ -59,7 +59,8 @@ def time_with_band(time_s: float, low_s: float, high_s: float) -> str:
 def efficiency_notes(cluster: Cluster) -> list[str]:
     """Return a note if the GPU's compute efficiency is neither fitted nor the user's own."""
     figure = cluster.topology.figures.get("gpu.matmul_efficiency")
-    if cluster.ideal or (figure and figure.status in ("fitted", "user")):
+    is_in_caveat = "compute efficiency" in cluster.settings.caveat  # The answer says that already.
+    if cluster.ideal or is_in_caveat or (figure and figure.status in ("fitted", "user")):
         return []
     gpu = cluster.settings.gpu
     return [

@@ -149,7 +149,7 @@ def _finding_under_load(result: RequestsResult) -> list[str]:
         f"{time_with_band(*result.later_token)}.",
     ]
     if result.overloaded:
-        return ["This load never settles: the longer it lasts, the longer requests wait.", *finding]
+        return ["This load never settles, so its waits depend on how long it lasts.", *finding]
     if result.curve:
         return [*finding, f"Run it with {_flags(result)}."]
     tail = format_time(result.time_to_first_token_p99_s)
@@ -202,12 +202,15 @@ def _latency_table(result: RequestsResult) -> Table:
         result.time_to_first_token_p99_s,
     )
     later = result.time_per_token_s, result.time_per_token_median_s, result.time_per_token_p99_s
-    first_interval, later_interval = _tail_intervals(result)
     rows = [
-        ["to the first token", *map(format_time, first), first_interval],
-        ["for each later token", *map(format_time, later), later_interval],
+        ["to the first token", *map(format_time, first)],
+        ["for each later token", *map(format_time, later)],
     ]
-    return Table("", ["time", "mean", "median", "99th percentile", "by chance"], rows)
+    columns = ["time", "mean", "median", "99th percentile"]
+    if any(intervals := _tail_intervals(result)):
+        columns.append("by chance")
+        rows = [[*row, interval] for row, interval in zip(rows, intervals, strict=True)]
+    return Table("", columns, rows)
 
 
 def _tradeoff_table(result: RequestsResult) -> Table:

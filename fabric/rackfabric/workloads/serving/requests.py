@@ -212,8 +212,7 @@ def _warnings(
         )
     if overloaded := is_overloaded(load, served):
         warnings.append(
-            "Requests arrive faster than they are served, so the queue grows, and the time to the first "
-            "token with it. Add GPUs, or lower the load."
+            "Requests arrive faster than they are served, so the queue grows. Add GPUs, or lower the load."
         )
     elif needs_more:
         warnings.append(
