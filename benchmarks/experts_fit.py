@@ -9,21 +9,19 @@ near 1 unless runs say otherwise. The fit is robust least squares on logarithms.
 import argparse
 from collections import Counter, defaultdict
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from rackfabric.calibration.expert_runs import PUBLISHED_EXPERT_RUNS, predicted_point, read_expert_runs
 from rackfabric.calibration.predict import Predictor
-from rackfabric.calibration.refit import write_presets
+from rackfabric.calibration.refit import preset_texts
 from rackfabric.calibration.run_scores import EXPERTS, RunValidation
 from rackfabric.jobs.tasks import Collective
 from rackfabric.library.experts import LARGE_SHARE, SMALL_SHARE, expert_kernel_cost, floor_share
 from rackfabric.library.timing import call_time_s
 from rackfabric.topology.presets import read_topology
 from rackfabric.topology.settings import with_figures
-from rackfabric.topology.transports import TRANSPORTS_FILE
 
 RUNS = read_expert_runs(PUBLISHED_EXPERT_RUNS)
 PREDICTOR = Predictor(read_topology)
@@ -150,9 +148,8 @@ def main(write):
     # Only one source here ran on EFA, where libraries differ threefold. transports.toml uses three.
     del presets["efa"]["library.expert_network_floor"]
     if write:
-        folder = Path(__file__).resolve().parents[1] / "topologies"
-        write_presets(presets, folder)
-        (folder / TRANSPORTS_FILE.name).replace(TRANSPORTS_FILE)
+        for path, text in preset_texts(presets).items():
+            path.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Fit the figures for training and serving to the published runs, and score them on set-ups left out.
 
-    .venv/bin/python benchmarks/llm_fit.py [--write]   # about 8 minutes on two cores
+    .venv/bin/python benchmarks/llm_fit.py [--write]   # about 11 minutes of CPU time
 
 A set-up is a GPU and a model. They are dealt into ten folds, and each fold is predicted by a fit to the rest.
 The fit is robust least squares on logarithms, with a prior on each figure. A pass over the runs takes a
@@ -21,11 +21,10 @@ from rackfabric.base.options import pick
 from rackfabric.calibration.model_runs import cluster_for, points_of
 from rackfabric.calibration.model_table import MeasuredRun, read_runs
 from rackfabric.calibration.predict import PredictOptions
-from rackfabric.calibration.refit import write_presets
+from rackfabric.calibration.refit import preset_texts
 from rackfabric.calibration.run_scores import SERVING, TRAINING
 from rackfabric.library.band import HELD_SHARE
 from rackfabric.topology.presets import read_topology
-from rackfabric.topology.transports import TRANSPORTS_FILE
 from rackfabric.workloads.llm.fitted import FITTED_FILE, UNNAMED, fitted
 from rackfabric.workloads.llm.models import read_model
 from rackfabric.workloads.options import ENGINES, FRAMEWORKS
@@ -188,21 +187,17 @@ def main(pool, write):
     fold = np.array([setups.index((run.shape.name, run.system)) % FOLDS for run in RUNS])
     fits = [fit(*(x[fold[owner] != n] for x in (slopes, errors, scatter)), logs) for n in range(FOLDS)]
     held_out = predict([fits[n] for n in fold])
-    print(
-        "| Figure | Runs | Left out: median (90th percentile) | Bias | Fitted: median "
-        "|\n|---|---|---|---|---|"
-    )
+    print("| Figure | Runs | Left out: median (90th percentile) | Bias | Fitted |\n|---|---|---|---|---|")
     bands = {}
     for kind in SCATTER:
         out, inside = (
             np.array([p.error for points in x for p in points if kind_of(p) == kind])
             for x in (held_out, each)
         )
-        median, high = np.percentile(np.abs(out), [50, 90])
-        print(
-            f"| {kind} | {len(out)} | {median:.1%} ({high:.0%}) | {np.median(out):+.0%} | "
-            f"{np.median(np.abs(inside)):.1%} |"
+        left_out, fitted_to = (
+            "{:.1%} ({:.0%})".format(*np.percentile(np.abs(x), [50, 90])) for x in (out, inside)
         )
+        print(f"| {kind} | {len(out)} | {left_out} | {np.median(out):+.0%} | {fitted_to} |")
         time_ratios = 1 + out if kind == "tokens a second" else 1 / (1 + out)
         bands[kind] = np.round(
             np.quantile(time_ratios, [0.5 - HELD_SHARE / 2, 0.5 + HELD_SHARE / 2]), 2
@@ -219,8 +214,8 @@ def main(pool, write):
         for name in (figure.systems[0], *borrowers):
             presets.setdefault(name, {})[f"gpu.{figure.name}"] = figure.written(value)
     if write:
-        write_presets(presets, HERE.parent / "topologies")
-        (HERE.parent / "topologies" / TRANSPORTS_FILE.name).unlink()  # These figures change no transport.
+        for path, text in preset_texts(presets).items():
+            path.write_text(text, encoding="utf-8")
         FITTED_FILE.write_text(json.dumps(fitted() | {"bands": bands}, indent=2) + "\n")
 
 

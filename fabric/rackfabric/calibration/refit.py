@@ -204,17 +204,23 @@ def fit_presets() -> PresetFigures:
     return PresetFit(healthy_sweeps()).figures()
 
 
-def write_presets(figures: PresetFigures, folder: Path) -> None:
-    """Write the shipped presets and transports into `folder` with these figures, keeping their layout."""
-    transports = tomlkit.parse(read_text(TRANSPORTS_FILE))
+def preset_texts(figures: PresetFigures) -> dict[Path, str]:
+    """Return the text of each shipped file with these figures in it, in the file's own layout."""
+    transports, texts = tomlkit.parse(read_text(TRANSPORTS_FILE)), {}
     for name, own in figures.items():
         if name in TRANSPORTS:
             _set_values({"library": transports[name]}, own)
         else:
-            preset = tomlkit.parse(read_text(shipped.find("topologies", name)))
+            preset = tomlkit.parse(read_text(path := shipped.find("topologies", name)))
             _set_values(preset, own)
-            write_output(folder / f"{name}.toml", preset.as_string())
-    write_output(folder / TRANSPORTS_FILE.name, transports.as_string())
+            texts[path] = preset.as_string()
+    return texts | {TRANSPORTS_FILE: transports.as_string()}
+
+
+def write_presets(figures: PresetFigures, folder: Path) -> None:
+    """Write the shipped presets and transports into `folder` with these figures."""
+    for path, text in preset_texts(figures).items():
+        write_output(folder / path.name, text)
 
 
 def _set_values(tables: Mapping[str, Any], values: Mapping[str, float | str]) -> None:
