@@ -145,7 +145,7 @@ def test_decoding_shows_what_a_token_waits_for_at_each_batch():
         ("HBM", "HBM", "hbm_s"),
         ("compute", "compute", "compute_s"),
         ("network", "network", "network_s"),
-        ("kernel launches", "launches", "launch_s"),
+        ("launches and the host", "launches", "launch_s"),
     ]:
         shares = np.array([getattr(point, field) / point.time_per_token_s for point in curve])
         assert shares.any()

@@ -66,7 +66,7 @@ def test_a_run_tells_of_its_overloaded_service():
 
 @pytest.mark.parametrize(
     ("model", "options", "limit", "words"),
-    [("deepseek-v3", {"batch": 1}, "launch", "kernel launches"), (LLAMA, {"tp": 1}, "hbm", "HBM")],
+    [("deepseek-v3", {"batch": 1}, "launch", "launches and the host"), (LLAMA, {"tp": 1}, "hbm", "HBM")],
 )
 def test_every_command_names_the_largest_part_of_a_token(model, options, limit, words):
     result = served(load_cluster(), model, **options)

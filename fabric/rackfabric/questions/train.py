@@ -235,7 +235,7 @@ def _memory_savings(result: TrainResult) -> str:
 
 
 def _summary_table(result: TrainResult) -> Table:
-    active = "" if result.active_parameters == result.parameters else f", {result.active_parameters:,} active"
+    active = "" if result.active_parameters == result.parameters else f"; {result.active_parameters:,} active"
     rows = [
         ["parameters", f"{result.parameters:,}{active}"],
         ["GPUs", f"{result.gpus:,} in use, {result.idle_gpus:,} idle"],

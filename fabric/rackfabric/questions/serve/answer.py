@@ -59,7 +59,7 @@ def _summary_table(result: DeploymentResult, own_rows: list[list[str]]) -> Table
 def _at_fixed_batch(answer: Answer, result: ServeResult, subject: str) -> Answer:
     later_s = result.later_token
     finding = [
-        f"With {result.decode_layout} and a batch of {result.batch:,}, the first token takes "
+        f"With {result.layout} and a batch of {result.batch:,}, the first token takes "
         f"{format_time(result.time_to_first_token_s)} and each later one {time_with_band(*later_s)}: "
         f"{result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU.",
         f"Decoding is limited by {LIMIT_NAMES[result.limited_by]}.",

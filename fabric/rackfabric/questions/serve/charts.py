@@ -13,7 +13,12 @@ from rackfabric.workloads.serving.deployment import Latency
 from rackfabric.workloads.serving.fixed_batch import DecodePoint, ServeResult
 from rackfabric.workloads.serving.requests import PERCENTILES, RequestsResult
 
-LIMIT_NAMES = {"hbm": "HBM", "compute": "compute", "network": "the network", "launch": "kernel launches"}
+LIMIT_NAMES = {
+    "hbm": "HBM",
+    "compute": "compute",
+    "network": "the network",
+    "launch": "launches and the host",
+}
 _LABEL_GAP = 0.05  # of the panel's height. Labels any closer would touch.
 
 
@@ -61,7 +66,7 @@ def _shares_panel(curve: Sequence[DecodePoint]) -> Panel:
         ("HBM", BLUE, [point.hbm_s for point in curve]),
         ("compute", ORANGE, [point.compute_s for point in curve]),
         ("network", GREEN, [point.network_s for point in curve]),
-        ("kernel launches", PALE_GREY, [point.launch_s for point in curve]),
+        ("launches and the host", PALE_GREY, [point.launch_s for point in curve]),
     )
     token_s, below = np.array([point.time_per_token_s for point in curve]), np.zeros(len(curve))
     bars = []
@@ -84,7 +89,10 @@ def latencies_chart(result: RequestsResult, subject: str) -> Chart:
         _latency_panel("time to the first token", result.first_token, first_s, has_legend=True),
         _latency_panel("time for each later token", result.later_token, later_s),
     ]
-    return Chart(f"{subject}: 99% of first tokens come within {format_time(first_s[99])}", panels)
+    point = f"99% of first tokens come within {format_time(first_s[99])}"
+    if result.overloaded:
+        point = "this load is too high, so the waits keep growing"
+    return Chart(f"{subject}: {point}", panels)
 
 
 def _latency_panel(

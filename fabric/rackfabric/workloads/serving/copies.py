@@ -20,7 +20,7 @@ from rackfabric.workloads.serving.service import Service, ServiceRun
 
 
 def copies_alone(part: Service, load: RequestLoad, result: RequestsResult, site: JobSite) -> RequestsResult:
-    """Return the figures of copies that fill a site, with its lasting faults. `result` is the part's."""
+    """Return the figures of copies that fill a site, with its permanent faults. `result` is the part's."""
     copies = result.replicated(len(site.gpus))
     if not site.cluster.faults:
         return copies
@@ -33,7 +33,7 @@ def copies_alone(part: Service, load: RequestLoad, result: RequestsResult, site:
 
 
 def serve_as_copies(job: DrivenJob, part: Service, load: RequestLoad, site: JobSite, alone: JobSite) -> None:
-    """Serve as a job on a site. `alone` is that site with its lasting faults, and nothing else."""
+    """Serve as a job on a site. `alone` is that site with its permanent faults, and nothing else."""
 
     def serve_part(own_job: DrivenJob) -> None:
         def finish(outcome: DrivenOutcome) -> None:

@@ -85,19 +85,14 @@ class DeploymentResult(ModelResult):
         return Latency(self.time_per_token_s, *band_s)
 
     @property
-    def decode_layout(self) -> str:
-        """The decode pool's parallelism in a few words."""
-        return _degrees_in_words(self.tp, self.ep, self.dispatcher, self.pp)
-
-    @property
     def layout(self) -> str:
         """The layout of both pools in a few words."""
+        decode = _degrees_in_words(self.tp, self.ep, self.dispatcher, self.pp)
         if not self.prefill_gpus:
-            return self.decode_layout
+            return decode
         prefill = _degrees_in_words(self.prefill_tp, self.prefill_ep, self.prefill_dispatcher, self.pp)
         return (
-            f"prefill on {self.prefill_gpus:,} with {prefill}, "
-            f"decode on {self.decode_gpus:,} with {self.decode_layout}"
+            f"prefill on {self.prefill_gpus:,} with {prefill}, decode on {self.decode_gpus:,} with {decode}"
         )
 
 

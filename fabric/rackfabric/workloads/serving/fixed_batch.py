@@ -29,8 +29,8 @@ class DecodePoint:
     """Decoding at one batch size. `time_per_token_s` is `compute_s + hbm_s + network_s + launch_s`.
 
     Those are the kernels that arithmetic bounds, the kernels that HBM bounds, what transfers add, and the
-    kernels' fixed costs. `limited_by` names the largest: "compute", "hbm", "network" or "launch".
-    `tokens_per_s_per_gpu` counts the decode GPUs in use.
+    kernels' launches with the host's work on each sequence. `limited_by` names the largest: "compute", "hbm",
+    "network" or "launch". `tokens_per_s_per_gpu` counts the decode GPUs in use.
     """
 
     batch: int

@@ -15,7 +15,7 @@ from rackfabric.workloads.options import DEFAULT_CHUNK, DEFAULT_OUTPUT, LoadOpti
 
 _KINDS = ("concurrency", "arrival_rate", "trace")
 _LIMITS = ("max_time_to_first_token", "max_time_per_token")
-# By default a run has at least this many requests, requests for each one under way, and seconds of arrivals.
+# By default a run has the largest of: so many requests, times the concurrency, and seconds of arrivals.
 _FEWEST_REQUESTS, _ROUNDS, _ARRIVING_S = 600, 3, 90
 
 

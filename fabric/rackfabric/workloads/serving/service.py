@@ -67,10 +67,12 @@ class Service:
             load = replace(load, settling_requests=count)
 
     def run_alone(self, load: RequestLoad) -> tuple[Requests, RequestTimes]:
+        """Serve a load's requests once, whether or not they settle."""
         requests = self.requests_of(load)
         return requests, self.driven_alone(lambda job: self.start(job, load, requests, job.finish)).result
 
     def driven_alone(self, drive: Callable[[DrivenJob], object]) -> JobRun:
+        """Run a driver as the only job on this service's GPUs."""
         job = replace(self.deployment.job(TaskWriter([])), driver=drive)
         return run_jobs(self.conditions.planner, [job]).jobs[0]
 
@@ -171,8 +173,8 @@ class ServiceRun:
             self._job.stop(error)
 
     def _deployment_under(self, conditions: Conditions) -> Deployment:
-        lasting = self._service.deployment.site.cluster.faults
-        timed = [fault for fault in conditions.faults if fault not in lasting]
+        permanent = self._service.deployment.site.cluster.faults
+        timed = [fault for fault in conditions.faults if fault not in permanent]
         neighbours = sorted({column.job for column in conditions.neighbours}, key=lambda job: job.name)
         return self._split(tuple(timed), tuple(neighbours))
 

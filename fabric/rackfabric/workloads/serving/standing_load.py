@@ -16,7 +16,7 @@ from rackfabric.workloads.serving.deployment import Deployment
 from rackfabric.workloads.serving.replicas import ReplicaGroups
 from rackfabric.workloads.serving.scheduler import RequestScheduler
 
-# The mean is over a window that doubles from the shortest to the usual, and is longer only in a long run.
+# The window of the mean doubles from the shortest to the usual length. Later it grows with the run.
 _SHORTEST_WINDOW_S, _USUAL_WINDOW_S, _LEAST_SHARE_OF_RUN = 1e-4, 1.0, 1 / 256
 _RATES_PER_DOUBLING = 16  # Rates are rounded, because each new one is a new column for the engine.
 _LEAST_PER_S = 1e-4  # An idle service still has a tiny load, since that is how it finds its neighbours.

@@ -74,9 +74,11 @@ class Serving:
     def placed_on(self, site: JobSite) -> PlacedJob:
         if (load := self.load) is None:
             return self.fixed_batch(site).job()
-        lasting = [fault for fault in site.faults if fault.is_permanent]
+        permanent = [fault for fault in site.faults if fault.is_permanent]
         alone = JobSite(
-            site.cluster.with_faults(lasting) if lasting else site.cluster, site.gpus, sharing=site.sharing
+            site.cluster.with_faults(permanent) if permanent else site.cluster,
+            site.gpus,
+            sharing=site.sharing,
         )
         service = None if load.has_limits else Service(alone, self._shape, self._options, load)
 

@@ -25,7 +25,7 @@ from rackfabric.workloads.training.memory import (
 )
 from rackfabric.workloads.training.pipeline import Buckets, Chunk, Pipeline
 from rackfabric.workloads.training.stages import StageBuilder, chunk_compute, layer_kernels
-from rackfabric.workloads.training.unhindered import hidden_traffic_s, lasting, unhindered_s
+from rackfabric.workloads.training.unhindered import hidden_traffic_s, timed_pass, unhindered_s
 
 Placer = Callable[[int, Sequence[int]], Ints]  # gives so many GPUs in rank order, for groups of these sizes
 
@@ -87,7 +87,7 @@ class StepBounds:
         """
         contents, gpus = chunk_contents(self._shape, layout), self.gpus_of(layout)
         stage, timed = self._stage(layout, 0), {}
-        # Of wide groups that do not fill whole domains, some lie far worse than the first, and set the pace.
+        # Expert groups that do not fill whole domains are split differently, and the worst sets the pace.
         lie_unevenly = layout.ep > self._domain_gpus and layout.ep % self._domain_gpus
         for chunk in set(contents):
             [passes_s] = self._chunk_passes_s(layout, [chunk])
@@ -95,11 +95,11 @@ class StepBounds:
                 all_stages = self._stage(replace(layout, pp=1), 0)
                 passes_s = [self._pass_s(one, gpus) for one in all_stages.passes(chunk)]
             gather, reduce = (
-                Buckets(*(lasting(self._pass_s(part, gpus)) for part in buckets))
+                Buckets(*(timed_pass(self._pass_s(part, gpus)) for part in buckets))
                 for buckets in stage.data_parallel(chunk)
             )
-            timed[chunk] = lasting(passes_s[0]), lasting(passes_s[1]), gather, reduce
-        sends = list(map(lasting, self._sends_s(layout)))
+            timed[chunk] = timed_pass(passes_s[0]), timed_pass(passes_s[1]), gather, reduce
+        sends = list(map(timed_pass, self._sends_s(layout)))
         chunks = [
             Chunk(
                 *timed[chunk][:2],
@@ -115,7 +115,7 @@ class StepBounds:
         return max(unhindered_s(pipeline), self.of_chunks_s(layout)) + optimizer_s + lost_s
 
     def _of_equal_stages_s(self, group: TrainLayout, sizes: Sizes, model_s: float, layer_s: float) -> Floats:
-        """Bound steps by their mean stage, given a micro-batch's time. What cannot fit takes for ever."""
+        """Bound steps by their mean stage, given a micro-batch's time. It is inf where nothing fits."""
         shape, (pp, gpus, batch) = self._shape, sizes
         micro_batches = batch * pp * group.tp * group.cp // (gpus * group.micro_batch)
         wait_s = layer_s * (shape.layers // (pp * self._candidates.most_interleave)) * (pp - 1) / 2

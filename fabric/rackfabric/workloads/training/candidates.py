@@ -31,12 +31,12 @@ _MOST_STAGES = 32
 _FEWEST_CONTEXT_TOKENS = 2048
 # The time to simulate a step follows stages x stages x interleave. With the full limit, the short search for
 # a default layout took three times as long, and found nothing faster.
-_MOST_PASSES_A_ROUND, _MOST_PASSES_IF_BRIEF = 2048, 576
+_MOST_PASSES_A_ROUND, _MOST_PASSES_IF_SHORT = 2048, 576
 
 
-def most_interleave(stages: int, is_brief: bool = False) -> int:
+def most_interleave(stages: int, is_short: bool = False) -> int:
     """Return the most chunks on a stage that are tried, unless the user gives `interleave`."""
-    most_passes = _MOST_PASSES_IF_BRIEF if is_brief else _MOST_PASSES_A_ROUND
+    most_passes = _MOST_PASSES_IF_SHORT if is_short else _MOST_PASSES_A_ROUND
     return max(min(most_passes // stages**2, _MOST_INTERLEAVE), 1)
 
 
@@ -105,11 +105,11 @@ class Candidates:
             group, pp=pp, gpus=gpus, global_batch=batch, fsdp=base.fsdp, interleave=base.interleave
         )
 
-    def interleavings(self, layout: TrainLayout, is_brief: bool) -> Iterator[TrainLayout]:
+    def interleavings(self, layout: TrainLayout, is_short: bool) -> Iterator[TrainLayout]:
         held, stages = self.options["interleave"], layout.pp
-        most = most_interleave(stages, is_brief and not self.options["pp"])
+        most = most_interleave(stages, is_short and not self.options["pp"])
         # These differ little from their neighbours, so they are tried only if they make equal chunks.
-        close = (3, 5, 6, 7) if is_brief else (5, 7)
+        close = (3, 5, 6, 7) if is_short else (5, 7)
         for interleave in [held] if held else range(1, most + 1):
             if not is_valid(self.shape, interleaved := replace(layout, interleave=interleave)):
                 break
@@ -129,7 +129,7 @@ class Candidates:
         sharded = replace(layout, zero=layout.zero + 1)
         return sharded if sharded.scheduled_zero == sharded.zero else None
 
-    def is_outdone(self, group: TrainLayout) -> bool:
+    def is_dominated(self, group: TrainLayout) -> bool:
         """Tell whether another group does the same work on the same GPUs with less traffic."""
         given, experts = self.options, self.shape.experts
         # Two ranks that split two sequences could each take one.

@@ -58,7 +58,8 @@ _GPUS_ROUTED_FREE = 2048  # Routing each further GPU costs about as much as simu
 _TASKS_FOR_A_ROW = 12_000
 _LEAST_BUDGET_ROWS = 10
 _SLACK_FOR_A_ROW = 0.15  # what each row's worth of work beyond the budget adds
-_LOOSENESS = dict(zip(_Refinement, (1, 1, 1, 0.6, 0.5, 0), strict=True))  # relative, of the bound before each
+# The share of the slack that applies before each refinement. A tighter bound gets less.
+_LOOSENESS = dict(zip(_Refinement, (1, 1, 1, 0.6, 0.5, 0), strict=True))
 _LOOSEST_BOUND = 1.2  # Few steps take longer than this times their last bound.
 _degrees = attrgetter("tp", "pp", "cp", "ep")
 
@@ -153,7 +154,7 @@ class _LayoutSearch:
     def _run(self) -> TrainLayout | None:
         """Work through the queue. A short search may return a layout that has won without a run."""
         for group in self._candidates.groups():
-            if not (self._is_short and self._candidates.is_outdone(group)):
+            if not (self._is_short and self._candidates.is_dominated(group)):
                 self._enqueue_group(_Refinement.BOUND_GROUP, group)
         while (refinement := self._next_refinement()) is not None:
             bound_s, _, layout = heappop(self._queues[refinement])
@@ -176,7 +177,7 @@ class _LayoutSearch:
         return None
 
     def _wins_anyway(self, layout: TrainLayout, bound_s: float) -> bool:
-        """Tell whether a layout leads clearly, counting the slack that its own run would earn."""
+        """Tell whether a layout leads clearly, even after the slack that simulating it would add."""
         slack = self._slack(_tasks_to_simulate(self._step(layout)))
         return bound_s * _LOOSEST_BOUND < self._least_bound_s() * (1 + slack)
 

@@ -10,7 +10,8 @@ from rackfabric.workloads.llm.passes import Dependencies, Pass, TaskWriter, comp
 from rackfabric.workloads.training.pipeline import Chunk, Pipeline, write_step
 
 
-def lasting(time_s: float) -> Pass:
+def timed_pass(time_s: float) -> Pass:
+    """Return a pass that only takes this long."""
     return in_sequence(compute_ops("", KernelTime(time_s)))
 
 
@@ -19,7 +20,7 @@ def _time_s(one: Pass) -> float:
 
 
 class _PassGraph(TaskWriter):
-    """Writes no tasks, only what each pass waits for and its time. A pass is one `lasting` operation."""
+    """Writes no tasks, only what each pass waits for and its time. Each is a `timed_pass`."""
 
     def __init__(self) -> None:
         super().__init__([])
@@ -47,7 +48,7 @@ def _busy_s(chunks: Sequence[Chunk]) -> tuple[float, float, float, float]:
 
 
 def unhindered_s(pipeline: Pipeline) -> float:
-    """Return the length of a schedule's first rounds, and for each further one the idlest stage's work."""
+    """Return the time of a schedule's first rounds, plus the least busy stage's work for each later one."""
     micro_batches, zero = pipeline.micro_batches, pipeline.zero
     followed = followed_micro_batches(pipeline.stages, micro_batches)
     write_step(graph := _PassGraph(), replace(pipeline, micro_batches=followed))
