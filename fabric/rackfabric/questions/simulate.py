@@ -38,6 +38,7 @@ from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 from rackfabric.view.table import Table
 from rackfabric.view.words import band_in_words, counted, shortened
+from rackfabric.workloads.results import LIMIT_NAMES
 
 _MOST_STEPS_SHOWN = 60
 _LONGEST_NAME = 32
@@ -175,7 +176,7 @@ def _limit_in_words(job: JobResult, bottleneck: Bottleneck | None) -> str:
         return "no data crosses the network"
     if bottleneck:
         return f"its bottleneck is {bottleneck.in_words}"
-    limit = {"hbm": "HBM", "launch": "kernel launches"}.get(job.limited_by, job.limited_by)
+    limit = LIMIT_NAMES.get(job.limited_by, job.limited_by)
     return f"its bottleneck{' in decoding' if 'limited_by' in job.figures else ''} is {limit}"
 
 

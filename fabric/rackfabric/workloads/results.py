@@ -10,6 +10,14 @@ from rackfabric.view.result import Result
 from rackfabric.view.table import Row
 from rackfabric.workloads.llm.shape import ModelShape
 
+# The words for each value of `limited_by` in decoding.
+LIMIT_NAMES = {
+    "hbm": "HBM",
+    "compute": "compute",
+    "network": "the network",
+    "launch": "launches and the host",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkloadResult(Result):

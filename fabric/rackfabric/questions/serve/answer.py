@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rackfabric.base.units import format_size, format_time
 from rackfabric.questions.cluster_summary import where
-from rackfabric.questions.serve.charts import LIMIT_NAMES, latencies_chart, throughput_chart, tradeoff_chart
+from rackfabric.questions.serve.charts import latencies_chart, throughput_chart, tradeoff_chart
 from rackfabric.questions.what_if import headroom
 from rackfabric.questions.workload_answers import model_answer, time_with_band
 from rackfabric.topology.cluster import Cluster
@@ -13,7 +13,7 @@ from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.detail import Detail
 from rackfabric.view.table import Table
 from rackfabric.view.words import band_in_words, counted
-from rackfabric.workloads.results import gigabytes
+from rackfabric.workloads.results import LIMIT_NAMES, gigabytes
 from rackfabric.workloads.serving.deployment import DeploymentResult
 from rackfabric.workloads.serving.fixed_batch import DecodePoint, ServeResult
 from rackfabric.workloads.serving.requests import RequestsResult

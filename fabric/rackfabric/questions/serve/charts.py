@@ -9,16 +9,11 @@ from rackfabric.base.units import format_time
 from rackfabric.view.chart import Axis, Bars, Chart, Label, Line, Mark, Panel, Points, Rule, Strip
 from rackfabric.view.style import BLACK, BLUE, GREEN, GREY, ORANGE, PALE_GREY, series_style
 from rackfabric.view.words import time_unit
+from rackfabric.workloads.results import LIMIT_NAMES
 from rackfabric.workloads.serving.deployment import Latency
 from rackfabric.workloads.serving.fixed_batch import DecodePoint, ServeResult
 from rackfabric.workloads.serving.requests import PERCENTILES, RequestsResult
 
-LIMIT_NAMES = {
-    "hbm": "HBM",
-    "compute": "compute",
-    "network": "the network",
-    "launch": "launches and the host",
-}
 _LABEL_GAP = 0.05  # of the panel's height. Labels any closer would touch.
 
 
