@@ -199,7 +199,6 @@ def step_answer(
         cost_of_faults=cost_of_faults(
             "a step", step_s, result.healthy_time_s, lambda: why_faults_help(cluster, run), avoided
         ),
-        reasons=[_where_time_goes(result)],
         doubts=[f"MFU, the share of the GPUs' peak that the model uses, counts {result.mfu_convention}."],
         key_figures=[
             KeyFigure.of_time("time of a step", *times_s),
@@ -211,15 +210,6 @@ def step_answer(
         charts={"step": Chart(f"{subject}: {point}", [time_panel, memory_panel], size_inches=(10.5, 3.9))},
         warnings=[*answer.warnings, *notes],
     )
-
-
-def _where_time_goes(result: TrainResult) -> str:
-    compute, *others = step_parts(result)
-    text = f"The GPUs compute for {compute.time_s / result.step_time_s:.1%} of the step."
-    largest = max(others, key=lambda part: part.time_s)
-    if largest.time_s:
-        text += f" The largest other part, at {largest.time_s / result.step_time_s:.1%}, is {largest.phrase}."
-    return text
 
 
 def _memory_savings(result: TrainResult) -> str:
