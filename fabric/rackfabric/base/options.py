@@ -81,6 +81,7 @@ def checked(definition: type[_Definition], given: Mapping[str, Any]) -> _Definit
             least, most = option.between
             if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
                 raise InputError(f"{name} is {str(value)[:40]}. Give a number from {least} to {most:,}.")
+            options[name] = float(value)
         elif option.between:
             options[name] = whole_number(name, value, *option.between)
     return cast(_Definition, options)

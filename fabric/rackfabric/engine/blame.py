@@ -65,7 +65,7 @@ class _TaskBlames:
         for number in path:
             for part, time_s in blames[number].split_s.items():
                 split_s[part] += time_s
-        # The rest is launches and the latency of steps, and any wait for late ranks or for a repair.
+        # The rest is launches and the latency of steps, and any wait for late ranks, routes or a repair.
         total_s = run.last_task_end_s - run.start_s
         split_s["latency"] += max(total_s - sum(split_s.values()), 0.0)
         kept_s = {
@@ -107,10 +107,8 @@ class _TaskBlames:
     def _transfer(self, run: TaskRun, plan: Plan) -> Blame:
         split_s, gain_s = defaultdict[str, float](float), defaultdict[str, float](float)
         crowded = None if run.ran_as_planned else self._crowded_tier.get(run.task.work)
-        for phase, (planned, tier, tier_s) in zip(run.phases, self._phases_alone(plan), strict=True):
-            tier, time_s = crowded or tier, phase.end_s - phase.start_s
-            # Until the last rank has joined, the time beyond the transfer's own is a wait.
-            time_s = min(time_s, max(time_s - phase.late_s, planned.transfer_s))
+        for time_s, (planned, tier, tier_s) in zip(run.moving_s, self._phases_alone(plan), strict=True):
+            tier = crowded or tier
             split_s[tier] += time_s
             # `left` is the share of the time that remains at twice a tier's rate. It is a half, unless relays
             # balance the traffic over several tiers.

@@ -53,7 +53,7 @@ class Hardware:
         return self._planners[faults]
 
     def _follow_faults(self, known: tuple[Fault, ...], real: tuple[Fault, ...]) -> None:
-        self._followed = known, real
+        self._followed, self._followed_s = (known, real), self._events.now_s
         self.use(self._planner_for(known), self._planner_for(real))
 
     def use(self, planner: Planner, actual: Planner) -> None:
@@ -70,6 +70,8 @@ class Hardware:
         if (faults := self._faults_now()) == self._followed:
             return False
         streams = list(self.sharing.running)
+        for stream in (*(stream for stream in streams if not stream.column.rate_alone), *self.blocked):
+            stream.stalled_s += self._events.now_s - max(stream.start_s, self._followed_s)
         for stream in streams:
             self.sharing.remove(stream)
         streams, self.blocked = [*streams, *self.blocked], {}

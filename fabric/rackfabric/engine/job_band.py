@@ -5,30 +5,29 @@ designs share cancel in the ratio of their times.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from math import exp, log
+from collections.abc import Iterable, Sequence
+from math import exp
 
 from rackfabric.engine.planning.plan import Plan
 from rackfabric.engine.task_graph import critical_path, replayed_ends_s
 from rackfabric.engine.timeline import JobRun
-from rackfabric.jobs.tasks import Work
-from rackfabric.library.band import Band, Errors, band_factors
+from rackfabric.library.band import Band, Errors, band_factors, log_of, scaled_to
 
 
-def job_errors(run: JobRun, band: Band, bounds_s: Mapping[Work, float] | None = None) -> Errors:
+def job_errors(run: JobRun, band: Band) -> Errors:
     """Return errors whose band is the job's time with every transfer at one end of its own band.
 
-    No transfer gets faster than its entry in `bounds_s`.
+    A wait for late ranks, for new routes or for a repair is given, and so has no error.
     """
     if not run.tasks or not run.time_s:
         return {}
-    saved_s, added_s, on_path_s = _at_both_ends(run, band, bounds_s or {})
+    saved_s, added_s, on_path_s = _at_both_ends(run, band)
     if run.other_form and (extrapolation := run.job.extrapolation):
-        fewer_saved_s, fewer_added_s, _ = _at_both_ends(run.other_form, band, bounds_s or {})
+        fewer_saved_s, fewer_added_s, _ = _at_both_ends(run.other_form, band)
         saved_s = max(saved_s + extrapolation.times * (saved_s - fewer_saved_s), 0.0)
         added_s = max(added_s + extrapolation.times * (added_s - fewer_added_s), 0.0)
     mixed = _mixed([(time_s, band.errors(plan)) for plan, time_s in on_path_s.items()])
-    return _scaled_to(mixed, 1 - saved_s / run.time_s, 1 + added_s / run.time_s)
+    return scaled_to(mixed, 1 - saved_s / run.time_s, 1 + added_s / run.time_s)
 
 
 def errors_of_sum(parts: Sequence[tuple[float, Errors]]) -> Errors:
@@ -38,7 +37,7 @@ def errors_of_sum(parts: Sequence[tuple[float, Errors]]) -> Errors:
     low, high = (
         sum(time_s * band_factors(errors)[end] for time_s, errors in parts) / total_s for end in (0, 1)
     )
-    return _scaled_to(_mixed(parts), low, high)
+    return scaled_to(_mixed(parts), low, high)
 
 
 def weighted_sum(terms: Iterable[tuple[float, Errors]]) -> Errors:
@@ -54,9 +53,7 @@ def weighted_sum(terms: Iterable[tuple[float, Errors]]) -> Errors:
     return total
 
 
-def _at_both_ends(
-    run: JobRun, band: Band, bounds_s: Mapping[Work, float]
-) -> tuple[float, float, dict[Plan, float]]:
+def _at_both_ends(run: JobRun, band: Band) -> tuple[float, float, dict[Plan, float]]:
     """Replay the tasks with every transfer at the fast end of its band, and at the slow end.
 
     Return the time saved, the time added, and each plan's time on the critical path at the slow end.
@@ -67,16 +64,14 @@ def _at_both_ends(
     fast_s, slow_s = [0.0] * len(run.tasks), [0.0] * len(run.tasks)  # what each task's time changes by
     for number, task in enumerate(run.tasks):
         if task.plan:
-            (low, high), time_s = factors[task.plan], task.time_s
-            if bounds_s and time_s:
-                low = max(low, min(bounds_s.get(task.task.work, 0.0) / time_s, 1.0))
+            (low, high), time_s = factors[task.plan], task.working_s
             fast_s[number], slow_s[number] = (low - 1) * time_s, (high - 1) * time_s
     fast_ends_s, slow_ends_s = replayed_ends_s(run, fast_s), replayed_ends_s(run, slow_s)
 
     on_path_s: dict[Plan, float] = defaultdict(float)
     for task in map(run.tasks.__getitem__, critical_path(run, slow_ends_s)):
         if task.plan:
-            on_path_s[task.plan] += task.time_s
+            on_path_s[task.plan] += task.working_s
     end_s = run.last_task_end_s
     return max(end_s - max(fast_ends_s), 0.0), max(max(slow_ends_s) - end_s, 0.0), on_path_s
 
@@ -90,23 +85,7 @@ def _mixed(parts: Sequence[tuple[float, Errors]]) -> Errors:
             for end, change in enumerate(ends):
                 added_s[source][end] += time_s * (exp(change) - 1)
     return {
-        source: (_log(1 + first_s / total_s), _log(1 + second_s / total_s))
+        source: (log_of(1 + first_s / total_s), log_of(1 + second_s / total_s))
         for source, (first_s, second_s) in added_s.items()
         if first_s or second_s
     }
-
-
-def _scaled_to(errors: Errors, low: float, high: float) -> Errors:
-    """Scale the errors that shorten a time and those that lengthen it, so that the band has these factors."""
-    down, up = (
-        _log(wanted) / log(found) if found != 1 else 0.0
-        for wanted, found in zip((low, high), band_factors(errors), strict=True)
-    )
-    return {
-        source: (first * (down if first < 0 else up), second * (down if second < 0 else up))
-        for source, (first, second) in errors.items()
-    }
-
-
-def _log(factor: float) -> float:
-    return log(max(factor, 1e-30))  # A range may end at no time at all.

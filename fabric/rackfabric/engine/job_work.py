@@ -223,7 +223,7 @@ class JobWork:
         if late_s is not None:
             joined_s = max(float(late_s[leg.pattern.endpoints].max(initial=0)) for leg in load.phase.legs)
         self._runs[number].phases.append(
-            PhaseRun(load, stream.start_s, now_s, ends_s, joined_s, approximation)
+            PhaseRun(load, stream.start_s, now_s, ends_s, joined_s, approximation, stream.stalled_s)
         )
         if index + 1 == len(plan.phases) and all_ready_s <= now_s:
             self._end_transfer(number)

@@ -58,6 +58,7 @@ class Stream:
     late: LateRanks | None = None
     most_rate: float = inf
     start_s: float = 0.0  # of a phase, once its latency has passed
+    stalled_s: float = 0.0  # how long a dead part has held it up
     parts_left: Floats | None = None
     aggregated: AggregatedLoad | None = None
     finish_s: Floats | None = None  # of each flow, once it is divided into them

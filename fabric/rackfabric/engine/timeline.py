@@ -36,6 +36,7 @@ class PhaseRun(NamedTuple):
     flow_ends_s: Callable[[], Floats] | None  # a function, because finding them may take a solve
     late_s: float = 0.0  # how long after its start the last rank joined
     approximation: Approximation | None = None  # in how it shared links with other work
+    stalled_s: float = 0.0  # how long a dead part held it up, until new routes or a repair
 
     @property
     def finish_s(self) -> Floats | None:
@@ -56,6 +57,22 @@ class TaskRun:
     @property
     def time_s(self) -> float:
         return self.end_s - self.start_s
+
+    @property
+    def moving_s(self) -> list[float]:
+        """Each phase's time without its waits, for late ranks or on a dead part."""
+        alone_s = [phase.transfer_s for phase in self.plan.phases if phase.transfer_s] if self.plan else []
+        return [
+            min(time_s := phase.end_s - phase.start_s, max(time_s - phase.late_s - phase.stalled_s, own_s))
+            for phase, own_s in zip(self.phases, alone_s, strict=True)
+        ]
+
+    @property
+    def working_s(self) -> float:
+        """Its time without any wait for late ranks, for new routes or for a repair."""
+        if self.plan is None or self.ran_as_planned:
+            return self.time_s
+        return self.plan.launch_s + self.plan.latency_s + sum(self.moving_s)
 
     @property
     def approximations(self) -> list[Approximation]:

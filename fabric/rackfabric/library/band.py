@@ -116,6 +116,8 @@ class PlannedCall(Protocol):
     def size_bytes(self) -> float: ...
     @property
     def time_s(self) -> float: ...
+    @property
+    def bound_s(self) -> float: ...
 
 
 # The modes at the ends of a cluster's ranges take a quarter of a small run to find, so its bands share them.
@@ -139,6 +141,22 @@ def band_factors(errors: Errors) -> tuple[float, float]:
     return exp(-below), exp(above)
 
 
+def scaled_to(errors: Errors, low: float, high: float) -> Errors:
+    """Scale the errors that shorten a time and those that lengthen it, so that the band has these factors."""
+    down, up = (
+        log_of(wanted) / log(found) if found != 1 else 0.0
+        for wanted, found in zip((low, high), band_factors(errors), strict=True)
+    )
+    return {
+        source: (first * (down if first < 0 else up), second * (down if second < 0 else up))
+        for source, (first, second) in errors.items()
+    }
+
+
+def log_of(factor: float) -> float:
+    return log(max(factor, 1e-30))  # A range may end at no time at all.
+
+
 def widest_figure(errors: Errors) -> str | None:
     """Return the key of the figure whose range widens the band most, if one does so noticeably."""
     widths = {key: abs(first - second) for key, (first, second) in errors.items()}
@@ -160,11 +178,16 @@ class Band:
         return band_factors(self.errors(plan))
 
     def errors(self, plan: PlannedCall) -> Errors:
-        """Return what each source of error does to the plan's time. Ideal links and a store are exact."""
+        """Return what each source of error does to the plan's time. Ideal links and a store are exact.
+
+        Together they never take the time below its bound.
+        """
         if self._cluster.ideal or not plan.time_s or plan.mode.protocol == STORAGE:
             return {}
         if plan not in self._errors:
-            self._errors[plan] = self._model_error(plan) | self._errors_of_ranges(plan)
+            errors = self._model_error(plan) | self._errors_of_ranges(plan)
+            (low, high), least = band_factors(errors), min(plan.bound_s / plan.time_s, 1.0)
+            self._errors[plan] = scaled_to(errors, least, high) if low < least else errors
         return self._errors[plan]
 
     def _model_error(self, plan: PlannedCall) -> Errors:

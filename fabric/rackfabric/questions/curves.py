@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -224,18 +224,15 @@ def _points(
         sweep.collective(collective, size, algorithm=algorithm, after=[], group="all" if groups else None)
     [placed] = place_jobs(planner.cluster, [sweep])
     jobs = [replace(placed, tasks=[task]) for task in placed.tasks]
-    members = gpus[np.array(groups)] if groups else gpus[None, :]
-    s_per_byte = cache(partial(planner.bounds.bound_s, collective, members, in_switch=planner.in_switch))
-    points = []
+    ranks, points = len(groups[0] if groups else gpus), []
     for job, run in zip(jobs, run_each(planner, jobs), strict=True):
         assert run.plan
-        bound_s = run.plan.size_bytes * s_per_byte(relayed=run.plan.relayed)
-        result = result_of(planner, collective, members.shape[1], run, bound_s)
+        result = result_of(planner, collective, ranks, run)
         points.append(CurvePoint(result, run.plan.bottleneck, job, run.plan))
     return points
 
 
-def result_of(planner: Planner, collective: str, ranks: int, run: TaskRun, bound_s: float) -> BenchResult:
+def result_of(planner: Planner, collective: str, ranks: int, run: TaskRun) -> BenchResult:
     """Return the result of one size's run."""
     plan = run.plan
     assert plan
@@ -260,15 +257,15 @@ def result_of(planner: Planner, collective: str, ranks: int, run: TaskRun, bound
         transfer_s=plan.transfer_s,
         limited_by=limit if run.time_s else "nothing",
         bottleneck=str(plan.bottleneck or NO_BOTTLENECK),
-        bound_s=bound_s,
-        fraction_of_bound=bound_s * per_second,
+        bound_s=plan.bound_s,
+        fraction_of_bound=plan.bound_s * per_second,
         sharing=plan.sharing,
         relayed=plan.relayed,
         estimated=plan.estimated,
         borrowed=plan.borrowed,
         routing_gap=plan.routing_gap,
         software=planner.cluster.settings.software,
-        time_low_s=max(low * run.time_s, min(bound_s, run.time_s)),
+        time_low_s=low * run.time_s,
         time_high_s=high * run.time_s,
         band_widened_by=widest_figure(planner.band.errors(plan)),
         other_software_time_s=None,

@@ -89,10 +89,10 @@ def expert_points(
     patterns = [leg.pattern for phase in phases for leg in phase.legs]
     inside = sum(float(pattern.staying(domain).leaves.sum()) for pattern in patterns) / len(gpus)
     across = sum(float(pattern.crossing(domain).leaves.sum()) for pattern in patterns) / len(gpus)
-    bound_s_per_byte, points = sum(map(planner.routes.bound_s, phases)), []
-    for count, work, job, run in zip(tokens, works, jobs, run_each(planner, jobs), strict=True):
+    points = []
+    for count, job, run in zip(tokens, jobs, run_each(planner, jobs), strict=True):
         assert run.plan
-        plain = result_of(planner, name, len(gpus), run, work.size_bytes * bound_s_per_byte)
+        plain = result_of(planner, name, len(gpus), run)
         wire = (across if layout.domains > 1 else inside) * plain.algbw_bytes_per_s
         result = ExpertResult(
             **vars(replace(plain, busbw_bytes_per_s=wire)),

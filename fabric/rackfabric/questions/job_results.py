@@ -21,7 +21,7 @@ from rackfabric.engine.task_graph import critical_path
 from rackfabric.engine.timeline import DrivenOutcome, JobRun, TaskRun, Timeline
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
-from rackfabric.jobs.tasks import Collective, PlacedJob, Work
+from rackfabric.jobs.tasks import Collective, PlacedJob, StoreTransfer, Work
 from rackfabric.library.band import band_factors
 from rackfabric.questions.curves import NO_BOTTLENECK, BenchResult
 from rackfabric.topology.cluster import Fault
@@ -40,7 +40,8 @@ class StepResult:
 
     Launch, latency and transfer are the step's times with the fabric to itself, and `delay_s` is what
     other traffic, late ranks and faults during the step added; a repair can make it negative. For listed
-    or generated traffic the size is all bytes sent, and there is no bus bandwidth or bound.
+    or generated traffic the size is all bytes sent, there is no bus bandwidth, and the bound is that of
+    those flows on any routes.
     """
 
     name: str
@@ -228,11 +229,10 @@ def _job_result(
     bottleneck = str(limiting or limited_by)
     if not blamed.split_s:
         limited_by, bottleneck = ("unknown", "unknown") if run.failure else (limited_by, NO_BOTTLENECK)
-    bounds_s: dict[Work, float] = {}
     listed = [] if run.job.summarize else run.tasks
-    steps = [_step(planner, run, task, bottlenecks, bounds_s) for task in listed]
+    steps = [_step(task, bottlenecks) for task in listed]
     is_model = isinstance(summary, ModelResult)
-    errors = summary.errors if is_model else JobErrors(job_errors(run, planner.band, bounds_s), {})
+    errors = summary.errors if is_model else JobErrors(job_errors(run, planner.band), {})
     low, high = band_factors(errors.of_time)
     result = JobResult(
         name=run.job.name,
@@ -287,13 +287,7 @@ def _bottleneck(shared: SharedBottlenecks, run: TaskRun) -> Bottleneck:
     return shared.of(max(run.phases, key=lambda phase: phase.end_s - phase.start_s))
 
 
-def _step(
-    planner: Planner,
-    job: JobRun,
-    run: TaskRun,
-    bottlenecks: dict[Work, Bottleneck],
-    bounds_s: dict[Work, float],
-) -> StepResult:
+def _step(run: TaskRun, bottlenecks: dict[Work, Bottleneck]) -> StepResult:
     work, plan, time_s = run.task.work, run.plan, run.time_s
     if plan is None:
         return StepResult(run.task.name, "compute", run.start_s, run.end_s, time_s)
@@ -301,11 +295,6 @@ def _step(
     size_bytes = _bytes_sent(plan) if kind == "traffic" else plan.size_bytes
     algbw = size_bytes / time_s if time_s else 0.0
     collective = work if isinstance(work, Collective) and work.name in COLLECTIVES else None
-    if collective and work not in bounds_s:
-        groups = job.job.gpus[collective.groups]
-        bounds_s[work] = size_bytes * planner.bounds.bound_s(
-            collective.name, groups, relayed=plan.relayed, in_switch=planner.in_switch
-        )
     delay_s = time_s - plan.time_s
     return StepResult(
         run.task.name,
@@ -324,7 +313,7 @@ def _step(
         latency_s=plan.latency_s,
         transfer_s=plan.transfer_s,
         delay_s=delay_s if abs(delay_s) > 1e-12 * run.end_s else 0.0,
-        bound_s=bounds_s.get(work),
+        bound_s=None if isinstance(work, StoreTransfer) else plan.bound_s,
         bottleneck=str((plan.bottleneck if run.ran_as_planned else bottlenecks.get(work)) or NO_BOTTLENECK),
     )
 

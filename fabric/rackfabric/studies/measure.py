@@ -10,8 +10,7 @@ from rackfabric.base.errors import InputError, NoAnswerError, collected_notes, c
 from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.cost.materials import count_parts
 from rackfabric.cost.shares import cluster_shares, idle_gpus
-from rackfabric.engine.job_band import errors_of_sum, job_errors
-from rackfabric.engine.simulation import run_jobs
+from rackfabric.engine.job_band import errors_of_sum
 from rackfabric.library.band import Errors, band_factors
 from rackfabric.questions.curves import BenchResult, Curve
 from rackfabric.questions.job_results import JobResult, simulate_jobs
@@ -179,11 +178,8 @@ def _job_figures(job: JobResult, errors: JobErrors) -> Row:
 
 
 def _bench_errors(curve: Curve) -> JobErrors:
-    """The planner has kept the bench's plan, so this run routes nothing."""
-    planner, point = curve.planner, next(point for point in curve.points if point.result is curve.largest)
-    [run] = run_jobs(planner, [point.job]).jobs
-    bounds_s = {task.work: point.result.bound_s for task in point.job.tasks}
-    return _on_hardware(JobErrors(job_errors(run, planner.band, bounds_s), {}), planner.cluster)
+    planner = curve.planner
+    return _on_hardware(JobErrors(planner.band.errors(curve.largest_point.plan), {}), planner.cluster)
 
 
 def _bench_figures(curve: Curve) -> Row:

@@ -1,5 +1,6 @@
 """How one collective or exchange will run, and how long it takes with the fabric to itself."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -58,6 +59,7 @@ class Plan:
     launch_s: float
     phases: tuple[PlannedPhase, ...]
     in_graph: bool = False
+    bound_s_per_byte: Callable[[], float] = float  # a function, since only the plans that ran are asked
 
     @property
     def algorithm(self) -> str:
@@ -82,6 +84,11 @@ class Plan:
     @cached_property
     def time_s(self) -> float:
         return self.launch_s + self.latency_s + self.transfer_s
+
+    @cached_property
+    def bound_s(self) -> float:
+        """The least time at the links' raw rates: of any algorithm or, for given flows, of any routes."""
+        return self.size_bytes * self.bound_s_per_byte()
 
     @property
     def bottleneck(self) -> Bottleneck | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import islice
 from weakref import WeakKeyDictionary
 
@@ -15,6 +15,7 @@ from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import InputError, NoAnswerError, choose
 from rackfabric.base.options import SHARINGS
 from rackfabric.base.units import format_numbers
+from rackfabric.collectives.names import COLLECTIVES
 from rackfabric.collectives.schedule import Leg, Phase, Schedule, Steps
 from rackfabric.collectives.traffic import ThroughSwitch
 from rackfabric.collectives.weights import with_store
@@ -69,6 +70,7 @@ class Planner:
         self.library = library_of(self.cluster)
         self._forms = FormBuilder(self.cluster, self.library, self.routes)
         self._protocols, self._cost = cache(self.library.protocols), cache(self.library.cost)
+        self._bounds: dict[Hashable, Callable[[], float]] = {}
         self._entries: dict[Phase, float] = {}
         self._plans: WeakKeyDictionary[Transfer, dict[Hashable, Plan]] = WeakKeyDictionary()
 
@@ -129,7 +131,20 @@ class Planner:
         best, cuts = self._best_of(candidates, work, relays, size_bytes)
         if best is None:
             raise self.cut_error(cuts[0], gpus)
-        return best
+        return replace(best, bound_s_per_byte=self._bound_of(best, work, gpus))
+
+    def _bound_of(self, plan: Plan, work: Transfer, gpus: Ints) -> Callable[[], float]:
+        """Return a plan's `bound_s_per_byte`. All sizes of one collective share it."""
+        if not (isinstance(work, Collective) and work.name in COLLECTIVES):
+            s_per_byte = sum(self.routes.bound_s(load.phase) for load in plan.loads)
+            return lambda: s_per_byte
+        groups = gpus[work.groups]
+        bound = partial(
+            self.bounds.bound_s, work.name, groups, relayed=plan.relayed, in_switch=self.in_switch
+        )
+        return self._bounds.setdefault(
+            (work.name, groups.shape, groups.tobytes(), plan.relayed), cache(bound)
+        )
 
     def passed_over(self, work: Collective, gpus: Ints, to_beat_s: float) -> Plan | None:
         """Return the fastest way that the library's tuner could have picked, if it beats `to_beat_s`."""
