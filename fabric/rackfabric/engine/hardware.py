@@ -44,7 +44,7 @@ class Hardware:
             noticed_s = fault.at_s + fault.reroute_delay_s if fault.at_s else 0.0
             if noticed_s <= now_s < fault.repair_s + fault.reroute_delay_s:
                 known.append(fault)
-        return tuple(known), tuple(fault for fault in self.faults if fault.at_s <= now_s < fault.repair_s)
+        return tuple(known), tuple(fault for fault in self.faults if fault.holds_at(now_s))
 
     def _planner_for(self, faults: tuple[Fault, ...]) -> Planner:
         if faults not in self._planners:

@@ -25,7 +25,7 @@ def place_jobs(
     """Return the jobs as the engine takes them, or raise InputError for the first that cannot be placed."""
     if len(jobs) > limits.MAX_JOBS:
         raise InputError(f"{len(jobs):,} jobs are over the limit of {limits.MAX_JOBS:,}. Use fewer.")
-    chosen, totals = choose_gpus(cluster, jobs), Totals()
+    chosen, totals = choose_gpus(cluster, jobs, faults), Totals()
 
     def placed_on(number: int, gpus: Ints, others: Sequence[Ints], totals: Totals) -> PlacedJob:
         job = jobs[number]
@@ -52,7 +52,7 @@ def place_jobs(
 
     def placed_at_start(number: int, now: Cluster, others: Sequence[Ints]) -> PlacedJob:
         with located(f"at {format_time(jobs[number].settings.start)}"):
-            gpus = gpus_among(cluster, jobs[number], number, free_gpus(now, others))
+            gpus = gpus_among(now, jobs[number], number, free_gpus(now, others))
         # The empty entry stands for jobs that get their GPUs later, and may yet disturb a service.
         return placed_on(number, gpus, [*others, gpus[:0]], Totals())
 

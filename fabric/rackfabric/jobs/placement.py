@@ -1,6 +1,7 @@
 """Give each of a scenario's jobs its GPUs: those that it lists, or a count of the free ones."""
 
 from collections.abc import Sequence
+from functools import cache
 from math import inf
 
 import numpy as np
@@ -11,37 +12,48 @@ from rackfabric.jobs.aligned import aligned_gpus
 from rackfabric.jobs.groups import listed_numbers
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.tables import JobSettings, StridedGroups
-from rackfabric.topology.cluster import Cluster
+from rackfabric.topology.cluster import Cluster, Fault
 from rackfabric.topology.parts import gpus_of_hosts
 
 
-def choose_gpus(cluster: Cluster, jobs: Sequence[Job]) -> list[Ints | None]:
+def choose_gpus(cluster: Cluster, jobs: Sequence[Job], faults: Sequence[Fault] = ()) -> list[Ints | None]:
     """Return each job's GPUs, or None for a job that must get them at its start, from jobs that have ended.
 
     If the cluster holds all the jobs at once, they get their GPUs in their own order. Otherwise they get
     them in the order of their starts.
     """
     numbers = range(len(jobs))
-    chosen = _in_turn(cluster, jobs, numbers, may_wait_after_s=-inf)
+    chosen = _in_turn(cluster, jobs, faults, numbers, may_wait_after_s=-inf)
     if all(gpus is not None for gpus in chosen):
         return chosen
     by_start = sorted(numbers, key=lambda number: jobs[number].settings.start)
-    return _in_turn(cluster, jobs, by_start, may_wait_after_s=jobs[by_start[0]].settings.start)
+    return _in_turn(cluster, jobs, faults, by_start, may_wait_after_s=jobs[by_start[0]].settings.start)
 
 
 def _in_turn(
-    cluster: Cluster, jobs: Sequence[Job], order: Sequence[int], may_wait_after_s: float
+    cluster: Cluster,
+    jobs: Sequence[Job],
+    faults: Sequence[Fault],
+    order: Sequence[int],
+    may_wait_after_s: float,
 ) -> list[Ints | None]:
-    """Give jobs their GPUs: first those that list them, and then the others until one does not fit."""
+    """Give jobs their GPUs: first those that list them, and then the others until one does not fit.
+
+    A job finds the cluster as the timed `faults` leave it at its start. If they leave too few GPUs, it gets
+    dead ones too, and its run says so.
+    """
+    state = cache(cluster.with_faults)
     free, chosen = cluster.is_working.copy(), dict[int, Ints]()
     for number in sorted(order, key=lambda n: isinstance(jobs[n].settings.ranks, int)):
         settings = jobs[number].settings
         with located(f"job[{number}].ranks"):
             in_vpod = cluster.vpod == _vpod_number(cluster, settings.vpod)
-        is_too_large = isinstance(settings.ranks, int) and settings.ranks > np.count_nonzero(free & in_vpod)
-        if is_too_large and settings.start > may_wait_after_s:
+        count = settings.ranks if isinstance(settings.ranks, int) else 0
+        if count > np.count_nonzero(free & in_vpod) and settings.start > may_wait_after_s:
             break
-        chosen[number] = gpus_among(cluster, jobs[number], number, free)
+        now = state(tuple(fault for fault in faults if fault.holds_at(settings.start)))
+        now = now if count <= np.count_nonzero(free & in_vpod & now.is_working) else cluster
+        chosen[number] = gpus_among(now, jobs[number], number, free & now.is_working)
         free[chosen[number]] = False
     return [chosen.get(number) for number in range(len(jobs))]
 

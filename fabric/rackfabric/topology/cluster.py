@@ -49,6 +49,9 @@ class Fault:
         """Whether it holds from the start of a run to its end."""
         return self.at_s == 0 and self.repair_s == inf
 
+    def holds_at(self, time_s: float) -> bool:
+        return self.at_s <= time_s < self.repair_s
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cluster:
