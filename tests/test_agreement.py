@@ -70,3 +70,45 @@ def test_a_wait_moves_the_band_and_does_not_widen_it(seed):
         assert times(job) - wait_s == approx(times(plain))
         assert job.time_split_s["latency"] - wait_s == approx(plain.time_split_s["latency"])
         assert job.gain_if_doubled_s["network"] == approx(plain.gain_if_doubled_s["network"])
+
+
+@pytest.mark.parametrize("placement", ["packed", "aligned", "scattered", "random"])
+@pytest.mark.parametrize("fault", [{"fail": ["rack0/gpu1"]}, {"degrade": {"rack0/gpu1": 0.5}}])
+def test_a_job_is_placed_around_the_faults_that_hold_at_its_start(placement, fault):
+    cluster, work = load_cluster("h100", 2), ("collective", "all-reduce", "1 GB")
+    job = {"ranks": 8, "placement": placement}
+    expected = approx(times(ran(cluster.damaged(**fault), *work, job=job)))
+    assert times(ran(cluster, *work, job=job, faults=[fault])) == expected
+    assert times(ran(cluster, *work, job=job | {"start": "2 s"}, faults=[fault | {"at": "1 s"}])) == expected
+
+
+def test_a_job_that_needs_a_gpu_that_has_died_is_stopped_and_the_others_go_on():
+    jobs = [Job(ranks=4), Job(ranks=4, start="2 s")]
+    for job in jobs:
+        job.compute("3 s")
+    first, second = simulate(load_cluster("h100"), jobs, [{"fail": "rack0/gpu7", "at": "1 s"}]).jobs
+    assert first.time_s == 3 and "rack0/gpu7 is dead" in second.stopped
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_collective_takes_as_long_as_its_matrix(seed):
+    rng = np.random.default_rng(seed)
+    # Only a collective copies a rank's own piece, or is moved to other GPUs' rails.
+    cluster = small_cluster(rng, **{"library.own_piece_cost": 0, "library.pxn_from_ranks": 0})
+    ranks = pick(rng, 4, cluster.gpus, cluster.gpus)
+    name, size_bytes = ("all-to-all", "gather", "scatter", "send-recv")[seed % 4], 2 ** rng.uniform(12, 32)
+    to_root = np.outer(np.ones(ranks), np.eye(ranks)[0]) / ranks
+    shares = {
+        "all-to-all": np.full((ranks, ranks), 1 / ranks),
+        "gather": to_root,
+        "scatter": to_root.T,
+        "send-recv": np.roll(np.eye(ranks), 1, axis=1),
+    }[name]
+    size_bytes, job = ranks * int(size_bytes), {"ranks": ranks}
+    expected = approx(ran(cluster, "collective", name, size_bytes, algorithm="direct", job=job).time_s)
+    assert ran(cluster, "traffic", shares * size_bytes, job=job).time_s == expected
+    assert (
+        ran(cluster, "collective", name, size_bytes, algorithm=lambda _: [shares], job=job).time_s == expected
+    )
+    if name == "gather":
+        assert ran(cluster, "pattern", "incast", size=size_bytes // ranks, job=job).time_s == expected

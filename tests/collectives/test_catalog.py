@@ -175,7 +175,7 @@ def test_a_rank_pays_only_for_the_peers_that_it_addresses():
     to_rank_0 = AllPairs.of(0, np.arange(6), 1.0, np.eye(6)[0])
     for incast in (to_rank_0, Pairs.of(np.arange(6), 0, 1.0)):
         phase = catalog.exchange(incast, domain)
-        assert (phase.steps, phase.messages) == (Steps(0, 1), Steps(1, 0))
+        assert (phase.steps, phase.messages) == (Steps(0, 1), Steps(0, 0))  # Each sender has one peer.
 
 
 def test_in_switch_is_offered_only_where_switches_reduce():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rackfabric.base.arrays import Ints, distinct_pairs, distinct_rows, sum_by
+from rackfabric.base.arrays import Ints, distinct, distinct_pairs, distinct_rows, sum_by
 from rackfabric.base.errors import InputError, choose
 from rackfabric.collectives import direct
 from rackfabric.collectives.direct import SENDS, on_rails
@@ -129,18 +129,28 @@ def ring_schedule(collective: str, groups: Ints, hops: Sequence[Pairs], variant:
 
 def exchange(pattern: Pairs | AllPairs, domain: Ints) -> Phase:
     """Return the one phase in which any transfers among GPUs all start together."""
+    return direct.at_once(pattern, most_peers(pattern, domain)[0])
+
+
+def most_peers(pattern: Pairs | AllPairs, domain: Ints) -> tuple[Steps, Steps]:
+    """Return the most peers, inside its domain and outside it, that a GPU sends to, and receives from."""
+    merged = pattern.merged() if isinstance(pattern, Pairs) else pattern
+    return _most_targets(merged, domain), _most_targets(merged.reversed(), domain)
+
+
+def _most_targets(pattern: Pairs | AllPairs, domain: Ints) -> Steps:
     if isinstance(pattern, Pairs):
-        pairs = pattern.merged()
-        apart = domain[pairs.source] != domain[pairs.target]
-        near, far = (int(np.bincount(pairs.source[which]).max(initial=0)) for which in (~apart, apart))
+        sender = distinct(pattern.source)[1]
+        far = np.bincount(sender, domain[pattern.source] != domain[pattern.target])
+        near = np.bincount(sender) - far
     else:
         part = distinct_pairs(pattern.group, domain[pattern.member])[2]
         sends, receivers = pattern.sends > 0, np.sign(pattern.receives)
         in_domain, in_group = (sum_by(label, receivers, 0)[label] for label in (part, pattern.group))
-        near, far = (
-            int(peers[sends].max(initial=0)) for peers in (in_domain - receivers, in_group - in_domain)
-        )
-    return direct.at_once(pattern, Steps(near, far))
+        near, far = (in_domain - receivers)[sends], (in_group - in_domain)[sends]
+    if far.any() and (near + far).max() == 1:  # Some send inside a domain and some across, but none both.
+        return Steps(across=1)
+    return Steps(int(near.max(initial=0)), int(far.max(initial=0)))
 
 
 def _by_domain(groups: Ints, domain: Ints) -> Ints:

@@ -43,10 +43,26 @@ def broadcast(layout: Layout) -> list[Schedule]:
     return [Schedule((_from_root(layout, 1.0),))]
 
 
+def _to_root(layout: Layout, amount: float) -> Phase:
+    """This is not `_from_root` backwards: each sender has one peer, and receiving costs nothing for each."""
+    return at_once(Pairs.of(np.arange(layout.ranks), 0, amount), _one_step(layout))
+
+
+def _one_step(layout: Layout) -> Steps:
+    return Steps(across=1) if layout.domains > 1 else Steps(inside=1)
+
+
+def gather(layout: Layout) -> list[Schedule]:
+    return [Schedule((_to_root(layout, 1 / layout.ranks),))]
+
+
+def reduce(layout: Layout) -> list[Schedule]:
+    return [Schedule((_to_root(layout, 1.0),))]
+
+
 def send_to_the_next(layout: Layout) -> list[Schedule]:
     rank = np.arange(layout.ranks)
-    step = Steps(across=1) if layout.domains > 1 else Steps(inside=1)
-    return [Schedule((Phase((Leg(Pairs.of(rank, np.roll(rank, -1), 1.0)),), step),))]
+    return [Schedule((at_once(Pairs.of(rank, np.roll(rank, -1), 1.0), _one_step(layout)),))]
 
 
 BUILDERS = {
@@ -54,7 +70,9 @@ BUILDERS = {
     "all-gather": one_exchange,
     "all-to-all": one_exchange,
     "broadcast": broadcast,
+    "reduce": reduce,
     "scatter": scatter,
+    "gather": gather,
     "send-recv": send_to_the_next,
     "barrier": one_exchange,
 }

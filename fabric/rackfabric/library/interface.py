@@ -16,6 +16,7 @@ from rackfabric.base.arrays import Ints
 from rackfabric.base.errors import InputError
 from rackfabric.base.options import SOFTWARE_NAMES
 from rackfabric.collectives.names import EXPERT_EXCHANGES
+from rackfabric.collectives.schedule import Steps
 from rackfabric.jobs.tasks import Collective, PlacedJob
 from rackfabric.library.experts import expert_kernel_cost
 from rackfabric.library.timing import (
@@ -57,6 +58,7 @@ class Form(NamedTuple):
     domains: int = 1
     label: str = ""  # the name of a user's own algorithm
     is_inherited: bool = False  # whether it runs as in the library that this one `builds_on`
+    peers: Steps = Steps()  # of listed transfers: the most that a rank has inside its domain, and outside it
 
     @property
     def crosses(self) -> bool:
@@ -205,9 +207,10 @@ class Library:
             # The cores that send a rank's other pieces also copy its own piece.
             pieces_sent = (form.ranks - 1) * (2 if form.collective == "all-reduce" else 1)
             up *= pieces_sent / (pieces_sent + settings.own_piece_cost)
-        if form.collective in _EXCHANGES:
+        is_send_recv = form.peers in (Steps(inside=1), Steps(across=1))
+        if form.collective in _EXCHANGES and not is_send_recv:
             # Inside a domain the loss grows with the ranks: none for a pair, and as stated for a server.
-            ranks = _SERVER_GPUS if form.collective == "traffic" else max(form.local_ranks, 2)
+            ranks = max(form.peers.inside + 1 if form.collective == "traffic" else form.local_ranks, 2)
             up *= settings.exchange_efficiency ** (log2(ranks / 2) / log2(_SERVER_GPUS / 2))
             out *= self.network_exchange_efficiency()
         return up, out

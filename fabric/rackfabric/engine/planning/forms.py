@@ -7,6 +7,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Ints, distinct_pairs
 from rackfabric.collectives import catalog
+from rackfabric.collectives.direct import at_once
 from rackfabric.collectives.experts import Dispatcher
 from rackfabric.collectives.matrices import Algorithm, algorithm_name, schedule_of
 from rackfabric.collectives.names import ALL_TO_ALL
@@ -146,10 +147,13 @@ class FormBuilder:
     def _exchange(self, work: Exchange, gpus: Ints) -> Forms:
         key = (work.pattern, gpus[work.ranks].tobytes())
         if key not in self.schedules:
-            phase = catalog.exchange(work.pattern.placed(gpus[None, :]), self._cluster.domain)
+            pattern = work.pattern.placed(gpus[None, :])
+            targets, sources = catalog.most_peers(pattern, self._cluster.domain)
+            phase = at_once(pattern, targets)
             form, schedule = Form("traffic", "direct"), Schedule(())
             if work.pattern.count:
                 form, schedule = self._direct_form("traffic", gpus[None, work.ranks]), Schedule((phase,))
+                form = form._replace(peers=targets | sources)
                 if not phase.steps.across:  # Ranks in several domains may still send only inside their own.
                     form = form._replace(ranks=form.local_ranks, domains=1)
             self.schedules[key] = [(form, schedule)]
