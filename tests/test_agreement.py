@@ -112,3 +112,9 @@ def test_a_collective_takes_as_long_as_its_matrix(seed):
     )
     if name == "gather":
         assert ran(cluster, "pattern", "incast", size=size_bytes // ranks, job=job).time_s == expected
+
+
+def test_an_ideal_cluster_keeps_the_librarys_routes():
+    # With PXN, half of the 8 GB leave by all 8 NICs of 50 GB/s. Before that, 14/16 cross NVLink at 450 GB/s.
+    ideal, real = (bench(load_cluster("h100", 2, ideal=on), "scatter", "8 GB")[0] for on in (True, False))
+    assert ideal.time_s == approx(max(4 / 400, 7 / 450)) and ideal.time_s < real.time_s

@@ -5,7 +5,7 @@ A library is a subclass in a file of `backends/`, which overrides the answers th
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from math import ceil, inf, log2
 from typing import ClassVar, NamedTuple
@@ -255,6 +255,14 @@ class Library:
 class _IdealLibrary(Library):
     """What an ideal cluster has in place of a library: every algorithm, at no cost."""
 
+    @cached_property
+    def _replaced(self) -> Library:
+        return library_class(self.cluster.settings)(self.cluster)
+
+    def schedule_options(self, form: Form) -> dict[str, bool]:
+        """PXN is a route and not a cost. Without it, an ideal cluster could be the slower one."""
+        return {"pxn": self._replaced.schedule_options(form).get("pxn", False)}
+
     def protocols(self, form: Form) -> list[str]:
         return [IDEAL]
 
@@ -262,7 +270,7 @@ class _IdealLibrary(Library):
         return Mode(IDEAL)
 
     def notes_on_settings(self) -> list[str]:
-        return library_class(self.cluster.settings)(self.cluster).notes_on_settings()
+        return self._replaced.notes_on_settings()
 
 
 def library_of(cluster: Cluster) -> Library:
