@@ -141,8 +141,8 @@ def most_peers(pattern: Pairs | AllPairs, domain: Ints) -> tuple[Steps, Steps]:
 def _most_targets(pattern: Pairs | AllPairs, domain: Ints) -> Steps:
     if isinstance(pattern, Pairs):
         sender = distinct(pattern.source)[1]
-        far = np.bincount(sender, domain[pattern.source] != domain[pattern.target])
-        near = np.bincount(sender) - far
+        apart = (domain[pattern.source] != domain[pattern.target]).astype(np.float64)
+        near, far = sum_by(sender, 1 - apart, 0), sum_by(sender, apart, 0)
     else:
         part = distinct_pairs(pattern.group, domain[pattern.member])[2]
         sends, receivers = pattern.sends > 0, np.sign(pattern.receives)
