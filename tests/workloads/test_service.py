@@ -251,7 +251,9 @@ def test_groups_that_one_fault_slows_differently_keep_their_own_speeds():
 
 
 def test_a_neighbour_on_some_uplinks_slows_only_the_group_below_them():
-    cluster = load_cluster("h100", 8, ideal=True, settings=FAT_TREE | {"scale_out.oversubscription": 8})
+    # Without PXN, the neighbour has a connection on the uplinks for each pair of its ranks.
+    settings = FAT_TREE | {"scale_out.oversubscription": 8, "library.pxn_from_ranks": 0}
+    cluster = load_cluster("h100", 8, ideal=True, settings=settings)
     service = chat("0-7,16-23,32-39,48-55", MIXTRAL, tp=2, ep=8, batch=256, context=512, tokens=2)
     healthy, slowed = (
         jobs_of(cluster, service, *others)[0].figures for others in ([], [sender("8-15,24-31", "500 GB")])
