@@ -124,6 +124,14 @@ def test_the_chart_of_algorithms_has_the_engines_times_on_a_damaged_cluster(coll
         assert line.y == approx([result.time_s for result in simulated], rel=1e-12), line.name
 
 
+def test_algorithms_that_take_the_same_times_share_a_line():
+    # Inside one domain, a hierarchical all-to-all has only its direct stage.
+    [panel] = (
+        bench(load_cluster("helios", ideal=True), "all-to-all", [1e6, 1e9]).answer.chart("algorithms").panels
+    )
+    assert [line.name for line in marks(panel, Line)] == ["direct = hierarchical"]
+
+
 def test_each_size_of_a_sweep_charts_its_own_time_and_flows():
     small, large = bench(load_cluster(**FOUR_GPUS), "send-recv", ["5.4 GB", "18 GB"])
     for result, time_ms in ((small, 3), (large, 10)):

@@ -88,6 +88,11 @@ def test_a_plan_states_its_target_and_why_each_design_lost(cloud):
     )
 
 
+def test_a_bar_within_its_target_names_the_other_target_that_its_design_missed(cloud):
+    [panel] = planned(cloud, slowdown_p99=2, goodput="60%").answer.chart("slowdowns").panels
+    assert panel.marks[-1].texts == ["1.86, goodput 53.8%"]  # 26 / 14, and 14 / 26
+
+
 @pytest.mark.parametrize(
     ("table", "nics"),
     [

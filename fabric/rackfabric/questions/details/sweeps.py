@@ -150,7 +150,14 @@ def _algorithms_panel(curve: Curve) -> tuple[Panel, list[str]]:
         with suppress(RackfabricError):  # An algorithm that cannot run here has no line.
             times_s[name] = np.array([time_alone_s(planner, collective, n, name, curve.gpus) for n in sizes])
     longest_s = max((float(own_s.max()) for own_s in times_s.values()), default=0.0)
-    lines = [Line(name, sizes, own_s, **_algorithm_style(name)) for name, own_s in times_s.items()]
+    # One line would hide another, as `hierarchical` does `direct` in one domain, so equal ones share a line.
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for name, own_s in times_s.items():
+        alike.setdefault(tuple(f"{time_s:.9e}" for time_s in own_s), []).append(name)
+    lines = [
+        Line(" = ".join(names), sizes, times_s[names[0]], **_algorithm_style(names[0]))
+        for names in alike.values()
+    ]
     winners, edges = _crossovers(sizes, times_s) if times_s else ([], [])
     panel = Panel(
         shortened(f"{collective}, {len(curve.gpus):,} ranks of {planner.cluster.name}", 60),

@@ -67,15 +67,9 @@ def _ranking_chart(decision: Decision) -> Chart:
     table, prices = decision.study.plan, decision.study.prices
 
     def text(design: JudgedDesign) -> str:
-        score = str(figure_text(table.ranked_by, design.figure("score"), prices))
-        match decision.ranking.verdicts[design.number].misses:
-            case []:
-                return score
-            case [TargetCheck(figure="offered_load"), *_]:
-                return f"{score}, overloaded"
-            case [TargetCheck(figure=key, got=got), *_] if key != "slowdown":
-                return f"{score}, {heading_of(key)} {figure_text(key, got, prices)}"
-        return f"{score}, misses"
+        return _with_worst_miss(
+            decision, design, str(figure_text(table.ranked_by, design.figure("score"), prices))
+        )
 
     name = ChartedFigure.of(table.ranked_by, [], prices).name
     figure = ChartedFigure(
@@ -85,6 +79,17 @@ def _ranking_chart(decision: Decision) -> Chart:
     key = [f"target: {target_in_words(key, value, prices)}" for key, value in targets.items()]
     room = 1.3 if all(design.meets for design in decision.designs) else 2.0
     return _bars_of_designs(decision, _choice_in_words(decision), figure, text, room=room, key=key)
+
+
+def _with_worst_miss(decision: Decision, design: JudgedDesign, text: str) -> str:
+    match decision.ranking.verdicts[design.number].misses:
+        case []:
+            return text
+        case [TargetCheck(figure="offered_load"), *_]:
+            return f"{text}, overloaded"
+        case [TargetCheck(figure=key, got=got), *_] if key != "slowdown":
+            return f"{text}, {heading_of(key)} {figure_text(key, got, decision.study.prices)}"
+    return f"{text}, misses"
 
 
 def _queue_figure_chart(decision: Decision, key: str) -> Chart:
@@ -100,10 +105,16 @@ def _queue_figure_chart(decision: Decision, key: str) -> Chart:
         least = min(ran, key=figure.value)
         title = f"The {figure.name} is least with {decision.space.name_of(least.number)}: {text(least)}"
         return _bars_of_designs(decision, title, figure, text)
+
+    def text_and_miss(design: JudgedDesign) -> str:
+        """A bar within the target does not show why its design lost."""
+        is_within = design.figure(key) <= target
+        return _with_worst_miss(decision, design, text(design)) if is_within else text(design)
+
     passing = sum(design.figure(key) <= target for design in ran)
     wanted = target_in_words(key, target, prices)
     title = f"The target, {wanted}, is met by {passing:,} of {counted(len(decision.designs), 'design')}"
-    return _bars_of_designs(decision, title, figure, text, limit=(wanted, target * figure.scale))
+    return _bars_of_designs(decision, title, figure, text_and_miss, limit=(wanted, target * figure.scale))
 
 
 def _bars_of_designs(
@@ -138,16 +149,17 @@ def _bars_of_designs(
         for name, colour, hatch, own in kinds
         if own
     ]
-    y = Axis(categories=[_wrapped(_lettered_name(decision, design)) for design in shown])
+    names = [_wrapped(_lettered_name(decision, design)) for design in shown]
+    row_inches = 0.2 * max([2, *(len(name.splitlines()) for name in names)])
     high = room * max([*map(figure.value, shown), limit[1] if limit else 0.0]) or None
     if limit and high:
         marks.insert(0, Strip(f"beyond the target: {limit[0]}", limit[1], high, colour=RED))
-    panel = Panel("", Axis(figure.label, low=0, high=high), y, marks, key=key)
-    return Chart(title, [panel], size_inches=(6.4, 1.4 + 0.4 * len(shown)))
+    panel = Panel("", Axis(figure.label, low=0, high=high), Axis(categories=names), marks, key=key)
+    return Chart(title, [panel], size_inches=(6.4, 1.4 + row_inches * len(shown)))
 
 
 def _wrapped(name: str) -> str:
-    """Return the name of a bar, in two lines if it is long."""
+    """Return the name of a bar, in several lines if it is long."""
     return fill(shortened(name, 70), _NAME_WIDTH)
 
 
