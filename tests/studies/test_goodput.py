@@ -7,7 +7,7 @@ from pytest import approx
 from scipy.optimize import minimize_scalar
 from scipy.stats import poisson
 
-from rackfabric import InputError, resilience
+from rackfabric import InputError, resilience, sweep
 from rackfabric.studies.failures import charts, spares
 from rackfabric.studies.failures.designs import Trial, TriedDesign
 
@@ -219,3 +219,40 @@ def test_each_designs_curve_counts_its_own_trials():
     # Half the trials of each are slowed, though one design had twice as many.
     few, many = charts._exceedance_panel([design([1, 2]), design([1, 1, 2, 2])], ["few", "many"]).marks
     assert (few.y[1], many.y[2]) == (50, 50)
+
+
+def judged(study, **cluster):
+    """Return the result of a run in which nothing fails."""
+    table = {"duration": "1 day", "part": gpus(1e12), "singles": [], "trials": 1, "checkpoint_write": "0 s"}
+    return resilience(study | {"resilience": table}, cluster={"ideal": True, **cluster}, workers=1)
+
+
+@pytest.mark.parametrize("kind", ["job", "bench"])
+def test_a_design_twice_as_slow_does_half_the_work_for_the_same_money(kind):
+    gather = {"collective": "all-gather", "size": "1 GB"}
+    study = {kind: [{"steps": [gather]} if kind == "job" else gather]}
+    result = judged(study | {"vary": {"degrade": [{"scale-up-links": 0.5}, {"scale-up-links": 1.0}]}})
+    assert [row["work_per_cost"] for row in result.rows] == approx([0.5, 1])
+    assert [row["verdict"] for row in result.rows] == ["worse", "best"]
+    assert "by 50.0% in work for the money" in " ".join(result.answer.finding)
+
+
+def test_jobs_count_by_their_gpus_and_not_by_their_length():
+    # The first design runs 48 GPUs at half speed and 16 at full speed: 40 GPUs' work against 48 + 16 / 2.
+    jobs = [{"name": name, "ranks": ranks, "steps": STEP} for name, ranks in (("a", 48), ("b", 16))]
+    use = [
+        {"job.a.compute": "2 ms", "job.b.compute": "1 s"},
+        {"job.a.compute": "1 ms", "job.b.compute": "2 s"},
+    ]
+    rows = judged({"job": jobs, "vary": {"use": use}}).rows
+    assert [row["work_per_cost"] for row in rows] == approx([40 / 56, 1])
+
+
+def test_hardware_that_adds_no_work_loses_by_its_price():
+    study = {"job": [{"ranks": 72, "steps": STEP}], "vary": {"scale_out.nics_per_gpu": [3, 1]}}
+    dear, cheap = (row["ownership_cost"] for row in sweep(study, cluster={"racks": 2}, workers=1))
+    rows = judged(study, racks=2).rows
+    assert [(row["work_per_cost"], row["verdict"]) for row in rows] == [
+        (approx(cheap / dear), "worse"),
+        (1, "best"),
+    ]

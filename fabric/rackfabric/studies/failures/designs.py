@@ -1,18 +1,19 @@
 """Try failures on each design: single ones, random trials, and a run over time."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from math import fsum, hypot, inf
 from typing import NamedTuple
 
 import numpy as np
 
 from rackfabric.base.approximations import Approximation, in_order
-from rackfabric.base.arrays import ratio
 from rackfabric.base.errors import InputError, located
 from rackfabric.base.sampling import SampleEstimate, margin_of_mean, proportion, quantile
-from rackfabric.cost.materials import token_figures
+from rackfabric.cost.materials import ownership_cost, token_figures
 from rackfabric.studies.cases import CANNOT_BUILD, OK, Case, Outcome, ScenarioSnapshot
 from rackfabric.studies.failures.over_time import LongRun, run_over_time
 from rackfabric.studies.failures.standing import NEGLIGIBLE
@@ -68,7 +69,8 @@ class UnrunnableDesign(NamedTuple):
 class TriedDesign:
     """What failures cost a design that has `counts` parts of each kind. `singles` come worst first.
 
-    With a `duration` it has a `long_run`, and for a language model the rate and cost of its useful `tokens`.
+    With a `duration` it has a `long_run`, an `ownership_cost` unless it is an imported graph, and for a
+    language model the rate and cost of its useful `tokens`.
     """
 
     point: Point
@@ -80,6 +82,7 @@ class TriedDesign:
     approximations: Sequence[Approximation]
     domain_noun: str = "rack"
     long_run: LongRun | None = None
+    ownership_cost: float = 0.0
     tokens: Mapping[str, float] = field(default_factory=dict)
     effort: int = 1
 
@@ -118,19 +121,30 @@ class TriedDesign:
 
 
 def _merits(designs: Sequence[TriedDesign]) -> list[float]:
-    """Return each design's tokens for its money or, with no model, its share of useful GPUs.
+    """Return each design's useful work for its money or, if some design has no price, for its GPUs.
 
-    A design whose model does not fit in HBM has no merit, unless none fits.
+    Workloads have different units, so each counts as its useful GPUs times its speed beside the design that
+    runs it fastest. A design whose model does not fit in HBM has no merit, unless none fits.
     """
     runs = [design.long_run for design in designs if design.long_run]
     is_out = np.array([run.fits is False for run in runs])
     is_out &= not is_out.all()
-    costs = np.array([design.tokens.get("cost_per_million_tokens", 0.0) for design in designs])
-    merits = np.array([run.goodput / (1 + run.spare_gpus / run.gpus_in_use) for run in runs])
-    if costs[~is_out].all():
-        merits = ratio(np.ones(len(costs)), costs)
-    merits[is_out] = 0.0
-    return list(map(float, merits))
+    shortest_s = defaultdict[int, float](lambda: inf)
+    for run in compress(runs, ~is_out):
+        for number, (_, unit_s) in enumerate(run.work):
+            shortest_s[number] = min(shortest_s[number], unit_s)
+    work = [
+        fsum(gpus * (shortest_s[n] / unit_s if unit_s else 1.0) for n, (gpus, unit_s) in enumerate(run.work))
+        for run in runs
+    ]
+    costs = [design.ownership_cost for design in designs]
+    if not are_priced(designs):
+        costs = [run.gpus_in_use + run.spare_gpus for run in runs]
+    return list(map(float, np.where(is_out, 0.0, np.divide(work, costs))))
+
+
+def are_priced(designs: Sequence[TriedDesign]) -> bool:
+    return all(design.ownership_cost for design in designs)
 
 
 def best_over_time(designs: Sequence[TriedDesign]) -> tuple[TriedDesign, LongRun]:
@@ -259,17 +273,18 @@ def _try_design(
         fsum(healthy_s / of_trial[n] if healthy_s else 1.0 for of_trial in times_s) / len(trials)
         for n, healthy_s in enumerate(baseline.times_s)
     ]
-    [outcome] = runner.run([Case(run_over_time, snapshot, (table, rates, speeds, effort))], "the long run")
+    arguments = table, rates, baseline.times_s, speeds, effort
+    [outcome] = runner.run([Case(run_over_time, snapshot, arguments)], "the long run")
     if outcome["status"] != OK:
         raise InputError(outcome["reason"])
-    run, tokens = LongRun.from_json(outcome["run"]), {}
+    run, bill, tokens = LongRun.from_json(outcome["run"]), study.bill(outcome["parts"]), {}
     if before and before.long_run:
         run = replace(run, spares=before.long_run.spares)
     if "tokens_per_s" in run.model:
         tokens = {"tokens_per_s": run.model["tokens_per_s"] * run.goodput}
-        bill, training_tokens = study.bill(outcome["parts"]), study.heading.training_tokens
-        tokens |= token_figures(bill, study.prices, run.model | tokens, 1.0, training_tokens)
-    return replace(design, long_run=run, tokens=tokens, effort=effort)
+        tokens |= token_figures(bill, study.prices, run.model | tokens, 1.0, study.heading.training_tokens)
+    cost = ownership_cost(bill, study.prices) if bill else 0.0
+    return replace(design, long_run=run, ownership_cost=cost, tokens=tokens, effort=effort)
 
 
 def _read_trial(baseline: Baseline, down: FailedParts, outcome: Outcome) -> Trial:

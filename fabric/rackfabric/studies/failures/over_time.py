@@ -28,12 +28,23 @@ _FAILURES_WANTED, _FEWEST_RUNS = 6_000, 20
 _INTERVAL_FACTORS = 2.0 ** np.arange(-4, 4.5, 0.5)  # times the best interval
 
 
+class UsefulWork(NamedTuple):
+    """A workload's GPUs times its goodput, and the time that each of them takes for a unit of its work.
+
+    The unit is a model's token. For any other workload it is one rank's part in one run.
+    """
+
+    gpus: float
+    unit_s: float
+
+
 @dataclass(frozen=True)
 class LongRun:
     """A design's jobs over the study's duration. A failure stops only the job that it hits.
 
     `shares` are the jobs' means, weighted by GPUs, and `goodputs` has each job's by its name. Nine runs in
-    ten have a goodput within `goodput_range`, and their mean is known to `goodput_margin`.
+    ten have a goodput within `goodput_range`, and their mean is known to `goodput_margin`. `work` is each
+    job's or, with no job, each bench's.
 
     `group_gpus` is the largest job's. The intervals are those of the largest job that writes checkpoints,
     which a service does not. `intervals` pairs others, in seconds, with the goodput if every job's interval
@@ -47,6 +58,7 @@ class LongRun:
     goodputs: Mapping[str, float]
     goodput_range: tuple[float, float]
     goodput_margin: float
+    work: Sequence[UsefulWork]
     interruptions: float
     checkpoint_interval_s: float | None
     best_checkpoint_interval_s: float | None
@@ -63,7 +75,8 @@ class LongRun:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "LongRun":
         spares = [SpareOption(*option) for option in fields["spares"]]
-        return replace(cls(**fields), shares=TimeShares(*fields["shares"]), spares=spares)
+        work = [UsefulWork(*each) for each in fields["work"]]
+        return replace(cls(**fields), shares=TimeShares(*fields["shares"]), spares=spares, work=work)
 
     @property
     def goodput(self) -> float:
@@ -85,13 +98,14 @@ def run_over_time(
     snapshot: ScenarioSnapshot,
     table: ResilienceTable,
     rates: Sequence[FailureRate],
+    times_s: Sequence[float],
     speeds: Sequence[float],
     effort: int = 1,
 ) -> Outcome:
     """Return a `LongRun` as JSON under `run`, and the design's `parts`.
 
-    `speeds` are each workload's mean between stops. `effort` multiplies the number of runs. Spares are tried
-    only at an effort of 1, since they have their own runs.
+    `times_s` are each workload's with nothing down, and `speeds` its mean between stops. `effort` multiplies
+    the number of runs. Spares are tried only at an effort of 1, since they have their own runs.
     """
     design = built_design(snapshot)
     prepared, cluster, duration_s = design.prepared, design.prepared.cluster, table.duration
@@ -142,11 +156,16 @@ def run_over_time(
     fits, gpus_in_use = [model["fits"] for model in models if "fits" in model], sum(job.gpus for job in jobs)
     low, high = np.percentile(goodputs, [5, 95]).tolist()
     by_job = {number: float(of_jobs[n]) for n, held in enumerate(holdings) for number in held.jobs}
+    work = [
+        _useful_work(int(is_working[job.gpus].sum()), by_job[number], models[number], times_s[number])
+        for number, job in enumerate(prepared.placed)
+    ]
     run = LongRun(
         shares=ran.mean_shares(),
         goodputs={job.name: by_job[number] for number, job in enumerate(prepared.placed)},
         goodput_range=(low, high),
         goodput_margin=margin_of_mean(goodputs),
+        work=work or [UsefulWork(gpus_in_use * float(of_jobs[0]), time_s) for time_s in times_s],
         interruptions=sum(tenant.interruptions for run in ran.tenants for tenant in run) / runs,
         checkpoint_interval_s=None if writer is None else checkpointings[writer].interval_s,
         best_checkpoint_interval_s=None if writer is None else best_s[writer],
@@ -162,6 +181,10 @@ def run_over_time(
     )
     parts = count_parts(cluster)
     return {"run": vars(run), "parts": parts and asdict(parts)}
+
+
+def _useful_work(gpus: int, goodput: float, model: Row, time_s: float) -> UsefulWork:
+    return UsefulWork(gpus * goodput, gpus / model["tokens_per_s"] if model.get("tokens_per_s") else time_s)
 
 
 def _at_other_intervals(

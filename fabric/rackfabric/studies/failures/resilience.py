@@ -20,7 +20,14 @@ from rackfabric.studies.answers import (
 )
 from rackfabric.studies.cases import OK
 from rackfabric.studies.failures.charts import failure_charts
-from rackfabric.studies.failures.designs import TriedDesign, UnrunnableDesign, try_failures, verdicts
+from rackfabric.studies.failures.designs import (
+    TriedDesign,
+    UnrunnableDesign,
+    are_priced,
+    leads_of_best,
+    try_failures,
+    verdicts,
+)
 from rackfabric.studies.failures.over_time import LongRun
 from rackfabric.studies.failures.summary import finding_and_key_figures, resilience_notes, resilience_tables
 from rackfabric.studies.grid import Point, grid
@@ -41,8 +48,9 @@ class ResilienceResult(Result):
     `cannot_run`, the chance that one cannot; each has `_low` and `_high`, a 95% confidence interval.
     `singles` are single failures, the worst first. `rates` say how often each kind of part is down.
 
-    With a `duration`, a row also has each job's `NAME.goodput`, their mean `goodput`, the `interruptions` and
-    a `verdict`: best, tie or worse. `spares` and `intervals` give the goodput with other spares, and at other
+    With a `duration`, a row also has each job's `NAME.goodput`, their mean `goodput` and the `interruptions`.
+    `work_per_cost` is its useful work for its money, as a share of the best design's, and gives the
+    `verdict`: best, tie or worse. `spares` and `intervals` give the goodput with other spares, and at other
     checkpoint intervals.
     """
 
@@ -99,7 +107,8 @@ def resilience_at(study: Study, points: Sequence[Point], runner: Runner, detail:
             lists[name] += [flat_row(design.point, row) for row in rows]
     if tried and study.resilience.duration:
         rows_tried = [row for row in lists["rows"] if "goodput_margin" in row]
-        for row, verdict in zip(rows_tried, verdicts(tried), strict=True):
+        for row, (lead, _), verdict in zip(rows_tried, leads_of_best(tried), verdicts(tried), strict=True):
+            row["work_per_cost"] = 1 - lead
             row.setdefault("verdict", verdict)
     lists = {name: with_same_columns(rows, points) for name, rows in lists.items()}
 
@@ -127,6 +136,7 @@ def resilience_at(study: Study, points: Sequence[Point], runner: Runner, detail:
         warnings=resilience_notes(study.resilience, tried),
     )
     is_priced = any(design.tokens.get("cost_per_million_tokens") for design in tried)
+    is_priced |= len(tried) > 1 and are_priced(tried)
     return with_answer(ResilienceResult(**lists), with_inputs(answer, study, detail, is_priced))
 
 

@@ -15,6 +15,7 @@ from rackfabric.studies.answers import (
 from rackfabric.studies.failures.designs import (
     SingleFailure,
     TriedDesign,
+    are_priced,
     best_over_time,
     leads_of_best,
     verdicts,
@@ -107,7 +108,7 @@ def _long_run_finding(study: Study, tried: Sequence[TriedDesign]) -> tuple[list[
         lead = sorted(lead for lead, _ in leads_of_best(tried))[1]
         is_within_spread = run.goodput * (1 - lead) > run.goodput_range[0]
         caveat = ", though a single run may be a tie or go the other way" if is_within_spread else ""
-        finding.append(f"On average it leads the next by {lead:.1%}{caveat}.")
+        finding.append(f"On average it leads the next by {lead:.1%} in {_merit_name(tried)}{caveat}.")
     whose = ""
     if len(run.goodputs) > 1:
         worst, whose = min(run.goodputs, key=run.goodputs.__getitem__), " of the largest job that has one"
@@ -154,8 +155,8 @@ def _long_run_tables(study: Study, tried: Sequence[TriedDesign], duration_s: flo
 
     runs = [(design, design.long_run) for design in tried if design.long_run]
     rows = [
-        (design.point, cells(design, run) | {"verdict": verdict if len(runs) > 1 else None})
-        for (design, run), verdict in zip(runs, verdicts(tried), strict=True)
+        (design.point, cells(design, run) | (judged if len(runs) > 1 else {}))
+        for (design, run), judged in zip(runs, _verdict_cells(tried), strict=True)
     ]
     yield table_of(f"A run of {format_time(duration_s)}", study.axes, rows)
     rows = [
@@ -170,6 +171,15 @@ def _long_run_tables(study: Study, tried: Sequence[TriedDesign], duration_s: flo
         if len(run.goodputs) > 1
     ]
     yield table_of("Each job", study.axes, rows)
+
+
+def _verdict_cells(tried: Sequence[TriedDesign]) -> Iterator[Cells]:
+    for (lead, _), verdict in zip(leads_of_best(tried), verdicts(tried), strict=True):
+        yield {_merit_name(tried): f"{1 - lead:.1%}", "verdict": verdict}
+
+
+def _merit_name(tried: Sequence[TriedDesign]) -> str:
+    return "work for the money" if are_priced(tried) else "work for each GPU"
 
 
 def _slowdown_cells(design: TriedDesign) -> Cells:
