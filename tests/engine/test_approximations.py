@@ -323,3 +323,21 @@ def test_aggregated_flows_follow_faults_and_late_ranks(seed, monkeypatch):
 
     monkeypatch.setattr(THRESHOLDS, "fair_flows", 0)
     assert ends_s("auto") == approx(ends_s("fair"), rel=0.08)
+
+
+@pytest.mark.parametrize("delay_ms", [0, 5])
+def test_flows_that_one_uplink_holds_back_leave_room_on_their_other_uplinks(delay_ms):
+    # Four leaves have 128 GPUs and 800 GB/s each. On the first, `held` has 64 x 96 flows and `hog` 64 x 128,
+    # so `held` gets 3/7. That leaves 4/7 of the second leaf's rate for the 32 x 32 flows of 1 MB of `small`.
+    cluster = {"topology": "h100", "racks": 256, "rack.gpus": 2, "ideal": True, **FAT_TREE}
+    cluster |= {"scale_out.switch_ports": 144, "scale_out.oversubscription": "8:1"}
+    direct = ALL_TO_ALL | {"algorithm": "direct"}
+    jobs = [
+        {"ranks": "0-63,128-223", "steps": [direct]},
+        {"ranks": "64-127,256-383", "steps": [direct | {"size": "4 GB"}]},
+        {"ranks": "224-255,384-415", "start": f"{delay_ms} ms", "steps": [direct | {"size": "64 MB"}]},
+    ]
+    held, _, small = run(jobs, **cluster)
+    assert "aggregated-flows" in held.approximations
+    assert held.time_s == approx(64 * 96 * 1e9 / 160 / (800e9 * 3 / 7))
+    assert small.time_s == approx(1024e6 / (800e9 * 4 / 7))

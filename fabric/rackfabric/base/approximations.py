@@ -75,6 +75,9 @@ class Thresholds:
     """Classes times links of an aggregated transfer, up to which each pair of domains has its own classes."""
     zone_entries: int = 20_000_000
     """The same for unequal flows, which have classes for each pair of up to 8 zones, and fewer above it."""
+    aggregated_routes: int = 1024
+    """Sets of unequally loaded uplinks that the equal flows of an aggregated transfer cross, up to which each
+    set has its own rate. Above it, each uplink has."""
     pacing_gain: float = 0.01
     """A library that balances routes also paces a phase, if fair sharing is slower by more than this."""
     routing_gap: float = 0.05
