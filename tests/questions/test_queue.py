@@ -207,3 +207,16 @@ def test_a_template_that_none_of_its_jobs_can_run_is_refused(trace):
 def test_a_slip_is_refused(scenario, message):
     with pytest.raises(InputError, match=message):
         queue(scenario)
+
+
+def test_checkpoints_without_failures_declare_their_assumed_time(trace):
+    # 1,000 s of work has 3 checkpoints, after 300, 600 and 900 s.
+    scenario = {"queue": {"trace": trace((0, 4, 1000)), "failures": "none", "traffic": "none"}}
+    for given, write_s, notes in (
+        ({}, 60, ["checkpoint_write = 1 min"]),
+        ({"checkpoint_write": "5 s"}, 5, []),
+    ):
+        result = queue(scenario | {"resilience": {"checkpoint_interval": "300 s", **given}}, cluster=SMALL)
+        assert result.jobs[0]["end_s"] == approx(1000 + 3 * write_s)
+        said = [note for note in result.answer.warnings if "resilience" in note]
+        assert said == [f"Assumed: {note}. Set your own in [resilience]." for note in notes]

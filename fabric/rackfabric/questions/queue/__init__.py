@@ -197,7 +197,7 @@ def _finding(run: QueueRun, result: QueueResult, prices: Prices) -> list[str]:
         worst = overall["slowdown_max"] - 1
         tail = f"; the worst takes {worst:.1%} longer" if worst > 0 and len(result.jobs) > 1 else ""
         sentences.append(f"{pace_in_words(overall)}{tail}.")
-    if run.failures:
+    if run.parts_fail:
         stops = counted(overall["interruptions"], "stop") if overall["interruptions"] else "no stop"
         if waited_s := overall["restart_wait_s"]:
             stops += f", after which jobs wait {format_time(waited_s)} in all for GPUs"
@@ -259,6 +259,6 @@ def queue_notes(run: QueueRun) -> list[str]:
             "Jobs of a size that no [[job]] table covers run assumed work: fine-tunes, dense and expert "
             "training, and serving. A scenario can give your own."
         )
-    if run.failures:
-        notes += run.failures.assumptions(has_store=run.cluster.settings.storage is not None)
+    if run.resilience:
+        notes += run.resilience.assumptions(run.cluster.settings.storage is not None, run.parts_fail)
     return notes

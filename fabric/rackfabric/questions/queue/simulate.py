@@ -47,7 +47,7 @@ class UnfitJob(NamedTuple):
 class QueueRun:
     """A queue that has emptied. `ids` and `templates` go with the `tenants`, which all ran.
 
-    `failures` is the table of their rates, if parts failed.
+    `resilience` is the table that the jobs' checkpoints followed, if they wrote any.
     """
 
     cluster: Cluster
@@ -56,7 +56,8 @@ class QueueRun:
     templates: Sequence[str | None]
     never_fit: Sequence[UnfitJob]
     history: History
-    failures: ResilienceTable | None
+    resilience: ResilienceTable | None
+    parts_fail: bool
     approximations: Sequence[Approximation]
     uses_shipped_templates: bool
 
@@ -80,33 +81,29 @@ def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
             own = Timings(planner, exact=can_time_each(tenants, allocator))
             templates = Templates(build_jobs(scenario), cluster.gpus)
             crowd = Crowd(allocator, tenants, templates, own, _reference(scenario, own))
+        by_default = scenario.failure_rates is not None or (isinstance(source, JobMix) and crowd is not None)
+        fails = options["failures"] == "random" if options["failures"] else by_default
         with located("resilience"):
-            by_default = isinstance(source, JobMix) and crowd is not None
-            table, failures = _failures(scenario, options, by_default, planner, tenants, crowd)
+            table, failures = _failures(scenario, fails, planner, tenants, crowd)
         history = History()
         Clock(allocator, str(options["policy"]), tenants, failures, crowd, history).run()
     names = [crowd.template_of[tenant].name if crowd else None for tenant in tenants]
     used = in_order(own.approximations if own else ())
     is_assumed = any(template.is_shipped for template in crowd.template_of.values()) if crowd else False
-    return QueueRun(cluster, trace.ids, tenants, names, never_fit, history, table, used, is_assumed)
+    return QueueRun(cluster, trace.ids, tenants, names, never_fit, history, table, fails, used, is_assumed)
 
 
 def _failures(
     scenario: Scenario,
-    options: QueueOptions,
-    by_default: bool,
+    fails: bool,
     planner: Planner,
     tenants: Sequence[Tenant],
     crowd: Crowd | None,
 ) -> tuple[ResilienceTable | None, Iterator[Failure]]:
-    """Give the tenants their checkpoints. Return the rates, if parts fail, and the failures.
-
-    Unless the options say, parts fail if the scenario has a `[resilience]`, or else `by_default`.
-    """
+    """Give the tenants their checkpoints. Return the table that these follow, if any, and the failures."""
     given, cluster = scenario.failure_rates, planner.cluster
     for key in sorted(given.model_fields_set & {"duration", "trials", "singles"}) if given else ():
         note(f"A queue does not use `{key}` of [resilience]: it runs once, until its last job ends.")
-    fails = options["failures"] == "random" if options["failures"] else given is not None or by_default
     if not fails and not (given and given.checkpoint_interval):
         if cluster.settings.storage and not (crowd and crowd.may_use_the_store):
             note("Nothing fails, so no job writes to [storage]. Add [resilience], for checkpoints.")
@@ -119,7 +116,7 @@ def _failures(
     jobs = [crowd.template_of[tenant].job if crowd else None for tenant in tenants]
     give_checkpoints(planner, table, kinds, tenants, jobs, span_s)
     failures = FailureDraws(kinds, cluster.seed).endless(first_s, span_s) if kinds else iter(())
-    return table if fails else None, failures
+    return table, failures
 
 
 def _allocator(cluster: Cluster, options: QueueOptions) -> Allocator:

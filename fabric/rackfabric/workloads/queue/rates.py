@@ -133,10 +133,10 @@ class ResilienceTable(Model):
     def overlaps(self) -> bool:
         return self.checkpoint == "overlap"
 
-    def assumptions(self, has_store: bool) -> list[str]:
-        """Return notes on the defaults that are used."""
+    def assumptions(self, has_store: bool, parts_fail: bool = True) -> list[str]:
+        """Return notes on the defaults that are used. Jobs may write checkpoints though no parts fail."""
         notes = []
-        if not self.part:
+        if parts_fail and not self.part:
             scope = "" if self.duration else " They cover the network and not the GPUs."
             notes.append(
                 f"The failure rates are defaults, measured on other hardware.{scope} Give your own in "
@@ -147,6 +147,8 @@ class ResilienceTable(Model):
         keys = ["repair"] if lacks_repair or not self.part else []
         if self.duration:
             keys += ["restart"] if has_store else ["checkpoint_write", "restart"]
+        if not parts_fail:
+            keys = [] if has_store else ["checkpoint_write"]
         if assumed := [key for key in keys if key not in self.model_fields_set]:
             times = ", ".join(f"{key} = {format_time(getattr(self, key))}" for key in assumed)
             notes.append(f"Assumed: {times}. Set your own in [resilience].")
