@@ -68,6 +68,8 @@ class Allocator:
         self._room = lru_cache(64)(self._in_each_rack)
         # A queue that is planned afresh asks much the same again.
         self.choose = lru_cache(4096)(self._choose)
+        # A job that restarts usually gets the same GPUs again.
+        self.racks_of = lru_cache(64)(lambda gpus: len(self.by_rack(gpus)[0]))
         self._fewest_racks = cache(self._count_fewest_racks)
         self.can_ever_hold = cache(lambda gpus, segment: bool(self.choose(usable, gpus, segment)))
 
@@ -77,9 +79,6 @@ class Allocator:
 
     def numbers(self, gpus: GpuSet) -> Ints:
         return np.flatnonzero(self.members(gpus))
-
-    def racks_of(self, gpus: GpuSet) -> int:
-        return len(self.by_rack(gpus)[0])
 
     def by_rack(self, gpus: GpuSet) -> tuple[list[int], list[int]]:
         """Return the racks that a set touches, and its GPUs in each."""

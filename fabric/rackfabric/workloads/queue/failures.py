@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -152,6 +153,13 @@ class FailureDraws:
         self._streams = [random_stream(seed, kind.name) for kind in kinds]
         self._first = [offsets(np.bincount(kind.part)) for kind in kinds]
         self._repairs_s = np.array([kind.effect.repair_s for kind in kinds])
+        self._served = cache(self._gpus_of)
+
+    def _gpus_of(self, number: int, part: int) -> tuple[int, int]:
+        """Return a part's GPUs as a set shifted down to 0, which is small on any cluster, and the shift."""
+        first = self._first[number]
+        served = self._kinds[number].gpu[first[part] : first[part + 1]]
+        return bit_mask(served - served[0]), int(served[0])
 
     def runs(self, runs: int, duration_s: float) -> Iterator[list[Failure]]:
         """Yield the failures of some runs from time 0. Each starts with the usual parts under repair.
@@ -200,13 +208,11 @@ class FailureDraws:
             parts = rng.integers(self._kinds[number].parts, size=size).tolist()
             drawn += [(at_s, number, part) for at_s, part in zip(times_s, parts, strict=True)]
         for at_s, number, part in sorted(drawn):
-            kind, first = self._kinds[number], self._first[number]
-            _, _, repair_s, takes_gpus, stalls, of_network = kind.effect
+            _, _, repair_s, takes_gpus, stalls, of_network = self._kinds[number].effect
             if not stalls:
                 if at_s < repaired_s.get((number, part), at_s):
                     continue
                 repaired_s[number, part] = at_s + repair_s
-            served = kind.gpu[first[part] : first[part + 1]]
-            gpus = bit_mask(served - served[0]) << int(served[0])  # Shifted, it is quick on a huge cluster.
+            gpus, shift = self._served(number, part)
             left_s = repair_s - max(start_s - at_s, 0.0)
-            yield Failure(max(at_s, start_s), gpus, left_s, takes_gpus, stalls, of_network)
+            yield Failure(max(at_s, start_s), gpus << shift, left_s, takes_gpus, stalls, of_network)
